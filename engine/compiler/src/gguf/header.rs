@@ -1,0 +1,99 @@
+//! The byte layout of a GGUF header, version 3.
+
+use super::tensors::Tensor;
+
+pub const ALIGNMENT: usize = 32;
+
+pub trait Field {
+    /// GGUF's number for the type.
+    const TYPE: u32;
+
+    fn write(&self, out: &mut Vec<u8>);
+}
+
+macro_rules! number {
+    ($type:ty, $number:expr) => {
+        impl Field for $type {
+            const TYPE: u32 = $number;
+
+            fn write(&self, out: &mut Vec<u8>) {
+                out.extend(self.to_le_bytes());
+            }
+        }
+    };
+}
+
+number!(u32, 4);
+number!(i32, 5);
+number!(f32, 6);
+number!(u64, 10);
+
+impl Field for bool {
+    const TYPE: u32 = 7;
+
+    fn write(&self, out: &mut Vec<u8>) {
+        out.push(u8::from(*self));
+    }
+}
+
+impl Field for &str {
+    const TYPE: u32 = 8;
+
+    fn write(&self, out: &mut Vec<u8>) {
+        (self.len() as u64).write(out);
+        out.extend(self.as_bytes());
+    }
+}
+
+impl Field for String {
+    const TYPE: u32 = 8;
+
+    fn write(&self, out: &mut Vec<u8>) {
+        self.as_str().write(out);
+    }
+}
+
+impl<T: Field> Field for Vec<T> {
+    const TYPE: u32 = 9;
+
+    fn write(&self, out: &mut Vec<u8>) {
+        T::TYPE.write(out);
+        (self.len() as u64).write(out);
+        self.iter().for_each(|item| item.write(out));
+    }
+}
+
+#[derive(Default)]
+pub struct Metadata {
+    count: u64,
+    bytes: Vec<u8>,
+}
+
+impl Metadata {
+    pub fn set<T: Field>(&mut self, key: &str, value: T) {
+        self.count += 1;
+        key.write(&mut self.bytes);
+        T::TYPE.write(&mut self.bytes);
+        value.write(&mut self.bytes);
+    }
+
+    /// All that comes before the first tensor's data.
+    pub fn into_header(self, tensors: &[Tensor]) -> Vec<u8> {
+        let mut out = b"GGUF".to_vec();
+        3u32.write(&mut out);
+        (tensors.len() as u64).write(&mut out);
+        self.count.write(&mut out);
+        out.extend(self.bytes);
+        let mut offset = 0;
+        for tensor in tensors {
+            tensor.name.write(&mut out);
+            (tensor.dimensions.len() as u32).write(&mut out);
+            tensor.dimensions.iter().for_each(|size| (*size as u64).write(&mut out));
+            tensor.format.ggml_type().write(&mut out);
+            (offset as u64).write(&mut out);
+            offset += tensor.bytes().next_multiple_of(ALIGNMENT);
+        }
+        out.resize(out.len().next_multiple_of(ALIGNMENT), 0);
+        out
+    }
+}

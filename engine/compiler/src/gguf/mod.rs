@@ -1,0 +1,75 @@
+//! The writer for the embedded runtime: one standard GGUF file.
+
+mod header;
+mod settings;
+mod tensors;
+mod vocabulary;
+mod write;
+
+use enginery_model::text::Text;
+use enginery_model::{Description, Problem};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use self::header::{ALIGNMENT, Metadata};
+use self::tensors::Tensor;
+use crate::{Format, Precision};
+
+/// All of the file that is known without the weights.
+pub struct Blueprint {
+    header: Vec<u8>,
+    tensors: Vec<Tensor>,
+}
+
+/// Tensors whose rows the wanted type's blocks do not divide.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Fallback {
+    pub wanted: Format,
+    pub used: Format,
+    pub row_length: usize,
+    pub tensors: Vec<String>,
+}
+
+impl Blueprint {
+    pub fn new(model: &Description, text: &Text, precision: Precision) -> Result<Self, Problem> {
+        let mut metadata = Metadata::default();
+        settings::describe(model, precision, &mut metadata);
+        vocabulary::describe(model, text, &mut metadata)?;
+        let tensors = tensors::list(model, precision);
+        Ok(Self { header: metadata.into_header(&tensors), tensors })
+    }
+
+    /// The size of the finished file.
+    pub fn bytes(&self) -> u64 {
+        let data = self.tensors.iter().map(|tensor| tensor.bytes().next_multiple_of(ALIGNMENT));
+        (self.header.len() + data.sum::<usize>()) as u64
+    }
+
+    pub fn bits_per_weight(&self) -> f64 {
+        let bytes: usize = self.tensors.iter().map(Tensor::bytes).sum();
+        8.0 * bytes as f64 / self.tensors.iter().map(Tensor::weights).sum::<usize>() as f64
+    }
+
+    pub fn fallbacks(&self) -> Vec<Fallback> {
+        let mut all: Vec<Fallback> = Vec::new();
+        for tensor in self.tensors.iter().filter(|tensor| tensor.format != tensor.wanted) {
+            let (wanted, used, row_length) = (tensor.wanted, tensor.format, tensor.dimensions[0]);
+            match all.iter_mut().find(|other| (other.wanted, other.row_length) == (wanted, row_length)) {
+                Some(fallback) => fallback.tensors.push(tensor.name.clone()),
+                None => all.push(Fallback { wanted, used, row_length, tensors: vec![tensor.name.clone()] }),
+            }
+        }
+        all
+    }
+}
+
+impl std::fmt::Display for Fallback {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { wanted, used, row_length, tensors } = self;
+        match tensors.as_slice() {
+            [only] => write!(f, "{only} is")?,
+            _ => write!(f, "{} tensors are", tensors.len())?,
+        }
+        write!(f, " {used}, not {wanted}: rows of {row_length} do not divide by {}", wanted.block_weights())
+    }
+}

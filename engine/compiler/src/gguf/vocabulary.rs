@@ -1,0 +1,143 @@
+//! The tokenizer's keys, so that stock llama.cpp splits text as the model does.
+
+use std::collections::HashMap;
+
+use enginery_model::files::TOKENIZER;
+use enginery_model::text::{Alphabet, PieceKind, Text, Tokenizer};
+use enginery_model::{Description, Problem};
+use serde_json::Value;
+
+use super::header::Metadata;
+
+const LLAMA3_SPLIT: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+
+// llama.cpp's token types.
+const NORMAL: i32 = 1;
+const CONTROL: i32 = 3;
+const USER_DEFINED: i32 = 4;
+const UNUSED: i32 = 5;
+const BYTE: i32 = 6;
+
+pub fn describe(model: &Description, text: &Text, metadata: &mut Metadata) -> Result<(), Problem> {
+    let tokenizer = &text.tokenizer;
+    if tokenizer.size() > model.vocabulary {
+        return Err(Problem::new(
+            format!(
+                "the tokenizer has {} tokens, but the embedding {} rows",
+                tokenizer.size(),
+                model.vocabulary
+            ),
+            "check that tokenizer.json belongs to these weights",
+        ));
+    }
+    let (tokens, types): (Vec<String>, Vec<i32>) = (0..model.vocabulary as u32)
+        .map(|id| match tokenizer.piece(id) {
+            None => (format!("[PAD{id}]"), UNUSED),
+            Some(piece) => match piece.kind {
+                PieceKind::Normal => (piece.spelling.clone(), NORMAL),
+                PieceKind::Byte => (piece.spelling.clone(), BYTE),
+                PieceKind::Added => (String::from_utf8_lossy(&piece.bytes).into(), USER_DEFINED),
+                PieceKind::Special => (piece.spelling.clone(), CONTROL),
+            },
+        })
+        .unzip();
+    algorithm(tokenizer, &tokens, metadata)?;
+    metadata.set("tokenizer.ggml.tokens", tokens);
+    metadata.set("tokenizer.ggml.token_type", types);
+
+    let named = [
+        ("bos", tokenizer.prefix().first().copied().or(tokenizer.named_id("bos_token"))),
+        ("unknown", tokenizer.named_id("unk_token")),
+        ("padding", tokenizer.named_id("pad_token")),
+    ];
+    let ends = ["eos", "eot", "eom"].into_iter().zip(text.generation.end_tokens.iter().copied().map(Some));
+    for (name, id) in named.into_iter().chain(ends) {
+        if let Some(id) = id.filter(|id| (*id as usize) < model.vocabulary) {
+            metadata.set(&format!("tokenizer.ggml.{name}_token_id"), id);
+        }
+    }
+    metadata.set("tokenizer.ggml.add_bos_token", !tokenizer.prefix().is_empty());
+    metadata.set("tokenizer.ggml.add_eos_token", false);
+    if let Some(template) = &text.template {
+        metadata.set("tokenizer.chat_template", template.source.as_str());
+    }
+    Ok(())
+}
+
+/// llama.cpp knows splitting rules by name only, so ours must be exactly one of them.
+fn algorithm(tokenizer: &Tokenizer, tokens: &[String], metadata: &mut Metadata) -> Result<(), Problem> {
+    let definition = tokenizer.definition();
+    let mut steps = Vec::new();
+    outline(&definition["normalizer"], &mut steps);
+    outline(&definition["pre_tokenizer"], &mut steps);
+    let steps: Vec<&str> = steps.iter().map(String::as_str).collect();
+    let unknown = || {
+        Problem::new(
+            format!("{TOKENIZER}: llama.cpp has no equal of this tokenizer ({})", steps.join(", ")),
+            "the tokenizers of GPT-2, SmolLM, Llama 2 and Llama 3, and their like, are supported",
+        )
+    };
+    let merges = definition["model"]["merges"].as_array().ok_or_else(unknown)?;
+    let merges = merges.iter().filter_map(|pair| Some((pair[0].as_str()?, pair[1].as_str()?)));
+    match tokenizer.alphabet {
+        Alphabet::ByteLevel => {
+            let name = match steps.as_slice() {
+                ["words and bytes"] => "gpt-2",
+                ["single digits", "words and bytes"] => "smollm",
+                [LLAMA3_SPLIT, "bytes"] => "llama-bpe",
+                _ => return Err(unknown()),
+            };
+            metadata.set("tokenizer.ggml.model", "gpt2");
+            metadata.set("tokenizer.ggml.pre", name);
+            metadata
+                .set("tokenizer.ggml.merges", merges.map(|(a, b)| format!("{a} {b}")).collect::<Vec<_>>());
+        }
+        Alphabet::SentencePiece => {
+            let space_prefix = match steps.as_slice() {
+                ["leading space", "spaces"] => true,
+                ["spaces"] => false,
+                _ => return Err(unknown()),
+            };
+            // llama.cpp merges the pair with the best score first.
+            let mut scores = HashMap::new();
+            for (rank, (a, b)) in merges.enumerate() {
+                scores.entry(format!("{a}{b}")).or_insert(-(rank as f32));
+            }
+            let scores = tokens.iter().map(|token| scores.get(token).copied().unwrap_or(-1e9));
+            metadata.set("tokenizer.ggml.model", "llama");
+            metadata.set("tokenizer.ggml.pre", "default");
+            metadata.set("tokenizer.ggml.scores", scores.collect::<Vec<_>>());
+            metadata.set("tokenizer.ggml.add_space_prefix", space_prefix);
+        }
+    }
+    Ok(())
+}
+
+/// Names each step that is known to the letter; any other stands as its JSON, and matches nothing.
+fn outline(step: &Value, steps: &mut Vec<String>) {
+    let names: &[&str] = match step["type"].as_str() {
+        None => &[],
+        Some("Sequence") => {
+            let inner = step["normalizers"].as_array().or(step["pretokenizers"].as_array());
+            return inner.into_iter().flatten().for_each(|step| outline(step, steps));
+        }
+        Some("ByteLevel") if step["add_prefix_space"] == false => {
+            if step["use_regex"] == true {
+                &["words and bytes"]
+            } else {
+                &["bytes"]
+            }
+        }
+        Some("Digits") if step["individual_digits"] == true => &["single digits"],
+        Some("Split") if step["behavior"] == "Isolated" && step["invert"] == false => {
+            &[step["pattern"]["Regex"].as_str().unwrap_or("a fixed separator")]
+        }
+        Some("Prepend") if step["prepend"] == "▁" => &["leading space"],
+        Some("Replace") if step["pattern"]["String"] == " " && step["content"] == "▁" => &["spaces"],
+        Some("Metaspace") if step["replacement"] == "▁" && step["split"] == false => {
+            if step["prepend_scheme"] == "never" { &["spaces"] } else { &["leading space", "spaces"] }
+        }
+        Some(_) => return steps.push(step.to_string()),
+    };
+    steps.extend(names.iter().map(|name| name.to_string()));
+}

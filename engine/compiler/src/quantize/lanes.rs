@@ -1,0 +1,87 @@
+//! Sixteen floats that move together. The compiler maps them onto whichever vector
+//! instructions the caller was dispatched for, with the same results on all.
+
+use std::array::from_fn;
+use std::ops::{Add, Div, Mul, Sub};
+
+pub const LANES: usize = 16;
+
+#[derive(Debug, Clone, Copy)]
+#[repr(align(64))]
+pub struct Lanes(pub [f32; LANES]);
+
+pub const ZERO: Lanes = Lanes([0.0; LANES]);
+
+#[inline(always)]
+pub fn splat(value: f32) -> Lanes {
+    Lanes([value; LANES])
+}
+
+impl Lanes {
+    /// `self * factor + addend`, rounded once.
+    #[inline(always)]
+    pub fn mul_add(mut self, factor: Self, addend: Self) -> Self {
+        for i in 0..LANES {
+            self.0[i] = self.0[i].mul_add(factor.0[i], addend.0[i]);
+        }
+        self
+    }
+
+    /// `yes` where `self > other`, and `no` elsewhere.
+    #[inline(always)]
+    pub fn above(mut self, other: Self, yes: Self, no: Self) -> Self {
+        for i in 0..LANES {
+            self.0[i] = if self.0[i] > other.0[i] { yes.0[i] } else { no.0[i] };
+        }
+        self
+    }
+
+    #[inline(always)]
+    pub fn max(self, other: Self) -> Self {
+        self.above(other, self, other)
+    }
+
+    #[inline(always)]
+    pub fn min(self, other: Self) -> Self {
+        other.above(self, self, other)
+    }
+
+    /// To the nearest whole number, for magnitudes below 2^22: the sum has no room for a fraction.
+    #[inline(always)]
+    pub fn round(self) -> Self {
+        const SHIFT: f32 = 12_582_912.0;
+        (self + splat(SHIFT)) - splat(SHIFT)
+    }
+
+    /// `1 / self`, but zero where that could overflow, so that empty groups stay finite.
+    #[inline(always)]
+    pub fn inverse(self) -> Self {
+        self.max(ZERO - self).above(splat(1e-20), splat(1.0) / self, ZERO)
+    }
+
+    #[inline(always)]
+    pub fn from_fn(lane: impl FnMut(usize) -> f32) -> Self {
+        Self(from_fn(lane))
+    }
+}
+
+macro_rules! operator {
+    ($name:ident, $method:ident, $symbol:tt) => {
+        impl $name for Lanes {
+            type Output = Self;
+
+            #[inline(always)]
+            fn $method(mut self, other: Self) -> Self {
+                for i in 0..LANES {
+                    self.0[i] $symbol other.0[i];
+                }
+                self
+            }
+        }
+    };
+}
+
+operator!(Add, add, +=);
+operator!(Sub, sub, -=);
+operator!(Mul, mul, *=);
+operator!(Div, div, /=);

@@ -1,0 +1,115 @@
+//! ggml itself decodes what we encode, and its own quantizers set the bar.
+
+use enginery_runtime::ggml;
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+
+use super::*;
+
+const QUANTIZED: [Format; 7] =
+    [Format::Q8_0, Format::Q6K, Format::Q5K, Format::Q5_0, Format::Q4K, Format::Q4_0, Format::Iq4Nl];
+
+fn encoded(format: Format, weights: &[f32]) -> Vec<u8> {
+    let mut out = vec![0; format.bytes(weights.len())];
+    encode(format, weights, &mut out).unwrap();
+    out
+}
+
+fn decoded(format: Format, bytes: &[u8], count: usize) -> Vec<f32> {
+    let mut out = vec![f32::NAN; count];
+    ggml::Type::new(format.ggml_type()).unwrap().decode(bytes, &mut out);
+    out
+}
+
+fn error(format: Format, bytes: &[u8], weights: &[f32]) -> f64 {
+    let decoded = decoded(format, bytes, weights.len());
+    decoded.iter().zip(weights).map(|(a, b)| f64::from(a - b).powi(2)).sum::<f64>().sqrt()
+}
+
+fn samples() -> Vec<(&'static str, Vec<f32>)> {
+    let mut rng = StdRng::seed_from_u64(7);
+    // An odd number of K-blocks leaves the last tile half empty.
+    let mut sample = |shape: &dyn Fn(f32, f32) -> f32| -> Vec<f32> {
+        let mut normal = || (0..12).map(|_| rng.random::<f32>()).sum::<f32>() - 6.0;
+        (0..256 * 129).map(|_| shape(normal(), normal())).collect()
+    };
+    vec![
+        ("normal", sample(&|a, _| 0.02 * a)),
+        ("heavy tails", sample(&|a, b| 0.02 * a * b.exp())),
+        ("outliers", sample(&|a, b| if b > 2.5 { 30.0 * a } else { a })),
+        ("uniform", sample(&|a, _| (a * 100.0).fract())),
+        ("positive", sample(&|a, _| 1.0 + 0.2 * a)),
+        ("negative", sample(&|a, _| -1.0 + 0.2 * a)),
+        ("sparse", sample(&|a, b| if b > 0.0 { a } else { 0.0 })),
+        ("small", sample(&|a, _| 2e-4 * a)),
+        ("large", sample(&|a, _| 5e3 * a)),
+    ]
+}
+
+#[test]
+fn the_error_is_no_larger_than_ggmls_own() {
+    let mut worse = Vec::new();
+    for (kind, weights) in samples() {
+        for format in QUANTIZED {
+            let theirs = ggml::Type::new(format.ggml_type()).unwrap().encode(&weights);
+            let ratio =
+                error(format, &encoded(format, &weights), &weights) / error(format, &theirs, &weights);
+            println!("{kind:12} {:7} {ratio:.3}", format.to_string());
+            if ratio.is_nan() || ratio > 1.0 {
+                worse.push((kind, format, ratio));
+            }
+        }
+    }
+    assert_eq!(worse, []);
+}
+
+#[test]
+fn floats_are_the_bytes_that_ggml_writes() {
+    for format in [Format::F32, Format::F16, Format::Bf16] {
+        let weights = &samples()[1].1;
+        assert!(encoded(format, weights) == ggml::Type::new(format.ggml_type()).unwrap().encode(weights));
+    }
+}
+
+#[test]
+fn empty_and_vanishing_blocks_decode_to_zeros() {
+    for format in QUANTIZED {
+        for value in [0.0, 1e-30, -1e-30, 1e-42] {
+            let out = decoded(format, &encoded(format, &[value; 256]), 256);
+            assert!(out.iter().all(|x| *x == 0.0), "{format} {value}: {:?}", &out[..4]);
+        }
+    }
+}
+
+#[test]
+fn constant_blocks_keep_their_value_up_to_the_largest() {
+    for format in QUANTIZED {
+        for value in [0.5, -3.0, 65504.0, -65504.0] {
+            let out = decoded(format, &encoded(format, &[value; 256]), 256);
+            assert!(out.iter().all(|x| (x / value - 1.0).abs() < 0.01), "{format} {value}: {:?}", &out[..4]);
+        }
+    }
+}
+
+#[test]
+fn what_a_type_cannot_hold_is_refused() {
+    for format in QUANTIZED.into_iter().chain([Format::F16, Format::Bf16, Format::F32]) {
+        let wide = matches!(format, Format::Bf16 | Format::F32);
+        for (value, fits) in [(f32::NAN, false), (f32::NEG_INFINITY, false), (131_072.0, wide)] {
+            let mut weights = [0.1; 256];
+            weights[200] = value;
+            let result = encode(format, &weights, &mut vec![0; format.bytes(256)]);
+            assert_eq!(result.is_ok(), fits, "{format} {value}");
+        }
+    }
+}
+
+#[test]
+fn a_block_does_not_depend_on_its_neighbours() {
+    let weights = &samples()[1].1[..256 * 5];
+    for format in QUANTIZED {
+        let apart: Vec<u8> =
+            weights.chunks(format.block_weights()).flat_map(|block| encoded(format, block)).collect();
+        assert!(apart == encoded(format, weights), "{format}");
+    }
+}

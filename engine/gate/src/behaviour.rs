@@ -1,0 +1,130 @@
+//! The checks that start from text: the tokenizer, and replies through the serving path.
+
+use std::time::Instant;
+
+use enginery_model::Problem;
+use enginery_model::text::{Date, Message, Text};
+use enginery_runtime::llama::Model;
+use enginery_runtime::{Generation, Request, Server};
+
+use crate::corpus::{CODE, ENGLISH, LANGUAGES};
+use crate::verdict::short;
+use crate::{Check, Limits, Name, Prompt, Skip, Verdict};
+
+/// What tokenizers most often disagree on.
+const PROBE: &str = "12345+678 = 13023\n\n\nIt's naïve café, DON'T   stop:\t🙂👍🏽 3.14159 (x²)\r\n  end";
+const GREETING: &str = "Say hello.";
+const OPENING: &str = "The town stands where";
+const SPEED_TOKENS: u32 = 32;
+
+/// The GGUF's own vocabulary, and the engine's copy of the tokenizer, against the checkpoint's.
+pub fn tokenizer(original: &Text, copy: &Text, model: &Model, own: Option<&str>) -> Result<Check, Problem> {
+    let own = own.map(|text| &text[..text.floor_char_boundary(1 << 14)]);
+    let mut count = 0;
+    for sample in [PROBE, ENGLISH, LANGUAGES, CODE].into_iter().chain(own) {
+        let expected = original.tokenizer.encode_prompt(sample)?;
+        count += expected.len();
+        for (who, ids) in
+            [("the engine", copy.tokenizer.encode_prompt(sample)?), ("the GGUF", model.tokenize(sample))]
+        {
+            if ids != expected {
+                let at = ids.iter().zip(&expected).take_while(|(a, b)| a == b).count();
+                let spell = |ids: &[u32]| -> Vec<String> {
+                    let pieces = ids.iter().skip(at).take(3).filter_map(|id| original.tokenizer.piece(*id));
+                    pieces.map(|piece| piece.spelling.clone()).collect()
+                };
+                let detail = format!(
+                    "{who} gives {:?} where the checkpoint gives {:?}",
+                    spell(&ids),
+                    spell(&expected)
+                );
+                let hint = "stock llama.cpp would split text wrongly. Enginery serves with the model's own \
+                            tokenizer, so if only it will read the engine, add `tokenizer` to `validate.skip`";
+                return Ok(Check::new(Name::Tokenizer, false, detail, hint));
+            }
+        }
+    }
+    Ok(Check::new(
+        Name::Tokenizer,
+        true,
+        format!("{count} ids equal those of the checkpoint's tokenizer"),
+        "",
+    ))
+}
+
+pub fn judge(server: &Server, limits: &Limits, verdict: &mut Verdict) {
+    let or_failed = |name, check: Result<Check, Problem>| {
+        check.unwrap_or_else(|problem| Check::new(name, false, problem.message, &problem.hint))
+    };
+    if limits.applies(Skip::Generation) {
+        verdict.add(or_failed(Name::Generation, generation(server)));
+    }
+    for prompt in &limits.prompts {
+        verdict.add(or_failed(Name::Prompt, answers(server, prompt)));
+    }
+    if limits.applies(Skip::Speed) {
+        let check = or_failed(Name::Speed, speed(server, limits.min_tokens_per_second));
+        verdict.figures.tokens_per_second = check.value;
+        verdict.add(check);
+    }
+}
+
+impl Prompt {
+    pub fn ids(&self, text: &Text) -> Result<Vec<u32>, Problem> {
+        match &self.chat {
+            Some(question) => text.chat_prompt(&[Message::new("user", question)], Date::Fixed),
+            None => text.tokenizer.encode_prompt(self.prompt.as_deref().unwrap_or_default()),
+        }
+    }
+}
+
+fn greedy(prompt: Vec<u32>, tokens: u32) -> Request {
+    let settings =
+        Generation { temperature: Some(0.0), max_new_tokens: Some(tokens), ..Generation::default() };
+    Request { prompt, settings, ignore_eos: false }
+}
+
+fn generation(server: &Server) -> Result<Check, Problem> {
+    let text = &server.text;
+    let chat =
+        text.template.as_ref().map(|_| text.chat_prompt(&[Message::new("user", GREETING)], Date::Fixed));
+    let prompt = match chat.transpose()? {
+        Some(chat) if chat.len() + 8 <= server.load.sequence_length => chat,
+        _ => text.tokenizer.encode_prompt(OPENING)?,
+    };
+    let (reply, _) = server.generate(greedy(prompt, 24))?;
+    let hint = "the model ends at once or says nothing: check its chat template and its end tokens";
+    let detail = format!("with the {} KV cache, the reply is {reply:?}", server.load.kv_cache);
+    Ok(Check::new(Name::Generation, !reply.trim().is_empty(), detail, hint))
+}
+
+fn answers(server: &Server, prompt: &Prompt) -> Result<Check, Problem> {
+    let (reply, _) =
+        server.generate(greedy(prompt.ids(&server.text)?, prompt.max_new_tokens.unwrap_or(128)))?;
+    let passed = reply.contains(&prompt.contains);
+    let question = prompt.chat.as_deref().or(prompt.prompt.as_deref()).unwrap_or_default();
+    let verb = if passed { "contains" } else { "lacks" };
+    let detail = format!("the reply to {question:?} {verb} {:?}: {reply:?}", prompt.contains);
+    Ok(Check::new(
+        Name::Prompt,
+        passed,
+        detail,
+        "use more bits in `quantization`, or correct `validate.prompts`",
+    ))
+}
+
+fn speed(server: &Server, minimum: Option<f64>) -> Result<Check, Problem> {
+    // One token of prompt, so that all the time is decoding.
+    let prompt: Vec<u32> = server.text.tokenizer.encode_prompt(OPENING)?.into_iter().take(1).collect();
+    let run = |tokens| server.generate(Request { ignore_eos: true, ..greedy(prompt.clone(), tokens) });
+    run(2)?;
+    let start = Instant::now();
+    let rate = run(SPEED_TOKENS)?.1.completion as f64 / start.elapsed().as_secs_f64();
+    let hint = "use fewer bits in `quantization`, or lower `validate.min_tokens_per_second`; other load on the machine counts too";
+    Ok(match minimum {
+        Some(minimum) => Check::at_least(Name::Speed, "tokens a second", rate, minimum, hint),
+        None => {
+            Check::new(Name::Speed, true, format!("{} tokens a second", short(rate)), "").measured(rate, None)
+        }
+    })
+}

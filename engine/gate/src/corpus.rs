@@ -1,0 +1,100 @@
+//! The windows of tokens on which engine and reference are compared.
+
+use enginery_model::text::{Date, Message, Text};
+use enginery_model::{Description, Problem};
+use enginery_runtime::Load;
+
+use crate::Limits;
+
+pub const ENGLISH: &str = include_str!("../text/english.txt");
+pub const LANGUAGES: &str = include_str!("../text/languages.txt");
+pub const CODE: &str = include_str!("../text/code.txt");
+/// Paragraphs: a user's, then the assistant's, in turn.
+const CHAT: &str = include_str!("../text/chat.txt");
+
+const WINDOW: usize = 512;
+const DEFAULT_TOKENS: usize = 2048;
+/// Fewer say nothing about a model.
+const MIN_TOKENS: usize = 16;
+/// Long enough for a wrong rotary base to show.
+const CONVERSION_TOKENS: usize = 256;
+
+pub struct Window {
+    pub ids: Vec<u32>,
+    /// Counts towards KL and top-1.
+    pub scored: bool,
+}
+
+/// The first window is always plain English, for the perplexity and the conversion check.
+pub struct Corpus {
+    pub(crate) windows: Vec<Window>,
+}
+
+impl Corpus {
+    pub fn new(model: &Description, text: &Text, load: Load, limits: &Limits) -> Result<Self, Problem> {
+        let size = WINDOW.min(model.positions).min(load.sequence_length);
+        let tokenizer = &text.tokenizer;
+        let cut = |ids: Vec<u32>| -> Vec<Vec<u32>> {
+            // Models that start with a BOS token behave erratically without it.
+            let prefix = tokenizer.prefix();
+            let body = ids.strip_prefix(prefix).unwrap_or(&ids);
+            body.chunks(size.saturating_sub(prefix.len()).max(1))
+                .map(|part| [prefix, part].concat())
+                .collect()
+        };
+        let english = cut(tokenizer.encode(ENGLISH)?);
+        let sections = match &limits.text {
+            Some(own) => vec![cut(tokenizer.encode(own)?)],
+            None => vec![
+                english.clone(),
+                cut(tokenizer.encode(&chat(text)?)?),
+                cut(tokenizer.encode(CODE)?),
+                cut(tokenizer.encode(LANGUAGES)?),
+            ],
+        };
+
+        // A window from each section in turn, so that a short run still sees several kinds of text.
+        let rounds = sections.iter().map(Vec::len).max().unwrap_or(0);
+        let wanted = limits.tokens.unwrap_or(DEFAULT_TOKENS);
+        let (mut windows, mut taken) = (Vec::new(), 0);
+        for ids in (0..rounds).flat_map(|round| sections.iter().filter_map(move |section| section.get(round)))
+        {
+            let count = ids.len().min(wanted - taken);
+            if count > 0 {
+                windows.push(Window { ids: ids[..count].to_vec(), scored: true });
+                taken += count;
+            }
+        }
+        let needed = limits.tokens.unwrap_or(MIN_TOKENS);
+        if taken < needed {
+            return Err(Problem::new(
+                format!("the gate needs {needed} tokens, but its text has only {taken}"),
+                "name a longer text in `validate.file`, or lower `validate.tokens`",
+            ));
+        }
+        match english.into_iter().next() {
+            None => return Err(Problem::malformed("tokenizer.json", "English text gives no tokens")),
+            // Too short a window would make the perplexity noisy.
+            Some(ids) if ids != windows[0].ids => windows.insert(0, Window { ids, scored: false }),
+            Some(_) => {}
+        }
+        Ok(Self { windows })
+    }
+
+    /// How many positions count towards KL and top-1.
+    pub fn tokens(&self) -> usize {
+        self.windows.iter().filter(|window| window.scored).map(|window| window.ids.len()).sum()
+    }
+
+    pub(crate) fn conversion(&self) -> &[u32] {
+        let english = &self.windows[0].ids;
+        &english[..english.len().min(CONVERSION_TOKENS)]
+    }
+}
+
+fn chat(text: &Text) -> Result<String, Problem> {
+    let Some(template) = &text.template else { return Ok(CHAT.into()) };
+    let turns = CHAT.trim().split("\n\n").zip(["user", "assistant"].into_iter().cycle());
+    let messages: Vec<Message> = turns.map(|(content, role)| Message::new(role, content)).collect();
+    template.render(&messages, false, Date::Fixed)
+}

@@ -1,0 +1,161 @@
+//! The checks on logits: finite, conversion, perplexity, KL and top-1.
+
+use std::sync::Arc;
+
+use enginery_model::{Result, Weights};
+use enginery_reference::Reference;
+use enginery_runtime::llama::{Context, Model};
+use enginery_runtime::{Backend, Entry, KvCache, Load};
+
+use crate::comparison::{self, Position, kl_p99, mean, mean_kl};
+use crate::states::Expected;
+use crate::stored::Stored;
+use crate::verdict::short;
+use crate::{Check, Corpus, Gate, Limits, Name, Observer, Skip, Verdict};
+
+pub fn judge(
+    gate: &Gate,
+    model: &Arc<Model>,
+    stored: &Stored,
+    corpus: &Corpus,
+    expected: &Expected,
+    verdict: &mut Verdict,
+    observer: &mut dyn Observer,
+) -> Result<()> {
+    let context = |kv_cache| {
+        let load = Load { batch_size: 1, sequence_length: corpus.windows[0].ids.len().max(512), kv_cache };
+        Context::new(model, load, gate.threads)
+    };
+    let mut engine = context(gate.load.kv_cache)?;
+    let (mut english, mut scored) = (Vec::new(), Vec::new());
+    let mut english_logits = Vec::new();
+    for (index, (window, states)) in corpus.windows.iter().zip(&expected.original).enumerate() {
+        let logits = run(&mut engine, &window.ids)?;
+        let positions = compare(gate.checkpoint, states, &logits, &window.ids)?;
+        scored.extend(positions.iter().filter(|_| window.scored));
+        if index == 0 {
+            (english, english_logits) = (positions, logits);
+        }
+        observer.progress(index as u64 + 1, corpus.windows.len() as u64);
+    }
+    verdict.add(finite(english.iter().chain(&scored)));
+    if verdict.checks.iter().any(|check| check.name == Name::Finite && check.passed == Some(false)) {
+        return Ok(());
+    }
+
+    if let Some(states) = &expected.rounded {
+        let ids = corpus.conversion();
+        // A coarse cache is a choice, not a fault of the conversion.
+        if gate.load.kv_cache.is_quantized() {
+            english_logits = run(&mut context(KvCache::Float16)?, ids)?;
+        }
+        let kl = mean_kl(&compare(stored, states, &english_logits, ids)?);
+        verdict.add(Check::at_most(
+            Name::Conversion,
+            "mean KL from the reference with the same rounded weights",
+            kl,
+            gate.limits.max_conversion_kl,
+            "rounding does not explain this: the runtime computes another model than the checkpoint's. \
+             If `quantization: float32` fails too, report it; if not, the kernels' 8-bit activations do not suit this model",
+        ));
+    }
+    if gate.limits.applies(Skip::Perplexity) {
+        perplexity(&english, gate.limits, verdict);
+    }
+    closeness(&scored, gate, verdict);
+    Ok(())
+}
+
+/// The engine's logits at every position of one window.
+fn run(engine: &mut Context, ids: &[u32]) -> Result<Vec<f32>> {
+    let entry =
+        |(position, token): (usize, &u32)| Entry { token: *token, position, slot: 0, wants_logits: true };
+    let entries: Vec<Entry> = ids.iter().enumerate().map(entry).collect();
+    let mut logits = Vec::new();
+    engine.forget(0);
+    for batch in entries.chunks(engine.max_entries()) {
+        engine.decode(batch)?;
+        for index in 0..batch.len() {
+            logits.extend(engine.logits(index)?);
+        }
+    }
+    Ok(logits)
+}
+
+fn compare(weights: &dyn Weights, states: &[f32], engine: &[f32], ids: &[u32]) -> Result<Vec<Position>> {
+    Ok(comparison::positions(&Reference::new(weights).logits(states)?, engine, ids))
+}
+
+fn finite<'a>(positions: impl Iterator<Item = &'a Position> + Clone) -> Check {
+    let reference = positions.clone().filter(|position| !position.reference_finite).count();
+    let engine = positions.filter(|position| !position.engine_finite).count();
+    let failed = |who: &str, count: usize, hint: &str| {
+        Check::new(
+            Name::Finite,
+            false,
+            format!("{who} gives NaN or infinite logits at {count} positions"),
+            hint,
+        )
+    };
+    match (reference, engine) {
+        (0, 0) => Check::new(Name::Finite, true, "all logits are finite", ""),
+        (0, _) => failed(
+            "the engine",
+            engine,
+            "its activations overflow; try `weights: bfloat16` with `kv_cache: float32`",
+        ),
+        _ => failed("the checkpoint itself", reference, "get it again, or go back to an earlier revision"),
+    }
+}
+
+fn perplexity(english: &[Position], limits: &Limits, verdict: &mut Verdict) {
+    let losses = english.iter().filter_map(|position| position.losses);
+    let reference = mean(losses.clone().map(|losses| losses.0)).exp();
+    let engine = mean(losses.map(|losses| losses.1)).exp();
+    verdict.figures.perplexity = engine.is_finite().then_some(engine);
+    verdict.figures.reference_perplexity = reference.is_finite().then_some(reference);
+    let what = format!("perplexity on plain English (the reference's is {})", short(reference));
+    verdict.add(match limits.max_perplexity {
+        None => {
+            let detail = format!("{what} is {}; a model this small has no ceiling by default", short(engine));
+            Check::new(Name::Perplexity, true, detail, "").measured(engine, None)
+        }
+        Some(limit) => {
+            let hint = if reference <= limit {
+                "use more bits in `quantization`, or raise `validate.max_perplexity`"
+            } else {
+                "the reference fails too, so the checkpoint is damaged or misread: check its config.json and tokenizer. \
+                 If the model is not meant to know English, raise `validate.max_perplexity`"
+            };
+            Check::at_most(Name::Perplexity, &what, engine, limit, hint)
+        }
+    });
+}
+
+fn closeness(scored: &[Position], gate: &Gate, verdict: &mut Verdict) {
+    let (limits, kl, tail) = (gate.limits, mean_kl(scored), kl_p99(scored));
+    let top1 = mean(scored.iter().map(|position| f64::from(u8::from(position.same_best))));
+    let cache = if gate.load.kv_cache.is_quantized() { " or in its `kv_cache`" } else { "" };
+    let hint = |key: &str| {
+        format!(
+            "the rounding is too coarse: use more bits in `quantization`{cache}, or loosen `validate.{key}`"
+        )
+    };
+    verdict.figures.tokens = scored.len();
+    if limits.applies(Skip::Kl) {
+        (verdict.figures.kl_mean, verdict.figures.kl_p99) = (Some(kl), Some(tail));
+        verdict.add(Check::at_most(
+            Name::Kl,
+            "mean KL from the reference",
+            kl,
+            limits.max_kl,
+            &hint("max_kl"),
+        ));
+        let what = "the 99th percentile of KL";
+        verdict.add(Check::at_most(Name::KlP99, what, tail, limits.max_kl_p99, &hint("max_kl_p99")));
+    }
+    if limits.applies(Skip::Top1) {
+        verdict.figures.top1 = Some(top1);
+        verdict.add(Check::at_least(Name::Top1, "top-1 agreement", top1, limits.min_top1, &hint("min_top1")));
+    }
+}

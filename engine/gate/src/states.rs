@@ -1,0 +1,80 @@
+//! The reference's last hidden states, cached. They are a twentieth of the size of its logits,
+//! which one product with the head gives back.
+
+use std::fs;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use enginery_model::{Error, Result, digest};
+use enginery_reference::Reference;
+
+use crate::stored::Stored;
+use crate::{Corpus, Gate, Observer, Skip};
+
+/// Raise it when the reference's results change.
+const CACHE_VERSION: u32 = 1;
+/// Tokens in one pass over the weights. This bounds the activations' memory.
+const PASS_TOKENS: usize = 2048;
+
+pub struct Expected {
+    /// For each window, from the checkpoint.
+    pub original: Vec<Vec<f32>>,
+    /// For the conversion check's tokens, from the engine's rounded weights.
+    pub rounded: Option<Vec<f32>>,
+}
+
+impl Expected {
+    pub fn compute(
+        gate: &Gate,
+        stored: &Stored,
+        corpus: &Corpus,
+        observer: &mut dyn Observer,
+    ) -> Result<Self> {
+        let model = gate.checkpoint.description();
+        let path = |ids: &[u32]| -> PathBuf {
+            gate.cache.join(digest::of_value(&(CACHE_VERSION, gate.checkpoint_id, model, ids)))
+        };
+        let windows: Vec<&[u32]> = corpus.windows.iter().map(|window| &window.ids[..]).collect();
+        let mut original: Vec<_> = windows.iter().map(|ids| recall(&path(ids))).collect();
+        let missing: Vec<usize> = (0..windows.len()).filter(|index| original[*index].is_none()).collect();
+        let conversion = gate.limits.applies(Skip::Conversion).then(|| corpus.conversion());
+
+        let tokens = missing.iter().map(|index| windows[*index].len()).chain(conversion.map(<[u32]>::len));
+        let (mut done, total) = (0, (tokens.sum::<usize>() * model.layers) as u64);
+        let mut pass = |reference: Reference, windows: &[&[u32]]| {
+            let tokens = windows.iter().map(|ids| ids.len() as u64).sum::<u64>();
+            reference.states(windows, &mut |_| {
+                done += tokens;
+                observer.progress(done, total);
+            })
+        };
+        for group in missing.chunks((PASS_TOKENS / windows[0].len()).max(1)) {
+            let ids: Vec<&[u32]> = group.iter().map(|index| windows[*index]).collect();
+            for (&index, states) in group.iter().zip(pass(Reference::new(gate.checkpoint), &ids)?) {
+                remember(gate.cache, &path(windows[index]), &states).map_err(Error::io(gate.cache))?;
+                original[index] = Some(states);
+            }
+        }
+        let rounded = conversion.map(|ids| pass(Reference::new(stored), &[ids])).transpose()?;
+        Ok(Self {
+            original: original.into_iter().flatten().collect(),
+            rounded: rounded.map(|one| one.concat()),
+        })
+    }
+}
+
+/// An entry starts with the digest of the rest, so a damaged one is computed again.
+fn recall(path: &Path) -> Option<Vec<f32>> {
+    let entry = fs::read(path).ok()?;
+    let (expected, bytes) = entry.split_at_checked(64)?;
+    let values = bytes.as_chunks().0.iter().map(|bytes| f32::from_ne_bytes(*bytes));
+    (digest::of_bytes(bytes).as_bytes() == expected).then(|| values.collect())
+}
+
+fn remember(folder: &Path, path: &Path, states: &[f32]) -> std::io::Result<()> {
+    let bytes = bytemuck::cast_slice(states);
+    fs::create_dir_all(folder)?;
+    let mut file = fs::File::create(path)?;
+    file.write_all(digest::of_bytes(bytes).as_bytes())?;
+    file.write_all(bytes)
+}

@@ -1,0 +1,61 @@
+//! SHA-256 digests, as lower-case hex.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
+use serde::Serialize;
+
+use crate::{Error, Result};
+
+/// The digest of bytes that arrive in parts.
+pub struct Running(Context);
+
+impl Default for Running {
+    fn default() -> Self {
+        Self(Context::new(&SHA256))
+    }
+}
+
+impl Running {
+    pub fn update(&mut self, bytes: &[u8]) {
+        self.0.update(bytes);
+    }
+
+    pub fn finish(self) -> String {
+        hex::encode(self.0.finish())
+    }
+}
+
+pub fn of_bytes(bytes: &[u8]) -> String {
+    hex::encode(ring::digest::digest(&SHA256, bytes))
+}
+
+/// The digest of a value's JSON, so field order is part of it.
+pub fn of_value(value: &impl Serialize) -> String {
+    of_bytes(&serde_json::to_vec(value).expect("our own types have string keys"))
+}
+
+pub fn of_file(path: &Path) -> Result<String> {
+    consume(Running::default(), path)
+}
+
+/// The id that git gives the file. The Hub names small files by it.
+pub fn git_blob_id(path: &Path) -> Result<String> {
+    let size = path.metadata().map_err(Error::io(path))?.len();
+    let mut context = Running(Context::new(&SHA1_FOR_LEGACY_USE_ONLY));
+    context.update(format!("blob {size}\0").as_bytes());
+    consume(context, path)
+}
+
+fn consume(mut context: Running, path: &Path) -> Result<String> {
+    let mut file = File::open(path).map_err(Error::io(path))?;
+    let mut buffer = vec![0; 256 << 10];
+    loop {
+        match file.read(&mut buffer).map_err(Error::io(path))? {
+            0 => return Ok(context.finish()),
+            count => context.update(&buffer[..count]),
+        }
+    }
+}

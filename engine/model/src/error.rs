@@ -1,0 +1,42 @@
+use std::io;
+use std::path::{Path, PathBuf};
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Something that is wrong with an input, and what to do about it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema, thiserror::Error)]
+#[error("{message}")]
+pub struct Problem {
+    pub message: String,
+    pub hint: String,
+}
+
+impl Problem {
+    pub fn new(message: impl Into<String>, hint: impl Into<String>) -> Self {
+        Self { message: message.into(), hint: hint.into() }
+    }
+
+    /// A file of the checkpoint that does not hold what its name promises.
+    pub fn malformed(file: &str, cause: impl std::fmt::Display) -> Self {
+        Self::new(format!("{file}: {cause}"), "correct the file, or get it again from the model's publisher")
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The same input would fail again.
+    #[error(transparent)]
+    Problem(#[from] Problem),
+    #[error("{}: {source}", path.display())]
+    Io { path: PathBuf, source: io::Error },
+}
+
+impl Error {
+    /// For `map_err`: names the file that an I/O error is about.
+    pub fn io(path: &Path) -> impl Fn(io::Error) -> Self {
+        move |source| Self::Io { path: path.to_owned(), source }
+    }
+}

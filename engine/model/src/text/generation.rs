@@ -1,0 +1,51 @@
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::Tokenizer;
+use crate::files::{CONFIG, GENERATION_CONFIG};
+use crate::{Files, Problem, Result};
+
+/// What a checkpoint says about generating from it.
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default)]
+pub struct GenerationConfig {
+    pub do_sample: Option<bool>,
+    pub temperature: Option<f32>,
+    pub top_k: Option<i64>,
+    pub top_p: Option<f32>,
+    pub max_new_tokens: Option<u32>,
+    /// Any of these ends a reply.
+    #[serde(skip)]
+    pub end_tokens: Vec<u32>,
+    /// Settings that change the replies of `transformers`, but that serving does not apply.
+    #[serde(skip)]
+    pub unapplied: Vec<&'static str>,
+}
+
+/// With the value at which each has no effect.
+const UNAPPLIED: [(&str, f64); 4] =
+    [("repetition_penalty", 1.0), ("num_beams", 1.0), ("min_p", 0.0), ("no_repeat_ngram_size", 0.0)];
+
+impl GenerationConfig {
+    pub(super) fn load(files: &Files, tokenizer: &Tokenizer) -> Result<Self> {
+        let values = Value::Object(files.object(GENERATION_CONFIG)?);
+        let mut config =
+            Self::deserialize(&values).map_err(|cause| Problem::malformed(GENERATION_CONFIG, cause))?;
+        let ends = match &values["eos_token_id"] {
+            Value::Null => files.object(CONFIG)?.remove("eos_token_id").unwrap_or_default(),
+            ends => ends.clone(),
+        };
+        let ends = ends.as_array().map_or(std::slice::from_ref(&ends), Vec::as_slice);
+        let ends = ends.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok());
+        // Fine-tunes often change the tokenizer's end token and forget the configs.
+        for id in ends.chain(tokenizer.named_id("eos_token")) {
+            if !config.end_tokens.contains(&id) {
+                config.end_tokens.push(id);
+            }
+        }
+        let set =
+            UNAPPLIED.iter().filter(|(key, idle)| values[key].as_f64().is_some_and(|value| value != *idle));
+        config.unapplied = set.map(|(key, _)| *key).collect();
+        Ok(config)
+    }
+}

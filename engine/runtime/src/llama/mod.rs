@@ -1,0 +1,57 @@
+//! The embedded llama.cpp.
+
+mod context;
+mod log;
+mod model;
+
+use std::ffi::{CStr, CString, c_char};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::Once;
+
+pub use context::Context;
+use enginery_model::Problem;
+use llama_cpp_sys_2 as sys;
+pub(crate) use log::failure;
+pub use model::Model;
+
+/// Which llama.cpp this is. A report holds for one.
+pub fn version() -> String {
+    // SAFETY: returns a static string.
+    format!("llama-cpp-sys-2 0.1.161, ggml {}", unsafe { owned(sys::ggml_version()) })
+}
+
+/// The instruction sets and options that llama.cpp's kernels were built with.
+pub fn kernels() -> &'static str {
+    // llama.cpp returns a shared buffer, so it is asked only once.
+    static KERNELS: std::sync::LazyLock<String> = std::sync::LazyLock::new(|| {
+        init();
+        // SAFETY: returns a C string that lasts until the next call.
+        let info = unsafe { owned(sys::llama_print_system_info()) };
+        let on =
+            info.split('|').filter_map(|feature| feature.trim().strip_suffix(" = 1")?.rsplit(' ').next());
+        on.collect::<Vec<_>>().join(" ")
+    });
+    &KERNELS
+}
+
+pub(crate) fn init() {
+    static INIT: Once = Once::new();
+    // SAFETY: runs once, before any other use of the library.
+    INIT.call_once(|| unsafe {
+        sys::llama_log_set(Some(log::record), std::ptr::null_mut());
+        sys::llama_backend_init();
+    });
+}
+
+pub(crate) fn c_path(path: &Path) -> Result<CString, Problem> {
+    CString::new(path.as_os_str().as_bytes())
+        .map_err(|_| Problem::new(format!("{path:?} holds a NUL byte"), "check the path"))
+}
+
+/// # Safety
+/// `text` points to a C string.
+pub(crate) unsafe fn owned(text: *const c_char) -> String {
+    // SAFETY: the caller's promise.
+    unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
+}

@@ -1,0 +1,58 @@
+# Sourced by the other scripts: finds or installs what the build needs, without root.
+# shellcheck shell=bash
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+TOOLS=${ENGINERY_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/enginery-build}
+CPU_KEY=$({ grep -m1 -E '^(flags|Features)' /proc/cpuinfo 2>/dev/null || sysctl -n machdep.cpu.brand_string; } | cksum | cut -d' ' -f1)
+
+missing() {
+    printf 'error: %s\nhint: %s\n' "$1" "$2" >&2
+    exit 1
+}
+
+# python_env NAME PIP_ARGUMENT...: makes $TOOLS/NAME hold those packages.
+python_env() {
+    local dir=$TOOLS/$1
+    shift
+    [ "$(cat "$dir/installed" 2>/dev/null)" = "$*" ] && return
+    command -v python3 >/dev/null ||
+        missing "python3 is needed to install $*" "on Debian or Ubuntu: apt-get install python3 python3-venv"
+    echo "Installing $* into $dir" >&2
+    python3 -m venv "$dir" >&2 ||
+        missing "python3 cannot make a virtual environment" "on Debian or Ubuntu: apt-get install python3-venv"
+    "$dir/bin/pip" install --quiet --disable-pip-version-check "$@" >&2 ||
+        missing "pip could not install $*" "check the network, then run this command again"
+    echo "$*" >"$dir/installed"
+}
+
+has_libclang() {
+    [ -n "${LIBCLANG_PATH:-}" ] || [ "$(uname)" = Darwin ] ||
+        compgen -G '/usr/lib/llvm-*/lib/libclang.so*' >/dev/null ||
+        compgen -G '/usr/lib*/libclang.so*' >/dev/null
+}
+
+command -v cargo >/dev/null || PATH=$PATH:$HOME/.cargo/bin
+command -v cargo >/dev/null || missing "cargo is not installed" "install Rust 1.94 or newer with rustup"
+for tool in cc c++ make; do
+    command -v $tool >/dev/null ||
+        missing "$tool is not installed" "on Debian or Ubuntu: apt-get install build-essential"
+done
+
+if ! command -v cmake >/dev/null; then
+    python_env cmake cmake==4.5.1
+    PATH=$PATH:$TOOLS/cmake/bin
+fi
+if ! has_libclang; then
+    python_env libclang libclang==18.1.1
+    LIBCLANG_PATH=$(echo "$TOOLS"/libclang/lib/python*/site-packages/clang/native)
+    # The wheel has the library but not stddef.h and its kin; the C compiler's serve.
+    BINDGEN_EXTRA_CLANG_ARGS="-isystem $(cc -print-file-name=include)"
+    export LIBCLANG_PATH BINDGEN_EXTRA_CLANG_ARGS
+fi
+
+# llama.cpp gets this processor's best kernels. Such a build can crash on another
+# processor, so each kind has a target folder of its own.
+export RUSTFLAGS="${RUSTFLAGS:+$RUSTFLAGS }-C target-cpu=native"
+export CARGO_TARGET_DIR=${ENGINERY_TARGET_DIR:-$ROOT/target}/cpu-$CPU_KEY
+ENGINERY=$CARGO_TARGET_DIR/release/enginery
+export PATH ENGINERY
