@@ -56,3 +56,12 @@ export RUSTFLAGS="${RUSTFLAGS:+$RUSTFLAGS }-C target-cpu=native"
 export CARGO_TARGET_DIR=${ENGINERY_TARGET_DIR:-$ROOT/target}/cpu-$CPU_KEY
 ENGINERY=$CARGO_TARGET_DIR/release/enginery
 export PATH ENGINERY
+
+build() {
+    local quiet=--quiet
+    if [ ! -x "$ENGINERY" ]; then
+        quiet=
+        echo "The first build takes about 12 minutes on two cores." >&2
+    fi
+    cargo build --release --locked --manifest-path "$ROOT/Cargo.toml" $quiet
+}

@@ -32,6 +32,11 @@ pub fn is_weights(name: &str) -> bool {
     name.ends_with(".safetensors")
 }
 
+/// Whether a build may read a checkpoint's file of this name.
+pub fn is_used(name: &str) -> bool {
+    is_weights(name) || name == INDEX || COMPANIONS.contains(&name)
+}
+
 /// Where each file lies, by name. In the Hub's cache they do not share a folder.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Files(pub BTreeMap<String, PathBuf>);

@@ -53,10 +53,10 @@ impl<const N: usize> Tile<N> {
         Self(tile)
     }
 
-    /// The least and the greatest weight, with zero between them.
+    /// The least weight, or zero if that is less, and the greatest weight.
     #[inline(always)]
     fn range(&self) -> (Lanes, Lanes) {
-        let (mut low, mut high) = (ZERO, ZERO);
+        let (mut low, mut high) = (ZERO, self.0[0]);
         for &x in &self.0 {
             (low, high) = (low.min(x), high.max(x));
         }

@@ -39,6 +39,8 @@ pub struct Piece {
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     pub alphabet: Alphabet,
+    /// Decoding drops the space before a text's first word.
+    pub strips_first_space: bool,
     pieces: Vec<Option<Piece>>,
     /// `bos_token`, `eos_token` and their kin, as templates see them.
     pub(super) named: BTreeMap<String, String>,
@@ -71,9 +73,10 @@ impl Tokenizer {
                 named.insert(key.clone(), token.to_owned());
             }
         }
-        let alphabet = alphabet(&inner)?;
+        let decoder = serde_json::to_string(&inner.get_decoder()).unwrap_or_default();
+        let (alphabet, strips_first_space) = (alphabet(&decoder)?, decoder.contains("\"Strip\""));
         let pieces = pieces(&inner, alphabet, &named)?;
-        let mut tokenizer = Self { inner, alphabet, pieces, named, prefix: Vec::new() };
+        let mut tokenizer = Self { inner, alphabet, strips_first_space, pieces, named, prefix: Vec::new() };
 
         let probe = tokenizer.inner.encode("a", true).map_err(malformed)?;
         let added = probe.get_special_tokens_mask().iter().take_while(|added| **added == 1).count();
@@ -141,8 +144,7 @@ fn add_configured_tokens(inner: &mut tokenizers::Tokenizer, config: &Map<String,
     Ok(())
 }
 
-fn alphabet(inner: &tokenizers::Tokenizer) -> Result<Alphabet, Problem> {
-    let decoder = serde_json::to_string(&inner.get_decoder()).unwrap_or_default();
+fn alphabet(decoder: &str) -> Result<Alphabet, Problem> {
     if decoder.contains("\"ByteLevel\"") {
         Ok(Alphabet::ByteLevel)
     } else if decoder.contains("\"ByteFallback\"") {

@@ -1,0 +1,111 @@
+//! The contents of `schemas/openapi.json`, from the types that the routes use.
+
+use schemars::generate::SchemaSettings;
+use schemars::{JsonSchema, SchemaGenerator};
+use serde_json::{Map, Value, json};
+
+use super::{Jobs, Logs};
+use crate::build::Report;
+use crate::http::ErrorBody;
+use crate::reconcile::JobStatus;
+use crate::replica::request::{Message, Options, Prompt, idle_fields};
+use crate::replica::wire::{Completion, Health, Model, Models, Tokens};
+
+struct Document {
+    types: SchemaGenerator,
+    paths: Map<String, Value>,
+}
+
+impl Document {
+    fn route<Reply: JsonSchema>(&mut self, method: &str, path: &str, summary: &str) -> &mut Value {
+        let json = |description: &str, schema| json!({ "description": description, "content": { "application/json": { "schema": schema } } });
+        let names = path.split('/').filter_map(|part| part.strip_prefix('{')?.strip_suffix('}'));
+        let parameters = names.map(
+            |name| json!({ "name": name, "in": "path", "required": true, "schema": { "type": "string" } }),
+        );
+        let operation = json!({
+            "summary": summary,
+            "parameters": parameters.collect::<Vec<_>>(),
+            "responses": {
+                "200": json("Success", self.types.subschema_for::<Reply>()),
+                "default": json("An error, with a hint", self.types.subschema_for::<ErrorBody>()),
+            },
+        });
+        &mut self.paths.entry(path).or_insert(json!({ method: operation }))[method]
+    }
+
+    fn generation(&mut self, path: &str, summary: &str, input: &str, schema: Value) {
+        let mut properties =
+            Map::from_iter([("model".into(), json!({ "type": "string" })), (input.into(), schema)]);
+        let options = Options::json_schema(&mut self.types).to_value();
+        properties.extend(options["properties"].as_object().cloned().unwrap_or_default());
+        properties
+            .extend(idle_fields().into_iter().map(|(key, idle)| (key, json!({ "enum": [idle, null] }))));
+        let operation = self.route::<Completion>("post", path, summary);
+        operation["requestBody"] = body(properties.into(), &["model", input]);
+        operation["responses"]["200"]["content"]["text/event-stream"] =
+            json!({ "schema": { "type": "string" } });
+    }
+}
+
+fn body(properties: Value, required: &[&str]) -> Value {
+    let schema = json!({ "type": "object", "properties": properties, "required": required, "additionalProperties": false });
+    json!({ "required": true, "content": { "application/json": { "schema": schema } } })
+}
+
+fn add_query(operation: &mut Value, name: &str, kind: &str, description: &str) {
+    let parameter =
+        json!({ "name": name, "in": "query", "description": description, "schema": { "type": kind } });
+    operation["parameters"].as_array_mut().into_iter().for_each(|all| all.push(parameter.clone()));
+}
+
+pub fn document() -> Value {
+    let settings = SchemaSettings::draft2020_12()
+        .with(|settings| settings.definitions_path = "/components/schemas".into());
+    let mut api = Document { types: settings.into_generator(), paths: Map::new() };
+    api.route::<Health>("get", "/healthz", "Whether the daemon runs")["security"] = json!([]);
+    api.route::<Health>("get", "/readyz", "Whether a model is served, or none is meant to be")["security"] =
+        json!([]);
+    api.route::<Models>("get", "/v1/models", "The names that requests can give as `model`");
+    api.route::<Model>("get", "/v1/models/{model}", "One of those");
+
+    let messages = api.types.subschema_for::<Vec<Message>>().to_value();
+    let prompt = api.types.subschema_for::<Prompt>().to_value();
+    api.generation("/v1/chat/completions", "The next message of a chat", "messages", messages.clone());
+    api.generation("/v1/completions", "The continuation of a text", "prompt", prompt.clone());
+    let fields = json!({ "model": { "type": "string" }, "prompt": prompt, "messages": messages, "add_generation_prompt": { "const": true } });
+    api.route::<Tokens>("post", "/tokenize", "The ids of either `prompt` or `messages`")["requestBody"] =
+        body(fields, &["model"]);
+
+    let fresh = "Reads the watched folder first";
+    add_query(api.route::<Jobs>("get", "/api/v1/jobs", "Every job's status"), "fresh", "boolean", fresh);
+    add_query(
+        api.route::<JobStatus>("get", "/api/v1/jobs/{name}", "A job's status"),
+        "fresh",
+        "boolean",
+        fresh,
+    );
+    add_query(
+        api.route::<Logs>("get", "/api/v1/jobs/{name}/logs", "A job's log"),
+        "after",
+        "integer",
+        "Only lines after this id",
+    );
+    api.route::<Report>("get", "/api/v1/jobs/{name}/report", "The gate's latest report");
+    api.route::<JobStatus>("post", "/api/v1/jobs/{name}/rebuild", "Resolves the revision anew, and builds");
+    api.route::<JobStatus>("post", "/api/v1/jobs/{name}/cancel", "Cancels the build");
+
+    json!({
+        "openapi": "3.1.0",
+        "info": { "title": "Enginery", "version": env!("CARGO_PKG_VERSION") },
+        "security": [{}, { "bearer": [] }, { "header": [] }],
+        "paths": api.paths,
+        "components": {
+            "securitySchemes": {
+                "bearer": { "type": "http", "scheme": "bearer" },
+                "header": { "type": "apiKey", "in": "header", "name": "x-api-key" },
+            },
+            "schemas": api.types.take_definitions(true),
+        },
+    })
+}

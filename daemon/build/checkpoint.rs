@@ -1,0 +1,137 @@
+//! A checkpoint on the Hub or in a folder: first its small files and headers, later its weights.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use enginery_model::files::{COMPANIONS, CONFIG, INDEX, MAX_COMPANION_BYTES, SINGLE_WEIGHTS, is_weights};
+use enginery_model::{Files, Header};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use serde::{Deserialize, Serialize};
+
+use super::{Digests, Journal, changed_meanwhile};
+use crate::error::{Error, Result};
+use crate::hub::{Hub, Pin};
+use crate::spec::Origin;
+
+const PARALLEL_HEADERS: usize = 8;
+
+#[derive(Clone)]
+pub struct Checkpoint {
+    /// The files that are used. Weights from the Hub join them when they are fetched.
+    pub files: Files,
+    pub headers: Vec<Header>,
+    /// With only the files that are used.
+    pub pin: Option<Pin>,
+    pub folder: Option<Folder>,
+    /// The size of the weights that the cache lacks.
+    pub missing_bytes: u64,
+}
+
+/// A local checkpoint, as it was when the build began.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Folder {
+    path: PathBuf,
+    stamp: String,
+}
+
+impl Folder {
+    pub fn confirm_unchanged(&self) -> Result<()> {
+        if Origin::stamp(&self.path) == self.stamp { Ok(()) } else { Err(changed_meanwhile(&self.path)) }
+    }
+}
+
+impl Checkpoint {
+    pub async fn locate(origin: &Origin, pin: Option<Pin>, hub: &Hub, journal: &Journal) -> Result<Self> {
+        match origin {
+            Origin::Folder { path, .. } => {
+                let folder = Folder { stamp: Origin::stamp(path), path: path.clone() };
+                tokio::task::spawn_blocking(move || Self::in_folder(folder)).await?
+            }
+            Origin::Hub { repo, revision } => {
+                let pin = match pin.filter(|pin| pin.repo == *repo && pin.revision == *revision) {
+                    Some(pin) => pin,
+                    None => hub.resolve(repo, revision, journal).await?,
+                };
+                Self::on_hub(pin, hub, journal).await
+            }
+        }
+    }
+
+    fn in_folder(folder: Folder) -> Result<Self> {
+        let mut files = Files::in_folder(&folder.path).map_err(|cause| {
+            Error::stall(
+                format!("`model.path`: {cause}"),
+                "name the folder that holds config.json and the weights",
+            )
+        })?;
+        files.path(CONFIG)?;
+        let weights = files.weight_names(&files.0.keys().map(String::as_str).collect::<Vec<_>>())?;
+        files.0.retain(|name, _| is_needed(name, &weights));
+        let headers =
+            weights.iter().map(|name| Header::read(name, &files.0[name])).collect::<Result<_, _>>()?;
+        Ok(Self { files, headers, pin: None, folder: Some(folder), missing_bytes: 0 })
+    }
+
+    async fn on_hub(mut pin: Pin, hub: &Hub, journal: &Journal) -> Result<Self> {
+        let mut files = Files::default();
+        let index = (!pin.files.contains_key(SINGLE_WEIGHTS)).then_some(INDEX);
+        for name in COMPANIONS.into_iter().chain(index) {
+            let Some(entry) = pin.files.get(name) else { continue };
+            if entry.size > MAX_COMPANION_BYTES {
+                let message = format!("{name} is larger than the limit of {} MiB", MAX_COMPANION_BYTES >> 20);
+                return Err(Error::stall(message, "check that this is the right model"));
+            }
+            files.0.insert(name.into(), hub.file(&pin, name, journal, &|_| ()).await?);
+        }
+        files.path(CONFIG)?;
+        let weights = files.weight_names(&pin.files.keys().map(String::as_str).collect::<Vec<_>>())?;
+        pin.files.retain(|name, _| is_needed(name, &weights));
+        let headers: Vec<_> = weights.iter().map(|name| hub.header(&pin, name, journal)).collect();
+        let headers = stream::iter(headers).buffered(PARALLEL_HEADERS).try_collect().await?;
+        let missing = weights.iter().filter(|name| hub.cache.find(&pin, name).is_none());
+        let missing_bytes = missing.map(|name| pin.files[name].size).sum();
+        Ok(Self { files, headers, pin: Some(pin), folder: None, missing_bytes })
+    }
+
+    /// The size of all that comes from the Hub.
+    pub fn download_bytes(&self) -> u64 {
+        self.pin.iter().flat_map(|pin| pin.files.values()).map(|entry| entry.size).sum()
+    }
+
+    pub async fn digests(&self, digests: &Digests) -> Result<BTreeMap<String, String>> {
+        if let Some(pin) = &self.pin {
+            return Ok(pin.files.iter().map(|(name, entry)| (name.clone(), entry.digest.clone())).collect());
+        }
+        let mut all = BTreeMap::new();
+        for (name, path) in &self.files.0 {
+            all.insert(name.clone(), digests.sha256(path).await?);
+        }
+        Ok(all)
+    }
+
+    pub async fn fetch(&mut self, hub: &Hub, journal: &Journal) -> Result<()> {
+        let Some(pin) = &self.pin else { return Ok(()) };
+        let weights: Vec<_> = pin.files.iter().filter(|(name, _)| is_weights(name)).collect();
+        let (mut done, total) = (0, weights.iter().map(|(_, entry)| entry.size).sum());
+        for (name, entry) in weights {
+            let path =
+                hub.file(pin, name, journal, &move |bytes| journal.progress(done + bytes, total)).await?;
+            self.files.0.insert(name.clone(), path);
+            done += entry.size;
+        }
+        if let Err(error) = hub.cache.mark(pin) {
+            journal.log(format!("warning: offline builds will not find this revision: {error}"));
+        }
+        Ok(())
+    }
+
+    pub fn confirm_unchanged(&self) -> Result<()> {
+        self.folder.as_ref().map_or(Ok(()), Folder::confirm_unchanged)
+    }
+}
+
+fn is_needed(name: &String, weights: &[String]) -> bool {
+    COMPANIONS.contains(&name.as_str())
+        || weights.contains(name)
+        || (name == INDEX && weights != [SINGLE_WEIGHTS])
+}

@@ -1,0 +1,213 @@
+//! What a spec would build, decided from metadata alone.
+
+use enginery_compiler::gguf::{Blueprint, Fallback};
+use enginery_compiler::{Format, Precision};
+use enginery_gate::{Corpus, Limits};
+use enginery_model::files::{CONFIG, GENERATION_CONFIG};
+use enginery_model::text::Text;
+use enginery_model::{Description, Layout, Problem};
+use enginery_runtime::{KvCache, Load};
+use serde::Serialize;
+
+use super::Checkpoint;
+use crate::error::{Error, Result};
+use crate::spec::Job;
+
+const BATCH_SIZE: usize = 4;
+const SEQUENCE_LENGTH: usize = 4096;
+/// The program, the tokenizer and llama.cpp's own copy of the vocabulary.
+const BASE_MEMORY: u64 = 128 << 20;
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Plan {
+    pub model: String,
+    pub commit: Option<String>,
+    pub architecture: Description,
+    pub parameters: u64,
+    pub download_bytes: u64,
+    /// The part of the download that the cache lacks.
+    pub missing_bytes: u64,
+    pub precision: Precision,
+    pub bits_per_weight: f64,
+    pub fallbacks: Vec<Fallback>,
+    pub engine_bytes: u64,
+    pub build_memory_bytes: u64,
+    pub serve_memory_bytes: u64,
+    pub load: Load,
+    pub limits: Limits,
+    /// Each key that the spec left out, with the value chosen for it.
+    pub defaults: serde_json::Map<String, serde_json::Value>,
+    pub warnings: Vec<String>,
+}
+
+impl Plan {
+    /// Blocking. An error holds every problem that can be seen.
+    pub fn new(job: &Job, checkpoint: &Checkpoint) -> Result<Self> {
+        let layout = checkpoint.files.object(CONFIG).map_err(Error::from);
+        let layout = layout.and_then(|config| Ok(Layout::new(config, &checkpoint.headers)?));
+        let (model, text) = match (layout, Text::load(&checkpoint.files, job.template.as_deref())) {
+            (Ok(layout), Ok(text)) => (layout.description, text),
+            (Ok(_), Err(error)) => return Err(error.into()),
+            (Err(mut error), text) => {
+                error.problems.extend(text.err().into_iter().flat_map(|error| Error::from(error).problems));
+                return Err(error);
+            }
+        };
+
+        let spec = &job.spec;
+        let precision =
+            Precision::new(spec.quantization.weights.map_or(Format::Q8_0, |weights| weights.format()));
+        let usual_cache = if precision.weights == Format::F32 { KvCache::Float32 } else { KvCache::Float16 };
+        let load = Load {
+            batch_size: spec.target.batch_size.unwrap_or(BATCH_SIZE),
+            sequence_length: spec.target.sequence_length.unwrap_or(SEQUENCE_LENGTH.min(model.positions)),
+            kv_cache: spec.quantization.kv_cache.unwrap_or(usual_cache),
+        };
+        let limits = limits(job, &model, precision, load);
+
+        let mut problems = misfits(job, &model, &text, load);
+        let corpus = Corpus::new(&model, &text, load, &limits).map_err(|problem| problems.push(problem));
+        let blueprint = Blueprint::new(&model, &text, precision).map_err(|problem| problems.push(problem));
+        let (Ok(corpus), Ok(blueprint), true) = (corpus, blueprint, problems.is_empty()) else {
+            return Err(problems.into());
+        };
+
+        let mut warnings: Vec<String> = blueprint.fallbacks().iter().map(ToString::to_string).collect();
+        if text.template.is_none() && spec.serve.is_some() {
+            warnings.push(
+                "the model has no chat template: only plain completions work without `model.chat_template`"
+                    .into(),
+            );
+        }
+        let unapplied = text.generation.unapplied.iter();
+        warnings.extend(
+            unapplied.map(|key| format!("`{key}` of {GENERATION_CONFIG} is not applied when serving")),
+        );
+        let (build_memory_bytes, serve_memory_bytes) = memory(&model, blueprint.bytes(), load);
+        Ok(Self {
+            model: job.origin.to_string(),
+            commit: checkpoint.pin.as_ref().map(|pin| pin.commit.clone()),
+            parameters: model.parameters(),
+            download_bytes: checkpoint.download_bytes(),
+            missing_bytes: checkpoint.missing_bytes,
+            precision,
+            bits_per_weight: (blueprint.bits_per_weight() * 100.0).round() / 100.0,
+            fallbacks: blueprint.fallbacks(),
+            engine_bytes: blueprint.bytes(),
+            build_memory_bytes,
+            serve_memory_bytes,
+            defaults: defaults(job, checkpoint, load, &limits, corpus.tokens()),
+            architecture: model,
+            load,
+            limits,
+            warnings,
+        })
+    }
+
+    pub fn peak_memory(&self) -> u64 {
+        self.build_memory_bytes.max(self.serve_memory_bytes)
+    }
+}
+
+fn limits(job: &Job, model: &Description, precision: Precision, load: Load) -> Limits {
+    let own = &job.spec.validate;
+    let usual = Limits::defaults(model, precision.weights.bits(), load.kv_cache);
+    let usual = own.max_kl.map_or(usual.clone(), |max_kl| usual.with_max_kl(max_kl));
+    Limits {
+        max_kl_p99: own.max_kl_p99.unwrap_or(usual.max_kl_p99),
+        min_top1: own.min_top1.unwrap_or(usual.min_top1),
+        max_perplexity: own.max_perplexity.or(usual.max_perplexity),
+        min_tokens_per_second: own.min_tokens_per_second,
+        tokens: own.tokens,
+        prompts: own.prompts.clone(),
+        skip: own.skip.clone(),
+        text: job.gate_text.clone(),
+        ..usual
+    }
+}
+
+/// Settings of the spec that this model cannot have.
+fn misfits(job: &Job, model: &Description, text: &Text, load: Load) -> Vec<Problem> {
+    let mut problems = Vec::new();
+    let mut refuse = |message: String, hint: String| problems.push(job.place.problem(message, hint));
+    let (length, positions) = (load.sequence_length, model.positions);
+    if length > positions {
+        refuse(
+            format!("`target.sequence_length` is {length}, but the model has {positions} positions"),
+            format!("set it to {positions} or less"),
+        );
+    } else if load.cells() > Load::MAX_CELLS {
+        refuse(
+            format!("{} sequences of {length} tokens are more than the KV cache can hold", load.batch_size),
+            format!("set `target.batch_size` to {} or less", Load::MAX_CELLS / length.next_multiple_of(256)),
+        );
+    }
+    if load.kv_cache.is_quantized() && !model.head_size.is_multiple_of(32) {
+        refuse(
+            format!(
+                "`quantization.kv_cache: {}` needs a head size that divides by 32, not {}",
+                load.kv_cache, model.head_size
+            ),
+            "use `kv_cache: float16`".into(),
+        );
+    }
+    let defaults = job.spec.serve.as_ref().map(|serve| &serve.defaults);
+    if let Some((key, range)) = defaults.and_then(|defaults| defaults.fault(text.tokenizer.size())) {
+        refuse(format!("`serve.defaults.{key}` must be {range}"), "correct it".into());
+    }
+    for (index, prompt) in job.spec.validate.prompts.iter().enumerate() {
+        match prompt.ids(text) {
+            Err(Problem { message, hint }) => refuse(format!("`validate.prompts[{index}]`: {message}"), hint),
+            Ok(ids) if !(1..length).contains(&ids.len()) => refuse(
+                format!("`validate.prompts[{index}]` has {} tokens, not 1 to {}", ids.len(), length - 1),
+                "change it, or raise `target.sequence_length`".into(),
+            ),
+            Ok(_) => {}
+        }
+    }
+    problems
+}
+
+/// To build and to serve, with every slot full.
+fn memory(model: &Description, engine: u64, load: Load) -> (u64, u64) {
+    let [hidden, vocabulary, width] =
+        [model.hidden, model.vocabulary, model.feed_forward].map(|size| size as u64);
+    let active = width * model.experts.map_or(1, |experts| experts.used as u64);
+    let per_token = (2 * model.layers * model.kv_heads * model.head_size) as u64;
+    let cache = |cells: usize| load.kv_cache.bytes(per_token.saturating_mul(cells as u64));
+    let running = BASE_MEMORY + engine + 4 * 512 * (3 * active + 8 * hidden);
+    let serve = running.saturating_add(cache(load.cells()));
+    let reference = BASE_MEMORY + 4 * (hidden * width + 2048 * (3 * width + 8 * hidden));
+    // A window's logits are held five times: by llama.cpp twice, and for both sides and the first window.
+    let compare = running + cache(512) + 4 * 5 * 512 * vocabulary;
+    (reference.max(compare).max(serve), serve)
+}
+
+fn defaults(
+    job: &Job,
+    checkpoint: &Checkpoint,
+    load: Load,
+    limits: &Limits,
+    tokens: usize,
+) -> serde_json::Map<String, serde_json::Value> {
+    use serde_json::json;
+    let (target, quantization, validate) = (&job.spec.target, &job.spec.quantization, &job.spec.validate);
+    let rounds = quantization.weights.is_none_or(|weights| weights.format().bits() < 16);
+    let all = [
+        ("model.revision", checkpoint.pin.is_some() && job.spec.model.revision.is_none(), json!("main")),
+        ("target.hardware", target.hardware.is_none(), json!("cpu")),
+        ("target.runtime", target.runtime.is_none(), json!("embedded")),
+        ("target.batch_size", target.batch_size.is_none(), json!(load.batch_size)),
+        ("target.sequence_length", target.sequence_length.is_none(), json!(load.sequence_length)),
+        ("quantization.weights", quantization.weights.is_none(), json!("int8")),
+        ("quantization.method", rounds && quantization.method.is_none(), json!("rtn")),
+        ("quantization.kv_cache", quantization.kv_cache.is_none(), json!(load.kv_cache)),
+        ("validate.max_kl", validate.max_kl.is_none(), json!(limits.max_kl)),
+        ("validate.max_kl_p99", validate.max_kl_p99.is_none(), json!(limits.max_kl_p99)),
+        ("validate.min_top1", validate.min_top1.is_none(), json!(limits.min_top1)),
+        ("validate.max_perplexity", validate.max_perplexity.is_none(), json!(limits.max_perplexity)),
+        ("validate.tokens", validate.tokens.is_none(), json!(tokens)),
+    ];
+    let chosen = all.into_iter().filter(|(_, chosen, value)| *chosen && !value.is_null());
+    chosen.map(|(key, _, value)| (key.into(), value)).collect()
+}

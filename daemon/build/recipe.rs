@@ -1,0 +1,58 @@
+use std::collections::BTreeMap;
+
+use enginery_compiler::Precision;
+use enginery_model::digest;
+use serde::{Deserialize, Serialize};
+
+/// Raise it when the same inputs would give other bytes.
+const VERSION: u32 = 1;
+
+/// All that shapes an engine's bytes. Its JSON is hashed, so the order of fields is part of the format,
+/// and a new field must be left out where it has its default.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Recipe {
+    version: u32,
+    runtime: String,
+    /// The checkpoint's files, with their digests.
+    pub files: BTreeMap<String, String>,
+    /// The digest of a template that replaces the checkpoint's.
+    chat_template: Option<String>,
+    pub precision: Precision,
+    method: String,
+}
+
+impl Recipe {
+    pub fn new(files: BTreeMap<String, String>, template: Option<&str>, precision: Precision) -> Self {
+        let chat_template = template.map(|source| digest::of_bytes(source.as_bytes()));
+        Self {
+            version: VERSION,
+            runtime: "embedded".into(),
+            files,
+            chat_template,
+            precision,
+            method: "rtn".into(),
+        }
+    }
+
+    /// The engine's name.
+    pub fn id(&self) -> String {
+        digest::of_value(self)[..16].into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use enginery_compiler::Format;
+
+    use super::*;
+
+    /// If this changes, every user's engines are compiled again.
+    #[test]
+    fn the_hash_is_pinned() {
+        let files = [("config.json".into(), "ab".into())].into();
+        let recipe = Recipe::new(files, None, Precision::new(Format::Q4K));
+        let canonical = r#"{"version":1,"runtime":"embedded","files":{"config.json":"ab"},"chat_template":null,"precision":{"weights":"q4_k","head":"q6_k"},"method":"rtn"}"#;
+        assert_eq!(serde_json::to_string(&recipe).unwrap(), canonical);
+        assert_eq!(recipe.id(), "b39477c23b615148");
+    }
+}

@@ -1,0 +1,135 @@
+//! `enginery doctor`: what this machine and this binary can do.
+
+use std::path::Path;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use clap::Args;
+use enginery_compiler::quantize;
+use enginery_runtime::llama;
+use reqwest::Method;
+use serde::Serialize;
+
+use super::remote::Remote;
+use super::{Outcome, StateFolder, print};
+use crate::api::Jobs;
+use crate::build::{Builder, Journal, runtime_identity};
+use crate::error::{Error, Result};
+use crate::host;
+use crate::hub::Hub;
+
+/// A public model that mirrors tend to have.
+const PROBE: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+#[derive(Args)]
+pub struct Doctor {
+    #[command(flatten)]
+    state: StateFolder,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    name: &'static str,
+    /// `ok`, `warning` or `error`.
+    status: &'static str,
+    detail: String,
+    hint: Option<String>,
+}
+
+fn finding(name: &'static str, if_failed: &'static str, found: Result<String>) -> Finding {
+    match found {
+        Ok(detail) => Finding { name, status: "ok", detail, hint: None },
+        Err(error) => {
+            Finding { name, status: if_failed, detail: error.to_string(), hint: Some(error.hint()) }
+        }
+    }
+}
+
+impl Doctor {
+    pub async fn run(self, daemon: &Remote, json: bool) -> Outcome {
+        let builder = Builder::new(self.state.open()?, 1)?;
+        let jobs = daemon.ask::<Jobs>(daemon.jobs(Method::GET, &[])).await;
+        let findings = [
+            finding("runtime", "error", Ok(runtime_identity().0)),
+            finding("kernels", "warning", kernels()),
+            finding("quantizers", "error", Ok(quantize::instruction_set().into())),
+            finding(
+                "host",
+                "error",
+                Ok(format!("{} threads, {} of memory", host::threads(), ByteSize(host::memory()))),
+            ),
+            finding("state", "error", folder(builder.state.path())),
+            finding("cache", "warning", folder(builder.hub.cache.path())),
+            finding("hub", "warning", hub(&builder.hub).await),
+            finding(
+                "daemon",
+                "warning",
+                jobs.map(|Jobs { jobs, .. }| format!("{} with {} jobs", daemon.address(), jobs.len())),
+            ),
+        ];
+        let ok = findings.iter().all(|finding| finding.status != "error");
+        if json {
+            let kernels: Vec<&str> = llama::kernels().split(' ').collect();
+            print::json(&serde_json::json!({ "ok": ok, "kernels": kernels, "checks": findings }));
+        } else {
+            let rows = findings.into_iter().flat_map(|Finding { name, status, detail, hint }| {
+                let hint = hint.map(|hint| [String::new(), String::new(), format!("hint: {hint}")]);
+                [[name.into(), status.into(), detail]].into_iter().chain(hint)
+            });
+            print::line(&print::table(&rows.collect::<Vec<_>>()));
+        }
+        Ok(u8::from(!ok).into())
+    }
+}
+
+fn kernels() -> Result<String> {
+    let built = llama::kernels();
+    let unused: Vec<&str> =
+        offered().into_iter().filter(|name| !built.split(' ').any(|on| on == *name)).collect();
+    if unused.is_empty() {
+        return Ok(built.into());
+    }
+    Err(Error::stall(
+        format!("{built}; the processor also has {}", unused.join(" ")),
+        "build with scripts/enginery, or with RUSTFLAGS=\"-C target-cpu=native\"",
+    ))
+}
+
+/// The processor's instruction sets that llama.cpp has kernels for, by its names.
+#[cfg(target_arch = "x86_64")]
+fn offered() -> Vec<&'static str> {
+    use std::arch::is_x86_feature_detected as has;
+    let all = [
+        ("AVX2", has!("avx2")),
+        ("AVX_VNNI", has!("avxvnni")),
+        ("AVX512", has!("avx512f")),
+        ("AVX512_VBMI", has!("avx512vbmi")),
+        ("AVX512_VNNI", has!("avx512vnni")),
+        ("AVX512_BF16", has!("avx512bf16")),
+    ];
+    all.into_iter().filter(|(_, has)| *has).map(|(name, _)| name).collect()
+}
+
+#[cfg(target_arch = "aarch64")]
+fn offered() -> Vec<&'static str> {
+    use std::arch::is_aarch64_feature_detected as has;
+    let all = [("NEON", has!("neon")), ("DOTPROD", has!("dotprod")), ("MATMUL_INT8", has!("i8mm"))];
+    all.into_iter().filter(|(_, has)| *has).map(|(name, _)| name).collect()
+}
+
+fn folder(path: &Path) -> Result<String> {
+    let existing = path.ancestors().find(|path| path.exists()).unwrap_or(path);
+    tempfile::tempfile_in(existing).map_err(Error::io(existing))?;
+    Ok(format!("{}, {} free", path.display(), ByteSize(host::disk(path).map_or(0, |disk| disk.free))))
+}
+
+async fn hub(hub: &Hub) -> Result<String> {
+    if !hub.offline {
+        let probe =
+            Journal::keep(|journal| async move { hub.resolve(PROBE, "main", &journal).await }, |_| async {});
+        let late =
+            |_| Error::stall(format!("{}: no answer within 10 s", hub.describe()), "check the network");
+        tokio::time::timeout(Duration::from_secs(10), probe).await.map_err(late)??;
+    }
+    Ok(hub.describe())
+}

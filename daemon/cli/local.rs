@@ -1,0 +1,202 @@
+//! The commands that work on spec files without a daemon.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use bytesize::ByteSize;
+use clap::Args;
+use serde_json::{Value, json};
+
+use super::{Outcome, StateFolder, print, progress, show};
+use crate::build::{Builder, Checkpoint, History, Journal, Report, export};
+use crate::error::{Error, Result};
+use crate::source::{Snapshot, Wanted, settle};
+use crate::spec::{self, Job, is_hub_id, is_revision};
+
+#[derive(Args)]
+pub struct PlanSpecs {
+    /// Spec files, or folders of them
+    #[arg(required = true, value_name = "SPEC")]
+    specs: Vec<PathBuf>,
+    #[command(flatten)]
+    state: StateFolder,
+}
+
+#[derive(Args)]
+pub struct Fetch {
+    /// Spec files, folders of them, or Hub ids (owner/name, or owner/name@revision)
+    #[arg(required = true, value_name = "SPEC")]
+    specs: Vec<PathBuf>,
+    #[command(flatten)]
+    state: StateFolder,
+}
+
+#[derive(Args)]
+pub struct Build {
+    spec: PathBuf,
+    /// Gets report.json and, only if the gate passed, the engine
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+    /// Which job to build, if the file has several
+    #[arg(long, value_name = "NAME")]
+    job: Option<String>,
+    #[command(flatten)]
+    state: StateFolder,
+}
+
+/// `owner/name` or `owner/name@revision`.
+pub fn hub_job(text: &str) -> Option<Job> {
+    let (repo, revision) =
+        text.split_once('@').map_or((text, None), |(repo, revision)| (repo, Some(revision)));
+    let valid = repo.contains('/') && is_hub_id(repo) && revision.is_none_or(is_revision);
+    (valid && !repo.ends_with(".yaml") && !repo.ends_with(".yml")).then(|| Job::of_hub_model(repo, revision))
+}
+
+/// The jobs of each argument, as a daemon that watched only it would see them.
+fn jobs(arguments: &[PathBuf]) -> Result<Vec<(String, Result<Job>)>> {
+    let mut jobs = Vec::new();
+    for path in arguments {
+        let label = path.display().to_string();
+        let snapshot = if path.is_dir() {
+            Snapshot::read(path)
+        } else if path.exists() {
+            Snapshot {
+                files: BTreeMap::from([(label.clone(), spec::read(path, &label))]),
+                ..Snapshot::default()
+            }
+        } else if let Some(job) = hub_job(&label).filter(|_| !path.parent().is_some_and(Path::is_dir)) {
+            jobs.push((job.name.clone(), Ok(job)));
+            continue;
+        } else {
+            return Err(Error::usage(
+                format!("{label}: there is no such file"),
+                "name a spec file, or a folder of them",
+            ));
+        };
+        let (wanted, stray) = settle(&snapshot, &[]);
+        if wanted.is_empty() && stray.is_empty() {
+            jobs.push((
+                label.clone(),
+                Err(Error::stall(
+                    format!("{label}: there is no spec in it"),
+                    "the shortest spec is `model: owner/name`",
+                )),
+            ));
+        }
+        jobs.extend(wanted.into_iter().filter_map(|(name, wanted)| match wanted {
+            Wanted::Valid(job) => Some((name, Ok(*job))),
+            Wanted::Broken { problems, .. } => Some((name, Err(problems.into()))),
+            Wanted::Unchanged => None,
+        }));
+        jobs.extend((!stray.is_empty()).then(|| (label, Err(stray.into()))));
+    }
+    Ok(jobs)
+}
+
+/// Runs `work` on every job, and goes on past those that fail. It gives a JSON object and a text.
+async fn each(
+    arguments: &[PathBuf],
+    json: bool,
+    work: impl AsyncFn(&Job, &Journal) -> Result<(Value, String)>,
+) -> Outcome {
+    let (mut all, mut code) = (Vec::new(), 0);
+    for (name, job) in jobs(arguments)? {
+        let place = job.as_ref().ok().map(|job| job.place.clone());
+        let work = |journal| async {
+            let journal = journal;
+            work(&job?, &journal).await
+        };
+        let mut entry = json!({ "name": name, "ok": true, "problems": [] });
+        match Journal::keep(work, |events| progress::follow(events, false)).await {
+            Ok((Value::Object(fields), _)) if json => {
+                fields.into_iter().for_each(|(key, value)| entry[key] = value)
+            }
+            Ok((_, text)) => print::line(&format!("{name}{text}")),
+            Err(mut error) => {
+                // Say which spec a problem of its checkpoint belongs to.
+                for (problem, place) in error.problems.iter_mut().zip(place.iter().cycle()) {
+                    if !problem.message.starts_with(&place.to_string()) {
+                        *problem = place.problem(&problem.message, &problem.hint);
+                    }
+                }
+                print::error(&error);
+                // A wrong spec stays wrong when the Hub is back, so it decides.
+                code = if code == 1 { 1 } else { error.exit_code() };
+                (entry["ok"], entry["problems"]) = (false.into(), json!(error.problems));
+            }
+        }
+        all.push(entry);
+    }
+    if json {
+        print::json(&json!({ "ok": code == 0, "jobs": all }));
+    }
+    Ok(code.into())
+}
+
+impl PlanSpecs {
+    pub async fn run(self, json: bool) -> Outcome {
+        let builder = Builder::new(self.state.open()?, 1)?;
+        each(&self.specs, json, async |job, journal| {
+            let (_, plan) = builder.plan(job, None, journal).await?;
+            Ok((json!(plan), format!(" ({})\n{}", job.place, show::plan(&plan))))
+        })
+        .await
+    }
+}
+
+impl Fetch {
+    pub async fn run(self, json: bool) -> Outcome {
+        let builder = Builder::new(self.state.open()?, 1)?;
+        each(&self.specs, json, async |job, journal| {
+            let (checkpoint, _) = builder.plan(job, None, journal).await?;
+            let Checkpoint { pin, .. } = &builder.fetch_only(checkpoint, journal).await?;
+            let Some(pin) = pin else {
+                return Ok((json!({ "model": job.origin.to_string() }), ": the checkpoint is local".into()));
+            };
+            let (folder, bytes) = (builder.hub.cache.snapshot(pin), pin.files.values().map(|entry| entry.size).sum());
+            let fields = json!({ "model": job.origin.to_string(), "commit": pin.commit, "bytes": bytes, "folder": folder.to_string_lossy() });
+            Ok((fields, format!(": {} is in {}", ByteSize(bytes), folder.display())))
+        })
+        .await
+    }
+}
+
+impl Build {
+    pub async fn run(self, json: bool) -> Outcome {
+        export::check(&self.out)?;
+        let mut jobs = jobs(std::slice::from_ref(&self.spec))?;
+        let names = jobs.iter().map(|(name, _)| name.as_str()).collect::<Vec<_>>().join(", ");
+        jobs.retain(|(name, _)| self.job.as_ref().is_none_or(|wanted| wanted == name));
+        let broken = jobs.iter().filter_map(|(_, job)| job.clone().err()).flat_map(|error| error.problems);
+        let broken: Vec<_> = broken.collect();
+        let job = match &jobs[..] {
+            _ if !broken.is_empty() => Err(Error::from(broken)),
+            [(_, job)] => job.clone(),
+            _ => {
+                return Err(Error::usage(
+                    format!("{} has the jobs {names}", self.spec.display()),
+                    "choose one with --job NAME",
+                ));
+            }
+        };
+        export::clear(&self.out)?;
+        let (job, builder) = (job?, Builder::new(self.state.open()?, 1)?);
+        let report = Report {
+            defaults: job.spec.serve.clone().map(|serve| serve.defaults),
+            ..build(&builder, &job).await?
+        };
+        export::write(&self.out, &builder.state.engine(&report.engine), &report)?;
+        if json {
+            print::json(&report)
+        } else {
+            print::line(&show::report(&report))
+        }
+        Ok(report.verdict.refusal().map_or(ExitCode::SUCCESS, |problem| print::error(&problem.into())))
+    }
+}
+
+pub async fn build(builder: &Builder, job: &Job) -> Result<Report> {
+    let work = |journal| async move { builder.build(job, History::default(), &journal).await };
+    Journal::keep(work, |events| progress::follow(events, true)).await
+}

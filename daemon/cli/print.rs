@@ -1,0 +1,59 @@
+//! Results go to standard output; errors and progress to standard error.
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use serde::Serialize;
+
+use crate::error::Error;
+
+/// Text from models, specs and servers must not steer the terminal.
+pub fn plain(text: &str) -> String {
+    let kept = text.chars().filter(|c| *c != '\r');
+    kept.map(|c| if c.is_control() && !"\n\t".contains(c) { char::REPLACEMENT_CHARACTER } else { c })
+        .collect()
+}
+
+pub fn raw(text: &str) {
+    let mut out = io::stdout().lock();
+    if out.write_all(text.as_bytes()).and_then(|()| out.flush()).is_err() {
+        // The reader has left, as `head` does. This is the status of a death by SIGPIPE.
+        std::process::exit(141);
+    }
+}
+
+pub fn line(text: &str) {
+    raw(&(plain(text) + "\n"));
+}
+
+pub fn json(value: &impl Serialize) {
+    raw(&(serde_json::to_string_pretty(value).unwrap_or_default() + "\n"));
+}
+
+/// For commands that print again and again.
+pub fn json_line(value: &impl Serialize) {
+    raw(&(serde_json::to_string(value).unwrap_or_default() + "\n"));
+}
+
+pub fn note(text: &str) {
+    let _ = writeln!(io::stderr(), "{}", plain(text));
+}
+
+pub fn error(error: &Error) -> ExitCode {
+    for problem in &error.problems {
+        problem.message.lines().for_each(|line| note(&format!("error: {line}")));
+        problem.hint.lines().for_each(|line| note(&format!("hint: {line}")));
+    }
+    error.exit_code().into()
+}
+
+/// Columns as wide as their cells; the last one may be of any length.
+pub fn table<const N: usize>(rows: &[[String; N]]) -> String {
+    let widths: [usize; N] =
+        std::array::from_fn(|at| rows.iter().map(|row| row[at].chars().count()).max().unwrap_or(0));
+    let lines = rows.iter().map(|row| {
+        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
+        cells.collect::<String>().trim_end().to_owned()
+    });
+    lines.collect::<Vec<_>>().join("\n")
+}

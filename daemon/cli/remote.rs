@@ -1,0 +1,106 @@
+//! The CLI's side of the daemon's API.
+
+use std::time::Duration;
+
+use reqwest::{Method, RequestBuilder, Response, Url};
+use serde::de::DeserializeOwned;
+
+use crate::error::{Class, Error, Result, root_cause};
+use crate::http::{self, ErrorBody};
+use crate::secrets::{ADMIN_KEY, API_KEY, Secret, variable};
+use crate::supervisor::Replica;
+
+pub const DEFAULT_ADDRESS: &str = "127.0.0.1:8642";
+const ANSWER_TIME: Duration = Duration::from_secs(30);
+
+pub struct Remote {
+    client: reqwest::Client,
+    url: Url,
+    key: Option<Secret>,
+}
+
+impl Remote {
+    pub fn new(url: Option<&str>) -> Result<Self> {
+        let url = url
+            .map(String::from)
+            .or_else(|| variable("ENGINERY_URL"))
+            .unwrap_or_else(|| DEFAULT_ADDRESS.into());
+        let url = Url::parse(&if url.contains("://") { url } else { format!("http://{url}") }).ok();
+        let url = url.filter(|url| ["http", "https"].contains(&url.scheme()));
+        let url = url.ok_or_else(|| {
+            Error::usage("the daemon's address is not a URL", format!("write it as http://{DEFAULT_ADDRESS}"))
+        })?;
+        let local = matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]"));
+        let client = http::client(|builder| {
+            let builder = if url.scheme() == "http" { http::without_tls(builder) } else { builder };
+            (if local { builder.no_proxy() } else { builder }).connect_timeout(Duration::from_secs(10))
+        })?;
+        Ok(Self {
+            client,
+            url,
+            key: Secret::from_environment(ADMIN_KEY)?.or(Secret::from_environment(API_KEY)?),
+        })
+    }
+
+    pub fn of_replica(replica: &Replica) -> Self {
+        Self {
+            client: replica.client.clone(),
+            url: "http://replica".parse().expect("it is valid"),
+            key: None,
+        }
+    }
+
+    pub fn address(&self) -> String {
+        self.url.origin().ascii_serialization()
+    }
+
+    pub fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
+        let mut url = self.url.clone();
+        url.path_segments_mut().expect("HTTP URLs have a path").pop_if_empty().extend(path);
+        let request = self.client.request(method, url);
+        match &self.key {
+            Some(key) => request.bearer_auth(key.expose()),
+            None => request,
+        }
+    }
+
+    /// A request under `/api/v1/jobs`.
+    pub fn jobs(&self, method: Method, path: &[&str]) -> RequestBuilder {
+        self.request(method, &[&["api", "v1", "jobs"], path].concat())
+    }
+
+    pub async fn send(&self, request: RequestBuilder) -> Result<Response> {
+        let reply = request.send().await.map_err(|cause| self.unreachable(cause))?;
+        let status = reply.status();
+        if status.is_success() {
+            return Ok(reply);
+        }
+        Err(match reply.json::<ErrorBody>().await {
+            Ok(ErrorBody { error }) => Error::stall(error.message, error.hint.unwrap_or_default()),
+            Err(_) => self.stranger(&status),
+        })
+    }
+
+    pub async fn ask<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T> {
+        let body = self
+            .send(request.timeout(ANSWER_TIME))
+            .await?
+            .bytes()
+            .await
+            .map_err(|cause| self.unreachable(cause))?;
+        serde_json::from_slice(&body).map_err(|cause| self.stranger(&cause))
+    }
+
+    pub fn unreachable(&self, cause: reqwest::Error) -> Error {
+        Error::new(
+            Class::Unreachable,
+            format!("no daemon answers at {}: {}", self.address(), root_cause(&cause.without_url())),
+            "start one with `enginery run`, or name its address with --url or ENGINERY_URL",
+        )
+    }
+
+    fn stranger(&self, cause: &dyn std::fmt::Display) -> Error {
+        let message = format!("{} does not answer as an Enginery daemon does: {cause}", self.address());
+        Error::new(Class::Unreachable, message, "check --url or ENGINERY_URL")
+    }
+}

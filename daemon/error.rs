@@ -1,0 +1,130 @@
+//! An error has a class, which decides what happens next, and a hint for each of its problems.
+
+use std::path::Path;
+use std::{fmt, io};
+
+use enginery_model::Problem;
+use serde::{Deserialize, Serialize};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Class {
+    /// The same spec would fail again.
+    Stall,
+    /// A token or a setting of the process is wrong, so a restart may help.
+    Denied,
+    /// Tried again a few times.
+    Retry,
+    /// Disk or memory is short. Tried until there is enough.
+    Wait,
+    /// The Hub or the daemon does not answer. Tried until it does.
+    Unreachable,
+    Usage,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Error {
+    pub class: Class,
+    pub problems: Vec<Problem>,
+}
+
+impl Error {
+    pub fn new(class: Class, message: impl Into<String>, hint: impl Into<String>) -> Self {
+        Self { class, problems: vec![Problem::new(message, hint)] }
+    }
+
+    pub fn stall(message: impl Into<String>, hint: impl Into<String>) -> Self {
+        Self::new(Class::Stall, message, hint)
+    }
+
+    pub fn usage(message: impl Into<String>, hint: impl Into<String>) -> Self {
+        Self::new(Class::Usage, message, hint)
+    }
+
+    /// For `map_err`: names the file that an I/O error is about.
+    pub fn io(path: &Path) -> impl Fn(io::Error) -> Self {
+        move |cause| {
+            use io::ErrorKind::*;
+            let (class, hint) = match cause.kind() {
+                StorageFull | QuotaExceeded => (Class::Wait, "free some disk space"),
+                NotFound | NotADirectory | IsADirectory => (Class::Retry, "check the path"),
+                PermissionDenied | ReadOnlyFilesystem => (Class::Retry, "check the permissions"),
+                _ => (Class::Retry, "if this repeats, check the disk"),
+            };
+            Self::new(class, format!("{}: {cause}", path.display()), hint)
+        }
+    }
+
+    pub fn hint(&self) -> String {
+        let mut hints: Vec<&str> = self.problems.iter().map(|problem| problem.hint.as_str()).collect();
+        hints.dedup();
+        hints.join("\n")
+    }
+
+    pub fn exit_code(&self) -> u8 {
+        match self.class {
+            Class::Stall | Class::Denied | Class::Retry | Class::Wait => 1,
+            Class::Usage => 2,
+            Class::Unreachable => 3,
+        }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let messages: Vec<&str> = self.problems.iter().map(|problem| problem.message.as_str()).collect();
+        f.write_str(&messages.join("\n"))
+    }
+}
+
+impl From<Vec<Problem>> for Error {
+    fn from(problems: Vec<Problem>) -> Self {
+        Self { class: Class::Stall, problems }
+    }
+}
+
+impl From<Problem> for Error {
+    fn from(problem: Problem) -> Self {
+        vec![problem].into()
+    }
+}
+
+impl From<enginery_model::Error> for Error {
+    fn from(error: enginery_model::Error) -> Self {
+        match error {
+            enginery_model::Error::Problem(problem) => problem.into(),
+            enginery_model::Error::Io { path, source } => Self::io(&path)(source),
+        }
+    }
+}
+
+impl From<sqlx::Error> for Error {
+    fn from(cause: sqlx::Error) -> Self {
+        let hint = "check that the state folder is writable and that its disk has room";
+        Self::new(Class::Retry, format!("the database failed: {cause}"), hint)
+    }
+}
+
+impl From<tokio::task::JoinError> for Error {
+    fn from(cause: tokio::task::JoinError) -> Self {
+        Self::new(Class::Retry, cause.to_string(), "this is a fault in Enginery; report it")
+    }
+}
+
+/// The innermost cause, which says what went wrong; the outer ones say what was being done.
+pub fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
+    std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
+}
+
+/// The valid word that a misspelt one is closest to, if any is close.
+pub fn nearest<'a>(word: &str, valid: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let word: String = word.chars().take(64).collect::<String>().to_lowercase();
+    let scored = valid.into_iter().map(|valid| {
+        let typo = strsim::normalized_damerau_levenshtein(&word, valid);
+        (typo.max(strsim::jaro_winkler(&word, valid) - 0.3) + typo / 100.0, valid)
+    });
+    let best = scored.reduce(|best, next| if next.0 > best.0 { next } else { best });
+    best.filter(|(score, _)| *score >= 0.5).map(|(_, valid)| valid)
+}

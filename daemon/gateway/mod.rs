@@ -1,0 +1,158 @@
+//! One port for all models: each request goes to the replica of the release that it names.
+
+mod routes;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::{Body, Bytes};
+use axum::extract::{Path, State};
+use axum::http::{StatusCode, Uri, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use futures_util::StreamExt;
+pub use routes::Routes;
+use serde::Deserialize;
+
+use crate::error::root_cause;
+use crate::http::{Rejection, read_body};
+use crate::reconcile::Daemon;
+use crate::replica::wire::{Health, Model, Models};
+use crate::supervisor::Replica;
+
+/// How long a request waits for a replica that is starting.
+const START_PATIENCE: Duration = Duration::from_secs(120);
+
+pub fn router() -> Router<Arc<Daemon>> {
+    Router::new()
+        .route("/healthz", get(Json(Health::OK)))
+        .route("/readyz", get(ready))
+        .route(
+            "/v1/models",
+            get(async |State(daemon): State<Arc<Daemon>>| Json(Models::new(models(&daemon)))),
+        )
+        .route("/v1/models/{*model}", get(model))
+        .route("/v1/chat/completions", post(forward))
+        .route("/v1/completions", post(forward))
+        .route("/tokenize", post(forward))
+}
+
+/// One failing job must not take the others out of a load balancer.
+async fn ready(State(daemon): State<Arc<Daemon>>) -> Result<Json<Health>, Rejection> {
+    if !daemon.routes.all().iter().any(|route| route.live().is_some()) {
+        for job in daemon.store.jobs().await?.into_values() {
+            let job = daemon.store.recorded(job).await?.job;
+            if job.serve.is_some() || job.inputs.is_none() {
+                return Err(Rejection::new(StatusCode::SERVICE_UNAVAILABLE, "no model is being served yet"));
+            }
+        }
+    }
+    Ok(Json(Health::OK))
+}
+
+fn models(daemon: &Daemon) -> Vec<Model> {
+    let routes = daemon.routes.all();
+    let names = routes.iter().flat_map(|route| [&route.name].into_iter().chain(route.aliases()));
+    let names: std::collections::BTreeSet<&String> = names.collect();
+    let model = |name: &String| {
+        let route = daemon.routes.find(name)?;
+        let report = &route.release.report;
+        Some(Model::new(name, &route.name, &report.engine, report.load, Some(&report.created_at)))
+    };
+    names.into_iter().filter_map(model).collect()
+}
+
+async fn model(
+    State(daemon): State<Arc<Daemon>>,
+    Path(name): Path<String>,
+) -> Result<Json<Model>, Rejection> {
+    Models::new(models(&daemon)).named(&name).map(Json)
+}
+
+async fn forward(State(daemon): State<Arc<Daemon>>, uri: Uri, body: Body) -> Result<Response, Rejection> {
+    #[derive(Deserialize)]
+    struct Named {
+        model: String,
+    }
+    let body = read_body(body).await?;
+    let Named { model } = serde_json::from_slice(&body).map_err(|cause| {
+        Rejection::invalid(format!("the body must be a JSON object that names a `model`: {cause}"))
+            .param("model")
+            .hint("GET /v1/models lists the names")
+    })?;
+    let mut dead = None;
+    loop {
+        let replica =
+            tokio::time::timeout(START_PATIENCE, replica_of(&daemon, &model, dead.as_ref())).await.map_err(
+                |_| Rejection::new(StatusCode::SERVICE_UNAVAILABLE, format!("`{model}` is still starting")),
+            )??;
+        match ask(&replica, uri.path(), body.clone()).await {
+            Ok(response) => return Ok(response),
+            // The client has seen nothing yet, so the next replica can answer. Only one tries:
+            // the request itself may be what kills them.
+            Err(_) if dead.is_none() => dead = Some(replica),
+            Err(cause) => {
+                let message = format!("the replica of `{model}` failed: {}", root_cause(&cause));
+                return Err(Rejection::new(StatusCode::BAD_GATEWAY, message).hint("see `enginery logs`"));
+            }
+        }
+    }
+}
+
+async fn replica_of(
+    daemon: &Daemon,
+    model: &str,
+    dead: Option<&Arc<Replica>>,
+) -> Result<Arc<Replica>, Rejection> {
+    let mut changes = daemon.routes.changes();
+    // A replica that failed a request is about to be reported dead; if not, it gets another try.
+    if dead.is_some_and(|dead| dead.death().is_none()) {
+        let _ = tokio::time::timeout(Duration::from_secs(1), changes.changed()).await;
+    }
+    loop {
+        let Some(route) = daemon.routes.find(model) else { return Err(unserved(daemon, model).await?) };
+        if let Some(replica) = route.live() {
+            return Ok(replica.clone());
+        }
+        if let Some(error) = &route.failure {
+            return Err(Rejection::from(error.clone()).status(StatusCode::SERVICE_UNAVAILABLE));
+        }
+        // The sender lives as long as the daemon.
+        let _ = changes.changed().await;
+    }
+}
+
+async fn unserved(daemon: &Daemon, model: &str) -> Result<Rejection, Rejection> {
+    let known = daemon.store.known().await?;
+    let job = known.iter().find(|job| job.name == model || job.aliases.iter().any(|alias| alias == model));
+    let jobs = daemon.store.jobs().await?;
+    let Some(&id) = job.and_then(|job| jobs.get(&job.name)) else {
+        let names: Vec<String> = models(daemon).into_iter().map(|model| model.id).collect();
+        return Ok(Rejection::unknown("model", model, &names).param("model"));
+    };
+    let (job, phase) = (daemon.store.recorded(id).await?.job, daemon.status(id).await?.phase);
+    Ok(if job.inputs.is_some() && job.serve.is_none() {
+        Rejection::new(StatusCode::NOT_FOUND, format!("the job `{model}` is not served"))
+            .code("model_not_found")
+            .hint("remove `serve: false` from its spec")
+    } else {
+        Rejection::new(
+            StatusCode::SERVICE_UNAVAILABLE,
+            format!("`{model}` is not served yet: its job is {phase}"),
+        )
+        .hint(format!("see `enginery status {0}`, or wait with `enginery wait {0}`", job.name))
+    })
+}
+
+async fn ask(replica: &Arc<Replica>, path: &str, body: Bytes) -> reqwest::Result<Response> {
+    let reply = replica.client.post(format!("http://replica{path}")).body(body).send().await?;
+    let (status, mut headers) = (reply.status(), reply.headers().clone());
+    for hop in [header::CONNECTION, header::TRANSFER_ENCODING] {
+        headers.remove(hop);
+    }
+    // The body holds the replica until the last byte, and dropping it stops the generation.
+    let replica = replica.clone();
+    let body = Body::from_stream(reply.bytes_stream().inspect(move |_| _ = &replica));
+    Ok((status, headers, body).into_response())
+}

@@ -1,0 +1,62 @@
+//! What this machine has, and what this process uses of it.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use sysinfo::System;
+
+/// Physical cores, within the process's quota: llama.cpp gains nothing from a core's second thread.
+pub fn threads() -> usize {
+    let allowed = std::thread::available_parallelism().map_or(1, usize::from);
+    // Small virtual machines show two processors as one core, yet gain from both.
+    System::physical_core_count().map_or(allowed, |cores| cores.max(4).min(allowed))
+}
+
+/// All memory, or the container's limit.
+pub fn memory() -> u64 {
+    let mut system = System::new();
+    system.refresh_memory();
+    let total = system.total_memory();
+    system.cgroup_limits().map_or(total, |limits| limits.total_memory.min(total))
+}
+
+pub struct Disk {
+    pub device: u64,
+    pub free: u64,
+}
+
+/// The file system on which `path` is, or would be made.
+pub fn disk(path: &Path) -> Option<Disk> {
+    let path = std::path::absolute(path).ok()?;
+    let existing = path.ancestors().find(|path| path.exists())?;
+    let figures = rustix::fs::statvfs(existing).ok()?;
+    Some(Disk { device: existing.metadata().ok()?.dev(), free: figures.f_bavail * figures.f_frsize })
+}
+
+/// The most that this process has held since the last call, mapped files included. Linux only.
+pub fn take_peak_memory() -> Option<u64> {
+    let status = fs::read_to_string("/proc/self/status").ok()?;
+    let kib = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB"))?;
+    // Where the reset is not allowed, later steps show the peak so far.
+    let _ = fs::write("/proc/self/clear_refs", "5");
+    Some(kib.parse::<u64>().ok()? << 10)
+}
+
+/// Milliseconds since 1970.
+pub fn now() -> i64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64)
+}
+
+pub fn rfc3339(milliseconds: i64) -> String {
+    let time = UNIX_EPOCH + std::time::Duration::from_millis(milliseconds.max(0) as u64);
+    humantime::format_rfc3339_seconds(time).to_string()
+}
+
+/// Changes whenever a file's contents may have. The status time catches a restored modification time.
+pub fn stamp(path: &Path) -> std::io::Result<String> {
+    let file = path.metadata()?;
+    let times = [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()];
+    Ok(format!("{} {} {times:?}", file.ino(), file.len()))
+}

@@ -1,0 +1,136 @@
+//! What the daemon's port and a replica's have in common.
+
+mod guard;
+mod rejection;
+
+use std::time::Duration;
+
+use axum::Router;
+use axum::body::{Body, Bytes};
+use axum::http::{Method, StatusCode, Uri};
+use axum::serve::{Listener, ListenerExt};
+use futures_util::StreamExt;
+pub use guard::{Access, Guard};
+pub use rejection::{ErrorBody, Rejection};
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+use crate::error::{Error, Result, root_cause};
+
+const MAX_BODY_BYTES: usize = 4 << 20;
+const BODY_TIME: Duration = Duration::from_secs(60);
+
+pub fn client(
+    configure: impl FnOnce(reqwest::ClientBuilder) -> reqwest::ClientBuilder,
+) -> Result<reqwest::Client> {
+    // It fails only if one is installed already.
+    #[expect(
+        deprecated,
+        reason = "ring is built for digests anyway; aws-lc would add minutes to the first build"
+    )]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let builder = reqwest::Client::builder().user_agent(concat!("enginery/", env!("CARGO_PKG_VERSION")));
+    configure(builder).build().map_err(|cause| {
+        let hint = "install the system's CA certificates, and check the proxy variables";
+        Error::stall(format!("no HTTP client can be set up: {}", root_cause(&cause)), hint)
+    })
+}
+
+/// Spares reading the system's certificates, which a small container may not have.
+pub fn without_tls(builder: reqwest::ClientBuilder) -> reqwest::ClientBuilder {
+    builder.tls_certs_only([])
+}
+
+pub async fn bind(
+    address: &str,
+) -> Result<(impl Listener<Addr = std::net::SocketAddr> + use<>, std::net::SocketAddr)> {
+    let refused = |cause: std::io::Error| {
+        let message = format!("cannot listen on {address}: {cause}");
+        match cause.kind() {
+            std::io::ErrorKind::InvalidInput => {
+                Error::usage(message, "write it as HOST:PORT, such as 127.0.0.1:8642")
+            }
+            _ => Error::stall(message, "stop what uses the port, or choose another with --listen"),
+        }
+    };
+    let listener = TcpListener::bind(address).await.map_err(refused)?;
+    let bound = listener.local_addr().map_err(refused)?;
+    // Tokens are sent one by one, and must not wait for each other.
+    Ok((listener.tap_io(|stream| drop(stream.set_nodelay(true))), bound))
+}
+
+/// The first SIGTERM or SIGINT asks to drain; a second ends the wait.
+pub struct Signals {
+    pub first: CancellationToken,
+    second: CancellationToken,
+}
+
+impl Signals {
+    pub fn listen() -> Result<Self> {
+        let hear = |kind| {
+            signal(kind).map_err(|cause| Error::stall(format!("cannot hear signals: {cause}"), "try again"))
+        };
+        let (mut terminate, mut interrupt) = (hear(SignalKind::terminate())?, hear(SignalKind::interrupt())?);
+        let (first, second) = <(CancellationToken, CancellationToken)>::default();
+        let tokens = [first.clone(), second.clone()];
+        tokio::spawn(async move {
+            for token in tokens {
+                tokio::select! {
+                    _ = terminate.recv() => token.cancel(),
+                    _ = interrupt.recv() => token.cancel(),
+                }
+            }
+        });
+        Ok(Self { first, second })
+    }
+}
+
+/// Serves until a signal comes, then gives the requests under way the time `drain` to finish.
+pub async fn serve<L: Listener<Addr: std::fmt::Debug>>(
+    listener: L,
+    router: Router,
+    signals: &Signals,
+    drain: Duration,
+) {
+    let server =
+        axum::serve(listener, router).with_graceful_shutdown(signals.first.clone().cancelled_owned());
+    let patience = async {
+        signals.first.cancelled().await;
+        let _ = tokio::time::timeout(drain, signals.second.cancelled()).await;
+    };
+    tokio::select! {
+        _ = server => {}
+        () = patience => tracing::warn!("requests were still under way, and are cut off"),
+    }
+}
+
+/// Gives unknown routes and methods the same form of error as all else.
+pub fn with_fallbacks(router: Router) -> Router {
+    let refuse = |status| {
+        move |method: Method, uri: Uri| async move {
+            Rejection::new(status, format!("there is no route {method} {}", uri.path()))
+                .hint("`enginery schema openapi` lists the routes")
+        }
+    };
+    router
+        .fallback(refuse(StatusCode::NOT_FOUND))
+        .method_not_allowed_fallback(refuse(StatusCode::METHOD_NOT_ALLOWED))
+}
+
+pub async fn read_body(body: Body) -> Result<Bytes, Rejection> {
+    let read = async {
+        let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
+        while let Some(chunk) = chunks.next().await {
+            bytes.extend(chunk.map_err(|cause| Rejection::invalid(format!("the body broke off: {cause}")))?);
+            if bytes.len() > MAX_BODY_BYTES {
+                let message = format!("the body is larger than the limit of {} MiB", MAX_BODY_BYTES >> 20);
+                return Err(Rejection::new(StatusCode::PAYLOAD_TOO_LARGE, message));
+            }
+        }
+        Ok(bytes.into())
+    };
+    let late =
+        |_| Rejection::new(StatusCode::REQUEST_TIMEOUT, format!("the body took longer than {BODY_TIME:?}"));
+    tokio::time::timeout(BODY_TIME, read).await.map_err(late)?
+}

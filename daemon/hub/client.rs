@@ -1,0 +1,206 @@
+//! One request to the Hub: redirects, rate limits, time-outs, and what a refusal means.
+
+use std::time::{Duration, SystemTime};
+
+use reqwest::header::{ACCEPT_ENCODING, LOCATION, RANGE};
+use reqwest::{Response, StatusCode, Url};
+
+use crate::build::Journal;
+use crate::error::{Class, Error, Result, root_cause};
+use crate::secrets::{Secret, variable};
+
+const MAX_REDIRECTS: usize = 10;
+const TRIES: u32 = 3;
+const RATE_LIMITED_TRIES: u32 = 5;
+/// The Hub's quotas renew every five minutes.
+const MAX_PAUSE: Duration = Duration::from_secs(330);
+const IDLE_SECONDS: f64 = 30.0;
+
+pub struct Client {
+    http: reqwest::Client,
+    endpoint: Url,
+    token: Option<Secret>,
+}
+
+pub enum Failure {
+    /// The revision or the file is not there.
+    NotFound,
+    Other(Error),
+}
+
+impl Client {
+    pub fn new(token: Option<Secret>) -> Result<Self> {
+        let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
+        let endpoint = Url::parse(&endpoint).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
+        let endpoint =
+            endpoint.ok_or_else(|| Error::usage("HF_ENDPOINT is not a URL", "write it as https://host"))?;
+        let idle =
+            variable("HF_HUB_DOWNLOAD_TIMEOUT").map_or(Some(IDLE_SECONDS), |seconds| seconds.parse().ok());
+        let idle = idle.filter(|seconds| (0.1..=86_400.0).contains(seconds)).map(Duration::from_secs_f64);
+        let idle = idle.ok_or_else(|| {
+            Error::usage("HF_HUB_DOWNLOAD_TIMEOUT is not a number of seconds", "set it to 30, or unset it")
+        })?;
+        let http = crate::http::client(|builder| {
+            builder.redirect(reqwest::redirect::Policy::none()).connect_timeout(idle).read_timeout(idle)
+        })?;
+        Ok(Self { http, endpoint, token })
+    }
+
+    pub fn has_token(&self) -> bool {
+        self.token.is_some()
+    }
+
+    /// Without any password that the URL may hold.
+    pub fn endpoint(&self) -> String {
+        self.endpoint.origin().ascii_serialization() + self.endpoint.path().trim_end_matches('/')
+    }
+
+    /// Each part is percent-encoded, slashes included.
+    pub fn url<'a>(&self, parts: impl IntoIterator<Item = &'a str>) -> Url {
+        let mut url = self.endpoint.clone();
+        url.path_segments_mut().expect("HTTP URLs have a path").pop_if_empty().extend(parts);
+        url
+    }
+
+    /// A successful reply, or why there is none. `repo` is for the messages.
+    pub async fn get(
+        &self,
+        url: &Url,
+        range: Option<&str>,
+        repo: &str,
+        journal: &Journal,
+    ) -> Result<Response, Failure> {
+        let mut tries = 0;
+        loop {
+            tries += 1;
+            let backoff = Duration::from_millis(250 << tries);
+            let (cause, pause, limit) = match self.follow(url, range).await {
+                Ok(reply) if reply.status().is_success() => return Ok(reply),
+                Ok(reply) if reply.status() == StatusCode::TOO_MANY_REQUESTS => {
+                    let cause = "the Hub limits our rate (429)".to_owned();
+                    (cause, retry_after(&reply).unwrap_or(backoff), RATE_LIMITED_TRIES)
+                }
+                Ok(reply)
+                    if reply.status().is_server_error() || reply.status() == StatusCode::REQUEST_TIMEOUT =>
+                {
+                    (
+                        format!("the Hub answered {}", reply.status()),
+                        retry_after(&reply).unwrap_or(backoff),
+                        TRIES,
+                    )
+                }
+                Ok(reply) => return Err(self.refusal(&reply, repo)),
+                Err(cause) => (format!("{} cannot be reached: {cause}", self.endpoint()), backoff, TRIES),
+            };
+            if tries >= limit || pause > MAX_PAUSE {
+                let hint = if limit == RATE_LIMITED_TRIES {
+                    "try again later; with HF_TOKEN the quota is larger"
+                } else {
+                    "check the network and HF_ENDPOINT; with HF_HUB_OFFLINE=1, only the cache is used"
+                };
+                return Err(Failure::Other(Error::new(Class::Unreachable, cause, hint)));
+            }
+            journal.log(format!("{cause}; trying again in {}", humantime::format_duration(pause)));
+            tokio::time::sleep(pause).await;
+        }
+    }
+
+    async fn follow(&self, url: &Url, range: Option<&str>) -> Result<Response, String> {
+        let mut url = url.clone();
+        for _ in 0..=MAX_REDIRECTS {
+            let mut request = self.http.get(url.clone()).header(ACCEPT_ENCODING, "identity");
+            if let Some(range) = range {
+                request = request.header(RANGE, format!("bytes={range}"));
+            }
+            // Large files come from other hosts, which must not see the token.
+            if let Some(token) = self.token.as_ref().filter(|_| url.origin() == self.endpoint.origin()) {
+                request = request.bearer_auth(token.expose());
+            }
+            let reply = request.send().await.map_err(cause)?;
+            match header(&reply, LOCATION.as_str()).filter(|_| reply.status().is_redirection()) {
+                Some(location) => {
+                    url = url.join(location).map_err(|_| "it redirects to a malformed address")?
+                }
+                None => return Ok(reply),
+            }
+        }
+        Err(format!("it redirects more than {MAX_REDIRECTS} times"))
+    }
+
+    fn token_advice(&self) -> &'static str {
+        match self.token {
+            Some(_) => "check that HF_TOKEN is valid and may read it",
+            None => "set HF_TOKEN to a token of your account",
+        }
+    }
+
+    pub fn gated(&self, repo: &str) -> Error {
+        let (endpoint, token) = (self.endpoint(), self.token_advice());
+        Error::new(
+            Class::Denied,
+            format!("`{repo}` is gated, and access has not been granted"),
+            format!(
+                "accept the licence at {endpoint}/{repo}, and {token}; a job then needs `enginery rebuild`"
+            ),
+        )
+    }
+
+    fn refusal(&self, reply: &Response, repo: &str) -> Failure {
+        let (status, token) = (reply.status(), self.token_advice());
+        let denied = |message: String, hint: String| Failure::Other(Error::new(Class::Denied, message, hint));
+        // The code comes first: without a token, missing and private repositories both give 401.
+        match header(reply, "x-error-code") {
+            Some("GatedRepo") => Failure::Other(self.gated(repo)),
+            Some("RepoNotFound") => denied(
+                format!("the Hub has no model `{repo}`, or it is private"),
+                format!("check the spelling; if it is private, {token}"),
+            ),
+            _ if status == StatusCode::NOT_FOUND => Failure::NotFound,
+            _ if status == StatusCode::UNAUTHORIZED || status == StatusCode::FORBIDDEN => denied(
+                format!("the Hub refuses `{repo}` ({status})"),
+                format!("check the spelling, and {token}"),
+            ),
+            _ => Failure::Other(Error::new(
+                Class::Retry,
+                format!("the Hub answered {status} for `{repo}`"),
+                "if this repeats, check HF_ENDPOINT and any proxy",
+            )),
+        }
+    }
+}
+
+pub fn header<'a>(reply: &'a Response, name: &str) -> Option<&'a str> {
+    reply.headers().get(name)?.to_str().ok()
+}
+
+/// Without the URL, as those of downloads are signed.
+pub fn cause(error: reqwest::Error) -> String {
+    if error.is_timeout() {
+        "no data came within the time limit".into()
+    } else {
+        root_cause(&error.without_url())
+    }
+}
+
+pub fn broke_off(error: reqwest::Error) -> Error {
+    let hint = "if this repeats, check the network; HF_HUB_DOWNLOAD_TIMEOUT sets the time limit";
+    Error::new(Class::Unreachable, format!("the Hub's reply broke off: {}", cause(error)), hint)
+}
+
+/// The start of a body: `limit` bytes, or all if it is shorter.
+pub async fn body(mut reply: Response, limit: usize) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    while bytes.len() < limit {
+        let Some(chunk) = reply.chunk().await.map_err(broke_off)? else { break };
+        bytes.extend(chunk);
+    }
+    bytes.truncate(limit);
+    Ok(bytes)
+}
+
+fn retry_after(reply: &Response) -> Option<Duration> {
+    let reset = || header(reply, "ratelimit")?.split(';').find_map(|part| part.trim().strip_prefix("t="));
+    let value = header(reply, "retry-after").or_else(reset)?.trim();
+    let date = || httpdate::parse_http_date(value).ok()?.duration_since(SystemTime::now()).ok();
+    value.parse().ok().or_else(|| Some(date()?.as_secs() + 1)).map(Duration::from_secs)
+}

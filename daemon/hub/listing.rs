@@ -1,0 +1,98 @@
+//! Resolves a revision to a commit and the digests of its files.
+
+use std::collections::BTreeMap;
+
+use enginery_model::files::is_used;
+use reqwest::{Response, Url};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use super::client::{self, Client, Failure};
+use super::{Entry, Pin, is_hex};
+use crate::build::Journal;
+use crate::error::{Class, Error, Result};
+
+const MAX_PAGE_BYTES: usize = 32 << 20;
+const MAX_PAGES: usize = 100;
+/// Keeps sums of sizes far from overflow.
+const MAX_FILE_BYTES: u64 = 1 << 42;
+
+#[derive(Deserialize)]
+struct Revision {
+    sha: String,
+}
+
+#[derive(Deserialize)]
+struct Item {
+    #[serde(rename = "type")]
+    kind: String,
+    path: String,
+    #[serde(default)]
+    size: u64,
+    oid: String,
+    lfs: Option<Large>,
+}
+
+#[derive(Deserialize)]
+struct Large {
+    oid: String,
+}
+
+pub async fn resolve(client: &Client, repo: &str, revision: &str, journal: &Journal) -> Result<Pin> {
+    let url = |what, at| client.url(["api", "models"].into_iter().chain(repo.split('/')).chain([what, at]));
+    let explain = |failure| match failure {
+        Failure::Other(error) => error,
+        Failure::NotFound => Error::stall(
+            format!("the Hub has no revision `{revision}` of `{repo}`"),
+            "check the model's id, and the branch, tag or commit in `model.revision`",
+        ),
+    };
+    let reply = client.get(&url("revision", revision), None, repo, journal).await.map_err(explain)?;
+    let Revision { sha: commit } = json(reply).await?;
+    if !is_hex(&commit, &[40, 64]) {
+        return Err(malformed("the commit is no hash"));
+    }
+    // A mirror may know a branch by its name only.
+    let mut reply = match client.get(&url("tree", &commit), None, repo, journal).await {
+        Err(Failure::NotFound) => client.get(&url("tree", revision), None, repo, journal).await,
+        other => other,
+    };
+    let mut files = BTreeMap::new();
+    for _ in 0..MAX_PAGES {
+        let page = reply.map_err(explain)?;
+        let next = next_page(&page);
+        for Item { kind, path, size, oid, lfs } in json::<Vec<Item>>(page).await? {
+            if kind != "file" || path.contains('/') || !is_used(&path) {
+                continue;
+            }
+            let digest = lfs.map_or(oid, |large| large.oid);
+            // The Hub masks digests from those who have no access.
+            if digest.starts_with('*') {
+                return Err(client.gated(repo));
+            }
+            if !is_hex(&digest, &[40, 64]) || size > MAX_FILE_BYTES {
+                return Err(malformed(format!("`{path}` has no valid digest and size")));
+            }
+            files.insert(path, Entry { size, digest });
+        }
+        let Some(next) = next else {
+            return Ok(Pin { repo: repo.into(), revision: revision.into(), commit, files });
+        };
+        reply = client.get(&next, None, repo, journal).await;
+    }
+    Err(malformed(format!("the list of files has more than {MAX_PAGES} pages")))
+}
+
+fn next_page(reply: &Response) -> Option<Url> {
+    let link = client::header(reply, "link")?.split(',').find(|link| link.contains("rel=\"next\""))?;
+    reply.url().join(link.split_once('<')?.1.split_once('>')?.0).ok()
+}
+
+async fn json<T: DeserializeOwned>(reply: Response) -> Result<T> {
+    serde_json::from_slice(&client::body(reply, MAX_PAGE_BYTES).await?).map_err(malformed)
+}
+
+fn malformed(cause: impl std::fmt::Display) -> Error {
+    let hint = "check HF_ENDPOINT, and that no proxy answers in the Hub's place";
+    Error::new(Class::Unreachable, format!("the Hub's reply cannot be read: {cause}"), hint)
+}

@@ -1,0 +1,202 @@
+//! The next step for a job, from what was observed. No I/O and no clock.
+
+use crate::error::{Class, Error};
+use crate::store::{Build, BuildState, Record, Release};
+use crate::supervisor::Launch;
+
+/// After this many, a job shows as failed.
+pub const ATTEMPTS: u32 = 5;
+const MAX_BACKOFF_MILLISECONDS: i64 = 60_000;
+
+#[derive(Debug, Default)]
+pub struct Observed {
+    pub job: Record,
+    /// Of the last valid spec.
+    pub goal: Option<String>,
+    /// The latest.
+    pub build: Option<Build>,
+    pub release: Option<Release>,
+    /// The release that the gateway sends requests to, if its replica lives.
+    pub serving: Option<Release>,
+    pub troubles: Vec<Trouble>,
+    pub now: i64,
+}
+
+/// A replica that did not start, or did not last.
+#[derive(Debug, Clone)]
+pub struct Trouble {
+    pub launch: Launch,
+    pub error: Error,
+    pub count: u32,
+    pub at: i64,
+    pub retry_at: i64,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Step {
+    /// Stops the running build, and records why unless that is done.
+    EndBuild(i64, BuildState),
+    Retire,
+    /// Starts the current release's replica.
+    Serve(Release),
+    Release(Release),
+    Build {
+        goal: String,
+        attempt: u32,
+    },
+    /// Until something happens, or until this time.
+    Rest(Option<i64>),
+}
+
+impl Release {
+    pub fn launch(&self) -> Option<Launch> {
+        self.serve.as_ref().map(|serve| Launch::new(&self.report, serve.defaults.clone()))
+    }
+}
+
+impl Observed {
+    /// The latest build, if it is of the current spec.
+    pub fn current_build(&self) -> Option<&Build> {
+        self.build.as_ref().filter(|build| Some(&build.goal) == self.goal.as_ref())
+    }
+
+    /// The release that the spec asks for, if its engine has passed the gate.
+    pub fn candidate(&self) -> Option<Release> {
+        let (goal, serve) = (self.goal.clone()?, self.job.serve.clone());
+        let passed = self.current_build().filter(|build| build.state == BuildState::Passed);
+        let built = passed.and_then(|build| Some((build.id, build.report.clone()?)));
+        let released = self.release.clone().filter(|release| release.goal == goal);
+        let (build, report) = built.or(released.map(|release| (release.build, release.report)))?;
+        Some(Release { build, goal, report, serve })
+    }
+
+    pub fn trouble(&self, release: &Release) -> Option<&Trouble> {
+        let launch = release.launch()?;
+        let lives = self.serving.as_ref().and_then(Release::launch).as_ref() == Some(&launch);
+        self.troubles.iter().find(|trouble| trouble.launch == launch && !lives)
+    }
+
+    pub fn is_served(&self, release: &Release) -> bool {
+        release.serve.is_none() || self.serving.as_ref() == Some(release)
+    }
+}
+
+/// `running` is the build that this process is working on.
+pub fn next_step(seen: &Observed, running: Option<i64>) -> Step {
+    let removed = seen.job.removed_at.is_some();
+    match (seen.build.as_ref().filter(|build| build.state == BuildState::Running), running) {
+        (Some(build), None) => return Step::EndBuild(build.id, BuildState::Interrupted),
+        (Some(build), _) if removed || seen.current_build().is_none() => {
+            return Step::EndBuild(build.id, BuildState::Outdated);
+        }
+        (None, Some(build)) => return Step::EndBuild(build, BuildState::Cancelled),
+        _ => {}
+    }
+    if removed {
+        return Step::Retire;
+    }
+
+    // Each with the time from which it may be taken; the first that is due is next.
+    let mut steps = Vec::new();
+    let held = |release: &Release| seen.trouble(release).map_or(0, |trouble| trouble.retry_at);
+    let valid = seen.goal.clone().filter(|_| seen.job.problems.is_none());
+    let candidate = seen.candidate().filter(|_| valid.is_some());
+    // `serve: false` does not wait for a build that may never pass.
+    let unserved = seen.release.clone().filter(|_| valid.is_some() && seen.job.serve.is_none());
+    let wanted = candidate.clone().or(unserved.map(|release| Release { serve: None, ..release }));
+    if let Some(wanted) = wanted.filter(|wanted| seen.release.as_ref() != Some(wanted)) {
+        steps.push((held(&wanted), Step::Release(wanted)));
+    }
+    if let (Some(goal), None, None) = (valid, candidate, running) {
+        let next = match seen.current_build() {
+            None => Some((0, 1)),
+            Some(build) => match build.state {
+                BuildState::Interrupted => Some((0, build.attempt)),
+                BuildState::Outdated => Some((0, 1)),
+                BuildState::Failed => build.retry_at.map(|due| (due, build.attempt + 1)),
+                BuildState::Running | BuildState::Passed | BuildState::Cancelled => None,
+            },
+        };
+        steps.extend(next.map(|(due, attempt)| (due, Step::Build { goal, attempt })));
+    }
+    if let Some(release) = seen.release.clone().filter(|release| !seen.is_served(release)) {
+        steps.push((held(&release), Step::Serve(release)));
+    }
+
+    // A time further off than any backoff means that the clock was set back.
+    let is_due = |due: i64| due <= seen.now || due > seen.now + MAX_BACKOFF_MILLISECONDS;
+    let soonest = steps.iter().map(|(due, _)| *due).min();
+    steps.into_iter().find(|(due, _)| is_due(*due)).map_or(Step::Rest(soonest), |(_, step)| step)
+}
+
+/// 1 s after the first failure, and twice as long after each further one.
+pub fn backoff(failures: u32) -> i64 {
+    (500 << failures.min(10)).min(MAX_BACKOFF_MILLISECONDS)
+}
+
+/// How long after a failed attempt the next one starts, if there is one.
+pub fn retry_delay(class: Class, attempt: u32) -> Option<i64> {
+    match class {
+        Class::Stall | Class::Denied | Class::Usage => None,
+        Class::Retry if attempt >= ATTEMPTS => None,
+        Class::Retry | Class::Wait | Class::Unreachable => Some(backoff(attempt)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn seen(state: BuildState, retry_at: Option<i64>) -> Observed {
+        let build = Build {
+            id: 7,
+            goal: "a".into(),
+            attempt: 2,
+            state,
+            error: None,
+            report: None,
+            step: None,
+            started_at: 0,
+            retry_at,
+        };
+        Observed { goal: Some("a".into()), build: Some(build), now: 1000, ..Observed::default() }
+    }
+
+    fn build(goal: &str, attempt: u32) -> Step {
+        Step::Build { goal: goal.into(), attempt }
+    }
+
+    #[test]
+    fn a_failure_is_tried_again_only_when_due() {
+        assert_eq!(next_step(&seen(BuildState::Failed, None), None), Step::Rest(None));
+        assert_eq!(next_step(&seen(BuildState::Failed, Some(3000)), None), Step::Rest(Some(3000)));
+        assert_eq!(next_step(&seen(BuildState::Failed, Some(1000)), None), build("a", 3));
+        assert_eq!(next_step(&seen(BuildState::Failed, Some(9_000_000)), None), build("a", 3));
+    }
+
+    #[test]
+    fn a_new_goal_ends_the_old_build_and_starts_afresh() {
+        let edited = |state| Observed { goal: Some("b".into()), ..seen(state, None) };
+        assert_eq!(next_step(&edited(BuildState::Running), Some(7)), Step::EndBuild(7, BuildState::Outdated));
+        assert_eq!(next_step(&edited(BuildState::Cancelled), None), build("b", 1));
+    }
+
+    #[test]
+    fn a_build_without_its_process_is_redone() {
+        assert_eq!(
+            next_step(&seen(BuildState::Running, None), None),
+            Step::EndBuild(7, BuildState::Interrupted)
+        );
+        assert_eq!(next_step(&seen(BuildState::Interrupted, None), None), build("a", 2));
+    }
+
+    #[test]
+    fn only_passing_faults_are_retried() {
+        let delays = |class| {
+            (1..=8).map(|attempt| retry_delay(class, attempt).unwrap_or(0) / 1000).collect::<Vec<_>>()
+        };
+        assert_eq!(delays(Class::Stall), [0; 8]);
+        assert_eq!(delays(Class::Retry), [1, 2, 4, 8, 0, 0, 0, 0]);
+        assert_eq!(delays(Class::Unreachable), [1, 2, 4, 8, 16, 32, 60, 60]);
+    }
+}

@@ -1,0 +1,105 @@
+//! `enginery serve`: a whole OpenAI server for one engine.
+
+mod generate;
+pub mod request;
+pub mod wire;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use enginery_model::Files;
+use enginery_model::files::GGUF;
+use enginery_model::text::Text;
+use enginery_runtime::llama::{Context, Model};
+use enginery_runtime::{Generation, Server};
+
+use self::request::{Input, Parsed};
+use self::wire::{Health, Models, Tokens};
+use crate::build::engine;
+use crate::error::{Error, Result};
+use crate::host;
+use crate::http::{Rejection, read_body, with_fallbacks};
+use crate::supervisor::Launch;
+
+pub struct Engine {
+    id: String,
+    server: Server,
+    defaults: Generation,
+    /// `None` behind the gateway, which has matched the name already.
+    models: Option<Models>,
+}
+
+impl Engine {
+    /// Blocking. No file is used before its digest is checked.
+    pub fn load(folder: &Path, launch: Launch, models: Option<Models>) -> Result<Self> {
+        engine::verify(folder, Some(&launch.sha256))?;
+        let text = Arc::new(Text::load(&Files::in_folder(folder)?, None)?);
+        if let Some((key, range)) = launch.defaults.fault(text.tokenizer.size()) {
+            return Err(Error::stall(format!("`serve.defaults.{key}` must be {range}"), "correct the spec"));
+        }
+        let context = Context::new(&Model::load(&folder.join(GGUF))?, launch.load, host::threads())?;
+        Ok(Self {
+            id: launch.engine,
+            server: Server::start(Box::new(context), text, launch.load),
+            defaults: launch.defaults,
+            models,
+        })
+    }
+
+    /// Returns if decoding has ended for good, which only a fault can cause.
+    pub async fn stopped(&self) -> Error {
+        while self.server.is_running() {
+            tokio::time::sleep(std::time::Duration::from_millis(500)).await;
+        }
+        Error::stall("the engine stopped decoding", "this is a fault in Enginery; report it")
+    }
+
+    pub fn router(self: Arc<Self>) -> Router {
+        let models = self.models.clone().unwrap_or_default();
+        let named = models.clone();
+        let router = Router::new()
+            .route("/healthz", get(Json(Health::OK)))
+            .route("/readyz", get(Json(Health::OK)))
+            .route("/v1/models", get(Json(models)))
+            .route(
+                "/v1/models/{*model}",
+                get(async move |axum::extract::Path(name): axum::extract::Path<String>| {
+                    named.named(&name).map(Json)
+                }),
+            )
+            .route("/v1/chat/completions", post(generate::chat))
+            .route("/v1/completions", post(generate::complete))
+            .route("/tokenize", post(tokenize));
+        with_fallbacks(router.with_state(self))
+    }
+
+    /// Parses a request and tokenizes its input, off the threads that carry other replies.
+    async fn read<T: Send + 'static>(
+        self: &Arc<Self>,
+        body: Body,
+        parse: fn(&[u8]) -> Result<Parsed<T>, Rejection>,
+    ) -> Result<(String, Vec<u32>, T), Rejection> {
+        let (body, engine) = (read_body(body).await?, self.clone());
+        let work = move || {
+            let Parsed { model, input, options } = parse(&body)?;
+            engine.models.as_ref().map(|models| models.named(&model)).transpose()?;
+            let text = &engine.server.text;
+            let ids = match &input {
+                Input::Messages(messages) => text.chat_prompt(messages, enginery_model::text::Date::Today),
+                Input::Text(prompt) => text.tokenizer.encode_prompt(prompt),
+            };
+            Ok((model, ids.map_err(|problem| Rejection::problem(StatusCode::BAD_REQUEST, problem))?, options))
+        };
+        tokio::task::spawn_blocking(work).await.map_err(Error::from)?
+    }
+}
+
+async fn tokenize(State(engine): State<Arc<Engine>>, body: Body) -> Result<Json<Tokens>, Rejection> {
+    let (_, tokens, _) = engine.read(body, request::tokenize).await?;
+    Ok(Json(Tokens { count: tokens.len(), max_model_len: engine.server.load.sequence_length, tokens }))
+}

@@ -1,0 +1,194 @@
+//! Reads a YAML tree as the schema directs, and gathers every fault with its line.
+//!
+//! The schema decides what a scalar is, so the revision `1.10` stays text.
+
+use std::sync::LazyLock;
+
+use serde_json::{Map, Value};
+
+use super::yaml::{Kind, Node, Pair};
+use super::{Fault, Spec, keys, later};
+use crate::error::nearest;
+
+static SCHEMA: LazyLock<Value> = LazyLock::new(keys::schema);
+const MAX_FAULTS: usize = 20;
+
+pub fn spec(root: &Node) -> Result<Spec, Vec<Fault>> {
+    let mut checker = Checker(Vec::new());
+    let mut value = checker.value(root, &SCHEMA, "", root.line);
+    if !checker.0.is_empty() {
+        return Err(checker.0);
+    }
+    keys::expand(&mut value);
+    serde_json::from_value(value)
+        .map_err(|cause| vec![Fault::new(root.line, cause.to_string(), "docs/spec.md lists the keys")])
+}
+
+struct Checker(Vec<Fault>);
+
+impl Checker {
+    fn refuse(&mut self, line: usize, message: String, hint: impl Into<String>) -> Value {
+        if self.0.len() < MAX_FAULTS {
+            self.0.push(Fault::new(line, message, hint));
+        }
+        Value::Null
+    }
+
+    /// `line` is that of the key.
+    fn value(&mut self, node: &Node, whole: &Value, path: &str, line: usize) -> Value {
+        let schema = match (&node.kind, whole.get("anyOf")) {
+            (Kind::Map(_) | Kind::Null, Some(forms)) => &forms[1],
+            (_, Some(forms)) => &forms[0],
+            (_, None) => whole,
+        };
+        let found = match (&node.kind, schema["type"].as_str().unwrap_or_default()) {
+            (Kind::Map(pairs), "object") => Some(self.map(pairs, schema, path, line)),
+            // A section whose lines are all commented out.
+            (Kind::Null, "object") => Some(self.map(&[], schema, path, line)),
+            (Kind::Null, "array") => Some(Value::Array(Vec::new())),
+            (Kind::List(items), "array") if within(items.len() as f64, schema, "minItems", "maxItems") => {
+                let items = items.iter().enumerate().map(|(index, item)| {
+                    self.value(item, &schema["items"], &format!("{path}[{index}]"), item.line)
+                });
+                Some(items.collect())
+            }
+            (Kind::Scalar { text, .. }, "string") if schema["enum"].is_array() => {
+                Some(self.word(text, schema, path, line))
+            }
+            (Kind::Scalar { text, .. }, kind) => scalar(text, kind, schema),
+            _ => None,
+        };
+        found.unwrap_or_else(|| {
+            let subject = if path.is_empty() { "a spec".into() } else { format!("`{path}`") };
+            let (found, hint) = match &node.kind {
+                Kind::Null => ("empty".into(), "give it a value, or remove the key".into()),
+                Kind::List(items) => (format!("a list of {}", items.len()), help(whole)),
+                Kind::Map(_) => ("a mapping".into(), help(whole)),
+                Kind::Scalar { text, .. } => (format!("`{}`", excerpt(text)), help(whole)),
+            };
+            let hint = if path.is_empty() { "the shortest spec is `model: owner/name`".into() } else { hint };
+            self.refuse(line, format!("{subject} must be {}, but it is {found}", expected(whole)), hint)
+        })
+    }
+
+    fn map(&mut self, pairs: &[Pair], schema: &Value, path: &str, line: usize) -> Value {
+        let within = |key: &str| if path.is_empty() { key.to_owned() } else { format!("{path}.{key}") };
+        let valid = keys_of(schema);
+        let (mut map, mut meant) = (Map::new(), Vec::new());
+        for Pair { key, line, value } in pairs {
+            let path = within(&excerpt(key));
+            if let Some(schema) = schema["properties"].get(key) {
+                map.insert(key.clone(), self.value(value, schema, &path, *line));
+            } else if later::is_key(&path) {
+                self.refuse(*line, format!("`{path}` is not supported by this version"), "remove the key");
+            } else {
+                let hint = match (home(&SCHEMA, key), nearest(key, valid.iter().copied())) {
+                    (Some(home), _) => format!("did you mean `{home}`? Check the indent"),
+                    (None, Some(word)) => {
+                        meant.push(word);
+                        format!("did you mean `{word}`?")
+                    }
+                    (None, None) => format!("the keys here are {}", valid.join(", ")),
+                };
+                self.refuse(*line, format!("unknown key `{path}`"), hint);
+            }
+        }
+        for key in words(&schema["required"]) {
+            if !map.contains_key(key) && !meant.contains(&key) {
+                self.refuse(line, format!("`{}` is missing", within(key)), help(&schema["properties"][key]));
+            }
+        }
+        Value::Object(map)
+    }
+
+    fn word(&mut self, text: &str, schema: &Value, path: &str, line: usize) -> Value {
+        let (word, valid) = (text.trim().to_lowercase(), words(&schema["enum"]));
+        if valid.contains(&word.as_str()) {
+            return word.into();
+        }
+        let choices = format!("the choices are {}", valid.join(", "));
+        if later::is_value(path, &word) {
+            return self.refuse(line, format!("`{path}: {word}` is not supported by this version"), choices);
+        }
+        let hint = match nearest(&word, valid.iter().copied()) {
+            Some(word) => format!("did you mean `{word}`? All {choices}"),
+            None => choices,
+        };
+        self.refuse(line, format!("`{path}` cannot be `{}`", excerpt(text)), hint)
+    }
+}
+
+fn scalar(text: &str, kind: &str, schema: &Value) -> Option<Value> {
+    let in_range = |number: f64| number.is_finite() && within(number, schema, "minimum", "maximum");
+    match kind {
+        "string" => {
+            within(text.chars().count() as f64, schema, "minLength", "maxLength").then(|| text.into())
+        }
+        "integer" => text.parse::<i64>().ok().filter(|number| in_range(*number as f64)).map(Value::from),
+        "number" => text.parse::<f64>().ok().filter(|number| in_range(*number)).map(Value::from),
+        "boolean" => match text.to_lowercase().as_str() {
+            "true" | "yes" | "on" => Some(true.into()),
+            "false" | "no" | "off" => Some(false.into()),
+            _ => None,
+        },
+        _ => None,
+    }
+}
+
+fn within(value: f64, schema: &Value, low: &str, high: &str) -> bool {
+    schema[low].as_f64().is_none_or(|low| value >= low)
+        && schema[high].as_f64().is_none_or(|high| value <= high)
+}
+
+fn expected(schema: &Value) -> String {
+    if let Some(forms) = schema["anyOf"].as_array() {
+        return forms.iter().map(expected).collect::<Vec<_>>().join(" or ");
+    }
+    let range = |low: &str, high: &str| match (schema.get(low), schema.get(high)) {
+        (Some(low), Some(high)) => format!("from {low} to {high}"),
+        (Some(low), None) => format!("of at least {low}"),
+        (None, Some(high)) => format!("of at most {high}"),
+        (None, None) => String::new(),
+    };
+    let counted = |what: &str, range: String, unit: &str| {
+        if range.is_empty() { what.to_owned() } else { format!("{what} {range}{unit}") }
+    };
+    match schema["type"].as_str().unwrap_or_default() {
+        "integer" if schema["minimum"] == schema["maximum"] && !schema["minimum"].is_null() => {
+            schema["minimum"].to_string()
+        }
+        "integer" => counted("a whole number", range("minimum", "maximum"), ""),
+        "number" => counted("a number", range("minimum", "maximum"), ""),
+        "string" if schema["enum"].is_array() => "a word".into(),
+        "string" => counted("a text", range("minLength", "maxLength"), " characters"),
+        "array" => counted("a list", range("minItems", "maxItems"), " items"),
+        "boolean" => "true, false".into(),
+        _ => "a mapping of keys".into(),
+    }
+}
+
+fn help(schema: &Value) -> String {
+    schema["description"].as_str().unwrap_or("docs/spec.md lists the keys").into()
+}
+
+fn words(list: &Value) -> Vec<&str> {
+    list.as_array().into_iter().flatten().filter_map(Value::as_str).collect()
+}
+
+fn keys_of(schema: &Value) -> Vec<&str> {
+    schema["properties"].as_object().into_iter().flat_map(Map::keys).map(String::as_str).collect()
+}
+
+/// Where a key that is out of place belongs.
+fn home(schema: &Value, key: &str) -> Option<String> {
+    let properties = schema.get("anyOf").map_or(schema, |forms| &forms[1])["properties"].as_object()?;
+    if properties.contains_key(key) {
+        return Some(key.into());
+    }
+    properties.iter().find_map(|(outer, schema)| Some(format!("{outer}.{}", home(schema, key)?)))
+}
+
+pub fn excerpt(text: &str) -> String {
+    let short: String = text.chars().take(100).collect();
+    if short.len() < text.len() { short + "…" } else { short }
+}

@@ -1,0 +1,241 @@
+//! The keys of a spec. The doc comments are the help text that editors show.
+
+use enginery_compiler::Format;
+use enginery_gate::{Prompt, Skip};
+use enginery_runtime::{Generation, KvCache};
+use schemars::generate::SchemaSettings;
+use schemars::{JsonSchema, json_schema};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+/// A model, and how Enginery is to compile, prove and serve it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(title = "Enginery job")]
+pub struct Spec {
+    /// The version of the spec format.
+    #[schemars(range(min = 1, max = 1))]
+    pub version: Option<u32>,
+    /// The job's name, which requests give as `model`. Default: the file's name.
+    pub name: Option<String>,
+    /// The checkpoint: a Hub id such as `HuggingFaceTB/SmolLM2-135M-Instruct`, or a mapping.
+    #[schemars(with = "Either<String, Model>")]
+    pub model: Model,
+    /// Where and how the engine runs.
+    #[serde(default)]
+    pub target: Target,
+    /// How the weights are stored: a type such as `int4`, or a mapping. Default: int8.
+    #[serde(default)]
+    #[schemars(with = "Either<Weights, Quantization>")]
+    pub quantization: Quantization,
+    /// The gate's limits. The defaults suit the model and the precision.
+    #[serde(default)]
+    pub validate: Validate,
+    /// How the release is served. `false` builds only.
+    #[serde(default = "served")]
+    #[schemars(with = "Either<bool, Serve>")]
+    pub serve: Option<Serve>,
+}
+
+fn served() -> Option<Serve> {
+    Some(Serve::default())
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Model {
+    /// A model on the Hugging Face Hub, as `owner/name`.
+    pub hub: Option<String>,
+    /// A folder that holds the checkpoint, in place of `hub`; absolute, or relative to the spec.
+    pub path: Option<String>,
+    /// A branch, tag or commit of `hub`. It is resolved once, then pinned until `enginery rebuild`. Default: main.
+    pub revision: Option<String>,
+    /// A Jinja file that replaces the model's chat template; absolute, or relative to the spec.
+    pub chat_template: Option<String>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Target {
+    /// The kind of device. `auto` takes the best that this build of Enginery can use.
+    pub hardware: Option<Hardware>,
+    /// What runs the engine. `embedded` is the built-in llama.cpp.
+    pub runtime: Option<Runtime>,
+    /// How many requests are decoded together. Default: 4.
+    #[schemars(range(min = 1, max = 256))]
+    pub batch_size: Option<usize>,
+    /// The most tokens of prompt plus reply. Default: 4096, or the model's positions if fewer.
+    #[schemars(range(min = 32, max = 67_108_864))]
+    pub sequence_length: Option<usize>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Hardware {
+    Auto,
+    Cpu,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Runtime {
+    Embedded,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Quantization {
+    /// The type of the weights: a precision such as `int4`, or a ggml type such as `q4_0`. Default: int8.
+    pub weights: Option<Weights>,
+    /// How weights are rounded. `rtn` takes the nearest value, and needs no calibration.
+    pub method: Option<Method>,
+    /// The type of the KV cache. Default: float16, or float32 with float32 weights.
+    pub kv_cache: Option<KvCache>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Weights {
+    Float32,
+    Bfloat16,
+    Float16,
+    Int8,
+    Int6,
+    Int5,
+    Int4,
+    #[serde(untagged)]
+    Ggml(Format),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Method {
+    Rtn,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Validate {
+    /// The highest mean KL(reference || engine), in nats.
+    #[schemars(range(min = 0, max = 1000))]
+    pub max_kl: Option<f64>,
+    /// The highest 99th percentile of that KL.
+    #[schemars(range(min = 0, max = 1000))]
+    pub max_kl_p99: Option<f64>,
+    /// The lowest share of positions at which engine and reference have the same likeliest token.
+    #[schemars(range(min = 0, max = 1))]
+    pub min_top1: Option<f64>,
+    /// The highest perplexity on plain English. Default: 200, or none for models of up to 50M parameters.
+    #[schemars(range(min = 1))]
+    pub max_perplexity: Option<f64>,
+    /// The lowest decoding speed for one client.
+    #[schemars(range(min = 0))]
+    pub min_tokens_per_second: Option<f64>,
+    /// A UTF-8 text to compare on, in place of the built-in one; absolute, or relative to the spec.
+    pub file: Option<String>,
+    /// How many tokens to compare, in windows of 512. Default: 2048, or the whole text if it is shorter.
+    #[schemars(range(min = 16, max = 65_536))]
+    pub tokens: Option<usize>,
+    /// Questions, each with a text that the greedy reply must contain.
+    #[serde(default)]
+    #[schemars(length(max = 256))]
+    pub prompts: Vec<Prompt>,
+    /// Checks to leave out. The report names them as skipped.
+    #[serde(default)]
+    pub skip: Vec<Skip>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Serve {
+    /// Further names that requests may give as `model`.
+    #[serde(default)]
+    #[schemars(length(max = 64))]
+    pub aliases: Vec<String>,
+    /// Generation settings for requests that leave them out.
+    #[serde(default)]
+    pub defaults: Generation,
+}
+
+impl Default for Spec {
+    fn default() -> Self {
+        let (model, target, quantization, validate) = Default::default();
+        Self { version: None, name: None, model, target, quantization, validate, serve: served() }
+    }
+}
+
+impl Weights {
+    pub fn format(self) -> Format {
+        match self {
+            Self::Float32 => Format::F32,
+            Self::Bfloat16 => Format::Bf16,
+            Self::Float16 => Format::F16,
+            Self::Int8 => Format::Q8_0,
+            Self::Int6 => Format::Q6K,
+            Self::Int5 => Format::Q5K,
+            Self::Int4 => Format::Q4K,
+            Self::Ggml(format) => format,
+        }
+    }
+}
+
+/// In the schema, a key with a short form. [`expand`] turns it into the long one.
+struct Either<Short, Long>(std::marker::PhantomData<(Short, Long)>);
+
+impl<Short: JsonSchema, Long: JsonSchema> JsonSchema for Either<Short, Long> {
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        format!("{}Or{}", Short::schema_name(), Long::schema_name()).into()
+    }
+
+    fn json_schema(generator: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        json_schema!({ "anyOf": [generator.subschema_for::<Short>(), generator.subschema_for::<Long>()] })
+    }
+}
+
+pub(super) fn expand(spec: &mut Value) {
+    for (key, value) in spec.as_object_mut().into_iter().flatten() {
+        *value = match (key.as_str(), value.take()) {
+            ("model", Value::String(path)) if path.starts_with(['.', '/']) => json!({ "path": path }),
+            ("model", Value::String(id)) => json!({ "hub": id }),
+            ("quantization", Value::String(weights)) => json!({ "weights": weights }),
+            ("serve", Value::Bool(true)) => json!({}),
+            ("serve", Value::Bool(false)) => Value::Null,
+            (_, long) => long,
+        };
+    }
+}
+
+/// The contents of `schemas/job.schema.json`. Specs are checked against it, so editors agree with the daemon.
+pub fn schema() -> Value {
+    let settings = SchemaSettings::draft07().with(|settings| settings.inline_subschemas = true);
+    let mut schema = settings.into_generator().into_root_schema_for::<Spec>().to_value();
+    simplify(&mut schema);
+    schema
+}
+
+/// Takes null out, as a key is either given or left out, and joins choices among words into one list.
+fn simplify(schema: &mut Value) {
+    let Value::Object(keys) = schema else { return };
+    for (key, inner) in keys.iter_mut() {
+        match (key.as_str(), inner) {
+            ("properties", Value::Object(all)) => all.values_mut().for_each(simplify),
+            ("anyOf", Value::Array(all)) => all.iter_mut().for_each(simplify),
+            ("items", items) => simplify(items),
+            ("enum", Value::Array(words)) => words.retain(|word| !word.is_null()),
+            ("type", kinds @ Value::Array(_)) => *kinds = kinds[0].take(),
+            _ => {}
+        }
+    }
+    // The help text names the real defaults, which depend on the model.
+    keys.retain(|key, _| key != "format" && key != "default");
+    if let Some(Value::Array(choices)) = keys.get("anyOf") {
+        let choices = choices.iter().filter(|choice| choice["type"] != "null");
+        let words = choices.map(|choice| {
+            choice["enum"].as_array().cloned().or_else(|| Some(vec![choice.get("const")?.clone()]))
+        });
+        if let Some(words) = words.collect::<Option<Vec<_>>>() {
+            keys.shift_remove("anyOf");
+            keys.extend([("type".into(), "string".into()), ("enum".into(), words.concat().into())]);
+        }
+    }
+}

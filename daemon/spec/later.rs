@@ -1,0 +1,52 @@
+//! Keys and values that the spec format reserves. They are refused as such, not as misspellings.
+
+const KEYS: [&str; 32] = [
+    "extends",
+    "labels",
+    "suspend",
+    "parallelism",
+    "publish",
+    "model.follow",
+    "model.file",
+    "model.engine",
+    "model.overrides",
+    "model.lora",
+    "model.prompt_tuning",
+    "target.sdk",
+    "target.device",
+    "target.memory",
+    "target.dtype",
+    "target.options",
+    "quantization.group_size",
+    "quantization.activations",
+    "quantization.alpha",
+    "quantization.lm_head",
+    "quantization.rules",
+    "quantization.max_size",
+    "quantization.calibration",
+    "validate.reference",
+    "validate.eval",
+    "serve.idle_unload",
+    "serve.pinned",
+    "serve.flash_attention",
+    "serve.draft",
+    "serve.adapters",
+    "serve.defaults.num_beams",
+    "serve.defaults.max_length",
+];
+
+pub fn is_key(path: &str) -> bool {
+    KEYS.contains(&path)
+}
+
+pub fn is_value(path: &str, word: &str) -> bool {
+    let words: &[&str] = match path {
+        "target.hardware" => &["cuda", "metal", "vulkan", "rocm", "ascend", "neuron"],
+        "target.runtime" => &["vllm", "tensorrt-llm", "mindspeed", "optimum-neuron"],
+        "quantization" | "quantization.weights" => &["fp8", "int3", "auto"],
+        "quantization.method" => &["awq", "gptq", "smoothquant"],
+        "quantization.kv_cache" => &["fp8"],
+        _ => &[],
+    };
+    words.contains(&word)
+}

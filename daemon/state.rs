@@ -1,0 +1,117 @@
+//! The state folder's layout, and its locks.
+
+use std::fs::{self, File, TryLockError};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use tempfile::TempDir;
+
+use crate::error::{Error, Result};
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct State(PathBuf);
+
+/// A folder in which an engine is put together. It is locked while in use, so a sweep spares it.
+pub struct Staging {
+    pub folder: TempDir,
+    _lock: File,
+}
+
+impl State {
+    /// Without a path: in the user's data folder. Nothing is created yet.
+    pub fn new(path: Option<&Path>) -> Result<Self> {
+        let path = path.map(Path::to_owned).or_else(|| Some(dirs::data_dir()?.join("enginery")));
+        let path = path.ok_or_else(|| Error::usage("this user has no data folder", "pass --state DIR"))?;
+        if path.to_str().is_none() {
+            return Err(Error::usage(format!("{path:?} is not UTF-8"), "choose another state folder"));
+        }
+        Ok(Self(std::path::absolute(&path).map_err(Error::io(&path))?))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn database(&self) -> PathBuf {
+        self.0.join("enginery.db")
+    }
+
+    pub fn engines(&self) -> PathBuf {
+        self.0.join("engines")
+    }
+
+    pub fn engine(&self, id: &str) -> PathBuf {
+        self.engines().join(id)
+    }
+
+    /// For results that can be computed again.
+    pub fn cache(&self, kind: &str) -> PathBuf {
+        self.0.join("cache").join(kind)
+    }
+
+    pub fn sockets(&self) -> PathBuf {
+        self.0.join("sockets")
+    }
+
+    /// Held for a daemon's life. The kernel releases it however the daemon ends.
+    pub fn lock(&self) -> Result<File> {
+        let path = self.0.join("daemon.lock");
+        let mut file = open_lock(&path)?;
+        match file.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::Error(cause)) => return Err(Error::io(&path)(cause)),
+            Err(TryLockError::WouldBlock) => {
+                let holder = fs::read_to_string(&path).unwrap_or_default();
+                return Err(Error::stall(
+                    format!("another daemon (process {holder}) already uses {}", self.0.display()),
+                    "stop it first, or give this one a state folder of its own with --state",
+                ));
+            }
+        }
+        file.set_len(0).and_then(|()| write!(file, "{}", std::process::id())).map_err(Error::io(&path))?;
+        Ok(file)
+    }
+
+    pub fn stage(&self) -> Result<Staging> {
+        let _turn = self.sweep()?;
+        let parent = self.0.join("staging");
+        let folder = tempfile::tempdir_in(&parent).map_err(Error::io(&parent))?;
+        let lock = File::open(folder.path()).map_err(Error::io(folder.path()))?;
+        lock.lock().map_err(Error::io(folder.path()))?;
+        Ok(Staging { folder, _lock: lock })
+    }
+
+    /// Removes what killed builds left. Nobody else stages or sweeps while the result is held.
+    pub fn sweep(&self) -> Result<File> {
+        let parent = self.0.join("staging");
+        fs::create_dir_all(&parent).map_err(Error::io(&parent))?;
+        let turn = File::open(&parent).map_err(Error::io(&parent))?;
+        turn.lock().map_err(Error::io(&parent))?;
+        for entry in fs::read_dir(&parent).map_err(Error::io(&parent))?.flatten() {
+            if File::open(entry.path()).is_ok_and(|folder| folder.try_lock().is_ok()) {
+                // What cannot go now goes at the next sweep.
+                let _ = fs::remove_dir_all(entry.path());
+            }
+        }
+        Ok(turn)
+    }
+}
+
+pub fn open_lock(path: &Path) -> Result<File> {
+    let parent = path.parent().unwrap_or(path);
+    fs::create_dir_all(parent).map_err(Error::io(parent))?;
+    File::options().create(true).write(true).truncate(false).open(path).map_err(Error::io(path))
+}
+
+/// Readers see the old contents or the new, never a part.
+pub fn write_whole(path: &Path, contents: &[u8]) -> Result<()> {
+    use std::os::unix::fs::PermissionsExt;
+    let parent = path.parent().unwrap_or(path);
+    fs::create_dir_all(parent).map_err(Error::io(parent))?;
+    let mode = fs::Permissions::from_mode(0o666);
+    let mut aside =
+        tempfile::Builder::new().permissions(mode).tempfile_in(parent).map_err(Error::io(parent))?;
+    aside.write_all(contents).map_err(Error::io(path))?;
+    aside.persist(path).map(drop).map_err(|failure| Error::io(path)(failure.error))
+}

@@ -1,0 +1,146 @@
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use sqlx::types::Json;
+use sqlx::{FromRow, SqliteConnection, query, query_as, query_scalar};
+
+use super::{JobId, Store, jobs};
+use crate::build::engine::Manifest;
+use crate::build::{History, Report, Step};
+use crate::error::{Error, Result};
+use crate::host::now;
+use crate::spec::Job;
+
+/// Per job, besides those that were released.
+const KEPT_BUILDS: i64 = 100;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema, sqlx::Type)]
+#[serde(rename_all = "lowercase")]
+#[sqlx(rename_all = "lowercase")]
+pub enum BuildState {
+    Running,
+    Passed,
+    Failed,
+    /// By a user.
+    Cancelled,
+    /// By a newer edit.
+    Outdated,
+    /// By the daemon's end.
+    Interrupted,
+}
+
+#[derive(Debug, Clone, FromRow)]
+pub struct Build {
+    pub id: i64,
+    pub goal: String,
+    pub attempt: u32,
+    pub state: BuildState,
+    #[sqlx(json(nullable))]
+    pub error: Option<Error>,
+    #[sqlx(json(nullable))]
+    pub report: Option<Report>,
+    /// The one that began last.
+    pub step: Option<String>,
+    pub started_at: i64,
+    pub retry_at: Option<i64>,
+}
+
+pub(super) async fn latest(connection: &mut SqliteConnection, job: JobId) -> Result<Option<Build>> {
+    let sql = "SELECT *, (SELECT name FROM steps WHERE build = builds.id ORDER BY id DESC) AS step \
+               FROM builds WHERE job = ? ORDER BY id DESC LIMIT 1";
+    Ok(query_as(sql).bind(job).fetch_optional(connection).await?)
+}
+
+impl Store {
+    /// Records a build before it starts, and returns what it is to build. `None` if the goal has moved.
+    pub async fn begin_build(
+        &self,
+        job: JobId,
+        goal: &str,
+        attempt: u32,
+    ) -> Result<Option<(i64, Job, History)>> {
+        let mut transaction = self.write().await?;
+        if jobs::record(&mut transaction, job).await?.goal().as_deref() != Some(goal) {
+            return Ok(None);
+        }
+        let (definition, history) = jobs::definition(&mut transaction, job).await?;
+        let sql = "INSERT INTO builds (job, goal, attempt, state, started_at) VALUES (?, ?, ?, 'running', ?) RETURNING id";
+        let id = query_scalar(sql)
+            .bind(job)
+            .bind(goal)
+            .bind(attempt)
+            .bind(now())
+            .fetch_one(&mut *transaction)
+            .await?;
+        let sql = "DELETE FROM builds WHERE job = ?1 AND id NOT IN (SELECT build FROM releases WHERE job = ?1) \
+                   AND id <= (SELECT id FROM builds WHERE job = ?1 ORDER BY id DESC LIMIT 1 OFFSET ?2)";
+        query(sql).bind(job).bind(KEPT_BUILDS).execute(&mut *transaction).await?;
+        transaction.commit().await?;
+        Ok(Some((id, definition, history)))
+    }
+
+    pub async fn begin_step(&self, build: i64, name: &str) -> Result<()> {
+        let sql = "INSERT INTO steps (build, name, started_at) VALUES (?, ?, ?)";
+        query(sql).bind(build).bind(name).bind(now()).execute(&self.writer).await?;
+        Ok(())
+    }
+
+    pub async fn end_step(&self, build: i64, step: &Step) -> Result<()> {
+        let sql = "UPDATE steps SET seconds = ?, peak_memory_bytes = ? WHERE build = ? AND name = ?";
+        let peak = step.peak_memory_bytes.map(|bytes| bytes as i64);
+        query(sql).bind(step.seconds).bind(peak).bind(build).bind(&step.name).execute(&self.writer).await?;
+        Ok(())
+    }
+
+    /// The gate has spoken. The engine is on disk before it gets its row.
+    pub async fn judge_build(&self, build: i64, report: &Report, manifest: &Manifest) -> Result<()> {
+        let mut transaction = self.write().await?;
+        let insert =
+            query("INSERT OR IGNORE INTO engines (id, recipe, bytes, created_at) VALUES (?, ?, ?, ?)");
+        let insert =
+            insert.bind(&report.engine).bind(Json(&manifest.recipe)).bind(report.bytes as i64).bind(now());
+        insert.execute(&mut *transaction).await?;
+        let refusal = report.verdict.refusal().map(|problem| Json(Error::from(problem)));
+        let state = if refusal.is_none() { BuildState::Passed } else { BuildState::Failed };
+        let sql = "UPDATE builds SET state = ?, error = ?, engine = ?, report = ?, ended_at = ? \
+                   WHERE id = ? AND state = 'running'";
+        let update = query(sql).bind(state).bind(refusal).bind(&report.engine).bind(Json(report));
+        update.bind(now()).bind(build).execute(&mut *transaction).await?;
+        Ok(transaction.commit().await?)
+    }
+
+    /// Ends a running build that has no report.
+    pub async fn end_build(
+        &self,
+        build: i64,
+        state: BuildState,
+        error: Option<&Error>,
+        retry_at: Option<i64>,
+    ) -> Result<()> {
+        let sql = "UPDATE builds SET state = ?, error = ?, retry_at = ?, ended_at = ? WHERE id = ? AND state = 'running'";
+        let update = query(sql).bind(state).bind(error.map(Json)).bind(retry_at).bind(now()).bind(build);
+        update.execute(&self.writer).await?;
+        Ok(())
+    }
+
+    /// Cancels the latest build, if it runs or is to be tried again.
+    pub async fn cancel(&self, job: JobId) -> Result<bool> {
+        let sql = "UPDATE builds SET state = 'cancelled', retry_at = NULL, ended_at = coalesce(ended_at, ?) \
+                   WHERE id = (SELECT max(id) FROM builds WHERE job = ?) AND (state = 'running' OR retry_at NOT NULL)";
+        Ok(query(sql).bind(now()).bind(job).execute(&self.writer).await?.rows_affected() > 0)
+    }
+
+    /// That of the last build that reached the gate.
+    pub async fn report(&self, job: JobId) -> Result<Option<Report>> {
+        let sql = "SELECT report FROM builds WHERE job = ? AND report NOT NULL ORDER BY id DESC LIMIT 1";
+        let report: Option<Json<Report>> = query_scalar(sql).bind(job).fetch_optional(&self.readers).await?;
+        Ok(report.map(|report| report.0))
+    }
+
+    /// Gives a fresh start to the builds that a restart may help: those that a spec did not cause to fail.
+    pub async fn forgive_failures(&self) -> Result<()> {
+        let sql = "UPDATE builds SET state = 'interrupted', attempt = 1, retry_at = NULL \
+                   WHERE id IN (SELECT max(id) FROM builds GROUP BY job) AND state = 'failed' AND error ->> 'class' != 'stall'";
+        query(sql).execute(&self.writer).await?;
+        Ok(())
+    }
+}

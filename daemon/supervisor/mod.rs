@@ -1,0 +1,127 @@
+//! Replicas: children that each serve one engine on a Unix socket.
+
+use std::fs;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+
+use enginery_runtime::{Generation, Load};
+use serde::{Deserialize, Serialize};
+use tempfile::TempDir;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use crate::build::Report;
+use crate::child::Child;
+use crate::error::{Error, Result};
+use crate::http;
+use crate::state::State;
+
+/// `sun_path` has 104 bytes on macOS.
+const MAX_SOCKET_FOLDER_BYTES: usize = 75;
+
+/// All that a replica depends on. Releases with equal launches share one.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Launch {
+    pub engine: String,
+    /// Of the weights that were gated.
+    pub sha256: String,
+    pub load: Load,
+    pub defaults: Generation,
+}
+
+impl Launch {
+    pub fn new(report: &Report, defaults: Generation) -> Self {
+        Self {
+            engine: report.engine.clone(),
+            sha256: report.engine_sha256.clone(),
+            load: report.load,
+            defaults,
+        }
+    }
+}
+
+/// What a supervised `enginery serve` reads from its standard input. It answers with a `Result<()>`.
+#[derive(Serialize, Deserialize)]
+pub struct Order {
+    pub launch: Launch,
+    pub socket: PathBuf,
+}
+
+/// Each request holds a clone of its `Arc`, so the child stops once it has no route and has drained.
+pub struct Replica {
+    pub launch: Launch,
+    pub process: Option<u32>,
+    pub client: reqwest::Client,
+    death: Arc<OnceLock<Error>>,
+    _stop: DropGuard,
+}
+
+impl Replica {
+    /// Returns once the child takes requests. `died` is called if it ends unasked.
+    pub async fn start(
+        state: &State,
+        launch: Launch,
+        log: impl Fn(&str) + Send + 'static,
+        died: impl FnOnce() + Send + 'static,
+    ) -> Result<Arc<Self>> {
+        let folder = socket_folder(state)?;
+        let order = Order { launch, socket: folder.path().join("socket") };
+        let engine = state.engine(&order.launch.engine);
+        let arguments = ["serve".as_ref(), engine.as_os_str(), "--supervised".as_ref()];
+        let mut child = Child::start("replica", &arguments, &order, log).await?;
+        child.receive::<Result<()>>().await??;
+
+        let (stop, death) = (CancellationToken::new(), Arc::new(OnceLock::new()));
+        let replica = Self {
+            client: http::client(|builder| http::without_tls(builder).unix_socket(order.socket).no_proxy())?,
+            launch: order.launch,
+            process: child.id(),
+            death: death.clone(),
+            _stop: stop.clone().drop_guard(),
+        };
+        tokio::spawn(async move {
+            let _folder = folder;
+            match stop.run_until_cancelled(child.receive::<Silence>()).await {
+                Some(Err(error)) => {
+                    death.get_or_init(|| error);
+                    died();
+                }
+                None => child.stop().await,
+            }
+        });
+        Ok(Arc::new(replica))
+    }
+
+    /// Why the child ended, if it has.
+    pub fn death(&self) -> Option<&Error> {
+        self.death.get()
+    }
+}
+
+/// A running replica has nothing more to say.
+#[derive(Deserialize)]
+enum Silence {}
+
+/// Only this user can enter it: a replica itself checks no key.
+fn socket_folder(state: &State) -> Result<TempDir> {
+    let own = state.sockets();
+    let parent = if own.as_os_str().len() <= MAX_SOCKET_FOLDER_BYTES { own } else { "/tmp".into() };
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(&parent).map_err(Error::io(&parent))?;
+    let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
+    tempfile::Builder::new()
+        .prefix("enginery")
+        .permissions(private)
+        .tempdir_in(&parent)
+        .map_err(Error::io(&parent))
+}
+
+/// Removes the sockets that killed replicas left.
+pub fn sweep_sockets(state: &State) {
+    for folder in fs::read_dir(state.sockets()).into_iter().flatten().flatten().map(|entry| entry.path()) {
+        let refused = std::os::unix::net::UnixStream::connect(folder.join("socket"))
+            .is_err_and(|cause| cause.kind() == std::io::ErrorKind::ConnectionRefused);
+        if refused {
+            let _ = fs::remove_dir_all(folder);
+        }
+    }
+}
