@@ -1,0 +1,146 @@
+//! A user's machine: a folder with `jobs/`, `state/` and `hf/`, and an environment that names no other.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use tempfile::TempDir;
+use tokio::net::TcpSocket;
+
+use super::hub::Hub;
+use super::{Daemon, Tiny, Value, assert_has, parrot};
+
+pub struct Home {
+    folder: TempDir,
+    variables: BTreeMap<String, String>,
+    /// Bound but not listening, so that it refuses every connection.
+    _nowhere: TcpSocket,
+    pub nowhere: String,
+}
+
+#[derive(Debug)]
+pub struct Ran {
+    pub code: i32,
+    pub out: String,
+    pub err: String,
+}
+
+impl Home {
+    pub fn new() -> Self {
+        let (folder, socket) = (TempDir::new().unwrap(), TcpSocket::new_v4().unwrap());
+        socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+        let nowhere = format!("http://{}", socket.local_addr().unwrap());
+        let path = |name| folder.path().join(name).display().to_string();
+        let variables = [
+            ("ENGINERY_STATE", path("state")),
+            ("ENGINERY_URL", nowhere.clone()),
+            ("HF_HOME", path("hf")),
+            ("HF_ENDPOINT", nowhere.clone()),
+        ];
+        fs::create_dir(path("jobs")).unwrap();
+        Self { variables: variables.map(|(key, value)| (key.into(), value)).into(), folder, _nowhere: socket, nowhere }
+    }
+
+    /// With a checkpoint in `model/`, and its job in `jobs/tiny.yaml`.
+    pub fn with(model: &Tiny, more_spec: &str) -> Self {
+        let home = Self::new();
+        model.save(home.path("model"));
+        home.spec("tiny.yaml", more_spec);
+        home
+    }
+
+    pub fn with_parrot(more_spec: &str) -> Self {
+        Self::with(&parrot::new(), more_spec)
+    }
+
+    pub fn using(hub: &Hub) -> Self {
+        Self::new().set("HF_ENDPOINT", &hub.url)
+    }
+
+    /// With the real Hub and the user's own cache, so that a model is downloaded once.
+    pub fn online() -> Self {
+        let mut home = Self::new();
+        home.variables.retain(|key, _| !key.starts_with("HF_"));
+        home.variables.extend(std::env::vars().filter(|(key, _)| !key.starts_with("ENGINERY_")));
+        home
+    }
+
+    pub fn set(mut self, variable: &str, value: &str) -> Self {
+        self.variables.insert(variable.into(), value.into());
+        self
+    }
+
+    pub fn path(&self, path: &str) -> PathBuf {
+        self.folder.path().join(path)
+    }
+
+    pub fn write(&self, path: &str, contents: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(path).parent().unwrap()).unwrap();
+        fs::write(self.path(path), contents).unwrap();
+    }
+
+    /// A spec for the checkpoint in `model/`.
+    pub fn spec_text(&self, more: &str) -> String {
+        format!("model: {}\n{more}\n", self.path("model").display())
+    }
+
+    pub fn spec(&self, file: &str, more: &str) {
+        self.write(&format!("jobs/{file}"), self.spec_text(more));
+    }
+
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_enginery"));
+        command.args(arguments).current_dir(self.folder.path()).env_clear().envs(&self.variables);
+        command
+    }
+
+    pub fn run(&self, arguments: &[&str]) -> Ran {
+        Ran::of(&mut self.command(arguments), "")
+    }
+
+    /// Builds `jobs/tiny.yaml` into `out/`.
+    pub fn build(&self) -> Ran {
+        self.run(&["build", "jobs/tiny.yaml", "--out", "out", "--json"])
+    }
+
+    /// Where the Hub's cache has a model, once it is fetched.
+    pub fn fetch(&self, model: &str) -> PathBuf {
+        super::text(&self.run(&["fetch", model, "--json"]).json()["jobs"][0]["folder"]).into()
+    }
+
+    pub fn daemon(&self) -> Daemon<'_> {
+        Daemon::start(self, &["run"])
+    }
+}
+
+impl Ran {
+    pub fn of(command: &mut Command, input: &str) -> Self {
+        let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = piped.spawn().unwrap();
+        child.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
+        let output = child.wait_with_output().unwrap();
+        let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        Self { code: output.status.code().unwrap_or_else(|| panic!("it was killed: {err}")), out, err }
+    }
+
+    #[track_caller]
+    pub fn ok(self) -> String {
+        assert_eq!(self.code, 0, "{}{}", self.out, self.err);
+        self.out
+    }
+
+    #[track_caller]
+    pub fn json(self) -> Value {
+        serde_json::from_str(&self.ok()).unwrap()
+    }
+
+    /// It ended with this code, and said these words and a hint.
+    #[track_caller]
+    pub fn fails(self, code: i32, words: &[&str]) -> Self {
+        assert_eq!(self.code, code, "{}{}", self.out, self.err);
+        assert_has(&self.err, &[words, &["error: ", "hint: "]].concat());
+        self
+    }
+}

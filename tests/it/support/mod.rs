@@ -1,0 +1,89 @@
+//! What the tests share. They drive the real binary, each in a folder of its own.
+
+pub mod checkpoint;
+mod daemon;
+mod home;
+pub mod hub;
+pub mod parrot;
+pub mod tokenizer;
+mod web;
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+pub use checkpoint::Tiny;
+pub use daemon::{Daemon, is_alive, signal};
+pub use home::Home;
+pub use serde_json::{Value, json};
+pub use web::{Reply, Stream, Web};
+
+/// Only a test that fails waits this long.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+pub fn project(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+pub fn read_json(path: impl AsRef<Path>) -> Value {
+    serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
+}
+
+/// A file that tests/expected/generate.py wrote.
+pub fn expected(name: &str) -> Value {
+    read_json(project(&format!("tests/expected/{name}.json")))
+}
+
+pub fn list(value: &Value) -> &[Value] {
+    value.as_array().unwrap_or_else(|| panic!("no list: {value}"))
+}
+
+pub fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_else(|| panic!("no text: {value}"))
+}
+
+pub fn ids(value: &Value) -> Vec<u32> {
+    serde_json::from_value(value.clone()).unwrap()
+}
+
+/// The check of this name in a report.
+pub fn check<'a>(report: &'a Value, name: &str) -> &'a Value {
+    list(&report["checks"]).iter().find(|check| check["name"] == name).unwrap()
+}
+
+/// Looks again and again until what is seen is right.
+#[track_caller]
+pub fn until<T: std::fmt::Debug>(mut look: impl FnMut() -> T, right: impl Fn(&T) -> bool) -> T {
+    let start = Instant::now();
+    loop {
+        let seen = look();
+        if right(&seen) {
+            return seen;
+        }
+        assert!(start.elapsed() < PATIENCE, "it stayed at {seen:?}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+#[track_caller]
+pub fn assert_has(whole: impl std::fmt::Display, parts: &[&str]) {
+    let whole = whole.to_string();
+    for part in parts {
+        assert!(whole.contains(part), "{part:?} is not in:\n{whole}");
+    }
+}
+
+/// The names in a folder; none if it is missing.
+pub fn names(folder: impl AsRef<Path>) -> Vec<String> {
+    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut names: Vec<String> = entries.map(|entry| entry.file_name().into_string().unwrap()).collect();
+    names.sort();
+    names
+}
+
+/// Runs a script of tests/clients with the packages that `scripts/test` installs.
+pub fn python(script: &str, arguments: &[&str]) {
+    let python = std::env::var("ENGINERY_TEST_PYTHON").expect("run the tests with scripts/test");
+    let script = project("tests/clients").join(script);
+    let output = std::process::Command::new(python).arg(script).args(arguments).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+}
