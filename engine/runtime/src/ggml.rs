@@ -20,6 +20,12 @@ pub struct Type {
     to_float: sys::ggml_to_float_t,
 }
 
+impl PartialEq for Type {
+    fn eq(&self, other: &Self) -> bool {
+        self.id == other.id
+    }
+}
+
 impl Type {
     pub fn new(id: u32) -> Option<Self> {
         init();

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::io::Write;
+use std::io::{Read, Write};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
+use rustix::pty;
 use tempfile::TempDir;
 use tokio::net::TcpSocket;
 
@@ -98,6 +99,20 @@ impl Home {
 
     pub fn run(&self, arguments: &[&str]) -> Ran {
         Ran::of(&mut self.command(arguments), "")
+    }
+
+    /// What a command draws on a terminal.
+    pub fn in_terminal(&self, arguments: &[&str]) -> String {
+        let screen = pty::openpt(pty::OpenptFlags::RDWR | pty::OpenptFlags::NOCTTY).unwrap();
+        pty::grantpt(&screen).and_then(|()| pty::unlockpt(&screen)).unwrap();
+        let name = pty::ptsname(&screen, []).unwrap();
+        let terminal = fs::File::options().write(true).open(name.to_str().unwrap()).unwrap();
+        let mut child = self.command(arguments).stdout(Stdio::null()).stderr(terminal).spawn().unwrap();
+        let mut drawn = Vec::new();
+        // Linux tells of the other side's end with an error.
+        let _ = fs::File::from(screen).read_to_end(&mut drawn);
+        assert!(child.wait().unwrap().success());
+        String::from_utf8_lossy(&drawn).into_owned()
     }
 
     /// Builds `jobs/tiny.yaml` into `out/`.

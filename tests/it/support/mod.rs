@@ -15,7 +15,7 @@ pub use checkpoint::Tiny;
 pub use daemon::{Daemon, is_alive, signal};
 pub use home::Home;
 pub use serde_json::{Value, json};
-pub use web::{Reply, Stream, Web};
+pub use web::Web;
 
 /// Only a test that fails waits this long.
 const PATIENCE: Duration = Duration::from_secs(120);

@@ -85,6 +85,12 @@ impl Web {
         Stream { response, pending: Vec::new() }
     }
 
+    /// Sends a request, and leaves once the server has had time to begin its reply.
+    pub fn abandon(&self, path: &str, body: Value) {
+        let request = self.request(Method::POST, path).json(&body).timeout(std::time::Duration::from_secs(1));
+        assert!(RUNTIME.block_on(async { request.send().await }).unwrap_err().is_timeout());
+    }
+
     pub fn is_listening(&self) -> bool {
         std::net::TcpStream::connect(self.url.trim_start_matches("http://")).is_ok()
     }
