@@ -1,0 +1,170 @@
+"""Enginery beside stock llama.cpp, in one run. Start it with bench/run; it ends with 1 if a target is missed."""
+
+import argparse
+import json
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.request import ProxyHandler, Request, build_opener
+
+ENGINERY = os.environ["ENGINERY"]
+PEER_BIN = Path(os.environ["PEER_BIN"])
+TEXTS = Path(__file__).parent.parent / "engine/gate/text"
+GATE_TOKENS = 2048
+REPLY_TOKENS = 128
+ROUNDS = 7
+LOCAL = build_opener(ProxyHandler({}))
+
+Word = str | int | Path
+
+
+class Cost(NamedTuple):
+    seconds: float
+    peak_bytes: int
+
+
+def run(*command: Word) -> Cost:
+    print("+", *command, file=sys.stderr)
+    with tempfile.TemporaryFile("w+") as log:
+        start = time.monotonic()
+        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.monotonic() - start
+        if status != 0:
+            log.seek(0)
+            sys.exit(log.read())
+    return Cost(seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+
+
+def ask(*arguments: Word) -> Any:
+    return json.loads(subprocess.check_output([ENGINERY, *map(str, arguments), "--json"]))
+
+
+def by_hand(checkpoint: Path, work: Path, threads: int) -> dict[str, Cost]:
+    text, wide, narrow, base = (work / name for name in ["text", "bf16.gguf", "q4_k.gguf", "base.kld"])
+    text.write_bytes(b"".join(path.read_bytes() for path in sorted(TEXTS.iterdir())))
+    convert: list[Word] = [os.environ["PEER_PYTHON"], Path(os.environ["PEER"], "convert_hf_to_gguf.py")]
+    perplexity: list[Word] = [PEER_BIN / "llama-perplexity", "-c", 512, "-t", threads]
+    perplexity += ["--kl-divergence-base", base]
+    return {
+        "convert": run(*convert, checkpoint, "--outtype", "bf16", "--outfile", wide),
+        "quantize": run(PEER_BIN / "llama-quantize", wide, narrow, "Q4_K_M", threads),
+        "original's logits": run(*perplexity, "-m", wide, "-f", text, "--chunks", GATE_TOKENS // 512),
+        "KL": run(*perplexity, "-m", narrow, "--kl-divergence"),
+    }
+
+
+@contextmanager
+def serving(*command: Word) -> Iterator[str]:
+    """Runs a server, with a free port in place of PORT, and gives its address once it is ready."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    url, words = f"http://127.0.0.1:{port}", [str(word).replace("PORT", port) for word in command]
+    with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            while not answers(url):
+                if process.poll() is not None:
+                    sys.exit(f"{words} ended with {process.returncode}")
+                time.sleep(0.5)
+            yield url
+        finally:
+            process.terminate()
+
+
+def answers(url: str) -> bool:
+    try:
+        return tokens_per_second(url) > 0
+    except OSError:
+        return False
+
+
+def tokens_per_second(url: str) -> float:
+    """As one client sees it, from the request to the last byte of a streamed greedy reply."""
+    body = {
+        "model": "bench",
+        "prompt": "The river",
+        "temperature": 0,
+        "max_tokens": REPLY_TOKENS,
+        "ignore_eos": True,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    request = Request(
+        f"{url}/v1/completions", json.dumps(body).encode(), {"content-type": "application/json"}
+    )
+    start = time.monotonic()
+    with LOCAL.open(request) as reply:
+        chunks = [line for line in reply if line.startswith(b"data: {")]
+    seconds = time.monotonic() - start
+    return int(json.loads(chunks[-1][6:])["usage"]["completion_tokens"]) / seconds
+
+
+def serve_both(work: Path, threads: int) -> tuple[float, float]:
+    daemon: list[Word] = [ENGINERY, "run", work / "jobs", "--state", work / "state"]
+    server: list[Word] = [PEER_BIN / "llama-server", "-m", work / "out/model.gguf", "-c", 4096, "-t", threads]
+    with serving(*daemon, "--listen", "127.0.0.1:PORT") as ours, serving(*server, "--port", "PORT") as theirs:
+        # In turn, so that other load on the machine falls on both.
+        rounds = [(tokens_per_second(ours), tokens_per_second(theirs)) for _ in range(ROUNDS)]
+    return statistics.median(pair[0] for pair in rounds), statistics.median(pair[1] for pair in rounds)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    model = parser.parse_args().model
+
+    with tempfile.TemporaryDirectory() as folder:
+        work = Path(folder)
+        doctor = ask("doctor", "--state", work / "spare")
+        threads = doctor["threads"]
+        # This also reads the checkpoint, so that neither side pays for a cold disk.
+        checkpoint = Path(ask("fetch", model, "--state", work / "spare")["jobs"][0]["folder"])
+        (work / "jobs").mkdir()
+        spec = {"model": model, "quantization": "q4_k", "validate": {"tokens": GATE_TOKENS}}
+        (work / "jobs/bench.yaml").write_text(json.dumps(spec))
+
+        build = run(
+            ENGINERY, "build", work / "jobs/bench.yaml", "--out", work / "out", "--state", work / "state"
+        )
+        report = json.loads((work / "out/report.json").read_text())
+        steps = {
+            step["name"]: Cost(step["seconds"], step["peak_memory_bytes"] or 0) for step in report["steps"]
+        }
+        peer = by_hand(checkpoint, work, threads)
+        os.sync()
+        ours, theirs = serve_both(work, threads)
+
+    print(f"{model}, {threads} threads, {' '.join(doctor['kernels'])}\n")
+    for who, costs in [("Enginery", steps), ("llama.cpp", peer)]:
+        for name, cost in costs.items():
+            print(f"{who:10} {name:18} {cost.seconds:7.1f} s {cost.peak_bytes / 1e9:6.2f} GB")
+
+    whole, part = (
+        sum(cost.seconds for cost in peer.values()),
+        peer["convert"].seconds + peer["quantize"].seconds,
+    )
+    compiled = steps["compile"].seconds
+    rows = [
+        ("checkpoint to validated engine, s", build.seconds, whole, whole / build.seconds, 1.5),
+        ("compile alone, s", compiled, part, part / compiled, 4),
+        ("one client, tokens a second", ours, theirs, ours / theirs, 0.95),
+    ]
+    print("\n| | Enginery | llama.cpp | ratio | target |\n|---|---|---|---|---|")
+    for name, our_figure, their_figure, ratio, target in rows:
+        print(f"| {name} | {our_figure:.1f} | {their_figure:.1f} | {ratio:.2f} | at least {target} |")
+    peak = max(steps["compile"].peak_bytes, steps["reference"].peak_bytes) / 1e9
+    their_peak = max(cost.peak_bytes for cost in peer.values()) / 1e9
+    print(f"| peak memory, GB | {peak:.2f} | {their_peak:.2f} | {their_peak / peak:.2f} | under 1.5 GB |")
+    sys.exit(any(ratio < target for *_, ratio, target in rows) or peak >= 1.5)
+
+
+if __name__ == "__main__":
+    main()
