@@ -1,4 +1,4 @@
-"""Enginery beside stock llama.cpp, in one run. Start it with bench/run; it ends with 1 if a target is missed."""
+"""Enginery beside stock llama.cpp, in one run. Start it with bench/run. A missed target gives status 1."""
 
 import argparse
 import json
