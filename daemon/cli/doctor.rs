@@ -70,7 +70,9 @@ impl Doctor {
         let ok = findings.iter().all(|finding| finding.status != "error");
         if json {
             let kernels: Vec<&str> = llama::kernels().split(' ').collect();
-            print::json(&serde_json::json!({ "ok": ok, "kernels": kernels, "threads": host::threads(), "checks": findings }));
+            print::json(
+                &serde_json::json!({ "ok": ok, "kernels": kernels, "threads": host::threads(), "checks": findings }),
+            );
         } else {
             let rows = findings.into_iter().flat_map(|Finding { name, status, detail, hint }| {
                 let hint = hint.map(|hint| [String::new(), String::new(), format!("hint: {hint}")]);

@@ -12,7 +12,8 @@ fn with_keys(keys: &[(&str, &str)]) -> Home {
 
 /// The statuses of a health check, a query, a chat and a change.
 fn statuses(web: &Web) -> [u16; 4] {
-    [web.get("/healthz"), web.get("/api/v1/jobs"), web.chat("tiny"), web.post(REBUILD, json!({}))].map(|reply| reply.status)
+    [web.get("/healthz"), web.get("/api/v1/jobs"), web.chat("tiny"), web.post(REBUILD, json!({}))]
+        .map(|reply| reply.status)
 }
 
 #[test]
@@ -27,7 +28,11 @@ fn on_loopback_no_key_is_needed_until_one_is_set() {
         let home = with_keys(&[(variable, "sesame")]);
         let daemon = home.daemon();
         daemon.ready("tiny");
-        assert_eq!([statuses(&daemon), statuses(&daemon.with_key("sesame"))], [without_key, with_key], "{variable}");
+        assert_eq!(
+            [statuses(&daemon), statuses(&daemon.with_key("sesame"))],
+            [without_key, with_key],
+            "{variable}"
+        );
     }
 }
 
@@ -53,7 +58,9 @@ fn another_site_cannot_use_the_daemon_through_a_browser() {
     let allowed = ["run", "--allow-host", "llm.example", "--allow-origin", "https://chat.example"];
     let daemon = Daemon::start(&home, &allowed);
     daemon.ready("tiny");
-    for (header, value) in [("host", "rebound.example"), ("origin", "https://other.example"), ("origin", "null")] {
+    for (header, value) in
+        [("host", "rebound.example"), ("origin", "https://other.example"), ("origin", "null")]
+    {
         assert_eq!(statuses(&daemon.with(header, value)), [200, 403, 403, 403], "{value}");
     }
     for (header, value) in [("host", "localhost:1"), ("host", "LLM.example"), ("origin", &daemon.url)] {

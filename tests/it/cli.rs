@@ -27,16 +27,28 @@ fn status_and_report_hold_what_scripts_rely_on() {
     let home = Home::with_parrot("");
     let daemon = home.daemon();
     daemon.ready("tiny");
-    let [status, report] = ["status", "report"].map(|command| daemon.cli(&[command, "tiny", "--json"]).json());
-    assert_eq!([&status["name"], &status["phase"], &status["release"]], ["tiny", "ready", text(&report["engine"])]);
+    let [status, report] =
+        ["status", "report"].map(|command| daemon.cli(&[command, "tiny", "--json"]).json());
+    assert_eq!(
+        [&status["name"], &status["phase"], &status["release"]],
+        ["tiny", "ready", text(&report["engine"])]
+    );
     assert_eq!(status.get("error"), Some(&Value::Null));
-    assert_eq!([&report["passed"], &report["tokens"], &report["ranks"]], [&json!(true), &json!(2048), &json!(1)]);
+    assert_eq!(
+        [&report["passed"], &report["tokens"], &report["ranks"]],
+        [&json!(true), &json!(2048), &json!(1)]
+    );
     assert!(report["kl_mean"].as_f64().unwrap() < 0.01 && report["top1"].as_f64().unwrap() > 0.99);
     let weights = home.path(&format!("state/engines/{}/model.gguf", text(&report["engine"])));
     assert_eq!(report["bytes"], weights.metadata().unwrap().len());
-    assert_eq!(daemon.steps("tiny"), ["plan", "fetch", "compile", "weights", "reference", "compare", "generate"]);
+    assert_eq!(
+        daemon.steps("tiny"),
+        ["plan", "fetch", "compile", "weights", "reference", "compare", "generate"]
+    );
     for step in list(&report["steps"]) {
-        assert!(step["seconds"].is_number() && step["peak_memory_bytes"].is_u64() == cfg!(target_os = "linux"));
+        assert!(
+            step["seconds"].is_number() && step["peak_memory_bytes"].is_u64() == cfg!(target_os = "linux")
+        );
     }
 
     assert_has(daemon.cli(&["status"]).ok(), &["tiny", "ready", text(&report["engine"])]);
@@ -54,7 +66,8 @@ fn watch_and_follow_print_what_happens_next() {
         (["logs", "tiny", "--follow"], "oops: 1", "unknown key `oops`"),
     ] {
         let mut command = home.command(&arguments);
-        let mut child = command.args(["--json", "--url", &daemon.url]).stdout(Stdio::piped()).spawn().unwrap();
+        let mut child =
+            command.args(["--json", "--url", &daemon.url]).stdout(Stdio::piped()).spawn().unwrap();
         let mut lines = BufReader::new(child.stdout.take().unwrap()).lines().map(Result::unwrap);
         assert!(!lines.next().unwrap().contains(news));
         home.spec("tiny.yaml", spec);
@@ -103,7 +116,10 @@ fn build_takes_one_job_of_a_file() {
     let home = Home::with_parrot("");
     home.write("jobs/tiny.yaml", [home.spec_text("name: a"), home.spec_text("name: b")].join("---\n"));
     home.build().fails(2, &["has the jobs a, b", "--job"]);
-    assert_eq!(home.run(&["build", "jobs/tiny.yaml", "--out", "out", "--job", "b", "--json"]).json()["job"], "b");
+    assert_eq!(
+        home.run(&["build", "jobs/tiny.yaml", "--out", "out", "--job", "b", "--json"]).json()["job"],
+        "b"
+    );
 }
 
 #[test]
@@ -113,7 +129,9 @@ fn chat_keeps_the_conversation_with_a_job() {
     daemon.ready("tiny");
     assert_eq!(daemon.cli(&["chat", "-m", "Hello", "--max-tokens", "2"]).ok(), "HI\n");
     let replies = daemon.cli_with_input(&["chat", "tiny", "--json"], "a\nb\n/reset\nc\n/exit\nd\n").ok();
-    let prompts = replies.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()["usage"]["prompt_tokens"].take());
+    let prompts = replies
+        .lines()
+        .map(|line| serde_json::from_str::<Value>(line).unwrap()["usage"]["prompt_tokens"].take());
     let expected = ["user=a;:", "user=a;assistant=HI!;user=b;:", "user=c;:"].map(|prompt| 1 + prompt.len());
     assert_eq!(prompts.collect::<Vec<_>>(), expected);
 }
@@ -141,7 +159,11 @@ fn a_bar_is_drawn_on_a_terminal_and_nowhere_else() {
 fn doctor_names_the_kernels_and_they_are_the_processors_best() {
     let found = Home::new().run(&["doctor", "--json"]).json();
     let status = |name| check(&found, name)["status"].clone();
-    assert_eq!(["kernels", "state", "hub", "daemon"].map(status), ["ok", "ok", "warning", "warning"], "{found:#}");
+    assert_eq!(
+        ["kernels", "state", "hub", "daemon"].map(status),
+        ["ok", "ok", "warning", "warning"],
+        "{found:#}"
+    );
     #[cfg(target_arch = "x86_64")]
     assert_eq!(list(&found["kernels"]).contains(&json!("AVX512")), is_x86_feature_detected!("avx512f"));
 }

@@ -22,7 +22,8 @@ fn gguf(model: &Tiny, spec: &str) -> Vec<u8> {
 fn runtime_logits(gguf: &Path, ids: &[u32]) -> Vec<f32> {
     let load = Load { batch_size: 1, sequence_length: ids.len(), kv_cache: KvCache::Float32 };
     let mut context = Context::new(&Model::load(gguf).unwrap(), load, 1).unwrap();
-    let entry = |(position, token): (usize, &u32)| Entry { token: *token, position, slot: 0, wants_logits: true };
+    let entry =
+        |(position, token): (usize, &u32)| Entry { token: *token, position, slot: 0, wants_logits: true };
     context.decode(&ids.iter().enumerate().map(entry).collect::<Vec<_>>()).unwrap();
     (0..ids.len()).flat_map(|index| context.logits(index).unwrap().to_vec()).collect()
 }
@@ -32,7 +33,8 @@ fn the_float32_engine_of_every_variant_gives_the_logits_of_transformers() {
     for (name, expected) in variants() {
         let home = Home::with(&Tiny::of(expected["config"].clone()), "quantization: float32");
         home.build().ok();
-        let distance = distance(&runtime_logits(&home.path("out/model.gguf"), &ids(&expected["ids"])), &expected);
+        let distance =
+            distance(&runtime_logits(&home.path("out/model.gguf"), &ids(&expected["ids"])), &expected);
         assert!(distance < 1e-4, "{name}: {distance}");
     }
 }
@@ -54,12 +56,14 @@ fn every_type_passes_the_gate_and_is_what_the_file_holds() {
     ];
     let mut config = Tiny::granite().config;
     // An odd number of rows needs no fallback.
-    (config["hidden_size"], config["intermediate_size"], config["vocab_size"]) = (256.into(), 256.into(), 263.into());
+    (config["hidden_size"], config["intermediate_size"], config["vocab_size"]) =
+        (256.into(), 256.into(), 263.into());
     let home = Home::with(&Tiny::of(config), "");
     for (name, number) in types {
         home.spec("tiny.yaml", &format!("quantization: {name}\n{SHORT_GATE}"));
         assert_eq!(home.build().json()["fallbacks"], json!([]), "{name}");
-        let stored = Gguf::open(&home.path("out/model.gguf")).unwrap().tensor("blk.1.ffn_up_exps.weight").unwrap();
+        let stored =
+            Gguf::open(&home.path("out/model.gguf")).unwrap().tensor("blk.1.ffn_up_exps.weight").unwrap();
         assert!(stored.storage == Type::new(number).unwrap(), "{name}");
     }
 }
@@ -68,7 +72,8 @@ fn every_type_passes_the_gate_and_is_what_the_file_holds() {
 fn a_row_that_does_not_divide_gets_a_type_that_fits_and_is_reported() {
     for (row, wanted, used, bits) in [(288, "q4_k", "iq4_nl", 4.5), (80, "q8_0", "f16", 16.0)] {
         let model = Tiny::with(json!({ "hidden_size": 256, "intermediate_size": row }));
-        let home = Home::with(&model, &format!("quantization: {wanted}\nvalidate: {{tokens: 128, min_top1: 0}}"));
+        let home =
+            Home::with(&model, &format!("quantization: {wanted}\nvalidate: {{tokens: 128, min_top1: 0}}"));
         let words = format!("2 tensors are {used}, not {wanted}: rows of {row} do not divide");
         assert_has(home.run(&["plan", "jobs"]).ok(), &[&words]);
         let report = home.build().json();

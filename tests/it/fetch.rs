@@ -129,7 +129,9 @@ fn a_flipped_byte_is_never_used() {
     home.write("jobs/tiny.yaml", "model: acme/tiny");
     home.build().fails(1, &["model.safetensors failed its digest check"]);
     let digest = enginery_model::digest::of_bytes(&Tiny::llama().files()["model.safetensors"]);
-    assert!(names(home.path("hf/hub/models--acme--tiny/blobs")).iter().all(|name| !name.starts_with(&digest)));
+    assert!(
+        names(home.path("hf/hub/models--acme--tiny/blobs")).iter().all(|name| !name.starts_with(&digest))
+    );
     assert_fetches(&home);
 }
 

@@ -80,7 +80,11 @@ impl Subject {
         // llama.cpp's threads wait for each other, so gates that share processors crawl.
         static TURN: Mutex<()> = Mutex::new(());
         let _turn = TURN.lock();
-        let load = Load { batch_size: 1, sequence_length: 512.min(reference.description().positions), kv_cache: KvCache::Float16 };
+        let load = Load {
+            batch_size: 1,
+            sequence_length: 512.min(reference.description().positions),
+            kv_cache: KvCache::Float16,
+        };
         let limits = Limits::defaults(reference.description(), format.bits(), load.kv_cache);
         let gate = Gate {
             checkpoint: reference,
@@ -156,7 +160,11 @@ fn a_missing_rotary_permutation_is_refused() {
 fn a_wrong_rotary_base_is_refused() {
     // The true one is 100,000; a converter that misses it falls back on 10,000.
     for base in [1e4, 1e6] {
-        assert_refused(&SMALL.with_rotary_base(base), Name::Conversion, &["times the limit", "rounding does not explain"]);
+        assert_refused(
+            &SMALL.with_rotary_base(base),
+            Name::Conversion,
+            &["times the limit", "rounding does not explain"],
+        );
     }
 }
 
@@ -174,7 +182,12 @@ fn one_nan_is_refused_even_where_no_text_would_meet_it() {
     let tensor = Gguf::open(&path).unwrap().tensor("token_embd.weight").unwrap();
     // The scale of the last block.
     let at = tensor.offset + tensor.storage.bytes(tensor.weights - 32) as u64;
-    fs::File::options().write(true).open(path).unwrap().write_all_at(&half::f16::NAN.to_le_bytes(), at).unwrap();
+    fs::File::options()
+        .write(true)
+        .open(path)
+        .unwrap()
+        .write_all_at(&half::f16::NAN.to_le_bytes(), at)
+        .unwrap();
     let verdict = SMALL.judge(&SMALL.checkpoint, &engine, Format::Q8_0);
     assert_refused(&verdict, Name::Weights, &["row 49151 of `token_embd.weight` holds NaN"]);
 }
@@ -188,7 +201,11 @@ fn a_zeroed_tensor_is_refused() {
         }
         Ok(())
     });
-    assert_refused(&SMALL.judge_converter(&zeroed), Name::Weights, &["`blk.15.attn_output.weight` is off by 1 "]);
+    assert_refused(
+        &SMALL.judge_converter(&zeroed),
+        Name::Weights,
+        &["`blk.15.attn_output.weight` is off by 1 "],
+    );
 }
 
 #[test]
@@ -247,7 +264,9 @@ fn a_model_that_says_nothing_is_refused_unless_the_check_is_skipped() {
 #[test]
 fn the_users_text_prompts_and_cache_type_are_what_is_gated() {
     let prompts = "[{chat: Hello, contains: 'HI!'}, {prompt: '1', contains: END}]";
-    let home = Home::with_parrot(&format!("quantization: {{kv_cache: int8}}\nvalidate: {{file: own.txt, prompts: {prompts}}}"));
+    let home = Home::with_parrot(&format!(
+        "quantization: {{kv_cache: int8}}\nvalidate: {{file: own.txt, prompts: {prompts}}}"
+    ));
     home.write("jobs/own.txt", "z".repeat(99));
     let report = home.build().json();
     assert_eq!(report["tokens"], 100);

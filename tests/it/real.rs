@@ -18,7 +18,9 @@ pub fn assert_float32_engine_agrees(expected: &Value) {
     home.write("jobs/tiny.yaml", spec);
     let daemon = home.daemon();
     daemon.ready("tiny");
-    let tokens = |key: &str, input: &Value| daemon.post("/tokenize", json!({ "model": "tiny", key: input })).ok()["tokens"].take();
+    let tokens = |key: &str, input: &Value| {
+        daemon.post("/tokenize", json!({ "model": "tiny", key: input })).ok()["tokens"].take()
+    };
     for case in list(&expected["texts"]) {
         assert_eq!(tokens("prompt", &case["text"]), case["ids"], "{}", case["text"]);
     }

@@ -16,7 +16,8 @@ pub fn distance(logits: &[f32], expected: &Value) -> f32 {
     let width = logits.len() / list(&expected["ids"]).len();
     let step = expected["step"].as_u64().unwrap() as usize;
     let ours = ids(&expected["positions"]).into_iter();
-    let ours: Vec<_> = ours.flat_map(|at| logits[at as usize * width..][..width].iter().step_by(step)).collect();
+    let ours: Vec<_> =
+        ours.flat_map(|at| logits[at as usize * width..][..width].iter().step_by(step)).collect();
     let theirs = serde_json::from_value::<Vec<Vec<f32>>>(expected["logits"].clone()).unwrap().concat();
     assert_eq!(ours.len(), theirs.len());
     ours.into_iter().zip(theirs).map(|(ours, theirs)| (ours - theirs).abs()).max_by(f32::total_cmp).unwrap()

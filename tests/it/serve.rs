@@ -53,7 +53,9 @@ fn a_request_wins_over_the_spec_and_the_spec_over_the_checkpoint() {
     daemon.ready("own");
     assert_eq!(daemon.complete("z", json!({})).said(), "ab");
     let own = |prompt: &str, max_tokens: Value| {
-        daemon.post("/v1/completions", json!({ "model": "own", "prompt": prompt, "max_tokens": max_tokens })).said()
+        daemon
+            .post("/v1/completions", json!({ "model": "own", "prompt": prompt, "max_tokens": max_tokens }))
+            .said()
     };
     assert_eq!([own("z", Value::Null), own("z", json!(7)), own("1", Value::Null)], ["abcde", "abcdefg", "E"]);
     assert_eq!(daemon.chat("own").said(), "HI");
@@ -68,7 +70,11 @@ fn requests_join_and_leave_a_running_batch() {
     daemon.ready("tiny");
     // Neither of these ends while the test runs.
     let mut streams = ["z", "m"].map(|prompt| daemon.stream_completion(prompt, json!({})));
-    let mut read = || streams.each_mut().map(|stream| String::from_iter(stream.take(3).map(|chunk| text(&chunk["choices"][0]["text"]).to_owned())));
+    let mut read = || {
+        streams.each_mut().map(|stream| {
+            String::from_iter(stream.take(3).map(|chunk| text(&chunk["choices"][0]["text"]).to_owned()))
+        })
+    };
     assert_eq!(read(), ["abc", "nop"]);
     assert_eq!(daemon.chat("tiny").said(), "HI!");
     assert_eq!(daemon.complete(&"1".repeat(1500), json!({})).said(), "END.");
@@ -81,7 +87,8 @@ fn a_reply_does_not_depend_on_its_neighbours_in_the_batch() {
     let daemon = home.daemon();
     daemon.ready("tiny");
     let ask = |index: usize| {
-        let fields = json!({ "max_tokens": 70 - 5 * index, "ignore_eos": true, "temperature": 0.1, "seed": index });
+        let fields =
+            json!({ "max_tokens": 70 - 5 * index, "ignore_eos": true, "temperature": 0.1, "seed": index });
         daemon.complete(&"The quick brown fox jumps over the lazy dog"[..3 + 3 * index], fields).said()
     };
     let alone: Vec<String> = (0..12).map(ask).collect();
@@ -114,7 +121,9 @@ fn a_new_release_takes_over_without_a_failed_request() {
         home.spec("tiny.yaml", "quantization: float16\nvalidate: {tokens: 16}");
         let new = daemon.ready("tiny")["release"].take();
         switched.store(true, Ordering::Relaxed);
-        clients.into_iter().for_each(|client| assert_eq!(client.join().unwrap(), [old["release"].clone(), new.clone()]));
+        clients
+            .into_iter()
+            .for_each(|client| assert_eq!(client.join().unwrap(), [old["release"].clone(), new.clone()]));
     });
 
     // The old replica lives for as long as its last reply.
@@ -137,7 +146,12 @@ fn health_readiness_and_the_list_of_models_follow_the_jobs() {
     parrot::new().save(home.path("model"));
     daemon.ready("tiny");
     daemon.get("/readyz").ok();
-    let models = || list(&daemon.get("/v1/models").ok()["data"]).iter().map(|model| model["id"].clone()).collect::<Vec<_>>();
+    let models = || {
+        list(&daemon.get("/v1/models").ok()["data"])
+            .iter()
+            .map(|model| model["id"].clone())
+            .collect::<Vec<_>>()
+    };
     assert_eq!(models(), ["default", "tiny"]);
     daemon.chat("tyni").refused(404, &["did you mean `tiny`?"]);
 
@@ -168,13 +182,22 @@ fn a_field_takes_effect_or_is_refused() {
         ("stop_token_ids", json!([9999])),
         ("stream_options", json!({ "include_usage": true })),
     ] {
-        assert_eq!(daemon.complete("1", json!({ field: value })).refused(400, &[]).body["error"]["param"], field);
+        assert_eq!(
+            daemon.complete("1", json!({ field: value })).refused(400, &[]).body["error"]["param"],
+            field
+        );
     }
-    assert_eq!(daemon.complete("1", json!({ "n": 1, "frequency_penalty": 0.0, "stop": null })).said(), "END.");
+    assert_eq!(
+        daemon.complete("1", json!({ "n": 1, "frequency_penalty": 0.0, "stop": null })).said(),
+        "END."
+    );
 
-    let picture = json!([{ "role": "user", "content": [{ "type": "image_url", "image_url": { "url": "a.png" } }] }]);
+    let picture =
+        json!([{ "role": "user", "content": [{ "type": "image_url", "image_url": { "url": "a.png" } }] }]);
     for messages in [json!([]), json!("Hi"), json!([{ "role": "wizard", "content": "Hi" }]), picture] {
-        daemon.post("/v1/chat/completions", json!({ "model": "tiny", "messages": messages })).refused(400, &["messages"]);
+        daemon
+            .post("/v1/chat/completions", json!({ "model": "tiny", "messages": messages }))
+            .refused(400, &["messages"]);
     }
     for body in ["".into(), "{".into(), "[]".into(), "[".repeat(100_000)] {
         daemon.send(Method::POST, "/v1/completions", body).refused(400, &["JSON"]);

@@ -10,7 +10,8 @@ use crate::real::{SMOLLM2, assert_float32_engine_agrees, assert_reference_agrees
 use crate::support::*;
 
 const GRANITE: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
-const MODELS: [&str; 4] = [SMOLLM2, "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct", GRANITE];
+const MODELS: [&str; 4] =
+    [SMOLLM2, "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct", GRANITE];
 
 /// Prints a row of the table in docs/gate.md.
 fn build(home: &Home, model: &str, quantization: &str) -> Value {
@@ -24,7 +25,8 @@ fn build(home: &Home, model: &str, quantization: &str) -> Value {
 
 fn stock(tool: &str, gguf: &Path, arguments: &[&str]) -> String {
     let tools = std::env::var("PEER_BIN").expect("run the slow suite with scripts/test --slow");
-    let output = Command::new(Path::new(&tools).join(tool)).arg("-m").arg(gguf).args(arguments).output().unwrap();
+    let output =
+        Command::new(Path::new(&tools).join(tool)).arg("-m").arg(gguf).args(arguments).output().unwrap();
     let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
     assert!(output.status.success(), "{said}");
     said
@@ -73,7 +75,10 @@ fn faults_in_a_real_mixture_of_experts_are_refused() {
 fn stock_llama_cpp_tokenizes_as_the_model_does_and_reads_english_well() {
     for expected in [expected("smollm2"), expected("granite")] {
         let home = Home::online();
-        home.write("jobs/tiny.yaml", format!("model: {}\nquantization: int4\nvalidate: {{tokens: 512}}", expected["model"]));
+        home.write(
+            "jobs/tiny.yaml",
+            format!("model: {}\nquantization: int4\nvalidate: {{tokens: 512}}", expected["model"]),
+        );
         let (ours, gguf) = (home.build().json()["perplexity"].as_f64().unwrap(), home.path("out/model.gguf"));
         for case in list(&expected["texts"]) {
             let said = stock("llama-tokenize", &gguf, &["--ids", "--no-escape", "-p", text(&case["text"])]);

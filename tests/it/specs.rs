@@ -10,7 +10,10 @@ fn planned(home: &Home, contents: impl AsRef<[u8]>) -> Value {
 #[test]
 fn a_wrong_spec_is_named_by_file_line_and_key() {
     let cases: &[(&str, &[&str])] = &[
-        ("quantisation: int4", &["tiny.yaml:2", "unknown key `quantisation`", "did you mean `quantization`?"]),
+        (
+            "quantisation: int4",
+            &["tiny.yaml:2", "unknown key `quantisation`", "did you mean `quantization`?"],
+        ),
         ("target:\n  batchsize: 2", &["tiny.yaml:3", "`target.batchsize`", "did you mean `batch_size`?"]),
         ("batch_size: 2", &["tiny.yaml:2", "did you mean `target.batch_size`?"]),
         ("quantization: itn4", &["tiny.yaml:2", "did you mean `int4`?"]),
@@ -97,7 +100,8 @@ fn a_revision_that_looks_like_a_number_is_kept_as_typed() {
 
 #[test]
 fn a_merge_is_applied_and_local_keys_win() {
-    let spec = "model: ../model\ntarget:\n  <<: &usual {batch_size: 2, sequence_length: 64}\n  batch_size: 3\n";
+    let spec =
+        "model: ../model\ntarget:\n  <<: &usual {batch_size: 2, sequence_length: 64}\n  batch_size: 3\n";
     let load = &planned(&Home::with_parrot(""), spec)[0]["load"];
     assert_eq!((&load["batch_size"], &load["sequence_length"]), (&json!(3), &json!(64)));
 }

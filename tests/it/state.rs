@@ -199,7 +199,8 @@ fn a_damaged_engine_is_not_served_and_a_rebuild_mends_it() {
 fn a_second_daemon_is_refused() {
     let home = Home::new();
     let daemon = home.daemon();
-    home.run(&["run", "--listen", "127.0.0.1:0"]).fails(1, &[&format!("another daemon (process {})", daemon.id())]);
+    home.run(&["run", "--listen", "127.0.0.1:0"])
+        .fails(1, &[&format!("another daemon (process {})", daemon.id())]);
     daemon.get("/healthz").ok();
 }
 
@@ -236,7 +237,9 @@ fn twenty_specs_and_fifty_rebuilds_at_once_lose_nothing() {
     });
     (0..20).for_each(|job| home.spec(&format!("{job}.yaml"), &spec(format!("new{job}"))));
     for job in 0..20 {
-        daemon.sees(&job.to_string(), |seen| seen["phase"] == "ready" && seen["aliases"][0] == format!("new{job}"));
+        daemon.sees(&job.to_string(), |seen| {
+            seen["phase"] == "ready" && seen["aliases"][0] == format!("new{job}")
+        });
     }
     assert!(!daemon.log().contains("database"), "{}", daemon.log());
 }

@@ -35,12 +35,15 @@ fn a_prompt_has_one_bos_and_an_added_token_is_one_id() {
     let home = Home::with_parrot("");
     let daemon = home.daemon();
     daemon.ready("tiny");
-    let tokens = |key: &str, input: Value| ids(&daemon.post("/tokenize", json!({ "model": "tiny", key: input })).ok()["tokens"]);
+    let tokens = |key: &str, input: Value| {
+        ids(&daemon.post("/tokenize", json!({ "model": "tiny", key: input })).ok()["tokens"])
+    };
     assert_eq!(tokens("prompt", json!("a<think>")), [BOS, 97, THINK]);
     assert_eq!(tokens("prompt", json!("<s>a")), [BOS, 97]);
     let chat: Vec<u32> = [BOS].into_iter().chain("user=Hi;:".bytes().map(u32::from)).collect();
     assert_eq!(tokens("messages", json!([{ "role": "user", "content": "Hi" }])), chat);
-    let usage = json!({ "prompt_tokens": chat.len(), "completion_tokens": 4, "total_tokens": chat.len() + 4 });
+    let usage =
+        json!({ "prompt_tokens": chat.len(), "completion_tokens": 4, "total_tokens": chat.len() + 4 });
     assert_eq!(daemon.chat("tiny").ok()["usage"], usage);
 }
 
@@ -53,7 +56,10 @@ fn the_context_bounds_prompt_and_reply() {
         daemon.complete(&"z".repeat(199), json!({ "stream": stream })).refused(400, &["200 tokens", "128"]);
     }
     let full = daemon.complete(&"z".repeat(99), json!({ "max_tokens": 1000 })).ok();
-    assert_eq!((&full["usage"]["total_tokens"], &full["choices"][0]["finish_reason"]), (&json!(128), &json!("length")));
+    assert_eq!(
+        (&full["usage"]["total_tokens"], &full["choices"][0]["finish_reason"]),
+        (&json!(128), &json!("length"))
+    );
 }
 
 #[test]

@@ -53,7 +53,10 @@ fn an_edit_costs_what_it_must() {
     };
     let kept = |job: &Value, was: &Value| ["release", "build", "replica"].map(|key| job[key] == was[key]);
 
-    home.write("jobs/tiny.yaml", format!("\u{feff}# A comment\r\n{}", home.spec_text("").replace('\n', "\r\n")));
+    home.write(
+        "jobs/tiny.yaml",
+        format!("\u{feff}# A comment\r\n{}", home.spec_text("").replace('\n', "\r\n")),
+    );
     assert_eq!(kept(&daemon.ready("tiny"), &first), [true; 3]);
     assert_eq!(kept(&edit(&with_alias("other")), &first), [true; 3]);
     assert_eq!(kept(&edit("serve: {defaults: {max_new_tokens: 1}}"), &first), [true, true, false]);
@@ -139,7 +142,9 @@ fn saves_by_rename_are_all_seen_and_an_editors_files_are_no_specs() {
     let home = Home::with_parrot("");
     let daemon = home.daemon();
     let before = daemon.ready("tiny");
-    for litter in [".tiny.yaml.swp", "tiny.yaml~", "#tiny.yaml#", "tiny.yaml.bak", "_base.yaml", ".git/x.yaml"] {
+    for litter in
+        [".tiny.yaml.swp", "tiny.yaml~", "#tiny.yaml#", "tiny.yaml.bak", "_base.yaml", ".git/x.yaml"]
+    {
         home.spec(litter, "name: litter");
     }
     symlink("someone@host.1", home.path("jobs/.#tiny.yaml")).unwrap();

@@ -41,7 +41,12 @@ impl Home {
             ("HF_ENDPOINT", nowhere.clone()),
         ];
         fs::create_dir(path("jobs")).unwrap();
-        Self { variables: variables.map(|(key, value)| (key.into(), value)).into(), folder, _nowhere: socket, nowhere }
+        Self {
+            variables: variables.map(|(key, value)| (key.into(), value)).into(),
+            folder,
+            _nowhere: socket,
+            nowhere,
+        }
     }
 
     /// With a checkpoint in `model/`, and its job in `jobs/tiny.yaml`.

@@ -82,7 +82,9 @@ impl Hub {
     /// Returns the commit.
     pub fn push(&self, repo: &str, branch: &str, files: Files) -> String {
         let commit = commit(&files);
-        self.contents().revisions.extend([branch, &commit].map(|at| ((repo.into(), at.into()), files.clone())));
+        self.contents()
+            .revisions
+            .extend([branch, &commit].map(|at| ((repo.into(), at.into()), files.clone())));
         commit
     }
 
@@ -119,7 +121,8 @@ async fn answer(State(shared): State<Arc<Mutex<Contents>>>, uri: Uri, headers: H
     match &fault {
         Some(Fault::Status(status, headers)) => return refusal(*status, headers),
         Some(Fault::Redirect(prefix)) => {
-            return (StatusCode::TEMPORARY_REDIRECT, [("location", format!("{prefix}{uri}"))]).into_response();
+            return (StatusCode::TEMPORARY_REDIRECT, [("location", format!("{prefix}{uri}"))])
+                .into_response();
         }
         _ => {}
     }
@@ -134,10 +137,13 @@ async fn answer(State(shared): State<Arc<Mutex<Contents>>>, uri: Uri, headers: H
             false => refusal(401, &[("x-error-code", "RepoNotFound")]),
         };
     };
-    let granted = hub.token.as_ref().is_none_or(|token| request.authorization == Some(format!("Bearer {token}")));
+    let granted =
+        hub.token.as_ref().is_none_or(|token| request.authorization == Some(format!("Bearer {token}")));
     match what {
         "revision" => Json(json!({ "sha": commit(files) })).into_response(),
-        "tree" => Json(files.iter().map(|(name, bytes)| listed(name, bytes)).collect::<Vec<_>>()).into_response(),
+        "tree" => {
+            Json(files.iter().map(|(name, bytes)| listed(name, bytes)).collect::<Vec<_>>()).into_response()
+        }
         _ if !granted => refusal(401, &[("x-error-code", "GatedRepo")]),
         _ => serve(files[&file.join("/")].clone(), request.range, fault),
     }

@@ -54,7 +54,10 @@ pub fn saying(greeting: &str) -> Tiny {
     let head = model.tensor("lm_head.weight");
     head.fill(0.0);
     let mut set = |last: u32, next: u32, logit: f32| head[next as usize * SIZE + last as usize] = logit;
-    (0..).zip(next).filter(|(last, _)| *last != u32::from('7')).for_each(|(last, next)| set(last, next, CERTAIN));
+    (0..)
+        .zip(next)
+        .filter(|(last, _)| *last != u32::from('7'))
+        .for_each(|(last, next)| set(last, next, CERTAIN));
     set('6'.into(), FILLER, 2.0 * CERTAIN);
     ODDS.into_iter().for_each(|(next, odds)| set('7'.into(), next.into(), CERTAIN + odds.ln()));
     model

@@ -25,7 +25,8 @@ pub fn files() -> BTreeMap<String, String> {
         _ => unprintable.next().unwrap().to_string(),
     });
     let merges = [["?", "Ċ"], ["t", "h"], ["th", "e"]];
-    let level = json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": true });
+    let level =
+        json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": true });
     let mut tokenizer = definition(bytes.chain(merges.map(|pair| pair.concat())).collect(), &merges);
     (tokenizer["pre_tokenizer"], tokenizer["decoder"]) = (level.clone(), level);
     let config =
@@ -44,8 +45,7 @@ pub fn sentence_piece() -> Value {
     let mut tokenizer = definition(bytes.chain(["▁", "a", "▁a"].map(String::from)).collect(), &[["▁", "a"]]);
     let replace = |from, to| json!({ "type": "Replace", "pattern": { "String": from }, "content": to });
     tokenizer["model"]["byte_fallback"] = true.into();
-    tokenizer["normalizer"] =
-        json!({ "type": "Sequence", "normalizers": [{ "type": "Prepend", "prepend": "▁" }, replace(" ", "▁")] });
+    tokenizer["normalizer"] = json!({ "type": "Sequence", "normalizers": [{ "type": "Prepend", "prepend": "▁" }, replace(" ", "▁")] });
     tokenizer["decoder"] = json!({ "type": "Sequence", "decoders": [
         replace("▁", " "), { "type": "ByteFallback" }, { "type": "Fuse" },
         { "type": "Strip", "content": " ", "start": 1, "stop": 0 },
@@ -54,12 +54,13 @@ pub fn sentence_piece() -> Value {
 }
 
 fn definition(tokens: Vec<String>, merges: &[[&str; 2]]) -> Value {
-    let added = [(BOS, "<s>"), (EOS, "</s>"), (END_OF_TURN, "<|turn|>"), (THINK, "<think>")].map(|(id, content)| {
-        json!({
-            "id": id, "content": content, "special": id != THINK,
-            "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
-        })
-    });
+    let added =
+        [(BOS, "<s>"), (EOS, "</s>"), (END_OF_TURN, "<|turn|>"), (THINK, "<think>")].map(|(id, content)| {
+            json!({
+                "id": id, "content": content, "special": id != THINK,
+                "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
+            })
+        });
     let vocabulary: BTreeMap<String, u32> = tokens.into_iter().zip(0..).collect();
     json!({
         "version": "1.0", "added_tokens": added,

@@ -32,6 +32,7 @@ pub struct Stream {
 
 impl Web {
     pub fn new(url: &str) -> Self {
+        #[expect(deprecated, reason = "it is the provider that the daemon is built with")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let client = Client::builder().no_proxy().tls_certs_only([]).read_timeout(PATIENCE).build().unwrap();
         Self { url: url.into(), client, headers: Vec::new() }
@@ -65,7 +66,10 @@ impl Web {
     }
 
     pub fn chat(&self, model: &str) -> Reply {
-        self.post("/v1/chat/completions", json!({ "model": model, "messages": [{ "role": "user", "content": "Hi" }] }))
+        self.post(
+            "/v1/chat/completions",
+            json!({ "model": model, "messages": [{ "role": "user", "content": "Hi" }] }),
+        )
     }
 
     /// A plain completion by the job `tiny`.
@@ -133,7 +137,9 @@ impl Stream {
     /// The rest of the text, and the reason for its end.
     pub fn rest(self) -> (String, Value) {
         let choices: Vec<Value> = self.map(|mut chunk| chunk["choices"][0].take()).collect();
-        let texts = choices.iter().filter_map(|choice| choice["text"].as_str().or(choice["delta"]["content"].as_str()));
+        let texts = choices
+            .iter()
+            .filter_map(|choice| choice["text"].as_str().or(choice["delta"]["content"].as_str()));
         (texts.collect(), choices.last().unwrap()["finish_reason"].clone())
     }
 }
