@@ -52,7 +52,7 @@ fi
 
 # llama.cpp gets this processor's best kernels. Such a build can crash on another
 # processor, so each kind has a target folder of its own.
-export RUSTFLAGS="${RUSTFLAGS:+$RUSTFLAGS }-C target-cpu=native"
+[[ ${RUSTFLAGS:-} == *target-cpu=* ]] || export RUSTFLAGS="${RUSTFLAGS:+$RUSTFLAGS }-C target-cpu=native"
 export CARGO_TARGET_DIR=${ENGINERY_TARGET_DIR:-$ROOT/target}/cpu-$CPU_KEY
 ENGINERY=$CARGO_TARGET_DIR/release/enginery
 export PATH ENGINERY
