@@ -42,6 +42,10 @@ impl Child {
         command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         // In a group of its own, it does not hear the terminal's Ctrl-C before the parent has drained.
         command.process_group(0).kill_on_drop(true);
+        // Weights and activations are large, and on small pages their faults take a tenth of a build.
+        if std::env::var_os("GLIBC_TUNABLES").is_none() {
+            command.env("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1");
+        }
         for name in secrets::ALL {
             command.env_remove(name).env_remove(format!("{name}_FILE"));
         }

@@ -78,6 +78,10 @@ impl Chat {
             messages.push(Message::new("user", text));
             return self.reply(server, model, &messages, json).await.map(|_| ExitCode::SUCCESS);
         }
+        // Tells of a wrong name or a missing template before the user has typed anything.
+        let probe = json!({ "model": model, "messages": [Message::new("user", "Hello")] });
+        server.send(server.request(Method::POST, &["tokenize"]).json(&probe)).await?;
+
         let interactive = std::io::stdin().is_terminal();
         if interactive {
             print::note(&format!(

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use enginery_model::{Result, Weights};
+use enginery_model::Result;
 use enginery_reference::Reference;
 use enginery_runtime::llama::{Context, Model};
 use enginery_runtime::{Backend, Entry, KvCache, Load};
@@ -31,7 +31,7 @@ pub fn judge(
     let mut english_logits = Vec::new();
     for (index, (window, states)) in corpus.windows.iter().zip(&expected.original).enumerate() {
         let logits = run(&mut engine, &window.ids)?;
-        let positions = compare(gate.checkpoint, states, &logits, &window.ids)?;
+        let positions = compare(Reference::new(gate.checkpoint), states, &logits, &window.ids)?;
         scored.extend(positions.iter().filter(|_| window.scored));
         if index == 0 {
             (english, english_logits) = (positions, logits);
@@ -43,13 +43,21 @@ pub fn judge(
         return Ok(());
     }
 
-    if let Some(states) = &expected.rounded {
+    if gate.limits.applies(Skip::Perplexity) {
+        perplexity(&english, gate.limits, verdict);
+    }
+    // A reference that speaks nonsense magnifies every rounding, and the blame would fall on the runtime.
+    let ceiling = verdict.figures.reference_perplexity.zip(gate.limits.max_perplexity);
+    let is_nonsense = verdict.has_failure() && ceiling.is_some_and(|(found, limit)| found > limit);
+    if let Some(states) = expected.rounded.as_ref().filter(|_| !is_nonsense) {
         let ids = corpus.conversion();
         // A coarse cache is a choice, not a fault of the conversion.
         if gate.load.kv_cache.is_quantized() {
             english_logits = run(&mut context(KvCache::Float16)?, ids)?;
         }
-        let kl = mean_kl(&compare(stored, states, &english_logits, ids)?);
+        let blocks = |role| stored.input_block(role);
+        let kl =
+            mean_kl(&compare(Reference::rounding_inputs(stored, &blocks), states, &english_logits, ids)?);
         verdict.add(Check::at_most(
             Name::Conversion,
             "mean KL from the reference with the same rounded weights",
@@ -58,9 +66,6 @@ pub fn judge(
             "rounding does not explain this: the runtime computes another model than the checkpoint's. \
              If `quantization: float32` fails too, report it; if not, the kernels' 8-bit activations do not suit this model",
         ));
-    }
-    if gate.limits.applies(Skip::Perplexity) {
-        perplexity(&english, gate.limits, verdict);
     }
     closeness(&scored, gate, verdict);
     Ok(())
@@ -82,8 +87,8 @@ fn run(engine: &mut Context, ids: &[u32]) -> Result<Vec<f32>> {
     Ok(logits)
 }
 
-fn compare(weights: &dyn Weights, states: &[f32], engine: &[f32], ids: &[u32]) -> Result<Vec<Position>> {
-    Ok(comparison::positions(&Reference::new(weights).logits(states)?, engine, ids))
+fn compare(reference: Reference, states: &[f32], engine: &[f32], ids: &[u32]) -> Result<Vec<Position>> {
+    Ok(comparison::positions(&reference.logits(states)?, engine, ids))
 }
 
 fn finite<'a>(positions: impl Iterator<Item = &'a Position> + Clone) -> Check {

@@ -88,7 +88,7 @@ impl Limits {
             min_top1: ((1.0f64 - disagreement - cache_disagreement) * 100.0).round() / 100.0,
             // Kernels for quantized weights also round the activations to eight bits.
             max_conversion_kl: match bits {
-                32.. => 0.0005,
+                32.. if kv_cache == KvCache::Float32 => 0.0005,
                 16.. => 0.002,
                 _ => 0.02,
             },

@@ -55,7 +55,9 @@ impl Expected {
                 original[index] = Some(states);
             }
         }
-        let rounded = conversion.map(|ids| pass(Reference::new(stored), &[ids])).transpose()?;
+        let blocks = |role| stored.input_block(role);
+        let rounded =
+            conversion.map(|ids| pass(Reference::rounding_inputs(stored, &blocks), &[ids])).transpose()?;
         Ok(Self {
             original: original.into_iter().flatten().collect(),
             rounded: rounded.map(|one| one.concat()),

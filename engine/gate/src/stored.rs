@@ -43,6 +43,10 @@ impl<'a> Stored<'a> {
         Ok(Self { file: Gguf::open(gguf)?, model })
     }
 
+    pub fn input_block(&self, role: Role) -> Option<usize> {
+        self.file.tensor(&self.name(role)).ok()?.storage.input_block()
+    }
+
     /// Is every row finite, and no further from the checkpoint's than rounding explains?
     pub fn check_against(&self, checkpoint: &dyn Weights, observer: &mut dyn Observer) -> Check {
         let hint =

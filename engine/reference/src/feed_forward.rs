@@ -33,7 +33,7 @@ fn mixture(reference: &Reference, layer: usize, x: &Tensor, experts: Experts) ->
         }
         let rows = Tensor::from_iter(routed.iter().map(|(token, _)| *token as u32), &Device::Cpu)?;
         let output = gated(&x.index_select(&rows, 0)?, |x, part| {
-            Ok(x.matmul(&reference.whole(Role::Expert { layer, part, expert })?.t()?)?)
+            reference.product(x, Role::Expert { layer, part, expert })
         })?;
         for ((token, share), row) in routed.into_iter().zip(output.to_vec2::<f32>()?) {
             for (sum, value) in sum[token * hidden..].iter_mut().zip(row) {

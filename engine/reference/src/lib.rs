@@ -36,11 +36,20 @@ type Result<T> = std::result::Result<T, Error>;
 
 pub struct Reference<'a> {
     weights: &'a dyn Weights,
+    input_blocks: InputBlocks<'a>,
 }
+
+/// For a matrix whose input is rounded to eight bits: how many values share a scale.
+pub type InputBlocks<'a> = &'a (dyn Fn(Role) -> Option<usize> + Sync);
 
 impl<'a> Reference<'a> {
     pub fn new(weights: &'a dyn Weights) -> Self {
-        Self { weights }
+        Self::rounding_inputs(weights, &|_| None)
+    }
+
+    /// Simulates kernels that round a matrix's input before they multiply.
+    pub fn rounding_inputs(weights: &'a dyn Weights, input_blocks: InputBlocks<'a>) -> Self {
+        Self { weights, input_blocks }
     }
 
     /// What the head sees at each position of each window: `tokens × hidden` values per window.
@@ -66,7 +75,7 @@ impl<'a> Reference<'a> {
         let model = self.weights.description();
         let tokens = states.len() / model.hidden;
         let x = Tensor::from_slice(states, (tokens, model.hidden), &Device::Cpu)?;
-        let x = (x / model.scales.logits.unwrap_or(1.0))?;
+        let x = (self.input(&x, model.head())? / model.scales.logits.unwrap_or(1.0))?;
         let mut logits = vec![0.0; tokens * model.vocabulary];
         for first in (0..model.vocabulary).step_by(HEAD_ROWS) {
             let rows = HEAD_ROWS.min(model.vocabulary - first);
@@ -108,8 +117,22 @@ impl<'a> Reference<'a> {
         Ok(candle_nn::ops::rms_norm(x, &self.whole(role)?.flatten_all()?, epsilon)?)
     }
 
+    fn input(&self, x: &Tensor, role: Role) -> Result<Tensor> {
+        let Some(block) = (self.input_blocks)(role) else { return Ok(x.clone()) };
+        let mut values = x.flatten_all()?.to_vec1::<f32>()?;
+        for block in values.chunks_mut(block) {
+            let step = block.iter().fold(f32::MIN_POSITIVE, |peak, value| peak.max(value.abs())) / 127.0;
+            block.iter_mut().for_each(|value| *value = (*value / step).round_ties_even() * step);
+        }
+        Ok(Tensor::from_vec(values, x.shape(), &Device::Cpu)?)
+    }
+
+    fn product(&self, x: &Tensor, role: Role) -> Result<Tensor> {
+        Ok(self.input(x, role)?.matmul(&self.whole(role)?.t()?)?)
+    }
+
     fn linear(&self, x: &Tensor, layer: usize, part: Part) -> Result<Tensor> {
-        let y = x.matmul(&self.whole(Role::Weight { layer, part })?.t()?)?;
+        let y = self.product(x, Role::Weight { layer, part })?;
         match self.weights.description().bias(layer, part) {
             Some(bias) => Ok(y.broadcast_add(&self.whole(bias)?)?),
             None => Ok(y),

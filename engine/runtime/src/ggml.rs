@@ -49,6 +49,11 @@ impl Type {
         }
     }
 
+    /// ggml's CPU kernels round a quantized matrix's input to eight bits, in blocks as long as its own.
+    pub fn input_block(self) -> Option<usize> {
+        (self.block_weights > 1).then_some(self.block_weights)
+    }
+
     pub fn bytes(self, weights: usize) -> usize {
         assert!(weights.is_multiple_of(self.block_weights), "only whole blocks have a size");
         weights / self.block_weights * self.block_bytes
