@@ -13,7 +13,7 @@ use tokio::process::{ChildStdin, ChildStdout, Command};
 use tokio::task::JoinHandle;
 
 use crate::error::{Class, Error, Result};
-use crate::secrets;
+use crate::{host, secrets};
 
 /// Lines of standard error that explain a crash.
 const LAST_WORDS: usize = 5;
@@ -42,10 +42,7 @@ impl Child {
         command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         // In a group of its own, it does not hear the terminal's Ctrl-C before the parent has drained.
         command.process_group(0).kill_on_drop(true);
-        // Weights and activations are large, and on small pages their faults take a tenth of a build.
-        if std::env::var_os("GLIBC_TUNABLES").is_none() {
-            command.env("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1");
-        }
+        command.envs(host::missing_tuning());
         for name in secrets::ALL {
             command.env_remove(name).env_remove(format!("{name}_FILE"));
         }

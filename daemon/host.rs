@@ -2,7 +2,9 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
+use std::process::Command;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use sysinfo::System;
@@ -12,6 +14,27 @@ pub fn threads() -> usize {
     let allowed = std::thread::available_parallelism().map_or(1, usize::from);
     // Small virtual machines show two processors as one core, yet gain from both.
     System::physical_core_count().map_or(allowed, |cores| cores.max(4).min(allowed))
+}
+
+/// What a process that runs an engine wants in its environment, unless the user has chosen otherwise.
+/// Libraries read these before `main`.
+pub fn missing_tuning() -> Vec<(&'static str, &'static str)> {
+    let tuning = [
+        // llama.cpp's threads spin while they wait for each other. With OpenMP's own count, two
+        // engines that share the processors are each over twenty times slower than one alone.
+        ("GOMP_SPINCOUNT", "500"),
+        // On small pages, page faults take a tenth of a build.
+        ("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1"),
+    ];
+    tuning.into_iter().filter(|(name, _)| std::env::var_os(name).is_none()).collect()
+}
+
+/// Replaces this process with a tuned one. If that fails, it goes on as it is.
+pub fn tune() {
+    let missing = missing_tuning();
+    if let (false, Ok(program)) = (missing.is_empty(), std::env::current_exe()) {
+        let _ = Command::new(program).args(std::env::args_os().skip(1)).envs(missing).exec();
+    }
 }
 
 /// All memory, or the container's limit.

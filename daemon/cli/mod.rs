@@ -103,6 +103,9 @@ type Outcome = Result<ExitCode>;
 
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
+    if matches!(cli.command, Command::Serve(_)) {
+        crate::host::tune();
+    }
     let json = cli.json;
     let filter = EnvFilter::try_from_env("ENGINERY_LOG").unwrap_or_else(|_| "error,enginery=info".into());
     let colour =

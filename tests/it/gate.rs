@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
-use std::sync::{LazyLock, Mutex};
+use std::sync::LazyLock;
 
 use enginery_compiler::gguf::Blueprint;
 use enginery_compiler::{Format, Precision};
@@ -77,9 +77,6 @@ impl Subject {
     }
 
     pub fn judge(&self, reference: &dyn Weights, engine: &TempDir, format: Format) -> Verdict {
-        // llama.cpp's threads wait for each other, so gates that share processors crawl.
-        static TURN: Mutex<()> = Mutex::new(());
-        let _turn = TURN.lock();
         let load = Load {
             batch_size: 1,
             sequence_length: 512.min(reference.description().positions),
@@ -92,7 +89,7 @@ impl Subject {
             text: &self.text,
             engine: engine.path(),
             load,
-            threads: 2,
+            threads: 1,
             limits: &Limits { tokens: Some(512), ..limits },
             cache: &engine.path().join("cache"),
         };
@@ -218,7 +215,7 @@ fn a_fault_in_the_reader_that_both_sides_share_is_refused() {
         };
         SMALL.checkpoint.read(role, first, out)
     });
-    let verdict = SMALL.judge(&misread, &SMALL.compile(&misread, Format::F32), Format::F32);
+    let verdict = SMALL.judge(&misread, &SMALL.compile(&misread, Format::Q8_0), Format::Q8_0);
     assert_refused(&verdict, Name::Perplexity, &["the limit of 200", "damaged or misread"]);
 }
 

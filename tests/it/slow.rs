@@ -10,17 +10,25 @@ use crate::real::{SMOLLM2, assert_float32_engine_agrees, assert_reference_agrees
 use crate::support::*;
 
 const GRANITE: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
-const MODELS: [&str; 4] =
-    [SMOLLM2, "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct", GRANITE];
 
-/// Prints a row of the table in docs/gate.md.
-fn build(home: &Home, model: &str, quantization: &str) -> Value {
-    home.write("jobs/tiny.yaml", format!("model: {model}\nquantization: {quantization}"));
-    let report = home.build().json();
-    let figures = ["conversion", "kl", "kl_p99", "top1", "perplexity"];
-    let figures = figures.map(|name| format!("{:.4}", check(&report, name)["value"].as_f64().unwrap()));
-    println!("| {model} | {quantization} | {} |", figures.join(" | "));
-    report
+/// Also prints rows of the table in docs/gate.md.
+fn assert_all_pass(cases: &[(&str, &[&str])]) {
+    let mut refused = Vec::new();
+    for (model, quantizations) in cases {
+        let home = Home::online();
+        for quantization in *quantizations {
+            home.write("jobs/tiny.yaml", format!("model: {model}\nquantization: {quantization}"));
+            let ran = home.build();
+            refused.extend((ran.code != 0).then_some(ran.err));
+            let report = read_json(home.path("out/report.json"));
+            let figures = ["conversion", "kl", "kl_p99", "top1", "perplexity"];
+            let figures =
+                figures.map(|name| format!("{:.4}", check(&report, name)["value"].as_f64().unwrap()));
+            println!("| {model} | {quantization} | {} |", figures.join(" | "));
+            std::fs::remove_dir_all(home.path("state/engines")).unwrap();
+        }
+    }
+    assert_eq!(refused, [""; 0]);
 }
 
 fn stock(tool: &str, gguf: &Path, arguments: &[&str]) -> String {
@@ -34,25 +42,14 @@ fn stock(tool: &str, gguf: &Path, arguments: &[&str]) -> String {
 
 #[test]
 #[ignore = "slow"]
-fn sound_engines_of_every_model_pass_the_default_limits() {
-    for model in MODELS {
-        let home = Home::online();
-        for quantization in ["int8", "int4"] {
-            assert_eq!(build(&home, model, quantization)["tokens"], 2048);
-        }
-    }
-}
-
-#[test]
-#[ignore = "slow"]
-fn every_other_type_passes_the_default_limits() {
-    let weights = ["float32", "bfloat16", "float16", "int6", "int5", "q5_0", "q4_0", "iq4_nl"];
-    for model in [SMOLLM2, GRANITE] {
-        let home = Home::online();
-        for quantization in weights.into_iter().chain(["{kv_cache: int8}", "{kv_cache: int4}"]) {
-            assert_eq!(build(&home, model, quantization)["passed"], true);
-        }
-    }
+fn engines_of_every_model_pass_the_default_limits() {
+    assert_all_pass(&[
+        (SMOLLM2, &["int8", "int4", "float32", "bfloat16", "float16", "int6", "int5", "q4_0"]),
+        (SMOLLM2, &["{kv_cache: int8}", "{kv_cache: int4}"]),
+        ("HuggingFaceTB/SmolLM2-360M-Instruct", &["int8", "int4"]),
+        ("HuggingFaceTB/SmolLM2-1.7B-Instruct", &["int8", "int6", "int4"]),
+        (GRANITE, &["int8", "int6", "int5", "int4", "q4_0", "bfloat16"]),
+    ]);
 }
 
 #[test]

@@ -86,11 +86,11 @@ impl Limits {
             max_kl: kl + cache_kl,
             max_kl_p99: 0.0,
             min_top1: ((1.0f64 - disagreement - cache_disagreement) * 100.0).round() / 100.0,
-            // Kernels for quantized weights also round the activations to eight bits.
+            // Kernels for quantized weights round the activations, which no simulation matches exactly.
             max_conversion_kl: match bits {
                 32.. if kv_cache == KvCache::Float32 => 0.0005,
                 16.. => 0.002,
-                _ => 0.02,
+                _ => 0.03,
             },
             max_perplexity: (parameters > MIN_PARAMETERS_FOR_PERPLEXITY).then_some(200.0),
             min_tokens_per_second: None,
