@@ -12,7 +12,7 @@ CREATE TABLE jobs (
     inputs TEXT, -- a digest of what a build depends on
     serve TEXT, -- JSON; null builds only
     problems TEXT, -- JSON; why the spec is not valid now
-    pin TEXT, -- JSON
+    pins TEXT, -- JSON; by model, so that an edit that is taken back finds its commit again
     rebuilt_at INTEGER,
     created_at INTEGER NOT NULL,
     removed_at INTEGER

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::build::Report;
 use crate::http::Rejection;
-use crate::reconcile::{Daemon, JobStatus};
+use crate::reconcile::{Daemon, JobStatus, Phase};
 use crate::store::{JobId, LogLine};
 
 type Shared = State<Arc<Daemon>>;
@@ -61,8 +61,8 @@ fn query<T>(query: Result<Query<T>, QueryRejection>) -> Result<T, Rejection> {
     query.map(|query| query.0).map_err(|cause| Rejection::invalid(cause.body_text()))
 }
 
-async fn read_again(daemon: &Daemon) -> Result<(), Rejection> {
-    daemon.read_again().await.map_err(|error| Rejection::from(error).status(StatusCode::CONFLICT))
+async fn read_again(daemon: &Daemon, job: Option<&str>) -> Result<bool, Rejection> {
+    daemon.read_again(job).await.map_err(|error| Rejection::from(error).status(StatusCode::CONFLICT))
 }
 
 async fn find(daemon: &Daemon, name: &str) -> Result<JobId, Rejection> {
@@ -78,7 +78,7 @@ async fn find(daemon: &Daemon, name: &str) -> Result<JobId, Rejection> {
 
 async fn list(State(daemon): Shared, fresh: Result<Query<Fresh>, QueryRejection>) -> Reply<Jobs> {
     if query(fresh)?.fresh {
-        read_again(&daemon).await?;
+        read_again(&daemon, None).await?;
     }
     let mut jobs = Vec::new();
     for job in daemon.store.jobs().await?.into_values() {
@@ -92,10 +92,10 @@ async fn status(
     Path(name): Path<String>,
     fresh: Result<Query<Fresh>, QueryRejection>,
 ) -> Reply<JobStatus> {
-    if query(fresh)?.fresh {
-        read_again(&daemon).await?;
-    }
-    Ok(Json(daemon.status(find(&daemon, &name).await?).await?))
+    let changing = query(fresh)?.fresh && !read_again(&daemon, Some(&name)).await?;
+    let job = daemon.status(find(&daemon, &name).await?).await?;
+    // What is recorded is then of an older spec.
+    Ok(Json(if changing { JobStatus { phase: Phase::Pending, error: None, hint: None, ..job } } else { job }))
 }
 
 async fn logs(
@@ -115,7 +115,7 @@ async fn report(State(daemon): Shared, Path(name): Path<String>) -> Reply<Report
 
 async fn rebuild(State(daemon): Shared, Path(name): Path<String>) -> Reply<JobStatus> {
     // If the folder cannot be read, the last spec is rebuilt.
-    let _ = daemon.read_again().await;
+    let _ = daemon.read_again(Some(&name)).await;
     let job = find(&daemon, &name).await?;
     if let Some(problems) = daemon.store.recorded(job).await?.job.problems {
         return Err(Rejection::from(crate::error::Error::from(problems)).status(StatusCode::CONFLICT));

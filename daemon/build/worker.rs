@@ -12,7 +12,7 @@ use super::checkpoint::Folder;
 use super::engine::{self, Manifest};
 use super::recipe::Recipe;
 use crate::child::{receive_order, send};
-use crate::error::Result;
+use crate::error::{Class, Error, Result};
 use crate::host;
 use crate::state::State;
 
@@ -102,7 +102,12 @@ fn run(order: Order, parent: &mut Parent) -> Result<Outcome> {
         limits: &Limits { text: order.gate_text, ..order.limits },
         cache: &order.state.cache("reference"),
     };
-    Ok(Outcome { sha256: manifest.sha256(), verdict: gate.run(parent)? })
+    // The plan has seen what a spec can get wrong, so this is the host: memory, most often.
+    let verdict = gate.run(parent).map_err(|error| match Error::from(error) {
+        error if error.class == Class::Stall => Error { class: Class::Retry, ..error },
+        error => error,
+    })?;
+    Ok(Outcome { sha256: manifest.sha256(), verdict })
 }
 
 fn compile(order: &Order, checkpoint: &Checkpoint, text: &Text, parent: &mut Parent) -> Result<Manifest> {

@@ -133,8 +133,8 @@ impl Wait {
     async fn settle(&self, daemon: &Remote, last: &mut Option<Result<JobStatus>>) -> Result<()> {
         let (bar, mut heard, mut told) = (Bar::new(), Instant::now(), String::new());
         loop {
-            // The first answer, and the first after a restart, follows a new reading of the source.
-            let fresh = !matches!(last, Some(Ok(_)));
+            // The source is read anew at first, after a restart, and while its files may be changing.
+            let fresh = !matches!(last, Some(Ok(job)) if job.phase != Phase::Pending);
             match last
                 .insert(daemon.ask(daemon.jobs(Method::GET, &[&self.job]).query(&[("fresh", fresh)])).await)
             {

@@ -66,7 +66,7 @@ impl Routes {
         let named = routes
             .values()
             .filter(|route| route.name == model || route.aliases().iter().any(|alias| alias == model));
-        named.max_by_key(|route| (route.name == model, route.release.build)).cloned()
+        named.max_by_key(|route| (route.name == model, route.live().is_some(), route.release.build)).cloned()
     }
 
     pub fn changes(&self) -> watch::Receiver<BTreeMap<JobId, Arc<Route>>> {

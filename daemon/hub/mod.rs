@@ -10,6 +10,7 @@ use std::path::PathBuf;
 
 pub use cache::Cache;
 use client::Client;
+use enginery_model::files::{GENERATION_CONFIG, TOKENIZER_CONFIG};
 use serde::{Deserialize, Serialize};
 
 use crate::build::{Digests, Journal};
@@ -80,7 +81,17 @@ impl Hub {
         if !self.offline {
             return listing::resolve(&self.client, repo, revision, journal).await;
         }
-        self.cache.pin(repo, revision, &self.digests).await?.ok_or_else(|| not_cached(repo, "this revision"))
+        let pin = self.cache.pin(repo, revision, &self.digests).await?;
+        let pin = pin.ok_or_else(|| not_cached(repo, "this revision"))?;
+        // Another client may have fetched only a part. Nearly every model has these two.
+        for name in
+            [GENERATION_CONFIG, TOKENIZER_CONFIG].into_iter().filter(|name| !pin.files.contains_key(*name))
+        {
+            journal.log(format!(
+                "warning: the cache has no {name}; if the model has one, run `enginery fetch {repo}` online"
+            ));
+        }
+        Ok(pin)
     }
 }
 

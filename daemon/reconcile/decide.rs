@@ -1,6 +1,7 @@
 //! The next step for a job, from what was observed. No I/O and no clock.
 
 use crate::error::{Class, Error};
+use crate::spec::Serve;
 use crate::store::{Build, BuildState, Record, Release};
 use crate::supervisor::Launch;
 
@@ -18,6 +19,7 @@ pub struct Observed {
     pub release: Option<Release>,
     /// The release that the gateway sends requests to, if its replica lives.
     pub serving: Option<Release>,
+    pub has_route: bool,
     pub troubles: Vec<Trouble>,
     pub now: i64,
 }
@@ -37,6 +39,8 @@ pub enum Step {
     /// Stops the running build, and records why unless that is done.
     EndBuild(i64, BuildState),
     Retire,
+    /// Removes the route of a release whose engine has been deleted.
+    Unroute,
     /// Starts the current release's replica.
     Serve(Release),
     Release(Release),
@@ -51,6 +55,16 @@ pub enum Step {
 impl Release {
     pub fn launch(&self) -> Option<Launch> {
         self.serve.as_ref().map(|serve| Launch::new(&self.report, serve.defaults.clone()))
+    }
+
+    /// Without the names that the spec has given up: that does not wait for a build that may never
+    /// pass. New names and defaults do, as they may be meant for the new model.
+    fn within(self, spec: Option<&Serve>) -> Self {
+        let serve = self.serve.zip(spec).map(|(mut serve, spec)| {
+            serve.aliases.retain(|alias| spec.aliases.contains(alias));
+            serve
+        });
+        Self { serve, ..self }
     }
 }
 
@@ -95,15 +109,17 @@ pub fn next_step(seen: &Observed, running: Option<i64>) -> Step {
     if removed {
         return Step::Retire;
     }
+    if seen.has_route && seen.release.is_none() && (seen.serving.is_none() || seen.job.serve.is_none()) {
+        return Step::Unroute;
+    }
 
     // Each with the time from which it may be taken; the first that is due is next.
     let mut steps = Vec::new();
     let held = |release: &Release| seen.trouble(release).map_or(0, |trouble| trouble.retry_at);
     let valid = seen.goal.clone().filter(|_| seen.job.problems.is_none());
     let candidate = seen.candidate().filter(|_| valid.is_some());
-    // `serve: false` does not wait for a build that may never pass.
-    let unserved = seen.release.clone().filter(|_| valid.is_some() && seen.job.serve.is_none());
-    let wanted = candidate.clone().or(unserved.map(|release| Release { serve: None, ..release }));
+    let narrowed = seen.release.clone().filter(|_| valid.is_some());
+    let wanted = candidate.clone().or(narrowed.map(|release| release.within(seen.job.serve.as_ref())));
     if let Some(wanted) = wanted.filter(|wanted| seen.release.as_ref() != Some(wanted)) {
         steps.push((held(&wanted), Step::Release(wanted)));
     }

@@ -19,14 +19,14 @@ use crate::build::Builder;
 use crate::build::engine::MANIFEST;
 use crate::error::{Error, Result};
 use crate::gateway::Routes;
-use crate::source::{Watcher, settle};
+use crate::source::{Snapshot, Watcher, settle};
 use crate::store::{JobId, Recorded, Store};
 use crate::supervisor::sweep_sockets;
 
 /// Readings after which a caller stops waiting for files that keep changing.
 const PATIENCE: usize = 20;
 
-type Reader = oneshot::Sender<Result<()>>;
+type Reader = oneshot::Sender<Result<Arc<Snapshot>>>;
 
 pub struct Daemon {
     pub store: Store,
@@ -89,13 +89,23 @@ impl Daemon {
         self.problems.lock().unwrap().clone()
     }
 
-    /// Returns once a reading that began after this call has been recorded.
-    pub async fn read_again(&self) -> Result<()> {
-        let (reader, answer) = oneshot::channel();
-        let _ = self.readers.send(reader).await;
-        answer
-            .await
-            .unwrap_or_else(|_| Err(Error::stall("the daemon is stopping", "ask again once it is back")))
+    /// Returns once a reading that began after this call has been recorded. It is false if the files
+    /// of this job, or without one any files, keep changing.
+    pub async fn read_again(&self, job: Option<&str>) -> Result<bool> {
+        for _ in 0..PATIENCE {
+            let (reader, answer) = oneshot::channel();
+            let _ = self.readers.send(reader).await;
+            let stopping = |_| Error::stall("the daemon is stopping", "ask again once it is back");
+            let snapshot = answer.await.map_err(stopping)??;
+            let known = self.store.known().await?.into_iter().find(|known| Some(&*known.name) == job);
+            if let Some(problem) = snapshot.failure(known.as_ref().map_or("", |job| &job.file)) {
+                return Err(problem.clone().into());
+            }
+            if known.map_or(snapshot.is_settled(), |job| !snapshot.is_silent_on(&job)) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// Has the job looked at again.
@@ -131,6 +141,7 @@ impl Daemon {
             job,
             build: build.filter(|build| !build.report.as_ref().is_some_and(lost)),
             release: release.filter(|release| !lost(&release.report)),
+            has_route: route.is_some(),
             serving: route.filter(|route| route.live().is_some()).map(|route| route.release.clone()),
             troubles: troubles.unwrap_or_default(),
             now: crate::host::now(),
@@ -153,28 +164,17 @@ impl Daemon {
                 () = watcher.due() => {}
                 _ = waiting.recv_many(&mut readers, usize::MAX) => {}
             }
-            let mut reading = self.read_source(&mut watcher).await;
-            for _ in 0..PATIENCE {
-                if readers.is_empty() || !matches!(reading, Ok(Reading::Unsettled)) {
-                    break;
-                }
-                reading = self.read_source(&mut watcher).await;
+            let answer = self.read_source(&mut watcher).await.map(Arc::new);
+            if let Err(error) = &answer {
+                tracing::error!("{error}");
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                watcher.look_again();
             }
-            let answer = match reading {
-                Ok(Reading::Whole | Reading::Unsettled) => Ok(()),
-                Ok(Reading::Failed(problem)) => Err(problem.into()),
-                Err(error) => {
-                    tracing::error!("{error}");
-                    tokio::time::sleep(Duration::from_secs(1)).await;
-                    watcher.look_again();
-                    Err(error)
-                }
-            };
             readers.into_iter().for_each(|reader| drop(reader.send(answer.clone())));
         }
     }
 
-    async fn read_source(self: &Arc<Self>, watcher: &mut Watcher) -> Result<Reading> {
+    async fn read_source(self: &Arc<Self>, watcher: &mut Watcher) -> Result<Snapshot> {
         let snapshot = watcher.read().await?;
         let (wanted, problems) = settle(&snapshot, &self.store.known().await?);
         for change in self.store.apply(&wanted).await? {
@@ -185,16 +185,6 @@ impl Daemon {
         for Problem { message, hint } in problems.iter().filter(|problem| !old.contains(problem)) {
             tracing::error!("{} (hint: {hint})", crate::cli::plain(message));
         }
-        Ok(match snapshot.failure() {
-            Some(problem) => Reading::Failed(problem.clone()),
-            None if snapshot.unsettled.is_empty() => Reading::Whole,
-            None => Reading::Unsettled,
-        })
+        Ok(snapshot)
     }
-}
-
-enum Reading {
-    Whole,
-    Unsettled,
-    Failed(Problem),
 }

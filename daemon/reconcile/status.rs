@@ -99,8 +99,13 @@ fn phase(seen: &Observed) -> (Phase, Option<Error>) {
             return (if candidate.serve.is_some() { Phase::Ready } else { Phase::Built }, None);
         }
         let trouble = seen.trouble(&candidate);
-        let phase =
-            if trouble.is_some_and(|trouble| trouble.count > 1) { Phase::Failed } else { Phase::Pending };
+        let is_new = seen.release.as_ref().is_none_or(|release| release.build != candidate.build);
+        let phase = match trouble {
+            Some(trouble) if trouble.count > 1 => Phase::Failed,
+            // Its replica is checking the files.
+            None if is_new => Phase::Validating,
+            _ => Phase::Pending,
+        };
         return (phase, trouble.map(|trouble| trouble.error.clone()));
     }
     let Some(build) = seen.current_build() else { return (Phase::Pending, None) };

@@ -12,7 +12,7 @@ use crate::build::engine::Manifest;
 use crate::build::{Event, Journal, Report};
 use crate::error::{Error, Result};
 use crate::host::now;
-use crate::store::{BuildState, JobId, Release};
+use crate::store::{BuildState, JobId, Record, Release};
 use crate::supervisor::{Launch, Replica};
 
 /// A lost event costs this long.
@@ -82,13 +82,14 @@ impl Tender {
                     self.log(None, "stopped; its engines are kept").await;
                     return Ok(None);
                 }
+                Step::Unroute => self.daemon.routes.remove(self.job),
                 Step::EndBuild(build, state) => self.end_build(build, state).await?,
                 Step::Build { goal, attempt } => self.build(&goal, attempt).await?,
                 Step::Serve(release) => match self.replica_for(&release).await {
                     Ok(replica) => self.daemon.routes.set(self.job, &self.name, &release, replica),
                     Err(error) => self.daemon.routes.fail(self.job, error),
                 },
-                Step::Release(release) => self.release(release, &seen.goal.unwrap_or_default()).await?,
+                Step::Release(release) => self.release(release, &seen.job).await?,
             }
         }
     }
@@ -173,9 +174,9 @@ impl Tender {
     }
 
     /// The new replica is ready before the switch, and the old one drains after it.
-    async fn release(&self, release: Release, goal: &str) -> Result<()> {
+    async fn release(&self, release: Release, spec: &Record) -> Result<()> {
         let Ok(replica) = self.replica_for(&release).await else { return Ok(()) };
-        if self.daemon.store.release(self.job, &release, goal).await? {
+        if self.daemon.store.release(self.job, &release, spec).await? {
             self.daemon.routes.set(self.job, &self.name, &release, replica);
             let served = if release.serve.is_some() { "" } else { ", not served" };
             self.log(Some(release.build), &format!("released the engine {}{served}", release.report.engine))
@@ -188,7 +189,7 @@ impl Tender {
     async fn replica_for(&self, release: &Release) -> Result<Option<Arc<Replica>>> {
         let Some(launch) = release.launch() else { return Ok(None) };
         let current = self.daemon.routes.get(self.job).and_then(|route| route.live().cloned());
-        if let Some(replica) = current.filter(|replica| replica.launch == launch) {
+        if let Some(replica) = current.filter(|replica| replica.launch == launch && replica.is_intact()) {
             return Ok(Some(replica));
         }
         let (name, live) = (self.name.clone(), self.live.clone());

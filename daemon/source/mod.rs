@@ -24,6 +24,8 @@ pub struct Snapshot {
     pub unreadable: BTreeMap<String, Problem>,
     /// Files that were still changing. Their jobs are left as they are too.
     pub unsettled: BTreeSet<String>,
+    /// The jobs that those files seem to define: one may be moving there.
+    pub unsettled_jobs: BTreeSet<String>,
     /// The folders in which a change could matter.
     pub folders: BTreeSet<PathBuf>,
 }
@@ -89,22 +91,36 @@ impl Snapshot {
         let names = self.files.keys().chain(earlier.files.keys());
         let changed = names.filter(|name| self.files.get(*name) != earlier.files.get(*name));
         self.unsettled = changed.cloned().collect();
-        self.files.retain(|name, _| !self.unsettled.contains(name));
+        for (file, documents) in self.files.extract_if(.., |name, _| self.unsettled.contains(name)) {
+            let names = documents.into_iter().map(|document| document.name.unwrap_or_else(|| stem(&file)));
+            self.unsettled_jobs.extend(names);
+        }
         // What the earlier reading could not see, it did not confirm as gone.
         self.unsettled
             .extend(earlier.unreadable.keys().filter(|name| !self.unreadable.contains_key(*name)).cloned());
         self
     }
 
-    /// Whether this reading says nothing of a file.
-    fn is_silent_on(&self, file: &str) -> bool {
-        self.unreadable.keys().chain(&self.unsettled).any(|path| Path::new(file).starts_with(path))
+    pub fn is_settled(&self) -> bool {
+        self.unsettled.is_empty()
     }
 
-    /// Why the folder itself cannot be read.
-    pub fn failure(&self) -> Option<&Problem> {
-        self.unreadable.get("")
+    /// Whether this reading says nothing of a job.
+    pub fn is_silent_on(&self, job: &Known) -> bool {
+        self.failure(&job.file).is_some()
+            || self.unsettled.iter().any(|path| Path::new(&job.file).starts_with(path))
+            || self.unsettled_jobs.contains(&job.name)
     }
+
+    /// Why a file, or a folder above it, cannot be read. The folder itself is `""`.
+    pub fn failure(&self, file: &str) -> Option<&Problem> {
+        self.unreadable.iter().find(|(path, _)| Path::new(file).starts_with(path)).map(|(_, problem)| problem)
+    }
+}
+
+/// The name of a file's job, unless its spec gives one.
+fn stem(file: &str) -> String {
+    Path::new(file).file_stem().unwrap_or_default().to_string_lossy().into()
 }
 
 fn is_hidden(path: &Path) -> bool {

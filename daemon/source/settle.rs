@@ -49,7 +49,7 @@ pub fn settle(snapshot: &Snapshot, known: &[Known]) -> (BTreeMap<String, Wanted>
         wanted.insert(name.to_owned(), job);
     }
 
-    for job in known.iter().filter(|job| snapshot.is_silent_on(&job.file)) {
+    for job in known.iter().filter(|job| snapshot.is_silent_on(job)) {
         wanted.entry(job.name.clone()).or_insert(Wanted::Unchanged);
     }
     for (file, documents) in &snapshot.files {
@@ -64,12 +64,12 @@ pub fn settle(snapshot: &Snapshot, known: &[Known]) -> (BTreeMap<String, Wanted>
                 broken(first)
             });
         }
-        let stem = std::path::Path::new(file).file_stem().unwrap_or_default().to_string_lossy();
+        let stem = super::stem(file);
         for document in faulty.iter().skip(held.into()).filter(|document| document.name.is_none()) {
-            if wanted.contains_key(&*stem) {
+            if wanted.contains_key(&stem) {
                 stray.extend(document.job.clone().err().unwrap_or_default());
             } else {
-                wanted.insert(stem.to_string(), broken(document));
+                wanted.insert(stem.clone(), broken(document));
             }
         }
     }

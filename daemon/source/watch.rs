@@ -45,7 +45,7 @@ impl Watcher {
         let watching = self.watch(&first.folders);
         tokio::time::sleep(PAUSE).await;
         let second = self.read_once().await?.confirmed_by(&first);
-        self.next_look = if !second.unsettled.is_empty() || second.folders != first.folders {
+        self.next_look = if !second.is_settled() || second.folders != first.folders {
             Duration::ZERO
         } else if watching && second.unreadable.is_empty() {
             self.poll

@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::host::now;
 use crate::hub::Pin;
 use crate::source::{Known, Wanted};
-use crate::spec::{Job, Serve};
+use crate::spec::{Job, Origin, Serve};
 
 /// A spec that goes and comes back under another name within this time keeps its pin.
 const RENAME_MILLISECONDS: i64 = 60_000;
@@ -98,24 +98,33 @@ impl Store {
 
     /// Makes the next build resolve the revision anew and run the gate again.
     pub async fn rebuild(&self, job: JobId) -> Result<()> {
-        let sql = "UPDATE jobs SET pin = NULL, rebuilt_at = max(?, coalesce(rebuilt_at, 0) + 1) WHERE id = ?";
+        let sql =
+            "UPDATE jobs SET pins = NULL, rebuilt_at = max(?, coalesce(rebuilt_at, 0) + 1) WHERE id = ?";
         query(sql).bind(now()).bind(job).execute(&self.writer).await?;
         Ok(())
     }
 
     /// A build from before the last `rebuild` pins nothing.
     pub async fn pin(&self, job: JobId, pin: &Pin, rebuilt_at: Option<i64>) -> Result<()> {
-        let sql = "UPDATE jobs SET pin = ? WHERE id = ? AND rebuilt_at IS ?";
-        query(sql).bind(Json(pin)).bind(job).bind(rebuilt_at).execute(&self.writer).await?;
+        let sql =
+            "UPDATE jobs SET pins = json_patch(coalesce(pins, '{}'), ?) WHERE id = ? AND rebuilt_at IS ?";
+        let model = Origin::Hub { repo: pin.repo.clone(), revision: pin.revision.clone() };
+        query(sql)
+            .bind(Json(BTreeMap::from([(model.to_string(), pin)])))
+            .bind(job)
+            .bind(rebuilt_at)
+            .execute(&self.writer)
+            .await?;
         Ok(())
     }
 }
 
 pub(super) async fn definition(connection: &mut SqliteConnection, job: JobId) -> Result<(Job, History)> {
-    let sql = "SELECT definition, pin, rebuilt_at FROM jobs WHERE id = ?";
-    let (definition, pin, rebuilt_at): (Json<Job>, Option<Json<Pin>>, _) =
+    let sql = "SELECT definition, coalesce(pins, '{}'), rebuilt_at FROM jobs WHERE id = ?";
+    let (Json(definition), Json(mut pins), rebuilt_at): (Json<Job>, Json<BTreeMap<String, Pin>>, _) =
         query_as(sql).bind(job).fetch_one(connection).await?;
-    Ok((definition.0, History { pin: pin.map(|pin| pin.0), rebuilt_at }))
+    let pin = pins.remove(&definition.origin.to_string());
+    Ok((definition, History { pin, rebuilt_at }))
 }
 
 /// Returns what changed, in words.
@@ -150,8 +159,14 @@ async fn update(connection: &mut SqliteConnection, job: JobId, wanted: &Wanted) 
             let update =
                 update.bind(Json(new)).bind(&inputs).bind(new.spec.serve.as_ref().map(Json)).bind(job);
             update.execute(&mut *connection).await?;
+            if old.serve != new.spec.serve {
+                // The plan may have refused those settings.
+                let sql = "UPDATE builds SET state = 'outdated' WHERE id = (SELECT max(id) FROM builds WHERE job = ?) \
+                           AND state = 'failed' AND report IS NULL AND retry_at IS NULL";
+                query(sql).bind(job).execute(&mut *connection).await?;
+            }
             if old.inputs.is_none() {
-                let sql = "UPDATE jobs SET (pin, rebuilt_at) = (SELECT pin, rebuilt_at FROM jobs \
+                let sql = "UPDATE jobs SET (pins, rebuilt_at) = (SELECT pins, rebuilt_at FROM jobs \
                            WHERE inputs = ? AND removed_at > ? ORDER BY removed_at DESC) WHERE id = ?";
                 query(sql)
                     .bind(&inputs)

@@ -1,7 +1,7 @@
 use sqlx::types::Json;
 use sqlx::{FromRow, SqliteConnection, query_as, query_scalar};
 
-use super::{JobId, Store, jobs};
+use super::{JobId, Record, Store, jobs};
 use crate::build::Report;
 use crate::error::Result;
 use crate::host::now;
@@ -25,14 +25,11 @@ pub(super) async fn current(connection: &mut SqliteConnection, job: JobId) -> Re
 }
 
 impl Store {
-    /// Switches the release, unless the spec no longer has this `goal` and these serving settings.
-    pub async fn release(&self, job: JobId, release: &Release, goal: &str) -> Result<bool> {
+    /// Switches the release, unless the job has changed since it was `seen`.
+    pub async fn release(&self, job: JobId, release: &Release, seen: &Record) -> Result<bool> {
         let mut transaction = self.write().await?;
-        let now_wanted = jobs::record(&mut transaction, job).await?;
-        if now_wanted.goal().as_deref() != Some(goal)
-            || now_wanted.serve != release.serve
-            || now_wanted.removed_at.is_some()
-        {
+        let job_now = jobs::record(&mut transaction, job).await?;
+        if job_now.goal() != seen.goal() || job_now.serve != seen.serve || job_now.removed_at.is_some() {
             return Ok(false);
         }
         let sql = "INSERT INTO releases (job, build, serve, created_at) \

@@ -5,6 +5,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
+use enginery_model::files::GGUF;
 use enginery_runtime::{Generation, Load};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
@@ -13,8 +14,8 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use crate::build::Report;
 use crate::child::Child;
 use crate::error::{Error, Result};
-use crate::http;
 use crate::state::State;
+use crate::{host, http};
 
 /// `sun_path` has 104 bytes on macOS.
 const MAX_SOCKET_FOLDER_BYTES: usize = 75;
@@ -52,6 +53,8 @@ pub struct Replica {
     pub launch: Launch,
     pub process: Option<u32>,
     pub client: reqwest::Client,
+    /// The weights' file, and its stamp from before the child checked it.
+    weights: (PathBuf, Option<String>),
     death: Arc<OnceLock<Error>>,
     _stop: DropGuard,
 }
@@ -67,6 +70,7 @@ impl Replica {
         let folder = socket_folder(state)?;
         let order = Order { launch, socket: folder.path().join("socket") };
         let engine = state.engine(&order.launch.engine);
+        let weights = (engine.join(GGUF), host::stamp(&engine.join(GGUF)).ok());
         let arguments = ["serve".as_ref(), engine.as_os_str(), "--supervised".as_ref()];
         let mut child = Child::start("replica", &arguments, &order, log).await?;
         child.receive::<Result<()>>().await??;
@@ -76,6 +80,7 @@ impl Replica {
             client: http::client(|builder| http::without_tls(builder).unix_socket(order.socket).no_proxy())?,
             launch: order.launch,
             process: child.id(),
+            weights,
             death: death.clone(),
             _stop: stop.clone().drop_guard(),
         };
@@ -90,6 +95,11 @@ impl Replica {
             }
         });
         Ok(Arc::new(replica))
+    }
+
+    /// The child maps the weights, so a change to their file reaches its replies, and a new file does not.
+    pub fn is_intact(&self) -> bool {
+        host::stamp(&self.weights.0).ok() == self.weights.1
     }
 
     /// Why the child ended, if it has.

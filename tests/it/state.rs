@@ -1,6 +1,7 @@
 //! The queue, retries, and what is left after the daemon ends.
 
 use std::fs;
+use std::os::unix::fs::FileExt;
 
 use rustix::process::Signal;
 
@@ -87,6 +88,9 @@ fn a_revision_is_pinned_until_a_rebuild() {
     let first = daemon.ready("tiny");
     let commit = hub.push("acme/tiny", "main", parrot::saying("JO~").files());
 
+    hub.push("acme/other", "main", parrot::new().files());
+    home.write("jobs/tiny.yaml", "model: acme/other\nvalidate: {max_perplexity: 1}");
+    daemon.wait("tiny").fails(1, &["perplexity"]);
     home.write("jobs/tiny.yaml", "model: acme/tiny\nquantization: float16");
     assert_eq!(daemon.ready("tiny")["revision"], first["revision"]);
     fs::rename(home.path("jobs/tiny.yaml"), home.path("jobs/renamed.yaml")).unwrap();
@@ -193,6 +197,29 @@ fn a_damaged_engine_is_not_served_and_a_rebuild_mends_it() {
     daemon.chat("tiny").refused(503, &["damaged", "enginery rebuild"]);
     assert_eq!(daemon.cli(&["rebuild", "tiny", "--wait", "--json"]).json()["release"], before["release"]);
     assert_eq!(daemon.chat("tiny").said(), "HI!");
+}
+
+#[test]
+fn a_rebuild_replaces_a_replica_whose_weights_were_damaged_under_it() {
+    let home = Home::with_parrot("");
+    let daemon = home.daemon();
+    let before = daemon.ready("tiny");
+    let path = home.path(&format!("state/engines/{}/model.gguf", text(&before["release"])));
+    let file = fs::File::options().write(true).open(path).unwrap();
+    file.write_all_at(&[0; 80_000], file.metadata().unwrap().len() - 80_000).unwrap();
+    assert_ne!(daemon.cli(&["rebuild", "tiny", "--wait", "--json"]).json()["replica"], before["replica"]);
+    assert_eq!(daemon.chat("tiny").said(), "HI!");
+}
+
+#[test]
+fn a_deleted_engine_that_cannot_be_built_again_stops_being_offered() {
+    let home = Home::with_parrot("");
+    let daemon = home.daemon();
+    let replica = daemon.ready("tiny")["replica"].as_u64().unwrap();
+    ["model", "state/engines"].into_iter().for_each(|folder| fs::remove_dir_all(home.path(folder)).unwrap());
+    signal(replica, Signal::KILL);
+    daemon.chat("tiny").refused(503, &["not served"]);
+    assert_eq!(daemon.get("/v1/models").ok()["data"], json!([]));
 }
 
 #[test]

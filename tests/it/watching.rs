@@ -134,6 +134,8 @@ fn an_unreadable_subfolder_keeps_its_jobs() {
     daemon.ready("far");
     fs::rename(home.path("mount"), home.path("unmounted")).unwrap();
     assert_has(&daemon.look()["problems"], &["team"]);
+    daemon.wait("far").fails(1, &["team"]);
+    daemon.ready("tiny");
     assert_eq!(daemon.chat("far").said(), "HI!");
 }
 
@@ -209,4 +211,58 @@ fn a_changed_checkpoint_or_template_rebuilds_and_a_missing_one_keeps_the_release
     fs::remove_dir_all(home.path("model")).unwrap();
     daemon.wait("tiny").fails(1, &["`model.path`"]);
     assert_eq!(daemon.chat("tiny").said(), "END.");
+}
+
+#[test]
+fn a_spec_that_is_deleted_and_written_elsewhere_as_git_does_it_stays_the_same_job() {
+    let home = Home::with_parrot("");
+    let daemon = home.daemon();
+    let before = daemon.ready("tiny");
+    fs::remove_file(home.path("jobs/tiny.yaml")).unwrap();
+    // Between the two readings that the deletion sets off.
+    std::thread::sleep(std::time::Duration::from_millis(30));
+    home.spec("team/tiny.yaml", "");
+    assert_eq!(daemon.sees("tiny", |job| job["file"] == "team/tiny.yaml")["replica"], before["replica"]);
+}
+
+#[test]
+fn wait_does_not_answer_for_an_older_spec_while_a_checkpoint_is_being_copied() {
+    let home = Home::with_parrot("");
+    let daemon = home.daemon();
+    daemon.ready("tiny");
+    std::thread::scope(|scope| {
+        parrot::saying("JO~").save(home.path("model"));
+        let waiting = scope.spawn(|| daemon.get("/api/v1/jobs/tiny?fresh=true").ok());
+        for length in (0..).take_while(|_| !waiting.is_finished()) {
+            home.write("model/extra.safetensors", vec![0; length]);
+            std::thread::sleep(std::time::Duration::from_millis(5));
+        }
+        assert_ne!(waiting.join().unwrap()["phase"], "ready");
+    });
+    daemon.ready("tiny");
+    assert_eq!(daemon.chat("tiny").said(), "JO~");
+}
+
+#[test]
+fn an_alias_moves_even_from_a_job_whose_build_fails() {
+    let home = Home::with_parrot("");
+    let daemon = home.daemon();
+    let stable = daemon.ready("tiny");
+    home.spec("canary.yaml", &format!("quantization: float16\n{}", with_alias("live")));
+    daemon.ready("canary");
+    home.spec("canary.yaml", "validate: {max_perplexity: 1}");
+    daemon.wait("canary").fails(1, &["perplexity"]);
+    home.spec("tiny.yaml", &with_alias("live"));
+    daemon.ready("tiny");
+    assert_eq!(daemon.chat("live").ok()["system_fingerprint"], stable["release"]);
+}
+
+#[test]
+fn correcting_the_serving_defaults_is_enough() {
+    let home = Home::with_parrot("serve: {defaults: {stop_token_ids: [9999]}}");
+    let daemon = home.daemon();
+    daemon.wait("tiny").fails(1, &["stop_token_ids"]);
+    home.spec("tiny.yaml", "serve: {defaults: {stop_token_ids: [33]}}");
+    daemon.ready("tiny");
+    assert_eq!(daemon.chat("tiny").said(), "HI");
 }

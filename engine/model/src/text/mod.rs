@@ -2,6 +2,7 @@
 
 mod generation;
 mod template;
+mod tojson;
 mod tokenizer;
 
 pub use generation::GenerationConfig;

@@ -72,6 +72,7 @@ impl Template {
         environment.add_function("raise_exception", |message: String| -> Result<String, minijinja::Error> {
             Err(minijinja::Error::new(ErrorKind::InvalidOperation, message))
         });
+        environment.add_filter("tojson", super::tojson::tojson);
         for (name, token) in &tokenizer.named {
             environment.add_global(name.clone(), token.clone());
         }
