@@ -67,12 +67,24 @@ async fn read_again(daemon: &Daemon, job: Option<&str>) -> Result<bool, Rejectio
 
 async fn find(daemon: &Daemon, name: &str) -> Result<JobId, Rejection> {
     let jobs = daemon.store.jobs().await?;
-    jobs.get(name).copied().ok_or_else(|| {
-        let unknown = Rejection::unknown("job", name, &jobs.keys().cloned().collect::<Vec<_>>());
-        match daemon.problems().first() {
-            Some(problem) => unknown.hint(format!("it may be behind this: {problem}")),
-            None => unknown,
-        }
+    if let Some(job) = jobs.get(name) {
+        return Ok(*job);
+    }
+    let unknown = Rejection::unknown("job", name, &jobs.keys().cloned().collect::<Vec<_>>());
+    let known = daemon.store.known().await?;
+    if let Some(job) = known.iter().find(|job| job.aliases.iter().any(|alias| alias == name)) {
+        return Err(unknown.hint(format!("it is an alias; its job is `{}`", job.name)));
+    }
+    // A spec that cannot be parsed goes by its file's name.
+    let mut problems = daemon.problems();
+    for job in jobs.into_values() {
+        let job = daemon.store.recorded(job).await?.job;
+        problems.extend(job.problems.filter(|_| job.inputs.is_none()).into_iter().flatten());
+    }
+    let hint = unknown.body.error.hint.clone().unwrap_or_default();
+    Err(match problems.first() {
+        Some(problem) => unknown.hint(format!("{hint}\nit may also be behind this: {problem}")),
+        None => unknown,
     })
 }
 

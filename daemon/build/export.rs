@@ -32,7 +32,7 @@ pub fn check(out: &Path) -> Result<()> {
 }
 
 /// Takes out an earlier build, so that it cannot be taken for the result of this one.
-pub fn clear(out: &Path) -> Result<()> {
+fn clear(out: &Path) -> Result<()> {
     check(out)?;
     [REPORT].into_iter().chain(file_names()).map(|name| out.join(name)).try_for_each(|path| {
         match fs::remove_file(&path) {

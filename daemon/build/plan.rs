@@ -4,7 +4,7 @@ use enginery_compiler::gguf::{Blueprint, Fallback};
 use enginery_compiler::{Format, Precision};
 use enginery_gate::{Corpus, Limits};
 use enginery_model::files::{CONFIG, GENERATION_CONFIG};
-use enginery_model::text::Text;
+use enginery_model::text::{Template, Text};
 use enginery_model::{Description, Layout, Problem};
 use enginery_runtime::{KvCache, Load};
 use serde::Serialize;
@@ -129,39 +129,48 @@ fn limits(job: &Job, model: &Description, precision: Precision, load: Load) -> L
 /// Settings of the spec that this model cannot have.
 fn misfits(job: &Job, model: &Description, text: &Text, load: Load) -> Vec<Problem> {
     let mut problems = Vec::new();
-    let mut refuse = |message: String, hint: String| problems.push(job.place.problem(message, hint));
+    let mut refuse = |key: &str, cause: String, hint: &str| {
+        problems.push(job.place_of(key).problem(format!("`{key}`{cause}"), hint));
+    };
     let (length, positions) = (load.sequence_length, model.positions);
     if length > positions {
-        refuse(
-            format!("`target.sequence_length` is {length}, but the model has {positions} positions"),
-            format!("set it to {positions} or less"),
-        );
+        let cause = format!(" is {length}, but the model has {positions} positions");
+        refuse("target.sequence_length", cause, &format!("set it to {positions} or less"));
     } else if load.cells() > Load::MAX_CELLS {
-        refuse(
-            format!("{} sequences of {length} tokens are more than the KV cache can hold", load.batch_size),
-            format!("set `target.batch_size` to {} or less", Load::MAX_CELLS / length.next_multiple_of(256)),
-        );
+        let cause = format!(": the KV cache cannot hold {} sequences of {length} tokens", load.batch_size);
+        let most = Load::MAX_CELLS / length.next_multiple_of(256);
+        refuse("target.batch_size", cause, &format!("set it to {most} or less"));
     }
     if load.kv_cache.is_quantized() && !model.head_size.is_multiple_of(32) {
+        let cause =
+            format!(": {} needs a head size that divides by 32, not {}", load.kv_cache, model.head_size);
+        refuse("quantization.kv_cache", cause, "use `kv_cache: float16`");
+    }
+    // Engine and reference would share such a template, and the model would still say something.
+    if text.template.as_ref().is_some_and(Template::drops_messages) {
+        let hint = "the template must write each `message.content`; correct it, or name another";
         refuse(
-            format!(
-                "`quantization.kv_cache: {}` needs a head size that divides by 32, not {}",
-                load.kv_cache, model.head_size
-            ),
-            "use `kv_cache: float16`".into(),
+            "model.chat_template",
+            ": the template leaves the user's message out of the prompt".into(),
+            hint,
         );
     }
     let defaults = job.spec.serve.as_ref().map(|serve| &serve.defaults);
     if let Some((key, range)) = defaults.and_then(|defaults| defaults.fault(text.tokenizer.size())) {
-        refuse(format!("`serve.defaults.{key}` must be {range}"), "correct it".into());
+        refuse(
+            &format!("serve.defaults.{key}"),
+            format!(" must be {range}"),
+            "correct it, or remove the key",
+        );
     }
     for (index, prompt) in job.spec.validate.prompts.iter().enumerate() {
+        let key = format!("validate.prompts[{index}]");
         match prompt.ids(text) {
-            Err(Problem { message, hint }) => refuse(format!("`validate.prompts[{index}]`: {message}"), hint),
-            Ok(ids) if !(1..length).contains(&ids.len()) => refuse(
-                format!("`validate.prompts[{index}]` has {} tokens, not 1 to {}", ids.len(), length - 1),
-                "change it, or raise `target.sequence_length`".into(),
-            ),
+            Err(Problem { message, hint }) => refuse(&key, format!(": {message}"), &hint),
+            Ok(ids) if !(1..length).contains(&ids.len()) => {
+                let cause = format!(" has {} tokens, not 1 to {}", ids.len(), length - 1);
+                refuse(&key, cause, "change it, or raise `target.sequence_length`");
+            }
             Ok(_) => {}
         }
     }

@@ -17,9 +17,11 @@ use crate::http::ErrorBody;
 use crate::replica::wire::{Completion, Models, Said};
 use crate::supervisor::{Launch, Replica};
 
+const COMMANDS: &str = "/reset forgets the conversation; /exit or Ctrl-D ends it.";
+
 #[derive(Args)]
 pub struct Chat {
-    /// A job's name or alias, or a Hub id (owner/name) to build and run here [default: the only job served]
+    /// A job's name or alias, or a Hub id (owner/name) to build and run here [default: `default`, or the only job]
     model: Option<String>,
     /// Send this one message, print the reply and end
     #[arg(long, short, value_name = "TEXT")]
@@ -67,6 +69,11 @@ impl Chat {
                 .await?;
                 self.talk(&Remote::of_replica(&replica), &model, json).await
             }
+            None if model.starts_with(['.', '/']) => {
+                let hint =
+                    "for an engine's folder, run `enginery serve`; for a checkpoint's, name it in a spec";
+                Err(Error::usage(format!("`{model}` is a path, not a job or a Hub id"), hint))
+            }
             _ => self.talk(&daemon, &model, json).await,
         }
     }
@@ -84,9 +91,7 @@ impl Chat {
 
         let interactive = std::io::stdin().is_terminal();
         if interactive {
-            print::note(&format!(
-                "Talking to {model}. /reset forgets the conversation; /exit or Ctrl-D ends it."
-            ));
+            print::note(&format!("Talking to {model}. {COMMANDS}"));
         }
         let mut lines = BufReader::new(tokio::io::stdin()).split(b'\n');
         loop {
@@ -97,6 +102,7 @@ impl Chat {
             match String::from_utf8_lossy(&line).trim() {
                 "" => {}
                 "/exit" | "/quit" | "/bye" => return Ok(ExitCode::SUCCESS),
+                "/help" | "/?" => print::note(COMMANDS),
                 "/reset" => messages.clone_from(&opening),
                 text => {
                     messages.push(Message::new("user", text));
@@ -155,6 +161,7 @@ fn only(models: Models) -> Result<String> {
     let names: Vec<&str> = models.data.iter().map(|model| model.id.as_str()).collect();
     match &models.data[..] {
         [] => Err(Error::stall("the daemon serves no model yet", "see `enginery status`")),
+        _ if names.contains(&"default") => Ok("default".into()),
         [first, rest @ ..] if rest.iter().all(|model| model.root == first.root) => Ok(first.root.clone()),
         _ => {
             Err(Error::usage("the daemon serves several models", format!("name one of {}", names.join(", "))))

@@ -116,7 +116,7 @@ async fn each(
             Err(mut error) => {
                 // Say which spec a problem of its checkpoint belongs to.
                 for (problem, place) in error.problems.iter_mut().zip(place.iter().cycle()) {
-                    if !problem.message.starts_with(&place.to_string()) {
+                    if !problem.message.starts_with(&format!("{}:", place.file)) {
                         *problem = place.problem(&problem.message, &problem.hint);
                     }
                 }
@@ -180,7 +180,6 @@ impl Build {
                 ));
             }
         };
-        export::clear(&self.out)?;
         let (job, builder) = (job?, Builder::new(self.state.open()?, 1)?);
         let report = Report {
             defaults: job.spec.serve.clone().map(|serve| serve.defaults),

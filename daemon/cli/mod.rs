@@ -102,7 +102,14 @@ impl StateFolder {
 type Outcome = Result<ExitCode>;
 
 pub fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = Cli::try_parse().unwrap_or_else(|error| {
+        if error.use_stderr() && std::env::args_os().any(|argument| argument == "--json") {
+            let message = error.to_string();
+            let message = message.trim_start_matches("error: ").split("\n\n").next();
+            print::json(&serde_json::json!({ "error": message, "hint": "see `enginery --help`" }));
+        }
+        error.exit()
+    });
     if matches!(cli.command, Command::Serve(_)) {
         crate::host::tune();
     }

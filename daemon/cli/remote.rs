@@ -25,6 +25,8 @@ impl Remote {
             .map(String::from)
             .or_else(|| variable("ENGINERY_URL"))
             .unwrap_or_else(|| DEFAULT_ADDRESS.into());
+        // OpenAI's clients are given the same address with this ending.
+        let url = url.trim_end_matches('/').trim_end_matches("/v1").to_owned();
         let url = Url::parse(&if url.contains("://") { url } else { format!("http://{url}") }).ok();
         let url = url.filter(|url| ["http", "https"].contains(&url.scheme()));
         let url = url.ok_or_else(|| {

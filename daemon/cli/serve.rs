@@ -46,8 +46,8 @@ impl Serve {
         if self.supervised {
             return supervised(&self.folder).await;
         }
-        let manifest = Manifest::read(&self.folder)?;
         let report = report(&self.folder)?;
+        let manifest = Manifest::read(&self.folder)?;
         let mut launch = match &report {
             Some(report) => Launch::new(report, report.defaults.clone().unwrap_or_default()),
             None => {

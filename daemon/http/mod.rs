@@ -107,15 +107,19 @@ pub async fn serve<L: Listener<Addr: std::fmt::Debug>>(
 
 /// Gives unknown routes and methods the same form of error as all else.
 pub fn with_fallbacks(router: Router) -> Router {
-    let refuse = |status| {
-        move |method: Method, uri: Uri| async move {
-            Rejection::new(status, format!("there is no route {method} {}", uri.path()))
-                .hint("`enginery schema openapi` lists the routes")
-        }
+    let unknown = async |method: Method, uri: Uri| {
+        let hint = match uri.path() {
+            "/chat/completions" | "/completions" | "/models" => "the base URL must end in /v1",
+            "/api/v1/jobs" => "this is `enginery serve`, which has no jobs; `enginery run` starts a daemon",
+            _ => "`enginery schema openapi` lists the routes",
+        };
+        Rejection::new(StatusCode::NOT_FOUND, format!("there is no route {method} {}", uri.path())).hint(hint)
     };
-    router
-        .fallback(refuse(StatusCode::NOT_FOUND))
-        .method_not_allowed_fallback(refuse(StatusCode::METHOD_NOT_ALLOWED))
+    let wrong_method = async |method: Method, uri: Uri| {
+        Rejection::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
+            .hint("the header `Allow` names the method")
+    };
+    router.fallback(unknown).method_not_allowed_fallback(wrong_method)
 }
 
 pub async fn read_body(body: Body) -> Result<Bytes, Rejection> {

@@ -153,7 +153,7 @@ impl Client {
             Some("GatedRepo") => Failure::Other(self.gated(repo)),
             Some("RepoNotFound") => denied(
                 format!("the Hub has no model `{repo}`, or it is private"),
-                format!("check the spelling; if it is private, {token}"),
+                format!("check the spelling (a folder starts with ./ or /); if it is private, {token}"),
             ),
             _ if status == StatusCode::NOT_FOUND => Failure::NotFound,
             _ if status == StatusCode::UNAUTHORIZED || status == StatusCode::FORBIDDEN => denied(

@@ -114,7 +114,7 @@ pub fn idle_fields() -> Map<String, Value> {
     let Value::Object(fields) = json!({
         "n": 1, "best_of": 1, "num_beams": 1, "echo": false, "suffix": "", "logprobs": false, "top_logprobs": 0,
         "logit_bias": {}, "frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1, "min_p": 0,
-        "tools": [], "tool_choice": "none", "response_format": { "type": "text" }, "store": false,
+        "tools": [], "tool_choice": "none", "parallel_tool_calls": false, "response_format": { "type": "text" }, "store": false,
     }) else {
         unreachable!("it is written as an object");
     };
@@ -232,11 +232,15 @@ impl Fields {
     fn options(mut self) -> Result<Options, Rejection> {
         static SCHEMA: std::sync::LazyLock<Value> =
             std::sync::LazyLock::new(|| schemars::schema_for!(Options).to_value());
+        // Tools are refused, and without any these two choose nothing.
+        self.0.retain(|key, value| {
+            !(key == "parallel_tool_calls" && value.is_boolean() || key == "tool_choice" && *value == "auto")
+        });
         for (key, idle) in idle_fields() {
             let Some(value) = self.0.shift_remove(&key) else { continue };
             if value != idle && (idle.as_f64().is_none() || value.as_f64() != idle.as_f64()) {
                 let rejection =
-                    Rejection::invalid(format!("`{key}` is not supported with another value than {idle}"));
+                    Rejection::invalid(format!("`{key}` is not supported, so it can only be {idle}"));
                 return Err(rejection.param(key).code("unsupported_value").hint("leave it out"));
             }
         }

@@ -36,7 +36,7 @@ impl Snapshot {
         let mut snapshot = Self::default();
         let label = |path: &Path| path.strip_prefix(root).unwrap_or(path).to_string_lossy().into_owned();
         let unreadable = |path: &Path, cause: &dyn std::fmt::Display| {
-            let hint = "no job is removed while it cannot be read; to remove a job, delete its spec";
+            let hint = "check the path and its permissions; no job is removed while it cannot be read";
             (label(path), Problem::new(format!("{}: {cause}", path.display()), hint))
         };
         let walk = WalkDir::new(root).follow_links(true).sort_by_file_name().into_iter();

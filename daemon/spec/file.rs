@@ -104,7 +104,15 @@ impl Reading<'_> {
                 revision: spec.model.revision.clone().unwrap_or_else(|| "main".into()),
             },
         };
-        let job = Job { name: name?, place, spec, origin, template, gate_text };
+        let job = Job {
+            name: name?,
+            place,
+            lines: self.root.lines("").into_iter().collect(),
+            spec,
+            origin,
+            template,
+            gate_text,
+        };
         self.faults.is_empty().then_some(job)
     }
 

@@ -195,7 +195,7 @@ impl<Short: JsonSchema, Long: JsonSchema> JsonSchema for Either<Short, Long> {
 pub(super) fn expand(spec: &mut Value) {
     for (key, value) in spec.as_object_mut().into_iter().flatten() {
         *value = match (key.as_str(), value.take()) {
-            ("model", Value::String(path)) if path.starts_with(['.', '/']) => json!({ "path": path }),
+            ("model", Value::String(path)) if path.starts_with(['.', '/', '~']) => json!({ "path": path }),
             ("model", Value::String(id)) => json!({ "hub": id }),
             ("quantization", Value::String(weights)) => json!({ "weights": weights }),
             ("serve", Value::Bool(true)) => json!({}),

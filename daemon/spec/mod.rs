@@ -7,6 +7,7 @@ mod later;
 mod rules;
 mod yaml;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
@@ -23,6 +24,8 @@ use crate::host;
 pub struct Job {
     pub name: String,
     pub place: Place,
+    /// The line of each key that the spec gives.
+    lines: BTreeMap<String, usize>,
     pub spec: Spec,
     pub origin: Origin,
     /// The contents of `model.chat_template`.
@@ -52,6 +55,7 @@ impl Job {
         Self {
             name: repo.rsplit('/').next().unwrap_or(repo).into(),
             place: Place { file: repo.into(), line: 0 },
+            lines: BTreeMap::new(),
             spec: Spec::default(),
             origin: Origin::Hub { repo: repo.into(), revision: revision.unwrap_or("main").into() },
             template: None,
@@ -64,6 +68,11 @@ impl Job {
         let Spec { target, quantization, validate, .. } = &self.spec;
         let validate = keys::Validate { file: None, ..validate.clone() };
         digest::of_value(&(&self.origin, &self.template, &self.gate_text, target, quantization, validate))
+    }
+
+    /// Where a key is, or else the spec.
+    pub fn place_of(&self, key: &str) -> Place {
+        Place { line: self.lines.get(key).copied().unwrap_or(self.place.line), ..self.place.clone() }
     }
 
     pub fn aliases(&self) -> &[String] {

@@ -42,6 +42,24 @@ impl Node {
         pairs.iter().find(|pair| pair.key == key)
     }
 
+    /// The line of every key and item below this node, whose own path is `path`.
+    pub fn lines(&self, path: &str) -> Vec<(String, usize)> {
+        let within = |path: String, line, node: &Self| [node.lines(&path), vec![(path, line)]].concat();
+        let dot = if path.is_empty() { "" } else { "." };
+        match &self.kind {
+            Kind::Map(pairs) => pairs
+                .iter()
+                .flat_map(|pair| within(format!("{path}{dot}{}", pair.key), pair.line, &pair.value))
+                .collect(),
+            Kind::List(items) => items
+                .iter()
+                .zip(0..)
+                .flat_map(|(item, at)| within(format!("{path}[{at}]"), item.line, item))
+                .collect(),
+            Kind::Null | Kind::Scalar { .. } => Vec::new(),
+        }
+    }
+
     /// The line of a dotted key, or of as much of it as is there.
     pub fn line_of(&self, path: &str) -> usize {
         let (mut node, mut line) = (self, self.line);
@@ -117,22 +135,15 @@ impl<'a> Reader<'a> {
             Some(Ok((event, span))) => Ok((event, self.offset + span.start.line())),
             Some(Err(error)) => {
                 let line = error.marker().line().clamp(1, self.lines.len());
-                // The parser may notice a tab a line early or late.
-                let tabbed = |line: &usize| {
-                    self.lines.get(line.wrapping_sub(1)).is_some_and(|text| {
-                        text.trim_start_matches(' ').starts_with('\t') && !text.trim().is_empty()
-                    })
-                };
-                Err(match [line - 1, line, line + 1].into_iter().find(tabbed) {
-                    Some(line) => {
-                        Fault::new(self.offset + line, "a tab is used as indent", "indent with spaces")
-                    }
-                    None => Fault::new(
-                        self.offset + line,
-                        format!("this is not valid YAML: {}", error.info()),
-                        "check the indent, the brackets and the quotes here and just above",
-                    ),
-                })
+                // The parser may notice these a line early or late.
+                let known = [line - 1, line, line + 1].into_iter().find_map(|line| {
+                    let (message, hint) = stray_character(self.lines.get(line.checked_sub(1)?)?)?;
+                    Some(Fault::new(self.offset + line, message, hint))
+                });
+                Err(known.unwrap_or_else(|| {
+                    let hint = "check the indent, the brackets and the quotes here and just above";
+                    Fault::new(self.offset + line, format!("this is not valid YAML: {}", error.info()), hint)
+                }))
             }
         }
     }
@@ -220,6 +231,17 @@ impl<'a> Reader<'a> {
         let mut taken: HashSet<String> = seen.into_keys().collect();
         pairs.extend(merged.into_iter().filter(|pair| taken.insert(pair.key.clone())));
         Ok(Kind::Map(pairs))
+    }
+}
+
+/// What typing or pasting brings into a line, with a hint.
+fn stray_character(line: &str) -> Option<(&'static str, &'static str)> {
+    if line.trim_start_matches(' ').starts_with('\t') && !line.trim().is_empty() {
+        Some(("a tab is used as indent", "indent with spaces"))
+    } else if line.contains('\u{a0}') {
+        Some(("the line has a non-breaking space", "type its spaces again"))
+    } else {
+        line.starts_with("```").then_some(("this is a Markdown fence", "remove the line"))
     }
 }
 

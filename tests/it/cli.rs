@@ -19,7 +19,9 @@ fn the_exit_code_tells_who_said_no() {
     for wrong in [&["frobnicate"][..], &["build", "a.yaml"], &["wait", "tiny", "--timeout", "soon"]] {
         assert_eq!(home.run(wrong).code, 2, "{wrong:?}");
     }
-    home.daemon().cli(&["status", "tiny"]).fails(1, &["there is no job `tiny`"]);
+    assert_has(home.run(&["wait", "--json"]).out, &[r#""error": "the following required"#]);
+    home.write("jobs/file.yaml", "name: tiny\n\tmodel: a/b");
+    home.daemon().cli(&["status", "tiny"]).fails(1, &["there is no job `tiny`", "file.yaml:2"]);
 }
 
 #[test]
@@ -101,10 +103,15 @@ fn a_built_folder_is_complete_in_itself() {
 }
 
 #[test]
-fn a_failed_build_leaves_no_earlier_engine_and_spares_the_users_files() {
+fn only_a_verdict_replaces_an_earlier_build_and_the_users_files_are_spared() {
     let home = Home::with_parrot("");
     home.write("out/notes.txt", "mine");
     home.build().ok();
+    let earlier = names(home.path("out"));
+    home.spec("tiny.yaml", "quantisation: int4");
+    home.build().fails(1, &["unknown key"]);
+    assert_eq!(names(home.path("out")), earlier);
+
     home.spec("tiny.yaml", "validate: {max_perplexity: 1}");
     home.build().fails(1, &["perplexity"]);
     assert_eq!(names(home.path("out")), ["notes.txt", "report.json"]);

@@ -34,7 +34,8 @@ fn the_daemon_plans_before_it_fetches_and_tells_every_problem() {
         validate: {tokens: 60000}\nserve: {defaults: {stop_token_ids: [9999]}}";
     home.write("jobs/tiny.yaml", spec);
     let words = ["set it to 128 or less", "`kv_cache: float16`", "needs 60000 tokens", "ids below 263"];
-    home.daemon().wait("tiny").fails(1, &words);
+    let lines = ["tiny.yaml:2: `target.", "tiny.yaml:3: `quantization.", "tiny.yaml:5: `serve."];
+    home.daemon().wait("tiny").fails(1, &[&words[..], &lines].concat());
     assert_eq!(hub.downloads().len(), 0);
 }
 
@@ -79,6 +80,14 @@ fn tensors_that_do_not_match_the_config_are_named() {
         model.config[key] = value;
         assert_refused(&model, "", &[words]);
     }
+}
+
+#[test]
+fn a_template_that_drops_the_message_is_refused() {
+    let home = Home::with(&Tiny::llama(), "");
+    home.write("jobs/tiny.yaml", "model:\n  path: ../model\n  chat_template: chat.jinja");
+    home.write("jobs/chat.jinja", tokenizer::TEMPLATE.replace("content", "contnet"));
+    home.run(&["plan", "jobs"]).fails(1, &["tiny.yaml:3", "leaves the user's message out"]);
 }
 
 #[test]

@@ -188,7 +188,9 @@ fn a_field_takes_effect_or_is_refused() {
         );
     }
     assert_eq!(
-        daemon.complete("1", json!({ "n": 1, "frequency_penalty": 0.0, "stop": null })).said(),
+        daemon
+            .complete("1", json!({ "n": 1, "frequency_penalty": 0.0, "tool_choice": "auto", "stop": null }))
+            .said(),
         "END."
     );
 
@@ -204,5 +206,5 @@ fn a_field_takes_effect_or_is_refused() {
     }
     daemon.send(Method::POST, "/v1/completions", vec![b' '; (4 << 20) + 1]).refused(413, &["4 MiB"]);
     daemon.get("/v1/embeddings").refused(404, &["no route"]);
-    daemon.get("/v1/completions").refused(405, &["no route GET"]);
+    daemon.get("/v1/completions").refused(405, &["does not take GET"]);
 }

@@ -19,6 +19,8 @@ fn a_wrong_spec_is_named_by_file_line_and_key() {
         ("quantization: itn4", &["tiny.yaml:2", "did you mean `int4`?"]),
         ("name: a\nname: b", &["tiny.yaml:3", "`name` is given twice", "line 2"]),
         ("target:\n\tbatch_size: 2", &["tiny.yaml:3", "a tab is used as indent"]),
+        ("name:\u{a0}a\nserve: false", &["tiny.yaml:2", "non-breaking space"]),
+        ("```", &["tiny.yaml:2", "Markdown fence"]),
         ("target: {batch_size: 0}", &["tiny.yaml:2", "`target.batch_size`", "from 1 to 256"]),
         ("target: {batch_size: many}", &["tiny.yaml:2", "whole number", "`many`"]),
         ("validate: {max_kl: .nan}", &["tiny.yaml:2", "`validate.max_kl`"]),

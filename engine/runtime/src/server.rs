@@ -80,9 +80,14 @@ impl Server {
         if let Some((field, range)) = request.settings.fault(vocabulary) {
             return Err(Refusal::Invalid { field, range });
         }
-        if request.prompt.is_empty() || request.prompt.iter().any(|id| *id as usize >= vocabulary) {
-            let range = format!("at least one token, with ids below {vocabulary}");
-            return Err(Refusal::Invalid { field: "prompt", range });
+        if request.prompt.is_empty() {
+            return Err(Refusal::Invalid { field: "prompt", range: "at least one token long".into() });
+        }
+        if request.prompt.iter().any(|id| *id as usize >= vocabulary) {
+            return Err(Refusal::Invalid {
+                field: "prompt",
+                range: format!("made of ids below {vocabulary}"),
+            });
         }
         if request.prompt.len() >= limit {
             return Err(Refusal::TooLong { prompt: request.prompt.len(), limit });

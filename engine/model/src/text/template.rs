@@ -82,6 +82,13 @@ impl Template {
         Ok(Self { source, environment })
     }
 
+    /// Jinja writes nothing for a misspelt name, and raises no error.
+    pub fn drops_messages(&self) -> bool {
+        const WORD: &str = "zebrafinch";
+        let prompt = self.render(&[Message::new("user", WORD)], true, Date::Fixed);
+        prompt.is_ok_and(|prompt| !prompt.to_lowercase().contains(WORD))
+    }
+
     pub fn render(
         &self,
         messages: &[Message],
