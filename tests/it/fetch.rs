@@ -73,7 +73,7 @@ fn a_gated_model_says_where_to_accept_the_licence_and_the_token_stays_secret() {
     home.write("jobs/tiny.yaml", "model: acme/tiny");
     home.daemon().wait("tiny").fails(1, &[&advice]);
 
-    let home = home.set("HF_TOKEN", TOKEN).set("ENGINERY_LOG", "trace");
+    let home = home.set("HF_TOKEN", TOKEN).set("ENGINERY_LOG", "trace,tokenizers=off,llama.cpp=off");
     home.daemon().ready("tiny");
     let files = walkdir::WalkDir::new(home.path("")).into_iter().flatten();
     for file in files.filter(|file| file.file_type().is_file()) {

@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 
 /// Smaller models are toys, and need not know English.
 const MIN_PARAMETERS_FOR_PERPLEXITY: u64 = 50_000_000;
-/// Smaller models lose more to rounding.
+/// Smaller models lose more to rounding. So do mixtures, where it can send a token to another expert.
 const SMALL_PARAMETERS: u64 = 500_000_000;
-/// The 99th percentile of a sound engine's KL is up to ten times its mean.
+/// The 99th percentile of a sound engine's KL is about ten times its mean.
 const TAIL_FACTOR: f64 = 12.0;
 
 /// A check that a spec may leave out. `weights` and `finite` always run.
@@ -66,7 +66,7 @@ impl Limits {
     /// The defaults for weights of this many bits. docs/gate.md has the figures behind them.
     pub fn defaults(model: &Description, bits: u32, kv_cache: KvCache) -> Self {
         let parameters = model.parameters();
-        let small = parameters < SMALL_PARAMETERS;
+        let small = parameters < SMALL_PARAMETERS || model.experts.is_some();
         let (kl, disagreement) = match (bits, small) {
             (32.., _) => (0.001, 0.02),
             (16.., _) => (0.005, 0.05),
