@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import shutil
 import socket
 import statistics
 import subprocess
@@ -116,53 +117,68 @@ def serve_both(work: Path, threads: int) -> tuple[float, float]:
     return statistics.median(pair[0] for pair in rounds), statistics.median(pair[1] for pair in rounds)
 
 
+def in_one_command(work: Path) -> dict[str, Cost]:
+    """From an empty state folder, so that nothing is cached."""
+    shutil.rmtree(work / "state", ignore_errors=True)
+    whole = run(ENGINERY, "build", work / "jobs/bench.yaml", "--out", work / "out", "--state", work / "state")
+    steps = json.loads((work / "out/report.json").read_text())["steps"]
+    costs = {step["name"]: Cost(step["seconds"], step["peak_memory_bytes"] or 0) for step in steps}
+    return {**costs, "all": whole}
+
+
+def median_seconds(builds: list[dict[str, Cost]], *steps: str) -> float:
+    return statistics.median(sum(costs[step].seconds for step in steps) for costs in builds)
+
+
+def gigabytes(builds: list[dict[str, Cost]], *steps: str) -> float:
+    return max(costs[step].peak_bytes for costs in builds for step in steps) / 1e9
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    model = parser.parse_args().model
+    parser.add_argument("--builds", type=int, default=3, help="how often each side builds; the median counts")
+    arguments = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
         doctor = ask("doctor", "--state", work / "spare")
         threads = doctor["threads"]
         # This also reads the checkpoint, so that neither side pays for a cold disk.
-        checkpoint = Path(ask("fetch", model, "--state", work / "spare")["jobs"][0]["folder"])
+        checkpoint = Path(ask("fetch", arguments.model, "--state", work / "spare")["jobs"][0]["folder"])
         (work / "jobs").mkdir()
-        spec = {"model": model, "quantization": "q4_k", "validate": {"tokens": GATE_TOKENS}}
+        spec = {"model": arguments.model, "quantization": "q4_k", "validate": {"tokens": GATE_TOKENS}}
         (work / "jobs/bench.yaml").write_text(json.dumps(spec))
 
-        build = run(
-            ENGINERY, "build", work / "jobs/bench.yaml", "--out", work / "out", "--state", work / "state"
-        )
-        report = json.loads((work / "out/report.json").read_text())
-        steps = {
-            step["name"]: Cost(step["seconds"], step["peak_memory_bytes"] or 0) for step in report["steps"]
-        }
-        peer = by_hand(checkpoint, work, threads)
-        os.sync()
-        ours, theirs = serve_both(work, threads)
+        ours, peer = [], []
+        for _ in range(arguments.builds):
+            ours.append(in_one_command(work))
+            peer.append(by_hand(checkpoint, work, threads))
+            os.sync()
+        our_rate, their_rate = serve_both(work, threads)
 
-    print(f"{model}, {threads} threads, {' '.join(doctor['kernels'])}\n")
-    for who, costs in [("Enginery", steps), ("llama.cpp", peer)]:
-        for name, cost in costs.items():
-            print(f"{who:10} {name:18} {cost.seconds:7.1f} s {cost.peak_bytes / 1e9:6.2f} GB")
+    print(f"{arguments.model}, {threads} threads, {' '.join(doctor['kernels'])}\n")
+    for who, builds in [("Enginery", ours), ("llama.cpp", peer)]:
+        for step in builds[0]:
+            times = "".join(f"{costs[step].seconds:7.1f}" for costs in builds)
+            print(f"{who:10} {step:18} {times} s {gigabytes(builds, step):6.2f} GB")
 
-    whole, part = (
-        sum(cost.seconds for cost in peer.values()),
-        peer["convert"].seconds + peer["quantize"].seconds,
-    )
-    compiled = steps["compile"].seconds
+    whole = median_seconds(ours, "all"), median_seconds(peer, *peer[0])
+    compiled = median_seconds(ours, "compile"), median_seconds(peer, "convert", "quantize")
     rows = [
-        ("checkpoint to validated engine, s", build.seconds, whole, whole / build.seconds, 1.5),
-        ("compile alone, s", compiled, part, part / compiled, 4),
-        ("one client, tokens a second", ours, theirs, ours / theirs, 0.95),
+        ("checkpoint to validated engine, s", *whole, whole[1] / whole[0], 1.5),
+        ("compile alone, s", *compiled, compiled[1] / compiled[0], 4),
+        ("one client, tokens a second", our_rate, their_rate, our_rate / their_rate, 0.95),
     ]
     print("\n| | Enginery | llama.cpp | ratio | target |\n|---|---|---|---|---|")
     for name, our_figure, their_figure, ratio, target in rows:
         print(f"| {name} | {our_figure:.1f} | {their_figure:.1f} | {ratio:.2f} | at least {target} |")
-    peak = max(steps["compile"].peak_bytes, steps["reference"].peak_bytes) / 1e9
-    their_peak = max(cost.peak_bytes for cost in peer.values()) / 1e9
-    print(f"| peak memory, GB | {peak:.2f} | {their_peak:.2f} | {their_peak / peak:.2f} | under 1.5 GB |")
+    peak, their_peak = (
+        gigabytes(ours, "compile", "reference"),
+        gigabytes(peer, "convert", "quantize", "original's logits"),
+    )
+    name = "peak memory of compile and reference, GB"
+    print(f"| {name} | {peak:.2f} | {their_peak:.2f} | {their_peak / peak:.1f} | under 1.5 GB |")
     sys.exit(any(ratio < target for *_, ratio, target in rows) or peak >= 1.5)
 
 
