@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use enginery_model::Result;
-use enginery_model::files::GGUF;
 use enginery_reference::Reference;
 use enginery_runtime::llama::{Context, Model};
 use enginery_runtime::{Backend, Entry, KvCache, Load};
@@ -23,19 +22,14 @@ pub fn judge(
     verdict: &mut Verdict,
     observer: &mut dyn Observer,
 ) -> Result<()> {
-    let context = |model: &Arc<Model>, kv_cache| {
+    let context = |kv_cache| {
         let load = Load { batch_size: 1, sequence_length: corpus.windows[0].ids.len().max(512), kv_cache };
         Context::new(model, load, gate.threads)
     };
-    let mut engine = context(model, gate.load.kv_cache)?;
+    let mut engine = context(gate.load.kv_cache)?;
     let (mut english, mut scored) = (Vec::new(), Vec::new());
     let mut english_logits = Vec::new();
     for (index, (window, states)) in corpus.windows.iter().zip(&expected.original).enumerate() {
-        // The first window proves the kernels that will serve. The others measure the rounding,
-        // which is the same in every kernel for a type.
-        if index == 1 && stored.reads_faster_unpacked() {
-            engine = context(&Model::load_unpacked(&gate.engine.join(GGUF))?, gate.load.kv_cache)?;
-        }
         let logits = run(&mut engine, &window.ids)?;
         let positions = compare(Reference::new(gate.checkpoint), states, &logits, &window.ids)?;
         scored.extend(positions.iter().filter(|_| window.scored));
@@ -59,7 +53,7 @@ pub fn judge(
         let ids = corpus.conversion();
         // A coarse cache is a choice, not a fault of the conversion.
         if gate.load.kv_cache.is_quantized() {
-            english_logits = run(&mut context(model, KvCache::Float16)?, ids)?;
+            english_logits = run(&mut context(KvCache::Float16)?, ids)?;
         }
         let blocks = |role| stored.input_block(role);
         let kl =

@@ -47,11 +47,6 @@ impl<'a> Stored<'a> {
         self.file.tensor(&self.name(role)).ok()?.storage.input_block()
     }
 
-    pub fn reads_faster_unpacked(&self) -> bool {
-        let typical = self.file.tensor(&self.name(Role::Weight { layer: 0, part: Part::Query }));
-        typical.is_ok_and(|tensor| tensor.storage.reads_faster_unpacked())
-    }
-
     /// Is every row finite, and no further from the checkpoint's than rounding explains?
     pub fn check_against(&self, checkpoint: &dyn Weights, observer: &mut dyn Observer) -> Check {
         let hint =

@@ -54,11 +54,6 @@ impl Type {
         (self.block_weights > 1).then_some(self.block_weights)
     }
 
-    /// Repacked weights bypass ggml's tiled kernels, which read a long text about a third faster.
-    pub fn reads_faster_unpacked(self) -> bool {
-        cfg!(target_arch = "x86_64") && self.id == sys::GGML_TYPE_Q4_K
-    }
-
     pub fn bytes(self, weights: usize) -> usize {
         assert!(weights.is_multiple_of(self.block_weights), "only whole blocks have a size");
         weights / self.block_weights * self.block_bytes

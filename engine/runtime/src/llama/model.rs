@@ -16,24 +16,13 @@ unsafe impl Send for Model {}
 unsafe impl Sync for Model {}
 
 impl Model {
-    /// As for serving: llama.cpp repacks some types, to decode a few sequences at once faster.
     pub fn load(gguf: &Path) -> Result<Arc<Self>, Problem> {
-        Self::open(gguf, true)
-    }
-
-    /// With the weights as the file has them. See [`crate::ggml::Type::reads_faster_unpacked`].
-    pub fn load_unpacked(gguf: &Path) -> Result<Arc<Self>, Problem> {
-        Self::open(gguf, false)
-    }
-
-    fn open(gguf: &Path, repack: bool) -> Result<Arc<Self>, Problem> {
         init();
         let path = c_path(gguf)?;
         // SAFETY: the path outlives the call, and the default parameters point to nothing.
         let model = unsafe {
             let mut parameters = sys::llama_model_default_params();
             parameters.n_gpu_layers = 0;
-            parameters.use_extra_bufts = repack;
             sys::llama_model_load_from_file(path.as_ptr(), parameters)
         };
         let model = NonNull::new(model).map(|model| Arc::new(Self(model)));
