@@ -78,6 +78,7 @@ fn a_broken_spec_keeps_its_release_and_spares_the_others() {
     home.spec("tiny.yaml", "target:\n\tbatch_size: 2");
     home.write("jobs/two.yaml", format!("name: [\n---\n{}", home.spec_text("name: sound")));
 
+    daemon.sees("two", |job| job["phase"] == "failed");
     let broken = daemon.sees("tiny", |job| job["phase"] == "failed");
     assert_has(&broken["error"], &["tiny.yaml:3", "tab"]);
     assert_has(daemon.cli(&["status"]).ok(), &["tiny.yaml:3", "two.yaml:1", "hint: indent with spaces"]);
