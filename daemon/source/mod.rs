@@ -92,7 +92,9 @@ impl Snapshot {
         let changed = names.filter(|name| self.files.get(*name) != earlier.files.get(*name));
         self.unsettled = changed.cloned().collect();
         for (file, documents) in self.files.extract_if(.., |name, _| self.unsettled.contains(name)) {
-            let names = documents.into_iter().map(|document| document.name.unwrap_or_else(|| stem(&file)));
+            let names = documents
+                .into_iter()
+                .map(|document| document.name.unwrap_or_else(|| spec::default_name(&file)));
             self.unsettled_jobs.extend(names);
         }
         // What the earlier reading could not see, it did not confirm as gone.
@@ -116,11 +118,6 @@ impl Snapshot {
     pub fn failure(&self, file: &str) -> Option<&Problem> {
         self.unreadable.iter().find(|(path, _)| Path::new(file).starts_with(path)).map(|(_, problem)| problem)
     }
-}
-
-/// The name of a file's job, unless its spec gives one.
-fn stem(file: &str) -> String {
-    Path::new(file).file_stem().unwrap_or_default().to_string_lossy().into()
 }
 
 fn is_hidden(path: &Path) -> bool {

@@ -64,7 +64,7 @@ pub fn settle(snapshot: &Snapshot, known: &[Known]) -> (BTreeMap<String, Wanted>
                 broken(first)
             });
         }
-        let stem = super::stem(file);
+        let stem = crate::spec::default_name(file);
         for document in faulty.iter().skip(held.into()).filter(|document| document.name.is_none()) {
             if wanted.contains_key(&stem) {
                 stray.extend(document.job.clone().err().unwrap_or_default());

@@ -63,6 +63,11 @@ pub fn read(path: &Path, label: &str) -> Vec<Document> {
     documents.collect()
 }
 
+/// The name of a file's job, unless its spec gives one.
+pub fn default_name(file: impl AsRef<Path>) -> String {
+    file.as_ref().file_stem().unwrap_or_default().to_string_lossy().into()
+}
+
 struct Reading<'a> {
     path: &'a Path,
     root: &'a Node,
@@ -76,10 +81,7 @@ impl Reading<'_> {
             Some(Kind::Scalar { text, .. }) => (text.clone(), NAME_RULE.into()),
             // The schema check reports it.
             Some(_) => return None,
-            None => {
-                let stem = self.path.file_stem().unwrap_or_default().to_string_lossy();
-                (stem.into_owned(), format!("add a `name`, or rename the file; {NAME_RULE}"))
-            }
+            None => (default_name(self.path), format!("add a `name`, or rename the file; {NAME_RULE}")),
         };
         if !is_name(&name) {
             let message = format!("`{}` cannot be a job's `name`", excerpt(&name));

@@ -12,7 +12,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use enginery_model::{Files, Problem, digest, files};
-pub use file::{Document, read};
+pub use file::{Document, default_name, read};
 pub use keys::{Serve, Spec, schema};
 pub use rules::{is_hub_id, is_revision};
 use serde::{Deserialize, Serialize};
