@@ -1,55 +1,65 @@
 use std::f64::consts::TAU;
 
-use candle_core::{Device, Tensor};
-use enginery_model::{Description, Part, RopeScaling};
+use enginery_model::{Description, Part, Result, RopeScaling};
 use rayon::prelude::*;
 
-use crate::{Reference, Result};
+use crate::Reference;
+use crate::matrix::Matrix;
+use crate::product::product_with;
 
 /// Causal self-attention. The rows of `x` are windows of these `lengths`, one after another.
-pub fn forward(reference: &Reference, layer: usize, x: &Tensor, lengths: &[usize]) -> Result<Tensor> {
+pub fn forward(reference: &Reference, layer: usize, x: &Matrix, lengths: &[usize]) -> Result<Matrix> {
     let model = reference.weights.description();
     let size = model.head_size;
     let scale = model.scales.attention.unwrap_or((size as f64).powf(-0.5));
-    let queries = (reference.linear(x, layer, Part::Query)? * scale)?;
+    let queries = reference.linear(x, layer, Part::Query)?.scaled(scale);
     let keys = reference.linear(x, layer, Part::Key)?;
     let values = reference.linear(x, layer, Part::Value)?;
+    let turns = turns(model, lengths.iter().copied().max().unwrap_or(0));
 
-    let mut outputs = Vec::new();
-    let mut start = 0;
+    let mut output = Matrix { values: Vec::with_capacity(queries.values.len()), columns: queries.columns };
     for &length in lengths {
-        let (cos, sin) = angles(model, length)?;
-        let mask = causal_mask(length)?;
-        let head = |all: &Tensor, head: usize| {
-            all.narrow(0, start, length)?.narrow(1, head * size, size)?.contiguous()
+        let tokens = output.rows()..output.rows() + length;
+        let head = |all: &Matrix, head: usize| {
+            Matrix::of_rows(size, tokens.clone().map(|token| &all.row(token)[head * size..][..size]))
         };
-        // Pairs feature i with feature i + size/2, as transformers does.
-        let rotate = |x: Tensor| {
-            candle_nn::rotary_emb::rope(&x.reshape((1, 1, length, size))?, &cos, &sin)?
-                .reshape((length, size))
-        };
+        let rotated = |x: Matrix| x.change_rows(|position, row| rotate(row, &turns[position]));
         let heads = (0..model.heads).into_par_iter().map(|index| {
             let shared = index / (model.heads / model.kv_heads);
-            let scores = rotate(head(&queries, index)?)?.matmul(&rotate(head(&keys, shared)?)?.t()?)?;
-            candle_nn::ops::softmax_last_dim(&(scores + &mask)?)?.matmul(&head(&values, shared)?)
+            let scores = product_with(&rotated(head(&queries, index)), &rotated(head(&keys, shared)))?;
+            product_with(&scores.change_rows(causal_softmax), &head(&values, shared).transposed())
         });
-        outputs.push(Tensor::cat(&heads.collect::<candle_core::Result<Vec<_>>>()?, 1)?);
-        start += length;
+        let heads = heads.collect::<Result<Vec<_>>>()?;
+        for position in 0..length {
+            heads.iter().for_each(|head| output.values.extend(head.row(position)));
+        }
     }
-    reference.linear(&Tensor::cat(&outputs, 0)?, layer, Part::Output)
+    reference.linear(&output, layer, Part::Output)
 }
 
-fn causal_mask(length: usize) -> Result<Tensor> {
-    let row = |row| (0..length).map(move |column| if column > row { f32::NEG_INFINITY } else { 0.0 });
-    Ok(Tensor::from_vec((0..length).flat_map(row).collect(), (length, length), &Device::Cpu)?)
+fn causal_softmax(position: usize, scores: &mut [f32]) {
+    let (seen, ahead) = scores.split_at_mut(position + 1);
+    let peak = seen.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    seen.iter_mut().for_each(|score| *score = (*score - peak).exp());
+    let total = seen.iter().copied().map(f64::from).sum::<f64>() as f32;
+    seen.iter_mut().for_each(|score| *score /= total);
+    ahead.fill(0.0);
 }
 
-fn angles(model: &Description, length: usize) -> Result<(Tensor, Tensor)> {
-    let pairs = model.head_size / 2;
-    let frequencies: Vec<f32> = (0..pairs).map(|pair| frequency(model, pair) as f32).collect();
-    let angles = (0..length).flat_map(|position| frequencies.iter().map(move |f| position as f32 * f));
-    let angles = Tensor::from_vec(angles.collect(), (length, pairs), &Device::Cpu)?;
-    Ok((angles.cos()?, angles.sin()?))
+/// Pairs feature i with feature i + size/2, as transformers does.
+fn rotate(head: &mut [f32], turns: &[(f32, f32)]) {
+    let (first, second) = head.split_at_mut(turns.len());
+    for ((a, b), (sin, cos)) in first.iter_mut().zip(second).zip(turns) {
+        (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
+    }
+}
+
+/// For each position and each pair of features, the sine and the cosine of its angle.
+fn turns(model: &Description, positions: usize) -> Vec<Vec<(f32, f32)>> {
+    let frequencies: Vec<f32> = (0..model.head_size / 2).map(|pair| frequency(model, pair) as f32).collect();
+    (0..positions)
+        .map(|position| frequencies.iter().map(|f| (position as f32 * f).sin_cos()).collect())
+        .collect()
 }
 
 fn frequency(model: &Description, pair: usize) -> f64 {

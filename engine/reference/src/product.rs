@@ -1,0 +1,188 @@
+//! `x · wᵀ` in f32, which is nearly all of the reference's time.
+//!
+//! A matrix library wants all of `w` widened in memory first. Here each thread reads a block of it
+//! and multiplies while that is in its cache. Each sum has one order, whatever the threads.
+
+use enginery_model::Result;
+use pulp::{Arch, Simd, WithSimd};
+use rayon::prelude::*;
+
+use crate::matrix::Matrix;
+
+/// A tile of the result stays in registers: this many rows of `x` by two vectors of rows of `w`.
+const TILE_ROWS: usize = 6;
+/// Columns in one step, so that a tile's part of `x` stays in the first cache.
+const DEPTH: usize = 512;
+/// Rows of `w` in one task, so that a step's part of them stays in the second cache.
+const BLOCK_ROWS: usize = 64;
+const CACHE_LINE: usize = 64;
+
+/// For each step, for each tile of rows, for each column: that tile's values.
+struct Tiled {
+    steps: Vec<Vec<[f32; TILE_ROWS]>>,
+    rows: usize,
+    columns: usize,
+}
+
+#[derive(Default)]
+struct Scratch {
+    block: Vec<f32>,
+    panels: Vec<f32>,
+    sums: Vec<f32>,
+}
+
+/// `w` has `outputs` rows as long as those of `x`. `read` fills a buffer with them, from the given one on.
+pub fn product(
+    x: &Matrix,
+    outputs: usize,
+    read: impl Fn(usize, &mut [f32]) -> Result<()> + Sync,
+) -> Result<Matrix> {
+    let x = Tiled::new(x);
+    let mut result = Matrix::zeros(x.rows, outputs);
+    let mut shares: Vec<Vec<&mut [f32]>> = (0..outputs.div_ceil(BLOCK_ROWS)).map(|_| Vec::new()).collect();
+    for row in result.values.chunks_mut(outputs) {
+        shares.iter_mut().zip(row.chunks_mut(BLOCK_ROWS)).for_each(|(share, part)| share.push(part));
+    }
+    shares.into_par_iter().enumerate().try_for_each_init(Scratch::default, |scratch, (index, share)| {
+        let first = index * BLOCK_ROWS;
+        scratch.block.resize(BLOCK_ROWS.min(outputs - first) * x.columns, 0.0);
+        read(first, &mut scratch.block).map(|()| {
+            Arch::new().dispatch(Task { x: &x, scratch });
+            for (part, sums) in share.into_iter().zip(scratch.sums.chunks(BLOCK_ROWS)) {
+                part.copy_from_slice(&sums[..part.len()]);
+            }
+        })
+    })?;
+    Ok(result)
+}
+
+/// The same, for a `w` that is in memory.
+pub fn product_with(x: &Matrix, w: &Matrix) -> Result<Matrix> {
+    product(x, w.rows(), |first, out| {
+        out.copy_from_slice(&w.values[first * w.columns..][..out.len()]);
+        Ok(())
+    })
+}
+
+impl Tiled {
+    fn new(x: &Matrix) -> Self {
+        let (rows, columns) = (x.rows(), x.columns);
+        let steps = (0..columns).into_par_iter().step_by(DEPTH).map(|first| {
+            let depth = DEPTH.min(columns - first);
+            let mut step = vec![[0.0; TILE_ROWS]; rows.div_ceil(TILE_ROWS) * depth];
+            for row in 0..rows {
+                let tile = step[row / TILE_ROWS * depth..].iter_mut();
+                tile.zip(&x.row(row)[first..][..depth]).for_each(|(to, value)| to[row % TILE_ROWS] = *value);
+            }
+            step
+        });
+        Self { steps: steps.collect(), rows, columns }
+    }
+}
+
+/// Multiplies `x` with the scratch's block, into its sums.
+struct Task<'a> {
+    x: &'a Tiled,
+    scratch: &'a mut Scratch,
+}
+
+impl WithSimd for Task<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let Self { x, scratch: Scratch { block, panels, sums } } = self;
+        let width = size_of::<[S::f32s; 2]>() / size_of::<f32>();
+        sums.clear();
+        sums.resize(x.rows.next_multiple_of(TILE_ROWS) * BLOCK_ROWS, 0.0);
+        panels.resize(BLOCK_ROWS * DEPTH.min(x.columns) + CACHE_LINE, 0.0);
+        let aligned = panels.as_ptr().align_offset(CACHE_LINE).min(CACHE_LINE);
+
+        for (step, first) in x.steps.iter().zip((0..).step_by(DEPTH)) {
+            let depth = DEPTH.min(x.columns - first);
+            // Lanes past the block's last row keep old values; their sums are never read.
+            let panels = &mut panels[aligned..][..(block.len() / x.columns).next_multiple_of(width) * depth];
+            for (panel, rows) in panels.chunks_mut(width * depth).zip(block.chunks(width * x.columns)) {
+                for (lane, row) in rows.chunks(x.columns).enumerate() {
+                    panel
+                        .chunks_exact_mut(width)
+                        .zip(&row[first..])
+                        .for_each(|(to, value)| to[lane] = *value);
+                }
+            }
+            let panels: &[[S::f32s; 2]] = bytemuck::cast_slice(panels);
+            for (tile, sums) in step.chunks(depth).zip(sums.chunks_mut(TILE_ROWS * BLOCK_ROWS)) {
+                let sums: &mut [[S::f32s; 2]] = bytemuck::cast_slice_mut(sums);
+                for (index, panel) in panels.chunks(depth).enumerate() {
+                    for (row, part) in multiply(simd, tile, panel).into_iter().enumerate() {
+                        let sum = &mut sums[row * (BLOCK_ROWS / width) + index];
+                        *sum = [simd.add_f32s(sum[0], part[0]), simd.add_f32s(sum[1], part[1])];
+                    }
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn multiply<S: Simd>(
+    simd: S,
+    tile: &[[f32; TILE_ROWS]],
+    panel: &[[S::f32s; 2]],
+) -> [[S::f32s; 2]; TILE_ROWS] {
+    let mut sums = [[simd.splat_f32s(0.0); 2]; TILE_ROWS];
+    for (values, weights) in tile.iter().zip(panel) {
+        for (sum, value) in sums.iter_mut().zip(values) {
+            let value = simd.splat_f32s(*value);
+            *sum = [
+                simd.mul_add_e_f32s(value, weights[0], sum[0]),
+                simd.mul_add_e_f32s(value, weights[1], sum[1]),
+            ];
+        }
+    }
+    sums
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Small whole numbers, so that every order of summing is exact.
+    fn matrix(rows: usize, columns: usize, seed: usize) -> Matrix {
+        Matrix { values: (0..rows * columns).map(|at| (at * seed % 23) as f32 - 11.0).collect(), columns }
+    }
+
+    fn dot(a: &[f32], b: &[f32]) -> f32 {
+        a.iter().zip(b).map(|(a, b)| a * b).sum()
+    }
+
+    #[test]
+    fn sizes_around_every_edge_give_the_plain_product() {
+        for rows in [1, TILE_ROWS, 2 * TILE_ROWS + 1] {
+            for columns in [1, 7, DEPTH, 2 * DEPTH + 3] {
+                for outputs in [1, 17, BLOCK_ROWS, 3 * BLOCK_ROWS + 33] {
+                    let (x, w) = (matrix(rows, columns, 5), matrix(outputs, columns, 7));
+                    let plain = (0..rows * outputs).map(|at| dot(x.row(at / outputs), w.row(at % outputs)));
+                    assert_eq!(product_with(&x, &w).unwrap().values, plain.collect::<Vec<_>>());
+                }
+            }
+        }
+    }
+
+    /// The test above meets only this processor's width.
+    #[test]
+    fn every_vector_width_gives_the_same_sums() {
+        fn sums(simd: impl Simd) -> Vec<f32> {
+            let x = Tiled::new(&matrix(8, DEPTH + 5, 5));
+            let mut scratch =
+                Scratch { block: matrix(BLOCK_ROWS, x.columns, 7).values, ..Scratch::default() };
+            Task { x: &x, scratch: &mut scratch }.with_simd(simd);
+            scratch.sums
+        }
+        let (x, w) = (matrix(8, DEPTH + 5, 5), matrix(BLOCK_ROWS, DEPTH + 5, 7));
+        let expected = product_with(&x, &w).unwrap().values;
+        for found in [sums(pulp::Scalar), sums(pulp::Scalar128b), sums(pulp::Scalar512b)] {
+            assert_eq!(found[..expected.len()], expected);
+        }
+    }
+}
