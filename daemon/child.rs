@@ -43,9 +43,7 @@ impl Child {
         // In a group of its own, it does not hear the terminal's Ctrl-C before the parent has drained.
         command.process_group(0).kill_on_drop(true);
         command.envs(host::missing_tuning());
-        for name in secrets::ALL {
-            command.env_remove(name).env_remove(format!("{name}_FILE"));
-        }
+        secrets::withhold(&mut command);
         let mut process = command.spawn().map_err(Error::io(&program))?;
         let (Some(mut lifeline), Some(stdout), Some(stderr)) =
             (process.stdin.take(), process.stdout.take(), process.stderr.take())

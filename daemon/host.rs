@@ -83,3 +83,21 @@ pub fn stamp(path: &Path) -> std::io::Result<String> {
     let times = [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()];
     Ok(format!("{} {} {times:?}", file.ino(), file.len()))
 }
+
+/// `90`, `90s`, `1m 30s`: a bare number counts seconds.
+pub fn duration(text: &str) -> Result<std::time::Duration, String> {
+    let seconds = text.parse().ok().and_then(|seconds| std::time::Duration::try_from_secs_f64(seconds).ok());
+    seconds
+        .or_else(|| humantime::parse_duration(text).ok())
+        .ok_or_else(|| "write a time such as 30s, 5m or 1h".into())
+}
+
+/// Each build and replica holds files open, and the usual soft limit is 1,024.
+pub fn allow_more_files() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let limit = getrlimit(Resource::Nofile);
+    let wanted = limit.maximum.unwrap_or(u64::MAX).min(1 << 16);
+    // Without it, only very many jobs at once would notice.
+    let _ =
+        setrlimit(Resource::Nofile, Rlimit { current: limit.current.map(|now| now.max(wanted)), ..limit });
+}

@@ -3,19 +3,27 @@
 //! Data flows one way: source → spec → plan → fetch → compile → gate → release → gateway.
 
 mod api;
+mod artifacts;
 mod build;
 mod child;
+mod claims;
 pub mod cli;
 mod error;
 mod gateway;
+mod hooks;
 mod host;
 mod http;
 mod hub;
+mod logging;
+mod metrics;
+mod outbox;
 mod reconcile;
 mod replica;
+mod retention;
 mod secrets;
 mod source;
 mod spec;
 mod state;
 mod store;
 mod supervisor;
+mod web;

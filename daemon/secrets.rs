@@ -12,7 +12,22 @@ pub const API_KEY: &str = "ENGINERY_API_KEY";
 pub const ADMIN_KEY: &str = "ENGINERY_ADMIN_KEY";
 pub const WEBHOOK_SECRET: &str = "ENGINERY_WEBHOOK_SECRET";
 pub const HUB_TOKEN: &str = "HF_TOKEN";
-pub const ALL: [&str; 4] = [API_KEY, ADMIN_KEY, WEBHOOK_SECRET, HUB_TOKEN];
+pub const GIT_TOKEN: &str = "ENGINERY_GIT_TOKEN";
+pub const NOTIFY_URL: &str = "ENGINERY_NOTIFY_URL";
+pub const NOTIFY_SECRET: &str = "ENGINERY_NOTIFY_SECRET";
+pub const SLACK_URL: &str = "ENGINERY_SLACK_URL";
+const ALL: [&str; 10] = [
+    API_KEY,
+    ADMIN_KEY,
+    WEBHOOK_SECRET,
+    HUB_TOKEN,
+    GIT_TOKEN,
+    NOTIFY_URL,
+    NOTIFY_SECRET,
+    SLACK_URL,
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+];
 
 const MAX_BYTES: u64 = 8 << 10;
 
@@ -36,7 +51,7 @@ impl Secret {
         Self::new(label, &text)
     }
 
-    fn new(label: &str, value: &str) -> Result<Self> {
+    pub fn new(label: &str, value: &str) -> Result<Self> {
         let value = value.trim();
         if value.is_empty() || !value.bytes().all(|byte| byte == b' ' || byte.is_ascii_graphic()) {
             return Err(Error::usage(
@@ -55,6 +70,13 @@ impl Secret {
     pub fn matches(&self, offered: &str) -> bool {
         let [ours, theirs] = [&self.0, offered].map(|text| digest::of_bytes(text.as_bytes()));
         ours.as_bytes().ct_eq(theirs.as_bytes()).into()
+    }
+}
+
+/// No child inherits a secret.
+pub fn withhold(command: &mut tokio::process::Command) {
+    for name in ALL {
+        command.env_remove(name).env_remove(format!("{name}_FILE"));
     }
 }
 

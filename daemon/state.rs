@@ -1,13 +1,18 @@
 //! The state folder's layout, and its locks.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File, TryLockError};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use enginery_model::digest;
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
 use crate::error::{Error, Result};
+
+/// Twice what SQLite's log grows to.
+const BALLAST_BYTES: u64 = 8 << 20;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct State(PathBuf);
@@ -45,9 +50,24 @@ impl State {
         self.engines().join(id)
     }
 
+    pub fn engine_names(&self) -> BTreeSet<String> {
+        let folders = fs::read_dir(self.engines())
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter(|entry| entry.path().is_dir());
+        let names = folders.filter_map(|entry| entry.file_name().into_string().ok());
+        names.filter(|name| name.split('-').all(|part| digest::is_hex(part, &[8, 16]))).collect()
+    }
+
     /// For results that can be computed again.
     pub fn cache(&self, kind: &str) -> PathBuf {
         self.0.join("cache").join(kind)
+    }
+
+    /// The daemon's own clone of a git source.
+    pub fn git(&self) -> PathBuf {
+        self.0.join("git")
     }
 
     pub fn sockets(&self) -> PathBuf {
@@ -69,8 +89,20 @@ impl State {
                 ));
             }
         }
-        file.set_len(0).and_then(|()| write!(file, "{}", std::process::id())).map_err(Error::io(&path))?;
+        self.trim_ballast();
+        // It is only for the message above, and the disk may be full.
+        let _ = file.set_len(0).and_then(|()| write!(file, "{}", std::process::id()));
         Ok(file)
+    }
+
+    /// Keeps some space aside while there is plenty, and gives it to the database when the disk is full.
+    pub fn trim_ballast(&self) {
+        let (path, free) = (self.0.join("ballast"), crate::host::disk(&self.0).map(|disk| disk.free));
+        if free.is_some_and(|free| free < BALLAST_BYTES / 4) {
+            let _ = fs::remove_file(path);
+        } else if !path.exists() && free.is_some_and(|free| free > 4 * BALLAST_BYTES) {
+            let _ = fs::write(path, vec![1; BALLAST_BYTES as usize]);
+        }
     }
 
     pub fn stage(&self) -> Result<Staging> {

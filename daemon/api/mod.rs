@@ -1,7 +1,9 @@
 //! `/api/v1`: what the CLI and other programs ask of the daemon.
 
+pub mod actions;
 pub mod openapi;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use axum::extract::rejection::QueryRejection;
@@ -9,14 +11,16 @@ use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use enginery_model::Problem;
+use enginery_model::{Problem, digest};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::build::Report;
+use crate::build::{Report, engine};
+use crate::error::Error;
 use crate::http::Rejection;
-use crate::reconcile::{Daemon, JobStatus, Phase};
-use crate::store::{JobId, LogLine};
+use crate::reconcile::{Daemon, JobStatus, Phase, SourceStatus};
+use crate::spec::Outline;
+use crate::store::{Backlog, JobId, LogLine, Past, Recorded};
 
 type Shared = State<Arc<Daemon>>;
 type Reply<T> = Result<Json<T>, Rejection>;
@@ -24,8 +28,46 @@ type Reply<T> = Result<Json<T>, Rejection>;
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Jobs {
     pub jobs: Vec<JobStatus>,
-    /// Those of the watched folder that belong to no job.
+    /// Those of the source that belong to no job.
     pub problems: Vec<Problem>,
+    #[serde(default)]
+    pub source: SourceStatus,
+    /// Webhooks and commit statuses that are yet to be delivered.
+    #[serde(default)]
+    pub outbox: Vec<Backlog>,
+    #[serde(default)]
+    pub memory: Memory,
+}
+
+/// For replicas, by the plans' estimates.
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
+pub struct Memory {
+    pub budget_bytes: u64,
+    pub used_bytes: u64,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Source {
+    #[serde(flatten)]
+    pub status: SourceStatus,
+    /// With `contains`: whether the jobs are from that commit or from one after it.
+    pub contains: Option<bool>,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Specs {
+    /// Each job's last valid spec, as its keys and their values.
+    pub specs: BTreeMap<String, Outline>,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Pinned {
+    /// The value for `model.engine`.
+    pub engine: String,
+    /// The daemon's artifact store, if it has one.
+    pub store: Option<String>,
+    /// Whether the engine is in it yet.
+    pub stored: bool,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -47,22 +89,46 @@ struct After {
     after: i64,
 }
 
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Contains {
+    #[serde(default)]
+    fresh: bool,
+    contains: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct OfBuild {
+    build: Option<i64>,
+}
+
 pub fn router() -> Router<Arc<Daemon>> {
     Router::new()
         .route("/api/v1/jobs", get(list))
         .route("/api/v1/jobs/{name}", get(status))
         .route("/api/v1/jobs/{name}/logs", get(logs))
         .route("/api/v1/jobs/{name}/report", get(report))
-        .route("/api/v1/jobs/{name}/rebuild", post(rebuild))
-        .route("/api/v1/jobs/{name}/cancel", post(cancel))
+        .route("/api/v1/jobs/{name}/history", get(history))
+        .route("/api/v1/jobs/{name}/pin", get(pin))
+        .route("/api/v1/jobs/{name}/rebuild", post(actions::rebuild))
+        .route("/api/v1/jobs/{name}/cancel", post(actions::cancel))
+        .route("/api/v1/jobs/{name}/rollback", post(actions::rollback))
+        .route("/api/v1/jobs/{name}/suspend", post(actions::suspend))
+        .route("/api/v1/jobs/{name}/resume", post(actions::resume))
+        .route("/api/v1/source", get(source))
+        .route("/api/v1/source/confirm", post(actions::confirm))
+        .route("/api/v1/specs", get(specs))
+        .route("/api/v1/gc", post(actions::gc))
+        .route("/metrics", get(crate::metrics::scrape))
 }
 
 fn query<T>(query: Result<Query<T>, QueryRejection>) -> Result<T, Rejection> {
     query.map(|query| query.0).map_err(|cause| Rejection::invalid(cause.body_text()))
 }
 
-async fn read_again(daemon: &Daemon, job: Option<&str>) -> Result<bool, Rejection> {
-    daemon.read_again(job).await.map_err(|error| Rejection::from(error).status(StatusCode::CONFLICT))
+fn conflict(error: Error) -> Rejection {
+    Rejection::from(error).status(StatusCode::CONFLICT)
 }
 
 async fn find(daemon: &Daemon, name: &str) -> Result<JobId, Rejection> {
@@ -76,9 +142,8 @@ async fn find(daemon: &Daemon, name: &str) -> Result<JobId, Rejection> {
         return Err(unknown.hint(format!("it is an alias; its job is `{}`", job.name)));
     }
     // A spec that cannot be parsed goes by its file's name.
-    let mut problems = daemon.problems();
-    for job in jobs.into_values() {
-        let job = daemon.store.recorded(job).await?.job;
+    let mut problems = daemon.reading.problems();
+    for Recorded { job, .. } in daemon.store.all_recorded().await? {
         problems.extend(job.problems.filter(|_| job.inputs.is_none()).into_iter().flatten());
     }
     let hint = unknown.body.error.hint.clone().unwrap_or_default();
@@ -90,13 +155,15 @@ async fn find(daemon: &Daemon, name: &str) -> Result<JobId, Rejection> {
 
 async fn list(State(daemon): Shared, fresh: Result<Query<Fresh>, QueryRejection>) -> Reply<Jobs> {
     if query(fresh)?.fresh {
-        read_again(&daemon, None).await?;
+        daemon.read_again(None).await.map_err(conflict)?;
     }
-    let mut jobs = Vec::new();
-    for job in daemon.store.jobs().await?.into_values() {
-        jobs.push(daemon.status(job).await?);
-    }
-    Ok(Json(Jobs { jobs, problems: daemon.problems() }))
+    Ok(Json(Jobs {
+        jobs: daemon.store.all_recorded().await?.into_iter().map(|job| daemon.status_of(job)).collect(),
+        problems: daemon.reading.problems(),
+        source: daemon.reading.status(),
+        outbox: daemon.store.backlog().await?,
+        memory: Memory { budget_bytes: daemon.budget.total, used_bytes: daemon.budget.used() },
+    }))
 }
 
 async fn status(
@@ -104,10 +171,14 @@ async fn status(
     Path(name): Path<String>,
     fresh: Result<Query<Fresh>, QueryRejection>,
 ) -> Reply<JobStatus> {
-    let changing = query(fresh)?.fresh && !read_again(&daemon, Some(&name)).await?;
+    let unsettled = query(fresh)?.fresh && !daemon.read_again(Some(&name)).await.map_err(conflict)?;
     let job = daemon.status(find(&daemon, &name).await?).await?;
     // What is recorded is then of an older spec.
-    Ok(Json(if changing { JobStatus { phase: Phase::Pending, error: None, hint: None, ..job } } else { job }))
+    Ok(Json(if unsettled {
+        JobStatus { phase: Phase::Pending, error: None, hint: None, hold: None, unsettled, ..job }
+    } else {
+        job
+    }))
 }
 
 async fn logs(
@@ -118,31 +189,87 @@ async fn logs(
     Ok(Json(Logs { lines: daemon.store.logs(find(&daemon, &name).await?, query(after)?.after).await? }))
 }
 
-async fn report(State(daemon): Shared, Path(name): Path<String>) -> Reply<Report> {
-    daemon.store.report(find(&daemon, &name).await?).await?.map(Json).ok_or_else(|| {
-        Rejection::new(StatusCode::NOT_FOUND, format!("no build of `{name}` has reached the gate"))
-            .hint(format!("see `enginery status {name}`"))
+async fn report(
+    State(daemon): Shared,
+    Path(name): Path<String>,
+    of: Result<Query<OfBuild>, QueryRejection>,
+) -> Reply<Report> {
+    let build = query(of)?.build;
+    daemon.store.report(find(&daemon, &name).await?, build).await?.map(Json).ok_or_else(|| {
+        let (message, command) = match build {
+            None => (format!("no build of `{name}` has reached the gate"), "status"),
+            Some(build) => (format!("`{name}` has no build {build} that reached the gate"), "history"),
+        };
+        Rejection::new(StatusCode::NOT_FOUND, message).hint(format!("see `enginery {command} {name}`"))
     })
 }
 
-async fn rebuild(State(daemon): Shared, Path(name): Path<String>) -> Reply<JobStatus> {
-    // If the folder cannot be read, the last spec is rebuilt.
-    let _ = daemon.read_again(Some(&name)).await;
-    let job = find(&daemon, &name).await?;
-    if let Some(problems) = daemon.store.recorded(job).await?.job.problems {
-        return Err(Rejection::from(crate::error::Error::from(problems)).status(StatusCode::CONFLICT));
+async fn history(State(daemon): Shared, Path(name): Path<String>) -> Reply<Past> {
+    let job = daemon.store.recorded(find(&daemon, &name).await?).await?.job;
+    let mut past = daemon.store.past(job.id).await?;
+    for release in &mut past.releases {
+        (release.kept, release.barred) = (daemon.has_engine(&release.engine), job.is_barred(&release.engine));
     }
-    daemon.store.rebuild(job).await?;
-    daemon.wake(job);
-    Ok(Json(daemon.status(job).await?))
+    Ok(Json(past))
 }
 
-async fn cancel(State(daemon): Shared, Path(name): Path<String>) -> Reply<JobStatus> {
-    let job = find(&daemon, &name).await?;
-    if !daemon.store.cancel(job).await? {
-        let rejection = Rejection::new(StatusCode::CONFLICT, format!("`{name}` has no build to cancel"));
-        return Err(rejection.hint("to stop a job, delete its spec or set `serve: false`"));
+async fn pin(State(daemon): Shared, Path(name): Path<String>) -> Reply<Pinned> {
+    let (release, _) =
+        daemon.store.recorded(find(&daemon, &name).await?).await?.release.ok_or_else(|| {
+            conflict(Error::stall(
+                format!("`{name}` has no release"),
+                format!("wait for one with `enginery wait {name}`"),
+            ))
+        })?;
+    let (pin, manifest) =
+        engine::pin(&daemon.builder.state.engine(&release.report.engine)).map_err(conflict)?;
+    if manifest.sha256() != release.report.engine_sha256 {
+        return Err(conflict(Error::stall(
+            "the engine is not the one that was gated",
+            format!("run `enginery rebuild {name}`"),
+        )));
     }
-    daemon.wake(job);
-    Ok(Json(daemon.status(job).await?))
+    let stored = daemon.sharing.outcome(release.build).transpose().map_err(conflict)?.is_some();
+    let store = daemon.builder.artifacts.as_ref().map(|store| store.name.clone());
+    Ok(Json(Pinned { engine: pin.to_string(), store, stored }))
+}
+
+async fn source(State(daemon): Shared, asked: Result<Query<Contains>, QueryRejection>) -> Reply<Source> {
+    let Contains { fresh, contains: commit } = query(asked)?;
+    let commit = commit.map(|commit| commit.to_ascii_lowercase());
+    if commit
+        .as_ref()
+        .is_some_and(|commit| !(4..=64).contains(&commit.len()) || !digest::is_hex(commit, &[commit.len()]))
+    {
+        return Err(Rejection::invalid("a commit is named by its hash")
+            .param("contains")
+            .hint("`git rev-parse HEAD` prints it"));
+    }
+    if fresh {
+        // The status tells of a failure.
+        let _ = daemon.read_again(None).await;
+    }
+    let status = daemon.reading.status();
+    let contains = match (commit, &daemon.reading.repository, &status.commit) {
+        (None, ..) => None,
+        (_, None, _) => {
+            return Err(conflict(Error::stall(
+                "the daemon watches a folder, which has no commits",
+                "leave out --commit",
+            )));
+        }
+        (_, _, None) => Some(false),
+        (Some(commit), Some(repository), Some(head)) => Some(repository.contains(head, &commit).await),
+    };
+    Ok(Json(Source { status, contains }))
+}
+
+async fn specs(State(daemon): Shared) -> Reply<Specs> {
+    // A job that has never had a valid spec can still be removed.
+    let mut specs: BTreeMap<_, _> =
+        daemon.store.jobs().await?.into_keys().map(|name| (name, Outline::default())).collect();
+    for job in daemon.store.definitions().await? {
+        specs.insert(job.name.clone(), Outline::of(&job, &daemon.builder.digests).await?);
+    }
+    Ok(Json(Specs { specs }))
 }

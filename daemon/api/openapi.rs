@@ -4,12 +4,16 @@ use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, SchemaGenerator};
 use serde_json::{Map, Value, json};
 
-use super::{Jobs, Logs};
+use super::actions::{Confirm, Gc, Rollback};
+use super::{Jobs, Logs, Pinned, Source, Specs};
 use crate::build::Report;
+use crate::hooks::{Receipt, SENDERS};
 use crate::http::ErrorBody;
-use crate::reconcile::JobStatus;
+use crate::reconcile::{JobStatus, SourceStatus};
 use crate::replica::request::{Message, Options, Prompt, idle_fields};
 use crate::replica::wire::{Completion, Health, Model, Models, Tokens};
+use crate::retention::Collected;
+use crate::store::Past;
 
 struct Document {
     types: SchemaGenerator,
@@ -32,6 +36,17 @@ impl Document {
             },
         });
         &mut self.paths.entry(path).or_insert(json!({ method: operation }))[method]
+    }
+
+    fn action<Options: JsonSchema, Reply: JsonSchema>(&mut self, path: &str, summary: &str) {
+        let content = json!({ "application/json": { "schema": self.types.subschema_for::<Options>() } });
+        self.route::<Reply>("post", path, summary)["requestBody"] =
+            json!({ "required": false, "content": content });
+    }
+
+    fn text(&mut self, path: &str, summary: &str, kind: &str) {
+        self.route::<String>("get", path, summary)["responses"]["200"]["content"] =
+            json!({ kind: { "schema": { "type": "string" } } });
     }
 
     fn generation(&mut self, path: &str, summary: &str, input: &str, schema: Value) {
@@ -77,7 +92,7 @@ pub fn document() -> Value {
     api.route::<Tokens>("post", "/tokenize", "The ids of either `prompt` or `messages`")["requestBody"] =
         body(fields, &["model"]);
 
-    let fresh = "Reads the watched folder first";
+    let fresh = "Reads the source first";
     add_query(api.route::<Jobs>("get", "/api/v1/jobs", "Every job's status"), "fresh", "boolean", fresh);
     add_query(
         api.route::<JobStatus>("get", "/api/v1/jobs/{name}", "A job's status"),
@@ -91,9 +106,35 @@ pub fn document() -> Value {
         "integer",
         "Only lines after this id",
     );
-    api.route::<Report>("get", "/api/v1/jobs/{name}/report", "The gate's latest report");
+    let report = api.route::<Report>("get", "/api/v1/jobs/{name}/report", "The gate's latest report");
+    add_query(report, "build", "integer", "That of this build instead");
+    api.route::<Past>("get", "/api/v1/jobs/{name}/history", "A job's releases and builds");
+    api.route::<Pinned>("get", "/api/v1/jobs/{name}/pin", "What names exactly the release's engine");
     api.route::<JobStatus>("post", "/api/v1/jobs/{name}/rebuild", "Resolves the revision anew, and builds");
     api.route::<JobStatus>("post", "/api/v1/jobs/{name}/cancel", "Cancels the build");
+    api.action::<Rollback, JobStatus>(
+        "/api/v1/jobs/{name}/rollback",
+        "Releases an earlier engine, and bars this one",
+    );
+    api.route::<JobStatus>("post", "/api/v1/jobs/{name}/suspend", "Stops builds and new releases");
+    api.route::<JobStatus>("post", "/api/v1/jobs/{name}/resume", "Ends a suspension, and lifts every bar");
+    let source = api.route::<Source>("get", "/api/v1/source", "The folder or repository, and its commit");
+    add_query(source, "fresh", "boolean", fresh);
+    add_query(source, "contains", "string", "A commit's hash, or the start of it");
+    api.action::<Confirm, SourceStatus>("/api/v1/source/confirm", "Applies a commit that removes every job");
+    api.route::<Specs>("get", "/api/v1/specs", "What `plan --against` compares with");
+    api.action::<Gc, Collected>("/api/v1/gc", "Removes what no job needs");
+    api.text("/metrics", "Metrics for Prometheus", crate::metrics::CONTENT_TYPE);
+    api.text("/", "The status page", "text/html");
+    for (name, _) in SENDERS {
+        let hook = api.route::<Receipt>(
+            "post",
+            &format!("/hooks/{name}"),
+            "A webhook, proven as its sender proves it",
+        );
+        (hook["security"], hook["requestBody"]) =
+            (json!([]), json!({ "content": { "application/json": { "schema": { "type": "object" } } } }));
+    }
 
     json!({
         "openapi": "3.1.0",

@@ -41,20 +41,9 @@ impl Folder {
 }
 
 impl Checkpoint {
-    pub async fn locate(origin: &Origin, pin: Option<Pin>, hub: &Hub, journal: &Journal) -> Result<Self> {
-        match origin {
-            Origin::Folder { path, .. } => {
-                let folder = Folder { stamp: Origin::stamp(path), path: path.clone() };
-                tokio::task::spawn_blocking(move || Self::in_folder(folder)).await?
-            }
-            Origin::Hub { repo, revision } => {
-                let pin = match pin.filter(|pin| pin.repo == *repo && pin.revision == *revision) {
-                    Some(pin) => pin,
-                    None => hub.resolve(repo, revision, journal).await?,
-                };
-                Self::on_hub(pin, hub, journal).await
-            }
-        }
+    pub async fn local(path: PathBuf) -> Result<Self> {
+        let folder = Folder { stamp: Origin::stamp(&path), path };
+        tokio::task::spawn_blocking(move || Self::in_folder(folder)).await?
     }
 
     fn in_folder(folder: Folder) -> Result<Self> {
@@ -72,7 +61,7 @@ impl Checkpoint {
         Ok(Self { files, headers, pin: None, folder: Some(folder), missing_bytes: 0 })
     }
 
-    async fn on_hub(mut pin: Pin, hub: &Hub, journal: &Journal) -> Result<Self> {
+    pub async fn on_hub(mut pin: Pin, hub: &Hub, journal: &Journal) -> Result<Self> {
         let mut files = Files::default();
         let index = (!pin.files.contains_key(SINGLE_WEIGHTS)).then_some(INDEX);
         for name in COMPANIONS.into_iter().chain(index) {

@@ -5,19 +5,22 @@ use std::fs::{self, File};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use enginery_model::files::{CHAT_TEMPLATE, COMPANIONS, GGUF, read_text};
+use enginery_model::files::{CHAT_TEMPLATE, COMPANIONS, GGUF, is_weights, read_text};
 use enginery_model::{Files, digest};
 use serde::{Deserialize, Serialize};
 
 use super::recipe::Recipe;
 use crate::error::{Error, Result};
+use crate::spec::EnginePin;
 use crate::state::State;
 
 pub const MANIFEST: &str = "manifest.json";
+/// Beside an engine that has left its state folder.
+pub const REPORT: &str = "report.json";
 const FORMAT: u32 = 1;
 const MAX_MANIFEST_BYTES: u64 = 1 << 20;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Manifest {
     format: u32,
     pub engine: String,
@@ -29,6 +32,20 @@ pub struct Manifest {
 /// Every name that an engine's file can have.
 pub fn file_names() -> impl Iterator<Item = &'static str> {
     [GGUF].into_iter().chain(COMPANIONS).chain([MANIFEST])
+}
+
+/// As against a checkpoint, which may have a manifest of another tool.
+pub fn is_engine(files: &Files) -> bool {
+    files.0.contains_key(MANIFEST) && !files.0.keys().any(|name| is_weights(name))
+}
+
+/// What names exactly the engine in this folder.
+pub fn pin(folder: &Path) -> Result<(EnginePin, Manifest)> {
+    let manifest = Manifest::read(folder)?;
+    Ok((
+        EnginePin { id: manifest.engine.clone(), digest: digest::of_file(&folder.join(MANIFEST))? },
+        manifest,
+    ))
 }
 
 impl Manifest {
@@ -45,6 +62,11 @@ impl Manifest {
                 format!("{} was written by a newer Enginery", folder.display()),
                 "upgrade Enginery",
             ));
+        }
+        // They become paths.
+        let is_known = |name: &String| name != MANIFEST && file_names().any(|known| known == name);
+        if !digest::is_hex(&manifest.engine, &[16]) || !manifest.files.keys().all(is_known) {
+            return Err(unreadable(&format!("{MANIFEST} has a name that no engine has")));
         }
         Ok(manifest)
     }
@@ -99,13 +121,13 @@ pub fn complete(
 }
 
 /// Blocking. A crash leaves the whole engine or none. Returns the manifest of the engine that has the name.
-pub fn publish(staged: &Path, manifest: Manifest, state: &State) -> Result<Manifest> {
+pub fn publish(staged: &Path, manifest: Manifest, name: &str, state: &State) -> Result<Manifest> {
     let sync = |path: &Path| File::open(path).and_then(|file| file.sync_all()).map_err(Error::io(path));
     Files::in_folder(staged)?.0.values().try_for_each(|path| sync(path))?;
     fs::set_permissions(staged, fs::Permissions::from_mode(0o755)).map_err(Error::io(staged))?;
     sync(staged)?;
     fs::create_dir_all(state.engines()).map_err(Error::io(&state.engines()))?;
-    let target = state.engine(&manifest.engine);
+    let target = state.engine(name);
     if fs::rename(staged, &target).is_err() {
         // Another build was quicker, or a damaged engine is in the way.
         if let Ok(theirs) = verify(&target, None) {

@@ -4,11 +4,9 @@ use std::path::Path;
 use std::{fs, io};
 
 use super::Report;
-use super::engine::{MANIFEST, Manifest, file_names};
+use super::engine::{MANIFEST, Manifest, REPORT, file_names};
 use crate::error::{Error, Result};
 use crate::state::write_whole;
-
-pub const REPORT: &str = "report.json";
 
 /// Refuses a folder in which files of the user's would be replaced.
 pub fn check(out: &Path) -> Result<()> {

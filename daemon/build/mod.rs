@@ -6,27 +6,37 @@ pub mod engine;
 pub mod export;
 mod journal;
 mod plan;
+mod prebuilt;
 mod recipe;
 mod report;
 mod room;
 pub mod worker;
 
+use std::path::Path;
+use std::sync::Arc;
+
 use bytesize::ByteSize;
 pub use checkpoint::Checkpoint;
 pub use digests::Digests;
-use enginery_model::digest;
+use enginery_gate::{Baseline, Eval};
+use enginery_model::files::is_weights;
+use enginery_model::{Files, digest};
 pub use journal::{Event, Journal, Step};
 pub use plan::Plan;
+use prebuilt::{Place, Prebuilt};
 use recipe::Recipe;
 pub use report::{Report, runtime_identity};
 use room::Room;
 use tokio::sync::Semaphore;
-use worker::{Message, Order};
+use worker::{Message, Order, Source, Work};
 
+use crate::artifacts::Artifacts;
 use crate::child::Child;
+use crate::claims::Claims;
 use crate::error::{Class, Error, Result};
-use crate::hub::{Hub, Pin};
-use crate::spec::Job;
+use crate::host;
+use crate::hub::{Hub, Ledger, Pin};
+use crate::spec::{Job, Origin};
 use crate::state::{State, write_whole};
 
 /// Downloads have a limit of their own, so that one that stalls holds up no compile.
@@ -35,9 +45,12 @@ const PARALLEL_DOWNLOADS: usize = 4;
 pub struct Builder {
     pub state: State,
     pub hub: Hub,
-    digests: Digests,
+    pub artifacts: Option<Artifacts>,
+    pub digests: Digests,
     room: Room,
     downloads: Semaphore,
+    /// For plans and digests in this process: a thousand at once would take all memory.
+    readers: Semaphore,
     workers: Semaphore,
 }
 
@@ -47,47 +60,110 @@ pub struct History {
     pub pin: Option<Pin>,
     /// When a rebuild was last asked for. No report from before then is used again.
     pub rebuilt_at: Option<i64>,
+    /// Of the current release, which `validate.eval` compares with.
+    pub release: Option<Arc<Report>>,
+    /// An earlier one on the engine that `model.engine` names.
+    pub pinned: Option<Report>,
+}
+
+/// What a build starts from.
+pub enum Input {
+    Checkpoint(Checkpoint),
+    Prebuilt(Box<Prebuilt>),
 }
 
 impl Builder {
-    pub fn new(state: State, parallel_builds: usize) -> Result<Self> {
+    pub fn new(state: State, parallel_builds: usize, artifacts: Option<Artifacts>) -> Result<Self> {
         let digests = Digests::new(state.cache("digests"));
         Ok(Self {
-            hub: Hub::from_environment(digests.clone())?,
+            hub: Hub::from_environment(digests.clone(), Ledger::new(&state))?,
             state,
+            artifacts,
             digests,
             room: Room::default(),
             downloads: Semaphore::new(PARALLEL_DOWNLOADS),
+            readers: Semaphore::new(host::threads().clamp(2, 8)),
             workers: Semaphore::new(parallel_builds),
         })
     }
 
-    /// Reads no weights.
-    pub async fn plan(&self, job: &Job, pin: Option<Pin>, journal: &Journal) -> Result<(Checkpoint, Plan)> {
+    /// Reads no checkpoint's weights.
+    pub async fn plan(
+        &self,
+        job: &Job,
+        history: &History,
+        claims: &Claims,
+        journal: &Journal,
+    ) -> Result<(Input, Plan)> {
         journal.step("plan");
-        let checkpoint = Checkpoint::locate(&job.origin, pin, &self.hub, journal).await?;
-        let (job, shared) = (job.clone(), checkpoint.clone());
-        let mut plan = tokio::task::spawn_blocking(move || Plan::new(&job, &shared)).await??;
-        plan.warnings.extend(self.room.shortages(&self.needs(&plan), plan.peak_memory()));
-        Ok((checkpoint, plan))
+        let input = self.locate(job, history, claims, journal).await?;
+        let (_turn, job) = (self.readers.acquire().await, job.clone());
+        let (plan, input) = tokio::task::spawn_blocking(move || (Plan::new(&job, &input), input)).await?;
+        let mut plan = plan?;
+        plan.warnings.extend(self.room.shortages(&self.needs(&input, &plan), plan.peak_memory()));
+        Ok((input, plan))
     }
 
-    /// Brings the weights into the cache, for a later build.
-    pub async fn fetch_only(&self, mut checkpoint: Checkpoint, journal: &Journal) -> Result<Checkpoint> {
-        let _reserved = self.room.reserve(&[(self.hub.cache.path(), checkpoint.missing_bytes)], 0)?;
-        self.fetch(&mut checkpoint, journal).await?;
-        Ok(checkpoint)
+    async fn locate(
+        &self,
+        job: &Job,
+        history: &History,
+        claims: &Claims,
+        journal: &Journal,
+    ) -> Result<Input> {
+        let (pin, place) = match &job.origin {
+            Origin::Hub { repo, revision } => {
+                let pin =
+                    match history.pin.clone().filter(|pin| pin.repo == *repo && pin.revision == *revision) {
+                        Some(pin) => pin,
+                        None => self.hub.resolve(repo, revision, journal).await?,
+                    };
+                return Checkpoint::on_hub(pin, &self.hub, journal).await.map(Input::Checkpoint);
+            }
+            Origin::Folder { path, .. }
+                if Files::in_folder(path).is_ok_and(|files| engine::is_engine(&files)) =>
+            {
+                (engine::pin(path)?.0, Place::Folder(path.clone()))
+            }
+            Origin::Folder { path, .. } => {
+                return Checkpoint::local(path.clone()).await.map(Input::Checkpoint);
+            }
+            Origin::Engine(pin) => (pin.clone(), Place::Store(self.artifacts.clone())),
+        };
+        let _turn = self.downloads.acquire().await;
+        let prebuilt = Prebuilt::locate(pin, place, history.pinned.clone(), &self.state, claims).await?;
+        Ok(Input::Prebuilt(prebuilt.into()))
     }
 
-    async fn fetch(&self, checkpoint: &mut Checkpoint, journal: &Journal) -> Result<()> {
+    /// For a later build, so `gc` leaves a checkpoint's files to the user.
+    pub async fn fetch_only(&self, input: &mut Input, plan: &Plan, journal: &Journal) -> Result<()> {
+        let _reserved = self.room.reserve(&self.needs(input, plan)[..1], 0)?;
+        self.fetch(input, plan, journal).await?;
+        if let Input::Checkpoint(checkpoint) = input {
+            checkpoint.files.0.values().for_each(|file| self.hub.ledger.disown(file));
+        }
+        Ok(())
+    }
+
+    async fn fetch(&self, input: &mut Input, plan: &Plan, journal: &Journal) -> Result<()> {
         journal.step("fetch");
         let _turn = self.downloads.acquire().await;
-        checkpoint.fetch(&self.hub, journal).await
+        match input {
+            Input::Checkpoint(checkpoint) => checkpoint.fetch(&self.hub, journal).await,
+            Input::Prebuilt(prebuilt) => prebuilt.fetch(plan.engine_bytes, &self.state, journal).await,
+        }
     }
 
     /// An engine that the gate refuses gives a report; an error means that there is none.
-    pub async fn build(&self, job: &Job, history: History, journal: &Journal) -> Result<Report> {
-        let (mut checkpoint, plan) = self.plan(job, history.pin, journal).await?;
+    /// `claims` gets what the build uses and what it makes.
+    pub async fn build(
+        &self,
+        job: &Job,
+        history: History,
+        claims: &Claims,
+        journal: &Journal,
+    ) -> Result<Report> {
+        let (mut input, plan) = self.plan(job, &history, claims, journal).await?;
         journal.log(format!("{}: {}", plan.model, plan.architecture));
         journal.log(format!(
             "the engine will be {} in {}",
@@ -95,33 +171,22 @@ impl Builder {
             plan.precision.weights
         ));
         plan.warnings.iter().for_each(|warning| journal.log(format!("warning: {warning}")));
-        let recipe =
-            Recipe::new(checkpoint.digests(&self.digests).await?, job.template.as_deref(), plan.precision);
+        let mut order = self.order(job, &input, &plan, &history, claims).await?;
         // Only now, or a plan that failed could never see a corrected model.
-        checkpoint.pin.iter().for_each(|pin| journal.send(Event::Pinned(pin.clone())));
+        input
+            .checkpoint()
+            .and_then(|found| found.pin.clone())
+            .into_iter()
+            .for_each(|pin| journal.send(Event::Pinned(pin)));
 
-        let conditions = (&plan.limits, &job.gate_text, plan.load, runtime_identity(), history.rebuilt_at);
-        let proof = self.state.cache("reports").join(digest::of_value(&(recipe.id(), conditions)));
-        let proven = async || {
-            let report: Report = serde_json::from_slice(&tokio::fs::read(&proof).await.ok()?).ok()?;
-            let (folder, expected) = (self.state.engine(&report.engine), report.engine_sha256.clone());
-            tokio::task::spawn_blocking(move || engine::verify(&folder, Some(&expected))).await.ok()?.ok()?;
-            journal.log(format!("the engine {} has passed this gate before", report.engine));
-            Some(Report {
-                job: job.name.clone(),
-                model: plan.model.clone(),
-                commit: plan.commit.clone(),
-                ..report
-            })
-        };
-        if let Some(report) = proven().await {
-            return checkpoint.confirm_unchanged().map(|()| report);
+        let proof = self.state.cache("reports").join(order.proof_name(history.rebuilt_at));
+        if let Some(report) = self.proven(&proof, job, &plan, journal).await {
+            return input.confirm_unchanged().map(|()| report);
         }
-
-        let mut needs = self.needs(&plan);
-        needs.retain(|(path, _)| *path != self.state.path() || !self.state.engine(&recipe.id()).exists());
+        let mut needs = self.needs(&input, &plan);
+        needs.retain(|(path, _)| *path != self.state.path() || !self.state.engine(&order.engine).exists());
         let _reserved = self.room.reserve(&needs, plan.peak_memory())?;
-        self.fetch(&mut checkpoint, journal).await?;
+        self.fetch(&mut input, &plan, journal).await?;
         let _turn = match self.workers.try_acquire() {
             Ok(turn) => Ok(turn),
             Err(_) => {
@@ -130,32 +195,120 @@ impl Builder {
             }
         };
         // Another job may have had the same recipe.
-        if let Some(report) = proven().await {
-            return checkpoint.confirm_unchanged().map(|()| report);
+        if let Some(report) = self.proven(&proof, job, &plan, journal).await {
+            return input.confirm_unchanged().map(|()| report);
         }
 
-        let order = Order {
-            state: self.state.clone(),
-            recipe,
-            files: checkpoint.files.clone(),
-            folder: checkpoint.folder.clone(),
-            template: job.template.clone(),
-            gate_text: job.gate_text.clone(),
-            limits: plan.limits.clone(),
-            load: plan.load,
-        };
+        if let (Work::Compile(source), Some(checkpoint)) = (&mut order.work, input.checkpoint()) {
+            source.files = checkpoint.files.clone();
+        }
         let outcome = work(&order, journal).await;
         // It explains an error better than the error does.
-        checkpoint.confirm_unchanged()?;
-        let report = Report::new(job, plan, order.recipe.id(), outcome?, journal.finish());
+        input.confirm_unchanged()?;
+        let report = Report::new(job, plan, order.engine, outcome?, journal.finish());
         if report.verdict.passed {
             write_whole(&proof, serde_json::json!(report).to_string().as_bytes())?;
         }
         Ok(report)
     }
 
-    fn needs(&self, plan: &Plan) -> Vec<(&std::path::Path, u64)> {
-        vec![(self.hub.cache.path(), plan.missing_bytes), (self.state.path(), plan.engine_bytes)]
+    /// A checkpoint's files are filled in once they are fetched.
+    async fn order(
+        &self,
+        job: &Job,
+        input: &Input,
+        plan: &Plan,
+        history: &History,
+        claims: &Claims,
+    ) -> Result<Order> {
+        let (engine, work) = match input {
+            Input::Prebuilt(prebuilt) => (
+                prebuilt.name.clone(),
+                Work::Adopt(prebuilt.report.clone().map(|report| report.verdict.into())),
+            ),
+            Input::Checkpoint(checkpoint) => {
+                let files = checkpoint.digests(&self.digests).await?;
+                for (_, digest) in
+                    files.iter().filter(|(name, _)| is_weights(name) && checkpoint.pin.is_some())
+                {
+                    claims.add(&self.state, digest).await;
+                }
+                let recipe = Recipe::new(files, job.template.as_deref(), plan.precision);
+                claims.add(&self.state, &recipe.id()).await;
+                let (files, folder, template) =
+                    (Files::default(), checkpoint.folder.clone(), job.template.clone());
+                (recipe.id(), Work::Compile(Source { recipe, files, folder, template }.into()))
+            }
+        };
+        let mut eval = plan::eval(job);
+        if let Some((Eval { baseline, .. }, release)) = eval.as_mut().zip(history.release.as_ref()) {
+            claims.add(&self.state, &release.engine).await;
+            *baseline = Some(Baseline {
+                engine: release.engine.clone(),
+                sha256: release.engine_sha256.clone(),
+                folder: self.state.engine(&release.engine),
+                kv_cache: release.load.kv_cache,
+            });
+        }
+        let (state, gate_text, limits) = (self.state.clone(), job.gate_text.clone(), plan.limits.clone());
+        Ok(Order { state, engine, work, gate_text, limits, load: plan.load, eval })
+    }
+
+    /// An earlier report that still holds.
+    async fn proven(&self, proof: &Path, job: &Job, plan: &Plan, journal: &Journal) -> Option<Report> {
+        let report: Report = serde_json::from_slice(&tokio::fs::read(proof).await.ok()?).ok()?;
+        let (folder, expected) = (self.state.engine(&report.engine), report.engine_sha256.clone());
+        let _turn = self.readers.acquire().await;
+        tokio::task::spawn_blocking(move || engine::verify(&folder, Some(&expected))).await.ok()?.ok()?;
+        journal.log(format!("the engine {} has passed this gate before", report.engine));
+        Some(Report {
+            job: job.name.clone(),
+            model: plan.model.clone(),
+            commit: plan.commit.clone(),
+            serve_memory_bytes: Some(plan.serve_memory_bytes),
+            text_sha256: job.gate_text.as_ref().map(|text| digest::of_bytes(text.as_bytes())),
+            ..report
+        })
+    }
+
+    /// What the fetch writes comes first.
+    fn needs(&self, input: &Input, plan: &Plan) -> Vec<(&Path, u64)> {
+        let engine = (self.state.path(), plan.engine_bytes);
+        input
+            .checkpoint()
+            .map(|_| (self.hub.cache.path(), plan.missing_bytes))
+            .into_iter()
+            .chain([engine])
+            .collect()
+    }
+}
+
+impl Input {
+    pub fn checkpoint(&self) -> Option<&Checkpoint> {
+        match self {
+            Self::Checkpoint(checkpoint) => Some(checkpoint),
+            Self::Prebuilt(_) => None,
+        }
+    }
+
+    fn confirm_unchanged(&self) -> Result<()> {
+        self.checkpoint().map_or(Ok(()), Checkpoint::confirm_unchanged)
+    }
+}
+
+impl Order {
+    /// Names all that a report depends on. An adoption's must never stand for a whole gate's.
+    fn proof_name(&self, rebuilt_at: Option<i64>) -> String {
+        let conditions = (&self.limits, &self.gate_text, self.load, runtime_identity(), rebuilt_at);
+        let plain = digest::of_value(&(&self.engine, conditions));
+        match (&self.work, &self.eval) {
+            (Work::Compile(_), None) => plain,
+            (Work::Compile(_), Some(eval)) => digest::of_value(&(plain, eval)),
+            (Work::Adopt(gated), eval) => {
+                let figures = gated.as_ref().map(|gated| (gated.figures.kl_mean, gated.figures.top1));
+                digest::of_value(&(plain, eval, "adopted", figures))
+            }
+        }
     }
 }
 
@@ -176,7 +329,7 @@ async fn work(order: &Order, journal: &Journal) -> Result<worker::Outcome> {
     }
 }
 
-fn changed_meanwhile(folder: &std::path::Path) -> Error {
+fn changed_meanwhile(folder: &Path) -> Error {
     let message = format!("the files in {} changed during the build", folder.display());
     Error::new(Class::Retry, message, "build again once they are complete")
 }

@@ -2,19 +2,21 @@
 
 use enginery_compiler::gguf::{Blueprint, Fallback};
 use enginery_compiler::{Format, Precision};
-use enginery_gate::{Corpus, Limits};
+use enginery_gate::{Corpus, Eval, Limits, Metric};
 use enginery_model::files::{CONFIG, GENERATION_CONFIG};
 use enginery_model::text::{Template, Text};
 use enginery_model::{Description, Layout, Problem};
 use enginery_runtime::{KvCache, Load};
 use serde::Serialize;
 
-use super::Checkpoint;
+use super::{Checkpoint, Input};
 use crate::error::{Error, Result};
-use crate::spec::Job;
+use crate::spec::{Job, Origin};
 
 const BATCH_SIZE: usize = 4;
 const SEQUENCE_LENGTH: usize = 4096;
+const MAX_REGRESSION: f64 = 0.01;
+const EVAL_TOKENS: u32 = 128;
 /// The program, the tokenizer and llama.cpp's own copy of the vocabulary.
 const BASE_MEMORY: u64 = 128 << 20;
 
@@ -42,11 +44,17 @@ pub struct Plan {
 
 impl Plan {
     /// Blocking. An error holds every problem that can be seen.
-    pub fn new(job: &Job, checkpoint: &Checkpoint) -> Result<Self> {
-        let layout = checkpoint.files.object(CONFIG).map_err(Error::from);
-        let layout = layout.and_then(|config| Ok(Layout::new(config, &checkpoint.headers)?));
-        let (model, text) = match (layout, Text::load(&checkpoint.files, job.template.as_deref())) {
-            (Ok(layout), Ok(text)) => (layout.description, text),
+    pub fn new(job: &Job, input: &Input) -> Result<Self> {
+        let (files, checkpoint, prebuilt) = match input {
+            Input::Checkpoint(checkpoint) => (&checkpoint.files, Some(checkpoint), None),
+            Input::Prebuilt(prebuilt) => (&prebuilt.files, None, Some(prebuilt)),
+        };
+        let model = files.object(CONFIG).map_err(Error::from).and_then(|config| match checkpoint {
+            Some(checkpoint) => Ok(Layout::new(config, &checkpoint.headers)?.description),
+            None => Ok(Description::of_config(config)?),
+        });
+        let (model, text) = match (model, Text::load(files, job.template.as_deref())) {
+            (Ok(model), Ok(text)) => (model, text),
             (Ok(_), Err(error)) => return Err(error.into()),
             (Err(mut error), text) => {
                 error.problems.extend(text.err().into_iter().flat_map(|error| Error::from(error).problems));
@@ -55,18 +63,29 @@ impl Plan {
         };
 
         let spec = &job.spec;
+        let gated = prebuilt.and_then(|prebuilt| prebuilt.report.as_ref());
         let precision =
-            Precision::new(spec.quantization.weights.map_or(Format::Q8_0, |weights| weights.format()));
+            prebuilt.map_or(Precision::new(job.format()), |prebuilt| prebuilt.manifest.recipe.precision);
         let usual_cache = if precision.weights == Format::F32 { KvCache::Float32 } else { KvCache::Float16 };
         let load = Load {
             batch_size: spec.target.batch_size.unwrap_or(BATCH_SIZE),
             sequence_length: spec.target.sequence_length.unwrap_or(SEQUENCE_LENGTH.min(model.positions)),
-            kv_cache: spec.quantization.kv_cache.unwrap_or(usual_cache),
+            kv_cache: spec
+                .quantization
+                .kv_cache
+                .or(gated.map(|report| report.load.kv_cache))
+                .unwrap_or(usual_cache),
         };
-        let limits = limits(job, &model, precision, load);
+        let usual = prebuilt.and_then(|prebuilt| prebuilt.limits());
+        let limits = limits(
+            job,
+            usual.unwrap_or_else(|| Limits::defaults(&model, precision.weights.bits(), load.kv_cache)),
+        );
 
         let mut problems = misfits(job, &model, &text, load);
-        let corpus = Corpus::new(&model, &text, load, &limits).map_err(|problem| problems.push(problem));
+        problems.extend(prebuilt.iter().flat_map(|prebuilt| prebuilt.misfits(job)));
+        let corpus = checkpoint.map(|_| Corpus::new(&model, &text, load, &limits)).transpose();
+        let corpus = corpus.map_err(|problem| problems.push(problem));
         let blueprint = Blueprint::new(&model, &text, precision).map_err(|problem| problems.push(problem));
         let (Ok(corpus), Ok(blueprint), true) = (corpus, blueprint, problems.is_empty()) else {
             return Err(problems.into());
@@ -83,20 +102,29 @@ impl Plan {
         warnings.extend(
             unapplied.map(|key| format!("`{key}` of {GENERATION_CONFIG} is not applied when serving")),
         );
+        if prebuilt.is_some() && gated.is_none() {
+            warnings.push("no report came with the engine, so nothing shows that it passed a gate".into());
+        }
         let (build_memory_bytes, serve_memory_bytes) = memory(&model, blueprint.bytes(), load);
+        let pin = checkpoint.and_then(|checkpoint| checkpoint.pin.as_ref());
+        let is_pulled = matches!(job.origin, Origin::Engine(_));
+        let pulled =
+            prebuilt.filter(|_| is_pulled).map(|prebuilt| (blueprint.bytes(), prebuilt.is_missing()));
+        let (pulled, is_missing) = pulled.unwrap_or_default();
         Ok(Self {
             model: job.origin.to_string(),
-            commit: checkpoint.pin.as_ref().map(|pin| pin.commit.clone()),
+            commit: pin.map(|pin| pin.commit.clone()).or(gated.and_then(|report| report.commit.clone())),
             parameters: model.parameters(),
-            download_bytes: checkpoint.download_bytes(),
-            missing_bytes: checkpoint.missing_bytes,
+            download_bytes: checkpoint.map_or(pulled, Checkpoint::download_bytes),
+            missing_bytes: checkpoint
+                .map_or(if is_missing { pulled } else { 0 }, |checkpoint| checkpoint.missing_bytes),
             precision,
             bits_per_weight: (blueprint.bits_per_weight() * 100.0).round() / 100.0,
             fallbacks: blueprint.fallbacks(),
             engine_bytes: blueprint.bytes(),
-            build_memory_bytes,
+            build_memory_bytes: if prebuilt.is_some() { serve_memory_bytes } else { build_memory_bytes },
             serve_memory_bytes,
-            defaults: defaults(job, checkpoint, load, &limits, corpus.tokens()),
+            defaults: defaults(job, load, &limits, corpus.map(|corpus| corpus.tokens())),
             architecture: model,
             load,
             limits,
@@ -109,9 +137,20 @@ impl Plan {
     }
 }
 
-fn limits(job: &Job, model: &Description, precision: Precision, load: Load) -> Limits {
+/// The spec's `validate.eval`, as yet without a baseline.
+pub fn eval(job: &Job) -> Option<Eval> {
+    let own = job.spec.validate.eval.as_ref()?;
+    Some(Eval {
+        cases: job.cases.clone()?,
+        metric: own.metric.unwrap_or(Metric::Contains),
+        max_regression: own.max_regression.unwrap_or(MAX_REGRESSION),
+        max_new_tokens: own.max_new_tokens.unwrap_or(EVAL_TOKENS),
+        baseline: None,
+    })
+}
+
+fn limits(job: &Job, usual: Limits) -> Limits {
     let own = &job.spec.validate;
-    let usual = Limits::defaults(model, precision.weights.bits(), load.kv_cache);
     let usual = own.max_kl.map_or(usual.clone(), |max_kl| usual.with_max_kl(max_kl));
     Limits {
         max_kl_p99: own.max_kl_p99.unwrap_or(usual.max_kl_p99),
@@ -174,6 +213,23 @@ fn misfits(job: &Job, model: &Description, text: &Text, load: Load) -> Vec<Probl
             Ok(_) => {}
         }
     }
+    let misfit = eval(job).and_then(|eval| {
+        eval.cases.iter().find_map(|case| match case.ids(text, eval.metric) {
+            Err(Problem { message, hint }) => Some((format!("{}: {message}", case.id), hint)),
+            Ok((prompt, expected)) if prompt.is_empty() || prompt.len() + expected.len().max(1) > length => {
+                Some((
+                    format!(
+                        "{}: the case has {} tokens, and the limit is {length}",
+                        case.id,
+                        prompt.len() + expected.len()
+                    ),
+                    "change it, or raise `target.sequence_length`".into(),
+                ))
+            }
+            Ok(_) => None,
+        })
+    });
+    misfit.into_iter().for_each(|(cause, hint)| refuse("validate.eval.file", format!(": {cause}"), &hint));
     problems
 }
 
@@ -192,18 +248,23 @@ fn memory(model: &Description, engine: u64, load: Load) -> (u64, u64) {
     (reference.max(compare).max(serve), serve)
 }
 
+/// An engine that was built elsewhere has no `tokens` to compare.
 fn defaults(
     job: &Job,
-    checkpoint: &Checkpoint,
     load: Load,
     limits: &Limits,
-    tokens: usize,
+    tokens: Option<usize>,
 ) -> serde_json::Map<String, serde_json::Value> {
     use serde_json::json;
     let (target, quantization, validate) = (&job.spec.target, &job.spec.quantization, &job.spec.validate);
     let rounds = quantization.weights.is_none_or(|weights| weights.format().bits() < 16);
+    let own = validate.eval.as_ref();
     let all = [
-        ("model.revision", checkpoint.pin.is_some() && job.spec.model.revision.is_none(), json!("main")),
+        (
+            "model.revision",
+            matches!(job.origin, Origin::Hub { .. }) && job.spec.model.revision.is_none(),
+            json!("main"),
+        ),
         ("target.hardware", target.hardware.is_none(), json!("cpu")),
         ("target.runtime", target.runtime.is_none(), json!("embedded")),
         ("target.batch_size", target.batch_size.is_none(), json!(load.batch_size)),
@@ -216,7 +277,19 @@ fn defaults(
         ("validate.min_top1", validate.min_top1.is_none(), json!(limits.min_top1)),
         ("validate.max_perplexity", validate.max_perplexity.is_none(), json!(limits.max_perplexity)),
         ("validate.tokens", validate.tokens.is_none(), json!(tokens)),
+        ("validate.eval.metric", own.is_some_and(|own| own.metric.is_none()), json!(Metric::Contains)),
+        (
+            "validate.eval.max_regression",
+            own.is_some_and(|own| own.max_regression.is_none()),
+            json!(MAX_REGRESSION),
+        ),
     ];
-    let chosen = all.into_iter().filter(|(_, chosen, value)| *chosen && !value.is_null());
+    let applies = |key: &str| {
+        tokens.is_some()
+            || ["target.", "quantization.kv_cache", "validate.eval"]
+                .iter()
+                .any(|start| key.starts_with(start))
+    };
+    let chosen = all.into_iter().filter(|(key, chosen, value)| *chosen && !value.is_null() && applies(key));
     chosen.map(|(key, _, value)| (key.into(), value)).collect()
 }

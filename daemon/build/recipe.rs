@@ -16,7 +16,7 @@ pub struct Recipe {
     /// The checkpoint's files, with their digests.
     pub files: BTreeMap<String, String>,
     /// The digest of a template that replaces the checkpoint's.
-    chat_template: Option<String>,
+    pub chat_template: Option<String>,
     pub precision: Precision,
     method: String,
 }

@@ -1,14 +1,22 @@
+use std::path::Path;
+
 use enginery_compiler::Precision;
 use enginery_compiler::gguf::Fallback;
-use enginery_gate::{Limits, Verdict};
+use enginery_gate::{Limits, Ran, Verdict};
+use enginery_model::digest;
+use enginery_model::files::read_text;
 use enginery_runtime::{Generation, Load, llama};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::engine::REPORT;
 use super::worker::Outcome;
 use super::{Plan, Step};
+use crate::error::{Error, Result};
 use crate::host;
 use crate::spec::Job;
+
+const MAX_BYTES: u64 = 16 << 20;
 
 /// The gate's verdict on an engine under given limits, load settings, runtime and device.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -17,6 +25,8 @@ pub struct Report {
     pub model: String,
     /// Of a model from the Hub.
     pub commit: Option<String>,
+    /// The commit that last changed the spec, if that is in git.
+    pub spec_commit: Option<String>,
     pub engine: String,
     /// Of the weights' file that was gated.
     pub engine_sha256: String,
@@ -30,7 +40,11 @@ pub struct Report {
     /// How many devices the engine is split over.
     pub ranks: usize,
     pub load: Load,
+    /// The plan's estimate, with every slot full.
+    pub serve_memory_bytes: Option<u64>,
     pub limits: Limits,
+    /// Of `validate.file`.
+    pub text_sha256: Option<String>,
     /// The spec's `serve.defaults`, in a folder that `enginery build` wrote.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub defaults: Option<Generation>,
@@ -47,6 +61,7 @@ impl Report {
             job: job.name.clone(),
             model: plan.model,
             commit: plan.commit,
+            spec_commit: None,
             engine,
             engine_sha256: outcome.sha256,
             verdict: outcome.verdict,
@@ -56,13 +71,45 @@ impl Report {
             fallbacks: plan.fallbacks,
             ranks: 1,
             load: plan.load,
+            serve_memory_bytes: Some(plan.serve_memory_bytes),
             limits: plan.limits,
+            text_sha256: job.gate_text.as_ref().map(|text| digest::of_bytes(text.as_bytes())),
             defaults: None,
             runtime,
             device,
             steps,
             created_at: host::rfc3339(host::now()),
         }
+    }
+
+    /// The one in an engine's folder, if there is one.
+    pub fn read(folder: &Path) -> Result<Option<Self>> {
+        let path = folder.join(REPORT);
+        if !path.exists() {
+            return Ok(None);
+        }
+        let unusable = |cause: &dyn std::fmt::Display| {
+            Error::stall(format!("{}: {cause}", path.display()), "build the engine again")
+        };
+        let report: Self =
+            serde_json::from_str(&read_text(&path, REPORT, MAX_BYTES)?).map_err(|cause| unusable(&cause))?;
+        let Load { batch_size, sequence_length, .. } = report.load;
+        if !(1..=Load::MAX_BATCH_SIZE).contains(&batch_size)
+            || !(1..=Load::MAX_CELLS).contains(&sequence_length)
+        {
+            return Err(unusable(&"`load` is out of range"));
+        }
+        Ok(Some(report))
+    }
+
+    /// Whether the engine was built elsewhere, so that its weights were not compared here.
+    pub fn is_adopted(&self) -> bool {
+        self.verdict.checks.first().is_some_and(|weights| weights.ran != Ran::Runtime)
+    }
+
+    /// What a replica counts for in the memory budget. Reports of the first format have no estimate.
+    pub fn memory(&self) -> u64 {
+        self.serve_memory_bytes.unwrap_or(self.bytes + self.bytes / 2)
     }
 }
 

@@ -32,7 +32,7 @@ impl Room {
         let mut after = promised.clone();
         let lacking = shortages(&mut after, needs, memory);
         if !lacking.is_empty() {
-            let hint = "make room, or choose fewer bits, a lower `target.batch_size` or a shorter `target.sequence_length`";
+            let hint = "make room (`enginery gc`), or choose fewer bits, a lower `target.batch_size` or a shorter `target.sequence_length`";
             return Err(Error::new(Class::Wait, lacking.join("; "), hint));
         }
         let claims = after

@@ -1,7 +1,7 @@
 //! The child that compiles and gates. It takes an order, emits JSON, and never opens SQLite.
 
 use enginery_compiler::gguf::Blueprint;
-use enginery_gate::{Gate, Limits, Observer, Verdict};
+use enginery_gate::{Eval, Gate, Limits, Observer, Trial, Verdict};
 use enginery_model::files::GGUF;
 use enginery_model::text::Text;
 use enginery_model::{Checkpoint, Files, Weights, digest};
@@ -22,13 +22,28 @@ const NICENESS: i32 = 10;
 #[derive(Serialize, Deserialize)]
 pub struct Order {
     pub state: State,
+    /// Its name in the state folder.
+    pub engine: String,
+    pub work: Work,
+    pub gate_text: Option<String>,
+    pub limits: Limits,
+    pub load: Load,
+    pub eval: Option<Eval>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Work {
+    Compile(Box<Source>),
+    /// An engine from elsewhere, with the verdict that it got there.
+    Adopt(Option<Box<Verdict>>),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Source {
     pub recipe: Recipe,
     pub files: Files,
     pub folder: Option<Folder>,
     pub template: Option<String>,
-    pub gate_text: Option<String>,
-    pub limits: Limits,
-    pub load: Load,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -77,46 +92,71 @@ pub fn main() -> Result<()> {
 }
 
 fn run(order: Order, parent: &mut Parent) -> Result<Outcome> {
-    let folder = order.state.engine(&order.recipe.id());
-    let exists = folder.exists();
-    parent.step(if exists { "verify" } else { "compile" });
-    let checkpoint = Checkpoint::open(&order.files)?;
-    let text = Text::load(&order.files, order.template.as_deref())?;
-    let manifest = match engine::verify(&folder, None) {
-        Ok(manifest) => manifest,
-        Err(damage) => {
-            if exists {
-                send(&Message::Log(damage.to_string()));
-                parent.step("compile");
-            }
-            compile(&order, &checkpoint, &text, parent)?
-        }
-    };
-    let gate = Gate {
-        checkpoint: &checkpoint,
-        checkpoint_id: &digest::of_value(&order.recipe.files),
-        text: &text,
+    let (state, folder) = (&order.state, order.state.engine(&order.engine));
+    let limits = Limits { text: order.gate_text, ..order.limits };
+    let trial = Trial {
         engine: &folder,
         load: order.load,
         threads: host::threads(),
-        limits: &Limits { text: order.gate_text, ..order.limits },
-        cache: &order.state.cache("reference"),
+        limits: &limits,
+        eval: order.eval.as_ref(),
+    };
+    let check_baseline = || {
+        let baseline = trial.eval.and_then(|eval| eval.baseline.as_ref());
+        baseline.map(|baseline| engine::verify(&baseline.folder, Some(&baseline.sha256))).transpose().map_err(
+            |damage| {
+                Error::stall(
+                    format!("`validate.eval` needs the current release, but {damage}"),
+                    "leave out `validate.eval` for one release",
+                )
+            },
+        )
+    };
+    let exists = folder.exists();
+    parent.step(if exists { "verify" } else { "compile" });
+    let (manifest, verdict) = match &order.work {
+        Work::Adopt(gated) => {
+            let manifest = engine::verify(&folder, None)?;
+            check_baseline()?;
+            (manifest, trial.adopt(gated.as_deref(), parent))
+        }
+        Work::Compile(source) => {
+            let checkpoint = Checkpoint::open(&source.files)?;
+            let text = Text::load(&source.files, source.template.as_deref())?;
+            let manifest = engine::verify(&folder, None).or_else(|damage| {
+                if exists {
+                    send(&Message::Log(damage.to_string()));
+                    parent.step("compile");
+                }
+                compile(source, state, &checkpoint, &text, parent)
+            })?;
+            check_baseline()?;
+            let (checkpoint_id, cache) = (&digest::of_value(&source.recipe.files), &state.cache("reference"));
+            (manifest, Gate { checkpoint: &checkpoint, checkpoint_id, text: &text, trial, cache }.run(parent))
+        }
     };
     // The plan has seen what a spec can get wrong, so this is the host: memory, most often.
-    let verdict = gate.run(parent).map_err(|error| match Error::from(error) {
+    let verdict = verdict.map_err(|error| match Error::from(error) {
         error if error.class == Class::Stall => Error { class: Class::Retry, ..error },
         error => error,
     })?;
     Ok(Outcome { sha256: manifest.sha256(), verdict })
 }
 
-fn compile(order: &Order, checkpoint: &Checkpoint, text: &Text, parent: &mut Parent) -> Result<Manifest> {
-    let blueprint = Blueprint::new(checkpoint.description(), text, order.recipe.precision)?;
-    let staging = order.state.stage()?;
+fn compile(
+    source: &Source,
+    state: &State,
+    checkpoint: &Checkpoint,
+    text: &Text,
+    parent: &mut Parent,
+) -> Result<Manifest> {
+    let blueprint = Blueprint::new(checkpoint.description(), text, source.recipe.precision)?;
+    let staging = state.stage()?;
     let (staged, total) = (staging.folder.path(), blueprint.bytes());
     let sha256 = blueprint.write(checkpoint, &staged.join(GGUF), &mut |done| parent.progress(done, total))?;
-    let manifest = engine::complete(staged, &order.recipe, sha256, &order.files, order.template.as_deref())?;
+    let manifest =
+        engine::complete(staged, &source.recipe, sha256, &source.files, source.template.as_deref())?;
     // Or the recipe would name bytes that other files gave.
-    order.folder.as_ref().map_or(Ok(()), Folder::confirm_unchanged)?;
-    engine::publish(staged, manifest, &order.state)
+    source.folder.as_ref().map_or(Ok(()), Folder::confirm_unchanged)?;
+    engine::publish(staged, manifest, &source.recipe.id(), state)
 }

@@ -12,10 +12,11 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use super::remote::Remote;
 use super::{Outcome, StateFolder, local, print};
 use crate::build::Builder;
+use crate::claims::Claims;
 use crate::error::{Error, Result};
 use crate::http::ErrorBody;
 use crate::replica::wire::{Completion, Models, Said};
-use crate::supervisor::{Launch, Replica};
+use crate::supervisor::{Launch, Owner, Replica};
 
 const COMMANDS: &str = "/reset forgets the conversation; /exit or Ctrl-D ends it.";
 
@@ -57,16 +58,13 @@ impl Chat {
         match local::hub_job(&model) {
             // An alias may look like a Hub id.
             Some(job) if !served().await.is_ok_and(|models| models.named(&model).is_ok()) => {
-                let builder = Builder::new(self.state.open()?, 1)?;
-                let report = local::build(&builder, &job).await?;
+                let builder = Builder::new(self.state.open()?, 1, None)?;
+                let claims = Claims::default();
+                let report = local::build(&builder, &job, &claims).await?;
                 report.verdict.refusal().map_or(Ok(()), Err)?;
-                let replica = Replica::start(
-                    &builder.state,
-                    Launch::new(&report, Default::default()),
-                    print::note,
-                    || (),
-                )
-                .await?;
+                let replica =
+                    Replica::start(&builder.state, Launch::new(&report, Default::default()), None, Terminal)
+                        .await?;
                 self.talk(&Remote::of_replica(&replica), &model, json).await
             }
             None if model.starts_with(['.', '/']) => {
@@ -166,5 +164,13 @@ fn only(models: Models) -> Result<String> {
         _ => {
             Err(Error::usage("the daemon serves several models", format!("name one of {}", names.join(", "))))
         }
+    }
+}
+
+struct Terminal;
+
+impl Owner for Terminal {
+    fn log(&self, line: &str) {
+        print::note(line);
     }
 }

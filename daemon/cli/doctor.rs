@@ -47,7 +47,7 @@ fn finding(name: &'static str, if_failed: &'static str, found: Result<String>) -
 
 impl Doctor {
     pub async fn run(self, daemon: &Remote, json: bool) -> Outcome {
-        let builder = Builder::new(self.state.open()?, 1)?;
+        let builder = Builder::new(self.state.open()?, 1, None)?;
         let jobs = daemon.ask::<Jobs>(daemon.jobs(Method::GET, &[])).await;
         let findings = [
             finding("runtime", "error", Ok(runtime_identity().0)),

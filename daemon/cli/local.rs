@@ -8,19 +8,27 @@ use bytesize::ByteSize;
 use clap::Args;
 use serde_json::{Value, json};
 
-use super::{Outcome, StateFolder, print, progress, show};
-use crate::build::{Builder, Checkpoint, History, Journal, Report, export};
+use super::against::{self, Format};
+use super::{Outcome, Workshop, print, progress, show};
+use crate::build::{Builder, History, Journal, Report, export};
+use crate::claims::Claims;
 use crate::error::{Error, Result};
 use crate::source::{Snapshot, Wanted, settle};
-use crate::spec::{self, Job, is_hub_id, is_revision};
+use crate::spec::{self, Job, Selector, is_hub_id, is_revision};
 
 #[derive(Args)]
 pub struct PlanSpecs {
-    /// Spec files, or folders of them
-    #[arg(required = true, value_name = "SPEC")]
+    /// Spec files, or folders of them [default with --against: jobs]
+    #[arg(required_unless_present = "against", value_name = "SPEC")]
     specs: Vec<PathBuf>,
+    /// Say what would change from a git ref, a repository's address or a daemon's URL
+    #[arg(long, value_name = "REF_OR_URL")]
+    against: Option<String>,
+    /// How to print that
+    #[arg(long, value_enum, requires = "against", conflicts_with = "json")]
+    format: Option<Format>,
     #[command(flatten)]
-    state: StateFolder,
+    workshop: Workshop,
 }
 
 #[derive(Args)]
@@ -29,7 +37,7 @@ pub struct Fetch {
     #[arg(required = true, value_name = "SPEC")]
     specs: Vec<PathBuf>,
     #[command(flatten)]
-    state: StateFolder,
+    workshop: Workshop,
 }
 
 #[derive(Args)]
@@ -42,7 +50,7 @@ pub struct Build {
     #[arg(long, value_name = "NAME")]
     job: Option<String>,
     #[command(flatten)]
-    state: StateFolder,
+    workshop: Workshop,
 }
 
 /// `owner/name` or `owner/name@revision`.
@@ -54,7 +62,7 @@ pub fn hub_job(text: &str) -> Option<Job> {
 }
 
 /// The jobs of each argument, as a daemon that watched only it would see them.
-fn jobs(arguments: &[PathBuf]) -> Result<Vec<(String, Result<Job>)>> {
+fn jobs(arguments: &[PathBuf], selectors: &[Selector]) -> Result<Vec<(String, Result<Job>)>> {
     let mut jobs = Vec::new();
     for path in arguments {
         let label = path.display().to_string();
@@ -62,7 +70,7 @@ fn jobs(arguments: &[PathBuf]) -> Result<Vec<(String, Result<Job>)>> {
             Snapshot::read(path)
         } else if path.exists() {
             Snapshot {
-                files: BTreeMap::from([(label.clone(), spec::read(path, &label))]),
+                files: BTreeMap::from([(label.clone(), spec::read(path, &label, None))]),
                 ..Snapshot::default()
             }
         } else if let Some(job) = hub_job(&label).filter(|_| !path.parent().is_some_and(Path::is_dir)) {
@@ -74,13 +82,20 @@ fn jobs(arguments: &[PathBuf]) -> Result<Vec<(String, Result<Job>)>> {
                 "name a spec file, or a folder of them",
             ));
         };
-        let (wanted, stray) = settle(&snapshot, &[]);
+        let (wanted, stray) = settle(&snapshot.select(selectors, &[]), &[]);
         if wanted.is_empty() && stray.is_empty() {
             jobs.push((
                 label.clone(),
                 Err(Error::stall(
-                    format!("{label}: there is no spec in it"),
-                    "the shortest spec is `model: owner/name`",
+                    format!(
+                        "{label}: there is no spec in it{}",
+                        if selectors.is_empty() { "" } else { " that --select matches" }
+                    ),
+                    if selectors.is_empty() {
+                        "the shortest spec is `model: owner/name`"
+                    } else {
+                        "check the specs' `labels`"
+                    },
                 )),
             ));
         }
@@ -96,12 +111,12 @@ fn jobs(arguments: &[PathBuf]) -> Result<Vec<(String, Result<Job>)>> {
 
 /// Runs `work` on every job, and goes on past those that fail. It gives a JSON object and a text.
 async fn each(
-    arguments: &[PathBuf],
+    jobs: Vec<(String, Result<Job>)>,
     json: bool,
     work: impl AsyncFn(&Job, &Journal) -> Result<(Value, String)>,
 ) -> Outcome {
     let (mut all, mut code) = (Vec::new(), 0);
-    for (name, job) in jobs(arguments)? {
+    for (name, job) in jobs {
         let place = job.as_ref().ok().map(|job| job.place.clone());
         let work = |journal| async {
             let journal = journal;
@@ -136,9 +151,14 @@ async fn each(
 
 impl PlanSpecs {
     pub async fn run(self, json: bool) -> Outcome {
-        let builder = Builder::new(self.state.open()?, 1)?;
-        each(&self.specs, json, async |job, journal| {
-            let (_, plan) = builder.plan(job, None, journal).await?;
+        let builder = self.workshop.builder(1)?;
+        if let Some(base) = &self.against {
+            let format = if json { Format::Json } else { self.format.unwrap_or(Format::Text) };
+            let specs = if self.specs.is_empty() { vec!["jobs".into()] } else { self.specs };
+            return against::run(&specs, base, &self.workshop.select, &builder, format).await;
+        }
+        each(jobs(&self.specs, &self.workshop.select)?, json, async |job, journal| {
+            let (_, plan) = builder.plan(job, &History::default(), &Claims::default(), journal).await?;
             Ok((json!(plan), format!(" ({})\n{}", job.place, show::plan(&plan))))
         })
         .await
@@ -147,12 +167,13 @@ impl PlanSpecs {
 
 impl Fetch {
     pub async fn run(self, json: bool) -> Outcome {
-        let builder = Builder::new(self.state.open()?, 1)?;
-        each(&self.specs, json, async |job, journal| {
-            let (checkpoint, _) = builder.plan(job, None, journal).await?;
-            let Checkpoint { pin, .. } = &builder.fetch_only(checkpoint, journal).await?;
-            let Some(pin) = pin else {
-                return Ok((json!({ "model": job.origin.to_string() }), ": the checkpoint is local".into()));
+        let builder = self.workshop.builder(1)?;
+        each(jobs(&self.specs, &self.workshop.select)?, json, async |job, journal| {
+            let (mut input, plan) = builder.plan(job, &History::default(), &Claims::default(), journal).await?;
+            builder.fetch_only(&mut input, &plan, journal).await?;
+            let Some(pin) = input.checkpoint().and_then(|checkpoint| checkpoint.pin.as_ref()) else {
+                let place = input.checkpoint().map_or(": the engine is in the state folder", |_| ": the checkpoint is local");
+                return Ok((json!({ "model": job.origin.to_string() }), place.into()));
             };
             let (folder, bytes) = (builder.hub.cache.snapshot(pin), pin.files.values().map(|entry| entry.size).sum());
             let fields = json!({ "model": job.origin.to_string(), "commit": pin.commit, "bytes": bytes, "folder": folder.to_string_lossy() });
@@ -165,7 +186,7 @@ impl Fetch {
 impl Build {
     pub async fn run(self, json: bool) -> Outcome {
         export::check(&self.out)?;
-        let mut jobs = jobs(std::slice::from_ref(&self.spec))?;
+        let mut jobs = jobs(std::slice::from_ref(&self.spec), &self.workshop.select)?;
         let names = jobs.iter().map(|(name, _)| name.as_str()).collect::<Vec<_>>().join(", ");
         jobs.retain(|(name, _)| self.job.as_ref().is_none_or(|wanted| wanted == name));
         let broken = jobs.iter().filter_map(|(_, job)| job.clone().err()).flat_map(|error| error.problems);
@@ -180,10 +201,11 @@ impl Build {
                 ));
             }
         };
-        let (job, builder) = (job?, Builder::new(self.state.open()?, 1)?);
+        let (job, builder) = (job?, self.workshop.builder(1)?);
+        let claims = Claims::default();
         let report = Report {
             defaults: job.spec.serve.clone().map(|serve| serve.defaults),
-            ..build(&builder, &job).await?
+            ..build(&builder, &job, &claims).await?
         };
         export::write(&self.out, &builder.state.engine(&report.engine), &report)?;
         if json {
@@ -195,7 +217,7 @@ impl Build {
     }
 }
 
-pub async fn build(builder: &Builder, job: &Job) -> Result<Report> {
-    let work = |journal| async move { builder.build(job, History::default(), &journal).await };
+pub async fn build(builder: &Builder, job: &Job, claims: &Claims) -> Result<Report> {
+    let work = |journal| async move { builder.build(job, History::default(), claims, &journal).await };
     Journal::keep(work, |events| progress::follow(events, true)).await
 }

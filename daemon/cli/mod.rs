@@ -1,6 +1,9 @@
 //! The command line.
 
+mod actions;
+mod against;
 mod chat;
+mod config;
 mod doctor;
 mod local;
 mod print;
@@ -10,15 +13,20 @@ mod remote;
 mod run;
 mod serve;
 mod show;
+mod wait;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 pub(crate) use print::plain;
-use tracing_subscriber::EnvFilter;
 
+use crate::artifacts::Artifacts;
+use crate::build::Builder;
 use crate::error::{Error, Result};
+use crate::host::duration;
+use crate::logging;
+use crate::spec::Selector;
 use crate::state::State;
 
 #[derive(Parser)]
@@ -42,8 +50,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run the daemon: build, prove and serve every spec in a folder
-    Run(run::Run),
+    /// Run the daemon: build, prove and serve every spec in a folder or a git repository
+    Run(Box<run::Run>),
     /// Check specs and estimate their sizes, without weights or a daemon
     Plan(local::PlanSpecs),
     /// Build one spec into a folder, without a daemon
@@ -52,16 +60,30 @@ enum Command {
     Fetch(local::Fetch),
     /// Show every job, or one in detail
     Status(queries::Status),
-    /// Wait until a job's current spec is ready, built or failed
-    Wait(queries::Wait),
+    /// Wait until a job's current spec is ready, built, failed or suspended
+    Wait(wait::Wait),
     /// Show a job's log
     Logs(queries::Logs),
     /// Show the gate's latest report on a job
-    Report(queries::Named),
+    Report(queries::Report),
+    /// Show a job's releases and builds
+    History(queries::Named),
+    /// Print the `model.engine` line that names exactly a job's release
+    Pin(queries::Named),
     /// Resolve a job's revision anew, and build and gate it again
-    Rebuild(queries::Rebuild),
+    Rebuild(actions::Rebuild),
     /// Cancel a job's build; its release stays
     Cancel(queries::Named),
+    /// Release a job's previous engine, or a named one, and bar the one that is left
+    Rollback(actions::Rollback),
+    /// Stop a job's builds and new releases; its release serves on
+    Suspend(queries::Named),
+    /// End a suspension or a rollback, so that the job follows its spec again
+    Resume(queries::Named),
+    /// Apply a commit that removes every job
+    Confirm(actions::Confirm),
+    /// Remove the engines and downloads that no job needs
+    Gc(actions::Gc),
     /// Serve one engine's folder, without a daemon
     Serve(serve::Serve),
     /// Talk to a job, or to a model from the Hub without a daemon
@@ -98,12 +120,37 @@ impl StateFolder {
     }
 }
 
+/// What the commands that build have in common.
+#[derive(Args)]
+struct Workshop {
+    #[command(flatten)]
+    state: StateFolder,
+    /// The artifact store that daemons share: a folder, or s3://BUCKET/PREFIX
+    #[arg(long, value_name = "STORE", env = "ENGINERY_STORE")]
+    store: Option<String>,
+    /// Only the specs whose labels match: name=value, name!=value, name or !name
+    #[arg(long, value_name = "LABEL", value_delimiter = ',')]
+    select: Vec<Selector>,
+}
+
+impl Workshop {
+    fn builder(&self, parallel_builds: usize) -> Result<Builder> {
+        let store = self.store.as_deref().filter(|store| !store.is_empty());
+        Builder::new(self.state.open()?, parallel_builds, store.map(Artifacts::new).transpose()?)
+    }
+}
+
 /// How a command that has printed its result ends.
 type Outcome = Result<ExitCode>;
 
 pub fn main() -> ExitCode {
-    let cli = Cli::try_parse().unwrap_or_else(|error| {
-        if error.use_stderr() && std::env::args_os().any(|argument| argument == "--json") {
+    let json = std::env::args_os().any(|argument| argument == "--json");
+    let arguments = match config::arguments(Cli::command()) {
+        Ok(arguments) => arguments,
+        Err(error) => return fail(&error, json),
+    };
+    let cli = Cli::try_parse_from(arguments).unwrap_or_else(|error| {
+        if error.use_stderr() && json {
             let message = error.to_string();
             let message = message.trim_start_matches("error: ").split("\n\n").next();
             print::json(&serde_json::json!({ "error": message, "hint": "see `enginery --help`" }));
@@ -114,11 +161,7 @@ pub fn main() -> ExitCode {
         crate::host::tune();
     }
     let json = cli.json;
-    let filter = EnvFilter::try_from_env("ENGINERY_LOG").unwrap_or_else(|_| "error,enginery=info".into());
-    let colour =
-        std::io::IsTerminal::is_terminal(&std::io::stderr()) && std::env::var_os("NO_COLOR").is_none();
-    let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
-    log.with_target(false).with_ansi(colour).log_internal_errors(false).init();
+    logging::start(if let Command::Run(run) = &cli.command { run.log_format } else { logging::Format::Text });
 
     let outcome = if matches!(cli.command, Command::Worker) {
         crate::build::worker::main().map(|()| ExitCode::SUCCESS)
@@ -133,12 +176,18 @@ pub fn main() -> ExitCode {
             outcome
         })
     };
-    outcome.unwrap_or_else(|error| {
-        if json {
-            print::json(&serde_json::json!({ "error": error.to_string(), "hint": error.hint() }));
-        }
-        print::error(&error)
-    })
+    outcome.unwrap_or_else(|error| fail(&error, json))
+}
+
+fn fail(error: &Error, json: bool) -> ExitCode {
+    if json {
+        print::json(&serde_json::json!({ "error": error.to_string(), "hint": error.hint() }));
+    }
+    if logging::is_json() {
+        tracing::error!(hint = error.hint(), "{error}");
+        return error.exit_code().into();
+    }
+    print::error(error)
 }
 
 async fn dispatch(Cli { command, json, url }: Cli) -> Outcome {
@@ -147,9 +196,16 @@ async fn dispatch(Cli { command, json, url }: Cli) -> Outcome {
         Command::Status(status) => status.run(&daemon()?, json).await,
         Command::Wait(wait) => wait.run(&daemon()?, json).await,
         Command::Logs(logs) => logs.run(&daemon()?, json).await,
-        Command::Report(job) => queries::report(&daemon()?, &job, json).await,
+        Command::Report(report) => report.run(&daemon()?, json).await,
+        Command::History(job) => queries::history(&daemon()?, &job, json).await,
+        Command::Pin(job) => queries::pin(&daemon()?, &job, json).await,
         Command::Rebuild(rebuild) => rebuild.run(&daemon()?, json).await,
-        Command::Cancel(job) => queries::cancel(&daemon()?, &job, json).await,
+        Command::Cancel(job) => actions::cancel(&daemon()?, &job, json).await,
+        Command::Rollback(rollback) => rollback.run(&daemon()?, json).await,
+        Command::Suspend(job) => actions::suspend(&daemon()?, &job, json).await,
+        Command::Resume(job) => actions::resume(&daemon()?, &job, json).await,
+        Command::Confirm(confirm) => confirm.run(&daemon()?, json).await,
+        Command::Gc(gc) => gc.run(&daemon()?, json).await,
         Command::Chat(chat) => chat.run(daemon()?, json).await,
         Command::Doctor(doctor) => doctor.run(&daemon()?, json).await,
         _ if url.is_some() => Err(Error::usage("this command does not ask a daemon", "leave out --url")),
@@ -176,12 +232,4 @@ async fn dispatch(Cli { command, json, url }: Cli) -> Outcome {
         }
         Command::Worker => unreachable!("it runs without a runtime"),
     }
-}
-
-/// `90`, `90s`, `1m 30s`: a bare number counts seconds.
-fn duration(text: &str) -> Result<std::time::Duration, String> {
-    let seconds = text.parse().ok().and_then(|seconds| std::time::Duration::try_from_secs_f64(seconds).ok());
-    seconds
-        .or_else(|| humantime::parse_duration(text).ok())
-        .ok_or_else(|| "write a time such as 30s, 5m or 1h".into())
 }

@@ -2,7 +2,7 @@
 
 use std::io::IsTerminal;
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use clap::Args;
 use reqwest::Method;
@@ -11,18 +11,15 @@ use tokio::time::sleep;
 
 use super::progress::Bar;
 use super::remote::Remote;
-use super::{Outcome, duration, print, show};
+use super::{Outcome, print, show};
 use crate::api::{self, Jobs};
-use crate::error::{Class, Error, Result};
-use crate::reconcile::{JobStatus, Phase};
+use crate::reconcile::JobStatus;
 
-const POLL: Duration = Duration::from_millis(200);
-/// How long `wait` bears with a daemon that is starting or restarting.
-const GRACE: Duration = Duration::from_secs(5);
+pub const POLL: Duration = Duration::from_millis(200);
 
 #[derive(Args)]
 pub struct Named {
-    job: String,
+    pub job: String,
 }
 
 #[derive(Args)]
@@ -34,14 +31,6 @@ pub struct Status {
 }
 
 #[derive(Args)]
-pub struct Wait {
-    job: String,
-    /// Give up after this long, such as 10m [default: never]
-    #[arg(long, value_parser = duration, value_name = "TIME")]
-    timeout: Option<Duration>,
-}
-
-#[derive(Args)]
 pub struct Logs {
     job: String,
     /// Go on printing new lines
@@ -50,11 +39,11 @@ pub struct Logs {
 }
 
 #[derive(Args)]
-pub struct Rebuild {
+pub struct Report {
     job: String,
-    /// Wait for the result, as `enginery wait` does
-    #[arg(long)]
-    wait: bool,
+    /// That of this build, as `enginery history` numbers them
+    #[arg(long, value_name = "ID")]
+    build: Option<i64>,
 }
 
 impl Status {
@@ -89,76 +78,6 @@ impl Status {
     }
 }
 
-impl Wait {
-    pub async fn run(self, daemon: &Remote, json: bool) -> Outcome {
-        let mut last = None;
-        let limit = self.timeout.unwrap_or(Duration::MAX);
-        let waited = tokio::time::timeout(limit, self.settle(daemon, &mut last)).await;
-        let late = format!("after {}", humantime::format_duration(limit));
-        let job = match (waited, last) {
-            (Ok(Err(error)), _) | (Err(_), Some(Err(error))) => return Err(error),
-            (_, Some(Ok(job))) => job,
-            _ => {
-                return Err(Error::new(
-                    Class::Unreachable,
-                    format!("the daemon has not answered {late}"),
-                    "give it a longer --timeout",
-                ));
-            }
-        };
-        if json {
-            print::json(&job);
-        }
-        let error = match job.phase {
-            Phase::Ready | Phase::Built => {
-                if !json {
-                    print::line(&format!(
-                        "{} is {}: engine {}",
-                        job.name,
-                        job.phase,
-                        job.release.unwrap_or_default()
-                    ));
-                }
-                return Ok(ExitCode::SUCCESS);
-            }
-            Phase::Failed => Error::stall(job.error.unwrap_or_default(), job.hint.unwrap_or_default()),
-            phase => Error::stall(
-                format!("{} is still {phase} {late}\n{}", job.name, job.error.unwrap_or_default()),
-                job.hint.unwrap_or_else(|| "the build goes on; wait again".into()),
-            ),
-        };
-        Ok(print::error(&error))
-    }
-
-    async fn settle(&self, daemon: &Remote, last: &mut Option<Result<JobStatus>>) -> Result<()> {
-        let (bar, mut heard, mut told) = (Bar::new(), Instant::now(), String::new());
-        loop {
-            // The source is read anew at first, after a restart, and while its files may be changing.
-            let fresh = !matches!(last, Some(Ok(job)) if job.phase != Phase::Pending);
-            match last
-                .insert(daemon.ask(daemon.jobs(Method::GET, &[&self.job]).query(&[("fresh", fresh)])).await)
-            {
-                Err(error) if error.class == Class::Unreachable && heard.elapsed() < GRACE => {}
-                Err(error) => return Err(error.clone()),
-                Ok(JobStatus { phase: Phase::Ready | Phase::Built | Phase::Failed, .. }) => return Ok(()),
-                Ok(job) => {
-                    heard = Instant::now();
-                    let build = job.build.as_ref().filter(|_| job.phase != Phase::Pending);
-                    let step = build.and_then(|build| build.step.clone()).unwrap_or_default();
-                    bar.show(&job.phase.to_string(), build.and_then(|build| build.progress), step);
-                    let news = job.error.as_ref().map_or(format!("{} is {}", job.name, job.phase), |error| {
-                        format!("{error}; trying again")
-                    });
-                    if std::mem::replace(&mut told, news.clone()) != news {
-                        bar.note(&news);
-                    }
-                }
-            }
-            sleep(POLL).await;
-        }
-    }
-}
-
 impl Logs {
     pub async fn run(self, daemon: &Remote, json: bool) -> Outcome {
         let mut after = 0;
@@ -181,27 +100,40 @@ impl Logs {
     }
 }
 
-impl Rebuild {
+impl Report {
     pub async fn run(self, daemon: &Remote, json: bool) -> Outcome {
-        let job: JobStatus = daemon.ask(daemon.jobs(Method::POST, &[&self.job, "rebuild"])).await?;
-        if self.wait {
-            return Wait { job: self.job, timeout: None }.run(daemon, json).await;
-        }
-        answer(json, &job, &format!("{0} is being rebuilt; `enginery wait {0}` tells the result", job.name))
+        let report = daemon
+            .ask(daemon.jobs(Method::GET, &[&self.job, "report"]).query(&[("build", self.build)]))
+            .await?;
+        answer(json, &report, &show::report(&report))
     }
 }
 
-pub async fn report(daemon: &Remote, named: &Named, json: bool) -> Outcome {
-    let report = daemon.ask(daemon.jobs(Method::GET, &[&named.job, "report"])).await?;
-    answer(json, &report, &show::report(&report))
+pub async fn history(daemon: &Remote, named: &Named, json: bool) -> Outcome {
+    let past = daemon.ask(daemon.jobs(Method::GET, &[&named.job, "history"])).await?;
+    answer(json, &past, &show::history(&past))
 }
 
-pub async fn cancel(daemon: &Remote, named: &Named, json: bool) -> Outcome {
-    let job: JobStatus = daemon.ask(daemon.jobs(Method::POST, &[&named.job, "cancel"])).await?;
-    answer(json, &job, &format!("the build of {} is cancelled", job.name))
+/// Waits for the upload, so that the line works as soon as it is committed.
+pub async fn pin(daemon: &Remote, named: &Named, json: bool) -> Outcome {
+    let bar = Bar::new();
+    loop {
+        let pinned: api::Pinned = daemon.ask(daemon.jobs(Method::GET, &[&named.job, "pin"])).await?;
+        match &pinned.store {
+            Some(store) if !pinned.stored => bar.show("upload", None, print::plain(store)),
+            store => {
+                if store.is_none() {
+                    bar.note("warning: the daemon has no --store, so no other daemon can fetch this engine");
+                }
+                drop(bar);
+                return answer(json, &pinned, &format!("model: {{engine: {}}}", pinned.engine));
+            }
+        }
+        sleep(POLL).await;
+    }
 }
 
-fn answer(json: bool, value: &impl serde::Serialize, text: &str) -> Outcome {
+pub fn answer(json: bool, value: &impl serde::Serialize, text: &str) -> Outcome {
     if json {
         print::json(value)
     } else {

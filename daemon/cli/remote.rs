@@ -27,11 +27,14 @@ impl Remote {
             .unwrap_or_else(|| DEFAULT_ADDRESS.into());
         // OpenAI's clients are given the same address with this ending.
         let url = url.trim_end_matches('/').trim_end_matches("/v1").to_owned();
-        let url = Url::parse(&if url.contains("://") { url } else { format!("http://{url}") }).ok();
-        let url = url.filter(|url| ["http", "https"].contains(&url.scheme()));
-        let url = url.ok_or_else(|| {
-            Error::usage("the daemon's address is not a URL", format!("write it as http://{DEFAULT_ADDRESS}"))
-        })?;
+        let url = http::web_url(&if url.contains("://") { url } else { format!("http://{url}") }).map_err(
+            |_| {
+                Error::usage(
+                    "the daemon's address is not a URL",
+                    format!("write it as http://{DEFAULT_ADDRESS}"),
+                )
+            },
+        )?;
         let local = matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]"));
         let client = http::client(|builder| {
             let builder = if url.scheme() == "http" { http::without_tls(builder) } else { builder };
@@ -66,9 +69,13 @@ impl Remote {
         }
     }
 
-    /// A request under `/api/v1/jobs`.
+    /// A request under `/api/v1`.
+    pub fn api(&self, method: Method, path: &[&str]) -> RequestBuilder {
+        self.request(method, &[&["api", "v1"], path].concat())
+    }
+
     pub fn jobs(&self, method: Method, path: &[&str]) -> RequestBuilder {
-        self.request(method, &[&["api", "v1", "jobs"], path].concat())
+        self.api(method, &[&["jobs"], path].concat())
     }
 
     pub async fn send(&self, request: RequestBuilder) -> Result<Response> {
@@ -84,21 +91,24 @@ impl Remote {
     }
 
     pub async fn ask<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T> {
-        let body = self
-            .send(request.timeout(ANSWER_TIME))
-            .await?
-            .bytes()
-            .await
-            .map_err(|cause| self.unreachable(cause))?;
+        self.ask_at_length(request.timeout(ANSWER_TIME)).await
+    }
+
+    /// For what takes as long as an engine takes to load or to be read.
+    pub async fn ask_at_length<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T> {
+        let body = self.send(request).await?.bytes().await.map_err(|cause| self.unreachable(cause))?;
         serde_json::from_slice(&body).map_err(|cause| self.stranger(&cause))
     }
 
     pub fn unreachable(&self, cause: reqwest::Error) -> Error {
-        Error::new(
-            Class::Unreachable,
-            format!("no daemon answers at {}: {}", self.address(), root_cause(&cause.without_url())),
-            "start one with `enginery run`, or name its address with --url or ENGINERY_URL",
-        )
+        let cause = root_cause(&cause.without_url());
+        let hint = match cause.contains("certificate") {
+            true => "if your own authority signed the daemon's certificate, name its file in SSL_CERT_FILE",
+            false => {
+                "start one with `enginery run`, or name its address with --url or ENGINERY_URL; with TLS it starts with https://"
+            }
+        };
+        Error::new(Class::Unreachable, format!("no daemon answers at {}: {cause}", self.address()), hint)
     }
 
     fn stranger(&self, cause: &dyn std::fmt::Display) -> Error {

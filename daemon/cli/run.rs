@@ -1,43 +1,97 @@
 //! `enginery run`: puts the daemon together.
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
+use axum::routing::get;
+use axum::serve::Listener;
+use bytesize::ByteSize;
 use clap::Args;
+use reqwest::Url;
 
 use super::remote::DEFAULT_ADDRESS;
-use super::{Outcome, StateFolder, duration, print};
-use crate::build::Builder;
-use crate::error::Error;
-use crate::http::{self, Access, Guard, Signals};
-use crate::reconcile::Daemon;
-use crate::source::Watcher;
-use crate::{api, gateway};
+use super::{Outcome, Workshop, duration, print};
+use crate::error::{Error, Result};
+use crate::http::{self, Access, Guard, Signals, Tls};
+use crate::outbox::{Forge, Host, Identity, Outbox};
+use crate::reconcile::{Daemon, Setup};
+use crate::secrets::{Secret, WEBHOOK_SECRET};
+use crate::source::git::{self, Address, Git, Repository};
+use crate::source::{Source, Watcher};
+use crate::state::State;
+use crate::{api, gateway, hooks, host, logging, spec, web};
+
+const MIN_POLL: Duration = Duration::from_millis(100);
 
 #[derive(Args)]
 pub struct Run {
-    /// The folder of specs to watch
-    #[arg(default_value = "jobs")]
-    folder: PathBuf,
+    /// The folder of specs to watch, or a git repository's address
+    #[arg(default_value = "jobs", value_name = "FOLDER_OR_GIT_URL")]
+    source: String,
+    /// A YAML file of these options; the command line and the environment win over it
+    #[arg(long, value_name = "FILE", env = "ENGINERY_CONFIG")]
+    config: Option<PathBuf>,
     #[command(flatten)]
-    state: StateFolder,
-    /// How often to read the folder even without a file event
+    workshop: Workshop,
+    /// How often to read the source even without a file event or a webhook
     #[arg(long, default_value = "1m", value_parser = duration, value_name = "TIME")]
     poll: Duration,
     /// How many builds may compile and validate at once
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=256), value_name = "N")]
     builds: u16,
+    /// The memory for all loaded models together, such as 16GiB [default: the machine's]
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<ByteSize>,
+    /// How long engines and downloads that no job needs are kept
+    #[arg(long, default_value = "7d", value_parser = duration, value_name = "TIME")]
+    retain: Duration,
+    /// This daemon's name in commit statuses and webhooks, such as staging
+    #[arg(long, value_parser = daemon_name)]
+    name: Option<String>,
+    /// Where people reach the status page, for links to it
+    #[arg(long, value_parser = http::web_url, value_name = "URL")]
+    public_url: Option<Url>,
+    /// The form of the log on standard error
+    #[arg(long, value_enum, default_value = "text", env = "ENGINERY_LOG_FORMAT", value_name = "FORMAT")]
+    pub log_format: logging::Format,
     #[command(flatten)]
     port: Port,
+    #[command(flatten, next_help_heading = "For a git repository")]
+    git: GitOptions,
+}
+
+#[derive(Args, Default, PartialEq)]
+struct GitOptions {
+    /// The branch to follow [default: the repository's own default]
+    #[arg(long, value_parser = git::reference_name, conflicts_with = "tag")]
+    branch: Option<String>,
+    /// A tag to follow instead
+    #[arg(long, value_parser = git::reference_name)]
+    tag: Option<String>,
+    /// The folder of specs within the repository [default: all of it]
+    #[arg(long, value_parser = git::subfolder, value_name = "SUBFOLDER")]
+    path: Option<PathBuf>,
+    /// The kind of host to post commit statuses to [default: that of a public host, if there is a token]
+    #[arg(long, value_enum, ignore_case = true, value_name = "HOST")]
+    commit_status: Option<Host>,
+    /// The root of that host's API, if the repository's address does not tell
+    #[arg(long, value_parser = http::web_url, value_name = "URL")]
+    git_api: Option<Url>,
 }
 
 #[derive(Args)]
 pub struct Port {
     /// The address to serve on; port 0 takes a free one
     #[arg(long, default_value = DEFAULT_ADDRESS, value_name = "ADDR")]
-    pub listen: String,
+    listen: String,
+    /// A PEM file with the certificate chain; the port then speaks HTTPS
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// A PEM file with its private key
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
     /// How long requests may take to finish after SIGTERM
     #[arg(long, default_value = "60s", value_parser = duration, value_name = "TIME")]
     pub drain: Duration,
@@ -45,34 +99,63 @@ pub struct Port {
     pub access: Access,
 }
 
-/// With `--json`, a program that chose port 0 learns the address from standard output.
-pub fn announce(address: SocketAddr, json: bool) {
-    tracing::info!("listening on http://{address}");
-    if json {
-        print::json_line(&serde_json::json!({ "url": format!("http://{address}") }));
+fn daemon_name(text: &str) -> Result<String, &'static str> {
+    spec::is_name(text).then(|| text.into()).ok_or(spec::NAME_RULE)
+}
+
+impl Port {
+    pub async fn bind(&self) -> Result<(impl Listener<Addr = SocketAddr> + use<>, SocketAddr)> {
+        let tls = self
+            .tls_cert
+            .clone()
+            .zip(self.tls_key.clone())
+            .map(|(certificate, key)| Tls::load(certificate, key));
+        http::bind(&self.listen, tls.transpose()?).await
+    }
+
+    /// With `--json`, a program that chose port 0 learns the address from standard output.
+    pub fn announce(&self, address: SocketAddr, json: bool) {
+        let url = format!("{}://{address}", if self.tls_cert.is_some() { "https" } else { "http" });
+        tracing::info!("listening on {url}");
+        if json {
+            print::json_line(&serde_json::json!({ "url": url }));
+        }
     }
 }
 
 impl Run {
     pub async fn run(self, json: bool) -> Outcome {
-        let named = self.folder.to_string_lossy();
-        if self.folder.is_file()
-            || (!self.folder.exists() && (named.contains("://") || named.starts_with("git@")))
-        {
-            return Err(Error::usage("the source must be a folder", "name the folder that holds the specs"));
-        }
-        let (state, signals) = (self.state.open()?, Signals::listen()?);
-        let _lock = state.lock()?;
-        let (listener, address) = http::bind(&self.port.listen).await?;
-        let guard = Guard::new(self.port.access, address)?;
-        let folder = std::path::absolute(&self.folder).map_err(Error::io(&self.folder))?;
-        tracing::info!("watching {}; the state is in {}", folder.display(), state.path().display());
-        let daemon =
-            Daemon::start(Builder::new(state, self.builds.into())?, Watcher::new(folder, self.poll)).await?;
+        host::allow_more_files();
+        let (builder, signals) = (self.workshop.builder(self.builds.into())?, Signals::listen()?);
+        let source = self.source(&builder.state).await?;
+        let forge = source
+            .repository()
+            .map(|git| Forge::new(&git.address, self.git.commit_status, self.git.git_api.clone()));
+        let outbox = Outbox::new(
+            Identity { name: self.name, url: self.public_url.clone() },
+            forge.transpose()?.flatten(),
+        )?;
+        let hooks = hooks::router(Secret::from_environment(WEBHOOK_SECRET)?);
 
-        let router = guard
-            .protect(http::with_fallbacks(gateway::router().merge(api::router()).with_state(daemon.clone())));
-        announce(address, json);
+        let _lock = builder.state.lock()?;
+        let ((listener, address), mut access) = (self.port.bind().await?, self.port.access.clone());
+        access.allow_host.extend(self.public_url.as_ref().and_then(Url::host_str).map(String::from));
+        let guard = Guard::new(access, address)?.with_page(web::page);
+        self.config.iter().for_each(|file| tracing::info!("read the options in {}", file.display()));
+        tracing::info!("watching {}; the state is in {}", source.name(), builder.state.path().display());
+        let memory = self
+            .memory
+            .map(|size| size.0)
+            .or(Some(host::memory()).filter(|all| *all > 0))
+            .unwrap_or(u64::MAX);
+        let setup =
+            Setup { builder, source, selectors: self.workshop.select, outbox, memory, retain: self.retain };
+        let daemon = Daemon::start(setup).await?;
+
+        let routes =
+            gateway::router().merge(api::router()).merge(hooks).route("/", get(async || web::page()));
+        let router = guard.protect(http::with_fallbacks(routes.with_state(daemon.clone())));
+        self.port.announce(address, json);
         let stop = async {
             signals.first.cancelled().await;
             tracing::info!("stopping; requests under way are finished first");
@@ -81,5 +164,44 @@ impl Run {
         tokio::join!(http::serve(listener, router, &signals, self.port.drain), stop);
         daemon.close().await;
         Ok(ExitCode::SUCCESS)
+    }
+
+    async fn source(&self, state: &State) -> Result<Source> {
+        if !Address::is_one(&self.source) {
+            let folder = Path::new(&self.source);
+            if folder.is_file() {
+                return Err(Error::usage(
+                    "the source must be a folder or a git repository",
+                    "name the folder that holds the specs",
+                ));
+            }
+            if self.git != GitOptions::default() {
+                let message =
+                    "--branch, --tag, --path, --commit-status and --git-api have no effect on a folder";
+                return Err(Error::usage(
+                    message,
+                    "leave them out, or name the repository as file:///its/path",
+                ));
+            }
+            let folder = std::path::absolute(folder).map_err(Error::io(folder))?;
+            return Ok(Source::Folder(Watcher::new(folder, self.poll)));
+        }
+        if self.poll < MIN_POLL {
+            return Err(Error::usage(
+                "--poll is too short for a repository",
+                "use 1m, and a webhook for speed",
+            ));
+        }
+        Git::new().run(&["version"]).await?;
+        let (branch, tag) = (self.git.branch.as_ref(), self.git.tag.as_ref());
+        let reference =
+            branch.map(|name| format!("refs/heads/{name}")).or(tag.map(|name| format!("refs/tags/{name}")));
+        let repository = Repository {
+            address: Address::new(&self.source)?,
+            reference: reference.unwrap_or_else(|| "HEAD".into()),
+            subfolder: self.git.path.clone().unwrap_or_default(),
+            folder: state.git(),
+        };
+        Ok(Source::Git { repository, poll: self.poll, retry: None })
     }
 }

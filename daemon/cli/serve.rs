@@ -5,14 +5,13 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use clap::Args;
-use enginery_model::files::{CONFIG, read_text};
+use enginery_model::files::CONFIG;
 use enginery_runtime::{KvCache, Load};
 use tokio::net::UnixListener;
 
 use super::Outcome;
-use super::run::{Port, announce};
-use crate::build::engine::Manifest;
-use crate::build::export::REPORT;
+use super::run::Port;
+use crate::build::engine::{Manifest, REPORT};
 use crate::build::{Report, runtime_identity};
 use crate::child;
 use crate::error::{Error, Result};
@@ -20,8 +19,6 @@ use crate::http::{self, Guard, Signals};
 use crate::replica::Engine;
 use crate::replica::wire::{Model, Models};
 use crate::supervisor::{Launch, Order};
-
-const MAX_REPORT_BYTES: u64 = 16 << 20;
 
 #[derive(Args)]
 pub struct Serve {
@@ -73,12 +70,12 @@ impl Serve {
         let gated_at = report.as_ref().map(|report| report.created_at.as_str());
         let models = Models::new(vec![Model::new(&name, &name, &launch.engine, launch.load, gated_at)]);
 
-        let (listener, address) = http::bind(&self.port.listen).await?;
-        let guard = Guard::new(self.port.access, address)?;
+        let (listener, address) = self.port.bind().await?;
+        let guard = Guard::new(self.port.access.clone(), address)?;
         let engine = Arc::new(Engine::load(&self.folder, launch, Some(models))?);
         let signals = Signals::listen()?;
         tracing::info!("serving the model `{name}`");
-        announce(address, json);
+        self.port.announce(address, json);
         tokio::select! {
             () = http::serve(listener, guard.protect(engine.clone().router()), &signals, self.port.drain) => Ok(ExitCode::SUCCESS),
             error = engine.stopped() => Err(error),
@@ -87,21 +84,7 @@ impl Serve {
 }
 
 fn report(folder: &Path) -> Result<Option<Report>> {
-    let path = folder.join(REPORT);
-    if !path.exists() {
-        return Ok(None);
-    }
-    let unusable = |cause: &dyn std::fmt::Display| {
-        Error::stall(format!("{}: {cause}", path.display()), "build the engine again")
-    };
-    let report: Report = serde_json::from_str(&read_text(&path, REPORT, MAX_REPORT_BYTES)?)
-        .map_err(|cause| unusable(&cause))?;
-    let load = report.load;
-    if !(1..=Load::MAX_BATCH_SIZE).contains(&load.batch_size)
-        || !(1..=Load::MAX_CELLS).contains(&load.sequence_length)
-    {
-        return Err(unusable(&"`load` is out of range"));
-    }
+    let Some(report) = Report::read(folder)? else { return Ok(None) };
     if let Some(refusal) = report.verdict.refusal() {
         return Err(refusal.into());
     }

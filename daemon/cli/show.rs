@@ -1,12 +1,14 @@
 //! Plans, reports and statuses as people read them.
 
 use bytesize::ByteSize;
+use enginery_gate::Ran;
 
 use super::print::table;
 use crate::api::Jobs;
 use crate::build::{Plan, Report};
 use crate::reconcile::JobStatus;
-use crate::store::BuildState;
+use crate::retention::Collected;
+use crate::store::{BuildState, Cause, Past};
 
 fn fields(rows: impl IntoIterator<Item = (&'static str, String)>) -> String {
     let mut lines = Vec::new();
@@ -53,7 +55,12 @@ pub fn plan(plan: &Plan) -> String {
 pub fn report(report: &Report) -> String {
     let checks = report.verdict.checks.iter().map(|check| {
         let result = check.passed.map_or("skipped", |passed| if passed { "passed" } else { "FAILED" });
-        [check.name.to_string(), result.into(), check.detail.clone()]
+        let place = if check.ran == Ran::Elsewhere { " elsewhere" } else { "" };
+        [check.name.to_string(), format!("{result}{place}"), check.detail.clone()]
+    });
+    let flips = report.verdict.eval.iter().flat_map(|eval| &eval.flipped).map(|flip| {
+        let way = if flip.worse { "worse" } else { "better" };
+        [flip.case.clone(), way.into(), format!("{:?} became {:?}", flip.before, flip.after)]
     });
     let steps = report.steps.iter().map(|step| {
         let peak = step.peak_memory_bytes.map(|bytes| ByteSize(bytes).to_string());
@@ -62,6 +69,7 @@ pub fn report(report: &Report) -> String {
     let (load, verdict) = (report.load, if report.verdict.passed { "passed" } else { "was REFUSED by" });
     let details = fields([
         ("model", at_commit(&report.model, report.commit.as_ref())),
+        ("commit", report.spec_commit.clone().unwrap_or_default()),
         (
             "weights",
             format!(
@@ -82,6 +90,7 @@ pub fn report(report: &Report) -> String {
         ("runtime", format!("{}\n{}", report.runtime, report.device)),
         ("compared", format!("{} tokens, {}", report.verdict.figures.tokens, report.created_at)),
         ("checks", table(&checks.collect::<Vec<_>>())),
+        ("flipped", table(&flips.collect::<Vec<_>>())),
         ("steps", table(&steps.collect::<Vec<_>>())),
     ]);
     format!("{}: the engine {} {verdict} the gate\n{details}", report.job, report.engine)
@@ -103,12 +112,23 @@ pub fn activity(job: &JobStatus) -> String {
 }
 
 pub fn job(job: &JobStatus) -> String {
-    let serving = if job.serving { "serving" } else { "not serving" };
+    let serving = match (job.serving, job.replica) {
+        (true, Some(_)) => "serving",
+        (true, None) => "unloaded until a request comes",
+        (false, _) => "not serving",
+    };
     let details = fields([
         ("spec", format!("{}:{}", job.file, job.line)),
         ("model", job.model.clone().unwrap_or_default()),
         ("release", job.release.as_ref().map_or("none".into(), |engine| format!("{engine}, {serving}"))),
         ("revision", job.revision.clone().unwrap_or_default()),
+        ("commit", job.commit.clone().unwrap_or_default()),
+        (
+            "labels",
+            job.labels.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(", "),
+        ),
+        ("barred", job.barred.join(", ")),
+        ("hold", job.hold.clone().unwrap_or_default()),
         ("aliases", job.aliases.join(", ")),
         ("build", activity(job)),
         ("error:", job.error.clone().unwrap_or_default()),
@@ -117,19 +137,20 @@ pub fn job(job: &JobStatus) -> String {
     format!("{}: {}\n{details}", job.name, job.phase)
 }
 
-pub fn jobs(Jobs { jobs, problems }: &Jobs) -> String {
+pub fn jobs(Jobs { jobs, problems, source, outbox, .. }: &Jobs) -> String {
     let mut rows = vec![["JOB", "PHASE", "RELEASE", "MODEL", "BUILD"].map(String::from)];
     rows.extend(jobs.iter().map(|job| {
         let or_dash = |cell: &Option<String>| cell.clone().unwrap_or_else(|| "-".into());
         [job.name.clone(), job.phase.to_string(), or_dash(&job.release), or_dash(&job.model), activity(job)]
     }));
     let mut text = if jobs.is_empty() {
-        "There are no jobs; add a spec to the watched folder.".into()
+        format!("There are no jobs; add a spec to {}.", source.name)
     } else {
         table(&rows)
     };
+    text.extend(source.commit.iter().map(|commit| format!("\nfrom commit {commit:.12} of {}", source.name)));
     for job in jobs {
-        for (kind, lines) in [("error", &job.error), ("hint", &job.hint)] {
+        for (kind, lines) in [("hold", &job.hold), ("error", &job.error), ("hint", &job.hint)] {
             text.extend(
                 lines
                     .iter()
@@ -139,5 +160,79 @@ pub fn jobs(Jobs { jobs, problems }: &Jobs) -> String {
         }
     }
     text.extend(problems.iter().map(|problem| format!("\nerror: {problem}\nhint: {}", problem.hint)));
+    let stuck = outbox.iter().filter_map(|backlog| Some((backlog, backlog.error.as_ref()?)));
+    text.extend(stuck.map(|(backlog, error)| {
+        format!("\nwarning: {} has {} undelivered: {error}", backlog.target, backlog.waiting)
+    }));
     text
+}
+
+pub fn history(Past { releases, builds }: &Past) -> String {
+    let cell = |text: Option<String>| text.unwrap_or_else(|| "-".into());
+    let short = |commit: &Option<String>| cell(commit.as_ref().map(|commit| format!("{commit:.12}")));
+    let mut released = vec![["RELEASED", "ENGINE", "BUILD", "COMMIT", "REVISION", "NOTE"].map(String::from)];
+    released.extend(releases.iter().enumerate().map(|(index, release)| {
+        let notes = [
+            (index == 0, "current"),
+            (release.cause == Cause::Rollback, "rollback"),
+            (release.cause == Cause::Fallback, "fallback"),
+            (release.barred, "barred"),
+            (!release.kept, "no longer kept"),
+        ];
+        let notes: Vec<&str> = notes.into_iter().filter_map(|(holds, note)| holds.then_some(note)).collect();
+        let (commit, revision) = (short(&release.commit), short(&release.revision));
+        [
+            release.created_at.clone(),
+            release.engine.clone(),
+            release.build.to_string(),
+            commit,
+            revision,
+            notes.join(", "),
+        ]
+    }));
+    let mut built = vec![
+        ["BUILD", "STARTED", "STATE", "ENGINE", "COMMIT", "SIZE", "KL", "TOP-1", "ERROR"].map(String::from),
+    ];
+    built.extend(builds.iter().map(|build| {
+        [
+            build.id.to_string(),
+            build.started_at.clone(),
+            build.state.to_string(),
+            cell(build.engine.clone()),
+            short(&build.commit),
+            cell(build.bytes.map(|bytes| ByteSize(bytes as u64).to_string())),
+            cell(build.kl_mean.map(|kl| format!("{kl:.4}"))),
+            cell(build.top1.map(|top1| format!("{top1:.3}"))),
+            build
+                .error
+                .as_deref()
+                .and_then(|error| error.lines().next())
+                .unwrap_or_default()
+                .chars()
+                .take(100)
+                .collect(),
+        ]
+    }));
+    let or_none = |rows: usize, table: String, what: &str| {
+        if rows > 0 { table } else { format!("There is no {what} yet.") }
+    };
+    format!(
+        "{}\n\n{}",
+        or_none(releases.len(), table(&released), "release"),
+        or_none(builds.len(), table(&built), "build")
+    )
+}
+
+pub fn collected(Collected { dry_run, removed, bytes }: &Collected) -> String {
+    let rows: Vec<_> = removed
+        .iter()
+        .map(|item| [item.kind.to_string(), item.name.clone(), ByteSize(item.bytes).to_string()])
+        .collect();
+    match (removed.is_empty(), dry_run) {
+        (true, _) => "There is nothing to remove.".into(),
+        (false, true) => {
+            format!("{}\nThis would free {}; nothing was removed.", table(&rows), ByteSize(*bytes))
+        }
+        (false, false) => format!("{}\nFreed {}.", table(&rows), ByteSize(*bytes)),
+    }
 }

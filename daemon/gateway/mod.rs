@@ -3,7 +3,7 @@
 mod routes;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use axum::body::{Body, Bytes};
 use axum::extract::{Path, State};
@@ -13,12 +13,15 @@ use axum::routing::{get, post};
 use axum::{Json, Router};
 use futures_util::StreamExt;
 pub use routes::Routes;
+use routes::Visit;
 use serde::Deserialize;
 
 use crate::error::root_cause;
 use crate::http::{Rejection, read_body};
 use crate::reconcile::Daemon;
+use crate::replica::WAITED;
 use crate::replica::wire::{Health, Model, Models};
+use crate::store::Recorded;
 use crate::supervisor::Replica;
 
 /// How long a request waits for a replica that is starting.
@@ -40,12 +43,11 @@ pub fn router() -> Router<Arc<Daemon>> {
 
 /// One failing job must not take the others out of a load balancer.
 async fn ready(State(daemon): State<Arc<Daemon>>) -> Result<Json<Health>, Rejection> {
-    if !daemon.routes.all().iter().any(|route| route.live().is_some()) {
-        for job in daemon.store.jobs().await?.into_values() {
-            let job = daemon.store.recorded(job).await?.job;
-            if job.serve.is_some() || job.inputs.is_none() {
-                return Err(Rejection::new(StatusCode::SERVICE_UNAVAILABLE, "no model is being served yet"));
-            }
+    if !daemon.routes.all().iter().any(|route| route.answers()) {
+        let jobs = daemon.store.all_recorded().await?;
+        let wanted = jobs.iter().any(|Recorded { job, .. }| job.serve.is_some() || job.inputs.is_none());
+        if wanted || (jobs.is_empty() && !daemon.reading.has_read()) {
+            return Err(Rejection::new(StatusCode::SERVICE_UNAVAILABLE, "no model is being served yet"));
         }
     }
     Ok(Json(Health::OK))
@@ -81,13 +83,21 @@ async fn forward(State(daemon): State<Arc<Daemon>>, uri: Uri, body: Body) -> Res
             .param("model")
             .hint("GET /v1/models lists the names")
     })?;
-    let mut dead = None;
+    // Only the names of jobs become labels: a client can make up any number of others.
+    let job = daemon.routes.find(&model).map(|route| route.name.clone());
+    let response = relay(&daemon, &model, uri.path(), body).await.into_response();
+    job.inspect(|job| daemon.metrics.request(job, response.status()));
+    Ok(response)
+}
+
+async fn relay(daemon: &Arc<Daemon>, model: &str, path: &str, body: Bytes) -> Result<Response, Rejection> {
+    let (arrived, mut dead) = (Instant::now(), None);
     loop {
-        let replica =
-            tokio::time::timeout(START_PATIENCE, replica_of(&daemon, &model, dead.as_ref())).await.map_err(
+        let (replica, visit) =
+            tokio::time::timeout(START_PATIENCE, replica_of(daemon, model, dead.as_ref())).await.map_err(
                 |_| Rejection::new(StatusCode::SERVICE_UNAVAILABLE, format!("`{model}` is still starting")),
             )??;
-        match ask(&replica, uri.path(), body.clone()).await {
+        match ask(&replica, visit, path, body.clone(), arrived).await {
             Ok(response) => return Ok(response),
             // The client has seen nothing yet, so the next replica can answer. Only one tries:
             // the request itself may be what kills them.
@@ -101,22 +111,28 @@ async fn forward(State(daemon): State<Arc<Daemon>>, uri: Uri, body: Body) -> Res
 }
 
 async fn replica_of(
-    daemon: &Daemon,
+    daemon: &Arc<Daemon>,
     model: &str,
     dead: Option<&Arc<Replica>>,
-) -> Result<Arc<Replica>, Rejection> {
+) -> Result<(Arc<Replica>, Visit), Rejection> {
     let mut changes = daemon.routes.changes();
     // A replica that failed a request is about to be reported dead; if not, it gets another try.
     if dead.is_some_and(|dead| dead.death().is_none()) {
         let _ = tokio::time::timeout(Duration::from_secs(1), changes.changed()).await;
     }
+    let mut _waiting = None;
     loop {
         let Some(route) = daemon.routes.find(model) else { return Err(unserved(daemon, model).await?) };
+        let visit = route.demand.visit();
         if let Some(replica) = route.live() {
-            return Ok(replica.clone());
+            return Ok((replica.clone(), visit.run()));
         }
         if let Some(error) = &route.failure {
             return Err(Rejection::from(error.clone()).status(StatusCode::SERVICE_UNAVAILABLE));
+        }
+        _waiting = Some(visit);
+        if route.rests {
+            daemon.wake(route.job);
         }
         // The sender lives as long as the daemon.
         let _ = changes.changed().await;
@@ -145,14 +161,24 @@ async fn unserved(daemon: &Daemon, model: &str) -> Result<Rejection, Rejection> 
     })
 }
 
-async fn ask(replica: &Arc<Replica>, path: &str, body: Bytes) -> reqwest::Result<Response> {
-    let reply = replica.client.post(format!("http://replica{path}")).body(body).send().await?;
+async fn ask(
+    replica: &Arc<Replica>,
+    visit: Visit,
+    path: &str,
+    body: Bytes,
+    arrived: Instant,
+) -> reqwest::Result<Response> {
+    let request = replica
+        .client
+        .post(format!("http://replica{path}"))
+        .header(WAITED, arrived.elapsed().as_micros() as u64);
+    let reply = request.body(body).send().await?;
     let (status, mut headers) = (reply.status(), reply.headers().clone());
     for hop in [header::CONNECTION, header::TRANSFER_ENCODING] {
         headers.remove(hop);
     }
     // The body holds the replica until the last byte, and dropping it stops the generation.
-    let replica = replica.clone();
-    let body = Body::from_stream(reply.bytes_stream().inspect(move |_| _ = &replica));
+    let held = (replica.clone(), visit);
+    let body = Body::from_stream(reply.bytes_stream().inspect(move |_| _ = &held));
     Ok((status, headers, body).into_response())
 }

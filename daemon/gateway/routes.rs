@@ -1,7 +1,9 @@
 //! Which replica answers to which name.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
 
@@ -11,17 +13,91 @@ use crate::supervisor::Replica;
 
 #[derive(Clone)]
 pub struct Route {
+    pub job: JobId,
     pub name: String,
     pub release: Release,
-    /// `None` while one is starting.
+    /// `None` while one is starting, or while the job rests.
     pub replica: Option<Arc<Replica>>,
     /// Why none could be started.
     pub failure: Option<Error>,
+    /// It is unloaded on purpose, and the next request loads it.
+    pub rests: bool,
+    pub demand: Arc<Demand>,
+}
+
+/// A job's requests, across its replicas.
+pub struct Demand {
+    waiting: AtomicUsize,
+    running: AtomicUsize,
+    last: Mutex<Instant>,
+}
+
+/// A request, from its arrival to its last byte.
+pub struct Visit {
+    demand: Arc<Demand>,
+    is_running: bool,
+}
+
+impl Demand {
+    /// For a replica.
+    pub fn waiting(&self) -> usize {
+        self.waiting.load(Ordering::SeqCst)
+    }
+
+    pub fn running(&self) -> usize {
+        self.running.load(Ordering::SeqCst)
+    }
+
+    pub fn idle_for(&self) -> Duration {
+        if self.waiting() + self.running() > 0 { Duration::ZERO } else { self.last.lock().unwrap().elapsed() }
+    }
+
+    pub fn visit(self: &Arc<Self>) -> Visit {
+        self.waiting.fetch_add(1, Ordering::SeqCst);
+        Visit { demand: self.clone(), is_running: false }
+    }
+
+    fn touch(&self) {
+        *self.last.lock().unwrap() = Instant::now();
+    }
+}
+
+impl Default for Demand {
+    fn default() -> Self {
+        Self { waiting: 0.into(), running: 0.into(), last: Instant::now().into() }
+    }
+}
+
+impl Visit {
+    /// It has its replica.
+    pub fn run(mut self) -> Self {
+        self.demand.running.fetch_add(1, Ordering::SeqCst);
+        self.demand.waiting.fetch_sub(1, Ordering::SeqCst);
+        self.is_running = true;
+        self
+    }
+}
+
+impl Drop for Visit {
+    fn drop(&mut self) {
+        self.demand.touch();
+        (if self.is_running { &self.demand.running } else { &self.demand.waiting })
+            .fetch_sub(1, Ordering::SeqCst);
+    }
 }
 
 impl Route {
     pub fn live(&self) -> Option<&Arc<Replica>> {
         self.replica.as_ref().filter(|replica| replica.death().is_none())
+    }
+
+    pub fn is_pinned(&self) -> bool {
+        self.release.serve.as_ref().is_some_and(|serve| serve.pinned)
+    }
+
+    /// Whether a request would be answered.
+    pub fn answers(&self) -> bool {
+        self.rests || self.live().is_some()
     }
 
     pub fn aliases(&self) -> &[String] {
@@ -38,14 +114,28 @@ impl Routes {
         if release.serve.is_none() {
             return self.remove(job);
         }
-        let route = Route { name: name.into(), release: release.clone(), replica, failure: None };
-        self.0.send_modify(|routes| drop(routes.insert(job, Arc::new(route))));
+        self.0.send_modify(|routes| {
+            let demand = routes.get(&job).map(|route| route.demand.clone()).unwrap_or_default();
+            demand.touch();
+            let (name, release) = (name.into(), release.clone());
+            routes.insert(
+                job,
+                Arc::new(Route { job, name, release, replica, failure: None, rests: false, demand }),
+            );
+        });
     }
 
     pub fn fail(&self, job: JobId, error: Error) {
-        self.0.send_modify(|routes| {
-            routes.entry(job).and_modify(|route| Arc::make_mut(route).failure = Some(error));
-        });
+        self.change(job, |route| (route.failure, route.rests) = (Some(error), false));
+    }
+
+    /// Replies under way finish first, as each holds the replica.
+    pub fn unload(&self, job: JobId) {
+        self.change(job, |route| (route.replica, route.failure, route.rests) = (None, None, true));
+    }
+
+    fn change(&self, job: JobId, change: impl FnOnce(&mut Route)) {
+        self.0.send_modify(|routes| _ = routes.entry(job).and_modify(|route| change(Arc::make_mut(route))));
     }
 
     pub fn remove(&self, job: JobId) {
@@ -66,7 +156,7 @@ impl Routes {
         let named = routes
             .values()
             .filter(|route| route.name == model || route.aliases().iter().any(|alias| alias == model));
-        named.max_by_key(|route| (route.name == model, route.live().is_some(), route.release.build)).cloned()
+        named.max_by_key(|route| (route.name == model, route.answers(), route.release.build)).cloned()
     }
 
     pub fn changes(&self) -> watch::Receiver<BTreeMap<JobId, Arc<Route>>> {

@@ -18,7 +18,7 @@ use crate::secrets::{ADMIN_KEY, API_KEY, Secret, WEBHOOK_SECRET};
 pub struct Access {
     /// A further name by which clients reach this server, or * for any
     #[arg(long, value_name = "NAME", env = "ENGINERY_ALLOW_HOST", value_delimiter = ',')]
-    allow_host: Vec<String>,
+    pub allow_host: Vec<String>,
     /// A web origin whose pages may call the API, such as https://chat.example.com
     #[arg(long, value_name = "ORIGIN", env = "ENGINERY_ALLOW_ORIGIN", value_delimiter = ',')]
     allow_origin: Vec<String>,
@@ -30,6 +30,8 @@ pub struct Guard {
     admin_key: Option<Secret>,
     loopback: bool,
     changes_need_admin: bool,
+    /// What `/` answers with to a browser that has no key yet.
+    page: Option<fn() -> Response>,
 }
 
 impl Guard {
@@ -48,7 +50,12 @@ impl Guard {
         // A webhook secret means a tunnel, and what comes through it looks like loopback.
         let changes_need_admin =
             !loopback || admin_key.is_some() || Secret::from_environment(WEBHOOK_SECRET)?.is_some();
-        Ok(Self { access, api_key, admin_key, loopback, changes_need_admin })
+        Ok(Self { access, api_key, admin_key, loopback, changes_need_admin, page: None })
+    }
+
+    /// The page holds no data, and asks for the key.
+    pub fn with_page(self, page: fn() -> Response) -> Self {
+        Self { page: Some(page), ..self }
     }
 
     pub fn protect(self, router: Router) -> Router {
@@ -112,7 +119,8 @@ async fn filter(
     next: Next,
 ) -> Result<Response, Rejection> {
     let (headers, path) = (request.headers(), request.uri().path());
-    if ["/healthz", "/readyz"].contains(&path) {
+    // A webhook carries its own proof, and comes through a tunnel under any name.
+    if ["/healthz", "/readyz"].contains(&path) || path.starts_with("/hooks/") {
         return Ok(next.run(request).await);
     }
     let host = text(headers, "host").unwrap_or_default();
@@ -132,7 +140,12 @@ async fn filter(
     } else {
         match guard.check_key(headers, path.starts_with("/api/") && !request.method().is_safe()) {
             Ok(()) => next.run(request).await,
-            Err(rejection) => rejection.into_response(),
+            Err(rejection) => match guard.page.filter(|_| path == "/" && request.method() == Method::GET) {
+                Some(page) => {
+                    (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, "Bearer")], page()).into_response()
+                }
+                None => rejection.into_response(),
+            },
         }
     };
     if let Some(origin) = origin {

@@ -2,16 +2,18 @@
 
 mod guard;
 mod rejection;
+mod tls;
 
 use std::time::Duration;
 
 use axum::Router;
 use axum::body::{Body, Bytes};
 use axum::http::{Method, StatusCode, Uri};
-use axum::serve::{Listener, ListenerExt};
+use axum::serve::Listener;
 use futures_util::StreamExt;
 pub use guard::{Access, Guard};
 pub use rejection::{ErrorBody, Rejection};
+pub use tls::Tls;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
@@ -21,15 +23,23 @@ use crate::error::{Error, Result, root_cause};
 const MAX_BODY_BYTES: usize = 4 << 20;
 const BODY_TIME: Duration = Duration::from_secs(60);
 
+#[expect(
+    deprecated,
+    reason = "ring is built for digests anyway; aws-lc would add minutes to the first build"
+)]
+fn cryptography() -> rustls::crypto::CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}
+
+pub fn install_cryptography() {
+    // It fails only if one is installed already.
+    let _ = cryptography().install_default();
+}
+
 pub fn client(
     configure: impl FnOnce(reqwest::ClientBuilder) -> reqwest::ClientBuilder,
 ) -> Result<reqwest::Client> {
-    // It fails only if one is installed already.
-    #[expect(
-        deprecated,
-        reason = "ring is built for digests anyway; aws-lc would add minutes to the first build"
-    )]
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    install_cryptography();
     let builder = reqwest::Client::builder().user_agent(concat!("enginery/", env!("CARGO_PKG_VERSION")));
     configure(builder).build().map_err(|cause| {
         let hint = "install the system's CA certificates, and check the proxy variables";
@@ -42,9 +52,15 @@ pub fn without_tls(builder: reqwest::ClientBuilder) -> reqwest::ClientBuilder {
     builder.tls_certs_only([])
 }
 
-pub async fn bind(
-    address: &str,
-) -> Result<(impl Listener<Addr = std::net::SocketAddr> + use<>, std::net::SocketAddr)> {
+/// Also for clap.
+pub fn web_url(text: &str) -> Result<reqwest::Url, &'static str> {
+    reqwest::Url::parse(text)
+        .ok()
+        .filter(|url| ["http", "https"].contains(&url.scheme()))
+        .ok_or("write it as https://host")
+}
+
+pub async fn bind(address: &str, tls: Option<Tls>) -> Result<(tls::Listener, std::net::SocketAddr)> {
     let refused = |cause: std::io::Error| {
         let message = format!("cannot listen on {address}: {cause}");
         match cause.kind() {
@@ -56,8 +72,7 @@ pub async fn bind(
     };
     let listener = TcpListener::bind(address).await.map_err(refused)?;
     let bound = listener.local_addr().map_err(refused)?;
-    // Tokens are sent one by one, and must not wait for each other.
-    Ok((listener.tap_io(|stream| drop(stream.set_nodelay(true))), bound))
+    Ok((tls::Listener { tcp: listener, tls, handshakes: Default::default() }, bound))
 }
 
 /// The first SIGTERM or SIGINT asks to drain; a second ends the wait.
@@ -123,16 +138,24 @@ pub fn with_fallbacks(router: Router) -> Router {
 }
 
 pub async fn read_body(body: Body) -> Result<Bytes, Rejection> {
+    let mut bytes = Vec::new();
+    read_parts(body, MAX_BODY_BYTES, |part| bytes.extend(part)).await?;
+    Ok(bytes.into())
+}
+
+pub async fn read_parts(body: Body, limit: usize, mut hear: impl FnMut(&[u8])) -> Result<(), Rejection> {
     let read = async {
-        let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
-        while let Some(chunk) = chunks.next().await {
-            bytes.extend(chunk.map_err(|cause| Rejection::invalid(format!("the body broke off: {cause}")))?);
-            if bytes.len() > MAX_BODY_BYTES {
-                let message = format!("the body is larger than the limit of {} MiB", MAX_BODY_BYTES >> 20);
+        let (mut parts, mut length) = (body.into_data_stream(), 0);
+        while let Some(part) = parts.next().await {
+            let part = part.map_err(|cause| Rejection::invalid(format!("the body broke off: {cause}")))?;
+            length += part.len();
+            if length > limit {
+                let message = format!("the body is larger than the limit of {} MiB", limit >> 20);
                 return Err(Rejection::new(StatusCode::PAYLOAD_TOO_LARGE, message));
             }
+            hear(&part);
         }
-        Ok(bytes.into())
+        Ok(())
     };
     let late =
         |_| Rejection::new(StatusCode::REQUEST_TIMEOUT, format!("the body took longer than {BODY_TIME:?}"));

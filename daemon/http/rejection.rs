@@ -57,7 +57,7 @@ impl Rejection {
     pub fn unknown(what: &str, name: &str, known: &[String]) -> Self {
         let hint = match (nearest(name, known.iter().map(String::as_str)), known) {
             (Some(name), _) => format!("did you mean `{name}`?"),
-            (None, []) => "there is none yet; add a spec to the watched folder".into(),
+            (None, []) => "there is none yet; add a spec to the daemon's folder or repository".into(),
             (None, _) => format!("there are: {}", known[..known.len().min(20)].join(", ")),
         };
         let message = format!("there is no {what} `{}`", &name[..name.floor_char_boundary(200)]);

@@ -31,9 +31,8 @@ pub enum Failure {
 impl Client {
     pub fn new(token: Option<Secret>) -> Result<Self> {
         let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
-        let endpoint = Url::parse(&endpoint).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
         let endpoint =
-            endpoint.ok_or_else(|| Error::usage("HF_ENDPOINT is not a URL", "write it as https://host"))?;
+            crate::http::web_url(&endpoint).map_err(|hint| Error::usage("HF_ENDPOINT is not a URL", hint))?;
         let idle =
             variable("HF_HUB_DOWNLOAD_TIMEOUT").map_or(Some(IDLE_SECONDS), |seconds| seconds.parse().ok());
         let idle = idle.filter(|seconds| (0.1..=86_400.0).contains(seconds)).map(Duration::from_secs_f64);

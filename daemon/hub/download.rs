@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use enginery_model::Header;
+use enginery_model::files::is_weights;
 use reqwest::{Response, StatusCode};
 use tokio::fs::{self, File};
 use tokio::io::AsyncWriteExt;
@@ -142,6 +143,10 @@ impl Hub {
             if self.digests.matches(&partial, &entry.digest).await? {
                 fs::rename(&partial, blob).await.map_err(Error::io(blob))?;
                 self.digests.remember(blob, &entry.digest);
+                // A snapshot without one of its small files would pass for a model that has none.
+                if is_weights(name) {
+                    self.ledger.add(blob, &entry.digest, format!("{}/{name}", pin.repo));
+                }
                 return Ok(());
             }
             fs::remove_file(&partial).await.map_err(Error::io(&partial))?;

@@ -3,14 +3,19 @@
 mod cache;
 mod client;
 mod download;
+mod ledger;
 mod listing;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 pub use cache::Cache;
 use client::Client;
+use enginery_model::digest::is_hex;
 use enginery_model::files::{GENERATION_CONFIG, TOKENIZER_CONFIG};
+pub use ledger::Ledger;
 use serde::{Deserialize, Serialize};
 
 use crate::build::{Digests, Journal};
@@ -38,11 +43,17 @@ pub struct Hub {
     pub cache: Cache,
     digests: Digests,
     pub offline: bool,
+    pub ledger: Ledger,
+    /// By repository and revision.
+    answers: Mutex<HashMap<(String, String), Arc<Answer>>>,
 }
+
+/// The latest, with the time at which its question was put.
+type Answer = tokio::sync::Mutex<Option<(Instant, Result<Pin>)>>;
 
 impl Hub {
     /// Reads the variables that `huggingface_hub` reads.
-    pub fn from_environment(digests: Digests) -> Result<Self> {
+    pub fn from_environment(digests: Digests, ledger: Ledger) -> Result<Self> {
         let path = |name| {
             let path = variable(name)?;
             Some(
@@ -64,6 +75,8 @@ impl Hub {
             client: Client::new(token)?,
             cache: Cache::new(std::path::absolute(&root).map_err(Error::io(&root))?),
             digests,
+            ledger,
+            answers: Mutex::default(),
             offline: ["1", "true", "yes", "on"].contains(&offline.as_str()),
         })
     }
@@ -77,7 +90,18 @@ impl Hub {
         }
     }
 
+    /// Jobs that ask at the same time share an answer, which spares the Hub's quota. None is older than this call.
     pub async fn resolve(&self, repo: &str, revision: &str, journal: &Journal) -> Result<Pin> {
+        let asked = Instant::now();
+        let answer = self.answers.lock().unwrap().entry((repo.into(), revision.into())).or_default().clone();
+        let mut answer = answer.lock().await;
+        if let Some((_, pin)) = answer.as_ref().filter(|(at, _)| *at > asked) {
+            return pin.clone();
+        }
+        answer.insert((Instant::now(), self.ask(repo, revision, journal).await)).1.clone()
+    }
+
+    async fn ask(&self, repo: &str, revision: &str, journal: &Journal) -> Result<Pin> {
         if !self.offline {
             return listing::resolve(&self.client, repo, revision, journal).await;
         }
@@ -101,9 +125,4 @@ fn not_cached(repo: &str, what: &str) -> Error {
         format!("HF_HUB_OFFLINE is set, and the cache lacks {what} of `{repo}`"),
         format!("run `enginery fetch {repo}` where the Hub can be reached"),
     )
-}
-
-/// Commits and digests become file names, so they are held to their form.
-fn is_hex(text: &str, lengths: &[usize]) -> bool {
-    lengths.contains(&text.len()) && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }

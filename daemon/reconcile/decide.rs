@@ -2,11 +2,13 @@
 
 use crate::error::{Class, Error};
 use crate::spec::Serve;
-use crate::store::{Build, BuildState, Record, Release};
+use crate::store::{Bar, Build, BuildState, Cause, Provenance, Record, Release};
 use crate::supervisor::Launch;
 
 /// After this many, a job shows as failed.
 pub const ATTEMPTS: u32 = 5;
+/// After this many in a row, the job falls back to the release before.
+pub const CRASHES: u32 = 3;
 const MAX_BACKOFF_MILLISECONDS: i64 = 60_000;
 
 #[derive(Debug, Default)]
@@ -17,8 +19,11 @@ pub struct Observed {
     /// The latest.
     pub build: Option<Build>,
     pub release: Option<Release>,
-    /// The release that the gateway sends requests to, if its replica lives.
+    pub provenance: Option<Provenance>,
+    /// The release that the gateway sends requests to, if its replica lives or it rests.
     pub serving: Option<Release>,
+    /// It rests, and a request is waiting or it is pinned.
+    pub is_wanted_back: bool,
     pub has_route: bool,
     pub troubles: Vec<Trouble>,
     pub now: i64,
@@ -62,7 +67,7 @@ impl Release {
     fn within(self, spec: Option<&Serve>) -> Self {
         let serve = self.serve.zip(spec).map(|(mut serve, spec)| {
             serve.aliases.retain(|alias| spec.aliases.contains(alias));
-            serve
+            Serve { aliases: serve.aliases, defaults: serve.defaults, ..spec.clone() }
         });
         Self { serve, ..self }
     }
@@ -84,6 +89,46 @@ impl Observed {
         Some(Release { build, goal, report, serve })
     }
 
+    /// Why a candidate is not to be released.
+    pub fn bar(&self, candidate: &Release) -> Option<&Bar> {
+        let is_released =
+            self.release.as_ref().is_some_and(|release| release.report.engine == candidate.report.engine);
+        let current = self.job.settings.as_ref().map(|settings| &settings.shape);
+        self.job.bars.iter().flatten().find(|bar| match bar {
+            Bar::Rollback { engine, shape } => {
+                *engine == candidate.report.engine
+                    || (shape.is_some() && shape.as_ref() == current && !is_released)
+            }
+            Bar::Crash { launch, .. } => candidate.launch().as_ref() == Some(launch),
+        })
+    }
+
+    /// The trouble of a release that should make way for the one before it. One that is a fallback
+    /// itself does not: the fault is then the host's, and no older release would fare better.
+    pub fn keeps_crashing(&self) -> Option<&Trouble> {
+        let may = !self.job.is_suspended()
+            && self.job.removed_at.is_none()
+            && self.provenance.as_ref()?.cause != Cause::Fallback;
+        let trouble = self.trouble(self.release.as_ref()?)?;
+        (may && trouble.count >= CRASHES && trouble.error.class != Class::Wait).then_some(trouble)
+    }
+
+    /// The release, if it lacks a replica, and from when one may be started.
+    pub fn unserved(&self) -> Option<(i64, Release)> {
+        let release =
+            self.release.clone().filter(|release| !self.is_served(release) || self.is_wanted_back)?;
+        Some((self.held_until(&release), release))
+    }
+
+    fn held_until(&self, release: &Release) -> i64 {
+        self.trouble(release).map_or(0, |trouble| trouble.retry_at)
+    }
+
+    /// A time further off than any backoff means that the clock was set back.
+    pub fn is_due(&self, due: i64) -> bool {
+        due <= self.now || due > self.now + MAX_BACKOFF_MILLISECONDS
+    }
+
     pub fn trouble(&self, release: &Release) -> Option<&Trouble> {
         let launch = release.launch()?;
         let lives = self.serving.as_ref().and_then(Release::launch).as_ref() == Some(&launch);
@@ -100,7 +145,7 @@ pub fn next_step(seen: &Observed, running: Option<i64>) -> Step {
     let removed = seen.job.removed_at.is_some();
     match (seen.build.as_ref().filter(|build| build.state == BuildState::Running), running) {
         (Some(build), None) => return Step::EndBuild(build.id, BuildState::Interrupted),
-        (Some(build), _) if removed || seen.current_build().is_none() => {
+        (Some(build), _) if removed || seen.job.is_suspended() || seen.current_build().is_none() => {
             return Step::EndBuild(build.id, BuildState::Outdated);
         }
         (None, Some(build)) => return Step::EndBuild(build, BuildState::Cancelled),
@@ -115,13 +160,13 @@ pub fn next_step(seen: &Observed, running: Option<i64>) -> Step {
 
     // Each with the time from which it may be taken; the first that is due is next.
     let mut steps = Vec::new();
-    let held = |release: &Release| seen.trouble(release).map_or(0, |trouble| trouble.retry_at);
-    let valid = seen.goal.clone().filter(|_| seen.job.problems.is_none());
+    let valid = seen.goal.clone().filter(|_| seen.job.problems.is_none() && !seen.job.is_suspended());
     let candidate = seen.candidate().filter(|_| valid.is_some());
     let narrowed = seen.release.clone().filter(|_| valid.is_some());
-    let wanted = candidate.clone().or(narrowed.map(|release| release.within(seen.job.serve.as_ref())));
+    let allowed = candidate.clone().filter(|candidate| seen.bar(candidate).is_none());
+    let wanted = allowed.or(narrowed.map(|release| release.within(seen.job.serve.as_ref())));
     if let Some(wanted) = wanted.filter(|wanted| seen.release.as_ref() != Some(wanted)) {
-        steps.push((held(&wanted), Step::Release(wanted)));
+        steps.push((seen.held_until(&wanted), Step::Release(wanted)));
     }
     if let (Some(goal), None, None) = (valid, candidate, running) {
         let next = match seen.current_build() {
@@ -135,14 +180,10 @@ pub fn next_step(seen: &Observed, running: Option<i64>) -> Step {
         };
         steps.extend(next.map(|(due, attempt)| (due, Step::Build { goal, attempt })));
     }
-    if let Some(release) = seen.release.clone().filter(|release| !seen.is_served(release)) {
-        steps.push((held(&release), Step::Serve(release)));
-    }
+    steps.extend(seen.unserved().map(|(due, release)| (due, Step::Serve(release))));
 
-    // A time further off than any backoff means that the clock was set back.
-    let is_due = |due: i64| due <= seen.now || due > seen.now + MAX_BACKOFF_MILLISECONDS;
     let soonest = steps.iter().map(|(due, _)| *due).min();
-    steps.into_iter().find(|(due, _)| is_due(*due)).map_or(Step::Rest(soonest), |(_, step)| step)
+    steps.into_iter().find(|(due, _)| seen.is_due(*due)).map_or(Step::Rest(soonest), |(_, step)| step)
 }
 
 /// 1 s after the first failure, and twice as long after each further one.
@@ -171,6 +212,7 @@ mod tests {
             state,
             error: None,
             report: None,
+            commit: None,
             step: None,
             started_at: 0,
             retry_at,

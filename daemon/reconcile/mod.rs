@@ -1,41 +1,66 @@
 //! Keeps every job true to its spec. Events only mean "look again".
 
+mod announce;
 mod decide;
+mod memory;
+mod reading;
+mod scribe;
+mod sharing;
 mod status;
+mod switch;
 mod tend;
+mod upkeep;
+mod upstream;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use enginery_model::Problem;
+pub use reading::SourceStatus;
 pub use status::{JobStatus, Phase};
-use tokio::sync::{Notify, mpsc, oneshot};
+use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use self::decide::{Observed, Trouble};
-use crate::build::Builder;
+use self::reading::Reading;
+use self::sharing::Sharing;
 use crate::build::engine::MANIFEST;
+use crate::build::{Builder, Report};
 use crate::error::{Error, Result};
 use crate::gateway::Routes;
-use crate::source::{Snapshot, Watcher, settle};
+use crate::logging;
+use crate::metrics::Metrics;
+use crate::outbox::Outbox;
+use crate::source::Source;
+use crate::spec::Selector;
 use crate::store::{JobId, Recorded, Store};
-use crate::supervisor::sweep_sockets;
+use crate::supervisor::{Budget, sweep_sockets};
 
-/// Readings after which a caller stops waiting for files that keep changing.
-const PATIENCE: usize = 20;
-
-type Reader = oneshot::Sender<Result<Arc<Snapshot>>>;
+pub struct Setup {
+    pub builder: Builder,
+    pub source: Source,
+    pub selectors: Vec<Selector>,
+    pub outbox: Outbox,
+    /// For all replicas together.
+    pub memory: u64,
+    /// How long what nothing needs is kept.
+    pub retain: Duration,
+}
 
 pub struct Daemon {
     pub store: Store,
     pub routes: Routes,
-    builder: Builder,
+    pub builder: Builder,
+    pub reading: Reading,
+    pub sharing: Sharing,
+    pub metrics: Metrics,
+    pub budget: Budget,
+    /// A look at the Hub may have become due.
+    pub upstream: Notify,
+    outbox: Outbox,
+    admission: tokio::sync::Mutex<()>,
     live: Mutex<HashMap<JobId, Arc<Live>>>,
-    /// Those of the source that belong to no job.
-    problems: Mutex<Vec<Problem>>,
-    readers: mpsc::Sender<Reader>,
     stopping: CancellationToken,
     tasks: TaskTracker,
 }
@@ -46,27 +71,63 @@ struct Live {
     wake: Notify,
     progress: Mutex<Option<(u64, u64)>>,
     troubles: Mutex<Vec<Trouble>>,
+    /// Each with the engine that it names. Only the job's own task switches its release.
+    rollbacks: Mutex<VecDeque<(Option<String>, oneshot::Sender<Result<()>>)>>,
 }
 
 impl Daemon {
-    /// Returns once the source has been read and every release has its route.
-    pub async fn start(builder: Builder, mut watcher: Watcher) -> Result<Arc<Self>> {
+    /// Returns once every release has its route. A folder has been read by then; a remote is not waited for.
+    pub async fn start(
+        Setup { builder, source, selectors, outbox, memory, retain }: Setup,
+    ) -> Result<Arc<Self>> {
         let store = Store::open(&builder.state).await?;
-        store.forgive_failures().await?;
-        drop(builder.state.sweep()?);
+        // The releases are served even where nothing can be written.
+        let tidied = store.forgive_failures().await.and_then(|()| builder.state.sweep().map(drop));
+        tidied.unwrap_or_else(|error| tracing::warn!("{error}"));
         sweep_sockets(&builder.state);
-        let (readers, waiting) = mpsc::channel(256);
-        let (routes, live, problems, stopping, tasks) = Default::default();
-        let daemon = Arc::new(Self { store, routes, builder, live, problems, readers, stopping, tasks });
-        daemon.read_source(&mut watcher).await?;
-        for job in daemon.store.jobs().await?.into_values() {
-            let seen = daemon.observe(job).await?;
-            if let (None, Some(release)) = (daemon.routes.get(job), &seen.release) {
-                daemon.routes.set(job, &seen.job.name, release, None);
+        let (reading, mut reader) = Reading::new(source, selectors, store.commit().await?);
+        let (routes, sharing, metrics, upstream, admission, live, stopping, tasks) = Default::default();
+        let budget = Budget::new(memory);
+        let daemon = Arc::new(Self {
+            store,
+            routes,
+            builder,
+            reading,
+            sharing,
+            metrics,
+            budget,
+            upstream,
+            outbox,
+            admission,
+            live,
+            stopping,
+            tasks,
+        });
+
+        // Before any task can change them.
+        for recorded in daemon.store.all_recorded().await? {
+            let seen = daemon.look_at(recorded);
+            if let Some(release) = &seen.release {
+                daemon.routes.set(seen.job.id, &seen.job.name, release, None);
+                release
+                    .serve
+                    .iter()
+                    .filter(|serve| serve.idle_unload.is_some())
+                    .for_each(|_| daemon.routes.unload(seen.job.id));
             }
-            daemon.wake(job);
         }
-        daemon.spawn(daemon.clone().follow_source(watcher, waiting));
+        let has_read = daemon.reading.repository.is_none() && reader.read(&daemon).await.is_ok();
+        daemon.wake_all().await?;
+        daemon.spawn(reader.follow(daemon.clone(), !has_read));
+        daemon.spawn(upstream::follow(daemon.clone()));
+        daemon.spawn(upkeep::keep_up(daemon.clone(), retain));
+        daemon
+            .builder
+            .artifacts
+            .clone()
+            .into_iter()
+            .for_each(|store| daemon.spawn(sharing::share(daemon.clone(), store)));
+        daemon.outbox.couriers(&daemon.store).into_iter().for_each(|courier| daemon.spawn(courier));
         Ok(daemon)
     }
 
@@ -75,116 +136,115 @@ impl Daemon {
         self.stopping.cancel();
         self.tasks.close();
         self.tasks.wait().await;
+        // Nobody is left to load a replica, so requests need not wait for one.
+        for route in self.routes.all().iter().filter(|route| route.live().is_none()) {
+            self.routes.fail(route.job, Error::stall("the daemon is stopping", "ask again once it is back"));
+        }
     }
 
     /// After the drain: stops the replicas and closes the database.
     pub async fn close(&self) {
-        self.live.lock().unwrap().keys().for_each(|job| self.routes.remove(*job));
+        self.routes.all().iter().for_each(|route| self.routes.remove(route.job));
         self.store.close().await;
         // Whatever is left goes at the next start.
         let _ = self.builder.state.sweep();
     }
 
-    pub fn problems(&self) -> Vec<Problem> {
-        self.problems.lock().unwrap().clone()
-    }
-
-    /// Returns once a reading that began after this call has been recorded. It is false if the files
-    /// of this job, or without one any files, keep changing.
-    pub async fn read_again(&self, job: Option<&str>) -> Result<bool> {
-        for _ in 0..PATIENCE {
-            let (reader, answer) = oneshot::channel();
-            let _ = self.readers.send(reader).await;
-            let stopping = |_| Error::stall("the daemon is stopping", "ask again once it is back");
-            let snapshot = answer.await.map_err(stopping)??;
-            let known = self.store.known().await?.into_iter().find(|known| Some(&*known.name) == job);
-            if let Some(problem) = snapshot.failure(known.as_ref().map_or("", |job| &job.file)) {
-                return Err(problem.clone().into());
-            }
-            if known.map_or(snapshot.is_settled(), |job| !snapshot.is_silent_on(&job)) {
-                return Ok(true);
-            }
-        }
-        Ok(false)
-    }
-
     /// Has the job looked at again.
     pub fn wake(self: &Arc<Self>, job: JobId) {
+        self.live(job).wake.notify_one();
+        self.upstream.notify_one();
+    }
+
+    async fn wake_all(self: &Arc<Self>) -> Result<()> {
+        self.store.jobs().await?.into_values().for_each(|job| self.wake(job));
+        Ok(())
+    }
+
+    fn live(self: &Arc<Self>, job: JobId) -> Arc<Live> {
         let mut all = self.live.lock().unwrap();
         let live = all.entry(job).or_insert_with(|| {
             let live = Arc::new(Live::default());
             self.spawn(tend::tend(self.clone(), job, live.clone()));
             live
         });
-        live.wake.notify_one();
+        live.clone()
+    }
+
+    /// Returns once requests go to the earlier engine.
+    pub async fn roll_back(self: &Arc<Self>, job: JobId, engine: Option<String>) -> Result<()> {
+        let (answer, answered) = oneshot::channel();
+        self.live(job).rollbacks.lock().unwrap().push_back((engine, answer));
+        self.wake(job);
+        let answer = self.stopping.run_until_cancelled(answered).await.and_then(Result::ok);
+        answer.unwrap_or_else(|| {
+            Err(Error::stall("the job or the daemon is stopping", "see `enginery status`"))
+        })
+    }
+
+    /// Lifts a suspension and every bar, and gives what crashed a clean record.
+    pub async fn resume(self: &Arc<Self>, job: JobId) -> Result<()> {
+        self.live(job).troubles.lock().unwrap().clear();
+        self.store.resume(job).await?;
+        self.wake(job);
+        Ok(())
     }
 
     pub async fn status(&self, job: JobId) -> Result<JobStatus> {
+        Ok(self.status_of(self.store.recorded(job).await?))
+    }
+
+    pub fn status_of(&self, recorded: Recorded) -> JobStatus {
+        let job = recorded.job.id;
         let progress = self.live.lock().unwrap().get(&job).and_then(|live| *live.progress.lock().unwrap());
         let process = self.routes.get(job).and_then(|route| route.live()?.process);
-        Ok(JobStatus::new(&self.observe(job).await?, progress, process))
+        JobStatus::new(&self.look_at(recorded), progress, process)
+    }
+
+    /// The disk outranks the rows that describe it.
+    pub fn has_engine(&self, engine: &str) -> bool {
+        self.builder.state.engine(engine).join(MANIFEST).exists()
     }
 
     fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         self.tasks.spawn(self.stopping.clone().run_until_cancelled_owned(task));
     }
 
-    async fn observe(&self, id: JobId) -> Result<Observed> {
-        let Recorded { job, build, release } = self.store.recorded(id).await?;
-        // The disk outranks the rows that describe it.
-        let on_disk = |engine: &str| self.builder.state.engine(engine).join(MANIFEST).exists();
-        let lost = |report: &crate::build::Report| report.verdict.passed && !on_disk(&report.engine);
-        let route = self.routes.get(id);
-        let troubles = self.live.lock().unwrap().get(&id).map(|live| live.troubles.lock().unwrap().clone());
-        Ok(Observed {
-            goal: job.goal(),
-            job,
-            build: build.filter(|build| !build.report.as_ref().is_some_and(lost)),
-            release: release.filter(|release| !lost(&release.report)),
-            has_route: route.is_some(),
-            serving: route.filter(|route| route.live().is_some()).map(|route| route.release.clone()),
-            troubles: troubles.unwrap_or_default(),
-            now: crate::host::now(),
-        })
+    async fn observe(&self, job: JobId) -> Result<Observed> {
+        Ok(self.look_at(self.store.recorded(job).await?))
     }
 
-    async fn log(&self, job: JobId, name: &str, build: Option<i64>, text: &str) {
+    fn look_at(&self, Recorded { job, build, release }: Recorded) -> Observed {
+        let lost = |report: &Report| report.verdict.passed && !self.has_engine(&report.engine);
+        let route = self.routes.get(job.id);
+        let troubles =
+            self.live.lock().unwrap().get(&job.id).map(|live| live.troubles.lock().unwrap().clone());
+        let (release, provenance) = release.filter(|(release, _)| !lost(&release.report)).unzip();
+        Observed {
+            goal: job.goal(),
+            job,
+            build: build.filter(|build| !build.report.as_deref().is_some_and(lost)),
+            has_route: route.is_some(),
+            is_wanted_back: route
+                .as_ref()
+                .is_some_and(|route| route.rests && (route.is_pinned() || route.demand.waiting() > 0)),
+            // Without its engine, a job that rests has nothing to wake to.
+            serving: route
+                .filter(|route| route.live().is_some() || (route.rests && release.is_some()))
+                .map(|route| route.release.clone()),
+            release,
+            provenance,
+            troubles: troubles.unwrap_or_default(),
+            now: crate::host::now(),
+        }
+    }
+
+    pub async fn log(&self, job: JobId, name: &str, build: Option<i64>, text: &str) {
         for line in text.lines() {
-            tracing::info!("{name}: {}", crate::cli::plain(line));
+            logging::of_job(name, build, line);
             if let Err(error) = self.store.log(job, build, line).await {
                 tracing::warn!("{error}");
             }
         }
-    }
-
-    async fn follow_source(self: Arc<Self>, mut watcher: Watcher, mut waiting: mpsc::Receiver<Reader>) {
-        loop {
-            let mut readers = Vec::new();
-            tokio::select! {
-                () = watcher.due() => {}
-                _ = waiting.recv_many(&mut readers, usize::MAX) => {}
-            }
-            let answer = self.read_source(&mut watcher).await.map(Arc::new);
-            if let Err(error) = &answer {
-                tracing::error!("{error}");
-                tokio::time::sleep(Duration::from_secs(1)).await;
-                watcher.look_again();
-            }
-            readers.into_iter().for_each(|reader| drop(reader.send(answer.clone())));
-        }
-    }
-
-    async fn read_source(self: &Arc<Self>, watcher: &mut Watcher) -> Result<Snapshot> {
-        let snapshot = watcher.read().await?;
-        let (wanted, problems) = settle(&snapshot, &self.store.known().await?);
-        for change in self.store.apply(&wanted).await? {
-            self.log(change.job, &change.name, None, &change.what).await;
-            self.wake(change.job);
-        }
-        let old = std::mem::replace(&mut *self.problems.lock().unwrap(), problems.clone());
-        for Problem { message, hint } in problems.iter().filter(|problem| !old.contains(problem)) {
-            tracing::error!("{} (hint: {hint})", crate::cli::plain(message));
-        }
-        Ok(snapshot)
     }
 }

@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 use super::decide::{ATTEMPTS, Observed};
 use crate::error::Error;
 use crate::host::rfc3339;
-use crate::store::BuildState;
+use crate::spec::Labels;
+use crate::store::{Bar, BuildState};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
@@ -18,6 +19,8 @@ pub enum Phase {
     Ready,
     Built,
     Failed,
+    /// By `suspend`, or because a rollback holds against what the spec asks for.
+    Suspended,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -35,11 +38,25 @@ pub struct JobStatus {
     pub model: Option<String>,
     /// The released model's commit on the Hub.
     pub revision: Option<String>,
+    /// The commit on the Hub that builds use now.
+    pub upstream: Option<String>,
+    /// The git commit that the release's spec is from.
+    pub commit: Option<String>,
+    /// Why a suspended job is.
+    pub hold: Option<String>,
+    /// The engines that are not released until `resume`.
+    #[serde(default)]
+    pub barred: Vec<String>,
+    /// With `fresh`: the spec could not be read to its end yet, so ask again.
+    #[serde(default)]
+    pub unsettled: bool,
+    #[serde(default)]
+    pub labels: Labels,
     pub aliases: Vec<String>,
     /// Where the spec is, within the watched folder.
     pub file: String,
     pub line: i64,
-    /// The process id of the replica.
+    /// The process id of the replica; null while the job is unloaded.
     pub replica: Option<u32>,
     /// The latest.
     pub build: Option<BuildStatus>,
@@ -50,6 +67,8 @@ pub struct BuildStatus {
     pub id: i64,
     pub state: BuildState,
     pub attempt: u32,
+    /// The git commit that its spec is from.
+    pub commit: Option<String>,
     /// The step that began last.
     pub step: Option<String>,
     /// How far that step is, from 0 to 1.
@@ -67,7 +86,13 @@ impl JobStatus {
             phase,
             release: release.map(|release| release.report.engine.clone()),
             hint: error.as_ref().map(Error::hint),
-            error: error.map(|error| error.to_string()),
+            hold: error.as_ref().filter(|_| phase == Phase::Suspended).map(Error::to_string),
+            error: error.filter(|_| phase != Phase::Suspended).map(|error| error.to_string()),
+            barred: seen.job.bars.iter().flatten().map(|bar| bar.engine().into()).collect(),
+            unsettled: false,
+            labels: seen.job.settings.as_ref().map(|settings| settings.labels.clone()).unwrap_or_default(),
+            upstream: seen.job.upstream.clone(),
+            commit: seen.provenance.as_ref().and_then(|provenance| provenance.commit.clone()),
             serving: seen.serving.is_some(),
             model: seen.job.model.clone(),
             revision: release.and_then(|release| release.report.commit.clone()),
@@ -79,6 +104,7 @@ impl JobStatus {
                 id: build.id,
                 state: build.state,
                 attempt: build.attempt,
+                commit: build.commit.clone(),
                 step: build.step.clone(),
                 progress: progress
                     .filter(|(_, total)| build.state == BuildState::Running && *total > 0)
@@ -94,7 +120,50 @@ fn phase(seen: &Observed) -> (Phase, Option<Error>) {
     if let Some(problems) = &seen.job.problems {
         return (Phase::Failed, Some(problems.clone().into()));
     }
+    let name = &seen.job.name;
+    if seen.job.is_suspended() {
+        let why = match seen.job.settings.as_ref().is_some_and(|settings| settings.suspend) {
+            true => Error::stall("the spec has `suspend: true`", "remove the key"),
+            false => Error::stall(
+                "`enginery suspend` has stopped its builds and releases",
+                format!("run `enginery resume {name}`"),
+            ),
+        };
+        return (Phase::Suspended, Some(why));
+    }
     if let Some(candidate) = seen.candidate() {
+        let (engine, released) = (
+            &candidate.report.engine,
+            seen.release.as_ref().map_or("none", |release| &release.report.engine),
+        );
+        match seen.bar(&candidate) {
+            Some(Bar::Rollback { .. }) => {
+                let message =
+                    format!("a rollback to the engine {released} holds against the spec's engine {engine}");
+                return (
+                    Phase::Suspended,
+                    Some(Error::stall(
+                        message,
+                        format!("give the spec a new recipe, or run `enginery resume {name}`"),
+                    )),
+                );
+            }
+            Some(Bar::Crash { error, .. }) => {
+                let message = format!(
+                    "the replicas of the engine {engine} kept crashing, so the job fell back to {released}: {error}"
+                );
+                return (
+                    Phase::Failed,
+                    Some(Error::stall(
+                        message,
+                        format!(
+                            "correct the spec; `enginery resume {name}` or `enginery rebuild {name}` tries it again"
+                        ),
+                    )),
+                );
+            }
+            None => {}
+        }
         if seen.release.as_ref() == Some(&candidate) && seen.is_served(&candidate) {
             return (if candidate.serve.is_some() { Phase::Ready } else { Phase::Built }, None);
         }
@@ -125,6 +194,24 @@ fn phase(seen: &Observed) -> (Phase, Option<Error>) {
             Some(Error::stall("the build was cancelled", "edit the spec, or run `enginery rebuild`")),
         ),
         BuildState::Passed | BuildState::Outdated | BuildState::Interrupted => (Phase::Pending, None),
+    }
+}
+
+impl Phase {
+    pub const ALL: [Self; 8] = [
+        Self::Pending,
+        Self::Fetching,
+        Self::Compiling,
+        Self::Validating,
+        Self::Ready,
+        Self::Built,
+        Self::Failed,
+        Self::Suspended,
+    ];
+
+    /// Nothing more happens unless somebody acts.
+    pub fn is_final(self) -> bool {
+        matches!(self, Self::Ready | Self::Built | Self::Failed | Self::Suspended)
     }
 }
 

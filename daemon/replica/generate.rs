@@ -2,11 +2,12 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
-use axum::http::StatusCode;
+use axum::http::{HeaderMap, StatusCode};
 use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use enginery_runtime::{Event, Finish, Refusal, Request, Ticket};
@@ -14,20 +15,53 @@ use futures_util::{StreamExt, stream};
 use serde_json::json;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
-use super::Engine;
 use super::request::{self, Options};
 use super::wire::{Choice, Completion, Said, Usage, Words};
-use crate::host;
+use super::{Engine, WAITED};
 use crate::http::Rejection;
+use crate::supervisor::Served;
+use crate::{child, host};
 
-pub async fn chat(State(engine): State<Arc<Engine>>, body: Body) -> Result<Response, Rejection> {
+pub async fn chat(
+    State(engine): State<Arc<Engine>>,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<Response, Rejection> {
+    let arrived = arrival(&engine, &headers);
     let (model, prompt, options) = engine.read(body, request::chat).await?;
-    Reply::start(&engine, true, model, prompt, &options)?.send(&options).await
+    Reply::start(&engine, true, model, prompt, &options, arrived)?.send(&options).await
 }
 
-pub async fn complete(State(engine): State<Arc<Engine>>, body: Body) -> Result<Response, Rejection> {
+pub async fn complete(
+    State(engine): State<Arc<Engine>>,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<Response, Rejection> {
+    let arrived = arrival(&engine, &headers);
     let (model, prompt, options) = engine.read(body, request::completion).await?;
-    Reply::start(&engine, false, model, prompt, &options)?.send(&options).await
+    Reply::start(&engine, false, model, prompt, &options, arrived)?.send(&options).await
+}
+
+/// When the request reached the gateway; `None` where there is none to tell.
+fn arrival(engine: &Engine, headers: &HeaderMap) -> Option<Instant> {
+    let waited = headers.get(WAITED).filter(|_| engine.models.is_none())?.to_str().ok()?.parse().ok()?;
+    Instant::now().checked_sub(Duration::from_micros(waited))
+}
+
+/// Times a reply as the scheduler gives it, so that a slow client does not count.
+fn stopwatch(arrived: Option<Instant>) -> impl FnMut(&Event) + Send {
+    let mut first = None;
+    move |event| {
+        let first = *first.get_or_insert_with(Instant::now);
+        if let (Event::Done(_, usage), Some(arrived)) = (event, arrived) {
+            child::send(&Served {
+                prompt_tokens: usage.prompt,
+                completion_tokens: usage.completion,
+                first_token_seconds: (first - arrived).as_secs_f64(),
+                decode_seconds: first.elapsed().as_secs_f64(),
+            });
+        }
+    }
 }
 
 /// A reply under way. It is dropped when the client leaves, which frees its slot.
@@ -47,14 +81,17 @@ impl Reply {
         model: String,
         prompt: Vec<u32>,
         options: &Options,
+        arrived: Option<Instant>,
     ) -> Result<Self, Rejection> {
         let settings = options.generation()?.over(&engine.defaults);
         let (sender, events) = unbounded_channel();
         let request = Request { prompt, settings, ignore_eos: options.ignore_eos };
-        let ticket = engine
-            .server
-            .submit(request, Box::new(move |event| drop(sender.send(event))))
-            .map_err(rejection)?;
+        let mut time = stopwatch(arrived);
+        let sink = move |event| {
+            time(&event);
+            drop(sender.send(event));
+        };
+        let ticket = engine.server.submit(request, Box::new(sink)).map_err(rejection)?;
         let (prefix, object) = match (chat, options.stream) {
             (true, true) => ("chatcmpl", "chat.completion.chunk"),
             (true, false) => ("chatcmpl", "chat.completion"),

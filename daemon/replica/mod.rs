@@ -26,6 +26,9 @@ use crate::host;
 use crate::http::{Rejection, read_body, with_fallbacks};
 use crate::supervisor::Launch;
 
+/// The header in which the gateway says for how many microseconds it has held a request.
+pub const WAITED: &str = "x-enginery-waited";
+
 pub struct Engine {
     id: String,
     server: Server,

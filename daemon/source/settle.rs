@@ -29,7 +29,7 @@ pub enum Wanted {
 /// Also returns the problems that belong to no job.
 pub fn settle(snapshot: &Snapshot, known: &[Known]) -> (BTreeMap<String, Wanted>, Vec<Problem>) {
     let mut wanted = BTreeMap::new();
-    let mut stray: Vec<Problem> = snapshot.unreadable.values().cloned().collect();
+    let mut stray: Vec<Problem> = snapshot.unreadable.values().chain(&snapshot.stray).cloned().collect();
     let broken = |document: &Document| Wanted::Broken {
         place: document.place.clone(),
         problems: document.job.clone().err().unwrap_or_default(),

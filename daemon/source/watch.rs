@@ -17,7 +17,7 @@ const PAUSE: Duration = Duration::from_millis(250);
 const BLIND_POLL: Duration = Duration::from_secs(1);
 
 pub struct Watcher {
-    root: PathBuf,
+    pub(super) root: PathBuf,
     poll: Duration,
     changed: Arc<Notify>,
     events: Option<RecommendedWatcher>,
@@ -58,10 +58,6 @@ impl Watcher {
     /// Returns when another reading is due.
     pub async fn due(&self) {
         let _ = tokio::time::timeout(self.next_look, self.changed.notified()).await;
-    }
-
-    pub fn look_again(&self) {
-        self.changed.notify_one();
     }
 
     async fn read_once(&self) -> Result<Snapshot> {

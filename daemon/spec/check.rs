@@ -10,26 +10,36 @@ use super::yaml::{Kind, Node, Pair};
 use super::{Fault, Spec, keys, later};
 use crate::error::nearest;
 
-static SCHEMA: LazyLock<Value> = LazyLock::new(keys::schema);
+static SCHEMA: LazyLock<Value> = LazyLock::new(keys::merged_schema);
 const MAX_FAULTS: usize = 20;
 
 pub fn spec(root: &Node) -> Result<Spec, Vec<Fault>> {
-    let mut checker = Checker(Vec::new());
-    let mut value = checker.value(root, &SCHEMA, "", root.line);
-    if !checker.0.is_empty() {
-        return Err(checker.0);
-    }
+    let mut value = Checker::run(root, true)?;
     keys::expand(&mut value);
     serde_json::from_value(value)
         .map_err(|cause| vec![Fault::new(root.line, cause.to_string(), "docs/spec.md lists the keys")])
 }
 
-struct Checker(Vec<Fault>);
+/// A base may leave any key to the spec that extends it.
+pub fn base(root: &Node) -> Result<(), Vec<Fault>> {
+    Checker::run(root, false).map(drop)
+}
+
+struct Checker {
+    faults: Vec<Fault>,
+    is_whole: bool,
+}
 
 impl Checker {
+    fn run(root: &Node, is_whole: bool) -> Result<Value, Vec<Fault>> {
+        let mut checker = Self { faults: Vec::new(), is_whole };
+        let value = checker.value(root, &SCHEMA, "", root.line);
+        if checker.faults.is_empty() { Ok(value) } else { Err(checker.faults) }
+    }
+
     fn refuse(&mut self, line: usize, message: String, hint: impl Into<String>) -> Value {
-        if self.0.len() < MAX_FAULTS {
-            self.0.push(Fault::new(line, message, hint));
+        if self.faults.len() < MAX_FAULTS {
+            self.faults.push(Fault::new(line, message, hint));
         }
         Value::Null
     }
@@ -77,7 +87,8 @@ impl Checker {
         let (mut map, mut meant) = (Map::new(), Vec::new());
         for Pair { key, line, value } in pairs {
             let path = within(&excerpt(key));
-            if let Some(schema) = schema["properties"].get(key) {
+            let any = Some(&schema["additionalProperties"]).filter(|any| any.is_object());
+            if let Some(schema) = schema["properties"].get(key).or(any) {
                 map.insert(key.clone(), self.value(value, schema, &path, *line));
             } else if later::is_key(&path) {
                 self.refuse(*line, format!("`{path}` is not supported by this version"), "remove the key");
@@ -94,7 +105,7 @@ impl Checker {
             }
         }
         for key in words(&schema["required"]) {
-            if !map.contains_key(key) && !meant.contains(&key) {
+            if self.is_whole && !map.contains_key(key) && !meant.contains(&key) {
                 self.refuse(line, format!("`{}` is missing", within(key)), help(&schema["properties"][key]));
             }
         }
@@ -126,11 +137,15 @@ fn scalar(text: &str, kind: &str, schema: &Value) -> Option<Value> {
         }
         "integer" => text.parse::<i64>().ok().filter(|number| in_range(*number as f64)).map(Value::from),
         "number" => text.parse::<f64>().ok().filter(|number| in_range(*number)).map(Value::from),
-        "boolean" => match text.to_lowercase().as_str() {
-            "true" | "yes" | "on" => Some(true.into()),
-            "false" | "no" | "off" => Some(false.into()),
-            _ => None,
-        },
+        "boolean" => boolean(text).map(Value::from),
+        _ => None,
+    }
+}
+
+pub fn boolean(text: &str) -> Option<bool> {
+    match text.to_lowercase().as_str() {
+        "true" | "yes" | "on" => Some(true),
+        "false" | "no" | "off" => Some(false),
         _ => None,
     }
 }

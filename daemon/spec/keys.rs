@@ -1,12 +1,17 @@
 //! The keys of a spec. The doc comments are the help text that editors show.
 
+use std::time::Duration;
+
 use enginery_compiler::Format;
-use enginery_gate::{Prompt, Skip};
+use enginery_gate::{Metric, Prompt, Skip};
 use enginery_runtime::{Generation, KvCache};
 use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, json_schema};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+
+use super::Labels;
+use crate::host;
 
 /// A model, and how Enginery is to compile, prove and serve it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -18,6 +23,14 @@ pub struct Spec {
     pub version: Option<u32>,
     /// The job's name, which requests give as `model`. Default: the file's name.
     pub name: Option<String>,
+    /// A file whose spec this one is merged over; relative to the spec. Files that start with `_` are not jobs.
+    pub extends: Option<String>,
+    /// Names and values by which `enginery run --select` chooses its jobs.
+    #[serde(default)]
+    pub labels: Labels,
+    /// Stops builds and new releases. The release serves on.
+    #[serde(default)]
+    pub suspend: bool,
     /// The checkpoint: a Hub id such as `HuggingFaceTB/SmolLM2-135M-Instruct`, or a mapping.
     #[schemars(with = "Either<String, Model>")]
     pub model: Model,
@@ -46,10 +59,14 @@ fn served() -> Option<Serve> {
 pub struct Model {
     /// A model on the Hugging Face Hub, as `owner/name`.
     pub hub: Option<String>,
-    /// A folder that holds the checkpoint, in place of `hub`; absolute, or relative to the spec.
+    /// A folder that holds the checkpoint or a built engine, in place of `hub`; absolute, or relative to the spec.
     pub path: Option<String>,
     /// A branch, tag or commit of `hub`. It is resolved once, then pinned until `enginery rebuild`. Default: main.
     pub revision: Option<String>,
+    /// How often to look for a newer commit of that revision, such as `6h`.
+    pub follow: Option<String>,
+    /// Exactly the engine that another daemon built, in place of `hub`: `ID@DIGEST`, as `enginery pin` prints it.
+    pub engine: Option<String>,
     /// A Jinja file that replaces the model's chat template; absolute, or relative to the spec.
     pub chat_template: Option<String>,
 }
@@ -143,6 +160,24 @@ pub struct Validate {
     /// Checks to leave out. The report names them as skipped.
     #[serde(default)]
     pub skip: Vec<Skip>,
+    /// Your own cases, scored on the new engine and on the current release.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub eval: Option<Eval>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Eval {
+    /// JSON Lines: each case has `expected`, and `chat`, `messages` or `prompt`; relative to the spec.
+    pub file: String,
+    /// `contains` and `exact` judge the greedy reply; `loss` is that of `expected`. Default: contains.
+    pub metric: Option<Metric>,
+    /// How far the share of right replies may fall, or the loss may rise, from the release's. Default: 0.01.
+    #[schemars(range(min = 0, max = 1000))]
+    pub max_regression: Option<f64>,
+    /// The longest reply, in tokens. Default: 128.
+    #[schemars(range(min = 1, max = 32_768))]
+    pub max_new_tokens: Option<u32>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -155,12 +190,35 @@ pub struct Serve {
     /// Generation settings for requests that leave them out.
     #[serde(default)]
     pub defaults: Generation,
+    /// Frees the memory after this long without a request, such as `10m`. The next request loads it again.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub idle_unload: Option<String>,
+    /// Keeps the release loaded when other jobs need the memory.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub pinned: bool,
+}
+
+impl Serve {
+    pub fn idle_time(&self) -> Option<Duration> {
+        host::duration(self.idle_unload.as_ref()?).ok()
+    }
 }
 
 impl Default for Spec {
     fn default() -> Self {
-        let (model, target, quantization, validate) = Default::default();
-        Self { version: None, name: None, model, target, quantization, validate, serve: served() }
+        let (extends, labels, suspend, model, target, quantization, validate) = Default::default();
+        Self {
+            version: None,
+            name: None,
+            extends,
+            labels,
+            suspend,
+            model,
+            target,
+            quantization,
+            validate,
+            serve: served(),
+        }
     }
 }
 
@@ -192,12 +250,22 @@ impl<Short: JsonSchema, Long: JsonSchema> JsonSchema for Either<Short, Long> {
     }
 }
 
+/// The key within `key` that a short form stands for.
+pub(super) fn long_form(key: &str, text: &str) -> Option<&'static str> {
+    match key {
+        "model" if text.starts_with(['.', '/', '~']) => Some("path"),
+        "model" => Some("hub"),
+        "quantization" => Some("weights"),
+        _ => None,
+    }
+}
+
 pub(super) fn expand(spec: &mut Value) {
     for (key, value) in spec.as_object_mut().into_iter().flatten() {
         *value = match (key.as_str(), value.take()) {
-            ("model", Value::String(path)) if path.starts_with(['.', '/', '~']) => json!({ "path": path }),
-            ("model", Value::String(id)) => json!({ "hub": id }),
-            ("quantization", Value::String(weights)) => json!({ "weights": weights }),
+            (key, Value::String(text)) => {
+                long_form(key, &text).map_or(json!(text), |inner| json!({ inner: text }))
+            }
             ("serve", Value::Bool(true)) => json!({}),
             ("serve", Value::Bool(false)) => Value::Null,
             (_, long) => long,
@@ -205,8 +273,16 @@ pub(super) fn expand(spec: &mut Value) {
     }
 }
 
-/// The contents of `schemas/job.schema.json`. Specs are checked against it, so editors agree with the daemon.
+/// The contents of `schemas/job.schema.json`. An editor sees no base, so `extends` may stand for `model`.
 pub fn schema() -> Value {
+    let mut schema = merged_schema();
+    schema.as_object_mut().and_then(|keys| keys.shift_remove("required"));
+    schema["anyOf"] = json!([{ "required": ["model"] }, { "required": ["extends"] }]);
+    schema
+}
+
+/// Specs are checked against it, so editors agree with the daemon.
+pub(super) fn merged_schema() -> Value {
     let settings = SchemaSettings::draft07().with(|settings| settings.inline_subschemas = true);
     let mut schema = settings.into_generator().into_root_schema_for::<Spec>().to_value();
     simplify(&mut schema);

@@ -1,14 +1,9 @@
 //! Keys and values that the spec format reserves. They are refused as such, not as misspellings.
 
-const KEYS: [&str; 32] = [
-    "extends",
-    "labels",
-    "suspend",
+const KEYS: [&str; 24] = [
     "parallelism",
     "publish",
-    "model.follow",
     "model.file",
-    "model.engine",
     "model.overrides",
     "model.lora",
     "model.prompt_tuning",
@@ -25,9 +20,6 @@ const KEYS: [&str; 32] = [
     "quantization.max_size",
     "quantization.calibration",
     "validate.reference",
-    "validate.eval",
-    "serve.idle_unload",
-    "serve.pinned",
     "serve.flash_attention",
     "serve.draft",
     "serve.adapters",

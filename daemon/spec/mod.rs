@@ -1,20 +1,31 @@
 //! Specs: what users write, and the jobs that they define.
 
+mod cases;
 mod check;
+mod extends;
 mod file;
+mod inputs;
 mod keys;
 mod later;
+mod origin;
+mod outline;
 mod rules;
-mod yaml;
+mod select;
+pub mod yaml;
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::path::{Path, PathBuf};
 
-use enginery_model::{Files, Problem, digest, files};
+use enginery_compiler::Format;
+use enginery_gate::Case;
+use enginery_model::{Problem, digest};
 pub use file::{Document, default_name, read};
+pub use inputs::{MAX_SPEC_BYTES, confine, is_relative, text_of};
 pub use keys::{Serve, Spec, schema};
-pub use rules::{is_hub_id, is_revision};
+pub use origin::{EnginePin, Origin};
+pub use outline::{Effect, Outline};
+pub use rules::{NAME_RULE, is_hub_id, is_name, is_revision};
+pub use select::{Labels, Selector};
 use serde::{Deserialize, Serialize};
 
 use crate::host;
@@ -32,14 +43,19 @@ pub struct Job {
     pub template: Option<String>,
     /// The contents of `validate.file`.
     pub gate_text: Option<String>,
+    /// The contents of `validate.eval.file`.
+    pub cases: Option<Vec<Case>>,
 }
 
-/// Where a job's checkpoint comes from.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Origin {
-    Hub { repo: String, revision: String },
-    Folder { path: PathBuf, stamp: String },
+/// What the daemon must know of a spec besides its inputs and `serve`.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Settings {
+    pub labels: Labels,
+    pub suspend: bool,
+    /// In milliseconds.
+    pub follow: Option<i64>,
+    /// A digest of what the spec says of the recipe. It stays the same when the checkpoint changes upstream.
+    pub shape: String,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -60,14 +76,32 @@ impl Job {
             origin: Origin::Hub { repo: repo.into(), revision: revision.unwrap_or("main").into() },
             template: None,
             gate_text: None,
+            cases: None,
         }
     }
 
     /// A digest of all that a build depends on. Names, places and `serve` are not part of it.
     pub fn inputs(&self) -> String {
         let Spec { target, quantization, validate, .. } = &self.spec;
-        let validate = keys::Validate { file: None, ..validate.clone() };
+        let eval =
+            validate.eval.clone().map(|eval| keys::Eval { file: digest::of_value(&self.cases), ..eval });
+        let validate = keys::Validate { file: None, eval, ..validate.clone() };
         digest::of_value(&(&self.origin, &self.template, &self.gate_text, target, quantization, validate))
+    }
+
+    pub fn settings(&self) -> Settings {
+        let follow = self.spec.model.follow.as_ref().and_then(|time| host::duration(time).ok());
+        Settings {
+            labels: self.spec.labels.clone(),
+            suspend: self.spec.suspend,
+            follow: follow.map(|time| time.as_millis() as i64),
+            shape: digest::of_value(&(self.origin.to_string(), &self.template, self.format())),
+        }
+    }
+
+    /// The type in which a checkpoint's weights are stored.
+    pub fn format(&self) -> Format {
+        self.spec.quantization.weights.map_or(Format::Q8_0, keys::Weights::format)
     }
 
     /// Where a key is, or else the spec.
@@ -77,29 +111,6 @@ impl Job {
 
     pub fn aliases(&self) -> &[String] {
         self.spec.serve.as_ref().map_or(&[], |serve| &serve.aliases)
-    }
-}
-
-impl Origin {
-    pub fn folder(path: PathBuf) -> Self {
-        Self::Folder { stamp: Self::stamp(&path), path }
-    }
-
-    /// Changes when a file that a build would read does.
-    pub fn stamp(folder: &Path) -> String {
-        let found = Files::in_folder(folder).unwrap_or_default().0.into_iter();
-        let found = found.filter(|(name, _)| files::is_used(name));
-        digest::of_value(&found.map(|(name, path)| (name, host::stamp(&path).ok())).collect::<Vec<_>>())
-    }
-}
-
-impl fmt::Display for Origin {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Hub { repo, revision } if revision == "main" => f.write_str(repo),
-            Self::Hub { repo, revision } => write!(f, "{repo}@{revision}"),
-            Self::Folder { path, .. } => write!(f, "{}", path.display()),
-        }
     }
 }
 
@@ -117,9 +128,9 @@ impl fmt::Display for Place {
 
 /// A problem at a line of the file that is being read.
 #[derive(Debug, Clone, PartialEq)]
-struct Fault {
-    line: usize,
-    problem: Problem,
+pub struct Fault {
+    pub line: usize,
+    pub problem: Problem,
 }
 
 impl Fault {

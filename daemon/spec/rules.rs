@@ -1,11 +1,17 @@
 //! What a spec must meet beyond its schema.
 
-use enginery_gate::Skip;
+use std::time::Duration;
+
+use enginery_gate::{Metric, Skip};
 
 use super::check::excerpt;
 use super::keys::Model;
 use super::yaml::Node;
-use super::{Fault, Spec};
+use super::{EnginePin, Fault, Spec, select};
+use crate::host;
+
+const MAX_LABELS: usize = 64;
+const TIMES: std::ops::RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_secs(366 * 86_400);
 
 pub const NAME_RULE: &str =
     "a name has 1 to 100 letters, digits, `.`, `_` or `-`, and starts with a letter or a digit";
@@ -38,6 +44,28 @@ pub fn faults(spec: &Spec, root: &Node) -> Vec<Fault> {
         |key: &str, message: String, hint: &str| faults.push(Fault::new(root.line_of(key), message, hint));
     model(&spec.model, &mut refuse);
 
+    let idle_unload = spec.serve.as_ref().and_then(|serve| serve.idle_unload.as_ref());
+    for (key, time) in [("model.follow", spec.model.follow.as_ref()), ("serve.idle_unload", idle_unload)] {
+        if let Some(time) = time.filter(|time| !host::duration(time).is_ok_and(|time| TIMES.contains(&time)))
+        {
+            let message =
+                format!("`{key}` must be a time from a second to a year, but it is `{}`", excerpt(time));
+            refuse(key, message, "write it as 30s, 10m or 6h");
+        }
+    }
+    if idle_unload.is_some() && spec.serve.as_ref().is_some_and(|serve| serve.pinned) {
+        let message = "`serve.idle_unload` has no effect on a job that is `pinned`";
+        refuse("serve.idle_unload", message.into(), "remove one of the two");
+    }
+    if spec.labels.len() > MAX_LABELS {
+        refuse("labels", format!("`labels` has more than the limit of {MAX_LABELS}"), "remove some");
+    }
+    if let Some((key, _)) =
+        spec.labels.iter().find(|(key, value)| !select::is_word(key) || !select::is_word(value))
+    {
+        refuse("labels", format!("`labels.{}` cannot be selected", excerpt(key)), select::WORD_RULE);
+    }
+
     let quantization = &spec.quantization;
     if quantization.method.is_some()
         && quantization.weights.is_some_and(|weights| weights.format().bits() >= 16)
@@ -59,6 +87,14 @@ pub fn faults(spec: &Spec, root: &Node) -> Vec<Fault> {
     {
         let key = format!("validate.{key}");
         refuse(&key, format!("`{key}` is set, but `validate.skip` names its check"), "remove one of the two");
+    }
+    if validate
+        .eval
+        .as_ref()
+        .is_some_and(|eval| eval.metric == Some(Metric::Loss) && eval.max_new_tokens.is_some())
+    {
+        let key = "validate.eval.max_new_tokens";
+        refuse(key, format!("`{key}` has no effect on `loss`"), "remove it");
     }
     for (index, prompt) in validate.prompts.iter().enumerate() {
         if prompt.chat.is_some() == prompt.prompt.is_some() {
@@ -87,19 +123,37 @@ pub fn faults(spec: &Spec, root: &Node) -> Vec<Fault> {
 }
 
 fn model(model: &Model, refuse: &mut impl FnMut(&str, String, &str)) {
-    match (&model.hub, &model.path) {
-        (Some(id), None) if !is_hub_id(id) => refuse(
+    match (&model.hub, &model.path, &model.engine) {
+        (Some(id), None, None) if !is_hub_id(id) => refuse(
             "model.hub",
             format!("`model`: `{}` is not the id of a model on the Hub", excerpt(id)),
-            "write `owner/name`, not a URL; a folder goes in `model.path`, and a revision in `model.revision`",
+            "write `owner/name`, not a URL; a folder goes in `model.path`, a revision in `model.revision`, and a pin in `model.engine`",
         ),
-        (None, Some(_)) if model.revision.is_some() => {
-            refuse("model.revision", "`model.revision` has no effect on a folder".into(), "remove it");
+        (None, None, Some(pin)) if pin.parse::<EnginePin>().is_err() => refuse(
+            "model.engine",
+            format!("`model.engine` must be `ID@DIGEST`, but it is `{}`", excerpt(pin)),
+            "`enginery pin JOB` prints the line",
+        ),
+        (Some(_), None, None) => {
+            let is_commit = |at: &String| at.len() == 40 && at.bytes().all(|byte| byte.is_ascii_hexdigit());
+            if model.follow.is_some() && model.revision.as_ref().is_some_and(is_commit) {
+                let message = "`model.follow` has no effect on a revision that is a commit";
+                refuse("model.follow", message.into(), "remove it, or name a branch");
+            }
         }
-        (Some(_), None) | (None, Some(_)) => {}
-        _ => {
-            refuse("model", "`model` needs either `hub` or `path`".into(), "for example: `model: owner/name`")
+        (None, Some(_), None) | (None, None, Some(_)) => {
+            let what = if model.path.is_some() { "a folder" } else { "a pinned engine" };
+            for (key, value) in [("model.revision", &model.revision), ("model.follow", &model.follow)] {
+                value
+                    .iter()
+                    .for_each(|_| refuse(key, format!("`{key}` has no effect on {what}"), "remove it"));
+            }
         }
+        _ => refuse(
+            "model",
+            "`model` needs either `hub` or `path` or `engine`, and only one of them".into(),
+            "for example: `model: owner/name`",
+        ),
     }
     if let Some(revision) = model.revision.as_ref().filter(|revision| !is_revision(revision)) {
         let message = format!("`model.revision` cannot be `{}`", excerpt(revision));

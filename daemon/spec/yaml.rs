@@ -42,6 +42,27 @@ impl Node {
         pairs.iter().find(|pair| pair.key == key)
     }
 
+    /// The value of a dotted key.
+    pub fn at(&mut self, path: &str) -> Option<&mut Self> {
+        path.split('.').try_fold(self, |node, key| match &mut node.kind {
+            Kind::Map(pairs) => pairs.iter_mut().find(|pair| pair.key == key).map(|pair| &mut pair.value),
+            _ => None,
+        })
+    }
+
+    /// Gives this line to all below the node.
+    pub fn move_to(&mut self, line: usize) {
+        self.line = line;
+        match &mut self.kind {
+            Kind::Map(pairs) => pairs.iter_mut().for_each(|pair| {
+                pair.line = line;
+                pair.value.move_to(line);
+            }),
+            Kind::List(items) => items.iter_mut().for_each(|item| item.move_to(line)),
+            Kind::Null | Kind::Scalar { .. } => {}
+        }
+    }
+
     /// The line of every key and item below this node, whose own path is `path`.
     pub fn lines(&self, path: &str) -> Vec<(String, usize)> {
         let within = |path: String, line, node: &Self| [node.lines(&path), vec![(path, line)]].concat();

@@ -1,7 +1,9 @@
+use std::sync::Arc;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use sqlx::types::Json;
-use sqlx::{FromRow, SqliteConnection, query, query_as, query_scalar};
+use sqlx::{FromRow, query, query_scalar};
 
 use super::{JobId, Store, jobs};
 use crate::build::engine::Manifest;
@@ -28,26 +30,29 @@ pub enum BuildState {
     Interrupted,
 }
 
+impl std::fmt::Display for BuildState {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
 #[derive(Debug, Clone, FromRow)]
 pub struct Build {
+    #[sqlx(rename = "build")]
     pub id: i64,
     pub goal: String,
     pub attempt: u32,
     pub state: BuildState,
     #[sqlx(json(nullable))]
     pub error: Option<Error>,
-    #[sqlx(json(nullable))]
-    pub report: Option<Report>,
+    #[sqlx(skip)]
+    pub report: Option<Arc<Report>>,
+    #[sqlx(rename = "build_commit")]
+    pub commit: Option<String>,
     /// The one that began last.
     pub step: Option<String>,
     pub started_at: i64,
     pub retry_at: Option<i64>,
-}
-
-pub(super) async fn latest(connection: &mut SqliteConnection, job: JobId) -> Result<Option<Build>> {
-    let sql = "SELECT *, (SELECT name FROM steps WHERE build = builds.id ORDER BY id DESC) AS step \
-               FROM builds WHERE job = ? ORDER BY id DESC LIMIT 1";
-    Ok(query_as(sql).bind(job).fetch_optional(connection).await?)
 }
 
 impl Store {
@@ -63,12 +68,13 @@ impl Store {
             return Ok(None);
         }
         let (definition, history) = jobs::definition(&mut transaction, job).await?;
-        let sql = "INSERT INTO builds (job, goal, attempt, state, started_at) VALUES (?, ?, ?, 'running', ?) RETURNING id";
+        let sql = "INSERT INTO builds (job, goal, attempt, state, started_at, spec_commit, shape) \
+                   SELECT id, ?, ?, 'running', ?, spec_commit, settings ->> 'shape' FROM jobs WHERE id = ? RETURNING id";
         let id = query_scalar(sql)
-            .bind(job)
             .bind(goal)
             .bind(attempt)
             .bind(now())
+            .bind(job)
             .fetch_one(&mut *transaction)
             .await?;
         let sql = "DELETE FROM builds WHERE job = ?1 AND id NOT IN (SELECT build FROM releases WHERE job = ?1) \
@@ -101,7 +107,7 @@ impl Store {
         insert.execute(&mut *transaction).await?;
         let refusal = report.verdict.refusal().map(|problem| Json(Error::from(problem)));
         let state = if refusal.is_none() { BuildState::Passed } else { BuildState::Failed };
-        let sql = "UPDATE builds SET state = ?, error = ?, engine = ?, report = ?, ended_at = ? \
+        let sql = "UPDATE builds SET state = ?, error = ?, engine = ?, report = json_set(?, '$.spec_commit', spec_commit), ended_at = ? \
                    WHERE id = ? AND state = 'running'";
         let update = query(sql).bind(state).bind(refusal).bind(&report.engine).bind(Json(report));
         update.bind(now()).bind(build).execute(&mut *transaction).await?;
@@ -129,18 +135,25 @@ impl Store {
         Ok(query(sql).bind(now()).bind(job).execute(&self.writer).await?.rows_affected() > 0)
     }
 
-    /// That of the last build that reached the gate.
-    pub async fn report(&self, job: JobId) -> Result<Option<Report>> {
-        let sql = "SELECT report FROM builds WHERE job = ? AND report NOT NULL ORDER BY id DESC LIMIT 1";
-        let report: Option<Json<Report>> = query_scalar(sql).bind(job).fetch_optional(&self.readers).await?;
+    /// That of this build, or else of the last that reached the gate.
+    pub async fn report(&self, job: JobId, build: Option<i64>) -> Result<Option<Report>> {
+        let sql = "SELECT report FROM builds WHERE job = ? AND report NOT NULL AND id = coalesce(?, id) ORDER BY id DESC LIMIT 1";
+        let report: Option<Json<Report>> =
+            query_scalar(sql).bind(job).bind(build).fetch_optional(&self.readers).await?;
         Ok(report.map(|report| report.0))
     }
 
-    /// Gives a fresh start to the builds that a restart may help: those that a spec did not cause to fail.
+    /// See [`crate::spec::Settings::shape`]. Builds of the first format have none.
+    pub async fn shape(&self, build: i64) -> Result<Option<String>> {
+        Ok(query_scalar("SELECT shape FROM builds WHERE id = ?").bind(build).fetch_one(&self.readers).await?)
+    }
+
+    /// Gives a fresh start to what a restart may help: letters, and builds that a spec did not cause to fail.
     pub async fn forgive_failures(&self) -> Result<()> {
         let sql = "UPDATE builds SET state = 'interrupted', attempt = 1, retry_at = NULL \
                    WHERE id IN (SELECT max(id) FROM builds GROUP BY job) AND state = 'failed' AND error ->> 'class' != 'stall'";
         query(sql).execute(&self.writer).await?;
+        query("UPDATE outbox SET due_at = 0 WHERE due_at > 0").execute(&self.writer).await?;
         Ok(())
     }
 }

@@ -4,19 +4,20 @@ use enginery_model::{Problem, digest};
 use sqlx::types::Json;
 use sqlx::{FromRow, SqliteConnection, query, query_as, query_scalar};
 
-use super::{JobId, Store};
-use crate::build::{History, runtime_identity};
+use super::{Bar, JobId, Store, Told};
+use crate::build::{History, Report, runtime_identity};
 use crate::error::{Error, Result};
 use crate::host::now;
 use crate::hub::Pin;
 use crate::source::{Known, Wanted};
-use crate::spec::{Job, Origin, Serve};
+use crate::spec::{Job, Origin, Serve, Settings};
 
 /// A spec that goes and comes back under another name within this time keeps its pin.
 const RENAME_MILLISECONDS: i64 = 60_000;
 
 #[derive(Debug, Clone, Default, FromRow)]
 pub struct Record {
+    pub id: JobId,
     pub name: String,
     pub file: String,
     pub line: i64,
@@ -28,6 +29,19 @@ pub struct Record {
     pub problems: Option<Vec<Problem>>,
     pub rebuilt_at: Option<i64>,
     pub removed_at: Option<i64>,
+    #[sqlx(json(nullable))]
+    pub settings: Option<Settings>,
+    /// The one that last changed the spec.
+    pub spec_commit: Option<String>,
+    /// By the command; the spec has a say too.
+    pub suspended: bool,
+    #[sqlx(json(nullable))]
+    pub bars: Option<Vec<Bar>>,
+    #[sqlx(json(nullable))]
+    pub told: Option<Told>,
+    /// The commit on the Hub that the model is pinned to.
+    #[sqlx(default)]
+    pub upstream: Option<String>,
 }
 
 /// A job whose spec is not what it was.
@@ -35,6 +49,7 @@ pub struct Change {
     pub job: JobId,
     pub name: String,
     pub what: String,
+    pub is_removal: bool,
 }
 
 impl Record {
@@ -42,10 +57,19 @@ impl Record {
     pub fn goal(&self) -> Option<String> {
         Some(digest::of_value(&(self.inputs.as_ref()?, self.rebuilt_at, runtime_identity())))
     }
+
+    pub fn is_suspended(&self) -> bool {
+        self.suspended || self.settings.as_ref().is_some_and(|settings| settings.suspend)
+    }
+
+    pub fn is_barred(&self, engine: &str) -> bool {
+        self.bars.iter().flatten().any(|bar| bar.engine() == engine)
+    }
 }
 
 pub(super) async fn record(connection: &mut SqliteConnection, job: JobId) -> Result<Record> {
-    let sql = "SELECT name, file, line, model, inputs, serve, problems, rebuilt_at, removed_at FROM jobs WHERE id = ?";
+    let sql = "SELECT id, name, file, line, model, inputs, serve, problems, rebuilt_at, removed_at, settings, spec_commit, \
+               suspended, bars, told FROM jobs WHERE id = ?";
     Ok(query_as(sql).bind(job).fetch_one(connection).await?)
 }
 
@@ -67,10 +91,32 @@ impl Store {
         Ok(known.collect())
     }
 
+    /// The last valid spec of each job.
+    pub async fn definitions(&self) -> Result<Vec<Job>> {
+        let sql = "SELECT definition FROM jobs WHERE removed_at IS NULL AND definition NOT NULL";
+        let all: Vec<Json<Job>> = query_scalar(sql).fetch_all(&self.readers).await?;
+        Ok(all.into_iter().map(|job| job.0).collect())
+    }
+
+    /// The one that the jobs are from.
+    pub async fn commit(&self) -> Result<Option<String>> {
+        Ok(query_scalar("SELECT (SELECT spec_commit FROM source)").fetch_one(&self.readers).await?)
+    }
+
     /// Makes the jobs those that are wanted, all at once. A reading that changes nothing writes nothing.
-    pub async fn apply(&self, wanted: &BTreeMap<String, Wanted>) -> Result<Vec<Change>> {
-        let existing = self.jobs().await?;
+    pub async fn apply(
+        &self,
+        wanted: &BTreeMap<String, Wanted>,
+        commit: Option<&str>,
+    ) -> Result<Vec<Change>> {
+        let (existing, is_new) = (self.jobs().await?, self.commit().await?.as_deref() != commit);
         let mut transaction = self.write().await?;
+        if is_new {
+            query("REPLACE INTO source (id, spec_commit) VALUES (1, ?)")
+                .bind(commit)
+                .execute(&mut *transaction)
+                .await?;
+        }
         let mut changes = Vec::new();
         for (name, &job) in existing.iter().filter(|(name, _)| !wanted.contains_key(*name)) {
             query("UPDATE jobs SET removed_at = ? WHERE id = ?")
@@ -78,7 +124,12 @@ impl Store {
                 .bind(job)
                 .execute(&mut *transaction)
                 .await?;
-            changes.push(Change { job, name: name.clone(), what: "the spec is gone".into() });
+            changes.push(Change {
+                job,
+                name: name.clone(),
+                what: "the spec is gone".into(),
+                is_removal: true,
+            });
         }
         for (name, wanted) in wanted {
             let job = match existing.get(name) {
@@ -89,25 +140,45 @@ impl Store {
                     query_scalar(sql).bind(name).bind(now()).fetch_one(&mut *transaction).await?
                 }
             };
-            let what = update(&mut transaction, job, wanted).await?;
-            changes.extend(what.map(|what| Change { job, name: name.clone(), what }));
+            if let Some(what) = update(&mut transaction, job, wanted, commit).await? {
+                query("UPDATE jobs SET spec_commit = ? WHERE id = ?")
+                    .bind(commit)
+                    .bind(job)
+                    .execute(&mut *transaction)
+                    .await?;
+                changes.push(Change { job, name: name.clone(), what, is_removal: false });
+            }
         }
         transaction.commit().await?;
         Ok(changes)
     }
 
-    /// Makes the next build resolve the revision anew and run the gate again.
+    pub async fn suspend(&self, job: JobId) -> Result<()> {
+        query("UPDATE jobs SET suspended = 1 WHERE id = ?").bind(job).execute(&self.writer).await?;
+        Ok(())
+    }
+
+    pub async fn resume(&self, job: JobId) -> Result<()> {
+        query("UPDATE jobs SET suspended = 0, bars = NULL WHERE id = ?")
+            .bind(job)
+            .execute(&self.writer)
+            .await?;
+        Ok(())
+    }
+
+    /// Makes the next build resolve the revision anew and run the gate again. That may mend what kept
+    /// crashing, so only a rollback holds.
     pub async fn rebuild(&self, job: JobId) -> Result<()> {
-        let sql =
-            "UPDATE jobs SET pins = NULL, rebuilt_at = max(?, coalesce(rebuilt_at, 0) + 1) WHERE id = ?";
+        let sql = "UPDATE jobs SET pins = NULL, rebuilt_at = max(?, coalesce(rebuilt_at, 0) + 1), \
+                   bars = (SELECT json_group_array(json(value)) FROM json_each(bars) WHERE value -> 'rollback' NOT NULL) WHERE id = ?";
         query(sql).bind(now()).bind(job).execute(&self.writer).await?;
         Ok(())
     }
 
-    /// A build from before the last `rebuild` pins nothing.
+    /// A build from before the last `rebuild` or upstream update pins nothing.
     pub async fn pin(&self, job: JobId, pin: &Pin, rebuilt_at: Option<i64>) -> Result<()> {
         let sql =
-            "UPDATE jobs SET pins = json_patch(coalesce(pins, '{}'), ?) WHERE id = ? AND rebuilt_at IS ?";
+            "UPDATE jobs SET pins = json_patch(?, coalesce(pins, '{}')) WHERE id = ? AND rebuilt_at IS ?";
         let model = Origin::Hub { repo: pin.repo.clone(), revision: pin.revision.clone() };
         query(sql)
             .bind(Json(BTreeMap::from([(model.to_string(), pin)])))
@@ -122,13 +193,26 @@ impl Store {
 pub(super) async fn definition(connection: &mut SqliteConnection, job: JobId) -> Result<(Job, History)> {
     let sql = "SELECT definition, coalesce(pins, '{}'), rebuilt_at FROM jobs WHERE id = ?";
     let (Json(definition), Json(mut pins), rebuilt_at): (Json<Job>, Json<BTreeMap<String, Pin>>, _) =
-        query_as(sql).bind(job).fetch_one(connection).await?;
-    let pin = pins.remove(&definition.origin.to_string());
-    Ok((definition, History { pin, rebuilt_at }))
+        query_as(sql).bind(job).fetch_one(&mut *connection).await?;
+    let mut history =
+        History { pin: pins.remove(&definition.origin.to_string()), rebuilt_at, ..History::default() };
+    if let Origin::Engine(pin) = &definition.origin {
+        // Only a whole gate's: after a change to the spec, the store may have a newer report than was adopted.
+        let sql = "SELECT report FROM builds WHERE engine = ? AND state = 'passed' AND report ->> '$.checks[0].ran' = 'runtime' \
+                   ORDER BY id DESC LIMIT 1";
+        let report: Option<Json<Report>> = query_scalar(sql).bind(&pin.id).fetch_optional(connection).await?;
+        history.pinned = report.map(|report| report.0);
+    }
+    Ok((definition, history))
 }
 
 /// Returns what changed, in words.
-async fn update(connection: &mut SqliteConnection, job: JobId, wanted: &Wanted) -> Result<Option<String>> {
+async fn update(
+    connection: &mut SqliteConnection,
+    job: JobId,
+    wanted: &Wanted,
+    commit: Option<&str>,
+) -> Result<Option<String>> {
     let old = record(connection, job).await?;
     match wanted {
         Wanted::Unchanged => Ok(None),
@@ -146,19 +230,38 @@ async fn update(connection: &mut SqliteConnection, job: JobId, wanted: &Wanted) 
             Ok(Some(format!("error: {error}\nhint: {}", error.hint())))
         }
         Wanted::Valid(new) => {
-            let inputs = new.inputs();
-            let same =
-                old.inputs.as_ref() == Some(&inputs) && old.serve == new.spec.serve && old.problems.is_none();
+            let (inputs, settings) = (new.inputs(), new.settings());
+            let same = old.inputs.as_ref() == Some(&inputs)
+                && old.serve == new.spec.serve
+                && old.settings.as_ref() == Some(&settings)
+                && old.spec_commit.is_some() == commit.is_some()
+                && old.problems.is_none();
             if same && old.file == new.place.file && old.line == new.place.line as i64 {
                 return Ok(None);
             }
             let sql = "UPDATE jobs SET file = ?, line = ?, model = ?, definition = ?, inputs = ?, serve = ?, \
-                       problems = NULL WHERE id = ?";
+                       settings = ?, problems = NULL WHERE id = ?";
             let update =
                 query(sql).bind(&new.place.file).bind(new.place.line as i64).bind(new.origin.to_string());
-            let update =
-                update.bind(Json(new)).bind(&inputs).bind(new.spec.serve.as_ref().map(Json)).bind(job);
+            let update = update
+                .bind(Json(new))
+                .bind(&inputs)
+                .bind(new.spec.serve.as_ref().map(Json))
+                .bind(Json(&settings))
+                .bind(job);
             update.execute(&mut *connection).await?;
+            if let Some(follow) = settings.follow {
+                // A job that has been pinned for a while looks at once.
+                let sql = "UPDATE jobs SET look_at = min(coalesce(look_at, CASE WHEN pins NOT NULL THEN 0 END, ?1), ?1) WHERE id = ?2";
+                query(sql).bind(now() + follow).bind(job).execute(&mut *connection).await?;
+            } else if old.settings.as_ref().is_some_and(|old| old.follow.is_some())
+                || old.model != Some(new.origin.to_string())
+            {
+                query("UPDATE jobs SET look_at = NULL WHERE id = ?")
+                    .bind(job)
+                    .execute(&mut *connection)
+                    .await?;
+            }
             if old.serve != new.spec.serve {
                 // The plan may have refused those settings.
                 let sql = "UPDATE builds SET state = 'outdated' WHERE id = (SELECT max(id) FROM builds WHERE job = ?) \
@@ -175,7 +278,8 @@ async fn update(connection: &mut SqliteConnection, job: JobId, wanted: &Wanted) 
                     .execute(connection)
                     .await?;
             }
-            Ok((!same).then(|| format!("read the spec at {}", new.place)))
+            let of = commit.map(|commit| format!(" of commit {commit:.12}")).unwrap_or_default();
+            Ok((!same).then(|| format!("read the spec at {}{of}", new.place)))
         }
     }
 }

@@ -1,19 +1,27 @@
 //! SQLite. Writes go through one connection, in short transactions that take the write lock first.
 
 mod builds;
+mod history;
 mod jobs;
 mod logs;
+mod outbox;
+mod recorded;
 mod releases;
+mod upstream;
 
 use std::time::Duration;
 
 pub use builds::{Build, BuildState};
+pub use history::Past;
 pub use jobs::Record;
 pub use logs::LogLine;
-pub use releases::Release;
+pub use outbox::{Backlog, Letter, Told, Waiting};
+pub use recorded::Recorded;
+pub use releases::{Bar, Cause, Provenance, Release};
 use sqlx::migrate::MigrateError;
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
 use sqlx::{Sqlite, SqlitePool, Transaction};
+pub use upstream::{Look, Push};
 
 use crate::error::{Error, Result};
 use crate::state::State;
@@ -24,14 +32,7 @@ pub type JobId = i64;
 pub struct Store {
     writer: SqlitePool,
     readers: SqlitePool,
-}
-
-/// All that is recorded of a job, from one moment.
-pub struct Recorded {
-    pub job: Record,
-    /// The latest.
-    pub build: Option<Build>,
-    pub release: Option<Release>,
+    reports: recorded::Reports,
 }
 
 impl Store {
@@ -58,7 +59,7 @@ impl Store {
             ),
             cause => unusable(&cause),
         })?;
-        Ok(Self { writer, readers: pool(4).await? })
+        Ok(Self { writer, readers: pool(4).await?, reports: Default::default() })
     }
 
     pub async fn close(&self) {
@@ -68,16 +69,5 @@ impl Store {
 
     async fn write(&self) -> Result<Transaction<'static, Sqlite>> {
         Ok(self.writer.begin_with("BEGIN IMMEDIATE").await?)
-    }
-
-    pub async fn recorded(&self, job: JobId) -> Result<Recorded> {
-        let mut view = self.readers.begin().await?;
-        let recorded = Recorded {
-            job: jobs::record(&mut view, job).await?,
-            build: builds::latest(&mut view, job).await?,
-            release: releases::current(&mut view, job).await?,
-        };
-        view.commit().await?;
-        Ok(recorded)
     }
 }

@@ -1,10 +1,13 @@
 //! Replicas: children that each serve one engine on a Unix socket.
 
+mod budget;
+
 use std::fs;
 use std::os::unix::fs::DirBuilderExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
+pub use budget::{Budget, Lease};
 use enginery_model::files::GGUF;
 use enginery_runtime::{Generation, Load};
 use serde::{Deserialize, Serialize};
@@ -13,6 +16,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::build::Report;
 use crate::child::Child;
+use crate::claims::Claims;
 use crate::error::{Error, Result};
 use crate::state::State;
 use crate::{host, http};
@@ -48,11 +52,32 @@ pub struct Order {
     pub socket: PathBuf,
 }
 
+/// What a replica tells of each reply that it has finished.
+#[derive(Serialize, Deserialize)]
+pub struct Served {
+    pub prompt_tokens: usize,
+    pub completion_tokens: usize,
+    /// From the request's arrival at the gateway.
+    pub first_token_seconds: f64,
+    /// From the first token to the last.
+    pub decode_seconds: f64,
+}
+
+/// The parent's side of a replica's life.
+pub trait Owner: Send + Sync + 'static {
+    fn log(&self, line: &str);
+    fn served(&self, _reply: Served) {}
+    /// The child has ended unasked.
+    fn died(&self) {}
+}
+
 /// Each request holds a clone of its `Arc`, so the child stops once it has no route and has drained.
 pub struct Replica {
     pub launch: Launch,
     pub process: Option<u32>,
     pub client: reqwest::Client,
+    /// Its share of the memory budget.
+    pub bytes: u64,
     /// The weights' file, and its stamp from before the child checked it.
     weights: (PathBuf, Option<String>),
     death: Arc<OnceLock<Error>>,
@@ -60,13 +85,17 @@ pub struct Replica {
 }
 
 impl Replica {
-    /// Returns once the child takes requests. `died` is called if it ends unasked.
+    /// Returns once the child takes requests. The lease ends when the child's memory is free.
     pub async fn start(
         state: &State,
         launch: Launch,
-        log: impl Fn(&str) + Send + 'static,
-        died: impl FnOnce() + Send + 'static,
+        lease: Option<Lease>,
+        owner: impl Owner,
     ) -> Result<Arc<Self>> {
+        let (owner, claims) = (Arc::new(owner), Claims::default());
+        claims.add(state, &launch.engine).await;
+        let listener = owner.clone();
+        let log = move |line: &str| listener.log(line);
         let folder = socket_folder(state)?;
         let order = Order { launch, socket: folder.path().join("socket") };
         let engine = state.engine(&order.launch.engine);
@@ -80,18 +109,22 @@ impl Replica {
             client: http::client(|builder| http::without_tls(builder).unix_socket(order.socket).no_proxy())?,
             launch: order.launch,
             process: child.id(),
+            bytes: lease.as_ref().map_or(0, Lease::bytes),
             weights,
             death: death.clone(),
             _stop: stop.clone().drop_guard(),
         };
         tokio::spawn(async move {
-            let _folder = folder;
-            match stop.run_until_cancelled(child.receive::<Silence>()).await {
-                Some(Err(error)) => {
-                    death.get_or_init(|| error);
-                    died();
+            let _held = (folder, claims, lease);
+            loop {
+                match stop.run_until_cancelled(child.receive()).await {
+                    Some(Ok(reply)) => owner.served(reply),
+                    Some(Err(error)) => {
+                        death.get_or_init(|| error);
+                        return owner.died();
+                    }
+                    None => return child.stop().await,
                 }
-                None => child.stop().await,
             }
         });
         Ok(Arc::new(replica))
@@ -108,21 +141,22 @@ impl Replica {
     }
 }
 
-/// A running replica has nothing more to say.
-#[derive(Deserialize)]
-enum Silence {}
-
 /// Only this user can enter it: a replica itself checks no key.
 fn socket_folder(state: &State) -> Result<TempDir> {
-    let own = state.sockets();
-    let parent = if own.as_os_str().len() <= MAX_SOCKET_FOLDER_BYTES { own } else { "/tmp".into() };
-    fs::DirBuilder::new().recursive(true).mode(0o700).create(&parent).map_err(Error::io(&parent))?;
-    let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
-    tempfile::Builder::new()
-        .prefix("enginery")
-        .permissions(private)
-        .tempdir_in(&parent)
-        .map_err(Error::io(&parent))
+    let within = |parent: &Path| {
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(parent).map_err(Error::io(parent))?;
+        let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
+        tempfile::Builder::new()
+            .prefix("enginery")
+            .permissions(private)
+            .tempdir_in(parent)
+            .map_err(Error::io(parent))
+    };
+    let own = Some(state.sockets()).filter(|own| own.as_os_str().len() <= MAX_SOCKET_FOLDER_BYTES);
+    // A folder takes a block, which a full disk does not have. The last place is in memory.
+    let others =
+        || within(Path::new("/tmp")).or_else(|error| within(Path::new("/dev/shm")).map_err(|_| error));
+    own.and_then(|own| within(&own).ok()).map_or_else(others, Ok)
 }
 
 /// Removes the sockets that killed replicas left.

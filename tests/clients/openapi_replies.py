@@ -14,6 +14,7 @@ bodies = {
     "/v1/chat/completions": {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}], "top_k": 1},
     "/v1/completions": {"model": "tiny", "prompt": "1", "stop": "D"},
     "/tokenize": {"model": "tiny", "prompt": "1"},
+    "/api/v1/gc": {"dry_run": True, "older_than": "1d"},
 }
 
 
@@ -22,6 +23,8 @@ def validate(value, described):
     Draft202012Validator({**schema, "components": document["components"]}).validate(value)
 
 
+# There is nothing for these to act on, and webhooks are off.
+refused = ("/cancel", "/rollback", "/confirm")
 assert set(bodies) < set(document["paths"])
 for path, methods in document["paths"].items():
     for method, operation in methods.items():
@@ -31,8 +34,12 @@ for path, methods in document["paths"].items():
         address = url + path.format(name="tiny", model="tiny")
         request = Request(address, body and json.dumps(body).encode(), method=method.upper())
         try:
-            validate(json.load(build_opener(ProxyHandler({})).open(request)), operation["responses"]["200"])
+            reply, described = build_opener(ProxyHandler({})).open(request), operation["responses"]["200"]
         except HTTPError as error:
-            # The rebuild just before it may be over.
-            assert path.endswith("/cancel") and error.code == 409, (path, error)
-            validate(json.load(error), operation["responses"]["default"])
+            expected = 404 if path.startswith("/hooks/") else 409 if path.endswith(refused) else 200
+            assert error.code == expected, (path, error)
+            reply, described = error, operation["responses"]["default"]
+        if "application/json" in described["content"]:
+            validate(json.load(reply), described)
+        else:
+            assert reply.headers["content-type"].startswith(*described["content"]), path

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 
 use enginery_compiler::gguf::Blueprint;
 use enginery_compiler::{Format, Precision};
-use enginery_gate::{Gate, Limits, Name, Observer, Verdict};
+use enginery_gate::{Gate, Limits, Name, Observer, Trial, Verdict};
 use enginery_model::files::{COMPANIONS, GGUF};
 use enginery_model::text::Text;
 use enginery_model::{Checkpoint, Description, Files, Part, Result, Role, Weights};
@@ -87,10 +87,13 @@ impl Subject {
             checkpoint: reference,
             checkpoint_id: "",
             text: &self.text,
-            engine: engine.path(),
-            load,
-            threads: 1,
-            limits: &Limits { tokens: Some(512), ..limits },
+            trial: Trial {
+                engine: engine.path(),
+                load,
+                threads: 1,
+                limits: &Limits { tokens: Some(512), ..limits },
+                eval: None,
+            },
             cache: &engine.path().join("cache"),
         };
         gate.run(&mut Silent).unwrap()

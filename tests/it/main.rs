@@ -1,13 +1,25 @@
 //! Enginery as its users meet it. The tests marked `ignore` are the slow suite: `scripts/test --slow`.
 
 mod access;
+mod against;
 mod cli;
 mod compile;
+mod eval;
+mod extends;
 mod fetch;
 mod gate;
+mod git;
+mod gitea;
+mod hooks;
+mod memory;
+mod operating;
 mod plan;
+mod promotion;
 mod real;
 mod reference;
+mod reporting;
+mod retention;
+mod rollback;
 mod schemas;
 mod serve;
 mod slow;

@@ -48,6 +48,7 @@ fn a_float32_engine_gives_the_ids_and_the_greedy_replies_of_transformers() {
 fn every_example_plans() {
     let [examples, starter] = ["examples", "jobs"].map(|folder| project(folder).display().to_string());
     let plans = Home::online().run(&["plan", &examples, &starter, "--json"]).json();
-    let specs = names(examples).into_iter().filter(|name| name.ends_with(".yaml")).count();
+    let specs =
+        names(examples).into_iter().filter(|name| name.ends_with(".yaml") && !name.starts_with('_')).count();
     assert!(specs > 0 && list(&plans["jobs"]).len() > specs);
 }

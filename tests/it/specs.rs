@@ -44,7 +44,7 @@ fn a_wrong_spec_is_named_by_file_line_and_key() {
 fn a_key_that_would_have_no_effect_is_refused() {
     let cases = [
         ("parallelism: {tensor: 3}", "`parallelism` is not supported by this version"),
-        ("extends: ./_base.yaml", "`extends` is not supported"),
+        ("publish: {hub: a/b}", "`publish` is not supported"),
         ("target: {hardware: cuda}", "`target.hardware: cuda` is not supported"),
         ("target: {runtime: vllm}", "`target.runtime: vllm` is not supported"),
         ("quantization: {method: gptq}", "`quantization.method: gptq` is not supported"),

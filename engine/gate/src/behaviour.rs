@@ -78,7 +78,7 @@ impl Prompt {
     }
 }
 
-fn greedy(prompt: Vec<u32>, tokens: u32) -> Request {
+pub fn greedy(prompt: Vec<u32>, tokens: u32) -> Request {
     let settings =
         Generation { temperature: Some(0.0), max_new_tokens: Some(tokens), ..Generation::default() };
     Request { prompt, settings, ignore_eos: false }

@@ -43,6 +43,13 @@ fn position(reference: &[f32], engine: &[f32], next: Option<&u32>) -> Position {
     }
 }
 
+/// The negative log-probability of one token.
+pub fn loss(logits: &[f32], id: u32) -> f64 {
+    let peak = logits[best(logits)];
+    logits.iter().map(|logit| f64::from((logit - peak).exp())).sum::<f64>().ln()
+        - f64::from(logits[id as usize] - peak)
+}
+
 fn best(logits: &[f32]) -> usize {
     let first = (0, f32::NEG_INFINITY);
     logits.iter().copied().enumerate().fold(first, |best, next| if next.1 > best.1 { next } else { best }).0

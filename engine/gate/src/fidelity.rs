@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use enginery_model::Result;
+use enginery_model::{Problem, Result};
 use enginery_reference::Reference;
 use enginery_runtime::llama::{Context, Model};
 use enginery_runtime::{Backend, Entry, KvCache, Load};
@@ -24,9 +24,9 @@ pub fn judge(
 ) -> Result<()> {
     let context = |kv_cache| {
         let load = Load { batch_size: 1, sequence_length: corpus.windows[0].ids.len().max(512), kv_cache };
-        Context::new(model, load, gate.threads)
+        Context::new(model, load, gate.trial.threads)
     };
-    let mut engine = context(gate.load.kv_cache)?;
+    let mut engine = context(gate.trial.load.kv_cache)?;
     let (mut english, mut scored) = (Vec::new(), Vec::new());
     let mut english_logits = Vec::new();
     for (index, (window, states)) in corpus.windows.iter().zip(&expected.original).enumerate() {
@@ -43,16 +43,16 @@ pub fn judge(
         return Ok(());
     }
 
-    if gate.limits.applies(Skip::Perplexity) {
-        perplexity(&english, gate.limits, verdict);
+    if gate.trial.limits.applies(Skip::Perplexity) {
+        perplexity(&english, gate.trial.limits, verdict);
     }
     // A reference that speaks nonsense magnifies every rounding, and the blame would fall on the runtime.
-    let ceiling = verdict.figures.reference_perplexity.zip(gate.limits.max_perplexity);
+    let ceiling = verdict.figures.reference_perplexity.zip(gate.trial.limits.max_perplexity);
     let is_nonsense = verdict.has_failure() && ceiling.is_some_and(|(found, limit)| found > limit);
     if let Some(states) = expected.rounded.as_ref().filter(|_| !is_nonsense) {
         let ids = corpus.conversion();
         // A coarse cache is a choice, not a fault of the conversion.
-        if gate.load.kv_cache.is_quantized() {
+        if gate.trial.load.kv_cache.is_quantized() {
             english_logits = run(&mut context(KvCache::Float16)?, ids)?;
         }
         let blocks = |role| stored.input_block(role);
@@ -62,7 +62,7 @@ pub fn judge(
             Name::Conversion,
             "mean KL from the reference with the same rounded weights",
             kl,
-            gate.limits.max_conversion_kl,
+            gate.trial.limits.max_conversion_kl,
             "rounding does not explain this: the runtime computes another model than the checkpoint's. \
              If `quantization: float32` fails too, report it; if not, the kernels' 8-bit activations do not suit this model",
         ));
@@ -73,18 +73,33 @@ pub fn judge(
 
 /// The engine's logits at every position of one window.
 fn run(engine: &mut Context, ids: &[u32]) -> Result<Vec<f32>> {
-    let entry =
-        |(position, token): (usize, &u32)| Entry { token: *token, position, slot: 0, wants_logits: true };
-    let entries: Vec<Entry> = ids.iter().enumerate().map(entry).collect();
     let mut logits = Vec::new();
+    decode(engine, ids, 0, &mut |_, row| logits.extend(row))?;
+    Ok(logits)
+}
+
+/// `hear` gets each position from `first` on, with its logits.
+pub fn decode(
+    engine: &mut Context,
+    ids: &[u32],
+    first: usize,
+    hear: &mut dyn FnMut(usize, &[f32]),
+) -> Result<(), Problem> {
+    let entry = |(position, token): (usize, &u32)| Entry {
+        token: *token,
+        position,
+        slot: 0,
+        wants_logits: position >= first,
+    };
+    let entries: Vec<Entry> = ids.iter().enumerate().map(entry).collect();
     engine.forget(0);
     for batch in entries.chunks(engine.max_entries()) {
         engine.decode(batch)?;
-        for index in 0..batch.len() {
-            logits.extend(engine.logits(index)?);
+        for (index, entry) in batch.iter().enumerate().filter(|(_, entry)| entry.wants_logits) {
+            hear(entry.position, engine.logits(index)?);
         }
     }
-    Ok(logits)
+    Ok(())
 }
 
 fn compare(reference: Reference, states: &[f32], engine: &[f32], ids: &[u32]) -> Result<Vec<Position>> {
@@ -138,9 +153,9 @@ fn perplexity(english: &[Position], limits: &Limits, verdict: &mut Verdict) {
 }
 
 fn closeness(scored: &[Position], gate: &Gate, verdict: &mut Verdict) {
-    let (limits, kl, tail) = (gate.limits, mean_kl(scored), kl_p99(scored));
+    let (limits, kl, tail) = (gate.trial.limits, mean_kl(scored), kl_p99(scored));
     let top1 = mean(scored.iter().map(|position| f64::from(u8::from(position.same_best))));
-    let cache = if gate.load.kv_cache.is_quantized() { " or in its `kv_cache`" } else { "" };
+    let cache = if gate.trial.load.kv_cache.is_quantized() { " or in its `kv_cache`" } else { "" };
     let hint = |key: &str| {
         format!(
             "the rounding is too coarse: use more bits in `quantization`{cache}, or loosen `validate.{key}`"

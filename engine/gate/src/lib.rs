@@ -3,24 +3,25 @@
 mod behaviour;
 mod comparison;
 mod corpus;
+mod eval;
 mod fidelity;
 mod limits;
 mod states;
 mod stored;
+mod trial;
 mod verdict;
 
 use std::path::Path;
-use std::sync::Arc;
 
 use enginery_model::files::GGUF;
 use enginery_model::text::Text;
-use enginery_model::{Files, Result, Weights};
-use enginery_runtime::llama::{Context, Model};
-use enginery_runtime::{Load, Server};
+use enginery_model::{Result, Weights};
 
 pub use self::corpus::Corpus;
+pub use self::eval::{Baseline, Case, Eval, Evaluation, Metric};
 pub use self::limits::{Limits, Prompt, Skip};
 use self::stored::Stored;
+pub use self::trial::Trial;
 pub use self::verdict::{Check, Figures, Name, Ran, Verdict};
 
 /// Hears which step runs and how far it is.
@@ -35,10 +36,7 @@ pub struct Gate<'a> {
     pub checkpoint_id: &'a str,
     /// The checkpoint's own tokenizer and template, not the engine's copies.
     pub text: &'a Text,
-    pub engine: &'a Path,
-    pub load: Load,
-    pub threads: usize,
-    pub limits: &'a Limits,
+    pub trial: Trial<'a>,
     /// The folder for reference results.
     pub cache: &'a Path,
 }
@@ -46,11 +44,12 @@ pub struct Gate<'a> {
 impl Gate<'_> {
     /// An engine that is refused gives a verdict; an error means that there is none.
     pub fn run(&self, observer: &mut dyn Observer) -> Result<Verdict> {
-        let mut verdict = Verdict::new(self.limits);
-        let corpus = Corpus::new(self.checkpoint.description(), self.text, self.load, self.limits)?;
+        let Trial { engine, load, limits, .. } = self.trial;
+        let mut verdict = Verdict::new(limits);
+        let corpus = Corpus::new(self.checkpoint.description(), self.text, load, limits)?;
 
         observer.step("weights");
-        let stored = Stored::open(&self.engine.join(GGUF), self.checkpoint.description())?;
+        let stored = Stored::open(&engine.join(GGUF), self.checkpoint.description())?;
         verdict.add(stored.check_against(self.checkpoint, observer));
         if verdict.has_failure() {
             return Ok(verdict.close());
@@ -61,17 +60,14 @@ impl Gate<'_> {
         let expected = states::Expected::compute(self, &stored, &corpus, observer)?;
 
         observer.step("compare");
-        let model = Model::load(&self.engine.join(GGUF))?;
-        let text = Arc::new(Text::load(&Files::in_folder(self.engine)?, None)?);
-        if self.limits.applies(Skip::Tokenizer) {
-            verdict.add(behaviour::tokenizer(self.text, &text, &model, self.limits.text.as_deref())?);
+        let (model, text) = self.trial.open()?;
+        if limits.applies(Skip::Tokenizer) {
+            verdict.add(behaviour::tokenizer(self.text, &text, &model, limits.text.as_deref())?);
         }
         fidelity::judge(self, &model, &stored, &corpus, &expected, &mut verdict, observer)?;
 
         observer.step("generate");
-        let server = Server::start(Box::new(Context::new(&model, self.load, self.threads)?), text, self.load);
-        behaviour::judge(&server, self.limits, &mut verdict);
-        server.stop();
+        self.trial.behave((model, text), &mut verdict, observer)?;
         Ok(verdict.close())
     }
 }

@@ -37,7 +37,7 @@ impl Expected {
         let windows: Vec<&[u32]> = corpus.windows.iter().map(|window| &window.ids[..]).collect();
         let mut original: Vec<_> = windows.iter().map(|ids| recall(&path(ids))).collect();
         let missing: Vec<usize> = (0..windows.len()).filter(|index| original[*index].is_none()).collect();
-        let conversion = gate.limits.applies(Skip::Conversion).then(|| corpus.conversion());
+        let conversion = gate.trial.limits.applies(Skip::Conversion).then(|| corpus.conversion());
 
         let tokens = missing.iter().map(|index| windows[*index].len()).chain(conversion.map(<[u32]>::len));
         let (mut done, total) = (0, (tokens.sum::<usize>() * model.layers) as u64);

@@ -2,7 +2,7 @@ use enginery_model::Problem;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Limits, Skip};
+use crate::{Evaluation, Limits, Skip};
 
 /// The checks, with the more basic first: the first that fails is the likeliest cause.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
@@ -19,9 +19,10 @@ pub enum Name {
     Generation,
     Prompt,
     Speed,
+    Eval,
 }
 
-/// Every check but `prompt`, with the word that leaves it out.
+/// Every check but `prompt` and `eval`, with the word that leaves it out.
 const STANDING: [(Name, Option<Skip>); 10] = [
     (Name::Weights, None),
     (Name::Finite, None),
@@ -46,6 +47,8 @@ impl std::fmt::Display for Name {
 pub enum Ran {
     /// On the runtime that will serve the engine.
     Runtime,
+    /// On the same bytes, where the engine was built.
+    Elsewhere,
     Skipped,
 }
 
@@ -79,7 +82,11 @@ impl Check {
     pub(crate) fn at_most(name: Name, what: &str, value: f64, limit: f64, hint: &str) -> Self {
         // Written so that NaN fails.
         let passed = value <= limit;
-        let side = if passed { "within".into() } else { format!("{} times", short(value / limit)) };
+        let side = match passed {
+            true => "within".into(),
+            false if limit == 0.0 => "above".into(),
+            false => format!("{} times", short(value / limit)),
+        };
         let detail = format!("{what} is {}, {side} the limit of {}", short(value), short(limit));
         Self::new(name, passed, detail, hint).measured(value, Some(limit))
     }
@@ -95,7 +102,7 @@ impl Check {
         Self { value: value.is_finite().then_some(value), limit, ..self }
     }
 
-    fn skipped(name: Name, reason: &str) -> Self {
+    pub(crate) fn skipped(name: Name, reason: &str) -> Self {
         Self { ran: Ran::Skipped, passed: None, ..Self::new(name, true, reason, "") }
     }
 }
@@ -130,6 +137,8 @@ pub struct Verdict {
     #[serde(flatten)]
     pub figures: Figures,
     pub checks: Vec<Check>,
+    /// The result of `validate.eval`.
+    pub eval: Option<Evaluation>,
 }
 
 impl Verdict {

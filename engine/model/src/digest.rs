@@ -49,6 +49,11 @@ pub fn git_blob_id(path: &Path) -> Result<String> {
     consume(context, path)
 }
 
+/// Commits and digests become file names, so they are held to their form.
+pub fn is_hex(text: &str, lengths: &[usize]) -> bool {
+    lengths.contains(&text.len()) && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+}
+
 fn consume(mut context: Running, path: &Path) -> Result<String> {
     let mut file = File::open(path).map_err(Error::io(path))?;
     let mut buffer = vec![0; 256 << 10];

@@ -22,15 +22,7 @@ pub struct Layout {
 
 impl Layout {
     pub fn new(config: Map<String, Value>, headers: &[Header]) -> Result<Self, Vec<Problem>> {
-        let mut config = Config::new(config);
-        let family = family::of(&config).map_err(|problem| vec![problem])?;
-        let description = (family.describe)(&mut config);
-        check_sizes(&description, &mut config);
-        if config.get("quantization_config").is_some() {
-            config
-                .refuse("the checkpoint is already quantized", "name the unquantized original as the model");
-        }
-        let mut problems = config.problems;
+        let (family, description, mut problems) = describe(config)?;
         let mut tensors = BTreeMap::new();
         for (index, header) in headers.iter().enumerate() {
             for (name, stored) in &header.tensors {
@@ -90,6 +82,25 @@ impl Layout {
         .map(|(found, what, hint)| Problem::new(format!("{what}: {}", examples(&found)), hint))
         .collect()
     }
+}
+
+impl Description {
+    /// For an engine, which has a config but no checkpoint.
+    pub fn of_config(config: Map<String, Value>) -> Result<Self, Vec<Problem>> {
+        let (_, description, problems) = describe(config)?;
+        if problems.is_empty() { Ok(description) } else { Err(problems) }
+    }
+}
+
+fn describe(config: Map<String, Value>) -> Result<(Family, Description, Vec<Problem>), Vec<Problem>> {
+    let mut config = Config::new(config);
+    let family = family::of(&config).map_err(|problem| vec![problem])?;
+    let description = (family.describe)(&mut config);
+    check_sizes(&description, &mut config);
+    if config.get("quantization_config").is_some() {
+        config.refuse("the checkpoint is already quantized", "name the unquantized original as the model");
+    }
+    Ok((family, description, config.problems))
 }
 
 fn examples(found: &[String]) -> String {

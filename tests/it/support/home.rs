@@ -19,6 +19,8 @@ pub struct Home {
     /// Bound but not listening, so that it refuses every connection.
     _nowhere: TcpSocket,
     pub nowhere: String,
+    /// A process whose mounts the commands see.
+    namespace: Option<u32>,
 }
 
 #[derive(Debug)]
@@ -39,6 +41,7 @@ impl Home {
             ("ENGINERY_URL", nowhere.clone()),
             ("HF_HOME", path("hf")),
             ("HF_ENDPOINT", nowhere.clone()),
+            ("PATH", std::env::var("PATH").unwrap()),
         ];
         fs::create_dir(path("jobs")).unwrap();
         Self {
@@ -46,6 +49,7 @@ impl Home {
             folder,
             _nowhere: socket,
             nowhere,
+            namespace: None,
         }
     }
 
@@ -78,6 +82,31 @@ impl Home {
         self
     }
 
+    pub fn within_namespace_of(self, process: u32) -> Self {
+        Self { namespace: Some(process), ..self }
+    }
+
+    /// Runs a statement on the daemon's database, behind its back.
+    pub fn sql(&self, statement: &'static str) {
+        use sqlx::Connection;
+        let options = sqlx::sqlite::SqliteConnectOptions::new().filename(self.path("state/enginery.db"));
+        super::web::RUNTIME.block_on(async {
+            let mut database = sqlx::SqliteConnection::connect_with(&options).await.unwrap();
+            sqlx::raw_sql(statement).execute(&mut database).await.unwrap();
+        });
+    }
+
+    /// Neither the log nor any file of the state folder has one of these.
+    #[track_caller]
+    pub fn assert_keeps_secret(&self, secrets: &[&str]) {
+        let files =
+            walkdir::WalkDir::new(self.path("state")).into_iter().flatten().map(walkdir::DirEntry::into_path);
+        for file in files.chain([self.path("log")]) {
+            let contents = String::from_utf8_lossy(&fs::read(&file).unwrap_or_default()).into_owned();
+            assert!(!secrets.iter().any(|secret| contents.contains(secret)), "{file:?}");
+        }
+    }
+
     pub fn path(&self, path: &str) -> PathBuf {
         self.folder.path().join(path)
     }
@@ -97,7 +126,19 @@ impl Home {
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_enginery"));
+        let program = env!("CARGO_BIN_EXE_enginery");
+        let mut command = Command::new(if self.namespace.is_some() { "nsenter" } else { program });
+        if let Some(process) = self.namespace {
+            command.args([
+                "--target",
+                &process.to_string(),
+                "--user",
+                "--mount",
+                "--wd",
+                "--preserve-credentials",
+                program,
+            ]);
+        }
         command.args(arguments).current_dir(self.folder.path()).env_clear().envs(&self.variables);
         command
     }

@@ -4,7 +4,11 @@ pub mod checkpoint;
 mod daemon;
 mod home;
 pub mod hub;
+mod load;
 pub mod parrot;
+mod receiver;
+pub mod repo;
+mod servers;
 pub mod tokenizer;
 mod web;
 
@@ -14,7 +18,11 @@ use std::time::{Duration, Instant};
 pub use checkpoint::Tiny;
 pub use daemon::{Daemon, is_alive, signal};
 pub use home::Home;
+pub use load::Load;
+pub use receiver::Receiver;
+pub use repo::Repo;
 pub use serde_json::{Value, json};
+pub use servers::Server;
 pub use web::Web;
 
 /// Only a test that fails waits this long.

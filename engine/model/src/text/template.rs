@@ -1,7 +1,7 @@
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{AutoEscape, Environment, ErrorKind};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::Tokenizer;
@@ -12,7 +12,8 @@ const MAX_SOURCE_BYTES: usize = 1 << 20;
 /// Template instructions per rendering; a long chat takes some ten thousand.
 const FUEL: u64 = 5_000_000;
 
-#[derive(Debug, Clone, PartialEq, Serialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Message {
     pub role: String,
     pub content: String,

@@ -1,0 +1,183 @@
+//! `enginery plan --against`: what a change to the specs would do, for a pull request.
+
+mod base;
+mod show;
+
+use std::path::PathBuf;
+
+use enginery_model::Problem;
+use serde::Serialize;
+use serde_json::Value;
+
+use super::{Outcome, print, progress};
+use crate::build::{Builder, History, Journal, Plan};
+use crate::claims::Claims;
+use crate::error::{Class, Error, Result};
+use crate::source::{Wanted, settle};
+use crate::spec::{Effect, Job, Origin, Outline, Selector};
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+    #[value(alias = "md")]
+    Markdown,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Action {
+    /// The job is new.
+    Build,
+    Rebuild,
+    Revalidate,
+    Reload,
+    Update,
+    Remove,
+    /// The spec is broken, so the job would fail and keep its release.
+    Fail,
+    Unchanged,
+}
+
+#[derive(Serialize)]
+struct Comparison {
+    ok: bool,
+    against: String,
+    jobs: Vec<Entry>,
+    /// Those that belong to no job.
+    problems: Vec<Problem>,
+    warnings: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Entry {
+    name: String,
+    ok: bool,
+    action: Action,
+    changes: Vec<Change>,
+    problems: Vec<Problem>,
+    /// Of a job that would change.
+    plan: Option<Plan>,
+}
+
+#[derive(Serialize)]
+struct Change {
+    key: String,
+    from: Option<Value>,
+    to: Option<Value>,
+}
+
+pub async fn run(
+    paths: &[PathBuf],
+    against: &str,
+    selectors: &[Selector],
+    builder: &Builder,
+    format: Format,
+) -> Outcome {
+    let mut before = base::outlines(against, paths, selectors, &builder.digests).await?;
+    if let Some(missing) = paths.iter().find(|path| !path.exists()).filter(|_| before.is_empty()) {
+        return Err(Error::usage(
+            format!("{}: there is no such file", missing.display()),
+            "name the folder of specs",
+        ));
+    }
+    let (wanted, problems) = settle(&base::read(paths, None).select(selectors, &[]), &[]);
+    let mut found =
+        Comparison { ok: true, against: shown(against), jobs: Vec::new(), problems, warnings: Vec::new() };
+    let mut code = u8::from(!found.problems.is_empty());
+    let is_emptied = !before.is_empty() && wanted.is_empty();
+    for (name, wanted) in wanted {
+        let old = before.remove(&name);
+        let mut entry = Entry::new(name, Action::Fail);
+        let planned = match wanted {
+            Wanted::Valid(job) => entry.fill(&job, old, builder, &mut found.warnings).await,
+            Wanted::Broken { problems, .. } => Err(problems.into()),
+            Wanted::Unchanged => continue,
+        };
+        if let Err(error) = planned {
+            // A wrong spec stays wrong when the Hub is back, so it decides.
+            code = if code == 1 { 1 } else { error.exit_code() };
+            (entry.ok, entry.problems) = (false, error.problems);
+        }
+        found.jobs.push(entry);
+    }
+    found.jobs.extend(before.into_keys().map(|name| Entry::new(name, Action::Remove)));
+    found.warnings.extend(
+        is_emptied.then(|| "this removes every job, so a daemon waits for `enginery confirm`".into()),
+    );
+    found.ok = code == 0;
+    match format {
+        Format::Json => print::json(&found),
+        Format::Text => print::line(&show::text(&found)),
+        Format::Markdown => print::line(&show::markdown(&found)),
+    }
+    let problems = found.jobs.into_iter().flat_map(|job| job.problems).chain(found.problems).collect();
+    print::error(&Error { class: Class::Stall, problems });
+    Ok(code.into())
+}
+
+/// Without any password.
+fn shown(against: &str) -> String {
+    reqwest::Url::parse(against)
+        .ok()
+        .filter(|url| url.scheme().starts_with("http"))
+        .map_or(against.into(), |url| url.origin().ascii_serialization() + url.path().trim_end_matches('/'))
+}
+
+impl Entry {
+    fn new(name: String, action: Action) -> Self {
+        Self { name, ok: true, action, changes: Vec::new(), problems: Vec::new(), plan: None }
+    }
+
+    async fn fill(
+        &mut self,
+        job: &Job,
+        old: Option<Outline>,
+        builder: &Builder,
+        warnings: &mut Vec<String>,
+    ) -> Result<()> {
+        let new = Outline::of(job, &builder.digests).await?;
+        let old = old.filter(|old| *old != Outline::default());
+        let changes = old.as_ref().map(|old| old.changes(&new)).unwrap_or_default();
+        self.action = match changes.iter().map(|(.., effect)| *effect).max() {
+            _ if old.is_none() => Action::Build,
+            Some(Effect::Rebuild) => Action::Rebuild,
+            Some(Effect::Revalidate) => Action::Revalidate,
+            Some(Effect::Reload) => Action::Reload,
+            Some(Effect::Update) => Action::Update,
+            None => Action::Unchanged,
+        };
+        let changes = changes.into_iter().map(|(key, from, to, _)| Change {
+            key: key.into(),
+            from: from.cloned(),
+            to: to.cloned(),
+        });
+        self.changes = changes.collect();
+        if matches!(self.action, Action::Update | Action::Unchanged) {
+            return Ok(());
+        }
+        if job.spec.suspend {
+            warnings.push(format!("{} has `suspend: true`, so this waits until that is removed", job.name));
+        }
+        // These are the daemon's, and a pull request is seldom checked on its machine.
+        let unseen = match &job.origin {
+            Origin::Engine(_) if builder.artifacts.is_none() => Some("without --store, its engine"),
+            Origin::Folder { path, .. }
+                if !path.exists()
+                    && job.spec.model.path.as_deref().is_some_and(|path| !crate::spec::is_relative(path)) =>
+            {
+                Some("its folder is not on this machine, so that")
+            }
+            _ => None,
+        };
+        if let Some(what) = unseen {
+            warnings.push(format!("{}: {what} is not checked", job.name));
+            return Ok(());
+        }
+        let plan = |journal| async move {
+            builder.plan(job, &History::default(), &Claims::default(), &journal).await
+        };
+        self.plan = Some(Journal::keep(plan, |events| progress::follow(events, false)).await?.1);
+        Ok(())
+    }
+}

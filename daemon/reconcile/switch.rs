@@ -1,0 +1,230 @@
+//! A job's replica, and the switch from one release to another, forwards or back. The new replica
+//! is ready before a switch, and the old one drains after it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::decide::{Observed, Trouble, backoff};
+use super::tend::Tender;
+use super::{Daemon, Live};
+use crate::error::{Error, Result};
+use crate::host::now;
+use crate::logging;
+use crate::store::{Bar, Cause, Provenance, Release};
+use crate::supervisor::{Launch, Owner, Replica, Served};
+
+/// A replica that has had no trouble for this long starts with a clean record.
+const FORGIVEN_MILLISECONDS: i64 = 300_000;
+
+struct Keeper {
+    daemon: Arc<Daemon>,
+    live: Arc<Live>,
+    name: String,
+}
+
+impl Owner for Keeper {
+    fn log(&self, line: &str) {
+        logging::of_job(&self.name, None, &format!("replica: {line}"));
+    }
+
+    fn served(&self, reply: Served) {
+        self.daemon.metrics.served(&self.name, &reply);
+    }
+
+    fn died(&self) {
+        self.live.wake.notify_one();
+    }
+}
+
+impl Tender {
+    pub async fn serve(&self, release: &Release) {
+        let routes = &self.daemon.routes;
+        // Nobody is unloaded for a job that nobody has asked for, as after a restart.
+        let is_wanted =
+            routes.get(self.job).is_none_or(|route| route.is_pinned() || route.demand.waiting() > 0);
+        let budget = &self.daemon.budget;
+        let fits_later = release.report.memory() <= budget.total;
+        if !is_wanted && fits_later && budget.used() + release.report.memory() > budget.total {
+            routes.set(self.job, &self.name, release, None);
+            return routes.unload(self.job);
+        }
+        match self.replica_for(release).await {
+            Ok(replica) => routes.set(self.job, &self.name, release, replica),
+            Err(error) => routes.fail(self.job, error),
+        }
+    }
+
+    pub async fn release(&self, release: Release, seen: &Observed) -> Result<()> {
+        let Ok(replica) = self.replica_for(&release).await else { return Ok(()) };
+        // The old release under fewer names is still of its old commit, and still a rollback.
+        let kept = seen.provenance.clone().filter(|_| seen.candidate().as_ref() != Some(&release));
+        let provenance =
+            kept.unwrap_or(Provenance { commit: seen.job.spec_commit.clone(), cause: Cause::Spec });
+        let news = self.daemon.outbox.release(&self.name, &release, &provenance);
+        if self.daemon.store.release(&release, &provenance, &seen.job, &news).await? {
+            let served = if release.serve.is_some() { "" } else { ", not served" };
+            self.switched(
+                &release,
+                replica,
+                &format!("released the engine {}{served}", release.report.engine),
+            )
+            .await;
+        }
+        Ok(())
+    }
+
+    /// Carries out a rollback that was asked for, or a fallback that is due. True if there was one.
+    pub async fn go_back(&self, seen: &Observed) -> Result<bool> {
+        let order = self.live.rollbacks.lock().unwrap().pop_front();
+        if let Some((engine, answer)) = order {
+            let _ = answer.send(self.roll_back(engine, seen).await);
+            return Ok(true);
+        }
+        let Some(Trouble { launch, error, count, .. }) = seen.keeps_crashing() else { return Ok(false) };
+        let earlier = self.earlier(seen).await?.into_iter().find(|(release, _)| {
+            // The same engine under its earlier settings may well run.
+            release.launch().as_ref() != Some(launch) && !seen.job.is_barred(&release.report.engine)
+        });
+        let is_due =
+            |release: &Release| seen.trouble(release).is_none_or(|trouble| seen.is_due(trouble.retry_at));
+        let Some((release, commit)) = earlier.filter(|(release, _)| is_due(release)) else {
+            return Ok(false);
+        };
+        let Ok(replica) = self.replica_for(&release).await else { return Ok(false) };
+        let (provenance, bar) = (
+            Provenance { commit, cause: Cause::Fallback },
+            Bar::Crash { launch: launch.clone(), error: error.to_string() },
+        );
+        let news = self.daemon.outbox.release(&self.name, &release, &provenance);
+        self.daemon.store.go_back(self.job, &release, &provenance, bar, &news).await?;
+        let line = format!(
+            "the engine {} failed {count} times in a row; fell back to {}",
+            launch.engine, release.report.engine
+        );
+        self.switched(&release, replica, &line).await;
+        Ok(true)
+    }
+
+    async fn roll_back(&self, named: Option<String>, seen: &Observed) -> Result<()> {
+        let (name, store) = (&self.name, &self.daemon.store);
+        let refuse = |message: String| {
+            Error::stall(message, format!("`enginery history {name}` lists the engines that are kept"))
+        };
+        let left = seen.release.as_ref().ok_or_else(|| refuse(format!("`{name}` has no release")))?;
+        let engine = left.report.engine.clone();
+        let mut earlier = self.earlier(seen).await?;
+        earlier.retain(|(release, _)| match &named {
+            Some(start) => release.report.engine.starts_with(start),
+            None => release.report.engine != engine && !seen.job.is_barred(&release.report.engine),
+        });
+        let Some((release, commit)) = earlier.first().cloned() else {
+            return Err(refuse(match named {
+                Some(named) => format!("`{name}` has released no engine `{named}`, or it is no longer kept"),
+                None => format!("`{name}` has no earlier engine to go back to"),
+            }));
+        };
+        let target = &release.report.engine;
+        if let Some(start) = named.filter(|start| {
+            start != target && earlier.iter().any(|(other, _)| other.report.engine != *target)
+        }) {
+            return Err(refuse(format!("several engines of `{name}` start with `{start}`")));
+        }
+        if *target == engine {
+            return Err(refuse(format!("the engine {engine} is the release already")));
+        }
+        let current = seen.job.settings.as_ref().filter(|_| seen.goal.as_ref() == Some(&left.goal));
+        let shape = store.shape(left.build).await?.or(current.map(|settings| settings.shape.clone()));
+
+        let replica = self.replica_for(&release).await?;
+        let provenance = Provenance { commit, cause: Cause::Rollback };
+        let news = self.daemon.outbox.release(name, &release, &provenance);
+        let line = format!("rolled back to the engine {target}; {engine} is barred until `enginery resume`");
+        self.daemon.builder.state.trim_ballast();
+        store.go_back(self.job, &release, &provenance, Bar::Rollback { engine, shape }, &news).await?;
+        self.switched(&release, replica, &line).await;
+        Ok(())
+    }
+
+    /// The releases whose engines are kept, each under today's names and with its own defaults.
+    async fn earlier(&self, seen: &Observed) -> Result<Vec<(Release, Option<String>)>> {
+        let mut past = self.daemon.store.past_releases(self.job).await?;
+        past.retain(|(release, _)| self.daemon.has_engine(&release.report.engine));
+        for (release, _) in &mut past {
+            let defaults = release.serve.take().unwrap_or_default().defaults;
+            let today = seen.release.as_ref().and_then(|release| release.serve.clone());
+            release.serve = today.map(|today| crate::spec::Serve { defaults, ..today });
+        }
+        Ok(past)
+    }
+
+    async fn switched(&self, release: &Release, replica: Option<Arc<Replica>>, line: &str) {
+        self.daemon.routes.set(self.job, &self.name, release, replica);
+        self.daemon.outbox.wake();
+        self.daemon.sharing.wake();
+        self.log(Some(release.build), line).await;
+    }
+
+    /// Returns when to look again.
+    pub async fn unload_if_idle(&self) -> Duration {
+        let idle = self.daemon.routes.get(self.job).filter(|route| route.live().is_some());
+        let idle = idle
+            .and_then(|route| Some((route.release.serve.as_ref()?.idle_time()?, route.demand.idle_for())));
+        match idle {
+            Some((limit, idle)) if idle < limit => return limit - idle,
+            Some((limit, _)) => {
+                self.daemon.routes.unload(self.job);
+                let limit = humantime::format_duration(limit);
+                self.log(None, &format!("unloaded after {limit} without a request; the next one loads it"))
+                    .await;
+            }
+            None => {}
+        }
+        Duration::MAX
+    }
+
+    /// `None` for a release that is not served. A failure has been noted.
+    async fn replica_for(&self, release: &Release) -> Result<Option<Arc<Replica>>> {
+        let Some(launch) = release.launch() else { return Ok(None) };
+        let current = self.daemon.routes.get(self.job).and_then(|route| route.live().cloned());
+        if let Some(replica) = current.filter(|replica| replica.launch == launch && replica.is_intact()) {
+            return Ok(Some(replica));
+        }
+        let start = async {
+            let lease = self.daemon.make_room(self.job, &self.name, release.report.memory()).await?;
+            let keeper =
+                Keeper { daemon: self.daemon.clone(), live: self.live.clone(), name: self.name.clone() };
+            Replica::start(&self.daemon.builder.state, launch.clone(), Some(lease), keeper).await
+        };
+        let started = start.await;
+        if let Err(error) = &started {
+            self.note_trouble(launch, error.clone(), 2).await;
+        }
+        started.map(Some)
+    }
+
+    /// Notes a replica's death, once.
+    pub async fn bury(&self) {
+        let Some(route) = self.daemon.routes.get(self.job) else { return };
+        if let Some((replica, error)) =
+            route.replica.as_ref().and_then(|replica| Some((replica, replica.death()?)))
+        {
+            self.daemon.metrics.crash(&self.name);
+            self.note_trouble(replica.launch.clone(), error.clone(), 1).await;
+            self.daemon.routes.set(self.job, &self.name, &route.release, None);
+        }
+    }
+
+    /// A count of 1 is a single crash: the replica starts again at once, and the job has not failed.
+    async fn note_trouble(&self, launch: Launch, error: Error, least: u32) {
+        self.log(None, &format!("error: {error}\nhint: {}", error.hint())).await;
+        let (mut troubles, at) = (self.live.troubles.lock().unwrap(), now());
+        troubles.retain(|trouble| at - trouble.at < FORGIVEN_MILLISECONDS);
+        // A want of memory is not the release's fault, so it does not add to the crashes.
+        let is_wait = |error: &Error| error.class == crate::error::Class::Wait;
+        let earlier = troubles.extract_if(.., |trouble| trouble.launch == launch).next();
+        let earlier = earlier.filter(|earlier| is_wait(&earlier.error) == is_wait(&error));
+        let count = least.max(earlier.map_or(0, |trouble| trouble.count) + 1);
+        let retry_at = if count == 1 { at } else { at + backoff(count - 1) };
+        troubles.push(Trouble { launch, error, count, at, retry_at });
+    }
+}

@@ -1,0 +1,139 @@
+//! Frees the disk of what no job needs. It needs no write to succeed, so it works on a full disk.
+
+use std::collections::{HashMap, HashSet};
+use std::path::Path;
+use std::time::Duration;
+use std::{fmt, fs, io};
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::build::engine::MANIFEST;
+use crate::claims::{self, unclaimed};
+use crate::error::{Error, Result};
+use crate::hub::Ledger;
+use crate::state::State;
+use crate::store::{BuildState, Recorded, Store};
+
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
+pub struct Collected {
+    /// If so, nothing was removed.
+    pub dry_run: bool,
+    pub removed: Vec<Item>,
+    pub bytes: u64,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Item {
+    pub kind: Kind,
+    pub name: String,
+    pub bytes: u64,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Engine,
+    /// Weights that Enginery put into the Hub's cache.
+    Download,
+    Cache,
+}
+
+/// Removes what is not needed and has not been for the time `unused`.
+pub async fn collect(state: &State, store: &Store, unused: Duration, dry_run: bool) -> Result<Collected> {
+    let ledger = Ledger::new(state);
+    let (engines, downloads) = (state.engine_names(), ledger.files());
+    let names = || engines.iter().chain(downloads.iter().map(|file| &file.digest));
+    // A claim that ends between the two questions has left a row by then.
+    let before = needed(state, store).await?;
+    let mut free: HashMap<&String, _> = names()
+        .filter(|name| !before.contains(*name))
+        .filter_map(|name| Some((name, unclaimed(state, name)?)))
+        .collect();
+    let needed = needed(state, store).await?;
+    free.retain(|name, found| found.age >= unused && !needed.contains(*name));
+    names().filter(|name| needed.contains(*name)).for_each(|name| claims::touch(state, name));
+
+    let mut found = Collected { dry_run, ..Collected::default() };
+    for name in engines.iter().filter(|name| free.contains_key(name)) {
+        let folder = state.engine(name);
+        found.add(Kind::Engine, name, size(&folder));
+        if !dry_run {
+            // The manifest goes first, so that what a crash leaves is no engine.
+            let _ = fs::remove_file(folder.join(MANIFEST));
+            tokio::fs::remove_dir_all(&folder).await.map_err(Error::io(&folder))?;
+        }
+    }
+    for file in downloads.iter().filter(|file| free.contains_key(&file.digest)) {
+        found.add(Kind::Download, &file.label, size(&file.blob));
+        if !dry_run {
+            ledger.remove(file)?;
+        }
+    }
+    let results = old_files(&state.cache("reference"), unused, dry_run)
+        .map_err(Error::io(&state.cache("reference")))?;
+    if results > 0 {
+        found.add(Kind::Cache, "of reference results", results);
+    }
+    if !dry_run {
+        // What cannot go now goes at the next sweep.
+        let _ = state.sweep();
+    }
+    Ok(found)
+}
+
+/// Of each job: its release, what `rollback` and `resume` would release, and its checkpoint's files.
+async fn needed(state: &State, store: &Store) -> Result<HashSet<String>> {
+    let (mut needed, mut lacking_target) = (HashSet::new(), HashMap::new());
+    for Recorded { job, build, release } in store.all_recorded().await? {
+        let passed = build.filter(|build| build.state == BuildState::Passed).and_then(|build| build.report);
+        let current = release.map(|(release, _)| release.report.engine.clone());
+        needed.extend(passed.map(|report| report.engine.clone()).into_iter().chain(current.clone()));
+        lacking_target.insert(job.id, (job, current));
+    }
+    for (id, engine) in store.released_engines().await? {
+        let is_target = lacking_target.get(&id).is_some_and(|(job, current)| {
+            current.as_ref() != Some(&engine)
+                && !job.is_barred(&engine)
+                && state.engine(&engine).join(MANIFEST).exists()
+        });
+        if is_target {
+            lacking_target.remove(&id);
+            needed.insert(engine);
+        }
+    }
+    needed.extend(store.pinned_files().await?);
+    Ok(needed)
+}
+
+/// Returns their size. A build reads such a file whole, and computes it again if it is gone.
+fn old_files(folder: &Path, age: Duration, dry_run: bool) -> io::Result<u64> {
+    let mut bytes = 0;
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        let Ok(file) = entry.metadata() else { continue };
+        if file.modified()?.elapsed().is_ok_and(|old| old >= age)
+            && (dry_run || fs::remove_file(entry.path()).is_ok())
+        {
+            bytes += file.len();
+        }
+    }
+    Ok(bytes)
+}
+
+fn size(path: &Path) -> u64 {
+    let files = walkdir::WalkDir::new(path).into_iter().flatten().filter_map(|entry| entry.metadata().ok());
+    files.filter(fs::Metadata::is_file).map(|file| file.len()).sum()
+}
+
+impl Collected {
+    fn add(&mut self, kind: Kind, name: &str, bytes: u64) {
+        self.removed.push(Item { kind, name: name.into(), bytes });
+        self.bytes += bytes;
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}

@@ -1,0 +1,134 @@
+//! `extends`: a spec on top of the one in another file.
+
+use std::path::{Path, PathBuf};
+
+use enginery_model::Problem;
+
+use super::check::{self, excerpt};
+use super::inputs::{Inputs, MAX_SPEC_BYTES};
+use super::yaml::{self, Kind, Node, Pair};
+use super::{Fault, keys};
+
+const MAX_BASES: usize = 8;
+/// A base's paths are relative to the base.
+const PATHS: [&str; 4] = ["model.path", "model.chat_template", "validate.file", "validate.eval.file"];
+/// Only one of these can say where the model comes from.
+const ORIGINS: [&str; 3] = ["hub", "path", "engine"];
+
+/// What comes from a base gets the line of `extends`.
+pub fn resolve(spec: Node, inputs: &mut Inputs) -> Result<Node, Vec<Fault>> {
+    inherit(spec, Path::new(""), inputs, &mut Vec::new())
+}
+
+/// `folder` holds the spec's file, and is relative to the first spec's folder.
+fn inherit(
+    spec: Node,
+    folder: &Path,
+    inputs: &mut Inputs,
+    chain: &mut Vec<PathBuf>,
+) -> Result<Node, Vec<Fault>> {
+    // The schema check reports any other kind of value.
+    let Some(Pair { line, value: Node { kind: Kind::Scalar { text, .. }, .. }, .. }) = spec.pair("extends")
+    else {
+        return Ok(spec);
+    };
+    let (line, named, file) = (*line, excerpt(text), beside(folder, text));
+    let within = |faults: Vec<Fault>| -> Vec<Fault> {
+        let located = faults.into_iter().map(|Fault { line: at, problem }| {
+            Fault::new(line, format!("`extends`: {named}:{at}: {}", problem.message), problem.hint)
+        });
+        located.collect()
+    };
+    let refuse =
+        |Problem { message, hint }| vec![Fault::new(line, format!("`extends`: {named}: {message}"), hint)];
+
+    let path = inputs.file(&file).map_err(refuse)?;
+    let path = path.canonicalize().unwrap_or(path);
+    if chain.contains(&path) || chain.len() >= MAX_BASES {
+        let message = format!("the bases form a circle, or are more than the limit of {MAX_BASES}");
+        return Err(refuse(Problem::new(message, "remove one `extends`")));
+    }
+    chain.push(path);
+    let Ok([base]) =
+        <[_; 1]>::try_from(yaml::documents(&inputs.text(&file, MAX_SPEC_BYTES).map_err(refuse)?))
+    else {
+        return Err(refuse(Problem::new("a base must hold exactly one spec", "give it a file of its own")));
+    };
+    let mut base = base.map_err(|fault| within(vec![fault]))?;
+    let folder = Path::new(&file).with_file_name("");
+    expand(&mut base);
+    for key in PATHS {
+        if let Some(Kind::Scalar { text, .. }) = base.at(key).map(|node| &mut node.kind) {
+            *text = beside(&folder, text);
+        }
+    }
+    let mut base = inherit(base, &folder, inputs, chain).map_err(within)?;
+    check::base(&base).map_err(within)?;
+    base.move_to(line);
+
+    let mut spec = spec;
+    expand(&mut spec);
+    drop_other_origin(&mut base, &spec);
+    Ok(merge(base, spec))
+}
+
+fn beside(folder: &Path, path: &str) -> String {
+    if path.starts_with("~/") { path.into() } else { folder.join(path).to_string_lossy().into() }
+}
+
+/// Short forms become mappings, so that they merge key by key.
+fn expand(spec: &mut Node) {
+    let Kind::Map(pairs) = &mut spec.kind else { return };
+    for Pair { key, line, value } in pairs {
+        let Kind::Scalar { text, .. } = &value.kind else { continue };
+        if let Some(inner) = keys::long_form(key, text) {
+            value.kind = Kind::Map(vec![Pair { key: inner.into(), line: *line, value: value.clone() }]);
+        }
+    }
+}
+
+/// A revision belongs to the model that it was written for.
+fn drop_other_origin(base: &mut Node, spec: &Node) {
+    let origin = |model: &Node| {
+        ORIGINS.into_iter().find_map(|key| match &model.pair(key)?.value.kind {
+            Kind::Scalar { text, .. } => Some((key, text.clone())),
+            _ => None,
+        })
+    };
+    let (Some(new), Some(model)) =
+        (spec.pair("model").and_then(|pair| origin(&pair.value)), base.at("model"))
+    else {
+        return;
+    };
+    let replaced = origin(model).is_some_and(|old| old != new);
+    if let Kind::Map(pairs) = &mut model.kind {
+        pairs.retain(|pair| match pair.key.as_str() {
+            "revision" => new.0 == "hub" && !replaced,
+            "follow" => new.0 == "hub",
+            key => !ORIGINS.contains(&key),
+        });
+    }
+}
+
+/// Mappings merge; all else replaces. Null removes a value, but not a section: one whose lines are
+/// all commented out must not drop the base's limits.
+fn merge(base: Node, mut over: Node) -> Node {
+    let Kind::Map(mut inherited) = base.kind else { return over };
+    let own = match over.kind {
+        Kind::Map(own) => own,
+        Kind::Null => Vec::new(),
+        Kind::Scalar { ref text, .. } if check::boolean(text) == Some(true) => Vec::new(),
+        _ => return over,
+    };
+    for mut pair in own {
+        if let Some(at) = inherited.iter().position(|old| old.key == pair.key) {
+            pair.value = merge(inherited.remove(at).value, pair.value);
+            if matches!(pair.value.kind, Kind::Null) {
+                continue;
+            }
+        }
+        inherited.push(pair);
+    }
+    over.kind = Kind::Map(inherited);
+    over
+}

@@ -1,0 +1,83 @@
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use enginery_model::{Files, digest, files};
+use serde::{Deserialize, Serialize};
+
+use crate::build::engine::{self, MANIFEST, REPORT};
+use crate::host;
+
+/// Where a job's model comes from.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Origin {
+    Hub {
+        repo: String,
+        revision: String,
+    },
+    /// Of a checkpoint, or of an engine that was built elsewhere.
+    Folder {
+        path: PathBuf,
+        stamp: String,
+    },
+    Engine(EnginePin),
+}
+
+/// `ID@DIGEST`. One recipe may give other bytes on another processor, so the id alone would not do.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct EnginePin {
+    pub id: String,
+    /// The SHA-256 of the manifest, which holds that of every other file.
+    pub digest: String,
+}
+
+impl Origin {
+    pub fn folder(path: PathBuf) -> Self {
+        Self::Folder { stamp: Self::stamp(&path), path }
+    }
+
+    /// Changes when a file that a build would read does.
+    pub fn stamp(folder: &Path) -> String {
+        let found = Self::used_files(folder).0.into_iter();
+        digest::of_value(&found.map(|(name, path)| (name, host::stamp(&path).ok())).collect::<Vec<_>>())
+    }
+
+    pub fn used_files(folder: &Path) -> Files {
+        let mut found = Files::in_folder(folder).unwrap_or_default();
+        let is_engine = engine::is_engine(&found);
+        found.0.retain(|name, _| {
+            files::is_used(name) || (is_engine && [files::GGUF, MANIFEST, REPORT].contains(&&**name))
+        });
+        found
+    }
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Hub { repo, revision } if revision == "main" => f.write_str(repo),
+            Self::Hub { repo, revision } => write!(f, "{repo}@{revision}"),
+            Self::Folder { path, .. } => write!(f, "{}", path.display()),
+            Self::Engine(pin) => write!(f, "{pin}"),
+        }
+    }
+}
+
+impl FromStr for EnginePin {
+    type Err = ();
+
+    fn from_str(text: &str) -> Result<Self, ()> {
+        let text = text.to_ascii_lowercase();
+        let (id, digest) = text.split_once('@').ok_or(())?;
+        let digest = digest.strip_prefix("sha256:").unwrap_or(digest);
+        let valid = digest::is_hex(id, &[16]) && digest::is_hex(digest, &[64]);
+        valid.then(|| Self { id: id.into(), digest: digest.into() }).ok_or(())
+    }
+}
+
+impl fmt::Display for EnginePin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}@{}", self.id, self.digest)
+    }
+}

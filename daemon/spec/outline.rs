@@ -1,0 +1,96 @@
+//! A spec in a form that can be compared across machines and checkouts, and what a difference costs.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use enginery_model::digest;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::inputs::is_relative;
+use super::{Job, Origin};
+use crate::build::Digests;
+use crate::error::Result;
+
+/// Each key that has an effect. A file stands as its digest, so that moving it changes nothing.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Outline(BTreeMap<String, Value>);
+
+/// From the cheapest.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Effect {
+    /// Only what the daemon has noted of the job changes.
+    Update,
+    Reload,
+    Revalidate,
+    Rebuild,
+}
+
+impl Outline {
+    pub async fn of(job: &Job, digests: &Digests) -> Result<Self> {
+        let mut keys = BTreeMap::new();
+        flatten("", json!(job.spec), &mut keys);
+        keys.retain(|key, value| {
+            let is_usual = (key == "model.revision" && value == "main")
+                || (key == "quantization.method" && value == "rtn");
+            !is_usual && !["version", "name", "extends"].contains(&key.as_str())
+        });
+        let mut files = vec![
+            ("model.chat_template", json!(job.template)),
+            ("validate.file", json!(job.gate_text)),
+            ("validate.eval.file", json!(job.cases)),
+        ];
+        if let (Origin::Folder { path, .. }, true) =
+            (&job.origin, job.spec.model.path.as_deref().is_some_and(is_relative))
+        {
+            let mut contents = BTreeMap::new();
+            for (name, file) in Origin::used_files(path).0 {
+                contents.insert(name, digests.sha256(&file).await?);
+            }
+            files.push(("model.path", json!(contents)));
+        }
+        for (key, contents) in files.into_iter().filter(|(_, contents)| !contents.is_null()) {
+            keys.insert(key.into(), format!("contents {:.12}", digest::of_value(&contents)).into());
+        }
+        match &job.origin {
+            Origin::Engine(pin) => keys.insert("model.engine".into(), pin.to_string().into()),
+            _ => keys.insert("quantization.weights".into(), json!(job.format())),
+        };
+        keys.extend(job.spec.serve.is_none().then(|| ("serve".into(), false.into())));
+        Ok(Self(keys))
+    }
+
+    /// Each key that differs, with its old and its new value, and the cost of that.
+    pub fn changes<'a>(
+        &'a self,
+        new: &'a Self,
+    ) -> Vec<(&'a str, Option<&'a Value>, Option<&'a Value>, Effect)> {
+        let keys: BTreeSet<&str> = self.0.keys().chain(new.0.keys()).map(String::as_str).collect();
+        let all = keys.into_iter().map(|key| (key, self.0.get(key), new.0.get(key), new.effect(key)));
+        all.filter(|(_, old, new, _)| old != new).collect()
+    }
+
+    fn effect(&self, key: &str) -> Effect {
+        match (key, key.split('.').next().unwrap_or(key)) {
+            ("model.follow", _) | (_, "labels" | "suspend") => Effect::Update,
+            (_, "serve") => Effect::Reload,
+            ("quantization.kv_cache", _) | (_, "validate" | "target") => Effect::Revalidate,
+            // Nothing is compiled: the engine is fetched and checked.
+            _ if self.0.contains_key("model.engine") => Effect::Revalidate,
+            _ => Effect::Rebuild,
+        }
+    }
+}
+
+/// Leaves out what is as if it were not given.
+fn flatten(path: &str, value: Value, keys: &mut BTreeMap<String, Value>) {
+    match value {
+        Value::Object(inner) => {
+            let dot = if path.is_empty() { "" } else { "." };
+            inner.into_iter().for_each(|(key, value)| flatten(&format!("{path}{dot}{key}"), value, keys));
+        }
+        Value::Null | Value::Bool(false) => {}
+        Value::Array(items) if items.is_empty() => {}
+        value => _ = keys.insert(path.into(), value),
+    }
+}

@@ -1,0 +1,96 @@
+//! All that is recorded of a job, from one moment and in one query.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use sqlx::sqlite::SqliteRow;
+use sqlx::types::Json;
+use sqlx::{FromRow, Row, query, query_scalar};
+
+use super::{Build, JobId, Provenance, Record, Release, Store};
+use crate::build::Report;
+use crate::error::Result;
+
+const MAX_CACHED_REPORTS: usize = 20_000;
+
+/// A build's report never changes, and parsing a thousand would be most of a status.
+pub(super) type Reports = Arc<Mutex<HashMap<i64, Arc<Report>>>>;
+
+pub struct Recorded {
+    pub job: Record,
+    /// The latest.
+    pub build: Option<Build>,
+    pub release: Option<(Release, Provenance)>,
+}
+
+macro_rules! select {
+    ($rest:literal) => {
+        concat!(
+            "SELECT j.id, j.name, j.file, j.line, j.model, j.inputs, j.serve, j.problems, j.rebuilt_at, j.removed_at,
+                j.settings, j.spec_commit, j.suspended, j.bars, j.told,
+                (SELECT value ->> 'commit' FROM json_each(j.pins) WHERE key = j.model) AS upstream,
+                b.id AS build, b.goal, b.attempt, b.state, b.error, b.engine, b.started_at, b.retry_at,
+                b.spec_commit AS build_commit,
+                (SELECT name FROM steps WHERE build = b.id ORDER BY id DESC) AS step,
+                r.build AS released, r.serve AS released_serve, r.spec_commit AS released_commit, r.cause,
+                (SELECT goal FROM builds WHERE id = r.build) AS released_goal
+            FROM jobs j
+            LEFT JOIN builds b ON b.id = (SELECT max(id) FROM builds WHERE job = j.id)
+            LEFT JOIN releases r ON r.id = (SELECT max(id) FROM releases WHERE job = j.id) ",
+            $rest
+        )
+    };
+}
+
+impl Store {
+    pub async fn recorded(&self, job: JobId) -> Result<Recorded> {
+        self.assemble(&query(select!("WHERE j.id = ?")).bind(job).fetch_one(&self.readers).await?).await
+    }
+
+    /// By name.
+    pub async fn all_recorded(&self) -> Result<Vec<Recorded>> {
+        let mut all = Vec::new();
+        for row in
+            query(select!("WHERE j.removed_at IS NULL ORDER BY j.name")).fetch_all(&self.readers).await?
+        {
+            all.push(self.assemble(&row).await?);
+        }
+        Ok(all)
+    }
+
+    async fn assemble(&self, row: &SqliteRow) -> Result<Recorded> {
+        let mut recorded = Recorded { job: Record::from_row(row)?, build: None, release: None };
+        if row.try_get::<Option<i64>, _>("build")?.is_some() {
+            let mut build = Build::from_row(row)?;
+            if row.try_get::<Option<&str>, _>("engine")?.is_some() {
+                build.report = Some(self.report_of(build.id).await?);
+            }
+            recorded.build = Some(build);
+        }
+        if let Some(build) = row.try_get("released")? {
+            let serve: Option<Json<_>> = row.try_get("released_serve")?;
+            let (goal, report) = (row.try_get("released_goal")?, self.report_of(build).await?);
+            let provenance =
+                Provenance { commit: row.try_get("released_commit")?, cause: row.try_get("cause")? };
+            recorded.release =
+                Some((Release { build, goal, report, serve: serve.map(|serve| serve.0) }, provenance));
+        }
+        Ok(recorded)
+    }
+
+    /// Of a build that reached the gate.
+    pub(super) async fn report_of(&self, build: i64) -> Result<Arc<Report>> {
+        if let Some(report) = self.reports.lock().unwrap().get(&build) {
+            return Ok(report.clone());
+        }
+        let Json(report) = query_scalar("SELECT report FROM builds WHERE id = ?")
+            .bind(build)
+            .fetch_one(&self.readers)
+            .await?;
+        let mut reports = self.reports.lock().unwrap();
+        if reports.len() >= MAX_CACHED_REPORTS {
+            reports.clear();
+        }
+        Ok(reports.entry(build).or_insert(Arc::new(report)).clone())
+    }
+}

@@ -1,0 +1,98 @@
+//! The checks that need no checkpoint. They end the gate, and are all of it for an engine that was
+//! built elsewhere.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use enginery_model::files::GGUF;
+use enginery_model::text::Text;
+use enginery_model::{Files, Result};
+use enginery_runtime::llama::{Context, Model};
+use enginery_runtime::{Load, Server};
+
+use crate::{Check, Eval, Figures, Limits, Name, Observer, Ran, Verdict, behaviour};
+
+/// Only a machine with the checkpoint can run these.
+const CARRIED: [Name; 8] = [
+    Name::Weights,
+    Name::Finite,
+    Name::Tokenizer,
+    Name::Conversion,
+    Name::Perplexity,
+    Name::Kl,
+    Name::KlP99,
+    Name::Top1,
+];
+
+pub struct Trial<'a> {
+    pub engine: &'a Path,
+    pub load: Load,
+    pub threads: usize,
+    pub limits: &'a Limits,
+    pub eval: Option<&'a Eval>,
+}
+
+impl Trial<'_> {
+    /// `gated` is the verdict on the same bytes where they were built. Its figures are held to these limits.
+    pub fn adopt(&self, gated: Option<&Verdict>, observer: &mut dyn Observer) -> Result<Verdict> {
+        let mut verdict = Verdict::new(self.limits);
+        for name in CARRIED {
+            if verdict.checks.iter().all(|check| check.name != name) {
+                let found = gated.and_then(|gated| gated.checks.iter().find(|check| check.name == name));
+                verdict.add(found.map_or(Check::skipped(name, "no report came with the engine"), |check| {
+                    self.carry(check)
+                }));
+            }
+        }
+        if let Some(gated) = gated {
+            verdict.figures = Figures { tokens_per_second: None, ..gated.figures.clone() };
+        }
+        observer.step("generate");
+        self.behave(self.open()?, &mut verdict, observer)?;
+        Ok(verdict.close())
+    }
+
+    fn carry(&self, check: &Check) -> Check {
+        let limit = match check.name {
+            Name::Kl => Some(self.limits.max_kl),
+            Name::KlP99 => Some(self.limits.max_kl_p99),
+            Name::Top1 => Some(self.limits.min_top1),
+            Name::Perplexity => self.limits.max_perplexity,
+            _ => None,
+        };
+        let judge = if check.name == Name::Top1 { Check::at_least } else { Check::at_most };
+        let hint = "pin an engine with more bits, or loosen the limit in `validate`";
+        let check = match check.value.zip(limit).filter(|_| limit != check.limit) {
+            Some((value, limit)) => {
+                judge(check.name, "the figure of the engine's own gate", value, limit, hint)
+            }
+            None => check.clone(),
+        };
+        Check { ran: if check.ran == Ran::Skipped { Ran::Skipped } else { Ran::Elsewhere }, ..check }
+    }
+
+    pub(crate) fn open(&self) -> Result<(Arc<Model>, Arc<Text>)> {
+        Ok((
+            Model::load(&self.engine.join(GGUF))?,
+            Arc::new(Text::load(&Files::in_folder(self.engine)?, None)?),
+        ))
+    }
+
+    pub(crate) fn behave(
+        &self,
+        (model, text): (Arc<Model>, Arc<Text>),
+        verdict: &mut Verdict,
+        observer: &mut dyn Observer,
+    ) -> Result<()> {
+        let server =
+            Server::start(Box::new(Context::new(&model, self.load, self.threads)?), text.clone(), self.load);
+        behaviour::judge(&server, self.limits, verdict);
+        server.stop();
+        match self.eval {
+            Some(_) if verdict.has_failure() => verdict.add(Check::skipped(Name::Eval, "not reached")),
+            Some(eval) => eval.judge((model, text), self.load, self.threads, verdict, observer)?,
+            None => {}
+        }
+        Ok(())
+    }
+}

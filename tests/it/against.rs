@@ -1,0 +1,88 @@
+//! `enginery plan --against`.
+
+use crate::support::*;
+
+/// Each job with its edit, and what that would do.
+const EDITS: [(&str, &str, &str); 9] = [
+    ("cache", "quantization: {kv_cache: float32}", "revalidate"),
+    ("comment", "# a comment", "unchanged"),
+    ("label", "labels: {team: a}", "update"),
+    ("limit", "validate: {max_kl: 0.5}", "revalidate"),
+    ("names", "serve: {aliases: ['a|<b>`@all']}", "reload"),
+    ("slots", "target: {batch_size: 2}", "revalidate"),
+    ("spelling", "quantization: Q8_0", "unchanged"),
+    ("unserved", "serve: false", "reload"),
+    ("weights", "quantization: float16", "rebuild"),
+];
+
+#[test]
+fn it_says_what_the_daemon_then_does_against_a_ref_a_repository_or_the_daemon() {
+    let home = Home::with_parrot("");
+    let repo = Repo::new(&home);
+    let template = |end: &str| format!("{{{{ messages[0].content }}}}{end}");
+    parrot::new().save(home.path("work/model"));
+    EDITS
+        .iter()
+        .map(|edit| edit.0)
+        .chain(["gone", "moved"])
+        .for_each(|job| _ = repo.spec(&format!("jobs/{job}.yaml"), ""));
+    repo.write("jobs/own.yaml", "model: ../model")
+        .write("jobs/template.yaml", "model: {path: ../model, chat_template: ../t.jinja}");
+    repo.write("t.jinja", &template(":")).push();
+    let daemon = repo.daemon(&["--path", "jobs"]);
+    daemon.look();
+    let before: Vec<Value> = EDITS.iter().map(|(job, ..)| daemon.ready(job)).collect();
+
+    EDITS.iter().for_each(|(job, edit, _)| _ = repo.spec(&format!("jobs/{job}.yaml"), edit));
+    repo.git(&["rm", "jobs/gone.yaml", "jobs/moved.yaml"]);
+    repo.spec("jobs/deeper/moved.yml", "").spec("jobs/new.yaml", "").write("t.jinja", &template("1"));
+    let others = [
+        ("gone", "remove"),
+        ("moved", "unchanged"),
+        ("new", "build"),
+        ("own", "unchanged"),
+        ("template", "rebuild"),
+    ];
+    let expected: Value = EDITS.iter().map(|(job, _, action)| (*job, *action)).chain(others).collect();
+    let checkout = repo.git(&["status", "--porcelain"]);
+    for base in ["main", &repo.url, &daemon.url] {
+        let found = home.run(&["plan", "work/jobs", "--against", base, "--json"]).json();
+        let actions: Value =
+            list(&found["jobs"]).iter().map(|job| (text(&job["name"]), job["action"].clone())).collect();
+        assert_eq!(actions, expected, "{base}");
+    }
+    assert_eq!(repo.git(&["status", "--porcelain"]), checkout);
+    let shown = |format| home.run(&["plan", "work/jobs", "--against", "main", "--format", format]).ok();
+    assert_has(shown("text"), &["quantization.weights: q8_0 → f16", "10 of 14 jobs would change"]);
+    assert_has(
+        shown("markdown"),
+        &["| `gone` | remove |", r#"| `serve.aliases: unset → ["a\|<b>'@all"]` |"#],
+    );
+
+    repo.push();
+    for ((job, _, action), before) in EDITS.iter().zip(before) {
+        let after = daemon.ready(job);
+        let done = [after["release"] != before["release"], after["build"]["id"] != before["build"]["id"]];
+        assert_eq!(done, [*action == "rebuild", ["rebuild", "revalidate"].contains(action)], "{job}");
+    }
+}
+
+#[test]
+fn a_change_that_would_fail_or_remove_everything_is_said_to() {
+    let home = Home::with_parrot("");
+    let repo = Repo::new(&home);
+    repo.spec("jobs/tiny.yaml", "").push();
+    let plan = |base| home.run(&["plan", "work/jobs", "--against", base, "--format", "markdown"]);
+    plan("mian").fails(2, &["has no `mian`"]);
+    plan(&home.nowhere).fails(3, &["no daemon answers"]);
+    home.run(&["plan", "jobs", "--against", "main"]).fails(2, &["not in a git work tree"]);
+    for (edit, row, cause) in [
+        ("quantisation: int4", "| fail |", "unknown key"),
+        ("target: {sequence_length: 99999}", "revalidate (would fail)", "positions"),
+    ] {
+        repo.spec("jobs/tiny.yaml", edit);
+        assert_has(plan("main").fails(1, &["work/jobs/tiny.yaml:2", cause]).out, &[row, cause]);
+    }
+    repo.git(&["rm", "-rf", "jobs"]);
+    assert_has(plan("main").ok(), &["| `tiny` | remove |", "enginery confirm"]);
+}
