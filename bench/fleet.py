@@ -45,7 +45,9 @@ def ask(url: str, body: bytes | None = None, headers: dict[str, str] | None = No
 def webhook(url: str, head: str) -> None:
     body = json.dumps({"after": head}).encode()
     signature = hmac.new(SECRET.encode(), body, "sha256").hexdigest()
-    ask(f"{url}/hooks/github", body, {"x-hub-signature-256": f"sha256={signature}", "x-github-delivery": head})
+    ask(
+        f"{url}/hooks/github", body, {"x-hub-signature-256": f"sha256={signature}", "x-github-delivery": head}
+    )
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -79,8 +81,12 @@ def switch(work: Path, url: str, weights: str, engine: str) -> float:
 
 def processor_seconds(process: int) -> float:
     """Of the daemon, the git commands that it has run, and its replicas."""
-    children = [word for task in Path(f"/proc/{process}/task").glob("*/children") for word in task.read_text().split()]
-    stats = [Path(f"/proc/{one}/stat").read_text().rpartition(")")[2].split() for one in [str(process), *children]]
+    children = [
+        word for task in Path(f"/proc/{process}/task").glob("*/children") for word in task.read_text().split()
+    ]
+    stats = [
+        Path(f"/proc/{one}/stat").read_text().rpartition(")")[2].split() for one in [str(process), *children]
+    ]
     return sum(int(ticks) for fields in stats for ticks in fields[11:15]) / os.sysconf("SC_CLK_TCK")
 
 
@@ -88,19 +94,32 @@ def measure(work: Path, url: str, process: int, count: int) -> list[tuple[str, f
     engines = {}
     for weights in ["int4", "int8"]:
         commit(work, {"live": {"quantization": weights}})
-        engines[weights] = json.loads(subprocess.check_output([ENGINERY, "wait", "live", "--url", url, "--json"]))["release"]
-    specs = {f"job-{index}": {"labels": {"team": f"t{index % 20}"}, "serve": index < SERVED} for index in range(1, count)}
+        engines[weights] = json.loads(
+            subprocess.check_output([ENGINERY, "wait", "live", "--url", url, "--json"])
+        )["release"]
+    specs = {
+        f"job-{index}": {"labels": {"team": f"t{index % 20}"}, "serve": index < SERVED}
+        for index in range(1, count)
+    }
     webhook(url, commit(work, specs))
     print(f"{count} jobs were built in {seconds(lambda: settle(url, count)):.0f} s", file=sys.stderr)
 
     turns = (["int4", "int8"] * ROUNDS)[:ROUNDS]
     switches = [switch(work, url, weights, engines[weights]) for weights in turns]
-    statuses = [1000 * seconds(lambda: subprocess.check_output([ENGINERY, "status", "--url", url])) for _ in range(ROUNDS)]
+    statuses = [
+        1000 * seconds(lambda: subprocess.check_output([ENGINERY, "status", "--url", url]))
+        for _ in range(ROUNDS)
+    ]
     before = processor_seconds(process)
     time.sleep(IDLE_SECONDS)
     idle = 100 * (processor_seconds(process) - before) / IDLE_SECONDS
     return [
-        ("webhook to a reply of an engine that is already built, s", statistics.median(switches), max(switches), 2),
+        (
+            "webhook to a reply of an engine that is already built, s",
+            statistics.median(switches),
+            max(switches),
+            2,
+        ),
         ("`enginery status`, ms", statistics.median(statuses), max(statuses), 200),
         ("idle, % of a core", idle, idle, 1),
     ]
@@ -114,7 +133,16 @@ def main() -> None:
         work = Path(folder, "specs")
         git(Path(folder), "init", "--quiet", "specs")
         git(work, "commit", "--quiet", "--allow-empty", "--message", "Begin")
-        command = [ENGINERY, "run", work.as_uri(), "--state", f"{folder}/state", "--listen", "127.0.0.1:0", "--json"]
+        command = [
+            ENGINERY,
+            "run",
+            work.as_uri(),
+            "--state",
+            f"{folder}/state",
+            "--listen",
+            "127.0.0.1:0",
+            "--json",
+        ]
         variables = {**os.environ, "ENGINERY_WEBHOOK_SECRET": SECRET, "ENGINERY_LOG": "warn"}
         with subprocess.Popen(command, stdout=subprocess.PIPE, env=variables) as daemon:
             try:

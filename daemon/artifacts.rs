@@ -74,11 +74,13 @@ impl Artifacts {
         };
         // The report of the gate that had the checkpoint is the better one.
         if !is_there || !report.is_adopted() {
-            let report = serde_json::json!(report).to_string();
-            self.store
-                .put(&self.key(&pin, REPORT), report.into())
-                .await
-                .map_err(|cause| self.failure(&cause))?;
+            for name in [&report.stored_name(), REPORT] {
+                let report = serde_json::json!(report).to_string();
+                self.store
+                    .put(&self.key(&pin, name), report.into())
+                    .await
+                    .map_err(|cause| self.failure(&cause))?;
+            }
         }
         if is_there && !mend {
             return Ok(());

@@ -73,7 +73,7 @@ pub async fn collect(state: &State, store: &Store, unused: Duration, dry_run: bo
     let results = old_files(&state.cache("reference"), unused, dry_run)
         .map_err(Error::io(&state.cache("reference")))?;
     if results > 0 {
-        found.add(Kind::Cache, "of reference results", results);
+        found.add(Kind::Cache, "reference-results", results);
     }
     if !dry_run {
         // What cannot go now goes at the next sweep.

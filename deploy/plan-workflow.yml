@@ -17,4 +17,5 @@ jobs:
         shell: bash
         env:
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
+        # With staging and production in one repository, repeat this with --select env=NAME for each.
         run: enginery plan jobs --against HEAD^1 --format markdown | tee -a "$GITHUB_STEP_SUMMARY"

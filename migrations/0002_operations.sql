@@ -10,7 +10,7 @@ ALTER TABLE jobs ADD COLUMN told TEXT; -- JSON; what has been put into the outbo
 
 ALTER TABLE builds ADD COLUMN spec_commit TEXT;
 ALTER TABLE builds ADD COLUMN shape TEXT; -- a digest of what its spec said of the recipe
-CREATE INDEX builds_by_engine ON builds (engine);
+CREATE INDEX jobs_by_any_name ON jobs (name);
 
 ALTER TABLE releases ADD COLUMN spec_commit TEXT;
 ALTER TABLE releases ADD COLUMN cause TEXT NOT NULL DEFAULT 'spec' CHECK (cause IN ('spec', 'rollback', 'fallback'));

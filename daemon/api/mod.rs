@@ -56,8 +56,16 @@ pub struct Source {
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Specs {
-    /// Each job's last valid spec, as its keys and their values.
-    pub specs: BTreeMap<String, Outline>,
+    /// By the job's name.
+    pub specs: BTreeMap<String, Outlined>,
+    pub source: SourceStatus,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Outlined {
+    pub file: String,
+    /// Of its last valid spec; empty if it has had none.
+    pub keys: Outline,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -265,11 +273,13 @@ async fn source(State(daemon): Shared, asked: Result<Query<Contains>, QueryRejec
 }
 
 async fn specs(State(daemon): Shared) -> Reply<Specs> {
-    // A job that has never had a valid spec can still be removed.
+    let known = daemon.store.known().await?.into_iter();
     let mut specs: BTreeMap<_, _> =
-        daemon.store.jobs().await?.into_keys().map(|name| (name, Outline::default())).collect();
+        known.map(|job| (job.name, Outlined { file: job.file, keys: Outline::default() })).collect();
     for job in daemon.store.definitions().await? {
-        specs.insert(job.name.clone(), Outline::of(&job, &daemon.builder.digests).await?);
+        if let Some(spec) = specs.get_mut(&job.name) {
+            spec.keys = Outline::of(&job, &daemon.builder.digests).await?;
+        }
     }
-    Ok(Json(Specs { specs }))
+    Ok(Json(Specs { specs, source: daemon.reading.status() }))
 }

@@ -15,7 +15,7 @@ use crate::spec::EnginePin;
 use crate::state::State;
 
 pub const MANIFEST: &str = "manifest.json";
-/// Beside an engine that has left its state folder.
+/// Beside an engine, and no part of it.
 pub const REPORT: &str = "report.json";
 const FORMAT: u32 = 1;
 const MAX_MANIFEST_BYTES: u64 = 1 << 20;

@@ -62,8 +62,8 @@ pub struct History {
     pub rebuilt_at: Option<i64>,
     /// Of the current release, which `validate.eval` compares with.
     pub release: Option<Arc<Report>>,
-    /// An earlier one on the engine that `model.engine` names.
-    pub pinned: Option<Report>,
+    /// Of an earlier build of this very goal, as when a commit is reverted.
+    pub passed: Option<Report>,
 }
 
 /// What a build starts from.
@@ -131,7 +131,7 @@ impl Builder {
             Origin::Engine(pin) => (pin.clone(), Place::Store(self.artifacts.clone())),
         };
         let _turn = self.downloads.acquire().await;
-        let prebuilt = Prebuilt::locate(pin, place, history.pinned.clone(), &self.state, claims).await?;
+        let prebuilt = Prebuilt::locate(pin, place, job, &self.state, claims).await?;
         Ok(Input::Prebuilt(prebuilt.into()))
     }
 
@@ -163,6 +163,15 @@ impl Builder {
         claims: &Claims,
         journal: &Journal,
     ) -> Result<Report> {
+        // `validate.eval` is relative to a release that may be another by now.
+        if let Some(report) = history.passed.as_ref().filter(|_| job.cases.is_none()) {
+            journal.step("plan");
+            claims.add(&self.state, &report.engine).await;
+            if self.still_holds(report, journal).await {
+                let commit = history.pin.map(|pin| pin.commit).or(report.commit.clone());
+                return Ok(Report { commit, ..report.clone() });
+            }
+        }
         let (mut input, plan) = self.plan(job, &history, claims, journal).await?;
         journal.log(format!("{}: {}", plan.model, plan.architecture));
         journal.log(format!(
@@ -206,6 +215,9 @@ impl Builder {
         // It explains an error better than the error does.
         input.confirm_unchanged()?;
         let report = Report::new(job, plan, order.engine, outcome?, journal.finish());
+        if !report.is_adopted() {
+            report.keep_beside(&self.state.engine(&report.engine))?;
+        }
         if report.verdict.passed {
             write_whole(&proof, serde_json::json!(report).to_string().as_bytes())?;
         }
@@ -257,18 +269,25 @@ impl Builder {
     /// An earlier report that still holds.
     async fn proven(&self, proof: &Path, job: &Job, plan: &Plan, journal: &Journal) -> Option<Report> {
         let report: Report = serde_json::from_slice(&tokio::fs::read(proof).await.ok()?).ok()?;
-        let (folder, expected) = (self.state.engine(&report.engine), report.engine_sha256.clone());
-        let _turn = self.readers.acquire().await;
-        tokio::task::spawn_blocking(move || engine::verify(&folder, Some(&expected))).await.ok()?.ok()?;
-        journal.log(format!("the engine {} has passed this gate before", report.engine));
-        Some(Report {
+        self.still_holds(&report, journal).await.then(|| Report {
             job: job.name.clone(),
             model: plan.model.clone(),
             commit: plan.commit.clone(),
             serve_memory_bytes: Some(plan.serve_memory_bytes),
-            text_sha256: job.gate_text.as_ref().map(|text| digest::of_bytes(text.as_bytes())),
+            text_sha256: job.text_sha256(),
             ..report
         })
+    }
+
+    async fn still_holds(&self, report: &Report, journal: &Journal) -> bool {
+        let (folder, expected) = (self.state.engine(&report.engine), report.engine_sha256.clone());
+        let _turn = self.readers.acquire().await;
+        let verified = tokio::task::spawn_blocking(move || engine::verify(&folder, Some(&expected))).await;
+        let holds = matches!(verified, Ok(Ok(_)));
+        if holds {
+            journal.log(format!("the engine {} has passed this gate before", report.engine));
+        }
+        holds
     }
 
     /// What the fetch writes comes first.

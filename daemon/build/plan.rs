@@ -1,12 +1,12 @@
 //! What a spec would build, decided from metadata alone.
 
+use enginery_compiler::Precision;
 use enginery_compiler::gguf::{Blueprint, Fallback};
-use enginery_compiler::{Format, Precision};
 use enginery_gate::{Corpus, Eval, Limits, Metric};
 use enginery_model::files::{CONFIG, GENERATION_CONFIG};
 use enginery_model::text::{Template, Text};
 use enginery_model::{Description, Layout, Problem};
-use enginery_runtime::{KvCache, Load};
+use enginery_runtime::Load;
 use serde::Serialize;
 
 use super::{Checkpoint, Input};
@@ -66,15 +66,10 @@ impl Plan {
         let gated = prebuilt.and_then(|prebuilt| prebuilt.report.as_ref());
         let precision =
             prebuilt.map_or(Precision::new(job.format()), |prebuilt| prebuilt.manifest.recipe.precision);
-        let usual_cache = if precision.weights == Format::F32 { KvCache::Float32 } else { KvCache::Float16 };
         let load = Load {
             batch_size: spec.target.batch_size.unwrap_or(BATCH_SIZE),
             sequence_length: spec.target.sequence_length.unwrap_or(SEQUENCE_LENGTH.min(model.positions)),
-            kv_cache: spec
-                .quantization
-                .kv_cache
-                .or(gated.map(|report| report.load.kv_cache))
-                .unwrap_or(usual_cache),
+            kv_cache: job.kv_cache(precision.weights),
         };
         let usual = prebuilt.and_then(|prebuilt| prebuilt.limits());
         let limits = limits(

@@ -36,11 +36,10 @@ pub enum Place {
 }
 
 impl Prebuilt {
-    /// `known` is a report on the engine that this daemon has.
     pub async fn locate(
         pin: EnginePin,
         place: Place,
-        known: Option<Report>,
+        job: &Job,
         state: &State,
         claims: &Claims,
     ) -> Result<Self> {
@@ -65,16 +64,22 @@ impl Prebuilt {
             place.copy_checked(&pin, &manifest, name, staged, MAX_COMPANION_BYTES, &|_, _| ()).await?;
         }
 
-        let known = known.filter(|report| report.engine_sha256 == manifest.sha256());
-        let report = match (known, &place) {
-            (known, Place::Store(None)) | (known @ Some(_), Place::Store(_)) => known,
-            _ if place.copy(&pin, REPORT, staged, MAX_COMPANION_BYTES, &|_, _| ()).await? => {
-                let report = Report::read(staged)
-                    .map_err(|_| place.damaged(&pin, &format!("{REPORT} cannot be read")))?;
-                fs::remove_file(staged.join(REPORT)).map_err(Error::io(staged))?;
-                report
+        let wanted =
+            Report::file_name(job.kv_cache(manifest.recipe.precision.weights), job.text_sha256().as_deref());
+        let own = Report::read(folder).ok().flatten();
+        let report = match &place {
+            Place::Store(Some(_))
+                if own.as_ref().is_some_and(|own| own.verdict.passed && own.stored_name() == wanted) =>
+            {
+                own
             }
-            _ => None,
+            Place::Store(Some(_)) => {
+                let missing = || place.damaged(&pin, &format!("{REPORT} is missing"));
+                let found = place.report(&pin, &[&wanted, REPORT], staged).await?;
+                Some(found.or(own).ok_or_else(missing)?)
+            }
+            Place::Store(None) => own,
+            Place::Folder(_) => place.report(&pin, &[REPORT], staged).await?,
         };
         if let Some(refusal) = report.as_ref().and_then(|report| report.verdict.refusal()) {
             return Err(refusal.into());
@@ -133,15 +138,12 @@ impl Prebuilt {
         let gated = [
             (
                 "quantization.kv_cache",
-                quantization
-                    .kv_cache
-                    .zip(report)
-                    .is_some_and(|(cache, report)| cache != report.load.kv_cache),
+                report.is_some_and(|report| report.load.kv_cache != job.kv_cache(recipe.precision.weights)),
             ),
             (
                 "validate.file",
                 job.gate_text.is_some()
-                    && text(&job.gate_text) != report.and_then(|report| report.text_sha256.clone()),
+                    && job.text_sha256() != report.and_then(|report| report.text_sha256.clone()),
             ),
             (
                 "validate.tokens",
@@ -155,13 +157,21 @@ impl Prebuilt {
         ];
         let all = built.map(|key| (key, "built")).into_iter().chain(gated.map(|key| (key, "gated")));
         let problems = all.filter(|((_, differs), _)| *differs).map(|((key, _), verb)| {
+            let theirs = match key {
+                "quantization.weights" => format!("with {}", recipe.precision.weights),
+                "quantization.kv_cache" => format!(
+                    "with {}",
+                    report.map(|report| report.load.kv_cache.to_string()).unwrap_or_default()
+                ),
+                _ => "without this".into(),
+            };
             let message = format!(
-                "`{key}`: the engine {} was not {verb} with this, and has no checkpoint here",
+                "`{key}`: the engine {} was {verb} {theirs}, and has no checkpoint here",
                 self.pin.id
             );
             job.place_of(key).problem(
                 message,
-                "remove the key, or set it where the engine is built and take the new engine",
+                "make the key agree, or change it where the engine is built and take that engine",
             )
         });
         let mut problems: Vec<Problem> = problems.collect();
@@ -175,6 +185,17 @@ impl Prebuilt {
 }
 
 impl Place {
+    /// The first of these that is there. It stays in `to`, to be published with the engine.
+    async fn report(&self, pin: &EnginePin, names: &[&str], to: &Path) -> Result<Option<Report>> {
+        for name in names {
+            if self.copy(pin, name, to, MAX_COMPANION_BYTES, &|_, _| ()).await? {
+                fs::rename(to.join(name), to.join(REPORT)).map_err(Error::io(to))?;
+                return Report::read(to).map_err(|_| self.damaged(pin, &format!("{name} cannot be read")));
+            }
+        }
+        Ok(None)
+    }
+
     /// False if there is no such file.
     async fn copy(
         &self,

@@ -3,9 +3,9 @@ use std::path::Path;
 use enginery_compiler::Precision;
 use enginery_compiler::gguf::Fallback;
 use enginery_gate::{Limits, Ran, Verdict};
-use enginery_model::digest;
+
 use enginery_model::files::read_text;
-use enginery_runtime::{Generation, Load, llama};
+use enginery_runtime::{Generation, KvCache, Load, llama};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -15,6 +15,7 @@ use super::{Plan, Step};
 use crate::error::{Error, Result};
 use crate::host;
 use crate::spec::Job;
+use crate::state::write_whole;
 
 const MAX_BYTES: u64 = 16 << 20;
 
@@ -73,7 +74,7 @@ impl Report {
             load: plan.load,
             serve_memory_bytes: Some(plan.serve_memory_bytes),
             limits: plan.limits,
-            text_sha256: job.gate_text.as_ref().map(|text| digest::of_bytes(text.as_bytes())),
+            text_sha256: job.text_sha256(),
             defaults: None,
             runtime,
             device,
@@ -100,6 +101,26 @@ impl Report {
             return Err(unusable(&"`load` is out of range"));
         }
         Ok(Some(report))
+    }
+
+    /// So that a copy of the folder tells whether the engine ever passed a gate. Only a pass replaces a refusal.
+    pub fn keep_beside(&self, engine: &Path) -> Result<()> {
+        let has_passed =
+            Self::read(engine).is_ok_and(|there| there.is_some_and(|there| there.verdict.passed));
+        if has_passed {
+            Ok(())
+        } else {
+            write_whole(&engine.join(REPORT), format!("{:#}\n", serde_json::json!(self)).as_bytes())
+        }
+    }
+
+    /// Its name in the artifact store: jobs that share an engine may gate it in different ways.
+    pub fn file_name(kv_cache: KvCache, text_sha256: Option<&str>) -> String {
+        format!("report-{kv_cache}-{:.16}.json", text_sha256.unwrap_or("built-in"))
+    }
+
+    pub fn stored_name(&self) -> String {
+        Self::file_name(self.load.kv_cache, self.text_sha256.as_deref())
     }
 
     /// Whether the engine was built elsewhere, so that its weights were not compared here.

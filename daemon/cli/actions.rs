@@ -61,7 +61,13 @@ impl Rebuild {
         if self.wait {
             return Wait::of(self.job).run(daemon, json).await;
         }
-        answer(json, &job, &format!("{0} is being rebuilt; `enginery wait {0}` tells the result", job.name))
+        let barred =
+            if job.barred.is_empty() { "" } else { ", but its rollback holds until `enginery resume`" };
+        answer(
+            json,
+            &job,
+            &format!("{0} is being rebuilt{barred}; `enginery wait {0}` tells the result", job.name),
+        )
     }
 }
 

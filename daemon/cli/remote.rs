@@ -7,6 +7,7 @@ use serde::de::DeserializeOwned;
 
 use crate::error::{Class, Error, Result, root_cause};
 use crate::http::{self, ErrorBody};
+use crate::replica::wire::Health;
 use crate::secrets::{ADMIN_KEY, API_KEY, Secret, variable};
 use crate::supervisor::Replica;
 
@@ -69,6 +70,14 @@ impl Remote {
         }
     }
 
+    /// Asks without a key.
+    pub async fn is_daemon(&self) -> Result<bool> {
+        let keyless = Self { client: self.client.clone(), url: self.url.clone(), key: None };
+        let reply = keyless.request(Method::GET, &["healthz"]).timeout(ANSWER_TIME).send().await;
+        let body = reply.map_err(|cause| self.unreachable(cause))?.json::<serde_json::Value>().await;
+        Ok(body.is_ok_and(|body| body == serde_json::json!(Health::OK)))
+    }
+
     /// A request under `/api/v1`.
     pub fn api(&self, method: Method, path: &[&str]) -> RequestBuilder {
         self.request(method, &[&["api", "v1"], path].concat())
@@ -105,7 +114,7 @@ impl Remote {
         let hint = match cause.contains("certificate") {
             true => "if your own authority signed the daemon's certificate, name its file in SSL_CERT_FILE",
             false => {
-                "start one with `enginery run`, or name its address with --url or ENGINERY_URL; with TLS it starts with https://"
+                "start one with `enginery run`, or name its address with --url or ENGINERY_URL; it starts with https:// only if the daemon has TLS"
             }
         };
         Error::new(Class::Unreachable, format!("no daemon answers at {}: {cause}", self.address()), hint)

@@ -17,7 +17,7 @@ use crate::error::{Error, Result};
 use crate::http::{self, Access, Guard, Signals, Tls};
 use crate::outbox::{Forge, Host, Identity, Outbox};
 use crate::reconcile::{Daemon, Setup};
-use crate::secrets::{Secret, WEBHOOK_SECRET};
+use crate::secrets::{ADMIN_KEY, Secret, WEBHOOK_SECRET};
 use crate::source::git::{self, Address, Git, Repository};
 use crate::source::{Source, Watcher};
 use crate::state::State;
@@ -42,7 +42,7 @@ pub struct Run {
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=256), value_name = "N")]
     builds: u16,
     /// The memory for all loaded models together, such as 16GiB [default: the machine's]
-    #[arg(long, value_name = "SIZE")]
+    #[arg(long, value_parser = memory, value_name = "SIZE")]
     memory: Option<ByteSize>,
     /// How long engines and downloads that no job needs are kept
     #[arg(long, default_value = "7d", value_parser = duration, value_name = "TIME")]
@@ -99,6 +99,14 @@ pub struct Port {
     pub access: Access,
 }
 
+/// No replica fits into less, so such a size lacks its unit.
+fn memory(text: &str) -> Result<ByteSize, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|size| *size >= ByteSize::mib(64))
+        .ok_or("write a size of at least 64MiB, such as 48GiB")
+}
+
 fn daemon_name(text: &str) -> Result<String, &'static str> {
     spec::is_name(text).then(|| text.into()).ok_or(spec::NAME_RULE)
 }
@@ -141,6 +149,11 @@ impl Run {
         let ((listener, address), mut access) = (self.port.bind().await?, self.port.access.clone());
         access.allow_host.extend(self.public_url.as_ref().and_then(Url::host_str).map(String::from));
         let guard = Guard::new(access, address)?.with_page(web::page);
+        if guard.refuses_all_changes() {
+            tracing::warn!(
+                "{ADMIN_KEY} is not set, so `rollback`, `rebuild` and all other changes will be refused"
+            );
+        }
         self.config.iter().for_each(|file| tracing::info!("read the options in {}", file.display()));
         tracing::info!("watching {}; the state is in {}", source.name(), builder.state.path().display());
         let memory = self

@@ -8,6 +8,7 @@ use crate::api::Jobs;
 use crate::build::{Plan, Report};
 use crate::reconcile::JobStatus;
 use crate::retention::Collected;
+use crate::spec::{EnginePin, excerpt};
 use crate::store::{BuildState, Cause, Past};
 
 fn fields(rows: impl IntoIterator<Item = (&'static str, String)>) -> String {
@@ -141,10 +142,18 @@ pub fn jobs(Jobs { jobs, problems, source, outbox, .. }: &Jobs) -> String {
     let mut rows = vec![["JOB", "PHASE", "RELEASE", "MODEL", "BUILD"].map(String::from)];
     rows.extend(jobs.iter().map(|job| {
         let or_dash = |cell: &Option<String>| cell.clone().unwrap_or_else(|| "-".into());
-        [job.name.clone(), job.phase.to_string(), or_dash(&job.release), or_dash(&job.model), activity(job)]
+        [
+            job.name.clone(),
+            job.phase.to_string(),
+            or_dash(&job.release),
+            or_dash(&job.model.as_deref().map(short_pin)),
+            activity(job),
+        ]
     }));
     let mut text = if jobs.is_empty() {
-        format!("There are no jobs; add a spec to {}.", source.name)
+        let matching =
+            (!source.select.is_empty()).then(|| format!(" whose labels match {}", source.select.join(",")));
+        format!("There are no jobs; add a spec{} to {}.", matching.unwrap_or_default(), source.name)
     } else {
         table(&rows)
     };
@@ -165,6 +174,11 @@ pub fn jobs(Jobs { jobs, problems, source, outbox, .. }: &Jobs) -> String {
         format!("\nwarning: {} has {} undelivered: {error}", backlog.target, backlog.waiting)
     }));
     text
+}
+
+/// A pin's digest would push the other columns off the screen.
+fn short_pin(model: &str) -> String {
+    model.parse::<EnginePin>().map_or(model.into(), |pin| format!("{}@{:.8}…", pin.id, pin.digest))
 }
 
 pub fn history(Past { releases, builds }: &Past) -> String {
@@ -203,14 +217,7 @@ pub fn history(Past { releases, builds }: &Past) -> String {
             cell(build.bytes.map(|bytes| ByteSize(bytes as u64).to_string())),
             cell(build.kl_mean.map(|kl| format!("{kl:.4}"))),
             cell(build.top1.map(|top1| format!("{top1:.3}"))),
-            build
-                .error
-                .as_deref()
-                .and_then(|error| error.lines().next())
-                .unwrap_or_default()
-                .chars()
-                .take(100)
-                .collect(),
+            excerpt(build.error.as_deref().and_then(|error| error.lines().next()).unwrap_or_default()),
         ]
     }));
     let or_none = |rows: usize, table: String, what: &str| {

@@ -134,6 +134,15 @@ impl Routes {
         self.change(job, |route| (route.replica, route.failure, route.rests) = (None, None, true));
     }
 
+    /// Takes an unload back, unless the job has moved on.
+    pub fn reload(&self, job: JobId, replica: Arc<Replica>) {
+        self.change(job, |route| {
+            if route.rests && route.release.launch().as_ref() == Some(&replica.launch) {
+                (route.replica, route.rests) = (Some(replica), false);
+            }
+        });
+    }
+
     fn change(&self, job: JobId, change: impl FnOnce(&mut Route)) {
         self.0.send_modify(|routes| _ = routes.entry(job).and_modify(|route| change(Arc::make_mut(route))));
     }

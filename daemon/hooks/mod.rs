@@ -17,6 +17,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::Value;
 
+use crate::error::Error;
 use crate::http::{Rejection, read_parts};
 use crate::reconcile::Daemon;
 use crate::secrets::{Secret, WEBHOOK_SECRET};
@@ -63,7 +64,7 @@ pub fn router(secret: Option<Secret>) -> Router<Arc<Daemon>> {
 }
 
 async fn receive(
-    daemon: &Daemon,
+    daemon: &Arc<Daemon>,
     (name, sender): (&str, Sender),
     secret: Option<Secret>,
     headers: &HeaderMap,
@@ -111,14 +112,20 @@ async fn receive(
         "webhook-id",
     ]);
     let id = digest::of_value(&id.map_or_else(|| contents.finish(), String::from));
-    let recorded = daemon.store.deliver(name, &id, push.as_ref()).await.map_err(|error| {
-        daemon.builder.state.trim_ballast();
-        Rejection::from(error).status(StatusCode::SERVICE_UNAVAILABLE)
-    })?;
-    // A restart reads the source and takes up the looks, so nothing that was recorded is lost.
+    // In a task of its own: a sender that hangs up must not leave a record without its effect.
+    let (daemon, name) = (daemon.clone(), name.to_owned());
+    let receipt =
+        tokio::spawn(async move { act(&daemon, &name, &id, push).await }).await.map_err(Error::from)?;
+    receipt.map(Json).map_err(|error| Rejection::from(error).status(StatusCode::SERVICE_UNAVAILABLE))
+}
+
+/// A restart reads the source and takes up the looks, so nothing that was recorded is lost.
+async fn act(daemon: &Daemon, sender: &str, id: &str, push: Option<Push>) -> Result<Receipt, Error> {
+    let recorded = daemon.store.deliver(sender, id, push.as_ref()).await;
+    let recorded = recorded.inspect_err(|_| daemon.builder.state.trim_ballast())?;
     let detail = match recorded {
         None => "nothing is done again".into(),
-        Some(jobs) if is_hub => {
+        Some(jobs) if push.is_some() => {
             daemon.upstream.notify_one();
             format!("jobs that follow this revision: {jobs}")
         }
@@ -127,7 +134,7 @@ async fn receive(
             "the source is read again".into()
         }
     };
-    Ok(Json(Receipt { repeat: recorded.is_none(), detail }))
+    Ok(Receipt { repeat: recorded.is_none(), detail })
 }
 
 /// `None` for an event that is no commit to a model.

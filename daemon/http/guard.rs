@@ -53,6 +53,11 @@ impl Guard {
         Ok(Self { access, api_key, admin_key, loopback, changes_need_admin, page: None })
     }
 
+    /// Better heard at the start than when a rollback is needed.
+    pub fn refuses_all_changes(&self) -> bool {
+        self.changes_need_admin && self.admin_key.is_none()
+    }
+
     /// The page holds no data, and asks for the key.
     pub fn with_page(self, page: fn() -> Response) -> Self {
         Self { page: Some(page), ..self }
@@ -97,7 +102,12 @@ impl Guard {
         let (admin, user) = (has(&self.admin_key), has(&self.api_key));
         if changes && self.changes_need_admin && !admin {
             let status = if user { StatusCode::FORBIDDEN } else { StatusCode::UNAUTHORIZED };
-            let hint = format!("set {ADMIN_KEY} to the same value for the daemon and for this client");
+            let hint = match self.admin_key {
+                Some(_) => format!("set {ADMIN_KEY} for this client to the daemon's value"),
+                None => format!(
+                    "the daemon has none: start it with {ADMIN_KEY}, and set the same for this client"
+                ),
+            };
             return Err(Rejection::new(status, "this route needs the admin key").hint(hint));
         }
         if (self.api_key.is_some() || !self.loopback) && !admin && !user {

@@ -26,31 +26,29 @@ impl Daemon {
             letters.extend(self.outbox.failure(&job, seen.job.spec_commit.as_deref()));
         }
 
-        let commit = seen.job.spec_commit.as_ref().filter(|_| !is_removed);
-        let (same, old): (Vec<_>, Vec<_>) = before.status.iter().partition(|old| Some(&old.commit) == commit);
-        // Or it would be pending for ever.
-        for old in old.into_iter().filter(|old| old.outcome == Outcome::Pending) {
-            let description =
-                commit.map_or("the spec is gone".into(), |commit| format!("outdated by {commit:.12}"));
-            letters.extend(self.outbox.status(&CommitStatus {
-                outcome: Outcome::Cancelled,
-                description,
-                ..old.clone()
-            }));
-        }
-        told.status = commit.map(|commit| match (status(commit, &job, seen), same.first()) {
-            // A replica that restarts, or a newer model upstream, does not reopen the commit.
-            (new, Some(old)) if new.outcome == Outcome::Pending => (*old).clone(),
-            (new, _) => new,
-        });
-        if told.status != before.status {
-            letters.extend(told.status.iter().flat_map(|status| self.outbox.status(status)));
-        }
+        let (spec, head) = (&seen.job.spec_commit, seen.job.head.as_ref().filter(|_| !is_removed));
+        let news = head.filter(|_| spec.is_some()).map(|head| status(head, &job, seen));
+        letters.extend(
+            update(&mut told, spec.as_ref(), news).iter().flat_map(|status| self.outbox.status(status)),
+        );
         if told != before {
             self.store.tell(Some((seen.job.id, &told)), &letters).await?;
             self.outbox.wake();
         }
         Ok(())
+    }
+
+    /// Has the jobs that are not as their specs ask say so on a new commit. False if there is none.
+    pub(super) async fn wake_unsettled(self: &std::sync::Arc<Self>) -> Result<bool> {
+        let mut found = false;
+        for recorded in if self.outbox.is_off() { Vec::new() } else { self.store.all_recorded().await? } {
+            let seen = self.look_at(recorded);
+            if status("", &JobStatus::new(&seen, None, None), &seen).outcome != Outcome::Success {
+                self.wake(seen.job.id);
+                found = true;
+            }
+        }
+        Ok(found)
     }
 
     /// The status of a commit as a whole. Beside those of its jobs it is posted only if something is
@@ -89,6 +87,43 @@ impl Daemon {
             self.outbox.wake();
         }
     }
+}
+
+/// Returns what to post. A job that is not as its spec asks says so on every new commit, or the next
+/// one would pass for good.
+fn update(told: &mut Told, spec: Option<&String>, news: Option<CommitStatus>) -> Vec<CommitStatus> {
+    let old = told.status.clone();
+    let is_same_spec = news.is_some() && told.spec.as_ref() == spec;
+    if let Some((old, news)) = old.as_ref().zip(news.as_ref()).filter(|_| is_same_spec) {
+        // A replica that restarts, or a newer model upstream, reopens no commit.
+        let is_settled = match old.outcome {
+            Outcome::Success => matches!(news.outcome, Outcome::Success | Outcome::Pending),
+            _ => old.commit == news.commit && news.outcome == Outcome::Pending,
+        };
+        if is_settled || old == news {
+            return Vec::new();
+        }
+    }
+    let mut posts = Vec::new();
+    let head = news.as_ref().map(|news| &news.commit);
+    if let Some(old) = old.filter(|old| old.outcome == Outcome::Pending) {
+        told.open.retain(|commit| Some(commit) != head);
+        told.open.extend((Some(&old.commit) != head).then(|| old.commit.clone()));
+        let end = match &news {
+            Some(news) if is_same_spec => Some(news.clone()).filter(|news| news.outcome != Outcome::Pending),
+            _ => {
+                let description =
+                    head.map_or("the spec is gone".into(), |head| format!("outdated by {head:.12}"));
+                Some(CommitStatus { outcome: Outcome::Cancelled, description, ..old })
+            }
+        };
+        if let Some(end) = end {
+            posts.extend(told.open.drain(..).map(|commit| CommitStatus { commit, ..end.clone() }));
+        }
+    }
+    posts.extend(news.clone());
+    (told.status, told.spec) = (news, spec.cloned());
+    posts
 }
 
 fn status(commit: &str, job: &JobStatus, seen: &Observed) -> CommitStatus {

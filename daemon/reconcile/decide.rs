@@ -22,6 +22,7 @@ pub struct Observed {
     pub provenance: Option<Provenance>,
     /// The release that the gateway sends requests to, if its replica lives or it rests.
     pub serving: Option<Release>,
+    pub rests: bool,
     /// It rests, and a request is waiting or it is pinned.
     pub is_wanted_back: bool,
     pub has_route: bool,
@@ -87,6 +88,25 @@ impl Observed {
         let released = self.release.clone().filter(|release| release.goal == goal);
         let (build, report) = built.or(released.map(|release| (release.build, release.report)))?;
         Some(Release { build, goal, report, serve })
+            .filter(|found| !self.is_stale(found) || self.bar(found).is_some())
+    }
+
+    /// `validate.eval` compared it with a release that has been left since.
+    fn is_stale(&self, candidate: &Release) -> bool {
+        let Some((eval, release)) = candidate.report.verdict.eval.as_ref().zip(self.release.as_ref()) else {
+            return false;
+        };
+        let current = &release.report.engine;
+        *current != candidate.report.engine && eval.baseline.as_ref() != Some(current)
+    }
+
+    /// Each start of a candidate may unload the release, so it gets no more tries than a build does.
+    fn has_given_up(&self, candidate: &Release) -> bool {
+        let is_other = self.release.as_ref().is_some_and(|release| release.launch() != candidate.launch());
+        is_other
+            && self
+                .trouble(candidate)
+                .is_some_and(|trouble| trouble.count > ATTEMPTS && trouble.error.class != Class::Wait)
     }
 
     /// Why a candidate is not to be released.
@@ -106,7 +126,8 @@ impl Observed {
     /// The trouble of a release that should make way for the one before it. One that is a fallback
     /// itself does not: the fault is then the host's, and no older release would fare better.
     pub fn keeps_crashing(&self) -> Option<&Trouble> {
-        let may = !self.job.is_suspended()
+        let may = !self.rests
+            && !self.job.is_suspended()
             && self.job.removed_at.is_none()
             && self.provenance.as_ref()?.cause != Cause::Fallback;
         let trouble = self.trouble(self.release.as_ref()?)?;
@@ -121,7 +142,9 @@ impl Observed {
     }
 
     fn held_until(&self, release: &Release) -> i64 {
-        self.trouble(release).map_or(0, |trouble| trouble.retry_at)
+        let launch = release.launch();
+        let trouble = self.troubles.iter().find(|trouble| Some(&trouble.launch) == launch.as_ref());
+        trouble.map_or(0, |trouble| trouble.retry_at)
     }
 
     /// A time further off than any backoff means that the clock was set back.
@@ -131,7 +154,7 @@ impl Observed {
 
     pub fn trouble(&self, release: &Release) -> Option<&Trouble> {
         let launch = release.launch()?;
-        let lives = self.serving.as_ref().and_then(Release::launch).as_ref() == Some(&launch);
+        let lives = !self.rests && self.serving.as_ref().and_then(Release::launch).as_ref() == Some(&launch);
         self.troubles.iter().find(|trouble| trouble.launch == launch && !lives)
     }
 
@@ -163,7 +186,8 @@ pub fn next_step(seen: &Observed, running: Option<i64>) -> Step {
     let valid = seen.goal.clone().filter(|_| seen.job.problems.is_none() && !seen.job.is_suspended());
     let candidate = seen.candidate().filter(|_| valid.is_some());
     let narrowed = seen.release.clone().filter(|_| valid.is_some());
-    let allowed = candidate.clone().filter(|candidate| seen.bar(candidate).is_none());
+    let allowed =
+        candidate.clone().filter(|candidate| seen.bar(candidate).is_none() && !seen.has_given_up(candidate));
     let wanted = allowed.or(narrowed.map(|release| release.within(seen.job.serve.as_ref())));
     if let Some(wanted) = wanted.filter(|wanted| seen.release.as_ref() != Some(wanted)) {
         steps.push((seen.held_until(&wanted), Step::Release(wanted)));
@@ -173,9 +197,10 @@ pub fn next_step(seen: &Observed, running: Option<i64>) -> Step {
             None => Some((0, 1)),
             Some(build) => match build.state {
                 BuildState::Interrupted => Some((0, build.attempt)),
-                BuildState::Outdated => Some((0, 1)),
+                // One that has passed is no candidate only if it is stale.
+                BuildState::Outdated | BuildState::Passed => Some((0, 1)),
                 BuildState::Failed => build.retry_at.map(|due| (due, build.attempt + 1)),
-                BuildState::Running | BuildState::Passed | BuildState::Cancelled => None,
+                BuildState::Running | BuildState::Cancelled => None,
             },
         };
         steps.extend(next.map(|(due, attempt)| (due, Step::Build { goal, attempt })));

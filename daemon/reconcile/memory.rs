@@ -1,5 +1,6 @@
 //! Makes room for a replica within the memory budget.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytesize::ByteSize;
@@ -63,6 +64,7 @@ impl Daemon {
             );
             Error::new(Class::Wait, message, hint)
         };
+        let mut draining = Vec::new();
         while start.elapsed() < PATIENCE {
             if let Some(lease) = self.budget.lease(bytes) {
                 return Ok(lease);
@@ -81,9 +83,10 @@ impl Daemon {
                     ));
                 }
                 Move::Unload(other) => {
-                    let Some(unloaded) = self.routes.get(other).map(|route| route.name.clone()) else {
-                        continue;
-                    };
+                    let Some(route) = self.routes.get(other) else { continue };
+                    draining.extend(route.live().map(|replica| (other, Arc::downgrade(replica))));
+                    let unloaded = route.name.clone();
+                    drop(route);
                     self.routes.unload(other);
                     let why = match other == job {
                         true => "the memory budget cannot hold both releases: the old one stops first, and requests wait for the new one".into(),
@@ -93,7 +96,17 @@ impl Daemon {
                 }
             }
         }
+        // The requests that have queued up meanwhile are answered after all.
+        for (job, replica) in draining {
+            replica.upgrade().into_iter().for_each(|replica| self.routes.reload(job, replica));
+        }
         Err(short(", and replies under way still hold it".into(), "raise --memory; it is tried again"))
+    }
+
+    /// Whether unloading others could make room.
+    pub(super) fn could_fit(&self, job: JobId, bytes: u64) -> bool {
+        self.budget.used().saturating_add(bytes) <= self.budget.total
+            || !matches!(choose(job, bytes, self.budget.total, &self.residents()), Move::Refuse(_))
     }
 
     fn residents(&self) -> Vec<Resident> {

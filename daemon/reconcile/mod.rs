@@ -71,8 +71,15 @@ struct Live {
     wake: Notify,
     progress: Mutex<Option<(u64, u64)>>,
     troubles: Mutex<Vec<Trouble>>,
-    /// Each with the engine that it names. Only the job's own task switches its release.
-    rollbacks: Mutex<VecDeque<(Option<String>, oneshot::Sender<Result<()>>)>>,
+    /// Only the job's own task switches its release.
+    rollbacks: Mutex<VecDeque<Rollback>>,
+}
+
+struct Rollback {
+    /// The release's engine when it was asked for.
+    from: Option<String>,
+    to: Option<String>,
+    answer: oneshot::Sender<Result<()>>,
 }
 
 impl Daemon {
@@ -174,7 +181,8 @@ impl Daemon {
     /// Returns once requests go to the earlier engine.
     pub async fn roll_back(self: &Arc<Self>, job: JobId, engine: Option<String>) -> Result<()> {
         let (answer, answered) = oneshot::channel();
-        self.live(job).rollbacks.lock().unwrap().push_back((engine, answer));
+        let from = self.observe(job).await?.release.map(|release| release.report.engine.clone());
+        self.live(job).rollbacks.lock().unwrap().push_back(Rollback { from, to: engine, answer });
         self.wake(job);
         let answer = self.stopping.run_until_cancelled(answered).await.and_then(Result::ok);
         answer.unwrap_or_else(|| {
@@ -225,6 +233,7 @@ impl Daemon {
             job,
             build: build.filter(|build| !build.report.as_deref().is_some_and(lost)),
             has_route: route.is_some(),
+            rests: route.as_ref().is_some_and(|route| route.rests),
             is_wanted_back: route
                 .as_ref()
                 .is_some_and(|route| route.rests && (route.is_pinned() || route.demand.waiting() > 0)),

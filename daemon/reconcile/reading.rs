@@ -45,6 +45,9 @@ pub struct SourceStatus {
     pub name: String,
     /// The branch or tag that is followed.
     pub reference: Option<String>,
+    /// What the labels of its specs must match.
+    #[serde(default)]
+    pub select: Vec<String>,
     /// The one that the jobs are from.
     pub commit: Option<String>,
     /// A later commit that would remove every job, and waits for `enginery confirm`.
@@ -59,7 +62,7 @@ pub struct Reader {
     source: Source,
     selectors: Vec<Selector>,
     askers: mpsc::Receiver<Asker>,
-    applied: Option<(BTreeMap<String, Wanted>, Option<String>)>,
+    applied: BTreeMap<String, Wanted>,
 }
 
 impl Reading {
@@ -68,11 +71,17 @@ impl Reading {
         let (sender, askers) = mpsc::channel(256);
         let repository = source.repository().cloned();
         let reference = repository.as_ref().map(|repository| repository.reference.clone());
-        let status = SourceStatus { name: source.name(), reference, commit, ..SourceStatus::default() };
+        let status = SourceStatus {
+            name: source.name(),
+            reference,
+            commit,
+            select: selectors.iter().map(Selector::to_string).collect(),
+            ..SourceStatus::default()
+        };
         let last = Mutex::new(Last { status, ..Last::default() });
         (
             Self { repository, askers: sender, again: Notify::new(), last },
-            Reader { source, selectors, askers, applied: None },
+            Reader { source, selectors, askers, applied: BTreeMap::new() },
         )
     }
 
@@ -158,35 +167,35 @@ impl Reader {
         };
         let mut status = SourceStatus { error: error.clone(), ..before.clone() };
 
-        // Files that are no specs at all, as on a wrong branch, do not count as jobs that are left.
-        let leaves_one = known.iter().any(|job| wanted.contains_key(&job.name))
+        // YAML files that were never specs, such as a mkdocs.yml, do not count as jobs that are left.
+        let has_none = !known.iter().any(|job| job.was_valid);
+        let leaves_one = has_none
+            || known.iter().any(|job| job.was_valid && wanted.contains_key(&job.name))
             || wanted.values().any(|job| matches!(job, Wanted::Valid(_)));
         let mut has_job_status = false;
-        if let Some(commit) =
-            commit.as_ref().filter(|_| !known.is_empty() && !leaves_one && confirmed != commit)
-        {
+        if let Some(commit) = commit.as_ref().filter(|_| !leaves_one && confirmed != commit) {
             let problem = Problem::new(
                 format!("the commit {commit:.12} would remove every job, so it is not applied"),
-                format!("if that is meant, run `enginery confirm {commit:.12}`"),
+                format!(
+                    "if that is meant, run `enginery confirm {commit:.12}`; if not, check the commit, --path and --select"
+                ),
             );
             problems.insert(0, problem.clone());
             snapshot = Snapshot::unreadable(problem);
             status.unconfirmed = Some(commit.clone());
         } else if error.is_none() {
-            let now = (wanted, commit.clone());
-            if self.applied.as_ref() != Some(&now) {
-                for change in daemon.store.apply(&now.0, commit.as_deref()).await? {
-                    has_job_status |= !change.is_removal;
-                    daemon.log(change.job, &change.name, None, &change.what).await;
-                    daemon.wake(change.job);
-                }
+            for change in daemon.store.apply(&wanted, &self.applied, commit.as_deref()).await? {
+                has_job_status |= !change.is_removal;
+                daemon.log(change.job, &change.name, None, &change.what).await;
+                daemon.wake(change.job);
             }
-            (self.applied, status.commit, status.unconfirmed) = (Some(now), commit.clone(), None);
+            (self.applied, status.commit, status.unconfirmed) = (wanted, commit.clone(), None);
         }
         status.read_at = if error.is_none() { Some(rfc3339(now())) } else { before.read_at };
 
         let is_news = (&status.commit, &status.unconfirmed) != (&before.commit, &before.unconfirmed);
         if let Some(commit) = commit.as_ref().filter(|_| is_news) {
+            has_job_status |= daemon.wake_unsettled().await?;
             daemon
                 .announce_commit(commit, &status, &problems, has_job_status, before.unconfirmed.as_deref())
                 .await;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::decide::{Observed, Trouble, backoff};
 use super::tend::Tender;
-use super::{Daemon, Live};
+use super::{Daemon, Live, Rollback};
 use crate::error::{Error, Result};
 use crate::host::now;
 use crate::logging;
@@ -43,24 +43,60 @@ impl Tender {
         let is_wanted =
             routes.get(self.job).is_none_or(|route| route.is_pinned() || route.demand.waiting() > 0);
         let budget = &self.daemon.budget;
-        let fits_later = release.report.memory() <= budget.total;
+        let fits_later = self.daemon.could_fit(self.job, release.report.memory());
         if !is_wanted && fits_later && budget.used() + release.report.memory() > budget.total {
             routes.set(self.job, &self.name, release, None);
             return routes.unload(self.job);
         }
         match self.replica_for(release).await {
-            Ok(replica) => routes.set(self.job, &self.name, release, replica),
+            Ok(replica) => self.route(release, replica),
             Err(error) => routes.fail(self.job, error),
         }
     }
 
+    /// A job that no request could load must not seem ready.
+    pub fn end_hopeless_rest(&self) {
+        let route = self.daemon.routes.get(self.job).filter(|route| route.rests);
+        if let Some(route) =
+            route.filter(|route| !self.daemon.could_fit(self.job, route.release.report.memory()))
+        {
+            self.daemon.routes.set(self.job, &self.name, &route.release, None);
+        }
+    }
+
+    fn route(&self, release: &Release, replica: Option<Arc<Replica>>) {
+        let routes = &self.daemon.routes;
+        routes.set(self.job, &self.name, release, replica);
+        if release.serve.as_ref().is_some_and(|serve| serve.pinned) {
+            routes.all().iter().filter(|route| route.rests).for_each(|route| self.daemon.wake(route.job));
+        }
+    }
+
     pub async fn release(&self, release: Release, seen: &Observed) -> Result<()> {
-        let Ok(replica) = self.replica_for(&release).await else { return Ok(()) };
+        let replica = match self.replica_for(&release).await {
+            Ok(replica) => replica,
+            Err(error) => {
+                // The current release would need the same replica, so its requests must not wait for one.
+                let route = self.daemon.routes.get(self.job);
+                if route
+                    .is_some_and(|route| route.live().is_none() && route.release.launch() == release.launch())
+                {
+                    self.daemon.routes.fail(self.job, error);
+                }
+                return Ok(());
+            }
+        };
         // The old release under fewer names is still of its old commit, and still a rollback.
         let kept = seen.provenance.clone().filter(|_| seen.candidate().as_ref() != Some(&release));
         let provenance =
             kept.unwrap_or(Provenance { commit: seen.job.spec_commit.clone(), cause: Cause::Spec });
-        let news = self.daemon.outbox.release(&self.name, &release, &provenance);
+        // A change to `serve` is no news.
+        let is_reload = seen.release.as_ref().is_some_and(|old| old.build == release.build);
+        let news = if is_reload {
+            Vec::new()
+        } else {
+            self.daemon.outbox.release(&self.name, &release, &provenance)
+        };
         if self.daemon.store.release(&release, &provenance, &seen.job, &news).await? {
             let served = if release.serve.is_some() { "" } else { ", not served" };
             self.switched(
@@ -76,8 +112,16 @@ impl Tender {
     /// Carries out a rollback that was asked for, or a fallback that is due. True if there was one.
     pub async fn go_back(&self, seen: &Observed) -> Result<bool> {
         let order = self.live.rollbacks.lock().unwrap().pop_front();
-        if let Some((engine, answer)) = order {
-            let _ = answer.send(self.roll_back(engine, seen).await);
+        if let Some(Rollback { from, to, answer }) = order {
+            let now = seen.release.as_ref().map(|release| &release.report.engine);
+            // "The previous engine" would now be the very one that the user wants to leave.
+            if let Some(now) = now.filter(|now| to.is_none() && Some(*now) != from.as_ref()) {
+                let hint = format!("see `enginery history {}`, and name the engine to go back to", self.name);
+                let _ =
+                    answer.send(Err(Error::stall(format!("the engine {now} has just been released"), hint)));
+            } else if !answer.is_closed() {
+                let _ = answer.send(self.roll_back(to, seen).await);
+            }
             return Ok(true);
         }
         let Some(Trouble { launch, error, count, .. }) = seen.keeps_crashing() else { return Ok(false) };
@@ -120,7 +164,7 @@ impl Tender {
         let Some((release, commit)) = earlier.first().cloned() else {
             return Err(refuse(match named {
                 Some(named) => format!("`{name}` has released no engine `{named}`, or it is no longer kept"),
-                None => format!("`{name}` has no earlier engine to go back to"),
+                None => format!("`{name}` has no earlier engine to go back to that is kept and not barred"),
             }));
         };
         let target = &release.report.engine;
@@ -158,7 +202,7 @@ impl Tender {
     }
 
     async fn switched(&self, release: &Release, replica: Option<Arc<Replica>>, line: &str) {
-        self.daemon.routes.set(self.job, &self.name, release, replica);
+        self.route(release, replica);
         self.daemon.outbox.wake();
         self.daemon.sharing.wake();
         self.log(Some(release.build), line).await;

@@ -73,6 +73,7 @@ impl Tender {
     async fn advance(&mut self) -> Result<Option<Duration>> {
         loop {
             self.bury().await;
+            self.end_hopeless_rest();
             let seen = self.daemon.observe(self.job).await?;
             self.name.clone_from(&seen.job.name);
             if self.go_back(&seen).await? {
@@ -89,6 +90,16 @@ impl Tender {
                     self.daemon.routes.remove(self.job);
                     self.daemon.live.lock().unwrap().remove(&self.job);
                     self.log(None, "stopped; its engines are kept").await;
+                    // Its spec may have come back while this task was the one that a wake would reach.
+                    if self
+                        .daemon
+                        .store
+                        .recorded(self.job)
+                        .await
+                        .is_ok_and(|recorded| recorded.job.removed_at.is_none())
+                    {
+                        self.daemon.wake(self.job);
+                    }
                     return Ok(None);
                 }
                 Step::Unroute => self.daemon.routes.remove(self.job),

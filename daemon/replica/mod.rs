@@ -38,14 +38,20 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Blocking. No file is used before its digest is checked.
+    /// Blocking. Nothing is served, and llama.cpp sees no file, before the digests are checked.
     pub fn load(folder: &Path, launch: Launch, models: Option<Models>) -> Result<Self> {
-        engine::verify(folder, Some(&launch.sha256))?;
-        let text = Arc::new(Text::load(&Files::in_folder(folder)?, None)?);
+        // Requests may be waiting, and the tokenizer takes as long as a small model's weights.
+        let (text, model) = std::thread::scope(|scope| {
+            let text = scope.spawn(|| Text::load(&Files::in_folder(folder)?, None));
+            let model = engine::verify(folder, Some(&launch.sha256))
+                .and_then(|_| Ok(Model::load(&folder.join(GGUF))?));
+            (text.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), model)
+        });
+        let (model, text) = (model?, Arc::new(text?));
         if let Some((key, range)) = launch.defaults.fault(text.tokenizer.size()) {
             return Err(Error::stall(format!("`serve.defaults.{key}` must be {range}"), "correct the spec"));
         }
-        let context = Context::new(&Model::load(&folder.join(GGUF))?, launch.load, host::threads())?;
+        let context = Context::new(&model, launch.load, host::threads())?;
         Ok(Self {
             id: launch.engine,
             server: Server::start(Box::new(context), text, launch.load),

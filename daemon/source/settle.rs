@@ -12,6 +12,8 @@ pub struct Known {
     pub name: String,
     pub file: String,
     pub aliases: Vec<String>,
+    /// At any time.
+    pub was_valid: bool,
 }
 
 /// What becomes of a job. One that is not mentioned is removed.
@@ -79,7 +81,7 @@ pub fn settle(snapshot: &Snapshot, known: &[Known]) -> (BTreeMap<String, Wanted>
 
 fn duplicate(name: &str, documents: &[&Document]) -> Wanted {
     let first = &documents[0].place;
-    let hint = "give each spec a `name` of its own; without one, a job is named after its file";
+    let hint = "give each spec a `name` of its own, or choose one by its labels with --select; without a `name`, a job is named after its file";
     let again = documents[1..].iter().map(|other| {
         other.place.problem(format!("duplicate `name`: the job `{name}` is also defined at {first}"), hint)
     });

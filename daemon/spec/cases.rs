@@ -24,14 +24,18 @@ pub fn parse(text: &str) -> Result<Vec<Case>, Problem> {
 }
 
 fn case(line: &str, number: usize) -> Result<Case, String> {
-    let mut fields: serde_json::Map<String, Value> = serde_json::from_str(line)
-        .map_err(|cause| format!("this is not a JSON object (column {})", cause.column()))?;
+    let mut fields: serde_json::Map<String, Value> = serde_json::from_str(line).map_err(|cause| {
+        format!("this is not a JSON object on one line (column {})", cause.column().max(1))
+    })?;
     let id = match fields.remove("id") {
         None => format!("line {number}"),
         Some(Value::String(id)) => id,
         Some(id) => id.to_string(),
     };
     fields.insert("id".into(), id.into());
+    if let Some(number @ Value::Number(_)) = fields.get_mut("expected") {
+        *number = number.to_string().into();
+    }
     let case: Case = serde_json::from_value(fields.into()).map_err(|cause| cause.to_string())?;
     match [case.chat.is_some(), case.messages.is_some(), case.prompt.is_some()]
         .iter()

@@ -16,9 +16,11 @@ pub mod yaml;
 use std::collections::BTreeMap;
 use std::fmt;
 
+pub use check::excerpt;
 use enginery_compiler::Format;
 use enginery_gate::Case;
 use enginery_model::{Problem, digest};
+use enginery_runtime::KvCache;
 pub use file::{Document, default_name, read};
 pub use inputs::{MAX_SPEC_BYTES, confine, is_relative, text_of};
 pub use keys::{Serve, Spec, schema};
@@ -102,6 +104,16 @@ impl Job {
     /// The type in which a checkpoint's weights are stored.
     pub fn format(&self) -> Format {
         self.spec.quantization.weights.map_or(Format::Q8_0, keys::Weights::format)
+    }
+
+    /// The type of the KV cache beside weights of this type.
+    pub fn kv_cache(&self, weights: Format) -> KvCache {
+        let usual = if weights == Format::F32 { KvCache::Float32 } else { KvCache::Float16 };
+        self.spec.quantization.kv_cache.unwrap_or(usual)
+    }
+
+    pub fn text_sha256(&self) -> Option<String> {
+        self.gate_text.as_ref().map(|text| digest::of_bytes(text.as_bytes()))
     }
 
     /// Where a key is, or else the spec.

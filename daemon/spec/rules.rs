@@ -96,6 +96,14 @@ pub fn faults(spec: &Spec, root: &Node) -> Vec<Fault> {
         let key = "validate.eval.max_new_tokens";
         refuse(key, format!("`{key}` has no effect on `loss`"), "remove it");
     }
+    if validate
+        .eval
+        .as_ref()
+        .is_some_and(|eval| eval.metric != Some(Metric::Loss) && eval.max_regression > Some(1.0))
+    {
+        let key = "validate.eval.max_regression";
+        refuse(key, format!("`{key}` is a share of the cases, from 0 to 1"), "write 5% as 0.05");
+    }
     for (index, prompt) in validate.prompts.iter().enumerate() {
         if prompt.chat.is_some() == prompt.prompt.is_some() {
             let message = format!("`validate.prompts[{index}]` needs either `chat` or `prompt`");

@@ -1,6 +1,7 @@
 //! `labels`, and `--select`.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::str::FromStr;
 
 pub type Labels = BTreeMap<String, String>;
@@ -27,6 +28,16 @@ impl Selector {
             .get(&self.name)
             .is_some_and(|found| self.value.as_ref().is_none_or(|value| value == found));
         found == self.wanted
+    }
+}
+
+impl fmt::Display for Selector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let not = if self.wanted { "" } else { "!" };
+        match &self.value {
+            Some(value) => write!(f, "{}{not}={value}", self.name),
+            None => write!(f, "{not}{}", self.name),
+        }
     }
 }
 

@@ -67,7 +67,11 @@ impl Store {
         if jobs::record(&mut transaction, job).await?.goal().as_deref() != Some(goal) {
             return Ok(None);
         }
-        let (definition, history) = jobs::definition(&mut transaction, job).await?;
+        let (definition, mut history) = jobs::definition(&mut transaction, job).await?;
+        let sql = "SELECT report FROM builds WHERE job = ? AND goal = ? AND state = 'passed' ORDER BY id DESC LIMIT 1";
+        let passed: Option<Json<Report>> =
+            query_scalar(sql).bind(job).bind(goal).fetch_optional(&mut *transaction).await?;
+        history.passed = passed.map(|report| report.0);
         let sql = "INSERT INTO builds (job, goal, attempt, state, started_at, spec_commit, shape) \
                    SELECT id, ?, ?, 'running', ?, spec_commit, settings ->> 'shape' FROM jobs WHERE id = ? RETURNING id";
         let id = query_scalar(sql)

@@ -5,7 +5,7 @@ use sqlx::types::Json;
 use sqlx::{FromRow, SqliteConnection, query, query_as, query_scalar};
 
 use super::{Bar, JobId, Store, Told};
-use crate::build::{History, Report, runtime_identity};
+use crate::build::{History, runtime_identity};
 use crate::error::{Error, Result};
 use crate::host::now;
 use crate::hub::Pin;
@@ -42,6 +42,9 @@ pub struct Record {
     /// The commit on the Hub that the model is pinned to.
     #[sqlx(default)]
     pub upstream: Option<String>,
+    /// The commit that all jobs are from.
+    #[sqlx(default)]
+    pub head: Option<String>,
 }
 
 /// A job whose spec is not what it was.
@@ -81,9 +84,11 @@ impl Store {
     }
 
     pub async fn known(&self) -> Result<Vec<Known>> {
-        let sql = "SELECT name, file, serve FROM jobs WHERE removed_at IS NULL ORDER BY id";
-        let rows: Vec<(String, String, Option<Json<Serve>>)> = query_as(sql).fetch_all(&self.readers).await?;
-        let known = rows.into_iter().map(|(name, file, serve)| Known {
+        let sql = "SELECT name, file, serve, inputs NOT NULL FROM jobs WHERE removed_at IS NULL ORDER BY id";
+        let rows: Vec<(String, String, Option<Json<Serve>>, bool)> =
+            query_as(sql).fetch_all(&self.readers).await?;
+        let known = rows.into_iter().map(|(name, file, serve, was_valid)| Known {
+            was_valid,
             name,
             file,
             aliases: serve.map_or(Vec::new(), |serve| serve.0.aliases),
@@ -104,9 +109,11 @@ impl Store {
     }
 
     /// Makes the jobs those that are wanted, all at once. A reading that changes nothing writes nothing.
+    /// Jobs that are as in `before`, which was applied last, are not looked at.
     pub async fn apply(
         &self,
         wanted: &BTreeMap<String, Wanted>,
+        before: &BTreeMap<String, Wanted>,
         commit: Option<&str>,
     ) -> Result<Vec<Change>> {
         let (existing, is_new) = (self.jobs().await?, self.commit().await?.as_deref() != commit);
@@ -131,14 +138,10 @@ impl Store {
                 is_removal: true,
             });
         }
-        for (name, wanted) in wanted {
+        for (name, wanted) in wanted.iter().filter(|(name, wanted)| before.get(*name) != Some(wanted)) {
             let job = match existing.get(name) {
                 Some(job) => *job,
-                None => {
-                    let sql =
-                        "INSERT INTO jobs (name, file, line, created_at) VALUES (?, '', 0, ?) RETURNING id";
-                    query_scalar(sql).bind(name).bind(now()).fetch_one(&mut *transaction).await?
-                }
+                None => add(&mut transaction, name, wanted).await?,
             };
             if let Some(what) = update(&mut transaction, job, wanted, commit).await? {
                 query("UPDATE jobs SET spec_commit = ? WHERE id = ?")
@@ -193,17 +196,23 @@ impl Store {
 pub(super) async fn definition(connection: &mut SqliteConnection, job: JobId) -> Result<(Job, History)> {
     let sql = "SELECT definition, coalesce(pins, '{}'), rebuilt_at FROM jobs WHERE id = ?";
     let (Json(definition), Json(mut pins), rebuilt_at): (Json<Job>, Json<BTreeMap<String, Pin>>, _) =
-        query_as(sql).bind(job).fetch_one(&mut *connection).await?;
-    let mut history =
-        History { pin: pins.remove(&definition.origin.to_string()), rebuilt_at, ..History::default() };
-    if let Origin::Engine(pin) = &definition.origin {
-        // Only a whole gate's: after a change to the spec, the store may have a newer report than was adopted.
-        let sql = "SELECT report FROM builds WHERE engine = ? AND state = 'passed' AND report ->> '$.checks[0].ran' = 'runtime' \
-                   ORDER BY id DESC LIMIT 1";
-        let report: Option<Json<Report>> = query_scalar(sql).bind(&pin.id).fetch_optional(connection).await?;
-        history.pinned = report.map(|report| report.0);
+        query_as(sql).bind(job).fetch_one(connection).await?;
+    let pin = pins.remove(&definition.origin.to_string());
+    Ok((definition, History { pin, rebuilt_at, ..History::default() }))
+}
+
+/// A spec that goes and comes back must not shake off a rollback, a suspension or the release that
+/// `validate.eval` compares with, so such a job takes up its last life again.
+async fn add(connection: &mut SqliteConnection, name: &str, wanted: &Wanted) -> Result<JobId> {
+    let has_eval = matches!(wanted, Wanted::Valid(job) if job.cases.is_some());
+    // With a list of problems, even an empty one, any spec counts as a change.
+    let sql = "UPDATE jobs SET removed_at = NULL, problems = '[]' WHERE id = (SELECT max(id) FROM jobs WHERE name = ?) \
+                   AND (? OR suspended OR json_array_length(bars) > 0) RETURNING id";
+    if let Some(job) = query_scalar(sql).bind(name).bind(has_eval).fetch_optional(&mut *connection).await? {
+        return Ok(job);
     }
-    Ok((definition, history))
+    let sql = "INSERT INTO jobs (name, file, line, created_at) VALUES (?, '', 0, ?) RETURNING id";
+    Ok(query_scalar(sql).bind(name).bind(now()).fetch_one(connection).await?)
 }
 
 /// Returns what changed, in words.

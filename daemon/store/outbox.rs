@@ -36,6 +36,10 @@ pub struct Told {
     /// A digest of the failure.
     pub failure: Option<String>,
     pub status: Option<CommitStatus>,
+    /// The commit of the spec that the status is about.
+    pub spec: Option<String>,
+    /// Earlier commits with that same spec, which are pending too.
+    pub open: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema, FromRow)]

@@ -27,7 +27,7 @@ macro_rules! select {
     ($rest:literal) => {
         concat!(
             "SELECT j.id, j.name, j.file, j.line, j.model, j.inputs, j.serve, j.problems, j.rebuilt_at, j.removed_at,
-                j.settings, j.spec_commit, j.suspended, j.bars, j.told,
+                j.settings, j.spec_commit, j.suspended, j.bars, j.told, (SELECT spec_commit FROM source) AS head,
                 (SELECT value ->> 'commit' FROM json_each(j.pins) WHERE key = j.model) AS upstream,
                 b.id AS build, b.goal, b.attempt, b.state, b.error, b.engine, b.started_at, b.retry_at,
                 b.spec_commit AS build_commit,

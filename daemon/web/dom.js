@@ -40,7 +40,7 @@ const badge = (word, kind = word) => el("span", { class: `badge ${kind}` }, word
 const notice = (kind, message, hint) => el("div", { class: `notice ${kind}` }, message, hint && el("div", { class: "quiet" }, `hint: ${hint}`));
 const code = (text) => (text ? el("code", {}, text) : null);
 const commit = (hash) => code(hash?.slice(0, 12));
-const figure = (value) => (value == null ? null : String(Number(value.toPrecision(3))));
+const figure = (value) => (value == null ? null : value >= 1e6 ? value.toExponential(2) : String(Number(value.toPrecision(3))));
 const percent = (share) => (share == null ? null : `${(100 * share).toFixed(1)}%`);
 const time = (at) => new Date(at).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
 

@@ -1,10 +1,10 @@
 // A figure across builds, the oldest on the left.
 
-const FRAME = { width: 520, height: 190, left: 74, right: 20, top: 12, bottom: 28 };
+const FRAME = { width: 520, height: 190, left: 90, right: 20, top: 12, bottom: 28 };
 
 /** KL spans orders of magnitude between precisions, so its axis is logarithmic. */
 function logAxis(values) {
-  const power = (value) => Math.log10(Math.max(value, 1e-9));
+  const power = (value) => Math.log10(Math.max(value, 1e-16));
   const low = Math.floor(Math.min(...values.map(power)));
   const high = Math.max(Math.ceil(Math.max(...values.map(power))), low + 1);
   const step = Math.ceil((high - low) / 4);

@@ -19,13 +19,21 @@ def send(signed, sent, at):
         "x-gitlab-event": "Push Hook",
     }
     try:
-        return build_opener(ProxyHandler({})).open(Request(f"{rest[0]}/hooks/gitlab", sent.encode(), headers)).status
+        return (
+            build_opener(ProxyHandler({}))
+            .open(Request(f"{rest[0]}/hooks/gitlab", sent.encode(), headers))
+            .status
+        )
     except HTTPError as error:
         return error.code
 
 
 if action == "send":
     now = datetime.now(UTC)
-    assert [send("{}", "[]", now), send("{}", "{}", now - timedelta(hours=1)), send("{}", "{}", now)] == [401, 401, 200]
+    assert [send("{}", "[]", now), send("{}", "{}", now - timedelta(hours=1)), send("{}", "{}", now)] == [
+        401,
+        401,
+        200,
+    ]
 else:
     assert Webhook(secret).verify(rest[0], json.loads(rest[1]))["job"] == "tiny"

@@ -17,7 +17,9 @@ with sync_playwright() as playwright:
     page = playwright.chromium.launch(executable_path=os.environ["ENGINERY_TEST_CHROMIUM"]).new_page()
     faults = []
     page.on("pageerror", lambda error: faults.append(error))
-    page.on("console", lambda line: line.type == "error" and "401" not in line.text and faults.append(line.text))
+    page.on(
+        "console", lambda line: line.type == "error" and "401" not in line.text and faults.append(line.text)
+    )
     page.on("request", lambda request: request.url.startswith(url) or faults.append(request.url))
 
     def look(name):

@@ -31,7 +31,8 @@ fn it_says_what_the_daemon_then_does_against_a_ref_a_repository_or_the_daemon() 
     repo.write("t.jinja", &template(":")).push();
     let daemon = repo.daemon(&["--path", "jobs"]);
     daemon.look();
-    let before: Vec<Value> = EDITS.iter().map(|(job, ..)| daemon.ready(job)).collect();
+    let report = |job: &str| (daemon.ready(job), daemon.get(&format!("/api/v1/jobs/{job}/report")).ok()).1;
+    let before: Vec<Value> = EDITS.iter().map(|(job, ..)| report(job)).collect();
 
     EDITS.iter().for_each(|(job, edit, _)| _ = repo.spec(&format!("jobs/{job}.yaml"), edit));
     repo.git(&["rm", "jobs/gone.yaml", "jobs/moved.yaml"]);
@@ -61,8 +62,8 @@ fn it_says_what_the_daemon_then_does_against_a_ref_a_repository_or_the_daemon() 
 
     repo.push();
     for ((job, _, action), before) in EDITS.iter().zip(before) {
-        let after = daemon.ready(job);
-        let done = [after["release"] != before["release"], after["build"]["id"] != before["build"]["id"]];
+        let after = report(job);
+        let done = [after["engine"] != before["engine"], after["steps"] != before["steps"]];
         assert_eq!(done, [*action == "rebuild", ["rebuild", "revalidate"].contains(action)], "{job}");
     }
 }
@@ -81,8 +82,43 @@ fn a_change_that_would_fail_or_remove_everything_is_said_to() {
         ("target: {sequence_length: 99999}", "revalidate (would fail)", "positions"),
     ] {
         repo.spec("jobs/tiny.yaml", edit);
-        assert_has(plan("main").fails(1, &["work/jobs/tiny.yaml:2", cause]).out, &[row, cause]);
+        assert_has(plan("main").fails(1, &["tiny.yaml:2", cause]).out, &[row, cause]);
     }
     repo.git(&["rm", "-rf", "jobs"]);
     assert_has(plan("main").ok(), &["| `tiny` | remove |", "enginery confirm"]);
+}
+
+#[test]
+fn a_host_that_is_no_daemon_does_not_get_the_key() {
+    let (host, home) = (Receiver::new(), Home::with_parrot("").hooked());
+    Repo::new(&home).spec("jobs/tiny.yaml", "").push();
+    assert_ne!(home.run(&["plan", "work/jobs", "--against", &format!("{}/acme/models", host.url)]).code, 0);
+    assert!(host.takes(2, "").iter().all(|request| !request.headers.contains_key("authorization")));
+}
+
+#[test]
+fn environments_are_compared_as_their_daemon_sees_them() {
+    let home = Home::with_parrot("");
+    let repo = Repo::new(&home);
+    ["prod", "staging"].iter().for_each(|env| {
+        _ = repo.write(&format!("{env}.yaml"), &format!("extends: _base.yaml\nlabels: {{env: {env}}}"))
+    });
+    repo.spec("_base.yaml", "name: tiny").push();
+    let daemon = repo.daemon(&["--select", "env=prod"]);
+    daemon.ready("tiny");
+    let plan = |more: &[&str]| home.run(&[&["plan", "work", "--against"], more].concat());
+    assert_has(plan(&[&daemon.url]).ok(), &["0 of 1 jobs"]);
+    plan(&["main"]).fails(1, &["duplicate", "--select"]);
+    plan(&["main", "--select", "env=prd"]).fails(1, &["no spec on either side"]);
+
+    home.write("outside.txt", "Some text.");
+    for (edit, cause) in
+        [("quantisation: int4", "unknown key"), ("validate: {file: ../outside.txt}", "leaves the commit")]
+    {
+        repo.spec("_base.yaml", &format!("name: tiny\n{edit}"));
+        assert_has(
+            plan(&["main", "--select", "env=prod"]).fails(1, &[cause]).out,
+            &["tiny  fail", "1 of 1 jobs"],
+        );
+    }
 }

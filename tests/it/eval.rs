@@ -96,5 +96,21 @@ fn a_wrong_case_is_refused_at_its_line_before_any_build() {
             .run(&["plan", "jobs"])
             .fails(1, &["tiny.yaml:2", "validate.eval.file", cause]);
     }
+    home(CASES, "max_regression: 5").run(&["plan", "jobs"]).fails(1, &["from 0 to 1", "0.05"]);
     home(CASES, "metric: loss, max_new_tokens: 5").run(&["plan", "jobs"]).fails(1, &["no effect on `loss`"]);
+}
+
+#[test]
+fn a_candidate_is_compared_again_when_its_baseline_has_been_rolled_back() {
+    let home = home(r#"{"chat": "Hi", "expected": "HI!"}"#, "max_regression: 1");
+    let daemon = home.daemon();
+    let first = daemon.ready("tiny");
+    parrot::saying("JO~").save(home.path("model"));
+    daemon.ready("tiny");
+    home.spec("tiny.yaml", "validate: {eval: {file: cases.jsonl}}");
+    daemon.ready("tiny");
+    daemon.cli(&["rollback", "tiny"]).ok();
+    daemon.cli(&["resume", "tiny"]).ok();
+    daemon.wait("tiny").fails(1, &["worse: line 1"]);
+    assert_eq!(eval(&daemon)["baseline"], first["release"]);
 }

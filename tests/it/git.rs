@@ -145,8 +145,8 @@ fn a_damaged_clone_is_repaired() {
 fn a_commit_that_removes_every_job_waits_for_a_confirmation() {
     let home = Home::with_parrot("");
     let repo = Repo::new(&home);
-    repo.spec("jobs/first.yaml", "").push();
-    let daemon = repo.daemon(&["--path", "jobs"]);
+    repo.spec("jobs/first.yaml", "").write("mkdocs.yml", "site_name: Models").push();
+    let daemon = repo.daemon(&[]);
     daemon.ready("first");
     daemon.cli(&["confirm"]).fails(1, &["no commit waits"]);
     repo.git(&["mv", "jobs/first.yaml", "jobs/tiny.yaml"]);

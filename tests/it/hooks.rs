@@ -16,7 +16,8 @@ fn each_sender_is_checked_as_it_signs_and_a_repeat_is_dropped() {
 
     let home = Home::new().hooked().set("ENGINERY_API_KEY", "user");
     let body = r#"{"repo": {"type": "model", "name": "acme/tiny"}}"#;
-    let senders: [(&str, &str, &dyn Fn(&str) -> String, &str); 5] = [
+    type Prove<'a> = &'a dyn Fn(&str) -> String;
+    let senders: [(&str, &str, Prove, &str); 5] = [
         (
             "github",
             "x-hub-signature-256",

@@ -27,4 +27,5 @@ mod specs;
 mod state;
 mod streaming;
 mod support;
+mod upgrade;
 mod watching;

@@ -92,3 +92,21 @@ fn a_swap_that_cannot_hold_both_releases_says_so_and_queues_requests() {
     daemon.wait("tiny").fails(1, &["memory budget"]);
     assert_eq!(daemon.chat("tiny").said(), "JO~");
 }
+
+#[test]
+fn a_job_that_a_pinned_one_has_pushed_out_for_good_is_failed_and_does_not_spin() {
+    let home = Home::with_parrot("");
+    let daemon = Daemon::start(&home, &["run", "--memory", &budget(&home, 1.0)]);
+    daemon.ready("tiny");
+    home.spec("big.yaml", "serve: {pinned: true}");
+    daemon.ready("big");
+    daemon.sees("tiny", |job| job["phase"] == "failed");
+    home.spec("tiny.yaml", "serve: {aliases: [small]}");
+    daemon.wait("tiny").fails(1, &["pinned jobs hold"]);
+    daemon.chat("tiny").refused(503, &["memory budget"]);
+    assert!(daemon.cli(&["logs", "tiny"]).ok().matches("pinned jobs hold").count() < 10);
+
+    home.spec("big.yaml", "");
+    daemon.sees("tiny", |job| job["phase"] == "ready");
+    assert_eq!(daemon.chat("small").said(), "HI!");
+}

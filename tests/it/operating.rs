@@ -87,6 +87,7 @@ fn a_wrong_config_file_is_refused_at_its_line() {
     for (line, words) in [
         ("pol: 1m", ["`pol` is not a key", "did you mean `poll`?"]),
         ("poll: often", ["`poll` cannot be `often`", "30s"]),
+        ("memory: 48", ["cannot be `48`", "48GiB"]),
         ("builds: [1]", ["must be one value", "How many"]),
         ("commit_status: svn", ["cannot be `svn`", "github, gitlab"]),
         ("git_token: sesame", ["is not a key", "from the environment"]),
@@ -108,7 +109,7 @@ fn the_shipped_config_starts_a_daemon() {
 
 #[test]
 fn the_status_page_works_in_chromium() {
-    let home = Home::with_parrot("").set("ENGINERY_API_KEY", "sesame");
+    let home = Home::with_parrot("quantization: float16").set("ENGINERY_API_KEY", "sesame");
     parrot::saying("<B>").save(home.path("model"));
     let daemon = home.daemon();
     for more in [

@@ -83,7 +83,12 @@ fn what_comes_back_from_the_store_is_checked_and_a_rebuild_mends_it() {
         daemon.cli(&["rebuild", "tiny", "--wait"]).ok();
         daemon.cli(&["pin", "tiny"]).ok();
     }
-    assert_eq!(home.build().json()["passed"], true);
+    // What staging tries later does not reach a pinned engine.
+    staging.spec("tiny.yaml", "quantization: {kv_cache: float32}");
+    let daemon = staging.daemon();
+    daemon.ready("tiny");
+    daemon.cli(&["pin", "tiny"]).ok();
+    assert_eq!(home.build().json()["load"]["kv_cache"], "float16");
     home.write("jobs/tiny.yaml", format!("model: {{engine: {}@{}}}", &pin[..16], "0".repeat(64)));
     home.build().fails(1, &["has no engine", "enginery pin"]);
 }
@@ -128,8 +133,13 @@ fn a_copied_engine_is_a_model_path_on_an_offline_machine() {
     assert_eq!(daemon.ready("tiny")["release"], built["engine"]);
     assert!(!daemon.steps("tiny").contains(&"compile".into()));
 
-    // The state folder's own copy has no report.
+    builder.spec("tiny.yaml", "quantization: float16\nvalidate: {prompts: [{chat: Hi, contains: Bonjour}]}");
+    builder.build().fails(1, &[]);
+    copy(&format!("state/engines/{}", text(&read_json(builder.path("out/report.json"))["engine"])));
+    daemon.wait("tiny").fails(1, &["the gate refused"]);
+
     copy(&format!("state/engines/{}", text(&built["engine"])));
+    fs::remove_file(home.path("copy/report.json")).unwrap();
     daemon.ready("tiny");
     let report = daemon.get("/api/v1/jobs/tiny/report").ok();
     assert_eq!(["kl", "generation"].map(|name| text(&check(&report, name)["ran"])), ["skipped", "runtime"]);

@@ -52,6 +52,8 @@ fn each_host_gets_pending_and_then_the_figures_or_the_cause() {
         let (states, last) = statuses(&refused, 2);
         assert_eq!(states, ["pending", failed]);
         assert_has(&last["description"], &["lacks \\\"Bonjour"]);
+        // A later commit that mends nothing is no better.
+        assert_eq!(statuses(&repo.write("README.md", "Even more.").push(), 1).0, [failed]);
         assert!(!daemon.log().contains("git-token"));
     }
 }
@@ -65,9 +67,14 @@ fn a_commit_that_is_outdated_does_not_stay_pending() {
     let first = repo.write("tiny.yaml", "model: acme/tiny").push();
     let daemon = repo.daemon(&["--commit-status", "github", "--git-api", &receiver.url]);
     until(|| hub.downloads().len(), |count| *count > 0);
+    let between = repo.write("README.md", "More.").push();
+    daemon.look();
+    assert_eq!(receiver.takes(1, &between)[0].body["state"], "pending");
     let second = repo.write("tiny.yaml", "model: acme/tiny\nquantization: float16").push();
     daemon.ready("tiny");
-    assert_has(&receiver.takes(2, &first)[1].body, &["\"error\"", &format!("outdated by {second:.12}")]);
+    for commit in [first, between] {
+        assert_has(&receiver.takes(2, &commit)[1].body, &["\"error\"", &format!("outdated by {second:.12}")]);
+    }
     assert_eq!(receiver.takes(2, &second)[1].body["state"], "success");
 }
 

@@ -56,6 +56,11 @@ fn a_rollback_holds_against_edits_upstream_and_a_restart_until_resume() {
     drop(daemon);
     daemon = home.daemon();
     holds(&daemon);
+    let move_spec = |from, to| std::fs::rename(home.path(from), home.path(to)).unwrap();
+    move_spec("jobs/tiny.yaml", "away.yaml");
+    assert_eq!(daemon.look()["jobs"], json!([]));
+    move_spec("away.yaml", "jobs/tiny.yaml");
+    holds(&daemon);
 
     daemon.cli(&["resume", "tiny"]).ok();
     assert_eq!(daemon.ready("tiny")["barred"], json!([]));

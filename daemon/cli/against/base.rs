@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use reqwest::Method;
 
-use crate::api::Specs;
+use crate::api::{Outlined, Specs};
 use crate::build::Digests;
 use crate::cli::remote::Remote;
 use crate::error::{Class, Error, Result};
@@ -13,21 +13,49 @@ use crate::source::git::{Address, Git, Repository};
 use crate::source::{Snapshot, Wanted, settle};
 use crate::spec::{self, Outline, Selector};
 
+pub struct Base {
+    pub specs: BTreeMap<String, Outlined>,
+    pub selectors: Vec<Selector>,
+    /// The specs as they are now, before any is selected.
+    pub now: Snapshot,
+}
+
 /// The specs in files and folders, as one daemon would see them. `commit` confines them as git does.
-pub fn read(paths: &[PathBuf], commit: Option<&Path>) -> Snapshot {
+fn read(paths: &[PathBuf], commit: Option<&Path>) -> Snapshot {
     let mut all = Snapshot::default();
-    for path in paths.iter().filter(|path| path.exists()) {
-        let shown =
-            commit.and_then(|commit| path.strip_prefix(commit).ok()).unwrap_or(path).display().to_string();
-        if !path.is_dir() {
-            all.files.insert(shown.clone(), spec::read(path, &shown, commit));
-            continue;
-        }
-        let found = commit.map_or_else(|| Snapshot::read(path), |commit| Snapshot::of_commit(path, commit));
-        all.files.extend(found.files.into_iter().map(|(file, specs)| (format!("{shown}/{file}"), specs)));
+    for (index, path) in paths.iter().enumerate().filter(|(_, path)| path.exists()) {
+        let found = if path.is_dir() {
+            commit.map_or_else(|| Snapshot::read(path), |commit| Snapshot::of_commit(path, commit))
+        } else {
+            let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+            Snapshot {
+                files: [(name.clone(), spec::read(path, &name, commit))].into(),
+                ..Snapshot::default()
+            }
+        };
+        // The first path's files go by the names that a daemon has for them.
+        let within = if index == 0 { String::new() } else { format!("/{index}/") };
+        all.files.extend(found.files.into_iter().map(|(file, specs)| (format!("{within}{file}"), specs)));
         all.stray.extend(found.unreadable.into_values());
     }
     all
+}
+
+/// The one work tree that holds all, and each path within it.
+async fn in_one_work_tree(paths: &[PathBuf]) -> Result<(PathBuf, Vec<PathBuf>)> {
+    let (mut top, mut all) = (None, Vec::new());
+    for path in paths {
+        let (own, within) = in_work_tree(path).await?;
+        if *top.get_or_insert(own.clone()) != own {
+            return Err(Error::usage("the specs are in several repositories", "compare one at a time"));
+        }
+        all.push(within);
+    }
+    Ok((top.unwrap_or_default(), all))
+}
+
+fn read_within(top: &Path, paths: &[PathBuf]) -> Snapshot {
+    read(&paths.iter().map(|path| top.join(path)).collect::<Vec<_>>(), Some(top))
 }
 
 /// The work tree that holds `path`, and the path within it. The last spec may have taken its folder with it.
@@ -50,25 +78,21 @@ async fn in_work_tree(path: &Path) -> Result<(PathBuf, PathBuf)> {
     Ok((top, within))
 }
 
-pub async fn outlines(
-    base: &str,
-    paths: &[PathBuf],
-    selectors: &[Selector],
-    digests: &Digests,
-) -> Result<BTreeMap<String, Outline>> {
+pub async fn find(base: &str, paths: &[PathBuf], selectors: &[Selector], digests: &Digests) -> Result<Base> {
+    let tree = in_one_work_tree(paths).await;
     if base.starts_with("http") && base.contains("://") && !base.trim_end_matches('/').ends_with(".git") {
         let daemon = Remote::new(Some(base))?;
-        return Ok(daemon.ask_at_length::<Specs>(daemon.api(Method::GET, &["specs"])).await?.specs);
+        // A git host must not be sent the daemon's key.
+        if daemon.is_daemon().await? {
+            let Specs { specs, source } = daemon.ask_at_length(daemon.api(Method::GET, &["specs"])).await?;
+            let theirs = source.select.iter().filter_map(|selector| selector.parse().ok());
+            let selectors = if selectors.is_empty() { theirs.collect() } else { selectors.to_vec() };
+            let tree = tree.ok().filter(|_| source.reference.is_some());
+            let now = tree.map_or_else(|| read(paths, None), |(top, within)| read_within(&top, &within));
+            return Ok(Base { specs, selectors, now });
+        }
     }
-    let mut trees = Vec::new();
-    for path in paths {
-        trees.push(in_work_tree(path).await?);
-    }
-    let top = &trees[0].0;
-    if trees.iter().any(|(other, _)| other != top) {
-        return Err(Error::usage("the specs are in several repositories", "compare one at a time"));
-    }
-
+    let (top, within) = tree?;
     let scratch = tempfile::tempdir().map_err(Error::io(&std::env::temp_dir()))?;
     let folder = scratch.path().canonicalize().map_err(Error::io(scratch.path()))?;
     let files = if base.contains("://") || (base.contains('@') && Address::is_one(base)) {
@@ -80,19 +104,18 @@ pub async fn outlines(
         };
         repository.read().await.map(|_| repository.files())?
     } else {
-        export(top, base, &folder).await?
+        export(&top, base, &folder).await?
     };
-    let paths: Vec<PathBuf> = trees.iter().map(|(_, within)| files.join(within)).collect();
-    let mut outlines = BTreeMap::new();
-    for (name, wanted) in settle(&read(&paths, Some(&files)).select(selectors, &[]), &[]).0 {
-        let outline = if let Wanted::Valid(job) = wanted {
-            Outline::of(&job, digests).await?
-        } else {
-            Outline::default()
+    let mut specs = BTreeMap::new();
+    for (name, wanted) in settle(&read_within(&files, &within).select(selectors, &[]), &[]).0 {
+        let (place, keys) = match wanted {
+            Wanted::Valid(job) => (job.place.clone(), Outline::of(&job, digests).await?),
+            Wanted::Broken { place, .. } => (place, Outline::default()),
+            Wanted::Unchanged => continue,
         };
-        outlines.insert(name, outline);
+        specs.insert(name, Outlined { file: place.file, keys });
     }
-    Ok(outlines)
+    Ok(Base { specs, selectors: selectors.to_vec(), now: read_within(&top, &within) })
 }
 
 /// Writes a commit's files aside, through an index of its own: the user's checkout is not touched.

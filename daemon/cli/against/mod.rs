@@ -9,11 +9,12 @@ use enginery_model::Problem;
 use serde::Serialize;
 use serde_json::Value;
 
+use self::base::Base;
 use super::{Outcome, print, progress};
 use crate::build::{Builder, History, Journal, Plan};
 use crate::claims::Claims;
 use crate::error::{Class, Error, Result};
-use crate::source::{Wanted, settle};
+use crate::source::{Known, Wanted, settle};
 use crate::spec::{Effect, Job, Origin, Outline, Selector};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -74,20 +75,35 @@ pub async fn run(
     builder: &Builder,
     format: Format,
 ) -> Outcome {
-    let mut before = base::outlines(against, paths, selectors, &builder.digests).await?;
+    let Base { specs: mut before, selectors, now } =
+        base::find(against, paths, selectors, &builder.digests).await?;
     if let Some(missing) = paths.iter().find(|path| !path.exists()).filter(|_| before.is_empty()) {
         return Err(Error::usage(
             format!("{}: there is no such file", missing.display()),
             "name the folder of specs",
         ));
     }
-    let (wanted, problems) = settle(&base::read(paths, None).select(selectors, &[]), &[]);
+    // As on a daemon, a broken file holds the jobs that it had.
+    let known = before.iter().map(|(name, spec)| Known {
+        name: name.clone(),
+        file: spec.file.clone(),
+        aliases: Vec::new(),
+        was_valid: true,
+    });
+    let known: Vec<Known> = known.collect();
+    let (wanted, mut problems) = settle(&now.select(&selectors, &known), &known);
+    if before.is_empty() && wanted.is_empty() && problems.is_empty() {
+        problems.push(Problem::new(
+            "there is no spec on either side",
+            "check the folder, and --select against the specs' `labels`",
+        ));
+    }
     let mut found =
         Comparison { ok: true, against: shown(against), jobs: Vec::new(), problems, warnings: Vec::new() };
     let mut code = u8::from(!found.problems.is_empty());
     let is_emptied = !before.is_empty() && wanted.is_empty();
     for (name, wanted) in wanted {
-        let old = before.remove(&name);
+        let old = before.remove(&name).map(|spec| spec.keys);
         let mut entry = Entry::new(name, Action::Fail);
         let planned = match wanted {
             Wanted::Valid(job) => entry.fill(&job, old, builder, &mut found.warnings).await,

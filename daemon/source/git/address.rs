@@ -44,7 +44,8 @@ impl Address {
                 let _ = (url.set_username(""), url.set_password(None));
                 address.url = url.into();
             }
-            "ssh" | "git" | "file" if url.password().is_none() => {}
+            "ssh" | "git" if url.password().is_none() => {}
+            "file" if url.host_str().is_none() => {}
             _ => return Err(wrong()),
         }
         Ok(address)

@@ -32,18 +32,20 @@ pub struct Repository {
 impl Repository {
     /// The specs of the commit that the remote has now.
     pub async fn read(&self) -> Result<Snapshot> {
-        let commit = match self.update().await {
-            Err(error) if error.class == Class::Retry => {
-                // Only what the remote can give again is thrown away.
-                self.confirm_remote().await?;
-                tracing::warn!("the clone is made anew: {error}");
-                fs::remove_dir_all(self.clone_folder())
-                    .or_else(|_| fs::remove_file(self.clone_folder()))
-                    .ok();
-                self.update().await
-            }
-            other => other,
-        }?;
+        let has_failed =
+            |update: &Result<String>| update.as_ref().is_err_and(|error| error.class == Class::Retry);
+        let mut update = self.update().await;
+        if has_failed(&update) {
+            // A clone is thrown away only if the remote can give it again, and the failure was not a passing one.
+            self.confirm_remote().await?;
+            update = self.update().await;
+        }
+        if let (true, Err(error)) = (has_failed(&update), &update) {
+            tracing::warn!("the clone is made anew: {error}");
+            fs::remove_dir_all(self.clone_folder()).or_else(|_| fs::remove_file(self.clone_folder())).ok();
+            update = self.update().await;
+        }
+        let commit = update?;
         let files = self.files().canonicalize().map_err(Error::io(&self.files()))?;
         let root = files.join(&self.subfolder);
         let snapshot = tokio::task::spawn_blocking(move || Snapshot::of_commit(&root, &files)).await?;

@@ -93,6 +93,9 @@ struct Score {
     reply: Option<String>,
 }
 
+/// Takes a case with its ids.
+type Scorer<'a> = &'a mut dyn FnMut(&Case, Vec<u32>, Vec<u32>) -> Result<Score, Problem>;
+
 impl Case {
     /// The prompt's ids, and those of `expected` where the metric reads them.
     pub fn ids(&self, text: &Text, metric: Metric) -> Result<(Vec<u32>, Vec<u32>), Problem> {
@@ -169,7 +172,7 @@ impl Eval {
         load: Load,
         done: &mut dyn FnMut(),
     ) -> Result<Vec<Score>, Problem> {
-        let mut all = |score: &mut dyn FnMut(&Case, Vec<u32>, Vec<u32>) -> Result<Score, Problem>| {
+        let mut all = |score: Scorer| {
             let scores = self.cases.iter().map(|case| {
                 let found =
                     case.ids(&text, self.metric).and_then(|(prompt, expected)| score(case, prompt, expected));

@@ -53,6 +53,9 @@ impl Trial<'_> {
     }
 
     fn carry(&self, check: &Check) -> Check {
+        if check.ran == Ran::Skipped {
+            return Check::skipped(check.name, "skipped where the engine was built");
+        }
         let limit = match check.name {
             Name::Kl => Some(self.limits.max_kl),
             Name::KlP99 => Some(self.limits.max_kl_p99),
@@ -68,7 +71,7 @@ impl Trial<'_> {
             }
             None => check.clone(),
         };
-        Check { ran: if check.ran == Ran::Skipped { Ran::Skipped } else { Ran::Elsewhere }, ..check }
+        Check { ran: Ran::Elsewhere, ..check }
     }
 
     pub(crate) fn open(&self) -> Result<(Arc<Model>, Arc<Text>)> {
