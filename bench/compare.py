@@ -20,8 +20,8 @@ ENGINERY = os.environ["ENGINERY"]
 PEER_BIN = Path(os.environ["PEER_BIN"])
 TEXTS = Path(__file__).parent.parent / "engine/gate/text"
 GATE_TOKENS = 2048
-REPLY_TOKENS = 128
-ROUNDS = 7
+REPLY_TOKENS = 32
+ROUNDS = 20
 LOCAL = build_opener(ProxyHandler({}))
 
 Word = str | int | Path
@@ -91,7 +91,8 @@ def tokens_per_second(url: str) -> float:
     """As one client sees it, from the request to the last byte of a streamed greedy reply."""
     body = {
         "model": "bench",
-        "prompt": "The river",
+        # One token, so that a prompt cache has nothing to save.
+        "prompt": "The",
         "temperature": 0,
         "max_tokens": REPLY_TOKENS,
         "ignore_eos": True,
@@ -108,13 +109,19 @@ def tokens_per_second(url: str) -> float:
     return int(json.loads(chunks[-1][6:])["usage"]["completion_tokens"]) / seconds
 
 
-def serve_both(work: Path, threads: int) -> tuple[float, float]:
+def serve_both(work: Path, threads: int) -> tuple[float, float, float]:
+    """Our rate, theirs, and the ratio within a round."""
     daemon: list[Word] = [ENGINERY, "run", work / "jobs", "--state", work / "state"]
     server: list[Word] = [PEER_BIN / "llama-server", "-m", work / "out/model.gguf", "-c", 4096, "-t", threads]
     with serving(*daemon, "--listen", "127.0.0.1:PORT") as ours, serving(*server, "--port", "PORT") as theirs:
-        # In turn, so that other load on the machine falls on both.
-        rounds = [(tokens_per_second(ours), tokens_per_second(theirs)) for _ in range(ROUNDS)]
-    return statistics.median(pair[0] for pair in rounds), statistics.median(pair[1] for pair in rounds)
+        # In short turns, each side first as often, so that other load on the machine falls on both.
+        orders = [(ours, theirs), (theirs, ours)] * ROUNDS
+        rounds = [{url: tokens_per_second(url) for url in order} for order in orders[:ROUNDS]]
+    return (
+        statistics.median(rates[ours] for rates in rounds),
+        statistics.median(rates[theirs] for rates in rounds),
+        statistics.median(rates[ours] / rates[theirs] for rates in rounds),
+    )
 
 
 def in_one_command(work: Path) -> dict[str, Cost]:
@@ -155,7 +162,7 @@ def main() -> None:
             ours.append(in_one_command(work))
             peer.append(by_hand(checkpoint, work, threads))
             os.sync()
-        our_rate, their_rate = serve_both(work, threads)
+        rates = serve_both(work, threads)
 
     print(f"{arguments.model}, {threads} threads, {' '.join(doctor['kernels'])}\n")
     for who, builds in [("Enginery", ours), ("llama.cpp", peer)]:
@@ -168,7 +175,7 @@ def main() -> None:
     rows = [
         ("checkpoint to validated engine, s", *whole, whole[1] / whole[0], 1.5),
         ("compile alone, s", *compiled, compiled[1] / compiled[0], 4),
-        ("one client, tokens a second", our_rate, their_rate, our_rate / their_rate, 0.95),
+        ("one client, tokens a second", *rates, 0.95),
     ]
     print("\n| | Enginery | llama.cpp | ratio | target |\n|---|---|---|---|---|")
     for name, our_figure, their_figure, ratio, target in rows:
