@@ -122,6 +122,16 @@ impl Gguf {
         Ok(Self { path: path.into(), file, tensors })
     }
 
+    /// Whether most of its weights are q4_k, and belong to no expert.
+    pub(crate) fn is_dense_q4_k(&self) -> bool {
+        let dense = self
+            .tensors
+            .iter()
+            .filter(|(name, tensor)| tensor.storage.id == sys::GGML_TYPE_Q4_K && !name.contains("_exps"));
+        2 * dense.map(|(_, tensor)| tensor.weights).sum::<usize>()
+            > self.tensors.values().map(|tensor| tensor.weights).sum()
+    }
+
     pub fn tensor(&self, name: &str) -> Result<Tensor, Problem> {
         let missing = || Problem::new(format!("the engine has no tensor `{name}`"), "build the engine again");
         self.tensors.get(name).copied().ok_or_else(missing)

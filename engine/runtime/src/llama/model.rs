@@ -5,7 +5,8 @@ use std::sync::Arc;
 use enginery_model::Problem;
 use llama_cpp_sys_2 as sys;
 
-use super::{c_path, failure, init};
+use super::{c_path, failure, init, kernels};
+use crate::ggml::Gguf;
 
 /// Loaded weights, which any number of contexts can share.
 pub struct Model(NonNull<sys::llama_model>);
@@ -18,11 +19,12 @@ unsafe impl Sync for Model {}
 impl Model {
     pub fn load(gguf: &Path) -> Result<Arc<Self>, Problem> {
         init();
-        let path = c_path(gguf)?;
+        let (path, repacks) = (c_path(gguf)?, repacks(gguf));
         // SAFETY: the path outlives the call, and the default parameters point to nothing.
         let model = unsafe {
             let mut parameters = sys::llama_model_default_params();
             parameters.n_gpu_layers = 0;
+            parameters.use_extra_bufts = repacks;
             sys::llama_model_load_from_file(path.as_ptr(), parameters)
         };
         let model = NonNull::new(model).map(|model| Arc::new(Self(model)));
@@ -52,6 +54,13 @@ impl Model {
         };
         ids[..count.max(0) as usize].iter().map(|id| *id as u32).collect()
     }
+}
+
+/// llama.cpp reorders some types for kernels of their own. For a dense q4_k model with AVX2 alone,
+/// those decode a fifth slower than the plain ones, and read a prompt no faster.
+fn repacks(gguf: &Path) -> bool {
+    let has = |name| kernels().split(' ').any(|kernel| kernel == name);
+    !(has("AVX2") && !has("AVX512") && Gguf::open(gguf).is_ok_and(|file| file.is_dense_q4_k()))
 }
 
 impl Drop for Model {
