@@ -18,6 +18,7 @@ system_package git git
 system_package ssh openssh-client
 system_package openssl openssl
 system_package unshare util-linux
+system_package prlimit util-linux
 
 : "${ENGINERY_TEST_CHROMIUM:=$(command -v chromium chromium-browser google-chrome | head -n1 || true)}"
 if [ -z "$ENGINERY_TEST_CHROMIUM" ]; then
@@ -25,15 +26,45 @@ if [ -z "$ENGINERY_TEST_CHROMIUM" ]; then
     ENGINERY_TEST_CHROMIUM=$(command -v chromium)
 fi
 
+# conda_env NAME HINT PACKAGE...: makes $TOOLS/NAME hold those packages of conda-forge.
+conda_env() {
+    local dir=$TOOLS/$1 hint=$2 conda
+    shift 2
+    conda=$(command -v micromamba mamba conda | head -n1 || true)
+    [ -n "$conda" ] || missing "the tests need $*, and there is no micromamba to install that" "$hint"
+    echo "Installing $* into $dir" >&2
+    rm -rf "$dir"
+    "$conda" create --quiet --yes --prefix "$dir" --override-channels --channel conda-forge "$@" >&2 ||
+        missing "$* could not be installed" "check the network"
+}
+
 : "${ENGINERY_TEST_SERVERS:=$TOOLS/servers/bin}"
 if [ ! -x "$ENGINERY_TEST_SERVERS/gitea" ] || [ ! -x "$ENGINERY_TEST_SERVERS/weed" ]; then
-    conda=$(command -v micromamba mamba conda | head -n1 || true)
-    [ -n "$conda" ] || missing "the tests need Gitea and SeaweedFS, and there is no micromamba to install them" \
-        "install micromamba, or put the programs gitea and weed into a folder and name it in ENGINERY_TEST_SERVERS"
-    echo "Installing Gitea and SeaweedFS into $TOOLS/servers" >&2
-    rm -rf "$TOOLS/servers"
-    "$conda" create --quiet --yes --prefix "$TOOLS/servers" --override-channels --channel conda-forge \
-        gitea=1.25 seaweedfs=4.18 >&2 || missing "Gitea and SeaweedFS could not be installed" "check the network"
+    conda_env servers "install micromamba, or put the programs gitea and weed into a folder and name it in ENGINERY_TEST_SERVERS" \
+        gitea=1.25 seaweedfs=4.18
     ENGINERY_TEST_SERVERS=$TOOLS/servers/bin
 fi
-export ENGINERY_TEST_CHROMIUM ENGINERY_TEST_SERVERS
+
+# PyPI's torch would bring gigabytes of CUDA. The packers' own requirements are for a GPU too.
+libraries="transformers==5.27.1 peft==0.22.0 sentence-transformers==6.3.0 compressed-tensors==0.21.0 \
+sentencepiece==0.2.3 tiktoken==0.14.0 gguf==0.19.0 protobuf==7.37.1"
+packers="autoawq==0.2.7.post3 gptqmodel==7.7.0 nvidia-modelopt==0.11.2"
+export ENGINERY_TEST_MAKER=$TOOLS/checkpoints/bin/python
+if [ "$(cat "$TOOLS/checkpoints/installed" 2>/dev/null)" != "$libraries $packers" ]; then
+    conda_env checkpoints "install micromamba" python=3.11 pytorch-cpu=2.13 pip
+    pip=("$ENGINERY_TEST_MAKER" -m pip install --quiet --disable-pip-version-check --root-user-action ignore)
+    # shellcheck disable=SC2086
+    { "${pip[@]}" $libraries && "${pip[@]}" --no-deps llama-models==0.3.0 &&
+        "${pip[@]}" --no-deps --target "$TOOLS/checkpoints/packers" $packers; } >&2 ||
+        missing "pip could not install $libraries $packers" "check the network, then run this command again"
+    echo "$libraries $packers" >"$TOOLS/checkpoints/installed"
+fi
+made=$(cat "$ROOT"/tests/checkpoints/*.py "$ROOT"/engine/gate/text/* "$TOOLS/checkpoints/installed" | cksum | cut -d' ' -f1)
+ENGINERY_TEST_CHECKPOINTS=$TOOLS/checkpoints/made-$made
+if [ ! -d "$ENGINERY_TEST_CHECKPOINTS" ]; then
+    echo "Making the tests' checkpoints in $ENGINERY_TEST_CHECKPOINTS" >&2
+    aside=$(mktemp -d "$TOOLS/checkpoints/making-XXXXXX")
+    "$ENGINERY_TEST_MAKER" -B "$ROOT/tests/checkpoints/make.py" "$aside" >&2 || missing "the checkpoints could not be made" "see above"
+    mv "$aside" "$ENGINERY_TEST_CHECKPOINTS"
+fi
+export ENGINERY_TEST_CHROMIUM ENGINERY_TEST_SERVERS ENGINERY_TEST_CHECKPOINTS

@@ -10,6 +10,7 @@ use crate::build::Report;
 use crate::hooks::{Receipt, SENDERS};
 use crate::http::ErrorBody;
 use crate::reconcile::{JobStatus, SourceStatus};
+use crate::replica::embeddings::{EmbeddingRequest, Embeddings};
 use crate::replica::request::{Message, Options, Prompt, idle_fields};
 use crate::replica::wire::{Completion, Health, Model, Models, Tokens};
 use crate::retention::Collected;
@@ -88,7 +89,12 @@ pub fn document() -> Value {
     let prompt = api.types.subschema_for::<Prompt>().to_value();
     api.generation("/v1/chat/completions", "The next message of a chat", "messages", messages.clone());
     api.generation("/v1/completions", "The continuation of a text", "prompt", prompt.clone());
-    let fields = json!({ "model": { "type": "string" }, "prompt": prompt, "messages": messages, "add_generation_prompt": { "const": true } });
+    let content = json!({ "application/json": { "schema": api.types.subschema_for::<EmbeddingRequest>() } });
+    api.route::<Embeddings>("post", "/v1/embeddings", "A vector for each text")["requestBody"] =
+        json!({ "required": true, "content": content });
+    let objects = json!({ "type": "array", "items": { "type": "object" } });
+    let messages = json!({ "anyOf": [messages, objects], "description": "They may hold `tool_calls`, and have the role `tool`" });
+    let fields = json!({ "model": { "type": "string" }, "prompt": prompt, "messages": messages, "tools": objects, "add_generation_prompt": { "const": true } });
     api.route::<Tokens>("post", "/tokenize", "The ids of either `prompt` or `messages`")["requestBody"] =
         body(fields, &["model"]);
 

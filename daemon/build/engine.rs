@@ -5,10 +5,14 @@ use std::fs::{self, File};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use enginery_model::files::{CHAT_TEMPLATE, COMPANIONS, GGUF, is_weights, read_text};
+use enginery_model::files::{
+    CHAT_TEMPLATE, COMPANIONS, GGUF, MAX_COMPANION_BYTES, TOKENIZER_MODELS, is_weights, read_limited,
+    read_text,
+};
 use enginery_model::{Files, digest};
 use serde::{Deserialize, Serialize};
 
+use super::contents::Contents;
 use super::recipe::Recipe;
 use crate::error::{Error, Result};
 use crate::spec::EnginePin;
@@ -27,6 +31,9 @@ pub struct Manifest {
     pub recipe: Recipe,
     /// The SHA-256 of every other file.
     pub files: BTreeMap<String, String>,
+    /// For a plan where there is no checkpoint. An engine without it has all that in its config.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub contents: Option<Contents>,
 }
 
 /// Every name that an engine's file can have.
@@ -36,7 +43,7 @@ pub fn file_names() -> impl Iterator<Item = &'static str> {
 
 /// As against a checkpoint, which may have a manifest of another tool.
 pub fn is_engine(files: &Files) -> bool {
-    files.0.contains_key(MANIFEST) && !files.0.keys().any(|name| is_weights(name))
+    files.0.contains_key(MANIFEST) && !files.0.keys().any(|name| is_weights(name) && name != GGUF)
 }
 
 /// What names exactly the engine in this folder.
@@ -71,6 +78,13 @@ impl Manifest {
         Ok(manifest)
     }
 
+    /// The ggml type of most weights.
+    pub fn weights_type(&self) -> String {
+        let of_recipe =
+            || self.recipe.precision.map(|precision| precision.weights.to_string()).unwrap_or_default();
+        self.contents.as_ref().map_or_else(of_recipe, |contents| contents.precision.weights.clone())
+    }
+
     pub fn sha256(&self) -> String {
         self.files.get(GGUF).cloned().unwrap_or_default()
     }
@@ -101,6 +115,7 @@ pub fn verify(folder: &Path, gated: Option<&str>) -> Result<Manifest> {
 pub fn complete(
     folder: &Path,
     recipe: &Recipe,
+    contents: &Contents,
     sha256: String,
     source: &Files,
     template: Option<&str>,
@@ -109,13 +124,25 @@ pub fn complete(
     let write =
         |name: &str, bytes: &[u8]| fs::write(folder.join(name), bytes).map_err(Error::io(&folder.join(name)));
     for name in COMPANIONS {
-        let text = template.filter(|_| name == CHAT_TEMPLATE).map(String::from).or(source.text(name)?);
-        if let Some(text) = text {
-            write(name, text.as_bytes())?;
-            files.insert(name.into(), digest::of_bytes(text.as_bytes()));
+        let bytes = match (template.filter(|_| name == CHAT_TEMPLATE), source.0.get(name)) {
+            (Some(template), _) => Some(template.into()),
+            (None, Some(path)) if TOKENIZER_MODELS.contains(&name) => {
+                Some(read_limited(path, name, MAX_COMPANION_BYTES)?)
+            }
+            (None, _) => source.text(name)?.map(String::into_bytes),
+        };
+        if let Some(bytes) = bytes {
+            write(name, &bytes)?;
+            files.insert(name.into(), digest::of_bytes(&bytes));
         }
     }
-    let manifest = Manifest { format: FORMAT, engine: recipe.id(), recipe: recipe.clone(), files };
+    let manifest = Manifest {
+        format: FORMAT,
+        engine: recipe.id(),
+        recipe: recipe.clone(),
+        files,
+        contents: Some(contents.clone()),
+    };
     write(MANIFEST, format!("{:#}\n", serde_json::json!(manifest)).as_bytes())?;
     Ok(manifest)
 }

@@ -1,6 +1,7 @@
 //! One attempt at a job: plan, fetch, compile, validate. It knows nothing of SQLite.
 
 mod checkpoint;
+mod contents;
 mod digests;
 pub mod engine;
 pub mod export;
@@ -10,8 +11,10 @@ mod prebuilt;
 mod recipe;
 mod report;
 mod room;
+mod sources;
 pub mod worker;
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -20,13 +23,14 @@ pub use checkpoint::Checkpoint;
 pub use digests::Digests;
 use enginery_gate::{Baseline, Eval};
 use enginery_model::files::is_weights;
-use enginery_model::{Files, digest};
+use enginery_model::{Changes, Files, digest};
 pub use journal::{Event, Journal, Step};
 pub use plan::Plan;
 use prebuilt::{Place, Prebuilt};
 use recipe::Recipe;
 pub use report::{Report, runtime_identity};
 use room::Room;
+use sources::Sources;
 use tokio::sync::Semaphore;
 use worker::{Message, Order, Source, Work};
 
@@ -47,6 +51,8 @@ pub struct Builder {
     pub hub: Hub,
     pub artifacts: Option<Artifacts>,
     pub digests: Digests,
+    /// Whether what it builds is then served on this host.
+    pub serves: bool,
     room: Room,
     downloads: Semaphore,
     /// For plans and digests in this process: a thousand at once would take all memory.
@@ -57,7 +63,8 @@ pub struct Builder {
 /// What a job's history adds to its spec.
 #[derive(Default)]
 pub struct History {
-    pub pin: Option<Pin>,
+    /// By origin.
+    pub pins: BTreeMap<String, Pin>,
     /// When a rebuild was last asked for. No report from before then is used again.
     pub rebuilt_at: Option<i64>,
     /// Of the current release, which `validate.eval` compares with.
@@ -68,7 +75,7 @@ pub struct History {
 
 /// What a build starts from.
 pub enum Input {
-    Checkpoint(Checkpoint),
+    Sources(Box<Sources>),
     Prebuilt(Box<Prebuilt>),
 }
 
@@ -80,6 +87,7 @@ impl Builder {
             state,
             artifacts,
             digests,
+            serves: false,
             room: Room::default(),
             downloads: Semaphore::new(PARALLEL_DOWNLOADS),
             readers: Semaphore::new(host::threads().clamp(2, 8)),
@@ -101,6 +109,9 @@ impl Builder {
         let (plan, input) = tokio::task::spawn_blocking(move || (Plan::new(&job, &input), input)).await?;
         let mut plan = plan?;
         plan.warnings.extend(self.room.shortages(&self.needs(&input, &plan), plan.peak_memory()));
+        if (plan.least_memory_bytes..plan.peak_memory()).contains(&host::memory()) {
+            plan.warnings.push("this host can still build it, with `enginery build` or `serve: false`: the gate then reads the engine from disk as it runs".into());
+        }
         Ok((input, plan))
     }
 
@@ -112,21 +123,15 @@ impl Builder {
         journal: &Journal,
     ) -> Result<Input> {
         let (pin, place) = match &job.origin {
-            Origin::Hub { repo, revision } => {
-                let pin =
-                    match history.pin.clone().filter(|pin| pin.repo == *repo && pin.revision == *revision) {
-                        Some(pin) => pin,
-                        None => self.hub.resolve(repo, revision, journal).await?,
-                    };
-                return Checkpoint::on_hub(pin, &self.hub, journal).await.map(Input::Checkpoint);
-            }
-            Origin::Folder { path, .. }
+            Origin::Folder { path, file: None, .. }
                 if Files::in_folder(path).is_ok_and(|files| engine::is_engine(&files)) =>
             {
                 (engine::pin(path)?.0, Place::Folder(path.clone()))
             }
-            Origin::Folder { path, .. } => {
-                return Checkpoint::local(path.clone()).await.map(Input::Checkpoint);
+            Origin::Hub { .. } | Origin::Folder { .. } => {
+                return Ok(Input::Sources(
+                    Sources::locate(job, &history.pins, &self.hub, journal).await?.into(),
+                ));
             }
             Origin::Engine(pin) => (pin.clone(), Place::Store(self.artifacts.clone())),
         };
@@ -139,9 +144,8 @@ impl Builder {
     pub async fn fetch_only(&self, input: &mut Input, plan: &Plan, journal: &Journal) -> Result<()> {
         let _reserved = self.room.reserve(&self.needs(input, plan)[..1], 0)?;
         self.fetch(input, plan, journal).await?;
-        if let Input::Checkpoint(checkpoint) = input {
-            checkpoint.files.0.values().for_each(|file| self.hub.ledger.disown(file));
-        }
+        let files = input.checkpoints().into_iter().flat_map(|checkpoint| checkpoint.parts.files.0.values());
+        files.for_each(|file| self.hub.ledger.disown(file));
         Ok(())
     }
 
@@ -149,7 +153,12 @@ impl Builder {
         journal.step("fetch");
         let _turn = self.downloads.acquire().await;
         match input {
-            Input::Checkpoint(checkpoint) => checkpoint.fetch(&self.hub, journal).await,
+            Input::Sources(sources) => {
+                for checkpoint in sources.all_mut() {
+                    checkpoint.fetch(&self.hub, journal).await?;
+                }
+                Ok(())
+            }
             Input::Prebuilt(prebuilt) => prebuilt.fetch(plan.engine_bytes, &self.state, journal).await,
         }
     }
@@ -168,12 +177,16 @@ impl Builder {
             journal.step("plan");
             claims.add(&self.state, &report.engine).await;
             if self.still_holds(report, journal).await {
-                let commit = history.pin.map(|pin| pin.commit).or(report.commit.clone());
+                let commit = history
+                    .pins
+                    .get(&job.origin.to_string())
+                    .map(|pin| pin.commit.clone())
+                    .or(report.commit.clone());
                 return Ok(Report { commit, ..report.clone() });
             }
         }
         let (mut input, plan) = self.plan(job, &history, claims, journal).await?;
-        journal.log(format!("{}: {}", plan.model, plan.architecture));
+        journal.log(format!("{}: {}", plan.model, plan.contents.summary));
         journal.log(format!(
             "the engine will be {} in {}",
             ByteSize(plan.engine_bytes),
@@ -182,11 +195,8 @@ impl Builder {
         plan.warnings.iter().for_each(|warning| journal.log(format!("warning: {warning}")));
         let mut order = self.order(job, &input, &plan, &history, claims).await?;
         // Only now, or a plan that failed could never see a corrected model.
-        input
-            .checkpoint()
-            .and_then(|found| found.pin.clone())
-            .into_iter()
-            .for_each(|pin| journal.send(Event::Pinned(pin)));
+        let pins = input.checkpoints().into_iter().filter_map(|checkpoint| checkpoint.pin.clone());
+        pins.for_each(|pin| journal.send(Event::Pinned(pin)));
 
         let proof = self.state.cache("reports").join(order.proof_name(history.rebuilt_at));
         if let Some(report) = self.proven(&proof, job, &plan, journal).await {
@@ -194,7 +204,12 @@ impl Builder {
         }
         let mut needs = self.needs(&input, &plan);
         needs.retain(|(path, _)| *path != self.state.path() || !self.state.engine(&order.engine).exists());
-        let _reserved = self.room.reserve(&needs, plan.peak_memory())?;
+        let memory = if self.serves && job.spec.serve.is_some() {
+            plan.peak_memory()
+        } else {
+            plan.least_memory_bytes
+        };
+        let _reserved = self.room.reserve(&needs, memory)?;
         self.fetch(&mut input, &plan, journal).await?;
         let _turn = match self.workers.try_acquire() {
             Ok(turn) => Ok(turn),
@@ -208,8 +223,10 @@ impl Builder {
             return input.confirm_unchanged().map(|()| report);
         }
 
-        if let (Work::Compile(source), Some(checkpoint)) = (&mut order.work, input.checkpoint()) {
-            source.files = checkpoint.files.clone();
+        if let (Work::Compile(source), Input::Sources(sources)) = (&mut order.work, &input) {
+            source.files = sources.model.parts.files.clone();
+            source.adapters = sources.adapter_files();
+            source.reference = sources.reference.as_ref().map(|reference| reference.parts.files.clone());
         }
         let outcome = work(&order, journal).await;
         // It explains an error better than the error does.
@@ -238,18 +255,37 @@ impl Builder {
                 prebuilt.name.clone(),
                 Work::Adopt(prebuilt.report.clone().map(|report| report.verdict.into())),
             ),
-            Input::Checkpoint(checkpoint) => {
-                let files = checkpoint.digests(&self.digests).await?;
-                for (_, digest) in
-                    files.iter().filter(|(name, _)| is_weights(name) && checkpoint.pin.is_some())
-                {
-                    claims.add(&self.state, digest).await;
+            Input::Sources(sources) => {
+                let mut digests = Vec::new();
+                for checkpoint in sources.all() {
+                    let files = checkpoint.digests(&self.digests).await?;
+                    for (_, digest) in
+                        files.iter().filter(|(name, _)| is_weights(name) && checkpoint.pin.is_some())
+                    {
+                        claims.add(&self.state, digest).await;
+                    }
+                    digests.push(files);
                 }
-                let recipe = Recipe::new(files, job.template.as_deref(), plan.precision);
+                let (reference, (precision, long_context)) =
+                    (digests.pop_if(|_| sources.reference.is_some()), plan.choices);
+                let changes = Changes { long_context, ..job.changes.with(digests.split_off(1)) };
+                let recipe = Recipe::new(digests.remove(0), job.template.as_deref(), precision).with(changes);
                 claims.add(&self.state, &recipe.id()).await;
-                let (files, folder, template) =
-                    (Files::default(), checkpoint.folder.clone(), job.template.clone());
-                (recipe.id(), Work::Compile(Source { recipe, files, folder, template }.into()))
+                let source = Source {
+                    reference_id: reference.map(|files| recipe.weights_id(&files)),
+                    recipe,
+                    contents: plan.contents.clone(),
+                    files: Files::default(),
+                    adapters: Changes::default(),
+                    reference: None,
+                    folders: sources
+                        .all()
+                        .into_iter()
+                        .filter_map(|checkpoint| checkpoint.folder.clone())
+                        .collect(),
+                    template: job.template.clone(),
+                };
+                (source.recipe.id(), Work::Compile(source.into()))
             }
         };
         let mut eval = plan::eval(job);
@@ -273,6 +309,7 @@ impl Builder {
             job: job.name.clone(),
             model: plan.model.clone(),
             commit: plan.commit.clone(),
+            reference: plan.reference.clone(),
             serve_memory_bytes: Some(plan.serve_memory_bytes),
             text_sha256: job.text_sha256(),
             ..report
@@ -303,15 +340,20 @@ impl Builder {
 }
 
 impl Input {
-    pub fn checkpoint(&self) -> Option<&Checkpoint> {
+    /// The model's own comes first.
+    pub fn checkpoints(&self) -> Vec<&Checkpoint> {
         match self {
-            Self::Checkpoint(checkpoint) => Some(checkpoint),
-            Self::Prebuilt(_) => None,
+            Self::Sources(sources) => sources.all(),
+            Self::Prebuilt(_) => Vec::new(),
         }
     }
 
+    pub fn checkpoint(&self) -> Option<&Checkpoint> {
+        self.checkpoints().first().copied()
+    }
+
     fn confirm_unchanged(&self) -> Result<()> {
-        self.checkpoint().map_or(Ok(()), Checkpoint::confirm_unchanged)
+        self.checkpoints().into_iter().try_for_each(Checkpoint::confirm_unchanged)
     }
 }
 
@@ -320,12 +362,18 @@ impl Order {
     fn proof_name(&self, rebuilt_at: Option<i64>) -> String {
         let conditions = (&self.limits, &self.gate_text, self.load, runtime_identity(), rebuilt_at);
         let plain = digest::of_value(&(&self.engine, conditions));
+        let reference =
+            if let Work::Compile(source) = &self.work { source.reference_id.as_ref() } else { None };
+        let plain = reference.map_or(plain.clone(), |reference| digest::of_value(&(plain, reference)));
         match (&self.work, &self.eval) {
             (Work::Compile(_), None) => plain,
             (Work::Compile(_), Some(eval)) => digest::of_value(&(plain, eval)),
             (Work::Adopt(gated), eval) => {
                 let figures = gated.as_ref().map(|gated| (gated.figures.kl_mean, gated.figures.top1));
-                digest::of_value(&(plain, eval, "adopted", figures))
+                match gated.as_ref().and_then(|gated| gated.figures.cosine) {
+                    None => digest::of_value(&(plain, eval, "adopted", figures)),
+                    Some(cosine) => digest::of_value(&(plain, "adopted", cosine)),
+                }
             }
         }
     }

@@ -4,6 +4,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use enginery_compiler::Request;
 use enginery_gate::{Limits, Name, Skip};
 use enginery_model::files::{GGUF, MAX_COMPANION_BYTES};
 use enginery_model::{Files, Problem, digest};
@@ -64,8 +65,7 @@ impl Prebuilt {
             place.copy_checked(&pin, &manifest, name, staged, MAX_COMPANION_BYTES, &|_, _| ()).await?;
         }
 
-        let wanted =
-            Report::file_name(job.kv_cache(manifest.recipe.precision.weights), job.text_sha256().as_deref());
+        let wanted = Report::file_name(job.kv_cache(&manifest.weights_type()), job.text_sha256().as_deref());
         let own = Report::read(folder).ok().flatten();
         let report = match &place {
             Place::Store(Some(_))
@@ -121,7 +121,7 @@ impl Prebuilt {
     /// A spec that it shares with the daemon that built it may describe the engine, but cannot change it.
     pub fn misfits(&self, job: &Job) -> Vec<Problem> {
         let (recipe, report) = (&self.manifest.recipe, self.report.as_ref());
-        let (quantization, validate) = (&job.spec.quantization, &job.spec.validate);
+        let (weights, validate) = (self.manifest.weights_type(), &job.spec.validate);
         let text = |text: &Option<String>| text.as_ref().map(|text| digest::of_bytes(text.as_bytes()));
         let has_figure = |name| {
             report.is_some_and(|report| {
@@ -131,14 +131,28 @@ impl Prebuilt {
         let built = [
             (
                 "quantization.weights",
-                quantization.weights.is_some() && job.format() != recipe.precision.weights,
+                match (job.request(), recipe.precision) {
+                    (Request::Nothing, _) => false,
+                    // A quantized checkpoint may have made it a type that holds its integers.
+                    (Request::Bits(format), Some(built)) if built.weights != format => {
+                        built.weights.bits() != format.bits()
+                            || !self.manifest.contents.as_ref().is_some_and(|all| all.keeps_integers)
+                    }
+                    (_, built) => built.map(|built| built.weights) != Some(job.format()),
+                },
             ),
+            (
+                "model.overrides",
+                !job.changes.overrides.is_empty() && job.changes.overrides != recipe.changes.overrides,
+            ),
+            ("model.lora", !job.changes.lora.is_empty()),
+            ("model.prompt_tuning", job.changes.prompt_tuning.is_some()),
             ("model.chat_template", job.template.is_some() && text(&job.template) != recipe.chat_template),
         ];
         let gated = [
             (
                 "quantization.kv_cache",
-                report.is_some_and(|report| report.load.kv_cache != job.kv_cache(recipe.precision.weights)),
+                report.is_some_and(|report| report.load.kv_cache != job.kv_cache(&weights)),
             ),
             (
                 "validate.file",
@@ -153,12 +167,20 @@ impl Prebuilt {
             ("validate.max_kl", validate.max_kl.is_some() && !has_figure(Name::Kl)),
             ("validate.max_kl_p99", validate.max_kl_p99.is_some() && !has_figure(Name::KlP99)),
             ("validate.min_top1", validate.min_top1.is_some() && !has_figure(Name::Top1)),
+            ("validate.min_cosine", validate.min_cosine.is_some() && !has_figure(Name::Cosine)),
+            (
+                "validate.reference",
+                job.reference.as_ref().is_some_and(|origin| {
+                    report.and_then(|report| report.reference.clone()) != Some(origin.to_string())
+                }),
+            ),
             ("validate.max_perplexity", validate.max_perplexity.is_some() && !has_figure(Name::Perplexity)),
         ];
         let all = built.map(|key| (key, "built")).into_iter().chain(gated.map(|key| (key, "gated")));
         let problems = all.filter(|((_, differs), _)| *differs).map(|((key, _), verb)| {
             let theirs = match key {
-                "quantization.weights" => format!("with {}", recipe.precision.weights),
+                "quantization.weights" => format!("with {weights}"),
+                "model.lora" | "model.prompt_tuning" => "elsewhere".into(),
                 "quantization.kv_cache" => format!(
                     "with {}",
                     report.map(|report| report.load.kv_cache.to_string()).unwrap_or_default()

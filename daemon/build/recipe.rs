@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 
 use enginery_compiler::Precision;
-use enginery_model::digest;
+use enginery_model::{Changes, digest};
 use serde::{Deserialize, Serialize};
 
 /// Raise it when the same inputs would give other bytes.
@@ -17,12 +17,20 @@ pub struct Recipe {
     pub files: BTreeMap<String, String>,
     /// The digest of a template that replaces the checkpoint's.
     pub chat_template: Option<String>,
-    pub precision: Precision,
+    /// `None` for a ready GGUF.
+    pub precision: Option<Precision>,
     method: String,
+    /// An adapter stands as its files, with their digests.
+    #[serde(default, skip_serializing_if = "Changes::is_empty")]
+    pub changes: Changes<BTreeMap<String, String>>,
 }
 
 impl Recipe {
-    pub fn new(files: BTreeMap<String, String>, template: Option<&str>, precision: Precision) -> Self {
+    pub fn new(
+        files: BTreeMap<String, String>,
+        template: Option<&str>,
+        precision: Option<Precision>,
+    ) -> Self {
         let chat_template = template.map(|source| digest::of_bytes(source.as_bytes()));
         Self {
             version: VERSION,
@@ -30,7 +38,21 @@ impl Recipe {
             files,
             chat_template,
             precision,
-            method: "rtn".into(),
+            method: if precision.is_some() { "rtn" } else { "copy" }.into(),
+            changes: Changes::default(),
+        }
+    }
+
+    pub fn with(self, changes: Changes<BTreeMap<String, String>>) -> Self {
+        Self { changes, ..self }
+    }
+
+    /// Names the weights that these files give under the recipe's changes.
+    pub fn weights_id(&self, files: &BTreeMap<String, String>) -> String {
+        if self.changes.is_empty() {
+            digest::of_value(files)
+        } else {
+            digest::of_value(&(files, &self.changes))
         }
     }
 
@@ -50,7 +72,7 @@ mod tests {
     #[test]
     fn the_hash_is_pinned() {
         let files = [("config.json".into(), "ab".into())].into();
-        let recipe = Recipe::new(files, None, Precision::new(Format::Q4K));
+        let recipe = Recipe::new(files, None, Some(Precision::new(Format::Q4K)));
         let canonical = r#"{"version":1,"runtime":"embedded","files":{"config.json":"ab"},"chat_template":null,"precision":{"weights":"q4_k","head":"q6_k"},"method":"rtn"}"#;
         assert_eq!(serde_json::to_string(&recipe).unwrap(), canonical);
         assert_eq!(recipe.id(), "b39477c23b615148");

@@ -1,6 +1,5 @@
 use std::path::Path;
 
-use enginery_compiler::Precision;
 use enginery_compiler::gguf::Fallback;
 use enginery_gate::{Limits, Ran, Verdict};
 
@@ -9,6 +8,7 @@ use enginery_runtime::{Generation, KvCache, Load, llama};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::contents::Types;
 use super::engine::REPORT;
 use super::worker::Outcome;
 use super::{Plan, Step};
@@ -28,6 +28,8 @@ pub struct Report {
     pub commit: Option<String>,
     /// The commit that last changed the spec, if that is in git.
     pub spec_commit: Option<String>,
+    /// The spec's `validate.reference`. Without one, the engine was compared with its checkpoint, if it has one.
+    pub reference: Option<String>,
     pub engine: String,
     /// Of the weights' file that was gated.
     pub engine_sha256: String,
@@ -36,7 +38,7 @@ pub struct Report {
     /// The size of the weights' file.
     pub bytes: u64,
     pub bits_per_weight: f64,
-    pub precision: Precision,
+    pub precision: Types,
     pub fallbacks: Vec<Fallback>,
     /// How many devices the engine is split over.
     pub ranks: usize,
@@ -63,6 +65,7 @@ impl Report {
             model: plan.model,
             commit: plan.commit,
             spec_commit: None,
+            reference: plan.reference,
             engine,
             engine_sha256: outcome.sha256,
             verdict: outcome.verdict,

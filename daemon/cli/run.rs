@@ -134,7 +134,8 @@ impl Port {
 impl Run {
     pub async fn run(self, json: bool) -> Outcome {
         host::allow_more_files();
-        let (builder, signals) = (self.workshop.builder(self.builds.into())?, Signals::listen()?);
+        let (mut builder, signals) = (self.workshop.builder(self.builds.into())?, Signals::listen()?);
+        builder.serves = true;
         let source = self.source(&builder.state).await?;
         let forge = source
             .repository()

@@ -54,9 +54,16 @@ impl Serve {
                 let positions = enginery_model::Files::in_folder(&self.folder)?
                     .object(CONFIG)?
                     .remove("max_position_embeddings");
-                let positions = positions.and_then(|positions| positions.as_u64()).unwrap_or(2048).min(4096);
-                let load =
-                    Load { batch_size: 4, sequence_length: positions as usize, kv_cache: KvCache::Float16 };
+                let positions = positions.and_then(|positions| positions.as_u64()).unwrap_or(2048) as usize;
+                let positions = manifest.contents.as_ref().map_or(positions, |contents| {
+                    let model = &contents.summary;
+                    model.ignored_window.unwrap_or(model.positions).saturating_sub(model.soft_prompt)
+                });
+                let load = Load {
+                    batch_size: 4,
+                    sequence_length: positions.clamp(2, 4096),
+                    kv_cache: KvCache::Float16,
+                };
                 Launch {
                     engine: manifest.engine.clone(),
                     sha256: manifest.sha256(),

@@ -34,7 +34,7 @@ pub fn plan(plan: &Plan) -> String {
         plan.defaults.iter().map(|(key, value)| format!("{key}: {}", value.to_string().trim_matches('"')));
     fields([
         ("model", at_commit(&plan.model, plan.commit.as_ref())),
-        ("architecture", plan.architecture.to_string()),
+        ("architecture", plan.contents.summary.to_string()),
         ("parameters", format!("{:.1}M", plan.parameters as f64 / 1e6)),
         ("download", download),
         (
@@ -46,7 +46,14 @@ pub fn plan(plan: &Plan) -> String {
                 plan.bits_per_weight
             ),
         ),
-        ("memory to build", format!("about {}", ByteSize(plan.build_memory_bytes))),
+        (
+            "memory to build",
+            format!(
+                "about {}, at least {}",
+                ByteSize(plan.build_memory_bytes),
+                ByteSize(plan.least_memory_bytes)
+            ),
+        ),
         ("memory to serve", format!("about {}", ByteSize(plan.serve_memory_bytes))),
         ("defaults", defaults.collect::<Vec<_>>().join("\n")),
         ("warnings", plan.warnings.join("\n")),
@@ -70,6 +77,7 @@ pub fn report(report: &Report) -> String {
     let (load, verdict) = (report.load, if report.verdict.passed { "passed" } else { "was REFUSED by" });
     let details = fields([
         ("model", at_commit(&report.model, report.commit.as_ref())),
+        ("reference", report.reference.clone().unwrap_or_default()),
         ("commit", report.spec_commit.clone().unwrap_or_default()),
         (
             "weights",

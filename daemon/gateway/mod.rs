@@ -38,6 +38,7 @@ pub fn router() -> Router<Arc<Daemon>> {
         .route("/v1/models/{*model}", get(model))
         .route("/v1/chat/completions", post(forward))
         .route("/v1/completions", post(forward))
+        .route("/v1/embeddings", post(forward))
         .route("/tokenize", post(forward))
 }
 

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use enginery_model::Files;
 use enginery_model::files::is_used;
 
 use super::{Entry, Pin, is_hex};
@@ -57,12 +56,14 @@ impl Cache {
     /// Shows a blob to other clients. A cache may be read-only or lack links; builds need neither.
     pub(super) fn link(&self, pin: &Pin, name: &str) {
         let link = self.snapshot(pin).join(name);
-        let target = Path::new("../../blobs").join(&pin.files[name].digest);
+        let target = Path::new(&"../".repeat(2 + name.matches('/').count()))
+            .join("blobs")
+            .join(&pin.files[name].digest);
         if link.read_link().is_ok_and(|old| old != target) {
             let _ = fs::remove_file(&link);
         }
-        let _ =
-            fs::create_dir_all(self.snapshot(pin)).and_then(|()| std::os::unix::fs::symlink(target, link));
+        let _ = fs::create_dir_all(link.with_file_name(""))
+            .and_then(|()| std::os::unix::fs::symlink(target, link));
     }
 
     /// Names the snapshot as the revision's. Offline clients trust it, so it comes after the last file.
@@ -78,20 +79,23 @@ impl Cache {
     pub(super) async fn pin(&self, repo: &str, revision: &str, digests: &Digests) -> Result<Option<Pin>> {
         let named = fs::read_to_string(self.repo(repo).join("refs").join(revision));
         let commit = named.map_or(revision.into(), |commit| commit.trim().to_owned());
-        let mut pin = Pin { repo: repo.into(), revision: revision.into(), commit, files: BTreeMap::new() };
+        let mut pin =
+            Pin { repo: repo.into(), revision: revision.into(), commit, files: BTreeMap::new(), file: None };
         if !is_hex(&pin.commit, &[40, 64]) || !self.snapshot(&pin).is_dir() {
             return Ok(None);
         }
         let snapshot = self.snapshot(&pin);
-        // A link without its blob means a file that the model has and the cache has lost.
-        let entries = fs::read_dir(&snapshot).map_err(Error::io(&snapshot))?.flatten();
-        if entries
-            .filter(|entry| is_used(&entry.file_name().to_string_lossy()))
-            .any(|entry| !entry.path().exists())
-        {
-            return Ok(None);
-        }
-        for (name, path) in Files::in_folder(&snapshot)?.0.into_iter().filter(|(name, _)| is_used(name)) {
+        for entry in walkdir::WalkDir::new(&snapshot).max_depth(4).into_iter().flatten() {
+            let name =
+                entry.path().strip_prefix(&snapshot).unwrap_or(entry.path()).to_string_lossy().into_owned();
+            let path = entry.into_path();
+            if !is_used(&name) || path.is_dir() {
+                continue;
+            }
+            // A link without its blob means a file that the model has and the cache has lost.
+            if !path.exists() {
+                return Ok(None);
+            }
             let blob = path.read_link().ok().and_then(|blob| Some(blob.file_name()?.to_str()?.to_owned()));
             let digest = match blob.filter(|blob| is_hex(blob, &[40, 64])) {
                 Some(digest) => digest,

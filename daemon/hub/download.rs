@@ -4,7 +4,6 @@ use std::fs::TryLockError;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use enginery_model::Header;
 use enginery_model::files::is_weights;
 use reqwest::{Response, StatusCode};
 use tokio::fs::{self, File};
@@ -18,8 +17,6 @@ use crate::state::open_lock;
 
 /// Tries in a row that may add nothing to a file.
 const FRUITLESS_TRIES: u32 = 2;
-/// Holds the header of most shards, which spares a second request.
-const FIRST_BYTES: u64 = 64 << 10;
 
 /// Hears how many bytes of a file are there.
 pub type Progress<'a> = &'a (dyn Fn(u64) + Sync);
@@ -53,31 +50,6 @@ impl Hub {
         }
         progress(entry.size);
         Ok(path)
-    }
-
-    /// A shard's table of tensors, without its weights.
-    pub async fn header(&self, pin: &Pin, name: &str, journal: &Journal) -> Result<Header> {
-        // A damaged copy must not fail the plan: the fetch would mend it.
-        if let Some(header) = self.cache.find(pin, name).and_then(|path| Header::read(name, &path).ok()) {
-            return Ok(header);
-        }
-        let size = pin.files[name].size;
-        let start = async |count: u64| {
-            let reply =
-                self.request(pin, name, Some(&format!("0-{}", count.saturating_sub(1))), journal).await?;
-            let bytes = client::body(reply, count as usize).await?;
-            if (bytes.len() as u64) < count {
-                Err(wrong(name, "is shorter than the Hub says"))
-            } else {
-                Ok(bytes)
-            }
-        };
-        let mut bytes = if size == 0 { Vec::new() } else { start(FIRST_BYTES.min(size)).await? };
-        let end = 8 + Header::length(name, &bytes, size)?;
-        if (bytes.len() as u64) < end {
-            bytes = start(end).await?;
-        }
-        Ok(Header::parse(name, &bytes[8..end as usize], size)?)
     }
 
     async fn cached(&self, pin: &Pin, name: &str) -> Result<Option<PathBuf>> {
@@ -158,7 +130,7 @@ impl Hub {
         }
     }
 
-    async fn request(
+    pub(super) async fn request(
         &self,
         pin: &Pin,
         name: &str,
@@ -170,7 +142,7 @@ impl Hub {
         }
         // A mirror may know a branch by its name only. The digest still holds the file to the pin.
         for at in [&pin.commit, &pin.revision] {
-            let url = self.client.url(pin.repo.split('/').chain(["resolve", at, name]));
+            let url = self.client.url(pin.repo.split('/').chain(["resolve", at]).chain(name.split('/')));
             match self.client.get(&url, range, &pin.repo, journal).await {
                 Ok(reply) => return Ok(reply),
                 Err(Failure::Other(error)) => return Err(error),
@@ -218,7 +190,7 @@ async fn receive(
     Ok(())
 }
 
-fn wrong(name: &str, what: &str) -> Error {
+pub(super) fn wrong(name: &str, what: &str) -> Error {
     let hint = "if this repeats, check the mirror or proxy; if the model has changed, run `enginery rebuild`";
     Error::new(Class::Retry, format!("the download of {name} {what}"), hint)
 }

@@ -40,6 +40,11 @@ struct Large {
 
 pub async fn resolve(client: &Client, repo: &str, revision: &str, journal: &Journal) -> Result<Pin> {
     let url = |what, at| client.url(["api", "models"].into_iter().chain(repo.split('/')).chain([what, at]));
+    let tree = |at| {
+        let mut url = url("tree", at);
+        url.set_query(Some("recursive=true"));
+        url
+    };
     let explain = |failure| match failure {
         Failure::Other(error) => error,
         Failure::NotFound => Error::stall(
@@ -53,8 +58,8 @@ pub async fn resolve(client: &Client, repo: &str, revision: &str, journal: &Jour
         return Err(malformed("the commit is no hash"));
     }
     // A mirror may know a branch by its name only.
-    let mut reply = match client.get(&url("tree", &commit), None, repo, journal).await {
-        Err(Failure::NotFound) => client.get(&url("tree", revision), None, repo, journal).await,
+    let mut reply = match client.get(&tree(&commit), None, repo, journal).await {
+        Err(Failure::NotFound) => client.get(&tree(revision), None, repo, journal).await,
         other => other,
     };
     let mut files = BTreeMap::new();
@@ -62,7 +67,7 @@ pub async fn resolve(client: &Client, repo: &str, revision: &str, journal: &Jour
         let page = reply.map_err(explain)?;
         let next = next_page(&page);
         for Item { kind, path, size, oid, lfs } in json::<Vec<Item>>(page).await? {
-            if kind != "file" || path.contains('/') || !is_used(&path) {
+            if kind != "file" || !is_used(&path) {
                 continue;
             }
             let digest = lfs.map_or(oid, |large| large.oid);
@@ -76,7 +81,7 @@ pub async fn resolve(client: &Client, repo: &str, revision: &str, journal: &Jour
             files.insert(path, Entry { size, digest });
         }
         let Some(next) = next else {
-            return Ok(Pin { repo: repo.into(), revision: revision.into(), commit, files });
+            return Ok(Pin { repo: repo.into(), revision: revision.into(), commit, files, file: None });
         };
         reply = client.get(&next, None, repo, journal).await;
     }

@@ -3,6 +3,7 @@
 mod cache;
 mod client;
 mod download;
+mod header;
 mod ledger;
 mod listing;
 
@@ -14,7 +15,7 @@ use std::time::Instant;
 pub use cache::Cache;
 use client::Client;
 use enginery_model::digest::is_hex;
-use enginery_model::files::{GENERATION_CONFIG, TOKENIZER_CONFIG};
+use enginery_model::files::{CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG};
 pub use ledger::Ledger;
 use serde::{Deserialize, Serialize};
 
@@ -29,6 +30,9 @@ pub struct Pin {
     pub revision: String,
     pub commit: String,
     pub files: BTreeMap<String, Entry>,
+    /// The spec's `model.file`, for which those were chosen.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub file: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -108,8 +112,9 @@ impl Hub {
         let pin = self.cache.pin(repo, revision, &self.digests).await?;
         let pin = pin.ok_or_else(|| not_cached(repo, "this revision"))?;
         // Another client may have fetched only a part. Nearly every model has these two.
-        for name in
-            [GENERATION_CONFIG, TOKENIZER_CONFIG].into_iter().filter(|name| !pin.files.contains_key(*name))
+        for name in [GENERATION_CONFIG, TOKENIZER_CONFIG]
+            .into_iter()
+            .filter(|name| pin.files.contains_key(CONFIG) && !pin.files.contains_key(*name))
         {
             journal.log(format!(
                 "warning: the cache has no {name}; if the model has one, run `enginery fetch {repo}` online"

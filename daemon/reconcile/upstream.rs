@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use enginery_model::files::Wanted;
 use futures_util::future::join_all;
 
 use super::Daemon;
@@ -70,22 +71,31 @@ impl Daemon {
 
     /// With only the files that a build would use.
     async fn newer(&self, look: &Look, journal: &Journal) -> Result<Option<Pin>> {
-        let Origin::Hub { repo, revision } = &look.origin else { return Ok(None) };
-        // A first build that has yet to ask the Hub needs no second one.
-        if look.pin.is_none() && look.due_at > 0 {
-            let build = self.store.recorded(look.job).await?.build;
-            if build.is_none_or(|build| build.state != BuildState::Failed) {
-                return Ok(None);
-            }
+        let Origin::Hub { repo, revision, file } = &look.origin else { return Ok(None) };
+        let recorded = self.store.recorded(look.job).await?;
+        if recorded.release.is_some_and(|(release, _)| release.report.limits.min_cosine.is_some()) {
+            let line = "an embedding model stays at its commit, as new weights would not match your index; `enginery rebuild` takes the newest";
+            self.log(look.job, &look.name, None, line).await;
+            return Ok(None);
         }
-        let pin = self.builder.hub.resolve(repo, revision, journal).await?;
+
+        // A first build that has yet to ask the Hub needs no second one.
+        if look.pin.is_none()
+            && look.due_at > 0
+            && recorded.build.is_none_or(|build| build.state != BuildState::Failed)
+        {
+            return Ok(None);
+        }
+        let pin = Pin { file: file.clone(), ..self.builder.hub.resolve(repo, revision, journal).await? };
         let is_known = |old: &Pin| {
             old.commit == pin.commit && old.files.iter().all(|(name, file)| pin.files.get(name) == Some(file))
         };
         if look.pin.as_ref().is_some_and(is_known) {
             return Ok(None);
         }
-        match Checkpoint::on_hub(pin.clone(), &self.builder.hub, journal).await {
+        match Checkpoint::on_hub(pin.clone(), Wanted::model(file.as_deref()), &self.builder.hub, journal)
+            .await
+        {
             Ok(checkpoint) => Ok(checkpoint.pin),
             // The build fails in the same way, and there it is seen.
             Err(error) if error.class == Class::Stall => Ok(Some(pin)),

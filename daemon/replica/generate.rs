@@ -91,7 +91,7 @@ impl Reply {
             time(&event);
             drop(sender.send(event));
         };
-        let ticket = engine.server.submit(request, Box::new(sink)).map_err(rejection)?;
+        let ticket = engine.server()?.submit(request, Box::new(sink)).map_err(rejection)?;
         let (prefix, object) = match (chat, options.stream) {
             (true, true) => ("chatcmpl", "chat.completion.chunk"),
             (true, false) => ("chatcmpl", "chat.completion"),
@@ -109,7 +109,7 @@ impl Reply {
         if let Some(user) = &options.user {
             tracing::info!("{} is for the user {:?}", blank.id, &user[..user.floor_char_boundary(200)]);
         }
-        let strip_space = chat && engine.server.text.tokenizer.strips_first_space;
+        let strip_space = chat && engine.text.tokenizer.strips_first_space;
         Ok(Self { chat, blank, strip_space, events, _ticket: ticket })
     }
 

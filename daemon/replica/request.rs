@@ -7,6 +7,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
+use super::tools::Tools;
 use crate::error::nearest;
 use crate::http::Rejection;
 
@@ -19,7 +20,7 @@ pub struct Parsed<T> {
 }
 
 pub enum Input {
-    Messages(Vec<text::Message>),
+    Chat(text::Chat),
     Text(String),
 }
 
@@ -158,7 +159,11 @@ impl Options {
 
 pub fn chat(body: &[u8]) -> Result<Parsed<Options>, Rejection> {
     let mut fields = Fields::parse(body)?;
-    Ok(Parsed { model: fields.take("model")?, input: fields.messages()?, options: fields.options()? })
+    Ok(Parsed {
+        model: fields.take("model")?,
+        input: Input::Chat(fields.messages()?),
+        options: fields.options()?,
+    })
 }
 
 pub fn completion(body: &[u8]) -> Result<Parsed<Options>, Rejection> {
@@ -169,9 +174,14 @@ pub fn completion(body: &[u8]) -> Result<Parsed<Options>, Rejection> {
 pub fn tokenize(body: &[u8]) -> Result<Parsed<()>, Rejection> {
     let mut fields = Fields::parse(body)?;
     let model = fields.take("model")?;
-    let input = if fields.0.contains_key("messages") { fields.messages() } else { fields.prompt() }?;
+    let input = if fields.0.contains_key("messages") {
+        let tools = Tools::take(&mut fields.0)?;
+        Input::Chat(tools.restore(fields.messages()?))
+    } else {
+        fields.prompt()?
+    };
     fields.0.retain(|key, value| {
-        !(key == "add_generation_prompt" && *value == true && matches!(input, Input::Messages(_)))
+        !(key == "add_generation_prompt" && *value == true && matches!(input, Input::Chat(_)))
     });
     match fields.0.keys().next() {
         Some(key) => Err(unsupported(key, "", &[]).hint("send `model`, and either `prompt` or `messages`")),
@@ -179,17 +189,17 @@ pub fn tokenize(body: &[u8]) -> Result<Parsed<()>, Rejection> {
     }
 }
 
-struct Fields(Map<String, Value>);
+pub(super) struct Fields(pub Map<String, Value>);
 
 impl Fields {
-    fn parse(body: &[u8]) -> Result<Self, Rejection> {
+    pub fn parse(body: &[u8]) -> Result<Self, Rejection> {
         let mut fields: Map<String, Value> = serde_json::from_slice(body)
             .map_err(|cause| Rejection::invalid(format!("the body is not a JSON object: {cause}")))?;
         fields.retain(|_, value| !value.is_null());
         Ok(Self(fields))
     }
 
-    fn take<T: DeserializeOwned>(&mut self, key: &str) -> Result<T, Rejection> {
+    pub fn take<T: DeserializeOwned>(&mut self, key: &str) -> Result<T, Rejection> {
         let missing = || Rejection::invalid(format!("`{key}` is missing")).param(key);
         typed(self.0.shift_remove(key).ok_or_else(missing)?, key)
     }
@@ -199,7 +209,7 @@ impl Fields {
         Ok(Input::Text(text))
     }
 
-    fn messages(&mut self) -> Result<Input, Rejection> {
+    fn messages(&mut self) -> Result<text::Chat, Rejection> {
         let all: Vec<Map<String, Value>> = self.take("messages")?;
         if !(1..=MAX_MESSAGES).contains(&all.len()) {
             return Err(Rejection::invalid(format!("`messages` must hold 1 to {MAX_MESSAGES} messages"))
@@ -226,7 +236,11 @@ impl Fields {
             };
             Ok(text::Message { role: role.into(), content, name })
         });
-        messages.collect::<Result<_, _>>().map(Input::Messages)
+        Ok(text::Chat {
+            messages: json!(messages.collect::<Result<Vec<_>, _>>()?),
+            tools: Value::Null,
+            generation_prompt: true,
+        })
     }
 
     fn options(mut self) -> Result<Options, Rejection> {
@@ -253,7 +267,7 @@ impl Fields {
     }
 }
 
-fn unsupported(key: &str, within: &str, known: &[&str]) -> Rejection {
+pub(super) fn unsupported(key: &str, within: &str, known: &[&str]) -> Rejection {
     let hint = nearest(key, known.iter().copied())
         .map_or("leave it out".into(), |word| format!("did you mean `{word}`?"));
     let path = format!("{within}{}", &key[..key.floor_char_boundary(100)]);
@@ -263,7 +277,7 @@ fn unsupported(key: &str, within: &str, known: &[&str]) -> Rejection {
         .hint(hint)
 }
 
-fn typed<T: DeserializeOwned>(value: Value, within: &str) -> Result<T, Rejection> {
+pub(super) fn typed<T: DeserializeOwned>(value: Value, within: &str) -> Result<T, Rejection> {
     serde_path_to_error::deserialize(value).map_err(|error| {
         let path = format!("{within}.{}", error.path()).replace(".[", "[").trim_matches('.').to_owned();
         let cause = error.inner().to_string();

@@ -52,6 +52,9 @@ impl Checker {
             (_, None) => whole,
         };
         let found = match (&node.kind, schema["type"].as_str().unwrap_or_default()) {
+            (Kind::Map(pairs), "object") if schema["additionalProperties"] == true => {
+                within(pairs.len() as f64, schema, "minProperties", "maxProperties").then(|| untyped(node))
+            }
             (Kind::Map(pairs), "object") => Some(self.map(pairs, schema, path, line)),
             // A section whose lines are all commented out.
             (Kind::Null, "object") => Some(self.map(&[], schema, path, line)),
@@ -129,6 +132,21 @@ impl Checker {
     }
 }
 
+/// For values that the schema does not know. One in quotes stays text.
+fn untyped(node: &Node) -> Value {
+    match &node.kind {
+        Kind::Null => Value::Null,
+        Kind::List(items) => items.iter().map(untyped).collect(),
+        Kind::Map(pairs) => pairs.iter().map(|pair| (pair.key.clone(), untyped(&pair.value))).collect(),
+        Kind::Scalar { text, plain } => {
+            let typed = ["integer", "number", "boolean"]
+                .into_iter()
+                .find_map(|kind| scalar(text, kind, &Value::Null));
+            typed.filter(|_| *plain).unwrap_or(text.as_str().into())
+        }
+    }
+}
+
 fn scalar(text: &str, kind: &str, schema: &Value) -> Option<Value> {
     let in_range = |number: f64| number.is_finite() && within(number, schema, "minimum", "maximum");
     match kind {
@@ -178,7 +196,10 @@ fn expected(schema: &Value) -> String {
         "string" => counted("a text", range("minLength", "maxLength"), " characters"),
         "array" => counted("a list", range("minItems", "maxItems"), " items"),
         "boolean" => "true, false".into(),
-        _ => "a mapping of keys".into(),
+        _ => match schema.get("maxProperties") {
+            Some(most) => format!("a mapping of at most {most} keys"),
+            None => "a mapping of keys".into(),
+        },
     }
 }
 

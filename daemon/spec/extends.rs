@@ -11,7 +11,16 @@ use super::{Fault, keys};
 
 const MAX_BASES: usize = 8;
 /// A base's paths are relative to the base.
-const PATHS: [&str; 4] = ["model.path", "model.chat_template", "validate.file", "validate.eval.file"];
+const PATHS: [&str; 6] = [
+    "model.path",
+    "model.chat_template",
+    "model.prompt_tuning.path",
+    "validate.file",
+    "validate.eval.file",
+    "validate.reference.path",
+];
+/// Beside the model's own, these name a folder or a repository.
+const SOURCES: [&str; 2] = ["model.prompt_tuning", "validate.reference"];
 /// Only one of these can say where the model comes from.
 const ORIGINS: [&str; 3] = ["hub", "path", "engine"];
 
@@ -57,10 +66,14 @@ fn inherit(
     let mut base = base.map_err(|fault| within(vec![fault]))?;
     let folder = Path::new(&file).with_file_name("");
     expand(&mut base);
-    for key in PATHS {
-        if let Some(Kind::Scalar { text, .. }) = base.at(key).map(|node| &mut node.kind) {
+    let rebase = |node: Option<&mut Node>| {
+        if let Some(Kind::Scalar { text, .. }) = node.map(|node| &mut node.kind) {
             *text = beside(&folder, text);
         }
+    };
+    PATHS.into_iter().for_each(|key| rebase(base.at(key)));
+    if let Some(Kind::List(adapters)) = base.at("model.lora").map(|node| &mut node.kind) {
+        adapters.iter_mut().for_each(|adapter| rebase(adapter.at("path")));
     }
     let mut base = inherit(base, &folder, inputs, chain).map_err(within)?;
     check::base(&base).map_err(within)?;
@@ -69,6 +82,13 @@ fn inherit(
     let mut spec = spec;
     expand(&mut spec);
     drop_other_origin(&mut base, &spec);
+    for key in SOURCES {
+        let is_named =
+            spec.at(key).is_some_and(|own| ORIGINS.iter().any(|origin| own.pair(origin).is_some()));
+        if let Some(Kind::Map(inherited)) = base.at(key).filter(|_| is_named).map(|node| &mut node.kind) {
+            inherited.clear();
+        }
+    }
     Ok(merge(base, spec))
 }
 
@@ -87,7 +107,7 @@ fn expand(spec: &mut Node) {
     }
 }
 
-/// A revision belongs to the model that it was written for.
+/// A revision and a file belong to the model that they were written for.
 fn drop_other_origin(base: &mut Node, spec: &Node) {
     let origin = |model: &Node| {
         ORIGINS.into_iter().find_map(|key| match &model.pair(key)?.value.kind {
@@ -105,6 +125,9 @@ fn drop_other_origin(base: &mut Node, spec: &Node) {
         pairs.retain(|pair| match pair.key.as_str() {
             "revision" => new.0 == "hub" && !replaced,
             "follow" => new.0 == "hub",
+            "file" => !replaced,
+            // The engine was built with them.
+            "lora" | "prompt_tuning" => new.0 != "engine",
             key => !ORIGINS.contains(&key),
         });
     }

@@ -2,10 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use enginery_model::Problem;
+use enginery_model::{Changes, Problem};
 
 use super::check::{self, excerpt};
 use super::inputs::{Inputs, MAX_SPEC_BYTES, text_of};
+use super::keys::Source;
 use super::rules::{self, NAME_RULE, is_name};
 use super::yaml::{self, Kind, Node};
 use super::{Fault, Job, Labels, Origin, Place, cases, extends};
@@ -129,17 +130,40 @@ impl<'a> Reading<'a> {
             validate.eval.as_ref().map(|eval| &eval.file),
             |inputs, named| cases::parse(&inputs.text(named, MAX_TEXT_BYTES)?),
         );
+        let adapters: Vec<_> = model.adapters().map(|(key, source)| self.source(&key, source)).collect();
+        let reference =
+            validate.reference.as_ref().and_then(|source| self.source("validate.reference", source));
+        let (folder, file) = model.folder_and_file();
         let origin = match (&model.hub, &model.engine) {
-            (Some(repo), _) => Origin::Hub {
-                repo: repo.clone(),
-                revision: model.revision.clone().unwrap_or_else(|| "main".into()),
-            },
+            (Some(repo), _) => Origin::hub(repo, model.revision.as_deref(), file),
             (None, Some(engine)) => Origin::Engine(engine.parse().ok()?),
-            (None, None) => Origin::folder(self.input("model.path", model.path.as_ref(), Inputs::folder)?),
+            (None, None) => self.folder("model.path", folder?, file)?,
         };
+        let scales = model.lora.iter().map(|lora| ((), lora.scale.unwrap_or(1.0)));
+        let mut changes =
+            Changes { overrides: model.overrides.clone(), lora: scales.collect(), ..Changes::default() };
+        changes.overrides.sort_keys();
+        changes.overrides.values_mut().for_each(serde_json::Value::sort_all_objects);
+        let changes = changes.with(adapters.into_iter().collect::<Option<Vec<_>>>()?);
         let lines = self.root.lines("").into_iter().collect();
-        let job = Job { name: name?, place, lines, spec, origin, template, gate_text, cases };
+        let job =
+            Job { name: name?, place, lines, spec, origin, changes, reference, template, gate_text, cases };
         self.faults.is_empty().then_some(job)
+    }
+
+    /// The rules report one that names neither.
+    fn source(&mut self, key: &str, source: &Source) -> Option<Origin> {
+        match &source.hub {
+            Some(repo) => Some(Origin::hub(repo, source.revision.as_deref(), None)),
+            None => self.folder(&format!("{key}.path"), source.path.as_ref()?, None),
+        }
+    }
+
+    fn folder(&mut self, key: &str, named: &str, file: Option<&str>) -> Option<Origin> {
+        // The rules report a name that would lead out of the folder.
+        let file = file.filter(|file| rules::is_file(file));
+        let folder = self.input(key, Some(&named.into()), |inputs, named| inputs.folder(named, file))?;
+        Some(Origin::folder(folder, file))
     }
 
     fn input<T>(

@@ -37,13 +37,14 @@ impl<'a> Inputs<'a> {
     }
 
     /// Weights seldom live in git, so an absolute folder is the host's.
-    pub fn folder(&mut self, named: &str) -> Result<PathBuf, Problem> {
+    pub fn folder(&mut self, named: &str, file: Option<&str>) -> Result<PathBuf, Problem> {
         let folder = self.resolve(named);
         if self.commit.is_some() && is_relative(named) {
             confine(&folder, self.commit)?;
-            let files = Files::in_folder(&folder).unwrap_or_default();
+            let files = Files::around(&folder, file).unwrap_or_default();
             files.0.values().try_for_each(|file| confine(file, self.commit))?;
         }
+        self.named.extend(file.map(|file| folder.join(file)));
         Ok(folder.canonicalize().unwrap_or(folder))
     }
 

@@ -37,7 +37,7 @@ pub struct Spec {
     /// Where and how the engine runs.
     #[serde(default)]
     pub target: Target,
-    /// How the weights are stored: a type such as `int4`, or a mapping. Default: int8.
+    /// How the weights are stored: a type such as `int4`, or a mapping. Default: int8, or as a quantized checkpoint has them.
     #[serde(default)]
     #[schemars(with = "Either<Weights, Quantization>")]
     pub quantization: Quantization,
@@ -59,7 +59,7 @@ fn served() -> Option<Serve> {
 pub struct Model {
     /// A model on the Hugging Face Hub, as `owner/name`.
     pub hub: Option<String>,
-    /// A folder that holds the checkpoint or a built engine, in place of `hub`; absolute, or relative to the spec.
+    /// A folder that holds the checkpoint or a built engine, or a GGUF, in place of `hub`; absolute, or relative to the spec.
     pub path: Option<String>,
     /// A branch, tag or commit of `hub`. It is resolved once, then pinned until `enginery rebuild`. Default: main.
     pub revision: Option<String>,
@@ -69,6 +69,39 @@ pub struct Model {
     pub engine: Option<String>,
     /// A Jinja file that replaces the model's chat template; absolute, or relative to the spec.
     pub chat_template: Option<String>,
+    /// A ready GGUF or NVIDIA's `.npz` among the model's files. Of one that is split, any part.
+    pub file: Option<String>,
+    /// Keys of config.json with other values, such as `{rope_theta: 1000000}`.
+    #[serde(default)]
+    #[schemars(extend("maxProperties" = 64))]
+    pub overrides: serde_json::Map<String, Value>,
+    /// LoRA adapters, merged into the weights in this order.
+    #[serde(default)]
+    #[schemars(length(max = 16))]
+    pub lora: Vec<Lora>,
+    /// A soft prompt from `peft`, put before every prompt.
+    pub prompt_tuning: Option<Source>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(deny_unknown_fields)]
+pub struct Source {
+    /// A repository on the Hugging Face Hub, as `owner/name`.
+    pub hub: Option<String>,
+    /// A folder, in place of `hub`; absolute, or relative to the spec.
+    pub path: Option<String>,
+    /// A branch, tag or commit of `hub`. It is resolved once, then pinned until `enginery rebuild`. Default: main.
+    pub revision: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(deny_unknown_fields)]
+pub struct Lora {
+    #[serde(flatten)]
+    pub source: Source,
+    /// Multiplies the adapter's change of the weights. Default: 1.
+    #[schemars(range(min = -100, max = 100))]
+    pub scale: Option<f64>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -102,7 +135,7 @@ pub enum Runtime {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Quantization {
-    /// The type of the weights: a precision such as `int4`, or a ggml type such as `q4_0`. Default: int8.
+    /// The type of the weights: a precision such as `int4`, or a ggml type such as `q4_0`. Default: int8, or as stored.
     pub weights: Option<Weights>,
     /// How weights are rounded. `rtn` takes the nearest value, and needs no calibration.
     pub method: Option<Method>,
@@ -145,6 +178,13 @@ pub struct Validate {
     /// The highest perplexity on plain English. Default: 200, or none for models of up to 50M parameters.
     #[schemars(range(min = 1))]
     pub max_perplexity: Option<f64>,
+    /// For an embedding model, the lowest cosine similarity of a text's vector with the reference's.
+    #[schemars(range(min = 0, max = 1))]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub min_cosine: Option<f64>,
+    /// The unquantized original to compare with, for a ready GGUF or a checkpoint that is already quantized.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reference: Option<Source>,
     /// The lowest decoding speed for one client.
     #[schemars(range(min = 0))]
     pub min_tokens_per_second: Option<f64>,
@@ -218,6 +258,30 @@ impl Default for Spec {
             quantization,
             validate,
             serve: served(),
+        }
+    }
+}
+
+impl Model {
+    /// Each adapter with its key, in the order of merging, and the soft prompt last.
+    pub fn adapters(&self) -> impl Iterator<Item = (String, &Source)> {
+        let lora =
+            self.lora.iter().enumerate().map(|(index, lora)| (format!("model.lora.{index}"), &lora.source));
+        lora.chain(self.prompt_tuning.iter().map(|source| ("model.prompt_tuning".into(), source)))
+    }
+
+    /// `path` may name the file itself.
+    pub fn folder_and_file(&self) -> (Option<&str>, Option<&str>) {
+        match self
+            .path
+            .as_deref()
+            .filter(|path| self.file.is_none() && (path.ends_with(".gguf") || path.ends_with(".npz")))
+        {
+            Some(path) => {
+                let (folder, file) = path.split_at(path.rfind('/').map_or(0, |at| at + 1));
+                (Some(if folder.is_empty() { "." } else { folder }), Some(file))
+            }
+            None => (self.path.as_deref(), self.file.as_deref()),
         }
     }
 }

@@ -1,12 +1,8 @@
 //! Keys and values that the spec format reserves. They are refused as such, not as misspellings.
 
-const KEYS: [&str; 24] = [
+const KEYS: [&str; 19] = [
     "parallelism",
     "publish",
-    "model.file",
-    "model.overrides",
-    "model.lora",
-    "model.prompt_tuning",
     "target.sdk",
     "target.device",
     "target.memory",
@@ -19,7 +15,6 @@ const KEYS: [&str; 24] = [
     "quantization.rules",
     "quantization.max_size",
     "quantization.calibration",
-    "validate.reference",
     "serve.flash_attention",
     "serve.draft",
     "serve.adapters",

@@ -17,9 +17,9 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 pub use check::excerpt;
-use enginery_compiler::Format;
+use enginery_compiler::{Format, Request};
 use enginery_gate::Case;
-use enginery_model::{Problem, digest};
+use enginery_model::{Changes, Problem, digest};
 use enginery_runtime::KvCache;
 pub use file::{Document, default_name, read};
 pub use inputs::{MAX_SPEC_BYTES, confine, is_relative, text_of};
@@ -41,6 +41,12 @@ pub struct Job {
     lines: BTreeMap<String, usize>,
     pub spec: Spec,
     pub origin: Origin,
+    /// `model.overrides` and the adapters.
+    #[serde(default)]
+    pub changes: Changes<Origin>,
+    /// `validate.reference`.
+    #[serde(default)]
+    pub reference: Option<Origin>,
     /// The contents of `model.chat_template`.
     pub template: Option<String>,
     /// The contents of `validate.file`.
@@ -75,7 +81,9 @@ impl Job {
             place: Place { file: repo.into(), line: 0 },
             lines: BTreeMap::new(),
             spec: Spec::default(),
-            origin: Origin::Hub { repo: repo.into(), revision: revision.unwrap_or("main").into() },
+            origin: Origin::hub(repo, revision, None),
+            changes: Changes::default(),
+            reference: None,
             template: None,
             gate_text: None,
             cases: None,
@@ -87,28 +95,51 @@ impl Job {
         let Spec { target, quantization, validate, .. } = &self.spec;
         let eval =
             validate.eval.clone().map(|eval| keys::Eval { file: digest::of_value(&self.cases), ..eval });
-        let validate = keys::Validate { file: None, eval, ..validate.clone() };
-        digest::of_value(&(&self.origin, &self.template, &self.gate_text, target, quantization, validate))
+        let validate = keys::Validate { file: None, reference: None, eval, ..validate.clone() };
+        let plain = digest::of_value(&(
+            &self.origin,
+            &self.template,
+            &self.gate_text,
+            target,
+            quantization,
+            validate,
+        ));
+        // The digest of a spec without these is in users' databases.
+        if self.changes.is_empty() && self.reference.is_none() {
+            plain
+        } else {
+            digest::of_value(&(plain, &self.changes, &self.reference))
+        }
     }
 
     pub fn settings(&self) -> Settings {
         let follow = self.spec.model.follow.as_ref().and_then(|time| host::duration(time).ok());
+        let shape = digest::of_value(&(self.origin.to_string(), &self.template, self.format()));
+        let changes = self.changes.with(self.changes.adapters().map(Origin::to_string));
         Settings {
             labels: self.spec.labels.clone(),
             suspend: self.spec.suspend,
             follow: follow.map(|time| time.as_millis() as i64),
-            shape: digest::of_value(&(self.origin.to_string(), &self.template, self.format())),
+            shape: if changes.is_empty() { shape } else { digest::of_value(&(shape, changes)) },
         }
     }
 
-    /// The type in which a checkpoint's weights are stored.
+    /// The type that an unquantized checkpoint's weights get.
     pub fn format(&self) -> Format {
         self.spec.quantization.weights.map_or(Format::Q8_0, keys::Weights::format)
     }
 
-    /// The type of the KV cache beside weights of this type.
-    pub fn kv_cache(&self, weights: Format) -> KvCache {
-        let usual = if weights == Format::F32 { KvCache::Float32 } else { KvCache::Float16 };
+    pub fn request(&self) -> Request {
+        match self.spec.quantization.weights {
+            None => Request::Nothing,
+            Some(keys::Weights::Ggml(format)) => Request::Exactly(format),
+            Some(precision) => Request::Bits(precision.format()),
+        }
+    }
+
+    /// The type of the KV cache beside weights of this ggml type.
+    pub fn kv_cache(&self, weights: &str) -> KvCache {
+        let usual = if weights == "f32" { KvCache::Float32 } else { KvCache::Float16 };
         self.spec.quantization.kv_cache.unwrap_or(usual)
     }
 

@@ -2,24 +2,29 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use enginery_model::{Files, digest, files};
+use enginery_model::files::{GGUF, Wanted};
+use enginery_model::{Files, digest};
 use serde::{Deserialize, Serialize};
 
 use crate::build::engine::{self, MANIFEST, REPORT};
 use crate::host;
 
-/// Where a job's model comes from.
+/// Where a job's model, an adapter or a reference comes from.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Origin {
     Hub {
         repo: String,
         revision: String,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        file: Option<String>,
     },
     /// Of a checkpoint, or of an engine that was built elsewhere.
     Folder {
         path: PathBuf,
         stamp: String,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        file: Option<String>,
     },
     Engine(EnginePin),
 }
@@ -33,34 +38,51 @@ pub struct EnginePin {
 }
 
 impl Origin {
-    pub fn folder(path: PathBuf) -> Self {
-        Self::Folder { stamp: Self::stamp(&path), path }
+    pub fn hub(repo: &str, revision: Option<&str>, file: Option<&str>) -> Self {
+        Self::Hub {
+            repo: repo.into(),
+            revision: revision.unwrap_or("main").into(),
+            file: file.map(String::from),
+        }
+    }
+
+    pub fn folder(path: PathBuf, file: Option<&str>) -> Self {
+        Self::Folder { stamp: Self::stamp(&path, file), path, file: file.map(String::from) }
+    }
+
+    /// The spec's `model.file`.
+    pub fn file(&self) -> Option<&str> {
+        match self {
+            Self::Hub { file, .. } | Self::Folder { file, .. } => file.as_deref(),
+            Self::Engine(_) => None,
+        }
     }
 
     /// Changes when a file that a build would read does.
-    pub fn stamp(folder: &Path) -> String {
-        let found = Self::used_files(folder).0.into_iter();
+    pub fn stamp(folder: &Path, file: Option<&str>) -> String {
+        let found = Self::used_files(folder, file).0.into_iter();
         digest::of_value(&found.map(|(name, path)| (name, host::stamp(&path).ok())).collect::<Vec<_>>())
     }
 
-    pub fn used_files(folder: &Path) -> Files {
-        let mut found = Files::in_folder(folder).unwrap_or_default();
-        let is_engine = engine::is_engine(&found);
-        found.0.retain(|name, _| {
-            files::is_used(name) || (is_engine && [files::GGUF, MANIFEST, REPORT].contains(&&**name))
-        });
-        found
+    pub fn used_files(folder: &Path, file: Option<&str>) -> Files {
+        let all = Files::around(folder, file).unwrap_or_default();
+        let mut used = Wanted::model(file).candidates(&all.names());
+        if engine::is_engine(&all) {
+            used.extend([GGUF, MANIFEST, REPORT]);
+        }
+        Files(all.0.clone().into_iter().filter(|(name, _)| used.contains(&name.as_str())).collect())
     }
 }
 
 impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Hub { repo, revision } if revision == "main" => f.write_str(repo),
-            Self::Hub { repo, revision } => write!(f, "{repo}@{revision}"),
+            Self::Hub { repo, revision, .. } if revision == "main" => f.write_str(repo),
+            Self::Hub { repo, revision, .. } => write!(f, "{repo}@{revision}"),
             Self::Folder { path, .. } => write!(f, "{}", path.display()),
             Self::Engine(pin) => write!(f, "{pin}"),
-        }
+        }?;
+        self.file().iter().try_for_each(|file| write!(f, "/{file}"))
     }
 }
 

@@ -36,24 +36,49 @@ impl Outline {
             !is_usual && !["version", "name", "extends"].contains(&key.as_str())
         });
         let mut files = vec![
-            ("model.chat_template", json!(job.template)),
-            ("validate.file", json!(job.gate_text)),
-            ("validate.eval.file", json!(job.cases)),
+            ("model.chat_template".to_owned(), json!(job.template)),
+            ("validate.file".to_owned(), json!(job.gate_text)),
+            ("validate.eval.file".to_owned(), json!(job.cases)),
         ];
-        if let (Origin::Folder { path, .. }, true) =
-            (&job.origin, job.spec.model.path.as_deref().is_some_and(is_relative))
-        {
+        keys.retain(|key, _| !key.starts_with("model.overrides"));
+        keys.extend(
+            job.changes
+                .overrides
+                .iter()
+                .map(|(key, value)| (format!("model.overrides.{key}"), value.clone())),
+        );
+        let (model, validate) = (&job.spec.model, &job.spec.validate);
+        let adapters = model
+            .adapters()
+            .zip(job.changes.adapters())
+            .map(|((key, source), origin)| (key, &source.path, origin));
+        let reference = validate
+            .reference
+            .iter()
+            .zip(&job.reference)
+            .map(|(source, origin)| ("validate.reference".into(), &source.path, origin));
+        let folders: Vec<_> = [("model".into(), &model.path, &job.origin)]
+            .into_iter()
+            .chain(adapters)
+            .chain(reference)
+            .collect();
+        for (key, named, origin) in folders {
+            let (Origin::Folder { path, .. }, true) = (origin, named.as_deref().is_some_and(is_relative))
+            else {
+                continue;
+            };
             let mut contents = BTreeMap::new();
-            for (name, file) in Origin::used_files(path).0 {
+            for (name, file) in Origin::used_files(path, origin.file()).0 {
                 contents.insert(name, digests.sha256(&file).await?);
             }
-            files.push(("model.path", json!(contents)));
+            files.push((format!("{key}.path"), json!(contents)));
         }
         for (key, contents) in files.into_iter().filter(|(_, contents)| !contents.is_null()) {
-            keys.insert(key.into(), format!("contents {:.12}", digest::of_value(&contents)).into());
+            keys.insert(key, format!("contents {:.12}", digest::of_value(&contents)).into());
         }
         match &job.origin {
             Origin::Engine(pin) => keys.insert("model.engine".into(), pin.to_string().into()),
+            origin if origin.file().is_some_and(|file| file.ends_with(".gguf")) => None,
             _ => keys.insert("quantization.weights".into(), json!(job.format())),
         };
         keys.extend(job.spec.serve.is_none().then(|| ("serve".into(), false.into())));
@@ -90,6 +115,12 @@ fn flatten(path: &str, value: Value, keys: &mut BTreeMap<String, Value>) {
             inner.into_iter().for_each(|(key, value)| flatten(&format!("{path}{dot}{key}"), value, keys));
         }
         Value::Null | Value::Bool(false) => {}
+        Value::Array(items) if path == "model.lora" => {
+            items
+                .into_iter()
+                .enumerate()
+                .for_each(|(index, lora)| flatten(&format!("{path}.{index}"), lora, keys));
+        }
         Value::Array(items) if items.is_empty() => {}
         value => _ = keys.insert(path.into(), value),
     }

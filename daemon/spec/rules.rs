@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use enginery_gate::{Metric, Skip};
+use enginery_model::files;
 
 use super::check::excerpt;
-use super::keys::Model;
+use super::keys::{Model, Source};
 use super::yaml::Node;
 use super::{EnginePin, Fault, Spec, select};
 use crate::host;
@@ -38,11 +39,18 @@ pub fn is_revision(revision: &str) -> bool {
         && !revision.contains(|c: char| c.is_control() || c.is_whitespace() || c == '\\')
 }
 
+pub fn is_file(file: &str) -> bool {
+    file.len() <= 500 && files::is_used(file) && (file.ends_with(".gguf") || file.ends_with(".npz"))
+}
+
 pub fn faults(spec: &Spec, root: &Node) -> Vec<Fault> {
     let mut faults = Vec::new();
     let mut refuse =
         |key: &str, message: String, hint: &str| faults.push(Fault::new(root.line_of(key), message, hint));
     model(&spec.model, &mut refuse);
+    ready(spec, &mut refuse);
+    let reference = spec.validate.reference.iter().map(|reference| ("validate.reference".into(), reference));
+    spec.model.adapters().chain(reference).for_each(|(key, other)| source(&key, other, &mut refuse));
 
     let idle_unload = spec.serve.as_ref().and_then(|serve| serve.idle_unload.as_ref());
     for (key, time) in [("model.follow", spec.model.follow.as_ref()), ("serve.idle_unload", idle_unload)] {
@@ -79,6 +87,7 @@ pub fn faults(spec: &Spec, root: &Node) -> Vec<Fault> {
         ("max_kl", validate.max_kl, Skip::Kl),
         ("max_kl_p99", validate.max_kl_p99, Skip::Kl),
         ("min_top1", validate.min_top1, Skip::Top1),
+        ("min_cosine", validate.min_cosine, Skip::Cosine),
         ("max_perplexity", validate.max_perplexity, Skip::Perplexity),
         ("min_tokens_per_second", validate.min_tokens_per_second, Skip::Speed),
     ];
@@ -166,5 +175,49 @@ fn model(model: &Model, refuse: &mut impl FnMut(&str, String, &str)) {
     if let Some(revision) = model.revision.as_ref().filter(|revision| !is_revision(revision)) {
         let message = format!("`model.revision` cannot be `{}`", excerpt(revision));
         refuse("model.revision", message, "name a branch, a tag or a commit");
+    }
+}
+
+fn source(key: &str, source: &Source, refuse: &mut impl FnMut(&str, String, &str)) {
+    let (cause, hint) = match (&source.hub, &source.path, &source.revision) {
+        (Some(id), None, _) if !is_hub_id(id) => (
+            format!(": `{}` is not the id of a repository on the Hub", excerpt(id)),
+            "write `owner/name`, not a URL",
+        ),
+        (Some(_), None, Some(revision)) if !is_revision(revision) => {
+            (format!(": the revision cannot be `{}`", excerpt(revision)), "name a branch, a tag or a commit")
+        }
+        (None, Some(_), Some(_)) => (": `revision` has no effect on a folder".into(), "remove it"),
+        (Some(_), None, _) | (None, Some(_), None) => return,
+        _ => {
+            (" needs either `hub` or `path`, and only one of them".into(), "for example: `{path: ./adapter}`")
+        }
+    };
+    refuse(key, format!("`{key}`{cause}"), hint);
+}
+
+/// Weights that are served as they are cannot be changed.
+fn ready(spec: &Spec, refuse: &mut impl FnMut(&str, String, &str)) {
+    let (model, (_, file)) = (&spec.model, spec.model.folder_and_file());
+    if let Some(file) = file.filter(|file| !is_file(file)) {
+        let message = format!("`model.file` cannot be `{}`", excerpt(file));
+        return refuse("model.file", message, "name a .gguf or an .npz among the model's files");
+    }
+    let (is_gguf, is_pinned) = (file.is_some_and(|file| file.ends_with(".gguf")), model.engine.is_some());
+    let keys = [
+        ("model.file", is_pinned && file.is_some()),
+        ("model.overrides", is_gguf && !model.overrides.is_empty()),
+        ("model.lora", is_gguf && !model.lora.is_empty()),
+        ("model.prompt_tuning", is_gguf && model.prompt_tuning.is_some()),
+        ("quantization.weights", is_gguf && spec.quantization.weights.is_some()),
+        ("quantization.method", is_gguf && spec.quantization.method.is_some()),
+    ];
+    let what = if is_pinned { "a pinned engine" } else { "a ready GGUF" };
+    for (key, _) in keys.into_iter().filter(|(_, is_idle)| *is_idle) {
+        refuse(
+            key,
+            format!("`{key}` has no effect on {what}"),
+            "remove it, or name the checkpoint as the model",
+        );
     }
 }

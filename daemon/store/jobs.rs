@@ -182,7 +182,7 @@ impl Store {
     pub async fn pin(&self, job: JobId, pin: &Pin, rebuilt_at: Option<i64>) -> Result<()> {
         let sql =
             "UPDATE jobs SET pins = json_patch(?, coalesce(pins, '{}')) WHERE id = ? AND rebuilt_at IS ?";
-        let model = Origin::Hub { repo: pin.repo.clone(), revision: pin.revision.clone() };
+        let model = Origin::hub(&pin.repo, Some(&pin.revision), pin.file.as_deref());
         query(sql)
             .bind(Json(BTreeMap::from([(model.to_string(), pin)])))
             .bind(job)
@@ -195,10 +195,9 @@ impl Store {
 
 pub(super) async fn definition(connection: &mut SqliteConnection, job: JobId) -> Result<(Job, History)> {
     let sql = "SELECT definition, coalesce(pins, '{}'), rebuilt_at FROM jobs WHERE id = ?";
-    let (Json(definition), Json(mut pins), rebuilt_at): (Json<Job>, Json<BTreeMap<String, Pin>>, _) =
+    let (Json(definition), Json(pins), rebuilt_at): (Json<Job>, Json<BTreeMap<String, Pin>>, _) =
         query_as(sql).bind(job).fetch_one(connection).await?;
-    let pin = pins.remove(&definition.origin.to_string());
-    Ok((definition, History { pin, rebuilt_at, ..History::default() }))
+    Ok((definition, History { pins, rebuilt_at, ..History::default() }))
 }
 
 /// A spec that goes and comes back must not shake off a rollback, a suspension or the release that

@@ -1,6 +1,6 @@
 """Writes the right answers of the tests, as `transformers` gives them in float32.
 
-pip install torch transformers
+pip install torch transformers sentence-transformers
 python tests/expected/generate.py
 """
 
@@ -14,6 +14,7 @@ import numpy as np
 import torch
 import transformers
 from safetensors.numpy import load_file, save_file
+from sentence_transformers import SentenceTransformer
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 Json = dict[str, Any]
@@ -134,7 +135,7 @@ def real(repo: str) -> Json:
     texts.append({"text": SPACES_BEFORE_DIGITS, "ids": as_stored.encode(SPACES_BEFORE_DIGITS)})
     ids = tokenizer.encode(" ".join([PROMPT, *TEXTS]))
     # Other templates tell today's date.
-    chats = CHATS if "SmolLM2" in repo else CHATS[-1:]
+    chats = CHATS if "SmolLM2" in repo else CHATS[-1:] if tokenizer.chat_template else []
     return {
         "model": repo,
         "texts": texts,
@@ -143,6 +144,12 @@ def real(repo: str) -> Json:
         "completion": {"prompt": PROMPT, **greedy(tokenizer.encode(PROMPT))},
         "forward": logits(model, ids, [0, 10, len(ids) - 1], 1021),
     }
+
+
+def embedded(repo: str) -> Json:
+    texts = [PROMPT, TEXTS[2], TEXTS[4], PROMPT * 40]
+    vectors = SentenceTransformer(repo, device="cpu").encode(texts).tolist()
+    return {"model": repo, "texts": texts, "vectors": [[round(value, 6) for value in row] for row in vectors]}
 
 
 def write(name: str, values: Json) -> None:
@@ -155,3 +162,5 @@ if __name__ == "__main__":
     write("tiny.json", {name: tiny(config) for name, config in TINY.items()})
     write("smollm2.json", real("HuggingFaceTB/SmolLM2-135M-Instruct"))
     write("granite.json", real("ibm-granite/granite-3.1-1b-a400m-instruct"))
+    write("gpt2.json", real("openai-community/gpt2"))
+    write("minilm.json", embedded("sentence-transformers/all-MiniLM-L6-v2"))

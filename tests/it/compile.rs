@@ -19,7 +19,7 @@ fn gguf(model: &Tiny, spec: &str) -> Vec<u8> {
     fs::read(home.path("out/model.gguf")).unwrap()
 }
 
-fn runtime_logits(gguf: &Path, ids: &[u32]) -> Vec<f32> {
+pub fn runtime_logits(gguf: &Path, ids: &[u32]) -> Vec<f32> {
     let load = Load { batch_size: 1, sequence_length: ids.len(), kv_cache: KvCache::Float32 };
     let mut context = Context::new(&Model::load(gguf).unwrap(), load, 1).unwrap();
     let entry =
@@ -51,6 +51,7 @@ fn every_type_passes_the_gate_and_is_what_the_file_holds() {
         ("int5", 13),
         ("int4", 12),
         ("q5_0", 6),
+        ("q4_1", 3),
         ("q4_0", 2),
         ("iq4_nl", 20),
     ];

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 
 use enginery_compiler::gguf::Blueprint;
 use enginery_compiler::{Format, Precision};
-use enginery_gate::{Gate, Limits, Name, Observer, Trial, Verdict};
+use enginery_gate::{Gate, Known, Limits, Name, Observer, Trial, Verdict};
 use enginery_model::files::{COMPANIONS, GGUF};
 use enginery_model::text::Text;
 use enginery_model::{Checkpoint, Description, Files, Part, Result, Role, Weights};
@@ -82,11 +82,11 @@ impl Subject {
             sequence_length: 512.min(reference.description().positions),
             kv_cache: KvCache::Float16,
         };
-        let limits = Limits::defaults(reference.description(), format.bits(), load.kv_cache);
+        let limits = Limits::defaults(&reference.description().into(), format.bits(), load.kv_cache);
         let gate = Gate {
-            checkpoint: reference,
-            checkpoint_id: "",
-            text: &self.text,
+            checkpoint: Some(Known { weights: reference, id: "" }),
+            original: None,
+            text: Some(&self.text),
             trial: Trial {
                 engine: engine.path(),
                 load,
@@ -106,7 +106,7 @@ impl Subject {
 
     pub fn with_rotary_base(&self, base: f64) -> Verdict {
         let mut bent = self.bent(|role, first, out| self.checkpoint.read(role, first, out));
-        bent.model.rope.base = base;
+        bent.model.rope.as_mut().unwrap().base = base;
         self.judge_converter(&bent)
     }
 

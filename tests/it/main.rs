@@ -1,20 +1,26 @@
 //! Enginery as its users meet it. The tests marked `ignore` are the slow suite: `scripts/test --slow`.
 
 mod access;
+mod adapters;
 mod against;
 mod cli;
 mod compile;
+mod embeddings;
 mod eval;
 mod extends;
 mod fetch;
 mod gate;
 mod git;
 mod gitea;
+mod golden;
+mod headers;
 mod hooks;
 mod memory;
 mod operating;
 mod plan;
 mod promotion;
+mod quantized;
+mod ready;
 mod real;
 mod reference;
 mod reporting;

@@ -50,14 +50,30 @@ fn a_host_that_is_too_small_gets_a_warning_and_no_download() {
 }
 
 #[test]
+fn a_70b_model_can_be_built_in_32_gb() {
+    let sizes = json!({ "hidden_size": 8192, "intermediate_size": 28_672, "num_hidden_layers": 80, "num_attention_heads": 64,
+        "num_key_value_heads": 8, "vocab_size": 128_256, "max_position_embeddings": 8192 });
+    let home = Home::with(&Tiny::llama(), "");
+    Tiny::llama().save_hollow(sizes, home.path("model"));
+    let plan = &home.run(&["plan", "jobs", "--json"]).json()["jobs"][0];
+    let gigabytes = |key: &str| plan[key].as_f64().unwrap() / 1e9;
+    assert!(
+        gigabytes("parameters") > 70.0
+            && gigabytes("engine_bytes") > 70.0
+            && gigabytes("least_memory_bytes") < 8.0,
+        "{plan}"
+    );
+}
+
+#[test]
 fn a_config_that_the_runtime_would_not_follow_is_refused() {
     let cases = [
         (json!({ "model_type": "mamba" }), "the architecture `mamba` is not supported"),
         (json!({ "rope_parameters": { "rope_type": "novel", "factor": 2 } }), "rotary scaling \"novel\""),
-        (json!({ "rope_scaling": { "type": "dynamic", "factor": 2 } }), "rotary scaling \"dynamic\""),
+        (json!({ "rope_scaling": { "type": "yarn", "factor": 2, "beta_slow": 2 } }), "`beta_slow` is 2"),
         (json!({ "hidden_act": "gelu" }), "`hidden_act` is \"gelu\""),
         (json!({ "partial_rotary_factor": 0.5 }), "`partial_rotary_factor` is 0.5"),
-        (json!({ "quantization_config": { "quant_method": "awq" } }), "already quantized"),
+        (json!({ "quantization_config": { "quant_method": "hqq" } }), "the method `hqq` is not read"),
         (json!({ "num_key_value_heads": 3 }), "4 heads do not divide into 3 KV heads"),
     ];
     for (changes, words) in cases {

@@ -45,6 +45,12 @@ fn a_float32_engine_gives_the_ids_and_the_greedy_replies_of_transformers() {
 }
 
 #[test]
+fn gpt2_gives_the_logits_and_the_greedy_replies_of_transformers() {
+    assert_reference_agrees(&expected("gpt2"));
+    assert_float32_engine_agrees(&expected("gpt2"));
+}
+
+#[test]
 fn every_example_plans() {
     let [examples, starter] = ["examples", "jobs"].map(|folder| project(folder).display().to_string());
     let plans = Home::online().run(&["plan", &examples, &starter, "--json"]).json();

@@ -205,6 +205,27 @@ fn a_field_takes_effect_or_is_refused() {
         daemon.send(Method::POST, "/v1/completions", body).refused(400, &["JSON"]);
     }
     daemon.send(Method::POST, "/v1/completions", vec![b' '; (4 << 20) + 1]).refused(413, &["4 MiB"]);
-    daemon.get("/v1/embeddings").refused(404, &["no route"]);
+    daemon.get("/v1/images").refused(404, &["no route"]);
     daemon.get("/v1/completions").refused(405, &["does not take GET"]);
+}
+
+#[test]
+fn tools_and_their_calls_reach_the_template_of_a_chat_that_is_tokenized() {
+    let mut model = parrot::new();
+    let for_tools = "{{ tools[0].function.name }}{% for m in messages %}|{{ m.role }}{{ m.tool_call_id }}\
+        {% for call in m.tool_calls %}{{ call.function.arguments.city }}{% endfor %}{% endfor %}";
+    let listed = json!([{ "name": "default", "template": tokenizer::TEMPLATE }, { "name": "tool_use", "template": for_tools }]);
+    model.edit("tokenizer_config.json", |config| config["chat_template"] = listed);
+    let home = Home::with(&model, "validate: {skip: [generation]}");
+    let daemon = home.daemon();
+    daemon.ready("tiny");
+    let call = json!({ "id": "7", "type": "function", "function": { "name": "rain", "arguments": "{\"city\": \"Oslo\"}" } });
+    let messages = json!([
+        { "role": "assistant", "content": null, "tool_calls": [call] }, { "role": "tool", "content": "no", "tool_call_id": "7" },
+    ]);
+    let mut request =
+        json!({ "model": "tiny", "messages": messages, "tools": [{ "function": { "name": "rain" } }] });
+    assert_eq!(daemon.post("/tokenize", request.clone()).ok()["tokens"], json!(b"rain|assistantOslo|tool7"));
+    request["messages"][0]["tool_calls"][0]["function"]["arguments"] = "{".into();
+    daemon.post("/tokenize", request).refused(400, &["`arguments` is not JSON"]);
 }

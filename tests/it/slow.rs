@@ -6,6 +6,7 @@ use std::process::Command;
 use enginery_gate::Name;
 
 use crate::gate::{Subject, assert_refused};
+use crate::golden::{misrendered, tolerance};
 use crate::real::{SMOLLM2, assert_float32_engine_agrees, assert_reference_agrees};
 use crate::support::*;
 
@@ -48,6 +49,7 @@ fn engines_of_every_model_pass_the_default_limits() {
         (SMOLLM2, &["{kv_cache: int8}", "{kv_cache: int4}"]),
         ("HuggingFaceTB/SmolLM2-360M-Instruct", &["int8", "int4"]),
         ("HuggingFaceTB/SmolLM2-1.7B-Instruct", &["int8", "int6", "int4"]),
+        ("openai-community/gpt2", &["int8", "int4"]),
         (GRANITE, &["int8", "int6", "int5", "int4", "q4_0", "bfloat16"]),
     ]);
 }
@@ -87,4 +89,136 @@ fn stock_llama_cpp_tokenizes_as_the_model_does_and_reads_english_well() {
         // It scores other positions of the same text.
         assert!(theirs < 2.0 * ours, "{theirs} against {ours}");
     }
+}
+
+#[test]
+#[ignore = "slow"]
+fn stock_llama_cpp_gives_the_ids_and_logits_of_transformers_for_every_family_and_form() {
+    for group in ["families", "files", "quantized", "ammo", "adapters"] {
+        Case::each(group, "quantization: float32", |case| {
+            // Only Enginery applies a soft prompt.
+            if case.plan()["architecture"]["soft_prompt"] != 0 {
+                return;
+            }
+            let (vocabulary, expected) = (case.plan()["architecture"]["vocabulary"].clone(), &case.expected);
+            case.home.build().ok();
+            let server = Server::llama(&case.home, &[]);
+            let stock = Web::new(&server.url());
+            for sample in list(&expected["texts"]) {
+                let theirs = ids(&stock
+                    .post("/tokenize", json!({ "content": sample["text"], "add_special": true }))
+                    .ok()["tokens"]);
+                let skipped = if read_json(case.home.path("out/manifest.json"))["contents"]["summary"]["family"]
+                    == "chatglm"
+                {
+                    2
+                } else {
+                    0
+                };
+                assert_eq!(theirs, ids(&sample["ids"])[skipped..], "{}", sample["text"]);
+            }
+            // It gives log-probabilities, which differ from logits by a constant.
+            let prompt = &list(&expected["ids"])[..=ids(&expected["positions"])[2] as usize];
+            let request = json!({ "prompt": prompt, "n_predict": 1, "n_probs": vocabulary, "temperature": 0, "logit_bias": [[67, 100]] });
+            let reply = stock.post("/completion", request).ok();
+            let gaps =
+                list(&reply["completion_probabilities"][0]["top_logprobs"]).iter().filter_map(|token| {
+                    let id = token["id"].as_u64().filter(|id| id % 7 == 0)? as usize;
+                    Some(token["logprob"].as_f64()? - expected["logits"][2][id / 7].as_f64()?)
+                });
+            let gaps: Vec<f64> = gaps.collect();
+            let spread = gaps.iter().fold(0.0f64, |spread, gap| spread.max((gap - gaps[0]).abs()));
+            assert!(
+                gaps.len() > 70 && spread < 2.0 * f64::from(tolerance(case)),
+                "{spread} over {}",
+                gaps.len()
+            );
+        });
+    }
+}
+
+#[test]
+#[ignore = "slow"]
+fn stock_llama_cpp_gives_the_vectors_of_sentence_transformers() {
+    for name in ["bert-mean", "bert-cased-cls", "roberta-mean", "roberta-sentencepiece"] {
+        let case = Case::new(&format!("embeddings/{name}"), "quantization: float32");
+        case.home.build().ok();
+        let server = Server::llama(&case.home, &["--embeddings"]);
+        let reply = Web::new(&server.url())
+            .post("/v1/embeddings", json!({ "input": list(&case.expected["texts"])[..5] }))
+            .ok();
+        for (theirs, expected) in list(&reply["data"]).iter().zip(list(&case.expected["vectors"])) {
+            let [a, b] = [&theirs["embedding"], expected]
+                .map(|vector| serde_json::from_value::<Vec<f64>>(vector.clone()).unwrap());
+            let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
+            assert!(dot(&a, &b) / (dot(&a, &a) * dot(&b, &b)).sqrt() > 0.999_99, "{name}");
+        }
+    }
+}
+
+/// Also prints rows of the table in docs/gate.md.
+#[test]
+#[ignore = "slow"]
+fn real_embedding_models_pass_the_default_limits() {
+    let all: &[&str] = &["float32", "bfloat16", "int8", "int6", "int5", "int4"];
+    for (model, quantizations) in [
+        ("sentence-transformers/all-MiniLM-L6-v2", all),
+        ("intfloat/e5-small-v2", &["int8", "int4"]),
+        ("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", &["int8", "int4"]),
+        ("FacebookAI/xlm-roberta-base", &["int8"]),
+    ] {
+        let home = Home::online();
+        for quantization in quantizations {
+            home.write("jobs/tiny.yaml", format!("model: {model}\nquantization: {quantization}"));
+            println!("| {model} | {quantization} | {:.6} |", home.build().json()["cosine"].as_f64().unwrap());
+        }
+    }
+}
+
+#[test]
+#[ignore = "slow"]
+fn a_real_model_passes_as_awq_and_as_a_gguf_of_stock_llama_cpp() {
+    let (home, maker) = (Home::online(), std::env::var("ENGINERY_TEST_MAKER").unwrap());
+    let script = project("tests/checkpoints/real.py");
+    Ran::of(Command::new(maker).arg("-B").arg(script).arg(home.fetch(SMOLLM2)).arg(home.path("awq")), "")
+        .ok();
+    home.write(
+        "jobs/tiny.yaml",
+        format!("model: {SMOLLM2}\nquantization: bfloat16\nvalidate: {{tokens: 16}}"),
+    );
+    home.build().ok();
+    let quantize = Path::new(&std::env::var("PEER_BIN").unwrap()).join("llama-quantize");
+    Ran::of(
+        Command::new(quantize).args([home.path("out/model.gguf"), home.path("ready.gguf")]).arg("Q5_K_M"),
+        "",
+    )
+    .ok();
+    let reference = format!("validate: {{reference: {{hub: {SMOLLM2}}}}}");
+    for (model, more) in [("awq", ""), ("awq", &*reference), ("ready.gguf", ""), ("ready.gguf", &*reference)]
+    {
+        home.write("jobs/tiny.yaml", format!("model: ../{model}\n{more}"));
+        let report = home.build().json();
+        println!(
+            "| {model} | {more} | {} | {} | {} |",
+            report["precision"]["weights"], report["kl_mean"], report["perplexity"]
+        );
+        assert!(report["perplexity"].as_f64().unwrap() < 16.0);
+    }
+}
+
+#[test]
+#[ignore = "slow"]
+fn the_templates_that_come_with_llama_cpp_render_as_in_transformers() {
+    let (home, [peer, maker]) =
+        (Home::new(), ["PEER", "ENGINERY_TEST_MAKER"].map(|name| std::env::var(name).unwrap()));
+    let mut make = Command::new(maker);
+    make.arg("-B").arg(project("tests/checkpoints/make.py")).arg(home.path("")).arg("templates");
+    Ran::of(make.env("TEMPLATES", Path::new(&peer).join("models/templates")), "").ok();
+    // In Python, a text that is added to one marked `safe` has its HTML escaped.
+    let wrong = misrendered(&home.path(""));
+    assert!(
+        wrong.iter().all(|line| line.contains("functionary") && line.contains("&amp;")),
+        "{}",
+        wrong.join("\n")
+    );
 }

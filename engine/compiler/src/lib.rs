@@ -4,4 +4,4 @@ pub mod gguf;
 mod precision;
 pub mod quantize;
 
-pub use precision::{Format, Precision};
+pub use precision::{Format, Precision, Request};

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use enginery_model::{Description, Part, Role};
+use enginery_model::{Description, Part, Role, Storage};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -21,6 +21,7 @@ pub enum Format {
     Q5_0,
     #[serde(rename = "q4_k")]
     Q4K,
+    Q4_1,
     Q4_0,
     #[serde(rename = "iq4_nl")]
     Iq4Nl,
@@ -36,6 +37,8 @@ struct Facts {
 }
 
 impl Format {
+    const HOLDERS: [Self; 4] = [Self::Q4_0, Self::Q4_1, Self::Q5_0, Self::Q8_0];
+
     fn facts(self) -> Facts {
         let (name, ggml_type, file_type, block_weights, block_bytes) = match self {
             Self::F32 => ("f32", 0, 0, 1, 4),
@@ -46,6 +49,7 @@ impl Format {
             Self::Q5K => ("q5_k", 13, 16, 256, 176),
             Self::Q5_0 => ("q5_0", 6, 8, 32, 22),
             Self::Q4K => ("q4_k", 12, 14, 256, 144),
+            Self::Q4_1 => ("q4_1", 3, 3, 32, 20),
             Self::Q4_0 => ("q4_0", 2, 2, 32, 18),
             Self::Iq4Nl => ("iq4_nl", 20, 25, 32, 18),
         };
@@ -70,7 +74,28 @@ impl Format {
 
     /// Whole bits per weight, without the scales.
     pub fn bits(self) -> u32 {
-        (self.bytes(256) / 32) as u32
+        if self == Self::Q4_1 { 4 } else { (self.bytes(256) / 32) as u32 }
+    }
+
+    /// Whether its blocks can take these integers as they are.
+    pub fn holds(self, storage: Storage) -> bool {
+        let Storage::Integers { bits, symmetric } = storage else { return false };
+        match self {
+            Self::Q4_0 => bits == 4 && symmetric,
+            Self::Q4_1 | Self::Q5_0 => bits == 4,
+            Self::Q8_0 => bits == 4 || symmetric,
+            _ => false,
+        }
+    }
+
+    /// The smallest type that holds a tensor, or else one with four more significant bits than it has.
+    fn keeping(storage: Storage) -> Self {
+        Self::HOLDERS.into_iter().find(|format| format.holds(storage)).unwrap_or(match storage {
+            Storage::Float32 => Self::F32,
+            Storage::Bfloat16 => Self::Bf16,
+            Storage::Fp8 | Storage::Scattered { bits: ..=4 } => Self::Q8_0,
+            _ => Self::F16,
+        })
     }
 
     /// This type, or the nearest with no fewer bits whose blocks divide a row.
@@ -99,22 +124,49 @@ pub struct Precision {
     pub weights: Format,
     /// Of the output head, and of an embedding that is tied to it.
     pub head: Format,
+    /// Each tensor of a quantized checkpoint gets the type that keeps it. `weights` is that of most.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub as_stored: bool,
+}
+
+/// What a spec says of the weights.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Request {
+    Nothing,
+    /// This type, or another of as many bits.
+    Bits(Format),
+    Exactly(Format),
 }
 
 impl Precision {
     /// The head's rounding lands on the logits directly, so it keeps at least six bits.
     pub fn new(weights: Format) -> Self {
-        Self { weights, head: if weights.bits() < 6 { Format::Q6K } else { weights } }
+        Self { weights, head: if weights.bits() < 6 { Format::Q6K } else { weights }, as_stored: false }
     }
 
-    /// Norms, biases and routers are tiny and sensitive, and stay in f32.
-    pub(crate) fn wanted(self, model: &Description, role: Role) -> Format {
-        if role.is_vector() || matches!(role, Role::Weight { part: Part::Router, .. }) {
-            Format::F32
-        } else if role == model.head() {
-            self.head
-        } else {
-            self.weights
+    /// `stored` is how most of a quantized checkpoint is held, and `head` how its head is.
+    pub fn choose(request: Request, stored: Option<Storage>, head: Storage) -> Self {
+        match (request, stored) {
+            (Request::Nothing, None) => Self::new(Format::Q8_0),
+            (Request::Nothing, Some(stored)) => {
+                Self { weights: Format::keeping(stored), head: Format::keeping(head), as_stored: true }
+            }
+            (Request::Bits(usual), Some(stored)) => {
+                let mut holders = Format::HOLDERS.into_iter().filter(|format| format.holds(stored));
+                Self::new(holders.find(|format| format.bits() == usual.bits()).unwrap_or(usual))
+            }
+            (Request::Bits(format) | Request::Exactly(format), _) => Self::new(format),
+        }
+    }
+
+    /// Norms, biases, routers and positions are small and sensitive, and stay in f32.
+    pub(crate) fn wanted(self, model: &Description, role: Role, storage: Storage) -> Format {
+        match role {
+            Role::Weight { part: Part::Router, .. } | Role::Positions | Role::TokenTypes => Format::F32,
+            _ if role.is_vector() => Format::F32,
+            _ if self.as_stored => Format::keeping(storage),
+            _ if role == model.head() => self.head,
+            _ => self.weights,
         }
     }
 }

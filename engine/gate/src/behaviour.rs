@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use enginery_model::Problem;
-use enginery_model::text::{Date, Message, Text};
+use enginery_model::text::{Alphabet, Date, Message, Text};
 use enginery_runtime::llama::Model;
 use enginery_runtime::{Generation, Request, Server};
 
@@ -22,11 +22,22 @@ pub fn tokenizer(original: &Text, copy: &Text, model: &Model, own: Option<&str>)
     let own = own.map(|text| &text[..text.floor_char_boundary(1 << 14)]);
     let mut count = 0;
     for sample in [PROBE, ENGLISH, LANGUAGES, CODE].into_iter().chain(own) {
-        let expected = original.tokenizer.encode_prompt(sample)?;
+        // llama.cpp's WordPiece keeps only the first letter of a Korean syllable, and no file can change that.
+        let is_comparable = |letter: &char| {
+            original.tokenizer.alphabet != Alphabet::WordPiece || !('가'..='힣').contains(letter)
+        };
+        let sample = &sample.chars().filter(is_comparable).collect::<String>();
+
+        let encode = |text: &Text| match model.embedding() {
+            Some(_) => text.tokenizer.encode_whole(sample, usize::MAX),
+            None => text.tokenizer.encode_prompt(sample),
+        };
+        // A GGUF can start a prompt with one token only; a longer start is left to the chat template.
+        let start = Some(original.tokenizer.prefix()).filter(|prefix| prefix.len() > 1).unwrap_or_default();
+        let (expected, own) = (encode(original)?, model.tokenize(sample));
+        let own = if own.starts_with(start) { own } else { [start, &own].concat() };
         count += expected.len();
-        for (who, ids) in
-            [("the engine", copy.tokenizer.encode_prompt(sample)?), ("the GGUF", model.tokenize(sample))]
-        {
+        for (who, ids) in [("the engine", encode(copy)?), ("the GGUF", own)] {
             if ids != expected {
                 let at = ids.iter().zip(&expected).take_while(|(a, b)| a == b).count();
                 let spell = |ids: &[u32]| -> Vec<String> {
@@ -119,12 +130,15 @@ fn speed(server: &Server, minimum: Option<f64>) -> Result<Check, Problem> {
     let run = |tokens| server.generate(Request { ignore_eos: true, ..greedy(prompt.clone(), tokens) });
     run(2)?;
     let start = Instant::now();
-    let rate = run(SPEED_TOKENS)?.1.completion as f64 / start.elapsed().as_secs_f64();
+    Ok(rate(run(SPEED_TOKENS)?.1.completion as f64 / start.elapsed().as_secs_f64(), minimum))
+}
+
+pub fn rate(rate: f64, minimum: Option<f64>) -> Check {
     let hint = "use fewer bits in `quantization`, or lower `validate.min_tokens_per_second`; other load on the machine counts too";
-    Ok(match minimum {
+    match minimum {
         Some(minimum) => Check::at_least(Name::Speed, "tokens a second", rate, minimum, hint),
         None => {
             Check::new(Name::Speed, true, format!("{} tokens a second", short(rate)), "").measured(rate, None)
         }
-    })
+    }
 }

@@ -1,7 +1,7 @@
 //! The windows of tokens on which engine and reference are compared.
 
+use enginery_model::Problem;
 use enginery_model::text::{Date, Message, Text};
-use enginery_model::{Description, Problem};
 use enginery_runtime::Load;
 
 use crate::Limits;
@@ -25,14 +25,17 @@ pub struct Window {
     pub scored: bool,
 }
 
-/// The first window is always plain English, for the perplexity and the conversion check.
+/// For a model that generates, the first window is always plain English, for the perplexity and the conversion check.
 pub struct Corpus {
     pub(crate) windows: Vec<Window>,
 }
 
 impl Corpus {
-    pub fn new(model: &Description, text: &Text, load: Load, limits: &Limits) -> Result<Self, Problem> {
-        let size = WINDOW.min(model.positions).min(load.sequence_length);
+    pub fn new(text: &Text, load: Load, limits: &Limits) -> Result<Self, Problem> {
+        let size = WINDOW.min(load.sequence_length);
+        if limits.min_cosine.is_some() {
+            return Self::of_texts(text, size, limits);
+        }
         let tokenizer = &text.tokenizer;
         let cut = |ids: Vec<u32>| -> Vec<Vec<u32>> {
             // Models that start with a BOS token behave erratically without it.
@@ -65,13 +68,7 @@ impl Corpus {
                 taken += count;
             }
         }
-        let needed = limits.tokens.unwrap_or(MIN_TOKENS);
-        if taken < needed {
-            return Err(Problem::new(
-                format!("the gate needs {needed} tokens, but its text has only {taken}"),
-                "name a longer text in `validate.file`, or lower `validate.tokens`",
-            ));
-        }
+        require_enough(taken, limits)?;
         match english.into_iter().next() {
             None => return Err(Problem::malformed("tokenizer.json", "English text gives no tokens")),
             // Too short a window would make the perplexity noisy.
@@ -79,6 +76,32 @@ impl Corpus {
             Some(_) => {}
         }
         Ok(Self { windows })
+    }
+
+    /// For an embedding model: a window is one line of text, or one sentence.
+    fn of_texts(text: &Text, size: usize, limits: &Limits) -> Result<Self, Problem> {
+        let own = limits.text.as_deref().map(|own| vec![own.lines().collect()]);
+        let sections: Vec<Vec<&str>> = own.unwrap_or_else(|| {
+            let lines = [ENGLISH, CHAT, LANGUAGES]
+                .map(|section| section.lines().filter(|line| !line.is_empty()).collect());
+            lines
+                .into_iter()
+                .chain([CODE.split("\n\n").collect(), ENGLISH.split_inclusive(". ").collect()])
+                .collect()
+        });
+        let rounds = 0..sections.iter().map(Vec::len).max().unwrap_or(0);
+        let lines = rounds.flat_map(|round| sections.iter().filter_map(move |section| section.get(round)));
+        let (mut windows, mut left) = (Vec::new(), limits.tokens.unwrap_or(DEFAULT_TOKENS));
+        for line in lines.filter(|line| !line.trim().is_empty()) {
+            let ids = text.tokenizer.encode_whole(line, size.min(left))?;
+            left = left.saturating_sub(ids.len());
+            windows.extend((!ids.is_empty()).then_some(Window { ids, scored: true }));
+            if left == 0 {
+                break;
+            }
+        }
+        let corpus = Self { windows };
+        require_enough(corpus.tokens(), limits).map(|()| corpus)
     }
 
     /// How many positions count towards KL and top-1.
@@ -90,6 +113,17 @@ impl Corpus {
         let english = &self.windows[0].ids;
         &english[..english.len().min(CONVERSION_TOKENS)]
     }
+}
+
+fn require_enough(taken: usize, limits: &Limits) -> Result<(), Problem> {
+    let needed = limits.tokens.unwrap_or(MIN_TOKENS);
+    if taken < needed {
+        return Err(Problem::new(
+            format!("the gate needs {needed} tokens, but its text has only {taken}"),
+            "name a longer text in `validate.file`, or lower `validate.tokens`",
+        ));
+    }
+    Ok(())
 }
 
 fn chat(text: &Text) -> Result<String, Problem> {

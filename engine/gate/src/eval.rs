@@ -4,9 +4,8 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use enginery_model::files::GGUF;
 use enginery_model::text::{Date, Message, Text};
-use enginery_model::{Files, Problem, Result};
+use enginery_model::{Problem, Result};
 use enginery_runtime::llama::{Context, Model};
 use enginery_runtime::{KvCache, Load, Server};
 use schemars::JsonSchema;
@@ -142,11 +141,14 @@ impl Eval {
             }
         };
         let theirs = self.baseline.as_ref().map(|Baseline { folder, kv_cache, .. }| {
-            scores(
-                Model::load(&folder.join(GGUF))?,
-                Arc::new(Text::load(&Files::in_folder(folder)?, None)?),
-                *kv_cache,
-            )
+            let (model, text) = Model::open(folder)?;
+            match model.embedding() {
+                Some(_) => Ok(Err(Problem::new(
+                    "it is an embedding model",
+                    "leave out `validate.eval` for one release",
+                ))),
+                None => scores(model, text, *kv_cache),
+            }
         });
         match theirs.transpose()?.transpose() {
             Ok(theirs) => {

@@ -8,6 +8,7 @@ use enginery_runtime::llama::{Context, Model};
 use enginery_runtime::{Backend, Entry, KvCache, Load};
 
 use crate::comparison::{self, Position, kl_p99, mean, mean_kl};
+use crate::finite::{self, Faults};
 use crate::states::Expected;
 use crate::stored::Stored;
 use crate::verdict::short;
@@ -16,7 +17,7 @@ use crate::{Check, Corpus, Gate, Limits, Name, Observer, Skip, Verdict};
 pub fn judge(
     gate: &Gate,
     model: &Arc<Model>,
-    stored: &Stored,
+    stored: Option<&Stored>,
     corpus: &Corpus,
     expected: &Expected,
     verdict: &mut Verdict,
@@ -29,27 +30,36 @@ pub fn judge(
     let mut engine = context(gate.trial.load.kv_cache)?;
     let (mut english, mut scored) = (Vec::new(), Vec::new());
     let mut english_logits = Vec::new();
-    for (index, (window, states)) in corpus.windows.iter().zip(&expected.original).enumerate() {
+    let (reference, mut faults) = (gate.reference(), <[Faults; 2]>::default());
+    let windows = &corpus.windows;
+    for (index, window) in windows.iter().enumerate() {
         let logits = run(&mut engine, &window.ids)?;
-        let positions = compare(Reference::new(gate.checkpoint), states, &logits, &window.ids)?;
+        let positions = match reference {
+            Some(known) => {
+                compare(Reference::new(known.weights), &expected.original[index], &logits, &window.ids)?
+            }
+            None => comparison::positions(&logits, &logits, &window.ids),
+        };
+        faults[0].add(&window.ids, positions.iter().filter(|position| !position.reference_finite).count());
+        faults[1].add(&window.ids, positions.iter().filter(|position| !position.engine_finite).count());
         scored.extend(positions.iter().filter(|_| window.scored));
         if index == 0 {
             (english, english_logits) = (positions, logits);
         }
-        observer.progress(index as u64 + 1, corpus.windows.len() as u64);
+        observer.progress(index as u64 + 1, windows.len() as u64);
     }
-    verdict.add(finite(english.iter().chain(&scored)));
-    if verdict.checks.iter().any(|check| check.name == Name::Finite && check.passed == Some(false)) {
+    verdict.add(finite::results(gate, model, faults, ("logits", "positions"))?);
+    if verdict.has_failed(Name::Finite) {
         return Ok(());
     }
 
     if gate.trial.limits.applies(Skip::Perplexity) {
-        perplexity(&english, gate.trial.limits, verdict);
+        perplexity(&english, reference.is_some(), gate.trial.limits, verdict);
     }
     // A reference that speaks nonsense magnifies every rounding, and the blame would fall on the runtime.
     let ceiling = verdict.figures.reference_perplexity.zip(gate.trial.limits.max_perplexity);
     let is_nonsense = verdict.has_failure() && ceiling.is_some_and(|(found, limit)| found > limit);
-    if let Some(states) = expected.rounded.as_ref().filter(|_| !is_nonsense) {
+    if let Some((states, stored)) = expected.rounded.as_ref().zip(stored).filter(|_| !is_nonsense) {
         let ids = corpus.conversion();
         // A coarse cache is a choice, not a fault of the conversion.
         if gate.trial.load.kv_cache.is_quantized() {
@@ -67,7 +77,9 @@ pub fn judge(
              If `quantization: float32` fails too, report it; if not, the kernels' 8-bit activations do not suit this model",
         ));
     }
-    closeness(&scored, gate, verdict);
+    if reference.is_some() {
+        closeness(&scored, gate, verdict);
+    }
     Ok(())
 }
 
@@ -106,42 +118,24 @@ fn compare(reference: Reference, states: &[f32], engine: &[f32], ids: &[u32]) ->
     Ok(comparison::positions(&reference.logits(states)?, engine, ids))
 }
 
-fn finite<'a>(positions: impl Iterator<Item = &'a Position> + Clone) -> Check {
-    let reference = positions.clone().filter(|position| !position.reference_finite).count();
-    let engine = positions.filter(|position| !position.engine_finite).count();
-    let failed = |who: &str, count: usize, hint: &str| {
-        Check::new(
-            Name::Finite,
-            false,
-            format!("{who} gives NaN or infinite logits at {count} positions"),
-            hint,
-        )
-    };
-    match (reference, engine) {
-        (0, 0) => Check::new(Name::Finite, true, "all logits are finite", ""),
-        (0, _) => failed(
-            "the engine",
-            engine,
-            "its activations overflow; try `weights: bfloat16` with `kv_cache: float32`",
-        ),
-        _ => failed("the checkpoint itself", reference, "get it again, or go back to an earlier revision"),
-    }
-}
-
-fn perplexity(english: &[Position], limits: &Limits, verdict: &mut Verdict) {
+fn perplexity(english: &[Position], has_reference: bool, limits: &Limits, verdict: &mut Verdict) {
     let losses = english.iter().filter_map(|position| position.losses);
     let reference = mean(losses.clone().map(|losses| losses.0)).exp();
     let engine = mean(losses.map(|losses| losses.1)).exp();
     verdict.figures.perplexity = engine.is_finite().then_some(engine);
-    verdict.figures.reference_perplexity = reference.is_finite().then_some(reference);
-    let what = format!("perplexity on plain English (the reference's is {})", short(reference));
+    verdict.figures.reference_perplexity = (has_reference && reference.is_finite()).then_some(reference);
+    let theirs =
+        if has_reference { format!(" (the reference's is {})", short(reference)) } else { String::new() };
+    let what = format!("perplexity on plain English{theirs}");
     verdict.add(match limits.max_perplexity {
         None => {
             let detail = format!("{what} is {}; a model this small has no ceiling by default", short(engine));
             Check::new(Name::Perplexity, true, detail, "").measured(engine, None)
         }
         Some(limit) => {
-            let hint = if reference <= limit {
+            let hint = if !has_reference {
+                "the GGUF is damaged or too coarse: choose another. If the model is not meant to know English, raise `validate.max_perplexity`"
+            } else if reference <= limit {
                 "use more bits in `quantization`, or raise `validate.max_perplexity`"
             } else {
                 "the reference fails too, so the checkpoint is damaged or misread: check its config.json and tokenizer. \

@@ -5,17 +5,19 @@ mod comparison;
 mod corpus;
 mod eval;
 mod fidelity;
+mod finite;
 mod limits;
 mod states;
 mod stored;
 mod trial;
+mod vectors;
 mod verdict;
 
 use std::path::Path;
 
 use enginery_model::files::GGUF;
 use enginery_model::text::Text;
-use enginery_model::{Result, Weights};
+use enginery_model::{Error, Result, Weights};
 
 pub use self::corpus::Corpus;
 pub use self::eval::{Baseline, Case, Eval, Evaluation, Metric};
@@ -30,44 +32,92 @@ pub trait Observer {
     fn progress(&mut self, done: u64, total: u64);
 }
 
+/// Weights that the reference can run.
+#[derive(Clone, Copy)]
+pub struct Known<'a> {
+    pub weights: &'a dyn Weights,
+    /// Names their contents in the cache.
+    pub id: &'a str,
+}
+
 pub struct Gate<'a> {
-    pub checkpoint: &'a dyn Weights,
-    /// Names the checkpoint's contents in the cache.
-    pub checkpoint_id: &'a str,
-    /// The checkpoint's own tokenizer and template, not the engine's copies.
-    pub text: &'a Text,
+    /// What the engine was compiled from. A ready GGUF has none.
+    pub checkpoint: Option<Known<'a>>,
+    /// The model before it was quantized, which the engine is then held to.
+    pub original: Option<Known<'a>>,
+    /// The model's own tokenizer and template, not the engine's copies. A ready GGUF may have none.
+    pub text: Option<&'a Text>,
     pub trial: Trial<'a>,
     /// The folder for reference results.
     pub cache: &'a Path,
 }
 
-impl Gate<'_> {
+impl<'a> Gate<'a> {
     /// An engine that is refused gives a verdict; an error means that there is none.
     pub fn run(&self, observer: &mut dyn Observer) -> Result<Verdict> {
-        let Trial { engine, load, limits, .. } = self.trial;
-        let mut verdict = Verdict::new(limits);
-        let corpus = Corpus::new(self.checkpoint.description(), self.text, load, limits)?;
-
-        observer.step("weights");
-        let stored = Stored::open(&engine.join(GGUF), self.checkpoint.description())?;
-        verdict.add(stored.check_against(self.checkpoint, observer));
-        if verdict.has_failure() {
-            return Ok(verdict.close());
+        let mut verdict = Verdict::new(self.trial.limits);
+        match self.judge(&mut verdict, observer) {
+            // The plan has not seen all of another tool's file, so this is no passing fault of the host.
+            Err(Error::Problem(problem)) if self.checkpoint.is_none() => {
+                verdict.checks.retain(|check| check.name != Name::Weights);
+                verdict.add(Check::new(Name::Weights, false, problem.message, &problem.hint));
+            }
+            other => other?,
         }
+        Ok(verdict.close(self.trial.limits))
+    }
+
+    fn reference(&self) -> Option<Known<'a>> {
+        self.original.or(self.checkpoint)
+    }
+
+    fn judge(&self, verdict: &mut Verdict, observer: &mut dyn Observer) -> Result<()> {
+        let Trial { engine, load, limits, .. } = self.trial;
+        observer.step("weights");
+        let gguf = engine.join(GGUF);
+        let stored =
+            self.checkpoint.map(|known| Stored::open(&gguf, known.weights.description())).transpose()?;
+        verdict.add(match stored.as_ref().zip(self.checkpoint) {
+            Some((stored, checkpoint)) => stored.check_against(checkpoint.weights, observer),
+            None => finite::weights(&gguf, observer)?,
+        });
+        if verdict.has_failure() {
+            return Ok(());
+        }
+        verdict.skip_if(
+            self.text.is_none(),
+            &[Name::Tokenizer],
+            "the GGUF's own tokenizer is all that there is",
+        );
+        verdict.skip_if(
+            self.reference().is_none(),
+            &[Name::Kl, Name::KlP99, Name::Top1, Name::Cosine],
+            "there was no reference",
+        );
+        verdict.skip_if(self.checkpoint.is_none(), &[Name::Conversion], "the GGUF came ready");
 
         // The reference is done before the engine is loaded, so that their memory does not add up.
         observer.step("reference");
-        let expected = states::Expected::compute(self, &stored, &corpus, observer)?;
+        let corpus = self.text.map(|text| Corpus::new(text, load, limits)).transpose()?;
+        let expected =
+            corpus.as_ref().map(|corpus| states::Expected::compute(self, stored.as_ref(), corpus, observer));
+        let expected = expected.transpose()?.unwrap_or_default();
 
         observer.step("compare");
         let (model, text) = self.trial.open()?;
-        if limits.applies(Skip::Tokenizer) {
-            verdict.add(behaviour::tokenizer(self.text, &text, &model, limits.text.as_deref())?);
+        if let Some(original) = self.text.filter(|_| limits.applies(Skip::Tokenizer)) {
+            verdict.add(behaviour::tokenizer(original, &text, &model, limits.text.as_deref())?);
         }
-        fidelity::judge(self, &model, &stored, &corpus, &expected, &mut verdict, observer)?;
+        let corpus = corpus.map_or_else(|| Corpus::new(&text, load, limits), Ok)?;
+        if let Some(rows) = self.reference().map(|known| known.weights.description().vocabulary) {
+            assert_eq!(rows, model.vocabulary(), "the plan has compared the vocabularies");
+        }
+        match limits.min_cosine {
+            Some(_) => vectors::judge(self, &model, &corpus, &expected, verdict)?,
+            None => fidelity::judge(self, &model, stored.as_ref(), &corpus, &expected, verdict, observer)?,
+        }
 
         observer.step("generate");
-        self.trial.behave((model, text), &mut verdict, observer)?;
-        Ok(verdict.close())
+        self.trial.behave((model, text), verdict, observer)
     }
 }

@@ -1,6 +1,6 @@
 //! What an engine must meet, and the defaults that suit a model and a precision.
 
-use enginery_model::Description;
+use enginery_model::Summary;
 use enginery_runtime::KvCache;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -21,6 +21,8 @@ pub enum Skip {
     Perplexity,
     Kl,
     Top1,
+    Cosine,
+
     Generation,
     Speed,
 }
@@ -52,6 +54,9 @@ pub struct Limits {
     /// Between the engine and the reference with the engine's rounded weights.
     pub max_conversion_kl: f64,
     pub max_perplexity: Option<f64>,
+    /// Set for an embedding model, to which the limits above do not apply.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub min_cosine: Option<f64>,
     pub min_tokens_per_second: Option<f64>,
     /// How many tokens to compare. Without it: 2,048, or the whole text if that is shorter.
     pub tokens: Option<usize>,
@@ -64,9 +69,9 @@ pub struct Limits {
 
 impl Limits {
     /// The defaults for weights of this many bits. docs/gate.md has the figures behind them.
-    pub fn defaults(model: &Description, bits: u32, kv_cache: KvCache) -> Self {
-        let parameters = model.parameters();
-        let small = parameters < SMALL_PARAMETERS || model.experts.is_some();
+    pub fn defaults(model: &Summary, bits: u32, kv_cache: KvCache) -> Self {
+        let parameters = model.parameters;
+        let small = parameters < SMALL_PARAMETERS || model.experts_used.is_some();
         let (kl, disagreement) = match (bits, small) {
             (32.., _) => (0.001, 0.02),
             (16.., _) => (0.005, 0.05),
@@ -93,6 +98,14 @@ impl Limits {
                 _ => 0.03,
             },
             max_perplexity: (parameters > MIN_PARAMETERS_FOR_PERPLEXITY).then_some(200.0),
+            min_cosine: model.embedding.as_ref().map(|_| match bits {
+                32.. => 0.9999,
+                16.. => 0.9995,
+                8.. => 0.998,
+                6.. => 0.99,
+                5.. => 0.98,
+                _ => 0.95,
+            }),
             min_tokens_per_second: None,
             tokens: None,
             prompts: Vec::new(),
@@ -109,6 +122,15 @@ impl Limits {
     }
 
     pub fn applies(&self, check: Skip) -> bool {
-        !self.skip.contains(&check)
+        !self.skip.contains(&check) && self.concerns(check)
+    }
+
+    /// Whether a model of this kind has the check at all.
+    pub fn concerns(&self, check: Skip) -> bool {
+        match check {
+            Skip::Conversion | Skip::Perplexity | Skip::Kl | Skip::Top1 => self.min_cosine.is_none(),
+            Skip::Cosine => self.min_cosine.is_some(),
+            Skip::Tokenizer | Skip::Generation | Skip::Speed => true,
+        }
     }
 }

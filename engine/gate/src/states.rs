@@ -16,8 +16,9 @@ const CACHE_VERSION: u32 = 1;
 /// Tokens in one pass over the weights. This bounds the activations' memory.
 const PASS_TOKENS: usize = 2048;
 
+#[derive(Default)]
 pub struct Expected {
-    /// For each window, from the checkpoint.
+    /// For each window, from the reference.
     pub original: Vec<Vec<f32>>,
     /// For the conversion check's tokens, from the engine's rounded weights.
     pub rounded: Option<Vec<f32>>,
@@ -26,18 +27,20 @@ pub struct Expected {
 impl Expected {
     pub fn compute(
         gate: &Gate,
-        stored: &Stored,
+        stored: Option<&Stored>,
         corpus: &Corpus,
         observer: &mut dyn Observer,
     ) -> Result<Self> {
-        let model = gate.checkpoint.description();
+        let Some(known) = gate.reference() else { return Ok(Self::default()) };
+        let model = known.weights.description();
         let path = |ids: &[u32]| -> PathBuf {
-            gate.cache.join(digest::of_value(&(CACHE_VERSION, gate.checkpoint_id, model, ids)))
+            gate.cache.join(digest::of_value(&(CACHE_VERSION, known.id, model, ids)))
         };
         let windows: Vec<&[u32]> = corpus.windows.iter().map(|window| &window.ids[..]).collect();
         let mut original: Vec<_> = windows.iter().map(|ids| recall(&path(ids))).collect();
         let missing: Vec<usize> = (0..windows.len()).filter(|index| original[*index].is_none()).collect();
-        let conversion = gate.trial.limits.applies(Skip::Conversion).then(|| corpus.conversion());
+        let converted = stored.filter(|_| gate.trial.limits.applies(Skip::Conversion));
+        let conversion = converted.map(|_| corpus.conversion());
 
         let tokens = missing.iter().map(|index| windows[*index].len()).chain(conversion.map(<[u32]>::len));
         let (mut done, total) = (0, (tokens.sum::<usize>() * model.layers) as u64);
@@ -48,16 +51,18 @@ impl Expected {
                 observer.progress(done, total);
             })
         };
-        for group in missing.chunks((PASS_TOKENS / windows[0].len()).max(1)) {
+        let longest = windows.iter().map(|ids| ids.len()).max().unwrap_or(1);
+        for group in missing.chunks((PASS_TOKENS / longest).max(1)) {
             let ids: Vec<&[u32]> = group.iter().map(|index| windows[*index]).collect();
-            for (&index, states) in group.iter().zip(pass(Reference::new(gate.checkpoint), &ids)?) {
+            for (&index, states) in group.iter().zip(pass(Reference::new(known.weights), &ids)?) {
                 remember(gate.cache, &path(windows[index]), &states).map_err(Error::io(gate.cache))?;
                 original[index] = Some(states);
             }
         }
-        let blocks = |role| stored.input_block(role);
-        let rounded =
-            conversion.map(|ids| pass(Reference::rounding_inputs(stored, &blocks), &[ids])).transpose()?;
+        let rounded = converted.zip(conversion).map(|(stored, ids)| {
+            pass(Reference::rounding_inputs(stored, &|role| stored.input_block(role)), &[ids])
+        });
+        let rounded = rounded.transpose()?;
         Ok(Self {
             original: original.into_iter().flatten().collect(),
             rounded: rounded.map(|one| one.concat()),

@@ -5,7 +5,7 @@
 
 use std::path::Path;
 
-use enginery_model::{Description, Part, Result, Role, Weights};
+use enginery_model::{Description, NormPlace, Part, Result, Role, SOFT_PROMPT_KEY, Weights};
 use enginery_runtime::ggml::Gguf;
 use rayon::prelude::*;
 
@@ -84,7 +84,12 @@ impl<'a> Stored<'a> {
 
     fn compare(&self, checkpoint: &dyn Weights, role: Role) -> Result<(Worst, f64)> {
         let (rows, columns) = self.model.shape(role);
-        let limit = ROUNDING_BOUND / 2f64.powi(self.file.tensor(&self.name(role))?.storage.precision());
+        let bits = if role == Role::SoftPrompt {
+            23
+        } else {
+            self.file.tensor(&self.name(role))?.storage.precision()
+        };
+        let limit = ROUNDING_BOUND / 2f64.powi(bits);
         let floor = NEGLIGIBLE * (columns as f64).sqrt();
         let step = TASK_WEIGHTS.div_ceil(columns);
         let tasks = (0..rows).into_par_iter().step_by(step).map_init(
@@ -114,6 +119,17 @@ impl<'a> Stored<'a> {
         tasks.try_reduce(Worst::default, |a, b| Ok(a.or(b))).map(|worst| (worst, limit))
     }
 
+    /// The parts that share this part's tensor, in their order there.
+    fn neighbours(&self, part: Part) -> &'static [Part] {
+        match part {
+            Part::Query | Part::Key | Part::Value if self.model.gguf.fuses_attention => {
+                &[Part::Query, Part::Key, Part::Value]
+            }
+            Part::Gate | Part::Up if self.model.gguf.fuses_gate => &[Part::Gate, Part::Up],
+            _ => &[],
+        }
+    }
+
     /// Where the checkpoint's query or key feature lies in the engine, whose rotary pairs are neighbours.
     fn paired(&self, feature: usize) -> usize {
         let (size, half) = (self.model.head_size, self.model.head_size / 2);
@@ -139,26 +155,38 @@ impl Weights for Stored<'_> {
     }
 
     fn name(&self, role: Role) -> String {
-        let (layer, part, suffix) = match role {
-            Role::Embedding => return "token_embd.weight".into(),
-            Role::FinalNorm => return "output_norm.weight".into(),
-            Role::Head => return "output.weight".into(),
-            Role::Weight { layer, part } => (layer, part, ".weight"),
-            Role::Bias { layer, part } => (layer, part, ".bias"),
+        let suffix = if role.is_bias() { ".bias" } else { ".weight" };
+        let (layer, part, suffix) = match role.weight() {
+            Role::Weight { layer, part } => (layer, part, suffix),
             Role::Expert { layer, part, .. } => (layer, part, "_exps.weight"),
+            Role::Embedding => return "token_embd.weight".into(),
+            Role::Positions => return "position_embd.weight".into(),
+            Role::TokenTypes => return "token_types.weight".into(),
+            Role::SoftPrompt => return SOFT_PROMPT_KEY.into(),
+            Role::EmbeddingNorm => return format!("token_embd_norm{suffix}"),
+            Role::FinalNorm => return format!("output_norm{suffix}"),
+            _ => return "output.weight".into(),
         };
-        match part {
-            Part::AttentionNorm => format!("blk.{layer}.attn_norm{suffix}"),
-            Part::Query => format!("blk.{layer}.attn_q{suffix}"),
-            Part::Key => format!("blk.{layer}.attn_k{suffix}"),
-            Part::Value => format!("blk.{layer}.attn_v{suffix}"),
-            Part::Output => format!("blk.{layer}.attn_output{suffix}"),
-            Part::FeedForwardNorm => format!("blk.{layer}.ffn_norm{suffix}"),
-            Part::Router => format!("blk.{layer}.ffn_gate_inp{suffix}"),
-            Part::Gate => format!("blk.{layer}.ffn_gate{suffix}"),
-            Part::Up => format!("blk.{layer}.ffn_up{suffix}"),
-            Part::Down => format!("blk.{layer}.ffn_down{suffix}"),
-        }
+        let module = match (part, self.neighbours(part), self.model.norm_place) {
+            (_, [Part::Query, ..], _) => "attn_qkv",
+            (Part::Up, ..) | (_, [Part::Gate, ..], _) => "ffn_up",
+            (Part::PostAttentionNorm, _, NormPlace::After) => "attn_output_norm",
+            (Part::PostFeedForwardNorm, _, NormPlace::After) => "layer_output_norm",
+            (Part::AttentionNorm, ..) => "attn_norm",
+            (Part::Query, ..) => "attn_q",
+            (Part::Key, ..) => "attn_k",
+            (Part::Value, ..) => "attn_v",
+            (Part::QueryNorm, ..) => "attn_q_norm",
+            (Part::KeyNorm, ..) => "attn_k_norm",
+            (Part::Output, ..) => "attn_output",
+            (Part::PostAttentionNorm, ..) => "post_attention_norm",
+            (Part::FeedForwardNorm, ..) => "ffn_norm",
+            (Part::Router, ..) => "ffn_gate_inp",
+            (Part::Gate, ..) => "ffn_gate",
+            (Part::Down, ..) => "ffn_down",
+            (Part::PostFeedForwardNorm, ..) => "post_ffw_norm",
+        };
+        format!("blk.{layer}.{module}{suffix}")
     }
 
     fn read(&self, role: Role, first_row: usize, out: &mut [f32]) -> Result<()> {
@@ -168,9 +196,26 @@ impl Weights for Stored<'_> {
             let mut features = out.chunks_mut(width).zip(first_row..);
             features.try_for_each(|(out, feature)| self.file.read(&name, self.paired(feature) * width, out))
         };
+        let width = if role.is_bias() { 1 } else { columns };
         match role {
-            Role::Weight { part: Part::Query | Part::Key, .. } => features(columns),
-            Role::Bias { part: Part::Query | Part::Key, .. } => features(1),
+            Role::SoftPrompt => {
+                let scale =
+                    self.model.scales.lookup.filter(|_| self.model.gguf.scales_vectors).unwrap_or(1.0) as f32;
+                let mut values = self.file.soft_prompt.iter().skip(first_row * columns);
+                out.fill_with(|| values.next().map_or(f32::NAN, |value| value * scale));
+                Ok(())
+            }
+            Role::Weight { part, .. } | Role::Bias { part, .. }
+                if self.model.pairs_differ() && [Part::Query, Part::Key].contains(&part) =>
+            {
+                features(width)
+            }
+            Role::Weight { layer, part } | Role::Bias { layer, part } => {
+                let above = self.neighbours(part).iter().take_while(|other| **other != part);
+                let above: usize =
+                    above.map(|part| self.model.shape(Role::Weight { layer, part: *part }).0).sum();
+                self.file.read(&name, (above + first_row) * width, out)
+            }
             Role::Expert { expert, .. } => self.file.read(&name, (expert * rows + first_row) * columns, out),
             _ => self.file.read(&name, first_row * columns, out),
         }

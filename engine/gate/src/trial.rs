@@ -4,16 +4,15 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use enginery_model::files::GGUF;
+use enginery_model::Result;
 use enginery_model::text::Text;
-use enginery_model::{Files, Result};
 use enginery_runtime::llama::{Context, Model};
 use enginery_runtime::{Load, Server};
 
-use crate::{Check, Eval, Figures, Limits, Name, Observer, Ran, Verdict, behaviour};
+use crate::{Check, Eval, Figures, Limits, Name, Observer, Ran, Verdict, behaviour, vectors};
 
 /// Only a machine with the checkpoint can run these.
-const CARRIED: [Name; 8] = [
+const CARRIED: [Name; 9] = [
     Name::Weights,
     Name::Finite,
     Name::Tokenizer,
@@ -22,6 +21,7 @@ const CARRIED: [Name; 8] = [
     Name::Kl,
     Name::KlP99,
     Name::Top1,
+    Name::Cosine,
 ];
 
 pub struct Trial<'a> {
@@ -49,7 +49,7 @@ impl Trial<'_> {
         }
         observer.step("generate");
         self.behave(self.open()?, &mut verdict, observer)?;
-        Ok(verdict.close())
+        Ok(verdict.close(self.limits))
     }
 
     fn carry(&self, check: &Check) -> Check {
@@ -61,9 +61,11 @@ impl Trial<'_> {
             Name::KlP99 => Some(self.limits.max_kl_p99),
             Name::Top1 => Some(self.limits.min_top1),
             Name::Perplexity => self.limits.max_perplexity,
+            Name::Cosine => self.limits.min_cosine,
             _ => None,
         };
-        let judge = if check.name == Name::Top1 { Check::at_least } else { Check::at_most };
+        let judge =
+            if matches!(check.name, Name::Top1 | Name::Cosine) { Check::at_least } else { Check::at_most };
         let hint = "pin an engine with more bits, or loosen the limit in `validate`";
         let check = match check.value.zip(limit).filter(|_| limit != check.limit) {
             Some((value, limit)) => {
@@ -75,10 +77,7 @@ impl Trial<'_> {
     }
 
     pub(crate) fn open(&self) -> Result<(Arc<Model>, Arc<Text>)> {
-        Ok((
-            Model::load(&self.engine.join(GGUF))?,
-            Arc::new(Text::load(&Files::in_folder(self.engine)?, None)?),
-        ))
+        Model::open(self.engine)
     }
 
     pub(crate) fn behave(
@@ -87,6 +86,9 @@ impl Trial<'_> {
         verdict: &mut Verdict,
         observer: &mut dyn Observer,
     ) -> Result<()> {
+        if self.limits.min_cosine.is_some() {
+            return vectors::behave(self, &model, &text, verdict);
+        }
         let server =
             Server::start(Box::new(Context::new(&model, self.load, self.threads)?), text.clone(), self.load);
         behaviour::judge(&server, self.limits, verdict);

@@ -16,6 +16,7 @@ pub enum Name {
     Kl,
     KlP99,
     Top1,
+    Cosine,
     Generation,
     Prompt,
     Speed,
@@ -23,7 +24,7 @@ pub enum Name {
 }
 
 /// Every check but `prompt` and `eval`, with the word that leaves it out.
-const STANDING: [(Name, Option<Skip>); 10] = [
+const STANDING: [(Name, Option<Skip>); 11] = [
     (Name::Weights, None),
     (Name::Finite, None),
     (Name::Tokenizer, Some(Skip::Tokenizer)),
@@ -32,6 +33,7 @@ const STANDING: [(Name, Option<Skip>); 10] = [
     (Name::Kl, Some(Skip::Kl)),
     (Name::KlP99, Some(Skip::Kl)),
     (Name::Top1, Some(Skip::Top1)),
+    (Name::Cosine, Some(Skip::Cosine)),
     (Name::Generation, Some(Skip::Generation)),
     (Name::Speed, Some(Skip::Speed)),
 ];
@@ -123,6 +125,9 @@ pub struct Figures {
     pub kl_p99: Option<f64>,
     /// The share of positions at which both give the same likeliest token.
     pub top1: Option<f64>,
+    /// For an embedding model, the lowest similarity of a text's vector with the reference's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cosine: Option<f64>,
     /// The engine's, on plain English.
     pub perplexity: Option<f64>,
     pub reference_perplexity: Option<f64>,
@@ -152,15 +157,30 @@ impl Verdict {
         self.checks.push(check);
     }
 
+    /// For checks that have nothing to compare with.
+    pub(crate) fn skip_if(&mut self, is_skipped: bool, names: &[Name], reason: &str) {
+        let open: Vec<_> = names
+            .iter()
+            .filter(|name| is_skipped && self.checks.iter().all(|check| check.name != **name))
+            .collect();
+        open.into_iter().for_each(|name| self.add(Check::skipped(*name, reason)));
+    }
+
+    pub(crate) fn has_failed(&self, name: Name) -> bool {
+        self.failures().any(|check| check.name == name)
+    }
+
     pub(crate) fn has_failure(&self) -> bool {
         self.failures().next().is_some()
     }
 
     /// An engine passes only if every check is accounted for.
-    pub(crate) fn close(mut self) -> Self {
+    pub(crate) fn close(mut self, limits: &Limits) -> Self {
         self.passed = !self.has_failure();
-        for (name, _) in STANDING {
-            if self.checks.iter().all(|check| check.name != name) {
+        for (name, word) in STANDING {
+            if word.is_some_and(|word| !limits.concerns(word)) {
+                self.checks.retain(|check| check.name != name);
+            } else if self.checks.iter().all(|check| check.name != name) {
                 self.add(Check::skipped(name, "not reached"));
                 self.passed = false;
             }
@@ -194,6 +214,7 @@ mod tests {
 
     #[test]
     fn a_check_that_never_ran_fails_the_verdict() {
-        assert!(!Verdict::default().close().passed);
+        let limits = Limits::defaults(&Default::default(), 8, enginery_runtime::KvCache::Float16);
+        assert!(!Verdict::default().close(&limits).passed);
     }
 }

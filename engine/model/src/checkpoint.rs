@@ -1,13 +1,9 @@
-use std::fs::File;
-use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
-use half::f16;
-use half::slice::HalfFloatSliceExt;
-use safetensors::Dtype;
-
-use crate::files::{CONFIG, is_weights};
-use crate::{Description, Error, Files, Header, Layout, Problem, Result, Role};
+use crate::files::is_weights;
+use crate::tensor::{Plane, Tensor, flat};
+use crate::{Description, Files, Header, Layout, Parts, Problem, Result, Role, Storage};
 
 /// A model's weights as f32, in the row order of `transformers`.
 pub trait Weights: Sync {
@@ -25,63 +21,137 @@ pub trait Weights: Sync {
         self.read(role, 0, &mut out)?;
         Ok(out)
     }
+
+    /// Like [`Self::read`], for the scale of each block of a role that is stored as [`Storage::Integers`].
+    fn read_scales(&self, role: Role, _first_row: usize, _out: &mut [f32]) -> Result<()> {
+        Err(Problem::malformed(&self.name(role), "it is not stored as integers").into())
+    }
 }
 
-/// Safetensors files. They are read, not mapped: a file that shrinks is then an error, not a crash.
-pub struct Checkpoint {
-    layout: Layout,
-    shards: Vec<(PathBuf, File)>,
+/// What a spec does to a checkpoint. `T` stands for an adapter.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Changes<T> {
+    pub overrides: Map<String, Value>,
+    /// Each with its scale, in the order of merging.
+    pub lora: Vec<(T, f64)>,
+    pub prompt_tuning: Option<T>,
+    /// Takes LongRoPE's long factors.
+    pub long_context: bool,
 }
+
+impl<T> Default for Changes<T> {
+    fn default() -> Self {
+        Self { overrides: Map::new(), lora: Vec::new(), prompt_tuning: None, long_context: false }
+    }
+}
+
+impl<T> Changes<T> {
+    pub fn is_empty(&self) -> bool {
+        self.overrides.is_empty() && self.adapters().next().is_none() && !self.long_context
+    }
+
+    pub fn adapters(&self) -> impl Iterator<Item = &T> {
+        self.lora.iter().map(|(adapter, _)| adapter).chain(&self.prompt_tuning)
+    }
+
+    pub fn adapters_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        self.lora.iter_mut().map(|(adapter, _)| adapter).chain(&mut self.prompt_tuning)
+    }
+
+    /// With other things in place of [`Self::adapters`], in their order.
+    pub fn with<U>(&self, adapters: impl IntoIterator<Item = U>) -> Changes<U> {
+        let mut adapters = adapters.into_iter();
+        let lora =
+            self.lora.iter().zip(adapters.by_ref()).map(|((_, scale), adapter)| (adapter, *scale)).collect();
+        Changes {
+            overrides: self.overrides.clone(),
+            lora,
+            prompt_tuning: adapters.next(),
+            long_context: self.long_context,
+        }
+    }
+}
+
+/// Weight files that are open for reading.
+pub struct Checkpoint(Layout);
 
 impl Checkpoint {
     /// Opens every weight file among `files`.
     pub fn open(files: &Files) -> Result<Self> {
-        let (mut headers, mut shards) = (Vec::new(), Vec::new());
-        for (name, path) in files.0.iter().filter(|(name, _)| is_weights(name)) {
-            headers.push(Header::read(name, path)?);
-            shards.push((path.clone(), File::open(path).map_err(Error::io(path))?));
+        Self::changed(files, &Changes::default())
+    }
+
+    pub fn changed(files: &Files, changes: &Changes<Files>) -> Result<Self> {
+        let open = |files: &Files| -> Result<Parts> {
+            let weights = files.0.iter().filter(|(name, _)| is_weights(name));
+            let headers = weights.map(|(name, path)| Header::open(name, path)).collect::<Result<_>>()?;
+            Ok(Parts { files: files.clone(), headers })
+        };
+        let adapters = changes.adapters().map(open).collect::<Result<Vec<_>>>()?;
+        let layout =
+            Layout::of(&open(files)?, &changes.with(&adapters)).map_err(|mut all| all.swap_remove(0))?;
+        let checkpoint = Self(layout);
+        checkpoint.check_left_out()?;
+        Ok(checkpoint)
+    }
+
+    pub fn storage(&self, role: Role) -> Storage {
+        self.0.storage(role)
+    }
+
+    /// What a plan had to take on trust.
+    fn check_left_out(&self) -> Result<()> {
+        for (name, zeros) in &self.0.zeros {
+            if zeros.values(0, zeros.count())?.iter().any(|value| *value != 0.0) {
+                let message =
+                    format!("the tensor `{name}` is not zero, but the architecture has no such bias");
+                return Err(Problem::new(message, "check that config.json belongs to these weights").into());
+            }
         }
-        let layout = Layout::new(files.object(CONFIG)?, &headers).map_err(|mut all| all.swap_remove(0))?;
-        Ok(Self { layout, shards })
+        let (Some(head), (rows, columns)) = (&self.0.idle_head, self.description().shape(Role::Embedding))
+        else {
+            return Ok(());
+        };
+        let mut embedding = vec![0.0; columns];
+        for row in 0..rows {
+            self.read(Role::Embedding, row, &mut embedding)?;
+            if head.values(row, columns)? != embedding {
+                return Err(self.0.untied().into());
+            }
+        }
+        Ok(())
+    }
+
+    fn read_plane(&self, plane: Plane, role: Role, first_row: usize, mut out: &mut [f32]) -> Result<()> {
+        let (place, tensor) = self.0.tensor(role);
+        let (width, mut row) = (plane.width(flat(&place.shape).1), first_row);
+        while !out.is_empty() {
+            let (there, rows) = place.run(row);
+            let (run, rest) = out.split_at_mut(rows.saturating_mul(width).min(out.len()));
+            tensor.read(plane, there, run)?;
+            if place.offset != 0.0 {
+                run.iter_mut().for_each(|value| *value += place.offset);
+            }
+            (row, out) = (row + run.len() / width, rest);
+        }
+        Ok(())
     }
 }
 
 impl Weights for Checkpoint {
     fn description(&self) -> &Description {
-        &self.layout.description
+        &self.0.description
     }
 
     fn name(&self, role: Role) -> String {
-        self.layout.place(role).tensor
+        self.0.tensor(role).0.tensor
     }
 
     fn read(&self, role: Role, first_row: usize, out: &mut [f32]) -> Result<()> {
-        let place = self.layout.place(role);
-        let (shard, stored) = self
-            .layout
-            .stored(&place.tensor)
-            .ok_or_else(|| Problem::malformed(&place.tensor, "the checkpoint lacks this tensor"))?;
-        let (path, file) = &self.shards[*shard];
-        let first = ((place.first_row + first_row) * self.description().shape(role).1) as u64;
-        if stored.dtype == Dtype::F32 {
-            let offset = stored.offset + 4 * first;
-            return file.read_exact_at(bytemuck::cast_slice_mut(out), offset).map_err(Error::io(path));
-        }
-        // Small enough to stay in the processor's cache between the read and the widening.
-        let mut buffer = vec![0u16; out.len().clamp(1, 1 << 15)];
-        let mut offset = stored.offset + 2 * first;
-        for out in out.chunks_mut(buffer.len()) {
-            let halves = &mut buffer[..out.len()];
-            file.read_exact_at(bytemuck::cast_slice_mut(halves), offset).map_err(Error::io(path))?;
-            offset += 2 * out.len() as u64;
-            if stored.dtype == Dtype::F16 {
-                bytemuck::cast_slice::<u16, f16>(halves).convert_to_f32_slice(out);
-            } else {
-                for (value, half) in out.iter_mut().zip(halves) {
-                    *value = f32::from_bits(u32::from(*half) << 16);
-                }
-            }
-        }
-        Ok(())
+        self.read_plane(Plane::Weights, role, first_row, out)
+    }
+
+    fn read_scales(&self, role: Role, first_row: usize, out: &mut [f32]) -> Result<()> {
+        self.read_plane(Plane::Scales, role, first_row, out)
     }
 }

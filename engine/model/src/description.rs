@@ -1,16 +1,15 @@
 //! A model, in terms that no file format owns.
 
-use std::fmt;
-
 use serde::Serialize;
+
+use crate::{Embedding, Pairs, Rope};
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Description {
     /// The config's `model_type`.
     pub family: &'static str,
-    /// The name of the same architecture in GGUF.
     #[serde(skip)]
-    pub gguf_architecture: &'static str,
+    pub gguf: Architecture,
     pub vocabulary: usize,
     pub hidden: usize,
     pub layers: usize,
@@ -20,28 +19,86 @@ pub struct Description {
     /// The width of the feed-forward block, or of one expert.
     pub feed_forward: usize,
     pub positions: usize,
+    pub norm: Norm,
+    pub norm_place: NormPlace,
     pub norm_epsilon: f64,
-    pub rope: Rope,
+    /// Each head's query and key are normalized.
+    pub head_norms: bool,
+    pub embedding_norm: bool,
+    pub rope: Option<Rope>,
+    pub learned_positions: bool,
+    pub token_types: usize,
+    pub alibi: bool,
+    pub window: Option<Window>,
+    pub activation: Activation,
+    /// The activation is that of a gate, which multiplies the up projection.
+    pub gated: bool,
     pub experts: Option<Experts>,
     /// The output head is the embedding.
     pub tied_head: bool,
+    /// Of the query, key and value.
     pub attention_bias: bool,
+    pub output_bias: bool,
     pub feed_forward_bias: bool,
     pub scales: Scales,
+    pub caps: Caps,
+    /// How many learned vectors come before every prompt.
+    pub soft_prompt: usize,
+    /// Set for a model that sees a whole text at once, and gives a vector in place of logits.
+    pub embedding: Option<Embedding>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
-pub struct Rope {
-    pub base: f64,
-    pub scaling: RopeScaling,
+/// What llama.cpp calls an architecture, and what it does with it.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Architecture {
+    pub name: &'static str,
+    pub pairs: Pairs,
+    /// The tensors by which it divides the rotary frequencies.
+    pub divisors: &'static [&'static str],
+    /// Query, key and value are one tensor.
+    pub fuses_attention: bool,
+    /// Gate and up projection are one tensor.
+    pub fuses_gate: bool,
+    pub applies_window: bool,
+    /// It reads no head of its own.
+    pub ties_head: bool,
+    /// It applies [`Scales::lookup`] to a soft prompt too.
+    pub scales_vectors: bool,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
-#[serde(tag = "type", rename_all = "snake_case")]
-pub enum RopeScaling {
-    None,
-    Linear { factor: f64 },
-    Llama3 { factor: f64, low: f64, high: f64, original_positions: f64 },
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Norm {
+    Rms,
+    /// Takes out the mean, and has a bias.
+    Layer,
+}
+
+/// Where the attention and the feed-forward block have their norms.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum NormPlace {
+    Before,
+    Around,
+    /// On the sum of the block's input and output. Such a model has no final norm.
+    After,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Activation {
+    Silu,
+    Gelu,
+    GeluTanh,
+}
+
+/// In some layers a token sees only the last `size` tokens, itself included.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Window {
+    pub size: usize,
+    pub layers: Vec<bool>,
+    /// If those layers have a rotary base of their own. They then have no scaling.
+    pub rope_base: Option<f64>,
 }
 
 /// The router takes a softmax over the `used` best experts.
@@ -54,6 +111,9 @@ pub struct Experts {
 /// Constants that some families put into the forward pass. `None` is Llama's behaviour.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
 pub struct Scales {
+    /// Of the embedding's rows, so not of a soft prompt.
+    pub lookup: Option<f64>,
+    /// Of all that enters the first layer.
     pub embedding: Option<f64>,
     /// Stands in for `1 / sqrt(head_size)`.
     pub attention: Option<f64>,
@@ -62,117 +122,38 @@ pub struct Scales {
     pub logits: Option<f64>,
 }
 
-/// What a matrix or a vector does in the model.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Role {
-    Embedding,
-    FinalNorm,
-    Head,
-    Weight { layer: usize, part: Part },
-    Bias { layer: usize, part: Part },
-    Expert { layer: usize, part: Part, expert: usize },
+/// A value `x` becomes `cap * tanh(x / cap)`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
+pub struct Caps {
+    pub attention: Option<f64>,
+    pub logits: Option<f64>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Part {
-    AttentionNorm,
-    Query,
-    Key,
-    Value,
-    Output,
-    FeedForwardNorm,
-    Router,
-    Gate,
-    Up,
-    Down,
-}
-
-impl Part {
-    pub const ATTENTION: [Self; 4] = [Self::Query, Self::Key, Self::Value, Self::Output];
-    pub const FEED_FORWARD: [Self; 3] = [Self::Gate, Self::Up, Self::Down];
+impl Architecture {
+    /// With what most of them do.
+    pub(crate) const fn named(name: &'static str) -> Self {
+        Self {
+            name,
+            pairs: Pairs::Halves,
+            divisors: &[],
+            fuses_attention: false,
+            fuses_gate: false,
+            applies_window: false,
+            ties_head: false,
+            scales_vectors: false,
+        }
+    }
 }
 
 impl Description {
-    /// Every role, in the order of the forward pass. The experts of one part are neighbours.
-    pub fn roles(&self) -> impl Iterator<Item = Role> {
-        let layers = (0..self.layers).flat_map(|layer| self.layer_roles(layer));
-        let head = (!self.tied_head).then_some(Role::Head);
-        [Role::Embedding].into_iter().chain(layers).chain([Role::FinalNorm]).chain(head)
+    /// A window that llama.cpp would ignore. Up to its size, that changes nothing.
+    pub fn ignored_window(&self) -> Option<usize> {
+        let size = self.window.as_ref().map(|window| window.size);
+        size.filter(|size| !self.gguf.applies_window && *size < self.positions)
     }
 
-    fn layer_roles(&self, layer: usize) -> Vec<Role> {
-        let weight = |part| Role::Weight { layer, part };
-        let linear = |part| [weight(part)].into_iter().chain(self.bias(layer, part));
-        let mut roles = vec![weight(Part::AttentionNorm)];
-        roles.extend(Part::ATTENTION.into_iter().flat_map(linear));
-        roles.push(weight(Part::FeedForwardNorm));
-        match self.experts {
-            None => roles.extend(Part::FEED_FORWARD.into_iter().flat_map(linear)),
-            Some(experts) => {
-                roles.push(weight(Part::Router));
-                for part in Part::FEED_FORWARD {
-                    roles.extend((0..experts.count).map(|expert| Role::Expert { layer, part, expert }));
-                }
-            }
-        }
-        roles
-    }
-
-    pub fn bias(&self, layer: usize, part: Part) -> Option<Role> {
-        let present = (self.attention_bias && Part::ATTENTION.contains(&part))
-            || (self.feed_forward_bias && Part::FEED_FORWARD.contains(&part));
-        present.then_some(Role::Bias { layer, part })
-    }
-
-    /// The role that turns hidden states into logits.
-    pub fn head(&self) -> Role {
-        if self.tied_head { Role::Embedding } else { Role::Head }
-    }
-
-    /// Rows and columns: outputs and inputs. A vector is one row.
-    pub fn shape(&self, role: Role) -> (usize, usize) {
-        match role {
-            Role::Embedding | Role::Head => (self.vocabulary, self.hidden),
-            Role::FinalNorm => (1, self.hidden),
-            Role::Bias { layer, part } => (1, self.shape(Role::Weight { layer, part }).0),
-            Role::Weight { part, .. } | Role::Expert { part, .. } => match part {
-                Part::AttentionNorm | Part::FeedForwardNorm => (1, self.hidden),
-                Part::Query => (self.heads * self.head_size, self.hidden),
-                Part::Key | Part::Value => (self.kv_heads * self.head_size, self.hidden),
-                Part::Output => (self.hidden, self.heads * self.head_size),
-                Part::Router => (self.experts.map_or(0, |experts| experts.count), self.hidden),
-                Part::Gate | Part::Up => (self.feed_forward, self.hidden),
-                Part::Down => (self.hidden, self.feed_forward),
-            },
-        }
-    }
-
-    pub fn parameters(&self) -> u64 {
-        self.roles().map(|role| self.shape(role)).map(|(rows, columns)| (rows * columns) as u64).sum()
-    }
-}
-
-impl Role {
-    pub fn is_vector(self) -> bool {
-        matches!(
-            self,
-            Self::FinalNorm
-                | Self::Bias { .. }
-                | Self::Weight { part: Part::AttentionNorm | Part::FeedForwardNorm, .. }
-        )
-    }
-}
-
-impl fmt::Display for Description {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{}, {} layers of width {}, {} heads ({} KV), vocabulary {}",
-            self.family, self.layers, self.hidden, self.heads, self.kv_heads, self.vocabulary
-        )?;
-        match self.experts {
-            Some(experts) => write!(f, ", {} experts ({} used)", experts.count, experts.used),
-            None => Ok(()),
-        }
+    /// Whether llama.cpp wants the rows of queries and keys in another order than the checkpoint has.
+    pub fn pairs_differ(&self) -> bool {
+        self.rope.as_ref().is_some_and(|rope| rope.pairs != self.gguf.pairs)
     }
 }

@@ -1,19 +1,34 @@
 //! Checkpoints in: what a model is, where its weights lie, and how it reads and writes text.
 
+mod adapter;
 mod checkpoint;
 mod config;
 mod description;
 pub mod digest;
+mod embedding;
 mod error;
 mod family;
 pub mod files;
-mod header;
+mod form;
+pub mod header;
 mod layout;
+mod role;
+mod rope;
+mod summary;
+mod tensor;
 pub mod text;
 
-pub use checkpoint::{Checkpoint, Weights};
-pub use description::{Description, Experts, Part, Role, Rope, RopeScaling, Scales};
+pub use adapter::SOFT_PROMPT_KEY;
+pub use checkpoint::{Changes, Checkpoint, Weights};
+pub use description::{
+    Activation, Architecture, Caps, Description, Experts, Norm, NormPlace, Scales, Window,
+};
+pub use embedding::{Embedding, Pooling};
 pub use error::{Error, Problem, Result};
 pub use files::Files;
 pub use header::Header;
-pub use layout::Layout;
+pub use layout::{Layout, Parts};
+pub use role::{Part, Role};
+pub use rope::{Pairs, Rope, RopeScaling};
+pub use summary::Summary;
+pub use tensor::{BLOCK, Storage};

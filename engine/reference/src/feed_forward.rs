@@ -1,19 +1,34 @@
-use enginery_model::{Experts, Part, Result, Role};
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
+
+use enginery_model::{Activation, Description, Experts, Part, Result, Role};
 
 use crate::Reference;
 use crate::matrix::Matrix;
 
 pub fn forward(reference: &Reference, layer: usize, x: &Matrix) -> Result<Matrix> {
-    match reference.weights.description().experts {
-        None => gated(x, |x, part| reference.linear(x, layer, part)),
+    let model = reference.weights.description();
+    match model.experts {
+        None => dense(model, x, |x, part| reference.linear(x, layer, part)),
         Some(experts) => mixture(reference, layer, x, experts),
     }
 }
 
-/// `down(silu(gate(x)) * up(x))`
-fn gated(x: &Matrix, linear: impl Fn(&Matrix, Part) -> Result<Matrix>) -> Result<Matrix> {
-    let inner =
-        linear(x, Part::Gate)?.join(&linear(x, Part::Up)?, |gate, up| gate * up / (1.0 + (-gate).exp()));
+/// `down(activation(gate(x)) * up(x))`, or without a gate `down(activation(up(x)))`.
+fn dense(
+    model: &Description,
+    x: &Matrix,
+    linear: impl Fn(&Matrix, Part) -> Result<Matrix>,
+) -> Result<Matrix> {
+    let activate = |x: f32| match model.activation {
+        Activation::Silu => x / (1.0 + (-x).exp()),
+        Activation::Gelu => 0.5 * x * (1.0 + libm::erff(x * FRAC_1_SQRT_2)),
+        Activation::GeluTanh => 0.5 * x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044_715 * x.powi(3))).tanh()),
+    };
+    let up = linear(x, Part::Up)?;
+    let inner = match model.gated {
+        true => up.join(&linear(x, Part::Gate)?, |up, gate| activate(gate) * up),
+        false => up.change_rows(|_, row| row.iter_mut().for_each(|value| *value = activate(*value))),
+    };
     linear(&inner, Part::Down)
 }
 
@@ -25,7 +40,9 @@ fn mixture(reference: &Reference, layer: usize, x: &Matrix, experts: Experts) ->
             continue;
         }
         let input = Matrix::of_rows(x.columns, routed.iter().map(|(token, _)| x.row(*token)));
-        let output = gated(&input, |x, part| reference.product(x, Role::Expert { layer, part, expert }))?;
+        let output = dense(reference.weights.description(), &input, |x, part| {
+            reference.product(x, Role::Expert { layer, part, expert })
+        })?;
         for ((token, share), row) in routed.into_iter().zip(output.values.chunks(x.columns)) {
             for (sum, value) in sum.values[token * x.columns..].iter_mut().zip(row) {
                 *sum += share * value;

@@ -24,6 +24,10 @@ impl Matrix {
         &self.values[row * self.columns..][..self.columns]
     }
 
+    pub fn is_finite(&self) -> bool {
+        self.values.iter().all(|value| value.is_finite())
+    }
+
     pub fn transposed(&self) -> Self {
         let column = |column| self.values[column..].iter().step_by(self.columns).copied();
         Self { values: (0..self.columns).flat_map(column).collect(), columns: self.rows() }

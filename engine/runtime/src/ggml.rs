@@ -1,12 +1,12 @@
 //! GGUF files and storage types as ggml itself reads them, for checking what the compiler wrote.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::ptr::{null, null_mut};
 
-use enginery_model::{Error, Problem, Result};
+use enginery_model::{Error, Problem, Result, SOFT_PROMPT_KEY};
 use llama_cpp_sys_2 as sys;
 
 use crate::llama::{c_path, failure, init, owned};
@@ -39,12 +39,23 @@ impl Type {
         })
     }
 
+    /// The name of any type that a file may have, and the bytes of this many weights in rows of this length.
+    pub fn measure(id: u32, weights: u64, row: u64) -> Option<(String, u64)> {
+        init();
+        // SAFETY: the id is within ggml's static table.
+        let traits = (id < sys::GGML_TYPE_COUNT).then(|| unsafe { &*sys::ggml_get_type_traits(id) })?;
+        let block = Some(traits.blck_size as u64).filter(|block| *block > 0 && row.is_multiple_of(*block))?;
+        // SAFETY: a type that has blocks has a name.
+        Some((unsafe { owned(traits.type_name) }.to_lowercase(), weights / block * traits.type_size as u64))
+    }
+
     /// The significant bits of a stored weight.
     pub fn precision(self) -> i32 {
         match self.id {
             sys::GGML_TYPE_F32 => 24,
             sys::GGML_TYPE_F16 => 11,
             sys::GGML_TYPE_BF16 => 8,
+            sys::GGML_TYPE_Q4_1 => 4,
             _ => (8 * self.block_bytes / self.block_weights) as i32,
         }
     }
@@ -93,7 +104,9 @@ pub struct Tensor {
 pub struct Gguf {
     path: PathBuf,
     file: File,
-    tensors: HashMap<String, Tensor>,
+    tensors: BTreeMap<String, Tensor>,
+    /// Empty if there is none.
+    pub soft_prompt: Vec<f32>,
 }
 
 impl Gguf {
@@ -101,7 +114,8 @@ impl Gguf {
         init();
         let file = File::open(path).map_err(Error::io(path))?;
         let name = c_path(path)?;
-        let mut tensors = HashMap::new();
+        let (mut tensors, mut soft_prompt) = (BTreeMap::new(), Vec::new());
+        let key = c_path(SOFT_PROMPT_KEY.as_ref())?;
         // SAFETY: the context is checked for null, indexed below its count, and freed after its last use.
         unsafe {
             let parameters = sys::gguf_init_params { no_alloc: true, ctx: null_mut() };
@@ -117,9 +131,19 @@ impl Gguf {
                 let name = owned(sys::gguf_get_tensor_name(context, index));
                 tensors.insert(name, Tensor { storage, offset: offset as u64, weights });
             }
+            let key = sys::gguf_find_key(context, key.as_ptr());
+            if key >= 0
+                && sys::gguf_get_kv_type(context, key) == sys::GGUF_TYPE_ARRAY
+                && sys::gguf_get_arr_type(context, key) == sys::GGUF_TYPE_FLOAT32
+            {
+                let values = sys::gguf_get_arr_data(context, key).cast::<f32>();
+                soft_prompt.extend(
+                    (0..sys::gguf_get_arr_n(context, key)).map(|index| values.add(index).read_unaligned()),
+                );
+            }
             sys::gguf_free(context);
         }
-        Ok(Self { path: path.into(), file, tensors })
+        Ok(Self { path: path.into(), file, tensors, soft_prompt })
     }
 
     /// Whether most of its weights are q4_k, and belong to no expert.
@@ -130,6 +154,11 @@ impl Gguf {
             .filter(|(name, tensor)| tensor.storage.id == sys::GGML_TYPE_Q4_K && !name.contains("_exps"));
         2 * dense.map(|(_, tensor)| tensor.weights).sum::<usize>()
             > self.tensors.values().map(|tensor| tensor.weights).sum()
+    }
+
+    /// Those whose type ggml can decode.
+    pub fn tensors(&self) -> impl Iterator<Item = (&str, Tensor)> {
+        self.tensors.iter().map(|(name, tensor)| (name.as_str(), *tensor))
     }
 
     pub fn tensor(&self, name: &str) -> Result<Tensor, Problem> {

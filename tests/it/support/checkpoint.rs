@@ -90,6 +90,21 @@ impl Tiny {
         }
     }
 
+    /// With these sizes in its config, and a hole in the file where the weights would be.
+    pub fn save_hollow(mut self, sizes: Value, folder: impl AsRef<Path>) {
+        self.config.as_object_mut().unwrap().extend(sizes.as_object().unwrap().clone());
+        self.save(&folder);
+        let mut end = 0;
+        let table = shapes(&self.config).into_iter().map(|(name, shape)| {
+            let start = end;
+            end += 2 * shape.iter().product::<usize>();
+            (name, json!({ "dtype": "BF16", "shape": shape, "data_offsets": [start, end] }))
+        });
+        let (table, path) = (table.collect::<Value>().to_string(), folder.as_ref().join("model.safetensors"));
+        fs::write(&path, [&table.len().to_le_bytes(), table.as_bytes()].concat()).unwrap();
+        fs::File::options().write(true).open(path).unwrap().set_len((8 + table.len() + end) as u64).unwrap();
+    }
+
     fn bytes(&self, values: &[f32]) -> Vec<u8> {
         match self.dtype {
             Dtype::BF16 => values.iter().flat_map(|value| bf16::from_f32(*value).to_le_bytes()).collect(),

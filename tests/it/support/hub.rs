@@ -11,6 +11,7 @@ use axum::http::{HeaderMap, StatusCode, Uri};
 use axum::response::{AppendHeaders, IntoResponse, Response};
 use axum::{Json, Router};
 use enginery_model::digest;
+use enginery_model::files::is_weights;
 use futures_util::{StreamExt, stream};
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest as hash};
 use tokio_util::task::AbortOnDropHandle;
@@ -62,7 +63,8 @@ pub struct Request {
 impl Request {
     /// Of weights, and not just of their header.
     pub fn is_download(&self) -> bool {
-        self.path.ends_with(".safetensors") && self.range.as_ref().is_none_or(|range| range.ends_with('-'))
+        is_weights(self.path.rsplit('/').next().unwrap())
+            && self.range.as_ref().is_none_or(|range| range.ends_with('-'))
     }
 }
 
@@ -151,7 +153,7 @@ async fn answer(State(shared): State<Arc<Mutex<Contents>>>, uri: Uri, headers: H
 
 fn listed(name: &str, bytes: &[u8]) -> serde_json::Value {
     let mut item = json!({ "type": "file", "path": name, "size": bytes.len(), "oid": git_id(bytes) });
-    if name.ends_with(".safetensors") {
+    if is_weights(name) {
         item["lfs"] = json!({ "oid": digest::of_bytes(bytes), "size": bytes.len() });
     }
     item

@@ -1,5 +1,6 @@
 //! What the tests share. They drive the real binary, each in a folder of its own.
 
+pub mod case;
 pub mod checkpoint;
 mod daemon;
 mod home;
@@ -15,9 +16,10 @@ mod web;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+pub use case::{Case, cases_folder};
 pub use checkpoint::Tiny;
 pub use daemon::{Daemon, is_alive, signal};
-pub use home::Home;
+pub use home::{Home, Ran};
 pub use load::Load;
 pub use receiver::Receiver;
 pub use repo::Repo;

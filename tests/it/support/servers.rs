@@ -59,6 +59,39 @@ impl Server {
         format!("http://127.0.0.1:{}", self.port)
     }
 
+    /// Stock llama.cpp's own server, with a float32 KV cache.
+    pub fn llama(home: &Home, more: &[&str]) -> Self {
+        let ([port], tools) =
+            (free_ports(), std::env::var("PEER_BIN").expect("run the slow suite with scripts/test --slow"));
+        let mut command = Command::new(PathBuf::from(tools).join("llama-server"));
+        command.arg("-m").arg(home.path("out/model.gguf")).args([
+            "--port",
+            &port.to_string(),
+            "-np",
+            "1",
+            "-t",
+            "1",
+        ]);
+        command
+            .args([
+                "-c",
+                "1024",
+                "-ctk",
+                "f32",
+                "-ctv",
+                "f32",
+                "-fa",
+                "off",
+                "--no-jinja",
+                "--chat-template",
+                "chatml",
+            ])
+            .args(more);
+        let server = Self::start(command, home.path("llama.log"), port);
+        until(|| Web::new(&server.url()).get("/health").status, |status| *status == 200);
+        server
+    }
+
     /// With the private repository `team/models`, and ssh on the second port. Also gives the owner's token.
     pub fn gitea(home: &Home) -> (Self, u16, String) {
         let ([port, ssh], folder) = (free_ports(), home.path("gitea").display().to_string());

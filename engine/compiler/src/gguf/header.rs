@@ -1,8 +1,10 @@
 //! The byte layout of a GGUF header, version 3.
 
-use super::tensors::Tensor;
+use enginery_model::header::gguf::Tensor as Entry;
 
 pub const ALIGNMENT: usize = 32;
+/// The magic, the version and two counts.
+const START_BYTES: usize = 24;
 
 pub trait Field {
     /// GGUF's number for the type.
@@ -23,6 +25,7 @@ macro_rules! number {
     };
 }
 
+number!(u8, 0);
 number!(u32, 4);
 number!(i32, 5);
 number!(f32, 6);
@@ -77,23 +80,32 @@ impl Metadata {
         value.write(&mut self.bytes);
     }
 
+    /// A key as another file has it.
+    pub fn copy(&mut self, bytes: &[u8]) {
+        self.count += 1;
+        self.bytes.extend(bytes);
+    }
+
+    /// Where the last value ends in the file.
+    pub fn end(&self) -> usize {
+        START_BYTES + self.bytes.len()
+    }
+
     /// All that comes before the first tensor's data.
-    pub fn into_header(self, tensors: &[Tensor]) -> Vec<u8> {
+    pub fn into_header(self, tensors: &[Entry], alignment: usize) -> Vec<u8> {
         let mut out = b"GGUF".to_vec();
         3u32.write(&mut out);
         (tensors.len() as u64).write(&mut out);
         self.count.write(&mut out);
         out.extend(self.bytes);
-        let mut offset = 0;
         for tensor in tensors {
             tensor.name.write(&mut out);
             (tensor.dimensions.len() as u32).write(&mut out);
-            tensor.dimensions.iter().for_each(|size| (*size as u64).write(&mut out));
-            tensor.format.ggml_type().write(&mut out);
-            (offset as u64).write(&mut out);
-            offset += tensor.bytes().next_multiple_of(ALIGNMENT);
+            tensor.dimensions.iter().for_each(|size| size.write(&mut out));
+            tensor.ggml_type.write(&mut out);
+            tensor.offset.write(&mut out);
         }
-        out.resize(out.len().next_multiple_of(ALIGNMENT), 0);
+        out.resize(out.len().next_multiple_of(alignment), 0);
         out
     }
 }

@@ -1,23 +1,27 @@
 //! The writer for the embedded runtime: one standard GGUF file.
 
 mod header;
+mod ready;
 mod settings;
 mod tensors;
 mod vocabulary;
 mod write;
 
 use enginery_model::text::Text;
-use enginery_model::{Description, Problem};
+use enginery_model::{Description, Problem, Role, SOFT_PROMPT_KEY, Storage};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use self::header::{ALIGNMENT, Metadata};
-use self::tensors::Tensor;
+pub use self::ready::Ready;
+use self::tensors::{Source, Tensor};
 use crate::{Format, Precision};
 
 /// All of the file that is known without the weights.
 pub struct Blueprint {
     header: Vec<u8>,
+    /// Where the header has room for the soft prompt.
+    soft_prompt: std::ops::Range<usize>,
     tensors: Vec<Tensor>,
 }
 
@@ -32,11 +36,48 @@ pub struct Fallback {
 
 impl Blueprint {
     pub fn new(model: &Description, text: &Text, precision: Precision) -> Result<Self, Problem> {
+        Self::of(model, text, precision, &|_| Storage::Float32)
+    }
+
+    /// `storage` tells how the checkpoint holds each role.
+    pub fn of(
+        model: &Description,
+        text: &Text,
+        precision: Precision,
+        storage: &dyn Fn(Role) -> Storage,
+    ) -> Result<Self, Problem> {
         let mut metadata = Metadata::default();
         settings::describe(model, precision, &mut metadata);
         vocabulary::describe(model, text, &mut metadata)?;
-        let tensors = tensors::list(model, precision);
-        Ok(Self { header: metadata.into_header(&tensors), tensors })
+        // llama.cpp refuses a tensor that it does not know, but not a key.
+        let values = model.soft_prompt * model.hidden;
+        if values > 0 {
+            metadata.set(SOFT_PROMPT_KEY, vec![0f32; values]);
+        }
+        let soft_prompt = metadata.end() - 4 * values..metadata.end();
+        let tensors = tensors::list(model, precision, storage);
+        Ok(Self {
+            header: metadata.into_header(&tensors::entries(&tensors), ALIGNMENT),
+            soft_prompt,
+            tensors,
+        })
+    }
+
+    /// How many tensors of a quantized checkpoint are rounded again, and the coarsest type that they get.
+    pub fn rounded_twice(&self) -> Option<(usize, Format)> {
+        let is_rounded = |tensor: &&Tensor| match &tensor.source {
+            Source::Roles(roles) => {
+                roles.iter().any(|(_, stored)| stored.is_quantized() && !tensor.format.holds(*stored))
+            }
+            Source::Computed(_) => false,
+        };
+        let formats = self
+            .tensors
+            .iter()
+            .filter(is_rounded)
+            .map(|tensor| tensor.format)
+            .filter(|format| *format != Format::F32);
+        formats.clone().max().map(|coarsest| (formats.count(), coarsest))
     }
 
     /// The size of the finished file.

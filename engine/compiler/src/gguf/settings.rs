@@ -1,20 +1,21 @@
 //! The architecture's keys, as llama.cpp reads them.
 
-use enginery_model::{Description, RopeScaling};
+use enginery_model::{Description, Embedding, Norm, Pooling, RopeScaling};
 
 use super::header::Metadata;
 use crate::Precision;
 
 pub fn describe(model: &Description, precision: Precision, metadata: &mut Metadata) {
-    let key = |name: &str| format!("{}.{name}", model.gguf_architecture);
-    metadata.set("general.architecture", model.gguf_architecture);
+    let key = |name: &str| format!("{}.{name}", model.gguf.name);
+    metadata.set("general.architecture", model.gguf.name);
     metadata.set("general.type", "model");
     metadata.set("general.file_type", precision.weights.fitting(model.hidden).file_type());
     metadata.set("general.quantization_version", 2u32);
 
+    let (rope, window) = (model.rope.as_ref(), model.window.as_ref());
     let sizes = [
         ("vocab_size", Some(model.vocabulary)),
-        ("context_length", Some(model.positions)),
+        ("context_length", Some(model.ignored_window().unwrap_or(model.positions))),
         ("embedding_length", Some(model.hidden)),
         ("block_count", Some(model.layers)),
         ("feed_forward_length", Some(model.feed_forward)),
@@ -22,30 +23,68 @@ pub fn describe(model: &Description, precision: Precision, metadata: &mut Metada
         ("attention.head_count_kv", Some(model.kv_heads)),
         ("attention.key_length", Some(model.head_size)),
         ("attention.value_length", Some(model.head_size)),
-        ("rope.dimension_count", Some(model.head_size)),
+        ("rope.dimension_count", rope.map(|rope| rope.features)),
         ("expert_count", model.experts.map(|experts| experts.count)),
         ("expert_used_count", model.experts.map(|experts| experts.used)),
+        ("expert_feed_forward_length", (model.gguf.name == "qwen3moe").then_some(model.feed_forward)),
+        ("attention.sliding_window", window.map(|window| window.size)),
     ];
     for (name, size) in sizes {
         size.inspect(|size| metadata.set(&key(name), *size as u32));
     }
+    let epsilon = if model.norm == Norm::Rms {
+        "attention.layer_norm_rms_epsilon"
+    } else {
+        "attention.layer_norm_epsilon"
+    };
     let numbers = [
-        ("attention.layer_norm_rms_epsilon", Some(model.norm_epsilon)),
-        ("rope.freq_base", Some(model.rope.base)),
+        (epsilon, Some(model.norm_epsilon)),
+        ("rope.freq_base", rope.map(|rope| rope.base)),
         ("embedding_scale", model.scales.embedding),
         ("attention.scale", model.scales.attention),
         ("residual_scale", model.scales.residual),
         ("logit_scale", model.scales.logits),
+        ("rope.freq_base_swa", window.and_then(|window| window.rope_base)),
+        ("attn_logit_softcapping", model.caps.attention),
+        ("final_logit_softcapping", model.caps.logits),
     ];
     for (name, number) in numbers {
         number.inspect(|number| metadata.set(&key(name), *number as f32));
     }
-    match model.rope.scaling {
-        RopeScaling::Linear { factor } => {
+    if let Some(window) = window.filter(|_| model.gguf.applies_window) {
+        metadata.set(&key("attention.sliding_window_pattern"), window.layers.clone());
+    }
+    match rope.map(|rope| &rope.scaling) {
+        Some(&RopeScaling::Linear { factor }) => {
             metadata.set(&key("rope.scaling.type"), "linear");
             metadata.set(&key("rope.scaling.factor"), factor as f32);
         }
-        // Llama 3's scaling travels as the tensor `rope_freqs`.
-        RopeScaling::None | RopeScaling::Llama3 { .. } => {}
+        Some(&RopeScaling::Yarn { factor, original_positions, attention_factor }) => {
+            metadata.set(&key("rope.scaling.type"), "yarn");
+            metadata.set(&key("rope.scaling.factor"), factor as f32);
+            metadata.set(&key("rope.scaling.original_context_length"), original_positions as u32);
+            // llama.cpp applies YaRN's usual factor by itself.
+            metadata.set(
+                &key("rope.scaling.attn_factor"),
+                (attention_factor / (1.0 + 0.1 * factor.max(1.0).ln())) as f32,
+            );
+        }
+        Some(&RopeScaling::LongRope { attention_factor, .. }) => {
+            metadata.set(&key("rope.scaling.attn_factor"), attention_factor as f32);
+        }
+        // Llama 3's scaling travels as a tensor.
+        Some(RopeScaling::None | RopeScaling::Llama3 { .. }) | None => {}
+    }
+    if let Some(embedding) = &model.embedding {
+        let pooling: u32 = match embedding.pooling {
+            Pooling::Max => 0,
+            Pooling::Mean | Pooling::MeanSqrtLenTokens => 1,
+            Pooling::Cls => 2,
+            Pooling::Last => 3,
+        };
+        metadata.set(&key("attention.causal"), false);
+        metadata.set(&key("pooling_type"), pooling);
+        metadata.set("tokenizer.ggml.token_type_count", model.token_types as u32);
+        metadata.set(Embedding::KEY, serde_json::json!(embedding).to_string());
     }
 }

@@ -1,9 +1,12 @@
 //! The file's tensors: their names, types and sources.
 
+use std::collections::HashMap;
 use std::f64::consts::TAU;
 
-use enginery_model::{Description, Part, Role, RopeScaling};
+use enginery_model::header::gguf::Tensor as Entry;
+use enginery_model::{Description, NormPlace, Part, Role, RopeScaling, Storage};
 
+use super::header::ALIGNMENT;
 use crate::{Format, Precision};
 
 pub struct Tensor {
@@ -16,8 +19,8 @@ pub struct Tensor {
 }
 
 pub enum Source {
-    /// One role, or the experts of one part, stacked.
-    Roles(Vec<Role>),
+    /// One role, or several one below the other: fused parts, or the experts of one part.
+    Roles(Vec<(Role, Storage)>),
     Computed(Vec<f32>),
 }
 
@@ -31,66 +34,109 @@ impl Tensor {
     }
 }
 
-pub fn list(model: &Description, precision: Precision) -> Vec<Tensor> {
-    let roles: Vec<Role> = model.roles().collect();
-    let stacks = roles.chunk_by(|a, b| name(*a) == name(*b)).map(|roles| {
-        let (rows, columns) = model.shape(roles[0]);
-        let dimensions = match roles[0] {
+pub fn list(model: &Description, precision: Precision, storage: &dyn Fn(Role) -> Storage) -> Vec<Tensor> {
+    let (mut stacks, mut places): (Vec<Vec<_>>, _) = (Vec::new(), HashMap::new());
+    for role in model.roles().filter(|role| *role != Role::SoftPrompt) {
+        let place = *places.entry(name(model, role)).or_insert(stacks.len());
+        stacks.resize(places.len(), Vec::new());
+        stacks[place].push((role, storage(role)));
+    }
+    let stacks = stacks.into_iter().map(|roles| {
+        let (first, (rows, columns)) = (roles[0].0, model.shape(roles[0].0));
+        let shapes = roles.iter().map(|(role, _)| model.shape(*role));
+        let dimensions = match first {
             Role::Expert { .. } => vec![columns, rows, roles.len()],
-            role if role.is_vector() => vec![columns],
-            _ => vec![columns, rows],
+            _ if first.is_vector() => vec![shapes.map(|shape| shape.1).sum()],
+            _ => vec![columns, shapes.map(|shape| shape.0).sum()],
         };
-        let wanted = precision.wanted(model, roles[0]);
-        let format = wanted.fitting(columns);
-        Tensor { name: name(roles[0]), dimensions, wanted, format, source: Source::Roles(roles.to_vec()) }
+        // The types are ordered from the widest.
+        let wanted = roles
+            .iter()
+            .map(|(role, stored)| precision.wanted(model, *role, *stored))
+            .min()
+            .unwrap_or(Format::F32);
+        Tensor {
+            name: name(model, first),
+            dimensions,
+            wanted,
+            format: wanted.fitting(columns),
+            source: Source::Roles(roles),
+        }
     });
     rope_divisors(model).into_iter().chain(stacks).collect()
 }
 
-fn name(role: Role) -> String {
+pub fn entries(tensors: &[Tensor]) -> Vec<Entry> {
+    let entries = tensors.iter().scan(0, |end, tensor| {
+        let offset = std::mem::replace(end, *end + tensor.bytes().next_multiple_of(ALIGNMENT)) as u64;
+        let dimensions = tensor.dimensions.iter().map(|size| *size as u64).collect();
+        Some(Entry { name: tensor.name.clone(), dimensions, ggml_type: tensor.format.ggml_type(), offset })
+    });
+    entries.collect()
+}
+
+fn name(model: &Description, role: Role) -> String {
+    let is_after = model.norm_place == NormPlace::After;
     let stem = |part| match part {
+        Part::Query | Part::Key | Part::Value if model.gguf.fuses_attention => "attn_qkv",
+        Part::Gate if model.gguf.fuses_gate => "ffn_up",
+        Part::PostAttentionNorm if is_after => "attn_output_norm",
+        Part::PostFeedForwardNorm if is_after => "layer_output_norm",
         Part::AttentionNorm => "attn_norm",
         Part::Query => "attn_q",
         Part::Key => "attn_k",
         Part::Value => "attn_v",
+        Part::QueryNorm => "attn_q_norm",
+        Part::KeyNorm => "attn_k_norm",
         Part::Output => "attn_output",
+        Part::PostAttentionNorm => "post_attention_norm",
         Part::FeedForwardNorm => "ffn_norm",
         Part::Router => "ffn_gate_inp",
         Part::Gate => "ffn_gate",
         Part::Up => "ffn_up",
         Part::Down => "ffn_down",
+        Part::PostFeedForwardNorm => "post_ffw_norm",
     };
-    match role {
-        Role::Embedding => "token_embd.weight".into(),
-        Role::FinalNorm => "output_norm.weight".into(),
-        Role::Head => "output.weight".into(),
-        Role::Weight { layer, part } => format!("blk.{layer}.{}.weight", stem(part)),
-        Role::Bias { layer, part } => format!("blk.{layer}.{}.bias", stem(part)),
-        Role::Expert { layer, part, .. } => format!("blk.{layer}.{}_exps.weight", stem(part)),
-    }
+    let module = match role {
+        Role::Embedding | Role::SoftPrompt => "token_embd".into(),
+        Role::Positions => "position_embd".into(),
+        Role::TokenTypes => "token_types".into(),
+        Role::EmbeddingNorm | Role::EmbeddingNormBias => "token_embd_norm".into(),
+        Role::FinalNorm | Role::FinalNormBias => "output_norm".into(),
+        Role::Head => "output".into(),
+        Role::Weight { layer, part } | Role::Bias { layer, part } => format!("blk.{layer}.{}", stem(part)),
+        Role::Expert { layer, part, .. } => format!("blk.{layer}.{}_exps", stem(part)),
+    };
+    module + if role.is_bias() { ".bias" } else { ".weight" }
 }
 
-/// What llama.cpp divides each rotary frequency by.
-fn rope_divisors(model: &Description) -> Option<Tensor> {
-    let RopeScaling::Llama3 { factor, low, high, original_positions } = model.rope.scaling else {
-        return None;
-    };
-    let divisors = (0..model.head_size).step_by(2).map(|feature| {
-        let wavelength = TAU * model.rope.base.powf(feature as f64 / model.head_size as f64);
-        if wavelength <= original_positions / high {
-            1.0
-        } else if wavelength >= original_positions / low {
-            factor as f32
-        } else {
-            let blend = (original_positions / wavelength - low) / (high - low);
-            (1.0 / ((1.0 - blend) / factor + blend)) as f32
+/// What llama.cpp divides each rotary frequency by. Where it would choose between two sets, both are the same.
+fn rope_divisors(model: &Description) -> Vec<Tensor> {
+    let Some(rope) = &model.rope else { return Vec::new() };
+    let divisors: Vec<f32> = match rope.scaling {
+        RopeScaling::LongRope { ref factors, .. } => factors.iter().map(|factor| *factor as f32).collect(),
+        RopeScaling::Llama3 { factor, low, high, original_positions } => {
+            let divisors = (0..rope.features).step_by(2).map(|feature| {
+                let wavelength = TAU * rope.base.powf(feature as f64 / rope.features as f64);
+                if wavelength <= original_positions / high {
+                    1.0
+                } else if wavelength >= original_positions / low {
+                    factor as f32
+                } else {
+                    let blend = (original_positions / wavelength - low) / (high - low);
+                    (1.0 / ((1.0 - blend) / factor + blend)) as f32
+                }
+            });
+            divisors.collect()
         }
-    });
-    Some(Tensor {
-        name: "rope_freqs.weight".into(),
-        dimensions: vec![model.head_size / 2],
+        _ => return Vec::new(),
+    };
+    let tensor = |name| Tensor {
+        name: format!("{name}.weight"),
+        dimensions: vec![divisors.len()],
         wanted: Format::F32,
         format: Format::F32,
-        source: Source::Computed(divisors.collect()),
-    })
+        source: Source::Computed(divisors.clone()),
+    };
+    model.gguf.divisors.iter().map(tensor).collect()
 }

@@ -2,14 +2,17 @@
 
 use std::collections::HashMap;
 
+use base64::Engine;
 use enginery_model::files::TOKENIZER;
-use enginery_model::text::{Alphabet, PieceKind, Text, Tokenizer};
+use enginery_model::text::{Alphabet, LLAMA3_SPLIT, PieceKind, Text, Tokenizer};
 use enginery_model::{Description, Problem};
 use serde_json::Value;
 
 use super::header::Metadata;
 
-const LLAMA3_SPLIT: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const QWEN_SPLIT: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const TEKKEN_SPLIT: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const BLOOM_SPLIT: &str = r" ?[^(\s|[.,!?…。，、।۔،])]+";
 
 // llama.cpp's token types.
 const NORMAL: i32 = 1;
@@ -27,13 +30,17 @@ pub fn describe(model: &Description, text: &Text, metadata: &mut Metadata) -> Re
                 tokenizer.size(),
                 model.vocabulary
             ),
-            "check that tokenizer.json belongs to these weights",
+            "check that the tokenizer belongs to these weights",
         ));
     }
     let (tokens, types): (Vec<String>, Vec<i32>) = (0..model.vocabulary as u32)
         .map(|id| match tokenizer.piece(id) {
             None => (format!("[PAD{id}]"), UNUSED),
             Some(piece) => match piece.kind {
+                // llama.cpp marks the start of a word, where WordPiece marks the rest.
+                PieceKind::Normal if tokenizer.alphabet == Alphabet::WordPiece => {
+                    (String::from_utf8_lossy(&piece.bytes).replace(' ', "▁"), NORMAL)
+                }
                 PieceKind::Normal => (piece.spelling.clone(), NORMAL),
                 PieceKind::Byte => (piece.spelling.clone(), BYTE),
                 PieceKind::Added => (String::from_utf8_lossy(&piece.bytes).into(), USER_DEFINED),
@@ -50,14 +57,18 @@ pub fn describe(model: &Description, text: &Text, metadata: &mut Metadata) -> Re
         ("unknown", tokenizer.named_id("unk_token")),
         ("padding", tokenizer.named_id("pad_token")),
     ];
-    let ends = ["eos", "eot", "eom"].into_iter().zip(text.generation.end_tokens.iter().copied().map(Some));
-    for (name, id) in named.into_iter().chain(ends) {
+    let last = tokenizer.suffix().last().copied().filter(|_| model.embedding.is_some());
+    let ends = last.map_or(text.generation.end_tokens.clone(), |last| vec![last]);
+    let ends = ["eos", "eot", "eom"].into_iter().zip(ends.into_iter().map(Some));
+    // The key is spelt so.
+    for (name, id) in named.into_iter().chain(ends).chain([("seperator", last)]) {
         if let Some(id) = id.filter(|id| (*id as usize) < model.vocabulary) {
             metadata.set(&format!("tokenizer.ggml.{name}_token_id"), id);
         }
     }
-    metadata.set("tokenizer.ggml.add_bos_token", !tokenizer.prefix().is_empty());
-    metadata.set("tokenizer.ggml.add_eos_token", false);
+    // llama.cpp cannot start a prompt with two tokens, as GLM does. Its chat template writes them.
+    metadata.set("tokenizer.ggml.add_bos_token", tokenizer.prefix().len() == 1);
+    metadata.set("tokenizer.ggml.add_eos_token", last.is_some());
     if let Some(template) = &text.template {
         metadata.set("tokenizer.chat_template", template.source.as_str());
     }
@@ -74,33 +85,36 @@ fn algorithm(tokenizer: &Tokenizer, tokens: &[String], metadata: &mut Metadata) 
     let unknown = || {
         Problem::new(
             format!("{TOKENIZER}: llama.cpp has no equal of this tokenizer ({})", steps.join(", ")),
-            "the tokenizers of GPT-2, SmolLM, Llama 2 and Llama 3, and their like, are supported",
+            "those of the families in docs/models.md are supported; otherwise name a ready GGUF in `model.file`",
         )
     };
-    let merges = definition["model"]["merges"].as_array().ok_or_else(unknown)?;
-    let merges = merges.iter().filter_map(|pair| Some((pair[0].as_str()?, pair[1].as_str()?)));
+    let merges = definition["model"]["merges"].as_array().ok_or_else(unknown);
+    let merges = merges.map(|merges| merges.iter().filter_map(|pair| pair[0].as_str().zip(pair[1].as_str())));
     match tokenizer.alphabet {
         Alphabet::ByteLevel => {
             let name = match steps.as_slice() {
                 ["words and bytes"] => "gpt-2",
                 ["single digits", "words and bytes"] => "smollm",
                 [LLAMA3_SPLIT, "bytes"] => "llama-bpe",
+                [QWEN_SPLIT, "bytes"] | ["NFC", QWEN_SPLIT, "bytes"] => "qwen2",
+                [TEKKEN_SPLIT, "bytes"] => "tekken",
+                [BLOOM_SPLIT, "bytes"] => "bloom",
                 _ => return Err(unknown()),
             };
             metadata.set("tokenizer.ggml.model", "gpt2");
             metadata.set("tokenizer.ggml.pre", name);
             metadata
-                .set("tokenizer.ggml.merges", merges.map(|(a, b)| format!("{a} {b}")).collect::<Vec<_>>());
+                .set("tokenizer.ggml.merges", merges?.map(|(a, b)| format!("{a} {b}")).collect::<Vec<_>>());
         }
         Alphabet::SentencePiece => {
             let space_prefix = match steps.as_slice() {
                 ["leading space", "spaces"] => true,
-                ["spaces"] => false,
+                ["spaces"] | ["spaces", "split at spaces"] => false,
                 _ => return Err(unknown()),
             };
             // llama.cpp merges the pair with the best score first.
             let mut scores = HashMap::new();
-            for (rank, (a, b)) in merges.enumerate() {
+            for (rank, (a, b)) in merges?.enumerate() {
                 scores.entry(format!("{a}{b}")).or_insert(-(rank as f32));
             }
             let scores = tokens.iter().map(|token| scores.get(token).copied().unwrap_or(-1e9));
@@ -108,6 +122,46 @@ fn algorithm(tokenizer: &Tokenizer, tokens: &[String], metadata: &mut Metadata) 
             metadata.set("tokenizer.ggml.pre", "default");
             metadata.set("tokenizer.ggml.scores", scores.collect::<Vec<_>>());
             metadata.set("tokenizer.ggml.add_space_prefix", space_prefix);
+        }
+        Alphabet::WordPiece => {
+            let (normalizer, is_usual) =
+                (&definition["normalizer"], definition["model"]["continuing_subword_prefix"] == "##");
+            (is_usual && steps == ["BertNormalizer", "BertPreTokenizer"])
+                .then_some(())
+                .ok_or_else(unknown)?;
+            let lowers = normalizer["lowercase"] == true;
+            metadata.set("tokenizer.ggml.model", "bert");
+            metadata.set("tokenizer.ggml.pre", "default");
+            metadata.set("tokenizer.ggml.normalizer.lowercase", lowers);
+            metadata.set(
+                "tokenizer.ggml.normalizer.strip_accents",
+                normalizer["strip_accents"].as_bool().unwrap_or(lowers),
+            );
+        }
+        Alphabet::Unigram => {
+            let known = ["Precompiled", "WhitespaceSplit", "Strip", "single spaces", "words"];
+            (steps.last() == Some(&"words") && steps.iter().all(|step| known.contains(step)))
+                .then_some(())
+                .ok_or_else(unknown)?;
+            let scores = (0..tokens.len())
+                .map(|id| definition["model"]["vocab"][id][1].as_f64().unwrap_or(-1e4) as f32);
+            let normalizers = definition["normalizer"]["normalizers"].as_array().into_iter().flatten();
+            let table = normalizers
+                .chain([&definition["normalizer"]])
+                .find_map(|step| step["precompiled_charsmap"].as_str());
+            metadata.set("tokenizer.ggml.model", "t5");
+            metadata.set("tokenizer.ggml.pre", "default");
+            metadata.set("tokenizer.ggml.scores", scores.collect::<Vec<_>>());
+            metadata.set("tokenizer.ggml.add_space_prefix", true);
+            metadata.set(
+                "tokenizer.ggml.remove_extra_whitespaces",
+                steps.contains(&"WhitespaceSplit") || steps.contains(&"single spaces"),
+            );
+            if let Some(table) =
+                table.and_then(|table| base64::engine::general_purpose::STANDARD.decode(table).ok())
+            {
+                metadata.set("tokenizer.ggml.precompiled_charsmap", table);
+            }
         }
     }
     Ok(())
@@ -137,6 +191,13 @@ fn outline(step: &Value, steps: &mut Vec<String>) {
         Some("Metaspace") if step["replacement"] == "▁" && step["split"] == false => {
             if step["prepend_scheme"] == "never" { &["spaces"] } else { &["leading space", "spaces"] }
         }
+        Some("Metaspace") if step["replacement"] == "▁" && step["prepend_scheme"] != "never" => &["words"],
+        Some("Replace") if step["pattern"]["Regex"] == " {2,}" => &["single spaces"],
+        Some("Split") if step["pattern"]["String"] == " " => &["split at spaces"],
+        Some(
+            name @ ("NFC" | "BertNormalizer" | "BertPreTokenizer" | "Precompiled" | "WhitespaceSplit"
+            | "Strip"),
+        ) => &[name],
         Some(_) => return steps.push(step.to_string()),
     };
     steps.extend(names.iter().map(|name| name.to_string()));

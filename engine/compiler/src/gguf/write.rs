@@ -5,14 +5,14 @@ use std::io::Write;
 use std::path::Path;
 
 use enginery_model::digest::Running;
-use enginery_model::{Error, Part, Problem, Result, Role, Weights};
+use enginery_model::{BLOCK, Error, Part, Problem, Result, Role, Weights};
 use rayon::prelude::*;
 
 use super::Blueprint;
 use super::header::ALIGNMENT;
 use super::tensors::Source;
 use crate::Format;
-use crate::quantize::{Unfit, encode};
+use crate::quantize::{Unfit, encode, keep};
 
 /// Weights per task: few enough to stay in a core's cache.
 const TASK_WEIGHTS: usize = 1 << 16;
@@ -21,7 +21,7 @@ const BATCH_TASKS: usize = 256;
 
 enum Task<'a> {
     Copy(&'a [u8]),
-    Round { role: Role, format: Format, first_row: usize, rows: usize },
+    Round { role: Role, format: Format, first_row: usize, rows: usize, keeps: bool },
 }
 
 impl Blueprint {
@@ -31,8 +31,9 @@ impl Blueprint {
         let mut digest = Running::default();
         let mut written = 0;
         let mut rounded: Vec<Vec<u8>> = Vec::new();
+        let header = self.filled_header(weights)?;
         // The empty batch at the end writes out the last one.
-        for batch in self.tasks(weights).chunks(BATCH_TASKS).chain([&[][..]]) {
+        for batch in self.tasks(&header, weights).chunks(BATCH_TASKS).chain([&[][..]]) {
             let (stored, next) = rayon::join(
                 || {
                     rounded
@@ -55,22 +56,35 @@ impl Blueprint {
         Ok(digest.finish())
     }
 
-    fn tasks(&self, weights: &dyn Weights) -> Vec<Task<'_>> {
+    fn filled_header(&self, weights: &dyn Weights) -> Result<Vec<u8>> {
+        let (model, mut header) = (weights.description(), self.header.clone());
+        if model.soft_prompt > 0 {
+            let scale = model.scales.lookup.filter(|_| model.gguf.scales_vectors).unwrap_or(1.0) as f32;
+            let values: Vec<f32> =
+                weights.read_all(Role::SoftPrompt)?.iter().map(|value| value / scale).collect();
+            encode(Format::F32, &values, &mut header[self.soft_prompt.clone()])
+                .map_err(|Unfit(value)| unfit(&weights.name(Role::SoftPrompt), Format::F32, value))?;
+        }
+        Ok(header)
+    }
+
+    fn tasks<'a>(&'a self, header: &'a [u8], weights: &dyn Weights) -> Vec<Task<'a>> {
         let model = weights.description();
-        let mut tasks = vec![Task::Copy(&self.header)];
+        let mut tasks = vec![Task::Copy(header)];
         for tensor in &self.tensors {
             match &tensor.source {
                 Source::Computed(values) => tasks.push(Task::Copy(bytemuck::cast_slice(values))),
                 Source::Roles(roles) => {
-                    let (rows, columns) = model.shape(roles[0]);
-                    // Whole heads, so that a task can reorder its rows.
-                    let step = TASK_WEIGHTS.div_ceil(columns).next_multiple_of(model.head_size);
-                    for &role in roles {
+                    for &(role, stored) in roles {
+                        let (rows, columns) = model.shape(role);
+                        // Whole heads, so that a task can reorder its rows.
+                        let step = TASK_WEIGHTS.div_ceil(columns).next_multiple_of(model.head_size);
                         tasks.extend((0..rows).step_by(step).map(|first_row| Task::Round {
                             role,
                             format: tensor.format,
                             first_row,
                             rows: step.min(rows - first_row),
+                            keeps: tensor.format.holds(stored),
                         }));
                     }
                 }
@@ -85,24 +99,31 @@ impl Blueprint {
 
 impl Task<'_> {
     fn run(&self, weights: &dyn Weights, values: &mut Vec<f32>) -> Result<Vec<u8>> {
-        let (role, format, first_row, rows) = match *self {
+        let (role, format, first_row, rows, keeps) = match *self {
             Self::Copy(bytes) => return Ok(bytes.to_vec()),
-            Self::Round { role, format, first_row, rows } => (role, format, first_row, rows),
+            Self::Round { role, format, first_row, rows, keeps } => (role, format, first_row, rows, keeps),
         };
         let model = weights.description();
         let columns = model.shape(role).1;
+        let reorder = |values: &mut [f32], width| match role.weight() {
+            Role::Weight { part: Part::Query | Part::Key, .. } if model.pairs_differ() => {
+                interleave(values, model.head_size, width)
+            }
+            _ => {}
+        };
         values.resize(rows * columns, 0.0);
         weights.read(role, first_row, values)?;
-        match role {
-            Role::Weight { part: Part::Query | Part::Key, .. } => {
-                interleave(values, model.head_size, columns)
-            }
-            Role::Bias { part: Part::Query | Part::Key, .. } => interleave(values, model.head_size, 1),
-            _ => {}
-        }
+        reorder(values, if role.is_bias() { 1 } else { columns });
         let mut bytes = vec![0; format.bytes(values.len())];
-        encode(format, values, &mut bytes)
-            .map_err(|Unfit(value)| unfit(&weights.name(role), format, value))?;
+        let fitted = if keeps {
+            let mut scales = vec![0.0; values.len() / BLOCK];
+            weights.read_scales(role, first_row, &mut scales)?;
+            reorder(&mut scales, columns / BLOCK);
+            keep(format, values, &scales, &mut bytes)
+        } else {
+            encode(format, values, &mut bytes)
+        };
+        fitted.map_err(|Unfit(value)| unfit(&weights.name(role), format, value))?;
         Ok(bytes)
     }
 }

@@ -30,7 +30,7 @@ fn encode<const BYTES: usize>(
 
 /// Byte `i` holds code `i` in its low half and code `i + 16` in its high half.
 #[inline(always)]
-fn nibbles(codes: [u8; 32], out: &mut [u8]) {
+pub fn nibbles(codes: [u8; 32], out: &mut [u8]) {
     for (i, byte) in out[..16].iter_mut().enumerate() {
         *byte = codes[i] & 15 | codes[i + 16] << 4;
     }
@@ -56,12 +56,43 @@ pub fn q8_0(weights: &[f32], out: &mut [u8]) {
 
 #[inline(always)]
 pub fn q5_0(weights: &[f32], out: &mut [u8]) {
-    encode::<22>(weights, out, Even(-16.0, 15.0), &reaches(16.0), |levels, out| {
-        let codes = levels.map(|level| (level + 16) as u8);
-        let fifth_bits = (0..32).fold(0u32, |bits, i| bits | u32::from(codes[i] >> 4) << i);
-        out[..4].copy_from_slice(&fifth_bits.to_le_bytes());
-        nibbles(codes, &mut out[4..]);
-    });
+    encode::<22>(weights, out, Even(-16.0, 15.0), &reaches(16.0), five_bits);
+}
+
+#[inline(always)]
+pub fn five_bits(levels: &[i8; 32], out: &mut [u8]) {
+    let codes = levels.map(|level| (level + 16) as u8);
+    let fifth_bits = (0..32).fold(0u32, |bits, i| bits | u32::from(codes[i] >> 4) << i);
+    out[..4].copy_from_slice(&fifth_bits.to_le_bytes());
+    nibbles(codes, &mut out[4..]);
+}
+
+/// Sixteen even steps over a block's range, which are then fitted to the weights that they took.
+#[inline(always)]
+pub fn q4_1(weights: &[f32], out: &mut [u8]) {
+    for (weights, block) in weights.as_chunks::<32>().0.iter().zip(out.as_chunks_mut::<20>().0) {
+        let round = |step: f32, low: f32| {
+            let fit = [step, low].map(f16::from_f32);
+            let [step, low] = fit.map(f16::to_f32);
+            let levels = weights.map(|x| (((x - low) / step + 0.5) as u8).min(15));
+            let error =
+                weights.iter().zip(levels).map(|(x, level)| (low + step * f32::from(level) - x).powi(2));
+            (error.sum::<f32>(), fit, levels)
+        };
+        let (low, high) =
+            weights.iter().fold((f32::MAX, f32::MIN), |(low, high), x| (low.min(*x), high.max(*x)));
+        let first = round((high - low) / 15.0, low);
+        let levels = first.2.map(f32::from);
+        let [level, weight] = [&levels, weights].map(|values| values.iter().sum::<f32>() / 32.0);
+        let spread = |values: &[f32; 32], mean: f32| {
+            levels.iter().zip(values).map(|(a, b)| (a - level) * (b - mean)).sum::<f32>()
+        };
+        let step = spread(weights, weight) / spread(&levels, level);
+        let second = round(step, weight - step * level);
+        let (_, fit, levels) = if second.0 < first.0 { second } else { first };
+        block[..4].copy_from_slice(bytemuck::cast_slice(&fit));
+        nibbles(levels, &mut block[4..]);
+    }
 }
 
 #[inline(always)]

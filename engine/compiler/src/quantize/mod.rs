@@ -4,12 +4,14 @@
 mod blocks;
 mod grid;
 mod k_blocks;
+mod kept;
 mod lanes;
 mod tile;
 
 use half::{bf16, f16};
 use pulp::{Arch, Simd, WithSimd};
 
+pub use self::kept::keep;
 use crate::Format;
 
 /// A weight that the type cannot hold: NaN, infinite, or too large.
@@ -65,6 +67,7 @@ impl WithSimd for Encode<'_> {
             Format::Bf16 => narrow(weights, out, |x| bf16::from_f32(x).to_le_bytes()),
             Format::Q8_0 => blocks::q8_0(weights, out),
             Format::Q5_0 => blocks::q5_0(weights, out),
+            Format::Q4_1 => blocks::q4_1(weights, out),
             Format::Q4_0 => blocks::q4_0(weights, out),
             Format::Iq4Nl => blocks::iq4_nl(weights, out),
             Format::Q6K => k_blocks::q6_k(weights, out),

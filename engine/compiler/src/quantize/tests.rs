@@ -6,8 +6,16 @@ use rand::{Rng, SeedableRng};
 
 use super::*;
 
-const QUANTIZED: [Format; 7] =
-    [Format::Q8_0, Format::Q6K, Format::Q5K, Format::Q5_0, Format::Q4K, Format::Q4_0, Format::Iq4Nl];
+const QUANTIZED: [Format; 8] = [
+    Format::Q8_0,
+    Format::Q6K,
+    Format::Q5K,
+    Format::Q5_0,
+    Format::Q4K,
+    Format::Q4_1,
+    Format::Q4_0,
+    Format::Iq4Nl,
+];
 
 fn encoded(format: Format, weights: &[f32]) -> Vec<u8> {
     let mut out = vec![0; format.bytes(weights.len())];

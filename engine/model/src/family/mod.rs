@@ -1,46 +1,72 @@
 //! One file per model family: how its config reads, and what it calls its tensors.
 
-mod granite_moe;
+mod bert;
+mod bloom;
+mod common;
+mod gemma;
+mod glm;
+mod gpt2;
+mod granite;
 mod llama;
+mod mistral;
+mod phi3;
+mod place;
+mod qwen;
 
+pub use place::Place;
 use serde_json::Value;
 
 use crate::config::Config;
 use crate::files::CONFIG;
 use crate::{Description, Problem, Role};
 
-const FAMILIES: [Family; 2] = [llama::FAMILY, granite_moe::FAMILY];
+const FAMILIES: [&[Family]; 10] = [
+    llama::FAMILIES,
+    mistral::FAMILIES,
+    qwen::FAMILIES,
+    granite::FAMILIES,
+    glm::FAMILIES,
+    phi3::FAMILIES,
+    gemma::FAMILIES,
+    gpt2::FAMILIES,
+    bloom::FAMILIES,
+    bert::FAMILIES,
+];
+
+pub type Locate = fn(&Description, Role) -> Place;
 
 #[derive(Clone, Copy)]
 pub struct Family {
     pub model_type: &'static str,
     pub describe: fn(&mut Config) -> Description,
-    pub locate: fn(&Description, Role) -> Place,
+    /// One for each way in which checkpoints name the tensors.
+    pub namings: &'static [Locate],
+    /// Takes a stored name to its usual form; `None` for a tensor that plays no part.
+    pub usual_name: fn(&str) -> Option<String>,
 }
 
-/// Where a role lies in a checkpoint: a run of rows of one stored tensor.
-pub struct Place {
-    pub tensor: String,
-    pub shape: Vec<usize>,
-    pub first_row: usize,
-}
-
-impl Place {
-    fn whole(tensor: String, model: &Description, role: Role) -> Self {
-        let (rows, columns) = model.shape(role);
-        let shape = if role.is_vector() { vec![columns] } else { vec![rows, columns] };
-        Self { tensor, shape, first_row: 0 }
+impl Family {
+    const fn new(
+        model_type: &'static str,
+        describe: fn(&mut Config) -> Description,
+        namings: &'static [Locate],
+    ) -> Self {
+        Self { model_type, describe, namings, usual_name: |name| Some(name.into()) }
     }
 }
 
 pub fn of(config: &Config) -> Result<Family, Problem> {
-    let model_type = config.get("model_type").and_then(Value::as_str);
-    FAMILIES.into_iter().find(|family| Some(family.model_type) == model_type).ok_or_else(|| {
+    let model_type = config.peek("model_type").and_then(Value::as_str);
+    let all = FAMILIES.into_iter().flatten();
+    all.clone().copied().find(|family| Some(family.model_type) == model_type).ok_or_else(|| {
         let cause = match model_type {
-            Some(model_type) => format!("the architecture `{model_type}` is not supported"),
+            Some(model_type) => format!("the architecture `{model_type:.100}` is not supported"),
             None => "`model_type` is missing".into(),
         };
-        let known = FAMILIES.map(|family| family.model_type).join(", ");
-        Problem::new(format!("{CONFIG}: {cause}"), format!("the supported architectures are {known}"))
+        let known = all.map(|family| family.model_type).collect::<Vec<_>>().join(", ");
+        let hint = format!(
+            "name a ready GGUF of it in `model.file`. The architectures that are compiled are {known}"
+        );
+        Problem::new(format!("{CONFIG}: {cause}"), hint)
     })
 }

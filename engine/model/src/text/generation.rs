@@ -38,7 +38,11 @@ impl GenerationConfig {
         let ends = ends.as_array().map_or(std::slice::from_ref(&ends), Vec::as_slice);
         let ends = ends.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok());
         // Fine-tunes often change the tokenizer's end token and forget the configs.
-        for id in ends.chain(tokenizer.named_id("eos_token")) {
+        // Meta's folders have no config that would name Llama 3's.
+        let turns = ["<|eot_id|>", "<|eom_id|>"].into_iter().filter(|_| !files.0.contains_key(CONFIG));
+        for id in
+            ends.chain(tokenizer.named_id("eos_token")).chain(turns.filter_map(|turn| tokenizer.id(turn)))
+        {
             if !config.end_tokens.contains(&id) {
                 config.end_tokens.push(id);
             }

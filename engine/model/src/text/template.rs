@@ -1,13 +1,16 @@
-use minijinja::syntax::SyntaxConfig;
+use std::collections::BTreeMap;
+
 use minijinja::value::Serde;
-use minijinja::{AutoEscape, Environment, ErrorKind};
+use minijinja::{Environment, ErrorKind};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::Tokenizer;
+use super::python;
 use crate::files::{CHAT_TEMPLATE, TOKENIZER_CONFIG};
 use crate::{Files, Problem, Result};
 
+/// The name under which a config may list a second template.
+const TOOL_USE: &str = "tool_use";
 const MAX_SOURCE_BYTES: usize = 1 << 20;
 /// Template instructions per rendering; a long chat takes some ten thousand.
 const FUEL: u64 = 5_000_000;
@@ -35,52 +38,66 @@ pub enum Date {
     Fixed,
 }
 
+/// What a template is given, in the shapes that `transformers` takes.
+pub struct Chat {
+    pub messages: Value,
+    /// Null, or a list of JSON Schema functions.
+    pub tools: Value,
+    pub generation_prompt: bool,
+}
+
 /// A chat template, set up as `transformers` sets up Jinja.
 pub struct Template {
     pub source: String,
     environment: Environment<'static>,
+    tools_fault: Option<Problem>,
 }
 
 impl Template {
-    pub(super) fn load(
+    /// `named` are the special tokens that a template may write.
+    pub fn load(
         files: &Files,
         replacement: Option<&str>,
-        tokenizer: &Tokenizer,
+        named: &BTreeMap<String, String>,
     ) -> Result<Option<Self>> {
-        let source = match replacement.map(String::from).or(files.text(CHAT_TEMPLATE)?) {
-            Some(source) => Some(source),
-            None => configured(files.object(TOKENIZER_CONFIG)?.get("chat_template")),
+        if let Some(source) = replacement.map(String::from).or(files.text(CHAT_TEMPLATE)?) {
+            return Ok(Some(Self::new(source, None, named)?));
+        }
+        let configured = files.object(TOKENIZER_CONFIG)?.remove("chat_template").unwrap_or_default();
+        let listed = |name: &str| {
+            configured.as_array()?.iter().find(|entry| entry["name"] == name)?["template"].as_str()
         };
-        Ok(source.map(|source| Self::new(source, tokenizer)).transpose()?)
+        let source = configured.as_str().or(listed("default"));
+        Ok(source.map(|source| Self::new(source.into(), listed(TOOL_USE), named)).transpose()?)
     }
 
-    fn new(source: String, tokenizer: &Tokenizer) -> Result<Self, Problem> {
+    fn new(
+        source: String,
+        for_tools: Option<&str>,
+        named: &BTreeMap<String, String>,
+    ) -> Result<Self, Problem> {
         let unreadable = |cause: &dyn std::fmt::Display| {
             Problem::new(
                 format!("the chat template cannot be read: {cause}"),
                 "correct it, or name another in the spec's `model.chat_template`",
             )
         };
-        if source.len() > MAX_SOURCE_BYTES {
+        if source.len().max(for_tools.map_or(0, str::len)) > MAX_SOURCE_BYTES {
             return Err(unreadable(&"it is larger than the limit of 1 MiB"));
         }
-        let mut environment = Environment::new();
-        let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
-        environment.set_syntax(syntax.map_err(|cause| unreadable(&cause))?);
-        environment.set_auto_escape_callback(|_| AutoEscape::None);
+        let mut environment = python::environment().map_err(|cause| unreadable(&cause))?;
         environment.set_fuel(Some(FUEL));
-        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        environment.add_function("raise_exception", |message: String| -> Result<String, minijinja::Error> {
-            Err(minijinja::Error::new(ErrorKind::InvalidOperation, message))
-        });
-        environment.add_filter("tojson", super::tojson::tojson);
-        for (name, token) in &tokenizer.named {
+        for (name, token) in named {
             environment.add_global(name.clone(), token.clone());
         }
-        // Jinja reads every kind of line end as a newline.
-        let unix_source = source.replace("\r\n", "\n");
-        environment.add_template_owned(CHAT_TEMPLATE, unix_source).map_err(|cause| unreadable(&cause))?;
-        Ok(Self { source, environment })
+        environment
+            .add_template_owned(CHAT_TEMPLATE, python::source(&source))
+            .map_err(|cause| unreadable(&cause))?;
+        // One that cannot be read must not keep a model from chats without tools.
+        let for_tools =
+            for_tools.map(|source| environment.add_template_owned(TOOL_USE, python::source(source)));
+        let tools_fault = for_tools.and_then(Result::err).map(|cause| unreadable(&cause));
+        Ok(Self { source, environment, tools_fault })
     }
 
     /// Jinja writes nothing for a misspelt name, and raises no error.
@@ -96,6 +113,13 @@ impl Template {
         generation_prompt: bool,
         date: Date,
     ) -> Result<String, Problem> {
+        self.render_chat(&Chat { messages: json!(messages), tools: Value::Null, generation_prompt }, date)
+    }
+
+    pub fn render_chat(&self, chat: &Chat, date: Date) -> Result<String, Problem> {
+        if let Some(fault) = self.tools_fault.clone().filter(|_| !chat.tools.is_null()) {
+            return Err(fault);
+        }
         let now = match date {
             Date::Today => jiff::Zoned::now().datetime(),
             Date::Fixed => jiff::civil::date(2025, 1, 15).at(12, 0, 0, 0),
@@ -106,24 +130,17 @@ impl Template {
                 .map_err(|cause| minijinja::Error::new(ErrorKind::InvalidOperation, cause.to_string()))
         });
         let context = json!({
-            "messages": messages, "add_generation_prompt": generation_prompt, "tools": null, "documents": null,
+            "messages": chat.messages, "add_generation_prompt": chat.generation_prompt, "tools": chat.tools, "documents": null,
         });
-        environment.get_template(CHAT_TEMPLATE).and_then(|template| template.render(Serde(&context))).map_err(
-            |cause| {
+        let for_tools = environment.get_template(TOOL_USE).ok().filter(|_| !chat.tools.is_null());
+        for_tools
+            .map_or_else(|| environment.get_template(CHAT_TEMPLATE), Ok)
+            .and_then(|template| template.render(Serde(&context)))
+            .map_err(|cause| {
                 Problem::new(
                     format!("the chat template refused the messages: {cause}"),
                     "check the roles and their order, or name another template in `model.chat_template`",
                 )
-            },
-        )
+            })
     }
-}
-
-/// One template, or the one named `default` in a list.
-fn configured(value: Option<&Value>) -> Option<String> {
-    let template = match value? {
-        Value::Array(named) => &named.iter().find(|entry| entry["name"] == "default")?["template"],
-        single => single,
-    };
-    template.as_str().map(String::from)
 }

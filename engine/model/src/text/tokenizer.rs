@@ -1,72 +1,89 @@
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::str::FromStr;
 
-use serde_json::{Map, Value};
-use tokenizers::{AddedToken, Model};
+use serde_json::{Value, json};
+use tokenizers::AddedToken;
 
-use crate::config::MAX_WIDTH;
-use crate::files::{SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG};
+use super::pieces::{alphabet, pieces};
+use super::{Alphabet, Piece, conversion};
+use crate::files::{ADDED_TOKENS, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG};
 use crate::{Files, Problem, Result};
 
-/// How a vocabulary spells bytes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Alphabet {
-    /// GPT-2's: one printable character for each byte.
-    ByteLevel,
-    /// SentencePiece's: `▁` for a space, and `<0xNN>` for what has no token.
-    SentencePiece,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum PieceKind {
-    Normal,
-    Byte,
-    /// Added to the vocabulary, and shown in replies.
-    Added,
-    /// Added to the vocabulary, and never shown.
-    Special,
-}
-
-#[derive(Debug, Clone)]
-pub struct Piece {
-    /// As `tokenizer.json` spells it.
-    pub spelling: String,
-    /// What it adds to a reply; perhaps a part of a character.
-    pub bytes: Vec<u8>,
-    pub kind: PieceKind,
-}
+/// The usual spellings, for a tokenizer that comes without any config.
+const USUAL_NAMES: [(&str, [&str; 2]); 3] = [
+    ("bos_token", ["<s>", "<|begin_of_text|>"]),
+    ("eos_token", ["</s>", "<|end_of_text|>"]),
+    ("unk_token", ["<unk>", "[UNK]"]),
+];
 
 pub struct Tokenizer {
-    inner: tokenizers::Tokenizer,
+    splitter: Splitter,
     pub alphabet: Alphabet,
     /// Decoding drops the space before a text's first word.
     pub strips_first_space: bool,
     pieces: Vec<Option<Piece>>,
     /// `bos_token`, `eos_token` and their kin, as templates see them.
     pub(super) named: BTreeMap<String, String>,
-    /// What a plain prompt starts with: the BOS token, or nothing.
+    /// What a plain prompt starts with: most often the BOS token, or nothing.
     prefix: Vec<u32>,
+    /// What ends a whole text, as an embedding model sees it.
+    suffix: Vec<u32>,
 }
 
-fn malformed(cause: impl std::fmt::Display) -> Problem {
-    Problem::malformed(TOKENIZER, cause)
+enum Splitter {
+    Library(Box<tokenizers::Tokenizer>),
+    Foreign(Split),
+}
+
+/// Gives a text's ids and nothing else.
+pub type Split = Box<dyn Fn(&str) -> Vec<u32> + Send + Sync>;
+
+/// A vocabulary that only the runtime can apply: that inside a ready GGUF.
+pub struct Foreign {
+    pub split: Split,
+    pub alphabet: Alphabet,
+    pub pieces: Vec<Option<Piece>>,
+    pub named: BTreeMap<String, String>,
+    pub prefix: Vec<u32>,
+    pub suffix: Vec<u32>,
+}
+
+impl From<Foreign> for Tokenizer {
+    fn from(Foreign { split, alphabet, pieces, named, prefix, suffix }: Foreign) -> Self {
+        let strips_first_space = alphabet != Alphabet::ByteLevel;
+        Self {
+            splitter: Splitter::Foreign(split),
+            alphabet,
+            strips_first_space,
+            pieces,
+            named,
+            prefix,
+            suffix,
+        }
+    }
 }
 
 impl Tokenizer {
     pub fn load(files: &Files) -> Result<Self> {
-        files.path(TOKENIZER)?;
-        let source = files.text(TOKENIZER)?.unwrap_or_default();
+        let config = Value::from(files.object(TOKENIZER_CONFIG)?);
+        let (file, source) = conversion::definition(files, &config)?;
+        let malformed = |cause| Problem::malformed(file, cause);
         // The library panics on some malformed files.
         let mut inner = std::panic::catch_unwind(|| tokenizers::Tokenizer::from_str(&source))
-            .map_err(|_| malformed("the file cannot be read"))?
+            .map_err(|_| malformed("the file cannot be read".into()))?
             .map_err(malformed)?;
         // Training settings that a saved tokenizer may still carry would cut prompts silently.
         inner.with_truncation(None).map_err(malformed)?.with_padding(None);
-        let config = files.object(TOKENIZER_CONFIG)?;
-        add_configured_tokens(&mut inner, &config)?;
+        add_configured_tokens(&mut inner, &config, files)?;
 
         let mut named = BTreeMap::new();
-        for (key, value) in files.object(SPECIAL_TOKENS)?.iter().chain(&config) {
+        for (key, spellings) in USUAL_NAMES.into_iter().filter(|_| file != TOKENIZER) {
+            let spelling = spellings.into_iter().find(|spelling| inner.token_to_id(spelling).is_some());
+            named.extend(spelling.map(|spelling| (key.into(), spelling.into())));
+        }
+        for (key, value) in
+            files.object(SPECIAL_TOKENS)?.iter().chain(config.as_object().into_iter().flatten())
+        {
             if let (true, Some(token)) =
                 (key.ends_with("_token"), value.get("content").unwrap_or(value).as_str())
             {
@@ -74,14 +91,18 @@ impl Tokenizer {
             }
         }
         let decoder = serde_json::to_string(&inner.get_decoder()).unwrap_or_default();
-        let (alphabet, strips_first_space) = (alphabet(&decoder)?, decoder.contains("\"Strip\""));
+        let (alphabet, strips_first_space) =
+            (alphabet(inner.get_model(), &decoder)?, decoder.contains("\"Strip\""));
         let pieces = pieces(&inner, alphabet, &named)?;
-        let mut tokenizer = Self { inner, alphabet, strips_first_space, pieces, named, prefix: Vec::new() };
 
-        let probe = tokenizer.inner.encode("a", true).map_err(malformed)?;
-        let added = probe.get_special_tokens_mask().iter().take_while(|added| **added == 1).count();
-        tokenizer.prefix = probe.get_ids()[..added].to_vec();
-        if added == 0 && config.get("add_bos_token") == Some(&Value::Bool(true)) {
+        let probe = inner.encode("a", true).map_err(malformed)?;
+        let (ids, mask) = (probe.get_ids(), probe.get_special_tokens_mask());
+        let before = mask.iter().take_while(|added| **added == 1).count();
+        let after = mask[before..].iter().rev().take_while(|added| **added == 1).count();
+        let (prefix, suffix) = (ids[..before].to_vec(), ids[ids.len() - after..].to_vec());
+        let splitter = Splitter::Library(inner.into());
+        let mut tokenizer = Self { splitter, alphabet, strips_first_space, pieces, named, prefix, suffix };
+        if before == 0 && config["add_bos_token"] == true {
             tokenizer.prefix.extend(tokenizer.named_id("bos_token"));
         }
         Ok(tokenizer)
@@ -89,7 +110,13 @@ impl Tokenizer {
 
     /// The text's ids and nothing else.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, Problem> {
-        Ok(self.inner.encode_fast(text, false).map_err(malformed)?.get_ids().to_vec())
+        match &self.splitter {
+            Splitter::Foreign(split) => Ok(split(text)),
+            Splitter::Library(inner) => match inner.encode_fast(text, false) {
+                Ok(encoding) => Ok(encoding.get_ids().to_vec()),
+                Err(cause) => Err(Problem::malformed(TOKENIZER, cause)),
+            },
+        }
     }
 
     /// A plain prompt: it starts with one BOS if the model wants one, whether or not the text has it.
@@ -98,13 +125,32 @@ impl Tokenizer {
         Ok(if ids.starts_with(&self.prefix) { ids } else { [&self.prefix[..], &ids].concat() })
     }
 
+    /// A text for an embedding model, cut so that it has at most `limit` tokens with those around it.
+    pub fn encode_whole(&self, text: &str, limit: usize) -> Result<Vec<u32>, Problem> {
+        let mut ids = self.encode(text)?;
+        ids.truncate(limit.saturating_sub(self.prefix.len() + self.suffix.len()));
+        Ok([&self.prefix[..], &ids, &self.suffix].concat())
+    }
+
     pub fn prefix(&self) -> &[u32] {
         &self.prefix
     }
 
+    pub fn suffix(&self) -> &[u32] {
+        &self.suffix
+    }
+
     /// The id of `bos_token`, `eos_token` and the like.
     pub fn named_id(&self, name: &str) -> Option<u32> {
-        self.inner.token_to_id(self.named.get(name)?)
+        self.id(self.named.get(name)?)
+    }
+
+    pub fn id(&self, spelling: &str) -> Option<u32> {
+        match &self.splitter {
+            Splitter::Library(inner) => inner.token_to_id(spelling),
+            Splitter::Foreign(_) => (0..self.size() as u32)
+                .find(|id| self.piece(*id).is_some_and(|piece| piece.spelling == spelling)),
+        }
     }
 
     /// `None` for an id that only pads the embedding.
@@ -119,22 +165,30 @@ impl Tokenizer {
 
     /// The contents of `tokenizer.json`, in the library's current spelling.
     pub fn definition(&self) -> Value {
-        serde_json::to_value(&self.inner).unwrap_or_default()
+        match &self.splitter {
+            Splitter::Library(inner) => serde_json::to_value(inner).unwrap_or_default(),
+            Splitter::Foreign(_) => Value::Null,
+        }
     }
 }
 
-/// `transformers` also honours tokens that only `tokenizer_config.json` lists.
-fn add_configured_tokens(inner: &mut tokenizers::Tokenizer, config: &Map<String, Value>) -> Result<()> {
-    let listed = config.get("added_tokens_decoder").and_then(Value::as_object).into_iter().flatten();
-    let listed: BTreeMap<u32, &Value> =
-        listed.filter_map(|(id, token)| Some((id.parse().ok()?, token))).collect();
+/// `transformers` also honours tokens that only `tokenizer_config.json` or `added_tokens.json` lists.
+fn add_configured_tokens(inner: &mut tokenizers::Tokenizer, config: &Value, files: &Files) -> Result<()> {
+    let plain = files.object(ADDED_TOKENS)?;
+    let plain = plain
+        .iter()
+        .filter_map(|(text, id)| Some((id.as_u64()?.try_into().ok()?, json!({ "content": text }))));
+    let listed = config["added_tokens_decoder"].as_object().into_iter().flatten();
+    let listed: BTreeMap<u32, Value> =
+        plain.chain(listed.filter_map(|(id, token)| Some((id.parse().ok()?, token.clone())))).collect();
     for (id, token) in listed {
         let Some(content) = token["content"].as_str() else { continue };
         if inner.token_to_id(content).is_none() {
             let flag = |key: &str| token[key].as_bool().unwrap_or(false);
             let added =
                 AddedToken::from(content, flag("special")).lstrip(flag("lstrip")).rstrip(flag("rstrip"));
-            inner.add_tokens([added.normalized(flag("normalized"))]).map_err(malformed)?;
+            let added = inner.add_tokens([added.normalized(flag("normalized"))]);
+            added.map_err(|cause| Problem::malformed(TOKENIZER_CONFIG, cause))?;
         }
         if inner.token_to_id(content) != Some(id) {
             let cause = format!("`{content}` has the id {id} here, but another in {TOKENIZER}");
@@ -142,65 +196,4 @@ fn add_configured_tokens(inner: &mut tokenizers::Tokenizer, config: &Map<String,
         }
     }
     Ok(())
-}
-
-fn alphabet(decoder: &str) -> Result<Alphabet, Problem> {
-    if decoder.contains("\"ByteLevel\"") {
-        Ok(Alphabet::ByteLevel)
-    } else if decoder.contains("\"ByteFallback\"") {
-        Ok(Alphabet::SentencePiece)
-    } else {
-        Err(Problem::new(
-            format!("{TOKENIZER}: the decoder {decoder} is not supported"),
-            "byte-level BPE, and SentencePiece BPE with byte fallback, are supported",
-        ))
-    }
-}
-
-fn pieces(
-    inner: &tokenizers::Tokenizer,
-    alphabet: Alphabet,
-    named: &BTreeMap<String, String>,
-) -> Result<Vec<Option<Piece>>, Problem> {
-    let bytes_of = byte_level_alphabet();
-    let normal = inner.get_model().get_vocab().into_iter().map(|(spelling, id)| {
-        let byte = spelling.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
-        let (bytes, kind) = match (alphabet, byte.and_then(|hex| u8::from_str_radix(hex, 16).ok())) {
-            (Alphabet::SentencePiece, Some(byte)) => (vec![byte], PieceKind::Byte),
-            (Alphabet::SentencePiece, None) => (spelling.replace('▁', " ").into(), PieceKind::Normal),
-            (Alphabet::ByteLevel, _) => {
-                let bytes: Option<Vec<u8>> = spelling.chars().map(|c| bytes_of.get(&c).copied()).collect();
-                (bytes.unwrap_or_else(|| spelling.clone().into()), PieceKind::Normal)
-            }
-        };
-        (id, Piece { spelling, bytes, kind })
-    });
-    let added = inner.get_added_tokens_decoder().into_iter().map(|(id, token)| {
-        let spelling = token.content;
-        let (bytes, kind) = if token.special || named.values().any(|name| *name == spelling) {
-            (Vec::new(), PieceKind::Special)
-        } else if alphabet == Alphabet::SentencePiece {
-            (spelling.replace('▁', " ").into(), PieceKind::Added)
-        } else {
-            (spelling.clone().into(), PieceKind::Added)
-        };
-        (id, Piece { spelling, bytes, kind })
-    });
-    let mut pieces = Vec::new();
-    for (id, piece) in normal.chain(added) {
-        let id = id as usize;
-        if id >= MAX_WIDTH {
-            return Err(malformed(format!("the token id {id} is beyond the limit of {MAX_WIDTH}")));
-        }
-        pieces.resize(pieces.len().max(id + 1), None);
-        pieces[id] = Some(piece);
-    }
-    Ok(pieces)
-}
-
-/// Printable bytes stand for themselves; the others take the characters from U+0100 on, in order.
-fn byte_level_alphabet() -> HashMap<char, u8> {
-    let (printable, others): (Vec<u8>, Vec<u8>) =
-        (0..=255).partition(|byte| matches!(byte, 33..=126 | 161..=172 | 174..=255));
-    printable.into_iter().map(|byte| (char::from(byte), byte)).chain(('\u{100}'..).zip(others)).collect()
 }

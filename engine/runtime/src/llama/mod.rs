@@ -1,8 +1,11 @@
 //! The embedded llama.cpp.
 
 mod context;
+mod embedder;
 mod log;
 mod model;
+mod overflow;
+mod vocabulary;
 
 use std::ffi::{CStr, CString, c_char};
 use std::os::unix::ffi::OsStrExt;
@@ -10,10 +13,12 @@ use std::path::Path;
 use std::sync::Once;
 
 pub use context::Context;
+pub use embedder::Embedder;
 use enginery_model::Problem;
 use llama_cpp_sys_2 as sys;
 pub(crate) use log::failure;
-pub use model::Model;
+pub use model::{Model, fit_into};
+pub use overflow::first_overflow;
 
 /// Which llama.cpp this is. A report holds for one.
 pub fn version() -> String {

@@ -1,15 +1,28 @@
+use std::ffi::CString;
 use std::path::Path;
-use std::ptr::NonNull;
+use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use enginery_model::Problem;
+use enginery_model::{Embedding, Problem};
 use llama_cpp_sys_2 as sys;
+use serde_json::Value;
 
-use super::{c_path, failure, init, kernels};
+use super::{c_path, failure, init, kernels, owned};
 use crate::ggml::Gguf;
 
+static MEMORY: AtomicU64 = AtomicU64::new(u64::MAX);
+
+/// Engines that take over half of this many bytes then stay mapped, so that they can be read from disk as they run.
+pub fn fit_into(memory: u64) {
+    MEMORY.store(memory, Ordering::Relaxed);
+}
+
 /// Loaded weights, which any number of contexts can share.
-pub struct Model(NonNull<sys::llama_model>);
+pub struct Model {
+    model: NonNull<sys::llama_model>,
+    pub(super) soft_prompt: Vec<f32>,
+}
 
 // SAFETY: llama.cpp only reads a model once it is loaded.
 unsafe impl Send for Model {}
@@ -18,21 +31,39 @@ unsafe impl Sync for Model {}
 
 impl Model {
     pub fn load(gguf: &Path) -> Result<Arc<Self>, Problem> {
-        init();
-        let (path, repacks) = (c_path(gguf)?, repacks(gguf));
+        let hint = "check the free memory, then build the engine again";
+        let (path, file) =
+            (c_path(gguf)?, Gguf::open(gguf).map_err(|error| Problem::new(error.to_string(), hint))?);
+        let has_room = gguf.metadata().is_ok_and(|file| file.len() < MEMORY.load(Ordering::Relaxed) / 2);
         // SAFETY: the path outlives the call, and the default parameters point to nothing.
         let model = unsafe {
             let mut parameters = sys::llama_model_default_params();
             parameters.n_gpu_layers = 0;
-            parameters.use_extra_bufts = repacks;
+            parameters.use_extra_bufts = has_room && repacks(&file);
             sys::llama_model_load_from_file(path.as_ptr(), parameters)
         };
-        let model = NonNull::new(model).map(|model| Arc::new(Self(model)));
-        model.ok_or_else(|| failure("load the engine", "check the free memory, then build the engine again"))
+        let model = NonNull::new(model).map(|model| Arc::new(Self { model, soft_prompt: file.soft_prompt }));
+        model.ok_or_else(|| failure("load the engine", hint))
+    }
+
+    /// Whether llama.cpp has this architecture. Only its message tells that from a model that lacks all else.
+    pub fn knows(architecture: &str) -> bool {
+        init();
+        let Ok(name) = CString::new(architecture) else { return false };
+        // SAFETY: the strings outlive the calls, and all that is made is freed. No tensor is reached, so none is set.
+        unsafe {
+            let metadata = sys::gguf_init_empty();
+            sys::gguf_set_val_str(metadata, c"general.architecture".as_ptr(), name.as_ptr());
+            let mut parameters = sys::llama_model_default_params();
+            (parameters.vocab_only, parameters.n_gpu_layers) = (true, 0);
+            sys::llama_model_free(sys::llama_model_init_from_user(metadata, None, null_mut(), parameters));
+            sys::gguf_free(metadata);
+        }
+        !failure("", "").message.contains("model architecture")
     }
 
     pub(super) fn as_ptr(&self) -> *mut sys::llama_model {
-        self.0.as_ptr()
+        self.model.as_ptr()
     }
 
     pub fn vocabulary(&self) -> usize {
@@ -40,27 +71,41 @@ impl Model {
         unsafe { sys::llama_vocab_n_tokens(sys::llama_model_get_vocab(self.as_ptr())) as usize }
     }
 
-    /// The ids that stock llama.cpp gives a plain prompt, from the vocabulary inside the GGUF.
-    pub fn tokenize(&self, text: &str) -> Vec<u32> {
-        // No token is shorter than a byte, but a space may become the three bytes of `▁`.
-        let mut ids = vec![0; 3 * text.len() + 8];
-        let (Ok(length), Ok(room)) = (i32::try_from(text.len()), i32::try_from(ids.len())) else {
-            return Vec::new();
-        };
-        // SAFETY: both buffers have the lengths that are passed.
-        let count = unsafe {
-            let vocabulary = sys::llama_model_get_vocab(self.as_ptr());
-            sys::llama_tokenize(vocabulary, text.as_ptr().cast(), length, ids.as_mut_ptr(), room, true, true)
-        };
-        ids[..count.max(0) as usize].iter().map(|id| *id as u32).collect()
+    /// The length of a token's vector where it enters the model, and where it leaves.
+    pub(super) fn widths(&self) -> (usize, usize) {
+        // SAFETY: the model is alive.
+        unsafe {
+            (
+                sys::llama_model_n_embd_inp(self.as_ptr()) as usize,
+                sys::llama_model_n_embd_out(self.as_ptr()) as usize,
+            )
+        }
+    }
+
+    /// Set for a model that gives vectors in place of text.
+    pub fn embedding(&self) -> Option<Embedding> {
+        Embedding::of_gguf(|key| {
+            self.setting(key).map_or(Value::Null, |text| text.parse().unwrap_or(text.into()))
+        })
+    }
+
+    /// A single value of the file's header, as text.
+    fn setting(&self, key: &str) -> Option<String> {
+        let (key, mut buffer) = (CString::new(key).ok()?, vec![0; 1 << 16]);
+        // SAFETY: the buffer has the length that is passed, and gets a C string if the key is there.
+        unsafe {
+            let length =
+                sys::llama_model_meta_val_str(self.as_ptr(), key.as_ptr(), buffer.as_mut_ptr(), buffer.len());
+            (length >= 0).then(|| owned(buffer.as_ptr()))
+        }
     }
 }
 
-/// llama.cpp reorders some types for kernels of their own. For a dense q4_k model with AVX2 alone,
+/// llama.cpp copies some types into another order, for kernels of their own. For a dense q4_k model with AVX2 alone,
 /// those decode a fifth slower than the plain ones, and read a prompt no faster.
-fn repacks(gguf: &Path) -> bool {
+fn repacks(file: &Gguf) -> bool {
     let has = |name| kernels().split(' ').any(|kernel| kernel == name);
-    !(has("AVX2") && !has("AVX512") && Gguf::open(gguf).is_ok_and(|file| file.is_dense_q4_k()))
+    !(has("AVX2") && !has("AVX512") && file.is_dense_q4_k())
 }
 
 impl Drop for Model {

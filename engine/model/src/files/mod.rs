@@ -1,6 +1,8 @@
 //! The files that make up a checkpoint or an engine.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod choice;
+
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -8,6 +10,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+pub use self::choice::{Wanted, is_meta, is_used, is_weights};
 use crate::{Error, Problem, Result};
 
 pub const CONFIG: &str = "config.json";
@@ -16,26 +19,37 @@ pub const TOKENIZER: &str = "tokenizer.json";
 pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
+pub const ADDED_TOKENS: &str = "added_tokens.json";
+/// SentencePiece's or tiktoken's. They are read only where there is no `tokenizer.json`.
+pub const TOKENIZER_MODELS: [&str; 2] = ["tokenizer.model", "sentencepiece.bpe.model"];
+pub const PARAMS: &str = "params.json";
+/// Of AutoGPTQ and of AutoAWQ.
+pub const QUANTIZE_CONFIGS: [&str; 2] = ["quantize_config.json", "quant_config.json"];
+pub const ADAPTER_CONFIG: &str = "adapter_config.json";
+pub const MODULES: &str = "modules.json";
+pub const POOLING: &str = "1_Pooling/config.json";
+pub const SENTENCE_CONFIG: &str = "sentence_bert_config.json";
+pub const SENTENCE_SETTINGS: &str = "config_sentence_transformers.json";
 pub const INDEX: &str = "model.safetensors.index.json";
 pub const SINGLE_WEIGHTS: &str = "model.safetensors";
 /// An engine's weights.
 pub const GGUF: &str = "model.gguf";
 
 /// The small files that an engine takes over from its checkpoint.
-pub const COMPANIONS: [&str; 6] =
-    [CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE];
+pub const COMPANIONS: [&str; 9] = [
+    CONFIG,
+    GENERATION_CONFIG,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    SPECIAL_TOKENS,
+    CHAT_TEMPLATE,
+    ADDED_TOKENS,
+    TOKENIZER_MODELS[0],
+    TOKENIZER_MODELS[1],
+];
 
 /// The limit for every file but the weights. The largest tokenizers have about 35 MB.
 pub const MAX_COMPANION_BYTES: u64 = 128 << 20;
-
-pub fn is_weights(name: &str) -> bool {
-    name.ends_with(".safetensors")
-}
-
-/// Whether a build may read a checkpoint's file of this name.
-pub fn is_used(name: &str) -> bool {
-    is_weights(name) || name == INDEX || COMPANIONS.contains(&name)
-}
 
 /// Where each file lies, by name. In the Hub's cache they do not share a folder.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -50,7 +64,22 @@ impl Files {
                 files.0.insert(name, entry.path());
             }
         }
+        files.0.extend(Some((POOLING.into(), folder.join(POOLING))).filter(|(_, path)| path.is_file()));
         Ok(files)
+    }
+
+    /// Also those beside `file`, which may lie in a folder within.
+    pub fn around(folder: &Path, file: Option<&str>) -> Result<Self> {
+        let mut files = Self::in_folder(folder)?;
+        if let Some((inner, _)) = file.and_then(|file| file.rsplit_once('/')) {
+            let more = Self::in_folder(&folder.join(inner)).unwrap_or_default().0.into_iter();
+            files.0.extend(more.map(|(name, path)| (format!("{inner}/{name}"), path)));
+        }
+        Ok(files)
+    }
+
+    pub fn names(&self) -> Vec<&str> {
+        self.0.keys().map(String::as_str).collect()
     }
 
     pub fn path(&self, name: &str) -> Result<&Path, Problem> {
@@ -67,36 +96,26 @@ impl Files {
         Ok(serde_json::from_str(&text).map_err(|cause| Problem::malformed(name, cause))?)
     }
 
-    /// The one set of weight files that `transformers` would load, out of the files on offer.
-    pub fn weight_names(&self, offered: &[&str]) -> Result<Vec<String>> {
-        if offered.contains(&SINGLE_WEIGHTS) {
-            return Ok(vec![SINGLE_WEIGHTS.into()]);
-        }
-        if !offered.contains(&INDEX) {
-            return Err(Problem::new(
-                format!("the checkpoint has neither {SINGLE_WEIGHTS} nor {INDEX}"),
-                "only safetensors checkpoints are read; `save_pretrained` of transformers writes one",
-            )
-            .into());
-        }
-        let index = self.object(INDEX)?;
-        let shards = index.get("weight_map").and_then(Value::as_object).into_iter().flat_map(Map::values);
-        let shards: BTreeSet<&str> = shards.filter_map(Value::as_str).collect();
-        if shards.is_empty() {
-            return Err(Problem::malformed(INDEX, "`weight_map` names no file").into());
-        }
-        // Only names on offer pass, so an index cannot point outside its folder.
-        match shards.iter().find(|shard| !offered.contains(shard) || !is_weights(shard)) {
-            Some(shard) => Err(missing(shard).into()),
-            None => Ok(shards.into_iter().map(String::from).collect()),
-        }
+    pub fn has_tokenizer(&self) -> bool {
+        [TOKENIZER].iter().chain(&TOKENIZER_MODELS).any(|name| self.0.contains_key(*name))
+    }
+
+    /// With the tokenizer and template of the last adapter that brings a tokenizer.
+    pub fn with_text_of<'a>(&self, adapters: impl Iterator<Item = &'a Self>) -> Self {
+        let Some(adapter) = adapters.filter(|adapter| adapter.has_tokenizer()).last() else {
+            return self.clone();
+        };
+        let is_text = |name: &String| COMPANIONS[2..].contains(&name.as_str());
+        let own = self.0.iter().filter(|(name, _)| !is_text(name));
+        let all = own.chain(adapter.0.iter().filter(|(name, _)| is_text(name)));
+        Self(all.map(|(name, path)| (name.clone(), path.clone())).collect())
     }
 }
 
 fn missing(name: &str) -> Problem {
     Problem::new(
         format!("the checkpoint has no file `{name}`"),
-        "name a complete model in the layout of transformers: config.json, tokenizer.json and safetensors",
+        "name a complete model in the layout of transformers: config.json, a tokenizer and the weights",
     )
 }
 

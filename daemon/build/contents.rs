@@ -1,0 +1,296 @@
+//! What an engine will hold, from each kind of input.
+
+use std::collections::BTreeMap;
+
+use enginery_compiler::gguf::{Blueprint, Fallback, Ready};
+use enginery_compiler::{Format, Precision, Request};
+use enginery_model::files::CONFIG;
+use enginery_model::header::gguf::Table;
+use enginery_model::text::{Template, Text};
+use enginery_model::{Changes, Description, Files, Layout, Parts, Problem, RopeScaling, Storage, Summary};
+use enginery_runtime::ggml::Type;
+use enginery_runtime::llama::Model;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::prebuilt::Prebuilt;
+use super::sources::{Sources, within};
+use crate::error::{Error, Result};
+use crate::spec::Job;
+
+/// An engine's manifest keeps it, as a plan elsewhere could not derive it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Contents {
+    pub summary: Summary,
+    /// As much of the model's description as is known.
+    pub architecture: Value,
+    pub precision: Types,
+    pub bits_per_weight: f64,
+    pub fallbacks: Vec<Fallback>,
+    pub bytes: u64,
+    /// Most weights are a quantized checkpoint's own integers.
+    pub keeps_integers: bool,
+}
+
+/// Names of ggml types.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Types {
+    /// Of most weights.
+    pub weights: String,
+    /// Of the output head, and of an embedding that is tied to it.
+    pub head: String,
+}
+
+/// All that a plan learns from its input.
+pub struct Survey {
+    pub contents: Contents,
+    /// `None` for a ready GGUF.
+    pub precision: Option<Precision>,
+    pub long_context: bool,
+    /// `None` where only the runtime can read the tokenizer.
+    pub text: Option<Text>,
+    /// The bits of the engine's weights, and those of the coarsest rounding between the reference and them.
+    pub bits: (u32, u32),
+    pub reference: Option<Summary>,
+    pub warnings: Vec<String>,
+}
+
+impl Contents {
+    fn compiled(model: &Description, precision: Precision, blueprint: &Blueprint) -> Self {
+        Self {
+            summary: model.into(),
+            architecture: json!(model),
+            precision: Types { weights: precision.weights.to_string(), head: precision.head.to_string() },
+            bits_per_weight: (blueprint.bits_per_weight() * 100.0).round() / 100.0,
+            fallbacks: blueprint.fallbacks(),
+            bytes: blueprint.bytes(),
+            keeps_integers: false,
+        }
+    }
+}
+
+impl Survey {
+    pub fn of_sources(job: &Job, sources: &Sources) -> Result<Self> {
+        let mut changes = sources.changes.with(sources.changes.adapters().map(|adapter| &adapter.parts));
+        let mut survey = match tables(&sources.model.parts)[..] {
+            [] => Self::of_checkpoint(job, &sources.model.parts, &mut changes)?,
+            ref tables => Self::of_gguf(job, &sources.model.parts, tables)?,
+        };
+        if let Some(reference) = &sources.reference {
+            let named = within("validate.reference");
+            survey.reference = Some(
+                (&Layout::of(&reference.parts, &changes).map_err(|all| named(all.into()))?.description)
+                    .into(),
+            );
+            if survey.text.is_none() {
+                let template = template(job.template.as_deref(), &sources.model.parts)?;
+                survey.text = Some(
+                    Text::load(&reference.parts.files, template.as_deref())
+                        .map_err(|error| named(error.into()))?,
+                );
+            }
+        }
+        Ok(survey)
+    }
+
+    fn of_checkpoint(job: &Job, parts: &Parts, changes: &mut Changes<&Parts>) -> Result<Self> {
+        let mut layout = Layout::of(parts, changes);
+        if let Ok(Layout { description: model, .. }) = &layout
+            && model.rope.as_ref().is_some_and(|rope| matches!(rope.scaling, RopeScaling::LongRope { .. }))
+            && job
+                .spec
+                .target
+                .sequence_length
+                .is_some_and(|length| length + model.soft_prompt > model.positions)
+        {
+            changes.long_context = true;
+            layout = Layout::of(parts, changes);
+        }
+        let files = parts.files.with_text_of(changes.adapters().map(|adapter| &adapter.files));
+        let (layout, text) = both(layout, Text::load(&files, job.template.as_deref()))?;
+        let (model, stored) = (&layout.description, most_stored(&layout));
+        let head = layout.storage(if model.embedding.is_some() {
+            enginery_model::Role::Embedding
+        } else {
+            model.head()
+        });
+        let precision = Precision::choose(job.request(), stored, head);
+        let blueprint = Blueprint::of(model, &text, precision, &|role| layout.storage(role))?;
+
+        let mut warnings = layout.warnings.clone();
+        if files != parts.files {
+            warnings.push("the tokenizer and the chat template are the adapter's".into());
+        }
+        if changes.long_context {
+            warnings.push(
+                "`target.sequence_length` calls for LongRoPE's long factors, and short prompts get them too"
+                    .into(),
+            );
+        }
+        let twice = blueprint.rounded_twice();
+        if let Some((count, format)) = twice {
+            let why = match job.request() {
+                Request::Nothing => "no ggml type holds them as they are stored",
+                _ => "without `quantization` they would lose least",
+            };
+            warnings.push(format!("{count} quantized tensors are rounded a second time, to {format}: {why}"));
+        }
+        // Where the integers are kept, only the kernels' rounding of activations is left. The conversion
+        // check allows that more than int8's limits would.
+
+        let own = precision.weights.bits();
+        let loss = match stored {
+            Some(Storage::Integers { bits, .. } | Storage::Scattered { bits }) if job.reference.is_some() => {
+                own.min(bits)
+            }
+            Some(_) if job.reference.is_some() => own.min(6),
+            Some(_) if own < 8 && precision.as_stored => Format::Q6K.bits(),
+            _ => own,
+        };
+        let keeps_integers = stored.is_some_and(|stored| precision.weights.holds(stored));
+        let contents = Contents { keeps_integers, ..Contents::compiled(model, precision, &blueprint) };
+        let long_context = changes.long_context;
+        Ok(Self {
+            contents,
+            precision: Some(precision),
+            long_context,
+            text: Some(text),
+            bits: (own, loss),
+            reference: None,
+            warnings,
+        })
+    }
+
+    fn of_gguf(job: &Job, parts: &Parts, tables: &[&Table]) -> Result<Self> {
+        let (ready, summary) = (Ready(tables.into()), Summary::of_gguf(&parts.headers[0].file, tables));
+        let summary = ready.check_parts().and(summary)?;
+        if !Model::knows(&summary.family) {
+            let message = format!(
+                "{}: the runtime does not know the architecture `{}`",
+                parts.headers[0].file, summary.family
+            );
+            return Err(Error::stall(message, "a newer Enginery may; until then, choose another model"));
+        }
+        let (mut sizes, mut head) = (BTreeMap::<String, (u64, u64)>::new(), None);
+        for (header, table) in parts.headers.iter().zip(tables) {
+            for tensor in &table.tensors {
+                let malformed =
+                    |cause| Problem::malformed(&header.file, format!("`{:.100}` {cause}", tensor.name));
+                let measured = Type::measure(tensor.ggml_type, tensor.weights(), tensor.dimensions[0]);
+                let (name, bytes) = measured.ok_or_else(|| {
+                    malformed("has a type that the runtime lacks, or rows that do not fit it")
+                })?;
+                if tensor.offset.saturating_add(bytes) > table.data.end - table.data.start {
+                    return Err(malformed("lies beyond the end of the file").into());
+                }
+                if tensor.name == "output.weight" || (tensor.name == "token_embd.weight" && head.is_none()) {
+                    head = Some(name.clone());
+                }
+                // A small model's embedding would outweigh its layers.
+                let size = sizes.entry(name).or_default();
+                if tensor.name.starts_with("blk.") {
+                    *size = (size.0.saturating_add(tensor.weights()), size.1.saturating_add(bytes));
+                }
+            }
+        }
+        let most = sizes.into_iter().max_by_key(|(_, size)| *size);
+        let (weights, (count, bytes)) =
+            most.ok_or_else(|| Problem::malformed(&parts.headers[0].file, "it has no tensors"))?;
+        let bits = (bytes.saturating_mul(8) / count.max(1)) as u32 - u32::from(weights.ends_with("_1"));
+        let template = template(job.template.as_deref(), parts)?;
+        Template::load(&Files::default(), template.as_deref(), &BTreeMap::new())?;
+        let text =
+            parts.files.has_tokenizer().then(|| Text::load(&parts.files, template.as_deref())).transpose()?;
+        let mut warnings = Vec::new();
+        if job.reference.is_none() {
+            warnings.push(
+                "there is no reference to compare this GGUF with; `validate.reference` can name its original"
+                    .into(),
+            );
+        }
+        let data: u64 = tables.iter().map(|table| table.data.end - table.data.start).sum();
+        let contents = Contents {
+            architecture: json!(summary),
+            precision: Types { head: head.unwrap_or(weights.clone()), weights },
+            bits_per_weight: (800.0 * data as f64 / summary.parameters.max(1) as f64).round() / 100.0,
+            fallbacks: Vec::new(),
+            bytes: ready.bytes(),
+            keeps_integers: false,
+            summary,
+        };
+        Ok(Self {
+            contents,
+            precision: None,
+            long_context: false,
+            text,
+            bits: (bits, bits),
+            reference: None,
+            warnings,
+        })
+    }
+
+    pub fn of_prebuilt(job: &Job, prebuilt: &Prebuilt) -> Result<Self> {
+        let (files, precision) = (&prebuilt.files, prebuilt.manifest.recipe.precision);
+        let text = files.has_tokenizer().then(|| Text::load(files, job.template.as_deref())).transpose()?;
+        let contents = match (&prebuilt.manifest.contents, precision, &text) {
+            (Some(contents), ..) => contents.clone(),
+            (None, Some(precision), Some(text)) => {
+                let model = Description::of_config(files.object(CONFIG)?)?;
+                Contents::compiled(&model, precision, &Blueprint::new(&model, text, precision)?)
+            }
+            _ => {
+                return Err(Error::stall(
+                    "the engine's manifest does not say what it holds",
+                    "build the engine again",
+                ));
+            }
+        };
+        let bits = precision.map_or(contents.bits_per_weight as u32, |precision| precision.weights.bits());
+        let unproven = "no report came with the engine, so nothing shows that it passed a gate";
+        let warnings = prebuilt.report.is_none().then(|| unproven.into()).into_iter().collect();
+        Ok(Self {
+            contents,
+            precision,
+            long_context: false,
+            text,
+            bits: (bits, bits),
+            reference: None,
+            warnings,
+        })
+    }
+}
+
+/// The headers of a ready GGUF's parts; none for a checkpoint.
+pub fn tables(parts: &Parts) -> Vec<&Table> {
+    parts.headers.iter().filter_map(|header| header.gguf.as_deref()).collect()
+}
+
+/// A ready GGUF's chat template: the spec's `own`, else that of the files beside it, else that inside it.
+pub fn template(own: Option<&str>, parts: &Parts) -> Result<Option<String>> {
+    let beside = Template::load(&parts.files, own, &BTreeMap::new())?.map(|template| template.source);
+    let inside = || Some(tables(parts).first()?.get("tokenizer.chat_template").as_str()?.to_owned());
+    Ok(beside.or_else(inside))
+}
+
+/// How most of the quantized weights are stored, if any are.
+fn most_stored(layout: &Layout) -> Option<Storage> {
+    let (model, mut weights) = (&layout.description, BTreeMap::<Storage, usize>::new());
+    for (role, stored) in
+        model.roles().map(|role| (role, layout.storage(role))).filter(|(_, stored)| stored.is_quantized())
+    {
+        *weights.entry(stored).or_default() += model.shape(role).0 * model.shape(role).1;
+    }
+    weights.into_iter().max_by_key(|(_, count)| *count).map(|(stored, _)| stored)
+}
+
+/// An error holds the problems of both.
+fn both(layout: Result<Layout, Vec<Problem>>, text: enginery_model::Result<Text>) -> Result<(Layout, Text)> {
+    match (layout, text) {
+        (Ok(layout), text) => Ok((layout, text?)),
+        (Err(mut problems), text) => {
+            problems.extend(text.err().into_iter().flat_map(Vec::from));
+            Err(problems.into())
+        }
+    }
+}

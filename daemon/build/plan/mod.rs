@@ -1,0 +1,260 @@
+//! What a spec would build, decided from metadata alone.
+
+mod misfits;
+
+use enginery_compiler::Precision;
+use enginery_compiler::gguf::Fallback;
+use enginery_gate::{Corpus, Eval, Limits, Metric};
+use enginery_model::Summary;
+use enginery_model::files::GENERATION_CONFIG;
+use enginery_runtime::Load;
+use serde::Serialize;
+
+use self::misfits::misfits;
+use super::contents::{Contents, Survey, Types};
+use super::{Checkpoint, Input};
+use crate::error::Result;
+use crate::spec::{Job, Origin};
+
+const BATCH_SIZE: usize = 4;
+const SEQUENCE_LENGTH: usize = 4096;
+const MAX_REGRESSION: f64 = 0.01;
+const EVAL_TOKENS: u32 = 128;
+/// The program, the tokenizer and llama.cpp's own copy of the vocabulary.
+const BASE_MEMORY: u64 = 128 << 20;
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Plan {
+    pub model: String,
+    pub commit: Option<String>,
+    pub architecture: serde_json::Value,
+    pub parameters: u64,
+    pub download_bytes: u64,
+    /// The part of the download that the cache lacks.
+    pub missing_bytes: u64,
+    pub precision: Types,
+    pub bits_per_weight: f64,
+    pub fallbacks: Vec<Fallback>,
+    pub engine_bytes: u64,
+    pub build_memory_bytes: u64,
+    /// With less than `build_memory_bytes`, the gate reads the engine from disk as it runs.
+    pub least_memory_bytes: u64,
+    pub serve_memory_bytes: u64,
+    pub load: Load,
+    pub limits: Limits,
+    /// Each key that the spec left out, with the value chosen for it.
+    pub defaults: serde_json::Map<String, serde_json::Value>,
+    pub warnings: Vec<String>,
+    /// The spec's `validate.reference`.
+    pub reference: Option<String>,
+    #[serde(skip)]
+    pub contents: Contents,
+    /// For the recipe: the precision, and whether LongRoPE's long factors are taken.
+    #[serde(skip)]
+    pub choices: (Option<Precision>, bool),
+}
+
+impl Plan {
+    /// Blocking. An error holds every problem that can be seen.
+    pub fn new(job: &Job, input: &Input) -> Result<Self> {
+        let (survey, sources, prebuilt) = match input {
+            Input::Sources(sources) => (Survey::of_sources(job, sources)?, sources.all(), None),
+            Input::Prebuilt(prebuilt) => (Survey::of_prebuilt(job, prebuilt)?, Vec::new(), Some(prebuilt)),
+        };
+        let (contents, model, spec) = (&survey.contents, &survey.contents.summary, &job.spec);
+        let gated = prebuilt.and_then(|prebuilt| prebuilt.report.as_ref());
+        let mut warnings: Vec<String> = contents.fallbacks.iter().map(ToString::to_string).collect();
+        let load = Load {
+            batch_size: spec.target.batch_size.unwrap_or(BATCH_SIZE),
+            sequence_length: sequence_length(job, model, &mut warnings),
+            kv_cache: job.kv_cache(&contents.precision.weights),
+        };
+        let [own, usual] =
+            [survey.bits.0, survey.bits.1].map(|bits| Limits::defaults(model, bits, load.kv_cache));
+        let usual = Limits { max_conversion_kl: own.max_conversion_kl, ..usual };
+        let limits = limits(job, prebuilt.and_then(|prebuilt| prebuilt.limits()).unwrap_or(usual));
+        let reference =
+            gated.map_or(job.reference.as_ref().map(Origin::to_string), |report| report.reference.clone());
+        let has_reference = prebuilt.is_some() || reference.is_some() || survey.precision.is_some();
+
+        let mut problems = misfits(job, &survey, load, has_reference);
+        problems.extend(prebuilt.iter().flat_map(|prebuilt| prebuilt.misfits(job)));
+        let corpus =
+            survey.text.as_ref().filter(|_| prebuilt.is_none()).map(|text| Corpus::new(text, load, &limits));
+        let corpus = corpus.transpose().map_err(|problem| problems.push(problem));
+        let (Ok(corpus), true) = (corpus, problems.is_empty()) else { return Err(problems.into()) };
+
+        if let Some(text) = survey.text.as_ref().filter(|_| model.embedding.is_none()) {
+            if text.template.is_none() && spec.serve.is_some() {
+                warnings.push("the model has no chat template: only plain completions work without `model.chat_template`".into());
+            }
+            let unapplied = text.generation.unapplied.iter();
+            warnings.extend(
+                unapplied.map(|key| format!("`{key}` of {GENERATION_CONFIG} is not applied when serving")),
+            );
+        }
+        warnings.extend(survey.warnings.clone());
+        let (build_memory_bytes, serve_memory_bytes) = memory(model, contents.bytes, load);
+        let pin = sources.first().and_then(|checkpoint| checkpoint.pin.as_ref());
+        let pulled = if matches!(job.origin, Origin::Engine(_)) { contents.bytes } else { 0 };
+        let missing = if prebuilt.is_some_and(|prebuilt| prebuilt.is_missing()) { pulled } else { 0 };
+        let mut defaults = defaults(job, load, &limits, corpus.map(|corpus| corpus.tokens()));
+        defaults.retain(|key, _| applies(key, &survey, prebuilt.is_some(), has_reference));
+        if let Some(weights) = defaults
+            .get_mut("quantization.weights")
+            .filter(|_| survey.precision.is_some_and(|all| all.as_stored))
+        {
+            *weights = "as stored".into();
+        }
+        Ok(Self {
+            model: job.origin.to_string(),
+            commit: pin.map(|pin| pin.commit.clone()).or(gated.and_then(|report| report.commit.clone())),
+            architecture: contents.architecture.clone(),
+            parameters: model.parameters,
+            download_bytes: pulled + sources.iter().copied().map(Checkpoint::download_bytes).sum::<u64>(),
+            missing_bytes: missing + sources.iter().map(|checkpoint| checkpoint.missing_bytes).sum::<u64>(),
+            precision: contents.precision.clone(),
+            bits_per_weight: contents.bits_per_weight,
+            fallbacks: contents.fallbacks.clone(),
+            engine_bytes: contents.bytes,
+            build_memory_bytes: if prebuilt.is_some() { serve_memory_bytes } else { build_memory_bytes },
+            least_memory_bytes: memory(model, 0, load).0,
+            serve_memory_bytes,
+            load,
+            limits,
+            defaults,
+            warnings,
+            reference,
+            choices: (survey.precision, survey.long_context),
+            contents: survey.contents,
+        })
+    }
+
+    pub fn peak_memory(&self) -> u64 {
+        self.build_memory_bytes.max(self.serve_memory_bytes)
+    }
+}
+
+fn sequence_length(job: &Job, model: &Summary, warnings: &mut Vec<String>) -> usize {
+    let room = |positions: usize| positions.saturating_sub(model.soft_prompt).max(2);
+    let usual =
+        model.embedding.as_ref().and_then(|embedding| embedding.max_tokens).unwrap_or(SEQUENCE_LENGTH);
+    let length =
+        job.spec.target.sequence_length.unwrap_or(room(model.positions).min(usual.clamp(2, SEQUENCE_LENGTH)));
+    let Some(window) = model.ignored_window.filter(|window| room(*window) < length) else { return length };
+    warnings.push(format!(
+        "`target.sequence_length` is capped at {}: the runtime does not apply the model's sliding window of {window} tokens",
+        room(window)
+    ));
+    room(window)
+}
+
+/// The spec's `validate.eval`, as yet without a baseline.
+pub fn eval(job: &Job) -> Option<Eval> {
+    let own = job.spec.validate.eval.as_ref()?;
+    Some(Eval {
+        cases: job.cases.clone()?,
+        metric: own.metric.unwrap_or(Metric::Contains),
+        max_regression: own.max_regression.unwrap_or(MAX_REGRESSION),
+        max_new_tokens: own.max_new_tokens.unwrap_or(EVAL_TOKENS),
+        baseline: None,
+    })
+}
+
+fn limits(job: &Job, usual: Limits) -> Limits {
+    let own = &job.spec.validate;
+    let usual = own.max_kl.map_or(usual.clone(), |max_kl| usual.with_max_kl(max_kl));
+    Limits {
+        max_kl_p99: own.max_kl_p99.unwrap_or(usual.max_kl_p99),
+        min_top1: own.min_top1.unwrap_or(usual.min_top1),
+        max_perplexity: own.max_perplexity.or(usual.max_perplexity),
+        min_cosine: usual.min_cosine.map(|usual| own.min_cosine.unwrap_or(usual)),
+        min_tokens_per_second: own.min_tokens_per_second,
+        tokens: own.tokens,
+        prompts: own.prompts.clone(),
+        skip: own.skip.clone(),
+        text: job.gate_text.clone(),
+        ..usual
+    }
+}
+
+/// To build and to serve, with every slot full.
+fn memory(model: &Summary, engine: u64, load: Load) -> (u64, u64) {
+    let [hidden, vocabulary, width] =
+        [model.hidden, model.vocabulary, model.feed_forward].map(|size| size as u64);
+    let active = width * model.experts_used.unwrap_or(1) as u64;
+    let per_token = (2 * model.layers * model.kv_heads * model.head_size) as u64;
+    let cache = |cells: usize| load.kv_cache.bytes(per_token.saturating_mul(cells as u64));
+    let running = BASE_MEMORY + engine + 4 * 512 * (3 * active + 8 * hidden);
+    let reference = BASE_MEMORY + 4 * (hidden * width + 2048 * (3 * width + 8 * hidden));
+    if model.embedding.is_some() {
+        // There is no KV cache, but llama.cpp makes room for logits.
+        let tokens = load.sequence_length as u64;
+        let serve = running.saturating_add(
+            (vocabulary + 3 * width + model.heads as u64 * tokens).saturating_mul(4 * tokens),
+        );
+        return (reference.max(serve), serve);
+    }
+    let serve = running.saturating_add(cache(
+        Load { sequence_length: load.sequence_length + model.soft_prompt, ..load }.cells(),
+    ));
+    // A window's logits are held five times: by llama.cpp twice, and for both sides and the first window.
+    let compare = running + cache(512) + 4 * 5 * 512 * vocabulary;
+    (reference.max(compare).max(serve), serve)
+}
+
+/// Whether a default of this key has any effect.
+fn applies(key: &str, survey: &Survey, is_prebuilt: bool, has_reference: bool) -> bool {
+    let embeds = survey.contents.summary.embedding.is_some();
+    match key {
+        "quantization.kv_cache" => !embeds,
+        _ if key.starts_with("target.") || key.starts_with("validate.eval") => true,
+        _ if is_prebuilt => false,
+        "quantization.weights" => survey.precision.is_some(),
+        "quantization.method" => survey.precision.is_some_and(|precision| !precision.as_stored),
+        "validate.max_kl" | "validate.max_kl_p99" | "validate.min_top1" => has_reference && !embeds,
+        "validate.max_perplexity" => !embeds,
+        "validate.min_cosine" => has_reference,
+        _ => true,
+    }
+}
+
+fn defaults(
+    job: &Job,
+    load: Load,
+    limits: &Limits,
+    tokens: Option<usize>,
+) -> serde_json::Map<String, serde_json::Value> {
+    use serde_json::json;
+    let (target, quantization, validate) = (&job.spec.target, &job.spec.quantization, &job.spec.validate);
+    let rounds = quantization.weights.is_none_or(|weights| weights.format().bits() < 16);
+    let own = validate.eval.as_ref();
+    let all = [
+        (
+            "model.revision",
+            matches!(job.origin, Origin::Hub { .. }) && job.spec.model.revision.is_none(),
+            json!("main"),
+        ),
+        ("target.hardware", target.hardware.is_none(), json!("cpu")),
+        ("target.runtime", target.runtime.is_none(), json!("embedded")),
+        ("target.batch_size", target.batch_size.is_none(), json!(load.batch_size)),
+        ("target.sequence_length", target.sequence_length.is_none(), json!(load.sequence_length)),
+        ("quantization.weights", quantization.weights.is_none(), json!("int8")),
+        ("quantization.method", rounds && quantization.method.is_none(), json!("rtn")),
+        ("quantization.kv_cache", quantization.kv_cache.is_none(), json!(load.kv_cache)),
+        ("validate.max_kl", validate.max_kl.is_none(), json!(limits.max_kl)),
+        ("validate.max_kl_p99", validate.max_kl_p99.is_none(), json!(limits.max_kl_p99)),
+        ("validate.min_top1", validate.min_top1.is_none(), json!(limits.min_top1)),
+        ("validate.max_perplexity", validate.max_perplexity.is_none(), json!(limits.max_perplexity)),
+        ("validate.min_cosine", validate.min_cosine.is_none(), json!(limits.min_cosine)),
+        ("validate.tokens", validate.tokens.is_none(), json!(tokens)),
+        ("validate.eval.metric", own.is_some_and(|own| own.metric.is_none()), json!(Metric::Contains)),
+        (
+            "validate.eval.max_regression",
+            own.is_some_and(|own| own.max_regression.is_none()),
+            json!(MAX_REGRESSION),
+        ),
+    ];
+    let chosen = all.into_iter().filter(|(_, chosen, value)| *chosen && !value.is_null());
+    chosen.map(|(key, _, value)| (key.into(), value)).collect()
+}

@@ -1,0 +1,255 @@
+//! OpenAI's `/v1/embeddings`.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use axum::Json;
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::StatusCode;
+use base64::Engine as _;
+use enginery_model::text::Text;
+use enginery_model::{Embedding, Problem};
+use enginery_runtime::Load;
+use enginery_runtime::llama::{Embedder, Model};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{Mutex, Semaphore};
+
+use super::Engine;
+use super::request::{Fields, typed, unsupported};
+use crate::child;
+use crate::error::Error;
+use crate::http::{Rejection, read_body};
+use crate::supervisor::Served;
+
+/// OpenAI's limit.
+const MAX_INPUTS: usize = 2048;
+const MAX_WAITING: usize = 256;
+const FIELDS: [&str; 6] =
+    ["model", "input", "encoding_format", "dimensions", "truncate_prompt_tokens", "user"];
+
+pub(super) struct Service {
+    embedding: Embedding,
+    /// Requests take turns step by step, so a query need not wait for a whole batch of documents.
+    embedder: Arc<Mutex<Embedder>>,
+    room: Semaphore,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct EmbeddingRequest {
+    model: String,
+    input: Inputs,
+    encoding_format: Option<Encoding>,
+    /// Can only be the model's own.
+    dimensions: Option<usize>,
+    /// Cuts each text to this many tokens; -1 stands for the engine's limit. Without it, a longer text is refused.
+    #[schemars(range(min = -1))]
+    truncate_prompt_tokens: Option<i64>,
+    /// Written to the server's log.
+    user: Option<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "expected a text or token ids, or a list of either")]
+enum Inputs {
+    Text(String),
+    Texts(Vec<String>),
+    Ids(Vec<u32>),
+    Lists(Vec<Vec<u32>>),
+}
+
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+enum Encoding {
+    Float,
+    Base64,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Embeddings {
+    object: &'static str,
+    data: Vec<Embedded>,
+    model: String,
+    usage: EmbeddingUsage,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Embedded {
+    object: &'static str,
+    index: usize,
+    embedding: Vector,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[serde(untagged)]
+enum Vector {
+    Floats(Vec<f32>),
+    /// Of little-endian float32.
+    Base64(String),
+}
+
+#[derive(Serialize, JsonSchema)]
+struct EmbeddingUsage {
+    prompt_tokens: usize,
+    total_tokens: usize,
+}
+
+impl Service {
+    pub fn new(
+        model: &Arc<Model>,
+        embedding: Embedding,
+        load: Load,
+        threads: usize,
+    ) -> Result<Self, Problem> {
+        let embedder = Arc::new(Embedder::new(model, embedding.clone(), load, threads)?.into());
+        Ok(Self { embedding, embedder, room: Semaphore::new(MAX_WAITING) })
+    }
+
+    pub fn ids(&self, text: &Text, input: &str, limit: usize) -> Result<Vec<u32>, Problem> {
+        text.tokenizer.encode_whole(&self.embedding.prepare(input), limit)
+    }
+
+    async fn vectors(&self, texts: Vec<Vec<u32>>) -> Result<Vec<Vec<f32>>, Rejection> {
+        let (texts, mut vectors) = (Arc::new(texts), Vec::new());
+        while vectors.len() < texts.len() {
+            let (mut embedder, texts, done) =
+                (self.embedder.clone().lock_owned().await, texts.clone(), vectors.len());
+            let step = tokio::task::spawn_blocking(move || embedder.step(&texts[done..]))
+                .await
+                .map_err(Error::from)?;
+            vectors.extend(
+                step.map_err(|problem| Rejection::problem(StatusCode::INTERNAL_SERVER_ERROR, problem))?,
+            );
+        }
+        match vectors.iter().position(|vector| vector.iter().any(|value| !value.is_finite())) {
+            None => Ok(vectors),
+            Some(index) => {
+                let message = format!("the engine gave NaN or infinity for `input[{index}]`");
+                Err(Rejection::new(StatusCode::INTERNAL_SERVER_ERROR, message)
+                    .hint("build it with `quantization: float32`"))
+            }
+        }
+    }
+}
+
+impl Engine {
+    fn embeddings(&self) -> Result<&Service, Rejection> {
+        match &self.service {
+            super::Service::Embeddings(service) => Ok(service),
+            super::Service::Generation(_) => {
+                Err(Rejection::invalid("this model generates text, and gives no embeddings")
+                    .param("model")
+                    .hint("name a job whose model is an embedding model"))
+            }
+        }
+    }
+
+    /// Blocking. With the ids of each input.
+    fn read_embedding(&self, body: &[u8]) -> Result<(EmbeddingRequest, Vec<Vec<u32>>), Rejection> {
+        let Fields(fields) = Fields::parse(body)?;
+        if let Some(key) = fields.keys().find(|key| !FIELDS.contains(&key.as_str())) {
+            return Err(unsupported(key, "", &FIELDS));
+        }
+        if let Some(key) = FIELDS[..2].iter().find(|key| !fields.contains_key(**key)) {
+            return Err(Rejection::invalid(format!("`{key}` is missing")).param(*key));
+        }
+        let request: EmbeddingRequest = typed(fields.into(), "")?;
+        self.models.as_ref().map(|models| models.named(&request.model)).transpose()?;
+        let (service, limit, tokenizer) =
+            (self.embeddings()?, self.load.sequence_length, &self.text.tokenizer);
+        let shortest = tokenizer.prefix().len() + tokenizer.suffix().len() + 1;
+        let cut = match request.truncate_prompt_tokens {
+            None => usize::MAX,
+            Some(-1) => limit,
+            Some(cut) if (shortest as i64..=limit as i64).contains(&cut) => cut as usize,
+            Some(_) => {
+                let message = format!("`truncate_prompt_tokens` must be -1, or from {shortest} to {limit}");
+                return Err(Rejection::invalid(message).param("truncate_prompt_tokens"));
+            }
+        };
+        let of_text = |text: &String| {
+            service
+                .ids(&self.text, text, cut)
+                .map_err(|problem| Rejection::problem(StatusCode::BAD_REQUEST, problem))
+        };
+        let of_ids = |ids: &Vec<u32>| Ok(ids.iter().copied().take(cut).collect());
+        let texts: Vec<Vec<u32>> = match &request.input {
+            Inputs::Text(text) => vec![of_text(text)?],
+            Inputs::Ids(ids) => vec![of_ids(ids)?],
+            Inputs::Texts(texts) => {
+                texts.iter().take(MAX_INPUTS + 1).map(of_text).collect::<Result<_, _>>()?
+            }
+            Inputs::Lists(lists) => {
+                lists.iter().take(MAX_INPUTS + 1).map(of_ids).collect::<Result<_, Rejection>>()?
+            }
+        };
+        let invalid = |message: String| Rejection::invalid(message).param("input");
+        if !(1..=MAX_INPUTS).contains(&texts.len()) {
+            return Err(invalid(format!("`input` must hold 1 to {MAX_INPUTS} texts")));
+        }
+        for (index, ids) in texts.iter().enumerate() {
+            if ids.len() > limit {
+                let message = format!("`input[{index}]` has {} tokens, but the limit is {limit}", ids.len());
+                let hint = "split it, send `truncate_prompt_tokens: -1`, or raise `target.sequence_length`";
+                return Err(invalid(message).code("context_length_exceeded").hint(hint));
+            } else if ids.is_empty() || ids.iter().any(|id| *id as usize >= tokenizer.size()) {
+                return Err(invalid(format!(
+                    "`input[{index}]` must be one or more ids below {}",
+                    tokenizer.size()
+                )));
+            }
+        }
+        Ok((request, texts))
+    }
+}
+
+pub(super) async fn embed(
+    State(engine): State<Arc<Engine>>,
+    body: Body,
+) -> Result<Json<Embeddings>, Rejection> {
+    let (arrived, body, reader) = (Instant::now(), read_body(body).await?, engine.clone());
+    let (request, texts) =
+        tokio::task::spawn_blocking(move || reader.read_embedding(&body)).await.map_err(Error::from)??;
+    let (service, tokens) = (engine.embeddings()?, texts.iter().map(Vec::len).sum());
+    let busy = |_| {
+        Rejection::new(StatusCode::TOO_MANY_REQUESTS, format!("{MAX_WAITING} requests are waiting already"))
+    };
+    let _place = service.room.try_acquire().map_err(busy)?;
+    let vectors = service.vectors(texts).await?;
+    if let Some(width) =
+        Some(vectors[0].len()).filter(|width| request.dimensions.is_some_and(|wanted| wanted != *width))
+    {
+        return Err(Rejection::invalid(format!("`dimensions` can only be {width} for this model"))
+            .param("dimensions"));
+    }
+    if let Some(user) = &request.user {
+        tracing::info!(
+            "{} embeddings are for the user {:?}",
+            vectors.len(),
+            &user[..user.floor_char_boundary(200)]
+        );
+    }
+    if engine.models.is_none() {
+        let first_token_seconds = arrived.elapsed().as_secs_f64();
+        child::send(&Served {
+            prompt_tokens: tokens,
+            completion_tokens: 0,
+            first_token_seconds,
+            decode_seconds: 0.0,
+        });
+    }
+    let data = vectors.into_iter().enumerate().map(|(index, vector)| {
+        let bytes = || vector.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>();
+        let embedding = match request.encoding_format {
+            Some(Encoding::Base64) => {
+                Vector::Base64(base64::engine::general_purpose::STANDARD.encode(bytes()))
+            }
+            Some(Encoding::Float) | None => Vector::Floats(vector),
+        };
+        Embedded { object: "embedding", index, embedding }
+    });
+    let usage = EmbeddingUsage { prompt_tokens: tokens, total_tokens: tokens };
+    Ok(Json(Embeddings { object: "list", data: data.collect(), model: request.model, usage }))
+}

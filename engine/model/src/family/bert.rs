@@ -1,0 +1,73 @@
+//! BERT and XLM-RoBERTa, as embedding models.
+
+use serde_json::json;
+
+use super::{Family, Place, common};
+use crate::config::{Config, MAX_COUNT};
+use crate::{Architecture, Description, Embedding, NormPlace, Part, Role};
+
+/// RoBERTa counts positions from after its padding token.
+const SKIPPED: usize = 2;
+
+pub const FAMILIES: &[Family] = &[
+    Family { usual_name, ..Family::new("bert", describe, &[locate]) },
+    Family { usual_name, ..Family::new("xlm-roberta", roberta, &[locate]) },
+];
+
+fn describe(config: &mut Config) -> Description {
+    config.aliases(&[("rms_norm_eps", "layer_norm_eps")]);
+    config.defaults(json!({ "max_position_embeddings": 512, "rms_norm_eps": 1e-12, "hidden_act": "gelu" }));
+    config.require("position_embedding_type", json!("absolute"));
+    config.require("is_decoder", json!(false));
+    Description {
+        norm_place: NormPlace::After,
+        embedding_norm: true,
+        learned_positions: true,
+        tied_head: false,
+        token_types: config.size("type_vocab_size", Some(2), MAX_COUNT),
+        embedding: Some(Embedding::default()),
+        ..common::classic(config, Architecture::named("bert"))
+    }
+}
+
+fn roberta(config: &mut Config) -> Description {
+    config.require("pad_token_id", json!(SKIPPED - 1));
+    let model = describe(config);
+    Description { positions: model.positions.saturating_sub(SKIPPED).max(1), ..model }
+}
+
+fn locate(model: &Description, role: Role) -> Place {
+    let module = match role.weight() {
+        Role::Embedding => "embeddings.word_embeddings".into(),
+        Role::Positions => "embeddings.position_embeddings".into(),
+        Role::TokenTypes => "embeddings.token_type_embeddings".into(),
+        Role::Weight { layer, part } => format!("encoder.layer.{layer}.{}", module(part)),
+        _ => "embeddings.LayerNorm".to_owned(),
+    };
+    let mut place = Place::whole(model, role, module);
+    if role == Role::Positions && model.family != "bert" {
+        (place.first_row, place.shape[0]) = (SKIPPED, model.positions + SKIPPED);
+    }
+    place
+}
+
+fn module(part: Part) -> &'static str {
+    match part {
+        Part::Query => "attention.self.query",
+        Part::Key => "attention.self.key",
+        Part::Value => "attention.self.value",
+        Part::Output => "attention.output.dense",
+        Part::PostAttentionNorm => "attention.output.LayerNorm",
+        Part::Up => "intermediate.dense",
+        Part::Down => "output.dense",
+        _ => "output.LayerNorm",
+    }
+}
+
+/// The heads of pretraining play no part in an embedding.
+fn usual_name(name: &str) -> Option<String> {
+    let name = name.trim_start_matches("bert.").trim_start_matches("roberta.");
+    let is_idle =
+        ["pooler.", "cls.", "lm_head."].iter().any(|head| name.starts_with(head)) || name.ends_with("_ids");
+    (!is_idle).then(|| name.replace(".gamma", ".weight").replace(".beta", ".bias"))
+}

@@ -1,0 +1,55 @@
+//! ALiBi in place of positions, and a norm on the embedding.
+
+use serde_json::json;
+
+use super::{Family, Place, common};
+use crate::config::Config;
+use crate::{Architecture, Description, Part, Role};
+
+pub const FAMILIES: &[Family] = &[Family {
+    usual_name: |name| Some(name.trim_start_matches("transformer.").into()),
+    ..Family::new("bloom", describe, &[locate])
+}];
+
+fn describe(config: &mut Config) -> Description {
+    config.aliases(&[
+        ("hidden_size", "n_embed"),
+        ("num_hidden_layers", "n_layer"),
+        ("num_attention_heads", "n_head"),
+        ("max_position_embeddings", "seq_length"),
+        ("rms_norm_eps", "layer_norm_epsilon"),
+    ]);
+    config.defaults(json!({ "rms_norm_eps": 1e-5, "tie_word_embeddings": true }));
+    config.require("apply_residual_connection_post_layernorm", json!(false));
+    let gguf = Architecture { fuses_attention: true, ..Architecture::named("bloom") };
+    Description { alibi: true, embedding_norm: true, ..common::classic(config, gguf) }
+}
+
+fn locate(model: &Description, role: Role) -> Place {
+    let (layer, part) = match role.weight() {
+        Role::Weight { layer, part } => (layer, part),
+        Role::Embedding => return Place::whole(model, role, "word_embeddings"),
+        Role::EmbeddingNorm => return Place::whole(model, role, "word_embeddings_layernorm"),
+        Role::FinalNorm => return Place::whole(model, role, "ln_f"),
+        _ => return Place::whole(model, role, "lm_head"),
+    };
+    let module = match part {
+        Part::AttentionNorm => "input_layernorm",
+        Part::Output => "self_attention.dense",
+        Part::FeedForwardNorm => "post_attention_layernorm",
+        Part::Up => "mlp.dense_h_to_4h",
+        Part::Down => "mlp.dense_4h_to_h",
+        _ => {
+            // Each head has its query, key and value rows together.
+            let all = Place::fused(
+                model,
+                role,
+                format!("h.{layer}.self_attention.query_key_value"),
+                &Part::PROJECTIONS,
+            );
+            let runs = Some((model.head_size, 3 * model.head_size));
+            return Place { first_row: all.first_row / model.heads, runs, ..all };
+        }
+    };
+    Place::whole(model, role, format!("h.{layer}.{module}"))
+}

@@ -1,0 +1,36 @@
+//! Llama with a sliding window, and its mixture of experts.
+
+use serde_json::json;
+
+use super::{Family, Place, common, llama};
+use crate::config::Config;
+use crate::{Description, Part, Role};
+
+pub const FAMILIES: &[Family] = &[
+    Family::new("mistral", mistral, &[llama::locate]),
+    Family::new("mixtral", mixtral, &[locate_experts, llama::locate_stacked]),
+];
+
+fn mistral(config: &mut Config) -> Description {
+    config.defaults(
+        json!({ "num_key_value_heads": 8, "max_position_embeddings": 131_072, "sliding_window": 4096 }),
+    );
+    let model = common::modern(config, llama::GGUF);
+    Description { window: common::window(config, vec![true; model.layers]), ..model }
+}
+
+fn mixtral(config: &mut Config) -> Description {
+    config.defaults(json!({ "rope_theta": 1e6, "rms_norm_eps": 1e-5, "sliding_window": null }));
+    Description { experts: common::experts(config), ..mistral(config) }
+}
+
+fn locate_experts(model: &Description, role: Role) -> Place {
+    let (layer, module) = match role {
+        Role::Weight { layer, part: Part::Router } => (layer, "gate".into()),
+        Role::Expert { layer, part: Part::Gate, expert } => (layer, format!("experts.{expert}.w1")),
+        Role::Expert { layer, part: Part::Down, expert } => (layer, format!("experts.{expert}.w2")),
+        Role::Expert { layer, expert, .. } => (layer, format!("experts.{expert}.w3")),
+        _ => return llama::locate(model, role),
+    };
+    Place::whole(model, role, format!("model.layers.{layer}.block_sparse_moe.{module}"))
+}

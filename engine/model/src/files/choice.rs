@@ -1,0 +1,204 @@
+//! Which of the files on offer a build reads.
+
+use std::collections::BTreeSet;
+use std::sync::LazyLock;
+
+use regex::Regex;
+use serde_json::{Map, Value};
+
+use super::*;
+
+const TORCH_INDEX: &str = "pytorch_model.bin.index.json";
+const TORCH_WEIGHTS: &str = "pytorch_model.bin";
+const ADAPTER_WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
+const SETTINGS: [&str; 6] =
+    [QUANTIZE_CONFIGS[0], QUANTIZE_CONFIGS[1], MODULES, POOLING, SENTENCE_CONFIG, SENTENCE_SETTINGS];
+const MAX_SHARDS: usize = 1024;
+
+/// The names of a split GGUF's parts, and of NVIDIA's ranks.
+static SPLIT: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"^(.*)-[0-9]{5}-of-([0-9]{5})\.gguf$").expect("it is valid"));
+static RANK: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"^(.*_tp([0-9]{1,3})_rank)[0-9]+\.npz$").expect("it is valid"));
+
+/// What a folder or a repository is taken as.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Wanted<'a> {
+    Checkpoint,
+    /// A ready GGUF or NVIDIA's `.npz`, by its name.
+    File(&'a str),
+    Adapter,
+}
+
+pub fn is_meta(name: &str) -> bool {
+    name.starts_with("consolidated.") && name.ends_with(".pth")
+}
+
+pub fn is_weights(name: &str) -> bool {
+    let is_torch =
+        name.ends_with(".bin") && (name.starts_with("pytorch_model") || name == ADAPTER_WEIGHTS[1]);
+    is_torch || is_meta(name) || [".safetensors", ".npz", ".gguf"].iter().any(|end| name.ends_with(end))
+}
+
+/// Whether some build may read a file of this name. Only those that a spec names lie in folders of their own.
+pub fn is_used(name: &str) -> bool {
+    let is_plain = |part: &str| !part.is_empty() && !part.starts_with('.') && !part.contains(['\\', '\0']);
+    match name.contains('/') {
+        true => {
+            name == POOLING
+                || (name.split('/').all(is_plain) && (name.ends_with(".gguf") || name.ends_with(".npz")))
+        }
+        false => {
+            is_weights(name)
+                || [&COMPANIONS[..], &SETTINGS, &[INDEX, TORCH_INDEX, PARAMS, ADAPTER_CONFIG]]
+                    .concat()
+                    .contains(&name)
+        }
+    }
+}
+
+impl<'a> Wanted<'a> {
+    /// For a spec's `model.file`.
+    pub fn model(file: Option<&'a str>) -> Self {
+        file.map_or(Self::Checkpoint, Self::File)
+    }
+
+    pub fn is_gguf(self) -> bool {
+        matches!(self, Self::File(name) if name.ends_with(".gguf"))
+    }
+
+    /// All files but the weights. A file that is listed here is part of a recipe.
+    pub fn small_files(self, offered: &[&str]) -> Vec<&'static str> {
+        let has = |name: &&str| offered.contains(name);
+        let mut names = COMPANIONS[2..6].to_vec();
+        if !has(&TOKENIZER) && self.is_gguf() {
+            names = vec![CHAT_TEMPLATE];
+        } else if !has(&TOKENIZER) {
+            names.extend(&COMPANIONS[6..]);
+        }
+        let index = [SINGLE_WEIGHTS, INDEX, TORCH_WEIGHTS, TORCH_INDEX].into_iter().find(has);
+        match self {
+            Self::Adapter => names.push(ADAPTER_CONFIG),
+            _ if self.is_gguf() => names.push(GENERATION_CONFIG),
+            Self::File(_) => names.extend([CONFIG, GENERATION_CONFIG]),
+            Self::Checkpoint => {
+                names.extend([CONFIG, GENERATION_CONFIG].into_iter().chain(SETTINGS));
+                names.extend(index.map_or(Some(PARAMS), |name| (!is_weights(name)).then_some(name)));
+            }
+        }
+        names.into_iter().filter(has).collect()
+    }
+
+    /// The one set of weight files, chosen as `transformers` would. `files` has the small ones.
+    pub fn weights(self, files: &Files, offered: &[&str]) -> Result<Vec<String>> {
+        let names = match self {
+            Self::Adapter => {
+                let found = ADAPTER_WEIGHTS
+                    .into_iter()
+                    .find(|name| offered.contains(name) && offered.contains(&ADAPTER_CONFIG));
+                let message =
+                    format!("this is no adapter: it lacks {ADAPTER_CONFIG} or {}", ADAPTER_WEIGHTS[0]);
+                vec![found.ok_or(Problem::new(message, "name what `save_pretrained` of peft wrote"))?.into()]
+            }
+            Self::File(name) if !offered.contains(&name) => {
+                return Err(Problem::new(format!("the model has no file `{name}`"), on_offer(offered)).into());
+            }
+            Self::File(name) => with_siblings(name, offered),
+            Self::Checkpoint => checkpoint(files, offered)?,
+        };
+        if self != Self::Adapter && !self.is_gguf() && !is_meta(&names[0]) {
+            files.path(CONFIG)?;
+        }
+        if names.len() > MAX_SHARDS {
+            return Err(Problem::new(
+                format!("the weights have more than {MAX_SHARDS} files"),
+                "save them in fewer",
+            )
+            .into());
+        }
+        // Only names on offer pass, so an index cannot point outside its folder.
+        match names.iter().find(|name| !offered.contains(&name.as_str()) || !is_weights(name)) {
+            Some(name) => Err(missing(name).into()),
+            None => Ok(names),
+        }
+    }
+
+    /// All that a build would read, as far as names alone tell.
+    pub fn candidates<'b>(self, offered: &[&'b str]) -> Vec<&'b str> {
+        let (small, has_safetensors) =
+            (self.small_files(offered), offered.iter().any(|name| name.ends_with(".safetensors")));
+        let named = if let Self::File(name) = self { with_siblings(name, offered) } else { Vec::new() };
+        let is_candidate = |name: &&str| match self {
+            _ if !is_weights(name) => small.contains(name) || *name == ADAPTER_CONFIG,
+            Self::File(_) => named.iter().any(|other| other == name),
+            _ => name.ends_with(".safetensors") || !(has_safetensors || name.ends_with(".gguf")),
+        };
+        offered.iter().copied().filter(is_candidate).collect()
+    }
+}
+
+fn checkpoint(files: &Files, offered: &[&str]) -> Result<Vec<String>> {
+    let standard =
+        [SINGLE_WEIGHTS, INDEX, TORCH_WEIGHTS, TORCH_INDEX].into_iter().find(|name| offered.contains(name));
+    let ranks = offered.iter().filter(|name| is_meta(name)).count();
+    match (standard, offered.iter().find(|name| name.ends_with(".npz") && !name.contains('/'))) {
+        (Some(single), _) if is_weights(single) => Ok(vec![single.into()]),
+        (Some(index), _) => {
+            let values = files.object(index)?;
+            let shards =
+                values.get("weight_map").and_then(Value::as_object).into_iter().flat_map(Map::values);
+            let shards: BTreeSet<String> = shards.filter_map(Value::as_str).map(String::from).collect();
+            if shards.is_empty() {
+                return Err(Problem::malformed(index, "`weight_map` names no file").into());
+            }
+            Ok(shards.into_iter().collect())
+        }
+        _ if ranks > 0 => Ok((0..ranks).map(|rank| format!("consolidated.{rank:02}.pth")).collect()),
+        (_, Some(name))
+            if offered.iter().all(|other| {
+                !other.ends_with(".npz") || with_siblings(name, offered).iter().any(|one| one == other)
+            }) =>
+        {
+            Ok(with_siblings(name, offered))
+        }
+        _ if offered.contains(&ADAPTER_CONFIG) => Err(Problem::new(
+            "this is an adapter, not a model",
+            "name its base as the model, and it in `model.lora`",
+        )
+        .into()),
+        _ => {
+            let message = format!(
+                "the checkpoint has neither {SINGLE_WEIGHTS} nor {INDEX}, nor weights of PyTorch or Meta"
+            );
+            Err(Problem::new(message, on_offer(offered)).into())
+        }
+    }
+}
+
+/// Every part of a file that is split, in order, or else the file alone.
+fn with_siblings(name: &str, offered: &[&str]) -> Vec<String> {
+    let split = SPLIT.captures(name).map(|found| found.extract::<2>().1).map(|[stem, count]| {
+        (1..=count.parse().unwrap_or(1))
+            .map(|part: usize| format!("{stem}-{part:05}-of-{count}.gguf"))
+            .collect::<Vec<_>>()
+    });
+    let ranks = RANK.captures(name).map(|found| found.extract::<2>().1).map(|[stem, count]| {
+        (0..count.parse().unwrap_or(1)).map(|rank: usize| format!("{stem}{rank}.npz")).collect::<Vec<_>>()
+    });
+    // ModelOpt calls its only rank 1.
+    let ranks =
+        ranks.filter(|ranks| ranks.len() > 1 || offered.contains(&ranks.first().map_or("", String::as_str)));
+    split.or(ranks).filter(|all| !all.is_empty()).unwrap_or(vec![name.into()])
+}
+
+fn on_offer(offered: &[&str]) -> String {
+    let is_first = |name: &str| !SPLIT.is_match(name) || name.contains("-00001-of-");
+    let ready =
+        offered.iter().filter(|name| (name.ends_with(".gguf") || name.ends_with(".npz")) && is_first(name));
+    match ready.take(30).copied().collect::<Vec<_>>().join(", ") {
+        none if none.is_empty() => {
+            "name a complete model; docs/models.md lists the forms that are read".into()
+        }
+        some => format!("name one of these in `model.file`: {some}"),
+    }
+}

@@ -1,0 +1,202 @@
+//! Rotary positions, from either spelling of a config.
+
+use serde::Serialize;
+use serde_json::{Map, Value, json};
+
+use crate::Description;
+use crate::config::Config;
+
+const ORIGINAL: &str = "original_max_position_embeddings";
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Rope {
+    pub base: f64,
+    pub scaling: RopeScaling,
+    /// How many of a head's features turn, from its first.
+    pub features: usize,
+    pub pairs: Pairs,
+}
+
+/// Which two features turn together.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Pairs {
+    Halves,
+    Neighbours,
+}
+
+/// An `attention_factor` multiplies both sine and cosine.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum RopeScaling {
+    None,
+    Linear {
+        factor: f64,
+    },
+    Llama3 {
+        factor: f64,
+        low: f64,
+        high: f64,
+        original_positions: f64,
+    },
+    Yarn {
+        factor: f64,
+        original_positions: f64,
+        attention_factor: f64,
+    },
+    /// With one set of factors: an engine does not change them in the middle of a reply.
+    LongRope {
+        factors: Vec<f64>,
+        original_positions: f64,
+        attention_factor: f64,
+    },
+}
+
+/// The keys of the scaling, with the config that hears of their faults.
+struct Keys<'a> {
+    config: &'a mut Config,
+    values: Map<String, Value>,
+}
+
+impl Description {
+    /// `partial` is the share of a head that turns by default, for a family that can turn a part.
+    pub(crate) fn with_rope(self, config: &mut Config, partial: Option<f64>, pairs: Pairs) -> Self {
+        let mut keys = Keys::new(config);
+        let base = keys.setting("rope_theta").unwrap_or(10_000.0);
+        let share = keys.setting("partial_rotary_factor").or(partial).unwrap_or(1.0);
+        if share > 1.0 || (partial.is_none() && share != 1.0) {
+            keys.config.ignored("partial_rotary_factor", &share.into(), &1.into());
+        }
+        let features = (self.head_size as f64 * share.min(1.0)) as usize;
+        let (kind, scaling) = (keys.kind(), keys.scaling(&self, features));
+        let positions = match &scaling {
+            RopeScaling::LongRope { original_positions, .. } if !config.long_context => {
+                self.positions.min(*original_positions as usize)
+            }
+            _ => self.positions,
+        };
+        if matches!(scaling, RopeScaling::Llama3 { .. } | RopeScaling::LongRope { .. })
+            && self.gguf.divisors.is_empty()
+        {
+            config.ignored("rope_scaling", &kind.into(), &"default".into());
+        }
+        if features == 0 || !features.is_multiple_of(2) {
+            config.refuse(format!("rotary positions need an even head size, not {features}"), "correct it");
+        }
+        Self { rope: Some(Rope { base, scaling, features, pairs }), positions, ..self }
+    }
+}
+
+impl<'a> Keys<'a> {
+    fn new(config: &'a mut Config) -> Self {
+        let [old, new] = ["rope_scaling", "rope_parameters"].map(|key| {
+            let found = config.get(key);
+            match found.as_ref().map(|found| found.get("full_attention").unwrap_or(found)) {
+                Some(Value::Object(keys)) => Some(keys.clone()),
+                None => None,
+                Some(_) => {
+                    config.malformed(key, "an object", found);
+                    None
+                }
+            }
+        });
+        // As in transformers, the old spelling wins. An override wins over both.
+        let scaling = match ["rope_scaling", "rope_parameters"].map(|key| config.is_overridden(key)) {
+            [true, _] => old.clone(),
+            [false, true] => new.clone(),
+            [false, false] => old.clone().or(new.clone()),
+        };
+        let mut values = scaling.unwrap_or_default();
+        values.retain(|key, value| !value.is_null() && !config.is_overridden(key));
+        for key in ["rope_theta", "partial_rotary_factor"] {
+            let nested = || Some(new.as_ref()?.get(key)?.clone());
+            let beside = config.get(key);
+            let under = if config.is_overridden(key) { beside } else { nested().or(beside) };
+            values.extend(under.filter(|_| !values.contains_key(key)).map(|value| (key.into(), value)));
+        }
+        Self { config, values }
+    }
+
+    fn setting(&mut self, key: &str) -> Option<f64> {
+        self.values.contains_key(key).then(|| self.number(key))
+    }
+
+    fn number(&mut self, key: &str) -> f64 {
+        self.config.positive(key, self.values.get(key).cloned())
+    }
+
+    fn kind(&self) -> String {
+        match self.values.get("rope_type").or(self.values.get("type")) {
+            // Early Phi-3 configs have these names for LongRoPE.
+            Some(kind) if (kind == "su" || kind == "yarn") && self.values.contains_key("long_factor") => {
+                "longrope".into()
+            }
+            Some(kind) => kind.as_str().map_or(kind.to_string(), String::from),
+            None if self.values.contains_key("factor") => "null".into(),
+            None => "default".into(),
+        }
+    }
+
+    /// The one beside the scaling wins, as in transformers.
+    fn original_positions(&mut self, model: &Description) -> f64 {
+        self.config.optional(ORIGINAL).or_else(|| self.setting(ORIGINAL)).unwrap_or(model.positions as f64)
+    }
+
+    fn scaling(&mut self, model: &Description, features: usize) -> RopeScaling {
+        match self.kind().as_str() {
+            // Dynamic NTK changes nothing within the model's positions, and no engine goes beyond them.
+            "default" | "dynamic" => RopeScaling::None,
+            "linear" => RopeScaling::Linear { factor: self.number("factor") },
+            "llama3" => RopeScaling::Llama3 {
+                factor: self.number("factor"),
+                low: self.number("low_freq_factor"),
+                high: self.number("high_freq_factor"),
+                original_positions: self.original_positions(model),
+            },
+            "yarn" => self.yarn(model),
+            "longrope" => self.long_rope(model, features),
+            kind => {
+                self.config.refuse(
+                    format!("the rotary scaling \"{kind:.100}\" is not supported"),
+                    "the supported kinds are default, linear, llama3, yarn, longrope and dynamic",
+                );
+                RopeScaling::None
+            }
+        }
+    }
+
+    fn yarn(&mut self, model: &Description) -> RopeScaling {
+        for (key, built_in) in [("beta_fast", json!(32)), ("beta_slow", json!(1)), ("truncate", json!(true))]
+        {
+            let same =
+                |found: &Value| found.as_f64() == built_in.as_f64() && found.as_bool() == built_in.as_bool();
+            if let Some(found) = self.values.get(key).filter(|found| !same(found)) {
+                self.config.ignored(key, found, &built_in);
+            }
+        }
+        let original_positions = self.original_positions(model);
+        let factor = self.setting("factor").unwrap_or(model.positions as f64 / original_positions);
+        let grown = |scale: f64| 1.0 + 0.1 * scale * factor.max(1.0).ln();
+        let scale = |key: &str| self.values.get(key).and_then(Value::as_f64).filter(|scale| *scale > 0.0);
+        let usual =
+            scale("mscale").zip(scale("mscale_all_dim")).map_or(grown(1.0), |(a, b)| grown(a) / grown(b));
+        let attention_factor = self.setting("attention_factor").unwrap_or(usual);
+        RopeScaling::Yarn { factor, original_positions, attention_factor }
+    }
+
+    fn long_rope(&mut self, model: &Description, features: usize) -> RopeScaling {
+        let key = if self.config.long_context { "long_factor" } else { "short_factor" };
+        let found = self.values.get(key).cloned();
+        let listed =
+            found.as_ref().and_then(Value::as_array).filter(|all| all.len() == features / 2).cloned();
+        if listed.is_none() {
+            self.config.malformed(key, &format!("a list of {} numbers", features / 2), found);
+        }
+        let factors = listed.into_iter().flatten().map(|one| self.config.positive(key, Some(one))).collect();
+        let original_positions = self.original_positions(model).max(2.0);
+        let factor = self.setting("factor").unwrap_or(model.positions as f64 / original_positions);
+        let usual = (1.0 + factor.max(1.0).ln() / original_positions.ln()).sqrt();
+        let attention_factor = self.setting("attention_factor").unwrap_or(usual);
+        RopeScaling::LongRope { factors, original_positions, attention_factor }
+    }
+}

@@ -1,0 +1,141 @@
+//! What a plan needs to know of a model. Unlike a description, it can be had for any GGUF.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::config::{MAX_POSITIONS, MAX_WIDTH};
+use crate::header::gguf::Table;
+use crate::{Description, Embedding, Problem};
+
+/// llama.cpp reads a sliding window for these, and does not apply it.
+const IGNORE_WINDOW: [&str; 6] = ["llama", "phi3", "phimoe", "qwen2", "qwen3", "qwen3moe"];
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Summary {
+    pub family: String,
+    pub vocabulary: usize,
+    pub hidden: usize,
+    pub layers: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_size: usize,
+    pub feed_forward: usize,
+    pub positions: usize,
+    pub parameters: u64,
+    pub expert_count: Option<usize>,
+    pub experts_used: Option<usize>,
+    /// A sliding window that the runtime would not apply.
+    pub ignored_window: Option<usize>,
+    pub soft_prompt: usize,
+    pub embedding: Option<Embedding>,
+}
+
+impl From<&Description> for Summary {
+    fn from(model: &Description) -> Self {
+        let Description {
+            vocabulary,
+            hidden,
+            layers,
+            heads,
+            kv_heads,
+            head_size,
+            feed_forward,
+            positions,
+            soft_prompt,
+            ..
+        } = *model;
+        Self {
+            family: model.family.into(),
+            vocabulary,
+            hidden,
+            layers,
+            heads,
+            kv_heads,
+            head_size,
+            feed_forward,
+            positions,
+            parameters: model.parameters(),
+            expert_count: model.experts.map(|experts| experts.count),
+            experts_used: model.experts.map(|experts| experts.used),
+            ignored_window: model.ignored_window(),
+            soft_prompt,
+            embedding: model.embedding.clone(),
+        }
+    }
+}
+
+impl Summary {
+    /// From the headers of a file's parts. `file` names it in errors.
+    pub fn of_gguf(file: &str, parts: &[&Table]) -> Result<Self, Problem> {
+        let table = parts[0];
+        let lacks = |key: &str| {
+            Problem::new(
+                format!("{file}: `{key}` is missing or out of range"),
+                "name the GGUF of a whole language model",
+            )
+        };
+        let family = table.get("general.architecture").as_str().filter(|name| name.len() < 100);
+        let family = family.filter(|_| table.get("general.type").as_str().is_none_or(|kind| kind == "model"));
+        let family = family.ok_or_else(|| lacks("general.architecture"))?;
+        // Some sizes are listed for each layer.
+        let size = |name: &str, limit: usize| {
+            let value = table.get(&format!("{family}.{name}"));
+            let size =
+                value.as_u64().or_else(|| value.as_array()?.iter().filter_map(|size| size.as_u64()).max())?;
+            Some(size as usize).filter(|size| (1..=limit).contains(size))
+        };
+        let required = |name, limit| size(name, limit).ok_or_else(|| lacks(&format!("{family}.{name}")));
+        let tokens = table.get("tokenizer.ggml.tokens");
+        let vocabulary =
+            tokens.as_array().map(Vec::len).or(tokens["length"].as_u64().map(|length| length as usize));
+        let (hidden, heads) =
+            (required("embedding_length", MAX_WIDTH)?, size("attention.head_count", 1 << 12).unwrap_or(0));
+        let positions = required("context_length", u32::MAX as usize)?.min(MAX_POSITIONS);
+        let soft_prompt = table.keys.iter().find(|key| key.name == crate::SOFT_PROMPT_KEY).map_or(0, |key| {
+            key.value.as_array().map_or(key.value["length"].as_u64().unwrap_or(0) as usize, Vec::len) / hidden
+        });
+        Ok(Self {
+            family: family.into(),
+            vocabulary: vocabulary
+                .filter(|size| (1..=MAX_WIDTH).contains(size))
+                .ok_or_else(|| lacks("tokenizer.ggml.tokens"))?,
+            hidden,
+            layers: required("block_count", 512)?,
+            heads,
+            kv_heads: size("attention.head_count_kv", 1 << 12).unwrap_or(heads),
+            head_size: size("attention.key_length", 1 << 12).or(hidden.checked_div(heads)).unwrap_or(0),
+            feed_forward: size("expert_feed_forward_length", MAX_WIDTH)
+                .or(size("feed_forward_length", MAX_WIDTH))
+                .unwrap_or(0),
+            positions,
+            parameters: parts
+                .iter()
+                .flat_map(|part| &part.tensors)
+                .fold(0, |sum: u64, tensor| sum.saturating_add(tensor.weights())),
+            expert_count: size("expert_count", 1 << 12),
+            experts_used: size("expert_used_count", 1 << 12),
+            ignored_window: size("attention.sliding_window", positions - 1)
+                .filter(|_| IGNORE_WINDOW.contains(&family)),
+            soft_prompt,
+            embedding: Embedding::of_gguf(|key| table.get(key).clone()),
+        })
+    }
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{}, {} layers of width {}, {} heads ({} KV), vocabulary {}",
+            self.family, self.layers, self.hidden, self.heads, self.kv_heads, self.vocabulary
+        )?;
+        if let Some((count, used)) = self.expert_count.zip(self.experts_used) {
+            write!(f, ", {count} experts ({used} used)")?;
+        }
+        if self.soft_prompt > 0 {
+            write!(f, ", a soft prompt of {} vectors", self.soft_prompt)?;
+        }
+        self.embedding.iter().try_for_each(|embedding| write!(f, ", {embedding}"))
+    }
+}

@@ -1,0 +1,110 @@
+//! The vocabulary inside a GGUF, as llama.cpp applies it.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use enginery_model::files::GGUF;
+use enginery_model::text::{Alphabet, Foreign, Piece, PieceKind, Text};
+use enginery_model::{Files, Problem, Result};
+use llama_cpp_sys_2 as sys;
+
+use super::{Model, owned};
+
+impl Model {
+    /// An engine's weights, and what it makes of text.
+    pub fn open(engine: &Path) -> Result<(Arc<Self>, Arc<Text>)> {
+        let (model, files) = (Self::load(&engine.join(GGUF))?, Files::in_folder(engine)?);
+        let text = if files.has_tokenizer() { Text::load(&files, None) } else { model.text(&files) };
+        Ok((model, Arc::new(text?)))
+    }
+
+    /// The ids that stock llama.cpp gives a plain prompt, from the vocabulary inside the GGUF.
+    pub fn tokenize(&self, text: &str) -> Vec<u32> {
+        self.split(text, true)
+    }
+
+    fn raw_vocabulary(&self) -> *const sys::llama_vocab {
+        // SAFETY: the model is alive, and owns its vocabulary.
+        unsafe { sys::llama_model_get_vocab(self.as_ptr()) }
+    }
+
+    fn split(&self, text: &str, with_special: bool) -> Vec<u32> {
+        let Ok(length) = i32::try_from(text.len()) else { return Vec::new() };
+        // SAFETY: both buffers have the lengths that are passed.
+        let run = |ids: &mut [i32]| unsafe {
+            sys::llama_tokenize(
+                self.raw_vocabulary(),
+                text.as_ptr().cast(),
+                length,
+                ids.as_mut_ptr(),
+                ids.len() as i32,
+                with_special,
+                true,
+            )
+        };
+        let mut ids = vec![0; text.len() + 8];
+        let mut count = run(&mut ids);
+        // It tells how much room it needs.
+        if count < 0 {
+            ids.resize(count.unsigned_abs() as usize, 0);
+            count = run(&mut ids);
+        }
+        ids[..count.max(0) as usize].iter().map(|id| *id as u32).collect()
+    }
+
+    /// For an engine that has no tokenizer among its `files`.
+    pub fn text(self: &Arc<Self>, files: &Files) -> Result<Text> {
+        let (vocabulary, ids) = (self.raw_vocabulary(), 0..self.vocabulary() as i32);
+        // SAFETY: here and below, the vocabulary is alive, and has tokens, of which the ids are.
+        let alphabet = match unsafe { sys::llama_vocab_type(vocabulary) } {
+            sys::LLAMA_VOCAB_TYPE_NONE => {
+                return Err(Problem::new(
+                    "the GGUF has no vocabulary",
+                    "put the model's tokenizer.json beside it",
+                )
+                .into());
+            }
+            sys::LLAMA_VOCAB_TYPE_SPM | sys::LLAMA_VOCAB_TYPE_UGM => Alphabet::SentencePiece,
+            _ => Alphabet::ByteLevel,
+        };
+        let pieces: Vec<_> = ids.clone().map(|id| self.piece(id)).collect();
+        let (bos, eos) = unsafe { (sys::llama_vocab_bos(vocabulary), sys::llama_vocab_eos(vocabulary)) };
+        let named = [("bos_token", bos), ("eos_token", eos)].into_iter().filter_map(|(name, id)| {
+            Some((name.to_owned(), pieces.get(usize::try_from(id).ok()?)?.as_ref()?.spelling.clone()))
+        });
+        let (named, bare, whole) = (named.collect(), self.split("a", false), self.split("a", true));
+        let before = (0..whole.len()).find(|at| whole[*at..].starts_with(&bare)).unwrap_or(0);
+        let (prefix, suffix) =
+            (whole[..before].to_vec(), whole.iter().skip(before + bare.len()).copied().collect());
+        let model = self.clone();
+        let split = Box::new(move |text: &str| model.split(text, false));
+        let mut text =
+            Text::with(Foreign { split, alphabet, pieces, named, prefix, suffix }.into(), files, None)?;
+        text.generation
+            .end_tokens
+            .extend(ids.filter(|id| unsafe { sys::llama_vocab_is_eog(vocabulary, *id) }).map(|id| id as u32));
+        Ok(text)
+    }
+
+    /// For an id below the vocabulary's size.
+    fn piece(&self, id: i32) -> Option<Piece> {
+        let vocabulary = self.raw_vocabulary();
+        // SAFETY: the id is a token's.
+        let (spelling, attributes) = unsafe {
+            (owned(sys::llama_vocab_get_text(vocabulary, id)), sys::llama_vocab_get_attr(vocabulary, id))
+        };
+        // A character that stands for no byte is written out at length.
+        let mut bytes = vec![0u8; 32 * spelling.len() + 32];
+        // SAFETY: the buffer has the length that is passed.
+        let length = unsafe {
+            sys::llama_token_to_piece(vocabulary, id, bytes.as_mut_ptr().cast(), bytes.len() as i32, 0, false)
+        };
+        let kind = if attributes & sys::LLAMA_TOKEN_ATTR_CONTROL == 0 {
+            PieceKind::Normal
+        } else {
+            PieceKind::Special
+        };
+        let bytes = bytes[..length.max(0) as usize].to_vec();
+        (attributes & sys::LLAMA_TOKEN_ATTR_UNUSED == 0).then_some(Piece { spelling, bytes, kind })
+    }
+}

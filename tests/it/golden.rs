@@ -1,0 +1,117 @@
+//! Every family and form against `transformers` and `peft`.
+
+use enginery_model::text::{Chat, Date, Template, Text};
+use enginery_model::{Changes, Checkpoint, Files};
+use enginery_runtime::llama::Model;
+
+use crate::compile::runtime_logits;
+use crate::reference::{distance, logits};
+use crate::support::*;
+
+/// The case as its spec has it.
+fn open(case: &Case) -> Checkpoint {
+    let spec = read_json(case.home.path("_spec.yaml"));
+    let (model, file) = (&spec["model"], spec["model"]["file"].as_str());
+    let files = |source: &Value| Files::in_folder(&case.home.path(text(&source["path"]))).unwrap();
+    let lora = model["lora"].as_array().into_iter().flatten();
+    let changes = Changes {
+        overrides: model["overrides"].as_object().cloned().unwrap_or_default(),
+        lora: lora.map(|lora| (files(lora), lora["scale"].as_f64().unwrap_or(1.0))).collect(),
+        prompt_tuning: model.get("prompt_tuning").map(files),
+        long_context: spec.get("target").is_some(),
+    };
+    let mut files = Files::around(&case.home.path("model"), file).unwrap();
+    files.0.retain(|name, _| file.is_none() || !name.ends_with(".safetensors"));
+    Checkpoint::changed(&files, &changes).unwrap()
+}
+
+/// ggml looks GELU up in a table of float16.
+pub fn tolerance(case: &Case) -> f32 {
+    if case.plan()["architecture"]["activation"] == "silu" { 1e-4 } else { 5e-3 }
+}
+
+fn assert_agrees(case: &Case) {
+    let (expected, tokens) = (&case.expected, ids(&case.expected["ids"]));
+    let reference = distance(&logits(&open(case), &tokens), expected);
+    assert!(reference < 1e-4, "the reference is off by {reference}");
+    case.home.build().ok();
+    let gguf = case.home.path("out/model.gguf");
+    let engine = distance(&runtime_logits(&gguf, &tokens), expected);
+    assert!(engine < tolerance(case), "the engine is off by {engine}");
+
+    let (model, own) = (
+        Model::load(&gguf).unwrap(),
+        Text::load(&Files::in_folder(&case.home.path("out")).unwrap(), None).unwrap(),
+    );
+    for sample in list(&expected["texts"]) {
+        let (words, ids) = (text(&sample["text"]), ids(&sample["ids"]));
+        assert_eq!(own.tokenizer.encode_prompt(words).unwrap(), ids, "{words}");
+        // A GGUF cannot say that a prompt starts with two tokens.
+        let skipped = Some(own.tokenizer.prefix().len()).filter(|count| *count > 1).unwrap_or(0);
+        assert_eq!(model.tokenize(words), ids[skipped..], "{words}");
+    }
+}
+
+#[test]
+fn every_family_agrees_with_transformers() {
+    Case::each("families", "quantization: float32", assert_agrees);
+}
+
+#[test]
+fn every_family_passes_the_gate_by_default() {
+    Case::each("families", "", |case| assert_eq!(case.home.build().json()["precision"]["weights"], "q8_0"));
+}
+
+#[test]
+fn weights_and_tokenizers_in_every_kind_of_file_agree_with_transformers() {
+    Case::each("files", "quantization: float32", assert_agrees);
+}
+
+#[test]
+fn every_quantized_form_agrees_with_its_rounded_weights_in_transformers() {
+    Case::each("quantized", "quantization: float32", assert_agrees);
+}
+
+#[test]
+fn the_files_of_modelopt_agree_with_the_model_that_it_exported() {
+    Case::each("ammo", "quantization: float32", assert_agrees);
+}
+
+#[test]
+fn every_adapter_agrees_with_peft() {
+    Case::each("adapters", "quantization: float32", assert_agrees);
+}
+
+#[test]
+fn templates_render_as_in_transformers() {
+    assert_eq!(misrendered(&cases_folder()), [""; 0]);
+}
+
+/// How each chat of the folder's templates differs from what `transformers` gives.
+pub fn misrendered(folder: &std::path::Path) -> Vec<String> {
+    let named =
+        [("bos_token", "<s>"), ("eos_token", "</s>")].map(|(name, token)| (name.into(), token.into())).into();
+    let (cases, mut wrong) = (read_json(folder.join("templates/cases.json")), Vec::new());
+    for case in list(&cases) {
+        let chat = Chat {
+            messages: case["messages"].clone(),
+            tools: case["tools"].clone(),
+            generation_prompt: true,
+        };
+        let template = Template::load(&Files::default(), case["template"].as_str(), &named)
+            .map_err(|error| error.to_string());
+        let ours = template.and_then(|template| {
+            template.unwrap().render_chat(&chat, Date::Fixed).map_err(|problem| problem.message)
+        });
+        let (ours, theirs) = (ours.unwrap_or_else(|error| error), text(&case["text"]));
+        if let Some(same) =
+            (ours != theirs).then(|| ours.chars().zip(theirs.chars()).take_while(|(a, b)| a == b).count())
+        {
+            let near = |text: &str| text.chars().skip(same.saturating_sub(20)).take(160).collect::<String>();
+            wrong.push(format!("{}: {:?}, not {:?}", case["name"], near(&ours), near(theirs)));
+        }
+    }
+    println!("{} chats were rendered", list(&cases).len());
+    assert!(list(&cases).len() >= 20);
+    wrong
+}

@@ -1,0 +1,171 @@
+//! Weight files whose tables of tensors are cut off, too large or at odds with themselves.
+
+use std::fs;
+use std::process::Command;
+
+use enginery_model::Header;
+use enginery_model::header::Bytes;
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+
+use crate::support::*;
+
+/// A case for each format, with its file and a spec that reads it.
+const FILES: [(&str, &str, &str); 6] = [
+    ("families/llama3", "model.safetensors", "../model"),
+    ("files/bin-tied", "pytorch_model.bin", "../model"),
+    ("files/bin-legacy", "pytorch_model.bin", "../model"),
+    ("files/meta-llama2-4", "consolidated.02.pth", "../model"),
+    ("ammo/int4-awq", "llama_tp1_rank0.npz", "../model"),
+    ("ready/llama", "whole.gguf", "../model/whole.gguf"),
+];
+
+struct InMemory(Vec<u8>);
+
+impl Bytes for InMemory {
+    fn size(&self) -> u64 {
+        self.0.len() as u64
+    }
+
+    fn fill(&self, offset: u64, out: &mut [u8]) -> std::io::Result<()> {
+        std::io::Read::read_exact(&mut self.0.get(offset as usize..).unwrap_or_default(), out)
+    }
+
+    fn is_local(&self) -> bool {
+        true
+    }
+}
+
+/// With at most 400 MB of data.
+fn assert_refused(case: &Case, file: &str, bytes: &[u8], size: u64, words: &[&str]) {
+    case.home.write(&format!("model/{file}"), bytes);
+    fs::File::options()
+        .write(true)
+        .open(case.home.path("model").join(file))
+        .unwrap()
+        .set_len(size.max(bytes.len() as u64))
+        .unwrap();
+    let plan = case.home.command(&["plan", "jobs"]);
+    let mut capped = Command::new("prlimit");
+    capped
+        .arg("--data=400000000")
+        .arg(plan.get_program())
+        .args(plan.get_args())
+        .current_dir(case.home.path(""));
+    Ran::of(capped.envs(plan.get_envs().filter_map(|(key, value)| Some((key, value?)))), "")
+        .fails(1, &[words, &[file]].concat());
+}
+
+#[test]
+fn a_file_that_is_cut_off_is_named() {
+    for (name, file, model) in FILES {
+        let case = Case::new(name, "");
+        case.home.write("jobs/tiny.yaml", format!("model: {model}"));
+        let whole = fs::read(case.home.path("model").join(file)).unwrap();
+        for length in [0, 3, 30, 700, whole.len() / 2, whole.len() - 40] {
+            assert_refused(&case, file, &whole[..length], 0, &[]);
+        }
+    }
+}
+
+#[test]
+fn a_header_that_claims_too_much_is_refused_within_a_memory_cap() {
+    const HUGE: u64 = 8 << 30;
+    let gguf = |rest: &[&[u8]]| [&[&b"GGUF\x03\0\0\0"[..]], rest].concat().concat();
+    let [none, one, most] = [0, 1, u64::MAX].map(u64::to_le_bytes);
+    let long = (HUGE / 2).to_le_bytes();
+    let shape = r#"{"a":{"dtype":"F32","shape":[4294967296,4294967296],"data_offsets":[0,4]}}"#;
+    let pickle = |steps: &[u8]| [&b"\x80\x02"[..], steps].concat();
+    let cases = [
+        (0, long.to_vec(), HUGE, "not a safetensors file"),
+        (0, [&(shape.len() as u64).to_le_bytes(), shape.as_bytes(), &[0; 4]].concat(), 0, "overflow"),
+        (2, pickle(b"X\xff\xff\xff\xff"), HUGE, "larger than the limit of 100 MB"),
+        (2, pickle(&b"]".repeat(3 << 20)), 0, "more than the limit of 2097152 steps"),
+        (2, pickle(b"tR"), 0, "its pickle is damaged"),
+        (5, gguf(&[&most, &none]), HUGE, "more than the limit"),
+        (5, gguf(&[&none, &one, &long]), HUGE, "larger than the limit of 100 MB"),
+        (
+            5,
+            gguf(&[&none, &one, &one, b"k\x09\0\0\0\x08\0\0\0", &most]),
+            HUGE,
+            "larger than the limit of 100 MB",
+        ),
+        (
+            5,
+            gguf(&[&one, &none, &one, b"t\x02\0\0\0", &most, &most, &[0; 12]]),
+            0,
+            "`t` has an impossible shape",
+        ),
+    ];
+    for (index, bytes, size, words) in cases {
+        let (name, file, model) = FILES[index];
+        let case = Case::new(name, "");
+        case.home.write("jobs/tiny.yaml", format!("model: {model}"));
+        assert_refused(&case, file, &bytes, size, &[words]);
+    }
+}
+
+#[test]
+fn a_pickle_that_asks_for_code_is_refused_and_nothing_runs() {
+    let case = Case::new("files/bin-legacy", "");
+    let mark = case.home.path("ran").display().to_string();
+    let call = [b"\x80\x02cos\nmkdir\nX", &(mark.len() as u32).to_le_bytes()[..], mark.as_bytes(), b"\x85R."]
+        .concat();
+    let file = [&b"\x80\x02N.".repeat(3)[..], &call, b"\x80\x02]."].concat();
+    assert_refused(
+        &case,
+        "pytorch_model.bin",
+        &file,
+        0,
+        &["asks for `os.mkdir`, and no code from a checkpoint is run"],
+    );
+    assert!(!case.home.path("ran").exists());
+}
+
+#[test]
+fn no_changed_byte_makes_a_reader_panic() {
+    let mut rng = StdRng::seed_from_u64(4);
+    for (name, file, _) in FILES {
+        let mut bytes = InMemory(fs::read(cases_folder().join(name).join("model").join(file)).unwrap());
+        let (size, mut refused) = (bytes.0.len(), 0);
+        for _ in 0..1500 {
+            // The tables lie at the two ends.
+            let at = (size + rng.random_range(0..5000) - 2000) % size;
+            let old = std::mem::replace(&mut bytes.0[at], [0, 255, rng.random()][rng.random_range(0..3)]);
+            refused += usize::from(Header::of(file, &bytes).is_err());
+            bytes.0[at] = old;
+        }
+        assert!(refused > 20, "{name}: {refused}");
+    }
+}
+
+#[test]
+fn every_kind_of_file_is_planned_from_the_hub_without_its_weights() {
+    for name in [
+        "files/bin-shards",
+        "files/bin-legacy",
+        "files/meta-llama3.1-2",
+        "ammo/int4-awq",
+        "embeddings/bert-mean",
+    ] {
+        let local = Case::new(name, "").plan();
+        let (case, hub) = Case::new(name, "model: acme/model").on_hub(&["model"]);
+        let plan = case.plan();
+        assert_eq!(
+            [&plan["architecture"], &plan["engine_bytes"]],
+            [&local["architecture"], &local["engine_bytes"]]
+        );
+        assert_eq!(hub.downloads().len(), 0, "{name}");
+        case.home.build().ok();
+    }
+}
+
+#[test]
+fn a_missing_rank_is_named() {
+    let case = Case::new("files/meta-llama2-4", "");
+    fs::remove_file(case.home.path("model/consolidated.01.pth")).unwrap();
+    case.assert_plan_fails(&["has no file `consolidated.01.pth`"]);
+    fs::rename(case.home.path("model/consolidated.03.pth"), case.home.path("model/consolidated.01.pth"))
+        .unwrap();
+    case.assert_plan_fails(&["`tok_embeddings.weight` is 3 times"]);
+}
