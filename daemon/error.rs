@@ -4,6 +4,7 @@ use std::path::Path;
 use std::{fmt, io};
 
 use enginery_model::Problem;
+pub use enginery_model::nearest;
 use serde::{Deserialize, Serialize};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -116,15 +117,4 @@ impl From<tokio::task::JoinError> for Error {
 /// The innermost cause, which says what went wrong; the outer ones say what was being done.
 pub fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
     std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
-}
-
-/// The valid word that a misspelt one is closest to, if any is close.
-pub fn nearest<'a>(word: &str, valid: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    let word: String = word.chars().take(64).collect::<String>().to_lowercase();
-    let scored = valid.into_iter().map(|valid| {
-        let typo = strsim::normalized_damerau_levenshtein(&word, valid);
-        (typo.max(strsim::jaro_winkler(&word, valid) - 0.3) + typo / 100.0, valid)
-    });
-    let best = scored.reduce(|best, next| if next.0 > best.0 { next } else { best });
-    best.filter(|(score, _)| *score >= 0.5).map(|(_, valid)| valid)
 }

@@ -79,15 +79,19 @@ impl Survey {
         };
         if let Some(reference) = &sources.reference {
             let named = within("validate.reference");
-            survey.reference = Some(
-                (&Layout::of(&reference.parts, &changes).map_err(|all| named(all.into()))?.description)
-                    .into(),
-            );
+            let mut layout = Layout::of(&reference.parts, &changes);
+            // The way out for a model is none for a reference.
+            for Problem { hint, .. } in layout.as_mut().err().into_iter().flatten() {
+                *hint =
+                    hint.replace("name a ready GGUF of it in `model.file`", "remove `validate.reference`");
+            }
+            survey.reference = Some((&layout.map_err(|all| named(all.into()))?.description).into());
             if survey.text.is_none() {
                 let template = template(job.template.as_deref(), &sources.model.parts)?;
                 survey.text = Some(
                     Text::load(&reference.parts.files, template.as_deref())
-                        .map_err(|error| named(error.into()))?,
+                        .map_err(|error| named(error.into()))?
+                        .fitted(survey.contents.summary.vocabulary),
                 );
             }
         }
@@ -120,7 +124,7 @@ impl Survey {
 
         let mut warnings = layout.warnings.clone();
         if files != parts.files {
-            warnings.push("the tokenizer and the chat template are the adapter's".into());
+            warnings.push("the adapter's tokenizer or chat template replaces the model's".into());
         }
         if changes.long_context {
             warnings.push(
@@ -138,7 +142,6 @@ impl Survey {
         }
         // Where the integers are kept, only the kernels' rounding of activations is left. The conversion
         // check allows that more than int8's limits would.
-
         let own = precision.weights.bits();
         let loss = match stored {
             Some(Storage::Integers { bits, .. } | Storage::Scattered { bits }) if job.reference.is_some() => {
@@ -202,6 +205,7 @@ impl Survey {
         Template::load(&Files::default(), template.as_deref(), &BTreeMap::new())?;
         let text =
             parts.files.has_tokenizer().then(|| Text::load(&parts.files, template.as_deref())).transpose()?;
+        let text = text.map(|text| text.fitted(summary.vocabulary));
         let mut warnings = Vec::new();
         if job.reference.is_none() {
             warnings.push(
@@ -246,6 +250,7 @@ impl Survey {
                 ));
             }
         };
+        let text = text.map(|text| text.fitted(contents.summary.vocabulary));
         let bits = precision.map_or(contents.bits_per_weight as u32, |precision| precision.weights.bits());
         let unproven = "no report came with the engine, so nothing shows that it passed a gate";
         let warnings = prebuilt.report.is_none().then(|| unproven.into()).into_iter().collect();
@@ -287,7 +292,10 @@ fn most_stored(layout: &Layout) -> Option<Storage> {
 /// An error holds the problems of both.
 fn both(layout: Result<Layout, Vec<Problem>>, text: enginery_model::Result<Text>) -> Result<(Layout, Text)> {
     match (layout, text) {
-        (Ok(layout), text) => Ok((layout, text?)),
+        (Ok(layout), text) => {
+            let text = text?.fitted(layout.description.vocabulary);
+            Ok((layout, text))
+        }
         (Err(mut problems), text) => {
             problems.extend(text.err().into_iter().flat_map(Vec::from));
             Err(problems.into())

@@ -310,6 +310,7 @@ impl Builder {
             model: plan.model.clone(),
             commit: plan.commit.clone(),
             reference: plan.reference.clone(),
+            changes: plan.changes.clone(),
             serve_memory_bytes: Some(plan.serve_memory_bytes),
             text_sha256: job.text_sha256(),
             ..report

@@ -30,6 +30,9 @@ pub struct Report {
     pub spec_commit: Option<String>,
     /// The spec's `validate.reference`. Without one, the engine was compared with its checkpoint, if it has one.
     pub reference: Option<String>,
+    /// The adapters and overrides that make the engine differ from `model`.
+    #[serde(default)]
+    pub changes: Vec<String>,
     pub engine: String,
     /// Of the weights' file that was gated.
     pub engine_sha256: String,
@@ -66,6 +69,7 @@ impl Report {
             commit: plan.commit,
             spec_commit: None,
             reference: plan.reference,
+            changes: plan.changes,
             engine,
             engine_sha256: outcome.sha256,
             verdict: outcome.verdict,

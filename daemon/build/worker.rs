@@ -184,6 +184,7 @@ impl Opened {
         let tokenizer =
             [&companions].into_iter().chain(&source.reference).find(|files| files.has_tokenizer());
         let text = tokenizer.map(|files| Text::load(files, template.as_deref())).transpose()?;
+        let text = text.map(|text| text.fitted(source.contents.summary.vocabulary));
         Ok(Self { checkpoint, ready, original, companions, template, text })
     }
 }

@@ -34,6 +34,7 @@ pub fn plan(plan: &Plan) -> String {
         plan.defaults.iter().map(|(key, value)| format!("{key}: {}", value.to_string().trim_matches('"')));
     fields([
         ("model", at_commit(&plan.model, plan.commit.as_ref())),
+        ("changes", plan.changes.join("\n")),
         ("architecture", plan.contents.summary.to_string()),
         ("parameters", format!("{:.1}M", plan.parameters as f64 / 1e6)),
         ("download", download),
@@ -77,6 +78,7 @@ pub fn report(report: &Report) -> String {
     let (load, verdict) = (report.load, if report.verdict.passed { "passed" } else { "was REFUSED by" });
     let details = fields([
         ("model", at_commit(&report.model, report.commit.as_ref())),
+        ("changes", report.changes.join("\n")),
         ("reference", report.reference.clone().unwrap_or_default()),
         ("commit", report.spec_commit.clone().unwrap_or_default()),
         (

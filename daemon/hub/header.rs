@@ -1,5 +1,6 @@
 //! A weights file's table of tensors, from ranged requests.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
 use std::sync::Mutex;
@@ -20,9 +21,12 @@ const MAX_REQUESTS: usize = 4096;
 const MAX_BYTES: u64 = 512 << 20;
 
 /// The parts of a file that have come. A reader that needs another fails, and runs again when that is there.
+#[derive(Default)]
 struct Sparse {
     size: u64,
-    runs: Vec<(u64, Vec<u8>)>,
+    /// By where each starts.
+    runs: BTreeMap<u64, Vec<u8>>,
+    last: Option<Range<u64>>,
     lacked: Mutex<Option<Range<u64>>>,
 }
 
@@ -32,10 +36,8 @@ impl Bytes for Sparse {
     }
 
     fn fill(&self, offset: u64, out: &mut [u8]) -> io::Result<()> {
-        let mut runs = self.runs.iter().rev();
-        match runs
-            .find_map(|(start, bytes)| bytes.get(offset.checked_sub(*start)? as usize..)?.get(..out.len()))
-        {
+        let mut runs = self.runs.range(..=offset).rev();
+        match runs.find_map(|(start, bytes)| bytes.get((offset - start) as usize..)?.get(..out.len())) {
             Some(bytes) => out.copy_from_slice(bytes),
             None => {
                 let end = offset.saturating_add(out.len() as u64);
@@ -56,8 +58,7 @@ impl Bytes for Sparse {
 impl Sparse {
     /// A reader that goes on from the last run is likely to go on further, as through a vocabulary.
     fn request_for(&self, lacked: Range<u64>) -> Range<u64> {
-        let last = self.runs.last().map(|(start, bytes)| *start..start + bytes.len() as u64);
-        let goes_on = last.filter(|last| (last.start..=last.end).contains(&lacked.start));
+        let goes_on = self.last.clone().filter(|last| (last.start..=last.end).contains(&lacked.start));
         let ahead = goes_on.map_or(FIRST_BYTES, |last| (2 * (last.end - last.start)).min(16 << 20));
         lacked.start..lacked.end.max(lacked.start + ahead).min(self.size)
     }
@@ -69,10 +70,9 @@ impl Hub {
         if let Some(header) = self.cache.find(pin, name).and_then(|path| Header::read(name, &path).ok()) {
             return Ok(header);
         }
-        let (mut file, mut fetched) =
-            (Sparse { size: pin.files[name].size, runs: Vec::new(), lacked: Mutex::default() }, 0);
-        while file.runs.len() < MAX_REQUESTS && fetched < MAX_BYTES {
-            let header = Header::of(name, &file);
+        let (mut file, mut fetched) = (Sparse { size: pin.files[name].size, ..Sparse::default() }, 0);
+        for _ in 0..MAX_REQUESTS {
+            let header = tokio::task::block_in_place(|| Header::of(name, &file));
             let Some(lacked) = file.lacked.get_mut().unwrap().take() else { return Ok(header?) };
             let Range { start, end } = file.request_for(lacked);
             let reply = self.request(pin, name, Some(&format!("{start}-{}", end - 1)), journal).await?;
@@ -80,14 +80,16 @@ impl Hub {
             let (start, count) =
                 if reply.status() == StatusCode::PARTIAL_CONTENT { (start, end - start) } else { (0, end) };
             fetched += count;
-            if fetched < MAX_BYTES {
-                let mut bytes = client::body(reply, count as usize).await?;
-                if (bytes.len() as u64) < count {
-                    return Err(wrong(name, "is shorter than the Hub says"));
-                }
-                bytes.truncate(count as usize);
-                file.runs.push((start, bytes));
+            if fetched >= MAX_BYTES {
+                break;
             }
+            let mut bytes = client::body(reply, count as usize).await?;
+            if (bytes.len() as u64) < count {
+                return Err(wrong(name, "is shorter than the Hub says"));
+            }
+            bytes.truncate(count as usize);
+            file.runs.insert(start, bytes);
+            file.last = Some(start..start + count);
         }
         Err(Error::stall(
             format!(

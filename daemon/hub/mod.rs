@@ -15,7 +15,7 @@ use std::time::Instant;
 pub use cache::Cache;
 use client::Client;
 use enginery_model::digest::is_hex;
-use enginery_model::files::{CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG};
+use enginery_model::files::{CONFIG, GENERATION_CONFIG, MODULES, TOKENIZER_CONFIG};
 pub use ledger::Ledger;
 use serde::{Deserialize, Serialize};
 
@@ -112,10 +112,9 @@ impl Hub {
         let pin = self.cache.pin(repo, revision, &self.digests).await?;
         let pin = pin.ok_or_else(|| not_cached(repo, "this revision"))?;
         // Another client may have fetched only a part. Nearly every model has these two.
-        for name in [GENERATION_CONFIG, TOKENIZER_CONFIG]
-            .into_iter()
-            .filter(|name| pin.files.contains_key(CONFIG) && !pin.files.contains_key(*name))
-        {
+        let has = |name: &str| pin.files.contains_key(name);
+        let usual = [TOKENIZER_CONFIG].into_iter().chain((!has(MODULES)).then_some(GENERATION_CONFIG));
+        for name in usual.filter(|name| has(CONFIG) && !has(name)) {
             journal.log(format!(
                 "warning: the cache has no {name}; if the model has one, run `enginery fetch {repo}` online"
             ));

@@ -132,17 +132,17 @@ impl Checker {
     }
 }
 
-/// For values that the schema does not know. One in quotes stays text.
+/// For values that the schema does not know.
 fn untyped(node: &Node) -> Value {
     match &node.kind {
         Kind::Null => Value::Null,
         Kind::List(items) => items.iter().map(untyped).collect(),
         Kind::Map(pairs) => pairs.iter().map(|pair| (pair.key.clone(), untyped(&pair.value))).collect(),
-        Kind::Scalar { text, plain } => {
+        Kind::Scalar { text, .. } => {
             let typed = ["integer", "number", "boolean"]
                 .into_iter()
                 .find_map(|kind| scalar(text, kind, &Value::Null));
-            typed.filter(|_| *plain).unwrap_or(text.as_str().into())
+            typed.unwrap_or(text.as_str().into())
         }
     }
 }

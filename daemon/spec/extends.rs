@@ -21,6 +21,7 @@ const PATHS: [&str; 6] = [
 ];
 /// Beside the model's own, these name a folder or a repository.
 const SOURCES: [&str; 2] = ["model.prompt_tuning", "validate.reference"];
+const OVERRIDES: &str = "model.overrides";
 /// Only one of these can say where the model comes from.
 const ORIGINS: [&str; 3] = ["hub", "path", "engine"];
 
@@ -89,6 +90,7 @@ fn inherit(
             inherited.clear();
         }
     }
+    drop_replaced(&mut base, &mut spec);
     Ok(merge(base, spec))
 }
 
@@ -130,6 +132,26 @@ fn drop_other_origin(base: &mut Node, spec: &Node) {
             "lora" | "prompt_tuning" => new.0 != "engine",
             key => !ORIGINS.contains(&key),
         });
+    }
+}
+
+/// These mappings are values, not sections: null removes one, and an override replaces the base's whole.
+fn drop_replaced(base: &mut Node, spec: &mut Node) {
+    let remove = |node: &mut Node, outer: &str, key: &str| {
+        if let Some(Kind::Map(pairs)) = node.at(outer).map(|node| &mut node.kind) {
+            pairs.retain(|pair| pair.key != key);
+        }
+    };
+    for path in SOURCES.into_iter().chain([OVERRIDES]) {
+        if let (Some(Kind::Null), Some((outer, key))) =
+            (spec.at(path).map(|node| &node.kind), path.split_once('.'))
+        {
+            remove(base, outer, key);
+            remove(spec, outer, key);
+        }
+    }
+    if let Some(Kind::Map(own)) = spec.at(OVERRIDES).map(|node| &mut node.kind) {
+        own.iter().for_each(|pair| remove(base, OVERRIDES, &pair.key));
     }
 }
 

@@ -75,11 +75,11 @@ pub struct Model {
     #[serde(default)]
     #[schemars(extend("maxProperties" = 64))]
     pub overrides: serde_json::Map<String, Value>,
-    /// LoRA adapters, merged into the weights in this order.
+    /// LoRA adapters, merged into the weights in this order, such as `[{path: ./adapter}]`.
     #[serde(default)]
     #[schemars(length(max = 16))]
     pub lora: Vec<Lora>,
-    /// A soft prompt from `peft`, put before every prompt.
+    /// A soft prompt from `peft`, put before every prompt, such as `{path: ./soft-prompt}`.
     pub prompt_tuning: Option<Source>,
 }
 
@@ -182,7 +182,7 @@ pub struct Validate {
     #[schemars(range(min = 0, max = 1))]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub min_cosine: Option<f64>,
-    /// The unquantized original to compare with, for a ready GGUF or a checkpoint that is already quantized.
+    /// The unquantized original to compare with, for a ready GGUF or a checkpoint that is already quantized, such as `{hub: owner/name}`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reference: Option<Source>,
     /// The lowest decoding speed for one client.

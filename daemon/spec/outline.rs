@@ -32,7 +32,8 @@ impl Outline {
         flatten("", json!(job.spec), &mut keys);
         keys.retain(|key, value| {
             let is_usual = (key == "model.revision" && value == "main")
-                || (key == "quantization.method" && value == "rtn");
+                || (key == "quantization.method" && value == "rtn")
+                || (key.starts_with("model.lora.") && key.ends_with(".scale") && value == 1.0);
             !is_usual && !["version", "name", "extends"].contains(&key.as_str())
         });
         let mut files = vec![

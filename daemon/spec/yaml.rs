@@ -20,7 +20,7 @@ pub struct Node {
 #[derive(Debug, Clone)]
 pub enum Kind {
     Null,
-    /// Only a plain scalar, one without quotes, can be a number or a boolean.
+    /// A plain scalar has no quotes.
     Scalar {
         text: String,
         plain: bool,

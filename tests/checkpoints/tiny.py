@@ -25,6 +25,7 @@ SIZES: Json = {
 LLAMA: Json = {"model_type": "llama", **SIZES}
 TEXTS = [
     "12345+678",
+    "People's philosophy, a sop to people",
     "One line.\n\n\nAnd after blank ones,  another.\r\n",
     "Déjà vu: naïve façade, Größe, 日本語",
     "🙂👍🏽 ok",

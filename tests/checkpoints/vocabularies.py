@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import llama_models.llama3.tokenizer as llama3
+import llama_models.llama4.tokenizer as llama4
 import sentencepiece
 import tiktoken
 import tokenizers
@@ -35,9 +36,10 @@ def saved(folder: Path, tokenizer: Any, template: str | None = TEMPLATE) -> Enco
     return lambda text: list(tokenizer(text)["input_ids"])
 
 
-def split(pattern: str) -> Any:
+def split(pattern: str, inverted: bool = False) -> Any:
     bytes_only = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    return pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated"), bytes_only])
+    words = pre_tokenizers.Split(Regex(pattern), "removed" if inverted else "isolated", inverted)
+    return pre_tokenizers.Sequence([words, bytes_only])
 
 
 @functools.cache
@@ -60,9 +62,10 @@ def of_class(kind: Any) -> Callable[[Path], Encode]:
     return save
 
 
-def of_split(pattern: str) -> Callable[[Path], Encode]:
+def of_split(pattern: str, inverted: bool = False) -> Callable[[Path], Encode]:
     def save(folder: Path) -> Encode:
         tokenizer = tokenizers.Tokenizer.from_str(byte_level(pattern).to_str())
+        tokenizer.pre_tokenizer = split(pattern, inverted)
         fast = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>")
         return saved(folder, fast)
 
@@ -71,6 +74,7 @@ def of_split(pattern: str) -> Callable[[Path], Encode]:
 
 gpt2, qwen = of_class(transformers.GPT2Tokenizer), of_class(transformers.Qwen2Tokenizer)
 plain, bloom = of_split(llama3.Tokenizer.pat_str), of_split(BLOOM_SPLIT)
+phi4, phi4_mini = of_split(llama3.Tokenizer.pat_str, True), of_split(llama4.Tokenizer.O200K_PATTERN, True)
 tekken = of_split(
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
@@ -124,7 +128,10 @@ def gemma(folder: Path) -> Encode:
 def chatglm3(folder: Path) -> Encode:
     """Its code starts a text with `[gMASK]` and `sop`, the second and the fourth token after the pieces."""
     encode = sentence_piece(folder)
-    write(folder / "tokenizer_config.json", {"tokenizer_class": "ChatGLMTokenizer"})
+    added = {str(id): {"content": name, "special": True} for id, name in [(521, "[gMASK]"), (523, "sop")]}
+    template = "[gMASK]sop{% for m in messages %}<|{{ m.role }}|>\n {{ m.content }}{% endfor %}<|assistant|>"
+    config = {"tokenizer_class": "ChatGLMTokenizer", "added_tokens_decoder": added, "chat_template": template}
+    write(folder / "tokenizer_config.json", config)
     return lambda text: [521, 523, *encode(text)[1:]]
 
 

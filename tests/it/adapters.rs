@@ -73,6 +73,27 @@ fn an_edit_to_an_adapter_or_its_scale_gives_a_new_release() {
 }
 
 #[test]
+fn an_adapter_s_template_replaces_the_model_s_and_the_report_names_the_adapter() {
+    let case = Case::new("adapters/lora", "");
+    case.home.write("adapter/chat_template.jinja", "Q: {{ messages[0].content }}");
+    assert_has(&case.home.build().json()["changes"], &["LoRA", "/adapter at scale 1"]);
+    let template = std::fs::read_to_string(case.home.path("out/chat_template.jinja")).unwrap();
+    assert!(template.starts_with("Q: "));
+}
+
+#[test]
+fn null_removes_what_a_base_adds_and_an_override_replaces_the_base_s_whole() {
+    let changes = |name: &str, spec: &str| Case::new(name, spec).plan()["changes"].take();
+    assert_eq!(changes("adapters/prompt-llama3", "model: {prompt_tuning: null}"), json!([]));
+    assert_eq!(changes("families/overrides", "model: {overrides: null}"), json!([]));
+    for (own, kind) in [("null", "none"), ("{type: linear, factor: 3}", "linear")] {
+        let case = Case::new("families/overrides", &format!("model: {{overrides: {{rope_scaling: {own}}}}}"));
+        let rope = &case.plan()["architecture"]["rope"];
+        assert_eq!([&rope["scaling"]["type"], &rope["base"]], [&json!(kind), &json!(1e6)]);
+    }
+}
+
+#[test]
 fn an_adapter_on_the_hub_stays_at_its_commit_until_a_rebuild() {
     let (case, hub) = Case::new("adapters/lora", "model: {lora: [{hub: acme/adapter}]}").on_hub(&["adapter"]);
     let daemon = case.home.daemon();
@@ -117,9 +138,18 @@ fn an_override_that_contradicts_the_tensors_or_would_be_ignored_is_refused() {
         ),
         ("norm_topk_prob: false", "`norm_topk_prob` is false, but the runtime"),
         ("rope_scaling: {type: yarn, factor: 2, beta_fast: 16}", "`beta_fast` is 16"),
-        ("rope_theta: '1e6'", "`model.overrides`: `rope_theta` must be a positive number"),
+        ("rope_scaling: {type: yarn, factor: 2, atention_factor: 1}", "did you mean `attention_factor`"),
+        (
+            "rope_scaling: {type: dynamic, factor: 2}",
+            "`rope_scaling.factor` has no effect on dynamic scaling",
+        ),
+        ("rope_scaling: {type: linear}", "config.json with `model.overrides`: `factor` must be"),
+        ("rope_scaling: {rope_theta: 5}, rope_theta: 6", "the `rope_theta` beside `rope_scaling` wins"),
+        ("rope_scaling: null, rope_parameters: {}", "are one setting"),
+        ("rope_theta: high", "`model.overrides`: `rope_theta` must be a positive number"),
         ("attention_bias: true", "`attention_bias` has no effect on a mixtral model"),
-        ("rope_thetta: 5", "the keys that it reads are"),
+        ("rope_thetta: 5", "did you mean `rope_theta`"),
+        ("xyz: 5", "the keys that it reads are"),
     ] {
         case.spec(&format!("model: {{overrides: {{{overrides}}}}}"));
         case.assert_plan_fails(&[words]);
@@ -153,7 +183,7 @@ fn overrides_take_effect_in_any_spelling() {
         [&model["rope"]["base"], &model["rope"]["scaling"]["type"], &model["positions"]],
         [&json!(1e6), &json!("none"), &json!(2048)]
     );
-    assert_eq!(architecture("llama3.2", "rope_scaling: {type: linear, factor: 2}")["rope"]["base"], 5e5);
+    assert_eq!(architecture("llama3.2", "rope_scaling: {type: Linear, factor: '2'}")["rope"]["base"], 5e5);
     for key in ["layer_norm_epsilon", "rms_norm_eps"] {
         assert_eq!(architecture("gpt2", &format!("{key}: 0.25"))["norm_epsilon"], 0.25);
     }

@@ -1,6 +1,6 @@
 //! Every family and form against `transformers` and `peft`.
 
-use enginery_model::text::{Chat, Date, Template, Text};
+use enginery_model::text::{Chat, Date, Message, Template, Text};
 use enginery_model::{Changes, Checkpoint, Files};
 use enginery_runtime::llama::Model;
 
@@ -80,6 +80,40 @@ fn the_files_of_modelopt_agree_with_the_model_that_it_exported() {
 #[test]
 fn every_adapter_agrees_with_peft() {
     Case::each("adapters", "quantization: float32", assert_agrees);
+}
+
+#[test]
+fn a_chatglm3_chat_has_its_special_tokens_and_ends_at_the_next_turn() {
+    let case = Case::new("families/chatglm3", "");
+    let text = Text::load(&Files::in_folder(&case.home.path("model")).unwrap(), None).unwrap();
+    let mut ids = text.chat_prompt(&[Message::new("user", "People")], Date::Fixed).unwrap();
+    ids.retain(|id| *id >= 520);
+    assert_eq!(ids, [521, 523, 526, 527]);
+    assert!(text.generation.end_tokens.ends_with(&[526, 528]));
+}
+
+/// As in Gemma 3 1B, which has the tokenizer of the models that see images.
+#[test]
+fn a_special_token_without_weights_is_refused_only_in_a_text() {
+    let case = Case::new("families/gemma3", "");
+    let size =
+        Text::load(&Files::in_folder(&case.home.path("model")).unwrap(), None).unwrap().tokenizer.size();
+    let add = |special: bool| {
+        let tokens = (size..=544)
+            .map(|id| (id.to_string(), json!({ "content": format!("<image{id}>"), "special": special })));
+        case.edit_json(
+            "model/tokenizer_config.json",
+            json!({ "added_tokens_decoder": tokens.collect::<Value>() }),
+        );
+    };
+    add(false);
+    case.assert_plan_fails(&["the tokenizer has 545 tokens, but the embedding 544 rows"]);
+    add(true);
+    let daemon = case.home.daemon();
+    daemon.ready("tiny");
+    daemon.complete("<image543>", json!({ "max_tokens": 1 })).ok();
+    let refused = daemon.complete("<image544>", json!({ "max_tokens": 1 }));
+    assert_eq!(refused.status, 400);
 }
 
 #[test]

@@ -76,6 +76,7 @@ fn a_header_that_claims_too_much_is_refused_within_a_memory_cap() {
     let long = (HUGE / 2).to_le_bytes();
     let shape = r#"{"a":{"dtype":"F32","shape":[4294967296,4294967296],"data_offsets":[0,4]}}"#;
     let pickle = |steps: &[u8]| [&b"\x80\x02"[..], steps].concat();
+    let list = [&one[..], b"k\x09\0\0\0\0\0\0\0", &512u64.to_le_bytes(), &[0; 512]].concat();
     let cases = [
         (0, long.to_vec(), HUGE, "not a safetensors file"),
         (0, [&(shape.len() as u64).to_le_bytes(), shape.as_bytes(), &[0; 4]].concat(), 0, "overflow"),
@@ -83,6 +84,12 @@ fn a_header_that_claims_too_much_is_refused_within_a_memory_cap() {
         (2, pickle(&b"]".repeat(3 << 20)), 0, "more than the limit of 2097152 steps"),
         (2, pickle(b"tR"), 0, "its pickle is damaged"),
         (5, gguf(&[&most, &none]), HUGE, "more than the limit"),
+        (
+            5,
+            gguf(&[&none, &4096u64.to_le_bytes(), &list.repeat(4096)]),
+            0,
+            "more than the limit of 16384 items",
+        ),
         (5, gguf(&[&none, &one, &long]), HUGE, "larger than the limit of 100 MB"),
         (
             5,
@@ -103,6 +110,31 @@ fn a_header_that_claims_too_much_is_refused_within_a_memory_cap() {
         case.home.write("jobs/tiny.yaml", format!("model: {model}"));
         assert_refused(&case, file, &bytes, size, &[words]);
     }
+}
+
+#[test]
+fn a_vocabulary_with_endless_merges_is_refused_within_a_memory_cap() {
+    use base64::Engine;
+    let case = Case::new("families/glm4-original", "");
+    let tokens = (0..=255).flat_map(|byte| (1..=200).map(move |length| vec![byte; length]));
+    let lines = tokens
+        .zip(0..)
+        .map(|(token, rank)| format!("{} {rank}\n", base64::prelude::BASE64_STANDARD.encode(token)));
+    assert_refused(
+        &case,
+        "tokenizer.model",
+        lines.collect::<String>().as_bytes(),
+        0,
+        &["more merges than the limit"],
+    );
+}
+
+#[test]
+fn weights_are_found_beside_a_stray_safetensors_file() {
+    let case = Case::new("files/bin-tied", "model: acme/model");
+    case.home.write("model/value_head.safetensors", "");
+    let (case, _hub) = case.on_hub(&["model"]);
+    case.home.build().ok();
 }
 
 #[test]

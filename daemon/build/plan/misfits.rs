@@ -53,7 +53,8 @@ pub fn misfits(job: &Job, survey: &Survey, load: Load, has_reference: bool) -> V
     }
     if vocabulary > model.vocabulary {
         let cause = format!(": the tokenizer has {vocabulary} tokens, but the GGUF {}", model.vocabulary);
-        refuse("model.file", cause, "check that the tokenizer belongs to this model");
+        let key = if survey.reference.is_some() { "validate.reference" } else { "model.file" };
+        refuse(key, cause, "check that the tokenizer belongs to this model");
     }
     if let Some(text) = survey.text.as_ref().filter(|_| model.embedding.is_none()) {
         texts(job, text, length, &mut refuse);

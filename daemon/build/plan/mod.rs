@@ -5,8 +5,8 @@ mod misfits;
 use enginery_compiler::Precision;
 use enginery_compiler::gguf::Fallback;
 use enginery_gate::{Corpus, Eval, Limits, Metric};
-use enginery_model::Summary;
 use enginery_model::files::GENERATION_CONFIG;
+use enginery_model::{Changes, Summary};
 use enginery_runtime::Load;
 use serde::Serialize;
 
@@ -47,6 +47,8 @@ pub struct Plan {
     pub warnings: Vec<String>,
     /// The spec's `validate.reference`.
     pub reference: Option<String>,
+    /// The adapters and overrides that make the engine differ from `model`.
+    pub changes: Vec<String>,
     #[serde(skip)]
     pub contents: Contents,
     /// For the recipe: the precision, and whether LongRoPE's long factors are taken.
@@ -125,6 +127,7 @@ impl Plan {
             defaults,
             warnings,
             reference,
+            changes: gated.map_or_else(|| changes(job), |report| report.changes.clone()),
             choices: (survey.precision, survey.long_context),
             contents: survey.contents,
         })
@@ -141,12 +144,27 @@ fn sequence_length(job: &Job, model: &Summary, warnings: &mut Vec<String>) -> us
         model.embedding.as_ref().and_then(|embedding| embedding.max_tokens).unwrap_or(SEQUENCE_LENGTH);
     let length =
         job.spec.target.sequence_length.unwrap_or(room(model.positions).min(usual.clamp(2, SEQUENCE_LENGTH)));
+    if model.embedding.is_some()
+        && job.spec.target.sequence_length.is_none()
+        && length < usual.min(model.positions)
+    {
+        warnings.push(format!(
+            "the model reads {usual} tokens, but only {length} are served without `target.sequence_length`"
+        ));
+    }
     let Some(window) = model.ignored_window.filter(|window| room(*window) < length) else { return length };
     warnings.push(format!(
         "`target.sequence_length` is capped at {}: the runtime does not apply the model's sliding window of {window} tokens",
         room(window)
     ));
     room(window)
+}
+
+fn changes(job: &Job) -> Vec<String> {
+    let Changes { lora, prompt_tuning, overrides, .. } = &job.changes;
+    let lora = lora.iter().map(|(origin, scale)| format!("LoRA {origin} at scale {scale}"));
+    let soft_prompt = prompt_tuning.iter().map(|origin| format!("soft prompt {origin}"));
+    lora.chain(soft_prompt).chain(overrides.iter().map(|(key, value)| format!("{key}: {value}"))).collect()
 }
 
 /// The spec's `validate.eval`, as yet without a baseline.

@@ -22,7 +22,6 @@ pub enum Skip {
     Kl,
     Top1,
     Cosine,
-
     Generation,
     Speed,
 }

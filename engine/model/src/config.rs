@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use serde_json::{Map, Value};
 
-use crate::Problem;
 use crate::files::CONFIG;
+use crate::{Problem, nearest};
 
 /// Limits that keep every product of sizes far from overflow.
 pub const MAX_WIDTH: usize = 1 << 21;
@@ -84,7 +84,7 @@ impl Config {
         let cause = format!("`{key}` must be {expected}, but {found}");
         self.problems.push(match self.is_overridden(key) {
             true => Problem::new(format!("{OVERRIDES}: {cause}"), "correct it, or remove the key"),
-            false => Problem::malformed(CONFIG, cause),
+            false => Problem::malformed(&self.name(), cause),
         });
     }
 
@@ -135,8 +135,8 @@ impl Config {
 
     pub fn ignored(&mut self, key: &str, found: &Value, built_in: &Value) {
         let (file, hint) = match self.is_overridden(key) {
-            true => (OVERRIDES, "remove the key"),
-            false => (CONFIG, "this variant of the architecture cannot be served faithfully"),
+            true => (OVERRIDES.into(), "remove the key"),
+            false => (self.name(), "this variant of the architecture cannot be served faithfully"),
         };
         let cause =
             format!("`{key}` is {:.100}, but the runtime would compute with {built_in}", found.to_string());
@@ -145,10 +145,18 @@ impl Config {
 
     /// For when the family has read all that it needs.
     pub fn refuse_unread(&mut self, family: &str) {
-        let known = self.read.iter().map(String::as_str).collect::<Vec<_>>().join(", ");
+        let known = self.read.iter().map(String::as_str).collect::<Vec<_>>();
         for key in self.overridden.difference(&self.read) {
             let message = format!("{OVERRIDES}: `{key:.100}` has no effect on a {family} model");
-            self.problems.push(Problem::new(message, format!("the keys that it reads are {known}")));
+            self.problems.push(Problem::new(message, suggest(key, &known)));
         }
+    }
+}
+
+/// A hint for a key that is not among the `known`.
+pub fn suggest(key: &str, known: &[&str]) -> String {
+    match nearest(key, known.iter().copied()) {
+        Some(meant) => format!("did you mean `{meant}`?"),
+        None => format!("the keys that it reads are {}", known.join(", ")),
     }
 }

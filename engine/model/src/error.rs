@@ -40,3 +40,14 @@ impl Error {
         move |source| Self::Io { path: path.to_owned(), source }
     }
 }
+
+/// The valid word that a misspelt one is closest to, if any is close.
+pub fn nearest<'a>(word: &str, valid: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let word: String = word.chars().take(64).collect::<String>().to_lowercase();
+    let scored = valid.into_iter().map(|valid| {
+        let typo = strsim::normalized_damerau_levenshtein(&word, valid);
+        (typo.max(strsim::jaro_winkler(&word, valid) - 0.3) + typo / 100.0, valid)
+    });
+    let best = scored.reduce(|best, next| if next.0 > best.0 { next } else { best });
+    best.filter(|(score, _)| *score >= 0.5).map(|(_, valid)| valid)
+}

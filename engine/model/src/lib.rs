@@ -24,7 +24,7 @@ pub use description::{
     Activation, Architecture, Caps, Description, Experts, Norm, NormPlace, Scales, Window,
 };
 pub use embedding::{Embedding, Pooling};
-pub use error::{Error, Problem, Result};
+pub use error::{Error, Problem, Result, nearest};
 pub use files::Files;
 pub use header::Header;
 pub use layout::{Layout, Parts};

@@ -4,9 +4,10 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use crate::Description;
-use crate::config::Config;
+use crate::config::{Config, suggest};
 
 const ORIGINAL: &str = "original_max_position_embeddings";
+const SPELLINGS: [&str; 2] = ["rope_scaling", "rope_parameters"];
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Rope {
@@ -69,6 +70,7 @@ impl Description {
         }
         let features = (self.head_size as f64 * share.min(1.0)) as usize;
         let (kind, scaling) = (keys.kind(), keys.scaling(&self, features));
+        keys.refuse_idle_overrides(&kind);
         let positions = match &scaling {
             RopeScaling::LongRope { original_positions, .. } if !config.long_context => {
                 self.positions.min(*original_positions as usize)
@@ -89,7 +91,7 @@ impl Description {
 
 impl<'a> Keys<'a> {
     fn new(config: &'a mut Config) -> Self {
-        let [old, new] = ["rope_scaling", "rope_parameters"].map(|key| {
+        let [old, new] = SPELLINGS.map(|key| {
             let found = config.get(key);
             match found.as_ref().map(|found| found.get("full_attention").unwrap_or(found)) {
                 Some(Value::Object(keys)) => Some(keys.clone()),
@@ -101,7 +103,7 @@ impl<'a> Keys<'a> {
             }
         });
         // As in transformers, the old spelling wins. An override wins over both.
-        let scaling = match ["rope_scaling", "rope_parameters"].map(|key| config.is_overridden(key)) {
+        let scaling = match SPELLINGS.map(|key| config.is_overridden(key)) {
             [true, _] => old.clone(),
             [false, true] => new.clone(),
             [false, false] => old.clone().or(new.clone()),
@@ -115,6 +117,50 @@ impl<'a> Keys<'a> {
             values.extend(under.filter(|_| !values.contains_key(key)).map(|value| (key.into(), value)));
         }
         Self { config, values }
+    }
+
+    /// A checkpoint's config may hold anything, but what a spec sets must take effect.
+    fn refuse_idle_overrides(&mut self, kind: &str) {
+        let own: &[&str] = match kind {
+            "default" | "dynamic" => &[],
+            "linear" => &["factor"],
+            "llama3" => &["factor", ORIGINAL, "low_freq_factor", "high_freq_factor"],
+            "yarn" => &[
+                "factor",
+                ORIGINAL,
+                "attention_factor",
+                "mscale",
+                "mscale_all_dim",
+                "beta_fast",
+                "beta_slow",
+                "truncate",
+            ],
+            "longrope" => &["factor", ORIGINAL, "attention_factor", "short_factor", "long_factor"],
+            _ => return,
+        };
+        let known = [&["rope_type", "type", "rope_theta", "partial_rotary_factor"], own].concat();
+        let config = &mut *self.config;
+        let outer: Vec<_> = SPELLINGS.into_iter().filter(|key| config.is_overridden(key)).collect();
+        if outer.len() > 1 {
+            return config.refuse("`rope_scaling` and `rope_parameters` are one setting", "keep one of them");
+        }
+        let Some((outer, found)) = outer.first().and_then(|key| Some((key, config.peek(key)?.clone())))
+        else {
+            return;
+        };
+        for (key, value) in found.get("full_attention").unwrap_or(&found).as_object().into_iter().flatten() {
+            let is_beaten = (key == ORIGINAL || config.is_overridden(key))
+                && config.peek(key).is_some_and(|beside| beside.as_f64() != value.as_f64());
+            let hint = match known.contains(&key.as_str()) {
+                true if is_beaten => format!("the `{key}` beside `{outer}` wins; override that one"),
+                true => continue,
+                false if kind == "dynamic" => {
+                    "it changes nothing within the model's positions; use `yarn` or `linear`".into()
+                }
+                false => suggest(key, &known),
+            };
+            config.refuse(format!("`{outer}.{key:.100}` has no effect on {kind} scaling"), hint);
+        }
     }
 
     fn setting(&mut self, key: &str) -> Option<f64> {
@@ -131,7 +177,7 @@ impl<'a> Keys<'a> {
             Some(kind) if (kind == "su" || kind == "yarn") && self.values.contains_key("long_factor") => {
                 "longrope".into()
             }
-            Some(kind) => kind.as_str().map_or(kind.to_string(), String::from),
+            Some(kind) => kind.as_str().map_or(kind.to_string(), str::to_lowercase),
             None if self.values.contains_key("factor") => "null".into(),
             None => "default".into(),
         }

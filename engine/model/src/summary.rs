@@ -86,6 +86,12 @@ impl Summary {
             Some(size as usize).filter(|size| (1..=limit).contains(size))
         };
         let required = |name, limit| size(name, limit).ok_or_else(|| lacks(&format!("{family}.{name}")));
+        let ranks =
+            parts.iter().flat_map(|part| &part.tensors).any(|tensor| tensor.name.starts_with("cls.output"));
+        if ranks || size("pooling_type", usize::MAX) > Some(3) || family == "t5" {
+            let message = format!("{file}: rerankers and encoder-decoder models cannot be served");
+            return Err(Problem::new(message, "name a model that continues a text, or an embedding model"));
+        }
         let tokens = table.get("tokenizer.ggml.tokens");
         let vocabulary =
             tokens.as_array().map(Vec::len).or(tokens["length"].as_u64().map(|length| length as usize));

@@ -12,6 +12,7 @@ use super::header::Metadata;
 
 const QWEN_SPLIT: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const TEKKEN_SPLIT: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const O200K_SPLIT: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const BLOOM_SPLIT: &str = r" ?[^(\s|[.,!?…。，、।۔،])]+";
 
 // llama.cpp's token types.
@@ -96,6 +97,8 @@ fn algorithm(tokenizer: &Tokenizer, tokens: &[String], metadata: &mut Metadata) 
                 ["words and bytes"] => "gpt-2",
                 ["single digits", "words and bytes"] => "smollm",
                 [LLAMA3_SPLIT, "bytes"] => "llama-bpe",
+                ["matches of", LLAMA3_SPLIT, "bytes"] => "dbrx",
+                [O200K_SPLIT, "bytes"] | ["matches of", O200K_SPLIT, "bytes"] => "gpt-4o",
                 [QWEN_SPLIT, "bytes"] | ["NFC", QWEN_SPLIT, "bytes"] => "qwen2",
                 [TEKKEN_SPLIT, "bytes"] => "tekken",
                 [BLOOM_SPLIT, "bytes"] => "bloom",
@@ -185,6 +188,9 @@ fn outline(step: &Value, steps: &mut Vec<String>) {
         Some("Digits") if step["individual_digits"] == true => &["single digits"],
         Some("Split") if step["behavior"] == "Isolated" && step["invert"] == false => {
             &[step["pattern"]["Regex"].as_str().unwrap_or("a fixed separator")]
+        }
+        Some("Split") if step["behavior"] == "Removed" && step["invert"] == true => {
+            &["matches of", step["pattern"]["Regex"].as_str().unwrap_or("a fixed separator")]
         }
         Some("Prepend") if step["prepend"] == "▁" => &["leading space"],
         Some("Replace") if step["pattern"]["String"] == " " && step["content"] == "▁" => &["spaces"],

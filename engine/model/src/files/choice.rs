@@ -118,6 +118,9 @@ impl<'a> Wanted<'a> {
         }
         // Only names on offer pass, so an index cannot point outside its folder.
         match names.iter().find(|name| !offered.contains(&name.as_str()) || !is_weights(name)) {
+            Some(name) if self.is_gguf() => {
+                Err(Problem { hint: "put all parts of the GGUF side by side".into(), ..missing(name) }.into())
+            }
             Some(name) => Err(missing(name).into()),
             None => Ok(names),
         }
@@ -125,8 +128,10 @@ impl<'a> Wanted<'a> {
 
     /// All that a build would read, as far as names alone tell.
     pub fn candidates<'b>(self, offered: &[&'b str]) -> Vec<&'b str> {
-        let (small, has_safetensors) =
-            (self.small_files(offered), offered.iter().any(|name| name.ends_with(".safetensors")));
+        let (small, has_safetensors) = (
+            self.small_files(offered),
+            offered.iter().any(|name| [SINGLE_WEIGHTS, INDEX, ADAPTER_WEIGHTS[0]].contains(name)),
+        );
         let named = if let Self::File(name) = self { with_siblings(name, offered) } else { Vec::new() };
         let is_candidate = |name: &&str| match self {
             _ if !is_weights(name) => small.contains(name) || *name == ADAPTER_CONFIG,

@@ -100,15 +100,15 @@ impl Files {
         [TOKENIZER].iter().chain(&TOKENIZER_MODELS).any(|name| self.0.contains_key(*name))
     }
 
-    /// With the tokenizer and template of the last adapter that brings a tokenizer.
+    /// With the tokenizer and the template of the last adapter that brings each.
     pub fn with_text_of<'a>(&self, adapters: impl Iterator<Item = &'a Self>) -> Self {
-        let Some(adapter) = adapters.filter(|adapter| adapter.has_tokenizer()).last() else {
-            return self.clone();
-        };
-        let is_text = |name: &String| COMPANIONS[2..].contains(&name.as_str());
-        let own = self.0.iter().filter(|(name, _)| !is_text(name));
-        let all = own.chain(adapter.0.iter().filter(|(name, _)| is_text(name)));
-        Self(all.map(|(name, path)| (name.clone(), path.clone())).collect())
+        let mut files = self.0.clone();
+        for adapter in adapters {
+            let names = if adapter.has_tokenizer() { &COMPANIONS[2..] } else { &[CHAT_TEMPLATE] };
+            files.retain(|name, _| !(adapter.has_tokenizer() && names.contains(&name.as_str())));
+            files.extend(adapter.0.clone().into_iter().filter(|(name, _)| names.contains(&name.as_str())));
+        }
+        Self(files)
     }
 }
 

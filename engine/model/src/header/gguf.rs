@@ -6,10 +6,12 @@ use serde_json::Value;
 use super::Bytes;
 use super::cursor::Cursor;
 
-const MAX_KEYS: u64 = 1 << 14;
+const MAX_KEYS: u64 = 1 << 12;
 const MAX_TENSORS: u64 = 1 << 17;
 /// Longer lists are vocabularies, of which only the length is kept.
 const MAX_KEPT_ITEMS: u64 = 512;
+/// In all lists of a file.
+const MAX_ITEMS: u64 = 1 << 14;
 const TEXT: u64 = 8;
 const LIST: u64 = 9;
 
@@ -48,7 +50,8 @@ impl Table {
         if tensors > MAX_TENSORS || keys > MAX_KEYS {
             return Err(format!("it has more than the limit of {MAX_TENSORS} tensors or {MAX_KEYS} keys"));
         }
-        let keys = (0..keys).map(|_| key(&mut cursor)).collect::<Result<_, _>>()?;
+        let mut room = MAX_ITEMS;
+        let keys = (0..keys).map(|_| key(&mut cursor, &mut room)).collect::<Result<_, _>>()?;
         let tensors = (0..tensors).map(|_| tensor(&mut cursor)).collect::<Result<_, _>>()?;
         let mut table = Self { keys, tensors, alignment: 32, data: 0..0 };
         table.alignment = table.get("general.alignment").as_u64().unwrap_or(32);
@@ -71,14 +74,19 @@ impl Tensor {
     }
 }
 
-fn key(cursor: &mut Cursor) -> Result<Key, String> {
+fn key(cursor: &mut Cursor, room: &mut u64) -> Result<Key, String> {
     let (start, name) = (cursor.position(), cursor.text(8)?);
     let value = match cursor.number(4)? {
         LIST => {
             let (kind, count) = (cursor.number(4)?, cursor.number(8)?);
             let mut items = (0..count).map(|_| single(cursor, kind));
             match count <= MAX_KEPT_ITEMS {
-                true => items.collect::<Result<_, _>>()?,
+                true => {
+                    *room = room
+                        .checked_sub(count)
+                        .ok_or(format!("its short lists have more than the limit of {MAX_ITEMS} items"))?;
+                    items.collect::<Result<_, _>>()?
+                }
                 false => items
                     .try_for_each(|item| item.map(drop))
                     .map(|()| serde_json::json!({ "length": count }))?,

@@ -12,6 +12,8 @@ use crate::{Files, Problem, Result};
 const MAX_BYTES: u64 = 16 << 20;
 /// Longer tokens come from no merge in any real vocabulary.
 const MAX_MERGED_BYTES: usize = 512;
+/// Of all merges, each counted with its overhead. Llama 3's come to a sixth of this.
+const MAX_MERGES_BYTES: usize = 64 << 20;
 
 /// The definition, with the name of the file that it comes from.
 pub fn definition(files: &Files, config: &Value) -> Result<(&'static str, String)> {
@@ -35,14 +37,19 @@ pub fn definition(files: &Files, config: &Value) -> Result<(&'static str, String
 pub fn merges<'a>(
     tokens: impl Iterator<Item = &'a str>,
     ids: &HashMap<&str, u32>,
-) -> Vec<(&'a str, &'a str)> {
+) -> Result<Vec<(&'a str, &'a str)>, String> {
     let all = tokens.filter(|token| token.len() <= MAX_MERGED_BYTES).flat_map(|token| {
         let splits = token.char_indices().skip(1).map(|(at, _)| token.split_at(at));
         let mut splits: Vec<_> = splits.filter(|(a, b)| ids.contains_key(a) && ids.contains_key(b)).collect();
         splits.sort_by_key(|(a, b)| (ids[a], ids[b]));
         splits
     });
-    all.collect()
+    let mut bytes = 0;
+    let limited = all.map(|(a, b)| {
+        bytes += 32 + a.len() + b.len();
+        (bytes <= MAX_MERGES_BYTES).then_some((a, b))
+    });
+    limited.collect::<Option<_>>().ok_or("its tokens have more merges than the limit of 64 MiB".into())
 }
 
 /// A token that is matched whole, before the text is split.

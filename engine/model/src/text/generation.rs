@@ -40,6 +40,9 @@ impl GenerationConfig {
         // Fine-tunes often change the tokenizer's end token and forget the configs.
         // Meta's folders have no config that would name Llama 3's.
         let turns = ["<|eot_id|>", "<|eom_id|>"].into_iter().filter(|_| !files.0.contains_key(CONFIG));
+        // ChatGLM3 ends a reply by starting the next turn, which only its code knows.
+        let roles = ["<|user|>", "<|observation|>"].into_iter().filter(|_| tokenizer.id("[gMASK]").is_some());
+        let turns = turns.chain(roles);
         for id in
             ends.chain(tokenizer.named_id("eos_token")).chain(turns.filter_map(|turn| tokenizer.id(turn)))
         {

@@ -12,13 +12,14 @@ const NORMAL: i32 = 1;
 const USER_DEFINED: i32 = 4;
 const BYTE: i32 = 6;
 const BPE: i32 = 2;
-/// ChatGLM3's code puts these after the model's own pieces.
+/// ChatGLM3's code puts these after the model's own pieces. It has no brackets around `sop` and `eop`,
+/// which would then match within words.
 const CHATGLM_TOKENS: [&str; 9] = [
     "[MASK]",
     "[gMASK]",
     "[sMASK]",
-    "sop",
-    "eop",
+    "<sop>",
+    "<eop>",
     "<|system|>",
     "<|user|>",
     "<|assistant|>",
@@ -75,7 +76,7 @@ pub fn definition(bytes: &[u8], config: &Value) -> Result<Value, String> {
         && normalizer.table.is_empty()
         && !normalizer.trims()
     {
-        Ok(bpe(&pieces, config["add_prefix_space"].as_bool().unwrap_or(normalizer.adds_space()), config))
+        bpe(&pieces, config["add_prefix_space"].as_bool().unwrap_or(normalizer.adds_space()), config)
     } else if trainer.algorithm() == 1 && (class.is_empty() || class.starts_with("XLMRoberta")) {
         Ok(roberta(&pieces, &normalizer))
     } else {
@@ -84,7 +85,7 @@ pub fn definition(bytes: &[u8], config: &Value) -> Result<Value, String> {
     }
 }
 
-fn bpe(pieces: &[Piece], adds_space: bool, config: &Value) -> Value {
+fn bpe(pieces: &[Piece], adds_space: bool, config: &Value) -> Result<Value, String> {
     let ids: HashMap<&str, u32> = pieces.iter().map(|piece| piece.text.as_str()).zip(0..).collect();
     let mut by_score: Vec<&Piece> = pieces.iter().filter(|piece| piece.kind() == NORMAL).collect();
     by_score.sort_by(|a, b| b.score.total_cmp(&a.score));
@@ -115,16 +116,16 @@ fn bpe(pieces: &[Piece], adds_space: bool, config: &Value) -> Value {
         json!({ "type": "Fuse" }),
     ];
     decoders.extend(adds_space.then(|| json!({ "type": "Strip", "content": " ", "start": 1, "stop": 0 })));
-    json!({
+    Ok(json!({
         "added_tokens": whole,
         "pre_tokenizer": { "type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false },
         "post_processor": template(&prefix, &[]),
         "decoder": { "type": "Sequence", "decoders": decoders },
         "model": {
             "type": "BPE", "byte_fallback": true, "fuse_unk": true,
-            "merges": merges(by_score.iter().map(|piece| piece.text.as_str()), &ids), "vocab": ids,
+            "merges": merges(by_score.iter().map(|piece| piece.text.as_str()), &ids)?, "vocab": ids,
         },
-    })
+    }))
 }
 
 /// Its ids are one higher than SentencePiece's, with four tokens of its own first and the mask last.

@@ -69,6 +69,6 @@ pub fn definition(ranks: &HashMap<String, u32>, config: &Value) -> Result<Value,
         "pre_tokenizer": { "type": "Sequence", "pretokenizers": [split, bytes] },
         "post_processor": template(&prefix, &[]),
         "decoder": bytes,
-        "model": { "type": "BPE", "ignore_merges": true, "merges": merges(by_rank.into_iter(), &ids), "vocab": ids },
+        "model": { "type": "BPE", "ignore_merges": true, "merges": merges(by_rank.into_iter(), &ids)?, "vocab": ids },
     }))
 }

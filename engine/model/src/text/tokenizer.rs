@@ -113,7 +113,16 @@ impl Tokenizer {
         match &self.splitter {
             Splitter::Foreign(split) => Ok(split(text)),
             Splitter::Library(inner) => match inner.encode_fast(text, false) {
-                Ok(encoding) => Ok(encoding.get_ids().to_vec()),
+                Ok(encoding) => match encoding.get_ids().iter().find(|id| **id as usize >= self.size()) {
+                    None => Ok(encoding.get_ids().to_vec()),
+                    Some(id) => Err(Problem::new(
+                        format!(
+                            "the model has no weights for the token `{}`",
+                            inner.id_to_token(*id).unwrap_or_default()
+                        ),
+                        "leave it out of the text",
+                    )),
+                },
                 Err(cause) => Err(Problem::malformed(TOKENIZER, cause)),
             },
         }
@@ -163,6 +172,11 @@ impl Tokenizer {
         self.pieces.len()
     }
 
+    /// Forgets the ids from `size` on. A text that has one is then refused.
+    pub(super) fn truncate(&mut self, size: usize) {
+        self.pieces.truncate(size);
+    }
+
     /// The contents of `tokenizer.json`, in the library's current spelling.
     pub fn definition(&self) -> Value {
         match &self.splitter {
@@ -183,6 +197,10 @@ fn add_configured_tokens(inner: &mut tokenizers::Tokenizer, config: &Value, file
         plain.chain(listed.filter_map(|(id, token)| Some((id.parse().ok()?, token.clone())))).collect();
     for (id, token) in listed {
         let Some(content) = token["content"].as_str() else { continue };
+        // ChatGLM3's `sop` and `eop`.
+        if inner.token_to_id(&format!("<{content}>")) == Some(id) {
+            continue;
+        }
         if inner.token_to_id(content).is_none() {
             let flag = |key: &str| token[key].as_bool().unwrap_or(false);
             let added =

@@ -15,7 +15,8 @@ impl Model {
     pub fn open(engine: &Path) -> Result<(Arc<Self>, Arc<Text>)> {
         let (model, files) = (Self::load(&engine.join(GGUF))?, Files::in_folder(engine)?);
         let text = if files.has_tokenizer() { Text::load(&files, None) } else { model.text(&files) };
-        Ok((model, Arc::new(text?)))
+        let text = text?.fitted(model.vocabulary());
+        Ok((model, Arc::new(text)))
     }
 
     /// The ids that stock llama.cpp gives a plain prompt, from the vocabulary inside the GGUF.
