@@ -75,6 +75,9 @@ pub async fn collect(state: &State, store: &Store, unused: Duration, dry_run: bo
     if results > 0 {
         found.add(Kind::Cache, "reference-results", results);
     }
+    for (name, bytes) in abandoned(&state.cache("calibration"), unused, dry_run) {
+        found.add(Kind::Cache, &format!("calibration-{name}"), bytes);
+    }
     if !dry_run {
         // What cannot go now goes at the next sweep.
         let _ = state.sweep();
@@ -118,6 +121,23 @@ fn old_files(folder: &Path, age: Duration, dry_run: bool) -> io::Result<u64> {
         }
     }
     Ok(bytes)
+}
+
+/// The work of calibrations that were cut off, and that no build has taken up again.
+fn abandoned(parent: &Path, age: Duration, dry_run: bool) -> Vec<(String, u64)> {
+    let folders = fs::read_dir(parent).into_iter().flatten().flatten().filter_map(|entry| {
+        let _lock = fs::File::open(entry.path()).ok().filter(|folder| folder.try_lock().is_ok())?;
+        let mut files = walkdir::WalkDir::new(entry.path()).into_iter().flatten();
+        let is_old = files.all(|file| {
+            file.metadata()
+                .ok()
+                .and_then(|file| file.modified().ok()?.elapsed().ok())
+                .is_some_and(|old| old >= age)
+        });
+        let found = (entry.file_name().to_string_lossy().into(), size(&entry.path()));
+        (is_old && (dry_run || fs::remove_dir_all(entry.path()).is_ok())).then_some(found)
+    });
+    folders.collect()
 }
 
 fn size(path: &Path) -> u64 {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use enginery_compiler::gguf::{Blueprint, Fallback, Ready};
 use enginery_compiler::{Format, Precision, Request};
+use enginery_gate::Limits;
 use enginery_model::files::CONFIG;
 use enginery_model::header::gguf::Table;
 use enginery_model::text::{Template, Text};
@@ -14,7 +15,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::account::Account;
+use super::plan::{Choices, Chooser};
 use super::prebuilt::Prebuilt;
+use super::recipe::Goal;
 use super::sources::{Sources, within};
 use crate::error::{Error, Result};
 use crate::spec::Job;
@@ -31,6 +35,8 @@ pub struct Contents {
     pub bytes: u64,
     /// Most weights are a quantized checkpoint's own integers.
     pub keeps_integers: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub quantization: Option<Account>,
 }
 
 /// Names of ggml types.
@@ -45,9 +51,7 @@ pub struct Types {
 /// All that a plan learns from its input.
 pub struct Survey {
     pub contents: Contents,
-    /// `None` for a ready GGUF.
-    pub precision: Option<Precision>,
-    pub long_context: bool,
+    pub choices: Choices,
     /// `None` where only the runtime can read the tokenizer.
     pub text: Option<Text>,
     /// The bits of the engine's weights, and those of the coarsest rounding between the reference and them.
@@ -57,16 +61,37 @@ pub struct Survey {
 }
 
 impl Contents {
-    fn compiled(model: &Description, precision: Precision, blueprint: &Blueprint) -> Self {
+    pub fn compiled(model: &Description, precision: Precision, blueprint: &Blueprint) -> Self {
+        let head = blueprint.wanted(model.head()).filter(|_| !precision.as_stored).unwrap_or(precision.head);
         Self {
             summary: model.into(),
             architecture: json!(model),
-            precision: Types { weights: precision.weights.to_string(), head: precision.head.to_string() },
+            precision: Types { weights: precision.weights.to_string(), head: head.to_string() },
             bits_per_weight: (blueprint.bits_per_weight() * 100.0).round() / 100.0,
             fallbacks: blueprint.fallbacks(),
             bytes: blueprint.bytes(),
             keeps_integers: false,
+            quantization: None,
         }
+    }
+
+    /// For `weights: auto`, from the largest engine that there could be to the largest that the goal allows.
+    /// Returns the bits whose default limits suit that.
+    fn foresee(&mut self, goal: &Goal, job: &Job) -> u32 {
+        self.precision = Types { weights: "auto".into(), head: "auto".into() };
+        let Goal::Size(room) = goal else {
+            let suits = |bits: &u32| {
+                Some(Limits::defaults(&self.summary, *bits, job.kv_cache("")).max_kl)
+                    >= job.spec.validate.max_kl
+            };
+            return [8, 6, 5, 4].into_iter().find(suits).unwrap_or(3);
+        };
+        let bytes = self.bytes.min(*room);
+        self.bits_per_weight =
+            (100.0 * self.bits_per_weight * bytes as f64 / self.bytes as f64).round() / 100.0;
+        self.bytes = bytes;
+        // Scales take half a bit.
+        ((self.bits_per_weight - 0.5) as u32).clamp(3, 8)
     }
 }
 
@@ -74,7 +99,7 @@ impl Survey {
     pub fn of_sources(job: &Job, sources: &Sources) -> Result<Self> {
         let mut changes = sources.changes.with(sources.changes.adapters().map(|adapter| &adapter.parts));
         let mut survey = match tables(&sources.model.parts)[..] {
-            [] => Self::of_checkpoint(job, &sources.model.parts, &mut changes)?,
+            [] => Self::of_checkpoint(job, sources, &mut changes)?,
             ref tables => Self::of_gguf(job, &sources.model.parts, tables)?,
         };
         if let Some(reference) = &sources.reference {
@@ -98,7 +123,8 @@ impl Survey {
         Ok(survey)
     }
 
-    fn of_checkpoint(job: &Job, parts: &Parts, changes: &mut Changes<&Parts>) -> Result<Self> {
+    fn of_checkpoint(job: &Job, sources: &Sources, changes: &mut Changes<&Parts>) -> Result<Self> {
+        let parts = &sources.model.parts;
         let mut layout = Layout::of(parts, changes);
         if let Ok(Layout { description: model, .. }) = &layout
             && model.rope.as_ref().is_some_and(|rope| matches!(rope.scaling, RopeScaling::LongRope { .. }))
@@ -114,15 +140,11 @@ impl Survey {
         let files = parts.files.with_text_of(changes.adapters().map(|adapter| &adapter.files));
         let (layout, text) = both(layout, Text::load(&files, job.template.as_deref()))?;
         let (model, stored) = (&layout.description, most_stored(&layout));
-        let head = layout.storage(if model.embedding.is_some() {
-            enginery_model::Role::Embedding
-        } else {
-            model.head()
-        });
-        let precision = Precision::choose(job.request(), stored, head);
-        let blueprint = Blueprint::of(model, &text, precision, &|role| layout.storage(role))?;
-
         let mut warnings = layout.warnings.clone();
+        let samples = job.samples.as_deref().or(sources.dataset.as_ref().map(|(_, samples)| &samples[..]));
+        let (choices, blueprint) =
+            Chooser { job, layout: &layout, text: &text, stored, samples }.choose(&mut warnings)?;
+        let precision = choices.precision.expect("a checkpoint gets one");
         if files != parts.files {
             warnings.push("the adapter's tokenizer or chat template replaces the model's".into());
         }
@@ -132,7 +154,7 @@ impl Survey {
                     .into(),
             );
         }
-        let twice = blueprint.rounded_twice();
+        let twice = blueprint.rounded_twice().filter(|_| choices.tuning.is_none());
         if let Some((count, format)) = twice {
             let why = match job.request() {
                 Request::Nothing => "no ggml type holds them as they are stored",
@@ -142,7 +164,13 @@ impl Survey {
         }
         // Where the integers are kept, only the kernels' rounding of activations is left. The conversion
         // check allows that more than int8's limits would.
-        let own = precision.weights.bits();
+        let mut contents = Contents::compiled(model, precision, &blueprint);
+        let own = match choices.goal() {
+            Some(goal) => contents.foresee(goal, job),
+            None => {
+                choices.types.values().map(|format| format.bits()).fold(precision.weights.bits(), u32::min)
+            }
+        };
         let loss = match stored {
             Some(Storage::Integers { bits, .. } | Storage::Scattered { bits }) if job.reference.is_some() => {
                 own.min(bits)
@@ -151,13 +179,11 @@ impl Survey {
             Some(_) if own < 8 && precision.as_stored => Format::Q6K.bits(),
             _ => own,
         };
-        let keeps_integers = stored.is_some_and(|stored| precision.weights.holds(stored));
-        let contents = Contents { keeps_integers, ..Contents::compiled(model, precision, &blueprint) };
-        let long_context = changes.long_context;
+        contents.keeps_integers =
+            choices.tuning.is_none() && stored.is_some_and(|stored| precision.weights.holds(stored));
         Ok(Self {
             contents,
-            precision: Some(precision),
-            long_context,
+            choices: Choices { long_context: changes.long_context, ..choices },
             text: Some(text),
             bits: (own, loss),
             reference: None,
@@ -221,12 +247,12 @@ impl Survey {
             fallbacks: Vec::new(),
             bytes: ready.bytes(),
             keeps_integers: false,
+            quantization: None,
             summary,
         };
         Ok(Self {
             contents,
-            precision: None,
-            long_context: false,
+            choices: Choices::default(),
             text,
             bits: (bits, bits),
             reference: None,
@@ -251,13 +277,15 @@ impl Survey {
             }
         };
         let text = text.map(|text| text.fitted(contents.summary.vocabulary));
-        let bits = precision.map_or(contents.bits_per_weight as u32, |precision| precision.weights.bits());
+        let is_auto = prebuilt.manifest.recipe.tuning.as_ref().is_some_and(|tuning| tuning.goal.is_some());
+        let bits = precision
+            .filter(|_| !is_auto)
+            .map_or(contents.bits_per_weight as u32, |precision| precision.weights.bits());
         let unproven = "no report came with the engine, so nothing shows that it passed a gate";
         let warnings = prebuilt.report.is_none().then(|| unproven.into()).into_iter().collect();
         Ok(Self {
             contents,
-            precision,
-            long_context: false,
+            choices: Choices::default(),
             text,
             bits: (bits, bits),
             reference: None,

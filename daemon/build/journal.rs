@@ -24,9 +24,18 @@ pub struct Step {
 pub enum Event {
     Began(String),
     Ended(Step),
-    Progress { done: u64, total: u64 },
+    Progress(Progress),
     Log(String),
     Pinned(Pin),
+}
+
+/// Of the current step.
+#[derive(Debug, Clone, Copy)]
+pub struct Progress {
+    pub done: u64,
+    pub total: u64,
+    /// At the pace so far.
+    pub seconds_left: Option<u64>,
 }
 
 #[derive(Clone)]
@@ -41,6 +50,8 @@ struct Book {
     current: Option<(String, Instant)>,
     peak: Option<u64>,
     last_progress: Option<Instant>,
+    /// The first progress of this total in the current step: one that resumes does not start at zero.
+    pace: Option<(Instant, u64, u64)>,
 }
 
 impl Journal {
@@ -81,16 +92,25 @@ impl Journal {
     }
 
     pub fn progress(&self, done: u64, total: u64) {
-        let last = &mut self.book.lock().unwrap().last_progress;
+        let Book { last_progress: last, pace, .. } = &mut *self.book.lock().unwrap();
+        let known = pace.filter(|(_, first, other)| *other == total && *first <= done);
+        let (since, first, _) = *pace.insert(known.unwrap_or((Instant::now(), done, total)));
         if done == total || last.is_none_or(|last| last.elapsed() >= PROGRESS_PAUSE) {
             *last = Some(Instant::now());
-            self.send(Event::Progress { done, total });
+            let left =
+                since.elapsed().as_secs_f64() * total.saturating_sub(done) as f64 / (done - first) as f64;
+            self.send(Event::Progress(Progress {
+                done,
+                total,
+                seconds_left: left.is_finite().then_some(left.ceil() as u64),
+            }));
         }
     }
 
     /// Ends the current step, and returns all so far.
     pub fn finish(&self) -> Vec<Step> {
         let mut book = self.book.lock().unwrap();
+        book.pace = None;
         if let Some((name, began)) = book.current.take() {
             let peak_memory_bytes = book.peak.take().or_else(host::take_peak_memory);
             let step = Step { name, seconds: began.elapsed().as_millis() as f64 / 1000.0, peak_memory_bytes };

@@ -1,11 +1,14 @@
 //! One attempt at a job: plan, fetch, compile, validate. It knows nothing of SQLite.
 
+mod account;
 mod checkpoint;
+mod compile;
 mod contents;
 mod digests;
 pub mod engine;
 pub mod export;
 mod journal;
+mod opened;
 mod plan;
 mod prebuilt;
 mod recipe;
@@ -18,16 +21,16 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use bytesize::ByteSize;
 pub use checkpoint::Checkpoint;
 pub use digests::Digests;
-use enginery_gate::{Baseline, Eval};
+use enginery_gate::{Baseline, Eval, Limits, Skip};
 use enginery_model::files::is_weights;
 use enginery_model::{Changes, Files, digest};
-pub use journal::{Event, Journal, Step};
+pub use journal::{Event, Journal, Progress, Step};
+use plan::Choices;
 pub use plan::Plan;
 use prebuilt::{Place, Prebuilt};
-use recipe::Recipe;
+use recipe::{Goal, Recipe};
 pub use report::{Report, runtime_identity};
 use room::Room;
 use sources::Sources;
@@ -187,16 +190,13 @@ impl Builder {
         }
         let (mut input, plan) = self.plan(job, &history, claims, journal).await?;
         journal.log(format!("{}: {}", plan.model, plan.contents.summary));
-        journal.log(format!(
-            "the engine will be {} in {}",
-            ByteSize(plan.engine_bytes),
-            plan.precision.weights
-        ));
+        journal.log(format!("the engine will be {}", plan.size()));
         plan.warnings.iter().for_each(|warning| journal.log(format!("warning: {warning}")));
         let mut order = self.order(job, &input, &plan, &history, claims).await?;
         // Only now, or a plan that failed could never see a corrected model.
-        let pins = input.checkpoints().into_iter().filter_map(|checkpoint| checkpoint.pin.clone());
-        pins.for_each(|pin| journal.send(Event::Pinned(pin)));
+        if let Input::Sources(sources) = &input {
+            sources.pins().into_iter().for_each(|pin| journal.send(Event::Pinned(pin)));
+        }
 
         let proof = self.state.cache("reports").join(order.proof_name(history.rebuilt_at));
         if let Some(report) = self.proven(&proof, job, &plan, journal).await {
@@ -266,10 +266,19 @@ impl Builder {
                     }
                     digests.push(files);
                 }
-                let (reference, (precision, long_context)) =
-                    (digests.pop_if(|_| sources.reference.is_some()), plan.choices);
+                let reference = digests.pop_if(|_| sources.reference.is_some());
+                let Choices { precision, long_context, types, mut tuning, windows } = plan.choices.clone();
+                if let Some(Goal::Gate(gate)) = tuning.as_mut().and_then(|tuning| tuning.goal.as_mut()) {
+                    let (Limits { max_kl, max_kl_p99, min_top1, tokens, .. }, load) =
+                        (&plan.limits, plan.load);
+                    let top1 = plan.limits.applies(Skip::Top1).then_some(min_top1);
+                    let text = (&job.gate_text, tokens, load.sequence_length.min(512));
+                    *gate = digest::of_value(&(max_kl, max_kl_p99, top1, text, load.kv_cache, &reference));
+                }
                 let changes = Changes { long_context, ..job.changes.with(digests.split_off(1)) };
-                let recipe = Recipe::new(digests.remove(0), job.template.as_deref(), precision).with(changes);
+                let recipe = Recipe::new(digests.remove(0), job.template.as_deref(), precision)
+                    .with(changes)
+                    .tuned(types, tuning);
                 claims.add(&self.state, &recipe.id()).await;
                 let source = Source {
                     reference_id: reference.map(|files| recipe.weights_id(&files)),
@@ -284,6 +293,7 @@ impl Builder {
                         .filter_map(|checkpoint| checkpoint.folder.clone())
                         .collect(),
                     template: job.template.clone(),
+                    windows,
                 };
                 (source.recipe.id(), Work::Compile(source.into()))
             }
@@ -311,7 +321,7 @@ impl Builder {
             commit: plan.commit.clone(),
             reference: plan.reference.clone(),
             changes: plan.changes.clone(),
-            serve_memory_bytes: Some(plan.serve_memory_bytes),
+            serve_memory_bytes: Some(plan.serve_memory(report.bytes)),
             text_sha256: job.text_sha256(),
             ..report
         })
@@ -330,7 +340,8 @@ impl Builder {
 
     /// What the fetch writes comes first.
     fn needs(&self, input: &Input, plan: &Plan) -> Vec<(&Path, u64)> {
-        let engine = (self.state.path(), plan.engine_bytes);
+        let scratch = plan.calibration.as_ref().map_or(0, |calibration| calibration.disk_bytes);
+        let engine = (self.state.path(), plan.engine_bytes + scratch);
         input
             .checkpoint()
             .map(|_| (self.hub.cache.path(), plan.missing_bytes))

@@ -14,6 +14,7 @@ use super::{Journal, Report};
 use crate::artifacts::Artifacts;
 use crate::claims::Claims;
 use crate::error::{Class, Error, Result};
+use crate::spec::quantization::size;
 use crate::spec::{EnginePin, Job};
 use crate::state::{Staging, State};
 
@@ -128,15 +129,26 @@ impl Prebuilt {
                 report.verdict.checks.iter().any(|check| check.name == name && check.value.is_some())
             })
         };
+        let (asked, tuning) = (&job.spec.quantization, recipe.tuning.as_ref());
+        let (is_auto, is_plain) =
+            tuning.map_or((false, false), |tuning| (tuning.goal.is_some(), tuning.plain.is_some()));
+        let bytes = self.manifest.contents.as_ref().map_or(0, |contents| contents.bytes);
         let built = [
+            ("quantization.method", asked.method.is_some_and(|method| method != recipe.method())),
+            (
+                "quantization.max_size",
+                asked.max_size.as_deref().and_then(size).is_some_and(|limit| bytes > limit),
+            ),
             (
                 "quantization.weights",
                 match (job.request(), recipe.precision) {
                     (Request::Nothing, _) => false,
+                    _ if asked.is_auto() || is_auto => asked.is_auto() != is_auto,
                     // A quantized checkpoint may have made it a type that holds its integers.
                     (Request::Bits(format), Some(built)) if built.weights != format => {
                         built.weights.bits() != format.bits()
-                            || !self.manifest.contents.as_ref().is_some_and(|all| all.keeps_integers)
+                            || !(is_plain
+                                || self.manifest.contents.as_ref().is_some_and(|all| all.keeps_integers))
                     }
                     (_, built) => built.map(|built| built.weights) != Some(job.format()),
                 },
@@ -176,11 +188,15 @@ impl Prebuilt {
             ),
             ("validate.max_perplexity", validate.max_perplexity.is_some() && !has_figure(Name::Perplexity)),
         ];
-        let all = built.map(|key| (key, "built")).into_iter().chain(gated.map(|key| (key, "gated")));
+        let details: Vec<_> = asked.details().into_iter().map(|key| format!("quantization.{key}")).collect();
+        let built = built.into_iter().chain(details.iter().map(|key| (key.as_str(), true)));
+        let all = built.map(|key| (key, "built")).chain(gated.map(|key| (key, "gated")));
         let problems = all.filter(|((_, differs), _)| *differs).map(|((key, _), verb)| {
             let theirs = match key {
                 "quantization.weights" => format!("with {weights}"),
+                "quantization.method" => format!("with {}", recipe.method()),
                 "model.lora" | "model.prompt_tuning" => "elsewhere".into(),
+                _ if details.iter().any(|detail| detail == key) => "elsewhere".into(),
                 "quantization.kv_cache" => format!(
                     "with {}",
                     report.map(|report| report.load.kv_cache.to_string()).unwrap_or_default()

@@ -1,6 +1,9 @@
 use std::collections::BTreeMap;
 
 use enginery_compiler::Precision;
+use enginery_compiler::calibrate::Method;
+use enginery_compiler::gguf::Types;
+use enginery_compiler::quantize::Plain;
 use enginery_model::{Changes, digest};
 use serde::{Deserialize, Serialize};
 
@@ -23,6 +26,32 @@ pub struct Recipe {
     /// An adapter stands as its files, with their digests.
     #[serde(default, skip_serializing_if = "Changes::is_empty")]
     pub changes: Changes<BTreeMap<String, String>>,
+    /// The tensors that the spec gives a type of their own.
+    #[serde(default, skip_serializing_if = "Types::is_empty")]
+    pub types: Types,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tuning: Option<Tuning>,
+}
+
+/// How weights are rounded, where that is more than the nearest value in ggml's blocks.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Tuning {
+    pub method: Method,
+    pub plain: Option<Plain>,
+    pub alpha: Option<f32>,
+    /// The digest of the calibration's token ids.
+    pub text: Option<String>,
+    pub goal: Option<Goal>,
+}
+
+/// Of `weights: auto`.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Goal {
+    /// The closest engine whose file has at most this size.
+    Size(u64),
+    /// The smallest that passes the gate with this digest.
+    Gate(String),
 }
 
 impl Recipe {
@@ -40,11 +69,22 @@ impl Recipe {
             precision,
             method: if precision.is_some() { "rtn" } else { "copy" }.into(),
             changes: Changes::default(),
+            types: Types::new(),
+            tuning: None,
         }
     }
 
     pub fn with(self, changes: Changes<BTreeMap<String, String>>) -> Self {
         Self { changes, ..self }
+    }
+
+    pub fn tuned(self, types: Types, tuning: Option<Tuning>) -> Self {
+        let method = tuning.as_ref().map_or(self.method, |tuning| tuning.method.to_string());
+        Self { method, types, tuning, ..self }
+    }
+
+    pub fn method(&self) -> Method {
+        self.tuning.as_ref().map_or(Method::Rtn, |tuning| tuning.method)
     }
 
     /// Names the weights that these files give under the recipe's changes.

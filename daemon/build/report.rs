@@ -8,6 +8,7 @@ use enginery_runtime::{Generation, KvCache, Load, llama};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::account::Account;
 use super::contents::Types;
 use super::engine::REPORT;
 use super::worker::Outcome;
@@ -43,6 +44,9 @@ pub struct Report {
     pub bits_per_weight: f64,
     pub precision: Types,
     pub fallbacks: Vec<Fallback>,
+    /// Null where weights were only rounded to their nearest values, or came ready.
+    #[serde(default)]
+    pub quantization: Option<Account>,
     /// How many devices the engine is split over.
     pub ranks: usize,
     pub load: Load,
@@ -63,6 +67,8 @@ pub struct Report {
 impl Report {
     pub fn new(job: &Job, plan: Plan, engine: String, outcome: Outcome, steps: Vec<Step>) -> Self {
         let (runtime, device) = runtime_identity();
+        let contents = outcome.contents.unwrap_or_else(|| plan.contents.clone());
+        let serve_memory_bytes = Some(plan.serve_memory(contents.bytes));
         Self {
             job: job.name.clone(),
             model: plan.model,
@@ -73,13 +79,14 @@ impl Report {
             engine,
             engine_sha256: outcome.sha256,
             verdict: outcome.verdict,
-            bytes: plan.engine_bytes,
-            bits_per_weight: plan.bits_per_weight,
-            precision: plan.precision,
-            fallbacks: plan.fallbacks,
+            bytes: contents.bytes,
+            bits_per_weight: contents.bits_per_weight,
+            precision: contents.precision,
+            fallbacks: contents.fallbacks,
+            quantization: contents.quantization,
             ranks: 1,
             load: plan.load,
-            serve_memory_bytes: Some(plan.serve_memory_bytes),
+            serve_memory_bytes,
             limits: plan.limits,
             text_sha256: job.text_sha256(),
             defaults: None,

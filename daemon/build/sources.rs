@@ -2,19 +2,25 @@
 
 use std::collections::BTreeMap;
 
+use enginery_compiler::calibrate::Sample;
 use enginery_model::files::Wanted;
-use enginery_model::{Changes, Files};
+use enginery_model::{Changes, Files, Problem};
 
 use super::{Checkpoint, Journal};
 use crate::error::{Error, Result};
 use crate::hub::{Hub, Pin};
+use crate::spec::quantization::samples;
 use crate::spec::{Job, Origin};
 
 pub struct Sources {
     pub model: Checkpoint,
     pub changes: Changes<Checkpoint>,
     pub reference: Option<Checkpoint>,
+    /// A calibration file on the Hub. It shapes the recipe, so a plan fetches it.
+    pub dataset: Option<(Pin, Vec<Sample>)>,
 }
+
+const MAX_DATASET_BYTES: u64 = 1 << 30;
 
 impl Sources {
     /// `pins` are those of earlier builds, by origin.
@@ -38,7 +44,18 @@ impl Sources {
             reference =
                 Some(locate(origin, Wanted::Checkpoint, key, pins, hub, journal).await.map_err(within(key))?);
         }
-        Ok(Self { model, changes: job.changes.with(adapters), reference })
+        let dataset = match job.dataset() {
+            Some(origin) => {
+                Some(dataset(&origin, pins, hub, journal).await.map_err(within("quantization.calibration"))?)
+            }
+            None => None,
+        };
+        Ok(Self { model, changes: job.changes.with(adapters), reference, dataset })
+    }
+
+    pub fn pins(&self) -> Vec<Pin> {
+        let pins = self.all().into_iter().filter_map(|checkpoint| checkpoint.pin.clone());
+        pins.chain(self.dataset.iter().map(|(pin, _)| pin.clone())).collect()
     }
 
     pub fn all(&self) -> Vec<&Checkpoint> {
@@ -63,16 +80,49 @@ async fn locate(
     journal: &Journal,
 ) -> Result<Checkpoint> {
     match origin {
-        Origin::Hub { repo, revision, file } => {
-            let pin = match pins.get(&origin.to_string()) {
-                Some(pin) => pin.clone(),
-                None => Pin { file: file.clone(), ..hub.resolve(repo, revision, journal).await? },
-            };
-            Checkpoint::on_hub(pin, wanted, hub, journal).await
+        Origin::Hub { .. } => {
+            Checkpoint::on_hub(pin(origin, pins, hub, journal).await?, wanted, hub, journal).await
         }
         Origin::Folder { path, .. } => Checkpoint::local(path.clone(), wanted, key).await,
         Origin::Engine(_) => unreachable!("an engine is no source"),
     }
+}
+
+async fn pin(origin: &Origin, pins: &BTreeMap<String, Pin>, hub: &Hub, journal: &Journal) -> Result<Pin> {
+    let Origin::Hub { repo, revision, file } = origin else { unreachable!("only the Hub has revisions") };
+    match pins.get(&origin.to_string()) {
+        Some(pin) => Ok(pin.clone()),
+        None => Ok(Pin { file: file.clone(), ..hub.resolve(repo, revision, journal).await? }),
+    }
+}
+
+async fn dataset(
+    origin: &Origin,
+    pins: &BTreeMap<String, Pin>,
+    hub: &Hub,
+    journal: &Journal,
+) -> Result<(Pin, Vec<Sample>)> {
+    let (mut pin, name) =
+        (pin(origin, pins, hub, journal).await?, origin.file().unwrap_or_default().to_owned());
+    let Some(size) = pin.files.get(&name).map(|entry| entry.size) else {
+        let others = pin.files.keys().take(10).map(String::as_str).collect::<Vec<_>>().join(", ");
+        return Err(Error::stall(
+            format!("the dataset has no file `{name}`"),
+            format!("those that can be read are: {others}"),
+        ));
+    };
+    if size > MAX_DATASET_BYTES {
+        return Err(Error::stall(format!("{name} is larger than the limit of 1 GiB"), "name a smaller file"));
+    }
+    pin.files.retain(|other, _| *other == name);
+    let path = hub.file(&pin, &name, journal, &move |bytes| journal.progress(bytes, size)).await?;
+    // Only offline builds need it.
+    let _ = hub.cache.mark(&pin);
+    let read = move || {
+        samples::read(&path, &name)
+            .map_err(|Problem { message, hint }| Problem::new(format!("{name}: {message}"), hint))
+    };
+    Ok((pin, tokio::task::spawn_blocking(read).await??))
 }
 
 /// Says which key an error is about.

@@ -6,8 +6,8 @@ use bytesize::ByteSize;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::print;
-use crate::build::Event;
+use super::{print, show};
+use crate::build::{Event, Progress};
 
 const RESOLUTION: f64 = 1000.0;
 
@@ -47,12 +47,12 @@ pub async fn follow(mut events: UnboundedReceiver<Event>, timed: bool) {
                 step = name;
                 bar.show(&step, None, String::new());
             }
-            Event::Progress { done, total } => {
+            Event::Progress(Progress { done, total, seconds_left }) => {
                 let in_bytes = ["fetch", "compile"].contains(&step.as_str());
                 let detail = if in_bytes {
                     format!("{} of {}", ByteSize(done), ByteSize(total))
                 } else {
-                    String::new()
+                    show::time_left(seconds_left)
                 };
                 bar.show(&step, Some(done as f64 / total.max(1) as f64), detail);
             }

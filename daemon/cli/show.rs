@@ -24,7 +24,27 @@ fn at_commit(model: &str, commit: Option<&String>) -> String {
     commit.map_or(model.into(), |commit| format!("{model} at {commit:.12}"))
 }
 
+fn roughly(seconds: u64) -> String {
+    match seconds {
+        ..90 => format!("{seconds} s"),
+        90..5400 => format!("{} min", (seconds + 30) / 60),
+        _ => format!("{:.1} h", seconds as f64 / 3600.0),
+    }
+}
+
+pub fn time_left(seconds: Option<u64>) -> String {
+    seconds.map_or(String::new(), |seconds| format!("({} left)", roughly(seconds)))
+}
+
 pub fn plan(plan: &Plan) -> String {
+    let calibration = plan.calibration.as_ref().zip(plan.method).map(|(calibration, method)| {
+        format!(
+            "{method} on {} tokens of {}, about {}",
+            calibration.tokens,
+            calibration.text,
+            roughly(calibration.seconds)
+        )
+    });
     let download = match (plan.download_bytes, plan.missing_bytes) {
         (0, _) => "nothing: the checkpoint is local".into(),
         (all, 0) => format!("{}, all in the cache", ByteSize(all)),
@@ -38,15 +58,8 @@ pub fn plan(plan: &Plan) -> String {
         ("architecture", plan.contents.summary.to_string()),
         ("parameters", format!("{:.1}M", plan.parameters as f64 / 1e6)),
         ("download", download),
-        (
-            "engine",
-            format!(
-                "{} in {}, {} bits a weight",
-                ByteSize(plan.engine_bytes),
-                plan.precision.weights,
-                plan.bits_per_weight
-            ),
-        ),
+        ("engine", format!("{}, {} bits a weight", plan.size(), plan.bits_per_weight)),
+        ("calibration", calibration.unwrap_or_default()),
         (
             "memory to build",
             format!(
@@ -75,6 +88,19 @@ pub fn report(report: &Report) -> String {
         let peak = step.peak_memory_bytes.map(|bytes| ByteSize(bytes).to_string());
         [step.name.clone(), format!("{:6.1} s", step.seconds), peak.unwrap_or_default()]
     });
+    let account = report.quantization.as_ref();
+    let method = account
+        .filter(|account| account.tokens > 0)
+        .map(|account| format!("{} on {} tokens", account.method, account.tokens));
+    let types = account.into_iter().flat_map(|account| account.types());
+    let types = types.map(|(format, count, bytes)| {
+        [format.to_string(), format!("{count} tensors"), ByteSize(bytes).to_string()]
+    });
+    let layers = account
+        .iter()
+        .flat_map(|account| &account.layers)
+        .take(5)
+        .map(|layer| [layer.name.clone(), format!("KL {:.5}", layer.kl)]);
     let (load, verdict) = (report.load, if report.verdict.passed { "passed" } else { "was REFUSED by" });
     let details = fields([
         ("model", at_commit(&report.model, report.commit.as_ref())),
@@ -90,6 +116,10 @@ pub fn report(report: &Report) -> String {
                 report.bits_per_weight
             ),
         ),
+        ("calibration", method.unwrap_or_default()),
+        ("types", table(&types.collect::<Vec<_>>())),
+        ("lose most", table(&layers.collect::<Vec<_>>())),
+        ("warnings", account.map(|account| account.warnings.join("\n")).unwrap_or_default()),
         ("fallbacks", report.fallbacks.iter().map(|fallback| format!("{fallback}\n")).collect()),
         (
             "load",
@@ -112,7 +142,13 @@ pub fn activity(job: &JobStatus) -> String {
     match &job.build {
         Some(build) if build.state == BuildState::Running => {
             let share = build.progress.map(|share| format!(" {:.0}%", 100.0 * share));
-            build.step.clone().unwrap_or_default() + &share.unwrap_or_default()
+            let text = format!(
+                "{}{} {}",
+                build.step.as_deref().unwrap_or_default(),
+                share.unwrap_or_default(),
+                time_left(build.seconds_left)
+            );
+            text.trim_end().into()
         }
         Some(build) if job.error.is_some() => build
             .retry_at

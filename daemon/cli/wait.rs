@@ -10,6 +10,7 @@ use tokio::time::sleep;
 use super::progress::Bar;
 use super::queries::POLL;
 use super::remote::Remote;
+use super::show;
 use super::{Outcome, duration, print};
 use crate::api::Source;
 use crate::error::{Class, Error, Result};
@@ -163,7 +164,11 @@ impl Wait {
                     heard = Instant::now();
                     let build = job.build.as_ref().filter(|_| job.phase != Phase::Pending);
                     let step = build.and_then(|build| build.step.clone()).unwrap_or_default();
-                    bar.show(&job.phase.to_string(), build.and_then(|build| build.progress), step);
+                    bar.show(
+                        &job.phase.to_string(),
+                        build.and_then(|build| build.progress),
+                        format!("{step} {}", show::time_left(build.and_then(|build| build.seconds_left))),
+                    );
                     let news = job.error.as_ref().map_or(format!("{} is {}", job.name, job.phase), |error| {
                         format!("{error}; trying again")
                     });

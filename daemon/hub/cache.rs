@@ -4,9 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use enginery_model::files::is_used;
-
-use super::{Entry, Pin, is_hex};
+use super::{DATASETS, Entry, Pin, is_hex, is_used};
 use crate::build::Digests;
 use crate::error::{Error, Result};
 use crate::state::write_whole;
@@ -14,7 +12,8 @@ use crate::state::write_whole;
 pub struct Cache(PathBuf);
 
 fn folder_name(repo: &str) -> String {
-    format!("models--{}", repo.replace('/', "--"))
+    let kind = if repo.starts_with(DATASETS) { "" } else { "models--" };
+    format!("{kind}{}", repo.replace('/', "--"))
 }
 
 impl Cache {
@@ -89,7 +88,7 @@ impl Cache {
             let name =
                 entry.path().strip_prefix(&snapshot).unwrap_or(entry.path()).to_string_lossy().into_owned();
             let path = entry.into_path();
-            if !is_used(&name) || path.is_dir() {
+            if !is_used(repo, &name) || path.is_dir() {
                 continue;
             }
             // A link without its blob means a file that the model has and the cache has lost.

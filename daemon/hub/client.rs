@@ -151,7 +151,10 @@ impl Client {
         match header(reply, "x-error-code") {
             Some("GatedRepo") => Failure::Other(self.gated(repo)),
             Some("RepoNotFound") => denied(
-                format!("the Hub has no model `{repo}`, or it is private"),
+                match repo.strip_prefix(super::DATASETS) {
+                    Some(dataset) => format!("the Hub has no dataset `{dataset}`, or it is private"),
+                    None => format!("the Hub has no model `{repo}`, or it is private"),
+                },
                 format!("check the spelling (a folder starts with ./ or /); if it is private, {token}"),
             ),
             _ if status == StatusCode::NOT_FOUND => Failure::NotFound,

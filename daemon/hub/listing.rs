@@ -2,13 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use enginery_model::files::is_used;
 use reqwest::{Response, Url};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::client::{self, Client, Failure};
-use super::{Entry, Pin, is_hex};
+use super::{DATASETS, Entry, Pin, is_hex, is_used};
 use crate::build::Journal;
 use crate::error::{Class, Error, Result};
 
@@ -39,7 +38,8 @@ struct Large {
 }
 
 pub async fn resolve(client: &Client, repo: &str, revision: &str, journal: &Journal) -> Result<Pin> {
-    let url = |what, at| client.url(["api", "models"].into_iter().chain(repo.split('/')).chain([what, at]));
+    let kind = (!repo.starts_with(DATASETS)).then_some("models");
+    let url = |what, at| client.url(["api"].into_iter().chain(kind).chain(repo.split('/')).chain([what, at]));
     let tree = |at| {
         let mut url = url("tree", at);
         url.set_query(Some("recursive=true"));
@@ -49,7 +49,7 @@ pub async fn resolve(client: &Client, repo: &str, revision: &str, journal: &Jour
         Failure::Other(error) => error,
         Failure::NotFound => Error::stall(
             format!("the Hub has no revision `{revision}` of `{repo}`"),
-            "check the model's id, and the branch, tag or commit in `model.revision`",
+            "check the id, and the branch, tag or commit in `revision`",
         ),
     };
     let reply = client.get(&url("revision", revision), None, repo, journal).await.map_err(explain)?;
@@ -67,7 +67,7 @@ pub async fn resolve(client: &Client, repo: &str, revision: &str, journal: &Jour
         let page = reply.map_err(explain)?;
         let next = next_page(&page);
         for Item { kind, path, size, oid, lfs } in json::<Vec<Item>>(page).await? {
-            if kind != "file" || !is_used(&path) {
+            if kind != "file" || !is_used(repo, &path) {
                 continue;
             }
             let digest = lfs.map_or(oid, |large| large.oid);

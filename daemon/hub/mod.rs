@@ -22,6 +22,19 @@ use serde::{Deserialize, Serialize};
 use crate::build::{Digests, Journal};
 use crate::error::{Class, Error, Result};
 use crate::secrets::{self, Secret, variable};
+use crate::spec::quantization::samples;
+
+/// Before the id of a dataset, as in its address. No model's id can start so.
+pub const DATASETS: &str = "datasets/";
+
+/// Whether some build may read this file of the repository.
+fn is_used(repo: &str, name: &str) -> bool {
+    if repo.starts_with(DATASETS) {
+        samples::is_in_dataset(name)
+    } else {
+        enginery_model::files::is_used(name)
+    }
+}
 
 /// A revision of a repository, pinned to the digests of the files that a build may read.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -127,6 +140,9 @@ fn not_cached(repo: &str, what: &str) -> Error {
     Error::new(
         Class::Unreachable,
         format!("HF_HUB_OFFLINE is set, and the cache lacks {what} of `{repo}`"),
-        format!("run `enginery fetch {repo}` where the Hub can be reached"),
+        match repo.starts_with(DATASETS) {
+            true => "run `enginery fetch` on the spec where the Hub can be reached".into(),
+            false => format!("run `enginery fetch {repo}` where the Hub can be reached"),
+        },
     )
 }

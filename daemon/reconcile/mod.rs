@@ -69,7 +69,7 @@ pub struct Daemon {
 #[derive(Default)]
 struct Live {
     wake: Notify,
-    progress: Mutex<Option<(u64, u64)>>,
+    progress: Mutex<Option<crate::build::Progress>>,
     troubles: Mutex<Vec<Trouble>>,
     /// Only the job's own task switches its release.
     rollbacks: Mutex<VecDeque<Rollback>>,

@@ -25,8 +25,8 @@ impl Scribe {
         };
         while let Some(event) = events.recv().await {
             let recorded = match event {
-                Event::Progress { done, total } => {
-                    *self.live.progress.lock().unwrap() = Some((done, total));
+                Event::Progress(progress) => {
+                    *self.live.progress.lock().unwrap() = Some(progress);
                     Ok(())
                 }
                 Event::Began(step) => {

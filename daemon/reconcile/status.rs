@@ -73,14 +73,23 @@ pub struct BuildStatus {
     pub step: Option<String>,
     /// How far that step is, from 0 to 1.
     pub progress: Option<f64>,
+    /// For that step, at its pace so far.
+    #[serde(default)]
+    pub seconds_left: Option<u64>,
     pub started_at: String,
     pub retry_at: Option<String>,
 }
 
 impl JobStatus {
-    pub(super) fn new(seen: &Observed, progress: Option<(u64, u64)>, replica: Option<u32>) -> Self {
+    pub(super) fn new(
+        seen: &Observed,
+        progress: Option<crate::build::Progress>,
+        replica: Option<u32>,
+    ) -> Self {
         let (phase, error) = phase(seen);
         let release = seen.release.as_ref();
+        let is_running = seen.build.as_ref().is_some_and(|build| build.state == BuildState::Running);
+        let progress = progress.filter(|progress| is_running && progress.total > 0);
         Self {
             name: seen.job.name.clone(),
             phase,
@@ -106,9 +115,8 @@ impl JobStatus {
                 attempt: build.attempt,
                 commit: build.commit.clone(),
                 step: build.step.clone(),
-                progress: progress
-                    .filter(|(_, total)| build.state == BuildState::Running && *total > 0)
-                    .map(|(done, total)| (1000.0 * done as f64 / total as f64).floor() / 1000.0),
+                progress: progress.map(|now| (1000.0 * now.done as f64 / now.total as f64).floor() / 1000.0),
+                seconds_left: progress.and_then(|now| now.seconds_left),
                 started_at: rfc3339(build.started_at),
                 retry_at: build.retry_at.map(rfc3339),
             }),
@@ -182,7 +190,7 @@ fn phase(seen: &Observed) -> (Phase, Option<Error>) {
         BuildState::Running => match build.step.as_deref() {
             None | Some("plan" | "queue") => (Phase::Pending, None),
             Some("fetch") => (Phase::Fetching, None),
-            Some("compile") => (Phase::Compiling, None),
+            Some("survey" | "calibrate" | "compile") => (Phase::Compiling, None),
             Some(_) => (Phase::Validating, None),
         },
         BuildState::Failed if build.retry_at.is_some() && build.attempt < ATTEMPTS => {

@@ -124,6 +124,14 @@ impl Checker {
         if later::is_value(path, &word) {
             return self.refuse(line, format!("`{path}: {word}` is not supported by this version"), choices);
         }
+        if later::is_fp8(path, &word) {
+            let hint = "the nearest form is `int8`; the runtimes vllm and tensorrt-llm have FP8";
+            return self.refuse(
+                line,
+                format!("`{path}` is `fp8`, but the embedded runtime has no FP8"),
+                hint,
+            );
+        }
         let hint = match nearest(&word, valid.iter().copied()) {
             Some(word) => format!("did you mean `{word}`? All {choices}"),
             None => choices,

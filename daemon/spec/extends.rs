@@ -6,6 +6,7 @@ use enginery_model::Problem;
 
 use super::check::{self, excerpt};
 use super::inputs::{Inputs, MAX_SPEC_BYTES};
+use super::quantization::DETAILS;
 use super::yaml::{self, Kind, Node, Pair};
 use super::{Fault, keys};
 
@@ -72,6 +73,9 @@ fn inherit(
             *text = beside(&folder, text);
         }
     };
+    if base.at("quantization.calibration.hub").is_none() {
+        rebase(base.at("quantization.calibration.file"));
+    }
     PATHS.into_iter().for_each(|key| rebase(base.at(key)));
     if let Some(Kind::List(adapters)) = base.at("model.lora").map(|node| &mut node.kind) {
         adapters.iter_mut().for_each(|adapter| rebase(adapter.at("path")));
@@ -142,7 +146,16 @@ fn drop_replaced(base: &mut Node, spec: &mut Node) {
             pairs.retain(|pair| pair.key != key);
         }
     };
-    for path in SOURCES.into_iter().chain([OVERRIDES]) {
+    if spec.at("model.engine").is_some() {
+        // The engine was built with them.
+        DETAILS.into_iter().for_each(|key| remove(base, "quantization", key));
+    }
+    // A file lies in a dataset or beside a spec.
+    if spec.at("quantization.calibration.file").is_some() {
+        ["hub", "revision"].into_iter().for_each(|key| remove(base, "quantization.calibration", key));
+    }
+    for path in SOURCES.into_iter().chain([OVERRIDES, "quantization.activations", "quantization.calibration"])
+    {
         if let (Some(Kind::Null), Some((outer, key))) =
             (spec.at(path).map(|node| &node.kind), path.split_once('.'))
         {

@@ -130,6 +130,12 @@ impl<'a> Reading<'a> {
             validate.eval.as_ref().map(|eval| &eval.file),
             |inputs, named| cases::parse(&inputs.text(named, MAX_TEXT_BYTES)?),
         );
+        let own = spec.quantization.calibration.as_ref().filter(|calibration| calibration.hub.is_none());
+        let samples = self.input(
+            "quantization.calibration.file",
+            own.and_then(|own| own.file.as_ref()),
+            |inputs, named| super::quantization::samples::read(&inputs.file(named)?, named),
+        );
         let adapters: Vec<_> = model.adapters().map(|(key, source)| self.source(&key, source)).collect();
         let reference =
             validate.reference.as_ref().and_then(|source| self.source("validate.reference", source));
@@ -146,8 +152,19 @@ impl<'a> Reading<'a> {
         changes.overrides.values_mut().for_each(serde_json::Value::sort_all_objects);
         let changes = changes.with(adapters.into_iter().collect::<Option<Vec<_>>>()?);
         let lines = self.root.lines("").into_iter().collect();
-        let job =
-            Job { name: name?, place, lines, spec, origin, changes, reference, template, gate_text, cases };
+        let job = Job {
+            name: name?,
+            place,
+            lines,
+            spec,
+            origin,
+            changes,
+            reference,
+            template,
+            gate_text,
+            cases,
+            samples,
+        };
         self.faults.is_empty().then_some(job)
     }
 

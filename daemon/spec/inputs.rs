@@ -1,5 +1,7 @@
 //! The other files that a spec names.
 
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use enginery_model::files::read_limited;
@@ -80,14 +82,32 @@ fn leaves_commit() -> Problem {
 pub fn text_of(path: &Path, limit: u64) -> Result<String, Problem> {
     let bytes = read_limited(path, "cannot be read", limit).map_err(|error| match error {
         enginery_model::Error::Problem(problem) => problem,
-        enginery_model::Error::Io { source, .. } => {
-            Problem::new(format!("cannot be read: {source}"), "check the path and its permissions")
-        }
+        enginery_model::Error::Io { source, .. } => unreadable(source),
     })?;
+    decode(&bytes)
+}
+
+/// The same for the whole lines within its first `limit` bytes, or for those bytes if they are one line.
+pub fn start_of(path: &Path, limit: u64) -> Result<String, Problem> {
+    if !path.metadata().is_ok_and(|file| file.is_file() && file.len() > limit) {
+        return text_of(path, limit);
+    }
+    let mut bytes = Vec::new();
+    File::open(path).and_then(|file| file.take(limit).read_to_end(&mut bytes)).map_err(unreadable)?;
+    let end =
+        bytes.iter().rposition(|byte| *byte == b'\n').or(bytes.iter().rposition(|byte| byte & 0xc0 != 0x80));
+    decode(&bytes[..end.unwrap_or(0)])
+}
+
+fn unreadable(cause: std::io::Error) -> Problem {
+    Problem::new(format!("cannot be read: {cause}"), "check the path and its permissions")
+}
+
+fn decode(bytes: &[u8]) -> Result<String, Problem> {
     let wide = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
         String::from_utf16(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()).ok()
     };
-    let text = match &bytes[..] {
+    let text = match bytes {
         [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
         [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
         [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),

@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
-use enginery_compiler::Format;
 use enginery_gate::{Metric, Prompt, Skip};
-use enginery_runtime::{Generation, KvCache};
+use enginery_runtime::Generation;
 use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, json_schema};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::Labels;
+use super::quantization::{Quantization, Weights};
 use crate::host;
 
 /// A model, and how Enginery is to compile, prove and serve it.
@@ -117,6 +117,9 @@ pub struct Target {
     /// The most tokens of prompt plus reply. Default: 4096, or the model's positions if fewer.
     #[schemars(range(min = 32, max = 67_108_864))]
     pub sequence_length: Option<usize>,
+    /// The most memory for serving, such as `8GiB`: weights, KV cache and buffers. `weights: auto` fills it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -130,37 +133,6 @@ pub enum Hardware {
 #[serde(rename_all = "lowercase")]
 pub enum Runtime {
     Embedded,
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Quantization {
-    /// The type of the weights: a precision such as `int4`, or a ggml type such as `q4_0`. Default: int8, or as stored.
-    pub weights: Option<Weights>,
-    /// How weights are rounded. `rtn` takes the nearest value, and needs no calibration.
-    pub method: Option<Method>,
-    /// The type of the KV cache. Default: float16, or float32 with float32 weights.
-    pub kv_cache: Option<KvCache>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Weights {
-    Float32,
-    Bfloat16,
-    Float16,
-    Int8,
-    Int6,
-    Int5,
-    Int4,
-    #[serde(untagged)]
-    Ggml(Format),
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Method {
-    Rtn,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -282,21 +254,6 @@ impl Model {
                 (Some(if folder.is_empty() { "." } else { folder }), Some(file))
             }
             None => (self.path.as_deref(), self.file.as_deref()),
-        }
-    }
-}
-
-impl Weights {
-    pub fn format(self) -> Format {
-        match self {
-            Self::Float32 => Format::F32,
-            Self::Bfloat16 => Format::Bf16,
-            Self::Float16 => Format::F16,
-            Self::Int8 => Format::Q8_0,
-            Self::Int6 => Format::Q6K,
-            Self::Int5 => Format::Q5K,
-            Self::Int4 => Format::Q4K,
-            Self::Ggml(format) => format,
         }
     }
 }

@@ -9,6 +9,7 @@ mod keys;
 mod later;
 mod origin;
 mod outline;
+pub mod quantization;
 mod rules;
 mod select;
 pub mod yaml;
@@ -17,6 +18,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 pub use check::excerpt;
+use enginery_compiler::calibrate::{Method, Sample};
 use enginery_compiler::{Format, Request};
 use enginery_gate::Case;
 use enginery_model::{Changes, Problem, digest};
@@ -30,7 +32,9 @@ pub use rules::{NAME_RULE, is_hub_id, is_name, is_revision};
 pub use select::{Labels, Selector};
 use serde::{Deserialize, Serialize};
 
+use self::quantization::{Quantization, Weights};
 use crate::host;
+use crate::hub::DATASETS;
 
 /// A valid spec, with all that it refers to.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -53,6 +57,9 @@ pub struct Job {
     pub gate_text: Option<String>,
     /// The contents of `validate.eval.file`.
     pub cases: Option<Vec<Case>>,
+    /// The contents of `quantization.calibration.file`, unless that is on the Hub.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub samples: Option<Vec<Sample>>,
 }
 
 /// What the daemon must know of a spec besides its inputs and `serve`.
@@ -87,12 +94,13 @@ impl Job {
             template: None,
             gate_text: None,
             cases: None,
+            samples: None,
         }
     }
 
     /// A digest of all that a build depends on. Names, places and `serve` are not part of it.
     pub fn inputs(&self) -> String {
-        let Spec { target, quantization, validate, .. } = &self.spec;
+        let (Spec { target, validate, .. }, quantization) = (&self.spec, self.quantization());
         let eval =
             validate.eval.clone().map(|eval| keys::Eval { file: digest::of_value(&self.cases), ..eval });
         let validate = keys::Validate { file: None, reference: None, eval, ..validate.clone() };
@@ -115,6 +123,14 @@ impl Job {
     pub fn settings(&self) -> Settings {
         let follow = self.spec.model.follow.as_ref().and_then(|time| host::duration(time).ok());
         let shape = digest::of_value(&(self.origin.to_string(), &self.template, self.format()));
+        let own = Quantization { kv_cache: None, ..self.quantization() };
+        let goal = own.is_auto().then_some((&self.spec.target.memory, self.spec.validate.max_kl));
+        let is_plain = own.details().is_empty() && own.method(true) == Method::Rtn && goal.is_none();
+        let shape = if is_plain {
+            shape
+        } else {
+            digest::of_value(&(shape, own.method(true), Quantization { method: None, ..own }, goal))
+        };
         let changes = self.changes.with(self.changes.adapters().map(Origin::to_string));
         Settings {
             labels: self.spec.labels.clone(),
@@ -124,15 +140,34 @@ impl Job {
         }
     }
 
+    /// The spec's, with the digest of a local calibration file in place of its name.
+    fn quantization(&self) -> Quantization {
+        let mut quantization = self.spec.quantization.clone();
+        if let Some((calibration, samples)) = quantization.calibration.as_mut().zip(self.samples.as_ref()) {
+            calibration.file = Some(digest::of_value(samples));
+        }
+        quantization
+    }
+
+    /// A calibration file on the Hub.
+    pub fn dataset(&self) -> Option<Origin> {
+        let own = self.spec.quantization.calibration.as_ref()?;
+        Some(Origin::hub(
+            &format!("{DATASETS}{}", own.hub.as_ref()?),
+            own.revision.as_deref(),
+            own.file.as_deref(),
+        ))
+    }
+
     /// The type that an unquantized checkpoint's weights get.
     pub fn format(&self) -> Format {
-        self.spec.quantization.weights.map_or(Format::Q8_0, keys::Weights::format)
+        self.spec.quantization.weights.map_or(Format::Q8_0, Weights::format)
     }
 
     pub fn request(&self) -> Request {
         match self.spec.quantization.weights {
             None => Request::Nothing,
-            Some(keys::Weights::Ggml(format)) => Request::Exactly(format),
+            Some(Weights::Ggml(format)) => Request::Exactly(format),
             Some(precision) => Request::Bits(precision.format()),
         }
     }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use enginery_compiler::calibrate::Method;
 use enginery_model::digest;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -32,7 +33,7 @@ impl Outline {
         flatten("", json!(job.spec), &mut keys);
         keys.retain(|key, value| {
             let is_usual = (key == "model.revision" && value == "main")
-                || (key == "quantization.method" && value == "rtn")
+                || key == "quantization.method"
                 || (key.starts_with("model.lora.") && key.ends_with(".scale") && value == 1.0);
             !is_usual && !["version", "name", "extends"].contains(&key.as_str())
         });
@@ -40,6 +41,7 @@ impl Outline {
             ("model.chat_template".to_owned(), json!(job.template)),
             ("validate.file".to_owned(), json!(job.gate_text)),
             ("validate.eval.file".to_owned(), json!(job.cases)),
+            ("quantization.calibration.file".to_owned(), json!(job.samples)),
         ];
         keys.retain(|key, _| !key.starts_with("model.overrides"));
         keys.extend(
@@ -80,7 +82,15 @@ impl Outline {
         match &job.origin {
             Origin::Engine(pin) => keys.insert("model.engine".into(), pin.to_string().into()),
             origin if origin.file().is_some_and(|file| file.ends_with(".gguf")) => None,
-            _ => keys.insert("quantization.weights".into(), json!(job.format())),
+            _ => {
+                let quantization = &job.spec.quantization;
+                let method = Some(quantization.method(true)).filter(|method| *method != Method::Rtn);
+                keys.extend(method.map(|method| ("quantization.method".into(), json!(method))));
+                keys.insert(
+                    "quantization.weights".into(),
+                    if quantization.is_auto() { "auto".into() } else { json!(job.format()) },
+                )
+            }
         };
         keys.extend(job.spec.serve.is_none().then(|| ("serve".into(), false.into())));
         Ok(Self(keys))
@@ -96,10 +106,33 @@ impl Outline {
         all.filter(|(_, old, new, _)| old != new).collect()
     }
 
+    /// Whether `weights: auto` aims at what this key says.
+    fn is_goal(&self, key: &str) -> bool {
+        let has = |key: &str| self.0.contains_key(key);
+        let keys: &[&str] = match (has("target.memory"), has("quantization.max_size")) {
+            _ if self.0.get("quantization.weights").is_none_or(|weights| weights != "auto") => &[],
+            (true, _) => {
+                &["target.memory", "target.batch_size", "target.sequence_length", "quantization.kv_cache"]
+            }
+            (false, true) => &["target.memory"],
+            (false, false) => &[
+                "target.memory",
+                "quantization.kv_cache",
+                "validate.max_kl",
+                "validate.min_top1",
+                "validate.file",
+                "validate.tokens",
+                "validate.reference",
+            ],
+        };
+        keys.iter().any(|goal| key.starts_with(goal)) && !has("model.engine")
+    }
+
     fn effect(&self, key: &str) -> Effect {
         match (key, key.split('.').next().unwrap_or(key)) {
             ("model.follow", _) | (_, "labels" | "suspend") => Effect::Update,
             (_, "serve") => Effect::Reload,
+            _ if self.is_goal(key) => Effect::Rebuild,
             ("quantization.kv_cache", _) | (_, "validate" | "target") => Effect::Revalidate,
             // Nothing is compiled: the engine is fetched and checked.
             _ if self.0.contains_key("model.engine") => Effect::Revalidate,
@@ -115,6 +148,7 @@ fn flatten(path: &str, value: Value, keys: &mut BTreeMap<String, Value>) {
             let dot = if path.is_empty() { "" } else { "." };
             inner.into_iter().for_each(|(key, value)| flatten(&format!("{path}{dot}{key}"), value, keys));
         }
+        Value::Bool(false) if path.starts_with("quantization.") => _ = keys.insert(path.into(), value),
         Value::Null | Value::Bool(false) => {}
         Value::Array(items) if path == "model.lora" => {
             items

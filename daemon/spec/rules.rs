@@ -8,7 +8,7 @@ use enginery_model::files;
 use super::check::excerpt;
 use super::keys::{Model, Source};
 use super::yaml::Node;
-use super::{EnginePin, Fault, Spec, select};
+use super::{EnginePin, Fault, Spec, quantization, select};
 use crate::host;
 
 const MAX_LABELS: usize = 64;
@@ -74,13 +74,7 @@ pub fn faults(spec: &Spec, root: &Node) -> Vec<Fault> {
         refuse("labels", format!("`labels.{}` cannot be selected", excerpt(key)), select::WORD_RULE);
     }
 
-    let quantization = &spec.quantization;
-    if quantization.method.is_some()
-        && quantization.weights.is_some_and(|weights| weights.format().bits() >= 16)
-    {
-        let message = "`quantization.method` has no effect on float weights";
-        refuse("quantization.method", message.into(), "remove it, or choose an integer type");
-    }
+    quantization::faults(spec, &mut refuse);
 
     let validate = &spec.validate;
     let limits = [
@@ -213,9 +207,15 @@ fn ready(spec: &Spec, refuse: &mut impl FnMut(&str, String, &str)) {
         ("quantization.method", is_gguf && spec.quantization.method.is_some()),
     ];
     let what = if is_pinned { "a pinned engine" } else { "a ready GGUF" };
-    for (key, _) in keys.into_iter().filter(|(_, is_idle)| *is_idle) {
+    let details = spec.quantization.details().into_iter().map(|key| (format!("quantization.{key}"), is_gguf));
+    for (key, _) in keys
+        .map(|(key, is_idle)| (key.to_owned(), is_idle))
+        .into_iter()
+        .chain(details)
+        .filter(|(_, is_idle)| *is_idle)
+    {
         refuse(
-            key,
+            &key,
             format!("`{key}` has no effect on {what}"),
             "remove it, or name the checkpoint as the model",
         );

@@ -8,7 +8,8 @@ const log = { job: null, lines: [] };
 function activity({ build }) {
   if (build?.state !== "running") return null;
   const share = build.progress == null ? "" : ` ${Math.floor(100 * build.progress)}%`;
-  return el("span", {}, el("progress", { value: build.progress, "aria-label": "Progress" }), `${build.step ?? "starting"}${share}`);
+  const left = build.seconds_left >= 60 ? ` (${Math.round(build.seconds_left / 60)} min left)` : "";
+  return el("span", {}, el("progress", { value: build.progress, "aria-label": "Progress" }), `${build.step ?? "starting"}${share}${left}`);
 }
 
 function summary(job) {

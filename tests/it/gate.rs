@@ -85,6 +85,7 @@ impl Subject {
         let limits = Limits::defaults(&reference.description().into(), format.bits(), load.kv_cache);
         let gate = Gate {
             checkpoint: Some(Known { weights: reference, id: "" }),
+            leeway: Default::default(),
             original: None,
             text: Some(&self.text),
             trial: Trial {

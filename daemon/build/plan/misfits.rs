@@ -1,12 +1,15 @@
 //! Settings of a spec that its model cannot have.
 
+use bytesize::ByteSize;
 use enginery_model::text::{Template, Text};
 use enginery_model::{Problem, Summary};
 use enginery_runtime::Load;
 
 use super::eval;
+use super::load::memory;
 use crate::build::contents::Survey;
 use crate::spec::Job;
+use crate::spec::quantization::size;
 
 pub fn misfits(job: &Job, survey: &Survey, load: Load, has_reference: bool) -> Vec<Problem> {
     let model = &survey.contents.summary;
@@ -27,6 +30,16 @@ pub fn misfits(job: &Job, survey: &Survey, load: Load, has_reference: bool) -> V
         let cause =
             format!(": {} needs a head size that divides by 32, not {}", load.kv_cache, model.head_size);
         refuse("quantization.kv_cache", cause, "use `kv_cache: float16`");
+    }
+    let needed = memory(model, survey.contents.bytes, load).1;
+    let limit = job.spec.target.memory.as_deref().and_then(size);
+    if let Some(limit) = limit.filter(|limit| needed > *limit) {
+        let cause = format!(" is {}, but serving needs about {}", ByteSize(limit), ByteSize(needed));
+        refuse(
+            "target.memory",
+            cause,
+            "set `quantization: auto`, or lower `target.batch_size` or `target.sequence_length`",
+        );
     }
     idle_keys(job, model, has_reference, &mut refuse);
     if let Some(reference) = &survey.reference {

@@ -1,27 +1,29 @@
 //! What a spec would build, decided from metadata alone.
 
+mod choices;
+mod load;
 mod misfits;
 
-use enginery_compiler::Precision;
+use bytesize::ByteSize;
+use enginery_compiler::calibrate::{Cost, Method};
 use enginery_compiler::gguf::Fallback;
 use enginery_gate::{Corpus, Eval, Limits, Metric};
+use enginery_model::Changes;
 use enginery_model::files::GENERATION_CONFIG;
-use enginery_model::{Changes, Summary};
 use enginery_runtime::Load;
 use serde::Serialize;
 
+pub use self::choices::{Choices, Chooser};
+use self::load::{BASE_MEMORY, load, memory};
 use self::misfits::misfits;
 use super::contents::{Contents, Survey, Types};
 use super::{Checkpoint, Input};
 use crate::error::Result;
+use crate::host;
 use crate::spec::{Job, Origin};
 
-const BATCH_SIZE: usize = 4;
-const SEQUENCE_LENGTH: usize = 4096;
 const MAX_REGRESSION: f64 = 0.01;
 const EVAL_TOKENS: u32 = 128;
-/// The program, the tokenizer and llama.cpp's own copy of the vocabulary.
-const BASE_MEMORY: u64 = 128 << 20;
 
 #[derive(Debug, Clone, Serialize)]
 pub struct Plan {
@@ -51,9 +53,22 @@ pub struct Plan {
     pub changes: Vec<String>,
     #[serde(skip)]
     pub contents: Contents,
-    /// For the recipe: the precision, and whether LongRoPE's long factors are taken.
     #[serde(skip)]
-    pub choices: (Option<Precision>, bool),
+    pub choices: Choices,
+    /// Null for weights that are not compiled here.
+    pub method: Option<Method>,
+    pub calibration: Option<Calibration>,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Calibration {
+    /// Where it comes from.
+    pub text: String,
+    pub tokens: usize,
+    /// A rough estimate for this host.
+    pub seconds: u64,
+    /// What it needs for a time, beside the engine.
+    pub disk_bytes: u64,
 }
 
 impl Plan {
@@ -66,18 +81,14 @@ impl Plan {
         let (contents, model, spec) = (&survey.contents, &survey.contents.summary, &job.spec);
         let gated = prebuilt.and_then(|prebuilt| prebuilt.report.as_ref());
         let mut warnings: Vec<String> = contents.fallbacks.iter().map(ToString::to_string).collect();
-        let load = Load {
-            batch_size: spec.target.batch_size.unwrap_or(BATCH_SIZE),
-            sequence_length: sequence_length(job, model, &mut warnings),
-            kv_cache: job.kv_cache(&contents.precision.weights),
-        };
+        let load = load(job, model, &contents.precision.weights, &mut warnings);
         let [own, usual] =
             [survey.bits.0, survey.bits.1].map(|bits| Limits::defaults(model, bits, load.kv_cache));
         let usual = Limits { max_conversion_kl: own.max_conversion_kl, ..usual };
         let limits = limits(job, prebuilt.and_then(|prebuilt| prebuilt.limits()).unwrap_or(usual));
         let reference =
             gated.map_or(job.reference.as_ref().map(Origin::to_string), |report| report.reference.clone());
-        let has_reference = prebuilt.is_some() || reference.is_some() || survey.precision.is_some();
+        let has_reference = prebuilt.is_some() || reference.is_some() || survey.choices.precision.is_some();
 
         let mut problems = misfits(job, &survey, load, has_reference);
         problems.extend(prebuilt.iter().flat_map(|prebuilt| prebuilt.misfits(job)));
@@ -97,14 +108,33 @@ impl Plan {
         }
         warnings.extend(survey.warnings.clone());
         let (build_memory_bytes, serve_memory_bytes) = memory(model, contents.bytes, load);
+        let method = survey
+            .choices
+            .precision
+            .map(|_| survey.choices.tuning.as_ref().map_or(Method::Rtn, |tuning| tuning.method));
+        let (tokens, surveys) = (survey.choices.tokens(), survey.choices.goal().is_some());
+        let cost = method.filter(|_| tokens > 0).map(|method| Cost::of(model, method, tokens, surveys));
+        let calibrating = cost.map_or(0, |cost| BASE_MEMORY + cost.memory_bytes);
+        let calibration = cost.map(|cost| {
+            let own = spec.quantization.calibration.as_ref().and_then(|own| own.file.clone());
+            let text =
+                job.dataset().map(|origin| origin.to_string()).or(own).unwrap_or("the built-in text".into());
+            Calibration {
+                text,
+                tokens,
+                seconds: cost.seconds(host::threads()).ceil() as u64,
+                disk_bytes: contents.bytes + cost.disk_bytes,
+            }
+        });
         let pin = sources.first().and_then(|checkpoint| checkpoint.pin.as_ref());
         let pulled = if matches!(job.origin, Origin::Engine(_)) { contents.bytes } else { 0 };
         let missing = if prebuilt.is_some_and(|prebuilt| prebuilt.is_missing()) { pulled } else { 0 };
-        let mut defaults = defaults(job, load, &limits, corpus.map(|corpus| corpus.tokens()));
+        let mut defaults =
+            defaults(job, load, &limits, corpus.map(|corpus| corpus.tokens()), &survey.choices);
         defaults.retain(|key, _| applies(key, &survey, prebuilt.is_some(), has_reference));
         if let Some(weights) = defaults
             .get_mut("quantization.weights")
-            .filter(|_| survey.precision.is_some_and(|all| all.as_stored))
+            .filter(|_| survey.choices.precision.is_some_and(|all| all.as_stored))
         {
             *weights = "as stored".into();
         }
@@ -119,8 +149,12 @@ impl Plan {
             bits_per_weight: contents.bits_per_weight,
             fallbacks: contents.fallbacks.clone(),
             engine_bytes: contents.bytes,
-            build_memory_bytes: if prebuilt.is_some() { serve_memory_bytes } else { build_memory_bytes },
-            least_memory_bytes: memory(model, 0, load).0,
+            build_memory_bytes: if prebuilt.is_some() {
+                serve_memory_bytes
+            } else {
+                build_memory_bytes.max(calibrating)
+            },
+            least_memory_bytes: memory(model, 0, load).0.max(calibrating),
             serve_memory_bytes,
             load,
             limits,
@@ -128,36 +162,29 @@ impl Plan {
             warnings,
             reference,
             changes: gated.map_or_else(|| changes(job), |report| report.changes.clone()),
-            choices: (survey.precision, survey.long_context),
+            method,
+            calibration,
+            choices: survey.choices,
             contents: survey.contents,
         })
+    }
+
+    /// For an engine of this size, which `weights: auto` settles only in the build.
+    pub fn serve_memory(&self, engine_bytes: u64) -> u64 {
+        (self.serve_memory_bytes + engine_bytes).saturating_sub(self.engine_bytes)
+    }
+
+    /// The engine's size and type, in words.
+    pub fn size(&self) -> String {
+        match self.choices.goal() {
+            Some(_) => format!("at most {}, in types that the build chooses", ByteSize(self.engine_bytes)),
+            None => format!("{} in {}", ByteSize(self.engine_bytes), self.precision.weights),
+        }
     }
 
     pub fn peak_memory(&self) -> u64 {
         self.build_memory_bytes.max(self.serve_memory_bytes)
     }
-}
-
-fn sequence_length(job: &Job, model: &Summary, warnings: &mut Vec<String>) -> usize {
-    let room = |positions: usize| positions.saturating_sub(model.soft_prompt).max(2);
-    let usual =
-        model.embedding.as_ref().and_then(|embedding| embedding.max_tokens).unwrap_or(SEQUENCE_LENGTH);
-    let length =
-        job.spec.target.sequence_length.unwrap_or(room(model.positions).min(usual.clamp(2, SEQUENCE_LENGTH)));
-    if model.embedding.is_some()
-        && job.spec.target.sequence_length.is_none()
-        && length < usual.min(model.positions)
-    {
-        warnings.push(format!(
-            "the model reads {usual} tokens, but only {length} are served without `target.sequence_length`"
-        ));
-    }
-    let Some(window) = model.ignored_window.filter(|window| room(*window) < length) else { return length };
-    warnings.push(format!(
-        "`target.sequence_length` is capped at {}: the runtime does not apply the model's sliding window of {window} tokens",
-        room(window)
-    ));
-    room(window)
 }
 
 fn changes(job: &Job) -> Vec<String> {
@@ -196,31 +223,6 @@ fn limits(job: &Job, usual: Limits) -> Limits {
     }
 }
 
-/// To build and to serve, with every slot full.
-fn memory(model: &Summary, engine: u64, load: Load) -> (u64, u64) {
-    let [hidden, vocabulary, width] =
-        [model.hidden, model.vocabulary, model.feed_forward].map(|size| size as u64);
-    let active = width * model.experts_used.unwrap_or(1) as u64;
-    let per_token = (2 * model.layers * model.kv_heads * model.head_size) as u64;
-    let cache = |cells: usize| load.kv_cache.bytes(per_token.saturating_mul(cells as u64));
-    let running = BASE_MEMORY + engine + 4 * 512 * (3 * active + 8 * hidden);
-    let reference = BASE_MEMORY + 4 * (hidden * width + 2048 * (3 * width + 8 * hidden));
-    if model.embedding.is_some() {
-        // There is no KV cache, but llama.cpp makes room for logits.
-        let tokens = load.sequence_length as u64;
-        let serve = running.saturating_add(
-            (vocabulary + 3 * width + model.heads as u64 * tokens).saturating_mul(4 * tokens),
-        );
-        return (reference.max(serve), serve);
-    }
-    let serve = running.saturating_add(cache(
-        Load { sequence_length: load.sequence_length + model.soft_prompt, ..load }.cells(),
-    ));
-    // A window's logits are held five times: by llama.cpp twice, and for both sides and the first window.
-    let compare = running + cache(512) + 4 * 5 * 512 * vocabulary;
-    (reference.max(compare).max(serve), serve)
-}
-
 /// Whether a default of this key has any effect.
 fn applies(key: &str, survey: &Survey, is_prebuilt: bool, has_reference: bool) -> bool {
     let embeds = survey.contents.summary.embedding.is_some();
@@ -228,8 +230,8 @@ fn applies(key: &str, survey: &Survey, is_prebuilt: bool, has_reference: bool) -
         "quantization.kv_cache" => !embeds,
         _ if key.starts_with("target.") || key.starts_with("validate.eval") => true,
         _ if is_prebuilt => false,
-        "quantization.weights" => survey.precision.is_some(),
-        "quantization.method" => survey.precision.is_some_and(|precision| !precision.as_stored),
+        "quantization.weights" => survey.choices.precision.is_some(),
+        "quantization.method" => survey.choices.precision.is_some_and(|precision| !precision.as_stored),
         "validate.max_kl" | "validate.max_kl_p99" | "validate.min_top1" => has_reference && !embeds,
         "validate.max_perplexity" => !embeds,
         "validate.min_cosine" => has_reference,
@@ -242,11 +244,12 @@ fn defaults(
     load: Load,
     limits: &Limits,
     tokens: Option<usize>,
+    choices: &Choices,
 ) -> serde_json::Map<String, serde_json::Value> {
     use serde_json::json;
     let (target, quantization, validate) = (&job.spec.target, &job.spec.quantization, &job.spec.validate);
     let rounds = quantization.weights.is_none_or(|weights| weights.format().bits() < 16);
-    let own = validate.eval.as_ref();
+    let (own, tuning) = (validate.eval.as_ref(), choices.tuning.as_ref());
     let all = [
         (
             "model.revision",
@@ -258,7 +261,22 @@ fn defaults(
         ("target.batch_size", target.batch_size.is_none(), json!(load.batch_size)),
         ("target.sequence_length", target.sequence_length.is_none(), json!(load.sequence_length)),
         ("quantization.weights", quantization.weights.is_none(), json!("int8")),
-        ("quantization.method", rounds && quantization.method.is_none(), json!("rtn")),
+        (
+            "quantization.method",
+            rounds && quantization.method.is_none(),
+            json!(tuning.map_or(Method::Rtn, |tuning| tuning.method)),
+        ),
+        (
+            "quantization.symmetric",
+            quantization.group_size.is_some() && quantization.symmetric.is_none(),
+            json!(true),
+        ),
+        ("quantization.alpha", quantization.alpha.is_none(), json!(tuning.and_then(|tuning| tuning.alpha))),
+        (
+            "quantization.calibration.tokens",
+            choices.tokens() > 0 && quantization.calibration.as_ref().is_none_or(|own| own.tokens.is_none()),
+            json!(choices.tokens()),
+        ),
         ("quantization.kv_cache", quantization.kv_cache.is_none(), json!(load.kv_cache)),
         ("validate.max_kl", validate.max_kl.is_none(), json!(limits.max_kl)),
         ("validate.max_kl_p99", validate.max_kl_p99.is_none(), json!(limits.max_kl_p99)),

@@ -1,7 +1,10 @@
-//! Turns a checkpoint into an engine's weights, a few rows at a time.
+//! Turns a checkpoint into an engine's weights, a few rows or a layer at a time.
 
+pub mod allocate;
+pub mod calibrate;
 pub mod gguf;
 mod precision;
 pub mod quantize;
 
+pub use enginery_reference::Numbers;
 pub use precision::{Format, Precision, Request};

@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// A ggml storage type.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Format {
     F32,
@@ -25,6 +25,10 @@ pub enum Format {
     Q4_0,
     #[serde(rename = "iq4_nl")]
     Iq4Nl,
+    #[serde(rename = "iq4_xs")]
+    Iq4Xs,
+    #[serde(rename = "q3_k")]
+    Q3K,
 }
 
 struct Facts {
@@ -52,6 +56,8 @@ impl Format {
             Self::Q4_1 => ("q4_1", 3, 3, 32, 20),
             Self::Q4_0 => ("q4_0", 2, 2, 32, 18),
             Self::Iq4Nl => ("iq4_nl", 20, 25, 32, 18),
+            Self::Iq4Xs => ("iq4_xs", 23, 30, 256, 136),
+            Self::Q3K => ("q3_k", 11, 11, 256, 110),
         };
         Facts { name, ggml_type, file_type, block_weights, block_bytes }
     }
@@ -104,7 +110,7 @@ impl Format {
             return self;
         }
         let next = match self {
-            Self::Q4K => Self::Iq4Nl,
+            Self::Q4K | Self::Iq4Xs | Self::Q3K => Self::Iq4Nl,
             Self::Q5K => Self::Q5_0,
             Self::Q6K => Self::Q8_0,
             _ => Self::F16,
@@ -159,11 +165,21 @@ impl Precision {
         }
     }
 
-    /// Norms, biases, routers and positions are small and sensitive, and stay in f32.
+    /// With a head that suits the model.
+    pub fn suiting(self, model: &Description) -> Self {
+        let is_too_coarse = model.gguf.float_head && self.head.bits() < 16 && !self.as_stored;
+        if is_too_coarse { Self { head: Format::F16, ..self } } else { self }
+    }
+
+    /// Norms, biases, routers and positions are small and sensitive.
+    pub(crate) fn stays_f32(role: Role) -> bool {
+        role.is_vector()
+            || matches!(role, Role::Weight { part: Part::Router, .. } | Role::Positions | Role::TokenTypes)
+    }
+
     pub(crate) fn wanted(self, model: &Description, role: Role, storage: Storage) -> Format {
         match role {
-            Role::Weight { part: Part::Router, .. } | Role::Positions | Role::TokenTypes => Format::F32,
-            _ if role.is_vector() => Format::F32,
+            _ if Self::stays_f32(role) => Format::F32,
             _ if self.as_stored => Format::keeping(storage),
             _ if role == model.head() => self.head,
             _ => self.weights,

@@ -65,9 +65,7 @@ pub fn judge(
         if gate.trial.load.kv_cache.is_quantized() {
             english_logits = run(&mut context(KvCache::Float16)?, ids)?;
         }
-        let blocks = |role| stored.input_block(role);
-        let kl =
-            mean_kl(&compare(Reference::rounding_inputs(stored, &blocks), states, &english_logits, ids)?);
+        let kl = mean_kl(&compare(Reference::simulating(stored), states, &english_logits, ids)?);
         verdict.add(Check::at_most(
             Name::Conversion,
             "mean KL from the reference with the same rounded weights",

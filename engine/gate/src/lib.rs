@@ -6,7 +6,9 @@ mod corpus;
 mod eval;
 mod fidelity;
 mod finite;
+mod folds;
 mod limits;
+mod rows;
 mod states;
 mod stored;
 mod trial;
@@ -22,6 +24,7 @@ use enginery_model::{Error, Result, Weights};
 pub use self::corpus::Corpus;
 pub use self::eval::{Baseline, Case, Eval, Evaluation, Metric};
 pub use self::limits::{Limits, Prompt, Skip};
+pub use self::rows::Leeway;
 use self::stored::Stored;
 pub use self::trial::Trial;
 pub use self::verdict::{Check, Figures, Name, Ran, Verdict};
@@ -43,6 +46,7 @@ pub struct Known<'a> {
 pub struct Gate<'a> {
     /// What the engine was compiled from. A ready GGUF has none.
     pub checkpoint: Option<Known<'a>>,
+    pub leeway: Leeway,
     /// The model before it was quantized, which the engine is then held to.
     pub original: Option<Known<'a>>,
     /// The model's own tokenizer and template, not the engine's copies. A ready GGUF may have none.
@@ -78,7 +82,7 @@ impl<'a> Gate<'a> {
         let stored =
             self.checkpoint.map(|known| Stored::open(&gguf, known.weights.description())).transpose()?;
         verdict.add(match stored.as_ref().zip(self.checkpoint) {
-            Some((stored, checkpoint)) => stored.check_against(checkpoint.weights, observer),
+            Some((stored, checkpoint)) => stored.check_against(checkpoint.weights, self.leeway, observer),
             None => finite::weights(&gguf, observer)?,
         });
         if verdict.has_failure() {

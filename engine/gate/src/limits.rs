@@ -78,8 +78,10 @@ impl Limits {
             (6.., _) => (0.05, 0.14),
             (5.., true) => (0.15, 0.25),
             (5.., false) => (0.10, 0.20),
-            (_, true) => (0.45, 0.38),
-            (_, false) => (0.30, 0.30),
+            (4.., true) => (0.45, 0.38),
+            (4.., false) => (0.30, 0.30),
+            (_, true) => (0.90, 0.50),
+            (_, false) => (0.60, 0.42),
         };
         let (cache_kl, cache_disagreement) = match kv_cache {
             KvCache::Float32 | KvCache::Float16 => (0.0, 0.0),

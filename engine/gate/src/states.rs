@@ -59,9 +59,8 @@ impl Expected {
                 original[index] = Some(states);
             }
         }
-        let rounded = converted.zip(conversion).map(|(stored, ids)| {
-            pass(Reference::rounding_inputs(stored, &|role| stored.input_block(role)), &[ids])
-        });
+        let rounded =
+            converted.zip(conversion).map(|(stored, ids)| pass(Reference::simulating(stored), &[ids]));
         let rounded = rounded.transpose()?;
         Ok(Self {
             original: original.into_iter().flatten().collect(),

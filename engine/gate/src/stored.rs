@@ -6,36 +6,12 @@
 use std::path::Path;
 
 use enginery_model::{Description, NormPlace, Part, Result, Role, SOFT_PROMPT_KEY, Weights};
+use enginery_reference::{Kernels, Numbers, Rounding, Scale};
 use enginery_runtime::ggml::Gguf;
-use rayon::prelude::*;
-
-use crate::verdict::short;
-use crate::{Check, Name, Observer};
-
-/// Rounding to `b` bits moves a row by at most about 3.3 / 2^b of its length, which a block with
-/// one outlier reaches. A misplaced or zeroed row is off by 1 or more.
-const ROUNDING_BOUND: f64 = 6.0;
-/// Weights this small are below what an f16 scale can resolve.
-const NEGLIGIBLE: f64 = 2e-6;
-const TASK_WEIGHTS: usize = 1 << 16;
 
 pub struct Stored<'a> {
     file: Gguf,
     model: &'a Description,
-}
-
-/// The row of a role that is furthest from the checkpoint, measured against its allowance.
-#[derive(Clone, Copy, Default)]
-struct Worst {
-    row: usize,
-    excess: f64,
-    relative: f64,
-}
-
-impl Worst {
-    fn or(self, other: Self) -> Self {
-        if other.excess > self.excess { other } else { self }
-    }
 }
 
 impl<'a> Stored<'a> {
@@ -43,80 +19,13 @@ impl<'a> Stored<'a> {
         Ok(Self { file: Gguf::open(gguf)?, model })
     }
 
-    pub fn input_block(&self, role: Role) -> Option<usize> {
-        self.file.tensor(&self.name(role)).ok()?.storage.input_block()
-    }
-
-    /// Is every row finite, and no further from the checkpoint's than rounding explains?
-    pub fn check_against(&self, checkpoint: &dyn Weights, observer: &mut dyn Observer) -> Check {
-        let hint =
-            "the engine's file is damaged or was written wrongly; rebuild it, and report this if it repeats";
-        let (mut done, total) = (0, self.model.parameters());
-        let mut largest = 0.0f64;
-        for role in self.model.roles() {
-            let (worst, limit) = match self.compare(checkpoint, role) {
-                Ok(found) => found,
-                Err(error) => return Check::new(Name::Weights, false, error.to_string(), hint),
-            };
-            if worst.excess > 1.0 {
-                let expert = if let Role::Expert { expert, .. } = role {
-                    format!("expert {expert} in ")
-                } else {
-                    "".into()
-                };
-                let fault = if worst.relative.is_nan() {
-                    "holds NaN or infinity".into()
-                } else {
-                    let (relative, limit) = (short(worst.relative), short(limit));
-                    format!("is off by {relative} of its length, where rounding explains at most {limit}")
-                };
-                let detail = format!("row {} of {expert}`{}` {fault}", worst.row, self.name(role));
-                return Check::new(Name::Weights, false, detail, hint).measured(worst.excess, Some(1.0));
-            }
-            largest = largest.max(worst.excess);
-            let (rows, columns) = self.model.shape(role);
-            done += (rows * columns) as u64;
-            observer.progress(done, total);
-        }
-        let detail = "every row is finite, and within rounding of the checkpoint's";
-        Check::new(Name::Weights, true, detail, hint).measured(largest, Some(1.0))
-    }
-
-    fn compare(&self, checkpoint: &dyn Weights, role: Role) -> Result<(Worst, f64)> {
-        let (rows, columns) = self.model.shape(role);
-        let bits = if role == Role::SoftPrompt {
+    /// The significant bits of the role's weights.
+    pub fn precision(&self, role: Role) -> Result<i32> {
+        Ok(if role == Role::SoftPrompt {
             23
         } else {
             self.file.tensor(&self.name(role))?.storage.precision()
-        };
-        let limit = ROUNDING_BOUND / 2f64.powi(bits);
-        let floor = NEGLIGIBLE * (columns as f64).sqrt();
-        let step = TASK_WEIGHTS.div_ceil(columns);
-        let tasks = (0..rows).into_par_iter().step_by(step).map_init(
-            <[Vec<f32>; 2]>::default,
-            |[ours, theirs], first| {
-                ours.resize(step.min(rows - first) * columns, 0.0);
-                theirs.resize(ours.len(), 0.0);
-                self.read(role, first, ours)?;
-                checkpoint.read(role, first, theirs)?;
-                let rows = ours.chunks(columns).zip(theirs.chunks(columns)).zip(first..).map(
-                    |((ours, theirs), row)| {
-                        let (error, length) =
-                            (norm(ours, theirs, |a, b| a - b), norm(ours, theirs, |_, b| b));
-                        match error.is_finite() {
-                            true => Worst {
-                                row,
-                                excess: error / (limit * length + floor),
-                                relative: error / length,
-                            },
-                            false => Worst { row, excess: f64::INFINITY, relative: f64::NAN },
-                        }
-                    },
-                );
-                Ok(rows.fold(Worst::default(), Worst::or))
-            },
-        );
-        tasks.try_reduce(Worst::default, |a, b| Ok(a.or(b))).map(|worst| (worst, limit))
+        })
     }
 
     /// The parts that share this part's tensor, in their order there.
@@ -138,15 +47,11 @@ impl<'a> Stored<'a> {
     }
 }
 
-/// The length of the vector `each(a, b)`. Separate sums let it vectorize.
-fn norm(a: &[f32], b: &[f32], each: impl Fn(f32, f32) -> f32) -> f64 {
-    let square = |(a, b): (&f32, &f32)| f64::from(each(*a, *b)).powi(2);
-    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<16>(), b.as_chunks::<16>());
-    let mut sums = [0.0; 16];
-    for (a, b) in a.iter().zip(b) {
-        sums.iter_mut().zip(a.iter().zip(b)).for_each(|(sum, pair)| *sum += square(pair));
+impl Kernels for Stored<'_> {
+    fn input(&self, role: Role) -> Option<Rounding> {
+        let block = self.file.tensor(&self.name(role)).ok()?.storage.input_block()?;
+        Some(Rounding { numbers: Numbers::Int8, scale: Scale::Block(block) })
     }
-    sums.into_iter().chain(a_rest.iter().zip(b_rest).map(square)).sum::<f64>().sqrt()
 }
 
 impl Weights for Stored<'_> {

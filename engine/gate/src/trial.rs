@@ -24,6 +24,7 @@ const CARRIED: [Name; 9] = [
     Name::Cosine,
 ];
 
+#[derive(Clone, Copy)]
 pub struct Trial<'a> {
     pub engine: &'a Path,
     pub load: Load,

@@ -144,7 +144,7 @@ impl Weights for Checkpoint {
     }
 
     fn name(&self, role: Role) -> String {
-        self.0.tensor(role).0.tensor
+        self.0.name(role)
     }
 
     fn read(&self, role: Role, first_row: usize, out: &mut [f32]) -> Result<()> {

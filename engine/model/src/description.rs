@@ -64,6 +64,8 @@ pub struct Architecture {
     pub ties_head: bool,
     /// It applies [`Scales::lookup`] to a soft prompt too.
     pub scales_vectors: bool,
+    /// A few inputs of its head are so large that even eight bits change the predictions.
+    pub float_head: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -141,6 +143,7 @@ impl Architecture {
             applies_window: false,
             ties_head: false,
             scales_vectors: false,
+            float_head: false,
         }
     }
 }

@@ -64,6 +64,21 @@ impl Role {
         }
     }
 
+    pub fn layer(self) -> Option<usize> {
+        match self {
+            Self::Weight { layer, .. } | Self::Bias { layer, .. } | Self::Expert { layer, .. } => Some(layer),
+            _ => None,
+        }
+    }
+
+    /// What it is within its layer; for a bias, what it is added to.
+    pub fn part(self) -> Option<Part> {
+        match self {
+            Self::Weight { part, .. } | Self::Bias { part, .. } | Self::Expert { part, .. } => Some(part),
+            _ => None,
+        }
+    }
+
     pub fn is_bias(self) -> bool {
         self.weight() != self
     }
@@ -101,7 +116,8 @@ impl Description {
         first.chain(layers).chain(last).flat_map(|role| [role].into_iter().chain(self.bias(role)))
     }
 
-    fn layer_weights(&self, layer: usize) -> impl Iterator<Item = Role> {
+    /// All roles of a layer but its biases.
+    pub fn layer_weights(&self, layer: usize) -> impl Iterator<Item = Role> {
         let (before, after) = (self.norm_place != NormPlace::After, self.norm_place != NormPlace::Before);
         let parts = present([
             (Part::AttentionNorm, before),

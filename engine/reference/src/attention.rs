@@ -1,64 +1,197 @@
-use enginery_model::{Description, Part, Result, Role};
+use std::ops::Range;
+
+use enginery_model::{Description, Part, Result, Role, Window};
 use rayon::prelude::*;
 
-use crate::matrix::Matrix;
-use crate::product::product_with;
 use crate::rope::Turns;
-use crate::{Reference, cap};
+use crate::{Hear, Matrix, Reference, cap, product_with};
 
-/// Self-attention. The rows of `x` are windows of these `lengths`, one after another.
-pub fn forward(reference: &Reference, layer: usize, x: &Matrix, lengths: &[usize]) -> Result<Matrix> {
-    let model = reference.weights.description();
-    let size = model.head_size;
-    let normed = |part, norm| {
-        let y = reference.linear(x, layer, part)?;
-        if model.head_norms { reference.norm(y, Role::Weight { layer, part: norm }) } else { Ok(y) }
+/// Queries that are taken together. They need no key after their last.
+const BAND: usize = 96;
+
+/// One layer's self-attention. The rows of its matrices are windows, one after another.
+struct Attention<'a> {
+    model: &'a Description,
+    layer: usize,
+    windows: Vec<Range<usize>>,
+    queries: Matrix,
+    keys: Matrix,
+    values: Matrix,
+}
+
+pub fn forward(reference: &Reference, layer: usize, x: &Matrix, windows: &[&[u32]]) -> Result<Matrix> {
+    let mixed = Attention::new(reference, layer, x, windows)?.mix();
+    reference.linear(&mixed, layer, Part::Output)
+}
+
+/// The gradient of `x`, from that of what [`forward`] gives.
+pub fn backward(
+    reference: &Reference,
+    layer: usize,
+    (x, windows): (&Matrix, &[&[u32]]),
+    gradient: &Matrix,
+    hear: Hear,
+) -> Result<Matrix> {
+    let role = |part| Role::Weight { layer, part };
+    let attention = Attention::new(reference, layer, x, windows)?;
+    let of_mixed = reference.back(&[(role(Part::Output), gradient)], &attention.mix(), hear)?;
+    let [queries, keys, values] = attention.unmix(&of_mixed);
+    let turns = attention.turns().reversed();
+    let unnormed = |gradient: Matrix, part, norm| match attention.model.head_norms {
+        true => reference.norm_back(&reference.linear(x, layer, part)?, role(norm), gradient),
+        false => Ok(gradient),
     };
-    let queries = normed(Part::Query, Part::QueryNorm)?
-        .scaled(model.scales.attention.unwrap_or((size as f64).powf(-0.5)));
-    let keys = normed(Part::Key, Part::KeyNorm)?;
-    let values = reference.linear(x, layer, Part::Value)?;
-    let window = model.window.as_ref().filter(|window| window.layers[layer]);
-    let turns = Turns::new(
-        model,
-        window.and_then(|window| window.rope_base),
-        lengths.iter().copied().max().unwrap_or(0),
-    );
+    let queries = attention.rotated(queries, &turns).scaled(query_scale(attention.model));
+    let queries = unnormed(queries, Part::Query, Part::QueryNorm)?;
+    let keys = unnormed(attention.rotated(keys, &turns), Part::Key, Part::KeyNorm)?;
+    reference.back(
+        &[(role(Part::Query), &queries), (role(Part::Key), &keys), (role(Part::Value), &values)],
+        x,
+        hear,
+    )
+}
 
-    let mut output = Matrix { values: Vec::with_capacity(queries.values.len()), columns: queries.columns };
-    for &length in lengths {
-        let tokens = output.rows()..output.rows() + length;
-        let head = |all: &Matrix, head: usize| {
-            Matrix::of_rows(size, tokens.clone().map(|token| &all.row(token)[head * size..][..size]))
+impl<'a> Attention<'a> {
+    fn new(reference: &Reference<'a>, layer: usize, x: &Matrix, windows: &[&[u32]]) -> Result<Self> {
+        let model = reference.weights.description();
+        let normed = |part, norm| {
+            let y = reference.linear(x, layer, part)?;
+            if model.head_norms { reference.norm(y, Role::Weight { layer, part: norm }) } else { Ok(y) }
         };
-        let rotated = |x: Matrix| x.change_rows(|position, row| turns.rotate(position, row));
-        let heads = (0..model.heads).into_par_iter().map(|index| {
-            let shared = index / (model.heads / model.kv_heads);
-            let scores = product_with(&rotated(head(&queries, index)), &rotated(head(&keys, shared)))?;
-            let shares = scores.change_rows(|position, scores| {
-                let end = if model.embedding.is_some() { length } else { position + 1 };
-                let start = window.map_or(0, |window| end.saturating_sub(window.size));
-                cap(&mut scores[start..end], model.caps.attention);
-                if model.alibi {
-                    let slope = slope(model, index);
-                    scores[..end]
-                        .iter_mut()
-                        .rev()
-                        .zip(0..)
-                        .for_each(|(score, back)| *score -= slope * back as f32);
-                }
-                softmax(&mut scores[start..end]);
-                scores[..start].fill(0.0);
-                scores[end..].fill(0.0);
-            });
-            product_with(&shares, &head(&values, shared).transposed())
-        });
-        let heads = heads.collect::<Result<Vec<_>>>()?;
-        for position in 0..length {
-            heads.iter().for_each(|head| output.values.extend(head.row(position)));
-        }
+        let queries = normed(Part::Query, Part::QueryNorm)?.scaled(query_scale(model));
+        let (keys, values) = (normed(Part::Key, Part::KeyNorm)?, reference.linear(x, layer, Part::Value)?);
+        let windows = windows
+            .iter()
+            .scan(0, |end, ids| Some(std::mem::replace(end, *end + model.soft_prompt + ids.len())..*end));
+        let cached = |part, values| {
+            reference.probe.into_iter().fold(values, |values, probe| probe.cached(layer, part, values))
+        };
+        let none = || Matrix::zeros(0, 1);
+        let this =
+            Self { model, layer, windows: windows.collect(), queries: none(), keys: none(), values: none() };
+        let turns = this.turns();
+        let (queries, keys) = (this.rotated(queries, &turns), cached(Part::Key, this.rotated(keys, &turns)));
+        Ok(Self { queries, keys, values: cached(Part::Value, values), ..this })
     }
-    reference.linear(&output, layer, Part::Output)
+
+    fn sliding_window(&self) -> Option<&Window> {
+        self.model.window.as_ref().filter(|window| window.layers[self.layer])
+    }
+
+    fn turns(&self) -> Turns {
+        let longest = self.windows.iter().map(Range::len).max().unwrap_or(0);
+        Turns::new(self.model, self.sliding_window().and_then(|window| window.rope_base), longest)
+    }
+
+    fn rotated(&self, x: Matrix, turns: &Turns) -> Matrix {
+        let positions: Vec<usize> = self.windows.iter().flat_map(|tokens| 0..tokens.len()).collect();
+        x.change_rows(|token, row| {
+            row.chunks_mut(self.model.head_size).for_each(|head| turns.rotate(positions[token], head))
+        })
+    }
+
+    fn head(&self, all: &Matrix, tokens: Range<usize>, head: usize) -> Matrix {
+        let size = self.model.head_size;
+        Matrix::of_rows(size, tokens.map(|token| &all.row(token)[head * size..][..size]))
+    }
+
+    /// Runs `each` on every head of every window, with the KV head that it shares.
+    fn heads<T: Send>(&self, each: impl Fn(&Range<usize>, usize, usize) -> T + Sync) -> Vec<T> {
+        let (heads, sharers) = (self.model.heads, self.model.heads / self.model.kv_heads);
+        let all = (0..self.windows.len() * heads).into_par_iter();
+        all.map(|at| each(&self.windows[at / heads], at % heads, at % heads / sharers)).collect()
+    }
+
+    /// Puts the results of [`Self::heads`] side by side. Those that share a place are added.
+    fn gather<'b>(&self, places: usize, results: impl Iterator<Item = &'b Matrix>) -> Matrix {
+        let (heads, size) = (self.model.heads, self.model.head_size);
+        let mut all = Matrix::zeros(self.queries.rows(), places * size);
+        for (at, result) in results.enumerate() {
+            let rows = all.values.chunks_mut(places * size).skip(self.windows[at / heads].start);
+            for (row, part) in rows.zip(result.values.chunks(size)) {
+                row[at % heads / (heads / places) * size..]
+                    .iter_mut()
+                    .zip(part)
+                    .for_each(|(sum, x)| *sum += x);
+            }
+        }
+        all
+    }
+
+    /// From the scores of the queries from position `first` on: each key's share.
+    fn shares(&self, scores: Matrix, first: usize, head: usize) -> Matrix {
+        let (model, window) = (self.model, self.sliding_window());
+        scores.change_rows(|row, scores| {
+            let end = if model.embedding.is_some() { scores.len() } else { first + row + 1 };
+            let start = window.map_or(0, |window| end.saturating_sub(window.size));
+            cap(&mut scores[start..end], model.caps.attention);
+            if model.alibi {
+                let slope = slope(model, head);
+                scores[..end]
+                    .iter_mut()
+                    .rev()
+                    .zip(0..)
+                    .for_each(|(score, back)| *score -= slope * back as f32);
+            }
+            softmax(&mut scores[start..end]);
+            scores[..start].fill(0.0);
+            scores[end..].fill(0.0);
+        })
+    }
+
+    fn mix(&self) -> Matrix {
+        let heads = self.heads(|tokens, head, shared| {
+            let values = self.head(&self.values, tokens.clone(), shared).transposed();
+            let mut mixed = Matrix::zeros(0, self.model.head_size);
+            for first in tokens.clone().step_by(BAND) {
+                let band = first..tokens.end.min(first + BAND);
+                let seen = tokens.start..if self.model.embedding.is_some() { tokens.end } else { band.end };
+                let scores = product_with(
+                    &self.head(&self.queries, band, head),
+                    &self.head(&self.keys, seen.clone(), shared),
+                );
+                let values = Matrix::of_rows(
+                    seen.len(),
+                    values.values.chunks(tokens.len()).map(|row| &row[..seen.len()]),
+                );
+                mixed
+                    .values
+                    .extend(product_with(&self.shares(scores, first - tokens.start, head), &values).values);
+            }
+            mixed
+        });
+        self.gather(self.model.heads, heads.iter())
+    }
+
+    /// The gradients of the queries, keys and values, from that of [`Self::mix`].
+    fn unmix(&self, gradient: &Matrix) -> [Matrix; 3] {
+        let heads = self.heads(|tokens, head, shared| {
+            let [queries, keys, values, gradient] =
+                [(&self.queries, head), (&self.keys, shared), (&self.values, shared), (gradient, head)]
+                    .map(|(all, head)| self.head(all, tokens.clone(), head));
+            let scores = product_with(&queries, &keys);
+            let shares = self.shares(scores.clone(), 0, head);
+            let mut of_scores = product_with(&gradient, &values).change_rows(|index, row| {
+                let mean: f32 = row.iter().zip(shares.row(index)).map(|(x, share)| x * share).sum();
+                row.iter_mut().zip(shares.row(index)).for_each(|(x, share)| *x = share * (*x - mean));
+            });
+            if let Some(cap) = self.model.caps.attention {
+                of_scores =
+                    of_scores.join(&scores, |x, score| x * (1.0 - (score / cap as f32).tanh().powi(2)));
+            }
+            [
+                product_with(&of_scores, &keys.transposed()),
+                product_with(&of_scores.transposed(), &queries.transposed()),
+                product_with(&shares.transposed(), &gradient.transposed()),
+            ]
+        });
+        let places = [self.model.heads, self.model.kv_heads, self.model.kv_heads];
+        std::array::from_fn(|part| self.gather(places[part], heads.iter().map(|head| &head[part])))
+    }
+}
+
+fn query_scale(model: &Description) -> f64 {
+    model.scales.attention.unwrap_or((model.head_size as f64).powf(-0.5))
 }
 
 fn softmax(scores: &mut [f32]) {

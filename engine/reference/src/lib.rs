@@ -5,37 +5,61 @@
 
 mod attention;
 mod feed_forward;
+mod gradient;
 mod matrix;
+mod moments;
 mod pooling;
+mod probe;
 mod product;
 mod rope;
+mod simulation;
 
 use enginery_model::{Norm, NormPlace, Part, Result, Role, Weights};
 
-use self::matrix::Matrix;
+pub use self::gradient::Hear;
+pub use self::matrix::Matrix;
+pub use self::moments::moments;
+pub use self::probe::{Probe, Routed, product_of};
+pub use self::product::product_with;
+pub use self::simulation::{Kernels, Numbers, Rounding, Scale};
 
 pub struct Reference<'a> {
     weights: &'a dyn Weights,
-    input_blocks: InputBlocks<'a>,
+    probe: Option<&'a dyn Probe>,
 }
 
-/// For a matrix whose input is rounded to eight bits: how many values share a scale.
-pub type InputBlocks<'a> = &'a (dyn Fn(Role) -> Option<usize> + Sync);
-
-#[derive(Clone, Copy)]
-enum Block {
+/// Half of a layer.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Block {
     Attention,
     FeedForward,
 }
 
+impl Block {
+    pub const BOTH: [Self; 2] = [Self::Attention, Self::FeedForward];
+
+    /// The norms before and after it, of which a model has one or both.
+    pub fn norms(self, layer: usize) -> [Role; 2] {
+        match self {
+            Self::Attention => [Part::AttentionNorm, Part::PostAttentionNorm],
+            Self::FeedForward => [Part::FeedForwardNorm, Part::PostFeedForwardNorm],
+        }
+        .map(|part| Role::Weight { layer, part })
+    }
+}
+
 impl<'a> Reference<'a> {
     pub fn new(weights: &'a dyn Weights) -> Self {
-        Self::rounding_inputs(weights, &|_| None)
+        Self { weights, probe: None }
     }
 
-    /// Simulates kernels that round a matrix's input before they multiply.
-    pub fn rounding_inputs(weights: &'a dyn Weights, input_blocks: InputBlocks<'a>) -> Self {
-        Self { weights, input_blocks }
+    pub fn probed(weights: &'a dyn Weights, probe: &'a dyn Probe) -> Self {
+        Self { weights, probe: Some(probe) }
+    }
+
+    /// Rounds activations and the KV cache as these kernels do.
+    pub fn simulating(kernels: &'a impl Kernels) -> Self {
+        Self::probed(kernels, kernels)
     }
 
     /// What the head sees at each position of each window: `tokens × hidden` values per window.
@@ -48,14 +72,19 @@ impl<'a> Reference<'a> {
             x = self.block(layer, Block::FeedForward, x, windows)?;
             progress(layer + 1);
         }
-        if model.norm_place != NormPlace::After {
-            x = self.norm(x, Role::FinalNorm)?;
-        }
-        let mut values = x.values.into_iter();
+        let mut values = self.last(x)?.values.into_iter();
         let window = |ids: &&[u32]| {
             values.by_ref().skip(model.soft_prompt * model.hidden).take(ids.len() * model.hidden).collect()
         };
         Ok(windows.iter().map(window).collect())
+    }
+
+    /// What the head sees, from what the last layer gives.
+    pub fn last(&self, x: Matrix) -> Result<Matrix> {
+        match self.weights.description().norm_place {
+            NormPlace::After => Ok(x),
+            _ => self.norm(x, Role::FinalNorm),
+        }
     }
 
     /// The first part of the model that gives NaN or infinity for these tokens.
@@ -78,7 +107,7 @@ impl<'a> Reference<'a> {
     pub fn logits(&self, states: &[f32]) -> Result<Vec<f32>> {
         let model = self.weights.description();
         let x = Matrix { values: states.to_vec(), columns: model.hidden };
-        let logits = self.product(&x.scaled(1.0 / model.scales.logits.unwrap_or(1.0)), model.head())?;
+        let logits = self.product(&x.scaled(1.0 / model.scales.logits.unwrap_or(1.0)), model.head(), None)?;
         Ok(logits.change_rows(|_, row| cap(row, model.caps.logits)).values)
     }
 
@@ -91,7 +120,8 @@ impl<'a> Reference<'a> {
         )
     }
 
-    fn embed(&self, windows: &[&[u32]]) -> Result<Matrix> {
+    /// What enters the first layer: a row for each position of each window.
+    pub fn embed(&self, windows: &[&[u32]]) -> Result<Matrix> {
         let model = self.weights.description();
         let rows = |role, count: usize| -> Result<Vec<f32>> {
             let mut values = vec![0.0; count * model.hidden];
@@ -122,18 +152,9 @@ impl<'a> Reference<'a> {
     }
 
     /// One block of a layer, with its norms and its residual.
-    fn block(&self, layer: usize, block: Block, x: Matrix, windows: &[&[u32]]) -> Result<Matrix> {
-        let model = self.weights.description();
-        let [before, after] = match block {
-            Block::Attention => [Part::AttentionNorm, Part::PostAttentionNorm],
-            Block::FeedForward => [Part::FeedForwardNorm, Part::PostFeedForwardNorm],
-        }
-        .map(|part| Role::Weight { layer, part });
-        let lengths: Vec<usize> = windows.iter().map(|ids| model.soft_prompt + ids.len()).collect();
-        let forward = |input: &Matrix| match block {
-            Block::Attention => attention::forward(self, layer, input, &lengths),
-            Block::FeedForward => feed_forward::forward(self, layer, input),
-        };
+    pub fn block(&self, layer: usize, block: Block, x: Matrix, windows: &[&[u32]]) -> Result<Matrix> {
+        let (model, [before, after]) = (self.weights.description(), block.norms(layer));
+        let forward = |input: &Matrix| self.change(layer, block, input, windows);
         let residual = model.scales.residual.unwrap_or(1.0) as f32;
         let change = match model.norm_place {
             NormPlace::Before => forward(&self.norm(x.clone(), before)?)?,
@@ -142,6 +163,13 @@ impl<'a> Reference<'a> {
         };
         let sum = x.join(&change, |x, change| x + residual * change);
         if model.norm_place == NormPlace::After { self.norm(sum, after) } else { Ok(sum) }
+    }
+
+    fn change(&self, layer: usize, block: Block, input: &Matrix, windows: &[&[u32]]) -> Result<Matrix> {
+        match block {
+            Block::Attention => attention::forward(self, layer, input, windows),
+            Block::FeedForward => feed_forward::forward(self, layer, input),
+        }
     }
 
     /// A norm that is narrower than a row is that of each head.
@@ -163,17 +191,15 @@ impl<'a> Reference<'a> {
         self.with_bias(x, role)
     }
 
-    fn product(&self, x: &Matrix, role: Role) -> Result<Matrix> {
-        let rounded = (self.input_blocks)(role)
-            .map(|block| x.clone().change_rows(|_, row| row.chunks_mut(block).for_each(round_to_eight_bits)));
-        let outputs = self.weights.description().shape(role).0;
-        product::product(rounded.as_ref().unwrap_or(x), outputs, |first, out| {
-            self.weights.read(role, first, out)
-        })
+    fn product(&self, x: &Matrix, role: Role, routed: Routed) -> Result<Matrix> {
+        match self.probe {
+            Some(probe) => probe.product(role, x, routed),
+            None => product_of(self.weights, role, x),
+        }
     }
 
     fn linear(&self, x: &Matrix, layer: usize, part: Part) -> Result<Matrix> {
-        self.with_bias(self.product(x, Role::Weight { layer, part })?, Role::Weight { layer, part })
+        self.with_bias(self.product(x, Role::Weight { layer, part }, None)?, Role::Weight { layer, part })
     }
 
     fn with_bias(&self, y: Matrix, role: Role) -> Result<Matrix> {
@@ -187,9 +213,4 @@ fn cap(values: &mut [f32], cap: Option<f64>) {
     if let Some(cap) = cap.map(|cap| cap as f32) {
         values.iter_mut().for_each(|value| *value = cap * (*value / cap).tanh());
     }
-}
-
-fn round_to_eight_bits(block: &mut [f32]) {
-    let step = block.iter().fold(f32::MIN_POSITIVE, |peak, value| peak.max(value.abs())) / 127.0;
-    block.iter_mut().for_each(|value| *value = (*value / step).round_ties_even() * step);
 }

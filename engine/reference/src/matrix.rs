@@ -1,3 +1,6 @@
+use std::ops::Range;
+
+use enginery_model::{Result, Role, Weights};
 use rayon::prelude::*;
 
 /// Values row by row. In activations, a row belongs to a token.
@@ -29,8 +32,30 @@ impl Matrix {
     }
 
     pub fn transposed(&self) -> Self {
-        let column = |column| self.values[column..].iter().step_by(self.columns).copied();
-        Self { values: (0..self.columns).flat_map(column).collect(), columns: self.rows() }
+        // A cache line of each row at a time.
+        const BAND: usize = 16;
+        let rows = self.rows();
+        let mut result = Self::zeros(self.columns, rows);
+        result.values.par_chunks_mut(BAND * rows.max(1)).enumerate().with_min_len(8).for_each(
+            |(index, band)| {
+                for row in 0..rows {
+                    band[row..]
+                        .iter_mut()
+                        .step_by(rows)
+                        .zip(&self.row(row)[BAND * index..])
+                        .for_each(|(to, x)| *to = *x);
+                }
+            },
+        );
+        result
+    }
+
+    /// Rows of one of a model's matrices.
+    pub fn read(weights: &dyn Weights, role: Role, rows: Range<usize>) -> Result<Self> {
+        let mut matrix = Self::zeros(rows.len(), weights.description().shape(role).1);
+        let tasks = matrix.values.par_chunks_mut(64 * matrix.columns).enumerate();
+        tasks.try_for_each(|(index, out)| weights.read(role, rows.start + 64 * index, out))?;
+        Ok(matrix)
     }
 
     /// `change` gets each row with its index, on all threads.
@@ -47,7 +72,14 @@ impl Matrix {
         })
     }
 
+    pub fn plus(self, other: &Self) -> Self {
+        self.join(other, |a, b| a + b)
+    }
+
     pub fn scaled(self, factor: f64) -> Self {
+        if factor == 1.0 {
+            return self;
+        }
         self.change_rows(|_, row| row.iter_mut().for_each(|value| *value *= factor as f32))
     }
 }

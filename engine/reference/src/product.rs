@@ -3,19 +3,20 @@
 //! A matrix library wants all of `w` widened in memory first. Here each thread reads a block of it
 //! and multiplies while that is in its cache. Each sum has one order, whatever the threads.
 
-use enginery_model::Result;
+use std::convert::Infallible;
+
 use pulp::{Arch, Simd, WithSimd};
 use rayon::prelude::*;
 
 use crate::matrix::Matrix;
 
 /// A tile of the result stays in registers: this many rows of `x` by two vectors of rows of `w`.
-const TILE_ROWS: usize = 6;
+pub const TILE_ROWS: usize = 6;
 /// Columns in one step, so that a tile's part of `x` stays in the first cache.
-const DEPTH: usize = 512;
+pub const DEPTH: usize = 512;
 /// Rows of `w` in one task, so that a step's part of them stays in the second cache.
-const BLOCK_ROWS: usize = 64;
-const CACHE_LINE: usize = 64;
+pub const BLOCK_ROWS: usize = 64;
+pub const CACHE_LINE: usize = 64;
 
 /// For each step, for each tile of rows, for each column: that tile's values.
 struct Tiled {
@@ -32,11 +33,11 @@ struct Scratch {
 }
 
 /// `w` has `outputs` rows as long as those of `x`. `read` fills a buffer with them, from the given one on.
-pub fn product(
+pub fn product<E: Send>(
     x: &Matrix,
     outputs: usize,
-    read: impl Fn(usize, &mut [f32]) -> Result<()> + Sync,
-) -> Result<Matrix> {
+    read: impl Fn(usize, &mut [f32]) -> Result<(), E> + Sync,
+) -> Result<Matrix, E> {
     let x = Tiled::new(x);
     let mut result = Matrix::zeros(x.rows, outputs);
     let mut shares: Vec<Vec<&mut [f32]>> = (0..outputs.div_ceil(BLOCK_ROWS)).map(|_| Vec::new()).collect();
@@ -56,12 +57,13 @@ pub fn product(
     Ok(result)
 }
 
-/// The same, for a `w` that is in memory.
-pub fn product_with(x: &Matrix, w: &Matrix) -> Result<Matrix> {
-    product(x, w.rows(), |first, out| {
+/// `x · wᵀ`, for a `w` that is in memory.
+pub fn product_with(x: &Matrix, w: &Matrix) -> Matrix {
+    let Ok(result) = product::<Infallible>(x, w.rows(), |first, out| {
         out.copy_from_slice(&w.values[first * w.columns..][..out.len()]);
         Ok(())
-    })
+    });
+    result
 }
 
 impl Tiled {
@@ -110,15 +112,28 @@ impl WithSimd for Task<'_> {
                         .for_each(|(to, value)| to[lane] = *value);
                 }
             }
-            let panels: &[[S::f32s; 2]] = bytemuck::cast_slice(panels);
-            for (tile, sums) in step.chunks(depth).zip(sums.chunks_mut(TILE_ROWS * BLOCK_ROWS)) {
-                let sums: &mut [[S::f32s; 2]] = bytemuck::cast_slice_mut(sums);
-                for (index, panel) in panels.chunks(depth).enumerate() {
-                    for (row, part) in multiply(simd, tile, panel).into_iter().enumerate() {
-                        let sum = &mut sums[row * (BLOCK_ROWS / width) + index];
-                        *sum = [simd.add_f32s(sum[0], part[0]), simd.add_f32s(sum[1], part[1])];
-                    }
-                }
+            accumulate(simd, step, panels, depth, sums);
+        }
+    }
+}
+
+/// Adds the product of each tile with each panel to `sums`, whose rows are a block wide.
+#[inline(always)]
+pub fn accumulate<S: Simd>(
+    simd: S,
+    tiles: &[[f32; TILE_ROWS]],
+    panels: &[f32],
+    depth: usize,
+    sums: &mut [f32],
+) {
+    let width = size_of::<[S::f32s; 2]>() / size_of::<f32>();
+    let panels: &[[S::f32s; 2]] = bytemuck::cast_slice(panels);
+    for (tile, sums) in tiles.chunks(depth).zip(sums.chunks_mut(TILE_ROWS * BLOCK_ROWS)) {
+        let sums: &mut [[S::f32s; 2]] = bytemuck::cast_slice_mut(sums);
+        for (index, panel) in panels.chunks(depth).enumerate() {
+            for (row, part) in multiply(simd, tile, panel).into_iter().enumerate() {
+                let sum = &mut sums[row * (BLOCK_ROWS / width) + index];
+                *sum = [simd.add_f32s(sum[0], part[0]), simd.add_f32s(sum[1], part[1])];
             }
         }
     }
@@ -144,11 +159,11 @@ fn multiply<S: Simd>(
 }
 
 #[cfg(test)]
-mod tests {
+pub mod tests {
     use super::*;
 
     /// Small whole numbers, so that every order of summing is exact.
-    fn matrix(rows: usize, columns: usize, seed: usize) -> Matrix {
+    pub fn matrix(rows: usize, columns: usize, seed: usize) -> Matrix {
         Matrix { values: (0..rows * columns).map(|at| (at * seed % 23) as f32 - 11.0).collect(), columns }
     }
 
@@ -163,7 +178,7 @@ mod tests {
                 for outputs in [1, 17, BLOCK_ROWS, 3 * BLOCK_ROWS + 33] {
                     let (x, w) = (matrix(rows, columns, 5), matrix(outputs, columns, 7));
                     let plain = (0..rows * outputs).map(|at| dot(x.row(at / outputs), w.row(at % outputs)));
-                    assert_eq!(product_with(&x, &w).unwrap().values, plain.collect::<Vec<_>>());
+                    assert_eq!(product_with(&x, &w).values, plain.collect::<Vec<_>>());
                 }
             }
         }
@@ -180,7 +195,7 @@ mod tests {
             scratch.sums
         }
         let (x, w) = (matrix(8, DEPTH + 5, 5), matrix(BLOCK_ROWS, DEPTH + 5, 7));
-        let expected = product_with(&x, &w).unwrap().values;
+        let expected = product_with(&x, &w).values;
         for found in [sums(pulp::Scalar), sums(pulp::Scalar128b), sums(pulp::Scalar512b)] {
             assert_eq!(found[..expected.len()], expected);
         }

@@ -29,6 +29,12 @@ impl Turns {
         Self { angles: angles.collect(), pairs: rope.pairs }
     }
 
+    /// The transpose, which takes gradients back.
+    pub fn reversed(mut self) -> Self {
+        self.angles.iter_mut().flatten().for_each(|(sin, _)| *sin = -*sin);
+        self
+    }
+
     pub fn rotate(&self, position: usize, head: &mut [f32]) {
         let angles = &self.angles[position];
         for (pair, (sin, cos)) in angles.iter().enumerate() {

@@ -3,9 +3,12 @@
 mod header;
 mod ready;
 mod settings;
+mod stack;
 mod tensors;
 mod vocabulary;
 mod write;
+
+use std::collections::BTreeMap;
 
 use enginery_model::text::Text;
 use enginery_model::{Description, Problem, Role, SOFT_PROMPT_KEY, Storage};
@@ -14,8 +17,12 @@ use serde::{Deserialize, Serialize};
 
 use self::header::{ALIGNMENT, Metadata};
 pub use self::ready::Ready;
+pub use self::stack::Stack;
 use self::tensors::{Source, Tensor};
 use crate::{Format, Precision};
+
+/// By the name of a tensor in the file.
+pub type Types = BTreeMap<String, Format>;
 
 /// All of the file that is known without the weights.
 pub struct Blueprint {
@@ -36,14 +43,14 @@ pub struct Fallback {
 
 impl Blueprint {
     pub fn new(model: &Description, text: &Text, precision: Precision) -> Result<Self, Problem> {
-        Self::of(model, text, precision, &|_| Storage::Float32)
+        Self::of(model, text, (precision, &Types::new()), &|_| Storage::Float32)
     }
 
-    /// `storage` tells how the checkpoint holds each role.
+    /// `types` win over the precision. `storage` tells how the checkpoint holds each role.
     pub fn of(
         model: &Description,
         text: &Text,
-        precision: Precision,
+        (precision, types): (Precision, &Types),
         storage: &dyn Fn(Role) -> Storage,
     ) -> Result<Self, Problem> {
         let mut metadata = Metadata::default();
@@ -55,7 +62,7 @@ impl Blueprint {
             metadata.set(SOFT_PROMPT_KEY, vec![0f32; values]);
         }
         let soft_prompt = metadata.end() - 4 * values..metadata.end();
-        let tensors = tensors::list(model, precision, storage);
+        let tensors = tensors::list(model, (precision, types), storage);
         Ok(Self {
             header: metadata.into_header(&tensors::entries(&tensors), ALIGNMENT),
             soft_prompt,

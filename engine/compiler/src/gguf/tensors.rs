@@ -6,6 +6,7 @@ use std::f64::consts::TAU;
 use enginery_model::header::gguf::Tensor as Entry;
 use enginery_model::{Description, NormPlace, Part, Role, RopeScaling, Storage};
 
+use super::Types;
 use super::header::ALIGNMENT;
 use crate::{Format, Precision};
 
@@ -34,7 +35,11 @@ impl Tensor {
     }
 }
 
-pub fn list(model: &Description, precision: Precision, storage: &dyn Fn(Role) -> Storage) -> Vec<Tensor> {
+pub fn list(
+    model: &Description,
+    (precision, types): (Precision, &Types),
+    storage: &dyn Fn(Role) -> Storage,
+) -> Vec<Tensor> {
     let (mut stacks, mut places): (Vec<Vec<_>>, _) = (Vec::new(), HashMap::new());
     for role in model.roles().filter(|role| *role != Role::SoftPrompt) {
         let place = *places.entry(name(model, role)).or_insert(stacks.len());
@@ -55,6 +60,7 @@ pub fn list(model: &Description, precision: Precision, storage: &dyn Fn(Role) ->
             .map(|(role, stored)| precision.wanted(model, *role, *stored))
             .min()
             .unwrap_or(Format::F32);
+        let wanted = types.get(&name(model, first)).copied().unwrap_or(wanted);
         Tensor {
             name: name(model, first),
             dimensions,

@@ -5,14 +5,15 @@ use std::io::Write;
 use std::path::Path;
 
 use enginery_model::digest::Running;
-use enginery_model::{BLOCK, Error, Part, Problem, Result, Role, Weights};
+use enginery_model::{BLOCK, Description, Error, Part, Result, Role, Weights};
 use rayon::prelude::*;
 
 use super::Blueprint;
 use super::header::ALIGNMENT;
 use super::tensors::Source;
 use crate::Format;
-use crate::quantize::{Unfit, encode, keep};
+use crate::calibrate::Work;
+use crate::quantize::{encode, keep};
 
 /// Weights per task: few enough to stay in a core's cache.
 const TASK_WEIGHTS: usize = 1 << 16;
@@ -27,6 +28,17 @@ enum Task<'a> {
 impl Blueprint {
     /// Writes the file and returns its digest. `progress` hears the bytes written so far.
     pub fn write(&self, weights: &dyn Weights, path: &Path, progress: &mut dyn FnMut(u64)) -> Result<String> {
+        self.write_with(weights, None, path, progress)
+    }
+
+    /// The same, with the bytes of each role that a calibration has left in `work`.
+    pub fn write_with(
+        &self,
+        weights: &dyn Weights,
+        work: Option<&Work>,
+        path: &Path,
+        progress: &mut dyn FnMut(u64),
+    ) -> Result<String> {
         let mut file = File::create_new(path).map_err(Error::io(path))?;
         let mut digest = Running::default();
         let mut written = 0;
@@ -44,7 +56,7 @@ impl Blueprint {
                 || {
                     batch
                         .par_iter()
-                        .map_init(Vec::new, |buffer, task| task.run(weights, buffer))
+                        .map_init(Vec::new, |buffer, task| task.run(weights, work, buffer))
                         .collect::<Result<_>>()
                 },
             );
@@ -63,7 +75,7 @@ impl Blueprint {
             let values: Vec<f32> =
                 weights.read_all(Role::SoftPrompt)?.iter().map(|value| value / scale).collect();
             encode(Format::F32, &values, &mut header[self.soft_prompt.clone()])
-                .map_err(|Unfit(value)| unfit(&weights.name(Role::SoftPrompt), Format::F32, value))?;
+                .map_err(|unfit| unfit.problem(&weights.name(Role::SoftPrompt), Format::F32))?;
         }
         Ok(header)
     }
@@ -78,7 +90,8 @@ impl Blueprint {
                     for &(role, stored) in roles {
                         let (rows, columns) = model.shape(role);
                         // Whole heads, so that a task can reorder its rows.
-                        let step = TASK_WEIGHTS.div_ceil(columns).next_multiple_of(model.head_size);
+                        let unit = if is_reordered(model, role) { model.head_size } else { 1 };
+                        let step = TASK_WEIGHTS.div_ceil(columns).next_multiple_of(unit);
                         tasks.extend((0..rows).step_by(step).map(|first_row| Task::Round {
                             role,
                             format: tensor.format,
@@ -98,56 +111,43 @@ impl Blueprint {
 }
 
 impl Task<'_> {
-    fn run(&self, weights: &dyn Weights, values: &mut Vec<f32>) -> Result<Vec<u8>> {
+    fn run(&self, weights: &dyn Weights, work: Option<&Work>, values: &mut Vec<f32>) -> Result<Vec<u8>> {
         let (role, format, first_row, rows, keeps) = match *self {
             Self::Copy(bytes) => return Ok(bytes.to_vec()),
             Self::Round { role, format, first_row, rows, keeps } => (role, format, first_row, rows, keeps),
         };
         let model = weights.description();
         let columns = model.shape(role).1;
-        let reorder = |values: &mut [f32], width| match role.weight() {
-            Role::Weight { part: Part::Query | Part::Key, .. } if model.pairs_differ() => {
-                interleave(values, model.head_size, width)
-            }
-            _ => {}
-        };
-        values.resize(rows * columns, 0.0);
-        weights.read(role, first_row, values)?;
-        reorder(values, if role.is_bias() { 1 } else { columns });
-        let mut bytes = vec![0; format.bytes(values.len())];
-        let fitted = if keeps {
-            let mut scales = vec![0.0; values.len() / BLOCK];
-            weights.read_scales(role, first_row, &mut scales)?;
-            reorder(&mut scales, columns / BLOCK);
-            keep(format, values, &scales, &mut bytes)
-        } else {
-            encode(format, values, &mut bytes)
-        };
-        fitted.map_err(|Unfit(value)| unfit(&weights.name(role), format, value))?;
+        let mut bytes = vec![0; format.bytes(rows * columns)];
+        if !work.map_or(Ok(false), |work| work.read(role, format.bytes(first_row * columns), &mut bytes))? {
+            values.resize(rows * columns, 0.0);
+            weights.read(role, first_row, values)?;
+            let fitted = if keeps {
+                let mut scales = vec![0.0; values.len() / BLOCK];
+                weights.read_scales(role, first_row, &mut scales)?;
+                keep(format, values, &scales, &mut bytes)
+            } else {
+                encode(format, values, &mut bytes)
+            };
+            fitted.map_err(|unfit| unfit.problem(&weights.name(role), format))?;
+        }
+        if is_reordered(model, role) {
+            interleave(&mut bytes, model.head_size, format.bytes(if role.is_bias() { 1 } else { columns }));
+        }
         Ok(bytes)
     }
 }
 
+fn is_reordered(model: &Description, role: Role) -> bool {
+    matches!(role.part(), Some(Part::Query | Part::Key)) && model.pairs_differ()
+}
+
 /// llama.cpp rotates neighbouring features of a head; checkpoints pair its two halves.
-fn interleave(values: &mut [f32], head_size: usize, width: usize) {
+fn interleave(values: &mut [u8], head_size: usize, width: usize) {
     for head in values.chunks_mut(head_size * width) {
         let original = head.to_vec();
         let (first, second) = original.split_at(original.len() / 2);
         let rows = first.chunks(width).zip(second.chunks(width)).flat_map(|(a, b)| [a, b]);
         head.chunks_mut(width).zip(rows).for_each(|(to, from)| to.copy_from_slice(from));
-    }
-}
-
-fn unfit(tensor: &str, format: Format, value: f32) -> Problem {
-    if value.is_finite() {
-        Problem::new(
-            format!("the tensor `{tensor}` holds a weight of {value}, which is too large for {format}"),
-            "build it with `quantization: bfloat16` or `float32`",
-        )
-    } else {
-        Problem::new(
-            format!("the tensor `{tensor}` holds {value}"),
-            "the checkpoint itself is damaged; get it again, or go back to an earlier revision",
-        )
     }
 }

@@ -6,33 +6,19 @@ use half::f16;
 
 use super::grid::{Even, Grid, NonLinear};
 use super::lanes::{LANES, Lanes};
+use super::pack::Block;
 use super::tile::{Fit, Tile};
+use crate::Format;
 
-/// `pack` fills what follows a block's scale.
 #[inline(always)]
-fn encode<const BYTES: usize>(
-    weights: &[f32],
-    out: &mut [u8],
-    grid: impl Grid,
-    reaches: &[f32],
-    pack: impl Fn(&[i8; 32], &mut [u8]),
-) {
-    for (weights, out) in weights.chunks(32 * LANES).zip(out.chunks_mut(BYTES * LANES)) {
+fn encode(format: Format, weights: &[f32], out: &mut [u8], grid: impl Grid, reaches: &[f32]) {
+    for (weights, out) in weights.chunks(32 * LANES).zip(out.chunks_mut(format.bytes(32 * LANES))) {
         let tile = Tile::<32>::new(weights);
         let scales = tile.symmetric(grid, reaches).0.map(f16::from_f32);
         let levels = tile.levels(grid, Fit::scaled(Lanes(scales.map(f16::to_f32))));
-        for (lane, block) in out.as_chunks_mut::<BYTES>().0.iter_mut().enumerate() {
-            block[..2].copy_from_slice(&scales[lane].to_le_bytes());
-            pack(&levels[lane], &mut block[2..]);
+        for (lane, out) in out.chunks_mut(format.bytes(32)).enumerate() {
+            Block::flat(scales[lane], f16::ZERO, &levels[lane]).pack(format, out);
         }
-    }
-}
-
-/// Byte `i` holds code `i` in its low half and code `i + 16` in its high half.
-#[inline(always)]
-pub fn nibbles(codes: [u8; 32], out: &mut [u8]) {
-    for (i, byte) in out[..16].iter_mut().enumerate() {
-        *byte = codes[i] & 15 | codes[i + 16] << 4;
     }
 }
 
@@ -49,22 +35,12 @@ pub fn reaches(half: f32) -> [f32; 18] {
 pub fn q8_0(weights: &[f32], out: &mut [u8]) {
     // ggml's kernels negate levels, so -128 is out of bounds.
     let reaches = [127.0, 126.0, 125.0, 124.0, 123.0, 122.0];
-    encode::<34>(weights, out, Even(-127.0, 127.0), &reaches, |levels, out| {
-        out.copy_from_slice(bytemuck::cast_slice(levels));
-    });
+    encode(Format::Q8_0, weights, out, Even(-127.0, 127.0), &reaches);
 }
 
 #[inline(always)]
 pub fn q5_0(weights: &[f32], out: &mut [u8]) {
-    encode::<22>(weights, out, Even(-16.0, 15.0), &reaches(16.0), five_bits);
-}
-
-#[inline(always)]
-pub fn five_bits(levels: &[i8; 32], out: &mut [u8]) {
-    let codes = levels.map(|level| (level + 16) as u8);
-    let fifth_bits = (0..32).fold(0u32, |bits, i| bits | u32::from(codes[i] >> 4) << i);
-    out[..4].copy_from_slice(&fifth_bits.to_le_bytes());
-    nibbles(codes, &mut out[4..]);
+    encode(Format::Q5_0, weights, out, Even(-16.0, 15.0), &reaches(16.0));
 }
 
 /// Sixteen even steps over a block's range, which are then fitted to the weights that they took.
@@ -90,16 +66,13 @@ pub fn q4_1(weights: &[f32], out: &mut [u8]) {
         let step = spread(weights, weight) / spread(&levels, level);
         let second = round(step, weight - step * level);
         let (_, fit, levels) = if second.0 < first.0 { second } else { first };
-        block[..4].copy_from_slice(bytemuck::cast_slice(&fit));
-        nibbles(levels, &mut block[4..]);
+        Block::flat(fit[0], fit[1], bytemuck::cast_slice(&levels)).pack(Format::Q4_1, block);
     }
 }
 
 #[inline(always)]
 pub fn q4_0(weights: &[f32], out: &mut [u8]) {
-    encode::<18>(weights, out, Even(-8.0, 7.0), &reaches(8.0), |levels, out| {
-        nibbles(levels.map(|level| (level + 8) as u8), out);
-    });
+    encode(Format::Q4_0, weights, out, Even(-8.0, 7.0), &reaches(8.0));
 }
 
 #[inline(always)]
@@ -108,5 +81,5 @@ pub fn iq4_nl(weights: &[f32], out: &mut [u8]) {
         i @ ..10.0 => -139.0 + 4.0 * i,
         i => 103.0 + 4.0 * (i - 10.0),
     });
-    encode::<18>(weights, out, NonLinear, &reaches, |levels, out| nibbles(levels.map(NonLinear::code), out));
+    encode(Format::Iq4Nl, weights, out, NonLinear, &reaches);
 }

@@ -1,5 +1,7 @@
 //! The values that a weight may take, in units of its group's scale.
 
+use enginery_reference::Numbers;
+
 use super::lanes::{Lanes, splat};
 
 pub trait Grid: Copy {
@@ -40,5 +42,24 @@ impl Grid for NonLinear {
             nearest = x.above(splat((below + value) / 2.0), splat(value), nearest);
         }
         nearest
+    }
+}
+
+/// Any of the grids, chosen at run time.
+#[derive(Clone, Copy)]
+pub enum Any {
+    Even(Even),
+    NonLinear,
+    Fp8,
+}
+
+impl Grid for Any {
+    #[inline(always)]
+    fn nearest(self, x: Lanes) -> Lanes {
+        match self {
+            Self::Even(grid) => grid.nearest(x),
+            Self::NonLinear => NonLinear.nearest(x),
+            Self::Fp8 => Lanes(x.0.map(|x| Numbers::Fp8.nearest(x))),
+        }
     }
 }

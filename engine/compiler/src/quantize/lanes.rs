@@ -56,7 +56,12 @@ impl Lanes {
     /// `1 / self`, but zero where that could overflow, so that empty groups stay finite.
     #[inline(always)]
     pub fn inverse(self) -> Self {
-        self.max(ZERO - self).above(splat(1e-20), splat(1.0) / self, ZERO)
+        self.abs().above(splat(1e-20), splat(1.0) / self, ZERO)
+    }
+
+    #[inline(always)]
+    pub fn abs(self) -> Self {
+        self.max(ZERO - self)
     }
 
     #[inline(always)]
@@ -85,3 +90,19 @@ operator!(Add, add, +=);
 operator!(Sub, sub, -=);
 operator!(Mul, mul, *=);
 operator!(Div, div, /=);
+
+/// Up to sixteen `rows`, a row to a lane, with their columns in this order.
+pub fn gather(rows: &[f32], order: &[usize]) -> Vec<Lanes> {
+    let mut tile = vec![ZERO; order.len()];
+    for (lane, row) in rows.chunks(order.len()).enumerate() {
+        tile.iter_mut().zip(order).for_each(|(to, column)| to.0[lane] = row[*column]);
+    }
+    tile
+}
+
+/// The reverse of [`gather`].
+pub fn scatter(tile: &[Lanes], order: &[usize], rows: &mut [f32]) {
+    for (lane, row) in rows.chunks_mut(order.len()).enumerate() {
+        tile.iter().zip(order).for_each(|(from, column)| row[*column] = from.0[lane]);
+    }
+}

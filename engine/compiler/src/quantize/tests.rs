@@ -1,12 +1,13 @@
 //! ggml itself decodes what we encode, and its own quantizers set the bar.
 
+use enginery_reference::{Numbers, moments, product_with};
 use enginery_runtime::ggml;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
 use super::*;
 
-const QUANTIZED: [Format; 8] = [
+const QUANTIZED: [Format; 10] = [
     Format::Q8_0,
     Format::Q6K,
     Format::Q5K,
@@ -15,6 +16,8 @@ const QUANTIZED: [Format; 8] = [
     Format::Q4_1,
     Format::Q4_0,
     Format::Iq4Nl,
+    Format::Iq4Xs,
+    Format::Q3K,
 ];
 
 fn encoded(format: Format, weights: &[f32]) -> Vec<u8> {
@@ -119,5 +122,78 @@ fn a_block_does_not_depend_on_its_neighbours() {
         let apart: Vec<u8> =
             weights.chunks(format.block_weights()).flat_map(|block| encoded(format, block)).collect();
         assert!(apart == encoded(format, weights), "{format}");
+    }
+}
+
+/// Inputs whose columns are mixtures of a few sources, as a layer's are.
+fn inputs(columns: usize) -> Matrix {
+    let normal = &samples()[0].1;
+    let [sources, mixture] = [(0, 900), (9000, columns)]
+        .map(|(first, rows)| Matrix { values: normal[first..][..rows * 10].to_vec(), columns: 10 });
+    let mut rng = StdRng::seed_from_u64(1);
+    let mut mixed = product_with(&sources, &mixture).scaled(1000.0);
+    mixed.values.iter_mut().for_each(|x| *x += rng.random::<f32>() - 0.5);
+    mixed
+}
+
+fn metric(x: &Matrix) -> Metric {
+    Metric::new(&moments(x, x, &vec![1.0; x.rows()]), &vec![1.0; x.columns])
+}
+
+fn forms() -> Vec<Form> {
+    let spans = [Span::Group(128), Span::Channel, Span::Tensor];
+    let kinds = [
+        (Numbers::Int4, true),
+        (Numbers::Int4, false),
+        (Numbers::Int8, true),
+        (Numbers::Int8, false),
+        (Numbers::Fp8, true),
+    ];
+    let plain = spans
+        .into_iter()
+        .flat_map(|span| kinds.map(|(numbers, symmetric)| Plain { numbers, span, symmetric }));
+    let plain = plain.filter(|plain| plain.symmetric || plain.span != Span::Tensor);
+    let plain = plain.map(|plain| Form { format: plain.holder().unwrap_or(Format::F32), plain: Some(plain) });
+    QUANTIZED.map(Form::from).into_iter().chain(plain).collect()
+}
+
+#[test]
+fn solving_undoes_a_product_with_the_damped_hessian() {
+    for columns in [1, 37, 300] {
+        let (x, rows) =
+            (inputs(columns), Matrix { values: samples()[0].1[..19 * columns].to_vec(), columns });
+        let mut found = product_with(&rows, &moments(&x, &x, &vec![1.0; x.rows()])).plus(&rows);
+        metric(&x).solve(&mut found);
+        assert!(found.values.iter().zip(&rows.values).all(|(a, b)| (a - b).abs() < 1e-4), "{columns}");
+    }
+}
+
+#[test]
+fn feedback_lowers_the_error_of_the_outputs_and_ggml_decodes_what_the_solver_chose() {
+    for form in forms() {
+        // The last group of 128 is short.
+        let columns = if form.format.block_weights() == 256 { 512 } else { 320 };
+        let (x, weights) =
+            (inputs(columns), Matrix { values: samples()[0].1[..21 * columns].to_vec(), columns });
+        let [alone, fed] = [Metric::even(columns), metric(&x)].map(|metric| {
+            let mut rounded = weights.clone();
+            let bytes = round(form, &metric, Effort::Search, &mut rounded).unwrap();
+            let read = decoded(form.format, &bytes, rounded.values.len());
+            assert!(read.iter().zip(&rounded.values).all(|(a, b)| (a - b).abs() < 5e-5), "{form:?}");
+            product_with(&x, &rounded.join(&weights, |a, b| a - b)).values.iter().map(|x| x * x).sum::<f32>()
+        });
+        assert!(fed < 0.2 * alone, "{form:?}: {fed} against {alone}");
+    }
+}
+
+#[test]
+fn zeros_and_a_singular_hessian_give_finite_weights() {
+    for form in forms() {
+        let mut weights = Matrix { values: samples()[0].1[..3 * 512].to_vec(), columns: 512 };
+        weights.values[100..1024].fill(0.0);
+        let same = Matrix { values: vec![1.0; 50 * 512], columns: 512 };
+        let bytes = round(form, &metric(&same), Effort::Search, &mut weights).unwrap();
+        let read = decoded(form.format, &bytes, 3 * 512);
+        assert!(read.iter().all(|x| x.abs() < 0.2) && read[512..1024] == [0.0; 512], "{form:?}");
     }
 }

@@ -23,7 +23,7 @@ fn describe(config: &mut Config) -> Description {
     );
     config.require("scale_attn_weights", json!(true));
     config.require("scale_attn_by_inverse_layer_idx", json!(false));
-    let gguf = Architecture { fuses_attention: true, ..Architecture::named("gpt2") };
+    let gguf = Architecture { fuses_attention: true, float_head: true, ..Architecture::named("gpt2") };
     Description { learned_positions: true, ..common::classic(config, gguf) }
 }
 

@@ -103,6 +103,11 @@ impl Layout {
         Err(vec![Problem::new(format!("`model.prompt_tuning`: {cause}"), "remove the key")])
     }
 
+    /// The name under which a user finds the role's tensor.
+    pub fn name(&self, role: Role) -> String {
+        self.tensor(role).0.tensor
+    }
+
     pub fn storage(&self, role: Role) -> Storage {
         self.tensor(role).1.storage()
     }

@@ -1,0 +1,65 @@
+//! A source's files, open for its compile and its gate.
+
+use std::path::Path;
+
+use enginery_compiler::calibrate::Method;
+use enginery_gate::{Gate, Known, Leeway, Observer, Trial, Verdict};
+use enginery_model::files::is_weights;
+use enginery_model::text::Text;
+use enginery_model::{Changes, Checkpoint, Files, Header, Parts};
+
+use super::contents;
+use super::worker::Source;
+use crate::error::Result;
+
+pub struct Opened<'a> {
+    pub source: &'a Source,
+    /// `None` for a ready GGUF, whose headers are in `ready`.
+    pub checkpoint: Option<Checkpoint>,
+    pub ready: Parts,
+    original: Option<Checkpoint>,
+    /// The files that the engine takes over, and the template that it gets.
+    pub companions: Files,
+    pub template: Option<String>,
+    pub text: Option<Text>,
+}
+
+impl<'a> Opened<'a> {
+    pub fn new(source: &'a Source) -> Result<Self> {
+        let changes = Changes { long_context: source.recipe.changes.long_context, ..source.adapters.clone() };
+        let checkpoint =
+            source.recipe.precision.map(|_| Checkpoint::changed(&source.files, &changes)).transpose()?;
+        let original =
+            source.reference.as_ref().map(|files| Checkpoint::changed(files, &changes)).transpose()?;
+        let weights = source.files.0.iter().filter(|(name, _)| checkpoint.is_none() && is_weights(name));
+        let headers = weights.map(|(name, path)| Header::read(name, path)).collect::<Result<_, _>>()?;
+        let (ready, companions) =
+            (Parts { files: source.files.clone(), headers }, source.files.with_text_of(changes.adapters()));
+        let template = match checkpoint {
+            Some(_) => source.template.clone(),
+            None => contents::template(source.template.as_deref(), &ready)?,
+        };
+        let tokenizer =
+            [&companions].into_iter().chain(&source.reference).find(|files| files.has_tokenizer());
+        let text = tokenizer.map(|files| Text::load(files, template.as_deref())).transpose()?;
+        let text = text.map(|text| text.fitted(source.contents.summary.vocabulary));
+        Ok(Self { source, checkpoint, ready, original, companions, template, text })
+    }
+
+    /// `cache` is the folder for reference results.
+    pub fn gate(
+        &self,
+        trial: Trial,
+        cache: &Path,
+        observer: &mut dyn Observer,
+    ) -> enginery_model::Result<Verdict> {
+        let Source { recipe, reference_id, .. } = self.source;
+        let id = &recipe.weights_id(&recipe.files);
+        let checkpoint = self.checkpoint.as_ref().map(|weights| Known { weights, id });
+        let original =
+            self.original.as_ref().zip(reference_id.as_ref()).map(|(weights, id)| Known { weights, id });
+        let shares_scales = recipe.tuning.as_ref().is_some_and(|tuning| tuning.plain.is_some());
+        let leeway = Leeway { is_calibrated: recipe.method() != Method::Rtn, shares_scales };
+        Gate { checkpoint, leeway, original, text: self.text.as_ref(), trial, cache }.run(observer)
+    }
+}

@@ -1,0 +1,67 @@
+//! The load that an engine is served with, and the memory that it takes.
+
+use enginery_model::Summary;
+use enginery_runtime::Load;
+
+use crate::spec::Job;
+
+const BATCH_SIZE: usize = 4;
+const SEQUENCE_LENGTH: usize = 4096;
+/// The program, the tokenizer and llama.cpp's own copy of the vocabulary.
+pub const BASE_MEMORY: u64 = 128 << 20;
+
+/// `weights` is the ggml type of most weights.
+pub fn load(job: &Job, model: &Summary, weights: &str, warnings: &mut Vec<String>) -> Load {
+    Load {
+        batch_size: job.spec.target.batch_size.unwrap_or(BATCH_SIZE),
+        sequence_length: sequence_length(job, model, warnings),
+        kv_cache: job.kv_cache(weights),
+    }
+}
+
+fn sequence_length(job: &Job, model: &Summary, warnings: &mut Vec<String>) -> usize {
+    let room = |positions: usize| positions.saturating_sub(model.soft_prompt).max(2);
+    let usual =
+        model.embedding.as_ref().and_then(|embedding| embedding.max_tokens).unwrap_or(SEQUENCE_LENGTH);
+    let length =
+        job.spec.target.sequence_length.unwrap_or(room(model.positions).min(usual.clamp(2, SEQUENCE_LENGTH)));
+    if model.embedding.is_some()
+        && job.spec.target.sequence_length.is_none()
+        && length < usual.min(model.positions)
+    {
+        warnings.push(format!(
+            "the model reads {usual} tokens, but only {length} are served without `target.sequence_length`"
+        ));
+    }
+    let Some(window) = model.ignored_window.filter(|window| room(*window) < length) else { return length };
+    warnings.push(format!(
+        "`target.sequence_length` is capped at {}: the runtime does not apply the model's sliding window of {window} tokens",
+        room(window)
+    ));
+    room(window)
+}
+
+/// To build and to serve, with every slot full.
+pub fn memory(model: &Summary, engine: u64, load: Load) -> (u64, u64) {
+    let [hidden, vocabulary, width] =
+        [model.hidden, model.vocabulary, model.feed_forward].map(|size| size as u64);
+    let active = width * model.experts_used.unwrap_or(1) as u64;
+    let per_token = (2 * model.layers * model.kv_heads * model.head_size) as u64;
+    let cache = |cells: usize| load.kv_cache.bytes(per_token.saturating_mul(cells as u64));
+    let running = BASE_MEMORY + engine + 4 * 512 * (3 * active + 8 * hidden);
+    let reference = BASE_MEMORY + 4 * (hidden * width + 2048 * (3 * width + 8 * hidden));
+    if model.embedding.is_some() {
+        // There is no KV cache, but llama.cpp makes room for logits.
+        let tokens = load.sequence_length as u64;
+        let serve = running.saturating_add(
+            (vocabulary + 3 * width + model.heads as u64 * tokens).saturating_mul(4 * tokens),
+        );
+        return (reference.max(serve), serve);
+    }
+    let serve = running.saturating_add(cache(
+        Load { sequence_length: load.sequence_length + model.soft_prompt, ..load }.cells(),
+    ));
+    // A window's logits are held five times: by llama.cpp twice, and for both sides and the first window.
+    let compare = running + cache(512) + 4 * 5 * 512 * vocabulary;
+    (reference.max(compare).max(serve), serve)
+}

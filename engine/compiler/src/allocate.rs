@@ -1,0 +1,102 @@
+//! Picks a type for each tensor: the closest engine that fits, or the smallest that is close enough.
+
+use crate::Format;
+use crate::calibrate::Losses;
+use crate::gguf::Stack;
+
+/// The types on offer, each with a handicap for kernels that are slower than the fastest of their size.
+const TYPES: [(Format, f64); 10] = [
+    (Format::Q3K, 1.05),
+    (Format::Iq4Xs, 1.05),
+    (Format::Q4_0, 1.0),
+    (Format::Q4K, 1.0),
+    (Format::Iq4Nl, 1.03),
+    (Format::Q5_0, 1.05),
+    (Format::Q5K, 1.03),
+    (Format::Q6K, 1.03),
+    (Format::Q8_0, 1.0),
+    (Format::F16, 1.0),
+];
+
+pub fn formats() -> Vec<Format> {
+    TYPES.map(|(format, _)| format).into()
+}
+
+/// The smallest type on offer for rows of this length.
+pub fn smallest(columns: usize) -> Format {
+    Format::Q3K.fitting(columns)
+}
+
+#[derive(Debug, Clone, Copy)]
+struct Choice {
+    format: Format,
+    bytes: u64,
+    loss: f64,
+    /// The loss, with the handicap.
+    cost: f64,
+}
+
+/// A type for each of `stacks`, within `room` bytes for them all. It stops once their losses add up to `enough` or less.
+pub fn allocate(stacks: &[&Stack], losses: &Losses, room: u64, enough: f64) -> Vec<Format> {
+    let choices = stacks.iter().map(|stack| {
+        let types = TYPES.iter().filter(|(format, _)| stack.columns.is_multiple_of(format.block_weights()));
+        let choices = types.map(|&(format, handicap)| {
+            let loss = stack.loss(losses, format);
+            Choice { format, bytes: stack.bytes(format), loss, cost: loss * handicap }
+        });
+        choices.collect()
+    });
+    pick(&choices.collect::<Vec<_>>(), room, enough).into_iter().map(|choice| choice.format).collect()
+}
+
+/// From the smallest, takes the step that gains most for its bytes, again and again.
+fn pick(choices: &[Vec<Choice>], room: u64, enough: f64) -> Vec<Choice> {
+    let least = |all: &Vec<Choice>| {
+        all.iter().copied().min_by(|a, b| a.bytes.cmp(&b.bytes).then(a.cost.total_cmp(&b.cost)))
+    };
+    let mut picked: Vec<Choice> = choices.iter().filter_map(least).collect();
+    while picked.iter().map(|choice| choice.loss).sum::<f64>() > enough {
+        let left = room.saturating_sub(picked.iter().map(|choice| choice.bytes).sum());
+        let steps = choices.iter().zip(&picked).enumerate().flat_map(|(index, (all, now))| {
+            let better = all.iter().filter(move |next| {
+                next.cost < now.cost && (now.bytes + 1..=now.bytes.saturating_add(left)).contains(&next.bytes)
+            });
+            better.map(move |next| ((now.cost - next.cost) / (next.bytes - now.bytes) as f64, index, *next))
+        });
+        let Some((_, index, next)) = steps.max_by(|a, b| a.0.total_cmp(&b.0)) else { break };
+        picked[index] = next;
+    }
+    picked
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each bit leaves a quarter of the loss.
+    fn tensor(sensitivity: f64) -> Vec<Choice> {
+        let choices = TYPES.map(|(format, handicap)| {
+            let (bytes, loss) =
+                (format.bytes(256) as u64, sensitivity / 4f64.powf(format.bytes(256) as f64 / 32.0));
+            Choice { format, bytes, loss, cost: loss * handicap }
+        });
+        choices.into()
+    }
+
+    fn formats(room: u64, enough: f64) -> Vec<Format> {
+        pick(&[tensor(1.0), tensor(20.0)], room, enough).iter().map(|choice| choice.format).collect()
+    }
+
+    #[test]
+    fn the_sensitive_tensor_gets_the_bits_and_the_faster_of_equal_types_wins() {
+        assert_eq!(formats(0, 0.0), [Format::Q3K; 2]);
+        assert_eq!(formats(110 + 176, 0.0), [Format::Q3K, Format::Q5K]);
+        assert_eq!(formats(144 + 210, 0.0), [Format::Q4K, Format::Q6K]);
+        assert_eq!(formats(u64::MAX, 0.0), [Format::F16; 2]);
+    }
+
+    #[test]
+    fn it_stops_at_the_first_engine_that_is_close_enough() {
+        assert_eq!(formats(u64::MAX, 0.02), [Format::Q3K, Format::Q5K]);
+    }
+}

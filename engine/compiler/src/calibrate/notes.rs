@@ -1,0 +1,43 @@
+//! What a calibration finds beside the weights.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Notes {
+    /// The tensors that each note is about.
+    tensors: BTreeMap<Note, BTreeSet<String>>,
+    /// The largest magnitude of each input of a matrix, and of each layer's keys and values: the static scales.
+    pub(super) peaks: BTreeMap<String, f32>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) enum Note {
+    NoTokens,
+    FewTokens,
+    Singular,
+    Zeros,
+}
+
+impl Notes {
+    pub(super) fn add(&mut self, all: impl Iterator<Item = (Note, String)>) {
+        all.for_each(|(note, tensor)| _ = self.tensors.entry(note).or_default().insert(tensor));
+    }
+
+    pub fn warnings(&self) -> Vec<String> {
+        let warnings = self.tensors.iter().map(|(note, tensors)| {
+            let what = match note {
+                Note::NoTokens => "an expert got no calibration tokens, and is rounded without them",
+                Note::FewTokens => "an expert got few calibration tokens, and gains little from them",
+                Note::Singular => "the calibration text varies too little, which leaves a singular Hessian",
+                Note::Zeros => "there are groups of weights that are all zero",
+            };
+            let first = tensors.iter().take(3).map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ");
+            let more =
+                if tensors.len() > 3 { format!(" and {} more", tensors.len() - 3) } else { String::new() };
+            format!("{what}: {first}{more}")
+        });
+        warnings.collect()
+    }
+}

@@ -1,0 +1,114 @@
+//! The folder in which a calibration keeps what it has done, so that a killed one goes on from its last layer.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use enginery_model::{Error, Result, Role};
+use enginery_reference::Matrix;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::{Notes, Streams};
+
+const REACHED: &str = "reached";
+
+/// It belongs to one calibration of one checkpoint to one set of forms.
+pub struct Work(PathBuf);
+
+#[derive(Serialize, Deserialize)]
+struct Reached {
+    layers: usize,
+    notes: Notes,
+}
+
+pub(super) fn label(role: Role) -> String {
+    format!("{role:?}")
+        .split(|c: char| !c.is_alphanumeric())
+        .filter(|word| !word.is_empty())
+        .collect::<Vec<_>>()
+        .join("-")
+}
+
+impl Work {
+    pub fn open(folder: &Path) -> Result<Self> {
+        fs::create_dir_all(folder).map_err(Error::io(folder))?;
+        Ok(Self(folder.into()))
+    }
+
+    /// Fills `out` with the role's bytes from `offset` on, in the checkpoint's order of rows. False if it has none.
+    pub fn read(&self, role: Role, offset: usize, out: &mut [u8]) -> Result<bool> {
+        let path = self.0.join(label(role));
+        match File::open(&path).and_then(|file| file.read_exact_at(out, offset as u64)) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(false),
+            other => other.map(|()| true).map_err(Error::io(&path)),
+        }
+    }
+
+    pub(super) fn create(&self, role: Role) -> Result<(PathBuf, File)> {
+        let path = self.0.join(label(role));
+        Ok((path.clone(), File::create(&path).map_err(Error::io(&path))?))
+    }
+
+    pub(super) fn reach(&self, layers: usize, streams: &Streams, notes: &Notes) -> Result<()> {
+        let matrices: Vec<_> = [&streams.original].into_iter().chain(&streams.rounded).collect();
+        self.save(REACHED, &Reached { layers, notes: notes.clone() }, &matrices, true)
+    }
+
+    /// How many layers are done, and what they left.
+    pub(super) fn reached(&self) -> Result<Option<(usize, Streams, Notes)>> {
+        Ok(self.load(REACHED)?.and_then(|(Reached { layers, notes }, matrices)| {
+            let mut matrices = matrices.into_iter();
+            Some((layers, Streams { original: matrices.next()?, rounded: matrices.next() }, notes))
+        }))
+    }
+
+    /// Readers see the old contents or the new. If it is `lasting`, also after a loss of power.
+    pub(super) fn save(
+        &self,
+        name: &str,
+        value: &impl Serialize,
+        matrices: &[&Matrix],
+        lasting: bool,
+    ) -> Result<()> {
+        let (path, aside) = (self.0.join(name), self.0.join("aside"));
+        let shapes: Vec<_> = matrices.iter().map(|matrix| (matrix.rows(), matrix.columns)).collect();
+        let write = || -> io::Result<()> {
+            let (mut file, head) = (File::create(&aside)?, serde_json::to_vec(&(value, shapes))?);
+            file.write_all(&[&(head.len() as u64).to_le_bytes()[..], &head].concat())?;
+            matrices.iter().try_for_each(|matrix| file.write_all(bytemuck::cast_slice(&matrix.values)))?;
+            if lasting {
+                file.sync_data()?;
+            }
+            fs::rename(&aside, &path)
+        };
+        write().map_err(Error::io(&aside))
+    }
+
+    /// `None` if there is no such file, or only a damaged one.
+    pub(super) fn load<T: DeserializeOwned>(&self, name: &str) -> Result<Option<(T, Vec<Matrix>)>> {
+        let path = self.0.join(name);
+        let read = || -> io::Result<(T, Vec<Matrix>)> {
+            let (mut file, mut length, mut head) = (File::open(&path)?, [0; 8], Vec::new());
+            file.read_exact(&mut length)?;
+            (&file).take(u64::from_le_bytes(length)).read_to_end(&mut head)?;
+            let (value, shapes): (T, Vec<(usize, usize)>) = serde_json::from_slice(&head)?;
+            let matrices = shapes.into_iter().map(|(rows, columns)| {
+                let mut matrix = Matrix::zeros(rows, columns);
+                file.read_exact(bytemuck::cast_slice_mut(&mut matrix.values)).map(|()| matrix)
+            });
+            Ok((value, matrices.collect::<io::Result<_>>()?))
+        };
+        use io::ErrorKind::{InvalidData, NotFound, UnexpectedEof};
+        match read() {
+            Err(cause) if matches!(cause.kind(), NotFound | InvalidData | UnexpectedEof) => Ok(None),
+            other => other.map(Some).map_err(Error::io(&path)),
+        }
+    }
+
+    pub(super) fn remove(&self, name: &str) {
+        // It goes with the folder otherwise.
+        let _ = fs::remove_file(self.0.join(name));
+    }
+}

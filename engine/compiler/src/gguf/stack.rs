@@ -1,0 +1,52 @@
+//! The tensors whose type can be chosen.
+
+use enginery_model::Role;
+
+use super::Blueprint;
+use super::header::ALIGNMENT;
+use super::tensors::Source;
+use crate::calibrate::Losses;
+use crate::{Format, Precision};
+
+/// One matrix, or several that the file holds as one tensor and so in one type.
+#[derive(Debug, Clone)]
+pub struct Stack {
+    pub name: String,
+    pub roles: Vec<Role>,
+    pub format: Format,
+    pub columns: usize,
+    pub weights: usize,
+}
+
+impl Stack {
+    /// What it takes of the file in this type.
+    pub fn bytes(&self, format: Format) -> u64 {
+        format.bytes(self.weights).next_multiple_of(ALIGNMENT) as u64
+    }
+
+    pub fn loss(&self, losses: &Losses, format: Format) -> f64 {
+        self.roles.iter().map(|role| losses.of(*role, format)).sum()
+    }
+}
+
+impl Blueprint {
+    /// The type that was asked for the role, whether or not its rows fit that.
+    pub fn wanted(&self, role: Role) -> Option<Format> {
+        let has = |source: &Source| matches!(source, Source::Roles(roles) if roles.iter().any(|(other, _)| *other == role));
+        self.tensors.iter().find(|tensor| has(&tensor.source)).map(|tensor| tensor.wanted)
+    }
+
+    pub fn stacks(&self) -> Vec<Stack> {
+        let stacks = self.tensors.iter().filter_map(|tensor| match &tensor.source {
+            Source::Roles(roles) if !Precision::stays_f32(roles[0].0) => Some(Stack {
+                name: tensor.name.clone(),
+                roles: roles.iter().map(|(role, _)| *role).collect(),
+                format: tensor.format,
+                columns: tensor.dimensions[0],
+                weights: tensor.weights(),
+            }),
+            _ => None,
+        });
+        stacks.collect()
+    }
+}

@@ -1,0 +1,90 @@
+//! What a runtime's kernels round on the way: the inputs of matrices, and the KV cache.
+
+use enginery_model::{Part, Result, Role, Weights};
+use serde::{Deserialize, Serialize};
+
+use crate::{Matrix, Probe, Routed, product_of};
+
+/// Rounded weights, with the kernels that run them.
+pub trait Kernels: Weights {
+    fn input(&self, role: Role) -> Option<Rounding>;
+
+    /// Of a layer's keys or values.
+    fn cache(&self, _layer: usize, _part: Part) -> Option<Rounding> {
+        None
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Rounding {
+    pub numbers: Numbers,
+    pub scale: Scale,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Numbers {
+    Int4,
+    Int8,
+    /// E4M3.
+    Fp8,
+}
+
+/// Which magnitude becomes the largest number.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Scale {
+    /// The largest in each run of this many values.
+    Block(usize),
+    /// The largest of each token.
+    Token,
+    /// This one, from calibration. Larger ones are clipped.
+    Static(f32),
+}
+
+impl Numbers {
+    pub fn largest(self) -> f32 {
+        match self {
+            Self::Int4 => 7.0,
+            Self::Int8 => 127.0,
+            Self::Fp8 => 448.0,
+        }
+    }
+
+    #[inline(always)]
+    pub fn nearest(self, x: f32) -> f32 {
+        let x = x.clamp(-self.largest(), self.largest());
+        if self != Self::Fp8 {
+            return x.round_ties_even();
+        }
+        // Three bits after the leading one; below 2^-6 the steps stay as they are.
+        let step = f32::from_bits(x.to_bits() & 0x7f80_0000).max(1.0 / 64.0) / 8.0;
+        (x / step).round_ties_even() * step
+    }
+}
+
+impl Rounding {
+    pub fn apply(self, x: Matrix) -> Matrix {
+        let run = if let Scale::Block(length) = self.scale { length } else { x.columns };
+        x.change_rows(|_, row| {
+            for values in row.chunks_mut(run) {
+                let peak = match self.scale {
+                    Scale::Static(peak) => peak,
+                    _ => values.iter().fold(0.0, |peak: f32, value| peak.max(value.abs())),
+                };
+                let step = peak.max(f32::MIN_POSITIVE) / self.numbers.largest();
+                values.iter_mut().for_each(|value| *value = self.numbers.nearest(*value / step) * step);
+            }
+        })
+    }
+}
+
+impl<K: Kernels> Probe for K {
+    fn product(&self, role: Role, x: &Matrix, _: Routed) -> Result<Matrix> {
+        let rounded = self.input(role).map(|rounding| rounding.apply(x.clone()));
+        product_of(self, role, rounded.as_ref().unwrap_or(x))
+    }
+
+    fn cached(&self, layer: usize, part: Part, values: Matrix) -> Matrix {
+        self.cache(layer, part).into_iter().fold(values, |values, rounding| rounding.apply(values))
+    }
+}
