@@ -12,6 +12,8 @@ from pathlib import Path
 # Welsh, 2005) and articles of the Bulgarian Wikipedia.
 PACKAGE = "gensim==4.4.0"
 KINDS = ["news", "Bulgarian", "C++"]
+# A little over 8,192 tokens, so that both sides take nearly all of it.
+CALIBRATION_LENGTH = 41_000
 
 
 def write(folder: Path) -> None:
@@ -27,7 +29,7 @@ def write(folder: Path) -> None:
     plain = re.sub(r"<ref.*?(</ref>|/>)|\{\{.*?\}\}|\[\[([^]|]*\|)?|\]\]|''+", "", unpacked(wiki))
     prose = [line for line in plain.splitlines() if len(re.findall("[а-я]", line)) > max(150, len(line) / 2)]
     # The corpus is in the order of its days, so the two parts tell of other events.
-    (folder / "calibration.txt").write_text("\n".join(news[:60]))
+    (folder / "calibration.txt").write_text("\n".join(news)[:CALIBRATION_LENGTH])
     (folder / "news.txt").write_text("\n".join(news[-60:]))
     (folder / "Bulgarian.txt").write_text("\n".join(prose))
     (folder / "C++.txt").write_text(Path(os.environ["PEER"], "src/llama-kv-cache.cpp").read_text())

@@ -123,7 +123,7 @@ fn old_files(folder: &Path, age: Duration, dry_run: bool) -> io::Result<u64> {
     Ok(bytes)
 }
 
-/// The work of calibrations that were cut off, and that no build has taken up again.
+/// Surveys, and the work of calibrations that were cut off, that no build has touched for this long.
 fn abandoned(parent: &Path, age: Duration, dry_run: bool) -> Vec<(String, u64)> {
     let folders = fs::read_dir(parent).into_iter().flatten().flatten().filter_map(|entry| {
         let _lock = fs::File::open(entry.path()).ok().filter(|folder| folder.try_lock().is_ok())?;

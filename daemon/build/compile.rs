@@ -39,8 +39,7 @@ impl Compile<'_> {
     pub fn run(&self, observer: &mut dyn Observer) -> Result<Manifest> {
         let (source, id) = (self.opened.source, self.opened.source.recipe.id());
         let publish = |(staging, manifest): Staged| {
-            // Or the recipe would name bytes that other files gave.
-            source.folders.iter().try_for_each(Folder::confirm_unchanged)?;
+            self.confirm_unchanged()?;
             engine::publish(staging.folder.path(), manifest, &id, self.state)
         };
         let Some((tuning, checkpoint)) = source.recipe.tuning.as_ref().zip(self.opened.checkpoint.as_ref())
@@ -56,11 +55,16 @@ impl Compile<'_> {
             let windows = &source.windows.iter().map(Vec::as_slice).collect::<Vec<_>>();
             publish(Tuned { compile: self, checkpoint, tuning, windows, folder: &folder }.run(observer)?)
         });
-        if manifest.is_ok() || source.folders.iter().any(|folder| folder.confirm_unchanged().is_err()) {
+        if manifest.is_ok() || self.confirm_unchanged().is_err() {
             // What cannot go now goes with `gc`.
             let _ = fs::remove_dir_all(&folder);
         }
         manifest
+    }
+
+    /// Or the recipe would name bytes that other files gave.
+    fn confirm_unchanged(&self) -> Result<()> {
+        self.opened.source.folders.iter().try_for_each(Folder::confirm_unchanged)
     }
 
     fn untuned(&self, observer: &mut dyn Observer) -> Result<Staged> {
@@ -149,13 +153,9 @@ impl Observer for Within<'_> {
 
 impl Tuned<'_> {
     fn run(&self, observer: &mut dyn Observer) -> Result<Staged> {
-        let (fixed, layers) =
-            (&self.compile.opened.source.recipe.types, self.checkpoint.description().layers);
+        let fixed = &self.compile.opened.source.recipe.types;
         let Some(goal) = &self.tuning.goal else { return self.engine(fixed, None, observer) };
-        let work = Work::open(self.folder)?;
-        let losses = &self
-            .calibration(&work)
-            .survey(&allocate::formats(), &mut |done| observer.progress(done as u64, 4 * layers as u64))?;
+        let losses = &self.survey(observer)?;
         observer.step("calibrate");
 
         let blueprint = self.compile.blueprint(self.checkpoint, fixed)?;
@@ -172,6 +172,19 @@ impl Tuned<'_> {
             Goal::Size(room) => self.engine(&choose(*room, 0.0).0, Some(losses), observer),
             Goal::Gate(_) => self.smallest(&|enough| choose(u64::MAX, enough), losses, &mut Within(observer)),
         }
+    }
+
+    /// It is kept, as it serves any goal.
+    fn survey(&self, observer: &mut dyn Observer) -> Result<Losses> {
+        let (recipe, Tuning { method, text, .. }) = (&self.compile.opened.source.recipe, self.tuning);
+        let name = digest::of_value(&(recipe.version, recipe.weights_id(&recipe.files), method, text));
+        let (folder, layers) =
+            (self.folder.with_file_name(format!("survey-{name:.16}")), self.checkpoint.description().layers);
+        let (_lock, work) = (hold(&folder)?, Work::open(&folder)?);
+        let mut progress = |done| observer.progress(done as u64, 4 * layers as u64);
+        let losses = self.calibration(&work).survey(&allocate::formats(), &mut progress)?;
+        self.compile.confirm_unchanged().inspect_err(|_| _ = fs::remove_dir_all(&folder))?;
+        Ok(losses)
     }
 
     /// The survey's losses are estimates, so each engine is measured, and the next aims better.
@@ -232,11 +245,12 @@ impl Tuned<'_> {
     }
 
     fn calibration<'a>(&'a self, work: &'a Work) -> Calibration<'a> {
-        let Tuning { method, alpha, .. } = *self.tuning;
+        let Tuning { method, alpha, corrects_drift, .. } = *self.tuning;
         Calibration {
             weights: self.checkpoint,
             method,
             alpha: alpha.unwrap_or_default(),
+            corrects_drift,
             windows: self.windows,
             work,
         }

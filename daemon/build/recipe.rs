@@ -14,7 +14,7 @@ const VERSION: u32 = 1;
 /// and a new field must be left out where it has its default.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Recipe {
-    version: u32,
+    pub version: u32,
     runtime: String,
     /// The checkpoint's files, with their digests.
     pub files: BTreeMap<String, String>,
@@ -39,6 +39,7 @@ pub struct Tuning {
     pub method: Method,
     pub plain: Option<Plain>,
     pub alpha: Option<f32>,
+    pub corrects_drift: bool,
     /// The digest of the calibration's token ids.
     pub text: Option<String>,
     pub goal: Option<Goal>,

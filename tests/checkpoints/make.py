@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 import transformers
 
-GROUPS = ["families", "files", "quantized", "ammo", "adapters", "embeddings", "ready", "templates"]
+GROUPS = ["families", "files", "quantized", "ammo", "adapters", "embeddings", "ready", "templates", "forms"]
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")

@@ -54,6 +54,8 @@ fn every_type_passes_the_gate_and_is_what_the_file_holds() {
         ("q4_1", 3),
         ("q4_0", 2),
         ("iq4_nl", 20),
+        ("iq4_xs", 23),
+        ("int3", 11),
     ];
     let mut config = Tiny::granite().config;
     // An odd number of rows needs no fallback.

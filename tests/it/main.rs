@@ -3,6 +3,8 @@
 mod access;
 mod adapters;
 mod against;
+mod auto;
+mod calibration;
 mod cli;
 mod compile;
 mod embeddings;
@@ -28,6 +30,7 @@ mod retention;
 mod rollback;
 mod schemas;
 mod serve;
+mod simulation;
 mod slow;
 mod specs;
 mod state;

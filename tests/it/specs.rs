@@ -79,7 +79,7 @@ fn a_spec_as_people_save_it_is_the_same_job() {
     for saved in [
         format!("\u{feff}{}", clean.replace('\n', "\r\n")),
         clean.replace("int4", "INT4").replace("cpu", "Cpu"),
-        clean.replace("int4", "{weights: 'Q4_K'}  # small"),
+        clean.replace("int4", "{weights: 'Q4_K', method: GPTQ}  # small"),
         format!("%YAML 1.2\n---\n{clean}validate:\n  # max_kl: 1\n...\n---\n"),
         r#"{"model": {"path": "../model"}, "quantization": "int4", "target": {"hardware": "cpu"}}"#.into(),
     ] {

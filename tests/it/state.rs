@@ -137,7 +137,7 @@ fn a_kill_during_validation_is_redone_and_the_ungated_engine_is_not_served() {
 #[test]
 fn a_kill_during_the_compile_leaves_no_part_of_an_engine() {
     let large = Tiny::with(json!({ "hidden_size": 512, "intermediate_size": 8192 }));
-    let home = Home::with(&large, "quantization: int4\nvalidate: {tokens: 16, min_top1: 0}");
+    let home = Home::with(&large, "quantization: q4_k\nvalidate: {tokens: 16, min_top1: 0}");
     let daemon = home.daemon();
     let staging = home.path("state/staging");
     let is_written = || names(&staging).iter().any(|folder| staging.join(folder).join("model.gguf").exists());

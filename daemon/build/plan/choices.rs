@@ -105,6 +105,7 @@ impl Chooser<'_> {
             method,
             plain,
             alpha: (method == Method::Smoothquant).then(|| asked.alpha.unwrap_or(ALPHA)),
+            corrects_drift: method == Method::Gptq && asked.correct_drift.unwrap_or(plain.is_none()),
             text: (!choices.windows.is_empty()).then(|| digest::of_value(&choices.windows)),
             goal,
         });

@@ -113,7 +113,12 @@ impl Plan {
             .precision
             .map(|_| survey.choices.tuning.as_ref().map_or(Method::Rtn, |tuning| tuning.method));
         let (tokens, surveys) = (survey.choices.tokens(), survey.choices.goal().is_some());
-        let cost = method.filter(|_| tokens > 0).map(|method| Cost::of(model, method, tokens, surveys));
+        let cost = survey
+            .choices
+            .tuning
+            .as_ref()
+            .filter(|_| tokens > 0)
+            .map(|tuning| Cost::of(model, (tuning.method, tuning.corrects_drift), tokens, surveys));
         let calibrating = cost.map_or(0, |cost| BASE_MEMORY + cost.memory_bytes);
         let calibration = cost.map(|cost| {
             let own = spec.quantization.calibration.as_ref().and_then(|own| own.file.clone());
@@ -270,6 +275,11 @@ fn defaults(
             "quantization.symmetric",
             quantization.group_size.is_some() && quantization.symmetric.is_none(),
             json!(true),
+        ),
+        (
+            "quantization.correct_drift",
+            quantization.correct_drift.is_none(),
+            json!(tuning.filter(|tuning| tuning.method == Method::Gptq).map(|tuning| tuning.corrects_drift)),
         ),
         ("quantization.alpha", quantization.alpha.is_none(), json!(tuning.and_then(|tuning| tuning.alpha))),
         (

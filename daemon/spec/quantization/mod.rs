@@ -13,8 +13,17 @@ use serde::{Deserialize, Serialize};
 pub use self::rules::{faults, size};
 
 /// The keys that shape the weights, beside `weights` and `method`.
-pub const DETAILS: [&str; 8] =
-    ["group_size", "symmetric", "activations", "alpha", "lm_head", "embedding", "rules", "calibration"];
+pub const DETAILS: [&str; 9] = [
+    "group_size",
+    "symmetric",
+    "activations",
+    "alpha",
+    "correct_drift",
+    "lm_head",
+    "embedding",
+    "rules",
+    "calibration",
+];
 
 // A key that is left out must not appear in the JSON, whose digest is in users' databases.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -40,6 +49,9 @@ pub struct Quantization {
     #[schemars(range(min = 0, max = 1))]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub alpha: Option<f32>,
+    /// Whether `gptq` makes up for the errors of the layers before: closer, in twice the time. Default: true, but false with plain groups.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub correct_drift: Option<bool>,
     /// The type of the output head. Default: that of the weights, but at least six bits.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lm_head: Option<Weights>,
@@ -149,7 +161,10 @@ impl Quantization {
     /// integers, and an embedding model loses little.
     pub fn method(&self, is_usual: bool) -> Method {
         let is_coarse = matches!(self.weights, Some(Weights::Int3 | Weights::Int4 | Weights::Int5));
-        let calibrates = (is_usual && is_coarse) || self.is_auto() || self.calibration.is_some();
+        let calibrates = (is_usual && is_coarse)
+            || self.is_auto()
+            || self.calibration.is_some()
+            || self.correct_drift.is_some();
         self.method.unwrap_or(if calibrates { Method::Gptq } else { Method::Rtn })
     }
 

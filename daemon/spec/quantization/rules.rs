@@ -45,6 +45,12 @@ pub fn faults(spec: &Spec, refuse: &mut impl FnMut(&str, String, &str)) {
             "remove it",
         ),
         (
+            "correct_drift",
+            all.correct_drift.is_some() && (method != Method::Gptq || is_float),
+            "has no effect without `gptq`",
+            "remove it",
+        ),
+        (
             "max_size",
             all.max_size.is_some() && !all.is_auto(),
             "has no effect without `weights: auto`",

@@ -28,7 +28,9 @@ impl Matrix {
     }
 
     pub fn is_finite(&self) -> bool {
-        self.values.iter().all(|value| value.is_finite())
+        self.values
+            .par_chunks(1 << 16)
+            .all(|part| part.iter().fold(true, |all, value| all & value.is_finite()))
     }
 
     pub fn transposed(&self) -> Self {

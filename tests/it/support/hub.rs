@@ -129,10 +129,12 @@ async fn answer(State(shared): State<Arc<Mutex<Contents>>>, uri: Uri, headers: H
         _ => {}
     }
     let path = uri.path().trim_start_matches("/moved").trim_start_matches("/api/models");
+    let dataset = path.strip_prefix("/api/datasets").or(path.strip_prefix("/datasets"));
+    let (kind, path) = dataset.map_or(("", path), |path| ("datasets/", path));
     let [_, owner, name, what, at, ref file @ ..] = path.split('/').collect::<Vec<_>>()[..] else {
         return refusal(404, &[]);
     };
-    let repo = format!("{owner}/{name}");
+    let repo = format!("{kind}{owner}/{name}");
     let Some(files) = hub.revisions.get(&(repo.clone(), at.into())) else {
         return match hub.revisions.keys().any(|(known, _)| *known == repo) {
             true => refusal(404, &[("x-error-code", "RevisionNotFound")]),

@@ -15,7 +15,12 @@ pub struct Cost {
 }
 
 impl Cost {
-    pub fn of(model: &Summary, method: Method, tokens: usize, surveys: bool) -> Self {
+    pub fn of(
+        model: &Summary,
+        (method, corrects_drift): (Method, bool),
+        tokens: usize,
+        surveys: bool,
+    ) -> Self {
         let [hidden, width, layers, tokens] =
             [model.hidden, model.feed_forward, model.layers, tokens].map(|size| size as f64);
         let [experts, used] = [model.expert_count, model.experts_used].map(|count| count.unwrap_or(1) as f64);
@@ -29,6 +34,9 @@ impl Cost {
         let rounding = 1500.0 * (layers * (attention + experts * dense) + head);
         let mut operations = rounding
             + match method {
+                Method::Gptq if !corrects_drift => {
+                    layers * (tokens * (forward + moments / 2.0) + solving / 3.0)
+                }
                 Method::Gptq => layers * (tokens * (2.0 * forward + moments) + solving) + head * hidden,
                 _ => layers * tokens * forward,
             };

@@ -7,12 +7,14 @@ use enginery_model::{Description, NormPlace, Part, Result, Role, Weights};
 use enginery_reference::{Block, Matrix, product_with};
 
 use super::inputs::{Input, dot, median};
-use super::{Calibration, Method, knob};
+use super::{Calibration, Method};
 use crate::quantize::{Effort, Form, Metric, round};
 
 /// No column is scaled further than this, up or down, but by `smoothquant`.
 const MAX_SCALE: f32 = 8.0;
 const MAX_SMOOTHING: f32 = 256.0;
+/// 0.25 would be right without feedback, which does a part of the same work.
+const GPTQ_EXPONENT: f32 = 0.15;
 /// The rows on which `awq` tries its scales, and the exponents that it tries.
 const TRIED_ROWS: usize = 96;
 const EXPONENTS: [f32; 9] = [0.0, 0.15, 0.25, 0.35, 0.45, 0.55, 0.65, 0.8, 1.0];
@@ -112,7 +114,7 @@ impl Calibration<'_> {
         let (inputs, weights) =
             (pooled(&input.costs(), |a, b| a + b), pooled(&columns.squares, |a, b| a + b));
         if self.method == Method::Gptq {
-            return Ok(Some(balance(&inputs, knob("FA", 0.2), &weights, knob("FB", 0.2), MAX_SCALE)));
+            return Ok(Some(balance(&inputs, GPTQ_EXPONENT, &weights, GPTQ_EXPONENT, MAX_SCALE)));
         }
         let tried = EXPONENTS
             .map(|exponent| balance(&inputs, exponent / 2.0, &weights, exponent.min(0.5) / 2.0, MAX_SCALE));

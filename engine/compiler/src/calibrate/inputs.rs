@@ -4,12 +4,15 @@ use enginery_model::{Part, Role};
 use enginery_reference::{Matrix, Routed, moments};
 use rayon::prelude::*;
 
-use super::knob;
 use crate::quantize::Metric;
 
 /// No token counts for more than this many usual ones. The first of a text may be a million times as large.
 const MAX_WEIGHT: f32 = 8.0;
 const SAMPLE_TOKENS: usize = 1024;
+/// In units of a usual column's mean square.
+const FLOOR: f32 = 0.6;
+/// Far more than GPTQ's usual 0.01: that gains a twentieth on text like the calibration's, and loses a third on others.
+const DAMPING: f32 = 1.3;
 
 /// The first of the roles that read the same input as this one.
 pub fn site(role: Role) -> Role {
@@ -30,7 +33,7 @@ pub fn is_last(role: Role) -> bool {
 pub fn shares(x: &Matrix, routed: Routed) -> Vec<f32> {
     let share = |row: usize| routed.map_or(1.0, |routed| routed[row].1.powi(2));
     let squares: Vec<f32> = x.values.par_chunks(x.columns).map(|row| dot(row, row)).collect();
-    let limit = knob("MAXW", MAX_WEIGHT) * median(&squares);
+    let limit = MAX_WEIGHT * median(&squares);
     let shares = squares
         .iter()
         .enumerate()
@@ -71,12 +74,20 @@ pub struct Input {
 
 impl Input {
     pub fn of(x: &Matrix, shares: &[f32], wants_sample: bool) -> Self {
-        let (mut squares, mut peaks) = (vec![0.0; x.columns], vec![0.0f32; x.columns]);
-        for (row, share) in x.values.chunks(x.columns).zip(shares) {
-            for ((square, peak), value) in squares.iter_mut().zip(&mut peaks).zip(row) {
-                (*square, *peak) =
-                    (*square + share * value * value, if value.abs() > *peak { value.abs() } else { *peak });
+        let none = || (vec![0.0; x.columns], vec![0.0f32; x.columns]);
+        let parts = x.values.par_chunks(256 * x.columns).zip(shares.par_chunks(256)).map(|(rows, shares)| {
+            let (mut squares, mut peaks) = none();
+            for (row, share) in rows.chunks(x.columns).zip(shares) {
+                squares.iter_mut().zip(row).for_each(|(square, value)| *square += share * value * value);
+                peaks.iter_mut().zip(row).for_each(|(peak, value)| *peak = peak.max(value.abs()));
             }
+            (squares, peaks)
+        });
+        // In one order, whatever the threads.
+        let (mut squares, mut peaks) = none();
+        for part in parts.collect::<Vec<_>>() {
+            squares.iter_mut().zip(part.0).for_each(|(sum, square)| *sum += square);
+            peaks.iter_mut().zip(part.1).for_each(|(all, peak)| *all = all.max(peak));
         }
         // An odd step meets every position of a window.
         let (step, count) = ((x.rows() / SAMPLE_TOKENS) | 1, if wants_sample { x.rows() } else { 0 });
@@ -99,7 +110,7 @@ impl Input {
 
     /// The squares, with a floor: a column that this text leaves idle may be busy in another.
     pub fn costs(&self) -> Vec<f32> {
-        let floor = (knob("FLOOR", 0.2) + 8.0 / self.tokens as f32) * usual(&self.squares);
+        let floor = (FLOOR + 8.0 / self.tokens as f32) * usual(&self.squares);
         self.squares.iter().map(|square| square + floor).collect()
     }
 }
@@ -125,12 +136,12 @@ pub struct Hessian {
 
 impl Hessian {
     /// The fewer tokens there are for each column, the less their correlations are trusted.
-    pub fn of(x: &Matrix, shares: &[f32], more_damping: f32) -> Self {
+    pub fn of(x: &Matrix, shares: &[f32]) -> Self {
         let moments = moments(x, x, shares);
         let diagonal: Vec<f32> = (0..x.columns).map(|column| moments.row(column)[column]).collect();
         let scarcity = (x.columns as f32 * dot(shares, shares)).min(x.columns as f32);
-        let own = knob("G0", 0.01) + knob("G1", 0.2) * scarcity;
-        let common = (knob("L0", 0.05) + knob("L1", 0.3) * scarcity + more_damping) * usual(&diagonal);
+        let own = 0.01 + 0.2 * scarcity;
+        let common = (DAMPING + scarcity) * usual(&diagonal);
         let damping: Vec<f32> = diagonal.iter().map(|square| own * square + common).collect();
         let metric = Metric::new(&moments, &damping);
         let is_singular = metric.spread(&damping, &diagonal) < 0.02;

@@ -11,7 +11,7 @@ mod text;
 mod witness;
 mod work;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use enginery_model::{NormPlace, Problem, Result, Role, Weights};
 use enginery_reference::{Block, Matrix, Reference};
@@ -44,6 +44,8 @@ pub struct Calibration<'a> {
     pub method: Method,
     /// How much of the activations' outliers `smoothquant` moves into the weights.
     pub alpha: f32,
+    /// Whether `gptq` makes up for the errors of the layers before, which takes twice the time.
+    pub corrects_drift: bool,
     /// With none, `rtn` still rounds to plain forms.
     pub windows: &'a [&'a [u32]],
     pub work: &'a Work,
@@ -52,12 +54,8 @@ pub struct Calibration<'a> {
 /// What each layer's input is in the original, and in the model as far as it is rounded.
 struct Streams {
     original: Matrix,
-    /// Only `gptq` has it.
+    /// Only where drift is corrected.
     rounded: Option<Matrix>,
-}
-
-pub fn knob(name: &str, usual: f32) -> f32 {
-    std::env::var(name).ok().and_then(|value| value.parse().ok()).unwrap_or(usual)
 }
 
 impl Calibration<'_> {
@@ -69,7 +67,7 @@ impl Calibration<'_> {
             Some(reached) => reached,
             None => {
                 let original = reference.embed(self.windows)?;
-                let rounded = (self.method == Method::Gptq).then(|| original.clone());
+                let rounded = (self.method == Method::Gptq && self.corrects_drift).then(|| original.clone());
                 (0, Streams { original, rounded }, Notes::default())
             }
         };
@@ -81,7 +79,8 @@ impl Calibration<'_> {
             self.work.reach(layer + 1, &streams, &notes)?;
             progress(layer + 1);
         }
-        if matches!(self.method, Method::Gptq | Method::Awq) && model.embedding.is_none() {
+        let is_rounded = forms.get(&model.head()).is_some_and(|form| form.format.bits() < 16);
+        if matches!(self.method, Method::Gptq | Method::Awq) && model.embedding.is_none() && is_rounded {
             let original = reference.last(streams.original)?;
             let rounded = streams.rounded.map(|x| reference.last(x)).transpose()?;
             Rounder::new(self, self.weights, forms, HashMap::new(), None)
@@ -104,7 +103,7 @@ impl Calibration<'_> {
         let drift = drift.map(|rounded| {
             original.clone().join(rounded, |a, b| a - b).scaled(1.0 / model.scales.residual.unwrap_or(1.0))
         });
-        let witness = Witness::new(self.weights, self.method);
+        let witness = Witness::new(self.weights, self.method, rounded.is_some());
         let original = match self.windows {
             [] => original,
             windows => Reference::probed(self.weights, &witness).block(layer, block, original, windows)?,
@@ -117,12 +116,10 @@ impl Calibration<'_> {
             let site = inputs::site(fold.readers[0]);
             let Some(input) = seen.get(&site).map(|seen| &seen.input) else { continue };
             if let Some(scales) = self.scales(&fold, input, forms)? {
-                fold.readers
-                    .iter()
-                    .map(|role| inputs::site(*role))
-                    .collect::<std::collections::HashSet<_>>()
-                    .iter()
-                    .for_each(|site| seen.get_mut(site).into_iter().for_each(|seen| seen.divide(&scales)));
+                let sites: HashSet<Role> = fold.readers.iter().map(|role| inputs::site(*role)).collect();
+                seen.iter_mut()
+                    .filter(|(site, _)| sites.contains(site))
+                    .for_each(|(_, seen)| seen.divide(&scales));
                 folded.add(&fold, &scales);
             }
         }

@@ -1,4 +1,4 @@
-//! Rounds the matrices of one block. For `gptq` it stands in the forward pass, and rounds each matrix when its turn
+//! Rounds the matrices of one block. To make up for drift, it stands in the forward pass, and rounds each matrix when its turn
 //! comes, on the input that the rounded model gives it.
 
 use std::collections::{HashMap, HashSet};
@@ -12,7 +12,8 @@ use enginery_reference::{Matrix, Probe, Routed, moments, product_of, product_wit
 use super::inputs::{self, Hessian, Input, dot};
 use super::notes::{Note, Notes};
 use super::witness::Seen;
-use super::{Calibration, Method, knob};
+use super::work::label;
+use super::{Calibration, Method};
 use crate::Format;
 use crate::quantize::{Effort, Form, Metric, Span, round};
 
@@ -22,8 +23,8 @@ const ROWS: usize = 2048;
 const FEW_TOKENS: usize = 32;
 /// Making up for drift moves no row by more than this share of its length. The gate relies on it.
 const MAX_MOVE: f32 = 0.25;
-/// A tied head is also looked up, and feedback must not take its rows far from their own values.
-pub const TIED_DAMPING: f32 = 0.1;
+/// The share of the drift that is made up for. The rest is likelier to be noise of this text.
+const STRENGTH: f32 = 0.8;
 
 pub struct Rounder<'a> {
     calibration: &'a Calibration<'a>,
@@ -74,38 +75,50 @@ impl<'a> Rounder<'a> {
         changed: impl Iterator<Item = Role>,
         notes: &mut Notes,
     ) -> Result<()> {
-        let (state, method) = (&mut *self.state.lock().unwrap(), self.calibration.method);
-        let rounded = roles.filter(|role| self.forms.contains_key(role));
-        for role in rounded.chain(changed) {
-            if !state.done.insert(role) {
-                continue;
+        let state = &mut *self.state.lock().unwrap();
+        let mut rounded: Vec<Role> = roles.filter(|role| self.forms.contains_key(role)).collect();
+        // Neighbours share a guide.
+        rounded.sort_by_cached_key(|role| label(inputs::site(*role)));
+        for role in rounded.into_iter().chain(changed) {
+            if state.done.insert(role) {
+                let site = inputs::site(role);
+                let shared = state.guide.take().filter(|(other, _)| *other == site);
+                let (_, guide) = shared.unwrap_or_else(|| (site, self.unsteered(role, state).into()));
+                self.round(role, &guide, &mut state.notes, &mut drop)?;
+                state.guide = Some((site, guide));
             }
-            let input = state.seen.get(&inputs::site(role)).map(|seen| &seen.input);
-            let metric = match input.filter(|_| matches!(method, Method::Awq | Method::Gptq)) {
-                Some(input) => Metric::diagonal(input.costs()),
-                None => Metric::even(self.weights.description().shape(role).1),
-            };
-            if method != Method::Rtn {
-                state.notes.extend(starved(role, input.map_or(0, |input| input.tokens)));
-            }
-            self.round(role, &Guide { metric, steering: None }, &mut state.notes, &mut drop)?;
         }
         notes.add(state.notes.drain(..).map(|(note, role)| (note, self.weights.name(role))));
         Ok(())
+    }
+
+    /// From the original's inputs alone.
+    fn unsteered(&self, role: Role, state: &mut State) -> Metric {
+        let (method, seen) = (self.calibration.method, state.seen.remove(&inputs::site(role)));
+        if method != Method::Rtn {
+            state.notes.extend(starved(role, seen.as_ref().map_or(0, |seen| seen.input.tokens)));
+        }
+        match seen.filter(|_| matches!(method, Method::Awq | Method::Gptq)) {
+            Some(Seen { kept: Some(x), is_output: false, .. }) => {
+                let Hessian { metric, is_singular, .. } = Hessian::of(&x, &inputs::shares(&x, None));
+                state.notes.extend(singular(role, is_singular));
+                metric
+            }
+            Some(seen) => Metric::diagonal(seen.input.costs()),
+            None => Metric::even(self.weights.description().shape(role).1),
+        }
     }
 
     /// From what the head sees in the original and, for `gptq`, in the rounded model.
     pub fn head(&self, original: Matrix, rounded: Option<Matrix>, notes: &mut Notes) -> Result<()> {
         let (model, shares) = (self.weights.description(), inputs::shares(&original, None));
         let guide = match rounded {
-            None => Guide {
-                metric: Metric::diagonal(Input::of(&original, &shares, false).costs()),
-                steering: None,
-            },
-            Some(x) if model.tied_head => {
-                Guide { metric: Hessian::of(&x, &shares, knob("TIED", TIED_DAMPING)).metric, steering: None }
+            // A tied head is also looked up, and must stay near its own values.
+            Some(x) if !model.tied_head => steered(&x, &shares, &original, false).0,
+            _ if self.calibration.method == Method::Gptq => {
+                Hessian::of(rounded.as_ref().unwrap_or(&original), &shares).metric.into()
             }
-            Some(x) => steered(&x, &shares, &original, false).0,
+            _ => Metric::diagonal(Input::of(&original, &shares, false).costs()).into(),
         };
         let mut found = Vec::new();
         self.round(model.head(), &guide, &mut found, &mut drop)?;
@@ -116,7 +129,7 @@ impl<'a> Rounder<'a> {
     fn guide(&self, role: Role, x: &Matrix, routed: Routed, state: &mut State) -> Guide {
         let mut shares = inputs::shares(x, routed);
         let (target, tokens) =
-            state.seen.remove(&inputs::site(role)).map_or((None, None), |seen| (seen.target, seen.tokens));
+            state.seen.remove(&inputs::site(role)).map_or((None, None), |seen| (seen.kept, seen.tokens));
         let is_last = inputs::is_last(role);
         let width = if is_last { self.weights.description().hidden } else { x.columns };
         let mut target = target.unwrap_or(Matrix::zeros(0, width));
@@ -132,14 +145,13 @@ impl<'a> Rounder<'a> {
             target = rows;
         }
         if let Some(drift) = self.drift.as_ref().filter(|_| is_last) {
-            let res = knob("RES", 1.0);
             target = target.change_rows(|row, values| {
                 let drift = drift.row(routed.map_or(row, |routed| routed[row].0));
-                values.iter_mut().zip(drift).for_each(|(value, drift)| *value += res * drift);
+                values.iter_mut().zip(drift).for_each(|(value, drift)| *value += drift);
             });
         }
         let (guide, is_singular) = steered(x, &shares, &target, is_last);
-        state.notes.extend(starved(role, x.rows()).or(is_singular.then_some((Note::Singular, role))));
+        state.notes.extend(starved(role, x.rows()).or(singular(role, is_singular)));
         guide
     }
 
@@ -198,7 +210,7 @@ impl Probe for Rounder<'_> {
 
 /// Also tells whether the Hessian is singular.
 fn steered(x: &Matrix, shares: &[f32], target: &Matrix, is_output: bool) -> (Guide, bool) {
-    let Hessian { moments: own, metric, is_singular } = Hessian::of(x, shares, 0.0);
+    let Hessian { moments: own, metric, is_singular } = Hessian::of(x, shares);
     let steering = match is_output {
         true => Steering::Outputs(moments(target, x, shares), own),
         false => Steering::Inputs(moments(x, target, shares).join(&own, |a, b| a - b)),
@@ -210,6 +222,17 @@ fn starved(role: Role, tokens: usize) -> Option<(Note, Role)> {
     let note = if tokens == 0 { Note::NoTokens } else { Note::FewTokens };
     (matches!(role, Role::Expert { .. }) && tokens < FEW_TOKENS && inputs::is_last(role))
         .then_some((note, role))
+}
+
+/// An expert has a warning of its own for too few tokens.
+fn singular(role: Role, is_singular: bool) -> Option<(Note, Role)> {
+    (is_singular && !matches!(role, Role::Expert { .. })).then_some((Note::Singular, role))
+}
+
+impl From<Metric> for Guide {
+    fn from(metric: Metric) -> Self {
+        Self { metric, steering: None }
+    }
 }
 
 impl Guide {
@@ -226,10 +249,9 @@ impl Guide {
             }),
         };
         self.metric.solve(&mut change);
-        let strength = knob("DRIFT", 0.75);
         weights.change_rows(|row, values| {
             let change = change.row(row);
-            let share = (MAX_MOVE * (dot(values, values) / dot(change, change)).sqrt()).min(strength);
+            let share = (MAX_MOVE * (dot(values, values) / dot(change, change)).sqrt()).min(STRENGTH);
             values.iter_mut().zip(change).for_each(|(value, change)| *value += share * change);
         })
     }

@@ -5,14 +5,13 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use enginery_model::{Problem, Result, Role};
+use enginery_model::{Part, Problem, Result, Role};
 use enginery_reference::{Block, Matrix, Numbers, Reference, Rounding, Scale, product_with};
 
 use super::fold::{Fold, multiply};
 use super::inputs::{self, Hessian, Input, dot};
-use super::rounder::TIED_DAMPING;
 use super::work::label;
-use super::{Calibration, Method, knob};
+use super::{Calibration, Method};
 use crate::Format;
 use crate::quantize::{Effort, Metric, round};
 
@@ -136,7 +135,7 @@ impl Survey<'_> {
 
     fn measure(&mut self, readers: &[(Role, Stakes)], x: &Matrix, fold: Option<&Fold>) -> Result<()> {
         let Calibration { weights, method, .. } = *self.calibration;
-        if readers[0].0.part() == Some(enginery_model::Part::Router) {
+        if readers[0].0.part() == Some(Part::Router) {
             return Ok(());
         }
         let (mut x, shares) = (x.clone(), inputs::shares(x, None));
@@ -158,8 +157,7 @@ impl Survey<'_> {
                         .filter(|(token, _)| token / 64 % 2 == 0)
                         .map(|(_, row)| row),
                 );
-                let more = if readers[0].0 == Role::Embedding { knob("TIED", TIED_DAMPING) } else { 0.0 };
-                Hessian::of(&seen, &inputs::shares(&seen, None), more).metric
+                Hessian::of(&seen, &inputs::shares(&seen, None)).metric
             }
             Method::Awq => Metric::diagonal(input.costs()),
             Method::Rtn | Method::Smoothquant => Metric::even(x.columns),

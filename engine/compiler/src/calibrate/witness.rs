@@ -12,6 +12,7 @@ use super::inputs::{self, Input};
 pub struct Witness<'a> {
     weights: &'a dyn Weights,
     method: Method,
+    steers: bool,
     seen: Mutex<HashMap<Role, Seen>>,
     caches: Mutex<HashMap<Role, Vec<f32>>>,
 }
@@ -19,17 +20,16 @@ pub struct Witness<'a> {
 /// Of one site.
 pub struct Seen {
     pub input: Input,
-    /// For `gptq`, what the rounded model is steered to: the output of a block's last matrix, else the input.
-    /// Of the two, that is the narrower.
-    pub target: Option<Matrix>,
+    /// For `gptq`: the whole input, or the output where the rounded model is steered to that, which is narrower.
+    pub kept: Option<Matrix>,
     /// For an expert, the token of each row.
     pub tokens: Option<Vec<usize>>,
-    is_output: bool,
+    pub is_output: bool,
 }
 
 impl<'a> Witness<'a> {
-    pub fn new(weights: &'a dyn Weights, method: Method) -> Self {
-        Self { weights, method, seen: Mutex::default(), caches: Mutex::default() }
+    pub fn new(weights: &'a dyn Weights, method: Method, steers: bool) -> Self {
+        Self { weights, method, steers, seen: Mutex::default(), caches: Mutex::default() }
     }
 
     /// Also gives the largest magnitude of each feature that went into the KV cache.
@@ -40,13 +40,13 @@ impl<'a> Witness<'a> {
 
 impl Probe for Witness<'_> {
     fn product(&self, role: Role, x: &Matrix, routed: Routed) -> Result<Matrix> {
-        let (y, is_output) = (product_of(self.weights, role, x)?, inputs::is_last(role));
+        let (y, is_output) = (product_of(self.weights, role, x)?, self.steers && inputs::is_last(role));
         if inputs::site(role) == role {
             let input = Input::of(x, &inputs::shares(x, routed), self.method == Method::Awq);
-            let is_steered = self.method == Method::Gptq && role.part() != Some(Part::Router);
-            let target = is_steered.then(|| if is_output { y.clone() } else { x.clone() });
+            let is_kept = self.method == Method::Gptq && role.part() != Some(Part::Router);
+            let kept = is_kept.then(|| if is_output { y.clone() } else { x.clone() });
             let tokens = routed.map(|routed| routed.iter().map(|(token, _)| *token).collect());
-            self.seen.lock().unwrap().insert(role, Seen { input, target, tokens, is_output });
+            self.seen.lock().unwrap().insert(role, Seen { input, kept, tokens, is_output });
         }
         Ok(y)
     }
@@ -62,6 +62,6 @@ impl Seen {
     /// Follows a fold.
     pub fn divide(&mut self, scales: &[f32]) {
         self.input.divide(scales);
-        self.target.iter_mut().filter(|_| !self.is_output).for_each(|input| inputs::divide(input, scales));
+        self.kept.iter_mut().filter(|_| !self.is_output).for_each(|input| inputs::divide(input, scales));
     }
 }

@@ -1,0 +1,102 @@
+//! `weights: auto`.
+
+use crate::support::*;
+
+/// With rows that every type fits, and a first feed-forward block that hardly matters.
+fn home() -> Home {
+    let mut model = Tiny::with(json!({ "hidden_size": 256, "intermediate_size": 256 }));
+    model.tensor("model.layers.0.mlp.down_proj.weight").iter_mut().for_each(|value| *value *= 0.01);
+    Home::with(&model, "")
+}
+
+fn spec(home: &Home, quantization: &str, validate: &str, more: &str) {
+    let quantization =
+        format!("quantization: {{weights: auto, calibration: {{tokens: 1024}}, {quantization}}}");
+    home.spec(
+        "tiny.yaml",
+        &format!("{quantization}\nvalidate: {{tokens: 512, skip: [generation, top1], {validate}}}\n{more}"),
+    );
+}
+
+fn number(report: &Value, key: &str) -> f64 {
+    report[key].as_f64().unwrap()
+}
+
+#[test]
+fn at_the_size_of_one_type_a_mixture_is_closer_and_the_report_tells_what_was_chosen() {
+    let home = home();
+    home.spec("tiny.yaml", "quantization: {weights: int5, calibration: {tokens: 1024}}\nvalidate: {tokens: 512, skip: [generation, top1]}");
+    let even = home.build().json();
+    spec(&home, &format!("max_size: {}", even["bytes"]), "", "");
+    let mixed = home.build().json();
+    assert_eq!(mixed["bytes"], home.path("out/model.gguf").metadata().unwrap().len());
+    assert!((0.98..=1.0).contains(&(number(&mixed, "bytes") / number(&even, "bytes"))));
+    assert!(number(&mixed, "kl_mean") < 0.9 * number(&even, "kl_mean"), "{mixed} {even}");
+
+    let (tensors, layers) = (list(&mixed["quantization"]["tensors"]), list(&mixed["quantization"]["layers"]));
+    assert_eq!(
+        tensors.iter().find(|tensor| tensor["name"] == "blk.0.ffn_down.weight").unwrap()["type"],
+        "q3_k"
+    );
+    let foretold: f64 = layers.iter().map(|layer| number(layer, "kl")).sum();
+    assert!((0.5..2.0).contains(&(foretold / number(&mixed, "kl_mean"))), "{foretold}: {mixed}");
+    assert!(layers.is_sorted_by(|a, b| number(a, "kl") >= number(b, "kl")));
+    assert_has(
+        home.run(&["build", "jobs/tiny.yaml", "--out", "out"]).ok(),
+        &["lose most", text(&layers[0]["name"]), "q3_k"],
+    );
+}
+
+#[test]
+fn a_limit_on_kl_gives_a_small_engine_that_passes_it() {
+    let home = home();
+    let [tight, loose] = [0.005, 0.02].map(|limit| {
+        spec(&home, "", &format!("max_kl: {limit}"), "");
+        let report = home.build().json();
+        assert!((0.6 * limit..=limit).contains(&number(&report, "kl_mean")), "{report}");
+        number(&report, "bytes")
+    });
+    assert!(loose < tight);
+}
+
+#[test]
+fn the_engine_fills_the_memory_and_a_goal_out_of_reach_is_refused_with_the_nearest() {
+    let home = home();
+    home.spec("tiny.yaml", "quantization: q5_k");
+    let memory = home.run(&["plan", "jobs", "--json"]).json()["jobs"][0]["serve_memory_bytes"].take();
+    let target = format!("target: {{memory: {memory}}}");
+    spec(&home, "rules: [{match: '*.k_proj', weights: int8}]", "", &target);
+    let report = home.build().json();
+    assert!((0.0..20_000.0).contains(&(memory.as_f64().unwrap() - number(&report, "serve_memory_bytes"))));
+    let mut keys = list(&report["quantization"]["tensors"])
+        .iter()
+        .filter(|tensor| text(&tensor["name"]).contains("attn_k"));
+    assert!(keys.all(|tensor| tensor["type"] == "q8_0"));
+
+    home.spec("tiny.yaml", &target);
+    home.run(&["plan", "jobs"]).fails(1, &["tiny.yaml:2: `target.memory` is", "`quantization: auto`"]);
+    spec(&home, "max_size: 10kB", "", "");
+    home.run(&["plan", "jobs"]).fails(1, &["but they take at least", "set it to 1MiB or more"]);
+}
+
+#[test]
+fn every_kind_of_model_can_be_surveyed() {
+    for name in [
+        "families/mixtral",
+        "families/gpt2",
+        "families/gemma2",
+        "adapters/prompt-llama3",
+        "embeddings/bert-mean",
+    ] {
+        let case = Case::new(name, "quantization: q5_0");
+        let size = case.plan()["engine_bytes"].take();
+        case.spec(&format!(
+            "quantization: {{weights: auto, max_size: {size}, calibration: {{tokens: 1024}}}}"
+        ));
+        let report = case.home.build().json();
+        assert!(
+            list(&report["quantization"]["layers"]).iter().all(|layer| number(layer, "kl") > 0.0),
+            "{name}"
+        );
+    }
+}

@@ -1,0 +1,126 @@
+//! The reference in forms that the embedded runtime lacks, and in reverse.
+
+use std::collections::HashMap;
+
+use enginery_compiler::calibrate::{Activations, Calibration, Method, Simulated, Work};
+use enginery_compiler::quantize::{Form, Plain, Span};
+use enginery_compiler::{Format, Numbers};
+use enginery_model::{Checkpoint, Part, Role, Weights};
+use enginery_reference::{Block, Matrix, Reference};
+
+use crate::reference::{distance, open};
+use crate::support::*;
+
+/// With a calibration on the tokens that it then runs.
+fn simulate(
+    checkpoint: &Checkpoint,
+    tokens: &[u32],
+    method: Method,
+    plain: Plain,
+    [activations, kv_cache]: [Option<Activations>; 2],
+) -> Vec<f32> {
+    let (folder, model) = (tempfile::tempdir().unwrap(), checkpoint.description());
+    let matrices = model
+        .roles()
+        .filter(|role| !role.is_vector() && role.part().is_some_and(|part| part != Part::Router));
+    let forms: HashMap<Role, Form> =
+        matrices.map(|role| (role, Form { format: Format::F32, plain: Some(plain) })).collect();
+    let work = &Work::open(folder.path()).unwrap();
+    let calibration = Calibration {
+        weights: checkpoint,
+        method,
+        alpha: 0.5,
+        corrects_drift: false,
+        windows: &[tokens],
+        work,
+    };
+    let simulated = Simulated {
+        checkpoint,
+        work,
+        notes: &calibration.run(&forms, &mut |_| ()).unwrap(),
+        activations,
+        kv_cache,
+    };
+    let reference = Reference::simulating(&simulated);
+    reference.logits(&reference.states(&[tokens], &mut |_| ()).unwrap()[0]).unwrap()
+}
+
+#[test]
+fn every_form_gives_the_logits_of_its_simulation_in_torch() {
+    Case::each("forms", "", |case| {
+        let (expected, checkpoint) = (&case.expected, open(&case.home.path("model")));
+        let rounded = ["activations", "kv_cache"].map(|key| {
+            let (numbers, per_token) = serde_json::from_value::<Option<_>>(expected[key].clone()).unwrap()?;
+            Some(Activations { numbers, per_token })
+        });
+        let (tokens, plain) =
+            (ids(&expected["ids"]), serde_json::from_value(expected["weights"].clone()).unwrap());
+        let found = distance(&simulate(&checkpoint, &tokens, Method::Rtn, plain, rounded), expected);
+        let unrounded = distance(&crate::reference::logits(&checkpoint, &tokens), expected);
+        // A value that lies between two numbers may go to either.
+        assert!(found < 0.1 * unrounded, "{found}, and {unrounded} without rounding");
+    });
+}
+
+#[test]
+fn smoothquant_makes_static_scales_work_where_a_feature_is_far_larger_than_the_rest() {
+    let mut model = Tiny::llama();
+    let hidden = model.config["hidden_size"].as_u64().unwrap() as usize;
+    model.tensor("model.layers.0.input_layernorm.weight")[5] *= 200.0;
+    for part in ["q", "k", "v"] {
+        let weights = model.tensor(&format!("model.layers.0.self_attn.{part}_proj.weight"));
+        weights[5..].iter_mut().step_by(hidden).for_each(|value| *value /= 200.0);
+    }
+    let home = Home::with(&model, "");
+    let (checkpoint, tokens) = (open(&home.path("model")), Vec::from_iter(0..200));
+    let (numbers, truth) = (Numbers::Int8, crate::reference::logits(&checkpoint, &tokens));
+    let [plain, smooth] = [Method::Rtn, Method::Smoothquant].map(|method| {
+        let (form, inputs) = (
+            Plain { numbers, span: Span::Tensor, symmetric: true },
+            Activations { numbers, per_token: false },
+        );
+        let logits = simulate(&checkpoint, &tokens, method, form, [Some(inputs), None]);
+        logits.iter().zip(&truth).map(|(a, b)| (a - b).powi(2)).sum::<f32>()
+    });
+    assert!(smooth < 0.05 * plain, "{smooth} against {plain}");
+}
+
+#[test]
+fn the_way_back_gives_the_slopes_of_the_way_forward_in_every_family() {
+    let check = |case: &Case| {
+        let spec = read_json(case.home.path("_spec.yaml"));
+        let changes = enginery_model::Changes {
+            overrides: spec["model"]["overrides"].as_object().cloned().unwrap_or_default(),
+            ..Default::default()
+        };
+        let checkpoint = Checkpoint::changed(
+            &enginery_model::Files::in_folder(&case.home.path("model")).unwrap(),
+            &changes,
+        )
+        .unwrap();
+        let (reference, tokens) = (Reference::new(&checkpoint), Vec::from_iter(5..55));
+        let windows: &[&[u32]] = &[&tokens, &tokens[..3]];
+        let x = reference.embed(windows).unwrap();
+        let pattern = |seed: usize| Matrix {
+            values: (0..x.values.len()).map(|at| (at * at % seed % 7) as f32 - 3.0).collect(),
+            ..x.clone()
+        };
+        let dot = |a: &Matrix, b: &Matrix| {
+            a.values.iter().zip(&b.values).map(|(a, b)| f64::from(a * b)).sum::<f64>()
+        };
+        for block in Block::BOTH {
+            let gradient =
+                reference.block_back((0, block), (&x, windows), pattern(101), &mut |_, _| Ok(())).unwrap();
+            // Along the gradient itself a small step will do, which sends no token to another expert.
+            let step = 1e-3 * (dot(&x, &x) / dot(&gradient, &gradient)).sqrt();
+            let [above, below] = [step, -step].map(|step| {
+                let moved = gradient.clone().scaled(step).plus(&x);
+                dot(&reference.block(0, block, moved, windows).unwrap(), &pattern(101))
+            });
+            let ratio = (above - below) / (2.0 * step) / dot(&gradient, &gradient);
+            assert!((ratio - 1.0).abs() < 0.003, "{block:?}: {ratio}");
+        }
+    };
+    Case::each("families", "", check);
+    Case::each("embeddings", "", check);
+}
