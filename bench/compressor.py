@@ -1,4 +1,4 @@
-"""`gptq` and `awq` in plain groups beside llmcompressor's, in one run. Run: bench/run compressor"""
+"""`gptq` and `awq` in plain groups beside llmcompressor's, in one run. Run: bench/run compressor [METHOD]"""
 
 import os
 import sys
@@ -16,7 +16,7 @@ def main() -> None:
     subject, kinds, met = Subject(MODELS["135M"][0]), texts.KINDS[:1], True
     script = [os.environ["COMPRESSOR_PYTHON"], Path(__file__).with_name("compressor_peer.py")]
     print("| | Enginery | llmcompressor | ratio |\n|---|---|---|---|")
-    for method in ["gptq", "awq"]:
+    for method in sys.argv[1:] or ["gptq", "awq"]:
         with tempfile.TemporaryDirectory() as folder:
             work = Path(folder)
             keys = {"weights": "int4", "method": method, "group_size": 128, "lm_head": "float16"}

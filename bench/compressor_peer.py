@@ -21,7 +21,10 @@ modifier = {"gptq": GPTQModifier, "awq": AWQModifier}[method]
 # It needs groups that divide a row, so the rows of 576 get finer ones than Enginery's.
 sizes = {"re:.*down_proj$": 128, "re:.*(q|k|v|o|gate|up)_proj$": 64}
 schemes = {
-    f"group_{size}": {"targets": [target], "weights": {"num_bits": 4, "strategy": "group", "group_size": size}}
+    f"group_{size}": {
+        "targets": [target],
+        "weights": {"num_bits": 4, "strategy": "group", "group_size": size},
+    }
     for target, size in sizes.items()
 }
 oneshot(

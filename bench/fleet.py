@@ -92,7 +92,7 @@ def processor_seconds(process: int) -> float:
 
 def measure(work: Path, url: str, process: int, count: int) -> list[tuple[str, float, float, float]]:
     engines = {}
-    for weights in ["int4", "int8"]:
+    for weights in ["q4_k", "int8"]:
         commit(work, {"live": {"quantization": weights}})
         engines[weights] = json.loads(
             subprocess.check_output([ENGINERY, "wait", "live", "--url", url, "--json"])
@@ -104,7 +104,7 @@ def measure(work: Path, url: str, process: int, count: int) -> list[tuple[str, f
     webhook(url, commit(work, specs))
     print(f"{count} jobs were built in {seconds(lambda: settle(url, count)):.0f} s", file=sys.stderr)
 
-    turns = (["int4", "int8"] * ROUNDS)[:ROUNDS]
+    turns = (["q4_k", "int8"] * ROUNDS)[:ROUNDS]
     switches = [switch(work, url, weights, engines[weights]) for weights in turns]
     statuses = [
         1000 * seconds(lambda: subprocess.check_output([ENGINERY, "status", "--url", url]))

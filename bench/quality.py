@@ -76,7 +76,14 @@ class Subject:
             matrix = self.made(
                 "imatrix.gguf", lambda out: run(*tool, "-c", 512, "--chunks", 16, "--no-ppl", "-o", out)
             )
-            run(PEER_BIN / "llama-quantize", "--imatrix", matrix, self.original, self.work / "theirs.gguf", name)
+            run(
+                PEER_BIN / "llama-quantize",
+                "--imatrix",
+                matrix,
+                self.original,
+                self.work / "theirs.gguf",
+                name,
+            )
             return self.measured(self.work / "theirs.gguf")
 
         return self.kept(name, measure)
@@ -130,13 +137,20 @@ def targets(subject: Subject, target: float) -> bool:
 
 def methods(subject: Subject) -> None:
     peer = subject.theirs(TYPES[0])
-    for method, keys in [("rtn", {}), ("awq", {"calibration": OWN_TEXT}), ("gptq", {"calibration": OWN_TEXT})]:
+    for method, keys in [
+        ("rtn", {}),
+        ("awq", {"calibration": OWN_TEXT}),
+        ("gptq", {"calibration": OWN_TEXT}),
+    ]:
         row(f"`iq4_nl`, `{method}`", subject.ours({"weights": "iq4_nl", "method": method, **keys}), peer)
 
 
 def curve(subject: Subject, path: Path) -> None:
     theirs = [subject.theirs(name) for name in CURVE]
-    ours = [subject.ours({"weights": "auto", "max_size": str(one["bytes"]), "calibration": OWN_TEXT}) for one in theirs]
+    ours = [
+        subject.ours({"weights": "auto", "max_size": str(one["bytes"]), "calibration": OWN_TEXT})
+        for one in theirs
+    ]
     lines = {"llama.cpp, calibrated": theirs, "Enginery, weights: auto": ours}
     plot = [os.environ["PEER_PYTHON"], Path(__file__).with_name("plot.py"), path, subject.model, *CURVE]
     subprocess.run(list(map(str, plot)), input=json.dumps(lines), text=True, check=True)

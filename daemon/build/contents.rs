@@ -171,6 +171,12 @@ impl Survey {
                 choices.types.values().map(|format| format.bits()).fold(precision.weights.bits(), u32::min)
             }
         };
+        let own =
+            if choices.goal().is_some() || blueprint.stacks().iter().any(|stack| stack.format.bits() < 4) {
+                own
+            } else {
+                own.max(4)
+            };
         let loss = match stored {
             Some(Storage::Integers { bits, .. } | Storage::Scattered { bits }) if job.reference.is_some() => {
                 own.min(bits)

@@ -59,7 +59,11 @@ impl<'a> Opened<'a> {
         let original =
             self.original.as_ref().zip(reference_id.as_ref()).map(|(weights, id)| Known { weights, id });
         let shares_scales = recipe.tuning.as_ref().is_some_and(|tuning| tuning.plain.is_some());
-        let leeway = Leeway { is_calibrated: recipe.method() != Method::Rtn, shares_scales };
+        let leeway = Leeway {
+            is_folded: recipe.method() != Method::Rtn,
+            is_moved: matches!(recipe.method(), Method::Gptq | Method::Awq),
+            shares_scales,
+        };
         Gate { checkpoint, leeway, original, text: self.text.as_ref(), trial, cache }.run(observer)
     }
 }

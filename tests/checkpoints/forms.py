@@ -12,7 +12,7 @@ from transformers.models.llama import modeling_llama
 
 NUMBERS: Json = {"int4": (4, "int", 7), "int8": (8, "int", 127), "fp8": (8, "float", 448)}
 IDS = [(37 * index + 11) % 300 for index in range(12)]
-# The weights' numbers, span and symmetry; the numbers of activations and cache, and if each token has a scale.
+# The weights' numbers, span and symmetry; those of activations and cache, and if each token has a scale.
 FORMS: Json = {
     "w4-group": (("int4", {"group": 32}, True), None, None),
     "w4-channel-zero-point": (("int4", "channel", False), None, None),

@@ -110,7 +110,7 @@ fn what_the_runtime_lacks_or_would_have_no_effect_is_refused() {
     const FP8: &[&str] =
         &["the embedded runtime has no FP8", "the nearest form is `int8`", "vllm and tensorrt-llm"];
     let case = Case::new("families/qwen2", "");
-    let cases: [(&str, &[&str]); 19] = [
+    let cases: [(&str, &[&str]); 20] = [
         ("fp8", FP8),
         ("{kv_cache: FP8}", FP8),
         ("{activations: {type: fp8}}", FP8),
@@ -127,6 +127,10 @@ fn what_the_runtime_lacks_or_would_have_no_effect_is_refused() {
         ("{method: rtn, calibration: {tokens: 64}}", &["has no effect on `method: rtn`"]),
         ("{method: awq, correct_drift: true}", &["has no effect without `gptq`"]),
         ("{weights: int4, max_size: 1GB}", &["has no effect without `weights: auto`"]),
+        (
+            "{weights: int4, group_size: 64, rules: [{match: 'blk.*', weights: int4}]}",
+            &["no matrix of a layer is left"],
+        ),
         ("auto", &["has no goal"]),
         (
             "{rules: [{match: down_proj, weights: int6}]}",
@@ -144,6 +148,49 @@ fn what_the_runtime_lacks_or_would_have_no_effect_is_refused() {
         case.spec(&format!("quantization: {quantization}"));
         case.assert_plan_fails(words);
     }
+}
+
+#[test]
+fn damage_to_a_calibrated_engine_does_not_pass_for_a_scale_or_for_rounding() {
+    type Damage = fn(&mut [u8]);
+    let triple: Damage = |norm| {
+        let tripled = 3.0 * f32::from_le_bytes(norm[..4].try_into().unwrap());
+        norm[..4].copy_from_slice(&tripled.to_le_bytes());
+    };
+    let cases: [(&str, &str, Damage, &str); 2] = [
+        ("weights: int4", "blk.0.ffn_norm.weight", triple, "column 0 of `blk.0.ffn_gate.weight`"),
+        (
+            "weights: int4, group_size: 128",
+            "blk.1.ffn_up.weight",
+            |rows| rows[36..72].fill(0),
+            "row 1 of `blk.1.ffn_up.weight`",
+        ),
+    ];
+    for (keys, tensor, damage, words) in cases {
+        let case = Case::new("families/llama3", &format!("quantization: {{{keys}, {FEW}}}"));
+        let (home, report) = (&case.home, case.home.build().json());
+        let engine = format!("state/engines/{}", text(&report["engine"]));
+        let gguf = home.path(&format!("{engine}/model.gguf"));
+        let mut bytes = fs::read(&gguf).unwrap();
+        damage(&mut bytes[Gguf::open(&gguf).unwrap().tensor(tensor).unwrap().offset as usize..]);
+        fs::write(&gguf, &bytes).unwrap();
+        // As if the compiler had written it so.
+        let manifest = fs::read_to_string(home.path(&format!("{engine}/manifest.json"))).unwrap();
+        home.write(
+            &format!("{engine}/manifest.json"),
+            manifest.replace(text(&report["engine_sha256"]), &enginery_model::digest::of_bytes(&bytes)),
+        );
+        home.build().fails(1, &["the gate refused the engine: weights", words]);
+    }
+}
+
+#[test]
+fn rows_that_round_to_nothing_do_not_hide_their_scales_from_the_gate() {
+    let mut model = Tiny::llama();
+    let up = model.tensor("model.layers.0.mlp.up_proj.weight");
+    let quarter = up.len() / 4;
+    up[..quarter].iter_mut().for_each(|value| *value *= 1e-8);
+    Home::with(&model, &format!("quantization: {{method: smoothquant, {FEW}}}\n{SHORT_GATE}")).build().ok();
 }
 
 #[test]
@@ -266,13 +313,18 @@ fn a_killed_build_resumes_at_its_layer_and_gives_the_same_bytes() {
     let children = daemon.children();
     drop(daemon);
     until(|| children.iter().any(|child| is_alive(*child)), |alive| !alive);
-    let offered = home.run(&["gc", "--dry-run", "--older-than", "0s"]).ok();
+    let offered = home.run(&["gc", "--dry-run", "--older-than", "0s", "--state", "state"]).ok();
     assert_has(offered, &["calibration-"]);
 
-    let daemon = home.daemon();
-    daemon.ready("tiny");
-    assert_has(daemon.cli(&["logs", "tiny"]).ok(), &["the calibration resumes after"]);
-    assert_eq!(daemon.cli(&["report", "tiny", "--json"]).json()["engine_sha256"], whole["engine_sha256"]);
+    let partial = case::files_in(&home.path("state/cache/calibration"));
+    for is_whole in [true, false] {
+        let kept = partial.iter().filter(|(name, _)| is_whole || !name.ends_with("layer-0-part-Down"));
+        kept.for_each(|(name, bytes)| home.write(&format!("state/cache/calibration/{name}"), bytes));
+        let built = home.build();
+        assert_eq!(built.err.contains("the calibration resumes after"), is_whole);
+        assert_eq!(built.json()["engine_sha256"], whole["engine_sha256"]);
+        fs::remove_dir_all(home.path("state/engines")).unwrap();
+    }
 }
 
 #[test]

@@ -63,6 +63,12 @@ fn every_family_passes_the_gate_by_default() {
 }
 
 #[test]
+fn gpt2_keeps_a_float_head_unless_the_spec_names_another() {
+    let head = |spec| Case::new("families/gpt2", spec).plan()["precision"]["head"].take();
+    assert_eq!([head(""), head("quantization: {lm_head: int8}")], ["f16", "q8_0"]);
+}
+
+#[test]
 fn weights_and_tokenizers_in_every_kind_of_file_agree_with_transformers() {
     Case::each("files", "quantization: float32", assert_agrees);
 }

@@ -45,13 +45,24 @@ fn stock(tool: &str, gguf: &Path, arguments: &[&str]) -> String {
 #[ignore = "slow"]
 fn engines_of_every_model_pass_the_default_limits() {
     assert_all_pass(&[
-        (SMOLLM2, &["int8", "int4", "float32", "bfloat16", "float16", "int6", "int5", "q4_0"]),
-        (SMOLLM2, &["{kv_cache: int8}", "{kv_cache: int4}"]),
-        ("HuggingFaceTB/SmolLM2-360M-Instruct", &["int8", "int4"]),
-        ("HuggingFaceTB/SmolLM2-1.7B-Instruct", &["int8", "int6", "int4"]),
-        ("openai-community/gpt2", &["int8", "int4"]),
-        (GRANITE, &["int8", "int6", "int5", "int4", "q4_0", "bfloat16"]),
+        (SMOLLM2, &["int8", "int4", "q4_k", "float32", "bfloat16", "float16", "int6", "q5_k", "q4_0"]),
+        (SMOLLM2, &["{kv_cache: int8}", "{kv_cache: int4}", "{method: smoothquant}"]),
+        ("HuggingFaceTB/SmolLM2-360M-Instruct", &["int8", "q4_k"]),
+        ("HuggingFaceTB/SmolLM2-1.7B-Instruct", &["int8", "int6", "q4_k"]),
+        (GRANITE, &["int8", "int6", "q5_k", "q4_k", "q4_0", "bfloat16"]),
     ]);
+}
+
+#[test]
+#[ignore = "slow"]
+fn gpt2_passes_the_default_limits() {
+    assert_all_pass(&[("openai-community/gpt2", &["int8", "q4_k"])]);
+}
+
+#[test]
+#[ignore = "slow"]
+fn a_real_mixture_of_experts_passes_calibrated() {
+    assert_all_pass(&[(GRANITE, &["{weights: int4, calibration: {tokens: 2048}}"])]);
 }
 
 #[test]
@@ -76,7 +87,7 @@ fn stock_llama_cpp_tokenizes_as_the_model_does_and_reads_english_well() {
         let home = Home::online();
         home.write(
             "jobs/tiny.yaml",
-            format!("model: {}\nquantization: int4\nvalidate: {{tokens: 512}}", expected["model"]),
+            format!("model: {}\nquantization: q4_k\nvalidate: {{tokens: 512}}", expected["model"]),
         );
         let (ours, gguf) = (home.build().json()["perplexity"].as_f64().unwrap(), home.path("out/model.gguf"));
         for case in list(&expected["texts"]) {

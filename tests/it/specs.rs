@@ -47,8 +47,6 @@ fn a_key_that_would_have_no_effect_is_refused() {
         ("publish: {hub: a/b}", "`publish` is not supported"),
         ("target: {hardware: cuda}", "`target.hardware: cuda` is not supported"),
         ("target: {runtime: vllm}", "`target.runtime: vllm` is not supported"),
-        ("quantization: {method: gptq}", "`quantization.method: gptq` is not supported"),
-        ("quantization: fp8", "`quantization: fp8` is not supported"),
         ("serve: {defaults: {num_beams: 2}}", "`serve.defaults.num_beams` is not supported"),
         ("quantization: {weights: float16, method: rtn}", "no effect on float weights"),
         ("validate: {max_kl: 1, skip: [kl]}", "`validate.skip` names its check"),
@@ -79,7 +77,7 @@ fn a_spec_as_people_save_it_is_the_same_job() {
     for saved in [
         format!("\u{feff}{}", clean.replace('\n', "\r\n")),
         clean.replace("int4", "INT4").replace("cpu", "Cpu"),
-        clean.replace("int4", "{weights: 'Q4_K', method: GPTQ}  # small"),
+        clean.replace("int4", "{weights: 'Int4'}  # small"),
         format!("%YAML 1.2\n---\n{clean}validate:\n  # max_kl: 1\n...\n---\n"),
         r#"{"model": {"path": "../model"}, "quantization": "int4", "target": {"hardware": "cpu"}}"#.into(),
     ] {

@@ -70,6 +70,19 @@ impl Chooser<'_> {
         let (stacks, mut choices) =
             (usual.stacks(), Choices { precision: Some(precision), ..Choices::default() });
         choices.types = self.types(&stacks)?;
+        let is_free = |stack: &Stack| {
+            stack.roles[0].layer().is_some()
+                && stack.format.bits() < 16
+                && !choices.types.contains_key(&stack.name)
+        };
+        if plain.is_some() && !stacks.iter().any(is_free) {
+            let cause = "has plain groups or channels, but no matrix of a layer is left for them";
+            return Err(vec![self.problem(
+                "quantization",
+                cause,
+                "`rules` give ggml's own blocks, and rows must divide by 32",
+            )]);
+        }
         let all_at = |format: &dyn Fn(&Stack) -> Format| {
             blueprint(
                 &stacks
@@ -184,7 +197,7 @@ impl Chooser<'_> {
                     ),
                 };
                 problems.push(self.problem(
-                    &format!("quantization.rules.{index}"),
+                    &format!("quantization.rules[{index}]"),
                     &format!("(`{}`) {cause}", excerpt(&rule.pattern)),
                     &hint,
                 ));

@@ -17,6 +17,7 @@ pub use self::choices::{Choices, Chooser};
 use self::load::{BASE_MEMORY, load, memory};
 use self::misfits::misfits;
 use super::contents::{Contents, Survey, Types};
+use super::recipe::Goal;
 use super::{Checkpoint, Input};
 use crate::error::Result;
 use crate::host;
@@ -120,6 +121,8 @@ impl Plan {
             .filter(|_| tokens > 0)
             .map(|tuning| Cost::of(model, (tuning.method, tuning.corrects_drift), tokens, surveys));
         let calibrating = cost.map_or(0, |cost| BASE_MEMORY + cost.memory_bytes);
+        // The search for the smallest engine keeps each that it tries, at about half of the planned size.
+        let copies = if matches!(survey.choices.goal(), Some(Goal::Gate(_))) { 3 } else { 1 };
         let calibration = cost.map(|cost| {
             let own = spec.quantization.calibration.as_ref().and_then(|own| own.file.clone());
             let text =
@@ -128,7 +131,7 @@ impl Plan {
                 text,
                 tokens,
                 seconds: cost.seconds(host::threads()).ceil() as u64,
-                disk_bytes: contents.bytes + cost.disk_bytes,
+                disk_bytes: copies * contents.bytes + cost.disk_bytes,
             }
         });
         let pin = sources.first().and_then(|checkpoint| checkpoint.pin.as_ref());

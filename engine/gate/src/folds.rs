@@ -40,10 +40,20 @@ impl<'a> Refolded<'a> {
         }
         let sources = of(if model.gated { &[Part::Value, Part::Up] } else { &[Part::Value] });
         for (source, reader) in sources.zip(of(&[Part::Output, Part::Down])) {
-            let factors = this.row_factors(engine, source)?;
+            let mut factors = this.row_factors(engine, source)?;
             // Several heads may share one head of values.
             let (size, columns) = (model.head_size, model.shape(reader).1);
-            let row = |column: usize| column / size / (columns / factors.len()) * size + column % size;
+            let sharers = columns / factors.len();
+            let row = |column: usize| column / size / sharers * size + column % size;
+            // A row that was rounded away tells nothing, but its column does.
+            if !factors.iter().all(|factor| FACTORS.contains(factor)) {
+                for (column, (ratio, _)) in column_ratios(engine, checkpoint, reader)?.into_iter().enumerate()
+                {
+                    if !FACTORS.contains(&factors[row(column)]) {
+                        factors[row(column)] = plausible(ratio.clamp(1.0 / 256.0, 256.0).recip());
+                    }
+                }
+            }
             this.columns.insert(reader, (0..columns).map(|column| factors[row(column)].recip()).collect());
             this.columns.extend(model.bias(source).map(|bias| (bias, factors.clone())));
             this.rows.insert(source, factors);
@@ -57,10 +67,32 @@ impl<'a> Refolded<'a> {
             let (ours, theirs) = (Matrix::read(engine, role, rows.clone())?, Matrix::read(self, role, rows)?);
             let dot =
                 |a: &Matrix, row| a.row(row).iter().zip(theirs.row(row)).map(|(a, b)| a * b).sum::<f32>();
-            factors.extend((0..ours.rows()).map(|row| plausible(dot(&ours, row) / dot(&theirs, row))));
+            factors.extend((0..ours.rows()).map(|row| dot(&ours, row) / dot(&theirs, row)));
         }
         Ok(factors)
     }
+}
+
+/// For each column of the role: how many times as large the engine has it, and its size as a multiple of the usual.
+/// Every row counts alike.
+pub fn column_ratios(engine: &dyn Weights, checkpoint: &dyn Weights, role: Role) -> Result<Vec<(f32, f32)>> {
+    let (count, columns) = checkpoint.description().shape(role);
+    let mut sums = vec![(0.0, 0.0); columns];
+    for rows in (0..count).step_by(1024).map(|first| first..count.min(first + 1024)) {
+        let (ours, theirs) =
+            (Matrix::read(engine, role, rows.clone())?, Matrix::read(checkpoint, role, rows)?);
+        for (ours, theirs) in ours.values.chunks(columns).zip(theirs.values.chunks(columns)) {
+            // A row that was rounded away would pull every ratio down.
+            let is_there = ours.iter().any(|value| *value != 0.0);
+            let share =
+                if is_there { theirs.iter().map(|x| x * x).sum::<f32>().max(1e-12).recip() } else { 0.0 };
+            for (sum, (a, b)) in sums.iter_mut().zip(ours.iter().zip(theirs)) {
+                *sum = (sum.0 + share * a * b, sum.1 + share * b * b);
+            }
+        }
+    }
+    let usual = sums.iter().map(|(_, square)| square).sum::<f32>() / columns as f32;
+    Ok(sums.into_iter().map(|(product, square)| (product / square, (square / usual).sqrt())).collect())
 }
 
 fn plausible(factor: f32) -> f32 {

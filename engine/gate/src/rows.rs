@@ -3,7 +3,7 @@
 use enginery_model::{Part, Result, Role, Weights};
 use rayon::prelude::*;
 
-use crate::folds::Refolded;
+use crate::folds::{Refolded, column_ratios};
 use crate::stored::Stored;
 use crate::verdict::short;
 use crate::{Check, Name, Observer};
@@ -16,12 +16,21 @@ const NEGLIGIBLE: f64 = 2e-6;
 const TASK_WEIGHTS: usize = 1 << 16;
 /// Calibration moves a row on purpose, by up to a quarter of its length, and its feedback adds to that.
 const CALIBRATION_BOUND: f64 = 0.4;
+/// A row's scale is known only as well as the row is.
+const FOLD_BOUND: f64 = 0.15;
 const LARGEST_BOUND: f64 = 0.8;
+/// With one scale for a whole row of four bits, an outlier leaves little of the rest.
+const SHARED_BOUND: f64 = 0.9;
+/// How much larger or smaller a column may be than its neighbour's scale calls for.
+const COLUMN_BOUND: f64 = 0.5;
 
 /// What was done to the weights beyond rounding each block by itself.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Leeway {
-    pub is_calibrated: bool,
+    /// Channel scales were moved between neighbouring tensors.
+    pub is_folded: bool,
+    /// Weights were clipped, or changed to make up for others.
+    pub is_moved: bool,
     /// One scale serves a larger group, a row, or at eight bits a whole matrix.
     pub shares_scales: bool,
 }
@@ -53,36 +62,29 @@ impl Stored<'_> {
         let (mut done, total) = (0, self.description().parameters());
         let mut largest = 0.0f64;
         let mut refolded: Option<(usize, Refolded)> = None;
-        let mut compare = |role: Role| match role.layer().filter(|_| leeway.is_calibrated) {
-            None => self.compare(checkpoint, role, leeway),
-            Some(layer) => {
+        for role in self.description().roles() {
+            let mut judge = || {
+                let Some(layer) = role.layer().filter(|_| leeway.is_folded) else {
+                    return self.rows(checkpoint, role, leeway);
+                };
                 let known = refolded.take().filter(|(other, _)| *other == layer);
                 let known = known
                     .map_or_else(|| Refolded::new(checkpoint, self, layer).map(|all| (layer, all)), Ok)?;
-                self.compare(&refolded.insert(known).1, role, leeway)
-            }
-        };
-        for role in self.description().roles() {
-            let (worst, limit) = match compare(role) {
+                let expected = &refolded.insert(known).1;
+                let rows = self.rows(expected, role, leeway)?;
+                let columns = (rows.0 <= 1.0 && !role.is_vector())
+                    .then(|| self.columns(expected, role, leeway))
+                    .transpose()?;
+                Ok(columns.filter(|columns| columns.0 > rows.0).unwrap_or(rows))
+            };
+            let (excess, detail) = match judge() {
                 Ok(found) => found,
                 Err(error) => return Check::new(Name::Weights, false, error.to_string(), hint),
             };
-            if worst.excess > 1.0 {
-                let expert = if let Role::Expert { expert, .. } = role {
-                    format!("expert {expert} in ")
-                } else {
-                    "".into()
-                };
-                let fault = if worst.relative.is_nan() {
-                    "holds NaN or infinity".into()
-                } else {
-                    let (relative, limit) = (short(worst.relative), short(limit));
-                    format!("is off by {relative} of its length, where rounding explains at most {limit}")
-                };
-                let detail = format!("row {} of {expert}`{}` {fault}", worst.row, self.name(role));
-                return Check::new(Name::Weights, false, detail, hint).measured(worst.excess, Some(1.0));
+            if excess > 1.0 {
+                return Check::new(Name::Weights, false, detail, hint).measured(excess, Some(1.0));
             }
-            largest = largest.max(worst.excess);
+            largest = largest.max(excess);
             let (rows, columns) = self.description().shape(role);
             done += (rows * columns) as u64;
             observer.progress(done, total);
@@ -91,24 +93,57 @@ impl Stored<'_> {
         Check::new(Name::Weights, true, detail, hint).measured(largest, Some(1.0))
     }
 
-    fn compare(&self, checkpoint: &dyn Weights, role: Role, leeway: Leeway) -> Result<(Worst, f64)> {
+    fn place(&self, role: Role) -> String {
+        match role {
+            Role::Expert { expert, .. } => format!("expert {expert} in `{}`", self.name(role)),
+            _ => format!("`{}`", self.name(role)),
+        }
+    }
+
+    /// A scale that only one of two neighbours has shows in a single column, which hardly moves a row.
+    fn columns(&self, expected: &dyn Weights, role: Role, leeway: Leeway) -> Result<(f64, String)> {
+        // A column far smaller than the others may be rounded away.
+        let floor = if leeway.shares_scales { 4.0 } else { 1.0 } * ROUNDING_BOUND
+            / 2f64.powi(self.precision(role)?.min(6) + 1);
+        let columns = column_ratios(self, expected, role)?
+            .into_iter()
+            .zip(0..)
+            .filter(|((ratio, _), _)| !ratio.is_nan());
+        let columns = columns.map(|((ratio, size), column)| {
+            let (ratio, size) = (f64::from(ratio), f64::from(size));
+            ((ratio - 1.0).abs() * size / (COLUMN_BOUND * size + floor), ratio, column)
+        });
+        let (excess, ratio, column) = columns.max_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or((0.0, 1.0, 0));
+        let place = self.place(role);
+        Ok((
+            excess,
+            format!(
+                "column {column} of {place} is {} times what the tensor before it calls for",
+                short(ratio)
+            ),
+        ))
+    }
+
+    /// How much of its allowance the worst row uses, and what to say if that is more than all.
+    fn rows(&self, checkpoint: &dyn Weights, role: Role, leeway: Leeway) -> Result<(f64, String)> {
         let (rows, columns) = self.description().shape(role);
         let bits = self.precision(role)?;
         let mut limit = ROUNDING_BOUND / 2f64.powi(bits);
-        if leeway.is_calibrated {
-            // The scales of these biases are known only as well as the rows of their matrices.
-            let is_moved = match role.part() {
-                Some(Part::Value | Part::Up | Part::Output | Part::Down) => true,
-                _ => !role.is_vector() && bits < 24,
-            };
-            limit = if is_moved { (limit + CALIBRATION_BOUND).min(LARGEST_BOUND) } else { limit.max(1e-5) };
+        let is_rounded =
+            bits < 11 && !role.is_vector() && (role.layer().is_some() || role == self.description().head());
+        let is_scaled = matches!(role.part(), Some(Part::Value | Part::Up | Part::Output | Part::Down));
+        if leeway.is_moved && (is_rounded || is_scaled) {
+            limit = (limit + CALIBRATION_BOUND).min(LARGEST_BOUND);
+        } else if leeway.is_folded {
+            limit = if is_scaled { limit + FOLD_BOUND } else { limit.max(1e-5) };
         }
         let shares_scales = leeway.shares_scales && role.layer().is_some() && !role.is_vector();
         let whole = if shares_scales && bits == 8 { peak(&checkpoint.read_all(role)?) } else { 0.0 };
-        // Half a step for each weight.
-        let floor = |row: &[f32]| {
-            let half_step = if shares_scales { peak(row).max(whole) / 2f64.powi(bits) } else { 0.0 };
-            (NEGLIGIBLE + half_step) * (columns as f64).sqrt()
+        let allowance = |row: &[f32], length: f64| {
+            let root = (columns as f64).sqrt();
+            let half_steps = if shares_scales { root * peak(row).max(whole) / 2f64.powi(bits) } else { 0.0 };
+            let most = if bits < 8 { SHARED_BOUND * length } else { f64::INFINITY };
+            (limit * length + half_steps).min(most) + NEGLIGIBLE * root
         };
         let step = TASK_WEIGHTS.div_ceil(columns);
         let tasks = (0..rows).into_par_iter().step_by(step).map_init(
@@ -125,7 +160,7 @@ impl Stored<'_> {
                         match error.is_finite() {
                             true => Worst {
                                 row,
-                                excess: error / (limit * length + floor(theirs)),
+                                excess: error / allowance(theirs, length),
                                 relative: error / length,
                             },
                             false => Worst { row, excess: f64::INFINITY, relative: f64::NAN },
@@ -135,7 +170,17 @@ impl Stored<'_> {
                 Ok(rows.fold(Worst::default(), Worst::or))
             },
         );
-        tasks.try_reduce(Worst::default, |a, b| Ok(a.or(b))).map(|worst| (worst, limit))
+        let worst: Result<Worst> = tasks.try_reduce(Worst::default, |a, b| Ok(a.or(b)));
+        let Worst { row, excess, relative } = worst?;
+        let fault = match relative.is_nan() {
+            true => "holds NaN or infinity".into(),
+            false => format!(
+                "is off by {} of its length, where rounding explains at most {}",
+                short(relative),
+                short(limit)
+            ),
+        };
+        Ok((excess, format!("row {row} of {} {fault}", self.place(role))))
     }
 }
 

@@ -144,7 +144,8 @@ impl Hessian {
         let common = (DAMPING + scarcity) * usual(&diagonal);
         let damping: Vec<f32> = diagonal.iter().map(|square| own * square + common).collect();
         let metric = Metric::new(&moments, &damping);
-        let is_singular = metric.spread(&damping, &diagonal) < 0.02;
+        // That is what a handful of directions would leave.
+        let is_singular = metric.spread(&damping, &diagonal) < 8.0 / x.columns as f32;
         Self { moments, metric, is_singular }
     }
 }

@@ -1,5 +1,6 @@
 //! The folder in which a calibration keeps what it has done, so that a killed one goes on from its last layer.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::FileExt;
@@ -13,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::{Notes, Streams};
 
 const REACHED: &str = "reached";
+const ASIDE: &str = "aside";
 
 /// It belongs to one calibration of one checkpoint to one set of forms.
 pub struct Work(PathBuf);
@@ -21,6 +23,8 @@ pub struct Work(PathBuf);
 struct Reached {
     layers: usize,
     notes: Notes,
+    /// With their sizes. A role without its file would be written without the scales that its neighbour has.
+    files: BTreeMap<String, u64>,
 }
 
 pub(super) fn label(role: Role) -> String {
@@ -53,15 +57,24 @@ impl Work {
 
     pub(super) fn reach(&self, layers: usize, streams: &Streams, notes: &Notes) -> Result<()> {
         let matrices: Vec<_> = [&streams.original].into_iter().chain(&streams.rounded).collect();
-        self.save(REACHED, &Reached { layers, notes: notes.clone() }, &matrices, true)
+        self.save(REACHED, &Reached { layers, notes: notes.clone(), files: self.files()? }, &matrices, true)
     }
 
     /// How many layers are done, and what they left.
     pub(super) fn reached(&self) -> Result<Option<(usize, Streams, Notes)>> {
-        Ok(self.load(REACHED)?.and_then(|(Reached { layers, notes }, matrices)| {
+        let found = self.files()?;
+        Ok(self.load(REACHED)?.and_then(|(Reached { layers, notes, files }, matrices)| {
+            files.iter().all(|(name, size)| found.get(name) == Some(size)).then_some(())?;
             let mut matrices = matrices.into_iter();
             Some((layers, Streams { original: matrices.next()?, rounded: matrices.next() }, notes))
         }))
+    }
+
+    fn files(&self) -> Result<BTreeMap<String, u64>> {
+        let entries = fs::read_dir(&self.0).map_err(Error::io(&self.0))?.flatten();
+        let files = entries
+            .filter_map(|entry| Some((entry.file_name().into_string().ok()?, entry.metadata().ok()?.len())));
+        Ok(files.filter(|(name, _)| name != REACHED && name != ASIDE).collect())
     }
 
     /// Readers see the old contents or the new. If it is `lasting`, also after a loss of power.
@@ -72,7 +85,7 @@ impl Work {
         matrices: &[&Matrix],
         lasting: bool,
     ) -> Result<()> {
-        let (path, aside) = (self.0.join(name), self.0.join("aside"));
+        let (path, aside) = (self.0.join(name), self.0.join(ASIDE));
         let shapes: Vec<_> = matrices.iter().map(|matrix| (matrix.rows(), matrix.columns)).collect();
         let write = || -> io::Result<()> {
             let (mut file, head) = (File::create(&aside)?, serde_json::to_vec(&(value, shapes))?);
