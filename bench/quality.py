@@ -119,12 +119,12 @@ def row(name: str, figures: Figures, peer: Figures | None = None) -> None:
     print(f"| {name} | {figures['bytes'] / 1e6:.1f} | {' | '.join(cells)} |", flush=True)
 
 
-def targets(subject: Subject, target: float) -> bool:
-    met = True
+def targets(subject: Subject, target: float, one_size: bool) -> bool:
+    met, smallest = True, min(subject.theirs(name)["bytes"] for name in TYPES)
     for name in TYPES:
         peer = subject.theirs(name)
         row(f"llama.cpp {name}", peer)
-        auto = {"weights": "auto", "max_size": str(peer["bytes"])}
+        auto = {"weights": "auto", "max_size": str(smallest if one_size else peer["bytes"])}
         for text, keys, first in [("same", {"calibration": OWN_TEXT}, target), ("built-in", {}, OTHER_KINDS)]:
             ours = subject.ours({**auto, **keys})
             row(f"`auto`, {text} text", ours, peer)
@@ -159,6 +159,7 @@ def curve(subject: Subject, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"of {', '.join(MODELS)}; default: all")
+    parser.add_argument("--one-size", action="store_true", help="put our smaller engine against both types")
     parser.add_argument("--methods", action="store_true", help="compare the methods on one type instead")
     parser.add_argument("--curve", type=Path, metavar="SVG", help="plot KL against size instead")
     arguments, met = parser.parse_args(), True
@@ -170,7 +171,7 @@ def main() -> None:
         elif arguments.methods:
             methods(subject)
         else:
-            met &= targets(subject, target)
+            met &= targets(subject, target, arguments.one_size)
     sys.exit(not met)
 
 

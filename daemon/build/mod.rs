@@ -4,6 +4,7 @@ mod account;
 mod checkpoint;
 mod compile;
 mod contents;
+pub mod device;
 mod digests;
 pub mod engine;
 pub mod export;
@@ -84,6 +85,7 @@ pub enum Input {
 
 impl Builder {
     pub fn new(state: State, parallel_builds: usize, artifacts: Option<Artifacts>) -> Result<Self> {
+        device::is_allowed()?;
         let digests = Digests::new(state.cache("digests"));
         Ok(Self {
             hub: Hub::from_environment(digests.clone(), Ledger::new(&state))?,

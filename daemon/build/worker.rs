@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 use super::checkpoint::Folder;
 use super::compile::Compile;
 use super::contents::Contents;
-use super::engine;
 use super::opened::Opened;
 use super::recipe::Recipe;
+use super::{device, engine};
 use crate::child::{receive_order, send};
 use crate::error::{Class, Error, Result};
 use crate::host;
@@ -98,7 +98,13 @@ pub fn main() -> Result<()> {
     let _ = rustix::process::nice(NICENESS);
     let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
     Some(host::memory()).filter(|memory| *memory > 0).into_iter().for_each(enginery_runtime::llama::fit_into);
-    let outcome = run(receive_order()?, &mut Parent::default());
+    let order = receive_order()?;
+    match device::open() {
+        Ok(None) => {}
+        Ok(Some(kind)) => log(format!("the reference and the solver use {kind}")),
+        Err(error) => log(error.to_string()),
+    }
+    let outcome = run(order, &mut Parent::default());
     send(&Message::Peak(host::take_peak_memory()));
     send(&Message::End(outcome.map(Box::new)));
     Ok(())

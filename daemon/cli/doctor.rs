@@ -13,7 +13,7 @@ use serde::Serialize;
 use super::remote::Remote;
 use super::{Outcome, StateFolder, print};
 use crate::api::Jobs;
-use crate::build::{Builder, Journal, runtime_identity};
+use crate::build::{Builder, Journal, device, runtime_identity};
 use crate::error::{Error, Result};
 use crate::host;
 use crate::hub::Hub;
@@ -53,6 +53,7 @@ impl Doctor {
             finding("runtime", "error", Ok(runtime_identity().0)),
             finding("kernels", "warning", kernels()),
             finding("quantizers", "error", Ok(quantize::instruction_set().into())),
+            finding("build device", "warning", device::open().map(|kind| kind.unwrap_or("CPU").into())),
             finding(
                 "host",
                 "error",

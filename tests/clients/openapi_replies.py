@@ -13,6 +13,7 @@ document = json.loads(Path(root, "schemas/openapi.json").read_text())
 bodies = {
     "/v1/chat/completions": {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}], "top_k": 1},
     "/v1/completions": {"model": "tiny", "prompt": "1", "stop": "D"},
+    "/v1/embeddings": {"model": "tiny", "input": ["1"]},
     "/tokenize": {"model": "tiny", "prompt": "1"},
     "/api/v1/gc": {"dry_run": True, "older_than": "1d"},
 }
@@ -23,8 +24,8 @@ def validate(value, described):
     Draft202012Validator({**schema, "components": document["components"]}).validate(value)
 
 
-# There is nothing for these to act on, and webhooks are off.
-refused = ("/cancel", "/rollback", "/confirm")
+# There is nothing for these to act on, the model gives no vectors, and webhooks are off.
+refused = {"cancel": 409, "rollback": 409, "confirm": 409, "embeddings": 400}
 assert set(bodies) < set(document["paths"])
 for path, methods in document["paths"].items():
     for method, operation in methods.items():
@@ -36,7 +37,7 @@ for path, methods in document["paths"].items():
         try:
             reply, described = build_opener(ProxyHandler({})).open(request), operation["responses"]["200"]
         except HTTPError as error:
-            expected = 404 if path.startswith("/hooks/") else 409 if path.endswith(refused) else 200
+            expected = 404 if path.startswith("/hooks/") else refused.get(path.rsplit("/", 1)[1], 200)
             assert error.code == expected, (path, error)
             reply, described = error, operation["responses"]["default"]
         if "application/json" in described["content"]:

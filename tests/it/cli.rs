@@ -176,6 +176,14 @@ fn doctor_names_the_kernels_and_they_are_the_processors_best() {
 }
 
 #[test]
+fn a_setting_keeps_builds_on_the_cpu_and_an_unknown_device_is_refused() {
+    let home = |device| Home::with_parrot("").set("ENGINERY_BUILD_DEVICE", device);
+    let found = home("CPU").run(&["doctor", "--json"]).json();
+    assert_eq!(check(&found, "build device")["detail"], "CPU");
+    home("tpu").build().fails(2, &["ENGINERY_BUILD_DEVICE is \"tpu\"", "`auto` or `cpu`"]);
+}
+
+#[test]
 fn completions_know_the_commands() {
     assert_has(Home::new().run(&["completions", "bash"]).ok(), &["rebuild", "--listen"]);
 }

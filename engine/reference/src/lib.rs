@@ -4,6 +4,7 @@
 //! a few rows of weights, whatever the model's size.
 
 mod attention;
+pub mod device;
 mod feed_forward;
 mod gradient;
 mod matrix;
@@ -20,7 +21,7 @@ pub use self::gradient::Hear;
 pub use self::matrix::Matrix;
 pub use self::moments::moments;
 pub use self::probe::{Probe, Routed, product_of};
-pub use self::product::product_with;
+pub use self::product::{product, product_with};
 pub use self::simulation::{Kernels, Numbers, Rounding, Scale};
 
 pub struct Reference<'a> {

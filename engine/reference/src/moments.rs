@@ -3,12 +3,15 @@
 use pulp::{Arch, Simd, WithSimd};
 use rayon::prelude::*;
 
-use crate::Matrix;
 use crate::product::{BLOCK_ROWS as BLOCK, CACHE_LINE, DEPTH, TILE_ROWS, accumulate};
+use crate::{Matrix, device, product_with};
 
 /// For each column of `a` and each of `b`: the sum of their products over the rows, each row counted by its share.
 /// Given one matrix twice, it does half of the work.
 pub fn moments(a: &Matrix, b: &Matrix, shares: &[f32]) -> Matrix {
+    if device::for_sizes([a.rows(), a.columns, b.columns]).is_some() {
+        return as_product(a, b, shares);
+    }
     let (is_symmetric, tile_count) = (std::ptr::eq(a, b), a.columns.div_ceil(TILE_ROWS));
     let mut blocks = vec![vec![0.0; tile_count * TILE_ROWS * BLOCK]; b.columns.div_ceil(BLOCK)];
     let mut tiles = Vec::new();
@@ -37,6 +40,12 @@ pub fn moments(a: &Matrix, b: &Matrix, shares: &[f32]) -> Matrix {
             *value = blocks[j / BLOCK][i * BLOCK + j % BLOCK];
         }
     })
+}
+
+fn as_product(a: &Matrix, b: &Matrix, shares: &[f32]) -> Matrix {
+    let shared =
+        a.transposed().change_rows(|_, row| row.iter_mut().zip(shares).for_each(|(x, share)| *x *= share));
+    product_with(&shared, &b.transposed())
 }
 
 struct Task<'a> {
@@ -72,7 +81,6 @@ impl WithSimd for Task<'_> {
 mod tests {
     use super::*;
     use crate::product::tests::matrix;
-    use crate::product_with;
 
     #[test]
     fn sizes_around_every_edge_give_the_product_of_the_transposes() {
@@ -80,11 +88,8 @@ mod tests {
             let shares: Vec<f32> = (0..rows).map(|row| (row % 3) as f32).collect();
             for columns in [1, 17, BLOCK, 2 * BLOCK + 33] {
                 let (a, b) = (matrix(rows, columns, 5), matrix(rows, 70, 7));
-                let shared =
-                    a.clone().change_rows(|row, values| values.iter_mut().for_each(|x| *x *= shares[row]));
                 for other in [&a, &b] {
-                    let expected = product_with(&shared.transposed(), &other.transposed());
-                    assert_eq!(moments(&a, other, &shares).values, expected.values);
+                    assert_eq!(moments(&a, other, &shares).values, as_product(&a, other, &shares).values);
                 }
             }
         }

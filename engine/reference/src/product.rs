@@ -8,7 +8,7 @@ use std::convert::Infallible;
 use pulp::{Arch, Simd, WithSimd};
 use rayon::prelude::*;
 
-use crate::matrix::Matrix;
+use crate::{Matrix, device};
 
 /// A tile of the result stays in registers: this many rows of `x` by two vectors of rows of `w`.
 pub const TILE_ROWS: usize = 6;
@@ -38,6 +38,11 @@ pub fn product<E: Send>(
     outputs: usize,
     read: impl Fn(usize, &mut [f32]) -> Result<(), E> + Sync,
 ) -> Result<Matrix, E> {
+    if let Some(device) = device::for_sizes([x.rows(), x.columns, outputs])
+        && let Some(result) = device.product(x, outputs, &read)?
+    {
+        return Ok(result);
+    }
     let x = Tiled::new(x);
     let mut result = Matrix::zeros(x.rows, outputs);
     let mut shares: Vec<Vec<&mut [f32]>> = (0..outputs.div_ceil(BLOCK_ROWS)).map(|_| Vec::new()).collect();

@@ -130,7 +130,8 @@ impl Shape {
             Lanes::from_fn(|lane| step(&values(lane), reach).to_f32())
         };
         match self.scales {
-            Scales::SignedMultiples(limit) => Fit::scaled(steps(|fit| fit.scale, -limit)),
+            // Room above the largest scale, as a flat group does best on a wider grid.
+            Scales::SignedMultiples(limit) => Fit::scaled(steps(|fit| fit.scale, -0.875 * limit)),
             _ => Fit { scale: steps(|fit| fit.scale, 63.0), offset: ZERO - steps(|fit| fit.offset, -63.0) },
         }
     }

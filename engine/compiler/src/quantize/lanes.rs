@@ -4,6 +4,8 @@
 use std::array::from_fn;
 use std::ops::{Add, Div, Mul, Sub};
 
+use rayon::prelude::*;
+
 pub const LANES: usize = 16;
 
 #[derive(Debug, Clone, Copy)]
@@ -91,16 +93,19 @@ operator!(Sub, sub, -=);
 operator!(Mul, mul, *=);
 operator!(Div, div, /=);
 
-/// Up to sixteen `rows`, a row to a lane, with their columns in this order.
-pub fn gather(rows: &[f32], order: &[usize]) -> Vec<Lanes> {
-    let mut tile = vec![ZERO; order.len()];
-    for (lane, row) in rows.chunks(order.len()).enumerate() {
-        tile.iter_mut().zip(order).for_each(|(to, column)| to.0[lane] = row[*column]);
-    }
-    tile
+/// Sixteen `rows` to a tile, a row to a lane, with their columns in this order.
+pub fn tiles(rows: &[f32], order: &[usize]) -> Vec<Vec<Lanes>> {
+    let gather = |rows: &[f32]| {
+        let mut tile = vec![ZERO; order.len()];
+        for (lane, row) in rows.chunks(order.len()).enumerate() {
+            tile.iter_mut().zip(order).for_each(|(to, column)| to.0[lane] = row[*column]);
+        }
+        tile
+    };
+    rows.par_chunks(LANES * order.len()).map(gather).collect()
 }
 
-/// The reverse of [`gather`].
+/// The reverse of [`tiles`], for one of them.
 pub fn scatter(tile: &[Lanes], order: &[usize], rows: &mut [f32]) {
     for (lane, row) in rows.chunks_mut(order.len()).enumerate() {
         tile.iter().zip(order).for_each(|(from, column)| row[*column] = from.0[lane]);

@@ -1,21 +1,25 @@
 //! How much each error in a row of weights costs: `e · H · eᵀ`, with `H = M · D · Mᵀ` and `M` unit lower triangular.
 //!
-//! Factoring, solving and error feedback are one operation on sixteen rows, whose sums have one order at any
-//! thread count. A matrix library would give up both.
+//! Factoring, solving and error feedback are one operation on tiles of sixteen rows, whose sums have one order at any
+//! thread count. A matrix library would give up both. What one panel of columns passes to the others is a plain
+//! product, which a device can take.
 
+use std::convert::Infallible;
 use std::ops::Range;
 
-use enginery_reference::Matrix;
+use enginery_reference::{Matrix, product};
 use pulp::Arch;
 use rayon::prelude::*;
 
-use super::lanes::{LANES, Lanes, gather, scatter, splat};
+use super::lanes::{LANES, Lanes, scatter, splat, tiles};
 
 /// Columns that are finished together, and columns that stay in the first cache meanwhile.
 const STEP: usize = 32;
 const DEPTH: usize = 256;
-/// Rows that are factored side by side.
-const BAND: usize = 8 * LANES;
+/// Columns whose effect on all others is one product.
+pub(super) const PANEL: usize = 512;
+/// Rows that are worked on side by side.
+pub(super) const BAND: usize = 32 * LANES;
 /// Every group and block of every form is one of these sizes, so each stays together in the order.
 const SPANS: [usize; 6] = [256, 128, 64, 32, 16, 1];
 
@@ -62,26 +66,26 @@ impl Metric {
 
     fn factor_band(&mut self, rows: Range<usize>, damping: &[f32]) {
         let (size, natural) = (self.order.len(), Vec::from_iter(0..self.order.len()));
-        let tiles = self.factor[rows.start * size..rows.end * size].par_chunks(LANES * size).map(|part| {
-            let mut tile = gather(part, &natural);
-            Arch::new().dispatch(
-                #[inline(always)]
-                || self.forward(&mut tile, 0..rows.start),
-            );
-            tile
+        let band = rows.start * size..rows.end * size;
+        let mut tiles = tiles(&self.factor[band.clone()], &natural);
+        self.forward_all(&mut tiles, rows.start);
+        self.factor[band].par_chunks_mut(size).enumerate().for_each(|(row, out)| {
+            let known = tiles[row / LANES].iter().zip(&self.costs);
+            out.iter_mut().zip(known).for_each(|(to, (x, cost))| *to = x.0[row % LANES] / cost);
         });
-        for (mut tile, first) in tiles.collect::<Vec<_>>().into_iter().zip(rows.clone().step_by(LANES)) {
+        self.pass(&mut tiles, 0..rows.start, rows.clone());
+        for (mut tile, first) in tiles.into_iter().zip(rows.clone().step_by(LANES)) {
             Arch::new().dispatch(
                 #[inline(always)]
                 || {
-                    self.forward(&mut tile, rows.start..first);
+                    self.forward(&mut tile, rows.start, rows.start..first);
                     for row in first..rows.end.min(first + LANES) {
-                        let known = tile.iter().zip(&self.costs);
-                        self.factor[row * size..]
+                        let known = tile.iter().zip(&self.costs).skip(rows.start);
+                        self.factor[row * size + rows.start..]
                             .iter_mut()
                             .zip(known)
                             .for_each(|(to, (x, cost))| *to = x.0[row - first] / cost);
-                        self.forward(&mut tile, row..row + 1);
+                        self.forward(&mut tile, rows.start, row..row + 1);
                         // Only the rounding of sums can take a pivot below its damping.
                         self.costs.push(tile[row].0[row - first].max(damping[self.order[row]]));
                     }
@@ -93,26 +97,25 @@ impl Metric {
     /// Multiplies each row with the inverse of `H`.
     pub fn solve(&self, rows: &mut Matrix) {
         let size = self.order.len();
-        rows.values.par_chunks_mut(LANES * size).for_each(|rows| {
-            let mut tile = gather(rows, &self.order);
-            Arch::new().dispatch(
-                #[inline(always)]
-                || {
-                    self.forward(&mut tile, 0..size);
-                    tile.iter_mut().zip(&self.costs).for_each(|(x, cost)| *x = *x / splat(*cost));
-                    for first in (0..size).step_by(STEP).rev() {
-                        let end = size.min(first + STEP);
-                        let (open, known) = tile.split_at_mut(end);
-                        self.pull(&mut open[first..], first, known, end);
-                        for column in (first..end).rev() {
-                            let (open, known) = tile.split_at_mut(column);
-                            self.push(&mut open[first..], known[0], column);
-                        }
-                    }
-                },
-            );
-            scatter(&tile, &self.order, rows);
-        });
+        for rows in rows.values.chunks_mut(BAND * size) {
+            let mut tiles = tiles(rows, &self.order);
+            self.forward_all(&mut tiles, size);
+            tiles.par_iter_mut().for_each(|tile| {
+                tile.iter_mut().zip(&self.costs).for_each(|(x, cost)| *x = *x / splat(*cost));
+            });
+            for start in (0..size).step_by(PANEL).rev() {
+                let panel = start..size.min(start + PANEL);
+                tiles.par_iter_mut().for_each(|tile| {
+                    Arch::new().dispatch(
+                        #[inline(always)]
+                        || self.backward(tile, panel.clone()),
+                    )
+                });
+                self.pass(&mut tiles, panel, 0..start);
+            }
+            let parts = rows.par_chunks_mut(LANES * size);
+            parts.zip(&tiles).for_each(|(rows, tile)| scatter(tile, &self.order, rows));
+        }
     }
 
     /// The median share of a column's variance that the columns before it do not explain.
@@ -124,12 +127,26 @@ impl Metric {
         *shares.select_nth_unstable_by(self.costs.len() / 2, f32::total_cmp).1
     }
 
-    /// Multiplies with the inverse of `Mᵀ`, in these columns. Those before them are done.
+    /// Multiplies the columns before `end` with the inverse of `Mᵀ`.
+    fn forward_all(&self, tiles: &mut [Vec<Lanes>], end: usize) {
+        for start in (0..end).step_by(PANEL) {
+            let panel = start..end.min(start + PANEL);
+            tiles.par_iter_mut().for_each(|tile| {
+                Arch::new().dispatch(
+                    #[inline(always)]
+                    || self.forward(tile, start, panel.clone()),
+                )
+            });
+            self.pass(tiles, panel.clone(), panel.end..end);
+        }
+    }
+
+    /// The same in these columns. Those before them are done, and those before `from` have passed their part on.
     #[inline(always)]
-    fn forward(&self, tile: &mut [Lanes], columns: Range<usize>) {
+    fn forward(&self, tile: &mut [Lanes], from: usize, columns: Range<usize>) {
         for first in columns.clone().step_by(STEP) {
             let (known, open) = tile[..columns.end.min(first + STEP)].split_at_mut(first);
-            self.pull(open, first, known, 0);
+            self.pull(open, first, &known[from..], from);
             for index in 1..open.len() {
                 let (known, open) = open.split_at_mut(index);
                 self.pull(&mut open[..1], first + index, known, first);
@@ -137,7 +154,42 @@ impl Metric {
         }
     }
 
-    /// Takes from the columns from `first` on what the `known` ones, from `from` on, pass to them.
+    /// Multiplies with the inverse of `M`, in these columns. Those after them have passed their part on.
+    #[inline(always)]
+    fn backward(&self, tile: &mut [Lanes], columns: Range<usize>) {
+        for first in columns.clone().step_by(STEP).rev() {
+            let end = columns.end.min(first + STEP);
+            let (open, known) = tile[..columns.end].split_at_mut(end);
+            self.pull(&mut open[first..], first, known, end);
+            for column in (first..end).rev() {
+                let (open, known) = tile.split_at_mut(column);
+                self.push(&mut open[first..], known[0], column);
+            }
+        }
+    }
+
+    /// Takes from the `open` columns of all tiles what the `known` ones pass to them.
+    pub(super) fn pass(&self, tiles: &mut [Vec<Lanes>], known: Range<usize>, open: Range<usize>) {
+        if self.factor.is_empty() || known.is_empty() || open.is_empty() {
+            return;
+        }
+        let x = Matrix::zeros(LANES * tiles.len(), known.len()).change_rows(|row, out| {
+            out.iter_mut().zip(&tiles[row / LANES][known.clone()]).for_each(|(to, x)| *to = x.0[row % LANES]);
+        });
+        let Ok(passed) = product::<Infallible>(&x, open.len(), |first, out| {
+            for (out, row) in out.chunks_mut(known.len()).zip(open.start + first..) {
+                out.copy_from_slice(&self.factor[row * self.order.len()..][known.clone()]);
+            }
+            Ok(())
+        });
+        tiles.par_iter_mut().zip(passed.values.par_chunks(LANES * open.len())).for_each(|(tile, rows)| {
+            for (column, x) in tile[open.clone()].iter_mut().enumerate() {
+                *x = *x - Lanes::from_fn(|lane| rows[lane * open.len() + column]);
+            }
+        });
+    }
+
+    /// The same in one tile, for the columns from `first` on and the `known` ones from `from` on.
     #[inline(always)]
     pub(super) fn pull(&self, open: &mut [Lanes], first: usize, known: &[Lanes], from: usize) {
         if self.factor.is_empty() {

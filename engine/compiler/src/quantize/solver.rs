@@ -10,7 +10,8 @@ use rayon::prelude::*;
 
 use super::form::{self, Shape};
 use super::grid::Grid;
-use super::lanes::{LANES, Lanes, ZERO, gather, scatter, splat};
+use super::lanes::{LANES, Lanes, ZERO, scatter, splat, tiles};
+use super::metric::{BAND, PANEL};
 use super::pack::Block;
 use super::tile::{Best, Fit};
 use super::{Form, Metric, Unfit, check, encode};
@@ -36,23 +37,23 @@ pub fn round(form: Form, metric: &Metric, effort: Effort, weights: &mut Matrix) 
     if let Some(shape) = form.shape(columns, peak) {
         let solver =
             Solver { shape, metric, tries: if effort == Effort::Search { shape.tries() } else { 1 } };
-        let tasks = weights
-            .values
-            .par_chunks_mut(LANES * columns)
-            .zip(bytes.par_chunks_mut(format.bytes(LANES * columns)));
-        tasks.for_each(|(rows, out)| {
-            Arch::new().dispatch(
-                #[inline(always)]
-                || {
-                    let mut tile = gather(rows, &metric.order);
-                    let solution = solver.solve(&mut tile);
-                    scatter(&tile, &metric.order, rows);
-                    if format.block_weights() > 1 {
-                        solution.pack(format, shape, out);
-                    }
-                },
-            )
-        });
+        let bands = weights.values.chunks_mut(BAND * columns);
+        for (rows, out) in bands.zip(bytes.chunks_mut(format.bytes(BAND * columns))) {
+            let solutions = solver.solve(rows);
+            let parts =
+                rows.par_chunks_mut(LANES * columns).zip(out.par_chunks_mut(format.bytes(LANES * columns)));
+            parts.zip(solutions).for_each(|((rows, out), solution)| {
+                Arch::new().dispatch(
+                    #[inline(always)]
+                    || {
+                        scatter(&solution.weights, &metric.order, rows);
+                        if format.block_weights() > 1 {
+                            solution.pack(format, shape, out);
+                        }
+                    },
+                )
+            });
+        }
     }
     if format.block_weights() == 1 {
         encode(format, &weights.values, &mut bytes)?;
@@ -66,31 +67,52 @@ struct Solver<'a> {
     tries: usize,
 }
 
-/// In the matrix's own order: for each column, each group and each block.
 struct Solution {
+    /// In the metric's order. A column is rounded when its turn comes.
+    weights: Vec<Lanes>,
+    /// In the matrix's own order: for each column, each group and each block.
     levels: Vec<Lanes>,
     fits: Vec<Fit>,
     steps: Vec<Fit>,
 }
 
 impl Solver<'_> {
-    #[inline(always)]
-    fn solve(&self, weights: &mut [Lanes]) -> Solution {
-        let (Self { shape, metric, .. }, size, none) = (self, weights.len(), Fit::scaled(ZERO));
-        let (mut levels, mut fits, mut all_steps) = (
-            vec![ZERO; size],
-            vec![none; size.div_ceil(shape.group)],
-            vec![none; size.div_ceil(shape.block)],
-        );
+    fn solve(&self, rows: &[f32]) -> Vec<Solution> {
+        let (size, none) = (self.metric.order.len(), Fit::scaled(ZERO));
         // For an open column, the value that it should best take; for a finished one, its error.
-        let (mut state, mut scratch) = (weights.to_vec(), Vec::new());
-        for block in self.runs(0..size, shape.block) {
-            let (open, errors) = state.split_at_mut(block.end);
+        let mut states = tiles(rows, &self.metric.order);
+        let solutions = states.par_iter().map(|weights| Solution {
+            weights: weights.clone(),
+            levels: vec![ZERO; size],
+            fits: vec![none; size.div_ceil(self.shape.group)],
+            steps: vec![none; size.div_ceil(self.shape.block)],
+        });
+        let mut solutions: Vec<Solution> = solutions.collect();
+        for blocks in self.runs(0..size, self.shape.block).chunks(PANEL.div_ceil(self.shape.block)) {
+            let panel = blocks[blocks.len() - 1].start..blocks[0].end;
+            states.par_iter_mut().zip(&mut solutions).for_each(|(state, solution)| {
+                Arch::new().dispatch(
+                    #[inline(always)]
+                    || self.panel(blocks, state, solution),
+                )
+            });
+            self.metric.pass(&mut states, panel.clone(), 0..panel.start);
+        }
+        solutions
+    }
+
+    /// Rounds neighbouring `blocks`, from the last. The columns after them have passed their errors on.
+    #[inline(always)]
+    fn panel(&self, blocks: &[Range<usize>], state: &mut [Lanes], solution: &mut Solution) {
+        let (Self { shape, metric, .. }, mut scratch) = (self, Vec::new());
+        let Solution { weights, levels, fits, steps: all_steps } = solution;
+        for block in blocks {
+            let (open, errors) = state[..blocks[0].end].split_at_mut(block.end);
             metric.pull(&mut open[block.start..], block.start, errors, block.end);
             let groups = self.runs(block.clone(), shape.group);
             let steps = &mut all_steps[metric.order[block.start] / shape.block];
             if shape.block > shape.group {
-                self.settle(&block, &state, weights, &mut scratch);
+                self.settle(block, state, weights, &mut scratch);
                 let ranges =
                     groups.iter().map(|group| range(&scratch[group.start - block.start..][..group.len()]));
                 *steps = shape.steps(&ranges.collect::<Vec<_>>());
@@ -98,7 +120,7 @@ impl Solver<'_> {
             for group in groups {
                 let (open, errors) = state[..block.end].split_at_mut(group.end);
                 metric.pull(&mut open[group.start..], group.start, errors, group.end);
-                let fit = self.search(&group, &state, weights, *steps, &mut scratch);
+                let fit = self.search(&group, state, weights, *steps, &mut scratch);
                 fits[metric.order[group.start] / shape.group] = fit;
                 let inverse = fit.scale.inverse();
                 for column in group.clone().rev() {
@@ -110,7 +132,6 @@ impl Solver<'_> {
                 }
             }
         }
-        Solution { levels, fits, steps: all_steps }
     }
 
     /// The runs of columns that share a span of the matrix's own order, from the last.

@@ -128,7 +128,7 @@ fn a_block_does_not_depend_on_its_neighbours() {
 /// Inputs whose columns are mixtures of a few sources, as a layer's are.
 fn inputs(columns: usize) -> Matrix {
     let normal = &samples()[0].1;
-    let [sources, mixture] = [(0, 900), (9000, columns)]
+    let [sources, mixture] = [(0, 900.max(3 * columns)), (9000, columns)]
         .map(|(first, rows)| Matrix { values: normal[first..][..rows * 10].to_vec(), columns: 10 });
     let mut rng = StdRng::seed_from_u64(1);
     let mut mixed = product_with(&sources, &mixture).scaled(1000.0);
@@ -159,7 +159,7 @@ fn forms() -> Vec<Form> {
 
 #[test]
 fn solving_undoes_a_product_with_the_damped_hessian() {
-    for columns in [1, 37, 300] {
+    for columns in [1, 37, 300, 1100] {
         let (x, rows) =
             (inputs(columns), Matrix { values: samples()[0].1[..19 * columns].to_vec(), columns });
         let mut found = product_with(&rows, &moments(&x, &x, &vec![1.0; x.rows()])).plus(&rows);
@@ -171,8 +171,8 @@ fn solving_undoes_a_product_with_the_damped_hessian() {
 #[test]
 fn feedback_lowers_the_error_of_the_outputs_and_ggml_decodes_what_the_solver_chose() {
     for form in forms() {
-        // The last group of 128 is short.
-        let columns = if form.format.block_weights() == 256 { 512 } else { 320 };
+        // More than a panel, and the last group of 128 is short.
+        let columns = if form.format.block_weights() == 256 { 768 } else { 576 };
         let (x, weights) =
             (inputs(columns), Matrix { values: samples()[0].1[..21 * columns].to_vec(), columns });
         let [alone, fed] = [Metric::even(columns), metric(&x)].map(|metric| {

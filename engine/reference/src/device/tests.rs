@@ -1,0 +1,50 @@
+use std::convert::Infallible;
+use std::sync::atomic::AtomicUsize;
+
+use super::*;
+use crate::product::tests::matrix;
+
+/// candle's own CPU code where it is built, and ours otherwise.
+fn exact() -> Box<Multiply> {
+    #[cfg(feature = "candle")]
+    return gpu::on(candle_core::Device::Cpu);
+    #[cfg(not(feature = "candle"))]
+    Box::new(|x, w| Ok(product_with(x, w)))
+}
+
+fn in_parts(device: &Device, x: &Matrix, w: &Matrix, part: usize) -> Option<Vec<f32>> {
+    let Ok(result) = device.in_parts::<Infallible>(x, w.rows(), part, |first, out| {
+        out.copy_from_slice(&w.values[first * w.columns..][..out.len()]);
+        Ok(())
+    });
+    result.map(|result| result.values)
+}
+
+#[test]
+fn parts_of_any_size_give_the_product() {
+    let device = Device::proven("a device", exact()).unwrap();
+    let (x, w) = (matrix(13, 70, 5), matrix(3 * BLOCK_ROWS + 9, 70, 7));
+    for part in [1, BLOCK_ROWS, BLOCK_ROWS + 5, 1000] {
+        assert_eq!(in_parts(&device, &x, &w, part), Some(product_with(&x, &w).values));
+    }
+}
+
+#[test]
+fn a_device_that_drops_bits_is_refused() {
+    // TF32 keeps ten bits of each factor.
+    let cut = |m: &Matrix| m.clone().join(m, |x, _| f32::from_bits((x.to_bits() + 0x1000) & !0x1fff));
+    let refusal = Device::proven("a device", Box::new(move |x, w| Ok(product_with(&cut(x), &cut(w)))));
+    assert_eq!(refusal.err().unwrap(), "a device does not multiply with the precision of float32");
+}
+
+#[test]
+fn a_device_that_fails_halfway_gives_no_result() {
+    let (calls, multiply) = (AtomicUsize::new(0), exact());
+    let failing = move |x: &Matrix, w: &Matrix| match calls.fetch_add(1, Relaxed) {
+        ..2 => multiply(x, w),
+        _ => Err("out of memory".into()),
+    };
+    let device = Device::proven("a device", Box::new(failing)).unwrap();
+    assert_eq!(in_parts(&device, &matrix(4, 8, 5), &matrix(20, 8, 7), 10), None);
+    assert!(device.has_failed.load(Relaxed));
+}
