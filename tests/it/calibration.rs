@@ -207,7 +207,7 @@ fn an_expert_without_tokens_gets_plain_rounding_and_a_warning() {
         );
         assert_has(
             warnings(&home.build().json()),
-            &["an expert got no calibration tokens", "model.layers.0.block_sparse_moe"],
+            &["an expert got no calibration tokens", "expert 0 in `model.layers.0.block_sparse_moe"],
         );
     }
 }

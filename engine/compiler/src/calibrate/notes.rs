@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use enginery_model::{Role, Weights};
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -21,8 +22,15 @@ pub(super) enum Note {
 }
 
 impl Notes {
-    pub(super) fn add(&mut self, all: impl Iterator<Item = (Note, String)>) {
-        all.for_each(|(note, tensor)| _ = self.tensors.entry(note).or_default().insert(tensor));
+    pub(super) fn add(&mut self, weights: &dyn Weights, all: impl IntoIterator<Item = (Note, Role)>) {
+        for (note, role) in all {
+            let tensor = match role {
+                // One tensor may hold all of a layer's experts.
+                Role::Expert { expert, .. } => format!("expert {expert} in `{}`", weights.name(role)),
+                _ => format!("`{}`", weights.name(role)),
+            };
+            self.tensors.entry(note).or_default().insert(tensor);
+        }
     }
 
     pub fn warnings(&self) -> Vec<String> {
@@ -33,7 +41,7 @@ impl Notes {
                 Note::Singular => "the calibration text varies too little, which leaves a singular Hessian",
                 Note::Zeros => "there are groups of weights that are all zero",
             };
-            let first = tensors.iter().take(3).map(|name| format!("`{name}`")).collect::<Vec<_>>().join(", ");
+            let first = tensors.iter().take(3).cloned().collect::<Vec<_>>().join(", ");
             let more =
                 if tensors.len() > 3 { format!(" and {} more", tensors.len() - 3) } else { String::new() };
             format!("{what}: {first}{more}")

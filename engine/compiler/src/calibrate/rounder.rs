@@ -88,7 +88,7 @@ impl<'a> Rounder<'a> {
                 state.guide = Some((site, guide));
             }
         }
-        notes.add(state.notes.drain(..).map(|(note, role)| (note, self.weights.name(role))));
+        notes.add(self.weights, state.notes.drain(..));
         Ok(())
     }
 
@@ -122,7 +122,7 @@ impl<'a> Rounder<'a> {
         };
         let mut found = Vec::new();
         self.round(model.head(), &guide, &mut found, &mut drop)?;
-        notes.add(found.into_iter().map(|(note, role)| (note, self.weights.name(role))));
+        notes.add(self.weights, found);
         Ok(())
     }
 
