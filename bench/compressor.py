@@ -7,14 +7,14 @@ from pathlib import Path
 
 import texts
 from compare import run
-from quality import MODELS, OWN_TEXT, TEXTS, Subject, convert
+from quality import MODELS, OWN_TEXT, TEXTS, Subject, Words, convert
 
 MAX_SHARE = 0.5
 
 
 def main() -> None:
     subject, kinds, met = Subject(MODELS["135M"][0]), texts.KINDS[:1], True
-    script = [os.environ["COMPRESSOR_PYTHON"], Path(__file__).with_name("compressor_peer.py")]
+    script: Words = [os.environ["COMPRESSOR_PYTHON"], Path(__file__).with_name("compressor_peer.py")]
     print("| | Enginery | llmcompressor | ratio |\n|---|---|---|---|")
     for method in sys.argv[1:] or ["gptq", "awq"]:
         with tempfile.TemporaryDirectory() as folder:

@@ -35,6 +35,7 @@ OWN_TEXT = {"file": str(TEXTS / "calibration.txt"), "tokens": 8192}
 SHORT_GATE = {"tokens": 16, "skip": ["conversion", "perplexity", "kl", "top1", "generation", "speed"]}
 
 Figures = dict[str, Any]
+Words = list[str | Path]
 
 
 class Subject:
@@ -58,8 +59,8 @@ class Subject:
         return dict(json.loads(path.read_text()))
 
     def kl(self, gguf: Path, kind: str) -> float:
-        tool = [PEER_BIN / "llama-perplexity", "-c", "512", "--kl-divergence-base"]
-        text = ["-f", TEXTS / f"{kind}.txt", "--chunks", "8" if kind == texts.KINDS[0] else "4"]
+        tool: Words = [PEER_BIN / "llama-perplexity", "-c", "512", "--kl-divergence-base"]
+        text: Words = ["-f", TEXTS / f"{kind}.txt", "--chunks", "8" if kind == texts.KINDS[0] else "4"]
         base = self.made(f"{kind}.kld", lambda out: run(*tool, out, "-m", self.original, *text))
         command = list(map(str, [*tool, base, "-m", gguf, "--kl-divergence"]))
         said = subprocess.run(command, check=True, capture_output=True, text=True)
@@ -72,7 +73,7 @@ class Subject:
 
     def theirs(self, name: str) -> Figures:
         def measure() -> Figures:
-            tool = [PEER_BIN / "llama-imatrix", "-m", self.original, "-f", TEXTS / "calibration.txt"]
+            tool: Words = [PEER_BIN / "llama-imatrix", "-m", self.original, "-f", TEXTS / "calibration.txt"]
             matrix = self.made(
                 "imatrix.gguf", lambda out: run(*tool, "-c", 512, "--chunks", 16, "--no-ppl", "-o", out)
             )
@@ -88,7 +89,7 @@ class Subject:
 
         return self.kept(name, measure)
 
-    def build(self, quantization: Figures, state: Path) -> list[str | Path]:
+    def build(self, quantization: Figures, state: Path) -> Words:
         """The command that builds `out/model.gguf`."""
         spec = {"model": self.model, "quantization": quantization, "validate": SHORT_GATE}
         (self.work / "spec.yaml").write_text(json.dumps(spec))
