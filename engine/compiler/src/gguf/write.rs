@@ -57,13 +57,14 @@ impl Blueprint {
                     batch
                         .par_iter()
                         .map_init(Vec::new, |buffer, task| task.run(weights, work, buffer))
-                        .collect::<Result<_>>()
+                        .collect::<Vec<_>>()
                 },
             );
             stored.map_err(Error::io(path))?;
             written += rounded.iter().map(|bytes| bytes.len() as u64).sum::<u64>();
             progress(written);
-            rounded = next?;
+            // In order, so that the first damaged tensor is the one named, whichever thread was faster.
+            rounded = next.into_iter().collect::<Result<_>>()?;
         }
         Ok(digest.finish())
     }
