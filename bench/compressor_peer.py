@@ -12,6 +12,8 @@ from llmcompressor.modifiers.quantization import GPTQModifier
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 method, checkpoint, text, out = sys.argv[1:]
+# Its AWQ pins memory for copies to a GPU, which fails where there is none.
+torch.Tensor.pin_memory = lambda tensor: tensor
 tokenizer = AutoTokenizer.from_pretrained(checkpoint)
 # On a processor without bfloat16 instructions, float32 is its fastest type.
 model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
