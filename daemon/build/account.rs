@@ -60,7 +60,7 @@ impl Account {
         Self { tensors, layers, ..self }
     }
 
-    /// Each type with its number of tensors and their bytes, from the one that has most.
+    /// Each type with its number of tensors and their bytes, from the one that has most bytes.
     pub fn types(&self) -> Vec<(Format, usize, u64)> {
         let mut types = BTreeMap::<Format, (usize, u64)>::new();
         for tensor in &self.tensors {
@@ -69,7 +69,7 @@ impl Account {
         }
         let mut types: Vec<_> =
             types.into_iter().map(|(format, (count, bytes))| (format, count, bytes)).collect();
-        types.sort_by_key(|(_, count, _)| std::cmp::Reverse(*count));
+        types.sort_by_key(|(.., bytes)| std::cmp::Reverse(*bytes));
         types
     }
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use bytesize::ByteSize;
 use enginery_compiler::allocate::{self, allocate};
-use enginery_compiler::calibrate::{Calibration, Losses, Work};
+use enginery_compiler::calibrate::{Calibration, Losses, Method, Work};
 use enginery_compiler::gguf::{Blueprint, Ready, Stack, Types};
 use enginery_compiler::quantize::Form;
 use enginery_gate::{Limits, Name, Observer, Skip, Trial};
@@ -24,7 +24,7 @@ use crate::error::{Error, Result};
 use crate::state::{Staging, State};
 
 /// How many engines are tried for the smallest that passes, and how much of its limits one must use to end the search.
-const ROUNDS: usize = 4;
+pub const ROUNDS: usize = 4;
 const NEAR_ENOUGH: f64 = 0.8;
 
 pub struct Compile<'a> {
@@ -180,11 +180,14 @@ impl Tuned<'_> {
         let name = digest::of_value(&(recipe.version, recipe.weights_id(&recipe.files), method, text));
         let (folder, layers) =
             (self.folder.with_file_name(format!("survey-{name:.16}")), self.checkpoint.description().layers);
-        let (_lock, work) = (hold(&folder)?, Work::open(&folder)?);
-        let mut progress = |done| observer.progress(done as u64, 4 * layers as u64);
-        let losses = self.calibration(&work).survey(&allocate::formats(), &mut progress)?;
-        self.compile.confirm_unchanged().inspect_err(|_| _ = fs::remove_dir_all(&folder))?;
-        Ok(losses)
+        let (_lock, work) = (hold(&folder)?, self.work(&folder)?);
+        let mut progress = |done| observer.progress(done as u64, 8 * layers as u64);
+        Ok(self.calibration(&work).survey(&allocate::formats(), &mut progress)?)
+    }
+
+    fn work(&self, folder: &Path) -> Result<Work> {
+        let folders = self.compile.opened.source.folders.clone();
+        Ok(Work::open(folder, move || folders.iter().all(|folder| folder.confirm_unchanged().is_ok()))?)
     }
 
     /// The survey's losses are estimates, so each engine is measured, and the next aims better.
@@ -260,13 +263,18 @@ impl Tuned<'_> {
         let (model, recipe) = (self.checkpoint.description(), &self.compile.opened.source.recipe);
         let (blueprint, folder) =
             (self.compile.blueprint(self.checkpoint, types)?, self.folder.join(digest::of_value(types)));
-        let (stacks, work, mut is_first) = (blueprint.stacks(), Work::open(&folder)?, true);
-        let notes = self.calibration(&work).run(&self.forms(&stacks, types), &mut |layer| {
-            if std::mem::take(&mut is_first) && layer > 0 {
-                log(format!("the calibration resumes after {layer} of {} layers", model.layers));
-            }
-            observer.progress(layer as u64, model.layers as u64);
-        })?;
+        let (stacks, work, mut is_first) = (blueprint.stacks(), self.work(&folder)?, true);
+        // `rtn` has a text only for the survey.
+        let windows = if self.tuning.method == Method::Rtn { &[] } else { self.windows };
+        let notes = Calibration { windows, ..self.calibration(&work) }.run(
+            &self.forms(&stacks, types),
+            &mut |layer| {
+                if std::mem::take(&mut is_first) && layer > 0 {
+                    log(format!("the calibration resumes after {layer} of {} layers", model.layers));
+                }
+                observer.progress(layer as u64, model.layers as u64);
+            },
+        )?;
         notes.warnings().into_iter().for_each(|warning| log(format!("warning: {warning}")));
 
         observer.step("compile");
@@ -279,14 +287,11 @@ impl Tuned<'_> {
             &mut progress,
         )?;
         let mut contents =
-            Contents::compiled(model, recipe.precision.expect("a checkpoint has one"), &blueprint);
+            Contents::compiled(model, (recipe.precision.expect("a checkpoint has one"), types), &blueprint);
         let account = self
             .compile
             .account(notes.warnings())
             .with_tensors(if types.is_empty() { &[] } else { &stacks }, losses);
-        if let Some((most, ..)) = account.types().first().filter(|_| losses.is_some()) {
-            contents.precision.weights = most.to_string();
-        }
         contents.quantization = Some(account);
         self.compile.complete(staging, &contents, sha256)
     }

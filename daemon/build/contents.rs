@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use enginery_compiler::gguf::{Blueprint, Fallback, Ready};
+use enginery_compiler::gguf::{self, Blueprint, Fallback, Ready, Stack};
 use enginery_compiler::{Format, Precision, Request};
 use enginery_gate::Limits;
 use enginery_model::files::CONFIG;
@@ -61,13 +61,22 @@ pub struct Survey {
 }
 
 impl Contents {
-    pub fn compiled(model: &Description, precision: Precision, blueprint: &Blueprint) -> Self {
-        let head = blueprint.wanted(model.head()).filter(|_| !precision.as_stored).unwrap_or(precision.head);
+    /// `types` are those of the blueprint that win over the precision.
+    pub fn compiled(
+        model: &Description,
+        (precision, types): (Precision, &gguf::Types),
+        blueprint: &Blueprint,
+    ) -> Self {
+        let name =
+            |own: Option<Format>, usual| own.filter(|_| !types.is_empty()).unwrap_or(usual).to_string();
         Self {
             summary: model.into(),
             architecture: json!(model),
-            precision: Types { weights: precision.weights.to_string(), head: head.to_string() },
-            bits_per_weight: (blueprint.bits_per_weight() * 100.0).round() / 100.0,
+            precision: Types {
+                weights: name(blueprint.most_wanted(), precision.weights),
+                head: name(blueprint.wanted(model.head()), precision.head),
+            },
+            bits_per_weight: hundredths(blueprint.bits_per_weight()),
             fallbacks: blueprint.fallbacks(),
             bytes: blueprint.bytes(),
             keeps_integers: false,
@@ -75,24 +84,47 @@ impl Contents {
         }
     }
 
-    /// For `weights: auto`, from the largest engine that there could be to the largest that the goal allows.
+    /// For `weights: auto`, from the `largest` engine that there could be to the one that the goal suggests.
     /// Returns the bits whose default limits suit that.
-    fn foresee(&mut self, goal: &Goal, job: &Job) -> u32 {
-        self.precision = Types { weights: "auto".into(), head: "auto".into() };
-        let Goal::Size(room) = goal else {
-            let suits = |bits: &u32| {
-                Some(Limits::defaults(&self.summary, *bits, job.kv_cache("")).max_kl)
-                    >= job.spec.validate.max_kl
-            };
-            return [8, 6, 5, 4].into_iter().find(suits).unwrap_or(3);
-        };
-        let bytes = self.bytes.min(*room);
-        self.bits_per_weight =
-            (100.0 * self.bits_per_weight * bytes as f64 / self.bytes as f64).round() / 100.0;
-        self.bytes = bytes;
+    fn foresee(&mut self, goal: &Goal, job: &Job, largest: &Blueprint) -> u32 {
         // Scales take half a bit.
-        ((self.bits_per_weight - 0.5) as u32).clamp(3, 8)
+        const SCALES: f64 = 0.5;
+        self.precision = Types { weights: "auto".into(), head: "auto".into() };
+        let (bits, bytes) = match goal {
+            Goal::Size(room) => ((largest.bits_within(*room) - SCALES) as u32, *room),
+            Goal::Gate(_) => {
+                let suits = |bits: &u32| {
+                    Some(Limits::defaults(&self.summary, *bits, job.kv_cache("")).max_kl)
+                        >= job.spec.validate.max_kl
+                };
+                let bits = [16, 8, 6, 5, 4].into_iter().find(suits).unwrap_or(3);
+                (bits, largest.bytes_with(f64::from(bits) + SCALES))
+            }
+        };
+        if bytes < self.bytes {
+            (self.bytes, self.bits_per_weight) = (bytes, hundredths(largest.bits_within(bytes)));
+        }
+        bits.clamp(3, 8)
     }
+}
+
+fn hundredths(value: f64) -> f64 {
+    (value * 100.0).round() / 100.0
+}
+
+/// The bits whose default limits suit the rounding of the stacks that `count`. A type that holds a sixteenth of the
+/// weights counts as a bit more, and so on: their errors may cost several times their share, but hardly sixteen.
+fn mixed_bits(stacks: &[Stack], count: impl Fn(&Stack) -> bool) -> u32 {
+    let mut weights = BTreeMap::<u32, usize>::new();
+    for stack in stacks.iter().filter(|stack| count(stack)) {
+        *weights.entry(stack.format.bits()).or_default() += stack.weights;
+    }
+    let all: usize = stacks.iter().map(|stack| stack.weights).sum();
+    let bits = weights.into_iter().scan(0, |coarser, (bits, weights)| {
+        *coarser += weights;
+        Some(bits + (all / (*coarser).max(1)).max(1).ilog(16))
+    });
+    bits.min().unwrap_or(32)
 }
 
 impl Survey {
@@ -164,25 +196,22 @@ impl Survey {
         }
         // Where the integers are kept, only the kernels' rounding of activations is left. The conversion
         // check allows that more than int8's limits would.
-        let mut contents = Contents::compiled(model, precision, &blueprint);
+        let mut contents = Contents::compiled(model, (precision, &choices.types), &blueprint);
+        let stacks = blueprint.stacks();
         let own = match choices.goal() {
-            Some(goal) => contents.foresee(goal, job),
-            None => {
-                choices.types.values().map(|format| format.bits()).fold(precision.weights.bits(), u32::min)
-            }
+            Some(goal) => contents.foresee(goal, job, &blueprint),
+            None if !choices.types.is_empty() => mixed_bits(&stacks, |_| true),
+            None if stacks.iter().any(|stack| stack.format.bits() < 4) => precision.weights.bits(),
+            None => precision.weights.bits().max(4),
         };
-        let own =
-            if choices.goal().is_some() || blueprint.stacks().iter().any(|stack| stack.format.bits() < 4) {
-                own
-            } else {
-                own.max(4)
-            };
         let loss = match stored {
             Some(Storage::Integers { bits, .. } | Storage::Scattered { bits }) if job.reference.is_some() => {
                 own.min(bits)
             }
             Some(_) if job.reference.is_some() => own.min(6),
-            Some(_) if own < 8 && precision.as_stored => Format::Q6K.bits(),
+            Some(_) if own < 8 && precision.as_stored => {
+                mixed_bits(&stacks, |stack| choices.types.contains_key(&stack.name)).min(Format::Q6K.bits())
+            }
             _ => own,
         };
         contents.keeps_integers =
@@ -273,7 +302,8 @@ impl Survey {
             (Some(contents), ..) => contents.clone(),
             (None, Some(precision), Some(text)) => {
                 let model = Description::of_config(files.object(CONFIG)?)?;
-                Contents::compiled(&model, precision, &Blueprint::new(&model, text, precision)?)
+                let blueprint = Blueprint::new(&model, text, precision)?;
+                Contents::compiled(&model, (precision, &gguf::Types::new()), &blueprint)
             }
             _ => {
                 return Err(Error::stall(

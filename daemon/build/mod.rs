@@ -24,7 +24,7 @@ use std::sync::Arc;
 
 pub use checkpoint::Checkpoint;
 pub use digests::Digests;
-use enginery_gate::{Baseline, Eval, Limits, Skip};
+use enginery_gate::{Baseline, Eval, Limits, Skip, WINDOW};
 use enginery_model::files::is_weights;
 use enginery_model::{Changes, Files, digest};
 pub use journal::{Event, Journal, Progress, Step};
@@ -274,7 +274,7 @@ impl Builder {
                     let (Limits { max_kl, max_kl_p99, min_top1, tokens, .. }, load) =
                         (&plan.limits, plan.load);
                     let top1 = plan.limits.applies(Skip::Top1).then_some(min_top1);
-                    let text = (&job.gate_text, tokens, load.sequence_length.min(512));
+                    let text = (&job.gate_text, tokens, load.sequence_length.min(WINDOW));
                     *gate = digest::of_value(&(max_kl, max_kl_p99, top1, text, load.kv_cache, &reference));
                 }
                 let changes = Changes { long_context, ..job.changes.with(digests.split_off(1)) };

@@ -98,8 +98,9 @@ pub fn main() -> Result<()> {
     let _ = rustix::process::nice(NICENESS);
     let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
     Some(host::memory()).filter(|memory| *memory > 0).into_iter().for_each(enginery_runtime::llama::fit_into);
-    let order = receive_order()?;
-    match device::open() {
+    let order: Order = receive_order()?;
+    let has_reference = matches!(&order.work, Work::Compile(source) if source.recipe.precision.is_some() || source.reference.is_some());
+    match if has_reference { device::open() } else { Ok(None) } {
         Ok(None) => {}
         Ok(Some(kind)) => log(format!("the reference and the solver use {kind}")),
         Err(error) => log(error.to_string()),

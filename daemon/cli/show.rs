@@ -38,8 +38,12 @@ pub fn time_left(seconds: Option<u64>) -> String {
 
 pub fn plan(plan: &Plan) -> String {
     let calibration = plan.calibration.as_ref().zip(plan.method).map(|(calibration, method)| {
+        let engines = match calibration.engines {
+            1 => String::new(),
+            most => format!(" if it tries all of {most} engines"),
+        };
         format!(
-            "{method} on {} tokens of {}, about {}",
+            "{method} on {} tokens of {}, about {}{engines}",
             calibration.tokens,
             calibration.text,
             roughly(calibration.seconds)

@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 
 use serde_json::{Map, Value};
 
+use super::quantization::foreign;
 use super::yaml::{Kind, Node, Pair};
 use super::{Fault, Spec, keys, later};
 use crate::error::nearest;
@@ -95,6 +96,8 @@ impl Checker {
                 map.insert(key.clone(), self.value(value, schema, &path, *line));
             } else if later::is_key(&path) {
                 self.refuse(*line, format!("`{path}` is not supported by this version"), "remove the key");
+            } else if let Some(hint) = foreign::key(&path) {
+                self.refuse(*line, format!("unknown key `{path}`"), hint);
             } else {
                 let hint = match (home(&SCHEMA, key), nearest(key, valid.iter().copied())) {
                     (Some(home), _) => format!("did you mean `{home}`? Check the indent"),
@@ -125,16 +128,17 @@ impl Checker {
             return self.refuse(line, format!("`{path}: {word}` is not supported by this version"), choices);
         }
         if later::is_fp8(path, &word) {
-            let hint = "the nearest form is `int8`; the runtimes vllm and tensorrt-llm have FP8";
+            let hint = "the nearest form is `int8`; the runtimes vllm and tensorrt-llm have FP8, but this version does not build for them";
             return self.refuse(
                 line,
                 format!("`{path}` is `fp8`, but the embedded runtime has no FP8"),
                 hint,
             );
         }
-        let hint = match nearest(&word, valid.iter().copied()) {
-            Some(word) => format!("did you mean `{word}`? All {choices}"),
-            None => choices,
+        let hint = match (foreign::weights(path, &word), nearest(&word, valid.iter().copied())) {
+            (Some(hint), _) => hint,
+            (None, Some(word)) => format!("did you mean `{word}`? All {choices}"),
+            (None, None) => choices,
         };
         self.refuse(line, format!("`{path}` cannot be `{}`", excerpt(text)), hint)
     }

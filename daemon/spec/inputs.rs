@@ -87,16 +87,16 @@ pub fn text_of(path: &Path, limit: u64) -> Result<String, Problem> {
     decode(&bytes)
 }
 
-/// The same for the whole lines within its first `limit` bytes, or for those bytes if they are one line.
-pub fn start_of(path: &Path, limit: u64) -> Result<String, Problem> {
+/// The same for its first `limit` bytes. Also tells whether more follow.
+pub fn start_of(path: &Path, limit: u64) -> Result<(String, bool), Problem> {
     if !path.metadata().is_ok_and(|file| file.is_file() && file.len() > limit) {
-        return text_of(path, limit);
+        return Ok((text_of(path, limit)?, false));
     }
     let mut bytes = Vec::new();
     File::open(path).and_then(|file| file.take(limit).read_to_end(&mut bytes)).map_err(unreadable)?;
-    let end =
-        bytes.iter().rposition(|byte| *byte == b'\n').or(bytes.iter().rposition(|byte| byte & 0xc0 != 0x80));
-    decode(&bytes[..end.unwrap_or(0)])
+    // The limit may fall within a character.
+    let without = |last: usize| decode(&bytes[..bytes.len().saturating_sub(last)]);
+    Ok(((1..4).fold(without(0), |text, last| text.or_else(|_| without(last)))?, true))
 }
 
 fn unreadable(cause: std::io::Error) -> Problem {

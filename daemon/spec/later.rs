@@ -29,5 +29,5 @@ pub fn is_value(path: &str, word: &str) -> bool {
 
 /// Whether it names FP8 where a type is asked for.
 pub fn is_fp8(path: &str, word: &str) -> bool {
-    word == "fp8" && path.starts_with("quantization") && path != "quantization.method"
+    word.starts_with("fp8") && path.starts_with("quantization") && path != "quantization.method"
 }

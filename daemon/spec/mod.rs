@@ -20,7 +20,7 @@ use std::fmt;
 pub use check::excerpt;
 use enginery_compiler::calibrate::{Method, Sample};
 use enginery_compiler::{Format, Request};
-use enginery_gate::Case;
+use enginery_gate::{Case, Skip, WINDOW};
 use enginery_model::{Changes, Problem, digest};
 use enginery_runtime::KvCache;
 pub use file::{Document, default_name, read};
@@ -124,7 +124,7 @@ impl Job {
         let follow = self.spec.model.follow.as_ref().and_then(|time| host::duration(time).ok());
         let shape = digest::of_value(&(self.origin.to_string(), &self.template, self.format()));
         let own = Quantization { kv_cache: None, ..self.quantization() };
-        let goal = own.is_auto().then_some((&self.spec.target.memory, self.spec.validate.max_kl));
+        let goal = self.aim(self.reference.as_ref().map(Origin::to_string));
         let is_plain = own.details().is_empty() && own.method(true) == Method::Rtn && goal.is_none();
         let shape = if is_plain {
             shape
@@ -138,6 +138,24 @@ impl Job {
             follow: follow.map(|time| time.as_millis() as i64),
             shape: if changes.is_empty() { shape } else { digest::of_value(&(shape, changes)) },
         }
+    }
+
+    /// A digest of what `weights: auto` aims at, beside `max_size`. `reference` stands for `validate.reference`.
+    fn aim(&self, reference: impl Serialize) -> Option<String> {
+        let Spec { target, quantization, validate, .. } = &self.spec;
+        let (length, cache) = (target.sequence_length, self.kv_cache(""));
+        quantization.is_auto().then(|| match (&target.memory, &quantization.max_size) {
+            (Some(memory), _) => {
+                digest::of_value(&(quantization::size(memory), target.batch_size, length, cache))
+            }
+            (None, Some(_)) => "size".into(),
+            (None, None) => {
+                let top1 = (validate.skip.contains(&Skip::Top1), validate.min_top1);
+                let text =
+                    (&self.gate_text, validate.tokens, length.map_or(WINDOW, |length| length.min(WINDOW)));
+                digest::of_value(&(validate.max_kl, validate.max_kl_p99, top1, text, cache, reference))
+            }
+        })
     }
 
     /// The spec's, with the digest of a local calibration file in place of its name.

@@ -86,10 +86,10 @@ impl Outline {
                 let quantization = &job.spec.quantization;
                 let method = Some(quantization.method(true)).filter(|method| *method != Method::Rtn);
                 keys.extend(method.map(|method| ("quantization.method".into(), json!(method))));
-                keys.insert(
-                    "quantization.weights".into(),
-                    if quantization.is_auto() { "auto".into() } else { json!(job.format()) },
-                )
+                let reference = keys.iter().filter(|(key, _)| key.starts_with("validate.reference"));
+                let aim =
+                    job.aim(reference.collect::<Vec<_>>()).map(|aim| json!(format!("auto, for {aim:.8}")));
+                keys.insert("quantization.weights".into(), aim.unwrap_or(json!(job.format())))
             }
         };
         keys.extend(job.spec.serve.is_none().then(|| ("serve".into(), false.into())));
@@ -106,33 +106,10 @@ impl Outline {
         all.filter(|(_, old, new, _)| old != new).collect()
     }
 
-    /// Whether `weights: auto` aims at what this key says.
-    fn is_goal(&self, key: &str) -> bool {
-        let has = |key: &str| self.0.contains_key(key);
-        let keys: &[&str] = match (has("target.memory"), has("quantization.max_size")) {
-            _ if self.0.get("quantization.weights").is_none_or(|weights| weights != "auto") => &[],
-            (true, _) => {
-                &["target.memory", "target.batch_size", "target.sequence_length", "quantization.kv_cache"]
-            }
-            (false, true) => &["target.memory"],
-            (false, false) => &[
-                "target.memory",
-                "quantization.kv_cache",
-                "validate.max_kl",
-                "validate.min_top1",
-                "validate.file",
-                "validate.tokens",
-                "validate.reference",
-            ],
-        };
-        keys.iter().any(|goal| key.starts_with(goal)) && !has("model.engine")
-    }
-
     fn effect(&self, key: &str) -> Effect {
         match (key, key.split('.').next().unwrap_or(key)) {
             ("model.follow", _) | (_, "labels" | "suspend") => Effect::Update,
             (_, "serve") => Effect::Reload,
-            _ if self.is_goal(key) => Effect::Rebuild,
             ("quantization.kv_cache", _) | (_, "validate" | "target") => Effect::Revalidate,
             // Nothing is compiled: the engine is fetched and checked.
             _ if self.0.contains_key("model.engine") => Effect::Revalidate,

@@ -162,7 +162,10 @@ impl<'a> Reader<'a> {
                     Some(Fault::new(self.offset + line, message, hint))
                 });
                 Err(known.unwrap_or_else(|| {
-                    let hint = "check the indent, the brackets and the quotes here and just above";
+                    let hint = match error.info().contains("anchor") {
+                        true => "put a text that starts with `*` or `&` in quotes; an alias needs its anchor above it",
+                        false => "check the indent, the brackets and the quotes here and just above",
+                    };
                     Fault::new(self.offset + line, format!("this is not valid YAML: {}", error.info()), hint)
                 }))
             }

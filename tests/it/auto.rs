@@ -1,5 +1,11 @@
 //! `weights: auto`.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use enginery_compiler::Format;
+use enginery_compiler::calibrate::{Calibration, Method, Work};
+use enginery_model::{Checkpoint, Files, Weights};
+
 use crate::support::*;
 
 /// With rows that every type fits, and a first feed-forward block that hardly matters.
@@ -28,7 +34,8 @@ fn at_the_size_of_one_type_a_mixture_is_closer_and_the_report_tells_what_was_cho
     home.spec("tiny.yaml", "quantization: {weights: int5, calibration: {tokens: 1024}}\nvalidate: {tokens: 512, skip: [generation, top1]}");
     let even = home.build().json();
     spec(&home, &format!("max_size: {}", even["bytes"]), "", "");
-    let mixed = home.build().json();
+    let (plan, mixed) = (home.run(&["plan", "jobs", "--json"]).json()["jobs"][0].take(), home.build().json());
+    assert!((0.0..0.12).contains(&(number(&plan, "bits_per_weight") - number(&mixed, "bits_per_weight"))));
     assert_eq!(mixed["bytes"], home.path("out/model.gguf").metadata().unwrap().len());
     assert!((0.98..=1.0).contains(&(number(&mixed, "bytes") / number(&even, "bytes"))));
     assert!(number(&mixed, "kl_mean") < 0.9 * number(&even, "kl_mean"), "{mixed} {even}");
@@ -57,6 +64,9 @@ fn a_limit_on_kl_gives_a_small_engine_that_passes_it() {
         number(&report, "bytes")
     });
     assert!(loose < tight);
+    // Room is reserved for about that size, not for sixteen bits.
+    let plan = home.run(&["plan", "jobs", "--json"]).json()["jobs"][0].take();
+    assert_eq!([&plan["bits_per_weight"], &plan["calibration"]["engines"]], [8.5, 4.0]);
 }
 
 #[test]
@@ -98,5 +108,56 @@ fn every_kind_of_model_can_be_surveyed() {
             list(&report["quantization"]["layers"]).iter().all(|layer| number(layer, "kl") > 0.0),
             "{name}"
         );
+    }
+}
+
+#[test]
+fn a_survey_that_stops_anywhere_goes_on_from_there_to_the_same_losses() {
+    let (home, mut model) = (Home::new(), Tiny::llama());
+    model.tensor("model.layers.1.mlp.up_proj.weight").fill(0.0);
+    model.save(home.path("model"));
+    let weights = &Checkpoint::open(&Files::in_folder(&home.path("model")).unwrap()).unwrap();
+    // The checkpoint seems to change after so many records of progress.
+    let survey = |folder: &str, records: usize| {
+        let (count, mut first) = (AtomicUsize::new(0), None);
+        let work = &Work::open(&home.path(folder), move || count.fetch_add(1, Relaxed) < records).unwrap();
+        let windows = &[&Vec::from_iter(0..64)[..]];
+        let calibration =
+            Calibration { weights, method: Method::Gptq, alpha: 0.0, corrects_drift: true, windows, work };
+        let losses = calibration.survey(&[Format::Q4_0], &mut |done| first = first.or(Some(done))).ok()?;
+        let losses = weights.description().roles().map(|role| losses.of(role, Format::Q4_0) as f32);
+        Some((losses.collect::<Vec<_>>(), first.unwrap()))
+    };
+    let (whole, _) = survey("whole", usize::MAX).unwrap();
+    assert!(whole.iter().sum::<f32>() > 0.0);
+    for (records, done) in [(0, 0), (2, 1), (4, 3), (5, 7), (7, 13)] {
+        let folder = &format!("after-{records}");
+        assert_eq!(survey(folder, records), None);
+        assert_eq!(survey(folder, usize::MAX), Some((whole.clone(), done)));
+    }
+}
+
+#[test]
+fn against_a_ref_the_plan_knows_which_edits_give_another_engine() {
+    let home = Home::with(&Tiny::llama(), "");
+    let repo = Repo::new(&home);
+    let spec = |validate: &str, more: &str| {
+        let quantization = "{weights: auto, calibration: {tokens: 64}}";
+        let keys = format!(
+            "quantization: {quantization}\nvalidate: {{max_kl: 0.5, tokens: 64, {validate}}}\n{more}"
+        );
+        repo.spec("jobs/tiny.yaml", &keys);
+        home.run(&["build", "work/jobs/tiny.yaml", "--out", "out", "--json"]).json()["engine"].take()
+    };
+    let first = spec("skip: [generation, top1]", "");
+    repo.push();
+    for (validate, more, is_other) in [
+        ("skip: [generation], min_top1: 0.01", "", true),
+        ("skip: [generation, top1]", "target: {sequence_length: 32}", true),
+        ("skip: [generation, top1, speed]", "target: {batch_size: 1}", false),
+    ] {
+        assert_eq!(spec(validate, more) != first, is_other);
+        let found = home.run(&["plan", "work/jobs", "--against", "main", "--json"]).json();
+        assert_eq!(found["jobs"][0]["action"], if is_other { "rebuild" } else { "revalidate" });
     }
 }

@@ -110,7 +110,7 @@ fn what_the_runtime_lacks_or_would_have_no_effect_is_refused() {
     const FP8: &[&str] =
         &["the embedded runtime has no FP8", "the nearest form is `int8`", "vllm and tensorrt-llm"];
     let case = Case::new("families/qwen2", "");
-    let cases: [(&str, &[&str]); 20] = [
+    let cases: [(&str, &[&str]); 29] = [
         ("fp8", FP8),
         ("{kv_cache: FP8}", FP8),
         ("{activations: {type: fp8}}", FP8),
@@ -141,7 +141,16 @@ fn what_the_runtime_lacks_or_would_have_no_effect_is_refused() {
             &["have a type already"],
         ),
         ("{lm_head: int8, embedding: int4}", &["one tensor for both"]),
-        ("{calibration: {tokens: 500000}}", &["asks too much of the built-in text"]),
+        ("{lm_head: int8, rules: [{match: lm_head, weights: int6}]}", &["as from `quantization.lm_head`"]),
+        ("{weights: float16, method: gptq}", &["has no effect on float weights"]),
+        ("FP8_DYNAMIC", FP8),
+        ("awq", &["`quantization: {weights: int4, method: awq}`"]),
+        ("W4A16", &["group_size: 128"]),
+        ("Q4_K_M", &["`int4`", "`max_size`"]),
+        ("{weights: q2_k}", &["the smallest type is `int3`"]),
+        ("{ignore: [lm_head]}", &["`lm_head: float16`"]),
+        ("{rules: [{match: *.down_proj, weights: int6}]}", &["in quotes"]),
+        ("{rules: [{match: 're:.*down_proj', weights: int6}]}", &["`*` for any text", "blk.0.ffn_down"]),
         ("{calibration: {hub: a/b, file: train.parquet}}", &["Parquet and compressed files are not read"]),
     ];
     for (quantization, words) in cases {
@@ -257,7 +266,9 @@ fn the_user_s_text_or_samples_shape_the_engine_but_their_place_does_not() {
     for (contents, words) in [
         ("{\"text\": \"a\"}\n{\"txt\": 1}", "line 2: it has neither"),
         ("[\n]", "line 1: this is not a JSON object"),
-        ("", "it has only 0 tokens"),
+        ("", "the file has no text"),
+        (&"{\"text\": \" \"}\n".repeat(20), "the file has no text"),
+        (&json!({ "text": "a".repeat(5 << 20) }).to_string(), "line 1 is longer than the 4 MiB"),
     ] {
         home.write("jobs/c.jsonl", contents);
         home.run(&["plan", "jobs"]).fails(1, &["tiny.yaml:2", words]);
@@ -267,7 +278,53 @@ fn the_user_s_text_or_samples_shape_the_engine_but_their_place_does_not() {
         "jobs/c.jsonl",
         format!("{}\n", json!({ "text": "é".repeat(1000), "rest": "é".repeat(400_000) })).repeat(7),
     );
-    assert_eq!(home.run(&["plan", "jobs", "--json"]).json()["jobs"][0]["calibration"]["tokens"], 8192);
+    let tokens = || home.run(&["plan", "jobs", "--json"]).json()["jobs"][0]["calibration"]["tokens"].take();
+    assert_eq!(tokens(), 8192);
+    spec("long.txt");
+    home.write("jobs/long.txt", format!("A title:\n{}", "é ".repeat(1_500_000)));
+    assert_eq!(tokens(), 8192);
+    for (file, hint) in [("a.jsonl.gz", "compressed files are not read"), ("imatrix.dat", "not the matrix")] {
+        spec(file);
+        home.write(&format!("jobs/{file}"), [0x1f, 0x8b, 0]);
+        home.run(&["plan", "jobs"]).fails(1, &[hint]);
+    }
+}
+
+#[test]
+fn the_plan_warns_of_a_short_text_of_one_that_the_gate_shares_and_of_a_rule_for_one_expert() {
+    let case = Case::new("families/mixtral", "");
+    let home = Home::with(&Tiny::llama(), "");
+    home.write("jobs/a.txt", "Ships carry grain along the coast in autumn.");
+    for (spec, words) in [
+        ("quantization: {calibration: {tokens: 500000}}", "tokens, not the 500000 of `calibration.tokens`"),
+        ("quantization: {calibration: {file: a.txt}}", "thousands would give a closer engine"),
+        ("quantization: {calibration: {file: a.txt}}\nvalidate: {file: ./a.txt}", "holds `validate.file`"),
+    ] {
+        home.spec("tiny.yaml", spec);
+        assert_has(home.run(&["plan", "jobs"]).ok(), &[words]);
+    }
+    case.spec("quantization: {rules: [{match: '*.experts.0.*', weights: float16}]}");
+    assert_has(case.plan()["warnings"].to_string(), &["matches a part of `blk.0.ffn_"]);
+}
+
+#[test]
+fn the_name_and_the_limits_of_a_mixed_engine_follow_its_weights() {
+    let home = Home::with(&Tiny::with(json!({ "num_hidden_layers": 4 })), "");
+    for (quantization, weights, max_kl) in [
+        ("weights: q4_0, rules: [{match: '*', weights: float16}]", "f16", 0.005),
+        ("weights: int8, rules: [{match: blk.0.attn_k, weights: q4_0}]", "q8_0", 0.15),
+        ("weights: int8, rules: [{match: '*.down_proj', weights: q4_0}]", "q8_0", 0.45),
+        ("weights: float16, rules: [{match: '*.mlp.*', weights: q4_0}], method: gptq", "q4_0", 0.45),
+    ] {
+        home.spec("tiny.yaml", &format!("quantization: {{{quantization}}}\n{SHORT_GATE}"));
+        let report = home.build().json();
+        assert_eq!(
+            json!([report["precision"]["weights"], report["limits"]["max_kl"]]),
+            json!([weights, max_kl])
+        );
+    }
+    let tied = Case::new("families/qwen2", "quantization: {rules: [{match: lm_head, weights: bfloat16}]}");
+    assert_eq!(tied.plan()["precision"]["head"], "bf16");
 }
 
 #[test]

@@ -161,3 +161,14 @@ fn what_cannot_be_read_faithfully_is_refused() {
         case.home.build().fails(1, &[MODULE, words]);
     }
 }
+
+#[test]
+fn types_that_a_spec_gives_to_a_quantized_checkpoint_show_in_its_head_and_its_limits() {
+    let case = Case::new("quantized/awq", "quantization: {lm_head: int8}");
+    assert_eq!(
+        json!([case.plan()["precision"]["head"], case.plan()["limits"]["max_kl"]]),
+        json!(["q8_0", 0.05])
+    );
+    case.spec("quantization: {rules: [{match: 'blk.*', weights: iq4_nl}]}");
+    assert_eq!(case.plan()["limits"]["max_kl"], 0.45);
+}

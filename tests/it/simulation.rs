@@ -25,7 +25,7 @@ fn simulate(
         .filter(|role| !role.is_vector() && role.part().is_some_and(|part| part != Part::Router));
     let forms: HashMap<Role, Form> =
         matrices.map(|role| (role, Form { format: Format::F32, plain: Some(plain) })).collect();
-    let work = &Work::open(folder.path()).unwrap();
+    let work = &Work::open(folder.path(), || true).unwrap();
     let calibration = Calibration {
         weights: checkpoint,
         method,

@@ -7,14 +7,15 @@ use enginery_compiler::quantize::{Plain, Span};
 use enginery_compiler::{Format, Precision, allocate};
 use enginery_model::text::Text;
 use enginery_model::{Layout, Problem, Role, Storage, Summary, digest};
-use wildmatch::WildMatch;
 
-use super::load::{load, memory};
+use super::load::{SMALLER_CACHE, load, memory};
 use crate::build::recipe::{Goal, Tuning};
+use crate::spec::Job;
 use crate::spec::quantization::size;
-use crate::spec::{Job, excerpt};
 
 const ALPHA: f32 = 0.5;
+/// A text with fewer gets a warning, unless the spec asks for so few.
+const FEW_TOKENS: usize = 512;
 
 #[derive(Debug, Clone, Default)]
 pub struct Choices {
@@ -69,7 +70,7 @@ impl Chooser<'_> {
         let usual = blueprint(&Types::new())?;
         let (stacks, mut choices) =
             (usual.stacks(), Choices { precision: Some(precision), ..Choices::default() });
-        choices.types = self.types(&stacks)?;
+        choices.types = self.types(&stacks, warnings)?;
         let is_free = |stack: &Stack| {
             stack.roles[0].layer().is_some()
                 && stack.format.bits() < 16
@@ -105,13 +106,19 @@ impl Chooser<'_> {
                         ByteSize(room),
                         ByteSize(least)
                     );
-                    return Err(vec![self.problem(key, &cause, &format!("set it to {needed}MiB or more"))]);
+                    let or = if beside > 0 { format!(", or {SMALLER_CACHE}") } else { String::new() };
+                    return Err(vec![self.problem(
+                        key,
+                        &cause,
+                        &format!("set it to {needed}MiB or more{or}"),
+                    )]);
                 }
                 (Some(Goal::Size(room)), all_at(&|_| Format::F16)?)
             }
         };
         if method != Method::Rtn || goal.is_some() {
             choices.windows = self.windows()?;
+            warnings.extend(self.text_warnings(choices.tokens()));
         }
         warnings.extend(self.warnings(plain, is_tuned));
         choices.tuning = is_tuned.then(|| Tuning {
@@ -125,7 +132,7 @@ impl Chooser<'_> {
         Ok((choices, largest))
     }
 
-    fn problem(&self, key: &str, cause: &str, hint: &str) -> Problem {
+    pub(super) fn problem(&self, key: &str, cause: &str, hint: &str) -> Problem {
         self.job.place_of(key).problem(format!("`{key}` {cause}"), hint)
     }
 
@@ -142,82 +149,40 @@ impl Chooser<'_> {
         rooms.min_by_key(|(.., room)| *room)
     }
 
-    /// What `lm_head`, `embedding` and `rules` say, in that order.
-    fn types(&self, stacks: &[Stack]) -> Result<Types, Vec<Problem>> {
-        let (model, asked) = (&self.layout.description, &self.job.spec.quantization);
-        let (mut types, mut problems) = (Types::new(), Vec::new());
-        for (key, weights, role) in
-            [("lm_head", asked.lm_head, model.head()), ("embedding", asked.embedding, Role::Embedding)]
-        {
-            let Some(format) = weights.map(|weights| weights.format()) else { continue };
-            let stack = stacks
-                .iter()
-                .find(|stack| stack.roles == [role] && (key == "embedding" || model.embedding.is_none()));
-            let key = &format!("quantization.{key}");
-            match stack.map(|stack| types.insert(stack.name.clone(), format)) {
-                None => problems.push(self.problem(key, "has no effect on an embedding model", "remove it")),
-                Some(Some(other)) if other != format => problems.push(self.problem(
-                    key,
-                    "differs from `lm_head`, but this model has one tensor for both",
-                    "remove one of the two",
-                )),
-                Some(_) => {}
-            }
-        }
-        let module = |name: String| name.strip_suffix(".weight").map_or(name.clone(), String::from);
-        let names = |stack: &Stack| -> Vec<String> {
-            let names = stack.roles.iter().map(|role| self.layout.name(*role)).chain([stack.name.clone()]);
-            names.flat_map(|name| [module(name.clone()), name]).collect()
-        };
-        let named: Vec<_> =
-            stacks.iter().filter(|_| !asked.rules.is_empty()).map(|stack| (stack, names(stack))).collect();
-        for (index, rule) in asked.rules.iter().enumerate() {
-            let (pattern, before) = (WildMatch::new(&rule.pattern), types.len());
-            let matching: Vec<_> =
-                named.iter().filter(|(_, names)| names.iter().any(|name| pattern.matches(name))).collect();
-            for (stack, _) in &matching {
-                types.entry(stack.name.clone()).or_insert(rule.weights.format());
-            }
-            if types.len() == before {
-                let examples = named
-                    .iter()
-                    .skip(1)
-                    .take(7)
-                    .map(|(_, names)| names[0].as_str())
-                    .collect::<Vec<_>>()
-                    .join(", ");
-                let (cause, hint) = match matching.is_empty() {
-                    true => (
-                        "matches no matrix",
-                        format!("a pattern must match a whole name, such as {examples}"),
-                    ),
-                    false => (
-                        "matches only matrices that have a type already",
-                        "the first rule that matches counts; put this one first".into(),
-                    ),
-                };
-                problems.push(self.problem(
-                    &format!("quantization.rules[{index}]"),
-                    &format!("(`{}`) {cause}", excerpt(&rule.pattern)),
-                    &hint,
-                ));
-            }
-        }
-        if problems.is_empty() { Ok(types) } else { Err(problems) }
+    fn asked_tokens(&self) -> Option<usize> {
+        self.job.spec.quantization.calibration.as_ref()?.tokens
     }
 
     fn windows(&self) -> Result<Vec<Vec<u32>>, Vec<Problem>> {
-        let (model, key) = (&self.layout.description, "quantization.calibration");
-        let tokens = self.job.spec.quantization.calibration.as_ref().and_then(|own| own.tokens);
-        let (samples, what) = match self.samples {
-            Some(samples) => (samples, "names a text that cannot be used"),
-            None => (&calibrate::built_in(self.text)[..], "asks too much of the built-in text"),
+        let model = &self.layout.description;
+        let samples = match self.samples {
+            Some(samples) => samples,
+            None => &calibrate::built_in(self.text),
         };
-        let positions = model.positions.saturating_sub(model.soft_prompt);
-        let windows = calibrate::windows(self.text, samples, tokens, positions, model.embedding.is_some());
+        let (positions, embeds) =
+            (model.positions.saturating_sub(model.soft_prompt), model.embedding.is_some());
+        let windows = calibrate::windows(self.text, samples, self.asked_tokens(), positions, embeds);
         windows.map_err(|Problem { message, hint }| {
-            vec![self.problem(key, &format!("{what}: {message}"), &hint)]
+            let cause = format!("names a text that cannot be used: {message}");
+            vec![self.problem("quantization.calibration", &cause, &hint)]
         })
+    }
+
+    fn text_warnings(&self, tokens: usize) -> impl Iterator<Item = String> {
+        let short = match self.asked_tokens() {
+            Some(asked) => (tokens < asked).then(|| format!("not the {asked} of `calibration.tokens`")),
+            None => (tokens < FEW_TOKENS).then(|| "and thousands would give a closer engine".into()),
+        };
+        let (spec, gate) = (&self.job.spec, self.job.gate_text.as_deref().map(str::trim));
+        let file = spec.quantization.calibration.as_ref().and_then(|own| own.file.as_ref());
+        let is_seen = gate.is_some_and(|gate| {
+            let has_it = |sample: &Sample| matches!(sample, Sample::Text(text) if text.contains(gate));
+            file == spec.validate.file.as_ref()
+                || self.samples.is_some_and(|samples| samples.iter().any(has_it))
+        });
+        let seen = "the calibration text holds `validate.file`, so the gate's figures will be better than on new text";
+        let short = short.map(|rest| format!("the calibration text has only {tokens} tokens, {rest}"));
+        short.into_iter().chain(is_seen.then(|| seen.into()))
     }
 
     fn warnings(&self, plain: Option<Plain>, is_tuned: bool) -> Vec<String> {

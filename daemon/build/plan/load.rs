@@ -10,6 +10,9 @@ const SEQUENCE_LENGTH: usize = 4096;
 /// The program, the tokenizer and llama.cpp's own copy of the vocabulary.
 pub const BASE_MEMORY: u64 = 128 << 20;
 
+pub const SMALLER_CACHE: &str =
+    "shrink the KV cache with `target.batch_size`, `target.sequence_length` or `quantization.kv_cache`";
+
 /// `weights` is the ggml type of most weights.
 pub fn load(job: &Job, model: &Summary, weights: &str, warnings: &mut Vec<String>) -> Load {
     Load {

@@ -6,7 +6,7 @@ use enginery_model::{Problem, Summary};
 use enginery_runtime::Load;
 
 use super::eval;
-use super::load::memory;
+use super::load::{SMALLER_CACHE, memory};
 use crate::build::contents::Survey;
 use crate::spec::Job;
 use crate::spec::quantization::size;
@@ -35,11 +35,7 @@ pub fn misfits(job: &Job, survey: &Survey, load: Load, has_reference: bool) -> V
     let limit = job.spec.target.memory.as_deref().and_then(size);
     if let Some(limit) = limit.filter(|limit| needed > *limit) {
         let cause = format!(" is {}, but serving needs about {}", ByteSize(limit), ByteSize(needed));
-        refuse(
-            "target.memory",
-            cause,
-            "set `quantization: auto`, or lower `target.batch_size` or `target.sequence_length`",
-        );
+        refuse("target.memory", cause, &format!("set `quantization: auto`, or {SMALLER_CACHE}"));
     }
     idle_keys(job, model, has_reference, &mut refuse);
     if let Some(reference) = &survey.reference {

@@ -3,6 +3,7 @@
 mod choices;
 mod load;
 mod misfits;
+mod types;
 
 use bytesize::ByteSize;
 use enginery_compiler::calibrate::{Cost, Method};
@@ -16,6 +17,7 @@ use serde::Serialize;
 pub use self::choices::{Choices, Chooser};
 use self::load::{BASE_MEMORY, load, memory};
 use self::misfits::misfits;
+use super::compile::ROUNDS;
 use super::contents::{Contents, Survey, Types};
 use super::recipe::Goal;
 use super::{Checkpoint, Input};
@@ -66,7 +68,9 @@ pub struct Calibration {
     /// Where it comes from.
     pub text: String,
     pub tokens: usize,
-    /// A rough estimate for this host.
+    /// How many engines it may try.
+    pub engines: usize,
+    /// A rough estimate for this host, with all of those.
     pub seconds: u64,
     /// What it needs for a time, beside the engine.
     pub disk_bytes: u64,
@@ -114,15 +118,12 @@ impl Plan {
             .precision
             .map(|_| survey.choices.tuning.as_ref().map_or(Method::Rtn, |tuning| tuning.method));
         let (tokens, surveys) = (survey.choices.tokens(), survey.choices.goal().is_some());
-        let cost = survey
-            .choices
-            .tuning
-            .as_ref()
-            .filter(|_| tokens > 0)
-            .map(|tuning| Cost::of(model, (tuning.method, tuning.corrects_drift), tokens, surveys));
+        let engines = if matches!(survey.choices.goal(), Some(Goal::Gate(_))) { ROUNDS } else { 1 };
+        let cost =
+            survey.choices.tuning.as_ref().filter(|_| tokens > 0).map(|tuning| {
+                Cost::of(model, (tuning.method, tuning.corrects_drift), tokens, surveys, engines)
+            });
         let calibrating = cost.map_or(0, |cost| BASE_MEMORY + cost.memory_bytes);
-        // The search for the smallest engine keeps each that it tries, at about half of the planned size.
-        let copies = if matches!(survey.choices.goal(), Some(Goal::Gate(_))) { 3 } else { 1 };
         let calibration = cost.map(|cost| {
             let own = spec.quantization.calibration.as_ref().and_then(|own| own.file.clone());
             let text =
@@ -130,8 +131,9 @@ impl Plan {
             Calibration {
                 text,
                 tokens,
+                engines,
                 seconds: cost.seconds(host::threads()).ceil() as u64,
-                disk_bytes: copies * contents.bytes + cost.disk_bytes,
+                disk_bytes: engines as u64 * contents.bytes + cost.disk_bytes,
             }
         });
         let pin = sources.first().and_then(|checkpoint| checkpoint.pin.as_ref());
@@ -185,7 +187,10 @@ impl Plan {
     /// The engine's size and type, in words.
     pub fn size(&self) -> String {
         match self.choices.goal() {
-            Some(_) => format!("at most {}, in types that the build chooses", ByteSize(self.engine_bytes)),
+            Some(goal) => {
+                let bound = if matches!(goal, Goal::Size(_)) { "at most" } else { "about" };
+                format!("{bound} {}, in types that the build chooses", ByteSize(self.engine_bytes))
+            }
             None => format!("{} in {}", ByteSize(self.engine_bytes), self.precision.weights),
         }
     }

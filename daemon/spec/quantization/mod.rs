@@ -1,5 +1,6 @@
 //! The keys under `quantization`. The doc comments are the help text that editors show.
 
+pub mod foreign;
 mod rules;
 pub mod samples;
 
@@ -124,7 +125,7 @@ pub struct Calibration {
     pub hub: Option<String>,
     /// A branch, tag or commit of `hub`. It is resolved once, then pinned until `enginery rebuild`. Default: main.
     pub revision: Option<String>,
-    /// How many tokens to take, evenly from all of the text. Default: 8192, or all if there are fewer.
+    /// How many tokens to take, evenly from all of the text. Of a shorter text, all are taken. Default: 8192.
     #[schemars(range(min = 16, max = 524_288))]
     pub tokens: Option<usize>,
 }

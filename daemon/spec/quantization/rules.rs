@@ -23,8 +23,9 @@ pub fn faults(spec: &Spec, refuse: &mut impl FnMut(&str, String, &str)) {
             );
         }
     }
-    let (method, is_float) =
-        (all.method(true), all.weights.is_some_and(|weights| weights.format().bits() >= 16));
+    let mut types = all.rules.iter().map(|rule| rule.weights).chain(all.lm_head).chain(all.weights);
+    let is_float = all.weights.is_some() && types.all(|weights| weights.format().bits() >= 16);
+    let method = all.method(true);
     let is_int8 = matches!(all.weights, None | Some(Weights::Int8));
     let has_goal = all.max_size.is_some() || spec.target.memory.is_some() || spec.validate.max_kl.is_some();
     let activations = |key: fn(super::Activations) -> Option<bool>| all.activations.and_then(key);
@@ -84,7 +85,7 @@ pub fn faults(spec: &Spec, refuse: &mut impl FnMut(&str, String, &str)) {
             "symmetric",
             all.symmetric == Some(false) && is_int8,
             "is false, but the embedded runtime has no int8 with zero points",
-            "the nearest form is `symmetric: true`; the runtime vllm has this one",
+            "the nearest form is `symmetric: true`; the runtime vllm has this one, but this version does not build for it",
         ),
         (
             if all.activations.is_some() { "activations" } else { "method" },
@@ -102,7 +103,7 @@ pub fn faults(spec: &Spec, refuse: &mut impl FnMut(&str, String, &str)) {
             "activations.per_token",
             activations(|all| all.per_token) == Some(false),
             "is false, but the embedded runtime has no static scales for activations",
-            "the nearest form is `per_token: true`; the runtimes vllm and tensorrt-llm have static scales",
+            "the nearest form is `per_token: true`; the runtimes vllm and tensorrt-llm have static scales, but this version does not build for them",
         ),
     ];
     let mut refuse = |key: &str, cause: &str, hint: &str| {
@@ -139,11 +140,9 @@ pub fn faults(spec: &Spec, refuse: &mut impl FnMut(&str, String, &str)) {
         (Some(_), _, Some(revision)) if !is_revision(revision) => {
             ("revision", "is no revision", "name a branch, a tag or a commit")
         }
-        (Some(_), file, _) if !file.as_deref().is_some_and(samples::is_in_dataset) => (
-            "file",
-            "must name a .txt, .jsonl or .json file within the dataset",
-            "Parquet and compressed files are not read; save a part of one as JSON Lines",
-        ),
+        (Some(_), file, _) if !file.as_deref().is_some_and(samples::is_in_dataset) => {
+            ("file", "must name a .txt, .jsonl or .json file within the dataset", samples::PACKED)
+        }
         _ => return,
     };
     refuse(&format!("calibration.{key}"), cause, hint);

@@ -12,6 +12,7 @@ use crate::spec::inputs::start_of;
 /// About a million tokens. The rest of a longer file is not read.
 const READ_BYTES: u64 = 4 << 20;
 const JSON_LINES: [&str; 3] = [".jsonl", ".json", ".ndjson"];
+pub const PACKED: &str = "Parquet and compressed files are not read; save a part of one as JSON Lines";
 const FORM: &str =
     r#"a sample is one line such as {"text": "..."} or {"messages": [{"role": "user", "content": "..."}]}"#;
 
@@ -25,11 +26,31 @@ fn is_json_lines(name: &str) -> bool {
 }
 
 pub fn read(path: &Path, name: &str) -> Result<Vec<Sample>, Problem> {
-    let text = start_of(path, READ_BYTES)?;
-    if !is_json_lines(name) {
-        return Ok(vec![Sample::Text(text)]);
+    let (text, is_cut) = start_of(path, READ_BYTES).map_err(|problem| {
+        let hint = match name.to_lowercase().rsplit('.').next().filter(|_| path.is_file()) {
+            Some("parquet" | "arrow" | "gz" | "zst" | "xz" | "bz2" | "zip") => PACKED,
+            Some("dat" | "imatrix" | "gguf") => {
+                "name the text that an importance matrix is made from, not the matrix"
+            }
+            _ => return problem,
+        };
+        Problem { hint: hint.into(), ..problem }
+    })?;
+    let mut samples = if is_json_lines(name) { lines(&text, is_cut)? } else { vec![Sample::Text(text)] };
+    samples.retain(|sample| match sample {
+        Sample::Text(text) => !text.trim().is_empty(),
+        Sample::Messages(messages) => !messages.is_empty(),
+    });
+    if samples.is_empty() {
+        return Err(Problem::new("the file has no text", "fill it, or remove the key"));
     }
-    let lines = text.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty());
+    Ok(samples)
+}
+
+fn lines(text: &str, is_cut: bool) -> Result<Vec<Sample>, Problem> {
+    let too_long = || Problem::new("line 1 is longer than the 4 MiB that are read", FORM);
+    let whole = if is_cut { text.rsplit_once('\n').ok_or_else(too_long)?.0 } else { text };
+    let lines = whole.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty());
     lines
         .map(|(line, number)| {
             sample(line).map_err(|cause| Problem::new(format!("line {number}: {cause}"), FORM))

@@ -4,7 +4,8 @@ use crate::Format;
 use crate::calibrate::Losses;
 use crate::gguf::Stack;
 
-/// The types on offer, each with a handicap for kernels that are slower than the fastest of their size.
+/// The types on offer, each with a handicap for slower kernels: in decoding (`bench/run kernels`), or for q3_k and
+/// iq4_xs in prompts, as ggml cannot repack them.
 const TYPES: [(Format, f64); 10] = [
     (Format::Q3K, 1.05),
     (Format::Iq4Xs, 1.05),

@@ -12,7 +12,8 @@ pub const CODE: &str = include_str!("../text/code.txt");
 /// Paragraphs: a user's, then the assistant's, in turn.
 const CHAT: &str = include_str!("../text/chat.txt");
 
-const WINDOW: usize = 512;
+/// The most tokens that the gate runs as one text.
+pub const WINDOW: usize = 512;
 const DEFAULT_TOKENS: usize = 2048;
 /// Fewer say nothing about a model.
 const MIN_TOKENS: usize = 16;
@@ -37,14 +38,7 @@ impl Corpus {
             return Self::of_texts(text, size, limits);
         }
         let tokenizer = &text.tokenizer;
-        let cut = |ids: Vec<u32>| -> Vec<Vec<u32>> {
-            // Models that start with a BOS token behave erratically without it.
-            let prefix = tokenizer.prefix();
-            let body = ids.strip_prefix(prefix).unwrap_or(&ids);
-            body.chunks(size.saturating_sub(prefix.len()).max(1))
-                .map(|part| [prefix, part].concat())
-                .collect()
-        };
+        let cut = |ids: Vec<u32>| tokenizer.windows(&ids, size);
         let english = cut(tokenizer.encode(ENGLISH)?);
         let sections = match &limits.text {
             Some(own) => vec![cut(tokenizer.encode(own)?)],

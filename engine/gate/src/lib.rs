@@ -21,7 +21,7 @@ use enginery_model::files::GGUF;
 use enginery_model::text::Text;
 use enginery_model::{Error, Result, Weights};
 
-pub use self::corpus::Corpus;
+pub use self::corpus::{Corpus, WINDOW};
 pub use self::eval::{Baseline, Case, Eval, Evaluation, Metric};
 pub use self::limits::{Limits, Prompt, Skip};
 pub use self::rows::Leeway;

@@ -93,13 +93,6 @@ impl Stored<'_> {
         Check::new(Name::Weights, true, detail, hint).measured(largest, Some(1.0))
     }
 
-    fn place(&self, role: Role) -> String {
-        match role {
-            Role::Expert { expert, .. } => format!("expert {expert} in `{}`", self.name(role)),
-            _ => format!("`{}`", self.name(role)),
-        }
-    }
-
     /// A scale that only one of two neighbours has shows in a single column, which hardly moves a row.
     fn columns(&self, expected: &dyn Weights, role: Role, leeway: Leeway) -> Result<(f64, String)> {
         // A column far smaller than the others may be rounded away.

@@ -12,6 +12,14 @@ pub trait Weights: Sync {
     /// The name under which a user finds the role's tensor.
     fn name(&self, role: Role) -> String;
 
+    /// The same for a message. One tensor may hold all of a layer's experts.
+    fn place(&self, role: Role) -> String {
+        match role {
+            Role::Expert { expert, .. } => format!("expert {expert} in `{}`", self.name(role)),
+            _ => format!("`{}`", self.name(role)),
+        }
+    }
+
     /// Fills `out` with whole rows, starting at `first_row`.
     fn read(&self, role: Role, first_row: usize, out: &mut [f32]) -> Result<()>;
 

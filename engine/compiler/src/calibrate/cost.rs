@@ -5,6 +5,8 @@ use enginery_model::Summary;
 use super::{Method, SURVEY_TOKENS};
 use crate::quantize::instruction_set;
 
+const GATE_TOKENS: f64 = 2048.0;
+
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Cost {
     /// Multiplications, each with its addition. Other work is counted as the number that takes as long.
@@ -15,11 +17,13 @@ pub struct Cost {
 }
 
 impl Cost {
+    /// Of more than one of `engines`, each is compared with the reference.
     pub fn of(
         model: &Summary,
         (method, corrects_drift): (Method, bool),
         tokens: usize,
         surveys: bool,
+        engines: usize,
     ) -> Self {
         let [hidden, width, layers, tokens] =
             [model.hidden, model.feed_forward, model.layers, tokens].map(|size| size as f64);
@@ -38,8 +42,12 @@ impl Cost {
                     layers * (tokens * (forward + moments / 2.0) + solving / 3.0)
                 }
                 Method::Gptq => layers * (tokens * (2.0 * forward + moments) + solving) + head * hidden,
-                _ => layers * tokens * forward,
+                Method::Rtn => 0.0,
+                Method::Awq | Method::Smoothquant => layers * tokens * forward,
             };
+        if engines > 1 {
+            operations = engines as f64 * (operations + GATE_TOKENS * (layers * forward + 2.0 * head));
+        }
         let surveyed = if surveys { tokens.min(SURVEY_TOKENS as f64) } else { 0.0 };
         operations += surveyed * (layers * (4.0 * forward + moments / 4.0) + 3.0 * head);
         let matrices = if method == Method::Gptq { 3.0 * width.max(hidden).powi(2) } else { 0.0 };

@@ -24,12 +24,7 @@ pub(super) enum Note {
 impl Notes {
     pub(super) fn add(&mut self, weights: &dyn Weights, all: impl IntoIterator<Item = (Note, Role)>) {
         for (note, role) in all {
-            let tensor = match role {
-                // One tensor may hold all of a layer's experts.
-                Role::Expert { expert, .. } => format!("expert {expert} in `{}`", weights.name(role)),
-                _ => format!("`{}`", weights.name(role)),
-            };
-            self.tensors.entry(note).or_default().insert(tensor);
+            self.tensors.entry(note).or_default().insert(weights.place(role));
         }
     }
 

@@ -19,7 +19,9 @@ pub const SURVEY_TOKENS: usize = 2048;
 const ROWS: usize = 32;
 /// Tokens whose logits are held at once.
 const HEAD_TOKENS: usize = 512;
+/// In the work folder: the result, and how far the way back has come.
 const SAVED: &str = "losses";
+const BACK: &str = "back";
 
 /// For each role and each type that its rows fit: the mean KL that rounding adds.
 #[derive(Default, serde::Serialize, serde::Deserialize)]
@@ -57,7 +59,8 @@ struct Survey<'a> {
 }
 
 impl Calibration<'_> {
-    /// `progress` hears how many of four times the layers are done: the way back takes three times as long.
+    /// Goes on from where the work folder ends. `progress` hears how many of eight times the layers are done: the way
+    /// back takes three times as long.
     pub fn survey(&self, formats: &[Format], progress: &mut dyn FnMut(usize)) -> Result<Losses> {
         if let Some((losses, _)) = self.work.load(SAVED)? {
             return Ok(losses);
@@ -66,24 +69,29 @@ impl Calibration<'_> {
         let all: usize = self.windows.iter().map(|ids| ids.len()).sum();
         let windows: Vec<&[u32]> =
             self.windows.iter().copied().step_by(all.div_ceil(SURVEY_TOKENS)).collect();
-        let blocks = (0..model.layers).flat_map(|layer| Block::BOTH.map(|block| (layer, block)));
-        let name = |(layer, block): (usize, Block)| format!("input-{layer}-{block:?}");
+        let (blocks, tokens) = (2 * model.layers, windows.iter().map(|ids| model.soft_prompt + ids.len()));
+        let tokens = tokens.sum::<usize>() as f64;
+        let mut survey = Survey { calibration: self, formats, tokens, losses: Losses::default() };
 
-        let mut x = reference.embed(&windows)?;
-        for (layer, block) in blocks.clone() {
-            self.work.save(&name((layer, block)), &(), &[&x], false)?;
-            x = reference.block(layer, block, x, &windows)?;
-            self.require_finite(&x, layer, block)?;
-            progress(layer);
-        }
-        let mut survey =
-            Survey { calibration: self, formats, tokens: x.rows() as f64, losses: Losses::default() };
-        let mut gradient = reference.last_back(&x, survey.head(&reference, &reference.last(x.clone())?)?)?;
-        for (layer, block) in blocks.rev() {
-            let saved =
-                self.work.load::<()>(&name((layer, block)))?.and_then(|(_, mut matrices)| matrices.pop());
-            let x = saved.ok_or_else(|| Problem::new("a file of the calibration has gone", "build again"))?;
-            self.work.remove(&name((layer, block)));
+        let resumed = self.work.load::<(usize, Losses)>(BACK)?;
+        let resumed = resumed.filter(|((open, _), _)| (0..*open).all(|at| self.work.has(&input(at))));
+        let (open, mut gradient) = match resumed.and_then(|(state, mut saved)| Some((state, saved.pop()?))) {
+            Some(((open, losses), gradient)) => {
+                survey.losses = losses;
+                (open, gradient)
+            }
+            None => {
+                let x = self.forward(&windows, progress)?;
+                (blocks, reference.last_back(&x, survey.head(&reference, &reference.last(x.clone())?)?)?)
+            }
+        };
+        for at in (0..open).rev() {
+            progress(4 * blocks - 3 * (at + 1));
+            let Some(x) = self.input(at)? else {
+                self.work.remove(&input(at));
+                return Err(Problem::new("a file of the calibration is damaged", "build again").into());
+            };
+            let (layer, block) = block_at(at);
             let folds = Fold::all(model, layer, block);
             gradient =
                 reference.block_back((layer, block), (&x, &windows), gradient, &mut |outputs, x| {
@@ -98,12 +106,44 @@ impl Calibration<'_> {
                         folds.iter().find(|fold| fold.readers.contains(&outputs[0].0)),
                     )
                 })?;
-            progress(4 * model.layers - 3 * layer);
+            self.work.save(BACK, &(at, &survey.losses), &[&gradient])?;
+            self.work.remove(&input(at));
         }
         survey.lookups(&windows, &gradient)?;
-        self.work.save(SAVED, &survey.losses, &[], true)?;
+        self.work.save(SAVED, &survey.losses, &[])?;
+        self.work.remove(BACK);
         Ok(survey.losses)
     }
+
+    /// What the last layer gives. Each block's input is kept for the way back.
+    fn forward(&self, windows: &[&[u32]], progress: &mut dyn FnMut(usize)) -> Result<Matrix> {
+        let (blocks, reference) = (2 * self.weights.description().layers, Reference::new(self.weights));
+        let last = (0..blocks).take_while(|at| self.work.has(&input(*at))).last().unwrap_or(0);
+        let (first, mut x) = match self.input(last)? {
+            Some(x) => (last, x),
+            None => (0, reference.embed(windows)?),
+        };
+        for at in first..blocks {
+            progress(at);
+            self.work.save(&input(at), &(), &[&x])?;
+            let (layer, block) = block_at(at);
+            x = reference.block(layer, block, x, windows)?;
+            self.require_finite(&x, layer, block)?;
+        }
+        Ok(x)
+    }
+
+    fn input(&self, at: usize) -> Result<Option<Matrix>> {
+        Ok(self.work.load::<()>(&input(at))?.and_then(|(_, mut matrices)| matrices.pop()))
+    }
+}
+
+fn block_at(at: usize) -> (usize, Block) {
+    (at / 2, Block::BOTH[at % 2])
+}
+
+fn input(at: usize) -> String {
+    format!("input-{at}")
 }
 
 impl Survey<'_> {
@@ -203,7 +243,7 @@ impl Survey<'_> {
                                 .sum::<f32>(),
                     )
                 });
-                self.add(*role, format, losses.sum());
+                self.add(*role, format, losses.sum())?;
             }
         }
         Ok(())
@@ -258,15 +298,22 @@ impl Survey<'_> {
                 .map_err(|unfit| unfit.problem(&name, format))?;
             let errors = rounded.join(&rows, |a, b| a - b).values;
             let plain = dot(&errors, &errors) / dot(&rows.values, &rows.values).max(f32::MIN_POSITIVE);
-            self.add(Role::Embedding, format, stake * fed.get(&format).copied().unwrap_or(plain.into()));
+            self.add(Role::Embedding, format, stake * fed.get(&format).copied().unwrap_or(plain.into()))?;
         }
         Ok(())
     }
 
-    fn add(&mut self, role: Role, format: Format, sum: f64) {
-        let sum = if sum.is_finite() { sum } else { 0.0 };
+    fn add(&mut self, role: Role, format: Format, sum: f64) -> Result<()> {
+        if !sum.is_finite() {
+            let place = self.calibration.weights.place(role);
+            let message = format!("the survey of {place} gives NaN or infinity");
+            return Err(
+                Problem::new(message, "check the checkpoint, or name a type in place of `auto`").into()
+            );
+        }
         *self.losses.0.entry(label(role)).or_default().entry(format).or_default() +=
             sum / (2.0 * self.tokens);
+        Ok(())
     }
 }
 

@@ -52,7 +52,7 @@ pub fn built_in(text: &Text) -> Vec<Sample> {
     placed.into_iter().map(|(_, sample)| sample).collect()
 }
 
-/// `tokens` in all, from evenly spaced places in the samples. Without a number: 8,192, or as many as there are.
+/// `tokens` in all, by default 8,192, from evenly spaced places in the samples; or as many as there are.
 /// A model that `embeds` gets each line as a text of its own.
 pub fn windows(
     text: &Text,
@@ -62,7 +62,7 @@ pub fn windows(
     embeds: bool,
 ) -> Result<Vec<Vec<u32>>, Problem> {
     let (tokenizer, size) = (&text.tokenizer, WINDOW.min(positions));
-    let (prefix, mut all, mut stream) = (tokenizer.prefix(), Vec::new(), Vec::new());
+    let (mut all, mut stream) = (Vec::new(), Vec::new());
     for sample in samples {
         let words = match (sample, &text.template) {
             (Sample::Text(words), _) => words.clone(),
@@ -79,18 +79,14 @@ pub fn windows(
             all.extend(lines.map(|line| tokenizer.encode_whole(line, size)).collect::<Result<Vec<_>, _>>()?);
         } else {
             let ids = tokenizer.encode(&if words.ends_with('\n') { words } else { words + "\n\n" })?;
-            stream.extend(ids.strip_prefix(prefix).unwrap_or(&ids));
+            stream.extend(tokenizer.body(&ids));
         }
     }
-    // Models that start with a BOS token behave erratically without it.
-    all.extend(stream.chunks(size.saturating_sub(prefix.len()).max(1)).map(|part| [prefix, part].concat()));
-    let (found, needed) = (all.iter().map(Vec::len).sum::<usize>(), tokens.unwrap_or(MIN_TOKENS));
-    if found < needed {
-        let message = format!("it has only {found} tokens, and {needed} are needed");
-        return Err(Problem::new(
-            message,
-            "name a longer text in `quantization.calibration.file`, or lower `tokens` there",
-        ));
+    all.extend(tokenizer.windows(&stream, size));
+    let found: usize = all.iter().map(Vec::len).sum();
+    if found < MIN_TOKENS {
+        let message = format!("it has only {found} tokens, and {MIN_TOKENS} are needed");
+        return Err(Problem::new(message, "name a longer text in `quantization.calibration.file`"));
     }
     let (wanted, mut taken, mut passed) = (tokens.unwrap_or(DEFAULT_TOKENS).min(found), 0, 0);
     all.retain_mut(|ids| {

@@ -6,7 +6,7 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use enginery_model::{Error, Result, Role};
+use enginery_model::{Error, Problem, Result, Role};
 use enginery_reference::Matrix;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -17,7 +17,10 @@ const REACHED: &str = "reached";
 const ASIDE: &str = "aside";
 
 /// It belongs to one calibration of one checkpoint to one set of forms.
-pub struct Work(PathBuf);
+pub struct Work {
+    folder: PathBuf,
+    is_unchanged: Box<dyn Fn() -> bool + Sync>,
+}
 
 #[derive(Serialize, Deserialize)]
 struct Reached {
@@ -36,14 +39,15 @@ pub(super) fn label(role: Role) -> String {
 }
 
 impl Work {
-    pub fn open(folder: &Path) -> Result<Self> {
+    /// No progress is recorded unless the checkpoint `is_unchanged`: a later build would mix two models.
+    pub fn open(folder: &Path, is_unchanged: impl Fn() -> bool + Sync + 'static) -> Result<Self> {
         fs::create_dir_all(folder).map_err(Error::io(folder))?;
-        Ok(Self(folder.into()))
+        Ok(Self { folder: folder.into(), is_unchanged: Box::new(is_unchanged) })
     }
 
     /// Fills `out` with the role's bytes from `offset` on, in the checkpoint's order of rows. False if it has none.
     pub fn read(&self, role: Role, offset: usize, out: &mut [u8]) -> Result<bool> {
-        let path = self.0.join(label(role));
+        let path = self.folder.join(label(role));
         match File::open(&path).and_then(|file| file.read_exact_at(out, offset as u64)) {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(false),
             other => other.map(|()| true).map_err(Error::io(&path)),
@@ -51,13 +55,13 @@ impl Work {
     }
 
     pub(super) fn create(&self, role: Role) -> Result<(PathBuf, File)> {
-        let path = self.0.join(label(role));
+        let path = self.folder.join(label(role));
         Ok((path.clone(), File::create(&path).map_err(Error::io(&path))?))
     }
 
     pub(super) fn reach(&self, layers: usize, streams: &Streams, notes: &Notes) -> Result<()> {
         let matrices: Vec<_> = [&streams.original].into_iter().chain(&streams.rounded).collect();
-        self.save(REACHED, &Reached { layers, notes: notes.clone(), files: self.files()? }, &matrices, true)
+        self.save(REACHED, &Reached { layers, notes: notes.clone(), files: self.files()? }, &matrices)
     }
 
     /// How many layers are done, and what they left.
@@ -71,29 +75,24 @@ impl Work {
     }
 
     fn files(&self) -> Result<BTreeMap<String, u64>> {
-        let entries = fs::read_dir(&self.0).map_err(Error::io(&self.0))?.flatten();
+        let entries = fs::read_dir(&self.folder).map_err(Error::io(&self.folder))?.flatten();
         let files = entries
             .filter_map(|entry| Some((entry.file_name().into_string().ok()?, entry.metadata().ok()?.len())));
         Ok(files.filter(|(name, _)| name != REACHED && name != ASIDE).collect())
     }
 
-    /// Readers see the old contents or the new. If it is `lasting`, also after a loss of power.
-    pub(super) fn save(
-        &self,
-        name: &str,
-        value: &impl Serialize,
-        matrices: &[&Matrix],
-        lasting: bool,
-    ) -> Result<()> {
-        let (path, aside) = (self.0.join(name), self.0.join(ASIDE));
+    /// Readers see the old contents or the new, also after a loss of power.
+    pub(super) fn save(&self, name: &str, value: &impl Serialize, matrices: &[&Matrix]) -> Result<()> {
+        if !(self.is_unchanged)() {
+            return Err(Problem::new("the checkpoint changed during the calibration", "build again").into());
+        }
+        let (path, aside) = (self.folder.join(name), self.folder.join(ASIDE));
         let shapes: Vec<_> = matrices.iter().map(|matrix| (matrix.rows(), matrix.columns)).collect();
         let write = || -> io::Result<()> {
             let (mut file, head) = (File::create(&aside)?, serde_json::to_vec(&(value, shapes))?);
             file.write_all(&[&(head.len() as u64).to_le_bytes()[..], &head].concat())?;
             matrices.iter().try_for_each(|matrix| file.write_all(bytemuck::cast_slice(&matrix.values)))?;
-            if lasting {
-                file.sync_data()?;
-            }
+            file.sync_data()?;
             fs::rename(&aside, &path)
         };
         write().map_err(Error::io(&aside))
@@ -101,7 +100,7 @@ impl Work {
 
     /// `None` if there is no such file, or only a damaged one.
     pub(super) fn load<T: DeserializeOwned>(&self, name: &str) -> Result<Option<(T, Vec<Matrix>)>> {
-        let path = self.0.join(name);
+        let path = self.folder.join(name);
         let read = || -> io::Result<(T, Vec<Matrix>)> {
             let (mut file, mut length, mut head) = (File::open(&path)?, [0; 8], Vec::new());
             file.read_exact(&mut length)?;
@@ -120,8 +119,12 @@ impl Work {
         }
     }
 
+    pub(super) fn has(&self, name: &str) -> bool {
+        self.folder.join(name).exists()
+    }
+
     pub(super) fn remove(&self, name: &str) {
         // It goes with the folder otherwise.
-        let _ = fs::remove_file(self.0.join(name));
+        let _ = fs::remove_file(self.folder.join(name));
     }
 }

@@ -95,7 +95,21 @@ impl Blueprint {
 
     pub fn bits_per_weight(&self) -> f64 {
         let bytes: usize = self.tensors.iter().map(Tensor::bytes).sum();
-        8.0 * bytes as f64 / self.tensors.iter().map(Tensor::weights).sum::<usize>() as f64
+        8.0 * bytes as f64 / self.weights()
+    }
+
+    /// What a weight could take in a file of this size.
+    pub fn bits_within(&self, bytes: u64) -> f64 {
+        8.0 * bytes.saturating_sub(self.header.len() as u64) as f64 / self.weights()
+    }
+
+    /// The file's size with these bits for each weight.
+    pub fn bytes_with(&self, bits: f64) -> u64 {
+        self.header.len() as u64 + (bits * self.weights() / 8.0) as u64
+    }
+
+    fn weights(&self) -> f64 {
+        self.tensors.iter().map(Tensor::weights).sum::<usize>() as f64
     }
 
     pub fn fallbacks(&self) -> Vec<Fallback> {

@@ -1,5 +1,7 @@
 //! The tensors whose type can be chosen.
 
+use std::collections::BTreeMap;
+
 use enginery_model::Role;
 
 use super::Blueprint;
@@ -34,6 +36,17 @@ impl Blueprint {
     pub fn wanted(&self, role: Role) -> Option<Format> {
         let has = |source: &Source| matches!(source, Source::Roles(roles) if roles.iter().any(|(other, _)| *other == role));
         self.tensors.iter().find(|tensor| has(&tensor.source)).map(|tensor| tensor.wanted)
+    }
+
+    /// The type that was asked for most of the layers' weights.
+    pub fn most_wanted(&self) -> Option<Format> {
+        let mut weights = BTreeMap::<Format, usize>::new();
+        for tensor in &self.tensors {
+            if matches!(&tensor.source, Source::Roles(roles) if roles[0].0.layer().is_some()) {
+                *weights.entry(tensor.wanted).or_default() += tensor.weights();
+            }
+        }
+        weights.into_iter().max_by_key(|(_, count)| *count).map(|(format, _)| format)
     }
 
     pub fn stacks(&self) -> Vec<Stack> {

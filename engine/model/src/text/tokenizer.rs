@@ -128,6 +128,17 @@ impl Tokenizer {
         }
     }
 
+    /// Runs of at most `size` ids. Each starts as a text does: a model that wants a BOS is erratic without it.
+    pub fn windows(&self, ids: &[u32], size: usize) -> Vec<Vec<u32>> {
+        let parts = self.body(ids).chunks(size.saturating_sub(self.prefix.len()).max(1));
+        parts.map(|part| [&self.prefix, part].concat()).collect()
+    }
+
+    /// The ids after a text's start.
+    pub fn body<'a>(&self, ids: &'a [u32]) -> &'a [u32] {
+        ids.strip_prefix(&self.prefix[..]).unwrap_or(ids)
+    }
+
     /// A plain prompt: it starts with one BOS if the model wants one, whether or not the text has it.
     pub fn encode_prompt(&self, text: &str) -> Result<Vec<u32>, Problem> {
         let ids = self.encode(text)?;
