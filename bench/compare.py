@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from urllib.request import ProxyHandler, Request, build_opener
 
 ENGINERY = os.environ["ENGINERY"]
-PEER_BIN = Path(os.environ["PEER_BIN"])
+PEER_BIN = Path(os.environ.get("PEER_BIN", ""))
 TEXTS = Path(__file__).parent.parent / "engine/gate/text"
 GATE_TOKENS = 2048
 REPLY_TOKENS = 32
