@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -64,14 +64,14 @@ def by_hand(checkpoint: Path, work: Path, threads: int) -> dict[str, Cost]:
 
 
 @contextmanager
-def serving(*command: Word) -> Iterator[str]:
+def serving(*command: Word, ready: Callable[[str], object] | None = None) -> Iterator[str]:
     """Runs a server, with a free port in place of PORT, and gives its address once it is ready."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
     url, words = f"http://127.0.0.1:{port}", [str(word).replace("PORT", port) for word in command]
     with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
-            while not answers(url):
+            while not answers(ready or tokens_per_second, url):
                 if process.poll() is not None:
                     sys.exit(f"{words} ended with {process.returncode}")
                 time.sleep(0.5)
@@ -80,9 +80,9 @@ def serving(*command: Word) -> Iterator[str]:
             process.terminate()
 
 
-def answers(url: str) -> bool:
+def answers(ready: Callable[[str], object], url: str) -> bool:
     try:
-        return tokens_per_second(url) > 0
+        return bool(ready(url))
     except OSError:
         return False
 

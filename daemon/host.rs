@@ -16,6 +16,11 @@ pub fn threads() -> usize {
     System::physical_core_count().map_or(allowed, |cores| cores.max(4).min(allowed))
 }
 
+/// Replicas that each took all threads would wait for each other at every step.
+pub fn threads_of_one(replicas: usize) -> usize {
+    (threads() / replicas.max(1)).max(1)
+}
+
 /// What a process that runs an engine wants in its environment, unless the user has chosen otherwise.
 /// Libraries read these before `main`.
 pub fn missing_tuning() -> Vec<(&'static str, &'static str)> {

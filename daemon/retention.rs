@@ -90,8 +90,9 @@ async fn needed(state: &State, store: &Store) -> Result<HashSet<String>> {
     let (mut needed, mut lacking_target) = (HashSet::new(), HashMap::new());
     for Recorded { job, build, release } in store.all_recorded().await? {
         let passed = build.filter(|build| build.state == BuildState::Passed).and_then(|build| build.report);
-        let current = release.map(|(release, _)| release.report.engine.clone());
-        needed.extend(passed.map(|report| report.engine.clone()).into_iter().chain(current.clone()));
+        let released = release.map(|(release, _)| release.report);
+        needed.extend(passed.iter().chain(&released).flat_map(|report| report.folders().cloned()));
+        let current = released.map(|report| report.engine.clone());
         lacking_target.insert(job.id, (job, current));
     }
     for (id, engine) in store.released_engines().await? {
@@ -102,7 +103,9 @@ async fn needed(state: &State, store: &Store) -> Result<HashSet<String>> {
         });
         if is_target {
             lacking_target.remove(&id);
-            needed.insert(engine);
+            let past = store.past_releases(id).await?.into_iter().map(|(release, _)| release.report);
+            let latest = past.into_iter().find(|report| report.engine == engine);
+            needed.extend(latest.iter().flat_map(|report| report.folders().cloned()).chain([engine]));
         }
     }
     needed.extend(store.pinned_files().await?);

@@ -25,6 +25,18 @@ python_env() {
     echo "$*" >"$dir/installed"
 }
 
+# conda_env NAME HINT PACKAGE...: makes $TOOLS/NAME hold those packages of conda-forge.
+conda_env() {
+    local dir=$TOOLS/$1 hint=$2 conda
+    shift 2
+    conda=$(command -v micromamba mamba conda | head -n1 || true)
+    [ -n "$conda" ] || missing "there is no micromamba to install $*" "$hint"
+    echo "Installing $* into $dir" >&2
+    rm -rf "$dir"
+    "$conda" create --quiet --yes --prefix "$dir" --override-channels --channel conda-forge "$@" >&2 ||
+        missing "$* could not be installed" "check the network"
+}
+
 has_libclang() {
     [ -n "${LIBCLANG_PATH:-}" ] || [ "$(uname)" = Darwin ] ||
         compgen -G '/usr/lib/llvm-*/lib/libclang.so*' >/dev/null ||

@@ -1,7 +1,7 @@
 # Sourced after env.sh: finds or installs the real clients and servers that the tests run against.
 # shellcheck shell=bash
 
-python_env clients openai==3.76.1 jsonschema==4.26.0 pyyaml==6.0.5 \
+python_env clients openai==3.76.1 anthropic==2.25.0 jsonschema==4.26.0 pyyaml==6.0.5 \
     playwright==1.66.1 prometheus-client==0.27.0 standardwebhooks==1.4.2
 export ENGINERY_TEST_PYTHON=$TOOLS/clients/bin/python
 
@@ -25,18 +25,6 @@ if [ -z "$ENGINERY_TEST_CHROMIUM" ]; then
     system_package chromium chromium
     ENGINERY_TEST_CHROMIUM=$(command -v chromium)
 fi
-
-# conda_env NAME HINT PACKAGE...: makes $TOOLS/NAME hold those packages of conda-forge.
-conda_env() {
-    local dir=$TOOLS/$1 hint=$2 conda
-    shift 2
-    conda=$(command -v micromamba mamba conda | head -n1 || true)
-    [ -n "$conda" ] || missing "the tests need $*, and there is no micromamba to install that" "$hint"
-    echo "Installing $* into $dir" >&2
-    rm -rf "$dir"
-    "$conda" create --quiet --yes --prefix "$dir" --override-channels --channel conda-forge "$@" >&2 ||
-        missing "$* could not be installed" "check the network"
-}
 
 : "${ENGINERY_TEST_SERVERS:=$TOOLS/servers/bin}"
 if [ ! -x "$ENGINERY_TEST_SERVERS/gitea" ] || [ ! -x "$ENGINERY_TEST_SERVERS/weed" ]; then

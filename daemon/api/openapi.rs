@@ -10,9 +10,12 @@ use crate::build::Report;
 use crate::hooks::{Receipt, SENDERS};
 use crate::http::ErrorBody;
 use crate::reconcile::{JobStatus, SourceStatus};
+use crate::replica::anthropic::{Counted, MessagesReply, MessagesRequest};
 use crate::replica::embeddings::{EmbeddingRequest, Embeddings};
-use crate::replica::request::{Message, Options, Prompt, idle_fields};
-use crate::replica::wire::{Completion, Health, Model, Models, Tokens};
+use crate::replica::openai::messages::Message;
+use crate::replica::openai::request::{Options, Prompt, idle_fields};
+use crate::replica::openai::wire::Completion;
+use crate::replica::wire::{Health, Model, Models, Tokens};
 use crate::retention::Collected;
 use crate::store::Past;
 
@@ -53,15 +56,32 @@ impl Document {
     fn generation(&mut self, path: &str, summary: &str, input: &str, schema: Value) {
         let mut properties =
             Map::from_iter([("model".into(), json!({ "type": "string" })), (input.into(), schema)]);
-        let options = Options::json_schema(&mut self.types).to_value();
-        properties.extend(options["properties"].as_object().cloned().unwrap_or_default());
-        properties
-            .extend(idle_fields().into_iter().map(|(key, idle)| (key, json!({ "enum": [idle, null] }))));
+        for schema in [
+            enginery_runtime::Generation::json_schema(&mut self.types),
+            Options::json_schema(&mut self.types),
+        ] {
+            properties.extend(schema.to_value()["properties"].as_object().cloned().unwrap_or_default());
+        }
+        let is_chat = input == "messages";
+        properties.extend(chat_fields().into_iter().filter(|_| is_chat));
+        properties.extend(
+            idle_fields(is_chat).into_iter().map(|(key, idle)| (key.into(), json!({ "enum": [idle, null] }))),
+        );
         let operation = self.route::<Completion>("post", path, summary);
         operation["requestBody"] = body(properties.into(), &["model", input]);
         operation["responses"]["200"]["content"]["text/event-stream"] =
             json!({ "schema": { "type": "string" } });
     }
+}
+
+fn chat_fields() -> [(String, Value); 2] {
+    [
+        ("tools".into(), json!({ "type": "array", "items": { "type": "object" } })),
+        (
+            "chat_template_kwargs".into(),
+            json!({ "type": "object", "description": "Further names for the template" }),
+        ),
+    ]
 }
 
 fn body(properties: Value, required: &[&str]) -> Value {
@@ -92,9 +112,16 @@ pub fn document() -> Value {
     let content = json!({ "application/json": { "schema": api.types.subschema_for::<EmbeddingRequest>() } });
     api.route::<Embeddings>("post", "/v1/embeddings", "A vector for each text")["requestBody"] =
         json!({ "required": true, "content": content });
-    let objects = json!({ "type": "array", "items": { "type": "object" } });
-    let messages = json!({ "anyOf": [messages, objects], "description": "They may hold `tool_calls`, and have the role `tool`" });
-    let fields = json!({ "model": { "type": "string" }, "prompt": prompt, "messages": messages, "tools": objects, "add_generation_prompt": { "const": true } });
+    let content = json!({ "application/json": { "schema": api.types.subschema_for::<MessagesRequest>() } });
+    let request = json!({ "required": true, "content": content });
+    let operation =
+        api.route::<MessagesReply>("post", "/v1/messages", "The next message, in Anthropic's form");
+    operation["requestBody"] = request.clone();
+    operation["responses"]["200"]["content"]["text/event-stream"] = json!({ "schema": { "type": "string" } });
+    api.route::<Counted>("post", "/v1/messages/count_tokens", "The tokens of its prompt")["requestBody"] =
+        request;
+    let mut fields = json!({ "model": { "type": "string" }, "prompt": prompt, "messages": messages, "add_generation_prompt": { "const": true } });
+    chat_fields().into_iter().for_each(|(key, schema)| fields[key] = schema);
     api.route::<Tokens>("post", "/tokenize", "The ids of either `prompt` or `messages`")["requestBody"] =
         body(fields, &["model"]);
 

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::{fs, io};
 
 use super::Report;
+use super::attached::ATTACHED;
 use super::engine::{MANIFEST, Manifest, REPORT, file_names};
 use crate::error::{Error, Result};
 use crate::state::write_whole;
@@ -32,6 +33,16 @@ pub fn check(out: &Path) -> Result<()> {
 /// Takes out an earlier build, so that it cannot be taken for the result of this one.
 fn clear(out: &Path) -> Result<()> {
     check(out)?;
+    for attached in Report::read(out)
+        .into_iter()
+        .flatten()
+        .flat_map(|old| old.attached.all().cloned().collect::<Vec<_>>())
+    {
+        let folder = out.join(ATTACHED).join(attached.id);
+        clear(&folder)?;
+        // Each stays if the user has put something into it.
+        let _ = fs::remove_dir(&folder).and_then(|()| fs::remove_dir(out.join(ATTACHED)));
+    }
     [REPORT].into_iter().chain(file_names()).map(|name| out.join(name)).try_for_each(|path| {
         match fs::remove_file(&path) {
             Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(Error::io(&path)(cause)),
@@ -41,15 +52,25 @@ fn clear(out: &Path) -> Result<()> {
 }
 
 /// The manifest comes first, to mark the files as ours; the report comes last, to mark them as complete.
-pub fn write(out: &Path, engine: &Path, report: &Report) -> Result<()> {
+pub fn write(out: &Path, engines: &Path, report: &Report) -> Result<()> {
     clear(out)?;
     fs::create_dir_all(out).map_err(Error::io(out))?;
     if report.verdict.passed {
-        for name in [MANIFEST.to_owned()].into_iter().chain(Manifest::read(engine)?.files.into_keys()) {
-            let aside = tempfile::NamedTempFile::new_in(out).map_err(Error::io(out))?;
-            fs::copy(engine.join(&name), aside.path()).map_err(Error::io(&out.join(&name)))?;
-            aside.persist(out.join(&name)).map_err(|failure| Error::io(out)(failure.error))?;
-        }
+        copy(&engines.join(&report.engine), out)?;
+        report
+            .attached
+            .all()
+            .try_for_each(|own| copy(&engines.join(&own.id), &out.join(ATTACHED).join(&own.id)))?;
     }
     write_whole(&out.join(REPORT), format!("{:#}\n", serde_json::json!(report)).as_bytes())
+}
+
+fn copy(engine: &Path, out: &Path) -> Result<()> {
+    fs::create_dir_all(out).map_err(Error::io(out))?;
+    for name in [MANIFEST.to_owned()].into_iter().chain(Manifest::read(engine)?.files.into_keys()) {
+        let aside = tempfile::NamedTempFile::new_in(out).map_err(Error::io(out))?;
+        fs::copy(engine.join(&name), aside.path()).map_err(Error::io(&out.join(&name)))?;
+        aside.persist(out.join(&name)).map_err(|failure| Error::io(out)(failure.error))?;
+    }
+    Ok(())
 }

@@ -1,6 +1,7 @@
 //! One attempt at a job: plan, fetch, compile, validate. It knows nothing of SQLite.
 
 mod account;
+pub mod attached;
 mod checkpoint;
 mod compile;
 mod contents;
@@ -16,12 +17,14 @@ mod recipe;
 mod report;
 mod room;
 mod sources;
+mod tune;
 pub mod worker;
 
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
+use attached::{Adapter, Draft};
 pub use checkpoint::Checkpoint;
 pub use digests::Digests;
 use enginery_gate::{Baseline, Eval, Limits, Skip, WINDOW};
@@ -34,7 +37,7 @@ use prebuilt::{Place, Prebuilt};
 use recipe::{Goal, Recipe};
 pub use report::{Report, runtime_identity};
 use room::Room;
-use sources::Sources;
+use sources::{Sources, within};
 use tokio::sync::Semaphore;
 use worker::{Message, Order, Source, Work};
 
@@ -109,15 +112,28 @@ impl Builder {
         journal: &Journal,
     ) -> Result<(Input, Plan)> {
         journal.step("plan");
-        let input = self.locate(job, history, claims, journal).await?;
-        let (_turn, job) = (self.readers.acquire().await, job.clone());
-        let (plan, input) = tokio::task::spawn_blocking(move || (Plan::new(&job, &input), input)).await?;
-        let mut plan = plan?;
+        let (input, mut plan) = self.plan_engine(job, history, claims, journal).await?;
+        if let Some(draft) = job.draft_job() {
+            let planned = self.plan_engine(&draft, history, claims, journal).await;
+            plan.add_draft(job, &planned.map_err(within("serve.draft"))?.1)?;
+        }
         plan.warnings.extend(self.room.shortages(&self.needs(&input, &plan), plan.peak_memory()));
         if (plan.least_memory_bytes..plan.peak_memory()).contains(&host::memory()) {
             plan.warnings.push("this host can still build it, with `enginery build` or `serve: false`: the gate then reads the engine from disk as it runs".into());
         }
         Ok((input, plan))
+    }
+
+    async fn plan_engine(
+        &self,
+        job: &Job,
+        history: &History,
+        claims: &Claims,
+        journal: &Journal,
+    ) -> Result<(Input, Plan)> {
+        let input = self.locate(job, history, claims, journal).await?;
+        let (_turn, job) = (self.readers.acquire().await, job.clone());
+        tokio::task::spawn_blocking(move || Plan::new(&job, &input).map(|plan| (input, plan))).await?
     }
 
     async fn locate(
@@ -180,7 +196,9 @@ impl Builder {
         // `validate.eval` is relative to a release that may be another by now.
         if let Some(report) = history.passed.as_ref().filter(|_| job.cases.is_none()) {
             journal.step("plan");
-            claims.add(&self.state, &report.engine).await;
+            for name in report.folders() {
+                claims.add(&self.state, name).await;
+            }
             if self.still_holds(report, journal).await {
                 let commit = history
                     .pins
@@ -190,17 +208,35 @@ impl Builder {
                 return Ok(Report { commit, ..report.clone() });
             }
         }
-        let (mut input, plan) = self.plan(job, &history, claims, journal).await?;
+        let mut report = self.build_engine(job, &history, claims, journal).await?;
+        if let Some(draft) = job.draft_job().filter(|_| report.verdict.passed) {
+            let draft =
+                self.build_draft(&draft, &history, claims, journal).await.map_err(within("serve.draft"))?;
+            report.attached.draft = Some(Draft::new(&draft, &report));
+            report.steps.extend(journal.finish().pop());
+        }
+        Ok(report)
+    }
+
+    /// All but the draft.
+    async fn build_engine(
+        &self,
+        job: &Job,
+        history: &History,
+        claims: &Claims,
+        journal: &Journal,
+    ) -> Result<Report> {
+        let (mut input, plan) = self.plan(job, history, claims, journal).await?;
         journal.log(format!("{}: {}", plan.model, plan.contents.summary));
         journal.log(format!("the engine will be {}", plan.size()));
         plan.warnings.iter().for_each(|warning| journal.log(format!("warning: {warning}")));
-        let mut order = self.order(job, &input, &plan, &history, claims).await?;
+        let mut order = self.order(job, &input, &plan, history, claims).await?;
         // Only now, or a plan that failed could never see a corrected model.
         if let Input::Sources(sources) = &input {
             sources.pins().into_iter().for_each(|pin| journal.send(Event::Pinned(pin)));
         }
 
-        let proof = self.state.cache("reports").join(order.proof_name(history.rebuilt_at));
+        let proof = self.state.cache("reports").join(order.proof_name());
         if let Some(report) = self.proven(&proof, job, &plan, journal).await {
             return input.confirm_unchanged().map(|()| report);
         }
@@ -228,6 +264,9 @@ impl Builder {
         if let (Work::Compile(source), Input::Sources(sources)) = (&mut order.work, &input) {
             source.files = sources.model.parts.files.clone();
             source.adapters = sources.adapter_files();
+            for (adapter, checkpoint) in source.unmerged.iter_mut().zip(sources.adapters.values()) {
+                adapter.files = checkpoint.parts.files.clone();
+            }
             source.reference = sources.reference.as_ref().map(|reference| reference.parts.files.clone());
         }
         let outcome = work(&order, journal).await;
@@ -268,6 +307,7 @@ impl Builder {
                     }
                     digests.push(files);
                 }
+                let unmerged = digests.split_off(digests.len() - sources.adapters.len());
                 let reference = digests.pop_if(|_| sources.reference.is_some());
                 let Choices { precision, long_context, types, mut tuning, windows } = plan.choices.clone();
                 if let Some(Goal::Gate(gate)) = tuning.as_mut().and_then(|tuning| tuning.goal.as_mut()) {
@@ -282,7 +322,14 @@ impl Builder {
                     .with(changes)
                     .tuned(types, tuning);
                 claims.add(&self.state, &recipe.id()).await;
+                let mut adapters = Vec::new();
+                for (name, files) in sources.adapters.keys().zip(unmerged) {
+                    let recipe = recipe.of_adapter(files);
+                    claims.add(&self.state, &recipe.id()).await;
+                    adapters.push(Adapter { name: name.clone(), recipe, files: Files::default() });
+                }
                 let source = Source {
+                    unmerged: adapters,
                     reference_id: reference.map(|files| recipe.weights_id(&files)),
                     recipe,
                     contents: plan.contents.clone(),
@@ -311,7 +358,17 @@ impl Builder {
             });
         }
         let (state, gate_text, limits) = (self.state.clone(), job.gate_text.clone(), plan.limits.clone());
-        Ok(Order { state, engine, work, gate_text, limits, load: plan.load, eval })
+        Ok(Order {
+            state,
+            engine,
+            work,
+            gate_text,
+            limits,
+            load: plan.load,
+            serving: plan.serving,
+            eval,
+            rebuilt_at: history.rebuilt_at,
+        })
     }
 
     /// An earlier report that still holds.
@@ -324,15 +381,21 @@ impl Builder {
             reference: plan.reference.clone(),
             changes: plan.changes.clone(),
             serve_memory_bytes: Some(plan.serve_memory(report.bytes)),
+            serving: plan.serving,
             text_sha256: job.text_sha256(),
             ..report
         })
     }
 
     async fn still_holds(&self, report: &Report, journal: &Journal) -> bool {
-        let (folder, expected) = (self.state.engine(&report.engine), report.engine_sha256.clone());
+        let (engines, report_copy) = (self.state.engines(), report.clone());
         let _turn = self.readers.acquire().await;
-        let verified = tokio::task::spawn_blocking(move || engine::verify(&folder, Some(&expected))).await;
+        let verified = tokio::task::spawn_blocking(move || {
+            let Report { engine, engine_sha256, attached, .. } = report_copy;
+            engine::verify(&engines.join(engine), Some(&engine_sha256))?;
+            attached.all().try_for_each(|attached| attached.verified(&engines).map(drop))
+        });
+        let verified = verified.await;
         let holds = matches!(verified, Ok(Ok(_)));
         if holds {
             journal.log(format!("the engine {} has passed this gate before", report.engine));
@@ -368,28 +431,6 @@ impl Input {
 
     fn confirm_unchanged(&self) -> Result<()> {
         self.checkpoints().into_iter().try_for_each(Checkpoint::confirm_unchanged)
-    }
-}
-
-impl Order {
-    /// Names all that a report depends on. An adoption's must never stand for a whole gate's.
-    fn proof_name(&self, rebuilt_at: Option<i64>) -> String {
-        let conditions = (&self.limits, &self.gate_text, self.load, runtime_identity(), rebuilt_at);
-        let plain = digest::of_value(&(&self.engine, conditions));
-        let reference =
-            if let Work::Compile(source) = &self.work { source.reference_id.as_ref() } else { None };
-        let plain = reference.map_or(plain.clone(), |reference| digest::of_value(&(plain, reference)));
-        match (&self.work, &self.eval) {
-            (Work::Compile(_), None) => plain,
-            (Work::Compile(_), Some(eval)) => digest::of_value(&(plain, eval)),
-            (Work::Adopt(gated), eval) => {
-                let figures = gated.as_ref().map(|gated| (gated.figures.kl_mean, gated.figures.top1));
-                match gated.as_ref().and_then(|gated| gated.figures.cosine) {
-                    None => digest::of_value(&(plain, eval, "adopted", figures)),
-                    Some(cosine) => digest::of_value(&(plain, "adopted", cosine)),
-                }
-            }
-        }
     }
 }
 

@@ -6,7 +6,7 @@ use enginery_compiler::calibrate::Method;
 use enginery_gate::{Gate, Known, Leeway, Observer, Trial, Verdict};
 use enginery_model::files::is_weights;
 use enginery_model::text::Text;
-use enginery_model::{Changes, Checkpoint, Files, Header, Parts};
+use enginery_model::{Checkpoint, Files, Header, Parts};
 
 use super::contents;
 use super::worker::Source;
@@ -26,7 +26,7 @@ pub struct Opened<'a> {
 
 impl<'a> Opened<'a> {
     pub fn new(source: &'a Source) -> Result<Self> {
-        let changes = Changes { long_context: source.recipe.changes.long_context, ..source.adapters.clone() };
+        let changes = source.changes();
         let checkpoint =
             source.recipe.precision.map(|_| Checkpoint::changed(&source.files, &changes)).transpose()?;
         let original =
@@ -58,12 +58,16 @@ impl<'a> Opened<'a> {
         let checkpoint = self.checkpoint.as_ref().map(|weights| Known { weights, id });
         let original =
             self.original.as_ref().zip(reference_id.as_ref()).map(|(weights, id)| Known { weights, id });
-        let shares_scales = recipe.tuning.as_ref().is_some_and(|tuning| tuning.plain.is_some());
-        let leeway = Leeway {
+        Gate { checkpoint, leeway: self.leeway(), original, text: self.text.as_ref(), trial, cache }
+            .run(observer)
+    }
+
+    pub fn leeway(&self) -> Leeway {
+        let recipe = &self.source.recipe;
+        Leeway {
             is_folded: recipe.method() != Method::Rtn,
             is_moved: matches!(recipe.method(), Method::Gptq | Method::Awq),
-            shares_scales,
-        };
-        Gate { checkpoint, leeway, original, text: self.text.as_ref(), trial, cache }.run(observer)
+            shares_scales: recipe.tuning.as_ref().is_some_and(|tuning| tuning.plain.is_some()),
+        }
     }
 }

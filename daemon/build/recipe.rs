@@ -84,6 +84,13 @@ impl Recipe {
         Self { method, types, tuning, ..self }
     }
 
+    /// That of an adapter which is served beside this engine.
+    pub fn of_adapter(&self, files: BTreeMap<String, String>) -> Self {
+        let mut own = Self { method: "adapter".into(), ..self.clone() };
+        own.changes.lora.push((files, 1.0));
+        own
+    }
+
     pub fn method(&self) -> Method {
         self.tuning.as_ref().map_or(Method::Rtn, |tuning| tuning.method)
     }

@@ -3,12 +3,14 @@ use std::path::Path;
 use enginery_compiler::gguf::Fallback;
 use enginery_gate::{Limits, Ran, Verdict};
 
+use enginery_model::digest;
 use enginery_model::files::read_text;
-use enginery_runtime::{Generation, KvCache, Load, llama};
+use enginery_runtime::{Generation, KvCache, Load, Serving, Tuning, llama};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::account::Account;
+use super::attached::Attachments;
 use super::contents::Types;
 use super::engine::REPORT;
 use super::worker::Outcome;
@@ -50,7 +52,14 @@ pub struct Report {
     /// How many devices the engine is split over.
     pub ranks: usize,
     pub load: Load,
-    /// The plan's estimate, with every slot full.
+    #[serde(default)]
+    pub serving: Serving,
+    /// What was quickest on this machine. Null for an embedding model, and where `speed` is skipped.
+    #[serde(default)]
+    pub tuning: Option<Tuning>,
+    #[serde(flatten)]
+    pub attached: Attachments,
+    /// The plan's estimate for all replicas, with every slot full.
     pub serve_memory_bytes: Option<u64>,
     pub limits: Limits,
     /// Of `validate.file`.
@@ -86,6 +95,9 @@ impl Report {
             quantization: contents.quantization,
             ranks: 1,
             load: plan.load,
+            serving: plan.serving,
+            tuning: outcome.tuning,
+            attached: Attachments { adapters: outcome.adapters, draft: None },
             serve_memory_bytes,
             limits: plan.limits,
             text_sha256: job.text_sha256(),
@@ -114,18 +126,34 @@ impl Report {
         {
             return Err(unusable(&"`load` is out of range"));
         }
+        let is_tuned_badly =
+            |tuning: &Tuning| tuning.threads == 0 || !(1..=4096).contains(&tuning.micro_batch);
+        if report.tuning.as_ref().is_some_and(is_tuned_badly) {
+            return Err(unusable(&"`tuning` is out of range"));
+        }
+        // They become paths.
+        if !report.attached.all().all(|attached| digest::is_hex(&attached.id, &[16])) {
+            return Err(unusable(&"an adapter or the draft has an id that none can have"));
+        }
         Ok(Some(report))
+    }
+
+    /// The names of all the folders that serving it needs.
+    pub fn folders(&self) -> impl Iterator<Item = &String> {
+        [&self.engine].into_iter().chain(self.attached.all().map(|attached| &attached.id))
     }
 
     /// So that a copy of the folder tells whether the engine ever passed a gate. Only a pass replaces a refusal.
     pub fn keep_beside(&self, engine: &Path) -> Result<()> {
         let has_passed =
             Self::read(engine).is_ok_and(|there| there.is_some_and(|there| there.verdict.passed));
-        if has_passed {
-            Ok(())
-        } else {
-            write_whole(&engine.join(REPORT), format!("{:#}\n", serde_json::json!(self)).as_bytes())
+        // Adapters and drafts are the job's, and others may share the engine.
+        let failed = self.verdict.checks.iter().find(|check| check.passed == Some(false));
+        if has_passed || failed.is_some_and(|check| check.name == enginery_gate::Name::Adapter) {
+            return Ok(());
         }
+        let own = Self { attached: Attachments::default(), ..self.clone() };
+        write_whole(&engine.join(REPORT), format!("{:#}\n", serde_json::json!(own)).as_bytes())
     }
 
     /// Its name in the artifact store: jobs that share an engine may gate it in different ways.
@@ -142,7 +170,7 @@ impl Report {
         self.verdict.checks.first().is_some_and(|weights| weights.ran != Ran::Runtime)
     }
 
-    /// What a replica counts for in the memory budget. Reports of the first format have no estimate.
+    /// What its replicas count for in the memory budget. Reports of the first format have no estimate.
     pub fn memory(&self) -> u64 {
         self.serve_memory_bytes.unwrap_or(self.bytes + self.bytes / 2)
     }

@@ -16,6 +16,8 @@ pub struct Sources {
     pub model: Checkpoint,
     pub changes: Changes<Checkpoint>,
     pub reference: Option<Checkpoint>,
+    /// `serve.adapters`.
+    pub adapters: BTreeMap<String, Checkpoint>,
     /// A calibration file on the Hub. It shapes the recipe, so a plan fetches it.
     pub dataset: Option<(Pin, Vec<Sample>)>,
 }
@@ -44,13 +46,20 @@ impl Sources {
             reference =
                 Some(locate(origin, Wanted::Checkpoint, key, pins, hub, journal).await.map_err(within(key))?);
         }
+        let mut unmerged = BTreeMap::new();
+        for (name, origin) in &job.adapters {
+            let key = &format!("serve.adapters.{name}");
+            let adapter =
+                locate(origin, Wanted::Adapter, key, pins, hub, journal).await.map_err(within(key))?;
+            unmerged.insert(name.clone(), adapter);
+        }
         let dataset = match job.dataset() {
             Some(origin) => {
                 Some(dataset(&origin, pins, hub, journal).await.map_err(within("quantization.calibration"))?)
             }
             None => None,
         };
-        Ok(Self { model, changes: job.changes.with(adapters), reference, dataset })
+        Ok(Self { model, changes: job.changes.with(adapters), reference, adapters: unmerged, dataset })
     }
 
     pub fn pins(&self) -> Vec<Pin> {
@@ -59,11 +68,21 @@ impl Sources {
     }
 
     pub fn all(&self) -> Vec<&Checkpoint> {
-        [&self.model].into_iter().chain(self.changes.adapters()).chain(&self.reference).collect()
+        [&self.model]
+            .into_iter()
+            .chain(self.changes.adapters())
+            .chain(&self.reference)
+            .chain(self.adapters.values())
+            .collect()
     }
 
     pub fn all_mut(&mut self) -> Vec<&mut Checkpoint> {
-        [&mut self.model].into_iter().chain(self.changes.adapters_mut()).chain(&mut self.reference).collect()
+        [&mut self.model]
+            .into_iter()
+            .chain(self.changes.adapters_mut())
+            .chain(&mut self.reference)
+            .chain(self.adapters.values_mut())
+            .collect()
     }
 
     pub fn adapter_files(&self) -> Changes<Files> {

@@ -1,16 +1,20 @@
 //! The child that compiles and gates. It takes an order, emits JSON, and never opens SQLite.
 
+use std::collections::BTreeMap;
+
 use enginery_gate::{Eval, Limits, Observer, Trial, Verdict};
-use enginery_model::{Changes, Files};
-use enginery_runtime::Load;
+use enginery_model::{Changes, Files, digest};
+use enginery_runtime::{Load, Serving, Tuning};
 use serde::{Deserialize, Serialize};
 
+use super::attached::{Adapter, Attached};
 use super::checkpoint::Folder;
 use super::compile::Compile;
 use super::contents::Contents;
 use super::opened::Opened;
 use super::recipe::Recipe;
-use super::{device, engine};
+use super::tune::tune;
+use super::{device, engine, runtime_identity};
 use crate::child::{receive_order, send};
 use crate::error::{Class, Error, Result};
 use crate::host;
@@ -28,7 +32,10 @@ pub struct Order {
     pub gate_text: Option<String>,
     pub limits: Limits,
     pub load: Load,
+    pub serving: Serving,
     pub eval: Option<Eval>,
+    /// Nothing that was measured before then is used again.
+    pub rebuilt_at: Option<i64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -50,6 +57,42 @@ pub struct Source {
     pub template: Option<String>,
     /// The calibration's token ids.
     pub windows: Vec<Vec<u32>>,
+    pub unmerged: Vec<Adapter>,
+}
+
+impl Order {
+    /// Names all that a report depends on. An adoption's must never stand for a whole gate's.
+    pub fn proof_name(&self) -> String {
+        let conditions = (&self.limits, &self.gate_text, self.load, runtime_identity(), self.rebuilt_at);
+        let plain = digest::of_value(&(&self.engine, conditions));
+        let source = if let Work::Compile(source) = &self.work { Some(source) } else { None };
+        let reference = source.and_then(|source| source.reference_id.as_ref());
+        let plain = reference.map_or(plain.clone(), |reference| digest::of_value(&(plain, reference)));
+        let adapters =
+            source.iter().flat_map(|source| &source.unmerged).map(|own| (&own.name, own.recipe.id()));
+        let Serving { use_cache, attention_sinks, replicas, .. } = self.serving;
+        let plain = match (use_cache, attention_sinks, replicas, &adapters.collect::<Vec<_>>()[..]) {
+            (true, None, 1, []) => plain,
+            serving => digest::of_value(&(plain, serving)),
+        };
+        match (&self.work, &self.eval) {
+            (Work::Compile(_), None) => plain,
+            (Work::Compile(_), Some(eval)) => digest::of_value(&(plain, eval)),
+            (Work::Adopt(gated), eval) => {
+                let figures = gated.as_ref().map(|gated| (gated.figures.kl_mean, gated.figures.top1));
+                match gated.as_ref().and_then(|gated| gated.figures.cosine) {
+                    None => digest::of_value(&(plain, eval, "adopted", figures)),
+                    Some(cosine) => digest::of_value(&(plain, "adopted", cosine)),
+                }
+            }
+        }
+    }
+}
+
+impl Source {
+    pub fn changes(&self) -> Changes<Files> {
+        Changes { long_context: self.recipe.changes.long_context, ..self.adapters.clone() }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -58,6 +101,8 @@ pub struct Outcome {
     pub verdict: Verdict,
     /// As the engine's manifest has them.
     pub contents: Option<Contents>,
+    pub tuning: Option<Tuning>,
+    pub adapters: BTreeMap<String, Attached>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -113,10 +158,11 @@ pub fn main() -> Result<()> {
 
 fn run(order: Order, parent: &mut Parent) -> Result<Outcome> {
     let (state, folder) = (&order.state, order.state.engine(&order.engine));
-    let limits = Limits { text: order.gate_text, ..order.limits };
+    let limits = Limits { text: order.gate_text.clone(), ..order.limits.clone() };
     let trial = Trial {
         engine: &folder,
         load: order.load,
+        serving: order.serving,
         threads: host::threads(),
         limits: &limits,
         eval: order.eval.as_ref(),
@@ -136,28 +182,39 @@ fn run(order: Order, parent: &mut Parent) -> Result<Outcome> {
     if exists {
         parent.step("verify");
     }
-    let (manifest, verdict) = match &order.work {
-        Work::Adopt(gated) => {
-            let manifest = engine::verify(&folder, None)?;
-            check_baseline()?;
-            (manifest, trial.adopt(gated.as_deref(), parent))
+    let opened = match &order.work {
+        Work::Adopt(_) => None,
+        Work::Compile(source) => Some(Opened::new(source)?),
+    };
+    let manifest = engine::verify(&folder, None).or_else(|damage| {
+        let Some(opened) = &opened else { return Err(damage) };
+        if exists {
+            log(damage.to_string());
         }
-        Work::Compile(source) => {
-            let opened = Opened::new(source)?;
-            let manifest = engine::verify(&folder, None).or_else(|damage| {
-                if exists {
-                    log(damage.to_string());
-                }
-                Compile { opened: &opened, state, trial }.run(parent)
-            })?;
-            check_baseline()?;
-            (manifest, opened.gate(trial, &state.cache("reference"), parent))
-        }
+        Compile { opened, state, trial }.run(parent)
+    })?;
+    check_baseline()?;
+    let tuning = tune(&order, &manifest, parent);
+    let flash_attention =
+        tuning.as_ref().and_then(|tuning| tuning.flash_attention).or(order.load.flash_attention);
+    let trial = Trial { load: Load { flash_attention, ..order.load }, ..trial };
+    let verdict = match (&opened, &order.work) {
+        (Some(opened), _) => opened.gate(trial, &state.cache("reference"), parent),
+        (None, Work::Adopt(gated)) => trial.adopt(gated.as_deref(), parent),
+        (None, Work::Compile(_)) => unreachable!("a source is opened"),
     };
     // The plan has seen what a spec can get wrong, so this is the host: memory, most often.
-    let verdict = verdict.map_err(|error| match Error::from(error) {
+    let mut verdict = verdict.map_err(|error| match Error::from(error) {
         error if error.class == Class::Stall => Error { class: Class::Retry, ..error },
         error => error,
     })?;
-    Ok(Outcome { sha256: manifest.sha256(), verdict, contents: manifest.contents })
+    let mut adapters = BTreeMap::new();
+    if let Some(opened) = opened.filter(|opened| verdict.passed && !opened.source.unmerged.is_empty()) {
+        parent.step("adapters");
+        for adapter in &opened.source.unmerged {
+            adapters
+                .insert(adapter.name.clone(), adapter.build(&opened, state, trial, &mut verdict, parent)?);
+        }
+    }
+    Ok(Outcome { sha256: manifest.sha256(), verdict, contents: manifest.contents, tuning, adapters })
 }

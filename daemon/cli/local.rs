@@ -171,6 +171,10 @@ impl Fetch {
         each(jobs(&self.specs, &self.workshop.select)?, json, async |job, journal| {
             let (mut input, plan) = builder.plan(job, &History::default(), &Claims::default(), journal).await?;
             builder.fetch_only(&mut input, &plan, journal).await?;
+            if let Some(draft) = job.draft_job() {
+                let (mut input, plan) = builder.plan(&draft, &History::default(), &Claims::default(), journal).await?;
+                builder.fetch_only(&mut input, &plan, journal).await?;
+            }
             let Some(pin) = input.checkpoint().and_then(|checkpoint| checkpoint.pin.as_ref()) else {
                 let place = input.checkpoint().map_or(": the engine is in the state folder", |_| ": the checkpoint is local");
                 return Ok((json!({ "model": job.origin.to_string() }), place.into()));
@@ -207,7 +211,7 @@ impl Build {
             defaults: job.spec.serve.clone().map(|serve| serve.defaults),
             ..build(&builder, &job, &claims).await?
         };
-        export::write(&self.out, &builder.state.engine(&report.engine), &report)?;
+        export::write(&self.out, &builder.state.engines(), &report)?;
         if json {
             print::json(&report)
         } else {

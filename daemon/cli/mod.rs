@@ -5,6 +5,7 @@ mod against;
 mod chat;
 mod config;
 mod doctor;
+mod generate;
 mod local;
 mod print;
 mod progress;
@@ -12,7 +13,9 @@ mod queries;
 mod remote;
 mod run;
 mod serve;
+mod settings;
 mod show;
+mod talk;
 mod wait;
 
 use std::path::PathBuf;
@@ -88,6 +91,8 @@ enum Command {
     Serve(serve::Serve),
     /// Talk to a job, or to a model from the Hub without a daemon
     Chat(chat::Chat),
+    /// Get one reply to a prompt, from a job or from a model on the Hub
+    Generate(generate::Generate),
     /// Check this machine, and name the kernels in use
     Doctor(doctor::Doctor),
     /// Print the JSON Schema of specs, or the OpenAPI document
@@ -206,6 +211,7 @@ async fn dispatch(Cli { command, json, url }: Cli) -> Outcome {
         Command::Resume(job) => actions::resume(&daemon()?, &job, json).await,
         Command::Confirm(confirm) => confirm.run(&daemon()?, json).await,
         Command::Gc(gc) => gc.run(&daemon()?, json).await,
+        Command::Generate(generate) => generate.run(daemon()?, json).await,
         Command::Chat(chat) => chat.run(daemon()?, json).await,
         Command::Doctor(doctor) => doctor.run(&daemon()?, json).await,
         _ if url.is_some() => Err(Error::usage("this command does not ask a daemon", "leave out --url")),

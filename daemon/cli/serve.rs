@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use clap::Args;
 use enginery_model::files::CONFIG;
-use enginery_runtime::{KvCache, Load};
+use enginery_runtime::{KvCache, Load, Tuning};
 use tokio::net::UnixListener;
 
 use super::Outcome;
@@ -59,23 +59,24 @@ impl Serve {
                     let model = &contents.summary;
                     model.ignored_window.unwrap_or(model.positions).saturating_sub(model.soft_prompt)
                 });
-                let load = Load {
-                    batch_size: 4,
-                    sequence_length: positions.clamp(2, 4096),
-                    kv_cache: KvCache::Float16,
-                };
-                Launch {
-                    engine: manifest.engine.clone(),
-                    sha256: manifest.sha256(),
-                    load,
-                    defaults: Default::default(),
-                }
+                let load = Load::new(4, positions.clamp(2, 4096), KvCache::Float16);
+                let (defaults, serving, tuning, attached) = Default::default();
+                let (engine, sha256) = (manifest.engine.clone(), manifest.sha256());
+                Launch { engine, sha256, load, defaults, serving, tuning, attached }
             }
         };
         launch.load.batch_size = self.batch_size.map_or(launch.load.batch_size, usize::from);
+        // It is alone here, whatever it was tuned for.
+        if std::mem::replace(&mut launch.serving.replicas, 1) > 1 {
+            launch.tuning.iter_mut().for_each(|tuning| tuning.threads = usize::MAX);
+        }
         let name = self.name.or(report.as_ref().map(|report| report.job.clone())).unwrap_or(manifest.engine);
         let gated_at = report.as_ref().map(|report| report.created_at.as_str());
-        let models = Models::new(vec![Model::new(&name, &name, &launch.engine, launch.load, gated_at)]);
+        let base = Model::new(&name, &name, &launch.engine, launch.load, gated_at);
+        let adapters = launch.attached.adapters.keys();
+        let adapted =
+            adapters.flat_map(|own| [format!("{name}:{own}"), own.clone()].map(|id| base.adapted(id, own)));
+        let models = Models::new([base.clone()].into_iter().chain(adapted).collect());
 
         let (listener, address) = self.port.bind().await?;
         let guard = Guard::new(self.port.access.clone(), address)?;
@@ -91,12 +92,16 @@ impl Serve {
 }
 
 fn report(folder: &Path) -> Result<Option<Report>> {
-    let Some(report) = Report::read(folder)? else { return Ok(None) };
+    let Some(mut report) = Report::read(folder)? else { return Ok(None) };
     if let Some(refusal) = report.verdict.refusal() {
         return Err(refusal.into());
     }
     if (report.runtime.clone(), report.device.clone()) != runtime_identity() {
         tracing::warn!("the engine was gated elsewhere: {} on {}", report.runtime, report.device);
+        // The gate has run with that attention, but the rest was measured on another machine.
+        report.tuning = report
+            .tuning
+            .map(|own| Tuning { flash_attention: own.flash_attention, ..Tuning::usual(usize::MAX) });
     }
     Ok(Some(report))
 }

@@ -4,6 +4,8 @@ use bytesize::ByteSize;
 use enginery_gate::Ran;
 
 use super::print::table;
+use enginery_runtime::Tuning;
+
 use crate::api::Jobs;
 use crate::build::{Plan, Report};
 use crate::reconcile::JobStatus;
@@ -132,6 +134,23 @@ pub fn report(report: &Report) -> String {
                 load.batch_size, load.sequence_length, load.kv_cache
             ),
         ),
+        (
+            "replicas",
+            Some(report.serving.replicas)
+                .filter(|count| *count > 1)
+                .map(|count| count.to_string())
+                .unwrap_or_default(),
+        ),
+        ("tuning", report.tuning.as_ref().map(tuning).unwrap_or_default()),
+        (
+            "draft",
+            report
+                .attached
+                .draft
+                .as_ref()
+                .map(|draft| format!("{}, at {:.2} of the engine's time a token", draft.model, draft.cost))
+                .unwrap_or_default(),
+        ),
         ("runtime", format!("{}\n{}", report.runtime, report.device)),
         ("compared", format!("{} tokens, {}", report.verdict.figures.tokens, report.created_at)),
         ("checks", table(&checks.collect::<Vec<_>>())),
@@ -139,6 +158,18 @@ pub fn report(report: &Report) -> String {
         ("steps", table(&steps.collect::<Vec<_>>())),
     ]);
     format!("{}: the engine {} {verdict} the gate\n{details}", report.job, report.engine)
+}
+
+fn tuning(tuning: &Tuning) -> String {
+    let Tuning { threads, micro_batch, flash_attention, step_costs, step_seconds } = tuning;
+    let flash = flash_attention.map_or("as usual", |on| if on { "on" } else { "off" });
+    let steps = step_seconds.map_or("not measured, as the machine was busy".into(), |seconds| {
+        format!(
+            "a step takes {:.1} ms for one token; for 1, 2, 3..., {step_costs:?} times that",
+            1000.0 * seconds
+        )
+    });
+    format!("{threads} threads, micro-batch {micro_batch}, flash attention {flash}\n{steps}")
 }
 
 /// What a job's build is doing, if anything.

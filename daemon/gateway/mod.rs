@@ -1,5 +1,6 @@
 //! One port for all models: each request goes to the replica of the release that it names.
 
+mod opening;
 mod routes;
 
 use std::sync::Arc;
@@ -19,10 +20,10 @@ use serde::Deserialize;
 use crate::error::root_cause;
 use crate::http::{Rejection, read_body};
 use crate::reconcile::Daemon;
-use crate::replica::WAITED;
 use crate::replica::wire::{Health, Model, Models};
+use crate::replica::{ADAPTER, WAITED};
 use crate::store::Recorded;
-use crate::supervisor::Replica;
+use crate::supervisor::{Pool, Replica, Seat};
 
 /// How long a request waits for a replica that is starting.
 const START_PATIENCE: Duration = Duration::from_secs(120);
@@ -38,6 +39,8 @@ pub fn router() -> Router<Arc<Daemon>> {
         .route("/v1/models/{*model}", get(model))
         .route("/v1/chat/completions", post(forward))
         .route("/v1/completions", post(forward))
+        .route("/v1/messages", post(forward))
+        .route("/v1/messages/count_tokens", post(forward))
         .route("/v1/embeddings", post(forward))
         .route("/tokenize", post(forward))
 }
@@ -56,14 +59,19 @@ async fn ready(State(daemon): State<Arc<Daemon>>) -> Result<Json<Health>, Reject
 
 fn models(daemon: &Daemon) -> Vec<Model> {
     let routes = daemon.routes.all();
-    let names = routes.iter().flat_map(|route| [&route.name].into_iter().chain(route.aliases()));
-    let names: std::collections::BTreeSet<&String> = names.collect();
-    let model = |name: &String| {
-        let route = daemon.routes.find(name)?;
+    let names = routes.iter().flat_map(|route| {
+        let adapters = route.release.report.attached.adapters.keys();
+        let adapted = adapters.flat_map(|own| [format!("{}:{own}", route.name), own.clone()]);
+        [&route.name].into_iter().chain(route.aliases()).cloned().chain(adapted)
+    });
+    let model = |name: String| {
+        let (route, adapter) = daemon.routes.find(&name)?;
         let report = &route.release.report;
-        Some(Model::new(name, &route.name, &report.engine, report.load, Some(&report.created_at)))
+        let mut model = Model::new(&name, &route.name, &report.engine, report.load, Some(&report.created_at));
+        model.adapter = adapter.and_then(|index| report.attached.adapters.keys().nth(index).cloned());
+        Some(model)
     };
-    names.into_iter().filter_map(model).collect()
+    names.collect::<std::collections::BTreeSet<_>>().into_iter().filter_map(model).collect()
 }
 
 async fn model(
@@ -85,7 +93,7 @@ async fn forward(State(daemon): State<Arc<Daemon>>, uri: Uri, body: Body) -> Res
             .hint("GET /v1/models lists the names")
     })?;
     // Only the names of jobs become labels: a client can make up any number of others.
-    let job = daemon.routes.find(&model).map(|route| route.name.clone());
+    let job = daemon.routes.find(&model).map(|(route, _)| route.name.clone());
     let response = relay(&daemon, &model, uri.path(), body).await.into_response();
     job.inspect(|job| daemon.metrics.request(job, response.status()));
     Ok(response)
@@ -94,11 +102,14 @@ async fn forward(State(daemon): State<Arc<Daemon>>, uri: Uri, body: Body) -> Res
 async fn relay(daemon: &Arc<Daemon>, model: &str, path: &str, body: Bytes) -> Result<Response, Rejection> {
     let (arrived, mut dead) = (Instant::now(), None);
     loop {
-        let (replica, visit) =
-            tokio::time::timeout(START_PATIENCE, replica_of(daemon, model, dead.as_ref())).await.map_err(
+        let (pool, adapter, visit) =
+            tokio::time::timeout(START_PATIENCE, pool_of(daemon, model, dead.as_ref())).await.map_err(
                 |_| Rejection::new(StatusCode::SERVICE_UNAVAILABLE, format!("`{model}` is still starting")),
             )??;
-        match ask(&replica, visit, path, body.clone(), arrived).await {
+        let opening = if pool.launch.serving.replicas > 1 { opening::digest(&body) } else { 0 };
+        let seat = pool.seat(opening, dead.as_ref());
+        let replica = seat.replica.clone();
+        match ask((seat, visit), adapter, path, body.clone(), arrived).await {
             Ok(response) => return Ok(response),
             // The client has seen nothing yet, so the next replica can answer. Only one tries:
             // the request itself may be what kills them.
@@ -111,11 +122,11 @@ async fn relay(daemon: &Arc<Daemon>, model: &str, path: &str, body: Bytes) -> Re
     }
 }
 
-async fn replica_of(
+async fn pool_of(
     daemon: &Arc<Daemon>,
     model: &str,
     dead: Option<&Arc<Replica>>,
-) -> Result<(Arc<Replica>, Visit), Rejection> {
+) -> Result<(Arc<Pool>, Option<usize>, Visit), Rejection> {
     let mut changes = daemon.routes.changes();
     // A replica that failed a request is about to be reported dead; if not, it gets another try.
     if dead.is_some_and(|dead| dead.death().is_none()) {
@@ -123,10 +134,16 @@ async fn replica_of(
     }
     let mut _waiting = None;
     loop {
-        let Some(route) = daemon.routes.find(model) else { return Err(unserved(daemon, model).await?) };
+        let Some((route, adapter)) = daemon.routes.find(model) else {
+            return Err(unserved(daemon, model).await?);
+        };
+        // A job that is not served keeps its name from adapters too.
+        if adapter.is_some() && !model.contains(':') && job_named(daemon, model).await?.is_some() {
+            return Err(unserved(daemon, model).await?);
+        }
         let visit = route.demand.visit();
-        if let Some(replica) = route.live() {
-            return Ok((replica.clone(), visit.run()));
+        if let Some(pool) = route.live() {
+            return Ok((pool.clone(), adapter, visit.run()));
         }
         if let Some(error) = &route.failure {
             return Err(Rejection::from(error.clone()).status(StatusCode::SERVICE_UNAVAILABLE));
@@ -140,11 +157,18 @@ async fn replica_of(
     }
 }
 
+async fn job_named(daemon: &Daemon, model: &str) -> Result<Option<String>, Rejection> {
+    let mut known = daemon.store.known().await?.into_iter();
+    Ok(known
+        .find(|job| job.name == model || job.aliases.iter().any(|alias| alias == model))
+        .map(|job| job.name))
+}
+
 async fn unserved(daemon: &Daemon, model: &str) -> Result<Rejection, Rejection> {
-    let known = daemon.store.known().await?;
-    let job = known.iter().find(|job| job.name == model || job.aliases.iter().any(|alias| alias == model));
+    let base = model.rsplit_once(':').map(|(job, _)| job).filter(|job| daemon.routes.find(job).is_none());
+    let job = job_named(daemon, model).await?.or(job_named(daemon, base.unwrap_or(model)).await?);
     let jobs = daemon.store.jobs().await?;
-    let Some(&id) = job.and_then(|job| jobs.get(&job.name)) else {
+    let Some(&id) = job.and_then(|name| jobs.get(&name)) else {
         let names: Vec<String> = models(daemon).into_iter().map(|model| model.id).collect();
         return Ok(Rejection::unknown("model", model, &names).param("model"));
     };
@@ -163,23 +187,23 @@ async fn unserved(daemon: &Daemon, model: &str) -> Result<Rejection, Rejection> 
 }
 
 async fn ask(
-    replica: &Arc<Replica>,
-    visit: Visit,
+    held: (Seat, Visit),
+    adapter: Option<usize>,
     path: &str,
     body: Bytes,
     arrived: Instant,
 ) -> reqwest::Result<Response> {
-    let request = replica
+    let request = (held.0.replica)
         .client
         .post(format!("http://replica{path}"))
         .header(WAITED, arrived.elapsed().as_micros() as u64);
+    let request = adapter.into_iter().fold(request, |request, index| request.header(ADAPTER, index));
     let reply = request.body(body).send().await?;
     let (status, mut headers) = (reply.status(), reply.headers().clone());
     for hop in [header::CONNECTION, header::TRANSFER_ENCODING] {
         headers.remove(hop);
     }
     // The body holds the replica until the last byte, and dropping it stops the generation.
-    let held = (replica.clone(), visit);
     let body = Body::from_stream(reply.bytes_stream().inspect(move |_| _ = &held));
     Ok((status, headers, body).into_response())
 }

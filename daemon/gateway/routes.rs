@@ -1,4 +1,4 @@
-//! Which replica answers to which name.
+//! Which replicas answer to which name.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -9,15 +9,15 @@ use tokio::sync::watch;
 
 use crate::error::Error;
 use crate::store::{JobId, Release};
-use crate::supervisor::Replica;
+use crate::supervisor::Pool;
 
 #[derive(Clone)]
 pub struct Route {
     pub job: JobId,
     pub name: String,
     pub release: Release,
-    /// `None` while one is starting, or while the job rests.
-    pub replica: Option<Arc<Replica>>,
+    /// `None` while they are starting, or while the job rests.
+    pub pool: Option<Arc<Pool>>,
     /// Why none could be started.
     pub failure: Option<Error>,
     /// It is unloaded on purpose, and the next request loads it.
@@ -87,8 +87,8 @@ impl Drop for Visit {
 }
 
 impl Route {
-    pub fn live(&self) -> Option<&Arc<Replica>> {
-        self.replica.as_ref().filter(|replica| replica.death().is_none())
+    pub fn live(&self) -> Option<&Arc<Pool>> {
+        self.pool.as_ref().filter(|pool| pool.death().is_none())
     }
 
     pub fn is_pinned(&self) -> bool {
@@ -98,6 +98,11 @@ impl Route {
     /// Whether a request would be answered.
     pub fn answers(&self) -> bool {
         self.rests || self.live().is_some()
+    }
+
+    /// The index of the adapter with this name.
+    fn adapter(&self, name: &str) -> Option<usize> {
+        self.release.report.attached.adapters.keys().position(|own| own == name)
     }
 
     pub fn aliases(&self) -> &[String] {
@@ -110,7 +115,7 @@ pub struct Routes(watch::Sender<BTreeMap<JobId, Arc<Route>>>);
 
 impl Routes {
     /// A release that is not served has no route.
-    pub fn set(&self, job: JobId, name: &str, release: &Release, replica: Option<Arc<Replica>>) {
+    pub fn set(&self, job: JobId, name: &str, release: &Release, pool: Option<Arc<Pool>>) {
         if release.serve.is_none() {
             return self.remove(job);
         }
@@ -120,7 +125,7 @@ impl Routes {
             let (name, release) = (name.into(), release.clone());
             routes.insert(
                 job,
-                Arc::new(Route { job, name, release, replica, failure: None, rests: false, demand }),
+                Arc::new(Route { job, name, release, pool, failure: None, rests: false, demand }),
             );
         });
     }
@@ -131,14 +136,14 @@ impl Routes {
 
     /// Replies under way finish first, as each holds the replica.
     pub fn unload(&self, job: JobId) {
-        self.change(job, |route| (route.replica, route.failure, route.rests) = (None, None, true));
+        self.change(job, |route| (route.pool, route.failure, route.rests) = (None, None, true));
     }
 
     /// Takes an unload back, unless the job has moved on.
-    pub fn reload(&self, job: JobId, replica: Arc<Replica>) {
+    pub fn reload(&self, job: JobId, pool: Arc<Pool>) {
         self.change(job, |route| {
-            if route.rests && route.release.launch().as_ref() == Some(&replica.launch) {
-                (route.replica, route.rests) = (Some(replica), false);
+            if route.rests && route.release.launch().as_ref() == Some(&pool.launch) {
+                (route.pool, route.rests) = (Some(pool), false);
             }
         });
     }
@@ -159,8 +164,19 @@ impl Routes {
         self.0.borrow().values().cloned().collect()
     }
 
+    /// Also takes `JOB:ADAPTER`, and an adapter's name that is nothing else's.
+    pub fn find(&self, model: &str) -> Option<(Arc<Route>, Option<usize>)> {
+        let adapted = |route: Arc<Route>, name| route.adapter(name).map(|index| (route, Some(index)));
+        let bare = || {
+            let mut all = self.all().into_iter().filter_map(|route| adapted(route, model));
+            all.next().filter(|_| all.next().is_none())
+        };
+        let qualified = || model.rsplit_once(':').and_then(|(job, name)| adapted(self.named(job)?, name));
+        self.named(model).map(|route| (route, None)).or_else(qualified).or_else(bare)
+    }
+
     /// A name beats an alias. An alias that is moving between jobs leads to the later build.
-    pub fn find(&self, model: &str) -> Option<Arc<Route>> {
+    fn named(&self, model: &str) -> Option<Arc<Route>> {
         let routes = self.0.borrow();
         let named = routes
             .values()

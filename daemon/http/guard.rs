@@ -64,7 +64,9 @@ impl Guard {
     }
 
     pub fn protect(self, router: Router) -> Router {
-        router.layer(middleware::from_fn_with_state(Arc::new(self), filter))
+        router
+            .layer(middleware::from_fn_with_state(Arc::new(self), filter))
+            .layer(middleware::from_fn(super::rejection::translate))
     }
 
     /// A page can point a name of its own at this machine, but not an address.

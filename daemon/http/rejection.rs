@@ -1,11 +1,14 @@
-//! Errors in OpenAI's form, on every route.
+//! Errors in OpenAI's form, on every route but Anthropic's.
 
 use axum::Json;
+use axum::extract::Request;
 use axum::http::{HeaderValue, StatusCode, header};
+use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use enginery_model::Problem;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 use crate::error::{Error, nearest};
 
@@ -79,6 +82,19 @@ impl Rejection {
         self
     }
 
+    pub fn for_anthropic(&self) -> Value {
+        let kind = match self.status {
+            StatusCode::NOT_FOUND => "not_found_error",
+            StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
+            StatusCode::SERVICE_UNAVAILABLE => "overloaded_error",
+            status if status.is_server_error() => "api_error",
+            _ => &self.body.error.kind,
+        };
+        let mut body = json!({ "type": "error", "error": self.body.error });
+        body["error"]["type"] = kind.into();
+        body
+    }
+
     pub fn status(self, status: StatusCode) -> Self {
         let ErrorDetail { message, param, code, hint, .. } = self.body.error;
         let mut changed = Self::new(status, message);
@@ -106,4 +122,19 @@ impl IntoResponse for Rejection {
         response.headers_mut().extend(extra.map(|(name, value)| (name, HeaderValue::from_static(value))));
         response
     }
+}
+
+/// Gives the errors of Anthropic's routes its form, wherever they arose.
+pub async fn translate(request: Request, next: Next) -> Response {
+    let is_anthropic = request.uri().path().starts_with("/v1/messages");
+    let response = next.run(request).await;
+    if !is_anthropic || response.status().is_success() {
+        return response;
+    }
+    let (mut parts, body) = response.into_parts();
+    let bytes = axum::body::to_bytes(body, 1 << 20).await.unwrap_or_default();
+    let Ok(body) = serde_json::from_slice(&bytes) else { return (parts, bytes).into_response() };
+    let body = Json(Rejection { status: parts.status, body }.for_anthropic());
+    parts.headers.remove(header::CONTENT_LENGTH);
+    (parts, body).into_response()
 }

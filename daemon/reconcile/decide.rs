@@ -119,7 +119,7 @@ impl Observed {
                 *engine == candidate.report.engine
                     || (shape.is_some() && shape.as_ref() == current && !is_released)
             }
-            Bar::Crash { launch, .. } => candidate.launch().as_ref() == Some(launch),
+            Bar::Crash { launch, .. } => candidate.launch().as_ref() == Some(&**launch),
         })
     }
 

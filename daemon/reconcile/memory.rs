@@ -111,7 +111,7 @@ impl Daemon {
 
     fn residents(&self) -> Vec<Resident> {
         let residents = self.routes.all().into_iter().filter_map(|route| {
-            let (bytes, demand) = (route.live()?.bytes, &route.demand);
+            let (bytes, demand) = (route.live()?.bytes(), &route.demand);
             Some(Resident {
                 job: route.job,
                 bytes,

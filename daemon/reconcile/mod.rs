@@ -205,8 +205,8 @@ impl Daemon {
     pub fn status_of(&self, recorded: Recorded) -> JobStatus {
         let job = recorded.job.id;
         let progress = self.live.lock().unwrap().get(&job).and_then(|live| *live.progress.lock().unwrap());
-        let process = self.routes.get(job).and_then(|route| route.live()?.process);
-        JobStatus::new(&self.look_at(recorded), progress, process)
+        let processes = self.routes.get(job).and_then(|route| Some(route.live()?.processes()));
+        JobStatus::new(&self.look_at(recorded), progress, processes.unwrap_or_default())
     }
 
     /// The disk outranks the rows that describe it.
@@ -223,7 +223,8 @@ impl Daemon {
     }
 
     fn look_at(&self, Recorded { job, build, release }: Recorded) -> Observed {
-        let lost = |report: &Report| report.verdict.passed && !self.has_engine(&report.engine);
+        let lost =
+            |report: &Report| report.verdict.passed && !report.folders().all(|name| self.has_engine(name));
         let route = self.routes.get(job.id);
         let troubles =
             self.live.lock().unwrap().get(&job.id).map(|live| live.troubles.lock().unwrap().clone());

@@ -56,8 +56,11 @@ pub struct JobStatus {
     /// Where the spec is, within the watched folder.
     pub file: String,
     pub line: i64,
-    /// The process id of the replica; null while the job is unloaded.
+    /// The first of `replicas`; null while the job is unloaded.
     pub replica: Option<u32>,
+    /// The process ids of the replicas that run.
+    #[serde(default)]
+    pub replicas: Vec<u32>,
     /// The latest.
     pub build: Option<BuildStatus>,
 }
@@ -81,11 +84,7 @@ pub struct BuildStatus {
 }
 
 impl JobStatus {
-    pub(super) fn new(
-        seen: &Observed,
-        progress: Option<crate::build::Progress>,
-        replica: Option<u32>,
-    ) -> Self {
+    pub(super) fn new(seen: &Observed, progress: Option<crate::build::Progress>, replicas: Vec<u32>) -> Self {
         let (phase, error) = phase(seen);
         let release = seen.release.as_ref();
         let is_running = seen.build.as_ref().is_some_and(|build| build.state == BuildState::Running);
@@ -108,7 +107,8 @@ impl JobStatus {
             aliases: release.and_then(|release| release.serve.clone()).unwrap_or_default().aliases,
             file: seen.job.file.clone(),
             line: seen.job.line,
-            replica,
+            replica: replicas.first().copied(),
+            replicas,
             build: seen.build.as_ref().map(|build| BuildStatus {
                 id: build.id,
                 state: build.state,

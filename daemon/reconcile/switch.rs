@@ -11,11 +11,12 @@ use crate::error::{Error, Result};
 use crate::host::now;
 use crate::logging;
 use crate::store::{Bar, Cause, Provenance, Release};
-use crate::supervisor::{Launch, Owner, Replica, Served};
+use crate::supervisor::{Launch, Owner, Pool, Served};
 
 /// A replica that has had no trouble for this long starts with a clean record.
 const FORGIVEN_MILLISECONDS: i64 = 300_000;
 
+#[derive(Clone)]
 struct Keeper {
     daemon: Arc<Daemon>,
     live: Arc<Live>,
@@ -48,8 +49,8 @@ impl Tender {
             routes.set(self.job, &self.name, release, None);
             return routes.unload(self.job);
         }
-        match self.replica_for(release).await {
-            Ok(replica) => self.route(release, replica),
+        match self.pool_for(release).await {
+            Ok(pool) => self.route(release, pool),
             Err(error) => routes.fail(self.job, error),
         }
     }
@@ -64,17 +65,17 @@ impl Tender {
         }
     }
 
-    fn route(&self, release: &Release, replica: Option<Arc<Replica>>) {
+    fn route(&self, release: &Release, pool: Option<Arc<Pool>>) {
         let routes = &self.daemon.routes;
-        routes.set(self.job, &self.name, release, replica);
+        routes.set(self.job, &self.name, release, pool);
         if release.serve.as_ref().is_some_and(|serve| serve.pinned) {
             routes.all().iter().filter(|route| route.rests).for_each(|route| self.daemon.wake(route.job));
         }
     }
 
     pub async fn release(&self, release: Release, seen: &Observed) -> Result<()> {
-        let replica = match self.replica_for(&release).await {
-            Ok(replica) => replica,
+        let pool = match self.pool_for(&release).await {
+            Ok(pool) => pool,
             Err(error) => {
                 // The current release would need the same replica, so its requests must not wait for one.
                 let route = self.daemon.routes.get(self.job);
@@ -99,12 +100,8 @@ impl Tender {
         };
         if self.daemon.store.release(&release, &provenance, &seen.job, &news).await? {
             let served = if release.serve.is_some() { "" } else { ", not served" };
-            self.switched(
-                &release,
-                replica,
-                &format!("released the engine {}{served}", release.report.engine),
-            )
-            .await;
+            self.switched(&release, pool, &format!("released the engine {}{served}", release.report.engine))
+                .await;
         }
         Ok(())
     }
@@ -134,10 +131,10 @@ impl Tender {
         let Some((release, commit)) = earlier.filter(|(release, _)| is_due(release)) else {
             return Ok(false);
         };
-        let Ok(replica) = self.replica_for(&release).await else { return Ok(false) };
+        let Ok(pool) = self.pool_for(&release).await else { return Ok(false) };
         let (provenance, bar) = (
             Provenance { commit, cause: Cause::Fallback },
-            Bar::Crash { launch: launch.clone(), error: error.to_string() },
+            Bar::Crash { launch: launch.clone().into(), error: error.to_string() },
         );
         let news = self.daemon.outbox.release(&self.name, &release, &provenance);
         self.daemon.store.go_back(self.job, &release, &provenance, bar, &news).await?;
@@ -145,7 +142,7 @@ impl Tender {
             "the engine {} failed {count} times in a row; fell back to {}",
             launch.engine, release.report.engine
         );
-        self.switched(&release, replica, &line).await;
+        self.switched(&release, pool, &line).await;
         Ok(true)
     }
 
@@ -179,20 +176,20 @@ impl Tender {
         let current = seen.job.settings.as_ref().filter(|_| seen.goal.as_ref() == Some(&left.goal));
         let shape = store.shape(left.build).await?.or(current.map(|settings| settings.shape.clone()));
 
-        let replica = self.replica_for(&release).await?;
+        let pool = self.pool_for(&release).await?;
         let provenance = Provenance { commit, cause: Cause::Rollback };
         let news = self.daemon.outbox.release(name, &release, &provenance);
         let line = format!("rolled back to the engine {target}; {engine} is barred until `enginery resume`");
         self.daemon.builder.state.trim_ballast();
         store.go_back(self.job, &release, &provenance, Bar::Rollback { engine, shape }, &news).await?;
-        self.switched(&release, replica, &line).await;
+        self.switched(&release, pool, &line).await;
         Ok(())
     }
 
     /// The releases whose engines are kept, each under today's names and with its own defaults.
     async fn earlier(&self, seen: &Observed) -> Result<Vec<(Release, Option<String>)>> {
         let mut past = self.daemon.store.past_releases(self.job).await?;
-        past.retain(|(release, _)| self.daemon.has_engine(&release.report.engine));
+        past.retain(|(release, _)| release.report.folders().all(|name| self.daemon.has_engine(name)));
         for (release, _) in &mut past {
             let defaults = release.serve.take().unwrap_or_default().defaults;
             let today = seen.release.as_ref().and_then(|release| release.serve.clone());
@@ -201,8 +198,8 @@ impl Tender {
         Ok(past)
     }
 
-    async fn switched(&self, release: &Release, replica: Option<Arc<Replica>>, line: &str) {
-        self.route(release, replica);
+    async fn switched(&self, release: &Release, pool: Option<Arc<Pool>>, line: &str) {
+        self.route(release, pool);
         self.daemon.outbox.wake();
         self.daemon.sharing.wake();
         self.log(Some(release.build), line).await;
@@ -227,17 +224,15 @@ impl Tender {
     }
 
     /// `None` for a release that is not served. A failure has been noted.
-    async fn replica_for(&self, release: &Release) -> Result<Option<Arc<Replica>>> {
+    async fn pool_for(&self, release: &Release) -> Result<Option<Arc<Pool>>> {
         let Some(launch) = release.launch() else { return Ok(None) };
         let current = self.daemon.routes.get(self.job).and_then(|route| route.live().cloned());
-        if let Some(replica) = current.filter(|replica| replica.launch == launch && replica.is_intact()) {
-            return Ok(Some(replica));
+        if let Some(pool) = current.filter(|pool| pool.launch == launch && pool.is_intact()) {
+            return Ok(Some(pool));
         }
         let start = async {
             let lease = self.daemon.make_room(self.job, &self.name, release.report.memory()).await?;
-            let keeper =
-                Keeper { daemon: self.daemon.clone(), live: self.live.clone(), name: self.name.clone() };
-            Replica::start(&self.daemon.builder.state, launch.clone(), Some(lease), keeper).await
+            Pool::start(&self.daemon.builder.state, launch.clone(), lease, self.keeper()).await
         };
         let started = start.await;
         if let Err(error) = &started {
@@ -246,16 +241,43 @@ impl Tender {
         started.map(Some)
     }
 
-    /// Notes a replica's death, once.
+    fn keeper(&self) -> Keeper {
+        Keeper { daemon: self.daemon.clone(), live: self.live.clone(), name: self.name.clone() }
+    }
+
+    /// Notes the death of a job's last replica, once.
     pub async fn bury(&self) {
         let Some(route) = self.daemon.routes.get(self.job) else { return };
-        if let Some((replica, error)) =
-            route.replica.as_ref().and_then(|replica| Some((replica, replica.death()?)))
-        {
+        if let Some((pool, error)) = route.pool.as_ref().and_then(|pool| Some((pool, pool.death()?))) {
             self.daemon.metrics.crash(&self.name);
-            self.note_trouble(replica.launch.clone(), error.clone(), 1).await;
+            self.note_trouble(pool.launch.clone(), error, 1).await;
             self.daemon.routes.set(self.job, &self.name, &route.release, None);
         }
+    }
+
+    /// Replaces replicas that have died while others serve. Returns when to look again.
+    pub async fn mend(&mut self) -> Duration {
+        let Some(pool) = self.daemon.routes.get(self.job).and_then(|route| route.live().cloned()) else {
+            return Duration::MAX;
+        };
+        let (losses, (count, at)) = (pool.losses(), self.mended);
+        let count = if now() - at < FORGIVEN_MILLISECONDS { count } else { 0 };
+        let pause = if count == 0 { 0 } else { backoff(count) };
+        if losses.is_empty() {
+            return Duration::MAX;
+        } else if (at..at + pause).contains(&now()) {
+            return Duration::from_millis((at + pause - now()).max(0) as u64);
+        }
+        for (member, error) in losses {
+            self.daemon.metrics.crash(&self.name);
+            self.log(None, &format!("error: {error}\nthe other replicas serve on, and it starts again"))
+                .await;
+            if let Err(error) = pool.replace(member, &self.daemon.builder.state, self.keeper()).await {
+                self.log(None, &format!("error: {error}\nhint: {}", error.hint())).await;
+            }
+        }
+        self.mended = (count + 1, now());
+        Duration::ZERO
     }
 
     /// A count of 1 is a single crash: the replica starts again at once, and the job has not failed.

@@ -25,6 +25,8 @@ pub struct Tender {
     pub name: String,
     pub live: Arc<Live>,
     running: Option<Running>,
+    /// How often in a row single replicas were replaced, and when last.
+    pub mended: (u32, i64),
 }
 
 struct Running {
@@ -37,7 +39,7 @@ struct Running {
 
 /// Ends when the job is retired.
 pub async fn tend(daemon: Arc<Daemon>, job: JobId, live: Arc<Live>) {
-    let mut tender = Tender { daemon, job, name: String::new(), live, running: None };
+    let mut tender = Tender { daemon, job, name: String::new(), live, running: None, mended: (0, 0) };
     loop {
         let rest = match tender.advance().await {
             Ok(Some(rest)) => rest,
@@ -48,7 +50,7 @@ pub async fn tend(daemon: Arc<Daemon>, job: JobId, live: Arc<Live>) {
                 AFTER_ERROR
             }
         };
-        let rest = rest.min(tender.unload_if_idle().await);
+        let rest = rest.min(tender.unload_if_idle().await).min(tender.mend().await);
         let ended = async {
             match &mut tender.running {
                 Some(running) => (&mut running.task).await,

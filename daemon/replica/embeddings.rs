@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, Semaphore};
 
 use super::Engine;
-use super::request::{Fields, typed, unsupported};
+use super::fields::{Fields, typed, unsupported};
 use crate::child;
 use crate::error::Error;
 use crate::http::{Rejection, read_body};

@@ -1,9 +1,12 @@
-//! `enginery serve`: a whole OpenAI server for one engine.
+//! `enginery serve`: a whole server for one engine, with OpenAI's and Anthropic's routes.
 
+pub mod anthropic;
+mod ask;
 pub mod embeddings;
-mod generate;
-pub mod request;
-mod tools;
+mod fields;
+mod markup;
+pub mod openai;
+mod reply;
 pub mod wire;
 
 use std::path::Path;
@@ -18,10 +21,11 @@ use enginery_model::Files;
 use enginery_model::files::GGUF;
 use enginery_model::text::Text;
 use enginery_runtime::llama::{Context, Model};
-use enginery_runtime::{Generation, Load, Server};
+use enginery_runtime::{Draft, Generation, Load, Server, Setup, Tuning};
 
-use self::request::{Input, Parsed};
+use self::ask::{Ask, Input};
 use self::wire::{Health, Models, Tokens};
+use crate::build::attached::ATTACHED;
 use crate::build::engine;
 use crate::error::{Error, Result};
 use crate::host;
@@ -30,6 +34,8 @@ use crate::supervisor::Launch;
 
 /// The header in which the gateway says for how many microseconds it has held a request.
 pub const WAITED: &str = "x-enginery-waited";
+/// The one in which it says which adapter the request names, by its index.
+pub const ADAPTER: &str = "x-enginery-adapter";
 
 pub struct Engine {
     id: String,
@@ -37,6 +43,7 @@ pub struct Engine {
     load: Load,
     service: Service,
     defaults: Generation,
+    adapters: Vec<String>,
     /// `None` behind the gateway, which has matched the name already.
     models: Option<Models>,
 }
@@ -51,10 +58,15 @@ impl Engine {
     pub fn load(folder: &Path, launch: Launch, models: Option<Models>) -> Result<Self> {
         // Requests may be waiting, and the tokenizer takes as long as a small model's weights.
         let files = Files::in_folder(folder)?;
+        // In a state folder, adapters and drafts lie beside the engines.
+        let attached =
+            Some(folder.join(ATTACHED)).filter(|own| own.is_dir()).unwrap_or_else(|| folder.join(".."));
+        let adapters = launch.attached.adapters.values().map(|adapter| adapter.verified(&attached));
+        let adapters = adapters.collect::<Result<Vec<_>>>()?;
         let (text, model) = std::thread::scope(|scope| {
             let text = scope.spawn(|| files.has_tokenizer().then(|| Text::load(&files, None)));
             let model = engine::verify(folder, Some(&launch.sha256))
-                .and_then(|_| Ok(Model::load(&folder.join(GGUF))?));
+                .and_then(|_| Ok(Model::with_adapters(&folder.join(GGUF), &adapters)?));
             (text.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), model)
         });
         let model = model?;
@@ -62,18 +74,49 @@ impl Engine {
         if let Some((key, range)) = launch.defaults.fault(text.tokenizer.size()) {
             return Err(Error::stall(format!("`serve.defaults.{key}` must be {range}"), "correct the spec"));
         }
-        let (load, threads) = (launch.load, host::threads());
+        let (serving, most) = (launch.serving, host::threads_of_one(launch.serving.replicas));
+        let tuning = launch.tuning.unwrap_or_else(|| Tuning::usual(most));
+        let load =
+            Load { flash_attention: tuning.flash_attention.or(launch.load.flash_attention), ..launch.load };
+        let threads = tuning.threads.min(most);
+        let draft = launch.attached.draft.map(|draft| -> Result<_> {
+            let model = Model::load(&draft.files.verified(&attached)?)?;
+            let sequence_length = draft.load.sequence_length.min(load.sequence_length);
+            let context = Context::new(
+                &model,
+                Load { batch_size: load.batch_size, sequence_length, ..draft.load },
+                threads,
+            )?;
+            Ok(Draft::new(Box::new(context), model.vocabulary(), sequence_length, draft.cost))
+        });
         let service = match model.embedding() {
             Some(embedding) => {
                 Service::Embeddings(embeddings::Service::new(&model, embedding, load, threads)?)
             }
-            None => Service::Generation(Server::start(
-                Box::new(Context::new(&model, load, threads)?),
-                text.clone(),
-                load,
-            )),
+            None => {
+                let (context, setup) =
+                    (Context::new(&model, load, threads)?, Setup { load, serving, tuning });
+                Service::Generation(Server::start(
+                    Box::new(context),
+                    draft.transpose()?,
+                    text.clone(),
+                    setup,
+                )?)
+            }
         };
-        Ok(Self { id: launch.engine, text, load, service, defaults: launch.defaults, models })
+        let adapters = launch.attached.adapters.into_keys().collect();
+        Ok(Self { id: launch.engine, text, load, service, defaults: launch.defaults, adapters, models })
+    }
+
+    /// Refuses a name that is not served. Behind the gateway, a header tells the adapter.
+    fn adapter_of(&self, model: &str) -> Result<Option<usize>, Rejection> {
+        let adapter = self
+            .models
+            .as_ref()
+            .map(|models| models.named(model))
+            .transpose()?
+            .and_then(|model| model.adapter);
+        Ok(self.adapters.iter().position(|name| Some(name) == adapter.as_ref()))
     }
 
     fn server(&self) -> Result<&Server, Rejection> {
@@ -108,39 +151,38 @@ impl Engine {
                     named.named(&name).map(Json)
                 }),
             )
-            .route("/v1/chat/completions", post(generate::chat))
-            .route("/v1/completions", post(generate::complete))
+            .route("/v1/chat/completions", post(openai::chat))
+            .route("/v1/completions", post(openai::complete))
+            .route("/v1/messages", post(anthropic::messages))
+            .route("/v1/messages/count_tokens", post(anthropic::count))
             .route("/v1/embeddings", post(embeddings::embed))
             .route("/tokenize", post(tokenize));
         with_fallbacks(router.with_state(self))
     }
 
-    /// Parses a request and tokenizes its input, off the threads that carry other replies.
+    /// Reads a body, and works on it off the threads that carry other replies.
     async fn read<T: Send + 'static>(
         self: &Arc<Self>,
         body: Body,
-        parse: fn(&[u8]) -> Result<Parsed<T>, Rejection>,
-    ) -> Result<(String, Vec<u32>, T), Rejection> {
+        work: impl FnOnce(Arc<Self>, &[u8]) -> Result<T, Rejection> + Send + 'static,
+    ) -> Result<T, Rejection> {
         let (body, engine) = (read_body(body).await?, self.clone());
-        let work = move || {
-            let Parsed { model, input, options } = parse(&body)?;
-            engine.models.as_ref().map(|models| models.named(&model)).transpose()?;
-            let ids = match (&input, &engine.service) {
-                (Input::Chat(chat), _) => {
-                    engine.server()?.text.chat_ids(chat, enginery_model::text::Date::Today)
-                }
-                (Input::Text(text), Service::Embeddings(service)) => {
-                    service.ids(&engine.text, text, usize::MAX)
-                }
-                (Input::Text(prompt), Service::Generation(_)) => engine.text.tokenizer.encode_prompt(prompt),
-            };
-            Ok((model, ids.map_err(|problem| Rejection::problem(StatusCode::BAD_REQUEST, problem))?, options))
-        };
-        tokio::task::spawn_blocking(work).await.map_err(Error::from)?
+        tokio::task::spawn_blocking(move || work(engine, &body)).await.map_err(Error::from)?
+    }
+
+    /// Blocking.
+    fn tokens(&self, mut ask: Ask) -> Result<Vec<u32>, Rejection> {
+        self.adapter_of(&ask.model)?;
+        match (&ask.input, &self.service) {
+            (Input::Text(text), Service::Embeddings(service)) => service
+                .ids(&self.text, text, usize::MAX)
+                .map_err(|problem| Rejection::problem(StatusCode::BAD_REQUEST, problem)),
+            _ => Ok(ask.prompt(&self.server()?.text)?.0),
+        }
     }
 }
 
 async fn tokenize(State(engine): State<Arc<Engine>>, body: Body) -> Result<Json<Tokens>, Rejection> {
-    let (_, tokens, _) = engine.read(body, request::tokenize).await?;
+    let tokens = engine.read(body, |engine, body| engine.tokens(openai::request::tokenize(body)?)).await?;
     Ok(Json(Tokens { count: tokens.len(), max_model_len: engine.load.sequence_length, tokens }))
 }

@@ -1,4 +1,4 @@
-//! OpenAI's replies.
+//! The replies that are not a model's own.
 
 use enginery_runtime::Load;
 use schemars::JsonSchema;
@@ -23,7 +23,7 @@ pub struct Models {
 
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Model {
-    /// A job's name or alias.
+    /// A job's name or alias, or `JOB:ADAPTER`.
     pub id: String,
     /// The job's name.
     pub root: String,
@@ -34,6 +34,9 @@ pub struct Model {
     engine: String,
     /// The most tokens of prompt plus reply.
     max_model_len: usize,
+    /// The name that the spec gives the adapter.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub adapter: Option<String>,
 }
 
 impl Model {
@@ -48,7 +51,12 @@ impl Model {
             owned_by: "enginery".into(),
             engine: engine.into(),
             max_model_len: load.sequence_length,
+            adapter: None,
         }
+    }
+
+    pub fn adapted(&self, id: String, adapter: &str) -> Self {
+        Self { id, adapter: Some(adapter.into()), ..self.clone() }
     }
 }
 
@@ -70,55 +78,4 @@ pub struct Tokens {
     pub tokens: Vec<u32>,
     pub count: usize,
     pub max_model_len: usize,
-}
-
-/// A whole reply, or one chunk of a stream.
-#[derive(Clone, Serialize, Deserialize, JsonSchema)]
-pub struct Completion {
-    pub id: String,
-    pub object: String,
-    pub created: i64,
-    pub model: String,
-    /// The id of the engine that replied.
-    pub system_fingerprint: String,
-    pub choices: Vec<Choice>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub usage: Option<Usage>,
-}
-
-#[derive(Clone, Serialize, Deserialize, JsonSchema)]
-pub struct Choice {
-    pub index: usize,
-    #[serde(flatten)]
-    pub said: Said,
-    /// Always null.
-    pub logprobs: Option<()>,
-    /// `stop` or `length`; null in all but a stream's last choice.
-    pub finish_reason: Option<String>,
-}
-
-#[derive(Clone, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Said {
-    /// In a plain completion.
-    Text(String),
-    /// In a whole chat reply.
-    Message(Words),
-    /// In a streamed chat reply.
-    Delta(Words),
-}
-
-#[derive(Clone, Serialize, Deserialize, JsonSchema)]
-pub struct Words {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub role: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub content: Option<String>,
-}
-
-#[derive(Clone, Serialize, Deserialize, JsonSchema)]
-pub struct Usage {
-    pub prompt_tokens: usize,
-    pub completion_tokens: usize,
-    pub total_tokens: usize,
 }

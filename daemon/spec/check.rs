@@ -66,7 +66,7 @@ impl Checker {
                 });
                 Some(items.collect())
             }
-            (Kind::Scalar { text, .. }, "string") if schema["enum"].is_array() => {
+            (Kind::Scalar { text, .. }, _) if schema["enum"].is_array() => {
                 Some(self.word(text, schema, path, line))
             }
             (Kind::Scalar { text, .. }, kind) => scalar(text, kind, schema),
@@ -123,7 +123,12 @@ impl Checker {
         if valid.contains(&word.as_str()) {
             return word.into();
         }
-        let choices = format!("the choices are {}", valid.join(", "));
+        let switches = schema["enum"].as_array().is_some_and(|all| all.contains(&true.into()));
+        if let Some(switch) = boolean(&word).filter(|_| switches) {
+            return switch.into();
+        }
+        let choices =
+            format!("the choices are {}{}", if switches { "true, false, " } else { "" }, valid.join(", "));
         if later::is_value(path, &word) {
             return self.refuse(line, format!("`{path}: {word}` is not supported by this version"), choices);
         }
@@ -204,7 +209,7 @@ fn expected(schema: &Value) -> String {
         }
         "integer" => counted("a whole number", range("minimum", "maximum"), ""),
         "number" => counted("a number", range("minimum", "maximum"), ""),
-        "string" if schema["enum"].is_array() => "a word".into(),
+        _ if schema["enum"].is_array() => "a word".into(),
         "string" => counted("a text", range("minLength", "maxLength"), " characters"),
         "array" => counted("a list", range("minItems", "maxItems"), " items"),
         "boolean" => "true, false".into(),

@@ -139,6 +139,12 @@ impl<'a> Reading<'a> {
         let adapters: Vec<_> = model.adapters().map(|(key, source)| self.source(&key, source)).collect();
         let reference =
             validate.reference.as_ref().and_then(|source| self.source("validate.reference", source));
+        let serve = spec.serve.clone().unwrap_or_default();
+        let draft = serve.draft.as_ref().and_then(|source| self.source("serve.draft", source));
+        let unmerged = serve.adapters.iter().filter_map(|(name, source)| {
+            Some((name.clone(), self.source(&format!("serve.adapters.{name}"), source)?))
+        });
+        let unmerged = unmerged.collect();
         let (folder, file) = model.folder_and_file();
         let origin = match (&model.hub, &model.engine) {
             (Some(repo), _) => Origin::hub(repo, model.revision.as_deref(), file),
@@ -164,6 +170,8 @@ impl<'a> Reading<'a> {
             gate_text,
             cases,
             samples,
+            adapters: unmerged,
+            draft,
         };
         self.faults.is_empty().then_some(job)
     }

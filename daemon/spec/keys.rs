@@ -1,9 +1,6 @@
 //! The keys of a spec. The doc comments are the help text that editors show.
 
-use std::time::Duration;
-
 use enginery_gate::{Metric, Prompt, Skip};
-use enginery_runtime::Generation;
 use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, json_schema};
 use serde::{Deserialize, Serialize};
@@ -11,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::Labels;
 use super::quantization::{Quantization, Weights};
-use crate::host;
+use super::serve::{Parallelism, Serve};
 
 /// A model, and how Enginery is to compile, prove and serve it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -37,6 +34,9 @@ pub struct Spec {
     /// Where and how the engine runs.
     #[serde(default)]
     pub target: Target,
+    /// How the work is spread.
+    #[serde(default)]
+    pub parallelism: Parallelism,
     /// How the weights are stored: a type such as `int4`, or a mapping. Default: int8, or as a quantized checkpoint has them.
     #[serde(default)]
     #[schemars(with = "Either<Weights, Quantization>")]
@@ -192,33 +192,10 @@ pub struct Eval {
     pub max_new_tokens: Option<u32>,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Serve {
-    /// Further names that requests may give as `model`.
-    #[serde(default)]
-    #[schemars(length(max = 64))]
-    pub aliases: Vec<String>,
-    /// Generation settings for requests that leave them out.
-    #[serde(default)]
-    pub defaults: Generation,
-    /// Frees the memory after this long without a request, such as `10m`. The next request loads it again.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub idle_unload: Option<String>,
-    /// Keeps the release loaded when other jobs need the memory.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub pinned: bool,
-}
-
-impl Serve {
-    pub fn idle_time(&self) -> Option<Duration> {
-        host::duration(self.idle_unload.as_ref()?).ok()
-    }
-}
-
 impl Default for Spec {
     fn default() -> Self {
-        let (extends, labels, suspend, model, target, quantization, validate) = Default::default();
+        let (extends, labels, suspend, model, target, parallelism, quantization, validate) =
+            Default::default();
         Self {
             version: None,
             name: None,
@@ -227,6 +204,7 @@ impl Default for Spec {
             suspend,
             model,
             target,
+            parallelism,
             quantization,
             validate,
             serve: served(),
@@ -317,7 +295,7 @@ fn simplify(schema: &mut Value) {
         match (key.as_str(), inner) {
             ("properties", Value::Object(all)) => all.values_mut().for_each(simplify),
             ("anyOf", Value::Array(all)) => all.iter_mut().for_each(simplify),
-            ("items", items) => simplify(items),
+            ("items" | "additionalProperties", inner) => simplify(inner),
             ("enum", Value::Array(words)) => words.retain(|word| !word.is_null()),
             ("type", kinds @ Value::Array(_)) => *kinds = kinds[0].take(),
             _ => {}

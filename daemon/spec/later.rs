@@ -1,17 +1,16 @@
 //! Keys and values that the spec format reserves. They are refused as such, not as misspellings.
 
-const KEYS: [&str; 11] = [
-    "parallelism",
+const KEYS: [&str; 10] = [
+    "parallelism.tensor",
+    "parallelism.pipeline",
+    "parallelism.expert",
+    "parallelism.virtual_pipeline",
+    "parallelism.layers_per_stage",
     "publish",
     "target.sdk",
     "target.device",
     "target.dtype",
     "target.options",
-    "serve.flash_attention",
-    "serve.draft",
-    "serve.adapters",
-    "serve.defaults.num_beams",
-    "serve.defaults.max_length",
 ];
 
 pub fn is_key(path: &str) -> bool {

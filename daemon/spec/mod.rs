@@ -12,6 +12,7 @@ mod outline;
 pub mod quantization;
 mod rules;
 mod select;
+mod serve;
 pub mod yaml;
 
 use std::collections::BTreeMap;
@@ -25,12 +26,13 @@ use enginery_model::{Changes, Problem, digest};
 use enginery_runtime::KvCache;
 pub use file::{Document, default_name, read};
 pub use inputs::{MAX_SPEC_BYTES, confine, is_relative, text_of};
-pub use keys::{Serve, Spec, schema};
+pub use keys::{Spec, schema};
 pub use origin::{EnginePin, Origin};
 pub use outline::{Effect, Outline};
 pub use rules::{NAME_RULE, is_hub_id, is_name, is_revision};
 pub use select::{Labels, Selector};
 use serde::{Deserialize, Serialize};
+pub use serve::Serve;
 
 use self::quantization::{Quantization, Weights};
 use crate::host;
@@ -60,6 +62,12 @@ pub struct Job {
     /// The contents of `quantization.calibration.file`, unless that is on the Hub.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub samples: Option<Vec<Sample>>,
+    /// `serve.adapters`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub adapters: BTreeMap<String, Origin>,
+    /// `serve.draft`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub draft: Option<Origin>,
 }
 
 /// What the daemon must know of a spec besides its inputs and `serve`.
@@ -95,10 +103,36 @@ impl Job {
             gate_text: None,
             cases: None,
             samples: None,
+            adapters: BTreeMap::new(),
+            draft: None,
         }
     }
 
-    /// A digest of all that a build depends on. Names, places and `serve` are not part of it.
+    /// What builds its `serve.draft`.
+    pub fn draft_job(&self) -> Option<Self> {
+        let (origin, mut spec) = (self.draft.clone()?, Spec::default());
+        spec.target.batch_size = self.spec.target.batch_size;
+        spec.serve = Some(Serve { prefix_cache: Some("0".into()), ..Serve::default() });
+        // A draft cannot change a reply, so a short gate will do.
+        spec.validate.tokens = Some(WINDOW);
+        spec.validate.skip = vec![Skip::Tokenizer, Skip::Generation];
+        Some(Self {
+            place: self.place_of("serve.draft"),
+            origin,
+            spec,
+            ..Self::of_hub_model(&self.name, None)
+        })
+    }
+
+    pub fn replicas(&self) -> usize {
+        self.spec.parallelism.data.unwrap_or(1)
+    }
+
+    pub fn flash_attention(&self) -> Option<bool> {
+        self.spec.serve.as_ref()?.flash_attention.as_ref()?.as_bool()
+    }
+
+    /// A digest of all that a build depends on. Names, places and the rest of `serve` are not part of it.
     pub fn inputs(&self) -> String {
         let (Spec { target, validate, .. }, quantization) = (&self.spec, self.quantization());
         let eval =
@@ -113,10 +147,17 @@ impl Job {
             validate,
         ));
         // The digest of a spec without these is in users' databases.
-        if self.changes.is_empty() && self.reference.is_none() {
+        let plain = if self.changes.is_empty() && self.reference.is_none() {
             plain
         } else {
             digest::of_value(&(plain, &self.changes, &self.reference))
+        };
+        match self.spec.serve.clone().unwrap_or_default() {
+            serve if serve.gated_keys().is_empty() && self.replicas() == 1 => plain,
+            Serve { use_cache, prefix_cache, attention_sinks, lookup, .. } => {
+                let switches = (self.flash_attention(), use_cache, prefix_cache, attention_sinks, lookup);
+                digest::of_value(&(plain, switches, &self.adapters, &self.draft, self.replicas()))
+            }
         }
     }
 

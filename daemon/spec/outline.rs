@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::inputs::is_relative;
-use super::{Job, Origin};
+use super::{Job, Origin, Serve};
 use crate::build::Digests;
 use crate::error::Result;
 
@@ -34,6 +34,8 @@ impl Outline {
         keys.retain(|key, value| {
             let is_usual = (key == "model.revision" && value == "main")
                 || key == "quantization.method"
+                || (key == "serve.flash_attention" && value == "auto")
+                || (key == "parallelism.data" && value == 1)
                 || (key.starts_with("model.lora.") && key.ends_with(".scale") && value == 1.0);
             !is_usual && !["version", "name", "extends"].contains(&key.as_str())
         });
@@ -60,10 +62,13 @@ impl Outline {
             .iter()
             .zip(&job.reference)
             .map(|(source, origin)| ("validate.reference".into(), &source.path, origin));
+        let served =
+            job.spec.serve.iter().flat_map(Serve::sources).zip(job.adapters.values().chain(&job.draft));
         let folders: Vec<_> = [("model".into(), &model.path, &job.origin)]
             .into_iter()
             .chain(adapters)
             .chain(reference)
+            .chain(served.map(|((key, source), origin)| (key, &source.path, origin)))
             .collect();
         for (key, named, origin) in folders {
             let (Origin::Folder { path, .. }, true) = (origin, named.as_deref().is_some_and(is_relative))
@@ -109,8 +114,11 @@ impl Outline {
     fn effect(&self, key: &str) -> Effect {
         match (key, key.split('.').next().unwrap_or(key)) {
             ("model.follow", _) | (_, "labels" | "suspend") => Effect::Update,
+            (_, "serve") if key.split('.').nth(1).is_some_and(|key| Serve::GATED.contains(&key)) => {
+                Effect::Revalidate
+            }
             (_, "serve") => Effect::Reload,
-            ("quantization.kv_cache", _) | (_, "validate" | "target") => Effect::Revalidate,
+            ("quantization.kv_cache", _) | (_, "validate" | "target" | "parallelism") => Effect::Revalidate,
             // Nothing is compiled: the engine is fetched and checked.
             _ if self.0.contains_key("model.engine") => Effect::Revalidate,
             _ => Effect::Rebuild,
@@ -125,7 +133,9 @@ fn flatten(path: &str, value: Value, keys: &mut BTreeMap<String, Value>) {
             let dot = if path.is_empty() { "" } else { "." };
             inner.into_iter().for_each(|(key, value)| flatten(&format!("{path}{dot}{key}"), value, keys));
         }
-        Value::Bool(false) if path.starts_with("quantization.") => _ = keys.insert(path.into(), value),
+        Value::Bool(false) if path.starts_with("quantization.") || path.starts_with("serve.") => {
+            _ = keys.insert(path.into(), value)
+        }
         Value::Null | Value::Bool(false) => {}
         Value::Array(items) if path == "model.lora" => {
             items

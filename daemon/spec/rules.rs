@@ -8,7 +8,7 @@ use enginery_model::files;
 use super::check::excerpt;
 use super::keys::{Model, Source};
 use super::yaml::Node;
-use super::{EnginePin, Fault, Spec, quantization, select};
+use super::{EnginePin, Fault, Spec, quantization, select, serve};
 use crate::host;
 
 const MAX_LABELS: usize = 64;
@@ -50,7 +50,12 @@ pub fn faults(spec: &Spec, root: &Node) -> Vec<Fault> {
     model(&spec.model, &mut refuse);
     ready(spec, &mut refuse);
     let reference = spec.validate.reference.iter().map(|reference| ("validate.reference".into(), reference));
-    spec.model.adapters().chain(reference).for_each(|(key, other)| source(&key, other, &mut refuse));
+    let served = spec.serve.iter().flat_map(|serve| serve.sources());
+    spec.model
+        .adapters()
+        .chain(reference)
+        .chain(served)
+        .for_each(|(key, other)| source(&key, other, &mut refuse));
 
     let idle_unload = spec.serve.as_ref().and_then(|serve| serve.idle_unload.as_ref());
     for (key, time) in [("model.follow", spec.model.follow.as_ref()), ("serve.idle_unload", idle_unload)] {
@@ -75,6 +80,7 @@ pub fn faults(spec: &Spec, root: &Node) -> Vec<Fault> {
     }
 
     quantization::faults(spec, &mut refuse);
+    serve::faults(spec, &mut refuse);
 
     let validate = &spec.validate;
     let limits = [

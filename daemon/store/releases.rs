@@ -50,7 +50,7 @@ pub enum Bar {
         shape: Option<String>,
     },
     Crash {
-        launch: Launch,
+        launch: Box<Launch>,
         error: String,
     },
 }
@@ -58,7 +58,8 @@ pub enum Bar {
 impl Bar {
     pub fn engine(&self) -> &str {
         match self {
-            Self::Rollback { engine, .. } | Self::Crash { launch: Launch { engine, .. }, .. } => engine,
+            Self::Rollback { engine, .. } => engine,
+            Self::Crash { launch, .. } => &launch.engine,
         }
     }
 }

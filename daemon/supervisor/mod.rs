@@ -1,6 +1,7 @@
 //! Replicas: children that each serve one engine on a Unix socket.
 
 mod budget;
+mod pool;
 
 use std::fs;
 use std::os::unix::fs::DirBuilderExt;
@@ -9,12 +10,14 @@ use std::sync::{Arc, OnceLock};
 
 pub use budget::{Budget, Lease};
 use enginery_model::files::GGUF;
-use enginery_runtime::{Generation, Load};
+use enginery_runtime::{Generation, Load, Serving, Tuning};
+pub use pool::{Pool, Seat};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::build::Report;
+use crate::build::attached::Attachments;
 use crate::child::Child;
 use crate::claims::Claims;
 use crate::error::{Error, Result};
@@ -32,6 +35,12 @@ pub struct Launch {
     pub sha256: String,
     pub load: Load,
     pub defaults: Generation,
+    #[serde(default)]
+    pub serving: Serving,
+    #[serde(default)]
+    pub tuning: Option<Tuning>,
+    #[serde(default)]
+    pub attached: Attachments,
 }
 
 impl Launch {
@@ -41,6 +50,9 @@ impl Launch {
             sha256: report.engine_sha256.clone(),
             load: report.load,
             defaults,
+            serving: report.serving,
+            tuning: report.tuning.clone(),
+            attached: report.attached.clone(),
         }
     }
 }
@@ -71,13 +83,10 @@ pub trait Owner: Send + Sync + 'static {
     fn died(&self) {}
 }
 
-/// Each request holds a clone of its `Arc`, so the child stops once it has no route and has drained.
+/// The child stops when this is dropped.
 pub struct Replica {
-    pub launch: Launch,
     pub process: Option<u32>,
     pub client: reqwest::Client,
-    /// Its share of the memory budget.
-    pub bytes: u64,
     /// The weights' file, and its stamp from before the child checked it.
     weights: (PathBuf, Option<String>),
     death: Arc<OnceLock<Error>>,
@@ -85,15 +94,17 @@ pub struct Replica {
 }
 
 impl Replica {
-    /// Returns once the child takes requests. The lease ends when the child's memory is free.
+    /// Returns once the child takes requests. It holds the lease until its memory is free.
     pub async fn start(
         state: &State,
         launch: Launch,
-        lease: Option<Lease>,
+        lease: Option<Arc<Lease>>,
         owner: impl Owner,
     ) -> Result<Arc<Self>> {
         let (owner, claims) = (Arc::new(owner), Claims::default());
-        claims.add(state, &launch.engine).await;
+        for name in launch.attached.all().map(|attached| &attached.id).chain([&launch.engine]) {
+            claims.add(state, name).await;
+        }
         let listener = owner.clone();
         let log = move |line: &str| listener.log(line);
         let folder = socket_folder(state)?;
@@ -107,9 +118,7 @@ impl Replica {
         let (stop, death) = (CancellationToken::new(), Arc::new(OnceLock::new()));
         let replica = Self {
             client: http::client(|builder| http::without_tls(builder).unix_socket(order.socket).no_proxy())?,
-            launch: order.launch,
             process: child.id(),
-            bytes: lease.as_ref().map_or(0, Lease::bytes),
             weights,
             death: death.clone(),
             _stop: stop.clone().drop_guard(),

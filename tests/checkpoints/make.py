@@ -16,7 +16,18 @@ from pathlib import Path
 import torch
 import transformers
 
-GROUPS = ["families", "files", "quantized", "ammo", "adapters", "embeddings", "ready", "templates", "forms"]
+GROUPS = [
+    "families",
+    "files",
+    "quantized",
+    "ammo",
+    "adapters",
+    "embeddings",
+    "ready",
+    "templates",
+    "forms",
+    "generation",
+]
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")

@@ -29,7 +29,7 @@ options = {"include_usage": True}
     model="tiny", messages=hello, stream=True, stream_options=options
 )
 assert [chunk.choices[0].delta.content for chunk in chunks] == ["", "H", "I", "!", None]
-assert last.choices == [] and last.usage == reply.usage
+assert last.choices == [] and last.usage.total_tokens == reply.usage.total_tokens
 
 with client.chat.completions.stream(model="tiny", messages=hello) as stream:
     assert stream.get_final_completion().choices[0].message.content == "HI!"
@@ -53,7 +53,7 @@ assert asyncio.run(together()) == ["HI!"] * 10
 
 for kind, code, asker, fields in [
     (openai.NotFoundError, "model_not_found", client, {"model": "other"}),
-    (openai.BadRequestError, "unsupported_value", client, {"n": 2}),
+    (openai.BadRequestError, "unsupported_value", client, {"best_of": 2}),
     (openai.BadRequestError, "context_length_exceeded", client, {"prompt": "z" * 5000}),
     (openai.AuthenticationError, "invalid_api_key", client.with_options(api_key="wrong"), {}),
 ]:

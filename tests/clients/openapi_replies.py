@@ -10,10 +10,13 @@ from jsonschema import Draft202012Validator
 
 root, url = sys.argv[1:]
 document = json.loads(Path(root, "schemas/openapi.json").read_text())
+chat = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}]}
 bodies = {
-    "/v1/chat/completions": {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}], "top_k": 1},
+    "/v1/chat/completions": {**chat, "top_k": 1},
     "/v1/completions": {"model": "tiny", "prompt": "1", "stop": "D"},
     "/v1/embeddings": {"model": "tiny", "input": ["1"]},
+    "/v1/messages": {**chat, "max_tokens": 9},
+    "/v1/messages/count_tokens": chat,
     "/tokenize": {"model": "tiny", "prompt": "1"},
     "/api/v1/gc": {"dry_run": True, "older_than": "1d"},
 }

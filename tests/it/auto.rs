@@ -72,7 +72,7 @@ fn a_limit_on_kl_gives_a_small_engine_that_passes_it() {
 #[test]
 fn the_engine_fills_the_memory_and_a_goal_out_of_reach_is_refused_with_the_nearest() {
     let home = home();
-    home.spec("tiny.yaml", "quantization: q5_k");
+    home.spec("tiny.yaml", "quantization: q5_k\nserve: {prefix_cache: 0}");
     let memory = home.run(&["plan", "jobs", "--json"]).json()["jobs"][0]["serve_memory_bytes"].take();
     let target = format!("target: {{memory: {memory}}}");
     spec(&home, "rules: [{match: '*.k_proj', weights: int8}]", "", &target);

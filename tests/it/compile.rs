@@ -20,7 +20,7 @@ fn gguf(model: &Tiny, spec: &str) -> Vec<u8> {
 }
 
 pub fn runtime_logits(gguf: &Path, ids: &[u32]) -> Vec<f32> {
-    let load = Load { batch_size: 1, sequence_length: ids.len(), kv_cache: KvCache::Float32 };
+    let load = Load::new(1, ids.len(), KvCache::Float32);
     let mut context = Context::new(&Model::load(gguf).unwrap(), load, 1).unwrap();
     let entry =
         |(position, token): (usize, &u32)| Entry { token: *token, position, slot: 0, wants_logits: true };

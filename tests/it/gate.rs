@@ -77,11 +77,7 @@ impl Subject {
     }
 
     pub fn judge(&self, reference: &dyn Weights, engine: &TempDir, format: Format) -> Verdict {
-        let load = Load {
-            batch_size: 1,
-            sequence_length: 512.min(reference.description().positions),
-            kv_cache: KvCache::Float16,
-        };
+        let load = Load::new(1, 512.min(reference.description().positions), KvCache::Float16);
         let limits = Limits::defaults(&reference.description().into(), format.bits(), load.kv_cache);
         let gate = Gate {
             checkpoint: Some(Known { weights: reference, id: "" }),
@@ -91,6 +87,7 @@ impl Subject {
             trial: Trial {
                 engine: engine.path(),
                 load,
+                serving: Default::default(),
                 threads: 1,
                 limits: &Limits { tokens: Some(512), ..limits },
                 eval: None,

@@ -137,6 +137,7 @@ pub fn misrendered(folder: &std::path::Path) -> Vec<String> {
             messages: case["messages"].clone(),
             tools: case["tools"].clone(),
             generation_prompt: true,
+            ..Chat::default()
         };
         let template = Template::load(&Files::default(), case["template"].as_str(), &named)
             .map_err(|error| error.to_string());

@@ -45,7 +45,7 @@ fn promotion_is_a_commit_and_the_very_bytes_travel_through_s3() {
     let served = production.cli(&["wait", "tiny", "--commit", &commit, "--json"]).json();
     assert_eq!((&served["release"], production.chat("tiny").said()), (&tested["release"], "HI!".into()));
     assert!(weights(&homes[0], &tested) == weights(&homes[1], &served));
-    assert_eq!(production.steps("tiny"), ["plan", "fetch", "verify", "generate"]);
+    assert_eq!(production.steps("tiny"), ["plan", "fetch", "verify", "tune", "generate"]);
     let [theirs, ours] = [&staging, &production].map(|daemon| daemon.get("/api/v1/jobs/tiny/report").ok());
     assert_eq!(
         ["kl", "generation", "prompt"].map(|name| text(&check(&ours, name)["ran"])),

@@ -168,9 +168,15 @@ fn a_field_takes_effect_or_is_refused() {
     let daemon = home.daemon();
     daemon.ready("tiny");
     for (field, value) in [
-        ("n", json!(2)),
-        ("logprobs", json!(true)),
-        ("frequency_penalty", json!(0.5)),
+        ("n", json!(129)),
+        ("best_of", json!(2)),
+        ("logprobs", json!(21)),
+        ("top_logprobs", json!(2)),
+        ("frequency_penalty", json!(2.5)),
+        ("logit_bias", json!({ "9999": 1 })),
+        ("max_length", json!(2)),
+        ("num_beams", json!(0)),
+        ("early_stopping", json!("soon")),
         ("tools", json!([{ "type": "function" }])),
         ("temprature", json!(1)),
         ("temperature", json!(-1)),
@@ -226,6 +232,7 @@ fn tools_and_their_calls_reach_the_template_of_a_chat_that_is_tokenized() {
     let mut request =
         json!({ "model": "tiny", "messages": messages, "tools": [{ "function": { "name": "rain" } }] });
     assert_eq!(daemon.post("/tokenize", request.clone()).ok()["tokens"], json!(b"rain|assistantOslo|tool7"));
+    // A model may have left them so.
     request["messages"][0]["tool_calls"][0]["function"]["arguments"] = "{".into();
-    daemon.post("/tokenize", request).refused(400, &["`arguments` is not JSON"]);
+    assert_eq!(daemon.post("/tokenize", request).ok()["tokens"], json!(b"rain|assistant|tool7"));
 }

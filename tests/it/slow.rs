@@ -74,6 +74,31 @@ fn granite_agrees_with_transformers() {
 
 #[test]
 #[ignore = "slow"]
+fn granite_calls_a_tool_and_answers_from_its_result() {
+    let home = Home::online();
+    home.write("jobs/tiny.yaml", format!("model: {GRANITE}\nvalidate: {{tokens: 512}}"));
+    let daemon = home.daemon();
+    daemon.ready("tiny");
+    let city =
+        json!({ "type": "object", "properties": { "city": { "type": "string" } }, "required": ["city"] });
+    let function = json!({ "name": "get_weather", "description": "Get the current weather in a city", "parameters": city });
+    let mut body = json!({
+        "model": "tiny", "max_tokens": 80, "tools": [{ "type": "function", "function": function }],
+        "messages": [{ "role": "user", "content": "What is the weather in Oslo right now?" }],
+    });
+    let [message, _] = ["auto", "required"].map(|choice| {
+        body["tool_choice"] = choice.into();
+        let message = daemon.post("/v1/chat/completions", body.clone()).ok()["choices"][0]["message"].take();
+        assert_has(&message["tool_calls"][0]["function"], &["get_weather", "Oslo"]);
+        message
+    });
+    let result = json!({ "role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": "17 degrees, rain" });
+    (body["messages"], body["tool_choice"]) = (json!([body["messages"][0], message, result]), "auto".into());
+    assert_has(daemon.post("/v1/chat/completions", body).said(), &["17"]);
+}
+
+#[test]
+#[ignore = "slow"]
 fn faults_in_a_real_mixture_of_experts_are_refused() {
     let granite = Subject::new(Home::online().fetch(GRANITE));
     assert_refused(&granite.with_swapped_experts(), Name::Weights, &["expert 2 in `blk.1."]);

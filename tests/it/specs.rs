@@ -43,11 +43,10 @@ fn a_wrong_spec_is_named_by_file_line_and_key() {
 #[test]
 fn a_key_that_would_have_no_effect_is_refused() {
     let cases = [
-        ("parallelism: {tensor: 3}", "`parallelism` is not supported by this version"),
         ("publish: {hub: a/b}", "`publish` is not supported"),
         ("target: {hardware: cuda}", "`target.hardware: cuda` is not supported"),
         ("target: {runtime: vllm}", "`target.runtime: vllm` is not supported"),
-        ("serve: {defaults: {num_beams: 2}}", "`serve.defaults.num_beams` is not supported"),
+        ("parallelism: {tensor: 2}", "`parallelism.tensor` is not supported"),
         ("quantization: {weights: float16, method: rtn}", "no effect on float weights"),
         ("validate: {max_kl: 1, skip: [kl]}", "`validate.skip` names its check"),
     ];

@@ -138,7 +138,10 @@ impl Chooser<'_> {
 
     /// The key that limits the size most, what it covers beside the weights, and what it leaves for them.
     fn room(&self, model: &Summary) -> Option<(&'static str, u64, u64)> {
-        let (spec, beside) = (&self.job.spec, memory(model, 0, load(self.job, model, "", &mut Vec::new())).1);
+        let (spec, load) = (&self.job.spec, load(self.job, model, "", &mut Vec::new()));
+        let beside = memory(model, 0, load)
+            .1
+            .saturating_add(super::serving::serving(self.job, model, load).prefix_cache_bytes);
         let keys = [
             ("quantization.max_size", &spec.quantization.max_size, 0),
             ("target.memory", &spec.target.memory, beside),

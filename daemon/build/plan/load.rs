@@ -19,6 +19,7 @@ pub fn load(job: &Job, model: &Summary, weights: &str, warnings: &mut Vec<String
         batch_size: job.spec.target.batch_size.unwrap_or(BATCH_SIZE),
         sequence_length: sequence_length(job, model, warnings),
         kv_cache: job.kv_cache(weights),
+        flash_attention: job.flash_attention(),
     }
 }
 
@@ -44,13 +45,17 @@ fn sequence_length(job: &Job, model: &Summary, warnings: &mut Vec<String>) -> us
     room(window)
 }
 
+pub fn cache_bytes(model: &Summary, load: Load, cells: usize) -> u64 {
+    let per_token = (2 * model.layers * model.kv_heads * model.head_size) as u64;
+    load.kv_cache.bytes(per_token.saturating_mul(cells as u64))
+}
+
 /// To build and to serve, with every slot full.
 pub fn memory(model: &Summary, engine: u64, load: Load) -> (u64, u64) {
     let [hidden, vocabulary, width] =
         [model.hidden, model.vocabulary, model.feed_forward].map(|size| size as u64);
     let active = width * model.experts_used.unwrap_or(1) as u64;
-    let per_token = (2 * model.layers * model.kv_heads * model.head_size) as u64;
-    let cache = |cells: usize| load.kv_cache.bytes(per_token.saturating_mul(cells as u64));
+    let cache = |cells| cache_bytes(model, load, cells);
     let running = BASE_MEMORY + engine + 4 * 512 * (3 * active + 8 * hidden);
     let reference = BASE_MEMORY + 4 * (hidden * width + 2048 * (3 * width + 8 * hidden));
     if model.embedding.is_some() {

@@ -7,6 +7,7 @@ use enginery_runtime::Load;
 
 use super::eval;
 use super::load::{SMALLER_CACHE, memory};
+use super::serving::serving;
 use crate::build::contents::Survey;
 use crate::spec::Job;
 use crate::spec::quantization::size;
@@ -31,7 +32,9 @@ pub fn misfits(job: &Job, survey: &Survey, load: Load, has_reference: bool) -> V
             format!(": {} needs a head size that divides by 32, not {}", load.kv_cache, model.head_size);
         refuse("quantization.kv_cache", cause, "use `kv_cache: float16`");
     }
-    let needed = memory(model, survey.contents.bytes, load).1;
+    let needed = memory(model, survey.contents.bytes, load)
+        .1
+        .saturating_add(serving(job, model, load).prefix_cache_bytes);
     let limit = job.spec.target.memory.as_deref().and_then(size);
     if let Some(limit) = limit.filter(|limit| needed > *limit) {
         let cause = format!(" is {}, but serving needs about {}", ByteSize(limit), ByteSize(needed));

@@ -3,6 +3,7 @@
 mod choices;
 mod load;
 mod misfits;
+mod serving;
 mod types;
 
 use bytesize::ByteSize;
@@ -11,7 +12,7 @@ use enginery_compiler::gguf::Fallback;
 use enginery_gate::{Corpus, Eval, Limits, Metric};
 use enginery_model::Changes;
 use enginery_model::files::GENERATION_CONFIG;
-use enginery_runtime::Load;
+use enginery_runtime::{Load, Serving};
 use serde::Serialize;
 
 pub use self::choices::{Choices, Chooser};
@@ -46,6 +47,7 @@ pub struct Plan {
     pub least_memory_bytes: u64,
     pub serve_memory_bytes: u64,
     pub load: Load,
+    pub serving: Serving,
     pub limits: Limits,
     /// Each key that the spec left out, with the value chosen for it.
     pub defaults: serde_json::Map<String, serde_json::Value>,
@@ -58,6 +60,9 @@ pub struct Plan {
     pub contents: Contents,
     #[serde(skip)]
     pub choices: Choices,
+    /// A digest, where a draft may need it.
+    #[serde(skip)]
+    vocabulary: Option<String>,
     /// Null for weights that are not compiled here.
     pub method: Option<Method>,
     pub calibration: Option<Calibration>,
@@ -96,6 +101,7 @@ impl Plan {
         let has_reference = prebuilt.is_some() || reference.is_some() || survey.choices.precision.is_some();
 
         let mut problems = misfits(job, &survey, load, has_reference);
+        problems.extend(serving::misfits(job, input, &survey, load));
         problems.extend(prebuilt.iter().flat_map(|prebuilt| prebuilt.misfits(job)));
         let corpus =
             survey.text.as_ref().filter(|_| prebuilt.is_none()).map(|text| Corpus::new(text, load, &limits));
@@ -113,6 +119,13 @@ impl Plan {
         }
         warnings.extend(survey.warnings.clone());
         let (build_memory_bytes, serve_memory_bytes) = memory(model, contents.bytes, load);
+        let serving = serving::serving(job, model, load);
+        let adapters =
+            sources.iter().rev().take(job.adapters.len()).flat_map(|adapter| &adapter.parts.headers);
+        let adapters = adapters.map(|header| 4 * header.weights());
+        let beside = serving.prefix_cache_bytes.saturating_add(adapters.sum());
+        let serve_memory_bytes =
+            serve_memory_bytes.saturating_add(beside).saturating_mul(serving.replicas as u64);
         let method = survey
             .choices
             .precision
@@ -141,6 +154,11 @@ impl Plan {
         let missing = if prebuilt.is_some_and(|prebuilt| prebuilt.is_missing()) { pulled } else { 0 };
         let mut defaults =
             defaults(job, load, &limits, corpus.map(|corpus| corpus.tokens()), &survey.choices);
+        let serve = job.spec.serve.as_ref().filter(|_| model.embedding.is_none());
+        if serve.is_some_and(|serve| serve.prefix_cache.is_none()) {
+            defaults
+                .insert("serve.prefix_cache".into(), ByteSize(serving.prefix_cache_bytes).to_string().into());
+        }
         defaults.retain(|key, _| applies(key, &survey, prebuilt.is_some(), has_reference));
         if let Some(weights) = defaults
             .get_mut("quantization.weights")
@@ -148,7 +166,7 @@ impl Plan {
         {
             *weights = "as stored".into();
         }
-        Ok(Self {
+        let plan = Self {
             model: job.origin.to_string(),
             commit: pin.map(|pin| pin.commit.clone()).or(gated.and_then(|report| report.commit.clone())),
             architecture: contents.architecture.clone(),
@@ -167,6 +185,12 @@ impl Plan {
             least_memory_bytes: memory(model, 0, load).0.max(calibrating),
             serve_memory_bytes,
             load,
+            serving,
+            vocabulary: survey
+                .text
+                .as_ref()
+                .filter(|_| job.spec.serve.as_ref().is_some_and(|serve| !serve.gated_keys().is_empty()))
+                .map(serving::vocabulary),
             limits,
             defaults,
             warnings,
@@ -176,12 +200,17 @@ impl Plan {
             calibration,
             choices: survey.choices,
             contents: survey.contents,
-        })
+        };
+        if !job.adapters.is_empty() {
+            plan.check_room(job, "serve.adapters")?;
+        }
+        Ok(plan)
     }
 
     /// For an engine of this size, which `weights: auto` settles only in the build.
     pub fn serve_memory(&self, engine_bytes: u64) -> u64 {
-        (self.serve_memory_bytes + engine_bytes).saturating_sub(self.engine_bytes)
+        let replicas = self.serving.replicas as u64;
+        (self.serve_memory_bytes + replicas * engine_bytes).saturating_sub(replicas * self.engine_bytes)
     }
 
     /// The engine's size and type, in words.
@@ -241,7 +270,9 @@ fn applies(key: &str, survey: &Survey, is_prebuilt: bool, has_reference: bool) -
     let embeds = survey.contents.summary.embedding.is_some();
     match key {
         "quantization.kv_cache" => !embeds,
-        _ if key.starts_with("target.") || key.starts_with("validate.eval") => true,
+        _ if key.starts_with("target.") || key.starts_with("serve.") || key.starts_with("validate.eval") => {
+            true
+        }
         _ if is_prebuilt => false,
         "quantization.weights" => survey.choices.precision.is_some(),
         "quantization.method" => survey.choices.precision.is_some_and(|precision| !precision.as_stored),

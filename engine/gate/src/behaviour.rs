@@ -90,9 +90,13 @@ impl Prompt {
 }
 
 pub fn greedy(prompt: Vec<u32>, tokens: u32) -> Request {
-    let settings =
-        Generation { temperature: Some(0.0), max_new_tokens: Some(tokens), ..Generation::default() };
-    Request { prompt, settings, ignore_eos: false }
+    let settings = Generation {
+        temperature: Some(0.0),
+        num_beams: Some(1),
+        max_new_tokens: Some(tokens),
+        ..Generation::default()
+    };
+    Request { prompt, settings, ..Request::default() }
 }
 
 fn generation(server: &Server) -> Result<Check, Problem> {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use enginery_model::text::{Date, Message, Text};
 use enginery_model::{Problem, Result};
 use enginery_runtime::llama::{Context, Model};
-use enginery_runtime::{KvCache, Load, Server};
+use enginery_runtime::{KvCache, Load, Server, Setup};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -123,7 +123,8 @@ impl Eval {
         observer.step("eval");
         let (mut done, total) = (0, self.cases.len() * (1 + usize::from(self.baseline.is_some())));
         let mut scores = |model: Arc<Model>, text, kv_cache| -> Result<_> {
-            let load = Load { batch_size: 1, kv_cache, ..load };
+            let flash_attention = load.flash_attention.filter(|_| kv_cache == load.kv_cache);
+            let load = Load { batch_size: 1, kv_cache, flash_attention, ..load };
             let context = Context::new(&model, load, threads)?;
             Ok(self.scores(context, text, load, &mut || {
                 done += 1;
@@ -189,7 +190,7 @@ impl Eval {
             return all(&mut |_, prompt, expected| case_loss(&mut context, &prompt, &expected, load));
         }
         // One at a time: other requests in a batch would shift the logits.
-        let server = Server::start(Box::new(context), text.clone(), load);
+        let server = Server::start(Box::new(context), None, text.clone(), Setup::plain(load))?;
         let scores = all(&mut |case, prompt, _| {
             let (reply, _) = server.generate(greedy(prompt, self.max_new_tokens))?;
             let right = match self.metric {

@@ -24,8 +24,10 @@ pub fn judge(
     observer: &mut dyn Observer,
 ) -> Result<()> {
     let context = |kv_cache| {
-        let load = Load { batch_size: 1, sequence_length: corpus.windows[0].ids.len().max(512), kv_cache };
-        Context::new(model, load, gate.trial.threads)
+        let sequence_length = corpus.windows[0].ids.len().max(512);
+        let load = Load { batch_size: 1, sequence_length, kv_cache, ..gate.trial.load };
+        let mut context = Context::new(model, load, gate.trial.threads)?;
+        context.adapt(model.has_adapters().then_some(0)).map(|()| context)
     };
     let mut engine = context(gate.trial.load.kv_cache)?;
     let (mut english, mut scored) = (Vec::new(), Vec::new());

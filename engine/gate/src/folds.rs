@@ -4,7 +4,7 @@
 
 use std::collections::HashMap;
 
-use enginery_model::{Description, NormPlace, Part, Result, Role, Weights};
+use enginery_model::{Description, Factors, NormPlace, Part, Result, Role, Weights};
 use enginery_reference::{Block, Matrix};
 
 /// A larger factor is damage.
@@ -59,6 +59,14 @@ impl<'a> Refolded<'a> {
             this.rows.insert(source, factors);
         }
         Ok(this)
+    }
+
+    pub fn scale(&self, role: Role, Factors { rank, left, right }: &mut Factors) {
+        for (row, factor) in left.chunks_mut(*rank).zip(self.rows.get(&role).into_iter().flatten()) {
+            row.iter_mut().for_each(|value| *value *= factor);
+        }
+        let columns = self.columns.get(&role).into_iter().flatten().cycle();
+        right.iter_mut().zip(columns).for_each(|(value, factor)| *value *= factor);
     }
 
     fn row_factors(&self, engine: &dyn Weights, role: Role) -> Result<Vec<f32>> {

@@ -1,5 +1,6 @@
 //! Compares an engine with its reference, and says what was proven.
 
+mod adapter;
 mod behaviour;
 mod comparison;
 mod corpus;
@@ -21,6 +22,7 @@ use enginery_model::files::GGUF;
 use enginery_model::text::Text;
 use enginery_model::{Error, Result, Weights};
 
+pub use self::adapter::Folds;
 pub use self::corpus::{Corpus, WINDOW};
 pub use self::eval::{Baseline, Case, Eval, Evaluation, Metric};
 pub use self::limits::{Limits, Prompt, Skip};

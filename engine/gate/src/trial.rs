@@ -7,7 +7,7 @@ use std::sync::Arc;
 use enginery_model::Result;
 use enginery_model::text::Text;
 use enginery_runtime::llama::{Context, Model};
-use enginery_runtime::{Load, Server};
+use enginery_runtime::{Load, Server, Serving, Setup};
 
 use crate::{Check, Eval, Figures, Limits, Name, Observer, Ran, Verdict, behaviour, vectors};
 
@@ -28,6 +28,7 @@ const CARRIED: [Name; 9] = [
 pub struct Trial<'a> {
     pub engine: &'a Path,
     pub load: Load,
+    pub serving: Serving,
     pub threads: usize,
     pub limits: &'a Limits,
     pub eval: Option<&'a Eval>,
@@ -90,8 +91,10 @@ impl Trial<'_> {
         if self.limits.min_cosine.is_some() {
             return vectors::behave(self, &model, &text, verdict);
         }
-        let server =
-            Server::start(Box::new(Context::new(&model, self.load, self.threads)?), text.clone(), self.load);
+        let (context, setup) = (Context::new(&model, self.load, self.threads)?, Setup::plain(self.load));
+        // Guesses would make a reply depend on the tuning.
+        let serving = Serving { lookup: false, prefix_cache_bytes: 0, ..self.serving };
+        let server = Server::start(Box::new(context), None, text.clone(), Setup { serving, ..setup })?;
         behaviour::judge(&server, self.limits, verdict);
         server.stop();
         match self.eval {

@@ -21,9 +21,10 @@ pub enum Name {
     Prompt,
     Speed,
     Eval,
+    Adapter,
 }
 
-/// Every check but `prompt` and `eval`, with the word that leaves it out.
+/// Every check but `prompt`, `eval` and `adapter`, with the word that leaves it out.
 const STANDING: [(Name, Option<Skip>); 11] = [
     (Name::Weights, None),
     (Name::Finite, None),

@@ -80,6 +80,13 @@ impl<T> Changes<T> {
     }
 }
 
+/// What a LoRA adds to a role: `left`, of its rows by `rank`, times `right`, of `rank` by its columns.
+pub struct Factors {
+    pub rank: usize,
+    pub left: Vec<f32>,
+    pub right: Vec<f32>,
+}
+
 /// Weight files that are open for reading.
 pub struct Checkpoint(Layout);
 
@@ -105,6 +112,20 @@ impl Checkpoint {
 
     pub fn storage(&self, role: Role) -> Storage {
         self.0.storage(role)
+    }
+
+    /// Of the last LoRA that changes the role.
+    pub fn factors(&self, role: Role) -> Result<Option<Factors>> {
+        let (place, tensor) = self.0.tensor(role);
+        let Some((left, right, scale)) = tensor.low_rank() else { return Ok(None) };
+        let (rank, all) = (right.shape[0], left.values(0, left.count())?);
+        let rows =
+            (0..self.description().shape(role).0).flat_map(|row| &all[place.run(row).0 * rank..][..rank]);
+        Ok(Some(Factors {
+            rank,
+            left: rows.map(|value| value * scale).collect(),
+            right: right.values(0, right.count())?,
+        }))
     }
 
     /// What a plan had to take on trust.

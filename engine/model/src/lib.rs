@@ -19,7 +19,7 @@ mod tensor;
 pub mod text;
 
 pub use adapter::SOFT_PROMPT_KEY;
-pub use checkpoint::{Changes, Checkpoint, Weights};
+pub use checkpoint::{Changes, Checkpoint, Factors, Weights};
 pub use description::{
     Activation, Architecture, Caps, Description, Experts, Norm, NormPlace, Scales, Window,
 };

@@ -1,3 +1,5 @@
+use std::ops::Range;
+
 use enginery_model::Problem;
 
 /// One token of one sequence.
@@ -7,6 +9,20 @@ pub struct Entry {
     pub position: usize,
     pub slot: usize,
     pub wants_logits: bool,
+}
+
+/// What a backend's KV cache can do.
+#[derive(Debug, Clone, Copy)]
+pub struct Abilities {
+    pub slots: usize,
+    /// The most tokens that the model can attend to.
+    pub positions: usize,
+    /// The longest slot that can be saved: a sliding window loses what it has passed.
+    pub savable: usize,
+    /// The slots draw on one pool, and a part of one can be dropped, saved and restored.
+    /// A recurrent model's state has no parts.
+    pub cuts: bool,
+    pub shifts: bool,
 }
 
 /// A model with a KV cache of several slots.
@@ -21,4 +37,24 @@ pub trait Backend: Send {
 
     /// Empties a slot.
     fn forget(&mut self, slot: usize);
+
+    fn abilities(&self) -> Abilities;
+
+    /// Makes `to` hold what `from` holds. With `cuts`, that takes no room.
+    fn share(&mut self, from: usize, to: usize);
+
+    /// Keeps a slot's first positions. Needs `cuts`.
+    fn truncate(&mut self, slot: usize, length: usize);
+
+    /// A copy of these positions. Needs `cuts`.
+    fn save(&mut self, slot: usize, positions: Range<usize>) -> Option<Vec<u8>>;
+
+    /// Adds what was saved to a slot that ends where it starts. False if there is no room.
+    fn restore(&mut self, slot: usize, saved: &[u8]) -> bool;
+
+    /// Drops these positions, and moves the later ones up. Needs `shifts`, and a slot that shares nothing.
+    fn shift(&mut self, slot: usize, dropped: Range<usize>);
+
+    /// Decodes with this LoRA adapter from now on.
+    fn adapt(&mut self, adapter: Option<usize>) -> Result<(), Problem>;
 }

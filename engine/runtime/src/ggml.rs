@@ -156,6 +156,15 @@ impl Gguf {
             > self.tensors.values().map(|tensor| tensor.weights).sum()
     }
 
+    /// Whether it has LongRoPE factors for short and for long contexts, and they differ.
+    pub(crate) fn has_two_ropes(&self) -> bool {
+        let factors = |name| {
+            let mut values = vec![0.0; self.tensor(name).ok()?.weights];
+            self.read(name, 0, &mut values).ok().map(|()| values)
+        };
+        factors("rope_factors_long.weight") != factors("rope_factors_short.weight")
+    }
+
     /// Those whose type ggml can decode.
     pub fn tensors(&self) -> impl Iterator<Item = (&str, Tensor)> {
         self.tensors.iter().map(|(name, tensor)| (name.as_str(), *tensor))

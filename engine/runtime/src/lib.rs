@@ -1,15 +1,21 @@
 //! llama.cpp behind a narrow trait, and the batching and sampling on top of it.
 
 mod backend;
+mod generation;
 pub mod ggml;
 pub mod llama;
-mod reply;
-mod sampling;
-mod scheduler;
+mod request;
+mod schedule;
+mod search;
 mod server;
 mod settings;
+mod tuning;
 
-pub use backend::{Backend, Entry};
-pub use scheduler::{Event, Finish, Request, Sink, Usage};
-pub use server::{Refusal, Server, Ticket};
-pub use settings::{Generation, KvCache, Load};
+pub use backend::{Abilities, Backend, Entry};
+pub use generation::{EarlyStopping, Generation};
+pub use request::{Budget, Event, Finish, Part, Refusal, Request, Scored, Sink, Usage};
+pub use schedule::Draft;
+pub use search::Grammar;
+pub use server::{Server, Setup, Ticket};
+pub use settings::{KvCache, Load, Serving};
+pub use tuning::Tuning;

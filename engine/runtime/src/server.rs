@@ -7,22 +7,30 @@ use std::thread::{self, JoinHandle};
 use enginery_model::Problem;
 use enginery_model::text::Text;
 
-use crate::scheduler::{Scheduler, Sequence};
-use crate::{Backend, Event, Load, Request, Sink, Usage};
+use crate::schedule::{Needs, Scheduler, Task};
+use crate::search::{Grammars, Rules, Vocabulary};
+use crate::{
+    Abilities, Backend, Draft, Event, Generation, Load, Refusal, Request, Serving, Sink, Tuning, Usage,
+};
 
 /// Requests that may wait for a slot.
-const MAX_WAITING: usize = 256;
+pub const MAX_WAITING: usize = 256;
+const MAX_CHOICES: usize = 128;
+const MAX_LOGPROBS: usize = 1 << 22;
 
-#[derive(Debug, Clone, PartialEq, thiserror::Error)]
-pub enum Refusal {
-    #[error("the prompt has {prompt} tokens, but prompt and reply must fit into {limit}")]
-    TooLong { prompt: usize, limit: usize },
-    #[error("`{field}` must be {range}")]
-    Invalid { field: &'static str, range: String },
-    #[error("{MAX_WAITING} requests are waiting already")]
-    Busy,
-    #[error("the engine has stopped")]
-    Stopped,
+/// How a server runs.
+#[derive(Clone)]
+pub struct Setup {
+    pub load: Load,
+    pub serving: Serving,
+    pub tuning: Tuning,
+}
+
+impl Setup {
+    /// One token at a time, and nothing kept.
+    pub fn plain(load: Load) -> Self {
+        Self { load, serving: Serving::default(), tuning: Tuning::usual(1) }
+    }
 }
 
 /// Keeps a request alive: dropping it stops the generation and frees the slot.
@@ -42,6 +50,10 @@ pub(crate) struct Claim {
 }
 
 impl Claim {
+    pub fn give_up(&self) {
+        self.wanted.store(false, Ordering::Relaxed);
+    }
+
     pub fn is_wanted(&self) -> bool {
         self.wanted.load(Ordering::Relaxed)
     }
@@ -50,18 +62,44 @@ impl Claim {
 pub struct Server {
     pub text: Arc<Text>,
     pub load: Load,
-    arrivals: mpsc::Sender<Sequence>,
+    serving: Serving,
+    abilities: Abilities,
+    vocabulary: Arc<Vocabulary>,
+    grammars: Grammars,
+    arrivals: mpsc::Sender<Task>,
     /// Each unfinished request holds a clone.
     requests: Arc<()>,
     scheduler: JoinHandle<()>,
 }
 
 impl Server {
-    pub fn start(backend: Box<dyn Backend>, text: Arc<Text>, load: Load) -> Self {
+    pub fn start(
+        backend: Box<dyn Backend>,
+        draft: Option<Draft>,
+        text: Arc<Text>,
+        setup: Setup,
+    ) -> Result<Self, Problem> {
+        let (Setup { load, serving, .. }, abilities) = (setup.clone(), backend.abilities());
+        if serving.attention_sinks.is_some_and(|sinks| !abilities.shifts || 2 * sinks > load.sequence_length)
+        {
+            return Err(Problem::new(
+                "this model's positions cannot be shifted",
+                "remove `serve.attention_sinks`",
+            ));
+        }
         let (arrivals, receiver) = mpsc::channel();
-        let scheduler = Scheduler::new(backend, text.clone(), load);
-        let scheduler = thread::spawn(move || scheduler.run(receiver));
-        Self { text, load, arrivals, requests: Arc::new(()), scheduler }
+        let scheduler = Scheduler::new(backend, draft, setup);
+        Ok(Self {
+            vocabulary: Arc::new(Vocabulary::of(&text.tokenizer)),
+            grammars: Grammars::default(),
+            text,
+            load,
+            serving,
+            abilities,
+            arrivals,
+            requests: Arc::new(()),
+            scheduler: thread::spawn(move || scheduler.run(receiver)),
+        })
     }
 
     pub fn is_running(&self) -> bool {
@@ -75,32 +113,125 @@ impl Server {
         let _ = self.scheduler.join();
     }
 
+    /// Blocks while a grammar is compiled.
     pub fn submit(&self, mut request: Request, sink: Sink) -> Result<Ticket, Refusal> {
-        let (vocabulary, limit) = (self.text.tokenizer.size(), self.load.sequence_length);
-        if let Some((field, range)) = request.settings.fault(vocabulary) {
+        let only_echoes =
+            request.settings.max_new_tokens.take_if(|count| request.echo && *count == 0).is_some();
+        self.inherit(&mut request);
+        if let Some((field, range)) = self.fault(&request) {
             return Err(Refusal::Invalid { field, range });
         }
-        if request.prompt.is_empty() {
-            return Err(Refusal::Invalid { field: "prompt", range: "at least one token long".into() });
+        if only_echoes {
+            (request.settings.max_new_tokens, request.settings.num_beams) = (Some(0), None);
         }
-        if request.prompt.iter().any(|id| *id as usize >= vocabulary) {
-            return Err(Refusal::Invalid {
-                field: "prompt",
-                range: format!("made of ids below {vocabulary}"),
-            });
+        let (max_new_tokens, needs) = self.size(&request)?;
+        if let Some(others) = request.logprobs {
+            let places =
+                usize::from(request.echo) * request.prompt.len() + max_new_tokens.min(self.load.cells());
+            if request.choices.unwrap_or(1) * places * (1 + others) > MAX_LOGPROBS {
+                let range = format!("at most {MAX_LOGPROBS} figures in all; lower it, `n` or `max_tokens`");
+                return Err(Refusal::Invalid { field: "logprobs", range });
+            }
         }
-        if request.prompt.len() >= limit {
-            return Err(Refusal::TooLong { prompt: request.prompt.len(), limit });
-        }
-        if Arc::strong_count(&self.requests) > self.load.batch_size + MAX_WAITING {
+        let claim = Claim { wanted: Arc::new(AtomicBool::new(true)), _counted: self.requests.clone() };
+        if Arc::strong_count(&self.requests) > 1 + self.load.batch_size + MAX_WAITING {
             return Err(Refusal::Busy);
         }
-        request.settings = request.settings.over_checkpoint(&self.text.generation);
-        let ticket = Ticket(Arc::new(AtomicBool::new(true)));
-        let claim = Claim { wanted: ticket.0.clone(), _counted: self.requests.clone() };
-        let sequence = Sequence::new(request, &self.text, self.load, sink, claim);
-        self.arrivals.send(sequence).map_err(|_| Refusal::Stopped)?;
+        let guide = request.grammar.as_ref().map(|grammar| self.grammars.guide(&self.text, grammar));
+        let guide = guide.transpose().map_err(Refusal::Grammar)?;
+        let mut end_tokens = request.settings.stop_token_ids.clone().unwrap_or_default();
+        end_tokens.extend(self.text.generation.end_tokens.iter().filter(|_| !request.ignore_eos));
+        let (text, vocabulary, ticket) =
+            (self.text.clone(), self.vocabulary.clone(), Ticket(claim.wanted.clone()));
+        let rules = Rules { request, max_new_tokens, end_tokens, guide, text, vocabulary };
+        self.arrivals.send(Task::new(rules, needs, sink, claim)).map_err(|_| Refusal::Stopped)?;
         Ok(ticket)
+    }
+
+    /// Fills gaps from the checkpoint. No request is refused for a length or for beams that it did not ask for.
+    fn inherit(&self, request: &mut Request) {
+        let config = &self.text.generation;
+        request.settings = std::mem::take(&mut request.settings).over_checkpoint(config);
+        let length = config.max_length.filter(|length| *length as usize > request.prompt.len());
+        request.settings.max_length = request.settings.max_length.or(length);
+        let most = config.num_beams.filter(|_| request.settings.num_beams.is_none()).unwrap_or(0);
+        for count in (1..=most.min(Generation::MAX_BEAMS as u32)).rev() {
+            request.settings.num_beams = Some(count);
+            if self.fault(request).is_none() && self.size(request).is_ok() {
+                break;
+            }
+        }
+    }
+
+    fn fault(&self, Request { prompt, settings, choices, .. }: &Request) -> Option<(&'static str, String)> {
+        let (vocabulary, beams) = (self.text.tokenizer.size(), settings.beams());
+        let most = if beams > 1 { beams } else { MAX_CHOICES };
+        if let Some(fault) = settings.fault(vocabulary) {
+            Some(fault)
+        } else if prompt.is_empty() {
+            Some(("prompt", "at least one token long".into()))
+        } else if prompt.iter().any(|id| *id as usize >= vocabulary) {
+            Some(("prompt", format!("made of ids below {vocabulary}")))
+        } else if choices.is_some_and(|count| !(1..=most).contains(&count)) {
+            Some(("n", format!("from 1 to {most}{}", if beams > 1 { ", the number of beams" } else { "" })))
+        } else if beams > self.abilities.slots {
+            Some(("num_beams", format!("at most {}, the `batch_size`, for this model", self.abilities.slots)))
+        } else {
+            None
+        }
+    }
+
+    /// The longest reply, and what the request takes if all its replies get that long.
+    fn size(&self, Request { prompt, settings, choices, .. }: &Request) -> Result<(usize, Needs), Refusal> {
+        let (Load { batch_size, sequence_length, .. }, cells) = (self.load, self.load.cells());
+        let (prompt, beams, choices) = (prompt.len(), settings.beams(), choices.unwrap_or(1));
+        let is_endless = self.serving.attention_sinks.is_some() && beams == 1 && choices == 1;
+        let limit = if is_endless {
+            cells.min(self.abilities.positions).max(sequence_length)
+        } else {
+            sequence_length
+        };
+        let wanted = match (settings.max_new_tokens, settings.max_length) {
+            (Some(count), _) => Some(count as usize),
+            (None, Some(length)) if length as usize <= prompt => {
+                return Err(Refusal::Invalid {
+                    field: "max_length",
+                    range: format!("above the prompt's {prompt} tokens"),
+                });
+            }
+            (None, length) => length.map(|length| length as usize - prompt),
+        };
+        if prompt + usize::from(wanted != Some(0)) > limit {
+            return Err(Refusal::TooLong { prompt, limit });
+        }
+        let seat = cells / batch_size;
+        if is_endless {
+            return Ok((wanted.unwrap_or(usize::MAX), Needs { slots: 1, seats: prompt.div_ceil(seat) }));
+        }
+        let mut longest = wanted.unwrap_or(usize::MAX).min(limit - prompt);
+        // Lanes hold the prompt once only if none of them may have to read it again.
+        let shares = self.serving.use_cache
+            && self.abilities.cuts
+            && (beams > 1 || prompt + longest <= self.abilities.savable);
+        let (shared, own) = if shares { (prompt, 0) } else { (0, prompt) };
+        let fitting = if self.abilities.cuts {
+            (cells - shared).checked_div(own + longest).unwrap_or(1)
+        } else {
+            batch_size
+        };
+        let slots = if beams > 1 { beams } else { choices.min(fitting).min(self.abilities.slots) };
+        if slots > fitting {
+            longest = ((cells - shared) / beams).saturating_sub(own);
+            if wanted.is_some() || longest == 0 {
+                let range = format!(
+                    "at most {fitting} for this length: the KV cache holds {beams} replies of {longest} tokens"
+                );
+                return Err(Refusal::Invalid { field: "num_beams", range });
+            }
+        }
+        let seats =
+            if self.abilities.cuts { (shared + slots * (own + longest)).div_ceil(seat) } else { slots };
+        Ok((longest, Needs { slots, seats }))
     }
 
     /// One whole reply, on the calling thread.
@@ -110,12 +241,13 @@ impl Server {
         };
         let (sender, events) = mpsc::channel();
         let _ticket =
-            self.submit(request, Box::new(move |event| drop(sender.send(event)))).map_err(refused)?;
+            self.submit(request, Box::new(move |event| sender.send(event).is_ok())).map_err(refused)?;
         let mut reply = String::new();
         for event in events {
             match event {
-                Event::Text(text) => reply.push_str(&text),
-                Event::Done(_, usage) => return Ok((reply, usage)),
+                Event::Prompt(_) => {}
+                Event::Part(part) => reply.push_str(&part.text),
+                Event::Done(usage) => return Ok((reply, usage)),
                 Event::Failed(problem) => return Err(problem),
             }
         }

@@ -134,6 +134,14 @@ impl Reply {
 }
 
 impl Stream {
+    /// Whether it comes to its end, and does not break off.
+    pub fn ends_whole(mut self) -> bool {
+        while let Ok(Some(chunk)) = RUNTIME.block_on(self.response.chunk()) {
+            self.pending.extend(chunk);
+        }
+        self.pending.trim_ascii_end().ends_with(b"[DONE]")
+    }
+
     /// The rest of the text, and the reason for its end.
     pub fn rest(self) -> (String, Value) {
         let choices: Vec<Value> = self.map(|mut chunk| chunk["choices"][0].take()).collect();

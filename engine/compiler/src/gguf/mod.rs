@@ -1,5 +1,6 @@
 //! The writer for the embedded runtime: one standard GGUF file.
 
+mod adapter;
 mod header;
 mod ready;
 mod settings;
@@ -15,6 +16,7 @@ use enginery_model::{Description, Problem, Role, SOFT_PROMPT_KEY, Storage};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::adapter::adapter;
 use self::header::{ALIGNMENT, Metadata};
 pub use self::ready::Ready;
 pub use self::stack::Stack;

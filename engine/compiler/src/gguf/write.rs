@@ -139,12 +139,12 @@ impl Task<'_> {
     }
 }
 
-fn is_reordered(model: &Description, role: Role) -> bool {
+pub(super) fn is_reordered(model: &Description, role: Role) -> bool {
     matches!(role.part(), Some(Part::Query | Part::Key)) && model.pairs_differ()
 }
 
 /// llama.cpp rotates neighbouring features of a head; checkpoints pair its two halves.
-fn interleave(values: &mut [u8], head_size: usize, width: usize) {
+pub(super) fn interleave(values: &mut [u8], head_size: usize, width: usize) {
     for head in values.chunks_mut(head_size * width) {
         let original = head.to_vec();
         let (first, second) = original.split_at(original.len() / 2);

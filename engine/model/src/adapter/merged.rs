@@ -32,6 +32,10 @@ impl Tensor for LowRank {
         changed(&self.base)
     }
 
+    fn low_rank(&self) -> Option<(&Stored, &Stored, f32)> {
+        Some((&self.left, &self.right, self.scale))
+    }
+
     fn read(&self, _: Plane, first_row: usize, out: &mut [f32]) -> Result<()> {
         let (rank, columns) = (self.right.shape[0], self.right.shape[1]);
         let rows = out.len() / columns;

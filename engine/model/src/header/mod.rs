@@ -57,6 +57,10 @@ pub struct Header {
 pub(crate) type Table = BTreeMap<String, Stored>;
 
 impl Header {
+    pub fn weights(&self) -> u64 {
+        self.tensors.values().map(|stored| stored.count() as u64).sum()
+    }
+
     /// The format follows from the file's name.
     pub fn of(file: &str, bytes: &dyn Bytes) -> Result<Self, Problem> {
         let mut start = [0; 8];

@@ -89,6 +89,31 @@ impl Layout {
         Ok(layout)
     }
 
+    /// Whether the adapter fits, and is no more than a product beside some of the layers' matrices.
+    pub fn check_unmerged(
+        parts: &Parts,
+        changes: Changes<&Parts>,
+        adapter: &Parts,
+    ) -> Result<(), Vec<Problem>> {
+        let refuse = |name: &str| {
+            let message = format!(
+                "`{name:.200}` cannot stay unmerged: only plain LoRA on the layers' own matrices can"
+            );
+            Err(vec![Problem::new(message, "merge it with `model.lora`, in a job of its own")])
+        };
+        let layout = Self::of(parts, &Changes { lora: vec![(adapter, 1.0)], ..changes })?;
+        let mut names = adapter.headers.iter().flat_map(|header| &header.tensors).map(|(name, _)| name);
+        if let Some(name) =
+            names.find(|name| !name.ends_with(".lora_A.weight") && !name.ends_with(".lora_B.weight"))
+        {
+            return refuse(name);
+        }
+        let mut others = layout.description.roles().filter(|role| !matches!(role, Role::Weight { .. }));
+        others
+            .find(|role| layout.tensor(*role).1.low_rank().is_some())
+            .map_or(Ok(()), |role| refuse(&layout.name(role)))
+    }
+
     fn add_soft_prompt(&mut self, vectors: Stored) -> Result<(), Vec<Problem>> {
         let (model, count) = (&mut self.description, vectors.shape[0]);
         let cause = if model.embedding.is_some() {

@@ -63,6 +63,11 @@ pub trait Tensor: Send + Sync {
     /// Fills `out` with whole rows.
     fn read(&self, plane: Plane, first_row: usize, out: &mut [f32]) -> Result<()>;
 
+    /// What an adapter adds to it: a matrix with its rows, one with its columns, and a scale.
+    fn low_rank(&self) -> Option<(&Stored, &Stored, f32)> {
+        None
+    }
+
     fn values(&self, first_row: usize, count: usize) -> Result<Vec<f32>> {
         let mut out = vec![0.0; count];
         self.read(Plane::Weights, first_row, &mut out).map(|()| out)

@@ -13,7 +13,14 @@ pub struct GenerationConfig {
     pub temperature: Option<f32>,
     pub top_k: Option<i64>,
     pub top_p: Option<f32>,
+    pub min_p: Option<f32>,
     pub max_new_tokens: Option<u32>,
+    pub max_length: Option<u32>,
+    pub repetition_penalty: Option<f32>,
+    pub no_repeat_ngram_size: Option<u32>,
+    pub num_beams: Option<u32>,
+    pub length_penalty: Option<f32>,
+    pub early_stopping: Value,
     /// Any of these ends a reply.
     #[serde(skip)]
     pub end_tokens: Vec<u32>,
@@ -22,9 +29,22 @@ pub struct GenerationConfig {
     pub unapplied: Vec<&'static str>,
 }
 
-/// With the value at which each has no effect.
-const UNAPPLIED: [(&str, f64); 4] =
-    [("repetition_penalty", 1.0), ("num_beams", 1.0), ("min_p", 0.0), ("no_repeat_ngram_size", 0.0)];
+/// With the value at which each has no effect; of a list, its length.
+const UNAPPLIED: [(&str, f64); 13] = [
+    ("typical_p", 1.0),
+    ("epsilon_cutoff", 0.0),
+    ("eta_cutoff", 0.0),
+    ("min_new_tokens", 0.0),
+    ("min_length", 0.0),
+    ("bad_words_ids", 0.0),
+    ("suppress_tokens", 0.0),
+    ("begin_suppress_tokens", 0.0),
+    ("sequence_bias", 0.0),
+    ("stop_strings", 0.0),
+    ("encoder_repetition_penalty", 1.0),
+    ("num_beam_groups", 1.0),
+    ("penalty_alpha", 0.0),
+];
 
 impl GenerationConfig {
     pub(super) fn load(files: &Files, tokenizer: &Tokenizer) -> Result<Self> {
@@ -50,8 +70,8 @@ impl GenerationConfig {
                 config.end_tokens.push(id);
             }
         }
-        let set =
-            UNAPPLIED.iter().filter(|(key, idle)| values[key].as_f64().is_some_and(|value| value != *idle));
+        let value = |key: &str| values[key].as_f64().or(values[key].as_array().map(|list| list.len() as f64));
+        let set = UNAPPLIED.iter().filter(|(key, idle)| value(key).is_some_and(|value| value != *idle));
         config.unapplied = set.map(|(key, _)| *key).collect();
         Ok(config)
     }

@@ -12,7 +12,6 @@ mod tokenizer;
 
 pub use generation::GenerationConfig;
 pub use pieces::{Alphabet, Piece, PieceKind};
-use serde_json::Value;
 pub use template::{Chat, Date, Message, Template};
 pub use tokenizer::{Foreign, Tokenizer};
 
@@ -72,19 +71,23 @@ impl Text {
     /// The ids that ask the model for the next message.
     pub fn chat_prompt(&self, messages: &[Message], date: Date) -> Result<Vec<u32>, Problem> {
         self.chat_ids(
-            &Chat { messages: serde_json::json!(messages), tools: Value::Null, generation_prompt: true },
+            &Chat { messages: serde_json::json!(messages), generation_prompt: true, ..Chat::default() },
             date,
         )
     }
 
     pub fn chat_ids(&self, chat: &Chat, date: Date) -> Result<Vec<u32>, Problem> {
+        // The template writes whatever special tokens a chat needs.
+        self.tokenizer.encode(&self.chat_text(chat, date)?)
+    }
+
+    pub fn chat_text(&self, chat: &Chat, date: Date) -> Result<String, Problem> {
         let template = self.template.as_ref().ok_or_else(|| {
             Problem::new(
                 "this model has no chat template",
                 "use plain completions, or name a template in the spec's `model.chat_template`",
             )
         })?;
-        // The template writes whatever special tokens a chat needs.
-        self.tokenizer.encode(&template.render_chat(chat, date)?)
+        template.render_chat(chat, date)
     }
 }

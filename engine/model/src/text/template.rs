@@ -39,11 +39,14 @@ pub enum Date {
 }
 
 /// What a template is given, in the shapes that `transformers` takes.
+#[derive(Default)]
 pub struct Chat {
     pub messages: Value,
     /// Null, or a list of JSON Schema functions.
     pub tools: Value,
     pub generation_prompt: bool,
+    /// Further names for the template, such as `enable_thinking`.
+    pub variables: serde_json::Map<String, Value>,
 }
 
 /// A chat template, set up as `transformers` sets up Jinja.
@@ -51,6 +54,8 @@ pub struct Template {
     pub source: String,
     environment: Environment<'static>,
     tools_fault: Option<Problem>,
+    /// The source for a chat with tools.
+    pub tools_source: String,
 }
 
 impl Template {
@@ -93,11 +98,12 @@ impl Template {
         environment
             .add_template_owned(CHAT_TEMPLATE, python::source(&source))
             .map_err(|cause| unreadable(&cause))?;
+        let tools_source = for_tools.unwrap_or(&source).to_owned();
         // One that cannot be read must not keep a model from chats without tools.
         let for_tools =
             for_tools.map(|source| environment.add_template_owned(TOOL_USE, python::source(source)));
         let tools_fault = for_tools.and_then(Result::err).map(|cause| unreadable(&cause));
-        Ok(Self { source, environment, tools_fault })
+        Ok(Self { source, environment, tools_fault, tools_source })
     }
 
     /// Jinja writes nothing for a misspelt name, and raises no error.
@@ -113,7 +119,7 @@ impl Template {
         generation_prompt: bool,
         date: Date,
     ) -> Result<String, Problem> {
-        self.render_chat(&Chat { messages: json!(messages), tools: Value::Null, generation_prompt }, date)
+        self.render_chat(&Chat { messages: json!(messages), generation_prompt, ..Chat::default() }, date)
     }
 
     pub fn render_chat(&self, chat: &Chat, date: Date) -> Result<String, Problem> {
@@ -129,9 +135,12 @@ impl Template {
             jiff::fmt::strtime::format(format, now)
                 .map_err(|cause| minijinja::Error::new(ErrorKind::InvalidOperation, cause.to_string()))
         });
-        let context = json!({
+        let mut context = json!({
             "messages": chat.messages, "add_generation_prompt": chat.generation_prompt, "tools": chat.tools, "documents": null,
         });
+        for (name, value) in &chat.variables {
+            context[name] = value.clone();
+        }
         let for_tools = environment.get_template(TOOL_USE).ok().filter(|_| !chat.tools.is_null());
         for_tools
             .map_or_else(|| environment.get_template(CHAT_TEMPLATE), Ok)

@@ -1,3 +1,4 @@
+use std::ops::Range;
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 
@@ -5,10 +6,12 @@ use enginery_model::Problem;
 use llama_cpp_sys_2 as sys;
 
 use super::{Model, failure};
-use crate::{Backend, Entry, KvCache, Load};
+use crate::{Abilities, Backend, Entry, Generation, KvCache, Load};
 
-/// Tokens in one step: it bounds both the compute buffers and how long a prompt stalls other replies.
+/// Tokens in one step: it bounds the compute buffers.
 const MAX_ENTRIES: usize = 512;
+/// Without flash attention, a step holds a score for each of its tokens, each head and each cell.
+const MAX_SCORES: usize = 1 << 24;
 
 /// A KV cache and the buffers to decode with it.
 pub struct Context {
@@ -19,6 +22,9 @@ pub struct Context {
     with_logits: Vec<i8>,
     /// How many positions of each slot the soft prompt takes. It is decoded once, and stays.
     reserved: usize,
+    /// One more slot, through which parts of the others are saved and restored, follows those that it counts.
+    abilities: Abilities,
+    adapter: Option<usize>,
 }
 
 // SAFETY: a context has no tie to a thread, and `&mut self` keeps its use exclusive.
@@ -26,7 +32,21 @@ unsafe impl Send for Context {}
 
 impl Context {
     pub fn new(model: &Arc<Model>, load: Load, threads: usize) -> Result<Self, Problem> {
-        Self::with(model, load, threads, |_| ())
+        let is_flash = load.flash_attention.or(load.flash_attention_needed()).unwrap_or(true);
+        Self::with(model, load, threads, |parameters| {
+            if model.pools_cache() {
+                parameters.kv_unified = true;
+                parameters.n_seq_max =
+                    (load.batch_size.max(Generation::MAX_BEAMS) + 1).min(Load::MAX_BATCH_SIZE) as u32;
+            }
+            if !is_flash {
+                let fitting = MAX_SCORES / (parameters.n_ctx as usize * model.heads()).max(1);
+                // llama.cpp aborts unless a step has room for every slot.
+                let least = parameters.n_seq_max.max(64);
+                parameters.n_batch = parameters.n_batch.min(least.max(fitting as u32));
+                parameters.n_ubatch = parameters.n_batch;
+            }
+        })
     }
 
     pub(super) fn with(
@@ -53,19 +73,49 @@ impl Context {
             KvCache::Int4 => sys::GGML_TYPE_Q4_0,
         };
         parameters.type_v = parameters.type_k;
-        if load.kv_cache == KvCache::Float32 {
-            // Flash attention would narrow the cache to f16 as it reads.
-            parameters.flash_attn_type = sys::LLAMA_FLASH_ATTN_TYPE_DISABLED;
-        }
+        parameters.flash_attn_type = match load.flash_attention.or(load.flash_attention_needed()) {
+            Some(true) => sys::LLAMA_FLASH_ATTN_TYPE_ENABLED,
+            Some(false) => sys::LLAMA_FLASH_ATTN_TYPE_DISABLED,
+            None => sys::LLAMA_FLASH_ATTN_TYPE_AUTO,
+        };
         adjust(&mut parameters);
         let max_entries = parameters.n_batch as usize;
         // SAFETY: the model outlives the context, which holds a clone of it.
         let context = NonNull::new(unsafe { sys::llama_init_from_model(model.as_ptr(), parameters) });
         let hint = "lower `target.batch_size` or `target.sequence_length`";
         let context = context.ok_or_else(|| failure("set up the KV cache", hint))?;
-        let mut context =
-            Self { context, model: model.clone(), max_entries, with_logits: Vec::new(), reserved };
-        for slot in 0..load.batch_size {
+        let cuts = parameters.kv_unified;
+        // SAFETY: the context is alive, and the call takes a model without a cache too.
+        let can_shift = unsafe { sys::llama_memory_can_shift(sys::llama_get_memory(context.as_ptr())) };
+        let abilities = Abilities {
+            slots: parameters.n_seq_max as usize - usize::from(cuts),
+            positions: model.positions().saturating_sub(reserved),
+            savable: if cuts {
+                model.window().map_or(usize::MAX, |window| window.saturating_sub(reserved))
+            } else {
+                0
+            },
+            cuts,
+            shifts: cuts
+                && can_shift
+                && model.only_rotates()
+                && model.window().is_none()
+                && !load.kv_cache.is_quantized(),
+        };
+        let mut context = Self {
+            context,
+            model: model.clone(),
+            max_entries,
+            with_logits: Vec::new(),
+            reserved,
+            abilities,
+            adapter: None,
+        };
+        for slot in (0..abilities.slots).filter(|_| reserved > 0) {
+            if cuts && slot > 0 {
+                context.copy(0, slot, 0..reserved);
+                continue;
+            }
             let entries =
                 (0..reserved).map(|position| Entry { token: 0, position, slot, wants_logits: false });
             let vectors = model.soft_prompt.chunks(max_entries * model.widths().0.max(1));
@@ -74,6 +124,30 @@ impl Context {
             }
         }
         Ok(context)
+    }
+
+    pub(crate) fn set_threads(&mut self, threads: usize) {
+        // SAFETY: the context is alive.
+        unsafe { sys::llama_set_n_threads(self.context.as_ptr(), threads as i32, threads as i32) }
+    }
+
+    fn memory(&self) -> sys::llama_memory_t {
+        // SAFETY: the context is alive.
+        unsafe { sys::llama_get_memory(self.context.as_ptr()) }
+    }
+
+    /// Here and in `remove`, positions count the soft prompt's.
+    fn copy(&mut self, from: usize, to: usize, positions: Range<usize>) {
+        assert!(from.max(to) < self.abilities.slots + usize::from(self.abilities.cuts));
+        let (first, end) = bounds(positions);
+        // SAFETY: both slots exist.
+        unsafe { sys::llama_memory_seq_cp(self.memory(), from as i32, to as i32, first, end) }
+    }
+
+    fn remove(&mut self, slot: usize, positions: Range<usize>) {
+        let (first, end) = bounds(positions);
+        // SAFETY: the call takes a model without a cache too. It only fails for a part of a recurrent state.
+        unsafe { sys::llama_memory_seq_rm(self.memory(), slot as i32, first, end) };
     }
 
     /// The soft prompt's `vectors`, one for each entry, stand in for tokens.
@@ -141,12 +215,80 @@ impl Backend for Context {
     }
 
     fn forget(&mut self, slot: usize) {
-        let first = if self.reserved == 0 { -1 } else { self.reserved as i32 };
-        // SAFETY: the context is alive, and the call takes a model without a cache too. Removing a sequence's end cannot fail.
-        unsafe {
-            sys::llama_memory_seq_rm(sys::llama_get_memory(self.context.as_ptr()), slot as i32, first, -1)
-        };
+        self.truncate(slot, 0);
     }
+
+    fn abilities(&self) -> Abilities {
+        self.abilities
+    }
+
+    fn share(&mut self, from: usize, to: usize) {
+        self.remove(to, ALL);
+        self.copy(from, to, ALL);
+    }
+
+    fn truncate(&mut self, slot: usize, length: usize) {
+        self.remove(slot, self.reserved + length..ALL.end);
+    }
+
+    fn save(&mut self, slot: usize, positions: Range<usize>) -> Option<Vec<u8>> {
+        let (context, spare) = (self.context.as_ptr(), self.abilities.slots);
+        self.copy(slot, spare, self.reserved + positions.start..self.reserved + positions.end);
+        // SAFETY: the slot exists, and the buffer has the length that is passed.
+        let saved = unsafe {
+            let mut saved = vec![0; sys::llama_state_seq_get_size(context, spare as i32)];
+            let written =
+                sys::llama_state_seq_get_data(context, saved.as_mut_ptr(), saved.len(), spare as i32);
+            (written > 0 && written == saved.len()).then_some(saved)
+        };
+        self.remove(spare, ALL);
+        saved
+    }
+
+    fn restore(&mut self, slot: usize, saved: &[u8]) -> bool {
+        let (context, spare) = (self.context.as_ptr(), self.abilities.slots);
+        // SAFETY: the slot exists, and llama.cpp reads no more than the length that is passed.
+        let fits =
+            unsafe { sys::llama_state_seq_set_data(context, saved.as_ptr(), saved.len(), spare as i32) } > 0;
+        if fits {
+            self.copy(spare, slot, ALL);
+        }
+        self.remove(spare, ALL);
+        fits
+    }
+
+    fn shift(&mut self, slot: usize, dropped: Range<usize>) {
+        assert!(self.abilities.shifts && slot < self.abilities.slots);
+        let end = self.reserved + dropped.end;
+        self.remove(slot, self.reserved + dropped.start..end);
+        // SAFETY: the slot exists, and the cache can shift.
+        unsafe {
+            sys::llama_memory_seq_add(self.memory(), slot as i32, end as i32, -1, -(dropped.len() as i32))
+        }
+    }
+
+    fn adapt(&mut self, adapter: Option<usize>) -> Result<(), Problem> {
+        if adapter == self.adapter {
+            return Ok(());
+        }
+        let mut chosen: Vec<_> = adapter.iter().map(|index| self.model.adapters[*index].as_ptr()).collect();
+        // SAFETY: the adapters belong to the model, and there is a scale for each.
+        let status = unsafe {
+            sys::llama_set_adapters_lora(self.context.as_ptr(), chosen.as_mut_ptr(), chosen.len(), &mut 1.0)
+        };
+        if status != 0 {
+            return Err(failure("apply the adapter", "check the free memory"));
+        }
+        self.adapter = adapter;
+        Ok(())
+    }
+}
+
+const ALL: Range<usize> = 0..usize::MAX;
+
+/// For llama.cpp, -1 is no bound.
+fn bounds(positions: Range<usize>) -> (i32, i32) {
+    (if positions.start == 0 { -1 } else { positions.start as i32 }, positions.end.try_into().unwrap_or(-1))
 }
 
 impl Drop for Context {

@@ -1,5 +1,5 @@
 use std::ffi::CString;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -22,6 +22,10 @@ pub fn fit_into(memory: u64) {
 pub struct Model {
     model: NonNull<sys::llama_model>,
     pub(super) soft_prompt: Vec<f32>,
+    /// They are freed with the model.
+    pub(super) adapters: Vec<NonNull<sys::llama_adapter_lora>>,
+    /// llama.cpp picks its LongRoPE factors by the size of the cache.
+    has_two_ropes: bool,
 }
 
 // SAFETY: llama.cpp only reads a model once it is loaded.
@@ -31,6 +35,11 @@ unsafe impl Sync for Model {}
 
 impl Model {
     pub fn load(gguf: &Path) -> Result<Arc<Self>, Problem> {
+        Self::with_adapters(gguf, &[])
+    }
+
+    /// A context applies one of these LoRA files at a time, by its index.
+    pub fn with_adapters(gguf: &Path, adapters: &[PathBuf]) -> Result<Arc<Self>, Problem> {
         let hint = "check the free memory, then build the engine again";
         let (path, file) =
             (c_path(gguf)?, Gguf::open(gguf).map_err(|error| Problem::new(error.to_string(), hint))?);
@@ -42,8 +51,15 @@ impl Model {
             parameters.use_extra_bufts = has_room && repacks(&file);
             sys::llama_model_load_from_file(path.as_ptr(), parameters)
         };
-        let model = NonNull::new(model).map(|model| Arc::new(Self { model, soft_prompt: file.soft_prompt }));
-        model.ok_or_else(|| failure("load the engine", hint))
+        let model = NonNull::new(model).ok_or_else(|| failure("load the engine", hint))?;
+        let has_two_ropes = file.has_two_ropes();
+        let mut model = Self { model, soft_prompt: file.soft_prompt, adapters: Vec::new(), has_two_ropes };
+        for path in adapters {
+            // SAFETY: the model is alive, and the path outlives the call.
+            let adapter = unsafe { sys::llama_adapter_lora_init(model.as_ptr(), c_path(path)?.as_ptr()) };
+            model.adapters.push(NonNull::new(adapter).ok_or_else(|| failure("load an adapter", hint))?);
+        }
+        Ok(Arc::new(model))
     }
 
     /// Whether llama.cpp has this architecture. Only its message tells that from a model that lacks all else.
@@ -69,6 +85,46 @@ impl Model {
     pub fn vocabulary(&self) -> usize {
         // SAFETY: the model is alive, and owns its vocabulary.
         unsafe { sys::llama_vocab_n_tokens(sys::llama_model_get_vocab(self.as_ptr())) as usize }
+    }
+
+    pub fn has_adapters(&self) -> bool {
+        !self.adapters.is_empty()
+    }
+
+    /// Whether all slots can draw on one pool of cells.
+    pub(super) fn pools_cache(&self) -> bool {
+        // SAFETY: the model is alive.
+        let has_state = unsafe {
+            sys::llama_model_is_recurrent(self.as_ptr()) || sys::llama_model_is_hybrid(self.as_ptr())
+        };
+        // A pool would give away the cells of a soft prompt once a window has slid past them.
+        !has_state && !self.has_two_ropes && (self.soft_prompt.is_empty() || self.window().is_none())
+    }
+
+    pub(super) fn heads(&self) -> usize {
+        // SAFETY: the model is alive.
+        unsafe { sys::llama_model_n_head(self.as_ptr()) as usize }
+    }
+
+    pub(super) fn positions(&self) -> usize {
+        // SAFETY: the model is alive.
+        unsafe { sys::llama_model_n_ctx_train(self.as_ptr()) as usize }
+    }
+
+    /// Of the layers whose attention slides.
+    pub(super) fn window(&self) -> Option<usize> {
+        // SAFETY: the model is alive.
+        Some(unsafe { sys::llama_model_n_swa(self.as_ptr()) } as usize).filter(|window| *window > 0)
+    }
+
+    /// YaRN and LongRoPE also stretch a key, and a shift would stretch all keys once more.
+    pub(super) fn only_rotates(&self) -> bool {
+        let architecture = self.setting("general.architecture").unwrap_or_default();
+        let scaling = |key: &str| self.setting(&format!("{architecture}.rope.scaling.{key}"));
+        let stretches =
+            scaling("type").is_some_and(|kind| kind == "yarn") || scaling("attn_factor").is_some();
+        // SAFETY: the model is alive.
+        !stretches && unsafe { sys::llama_model_rope_type(self.as_ptr()) != sys::LLAMA_ROPE_TYPE_NONE }
     }
 
     /// The length of a token's vector where it enters the model, and where it leaves.

@@ -1,17 +1,19 @@
 //! Turns a reply's bytes into text that is safe to send: whole characters, and no part of a stop string.
 
+#[derive(Clone)]
 pub struct Reply {
     stops: Vec<String>,
     /// The start of a character whose end has not come yet.
     partial: Vec<u8>,
     /// Text that may yet turn out to start a stop string.
     held: String,
-    pub stopped: bool,
+    /// The stop string that ended the reply.
+    pub stopped: Option<String>,
 }
 
 impl Reply {
     pub fn new(stops: Vec<String>) -> Self {
-        Self { stops, partial: Vec::new(), held: String::new(), stopped: false }
+        Self { stops, partial: Vec::new(), held: String::new(), stopped: None }
     }
 
     /// Takes a token's bytes and returns what may be sent now.
@@ -23,8 +25,10 @@ impl Reply {
         self.held.push_str(&String::from_utf8_lossy(&self.partial[..whole]));
         self.partial.drain(..whole);
 
-        if let Some(start) = self.stops.iter().filter_map(|stop| self.held.find(stop)).min() {
-            self.stopped = true;
+        if let Some((start, stop)) =
+            self.stops.iter().filter_map(|stop| Some((self.held.find(stop)?, stop))).min()
+        {
+            self.stopped = Some(stop.clone());
             self.partial.clear();
             self.held.truncate(start);
             return std::mem::take(&mut self.held);
@@ -50,7 +54,7 @@ mod tests {
     fn chunks(stops: &[&str], tokens: &[&[u8]]) -> Vec<String> {
         let mut reply = Reply::new(stops.iter().map(|stop| stop.to_string()).collect());
         let mut chunks: Vec<String> =
-            tokens.iter().map_while(|token| (!reply.stopped).then(|| reply.push(token))).collect();
+            tokens.iter().map_while(|token| reply.stopped.is_none().then(|| reply.push(token))).collect();
         chunks.push(reply.finish());
         chunks.retain(|chunk| !chunk.is_empty());
         chunks

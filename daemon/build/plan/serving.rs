@@ -1,0 +1,125 @@
+//! How the engine is to be served, and what of `serve` its model cannot have.
+
+use enginery_model::text::{PieceKind, Text};
+use enginery_model::{Changes, Layout, Problem, Summary, digest};
+use enginery_runtime::{Load, Serving};
+
+use super::Plan;
+use super::load::cache_bytes;
+use crate::build::Input;
+use crate::build::contents::Survey;
+use crate::error::Result;
+use crate::spec::Job;
+use crate::spec::quantization::size;
+
+const MAX_USUAL_PREFIX_CACHE: u64 = 1 << 30;
+
+pub fn serving(job: &Job, model: &Summary, load: Load) -> Serving {
+    let (serve, replicas) = (job.spec.serve.clone().unwrap_or_default(), job.replicas());
+    if model.embedding.is_some() {
+        return Serving { replicas, ..Serving::default() };
+    }
+    let use_cache = serve.use_cache.unwrap_or(true);
+    // `target.memory` is all given to the weights, the KV cache and the buffers.
+    let has_room = use_cache && job.spec.target.memory.is_none();
+    let usual = cache_bytes(model, load, load.sequence_length.max(1024)) + 4 * 4 * model.vocabulary as u64;
+    let usual = if has_room { usual.min(MAX_USUAL_PREFIX_CACHE) } else { 0 };
+    Serving {
+        use_cache,
+        prefix_cache_bytes: serve.prefix_cache.as_deref().map_or(usual, |room| size(room).unwrap_or(0)),
+        attention_sinks: serve.attention_sinks,
+        lookup: serve.lookup.unwrap_or(use_cache),
+        replicas,
+    }
+}
+
+pub fn misfits(job: &Job, input: &Input, survey: &Survey, load: Load) -> Vec<Problem> {
+    let (model, mut problems) = (&survey.contents.summary, Vec::new());
+    let mut refuse = |key: &str, cause: &str, hint: &str| {
+        problems.push(job.place_of(key).problem(format!("`{key}`{cause}"), hint));
+    };
+    if model.embedding.is_some() {
+        for key in job.spec.serve.iter().flat_map(|serve| serve.gated_keys()) {
+            refuse(&format!("serve.{key}"), " has no effect on an embedding model", "remove it");
+        }
+        return problems;
+    }
+    if let Some((asked, _)) = load.flash_attention.zip(load.flash_attention_needed()).filter(|(a, b)| a != b)
+    {
+        let cause = format!(" cannot be {asked} with the {} KV cache", load.kv_cache);
+        refuse("serve.flash_attention", &cause, "use `auto`, or `quantization.kv_cache: float16`");
+    }
+    if let Some(sinks) = job.spec.serve.as_ref().and_then(|serve| serve.attention_sinks) {
+        let (key, rope) = ("serve.attention_sinks", survey.contents.architecture.get("rope"));
+        if 2 * sinks > load.sequence_length {
+            let cause =
+                format!(" is {sinks}, more than half of the {} tokens of a sequence", load.sequence_length);
+            refuse(key, &cause, "4 are usually enough");
+        } else if rope.is_some_and(|rope| rope.is_null()) || model.family.starts_with("gemma") {
+            refuse(key, " needs rotary positions, and no sliding window", "remove it");
+        } else if ["yarn", "long_rope"]
+            .iter()
+            .any(|kind| rope.is_some_and(|rope| rope["scaling"]["type"] == *kind))
+        {
+            refuse(key, " cannot shift the positions of YaRN or LongRoPE", "remove it");
+        } else if load.kv_cache.is_quantized() {
+            refuse(key, " cannot shift a quantized KV cache", "use `quantization.kv_cache: float16`");
+        }
+    }
+    match input {
+        _ if job.adapters.is_empty() => {}
+        Input::Sources(sources) if survey.choices.precision.is_some() => {
+            for (name, adapter) in &sources.adapters {
+                let changes = Changes { overrides: job.changes.overrides.clone(), ..Changes::default() };
+                let checked = Layout::check_unmerged(&sources.model.parts, changes, &adapter.parts);
+                for Problem { message, hint } in checked.err().into_iter().flatten() {
+                    refuse(&format!("serve.adapters.{name}"), &format!(": {message}"), &hint);
+                }
+            }
+        }
+        _ => {
+            refuse("serve.adapters", " are gated against the checkpoint", "name the checkpoint as the model")
+        }
+    }
+    problems
+}
+
+/// Equal for models that split text alike. Their special tokens may differ.
+pub fn vocabulary(text: &Text) -> String {
+    let pieces = (0..text.tokenizer.size() as u32).filter_map(|id| Some((id, text.tokenizer.piece(id)?)));
+    let plain =
+        pieces.filter(|(_, piece)| piece.kind == PieceKind::Normal).map(|(id, piece)| (id, &piece.spelling));
+    digest::of_value(&plain.collect::<Vec<_>>())
+}
+
+impl Plan {
+    pub fn add_draft(&mut self, job: &Job, draft: &Self) -> Result<()> {
+        let differs = self.vocabulary.as_ref().zip(draft.vocabulary.as_ref()).is_some_and(|(a, b)| a != b);
+        if differs || draft.contents.summary.embedding.is_some() {
+            let cause = format!("{} does not have the model's vocabulary", draft.model);
+            let problem = job
+                .place_of("serve.draft")
+                .problem(format!("`serve.draft`: {cause}"), "name a smaller model of the same family");
+            return Err(problem.into());
+        }
+        if 3 * draft.engine_bytes > self.engine_bytes {
+            self.warnings
+                .push("`serve.draft` is over a third of the engine's size, and will seldom pay".into());
+        }
+        self.download_bytes += draft.download_bytes;
+        self.missing_bytes += draft.missing_bytes;
+        self.build_memory_bytes = self.build_memory_bytes.max(draft.build_memory_bytes);
+        self.serve_memory_bytes += self.serving.replicas as u64 * draft.serve_memory_bytes;
+        self.check_room(job, "serve.draft")
+    }
+
+    /// `weights: auto` does not count what is attached to an engine.
+    pub(super) fn check_room(&self, job: &Job, key: &str) -> Result<()> {
+        let limit = job.spec.target.memory.as_deref().and_then(size);
+        if limit.is_none_or(|limit| self.serve_memory_bytes / self.serving.replicas as u64 <= limit) {
+            return Ok(());
+        }
+        let cause = format!("`target.memory` leaves no room for `{key}`");
+        Err(job.place_of("target.memory").problem(cause, "raise it, or set `quantization.max_size`").into())
+    }
+}

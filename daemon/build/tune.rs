@@ -1,0 +1,51 @@
+//! The worker's step that tunes an engine for this machine, once.
+
+use std::path::Path;
+
+use enginery_gate::{Observer, Skip};
+use enginery_model::digest;
+use enginery_model::files::GGUF;
+use enginery_runtime::llama::Model;
+use enginery_runtime::{Load, Tuning};
+
+use super::engine::Manifest;
+use super::recipe::Goal;
+use super::runtime_identity;
+use super::worker::{Order, log};
+use crate::host;
+use crate::state::write_whole;
+
+/// `None` where there is nothing to tune. An engine that cannot run is the gate's to explain.
+pub fn tune(order: &Order, manifest: &Manifest, observer: &mut dyn Observer) -> Option<Tuning> {
+    if order.limits.min_cosine.is_some() || order.limits.skip.contains(&Skip::Speed) {
+        return None;
+    }
+    // The smallest engine that passes was found with the usual attention, and may not pass with the other.
+    let is_tight =
+        matches!(manifest.recipe.tuning.as_ref().and_then(|own| own.goal.as_ref()), Some(Goal::Gate(_)));
+    let usual = order.load.flash_attention_needed().or(is_tight.then_some(true));
+    let load = Load { flash_attention: order.load.flash_attention.or(usual), ..order.load };
+    let threads = host::threads_of_one(order.serving.replicas);
+    let conditions =
+        (load.batch_size.min(4), load.kv_cache, load.flash_attention, threads, runtime_identity());
+    let path = order.state.cache("tuning").join(digest::of_value(&(
+        manifest.sha256(),
+        conditions,
+        order.rebuilt_at,
+    )));
+    recall(&path).or_else(|| {
+        observer.step("tune");
+        let model = Model::load(&order.state.engine(&order.engine).join(GGUF)).ok()?;
+        let tuning = Tuning::measure(&model, load, threads).ok()?;
+        if tuning.step_seconds.is_none() {
+            log("the machine was too busy to tune the engine, so it has the usual settings; a rebuild tries again".into());
+        }
+        // Without the file it is only measured again.
+        let _ = write_whole(&path, serde_json::json!(tuning).to_string().as_bytes());
+        Some(tuning)
+    })
+}
+
+fn recall(path: &Path) -> Option<Tuning> {
+    serde_json::from_slice(&std::fs::read(path).ok()?).ok()
+}

@@ -1,0 +1,119 @@
+//! The model that `chat` and `generate` talk to, and its replies on the terminal.
+
+use std::sync::Arc;
+
+use reqwest::Method;
+use serde_json::Value;
+
+use super::remote::Remote;
+use super::{StateFolder, local, print};
+use crate::build::Builder;
+use crate::claims::Claims;
+use crate::error::{Error, Result};
+use crate::http::ErrorBody;
+use crate::replica::openai::wire::{Completion, Said};
+use crate::replica::wire::Models;
+use crate::supervisor::{Launch, Owner, Replica};
+
+pub struct Talk {
+    pub server: Remote,
+    pub model: String,
+    _own: Option<Arc<Replica>>,
+}
+
+impl Talk {
+    /// A job of the daemon's, or a Hub id that is built and run here.
+    pub async fn open(daemon: Remote, model: Option<String>, state: &StateFolder) -> Result<Self> {
+        let served = async || daemon.ask::<Models>(daemon.request(Method::GET, &["v1", "models"])).await;
+        let Some(model) = model else {
+            return Ok(Self { model: only(served().await?)?, server: daemon, _own: None });
+        };
+        match local::hub_job(&model) {
+            // An alias may look like a Hub id.
+            Some(job) if !served().await.is_ok_and(|models| models.named(&model).is_ok()) => {
+                let (builder, claims) = (Builder::new(state.open()?, 1, None)?, Claims::default());
+                let report = local::build(&builder, &job, &claims).await?;
+                report.verdict.refusal().map_or(Ok(()), Err)?;
+                let launch = Launch::new(&report, Default::default());
+                let replica = Replica::start(&builder.state, launch, None, Terminal).await?;
+                Ok(Self { server: Remote::of_replica(&replica), model, _own: Some(replica) })
+            }
+            None if model.starts_with(['.', '/']) => {
+                let hint =
+                    "for an engine's folder, run `enginery serve`; for a checkpoint's, name it in a spec";
+                Err(Error::usage(format!("`{model}` is a path, not a job or a Hub id"), hint))
+            }
+            _ => Ok(Self { server: daemon, model, _own: None }),
+        }
+    }
+
+    /// Prints the first choice as it comes and any others after it, and returns the first.
+    pub async fn reply(&self, mut body: Value, json: bool) -> Result<String> {
+        (body["model"], body["stream"]) = (self.model.as_str().into(), (!json).into());
+        let path: &[&str] =
+            if body["messages"].is_null() { &["v1", "completions"] } else { &["v1", "chat", "completions"] };
+        let server = &self.server;
+        let mut response = server.send(server.request(Method::POST, path).json(&body)).await?;
+        if json {
+            let whole: Value = response.json().await.map_err(|cause| server.unreachable(cause))?;
+            print::json_line(&whole);
+            return Ok(whole["choices"][0]["message"]["content"].as_str().unwrap_or_default().into());
+        }
+        let (mut replies, mut pending, mut is_reasoning) = (vec![String::new()], Vec::new(), false);
+        while let Some(bytes) = response.chunk().await.map_err(|cause| server.unreachable(cause))? {
+            pending.extend(bytes);
+            let whole = pending.iter().rposition(|byte| *byte == b'\n').map_or(0, |end| end + 1);
+            let lines = String::from_utf8_lossy(pending.drain(..whole).as_slice()).into_owned();
+            for data in lines.lines().filter_map(|line| line.strip_prefix("data: ")) {
+                if let Ok(ErrorBody { error }) = serde_json::from_str(data) {
+                    return Err(Error::stall(error.message, error.hint.unwrap_or_default()));
+                }
+                for choice in
+                    serde_json::from_str::<Completion>(data).into_iter().flat_map(|chunk| chunk.choices)
+                {
+                    let (text, reasoning) = match choice.said {
+                        Said::Text(text) => (text, None),
+                        Said::Message(words) | Said::Delta(words) => {
+                            (words.content.unwrap_or_default(), words.reasoning_content)
+                        }
+                    };
+                    if choice.index == 0 {
+                        // Reasoning goes to standard error, so that a pipe gets the answer alone.
+                        let was_reasoning = std::mem::replace(&mut is_reasoning, reasoning.is_some());
+                        let aside = reasoning.or(was_reasoning.then(|| "\n".into())).unwrap_or_default();
+                        let _ = std::io::Write::write_all(
+                            &mut std::io::stderr(),
+                            print::plain(&aside).as_bytes(),
+                        );
+                        print::raw(&print::plain(&text));
+                    }
+                    replies.resize(replies.len().max(choice.index.min(1000) + 1), String::new());
+                    replies.get_mut(choice.index).into_iter().for_each(|reply| *reply += &text);
+                }
+            }
+        }
+        replies[1..].iter().for_each(|reply| print::raw(&format!("\n---\n{}", print::plain(reply))));
+        print::raw("\n");
+        Ok(replies.swap_remove(0))
+    }
+}
+
+fn only(models: Models) -> Result<String> {
+    let names: Vec<&str> = models.data.iter().map(|model| model.id.as_str()).collect();
+    match &models.data[..] {
+        [] => Err(Error::stall("the daemon serves no model yet", "see `enginery status`")),
+        _ if names.contains(&"default") => Ok("default".into()),
+        [first, rest @ ..] if rest.iter().all(|model| model.root == first.root) => Ok(first.root.clone()),
+        _ => {
+            Err(Error::usage("the daemon serves several models", format!("name one of {}", names.join(", "))))
+        }
+    }
+}
+
+struct Terminal;
+
+impl Owner for Terminal {
+    fn log(&self, line: &str) {
+        print::note(line);
+    }
+}

@@ -1,0 +1,190 @@
+//! What a client asks for, in whichever API, and the runtime's request for it.
+
+use axum::http::StatusCode;
+use enginery_model::Problem;
+use enginery_model::text::{Chat, Date, Text};
+use enginery_runtime::{Budget, Request};
+use serde_json::{Value, json};
+
+use super::fields::invalid;
+use super::markup::{Calls, Reader, Shape, Thoughts, Tool};
+use crate::http::Rejection;
+
+pub const MAX_MESSAGES: usize = 4096;
+const MAX_TOOLS: usize = 128;
+const MAX_GRAMMAR_BYTES: usize = 256 << 10;
+
+pub enum Input {
+    Chat(Chat),
+    Text(String),
+    Ids(Vec<u32>),
+}
+
+#[derive(Default, PartialEq)]
+pub enum ToolChoice {
+    None,
+    #[default]
+    Auto,
+    Required,
+    Named(String),
+}
+
+pub struct Ask {
+    pub model: String,
+    pub input: Input,
+    /// As yet without its prompt and its grammar.
+    pub request: Request,
+    /// A JSON Schema for the answer.
+    pub format: Option<Value>,
+    pub tool_choice: ToolChoice,
+    pub is_one_call: bool,
+    /// The most tokens of reasoning.
+    pub budget: Option<usize>,
+    /// The start of the answer, which the model is to go on with.
+    pub opening: String,
+    pub stream: bool,
+    pub user: Option<String>,
+}
+
+fn refused(problem: Problem) -> Rejection {
+    Rejection::problem(StatusCode::BAD_REQUEST, problem)
+}
+
+/// Some templates, as Granite's, expect earlier calls in a message's text, and would drop them.
+fn spell_calls(chat: &mut Chat, template: &str) {
+    let messages = chat.messages.as_array_mut().filter(|_| !template.contains("tool_calls"));
+    for message in messages.into_iter().flatten() {
+        if let (Some(text), Some(calls)) = (message["content"].as_str(), message["tool_calls"].as_array()) {
+            let calls = Calls::of(template).unwrap_or(Calls::BARE).write(calls);
+            message["content"] = format!("{text}{calls}").into();
+        }
+    }
+}
+
+impl Ask {
+    pub fn new(model: String, input: Input) -> Self {
+        let (request, format, tool_choice, is_one_call, budget, opening, stream, user) = Default::default();
+        Self { model, input, request, format, tool_choice, is_one_call, budget, opening, stream, user }
+    }
+
+    /// Blocking. Gives a chat's text too.
+    pub fn prompt(&mut self, text: &Text) -> Result<(Vec<u32>, String), Rejection> {
+        match &mut self.input {
+            Input::Ids(ids) => Ok((ids.clone(), String::new())),
+            Input::Text(prompt) => {
+                Ok((text.tokenizer.encode_prompt(prompt).map_err(refused)?, String::new()))
+            }
+            Input::Chat(chat) => {
+                if self.tool_choice == ToolChoice::None {
+                    chat.tools = Value::Null;
+                }
+                text.template.iter().for_each(|template| spell_calls(chat, &template.tools_source));
+                let mut written = text.chat_text(chat, Date::Today).map_err(refused)?;
+                // An answer that has begun comes after any reasoning.
+                let open = Thoughts::of(&written).filter(|own| written.trim_end().ends_with(own.open));
+                written.extend(open.filter(|_| !self.opening.is_empty()).map(|own| own.close));
+                written += &self.opening;
+                Ok((text.tokenizer.encode(&written).map_err(refused)?, written))
+            }
+        }
+    }
+
+    /// Blocking. The request, and what reads a reply to it.
+    pub fn prepare(&mut self, text: &Text) -> Result<(Request, Reader), Rejection> {
+        let ((prompt, written), tools) = (self.prompt(text)?, self.tools()?);
+        let template = text.template.as_ref().filter(|_| matches!(self.input, Input::Chat(_)));
+        let is_forced = matches!(self.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
+        let calls = match template.filter(|_| !tools.is_empty()) {
+            Some(template)
+                if !tools.iter().all(|tool| written.contains(&tool.name))
+                    || !template.tools_source.contains("tools") =>
+            {
+                let hint =
+                    "name a template that has in the spec's `model.chat_template`, or use `response_format`";
+                return Err(invalid("tools", "has no place in this model's chat template").hint(hint));
+            }
+            Some(template) => Some(
+                Calls::of(&template.tools_source).or(is_forced.then_some(Calls::BARE)).ok_or_else(|| {
+                    invalid("tools", "cannot be left to this model: its way to write a call is not known")
+                        .hint("require a call with `tool_choice`")
+                })?,
+            ),
+            None => None,
+        };
+        let thoughts = template.and_then(|template| Thoughts::of(&template.source));
+        let shape = Shape {
+            is_thinking: thoughts.is_some_and(|thoughts| written.trim_end().ends_with(thoughts.open)),
+            is_one_call: self.is_one_call
+                || calls.is_some_and(|calls| calls.are_single())
+                || matches!(self.tool_choice, ToolChoice::Named(_)),
+            format: self.format.take(),
+            thoughts,
+            calls,
+            tools,
+            is_forced,
+        };
+        let marks = thoughts.and_then(|own| text.tokenizer.id(own.open).zip(text.tokenizer.id(own.close)));
+        let budget = self.budget.filter(|tokens| *tokens > 0 || marks.is_some()).map(|tokens| {
+            let (open, close) = marks
+                .ok_or_else(|| invalid("thinking", "needs a model that reasons").hint("leave it out"))?;
+            Ok::<_, Rejection>(Budget { tokens, open: (!shape.is_thinking).then_some(open), close })
+        });
+        let grammar = shape.grammar(&text.tokenizer);
+        if grammar.as_ref().is_some_and(|grammar| grammar.0.len() > MAX_GRAMMAR_BYTES) {
+            return Err(Rejection::invalid("the schemas are larger than the limit of 256 KiB"));
+        }
+        if grammar.is_some() && !self.opening.is_empty() {
+            let cause = "cannot end with the assistant's if the reply is held to a format or to tools";
+            return Err(invalid("messages", cause).hint("leave that message out"));
+        }
+        let (spelled, budget) = (shape.spelled(&text.tokenizer), budget.transpose()?);
+        // A chat reply is a text of its own, so it loses the space that the tokenizer puts before a text.
+        let strips_space = template.is_some() && text.tokenizer.strips_first_space && self.opening.is_empty();
+        Ok((
+            Request { prompt, grammar, spelled, budget, ..self.request.clone() },
+            Reader::new(shape, strips_space),
+        ))
+    }
+
+    /// Those that may be called.
+    fn tools(&self) -> Result<Vec<Tool>, Rejection> {
+        let listed = if let Input::Chat(chat) = &self.input { chat.tools.as_array() } else { None };
+        let tools = listed.into_iter().flatten().enumerate().map(|(index, tool)| {
+            let (function, is_function) =
+                (&tool["function"], tool["type"].is_null() || tool["type"] == "function");
+            let name = function["name"].as_str().filter(|name| {
+                is_function
+                    && (1..=128).contains(&name.len())
+                    && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte))
+            });
+            let cause = "must be a function whose `name` has 1 to 128 letters, digits, `_`, `-` or `.`";
+            Ok(Tool {
+                name: name.ok_or_else(|| invalid(&format!("tools[{index}]"), cause))?.into(),
+                parameters: match &function["parameters"] {
+                    Value::Null => json!({}),
+                    schema if schema.is_object() => schema.clone(),
+                    _ => {
+                        return Err(invalid(
+                            &format!("tools[{index}]"),
+                            "must have an object as `parameters`",
+                        ));
+                    }
+                },
+                is_strict: function["strict"] == true,
+            })
+        });
+        let mut tools = tools.collect::<Result<Vec<_>, Rejection>>()?;
+        if tools.len() > MAX_TOOLS {
+            return Err(invalid("tools", &format!("must hold at most {MAX_TOOLS} tools")));
+        }
+        if let ToolChoice::Named(name) = &self.tool_choice {
+            tools.retain(|tool| tool.name == *name);
+        }
+        match self.tool_choice {
+            ToolChoice::Required | ToolChoice::Named(_) if tools.is_empty() => {
+                Err(invalid("tool_choice", "asks for a tool that `tools` does not have"))
+            }
+            _ => Ok(tools),
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! A request's fields. Each takes effect or is refused.
+
+use schemars::JsonSchema;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use crate::error::nearest;
+use crate::http::Rejection;
+
+pub struct Fields(pub Map<String, Value>);
+
+impl Fields {
+    pub fn parse(body: &[u8]) -> Result<Self, Rejection> {
+        let mut fields: Map<String, Value> = serde_json::from_slice(body)
+            .map_err(|cause| Rejection::invalid(format!("the body is not a JSON object: {cause}")))?;
+        fields.retain(|_, value| !value.is_null());
+        Ok(Self(fields))
+    }
+
+    pub fn take<T: DeserializeOwned>(&mut self, key: &str) -> Result<T, Rejection> {
+        let missing = || Rejection::invalid(format!("`{key}` is missing")).param(key);
+        typed(self.0.shift_remove(key).ok_or_else(missing)?, key)
+    }
+
+    pub fn optional<T: DeserializeOwned>(&mut self, key: &str) -> Result<Option<T>, Rejection> {
+        self.0.shift_remove(key).map(|value| typed(value, key)).transpose()
+    }
+
+    /// Takes those with these keys, as one value.
+    pub fn part<T: DeserializeOwned>(&mut self, keys: &[String]) -> Result<T, Rejection> {
+        typed(keys.iter().filter_map(|key| self.0.shift_remove_entry(key)).collect(), "")
+    }
+
+    /// Refuses what is left.
+    pub fn finish<'a>(self, known: impl IntoIterator<Item = &'a String>) -> Result<(), Rejection> {
+        let known = || known.into_iter().map(String::as_str).collect::<Vec<_>>();
+        self.0.keys().next().map_or(Ok(()), |key| Err(unsupported(key, "", &known())))
+    }
+}
+
+pub fn keys_of<T: JsonSchema>() -> Vec<String> {
+    schemars::schema_for!(T).to_value()["properties"]
+        .as_object()
+        .into_iter()
+        .flat_map(Map::keys)
+        .cloned()
+        .collect()
+}
+
+pub fn invalid(key: &str, cause: &str) -> Rejection {
+    Rejection::invalid(format!("`{key}` {cause}")).param(key)
+}
+
+pub fn unsupported(key: &str, within: &str, known: &[&str]) -> Rejection {
+    let hint = nearest(key, known.iter().copied())
+        .map_or("leave it out".into(), |word| format!("did you mean `{word}`?"));
+    let path = format!("{within}{}", &key[..key.floor_char_boundary(100)]);
+    Rejection::invalid(format!("the field `{path}` is not supported"))
+        .param(path)
+        .code("unsupported_parameter")
+        .hint(hint)
+}
+
+pub fn typed<T: DeserializeOwned>(value: Value, within: &str) -> Result<T, Rejection> {
+    serde_path_to_error::deserialize(value).map_err(|error| {
+        let path = format!("{within}.{}", error.path()).replace(".[", "[").trim_matches('.').to_owned();
+        let cause = error.inner().to_string();
+        Rejection::invalid(format!("`{path}`: {}", &cause[..cause.floor_char_boundary(300)])).param(path)
+    })
+}

@@ -1,0 +1,59 @@
+//! A LoRA adapter as a file of its own, which llama.cpp applies beside the engine.
+
+use enginery_model::{Checkpoint, Factors, Result, Role, Weights};
+
+use super::Types;
+use super::header::{ALIGNMENT, Metadata};
+use super::tensors::{self, Source, Tensor};
+use super::write::{interleave, is_reordered};
+use crate::{Format, Precision};
+
+/// `factors` gives a role's change as the engine needs it. Returns the file's bytes.
+pub fn adapter(
+    checkpoint: &Checkpoint,
+    factors: &dyn Fn(Role) -> Result<Option<Factors>>,
+) -> Result<Vec<u8>> {
+    let (model, mut all) = (checkpoint.description(), Vec::new());
+    let types = (Precision::new(Format::F32), &Types::new());
+    for Tensor { name, dimensions, source, .. } in
+        tensors::list(model, types, &|role| checkpoint.storage(role))
+    {
+        let (Source::Roles(roles), &[columns, rows]) = (source, &dimensions[..]) else { continue };
+        let parts = roles.iter().map(|(role, _)| factors(*role)).collect::<Result<Vec<_>>>()?;
+        let rank: usize = parts.iter().flatten().map(|part| part.rank).sum();
+        if rank == 0 {
+            continue;
+        }
+        // Parts that the runtime fuses each get ranks of their own.
+        let (mut left, mut right) = (Vec::new(), Vec::<f32>::new());
+        for ((role, _), part) in roles.iter().zip(parts) {
+            let (mut block, first) = (vec![0f32; model.shape(*role).0 * rank], right.len() / columns);
+            if let Some(part) = part {
+                for (row, own) in block.chunks_mut(rank).zip(part.left.chunks(part.rank)) {
+                    row[first..first + part.rank].copy_from_slice(own);
+                }
+                right.extend(part.right);
+            }
+            if is_reordered(model, *role) {
+                interleave(bytemuck::cast_slice_mut(&mut block), model.head_size, 4 * rank);
+            }
+            left.extend(block);
+        }
+        for (side, dimensions, values) in [("a", vec![columns, rank], right), ("b", vec![rank, rows], left)] {
+            let (name, source) = (format!("{name}.lora_{side}"), Source::Computed(values));
+            all.push(Tensor { name, dimensions, wanted: Format::F32, format: Format::F32, source });
+        }
+    }
+    let mut metadata = Metadata::default();
+    metadata.set("general.architecture", model.gguf.name);
+    metadata.set("general.type", "adapter");
+    metadata.set("adapter.type", "lora");
+    let mut file = metadata.into_header(&tensors::entries(&all), ALIGNMENT);
+    for tensor in all {
+        if let Source::Computed(values) = tensor.source {
+            file.extend(bytemuck::cast_slice(&values));
+            file.resize(file.len().next_multiple_of(ALIGNMENT), 0);
+        }
+    }
+    Ok(file)
+}

@@ -1,0 +1,158 @@
+//! Measures which settings are quickest for one engine on this machine.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use enginery_model::Problem;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::llama::{Context, Model};
+use crate::{Backend, Entry, Load};
+
+/// The steps in which the trial's prompt is read. Each is a micro-batch that could be chosen.
+const MICRO_BATCHES: [usize; 3] = [128, 64, 32];
+const MEASURED_STEPS: usize = 8;
+const REPEATS: usize = 3;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Tuning {
+    pub threads: usize,
+    /// Null where the runtime chooses.
+    pub flash_attention: Option<bool>,
+    /// The tokens of a step that reads prompts while replies wait.
+    pub micro_batch: usize,
+    /// The time of a step with 1, 2, 3... tokens, as a multiple of the first.
+    pub step_costs: Vec<f64>,
+    /// The time of a step with one token. Null if nothing was measured, as on a machine that was busy.
+    pub step_seconds: Option<f64>,
+}
+
+impl Tuning {
+    pub fn usual(threads: usize) -> Self {
+        let step_costs = (0..MEASURED_STEPS).map(|more| (10 + 4 * more) as f64 / 10.0).collect();
+        Self { threads, flash_attention: None, micro_batch: 64, step_costs, step_seconds: None }
+    }
+
+    /// Kernels take rows four at a time, so larger steps repeat the pattern of the last four that were measured.
+    pub(crate) fn cost(&self, tokens: usize) -> f32 {
+        let known = self.step_costs.len();
+        if known <= 4 || tokens <= known {
+            return self.step_costs.get(tokens.max(1) - 1).map_or(tokens as f32, |cost| *cost as f32);
+        }
+        let rounds = (tokens - known).div_ceil(4);
+        let per_round = (self.step_costs[known - 1] - self.step_costs[known - 5]).max(0.2);
+        (self.step_costs[tokens - 4 * rounds - 1] + rounds as f64 * per_round) as f32
+    }
+
+    /// Blocking. With other work on the machine the times would mislead, so it then gives the usual settings.
+    pub fn measure(model: &Arc<Model>, load: Load, threads: usize) -> Result<Self, Problem> {
+        let fixed = load.flash_attention.or(load.flash_attention_needed());
+        let mut best: Option<(Trial, f64, bool)> = None;
+        let (start, waited) = (Instant::now(), seconds_waited());
+        for flash in [true, false].into_iter().filter(|flash| fixed.is_none_or(|fixed| fixed == *flash)) {
+            let mut trial = Trial::new(model, Load { flash_attention: Some(flash), ..load }, threads)?;
+            let seconds = trial.per_prompt_token[0]
+                + trial.step(1, 1)?
+                + trial.step(trial.slots, 1)? / trial.slots as f64;
+            if best.as_ref().is_none_or(|(_, least, _)| is_quicker(seconds, *least)) {
+                best = Some((trial, seconds, flash));
+            }
+        }
+        let (mut trial, _, flash) = best.expect("one of the two is allowed");
+        let steps =
+            (1..=MEASURED_STEPS).map(|tokens| trial.step(1, tokens)).collect::<Result<Vec<_>, _>>()?;
+        if seconds_waited() - waited > 0.1 * threads as f64 * start.elapsed().as_secs_f64() {
+            return Ok(Self::usual(threads));
+        }
+        let (mut chosen, mut least) = (threads, steps[0] + steps[MEASURED_STEPS - 1]);
+        for fewer in [threads * 3 / 4, threads / 2, threads / 4].into_iter().filter(|fewer| *fewer > 0) {
+            trial.context.set_threads(fewer);
+            let seconds = trial.step(1, 1)? + trial.step(1, MEASURED_STEPS)?;
+            (chosen, least) = if is_quicker(seconds, least) { (fewer, seconds) } else { (chosen, least) };
+        }
+        let quickest = trial.per_prompt_token.iter().copied().fold(f64::INFINITY, f64::min);
+        let sizes = MICRO_BATCHES.into_iter().zip(trial.per_prompt_token);
+        let micro_batch = sizes.filter(|(_, seconds)| *seconds <= 1.1 * quickest).map(|(size, _)| size).min();
+        Ok(Self {
+            threads: chosen,
+            flash_attention: Some(flash),
+            micro_batch: micro_batch.unwrap_or(MICRO_BATCHES[0]),
+            step_costs: steps.iter().map(|seconds| (100.0 * seconds / steps[0]).round() / 100.0).collect(),
+            step_seconds: Some(steps[0]),
+        })
+    }
+}
+
+/// By more than the noise, so that the usual setting stays where it makes no difference.
+fn is_quicker(seconds: f64, usual: f64) -> bool {
+    1.04 * seconds + 1e-3 < usual
+}
+
+/// A context in which a few slots hold a short prompt.
+struct Trial {
+    context: Context,
+    vocabulary: usize,
+    slots: usize,
+    held: usize,
+    per_prompt_token: [f64; 3],
+}
+
+impl Trial {
+    fn new(model: &Arc<Model>, load: Load, threads: usize) -> Result<Self, Problem> {
+        let slots = load.batch_size.min(4);
+        let context = Context::new(model, Load { batch_size: slots, sequence_length: 256, ..load }, threads)?;
+        let mut trial =
+            Self { context, vocabulary: model.vocabulary(), slots, held: 0, per_prompt_token: [0.0; 3] };
+        // The first step reads the weights from disk.
+        trial.run(1, MEASURED_STEPS, false)?;
+        trial.context.forget(0);
+        let room = trial.context.abilities().positions.saturating_sub(MEASURED_STEPS).min(224);
+        for (index, size) in MICRO_BATCHES.into_iter().enumerate() {
+            let size = (size * room / 224).clamp(1, trial.context.max_entries());
+            trial.per_prompt_token[index] = trial.run(1, size, false)? / size as f64;
+            trial.held += size;
+        }
+        let saved = trial.context.abilities().cuts.then(|| trial.context.save(0, 0..trial.held)).flatten();
+        let is_whole = trial.held <= trial.context.abilities().savable;
+        let copies =
+            |saved: Vec<u8>| (1..slots).take_while(|slot| trial.context.restore(*slot, &saved)).count();
+        trial.slots = 1 + saved.filter(|_| is_whole).map_or(0, copies);
+        Ok(trial)
+    }
+
+    /// The tokens vary, so that they reach different experts.
+    fn run(&mut self, slots: usize, tokens: usize, wants_logits: bool) -> Result<f64, Problem> {
+        let places =
+            (0..slots).flat_map(|slot| (self.held..self.held + tokens).map(move |position| (slot, position)));
+        let entries = places.map(|(slot, position)| {
+            let token = ((position + 1) * 7919 + slot * 104_729) % self.vocabulary.min(8192);
+            Entry { token: token as u32, position, slot, wants_logits }
+        });
+        let (entries, start) = (entries.collect::<Vec<_>>(), Instant::now());
+        self.context.decode(&entries)?;
+        if wants_logits {
+            self.context.logits(0)?;
+        }
+        Ok(start.elapsed().as_secs_f64())
+    }
+
+    /// The least time of a step with so many tokens in each of so many slots.
+    fn step(&mut self, slots: usize, tokens: usize) -> Result<f64, Problem> {
+        (0..REPEATS).try_fold(f64::INFINITY, |least, _| {
+            // A recurrent state cannot go back.
+            self.held = if self.context.abilities().cuts { self.held } else { 0 };
+            (0..self.slots).for_each(|slot| self.context.truncate(slot, self.held));
+            Ok(least.min(self.run(slots, tokens, true)?))
+        })
+    }
+}
+
+/// For how long this process's threads have been ready to run, but without a processor. Only Linux tells.
+fn seconds_waited() -> f64 {
+    let threads = std::fs::read_dir("/proc/self/task").into_iter().flatten().flatten();
+    let waits = threads.filter_map(|thread| {
+        std::fs::read_to_string(thread.path().join("schedstat")).ok()?.split(' ').nth(1)?.parse::<f64>().ok()
+    });
+    waits.sum::<f64>() / 1e9
+}
