@@ -146,14 +146,17 @@ def methods(subject: Subject) -> None:
         row(f"`iq4_nl`, `{method}`", subject.ours({"weights": "iq4_nl", "method": method, **keys}), peer)
 
 
-def curve(subject: Subject, path: Path) -> None:
-    theirs = [subject.theirs(name) for name in CURVE]
+def curve(subject: Subject, path: Path, types: list[str]) -> None:
+    theirs = [subject.theirs(name) for name in types]
     ours = [
         subject.ours({"weights": "auto", "max_size": str(one["bytes"]), "calibration": OWN_TEXT})
         for one in theirs
     ]
+    for name, peer, own in zip(types, theirs, ours, strict=True):
+        row(f"llama.cpp {name}", peer)
+        row("`auto`, same text", own, peer)
     lines = {"llama.cpp, calibrated": theirs, "Enginery, weights: auto": ours}
-    plot = [os.environ["PEER_PYTHON"], Path(__file__).with_name("plot.py"), path, subject.model, *CURVE]
+    plot = [os.environ["PEER_PYTHON"], Path(__file__).with_name("plot.py"), path, subject.model, *types]
     subprocess.run(list(map(str, plot)), input=json.dumps(lines), text=True, check=True)
 
 
@@ -163,12 +166,13 @@ def main() -> None:
     parser.add_argument("--one-size", action="store_true", help="put our smaller engine against both types")
     parser.add_argument("--methods", action="store_true", help="compare the methods on one type instead")
     parser.add_argument("--curve", type=Path, metavar="SVG", help="plot KL against size instead")
+    parser.add_argument("--types", nargs="+", default=CURVE, help="llama.cpp's types in the plot")
     arguments, met = parser.parse_args(), True
     for model, target in (MODELS[name] for name in arguments.models or MODELS):
         subject = Subject(model)
         print(f"\n| {model} | MB | {' | '.join(texts.KINDS)} |\n{'|---' * 5}|")
         if arguments.curve:
-            curve(subject, arguments.curve)
+            curve(subject, arguments.curve, arguments.types)
         elif arguments.methods:
             methods(subject)
         else:
