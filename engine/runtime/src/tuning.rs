@@ -60,8 +60,7 @@ impl Tuning {
             }
         }
         let (mut trial, _, flash) = best.expect("one of the two is allowed");
-        let steps =
-            (1..=MEASURED_STEPS).map(|tokens| trial.step(1, tokens)).collect::<Result<Vec<_>, _>>()?;
+        let steps = trial.steps()?;
         if seconds_waited() - waited > 0.1 * threads as f64 * start.elapsed().as_secs_f64() {
             return Ok(Self::usual(threads));
         }
@@ -137,14 +136,25 @@ impl Trial {
         Ok(start.elapsed().as_secs_f64())
     }
 
-    /// The least time of a step with so many tokens in each of so many slots.
+    /// The time of a step with so many tokens in each of so many slots.
+    fn once(&mut self, slots: usize, tokens: usize) -> Result<f64, Problem> {
+        // A recurrent state cannot go back.
+        self.held = if self.context.abilities().cuts { self.held } else { 0 };
+        (0..self.slots).for_each(|slot| self.context.truncate(slot, self.held));
+        self.run(slots, tokens, true)
+    }
+
     fn step(&mut self, slots: usize, tokens: usize) -> Result<f64, Problem> {
-        (0..REPEATS).try_fold(f64::INFINITY, |least, _| {
-            // A recurrent state cannot go back.
-            self.held = if self.context.abilities().cuts { self.held } else { 0 };
-            (0..self.slots).for_each(|slot| self.context.truncate(slot, self.held));
-            Ok(least.min(self.run(slots, tokens, true)?))
-        })
+        (0..REPEATS).try_fold(f64::INFINITY, |least, _| Ok(least.min(self.once(slots, tokens)?)))
+    }
+
+    /// The least time of each size. They take turns, so that a slow moment does not fall on one of them.
+    fn steps(&mut self) -> Result<[f64; MEASURED_STEPS], Problem> {
+        let mut least = [f64::INFINITY; MEASURED_STEPS];
+        for index in (0..MEASURED_STEPS).cycle().take(REPEATS * MEASURED_STEPS) {
+            least[index] = least[index].min(self.once(1, index + 1)?);
+        }
+        Ok(least)
     }
 }
 

@@ -1,12 +1,17 @@
 //! Speculation. A guess counts only where the token that is sampled equals it, so replies keep their distribution.
 //! No clock is read: a request that runs alone always takes the same steps.
 
+use std::ops::Range;
+
 use crate::Tuning;
 
 pub const MAX_GUESSES: usize = 15;
 /// How far back a lookup goes, and the longest match that it tells apart.
 const REACH: usize = 1 << 15;
 const LONGEST: usize = 12;
+/// A match of so many tokens is a copy, which is followed across an edit of up to so many.
+const COPY: usize = 6;
+const EDIT: usize = 8;
 /// How often a guess is right at first: after matches of 1, 2, 3 to 5, 6 to 11 and more tokens, and from a draft.
 const PRIORS: [f32; 6] = [0.1, 0.25, 0.5, 0.75, 0.9, 0.65];
 pub const DRAFTED: usize = 5;
@@ -50,22 +55,38 @@ impl Odds {
     }
 }
 
-/// What followed the latest of the longest matches with the text's end.
+/// What followed the latest of the longest matches with the text's end, or where a copy goes on after an edit.
 pub fn look_up(tokens: &[u32], count: usize) -> Vec<Guess> {
-    let (mut length, mut end) = (0, 0);
-    for at in (tokens.len().saturating_sub(REACH).max(1)..tokens.len()).rev() {
-        let pairs = tokens[..at].iter().rev().zip(tokens.iter().rev());
-        let matched = pairs.take(LONGEST).take_while(|(a, b)| a == b).count();
-        if matched > length {
-            (length, end) = (matched, at);
-        }
+    let mut found = longest_match(tokens, 0..tokens.len());
+    if (1..COPY).contains(&found.0) {
+        found = resumed_match(tokens).unwrap_or(found);
+    }
+    let (length, end) = found;
+    let kind = |matched| [2, 3, COPY, LONGEST].iter().filter(|least| matched >= **least).count();
+    let following = tokens[end..].iter().cycle().zip(length..).take(if length > 0 { count } else { 0 });
+    following.map(|(token, matched)| Guess { token: *token, kind: Some(kind(matched)) }).collect()
+}
+
+/// Its length, and the one of `ends` at which it ends.
+fn longest_match(tokens: &[u32], ends: Range<usize>) -> (usize, usize) {
+    let mut best = (0, 0);
+    for end in ends.rev().take(REACH) {
+        let pairs = tokens[..end].iter().rev().zip(tokens.iter().rev());
+        let length = pairs.take(LONGEST).take_while(|(a, b)| a == b).count();
+        best = if length > best.0 { (length, end) } else { best };
         if length == LONGEST {
             break;
         }
     }
-    let kind = |matched| [2, 3, 6, LONGEST].iter().filter(|least| matched >= **least).count();
-    let following = tokens[end..].iter().cycle().zip(length..).take(if length > 0 { count } else { 0 });
-    following.map(|(token, matched)| Guess { token: *token, kind: Some(kind(matched)) }).collect()
+    best
+}
+
+/// A match just behind the place where a copy broke off. It counts as part of that copy, however short it is.
+fn resumed_match(tokens: &[u32]) -> Option<(usize, usize)> {
+    let mut earlier = (0..tokens.len()).rev().take(EDIT).map(|end| longest_match(&tokens[..end], 0..end));
+    let (_, left) = earlier.find(|(length, _)| *length >= COPY)?;
+    let (length, end) = longest_match(tokens, left + 1..tokens.len().min(left + 1 + EDIT));
+    (length > 0).then_some((COPY + length, end))
 }
 
 /// How many of each lane's guesses give the most tokens in the least time. The step has `certain` tokens without them.
@@ -100,6 +121,17 @@ mod tests {
         assert_eq!(tokens(&[1, 2, 3, 4, 9, 2, 8, 1, 2]), [3, 4, 9, 2]);
         assert_eq!(tokens(&[5, 6, 5]), [6, 5, 6, 5]);
         assert!(tokens(&[1, 2, 3]).is_empty() && tokens(&[1]).is_empty());
+    }
+
+    #[test]
+    fn a_copy_is_followed_across_an_edit() {
+        // The text has its 9 twice, and the later one would mislead.
+        let text = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 9, 19];
+        for edited in [&[50, 8, 9][..], &[50, 51, 52, 9], &[9], &[7, 50, 8, 9]] {
+            let guesses = look_up(&[&text[..], &text[..6], edited].concat(), 2);
+            assert_eq!((guesses[0].token, guesses[0].kind), (10, Some(3)), "{edited:?}");
+        }
+        assert_eq!(look_up(&[&text[..], &text[..3], &[50, 9]].concat(), 1)[0].token, 19);
     }
 
     #[test]
