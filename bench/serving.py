@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from itertools import pairwise
+from itertools import count, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.request import Request
@@ -66,21 +67,33 @@ def story(turn: int, client: int) -> str:
     return f"A {PEOPLE[turn % len(PEOPLE)]} comes to the {PLACES[client]}. Write a long story about it."
 
 
-def edit(turn: int, _: int) -> str:
+def passage(turn: int) -> str:
     """Prose and code by turns, and never the same."""
-    kind, task = [
-        ("english", "Copy this text, correcting any spelling mistakes"),
-        ("code", "Copy this code exactly"),
-    ][turn % 2]
-    text = next(TEXTS.glob(f"{kind}*")).read_text()
-    start = text.find("\n" if kind == "code" else ". ", 150 * (turn // 2)) + 1 if turn > 1 else 0
-    return f"{task}:\n\n{text[start : start + 520].strip()}"
+    text = (TEXTS / ["english.txt", "code.txt"][turn % 2]).read_text()
+    starts = [0, *(found.end() for found in re.finditer("\n\n+", text))]
+    return text[starts[turn // 2 % len(starts)] :][:520].strip()
+
+
+def quote(turn: int, _: int) -> str:
+    return f"Copy this exactly:\n\n{passage(turn)}"
+
+
+def edit(turn: int, _: int) -> str:
+    """Every fourth long word has two letters swapped."""
+    numbers = count()
+
+    def spoilt(word: re.Match[str]) -> str:
+        return word[0] if next(numbers) % 4 != 3 else word[1] + word[3] + word[2] + word[4]
+
+    text = re.sub(r"\b([a-z]{2})([a-z])([a-z])([a-z]+)", spoilt, passage(turn + 1))
+    return f"Copy this, and correct its spelling mistakes:\n\n{text}"
 
 
 WORKS = [
     Work("one client", 1, 96, 0.98, story),
     Work("eight clients", CLIENTS, 48, 1.05, story),
     Work("editing", 1, 96, 1.5, edit),
+    Work("quoting", 1, 96, 1.5, quote),
 ]
 
 
