@@ -49,7 +49,7 @@ fn engines_of_every_model_pass_the_default_limits() {
         (SMOLLM2, &["{kv_cache: int8}", "{kv_cache: int4}", "{method: smoothquant}"]),
         ("HuggingFaceTB/SmolLM2-360M-Instruct", &["int8", "q4_k"]),
         ("HuggingFaceTB/SmolLM2-1.7B-Instruct", &["int8", "int6", "q4_k"]),
-        (GRANITE, &["int8", "int6", "q5_k", "q4_k", "q4_0", "bfloat16"]),
+        (GRANITE, &["int8", "int6", "q5_k", "q4_k", "q4_0", "q3_k", "bfloat16"]),
     ]);
 }
 
