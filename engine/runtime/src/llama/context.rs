@@ -5,7 +5,7 @@ use std::sync::Arc;
 use enginery_model::Problem;
 use llama_cpp_sys_2 as sys;
 
-use super::{Model, failure};
+use super::{Model, failure, waiting};
 use crate::{Abilities, Backend, Entry, Generation, KvCache, Load};
 
 /// Tokens in one step: it bounds the compute buffers.
@@ -176,6 +176,7 @@ impl Context {
             seq_id: slot_lists.as_mut_ptr(),
             logits: wanted.as_mut_ptr(),
         };
+        waiting::begin_step();
         // SAFETY: each array has `n_tokens` items, outlives the call and is only read; llama.cpp checks their values.
         if unsafe { sys::llama_decode(self.context.as_ptr(), batch) } != 0 {
             return Err(failure("decode", "check the free memory"));

@@ -6,6 +6,7 @@ mod log;
 mod model;
 mod overflow;
 mod vocabulary;
+mod waiting;
 
 use std::ffi::{CStr, CString, c_char};
 use std::os::unix::ffi::OsStrExt;
