@@ -69,6 +69,15 @@ export CARGO_TARGET_DIR=${ENGINERY_TARGET_DIR:-$ROOT/target}/cpu-$CPU_KEY
 ENGINERY=$CARGO_TARGET_DIR/release/enginery
 export PATH ENGINERY
 
+# Cargo does not know that llama.cpp's build reads this file.
+export CMAKE_PROJECT_ggml_INCLUDE=$ROOT/scripts/kernels.cmake
+if ! cmp -s "$CMAKE_PROJECT_ggml_INCLUDE" "$CARGO_TARGET_DIR/kernels.cmake"; then
+    [ ! -d "$CARGO_TARGET_DIR/release" ] ||
+        cargo clean --release --locked --manifest-path "$ROOT/Cargo.toml" --quiet --package llama-cpp-sys-2
+    mkdir -p "$CARGO_TARGET_DIR"
+    cp "$CMAKE_PROJECT_ggml_INCLUDE" "$CARGO_TARGET_DIR"
+fi
+
 build() {
     local quiet=--quiet
     if [ ! -x "$ENGINERY" ]; then
