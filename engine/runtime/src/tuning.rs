@@ -48,18 +48,16 @@ impl Tuning {
     /// Blocking. With other work on the machine the times would mislead, so it then gives the usual settings.
     pub fn measure(model: &Arc<Model>, load: Load, threads: usize) -> Result<Self, Problem> {
         let fixed = load.flash_attention.or(load.flash_attention_needed());
-        let mut best: Option<(Trial, f64, bool)> = None;
         let (start, waited) = (Instant::now(), seconds_waited());
-        for flash in [true, false].into_iter().filter(|flash| fixed.is_none_or(|fixed| fixed == *flash)) {
-            let mut trial = Trial::new(model, Load { flash_attention: Some(flash), ..load }, threads)?;
-            let seconds = trial.per_prompt_token[0]
-                + trial.step(1, 1)?
-                + trial.step(trial.slots, 1)? / trial.slots as f64;
-            if best.as_ref().is_none_or(|(_, least, _)| is_quicker(seconds, *least)) {
-                best = Some((trial, seconds, flash));
+        let with = |flash| Trial::new(model, Load { flash_attention: Some(flash), ..load }, threads);
+        let mut flash = fixed.unwrap_or(true);
+        let mut trial = with(flash)?;
+        if fixed.is_none() {
+            let mut other = with(false)?;
+            if other.beats(&mut trial)? {
+                (trial, flash) = (other, false);
             }
         }
-        let (mut trial, _, flash) = best.expect("one of the two is allowed");
         let steps = trial.steps()?;
         if seconds_waited() - waited > 0.1 * threads as f64 * start.elapsed().as_secs_f64() {
             return Ok(Self::usual(threads));
@@ -146,6 +144,16 @@ impl Trial {
 
     fn step(&mut self, slots: usize, tokens: usize) -> Result<f64, Problem> {
         (0..REPEATS).try_fold(f64::INFINITY, |least, _| Ok(least.min(self.once(slots, tokens)?)))
+    }
+
+    /// For one reply and for several, and in every turn, so that a slow moment decides nothing.
+    fn beats(&mut self, usual: &mut Self) -> Result<bool, Problem> {
+        for slots in [1, self.slots.min(usual.slots)].repeat(REPEATS) {
+            if !is_quicker(self.once(slots, 1)?, usual.once(slots, 1)?) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// The least time of each size. They take turns, so that a slow moment does not fall on one of them.
