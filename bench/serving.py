@@ -143,9 +143,14 @@ def rate(replies: list[Reply]) -> float:
     )
 
 
+def decoding(replies: list[Reply]) -> float:
+    """One client's tokens a second after its first."""
+    return sum(one.tokens - 1 for one in replies) / sum(one.times[-1] - one.times[0] for one in replies)
+
+
 def report(work: Work, found: dict[str, list[list[Reply]]], share: float) -> bool:
     """`share` is that of the memory's bandwidth which one token a second takes."""
-    ratios = []
+    ratios, ours = [], decoding([one for turn in found["Enginery"] for one in turn])
     for name, rounds in found.items():
         replies = [one for turn in rounds for one in turn]
         ratios.append(
@@ -153,14 +158,14 @@ def report(work: Work, found: dict[str, list[list[Reply]]], share: float) -> boo
         )
         first = statistics.median(one.times[0] - one.start for one in replies)
         gap = statistics.quantiles([b - a for one in replies for a, b in pairwise(one.times)], n=100)[-1]
-        decode = sum(one.tokens - 1 for one in replies) / sum(one.times[-1] - one.times[0] for one in replies)
         cells = [
             f"{statistics.median(map(rate, rounds)):.1f}",
             f"{ratios[-1]:.2f}",
+            f"{ours / decoding(replies):.2f}",
             f"{first:.2f}",
             f"{1000 * gap:.0f}",
         ]
-        used = f"{decode * share:.0%}" if work is WORKS[0] else ""
+        used = f"{decoding(replies) * share:.0%}" if work is WORKS[0] else ""
         print(
             f"| {work.name} | {name} | {' | '.join(cells)} | {used} |",
             flush=True,
@@ -240,8 +245,8 @@ def compare(model: str, work: Path, rounds: int, bandwidth: float) -> bool:
 
         for name, url in servers.items():
             reply(name, url, chat("Hello"), 4)
-        print("| work | server | tokens a second | our ratio | first token, s | 99% gap, ms | bandwidth |")
-        print("|---" * 7 + "|")
+        print("| work | server | tokens a second | our ratio | without the prompt ", end="")
+        print("| first token, s | 99% gap, ms | bandwidth |\n" + "|---" * 8 + "|")
         share = bytes_per_token(checkpoint, file) / bandwidth
         return all([report(own, measure(servers, own, rounds, chat), share) for own in WORKS])
 
