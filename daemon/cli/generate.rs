@@ -61,7 +61,7 @@ impl Generate {
         if self.prompt_ids.is_empty() {
             let text = match self.text.or(self.prompt) {
                 Some(text) => text,
-                None => piped().await?,
+                None => piped(self.model.as_deref()).await?,
             };
             let messages = self
                 .system
@@ -81,7 +81,7 @@ impl Generate {
     }
 }
 
-async fn piped() -> Result<String> {
+async fn piped(model: Option<&str>) -> Result<String> {
     let mut bytes = Vec::new();
     if !std::io::stdin().is_terminal() {
         // What cannot be read counts as no prompt.
@@ -89,7 +89,10 @@ async fn piped() -> Result<String> {
     }
     if bytes.is_empty() {
         return Err(Error::usage(
-            "there is no prompt",
+            format!(
+                "there is no prompt{}",
+                model.map(|name| format!(" for the model `{name}`")).unwrap_or_default()
+            ),
             "give it after the model's name, with --prompt, or on standard input",
         ));
     }

@@ -16,8 +16,8 @@ pub struct Settings {
     #[arg(long, value_name = "T", value_parser = finite)]
     temperature: Option<f64>,
     /// Sample among this many of the likeliest tokens
-    #[arg(long, value_name = "K")]
-    top_k: Option<u32>,
+    #[arg(long, value_name = "K", allow_negative_numbers = true)]
+    top_k: Option<i64>,
     /// Sample among the likeliest tokens that reach this probability together
     #[arg(long, value_name = "P", value_parser = finite)]
     top_p: Option<f64>,

@@ -66,6 +66,7 @@ impl Talk {
             let lines = String::from_utf8_lossy(pending.drain(..whole).as_slice()).into_owned();
             for data in lines.lines().filter_map(|line| line.strip_prefix("data: ")) {
                 if let Ok(ErrorBody { error }) = serde_json::from_str(data) {
+                    print::raw("\n");
                     return Err(Error::stall(error.message, error.hint.unwrap_or_default()));
                 }
                 for choice in

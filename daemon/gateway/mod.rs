@@ -1,5 +1,6 @@
 //! One port for all models: each request goes to the replica of the release that it names.
 
+mod events;
 mod opening;
 mod routes;
 
@@ -12,7 +13,7 @@ use axum::http::{StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use futures_util::StreamExt;
+use futures_util::{StreamExt, TryStreamExt};
 pub use routes::Routes;
 use routes::Visit;
 use serde::Deserialize;
@@ -109,17 +110,19 @@ async fn relay(daemon: &Arc<Daemon>, model: &str, path: &str, body: Bytes) -> Re
         let opening = if pool.launch.serving.replicas > 1 { opening::digest(&body) } else { 0 };
         let seat = pool.seat(opening, dead.as_ref());
         let replica = seat.replica.clone();
-        match ask((seat, visit), adapter, path, body.clone(), arrived).await {
+        match ask((seat, visit), (model, adapter), path, body.clone(), arrived).await {
             Ok(response) => return Ok(response),
             // The client has seen nothing yet, so the next replica can answer. Only one tries:
             // the request itself may be what kills them.
             Err(_) if dead.is_none() => dead = Some(replica),
-            Err(cause) => {
-                let message = format!("the replica of `{model}` failed: {}", root_cause(&cause));
-                return Err(Rejection::new(StatusCode::BAD_GATEWAY, message).hint("see `enginery logs`"));
-            }
+            Err(cause) => return Err(died(model, &cause)),
         }
     }
+}
+
+fn died(model: &str, cause: &reqwest::Error) -> Rejection {
+    let message = format!("the replica of `{model}` failed: {}", root_cause(cause));
+    Rejection::new(StatusCode::BAD_GATEWAY, message).hint("see `enginery logs`")
 }
 
 async fn pool_of(
@@ -188,7 +191,7 @@ async fn unserved(daemon: &Daemon, model: &str) -> Result<Rejection, Rejection> 
 
 async fn ask(
     held: (Seat, Visit),
-    adapter: Option<usize>,
+    (model, adapter): (&str, Option<usize>),
     path: &str,
     body: Bytes,
     arrived: Instant,
@@ -204,6 +207,11 @@ async fn ask(
         headers.remove(hop);
     }
     // The body holds the replica until the last byte, and dropping it stops the generation.
-    let body = Body::from_stream(reply.bytes_stream().inspect(move |_| _ = &held));
+    let (parts, model) = (reply.bytes_stream().inspect(move |_| _ = &held), model.to_owned());
+    let body = if headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind == "text/event-stream") {
+        Body::from_stream(events::relayed(parts.map_err(move |cause| died(&model, &cause)), path))
+    } else {
+        Body::from_stream(parts)
+    };
     Ok((status, headers, body).into_response())
 }

@@ -12,7 +12,7 @@ use axum::http::{Method, StatusCode, Uri};
 use axum::serve::Listener;
 use futures_util::StreamExt;
 pub use guard::{Access, Guard};
-pub use rejection::{ErrorBody, Rejection};
+pub use rejection::{ErrorBody, Rejection, is_anthropic};
 pub use tls::Tls;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};

@@ -124,9 +124,13 @@ impl IntoResponse for Rejection {
     }
 }
 
+pub fn is_anthropic(path: &str) -> bool {
+    path.starts_with("/v1/messages")
+}
+
 /// Gives the errors of Anthropic's routes its form, wherever they arose.
 pub async fn translate(request: Request, next: Next) -> Response {
-    let is_anthropic = request.uri().path().starts_with("/v1/messages");
+    let is_anthropic = is_anthropic(request.uri().path());
     let response = next.run(request).await;
     if !is_anthropic || response.status().is_success() {
         return response;

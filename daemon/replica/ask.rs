@@ -100,7 +100,7 @@ impl Ask {
                     || !template.tools_source.contains("tools") =>
             {
                 let hint =
-                    "name a template that has in the spec's `model.chat_template`, or use `response_format`";
+                    "set the spec's `model.chat_template` to one that writes them, or use `response_format`";
                 return Err(invalid("tools", "has no place in this model's chat template").hint(hint));
             }
             Some(template) => Some(
@@ -181,7 +181,8 @@ impl Ask {
             tools.retain(|tool| tool.name == *name);
         }
         match self.tool_choice {
-            ToolChoice::Required | ToolChoice::Named(_) if tools.is_empty() => {
+            ToolChoice::Required if tools.is_empty() => Err(invalid("tool_choice", "needs `tools`")),
+            ToolChoice::Named(_) if tools.is_empty() => {
                 Err(invalid("tool_choice", "asks for a tool that `tools` does not have"))
             }
             _ => Ok(tools),

@@ -53,7 +53,7 @@ pub fn invalid(key: &str, cause: &str) -> Rejection {
 
 pub fn unsupported(key: &str, within: &str, known: &[&str]) -> Rejection {
     let hint = nearest(key, known.iter().copied())
-        .map_or("leave it out".into(), |word| format!("did you mean `{word}`?"));
+        .map_or("leave it out".into(), |word| format!("leave it out, unless you meant `{word}`"));
     let path = format!("{within}{}", &key[..key.floor_char_boundary(100)]);
     Rejection::invalid(format!("the field `{path}` is not supported"))
         .param(path)
@@ -65,6 +65,12 @@ pub fn typed<T: DeserializeOwned>(value: Value, within: &str) -> Result<T, Rejec
     serde_path_to_error::deserialize(value).map_err(|error| {
         let path = format!("{within}.{}", error.path()).replace(".[", "[").trim_matches('.').to_owned();
         let cause = error.inner().to_string();
+        let cause = match cause.rsplit_once("expected ") {
+            Some((found, "u32" | "u64" | "usize")) => format!("{found}expected a count"),
+            Some((found, "i32" | "i64")) => format!("{found}expected a whole number"),
+            Some((found, "f32" | "f64")) => format!("{found}expected a number"),
+            _ => cause,
+        };
         Rejection::invalid(format!("`{path}`: {}", &cause[..cause.floor_char_boundary(300)])).param(path)
     })
 }

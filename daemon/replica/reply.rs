@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
-use enginery_runtime::{Event, Finish, Refusal, Scored, Ticket, Usage};
+use enginery_runtime::{Event, Finish, Refusal, Scored, Ticket, Usage, no_token};
 use futures_util::{StreamExt, stream};
 use tokio::sync::mpsc::{Receiver, channel};
 
@@ -78,6 +78,9 @@ impl Reply {
                 Ok(Heard::Part { choice: part.choice, said, scored: part.scored, finish: part.finish })
             }
             Event::Done(usage) => Ok(Heard::End(usage)),
+            Event::Failed(problem) if problem == no_token() => {
+                Err(Rejection::problem(StatusCode::BAD_REQUEST, problem))
+            }
             Event::Failed(problem) => Err(Rejection::problem(StatusCode::INTERNAL_SERVER_ERROR, problem)),
         }
     }
@@ -121,8 +124,13 @@ fn rejection(refusal: Refusal) -> Rejection {
         Refusal::TooLong { .. } => Rejection::invalid(message)
             .code("context_length_exceeded")
             .hint("shorten the prompt, or raise the spec's `target.sequence_length`"),
-        Refusal::Invalid { field, .. } => Rejection::invalid(message).param(field).hint("correct it"),
-        Refusal::Grammar(_) => Rejection::invalid(message).hint("take that keyword out of the schema"),
+        Refusal::Invalid { field, .. } => Rejection::invalid(message).param(field).hint(match field {
+            "max_length" => "send a larger one, or `max_tokens`; if you sent none, it is the spec's default",
+            _ => "send a value in that range",
+        }),
+        Refusal::Grammar(_) => {
+            Rejection::invalid(message).hint("correct that keyword, or take it out of the schema")
+        }
         Refusal::Busy => Rejection::new(StatusCode::TOO_MANY_REQUESTS, message).hint("try again shortly"),
         Refusal::Stopped => Rejection::new(StatusCode::SERVICE_UNAVAILABLE, message),
     }

@@ -30,6 +30,13 @@ pub struct Model {
     object: String,
     /// When the engine passed the gate, in seconds since 1970.
     created: u64,
+    /// These three repeat `object`, `id` and `created` for Anthropic's clients.
+    #[serde(default)]
+    r#type: String,
+    #[serde(default)]
+    display_name: String,
+    #[serde(default)]
+    created_at: String,
     owned_by: String,
     engine: String,
     /// The most tokens of prompt plus reply.
@@ -48,6 +55,9 @@ impl Model {
             root: job.into(),
             object: "model".into(),
             created: gated.unwrap_or_default().as_secs(),
+            r#type: "model".into(),
+            display_name: name.into(),
+            created_at: gated_at.unwrap_or("1970-01-01T00:00:00Z").into(),
             owned_by: "enginery".into(),
             engine: engine.into(),
             max_model_len: load.sequence_length,
@@ -56,7 +66,7 @@ impl Model {
     }
 
     pub fn adapted(&self, id: String, adapter: &str) -> Self {
-        Self { id, adapter: Some(adapter.into()), ..self.clone() }
+        Self { display_name: id.clone(), id, adapter: Some(adapter.into()), ..self.clone() }
     }
 }
 

@@ -40,6 +40,7 @@ first = again.choices[0].logprobs.content[0]
 assert (first.token, len(first.top_logprobs)) == ("<think>", 2) and first.logprob > -0.01
 parsed = client.chat.completions.parse(model="tiny", messages=hello, response_format=Sky).choices[0].message
 assert (parsed.reasoning_content, parsed.parsed) == ("Wet?", Sky(sky="grey")), parsed
+assert client.chat.completions.create(model="tiny", messages=[*hello, parsed, *hello], max_tokens=1).choices
 strict = [
     {"type": "function", "function": {"name": "rain", "parameters": Sky.model_json_schema(), "strict": True}}
 ]
@@ -49,6 +50,8 @@ held = (
 assert (held.content, json.loads(held.tool_calls[0].function.arguments)) == ("Looking", {"sky": "grey"}), held
 
 client = anthropic.Anthropic(base_url=url, api_key=key, max_retries=0, _strict_response_validation=True)
+listed = anthropic.Anthropic(base_url=url, api_key=key).models.list()
+assert [(one.type, one.display_name, one.created_at.year > 2000) for one in listed] == [("model", "tiny", True)]
 asked = {
     "model": "tiny",
     "max_tokens": 64,

@@ -75,7 +75,8 @@ fn a_model_that_knows_nothing_is_held_to_a_schema_and_to_each_family_s_calls() {
                     panic!("{choice}")
                 };
                 assert!(
-                    names.contains(text(&call["function"]["name"]))
+                    choice["message"].get("content") == Some(&Value::Null)
+                        && names.contains(text(&call["function"]["name"]))
                         && is_right(text(&call["function"]["arguments"]))
                 );
             }
@@ -84,9 +85,14 @@ fn a_model_that_knows_nothing_is_held_to_a_schema_and_to_each_family_s_calls() {
             ask(json!({ "tools": tools, "max_tokens": 1 })).status,
             if marks == "unknown" { 400 } else { 200 }
         );
-        ask(json!({ "tool_choice": "required" })).refused(400, &["`tools` does not have"]);
+        ask(json!({ "tool_choice": "required" })).refused(400, &["needs `tools`"]);
+        let same = json!({ "type": "json_schema", "json_schema": { "schema": { "const": "aaaa" } } });
+        ask(json!({ "response_format": same, "no_repeat_ngram_size": 1 }))
+            .refused(400, &["no further token"]);
+        ask(json!({ "max_tokens": -1 })).refused(400, &["expected a count"]);
+        ask(json!({ "logit_bias": { "1": 1, "x": 2 } })).refused(400, &["not `x: 2`"]);
         let odd = json!({ "type": "json_schema", "json_schema": { "schema": { "$ref": "#/nowhere" } } });
-        ask(json!({ "response_format": odd })).refused(400, &["cannot be held to this format"]);
+        ask(json!({ "response_format": odd })).refused(400, &["cannot be held to this format: failed to"]);
     }
 }
 

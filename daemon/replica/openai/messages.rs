@@ -71,8 +71,10 @@ pub fn chat(fields: &mut Fields) -> Result<Chat, Rejection> {
 }
 
 fn message(mut fields: Map<String, Value>, path: &str) -> Result<Value, Rejection> {
-    // Clients send a reply back as they got it, with their library's empty fields.
-    fields.retain(|key, value| !(value.is_null() || (*value == json!([]) && key != "content")));
+    // Clients send a reply back as they got it, with their library's empty fields and its copy of the content.
+    fields.retain(|key, value| {
+        !(value.is_null() || (*value == json!([]) && key != "content") || key == "parsed")
+    });
     if let Some(key) = fields.keys().find(|key| !KEYS.contains(&key.as_str())) {
         return Err(unsupported(key, &format!("{path}."), &KEYS));
     }

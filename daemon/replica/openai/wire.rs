@@ -36,7 +36,7 @@ pub enum Said {
     /// In a plain completion.
     Text(String),
     /// In a whole chat reply.
-    Message(Words),
+    Message(#[serde(serialize_with = "with_content")] Words),
     /// In a streamed chat reply.
     Delta(Words),
 }
@@ -51,6 +51,13 @@ pub struct Words {
     pub reasoning_content: Option<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub tool_calls: Vec<Call>,
+}
+
+/// OpenAI's whole message always has the key.
+fn with_content<S: serde::Serializer>(words: &Words, serializer: S) -> Result<S::Ok, S::Error> {
+    let mut message = serde_json::json!(words);
+    message["content"] = words.content.clone().into();
+    message.serialize(serializer)
 }
 
 /// In a stream, only a call's first part has its id, type and name.

@@ -171,15 +171,15 @@ impl Generation {
             Some(("stop", "at most 16 texts of 1 to 256 characters".into()))
         } else if ids.len() > 256 || ids.iter().any(|id| *id as usize >= vocabulary) {
             Some(("stop_token_ids", format!("at most 256 ids below {vocabulary}")))
-        } else if self.biases().count() > MAX_BIASES
-            || self.biases().any(|(id, bias)| id >= vocabulary || !(-100.0..=100.0).contains(&bias))
-        {
+        } else if self.biases().count() > MAX_BIASES {
+            Some(("logit_bias", format!("at most {MAX_BIASES} ids")))
+        } else {
+            let ((key, bias), _) = (self.logit_bias.iter().flatten().zip(self.biases()))
+                .find(|(_, (id, bias))| *id >= vocabulary || !(-100.0..=100.0).contains(bias))?;
             Some((
                 "logit_bias",
-                format!("at most {MAX_BIASES} ids below {vocabulary}, each with -100 to 100"),
+                format!("ids below {vocabulary}, each with -100 to 100, not `{key:.20}: {bias}`"),
             ))
-        } else {
-            None
         }
     }
 }

@@ -15,7 +15,7 @@ pub use backend::{Abilities, Backend, Entry};
 pub use generation::{EarlyStopping, Generation};
 pub use request::{Budget, Event, Finish, Part, Refusal, Request, Scored, Sink, Usage};
 pub use schedule::Draft;
-pub use search::Grammar;
+pub use search::{Grammar, no_token};
 pub use server::{Server, Setup, Ticket};
 pub use settings::{KvCache, Load, Serving};
 pub use tuning::Tuning;

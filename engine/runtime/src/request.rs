@@ -89,7 +89,7 @@ pub type Sink = Box<dyn FnMut(Event) -> bool + Send>;
 
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 pub enum Refusal {
-    #[error("the prompt has {prompt} tokens, but prompt and reply must fit into {limit}")]
+    #[error("the prompt has {prompt} tokens, which leaves no room for a reply in a context of {limit}")]
     TooLong { prompt: usize, limit: usize },
     #[error("`{field}` must be {range}")]
     Invalid { field: &'static str, range: String },

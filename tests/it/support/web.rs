@@ -134,12 +134,15 @@ impl Reply {
 }
 
 impl Stream {
-    /// Whether it comes to its end, and does not break off.
+    /// Whether it comes to its end. If not, its last event must tell that the replica died.
     pub fn ends_whole(mut self) -> bool {
-        while let Ok(Some(chunk)) = RUNTIME.block_on(self.response.chunk()) {
+        while let Some(chunk) = RUNTIME.block_on(self.response.chunk()).unwrap() {
             self.pending.extend(chunk);
         }
-        self.pending.trim_ascii_end().ends_with(b"[DONE]")
+        let sent = String::from_utf8_lossy(&self.pending);
+        let last = sent.trim_end().lines().last().unwrap();
+        assert!(last == "data: [DONE]" || last.starts_with(r#"data: {"error":{"message":"the replica of"#));
+        last == "data: [DONE]"
     }
 
     /// The rest of the text, and the reason for its end.

@@ -84,6 +84,7 @@ impl Choice {
     }
 }
 
+/// The one failure of a reply that is its request's fault.
 pub fn no_token() -> Problem {
     Problem::new(
         "the settings allow no further token",

@@ -57,9 +57,12 @@ fn factory(text: &Text) -> Result<ParserFactory, String> {
     Ok(factory)
 }
 
-/// Its messages go on to quote the grammar.
+/// Its messages go on to quote the grammar, and start with a place in it, which the client has never seen.
 fn brief(error: impl ToString) -> String {
-    error.to_string().lines().next().unwrap_or_default().chars().take(300).collect()
+    let error = error.to_string();
+    let line = error.lines().next().unwrap_or_default();
+    let unplaced = line.strip_prefix("at ").and_then(|rest| rest.split_once("): "));
+    unplaced.map_or(line, |(_, cause)| cause).chars().take(300).collect()
 }
 
 fn lost(error: impl ToString) -> Problem {

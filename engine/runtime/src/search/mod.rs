@@ -9,7 +9,7 @@ mod sampling;
 mod scores;
 
 pub use beams::Beams;
-pub use choice::{Choice, Rules};
+pub use choice::{Choice, Rules, no_token};
 pub use grammar::{Grammar, Grammars};
 pub use sampling::Sampler;
 pub use scores::{Vocabulary, scored};
