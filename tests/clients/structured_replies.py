@@ -51,7 +51,9 @@ assert (held.content, json.loads(held.tool_calls[0].function.arguments)) == ("Lo
 
 client = anthropic.Anthropic(base_url=url, api_key=key, max_retries=0, _strict_response_validation=True)
 listed = anthropic.Anthropic(base_url=url, api_key=key).models.list()
-assert [(one.type, one.display_name, one.created_at.year > 2000) for one in listed] == [("model", "tiny", True)]
+assert [(one.type, one.display_name, one.created_at.year > 2000) for one in listed] == [
+    ("model", "tiny", True)
+]
 asked = {
     "model": "tiny",
     "max_tokens": 64,
