@@ -61,7 +61,10 @@ impl Artifacts {
     }
 
     fn key(&self, pin: &EnginePin, name: &str) -> Key {
-        self.prefix.parts().chain(["engines", &pin.id, &pin.digest, name].map(Into::into)).collect()
+        self.prefix
+            .parts()
+            .chain(["engines", &pin.id, &pin.digest].into_iter().chain(name.split('/')).map(Into::into))
+            .collect()
     }
 
     /// The manifest goes last, so that a reader finds the whole engine or none. `mend` sends all again.

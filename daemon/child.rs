@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io::{self, Write};
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
 use std::process::Stdio;
 
@@ -35,16 +35,9 @@ impl Child {
         order: &impl Serialize,
         log: impl Fn(&str) + Send + 'static,
     ) -> Result<Self> {
-        // After an upgrade the path holds another version; this link still leads to the running one.
-        let program = std::env::current_exe().ok().filter(|path| path.exists());
-        let program = program.unwrap_or_else(|| PathBuf::from("/proc/self/exe"));
-        let mut command = Command::new(&program);
-        command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        // In a group of its own, it does not hear the terminal's Ctrl-C before the parent has drained.
-        command.process_group(0).kill_on_drop(true);
-        command.envs(host::missing_tuning());
-        secrets::withhold(&mut command);
-        let mut process = command.spawn().map_err(Error::io(&program))?;
+        let mut command = Command::from(own_command());
+        command.args(arguments).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
+        let mut process = command.spawn().map_err(Error::io(command.as_std().get_program().as_ref()))?;
         let (Some(mut lifeline), Some(stdout), Some(stderr)) =
             (process.stdin.take(), process.stdout.take(), process.stderr.take())
         else {
@@ -60,10 +53,8 @@ impl Child {
             }
             last
         });
-        let order = serde_json::to_string(order)
-            .map_err(|cause| Error::stall(cause.to_string(), "use paths that are valid UTF-8"))?;
         // If the child is gone already, `receive` says why.
-        let _ = lifeline.write_all((order + "\n").as_bytes()).await;
+        let _ = lifeline.write_all(line(order)?.as_bytes()).await;
         Ok(Self { role, process, _lifeline: lifeline, messages: BufReader::new(stdout).lines(), last_words })
     }
 
@@ -99,18 +90,56 @@ impl Child {
     }
 }
 
+fn own_command() -> std::process::Command {
+    // After an upgrade the path holds another version; this link still leads to the running one.
+    let program = std::env::current_exe().ok().filter(|path| path.exists());
+    let mut command = std::process::Command::new(program.unwrap_or_else(|| PathBuf::from("/proc/self/exe")));
+    // In a group of its own, it does not hear the terminal's Ctrl-C before the parent has drained.
+    command.stdin(Stdio::piped()).process_group(0).envs(host::missing_tuning());
+    secrets::withhold(&mut command);
+    command
+}
+
+fn line(order: &impl Serialize) -> Result<String> {
+    let order = serde_json::to_string(order);
+    Ok(order.map_err(|cause| Error::stall(cause.to_string(), "use paths that are valid UTF-8"))? + "\n")
+}
+
+/// For a child of a child. It lives while the second value does, and logs where its parent does.
+pub fn start_blocking(
+    subcommand: &str,
+    order: &impl Serialize,
+    stdout: Stdio,
+) -> Result<(std::process::Child, std::process::ChildStdin)> {
+    let mut command = own_command();
+    let mut process =
+        command.arg(subcommand).stdout(stdout).spawn().map_err(Error::io(command.get_program().as_ref()))?;
+    let mut lifeline = process.stdin.take().expect("it is piped");
+    // If the child is gone already, its status says why.
+    let _ = lifeline.write_all(line(order)?.as_bytes());
+    Ok((process, lifeline))
+}
+
+/// In a child that watches for its parent's end by itself.
+pub fn read_order<T: DeserializeOwned>() -> Result<T> {
+    let line = io::stdin().lines().next().and_then(|line| line.ok()).unwrap_or_default();
+    serde_json::from_str(&line)
+        .map_err(|cause| Error::usage(format!("no order came: {cause}"), "only the daemon runs this command"))
+}
+
 /// In the child: reads the order, and from then on ends the process when the parent is gone.
 pub fn receive_order<T: DeserializeOwned>() -> Result<T> {
-    let line = io::stdin().lines().next().and_then(|line| line.ok()).unwrap_or_default();
-    let order = serde_json::from_str(&line).map_err(|cause| {
-        Error::usage(format!("no order came: {cause}"), "only the daemon runs this command")
-    })?;
+    let order = read_order()?;
     std::thread::spawn(|| {
         let _ = io::copy(&mut io::stdin(), &mut io::sink());
-        // `exit` would run llama.cpp's destructors under its working threads.
-        let _ = rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL);
+        end();
     });
     Ok(order)
+}
+
+/// Ends this process. `exit` would run llama.cpp's destructors under its working threads.
+pub fn end() {
+    let _ = rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL);
 }
 
 /// In the child: a message to the parent.

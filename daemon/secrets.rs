@@ -74,7 +74,7 @@ impl Secret {
 }
 
 /// No child inherits a secret.
-pub fn withhold(command: &mut tokio::process::Command) {
+pub fn withhold(command: &mut std::process::Command) {
     for name in ALL {
         command.env_remove(name).env_remove(format!("{name}_FILE"));
     }

@@ -70,6 +70,11 @@ impl State {
         self.0.join("git")
     }
 
+    /// The locks by which processes share the devices out.
+    pub fn seats(&self) -> PathBuf {
+        self.0.join("seats")
+    }
+
     pub fn sockets(&self) -> PathBuf {
         self.0.join("sockets")
     }

@@ -70,8 +70,8 @@ ENGINERY=$CARGO_TARGET_DIR/release/enginery
 export PATH ENGINERY
 
 # Cargo does not know that llama.cpp's build reads this file.
-export CMAKE_PROJECT_ggml_INCLUDE=$ROOT/scripts/kernels.cmake
-if ! cmp -s "$CMAKE_PROJECT_ggml_INCLUDE" "$CARGO_TARGET_DIR/kernels.cmake"; then
+export CMAKE_PROJECT_ggml_INCLUDE=$ROOT/scripts/ggml.cmake
+if ! cmp -s "$CMAKE_PROJECT_ggml_INCLUDE" "$CARGO_TARGET_DIR/ggml.cmake"; then
     [ ! -d "$CARGO_TARGET_DIR/release" ] ||
         cargo clean --release --locked --manifest-path "$ROOT/Cargo.toml" --quiet --package llama-cpp-sys-2
     mkdir -p "$CARGO_TARGET_DIR"
@@ -84,5 +84,5 @@ build() {
         quiet=
         echo "The first build takes about 12 minutes on two cores." >&2
     fi
-    cargo build --release --locked --manifest-path "$ROOT/Cargo.toml" $quiet
+    cargo build --release --locked --manifest-path "$ROOT/Cargo.toml" --features "${ENGINERY_FEATURES:-}" $quiet
 }

@@ -47,6 +47,14 @@ if [ "$(cat "$TOOLS/checkpoints/installed" 2>/dev/null)" != "$libraries $packers
         missing "pip could not install $libraries $packers" "check the network, then run this command again"
     echo "$libraries $packers" >"$TOOLS/checkpoints/installed"
 fi
+readers="megatron-core==0.16.1 optimum-neuron==0.4.5"
+if [ "$(cat "$TOOLS/checkpoints/readers/installed" 2>/dev/null)" != "$readers" ]; then
+    # shellcheck disable=SC2086
+    "$ENGINERY_TEST_MAKER" -m pip install --quiet --disable-pip-version-check --root-user-action ignore --upgrade \
+        --no-deps --ignore-requires-python --target "$TOOLS/checkpoints/readers" $readers >&2 ||
+        missing "pip could not install $readers" "check the network, then run this command again"
+    echo "$readers" >"$TOOLS/checkpoints/readers/installed"
+fi
 made=$(cat "$ROOT"/tests/checkpoints/*.py "$ROOT"/engine/gate/text/* "$TOOLS/checkpoints/installed" | cksum | cut -d' ' -f1)
 ENGINERY_TEST_CHECKPOINTS=$TOOLS/checkpoints/made-$made
 if [ ! -d "$ENGINERY_TEST_CHECKPOINTS" ]; then

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use bytesize::ByteSize;
 use enginery_compiler::allocate::{self, allocate};
-use enginery_compiler::calibrate::{Calibration, Losses, Method, Work};
+use enginery_compiler::calibrate::{Calibration, Losses, Method, Notes, Work};
 use enginery_compiler::gguf::{Blueprint, Ready, Stack, Types};
 use enginery_compiler::quantize::Form;
 use enginery_gate::{Limits, Name, Observer, Skip, Trial};
@@ -17,6 +17,7 @@ use super::account::Account;
 use super::checkpoint::Folder;
 use super::contents::{self, Contents};
 use super::engine::{self, Manifest};
+use super::export::{self, Export};
 use super::opened::Opened;
 use super::recipe::{Goal, Tuning};
 use super::worker::log;
@@ -31,9 +32,11 @@ pub struct Compile<'a> {
     pub opened: &'a Opened<'a>,
     pub state: &'a State,
     pub trial: Trial<'a>,
+    /// How many files of an export are written at once.
+    pub workers: Option<usize>,
 }
 
-type Staged = (Staging, Manifest);
+pub type Staged = (Staging, Manifest);
 
 impl Compile<'_> {
     pub fn run(&self, observer: &mut dyn Observer) -> Result<Manifest> {
@@ -68,7 +71,11 @@ impl Compile<'_> {
     }
 
     fn untuned(&self, observer: &mut dyn Observer) -> Result<Staged> {
-        let (Opened { source, ready, checkpoint, .. }, staging) = (self.opened, self.state.stage()?);
+        let Opened { source, ready, checkpoint, .. } = self.opened;
+        if source.recipe.export.is_some() {
+            return export::write(self, None, &source.contents, observer);
+        }
+        let staging = self.state.stage()?;
         let (path, mut contents) = (staging.folder.path().join(GGUF), source.contents.clone());
         let mut progress = |done| observer.progress(done, source.contents.bytes);
         let sha256 = match checkpoint {
@@ -154,6 +161,9 @@ impl Observer for Within<'_> {
 impl Tuned<'_> {
     fn run(&self, observer: &mut dyn Observer) -> Result<Staged> {
         let fixed = &self.compile.opened.source.recipe.types;
+        if let Some(export) = &self.compile.opened.source.recipe.export {
+            return self.export(export, observer);
+        }
         let Some(goal) = &self.tuning.goal else { return self.engine(fixed, None, observer) };
         let losses = &self.survey(observer)?;
         observer.step("calibrate");
@@ -229,7 +239,7 @@ impl Tuned<'_> {
 
     /// How near the engine comes to the tightest of the limits on KL and top-1: above 1, it fails.
     fn limits_used(&self, (staging, _): &Staged, observer: &mut dyn Observer) -> Result<f64> {
-        let Compile { opened, state, trial } = self.compile;
+        let Compile { opened, state, trial, .. } = self.compile;
         let others = [Skip::Tokenizer, Skip::Conversion, Skip::Perplexity, Skip::Generation, Skip::Speed];
         let limits = &Limits {
             skip: [&trial.limits.skip[..], &others].concat(),
@@ -237,7 +247,7 @@ impl Tuned<'_> {
             ..trial.limits.clone()
         };
         let trial = Trial { engine: staging.folder.path(), limits, eval: None, ..*trial };
-        let verdict = opened.gate(trial, &state.cache("reference"), observer)?;
+        let verdict = opened.gate(trial, &state.cache("reference")).run(observer)?;
         let used = verdict.checks.iter().filter_map(|check| match (check.name, check.value?, check.limit?) {
             (Name::Kl | Name::KlP99, value, limit) => Some(value / limit),
             // Disagreement grows with the root of KL.
@@ -259,25 +269,41 @@ impl Tuned<'_> {
         }
     }
 
+    fn calibrate(
+        &self,
+        calibration: Calibration,
+        forms: &HashMap<Role, Form>,
+        observer: &mut dyn Observer,
+    ) -> Result<Notes> {
+        let (layers, mut is_first) = (self.checkpoint.description().layers, true);
+        let notes = calibration.run(forms, &mut |layer| {
+            if std::mem::take(&mut is_first) && layer > 0 {
+                log(format!("the calibration resumes after {layer} of {layers} layers"));
+            }
+            observer.progress(layer as u64, layers as u64);
+        })?;
+        notes.warnings().into_iter().for_each(|warning| log(format!("warning: {warning}")));
+        observer.step("compile");
+        Ok(notes)
+    }
+
+    fn export(&self, export: &Export, observer: &mut dyn Observer) -> Result<Staged> {
+        let (work, forms) = (self.work(self.folder)?, export.artifact.forms(self.checkpoint.description()));
+        let notes = self.calibrate(self.calibration(&work), &forms, observer)?;
+        let quantization = Some(self.compile.account(notes.warnings()));
+        let contents = Contents { quantization, ..self.compile.opened.source.contents.clone() };
+        export::write(self.compile, Some((&work, &notes)), &contents, observer)
+    }
+
     fn engine(&self, types: &Types, losses: Option<&Losses>, observer: &mut dyn Observer) -> Result<Staged> {
         let (model, recipe) = (self.checkpoint.description(), &self.compile.opened.source.recipe);
         let (blueprint, folder) =
             (self.compile.blueprint(self.checkpoint, types)?, self.folder.join(digest::of_value(types)));
-        let (stacks, work, mut is_first) = (blueprint.stacks(), self.work(&folder)?, true);
+        let (stacks, work) = (blueprint.stacks(), self.work(&folder)?);
         // `rtn` has a text only for the survey.
         let windows = if self.tuning.method == Method::Rtn { &[] } else { self.windows };
-        let notes = Calibration { windows, ..self.calibration(&work) }.run(
-            &self.forms(&stacks, types),
-            &mut |layer| {
-                if std::mem::take(&mut is_first) && layer > 0 {
-                    log(format!("the calibration resumes after {layer} of {} layers", model.layers));
-                }
-                observer.progress(layer as u64, model.layers as u64);
-            },
-        )?;
-        notes.warnings().into_iter().for_each(|warning| log(format!("warning: {warning}")));
-
-        observer.step("compile");
+        let calibration = Calibration { windows, ..self.calibration(&work) };
+        let notes = self.calibrate(calibration, &self.forms(&stacks, types), observer)?;
         let staging = self.compile.state.stage()?;
         let mut progress = |done| observer.progress(done, blueprint.bytes());
         let sha256 = blueprint.write_with(

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::account::Account;
-use super::plan::{Choices, Chooser};
+use super::plan::{Aim, Choices, Chooser};
 use super::prebuilt::Prebuilt;
 use super::recipe::Goal;
 use super::sources::{Sources, within};
@@ -39,7 +39,7 @@ pub struct Contents {
     pub quantization: Option<Account>,
 }
 
-/// Names of ggml types.
+/// Names of ggml types, or of an export's forms.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Types {
     /// Of most weights.
@@ -128,10 +128,10 @@ fn mixed_bits(stacks: &[Stack], count: impl Fn(&Stack) -> bool) -> u32 {
 }
 
 impl Survey {
-    pub fn of_sources(job: &Job, sources: &Sources) -> Result<Self> {
+    pub fn of_sources(job: &Job, aim: &Aim, sources: &Sources) -> Result<Self> {
         let mut changes = sources.changes.with(sources.changes.adapters().map(|adapter| &adapter.parts));
         let mut survey = match tables(&sources.model.parts)[..] {
-            [] => Self::of_checkpoint(job, sources, &mut changes)?,
+            [] => Self::of_checkpoint(job, aim, sources, &mut changes)?,
             ref tables => Self::of_gguf(job, &sources.model.parts, tables)?,
         };
         if let Some(reference) = &sources.reference {
@@ -155,7 +155,7 @@ impl Survey {
         Ok(survey)
     }
 
-    fn of_checkpoint(job: &Job, sources: &Sources, changes: &mut Changes<&Parts>) -> Result<Self> {
+    fn of_checkpoint(job: &Job, aim: &Aim, sources: &Sources, changes: &mut Changes<&Parts>) -> Result<Self> {
         let parts = &sources.model.parts;
         let mut layout = Layout::of(parts, changes);
         if let Ok(Layout { description: model, .. }) = &layout
@@ -174,9 +174,6 @@ impl Survey {
         let (model, stored) = (&layout.description, most_stored(&layout));
         let mut warnings = layout.warnings.clone();
         let samples = job.samples.as_deref().or(sources.dataset.as_ref().map(|(_, samples)| &samples[..]));
-        let (choices, blueprint) =
-            Chooser { job, layout: &layout, text: &text, stored, samples }.choose(&mut warnings)?;
-        let precision = choices.precision.expect("a checkpoint gets one");
         if files != parts.files {
             warnings.push("the adapter's tokenizer or chat template replaces the model's".into());
         }
@@ -186,6 +183,14 @@ impl Survey {
                     .into(),
             );
         }
+        let chooser = Chooser { job, aim, layout: &layout, text: &text, stored, samples };
+        if !aim.runtime.is_embedded() {
+            let survey = chooser.export(warnings)?;
+            let choices = Choices { long_context: changes.long_context, ..survey.choices };
+            return Ok(Self { choices, text: Some(text), ..survey });
+        }
+        let (choices, blueprint) = chooser.choose(&mut warnings)?;
+        let precision = choices.precision.expect("a checkpoint gets one");
         let twice = blueprint.rounded_twice().filter(|_| choices.tuning.is_none());
         if let Some((count, format)) = twice {
             let why = match job.request() {
@@ -205,10 +210,7 @@ impl Survey {
             None => precision.weights.bits().max(4),
         };
         let loss = match stored {
-            Some(Storage::Integers { bits, .. } | Storage::Scattered { bits }) if job.reference.is_some() => {
-                own.min(bits)
-            }
-            Some(_) if job.reference.is_some() => own.min(6),
+            Some(stored) if job.reference.is_some() => own.min(stored.bits()),
             Some(_) if own < 8 && precision.as_stored => {
                 mixed_bits(&stacks, |stack| choices.types.contains_key(&stack.name)).min(Format::Q6K.bits())
             }
@@ -317,6 +319,7 @@ impl Survey {
         let bits = precision
             .filter(|_| !is_auto)
             .map_or(contents.bits_per_weight as u32, |precision| precision.weights.bits());
+        let bits = prebuilt.manifest.recipe.export.as_ref().map_or(bits, |export| export.bits());
         let unproven = "no report came with the engine, so nothing shows that it passed a gate";
         let warnings = prebuilt.report.is_none().then(|| unproven.into()).into_iter().collect();
         Ok(Self {

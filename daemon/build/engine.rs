@@ -1,28 +1,33 @@
 //! An engine's folder: complete in itself, and never changed once it has its name.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
+use enginery_compiler::export::Writer;
 use enginery_model::files::{
-    CHAT_TEMPLATE, COMPANIONS, GGUF, MAX_COMPANION_BYTES, TOKENIZER_MODELS, is_weights, read_limited,
-    read_text,
+    CHAT_TEMPLATE, COMPANIONS, GGUF, MAX_COMPANION_BYTES, TOKENIZER_MODELS, is_used, is_weights,
+    read_limited, read_text,
 };
 use enginery_model::{Files, digest};
 use serde::{Deserialize, Serialize};
 
 use super::contents::Contents;
+use super::export::{BUILD_SCRIPT, LAUNCH_SCRIPT};
 use super::recipe::Recipe;
 use crate::error::{Error, Result};
-use crate::spec::EnginePin;
+use crate::spec::{EnginePin, Runtime};
 use crate::state::State;
 
 pub const MANIFEST: &str = "manifest.json";
 /// Beside an engine, and no part of it.
 pub const REPORT: &str = "report.json";
 const FORMAT: u32 = 1;
-const MAX_MANIFEST_BYTES: u64 = 1 << 20;
+/// A version that knows no exports must not take one for an engine of its own.
+const EXPORT_FORMAT: u32 = 2;
+pub const MAX_MANIFEST_BYTES: u64 = 8 << 20;
+const MAX_DEPTH: usize = 6;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Manifest {
@@ -36,14 +41,40 @@ pub struct Manifest {
     pub contents: Option<Contents>,
 }
 
-/// Every name that an engine's file can have.
+fn format_of(recipe: &Recipe) -> u32 {
+    if recipe.export.is_some() { EXPORT_FORMAT } else { FORMAT }
+}
+
+/// Whether an export's file can have this name. It stays within the folder, and Python would not import it.
+pub fn is_file_name(name: &str) -> bool {
+    let is_plain = |part: &str| {
+        (1..=200).contains(&part.len())
+            && !part.starts_with('.')
+            && part.chars().all(|c| c.is_ascii_alphanumeric() || "._-+=".contains(c))
+    };
+    name.split('/').count() <= MAX_DEPTH && name.split('/').all(is_plain) && !name.ends_with(".py")
+}
+
+/// Of all files at any depth.
+pub fn names_within(folder: &Path) -> Vec<String> {
+    let all = walkdir::WalkDir::new(folder).into_iter().flatten().filter(|entry| !entry.file_type().is_dir());
+    all.filter_map(|entry| Some(entry.path().strip_prefix(folder).ok()?.to_string_lossy().into())).collect()
+}
+
+/// For the name of a manifest in a repository, what the names of its engine's files start with.
+pub fn published_folder(name: &str) -> Option<&str> {
+    name.strip_suffix(MANIFEST).filter(|folder| folder.is_empty() || folder.ends_with('/'))
+}
+
+/// Every name that a file of an engine for the embedded runtime can have.
 pub fn file_names() -> impl Iterator<Item = &'static str> {
     [GGUF].into_iter().chain(COMPANIONS).chain([MANIFEST])
 }
 
 /// As against a checkpoint, which may have a manifest of another tool.
 pub fn is_engine(files: &Files) -> bool {
-    files.0.contains_key(MANIFEST) && !files.0.keys().any(|name| is_weights(name) && name != GGUF)
+    let has_others = files.0.keys().any(|name| is_weights(name) && name != GGUF);
+    files.0.get(MANIFEST).is_some_and(|path| !has_others || Manifest::read(&path.with_file_name("")).is_ok())
 }
 
 /// What names exactly the engine in this folder.
@@ -63,18 +94,52 @@ impl Manifest {
         };
         let text = read_text(&folder.join(MANIFEST), MANIFEST, MAX_MANIFEST_BYTES)
             .map_err(|cause| unreadable(&cause))?;
-        let manifest: Self = serde_json::from_str(&text).map_err(|cause| unreadable(&cause))?;
-        if manifest.format != FORMAT {
+        if text
+            .parse::<serde_json::Value>()
+            .is_ok_and(|all| all["recipe"].is_object() && all["format"].as_u64() > Some(EXPORT_FORMAT.into()))
+        {
             return Err(Error::stall(
                 format!("{} was written by a newer Enginery", folder.display()),
                 "upgrade Enginery",
             ));
         }
+        Self::parse(&text).map_err(|cause| unreadable(&cause))
+    }
+
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let manifest: Self = serde_json::from_str(text).map_err(|cause| cause.to_string())?;
         // They become paths.
-        let is_known = |name: &String| name != MANIFEST && file_names().any(|known| known == name);
-        if !digest::is_hex(&manifest.engine, &[16]) || !manifest.files.keys().all(is_known) {
-            return Err(unreadable(&format!("{MANIFEST} has a name that no engine has")));
+        let is_known = |name: &String| match manifest.recipe.export {
+            Some(_) => is_file_name(name) && name != REPORT,
+            None => file_names().any(|known| known == name),
+        };
+        if !digest::is_hex(&manifest.engine, &[16])
+            || !manifest.files.keys().all(|name| name != MANIFEST && is_known(name))
+        {
+            return Err(format!("{MANIFEST} has a name that no engine has"));
         }
+        let is_sound = manifest
+            .recipe
+            .export
+            .as_ref()
+            .is_none_or(|export| export.is_sound() && manifest.contents.is_some());
+        if manifest.format != format_of(&manifest.recipe) || !is_sound {
+            return Err(format!("{MANIFEST} has settings that no engine has"));
+        }
+        Ok(manifest)
+    }
+
+    /// `files` are the digests of all else in the folder.
+    pub fn write(
+        folder: &Path,
+        recipe: &Recipe,
+        files: BTreeMap<String, String>,
+        contents: Option<Contents>,
+    ) -> Result<Self> {
+        let manifest =
+            Self { format: format_of(recipe), engine: recipe.id(), recipe: recipe.clone(), files, contents };
+        let path = folder.join(MANIFEST);
+        fs::write(&path, format!("{:#}\n", serde_json::json!(manifest))).map_err(Error::io(&path))?;
         Ok(manifest)
     }
 
@@ -85,8 +150,32 @@ impl Manifest {
         self.contents.as_ref().map_or_else(of_recipe, |contents| contents.precision.weights.clone())
     }
 
+    /// Of the weights' file, or of all the files of an export.
     pub fn sha256(&self) -> String {
-        self.files.get(GGUF).cloned().unwrap_or_default()
+        match self.recipe.export {
+            Some(_) => digest::of_value(&self.files),
+            None => self.files.get(GGUF).cloned().unwrap_or_default(),
+        }
+    }
+
+    /// An export in the layout of `transformers` is a checkpoint to every other runtime.
+    pub fn is_checkpoint_for(&self, runtime: Runtime) -> bool {
+        let export = self.recipe.export.as_ref();
+        export.is_some_and(|own| {
+            own.runtime != runtime && matches!(own.artifact.writer, Writer::HuggingFace(_))
+        })
+    }
+
+    /// Its own files, and those in the folder that a runtime would read beside them.
+    fn names_to_check(&self, folder: &Path) -> BTreeSet<String> {
+        let Some(export) = &self.recipe.export else {
+            return file_names().filter(|name| *name != MANIFEST).map(String::from).collect();
+        };
+        // Without a tool's files in the manifest, the user may have run the tool here.
+        let output = export.output().filter(|_| export.tool.is_some()).map(|(name, _)| name);
+        let is_read =
+            |name: &String| is_used(name) || output.is_some_and(|output| Path::new(name).starts_with(output));
+        names_within(folder).into_iter().filter(is_read).chain(self.files.keys().cloned()).collect()
     }
 }
 
@@ -98,7 +187,7 @@ pub fn verify(folder: &Path, gated: Option<&str>) -> Result<Manifest> {
         Err(Error::stall(format!("the engine in {} is damaged: {what}", folder.display()), hint))
     };
     // An added template would change replies as much as an altered one.
-    for name in file_names().filter(|name| *name != MANIFEST) {
+    for name in &manifest.names_to_check(folder) {
         let path = folder.join(name);
         let found = path.is_file().then(|| digest::of_file(&path)).transpose()?;
         if found.as_ref() != manifest.files.get(name) {
@@ -106,7 +195,8 @@ pub fn verify(folder: &Path, gated: Option<&str>) -> Result<Manifest> {
         }
     }
     if gated.is_some_and(|gated| gated != manifest.sha256()) {
-        return damaged(format!("{GGUF} is not the file that was gated"));
+        let what = if manifest.recipe.export.is_some() { MANIFEST } else { GGUF };
+        return damaged(format!("{what} is not the file that was gated"));
     }
     Ok(manifest)
 }
@@ -136,23 +226,19 @@ pub fn complete(
             files.insert(name.into(), digest::of_bytes(&bytes));
         }
     }
-    let manifest = Manifest {
-        format: FORMAT,
-        engine: recipe.id(),
-        recipe: recipe.clone(),
-        files,
-        contents: Some(contents.clone()),
-    };
-    write(MANIFEST, format!("{:#}\n", serde_json::json!(manifest)).as_bytes())?;
-    Ok(manifest)
+    Manifest::write(folder, recipe, files, Some(contents.clone()))
 }
 
 /// Blocking. A crash leaves the whole engine or none. Returns the manifest of the engine that has the name.
 pub fn publish(staged: &Path, manifest: Manifest, name: &str, state: &State) -> Result<Manifest> {
     let sync = |path: &Path| File::open(path).and_then(|file| file.sync_all()).map_err(Error::io(path));
-    Files::in_folder(staged)?.0.values().try_for_each(|path| sync(path))?;
-    fs::set_permissions(staged, fs::Permissions::from_mode(0o755)).map_err(Error::io(staged))?;
-    sync(staged)?;
+    for entry in walkdir::WalkDir::new(staged).contents_first(true).into_iter().flatten() {
+        let path = entry.path();
+        if path == staged || [BUILD_SCRIPT, LAUNCH_SCRIPT].iter().any(|name| path == staged.join(name)) {
+            fs::set_permissions(path, fs::Permissions::from_mode(0o755)).map_err(Error::io(path))?;
+        }
+        sync(path)?;
+    }
     fs::create_dir_all(state.engines()).map_err(Error::io(&state.engines()))?;
     let target = state.engine(name);
     if fs::rename(staged, &target).is_err() {

@@ -11,8 +11,11 @@ pub mod engine;
 pub mod export;
 mod journal;
 mod opened;
+mod order;
+pub mod out;
 mod plan;
 mod prebuilt;
+mod publish;
 mod recipe;
 mod report;
 mod room;
@@ -24,38 +27,39 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use attached::{Adapter, Draft};
+use attached::Draft;
 pub use checkpoint::Checkpoint;
 pub use digests::Digests;
-use enginery_gate::{Baseline, Eval, Limits, Skip, WINDOW};
-use enginery_model::files::is_weights;
-use enginery_model::{Changes, Files, digest};
+use enginery_model::{Files, Problem};
 pub use journal::{Event, Journal, Progress, Step};
-use plan::Choices;
-pub use plan::Plan;
+use plan::Site;
+pub use plan::{Plan, Rank};
 use prebuilt::{Place, Prebuilt};
-use recipe::{Goal, Recipe};
 pub use report::{Report, runtime_identity};
 use room::Room;
 use sources::{Sources, within};
 use tokio::sync::Semaphore;
-use worker::{Message, Order, Source, Work};
+use worker::{Message, Order, Work};
 
 use crate::artifacts::Artifacts;
 use crate::child::Child;
 use crate::claims::Claims;
+use crate::devices::Catalog;
 use crate::error::{Class, Error, Result};
 use crate::host;
 use crate::hub::{Hub, Ledger, Pin};
 use crate::spec::{Job, Origin};
 use crate::state::{State, write_whole};
+use crate::tools::Tools;
 
 /// Downloads have a limit of their own, so that one that stalls holds up no compile.
 const PARALLEL_DOWNLOADS: usize = 4;
 
 pub struct Builder {
     pub state: State,
-    pub hub: Hub,
+    pub hub: Arc<Hub>,
+    pub tools: Tools,
+    pub catalog: Arc<Catalog>,
     pub artifacts: Option<Artifacts>,
     pub digests: Digests,
     /// Whether what it builds is then served on this host.
@@ -91,7 +95,9 @@ impl Builder {
         device::is_allowed()?;
         let digests = Digests::new(state.cache("digests"));
         Ok(Self {
-            hub: Hub::from_environment(digests.clone(), Ledger::new(&state))?,
+            hub: Hub::from_environment(digests.clone(), Ledger::new(&state))?.into(),
+            tools: Tools::default(),
+            catalog: Catalog::load(None)?.into(),
             state,
             artifacts,
             digests,
@@ -132,8 +138,16 @@ impl Builder {
         journal: &Journal,
     ) -> Result<(Input, Plan)> {
         let input = self.locate(job, history, claims, journal).await?;
-        let (_turn, job) = (self.readers.acquire().await, job.clone());
-        tokio::task::spawn_blocking(move || Plan::new(&job, &input).map(|plan| (input, plan))).await?
+        let (_turn, job, mut site) =
+            (self.readers.acquire().await, job.clone(), Site { catalog: self.catalog.clone(), tool: None });
+        if let Some(tool) = self.tools.get(job.runtime()) {
+            let versions = tool
+                .versions(job.runtime())
+                .await
+                .map_err(|error| Problem::new(error.to_string(), error.hint()));
+            site.tool = Some((tool.clone(), versions));
+        }
+        tokio::task::spawn_blocking(move || Plan::new(&job, &input, &site).map(|plan| (input, plan))).await?
     }
 
     async fn locate(
@@ -143,18 +157,24 @@ impl Builder {
         claims: &Claims,
         journal: &Journal,
     ) -> Result<Input> {
-        let (pin, place) = match &job.origin {
+        let mut pins = history.pins.clone();
+        let found = match &job.origin {
             Origin::Folder { path, file: None, .. }
                 if Files::in_folder(path).is_ok_and(|files| engine::is_engine(&files)) =>
             {
-                (engine::pin(path)?.0, Place::Folder(path.clone()))
+                let (pin, manifest) = engine::pin(path)?;
+                (!manifest.is_checkpoint_for(job.runtime())).then(|| (pin, Place::Folder(path.clone())))
             }
-            Origin::Hub { .. } | Origin::Folder { .. } => {
-                return Ok(Input::Sources(
-                    Sources::locate(job, &history.pins, &self.hub, journal).await?.into(),
-                ));
+            Origin::Folder { .. } => None,
+            Origin::Hub { .. } => {
+                let pin = sources::pin(&job.origin, &pins, &self.hub, journal).await?;
+                pins.insert(job.origin.to_string(), pin.clone());
+                Place::on_hub(pin, job, &self.hub, journal).await?
             }
-            Origin::Engine(pin) => (pin.clone(), Place::Store(self.artifacts.clone())),
+            Origin::Engine(pin) => Some((pin.clone(), Place::Store(self.artifacts.clone()))),
+        };
+        let Some((pin, place)) = found else {
+            return Ok(Input::Sources(Sources::locate(job, &pins, &self.hub, journal).await?.into()));
         };
         let _turn = self.downloads.acquire().await;
         let prebuilt = Prebuilt::locate(pin, place, job, &self.state, claims).await?;
@@ -193,8 +213,21 @@ impl Builder {
         claims: &Claims,
         journal: &Journal,
     ) -> Result<Report> {
-        // `validate.eval` is relative to a release that may be another by now.
-        if let Some(report) = history.passed.as_ref().filter(|_| job.cases.is_none()) {
+        job.spec.publish.iter().try_for_each(|_| self.hub.may_upload())?;
+        let mut report = Report { published: None, ..self.prove(job, history, claims, journal).await? };
+        if let Some(wanted) = job.spec.publish.as_ref().filter(|_| report.verdict.passed) {
+            report.published = Some(self.publish(job, wanted, &report, journal).await?);
+            report.steps.retain(|step| step.name != "publish");
+            report.steps.extend(journal.finish().pop());
+        }
+        Ok(report)
+    }
+
+    async fn prove(&self, job: &Job, history: History, claims: &Claims, journal: &Journal) -> Result<Report> {
+        // `validate.eval` is relative to a release, and an export to a tool. Either may be another by now.
+        if let Some(report) =
+            history.passed.as_ref().filter(|_| job.cases.is_none() && job.runtime().is_embedded())
+        {
             journal.step("plan");
             for name in report.folders() {
                 claims.add(&self.state, name).await;
@@ -227,14 +260,17 @@ impl Builder {
         journal: &Journal,
     ) -> Result<Report> {
         let (mut input, plan) = self.plan(job, history, claims, journal).await?;
+        plan.lack.clone().map_or(Ok(()), Err)?;
         journal.log(format!("{}: {}", plan.model, plan.contents.summary));
         journal.log(format!("the engine will be {}", plan.size()));
         plan.warnings.iter().for_each(|warning| journal.log(format!("warning: {warning}")));
         let mut order = self.order(job, &input, &plan, history, claims).await?;
         // Only now, or a plan that failed could never see a corrected model.
-        if let Input::Sources(sources) = &input {
-            sources.pins().into_iter().for_each(|pin| journal.send(Event::Pinned(pin)));
-        }
+        let pins = match &input {
+            Input::Sources(sources) => sources.pins(),
+            Input::Prebuilt(prebuilt) => prebuilt.on_hub.clone().into_iter().collect(),
+        };
+        pins.into_iter().for_each(|pin| journal.send(Event::Pinned(pin)));
 
         let proof = self.state.cache("reports").join(order.proof_name());
         if let Some(report) = self.proven(&proof, job, &plan, journal).await {
@@ -272,7 +308,7 @@ impl Builder {
         let outcome = work(&order, journal).await;
         // It explains an error better than the error does.
         input.confirm_unchanged()?;
-        let report = Report::new(job, plan, order.engine, outcome?, journal.finish());
+        let report = Report::new(job, plan, outcome?, journal.finish());
         if !report.is_adopted() {
             report.keep_beside(&self.state.engine(&report.engine))?;
         }
@@ -280,95 +316,6 @@ impl Builder {
             write_whole(&proof, serde_json::json!(report).to_string().as_bytes())?;
         }
         Ok(report)
-    }
-
-    /// A checkpoint's files are filled in once they are fetched.
-    async fn order(
-        &self,
-        job: &Job,
-        input: &Input,
-        plan: &Plan,
-        history: &History,
-        claims: &Claims,
-    ) -> Result<Order> {
-        let (engine, work) = match input {
-            Input::Prebuilt(prebuilt) => (
-                prebuilt.name.clone(),
-                Work::Adopt(prebuilt.report.clone().map(|report| report.verdict.into())),
-            ),
-            Input::Sources(sources) => {
-                let mut digests = Vec::new();
-                for checkpoint in sources.all() {
-                    let files = checkpoint.digests(&self.digests).await?;
-                    for (_, digest) in
-                        files.iter().filter(|(name, _)| is_weights(name) && checkpoint.pin.is_some())
-                    {
-                        claims.add(&self.state, digest).await;
-                    }
-                    digests.push(files);
-                }
-                let unmerged = digests.split_off(digests.len() - sources.adapters.len());
-                let reference = digests.pop_if(|_| sources.reference.is_some());
-                let Choices { precision, long_context, types, mut tuning, windows } = plan.choices.clone();
-                if let Some(Goal::Gate(gate)) = tuning.as_mut().and_then(|tuning| tuning.goal.as_mut()) {
-                    let (Limits { max_kl, max_kl_p99, min_top1, tokens, .. }, load) =
-                        (&plan.limits, plan.load);
-                    let top1 = plan.limits.applies(Skip::Top1).then_some(min_top1);
-                    let text = (&job.gate_text, tokens, load.sequence_length.min(WINDOW));
-                    *gate = digest::of_value(&(max_kl, max_kl_p99, top1, text, load.kv_cache, &reference));
-                }
-                let changes = Changes { long_context, ..job.changes.with(digests.split_off(1)) };
-                let recipe = Recipe::new(digests.remove(0), job.template.as_deref(), precision)
-                    .with(changes)
-                    .tuned(types, tuning);
-                claims.add(&self.state, &recipe.id()).await;
-                let mut adapters = Vec::new();
-                for (name, files) in sources.adapters.keys().zip(unmerged) {
-                    let recipe = recipe.of_adapter(files);
-                    claims.add(&self.state, &recipe.id()).await;
-                    adapters.push(Adapter { name: name.clone(), recipe, files: Files::default() });
-                }
-                let source = Source {
-                    unmerged: adapters,
-                    reference_id: reference.map(|files| recipe.weights_id(&files)),
-                    recipe,
-                    contents: plan.contents.clone(),
-                    files: Files::default(),
-                    adapters: Changes::default(),
-                    reference: None,
-                    folders: sources
-                        .all()
-                        .into_iter()
-                        .filter_map(|checkpoint| checkpoint.folder.clone())
-                        .collect(),
-                    template: job.template.clone(),
-                    windows,
-                };
-                (source.recipe.id(), Work::Compile(source.into()))
-            }
-        };
-        let mut eval = plan::eval(job);
-        if let Some((Eval { baseline, .. }, release)) = eval.as_mut().zip(history.release.as_ref()) {
-            claims.add(&self.state, &release.engine).await;
-            *baseline = Some(Baseline {
-                engine: release.engine.clone(),
-                sha256: release.engine_sha256.clone(),
-                folder: self.state.engine(&release.engine),
-                kv_cache: release.load.kv_cache,
-            });
-        }
-        let (state, gate_text, limits) = (self.state.clone(), job.gate_text.clone(), plan.limits.clone());
-        Ok(Order {
-            state,
-            engine,
-            work,
-            gate_text,
-            limits,
-            load: plan.load,
-            serving: plan.serving,
-            eval,
-            rebuilt_at: history.rebuilt_at,
-        })
     }
 
     /// An earlier report that still holds.
@@ -382,6 +329,7 @@ impl Builder {
             changes: plan.changes.clone(),
             serve_memory_bytes: Some(plan.serve_memory(report.bytes)),
             serving: plan.serving,
+            export: plan.export.clone(),
             text_sha256: job.text_sha256(),
             ..report
         })
@@ -406,13 +354,11 @@ impl Builder {
     /// What the fetch writes comes first.
     fn needs(&self, input: &Input, plan: &Plan) -> Vec<(&Path, u64)> {
         let scratch = plan.calibration.as_ref().map_or(0, |calibration| calibration.disk_bytes);
-        let engine = (self.state.path(), plan.engine_bytes + scratch);
-        input
-            .checkpoint()
-            .map(|_| (self.hub.cache.path(), plan.missing_bytes))
-            .into_iter()
-            .chain([engine])
-            .collect()
+        let has_tool = plan.export.as_ref().is_some_and(|export| export.tool.is_some());
+        let compiled = plan.tool.filter(|_| has_tool).map_or(0, |tool| tool.disk_bytes);
+        let is_cached = !matches!(input, Input::Prebuilt(prebuilt) if prebuilt.on_hub.is_none());
+        let download = is_cached.then(|| (self.hub.cache.path(), plan.missing_bytes));
+        download.into_iter().chain([(self.state.path(), plan.engine_bytes + scratch + compiled)]).collect()
     }
 }
 

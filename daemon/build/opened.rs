@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use enginery_compiler::calibrate::Method;
-use enginery_gate::{Gate, Known, Leeway, Observer, Trial, Verdict};
+use enginery_gate::{Gate, Known, Leeway, Trial};
 use enginery_model::files::is_weights;
 use enginery_model::text::Text;
 use enginery_model::{Checkpoint, Files, Header, Parts};
@@ -17,6 +17,7 @@ pub struct Opened<'a> {
     /// `None` for a ready GGUF, whose headers are in `ready`.
     pub checkpoint: Option<Checkpoint>,
     pub ready: Parts,
+    weights_id: String,
     original: Option<Checkpoint>,
     /// The files that the engine takes over, and the template that it gets.
     pub companions: Files,
@@ -28,7 +29,7 @@ impl<'a> Opened<'a> {
     pub fn new(source: &'a Source) -> Result<Self> {
         let changes = source.changes();
         let checkpoint =
-            source.recipe.precision.map(|_| Checkpoint::changed(&source.files, &changes)).transpose()?;
+            source.recipe.is_compiled().then(|| Checkpoint::changed(&source.files, &changes)).transpose()?;
         let original =
             source.reference.as_ref().map(|files| Checkpoint::changed(files, &changes)).transpose()?;
         let weights = source.files.0.iter().filter(|(name, _)| checkpoint.is_none() && is_weights(name));
@@ -43,23 +44,16 @@ impl<'a> Opened<'a> {
             [&companions].into_iter().chain(&source.reference).find(|files| files.has_tokenizer());
         let text = tokenizer.map(|files| Text::load(files, template.as_deref())).transpose()?;
         let text = text.map(|text| text.fitted(source.contents.summary.vocabulary));
-        Ok(Self { source, checkpoint, ready, original, companions, template, text })
+        let weights_id = source.recipe.weights_id(&source.recipe.files);
+        Ok(Self { source, checkpoint, ready, weights_id, original, companions, template, text })
     }
 
     /// `cache` is the folder for reference results.
-    pub fn gate(
-        &self,
-        trial: Trial,
-        cache: &Path,
-        observer: &mut dyn Observer,
-    ) -> enginery_model::Result<Verdict> {
-        let Source { recipe, reference_id, .. } = self.source;
-        let id = &recipe.weights_id(&recipe.files);
-        let checkpoint = self.checkpoint.as_ref().map(|weights| Known { weights, id });
-        let original =
-            self.original.as_ref().zip(reference_id.as_ref()).map(|(weights, id)| Known { weights, id });
+    pub fn gate<'b>(&'b self, trial: Trial<'b>, cache: &'b Path) -> Gate<'b> {
+        let checkpoint = self.checkpoint.as_ref().map(|weights| Known { weights, id: &self.weights_id });
+        let original = self.original.as_ref().zip(self.source.reference_id.as_ref());
+        let original = original.map(|(weights, id)| Known { weights, id });
         Gate { checkpoint, leeway: self.leeway(), original, text: self.text.as_ref(), trial, cache }
-            .run(observer)
     }
 
     pub fn leeway(&self) -> Leeway {
@@ -67,7 +61,8 @@ impl<'a> Opened<'a> {
         Leeway {
             is_folded: recipe.method() != Method::Rtn,
             is_moved: matches!(recipe.method(), Method::Gptq | Method::Awq),
-            shares_scales: recipe.tuning.as_ref().is_some_and(|tuning| tuning.plain.is_some()),
+            shares_scales: recipe.tuning.as_ref().is_some_and(|tuning| tuning.plain.is_some())
+                || recipe.export.as_ref().is_some_and(|export| export.artifact.is_rounded_at_load()),
         }
     }
 }

@@ -7,6 +7,9 @@ use enginery_compiler::quantize::Plain;
 use enginery_model::{Changes, digest};
 use serde::{Deserialize, Serialize};
 
+use super::export::Export;
+use crate::tools::Versions;
+
 /// Raise it when the same inputs would give other bytes.
 const VERSION: u32 = 1;
 
@@ -20,7 +23,7 @@ pub struct Recipe {
     pub files: BTreeMap<String, String>,
     /// The digest of a template that replaces the checkpoint's.
     pub chat_template: Option<String>,
-    /// `None` for a ready GGUF.
+    /// `None` for a ready GGUF, and for an export.
     pub precision: Option<Precision>,
     method: String,
     /// An adapter stands as its files, with their digests.
@@ -31,6 +34,8 @@ pub struct Recipe {
     pub types: Types,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tuning: Option<Tuning>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub export: Option<Export>,
 }
 
 /// How weights are rounded, where that is more than the nearest value in ggml's blocks.
@@ -72,6 +77,7 @@ impl Recipe {
             changes: Changes::default(),
             types: Types::new(),
             tuning: None,
+            export: None,
         }
     }
 
@@ -82,6 +88,21 @@ impl Recipe {
     pub fn tuned(self, types: Types, tuning: Option<Tuning>) -> Self {
         let method = tuning.as_ref().map_or(self.method, |tuning| tuning.method.to_string());
         Self { method, types, tuning, ..self }
+    }
+
+    pub fn exported(self, export: Option<Export>) -> Self {
+        let Some(own) = &export else { return self };
+        Self { runtime: own.runtime.to_string(), method: self.method().to_string(), export, ..self }
+    }
+
+    /// For the engine that a tool of these versions makes of it, or for the one before any tool.
+    pub fn with_tool(&self, tool: Option<Versions>) -> Self {
+        Self { export: self.export.clone().map(|export| Export { tool, ..export }), ..self.clone() }
+    }
+
+    /// As against a ready GGUF.
+    pub fn is_compiled(&self) -> bool {
+        self.precision.is_some() || self.export.is_some()
     }
 
     /// That of an adapter which is served beside this engine.

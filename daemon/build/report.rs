@@ -13,8 +13,11 @@ use super::account::Account;
 use super::attached::Attachments;
 use super::contents::Types;
 use super::engine::REPORT;
+use super::export::Exported;
+use super::publish::Published;
 use super::worker::Outcome;
 use super::{Plan, Step};
+use crate::devices::Placement;
 use crate::error::{Error, Result};
 use crate::host;
 use crate::spec::Job;
@@ -37,7 +40,7 @@ pub struct Report {
     #[serde(default)]
     pub changes: Vec<String>,
     pub engine: String,
-    /// Of the weights' file that was gated.
+    /// Of the weights' file that was gated, or of the digests of an export's files.
     pub engine_sha256: String,
     #[serde(flatten)]
     pub verdict: Verdict,
@@ -51,6 +54,14 @@ pub struct Report {
     pub quantization: Option<Account>,
     /// How many devices the engine is split over.
     pub ranks: usize,
+    #[serde(default)]
+    pub placement: Placement,
+    /// Null for the embedded runtime.
+    #[serde(default)]
+    pub export: Option<Exported>,
+    /// Where `publish` has put it.
+    #[serde(default)]
+    pub published: Option<Published>,
     pub load: Load,
     #[serde(default)]
     pub serving: Serving,
@@ -74,7 +85,7 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn new(job: &Job, plan: Plan, engine: String, outcome: Outcome, steps: Vec<Step>) -> Self {
+    pub fn new(job: &Job, plan: Plan, outcome: Outcome, steps: Vec<Step>) -> Self {
         let (runtime, device) = runtime_identity();
         let contents = outcome.contents.unwrap_or_else(|| plan.contents.clone());
         let serve_memory_bytes = Some(plan.serve_memory(contents.bytes));
@@ -85,7 +96,7 @@ impl Report {
             spec_commit: None,
             reference: plan.reference,
             changes: plan.changes,
-            engine,
+            engine: outcome.engine,
             engine_sha256: outcome.sha256,
             verdict: outcome.verdict,
             bytes: contents.bytes,
@@ -93,7 +104,10 @@ impl Report {
             precision: contents.precision,
             fallbacks: contents.fallbacks,
             quantization: contents.quantization,
-            ranks: 1,
+            ranks: plan.placement.parallelism.world(),
+            placement: plan.placement,
+            export: plan.export,
+            published: None,
             load: plan.load,
             serving: plan.serving,
             tuning: outcome.tuning,
@@ -131,6 +145,10 @@ impl Report {
         if report.tuning.as_ref().is_some_and(is_tuned_badly) {
             return Err(unusable(&"`tuning` is out of range"));
         }
+        let split = &report.placement.parallelism;
+        if [split.tensor, split.pipeline, split.expert].iter().any(|size| !(1..=256).contains(size)) {
+            return Err(unusable(&"`placement` is out of range"));
+        }
         // They become paths.
         if !report.attached.all().all(|attached| digest::is_hex(&attached.id, &[16])) {
             return Err(unusable(&"an adapter or the draft has an id that none can have"));
@@ -167,7 +185,24 @@ impl Report {
 
     /// Whether the engine was built elsewhere, so that its weights were not compared here.
     pub fn is_adopted(&self) -> bool {
-        self.verdict.checks.first().is_some_and(|weights| weights.ran != Ran::Runtime)
+        self.verdict
+            .checks
+            .first()
+            .is_some_and(|weights| ![Ran::Runtime, Ran::Simulation].contains(&weights.ran))
+    }
+
+    /// Not an export whose runtime has no server here.
+    pub fn can_be_served(&self) -> bool {
+        self.export.as_ref().is_none_or(|export| export.served)
+    }
+
+    /// The scripts in the engine's folder that are left to run.
+    pub fn left(&self) -> &[String] {
+        self.export.as_ref().map_or(&[], |export| &export.left)
+    }
+
+    pub fn left_in(&self, folder: &Path) -> Vec<String> {
+        self.left().iter().map(|script| folder.join(script).display().to_string()).collect()
     }
 
     /// What its replicas count for in the memory budget. Reports of the first format have no estimate.
@@ -178,8 +213,10 @@ impl Report {
 
 /// The runtime and the device. When either changes, engines are gated again.
 pub fn runtime_identity() -> (String, String) {
+    let gpus: String =
+        llama::gpus().into_iter().map(|gpu| format!(", {} ({})", gpu.backend(), gpu.name())).collect();
     (
         format!("enginery {}, {}", env!("CARGO_PKG_VERSION"), llama::version()),
-        format!("cpu ({})", llama::kernels()),
+        format!("cpu ({}){gpus}", llama::kernels()),
     )
 }

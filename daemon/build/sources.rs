@@ -107,7 +107,7 @@ async fn locate(
     }
 }
 
-async fn pin(origin: &Origin, pins: &BTreeMap<String, Pin>, hub: &Hub, journal: &Journal) -> Result<Pin> {
+pub async fn pin(origin: &Origin, pins: &BTreeMap<String, Pin>, hub: &Hub, journal: &Journal) -> Result<Pin> {
     let Origin::Hub { repo, revision, file } = origin else { unreachable!("only the Hub has revisions") };
     match pins.get(&origin.to_string()) {
         Some(pin) => Ok(pin.clone()),

@@ -5,7 +5,7 @@ use std::path::Path;
 use enginery_gate::{Observer, Skip};
 use enginery_model::digest;
 use enginery_model::files::GGUF;
-use enginery_runtime::llama::Model;
+use enginery_runtime::llama::{Devices, Model};
 use enginery_runtime::{Load, Tuning};
 
 use super::engine::Manifest;
@@ -16,7 +16,12 @@ use crate::host;
 use crate::state::write_whole;
 
 /// `None` where there is nothing to tune. An engine that cannot run is the gate's to explain.
-pub fn tune(order: &Order, manifest: &Manifest, observer: &mut dyn Observer) -> Option<Tuning> {
+pub fn tune(
+    order: &Order,
+    manifest: &Manifest,
+    devices: &Devices,
+    observer: &mut dyn Observer,
+) -> Option<Tuning> {
     if order.limits.min_cosine.is_some() || order.limits.skip.contains(&Skip::Speed) {
         return None;
     }
@@ -26,8 +31,14 @@ pub fn tune(order: &Order, manifest: &Manifest, observer: &mut dyn Observer) -> 
     let usual = order.load.flash_attention_needed().or(is_tight.then_some(true));
     let load = Load { flash_attention: order.load.flash_attention.or(usual), ..order.load };
     let threads = host::threads_of_one(order.serving.replicas);
-    let conditions =
-        (load.batch_size.min(4), load.kv_cache, load.flash_attention, threads, runtime_identity());
+    let conditions = (
+        load.batch_size.min(4),
+        load.kv_cache,
+        load.flash_attention,
+        threads,
+        runtime_identity(),
+        &order.placement,
+    );
     let path = order.state.cache("tuning").join(digest::of_value(&(
         manifest.sha256(),
         conditions,
@@ -35,7 +46,7 @@ pub fn tune(order: &Order, manifest: &Manifest, observer: &mut dyn Observer) -> 
     )));
     recall(&path).or_else(|| {
         observer.step("tune");
-        let model = Model::load(&order.state.engine(&order.engine).join(GGUF)).ok()?;
+        let model = Model::on(devices, &order.state.engine(&order.engine).join(GGUF), &[]).ok()?;
         let tuning = Tuning::measure(&model, load, threads).ok()?;
         if tuning.step_seconds.is_none() {
             log("the machine was too busy to tune the engine, so it has the usual settings; a rebuild tries again".into());

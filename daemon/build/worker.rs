@@ -11,11 +11,13 @@ use super::attached::{Adapter, Attached};
 use super::checkpoint::Folder;
 use super::compile::Compile;
 use super::contents::Contents;
+use super::export::{self, Vendor};
 use super::opened::Opened;
 use super::recipe::Recipe;
 use super::tune::tune;
 use super::{device, engine, runtime_identity};
 use crate::child::{receive_order, send};
+use crate::devices::{self, Placement};
 use crate::error::{Class, Error, Result};
 use crate::host;
 use crate::state::State;
@@ -29,6 +31,8 @@ pub struct Order {
     /// Its name in the state folder.
     pub engine: String,
     pub work: Work,
+    pub placement: Placement,
+    pub vendor: Option<Vendor>,
     pub gate_text: Option<String>,
     pub limits: Limits,
     pub load: Load,
@@ -75,6 +79,12 @@ impl Order {
             (true, None, 1, []) => plain,
             serving => digest::of_value(&(plain, serving)),
         };
+        let plain = match self.placement == Placement::default() {
+            true => plain,
+            false => {
+                digest::of_value(&(plain, &self.placement, self.vendor.as_ref().map(|vendor| vendor.serves)))
+            }
+        };
         match (&self.work, &self.eval) {
             (Work::Compile(_), None) => plain,
             (Work::Compile(_), Some(eval)) => digest::of_value(&(plain, eval)),
@@ -97,6 +107,8 @@ impl Source {
 
 #[derive(Serialize, Deserialize)]
 pub struct Outcome {
+    /// The order's, unless an export was refused before its tool ran.
+    pub engine: String,
     pub sha256: String,
     pub verdict: Verdict,
     /// As the engine's manifest has them.
@@ -144,7 +156,7 @@ pub fn main() -> Result<()> {
     let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
     Some(host::memory()).filter(|memory| *memory > 0).into_iter().for_each(enginery_runtime::llama::fit_into);
     let order: Order = receive_order()?;
-    let has_reference = matches!(&order.work, Work::Compile(source) if source.recipe.precision.is_some() || source.reference.is_some());
+    let has_reference = matches!(&order.work, Work::Compile(source) if source.recipe.is_compiled() || source.reference.is_some());
     match if has_reference { device::open() } else { Ok(None) } {
         Ok(None) => {}
         Ok(Some(kind)) => log(format!("the reference and the solver use {kind}")),
@@ -159,8 +171,13 @@ pub fn main() -> Result<()> {
 fn run(order: Order, parent: &mut Parent) -> Result<Outcome> {
     let (state, folder) = (&order.state, order.state.engine(&order.engine));
     let limits = Limits { text: order.gate_text.clone(), ..order.limits.clone() };
+    let devices = match order.vendor {
+        Some(_) => Default::default(),
+        None => devices::open(&order.placement, host::threads(), Some(&state.seats()))?,
+    };
     let trial = Trial {
         engine: &folder,
+        devices: &devices,
         load: order.load,
         serving: order.serving,
         threads: host::threads(),
@@ -186,20 +203,23 @@ fn run(order: Order, parent: &mut Parent) -> Result<Outcome> {
         Work::Adopt(_) => None,
         Work::Compile(source) => Some(Opened::new(source)?),
     };
+    if let Some(vendor) = &order.vendor {
+        return export::run(&order, vendor, opened.as_ref(), trial, parent);
+    }
     let manifest = engine::verify(&folder, None).or_else(|damage| {
         let Some(opened) = &opened else { return Err(damage) };
         if exists {
             log(damage.to_string());
         }
-        Compile { opened, state, trial }.run(parent)
+        Compile { opened, state, trial, workers: None }.run(parent)
     })?;
     check_baseline()?;
-    let tuning = tune(&order, &manifest, parent);
+    let tuning = tune(&order, &manifest, &devices, parent);
     let flash_attention =
         tuning.as_ref().and_then(|tuning| tuning.flash_attention).or(order.load.flash_attention);
     let trial = Trial { load: Load { flash_attention, ..order.load }, ..trial };
     let verdict = match (&opened, &order.work) {
-        (Some(opened), _) => opened.gate(trial, &state.cache("reference"), parent),
+        (Some(opened), _) => opened.gate(trial, &state.cache("reference")).run(parent),
         (None, Work::Adopt(gated)) => trial.adopt(gated.as_deref(), parent),
         (None, Work::Compile(_)) => unreachable!("a source is opened"),
     };
@@ -216,5 +236,12 @@ fn run(order: Order, parent: &mut Parent) -> Result<Outcome> {
                 .insert(adapter.name.clone(), adapter.build(&opened, state, trial, &mut verdict, parent)?);
         }
     }
-    Ok(Outcome { sha256: manifest.sha256(), verdict, contents: manifest.contents, tuning, adapters })
+    Ok(Outcome {
+        engine: order.engine.clone(),
+        sha256: manifest.sha256(),
+        verdict,
+        contents: manifest.contents,
+        tuning,
+        adapters,
+    })
 }

@@ -14,7 +14,7 @@ use crate::spec::yaml::{self, Kind, Node, Pair};
 use crate::spec::{MAX_SPEC_BYTES, Place, text_of};
 
 /// They are relative to the file.
-const PATHS: [&str; 5] = ["source", "state", "store", "tls_cert", "tls_key"];
+const PATHS: [&str; 7] = ["source", "state", "store", "tools", "devices", "tls_cert", "tls_key"];
 const NOT_KEYS: [&str; 4] = ["config", "help", "json", "url"];
 
 /// The process's arguments, with those that its config file adds.
@@ -41,6 +41,9 @@ pub fn arguments(command: Command) -> Result<Vec<OsString>> {
     {
         let (id, place) = (key.replace('-', "_"), Place { file: file.display().to_string(), line });
         let found = match options.iter().find(|option| option.get_id() == &id) {
+            Some(_) if id == "tools" && matches!(value.kind, Kind::Map(_)) => {
+                Ok(vec!["--tools".into(), file.into()])
+            }
             Some(option) => words(option, &value, file),
             None => Err(unknown(&id, &options)),
         };
@@ -132,7 +135,7 @@ fn words(option: &Arg, value: &Node, file: &Path) -> Result<Vec<OsString>, Probl
     words.collect()
 }
 
-fn beside(file: &Path, path: &str) -> PathBuf {
+pub fn beside(file: &Path, path: &str) -> PathBuf {
     let folder = std::path::absolute(file).unwrap_or_else(|_| file.into()).with_file_name("");
     path.strip_prefix("~/")
         .zip(dirs::home_dir())

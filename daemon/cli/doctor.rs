@@ -52,6 +52,7 @@ impl Doctor {
         let findings = [
             finding("runtime", "error", Ok(runtime_identity().0)),
             finding("kernels", "warning", kernels()),
+            finding("devices", "warning", devices()),
             finding("quantizers", "error", Ok(quantize::instruction_set().into())),
             finding("build device", "warning", device::open().map(|kind| kind.unwrap_or("CPU").into())),
             finding(
@@ -83,6 +84,15 @@ impl Doctor {
         }
         Ok(u8::from(!ok).into())
     }
+}
+
+fn devices() -> Result<String> {
+    let gpus = llama::gpus().into_iter().map(|gpu| format!("{} ({}), ", gpu.backend(), gpu.name()));
+    let all = gpus.collect::<String>() + "cpu";
+    if llama::has_ranks() {
+        return Ok(all);
+    }
+    Err(Error::stall(format!("{all}; an engine cannot be split on the CPU"), "build with scripts/enginery"))
 }
 
 fn kernels() -> Result<String> {

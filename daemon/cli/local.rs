@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::against::{self, Format};
 use super::{Outcome, Workshop, print, progress, show};
-use crate::build::{Builder, History, Journal, Report, export};
+use crate::build::{Builder, History, Journal, Report, out};
 use crate::claims::Claims;
 use crate::error::{Error, Result};
 use crate::source::{Snapshot, Wanted, settle};
@@ -189,7 +189,7 @@ impl Fetch {
 
 impl Build {
     pub async fn run(self, json: bool) -> Outcome {
-        export::check(&self.out)?;
+        out::check(&self.out)?;
         let mut jobs = jobs(std::slice::from_ref(&self.spec), &self.workshop.select)?;
         let names = jobs.iter().map(|(name, _)| name.as_str()).collect::<Vec<_>>().join(", ");
         jobs.retain(|(name, _)| self.job.as_ref().is_none_or(|wanted| wanted == name));
@@ -211,11 +211,13 @@ impl Build {
             defaults: job.spec.serve.clone().map(|serve| serve.defaults),
             ..build(&builder, &job, &claims).await?
         };
-        export::write(&self.out, &builder.state.engines(), &report)?;
+        out::write(&self.out, &builder.state.engines(), &report)?;
         if json {
             print::json(&report)
         } else {
-            print::line(&show::report(&report))
+            print::line(&show::report(&report));
+            let left = report.left_in(&self.out).into_iter().filter(|_| report.verdict.passed);
+            left.for_each(|script| print::line(&format!("left to run: {script}")));
         }
         Ok(report.verdict.refusal().map_or(ExitCode::SUCCESS, |problem| print::error(&problem.into())))
     }

@@ -4,6 +4,7 @@ mod actions;
 mod against;
 mod chat;
 mod config;
+mod devices;
 mod doctor;
 mod generate;
 mod local;
@@ -22,7 +23,9 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
+pub(crate) use config::beside;
 pub(crate) use print::plain;
+pub(crate) use show::report as show_report;
 
 use crate::artifacts::Artifacts;
 use crate::build::Builder;
@@ -31,6 +34,7 @@ use crate::host::duration;
 use crate::logging;
 use crate::spec::Selector;
 use crate::state::State;
+use crate::tools::Tools;
 
 #[derive(Parser)]
 #[command(
@@ -63,7 +67,7 @@ enum Command {
     Fetch(local::Fetch),
     /// Show every job, or one in detail
     Status(queries::Status),
-    /// Wait until a job's current spec is ready, built, failed or suspended
+    /// Wait until a job's current spec is ready, built, exported, failed or suspended
     Wait(wait::Wait),
     /// Show a job's log
     Logs(queries::Logs),
@@ -93,6 +97,8 @@ enum Command {
     Chat(chat::Chat),
     /// Get one reply to a prompt, from a job or from a model on the Hub
     Generate(generate::Generate),
+    /// List the devices and instance types that `target.device` can name
+    Devices(devices::Devices),
     /// Check this machine, and name the kernels in use
     Doctor(doctor::Doctor),
     /// Print the JSON Schema of specs, or the OpenAPI document
@@ -104,6 +110,10 @@ enum Command {
     Completions { shell: clap_complete::Shell },
     #[command(hide = true)]
     Worker,
+    #[command(hide = true)]
+    Rank,
+    #[command(hide = true)]
+    Tool,
 }
 
 #[derive(Clone, ValueEnum)]
@@ -136,12 +146,21 @@ struct Workshop {
     /// Only the specs whose labels match: name=value, name!=value, name or !name
     #[arg(long, value_name = "LABEL", value_delimiter = ',')]
     select: Vec<Selector>,
+    /// A YAML file whose key `tools` says how the other runtimes' programs are run
+    #[arg(long, value_name = "FILE", env = "ENGINERY_TOOLS_FILE")]
+    tools: Option<PathBuf>,
+    #[command(flatten)]
+    devices: devices::Devices,
 }
 
 impl Workshop {
     fn builder(&self, parallel_builds: usize) -> Result<Builder> {
         let store = self.store.as_deref().filter(|store| !store.is_empty());
-        Builder::new(self.state.open()?, parallel_builds, store.map(Artifacts::new).transpose()?)
+        let mut builder =
+            Builder::new(self.state.open()?, parallel_builds, store.map(Artifacts::new).transpose()?)?;
+        builder.tools = self.tools.as_deref().map(Tools::load).transpose()?.unwrap_or_default();
+        builder.catalog = self.devices.catalog()?.into();
+        Ok(builder)
     }
 }
 
@@ -220,6 +239,9 @@ async fn dispatch(Cli { command, json, url }: Cli) -> Outcome {
         Command::Build(build) => build.run(json).await,
         Command::Fetch(fetch) => fetch.run(json).await,
         Command::Serve(serve) => serve.run(json).await,
+        Command::Devices(devices) => devices.run(json),
+        Command::Rank => crate::devices::serve_rank().await.map(|()| ExitCode::SUCCESS),
+        Command::Tool => crate::tools::supervise().await,
         Command::Schema { which } => {
             print::json(&match which {
                 Schema::Job => crate::spec::schema(),

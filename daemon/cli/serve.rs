@@ -7,17 +7,19 @@ use std::sync::Arc;
 use clap::Args;
 use enginery_model::files::CONFIG;
 use enginery_runtime::{KvCache, Load, Tuning};
+use futures_util::FutureExt;
 use tokio::net::UnixListener;
 
 use super::Outcome;
 use super::run::Port;
 use crate::build::engine::{Manifest, REPORT};
+use crate::build::export::LAUNCH_SCRIPT;
 use crate::build::{Report, runtime_identity};
 use crate::child;
 use crate::error::{Error, Result};
 use crate::http::{self, Guard, Signals};
-use crate::replica::Engine;
 use crate::replica::wire::{Model, Models};
+use crate::replica::{Engine, proxy};
 use crate::supervisor::{Launch, Order};
 
 #[derive(Args)]
@@ -45,6 +47,15 @@ impl Serve {
         }
         let report = report(&self.folder)?;
         let manifest = Manifest::read(&self.folder)?;
+        if let Some(export) = &manifest.recipe.export {
+            let hint = format!(
+                "run its {LAUNCH_SCRIPT}, or name the folder as the model of a daemon that has the tool"
+            );
+            return Err(Error::stall(
+                format!("{} is an engine for {}", self.folder.display(), export.runtime),
+                hint,
+            ));
+        }
         let mut launch = match &report {
             Some(report) => Launch::new(report, report.defaults.clone().unwrap_or_default()),
             None => {
@@ -60,9 +71,9 @@ impl Serve {
                     model.ignored_window.unwrap_or(model.positions).saturating_sub(model.soft_prompt)
                 });
                 let load = Load::new(4, positions.clamp(2, 4096), KvCache::Float16);
-                let (defaults, serving, tuning, attached) = Default::default();
+                let (defaults, serving, tuning, attached, placement) = Default::default();
                 let (engine, sha256) = (manifest.engine.clone(), manifest.sha256());
-                Launch { engine, sha256, load, defaults, serving, tuning, attached }
+                Launch { engine, sha256, load, defaults, serving, tuning, attached, placement }
             }
         };
         launch.load.batch_size = self.batch_size.map_or(launch.load.batch_size, usize::from);
@@ -80,7 +91,7 @@ impl Serve {
 
         let (listener, address) = self.port.bind().await?;
         let guard = Guard::new(self.port.access.clone(), address)?;
-        let engine = Arc::new(Engine::load(&self.folder, launch, Some(models))?);
+        let engine = Arc::new(Engine::load(&self.folder, launch, Some(models), None)?);
         let signals = Signals::listen()?;
         tracing::info!("serving the model `{name}`");
         self.port.announce(address, json);
@@ -107,15 +118,28 @@ fn report(folder: &Path) -> Result<Option<Report>> {
 }
 
 async fn supervised(folder: &Path) -> Outcome {
-    let Order { launch, socket } = child::receive_order()?;
+    let order: Order = child::receive_order()?;
     // A service manager signals every process at once. The daemon drains first, and then ends this one.
     let _ignored = Signals::listen()?;
-    let ready = Engine::load(folder, launch, None)
-        .and_then(|engine| Ok((Arc::new(engine), UnixListener::bind(&socket).map_err(Error::io(&socket))?)));
+    let ready = async {
+        let (router, stopped) = if order.launch.placement.runtime.is_embedded() {
+            let engine = Arc::new(Engine::load(folder, order.launch.clone(), None, Some(&order.seats))?);
+            (engine.clone().router(), async move { engine.stopped().await }.boxed())
+        } else {
+            let server = proxy::start(folder, &order).await?;
+            (proxy::router(server.clone()), async move { server.stopped().await }.boxed())
+        };
+        Ok::<_, Error>((
+            router,
+            stopped,
+            UnixListener::bind(&order.socket).map_err(Error::io(&order.socket))?,
+        ))
+    };
+    let ready = ready.await;
     child::send(&ready.as_ref().map(|_| ()));
-    let Ok((engine, listener)) = ready else { return Ok(ExitCode::FAILURE) };
+    let Ok((router, stopped, listener)) = ready else { return Ok(ExitCode::FAILURE) };
     tokio::select! {
-        _ = axum::serve(listener, engine.clone().router()) => Ok(ExitCode::SUCCESS),
-        error = engine.stopped() => Err(error),
+        _ = axum::serve(listener, router) => Ok(ExitCode::SUCCESS),
+        error = stopped => Err(error),
     }
 }

@@ -7,7 +7,8 @@ use super::print::table;
 use enginery_runtime::Tuning;
 
 use crate::api::Jobs;
-use crate::build::{Plan, Report};
+use crate::build::{Plan, Rank, Report};
+use crate::devices::Placement;
 use crate::reconcile::JobStatus;
 use crate::retention::Collected;
 use crate::spec::{EnginePin, excerpt};
@@ -38,6 +39,41 @@ pub fn time_left(seconds: Option<u64>) -> String {
     seconds.map_or(String::new(), |seconds| format!("({} left)", roughly(seconds)))
 }
 
+/// Empty for the embedded runtime on one CPU.
+fn placement(placement: &Placement) -> String {
+    let Placement { runtime, hardware, parallelism: split } = placement;
+    let sizes = [
+        ("tensor", split.tensor),
+        ("pipeline", split.pipeline),
+        ("expert", split.expert),
+        ("virtual pipeline", split.virtual_pipeline),
+    ];
+    let sizes =
+        sizes.into_iter().filter(|(_, size)| *size > 1).map(|(name, size)| format!(", {name} {size}"));
+    if *placement == Placement::default() {
+        String::new()
+    } else {
+        format!("{runtime} on {hardware}{}", sizes.collect::<String>())
+    }
+}
+
+/// Ranks that need the same share a line.
+fn ranks(plan: &Plan) -> String {
+    let line = |alike: &[Rank]| {
+        let (Rank { rank, layers, need, headroom_bytes, .. }, more) = (&alike[0], alike.len() - 1);
+        let [weights, cache, buffers] =
+            [need.weights_bytes, need.kv_cache_bytes, need.buffers_bytes].map(ByteSize);
+        let headroom =
+            headroom_bytes.map(|bytes| format!("; {} of headroom", ByteSize(bytes))).unwrap_or_default();
+        let last = if more > 0 { format!(" to {}", rank + more) } else { String::new() };
+        format!(
+            "{rank}{last}: {layers} layers, {weights} of weights, {cache} of KV cache, {buffers} of buffers{headroom}\n"
+        )
+    };
+    let shown = plan.ranks.chunk_by(|one, other| (one.layers, one.need) == (other.layers, other.need));
+    shown.filter(|_| plan.placement != Placement::default()).map(line).collect()
+}
+
 pub fn plan(plan: &Plan) -> String {
     let calibration = plan.calibration.as_ref().zip(plan.method).map(|(calibration, method)| {
         let engines = match calibration.engines {
@@ -56,6 +92,16 @@ pub fn plan(plan: &Plan) -> String {
         (all, 0) => format!("{}, all in the cache", ByteSize(all)),
         (all, missing) => format!("{}, of which the cache lacks {}", ByteSize(all), ByteSize(missing)),
     };
+    let tool =
+        plan.export.iter().map(|export| export.tool.as_ref().map_or("none here".into(), ToString::to_string));
+    let needs = plan.tool.map(|needs| {
+        format!(
+            "it compiles with about {} of memory and {} of disk",
+            ByteSize(needs.memory_bytes),
+            ByteSize(needs.disk_bytes)
+        )
+    });
+    let serving = Some(plan.serve_memory_bytes).filter(|bytes| *bytes > 0);
     let defaults =
         plan.defaults.iter().map(|(key, value)| format!("{key}: {}", value.to_string().trim_matches('"')));
     fields([
@@ -65,7 +111,11 @@ pub fn plan(plan: &Plan) -> String {
         ("parameters", format!("{:.1}M", plan.parameters as f64 / 1e6)),
         ("download", download),
         ("engine", format!("{}, {} bits a weight", plan.size(), plan.bits_per_weight)),
+        ("target", placement(&plan.placement)),
+        ("ranks", ranks(plan)),
         ("calibration", calibration.unwrap_or_default()),
+        ("tool", tool.chain(needs).collect::<Vec<_>>().join("\n")),
+        ("left to run", plan.export.as_ref().map(|export| export.left.join(", ")).unwrap_or_default()),
         (
             "memory to build",
             format!(
@@ -74,7 +124,7 @@ pub fn plan(plan: &Plan) -> String {
                 ByteSize(plan.least_memory_bytes)
             ),
         ),
-        ("memory to serve", format!("about {}", ByteSize(plan.serve_memory_bytes))),
+        ("memory to serve", serving.map(|bytes| format!("about {}", ByteSize(bytes))).unwrap_or_default()),
         ("defaults", defaults.collect::<Vec<_>>().join("\n")),
         ("warnings", plan.warnings.join("\n")),
     ])
@@ -83,7 +133,11 @@ pub fn plan(plan: &Plan) -> String {
 pub fn report(report: &Report) -> String {
     let checks = report.verdict.checks.iter().map(|check| {
         let result = check.passed.map_or("skipped", |passed| if passed { "passed" } else { "FAILED" });
-        let place = if check.ran == Ran::Elsewhere { " elsewhere" } else { "" };
+        let place = match check.ran {
+            Ran::Elsewhere => " elsewhere",
+            Ran::Simulation => " in simulation",
+            _ => "",
+        };
         [check.name.to_string(), format!("{result}{place}"), check.detail.clone()]
     });
     let flips = report.verdict.eval.iter().flat_map(|eval| &eval.flipped).map(|flip| {
@@ -151,6 +205,23 @@ pub fn report(report: &Report) -> String {
                 .map(|draft| format!("{}, at {:.2} of the engine's time a token", draft.model, draft.cost))
                 .unwrap_or_default(),
         ),
+        ("target", placement(&report.placement)),
+        (
+            "tool",
+            report
+                .export
+                .as_ref()
+                .and_then(|export| Some(export.tool.as_ref()?.to_string()))
+                .unwrap_or_default(),
+        ),
+        (
+            "published",
+            report
+                .published
+                .as_ref()
+                .map(|there| at_commit(&there.hub, Some(&there.commit)))
+                .unwrap_or_default(),
+        ),
         ("runtime", format!("{}\n{}", report.runtime, report.device)),
         ("compared", format!("{} tokens, {}", report.verdict.figures.tokens, report.created_at)),
         ("checks", table(&checks.collect::<Vec<_>>())),
@@ -203,6 +274,7 @@ pub fn job(job: &JobStatus) -> String {
         ("spec", format!("{}:{}", job.file, job.line)),
         ("model", job.model.clone().unwrap_or_default()),
         ("release", job.release.as_ref().map_or("none".into(), |engine| format!("{engine}, {serving}"))),
+        ("left to run", job.left.join("\n")),
         ("revision", job.revision.clone().unwrap_or_default()),
         ("commit", job.commit.clone().unwrap_or_default()),
         (
@@ -240,7 +312,12 @@ pub fn jobs(Jobs { jobs, problems, source, outbox, .. }: &Jobs) -> String {
     };
     text.extend(source.commit.iter().map(|commit| format!("\nfrom commit {commit:.12} of {}", source.name)));
     for job in jobs {
-        for (kind, lines) in [("hold", &job.hold), ("error", &job.error), ("hint", &job.hint)] {
+        for (kind, lines) in [
+            ("left to run", &Some(job.left.join("\n"))),
+            ("hold", &job.hold),
+            ("error", &job.error),
+            ("hint", &job.hint),
+        ] {
             text.extend(
                 lines
                     .iter()

@@ -90,7 +90,7 @@ impl Wait {
                 format!("{} is suspended: {}", job.name, job.hold.unwrap_or_default()),
                 job.hint.unwrap_or_default(),
             ),
-            Phase::Ready | Phase::Built => {
+            Phase::Ready | Phase::Built | Phase::Exported => {
                 if !json {
                     print::line(&format!(
                         "{} is {}: engine {}",
@@ -98,6 +98,7 @@ impl Wait {
                         job.phase,
                         job.release.unwrap_or_default()
                     ));
+                    job.left.iter().for_each(|script| print::line(&format!("left to run: {script}")));
                 }
                 return Ok(ExitCode::SUCCESS);
             }

@@ -20,7 +20,7 @@ use serde::Deserialize;
 
 use crate::error::root_cause;
 use crate::http::{Rejection, read_body};
-use crate::reconcile::Daemon;
+use crate::reconcile::{Daemon, Phase};
 use crate::replica::wire::{Health, Model, Models};
 use crate::replica::{ADAPTER, WAITED};
 use crate::store::Recorded;
@@ -50,7 +50,10 @@ pub fn router() -> Router<Arc<Daemon>> {
 async fn ready(State(daemon): State<Arc<Daemon>>) -> Result<Json<Health>, Rejection> {
     if !daemon.routes.all().iter().any(|route| route.answers()) {
         let jobs = daemon.store.all_recorded().await?;
-        let wanted = jobs.iter().any(|Recorded { job, .. }| job.serve.is_some() || job.inputs.is_none());
+        let wanted = jobs.iter().any(|Recorded { job, release, .. }| {
+            let can_be = release.as_ref().is_none_or(|(release, _)| release.report.can_be_served());
+            (job.serve.is_some() && can_be) || job.inputs.is_none()
+        });
         if wanted || (jobs.is_empty() && !daemon.reading.has_read()) {
             return Err(Rejection::new(StatusCode::SERVICE_UNAVAILABLE, "no model is being served yet"));
         }
@@ -180,6 +183,13 @@ async fn unserved(daemon: &Daemon, model: &str) -> Result<Rejection, Rejection> 
         Rejection::new(StatusCode::NOT_FOUND, format!("the job `{model}` is not served"))
             .code("model_not_found")
             .hint("remove `serve: false` from its spec")
+    } else if phase == Phase::Exported {
+        Rejection::new(
+            StatusCode::NOT_FOUND,
+            format!("the job `{model}` is exported for a runtime that has no server here"),
+        )
+        .code("model_not_found")
+        .hint(format!("`enginery status {}` says what is left to run", job.name))
     } else {
         Rejection::new(
             StatusCode::SERVICE_UNAVAILABLE,

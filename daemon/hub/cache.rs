@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::{DATASETS, Entry, Pin, is_hex, is_used};
 use crate::build::Digests;
+use crate::build::engine::names_within;
 use crate::error::{Error, Result};
 use crate::state::write_whole;
 
@@ -84,11 +85,11 @@ impl Cache {
             return Ok(None);
         }
         let snapshot = self.snapshot(&pin);
-        for entry in walkdir::WalkDir::new(&snapshot).max_depth(4).into_iter().flatten() {
-            let name =
-                entry.path().strip_prefix(&snapshot).unwrap_or(entry.path()).to_string_lossy().into_owned();
-            let path = entry.into_path();
-            if !is_used(repo, &name) || path.is_dir() {
+        let names = names_within(&snapshot);
+        let is_used = is_used(repo, &mut names.iter().map(String::as_str));
+        for name in names {
+            let path = snapshot.join(&name);
+            if !is_used(&name) || path.is_dir() {
                 continue;
             }
             // A link without its blob means a file that the model has and the cache has lost.

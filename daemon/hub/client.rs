@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use reqwest::header::{ACCEPT_ENCODING, LOCATION, RANGE};
-use reqwest::{Response, StatusCode, Url};
+use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
 
 use crate::build::Journal;
 use crate::error::{Class, Error, Result, root_cause};
@@ -15,9 +15,12 @@ const RATE_LIMITED_TRIES: u32 = 5;
 /// The Hub's quotas renew every five minutes.
 const MAX_PAUSE: Duration = Duration::from_secs(330);
 const IDLE_SECONDS: f64 = 30.0;
+/// No byte comes back while a part goes out.
+const UPLOAD_PATIENCE: Duration = Duration::from_secs(3600);
 
 pub struct Client {
     http: reqwest::Client,
+    uploads: reqwest::Client,
     endpoint: Url,
     token: Option<Secret>,
 }
@@ -39,10 +42,15 @@ impl Client {
         let idle = idle.ok_or_else(|| {
             Error::usage("HF_HUB_DOWNLOAD_TIMEOUT is not a number of seconds", "set it to 30, or unset it")
         })?;
-        let http = crate::http::client(|builder| {
-            builder.redirect(reqwest::redirect::Policy::none()).connect_timeout(idle).read_timeout(idle)
-        })?;
-        Ok(Self { http, endpoint, token })
+        let client = |patience| {
+            crate::http::client(|builder| {
+                builder
+                    .redirect(reqwest::redirect::Policy::none())
+                    .connect_timeout(idle)
+                    .read_timeout(patience)
+            })
+        };
+        Ok(Self { http: client(idle)?, uploads: client(UPLOAD_PATIENCE)?, endpoint, token })
     }
 
     pub fn has_token(&self) -> bool {
@@ -69,11 +77,52 @@ impl Client {
         repo: &str,
         journal: &Journal,
     ) -> Result<Response, Failure> {
+        self.persist(|| self.follow(url, range), repo, journal).await
+    }
+
+    /// For a request with a body, which `complete` adds on each try.
+    pub async fn send(
+        &self,
+        method: Method,
+        url: &Url,
+        complete: &(dyn Fn(RequestBuilder) -> RequestBuilder + Sync),
+        repo: &str,
+        journal: &Journal,
+    ) -> Result<Response> {
+        let once = || {
+            let sent =
+                complete(self.authorized(self.uploads.request(method.clone(), url.clone()), url)).send();
+            async { sent.await.map_err(cause) }
+        };
+        self.persist(once, repo, journal).await.map_err(|failure| match failure {
+            Failure::Other(error) if error.class != Class::Denied => error,
+            _ => Error::new(
+                Class::Denied,
+                format!("the Hub refuses to write to `{repo}`"),
+                "check the owner's name, and that HF_TOKEN may write there",
+            ),
+        })
+    }
+
+    /// Large files lie on other hosts, which must not see the token.
+    fn authorized(&self, request: RequestBuilder, url: &Url) -> RequestBuilder {
+        match self.token.as_ref().filter(|_| url.origin() == self.endpoint.origin()) {
+            Some(token) => request.bearer_auth(token.expose()),
+            None => request,
+        }
+    }
+
+    async fn persist<F: Future<Output = Result<Response, String>>>(
+        &self,
+        once: impl Fn() -> F,
+        repo: &str,
+        journal: &Journal,
+    ) -> Result<Response, Failure> {
         let mut tries = 0;
         loop {
             tries += 1;
             let backoff = Duration::from_millis(250 << tries);
-            let (cause, pause, limit) = match self.follow(url, range).await {
+            let (cause, pause, limit) = match once().await {
                 Ok(reply) if reply.status().is_success() => return Ok(reply),
                 Ok(reply) if reply.status() == StatusCode::TOO_MANY_REQUESTS => {
                     let cause = "the Hub limits our rate (429)".to_owned();
@@ -111,11 +160,7 @@ impl Client {
             if let Some(range) = range {
                 request = request.header(RANGE, format!("bytes={range}"));
             }
-            // Large files come from other hosts, which must not see the token.
-            if let Some(token) = self.token.as_ref().filter(|_| url.origin() == self.endpoint.origin()) {
-                request = request.bearer_auth(token.expose());
-            }
-            let reply = request.send().await.map_err(cause)?;
+            let reply = self.authorized(request, &url).send().await.map_err(cause)?;
             match header(&reply, LOCATION.as_str()).filter(|_| reply.status().is_redirection()) {
                 Some(location) => {
                     url = url.join(location).map_err(|_| "it redirects to a malformed address")?

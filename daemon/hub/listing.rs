@@ -62,14 +62,24 @@ pub async fn resolve(client: &Client, repo: &str, revision: &str, journal: &Jour
         Err(Failure::NotFound) => client.get(&tree(revision), None, repo, journal).await,
         other => other,
     };
-    let mut files = BTreeMap::new();
+    let mut items = Vec::new();
     for _ in 0..MAX_PAGES {
         let page = reply.map_err(explain)?;
         let next = next_page(&page);
-        for Item { kind, path, size, oid, lfs } in json::<Vec<Item>>(page).await? {
-            if kind != "file" || !is_used(repo, &path) {
-                continue;
-            }
+        items.extend(json::<Vec<Item>>(page).await?.into_iter().filter(|item| item.kind == "file"));
+        let Some(next) = next else {
+            let files = entries(items, client, repo)?;
+            return Ok(Pin { repo: repo.into(), revision: revision.into(), commit, files, file: None });
+        };
+        reply = client.get(&next, None, repo, journal).await;
+    }
+    Err(malformed(format!("the list of files has more than {MAX_PAGES} pages")))
+}
+
+fn entries(items: Vec<Item>, client: &Client, repo: &str) -> Result<BTreeMap<String, Entry>> {
+    let is_used = is_used(repo, &mut items.iter().map(|item| item.path.as_str()));
+    let entries =
+        items.into_iter().filter(|item| is_used(&item.path)).map(|Item { path, size, oid, lfs, .. }| {
             let digest = lfs.map_or(oid, |large| large.oid);
             // The Hub masks digests from those who have no access.
             if digest.starts_with('*') {
@@ -78,14 +88,9 @@ pub async fn resolve(client: &Client, repo: &str, revision: &str, journal: &Jour
             if !is_hex(&digest, &[40, 64]) || size > MAX_FILE_BYTES {
                 return Err(malformed(format!("`{path}` has no valid digest and size")));
             }
-            files.insert(path, Entry { size, digest });
-        }
-        let Some(next) = next else {
-            return Ok(Pin { repo: repo.into(), revision: revision.into(), commit, files, file: None });
-        };
-        reply = client.get(&next, None, repo, journal).await;
-    }
-    Err(malformed(format!("the list of files has more than {MAX_PAGES} pages")))
+            Ok((path, Entry { size, digest }))
+        });
+    entries.collect()
 }
 
 fn next_page(reply: &Response) -> Option<Url> {

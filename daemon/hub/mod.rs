@@ -6,6 +6,7 @@ mod download;
 mod header;
 mod ledger;
 mod listing;
+mod upload;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
@@ -18,7 +19,9 @@ use enginery_model::digest::is_hex;
 use enginery_model::files::{CONFIG, GENERATION_CONFIG, MODULES, TOKENIZER_CONFIG};
 pub use ledger::Ledger;
 use serde::{Deserialize, Serialize};
+pub use upload::{Local, Upload};
 
+use crate::build::engine::{is_file_name, published_folder};
 use crate::build::{Digests, Journal};
 use crate::error::{Class, Error, Result};
 use crate::secrets::{self, Secret, variable};
@@ -27,12 +30,22 @@ use crate::spec::quantization::samples;
 /// Before the id of a dataset, as in its address. No model's id can start so.
 pub const DATASETS: &str = "datasets/";
 
-/// Whether some build may read this file of the repository.
-fn is_used(repo: &str, name: &str) -> bool {
-    if repo.starts_with(DATASETS) {
-        samples::is_in_dataset(name)
-    } else {
-        enginery_model::files::is_used(name)
+/// Tells whether some build may read a file of the repository that has these.
+fn is_used(repo: &str, names: &mut dyn Iterator<Item = &str>) -> impl Fn(&str) -> bool + use<> {
+    let (is_dataset, engines) = (
+        repo.starts_with(DATASETS),
+        names
+            .filter(|name| is_file_name(name))
+            .filter_map(published_folder)
+            .map(String::from)
+            .collect::<Vec<_>>(),
+    );
+    move |name| match is_dataset {
+        true => samples::is_in_dataset(name),
+        false => {
+            let is_engines = |folder: &String| name.strip_prefix(folder).is_some_and(is_file_name);
+            enginery_model::files::is_used(name) || engines.iter().any(is_engines)
+        }
     }
 }
 

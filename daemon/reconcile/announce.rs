@@ -20,7 +20,7 @@ impl Daemon {
         let (mut told, mut letters): (Told, _) = (before.clone(), Vec::new());
         match job.phase {
             Phase::Failed if !is_removed => told.failure = Some(digest::of_value(&(&seen.goal, &job.error))),
-            Phase::Ready | Phase::Built => told.failure = None,
+            Phase::Ready | Phase::Built | Phase::Exported => told.failure = None,
             _ => {}
         }
         if told.failure.is_some() && told.failure != before.failure {
@@ -129,7 +129,7 @@ fn update(told: &mut Told, spec: Option<&String>, news: Option<CommitStatus>) ->
 
 fn status(commit: &str, job: &JobStatus, seen: &Observed) -> CommitStatus {
     let (outcome, description) = match (job.phase, &seen.release) {
-        (Phase::Ready | Phase::Built, Some(release)) => {
+        (Phase::Ready | Phase::Built | Phase::Exported, Some(release)) => {
             (Outcome::Success, format!("{}: {}", job.phase, figures(&release.report)))
         }
         (Phase::Failed, _) => (Outcome::Failure, job.error.clone().unwrap_or_default()),

@@ -87,6 +87,7 @@ impl Observed {
         let built = passed.and_then(|build| Some((build.id, build.report.clone()?)));
         let released = self.release.clone().filter(|release| release.goal == goal);
         let (build, report) = built.or(released.map(|release| (release.build, release.report)))?;
+        let serve = serve.filter(|_| report.can_be_served());
         Some(Release { build, goal, report, serve })
             .filter(|found| !self.is_stale(found) || self.bar(found).is_some())
     }
@@ -97,7 +98,10 @@ impl Observed {
             return false;
         };
         let current = &release.report.engine;
-        *current != candidate.report.engine && eval.baseline.as_ref() != Some(current)
+        // An export is no baseline.
+        release.report.export.is_none()
+            && *current != candidate.report.engine
+            && eval.baseline.as_ref() != Some(current)
     }
 
     /// Each start of a candidate may unload the release, so it gets no more tries than a build does.

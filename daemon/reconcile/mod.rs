@@ -206,7 +206,12 @@ impl Daemon {
         let job = recorded.job.id;
         let progress = self.live.lock().unwrap().get(&job).and_then(|live| *live.progress.lock().unwrap());
         let processes = self.routes.get(job).and_then(|route| Some(route.live()?.processes()));
-        JobStatus::new(&self.look_at(recorded), progress, processes.unwrap_or_default())
+        let seen = self.look_at(recorded);
+        let left = seen
+            .release
+            .iter()
+            .flat_map(|release| release.report.left_in(&self.builder.state.engine(&release.report.engine)));
+        JobStatus { left: left.collect(), ..JobStatus::new(&seen, progress, processes.unwrap_or_default()) }
     }
 
     /// The disk outranks the rows that describe it.

@@ -18,6 +18,8 @@ pub enum Phase {
     Validating,
     Ready,
     Built,
+    /// For another runtime, whose tool is not here: see `left`.
+    Exported,
     Failed,
     /// By `suspend`, or because a rollback holds against what the spec asks for.
     Suspended,
@@ -30,6 +32,9 @@ pub struct JobStatus {
     pub phase: Phase,
     /// The released engine's id. A failed job may still have one.
     pub release: Option<String>,
+    /// The scripts that are left to run for an exported release, in order.
+    #[serde(default)]
+    pub left: Vec<String>,
     /// One line for each problem. A pending job shows that of its last attempt.
     pub error: Option<String>,
     pub hint: Option<String>,
@@ -93,6 +98,7 @@ impl JobStatus {
             name: seen.job.name.clone(),
             phase,
             release: release.map(|release| release.report.engine.clone()),
+            left: Vec::new(),
             hint: error.as_ref().map(Error::hint),
             hold: error.as_ref().filter(|_| phase == Phase::Suspended).map(Error::to_string),
             error: error.filter(|_| phase != Phase::Suspended).map(|error| error.to_string()),
@@ -173,7 +179,8 @@ fn phase(seen: &Observed) -> (Phase, Option<Error>) {
             None => {}
         }
         if seen.release.as_ref() == Some(&candidate) && seen.is_served(&candidate) {
-            return (if candidate.serve.is_some() { Phase::Ready } else { Phase::Built }, None);
+            let unserved = if candidate.report.left().is_empty() { Phase::Built } else { Phase::Exported };
+            return (if candidate.serve.is_some() { Phase::Ready } else { unserved }, None);
         }
         let trouble = seen.trouble(&candidate);
         let is_new = seen.release.as_ref().is_none_or(|release| release.build != candidate.build);
@@ -190,7 +197,7 @@ fn phase(seen: &Observed) -> (Phase, Option<Error>) {
         BuildState::Running => match build.step.as_deref() {
             None | Some("plan" | "queue") => (Phase::Pending, None),
             Some("fetch") => (Phase::Fetching, None),
-            Some("survey" | "calibrate" | "compile") => (Phase::Compiling, None),
+            Some("survey" | "calibrate" | "compile" | "tool") => (Phase::Compiling, None),
             Some(_) => (Phase::Validating, None),
         },
         BuildState::Failed if build.retry_at.is_some() && build.attempt < ATTEMPTS => {
@@ -206,20 +213,21 @@ fn phase(seen: &Observed) -> (Phase, Option<Error>) {
 }
 
 impl Phase {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Pending,
         Self::Fetching,
         Self::Compiling,
         Self::Validating,
         Self::Ready,
         Self::Built,
+        Self::Exported,
         Self::Failed,
         Self::Suspended,
     ];
 
     /// Nothing more happens unless somebody acts.
     pub fn is_final(self) -> bool {
-        matches!(self, Self::Ready | Self::Built | Self::Failed | Self::Suspended)
+        matches!(self, Self::Ready | Self::Built | Self::Exported | Self::Failed | Self::Suspended)
     }
 }
 

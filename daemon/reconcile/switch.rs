@@ -192,7 +192,10 @@ impl Tender {
         past.retain(|(release, _)| release.report.folders().all(|name| self.daemon.has_engine(name)));
         for (release, _) in &mut past {
             let defaults = release.serve.take().unwrap_or_default().defaults;
-            let today = seen.release.as_ref().and_then(|release| release.serve.clone());
+            let today = seen.release.as_ref().and_then(|own| {
+                if own.report.can_be_served() { own.serve.clone() } else { seen.job.serve.clone() }
+            });
+            let today = today.filter(|_| release.report.can_be_served());
             release.serve = today.map(|today| crate::spec::Serve { defaults, ..today });
         }
         Ok(past)
@@ -232,7 +235,7 @@ impl Tender {
         }
         let start = async {
             let lease = self.daemon.make_room(self.job, &self.name, release.report.memory()).await?;
-            Pool::start(&self.daemon.builder.state, launch.clone(), lease, self.keeper()).await
+            Pool::start(&self.daemon.builder, launch.clone(), lease, self.keeper()).await
         };
         let started = start.await;
         if let Err(error) = &started {
@@ -272,7 +275,7 @@ impl Tender {
             self.daemon.metrics.crash(&self.name);
             self.log(None, &format!("error: {error}\nthe other replicas serve on, and it starts again"))
                 .await;
-            if let Err(error) = pool.replace(member, &self.daemon.builder.state, self.keeper()).await {
+            if let Err(error) = pool.replace(member, &self.daemon.builder, self.keeper()).await {
                 self.log(None, &format!("error: {error}\nhint: {}", error.hint())).await;
             }
         }

@@ -7,6 +7,7 @@ use enginery_model::files::Wanted;
 use futures_util::future::join_all;
 
 use super::Daemon;
+use crate::build::engine::{MANIFEST, published_folder};
 use crate::build::{Checkpoint, Journal};
 use crate::error::{Class, Result};
 use crate::host::now;
@@ -86,12 +87,18 @@ impl Daemon {
         {
             return Ok(None);
         }
-        let pin = Pin { file: file.clone(), ..self.builder.hub.resolve(repo, revision, journal).await? };
+        let mut pin = Pin { file: file.clone(), ..self.builder.hub.resolve(repo, revision, journal).await? };
         let is_known = |old: &Pin| {
             old.commit == pin.commit && old.files.iter().all(|(name, file)| pin.files.get(name) == Some(file))
         };
         if look.pin.as_ref().is_some_and(is_known) {
             return Ok(None);
+        }
+        let manifest = file.as_deref().unwrap_or(MANIFEST);
+        let was_engine = look.pin.as_ref().is_some_and(|old| old.files.contains_key(manifest));
+        if let Some(folder) = published_folder(manifest).filter(|_| was_engine || file.is_some()) {
+            pin.files.retain(|name, _| name.starts_with(folder));
+            return Ok(Some(pin));
         }
         match Checkpoint::on_hub(pin.clone(), Wanted::model(file.as_deref()), &self.builder.hub, journal)
             .await

@@ -6,6 +6,7 @@ pub mod embeddings;
 mod fields;
 mod markup;
 pub mod openai;
+pub mod proxy;
 mod reply;
 pub mod wire;
 
@@ -28,9 +29,9 @@ use self::wire::{Health, Models, Tokens};
 use crate::build::attached::ATTACHED;
 use crate::build::engine;
 use crate::error::{Error, Result};
-use crate::host;
 use crate::http::{Rejection, read_body, with_fallbacks};
 use crate::supervisor::Launch;
+use crate::{devices, host};
 
 /// The header in which the gateway says for how many microseconds it has held a request.
 pub const WAITED: &str = "x-enginery-waited";
@@ -55,7 +56,7 @@ enum Service {
 
 impl Engine {
     /// Blocking. Nothing is served, and llama.cpp sees no file, before the digests are checked.
-    pub fn load(folder: &Path, launch: Launch, models: Option<Models>) -> Result<Self> {
+    pub fn load(folder: &Path, launch: Launch, models: Option<Models>, seats: Option<&Path>) -> Result<Self> {
         // Requests may be waiting, and the tokenizer takes as long as a small model's weights.
         let files = Files::in_folder(folder)?;
         // In a state folder, adapters and drafts lie beside the engines.
@@ -63,10 +64,12 @@ impl Engine {
             Some(folder.join(ATTACHED)).filter(|own| own.is_dir()).unwrap_or_else(|| folder.join(".."));
         let adapters = launch.attached.adapters.values().map(|adapter| adapter.verified(&attached));
         let adapters = adapters.collect::<Result<Vec<_>>>()?;
+        let (serving, most) = (launch.serving, host::threads_of_one(launch.serving.replicas));
+        let devices = devices::open(&launch.placement, most, seats)?;
         let (text, model) = std::thread::scope(|scope| {
             let text = scope.spawn(|| files.has_tokenizer().then(|| Text::load(&files, None)));
             let model = engine::verify(folder, Some(&launch.sha256))
-                .and_then(|_| Ok(Model::with_adapters(&folder.join(GGUF), &adapters)?));
+                .and_then(|_| Ok(Model::on(&devices, &folder.join(GGUF), &adapters)?));
             (text.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), model)
         });
         let model = model?;
@@ -74,13 +77,12 @@ impl Engine {
         if let Some((key, range)) = launch.defaults.fault(text.tokenizer.size()) {
             return Err(Error::stall(format!("`serve.defaults.{key}` must be {range}"), "correct the spec"));
         }
-        let (serving, most) = (launch.serving, host::threads_of_one(launch.serving.replicas));
         let tuning = launch.tuning.unwrap_or_else(|| Tuning::usual(most));
         let load =
             Load { flash_attention: tuning.flash_attention.or(launch.load.flash_attention), ..launch.load };
         let threads = tuning.threads.min(most);
         let draft = launch.attached.draft.map(|draft| -> Result<_> {
-            let model = Model::load(&draft.files.verified(&attached)?)?;
+            let model = Model::on(&devices.first_gpu(), &draft.files.verified(&attached)?, &[])?;
             let sequence_length = draft.load.sequence_length.min(load.sequence_length);
             let context = Context::new(
                 &model,

@@ -4,18 +4,19 @@
 
 use std::sync::LazyLock;
 
+use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::quantization::foreign;
 use super::yaml::{Kind, Node, Pair};
-use super::{Fault, Spec, keys, later};
+use super::{Fault, Spec, keys};
 use crate::error::nearest;
 
-static SCHEMA: LazyLock<Value> = LazyLock::new(keys::merged_schema);
+static SCHEMA: LazyLock<Value> = LazyLock::new(keys::schema_of::<Spec>);
 const MAX_FAULTS: usize = 20;
 
 pub fn spec(root: &Node) -> Result<Spec, Vec<Fault>> {
-    let mut value = Checker::run(root, true)?;
+    let mut value = Checker::run(root, &SCHEMA, "", true)?;
     keys::expand(&mut value);
     serde_json::from_value(value)
         .map_err(|cause| vec![Fault::new(root.line, cause.to_string(), "docs/spec.md lists the keys")])
@@ -23,18 +24,25 @@ pub fn spec(root: &Node) -> Result<Spec, Vec<Fault>> {
 
 /// A base may leave any key to the spec that extends it.
 pub fn base(root: &Node) -> Result<(), Vec<Fault>> {
-    Checker::run(root, false).map(drop)
+    Checker::run(root, &SCHEMA, "", false).map(drop)
 }
 
-struct Checker {
+/// For an entry of another file. `path` names it.
+pub fn against<T: DeserializeOwned>(node: &Node, schema: &Value, path: &str) -> Result<T, Vec<Fault>> {
+    serde_json::from_value(Checker::run(node, schema, &excerpt(path), true)?)
+        .map_err(|cause| vec![Fault::new(node.line, cause.to_string(), "docs/targets.md lists the keys")])
+}
+
+struct Checker<'a> {
+    root: &'a Value,
     faults: Vec<Fault>,
     is_whole: bool,
 }
 
-impl Checker {
-    fn run(root: &Node, is_whole: bool) -> Result<Value, Vec<Fault>> {
-        let mut checker = Self { faults: Vec::new(), is_whole };
-        let value = checker.value(root, &SCHEMA, "", root.line);
+impl<'a> Checker<'a> {
+    fn run(node: &Node, root: &'a Value, path: &str, is_whole: bool) -> Result<Value, Vec<Fault>> {
+        let mut checker = Self { root, faults: Vec::new(), is_whole };
+        let value = checker.value(node, root, path, node.line);
         if checker.faults.is_empty() { Ok(value) } else { Err(checker.faults) }
     }
 
@@ -94,12 +102,10 @@ impl Checker {
             let any = Some(&schema["additionalProperties"]).filter(|any| any.is_object());
             if let Some(schema) = schema["properties"].get(key).or(any) {
                 map.insert(key.clone(), self.value(value, schema, &path, *line));
-            } else if later::is_key(&path) {
-                self.refuse(*line, format!("`{path}` is not supported by this version"), "remove the key");
             } else if let Some(hint) = foreign::key(&path) {
                 self.refuse(*line, format!("unknown key `{path}`"), hint);
             } else {
-                let hint = match (home(&SCHEMA, key), nearest(key, valid.iter().copied())) {
+                let hint = match (home(self.root, key), nearest(key, valid.iter().copied())) {
                     (Some(home), _) => format!("did you mean `{home}`? Check the indent"),
                     (None, Some(word)) => {
                         meant.push(word);
@@ -129,17 +135,6 @@ impl Checker {
         }
         let choices =
             format!("the choices are {}{}", if switches { "true, false, " } else { "" }, valid.join(", "));
-        if later::is_value(path, &word) {
-            return self.refuse(line, format!("`{path}: {word}` is not supported by this version"), choices);
-        }
-        if later::is_fp8(path, &word) {
-            let hint = "the nearest form is `int8`; the runtimes vllm and tensorrt-llm have FP8, but this version does not build for them";
-            return self.refuse(
-                line,
-                format!("`{path}` is `fp8`, but the embedded runtime has no FP8"),
-                hint,
-            );
-        }
         let hint = match (foreign::weights(path, &word), nearest(&word, valid.iter().copied())) {
             (Some(hint), _) => hint,
             (None, Some(word)) => format!("did you mean `{word}`? All {choices}"),

@@ -6,9 +6,9 @@ use schemars::{JsonSchema, json_schema};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::Labels;
 use super::quantization::{Quantization, Weights};
-use super::serve::{Parallelism, Serve};
+use super::target::{Auto, Parallelism, Target};
+use super::{Labels, Publish, Serve};
 
 /// A model, and how Enginery is to compile, prove and serve it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -34,8 +34,9 @@ pub struct Spec {
     /// Where and how the engine runs.
     #[serde(default)]
     pub target: Target,
-    /// How the work is spread.
+    /// How the work is spread over devices: `auto`, or a mapping.
     #[serde(default)]
+    #[schemars(with = "Either<Auto, Parallelism>")]
     pub parallelism: Parallelism,
     /// How the weights are stored: a type such as `int4`, or a mapping. Default: int8, or as a quantized checkpoint has them.
     #[serde(default)]
@@ -48,6 +49,9 @@ pub struct Spec {
     #[serde(default = "served")]
     #[schemars(with = "Either<bool, Serve>")]
     pub serve: Option<Serve>,
+    /// Uploads each engine that passes, such as `{hub: owner/name}`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub publish: Option<Publish>,
 }
 
 fn served() -> Option<Serve> {
@@ -69,7 +73,7 @@ pub struct Model {
     pub engine: Option<String>,
     /// A Jinja file that replaces the model's chat template; absolute, or relative to the spec.
     pub chat_template: Option<String>,
-    /// A ready GGUF or NVIDIA's `.npz` among the model's files. Of one that is split, any part.
+    /// A ready GGUF or NVIDIA's `.npz` among the model's files (of one that is split, any part), or a published engine's manifest.json.
     pub file: Option<String>,
     /// Keys of config.json with other values, such as `{rope_theta: 1000000}`.
     #[serde(default)]
@@ -102,37 +106,6 @@ pub struct Lora {
     /// Multiplies the adapter's change of the weights. Default: 1.
     #[schemars(range(min = -100, max = 100))]
     pub scale: Option<f64>,
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Target {
-    /// The kind of device. `auto` takes the best that this build of Enginery can use.
-    pub hardware: Option<Hardware>,
-    /// What runs the engine. `embedded` is the built-in llama.cpp.
-    pub runtime: Option<Runtime>,
-    /// How many requests are decoded together. Default: 4.
-    #[schemars(range(min = 1, max = 256))]
-    pub batch_size: Option<usize>,
-    /// The most tokens of prompt plus reply. Default: 4096, or the model's positions if fewer.
-    #[schemars(range(min = 32, max = 67_108_864))]
-    pub sequence_length: Option<usize>,
-    /// The most memory for serving, such as `8GiB`: weights, KV cache and buffers. `weights: auto` fills it.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub memory: Option<String>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Hardware {
-    Auto,
-    Cpu,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Runtime {
-    Embedded,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -208,6 +181,7 @@ impl Default for Spec {
             quantization,
             validate,
             serve: served(),
+            publish: None,
         }
     }
 }
@@ -255,6 +229,7 @@ pub(super) fn long_form(key: &str, text: &str) -> Option<&'static str> {
         "model" if text.starts_with(['.', '/', '~']) => Some("path"),
         "model" => Some("hub"),
         "quantization" => Some("weights"),
+        "parallelism" => Some("layout"),
         _ => None,
     }
 }
@@ -274,16 +249,16 @@ pub(super) fn expand(spec: &mut Value) {
 
 /// The contents of `schemas/job.schema.json`. An editor sees no base, so `extends` may stand for `model`.
 pub fn schema() -> Value {
-    let mut schema = merged_schema();
+    let mut schema = schema_of::<Spec>();
     schema.as_object_mut().and_then(|keys| keys.shift_remove("required"));
     schema["anyOf"] = json!([{ "required": ["model"] }, { "required": ["extends"] }]);
     schema
 }
 
 /// Specs are checked against it, so editors agree with the daemon.
-pub(super) fn merged_schema() -> Value {
+pub(super) fn schema_of<T: JsonSchema>() -> Value {
     let settings = SchemaSettings::draft07().with(|settings| settings.inline_subschemas = true);
-    let mut schema = settings.into_generator().into_root_schema_for::<Spec>().to_value();
+    let mut schema = settings.into_generator().into_root_schema_for::<T>().to_value();
     simplify(&mut schema);
     schema
 }

@@ -6,13 +6,16 @@ mod extends;
 mod file;
 mod inputs;
 mod keys;
-mod later;
 mod origin;
 mod outline;
+mod publish;
 pub mod quantization;
 mod rules;
+mod runtimes;
 mod select;
 mod serve;
+pub mod table;
+mod target;
 pub mod yaml;
 
 use std::collections::BTreeMap;
@@ -20,6 +23,7 @@ use std::fmt;
 
 pub use check::excerpt;
 use enginery_compiler::calibrate::{Method, Sample};
+use enginery_compiler::shard::Split;
 use enginery_compiler::{Format, Request};
 use enginery_gate::{Case, Skip, WINDOW};
 use enginery_model::{Changes, Problem, digest};
@@ -29,10 +33,12 @@ pub use inputs::{MAX_SPEC_BYTES, confine, is_relative, text_of};
 pub use keys::{Spec, schema};
 pub use origin::{EnginePin, Origin};
 pub use outline::{Effect, Outline};
+pub use publish::Publish;
 pub use rules::{NAME_RULE, is_hub_id, is_name, is_revision};
 pub use select::{Labels, Selector};
 use serde::{Deserialize, Serialize};
 pub use serve::Serve;
+pub use target::{Hardware, Options, Runtime};
 
 use self::quantization::{Quantization, Weights};
 use crate::host;
@@ -111,7 +117,8 @@ impl Job {
     /// What builds its `serve.draft`.
     pub fn draft_job(&self) -> Option<Self> {
         let (origin, mut spec) = (self.draft.clone()?, Spec::default());
-        spec.target.batch_size = self.spec.target.batch_size;
+        (spec.target.hardware, spec.target.batch_size) =
+            (self.spec.target.hardware, self.spec.target.batch_size);
         spec.serve = Some(Serve { prefix_cache: Some("0".into()), ..Serve::default() });
         // A draft cannot change a reply, so a short gate will do.
         spec.validate.tokens = Some(WINDOW);
@@ -122,6 +129,28 @@ impl Job {
             spec,
             ..Self::of_hub_model(&self.name, None)
         })
+    }
+
+    pub fn runtime(&self) -> Runtime {
+        self.spec.target.runtime()
+    }
+
+    /// What `parallelism` makes of a runtime's `usual` split.
+    pub fn split(&self, usual: Split) -> Split {
+        let own = &self.spec.parallelism;
+        Split {
+            tensor: own.tensor.unwrap_or(1),
+            pipeline: own.pipeline.unwrap_or(own.layers_per_stage.len().max(1)),
+            expert: own.expert.unwrap_or(1),
+            virtual_pipeline: own.virtual_pipeline.unwrap_or(1),
+            layers_per_stage: own.layers_per_stage.clone(),
+            ..usual
+        }
+    }
+
+    /// What of `serve` goes into the launch command of another runtime.
+    fn launched(&self) -> Option<impl Serialize> {
+        (!self.runtime().is_embedded()).then(|| self.spec.serve.as_ref().map(|serve| &serve.defaults))
     }
 
     pub fn replicas(&self) -> usize {
@@ -152,6 +181,10 @@ impl Job {
         } else {
             digest::of_value(&(plain, &self.changes, &self.reference))
         };
+        let plain = match (&self.spec.parallelism, &self.spec.publish, self.launched()) {
+            (split, None, None) if split.splits().is_empty() => plain,
+            more => digest::of_value(&(plain, more)),
+        };
         match self.spec.serve.clone().unwrap_or_default() {
             serve if serve.gated_keys().is_empty() && self.replicas() == 1 => plain,
             Serve { use_cache, prefix_cache, attention_sinks, lookup, .. } => {
@@ -172,6 +205,15 @@ impl Job {
         } else {
             digest::of_value(&(shape, own.method(true), Quantization { method: None, ..own }, goal))
         };
+        let shape = self.launched().map_or(shape.clone(), |launched| {
+            digest::of_value(&(
+                shape,
+                launched,
+                &self.spec.target,
+                &self.spec.parallelism,
+                self.quantization(),
+            ))
+        });
         let changes = self.changes.with(self.changes.adapters().map(Origin::to_string));
         Settings {
             labels: self.spec.labels.clone(),
@@ -183,11 +225,12 @@ impl Job {
 
     /// A digest of what `weights: auto` aims at, beside `max_size`. `reference` stands for `validate.reference`.
     fn aim(&self, reference: impl Serialize) -> Option<String> {
-        let Spec { target, quantization, validate, .. } = &self.spec;
+        let Spec { target, parallelism, quantization, validate, .. } = &self.spec;
         let (length, cache) = (target.sequence_length, self.kv_cache(""));
         quantization.is_auto().then(|| match (&target.memory, &quantization.max_size) {
             (Some(memory), _) => {
-                digest::of_value(&(quantization::size(memory), target.batch_size, length, cache))
+                let room = digest::of_value(&(quantization::size(memory), target.batch_size, length, cache));
+                if parallelism.splits().is_empty() { room } else { digest::of_value(&(room, parallelism)) }
             }
             (None, Some(_)) => "size".into(),
             (None, None) => {
@@ -233,7 +276,12 @@ impl Job {
 
     /// The type of the KV cache beside weights of this ggml type.
     pub fn kv_cache(&self, weights: &str) -> KvCache {
-        let usual = if weights == "f32" { KvCache::Float32 } else { KvCache::Float16 };
+        // A tensor split needs flash attention, which has no float32.
+        let usual = if weights == "f32" && self.spec.parallelism.tensor <= Some(1) {
+            KvCache::Float32
+        } else {
+            KvCache::Float16
+        };
         self.spec.quantization.kv_cache.unwrap_or(usual)
     }
 
@@ -244,6 +292,12 @@ impl Job {
     /// Where a key is, or else the spec.
     pub fn place_of(&self, key: &str) -> Place {
         Place { line: self.lines.get(key).copied().unwrap_or(self.place.line), ..self.place.clone() }
+    }
+
+    /// `cause` goes on from the key's name.
+    pub fn refusal(&self, key: &str, cause: &str, hint: &str) -> Problem {
+        let outer = key.rsplit_once('.').map(|(outer, _)| outer).filter(|_| !self.lines.contains_key(key));
+        self.place_of(outer.unwrap_or(key)).problem(format!("`{key}` {cause}"), hint)
     }
 
     pub fn aliases(&self) -> &[String] {

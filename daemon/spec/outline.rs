@@ -29,13 +29,14 @@ pub enum Effect {
 
 impl Outline {
     pub async fn of(job: &Job, digests: &Digests) -> Result<Self> {
-        let mut keys = BTreeMap::new();
+        let (mut keys, runtime) = (BTreeMap::new(), job.runtime());
         flatten("", json!(job.spec), &mut keys);
         keys.retain(|key, value| {
             let is_usual = (key == "model.revision" && value == "main")
-                || key == "quantization.method"
+                || (key == "quantization.method" && runtime.is_embedded())
+                || (key == "target.runtime" && runtime.is_embedded())
                 || (key == "serve.flash_attention" && value == "auto")
-                || (key == "parallelism.data" && value == 1)
+                || (key.starts_with("parallelism.") && value == 1)
                 || (key.starts_with("model.lora.") && key.ends_with(".scale") && value == 1.0);
             !is_usual && !["version", "name", "extends"].contains(&key.as_str())
         });
@@ -84,9 +85,12 @@ impl Outline {
         for (key, contents) in files.into_iter().filter(|(_, contents)| !contents.is_null()) {
             keys.insert(key, format!("contents {:.12}", digest::of_value(&contents)).into());
         }
+        keys.extend((!runtime.is_embedded()).then(|| ("target.runtime".into(), json!(runtime))));
         match &job.origin {
             Origin::Engine(pin) => keys.insert("model.engine".into(), pin.to_string().into()),
-            origin if origin.file().is_some_and(|file| file.ends_with(".gguf")) => None,
+            origin if !runtime.is_embedded() || origin.file().is_some_and(|file| file.ends_with(".gguf")) => {
+                None
+            }
             _ => {
                 let quantization = &job.spec.quantization;
                 let method = Some(quantization.method(true)).filter(|method| *method != Method::Rtn);
@@ -112,8 +116,14 @@ impl Outline {
     }
 
     fn effect(&self, key: &str) -> Effect {
+        let is_exported = self.0.contains_key("target.runtime") && !self.0.contains_key("model.engine");
         match (key, key.split('.').next().unwrap_or(key)) {
             ("model.follow", _) | (_, "labels" | "suspend") => Effect::Update,
+            ("parallelism.data", _) | (_, "publish") => Effect::Revalidate,
+            ("target.runtime", _) => Effect::Rebuild,
+            // An export's folder holds its launch command.
+            ("quantization.kv_cache", _) | (_, "target" | "parallelism") if is_exported => Effect::Rebuild,
+            _ if is_exported && key.starts_with("serve.defaults") => Effect::Rebuild,
             (_, "serve") if key.split('.').nth(1).is_some_and(|key| Serve::GATED.contains(&key)) => {
                 Effect::Revalidate
             }
@@ -133,9 +143,7 @@ fn flatten(path: &str, value: Value, keys: &mut BTreeMap<String, Value>) {
             let dot = if path.is_empty() { "" } else { "." };
             inner.into_iter().for_each(|(key, value)| flatten(&format!("{path}{dot}{key}"), value, keys));
         }
-        Value::Bool(false) if path.starts_with("quantization.") || path.starts_with("serve.") => {
-            _ = keys.insert(path.into(), value)
-        }
+        Value::Bool(false) if path.contains('.') => _ = keys.insert(path.into(), value),
         Value::Null | Value::Bool(false) => {}
         Value::Array(items) if path == "model.lora" => {
             items

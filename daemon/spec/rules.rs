@@ -8,7 +8,8 @@ use enginery_model::files;
 use super::check::excerpt;
 use super::keys::{Model, Source};
 use super::yaml::Node;
-use super::{EnginePin, Fault, Spec, quantization, select, serve};
+use super::{EnginePin, Fault, Spec, quantization, runtimes, select, serve};
+use crate::build::engine::{is_file_name, published_folder};
 use crate::host;
 
 const MAX_LABELS: usize = 64;
@@ -79,7 +80,9 @@ pub fn faults(spec: &Spec, root: &Node) -> Vec<Fault> {
         refuse("labels", format!("`labels.{}` cannot be selected", excerpt(key)), select::WORD_RULE);
     }
 
+    runtimes::faults(spec, &mut refuse);
     quantization::faults(spec, &mut refuse);
+    spec.publish.iter().for_each(|publish| publish.faults(&mut refuse));
     serve::faults(spec, &mut refuse);
 
     let validate = &spec.validate;
@@ -199,9 +202,15 @@ fn source(key: &str, source: &Source, refuse: &mut impl FnMut(&str, String, &str
 /// Weights that are served as they are cannot be changed.
 fn ready(spec: &Spec, refuse: &mut impl FnMut(&str, String, &str)) {
     let (model, (_, file)) = (&spec.model, spec.model.folder_and_file());
-    if let Some(file) = file.filter(|file| !is_file(file)) {
+    let is_published =
+        |file: &str| model.hub.is_some() && is_file_name(file) && published_folder(file).is_some();
+    if let Some(file) = file.filter(|file| !is_file(file) && !is_published(file)) {
         let message = format!("`model.file` cannot be `{}`", excerpt(file));
-        return refuse("model.file", message, "name a .gguf or an .npz among the model's files");
+        return refuse(
+            "model.file",
+            message,
+            "name a .gguf or an .npz among the model's files, or the manifest.json of an engine on the Hub",
+        );
     }
     let (is_gguf, is_pinned) = (file.is_some_and(|file| file.ends_with(".gguf")), model.engine.is_some());
     let keys = [

@@ -1,4 +1,4 @@
-//! The keys `serve` and `parallelism`.
+//! The keys under `serve`.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -56,14 +56,6 @@ pub struct Serve {
     /// LoRA adapters that stay unmerged, such as `{sql: {path: ./sql}}`. A request's `model` is then `JOB:sql`.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub adapters: BTreeMap<String, Source>,
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Parallelism {
-    /// How many replicas serve the engine. They share the machine's threads. Default: 1.
-    #[schemars(range(min = 1, max = 64))]
-    pub data: Option<usize>,
 }
 
 impl Serve {

@@ -16,12 +16,14 @@ use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::build::Report;
 use crate::build::attached::Attachments;
+use crate::build::{Builder, Report};
 use crate::child::Child;
 use crate::claims::Claims;
+use crate::devices::Placement;
 use crate::error::{Error, Result};
 use crate::state::State;
+use crate::tools::Tool;
 use crate::{host, http};
 
 /// `sun_path` has 104 bytes on macOS.
@@ -41,6 +43,8 @@ pub struct Launch {
     pub tuning: Option<Tuning>,
     #[serde(default)]
     pub attached: Attachments,
+    #[serde(default)]
+    pub placement: Placement,
 }
 
 impl Launch {
@@ -53,6 +57,7 @@ impl Launch {
             serving: report.serving,
             tuning: report.tuning.clone(),
             attached: report.attached.clone(),
+            placement: report.placement.clone(),
         }
     }
 }
@@ -62,6 +67,9 @@ impl Launch {
 pub struct Order {
     pub launch: Launch,
     pub socket: PathBuf,
+    pub seats: PathBuf,
+    /// Of another runtime.
+    pub tool: Option<Tool>,
 }
 
 /// What a replica tells of each reply that it has finished.
@@ -96,7 +104,7 @@ pub struct Replica {
 impl Replica {
     /// Returns once the child takes requests. It holds the lease until its memory is free.
     pub async fn start(
-        state: &State,
+        Builder { state, tools, .. }: &Builder,
         launch: Launch,
         lease: Option<Arc<Lease>>,
         owner: impl Owner,
@@ -108,7 +116,8 @@ impl Replica {
         let listener = owner.clone();
         let log = move |line: &str| listener.log(line);
         let folder = socket_folder(state)?;
-        let order = Order { launch, socket: folder.path().join("socket") };
+        let tool = tools.get(launch.placement.runtime).cloned();
+        let order = Order { launch, socket: folder.path().join("socket"), seats: state.seats(), tool };
         let engine = state.engine(&order.launch.engine);
         let weights = (engine.join(GGUF), host::stamp(&engine.join(GGUF)).ok());
         let arguments = ["serve".as_ref(), engine.as_os_str(), "--supervised".as_ref()];

@@ -6,8 +6,8 @@ use std::sync::{Arc, RwLock};
 use futures_util::future::try_join_all;
 
 use super::{Launch, Lease, Owner, Replica};
+use crate::build::Builder;
 use crate::error::{Error, Result};
-use crate::state::State;
 
 /// Each request holds a clone of its `Arc`, so the children stop once it has no route and has drained.
 pub struct Pool {
@@ -37,13 +37,13 @@ impl Member {
 impl Pool {
     /// Returns once all take requests. The lease ends when the last one's memory is free.
     pub async fn start(
-        state: &State,
+        builder: &Builder,
         launch: Launch,
         lease: Lease,
         owner: impl Owner + Clone,
     ) -> Result<Arc<Self>> {
         let lease = Arc::new(lease);
-        let start = |_| Replica::start(state, launch.clone(), Some(lease.clone()), owner.clone());
+        let start = |_| Replica::start(builder, launch.clone(), Some(lease.clone()), owner.clone());
         let replicas = try_join_all((0..launch.serving.replicas.max(1)).map(start)).await?;
         let members =
             replicas.into_iter().map(|replica| Member { replica: replica.into(), requests: 0.into() });
@@ -77,8 +77,8 @@ impl Pool {
         losses.pop().filter(|_| losses.len() + 1 == self.members.len()).map(|(_, error)| error)
     }
 
-    pub async fn replace(&self, member: usize, state: &State, owner: impl Owner) -> Result<()> {
-        let replica = Replica::start(state, self.launch.clone(), Some(self.lease.clone()), owner).await?;
+    pub async fn replace(&self, member: usize, builder: &Builder, owner: impl Owner) -> Result<()> {
+        let replica = Replica::start(builder, self.launch.clone(), Some(self.lease.clone()), owner).await?;
         *self.members[member].replica.write().unwrap() = replica;
         Ok(())
     }

@@ -21,6 +21,7 @@ function summary(job) {
     card(null, facts([
       ["Model", job.model],
       ["Release", code(job.release) ?? "none"],
+      ...job.left.map((script) => ["Left to run", code(script)]),
       ["Serving", job.serving ? loaded : "no"],
       ["Spec", `${job.file}:${job.line}`],
       ["Commit", commit(job.commit)],

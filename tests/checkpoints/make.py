@@ -27,6 +27,7 @@ GROUPS = [
     "templates",
     "forms",
     "generation",
+    "wide",
 ]
 
 if __name__ == "__main__":

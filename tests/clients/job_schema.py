@@ -12,7 +12,7 @@ schema = json.loads((root / "schemas/job.schema.json").read_text())
 Draft7Validator.check_schema(schema)
 validator = Draft7Validator(schema)
 
-files = [*root.glob("examples/*.yaml"), *root.glob("jobs/*.yaml")]
+files = [*root.glob("examples/**/*.yaml"), *root.glob("jobs/*.yaml")]
 assert len(files) > 1
 for file in files:
     for spec in yaml.safe_load_all(file.read_text()):

@@ -85,6 +85,7 @@ impl Subject {
             original: None,
             text: Some(&self.text),
             trial: Trial {
+                devices: &Default::default(),
                 engine: engine.path(),
                 load,
                 serving: Default::default(),

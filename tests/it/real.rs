@@ -52,9 +52,12 @@ fn gpt2_gives_the_logits_and_the_greedy_replies_of_transformers() {
 
 #[test]
 fn every_example_plans() {
-    let [examples, starter] = ["examples", "jobs"].map(|folder| project(folder).display().to_string());
-    let plans = Home::online().run(&["plan", &examples, &starter, "--json"]).json();
-    let specs =
-        names(examples).into_iter().filter(|name| name.ends_with(".yaml") && !name.starts_with('_')).count();
-    assert!(specs > 0 && list(&plans["jobs"]).len() > specs);
+    // Those in examples/targets name models that not every mirror has.
+    let specs = names(project("examples"))
+        .into_iter()
+        .filter(|name| name.ends_with(".yaml") && !name.starts_with('_'));
+    let specs: Vec<_> = specs.map(|name| project("examples").join(name)).chain([project("jobs")]).collect();
+    let arguments = ["plan", "--json"].into_iter().chain(specs.iter().map(|spec| spec.to_str().unwrap()));
+    let plans = Home::online().run(&arguments.collect::<Vec<_>>()).json();
+    assert!(specs.len() > 1 && list(&plans["jobs"]).len() >= specs.len());
 }

@@ -1,15 +1,70 @@
 //! The reference in forms that the embedded runtime lacks, and in reverse.
 
-use std::collections::HashMap;
-
-use enginery_compiler::calibrate::{Activations, Calibration, Method, Simulated, Work};
-use enginery_compiler::quantize::{Form, Plain, Span};
-use enginery_compiler::{Format, Numbers};
-use enginery_model::{Checkpoint, Part, Role, Weights};
-use enginery_reference::{Block, Matrix, Reference};
+use enginery_compiler::Numbers;
+use enginery_compiler::calibrate::{Calibration, Method, Work};
+use enginery_compiler::export::{Activations, Artifact, Float, Packing, Scheme, Source, Writer};
+use enginery_compiler::quantize::{Plain, Span};
+use enginery_compiler::shard::{Share, Split};
+use enginery_model::{Checkpoint, Description, Part, Result, Role, Weights};
+use enginery_reference::{Block, Kernels, Matrix, Reference, Rounding, Scale};
 
 use crate::reference::{distance, open};
 use crate::support::*;
+
+/// What the writers would get, in any form, and with the KV cache's own.
+struct Simulated<'a>(Source<'a>, Option<Activations>);
+
+impl Weights for Simulated<'_> {
+    fn description(&self) -> &Description {
+        self.0.checkpoint.description()
+    }
+
+    fn name(&self, role: Role) -> String {
+        self.0.checkpoint.name(role)
+    }
+
+    fn read(&self, role: Role, first_row: usize, out: &mut [f32]) -> Result<()> {
+        let Some(plain) = self.0.scheme.form(role) else {
+            return self.0.read(role, first_row, out);
+        };
+        let whole = Share::whole(self.description(), role);
+        let all = self
+            .0
+            .codes(&[Share { rows: first_row..first_row + out.len() / whole.columns.len(), ..whole }])?;
+        for (index, (weight, code)) in out.iter_mut().zip(all.codes).enumerate() {
+            let group = index / (all.columns / all.groups);
+            let e4m3 = 256.0
+                * half::f16::from_bits(u16::from(code & 0x80) << 8 | u16::from(code & 0x7f) << 7).to_f32();
+            *weight = all.scales[group]
+                * if plain.numbers == Numbers::Fp8 {
+                    e4m3
+                } else {
+                    f32::from(code) - f32::from(all.zeros[group])
+                };
+        }
+        Ok(())
+    }
+}
+
+fn rounding(form: Option<Activations>, peak: Option<f32>) -> Option<Rounding> {
+    form.map(|Activations { numbers, per_token }| Rounding {
+        numbers,
+        scale: if per_token { Scale::Token } else { Scale::Static(peak.unwrap()) },
+    })
+}
+
+impl Kernels for Simulated<'_> {
+    fn input(&self, role: Role) -> Option<Rounding> {
+        self.0
+            .scheme
+            .form(role)
+            .and_then(|_| rounding(self.0.scheme.activations, self.0.calibrated?.1.input_peak(role)))
+    }
+
+    fn cache(&self, layer: usize, part: Part) -> Option<Rounding> {
+        rounding(self.1, self.0.calibrated?.1.cache_peak(layer, part))
+    }
+}
 
 /// With a calibration on the tokens that it then runs.
 fn simulate(
@@ -19,12 +74,10 @@ fn simulate(
     plain: Plain,
     [activations, kv_cache]: [Option<Activations>; 2],
 ) -> Vec<f32> {
-    let (folder, model) = (tempfile::tempdir().unwrap(), checkpoint.description());
-    let matrices = model
-        .roles()
-        .filter(|role| !role.is_vector() && role.part().is_some_and(|part| part != Part::Router));
-    let forms: HashMap<Role, Form> =
-        matrices.map(|role| (role, Form { format: Format::F32, plain: Some(plain) })).collect();
+    let scheme = Scheme { weights: Some(plain), activations, ..Scheme::floats(Float::Float32) };
+    let artifact =
+        Artifact { writer: Writer::HuggingFace(Packing::CompressedTensors), scheme, split: Split::default() };
+    let folder = tempfile::tempdir().unwrap();
     let work = &Work::open(folder.path(), || true).unwrap();
     let calibration = Calibration {
         weights: checkpoint,
@@ -34,13 +87,8 @@ fn simulate(
         windows: &[tokens],
         work,
     };
-    let simulated = Simulated {
-        checkpoint,
-        work,
-        notes: &calibration.run(&forms, &mut |_| ()).unwrap(),
-        activations,
-        kv_cache,
-    };
+    let notes = calibration.run(&artifact.forms(checkpoint.description()), &mut |_| ()).unwrap();
+    let simulated = Simulated(Source { checkpoint, scheme, calibrated: Some((work, &notes)) }, kv_cache);
     let reference = Reference::simulating(&simulated);
     reference.logits(&reference.states(&[tokens], &mut |_| ()).unwrap()[0]).unwrap()
 }

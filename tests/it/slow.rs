@@ -5,9 +5,11 @@ use std::process::Command;
 
 use enginery_gate::Name;
 
+use crate::exports::assert_transformers_agrees;
 use crate::gate::{Subject, assert_refused};
 use crate::golden::{misrendered, tolerance};
 use crate::real::{SMOLLM2, assert_float32_engine_agrees, assert_reference_agrees};
+use crate::splits::assert_splits_agree;
 use crate::support::*;
 
 const GRANITE: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
@@ -256,5 +258,31 @@ fn the_templates_that_come_with_llama_cpp_render_as_in_transformers() {
         wrong.iter().all(|line| line.contains("functionary") && line.contains("&amp;")),
         "{}",
         wrong.join("\n")
+    );
+}
+
+#[test]
+#[ignore = "slow"]
+fn split_engines_of_real_models_agree_with_the_unsplit_ones() {
+    let splits = [("{tensor: 2}", 2), ("{tensor: 3}", 3), ("{pipeline: 4}", 4)];
+    assert_splits_agree(&Home::online(), &format!("model: {SMOLLM2}"), &splits);
+    assert_splits_agree(
+        &Home::online(),
+        &format!("model: {GRANITE}\nquantization: q4_k"),
+        &[("{tensor: 2}", 2), ("{pipeline: 2}", 2)],
+    );
+}
+
+#[test]
+#[ignore = "slow"]
+fn transformers_gives_the_gate_s_figures_for_exports_of_a_real_model() {
+    let home = Home::online();
+    home.write("_vllm.yaml", format!("model: {SMOLLM2}\ntarget: {{runtime: vllm}}"));
+    let forms = ["int4", "int8", "{method: smoothquant}", "fp8", "{weights: fp8, kv_cache: fp8}"]
+        .map(|form| format!("quantization: {form}"));
+    assert_transformers_agrees(
+        &home,
+        ("extends: ../_vllm.yaml", home.fetch(SMOLLM2)),
+        &forms.each_ref().map(String::as_str),
     );
 }

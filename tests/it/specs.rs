@@ -43,10 +43,9 @@ fn a_wrong_spec_is_named_by_file_line_and_key() {
 #[test]
 fn a_key_that_would_have_no_effect_is_refused() {
     let cases = [
-        ("publish: {hub: a/b}", "`publish` is not supported"),
-        ("target: {hardware: cuda}", "`target.hardware: cuda` is not supported"),
-        ("target: {runtime: vllm}", "`target.runtime: vllm` is not supported"),
-        ("parallelism: {tensor: 2}", "`parallelism.tensor` is not supported"),
+        ("publish: {hub: b}", "`publish.hub` cannot be `b`"),
+        ("target: {hardware: tpu}", "`target.hardware` cannot be `tpu`"),
+        ("parallelism: {tensor: 0}", "`parallelism.tensor` must be a whole number from 1"),
         ("quantization: {weights: float16, method: rtn}", "no effect on float weights"),
         ("validate: {max_kl: 1, skip: [kl]}", "`validate.skip` names its check"),
     ];

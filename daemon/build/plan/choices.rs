@@ -8,7 +8,11 @@ use enginery_compiler::{Format, Precision, allocate};
 use enginery_model::text::Text;
 use enginery_model::{Layout, Problem, Role, Storage, Summary, digest};
 
-use super::load::{SMALLER_CACHE, load, memory};
+use super::aim::Aim;
+use super::embedded;
+use super::layout::Rank;
+use super::load::SMALLER_CACHE;
+use crate::build::export::Export;
 use crate::build::recipe::{Goal, Tuning};
 use crate::spec::Job;
 use crate::spec::quantization::size;
@@ -19,7 +23,7 @@ const FEW_TOKENS: usize = 512;
 
 #[derive(Debug, Clone, Default)]
 pub struct Choices {
-    /// `None` for a ready GGUF.
+    /// `None` for a ready GGUF, and for an export.
     pub precision: Option<Precision>,
     /// Whether LongRoPE's long factors are taken.
     pub long_context: bool,
@@ -27,10 +31,13 @@ pub struct Choices {
     pub tuning: Option<Tuning>,
     /// The calibration's token ids.
     pub windows: Vec<Vec<u32>>,
+    /// With what each of its ranks needs.
+    pub export: Option<(Export, Vec<Rank>)>,
 }
 
 pub struct Chooser<'a> {
     pub job: &'a Job,
+    pub aim: &'a Aim<'a>,
     pub layout: &'a Layout,
     pub text: &'a Text,
     /// How most of a quantized checkpoint is held.
@@ -40,6 +47,10 @@ pub struct Chooser<'a> {
 }
 
 impl Choices {
+    pub fn is_compiled(&self) -> bool {
+        self.precision.is_some() || self.export.is_some()
+    }
+
     pub fn goal(&self) -> Option<&Goal> {
         self.tuning.as_ref()?.goal.as_ref()
     }
@@ -97,16 +108,22 @@ impl Chooser<'_> {
             (false, _) if choices.types.is_empty() => (None, usual),
             (false, _) => (None, blueprint(&choices.types)?),
             (true, None) => (Some(Goal::Gate(String::new())), all_at(&|_| Format::F16)?),
-            (true, Some((key, beside, room))) => {
+            (true, Some((key, room))) => {
                 let least = all_at(&|stack| allocate::smallest(stack.columns))?.bytes();
                 if room < least {
-                    let needed = (least + beside).div_ceil(1 << 20);
+                    let is_memory = key == "target.memory";
+                    let needed = if is_memory {
+                        embedded::least_memory(self.job, self.aim.hardware, &model.into(), least)
+                    } else {
+                        least
+                    };
+                    let needed = needed.div_ceil(1 << 20);
                     let cause = format!(
                         "leaves {} for the weights, but they take at least {}",
                         ByteSize(room),
                         ByteSize(least)
                     );
-                    let or = if beside > 0 { format!(", or {SMALLER_CACHE}") } else { String::new() };
+                    let or = if is_memory { format!(", or {SMALLER_CACHE}") } else { String::new() };
                     return Err(vec![self.problem(
                         key,
                         &cause,
@@ -121,42 +138,46 @@ impl Chooser<'_> {
             warnings.extend(self.text_warnings(choices.tokens()));
         }
         warnings.extend(self.warnings(plain, is_tuned));
-        choices.tuning = is_tuned.then(|| Tuning {
+        choices.tuning = is_tuned.then(|| self.tuning(method, plain, &choices.windows, goal));
+        Ok((choices, largest))
+    }
+
+    pub(super) fn tuning(
+        &self,
+        method: Method,
+        plain: Option<Plain>,
+        windows: &[Vec<u32>],
+        goal: Option<Goal>,
+    ) -> Tuning {
+        let asked = &self.job.spec.quantization;
+        Tuning {
             method,
             plain,
             alpha: (method == Method::Smoothquant).then(|| asked.alpha.unwrap_or(ALPHA)),
             corrects_drift: method == Method::Gptq && asked.correct_drift.unwrap_or(plain.is_none()),
-            text: (!choices.windows.is_empty()).then(|| digest::of_value(&choices.windows)),
+            text: (!windows.is_empty()).then(|| digest::of_value(&windows)),
             goal,
-        });
-        Ok((choices, largest))
+        }
     }
 
     pub(super) fn problem(&self, key: &str, cause: &str, hint: &str) -> Problem {
-        self.job.place_of(key).problem(format!("`{key}` {cause}"), hint)
+        self.job.refusal(key, cause, hint)
     }
 
-    /// The key that limits the size most, what it covers beside the weights, and what it leaves for them.
-    fn room(&self, model: &Summary) -> Option<(&'static str, u64, u64)> {
-        let (spec, load) = (&self.job.spec, load(self.job, model, "", &mut Vec::new()));
-        let beside = memory(model, 0, load)
-            .1
-            .saturating_add(super::serving::serving(self.job, model, load).prefix_cache_bytes);
-        let keys = [
-            ("quantization.max_size", &spec.quantization.max_size, 0),
-            ("target.memory", &spec.target.memory, beside),
-        ];
-        let rooms = keys.into_iter().filter_map(|(key, text, beside)| {
-            Some((key, beside, size(text.as_ref()?)?.saturating_sub(beside)))
-        });
-        rooms.min_by_key(|(.., room)| *room)
+    /// The key that limits the size most, and what it leaves for the weights.
+    fn room(&self, model: &Summary) -> Option<(&'static str, u64)> {
+        let given = |text: &Option<String>| size(text.as_ref()?);
+        let by_size = given(&self.job.spec.quantization.max_size).map(|room| ("quantization.max_size", room));
+        let by_memory = given(&self.job.spec.target.memory)
+            .map(|memory| ("target.memory", embedded::room(self.job, self.aim.hardware, model, memory)));
+        by_size.into_iter().chain(by_memory).min_by_key(|(_, room)| *room)
     }
 
     fn asked_tokens(&self) -> Option<usize> {
         self.job.spec.quantization.calibration.as_ref()?.tokens
     }
 
-    fn windows(&self) -> Result<Vec<Vec<u32>>, Vec<Problem>> {
+    pub(super) fn windows(&self) -> Result<Vec<Vec<u32>>, Vec<Problem>> {
         let model = &self.layout.description;
         let samples = match self.samples {
             Some(samples) => samples,
@@ -171,7 +192,7 @@ impl Chooser<'_> {
         })
     }
 
-    fn text_warnings(&self, tokens: usize) -> impl Iterator<Item = String> {
+    pub(super) fn text_warnings(&self, tokens: usize) -> impl Iterator<Item = String> {
         let short = match self.asked_tokens() {
             Some(asked) => (tokens < asked).then(|| format!("not the {asked} of `calibration.tokens`")),
             None => (tokens < FEW_TOKENS).then(|| "and thousands would give a closer engine".into()),

@@ -1,16 +1,12 @@
 //! Settings of a spec that its model cannot have.
 
-use bytesize::ByteSize;
 use enginery_model::text::{Template, Text};
 use enginery_model::{Problem, Summary};
 use enginery_runtime::Load;
 
 use super::eval;
-use super::load::{SMALLER_CACHE, memory};
-use super::serving::serving;
 use crate::build::contents::Survey;
 use crate::spec::Job;
-use crate::spec::quantization::size;
 
 pub fn misfits(job: &Job, survey: &Survey, load: Load, has_reference: bool) -> Vec<Problem> {
     let model = &survey.contents.summary;
@@ -27,18 +23,10 @@ pub fn misfits(job: &Job, survey: &Survey, load: Load, has_reference: bool) -> V
         let most = Load::MAX_CELLS / (length + model.soft_prompt).next_multiple_of(256);
         refuse("target.batch_size", cause, &format!("set it to {most} or less"));
     }
-    if load.kv_cache.is_quantized() && !model.head_size.is_multiple_of(32) {
+    if job.runtime().is_embedded() && load.kv_cache.is_quantized() && !model.head_size.is_multiple_of(32) {
         let cause =
             format!(": {} needs a head size that divides by 32, not {}", load.kv_cache, model.head_size);
         refuse("quantization.kv_cache", cause, "use `kv_cache: float16`");
-    }
-    let needed = memory(model, survey.contents.bytes, load)
-        .1
-        .saturating_add(serving(job, model, load).prefix_cache_bytes);
-    let limit = job.spec.target.memory.as_deref().and_then(size);
-    if let Some(limit) = limit.filter(|limit| needed > *limit) {
-        let cause = format!(" is {}, but serving needs about {}", ByteSize(limit), ByteSize(needed));
-        refuse("target.memory", cause, &format!("set `quantization: auto`, or {SMALLER_CACHE}"));
     }
     idle_keys(job, model, has_reference, &mut refuse);
     if let Some(reference) = &survey.reference {

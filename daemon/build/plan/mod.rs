@@ -1,8 +1,15 @@
 //! What a spec would build, decided from metadata alone.
 
+mod aim;
 mod choices;
+mod defaults;
+mod embedded;
+mod export;
+mod layout;
 mod load;
 mod misfits;
+mod scheme;
+mod seating;
 mod serving;
 mod types;
 
@@ -10,21 +17,27 @@ use bytesize::ByteSize;
 use enginery_compiler::calibrate::{Cost, Method};
 use enginery_compiler::gguf::Fallback;
 use enginery_gate::{Corpus, Eval, Limits, Metric};
-use enginery_model::Changes;
 use enginery_model::files::GENERATION_CONFIG;
+use enginery_model::{Changes, Problem};
 use enginery_runtime::{Load, Serving};
 use serde::Serialize;
 
+pub use self::aim::{Aim, Site};
 pub use self::choices::{Choices, Chooser};
-use self::load::{BASE_MEMORY, load, memory};
+use self::export::ToolNeeds;
+pub use self::layout::Rank;
+use self::load::{BASE_MEMORY, load};
 use self::misfits::misfits;
+use self::seating::Seating;
 use super::compile::ROUNDS;
 use super::contents::{Contents, Survey, Types};
+use super::export::Exported;
 use super::recipe::Goal;
 use super::{Checkpoint, Input};
+use crate::devices::Placement;
 use crate::error::Result;
 use crate::host;
-use crate::spec::{Job, Origin};
+use crate::spec::{Hardware, Job, Origin};
 
 const MAX_REGRESSION: f64 = 0.01;
 const EVAL_TOKENS: u32 = 128;
@@ -46,6 +59,13 @@ pub struct Plan {
     /// With less than `build_memory_bytes`, the gate reads the engine from disk as it runs.
     pub least_memory_bytes: u64,
     pub serve_memory_bytes: u64,
+    pub placement: Placement,
+    /// What each device of one replica needs.
+    pub ranks: Vec<Rank>,
+    /// Null for the embedded runtime.
+    pub export: Option<Exported>,
+    /// Null unless the runtime has a tool that compiles.
+    pub tool: Option<ToolNeeds>,
     pub load: Load,
     pub serving: Serving,
     pub limits: Limits,
@@ -63,6 +83,12 @@ pub struct Plan {
     /// A digest, where a draft may need it.
     #[serde(skip)]
     vocabulary: Option<String>,
+    /// What one replica may have, with its adapters and its draft.
+    #[serde(skip)]
+    room: Option<u64>,
+    /// Devices that the build needs, and that this host lacks.
+    #[serde(skip)]
+    pub lack: Option<Problem>,
     /// Null for weights that are not compiled here.
     pub method: Option<Method>,
     pub calibration: Option<Calibration>,
@@ -83,53 +109,82 @@ pub struct Calibration {
 
 impl Plan {
     /// Blocking. An error holds every problem that can be seen.
-    pub fn new(job: &Job, input: &Input) -> Result<Self> {
+    pub fn new(job: &Job, input: &Input, site: &Site) -> Result<Self> {
+        let aim = &Aim::new(job, site)?;
         let (survey, sources, prebuilt) = match input {
-            Input::Sources(sources) => (Survey::of_sources(job, sources)?, sources.all(), None),
+            Input::Sources(sources) => (Survey::of_sources(job, aim, sources)?, sources.all(), None),
             Input::Prebuilt(prebuilt) => (Survey::of_prebuilt(job, prebuilt)?, Vec::new(), Some(prebuilt)),
         };
         let (contents, model, spec) = (&survey.contents, &survey.contents.summary, &job.spec);
         let gated = prebuilt.and_then(|prebuilt| prebuilt.report.as_ref());
         let mut warnings: Vec<String> = contents.fallbacks.iter().map(ToString::to_string).collect();
-        let load = load(job, model, &contents.precision.weights, &mut warnings);
+        let adopted =
+            prebuilt.and_then(|prebuilt| prebuilt.manifest.recipe.with_tool(aim.versions.cloned()).export);
+        let export = adopted.or(survey.choices.export.as_ref().map(|(export, _)| export.clone()));
+        let mut load = export.as_ref().map_or_else(
+            || load(job, model, &contents.precision.weights, &mut warnings),
+            |export| export.load(),
+        );
         let [own, usual] =
             [survey.bits.0, survey.bits.1].map(|bits| Limits::defaults(model, bits, load.kv_cache));
         let usual = Limits { max_conversion_kl: own.max_conversion_kl, ..usual };
         let limits = limits(job, prebuilt.and_then(|prebuilt| prebuilt.limits()).unwrap_or(usual));
         let reference =
             gated.map_or(job.reference.as_ref().map(Origin::to_string), |report| report.reference.clone());
-        let has_reference = prebuilt.is_some() || reference.is_some() || survey.choices.precision.is_some();
+        let has_reference = prebuilt.is_some() || reference.is_some() || survey.choices.is_compiled();
 
         let mut problems = misfits(job, &survey, load, has_reference);
-        problems.extend(serving::misfits(job, input, &survey, load));
+        if export.is_none() {
+            problems.extend(serving::misfits(job, input, &survey, load));
+        }
+        problems.extend(aim.tool_fault.clone());
         problems.extend(prebuilt.iter().flat_map(|prebuilt| prebuilt.misfits(job)));
         let corpus =
             survey.text.as_ref().filter(|_| prebuilt.is_none()).map(|text| Corpus::new(text, load, &limits));
         let corpus = corpus.transpose().map_err(|problem| problems.push(problem));
-        let (Ok(corpus), true) = (corpus, problems.is_empty()) else { return Err(problems.into()) };
+        let seating = match &export {
+            Some(export) => Ok(Seating::exported(job, aim, &survey, export)),
+            None => Seating::embedded(job, aim, &survey, load, &mut warnings),
+        };
+        let seating = seating.map_err(|all| problems.extend(all));
+        let (Ok(corpus), Ok(seating), true) = (corpus, seating, problems.is_empty()) else {
+            return Err(problems.into());
+        };
 
         if let Some(text) = survey.text.as_ref().filter(|_| model.embedding.is_none()) {
             if text.template.is_none() && spec.serve.is_some() {
                 warnings.push("the model has no chat template: only plain completions work without `model.chat_template`".into());
             }
-            let unapplied = text.generation.unapplied.iter();
+            let unapplied = text.generation.unapplied.iter().filter(|_| export.is_none());
             warnings.extend(
                 unapplied.map(|key| format!("`{key}` of {GENERATION_CONFIG} is not applied when serving")),
             );
         }
         warnings.extend(survey.warnings.clone());
-        let (build_memory_bytes, serve_memory_bytes) = memory(model, contents.bytes, load);
+        let Seating {
+            placement,
+            ranks,
+            export,
+            tool,
+            memory: [build_memory, least_memory, own_memory],
+            lack,
+        } = seating;
+        warnings.extend(lack.iter().map(|lack| format!("this host cannot build it: {}", lack.message)));
+        if export.is_none() && placement.parallelism.tensor > 1 {
+            load.flash_attention = Some(true);
+        }
         let serving = serving::serving(job, model, load);
         let adapters =
             sources.iter().rev().take(job.adapters.len()).flat_map(|adapter| &adapter.parts.headers);
         let adapters = adapters.map(|header| 4 * header.weights());
-        let beside = serving.prefix_cache_bytes.saturating_add(adapters.sum());
         let serve_memory_bytes =
-            serve_memory_bytes.saturating_add(beside).saturating_mul(serving.replicas as u64);
+            own_memory.saturating_add(adapters.sum()).saturating_mul(serving.replicas as u64);
+        let room =
+            ranks.iter().filter_map(|rank| rank.headroom_bytes).min().map(|headroom| own_memory + headroom);
         let method = survey
             .choices
-            .precision
-            .map(|_| survey.choices.tuning.as_ref().map_or(Method::Rtn, |tuning| tuning.method));
+            .is_compiled()
+            .then(|| survey.choices.tuning.as_ref().map_or(Method::Rtn, |tuning| tuning.method));
         let (tokens, surveys) = (survey.choices.tokens(), survey.choices.goal().is_some());
         let engines = if matches!(survey.choices.goal(), Some(Goal::Gate(_))) { ROUNDS } else { 1 };
         let cost =
@@ -146,27 +201,25 @@ impl Plan {
                 tokens,
                 engines,
                 seconds: cost.seconds(host::threads()).ceil() as u64,
-                disk_bytes: engines as u64 * contents.bytes + cost.disk_bytes,
+                // An export's rounded weights wait as floats.
+                disk_bytes: if export.is_some() {
+                    4 * model.parameters
+                } else {
+                    engines as u64 * contents.bytes
+                } + cost.disk_bytes,
             }
         });
-        let pin = sources.first().and_then(|checkpoint| checkpoint.pin.as_ref());
-        let pulled = if matches!(job.origin, Origin::Engine(_)) { contents.bytes } else { 0 };
+        let pin = sources
+            .first()
+            .and_then(|checkpoint| checkpoint.pin.as_ref())
+            .or(prebuilt.and_then(|prebuilt| prebuilt.on_hub.as_ref()));
+        let pulled = if prebuilt.is_some() && !matches!(job.origin, Origin::Folder { .. }) {
+            contents.bytes
+        } else {
+            0
+        };
         let missing = if prebuilt.is_some_and(|prebuilt| prebuilt.is_missing()) { pulled } else { 0 };
-        let mut defaults =
-            defaults(job, load, &limits, corpus.map(|corpus| corpus.tokens()), &survey.choices);
-        let serve = job.spec.serve.as_ref().filter(|_| model.embedding.is_none());
-        if serve.is_some_and(|serve| serve.prefix_cache.is_none()) {
-            defaults
-                .insert("serve.prefix_cache".into(), ByteSize(serving.prefix_cache_bytes).to_string().into());
-        }
-        defaults.retain(|key, _| applies(key, &survey, prebuilt.is_some(), has_reference));
-        if let Some(weights) = defaults
-            .get_mut("quantization.weights")
-            .filter(|_| survey.choices.precision.is_some_and(|all| all.as_stored))
-        {
-            *weights = "as stored".into();
-        }
-        let plan = Self {
+        let mut plan = Self {
             model: job.origin.to_string(),
             commit: pin.map(|pin| pin.commit.clone()).or(gated.and_then(|report| report.commit.clone())),
             architecture: contents.architecture.clone(),
@@ -177,13 +230,19 @@ impl Plan {
             bits_per_weight: contents.bits_per_weight,
             fallbacks: contents.fallbacks.clone(),
             engine_bytes: contents.bytes,
-            build_memory_bytes: if prebuilt.is_some() {
+            build_memory_bytes: if prebuilt.is_some() && export.is_none() {
                 serve_memory_bytes
             } else {
-                build_memory_bytes.max(calibrating)
+                build_memory.max(calibrating)
             },
-            least_memory_bytes: memory(model, 0, load).0.max(calibrating),
+            least_memory_bytes: least_memory.max(calibrating),
             serve_memory_bytes,
+            placement,
+            ranks,
+            export,
+            tool,
+            room,
+            lack,
             load,
             serving,
             vocabulary: survey
@@ -192,7 +251,7 @@ impl Plan {
                 .filter(|_| job.spec.serve.as_ref().is_some_and(|serve| !serve.gated_keys().is_empty()))
                 .map(serving::vocabulary),
             limits,
-            defaults,
+            defaults: Default::default(),
             warnings,
             reference,
             changes: gated.map_or_else(|| changes(job), |report| report.changes.clone()),
@@ -201,6 +260,7 @@ impl Plan {
             choices: survey.choices,
             contents: survey.contents,
         };
+        plan.defaults = plan.defaults(job, corpus.map(|corpus| corpus.tokens()), prebuilt.is_some());
         if !job.adapters.is_empty() {
             plan.check_room(job, "serve.adapters")?;
         }
@@ -209,7 +269,8 @@ impl Plan {
 
     /// For an engine of this size, which `weights: auto` settles only in the build.
     pub fn serve_memory(&self, engine_bytes: u64) -> u64 {
-        let replicas = self.serving.replicas as u64;
+        let replicas =
+            if self.placement.hardware == Hardware::Cpu { self.serving.replicas as u64 } else { 0 };
         (self.serve_memory_bytes + replicas * engine_bytes).saturating_sub(replicas * self.engine_bytes)
     }
 
@@ -263,83 +324,4 @@ fn limits(job: &Job, usual: Limits) -> Limits {
         text: job.gate_text.clone(),
         ..usual
     }
-}
-
-/// Whether a default of this key has any effect.
-fn applies(key: &str, survey: &Survey, is_prebuilt: bool, has_reference: bool) -> bool {
-    let embeds = survey.contents.summary.embedding.is_some();
-    match key {
-        "quantization.kv_cache" => !embeds,
-        _ if key.starts_with("target.") || key.starts_with("serve.") || key.starts_with("validate.eval") => {
-            true
-        }
-        _ if is_prebuilt => false,
-        "quantization.weights" => survey.choices.precision.is_some(),
-        "quantization.method" => survey.choices.precision.is_some_and(|precision| !precision.as_stored),
-        "validate.max_kl" | "validate.max_kl_p99" | "validate.min_top1" => has_reference && !embeds,
-        "validate.max_perplexity" => !embeds,
-        "validate.min_cosine" => has_reference,
-        _ => true,
-    }
-}
-
-fn defaults(
-    job: &Job,
-    load: Load,
-    limits: &Limits,
-    tokens: Option<usize>,
-    choices: &Choices,
-) -> serde_json::Map<String, serde_json::Value> {
-    use serde_json::json;
-    let (target, quantization, validate) = (&job.spec.target, &job.spec.quantization, &job.spec.validate);
-    let rounds = quantization.weights.is_none_or(|weights| weights.format().bits() < 16);
-    let (own, tuning) = (validate.eval.as_ref(), choices.tuning.as_ref());
-    let all = [
-        (
-            "model.revision",
-            matches!(job.origin, Origin::Hub { .. }) && job.spec.model.revision.is_none(),
-            json!("main"),
-        ),
-        ("target.hardware", target.hardware.is_none(), json!("cpu")),
-        ("target.runtime", target.runtime.is_none(), json!("embedded")),
-        ("target.batch_size", target.batch_size.is_none(), json!(load.batch_size)),
-        ("target.sequence_length", target.sequence_length.is_none(), json!(load.sequence_length)),
-        ("quantization.weights", quantization.weights.is_none(), json!("int8")),
-        (
-            "quantization.method",
-            rounds && quantization.method.is_none(),
-            json!(tuning.map_or(Method::Rtn, |tuning| tuning.method)),
-        ),
-        (
-            "quantization.symmetric",
-            quantization.group_size.is_some() && quantization.symmetric.is_none(),
-            json!(true),
-        ),
-        (
-            "quantization.correct_drift",
-            quantization.correct_drift.is_none(),
-            json!(tuning.filter(|tuning| tuning.method == Method::Gptq).map(|tuning| tuning.corrects_drift)),
-        ),
-        ("quantization.alpha", quantization.alpha.is_none(), json!(tuning.and_then(|tuning| tuning.alpha))),
-        (
-            "quantization.calibration.tokens",
-            choices.tokens() > 0 && quantization.calibration.as_ref().is_none_or(|own| own.tokens.is_none()),
-            json!(choices.tokens()),
-        ),
-        ("quantization.kv_cache", quantization.kv_cache.is_none(), json!(load.kv_cache)),
-        ("validate.max_kl", validate.max_kl.is_none(), json!(limits.max_kl)),
-        ("validate.max_kl_p99", validate.max_kl_p99.is_none(), json!(limits.max_kl_p99)),
-        ("validate.min_top1", validate.min_top1.is_none(), json!(limits.min_top1)),
-        ("validate.max_perplexity", validate.max_perplexity.is_none(), json!(limits.max_perplexity)),
-        ("validate.min_cosine", validate.min_cosine.is_none(), json!(limits.min_cosine)),
-        ("validate.tokens", validate.tokens.is_none(), json!(tokens)),
-        ("validate.eval.metric", own.is_some_and(|own| own.metric.is_none()), json!(Metric::Contains)),
-        (
-            "validate.eval.max_regression",
-            own.is_some_and(|own| own.max_regression.is_none()),
-            json!(MAX_REGRESSION),
-        ),
-    ];
-    let chosen = all.into_iter().filter(|(_, chosen, value)| *chosen && !value.is_null());
-    chosen.map(|(key, _, value)| (key.into(), value)).collect()
 }

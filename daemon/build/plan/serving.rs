@@ -16,7 +16,7 @@ const MAX_USUAL_PREFIX_CACHE: u64 = 1 << 30;
 
 pub fn serving(job: &Job, model: &Summary, load: Load) -> Serving {
     let (serve, replicas) = (job.spec.serve.clone().unwrap_or_default(), job.replicas());
-    if model.embedding.is_some() {
+    if model.embedding.is_some() || !job.runtime().is_embedded() {
         return Serving { replicas, ..Serving::default() };
     }
     let use_cache = serve.use_cache.unwrap_or(true);
@@ -115,11 +115,16 @@ impl Plan {
 
     /// `weights: auto` does not count what is attached to an engine.
     pub(super) fn check_room(&self, job: &Job, key: &str) -> Result<()> {
-        let limit = job.spec.target.memory.as_deref().and_then(size);
-        if limit.is_none_or(|limit| self.serve_memory_bytes / self.serving.replicas as u64 <= limit) {
+        if self.room.is_none_or(|limit| self.serve_memory_bytes / self.serving.replicas as u64 <= limit) {
             return Ok(());
         }
-        let cause = format!("`target.memory` leaves no room for `{key}`");
-        Err(job.place_of("target.memory").problem(cause, "raise it, or set `quantization.max_size`").into())
+        let limit = if job.spec.target.memory.is_some() { "target.memory" } else { "target.device" };
+        Err(job
+            .refusal(
+                limit,
+                &format!("leaves no room for `{key}`"),
+                "raise it, or set `quantization.max_size`",
+            )
+            .into())
     }
 }

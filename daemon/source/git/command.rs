@@ -34,7 +34,7 @@ struct Group(Option<Pid>);
 impl Git {
     pub fn new() -> Self {
         let mut command = Command::new("git");
-        secrets::withhold(&mut command);
+        secrets::withhold(command.as_std_mut());
         INHERITED.iter().for_each(|name| _ = command.env_remove(name));
         // Nobody is there to answer a prompt.
         command.envs([

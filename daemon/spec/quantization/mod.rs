@@ -5,6 +5,7 @@ mod rules;
 pub mod samples;
 
 use enginery_compiler::calibrate::Method;
+use enginery_compiler::export::Float;
 use enginery_compiler::quantize::{Plain, Span};
 use enginery_compiler::{Format, Numbers};
 use enginery_runtime::KvCache;
@@ -30,7 +31,7 @@ pub const DETAILS: [&str; 9] = [
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Quantization {
-    /// The type of the weights: a precision such as `int4`, a ggml type such as `q4_0`, or `auto`. Default: int8, or as stored.
+    /// The type of the weights: a precision such as `int4`, a ggml type such as `q4_0`, or `auto`. Default: as stored, but int8 for floats on the embedded runtime.
     pub weights: Option<Weights>,
     /// How weights are rounded. All but `rtn` calibrate. Default: gptq for int3, int4, int5 and auto, else rtn.
     pub method: Option<Method>,
@@ -77,6 +78,7 @@ pub enum Weights {
     Float32,
     Bfloat16,
     Float16,
+    Fp8,
     Int8,
     Int6,
     Int5,
@@ -90,7 +92,7 @@ pub enum Weights {
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Activations {
-    /// Default: int8.
+    /// Default: that of the weights.
     #[serde(rename = "type")]
     pub kind: Option<ActivationType>,
     /// Whether each token gets its own scale as it comes, rather than one from calibration. Default: true.
@@ -103,6 +105,7 @@ pub struct Activations {
 #[serde(rename_all = "lowercase")]
 pub enum ActivationType {
     Int8,
+    Fp8,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -131,13 +134,19 @@ pub struct Calibration {
 }
 
 impl Weights {
-    /// For `auto`, what the file's label says.
+    pub fn float(self) -> Option<Float> {
+        [Float::Float32, Float::Bfloat16, Float::Float16]
+            .into_iter()
+            .find(|float| float.format() == self.format())
+    }
+
+    /// For `auto`, what the file's label says; for `fp8`, the nearest.
     pub fn format(self) -> Format {
         match self {
             Self::Float32 => Format::F32,
             Self::Bfloat16 => Format::Bf16,
             Self::Float16 => Format::F16,
-            Self::Int8 => Format::Q8_0,
+            Self::Int8 | Self::Fp8 => Format::Q8_0,
             Self::Int6 => Format::Q6K,
             Self::Int5 => Format::Q5K,
             Self::Int4 | Self::Auto => Format::Q4K,

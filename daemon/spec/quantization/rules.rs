@@ -27,15 +27,22 @@ pub fn faults(spec: &Spec, refuse: &mut impl FnMut(&str, String, &str)) {
     let is_float = all.weights.is_some() && types.all(|weights| weights.format().bits() >= 16);
     let method = all.method(true);
     let is_int8 = matches!(all.weights, None | Some(Weights::Int8));
+    // On the other runtimes, static scales need a text whatever the method. Their plan knows which those are.
+    let is_embedded = spec.target.runtime().is_embedded();
     let has_goal = all.max_size.is_some() || spec.target.memory.is_some() || spec.validate.max_kl.is_some();
     let activations = |key: fn(super::Activations) -> Option<bool>| all.activations.and_then(key);
     let any = "remove it, or choose an integer type";
     let rules = [
         ("method", is_float && all.method.is_some(), "has no effect on float weights", any),
-        ("calibration", is_float && all.calibration.is_some(), "has no effect on float weights", any),
         (
             "calibration",
-            method == Method::Rtn && !all.is_auto() && all.calibration.is_some(),
+            is_embedded && is_float && all.calibration.is_some(),
+            "has no effect on float weights",
+            any,
+        ),
+        (
+            "calibration",
+            is_embedded && method == Method::Rtn && !all.is_auto() && all.calibration.is_some(),
             "has no effect on `method: rtn`",
             "remove one of the two",
         ),
@@ -77,19 +84,19 @@ pub fn faults(spec: &Spec, refuse: &mut impl FnMut(&str, String, &str)) {
         ),
         (
             "symmetric",
-            all.symmetric.is_some() && all.group_size.is_none(),
+            is_embedded && all.symmetric.is_some() && all.group_size.is_none(),
             "has no effect without `group_size`",
             "remove it",
         ),
         (
             "symmetric",
-            all.symmetric == Some(false) && is_int8,
+            is_embedded && all.symmetric == Some(false) && is_int8,
             "is false, but the embedded runtime has no int8 with zero points",
-            "the nearest form is `symmetric: true`; the runtime vllm has this one, but this version does not build for it",
+            "the nearest form is `symmetric: true`; the runtime vllm has this one",
         ),
         (
             if all.activations.is_some() { "activations" } else { "method" },
-            all.rounds_activations() && !is_int8,
+            all.rounds_activations() && !is_int8 && all.weights != Some(Weights::Fp8),
             "rounds activations, which needs `weights: int8`",
             "set that, or choose `method: gptq` or `awq` without `activations`",
         ),
@@ -101,9 +108,9 @@ pub fn faults(spec: &Spec, refuse: &mut impl FnMut(&str, String, &str)) {
         ),
         (
             "activations.per_token",
-            activations(|all| all.per_token) == Some(false),
+            is_embedded && activations(|all| all.per_token) == Some(false),
             "is false, but the embedded runtime has no static scales for activations",
-            "the nearest form is `per_token: true`; the runtimes vllm and tensorrt-llm have static scales, but this version does not build for them",
+            "the nearest form is `per_token: true`; the runtimes vllm and tensorrt-llm have static scales",
         ),
     ];
     let mut refuse = |key: &str, cause: &str, hint: &str| {

@@ -2,9 +2,11 @@
 
 pub mod allocate;
 pub mod calibrate;
+pub mod export;
 pub mod gguf;
 mod precision;
 pub mod quantize;
+pub mod shard;
 
 pub use enginery_reference::Numbers;
 pub use precision::{Format, Precision, Request};

@@ -42,8 +42,10 @@ impl Gate<'_> {
         let text = self.text.expect("a checkpoint has a tokenizer");
         let corpus = Corpus::new(text, self.trial.load, self.trial.limits)?;
         let expected = Expected::compute(self, None, &corpus, observer)?;
-        let (model, mut own) =
-            (Model::with_adapters(&self.trial.engine.join(GGUF), &[file.into()])?, Verdict::default());
+        let (model, mut own) = (
+            Model::on(self.trial.devices, &self.trial.engine.join(GGUF), &[file.into()])?,
+            Verdict::default(),
+        );
         fidelity::judge(self, &model, None, &corpus, &expected, &mut own, observer)?;
         let details: Vec<&str> = own.failures().map(|check| check.detail.as_str()).collect();
         let (passed, kl) = (details.is_empty(), own.figures.kl_mean);

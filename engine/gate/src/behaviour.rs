@@ -5,7 +5,7 @@ use std::time::Instant;
 use enginery_model::Problem;
 use enginery_model::text::{Alphabet, Date, Message, Text};
 use enginery_runtime::llama::Model;
-use enginery_runtime::{Generation, Request, Server};
+use enginery_runtime::{Generation, Load, Request, Server};
 
 use crate::corpus::{CODE, ENGLISH, LANGUAGES};
 use crate::verdict::short;
@@ -13,12 +13,17 @@ use crate::{Check, Limits, Name, Prompt, Skip, Verdict};
 
 /// What tokenizers most often disagree on.
 const PROBE: &str = "12345+678 = 13023\n\n\nIt's naïve café, DON'T   stop:\t🙂👍🏽 3.14159 (x²)\r\n  end";
-const GREETING: &str = "Say hello.";
-const OPENING: &str = "The town stands where";
-const SPEED_TOKENS: u32 = 32;
+pub const GREETING: &str = "Say hello.";
+pub const OPENING: &str = "The town stands where";
+pub const SPEED_TOKENS: u32 = 32;
 
-/// The GGUF's own vocabulary, and the engine's copy of the tokenizer, against the checkpoint's.
-pub fn tokenizer(original: &Text, copy: &Text, model: &Model, own: Option<&str>) -> Result<Check, Problem> {
+/// A GGUF's own vocabulary, and the engine's copy of the tokenizer, against the checkpoint's.
+pub fn tokenizer(
+    original: &Text,
+    copy: &Text,
+    model: Option<&Model>,
+    own: Option<&str>,
+) -> Result<Check, Problem> {
     let own = own.map(|text| &text[..text.floor_char_boundary(1 << 14)]);
     let mut count = 0;
     for sample in [PROBE, ENGLISH, LANGUAGES, CODE].into_iter().chain(own) {
@@ -28,16 +33,17 @@ pub fn tokenizer(original: &Text, copy: &Text, model: &Model, own: Option<&str>)
         };
         let sample = &sample.chars().filter(is_comparable).collect::<String>();
 
-        let encode = |text: &Text| match model.embedding() {
+        let encode = |text: &Text| match model.and_then(Model::embedding) {
             Some(_) => text.tokenizer.encode_whole(sample, usize::MAX),
             None => text.tokenizer.encode_prompt(sample),
         };
         // A GGUF can start a prompt with one token only; a longer start is left to the chat template.
         let start = Some(original.tokenizer.prefix()).filter(|prefix| prefix.len() > 1).unwrap_or_default();
-        let (expected, own) = (encode(original)?, model.tokenize(sample));
-        let own = if own.starts_with(start) { own } else { [start, &own].concat() };
+        let (expected, own) = (encode(original)?, model.map(|model| model.tokenize(sample)));
+        let own =
+            own.map(|own| ("the GGUF", if own.starts_with(start) { own } else { [start, &own].concat() }));
         count += expected.len();
-        for (who, ids) in [("the engine", encode(copy)?), ("the GGUF", own)] {
+        for (who, ids) in [("the engine", encode(copy)?)].into_iter().chain(own) {
             if ids != expected {
                 let at = ids.iter().zip(&expected).take_while(|(a, b)| a == b).count();
                 let spell = |ids: &[u32]| -> Vec<String> {
@@ -63,10 +69,11 @@ pub fn tokenizer(original: &Text, copy: &Text, model: &Model, own: Option<&str>)
     ))
 }
 
+pub fn or_failed(name: Name, check: Result<Check, Problem>) -> Check {
+    check.unwrap_or_else(|problem| Check::new(name, false, problem.message, &problem.hint))
+}
+
 pub fn judge(server: &Server, limits: &Limits, verdict: &mut Verdict) {
-    let or_failed = |name, check: Result<Check, Problem>| {
-        check.unwrap_or_else(|problem| Check::new(name, false, problem.message, &problem.hint))
-    };
     if limits.applies(Skip::Generation) {
         verdict.add(or_failed(Name::Generation, generation(server)));
     }
@@ -107,25 +114,27 @@ fn generation(server: &Server) -> Result<Check, Problem> {
         Some(chat) if chat.len() + 8 <= server.load.sequence_length => chat,
         _ => text.tokenizer.encode_prompt(OPENING)?,
     };
-    let (reply, _) = server.generate(greedy(prompt, 24))?;
+    Ok(spoken(&server.generate(greedy(prompt, 24))?.0, server.load))
+}
+
+pub fn spoken(reply: &str, load: Load) -> Check {
     let hint = "the model ends at once or says nothing: check its chat template and its end tokens";
-    let detail = format!("with the {} KV cache, the reply is {reply:?}", server.load.kv_cache);
-    Ok(Check::new(Name::Generation, !reply.trim().is_empty(), detail, hint))
+    let detail = format!("with the {} KV cache, the reply is {reply:?}", load.kv_cache);
+    Check::new(Name::Generation, !reply.trim().is_empty(), detail, hint)
 }
 
 fn answers(server: &Server, prompt: &Prompt) -> Result<Check, Problem> {
     let (reply, _) =
         server.generate(greedy(prompt.ids(&server.text)?, prompt.max_new_tokens.unwrap_or(128)))?;
+    Ok(answered(prompt, &reply))
+}
+
+pub fn answered(prompt: &Prompt, reply: &str) -> Check {
     let passed = reply.contains(&prompt.contains);
     let question = prompt.chat.as_deref().or(prompt.prompt.as_deref()).unwrap_or_default();
     let verb = if passed { "contains" } else { "lacks" };
     let detail = format!("the reply to {question:?} {verb} {:?}: {reply:?}", prompt.contains);
-    Ok(Check::new(
-        Name::Prompt,
-        passed,
-        detail,
-        "use more bits in `quantization`, or correct `validate.prompts`",
-    ))
+    Check::new(Name::Prompt, passed, detail, "use more bits in `quantization`, or correct `validate.prompts`")
 }
 
 fn speed(server: &Server, minimum: Option<f64>) -> Result<Check, Problem> {

@@ -15,7 +15,7 @@ use crate::behaviour::greedy;
 use crate::comparison::loss;
 use crate::fidelity::decode;
 use crate::verdict::short;
-use crate::{Check, Name, Observer, Verdict};
+use crate::{Check, Name, Observer, Trial, Verdict};
 
 /// A report lists this many flipped cases, the worst first.
 const MAX_FLIPS: usize = 100;
@@ -115,8 +115,7 @@ impl Eval {
     pub(crate) fn judge(
         &self,
         (model, text): (Arc<Model>, Arc<Text>),
-        load: Load,
-        threads: usize,
+        Trial { load, threads, devices, .. }: Trial,
         verdict: &mut Verdict,
         observer: &mut dyn Observer,
     ) -> Result<()> {
@@ -142,7 +141,7 @@ impl Eval {
             }
         };
         let theirs = self.baseline.as_ref().map(|Baseline { folder, kv_cache, .. }| {
-            let (model, text) = Model::open(folder)?;
+            let (model, text) = Model::open(folder, devices)?;
             match model.embedding() {
                 Some(_) => Ok(Err(Problem::new(
                     "it is an embedding model",

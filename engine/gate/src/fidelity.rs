@@ -118,7 +118,7 @@ fn compare(reference: Reference, states: &[f32], engine: &[f32], ids: &[u32]) ->
     Ok(comparison::positions(&reference.logits(states)?, engine, ids))
 }
 
-fn perplexity(english: &[Position], has_reference: bool, limits: &Limits, verdict: &mut Verdict) {
+pub fn perplexity(english: &[Position], has_reference: bool, limits: &Limits, verdict: &mut Verdict) {
     let losses = english.iter().filter_map(|position| position.losses);
     let reference = mean(losses.clone().map(|losses| losses.0)).exp();
     let engine = mean(losses.map(|losses| losses.1)).exp();
@@ -146,7 +146,7 @@ fn perplexity(english: &[Position], has_reference: bool, limits: &Limits, verdic
     });
 }
 
-fn closeness(scored: &[Position], gate: &Gate, verdict: &mut Verdict) {
+pub fn closeness(scored: &[Position], gate: &Gate, verdict: &mut Verdict) {
     let (limits, kl, tail) = (gate.trial.limits, mean_kl(scored), kl_p99(scored));
     let top1 = mean(scored.iter().map(|position| f64::from(u8::from(position.same_best))));
     let cache = if gate.trial.load.kv_cache.is_quantized() { " or in its `kv_cache`" } else { "" };

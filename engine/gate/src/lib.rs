@@ -5,6 +5,7 @@ mod behaviour;
 mod comparison;
 mod corpus;
 mod eval;
+mod export;
 mod fidelity;
 mod finite;
 mod folds;
@@ -25,7 +26,9 @@ use enginery_model::{Error, Result, Weights};
 pub use self::adapter::Folds;
 pub use self::corpus::{Corpus, WINDOW};
 pub use self::eval::{Baseline, Case, Eval, Evaluation, Metric};
+pub use self::export::{Endpoint, Export, Reply, Simulated};
 pub use self::limits::{Limits, Prompt, Skip};
+use self::rows::Decoded;
 pub use self::rows::Leeway;
 use self::stored::Stored;
 pub use self::trial::Trial;
@@ -65,8 +68,7 @@ impl<'a> Gate<'a> {
         match self.judge(&mut verdict, observer) {
             // The plan has not seen all of another tool's file, so this is no passing fault of the host.
             Err(Error::Problem(problem)) if self.checkpoint.is_none() => {
-                verdict.checks.retain(|check| check.name != Name::Weights);
-                verdict.add(Check::new(Name::Weights, false, problem.message, &problem.hint));
+                verdict.replace(Check::new(Name::Weights, false, problem.message, &problem.hint));
             }
             other => other?,
         }
@@ -84,7 +86,9 @@ impl<'a> Gate<'a> {
         let stored =
             self.checkpoint.map(|known| Stored::open(&gguf, known.weights.description())).transpose()?;
         verdict.add(match stored.as_ref().zip(self.checkpoint) {
-            Some((stored, checkpoint)) => stored.check_against(checkpoint.weights, self.leeway, observer),
+            Some((stored, checkpoint)) => {
+                (stored as &dyn Decoded).check_against(checkpoint.weights, self.leeway, observer)
+            }
             None => finite::weights(&gguf, observer)?,
         });
         if verdict.has_failure() {
@@ -112,7 +116,7 @@ impl<'a> Gate<'a> {
         observer.step("compare");
         let (model, text) = self.trial.open()?;
         if let Some(original) = self.text.filter(|_| limits.applies(Skip::Tokenizer)) {
-            verdict.add(behaviour::tokenizer(original, &text, &model, limits.text.as_deref())?);
+            verdict.add(behaviour::tokenizer(original, &text, Some(&model), limits.text.as_deref())?);
         }
         let corpus = corpus.map_or_else(|| Corpus::new(&text, load, limits), Ok)?;
         if let Some(rows) = self.reference().map(|known| known.weights.description().vocabulary) {

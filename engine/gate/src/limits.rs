@@ -84,7 +84,8 @@ impl Limits {
             (_, false) => (0.60, 0.42),
         };
         let (cache_kl, cache_disagreement) = match kv_cache {
-            KvCache::Float32 | KvCache::Float16 => (0.0, 0.0),
+            KvCache::Float32 | KvCache::Float16 | KvCache::Bfloat16 => (0.0, 0.0),
+            KvCache::Fp8 => (0.03, 0.05),
             KvCache::Int8 => (0.01, 0.03),
             KvCache::Int4 => (0.20, 0.15),
         };

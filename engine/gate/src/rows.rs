@@ -4,7 +4,6 @@ use enginery_model::{Part, Result, Role, Weights};
 use rayon::prelude::*;
 
 use crate::folds::{Refolded, column_ratios};
-use crate::stored::Stored;
 use crate::verdict::short;
 use crate::{Check, Name, Observer};
 
@@ -49,7 +48,13 @@ impl Worst {
     }
 }
 
-impl Stored<'_> {
+/// An engine's weights, read back.
+pub trait Decoded: Weights {
+    /// The significant bits of the role's weights.
+    fn precision(&self, role: Role) -> Result<i32>;
+}
+
+impl dyn Decoded + '_ {
     /// Is every row finite, and no further from the checkpoint's than rounding explains?
     pub fn check_against(
         &self,

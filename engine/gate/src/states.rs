@@ -51,8 +51,7 @@ impl Expected {
                 observer.progress(done, total);
             })
         };
-        let longest = windows.iter().map(|ids| ids.len()).max().unwrap_or(1);
-        for group in missing.chunks((PASS_TOKENS / longest).max(1)) {
+        for group in missing.chunks(per_pass(&windows)) {
             let ids: Vec<&[u32]> = group.iter().map(|index| windows[*index]).collect();
             for (&index, states) in group.iter().zip(pass(Reference::new(known.weights), &ids)?) {
                 remember(gate.cache, &path(windows[index]), &states).map_err(Error::io(gate.cache))?;
@@ -67,6 +66,11 @@ impl Expected {
             rounded: rounded.map(|one| one.concat()),
         })
     }
+}
+
+/// How many of these windows go through the weights together.
+pub fn per_pass(windows: &[&[u32]]) -> usize {
+    (PASS_TOKENS / windows.iter().map(|ids| ids.len()).max().unwrap_or(1)).max(1)
 }
 
 /// An entry starts with the digest of the rest, so a damaged one is computed again.

@@ -9,6 +9,8 @@ use enginery_model::{Description, NormPlace, Part, Result, Role, SOFT_PROMPT_KEY
 use enginery_reference::{Kernels, Numbers, Rounding, Scale};
 use enginery_runtime::ggml::Gguf;
 
+use crate::rows::Decoded;
+
 pub struct Stored<'a> {
     file: Gguf,
     model: &'a Description,
@@ -17,15 +19,6 @@ pub struct Stored<'a> {
 impl<'a> Stored<'a> {
     pub fn open(gguf: &Path, model: &'a Description) -> Result<Self> {
         Ok(Self { file: Gguf::open(gguf)?, model })
-    }
-
-    /// The significant bits of the role's weights.
-    pub fn precision(&self, role: Role) -> Result<i32> {
-        Ok(if role == Role::SoftPrompt {
-            23
-        } else {
-            self.file.tensor(&self.name(role))?.storage.precision()
-        })
     }
 
     /// The parts that share this part's tensor, in their order there.
@@ -44,6 +37,16 @@ impl<'a> Stored<'a> {
         let (size, half) = (self.model.head_size, self.model.head_size / 2);
         let within = feature % size;
         feature - within + 2 * (within % half) + within / half
+    }
+}
+
+impl Decoded for Stored<'_> {
+    fn precision(&self, role: Role) -> Result<i32> {
+        Ok(if role == Role::SoftPrompt {
+            23
+        } else {
+            self.file.tensor(&self.name(role))?.storage.precision()
+        })
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use enginery_model::Result;
 use enginery_model::text::Text;
-use enginery_runtime::llama::{Context, Model};
+use enginery_runtime::llama::{Context, Devices, Model};
 use enginery_runtime::{Load, Server, Serving, Setup};
 
 use crate::{Check, Eval, Figures, Limits, Name, Observer, Ran, Verdict, behaviour, vectors};
@@ -27,6 +27,7 @@ const CARRIED: [Name; 9] = [
 #[derive(Clone, Copy)]
 pub struct Trial<'a> {
     pub engine: &'a Path,
+    pub devices: &'a Devices,
     pub load: Load,
     pub serving: Serving,
     pub threads: usize,
@@ -37,6 +38,13 @@ pub struct Trial<'a> {
 impl Trial<'_> {
     /// `gated` is the verdict on the same bytes where they were built. Its figures are held to these limits.
     pub fn adopt(&self, gated: Option<&Verdict>, observer: &mut dyn Observer) -> Result<Verdict> {
+        let mut verdict = self.carried(gated);
+        observer.step("generate");
+        self.behave(self.open()?, &mut verdict, observer)?;
+        Ok(verdict.close(self.limits))
+    }
+
+    pub(crate) fn carried(&self, gated: Option<&Verdict>) -> Verdict {
         let mut verdict = Verdict::new(self.limits);
         for name in CARRIED {
             if verdict.checks.iter().all(|check| check.name != name) {
@@ -49,9 +57,7 @@ impl Trial<'_> {
         if let Some(gated) = gated {
             verdict.figures = Figures { tokens_per_second: None, ..gated.figures.clone() };
         }
-        observer.step("generate");
-        self.behave(self.open()?, &mut verdict, observer)?;
-        Ok(verdict.close(self.limits))
+        verdict
     }
 
     fn carry(&self, check: &Check) -> Check {
@@ -79,7 +85,7 @@ impl Trial<'_> {
     }
 
     pub(crate) fn open(&self) -> Result<(Arc<Model>, Arc<Text>)> {
-        Model::open(self.engine)
+        Model::open(self.engine, self.devices)
     }
 
     pub(crate) fn behave(
@@ -99,7 +105,7 @@ impl Trial<'_> {
         server.stop();
         match self.eval {
             Some(_) if verdict.has_failure() => verdict.add(Check::skipped(Name::Eval, "not reached")),
-            Some(eval) => eval.judge((model, text), self.load, self.threads, verdict, observer)?,
+            Some(eval) => eval.judge((model, text), *self, verdict, observer)?,
             None => {}
         }
         Ok(())

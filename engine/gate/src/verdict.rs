@@ -50,6 +50,8 @@ impl std::fmt::Display for Name {
 pub enum Ran {
     /// On the runtime that will serve the engine.
     Runtime,
+    /// On the reference, with the engine's files and its runtime's rounding.
+    Simulation,
     /// On the same bytes, where the engine was built.
     Elsewhere,
     Skipped,
@@ -156,6 +158,12 @@ impl Verdict {
 
     pub(crate) fn add(&mut self, check: Check) {
         self.checks.push(check);
+    }
+
+    /// In place of any check of that name.
+    pub(crate) fn replace(&mut self, check: Check) {
+        self.checks.retain(|other| other.name != check.name);
+        self.add(check);
     }
 
     /// For checks that have nothing to compare with.

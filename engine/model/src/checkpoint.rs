@@ -114,6 +114,11 @@ impl Checkpoint {
         self.0.storage(role)
     }
 
+    /// With the overrides.
+    pub fn config(&self) -> &Map<String, Value> {
+        &self.0.config
+    }
+
     /// Of the last LoRA that changes the role.
     pub fn factors(&self, role: Role) -> Result<Option<Factors>> {
         let (place, tensor) = self.0.tensor(role);

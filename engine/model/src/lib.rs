@@ -25,6 +25,7 @@ pub use description::{
 };
 pub use embedding::{Embedding, Pooling};
 pub use error::{Error, Problem, Result, nearest};
+pub use family::Place;
 pub use files::Files;
 pub use header::Header;
 pub use layout::{Layout, Parts};

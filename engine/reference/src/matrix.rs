@@ -27,6 +27,11 @@ impl Matrix {
         &self.values[row * self.columns..][..self.columns]
     }
 
+    /// The largest magnitude.
+    pub fn peak(&self) -> f32 {
+        self.values.iter().fold(0.0, |peak: f32, value| peak.max(value.abs()))
+    }
+
     pub fn is_finite(&self) -> bool {
         self.values
             .par_chunks(1 << 16)

@@ -11,17 +11,21 @@ pub enum KvCache {
     Float16,
     Int8,
     Int4,
+    // Only other runtimes have these.
+    Bfloat16,
+    Fp8,
 }
 
 impl KvCache {
     pub fn is_quantized(self) -> bool {
-        matches!(self, Self::Int8 | Self::Int4)
+        matches!(self, Self::Int8 | Self::Int4 | Self::Fp8)
     }
 
     pub fn bytes(self, values: u64) -> u64 {
         let per_block = match self {
             Self::Float32 => 128,
-            Self::Float16 => 64,
+            Self::Float16 | Self::Bfloat16 => 64,
+            Self::Fp8 => 32,
             Self::Int8 => 34,
             Self::Int4 => 18,
         };

@@ -94,15 +94,7 @@ impl Tiny {
     pub fn save_hollow(mut self, sizes: Value, folder: impl AsRef<Path>) {
         self.config.as_object_mut().unwrap().extend(sizes.as_object().unwrap().clone());
         self.save(&folder);
-        let mut end = 0;
-        let table = shapes(&self.config).into_iter().map(|(name, shape)| {
-            let start = end;
-            end += 2 * shape.iter().product::<usize>();
-            (name, json!({ "dtype": "BF16", "shape": shape, "data_offsets": [start, end] }))
-        });
-        let (table, path) = (table.collect::<Value>().to_string(), folder.as_ref().join("model.safetensors"));
-        fs::write(&path, [&table.len().to_le_bytes(), table.as_bytes()].concat()).unwrap();
-        fs::File::options().write(true).open(path).unwrap().set_len((8 + table.len() + end) as u64).unwrap();
+        write_hollow(shapes(&self.config), "BF16", folder.as_ref());
     }
 
     fn bytes(&self, values: &[f32]) -> Vec<u8> {
@@ -178,4 +170,17 @@ fn shapes(config: &Value) -> Vec<(String, Vec<usize>)> {
         }
     }
     all
+}
+
+/// `dtype` has two bytes.
+pub fn write_hollow(shapes: impl IntoIterator<Item = (String, Vec<usize>)>, dtype: &str, folder: &Path) {
+    let mut end = 0;
+    let table = shapes.into_iter().map(|(name, shape)| {
+        let start = end;
+        end += 2 * shape.iter().product::<usize>();
+        (name, json!({ "dtype": dtype, "shape": shape, "data_offsets": [start, end] }))
+    });
+    let (table, path) = (table.collect::<Value>().to_string(), folder.join("model.safetensors"));
+    fs::write(&path, [&table.len().to_le_bytes(), table.as_bytes()].concat()).unwrap();
+    fs::File::options().write(true).open(path).unwrap().set_len((8 + table.len() + end) as u64).unwrap();
 }

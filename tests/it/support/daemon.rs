@@ -81,10 +81,7 @@ impl<'a> Daemon<'a> {
 
     /// Its builds and replicas.
     pub fn children(&self) -> Vec<u64> {
-        let output = std::process::Command::new("ps").args(["-A", "-o", "pid=,ppid="]).output().unwrap();
-        let table = String::from_utf8(output.stdout).unwrap();
-        let numbers: Vec<u64> = table.split_whitespace().map(|number| number.parse().unwrap()).collect();
-        numbers.chunks(2).filter(|row| row[1] == self.id()).map(|row| row[0]).collect()
+        children_of(self.id())
     }
 
     pub fn ended(&mut self) -> ExitStatus {
@@ -113,6 +110,13 @@ impl Drop for Daemon<'_> {
             eprintln!("the daemon's log:\n{}", self.log());
         }
     }
+}
+
+pub fn children_of(process: u64) -> Vec<u64> {
+    let output = std::process::Command::new("ps").args(["-A", "-o", "pid=,ppid="]).output().unwrap();
+    let table = String::from_utf8(output.stdout).unwrap();
+    let numbers: Vec<u64> = table.split_whitespace().map(|number| number.parse().unwrap()).collect();
+    numbers.chunks(2).filter(|row| row[1] == process).map(|row| row[0]).collect()
 }
 
 pub fn signal(process: u64, signal: Signal) {

@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
-use axum::body::Body;
+use axum::body::{Body, Bytes};
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, Uri};
 use axum::response::{AppendHeaders, IntoResponse, Response};
@@ -16,6 +16,7 @@ use futures_util::{StreamExt, stream};
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest as hash};
 use tokio_util::task::AbortOnDropHandle;
 
+use super::uploads::{self, Uploads};
 use super::web::RUNTIME;
 use super::{Tiny, json};
 
@@ -38,6 +39,19 @@ pub struct Contents {
     /// Files are gated, and this token has access.
     pub token: Option<String>,
     pub requests: Vec<Request>,
+    pub uploads: Uploads,
+}
+
+impl Contents {
+    pub(super) fn push(&mut self, repo: &str, branch: &str, files: Files) -> String {
+        let commit = commit(&files);
+        self.revisions.extend([branch, &commit].map(|at| ((repo.into(), at.into()), files.clone())));
+        commit
+    }
+
+    pub fn files(&self, repo: &str) -> Files {
+        self.revisions[&(repo.into(), "main".into())].clone()
+    }
 }
 
 #[derive(Clone)]
@@ -83,11 +97,7 @@ impl Hub {
 
     /// Returns the commit.
     pub fn push(&self, repo: &str, branch: &str, files: Files) -> String {
-        let commit = commit(&files);
-        self.contents()
-            .revisions
-            .extend([branch, &commit].map(|at| ((repo.into(), at.into()), files.clone())));
-        commit
+        self.contents().push(repo, branch, files)
     }
 
     pub fn contents(&self) -> MutexGuard<'_, Contents> {
@@ -99,7 +109,7 @@ impl Hub {
     }
 }
 
-fn commit(files: &Files) -> String {
+pub(super) fn commit(files: &Files) -> String {
     digest::of_bytes(&files.values().flatten().copied().collect::<Vec<_>>())[..40].into()
 }
 
@@ -113,12 +123,20 @@ fn refusal(status: u16, headers: &[(&'static str, &'static str)]) -> Response {
     (StatusCode::from_u16(status).unwrap(), AppendHeaders(headers.to_vec()), page).into_response()
 }
 
-async fn answer(State(shared): State<Arc<Mutex<Contents>>>, uri: Uri, headers: HeaderMap) -> Response {
+async fn answer(
+    State(shared): State<Arc<Mutex<Contents>>>,
+    uri: Uri,
+    headers: HeaderMap,
+    body: Bytes,
+) -> Response {
     let header = |name| headers.get(name).map(|value| value.to_str().unwrap().to_owned());
     let (range, authorization) = (header("range"), header("authorization"));
     let request = Request { path: uri.path().into(), range, authorization, at: Instant::now() };
     let mut hub = shared.lock().unwrap();
     hub.requests.push(request.clone());
+    if !body.is_empty() {
+        return uploads::answer(&mut hub, &format!("http://{}", header("host").unwrap()), &request, &body);
+    }
     let fault = hub.outage.clone().or_else(|| request.is_download().then(|| hub.faults.pop_front())?);
     match &fault {
         Some(Fault::Status(status, headers)) => return refusal(*status, headers),
@@ -144,12 +162,15 @@ async fn answer(State(shared): State<Arc<Mutex<Contents>>>, uri: Uri, headers: H
     let granted =
         hub.token.as_ref().is_none_or(|token| request.authorization == Some(format!("Bearer {token}")));
     match what {
-        "revision" => Json(json!({ "sha": commit(files) })).into_response(),
+        "revision" => Json(json!({ "sha": commit(files), "private": hub.uploads.private.contains(&repo) }))
+            .into_response(),
         "tree" => {
             Json(files.iter().map(|(name, bytes)| listed(name, bytes)).collect::<Vec<_>>()).into_response()
         }
         _ if !granted => refusal(401, &[("x-error-code", "GatedRepo")]),
-        _ => serve(files[&file.join("/")].clone(), request.range, fault),
+        _ => files
+            .get(&file.join("/"))
+            .map_or(refusal(404, &[]), |bytes| serve(bytes.clone(), request.range, fault)),
     }
 }
 

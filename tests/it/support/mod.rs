@@ -11,6 +11,7 @@ mod receiver;
 pub mod repo;
 mod servers;
 pub mod tokenizer;
+pub mod uploads;
 mod web;
 
 use std::path::{Path, PathBuf};
@@ -18,7 +19,7 @@ use std::time::{Duration, Instant};
 
 pub use case::{Case, cases_folder};
 pub use checkpoint::Tiny;
-pub use daemon::{Daemon, is_alive, signal};
+pub use daemon::{Daemon, children_of, is_alive, signal};
 pub use home::{Home, Ran};
 pub use load::Load;
 pub use receiver::Receiver;
@@ -88,6 +89,15 @@ pub fn names(folder: impl AsRef<Path>) -> Vec<String> {
     let mut names: Vec<String> = entries.map(|entry| entry.file_name().into_string().unwrap()).collect();
     names.sort();
     names
+}
+
+/// Makes the files in a folder programs, and gives a PATH that starts with it.
+pub fn executables(folder: &Path) -> String {
+    for name in names(folder) {
+        std::fs::set_permissions(folder.join(name), std::os::unix::fs::PermissionsExt::from_mode(0o755))
+            .unwrap();
+    }
+    format!("{}:{}", folder.display(), std::env::var("PATH").unwrap())
 }
 
 /// Runs a script of tests/clients with the packages that `scripts/test` installs.

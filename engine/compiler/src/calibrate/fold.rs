@@ -93,8 +93,7 @@ impl Calibration<'_> {
     }
 
     fn balanced(&self, fold: &Fold, input: &Input, forms: &HashMap<Role, Form>) -> Result<Option<Vec<f32>>> {
-        let is_rounded =
-            |role: &Role| forms.get(role).is_some_and(|form| form.plain.is_some() || form.format.bits() < 16);
+        let is_rounded = |role: &Role| forms.get(role).is_some_and(|form| form.rounds());
         let readers: Vec<Role> = fold.readers.iter().copied().filter(is_rounded).collect();
         if self.method == Method::Rtn || readers.is_empty() {
             return Ok(None);

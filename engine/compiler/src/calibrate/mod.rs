@@ -5,7 +5,6 @@ mod fold;
 mod inputs;
 mod notes;
 mod rounder;
-mod simulated;
 mod survey;
 mod text;
 mod witness;
@@ -22,7 +21,6 @@ pub use self::cost::Cost;
 use self::fold::{Fold, Folded};
 pub use self::notes::Notes;
 use self::rounder::Rounder;
-pub use self::simulated::{Activations, Simulated};
 pub use self::survey::{Losses, SURVEY_TOKENS};
 pub use self::text::{Sample, built_in, windows};
 use self::witness::Witness;
@@ -79,8 +77,11 @@ impl Calibration<'_> {
             self.work.reach(layer + 1, &streams, &notes)?;
             progress(layer + 1);
         }
-        let is_rounded = forms.get(&model.head()).is_some_and(|form| form.format.bits() < 16);
-        if matches!(self.method, Method::Gptq | Method::Awq) && model.embedding.is_none() && is_rounded {
+        let (head, is_guided) = (forms.get(&model.head()), matches!(self.method, Method::Gptq | Method::Awq));
+        if !is_guided && head.is_some_and(|form| form.plain.is_some()) {
+            let rounder = Rounder::new(self, self.weights, forms, HashMap::new(), None);
+            rounder.finish(std::iter::once(model.head()), std::iter::empty(), &mut notes)?;
+        } else if is_guided && model.embedding.is_none() && head.is_some_and(|form| form.rounds()) {
             let original = reference.last(streams.original)?;
             let rounded = streams.rounded.map(|x| reference.last(x)).transpose()?;
             Rounder::new(self, self.weights, forms, HashMap::new(), None)
@@ -127,7 +128,7 @@ impl Calibration<'_> {
         notes.peaks.extend(
             caches
                 .into_iter()
-                .map(|(role, peaks)| (simulated::cache_label(role), folded.peak_of_outputs(role, &peaks))),
+                .map(|(role, peaks)| (notes::cache_label(role), folded.peak_of_outputs(role, &peaks))),
         );
 
         let rounder = Rounder::new(self, &folded, forms, seen, drift);

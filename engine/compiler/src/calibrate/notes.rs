@@ -2,8 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use enginery_model::{Role, Weights};
+use enginery_model::{Part, Role, Weights};
 use serde::{Deserialize, Serialize};
+
+use super::inputs::site;
+use super::work::label;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Notes {
@@ -21,7 +24,21 @@ pub(super) enum Note {
     Zeros,
 }
 
+pub(super) fn cache_label(role: Role) -> String {
+    format!("cache-{}", label(role))
+}
+
 impl Notes {
+    /// An expert that got no tokens has none.
+    pub fn input_peak(&self, role: Role) -> Option<f32> {
+        self.peaks.get(&label(site(role))).copied()
+    }
+
+    /// Of a layer's keys or values.
+    pub fn cache_peak(&self, layer: usize, part: Part) -> Option<f32> {
+        self.peaks.get(&cache_label(Role::Weight { layer, part })).copied()
+    }
+
     pub(super) fn add(&mut self, weights: &dyn Weights, all: impl IntoIterator<Item = (Note, Role)>) {
         for (note, role) in all {
             self.tensors.entry(note).or_default().insert(weights.place(role));

@@ -15,7 +15,7 @@ use super::witness::Seen;
 use super::work::label;
 use super::{Calibration, Method};
 use crate::Format;
-use crate::quantize::{Effort, Form, Metric, Span, round};
+use crate::quantize::{Effort, Form, Metric, Span, round_within};
 
 /// Rows that are rounded at once.
 const ROWS: usize = 2048;
@@ -155,6 +155,16 @@ impl<'a> Rounder<'a> {
         guide
     }
 
+    /// The largest magnitude among the matrices that read the role's input.
+    fn fused_peak(&self, role: Role) -> Result<f32> {
+        let model = self.weights.description();
+        let neighbours = role.layer().into_iter().flat_map(|layer| model.layer_weights(layer));
+        let mut fused = neighbours.filter(|other| inputs::site(*other) == inputs::site(role));
+        fused.try_fold(0.0, |peak: f32, role| {
+            Ok(peak.max(Matrix::read(self.weights, role, 0..model.shape(role).0)?.peak()))
+        })
+    }
+
     /// Writes the role's bytes. `hear` gets its rounded rows.
     fn round(
         &self,
@@ -171,19 +181,22 @@ impl<'a> Rounder<'a> {
         let (rows, (path, mut file)) =
             (self.weights.description().shape(role).0, self.calibration.work.create(role)?);
         let step = if form.plain.is_some_and(|plain| plain.span == Span::Tensor) { rows } else { ROWS };
+        let peak = form
+            .plain
+            .filter(|plain| plain.span == Span::Fused)
+            .map(|_| self.fused_peak(role))
+            .transpose()?;
         for first in (0..rows).step_by(step) {
             let range = first..rows.min(first + step);
             let mut weights = Matrix::read(self.weights, role, range.clone())?;
-            if form.format.bits() < 16
-                && weights.values.chunks(32).any(|group| group.iter().all(|x| *x == 0.0))
-            {
+            if form.rounds() && weights.values.chunks(32).any(|group| group.iter().all(|x| *x == 0.0)) {
                 notes.push((Note::Zeros, role));
             }
             // Floats are only encoded, so what follows must see them as they were.
-            if form.format.bits() < 16 || form.plain.is_some() {
+            if form.rounds() {
                 weights = guide.steer(weights, range);
             }
-            let bytes = round(form, &guide.metric, effort, &mut weights);
+            let bytes = round_within(form, &guide.metric, effort, &mut weights, peak);
             let bytes = bytes.map_err(|unfit| unfit.problem(&self.weights.name(role), form.format))?;
             file.write_all(&bytes).map_err(Error::io(&path))?;
             hear(weights);

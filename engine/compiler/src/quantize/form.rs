@@ -12,7 +12,7 @@ use crate::Format;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Form {
-    /// The type that is written. It must hold `plain`; `f32` holds every one.
+    /// The type that is written. It must hold `plain`, or be `f32`, which stands for [`super::Codes`].
     pub format: Format,
     /// In place of the type's own blocks.
     pub plain: Option<Plain>,
@@ -35,6 +35,8 @@ pub enum Span {
     Group(usize),
     Channel,
     Tensor,
+    /// The matrices that read one input, which runtimes multiply as one.
+    Fused,
 }
 
 impl From<Format> for Form {
@@ -88,6 +90,15 @@ enum Scales {
 pub(super) type Range = (Lanes, Lanes);
 
 impl Form {
+    /// Whether the weights are rounded to a grid.
+    pub fn rounds(self) -> bool {
+        self.plain.is_some() || self.format.bits() < 16
+    }
+
+    pub(super) fn codes(self) -> Option<Plain> {
+        self.plain.filter(|_| self.format == Format::F32)
+    }
+
     /// `None` for floats. `peak` gives the matrix's largest magnitude.
     pub(super) fn shape(self, columns: usize, peak: impl Fn() -> f32) -> Option<Shape> {
         let even = |low: f32, high: f32| Any::Even(Even(low, high));
@@ -100,7 +111,8 @@ impl Form {
                 (Numbers::Fp8, _) => (Any::Fp8, 448.0, Scales::Positive, (0.4, 0.03)),
             };
             let group = if let Span::Group(size) = span { size } else { columns };
-            let scales = if span == Span::Tensor { Scales::Fixed(peak()) } else { scales };
+            let scales =
+                if matches!(span, Span::Tensor | Span::Fused) { Scales::Fixed(peak()) } else { scales };
             return Some(Shape { grid, group, block: group, reach, search, scales });
         }
         let (grid, group, reach, scales, search) = match self.format {

@@ -1,6 +1,7 @@
 //! Rounding weights. Each row depends on its own weights alone, so the bytes are the same at any thread count.
 
 mod blocks;
+mod codes;
 mod form;
 mod grid;
 mod k_blocks;
@@ -16,10 +17,11 @@ use enginery_reference::Matrix;
 use half::{bf16, f16};
 use pulp::{Arch, Simd, WithSimd};
 
+pub use self::codes::Codes;
 pub use self::form::{Form, Plain, Span};
 pub use self::kept::keep;
 pub use self::metric::Metric;
-pub use self::solver::{Effort, round};
+pub use self::solver::{Effort, round, round_within};
 use crate::Format;
 
 /// A weight that the type cannot hold: NaN, infinite, or too large.

@@ -14,7 +14,7 @@ use super::lanes::{LANES, Lanes, ZERO, scatter, splat, tiles};
 use super::metric::{BAND, PANEL};
 use super::pack::Block;
 use super::tile::{Best, Fit};
-use super::{Form, Metric, Unfit, check, encode};
+use super::{Form, Metric, Plain, Unfit, check, encode};
 use crate::Format;
 
 /// In a longer group, trying each scale with feedback would take longer than all else.
@@ -30,32 +30,45 @@ pub enum Effort {
 
 /// Replaces the weights with their rounded values, and returns their bytes. Floats are only encoded.
 pub fn round(form: Form, metric: &Metric, effort: Effort, weights: &mut Matrix) -> Result<Vec<u8>, Unfit> {
+    round_within(form, metric, effort, weights, None)
+}
+
+/// `peak` is the largest magnitude under a scale that other weights share.
+pub fn round_within(
+    form: Form,
+    metric: &Metric,
+    effort: Effort,
+    weights: &mut Matrix,
+    peak: Option<f32>,
+) -> Result<Vec<u8>, Unfit> {
     let (format, columns) = (form.format, weights.columns);
-    check(format, &weights.values)?;
-    let mut bytes = vec![0; format.bytes(weights.values.len())];
-    let peak = || weights.values.iter().fold(0.0, |peak: f32, x| peak.max(x.abs()));
+    // Codes have scales of float16.
+    check(form.codes().map_or(format, |_| Format::F16), &weights.values)?;
+    let row_bytes = form.codes().map_or(format.bytes(columns), |plain| plain.row_bytes(columns));
+    let mut bytes = vec![0; weights.rows() * row_bytes];
+    let peak = || peak.unwrap_or_else(|| weights.peak());
     if let Some(shape) = form.shape(columns, peak) {
         let solver =
             Solver { shape, metric, tries: if effort == Effort::Search { shape.tries() } else { 1 } };
         let bands = weights.values.chunks_mut(BAND * columns);
-        for (rows, out) in bands.zip(bytes.chunks_mut(format.bytes(BAND * columns))) {
+        for (rows, out) in bands.zip(bytes.chunks_mut(BAND * row_bytes)) {
             let solutions = solver.solve(rows);
-            let parts =
-                rows.par_chunks_mut(LANES * columns).zip(out.par_chunks_mut(format.bytes(LANES * columns)));
+            let parts = rows.par_chunks_mut(LANES * columns).zip(out.par_chunks_mut(LANES * row_bytes));
             parts.zip(solutions).for_each(|((rows, out), solution)| {
                 Arch::new().dispatch(
                     #[inline(always)]
                     || {
                         scatter(&solution.weights, &metric.order, rows);
-                        if format.block_weights() > 1 {
-                            solution.pack(format, shape, out);
+                        match form.codes() {
+                            Some(plain) => solution.store(plain, out),
+                            None => solution.pack(format, shape, out),
                         }
                     },
                 )
             });
         }
     }
-    if format.block_weights() == 1 {
+    if !form.rounds() {
         encode(format, &weights.values, &mut bytes)?;
     }
     Ok(bytes)
@@ -199,6 +212,14 @@ fn range(weights: &[Lanes]) -> form::Range {
 }
 
 impl Solution {
+    fn store(&self, plain: Plain, out: &mut [u8]) {
+        let columns = self.levels.len();
+        for (lane, row) in out.chunks_mut(plain.row_bytes(columns)).enumerate() {
+            let fits = self.fits.iter().map(|fit| (fit.scale.0[lane], fit.offset.0[lane]));
+            plain.store(self.levels.iter().map(|level| level.0[lane]), fits, row.split_at_mut(columns));
+        }
+    }
+
     #[inline(always)]
     fn pack(&self, format: Format, shape: Shape, out: &mut [u8]) {
         let (width, columns) = (format.block_weights(), self.levels.len());

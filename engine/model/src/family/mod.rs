@@ -55,10 +55,14 @@ impl Family {
     }
 }
 
+pub fn named(model_type: &str) -> Option<Family> {
+    FAMILIES.into_iter().flatten().copied().find(|family| family.model_type == model_type)
+}
+
 pub fn of(config: &Config) -> Result<Family, Problem> {
     let model_type = config.peek("model_type").and_then(Value::as_str);
     let all = FAMILIES.into_iter().flatten();
-    all.clone().copied().find(|family| Some(family.model_type) == model_type).ok_or_else(|| {
+    model_type.and_then(named).ok_or_else(|| {
         let cause = match model_type {
             Some(model_type) => format!("the architecture `{model_type:.100}` is not supported"),
             None => "`model_type` is missing".into(),

@@ -16,7 +16,8 @@ use std::sync::Arc;
 
 use safetensors::tensor::Metadata;
 
-use crate::tensor::{Shard, Stored};
+use crate::tensor::Shard;
+pub use crate::tensor::Stored;
 use crate::{Error, Problem, Result};
 
 /// That of safetensors, taken for every format.
@@ -54,7 +55,12 @@ pub struct Header {
     pub gguf: Option<Arc<gguf::Table>>,
 }
 
-pub(crate) type Table = BTreeMap<String, Stored>;
+pub type Table = BTreeMap<String, Stored>;
+
+/// Each as it lies in the file, open for reading.
+pub fn tensors(name: &str, path: &Path) -> Result<Table> {
+    Ok(Header::open(name, path)?.tensors)
+}
 
 impl Header {
     pub fn weights(&self) -> u64 {
@@ -72,6 +78,7 @@ impl Header {
             Some("gguf") => gguf::Table::read(bytes).map(|table| (Table::new(), Some(Arc::new(table)))),
             Some("npz") => npz::read(bytes).map(|tensors| (tensors, None)),
             Some("bin" | "pth") => torch::read(bytes).map(|tensors| (tensors, None)),
+            Some("pt") => torch::read_megatron(bytes).map(|tensors| (tensors, None)),
             _ => safetensors(bytes, u64::from_le_bytes(start)).map(|tensors| (tensors, None)),
         };
         let (tensors, gguf) = found.map_err(|cause| Problem::malformed(file, cause))?;

@@ -21,15 +21,31 @@ struct View<'a> {
     storage_bytes: u64,
 }
 
+type Views<'a> = BTreeMap<String, View<'a>>;
+
 pub fn read(bytes: &dyn Bytes) -> Result<Table, String> {
     match Cursor::new(bytes, 0, 2).take(2) {
-        Ok(b"PK") => zipped(bytes),
+        Ok(b"PK") => zipped(bytes, views),
         Ok([0x80, _]) => legacy(bytes),
         _ => Err("this is not a file of `torch.save`".into()),
     }
 }
 
-fn zipped(bytes: &dyn Bytes) -> Result<Table, String> {
+/// Megatron keeps its tensors in dictionaries beside its settings. Their keys come before the names.
+pub fn read_megatron(bytes: &dyn Bytes) -> Result<Table, String> {
+    zipped(bytes, |pickle, root| {
+        let models = entries(pickle, root)?.into_iter().filter(|(key, _)| key.starts_with("model"));
+        let mut all = Views::new();
+        for (key, model) in models {
+            all.extend(
+                tensors(pickle, model)?.into_iter().map(|(name, view)| (format!("{key}.{name}"), view)),
+            );
+        }
+        Ok(all)
+    })
+}
+
+fn zipped(bytes: &dyn Bytes, views: fn(&Pickle, Id) -> Result<Views<'_>, String>) -> Result<Table, String> {
     let archive = Archive::open(bytes)?;
     let table =
         archive.entries.iter().find_map(|(name, entry)| Some((name.strip_suffix("data.pkl")?, *entry)));
@@ -71,22 +87,19 @@ fn legacy(bytes: &dyn Bytes) -> Result<Table, String> {
 }
 
 /// `find` gives a storage's offset and size.
-fn place(
-    views: BTreeMap<&str, View>,
-    find: impl Fn(&str) -> Result<(u64, u64), String>,
-) -> Result<Table, String> {
+fn place(views: Views, find: impl Fn(&str) -> Result<(u64, u64), String>) -> Result<Table, String> {
     let tensors = views.into_iter().map(|(name, View { mut stored, storage, .. })| {
         let (offset, size) = find(storage).map_err(|cause| format!("`{name}`: {cause}"))?;
         if stored.bytes().and_then(|bytes| bytes.checked_add(stored.offset)).is_none_or(|end| end > size) {
             return Err(format!("`{name}` is {:?}, which is more than its {size} bytes hold", stored.shape));
         }
         stored.offset += offset;
-        Ok((name.into(), stored))
+        Ok((name, stored))
     });
     tensors.collect()
 }
 
-fn views(pickle: &Pickle, root: Id) -> Result<BTreeMap<&str, View<'_>>, String> {
+fn views(pickle: &Pickle, root: Id) -> Result<Views<'_>, String> {
     let mut globals = (0..pickle.values.len()).filter_map(|id| pickle.global(id));
     let is_known = |name: &str| {
         name == "collections.OrderedDict"
@@ -96,13 +109,25 @@ fn views(pickle: &Pickle, root: Id) -> Result<BTreeMap<&str, View<'_>>, String> 
     if let Some(name) = globals.find(|name| !is_known(name)) {
         return Err(format!("its pickle asks for `{name}`, and no code from a checkpoint is run"));
     }
-    let Value::Dict(items) = &pickle.values[root] else {
+    tensors(pickle, root)
+}
+
+fn entries(pickle: &Pickle, dictionary: Id) -> Result<Vec<(&str, Id)>, String> {
+    let Value::Dict(items) = &pickle.values[dictionary] else {
         return Err("it holds no dictionary of tensors".into());
     };
-    let views = items.as_chunks().0.iter().map(|[name, tensor]| {
-        let name =
-            pickle.text(*name).filter(|name| name.len() <= MAX_NAME_BYTES).ok_or("a key is not a name")?;
-        Ok((name, view(pickle, *tensor).ok_or_else(|| format!("`{name}` is not a plain tensor"))?))
+    let entries = items.as_chunks().0.iter().map(|[name, value]| {
+        Ok((
+            pickle.text(*name).filter(|name| name.len() <= MAX_NAME_BYTES).ok_or("a key is not a name")?,
+            *value,
+        ))
+    });
+    entries.collect()
+}
+
+fn tensors(pickle: &Pickle, dictionary: Id) -> Result<Views<'_>, String> {
+    let views = entries(pickle, dictionary)?.into_iter().map(|(name, tensor)| {
+        Ok((name.into(), view(pickle, tensor).ok_or_else(|| format!("`{name}` is not a plain tensor"))?))
     });
     views.collect()
 }

@@ -32,6 +32,8 @@ pub struct Layout {
     pub description: Description,
     /// What the engine will do otherwise than the checkpoint asks.
     pub warnings: Vec<String>,
+    /// The contents of `config.json` or of what stands for it, with the overrides.
+    pub config: Map<String, Value>,
     locate: Locate,
     tensors: HashMap<String, Shared>,
     /// Tensors that are left out, and so must be zero.
@@ -51,7 +53,9 @@ impl From<Error> for Vec<Problem> {
 
 impl Layout {
     pub fn of(parts: &Parts, changes: &Changes<&Parts>) -> Result<Self, Vec<Problem>> {
-        let config = Config::new(form::config(parts)?, &changes.overrides, changes.long_context);
+        let mut values = form::config(parts)?;
+        let config = Config::new(values.clone(), &changes.overrides, changes.long_context);
+        values.extend(changes.overrides.clone());
         let source = config.name();
         let (family, mut description, mut problems) = describe(config)?;
         let form = form::of(parts, family).map_err(|error| problems.extend(Vec::from(error)));
@@ -74,6 +78,7 @@ impl Layout {
         let mut layout = Self {
             description,
             warnings,
+            config: values,
             locate,
             tensors: HashMap::new(),
             zeros: Vec::new(),
@@ -137,6 +142,11 @@ impl Layout {
         self.tensor(role).1.storage()
     }
 
+    /// The columns that share a scale, if the role is stored as [`Storage::Integers`].
+    pub fn group(&self, role: Role) -> Option<usize> {
+        self.tensor(role).1.group()
+    }
+
     /// For one of the description's roles.
     pub(crate) fn tensor(&self, role: Role) -> (Place, &Shared) {
         let place = match role {
@@ -161,6 +171,11 @@ impl Layout {
 }
 
 impl Description {
+    /// Where `save_pretrained` of this family puts the role.
+    pub fn place(&self, role: Role) -> Place {
+        family::named(self.family).expect("a description comes from a family").namings[0](self, role)
+    }
+
     /// For an engine, which has a config but no checkpoint.
     pub fn of_config(config: Map<String, Value>) -> Result<Self, Vec<Problem>> {
         let (_, description, problems) = describe(Config::new(config, &Map::new(), false))?;

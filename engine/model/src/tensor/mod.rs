@@ -41,6 +41,16 @@ impl Storage {
     pub fn is_quantized(self) -> bool {
         self < Self::Float16
     }
+
+    /// Those whose default limits suit its rounding.
+    pub fn bits(self) -> u32 {
+        match self {
+            Self::Integers { bits, .. } | Self::Scattered { bits } => bits,
+            Self::Fp8 => 6,
+            Self::Float16 | Self::Bfloat16 => 16,
+            Self::Float32 => 32,
+        }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -62,6 +72,11 @@ pub trait Tensor: Send + Sync {
 
     /// Fills `out` with whole rows.
     fn read(&self, plane: Plane, first_row: usize, out: &mut [f32]) -> Result<()>;
+
+    /// The columns that share a scale, if it is stored as [`Storage::Integers`].
+    fn group(&self) -> Option<usize> {
+        None
+    }
 
     /// What an adapter adds to it: a matrix with its rows, one with its columns, and a scale.
     fn low_rank(&self) -> Option<(&Stored, &Stored, f32)> {

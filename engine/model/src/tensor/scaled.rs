@@ -67,6 +67,10 @@ impl Tensor for Scaled {
         }
     }
 
+    fn group(&self) -> Option<usize> {
+        matches!(self.storage(), Storage::Integers { .. }).then_some(self.groups.size)
+    }
+
     fn read(&self, plane: Plane, first_row: usize, out: &mut [f32]) -> Result<()> {
         let (width, count) = (plane.width(self.columns), flat(&self.scales.shape).1);
         let (rows, groups) = (out.len() / width, self.groups(count)?);

@@ -79,6 +79,11 @@ impl Stored {
         fits.then_some(self)
     }
 
+    /// So many values, from the start of a row.
+    pub fn rows(&self, first_row: usize, count: usize) -> Result<Vec<f32>> {
+        self.values(first_row, count)
+    }
+
     /// Whole rows of a tensor of 32-bit integers.
     pub fn words(&self, first_row: usize, count: usize) -> Result<Vec<u32>> {
         Ok(self.values(first_row, count)?.into_iter().map(f32::to_bits).collect())

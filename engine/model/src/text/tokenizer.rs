@@ -23,7 +23,7 @@ pub struct Tokenizer {
     pub strips_first_space: bool,
     pieces: Vec<Option<Piece>>,
     /// `bos_token`, `eos_token` and their kin, as templates see them.
-    pub(super) named: BTreeMap<String, String>,
+    pub named: BTreeMap<String, String>,
     /// What a plain prompt starts with: most often the BOS token, or nothing.
     prefix: Vec<u32>,
     /// What ends a whole text, as an embedding model sees it.

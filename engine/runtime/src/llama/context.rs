@@ -69,11 +69,18 @@ impl Context {
         parameters.type_k = match load.kv_cache {
             KvCache::Float32 => sys::GGML_TYPE_F32,
             KvCache::Float16 => sys::GGML_TYPE_F16,
+            KvCache::Bfloat16 | KvCache::Fp8 => {
+                return Err(Problem::new(
+                    format!("there is no {} KV cache here", load.kv_cache),
+                    "use float16",
+                ));
+            }
             KvCache::Int8 => sys::GGML_TYPE_Q8_0,
             KvCache::Int4 => sys::GGML_TYPE_Q4_0,
         };
         parameters.type_v = parameters.type_k;
         parameters.flash_attn_type = match load.flash_attention.or(load.flash_attention_needed()) {
+            _ if model.splits_tensors => sys::LLAMA_FLASH_ATTN_TYPE_ENABLED,
             Some(true) => sys::LLAMA_FLASH_ATTN_TYPE_ENABLED,
             Some(false) => sys::LLAMA_FLASH_ATTN_TYPE_DISABLED,
             None => sys::LLAMA_FLASH_ATTN_TYPE_AUTO,

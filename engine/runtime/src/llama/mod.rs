@@ -1,6 +1,7 @@
 //! The embedded llama.cpp.
 
 mod context;
+mod devices;
 mod embedder;
 mod log;
 mod model;
@@ -14,6 +15,7 @@ use std::path::Path;
 use std::sync::Once;
 
 pub use context::Context;
+pub use devices::{Cut, Devices, Gpu, MAX_RANKS, gpus, has_ranks, serve_rank};
 pub use embedder::Embedder;
 use enginery_model::Problem;
 use llama_cpp_sys_2 as sys;

@@ -8,7 +8,7 @@ use enginery_model::{Embedding, Problem};
 use llama_cpp_sys_2 as sys;
 use serde_json::Value;
 
-use super::{c_path, failure, init, kernels, owned};
+use super::{Devices, c_path, failure, init, kernels, owned};
 use crate::ggml::Gguf;
 
 static MEMORY: AtomicU64 = AtomicU64::new(u64::MAX);
@@ -26,6 +26,7 @@ pub struct Model {
     pub(super) adapters: Vec<NonNull<sys::llama_adapter_lora>>,
     /// llama.cpp picks its LongRoPE factors by the size of the cache.
     has_two_ropes: bool,
+    pub(super) splits_tensors: bool,
 }
 
 // SAFETY: llama.cpp only reads a model once it is loaded.
@@ -35,25 +36,29 @@ unsafe impl Sync for Model {}
 
 impl Model {
     pub fn load(gguf: &Path) -> Result<Arc<Self>, Problem> {
-        Self::with_adapters(gguf, &[])
+        Self::on(&Devices::default(), gguf, &[])
     }
 
     /// A context applies one of these LoRA files at a time, by its index.
-    pub fn with_adapters(gguf: &Path, adapters: &[PathBuf]) -> Result<Arc<Self>, Problem> {
+    pub fn on(devices: &Devices, gguf: &Path, adapters: &[PathBuf]) -> Result<Arc<Self>, Problem> {
         let hint = "check the free memory, then build the engine again";
         let (path, file) =
             (c_path(gguf)?, Gguf::open(gguf).map_err(|error| Problem::new(error.to_string(), hint))?);
         let has_room = gguf.metadata().is_ok_and(|file| file.len() < MEMORY.load(Ordering::Relaxed) / 2);
-        // SAFETY: the path outlives the call, and the default parameters point to nothing.
-        let model = unsafe {
-            let mut parameters = sys::llama_model_default_params();
-            parameters.n_gpu_layers = 0;
+        let model = devices.place(|mut parameters| {
             parameters.use_extra_bufts = has_room && repacks(&file);
-            sys::llama_model_load_from_file(path.as_ptr(), parameters)
-        };
+            // SAFETY: the path and what the parameters point to outlive the call, which copies what it keeps.
+            unsafe { sys::llama_model_load_from_file(path.as_ptr(), parameters) }
+        });
         let model = NonNull::new(model).ok_or_else(|| failure("load the engine", hint))?;
-        let has_two_ropes = file.has_two_ropes();
-        let mut model = Self { model, soft_prompt: file.soft_prompt, adapters: Vec::new(), has_two_ropes };
+        let (has_two_ropes, splits_tensors) = (file.has_two_ropes(), devices.splits_tensors());
+        let mut model = Self {
+            model,
+            soft_prompt: file.soft_prompt,
+            adapters: Vec::new(),
+            has_two_ropes,
+            splits_tensors,
+        };
         for path in adapters {
             // SAFETY: the model is alive, and the path outlives the call.
             let adapter = unsafe { sys::llama_adapter_lora_init(model.as_ptr(), c_path(path)?.as_ptr()) };

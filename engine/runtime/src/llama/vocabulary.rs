@@ -8,12 +8,12 @@ use enginery_model::text::{Alphabet, Foreign, Piece, PieceKind, Text};
 use enginery_model::{Files, Problem, Result};
 use llama_cpp_sys_2 as sys;
 
-use super::{Model, owned};
+use super::{Devices, Model, owned};
 
 impl Model {
     /// An engine's weights, and what it makes of text.
-    pub fn open(engine: &Path) -> Result<(Arc<Self>, Arc<Text>)> {
-        let (model, files) = (Self::load(&engine.join(GGUF))?, Files::in_folder(engine)?);
+    pub fn open(engine: &Path, devices: &Devices) -> Result<(Arc<Self>, Arc<Text>)> {
+        let (model, files) = (Self::on(devices, &engine.join(GGUF), &[])?, Files::in_folder(engine)?);
         let text = if files.has_tokenizer() { Text::load(&files, None) } else { model.text(&files) };
         let text = text?.fitted(model.vocabulary());
         Ok((model, Arc::new(text)))

@@ -20,7 +20,10 @@ pub fn check(out: &Path) -> Result<()> {
     let own_report =
         report.is_some_and(|report| report["passed"].is_boolean() && report["checks"].is_array());
     let own_engine = Manifest::read(out).is_ok();
-    let names = file_names().filter(|_| !own_engine).chain((!own_report).then_some(REPORT));
+    require_free(out, file_names().filter(|_| !own_engine).chain((!own_report).then_some(REPORT)))
+}
+
+fn require_free<'a>(out: &Path, names: impl Iterator<Item = &'a str>) -> Result<()> {
     match names.map(|name| out.join(name)).find(|path| path.exists()) {
         None => Ok(()),
         Some(path) => Err(Error::usage(
@@ -43,12 +46,19 @@ fn clear(out: &Path) -> Result<()> {
         // Each stays if the user has put something into it.
         let _ = fs::remove_dir(&folder).and_then(|()| fs::remove_dir(out.join(ATTACHED)));
     }
-    [REPORT].into_iter().chain(file_names()).map(|name| out.join(name)).try_for_each(|path| {
-        match fs::remove_file(&path) {
-            Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(Error::io(&path)(cause)),
-            _ => Ok(()),
+    let old = Manifest::read(out).ok();
+    let listed = old.iter().flat_map(|old| old.files.keys()).map(String::as_str);
+    for name in [REPORT].into_iter().chain(listed).chain(file_names().map(|name| -> &str { name })) {
+        match fs::remove_file(out.join(name)) {
+            Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
+                return Err(Error::io(&out.join(name))(cause));
+            }
+            _ => {}
         }
-    })
+        let folders = Path::new(name).ancestors().skip(1).filter(|folder| *folder != Path::new(""));
+        folders.for_each(|folder| _ = fs::remove_dir(out.join(folder)));
+    }
+    Ok(())
 }
 
 /// The manifest comes first, to mark the files as ours; the report comes last, to mark them as complete.
@@ -66,11 +76,25 @@ pub fn write(out: &Path, engines: &Path, report: &Report) -> Result<()> {
 }
 
 fn copy(engine: &Path, out: &Path) -> Result<()> {
-    fs::create_dir_all(out).map_err(Error::io(out))?;
-    for name in [MANIFEST.to_owned()].into_iter().chain(Manifest::read(engine)?.files.into_keys()) {
+    let manifest = Manifest::read(engine)?;
+    let names = [MANIFEST].into_iter().chain(manifest.files.keys().map(String::as_str));
+    require_free(out, names.clone())?;
+    // What a tool made of an earlier engine would be launched in place of this one.
+    if let Some(old) = manifest
+        .recipe
+        .export
+        .as_ref()
+        .and_then(|export| Some(out.join(export.output()?.0)))
+        .filter(|old| old.exists())
+    {
+        let message = format!("{} was compiled from another engine", old.display());
+        return Err(Error::usage(message, "remove it, or give --out a folder of its own"));
+    }
+    for name in names {
+        fs::create_dir_all(out.join(name).with_file_name("")).map_err(Error::io(out))?;
         let aside = tempfile::NamedTempFile::new_in(out).map_err(Error::io(out))?;
-        fs::copy(engine.join(&name), aside.path()).map_err(Error::io(&out.join(&name)))?;
-        aside.persist(out.join(&name)).map_err(|failure| Error::io(out)(failure.error))?;
+        fs::copy(engine.join(name), aside.path()).map_err(Error::io(&out.join(name)))?;
+        aside.persist(out.join(name)).map_err(|failure| Error::io(out)(failure.error))?;
     }
     Ok(())
 }

@@ -1,0 +1,214 @@
+//! Puts an engine that has passed on the Hub, with its report and a model card.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use enginery_model::digest;
+use enginery_model::files::read_limited;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::attached::Attachments;
+use super::engine::{self, MANIFEST, MAX_MANIFEST_BYTES, Manifest, REPORT};
+use super::{Builder, Journal, Report};
+use crate::error::{Class, Error, Result};
+use crate::hub::{Local, Upload};
+use crate::spec::{Job, Origin, Publish, is_name};
+
+const CARD: &str = "README.md";
+/// Many licences ask that these go with every copy.
+const NOTICES: [&str; 5] = ["LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "USE_POLICY.md"];
+const MAX_TEXT_BYTES: usize = 1 << 20;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Published {
+    pub hub: String,
+    pub path: Option<String>,
+    /// One that has the engine.
+    pub commit: String,
+}
+
+impl Builder {
+    pub(super) async fn publish(
+        &self,
+        job: &Job,
+        wanted: &Publish,
+        report: &Report,
+        journal: &Journal,
+    ) -> Result<Published> {
+        journal.step("publish");
+        self.hub.may_upload()?;
+        let (repo, folder) = (wanted.hub.as_str(), self.state.engine(&report.engine));
+        let within = |name: &str| wanted.path.as_ref().map_or(name.into(), |path| format!("{path}/{name}"));
+        let upload = Upload { hub: &self.hub, repo, notes: self.state.cache("uploads"), journal };
+        let (parent, is_private) = upload.open(wanted.private != Some(false)).await?;
+        if !is_private && wanted.private != Some(false) {
+            let hint = "set `publish.private: false`, or make it private";
+            return Err(job.refusal("publish.hub", &format!("is {repo}, which is public"), hint).into());
+        }
+        let published = |commit: String| Published { hub: repo.into(), path: wanted.path.clone(), commit };
+        let at = (repo, parent.as_deref().unwrap_or("main"));
+        let there = async |name: &str, limit| self.hub.glance(at, &within(name), limit, journal).await;
+
+        let (checked, sha256) = (folder.clone(), report.engine_sha256.clone());
+        let manifest = tokio::task::spawn_blocking(move || engine::verify(&checked, Some(&sha256))).await??;
+        let own = engine::pin(&folder)?.0.digest;
+        let old = there(MANIFEST, MAX_MANIFEST_BYTES as usize).await?;
+        let (license, notices) = self.license(job, wanted, report, journal).await?;
+        let card = card(job, wanted, report, &license);
+        let old_card = there(CARD, MAX_TEXT_BYTES).await?;
+        // A gate that only ran again is no news.
+        let is_same = old.as_ref().is_some_and(|old| digest::of_bytes(old) == own)
+            && old_card.as_ref().is_some_and(|old| {
+                old.starts_with(card.split(REPORT_HEADING).next().unwrap_or_default().as_bytes())
+            });
+        if let Some(commit) = parent.clone().filter(|_| is_same) {
+            journal.log(format!("{repo} has this engine already"));
+            return Ok(published(commit));
+        }
+        let old = old.and_then(|bytes| Manifest::parse(&String::from_utf8_lossy(&bytes)).ok());
+        if old.is_none() {
+            for name in manifest.files.keys().map(String::as_str).chain([CARD, REPORT, MANIFEST]) {
+                if there(name, 1).await?.is_some() {
+                    let message = format!(
+                        "{repo} has a {} that Enginery did not put there, and it would be replaced",
+                        within(name)
+                    );
+                    return Err(Error::new(
+                        Class::Denied,
+                        message,
+                        "name another repository, or a folder in `publish.path`",
+                    ));
+                }
+            }
+        }
+
+        let (staging, alone) = (
+            self.state.stage()?,
+            Report { attached: Attachments::default(), published: None, ..report.clone() },
+        );
+        let mut texts = notices;
+        texts.extend([(CARD, card.into_bytes()), (REPORT, format!("{:#}\n", json!(alone)).into_bytes())]);
+        let mut files = Vec::new();
+        let mut add = |folder: &Path, name: &str, sha256: String| -> Result<()> {
+            let path = folder.join(name);
+            files.push(Local {
+                name: within(name),
+                size: path.metadata().map_err(Error::io(&path))?.len(),
+                path,
+                sha256,
+            });
+            Ok(())
+        };
+        manifest.files.iter().try_for_each(|(name, sha256)| add(&folder, name, sha256.clone()))?;
+        add(&folder, MANIFEST, own)?;
+        for (name, bytes) in texts {
+            std::fs::write(staging.folder.path().join(name), &bytes)
+                .map_err(Error::io(staging.folder.path()))?;
+            add(staging.folder.path(), name, digest::of_bytes(&bytes))?;
+        }
+        let mut stale = Vec::new();
+        for name in
+            old.iter().flat_map(|old| old.files.keys()).filter(|name| !manifest.files.contains_key(*name))
+        {
+            stale.extend(there(name, 1).await?.map(|_| within(name)));
+        }
+        let commit = upload
+            .commit(&files, &stale, &format!("Engine {} of {}", report.engine, job.name), parent.as_deref())
+            .await?;
+        journal.log(format!("published to {repo} as the commit {commit:.12}"));
+        Ok(published(commit))
+    }
+
+    /// The Hub's name for the model's licence, and its texts.
+    async fn license(
+        &self,
+        job: &Job,
+        wanted: &Publish,
+        report: &Report,
+        journal: &Journal,
+    ) -> Result<(String, BTreeMap<&'static str, Vec<u8>>)> {
+        let mut texts = BTreeMap::new();
+        for name in NOTICES.into_iter().chain([CARD]) {
+            let text = match &job.origin {
+                Origin::Hub { repo, revision, .. } => {
+                    let pinned = self
+                        .hub
+                        .glance(
+                            (repo, report.commit.as_ref().unwrap_or(revision)),
+                            name,
+                            MAX_TEXT_BYTES,
+                            journal,
+                        )
+                        .await?;
+                    // A mirror may know a branch by its name only.
+                    if pinned.is_some() {
+                        pinned
+                    } else {
+                        self.hub.glance((repo, revision), name, MAX_TEXT_BYTES, journal).await?
+                    }
+                }
+                Origin::Folder { path, .. } => {
+                    read_limited(&path.join(name), name, MAX_TEXT_BYTES as u64).ok()
+                }
+                Origin::Engine(_) => None,
+            };
+            texts.extend(text.map(|text| (name, text)));
+        }
+        let card = String::from_utf8_lossy(&texts.remove(CARD).unwrap_or_default()).into_owned();
+        let head = card.lines().skip(1).take_while(|line| line.trim() != "---");
+        let named = head
+            .filter_map(|line| line.strip_prefix("license:"))
+            .map(|name| name.trim().trim_matches(['"', '\'']).to_owned());
+        let license = wanted.license.clone().or({ named }.find(|name| is_name(name)));
+        if license.is_none() {
+            journal.log("warning: the model's card names no licence, so it is published as `unknown`; `publish.license` names one".to_owned());
+        }
+        Ok((license.unwrap_or("unknown".into()), texts))
+    }
+}
+
+const REPORT_HEADING: &str = "## Report";
+
+/// Markdown takes an indented block as it is, whatever that holds.
+fn block(text: &str) -> String {
+    text.split(['\n', '\r']).map(|line| format!("    {line}\n")).collect()
+}
+
+fn without_empty(value: &mut Value) {
+    if let Value::Object(keys) = value {
+        keys.values_mut().for_each(without_empty);
+        keys.retain(|_, inner| ![Value::Null, json!([]), json!({})].contains(inner));
+    }
+}
+
+fn card(job: &Job, wanted: &Publish, report: &Report, license: &str) -> String {
+    let (mut spec, runtime) = (json!(job.spec), report.placement.runtime);
+    without_empty(&mut spec);
+    // It has been merged into the rest.
+    spec.as_object_mut().and_then(|keys| keys.shift_remove("extends"));
+    if job.spec.serve.is_none() {
+        spec["serve"] = false.into();
+    }
+    let base = if let Origin::Hub { repo, .. } = &job.origin {
+        format!("base_model: {}\n", json!(repo))
+    } else {
+        String::new()
+    };
+    let source =
+        format!("{}\ncommit {}\nlicence {license}", report.model, report.commit.as_deref().unwrap_or("none"));
+    let file = wanted.path.as_ref().map(|path| format!(", file: {path}/{MANIFEST}")).unwrap_or_default();
+    let target =
+        if runtime.is_embedded() { String::new() } else { format!("\ntarget: {{runtime: {runtime}}}") };
+    format!(
+        "---\nlicense: {}\n{base}tags: [enginery]\n---\n\n# {}\n\nAn engine for the runtime {runtime}, compiled and gated by Enginery. \
+         A spec takes it as it is:\n\n{}\n## Source\n\n{}\n## Spec\n\n{}\n{REPORT_HEADING}\n\n{}",
+        json!(license),
+        job.name,
+        block(&format!("model: {{hub: {}{file}}}{target}", wanted.hub)),
+        block(&source),
+        block(&format!("{spec:#}")),
+        block(&crate::cli::show_report(report)),
+    )
+}

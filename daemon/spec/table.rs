@@ -1,0 +1,43 @@
+//! A YAML mapping of names to settings, as the operator's files have them.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::de::DeserializeOwned;
+
+use super::yaml::{self, Kind, Node};
+use super::{Fault, Place, check, keys};
+use crate::error::{Class, Error, Result};
+
+/// `section` is the key of the file that holds the mapping, unless all of the file does. Each entry comes with its place.
+pub fn read<T: JsonSchema + DeserializeOwned>(
+    file: &str,
+    text: &str,
+    section: Option<&str>,
+) -> Result<BTreeMap<String, (T, Place)>> {
+    let place = |line| Place { file: file.into(), line };
+    let refuse = |faults: Vec<Fault>| {
+        let problems = faults
+            .into_iter()
+            .map(|Fault { line, problem }| place(line).problem(problem.message, problem.hint));
+        Error { class: Class::Usage, problems: problems.collect() }
+    };
+    let mut documents = yaml::documents(text);
+    let root = documents.pop().transpose().map_err(|fault| refuse(vec![fault]))?;
+    let node = root.as_ref().and_then(|root| section.map_or(Some(root), |key| Some(&root.pair(key)?.value)));
+    let (Some(Node { kind: Kind::Map(pairs), .. }), true) = (node, documents.is_empty()) else {
+        let what = section.map_or("the file".into(), |key| format!("`{key}`"));
+        let fault = Fault::new(
+            node.map_or(0, |node| node.line),
+            format!("{what} must be one mapping of names"),
+            "docs/targets.md has an example",
+        );
+        return Err(refuse(vec![fault]));
+    };
+    let schema = keys::schema_of::<T>();
+    let entries = pairs.iter().map(|pair| {
+        let entry = check::against(&pair.value, &schema, &pair.key).map_err(refuse)?;
+        Ok((pair.key.to_lowercase(), (entry, place(pair.line))))
+    });
+    entries.collect()
+}

@@ -1,0 +1,237 @@
+//! The keys under `target` and `parallelism`. The doc comments are the help text that editors show.
+//!
+//! A key that is left out must not appear in the JSON, whose digest is in users' databases.
+
+use std::fmt;
+
+use enginery_compiler::export::{Float, Packing};
+use enginery_compiler::shard::Axis;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Target {
+    /// The kind of device. Default: auto, which is that of `device`, or the best that the runtime finds here.
+    pub hardware: Option<Hardware>,
+    /// What runs the engine. Default: embedded, the built-in llama.cpp; mindspeed on ascend; optimum-neuron on neuron.
+    pub runtime: Option<Runtime>,
+    /// How many requests are decoded together. Default: 4.
+    #[schemars(range(min = 1, max = 256))]
+    pub batch_size: Option<usize>,
+    /// The most tokens of prompt plus reply. Default: 4096, or the model's positions if fewer.
+    #[schemars(range(min = 32, max = 67_108_864))]
+    pub sequence_length: Option<usize>,
+    /// The most memory of each device, such as `8GiB`: weights, KV cache and buffers. `weights: auto` fills it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory: Option<String>,
+    /// A device or an instance type to plan for, such as `a100-80gb` or `inf2.xlarge`. `enginery devices` lists them.
+    #[schemars(length(min = 1, max = 100))]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub device: Option<String>,
+    /// The versions of the runtime's tool that will do, such as `">=2.16"` or `"1.2"`.
+    #[schemars(length(min = 1, max = 100))]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sdk: Option<String>,
+    /// For the other runtimes, the type of what stays unquantized. Default: the checkpoint's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dtype: Option<Float>,
+    /// Settings that only some runtimes have.
+    #[serde(default, skip_serializing_if = "Options::is_empty")]
+    pub options: Options,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Hardware {
+    Auto,
+    #[default]
+    Cpu,
+    Cuda,
+    Metal,
+    Vulkan,
+    Rocm,
+    Ascend,
+    Neuron,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Runtime {
+    #[default]
+    Embedded,
+    Vllm,
+    TensorrtLlm,
+    Mindspeed,
+    OptimumNeuron,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Options {
+    /// How many files are written at once, and how many ranks trtllm-build compiles at once. Default: one for each thread; one.
+    #[schemars(range(min = 1, max = 256))]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub workers: Option<usize>,
+    /// Whether a head that equals the embedding stays one tensor with it. Default: true where the runtime can do that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shared_head: Option<bool>,
+    /// vllm: how quantized weights are packed. Default: compressed-tensors, or as the checkpoint has them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub packing: Option<Packing>,
+    /// tensorrt-llm: splits the embedding over the tensor ranks, along this axis. Default: each has all of it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub parallel_embedding: Option<Axis>,
+    /// tensorrt-llm: whether the gate and the up projection are one product. Default: true.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fused_mlp: Option<bool>,
+    /// tensorrt-llm: `false` runs int8 weights on TensorRT's own kernels. Default: true.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub weight_only_plugin: Option<bool>,
+    /// tensorrt-llm: the most beams of a request. Default: 1.
+    #[schemars(range(min = 1, max = 1024))]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_beams: Option<usize>,
+    /// tensorrt-llm: the most tokens of a prompt. Default: all but one of `sequence_length`.
+    #[schemars(range(min = 1, max = 67_108_864))]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_input_length: Option<usize>,
+    /// tensorrt-llm: room for so many vectors of soft prompts, which come with the requests.
+    #[schemars(range(min = 1, max = 1_048_576))]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt_table_size: Option<usize>,
+    /// tensorrt-llm: builds for StreamingLLM, with attention sinks and shifted positions. Default: false.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub streaming: Option<bool>,
+    /// mindspeed: places in the stack, from 0, that hold no layer, so that the stages come out even.
+    #[schemars(length(max = 256), inner(range(max = 1024)))]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub noop_layers: Vec<usize>,
+    /// mindspeed: each rank's part of the vocabulary is padded to a multiple of this. Default: 1.
+    #[schemars(range(min = 1, max = 4096))]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub vocabulary_multiple: Option<usize>,
+    /// mindspeed: whether a rank's experts are one tensor, for a grouped product. Default: false.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub grouped_gemm: Option<bool>,
+    /// mindspeed: whether the layers are those of Transformer Engine. Default: false.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub transformer_engine: Option<bool>,
+    /// mindspeed: what its inference script does. Default: greedy.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub task: Option<Task>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Task {
+    Greedy,
+    DoSample,
+    BeamSearch,
+    BeamSearchWithSampling,
+    Chat,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Parallelism {
+    /// How many replicas serve the engine. They share the machine's threads. Default: 1.
+    #[schemars(range(min = 1, max = 64))]
+    pub data: Option<usize>,
+    /// Over how many devices each matrix is split. Default: 1.
+    #[schemars(range(min = 1, max = 256))]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tensor: Option<usize>,
+    /// Into how many stages the layers are split. Default: 1, or as many as `layers_per_stage` lists.
+    #[schemars(range(min = 1, max = 256))]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pipeline: Option<usize>,
+    /// Into how many shares the experts are split. Default: 1, which splits each expert like any matrix.
+    #[schemars(range(min = 1, max = 256))]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expert: Option<usize>,
+    /// How many runs of layers each stage has, in turn with the other stages. Default: 1.
+    #[schemars(range(min = 1, max = 256))]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub virtual_pipeline: Option<usize>,
+    /// The layers of each stage, such as `[7, 8, 8, 9]`. Default: as even as can be.
+    #[schemars(length(max = 256), inner(range(min = 1, max = 512)))]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub layers_per_stage: Vec<usize>,
+    /// `auto` takes the fewest devices on which the engine fits. `parallelism: auto` is short for it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub layout: Option<Auto>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Auto {
+    Auto,
+}
+
+impl Target {
+    pub fn runtime(&self) -> Runtime {
+        self.runtime.unwrap_or(match self.hardware {
+            Some(Hardware::Ascend) => Runtime::Mindspeed,
+            Some(Hardware::Neuron) => Runtime::OptimumNeuron,
+            _ => Runtime::Embedded,
+        })
+    }
+}
+
+impl Options {
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+impl Parallelism {
+    /// The keys that split an engine, where they do.
+    pub fn splits(&self) -> Vec<&'static str> {
+        let all = json!(self);
+        let keys = ["tensor", "pipeline", "expert", "virtual_pipeline", "layers_per_stage", "layout"];
+        keys.into_iter().filter(|key| all.get(key).is_some_and(|value| value != 1)).collect()
+    }
+}
+
+impl Runtime {
+    pub const OTHERS: [Self; 4] = [Self::Vllm, Self::TensorrtLlm, Self::Mindspeed, Self::OptimumNeuron];
+
+    pub fn is_embedded(self) -> bool {
+        self == Self::Embedded
+    }
+
+    pub fn hardware(self) -> &'static [Hardware] {
+        use Hardware::*;
+        match self {
+            Self::Embedded => &[Cpu, Cuda, Metal, Vulkan, Rocm],
+            Self::Vllm => &[Cpu, Cuda, Rocm, Ascend, Neuron],
+            Self::TensorrtLlm => &[Cuda],
+            Self::Mindspeed => &[Ascend],
+            Self::OptimumNeuron => &[Neuron],
+        }
+    }
+}
+
+impl Hardware {
+    /// Those that run on it, for a hint.
+    pub fn runtimes(self) -> String {
+        let all = [Runtime::Embedded].into_iter().chain(Runtime::OTHERS);
+        let all: Vec<_> =
+            all.filter(|runtime| runtime.hardware().contains(&self)).map(|one| one.to_string()).collect();
+        all.join(" or ")
+    }
+}
+
+impl fmt::Display for Hardware {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(json!(self).as_str().unwrap_or_default())
+    }
+}
+
+impl fmt::Display for Runtime {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(json!(self).as_str().unwrap_or_default())
+    }
+}

@@ -1,0 +1,101 @@
+//! A vendor's OpenAI server on loopback, with devices of its own.
+
+use std::path::Path;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use tempfile::TempDir;
+
+use super::{Running, Tool};
+use crate::build::export::Export;
+use crate::devices::{Seats, free_port};
+use crate::error::{Class, Error, Result};
+use crate::http;
+use crate::spec::{Hardware, Runtime};
+
+/// Large models load, compile and warm up for many minutes.
+const START_PATIENCE: Duration = Duration::from_secs(3600);
+const POLL: Duration = Duration::from_millis(200);
+
+/// Dropping it ends the server, and then frees its devices.
+pub struct Server {
+    /// What it calls the model: a word that no reply has by chance.
+    pub model: String,
+    url: String,
+    key: String,
+    client: reqwest::Client,
+    running: Mutex<Running>,
+    _held: (Option<Seats>, TempDir),
+}
+
+impl Server {
+    /// Returns once it takes requests. The command comes from the recipe's settings, never from a file of the engine.
+    pub async fn start(
+        tool: &Tool,
+        (export, engine): (&Export, &Path),
+        (hardware, seats): (Hardware, &Path),
+        log: Option<&Path>,
+    ) -> Result<Self> {
+        let random = || hex::encode(rand::random::<[u8; 16]>());
+        let (model, key, port) = (random(), random(), free_port().map_err(Error::io(engine))?);
+        let (mut words, mut env) = (export.launch_in(engine), export.environment());
+        words.extend(["--host", "127.0.0.1", "--port", &port.to_string()].map(String::from));
+        if export.runtime != Runtime::TensorrtLlm {
+            words.extend(["--served-model-name".into(), model.clone()]);
+            env.extend([("VLLM_API_KEY".into(), key.clone()), ("VLLM_NO_USAGE_STATS".into(), "1".into())]);
+        }
+        let mut held = None;
+        if let Some(selector) = hardware.selector() {
+            let names = tool.devices(hardware);
+            let taken =
+                held.insert(Seats::take(seats, hardware, &names, export.launch.split.world(), false)?);
+            env.insert(
+                selector.into(),
+                taken.indexes.iter().map(|index| &*names[*index]).collect::<Vec<_>>().join(","),
+            );
+        }
+        let (name, scratch) =
+            (words[0].clone(), tempfile::tempdir().map_err(Error::io(&std::env::temp_dir()))?);
+        let server = Self {
+            running: Running::start(&name, &tool.invoke(words, env, scratch.path()), log)?.into(),
+            client: http::client(|builder| http::without_tls(builder).no_proxy())?,
+            url: format!("http://127.0.0.1:{port}"),
+            model,
+            key,
+            _held: (held, scratch),
+        };
+        let ready = async {
+            let (start, health) = (Instant::now(), format!("{}/health", server.url));
+            while start.elapsed() < START_PATIENCE {
+                let reply = server.client.get(&health).timeout(25 * POLL).send().await;
+                if reply.is_ok_and(|reply| reply.status().is_success()) {
+                    return Ok(());
+                }
+                tokio::time::sleep(POLL).await;
+            }
+            Err(Error::new(Class::Stall, format!("{name} was not ready within an hour"), "see the job's log"))
+        };
+        tokio::select! {
+            outcome = ready => outcome?,
+            error = server.stopped() => return Err(error),
+        }
+        Ok(server)
+    }
+
+    pub fn post(&self, path: &str) -> reqwest::RequestBuilder {
+        self.client.post(format!("{}{path}", self.url)).bearer_auth(&self.key)
+    }
+
+    pub fn death(&self) -> Option<Error> {
+        self.running.lock().unwrap().death()
+    }
+
+    pub async fn stopped(&self) -> Error {
+        loop {
+            match self.death() {
+                Some(error) => return error,
+                None => tokio::time::sleep(POLL).await,
+            }
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! Splits that a model cannot have.
+
+use enginery_model::Description;
+
+use super::{Axis, Split};
+
+/// What a rank's part of a quantized matrix must be a multiple of, so that no group or tile straddles two ranks.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Units {
+    pub rows: usize,
+    pub columns: usize,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Misfit {
+    /// The field of [`Split`] that is to change.
+    pub field: &'static str,
+    pub cause: String,
+}
+
+impl Units {
+    pub const ANY: Self = Self { rows: 1, columns: 1 };
+}
+
+impl Split {
+    /// Without any, every rank's share is well defined.
+    pub fn misfits(&self, model: &Description, units: Units) -> Vec<Misfit> {
+        let of_experts = self.expert_misfit(model).map(|cause| Misfit { field: "expert", cause });
+        let of_tensor = self.tensor_misfit(model, units, of_experts.is_none());
+        let of_tensor = of_tensor.map(|cause| Misfit { field: "tensor", cause });
+        of_tensor.into_iter().chain(of_experts).chain(self.stage_misfit(model.layers)).collect()
+    }
+
+    fn tensor_misfit(&self, model: &Description, units: Units, has_sound_experts: bool) -> Option<String> {
+        let (ranks, Description { heads, kv_heads, hidden, head_size, feed_forward, .. }) =
+            (self.tensor, model.clone());
+        if !heads.is_multiple_of(ranks) {
+            return Some(format!("{heads} heads do not divide by {ranks}"));
+        }
+        if !kv_heads.is_multiple_of(ranks) && !ranks.is_multiple_of(kv_heads) {
+            return Some(format!("{kv_heads} KV heads can neither be split nor repeated over {ranks} ranks"));
+        }
+        if self.embedding == Some(Axis::Hidden) && !hidden.is_multiple_of(ranks) {
+            return Some(format!("the embedding's width of {hidden} does not divide by {ranks}"));
+        }
+        let parts = match model.experts {
+            Some(_) if has_sound_experts => self.expert_tensor(),
+            Some(_) => 1,
+            None => ranks,
+        };
+        let both = units.rows.max(units.columns);
+        let widths = [
+            ("the heads' width", heads * head_size, ranks, both),
+            ("the KV heads' width", self.kv_heads(model) * head_size, ranks, units.rows),
+            ("the feed-forward width", feed_forward, parts, both),
+            ("the hidden width", hidden, 1, both),
+        ];
+        let (what, width, parts, unit) =
+            widths.into_iter().find(|(_, width, parts, unit)| !width.is_multiple_of(parts * unit))?;
+        Some(match (parts, width.is_multiple_of(parts)) {
+            (_, false) => format!("{what} of {width} does not divide by {parts}"),
+            (1, _) => format!("{what} of {width} is no whole number of the quantization's groups of {unit}"),
+            _ => format!(
+                "{what} of {width} leaves each of {parts} ranks {}, which is no whole number of the quantization's groups of {unit}",
+                width / parts
+            ),
+        })
+    }
+
+    fn expert_misfit(&self, model: &Description) -> Option<String> {
+        let ranks = self.expert;
+        match model.experts.map(|experts| experts.count) {
+            None if ranks > 1 => Some("the model has no experts".into()),
+            Some(count) if !count.is_multiple_of(ranks) => {
+                Some(format!("{count} experts do not divide by {ranks}"))
+            }
+            _ if !self.experts_apart && !self.tensor.is_multiple_of(ranks) => Some(format!(
+                "the tensor ranks share the experts out, and {} of them do not divide by {ranks}",
+                self.tensor
+            )),
+            _ => None,
+        }
+    }
+
+    /// Needs no more of the model than its number of layers.
+    pub fn stage_misfit(&self, layers: usize) -> Option<Misfit> {
+        let Self { pipeline, virtual_pipeline, layers_per_stage: listed, noop_layers: noops, .. } = self;
+        let (places, sum) = (layers + noops.len(), listed.iter().sum::<usize>());
+        let stack = match noops.len() {
+            0 => format!("{layers} layers"),
+            count => format!("{layers} layers and {count} no-op layers"),
+        };
+        let is_repeated = |(index, place): (usize, &usize)| noops[..index].contains(place);
+        let (field, cause) = if *pipeline > places {
+            ("pipeline", format!("{stack} cannot fill {pipeline} stages"))
+        } else if !listed.is_empty() && (*virtual_pipeline > 1 || !noops.is_empty()) {
+            ("layers_per_stage", "it cannot go with virtual stages or no-op layers".into())
+        } else if !listed.is_empty() && listed.len() != *pipeline {
+            ("layers_per_stage", format!("it lists {} stages, but there are {pipeline}", listed.len()))
+        } else if !listed.is_empty() && (sum != layers || listed.contains(&0)) {
+            ("layers_per_stage", format!("it lists {sum} layers, but the model has {layers}"))
+        } else if noops.iter().any(|place| *place >= places) || noops.iter().enumerate().any(is_repeated) {
+            ("noop_layers", format!("its places must differ, and lie from 0 to {}", places - 1))
+        } else if !noops.is_empty() && !places.is_multiple_of(*pipeline) {
+            ("noop_layers", format!("{stack} do not divide into {pipeline} stages"))
+        } else if *virtual_pipeline > 1 && *pipeline == 1 {
+            ("virtual_pipeline", "virtual stages need a pipeline of several stages".into())
+        } else if *virtual_pipeline > 1 && !places.is_multiple_of(pipeline * virtual_pipeline) {
+            let cause =
+                format!("{stack} do not divide into {pipeline} stages of {virtual_pipeline} runs each");
+            ("virtual_pipeline", cause)
+        } else {
+            return None;
+        };
+        Some(Misfit { field, cause })
+    }
+}

@@ -1,0 +1,205 @@
+//! The gate of an engine for another runtime. Its files are read back, and run rank by rank on the reference.
+//!
+//! Names, orders and splits are stated here a second time, on purpose: taken from the compiler, a mistake there would
+//! cancel itself out.
+
+mod hugging_face;
+mod megatron;
+mod ranks;
+mod replies;
+mod tensorrt;
+
+use enginery_model::text::Text;
+use enginery_model::{Description, Error, Files, Problem, Result};
+use enginery_reference::Reference;
+use serde_json::{Value, json};
+
+use self::ranks::Ranks;
+use self::replies::Choices;
+pub use self::replies::{Endpoint, Reply};
+use crate::comparison::{self, Position};
+use crate::rows::Decoded;
+use crate::states::{self, Expected};
+use crate::{Check, Corpus, Gate, Name, Observer, Ran, Skip, Trial, Verdict, behaviour, fidelity};
+
+/// The format of an engine's files, with what its runtime is told beside them.
+pub enum Export {
+    HuggingFace { tensor: usize, long_context: bool },
+    TensorRt,
+    Megatron { arguments: Vec<String> },
+}
+
+/// A verdict that still lacks what only the runtime can show.
+pub struct Simulated<'a> {
+    trial: Trial<'a>,
+    verdict: Verdict,
+    /// The engine's, once its files have been read.
+    behaviour: Option<(Text, Choices)>,
+}
+
+impl Export {
+    fn read(&self, trial: Trial) -> Result<Ranks> {
+        let ranks = match self {
+            Self::HuggingFace { tensor, long_context } => {
+                hugging_face::read(trial.engine, *tensor, *long_context)
+            }
+            Self::TensorRt => tensorrt::read(trial.engine),
+            Self::Megatron { arguments } => megatron::read(trial.engine, arguments),
+        }?;
+        ranks.require_whole().map(|()| ranks)
+    }
+}
+
+impl<'a> Gate<'a> {
+    /// Without a checkpoint, `gated` is the verdict on the same bytes where they were built.
+    pub fn simulate(
+        &self,
+        export: &Export,
+        gated: Option<&Verdict>,
+        observer: &mut dyn Observer,
+    ) -> Result<Simulated<'a>> {
+        let trial = self.trial;
+        let verdict =
+            if self.checkpoint.is_some() { Verdict::new(trial.limits) } else { trial.carried(gated) };
+        let mut simulated = Simulated { trial, verdict, behaviour: None };
+        observer.step("weights");
+        match export.read(trial) {
+            Ok(ranks) => simulated.behaviour = self.judge_ranks(&ranks, &mut simulated.verdict, observer)?,
+            Err(Error::Problem(Problem { message, .. })) => {
+                simulated.verdict.replace(Check::new(Name::Weights, false, message, ranks::HINT))
+            }
+            Err(error) => return Err(error),
+        }
+        let own = simulated.verdict.checks.iter_mut().filter(|check| check.ran == Ran::Runtime);
+        own.for_each(|check| check.ran = Ran::Simulation);
+        Ok(simulated)
+    }
+
+    fn judge_ranks(
+        &self,
+        ranks: &Ranks,
+        verdict: &mut Verdict,
+        observer: &mut dyn Observer,
+    ) -> Result<Option<(Text, Choices)>> {
+        let Trial { engine, load, limits, .. } = self.trial;
+        if let Some(checkpoint) = self.checkpoint {
+            let difference = difference(&ranks.model, checkpoint.weights.description(), load.sequence_length);
+            verdict.add(match difference.map_or_else(|| ranks.unequal_copy(), |found| Ok(Some(found)))? {
+                Some(detail) => Check::new(Name::Weights, false, detail, ranks::HINT),
+                None => (ranks as &dyn Decoded).check_against(
+                    &ranks.expected(checkpoint.weights),
+                    self.leeway,
+                    observer,
+                ),
+            });
+        }
+        if verdict.has_failure() {
+            return Ok(None);
+        }
+        let text = Text::load(&Files::in_folder(engine)?, None)?.fitted(ranks.model.vocabulary);
+        let corpus = Corpus::new(self.text.unwrap_or(&text), load, limits)?;
+        if let Some(original) = self.text.filter(|_| limits.applies(Skip::Tokenizer)) {
+            verdict.add(behaviour::tokenizer(original, &text, None, limits.text.as_deref())?);
+        }
+        observer.step("reference");
+        let expected = Expected::compute(self, None, &corpus, observer)?;
+
+        observer.step("compare");
+        let count = if self.checkpoint.is_some() { corpus.windows.len() } else { 1 };
+        let windows: Vec<&[u32]> = corpus.windows[..count].iter().map(|window| &window.ids[..]).collect();
+        let (simulation, mut states) = (Reference::probed(ranks, ranks), Vec::new());
+        for group in windows.chunks(states::per_pass(&windows)) {
+            let (before, layers) = (states.len(), ranks.model.layers);
+            let mut progress = |done| {
+                observer.progress((before * layers + group.len() * done) as u64, (count * layers) as u64)
+            };
+            states.extend(simulation.states(group, &mut progress)?);
+        }
+        let english = corpus.conversion();
+        let choices =
+            Choices::of(&simulation.logits(&states[0][..english.len() * ranks.model.hidden])?, english);
+        if let Some(known) = self.reference() {
+            let reference = Reference::new(known.weights);
+            let compare = |index: usize| -> Result<Vec<Position>> {
+                let (theirs, ours) =
+                    (reference.logits(&expected.original[index])?, simulation.logits(&states[index])?);
+                Ok(comparison::positions(&theirs, &ours, windows[index]))
+            };
+            let positions = (0..count).map(compare).collect::<Result<Vec<_>>>()?;
+            verdict.add(finite(&positions, &windows, [&reference, &simulation])?);
+            if verdict.has_failed(Name::Finite) {
+                return Ok(None);
+            }
+            if limits.applies(Skip::Perplexity) {
+                fidelity::perplexity(&positions[0], true, limits, verdict);
+            }
+            let scored = positions.into_iter().zip(&corpus.windows).filter(|(_, window)| window.scored);
+            fidelity::closeness(&scored.flat_map(|(all, _)| all).collect::<Vec<_>>(), self, verdict);
+        }
+        Ok(Some((text, choices)))
+    }
+}
+
+impl Simulated<'_> {
+    pub fn has_failure(&self) -> bool {
+        self.verdict.has_failure()
+    }
+
+    /// Without the runtime's server, the replies are simulated too.
+    pub fn finish(
+        mut self,
+        export: &Export,
+        server: Option<&dyn Endpoint>,
+        observer: &mut dyn Observer,
+    ) -> Result<Verdict> {
+        let trial = self.trial;
+        if let Some((text, choices)) = self.behaviour.as_ref().filter(|_| !self.verdict.has_failure()) {
+            observer.step("generate");
+            match server {
+                Some(server) => replies::on_runtime(server, text, choices, trial, &mut self.verdict),
+                None => replies::simulated(&export.read(trial)?, text, trial, &mut self.verdict),
+            }
+        }
+        Ok(self.verdict.close(trial.limits))
+    }
+}
+
+/// How the model that the engine's settings describe differs from the checkpoint's, within `length` tokens.
+fn difference(read: &Description, original: &Description, length: usize) -> Option<String> {
+    let [ours, theirs] = [read, original].map(|model| {
+        let window = model.window.clone().filter(|window| window.size < length);
+        let repeats = read.kv_heads.is_multiple_of(original.kv_heads);
+        json!(Description {
+            family: "",
+            window,
+            kv_heads: if repeats { read.kv_heads } else { model.kv_heads },
+            tied_head: read.tied_head && model.tied_head,
+            ..model.clone()
+        })
+    });
+    let differs = |(key, value): &(&String, &Value)| ours[key.as_str()] != **value;
+    let (key, value) = theirs.as_object()?.iter().find(differs)?;
+    Some(format!("the engine's settings give `{key}` as {}, but the checkpoint's as {value}", ours[key]))
+}
+
+fn finite(
+    positions: &[Vec<Position>],
+    windows: &[&[u32]],
+    [reference, simulation]: [&Reference; 2],
+) -> Result<Check> {
+    let first =
+        |is_finite: fn(&Position) -> bool| positions.iter().position(|all| !all.iter().all(is_finite));
+    let (who, model, index, hint) = match (first(|one| one.reference_finite), first(|one| one.engine_finite))
+    {
+        (Some(index), _) => {
+            ("the checkpoint itself", reference, index, "get it again, or go back to an earlier revision")
+        }
+        (_, Some(index)) => {
+            ("the engine", simulation, index, "its activations overflow; set `target.dtype: bfloat16`")
+        }
+        _ => return Ok(Check::new(Name::Finite, true, "all logits are finite", "")),
+    };
+    let detail =
+        format!("{who} gives NaN or infinite logits, first in {}", model.first_overflow(windows[index])?);
+    Ok(Check::new(Name::Finite, false, detail, hint))
+}

@@ -1,0 +1,115 @@
+//! `publish`, and published engines as models. Nothing can be written to the real Hub from a test.
+
+use crate::support::hub::Hub;
+use crate::support::uploads::WRITER;
+use crate::support::*;
+
+/// With the parrot as `acme/tiny`, under a licence.
+fn hub() -> Hub {
+    let mut model = parrot::new();
+    model.companions.insert("README.md".into(), "---\nlicense: apache-2.0\n---\n".into());
+    model.companions.insert("LICENSE".into(), "Keep this.".into());
+    Hub::with(&model)
+}
+
+fn publisher(hub: &Hub, spec: &str) -> Home {
+    let home = Home::using(hub).set("HF_TOKEN", WRITER);
+    home.write("jobs/tiny.yaml", format!("model: acme/tiny\nvalidate: {{tokens: 64}}\n{spec}"));
+    home
+}
+
+fn parts(hub: &Hub) -> usize {
+    hub.contents().requests.iter().filter(|request| request.path.starts_with("/parts/")).count()
+}
+
+#[test]
+fn an_engine_goes_up_in_parts_that_resume_and_serves_elsewhere_without_a_compile() {
+    let hub = hub();
+    let home = publisher(&hub, "publish: {hub: me/parrot}");
+    hub.contents().uploads.parts_left = Some(2);
+    home.build().fails(3, &["502"]);
+    let before = parts(&hub);
+    hub.contents().uploads.parts_left = None;
+    let report = home.build().json();
+    assert_eq!(parts(&hub) - before, report["bytes"].as_u64().unwrap().div_ceil(100_000) as usize - 2);
+    assert_eq!(hub.contents().uploads.private, ["me/parrot"]);
+    let files = hub.contents().files("me/parrot");
+    let words = [
+        "license: \"apache-2.0\"",
+        "base_model: \"acme/tiny\"",
+        text(&report["commit"]),
+        "\"tokens\": 64",
+        "passed the gate",
+    ];
+    assert_has(String::from_utf8_lossy(&files["README.md"]), &words);
+    assert_eq!(files["LICENSE"], b"Keep this.");
+    assert_eq!(home.build().json()["published"], report["published"]);
+    home.assert_keeps_secret(&[WRITER]);
+
+    let other = Home::using(&hub);
+    other.write("jobs/tiny.yaml", "model: me/parrot\nquantization: int4");
+    other.run(&["plan", "jobs"]).fails(1, &["was built with q8_0"]);
+    other.write("jobs/tiny.yaml", "model: {hub: me/parrot, follow: 1s}");
+    let daemon = other.daemon();
+    let job = daemon.ready("tiny");
+    assert_eq!((&job["release"], &job["revision"]), (&report["engine"], &report["published"]["commit"]));
+    assert!(daemon.chat("tiny").said() == "HI!" && !daemon.steps("tiny").contains(&"compile".into()));
+
+    let newer = publisher(&hub, "publish: {hub: me/parrot}\nquantization: float16").build().json();
+    daemon.sees("tiny", |job| job["release"] == newer["engine"]);
+    drop(daemon);
+    let offline = other.set("HF_HUB_OFFLINE", "1");
+    assert_eq!(offline.build().json()["engine"], newer["engine"]);
+
+    let mut files = hub.contents().files("me/parrot");
+    *files.get_mut("model.gguf").unwrap().last_mut().unwrap() ^= 1;
+    hub.push("me/parrot", "main", files);
+    let third = Home::using(&hub);
+    third.write("jobs/tiny.yaml", "model: me/parrot");
+    third.build().fails(1, &["the engine in me/parrot is damaged", "model.gguf"]);
+}
+
+#[test]
+fn an_export_is_published_into_a_folder_and_replaces_the_one_before() {
+    let hub = hub();
+    publisher(&hub, "publish: {hub: me/all, path: npu}\ntarget: {hardware: ascend}").build().ok();
+    assert!(hub.contents().files("me/all").contains_key("npu/iter_0000001/mp_rank_00/model_optim_rng.pt"));
+    let (other, model) = (Home::using(&hub), "model: {hub: me/all, file: npu/manifest.json}");
+    let refused =
+        [("", "is for mindspeed"), ("target: {hardware: ascend, batch_size: 1}", "was built with 4")];
+    for (spec, words) in refused {
+        other.write("jobs/tiny.yaml", format!("{model}\n{spec}"));
+        other.run(&["plan", "jobs"]).fails(1, &[words]);
+    }
+    other.write("jobs/tiny.yaml", format!("{model}\ntarget: {{hardware: ascend}}"));
+    assert_eq!(check(&other.build().json(), "kl")["ran"], "elsewhere");
+    assert!(other.path("out/iter_0000001/mp_rank_00/model_optim_rng.pt").exists());
+
+    publisher(&hub, "publish: {hub: me/all, path: npu}\ntarget: {runtime: vllm}").build().ok();
+    assert!(!hub.contents().files("me/all").keys().any(|name| name.contains("iter_")));
+}
+
+#[test]
+fn nothing_is_uploaded_that_failed_or_would_be_public_or_replace_other_files() {
+    let hub = hub();
+    let refused = [
+        ("publish: {hub: acme/tiny}", "which is public"),
+        ("publish: {hub: acme/tiny, private: false}", "that Enginery did not put there"),
+        ("publish: {hub: me/a, path: ../b}", "`publish.path` cannot be"),
+    ];
+    for (spec, words) in refused {
+        publisher(&hub, spec).build().fails(1, &[words]);
+    }
+    publisher(&hub, "publish: {hub: me/a}")
+        .set("HF_TOKEN", "hf_reader")
+        .build()
+        .fails(1, &["refuses to write"]);
+    let (home, downloads) =
+        (publisher(&hub, "publish: {hub: me/a}").set("HF_TOKEN", ""), hub.downloads().len());
+    home.build().fails(1, &["needs a token"]);
+    assert_eq!(hub.downloads().len(), downloads);
+    let home = publisher(&hub, "");
+    home.write("jobs/tiny.yaml", "model: acme/tiny\npublish: {hub: me/a}\nvalidate: {tokens: 64, prompts: [{chat: Hi, contains: Bye}]}");
+    home.build().fails(1, &["prompt"]);
+    assert!(parts(&hub) == 0 && hub.contents().uploads.private.is_empty());
+}

@@ -1,0 +1,175 @@
+//! The vendors' tools and servers. They need their hardware, so scripts stand in for them.
+
+use std::fs;
+
+use rustix::process::Signal;
+
+use crate::support::*;
+
+/// A virtual environment with these packages and programs, as the tool of `runtime`.
+fn install(home: &Home, runtime: &str, packages: &[&str], programs: &[(&str, &str)], more: &str) {
+    let _ = fs::remove_dir_all(home.path("venv"));
+    for (name, version) in packages.iter().map(|package| package.split_once(' ').unwrap()) {
+        let folder = format!("venv/site/{}-{version}.dist-info", name.replace('-', "_"));
+        home.write(&format!("{folder}/METADATA"), format!("Name: {name}\nVersion: {version}\n"));
+    }
+    let python = format!("exec {} \"$@\"", std::env::var("ENGINERY_TEST_MAKER").unwrap());
+    for (name, script) in [("python3", python.as_str())].iter().chain(programs) {
+        home.write(&format!("venv/bin/{name}"), format!("#!/bin/sh\n{script}\n"));
+    }
+    executables(&home.path("venv/bin"));
+    home.write("set_env.sh", format!("export PYTHONPATH={}\n", home.path("venv/site").display()));
+    home.write("config.yaml", format!("tools:\n  {runtime}: {{venv: venv, source: set_env.sh, {more}}}"));
+}
+
+fn with_vllm(home: &Home, version: &str, env: &str) {
+    let server = format!("exec python3 -B {} \"$@\"", project("tests/readers/server.py").display());
+    install(home, "vllm", &[&format!("vllm {version}")], &[("vllm", &server)], &format!("env: {{{env}}}"));
+}
+
+fn daemon(home: &Home) -> Daemon<'_> {
+    Daemon::start(home, &["run", "--config", "config.yaml"])
+}
+
+/// Of the stand-in servers that have started.
+fn servers(daemon: &Daemon) -> Vec<u64> {
+    daemon.log().lines().filter_map(|line| line.split_once("process: ")?.1.parse().ok()).collect()
+}
+
+#[test]
+fn without_its_tool_a_job_ends_as_exported_and_says_what_is_left() {
+    let home = Home::with(
+        &Tiny::llama(),
+        "target: {runtime: tensorrt-llm}\nvalidate: {tokens: 64, skip: [generation]}",
+    );
+    let daemon = home.daemon();
+    let job = daemon.ready("tiny");
+    let left = ["build.sh", "launch.sh"]
+        .map(|script| home.path(&format!("state/engines/{}/{script}", text(&job["release"]))));
+    assert_eq!((&job["phase"], &job["left"]), (&json!("exported"), &json!(left)));
+    assert_has(daemon.cli(&["status"]).ok(), &["exported", "tiny: left to run: ", "build.sh"]);
+    daemon.chat("tiny").refused(404, &["is exported", "left to run"]);
+    assert_eq!(daemon.get("/readyz").status, 200);
+    assert_has(
+        daemon.cli(&["report", "tiny"]).ok(),
+        &["passed in simulation", "the runtime's server has not run the engine"],
+    );
+}
+
+#[test]
+fn a_tool_is_checked_first_and_then_runs_with_its_log_kept_and_no_secret() {
+    let target = "target: {runtime: tensorrt-llm, sdk: '1.2', batch_size: 3, options: {max_beams: 2, fused_mlp: false, prompt_table_size: 9, workers: 2}}";
+    let home = Home::with(
+        &Tiny::llama(),
+        &format!("{target}\nserve: false\nvalidate: {{tokens: 64, skip: [generation]}}"),
+    )
+    .set("ENGINERY_TOOLS_FILE", "config.yaml")
+    .set("HF_TOKEN", "hf_sesame");
+    let with = |version: &str, script: &str| {
+        install(&home, "tensorrt-llm", &[&format!("tensorrt-llm {version}")], &[("trtllm-build", script)], "")
+    };
+    with("1.1.0", "");
+    home.run(&["plan", "jobs"]).fails(1, &["tiny.yaml:2", "`target.sdk` is `1.2`, but this host has 1.1.0"]);
+    install(&home, "tensorrt-llm", &[], &[], "");
+    home.run(&["plan", "jobs"]).fails(1, &["has no package tensorrt-llm", "`tools.tensorrt-llm`"]);
+
+    with("1.2.0", "echo \"got $* $HF_TOKEN.\"; echo Assertion failed >&2; exit 3");
+    let ran = home.build().fails(1, &["trtllm-build ended with status 3", "Assertion failed"]);
+    let log = fs::read_to_string(ran.err.trim_end().rsplit_once("its output is in ").unwrap().1).unwrap();
+    assert_has(
+        log,
+        &[
+            "--max_batch_size 3",
+            "--max_beam_width 2",
+            "--use_fused_mlp disable --max_prompt_embedding_table_size 9 --workers 2 .\n",
+        ],
+    );
+    with("1.2.0", "true");
+    home.build().fails(1, &["ended well, but wrote no rank0.engine"]);
+
+    let works = "mkdir \"$4\" && touch \"$4/rank0.engine\" \"$4/config.json\"";
+    let engines = ["1.2.0", "1.2.1"].map(|version| {
+        with(version, works);
+        let report = home.build().json();
+        assert!(report["export"]["tool"]["sdk"] == version && report["export"]["left"] == json!([]));
+        assert!(
+            home.path("out/engine/rank0.engine").exists()
+                && !list(&report["steps"]).iter().any(|step| step["name"] == "compile")
+        );
+        report["engine"].clone()
+    });
+    assert_ne!(engines[0], engines[1]);
+}
+
+#[test]
+fn a_cancel_or_a_killed_daemon_ends_all_of_a_tool_s_processes() {
+    let home =
+        Home::with(&Tiny::llama(), "target: {hardware: neuron}\nvalidate: {tokens: 64, skip: [generation]}");
+    install(&home, "optimum-neuron", &["optimum-neuron 0.4.5", "neuronx-cc 2.21"], &[], "");
+    home.write("venv/site/optimum/neuron/version.py", "__sdk_version__ = \"2.26.1\"");
+    let stuck = "import os, time\nif os.fork() == 0:\n    print('process:', os.getpid(), flush=True)\ntime.sleep(600)";
+    home.write("venv/site/optimum/exporters/neuron.py", stuck);
+    let daemon = daemon(&home);
+    let first = until(|| servers(&daemon), |all| all.len() == 1)[0];
+    assert_eq!((&daemon.status("tiny")["phase"], is_alive(first)), (&json!("compiling"), true));
+    daemon.cli(&["cancel", "tiny"]).ok();
+    until(|| is_alive(first), |alive| !alive);
+    daemon.cli(&["rebuild", "tiny"]).ok();
+    let second = until(|| servers(&daemon), |all| all.len() == 2)[1];
+    drop(daemon);
+    until(|| is_alive(second), |alive| !alive);
+}
+
+#[test]
+fn a_runtime_s_server_is_gated_and_then_served_on_devices_of_its_own() {
+    let home = Home::with_parrot(
+        "target: {runtime: vllm, sequence_length: 512}\nvalidate: {tokens: 64, prompts: [{chat: Hi, contains: HI!}]}",
+    );
+    with_vllm(&home, "0.11.0", "CUDA_VISIBLE_DEVICES: '5'");
+    let daemon = daemon(&home);
+    assert_eq!(daemon.ready("tiny")["phase"], "ready");
+    let report = daemon.get("/api/v1/jobs/tiny/report").ok();
+    assert_eq!(
+        ["kl", "conversion", "prompt", "speed"].map(|name| &check(&report, name)["ran"]),
+        ["simulation", "runtime", "runtime", "runtime"]
+    );
+    assert!(report["placement"]["hardware"] == "cuda" && daemon.log().contains("devices: 5"));
+    let reply = daemon.chat("tiny").ok();
+    assert_eq!((&reply["model"], &reply["choices"][0]["text"]), (&json!("tiny"), &json!("HI!")));
+    assert_eq!(daemon.stream_completion("1", json!({})).rest().0, "END.");
+
+    signal(servers(&daemon)[1], Signal::KILL);
+    let third = until(|| servers(&daemon), |all| all.len() == 3)[2];
+    assert_eq!(daemon.chat("tiny").said(), "HI!");
+
+    home.write("jobs/other.yaml", "extends: tiny.yaml\ntarget: {batch_size: 1}");
+    daemon.sees("other", |job| job["error"].as_str().is_some_and(|error| error.contains("0 of 1 are free")));
+    home.write("jobs/other.yaml", "extends: tiny.yaml\nparallelism: {data: 2}");
+    daemon.wait("other").fails(1, &["calls for 2 cuda devices, but this host has 1"]);
+    drop(daemon);
+    until(|| is_alive(third), |alive| !alive);
+}
+
+#[test]
+fn a_server_that_computes_another_model_is_refused() {
+    let home = Home::with_parrot(
+        "target: {runtime: vllm, hardware: cpu, sequence_length: 512}\nvalidate: {tokens: 64}",
+    )
+    .set("ENGINERY_TOOLS_FILE", "config.yaml");
+    with_vllm(&home, "0.11.0", "STAND_IN: wrong");
+    home.build().fails(1, &["conversion", "the runtime computes another model than its files hold"]);
+    assert_eq!(names(home.path("out")), ["report.json"]);
+}
+
+#[test]
+fn a_config_s_tools_are_checked_like_a_spec() {
+    let home = Home::with_parrot("");
+    for (tools, words) in [
+        ("vlm: {}", "unknown tool `vlm`"),
+        ("vllm: {vnev: a}", "did you mean `venv`"),
+        ("vllm: {command: ls}", "must be a list"),
+    ] {
+        home.write("config.yaml", format!("tools:\n  {tools}"));
+        home.run(&["run", "--config", "config.yaml"]).fails(2, &["config.yaml:2", words]);
+    }
+}

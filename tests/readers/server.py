@@ -1,0 +1,59 @@
+"""Stands in for `vllm serve`: the few routes that Enginery asks, answered by transformers.
+
+With STAND_IN=wrong it computes another model, as a runtime with a fault would.
+"""
+
+import argparse
+import json
+import os
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+parser = argparse.ArgumentParser()
+for word in ("command", "folder", "--host", "--port", "--served-model-name", "--tensor-parallel-size"):
+    parser.add_argument(word)
+options = parser.parse_known_args()[0]
+model = AutoModelForCausalLM.from_pretrained(options.folder, dtype=torch.float32)
+tokenizer = AutoTokenizer.from_pretrained(options.folder)
+if os.environ.get("STAND_IN") == "wrong":
+    model.lm_head.weight.data = model.lm_head.weight.data.roll(1, 0)
+print("devices:", os.environ.get("CUDA_VISIBLE_DEVICES"), "process:", os.getpid(), flush=True)
+
+
+class Routes(BaseHTTPRequestHandler):
+    def answer(self, status, text, kind="application/json"):
+        self.send_response(status)
+        self.send_header("content-type", kind)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        self.answer(200, "")
+
+    def do_POST(self):
+        asked = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        is_let_in = self.headers["authorization"] == f"Bearer {os.environ['VLLM_API_KEY']}"
+        if not is_let_in or asked["model"] != options.served_model_name:
+            return self.answer(401, "{}")
+        if "messages" in asked:
+            ids = tokenizer.apply_chat_template(asked["messages"], add_generation_prompt=True)["input_ids"]
+        else:
+            ids = asked["prompt"] if isinstance(asked["prompt"], list) else tokenizer(asked["prompt"]).input_ids
+        made = model.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=asked.get("max_tokens", 16))
+        text = tokenizer.decode(made[0, len(ids) :], skip_special_tokens=True)
+        reply = {
+            "model": asked["model"],
+            "choices": [{"text": text, "message": {"content": text}, "finish_reason": "stop"}],
+            "usage": {"prompt_tokens": len(ids), "completion_tokens": made.shape[1] - len(ids)},
+        }
+        if asked.get("stream"):
+            return self.answer(200, f"data: {json.dumps(reply)}\n\ndata: [DONE]\n\n", "text/event-stream")
+        return self.answer(200, json.dumps(reply))
+
+
+ThreadingHTTPServer((options.host, int(options.port)), Routes).serve_forever()
