@@ -32,8 +32,6 @@ pub struct Compile<'a> {
     pub opened: &'a Opened<'a>,
     pub state: &'a State,
     pub trial: Trial<'a>,
-    /// How many files of an export are written at once.
-    pub workers: Option<usize>,
 }
 
 pub type Staged = (Staging, Manifest);
@@ -239,7 +237,7 @@ impl Tuned<'_> {
 
     /// How near the engine comes to the tightest of the limits on KL and top-1: above 1, it fails.
     fn limits_used(&self, (staging, _): &Staged, observer: &mut dyn Observer) -> Result<f64> {
-        let Compile { opened, state, trial, .. } = self.compile;
+        let Compile { opened, state, trial } = self.compile;
         let others = [Skip::Tokenizer, Skip::Conversion, Skip::Perplexity, Skip::Generation, Skip::Speed];
         let limits = &Limits {
             skip: [&trial.limits.skip[..], &others].concat(),

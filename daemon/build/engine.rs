@@ -118,11 +118,9 @@ impl Manifest {
         {
             return Err(format!("{MANIFEST} has a name that no engine has"));
         }
-        let is_sound = manifest
-            .recipe
-            .export
-            .as_ref()
-            .is_none_or(|export| export.is_sound() && manifest.contents.is_some());
+        let is_sound = manifest.recipe.export.as_ref().is_none_or(|export| {
+            export.is_sound() && manifest.contents.is_some() && manifest.engine == manifest.recipe.id()
+        });
         if manifest.format != format_of(&manifest.recipe) || !is_sound {
             return Err(format!("{MANIFEST} has settings that no engine has"));
         }

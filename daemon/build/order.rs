@@ -99,7 +99,6 @@ impl Builder {
             recipe,
             tool: self.tools.get(job.runtime()).cloned(),
             serves: export.served,
-            workers: job.spec.target.options.workers,
         });
         let mut eval = plan::eval(job);
         if let Some((Eval { baseline, .. }, release)) =

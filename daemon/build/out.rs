@@ -1,11 +1,12 @@
 //! The folder that `enginery build --out` writes: a report and, only if it passed, the engine.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use super::Report;
 use super::attached::ATTACHED;
 use super::engine::{MANIFEST, Manifest, REPORT, file_names};
+use super::export::Export;
 use crate::error::{Error, Result};
 use crate::state::write_whole;
 
@@ -61,8 +62,28 @@ fn clear(out: &Path) -> Result<()> {
     Ok(())
 }
 
+/// An export has names that [`check`] could not know.
+fn require_room(out: &Path, new: &Manifest) -> Result<()> {
+    let old = Manifest::read(out).map(|old| old.files).unwrap_or_default();
+    require_free(out, new.files.keys().filter(|name| !old.contains_key(*name)).map(String::as_str))?;
+    // What the user's own run of a tool made of another engine would be launched in place of this one.
+    let output = new.recipe.export.as_ref().and_then(Export::output).map(|(name, _)| out.join(name));
+    let is_users =
+        |output: &PathBuf| output.exists() && !old.keys().any(|name| out.join(name).starts_with(output));
+    match output.filter(|output| old != new.files && is_users(output)) {
+        Some(output) => {
+            let message = format!("{} was compiled from another engine", output.display());
+            Err(Error::usage(message, "remove it, or give --out a folder of its own"))
+        }
+        None => Ok(()),
+    }
+}
+
 /// The manifest comes first, to mark the files as ours; the report comes last, to mark them as complete.
 pub fn write(out: &Path, engines: &Path, report: &Report) -> Result<()> {
+    if report.verdict.passed {
+        require_room(out, &Manifest::read(&engines.join(&report.engine))?)?;
+    }
     clear(out)?;
     fs::create_dir_all(out).map_err(Error::io(out))?;
     if report.verdict.passed {
@@ -78,18 +99,6 @@ pub fn write(out: &Path, engines: &Path, report: &Report) -> Result<()> {
 fn copy(engine: &Path, out: &Path) -> Result<()> {
     let manifest = Manifest::read(engine)?;
     let names = [MANIFEST].into_iter().chain(manifest.files.keys().map(String::as_str));
-    require_free(out, names.clone())?;
-    // What a tool made of an earlier engine would be launched in place of this one.
-    if let Some(old) = manifest
-        .recipe
-        .export
-        .as_ref()
-        .and_then(|export| Some(out.join(export.output()?.0)))
-        .filter(|old| old.exists())
-    {
-        let message = format!("{} was compiled from another engine", old.display());
-        return Err(Error::usage(message, "remove it, or give --out a folder of its own"));
-    }
     for name in names {
         fs::create_dir_all(out.join(name).with_file_name("")).map_err(Error::io(out))?;
         let aside = tempfile::NamedTempFile::new_in(out).map_err(Error::io(out))?;

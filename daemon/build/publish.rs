@@ -47,6 +47,15 @@ impl Builder {
             let hint = "set `publish.private: false`, or make it private";
             return Err(job.refusal("publish.hub", &format!("is {repo}, which is public"), hint).into());
         }
+        if is_private && wanted.private == Some(false) {
+            return Err(job
+                .refusal(
+                    "publish.private",
+                    &format!("is false, but {repo} is private"),
+                    "make it public on the Hub, or remove the key",
+                )
+                .into());
+        }
         let published = |commit: String| Published { hub: repo.into(), path: wanted.path.clone(), commit };
         let at = (repo, parent.as_deref().unwrap_or("main"));
         let there = async |name: &str, limit| self.hub.glance(at, &within(name), limit, journal).await;
@@ -68,19 +77,32 @@ impl Builder {
             return Ok(published(commit));
         }
         let old = old.and_then(|bytes| Manifest::parse(&String::from_utf8_lossy(&bytes)).ok());
-        if old.is_none() {
-            for name in manifest.files.keys().map(String::as_str).chain([CARD, REPORT, MANIFEST]) {
-                if there(name, 1).await?.is_some() {
-                    let message = format!(
-                        "{repo} has a {} that Enginery did not put there, and it would be replaced",
-                        within(name)
-                    );
-                    return Err(Error::new(
-                        Class::Denied,
-                        message,
-                        "name another repository, or a folder in `publish.path`",
-                    ));
-                }
+        let is_ours = |name: &&str| {
+            old.as_ref()
+                .is_some_and(|old| old.files.contains_key(*name) || [CARD, REPORT, MANIFEST].contains(name))
+        };
+        for name in manifest.files.keys().map(String::as_str).chain([CARD, REPORT, MANIFEST]) {
+            if !is_ours(&name) && there(name, 1).await?.is_some() {
+                let message = format!(
+                    "{repo} has a {} that Enginery did not put there, and it would be replaced",
+                    within(name)
+                );
+                return Err(Error::new(
+                    Class::Denied,
+                    message,
+                    "name another repository, or a folder in `publish.path`",
+                ));
+            }
+        }
+        let mut texts = BTreeMap::new();
+        for (name, own) in notices {
+            match there(name, MAX_TEXT_BYTES).await? {
+                None => _ = texts.insert(name, own),
+                Some(theirs) if theirs == own => {}
+                Some(_) => journal.log(format!(
+                    "warning: {repo} keeps its {}, which differs from the model's",
+                    within(name)
+                )),
             }
         }
 
@@ -88,7 +110,6 @@ impl Builder {
             self.state.stage()?,
             Report { attached: Attachments::default(), published: None, ..report.clone() },
         );
-        let mut texts = notices;
         texts.extend([(CARD, card.into_bytes()), (REPORT, format!("{:#}\n", json!(alone)).into_bytes())]);
         let mut files = Vec::new();
         let mut add = |folder: &Path, name: &str, sha256: String| -> Result<()> {

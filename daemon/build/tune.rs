@@ -28,7 +28,9 @@ pub fn tune(
     // The smallest engine that passes was found with the usual attention, and may not pass with the other.
     let is_tight =
         matches!(manifest.recipe.tuning.as_ref().and_then(|own| own.goal.as_ref()), Some(Goal::Gate(_)));
-    let usual = order.load.flash_attention_needed().or(is_tight.then_some(true));
+    // To compare the two takes two contexts, and a rank that frees one forgets the other's graph.
+    let is_split = order.placement.parallelism.world() > 1;
+    let usual = order.load.flash_attention_needed().or((is_tight || is_split).then_some(true));
     let load = Load { flash_attention: order.load.flash_attention.or(usual), ..order.load };
     let threads = host::threads_of_one(order.serving.replicas);
     let conditions = (

@@ -211,7 +211,7 @@ fn run(order: Order, parent: &mut Parent) -> Result<Outcome> {
         if exists {
             log(damage.to_string());
         }
-        Compile { opened, state, trial, workers: None }.run(parent)
+        Compile { opened, state, trial }.run(parent)
     })?;
     check_baseline()?;
     let tuning = tune(&order, &manifest, &devices, parent);

@@ -6,13 +6,19 @@ use reqwest::{Method, RequestBuilder, Response, Url};
 use serde::de::DeserializeOwned;
 
 use crate::error::{Class, Error, Result, root_cause};
-use crate::http::{self, ErrorBody};
+use crate::http;
 use crate::replica::wire::Health;
 use crate::secrets::{ADMIN_KEY, API_KEY, Secret, variable};
 use crate::supervisor::Replica;
 
 pub const DEFAULT_ADDRESS: &str = "127.0.0.1:8642";
 const ANSWER_TIME: Duration = Duration::from_secs(30);
+
+/// The error in a reply. Another runtime's server shares only its `message` with ours.
+pub fn refusal(reply: &serde_json::Value) -> Option<Error> {
+    let error = &reply["error"];
+    Some(Error::stall(error["message"].as_str()?, error["hint"].as_str().unwrap_or_default()))
+}
 
 pub struct Remote {
     client: reqwest::Client,
@@ -93,10 +99,7 @@ impl Remote {
         if status.is_success() {
             return Ok(reply);
         }
-        Err(match reply.json::<ErrorBody>().await {
-            Ok(ErrorBody { error }) => Error::stall(error.message, error.hint.unwrap_or_default()),
-            Err(_) => self.stranger(&status),
-        })
+        Err(reply.json().await.ok().as_ref().and_then(refusal).unwrap_or_else(|| self.stranger(&status)))
     }
 
     pub async fn ask<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T> {

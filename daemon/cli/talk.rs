@@ -5,13 +5,12 @@ use std::sync::Arc;
 use reqwest::Method;
 use serde_json::Value;
 
-use super::remote::Remote;
+use super::remote::{Remote, refusal};
 use super::{StateFolder, local, print};
 use crate::build::Builder;
 use crate::claims::Claims;
 use crate::error::{Error, Result};
-use crate::http::ErrorBody;
-use crate::replica::openai::wire::{Completion, Said};
+use crate::replica::openai::wire::{Choice, Said};
 use crate::replica::wire::Models;
 use crate::supervisor::{Launch, Owner, Replica};
 
@@ -50,6 +49,8 @@ impl Talk {
     /// Prints the first choice as it comes and any others after it, and returns the first.
     pub async fn reply(&self, mut body: Value, json: bool) -> Result<String> {
         (body["model"], body["stream"]) = (self.model.as_str().into(), (!json).into());
+        // Not every runtime's server takes null for a field that is left out.
+        body.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
         let path: &[&str] =
             if body["messages"].is_null() { &["v1", "completions"] } else { &["v1", "chat", "completions"] };
         let server = &self.server;
@@ -65,13 +66,14 @@ impl Talk {
             let whole = pending.iter().rposition(|byte| *byte == b'\n').map_or(0, |end| end + 1);
             let lines = String::from_utf8_lossy(pending.drain(..whole).as_slice()).into_owned();
             for data in lines.lines().filter_map(|line| line.strip_prefix("data: ")) {
-                if let Ok(ErrorBody { error }) = serde_json::from_str(data) {
+                let mut chunk: Value = data.parse().unwrap_or_default();
+                if let Some(error) = refusal(&chunk) {
                     print::raw("\n");
-                    return Err(Error::stall(error.message, error.hint.unwrap_or_default()));
+                    return Err(error);
                 }
-                for choice in
-                    serde_json::from_str::<Completion>(data).into_iter().flat_map(|chunk| chunk.choices)
-                {
+                let choices =
+                    chunk.get_mut("choices").map(|all| serde_json::from_value::<Vec<Choice>>(all.take()));
+                for choice in choices.into_iter().flatten().flatten() {
                     let (text, reasoning) = match choice.said {
                         Said::Text(text) => (text, None),
                         Said::Message(words) | Said::Delta(words) => {

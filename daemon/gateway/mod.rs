@@ -20,7 +20,7 @@ use serde::Deserialize;
 
 use crate::error::root_cause;
 use crate::http::{Rejection, read_body};
-use crate::reconcile::{Daemon, Phase};
+use crate::reconcile::Daemon;
 use crate::replica::wire::{Health, Model, Models};
 use crate::replica::{ADAPTER, WAITED};
 use crate::store::Recorded;
@@ -178,12 +178,13 @@ async fn unserved(daemon: &Daemon, model: &str) -> Result<Rejection, Rejection> 
         let names: Vec<String> = models(daemon).into_iter().map(|model| model.id).collect();
         return Ok(Rejection::unknown("model", model, &names).param("model"));
     };
-    let (job, phase) = (daemon.store.recorded(id).await?.job, daemon.status(id).await?.phase);
+    let (job, status) = (daemon.store.recorded(id).await?.job, daemon.status(id).await?);
+    let (phase, is_exported) = (status.phase, status.phase.is_final() && !status.left.is_empty());
     Ok(if job.inputs.is_some() && job.serve.is_none() {
         Rejection::new(StatusCode::NOT_FOUND, format!("the job `{model}` is not served"))
             .code("model_not_found")
             .hint("remove `serve: false` from its spec")
-    } else if phase == Phase::Exported {
+    } else if is_exported {
         Rejection::new(
             StatusCode::NOT_FOUND,
             format!("the job `{model}` is exported for a runtime that has no server here"),

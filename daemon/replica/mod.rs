@@ -11,7 +11,7 @@ mod reply;
 pub mod wire;
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use axum::body::Body;
 use axum::extract::State;
@@ -23,6 +23,7 @@ use enginery_model::files::GGUF;
 use enginery_model::text::Text;
 use enginery_runtime::llama::{Context, Model};
 use enginery_runtime::{Draft, Generation, Load, Server, Setup, Tuning};
+use tokio::sync::Semaphore;
 
 use self::ask::{Ask, Input};
 use self::wire::{Health, Models, Tokens};
@@ -37,6 +38,9 @@ use crate::{devices, host};
 pub const WAITED: &str = "x-enginery-waited";
 /// The one in which it says which adapter the request names, by its index.
 pub const ADAPTER: &str = "x-enginery-adapter";
+
+/// Each reader is a thread with a heap of its own, so a burst of requests must not start hundreds.
+static READERS: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(host::threads().clamp(4, 16)));
 
 pub struct Engine {
     id: String,
@@ -169,7 +173,8 @@ impl Engine {
         work: impl FnOnce(Arc<Self>, &[u8]) -> Result<T, Rejection> + Send + 'static,
     ) -> Result<T, Rejection> {
         let (body, engine) = (read_body(body).await?, self.clone());
-        tokio::task::spawn_blocking(move || work(engine, &body)).await.map_err(Error::from)?
+        let turn = READERS.acquire().await;
+        tokio::task::spawn_blocking(move || (work(engine, &body), turn).0).await.map_err(Error::from)?
     }
 
     /// Blocking.

@@ -25,7 +25,8 @@ fn users(option: &str) -> &'static [Runtime] {
 /// The keys of `serve.defaults` that a launch command can carry.
 pub fn launched_defaults(runtime: Runtime) -> &'static [&'static str] {
     match runtime {
-        Runtime::Vllm => &["temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens"],
+        // It would take `max_new_tokens` as a limit for all requests.
+        Runtime::Vllm => &["temperature", "top_k", "top_p", "min_p", "repetition_penalty"],
         Runtime::Mindspeed => {
             &["temperature", "top_k", "top_p", "seed", "max_new_tokens", "max_length", "stop_token_ids"]
         }
@@ -137,6 +138,11 @@ fn exported(spec: &Spec, runtime: Runtime, refuse: Refuse) {
         (
             "serve.idle_unload",
             is_mindspeed && serve.idle_unload.is_some(),
+            "remove it: MindSpeed has no server",
+        ),
+        (
+            "validate.min_tokens_per_second",
+            is_mindspeed && spec.validate.min_tokens_per_second.is_some(),
             "remove it: MindSpeed has no server",
         ),
         ("serve.pinned", is_mindspeed && serve.pinned, "remove it: MindSpeed has no server"),

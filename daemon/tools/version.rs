@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::Tool;
 use crate::error::{Class, Error, Result};
 use crate::secrets;
-use crate::spec::{Runtime, excerpt};
+use crate::spec::Runtime;
 
 const PATIENCE: Duration = Duration::from_secs(60);
 /// It imports none of them, which would take long and may need a device.
@@ -61,7 +61,9 @@ impl FromStr for Requirement {
 impl Requirement {
     /// A release candidate or a vendor's own build counts as its release.
     pub fn allows(&self, version: &str) -> bool {
-        version.parse::<Version>().is_ok_and(|version| self.0.contains(&version.only_release()))
+        let Ok(version) = version.parse::<Version>() else { return false };
+        let is_named = self.0.iter().any(|own| own.version().is_pre()) && self.0.contains(&version);
+        is_named || self.0.contains(&version.only_release())
     }
 }
 
@@ -96,11 +98,7 @@ impl Tool {
             let hint = format!(
                 "correct `tools.{runtime}` in the daemon's config; without that key, the job ends as `exported`"
             );
-            Error::new(
-                Class::Denied,
-                format!("the tool of {runtime} cannot be used: {}", excerpt(cause)),
-                hint,
-            )
+            Error::new(Class::Denied, format!("the tool of {runtime} cannot be used: {cause:.500}"), hint)
         };
         let words = ["python3", "-c", PROBE].iter().chain(own).chain(others).map(|word| word.to_string());
         let mut command = self.invoke(words.collect(), BTreeMap::new(), Path::new("/")).command();
@@ -138,7 +136,12 @@ mod tests {
     #[test]
     fn versions_are_compared_by_their_numbers() {
         let allows = |wanted: &str, found| wanted.parse::<Requirement>().unwrap().allows(found);
-        assert!(allows(">=2.16", "2.100.1") && allows("1.2", "1.2.1") && allows(">=1.3", "1.3.0rc4"));
+        assert!(
+            allows(">=2.16", "2.100.1")
+                && allows("1.2", "1.2.1")
+                && allows("==1.2.0rc5", "1.2.0rc5")
+                && allows(">=1.3", "1.3.0rc4")
+        );
         assert!(!allows(">=2.16", "2.9") && !allows("1.2", "1.20") && !allows(">=1.2, <1.3", "1.3.0rc4"));
         assert!(["new", " ", ">=", "1.2; rm"].iter().all(|text| text.parse::<Requirement>().is_err()));
     }

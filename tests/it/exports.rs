@@ -354,3 +354,31 @@ fn other_commands_cost_no_second_calibration_and_a_folder_is_replaced_whole() {
     case.home.build().ok();
     assert!(!case.home.path("out/iter_0000001").exists() && !case.home.path("out/launch.sh").exists());
 }
+
+#[test]
+fn an_export_as_a_model_is_held_to_the_spec_s_device_and_to_its_own_recipe() {
+    let spec = "target: {runtime: tensorrt-llm, sdk: 1.2.2, options: {workers: 2}}\nparallelism: {tensor: 2}";
+    let case = Case::new("wide/tied", &format!("{spec}\nquantization: bfloat16"));
+    let home = &case.home;
+    home.build().ok();
+    assert_has(&read_json(home.path("out/launch.json"))["build"], &[r#""--workers","2""#]);
+    // As its build.sh would.
+    home.write("out/engine/rank0.engine", "");
+    home.build().ok();
+    case.spec(spec);
+    home.build().fails(2, &["was compiled from another engine"]);
+    assert!(home.path("out/rank1.safetensors").exists());
+
+    let plan = |target: &str| {
+        home.write("jobs/tiny.yaml", format!("model: ../out\ntarget: {{runtime: tensorrt-llm, {target}}}"));
+        home.run(&["plan", "jobs"])
+    };
+    plan("device: l4").ok();
+    plan("device: t4").fails(1, &["bfloat16, which t4 lacks"]);
+    plan("device: g5.xlarge").fails(1, &["takes 2 devices"]);
+    plan("sdk: '>=1.3'").fails(1, &["only up to 1.2"]);
+    let mut manifest = read_json(home.path("out/manifest.json"));
+    manifest["recipe"]["export"]["launch"]["split"]["tensor"] = 4.into();
+    home.write("out/manifest.json", manifest.to_string());
+    plan("device: l4").fails(1, &[]);
+}

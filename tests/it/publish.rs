@@ -85,8 +85,18 @@ fn an_export_is_published_into_a_folder_and_replaces_the_one_before() {
     assert_eq!(check(&other.build().json(), "kl")["ran"], "elsewhere");
     assert!(other.path("out/iter_0000001/mp_rank_00/model_optim_rng.pt").exists());
 
+    let mut files = hub.contents().files("me/all");
+    files.extend(["npu/LICENSE", "npu/build.sh"].map(|name| (name.into(), "Mine.".into())));
+    hub.push("me/all", "main", files);
+    publisher(&hub, "publish: {hub: me/all, path: npu}\ntarget: {runtime: tensorrt-llm}")
+        .build()
+        .fails(1, &["npu/build.sh"]);
+    publisher(&hub, "publish: {hub: me/all, path: npu, private: false}")
+        .build()
+        .fails(1, &["me/all is private"]);
     publisher(&hub, "publish: {hub: me/all, path: npu}\ntarget: {runtime: vllm}").build().ok();
     assert!(!hub.contents().files("me/all").keys().any(|name| name.contains("iter_")));
+    assert_eq!(hub.contents().files("me/all")["npu/LICENSE"], b"Mine.");
 }
 
 #[test]

@@ -84,7 +84,7 @@ fn a_split_that_cannot_work_is_refused_with_the_numbers_and_the_nearest_that_can
             ),
             (
                 "target: {hardware: neuron, device: inf2.xlarge}\nparallelism: {tensor: 4}",
-                &["4 devices, but inf2.xlarge has 2", "set it to 2"],
+                &["4 devices, and inf2.xlarge has 2", "set it to 2"],
             ),
             (
                 "target: {runtime: vllm, device: l4, batch_size: 16}",
@@ -101,6 +101,10 @@ fn a_split_that_cannot_work_is_refused_with_the_numbers_and_the_nearest_that_can
             (
                 "target: {hardware: ascend}\nparallelism: {pipeline: 4, virtual_pipeline: 3}",
                 &["set it to 2 or 4"],
+            ),
+            (
+                "target: {runtime: vllm, device: g5.12xlarge}\nparallelism: {data: 8, tensor: 2}",
+                &["`parallelism.data`", "lower it"],
             ),
             ("target: {hardware: neuron}\nparallelism: {pipeline: 2}", &["has no pipeline stages"]),
             ("target: {runtime: tensorrt-llm}\nparallelism: auto", &["`target.device` or `target.memory`"]),
@@ -130,6 +134,10 @@ fn a_form_or_a_key_that_the_runtime_lacks_is_refused() {
             ("target: {runtime: tensorrt-llm, hardware: rocm}", &["embedded or vllm"]),
             ("target: {device: inf2.xlarge}", &["vllm or optimum-neuron"]),
             ("target: {device: a100-80g}", &["did you mean `a100-80gb`"]),
+            (
+                "target: {runtime: vllm}\nserve: {defaults: {max_new_tokens: 9}}",
+                &["`serve.defaults.max_new_tokens` has no effect"],
+            ),
             ("target: {sdk: '1.2'}", &["this runtime needs no tool"]),
             ("target: {runtime: vllm, sdk: newest}", &["must name versions"]),
         ],

@@ -135,8 +135,14 @@ fn a_runtime_s_server_is_gated_and_then_served_on_devices_of_its_own() {
     );
     assert!(report["placement"]["hardware"] == "cuda" && daemon.log().contains("devices: 5"));
     let reply = daemon.chat("tiny").ok();
-    assert_eq!((&reply["model"], &reply["choices"][0]["text"]), (&json!("tiny"), &json!("HI!")));
+    assert_eq!(
+        (&reply["model"], &reply["choices"][0]["message"]["content"]),
+        (&json!("tiny"), &json!("HI!"))
+    );
     assert_eq!(daemon.stream_completion("1", json!({})).rest().0, "END.");
+
+    assert_eq!(daemon.cli(&["chat", "tiny", "-m", "Hi"]).ok(), "HI!\n");
+    assert_has(daemon.cli(&["chat", "tiny", "-m", "Hi", "--max-tokens", "999"]).err, &["out of range"]);
 
     signal(servers(&daemon)[1], Signal::KILL);
     let third = until(|| servers(&daemon), |all| all.len() == 3)[2];

@@ -2,7 +2,7 @@
 
 python in_transformers.py ORIGINAL TEXT TOKENS EXPORT...
 
-Prints each export's mean KL from the original, and its share of equal likeliest tokens.
+Prints each export's mean KL from the original.
 """
 
 import importlib
@@ -42,19 +42,19 @@ def load(folder):
 
 @torch.no_grad()
 def main(original, text, tokens, *exports):
-    def logs(folder):
+    def logs(folder, runs):
         ids = AutoTokenizer.from_pretrained(folder)(Path(text).read_text()).input_ids[: int(tokens)]
-        return load(Path(folder))(torch.tensor([ids])).logits[0].double().log_softmax(-1)
+        model = load(Path(folder))
+        start = model.get_input_embeddings()(torch.tensor([ids]))
+        for run in range(runs):
+            # Where activations are rounded, the last bit of the input moves the KL by about 4%.
+            moved = start * (1 + 1e-6 * torch.randn_like(start)) if run else start
+            yield model(inputs_embeds=moved).logits[0].double().log_softmax(-1)
 
-    truth = logs(original)
-    figures = [
-        {
-            "kl_mean": (truth.exp() * (truth - own)).sum(-1).mean().item(),
-            "top1": (truth.argmax(-1) == own.argmax(-1)).double().mean().item(),
-        }
-        for own in map(logs, exports)
-    ]
-    print("\n" + json.dumps(figures))
+    torch.manual_seed(0)
+    truth = next(logs(original, 1))
+    figures = [[(truth.exp() * (truth - own)).sum(-1).mean().item() for own in logs(folder, 6)] for folder in exports]
+    print("\n" + json.dumps([{"kl_mean": sum(runs) / len(runs)} for runs in figures]))
 
 
 main(*sys.argv[1:])

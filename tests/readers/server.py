@@ -40,15 +40,19 @@ class Routes(BaseHTTPRequestHandler):
         is_let_in = self.headers["authorization"] == f"Bearer {os.environ['VLLM_API_KEY']}"
         if not is_let_in or asked["model"] != options.served_model_name:
             return self.answer(401, "{}")
+        if None in asked.values() or asked.get("max_tokens", 0) > 512:
+            return self.answer(400, json.dumps({"error": {"message": "out of range", "code": 400}}))
         if "messages" in asked:
             ids = tokenizer.apply_chat_template(asked["messages"], add_generation_prompt=True)["input_ids"]
         else:
             ids = asked["prompt"] if isinstance(asked["prompt"], list) else tokenizer(asked["prompt"]).input_ids
         made = model.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=asked.get("max_tokens", 16))
         text = tokenizer.decode(made[0, len(ids) :], skip_special_tokens=True)
+        kind = "delta" if asked.get("stream") else "message"
+        said = {kind: {"content": text}} if "messages" in asked else {"text": text}
         reply = {
             "model": asked["model"],
-            "choices": [{"text": text, "message": {"content": text}, "finish_reason": "stop"}],
+            "choices": [{"index": 0, **said, "finish_reason": "stop"}],
             "usage": {"prompt_tokens": len(ids), "completion_tokens": made.shape[1] - len(ids)},
         }
         if asked.get("stream"):

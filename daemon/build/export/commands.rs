@@ -82,8 +82,8 @@ impl Export {
         variable.map(|(name, value)| (name.into(), value)).into_iter().collect()
     }
 
-    pub fn build_in(&self, folder: &Path, workers: Option<usize>) -> Option<Vec<String>> {
-        self.build(workers).map(|words| within(folder, words))
+    pub fn build_in(&self, folder: &Path) -> Option<Vec<String>> {
+        self.build().map(|words| within(folder, words))
     }
 
     /// For a runtime with a server.
@@ -91,7 +91,7 @@ impl Export {
         within(folder, self.server())
     }
 
-    fn build(&self, workers: Option<usize>) -> Option<Vec<String>> {
+    fn build(&self) -> Option<Vec<String>> {
         let Launch { split, batch_size, sequence_length, options, family, .. } = &self.launch;
         let output = format!("{HERE}/{}", self.output()?.0);
         if self.runtime == Runtime::OptimumNeuron {
@@ -116,7 +116,7 @@ impl Export {
             "max_beam_width": options.max_beams.unwrap_or(1), "gemm_plugin": (!is_fp8).then_some("auto"),
             "use_fused_mlp": switch(options.fused_mlp.unwrap_or(true)),
             "max_prompt_embedding_table_size": options.prompt_table_size, "streamingllm": options.streaming.map(switch),
-            "workers": workers,
+            "workers": options.workers,
         });
         Some(words(&["trtllm-build"], flags))
     }
@@ -189,7 +189,7 @@ impl Export {
     pub fn scripts(&self, model: &Description, text: &Text) -> Vec<(&'static str, String)> {
         let launch =
             if self.runtime == Runtime::Mindspeed { self.inference(model, text) } else { self.server() };
-        let (env, build) = (self.environment(), self.build(None));
+        let (env, build) = (self.environment(), self.build());
         let script = |words: &[String]| {
             let variables: String =
                 env.iter().map(|(name, value)| format!("export {name}={}\n", quoted(value))).collect();

@@ -53,8 +53,9 @@ pub fn write(
     let ((export, checkpoint, text), staging) = (parts(compile.opened), compile.state.stage()?);
     let (model, folder) = (checkpoint.description(), staging.folder.path());
     let source = Source { checkpoint, scheme: export.artifact.scheme, calibrated };
-    let (workers, mut progress) =
-        (compile.workers.unwrap_or(host::threads()), |done| observer.progress(done, contents.bytes));
+    let (workers, mut progress) = (export.launch.options.workers.unwrap_or(host::threads()), |done| {
+        observer.progress(done, contents.bytes)
+    });
     let mut files = export::write(
         &export.artifact.files(model, checkpoint.config()),
         &source,

@@ -74,7 +74,6 @@ pub struct Vendor {
     pub recipe: Recipe,
     pub tool: Option<Tool>,
     pub serves: bool,
-    pub workers: Option<usize>,
 }
 
 impl Export {
@@ -107,7 +106,7 @@ pub fn run(
     let (mut name, mut manifest) =
         existing(&order.engine).or_else(|_| existing(&vendor.bare)).or_else(|damage| {
             let opened = opened.ok_or(damage)?;
-            let compile = Compile { opened, state, trial, workers: vendor.workers };
+            let compile = Compile { opened, state, trial };
             let manifest = folder::from_kin(&compile, observer).map_or_else(|| compile.run(observer), Ok)?;
             Ok::<_, Error>((vendor.bare.clone(), manifest))
         })?;
@@ -180,7 +179,7 @@ fn finish(
     let (staging, scratch) = (state.stage()?, state.stage()?);
     let folder = staging.folder.path();
     let mut files = folder::link(&state.engine(&vendor.bare), &bare, folder)?;
-    if let Some(words) = export.build_in(folder, vendor.workers) {
+    if let Some(words) = export.build_in(folder) {
         observer.step("tool");
         log(format!("running {}", commands::line(&words)));
         let name = if export.runtime == Runtime::TensorrtLlm { "trtllm-build" } else { "optimum-neuron" };

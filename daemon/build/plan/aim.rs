@@ -1,6 +1,8 @@
 //! The hardware that a spec aims at, and what this host lacks of it.
 
+use enginery_compiler::export::{Float, Scheme};
 use enginery_model::Problem;
+use enginery_reference::Numbers;
 use enginery_runtime::llama;
 
 use crate::devices::{self, Catalog, Device};
@@ -90,6 +92,44 @@ impl<'a> Aim<'a> {
             None => {}
         }
         Ok(Self { runtime, hardware, device, memory, sdk, versions, tool_fault, tool })
+    }
+
+    /// Whether TensorRT-LLM takes a checkpoint of ranks, as it does up to 1.2. `None` where any version may come.
+    pub fn has_builder(&self) -> Option<bool> {
+        let minors =
+            (0..=21).map(|minor| format!("0.{minor}")).chain((0..=2).map(|minor| format!("1.{minor}")));
+        let releases = minors.flat_map(|minor| (0..20).map(move |patch| format!("{minor}.{patch}")));
+        let mut old =
+            releases.flat_map(|release| (0..20).map(move |candidate| format!("{release}rc{candidate}")));
+        match self.versions {
+            Some(found) => Some("<1.3".parse::<Requirement>().is_ok_and(|old| old.allows(&found.sdk))),
+            None => self.sdk.as_ref().map(|sdk| old.any(|version| sdk.allows(&version))),
+        }
+    }
+
+    /// Each as a key, a cause and a hint.
+    pub fn device_misfits(&self, scheme: Scheme) -> Vec<(String, String, String)> {
+        let Some((name, device)) = self.device else { return Vec::new() };
+        let is_fp8 = scheme.weights.is_some_and(|plain| plain.numbers == Numbers::Fp8);
+        let all = [
+            (
+                "quantization.weights",
+                is_fp8 && device.fp8 != Some(true),
+                "FP8",
+                "the nearest form is `method: smoothquant`, in int8",
+            ),
+            (
+                "target.dtype",
+                scheme.dtype == Float::Bfloat16 && device.bfloat16 == Some(false),
+                "bfloat16",
+                "use float16",
+            ),
+        ];
+        let all = all.into_iter().filter(|(_, holds, ..)| *holds);
+        all.map(|(key, _, what, hint)| {
+            (key.into(), format!("calls for {what}, which {name} lacks"), hint.into())
+        })
+        .collect()
     }
 
     /// For an engine that runs on this host, with so many ranks in each of so many replicas.

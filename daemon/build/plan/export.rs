@@ -17,7 +17,7 @@ use super::scheme::{GROUP_SIZES, Schemer};
 use crate::build::contents::{Contents, Survey, Types};
 use crate::build::export::{BUILD_SCRIPT, Export, Exported, LAUNCH_SCRIPT, Launch};
 use crate::devices::Family;
-use crate::spec::{Job, Options, Runtime};
+use crate::spec::{Job, Runtime};
 
 /// What a vendor's runtime takes of a device for itself: its context, its kernels and its graphs.
 pub const RUNTIME_BYTES: u64 = 1 << 30;
@@ -173,6 +173,33 @@ impl Export {
         }
     }
 
+    /// Why one that was built elsewhere does not suit the spec's device or tool.
+    pub fn misfits(&self, job: &Job, aim: &Aim) -> Vec<Problem> {
+        let lacking = aim
+            .device_misfits(self.artifact.scheme)
+            .into_iter()
+            .map(|(_, cause, _)| ("target.device", format!("it {cause}")));
+        let mut all: Vec<_> = lacking.collect();
+        if let Some((name, device)) = aim.device {
+            let needed = self.launch.split.world() * job.replicas();
+            all.extend(device.count.filter(|count| needed > *count).map(|count| {
+                ("target.device", format!("it takes {needed} devices, and {name} has {count}"))
+            }));
+            let family = self.launch.family.filter(|own| device.family.is_some_and(|other| other != *own));
+            all.extend(family.map(|own| ("target.device", format!("it is for {}", json!(own)))));
+        }
+        if matches!(self.artifact.writer, Writer::TensorRt { .. }) && aim.has_builder() == Some(false) {
+            all.push((
+                "target.sdk",
+                "it is a checkpoint of ranks, which TensorRT-LLM takes only up to 1.2".into(),
+            ));
+        }
+        let hint = "name the checkpoint as the model, or take an engine that was built for this target";
+        all.into_iter()
+            .map(|(key, cause)| job.refusal(key, &format!("does not suit the engine: {cause}"), hint))
+            .collect()
+    }
+
     /// What this host would do with it.
     pub fn exported(&self, job: &Job, aim: &Aim) -> Exported {
         let (wants_server, tool) = (job.spec.serve.is_some(), aim.versions.cloned());
@@ -245,7 +272,7 @@ impl Chooser<'_> {
             split,
             batch_size: vendor.load.batch_size,
             sequence_length: vendor.load.sequence_length,
-            options: Options { workers: None, ..options.clone() },
+            options: options.clone(),
             family: (runtime == Runtime::OptimumNeuron)
                 .then(|| aim.device.and_then(|(_, device)| device.family).unwrap_or(Family::Inf2)),
             defaults: serve.defaults,

@@ -105,8 +105,11 @@ impl Layouts<'_> {
         let counted = self.aim.device.and_then(|(name, device)| Some((name, device.count?)));
         if let Some((name, count)) = counted.filter(|(_, count)| needed > *count && all.is_empty()) {
             let fields = [("tensor", split.tensor), ("pipeline", split.pipeline), ("expert", split.expert)];
-            let field = fields.into_iter().find(|(_, size)| *size > 1).map_or("data", |(field, _)| field);
-            all.push(Misfit { field, cause: format!("that takes {needed} devices, but {name} has {count}") });
+            let field = fields
+                .into_iter()
+                .find(|(_, size)| *size > 1 && split.world() > count)
+                .map_or("data", |(field, _)| field);
+            all.push(Misfit { field, cause: format!("that takes {needed} devices, and {name} has {count}") });
         }
         all
     }
@@ -151,6 +154,10 @@ impl Layouts<'_> {
             } = size;
             Some(other)
         };
+        if *field == "pipeline" && !split.layers_per_stage.is_empty() {
+            let cause = format!("has {} stages, but {cause}", split.pipeline);
+            return self.job.refusal("parallelism.layers_per_stage", &cause, "list fewer, or remove the key");
+        }
         let Some(own) = (1..=256).find(|size| with(*size).as_ref() == Some(split)) else {
             let (key, hint) = match *field {
                 "noop_layers" => ("target.options.noop_layers", "change the list, or remove the key".into()),

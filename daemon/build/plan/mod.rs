@@ -86,7 +86,7 @@ pub struct Plan {
     /// What one replica may have, with its adapters and its draft.
     #[serde(skip)]
     room: Option<u64>,
-    /// Devices that the build needs, and that this host lacks.
+    /// What the build needs, and this host lacks.
     #[serde(skip)]
     pub lack: Option<Problem>,
     /// Null for weights that are not compiled here.
@@ -118,9 +118,8 @@ impl Plan {
         let (contents, model, spec) = (&survey.contents, &survey.contents.summary, &job.spec);
         let gated = prebuilt.and_then(|prebuilt| prebuilt.report.as_ref());
         let mut warnings: Vec<String> = contents.fallbacks.iter().map(ToString::to_string).collect();
-        let adopted =
-            prebuilt.and_then(|prebuilt| prebuilt.manifest.recipe.with_tool(aim.versions.cloned()).export);
-        let export = adopted.or(survey.choices.export.as_ref().map(|(export, _)| export.clone()));
+        let adopted = prebuilt.and_then(|prebuilt| prebuilt.for_tool(aim.versions.cloned()).1.export);
+        let export = adopted.clone().or(survey.choices.export.as_ref().map(|(export, _)| export.clone()));
         let mut load = export.as_ref().map_or_else(
             || load(job, model, &contents.precision.weights, &mut warnings),
             |export| export.load(),
@@ -138,6 +137,7 @@ impl Plan {
             problems.extend(serving::misfits(job, input, &survey, load));
         }
         problems.extend(aim.tool_fault.clone());
+        problems.extend(adopted.iter().flat_map(|export| export.misfits(job, aim)));
         problems.extend(prebuilt.iter().flat_map(|prebuilt| prebuilt.misfits(job)));
         let corpus =
             survey.text.as_ref().filter(|_| prebuilt.is_none()).map(|text| Corpus::new(text, load, &limits));

@@ -12,8 +12,6 @@ use crate::spec::{Job, Runtime};
 
 /// The first group size that a spec without one gets, of those that suit its split.
 pub const GROUP_SIZES: [usize; 3] = [128, 64, 32];
-/// The last versions of TensorRT-LLM that take a checkpoint of ranks.
-const BUILDER_VERSIONS: [&str; 4] = ["1.0.0", "1.1.0", "1.2.0", "1.2.1"];
 
 pub struct Schemer<'a> {
     pub job: &'a Job,
@@ -24,14 +22,6 @@ pub struct Schemer<'a> {
 impl Schemer<'_> {
     pub fn writer(&self) -> Writer {
         let options = &self.job.spec.target.options;
-        let has_builder = match (self.aim.versions, &self.aim.sdk) {
-            (Some(found), _) => {
-                "<1.3".parse::<crate::tools::Requirement>().is_ok_and(|old| old.allows(&found.sdk))
-            }
-            (None, sdk) => {
-                sdk.as_ref().is_none_or(|sdk| BUILDER_VERSIONS.iter().any(|version| sdk.allows(version)))
-            }
-        };
         let stored = match self
             .layout
             .config
@@ -44,7 +34,7 @@ impl Schemer<'_> {
             _ => None,
         };
         match self.aim.runtime {
-            Runtime::TensorrtLlm if has_builder => {
+            Runtime::TensorrtLlm if self.aim.has_builder() != Some(false) => {
                 Writer::TensorRt { weight_only_plugin: options.weight_only_plugin.unwrap_or(true) }
             }
             Runtime::Mindspeed => Writer::Megatron {
@@ -110,9 +100,12 @@ impl Schemer<'_> {
                 _ => None,
             },
         };
-        let misfits =
-            [self.idle_keys(scheme, writer), self.lacking_forms(scheme, writer), self.device_misfits(scheme)]
-                .concat();
+        let misfits = [
+            self.idle_keys(scheme, writer),
+            self.lacking_forms(scheme, writer),
+            self.aim.device_misfits(scheme),
+        ]
+        .concat();
         let problems: Vec<_> =
             misfits.iter().map(|(key, cause, hint)| self.job.refusal(key, cause, hint)).collect();
         if problems.is_empty() { Ok(scheme) } else { Err(problems) }
@@ -167,7 +160,12 @@ impl Schemer<'_> {
         if matrices.iter().all(is_alike) && !rounds_inputs {
             return Ok(widest);
         }
-        let cause = "is not given, but the checkpoint cannot stay as stored: only 4 or 8 bits in plain groups of one size can";
+        let cause = match self.job.changes.lora.is_empty() {
+            true => {
+                "is not given, but the checkpoint cannot stay as stored: only 4 or 8 bits in plain groups of one size can"
+            }
+            false => "is not given, but with `model.lora` merged into them the weights cannot stay as stored",
+        };
         let hint =
             "name its unquantized original; or give `quantization`, which rounds a second time, or `float16`";
         Err(vec![self.job.refusal("quantization", cause, hint)])
@@ -375,29 +373,5 @@ impl Schemer<'_> {
             _ => {}
         }
         all
-    }
-
-    fn device_misfits(&self, scheme: Scheme) -> Vec<(String, String, String)> {
-        let Some((name, device)) = self.aim.device else { return Vec::new() };
-        let is_fp8 = scheme.weights.is_some_and(|plain| plain.numbers == Numbers::Fp8);
-        let all = [
-            (
-                "quantization.weights",
-                is_fp8 && device.fp8 != Some(true),
-                "FP8",
-                "the nearest form is `method: smoothquant`, in int8",
-            ),
-            (
-                "target.dtype",
-                scheme.dtype == Float::Bfloat16 && device.bfloat16 == Some(false),
-                "bfloat16",
-                "use float16",
-            ),
-        ];
-        let all = all.into_iter().filter(|(_, holds, ..)| *holds);
-        all.map(|(key, _, what, hint)| {
-            (key.into(), format!("calls for {what}, which {name} lacks"), hint.into())
-        })
-        .collect()
     }
 }

@@ -23,7 +23,7 @@ pub struct Seating {
     pub tool: Option<ToolNeeds>,
     /// Of this host: to build quickly, to build at all, and for one replica.
     pub memory: [u64; 3],
-    /// Devices that it needs here, and that are not here.
+    /// What it needs here, and is not here.
     pub lack: Option<Problem>,
 }
 
@@ -62,9 +62,16 @@ impl Seating {
             _ => processes,
         };
         let tool = export.tool_needs(bytes);
-        let compiling = tool.filter(|_| export.tool.is_some()).map_or(0, |tool| tool.memory_bytes);
+        let compiling = tool.filter(|_| exported.tool.is_some()).map_or(0, |tool| tool.memory_bytes);
         let build = gating(survey).max(compiling).max(serve);
-        let lack = exported.served.then(|| aim.lack_of_devices(job, split.world(), job.replicas())).flatten();
+        let lack = match exported.served {
+            true => aim.lack_of_devices(job, split.world(), job.replicas()),
+            false => job.spec.validate.min_tokens_per_second.map(|_| {
+                let hint =
+                    "remove it; or name the runtime under `tools` in the daemon's config, and serve the job";
+                job.refusal("validate.min_tokens_per_second", "needs the runtime's server", hint)
+            }),
+        };
         Self {
             placement: placement(aim, split),
             ranks,

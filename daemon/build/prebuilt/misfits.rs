@@ -7,15 +7,15 @@ use serde_json::{Value, json};
 
 use super::Prebuilt;
 use crate::build::export::Export;
+use crate::spec::Job;
 use crate::spec::quantization::size;
-use crate::spec::{Job, Options};
 
 /// Those that only an export has fixed, each with the export's value.
 fn launch_misfits(job: &Job, export: &Export) -> Vec<(&'static str, Value)> {
     let (spec, launch, scheme) = (&job.spec, &export.launch, export.artifact.scheme);
     let (target, asked, split, serve) =
         (&spec.target, &spec.parallelism, &launch.split, spec.serve.clone().unwrap_or_default());
-    let options = Some(Options { workers: None, ..target.options.clone() }).filter(|own| !own.is_empty());
+    let options = Some(&target.options).filter(|own| !own.is_empty());
     let all = [
         ("target.batch_size", json!(target.batch_size), json!(launch.batch_size)),
         ("target.sequence_length", json!(target.sequence_length), json!(launch.sequence_length)),

@@ -11,7 +11,7 @@ pub fn weights(path: &str, word: &str) -> Option<String> {
         "smoothquant" | "w8a8" => "method: smoothquant".into(),
         "w4a16" => "weights: int4, group_size: 128".into(),
         "w4a16_asym" => "weights: int4, group_size: 128, symmetric: false".into(),
-        "fp8_dynamic" => return Some("write `fp8`, which the runtimes vllm and tensorrt-llm have; on the embedded one, the nearest form is `int8`".into()),
+        "fp8_dynamic" => return Some("write `fp8` for vllm and tensorrt-llm; the embedded runtime has no FP8, and there the nearest form is `int8`".into()),
         "w8a16" => "weights: int8, group_size: -1".into(),
         _ if ["int1", "int2"].contains(&word)
             || ["q2", "iq1", "iq2", "iq3"].iter().any(|start| word.starts_with(start)) =>

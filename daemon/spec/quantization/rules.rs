@@ -66,7 +66,7 @@ pub fn faults(spec: &Spec, refuse: &mut impl FnMut(&str, String, &str)) {
         ),
         (
             "weights",
-            all.is_auto() && !has_goal,
+            is_embedded && all.is_auto() && !has_goal,
             "is `auto`, but has no goal",
             "give `quantization.max_size`, `target.memory` or `validate.max_kl`",
         ),
