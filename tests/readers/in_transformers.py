@@ -53,7 +53,9 @@ def main(original, text, tokens, *exports):
 
     torch.manual_seed(0)
     truth = next(logs(original, 1))
-    figures = [[(truth.exp() * (truth - own)).sum(-1).mean().item() for own in logs(folder, 6)] for folder in exports]
+    figures = [
+        [(truth.exp() * (truth - own)).sum(-1).mean().item() for own in logs(folder, 6)] for folder in exports
+    ]
     print("\n" + json.dumps([{"kl_mean": sum(runs) / len(runs)} for runs in figures]))
 
 

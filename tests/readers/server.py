@@ -45,8 +45,12 @@ class Routes(BaseHTTPRequestHandler):
         if "messages" in asked:
             ids = tokenizer.apply_chat_template(asked["messages"], add_generation_prompt=True)["input_ids"]
         else:
-            ids = asked["prompt"] if isinstance(asked["prompt"], list) else tokenizer(asked["prompt"]).input_ids
-        made = model.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=asked.get("max_tokens", 16))
+            ids = (
+                asked["prompt"] if isinstance(asked["prompt"], list) else tokenizer(asked["prompt"]).input_ids
+            )
+        made = model.generate(
+            torch.tensor([ids]), do_sample=False, max_new_tokens=asked.get("max_tokens", 16)
+        )
         text = tokenizer.decode(made[0, len(ids) :], skip_special_tokens=True)
         kind = "delta" if asked.get("stream") else "message"
         said = {kind: {"content": text}} if "messages" in asked else {"text": text}

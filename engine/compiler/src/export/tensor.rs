@@ -69,7 +69,10 @@ impl Tensor {
             matrices.iter().try_for_each(|matrix| {
                 let mut bytes = Vec::new();
                 for share in matrix {
-                    source.floats(share, (float.format(), 0.0), &mut |more| Ok(bytes.extend(more)))?;
+                    source.floats(share, (float.format(), 0.0), &mut |more| {
+                        bytes.extend(more);
+                        Ok(())
+                    })?;
                 }
                 let values: Vec<&[u8]> = bytes.chunks(float.format().bytes(1)).collect();
                 sink(&transpose(&values, matrix[0].columns.len()).concat())

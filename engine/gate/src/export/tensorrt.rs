@@ -183,7 +183,8 @@ impl Rank<'_> {
         let stacked = |own: &[usize]| [stack, own].concat();
         let by_row = |held: Held, scales: Vec<f32>, per_scale: usize| {
             held.changed(columns, move |row, values| {
-                Ok(values.iter_mut().for_each(|x| *x *= scales[row / per_scale]))
+                values.iter_mut().for_each(|x| *x *= scales[row / per_scale]);
+                Ok(())
             })
         };
         Ok(match self.algorithm().as_str() {
@@ -202,9 +203,8 @@ impl Rank<'_> {
                 let half = (1 << (bits - 1)) as f32;
                 let rounded = floats.changed(columns, move |_, values| {
                     let step = values.iter().fold(f32::MIN_POSITIVE, |peak, x| peak.max(x.abs())) / half;
-                    Ok(values
-                        .iter_mut()
-                        .for_each(|x| *x = (*x / step).round().clamp(-half, half - 1.0) * step))
+                    values.iter_mut().for_each(|x| *x = (*x / step).round().clamp(-half, half - 1.0) * step);
+                    Ok(())
                 });
                 Held { bits: Some(bits), ..rounded }
             }
@@ -271,7 +271,8 @@ impl Rank<'_> {
         }
         let levels = self.table.floats(&name("weight"), I8, shape)?;
         let held = levels.changed(columns, move |row, values| {
-            Ok(values.iter_mut().for_each(|x| *x *= rest * scales[row % count]))
+            values.iter_mut().for_each(|x| *x *= rest * scales[row % count]);
+            Ok(())
         });
         Ok(Held { bits: Some(8), input: Some(input), ..held })
     }
