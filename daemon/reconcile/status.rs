@@ -7,7 +7,7 @@ use super::decide::{ATTEMPTS, Observed};
 use crate::error::Error;
 use crate::host::rfc3339;
 use crate::spec::Labels;
-use crate::store::{Bar, BuildState};
+use crate::store::{Bar, BuildState, Release};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
@@ -133,6 +133,13 @@ impl JobStatus {
 fn phase(seen: &Observed) -> (Phase, Option<Error>) {
     if let Some(problems) = &seen.job.problems {
         return (Phase::Failed, Some(problems.clone().into()));
+    }
+    // A job whose spec has come back is not settled before requests can reach its release.
+    let lacks_route =
+        |release: &Release| release.serve.is_some() && !seen.has_route && seen.trouble(release).is_none();
+    let is_held = seen.job.is_suspended() || seen.job.bars.iter().flatten().next().is_some();
+    if is_held && seen.job.removed_at.is_none() && seen.release.as_ref().is_some_and(lacks_route) {
+        return (Phase::Pending, None);
     }
     let name = &seen.job.name;
     if seen.job.is_suspended() {

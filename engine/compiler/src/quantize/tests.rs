@@ -157,6 +157,24 @@ fn forms() -> Vec<Form> {
     QUANTIZED.map(Form::from).into_iter().chain(plain).collect()
 }
 
+/// By ggml, unless the form is kept as codes.
+fn read_back(form: Form, bytes: &[u8], Matrix { values, columns }: &Matrix) -> Vec<f32> {
+    let Some(plain) = form.codes() else { return decoded(form.format, bytes, values.len()) };
+    let all = Codes::of_rows(plain, bytes, *columns, 0..*columns);
+    let weight = |(index, code): (usize, &u8)| {
+        let group = index / columns * all.groups + index % columns / plain.group(*columns);
+        let (exponent, fraction) = (i32::from(code >> 3 & 15), f32::from(code & 7) / 8.0);
+        let e4m3 = (fraction + f32::from(exponent > 0)) * 2f32.powi(exponent.max(1) - 7);
+        all.scales[group]
+            * match plain.numbers {
+                Numbers::Fp8 if *code >= 128 => -e4m3,
+                Numbers::Fp8 => e4m3,
+                _ => f32::from(*code) - f32::from(all.zeros[group]),
+            }
+    };
+    all.codes.iter().enumerate().map(weight).collect()
+}
+
 #[test]
 fn solving_undoes_a_product_with_the_damped_hessian() {
     for columns in [1, 37, 300, 1100] {
@@ -178,7 +196,7 @@ fn feedback_lowers_the_error_of_the_outputs_and_ggml_decodes_what_the_solver_cho
         let [alone, fed] = [Metric::even(columns), metric(&x)].map(|metric| {
             let mut rounded = weights.clone();
             let bytes = round(form, &metric, Effort::Search, &mut rounded).unwrap();
-            let read = decoded(form.format, &bytes, rounded.values.len());
+            let read = read_back(form, &bytes, &rounded);
             assert!(read.iter().zip(&rounded.values).all(|(a, b)| (a - b).abs() < 5e-5), "{form:?}");
             product_with(&x, &rounded.join(&weights, |a, b| a - b)).values.iter().map(|x| x * x).sum::<f32>()
         });
@@ -193,7 +211,7 @@ fn zeros_and_a_singular_hessian_give_finite_weights() {
         weights.values[100..1024].fill(0.0);
         let same = Matrix { values: vec![1.0; 50 * 512], columns: 512 };
         let bytes = round(form, &metric(&same), Effort::Search, &mut weights).unwrap();
-        let read = decoded(form.format, &bytes, 3 * 512);
+        let read = read_back(form, &bytes, &weights);
         assert!(read.iter().all(|x| x.abs() < 0.2) && read[512..1024] == [0.0; 512], "{form:?}");
     }
 }
