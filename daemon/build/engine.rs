@@ -94,16 +94,16 @@ impl Manifest {
         };
         let text = read_text(&folder.join(MANIFEST), MANIFEST, MAX_MANIFEST_BYTES)
             .map_err(|cause| unreadable(&cause))?;
-        if text
-            .parse::<serde_json::Value>()
-            .is_ok_and(|all| all["recipe"].is_object() && all["format"].as_u64() > Some(EXPORT_FORMAT.into()))
-        {
-            return Err(Error::stall(
+        let is_newer = |all: serde_json::Value| {
+            all["recipe"].is_object() && all["format"].as_u64() > Some(EXPORT_FORMAT.into())
+        };
+        Self::parse(&text).map_err(|cause| match text.parse().is_ok_and(is_newer) {
+            true => Error::stall(
                 format!("{} was written by a newer Enginery", folder.display()),
                 "upgrade Enginery",
-            ));
-        }
-        Self::parse(&text).map_err(|cause| unreadable(&cause))
+            ),
+            false => unreadable(&cause),
+        })
     }
 
     pub fn parse(text: &str) -> Result<Self, String> {

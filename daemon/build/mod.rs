@@ -91,13 +91,18 @@ pub enum Input {
 }
 
 impl Builder {
-    pub fn new(state: State, parallel_builds: usize, artifacts: Option<Artifacts>) -> Result<Self> {
+    pub fn new(
+        state: State,
+        parallel_builds: usize,
+        artifacts: Option<Artifacts>,
+        catalog: Catalog,
+    ) -> Result<Self> {
         device::is_allowed()?;
         let digests = Digests::new(state.cache("digests"));
         Ok(Self {
             hub: Hub::from_environment(digests.clone(), Ledger::new(&state))?.into(),
             tools: Tools::default(),
-            catalog: Catalog::load(None)?.into(),
+            catalog: catalog.into(),
             state,
             artifacts,
             digests,

@@ -38,7 +38,6 @@ impl Builder {
         journal: &Journal,
     ) -> Result<Published> {
         journal.step("publish");
-        self.hub.may_upload()?;
         let (repo, folder) = (wanted.hub.as_str(), self.state.engine(&report.engine));
         let within = |name: &str| wanted.path.as_ref().map_or(name.into(), |path| format!("{path}/{name}"));
         let upload = Upload { hub: &self.hub, repo, notes: self.state.cache("uploads"), journal };

@@ -145,8 +145,7 @@ impl Report {
         if report.tuning.as_ref().is_some_and(is_tuned_badly) {
             return Err(unusable(&"`tuning` is out of range"));
         }
-        let split = &report.placement.parallelism;
-        if [split.tensor, split.pipeline, split.expert].iter().any(|size| !(1..=256).contains(size)) {
+        if !report.placement.parallelism.is_in_range() {
             return Err(unusable(&"`placement` is out of range"));
         }
         // They become paths.

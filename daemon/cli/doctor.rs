@@ -14,6 +14,7 @@ use super::remote::Remote;
 use super::{Outcome, StateFolder, print};
 use crate::api::Jobs;
 use crate::build::{Builder, Journal, device, runtime_identity};
+use crate::devices::Catalog;
 use crate::error::{Error, Result};
 use crate::host;
 use crate::hub::Hub;
@@ -47,7 +48,7 @@ fn finding(name: &'static str, if_failed: &'static str, found: Result<String>) -
 
 impl Doctor {
     pub async fn run(self, daemon: &Remote, json: bool) -> Outcome {
-        let builder = Builder::new(self.state.open()?, 1, None)?;
+        let builder = Builder::new(self.state.open()?, 1, None, Catalog::load(None)?)?;
         let jobs = daemon.ask::<Jobs>(daemon.jobs(Method::GET, &[])).await;
         let findings = [
             finding("runtime", "error", Ok(runtime_identity().0)),

@@ -156,10 +156,13 @@ struct Workshop {
 impl Workshop {
     fn builder(&self, parallel_builds: usize) -> Result<Builder> {
         let store = self.store.as_deref().filter(|store| !store.is_empty());
-        let mut builder =
-            Builder::new(self.state.open()?, parallel_builds, store.map(Artifacts::new).transpose()?)?;
+        let mut builder = Builder::new(
+            self.state.open()?,
+            parallel_builds,
+            store.map(Artifacts::new).transpose()?,
+            self.devices.catalog()?,
+        )?;
         builder.tools = self.tools.as_deref().map(Tools::load).transpose()?.unwrap_or_default();
-        builder.catalog = self.devices.catalog()?.into();
         Ok(builder)
     }
 }

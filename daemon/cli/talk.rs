@@ -9,6 +9,7 @@ use super::remote::{Remote, refusal};
 use super::{StateFolder, local, print};
 use crate::build::Builder;
 use crate::claims::Claims;
+use crate::devices::Catalog;
 use crate::error::{Error, Result};
 use crate::replica::openai::wire::{Choice, Said};
 use crate::replica::wire::Models;
@@ -30,7 +31,8 @@ impl Talk {
         match local::hub_job(&model) {
             // An alias may look like a Hub id.
             Some(job) if !served().await.is_ok_and(|models| models.named(&model).is_ok()) => {
-                let (builder, claims) = (Builder::new(state.open()?, 1, None)?, Claims::default());
+                let (builder, claims) =
+                    (Builder::new(state.open()?, 1, None, Catalog::load(None)?)?, Claims::default());
                 let report = local::build(&builder, &job, &claims).await?;
                 report.verdict.refusal().map_or(Ok(()), Err)?;
                 let launch = Launch::new(&report, Default::default());

@@ -4,6 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use reqwest::header::{ACCEPT_ENCODING, LOCATION, RANGE};
 use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
+use tokio::sync::OnceCell;
 
 use crate::build::Journal;
 use crate::error::{Class, Error, Result, root_cause};
@@ -20,7 +21,8 @@ const UPLOAD_PATIENCE: Duration = Duration::from_secs(3600);
 
 pub struct Client {
     http: reqwest::Client,
-    uploads: reqwest::Client,
+    uploads: OnceCell<reqwest::Client>,
+    idle: Duration,
     endpoint: Url,
     token: Option<Secret>,
 }
@@ -29,6 +31,12 @@ pub enum Failure {
     /// The revision or the file is not there.
     NotFound,
     Other(Error),
+}
+
+fn client(connect: Duration, read: Duration) -> Result<reqwest::Client> {
+    crate::http::client(|builder| {
+        builder.redirect(reqwest::redirect::Policy::none()).connect_timeout(connect).read_timeout(read)
+    })
 }
 
 impl Client {
@@ -42,15 +50,7 @@ impl Client {
         let idle = idle.ok_or_else(|| {
             Error::usage("HF_HUB_DOWNLOAD_TIMEOUT is not a number of seconds", "set it to 30, or unset it")
         })?;
-        let client = |patience| {
-            crate::http::client(|builder| {
-                builder
-                    .redirect(reqwest::redirect::Policy::none())
-                    .connect_timeout(idle)
-                    .read_timeout(patience)
-            })
-        };
-        Ok(Self { http: client(idle)?, uploads: client(UPLOAD_PATIENCE)?, endpoint, token })
+        Ok(Self { http: client(idle, idle)?, uploads: OnceCell::new(), idle, endpoint, token })
     }
 
     pub fn has_token(&self) -> bool {
@@ -89,9 +89,9 @@ impl Client {
         repo: &str,
         journal: &Journal,
     ) -> Result<Response> {
+        let uploads = self.uploads.get_or_try_init(async || client(self.idle, UPLOAD_PATIENCE)).await?;
         let once = || {
-            let sent =
-                complete(self.authorized(self.uploads.request(method.clone(), url.clone()), url)).send();
+            let sent = complete(self.authorized(uploads.request(method.clone(), url.clone()), url)).send();
             async { sent.await.map_err(cause) }
         };
         self.persist(once, repo, journal).await.map_err(|failure| match failure {

@@ -61,6 +61,14 @@ pub struct Pin {
     pub file: Option<String>,
 }
 
+impl Pin {
+    /// For the published engine whose files' names start with `folder`.
+    pub fn within(mut self, folder: &str) -> Self {
+        self.files.retain(|name, _| name.starts_with(folder));
+        self
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
     pub size: u64,

@@ -87,7 +87,7 @@ impl Daemon {
         {
             return Ok(None);
         }
-        let mut pin = Pin { file: file.clone(), ..self.builder.hub.resolve(repo, revision, journal).await? };
+        let pin = Pin { file: file.clone(), ..self.builder.hub.resolve(repo, revision, journal).await? };
         let is_known = |old: &Pin| {
             old.commit == pin.commit && old.files.iter().all(|(name, file)| pin.files.get(name) == Some(file))
         };
@@ -97,8 +97,7 @@ impl Daemon {
         let manifest = file.as_deref().unwrap_or(MANIFEST);
         let was_engine = look.pin.as_ref().is_some_and(|old| old.files.contains_key(manifest));
         if let Some(folder) = published_folder(manifest).filter(|_| was_engine || file.is_some()) {
-            pin.files.retain(|name, _| name.starts_with(folder));
-            return Ok(Some(pin));
+            return Ok(Some(pin.within(folder)));
         }
         match Checkpoint::on_hub(pin.clone(), Wanted::model(file.as_deref()), &self.builder.hub, journal)
             .await

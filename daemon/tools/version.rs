@@ -65,6 +65,16 @@ impl Requirement {
         let is_named = self.0.iter().any(|own| own.version().is_pre()) && self.0.contains(&version);
         is_named || self.0.contains(&version.only_release())
     }
+
+    /// The least that it allows is zero, one that it names, or just past such a one.
+    pub fn allows_one_before(&self, release: [u64; 2]) -> bool {
+        let named = self.0.iter().map(|own| own.version().clone()).chain([Version::new([0])]);
+        let past = |version: &Version| Version::new(version.release().iter().chain(&[0, 0, 1]));
+        let mut least = named.flat_map(|version| [past(&version), version]);
+        least.any(|version| {
+            version.only_release() < Version::new(release) && self.allows(&version.to_string())
+        })
+    }
 }
 
 impl Versions {
@@ -143,6 +153,9 @@ mod tests {
                 && allows(">=1.3", "1.3.0rc4")
         );
         assert!(!allows(">=2.16", "2.9") && !allows("1.2", "1.20") && !allows(">=1.2, <1.3", "1.3.0rc4"));
+        let is_old = |wanted: &&str| wanted.parse::<Requirement>().unwrap().allows_one_before([1, 3]);
+        assert!(["1", "<2", ">1.2", "==1.2.0rc5", "~=0.21", "!=1.2"].iter().all(is_old));
+        assert!(![">=1.3", "1.3", "==1.3.0rc4", ">1.3"].iter().any(is_old));
         assert!(["new", " ", ">=", "1.2; rm"].iter().all(|text| text.parse::<Requirement>().is_err()));
     }
 }

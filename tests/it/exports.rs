@@ -72,9 +72,41 @@ fn transformers_gives_the_gate_s_figures_for_every_form_of_vllm() {
         "quantization: fp8",
         "quantization: {weights: fp8, kv_cache: fp8, activations: {per_token: false, per_channel: false}}",
         "quantization: {weights: int4, method: awq}\ntarget: {options: {packing: awq}}",
+        "quantization: {weights: int4, method: gptq}\ntarget: {options: {packing: gptq}}",
+        "quantization: {weights: int8, method: rtn}\ntarget: {options: {packing: gptq}}",
     ];
     case.home.write("_vllm.yaml", "extends: _spec.yaml\ntarget: {runtime: vllm}\nquantization: {}");
     assert_transformers_agrees(&case.home, ("extends: ../_vllm.yaml", case.home.path("model")), &forms);
+}
+
+#[test]
+fn a_tied_head_can_stand_alone_and_be_quantized() {
+    let case = Case::new("wide/tied", "");
+    let forms = [
+        ("quantization: bfloat16\ntarget: {runtime: vllm}", None),
+        (
+            "quantization: bfloat16\ntarget: {runtime: vllm, options: {shared_head: false}}",
+            Some("lm_head.weight"),
+        ),
+        (
+            "quantization: {weights: int8, lm_head: int8}\ntarget: {runtime: vllm, options: {shared_head: false}}",
+            Some("lm_head.weight_packed"),
+        ),
+    ];
+    assert_transformers_agrees(
+        &case.home,
+        ("extends: ../_spec.yaml", case.home.path("model")),
+        &forms.map(|(form, _)| form),
+    );
+    for (index, (_, head)) in forms.iter().enumerate() {
+        assert_eq!(
+            read_json(case.home.path(&format!("exports/{index}/config.json")))["tie_word_embeddings"],
+            head.is_none()
+        );
+        case.edit_tensors(&format!("exports/{index}/model.safetensors"), |all| {
+            assert_eq!(all.keys().map(String::as_str).find(|name| name.starts_with("lm_head")), *head)
+        });
+    }
 }
 
 #[test]
@@ -137,6 +169,7 @@ fn megatron_core_runs_every_layout_and_gives_the_logits_of_transformers() {
         ("families/qwen2", "{tensor: 2}"),
         ("families/qwen3", "{tensor: 2}"),
         ("families/chatglm3", "{tensor: 2}"),
+        ("adapters/lora-dora", "{tensor: 2}"),
     ];
     let cases = layouts.map(|(name, layout)| (Case::new(name, ""), layout));
     let both = |(case, layout): &(Case, &str)| {

@@ -1,8 +1,6 @@
 //! `gc`, retention, and a full disk.
 
 use std::fs;
-use std::io::{BufRead, BufReader};
-use std::process::{Command, Stdio};
 
 use crate::support::hub::Hub;
 use crate::support::*;
@@ -104,17 +102,8 @@ fn retention_runs_by_itself() {
 
 #[test]
 fn serving_a_restart_and_gc_work_on_a_full_disk() {
-    // A small file system of its own, in a namespace that ends with this process.
-    let home = Home::with_parrot("");
-    home.write("disk/.keep", "");
-    let mut holder = Command::new("unshare");
-    holder.args(["-Urm", "sh", "-c", "mount -t tmpfs -o size=120m none disk && echo ready && read end"]);
-    let mut holder =
-        holder.current_dir(home.path("")).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-    let ready = BufReader::new(holder.stdout.take().unwrap()).lines().next();
-    assert!(ready.is_some(), "this test needs user namespaces, to mount a small file system");
-    let disk = format!("/proc/{}/cwd/disk", holder.id());
-    let home = home.within_namespace_of(holder.id()).set("ENGINERY_STATE", "disk/state");
+    let home = Home::with_parrot("").with_disk(120);
+    let disk = home.disk();
     let fill = |name| assert!(fs::write(format!("{disk}/{name}"), vec![1; 120 << 20]).is_err());
 
     let mut daemon = home.daemon();
@@ -142,6 +131,4 @@ fn serving_a_restart_and_gc_work_on_a_full_disk() {
 
     fs::remove_file(format!("{disk}/a")).unwrap();
     daemon.cli(&["rebuild", "tiny", "--wait"]).ok();
-    drop((daemon, holder.stdin.take()));
-    holder.wait().unwrap();
 }

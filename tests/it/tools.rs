@@ -6,6 +6,8 @@ use rustix::process::Signal;
 
 use crate::support::*;
 
+const COMPILES: &str = r#"mkdir "$4" && touch "$4/rank0.engine" "$4/config.json""#;
+
 /// A virtual environment with these packages and programs, as the tool of `runtime`.
 fn install(home: &Home, runtime: &str, packages: &[&str], programs: &[(&str, &str)], more: &str) {
     let _ = fs::remove_dir_all(home.path("venv"));
@@ -22,9 +24,36 @@ fn install(home: &Home, runtime: &str, packages: &[&str], programs: &[(&str, &st
     home.write("config.yaml", format!("tools:\n  {runtime}: {{venv: venv, source: set_env.sh, {more}}}"));
 }
 
+/// A script that serves the model in `folder`, which is a word of the shell's.
+fn server(folder: &str) -> String {
+    format!(
+        "echo \"got $*\"; exec python3 -B {} \"{folder}\" \"$@\"",
+        project("tests/readers/server.py").display()
+    )
+}
+
 fn with_vllm(home: &Home, version: &str, env: &str) {
-    let server = format!("exec python3 -B {} \"$@\"", project("tests/readers/server.py").display());
-    install(home, "vllm", &[&format!("vllm {version}")], &[("vllm", &server)], &format!("env: {{{env}}}"));
+    install(
+        home,
+        "vllm",
+        &[&format!("vllm {version}")],
+        &[("vllm", &server("$2"))],
+        &format!("env: {{{env}}}"),
+    );
+}
+
+/// `exporter` is the Python of its compiler.
+fn with_neuron(home: &Home, exporter: &str) {
+    let packages = ["optimum-neuron 0.4.5", "neuronx-cc 2.21", "vllm 0.11.0"];
+    install(
+        home,
+        "optimum-neuron",
+        &packages,
+        &[("optimum-cli", &server("$4/.."))],
+        "env: {NEURON_RT_VISIBLE_CORES: 4-5}",
+    );
+    home.write("venv/site/optimum/neuron/version.py", "__sdk_version__ = \"2.26.1\"");
+    home.write("venv/site/optimum/exporters/neuron.py", exporter);
 }
 
 fn daemon(home: &Home) -> Daemon<'_> {
@@ -58,7 +87,7 @@ fn without_its_tool_a_job_ends_as_exported_and_says_what_is_left() {
 
 #[test]
 fn a_tool_is_checked_first_and_then_runs_with_its_log_kept_and_no_secret() {
-    let target = "target: {runtime: tensorrt-llm, sdk: '1.2', batch_size: 3, options: {max_beams: 2, fused_mlp: false, prompt_table_size: 9, workers: 2}}";
+    let target = "target: {runtime: tensorrt-llm, sdk: '1.2', batch_size: 3, options: {max_beams: 2, fused_mlp: false, prompt_table_size: 9, streaming: true, max_input_length: 20, workers: 2}}";
     let home = Home::with(
         &Tiny::llama(),
         &format!("{target}\nserve: false\nvalidate: {{tokens: 64, skip: [generation]}}"),
@@ -79,17 +108,16 @@ fn a_tool_is_checked_first_and_then_runs_with_its_log_kept_and_no_secret() {
     assert_has(
         log,
         &[
-            "--max_batch_size 3",
+            "--max_batch_size 3 --max_input_len 20 ",
             "--max_beam_width 2",
-            "--use_fused_mlp disable --max_prompt_embedding_table_size 9 --workers 2 .\n",
+            "--use_fused_mlp disable --max_prompt_embedding_table_size 9 --streamingllm enable --workers 2 .\n",
         ],
     );
     with("1.2.0", "true");
     home.build().fails(1, &["ended well, but wrote no rank0.engine"]);
 
-    let works = "mkdir \"$4\" && touch \"$4/rank0.engine\" \"$4/config.json\"";
     let engines = ["1.2.0", "1.2.1"].map(|version| {
-        with(version, works);
+        with(version, COMPILES);
         let report = home.build().json();
         assert!(report["export"]["tool"]["sdk"] == version && report["export"]["left"] == json!([]));
         assert!(
@@ -105,10 +133,8 @@ fn a_tool_is_checked_first_and_then_runs_with_its_log_kept_and_no_secret() {
 fn a_cancel_or_a_killed_daemon_ends_all_of_a_tool_s_processes() {
     let home =
         Home::with(&Tiny::llama(), "target: {hardware: neuron}\nvalidate: {tokens: 64, skip: [generation]}");
-    install(&home, "optimum-neuron", &["optimum-neuron 0.4.5", "neuronx-cc 2.21"], &[], "");
-    home.write("venv/site/optimum/neuron/version.py", "__sdk_version__ = \"2.26.1\"");
     let stuck = "import os, time\nif os.fork() == 0:\n    print('process:', os.getpid(), flush=True)\ntime.sleep(600)";
-    home.write("venv/site/optimum/exporters/neuron.py", stuck);
+    with_neuron(&home, stuck);
     let daemon = daemon(&home);
     let first = until(|| servers(&daemon), |all| all.len() == 1)[0];
     assert_eq!((&daemon.status("tiny")["phase"], is_alive(first)), (&json!("compiling"), true));
@@ -154,6 +180,58 @@ fn a_runtime_s_server_is_gated_and_then_served_on_devices_of_its_own() {
     daemon.wait("other").fails(1, &["calls for 2 cuda devices, but this host has 1"]);
     drop(daemon);
     until(|| is_alive(third), |alive| !alive);
+}
+
+#[test]
+fn what_tensorrt_llm_and_neuron_compile_is_what_their_servers_are_given() {
+    let serves = |target: &str, tool: &dyn Fn(&Home), words: &[&str]| {
+        let home = Home::with_parrot(&format!(
+            "target: {{sequence_length: 512, {target}}}\nvalidate: {{tokens: 64}}"
+        ));
+        tool(&home);
+        let daemon = daemon(&home);
+        let job = daemon.ready("tiny");
+        assert_eq!((&job["phase"], daemon.chat("tiny").said()), (&json!("ready"), "HI!".into()));
+        let folder = home.path(&format!("state/engines/{}", text(&job["release"])));
+        assert_has(daemon.log().replace(folder.to_str().unwrap(), "ENGINE"), words);
+    };
+    let tensorrt = |version: &'static str, model: &'static str| {
+        move |home: &Home| {
+            let server = server(&model.replace("MODEL", home.path("model").to_str().unwrap()));
+            let programs = [("trtllm-build", COMPILES), ("trtllm-serve", &server)];
+            install(home, "tensorrt-llm", &[version], &programs, "env: {CUDA_VISIBLE_DEVICES: '0'}")
+        }
+    };
+    // transformers reads no ranks, so that stand-in answers from the checkpoint.
+    serves(
+        "runtime: tensorrt-llm",
+        &tensorrt("tensorrt-llm 1.2.0", "MODEL"),
+        &["got ENGINE/engine --backend tensorrt"],
+    );
+    serves("runtime: tensorrt-llm", &tensorrt("tensorrt-llm 1.3.0", "$1"), &["got ENGINE --backend pytorch"]);
+    let exporter = "import os, sys\nos.mkdir(sys.argv[-1])\nfor name in 'model.pt', 'neuron_config.json':\n    open(f'{sys.argv[-1]}/{name}', 'w')";
+    serves(
+        "hardware: neuron",
+        &|home| with_neuron(home, exporter),
+        &["got neuron serve --model ENGINE/neuron"],
+    );
+}
+
+#[test]
+fn a_disk_that_is_too_small_for_the_tool_shows_in_the_plan() {
+    // The export's 11 MB fit beside the spare room; the compiler's three copies do not.
+    let case = Case::new("wide/llama", "target: {hardware: neuron}\nserve: false");
+    let home = case.home.with_disk(80);
+    with_neuron(&home, "");
+    let warnings = |more: &[&str]| {
+        home.run(&[&["plan", "jobs", "--json"], more].concat()).json()["jobs"][0]["warnings"].to_string()
+    };
+    assert!(!warnings(&[]).contains("of disk"));
+    assert_has(warnings(&["--tools", "config.yaml"]), &["disk/state needs", "of disk"]);
+    let ran = home
+        .run(&["build", "jobs/tiny.yaml", "--out", "out", "--tools", "config.yaml"])
+        .fails(1, &["of disk"]);
+    assert!(!ran.err.contains("compile"));
 }
 
 #[test]

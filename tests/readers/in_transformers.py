@@ -8,24 +8,47 @@ Prints each export's mean KL from the original.
 import importlib
 import json
 import sys
-import types
+from functools import partial
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+sys.path.append(str(Path(__file__).parents[1] / "checkpoints"))
+packers = importlib.import_module("packers")
 
-def unpacked_awq(folder, config):
-    """transformers has AWQ kernels only for a GPU, so AutoAWQ unpacks the weights."""
-    for package in ("awq", "awq.utils"):
-        sys.modules[package] = types.ModuleType(package)
-        sys.modules[package].__path__ = [str(Path(sys.prefix, "packers", *package.split(".")))]
-    unpack = importlib.import_module("awq.utils.packing_utils").dequantize_gemm
-    tensors, size = load_file(folder / "model.safetensors"), config.quantization_config["group_size"]
+
+def by_autoawq(settings, qweight, qzeros, scales):
+    unpack = packers.module("awq.utils.packing_utils", ["awq", "awq.utils"]).dequantize_gemm
+    return unpack(qweight, qzeros, scales.float(), 4, settings["group_size"])
+
+
+def by_gptqmodel(settings, qweight, qzeros, scales, g_idx):
+    module, bits = torch.nn.Module(), settings["bits"]
+    shifts = torch.arange(0, 32, bits, dtype=torch.int32)[None]
+    vars(module).update(qweight=qweight, qzeros=qzeros, scales=scales.float(), g_idx=g_idx, in_features=len(g_idx))
+    vars(module).update(bits=bits, maxq=2**bits - 1, pack_factor=32 // bits, dequant_dtype=torch.int16, planar=False)
+    vars(module).update(wf_unsqueeze_zero=shifts[None], wf_unsqueeze_neg_one=shifts[..., None])
+    module._init_wf_unsqueeze_buffers = module.qzero_format = lambda **_: None
+    if settings.get("checkpoint_format") != "gptq_v2":
+        packers.gptq_function("utils/model.py", "convert_gptq_v1_to_v2_format_module")(module, bits, torch.int32)
+    unpack, scale = (
+        packers.gptq_function("nn_modules/qlinear/__init__.py", name)
+        for name in ("dequantize_weight", "_dequantize_from_codes")
+    )
+    unpack.__globals__["_torch_right_shift"] = torch.bitwise_right_shift
+    module._dequantize_from_codes = partial(scale, module)
+    return unpack(module)
+
+
+def unpacked(folder, config, unpack):
+    """transformers has kernels for these only on a GPU, so their packers unpack the weights."""
+    tensors = load_file(folder / "model.safetensors")
     for module in [name.removesuffix("qweight") for name in tensors if name.endswith("qweight")]:
-        codes, zeros, scales = (tensors.pop(module + field) for field in ("qweight", "qzeros", "scales"))
-        tensors[module + "weight"] = unpack(codes, zeros, scales.float(), 4, size).T.contiguous()
+        names = [module + field for field in ("qweight", "qzeros", "scales", "g_idx")]
+        fields = [tensors.pop(name) for name in names if name in tensors]
+        tensors[module + "weight"] = unpack(config.quantization_config, *fields).T.contiguous()
     del config.quantization_config
     kind = type(AutoModelForCausalLM.from_config(config))
     return kind.from_pretrained(None, config=config, state_dict=tensors, dtype=torch.float32)
@@ -33,8 +56,9 @@ def unpacked_awq(folder, config):
 
 def load(folder):
     config = AutoConfig.from_pretrained(folder)
-    if getattr(config, "quantization_config", {}).get("quant_method") == "awq":
-        return unpacked_awq(folder, config)
+    method = getattr(config, "quantization_config", {}).get("quant_method")
+    if unpack := {"awq": by_autoawq, "gptq": by_gptqmodel}.get(method):
+        return unpacked(folder, config, unpack)
     model, info = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not info["missing_keys"] and not info["unexpected_keys"], (folder, info)
     return model

@@ -1,4 +1,4 @@
-"""Stands in for `vllm serve`: the few routes that Enginery asks, answered by transformers.
+"""Stands in for the vendors' servers: the few routes that Enginery asks, answered by transformers.
 
 With STAND_IN=wrong it computes another model, as a runtime with a fault would.
 """
@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 parser = argparse.ArgumentParser()
-for word in ("command", "folder", "--host", "--port", "--served-model-name", "--tensor-parallel-size"):
+for word in ("folder", "--host", "--port", "--served-model-name"):
     parser.add_argument(word)
 options = parser.parse_known_args()[0]
 model = AutoModelForCausalLM.from_pretrained(options.folder, dtype=torch.float32)
@@ -37,8 +37,8 @@ class Routes(BaseHTTPRequestHandler):
 
     def do_POST(self):
         asked = json.loads(self.rfile.read(int(self.headers["content-length"])))
-        is_let_in = self.headers["authorization"] == f"Bearer {os.environ['VLLM_API_KEY']}"
-        if not is_let_in or asked["model"] != options.served_model_name:
+        name, key = options.served_model_name, os.environ.get("VLLM_API_KEY")
+        if name and (asked["model"], self.headers["authorization"]) != (name, f"Bearer {key}"):
             return self.answer(401, "{}")
         if None in asked.values() or asked.get("max_tokens", 0) > 512:
             return self.answer(400, json.dumps({"error": {"message": "out of range", "code": 400}}))

@@ -80,14 +80,9 @@ impl Export {
     /// For one that comes from elsewhere.
     pub fn is_sound(&self) -> bool {
         let Launch { split, batch_size, sequence_length, .. } = &self.launch;
-        let is_sound = |split: &Split| {
-            [split.tensor, split.pipeline, split.expert, split.virtual_pipeline]
-                .iter()
-                .all(|size| (1..=256).contains(size))
-        };
         !self.runtime.is_embedded()
-            && is_sound(split)
-            && is_sound(&self.artifact.split)
+            && split.is_in_range()
+            && self.artifact.split.is_in_range()
             && (1..=Load::MAX_BATCH_SIZE).contains(batch_size)
             && (2..=Load::MAX_CELLS).contains(sequence_length)
     }
@@ -103,13 +98,13 @@ pub fn run(
     let (state, export) = (&order.state, vendor.recipe.export.as_ref().expect("a vendor has an export"));
     let existing =
         |name: &String| engine::verify(&state.engine(name), None).map(|manifest| (name.clone(), manifest));
-    let (mut name, mut manifest) =
-        existing(&order.engine).or_else(|_| existing(&vendor.bare)).or_else(|damage| {
-            let opened = opened.ok_or(damage)?;
-            let compile = Compile { opened, state, trial };
-            let manifest = folder::from_kin(&compile, observer).map_or_else(|| compile.run(observer), Ok)?;
-            Ok::<_, Error>((vendor.bare.clone(), manifest))
-        })?;
+    let finished = (order.engine != vendor.bare).then(|| existing(&order.engine).ok()).flatten();
+    let (mut name, mut manifest) = finished.map_or_else(|| existing(&vendor.bare), Ok).or_else(|damage| {
+        let opened = opened.ok_or(damage)?;
+        let compile = Compile { opened, state, trial };
+        let manifest = folder::from_kin(&compile, observer).map_or_else(|| compile.run(observer), Ok)?;
+        Ok::<_, Error>((vendor.bare.clone(), manifest))
+    })?;
 
     let (gated, cache) = (state.engine(&name), state.cache("reference"));
     let format = match export.artifact.writer {

@@ -96,14 +96,9 @@ impl<'a> Aim<'a> {
 
     /// Whether TensorRT-LLM takes a checkpoint of ranks, as it does up to 1.2. `None` where any version may come.
     pub fn has_builder(&self) -> Option<bool> {
-        let minors =
-            (0..=21).map(|minor| format!("0.{minor}")).chain((0..=2).map(|minor| format!("1.{minor}")));
-        let releases = minors.flat_map(|minor| (0..20).map(move |patch| format!("{minor}.{patch}")));
-        let mut old =
-            releases.flat_map(|release| (0..20).map(move |candidate| format!("{release}rc{candidate}")));
         match self.versions {
             Some(found) => Some("<1.3".parse::<Requirement>().is_ok_and(|old| old.allows(&found.sdk))),
-            None => self.sdk.as_ref().map(|sdk| old.any(|version| sdk.allows(&version))),
+            None => self.sdk.as_ref().map(|sdk| sdk.allows_one_before([1, 3])),
         }
     }
 

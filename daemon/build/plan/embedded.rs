@@ -15,7 +15,7 @@ use crate::spec::{Hardware, Job};
 const CONTEXT_BYTES: u64 = 512 << 20;
 
 /// Those whose tensor split is tested, as configs and as GGUFs name them. A ready GGUF may have no reference that would
-/// show a wrong one, and ggml does give each rank the ALiBi slopes of the first heads.
+/// show a wrong one, and BLOOM's does give wrong logits.
 const BY_TENSOR: &str = "llama mistral mixtral qwen2 qwen3 qwen3_moe qwen3moe granite granitemoe glm glm4 chatglm phi3 gemma2 \
     gemma3 gemma3_text gpt2";
 

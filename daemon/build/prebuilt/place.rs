@@ -29,7 +29,7 @@ pub enum Place {
 impl Place {
     /// `None` if the job's model is a checkpoint, which may have a manifest of another tool.
     pub async fn on_hub(
-        mut pin: Pin,
+        pin: Pin,
         job: &Job,
         hub: &Arc<Hub>,
         journal: &Journal,
@@ -46,7 +46,7 @@ impl Place {
         match (found, job.origin.file()) {
             (Some((manifest, _)), None) if manifest.is_checkpoint_for(job.runtime()) => Ok(None),
             (Some((manifest, digest)), _) => {
-                pin.files.retain(|name, _| name.starts_with(folder));
+                let pin = pin.within(folder);
                 // Only offline builds need it.
                 let _ = hub.cache.mark(&pin);
                 let place =

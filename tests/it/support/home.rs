@@ -20,7 +20,7 @@ pub struct Home {
     _nowhere: TcpSocket,
     pub nowhere: String,
     /// A process whose mounts the commands see.
-    namespace: Option<u32>,
+    namespace: Option<std::process::Child>,
 }
 
 #[derive(Debug)]
@@ -82,8 +82,22 @@ impl Home {
         self
     }
 
-    pub fn within_namespace_of(self, process: u32) -> Self {
-        Self { namespace: Some(process), ..self }
+    /// The state folder lies on a file system of this size, in a namespace that ends with the home.
+    pub fn with_disk(mut self, megabytes: u32) -> Self {
+        self.write("disk/.keep", "");
+        let script = format!("mount -t tmpfs -o size={megabytes}m none disk && echo ready && read end");
+        let mut holder = Command::new("unshare");
+        holder.args(["-Urm", "sh", "-c", &script]).current_dir(self.path(""));
+        let holder =
+            self.namespace.insert(holder.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap());
+        let is_ready = holder.stdout.as_mut().unwrap().read(&mut [0; 6]).unwrap() > 0;
+        assert!(is_ready, "this test needs user namespaces, to mount a small file system");
+        self.set("ENGINERY_STATE", "disk/state")
+    }
+
+    /// That file system, as the test reaches it.
+    pub fn disk(&self) -> String {
+        format!("/proc/{}/cwd/disk", self.namespace.as_ref().unwrap().id())
     }
 
     /// Runs a statement on the daemon's database, behind its back.
@@ -128,10 +142,10 @@ impl Home {
     pub fn command(&self, arguments: &[&str]) -> Command {
         let program = env!("CARGO_BIN_EXE_enginery");
         let mut command = Command::new(if self.namespace.is_some() { "nsenter" } else { program });
-        if let Some(process) = self.namespace {
+        if let Some(process) = &self.namespace {
             command.args([
                 "--target",
-                &process.to_string(),
+                &process.id().to_string(),
                 "--user",
                 "--mount",
                 "--wd",

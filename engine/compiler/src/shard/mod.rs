@@ -95,6 +95,13 @@ impl Default for Split {
 }
 
 impl Split {
+    /// For one that was read from a file.
+    pub fn is_in_range(&self) -> bool {
+        [self.tensor, self.pipeline, self.expert, self.virtual_pipeline]
+            .iter()
+            .all(|size| (1..=256).contains(size))
+    }
+
     /// The number of ranks.
     pub fn world(&self) -> usize {
         self.tensor * self.pipeline * if self.experts_apart { self.expert } else { 1 }
