@@ -1,7 +1,7 @@
 //! The artifact store that daemons share: a folder or an S3 bucket, with `engines/ID/DIGEST/FILE`.
 //! Nothing that comes back from it is trusted before its digest is checked.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,6 +21,8 @@ use crate::spec::EnginePin;
 
 /// S3 takes 10,000 parts, so this allows files of 640 GiB.
 const PART_BYTES: usize = 64 << 20;
+/// An order holds a spec's texts.
+pub const MAX_NOTE_BYTES: u64 = 256 << 20;
 const IDLE: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
@@ -28,6 +30,8 @@ pub struct Artifacts {
     store: Arc<dyn ObjectStore>,
     prefix: Key,
     pub name: String,
+    /// Unless it is a bucket.
+    pub folder: Option<PathBuf>,
 }
 
 impl Artifacts {
@@ -55,28 +59,30 @@ impl Artifacts {
         };
         Ok(Self {
             store,
+            folder: (!location.starts_with("s3://")).then(|| prefix.clone().into()),
             prefix: Key::parse(prefix).map_err(|cause| unusable(&cause))?,
             name: location.into(),
         })
     }
 
     fn key(&self, pin: &EnginePin, name: &str) -> Key {
-        self.prefix
-            .parts()
-            .chain(["engines", &pin.id, &pin.digest].into_iter().chain(name.split('/')).map(Into::into))
-            .collect()
+        self.path(&format!("engines/{}/{}/{name}", pin.id, pin.digest))
+    }
+
+    fn path(&self, name: &str) -> Key {
+        self.prefix.parts().chain(name.split('/').map(Into::into)).collect()
     }
 
     /// The manifest goes last, so that a reader finds the whole engine or none. `mend` sends all again.
     pub async fn put(&self, folder: &Path, report: &Report, mend: bool) -> Result<()> {
-        let (pin, manifest) = engine::pin(folder)?;
+        let (pin, _) = engine::pin(folder)?;
         let is_there = match self.store.head(&self.key(&pin, MANIFEST)).await {
             Ok(_) => true,
             Err(object_store::Error::NotFound { .. }) => false,
             Err(cause) => return Err(self.failure(&cause)),
         };
-        // The report of the gate that had the checkpoint is the better one.
-        if !is_there || !report.is_adopted() {
+        // The report of the gate that had the checkpoint is the better one, and a pass outlasts tighter limits.
+        if !is_there || (report.verdict.passed && !report.is_adopted()) {
             for name in [&report.stored_name(), REPORT] {
                 let report = serde_json::json!(report).to_string();
                 self.store
@@ -85,10 +91,12 @@ impl Artifacts {
                     .map_err(|cause| self.failure(&cause))?;
             }
         }
-        if is_there && !mend {
-            return Ok(());
-        }
-        let (checked, gated) = (folder.to_owned(), report.engine_sha256.clone());
+        if is_there && !mend { Ok(()) } else { self.put_files(folder, &report.engine_sha256).await }
+    }
+
+    /// If the weights are those that were `gated`.
+    pub async fn put_files(&self, folder: &Path, gated: &str) -> Result<()> {
+        let ((pin, manifest), checked, gated) = (engine::pin(folder)?, folder.to_owned(), gated.to_owned());
         tokio::task::spawn_blocking(move || engine::verify(&checked, Some(&gated))).await??;
         for name in manifest.files.keys().map(String::as_str).chain([MANIFEST]) {
             self.upload(&folder.join(name), self.key(&pin, name)).await?;
@@ -142,6 +150,43 @@ impl Artifacts {
             progress(done, total);
         }
         file.flush().await.map_err(Error::io(&path)).map(|()| true)
+    }
+
+    /// The engines of this recipe.
+    pub async fn pins_of(&self, id: &str) -> Result<Vec<EnginePin>> {
+        let listed = self.store.list_with_delimiter(Some(&self.path(&format!("engines/{id}")))).await;
+        let folders = listed.map_err(|cause| self.failure(&cause))?.common_prefixes;
+        Ok(folders.iter().filter_map(|folder| format!("{id}@{}", folder.filename()?).parse().ok()).collect())
+    }
+
+    pub fn folder_of(&self, pin: &EnginePin) -> String {
+        format!("{}/engines/{}/{}", self.name.trim_end_matches('/'), pin.id, pin.digest)
+    }
+
+    /// A note is a text beside the engines.
+    pub async fn read(&self, note: &str) -> Result<Option<String>> {
+        let found = match self.store.get(&self.path(note)).await {
+            Err(object_store::Error::NotFound { .. }) => return Ok(None),
+            found => found.map_err(|cause| self.failure(&cause))?,
+        };
+        if found.meta.size > MAX_NOTE_BYTES {
+            return Err(Error::stall(
+                format!("{}/{note} is larger than the limit of 256 MiB", self.name),
+                "remove it",
+            ));
+        }
+        Ok(Some(String::from_utf8_lossy(&found.bytes().await.map_err(|cause| self.failure(&cause))?).into()))
+    }
+
+    pub async fn write(&self, note: &str, text: String) -> Result<()> {
+        self.store.put(&self.path(note), text.into()).await.map(drop).map_err(|cause| self.failure(&cause))
+    }
+
+    pub async fn remove(&self, note: &str) -> Result<()> {
+        match self.store.delete(&self.path(note)).await {
+            Ok(()) | Err(object_store::Error::NotFound { .. }) => Ok(()),
+            Err(cause) => Err(self.failure(&cause)),
+        }
     }
 
     pub fn damaged(&self, pin: &EnginePin, what: &str) -> Error {

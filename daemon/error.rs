@@ -25,6 +25,13 @@ pub enum Class {
     Usage,
 }
 
+impl Class {
+    /// Whether the cause lies outside the job, and is waited out.
+    pub fn passes(self) -> bool {
+        matches!(self, Self::Wait | Self::Unreachable)
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Error {
     pub class: Class,

@@ -63,6 +63,12 @@ pub fn disk(path: &Path) -> Option<Disk> {
     Some(Disk { device: existing.metadata().ok()?.dev(), free: figures.f_bavail * figures.f_frsize })
 }
 
+/// Of a file, or of all the files in a folder.
+pub fn size(path: &Path) -> u64 {
+    let files = walkdir::WalkDir::new(path).into_iter().flatten().filter_map(|entry| entry.metadata().ok());
+    files.filter(fs::Metadata::is_file).map(|file| file.len()).sum()
+}
+
 /// The most that this process has held since the last call, mapped files included. Linux only.
 pub fn take_peak_memory() -> Option<u64> {
     let status = fs::read_to_string("/proc/self/status").ok()?;

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::build::engine::MANIFEST;
 use crate::claims::{self, unclaimed};
 use crate::error::{Error, Result};
+use crate::host::size;
 use crate::hub::Ledger;
 use crate::state::State;
 use crate::store::{BuildState, Recorded, Store};
@@ -141,11 +142,6 @@ fn abandoned(parent: &Path, age: Duration, dry_run: bool) -> Vec<(String, u64)> 
         (is_old && (dry_run || fs::remove_dir_all(entry.path()).is_ok())).then_some(found)
     });
     folders.collect()
-}
-
-fn size(path: &Path) -> u64 {
-    let files = walkdir::WalkDir::new(path).into_iter().flatten().filter_map(|entry| entry.metadata().ok());
-    files.filter(fs::Metadata::is_file).map(|file| file.len()).sum()
 }
 
 impl Collected {

@@ -73,6 +73,10 @@ impl Secret {
     }
 }
 
+pub fn is_one(name: &str) -> bool {
+    ALL.contains(&name)
+}
+
 /// No child inherits a secret.
 pub fn withhold(command: &mut std::process::Command) {
     for name in ALL {

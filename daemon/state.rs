@@ -5,7 +5,6 @@ use std::fs::{self, File, TryLockError};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use enginery_model::digest;
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
@@ -57,7 +56,7 @@ impl State {
             .flatten()
             .filter(|entry| entry.path().is_dir());
         let names = folders.filter_map(|entry| entry.file_name().into_string().ok());
-        names.filter(|name| name.split('-').all(|part| digest::is_hex(part, &[8, 16]))).collect()
+        names.filter(|name| crate::build::engine::is_name(name)).collect()
     }
 
     /// For results that can be computed again.

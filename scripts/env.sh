@@ -37,6 +37,15 @@ conda_env() {
         missing "$* could not be installed" "check the network"
 }
 
+# For the tests and a benchmark.
+kubernetes_programs() {
+    export ENGINERY_TEST_KUBERNETES=${ENGINERY_TEST_KUBERNETES:-$TOOLS/kubernetes/bin}
+    [ -x "$ENGINERY_TEST_KUBERNETES/kube-apiserver" ] && return
+    conda_env kubernetes "install micromamba, or put etcd, kubectl and Kubernetes' servers into a folder and name it in ENGINERY_TEST_KUBERNETES" \
+        kubernetes-server=1.34 kubernetes-client=1.34 etcd=3.4
+    ENGINERY_TEST_KUBERNETES=$TOOLS/kubernetes/bin
+}
+
 has_libclang() {
     [ -n "${LIBCLANG_PATH:-}" ] || [ "$(uname)" = Darwin ] ||
         compgen -G '/usr/lib/llvm-*/lib/libclang.so*' >/dev/null ||

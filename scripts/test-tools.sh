@@ -33,6 +33,8 @@ if [ ! -x "$ENGINERY_TEST_SERVERS/gitea" ] || [ ! -x "$ENGINERY_TEST_SERVERS/wee
     ENGINERY_TEST_SERVERS=$TOOLS/servers/bin
 fi
 
+kubernetes_programs
+
 # PyPI's torch would bring gigabytes of CUDA. The packers' own requirements are for a GPU too.
 libraries="transformers==5.27.1 peft==0.22.0 sentence-transformers==6.3.0 compressed-tensors==0.21.0 \
 sentencepiece==0.2.3 tiktoken==0.14.0 gguf==0.19.0 protobuf==7.37.1"

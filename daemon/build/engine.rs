@@ -86,6 +86,18 @@ pub fn pin(folder: &Path) -> Result<(EnginePin, Manifest)> {
     ))
 }
 
+/// Whether a folder among a state folder's engines can have this name.
+pub fn is_name(name: &str) -> bool {
+    name.split('-').all(|part| digest::is_hex(part, &[8, 16]))
+}
+
+/// Its name in the state folder: its id, unless other bytes have that.
+pub fn name_for(own: &EnginePin, state: &State) -> String {
+    let is_taken = pin(&state.engine(&own.id)).is_ok_and(|(there, _)| there != *own);
+    let other = format!("{}-{:.8}", own.id, own.digest);
+    if is_taken || state.engine(&other).exists() { other } else { own.id.clone() }
+}
+
 impl Manifest {
     pub fn read(folder: &Path) -> Result<Self> {
         let unreadable = |cause: &dyn std::fmt::Display| {

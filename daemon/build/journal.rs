@@ -20,7 +20,8 @@ pub struct Step {
     pub peak_memory_bytes: Option<u64>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Event {
     Began(String),
     Ended(Step),
@@ -30,7 +31,7 @@ pub enum Event {
 }
 
 /// Of the current step.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Progress {
     pub done: u64,
     pub total: u64,

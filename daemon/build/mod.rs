@@ -34,6 +34,7 @@ use enginery_model::{Files, Problem};
 pub use journal::{Event, Journal, Progress, Step};
 use plan::Site;
 pub use plan::{Plan, Rank};
+pub use prebuilt::stored;
 use prebuilt::{Place, Prebuilt};
 pub use report::{Report, runtime_identity};
 use room::Room;
@@ -62,13 +63,24 @@ pub struct Builder {
     pub catalog: Arc<Catalog>,
     pub artifacts: Option<Artifacts>,
     pub digests: Digests,
-    /// Whether what it builds is then served on this host.
-    pub serves: bool,
+    pub setting: Setting,
     room: Room,
     downloads: Semaphore,
     /// For plans and digests in this process: a thousand at once would take all memory.
     readers: Semaphore,
     workers: Semaphore,
+}
+
+/// Where a builder works.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Setting {
+    Command,
+    /// What it builds is then served on this host.
+    Daemon,
+    /// Its state folder starts empty, and earlier engines are in the artifact store.
+    Pod,
+    /// Such a pod, for an engine that one node cannot run.
+    SpanningPod,
 }
 
 /// What a job's history adds to its spec.
@@ -106,7 +118,7 @@ impl Builder {
             state,
             artifacts,
             digests,
-            serves: false,
+            setting: Setting::Command,
             room: Room::default(),
             downloads: Semaphore::new(PARALLEL_DOWNLOADS),
             readers: Semaphore::new(host::threads().clamp(2, 8)),
@@ -265,25 +277,26 @@ impl Builder {
         journal: &Journal,
     ) -> Result<Report> {
         let (mut input, plan) = self.plan(job, history, claims, journal).await?;
-        plan.lack.clone().map_or(Ok(()), Err)?;
+        plan.lack.clone().filter(|_| self.setting != Setting::SpanningPod).map_or(Ok(()), Err)?;
         journal.log(format!("{}: {}", plan.model, plan.contents.summary));
         journal.log(format!("the engine will be {}", plan.size()));
         plan.warnings.iter().for_each(|warning| journal.log(format!("warning: {warning}")));
         let mut order = self.order(job, &input, &plan, history, claims).await?;
         // Only now, or a plan that failed could never see a corrected model.
-        let pins = match &input {
-            Input::Sources(sources) => sources.pins(),
-            Input::Prebuilt(prebuilt) => prebuilt.on_hub.clone().into_iter().collect(),
-        };
-        pins.into_iter().for_each(|pin| journal.send(Event::Pinned(pin)));
+        input.pins().into_iter().for_each(|pin| journal.send(Event::Pinned(pin)));
 
         let proof = self.state.cache("reports").join(order.proof_name());
         if let Some(report) = self.proven(&proof, job, &plan, journal).await {
             return input.confirm_unchanged().map(|()| report);
         }
+        if let (Setting::Pod | Setting::SpanningPod, Some(store), Input::Sources(_)) =
+            (self.setting, &self.artifacts, &input)
+        {
+            stored::recall(store, &order.engine, &self.state, journal).await?;
+        }
         let mut needs = self.needs(&input, &plan);
         needs.retain(|(path, _)| *path != self.state.path() || !self.state.engine(&order.engine).exists());
-        let memory = if self.serves && job.spec.serve.is_some() {
+        let memory = if self.setting == Setting::Daemon && job.spec.serve.is_some() {
             plan.peak_memory()
         } else {
             plan.least_memory_bytes
@@ -378,6 +391,13 @@ impl Input {
 
     pub fn checkpoint(&self) -> Option<&Checkpoint> {
         self.checkpoints().first().copied()
+    }
+
+    fn pins(&self) -> Vec<Pin> {
+        match self {
+            Self::Sources(sources) => sources.pins(),
+            Self::Prebuilt(prebuilt) => prebuilt.on_hub.clone().into_iter().collect(),
+        }
     }
 
     fn confirm_unchanged(&self) -> Result<()> {

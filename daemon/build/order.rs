@@ -9,7 +9,7 @@ use super::export::Vendor;
 use super::plan::{self, Choices};
 use super::recipe::{Goal, Recipe};
 use super::worker::{Order, Source, Work};
-use super::{Builder, History, Input, Plan};
+use super::{Builder, History, Input, Plan, Setting};
 use crate::claims::Claims;
 use crate::error::Result;
 use crate::spec::Job;
@@ -94,11 +94,13 @@ impl Builder {
         if engine != bare {
             claims.add(&self.state, &engine).await;
         }
+        let spans_nodes = self.setting == Setting::SpanningPod;
         let vendor = plan.export.as_ref().map(|export| Vendor {
             bare,
             recipe,
             tool: self.tools.get(job.runtime()).cloned(),
-            serves: export.served,
+            serves: export.served && !spans_nodes,
+            serves_later: export.served && spans_nodes,
         });
         let mut eval = plan::eval(job);
         if let Some((Eval { baseline, .. }, release)) =

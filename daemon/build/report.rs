@@ -1,7 +1,7 @@
 use std::path::Path;
 
 use enginery_compiler::gguf::Fallback;
-use enginery_gate::{Limits, Ran, Verdict};
+use enginery_gate::{Choices, Limits, Ran, Verdict};
 
 use enginery_model::digest;
 use enginery_model::files::read_text;
@@ -20,6 +20,7 @@ use super::{Plan, Step};
 use crate::devices::Placement;
 use crate::error::{Error, Result};
 use crate::host;
+use crate::kubernetes::InPod;
 use crate::spec::Job;
 use crate::state::write_whole;
 
@@ -80,8 +81,14 @@ pub struct Report {
     pub defaults: Option<Generation>,
     pub runtime: String,
     pub device: String,
+    /// Only for a build in Kubernetes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod: Option<InPod>,
     pub steps: Vec<Step>,
     pub created_at: String,
+    /// See [`Outcome::choices`].
+    #[serde(skip)]
+    pub choices: Option<Choices>,
 }
 
 impl Report {
@@ -118,6 +125,8 @@ impl Report {
             defaults: None,
             runtime,
             device,
+            pod: None,
+            choices: outcome.choices,
             steps,
             created_at: host::rfc3339(host::now()),
         }
@@ -134,25 +143,40 @@ impl Report {
         };
         let report: Self =
             serde_json::from_str(&read_text(&path, REPORT, MAX_BYTES)?).map_err(|cause| unusable(&cause))?;
-        let Load { batch_size, sequence_length, .. } = report.load;
-        if !(1..=Load::MAX_BATCH_SIZE).contains(&batch_size)
-            || !(1..=Load::MAX_CELLS).contains(&sequence_length)
-        {
-            return Err(unusable(&"`load` is out of range"));
+        report.fault().map_or(Ok(Some(report)), |fault| Err(unusable(&fault)))
+    }
+
+    /// For one that comes from elsewhere.
+    pub fn fault(&self) -> Option<&'static str> {
+        let Load { batch_size, sequence_length, .. } = self.load;
+        let is_tuned_well = |tuning: &Tuning| tuning.threads > 0 && (1..=4096).contains(&tuning.micro_batch);
+        let all = [
+            (
+                (1..=Load::MAX_BATCH_SIZE).contains(&batch_size)
+                    && (1..=Load::MAX_CELLS).contains(&sequence_length),
+                "`load` is out of range",
+            ),
+            (self.tuning.as_ref().is_none_or(is_tuned_well), "`tuning` is out of range"),
+            (self.placement.parallelism.is_in_range(), "`placement` is out of range"),
+            // They become paths.
+            (
+                self.attached.all().all(|attached| digest::is_hex(&attached.id, &[16])),
+                "an adapter or the draft has an id that none can have",
+            ),
+        ];
+        all.into_iter().find(|(holds, _)| !holds).map(|(_, fault)| fault)
+    }
+
+    /// For serving on what may be another machine than the gate's.
+    pub fn for_this_host(mut self) -> Self {
+        if (self.runtime.clone(), self.device.clone()) != runtime_identity() {
+            tracing::warn!("the engine was gated elsewhere: {} on {}", self.runtime, self.device);
+            // The gate has run with that attention, but the rest was measured on another machine.
+            self.tuning = self
+                .tuning
+                .map(|own| Tuning { flash_attention: own.flash_attention, ..Tuning::usual(usize::MAX) });
         }
-        let is_tuned_badly =
-            |tuning: &Tuning| tuning.threads == 0 || !(1..=4096).contains(&tuning.micro_batch);
-        if report.tuning.as_ref().is_some_and(is_tuned_badly) {
-            return Err(unusable(&"`tuning` is out of range"));
-        }
-        if !report.placement.parallelism.is_in_range() {
-            return Err(unusable(&"`placement` is out of range"));
-        }
-        // They become paths.
-        if !report.attached.all().all(|attached| digest::is_hex(&attached.id, &[16])) {
-            return Err(unusable(&"an adapter or the draft has an id that none can have"));
-        }
-        Ok(Some(report))
+        self
     }
 
     /// The names of all the folders that serving it needs.

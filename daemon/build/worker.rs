@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use enginery_gate::{Eval, Limits, Observer, Trial, Verdict};
+use enginery_gate::{Choices, Eval, Limits, Observer, Trial, Verdict};
 use enginery_model::{Changes, Files, digest};
 use enginery_runtime::{Load, Serving, Tuning};
 use serde::{Deserialize, Serialize};
@@ -115,6 +115,8 @@ pub struct Outcome {
     pub contents: Option<Contents>,
     pub tuning: Option<Tuning>,
     pub adapters: BTreeMap<String, Attached>,
+    /// Of an export whose server could not be started here.
+    pub choices: Option<Choices>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -243,5 +245,6 @@ fn run(order: Order, parent: &mut Parent) -> Result<Outcome> {
         contents: manifest.contents,
         tuning,
         adapters,
+        choices: None,
     })
 }

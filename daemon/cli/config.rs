@@ -14,7 +14,7 @@ use crate::spec::yaml::{self, Kind, Node, Pair};
 use crate::spec::{MAX_SPEC_BYTES, Place, text_of};
 
 /// They are relative to the file.
-const PATHS: [&str; 7] = ["source", "state", "store", "tools", "devices", "tls_cert", "tls_key"];
+const PATHS: [&str; 8] = ["source", "state", "store", "tools", "pods", "devices", "tls_cert", "tls_key"];
 const NOT_KEYS: [&str; 4] = ["config", "help", "json", "url"];
 
 /// The process's arguments, with those that its config file adds.
@@ -41,8 +41,8 @@ pub fn arguments(command: Command) -> Result<Vec<OsString>> {
     {
         let (id, place) = (key.replace('-', "_"), Place { file: file.display().to_string(), line });
         let found = match options.iter().find(|option| option.get_id() == &id) {
-            Some(_) if id == "tools" && matches!(value.kind, Kind::Map(_)) => {
-                Ok(vec!["--tools".into(), file.into()])
+            Some(_) if ["tools", "pods"].contains(&id.as_str()) && matches!(value.kind, Kind::Map(_)) => {
+                Ok(vec![format!("--{id}").into(), file.into()])
             }
             Some(option) => words(option, &value, file),
             None => Err(unknown(&id, &options)),
@@ -58,6 +58,11 @@ pub fn arguments(command: Command) -> Result<Vec<OsString>> {
         }
     }
     if problems.is_empty() { Ok(arguments) } else { Err(Error { class: Class::Usage, problems }) }
+}
+
+pub fn has_mapping(file: &Path, key: &str) -> bool {
+    pairs(file)
+        .is_ok_and(|all| all.iter().any(|pair| pair.key == key && matches!(pair.value.kind, Kind::Map(_))))
 }
 
 fn pairs(file: &Path) -> Result<Vec<Pair>, Problem> {

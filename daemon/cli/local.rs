@@ -13,6 +13,8 @@ use super::{Outcome, Workshop, print, progress, show};
 use crate::build::{Builder, History, Journal, Report, out};
 use crate::claims::Claims;
 use crate::error::{Error, Result};
+use crate::http::Signals;
+use crate::kubernetes::inside;
 use crate::source::{Snapshot, Wanted, settle};
 use crate::spec::{self, Job, Selector, is_hub_id, is_revision};
 
@@ -42,10 +44,14 @@ pub struct Fetch {
 
 #[derive(Args)]
 pub struct Build {
-    spec: PathBuf,
+    #[arg(required_unless_present = "order")]
+    spec: Option<PathBuf>,
     /// Gets report.json and, only if the gate passed, the engine
-    #[arg(long, value_name = "DIR")]
-    out: PathBuf,
+    #[arg(long, value_name = "DIR", required_unless_present = "order")]
+    out: Option<PathBuf>,
+    /// In a pod: what to build, and then to put into the artifact store
+    #[arg(long, hide = true, conflicts_with_all = ["spec", "out", "job", "select", "tools", "devices"])]
+    order: Option<String>,
     /// Which job to build, if the file has several
     #[arg(long, value_name = "NAME")]
     job: Option<String>,
@@ -62,7 +68,7 @@ pub fn hub_job(text: &str) -> Option<Job> {
 }
 
 /// The jobs of each argument, as a daemon that watched only it would see them.
-fn jobs(arguments: &[PathBuf], selectors: &[Selector]) -> Result<Vec<(String, Result<Job>)>> {
+pub fn jobs(arguments: &[PathBuf], selectors: &[Selector]) -> Result<Vec<(String, Result<Job>)>> {
     let mut jobs = Vec::new();
     for path in arguments {
         let label = path.display().to_string();
@@ -128,13 +134,8 @@ async fn each(
                 fields.into_iter().for_each(|(key, value)| entry[key] = value)
             }
             Ok((_, text)) => print::line(&format!("{name}{text}")),
-            Err(mut error) => {
-                // Say which spec a problem of its checkpoint belongs to.
-                for (problem, place) in error.problems.iter_mut().zip(place.iter().cycle()) {
-                    if !problem.message.starts_with(&format!("{}:", place.file)) {
-                        *problem = place.problem(&problem.message, &problem.hint);
-                    }
-                }
+            Err(error) => {
+                let error = place.iter().fold(error, |error, place| place.blame(error));
                 print::error(&error);
                 // A wrong spec stays wrong when the Hub is back, so it decides.
                 code = if code == 1 { 1 } else { error.exit_code() };
@@ -189,8 +190,11 @@ impl Fetch {
 
 impl Build {
     pub async fn run(self, json: bool) -> Outcome {
-        out::check(&self.out)?;
-        let mut jobs = jobs(std::slice::from_ref(&self.spec), &self.workshop.select)?;
+        let (Some(spec), Some(out)) = (&self.spec, &self.out) else {
+            return in_pod(self.workshop.builder(1)?, &self.order.unwrap_or_default()).await;
+        };
+        out::check(out)?;
+        let mut jobs = jobs(std::slice::from_ref(spec), &self.workshop.select)?;
         let names = jobs.iter().map(|(name, _)| name.as_str()).collect::<Vec<_>>().join(", ");
         jobs.retain(|(name, _)| self.job.as_ref().is_none_or(|wanted| wanted == name));
         let broken = jobs.iter().filter_map(|(_, job)| job.clone().err()).flat_map(|error| error.problems);
@@ -200,7 +204,7 @@ impl Build {
             [(_, job)] => job.clone(),
             _ => {
                 return Err(Error::usage(
-                    format!("{} has the jobs {names}", self.spec.display()),
+                    format!("{} has the jobs {names}", spec.display()),
                     "choose one with --job NAME",
                 ));
             }
@@ -211,16 +215,25 @@ impl Build {
             defaults: job.spec.serve.clone().map(|serve| serve.defaults),
             ..build(&builder, &job, &claims).await?
         };
-        out::write(&self.out, &builder.state.engines(), &report)?;
+        out::write(out, &builder.state.engines(), &report)?;
         if json {
             print::json(&report)
         } else {
             print::line(&show::report(&report));
-            let left = report.left_in(&self.out).into_iter().filter(|_| report.verdict.passed);
+            let left = report.left_in(out).into_iter().filter(|_| report.verdict.passed);
             left.for_each(|script| print::line(&format!("left to run: {script}")));
         }
         Ok(report.verdict.refusal().map_or(ExitCode::SUCCESS, |problem| print::error(&problem.into())))
     }
+}
+
+async fn in_pod(builder: Builder, order: &str) -> Outcome {
+    // A container's first process ignores the signals that it does not listen for.
+    let signals = Signals::listen()?;
+    let Some(report) = signals.first.run_until_cancelled(inside::build(builder, order)).await else {
+        return Ok(ExitCode::from(128 + libc::SIGTERM as u8));
+    };
+    report?.verdict.refusal().map_or(Ok(ExitCode::SUCCESS), |problem| Err(problem.into()))
 }
 
 pub async fn build(builder: &Builder, job: &Job, claims: &Claims) -> Result<Report> {

@@ -3,6 +3,7 @@
 mod actions;
 mod against;
 mod chat;
+mod cluster;
 mod config;
 mod devices;
 mod doctor;
@@ -63,6 +64,8 @@ enum Command {
     Plan(local::PlanSpecs),
     /// Build one spec into a folder, without a daemon
     Build(local::Build),
+    /// Print the Kubernetes objects that build and serve specs without a daemon
+    Render(cluster::Render),
     /// Download what specs need, to build them offline later
     Fetch(local::Fetch),
     /// Show every job, or one in detail
@@ -207,6 +210,7 @@ pub fn main() -> ExitCode {
 }
 
 fn fail(error: &Error, json: bool) -> ExitCode {
+    crate::kubernetes::inside::leave(error);
     if json {
         print::json(&serde_json::json!({ "error": error.to_string(), "hint": error.hint() }));
     }
@@ -240,6 +244,7 @@ async fn dispatch(Cli { command, json, url }: Cli) -> Outcome {
         Command::Run(run) => run.run(json).await,
         Command::Plan(plan) => plan.run(json).await,
         Command::Build(build) => build.run(json).await,
+        Command::Render(render) => render.run(json).await,
         Command::Fetch(fetch) => fetch.run(json).await,
         Command::Serve(serve) => serve.run(json).await,
         Command::Devices(devices) => devices.run(json),

@@ -55,11 +55,7 @@ impl Remote {
     }
 
     pub fn of_replica(replica: &Replica) -> Self {
-        Self {
-            client: replica.client.clone(),
-            url: "http://replica".parse().expect("it is valid"),
-            key: None,
-        }
+        Self { client: replica.client.clone(), url: replica.url.parse().expect("it is valid"), key: None }
     }
 
     pub fn address(&self) -> String {

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::routing::get;
@@ -11,10 +12,14 @@ use bytesize::ByteSize;
 use clap::Args;
 use reqwest::Url;
 
+use super::cluster::ClusterOptions;
 use super::remote::DEFAULT_ADDRESS;
 use super::{Outcome, Workshop, duration, print};
+use crate::build::{Builder, Setting};
 use crate::error::{Error, Result};
+use crate::executor::{Executor, Local};
 use crate::http::{self, Access, Guard, Signals, Tls};
+use crate::kubernetes::{Cluster, Site};
 use crate::outbox::{Forge, Host, Identity, Outbox};
 use crate::reconcile::{Daemon, Setup};
 use crate::secrets::{ADMIN_KEY, Secret, WEBHOOK_SECRET};
@@ -38,9 +43,12 @@ pub struct Run {
     /// How often to read the source even without a file event or a webhook
     #[arg(long, default_value = "1m", value_parser = duration, value_name = "TIME")]
     poll: Duration,
-    /// How many builds may compile and validate at once
-    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=256), value_name = "N")]
-    builds: u16,
+    /// What runs the builds and the replicas
+    #[arg(long, value_enum, default_value = "local", ignore_case = true, value_name = "KIND")]
+    executor: Kind,
+    /// How many builds may compile and validate at once [default: 1, or 32 in Kubernetes]
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..=256), value_name = "N")]
+    builds: Option<u16>,
     /// The memory for all loaded models together, such as 16GiB [default: the machine's]
     #[arg(long, value_parser = memory, value_name = "SIZE")]
     memory: Option<ByteSize>,
@@ -60,6 +68,14 @@ pub struct Run {
     port: Port,
     #[command(flatten, next_help_heading = "For a git repository")]
     git: GitOptions,
+    #[command(flatten, next_help_heading = "For Kubernetes")]
+    cluster: ClusterOptions,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Kind {
+    Local,
+    Kubernetes,
 }
 
 #[derive(Args, Default, PartialEq)]
@@ -134,8 +150,10 @@ impl Port {
 impl Run {
     pub async fn run(self, json: bool) -> Outcome {
         host::allow_more_files();
-        let (mut builder, signals) = (self.workshop.builder(self.builds.into())?, Signals::listen()?);
-        builder.serves = true;
+        let (mut builder, signals) =
+            (self.workshop.builder(self.builds.unwrap_or(1).into())?, Signals::listen()?);
+        builder.setting = Setting::Daemon;
+        let (site, builder) = (self.site(&mut builder)?, Arc::new(builder));
         let source = self.source(&builder.state).await?;
         let forge = source
             .repository()
@@ -157,14 +175,28 @@ impl Run {
         }
         self.config.iter().for_each(|file| tracing::info!("read the options in {}", file.display()));
         tracing::info!("watching {}; the state is in {}", source.name(), builder.state.path().display());
-        let memory = self
-            .memory
-            .map(|size| size.0)
-            .or(Some(host::memory()).filter(|all| *all > 0))
-            .unwrap_or(u64::MAX);
-        let setup =
-            Setup { builder, source, selectors: self.workshop.select, outbox, memory, retain: self.retain };
+        let own = Some(host::memory()).filter(|all| *all > 0 && site.is_none());
+        let memory = self.memory.map(|size| size.0).or(own).unwrap_or(u64::MAX);
+        let cluster = match site {
+            Some(site) => Some(Cluster::join(builder.clone(), site, self.builds.unwrap_or(32).into()).await?),
+            None => None,
+        };
+        let executor =
+            cluster.clone().map_or_else(|| Executor::new(Local(builder.clone()).into()), Executor::new);
+        let setup = Setup {
+            builder,
+            executor,
+            source,
+            selectors: self.workshop.select,
+            outbox,
+            memory,
+            retain: self.retain,
+        };
         let daemon = Daemon::start(setup).await?;
+        // It ends first, so that pods outlive the daemon.
+        if let Some(cluster) = cluster {
+            tokio::spawn(signals.first.clone().run_until_cancelled_owned(cluster.sweep()));
+        }
 
         let routes =
             gateway::router().merge(api::router()).merge(hooks).route("/", get(async || web::page()));
@@ -178,6 +210,21 @@ impl Run {
         tokio::join!(http::serve(listener, router, &signals, self.port.drain), stop);
         daemon.close().await;
         Ok(ExitCode::SUCCESS)
+    }
+
+    fn site(&self, builder: &mut Builder) -> Result<Option<Site>> {
+        match self.executor {
+            Kind::Local if self.cluster != ClusterOptions::default() => Err(Error::usage(
+                "--pods and --namespace have no effect on this machine",
+                "leave them out, or add --executor kubernetes",
+            )),
+            Kind::Local => Ok(None),
+            Kind::Kubernetes if self.memory.is_some() => Err(Error::usage(
+                "--memory has no effect in Kubernetes",
+                "leave it out; a ResourceQuota limits the namespace",
+            )),
+            Kind::Kubernetes => self.cluster.site(builder).map(Some),
+        }
     }
 
     async fn source(&self, state: &State) -> Result<Source> {

@@ -1,25 +1,29 @@
-//! `enginery serve`: one engine, alone on a port or as the daemon's replica.
+//! `enginery serve`: one engine, alone on a port, as the daemon's child, or in a pod.
 
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::sync::Arc;
 
+use axum::serve::Listener;
 use clap::Args;
 use enginery_model::files::CONFIG;
-use enginery_runtime::{KvCache, Load, Tuning};
-use futures_util::FutureExt;
+use enginery_runtime::{KvCache, Load};
 use tokio::net::UnixListener;
 
 use super::Outcome;
 use super::run::Port;
+use crate::artifacts::Artifacts;
+use crate::build::Report;
 use crate::build::engine::{Manifest, REPORT};
 use crate::build::export::LAUNCH_SCRIPT;
-use crate::build::{Report, runtime_identity};
 use crate::child;
 use crate::error::{Error, Result};
 use crate::http::{self, Guard, Signals};
-use crate::replica::wire::{Model, Models};
-use crate::replica::{Engine, proxy};
+use crate::kubernetes::inside;
+use crate::replica::wire::Models;
+use crate::replica::{Loaded, proxy};
+use crate::secrets::variable;
+use crate::state::State;
 use crate::supervisor::{Launch, Order};
 
 #[derive(Args)]
@@ -38,12 +42,17 @@ pub struct Serve {
     /// Takes its order from the daemon, on standard input
     #[arg(long, hide = true)]
     supervised: bool,
+    /// In a pod: the artifact store, in which a delivery takes the folder's place
+    #[arg(long, hide = true, conflicts_with_all = ["name", "batch_size", "supervised"])]
+    store: Option<String>,
 }
 
 impl Serve {
     pub async fn run(self, json: bool) -> Outcome {
         if self.supervised {
             return supervised(&self.folder).await;
+        } else if let Some(store) = self.store.clone() {
+            return self.in_pod(&store, json).await;
         }
         let report = report(&self.folder)?;
         let manifest = Manifest::read(&self.folder)?;
@@ -71,9 +80,9 @@ impl Serve {
                     model.ignored_window.unwrap_or(model.positions).saturating_sub(model.soft_prompt)
                 });
                 let load = Load::new(4, positions.clamp(2, 4096), KvCache::Float16);
-                let (defaults, serving, tuning, attached, placement) = Default::default();
+                let (defaults, serving, tuning, attached, placement, pod) = Default::default();
                 let (engine, sha256) = (manifest.engine.clone(), manifest.sha256());
-                Launch { engine, sha256, load, defaults, serving, tuning, attached, placement }
+                Launch { engine, sha256, load, defaults, serving, tuning, attached, placement, pod }
             }
         };
         launch.load.batch_size = self.batch_size.map_or(launch.load.batch_size, usize::from);
@@ -81,40 +90,62 @@ impl Serve {
         if std::mem::replace(&mut launch.serving.replicas, 1) > 1 {
             launch.tuning.iter_mut().for_each(|tuning| tuning.threads = usize::MAX);
         }
-        let name = self.name.or(report.as_ref().map(|report| report.job.clone())).unwrap_or(manifest.engine);
-        let gated_at = report.as_ref().map(|report| report.created_at.as_str());
-        let base = Model::new(&name, &name, &launch.engine, launch.load, gated_at);
-        let adapters = launch.attached.adapters.keys();
-        let adapted =
-            adapters.flat_map(|own| [format!("{name}:{own}"), own.clone()].map(|id| base.adapted(id, own)));
-        let models = Models::new([base.clone()].into_iter().chain(adapted).collect());
+        let name =
+            self.name.clone().or(report.as_ref().map(|report| report.job.clone())).unwrap_or(manifest.engine);
+        let models = Models::of(
+            std::slice::from_ref(&name),
+            &launch,
+            report.as_ref().map(|report| report.created_at.as_str()),
+        );
 
         let (listener, address) = self.port.bind().await?;
         let guard = Guard::new(self.port.access.clone(), address)?;
-        let engine = Arc::new(Engine::load(&self.folder, launch, Some(models), None)?);
-        let signals = Signals::listen()?;
+        let loaded = Loaded::embedded(&self.folder, launch, Some(models), None)?;
         tracing::info!("serving the model `{name}`");
+        self.answer(loaded, (listener, address), guard, &Signals::listen()?, json).await
+    }
+
+    /// It listens only once it is loaded, which is what a readiness probe asks.
+    async fn in_pod(self, store: &str, json: bool) -> Outcome {
+        let post =
+            variable(inside::POST).ok_or_else(|| Error::usage("--store is for pods", "leave it out"))?;
+        let (signals, name) = (Signals::listen()?, self.folder.to_string_lossy());
+        let (store, state) =
+            (Artifacts::new(store)?, State::new(variable("ENGINERY_STATE").as_deref().map(Path::new))?);
+        let open = inside::open(&name, &post, &store, &state, signals.first.clone());
+        let Some(loaded) = signals.first.run_until_cancelled(open).await.transpose()? else {
+            return Ok(ExitCode::SUCCESS);
+        };
+        let (listener, address) = self.port.bind().await?;
+        self.answer(
+            loaded,
+            (listener, address),
+            Guard::new(self.port.access.clone(), address)?,
+            &signals,
+            json,
+        )
+        .await
+    }
+
+    async fn answer(
+        &self,
+        Loaded { router, stopped }: Loaded,
+        (listener, address): (impl Listener<Addr = SocketAddr>, SocketAddr),
+        guard: Guard,
+        signals: &Signals,
+        json: bool,
+    ) -> Outcome {
         self.port.announce(address, json);
         tokio::select! {
-            () = http::serve(listener, guard.protect(engine.clone().router()), &signals, self.port.drain) => Ok(ExitCode::SUCCESS),
-            error = engine.stopped() => Err(error),
+            () = http::serve(listener, guard.protect(router), signals, self.port.drain) => Ok(ExitCode::SUCCESS),
+            error = stopped => Err(error),
         }
     }
 }
 
 fn report(folder: &Path) -> Result<Option<Report>> {
-    let Some(mut report) = Report::read(folder)? else { return Ok(None) };
-    if let Some(refusal) = report.verdict.refusal() {
-        return Err(refusal.into());
-    }
-    if (report.runtime.clone(), report.device.clone()) != runtime_identity() {
-        tracing::warn!("the engine was gated elsewhere: {} on {}", report.runtime, report.device);
-        // The gate has run with that attention, but the rest was measured on another machine.
-        report.tuning = report
-            .tuning
-            .map(|own| Tuning { flash_attention: own.flash_attention, ..Tuning::usual(usize::MAX) });
-    }
-    Ok(Some(report))
+    let Some(report) = Report::read(folder)? else { return Ok(None) };
+    report.verdict.refusal().map_or_else(|| Ok(Some(report.for_this_host())), |problem| Err(problem.into()))
 }
 
 async fn supervised(folder: &Path) -> Outcome {
@@ -122,22 +153,16 @@ async fn supervised(folder: &Path) -> Outcome {
     // A service manager signals every process at once. The daemon drains first, and then ends this one.
     let _ignored = Signals::listen()?;
     let ready = async {
-        let (router, stopped) = if order.launch.placement.runtime.is_embedded() {
-            let engine = Arc::new(Engine::load(folder, order.launch.clone(), None, Some(&order.seats))?);
-            (engine.clone().router(), async move { engine.stopped().await }.boxed())
-        } else {
-            let server = proxy::start(folder, &order).await?;
-            (proxy::router(server.clone()), async move { server.stopped().await }.boxed())
+        let Order { launch, socket, seats, tool } = &order;
+        let loaded = match launch.placement.runtime.is_embedded() {
+            true => Loaded::embedded(folder, launch.clone(), None, Some(seats))?,
+            false => Loaded::vendors(proxy::start(folder, launch, tool.as_ref(), seats, None).await?, None),
         };
-        Ok::<_, Error>((
-            router,
-            stopped,
-            UnixListener::bind(&order.socket).map_err(Error::io(&order.socket))?,
-        ))
+        Ok::<_, Error>((loaded, UnixListener::bind(socket).map_err(Error::io(socket))?))
     };
     let ready = ready.await;
     child::send(&ready.as_ref().map(|_| ()));
-    let Ok((router, stopped, listener)) = ready else { return Ok(ExitCode::FAILURE) };
+    let Ok((Loaded { router, stopped }, listener)) = ready else { return Ok(ExitCode::FAILURE) };
     tokio::select! {
         _ = axum::serve(listener, router) => Ok(ExitCode::SUCCESS),
         error = stopped => Err(error),

@@ -195,6 +195,7 @@ pub fn report(report: &Report) -> String {
                 .map(|count| count.to_string())
                 .unwrap_or_default(),
         ),
+        ("image", report.pod.as_ref().map(|pod| pod.image.clone()).unwrap_or_default()),
         ("tuning", report.tuning.as_ref().map(tuning).unwrap_or_default()),
         (
             "draft",
@@ -265,15 +266,16 @@ pub fn activity(job: &JobStatus) -> String {
 }
 
 pub fn job(job: &JobStatus) -> String {
-    let serving = match (job.serving, job.replica) {
-        (true, Some(_)) => "serving",
-        (true, None) => "unloaded until a request comes",
+    let serving = match (job.serving, job.replica.is_some() || !job.pods.is_empty()) {
+        (true, true) => "serving",
+        (true, false) => "unloaded until a request comes",
         (false, _) => "not serving",
     };
     let details = fields([
         ("spec", format!("{}:{}", job.file, job.line)),
         ("model", job.model.clone().unwrap_or_default()),
         ("release", job.release.as_ref().map_or("none".into(), |engine| format!("{engine}, {serving}"))),
+        ("pods", job.pods.join("\n")),
         ("left to run", job.left.join("\n")),
         ("revision", job.revision.clone().unwrap_or_default()),
         ("commit", job.commit.clone().unwrap_or_default()),

@@ -36,7 +36,7 @@ impl Talk {
                 let report = local::build(&builder, &job, &claims).await?;
                 report.verdict.refusal().map_or(Ok(()), Err)?;
                 let launch = Launch::new(&report, Default::default());
-                let replica = Replica::start(&builder, launch, None, Terminal).await?;
+                let replica = Replica::start(&builder, launch, None, Arc::new(Terminal)).await?;
                 Ok(Self { server: Remote::of_replica(&replica), model, _own: Some(replica) })
             }
             None if model.starts_with(['.', '/']) => {

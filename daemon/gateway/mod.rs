@@ -207,12 +207,13 @@ async fn ask(
     body: Bytes,
     arrived: Instant,
 ) -> reqwest::Result<Response> {
-    let request = (held.0.replica)
-        .client
-        .post(format!("http://replica{path}"))
-        .header(WAITED, arrived.elapsed().as_micros() as u64);
+    let Replica { client, url, .. } = &*held.0.replica;
+    let request = client.post(format!("{url}{path}")).header(WAITED, arrived.elapsed().as_micros() as u64);
     let request = adapter.into_iter().fold(request, |request, index| request.header(ADAPTER, index));
     let reply = request.body(body).send().await?;
+    if reply.status() == StatusCode::MISDIRECTED_REQUEST {
+        reply.error_for_status_ref()?;
+    }
     let (status, mut headers) = (reply.status(), reply.headers().clone());
     for hop in [header::CONNECTION, header::TRANSFER_ENCODING] {
         headers.remove(hop);

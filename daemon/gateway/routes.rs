@@ -184,6 +184,11 @@ impl Routes {
         named.max_by_key(|route| (route.name == model, route.answers(), route.release.build)).cloned()
     }
 
+    /// Has waiting requests look again, as when a pool has come back to life.
+    pub fn touch(&self) {
+        self.0.send_modify(|_| ());
+    }
+
     pub fn changes(&self) -> watch::Receiver<BTreeMap<JobId, Arc<Route>>> {
         self.0.subscribe()
     }

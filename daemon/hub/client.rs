@@ -53,8 +53,8 @@ impl Client {
         Ok(Self { http: client(idle, idle)?, uploads: OnceCell::new(), idle, endpoint, token })
     }
 
-    pub fn has_token(&self) -> bool {
-        self.token.is_some()
+    pub fn token(&self) -> Option<&Secret> {
+        self.token.as_ref()
     }
 
     /// Without any password that the URL may hold.

@@ -25,6 +25,7 @@ use crate::build::engine::{is_file_name, published_folder};
 use crate::build::{Digests, Journal};
 use crate::error::{Class, Error, Result};
 use crate::secrets::{self, Secret, variable};
+use crate::spec::Origin;
 use crate::spec::quantization::samples;
 
 /// Before the id of a dataset, as in its address. No model's id can start so.
@@ -62,6 +63,11 @@ pub struct Pin {
 }
 
 impl Pin {
+    /// Its key among a job's pins.
+    pub fn origin(&self) -> String {
+        Origin::hub(&self.repo, Some(&self.revision), self.file.as_deref()).to_string()
+    }
+
     /// For the published engine whose files' names start with `folder`.
     pub fn within(mut self, folder: &str) -> Self {
         self.files.retain(|name, _| name.starts_with(folder));
@@ -119,8 +125,12 @@ impl Hub {
         })
     }
 
+    pub fn token(&self) -> Option<&Secret> {
+        self.client.token()
+    }
+
     pub fn describe(&self) -> String {
-        let token = if self.client.has_token() { "with a token" } else { "without a token" };
+        let token = if self.client.token().is_some() { "with a token" } else { "without a token" };
         if self.offline {
             "offline (HF_HUB_OFFLINE)".into()
         } else {

@@ -110,7 +110,7 @@ impl Hub {
     }
 
     pub fn may_upload(&self) -> Result<()> {
-        let (message, hint) = match (self.offline, self.client.has_token()) {
+        let (message, hint) = match (self.offline, self.client.token().is_some()) {
             (true, _) => {
                 ("`publish` needs the Hub, but HF_HUB_OFFLINE is set", "unset it, or remove the key")
             }

@@ -14,8 +14,7 @@ impl Daemon {
         if self.outbox.is_off() {
             return Ok(());
         }
-        let (job, before) =
-            (JobStatus::new(seen, None, Vec::new()), seen.job.told.clone().unwrap_or_default());
+        let (job, before) = (JobStatus::new(seen, None, &[]), seen.job.told.clone().unwrap_or_default());
         let is_removed = seen.job.removed_at.is_some();
         let (mut told, mut letters): (Told, _) = (before.clone(), Vec::new());
         match job.phase {
@@ -44,7 +43,7 @@ impl Daemon {
         let mut found = false;
         for recorded in if self.outbox.is_off() { Vec::new() } else { self.store.all_recorded().await? } {
             let seen = self.look_at(recorded);
-            if status("", &JobStatus::new(&seen, None, Vec::new()), &seen).outcome != Outcome::Success {
+            if status("", &JobStatus::new(&seen, None, &[]), &seen).outcome != Outcome::Success {
                 self.wake(seen.job.id);
                 found = true;
             }

@@ -27,6 +27,8 @@ pub struct Observed {
     pub is_wanted_back: bool,
     pub has_route: bool,
     pub troubles: Vec<Trouble>,
+    /// The builds whose engines would not run as they did in their gate.
+    pub outdated: Vec<i64>,
     pub now: i64,
 }
 
@@ -92,8 +94,39 @@ impl Observed {
             .filter(|found| !self.is_stale(found) || self.bar(found).is_some())
     }
 
-    /// `validate.eval` compared it with a release that has been left since.
+    /// The candidate, if it may be released.
+    fn allowed(&self) -> Option<Release> {
+        let is_allowed = |candidate: &Release| self.bar(candidate).is_none() && !self.has_given_up(candidate);
+        self.candidate().filter(|candidate| self.valid_goal().is_some() && is_allowed(candidate))
+    }
+
+    fn valid_goal(&self) -> Option<String> {
+        self.goal.clone().filter(|_| self.job.problems.is_none() && !self.job.is_suspended())
+    }
+
+    /// The goal whose build is to go on, between attempts too, and the replicas that are to.
+    pub fn needs(&self) -> (Option<&str>, Vec<Launch>) {
+        if self.job.removed_at.is_some() {
+            return (None, Vec::new());
+        }
+        let goes_on = self.current_build().is_some_and(|build| {
+            matches!(build.state, BuildState::Running | BuildState::Interrupted) || build.retry_at.is_some()
+        });
+        let current = self.release.as_ref().and_then(Release::launch);
+        let next =
+            self.allowed().and_then(|next| next.launch()).filter(|next| Some(next) != current.as_ref());
+        let current = current.filter(|_| !self.rests || self.is_wanted_back);
+        (
+            self.goal.as_deref().filter(|_| goes_on && !self.job.is_suspended()),
+            current.into_iter().chain(next).collect(),
+        )
+    }
+
+    /// It was gated on another image, or `validate.eval` compared it with a release that has been left since.
     fn is_stale(&self, candidate: &Release) -> bool {
+        if self.outdated.contains(&candidate.build) {
+            return true;
+        }
         let Some((eval, release)) = candidate.report.verdict.eval.as_ref().zip(self.release.as_ref()) else {
             return false;
         };
@@ -110,7 +143,7 @@ impl Observed {
         is_other
             && self
                 .trouble(candidate)
-                .is_some_and(|trouble| trouble.count > ATTEMPTS && trouble.error.class != Class::Wait)
+                .is_some_and(|trouble| trouble.count > ATTEMPTS && !trouble.error.class.passes())
     }
 
     /// Why a candidate is not to be released.
@@ -135,7 +168,7 @@ impl Observed {
             && self.job.removed_at.is_none()
             && self.provenance.as_ref()?.cause != Cause::Fallback;
         let trouble = self.trouble(self.release.as_ref()?)?;
-        (may && trouble.count >= CRASHES && trouble.error.class != Class::Wait).then_some(trouble)
+        (may && trouble.count >= CRASHES && !trouble.error.class.passes()).then_some(trouble)
     }
 
     /// The release, if it lacks a replica, and from when one may be started.
@@ -187,12 +220,10 @@ pub fn next_step(seen: &Observed, running: Option<i64>) -> Step {
 
     // Each with the time from which it may be taken; the first that is due is next.
     let mut steps = Vec::new();
-    let valid = seen.goal.clone().filter(|_| seen.job.problems.is_none() && !seen.job.is_suspended());
+    let valid = seen.valid_goal();
     let candidate = seen.candidate().filter(|_| valid.is_some());
     let narrowed = seen.release.clone().filter(|_| valid.is_some());
-    let allowed =
-        candidate.clone().filter(|candidate| seen.bar(candidate).is_none() && !seen.has_given_up(candidate));
-    let wanted = allowed.or(narrowed.map(|release| release.within(seen.job.serve.as_ref())));
+    let wanted = seen.allowed().or(narrowed.map(|release| release.within(seen.job.serve.as_ref())));
     if let Some(wanted) = wanted.filter(|wanted| seen.release.as_ref() != Some(wanted)) {
         steps.push((seen.held_until(&wanted), Step::Release(wanted)));
     }

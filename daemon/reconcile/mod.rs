@@ -28,6 +28,7 @@ use self::sharing::Sharing;
 use crate::build::engine::MANIFEST;
 use crate::build::{Builder, Report};
 use crate::error::{Error, Result};
+use crate::executor::Executor;
 use crate::gateway::Routes;
 use crate::logging;
 use crate::metrics::Metrics;
@@ -38,7 +39,8 @@ use crate::store::{JobId, Recorded, Store};
 use crate::supervisor::{Budget, sweep_sockets};
 
 pub struct Setup {
-    pub builder: Builder,
+    pub builder: Arc<Builder>,
+    pub executor: Executor,
     pub source: Source,
     pub selectors: Vec<Selector>,
     pub outbox: Outbox,
@@ -51,7 +53,8 @@ pub struct Setup {
 pub struct Daemon {
     pub store: Store,
     pub routes: Routes,
-    pub builder: Builder,
+    pub builder: Arc<Builder>,
+    executor: Executor,
     pub reading: Reading,
     pub sharing: Sharing,
     pub metrics: Metrics,
@@ -83,9 +86,9 @@ struct Rollback {
 }
 
 impl Daemon {
-    /// Returns once every release has its route. A folder has been read by then; a remote is not waited for.
+    /// Returns once every release has its route, and the executor knows what to keep. A folder has been read by then; a remote is not waited for.
     pub async fn start(
-        Setup { builder, source, selectors, outbox, memory, retain }: Setup,
+        Setup { builder, executor, source, selectors, outbox, memory, retain }: Setup,
     ) -> Result<Arc<Self>> {
         let store = Store::open(&builder.state).await?;
         // The releases are served even where nothing can be written.
@@ -99,6 +102,7 @@ impl Daemon {
             store,
             routes,
             builder,
+            executor,
             reading,
             sharing,
             metrics,
@@ -114,6 +118,7 @@ impl Daemon {
         // Before any task can change them.
         for recorded in daemon.store.all_recorded().await? {
             let seen = daemon.look_at(recorded);
+            daemon.keep(&seen);
             if let Some(release) = &seen.release {
                 daemon.routes.set(seen.job.id, &seen.job.name, release, None);
                 release
@@ -205,13 +210,19 @@ impl Daemon {
     pub fn status_of(&self, recorded: Recorded) -> JobStatus {
         let job = recorded.job.id;
         let progress = self.live.lock().unwrap().get(&job).and_then(|live| *live.progress.lock().unwrap());
-        let processes = self.routes.get(job).and_then(|route| Some(route.live()?.processes()));
+        let living = self.routes.get(job).and_then(|route| Some(route.live()?.living())).unwrap_or_default();
         let seen = self.look_at(recorded);
-        let left = seen
-            .release
-            .iter()
-            .flat_map(|release| release.report.left_in(&self.builder.state.engine(&release.report.engine)));
-        JobStatus { left: left.collect(), ..JobStatus::new(&seen, progress, processes.unwrap_or_default()) }
+        let exported =
+            seen.release.iter().map(|release| &release.report).filter(|report| !report.left().is_empty());
+        let left =
+            exported.flat_map(|report| report.left_in(self.executor.builds.folder(&report.engine).as_ref()));
+        JobStatus { left: left.collect(), ..JobStatus::new(&seen, progress, &living) }
+    }
+
+    fn keep(&self, seen: &Observed) {
+        let (goal, launches) = seen.needs();
+        self.executor.builds.keep(seen.job.id, &seen.job.name, goal);
+        self.executor.replicas.keep(seen.job.id, &seen.job.name, &launches);
     }
 
     /// The disk outranks the rows that describe it.
@@ -234,7 +245,13 @@ impl Daemon {
         let troubles =
             self.live.lock().unwrap().get(&job.id).map(|live| live.troubles.lock().unwrap().clone());
         let (release, provenance) = release.filter(|(release, _)| !lost(&release.report)).unzip();
+        let built = build.iter().filter_map(|build| Some((build.id, build.report.as_ref()?)));
+        let reports = built.chain(release.iter().map(|release| (release.build, &release.report)));
         Observed {
+            outdated: reports
+                .filter(|(_, report)| !self.executor.builds.is_current(report))
+                .map(|(build, _)| build)
+                .collect(),
             goal: job.goal(),
             job,
             build: build.filter(|build| !build.report.as_deref().is_some_and(lost)),

@@ -70,7 +70,9 @@ impl Daemon {
                 continue;
             }
             claims.add(state, engine).await;
-            let mend = sharing.to_mend.lock().unwrap().contains(&job.id) && !release.report.is_adopted();
+            // A pod has done that itself.
+            let is_ours = !release.report.is_adopted() && release.report.pod.is_none();
+            let mend = is_ours && sharing.to_mend.lock().unwrap().contains(&job.id);
             let outcome = store.put(&state.engine(engine), &release.report, mend).await;
             match &outcome {
                 Ok(()) => sharing.to_mend.lock().unwrap().retain(|other| *other != job.id),

@@ -1,5 +1,7 @@
 //! A job's status follows from what is observed, so it cannot go stale.
 
+use std::sync::Arc;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -8,6 +10,7 @@ use crate::error::Error;
 use crate::host::rfc3339;
 use crate::spec::Labels;
 use crate::store::{Bar, BuildState, Release};
+use crate::supervisor::Replica;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
@@ -61,11 +64,14 @@ pub struct JobStatus {
     /// Where the spec is, within the watched folder.
     pub file: String,
     pub line: i64,
-    /// The first of `replicas`; null while the job is unloaded.
+    /// The first of `replicas`; null while the job is unloaded, and in Kubernetes.
     pub replica: Option<u32>,
     /// The process ids of the replicas that run.
     #[serde(default)]
     pub replicas: Vec<u32>,
+    /// In Kubernetes, the names of the pods that take requests.
+    #[serde(default)]
+    pub pods: Vec<String>,
     /// The latest.
     pub build: Option<BuildStatus>,
 }
@@ -89,7 +95,12 @@ pub struct BuildStatus {
 }
 
 impl JobStatus {
-    pub(super) fn new(seen: &Observed, progress: Option<crate::build::Progress>, replicas: Vec<u32>) -> Self {
+    pub(super) fn new(
+        seen: &Observed,
+        progress: Option<crate::build::Progress>,
+        living: &[Arc<Replica>],
+    ) -> Self {
+        let replicas: Vec<u32> = living.iter().filter_map(|replica| replica.process).collect();
         let (phase, error) = phase(seen);
         let release = seen.release.as_ref();
         let is_running = seen.build.as_ref().is_some_and(|build| build.state == BuildState::Running);
@@ -115,6 +126,7 @@ impl JobStatus {
             line: seen.job.line,
             replica: replicas.first().copied(),
             replicas,
+            pods: living.iter().filter_map(|replica| replica.pod.clone()).collect(),
             build: seen.build.as_ref().map(|build| BuildStatus {
                 id: build.id,
                 state: build.state,

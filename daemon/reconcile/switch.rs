@@ -8,15 +8,15 @@ use super::decide::{Observed, Trouble, backoff};
 use super::tend::Tender;
 use super::{Daemon, Live, Rollback};
 use crate::error::{Error, Result};
+use crate::executor::Start;
 use crate::host::now;
 use crate::logging;
-use crate::store::{Bar, Cause, Provenance, Release};
+use crate::store::{Bar, Cause, Provenance, Record, Release};
 use crate::supervisor::{Launch, Owner, Pool, Served};
 
 /// A replica that has had no trouble for this long starts with a clean record.
 const FORGIVEN_MILLISECONDS: i64 = 300_000;
 
-#[derive(Clone)]
 struct Keeper {
     daemon: Arc<Daemon>,
     live: Arc<Live>,
@@ -32,7 +32,8 @@ impl Owner for Keeper {
         self.daemon.metrics.served(&self.name, &reply);
     }
 
-    fn died(&self) {
+    fn changed(&self) {
+        self.daemon.routes.touch();
         self.live.wake.notify_one();
     }
 }
@@ -74,7 +75,13 @@ impl Tender {
     }
 
     pub async fn release(&self, release: Release, seen: &Observed) -> Result<()> {
-        let pool = match self.pool_for(&release).await {
+        let is_over =
+            |now: &Record| !now.allows_release(&seen.job) || !self.live.rollbacks.lock().unwrap().is_empty();
+        let started = tokio::select! {
+            started = self.pool_for(&release) => started,
+            () = self.until(is_over) => return Ok(()),
+        };
+        let pool = match started {
             Ok(pool) => pool,
             Err(error) => {
                 // The current release would need the same replica, so its requests must not wait for one.
@@ -217,6 +224,7 @@ impl Tender {
             Some((limit, idle)) if idle < limit => return limit - idle,
             Some((limit, _)) => {
                 self.daemon.routes.unload(self.job);
+                self.live.wake.notify_one();
                 let limit = humantime::format_duration(limit);
                 self.log(None, &format!("unloaded after {limit} without a request; the next one loads it"))
                     .await;
@@ -229,13 +237,17 @@ impl Tender {
     /// `None` for a release that is not served. A failure has been noted.
     async fn pool_for(&self, release: &Release) -> Result<Option<Arc<Pool>>> {
         let Some(launch) = release.launch() else { return Ok(None) };
-        let current = self.daemon.routes.get(self.job).and_then(|route| route.live().cloned());
+        let route = self.daemon.routes.get(self.job);
+        let is_urgent = route.as_ref().is_some_and(|route| route.release.launch().as_ref() == Some(&launch));
+        let current = route.and_then(|route| route.live().cloned());
         if let Some(pool) = current.filter(|pool| pool.launch == launch && pool.is_intact()) {
             return Ok(Some(pool));
         }
         let start = async {
             let lease = self.daemon.make_room(self.job, &self.name, release.report.memory()).await?;
-            Pool::start(&self.daemon.builder, launch.clone(), lease, self.keeper()).await
+            let start =
+                Start { job: &self.name, launch: launch.clone(), lease, owner: self.keeper(), is_urgent };
+            self.daemon.executor.replicas.start(start).await
         };
         let started = start.await;
         if let Err(error) = &started {
@@ -244,8 +256,8 @@ impl Tender {
         started.map(Some)
     }
 
-    fn keeper(&self) -> Keeper {
-        Keeper { daemon: self.daemon.clone(), live: self.live.clone(), name: self.name.clone() }
+    fn keeper(&self) -> Arc<dyn Owner> {
+        Arc::new(Keeper { daemon: self.daemon.clone(), live: self.live.clone(), name: self.name.clone() })
     }
 
     /// Notes the death of a job's last replica, once.
@@ -275,7 +287,7 @@ impl Tender {
             self.daemon.metrics.crash(&self.name);
             self.log(None, &format!("error: {error}\nthe other replicas serve on, and it starts again"))
                 .await;
-            if let Err(error) = pool.replace(member, &self.daemon.builder, self.keeper()).await {
+            if let Err(error) = self.daemon.executor.replicas.replace(&pool, member, self.keeper()).await {
                 self.log(None, &format!("error: {error}\nhint: {}", error.hint())).await;
             }
         }
@@ -288,10 +300,9 @@ impl Tender {
         self.log(None, &format!("error: {error}\nhint: {}", error.hint())).await;
         let (mut troubles, at) = (self.live.troubles.lock().unwrap(), now());
         troubles.retain(|trouble| at - trouble.at < FORGIVEN_MILLISECONDS);
-        // A want of memory is not the release's fault, so it does not add to the crashes.
-        let is_wait = |error: &Error| error.class == crate::error::Class::Wait;
+        // A want of memory or of a node is not the release's fault, so it does not add to the crashes.
         let earlier = troubles.extract_if(.., |trouble| trouble.launch == launch).next();
-        let earlier = earlier.filter(|earlier| is_wait(&earlier.error) == is_wait(&error));
+        let earlier = earlier.filter(|earlier| earlier.error.class.passes() == error.class.passes());
         let count = least.max(earlier.map_or(0, |trouble| trouble.count) + 1);
         let retry_at = if count == 1 { at } else { at + backoff(count - 1) };
         troubles.push(Trouble { launch, error, count, at, retry_at });

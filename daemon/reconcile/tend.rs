@@ -13,7 +13,7 @@ use crate::build::{Journal, Report};
 use crate::claims::{self, Claims};
 use crate::error::Result;
 use crate::host::now;
-use crate::store::{BuildState, JobId};
+use crate::store::{BuildState, JobId, Record};
 
 /// A lost event costs this long.
 const RESCAN: Duration = Duration::from_secs(900);
@@ -78,6 +78,7 @@ impl Tender {
             self.end_hopeless_rest();
             let seen = self.daemon.observe(self.job).await?;
             self.name.clone_from(&seen.job.name);
+            self.daemon.keep(&seen);
             if self.go_back(&seen).await? {
                 continue;
             }
@@ -107,8 +108,21 @@ impl Tender {
                 Step::Unroute => self.daemon.routes.remove(self.job),
                 Step::EndBuild(build, state) => self.end_build(build, state, &seen).await?,
                 Step::Build { goal, attempt } => self.build(&goal, attempt, &seen).await?,
-                Step::Serve(release) => self.serve(&release).await,
+                Step::Serve(release) => tokio::select! {
+                    () = self.serve(&release) => {}
+                    () = self.until(|now| now.removed_at.is_some()) => {}
+                },
                 Step::Release(release) => self.release(release, &seen).await?,
+            }
+        }
+    }
+
+    /// For what makes a start pointless: a replica may take an hour, and a pod may wait for a node.
+    pub async fn until(&self, holds: impl Fn(&Record) -> bool) {
+        loop {
+            self.live.wake.notified().await;
+            if self.daemon.store.recorded(self.job).await.is_ok_and(|now| holds(&now.job)) {
+                return;
             }
         }
     }
@@ -143,10 +157,12 @@ impl Tender {
             rebuilt_at: history.rebuilt_at,
         };
         history.release = seen.release.as_ref().map(|release| release.report.clone());
-        let (daemon, claims) = (self.daemon.clone(), Claims::default());
+        let (builds, goal, claims) =
+            (self.daemon.executor.builds.clone(), goal.to_owned(), Claims::default());
+        history.passed.take_if(|report| !builds.is_current(report));
         let _claims = claims.clone();
         let task = tokio::spawn(Journal::keep(
-            |journal| async move { daemon.builder.build(&job, history, &claims, &journal).await },
+            |journal| async move { builds.build(&job, &goal, history, &claims, &journal).await },
             |events| scribe.record(events),
         ));
         self.running = Some(Running { id, attempt, task: AbortOnDropHandle::new(task), _claims });

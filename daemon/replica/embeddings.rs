@@ -18,7 +18,6 @@ use tokio::sync::{Mutex, Semaphore};
 
 use super::Engine;
 use super::fields::{Fields, typed, unsupported};
-use crate::child;
 use crate::error::Error;
 use crate::http::{Rejection, read_body};
 use crate::supervisor::Served;
@@ -233,7 +232,7 @@ pub(super) async fn embed(
     }
     if engine.models.is_none() {
         let first_token_seconds = arrived.elapsed().as_secs_f64();
-        child::send(&Served {
+        Served::tell(Served {
             prompt_tokens: tokens,
             completion_tokens: 0,
             first_token_seconds,

@@ -23,6 +23,7 @@ use enginery_model::files::GGUF;
 use enginery_model::text::Text;
 use enginery_runtime::llama::{Context, Model};
 use enginery_runtime::{Draft, Generation, Load, Server, Setup, Tuning};
+use futures_util::future::BoxFuture;
 use tokio::sync::Semaphore;
 
 use self::ask::{Ask, Input};
@@ -42,6 +43,46 @@ pub const ADAPTER: &str = "x-enginery-adapter";
 /// Each reader is a thread with a heap of its own, so a burst of requests must not start hundreds.
 static READERS: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(host::threads().clamp(4, 16)));
 
+/// An engine that takes requests.
+pub struct Loaded {
+    pub router: Router,
+    /// Ends if it no longer can.
+    pub stopped: BoxFuture<'static, Error>,
+}
+
+impl Loaded {
+    /// Blocking.
+    pub fn embedded(
+        folder: &Path,
+        launch: Launch,
+        models: Option<Models>,
+        seats: Option<&Path>,
+    ) -> Result<Self> {
+        let engine = Arc::new(Engine::load(folder, launch, models, seats)?);
+        Ok(Self { router: engine.clone().router(), stopped: Box::pin(async move { engine.stopped().await }) })
+    }
+
+    pub fn vendors(server: Arc<crate::tools::Server>, models: Option<Models>) -> Self {
+        Self {
+            router: proxy::router(server.clone(), models),
+            stopped: Box::pin(async move { server.stopped().await }),
+        }
+    }
+}
+
+/// The routes that need no engine.
+fn overview<S: Clone + Send + Sync + 'static>(models: Option<Models>) -> Router<S> {
+    let models = models.unwrap_or_default();
+    let named = models.clone();
+    let one =
+        async move |axum::extract::Path(name): axum::extract::Path<String>| named.named(&name).map(Json);
+    Router::new()
+        .route("/healthz", get(Json(Health::OK)))
+        .route("/readyz", get(Json(Health::OK)))
+        .route("/v1/models", get(Json(models)))
+        .route("/v1/models/{*model}", get(one))
+}
+
 pub struct Engine {
     id: String,
     text: Arc<Text>,
@@ -60,7 +101,7 @@ enum Service {
 
 impl Engine {
     /// Blocking. Nothing is served, and llama.cpp sees no file, before the digests are checked.
-    pub fn load(folder: &Path, launch: Launch, models: Option<Models>, seats: Option<&Path>) -> Result<Self> {
+    fn load(folder: &Path, launch: Launch, models: Option<Models>, seats: Option<&Path>) -> Result<Self> {
         // Requests may be waiting, and the tokenizer takes as long as a small model's weights.
         let files = Files::in_folder(folder)?;
         // In a state folder, adapters and drafts lie beside the engines.
@@ -137,26 +178,15 @@ impl Engine {
     }
 
     /// Returns if decoding has ended for good, which only a fault can cause.
-    pub async fn stopped(&self) -> Error {
+    async fn stopped(&self) -> Error {
         while self.server().map_or(true, Server::is_running) {
             tokio::time::sleep(std::time::Duration::from_millis(500)).await;
         }
         Error::stall("the engine stopped decoding", "this is a fault in Enginery; report it")
     }
 
-    pub fn router(self: Arc<Self>) -> Router {
-        let models = self.models.clone().unwrap_or_default();
-        let named = models.clone();
-        let router = Router::new()
-            .route("/healthz", get(Json(Health::OK)))
-            .route("/readyz", get(Json(Health::OK)))
-            .route("/v1/models", get(Json(models)))
-            .route(
-                "/v1/models/{*model}",
-                get(async move |axum::extract::Path(name): axum::extract::Path<String>| {
-                    named.named(&name).map(Json)
-                }),
-            )
+    fn router(self: Arc<Self>) -> Router {
+        let router = overview(self.models.clone())
             .route("/v1/chat/completions", post(openai::chat))
             .route("/v1/completions", post(openai::complete))
             .route("/v1/messages", post(anthropic::messages))

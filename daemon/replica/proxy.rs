@@ -14,15 +14,21 @@ use futures_util::stream;
 use serde_json::{Map, Value};
 
 use super::WAITED;
+use super::wire::Models;
 use crate::build::engine;
-use crate::child;
 use crate::error::{Error, Result, root_cause};
 use crate::http::{Rejection, read_body};
-use crate::supervisor::{Order, Served};
-use crate::tools::Server;
+use crate::supervisor::{Launch, Served};
+use crate::tools::{Nodes, Server, Tool};
 
 /// Returns once the server takes requests.
-pub async fn start(folder: &Path, Order { launch, tool, seats, .. }: &Order) -> Result<Arc<Server>> {
+pub async fn start(
+    folder: &Path,
+    launch: &Launch,
+    tool: Option<&Tool>,
+    seats: &Path,
+    nodes: Option<Nodes>,
+) -> Result<Arc<Server>> {
     let (runtime, checked, sha256) = (launch.placement.runtime, folder.to_owned(), launch.sha256.clone());
     let manifest = tokio::task::spawn_blocking(move || engine::verify(&checked, Some(&sha256))).await??;
     let (Some(tool), Some(export)) = (tool, manifest.recipe.export) else {
@@ -34,15 +40,17 @@ pub async fn start(folder: &Path, Order { launch, tool, seats, .. }: &Order) -> 
         let message = format!("the engine was gated on {gated}, but the tool is now {found}");
         return Err(Error::stall(message, "run `enginery rebuild`"));
     }
-    Ok(Arc::new(Server::start(tool, (&export, folder), (launch.placement.hardware, seats), None).await?))
+    Ok(Arc::new(
+        Server::start(tool, (&export, folder), (launch.placement.hardware, seats), nodes, None).await?,
+    ))
 }
 
-pub fn router(server: Arc<Server>) -> Router {
-    Router::new().fallback(post(forward)).with_state(server)
+pub(super) fn router(server: Arc<Server>, models: Option<Models>) -> Router {
+    super::overview(models.clone()).fallback(post(forward)).with_state((server, models))
 }
 
 async fn forward(
-    State(server): State<Arc<Server>>,
+    State((server, models)): State<(Arc<Server>, Option<Models>)>,
     uri: Uri,
     headers: HeaderMap,
     body: Body,
@@ -53,6 +61,7 @@ async fn forward(
     let mut request: Map<String, Value> = serde_json::from_slice(&read_body(body).await?)
         .map_err(|cause| Rejection::invalid(cause.to_string()))?;
     let asked = request.insert("model".into(), server.model.clone().into()).unwrap_or_default();
+    models.map(|models| models.named(asked.as_str().unwrap_or_default())).transpose()?;
     let reply = server.post(uri.path()).json(&request).send().await.map_err(|cause| {
         Rejection::new(
             StatusCode::BAD_GATEWAY,
@@ -111,7 +120,7 @@ fn usage(line: &str) -> Option<(usize, usize)> {
 impl Drop for Relay {
     fn drop(&mut self) {
         if let Some(((prompt_tokens, completion_tokens), first)) = self.usage.zip(self.first) {
-            child::send(&Served {
+            Served::tell(Served {
                 prompt_tokens,
                 completion_tokens,
                 first_token_seconds: (first - self.arrived).as_secs_f64(),

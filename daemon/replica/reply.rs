@@ -14,7 +14,6 @@ use tokio::sync::mpsc::{Receiver, channel};
 use super::ask::Ask;
 use super::markup::{Reader, Said};
 use super::{ADAPTER, Engine, WAITED};
-use crate::child;
 use crate::http::Rejection;
 use crate::supervisor::Served;
 
@@ -108,7 +107,7 @@ fn stopwatch(arrived: Option<Instant>) -> impl FnMut(&Event) + Send {
     move |event| {
         let first = *first.get_or_insert_with(Instant::now);
         if let (Event::Done(usage), Some(arrived)) = (event, arrived) {
-            child::send(&Served {
+            Served::tell(Served {
                 prompt_tokens: usage.prompt,
                 completion_tokens: usage.completion,
                 first_token_seconds: (first - arrived).as_secs_f64(),

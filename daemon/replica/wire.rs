@@ -5,6 +5,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::http::Rejection;
+use crate::supervisor::Launch;
 
 #[derive(Clone, Serialize, JsonSchema)]
 pub struct Health {
@@ -65,7 +66,7 @@ impl Model {
         }
     }
 
-    pub fn adapted(&self, id: String, adapter: &str) -> Self {
+    fn adapted(&self, id: String, adapter: &str) -> Self {
         Self { display_name: id.clone(), id, adapter: Some(adapter.into()), ..self.clone() }
     }
 }
@@ -73,6 +74,16 @@ impl Model {
 impl Models {
     pub fn new(data: Vec<Model>) -> Self {
         Self { object: "list".into(), data }
+    }
+
+    /// Of one engine without a gateway. The first name is its job's.
+    pub fn of(names: &[String], launch: &Launch, gated_at: Option<&str>) -> Self {
+        let job = &names[0];
+        let model = |name: &String| Model::new(name, job, &launch.engine, launch.load, gated_at);
+        let adapters = launch.attached.adapters.keys();
+        let adapted = adapters
+            .flat_map(|own| [format!("{job}:{own}"), own.clone()].map(|id| model(job).adapted(id, own)));
+        Self::new(names.iter().map(model).chain(adapted).collect())
     }
 
     pub fn named(&self, name: &str) -> Result<Model, Rejection> {

@@ -41,6 +41,7 @@ pub use serve::Serve;
 pub use target::{Hardware, Options, Runtime};
 
 use self::quantization::{Quantization, Weights};
+use crate::error::Error;
 use crate::host;
 use crate::hub::DATASETS;
 
@@ -129,6 +130,16 @@ impl Job {
             spec,
             ..Self::of_hub_model(&self.name, None)
         })
+    }
+
+    /// Of the model, and of all that goes with it.
+    pub fn origins(&self) -> impl Iterator<Item = &Origin> {
+        [&self.origin]
+            .into_iter()
+            .chain(self.changes.adapters())
+            .chain(&self.reference)
+            .chain(self.adapters.values())
+            .chain(&self.draft)
     }
 
     pub fn runtime(&self) -> Runtime {
@@ -306,6 +317,18 @@ impl Job {
 }
 
 impl Place {
+    /// Says which spec a problem of its checkpoint belongs to.
+    pub fn blame(&self, mut error: Error) -> Error {
+        for problem in error
+            .problems
+            .iter_mut()
+            .filter(|problem| !problem.message.starts_with(&format!("{}:", self.file)))
+        {
+            *problem = self.problem(&problem.message, &problem.hint);
+        }
+        error
+    }
+
     pub fn problem(&self, message: impl fmt::Display, hint: impl Into<String>) -> Problem {
         Problem::new(format!("{self}: {message}"), hint)
     }

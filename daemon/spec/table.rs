@@ -30,7 +30,11 @@ pub fn read<T: JsonSchema + DeserializeOwned>(
         let fault = Fault::new(
             node.map_or(0, |node| node.line),
             format!("{what} must be one mapping of names"),
-            "docs/targets.md has an example",
+            if section == Some("pods") {
+                "docs/kubernetes.md has an example"
+            } else {
+                "docs/targets.md has an example"
+            },
         );
         return Err(refuse(vec![fault]));
     };

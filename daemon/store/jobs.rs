@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::host::now;
 use crate::hub::Pin;
 use crate::source::{Known, Wanted};
-use crate::spec::{Job, Origin, Serve, Settings};
+use crate::spec::{Job, Serve, Settings};
 
 /// A spec that goes and comes back under another name within this time keeps its pin.
 const RENAME_MILLISECONDS: i64 = 60_000;
@@ -63,6 +63,12 @@ impl Record {
 
     pub fn is_suspended(&self) -> bool {
         self.suspended || self.settings.as_ref().is_some_and(|settings| settings.suspend)
+    }
+
+    /// Of what was chosen when the job was as `seen`.
+    pub fn allows_release(&self, seen: &Self) -> bool {
+        let is_same = self.goal() == seen.goal() && self.serve == seen.serve && self.bars == seen.bars;
+        is_same && self.removed_at.is_none() && !self.is_suspended()
     }
 
     pub fn is_barred(&self, engine: &str) -> bool {
@@ -182,9 +188,8 @@ impl Store {
     pub async fn pin(&self, job: JobId, pin: &Pin, rebuilt_at: Option<i64>) -> Result<()> {
         let sql =
             "UPDATE jobs SET pins = json_patch(?, coalesce(pins, '{}')) WHERE id = ? AND rebuilt_at IS ?";
-        let model = Origin::hub(&pin.repo, Some(&pin.revision), pin.file.as_deref());
         query(sql)
-            .bind(Json(BTreeMap::from([(model.to_string(), pin)])))
+            .bind(Json(BTreeMap::from([(pin.origin(), pin)])))
             .bind(job)
             .bind(rebuilt_at)
             .execute(&self.writer)

@@ -75,8 +75,7 @@ impl Store {
     ) -> Result<bool> {
         let mut transaction = self.write().await?;
         let job = jobs::record(&mut transaction, seen.id).await?;
-        let same = job.goal() == seen.goal() && job.serve == seen.serve && job.bars == seen.bars;
-        if !same || job.removed_at.is_some() || job.is_suspended() {
+        if !job.allows_release(seen) {
             return Ok(false);
         }
         insert(&mut transaction, job.id, release, provenance, news).await?;

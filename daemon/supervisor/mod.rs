@@ -1,4 +1,4 @@
-//! Replicas: children that each serve one engine on a Unix socket.
+//! Replicas, as the gateway sees them. On this host, each is a child that serves one engine on a Unix socket.
 
 mod budget;
 mod pool;
@@ -6,6 +6,7 @@ mod pool;
 use std::fs;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, OnceLock};
 
 pub use budget::{Budget, Lease};
@@ -14,14 +15,16 @@ use enginery_runtime::{Generation, Load, Serving, Tuning};
 pub use pool::{Pool, Seat};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
+use tokio::sync::broadcast;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::build::attached::Attachments;
 use crate::build::{Builder, Report};
-use crate::child::Child;
+use crate::child::{self, Child};
 use crate::claims::Claims;
 use crate::devices::Placement;
 use crate::error::{Error, Result};
+use crate::kubernetes::InPod;
 use crate::state::State;
 use crate::tools::Tool;
 use crate::{host, http};
@@ -45,6 +48,8 @@ pub struct Launch {
     pub attached: Attachments,
     #[serde(default)]
     pub placement: Placement,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod: Option<InPod>,
 }
 
 impl Launch {
@@ -58,6 +63,7 @@ impl Launch {
             tuning: report.tuning.clone(),
             attached: report.attached.clone(),
             placement: report.placement.clone(),
+            pod: report.pod.clone(),
         }
     }
 }
@@ -73,7 +79,7 @@ pub struct Order {
 }
 
 /// What a replica tells of each reply that it has finished.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Served {
     pub prompt_tokens: usize,
     pub completion_tokens: usize,
@@ -83,20 +89,39 @@ pub struct Served {
     pub decode_seconds: f64,
 }
 
-/// The parent's side of a replica's life.
+static LISTENERS: OnceLock<broadcast::Sender<Served>> = OnceLock::new();
+
+impl Served {
+    /// For a replica whose gateway is not its parent.
+    pub fn listen() -> broadcast::Sender<Self> {
+        LISTENERS.get_or_init(|| broadcast::Sender::new(4096)).clone()
+    }
+
+    pub fn tell(self) {
+        match LISTENERS.get() {
+            Some(listeners) => _ = listeners.send(self),
+            None => child::send(&self),
+        }
+    }
+}
+
+/// The daemon's side of a replica's life.
 pub trait Owner: Send + Sync + 'static {
     fn log(&self, line: &str);
     fn served(&self, _reply: Served) {}
-    /// The child has ended unasked.
-    fn died(&self) {}
+    /// A replica has ended unasked, or a pod has come back.
+    fn changed(&self) {}
 }
 
-/// The child stops when this is dropped.
+/// A child stops when this is dropped.
 pub struct Replica {
     pub process: Option<u32>,
+    pub pod: Option<String>,
+    pub url: String,
     pub client: reqwest::Client,
+    requests: AtomicUsize,
     /// The weights' file, and its stamp from before the child checked it.
-    weights: (PathBuf, Option<String>),
+    weights: Option<(PathBuf, Option<String>)>,
     death: Arc<OnceLock<Error>>,
     _stop: DropGuard,
 }
@@ -107,9 +132,9 @@ impl Replica {
         Builder { state, tools, .. }: &Builder,
         launch: Launch,
         lease: Option<Arc<Lease>>,
-        owner: impl Owner,
+        owner: Arc<dyn Owner>,
     ) -> Result<Arc<Self>> {
-        let (owner, claims) = (Arc::new(owner), Claims::default());
+        let claims = Claims::default();
         for name in launch.attached.all().map(|attached| &attached.id).chain([&launch.engine]) {
             claims.add(state, name).await;
         }
@@ -128,7 +153,10 @@ impl Replica {
         let replica = Self {
             client: http::client(|builder| http::without_tls(builder).unix_socket(order.socket).no_proxy())?,
             process: child.id(),
-            weights,
+            pod: None,
+            url: "http://replica".into(),
+            requests: 0.into(),
+            weights: Some(weights),
             death: death.clone(),
             _stop: stop.clone().drop_guard(),
         };
@@ -139,7 +167,7 @@ impl Replica {
                     Some(Ok(reply)) => owner.served(reply),
                     Some(Err(error)) => {
                         death.get_or_init(|| error);
-                        return owner.died();
+                        return owner.changed();
                     }
                     None => return child.stop().await,
                 }
@@ -148,9 +176,22 @@ impl Replica {
         Ok(Arc::new(replica))
     }
 
+    pub fn in_pod(pod: String, url: String, client: reqwest::Client, stop: DropGuard) -> Arc<Self> {
+        let (process, requests, weights, death) = Default::default();
+        Arc::new(Self { process, pod: Some(pod), url, client, requests, weights, death, _stop: stop })
+    }
+
+    /// It has no address, so no request can reach it.
+    pub fn dead(client: reqwest::Client, cause: Error) -> Arc<Self> {
+        let replica =
+            Self::in_pod(String::new(), String::new(), client, CancellationToken::new().drop_guard());
+        replica.death.get_or_init(|| cause);
+        replica
+    }
+
     /// The child maps the weights, so a change to their file reaches its replies, and a new file does not.
     pub fn is_intact(&self) -> bool {
-        host::stamp(&self.weights.0).ok() == self.weights.1
+        self.weights.iter().all(|(path, stamp)| host::stamp(path).ok() == *stamp)
     }
 
     /// Why the child ended, if it has.

@@ -11,7 +11,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::process::{Invocation, Running, supervise};
-pub use self::server::Server;
+pub use self::server::{Nodes, Server};
 pub use self::version::{Requirement, Versions};
 use crate::cli::beside;
 use crate::devices::operators_text;
@@ -58,6 +58,10 @@ impl Tools {
             Ok((runtime, Tool { venv, source, ..tool }))
         });
         tools.collect::<Result<_>>().map(Self)
+    }
+
+    pub fn only(runtime: Runtime, tool: Option<Tool>) -> Self {
+        Self(tool.map(|tool| (runtime, tool)).into_iter().collect())
     }
 
     pub fn get(&self, runtime: Runtime) -> Option<&Tool> {

@@ -28,12 +28,21 @@ pub struct Server {
     _held: (Option<Seats>, TempDir),
 }
 
+/// This one among those that a vLLM server spans.
+pub struct Nodes {
+    pub count: usize,
+    pub rank: usize,
+    /// The address of the first.
+    pub leader: String,
+}
+
 impl Server {
-    /// Returns once it takes requests. The command comes from the recipe's settings, never from a file of the engine.
+    /// Returns once it takes requests, which of several nodes only the first does. The command comes from the recipe's settings, never from a file of the engine.
     pub async fn start(
         tool: &Tool,
         (export, engine): (&Export, &Path),
         (hardware, seats): (Hardware, &Path),
+        nodes: Option<Nodes>,
         log: Option<&Path>,
     ) -> Result<Self> {
         let random = || hex::encode(rand::random::<[u8; 16]>());
@@ -44,11 +53,18 @@ impl Server {
             words.extend(["--served-model-name".into(), model.clone()]);
             env.extend([("VLLM_API_KEY".into(), key.clone()), ("VLLM_NO_USAGE_STATS".into(), "1".into())]);
         }
-        let mut held = None;
+        let (mut held, mut ranks, mut is_headless) = (None, export.launch.split.world(), false);
+        if let Some(Nodes { count, rank, leader }) = nodes {
+            (ranks, is_headless) = (ranks / count, rank > 0);
+            words.extend(
+                ["--nnodes", &count.to_string(), "--node-rank", &rank.to_string(), "--master-addr", &leader]
+                    .map(String::from),
+            );
+            words.extend(is_headless.then(|| "--headless".into()));
+        }
         if let Some(selector) = hardware.selector() {
             let names = tool.devices(hardware);
-            let taken =
-                held.insert(Seats::take(seats, hardware, &names, export.launch.split.world(), false)?);
+            let taken = held.insert(Seats::take(seats, hardware, &names, ranks, false)?);
             env.insert(
                 selector.into(),
                 taken.indexes.iter().map(|index| &*names[*index]).collect::<Vec<_>>().join(","),
@@ -76,7 +92,7 @@ impl Server {
             Err(Error::new(Class::Stall, format!("{name} was not ready within an hour"), "see the job's log"))
         };
         tokio::select! {
-            outcome = ready => outcome?,
+            outcome = ready, if !is_headless => outcome?,
             error = server.stopped() => return Err(error),
         }
         Ok(server)

@@ -13,7 +13,7 @@ function activity({ build }) {
 }
 
 function summary(job) {
-  const loaded = job.replica ? "loaded" : "unloaded until a request comes";
+  const loaded = job.replica || job.pods.length ? "loaded" : "unloaded until a request comes";
   return [
     el("div", { class: "row" }, el("h1", {}, job.name), badge(job.phase), activity(job)),
     job.error && notice("bad", job.error, job.hint),

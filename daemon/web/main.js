@@ -12,7 +12,7 @@ function overview({ jobs }) {
   const counts = new Map();
   jobs.forEach(({ phase }) => counts.set(phase, (counts.get(phase) ?? 0) + 1));
   const note = (job) =>
-    activity(job) ?? (job.error ? el("span", { class: "bad" }, job.error) : job.hold ?? (job.serving && !job.replica ? "unloaded" : ""));
+    activity(job) ?? (job.error ? el("span", { class: "bad" }, job.error) : job.hold ?? (job.serving && !job.replica && !job.pods.length ? "unloaded" : ""));
   const rows = found.slice(0, MAX_ROWS).map((job) => [
     el("a", { href: link(job.name) }, job.name), badge(job.phase),
     el("span", { title: job.model }, job.model?.length > 44 ? `${job.model.slice(0, 20)}…${job.model.slice(-23)}` : job.model ?? "–"),
@@ -28,7 +28,7 @@ function overview({ jobs }) {
 function heading({ source, memory }) {
   const reference = source.reference?.replace(/^refs\/(heads|tags)\/|^HEAD$/, "");
   show(byId("source"), source.name, reference ? ` · ${reference}` : null, source.commit && [" · ", commit(source.commit)],
-    ` · ${size(memory.used_bytes)} of ${size(memory.budget_bytes)} loaded`);
+    ` · ${size(memory.used_bytes)}${Number.isSafeInteger(memory.budget_bytes) ? ` of ${size(memory.budget_bytes)}` : ""} loaded`);
 }
 
 function reveal(section) {

@@ -80,31 +80,20 @@ fn transformers_gives_the_gate_s_figures_for_every_form_of_vllm() {
 }
 
 #[test]
-fn a_tied_head_can_stand_alone_and_be_quantized() {
-    let case = Case::new("wide/tied", "");
+fn a_head_can_stand_apart_from_its_embedding_or_be_quantized() {
+    let quantized = "quantization: {weights: int8, lm_head: int8, group_size: 32}";
     let forms = [
-        ("quantization: bfloat16\ntarget: {runtime: vllm}", None),
-        (
-            "quantization: bfloat16\ntarget: {runtime: vllm, options: {shared_head: false}}",
-            Some("lm_head.weight"),
-        ),
-        (
-            "quantization: {weights: int8, lm_head: int8}\ntarget: {runtime: vllm, options: {shared_head: false}}",
-            Some("lm_head.weight_packed"),
-        ),
+        ("wide/tied", "quantization: bfloat16", "", None),
+        ("wide/tied", "quantization: bfloat16", "shared_head: false", Some("lm_head.weight")),
+        ("families/llama3", quantized, "", Some("lm_head.weight_packed")),
     ];
-    assert_transformers_agrees(
-        &case.home,
-        ("extends: ../_spec.yaml", case.home.path("model")),
-        &forms.map(|(form, _)| form),
-    );
-    for (index, (_, head)) in forms.iter().enumerate() {
-        assert_eq!(
-            read_json(case.home.path(&format!("exports/{index}/config.json")))["tie_word_embeddings"],
-            head.is_none()
-        );
-        case.edit_tensors(&format!("exports/{index}/model.safetensors"), |all| {
-            assert_eq!(all.keys().map(String::as_str).find(|name| name.starts_with("lm_head")), *head)
+    for (name, form, options, head) in forms {
+        let (case, form) =
+            (Case::new(name, ""), format!("{form}\ntarget: {{runtime: vllm, options: {{{options}}}}}"));
+        assert_transformers_agrees(&case.home, ("extends: ../_spec.yaml", case.home.path("model")), &[&form]);
+        assert_eq!(read_json(case.home.path("exports/0/config.json"))["tie_word_embeddings"], head.is_none());
+        case.edit_tensors("exports/0/model.safetensors", |all| {
+            assert_eq!(all.keys().map(String::as_str).find(|name| name.starts_with("lm_head")), head)
         });
     }
 }

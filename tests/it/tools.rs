@@ -32,7 +32,7 @@ fn server(folder: &str) -> String {
     )
 }
 
-fn with_vllm(home: &Home, version: &str, env: &str) {
+pub fn with_vllm(home: &Home, version: &str, env: &str) {
     install(
         home,
         "vllm",
@@ -231,7 +231,7 @@ fn a_disk_that_is_too_small_for_the_tool_shows_in_the_plan() {
     let ran = home
         .run(&["build", "jobs/tiny.yaml", "--out", "out", "--tools", "config.yaml"])
         .fails(1, &["of disk"]);
-    assert!(!ran.err.contains("compile"));
+    assert!(!ran.err.contains("compile took"));
 }
 
 #[test]

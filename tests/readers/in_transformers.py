@@ -27,12 +27,18 @@ def by_autoawq(settings, qweight, qzeros, scales):
 def by_gptqmodel(settings, qweight, qzeros, scales, g_idx):
     module, bits = torch.nn.Module(), settings["bits"]
     shifts = torch.arange(0, 32, bits, dtype=torch.int32)[None]
-    vars(module).update(qweight=qweight, qzeros=qzeros, scales=scales.float(), g_idx=g_idx, in_features=len(g_idx))
-    vars(module).update(bits=bits, maxq=2**bits - 1, pack_factor=32 // bits, dequant_dtype=torch.int16, planar=False)
+    vars(module).update(
+        qweight=qweight, qzeros=qzeros, scales=scales.float(), g_idx=g_idx, in_features=len(g_idx)
+    )
+    vars(module).update(
+        bits=bits, maxq=2**bits - 1, pack_factor=32 // bits, dequant_dtype=torch.int16, planar=False
+    )
     vars(module).update(wf_unsqueeze_zero=shifts[None], wf_unsqueeze_neg_one=shifts[..., None])
     module._init_wf_unsqueeze_buffers = module.qzero_format = lambda **_: None
     if settings.get("checkpoint_format") != "gptq_v2":
-        packers.gptq_function("utils/model.py", "convert_gptq_v1_to_v2_format_module")(module, bits, torch.int32)
+        packers.gptq_function("utils/model.py", "convert_gptq_v1_to_v2_format_module")(
+            module, bits, torch.int32
+        )
     unpack, scale = (
         packers.gptq_function("nn_modules/qlinear/__init__.py", name)
         for name in ("dequantize_weight", "_dequantize_from_codes")

@@ -6,6 +6,8 @@ With STAND_IN=wrong it computes another model, as a runtime with a fault would.
 import argparse
 import json
 import os
+import signal
+import sys
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import torch
@@ -15,6 +17,8 @@ parser = argparse.ArgumentParser()
 for word in ("folder", "--host", "--port", "--served-model-name"):
     parser.add_argument(word)
 options = parser.parse_known_args()[0]
+if "--headless" in sys.argv:
+    signal.pause()
 model = AutoModelForCausalLM.from_pretrained(options.folder, dtype=torch.float32)
 tokenizer = AutoTokenizer.from_pretrained(options.folder)
 if os.environ.get("STAND_IN") == "wrong":

@@ -1,13 +1,16 @@
 //! Puts the gate's questions to a vendor's server.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
-use enginery_gate::{Endpoint, Reply};
+use enginery_gate::{Choices, Endpoint, Reply, Trial};
 use enginery_model::Problem;
 use serde_json::{Value, json};
 
 use super::Export;
+use crate::build::Report;
+use crate::build::engine::Manifest;
 use crate::error::{Error, Result, root_cause};
 use crate::spec::Hardware;
 use crate::tools::{Server, Tool};
@@ -15,8 +18,29 @@ use crate::tools::{Server, Tool};
 const PATIENCE: Duration = Duration::from_secs(1200);
 
 pub struct Asked {
-    server: Server,
+    server: Arc<Server>,
     threads: tokio::runtime::Runtime,
+}
+
+/// Blocking. Puts the gate's questions to a server that the build of this report could not start.
+pub fn hold(server: Arc<Server>, engine: &Path, report: &Report, choices: &Choices) -> Result<()> {
+    let (asked, contents) = (Asked { server, threads: threads(engine)? }, Manifest::read(engine)?.contents);
+    let trial = Trial {
+        engine,
+        devices: &Default::default(),
+        load: report.load,
+        serving: report.serving,
+        threads: 1,
+        limits: &report.limits,
+        eval: None,
+    };
+    let refusal = choices.hold(&asked, trial, contents.expect("an export has them").summary.vocabulary)?;
+    asked.require_alive()?;
+    refusal.map_or(Ok(()), |problem| Err(problem.into()))
+}
+
+fn threads(place: &Path) -> Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::io(place))
 }
 
 impl Asked {
@@ -27,9 +51,11 @@ impl Asked {
         place: (Hardware, &Path),
         log: &Path,
     ) -> Result<Self> {
-        let threads =
-            tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::io(log))?;
-        Ok(Self { server: threads.block_on(Server::start(tool, engine, place, Some(log)))?, threads })
+        let threads = threads(log)?;
+        Ok(Self {
+            server: threads.block_on(Server::start(tool, engine, place, None, Some(log)))?.into(),
+            threads,
+        })
     }
 
     /// One that has died says nothing of the engine.

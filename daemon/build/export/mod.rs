@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use self::commands::LAUNCH;
 pub use self::commands::{BUILD_SCRIPT, LAUNCH_SCRIPT};
 use self::endpoint::Asked;
+pub use self::endpoint::hold;
 pub use self::folder::write;
 use super::compile::Compile;
 use super::engine::{self, Manifest};
@@ -74,6 +75,8 @@ pub struct Vendor {
     pub recipe: Recipe,
     pub tool: Option<Tool>,
     pub serves: bool,
+    /// Its server spans nodes, so its leader asks the gate's questions.
+    pub serves_later: bool,
 }
 
 impl Export {
@@ -148,6 +151,7 @@ pub fn run(
             server = Some(Asked::start(tool, (export, &state.engine(&name)), place, &log)?);
         }
     }
+    let choices = simulated.choices().filter(|_| vendor.serves_later);
     let verdict =
         simulated.finish(&format, server.as_ref().map(|server| server as &dyn Endpoint), observer)?;
     server.iter().try_for_each(Asked::require_alive)?;
@@ -158,6 +162,7 @@ pub fn run(
         contents: manifest.contents,
         tuning: None,
         adapters: Default::default(),
+        choices,
     })
 }
 

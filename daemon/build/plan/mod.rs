@@ -37,6 +37,7 @@ use super::{Checkpoint, Input};
 use crate::devices::Placement;
 use crate::error::Result;
 use crate::host;
+use crate::hub::Pin;
 use crate::spec::{Hardware, Job, Origin};
 
 const MAX_REGRESSION: f64 = 0.01;
@@ -89,6 +90,12 @@ pub struct Plan {
     /// What the build needs, and this host lacks.
     #[serde(skip)]
     pub lack: Option<Problem>,
+    /// Of all that it takes from the Hub.
+    #[serde(skip)]
+    pub pins: Vec<Pin>,
+    /// To build and for one replica, on a host that has the runtime's tool.
+    #[serde(skip)]
+    tool_memory: Option<[u64; 2]>,
     /// Null for weights that are not compiled here.
     pub method: Option<Method>,
     pub calibration: Option<Calibration>,
@@ -167,6 +174,7 @@ impl Plan {
             export,
             tool,
             memory: [build_memory, least_memory, own_memory],
+            tool_memory,
             lack,
         } = seating;
         warnings.extend(lack.iter().map(|lack| format!("this host cannot build it: {}", lack.message)));
@@ -243,6 +251,8 @@ impl Plan {
             tool,
             room,
             lack,
+            pins: input.pins(),
+            tool_memory,
             load,
             serving,
             vocabulary: survey
@@ -283,6 +293,15 @@ impl Plan {
             }
             None => format!("{} in {}", ByteSize(self.engine_bytes), self.precision.weights),
         }
+    }
+
+    /// To build and for one replica, on another host.
+    pub fn memory_beside_tool(&self, has_tool: bool) -> [u64; 2] {
+        let [build, serve] = self
+            .tool_memory
+            .filter(|_| has_tool)
+            .unwrap_or([0, self.serve_memory_bytes / self.serving.replicas as u64]);
+        [self.build_memory_bytes.max(build), serve]
     }
 
     pub fn peak_memory(&self) -> u64 {

@@ -23,6 +23,8 @@ pub struct Seating {
     pub tool: Option<ToolNeeds>,
     /// Of this host: to build quickly, to build at all, and for one replica.
     pub memory: [u64; 3],
+    /// To build and for one replica, if the tool were here.
+    pub tool_memory: Option<[u64; 2]>,
     /// What it needs here, and is not here.
     pub lack: Option<Problem>,
 }
@@ -48,7 +50,15 @@ impl Seating {
             _ => [gating(survey), gating(survey), RUNTIME_BYTES.saturating_add(prefixes)],
         };
         let lack = aim.lack_of_devices(job, split.world(), job.replicas());
-        Ok(Self { placement: placement(aim, split), ranks, export: None, tool: None, memory, lack })
+        Ok(Self {
+            placement: placement(aim, split),
+            ranks,
+            export: None,
+            tool: None,
+            memory,
+            tool_memory: None,
+            lack,
+        })
     }
 
     pub fn exported(job: &Job, aim: &Aim, survey: &Survey, export: &Export) -> Self {
@@ -56,14 +66,15 @@ impl Seating {
         let (split, exported, bytes) =
             (export.launch.split.clone(), export.exported(job, aim), survey.contents.bytes);
         let processes = split.world() as u64 * RUNTIME_BYTES;
-        let serve = match aim.hardware {
-            _ if !exported.served => 0,
+        let server = match aim.hardware {
+            _ if job.spec.serve.is_none() => 0,
             Hardware::Cpu => ranks.iter().map(|rank| rank.need.total()).sum::<u64>().max(processes + bytes),
             _ => processes,
         };
         let tool = export.tool_needs(bytes);
-        let compiling = tool.filter(|_| exported.tool.is_some()).map_or(0, |tool| tool.memory_bytes);
-        let build = gating(survey).max(compiling).max(serve);
+        let (compiler, serve) =
+            (tool.map_or(0, |tool| tool.memory_bytes), if exported.served { server } else { 0 });
+        let build = gating(survey).max(if exported.tool.is_some() { compiler } else { 0 }).max(serve);
         let lack = match exported.served {
             true => aim.lack_of_devices(job, split.world(), job.replicas()),
             false => job.spec.validate.min_tokens_per_second.map(|_| {
@@ -78,6 +89,7 @@ impl Seating {
             export: Some(exported),
             tool,
             memory: [build, build, serve],
+            tool_memory: Some([compiler.max(server), server]),
             lack,
         }
     }

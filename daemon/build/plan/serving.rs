@@ -106,6 +106,7 @@ impl Plan {
             self.warnings
                 .push("`serve.draft` is over a third of the engine's size, and will seldom pay".into());
         }
+        self.pins.extend(draft.pins.clone());
         self.download_bytes += draft.download_bytes;
         self.missing_bytes += draft.missing_bytes;
         self.build_memory_bytes = self.build_memory_bytes.max(draft.build_memory_bytes);

@@ -3,13 +3,14 @@
 
 mod misfits;
 mod place;
+pub mod stored;
 
 use enginery_gate::Limits;
 use enginery_model::Files;
 use enginery_model::files::{COMPANIONS, MAX_COMPANION_BYTES};
 
 pub use self::place::Place;
-use super::engine::{self, MANIFEST, Manifest, REPORT};
+use super::engine::{self, Manifest, REPORT};
 use super::recipe::Recipe;
 use super::{Journal, Report};
 use crate::claims::Claims;
@@ -34,6 +35,21 @@ pub struct Prebuilt {
     missing: Option<(Place, Staging)>,
 }
 
+/// Gives a whole copy its name in the state folder.
+async fn settle(staging: Staging, manifest: Manifest, name: &str, state: &State) -> Result<()> {
+    let (files, own, state) = (manifest.files.clone(), name.to_owned(), state.clone());
+    let published =
+        tokio::task::spawn_blocking(move || engine::publish(staging.folder.path(), manifest, &own, &state));
+    if published.await??.files != files {
+        return Err(Error::new(
+            Class::Retry,
+            format!("another build has just taken the name {name}"),
+            "build again",
+        ));
+    }
+    Ok(())
+}
+
 impl Prebuilt {
     pub async fn locate(
         pin: EnginePin,
@@ -42,23 +58,17 @@ impl Prebuilt {
         state: &State,
         claims: &Claims,
     ) -> Result<Self> {
-        let is_taken = |name: &str| engine::pin(&state.engine(name)).is_ok_and(|(there, _)| there != pin);
-        let other = format!("{}-{:.8}", pin.id, pin.digest);
-        let name = if is_taken(&pin.id) || state.engine(&other).exists() { other } else { pin.id.clone() };
+        let name = engine::name_for(&pin, state);
         claims.add(state, &name).await;
 
         let (staging, local) = (state.stage()?, state.engine(&name));
         let (staged, checked) = (staging.folder.path(), local.clone());
         let is_local = tokio::task::spawn_blocking(move || engine::verify(&checked, None)).await?.is_ok();
-        if !is_local && !place.copy(&pin, MANIFEST, staged, MAX_COMPANION_BYTES, &|_, _| ()).await? {
-            return Err(place.lacks(&pin));
+        if !is_local {
+            place.copy_manifest(&pin, staged).await?;
         }
         let folder = if is_local { &local } else { staged };
-        let (found, manifest) =
-            engine::pin(folder).map_err(|_| place.damaged(&pin, &format!("{MANIFEST} cannot be read")))?;
-        if found != pin {
-            return Err(place.damaged(&pin, &format!("{MANIFEST} does not have the pinned digest")));
-        }
+        let manifest = place.manifest_in(folder, &pin)?;
         for name in manifest.files.keys().filter(|name| !is_local && COMPANIONS.contains(&name.as_str())) {
             place.copy_checked(&pin, &manifest, name, staged, MAX_COMPANION_BYTES, &|_, _| ()).await?;
         }
@@ -119,27 +129,11 @@ impl Prebuilt {
     /// Brings the weights, which have about this many `bytes`.
     pub async fn fetch(&mut self, bytes: u64, state: &State, journal: &Journal) -> Result<()> {
         let Some((place, staging)) = self.missing.take() else { return Ok(()) };
-        let progress = |done, total| journal.progress(done, total);
-        // A vendor's tool adds copies of its own.
-        let mut limit = bytes
-            .saturating_mul(if self.manifest.recipe.export.is_some() { 8 } else { 2 })
-            .saturating_add(8 * MAX_COMPANION_BYTES);
-        for name in self.manifest.files.keys().filter(|name| !COMPANIONS.contains(&name.as_str())) {
-            place
-                .copy_checked(&self.pin, &self.manifest, name, staging.folder.path(), limit, &progress)
-                .await?;
-            limit = limit
-                .saturating_sub(staging.folder.path().join(name).metadata().map_or(0, |file| file.len()));
-        }
-        let (manifest, name, state) = (self.manifest.clone(), self.name.clone(), state.clone());
-        let published = tokio::task::spawn_blocking(move || {
-            engine::publish(staging.folder.path(), manifest, &name, &state)
-        });
-        if published.await??.files != self.manifest.files {
-            let message = format!("another build has just taken the name {}", self.name);
-            return Err(Error::new(Class::Retry, message, "build again"));
-        }
-        Ok(())
+        let rest = self.manifest.files.keys().filter(|name| !COMPANIONS.contains(&name.as_str()));
+        place
+            .copy_all(&self.pin, &self.manifest, rest.collect(), staging.folder.path(), bytes, journal)
+            .await?;
+        settle(staging, self.manifest.clone(), &self.name, state).await
     }
 
     /// The limits that its gate had, for the keys that the spec leaves out.

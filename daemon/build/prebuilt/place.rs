@@ -8,7 +8,7 @@ use enginery_model::digest;
 use enginery_model::files::{MAX_COMPANION_BYTES, read_text};
 
 use crate::artifacts::Artifacts;
-use crate::build::engine::{MANIFEST, MAX_MANIFEST_BYTES, Manifest, REPORT, published_folder};
+use crate::build::engine::{self, MANIFEST, MAX_MANIFEST_BYTES, Manifest, REPORT, published_folder};
 use crate::build::{Journal, Report};
 use crate::error::{Class, Error, Result};
 use crate::hub::{Hub, Pin};
@@ -74,7 +74,7 @@ impl Place {
     }
 
     /// False if there is no such file.
-    pub(super) async fn copy(
+    async fn copy(
         &self,
         pin: &EnginePin,
         name: &str,
@@ -126,7 +126,41 @@ impl Place {
         Ok(())
     }
 
-    pub(super) fn lacks(&self, pin: &EnginePin) -> Error {
+    pub(super) async fn copy_manifest(&self, pin: &EnginePin, to: &Path) -> Result<()> {
+        let is_there = self.copy(pin, MANIFEST, to, MAX_COMPANION_BYTES, &|_, _| ()).await?;
+        if is_there { Ok(()) } else { Err(self.lacks(pin)) }
+    }
+
+    pub(super) fn manifest_in(&self, folder: &Path, pin: &EnginePin) -> Result<Manifest> {
+        match engine::pin(folder) {
+            Ok((found, manifest)) if found == *pin => Ok(manifest),
+            Ok(_) => Err(self.damaged(pin, &format!("{MANIFEST} does not have the pinned digest"))),
+            Err(_) => Err(self.damaged(pin, &format!("{MANIFEST} cannot be read"))),
+        }
+    }
+
+    /// Of an engine whose weights have about this many `bytes`.
+    pub(super) async fn copy_all(
+        &self,
+        pin: &EnginePin,
+        manifest: &Manifest,
+        names: Vec<&String>,
+        to: &Path,
+        bytes: u64,
+        journal: &Journal,
+    ) -> Result<()> {
+        // A vendor's tool adds copies of its own.
+        let copies = if manifest.recipe.export.is_some() { 8 } else { 2 };
+        let mut limit = bytes.saturating_mul(copies).saturating_add(8 * MAX_COMPANION_BYTES);
+        for name in names {
+            self.copy_checked(pin, manifest, name, to, limit, &|done, total| journal.progress(done, total))
+                .await?;
+            limit = limit.saturating_sub(to.join(name).metadata().map_or(0, |file| file.len()));
+        }
+        Ok(())
+    }
+
+    fn lacks(&self, pin: &EnginePin) -> Error {
         match self {
             // It may be on its way.
             Self::Store(Some(store)) => Error::new(

@@ -26,7 +26,7 @@ use enginery_model::{Error, Result, Weights};
 pub use self::adapter::Folds;
 pub use self::corpus::{Corpus, WINDOW};
 pub use self::eval::{Baseline, Case, Eval, Evaluation, Metric};
-pub use self::export::{Endpoint, Export, Reply, Simulated};
+pub use self::export::{Choices, Endpoint, Export, Reply, Simulated};
 pub use self::limits::{Limits, Prompt, Skip};
 use self::rows::Decoded;
 pub use self::rows::Leeway;

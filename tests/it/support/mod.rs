@@ -2,6 +2,7 @@
 
 pub mod case;
 pub mod checkpoint;
+mod cluster;
 mod daemon;
 mod home;
 pub mod hub;
@@ -19,6 +20,7 @@ use std::time::{Duration, Instant};
 
 pub use case::{Case, cases_folder};
 pub use checkpoint::Tiny;
+pub use cluster::Cluster;
 pub use daemon::{Daemon, children_of, is_alive, signal};
 pub use home::{Home, Ran};
 pub use load::Load;

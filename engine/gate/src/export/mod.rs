@@ -15,8 +15,7 @@ use enginery_reference::Reference;
 use serde_json::{Value, json};
 
 use self::ranks::Ranks;
-use self::replies::Choices;
-pub use self::replies::{Endpoint, Reply};
+pub use self::replies::{Choices, Endpoint, Reply};
 use crate::comparison::{self, Position};
 use crate::rows::Decoded;
 use crate::states::{self, Expected};
@@ -143,6 +142,11 @@ impl<'a> Gate<'a> {
 impl Simulated<'_> {
     pub fn has_failure(&self) -> bool {
         self.verdict.has_failure()
+    }
+
+    /// For a server that can only be asked later.
+    pub fn choices(&self) -> Option<Choices> {
+        self.behaviour.as_ref().map(|(_, choices)| choices.clone())
     }
 
     /// Without the runtime's server, the replies are simulated too.

@@ -3,8 +3,9 @@
 use std::time::Instant;
 
 use enginery_model::text::{Date, Message, PieceKind, Text};
-use enginery_model::{Problem, Result};
+use enginery_model::{Files, Problem, Result};
 use enginery_reference::Reference;
+use serde::{Deserialize, Serialize};
 
 use super::ranks::Ranks;
 use crate::behaviour::{self, GREETING, OPENING, SPEED_TOKENS};
@@ -31,6 +32,7 @@ pub struct Reply {
 }
 
 /// Prompts, each with the tokens that may follow it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Choices(Vec<(Vec<u32>, Vec<u32>)>);
 
 /// From the likeliest.
@@ -53,6 +55,15 @@ impl Choices {
             (ids[..length].to_vec(), best)
         });
         Self(choices.collect())
+    }
+
+    /// The checks that need the runtime, on an engine that has passed all others. Gives the refusal, if there is one.
+    pub fn hold(&self, server: &dyn Endpoint, trial: Trial, vocabulary: usize) -> Result<Option<Problem>> {
+        let text = Text::load(&Files::in_folder(trial.engine)?, None)?.fitted(vocabulary);
+        let mut verdict = Verdict::new(trial.limits);
+        on_runtime(server, &text, self, trial, &mut verdict);
+        verdict.passed = !verdict.has_failure();
+        Ok(verdict.refusal())
     }
 
     fn check(&self, server: &dyn Endpoint, text: &Text) -> Result<Check, Problem> {

@@ -1,0 +1,73 @@
+//! Where builds and replicas run. The reconciler sees only these two traits.
+
+mod local;
+
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+pub use local::Local;
+
+use crate::build::{History, Journal, Report};
+use crate::claims::Claims;
+use crate::error::Result;
+use crate::spec::Job;
+use crate::store::JobId;
+use crate::supervisor::{Launch, Lease, Owner, Pool};
+
+#[derive(Clone)]
+pub struct Executor {
+    pub builds: Arc<dyn Builds>,
+    pub replicas: Arc<dyn Replicas>,
+}
+
+pub trait Builds: Send + Sync {
+    /// As [`crate::build::Builder::build`]. Work on the same `goal` that an earlier call has left is taken up.
+    fn build<'a>(
+        &'a self,
+        job: &'a Job,
+        goal: &'a str,
+        history: History,
+        claims: &'a Claims,
+        journal: &'a Journal,
+    ) -> BoxFuture<'a, Result<Report>>;
+
+    /// Whether the engine would run as it did in this report's gate. If not, it is gated again.
+    fn is_current(&self, report: &Report) -> bool;
+
+    /// Where a user finds the engine's files.
+    fn folder(&self, engine: &str) -> String;
+
+    /// Work that outlives its call goes on only while it is for this goal.
+    fn keep(&self, _job: JobId, _name: &str, _goal: Option<&str>) {}
+}
+
+pub trait Replicas: Send + Sync {
+    /// Returns once they take requests.
+    fn start<'a>(&'a self, start: Start<'a>) -> BoxFuture<'a, Result<Arc<Pool>>>;
+
+    /// Fills the place of a member that has died while others serve.
+    fn replace<'a>(
+        &'a self,
+        pool: &'a Pool,
+        member: usize,
+        owner: Arc<dyn Owner>,
+    ) -> BoxFuture<'a, Result<()>>;
+
+    /// Replicas that outlive their pool go on only while they are of these launches.
+    fn keep(&self, _job: JobId, _name: &str, _launches: &[Launch]) {}
+}
+
+pub struct Start<'a> {
+    pub job: &'a str,
+    pub launch: Launch,
+    pub lease: Lease,
+    pub owner: Arc<dyn Owner>,
+    /// It is the release already, so one replica is better than none.
+    pub is_urgent: bool,
+}
+
+impl Executor {
+    pub fn new(both: Arc<impl Builds + Replicas + 'static>) -> Self {
+        Self { builds: both.clone(), replicas: both }
+    }
+}

@@ -1,0 +1,30 @@
+use kube::core::ApiResource;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Kind {
+    ConfigMap,
+    Secret,
+    Job,
+    Deployment,
+    LeaderWorkerSet,
+    Service,
+    Pod,
+}
+
+impl Kind {
+    pub fn resource(self) -> ApiResource {
+        let group = match self {
+            Self::Job => "batch",
+            Self::Deployment => "apps",
+            Self::LeaderWorkerSet => "leaderworkerset.x-k8s.io",
+            Self::ConfigMap | Self::Secret | Self::Service | Self::Pod => "",
+        };
+        ApiResource::from_gvk(&kube::core::GroupVersionKind::gvk(group, "v1", &self.to_string()))
+    }
+}
+
+impl std::fmt::Display for Kind {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{self:?}")
+    }
+}

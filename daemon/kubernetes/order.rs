@@ -1,0 +1,194 @@
+//! What a build's pod is told, and what it needs of a node.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use enginery_model::{Problem, digest};
+use serde::{Deserialize, Serialize};
+
+use super::objects::{Needs, Site};
+use super::pods::Pods;
+use crate::build::{Builder, History, Journal, Plan, Report, engine};
+use crate::claims::Claims;
+use crate::devices::Device;
+use crate::error::{Class, Error, Result};
+use crate::hub::Pin;
+use crate::spec::{EnginePin, Hardware, Job, Origin, Runtime};
+use crate::tools::Tool;
+
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+#[derive(Serialize, Deserialize)]
+pub struct Order {
+    pub version: String,
+    /// For one replica, on the hardware that was planned for.
+    pub job: Job,
+    pub pins: BTreeMap<String, Pin>,
+    pub rebuilt_at: Option<i64>,
+    /// The release that `validate.eval` compares with.
+    pub baseline: Option<(Arc<Report>, EnginePin)>,
+    pub image: String,
+    pub tool: Option<Tool>,
+    /// `target.device`, which the pod may not know.
+    pub device: Option<(String, Device)>,
+    pub spans_nodes: bool,
+}
+
+/// An order, and where it can run.
+pub struct Planned {
+    pub order: Order,
+    pub plan: Plan,
+    pub pods: Pods,
+    pub needs: Needs,
+}
+
+impl Order {
+    /// The same for all orders that would give the same report, whichever job they are of.
+    pub fn key(&self) -> String {
+        let Self { version, job, pins, rebuilt_at, baseline, image, tool, device, spans_nodes } = self;
+        // A model card has the whole spec.
+        let card = job.spec.publish.as_ref().map(|_| (&job.name, &job.spec));
+        let baseline = baseline.as_ref().map(|(report, pin)| (pin, report.load.kv_cache));
+        digest::of_value(&(
+            version,
+            job.inputs(),
+            pins,
+            rebuilt_at,
+            baseline,
+            image,
+            tool,
+            device,
+            spans_nodes,
+            card,
+        ))
+    }
+}
+
+impl Site {
+    pub async fn plan(
+        &self,
+        builder: &Builder,
+        job: &Job,
+        history: &History,
+        journal: &Journal,
+    ) -> Result<Planned> {
+        let mut job = job.clone();
+        job.spec.parallelism.data = None;
+        let (_, plan) = builder.plan(&job, history, &Claims::default(), journal).await?;
+        job.spec.target.hardware = Some(plan.placement.hardware);
+
+        let device = job
+            .spec
+            .target
+            .device
+            .as_ref()
+            .and_then(|name| builder.catalog.0.get_key_value(&name.trim().to_lowercase()));
+        let pods = self.targets.of(&plan.placement, device.map(|(name, _)| name.as_str()));
+        let (tool, nodes) = (self.tools.get(job.runtime()).cloned(), pods.nodes(&plan.placement));
+        let problems = self.misfits(&job, &plan, &pods, nodes);
+        let (Some(image), true) = (pods.image.clone(), problems.is_empty()) else {
+            return Err(Error { class: Class::Denied, problems });
+        };
+        let release =
+            history.release.clone().filter(|release| job.cases.is_some() && release.export.is_none());
+        let baseline = release.map(|release| {
+            engine::pin(&builder.state.engine(&release.engine)).map(|(pin, _)| (release, pin))
+        });
+        let order = Order {
+            version: VERSION.into(),
+            pins: plan.pins.iter().map(|pin| (pin.origin(), pin.clone())).collect(),
+            rebuilt_at: history.rebuilt_at,
+            baseline: baseline.transpose()?,
+            device: device.map(|(name, device)| (name.clone(), device.clone())),
+            spans_nodes: nodes > 1,
+            job,
+            image,
+            tool,
+        };
+        Ok(Planned { needs: needs(&order, &plan), order, plan, pods })
+    }
+
+    fn misfits(&self, job: &Job, plan: &Plan, pods: &Pods, nodes: usize) -> Vec<Problem> {
+        let (runtime, hardware, ranks) =
+            (job.runtime(), plan.placement.hardware, plan.placement.parallelism.world());
+        let lacks = |key: &str, example: &str| {
+            job.place.problem(
+                format!("`pods` gives no `{key}` for {runtime} on {hardware}"),
+                format!(
+                    "add `{runtime}/{hardware}: {{{key}: {example}}}` under `pods` in the daemon's config"
+                ),
+            )
+        };
+        let mut all = Vec::new();
+        all.extend(pods.image.is_none().then(|| lacks("image", "NAME:TAG")));
+        all.extend(
+            (hardware != Hardware::Cpu && pods.resource(hardware).is_none())
+                .then(|| lacks("resource", "VENDOR/gpu")),
+        );
+        all.extend(self.store.folder.as_ref().filter(|folder| !pods.reaches(folder)).map(|folder| {
+            let message = format!("pods cannot reach the artifact store {}", folder.display());
+            job.place.problem(message, "use s3://BUCKET, or name its volume under `pods.default.volumes`")
+        }));
+        for origin in job.origins() {
+            if let Origin::Folder { path, .. } = origin
+                && !pods.reaches(path)
+            {
+                let hint = "put it on the Hub, or on a volume that the daemon has at the same path as `pods.default.volumes` gives";
+                all.push(job.place.problem(format!("pods cannot reach the folder {}", path.display()), hint));
+            }
+        }
+        if nodes > 1 && runtime != Runtime::Vllm && self.runs(job) {
+            let most = pods.devices_per_node.unwrap_or_default();
+            let cause =
+                format!("calls for {ranks} devices, but a node has {most}, and only vllm spans nodes");
+            all.push(job.refusal(
+                "parallelism",
+                &cause,
+                &format!("split it over at most {most}, or set `target.runtime: vllm`"),
+            ));
+        }
+        if nodes > 1 && job.spec.validate.min_tokens_per_second.is_some() {
+            all.push(job.refusal(
+                "validate.min_tokens_per_second",
+                "cannot be measured in the build of a model that spans nodes",
+                "remove it",
+            ));
+        }
+        all
+    }
+
+    /// Whether a pod would run the engine itself, in its gate or as a replica.
+    pub fn runs(&self, job: &Job) -> bool {
+        let runtime = job.runtime();
+        runtime.is_embedded()
+            || (job.spec.serve.is_some()
+                && runtime != Runtime::Mindspeed
+                && self.tools.get(runtime).is_some())
+    }
+}
+
+fn needs(order: &Order, plan: &Plan) -> Needs {
+    let (runtime, has_tool) = (order.job.runtime(), order.tool.is_some());
+    let tool = plan.tool.filter(|_| has_tool);
+    let devices = match runtime {
+        Runtime::Embedded => plan.placement.parallelism.world(),
+        Runtime::Mindspeed => 0,
+        _ if !has_tool || order.spans_nodes => 0,
+        _ if order.job.spec.serve.is_some() => plan.placement.parallelism.world(),
+        // Of the compilers, only TensorRT's needs a device.
+        _ => usize::from(runtime == Runtime::TensorrtLlm && tool.is_some()),
+    };
+    let disk = [
+        plan.download_bytes,
+        plan.engine_bytes,
+        plan.calibration.as_ref().map_or(0, |calibration| calibration.disk_bytes),
+        tool.map_or(0, |tool| tool.disk_bytes),
+        order.baseline.as_ref().map_or(0, |(release, _)| release.bytes),
+    ];
+    Needs {
+        hardware: plan.placement.hardware,
+        memory: plan.memory_beside_tool(has_tool)[0],
+        disk: disk.iter().sum(),
+        devices,
+    }
+}

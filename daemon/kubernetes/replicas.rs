@@ -1,0 +1,234 @@
+//! A release as a Deployment or a LeaderWorkerSet. The gateway goes to the pods that its Service selects, one by one,
+//! so that a conversation stays with its prefix cache.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use futures_util::future::BoxFuture;
+use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
+use tokio_util::sync::CancellationToken;
+
+use super::inside::{FOR_GROUP, Post, SERVED};
+use super::kind::Kind;
+use super::mirror::{Group, Hold};
+use super::objects::{self, COMPONENT, PORT, REPLICA, Release};
+use super::standing::{START_PATIENCE, too_slow};
+use super::{Cluster, delivery};
+use crate::error::{Class, Error, Result};
+use crate::executor::{Replicas, Start};
+use crate::http;
+use crate::store::JobId;
+use crate::supervisor::{Launch, Owner, Pool, Replica};
+
+/// Of only what an upgrade cannot change, so that a new daemon finds the old one's pods.
+fn name(job: &str, launch: &Launch) -> Option<String> {
+    Some(objects::name(
+        "serve",
+        job,
+        &(&launch.pod.as_ref()?.delivery, &launch.defaults, launch.serving.replicas),
+    ))
+}
+
+impl Replicas for Cluster {
+    fn start<'a>(&'a self, start: Start<'a>) -> BoxFuture<'a, Result<Arc<Pool>>> {
+        Box::pin(self.serve(start))
+    }
+
+    /// Kubernetes does, and a pod that is not ready is no member.
+    fn replace<'a>(&'a self, _: &'a Pool, _: usize, _: Arc<dyn Owner>) -> BoxFuture<'a, Result<()>> {
+        Box::pin(async { Ok(()) })
+    }
+
+    fn keep(&self, job: JobId, job_name: &str, launches: &[Launch]) {
+        self.keep_groups(
+            (job, Kind::Service),
+            launches.iter().filter_map(|launch| name(job_name, launch)).collect(),
+        );
+    }
+}
+
+impl Cluster {
+    async fn serve(&self, Start { job, launch, lease, owner, is_urgent }: Start<'_>) -> Result<Arc<Pool>> {
+        let Some((pod, group)) = launch.pod.as_ref().zip(name(job, &launch)) else {
+            let message =
+                format!("the engine {} was gated on the daemon's host, and not in a pod", launch.engine);
+            return Err(Error::new(Class::Wait, message, "wait for the job's build in the cluster"));
+        };
+        let (placement, replicas) = (&launch.placement, launch.serving.replicas.max(1));
+        let pods = &self.site.targets.of(placement, pod.device.as_deref());
+        let post = Post {
+            group: group.clone(),
+            names: Vec::new(),
+            defaults: launch.defaults.clone(),
+            tool: self.site.tools.get(placement.runtime).cloned(),
+            nodes: if placement.runtime == crate::spec::Runtime::Vllm { pods.nodes(placement) } else { 1 },
+        };
+        let (delivery, memory) = (delivery::of_digest(&pod.delivery), lease.bytes() / replicas as u64);
+        let release = Release {
+            job,
+            delivery,
+            image: &pod.image,
+            pods,
+            placement,
+            replicas,
+            memory,
+            disk: pod.bytes,
+            post,
+        };
+        let (mut hold, objects) = (self.mirror.hold(group), self.site.release(&release));
+        for (kind, object) in &objects {
+            hold.ensure(*kind, object).await?;
+        }
+        let least = if is_urgent { 1 } else { replicas };
+        until_ready(&mut hold, objects[1].0, least, pods.patience(), &*owner).await?;
+
+        let mut members = Members { client: self.client(&hold.name)?, hold, owner, known: HashMap::new() };
+        let pool = Pool::new(launch, lease.into(), members.look());
+        tokio::spawn(pool.closed().run_until_cancelled_owned(members.follow(Arc::downgrade(&pool))));
+        Ok(pool)
+    }
+
+    fn client(&self, group: &str) -> Result<reqwest::Client> {
+        let [mut key, group] = [&format!("Bearer {}", self.key.expose()), group]
+            .map(|text| HeaderValue::from_str(text).expect("it is ASCII"));
+        key.set_sensitive(true);
+        let headers = HeaderMap::from_iter([(AUTHORIZATION, key), (FOR_GROUP, group)]);
+        http::client(|builder| {
+            http::without_tls(builder)
+                .no_proxy()
+                .default_headers(headers)
+                .connect_timeout(Duration::from_secs(3))
+        })
+    }
+}
+
+/// Each pod that takes requests, and where.
+fn ready(group: &Group) -> Vec<(String, SocketAddr)> {
+    let pods = group.all(Kind::Pod).into_iter().filter(|pod| pod.label(COMPONENT) == Some(REPLICA));
+    pods.filter_map(|pod| Some((pod.name().into(), SocketAddr::new(pod.address()?, PORT)))).collect()
+}
+
+async fn until_ready(
+    hold: &mut Hold,
+    kind: Kind,
+    least: usize,
+    patience: Duration,
+    owner: &dyn Owner,
+) -> Result<()> {
+    let with_gone = |group: &Group| group.all(Kind::Pod).into_iter().chain(group.gone.clone());
+    // Kubernetes pauses between restarts, and one crash must not count twice.
+    let before: HashMap<String, u64> =
+        with_gone(&hold.now()).map(|pod| (pod.uid().into(), pod.exits())).collect();
+    let (since, mut told) = (Instant::now(), false);
+    loop {
+        let group = hold.now();
+        if ready(&group).len() >= least {
+            return Ok(());
+        }
+        let set = group.one(kind).ok_or_else(|| lost(&hold.name))?;
+        let pods: Vec<_> = group
+            .all(Kind::Pod)
+            .into_iter()
+            .filter(|pod| !pod.is_leaving() && pod.eviction().is_none())
+            .collect();
+        let mut ended =
+            with_gone(&group).filter(|pod| pod.exits() > before.get(pod.uid()).copied().unwrap_or(0));
+        ended
+            .find_map(|pod| pod.crash())
+            .or(pods.iter().find_map(|pod| pod.obstacle(patience)))
+            .map_or(Ok(()), Err)?;
+        if set.condition("ReplicaFailure", "True").is_some()
+            || (pods.is_empty() && since.elapsed() > patience.max(Duration::from_secs(30)))
+        {
+            return Err(set.barren(kind));
+        } else if since.elapsed() > START_PATIENCE.saturating_add(patience) {
+            return Err(too_slow(&hold.name));
+        } else if let Some(error) = pods.iter().find_map(|pod| pod.unschedulable()).filter(|_| !told) {
+            owner.log(&format!("waiting: {error}"));
+            told = true;
+        }
+        let _ = tokio::time::timeout(Duration::from_secs(1), hold.changed()).await;
+    }
+}
+
+fn lost(group: &str) -> Error {
+    Error::new(
+        Class::Wait,
+        format!("no pod of {group} is ready"),
+        "they are started again; `kubectl get events` may say why they went",
+    )
+}
+
+/// Keeps a pool's members those pods that are ready.
+struct Members {
+    hold: Hold,
+    client: reqwest::Client,
+    owner: Arc<dyn Owner>,
+    known: HashMap<(String, SocketAddr), Arc<Replica>>,
+}
+
+impl Members {
+    async fn follow(mut self, pool: Weak<Pool>) {
+        loop {
+            self.hold.changed().await;
+            let (now, Some(pool)) = (self.look(), pool.upgrade()) else { return };
+            let was_dead = pool.death().is_some();
+            pool.change(|members| *members = now);
+            if was_dead != pool.death().is_some() {
+                self.owner.changed();
+            }
+        }
+    }
+
+    /// Without a pod, one dead member says why.
+    fn look(&mut self) -> Vec<Arc<Replica>> {
+        let group = self.hold.now();
+        let ready = ready(&group);
+        self.known.retain(|pod, _| ready.contains(pod));
+        if ready.is_empty() {
+            let pods = group.all(Kind::Pod);
+            let crash = pods.iter().filter(|pod| !pod.is_leaving()).find_map(|pod| pod.crash());
+            // That is no fault of the release, which must not fall back for it.
+            let eviction = pods
+                .iter()
+                .chain(&group.gone)
+                .find_map(|pod| pod.eviction())
+                .map(|error| Error { class: Class::Wait, ..error });
+            return vec![Replica::dead(
+                self.client.clone(),
+                crash.or(eviction).unwrap_or_else(|| lost(&self.hold.name)),
+            )];
+        }
+        let member = |pod: (String, SocketAddr)| {
+            let replica = self.known.entry(pod.clone()).or_insert_with(|| {
+                let (url, stop) = (format!("http://{}", pod.1), CancellationToken::new());
+                let hear = hear(self.client.clone(), format!("{url}{SERVED}"), self.owner.clone());
+                tokio::spawn(stop.clone().run_until_cancelled_owned(hear));
+                Replica::in_pod(pod.0, url, self.client.clone(), stop.drop_guard())
+            });
+            replica.clone()
+        };
+        ready.into_iter().map(member).collect()
+    }
+}
+
+/// What the pod tells of its replies, for the metrics.
+async fn hear(client: reqwest::Client, url: String, owner: Arc<dyn Owner>) {
+    for pause in (0..).map(|failures: u32| Duration::from_secs(1 << failures.min(6))) {
+        if let Ok(mut reply) = client.get(&url).send().await {
+            let mut pending = Vec::new();
+            while let Ok(Some(part)) = reply.chunk().await {
+                pending.extend(part);
+                let whole = pending.iter().rposition(|byte| *byte == b'\n').map_or(0, |end| end + 1);
+                let lines = pending.drain(..whole);
+                serde_json::Deserializer::from_slice(lines.as_slice())
+                    .into_iter()
+                    .map_while(Result::ok)
+                    .for_each(|one| owner.served(one));
+            }
+        }
+        tokio::time::sleep(pause).await;
+    }
+}

@@ -1,0 +1,9 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: enginery
+resources: [rbac.yaml, daemon.yaml]
+images:
+  - {name: enginery, newName: registry.example.com/enginery, newTag: 0.1.0}
+# An edit of the config restarts the daemon.
+configMapGenerator:
+  - {name: enginery, files: [enginery.yaml]}
