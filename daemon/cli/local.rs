@@ -12,7 +12,7 @@ use super::against::{self, Format};
 use super::{Outcome, Workshop, print, progress, show};
 use crate::build::{Builder, History, Journal, Report, out};
 use crate::claims::Claims;
-use crate::error::{Error, Result};
+use crate::error::{Class, Error, Result};
 use crate::http::Signals;
 use crate::kubernetes::inside;
 use crate::source::{Snapshot, Wanted, settle};
@@ -233,7 +233,15 @@ async fn in_pod(builder: Builder, order: &str) -> Outcome {
     let Some(report) = signals.first.run_until_cancelled(inside::build(builder, order)).await else {
         return Ok(ExitCode::from(128 + libc::SIGTERM as u8));
     };
-    report?.verdict.refusal().map_or(Ok(ExitCode::SUCCESS), |problem| Err(problem.into()))
+    match report {
+        // EX_TEMPFAIL, for a Job that decides by itself what to try again.
+        Err(error) if [Class::Retry, Class::Wait].contains(&error.class) => {
+            inside::leave(&error);
+            print::error(&error);
+            Ok(ExitCode::from(75))
+        }
+        report => report?.verdict.refusal().map_or(Ok(ExitCode::SUCCESS), |problem| Err(problem.into())),
+    }
 }
 
 pub async fn build(builder: &Builder, job: &Job, claims: &Claims) -> Result<Report> {

@@ -195,7 +195,7 @@ pub fn report(report: &Report) -> String {
                 .map(|count| count.to_string())
                 .unwrap_or_default(),
         ),
-        ("image", report.pod.as_ref().map(|pod| pod.image.clone()).unwrap_or_default()),
+        ("image", report.pod.as_ref().map(|pod| pod.conditions.image.clone()).unwrap_or_default()),
         ("tuning", report.tuning.as_ref().map(tuning).unwrap_or_default()),
         (
             "draft",

@@ -37,6 +37,11 @@ pub trait Builds: Send + Sync {
     /// Where a user finds the engine's files.
     fn folder(&self, engine: &str) -> String;
 
+    /// Whether this start has other settings than the last, under which any failed build may pass.
+    fn is_reconfigured(&self) -> bool {
+        false
+    }
+
     /// Work that outlives its call goes on only while it is for this goal.
     fn keep(&self, _job: JobId, _name: &str, _goal: Option<&str>) {}
 }
@@ -52,6 +57,11 @@ pub trait Replicas: Send + Sync {
         member: usize,
         owner: Arc<dyn Owner>,
     ) -> BoxFuture<'a, Result<()>>;
+
+    /// Whether some that outlived their pool take requests, so that a start would return at once.
+    fn are_ready(&self, _name: &str, _launch: &Launch) -> bool {
+        false
+    }
 
     /// Replicas that outlive their pool go on only while they are of these launches.
     fn keep(&self, _job: JobId, _name: &str, _launches: &[Launch]) {}

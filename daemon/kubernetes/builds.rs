@@ -52,15 +52,17 @@ impl Builds for Cluster {
     }
 
     fn is_current(&self, report: &Report) -> bool {
-        let image =
-            |device: &Option<String>| self.site.targets.of(&report.placement, device.as_deref()).image;
-        report.pod.as_ref().is_some_and(|pod| image(&pod.device).as_ref() == Some(&pod.image))
+        report.pod.as_ref().is_some_and(|pod| self.would_gate_alike(pod, &report.placement))
     }
 
     fn folder(&self, name: &str) -> String {
         let pin =
             engine::pin(&self.builder.state.engine(name)).map(|(pin, _)| self.site.store.folder_of(&pin));
         pin.unwrap_or_else(|_| name.into())
+    }
+
+    fn is_reconfigured(&self) -> bool {
+        self.is_reconfigured
     }
 
     fn keep(&self, job: JobId, job_name: &str, goal: Option<&str>) {
@@ -82,7 +84,7 @@ impl Cluster {
             self.turns.try_acquire().ok()
         } else {
             let planned = self.site.plan(&self.builder, job, history, journal).await?;
-            if planned.order.spans_nodes
+            if planned.order.conditions.nodes > 1
                 && self.site.runs(job)
                 && !self.mirror.has_leader_worker_sets.load(Ordering::SeqCst)
             {
@@ -117,7 +119,7 @@ impl Cluster {
             // Or an earlier refusal would be taken for the answer.
             store.remove(&latest).await?;
             self.submit(&mut hold, &planned).await?;
-            journal.log(format!("the Job {} runs it on {}", hold.name, planned.order.image));
+            journal.log(format!("the Job {} runs it on {}", hold.name, planned.order.conditions.image));
             turn
         };
         let object = hold.now().one(Kind::Job).ok_or_else(|| deleted("Job", &hold.name))?;
@@ -136,7 +138,7 @@ impl Cluster {
         let Some(job) = group.one(Kind::Job) else { return Ok(false) };
         let has_started =
             group.all(Kind::Pod).iter().any(|pod| pod.is_owned_by(job.uid()) && pod.has_started());
-        if has_started || job.annotation(CONFIG) == Some(&digest::of_value(&self.site.targets)) {
+        if has_started || job.annotation(CONFIG) == Some(&self.site.config()) {
             return Ok(true);
         }
         self.remove(hold, Kind::Job, &job).await.map(|()| false)
@@ -148,7 +150,7 @@ impl Cluster {
         self.site.store.write(&order, text).await?;
         let mut job = self.site.job(&hold.name, planned, &order);
         job["metadata"]["annotations"] = json!({
-            ORDER: order, KEY: planned.order.key(), CONFIG: digest::of_value(&self.site.targets),
+            ORDER: order, KEY: planned.order.key(), CONFIG: self.site.config(),
             PATIENCE: planned.pods.patience().as_secs().to_string(),
         });
         hold.ensure(Kind::Job, &objects::sealed(job)).await

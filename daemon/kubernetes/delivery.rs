@@ -22,7 +22,7 @@ pub struct Delivery {
     pub manifests: BTreeMap<String, String>,
     /// The size of all those.
     pub bytes: u64,
-    pub image: String,
+    pub conditions: Conditions,
     /// For the leader of a model that spans nodes, whose server no build can start.
     pub choices: Option<Choices>,
 }
@@ -30,13 +30,24 @@ pub struct Delivery {
 /// Where in a cluster an engine was gated. Its replicas run on the same.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct InPod {
-    pub image: String,
+    #[serde(flatten)]
+    pub conditions: Conditions,
     /// The spec's `target.device`.
     pub device: Option<String>,
     /// The SHA-256 of what the pod has left in the artifact store.
     pub delivery: String,
     /// What a replica fetches.
     pub bytes: u64,
+}
+
+/// What of the daemon's config a gate's verdict depends on.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Conditions {
+    pub image: String,
+    /// Of one replica.
+    pub nodes: usize,
+    /// A digest of the nodes' labels, the cores, the variables and the tool.
+    pub settings: String,
 }
 
 pub fn of_key(key: &str) -> String {
@@ -106,7 +117,7 @@ impl Delivery {
         let mut report = Report { job: job.name.clone(), engine: main, ..self.report };
         report.serve_memory_bytes = Some(report.memory().saturating_mul(job.replicas() as u64));
         report.serving.replicas = job.replicas();
-        report.pod = Some(InPod { image: self.image, device, delivery: digest, bytes: self.bytes });
+        report.pod = Some(InPod { conditions: self.conditions, device, delivery: digest, bytes: self.bytes });
         Ok(report)
     }
 }

@@ -39,6 +39,8 @@ pub struct Group {
 pub struct Object {
     pub meta: ObjectMeta,
     pub status: Value,
+    /// Somebody else has written to its spec.
+    is_touched: bool,
 }
 
 /// While this lives, the sweep spares the group.
@@ -153,6 +155,10 @@ impl Mirror {
         self.stir.notify_one();
     }
 
+    pub fn has(&self, name: &str, holds: impl Fn(&Group) -> bool) -> bool {
+        self.groups.lock().unwrap().get(name).is_some_and(|group| holds(&group.borrow()))
+    }
+
     pub fn hold(self: &Arc<Self>, name: String) -> Hold {
         let group = self.groups.lock().unwrap().entry(name.clone()).or_default().subscribe();
         Hold { name, group, mirror: self.clone() }
@@ -200,7 +206,8 @@ impl Hold {
     pub async fn ensure(&mut self, kind: Kind, object: &Value) -> Result<()> {
         let wanted = object["metadata"]["annotations"][DIGEST].as_str();
         let is_right = |group: &Group| group.one(kind).is_some_and(|own| own.annotation(DIGEST) == wanted);
-        if is_right(&self.now()) {
+        let group = self.now();
+        if is_right(&group) && !group.one(kind).is_some_and(|own| own.is_touched) {
             return Ok(());
         }
         self.mirror.apply(kind, object).await?;
@@ -248,9 +255,14 @@ impl Group {
 
 impl Object {
     fn new(DynamicObject { metadata, mut data, .. }: DynamicObject) -> Arc<Self> {
+        let mut others =
+            metadata.managed_fields.iter().flatten().filter(|own| own.manager.as_deref() != Some(MANAGER));
+        let is_touched =
+            others.any(|own| own.fields_v1.as_ref().is_some_and(|fields| fields.0.get("f:spec").is_some()));
         Arc::new(Self {
             meta: ObjectMeta { managed_fields: None, ..metadata },
             status: data["status"].take(),
+            is_touched,
         })
     }
 

@@ -36,6 +36,7 @@ pub use self::pods::Targets;
 pub use self::render::render;
 use self::sweep::Kept;
 use crate::build::Builder;
+use crate::devices::Placement;
 use crate::error::{Error, Result};
 use crate::secrets::{API_KEY, HUB_TOKEN, Secret, variable};
 use crate::state::State;
@@ -63,6 +64,8 @@ pub struct Cluster {
     key: Secret,
     turns: Semaphore,
     kept: Kept,
+    /// Since the last start.
+    is_reconfigured: bool,
 }
 
 impl Cluster {
@@ -71,7 +74,8 @@ impl Cluster {
         let (mirror, key) = (Mirror::connect(site.namespace.clone()).await?, key(&builder.state)?);
         let (namespace, state) = (&mirror.namespace, digest::of_value(&key.expose()));
         // Each would take the other's objects for leftovers.
-        if mirror.get(Kind::ConfigMap, OWNER).await?.is_some_and(|old| old.data["data"]["state"] != state) {
+        let old = mirror.get(Kind::ConfigMap, OWNER).await?.map(|mut old| old.data["data"].take());
+        if old.as_ref().is_some_and(|old| old["state"] != state) {
             return Err(Error::stall(
                 format!("the namespace {namespace} belongs to a daemon with another state folder"),
                 format!(
@@ -80,7 +84,8 @@ impl Cluster {
             ));
         }
         let mut owner = site.object(Kind::ConfigMap, OWNER);
-        owner["data"] = json!({ "state": state });
+        owner["data"] = json!({ "state": state, "config": site.config() });
+        let is_reconfigured = old.as_ref() != Some(&owner["data"]);
         let uid = mirror.apply(Kind::ConfigMap, &owner).await?;
         site.owner = Some(json!({ "apiVersion": "v1", "kind": "ConfigMap", "name": OWNER, "uid": uid }));
 
@@ -105,7 +110,13 @@ impl Cluster {
             key,
             turns: Semaphore::new(parallel_builds),
             kept: Kept::default(),
+            is_reconfigured,
         }))
+    }
+
+    fn would_gate_alike(&self, pod: &InPod, placement: &Placement) -> bool {
+        let pods = self.site.targets.of(placement, pod.device.as_deref());
+        self.site.conditions(placement, &pods).as_ref() == Some(&pod.conditions)
     }
 }
 

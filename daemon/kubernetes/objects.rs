@@ -31,6 +31,9 @@ const WORK: &str = "/work";
 /// Beside the plan's disk: reference results, tokenizers and logs.
 const SPARE_BYTES: u64 = 512 << 20;
 
+/// What vLLM and its kin take of the host for each device, roughly.
+const TOOL_BYTES: u64 = 4 << 30;
+
 /// What all objects have in common.
 pub struct Site {
     pub namespace: Option<String>,
@@ -49,6 +52,8 @@ pub struct Needs {
     pub memory: u64,
     pub disk: u64,
     pub devices: usize,
+    /// A vendor's, whose memory the plan can only guess.
+    pub has_tool: bool,
 }
 
 pub struct Release<'a> {
@@ -99,6 +104,11 @@ pub fn sealed(mut object: Value) -> Value {
 }
 
 impl Site {
+    /// A digest of `pods` and `tools`.
+    pub fn config(&self) -> String {
+        digest::of_value(&(&self.targets, &self.tools))
+    }
+
     pub fn object(&self, kind: Kind, name: &str) -> Value {
         let manager = if self.owner.is_some() { MANAGER } else { "enginery-render" };
         let metadata = json!({
@@ -122,7 +132,7 @@ impl Site {
         let mut job = self.member(Kind::Job, names, "build");
         let mut template = self.template(
             &job,
-            (&planned.order.image, &planned.pods, planned.needs),
+            (&planned.order.conditions.image, &planned.pods, planned.needs),
             &["build", "--order", order],
             None,
         );
@@ -140,6 +150,7 @@ impl Site {
             memory: release.memory.div_ceil(nodes as u64),
             disk: release.disk,
             devices: placement.parallelism.world() / nodes,
+            has_tool: post.tool.is_some(),
         };
         let kind = if nodes > 1 { Kind::LeaderWorkerSet } else { Kind::Deployment };
         let listen = format!("0.0.0.0:{PORT}");
@@ -154,7 +165,7 @@ impl Site {
         });
         // It listens only once the engine is checked and loaded, and ends by itself if that stops.
         let container = &mut leader["spec"]["containers"][0];
-        container["ports"] = json!([{ "name": "http", "containerPort": PORT }]);
+        container["ports"] = json!([{ "name": "http", "containerPort": PORT, "protocol": "TCP" }]);
         container["readinessProbe"] = json!({ "httpGet": { "path": "/readyz", "port": "http" }, "periodSeconds": 2, "timeoutSeconds": 5, "failureThreshold": 5 });
 
         let selector = json!({ GROUP: post.group, COMPONENT: REPLICA });
@@ -249,14 +260,15 @@ impl Site {
 
 fn resources(pods: &Pods, needs: Needs) -> Value {
     let size = |bytes: u64| format!("{}Mi", bytes.div_ceil(1 << 20));
+    let least = if needs.has_tool { TOOL_BYTES * needs.devices as u64 } else { 0 };
     let (cpu, memory) = (
         pods.cpu.unwrap_or(4).to_string(),
-        (needs.memory as f64 * pods.memory_factor.unwrap_or(1.25)) as u64,
+        (needs.memory.max(least) as f64 * pods.memory_factor.unwrap_or(1.25)) as u64,
     );
     // Without a limit, an engine starts a thread for each of the node's cores.
     let mut all = json!({
         "requests": { "cpu": cpu, "memory": size(memory), "ephemeral-storage": size(needs.disk.saturating_add(SPARE_BYTES)) },
-        "limits": { "cpu": cpu, "memory": size(memory.saturating_mul(2)) },
+        "limits": { "cpu": cpu, "memory": (!needs.has_tool).then(|| size(memory.saturating_mul(2))) },
     });
     if let Some(resource) = pods.resource(needs.hardware).filter(|_| needs.devices > 0) {
         ["requests", "limits"]

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use enginery_model::{Problem, digest};
 use serde::{Deserialize, Serialize};
 
+use super::delivery::Conditions;
 use super::objects::{Needs, Site};
 use super::pods::Pods;
 use crate::build::{Builder, History, Journal, Plan, Report, engine};
 use crate::claims::Claims;
-use crate::devices::Device;
+use crate::devices::{Device, Placement};
 use crate::error::{Class, Error, Result};
 use crate::hub::Pin;
 use crate::spec::{EnginePin, Hardware, Job, Origin, Runtime};
@@ -27,11 +28,10 @@ pub struct Order {
     pub rebuilt_at: Option<i64>,
     /// The release that `validate.eval` compares with.
     pub baseline: Option<(Arc<Report>, EnginePin)>,
-    pub image: String,
+    pub conditions: Conditions,
     pub tool: Option<Tool>,
     /// `target.device`, which the pod may not know.
     pub device: Option<(String, Device)>,
-    pub spans_nodes: bool,
 }
 
 /// An order, and where it can run.
@@ -45,22 +45,11 @@ pub struct Planned {
 impl Order {
     /// The same for all orders that would give the same report, whichever job they are of.
     pub fn key(&self) -> String {
-        let Self { version, job, pins, rebuilt_at, baseline, image, tool, device, spans_nodes } = self;
+        let Self { version, job, pins, rebuilt_at, baseline, conditions, device, tool: _ } = self;
         // A model card has the whole spec.
         let card = job.spec.publish.as_ref().map(|_| (&job.name, &job.spec));
         let baseline = baseline.as_ref().map(|(report, pin)| (pin, report.load.kv_cache));
-        digest::of_value(&(
-            version,
-            job.inputs(),
-            pins,
-            rebuilt_at,
-            baseline,
-            image,
-            tool,
-            device,
-            spans_nodes,
-            card,
-        ))
+        digest::of_value(&(version, job.inputs(), pins, rebuilt_at, baseline, conditions, device, card))
     }
 }
 
@@ -74,8 +63,13 @@ impl Site {
     ) -> Result<Planned> {
         let mut job = job.clone();
         job.spec.parallelism.data = None;
+        let (runtime, target) = (job.runtime(), &mut job.spec.target);
+        if target.device.is_none() && target.hardware.is_none_or(|own| own == Hardware::Auto) {
+            target.hardware = self.targets.best(runtime).or(target.hardware);
+        }
         let (_, plan) = builder.plan(&job, history, &Claims::default(), journal).await?;
         job.spec.target.hardware = Some(plan.placement.hardware);
+        job.stamp_by_contents(&builder.digests).await?;
 
         let device = job
             .spec
@@ -86,7 +80,7 @@ impl Site {
         let pods = self.targets.of(&plan.placement, device.map(|(name, _)| name.as_str()));
         let (tool, nodes) = (self.tools.get(job.runtime()).cloned(), pods.nodes(&plan.placement));
         let problems = self.misfits(&job, &plan, &pods, nodes);
-        let (Some(image), true) = (pods.image.clone(), problems.is_empty()) else {
+        let (Some(conditions), true) = (self.conditions(&plan.placement, &pods), problems.is_empty()) else {
             return Err(Error { class: Class::Denied, problems });
         };
         let release =
@@ -100,12 +94,19 @@ impl Site {
             rebuilt_at: history.rebuilt_at,
             baseline: baseline.transpose()?,
             device: device.map(|(name, device)| (name.clone(), device.clone())),
-            spans_nodes: nodes > 1,
             job,
-            image,
+            conditions,
             tool,
         };
         Ok(Planned { needs: needs(&order, &plan), order, plan, pods })
+    }
+
+    /// `None` without an image.
+    pub fn conditions(&self, placement: &Placement, pods: &Pods) -> Option<Conditions> {
+        let Pods { node_selector, cpu, env, runtime_class, .. } = pods;
+        let (resource, tool) = (pods.resource(placement.hardware), self.tools.get(placement.runtime));
+        let settings = digest::of_value(&(node_selector, cpu, env, runtime_class, resource, tool));
+        Some(Conditions { image: pods.image.clone()?, nodes: pods.nodes(placement), settings })
     }
 
     fn misfits(&self, job: &Job, plan: &Plan, pods: &Pods, nodes: usize) -> Vec<Problem> {
@@ -173,7 +174,7 @@ fn needs(order: &Order, plan: &Plan) -> Needs {
     let devices = match runtime {
         Runtime::Embedded => plan.placement.parallelism.world(),
         Runtime::Mindspeed => 0,
-        _ if !has_tool || order.spans_nodes => 0,
+        _ if !has_tool || order.conditions.nodes > 1 => 0,
         _ if order.job.spec.serve.is_some() => plan.placement.parallelism.world(),
         // Of the compilers, only TensorRT's needs a device.
         _ => usize::from(runtime == Runtime::TensorrtLlm && tool.is_some()),
@@ -190,5 +191,6 @@ fn needs(order: &Order, plan: &Plan) -> Needs {
         memory: plan.memory_beside_tool(has_tool)[0],
         disk: disk.iter().sum(),
         devices,
+        has_tool,
     }
 }

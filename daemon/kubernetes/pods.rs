@@ -91,6 +91,14 @@ impl Targets {
         }
     }
 
+    /// What `hardware: auto` finds: the first accelerator of the runtime's that has an entry.
+    pub fn best(&self, runtime: Runtime) -> Option<Hardware> {
+        let has_entry = |own: &Hardware| {
+            [own.to_string(), format!("{runtime}/{own}")].iter().any(|name| self.0.contains_key(name))
+        };
+        runtime.hardware().iter().copied().filter(|own| *own != Hardware::Cpu).find(has_entry)
+    }
+
     /// All that apply, the more specific over the less.
     pub fn of(&self, placement: &Placement, device: Option<&str>) -> Pods {
         let all = [DEFAULT.into()]

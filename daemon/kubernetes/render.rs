@@ -45,13 +45,13 @@ pub async fn render(site: &Site, builder: &Builder, job: &Job, journal: &Journal
             .problem(message, "shorten `validate.file`, or take the calibration's text from the Hub")
             .into());
     }
-    // A Job cannot be changed, so any change gives a new one.
-    let name = objects::name("build", &job.name, &(&order, site.job("", &planned, "")));
+    // A Job cannot be changed, so what changes the build gives a new one.
+    let name = objects::name("build", &job.name, &(planned.order.key(), site.job("", &planned, "")));
     let (mut map, mut build) = (
         site.member(Kind::ConfigMap, (&name, &job.name), "build"),
         site.job(&name, &planned, "/order/order.json"),
     );
-    (map["immutable"], map["data"]) = (true.into(), json!({ "order.json": order }));
+    map["data"] = json!({ "order.json": order });
     let pod = &mut build["spec"]["template"]["spec"];
     push(&mut pod["volumes"], json!({ "name": "order", "configMap": { "name": name } }));
     push(&mut pod["containers"][0]["volumeMounts"], json!({ "name": "order", "mountPath": "/order" }));
@@ -68,7 +68,7 @@ pub async fn render(site: &Site, builder: &Builder, job: &Job, journal: &Journal
         let release = Release {
             job: &job.name,
             delivery: delivery::of_key(&planned.order.key()),
-            image: &planned.order.image,
+            image: &planned.order.conditions.image,
             pods: &planned.pods,
             placement: &plan.placement,
             replicas: job.replicas(),
@@ -82,11 +82,14 @@ pub async fn render(site: &Site, builder: &Builder, job: &Job, journal: &Journal
                 },
                 names: [&job.name].into_iter().chain(&serve.aliases).cloned().collect(),
                 defaults: serve.defaults.clone(),
-                nodes: planned.pods.nodes(&plan.placement),
+                nodes: planned.order.conditions.nodes,
                 tool,
             },
         };
-        all.extend(site.release(&release).map(|(_, object)| object));
+        let [(_, service), (_, mut set)] = site.release(&release);
+        // Or waiting pods could take the devices that their build needs.
+        set["metadata"]["annotations"]["argocd.argoproj.io/sync-wave"] = "1".into();
+        all.extend([service, set]);
     }
     Ok(all)
 }

@@ -8,11 +8,12 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::BoxFuture;
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
+use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
 use super::inside::{FOR_GROUP, Post, SERVED};
 use super::kind::Kind;
-use super::mirror::{Group, Hold};
+use super::mirror::{Group, Hold, Object};
 use super::objects::{self, COMPONENT, PORT, REPLICA, Release};
 use super::standing::{START_PATIENCE, too_slow};
 use super::{Cluster, delivery};
@@ -41,6 +42,12 @@ impl Replicas for Cluster {
         Box::pin(async { Ok(()) })
     }
 
+    fn are_ready(&self, job: &str, launch: &Launch) -> bool {
+        name(job, launch).is_some_and(|name| {
+            self.mirror.has(&name, |group| group.one(Kind::Service).is_some() && !ready(group).is_empty())
+        })
+    }
+
     fn keep(&self, job: JobId, job_name: &str, launches: &[Launch]) {
         self.keep_groups(
             (job, Kind::Service),
@@ -63,13 +70,13 @@ impl Cluster {
             names: Vec::new(),
             defaults: launch.defaults.clone(),
             tool: self.site.tools.get(placement.runtime).cloned(),
-            nodes: if placement.runtime == crate::spec::Runtime::Vllm { pods.nodes(placement) } else { 1 },
+            nodes: pod.conditions.nodes,
         };
         let (delivery, memory) = (delivery::of_digest(&pod.delivery), lease.bytes() / replicas as u64);
         let release = Release {
             job,
             delivery,
-            image: &pod.image,
+            image: &pod.conditions.image,
             pods,
             placement,
             replicas,
@@ -78,15 +85,23 @@ impl Cluster {
             post,
         };
         let (mut hold, objects) = (self.mirror.hold(group), self.site.release(&release));
+        // Under other settings, its pods stay as they were gated until their successors are ready.
+        let is_current = self.would_gate_alike(pod, placement);
         for (kind, object) in &objects {
-            hold.ensure(*kind, object).await?;
+            if is_current || hold.now().one(*kind).is_none() {
+                hold.ensure(*kind, object).await?;
+            }
         }
         let least = if is_urgent { 1 } else { replicas };
         until_ready(&mut hold, objects[1].0, least, pods.patience(), &*owner).await?;
 
+        let [_, set] = objects;
         let mut members = Members { client: self.client(&hold.name)?, hold, owner, known: HashMap::new() };
         let pool = Pool::new(launch, lease.into(), members.look());
-        tokio::spawn(pool.closed().run_until_cancelled_owned(members.follow(Arc::downgrade(&pool))));
+        tokio::spawn(
+            pool.closed()
+                .run_until_cancelled_owned(members.follow(Arc::downgrade(&pool), is_current.then_some(set))),
+        );
         Ok(pool)
     }
 
@@ -106,7 +121,15 @@ impl Cluster {
 
 /// Each pod that takes requests, and where.
 fn ready(group: &Group) -> Vec<(String, SocketAddr)> {
-    let pods = group.all(Kind::Pod).into_iter().filter(|pod| pod.label(COMPONENT) == Some(REPLICA));
+    // Those of a deleted set of the same name stay ready until the garbage collector reaches them.
+    let set = group.one(Kind::Deployment).or(group.one(Kind::LeaderWorkerSet));
+    let is_doomed = |pod: &Object| {
+        set.as_ref().is_some_and(|set| pod.meta.creation_timestamp < set.meta.creation_timestamp)
+    };
+    let pods = group
+        .all(Kind::Pod)
+        .into_iter()
+        .filter(|pod| pod.label(COMPONENT) == Some(REPLICA) && !is_doomed(pod));
     pods.filter_map(|pod| Some((pod.name().into(), SocketAddr::new(pod.address()?, PORT)))).collect()
 }
 
@@ -170,15 +193,25 @@ struct Members {
 }
 
 impl Members {
-    async fn follow(mut self, pool: Weak<Pool>) {
+    /// Also undoes what others change in the `set`, such as its image.
+    async fn follow(mut self, pool: Weak<Pool>, set: Option<(Kind, Value)>) {
+        let mut generation = None;
         loop {
-            self.hold.changed().await;
+            if let Some((kind, object)) = &set
+                && let Some(own) = self.hold.now().one(*kind)
+                && generation.replace(own.meta.generation).is_some_and(|old| old != own.meta.generation)
+                && let Err(error) = self.hold.ensure(*kind, object).await
+            {
+                self.owner.log(&format!("warning: {error}"));
+            }
             let (now, Some(pool)) = (self.look(), pool.upgrade()) else { return };
             let was_dead = pool.death().is_some();
             pool.change(|members| *members = now);
             if was_dead != pool.death().is_some() {
                 self.owner.changed();
             }
+            drop(pool);
+            self.hold.changed().await;
         }
     }
 

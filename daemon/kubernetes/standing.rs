@@ -78,7 +78,14 @@ impl Object {
         match text(&waiting["reason"]) {
             "ErrImagePull" | "ImagePullBackOff" | "RegistryUnavailable" => Some(unpulled(Class::Unreachable)),
             "InvalidImageName" | "ErrImageNeverPull" => Some(unpulled(Class::Denied)),
-            "CreateContainerConfigError" | "CreateContainerError" => Some(unstartable(name, why)),
+            // A busy kubelet gives these too, and tries again.
+            "CreateContainerConfigError" | "CreateContainerError"
+                if self.age() >= patience.min(Duration::from_secs(60)) =>
+            {
+                Some(Error { class: Class::Wait, ..unstartable(name, why) })
+            }
+            // Its next crash may be five minutes away.
+            "CrashLoopBackOff" if self.exits() > 2 => self.crash(),
             _ => None,
         }
     }

@@ -26,6 +26,8 @@ pub struct Observed {
     /// It rests, and a request is waiting or it is pinned.
     pub is_wanted_back: bool,
     pub has_route: bool,
+    /// The release has replicas that need no start, as pods after a restart of the daemon.
+    pub has_ready_replicas: bool,
     pub troubles: Vec<Trouble>,
     /// The builds whose engines would not run as they did in their gate.
     pub outdated: Vec<i64>,
@@ -90,8 +92,12 @@ impl Observed {
         let released = self.release.clone().filter(|release| release.goal == goal);
         let (build, report) = built.or(released.map(|release| (release.build, release.report)))?;
         let serve = serve.filter(|_| report.can_be_served());
-        Some(Release { build, goal, report, serve })
-            .filter(|found| !self.is_stale(found) || self.bar(found).is_some())
+        Some(Release { build, goal, report, serve }).filter(|found| match self.bar(found) {
+            Some(Bar::Rollback { .. }) => true,
+            // It may well run on another image.
+            Some(Bar::Crash { .. }) => !self.outdated.contains(&found.build),
+            None => !self.outdated.contains(&found.build) && !self.is_stale(found),
+        })
     }
 
     /// The candidate, if it may be released.
@@ -122,11 +128,8 @@ impl Observed {
         )
     }
 
-    /// It was gated on another image, or `validate.eval` compared it with a release that has been left since.
+    /// `validate.eval` compared it with a release that has been left since.
     fn is_stale(&self, candidate: &Release) -> bool {
-        if self.outdated.contains(&candidate.build) {
-            return true;
-        }
         let Some((eval, release)) = candidate.report.verdict.eval.as_ref().zip(self.release.as_ref()) else {
             return false;
         };
@@ -220,6 +223,10 @@ pub fn next_step(seen: &Observed, running: Option<i64>) -> Step {
 
     // Each with the time from which it may be taken; the first that is due is next.
     let mut steps = Vec::new();
+    // It takes no time, and a candidate's start may take long.
+    steps.extend(
+        seen.unserved().filter(|_| seen.has_ready_replicas).map(|(due, release)| (due, Step::Serve(release))),
+    );
     let valid = seen.valid_goal();
     let candidate = seen.candidate().filter(|_| valid.is_some());
     let narrowed = seen.release.clone().filter(|_| valid.is_some());

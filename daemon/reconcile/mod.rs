@@ -35,7 +35,7 @@ use crate::metrics::Metrics;
 use crate::outbox::Outbox;
 use crate::source::Source;
 use crate::spec::Selector;
-use crate::store::{JobId, Recorded, Store};
+use crate::store::{JobId, Recorded, Release, Store};
 use crate::supervisor::{Budget, sweep_sockets};
 
 pub struct Setup {
@@ -92,7 +92,10 @@ impl Daemon {
     ) -> Result<Arc<Self>> {
         let store = Store::open(&builder.state).await?;
         // The releases are served even where nothing can be written.
-        let tidied = store.forgive_failures().await.and_then(|()| builder.state.sweep().map(drop));
+        let tidied = store
+            .forgive_failures(executor.builds.is_reconfigured())
+            .await
+            .and_then(|()| builder.state.sweep().map(drop));
         tidied.unwrap_or_else(|error| tracing::warn!("{error}"));
         sweep_sockets(&builder.state);
         let (reading, mut reader) = Reading::new(source, selectors, store.commit().await?);
@@ -124,7 +127,7 @@ impl Daemon {
                 release
                     .serve
                     .iter()
-                    .filter(|serve| serve.idle_unload.is_some())
+                    .filter(|serve| serve.idle_unload.is_some() && !seen.has_ready_replicas)
                     .for_each(|_| daemon.routes.unload(seen.job.id));
             }
         }
@@ -247,7 +250,9 @@ impl Daemon {
         let (release, provenance) = release.filter(|(release, _)| !lost(&release.report)).unzip();
         let built = build.iter().filter_map(|build| Some((build.id, build.report.as_ref()?)));
         let reports = built.chain(release.iter().map(|release| (release.build, &release.report)));
+        let is_ready = |launch| self.executor.replicas.are_ready(&job.name, &launch);
         Observed {
+            has_ready_replicas: release.as_ref().and_then(Release::launch).is_some_and(is_ready),
             outdated: reports
                 .filter(|(_, report)| !self.executor.builds.is_current(report))
                 .map(|(build, _)| build)

@@ -4,14 +4,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::decide::{Observed, Trouble, backoff};
+use super::decide::{Observed, Step, Trouble, backoff};
 use super::tend::Tender;
 use super::{Daemon, Live, Rollback};
 use crate::error::{Error, Result};
 use crate::executor::Start;
 use crate::host::now;
 use crate::logging;
-use crate::store::{Bar, Cause, Provenance, Record, Release};
+use crate::store::{Bar, Cause, Provenance, Release};
 use crate::supervisor::{Launch, Owner, Pool, Served};
 
 /// A replica that has had no trouble for this long starts with a clean record.
@@ -75,11 +75,10 @@ impl Tender {
     }
 
     pub async fn release(&self, release: Release, seen: &Observed) -> Result<()> {
-        let is_over =
-            |now: &Record| !now.allows_release(&seen.job) || !self.live.rollbacks.lock().unwrap().is_empty();
+        let is_over = |now: &Observed| !matches!(self.next_step(now), Step::Release(next) if next == release);
         let started = tokio::select! {
             started = self.pool_for(&release) => started,
-            () = self.until(is_over) => return Ok(()),
+            () = self.interruption(is_over) => return Ok(()),
         };
         let pool = match started {
             Ok(pool) => pool,

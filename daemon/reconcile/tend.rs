@@ -13,10 +13,11 @@ use crate::build::{Journal, Report};
 use crate::claims::{self, Claims};
 use crate::error::Result;
 use crate::host::now;
-use crate::store::{BuildState, JobId, Record};
+use crate::store::{BuildState, JobId};
 
 /// A lost event costs this long.
 const RESCAN: Duration = Duration::from_secs(900);
+const DURING_START: Duration = Duration::from_secs(2);
 const AFTER_ERROR: Duration = Duration::from_secs(2);
 
 pub struct Tender {
@@ -58,7 +59,7 @@ pub async fn tend(daemon: Arc<Daemon>, job: JobId, live: Arc<Live>) {
             }
         };
         tokio::select! {
-            _ = tokio::time::timeout(rest, tender.live.wake.notified()) => {}
+            biased;
             outcome = ended => {
                 // If it cannot be recorded, the build counts as interrupted and is redone.
                 if let Err(error) = tender.conclude(outcome.unwrap_or_else(|panic| Err(panic.into()))).await {
@@ -66,6 +67,7 @@ pub async fn tend(daemon: Arc<Daemon>, job: JobId, live: Arc<Live>) {
                     tokio::time::sleep(AFTER_ERROR).await;
                 }
             }
+            _ = tokio::time::timeout(rest, tender.live.wake.notified()) => {}
         }
     }
 }
@@ -83,7 +85,7 @@ impl Tender {
                 continue;
             }
             self.daemon.announce(&seen).await?;
-            match next_step(&seen, self.running.as_ref().map(|running| running.id)) {
+            match self.next_step(&seen) {
                 Step::Rest(None) => return Ok(Some(RESCAN)),
                 Step::Rest(Some(due)) => return Ok(Some(Duration::from_millis((due - seen.now) as u64))),
                 Step::Retire => {
@@ -110,21 +112,34 @@ impl Tender {
                 Step::Build { goal, attempt } => self.build(&goal, attempt, &seen).await?,
                 Step::Serve(release) => tokio::select! {
                     () = self.serve(&release) => {}
-                    () = self.until(|now| now.removed_at.is_some()) => {}
+                    () = self.interruption(|now| self.outranks_serving(now, &seen)) => return Ok(Some(Duration::ZERO)),
                 },
                 Step::Release(release) => self.release(release, &seen).await?,
             }
         }
     }
 
-    /// For what makes a start pointless: a replica may take an hour, and a pod may wait for a node.
-    pub async fn until(&self, holds: impl Fn(&Record) -> bool) {
+    /// Returns once a start should make way: a replica may take an hour, and a pod may wait for a node.
+    pub async fn interruption(&self, is_due: impl Fn(&Observed) -> bool) {
         loop {
-            self.live.wake.notified().await;
-            if self.daemon.store.recorded(self.job).await.is_ok_and(|now| holds(&now.job)) {
+            // Nothing tells of pods that have no pool.
+            let _ = tokio::time::timeout(DURING_START, self.live.wake.notified()).await;
+            let has_rollback = !self.live.rollbacks.lock().unwrap().is_empty();
+            if has_rollback || self.daemon.observe(self.job).await.is_ok_and(|now| is_due(&now)) {
                 return;
             }
         }
+    }
+
+    pub fn next_step(&self, seen: &Observed) -> Step {
+        next_step(seen, self.running.as_ref().map(|running| running.id))
+    }
+
+    /// Only for what is news, or a build that is tried again and again would keep the release from ever loading.
+    fn outranks_serving(&self, now: &Observed, before: &Observed) -> bool {
+        now.goal != before.goal
+            || matches!(self.next_step(now), Step::Retire | Step::EndBuild(..))
+            || self.running.as_ref().is_some_and(|running| running.task.is_finished())
     }
 
     /// A step that cannot be recorded, as on a full disk, must not keep the release from its replica.
@@ -179,7 +194,7 @@ impl Tender {
             BuildState::Outdated if seen.job.is_suspended() => "the job is suspended",
             BuildState::Outdated => "a newer edit outdates it",
             BuildState::Cancelled => "it was cancelled",
-            _ => "it was cut off, and is redone",
+            _ => "it was cut off, and the next takes its place",
         };
         self.log(Some(build), &format!("build {build} ends: {why}")).await;
         self.daemon.metrics.build(&self.name, state);
@@ -205,7 +220,9 @@ impl Tender {
             }
             Err(error) => {
                 self.sweep_soon();
-                let delay = retry_delay(error.class, attempt);
+                let tries =
+                    if error.class.passes() { attempt } else { store.crashes(self.job, attempt).await? + 1 };
+                let delay = retry_delay(error.class, tries);
                 store
                     .end_build(id, BuildState::Failed, Some(&error), delay.map(|delay| now() + delay))
                     .await?;

@@ -41,6 +41,7 @@ pub use serve::Serve;
 pub use target::{Hardware, Options, Runtime};
 
 use self::quantization::{Quantization, Weights};
+use crate::build::Digests;
 use crate::error::Error;
 use crate::host;
 use crate::hub::DATASETS;
@@ -140,6 +141,25 @@ impl Job {
             .chain(&self.reference)
             .chain(self.adapters.values())
             .chain(&self.draft)
+    }
+
+    /// Stamps each folder with its files' digests, which are the same on every machine.
+    pub async fn stamp_by_contents(&mut self, digests: &Digests) -> Result<(), Error> {
+        let others = self
+            .changes
+            .adapters_mut()
+            .chain(&mut self.reference)
+            .chain(self.adapters.values_mut())
+            .chain(&mut self.draft);
+        for origin in [&mut self.origin].into_iter().chain(others).collect::<Vec<_>>() {
+            let Origin::Folder { path, stamp, file } = origin else { continue };
+            let mut all = Vec::new();
+            for (name, path) in Origin::used_files(path, file.as_deref()).0 {
+                all.push((name, digests.sha256(&path).await?));
+            }
+            *stamp = digest::of_value(&all);
+        }
+        Ok(())
     }
 
     pub fn runtime(&self) -> Runtime {

@@ -132,6 +132,13 @@ impl Store {
         Ok(())
     }
 
+    /// How many of the attempts before this one crashed, and did not only wait.
+    pub async fn crashes(&self, job: JobId, attempt: u32) -> Result<u32> {
+        let sql = "SELECT count(*) FROM (SELECT error FROM builds WHERE job = ? AND state = 'failed' ORDER BY id DESC LIMIT ?) \
+                   WHERE error ->> 'class' = 'retry'";
+        Ok(query_scalar(sql).bind(job).bind(attempt.saturating_sub(1)).fetch_one(&self.readers).await?)
+    }
+
     /// Cancels the latest build, if it runs or is to be tried again.
     pub async fn cancel(&self, job: JobId) -> Result<bool> {
         let sql = "UPDATE builds SET state = 'cancelled', retry_at = NULL, ended_at = coalesce(ended_at, ?) \
@@ -152,11 +159,12 @@ impl Store {
         Ok(query_scalar("SELECT shape FROM builds WHERE id = ?").bind(build).fetch_one(&self.readers).await?)
     }
 
-    /// Gives a fresh start to what a restart may help: letters, and builds that a spec did not cause to fail.
-    pub async fn forgive_failures(&self) -> Result<()> {
+    /// Gives a fresh start to what a restart may help: letters, and builds that a spec did not cause to fail,
+    /// or else `all`.
+    pub async fn forgive_failures(&self, all: bool) -> Result<()> {
         let sql = "UPDATE builds SET state = 'interrupted', attempt = 1, retry_at = NULL \
-                   WHERE id IN (SELECT max(id) FROM builds GROUP BY job) AND state = 'failed' AND error ->> 'class' != 'stall'";
-        query(sql).execute(&self.writer).await?;
+                   WHERE id IN (SELECT max(id) FROM builds GROUP BY job) AND state = 'failed' AND (? OR error ->> 'class' != 'stall')";
+        query(sql).bind(all).execute(&self.writer).await?;
         query("UPDATE outbox SET due_at = 0 WHERE due_at > 0").execute(&self.writer).await?;
         Ok(())
     }

@@ -65,12 +65,6 @@ impl Record {
         self.suspended || self.settings.as_ref().is_some_and(|settings| settings.suspend)
     }
 
-    /// Of what was chosen when the job was as `seen`.
-    pub fn allows_release(&self, seen: &Self) -> bool {
-        let is_same = self.goal() == seen.goal() && self.serve == seen.serve && self.bars == seen.bars;
-        is_same && self.removed_at.is_none() && !self.is_suspended()
-    }
-
     pub fn is_barred(&self, engine: &str) -> bool {
         self.bars.iter().flatten().any(|bar| bar.engine() == engine)
     }

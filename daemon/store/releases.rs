@@ -75,7 +75,8 @@ impl Store {
     ) -> Result<bool> {
         let mut transaction = self.write().await?;
         let job = jobs::record(&mut transaction, seen.id).await?;
-        if !job.allows_release(seen) {
+        let same = job.goal() == seen.goal() && job.serve == seen.serve && job.bars == seen.bars;
+        if !same || job.removed_at.is_some() || job.is_suspended() {
             return Ok(false);
         }
         insert(&mut transaction, job.id, release, provenance, news).await?;

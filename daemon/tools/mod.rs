@@ -34,7 +34,7 @@ pub struct Tool {
     env: BTreeMap<String, String>,
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize)]
 pub struct Tools(BTreeMap<Runtime, Tool>);
 
 impl Tools {

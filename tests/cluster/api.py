@@ -31,7 +31,7 @@ class Api:
     def watch(self, path):
         """Each object now, and again whenever it changes."""
         while True:
-            with self.open("GET", f"{path}?watch=true") as reply:
+            with self.open("GET", f"{path}?watch=true&resourceVersion=0") as reply:
                 for event in map(json.loads, reply):
                     if event["type"] != "ERROR":
                         yield event["type"], event["object"]

@@ -114,8 +114,9 @@ class Pod(threading.Thread):
         # For a test that kills it.
         self.api.ask("PATCH", self.path, {"metadata": {"annotations": {"process": str(process.pid)}}})
         was_ready, reason, deadline = None, "Error", None
+        limit = self.container["resources"]["limits"].get("memory")
         while process.poll() is None:
-            if anonymous_bytes(process.pid) > quantity(self.container["resources"]["limits"]["memory"]):
+            if limit and anonymous_bytes(process.pid) > quantity(limit):
                 reason = "OOMKilled"
                 process.kill()
             elif self.leaving.is_set() and not deadline:

@@ -159,7 +159,9 @@ fn traffic_moves_only_to_pods_that_are_ready_and_an_edit_costs_what_it_must() {
     home.spec("tiny.yaml", "quantization: float16\nvalidate: {eval: {file: cases.jsonl}}");
     daemon.wait("tiny").fails(1, &["eval: the share of right replies"]);
 
-    // Whatever is deleted behind its back comes again.
+    // Whatever is changed or deleted behind its back comes again.
+    cluster.kubectl("set image deployments --all enginery=missing", "").ok();
+    until(|| json!(cluster.get("deployments")).to_string(), |all| !all.contains(r#""image":"missing""#));
     cluster.kubectl("delete deployments --all", "").ok();
     daemon.sees("tiny", |job| list(&job["pods"]).iter().any(|pod| !list(&first["pods"]).contains(pod)));
     assert_eq!(daemon.chat("tiny").said(), "HI!");
@@ -274,7 +276,7 @@ fn each_way_for_a_pod_to_fail_has_its_own_words_and_its_own_retries() {
 fn vllm_gets_its_devices_and_across_nodes_its_leader_is_held_to_the_gate() {
     let cluster = Cluster::start();
     let spec = "target: {runtime: vllm, sequence_length: 512}\nvalidate: {tokens: 64, prompts: [{chat: Hi, contains: HI!}]}";
-    let home = cluster.admit(Home::with_parrot(spec));
+    let home = cluster.admit(Home::with(&parrot::for_three(), spec));
     let start = |env: &str| {
         crate::tools::with_vllm(&home, "0.11.0", &format!("CUDA_VISIBLE_DEVICES: '0', {env}"));
         let gpus =
@@ -297,34 +299,56 @@ fn vllm_gets_its_devices_and_across_nodes_its_leader_is_held_to_the_gate() {
     daemon.ready("tiny");
     assert_eq!(check(&daemon.get("/api/v1/jobs/tiny/report").ok(), "conversion")["ran"], "runtime");
 
-    home.spec("tiny.yaml", &format!("{spec}\nparallelism: {{tensor: 2}}"));
+    home.spec("tiny.yaml", &format!("{spec}\nparallelism: {{tensor: 3}}"));
     let leader = daemon.ready("tiny")["pods"][0].take();
     assert_eq!(daemon.chat("tiny").said(), "HI!");
-    let worker = cluster.running("tiny", "worker", 1).remove(0);
+    let worker = cluster.running("tiny", "worker", 2).remove(0);
     let [first, second] =
         [text(&leader), name(&worker)].map(|pod| cluster.kubectl(&format!("logs {pod}"), "").ok());
     let address = format!("--master-addr {}.", text(&leader));
     assert_has(
         first,
         &[
-            "--tensor-parallel-size 2",
-            "--nnodes 2 --node-rank 0",
+            "--tensor-parallel-size 3",
+            "--nnodes 3 --node-rank 0",
             &address,
             "has passed the gate's questions",
         ],
     );
-    assert_has(second, &["--nnodes 2 --node-rank 1", &address, "--headless"]);
+    assert_has(second, &["--nnodes 3 --node-rank 1", &address, "--headless"]);
     assert_eq!(devices(&worker), "1");
     drop(daemon);
 
     std::fs::remove_file(home.path("jobs/tiny.yaml")).unwrap();
-    home.spec("wrong.yaml", &format!("{spec}\nparallelism: {{tensor: 2}}"));
+    home.spec("wrong.yaml", &format!("{spec}\nparallelism: {{tensor: 3}}"));
     let daemon = start("STAND_IN: wrong");
     daemon.wait("wrong").fails(1, &["conversion", "the runtime computes another model"]);
     assert!(
         daemon.status("wrong")["release"].is_null()
             && cluster.get("leaderworkersets -l enginery/job=tiny").is_empty()
     );
+}
+
+#[test]
+fn a_release_that_finds_no_room_holds_up_neither_the_old_one_nor_the_next_edit() {
+    let cluster = Cluster::start();
+    let home = cluster.admit(Home::with_parrot(""));
+    // The node has room for two such pods.
+    Cluster::configure(&home, &format!("{IMAGE}, node_selector: {{pool: cpu}}, cpu: 1000"), "");
+    let room = json!({ "status": { "allocatable": { "cpu": "2500" } } });
+    cluster.kubectl(&format!("patch node plain --subresource status -p {room}"), "").ok();
+    let daemon = Cluster::daemon(&home);
+    let first = daemon.ready("tiny");
+    home.spec("tiny.yaml", "parallelism: {data: 2}");
+    until(|| daemon.log(), |log| log.contains("Insufficient cpu"));
+    assert_eq!(daemon.status("tiny")["pods"], first["pods"]);
+
+    drop(daemon);
+    let daemon = Cluster::daemon(&home);
+    assert_eq!((daemon.chat("tiny").said(), &daemon.status("tiny")["pods"]), ("HI!".into(), &first["pods"]));
+    home.spec("tiny.yaml", "");
+    assert_eq!(daemon.ready("tiny")["pods"], first["pods"]);
+    until(|| cluster.get("deployments"), |all| all.len() == 1);
 }
 
 #[test]

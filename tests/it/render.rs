@@ -26,9 +26,11 @@ fn rendered_objects_build_and_serve_without_a_daemon_and_a_refused_edit_replaces
         let pod = cluster.running("tiny", "replica", 1).remove(0);
         Web::new(&format!("http://{}:8642", text(&pod["status"]["podIP"]))).with_key("k")
     };
-    assert_eq!(render(&home, &[]).ok(), render(&home, &[]).ok());
     apply();
     let first = serving();
+    home.spec("tiny.yaml", "# A comment builds nothing.\nserve: {aliases: ['on']}");
+    apply();
+    assert_eq!([cluster.get("jobs").len(), cluster.get("replicasets").len()], [1, 1]);
     assert_eq!(["tiny", "on"].map(|name| first.chat(name).said()), ["HI!"; 2]);
     first.chat("other").refused(404, &["other"]);
     // The YAML says what the JSON does.
@@ -42,8 +44,13 @@ fn rendered_objects_build_and_serve_without_a_daemon_and_a_refused_edit_replaces
     );
     until(|| json!(cluster.get("jobs")).to_string(), |jobs| jobs.contains(r#""reason":"PodFailurePolicy""#));
     assert_eq!(first.chat("tiny").said(), "HI!");
+    // The volume has other weights than the machine that renders.
     parrot::saying("JO~").save(home.path("model"));
-    apply();
+    let objects = render(&home, &[]).ok();
+    parrot::saying("JOQ").save(home.path("model"));
+    cluster.kubectl("apply --server-side -f -", &objects).ok();
+    until(|| json!(cluster.get("pods")).to_string(), |pods| pods.contains("the pod finds other files"));
+    parrot::saying("JO~").save(home.path("model"));
     assert_eq!(serving().chat("tiny").said(), "JO~");
 
     let checked =
@@ -67,7 +74,7 @@ fn a_pod_asks_for_what_the_plan_says() {
             .filter_map(|object| object.pointer("/spec/template/spec/containers/0/resources/requests"));
         pods.cloned().collect::<Vec<_>>()
     };
-    let own = resources("target: {sequence_length: 512, batch_size: 64}");
+    let own = resources("target: {hardware: cpu, sequence_length: 512, batch_size: 64}");
     let plan = home.run(&["plan", "jobs", "--json"]).json()["jobs"][0].take();
     for (requests, key) in own.iter().zip(["build_memory_bytes", "serve_memory_bytes"]) {
         assert_eq!(
@@ -81,7 +88,7 @@ fn a_pod_asks_for_what_the_plan_says() {
     );
 
     let targets = [
-        ("{hardware: cuda}", "nvidia.com/gpu", json!(["2", "2"])),
+        ("{hardware: auto}", "nvidia.com/gpu", json!(["2", "2"])),
         ("{hardware: rocm}", "amd.com/gpu", json!(["2", "2"])),
         ("{hardware: neuron}", "aws.amazon.com/neuroncore", json!(["2", "2"])),
         ("{hardware: ascend, runtime: vllm}", "huawei.com/Ascend910", json!(["2", "2"])),
@@ -100,12 +107,12 @@ fn a_pod_asks_for_what_the_plan_says() {
 
 #[test]
 fn what_no_pod_could_do_is_refused_and_nothing_is_printed() {
-    let home = Home::with_parrot("");
+    let home = Case::new("wide/tied", "").home;
     home.spec("fine.yaml", "");
     Cluster::configure(&home, "image: a, devices_per_node: 1", "");
     let refused = [
         ("serve: {idle_unload: 1m}", "tiny.yaml:2: `serve.idle_unload` has no effect without a daemon"),
-        ("target: {hardware: cuda}\nparallelism: {pipeline: 2}", "only vllm spans nodes"),
+        ("target: {hardware: cuda}\nparallelism: {tensor: 3}", "only vllm spans nodes"),
         ("target: {hardware: vulkan}", "`pods` gives no `resource` for embedded on vulkan"),
         ("validate: {file: long.txt}", "more than a ConfigMap holds"),
     ];
@@ -114,7 +121,7 @@ fn what_no_pod_could_do_is_refused_and_nothing_is_printed() {
         home.spec("tiny.yaml", spec);
         assert_eq!(render(&home, &[]).fails(1, &[words]).out, "");
     }
-    home.write("cluster.yaml", "pods: {cuda: {image: a}}");
+    home.write("cluster.yaml", "pods: {vllm: {image: a}}");
     render(&home, &[]).fails(
         1,
         &["fine.yaml:1: `pods` gives no `image` for embedded on cpu", "pods cannot reach the folder"],

@@ -131,7 +131,7 @@ fn a_kill_during_validation_is_redone_and_the_ungated_engine_is_not_served() {
     let daemon = home.daemon();
     daemon.sees("tiny", |job| job["build"]["id"] != cut_off["build"]["id"] && at_step("generate")(job));
     assert_eq!(daemon.chat("tiny").ok()["system_fingerprint"], before["release"]);
-    assert_has(daemon.cli(&["logs", "tiny"]).ok(), &["it was cut off, and is redone"]);
+    assert_has(daemon.cli(&["logs", "tiny"]).ok(), &["it was cut off"]);
 }
 
 #[test]

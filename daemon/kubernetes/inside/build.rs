@@ -13,6 +13,7 @@ use crate::claims::Claims;
 use crate::error::{Class, Error, Result};
 use crate::kubernetes::delivery::Delivery;
 use crate::kubernetes::order::{Order, VERSION};
+use crate::spec::Job;
 use crate::tools::Tools;
 
 /// A node keeps a few megabytes of a pod's log.
@@ -25,7 +26,7 @@ pub async fn build(mut builder: Builder, name: &str) -> Result<Report> {
         .clone()
         .ok_or_else(|| Error::usage("an order needs an artifact store", "name it with --store"))?;
     let order = read(&store, name).await?;
-    builder.setting = if order.spans_nodes { Setting::SpanningPod } else { Setting::Pod };
+    builder.setting = if order.conditions.nodes > 1 { Setting::SpanningPod } else { Setting::Pod };
     builder.tools = Tools::only(order.job.runtime(), order.tool.clone());
     Arc::make_mut(&mut builder.catalog).0.extend(order.device.clone());
 
@@ -37,7 +38,9 @@ pub async fn build(mut builder: Builder, name: &str) -> Result<Report> {
             stored::fetch(&store, pin, &release.engine, &builder.state, &journal).await?;
             history.release = Some(release.clone());
         }
+        confirm_folders(&order.job, &builder).await?;
         let mut report = builder.build(&order.job, history, &Claims::default(), &journal).await?;
+        confirm_folders(&order.job, &builder).await?;
         journal.step("store");
         let (mut manifests, mut bytes) = (std::collections::BTreeMap::new(), 0);
         // A refused engine too, so that other limits cost no second compile. What was made here replaces a damaged copy.
@@ -52,11 +55,31 @@ pub async fn build(mut builder: Builder, name: &str) -> Result<Report> {
             bytes += crate::host::size(&folder);
         }
         report.steps.extend(journal.finish().pop());
-        let delivery =
-            Delivery { choices: report.choices.take(), report, manifests, bytes, image: order.image.clone() };
+        let delivery = Delivery {
+            choices: report.choices.take(),
+            report,
+            manifests,
+            bytes,
+            conditions: order.conditions.clone(),
+        };
         delivery.put(&store, &order.key()).await.map(|()| delivery.report)
     };
     Journal::keep(work, tell).await
+}
+
+/// Other weights would pass their own gate, and be served as those that were ordered.
+async fn confirm_folders(ordered: &Job, builder: &Builder) -> Result<()> {
+    let mut here = ordered.clone();
+    here.stamp_by_contents(&builder.digests).await?;
+    let other = here.origins().zip(ordered.origins()).find(|(here, ordered)| here != ordered);
+    other.map_or(Ok(()), |(folder, _)| {
+        let message = format!("the pod finds other files in {folder} than were planned");
+        Err(Error::new(
+            Class::Retry,
+            message,
+            "check that `volumes` under `pods` names the volume that has them",
+        ))
+    })
 }
 
 async fn read(store: &Artifacts, name: &str) -> Result<Order> {

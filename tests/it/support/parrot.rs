@@ -45,6 +45,11 @@ pub fn scripted(words: &[&str], template: &str) -> Tiny {
     model
 }
 
+/// With a feed-forward width that three ranks can share.
+pub fn for_three() -> Tiny {
+    build(&b"HI!".map(u32::from), 96)
+}
+
 /// After each of [`ODDS`] it says `7` again. `width` only makes it larger.
 pub fn gambler(width: usize) -> Tiny {
     let mut model = build(&[b'H'.into()], width);

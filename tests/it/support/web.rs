@@ -52,7 +52,11 @@ impl Web {
             let response = request.send().await.unwrap();
             let (status, headers) = (response.status().as_u16(), response.headers().clone());
             let bytes = response.bytes().await.unwrap();
-            let body = if bytes.is_empty() { Value::Null } else { serde_json::from_slice(&bytes).unwrap() };
+            let body = match &bytes[..] {
+                [] => Value::Null,
+                _ if path == "/metrics" && status == 200 => String::from_utf8_lossy(&bytes).into(),
+                _ => serde_json::from_slice(&bytes).unwrap(),
+            };
             Reply { status, headers, body }
         })
     }
