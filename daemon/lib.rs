@@ -8,6 +8,7 @@ mod build;
 mod child;
 mod claims;
 pub mod cli;
+mod crash;
 mod devices;
 mod error;
 mod executor;

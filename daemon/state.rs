@@ -74,6 +74,11 @@ impl State {
         self.0.join("seats")
     }
 
+    /// What pods ask of the gateway.
+    pub fn replicas_key(&self) -> PathBuf {
+        self.0.join("replicas.key")
+    }
+
     pub fn sockets(&self) -> PathBuf {
         self.0.join("sockets")
     }

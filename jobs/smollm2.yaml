@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../schemas/job.schema.json
 #
-# The starter job. Edit it while the daemon runs, or add more files beside it; docs/spec.md has every key.
+# The starter job. Edit it while the daemon runs, or add more files beside it; the schema has every key.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 quantization: int8
 validate:

@@ -2,7 +2,7 @@
 # shellcheck shell=bash
 
 python_env clients openai==3.76.1 anthropic==2.25.0 jsonschema==4.26.0 pyyaml==6.0.5 \
-    playwright==1.66.1 prometheus-client==0.27.0 standardwebhooks==1.4.2
+    playwright==1.66.1 prometheus-client==0.27.0 schemathesis==4.32.5 standardwebhooks==1.4.2
 export ENGINERY_TEST_PYTHON=$TOOLS/clients/bin/python
 
 # system_package PROGRAM PACKAGE: only root can install one; others are told what to.

@@ -69,8 +69,7 @@ impl Document {
         );
         let operation = self.route::<Completion>("post", path, summary);
         operation["requestBody"] = body(properties.into(), &["model", input]);
-        operation["responses"]["200"]["content"]["text/event-stream"] =
-            json!({ "schema": { "type": "string" } });
+        operation["responses"]["200"]["content"]["text/event-stream"] = events();
     }
 }
 
@@ -82,6 +81,12 @@ fn chat_fields() -> [(String, Value); 2] {
             json!({ "type": "object", "description": "Further names for the template" }),
         ),
     ]
+}
+
+/// The schema is of each event.
+fn events() -> Value {
+    let text = json!({ "type": "string" });
+    json!({ "schema": { "type": "object", "properties": { "event": text, "data": text }, "required": ["data"] } })
 }
 
 fn body(properties: Value, required: &[&str]) -> Value {
@@ -117,7 +122,7 @@ pub fn document() -> Value {
     let operation =
         api.route::<MessagesReply>("post", "/v1/messages", "The next message, in Anthropic's form");
     operation["requestBody"] = request.clone();
-    operation["responses"]["200"]["content"]["text/event-stream"] = json!({ "schema": { "type": "string" } });
+    operation["responses"]["200"]["content"]["text/event-stream"] = events();
     api.route::<Counted>("post", "/v1/messages/count_tokens", "The tokens of its prompt")["requestBody"] =
         request;
     let mut fields = json!({ "model": { "type": "string" }, "prompt": prompt, "messages": messages, "add_generation_prompt": { "const": true } });

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::contents::Contents;
 use super::export::{BUILD_SCRIPT, LAUNCH_SCRIPT};
 use super::recipe::Recipe;
-use crate::error::{Error, Result};
+use crate::error::{Class, Error, Result};
 use crate::spec::{EnginePin, Runtime};
 use crate::state::State;
 
@@ -110,7 +110,8 @@ impl Manifest {
             all["recipe"].is_object() && all["format"].as_u64() > Some(EXPORT_FORMAT.into())
         };
         Self::parse(&text).map_err(|cause| match text.parse().is_ok_and(is_newer) {
-            true => Error::stall(
+            true => Error::new(
+                Class::Denied,
                 format!("{} was written by a newer Enginery", folder.display()),
                 "upgrade Enginery",
             ),
@@ -209,6 +210,14 @@ pub fn verify(folder: &Path, gated: Option<&str>) -> Result<Manifest> {
         return damaged(format!("{what} is not the file that was gated"));
     }
     Ok(manifest)
+}
+
+/// Blocking. Makes a damaged engine none, so that its job builds it again. True if it was damaged.
+pub fn disown_if_damaged(folder: &Path) -> bool {
+    // A file that only cannot be read now is no damage.
+    let is_damaged = fs::read(folder.join(MANIFEST)).is_ok()
+        && verify(folder, None).is_err_and(|error| error.class == Class::Stall);
+    is_damaged && fs::rename(folder.join(MANIFEST), folder.join("manifest.damaged")).is_ok()
 }
 
 /// Blocking. Adds the small files and the manifest to a folder that holds the weights.

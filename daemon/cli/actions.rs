@@ -156,6 +156,7 @@ impl Gc {
                 "check --state",
             ));
         }
+        Store::refuse_newer(state).await?;
         let _lock = state
             .lock()
             .map_err(|error| Error::stall(error.to_string(), "leave out --state, and the daemon does it"))?;

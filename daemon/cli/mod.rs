@@ -7,6 +7,7 @@ mod cluster;
 mod config;
 mod devices;
 mod doctor;
+mod folders;
 mod generate;
 mod local;
 mod print;
@@ -58,6 +59,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Write a folder with a starter spec
+    Init(folders::Init),
     /// Run the daemon: build, prove and serve every spec in a folder or a git repository
     Run(Box<run::Run>),
     /// Check specs and estimate their sizes, without weights or a daemon
@@ -94,6 +97,8 @@ enum Command {
     Confirm(actions::Confirm),
     /// Remove the engines and downloads that no job needs
     Gc(actions::Gc),
+    /// Copy a state folder's database and engines, also while its daemon runs
+    Backup(folders::Backup),
     /// Serve one engine's folder, without a daemon
     Serve(serve::Serve),
     /// Talk to a job, or to a model from the Hub without a daemon
@@ -241,6 +246,8 @@ async fn dispatch(Cli { command, json, url }: Cli) -> Outcome {
         Command::Chat(chat) => chat.run(daemon()?, json).await,
         Command::Doctor(doctor) => doctor.run(&daemon()?, json).await,
         _ if url.is_some() => Err(Error::usage("this command does not ask a daemon", "leave out --url")),
+        Command::Init(init) => init.run(json),
+        Command::Backup(backup) => backup.run(json).await,
         Command::Run(run) => run.run(json).await,
         Command::Plan(plan) => plan.run(json).await,
         Command::Build(build) => build.run(json).await,

@@ -26,6 +26,7 @@ use crate::secrets::{ADMIN_KEY, Secret, WEBHOOK_SECRET};
 use crate::source::git::{self, Address, Git, Repository};
 use crate::source::{Source, Watcher};
 use crate::state::State;
+use crate::store::Store;
 use crate::{api, gateway, hooks, host, logging, spec, web};
 
 const MIN_POLL: Duration = Duration::from_millis(100);
@@ -154,6 +155,7 @@ impl Run {
             (self.workshop.builder(self.builds.unwrap_or(1).into())?, Signals::listen()?);
         builder.setting = Setting::Daemon;
         let (site, builder) = (self.site(&mut builder)?, Arc::new(builder));
+        Store::refuse_newer(&builder.state).await?;
         let source = self.source(&builder.state).await?;
         let forge = source
             .repository()

@@ -5,13 +5,33 @@ use std::sync::Arc;
 use futures_util::future::{BoxFuture, try_join_all};
 
 use super::{Builds, Replicas, Start};
-use crate::build::{Builder, History, Journal, Report};
+use crate::build::{Builder, History, Journal, Report, engine};
 use crate::claims::Claims;
 use crate::error::{Class, Error, Result};
 use crate::spec::Job;
-use crate::supervisor::{Owner, Pool, Replica};
+use crate::supervisor::{Launch, Owner, Pool, Replica};
 
 pub struct Local(pub Arc<Builder>);
+
+impl Local {
+    /// For a replica that has refused to start.
+    async fn diagnosed(&self, launch: &Launch, error: Error) -> Error {
+        let folders: Vec<_> = launch
+            .folders()
+            .filter(|_| error.class == Class::Stall)
+            .map(|name| self.0.state.engine(name))
+            .collect();
+        let disowned = tokio::task::spawn_blocking(move || {
+            folders.iter().filter(|folder| engine::disown_if_damaged(folder)).count()
+        });
+        match disowned.await {
+            Ok(1..) => {
+                Error::stall(error.to_string(), "it is built again if the spec asks for it; check the disk")
+            }
+            _ => error,
+        }
+    }
+}
 
 impl Builds for Local {
     fn build<'a>(
@@ -48,8 +68,11 @@ impl Replicas for Local {
             }
             let lease = Arc::new(lease);
             let start = |_| Replica::start(&self.0, launch.clone(), Some(lease.clone()), owner.clone());
-            let members = try_join_all((0..launch.serving.replicas.max(1)).map(start)).await?;
-            Ok(Pool::new(launch, lease, members))
+            let members = try_join_all((0..launch.serving.replicas.max(1)).map(start)).await;
+            match members {
+                Ok(members) => Ok(Pool::new(launch, lease, members)),
+                Err(error) => Err(self.diagnosed(&launch, error).await),
+            }
         })
     }
 
@@ -60,10 +83,14 @@ impl Replicas for Local {
         owner: Arc<dyn Owner>,
     ) -> BoxFuture<'a, Result<()>> {
         Box::pin(async move {
-            let replica =
-                Replica::start(&self.0, pool.launch.clone(), Some(pool.lease.clone()), owner).await?;
-            pool.change(|members| members[member] = replica);
-            Ok(())
+            let replica = Replica::start(&self.0, pool.launch.clone(), Some(pool.lease.clone()), owner).await;
+            match replica {
+                Ok(replica) => {
+                    pool.change(|members| members[member] = replica);
+                    Ok(())
+                }
+                Err(error) => Err(self.diagnosed(&pool.launch, error).await),
+            }
         })
     }
 }

@@ -83,38 +83,16 @@ impl Cluster {
             journal.log(format!("the Job {} is there already, and is taken up", hold.name));
             self.turns.try_acquire().ok()
         } else {
-            let planned = self.site.plan(&self.builder, job, history, journal).await?;
-            if planned.order.conditions.nodes > 1
-                && self.site.runs(job)
-                && !self.mirror.has_leader_worker_sets.load(Ordering::SeqCst)
-            {
-                let hint =
-                    "install LeaderWorkerSet and restart the daemon, or split the model over fewer devices";
-                let problem = job.refusal(
-                    "parallelism",
-                    "spans nodes, but the cluster has no LeaderWorkerSets for the daemon",
-                    hint,
-                );
-                return Err(Error { class: Class::Denied, problems: vec![problem] });
-            }
-            planned.plan.pins.iter().for_each(|pin| journal.send(Event::Pinned(pin.clone())));
+            let planned = self.plan(job, history, journal).await?;
             let latest = delivery::of_key(&planned.order.key());
-            let mut turn = None;
-            // Also after the wait: another job may have had the same order.
-            for is_queued in [false, true] {
-                if is_queued {
-                    journal.step("queue");
-                    turn = self.turns.acquire().await.ok();
-                }
-                match Delivery::get(store, &latest).await {
-                    Ok(Some(found)) if found.1.report.verdict.passed => {
-                        journal
-                            .log(format!("the engine {} has passed this gate before", found.1.report.engine));
-                        return Ok(found);
-                    }
-                    Err(error) if error.class == Class::Unreachable => return Err(error),
-                    _ => {}
-                }
+            if let Some(found) = self.passed(&latest, journal).await? {
+                return Ok(found);
+            }
+            journal.step("queue");
+            let turn = self.turns.acquire().await.ok();
+            // Another job may have had the same order.
+            if let Some(found) = self.passed(&latest, journal).await? {
+                return Ok(found);
             }
             // Or an earlier refusal would be taken for the answer.
             store.remove(&latest).await?;
@@ -130,6 +108,34 @@ impl Cluster {
             self.remove(&mut hold, Kind::Job, &object).await?;
         }
         delivery?.ok_or(failure)
+    }
+
+    async fn plan(&self, job: &Job, history: &History, journal: &Journal) -> Result<Planned> {
+        let planned = self.site.plan(&self.builder, job, history, journal).await?;
+        let spans_nodes = planned.order.conditions.nodes > 1 && self.site.runs(job);
+        if spans_nodes && !self.mirror.has_leader_worker_sets.load(Ordering::SeqCst) {
+            let cause = "spans nodes, but the cluster has no LeaderWorkerSets for the daemon";
+            let hint =
+                "install LeaderWorkerSet and restart the daemon, or split the model over fewer devices";
+            return Err(Error {
+                class: Class::Denied,
+                problems: vec![job.refusal("parallelism", cause, hint)],
+            });
+        }
+        planned.plan.pins.iter().for_each(|pin| journal.send(Event::Pinned(pin.clone())));
+        Ok(planned)
+    }
+
+    /// A damaged one is built anew.
+    async fn passed(&self, name: &str, journal: &Journal) -> Result<Option<(String, Delivery)>> {
+        match Delivery::get(&self.site.store, name).await {
+            Ok(Some((digest, found))) if found.report.verdict.passed => {
+                journal.log(format!("the engine {} has passed this gate before", found.report.engine));
+                Ok(Some((digest, found)))
+            }
+            Err(error) if error.class == Class::Unreachable => Err(error),
+            _ => Ok(None),
+        }
     }
 
     /// A Job that has not started under another config may never: that is perhaps why the config was changed.

@@ -122,7 +122,7 @@ impl Cluster {
 
 /// Pods outlive the daemon, so it must too.
 fn key(state: &State) -> Result<Secret> {
-    let path = state.path().join("replicas.key");
+    let path = state.replicas_key();
     if !fs::exists(&path).map_err(Error::io(&path))? {
         // Only its owner can read such a file.
         let mut aside = tempfile::NamedTempFile::new_in(state.path()).map_err(Error::io(&path))?;

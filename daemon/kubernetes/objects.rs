@@ -166,7 +166,10 @@ impl Site {
         // It listens only once the engine is checked and loaded, and ends by itself if that stops.
         let container = &mut leader["spec"]["containers"][0];
         container["ports"] = json!([{ "name": "http", "containerPort": PORT, "protocol": "TCP" }]);
-        container["readinessProbe"] = json!({ "httpGet": { "path": "/readyz", "port": "http" }, "periodSeconds": 2, "timeoutSeconds": 5, "failureThreshold": 5 });
+        container["readinessProbe"] = json!({
+            "httpGet": { "path": "/readyz", "port": "http" },
+            "periodSeconds": 2, "timeoutSeconds": 5, "failureThreshold": 5,
+        });
 
         let selector = json!({ GROUP: post.group, COMPONENT: REPLICA });
         let (mut service, mut set) =
@@ -248,11 +251,15 @@ impl Site {
         let spec = json!({
             "containers": [container], "volumes": volumes, "nodeSelector": pods.node_selector, "tolerations": pods.tolerations,
             "imagePullSecrets": pods.pull_secrets.iter().map(|name| json!({ "name": name })).collect::<Vec<_>>(),
-            "serviceAccountName": pods.service_account, "runtimeClassName": pods.runtime_class, "priorityClassName": pods.priority_class,
+            "serviceAccountName": pods.service_account, "runtimeClassName": pods.runtime_class,
+            "priorityClassName": pods.priority_class,
             "automountServiceAccountToken": false, "enableServiceLinks": false,
             // A replica drains for a minute.
             "terminationGracePeriodSeconds": if post.is_some() { 70 } else { 5 },
-            "securityContext": { "runAsNonRoot": pods.user != Some(0), "runAsUser": pods.user, "seccompProfile": { "type": "RuntimeDefault" } },
+            "securityContext": {
+                "runAsNonRoot": pods.user != Some(0), "runAsUser": pods.user,
+                "seccompProfile": { "type": "RuntimeDefault" },
+            },
         });
         json!({ "metadata": { "labels": object["metadata"]["labels"] }, "spec": spec })
     }

@@ -23,6 +23,9 @@ use crate::http;
 use crate::store::JobId;
 use crate::supervisor::{Launch, Owner, Pool, Replica};
 
+/// Between the API servers that give objects their times.
+const CLOCK_SKEW: Duration = Duration::from_secs(5);
+
 /// Of only what an upgrade cannot change, so that a new daemon finds the old one's pods.
 fn name(job: &str, launch: &Launch) -> Option<String> {
     Some(objects::name(
@@ -123,9 +126,7 @@ impl Cluster {
 fn ready(group: &Group) -> Vec<(String, SocketAddr)> {
     // Those of a deleted set of the same name stay ready until the garbage collector reaches them.
     let set = group.one(Kind::Deployment).or(group.one(Kind::LeaderWorkerSet));
-    let is_doomed = |pod: &Object| {
-        set.as_ref().is_some_and(|set| pod.meta.creation_timestamp < set.meta.creation_timestamp)
-    };
+    let is_doomed = |pod: &Object| set.as_ref().is_some_and(|set| pod.age() > set.age() + CLOCK_SKEW);
     let pods = group
         .all(Kind::Pod)
         .into_iter()

@@ -86,7 +86,8 @@ struct Rollback {
 }
 
 impl Daemon {
-    /// Returns once every release has its route, and the executor knows what to keep. A folder has been read by then; a remote is not waited for.
+    /// Returns once every release has its route, and the executor knows what to keep. A folder has been read
+    /// by then; a remote is not waited for.
     pub async fn start(
         Setup { builder, executor, source, selectors, outbox, memory, retain }: Setup,
     ) -> Result<Arc<Self>> {

@@ -4,6 +4,7 @@ use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::{Daemon, Live};
 use crate::build::Event;
+use crate::crash;
 use crate::store::JobId;
 
 /// Records what a build tells.
@@ -31,12 +32,13 @@ impl Scribe {
                 }
                 Event::Began(step) => {
                     *self.live.progress.lock().unwrap() = None;
-                    store.begin_step(self.build, &step).await
+                    crash::point("before", &step);
+                    store.begin_step(self.build, &step).await.inspect(|()| crash::point("during", &step))
                 }
                 Event::Ended(step) => {
                     log(format!("{} took {:.1} s", step.name, step.seconds)).await;
                     self.daemon.metrics.step(&step);
-                    store.end_step(self.build, &step).await
+                    store.end_step(self.build, &step).await.inspect(|()| crash::point("after", &step.name))
                 }
                 Event::Log(line) => {
                     log(line).await;

@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::decide::{Observed, Step, Trouble, backoff};
 use super::tend::Tender;
 use super::{Daemon, Live, Rollback};
+use crate::crash;
 use crate::error::{Error, Result};
 use crate::executor::Start;
 use crate::host::now;
@@ -104,6 +105,7 @@ impl Tender {
         } else {
             self.daemon.outbox.release(&self.name, &release, &provenance)
         };
+        crash::point("before", "release");
         if self.daemon.store.release(&release, &provenance, &seen.job, &news).await? {
             let served = if release.serve.is_some() { "" } else { ", not served" };
             self.switched(&release, pool, &format!("released the engine {}{served}", release.report.engine))
@@ -208,7 +210,9 @@ impl Tender {
     }
 
     async fn switched(&self, release: &Release, pool: Option<Arc<Pool>>, line: &str) {
+        crash::point("during", "release");
         self.route(release, pool);
+        crash::point("after", "release");
         self.daemon.outbox.wake();
         self.daemon.sharing.wake();
         self.log(Some(release.build), line).await;

@@ -11,6 +11,7 @@ use super::{Daemon, Live};
 use crate::build::engine::Manifest;
 use crate::build::{Journal, Report};
 use crate::claims::{self, Claims};
+use crate::crash;
 use crate::error::Result;
 use crate::host::now;
 use crate::store::{BuildState, JobId};
@@ -158,10 +159,12 @@ impl Tender {
     }
 
     async fn build(&mut self, goal: &str, attempt: u32, seen: &Observed) -> Result<()> {
+        crash::point("before", "build");
         let Some((id, job, mut history)) = self.daemon.store.begin_build(self.job, goal, attempt).await?
         else {
             return Ok(());
         };
+        crash::point("during", "build");
         self.log(Some(id), &format!("build {id} starts (attempt {attempt})")).await;
         let scribe = Scribe {
             daemon: self.daemon.clone(),
@@ -212,7 +215,9 @@ impl Tender {
             Ok((manifest, report)) => {
                 // The build may have mended what kept a replica from starting.
                 self.live.troubles.lock().unwrap().clear();
+                crash::point("before", "verdict");
                 store.judge_build(id, &report, &manifest).await?;
+                crash::point("after", "verdict");
                 match report.verdict.refusal() {
                     None => format!("the engine {} passed the gate", report.engine),
                     Some(problem) => format!("error: {problem}\nhint: {}", problem.hint),

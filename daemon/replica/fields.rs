@@ -2,6 +2,7 @@
 
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value};
 
 use crate::error::nearest;
@@ -36,6 +37,11 @@ impl Fields {
         let known = || known.into_iter().map(String::as_str).collect::<Vec<_>>();
         self.0.keys().next().map_or(Ok(()), |key| Err(unsupported(key, "", &known())))
     }
+}
+
+/// For a tagged enum within an untagged one, where serde would take a number for the variant of that index.
+pub fn by_name<'de, T: DeserializeOwned, D: Deserializer<'de>>(from: D) -> Result<T, D::Error> {
+    T::deserialize(Value::deserialize(from)?).map_err(serde::de::Error::custom)
 }
 
 pub fn keys_of<T: JsonSchema>() -> Vec<String> {

@@ -8,6 +8,7 @@ mod markup;
 pub mod openai;
 pub mod proxy;
 mod reply;
+mod seal;
 pub mod wire;
 
 use std::path::Path;
@@ -17,7 +18,7 @@ use axum::body::Body;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::routing::{get, post};
-use axum::{Json, Router};
+use axum::{Json, Router, middleware};
 use enginery_model::Files;
 use enginery_model::files::GGUF;
 use enginery_model::text::Text;
@@ -27,6 +28,7 @@ use futures_util::future::BoxFuture;
 use tokio::sync::Semaphore;
 
 use self::ask::{Ask, Input};
+use self::seal::Seal;
 use self::wire::{Health, Models, Tokens};
 use crate::build::attached::ATTACHED;
 use crate::build::engine;
@@ -58,8 +60,17 @@ impl Loaded {
         models: Option<Models>,
         seats: Option<&Path>,
     ) -> Result<Self> {
-        let engine = Arc::new(Engine::load(folder, launch, models, seats)?);
-        Ok(Self { router: engine.clone().router(), stopped: Box::pin(async move { engine.stopped().await }) })
+        // The load has better words for a missing file.
+        let seal = Seal::on(&folder.join(GGUF));
+        let (engine, seal) = (Arc::new(Engine::load(folder, launch, models, seats)?), seal?);
+        let router = engine.clone().router().layer(middleware::from_fn_with_state(seal.clone(), seal::guard));
+        let stopped = async move {
+            tokio::select! {
+                error = engine.stopped() => error,
+                error = seal.broken() => error,
+            }
+        };
+        Ok(Self { router, stopped: Box::pin(stopped) })
     }
 
     pub fn vendors(server: Arc<crate::tools::Server>, models: Option<Models>) -> Self {

@@ -9,6 +9,7 @@ mod recorded;
 mod releases;
 mod upstream;
 
+use std::path::Path;
 use std::time::Duration;
 
 pub use builds::{Build, BuildState};
@@ -20,7 +21,7 @@ pub use recorded::Recorded;
 pub use releases::{Bar, Cause, Provenance, Release};
 use sqlx::migrate::MigrateError;
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
-use sqlx::{Sqlite, SqlitePool, Transaction};
+use sqlx::{ConnectOptions, Connection, Sqlite, SqlitePool, Transaction};
 pub use upstream::{Look, Push};
 
 use crate::error::{Error, Result};
@@ -33,6 +34,17 @@ pub struct Store {
     writer: SqlitePool,
     readers: SqlitePool,
     reports: recorded::Reports,
+}
+
+fn reading(state: &State) -> SqliteConnectOptions {
+    SqliteConnectOptions::new().filename(state.database()).read_only(true)
+}
+
+fn newer(state: &State) -> Error {
+    Error::stall(
+        format!("{} was written by a newer Enginery", state.database().display()),
+        "upgrade Enginery, or restore a backup",
+    )
 }
 
 impl Store {
@@ -53,13 +65,31 @@ impl Store {
         let pool = |size| SqlitePoolOptions::new().max_connections(size).connect_with(options.clone());
         let writer = pool(1).await.map_err(|cause| unusable(&cause))?;
         sqlx::migrate!().run(&writer).await.map_err(|cause| match cause {
-            MigrateError::VersionMissing(_) => Error::stall(
-                format!("{} was written by a newer Enginery", path.display()),
-                "upgrade Enginery",
-            ),
+            MigrateError::VersionMissing(_) => newer(state),
             cause => unusable(&cause),
         })?;
         Ok(Self { writer, readers: pool(4).await?, reports: Default::default() })
+    }
+
+    /// Before anything in the folder is written, its lock included. All other faults show in [`Self::open`].
+    pub async fn refuse_newer(state: &State) -> Result<()> {
+        // Without a log to read, SQLite would make one.
+        let has_log = state.database().with_extension("db-wal").exists();
+        let Ok(mut database) = reading(state).immutable(!has_log).connect().await else { return Ok(()) };
+        let latest =
+            sqlx::query_scalar("SELECT max(version) FROM _sqlx_migrations").fetch_one(&mut database).await;
+        let _ = database.close().await;
+        match latest {
+            Ok(latest) if !sqlx::migrate!().version_exists(latest) => Err(newer(state)),
+            _ => Ok(()),
+        }
+    }
+
+    /// As the database is at one moment, also while a daemon writes to it.
+    pub async fn copy(state: &State, to: &Path) -> Result<()> {
+        let mut database = reading(state).connect().await?;
+        sqlx::query("VACUUM INTO ?").bind(to.to_string_lossy()).execute(&mut database).await?;
+        Ok(database.close().await?)
     }
 
     pub async fn close(&self) {

@@ -8,6 +8,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 pub use budget::{Budget, Lease};
 use enginery_model::files::GGUF;
@@ -23,7 +24,7 @@ use crate::build::{Builder, Report};
 use crate::child::{self, Child};
 use crate::claims::Claims;
 use crate::devices::Placement;
-use crate::error::{Error, Result};
+use crate::error::{Class, Error, Result};
 use crate::kubernetes::InPod;
 use crate::state::State;
 use crate::tools::Tool;
@@ -31,6 +32,10 @@ use crate::{host, http};
 
 /// `sun_path` has 104 bytes on macOS.
 const MAX_SOCKET_FOLDER_BYTES: usize = 75;
+
+/// A replica is hung once it has missed so many probes in a row. One that is only swapped out comes back sooner.
+const MISSES: usize = 9;
+const PROBE: Duration = Duration::from_secs(5);
 
 /// All that a replica depends on. Releases with equal launches share one.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -65,6 +70,10 @@ impl Launch {
             placement: report.placement.clone(),
             pod: report.pod.clone(),
         }
+    }
+
+    pub fn folders(&self) -> impl Iterator<Item = &String> {
+        self.attached.all().map(|attached| &attached.id).chain([&self.engine])
     }
 }
 
@@ -135,7 +144,7 @@ impl Replica {
         owner: Arc<dyn Owner>,
     ) -> Result<Arc<Self>> {
         let claims = Claims::default();
-        for name in launch.attached.all().map(|attached| &attached.id).chain([&launch.engine]) {
+        for name in launch.folders() {
             claims.add(state, name).await;
         }
         let listener = owner.clone();
@@ -160,18 +169,27 @@ impl Replica {
             death: death.clone(),
             _stop: stop.clone().drop_guard(),
         };
+        let hang = hang(replica.client.clone(), replica.url.clone());
         tokio::spawn(async move {
             let _held = (folder, claims, lease);
-            loop {
-                match stop.run_until_cancelled(child.receive()).await {
-                    Some(Ok(reply)) => owner.served(reply),
-                    Some(Err(error)) => {
-                        death.get_or_init(|| error);
-                        return owner.changed();
+            let end = async {
+                loop {
+                    match child.receive().await {
+                        Ok(reply) => owner.served(reply),
+                        Err(error) => return error,
                     }
-                    None => return child.stop().await,
                 }
+            };
+            let cause = tokio::select! {
+                error = end => Some(error),
+                error = hang => Some(error),
+                () = stop.cancelled() => None,
+            };
+            if let Some(error) = cause {
+                death.get_or_init(|| error);
+                owner.changed();
             }
+            child.stop().await;
         });
         Ok(Arc::new(replica))
     }
@@ -198,6 +216,21 @@ impl Replica {
     pub fn death(&self) -> Option<&Error> {
         self.death.get()
     }
+}
+
+/// Probes are counted, and not seconds, so that a machine that was suspended kills nothing.
+async fn hang(client: reqwest::Client, url: String) -> Error {
+    let mut misses = 0;
+    while misses < MISSES {
+        tokio::time::sleep(PROBE).await;
+        let reply = client.get(format!("{url}/healthz")).timeout(PROBE).send().await;
+        misses = if reply.is_err_and(|cause| cause.is_timeout()) { misses + 1 } else { 0 };
+    }
+    Error::new(
+        Class::Retry,
+        "the replica has not answered for 90 seconds, and was killed",
+        "check the host's memory and swap",
+    )
 }
 
 /// Only this user can enter it: a replica itself checks no key.

@@ -37,7 +37,8 @@ pub struct Nodes {
 }
 
 impl Server {
-    /// Returns once it takes requests, which of several nodes only the first does. The command comes from the recipe's settings, never from a file of the engine.
+    /// Returns once it takes requests, which of several nodes only the first does. The command comes from the
+    /// recipe's settings, never from a file of the engine.
     pub async fn start(
         tool: &Tool,
         (export, engine): (&Export, &Path),

@@ -11,6 +11,7 @@ mod embeddings;
 mod eval;
 mod exports;
 mod extends;
+mod faults;
 mod fetch;
 mod gate;
 mod generation;

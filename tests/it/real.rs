@@ -61,3 +61,17 @@ fn every_example_plans() {
     let plans = Home::online().run(&arguments.collect::<Vec<_>>()).json();
     assert!(specs.len() > 1 && list(&plans["jobs"]).len() >= specs.len());
 }
+
+#[test]
+fn init_writes_a_starter_that_plans_and_replaces_nothing() {
+    let home = Home::online();
+    assert_has(home.run(&["init", "new/specs"]).ok(), &["enginery run new/specs"]);
+    assert_eq!(home.run(&["plan", "new/specs", "--json"]).json()["jobs"][0]["name"], "smollm2");
+    assert_eq!(
+        read_json(home.path("new/specs/.job.schema.json")),
+        read_json(project("schemas/job.schema.json"))
+    );
+    home.write("new/specs/smollm2.yaml", "# Mine.");
+    home.run(&["init", "new/specs"]).fails(2, &["is there already"]);
+    assert_eq!(std::fs::read_to_string(home.path("new/specs/smollm2.yaml")).unwrap(), "# Mine.");
+}

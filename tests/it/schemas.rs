@@ -37,3 +37,22 @@ fn replies_have_the_form_that_the_openapi_document_gives() {
     daemon.ready("tiny");
     python("openapi_replies.py", &[env!("CARGO_MANIFEST_DIR"), &daemon.url]);
 }
+
+fn meet_generated_requests(phases: &str) {
+    let home = Home::with_parrot("target: {sequence_length: 64}\nvalidate: {tokens: 64, skip: [speed]}");
+    let daemon = home.daemon();
+    daemon.ready("tiny");
+    python("generated_requests.py", &[env!("CARGO_MANIFEST_DIR"), &daemon.url, phases]);
+    assert!(!daemon.log().contains("panicked") && !daemon.log().contains("ended unexpectedly"));
+}
+
+#[test]
+fn every_route_meets_the_edge_cases_of_its_schema() {
+    meet_generated_requests("coverage");
+}
+
+#[test]
+#[ignore = "slow"]
+fn every_route_meets_fuzzed_requests() {
+    meet_generated_requests("fuzzing");
+}

@@ -1,7 +1,6 @@
 //! The queue, retries, and what is left after the daemon ends.
 
 use std::fs;
-use std::os::unix::fs::FileExt;
 
 use rustix::process::Signal;
 
@@ -182,33 +181,6 @@ fn a_killed_build_or_replica_is_replaced() {
     signal(daemon.children().into_iter().find(|child| *child != replica).unwrap(), Signal::KILL);
     daemon.sees("tiny", |job| job["build"]["attempt"] == 2);
     assert_has(daemon.cli(&["logs", "tiny"]).ok(), &["the build ended unexpectedly", "memory"]);
-}
-
-#[test]
-fn a_damaged_engine_is_not_served_and_a_rebuild_mends_it() {
-    let home = Home::with_parrot("");
-    let before = home.daemon().ready("tiny");
-    let path = format!("state/engines/{}/model.gguf", text(&before["release"]));
-    let mut bytes = fs::read(home.path(&path)).unwrap();
-    *bytes.last_mut().unwrap() ^= 1;
-    home.write(&path, bytes);
-
-    let daemon = home.daemon();
-    daemon.chat("tiny").refused(503, &["damaged", "enginery rebuild"]);
-    assert_eq!(daemon.cli(&["rebuild", "tiny", "--wait", "--json"]).json()["release"], before["release"]);
-    assert_eq!(daemon.chat("tiny").said(), "HI!");
-}
-
-#[test]
-fn a_rebuild_replaces_a_replica_whose_weights_were_damaged_under_it() {
-    let home = Home::with_parrot("");
-    let daemon = home.daemon();
-    let before = daemon.ready("tiny");
-    let path = home.path(&format!("state/engines/{}/model.gguf", text(&before["release"])));
-    let file = fs::File::options().write(true).open(path).unwrap();
-    file.write_all_at(&[0; 80_000], file.metadata().unwrap().len() - 80_000).unwrap();
-    assert_ne!(daemon.cli(&["rebuild", "tiny", "--wait", "--json"]).json()["replica"], before["replica"]);
-    assert_eq!(daemon.chat("tiny").said(), "HI!");
 }
 
 #[test]

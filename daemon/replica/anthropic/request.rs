@@ -57,7 +57,7 @@ enum Speaker {
 )]
 enum Blocks {
     Text(String),
-    List(Vec<Given>),
+    List(#[serde(deserialize_with = "crate::replica::fields::by_name")] Vec<Given>),
 }
 
 /// Clients send blocks back with all that their library adds. `cache_control` asks for what is done anyway.

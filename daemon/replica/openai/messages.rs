@@ -41,7 +41,7 @@ enum Role {
 #[serde(untagged, expecting = "expected a text, or a list of parts whose `type` is `text`")]
 enum Content {
     Text(String),
-    Parts(Vec<Part>),
+    Parts(#[serde(deserialize_with = "crate::replica::fields::by_name")] Vec<Part>),
 }
 
 #[derive(Deserialize, JsonSchema)]

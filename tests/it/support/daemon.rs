@@ -17,8 +17,13 @@ pub struct Daemon<'a> {
 
 impl<'a> Daemon<'a> {
     pub fn start(home: &'a Home, arguments: &[&str]) -> Self {
+        Self::start_with(home, arguments, &[])
+    }
+
+    pub fn start_with(home: &'a Home, arguments: &[&str], variables: &[(&str, &str)]) -> Self {
         let log = File::options().create(true).append(true).open(home.path("log")).unwrap();
         let mut command = home.command(arguments);
+        command.envs(variables.iter().copied());
         if !arguments.contains(&"--listen") {
             command.args(["--listen", "127.0.0.1:0"]);
         }

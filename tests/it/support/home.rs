@@ -82,6 +82,16 @@ impl Home {
         self
     }
 
+    /// Of the processes whose state folder is this home's.
+    pub fn processes(&self) -> Vec<String> {
+        let own = format!("ENGINERY_STATE={}\0", self.variables["ENGINERY_STATE"]);
+        let is_ours = |id: &String| {
+            fs::read(format!("/proc/{id}/environ"))
+                .is_ok_and(|all| String::from_utf8_lossy(&all).contains(&own))
+        };
+        super::names("/proc").into_iter().filter(is_ours).collect()
+    }
+
     /// The state folder lies on a file system of this size, in a namespace that ends with the home.
     pub fn with_disk(mut self, megabytes: u32) -> Self {
         self.write("disk/.keep", "");

@@ -61,6 +61,21 @@ impl Web {
         })
     }
 
+    /// `None` if the connection fails, as when the daemon is killed.
+    pub fn try_post(&self, path: &str, body: Value) -> Option<(u16, Value)> {
+        RUNTIME.block_on(async {
+            let response = self.request(Method::POST, path).body(body.to_string()).send().await.ok()?;
+            Some((response.status().as_u16(), response.json().await.ok()?))
+        })
+    }
+
+    pub fn try_chat(&self, model: &str) -> Option<(u16, Value)> {
+        self.try_post(
+            "/v1/chat/completions",
+            json!({ "model": model, "messages": [{ "role": "user", "content": "Hi" }] }),
+        )
+    }
+
     pub fn get(&self, path: &str) -> Reply {
         self.send(Method::GET, path, "")
     }
