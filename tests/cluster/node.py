@@ -8,7 +8,6 @@ import base64
 import copy
 import itertools
 import os
-import random
 import re
 import shutil
 import signal
@@ -21,8 +20,9 @@ from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
+# Clusters that run side by side must not share one.
 ADDRESSES = (
-    f"127.{first}.{n // 250}.{n % 250 + 1}" for first in [random.randint(1, 250)] for n in itertools.count()
+    f"127.{os.getpid() // 256 % 250 + 1}.{os.getpid() % 256}.{n % 250 + 1}" for n in itertools.count()
 )
 # Proxies and certificates are the node's. The rest must come through the pod's spec.
 INHERITED = {name: value for name, value in os.environ.items() if re.search("proxy|cert", name, re.I)}
