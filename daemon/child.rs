@@ -90,7 +90,7 @@ impl Child {
     }
 }
 
-fn own_command() -> std::process::Command {
+pub fn own_command() -> std::process::Command {
     // After an upgrade the path holds another version; this link still leads to the running one.
     let program = std::env::current_exe().ok().filter(|path| path.exists());
     let mut command = std::process::Command::new(program.unwrap_or_else(|| PathBuf::from("/proc/self/exe")));

@@ -18,7 +18,7 @@ pub enum Class {
     Denied,
     /// Tried again a few times.
     Retry,
-    /// Disk or memory is short. Tried until there is enough.
+    /// Disk or memory is short, or a file cannot be written. Tried until that is over.
     Wait,
     /// The Hub or the daemon does not answer. Tried until it does.
     Unreachable,
@@ -58,7 +58,8 @@ impl Error {
             let (class, hint) = match cause.kind() {
                 StorageFull | QuotaExceeded => (Class::Wait, "free some disk space"),
                 NotFound | NotADirectory | IsADirectory => (Class::Retry, "check the path"),
-                PermissionDenied | ReadOnlyFilesystem => (Class::Retry, "check the permissions"),
+                PermissionDenied => (Class::Wait, "check the permissions"),
+                ReadOnlyFilesystem => (Class::Wait, "mount it for writing, or choose another folder"),
                 _ => (Class::Retry, "if this repeats, check the disk"),
             };
             Self::new(class, format!("{}: {cause}", path.display()), hint)
@@ -111,7 +112,11 @@ impl From<enginery_model::Error> for Error {
 impl From<sqlx::Error> for Error {
     fn from(cause: sqlx::Error) -> Self {
         let hint = "check that the state folder is writable and that its disk has room";
-        Self::new(Class::Retry, format!("the database failed: {cause}"), hint)
+        // SQLITE_READONLY, SQLITE_IOERR, SQLITE_FULL and SQLITE_CANTOPEN, in an extended code's low byte.
+        let code = cause.as_database_error().and_then(|cause| cause.code()?.parse::<u32>().ok());
+        let is_disk = code.is_some_and(|code| [8, 10, 13, 14].contains(&(code & 0xff)));
+        let class = if is_disk { Class::Wait } else { Class::Retry };
+        Self::new(class, format!("the database failed: {cause}"), hint)
     }
 }
 

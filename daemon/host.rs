@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -48,6 +48,16 @@ pub fn memory() -> u64 {
     system.refresh_memory();
     let total = system.total_memory();
     system.cgroup_limits().map_or(total, |limits| limits.total_memory.min(total))
+}
+
+/// With `~/` as the user's home.
+pub fn expand(path: &str) -> PathBuf {
+    path.strip_prefix("~/").zip(dirs::home_dir()).map_or_else(|| path.into(), |(rest, home)| home.join(rest))
+}
+
+/// Where a path leads that is written in this file.
+pub fn beside(file: &Path, path: &str) -> PathBuf {
+    std::path::absolute(file).unwrap_or_else(|_| file.into()).with_file_name("").join(expand(path))
 }
 
 pub struct Disk {

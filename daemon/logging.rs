@@ -36,7 +36,7 @@ pub fn is_json() -> bool {
 /// A line of a job's own log.
 pub fn of_job(job: &str, build: Option<i64>, line: &str) {
     match (line.strip_prefix("error: "), line.strip_prefix("warning: ")) {
-        _ if !is_json() => tracing::info!("{job}: {}", crate::cli::plain(line)),
+        _ if !is_json() => tracing::info!("{job}: {}", crate::text::plain(line)),
         (Some(line), _) => tracing::error!(job, build, "{line}"),
         (_, Some(line)) => tracing::warn!(job, build, "{line}"),
         _ => tracing::info!(job, build, "{line}"),

@@ -15,7 +15,7 @@ use crate::error::Error;
 use crate::host;
 use crate::http::{Rejection, read_body};
 use crate::reconcile::{JobStatus, SourceStatus};
-use crate::retention::{self, Collected};
+use crate::state::retention::{self, Collected};
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]

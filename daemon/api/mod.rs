@@ -1,6 +1,7 @@
 //! `/api/v1`: what the CLI and other programs ask of the daemon.
 
 pub mod actions;
+pub mod metrics;
 pub mod openapi;
 
 use std::collections::BTreeMap;
@@ -128,7 +129,7 @@ pub fn router() -> Router<Arc<Daemon>> {
         .route("/api/v1/source/confirm", post(actions::confirm))
         .route("/api/v1/specs", get(specs))
         .route("/api/v1/gc", post(actions::gc))
-        .route("/metrics", get(crate::metrics::scrape))
+        .route("/metrics", get(crate::api::metrics::scrape))
 }
 
 fn query<T>(query: Result<Query<T>, QueryRejection>) -> Result<T, Rejection> {

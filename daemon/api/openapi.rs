@@ -16,7 +16,7 @@ use crate::replica::openai::messages::Message;
 use crate::replica::openai::request::{Options, Prompt, idle_fields};
 use crate::replica::openai::wire::Completion;
 use crate::replica::wire::{Health, Model, Models, Tokens};
-use crate::retention::Collected;
+use crate::state::retention::Collected;
 use crate::store::Past;
 
 struct Document {
@@ -162,7 +162,7 @@ pub fn document() -> Value {
     api.action::<Confirm, SourceStatus>("/api/v1/source/confirm", "Applies a commit that removes every job");
     api.route::<Specs>("get", "/api/v1/specs", "What `plan --against` compares with");
     api.action::<Gc, Collected>("/api/v1/gc", "Removes what no job needs");
-    api.text("/metrics", "Metrics for Prometheus", crate::metrics::CONTENT_TYPE);
+    api.text("/metrics", "Metrics for Prometheus", crate::api::metrics::CONTENT_TYPE);
     api.text("/", "The status page", "text/html");
     for (name, _) in SENDERS {
         let hook = api.route::<Receipt>(

@@ -16,10 +16,10 @@ use serde::{Deserialize, Serialize};
 use super::opened::Opened;
 use super::recipe::Recipe;
 use super::{Builder, Event, History, Journal, Report, engine};
-use crate::claims::Claims;
 use crate::error::{Error, Result};
 use crate::spec::Job;
 use crate::state::State;
+use crate::state::claims::Claims;
 
 /// In a folder that `enginery build` wrote, the folder that holds them.
 pub const ATTACHED: &str = "attached";

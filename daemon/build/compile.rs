@@ -15,10 +15,11 @@ use enginery_model::{Checkpoint, Role, Weights, digest};
 
 use super::account::Account;
 use super::checkpoint::Folder;
-use super::contents::{self, Contents};
+use super::contents::Contents;
 use super::engine::{self, Manifest};
 use super::export::{self, Export};
 use super::opened::Opened;
+use super::plan::survey;
 use super::recipe::{Goal, Tuning};
 use super::worker::log;
 use crate::error::{Error, Result};
@@ -86,7 +87,7 @@ impl Compile<'_> {
             None => {
                 let paths: Vec<_> =
                     ready.headers.iter().map(|header| source.files.0[&header.file].as_path()).collect();
-                Ready(contents::tables(ready)).write(&paths, &path, &mut progress)?
+                Ready(survey::tables(ready)).write(&paths, &path, &mut progress)?
             }
         };
         self.complete(staging, &contents, sha256)

@@ -8,7 +8,7 @@ use enginery_model::files::is_weights;
 use enginery_model::text::Text;
 use enginery_model::{Checkpoint, Files, Header, Parts};
 
-use super::contents;
+use super::plan::survey;
 use super::worker::Source;
 use crate::error::Result;
 
@@ -38,7 +38,7 @@ impl<'a> Opened<'a> {
             (Parts { files: source.files.clone(), headers }, source.files.with_text_of(changes.adapters()));
         let template = match checkpoint {
             Some(_) => source.template.clone(),
-            None => contents::template(source.template.as_deref(), &ready)?,
+            None => survey::template(source.template.as_deref(), &ready)?,
         };
         let tokenizer =
             [&companions].into_iter().chain(&source.reference).find(|files| files.has_tokenizer());

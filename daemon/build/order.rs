@@ -10,9 +10,9 @@ use super::plan::{self, Choices};
 use super::recipe::{Goal, Recipe};
 use super::worker::{Order, Source, Work};
 use super::{Builder, History, Input, Plan, Setting};
-use crate::claims::Claims;
 use crate::error::Result;
 use crate::spec::Job;
+use crate::state::claims::Claims;
 
 impl Builder {
     /// A checkpoint's files are filled in once they are fetched.

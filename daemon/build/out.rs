@@ -20,8 +20,10 @@ pub fn check(out: &Path) -> Result<()> {
         .and_then(|bytes| serde_json::from_slice::<serde_json::Value>(&bytes).ok());
     let own_report =
         report.is_some_and(|report| report["passed"].is_boolean() && report["checks"].is_array());
-    let own_engine = Manifest::read(out).is_ok();
-    require_free(out, file_names().filter(|_| !own_engine).chain((!own_report).then_some(REPORT)))
+    let old = Manifest::read(out).ok();
+    let is_ours =
+        |name: &str| old.as_ref().is_some_and(|old| name == MANIFEST || old.files.contains_key(name));
+    require_free(out, file_names().filter(|name| !is_ours(name)).chain((!own_report).then_some(REPORT)))
 }
 
 fn require_free<'a>(out: &Path, names: impl Iterator<Item = &'a str>) -> Result<()> {

@@ -229,6 +229,6 @@ fn card(job: &Job, wanted: &Publish, report: &Report, license: &str) -> String {
         block(&format!("model: {{hub: {}{file}}}{target}", wanted.hub)),
         block(&source),
         block(&format!("{spec:#}")),
-        block(&crate::cli::show_report(report)),
+        block(&super::show::report(report)),
     )
 }

@@ -13,8 +13,8 @@ use super::{Outcome, duration, show};
 use crate::api::actions;
 use crate::error::{Class, Error, Result};
 use crate::reconcile::{JobStatus, SourceStatus};
-use crate::retention::{self, Collected};
 use crate::state::State;
+use crate::state::retention::{self, Collected};
 use crate::store::Store;
 
 #[derive(Args)]

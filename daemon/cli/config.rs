@@ -115,7 +115,7 @@ fn words(option: &Arg, value: &Node, file: &Path) -> Result<Vec<OsString>, Probl
         };
         let mut word = OsString::from(option.get_long().map(|long| format!("--{long}=")).unwrap_or_default());
         match PATHS.contains(&option.get_id().as_str()) && !Address::is_one(text) {
-            true => word.push(beside(file, text)),
+            true => word.push(crate::host::beside(file, text)),
             false => word.push(text),
         }
         // Alone, so that the error is this line's.
@@ -138,11 +138,4 @@ fn words(option: &Arg, value: &Node, file: &Path) -> Result<Vec<OsString>, Probl
         })
     });
     words.collect()
-}
-
-pub fn beside(file: &Path, path: &str) -> PathBuf {
-    let folder = std::path::absolute(file).unwrap_or_else(|_| file.into()).with_file_name("");
-    path.strip_prefix("~/")
-        .zip(dirs::home_dir())
-        .map_or_else(|| folder.join(path), |(rest, home)| home.join(rest))
 }

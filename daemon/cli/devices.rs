@@ -33,7 +33,7 @@ impl Devices {
         if json {
             print::json(&catalog)
         } else {
-            print::line(&print::table(&rows))
+            print::line(&crate::text::table(&rows))
         }
         Ok(ExitCode::SUCCESS)
     }

@@ -81,7 +81,7 @@ impl Doctor {
                 let hint = hint.map(|hint| [String::new(), String::new(), format!("hint: {hint}")]);
                 [[name.into(), status.into(), detail]].into_iter().chain(hint)
             });
-            print::line(&print::table(&rows.collect::<Vec<_>>()));
+            print::line(&crate::text::table(&rows.collect::<Vec<_>>()));
         }
         Ok(u8::from(!ok).into())
     }

@@ -9,14 +9,15 @@ use clap::Args;
 use serde_json::{Value, json};
 
 use super::against::{self, Format};
-use super::{Outcome, Workshop, print, progress, show};
+use super::{Outcome, Workshop, print, progress};
+use crate::build::show;
 use crate::build::{Builder, History, Journal, Report, out};
-use crate::claims::Claims;
 use crate::error::{Class, Error, Result};
 use crate::http::Signals;
 use crate::kubernetes::inside;
 use crate::source::{Snapshot, Wanted, settle};
 use crate::spec::{self, Job, Selector, is_hub_id, is_revision};
+use crate::state::claims::Claims;
 
 #[derive(Args)]
 pub struct PlanSpecs {

@@ -25,12 +25,9 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
-pub(crate) use config::beside;
-pub(crate) use print::plain;
-pub(crate) use show::report as show_report;
 
 use crate::artifacts::Artifacts;
-use crate::build::Builder;
+use crate::build::{Builder, template};
 use crate::error::{Error, Result};
 use crate::host::duration;
 use crate::logging;
@@ -119,6 +116,8 @@ enum Command {
     #[command(hide = true)]
     Worker,
     #[command(hide = true)]
+    Template,
+    #[command(hide = true)]
     Rank,
     #[command(hide = true)]
     Tool,
@@ -192,14 +191,18 @@ pub fn main() -> ExitCode {
         }
         error.exit()
     });
-    if matches!(cli.command, Command::Serve(_)) {
-        crate::host::tune();
+    match cli.command {
+        Command::Serve(_) => crate::host::tune(),
+        Command::Worker => {}
+        _ => template::keep_apart(),
     }
     let json = cli.json;
     logging::start(if let Command::Run(run) = &cli.command { run.log_format } else { logging::Format::Text });
 
     let outcome = if matches!(cli.command, Command::Worker) {
         crate::build::worker::main().map(|()| ExitCode::SUCCESS)
+    } else if matches!(cli.command, Command::Template) {
+        template::main().map(|()| ExitCode::SUCCESS)
     } else {
         let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build();
         let runtime = runtime
@@ -273,6 +276,6 @@ async fn dispatch(Cli { command, json, url }: Cli) -> Outcome {
             print::raw(&String::from_utf8_lossy(&script));
             Ok(ExitCode::SUCCESS)
         }
-        Command::Worker => unreachable!("it runs without a runtime"),
+        Command::Worker | Command::Template => unreachable!("it runs without a runtime"),
     }
 }

@@ -6,13 +6,7 @@ use std::process::ExitCode;
 use serde::Serialize;
 
 use crate::error::Error;
-
-/// Text from models, specs and servers must not steer the terminal.
-pub fn plain(text: &str) -> String {
-    let kept = text.chars().filter(|c| *c != '\r');
-    kept.map(|c| if c.is_control() && !"\n\t".contains(c) { char::REPLACEMENT_CHARACTER } else { c })
-        .collect()
-}
+use crate::text::{plain, plain_json};
 
 pub fn raw(text: &str) {
     let mut out = io::stdout().lock();
@@ -27,12 +21,12 @@ pub fn line(text: &str) {
 }
 
 pub fn json(value: &impl Serialize) {
-    raw(&(serde_json::to_string_pretty(value).unwrap_or_default() + "\n"));
+    raw(&(plain_json(&serde_json::to_string_pretty(value).unwrap_or_default()) + "\n"));
 }
 
 /// For commands that print again and again.
 pub fn json_line(value: &impl Serialize) {
-    raw(&(serde_json::to_string(value).unwrap_or_default() + "\n"));
+    raw(&(plain_json(&serde_json::to_string(value).unwrap_or_default()) + "\n"));
 }
 
 pub fn note(text: &str) {
@@ -45,15 +39,4 @@ pub fn error(error: &Error) -> ExitCode {
         problem.hint.lines().for_each(|line| note(&format!("hint: {line}")));
     }
     error.exit_code().into()
-}
-
-/// Columns as wide as their cells; the last one may be of any length.
-pub fn table<const N: usize>(rows: &[[String; N]]) -> String {
-    let widths: [usize; N] =
-        std::array::from_fn(|at| rows.iter().map(|row| row[at].chars().count()).max().unwrap_or(0));
-    let lines = rows.iter().map(|row| {
-        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
-        cells.collect::<String>().trim_end().to_owned()
-    });
-    lines.collect::<Vec<_>>().join("\n")
 }

@@ -28,7 +28,7 @@ impl Bar {
             None => "{spinner} {prefix:10} {msg}",
         };
         self.0.set_style(ProgressStyle::with_template(template).expect("it is valid").progress_chars("=> "));
-        self.0.set_prefix(print::plain(step));
+        self.0.set_prefix(crate::text::plain(step));
         self.0.set_message(detail);
         self.0.set_position((share.unwrap_or(0.0) * RESOLUTION) as u64);
     }

@@ -65,7 +65,7 @@ impl Status {
                 (true, true) => print::json_line(&value),
                 (true, false) => print::json(&value),
                 (false, true) if std::io::stdout().is_terminal() => {
-                    print::raw(&format!("\x1b[H\x1b[2J{}\n", print::plain(&text)))
+                    print::raw(&format!("\x1b[H\x1b[2J{}\n", crate::text::plain(&text)))
                 }
                 (false, _) => print::line(&text),
             }
@@ -105,7 +105,7 @@ impl Report {
         let report = daemon
             .ask(daemon.jobs(Method::GET, &[&self.job, "report"]).query(&[("build", self.build)]))
             .await?;
-        answer(json, &report, &show::report(&report))
+        answer(json, &report, &crate::build::show::report(&report))
     }
 }
 
@@ -120,7 +120,7 @@ pub async fn pin(daemon: &Remote, named: &Named, json: bool) -> Outcome {
     loop {
         let pinned: api::Pinned = daemon.ask(daemon.jobs(Method::GET, &[&named.job, "pin"])).await?;
         match &pinned.store {
-            Some(store) if !pinned.stored => bar.show("upload", None, print::plain(store)),
+            Some(store) if !pinned.stored => bar.show("upload", None, crate::text::plain(store)),
             store => {
                 if store.is_none() {
                     bar.note("warning: the daemon has no --store, so no other daemon can fetch this engine");

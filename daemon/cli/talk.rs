@@ -8,11 +8,11 @@ use serde_json::Value;
 use super::remote::{Remote, refusal};
 use super::{StateFolder, local, print};
 use crate::build::Builder;
-use crate::claims::Claims;
 use crate::devices::Catalog;
 use crate::error::{Error, Result};
 use crate::replica::openai::wire::{Choice, Said};
 use crate::replica::wire::Models;
+use crate::state::claims::Claims;
 use crate::supervisor::{Launch, Owner, Replica};
 
 pub struct Talk {
@@ -88,16 +88,16 @@ impl Talk {
                         let aside = reasoning.or(was_reasoning.then(|| "\n".into())).unwrap_or_default();
                         let _ = std::io::Write::write_all(
                             &mut std::io::stderr(),
-                            print::plain(&aside).as_bytes(),
+                            crate::text::plain(&aside).as_bytes(),
                         );
-                        print::raw(&print::plain(&text));
+                        print::raw(&crate::text::plain(&text));
                     }
                     replies.resize(replies.len().max(choice.index.min(1000) + 1), String::new());
                     replies.get_mut(choice.index).into_iter().for_each(|reply| *reply += &text);
                 }
             }
         }
-        replies[1..].iter().for_each(|reply| print::raw(&format!("\n---\n{}", print::plain(reply))));
+        replies[1..].iter().for_each(|reply| print::raw(&format!("\n---\n{}", crate::text::plain(reply))));
         print::raw("\n");
         Ok(replies.swap_remove(0))
     }

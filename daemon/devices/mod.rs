@@ -15,7 +15,7 @@ pub use self::ranks::{free_port, open, serve_rank};
 pub use self::seats::Seats;
 use crate::error::{Class, Error, Result};
 use crate::spec::quantization::size;
-use crate::spec::{Hardware, MAX_SPEC_BYTES, Place, Runtime, table, text_of};
+use crate::spec::{Hardware, Runtime, table};
 
 /// Where an engine runs, and how it is split there. A report holds for one.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -60,7 +60,7 @@ impl Catalog {
     pub fn load(own: Option<&Path>) -> Result<Self> {
         let mut all = table::read::<Device>("catalog.yaml", include_str!("catalog.yaml"), None)?;
         if let Some(path) = own {
-            all.extend(table::read(&path.display().to_string(), &operators_text(path)?, None)?);
+            all.extend(table::load(path, None)?);
         }
         let checked = all.into_iter().map(|(name, (device, place))| match size(&device.memory) {
             Some(_) if device.hardware != Hardware::Auto => Ok((name, device)),
@@ -74,15 +74,6 @@ impl Catalog {
         });
         checked.collect::<Result<_>>().map(Self)
     }
-}
-
-/// A file that an option names.
-pub fn operators_text(path: &Path) -> Result<String> {
-    let place = Place { file: path.display().to_string(), line: 0 };
-    text_of(path, MAX_SPEC_BYTES).map_err(|problem| Error {
-        class: Class::Usage,
-        problems: vec![place.problem(problem.message, problem.hint)],
-    })
 }
 
 /// Those that the embedded runtime can use.

@@ -6,9 +6,9 @@ use futures_util::future::{BoxFuture, try_join_all};
 
 use super::{Builds, Replicas, Start};
 use crate::build::{Builder, History, Journal, Report, engine};
-use crate::claims::Claims;
 use crate::error::{Class, Error, Result};
 use crate::spec::Job;
+use crate::state::claims::Claims;
 use crate::supervisor::{Launch, Owner, Pool, Replica};
 
 pub struct Local(pub Arc<Builder>);

@@ -8,9 +8,9 @@ use futures_util::future::BoxFuture;
 pub use local::Local;
 
 use crate::build::{History, Journal, Report};
-use crate::claims::Claims;
 use crate::error::Result;
 use crate::spec::Job;
+use crate::state::claims::Claims;
 use crate::store::JobId;
 use crate::supervisor::{Launch, Lease, Owner, Pool};
 

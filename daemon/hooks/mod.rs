@@ -70,6 +70,23 @@ async fn receive(
     headers: &HeaderMap,
     body: Body,
 ) -> Result<Json<Receipt>, Rejection> {
+    let Some((id, push)) = read(sender, secret, headers, body).await? else {
+        return Ok(Json(Receipt { repeat: false, detail: "this event changes no job".into() }));
+    };
+    // In a task of its own: a sender that hangs up must not leave a record without its effect.
+    let (daemon, name) = (daemon.clone(), name.to_owned());
+    let receipt =
+        tokio::spawn(async move { act(&daemon, &name, &id, push).await }).await.map_err(Error::from)?;
+    receipt.map(Json).map_err(|error| Rejection::from(error).status(StatusCode::SERVICE_UNAVAILABLE))
+}
+
+/// A proven delivery's id and, from the Hub, what was pushed. `None` for an event that changes no job.
+pub async fn read(
+    sender: Sender,
+    secret: Option<Secret>,
+    headers: &HeaderMap,
+    body: Body,
+) -> Result<Option<(String, Option<Push>)>, Rejection> {
     let off = || {
         Rejection::new(StatusCode::NOT_FOUND, "webhooks are off")
             .hint(format!("start the daemon with {WEBHOOK_SECRET}"))
@@ -101,7 +118,7 @@ async fn receive(
     let push = if is_hub { hub_push(&payload)? } else { None };
     let moves_refs = ["push", "create", "delete", "system hook"].iter().any(|word| event.contains(word));
     if (is_hub && push.is_none()) || !moves_refs {
-        return Ok(Json(Receipt { repeat: false, detail: "this event changes no job".into() }));
+        return Ok(None);
     }
 
     let id = first(&[
@@ -111,12 +128,7 @@ async fn receive(
         "idempotency-key",
         "webhook-id",
     ]);
-    let id = digest::of_value(&id.map_or_else(|| contents.finish(), String::from));
-    // In a task of its own: a sender that hangs up must not leave a record without its effect.
-    let (daemon, name) = (daemon.clone(), name.to_owned());
-    let receipt =
-        tokio::spawn(async move { act(&daemon, &name, &id, push).await }).await.map_err(Error::from)?;
-    receipt.map(Json).map_err(|error| Rejection::from(error).status(StatusCode::SERVICE_UNAVAILABLE))
+    Ok(Some((digest::of_value(&id.map_or_else(|| contents.finish(), String::from)), push)))
 }
 
 /// A restart reads the source and takes up the looks, so nothing that was recorded is lost.

@@ -1,5 +1,6 @@
 //! What the daemon's port and a replica's have in common.
 
+mod connections;
 mod guard;
 mod rejection;
 mod tls;
@@ -21,6 +22,8 @@ use tokio_util::sync::CancellationToken;
 use crate::error::{Error, Result, root_cause};
 
 const MAX_BODY_BYTES: usize = 4 << 20;
+/// For a request's headers, and so for an idle connection. Proxies close theirs sooner, as they should.
+const HEAD_TIME: Duration = Duration::from_secs(120);
 const BODY_TIME: Duration = Duration::from_secs(60);
 
 #[expect(
@@ -102,20 +105,14 @@ impl Signals {
 }
 
 /// Serves until a signal comes, then gives the requests under way the time `drain` to finish.
-pub async fn serve<L: Listener<Addr: std::fmt::Debug>>(
-    listener: L,
-    router: Router,
-    signals: &Signals,
-    drain: Duration,
-) {
-    let server =
-        axum::serve(listener, router).with_graceful_shutdown(signals.first.clone().cancelled_owned());
+pub async fn serve(listener: impl Listener, router: Router, signals: &Signals, drain: Duration) {
+    let server = connections::serve(listener, router, &signals.first, HEAD_TIME);
     let patience = async {
         signals.first.cancelled().await;
         let _ = tokio::time::timeout(drain, signals.second.cancelled()).await;
     };
     tokio::select! {
-        _ = server => {}
+        () = server => {}
         () = patience => tracing::warn!("requests were still under way, and are cut off"),
     }
 }

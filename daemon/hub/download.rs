@@ -17,6 +17,8 @@ use crate::state::open_lock;
 
 /// Tries in a row that may add nothing to a file.
 const FRUITLESS_TRIES: u32 = 2;
+/// The Hub's network sends no more than 50 GB in one reply.
+const MAX_PART_BYTES: u64 = 20_000_000_000;
 
 /// Hears how many bytes of a file are there.
 pub type Progress<'a> = &'a (dyn Fn(u64) + Sync);
@@ -87,6 +89,8 @@ impl Hub {
         let length = || partial.metadata().map_or(0, |file| file.len());
         let folder = blob.parent().unwrap_or(blob);
         fs::create_dir_all(folder).await.map_err(Error::io(folder))?;
+        let label = format!("{}/{name}", pin.repo);
+        self.ledger.begin(&partial, self.cache.lock(pin, entry), &entry.digest, &label);
         let (mut most, mut fruitless, mut inherited) = (length(), 0, length() > 0);
         loop {
             let mut file = File::options()
@@ -97,7 +101,7 @@ impl Hub {
                 .map_err(Error::io(&partial))?;
             if length() != entry.size {
                 let have = if length() < entry.size { length() } else { 0 };
-                let range = (have > 0).then(|| format!("{have}-"));
+                let range = range(have, entry.size);
                 let reply = self.request(pin, name, range.as_deref(), journal).await?;
                 let received = receive(reply, &mut file, have, (name, entry), &partial, progress).await;
                 file.flush().await.map_err(Error::io(&partial))?;
@@ -107,7 +111,9 @@ impl Hub {
                     if error.class != Class::Unreachable || fruitless >= FRUITLESS_TRIES {
                         return Err(error);
                     }
-                    journal.log(format!("{name}: {error}; resuming at byte {}", length()));
+                    if length() != have + MAX_PART_BYTES {
+                        journal.log(format!("{name}: {error}; resuming at byte {}", length()));
+                    }
                     continue;
                 }
             }
@@ -117,8 +123,9 @@ impl Hub {
                 self.digests.remember(blob, &entry.digest);
                 // A snapshot without one of its small files would pass for a model that has none.
                 if is_weights(name) {
-                    self.ledger.add(blob, &entry.digest, format!("{}/{name}", pin.repo));
+                    self.ledger.add(blob, &entry.digest, label);
                 }
+                self.ledger.disown(&partial);
                 return Ok(());
             }
             fs::remove_file(&partial).await.map_err(Error::io(&partial))?;
@@ -153,6 +160,14 @@ impl Hub {
             format!("the Hub no longer has {name} of `{}` at commit {}", pin.repo, pin.commit),
             "`enginery rebuild` resolves the revision anew",
         ))
+    }
+}
+
+/// What to ask for, with `have` bytes of the file there. A part ends as a download does that is to be resumed.
+fn range(have: u64, size: u64) -> Option<String> {
+    match size - have > MAX_PART_BYTES {
+        true => Some(format!("{have}-{}", have + MAX_PART_BYTES - 1)),
+        false => (have > 0).then(|| format!("{have}-")),
     }
 }
 
@@ -193,4 +208,11 @@ async fn receive(
 pub(super) fn wrong(name: &str, what: &str) -> Error {
     let hint = "if this repeats, check the mirror or proxy; if the model has changed, run `enginery rebuild`";
     Error::new(Class::Retry, format!("the download of {name} {what}"), hint)
+}
+
+#[test]
+fn a_huge_file_is_asked_for_in_parts() {
+    let parts = [0, 20, 40].map(|have| range(have * 1_000_000_000, 55_000_000_000).unwrap());
+    assert_eq!(parts, ["0-19999999999", "20000000000-39999999999", "40000000000-"]);
+    assert_eq!(range(0, MAX_PART_BYTES), None);
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 use crate::host;
-use crate::state::{State, write_whole};
+use crate::state::{State, open_lock, write_whole};
 
 #[derive(Clone)]
 pub struct Ledger(PathBuf);
@@ -21,6 +21,18 @@ pub struct Fetched {
     pub label: String,
     /// If the file's is another, some other program has replaced it.
     stamp: String,
+    /// Of a download that has not ended, in place of a stamp. Whoever adds to the file holds it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    lock: Option<PathBuf>,
+}
+
+impl Fetched {
+    fn is_ours(&self) -> bool {
+        match &self.lock {
+            None => host::stamp(&self.blob).is_ok_and(|stamp| stamp == self.stamp),
+            Some(lock) => self.blob.exists() && open_lock(lock).is_ok_and(|lock| lock.try_lock().is_ok()),
+        }
+    }
 }
 
 impl Ledger {
@@ -28,13 +40,32 @@ impl Ledger {
         Self(state.path().join("fetched"))
     }
 
-    /// Without the note, the file is only kept for longer.
     pub(super) fn add(&self, blob: &Path, digest: &str, label: String) {
         if let Ok(stamp) = host::stamp(blob) {
-            let note =
-                serde_json::to_vec(&Fetched { blob: blob.into(), digest: digest.into(), label, stamp });
-            let _ = note.map(|note| write_whole(&self.note(blob), &note));
+            // Without the note, the file is only kept for longer.
+            let _ =
+                self.write(Fetched { blob: blob.into(), digest: digest.into(), label, stamp, lock: None });
         }
+    }
+
+    /// A download that is cut off may never be wanted again.
+    pub(super) fn begin(&self, partial: &Path, lock: PathBuf, digest: &str, label: &str) {
+        // A plan makes no state folder.
+        if !self.0.with_file_name("").exists() {
+            return;
+        }
+        let (label, stamp) = (format!("{label} (a part)"), String::new());
+        let _ = self.write(Fetched {
+            blob: partial.into(),
+            digest: digest.into(),
+            label,
+            stamp,
+            lock: Some(lock),
+        });
+    }
+
+    fn write(&self, file: Fetched) -> Option<()> {
+        write_whole(&self.note(&file.blob), &serde_json::to_vec(&file).ok()?).ok()
     }
 
     /// The file is the user's from now on.
@@ -46,18 +77,13 @@ impl Ledger {
         let notes = fs::read_dir(&self.0).into_iter().flatten().flatten();
         let all =
             notes.filter_map(|note| serde_json::from_slice::<Fetched>(&fs::read(note.path()).ok()?).ok());
-        all.filter(|file| host::stamp(&file.blob).is_ok_and(|stamp| stamp == file.stamp)).collect()
+        all.filter(Fetched::is_ours).collect()
     }
 
     /// With its links, which other clients would take for a damaged cache.
     pub fn remove(&self, file: &Fetched) -> Result<()> {
         let snapshots = file.blob.ancestors().nth(2).unwrap_or(&file.blob).join("snapshots");
-        for link in walkdir::WalkDir::new(snapshots)
-            .max_depth(2)
-            .into_iter()
-            .flatten()
-            .map(walkdir::DirEntry::into_path)
-        {
+        for link in walkdir::WalkDir::new(snapshots).into_iter().flatten().map(walkdir::DirEntry::into_path) {
             if link.read_link().is_ok_and(|target| target.file_name() == file.blob.file_name()) {
                 fs::remove_file(&link).map_err(Error::io(&link))?;
             }

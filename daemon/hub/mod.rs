@@ -98,14 +98,7 @@ type Answer = tokio::sync::Mutex<Option<(Instant, Result<Pin>)>>;
 impl Hub {
     /// Reads the variables that `huggingface_hub` reads.
     pub fn from_environment(digests: Digests, ledger: Ledger) -> Result<Self> {
-        let path = |name| {
-            let path = variable(name)?;
-            Some(
-                path.strip_prefix("~/")
-                    .zip(dirs::home_dir())
-                    .map_or(path.clone().into(), |(rest, home)| home.join(rest)),
-            )
-        };
+        let path = |name| variable(name).map(|path| crate::host::expand(&path));
         let caches = path("XDG_CACHE_HOME").or_else(|| Some(dirs::home_dir()?.join(".cache")));
         let home: PathBuf = path("HF_HOME")
             .or_else(|| Some(caches?.join("huggingface")))

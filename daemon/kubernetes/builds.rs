@@ -16,10 +16,10 @@ use super::order::Planned;
 use super::standing::{START_PATIENCE, too_slow};
 use super::{Cluster, logs, objects};
 use crate::build::{Event, History, Journal, Report, engine};
-use crate::claims::Claims;
 use crate::error::{Class, Error, Result};
 use crate::executor::Builds;
 use crate::spec::Job;
+use crate::state::claims::Claims;
 use crate::store::JobId;
 
 /// A Job's annotations: its order's name in the store and its key, the config that it was made with, and `patience`.

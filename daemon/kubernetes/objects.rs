@@ -232,12 +232,18 @@ impl Site {
         // Ranks talk through shared memory, of which a container has 64 MB.
         let scratch =
             [(WORK, json!({ "emptyDir": {} })), ("/dev/shm", json!({ "emptyDir": { "medium": "Memory" } }))];
-        let (mounts, volumes): (Vec<_>, Vec<_>) = (scratch.into_iter().chain(claims).enumerate())
-            .map(|(index, (path, mut volume))| {
-                volume["name"] = format!("volume-{index}").into();
-                (json!({ "name": volume["name"], "mountPath": path }), volume)
-            })
-            .unzip();
+        let (mut mounts, mut sources) = (Vec::new(), Vec::new());
+        for (path, source) in scratch.into_iter().chain(claims) {
+            // A pod with two volumes of one claim never starts.
+            let index = sources.iter().position(|other| *other == source).unwrap_or(sources.len());
+            sources.extend((index == sources.len()).then_some(source));
+            mounts.push(json!({ "name": format!("volume-{index}"), "mountPath": path }));
+        }
+        let volumes = sources.into_iter().enumerate().map(|(index, mut volume)| {
+            volume["name"] = format!("volume-{index}").into();
+            volume
+        });
+        let volumes: Vec<_> = volumes.collect();
 
         let store =
             self.store.folder.as_ref().map_or(self.store.name.clone(), |folder| folder.display().to_string());

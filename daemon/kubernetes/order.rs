@@ -10,11 +10,11 @@ use super::delivery::Conditions;
 use super::objects::{Needs, Site};
 use super::pods::Pods;
 use crate::build::{Builder, History, Journal, Plan, Report, engine};
-use crate::claims::Claims;
 use crate::devices::{Device, Placement};
 use crate::error::{Class, Error, Result};
 use crate::hub::Pin;
 use crate::spec::{EnginePin, Hardware, Job, Origin, Runtime};
+use crate::state::claims::Claims;
 use crate::tools::Tool;
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

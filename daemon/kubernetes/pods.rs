@@ -8,7 +8,7 @@ use enginery_model::Problem;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::devices::{Catalog, Placement, operators_text};
+use crate::devices::{Catalog, Placement};
 use crate::error::{Class, Error, Result, nearest};
 use crate::spec::{Hardware, Runtime, table};
 use crate::{host, secrets};
@@ -74,7 +74,7 @@ impl Targets {
         for runtime in Runtime::OTHERS.into_iter().chain([Runtime::Embedded]) {
             known.extend(runtime.hardware().iter().flat_map(|hardware| names(runtime, *hardware)));
         }
-        let all = table::read::<Pods>(&file.display().to_string(), &operators_text(file)?, Some("pods"))?;
+        let all = table::load::<Pods>(file, Some("pods"))?;
         let faults = all.iter().filter_map(|(name, (pods, place))| {
             let unknown = (!known.contains(name)).then(|| {
                 let meant = nearest(name, known.iter().map(String::as_str))

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use reqwest::header::{CONTENT_TYPE, RETRY_AFTER};
+use reqwest::header::{CONTENT_TYPE, HeaderMap, RETRY_AFTER};
+use reqwest::redirect::{Action, Attempt};
 use reqwest::{RequestBuilder, StatusCode};
 
 use super::{Kind, Target};
@@ -15,7 +16,11 @@ use crate::host::now;
 use crate::store::{Store, Waiting};
 
 pub const ANSWER_TIME: Duration = Duration::from_secs(20);
-const MAX_PAUSE_MILLISECONDS: i64 = 300_000;
+const MAX_BACKOFF_MILLISECONDS: i64 = 300_000;
+/// GitHub's quotas renew every hour, and it may ban whoever asks sooner.
+const MAX_PAUSE_MILLISECONDS: i64 = 3_660_000;
+/// GitLab answers 400 to a status that is wrong, and also when it fails to save one.
+const REFUSALS: u32 = 3;
 /// A commit may be gone for good. Webhooks are never given up.
 const STATUS_LIFE_MILLISECONDS: i64 = 86_400_000;
 
@@ -23,7 +28,7 @@ struct Failure {
     cause: String,
     status: Option<StatusCode>,
     /// Milliseconds that the target asks for.
-    pause: i64,
+    pause: Option<i64>,
 }
 
 pub async fn run(target: Arc<Target>, store: Store) {
@@ -50,13 +55,16 @@ async fn step(target: &Target, store: &Store, delivered: &mut Option<i64>) -> Re
     if let Err(Failure { cause, status, pause }) = sent {
         let is_refused = matches!(status, Some(StatusCode::BAD_REQUEST | StatusCode::UNPROCESSABLE_ENTITY));
         if !matches!(target.kind, Kind::Statuses(..))
-            || !(is_refused || now() - letter.created_at > STATUS_LIFE_MILLISECONDS)
+            || !((is_refused && letter.attempts + 1 >= REFUSALS)
+                || now() - letter.created_at > STATUS_LIFE_MILLISECONDS)
         {
-            let pause = (1000 << letter.attempts.min(10)).max(pause).min(MAX_PAUSE_MILLISECONDS);
+            let is_limited = pause.is_some() || status == Some(StatusCode::TOO_MANY_REQUESTS);
+            let backoff = (1000 << letter.attempts.min(10)).min(MAX_BACKOFF_MILLISECONDS);
+            let pause = pause.unwrap_or(0).clamp(backoff, MAX_PAUSE_MILLISECONDS);
             tracing::warn!("{}: {cause}; trying again in {} s", target.name, pause / 1000);
             store.delay_letter(letter.id, now() + pause, &cause).await?;
             // The other streams go to the same host, and would meet the same limit.
-            if status == Some(StatusCode::TOO_MANY_REQUESTS) {
+            if is_limited {
                 tokio::time::sleep(Duration::from_millis(pause as u64)).await;
             }
             return Ok(Duration::ZERO);
@@ -68,7 +76,7 @@ async fn step(target: &Target, store: &Store, delivered: &mut Option<i64>) -> Re
 }
 
 async fn send(target: &Target, letter: &Waiting) -> Result<(), Failure> {
-    let failed = |cause: String| Failure { cause, status: None, pause: 0 };
+    let failed = |cause: String| Failure { cause, status: None, pause: None };
     let request = request(target, &letter.body).map_err(|cause| failed(cause.to_string()))?;
     let reply = request
         .send()
@@ -77,12 +85,25 @@ async fn send(target: &Target, letter: &Waiting) -> Result<(), Failure> {
     if reply.status().is_success() {
         return Ok(());
     }
-    let pause = reply.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse::<u16>().ok());
-    Err(Failure {
-        cause: format!("the answer is {}", reply.status()),
-        status: Some(reply.status()),
-        pause: 1000 * i64::from(pause.unwrap_or(0)),
-    })
+    let (status, pause) = (reply.status(), pause(reply.headers(), now()));
+    Err(Failure { cause: format!("the answer is {status}"), status: Some(status), pause })
+}
+
+/// GitHub answers 307 for a repository that was renamed. Other redirects would turn the POST into a GET, which would
+/// seem to succeed, and other hosts must not see the token.
+pub fn redirect(attempt: Attempt) -> Action {
+    let keeps_post =
+        matches!(attempt.status(), StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT);
+    let is_near =
+        matches!(attempt.previous(), [first] | [first, _] if first.origin() == attempt.url().origin());
+    if keeps_post && is_near { attempt.follow() } else { attempt.stop() }
+}
+
+/// GitHub tells of a spent quota with a 403 too, and then only with the time at which it renews.
+fn pause(headers: &HeaderMap, now: i64) -> Option<i64> {
+    let number = |name: &str| headers.get(name)?.to_str().ok()?.parse::<u32>().ok().map(i64::from);
+    let renewal = number("x-ratelimit-reset").filter(|_| number("x-ratelimit-remaining") == Some(0));
+    number(RETRY_AFTER.as_str()).map(|seconds| 1000 * seconds).or(renewal.map(|at| 1000 * at - now))
 }
 
 fn request(target: &Target, body: &str) -> serde_json::Result<RequestBuilder> {
@@ -107,4 +128,15 @@ fn request(target: &Target, body: &str) -> serde_json::Result<RequestBuilder> {
                 .header("webhook-signature", signature)
         }
     })
+}
+
+#[test]
+fn a_pause_is_read_as_github_gives_it() {
+    let pause = |headers: &[(&str, &str)]| {
+        let headers = headers.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()));
+        pause(&headers.collect(), 1_800_000_000_000)
+    };
+    let quota = |left| [("x-ratelimit-remaining", left), ("x-ratelimit-reset", "1800003000")];
+    assert_eq!([pause(&quota("0")), pause(&quota("7"))], [Some(3_000_000), None]);
+    assert_eq!(pause(&[("retry-after", "900")]), Some(900_000));
 }

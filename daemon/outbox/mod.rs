@@ -70,9 +70,10 @@ impl Outbox {
         );
         kinds.extend(forge.map(|forge| ("commit-status".into(), Kind::Statuses(forge, identity.clone()))));
         let targets = kinds.into_iter().map(|(name, kind)| {
-            // A redirect would turn the POST into a GET, which would seem to succeed.
             let client = http::client(|builder| {
-                builder.redirect(reqwest::redirect::Policy::none()).timeout(courier::ANSWER_TIME)
+                builder
+                    .redirect(reqwest::redirect::Policy::custom(courier::redirect))
+                    .timeout(courier::ANSWER_TIME)
             })?;
             Ok(Arc::new(Target { name, kind, client, wake: Notify::new() }))
         });

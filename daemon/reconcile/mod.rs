@@ -1,6 +1,7 @@
 //! Keeps every job true to its spec. Events only mean "look again".
 
 mod announce;
+mod crash;
 mod decide;
 mod memory;
 mod reading;
@@ -25,13 +26,13 @@ use tokio_util::task::TaskTracker;
 use self::decide::{Observed, Trouble};
 use self::reading::Reading;
 use self::sharing::Sharing;
+use crate::api::metrics::Metrics;
 use crate::build::engine::MANIFEST;
 use crate::build::{Builder, Report};
 use crate::error::{Error, Result};
 use crate::executor::Executor;
 use crate::gateway::Routes;
 use crate::logging;
-use crate::metrics::Metrics;
 use crate::outbox::Outbox;
 use crate::source::Source;
 use crate::spec::Selector;
@@ -98,6 +99,7 @@ impl Daemon {
             .await
             .and_then(|()| builder.state.sweep().map(drop));
         tidied.unwrap_or_else(|error| tracing::warn!("{error}"));
+        builder.state.sweep_asides();
         sweep_sockets(&builder.state);
         let (reading, mut reader) = Reading::new(source, selectors, store.commit().await?);
         let (routes, sharing, metrics, upstream, admission, live, stopping, tasks) = Default::default();

@@ -207,7 +207,7 @@ impl Reader {
             std::mem::replace(&mut *last, Last { status, problems: problems.clone(), confirmed })
         };
         for Problem { message, hint } in problems.iter().filter(|problem| !old.problems.contains(problem)) {
-            tracing::error!("{} (hint: {hint})", crate::cli::plain(message));
+            tracing::error!("{} (hint: {hint})", crate::text::plain(message));
         }
         Ok(snapshot)
     }

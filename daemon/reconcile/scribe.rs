@@ -2,9 +2,9 @@ use std::sync::Arc;
 
 use tokio::sync::mpsc::UnboundedReceiver;
 
+use super::crash;
 use super::{Daemon, Live};
 use crate::build::Event;
-use crate::crash;
 use crate::store::JobId;
 
 /// Records what a build tells.

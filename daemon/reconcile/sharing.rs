@@ -9,8 +9,8 @@ use tokio::sync::Notify;
 use super::Daemon;
 use super::decide::backoff;
 use crate::artifacts::Artifacts;
-use crate::claims::Claims;
 use crate::error::{Error, Result};
+use crate::state::claims::Claims;
 use crate::store::{JobId, Recorded};
 
 #[derive(Default)]

@@ -4,10 +4,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::crash;
 use super::decide::{Observed, Step, Trouble, backoff};
 use super::tend::Tender;
 use super::{Daemon, Live, Rollback};
-use crate::crash;
 use crate::error::{Error, Result};
 use crate::executor::Start;
 use crate::host::now;
@@ -17,6 +17,11 @@ use crate::supervisor::{Launch, Owner, Pool, Served};
 
 /// A replica that has had no trouble for this long starts with a clean record.
 const FORGIVEN_MILLISECONDS: i64 = 300_000;
+
+/// A time to come is not: the clock was set back.
+fn is_recent(at: i64) -> bool {
+    (0..FORGIVEN_MILLISECONDS).contains(&(now() - at))
+}
 
 struct Keeper {
     daemon: Arc<Daemon>,
@@ -279,7 +284,7 @@ impl Tender {
             return Duration::MAX;
         };
         let (losses, (count, at)) = (pool.losses(), self.mended);
-        let count = if now() - at < FORGIVEN_MILLISECONDS { count } else { 0 };
+        let count = if is_recent(at) { count } else { 0 };
         let pause = if count == 0 { 0 } else { backoff(count) };
         if losses.is_empty() {
             return Duration::MAX;
@@ -302,7 +307,7 @@ impl Tender {
     async fn note_trouble(&self, launch: Launch, error: Error, least: u32) {
         self.log(None, &format!("error: {error}\nhint: {}", error.hint())).await;
         let (mut troubles, at) = (self.live.troubles.lock().unwrap(), now());
-        troubles.retain(|trouble| at - trouble.at < FORGIVEN_MILLISECONDS);
+        troubles.retain(|trouble| is_recent(trouble.at));
         // A want of memory or of a node is not the release's fault, so it does not add to the crashes.
         let earlier = troubles.extract_if(.., |trouble| trouble.launch == launch).next();
         let earlier = earlier.filter(|earlier| earlier.error.class.passes() == error.class.passes());

@@ -5,15 +5,15 @@ use std::time::Duration;
 
 use tokio_util::task::AbortOnDropHandle;
 
+use super::crash;
 use super::decide::{Observed, Step, next_step, retry_delay};
 use super::scribe::Scribe;
 use super::{Daemon, Live};
 use crate::build::engine::Manifest;
 use crate::build::{Journal, Report};
-use crate::claims::{self, Claims};
-use crate::crash;
 use crate::error::Result;
 use crate::host::now;
+use crate::state::claims::{self, Claims};
 use crate::store::{BuildState, JobId};
 
 /// A lost event costs this long.

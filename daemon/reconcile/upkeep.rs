@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use bytesize::ByteSize;
 
 use super::Daemon;
-use crate::retention;
+use crate::state::retention;
 
 const PAUSE: Duration = Duration::from_secs(60);
 const BETWEEN_COLLECTIONS: Duration = Duration::from_secs(3600);

@@ -31,8 +31,12 @@ pub async fn follow(daemon: Arc<Daemon>) {
 impl Daemon {
     /// Returns how long there is nothing to do.
     async fn look_upstream(self: &Arc<Self>) -> Result<Duration> {
-        let (due, later): (Vec<_>, Vec<_>) =
-            self.store.looks().await?.into_iter().partition(|look| look.due_at <= now());
+        let (due, later): (Vec<_>, Vec<_>) = self
+            .store
+            .looks(AFTER_FAILURE_MILLISECONDS)
+            .await?
+            .into_iter()
+            .partition(|look| look.due_at <= now());
         if due.is_empty() {
             let soonest =
                 later.first().map(|look| Duration::from_millis((look.due_at - now()).max(0) as u64));

@@ -10,8 +10,8 @@ use axum::http::StatusCode;
 use base64::Engine as _;
 use enginery_model::text::Text;
 use enginery_model::{Embedding, Problem};
-use enginery_runtime::Load;
 use enginery_runtime::llama::{Embedder, Model};
+use enginery_runtime::{Load, Pulse};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, Semaphore};
@@ -33,6 +33,7 @@ pub(super) struct Service {
     /// Requests take turns step by step, so a query need not wait for a whole batch of documents.
     embedder: Arc<Mutex<Embedder>>,
     room: Semaphore,
+    pub pulse: Pulse,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -103,7 +104,7 @@ impl Service {
         threads: usize,
     ) -> Result<Self, Problem> {
         let embedder = Arc::new(Embedder::new(model, embedding.clone(), load, threads)?.into());
-        Ok(Self { embedding, embedder, room: Semaphore::new(MAX_WAITING) })
+        Ok(Self { embedding, embedder, room: Semaphore::new(MAX_WAITING), pulse: Pulse::default() })
     }
 
     pub fn ids(&self, text: &Text, input: &str, limit: usize) -> Result<Vec<u32>, Problem> {
@@ -115,7 +116,8 @@ impl Service {
         while vectors.len() < texts.len() {
             let (mut embedder, texts, done) =
                 (self.embedder.clone().lock_owned().await, texts.clone(), vectors.len());
-            let step = tokio::task::spawn_blocking(move || embedder.step(&texts[done..]))
+            let pulse = self.pulse.clone();
+            let step = tokio::task::spawn_blocking(move || pulse.step(|| embedder.step(&texts[done..])))
                 .await
                 .map_err(Error::from)?;
             vectors.extend(
@@ -197,7 +199,10 @@ impl Engine {
                 return Err(invalid(format!(
                     "`input[{index}]` must be one or more ids below {}",
                     tokenizer.size()
-                )));
+                ))
+                .hint(
+                    "send text, or this model's own ids; in LangChain, set check_embedding_ctx_length=False",
+                ));
             }
         }
         Ok((request, texts))

@@ -39,6 +39,26 @@ impl Fields {
     }
 }
 
+/// A switch that can only have the value which asks for what is done anyway.
+pub struct Only<const VALUE: bool>;
+
+impl<'de, const VALUE: bool> Deserialize<'de> for Only<VALUE> {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let wrong = || serde::de::Error::custom(format!("it can only be {VALUE} here"));
+        (bool::deserialize(from)? == VALUE).then_some(Self).ok_or_else(wrong)
+    }
+}
+
+impl<const VALUE: bool> JsonSchema for Only<VALUE> {
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        if VALUE { "True" } else { "False" }.into()
+    }
+
+    fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        schemars::json_schema!({ "type": "boolean", "const": VALUE })
+    }
+}
+
 /// For a tagged enum within an untagged one, where serde would take a number for the variant of that index.
 pub fn by_name<'de, T: DeserializeOwned, D: Deserializer<'de>>(from: D) -> Result<T, D::Error> {
     T::deserialize(Value::deserialize(from)?).map_err(serde::de::Error::custom)

@@ -4,6 +4,7 @@ pub mod anthropic;
 mod ask;
 pub mod embeddings;
 mod fields;
+mod hang;
 mod markup;
 pub mod openai;
 pub mod proxy;
@@ -64,8 +65,14 @@ impl Loaded {
         let seal = Seal::on(&folder.join(GGUF));
         let (engine, seal) = (Arc::new(Engine::load(folder, launch, models, seats)?), seal?);
         let router = engine.clone().router().layer(middleware::from_fn_with_state(seal.clone(), seal::guard));
+        let patience = hang::patience(host::size(&folder.join(GGUF)), engine.load.sequence_length);
+        let pulse = match &engine.service {
+            Service::Generation(server) => server.pulse.clone(),
+            Service::Embeddings(service) => service.pulse.clone(),
+        };
         let stopped = async move {
             tokio::select! {
+                error = hang::watch(pulse, patience) => error,
                 error = engine.stopped() => error,
                 error = seal.broken() => error,
             }

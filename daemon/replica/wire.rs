@@ -38,6 +38,9 @@ pub struct Model {
     display_name: String,
     #[serde(default)]
     created_at: String,
+    /// Always `active`, for Anthropic's clients.
+    #[serde(default)]
+    lifecycle: String,
     owned_by: String,
     engine: String,
     /// The most tokens of prompt plus reply.
@@ -58,6 +61,7 @@ impl Model {
             created: gated.unwrap_or_default().as_secs(),
             r#type: "model".into(),
             display_name: name.into(),
+            lifecycle: "active".into(),
             created_at: gated_at.unwrap_or("1970-01-01T00:00:00Z").into(),
             owned_by: "enginery".into(),
             engine: engine.into(),

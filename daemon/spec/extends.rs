@@ -12,7 +12,8 @@ use super::{Fault, keys};
 
 const MAX_BASES: usize = 8;
 /// A base's paths are relative to the base.
-const PATHS: [&str; 6] = [
+const PATHS: [&str; 7] = [
+    "serve.draft.path",
     "model.path",
     "model.chat_template",
     "model.prompt_tuning.path",
@@ -21,7 +22,8 @@ const PATHS: [&str; 6] = [
     "validate.reference.path",
 ];
 /// Beside the model's own, these name a folder or a repository.
-const SOURCES: [&str; 2] = ["model.prompt_tuning", "validate.reference"];
+const SOURCES: [&str; 3] = ["model.prompt_tuning", "validate.reference", "serve.draft"];
+const ADAPTERS: &str = "serve.adapters";
 const OVERRIDES: &str = "model.overrides";
 /// Only one of these can say where the model comes from.
 const ORIGINS: [&str; 3] = ["hub", "path", "engine"];
@@ -80,6 +82,7 @@ fn inherit(
     if let Some(Kind::List(adapters)) = base.at("model.lora").map(|node| &mut node.kind) {
         adapters.iter_mut().for_each(|adapter| rebase(adapter.at("path")));
     }
+    pairs(base.at(ADAPTERS)).into_iter().flatten().for_each(|adapter| rebase(adapter.value.at("path")));
     let mut base = inherit(base, &folder, inputs, chain).map_err(within)?;
     check::base(&base).map_err(within)?;
     base.move_to(line);
@@ -88,14 +91,20 @@ fn inherit(
     expand(&mut spec);
     drop_other_origin(&mut base, &spec);
     for key in SOURCES {
-        let is_named =
-            spec.at(key).is_some_and(|own| ORIGINS.iter().any(|origin| own.pair(origin).is_some()));
-        if let Some(Kind::Map(inherited)) = base.at(key).filter(|_| is_named).map(|node| &mut node.kind) {
-            inherited.clear();
+        if spec.at(key).is_some_and(|own| has_origin(own)) {
+            pairs(base.at(key)).into_iter().for_each(Vec::clear);
         }
     }
     drop_replaced(&mut base, &mut spec);
     Ok(merge(base, spec))
+}
+
+fn pairs(node: Option<&mut Node>) -> Option<&mut Vec<Pair>> {
+    if let Kind::Map(pairs) = &mut node?.kind { Some(pairs) } else { None }
+}
+
+fn has_origin(source: &Node) -> bool {
+    ORIGINS.iter().any(|origin| source.pair(origin).is_some())
 }
 
 fn beside(folder: &Path, path: &str) -> String {
@@ -142,9 +151,8 @@ fn drop_other_origin(base: &mut Node, spec: &Node) {
 /// These mappings are values, not sections: null removes one, and an override replaces the base's whole.
 fn drop_replaced(base: &mut Node, spec: &mut Node) {
     let remove = |node: &mut Node, outer: &str, key: &str| {
-        if let Some(Kind::Map(pairs)) = node.at(outer).map(|node| &mut node.kind) {
-            pairs.retain(|pair| pair.key != key);
-        }
+        let within = if outer.is_empty() { Some(node) } else { node.at(outer) };
+        pairs(within).into_iter().for_each(|pairs| pairs.retain(|pair| pair.key != key));
     };
     if spec.at("model.engine").is_some() {
         // The engine was built with them.
@@ -154,17 +162,20 @@ fn drop_replaced(base: &mut Node, spec: &mut Node) {
     if spec.at("quantization.calibration.file").is_some() {
         ["hub", "revision"].into_iter().for_each(|key| remove(base, "quantization.calibration", key));
     }
-    for path in SOURCES.into_iter().chain([OVERRIDES, "quantization.activations", "quantization.calibration"])
-    {
-        if let (Some(Kind::Null), Some((outer, key))) =
-            (spec.at(path).map(|node| &node.kind), path.split_once('.'))
-        {
+    let others = [OVERRIDES, ADAPTERS, "quantization.activations", "quantization.calibration", "publish"];
+    for path in SOURCES.into_iter().chain(others) {
+        if let Some(Kind::Null) = spec.at(path).map(|node| &node.kind) {
+            let (outer, key) = path.split_once('.').unwrap_or(("", path));
             remove(base, outer, key);
             remove(spec, outer, key);
         }
     }
-    if let Some(Kind::Map(own)) = spec.at(OVERRIDES).map(|node| &mut node.kind) {
-        own.iter().for_each(|pair| remove(base, OVERRIDES, &pair.key));
+    pairs(spec.at(OVERRIDES)).into_iter().flatten().for_each(|pair| remove(base, OVERRIDES, &pair.key));
+    if let Some(own) = pairs(spec.at(ADAPTERS)) {
+        let is_null = |pair: &Pair| matches!(pair.value.kind, Kind::Null);
+        let replacing = own.iter().filter(|pair| is_null(pair) || has_origin(&pair.value));
+        replacing.for_each(|pair| remove(base, ADAPTERS, &pair.key));
+        own.retain(|pair| !is_null(pair));
     }
 }
 

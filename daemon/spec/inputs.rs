@@ -51,10 +51,7 @@ impl<'a> Inputs<'a> {
     }
 
     fn resolve(&mut self, named: &str) -> PathBuf {
-        let path = match (named.strip_prefix("~/"), dirs::home_dir()) {
-            (Some(rest), Some(home)) => home.join(rest),
-            _ => self.spec.with_file_name("").join(named),
-        };
+        let path = crate::host::beside(self.spec, named);
         let path = std::path::absolute(&path).unwrap_or(path);
         self.named.push(path.clone());
         path

@@ -1,13 +1,28 @@
 //! A YAML mapping of names to settings, as the operator's files have them.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 
+use super::inputs::{MAX_SPEC_BYTES, text_of};
 use super::yaml::{self, Kind, Node};
 use super::{Fault, Place, check, keys};
 use crate::error::{Class, Error, Result};
+
+/// A file that an option names.
+pub fn load<T: JsonSchema + DeserializeOwned>(
+    path: &Path,
+    section: Option<&str>,
+) -> Result<BTreeMap<String, (T, Place)>> {
+    let place = Place { file: path.display().to_string(), line: 0 };
+    let text = text_of(path, MAX_SPEC_BYTES).map_err(|problem| Error {
+        class: Class::Usage,
+        problems: vec![place.problem(problem.message, problem.hint)],
+    })?;
+    read(&place.file, &text, section)
+}
 
 /// `section` is the key of the file that holds the mapping, unless all of the file does. Each entry comes with its place.
 pub fn read<T: JsonSchema + DeserializeOwned>(

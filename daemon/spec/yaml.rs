@@ -50,6 +50,16 @@ impl Node {
         })
     }
 
+    /// The levels below it.
+    fn height(&self) -> usize {
+        let below = match &self.kind {
+            Kind::Map(pairs) => pairs.iter().map(|pair| pair.value.height()).max(),
+            Kind::List(items) => items.iter().map(Self::height).max(),
+            Kind::Null | Kind::Scalar { .. } => None,
+        };
+        below.map_or(0, |below| below + 1)
+    }
+
     /// Gives this line to all below the node.
     pub fn move_to(&mut self, line: usize) {
         self.line = line;
@@ -180,10 +190,7 @@ impl<'a> Reader<'a> {
     }
 
     fn node(&mut self, event: Event<'a>, line: usize, depth: usize) -> Result<Node, Fault> {
-        if depth > MAX_DEPTH {
-            let message = format!("the nesting is deeper than the limit of {MAX_DEPTH}");
-            return Err(Fault::new(line, message, "no key of a spec is nested that deeply"));
-        }
+        check_depth(depth, line)?;
         let room = *self.room;
         self.spend(NODE_COST, line)?;
         let (kind, anchor) = match event {
@@ -192,6 +199,7 @@ impl<'a> Reader<'a> {
                     || Fault::new(line, "this alias is inside its own anchor", "write the value out");
                 let (node, size) = self.anchors.get(&id).cloned().ok_or_else(circular)?;
                 self.spend(size, line)?;
+                check_depth(depth + node.height(), line)?;
                 (node.kind, 0)
             }
             Event::Scalar(text, style, anchor, tag) if tag.as_ref().is_none_or(|tag| tag.suffix == "str") => {
@@ -256,6 +264,14 @@ impl<'a> Reader<'a> {
         pairs.extend(merged.into_iter().filter(|pair| taken.insert(pair.key.clone())));
         Ok(Kind::Map(pairs))
     }
+}
+
+fn check_depth(depth: usize, line: usize) -> Result<(), Fault> {
+    if depth > MAX_DEPTH {
+        let message = format!("the nesting is deeper than the limit of {MAX_DEPTH}");
+        return Err(Fault::new(line, message, "no key of a spec is nested that deeply"));
+    }
+    Ok(())
 }
 
 /// What typing or pasting brings into a line, with a hint.

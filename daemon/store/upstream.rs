@@ -63,13 +63,15 @@ impl Store {
         Ok(Some(jobs))
     }
 
-    /// The soonest first. A suspended job's look waits for it.
-    pub async fn looks(&self) -> Result<Vec<Look>> {
-        let sql = "SELECT id AS job, name, look_at AS due_at, definition -> 'origin' AS origin, pushes, model, rebuilt_at, \
+    /// The soonest first. A suspended job's look waits for it. One that is further off than `model.follow` and
+    /// `slack` together is due, as the clock was set back.
+    pub async fn looks(&self, slack: i64) -> Result<Vec<Look>> {
+        let sql = "SELECT id AS job, name, iif(look_at > ? + coalesce(settings ->> 'follow', 0), 1, look_at) AS due_at, \
+                   definition -> 'origin' AS origin, pushes, model, rebuilt_at, \
                    settings ->> 'follow' AS follow, (SELECT value FROM json_each(pins) WHERE key = model) AS pin FROM jobs \
                    WHERE look_at NOT NULL AND removed_at IS NULL AND NOT suspended AND NOT coalesce(settings ->> 'suspend', 0) \
-                   ORDER BY look_at LIMIT 64";
-        Ok(query_as(sql).fetch_all(&self.readers).await?)
+                   ORDER BY due_at LIMIT 64";
+        Ok(query_as(sql).bind(now() + slack).fetch_all(&self.readers).await?)
     }
 
     /// Ends a look. `rebuild` makes the new pin a new goal. False if the job has changed meanwhile.

@@ -22,11 +22,11 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use crate::build::attached::Attachments;
 use crate::build::{Builder, Report};
 use crate::child::{self, Child};
-use crate::claims::Claims;
 use crate::devices::Placement;
 use crate::error::{Class, Error, Result};
 use crate::kubernetes::InPod;
 use crate::state::State;
+use crate::state::claims::Claims;
 use crate::tools::Tool;
 use crate::{host, http};
 

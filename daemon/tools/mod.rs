@@ -13,9 +13,8 @@ use serde::{Deserialize, Serialize};
 pub use self::process::{Invocation, Running, supervise};
 pub use self::server::{Nodes, Server};
 pub use self::version::{Requirement, Versions};
-use crate::cli::beside;
-use crate::devices::operators_text;
 use crate::error::{Class, Error, Result};
+use crate::host::beside;
 use crate::spec::{Hardware, Runtime, table};
 
 /// How a runtime's programs are started. With none of the keys, they are looked for on the PATH.
@@ -40,7 +39,7 @@ pub struct Tools(BTreeMap<Runtime, Tool>);
 impl Tools {
     /// From the key `tools` of a config file. Paths are relative to that.
     pub fn load(file: &Path) -> Result<Self> {
-        let all = table::read::<Tool>(&file.display().to_string(), &operators_text(file)?, Some("tools"))?;
+        let all = table::load::<Tool>(file, Some("tools"))?;
         let tools = all.into_iter().map(|(name, (tool, place))| {
             let Some(runtime) = Runtime::OTHERS.into_iter().find(|runtime| runtime.to_string() == name)
             else {

@@ -112,7 +112,10 @@ fn only_a_verdict_replaces_an_earlier_build_and_the_users_files_are_spared() {
     home.build().fails(1, &["unknown key"]);
     assert_eq!(names(home.path("out")), earlier);
 
+    home.write("out/added_tokens.json", "{}");
     home.spec("tiny.yaml", "validate: {max_perplexity: 1}");
+    home.build().fails(2, &["added_tokens.json", "would be replaced"]);
+    std::fs::remove_file(home.path("out/added_tokens.json")).unwrap();
     home.build().fails(1, &["perplexity"]);
     assert_eq!(names(home.path("out")), ["notes.txt", "report.json"]);
     home.run(&["build", "jobs/tiny.yaml", "--out", "model"]).fails(2, &["would be replaced"]);
@@ -149,6 +152,9 @@ fn chat_builds_a_hub_model_without_a_daemon_and_keeps_its_output_text() {
     let home = Home::using(&hub);
     assert_eq!(home.run(&["chat", "acme/tiny", "-m", "Hello"]).ok(), "\u{fffd}[HI\n");
     assert_has(home.run(&["chat", "acme/tiny", "-m", "Hello"]).err, &["has passed this gate before"]);
+    // One character that terminals read as the same two.
+    hub.push("acme/tiny", "main", parrot::saying("\u{9b}H").files());
+    assert_has(home.run(&["chat", "acme/tiny", "-m", "Hello", "--json"]).ok(), &["\\u009bH"]);
 }
 
 #[test]

@@ -94,6 +94,12 @@ fn an_embedding_engine_serves_as_a_ready_gguf_and_from_its_folder() {
 }
 
 #[test]
+fn an_embedding_engine_may_have_more_slots_than_a_text_has_tokens() {
+    let case = Case::new("embeddings/bert-mean", "target: {batch_size: 256, sequence_length: 32}");
+    assert_eq!(case.home.build().json()["load"]["batch_size"], 256);
+}
+
+#[test]
 fn what_has_no_effect_on_an_embedding_model_is_refused() {
     let (case, _hub) = Case::new("embeddings/bert-mean", "").on_hub(&["model"]);
     for (spec, words) in [

@@ -109,3 +109,20 @@ fn a_daemon_has_only_the_jobs_that_it_selects_and_a_broken_label_removes_none() 
     home.write("jobs/prod.yaml", spec("retired"));
     until(|| daemon.jobs(), Vec::is_empty);
 }
+
+#[test]
+fn a_base_s_draft_adapters_and_publishing_are_its_own_and_can_be_replaced_or_removed() {
+    let home = Home::with_parrot("");
+    let serve = "serve: {draft: {path: ./lost-draft}, adapters: {sql: {path: ./lost-sql}}}";
+    home.write("common/base.yaml", format!("model: ../model\n{serve}\npublish: {{hub: nobody}}"));
+    let planned = |more: &str| {
+        home.write("jobs/tiny.yaml", format!("extends: ../common/base.yaml\n{more}"));
+        home.run(&["plan", "jobs"])
+    };
+    planned("serve: false").fails(1, &["`publish.hub` cannot be `nobody`"]);
+    planned("publish: null\nserve: {draft: null}").fails(1, &["common/lost-sql"]);
+    planned("publish: null\nserve: {adapters: null}").fails(1, &["common/lost-draft"]);
+    planned("publish: null\nserve: {draft: {path: ../model}, adapters: {sql: null}}").ok();
+    planned("publish: null\nserve: {draft: {hub: a/b}, adapters: {sql: {hub: a/b}}}")
+        .fails(3, &["cannot be reached"]);
+}

@@ -1,10 +1,8 @@
 //! Weight files whose tables of tensors are cut off, too large or at odds with themselves.
 
 use std::fs;
-use std::process::Command;
 
 use enginery_model::Header;
-use enginery_model::header::Bytes;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
@@ -20,23 +18,6 @@ const FILES: [(&str, &str, &str); 6] = [
     ("ready/llama", "whole.gguf", "../model/whole.gguf"),
 ];
 
-struct InMemory(Vec<u8>);
-
-impl Bytes for InMemory {
-    fn size(&self) -> u64 {
-        self.0.len() as u64
-    }
-
-    fn fill(&self, offset: u64, out: &mut [u8]) -> std::io::Result<()> {
-        std::io::Read::read_exact(&mut self.0.get(offset as usize..).unwrap_or_default(), out)
-    }
-
-    fn is_local(&self) -> bool {
-        true
-    }
-}
-
-/// With at most 400 MB of data.
 fn assert_refused(case: &Case, file: &str, bytes: &[u8], size: u64, words: &[&str]) {
     case.home.write(&format!("model/{file}"), bytes);
     fs::File::options()
@@ -45,15 +26,7 @@ fn assert_refused(case: &Case, file: &str, bytes: &[u8], size: u64, words: &[&st
         .unwrap()
         .set_len(size.max(bytes.len() as u64))
         .unwrap();
-    let plan = case.home.command(&["plan", "jobs"]);
-    let mut capped = Command::new("prlimit");
-    capped
-        .arg("--data=400000000")
-        .arg(plan.get_program())
-        .args(plan.get_args())
-        .current_dir(case.home.path(""));
-    Ran::of(capped.envs(plan.get_envs().filter_map(|(key, value)| Some((key, value?)))), "")
-        .fails(1, &[words, &[file]].concat());
+    case.home.run_capped(&["plan", "jobs"]).fails(1, &[words, &[file]].concat());
 }
 
 #[test]
@@ -158,14 +131,14 @@ fn a_pickle_that_asks_for_code_is_refused_and_nothing_runs() {
 fn no_changed_byte_makes_a_reader_panic() {
     let mut rng = StdRng::seed_from_u64(4);
     for (name, file, _) in FILES {
-        let mut bytes = InMemory(fs::read(cases_folder().join(name).join("model").join(file)).unwrap());
-        let (size, mut refused) = (bytes.0.len(), 0);
+        let mut bytes = fs::read(cases_folder().join(name).join("model").join(file)).unwrap();
+        let (size, mut refused) = (bytes.len(), 0);
         for _ in 0..1500 {
             // The tables lie at the two ends.
             let at = (size + rng.random_range(0..5000) - 2000) % size;
-            let old = std::mem::replace(&mut bytes.0[at], [0, 255, rng.random()][rng.random_range(0..3)]);
-            refused += usize::from(Header::of(file, &bytes).is_err());
-            bytes.0[at] = old;
+            let old = std::mem::replace(&mut bytes[at], [0, 255, rng.random()][rng.random_range(0..3)]);
+            refused += usize::from(Header::of(file, &&bytes[..]).is_err());
+            bytes[at] = old;
         }
         assert!(refused > 20, "{name}: {refused}");
     }

@@ -21,6 +21,7 @@ mod golden;
 mod headers;
 mod hooks;
 mod kubernetes;
+mod limits;
 mod memory;
 mod operating;
 mod plan;

@@ -63,8 +63,14 @@ fn rendered_objects_build_and_serve_without_a_daemon_and_a_refused_edit_replaces
 fn a_pod_asks_for_what_the_plan_says() {
     let home = Case::new("wide/llama", "").home;
     let shipped = std::fs::read_to_string(project("deploy/kubernetes/enginery.yaml")).unwrap();
-    let own = shipped.replace("# volumes: {/models", &format!("volumes: {{{}", home.path("").display()));
+    let own = shipped.replace(
+        "# volumes: {/models",
+        &format!("volumes: {{/a: twice, /b: twice, {}", home.path("").display()),
+    );
     home.write("cluster.yaml", own + "  optimum-neuron: {}\n  tensorrt-llm: {}\n");
+    home.spec("tiny.yaml", "");
+    let all = render(&home, &["--json"]).ok();
+    assert_eq!(["\"twice\"", "\"/a\"", "\"/b\""].map(|word| all.matches(word).count()), [1; 3]);
     // Of the build, and of a replica.
     let resources = |spec: &str| {
         home.spec("tiny.yaml", spec);

@@ -119,3 +119,18 @@ fn webhooks_are_signed_and_kept_through_an_outage_and_a_kill_until_they_are_deli
     assert_eq!(slack.takes(2, "").len(), 2);
     home.assert_keeps_secret(&["slack-secret", NOTIFY_SECRET]);
 }
+
+#[test]
+fn a_status_outlasts_one_refusal_and_follows_a_renamed_repository() {
+    let (receiver, home) = (Receiver::new(), Home::with_parrot("").set("ENGINERY_GIT_TOKEN", "git-token"));
+    let repo = Repo::new(&home);
+    let commit = repo.spec("tiny.yaml", "").push();
+    receiver.answer_with(400);
+    let daemon =
+        repo.daemon(&["--commit-status", "gitlab", "--git-api", &format!("{}/renamed", receiver.url)]);
+    until(|| daemon.log(), |log| log.contains("the answer is 400 Bad Request; trying again"));
+    receiver.answer_with(200);
+    let all = receiver.takes(2, &commit);
+    assert_eq!([&all[0].body["state"], &all[1].body["state"]], ["pending", "success"]);
+    assert_eq!(all[1].headers["private-token"], "git-token");
+}

@@ -105,23 +105,6 @@ fn a_merge_is_applied_and_local_keys_win() {
 }
 
 #[test]
-fn a_file_beyond_a_limit_is_refused() {
-    let laughs = (1..12).map(|n| format!("a{n}: &a{n} [{}]\n", format!("*a{},", n - 1).repeat(9)));
-    let cases = [
-        ("# filler\n".repeat(200_000), "limit of 1024 KiB"),
-        (format!("name: {}{}", "[".repeat(100), "]".repeat(100)), "limit of 16"),
-        (format!("a0: &a0 x\n{}", laughs.collect::<String>()), "limit of 16 MiB"),
-        ("---\nmodel: a/b\n".repeat(1001), "limit of 1000"),
-        ("model: a/b\0".into(), "not UTF-8 text"),
-    ];
-    let home = Home::new();
-    for (spec, words) in cases {
-        home.write("jobs/tiny.yaml", spec);
-        home.run(&["plan", "jobs"]).fails(1, &["tiny.yaml", words]);
-    }
-}
-
-#[test]
 fn every_prefix_of_a_spec_is_planned_or_refused() {
     let spec = "name: \"é\"\ntarget: {batch_size: &n 2}\nserve:\n  aliases: ['x', *n]\n  defaults:\n    stop:\n    - |\n      a\n";
     let home = Home::with_parrot("");

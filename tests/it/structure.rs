@@ -174,3 +174,38 @@ fn generate_and_chat_offer_each_strategy() {
         .cli(&["generate", "tiny", "1", "--num-beams", "17"])
         .fails(1, &["`num_beams` must be from 1 to 16"]);
 }
+
+#[test]
+fn fields_that_clients_send_unasked_are_taken_at_the_values_that_ask_for_nothing() {
+    let home =
+        Home::with(&parrot::scripted(&["Yes"], &template("<tool_call>")), "target: {sequence_length: 512}");
+    let daemon = home.daemon();
+    daemon.ready("tiny");
+    let hi = json!({ "role": "user", "content": "Hi" });
+    let mut body = json!({
+        "model": "tiny", "max_tokens": 9, "system": "Be brief.", "messages": [hi, { "role": "system", "content": "Be kind." }],
+        "tools": [{ "name": "rain", "input_schema": {}, "eager_input_streaming": true }],
+        "thinking": { "type": "adaptive", "display": "summarized" }, "output_config": { "effort": "high" },
+        "context_management": { "edits": [{ "type": "clear_thinking_20251015", "keep": "all" }] },
+    });
+    assert_eq!(daemon.post("/v1/messages", body.clone()).ok()["content"][0]["text"], "Yes");
+    for (place, value, words) in [
+        ("/tools/0/eager_input_streaming", json!(false), "can only be true"),
+        ("/thinking/display", json!("omitted"), "summarized"),
+        ("/output_config/effort", json!("low"), "high"),
+        ("/context_management/edits/0/type", json!("clear_tool_uses_20250919"), "context_management"),
+        ("/system", json!("7".repeat(600)), "prompt is too long"),
+    ] {
+        let mut body = body.clone();
+        *body.pointer_mut(place).unwrap() = value;
+        daemon.post("/v1/messages", body).refused(400, &[words]);
+    }
+    let count = |body: &Value| daemon.post("/v1/messages/count_tokens", body.clone()).ok();
+    let apart = count(&body);
+    (body["system"], body["messages"]) = ("Be brief.\nBe kind.".into(), json!([hi]));
+    assert_eq!(count(&body), apart);
+    let both = json!({ "role": "assistant", "content": "No", "reasoning": "Hm", "reasoning_content": "Hm" });
+    daemon.post("/v1/chat/completions", json!({ "model": "tiny", "messages": [hi, both, hi] })).ok();
+    let plain = json!({ "stream_options": { "include_obfuscation": false } });
+    assert_eq!(daemon.stream_completion("1", plain).rest().0, "END.");
+}

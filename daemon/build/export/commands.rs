@@ -17,8 +17,8 @@ pub const BUILD_SCRIPT: &str = "build.sh";
 pub const LAUNCH_SCRIPT: &str = "launch.sh";
 /// At the start of a word, it stands for the engine's folder.
 const HERE: &str = "{engine}";
-/// TensorRT-LLM's own default.
-const STEP_TOKENS: usize = 8192;
+/// The most tokens of one step: TensorRT-LLM's own default.
+pub const STEP_TOKENS: usize = 8192;
 
 /// `true` is a flag without a value, and `false` and null are none.
 fn words(start: &[&str], flags: Value) -> Vec<String> {

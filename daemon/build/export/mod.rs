@@ -16,7 +16,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use self::commands::LAUNCH;
-pub use self::commands::{BUILD_SCRIPT, LAUNCH_SCRIPT};
+pub use self::commands::{BUILD_SCRIPT, LAUNCH_SCRIPT, STEP_TOKENS};
 use self::endpoint::Asked;
 pub use self::endpoint::hold;
 pub use self::folder::write;

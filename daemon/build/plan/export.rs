@@ -14,15 +14,15 @@ use super::choices::{Choices, Chooser};
 use super::layout::{Layouts, Need, Splitter};
 use super::load::load;
 use super::scheme::{GROUP_SIZES, Schemer};
-use crate::build::contents::{Contents, Survey, Types};
+use super::survey::Survey;
+use crate::build::contents::{Contents, Types};
+use crate::build::export::STEP_TOKENS;
 use crate::build::export::{BUILD_SCRIPT, Export, Exported, LAUNCH_SCRIPT, Launch};
 use crate::devices::Family;
 use crate::spec::{Job, Runtime};
 
 /// What a vendor's runtime takes of a device for itself: its context, its kernels and its graphs.
 pub const RUNTIME_BYTES: u64 = 1 << 30;
-/// The most tokens of one step.
-const STEP_TOKENS: usize = 8192;
 const NEURON_FAMILIES: [&str; 7] = ["llama", "mixtral", "granite", "phi3", "qwen2", "qwen3", "qwen3_moe"];
 
 /// What a vendor's tool takes to compile an engine, roughly.

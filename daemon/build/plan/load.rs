@@ -59,7 +59,9 @@ pub fn memory(model: &Summary, engine: u64, load: Load) -> (u64, u64) {
     let running = BASE_MEMORY + engine + 4 * 512 * (3 * active + 8 * hidden);
     let reference = BASE_MEMORY + 4 * (hidden * width + 2048 * (3 * width + 8 * hidden));
     if model.embedding.is_some() {
-        // There is no KV cache, but llama.cpp makes room for logits.
+        // llama.cpp makes room for logits, and for a KV cache unless it knows the model as an encoder.
+        let is_encoder = model.family.contains("bert") || model.family == "gemma-embedding";
+        let running = running.saturating_add(if is_encoder { 0 } else { cache(load.cells()) });
         let tokens = load.sequence_length as u64;
         let serve = running.saturating_add(
             (vocabulary + 3 * width + model.heads as u64 * tokens).saturating_mul(4 * tokens),
@@ -72,4 +74,15 @@ pub fn memory(model: &Summary, engine: u64, load: Load) -> (u64, u64) {
     // A window's logits are held five times: by llama.cpp twice, and for both sides and the first window.
     let compare = running + cache(512) + 4 * 5 * 512 * vocabulary;
     (reference.max(compare).max(serve), serve)
+}
+
+#[test]
+fn a_decoder_that_gives_embeddings_has_a_kv_cache() {
+    let serve = |family: &str| {
+        let (family, embedding) = (family.into(), Some(Default::default()));
+        let model =
+            Summary { family, embedding, layers: 28, kv_heads: 8, head_size: 128, ..Summary::default() };
+        memory(&model, 0, Load::new(4, 4096, enginery_runtime::KvCache::Float16)).1
+    };
+    assert_eq!(serve("qwen3") - serve("nomic-bert"), 2 * 28 * 8 * 128 * 2 * 4 * 4096);
 }

@@ -5,7 +5,7 @@ use enginery_model::{Problem, Summary};
 use enginery_runtime::Load;
 
 use super::eval;
-use crate::build::contents::Survey;
+use super::survey::Survey;
 use crate::spec::Job;
 
 pub fn misfits(job: &Job, survey: &Survey, load: Load, has_reference: bool) -> Vec<Problem> {

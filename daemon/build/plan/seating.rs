@@ -10,7 +10,7 @@ use super::export::{RUNTIME_BYTES, ToolNeeds};
 use super::layout::Rank;
 use super::load::{BASE_MEMORY, memory};
 use super::serving::serving;
-use crate::build::contents::Survey;
+use super::survey::Survey;
 use crate::build::export::{Export, Exported};
 use crate::devices::Placement;
 use crate::spec::{Hardware, Job};

@@ -6,8 +6,8 @@ use enginery_runtime::{Load, Serving};
 
 use super::Plan;
 use super::load::cache_bytes;
+use super::survey::Survey;
 use crate::build::Input;
-use crate::build::contents::Survey;
 use crate::error::Result;
 use crate::spec::Job;
 use crate::spec::quantization::size;

@@ -13,10 +13,10 @@ pub use self::place::Place;
 use super::engine::{self, Manifest, REPORT};
 use super::recipe::Recipe;
 use super::{Journal, Report};
-use crate::claims::Claims;
 use crate::error::{Class, Error, Result};
 use crate::hub::Pin;
 use crate::spec::{EnginePin, Job};
+use crate::state::claims::Claims;
 use crate::state::{Staging, State};
 use crate::tools::Versions;
 

@@ -12,10 +12,10 @@ use serde_json::Value;
 use self::base::Base;
 use super::{Outcome, print, progress};
 use crate::build::{Builder, History, Journal, Plan};
-use crate::claims::Claims;
 use crate::error::{Class, Error, Result};
 use crate::source::{Known, Wanted, settle};
 use crate::spec::{Effect, Job, Origin, Outline, Selector};
+use crate::state::claims::Claims;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Format {

@@ -4,7 +4,7 @@ use bytesize::ByteSize;
 use serde_json::Value;
 
 use super::{Action, Change, Comparison, Entry};
-use crate::cli::print::table;
+use crate::text::table;
 
 impl Entry {
     fn action(&self) -> String {

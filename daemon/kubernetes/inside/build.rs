@@ -9,11 +9,11 @@ use crate::artifacts::{Artifacts, MAX_NOTE_BYTES};
 use crate::build::engine::{MANIFEST, MAX_MANIFEST_BYTES};
 use crate::build::{Builder, Event, History, Journal, Report, Setting, stored};
 use crate::child;
-use crate::claims::Claims;
 use crate::error::{Class, Error, Result};
 use crate::kubernetes::delivery::Delivery;
 use crate::kubernetes::order::{Order, VERSION};
 use crate::spec::Job;
+use crate::state::claims::Claims;
 use crate::tools::Tools;
 
 /// A node keeps a few megabytes of a pod's log.

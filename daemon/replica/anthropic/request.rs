@@ -10,7 +10,7 @@ use serde_json::{Map, Value, json};
 
 use crate::http::Rejection;
 use crate::replica::ask::{Ask, Input, MAX_MESSAGES, ToolChoice};
-use crate::replica::fields::{Fields, invalid, keys_of, typed};
+use crate::replica::fields::{Fields, Only, invalid, keys_of, typed};
 
 #[derive(Deserialize, JsonSchema)]
 #[schemars(deny_unknown_fields)]
@@ -34,6 +34,32 @@ pub struct MessagesRequest {
     output_config: Option<Output>,
     /// Its `user_id` is written to the log.
     metadata: Option<Map<String, Value>>,
+    #[serde(rename = "context_management")]
+    _context_management: Option<Management>,
+}
+
+/// Only edits that keep everything.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Management {
+    #[serde(default, rename = "edits")]
+    _edits: Vec<Edit>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(tag = "type", deny_unknown_fields)]
+enum Edit {
+    #[serde(rename = "clear_thinking_20251015")]
+    ClearThinking {
+        #[serde(rename = "keep")]
+        _keep: Keep,
+    },
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+enum Keep {
+    All,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -48,6 +74,8 @@ struct Turn {
 enum Speaker {
     User,
     Assistant,
+    /// Its text is added to `system`, as many templates take no later one.
+    System,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -81,6 +109,8 @@ struct Tool {
     _kind: Option<Custom>,
     #[serde(rename = "cache_control")]
     _cache_control: Option<Map<String, Value>>,
+    #[serde(rename = "eager_input_streaming")]
+    _eager_input_streaming: Option<Only<true>>,
 }
 
 /// The client runs the tool.
@@ -102,15 +132,38 @@ struct Use {
 #[derive(Deserialize, JsonSchema)]
 #[serde(tag = "type", rename_all = "lowercase", deny_unknown_fields)]
 enum Thinking {
-    Enabled { budget_tokens: usize },
-    Adaptive,
+    Enabled {
+        budget_tokens: usize,
+        #[serde(rename = "display")]
+        _display: Option<Shown>,
+    },
+    Adaptive {
+        #[serde(rename = "display")]
+        _display: Option<Shown>,
+    },
     Disabled,
+}
+
+/// The reasoning is always returned.
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+enum Shown {
+    Summarized,
+}
+
+/// Anthropic's default, which asks for nothing.
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+enum Effort {
+    High,
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Output {
     format: Option<OutputFormat>,
+    #[serde(rename = "effort")]
+    _effort: Option<Effort>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -175,16 +228,20 @@ pub fn parse(body: &[u8]) -> Result<Ask, Rejection> {
     let mut own: MessagesRequest = typed(known, "")?;
     let opening =
         own.messages.pop_if(|last| last.role == Speaker::Assistant).map(|last| last.content.text("messages"));
-    if !(1..=MAX_MESSAGES).contains(&own.messages.len()) {
+    if own.messages.len() > MAX_MESSAGES || own.messages.iter().all(|turn| turn.role == Speaker::System) {
         return Err(invalid(
             "messages",
             &format!("must hold 1 to {MAX_MESSAGES} messages, with one of the user's"),
         ));
     }
-    let system = own.system.map(|blocks| blocks.text("system")).transpose()?;
+    let (system, turns): (Vec<_>, Vec<_>) =
+        own.messages.into_iter().enumerate().partition(|(_, turn)| turn.role == Speaker::System);
+    let system = system.into_iter().map(|(index, turn)| turn.content.text(&format!("messages[{index}]")));
+    let system = own.system.map(|blocks| blocks.text("system")).into_iter().chain(system);
+    let system = Some(system.collect::<Result<Vec<_>, _>>()?).filter(|texts| !texts.is_empty());
     let mut messages: Vec<Value> =
-        system.iter().map(|text| json!({ "role": "system", "content": text })).collect();
-    let mut turns = own.messages.into_iter().enumerate().peekable();
+        system.iter().map(|texts| json!({ "role": "system", "content": texts.join("\n") })).collect();
+    let mut turns = turns.into_iter().peekable();
     while let Some((index, Turn { role, content })) = turns.next() {
         // Turns of one role in a row count as one.
         let more = std::iter::from_fn(|| turns.next_if(|(_, next)| next.role == role));
@@ -233,9 +290,9 @@ pub fn parse(body: &[u8]) -> Result<Ask, Rejection> {
         },
         is_one_call: own.tool_choice.is_some_and(|choice| choice.disable_parallel_tool_use == Some(true)),
         budget: match own.thinking {
-            Some(Thinking::Enabled { budget_tokens }) => Some(budget_tokens),
+            Some(Thinking::Enabled { budget_tokens, .. }) => Some(budget_tokens),
             Some(Thinking::Disabled) => Some(0),
-            Some(Thinking::Adaptive) | None => None,
+            Some(Thinking::Adaptive { .. }) | None => None,
         },
         opening: opening.transpose()?.unwrap_or_default(),
         stream: own.stream,

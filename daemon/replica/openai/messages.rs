@@ -75,6 +75,10 @@ fn message(mut fields: Map<String, Value>, path: &str) -> Result<Value, Rejectio
     fields.retain(|key, value| {
         !(value.is_null() || (*value == json!([]) && key != "content") || key == "parsed")
     });
+    // Some servers send the one text under both names.
+    if fields.get("reasoning") == fields.get("reasoning_content") {
+        fields.shift_remove("reasoning");
+    }
     if let Some(key) = fields.keys().find(|key| !KEYS.contains(&key.as_str())) {
         return Err(unsupported(key, &format!("{path}."), &KEYS));
     }

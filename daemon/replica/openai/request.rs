@@ -10,7 +10,7 @@ use serde_json::{Map, Value, json};
 use super::messages;
 use crate::http::Rejection;
 use crate::replica::ask::{Ask, Input, ToolChoice};
-use crate::replica::fields::{Fields, invalid, keys_of, unsupported};
+use crate::replica::fields::{Fields, Only, invalid, keys_of, unsupported};
 
 const MAX_TOP_LOGPROBS: usize = 20;
 
@@ -102,6 +102,8 @@ pub struct Options {
 struct StreamOptions {
     /// Adds a last chunk with the token counts.
     include_usage: Option<bool>,
+    #[serde(rename = "include_obfuscation")]
+    _include_obfuscation: Option<Only<false>>,
 }
 
 /// Fields that a route does not support, each with the value at which it asks for nothing.

@@ -4,6 +4,7 @@ mod backend;
 mod generation;
 pub mod ggml;
 pub mod llama;
+mod pulse;
 mod request;
 mod schedule;
 mod search;
@@ -13,6 +14,7 @@ mod tuning;
 
 pub use backend::{Abilities, Backend, Entry};
 pub use generation::{EarlyStopping, Generation};
+pub use pulse::Pulse;
 pub use request::{Budget, Event, Finish, Part, Refusal, Request, Scored, Sink, Usage};
 pub use schedule::Draft;
 pub use search::{Grammar, no_token};

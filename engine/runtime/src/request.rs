@@ -89,7 +89,8 @@ pub type Sink = Box<dyn FnMut(Event) -> bool + Send>;
 
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 pub enum Refusal {
-    #[error("the prompt has {prompt} tokens, which leaves no room for a reply in a context of {limit}")]
+    // Anthropic's clients look for the words "prompt is too long".
+    #[error("the prompt is too long: its {prompt} tokens leave no room for a reply in a context of {limit}")]
     TooLong { prompt: usize, limit: usize },
     #[error("`{field}` must be {range}")]
     Invalid { field: &'static str, range: String },

@@ -10,7 +10,7 @@ use enginery_model::text::Text;
 use crate::schedule::{Needs, Scheduler, Task};
 use crate::search::{Grammars, Rules, Vocabulary};
 use crate::{
-    Abilities, Backend, Draft, Event, Generation, Load, Refusal, Request, Serving, Sink, Tuning, Usage,
+    Abilities, Backend, Draft, Event, Generation, Load, Pulse, Refusal, Request, Serving, Sink, Tuning, Usage,
 };
 
 /// Requests that may wait for a slot.
@@ -62,6 +62,7 @@ impl Claim {
 pub struct Server {
     pub text: Arc<Text>,
     pub load: Load,
+    pub pulse: Pulse,
     serving: Serving,
     abilities: Abilities,
     vocabulary: Arc<Vocabulary>,
@@ -88,17 +89,18 @@ impl Server {
             ));
         }
         let (arrivals, receiver) = mpsc::channel();
-        let scheduler = Scheduler::new(backend, draft, setup);
+        let (scheduler, pulse) = (Scheduler::new(backend, draft, setup), Pulse::default());
         Ok(Self {
             vocabulary: Arc::new(Vocabulary::of(&text.tokenizer)),
             grammars: Grammars::default(),
             text,
             load,
             serving,
+            pulse: pulse.clone(),
             abilities,
             arrivals,
             requests: Arc::new(()),
-            scheduler: thread::spawn(move || scheduler.run(receiver)),
+            scheduler: thread::spawn(move || scheduler.run(receiver, pulse)),
         })
     }
 

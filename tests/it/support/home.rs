@@ -171,6 +171,14 @@ impl Home {
         Ran::of(&mut self.command(arguments), "")
     }
 
+    /// With at most 400 MB of data and 20 seconds of a processor. Past them it is killed, which fails the test.
+    #[track_caller]
+    pub fn run_capped(&self, arguments: &[&str]) -> Ran {
+        let mut capped = Command::new("prlimit");
+        capped.args(["--data=400000000", "--cpu=20", env!("CARGO_BIN_EXE_enginery")]).args(arguments);
+        Ran::of(capped.current_dir(self.folder.path()).env_clear().envs(&self.variables), "")
+    }
+
     /// What a command draws on a terminal.
     pub fn in_terminal(&self, arguments: &[&str]) -> String {
         let screen = pty::openpt(pty::OpenptFlags::RDWR | pty::OpenptFlags::NOCTTY).unwrap();

@@ -11,6 +11,7 @@ pub mod parrot;
 mod receiver;
 pub mod repo;
 mod servers;
+mod shim;
 pub mod tokenizer;
 pub mod uploads;
 mod web;
@@ -28,6 +29,7 @@ pub use receiver::Receiver;
 pub use repo::Repo;
 pub use serde_json::{Value, json};
 pub use servers::Server;
+pub use shim::Shim;
 pub use web::Web;
 
 /// Only a test that fails waits this long.

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use axum::Router;
 use axum::http::{HeaderMap, StatusCode, Uri};
+use axum::response::{IntoResponse, Redirect};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::web::RUNTIME;
@@ -31,6 +32,9 @@ impl Receiver {
         let listener = RUNTIME.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
         let (url, own) = (format!("http://{}", listener.local_addr().unwrap()), shared.clone());
         let router = Router::new().fallback(async move |uri: Uri, headers: HeaderMap, raw: String| {
+            if let Some(rest) = uri.path().strip_prefix("/renamed") {
+                return Redirect::temporary(rest).into_response();
+            }
             let (status, taken) = &mut *own.lock().unwrap();
             let headers = headers
                 .iter()
@@ -38,7 +42,7 @@ impl Receiver {
                 .collect();
             let body = serde_json::from_str(&raw).unwrap_or_default();
             taken.extend((*status == 200).then(|| Received { path: uri.path().into(), headers, raw, body }));
-            StatusCode::from_u16(*status).unwrap()
+            StatusCode::from_u16(*status).unwrap().into_response()
         });
         let server = RUNTIME.spawn(async { axum::serve(listener, router).await.unwrap() });
         Self { url, shared, _server: AbortOnDropHandle::new(server) }

@@ -32,9 +32,18 @@ pub struct Stream {
 
 impl Web {
     pub fn new(url: &str) -> Self {
+        Self::waiting(url, PATIENCE)
+    }
+
+    /// For a reply that comes only once a hang has been found.
+    pub fn patient(url: &str) -> Self {
+        Self::waiting(url, 3 * PATIENCE)
+    }
+
+    fn waiting(url: &str, patience: std::time::Duration) -> Self {
         #[expect(deprecated, reason = "it is the provider that the daemon is built with")]
         let _ = rustls::crypto::ring::default_provider().install_default();
-        let client = Client::builder().no_proxy().tls_certs_only([]).read_timeout(PATIENCE).build().unwrap();
+        let client = Client::builder().no_proxy().tls_certs_only([]).read_timeout(patience).build().unwrap();
         Self { url: url.into(), client, headers: Vec::new() }
     }
 

@@ -47,6 +47,20 @@ impl Bytes for File {
     }
 }
 
+impl Bytes for &[u8] {
+    fn size(&self) -> u64 {
+        self.len() as u64
+    }
+
+    fn fill(&self, offset: u64, out: &mut [u8]) -> io::Result<()> {
+        io::Read::read_exact(&mut self.get(offset as usize..).unwrap_or_default(), out)
+    }
+
+    fn is_local(&self) -> bool {
+        true
+    }
+}
+
 #[derive(Clone)]
 pub struct Header {
     pub file: String,

@@ -2,6 +2,7 @@
 
 mod conversion;
 mod generation;
+pub mod jinja;
 mod pieces;
 mod python;
 mod sentence_piece;
@@ -12,7 +13,7 @@ mod tokenizer;
 
 pub use generation::GenerationConfig;
 pub use pieces::{Alphabet, Piece, PieceKind};
-pub use template::{Chat, Date, Message, Template};
+pub use template::{COMPILER, Chat, Date, Definition, Message, Render, Template};
 pub use tokenizer::{Foreign, Tokenizer};
 
 use crate::{Files, Problem, Result};

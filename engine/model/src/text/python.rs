@@ -8,6 +8,8 @@ use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
 use regex::Regex;
 
 const MAX_INDENT: usize = 256;
+/// Twice a request's body. Our filters check it as they go: minijinja charges fuel for a text only once it is there.
+pub const MAX_TEXT_BYTES: usize = 8 << 20;
 
 /// It marks the assistant's words for training, and writes nothing of its own.
 static GENERATION: LazyLock<Regex> = LazyLock::new(|| {
@@ -42,10 +44,18 @@ pub fn environment() -> Result<Environment<'static>, Error> {
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_filter("indent", indent);
     environment.add_function("raise_exception", |message: String| -> Result<String, Error> {
-        Err(Error::new(ErrorKind::InvalidOperation, message))
+        Err(invalid(message))
     });
     environment.add_filter("tojson", super::tojson::tojson);
     Ok(environment)
+}
+
+pub fn invalid(cause: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidOperation, cause.into())
+}
+
+pub fn too_long() -> Error {
+    invalid(format!("a text is longer than the limit of {} MiB", MAX_TEXT_BYTES >> 20))
 }
 
 pub fn source(source: &str) -> String {
@@ -84,6 +94,9 @@ fn indent(
     let first = named.get::<Option<bool>>("first")?.or(first) == Some(true);
     let blank = named.get::<Option<bool>>("blank")?.or(blank) == Some(true);
     named.assert_all_used()?;
+    if text.len() + margin.len() * text.matches('\n').count() > MAX_TEXT_BYTES {
+        return Err(too_long());
+    }
     let lines = text.split('\n').enumerate().map(|(index, line)| {
         let is_indented = if index == 0 { first } else { blank || !line.is_empty() };
         format!("{}{line}", if is_indented { &margin } else { "" })

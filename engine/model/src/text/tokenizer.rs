@@ -16,6 +16,9 @@ const USUAL_NAMES: [(&str, [&str; 2]); 3] = [
     ("unk_token", ["<unk>", "[UNK]"]),
 ];
 
+/// Llama 2's has 12.
+const MAX_GROWTH: usize = 1024;
+
 pub struct Tokenizer {
     splitter: Splitter,
     pub alphabet: Alphabet,
@@ -68,10 +71,12 @@ impl Tokenizer {
         let config = Value::from(files.object(TOKENIZER_CONFIG)?);
         let (file, source) = conversion::definition(files, &config)?;
         let malformed = |cause| Problem::malformed(file, cause);
-        // The library panics on some malformed files.
-        let mut inner = std::panic::catch_unwind(|| tokenizers::Tokenizer::from_str(&source))
-            .map_err(|_| malformed("the file cannot be read".into()))?
-            .map_err(malformed)?;
+        let mut inner = contained(|| tokenizers::Tokenizer::from_str(&source)).map_err(malformed)?;
+        if growth(&json!([inner.get_normalizer(), inner.get_pre_tokenizer()])) > MAX_GROWTH {
+            let cause =
+                format!("its replacements could lengthen a text beyond the limit of {MAX_GROWTH} times");
+            return Err(malformed(cause.into()).into());
+        }
         // Training settings that a saved tokenizer may still carry would cut prompts silently.
         inner.with_truncation(None).map_err(malformed)?.with_padding(None);
         add_configured_tokens(&mut inner, &config, files)?;
@@ -95,7 +100,7 @@ impl Tokenizer {
             (alphabet(inner.get_model(), &decoder)?, decoder.contains("\"Strip\""));
         let pieces = pieces(&inner, alphabet, &named)?;
 
-        let probe = inner.encode("a", true).map_err(malformed)?;
+        let probe = contained(|| inner.encode("a", true)).map_err(malformed)?;
         let (ids, mask) = (probe.get_ids(), probe.get_special_tokens_mask());
         let before = mask.iter().take_while(|added| **added == 1).count();
         let after = mask[before..].iter().rev().take_while(|added| **added == 1).count();
@@ -112,7 +117,7 @@ impl Tokenizer {
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, Problem> {
         match &self.splitter {
             Splitter::Foreign(split) => Ok(split(text)),
-            Splitter::Library(inner) => match inner.encode_fast(text, false) {
+            Splitter::Library(inner) => match contained(|| inner.encode_fast(text, false)) {
                 Ok(encoding) => match encoding.get_ids().iter().find(|id| **id as usize >= self.size()) {
                     None => Ok(encoding.get_ids().to_vec()),
                     Some(id) => Err(Problem::new(
@@ -197,6 +202,30 @@ impl Tokenizer {
     }
 }
 
+/// The library panics on some malformed files, as it reads them or as it applies them.
+fn contained<T>(work: impl FnOnce() -> tokenizers::Result<T>) -> tokenizers::Result<T> {
+    let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
+    outcome.unwrap_or_else(|_| Err("the file cannot be read".into()))
+}
+
+/// How many times as long these steps can make a text: each works on what the one before wrote.
+fn growth(steps: &Value) -> usize {
+    if let Some(all) =
+        steps.as_array().or(steps["normalizers"].as_array()).or(steps["pretokenizers"].as_array())
+    {
+        return all.iter().map(growth).fold(1, usize::saturating_mul);
+    }
+    let length = |text: &Value| text.as_str().map_or(0, str::len);
+    match steps["type"].as_str() {
+        Some("Replace") => {
+            length(&steps["content"]).div_ceil(length(&steps["pattern"]["String"]).max(1)).max(1)
+        }
+        Some("Prepend") => 1 + length(&steps["prepend"]),
+        Some("ByteLevel" | "Metaspace" | "Precompiled") => 2,
+        _ => 1,
+    }
+}
+
 /// `transformers` also honours tokens that only `tokenizer_config.json` or `added_tokens.json` lists.
 fn add_configured_tokens(inner: &mut tokenizers::Tokenizer, config: &Value, files: &Files) -> Result<()> {
     let plain = files.object(ADDED_TOKENS)?;
@@ -216,7 +245,7 @@ fn add_configured_tokens(inner: &mut tokenizers::Tokenizer, config: &Value, file
             let flag = |key: &str| token[key].as_bool().unwrap_or(false);
             let added =
                 AddedToken::from(content, flag("special")).lstrip(flag("lstrip")).rstrip(flag("rstrip"));
-            let added = inner.add_tokens([added.normalized(flag("normalized"))]);
+            let added = contained(|| inner.add_tokens([added.normalized(flag("normalized"))]));
             added.map_err(|cause| Problem::malformed(TOKENIZER_CONFIG, cause))?;
         }
         if inner.token_to_id(content) != Some(id) {

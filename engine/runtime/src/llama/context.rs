@@ -41,10 +41,7 @@ impl Context {
             }
             if !is_flash {
                 let fitting = MAX_SCORES / (parameters.n_ctx as usize * model.heads()).max(1);
-                // llama.cpp aborts unless a step has room for every slot.
-                let least = parameters.n_seq_max.max(64);
-                parameters.n_batch = parameters.n_batch.min(least.max(fitting as u32));
-                parameters.n_ubatch = parameters.n_batch;
+                parameters.n_batch = parameters.n_batch.min(fitting.max(64) as u32);
             }
         })
     }
@@ -59,10 +56,9 @@ impl Context {
         let load = Load { sequence_length: reserved + load.sequence_length, ..load };
         // SAFETY: takes no pointers.
         let mut parameters = unsafe { sys::llama_context_default_params() };
-        let max_entries = MAX_ENTRIES.min(load.cells());
         parameters.n_ctx = load.cells().min(Load::MAX_CELLS) as u32;
         parameters.n_seq_max = load.batch_size as u32;
-        (parameters.n_batch, parameters.n_ubatch) = (max_entries as u32, max_entries as u32);
+        parameters.n_batch = MAX_ENTRIES.min(load.cells()) as u32;
         (parameters.n_threads, parameters.n_threads_batch) = (threads as i32, threads as i32);
         parameters.kv_unified = false;
         parameters.no_perf = true;
@@ -86,6 +82,9 @@ impl Context {
             None => sys::LLAMA_FLASH_ATTN_TYPE_AUTO,
         };
         adjust(&mut parameters);
+        // llama.cpp aborts unless a step has room for every slot.
+        parameters.n_batch = parameters.n_batch.max(parameters.n_seq_max);
+        parameters.n_ubatch = parameters.n_batch;
         let max_entries = parameters.n_batch as usize;
         // SAFETY: the model outlives the context, which holds a clone of it.
         let context = NonNull::new(unsafe { sys::llama_init_from_model(model.as_ptr(), parameters) });

@@ -25,8 +25,7 @@ impl Embedder {
     ) -> Result<Self, Problem> {
         let context = Context::with(model, load, threads, |parameters| {
             // A text is seen whole, so one step must hold the longest.
-            let step = load.sequence_length.max(SHARED_TOKENS) as u32;
-            (parameters.n_batch, parameters.n_ubatch) = (step, step);
+            parameters.n_batch = load.sequence_length.max(SHARED_TOKENS) as u32;
             (parameters.embeddings, parameters.pooling_type) = (true, sys::LLAMA_POOLING_TYPE_NONE);
         })?;
         Ok(Self { context, embedding, load })

@@ -15,7 +15,7 @@ use prefix::{PIECE, Prefixes};
 use task::Phase;
 pub use task::{Needs, Task};
 
-use crate::{Backend, Entry, Event, Setup};
+use crate::{Backend, Entry, Event, Pulse, Setup};
 
 /// Steps with one adapter before another has its turn. A change costs about as much as a small step.
 const TURN_STEPS: usize = 8;
@@ -61,18 +61,20 @@ impl Scheduler {
     }
 
     /// Ends when the sender is gone and every reply is finished.
-    pub fn run(mut self, arrivals: Receiver<Task>) {
+    pub fn run(mut self, arrivals: Receiver<Task>, pulse: Pulse) {
         loop {
             if self.waiting.is_empty() && self.running.is_empty() {
                 let Ok(task) = arrivals.recv() else { return };
                 self.waiting.push_back(task);
             }
             self.waiting.extend(arrivals.try_iter());
-            self.admit();
-            let started = self.start();
-            self.settle(started);
-            let heard = self.step();
-            self.settle(heard);
+            pulse.step(|| {
+                self.admit();
+                let started = self.start();
+                self.settle(started);
+                let heard = self.step();
+                self.settle(heard);
+            });
         }
     }
 

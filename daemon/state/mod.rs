@@ -1,5 +1,8 @@
 //! The state folder's layout, and its locks.
 
+pub mod claims;
+pub mod retention;
+
 use std::collections::BTreeSet;
 use std::fs::{self, File, TryLockError};
 use std::io::Write;
@@ -12,6 +15,8 @@ use crate::error::{Error, Result};
 
 /// Twice what SQLite's log grows to.
 const BALLAST_BYTES: u64 = 8 << 20;
+/// Starts the name of a file that is being written. It is locked meanwhile, so a sweep spares it.
+const ASIDE: &str = ".aside-";
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct State(PathBuf);
@@ -137,6 +142,18 @@ impl State {
         }
         Ok(turn)
     }
+
+    /// Removes the small files that were being written when a process was killed.
+    pub fn sweep_asides(&self) {
+        let all = walkdir::WalkDir::new(&self.0).max_depth(3).into_iter();
+        for file in all.filter_entry(|entry| entry.path() != self.git()).flatten() {
+            if file.file_name().to_string_lossy().starts_with(ASIDE)
+                && File::open(file.path()).is_ok_and(|file| file.try_lock().is_ok())
+            {
+                let _ = fs::remove_file(file.path());
+            }
+        }
+    }
 }
 
 pub fn open_lock(path: &Path) -> Result<File> {
@@ -151,8 +168,10 @@ pub fn write_whole(path: &Path, contents: &[u8]) -> Result<()> {
     let parent = path.parent().unwrap_or(path);
     fs::create_dir_all(parent).map_err(Error::io(parent))?;
     let mode = fs::Permissions::from_mode(0o666);
-    let mut aside =
-        tempfile::Builder::new().permissions(mode).tempfile_in(parent).map_err(Error::io(parent))?;
-    aside.write_all(contents).map_err(Error::io(path))?;
+    let aside = tempfile::Builder::new().prefix(ASIDE).permissions(mode).tempfile_in(parent);
+    let mut aside = aside.map_err(Error::io(parent))?;
+    // Not every file system has locks.
+    let _ = aside.as_file().try_lock();
+    aside.write_all(contents).and_then(|()| aside.as_file().sync_all()).map_err(Error::io(path))?;
     aside.persist(path).map(drop).map_err(|failure| Error::io(path)(failure.error))
 }

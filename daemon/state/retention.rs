@@ -9,11 +9,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::build::engine::MANIFEST;
-use crate::claims::{self, unclaimed};
 use crate::error::{Error, Result};
 use crate::host::size;
 use crate::hub::Ledger;
 use crate::state::State;
+use crate::state::claims::{self, unclaimed};
 use crate::store::{BuildState, Recorded, Store};
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
@@ -82,6 +82,7 @@ pub async fn collect(state: &State, store: &Store, unused: Duration, dry_run: bo
     if !dry_run {
         // What cannot go now goes at the next sweep.
         let _ = state.sweep();
+        state.sweep_asides();
     }
     Ok(found)
 }

@@ -190,7 +190,7 @@ pub async fn scrape(State(daemon): State<Arc<Daemon>>) -> Result<Response, Rejec
         gauge("requests_open", "Requests under way"),
     );
     for route in daemon.routes.all() {
-        let slots = route.release.report.load.batch_size;
+        let slots = route.release.report.load.batch_size * route.release.report.serving.replicas;
         let (running, name) = (route.demand.running(), (JOB, route.name.as_str()));
         loaded(&[name], f64::from(u8::from(route.live().is_some())));
         requests(&[name, ("state", "running")], running.min(slots) as f64);
