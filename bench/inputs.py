@@ -28,7 +28,9 @@ LINE = "The river runs past the mill, and on to the sea. "
 def hollow(folder: Path, source: Path, layers: int = 2, tokens: int = 0) -> None:
     """A narrow Llama without its weights' bytes, which a plan does not read."""
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors"))
-    tokenizer, config = (json.loads((folder / f"{name}.json").read_text()) for name in ["tokenizer", "config"])
+    tokenizer, config = (
+        json.loads((folder / f"{name}.json").read_text()) for name in ["tokenizer", "config"]
+    )
     vocabulary = tokenizer["model"]["vocab"]
     for index in range(len(vocabulary), tokens):
         word, digit = f"z{index}"[:-1], str(index % 10)
@@ -61,7 +63,9 @@ def plan(source: Path, specs: int = 1, prompts: int = 0, layers: int = 2, tokens
             os._exit(0)
         os.wait()
         spec = {"model": "./model", "validate": {"prompts": [{"chat": LINE * 20, "contains": "a"}] * prompts}}
-        (work / "a.yaml").write_text("\n---\n".join(json.dumps(spec | {"name": f"a{n}"}) for n in range(specs)))
+        (work / "a.yaml").write_text(
+            "\n---\n".join(json.dumps(spec | {"name": f"a{n}"}) for n in range(specs))
+        )
         return min(run(ENGINERY, "plan", work / "a.yaml", "--state", work / "state") for _ in range(3))
 
 
@@ -91,7 +95,9 @@ def chat(messages: int, url: str) -> None:
 
 
 def queue(requests: int, url: str) -> None:
-    bodies = [json.dumps({"model": "a", "prompt": f"{n} is", "max_tokens": 4}).encode() for n in range(requests)]
+    bodies = [
+        json.dumps({"model": "a", "prompt": f"{n} is", "max_tokens": 4}).encode() for n in range(requests)
+    ]
     with ThreadPoolExecutor(requests) as clients:
         list(clients.map(partial(fleet.ask, f"{url}/v1/completions"), bodies))
 

@@ -43,7 +43,7 @@ fn a_template_that_its_fuel_does_not_stop_fails_its_job_and_no_other() {
     let daemon = home.daemon();
     for source in [
         "{% set n = namespace() %}{% set n.a = n %}{{ n }}",
-        "{% set n = namespace(a=[]) %}{% for _ in range(99999) %}{% set n.a = [n.a] %}{% endfor %}",
+        "{% set n = namespace(a=[]) %}{% for _ in range(99999) %}{% set n.a = [[[[[[[[n.a]]]]]]]] %}{% endfor %}",
         "{% set n = namespace(a=[]) %}{% for _ in range(60) %}{% set n.a = [n.a, n.a] %}{% endfor %}{{ n.a }}",
         "{{ ('a' * 99999999).split('a') | length }}",
     ] {
