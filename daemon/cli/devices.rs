@@ -8,6 +8,7 @@ use clap::Args;
 use super::{Outcome, print};
 use crate::devices::Catalog;
 use crate::error::Result;
+use crate::text::table;
 
 #[derive(Args)]
 pub struct Devices {
@@ -33,7 +34,7 @@ impl Devices {
         if json {
             print::json(&catalog)
         } else {
-            print::line(&crate::text::table(&rows))
+            print::line(&table(&rows))
         }
         Ok(ExitCode::SUCCESS)
     }

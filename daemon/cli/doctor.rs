@@ -18,6 +18,7 @@ use crate::devices::Catalog;
 use crate::error::{Error, Result};
 use crate::host;
 use crate::hub::Hub;
+use crate::text::table;
 
 /// A public model that mirrors tend to have.
 const PROBE: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
@@ -81,7 +82,7 @@ impl Doctor {
                 let hint = hint.map(|hint| [String::new(), String::new(), format!("hint: {hint}")]);
                 [[name.into(), status.into(), detail]].into_iter().chain(hint)
             });
-            print::line(&crate::text::table(&rows.collect::<Vec<_>>()));
+            print::line(&table(&rows.collect::<Vec<_>>()));
         }
         Ok(u8::from(!ok).into())
     }

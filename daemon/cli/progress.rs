@@ -8,6 +8,7 @@ use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::{print, show};
 use crate::build::{Event, Progress};
+use crate::text::plain;
 
 const RESOLUTION: f64 = 1000.0;
 
@@ -28,7 +29,7 @@ impl Bar {
             None => "{spinner} {prefix:10} {msg}",
         };
         self.0.set_style(ProgressStyle::with_template(template).expect("it is valid").progress_chars("=> "));
-        self.0.set_prefix(crate::text::plain(step));
+        self.0.set_prefix(plain(step));
         self.0.set_message(detail);
         self.0.set_position((share.unwrap_or(0.0) * RESOLUTION) as u64);
     }

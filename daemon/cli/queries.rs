@@ -14,6 +14,7 @@ use super::remote::Remote;
 use super::{Outcome, print, show};
 use crate::api::{self, Jobs};
 use crate::reconcile::JobStatus;
+use crate::text::plain;
 
 pub const POLL: Duration = Duration::from_millis(200);
 
@@ -65,7 +66,7 @@ impl Status {
                 (true, true) => print::json_line(&value),
                 (true, false) => print::json(&value),
                 (false, true) if std::io::stdout().is_terminal() => {
-                    print::raw(&format!("\x1b[H\x1b[2J{}\n", crate::text::plain(&text)))
+                    print::raw(&format!("\x1b[H\x1b[2J{}\n", plain(&text)))
                 }
                 (false, _) => print::line(&text),
             }
@@ -120,7 +121,7 @@ pub async fn pin(daemon: &Remote, named: &Named, json: bool) -> Outcome {
     loop {
         let pinned: api::Pinned = daemon.ask(daemon.jobs(Method::GET, &[&named.job, "pin"])).await?;
         match &pinned.store {
-            Some(store) if !pinned.stored => bar.show("upload", None, crate::text::plain(store)),
+            Some(store) if !pinned.stored => bar.show("upload", None, plain(store)),
             store => {
                 if store.is_none() {
                     bar.note("warning: the daemon has no --store, so no other daemon can fetch this engine");

@@ -14,6 +14,7 @@ use crate::replica::openai::wire::{Choice, Said};
 use crate::replica::wire::Models;
 use crate::state::claims::Claims;
 use crate::supervisor::{Launch, Owner, Replica};
+use crate::text::plain;
 
 pub struct Talk {
     pub server: Remote,
@@ -86,18 +87,15 @@ impl Talk {
                         // Reasoning goes to standard error, so that a pipe gets the answer alone.
                         let was_reasoning = std::mem::replace(&mut is_reasoning, reasoning.is_some());
                         let aside = reasoning.or(was_reasoning.then(|| "\n".into())).unwrap_or_default();
-                        let _ = std::io::Write::write_all(
-                            &mut std::io::stderr(),
-                            crate::text::plain(&aside).as_bytes(),
-                        );
-                        print::raw(&crate::text::plain(&text));
+                        let _ = std::io::Write::write_all(&mut std::io::stderr(), plain(&aside).as_bytes());
+                        print::raw(&plain(&text));
                     }
                     replies.resize(replies.len().max(choice.index.min(1000) + 1), String::new());
                     replies.get_mut(choice.index).into_iter().for_each(|reply| *reply += &text);
                 }
             }
         }
-        replies[1..].iter().for_each(|reply| print::raw(&format!("\n---\n{}", crate::text::plain(reply))));
+        replies[1..].iter().for_each(|reply| print::raw(&format!("\n---\n{}", plain(reply))));
         print::raw("\n");
         Ok(replies.swap_remove(0))
     }

@@ -15,6 +15,7 @@ use crate::host::{now, rfc3339};
 use crate::source::git::Repository;
 use crate::source::{Snapshot, Source, Wanted, settle};
 use crate::spec::Selector;
+use crate::text::plain;
 
 /// Readings after which a caller stops waiting for files that keep changing.
 const READINGS: usize = 20;
@@ -207,7 +208,7 @@ impl Reader {
             std::mem::replace(&mut *last, Last { status, problems: problems.clone(), confirmed })
         };
         for Problem { message, hint } in problems.iter().filter(|problem| !old.problems.contains(problem)) {
-            tracing::error!("{} (hint: {hint})", crate::text::plain(message));
+            tracing::error!("{} (hint: {hint})", plain(message));
         }
         Ok(snapshot)
     }
