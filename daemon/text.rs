@@ -9,9 +9,14 @@ pub fn plain(text: &str) -> String {
 
 /// JSON escapes only the first 32 control characters.
 pub fn plain_json(json: &str) -> String {
-    let escaped =
-        |c: char| if c >= '\x7f' && c.is_control() { format!("\\u{:04x}", c as u32) } else { c.into() };
-    json.chars().map(escaped).collect()
+    let mut out = String::with_capacity(json.len());
+    for c in json.chars() {
+        match c {
+            '\x7f'..='\u{9f}' => out.push_str(&format!("\\u{:04x}", c as u32)),
+            _ => out.push(c),
+        }
+    }
+    out
 }
 
 /// Columns as wide as their cells; the last one may be of any length.
