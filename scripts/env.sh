@@ -72,8 +72,13 @@ if ! has_libclang; then
 fi
 
 # llama.cpp gets this processor's best kernels. Such a build can crash on another
-# processor, so each kind has a target folder of its own.
-[[ ${RUSTFLAGS:-} == *target-cpu=* ]] || export RUSTFLAGS="${RUSTFLAGS:+$RUSTFLAGS }-C target-cpu=native"
+# processor, so each kind has a target folder of its own. A portable build runs on all.
+if [[ ,${ENGINERY_FEATURES:-}, == *,portable,* ]]; then
+    unset RUSTFLAGS
+    CPU_KEY=any
+elif [[ ${RUSTFLAGS:-} != *target-cpu=* ]]; then
+    export RUSTFLAGS="${RUSTFLAGS:+$RUSTFLAGS }-C target-cpu=native"
+fi
 export CARGO_TARGET_DIR=${ENGINERY_TARGET_DIR:-$ROOT/target}/cpu-$CPU_KEY
 ENGINERY=$CARGO_TARGET_DIR/release/enginery
 export PATH ENGINERY

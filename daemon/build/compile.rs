@@ -82,7 +82,7 @@ impl Compile<'_> {
                 let blueprint = self.blueprint(checkpoint, &source.recipe.types)?;
                 contents.quantization = (!source.recipe.types.is_empty())
                     .then(|| self.account(Vec::new()).with_tensors(&blueprint.stacks(), None));
-                blueprint.write(checkpoint, &path, &mut progress)?
+                blueprint.write(checkpoint, None, &path, &mut progress)?
             }
             None => {
                 let paths: Vec<_> =
@@ -305,7 +305,7 @@ impl Tuned<'_> {
         let notes = self.calibrate(calibration, &self.forms(&stacks, types), observer)?;
         let staging = self.compile.state.stage()?;
         let mut progress = |done| observer.progress(done, blueprint.bytes());
-        let sha256 = blueprint.write_with(
+        let sha256 = blueprint.write(
             self.checkpoint,
             Some(&work),
             &staging.folder.path().join(GGUF),

@@ -22,6 +22,7 @@ use crate::text::table;
 
 /// A public model that mirrors tend to have.
 const PROBE: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+const REINSTALL: &str = "use the release archive, or build as docs/install.md says";
 
 #[derive(Args)]
 pub struct Doctor {
@@ -52,7 +53,11 @@ impl Doctor {
         let builder = Builder::new(self.state.open()?, 1, None, Catalog::load(None)?)?;
         let jobs = daemon.ask::<Jobs>(daemon.jobs(Method::GET, &[])).await;
         let findings = [
-            finding("runtime", "error", Ok(runtime_identity().0)),
+            finding(
+                "runtime",
+                "error",
+                llama::require_kernels().map(|()| runtime_identity().0).map_err(Error::from),
+            ),
             finding("kernels", "warning", kernels()),
             finding("devices", "warning", devices()),
             finding("quantizers", "error", Ok(quantize::instruction_set().into())),
@@ -94,7 +99,7 @@ fn devices() -> Result<String> {
     if llama::has_ranks() {
         return Ok(all);
     }
-    Err(Error::stall(format!("{all}; an engine cannot be split on the CPU"), "build with scripts/enginery"))
+    Err(Error::stall(format!("{all}; an engine cannot be split on the CPU"), REINSTALL))
 }
 
 fn kernels() -> Result<String> {
@@ -104,10 +109,7 @@ fn kernels() -> Result<String> {
     if unused.is_empty() {
         return Ok(built.into());
     }
-    Err(Error::stall(
-        format!("{built}; the processor also has {}", unused.join(" ")),
-        "build with scripts/enginery, or with RUSTFLAGS=\"-C target-cpu=native\"",
-    ))
+    Err(Error::stall(format!("{built}; the processor also has {}", unused.join(" ")), REINSTALL))
 }
 
 /// The processor's instruction sets that llama.cpp has kernels for, by its names.

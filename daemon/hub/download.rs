@@ -111,9 +111,10 @@ impl Hub {
                     if error.class != Class::Unreachable || fruitless >= FRUITLESS_TRIES {
                         return Err(error);
                     }
-                    if length() != have + MAX_PART_BYTES {
-                        journal.log(format!("{name}: {error}; resuming at byte {}", length()));
-                    }
+                    journal.log(format!("{name}: {error}; resuming at byte {}", length()));
+                    continue;
+                } else if length() < entry.size {
+                    (most, fruitless) = (most.max(length()), 0);
                     continue;
                 }
             }
@@ -163,7 +164,7 @@ impl Hub {
     }
 }
 
-/// What to ask for, with `have` bytes of the file there. A part ends as a download does that is to be resumed.
+/// What to ask for, with `have` bytes of the file there.
 fn range(have: u64, size: u64) -> Option<String> {
     match size - have > MAX_PART_BYTES {
         true => Some(format!("{have}-{}", have + MAX_PART_BYTES - 1)),
@@ -187,6 +188,7 @@ async fn receive(
     if !(resumed && in_place) {
         have = 0;
     }
+    let end = if resumed { entry.size.min(have + MAX_PART_BYTES) } else { entry.size };
     file.set_len(have).await.map_err(Error::io(path))?;
     if resumed && !in_place {
         return Err(wrong(name, "came from another byte than was asked for"));
@@ -199,7 +201,7 @@ async fn receive(
         file.write_all(&chunk).await.map_err(Error::io(path))?;
         progress(have);
     }
-    if have < entry.size {
+    if have < end {
         return Err(Error { class: Class::Unreachable, ..wrong(name, "is shorter than the Hub says") });
     }
     Ok(())

@@ -78,7 +78,7 @@ impl Cluster {
         history: &History,
         journal: &Journal,
     ) -> Result<(String, Delivery)> {
-        let (mut hold, store) = (self.mirror.hold(name(&job.name, goal)), &self.site.store);
+        let (mut hold, store) = (self.hold(name(&job.name, goal)).await, &self.site.store);
         let _turn = if self.takes_up(&mut hold).await? {
             journal.log(format!("the Job {} is there already, and is taken up", hold.name));
             self.turns.try_acquire().ok()

@@ -1,6 +1,6 @@
 //! The API server's client, and a copy of the daemon's objects that watches keep fresh.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -34,6 +34,8 @@ pub struct Group {
     pub objects: BTreeMap<(Kind, String), Arc<Object>>,
     /// The pod that was deleted last, as it was then.
     pub gone: Option<Arc<Object>>,
+    /// The uids of the pods that were there before their set was made anew.
+    pub forerunners: HashSet<String>,
 }
 
 pub struct Object {
@@ -130,8 +132,7 @@ impl Mirror {
                 Event::InitDone => break,
             }
         }
-        let there: std::collections::HashSet<_> =
-            listed.iter().map(|object| object.uid().to_owned()).collect();
+        let there: HashSet<_> = listed.iter().map(|object| object.uid().to_owned()).collect();
         let known: Vec<_> =
             self.groups.lock().unwrap().values().flat_map(|group| group.borrow().all(kind)).collect();
         known
@@ -200,6 +201,12 @@ impl Hold {
     pub async fn changed(&mut self) {
         // The sender is kept while it has a receiver.
         let _ = self.group.changed().await;
+    }
+
+    pub fn note_forerunners(&self) {
+        self.mirror.groups.lock().unwrap()[&self.name].send_modify(|group| {
+            group.forerunners = group.all(Kind::Pod).iter().map(|pod| pod.uid().into()).collect();
+        });
     }
 
     /// Asks nothing if the object is there as it was last applied. Returns once the copy has it.

@@ -25,7 +25,7 @@ use std::sync::Arc;
 use base64::Engine;
 use enginery_model::digest;
 use serde_json::json;
-use tokio::sync::Semaphore;
+use tokio::sync::{Mutex, Semaphore};
 
 pub use self::delivery::InPod;
 use self::kind::Kind;
@@ -64,6 +64,8 @@ pub struct Cluster {
     key: Secret,
     turns: Semaphore,
     kept: Kept,
+    /// Held while the sweep deletes an object.
+    deletion: Mutex<()>,
     /// Since the last start.
     is_reconfigured: bool,
 }
@@ -110,6 +112,7 @@ impl Cluster {
             key,
             turns: Semaphore::new(parallel_builds),
             kept: Kept::default(),
+            deletion: Mutex::default(),
             is_reconfigured,
         }))
     }

@@ -87,7 +87,10 @@ impl Cluster {
             disk: pod.bytes,
             post,
         };
-        let (mut hold, objects) = (self.mirror.hold(group), self.site.release(&release));
+        let (mut hold, objects) = (self.hold(group).await, self.site.release(&release));
+        if hold.now().one(objects[1].0).is_none() {
+            hold.note_forerunners();
+        }
         // Under other settings, its pods stay as they were gated until their successors are ready.
         let is_current = self.would_gate_alike(pod, placement);
         for (kind, object) in &objects {
@@ -126,7 +129,10 @@ impl Cluster {
 fn ready(group: &Group) -> Vec<(String, SocketAddr)> {
     // Those of a deleted set of the same name stay ready until the garbage collector reaches them.
     let set = group.one(Kind::Deployment).or(group.one(Kind::LeaderWorkerSet));
-    let is_doomed = |pod: &Object| set.as_ref().is_some_and(|set| pod.age() > set.age() + CLOCK_SKEW);
+    let is_doomed = |pod: &Object| {
+        let doubt = if group.forerunners.contains(pod.uid()) { Duration::ZERO } else { CLOCK_SKEW };
+        set.as_ref().is_some_and(|set| pod.age() > set.age() + doubt)
+    };
     let pods = group
         .all(Kind::Pod)
         .into_iter()

@@ -28,6 +28,12 @@ impl Cluster {
         }
     }
 
+    /// An object that the sweep is just deleting must not be taken for one that is there.
+    pub(super) async fn hold(&self, group: String) -> Hold {
+        let _no_deletion = self.deletion.lock().await;
+        self.mirror.hold(group)
+    }
+
     /// Must not start before every job has said what it keeps.
     pub async fn sweep(self: Arc<Self>) {
         loop {
@@ -49,6 +55,7 @@ impl Cluster {
         let is_ours = |object: &Object| object.is_owned_by(owner) && !object.is_leaving();
         // One at a time, as a job may come to need a group while another is being deleted.
         loop {
+            let _deletion = self.deletion.lock().await;
             let kept: HashSet<String> = self.kept.0.lock().unwrap().values().flatten().cloned().collect();
             let Some((name, kind, object)) =
                 self.mirror.find_unheld(|name, object| !kept.contains(name) && is_ours(object))

@@ -113,8 +113,7 @@ fn beside(folder: &Path, path: &str) -> String {
 
 /// Short forms become mappings, so that they merge key by key.
 fn expand(spec: &mut Node) {
-    let Kind::Map(pairs) = &mut spec.kind else { return };
-    for Pair { key, line, value } in pairs {
+    for Pair { key, line, value } in pairs(Some(spec)).into_iter().flatten() {
         let Kind::Scalar { text, .. } = &value.kind else { continue };
         if let Some(inner) = keys::long_form(key, text) {
             value.kind = Kind::Map(vec![Pair { key: inner.into(), line: *line, value: value.clone() }]);
@@ -136,7 +135,7 @@ fn drop_other_origin(base: &mut Node, spec: &Node) {
         return;
     };
     let replaced = origin(model).is_some_and(|old| old != new);
-    if let Kind::Map(pairs) = &mut model.kind {
+    if let Some(pairs) = pairs(Some(model)) {
         pairs.retain(|pair| match pair.key.as_str() {
             "revision" => new.0 == "hub" && !replaced,
             "follow" => new.0 == "hub",

@@ -8,6 +8,7 @@ With --hollow, replicas are called ready and not run.
 """
 
 import json
+import os
 import secrets
 import socket
 import ssl
@@ -15,7 +16,7 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from http.server import ThreadingHTTPServer
 from pathlib import Path
 
@@ -53,10 +54,13 @@ SETS = {
 
 
 def free_ports(count):
-    with ExitStack() as held:
-        return [
-            held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
-        ]
+    """From below the range that the kernel hands out, and apart from those of a cluster beside this one."""
+    ports, port = [], 20_000 + os.getpid() % 4000 * count
+    while len(ports) < count:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            ports.append(port)
+        port += 1
+    return ports
 
 
 def start(stack, program, flags):

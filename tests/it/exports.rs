@@ -80,6 +80,26 @@ fn transformers_gives_the_gate_s_figures_for_every_form_of_vllm() {
 }
 
 #[test]
+fn matrices_that_share_a_tensor_share_its_one_scale() {
+    let case = Case::new("families/phi3", "");
+    // With a scale of its own, `up` would come out a tenth too small.
+    case.edit_tensors("model/model.safetensors", |all| {
+        for (_, (_, _, bytes)) in all.iter_mut().filter(|(name, _)| name.contains("gate_up_proj")) {
+            let (half, last) = (bytes.len() / 2, bytes.len() - 4);
+            bytes[half - 4..half].copy_from_slice(&1f32.to_le_bytes());
+            bytes[last..].copy_from_slice(&1.1f32.to_le_bytes());
+        }
+    });
+    let spec = "quantization: {weights: int8, method: rtn, activations: {per_channel: false}}";
+    let out = export(&case, &format!("{spec}\ntarget: {{runtime: vllm}}"));
+    case.edit_tensors(out.join("model.safetensors").to_str().unwrap(), |all| {
+        let scale = &all["model.layers.0.mlp.gate_up_proj.weight_scale"].2;
+        let peak = 127.0 * f32::from_le_bytes(scale[..].try_into().unwrap());
+        assert!((peak - 1.1).abs() < 0.02, "{peak}");
+    });
+}
+
+#[test]
 fn a_head_can_stand_apart_from_its_embedding_or_be_quantized() {
     let quantized = "quantization: {weights: int8, lm_head: int8, group_size: 32}";
     let forms = [

@@ -69,7 +69,7 @@ impl Subject {
     pub fn compile(&self, weights: &dyn Weights, format: Format) -> TempDir {
         let engine = TempDir::new().unwrap();
         let blueprint = Blueprint::new(weights.description(), &self.text, Precision::new(format)).unwrap();
-        blueprint.write(weights, &engine.path().join(GGUF), &mut |_| ()).unwrap();
+        blueprint.write(weights, None, &engine.path().join(GGUF), &mut |_| ()).unwrap();
         for (name, path) in self.files.0.iter().filter(|(name, _)| COMPANIONS.contains(&name.as_str())) {
             fs::copy(path, engine.path().join(name)).unwrap();
         }

@@ -198,9 +198,15 @@ fn another_image_is_gated_before_it_serves_and_an_idle_job_has_no_pod() {
     }
     let daemon = Cluster::daemon(&home);
     assert!(!daemon.steps("tiny").contains(&"compile".into()));
+    // As with a garbage collector that lags, the pod outlives its Deployment.
+    let old = cluster.running("tiny", "replica", 1).remove(0);
+    let set = text(&old["metadata"]["ownerReferences"][0]["name"]);
+    let finalizer = json!({ "metadata": { "finalizers": ["example.com/slow"] } });
+    cluster.kubectl(&format!("patch replicaset {set} --type merge --patch {finalizer}"), "").ok();
     home.write("jobs/tiny.yaml", format!("extends: ../_short.yaml\n{spec}, idle_unload: 2s}}"));
     until(|| cluster.get("deployments"), Vec::is_empty);
     assert_eq!(replies(&daemon), expected);
+    assert!(!list(&daemon.status("tiny")["pods"]).contains(&json!(name(&old))));
     drop(daemon);
 
     let local = home.daemon();

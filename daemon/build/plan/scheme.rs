@@ -1,5 +1,7 @@
 //! From a spec's `quantization` to a form that its runtime has. No other form is ever put in its place.
 
+use std::collections::HashSet;
+
 use enginery_compiler::export::{Activations, Float, Packing, Scheme, Writer};
 use enginery_compiler::quantize::{Plain, Span};
 use enginery_model::{Layout, Problem, Role, Storage};
@@ -48,6 +50,12 @@ impl Schemer<'_> {
         }
     }
 
+    /// Whether the family has several matrices in one tensor, which can have only one scale.
+    fn fuses_matrices(&self) -> bool {
+        let (model, mut tensors) = (&self.layout.description, HashSet::new());
+        !model.layer_weights(0).all(|role| tensors.insert(model.place(role).tensor))
+    }
+
     /// Groups that the spec leaves open have the first of [`GROUP_SIZES`].
     pub fn scheme(&self, writer: Writer) -> Result<Scheme, Vec<Problem>> {
         let (asked, by_ranks) = (&self.job.spec.quantization, matches!(writer, Writer::TensorRt { .. }));
@@ -77,7 +85,9 @@ impl Schemer<'_> {
             numbers,
             span: match asked.group_size.map(usize::try_from) {
                 Some(size) => size.map_or(Span::Channel, Span::Group),
-                None if !per_channel && numbers == Numbers::Fp8 => Span::Fused,
+                None if !per_channel && (numbers == Numbers::Fp8 || (!by_ranks && self.fuses_matrices())) => {
+                    Span::Fused
+                }
                 None if !per_channel => Span::Tensor,
                 None if activations.is_none() && (numbers == Numbers::Int4 || !by_ranks) => {
                     Span::Group(GROUP_SIZES[0])

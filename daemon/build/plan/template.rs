@@ -48,7 +48,7 @@ impl Renderer {
         serde_json::from_str(&answer).unwrap_or_else(|_| {
             Err(Problem::new(
                 format!("the chat template went past the limit of {MAX_SECONDS} seconds, 1 GiB or its stack"),
-                "correct it, or name another in the spec's `model.chat_template`",
+                jinja::HINT,
             ))
         })
     }

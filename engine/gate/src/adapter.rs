@@ -2,33 +2,13 @@
 
 use std::path::Path;
 
+use enginery_model::Result;
 use enginery_model::files::GGUF;
-use enginery_model::{Factors, Result, Role, Weights};
 use enginery_runtime::llama::Model;
 
-use crate::folds::Refolded;
 use crate::states::Expected;
-use crate::stored::Stored;
 use crate::verdict::short;
 use crate::{Check, Corpus, Gate, Name, Observer, Verdict, fidelity};
-
-/// The scales that a calibration has moved between an engine's tensors. An adapter must have them too.
-pub struct Folds<'a>(Vec<Refolded<'a>>);
-
-impl<'a> Folds<'a> {
-    pub fn read(engine: &Path, checkpoint: &'a dyn Weights) -> Result<Self> {
-        let model = checkpoint.description();
-        let stored = Stored::open(&engine.join(GGUF), model)?;
-        (0..model.layers)
-            .map(|layer| Refolded::new(checkpoint, &stored, layer))
-            .collect::<Result<_>>()
-            .map(Self)
-    }
-
-    pub fn apply(&self, role: Role, factors: &mut Factors) {
-        role.layer().into_iter().for_each(|layer| self.0[layer].scale(role, factors));
-    }
-}
 
 impl Gate<'_> {
     /// For a gate whose `original` has the adapter merged, and that has no `checkpoint`.

@@ -13,7 +13,7 @@ use crate::{Check, Limits, Name, Prompt, Skip, Verdict};
 
 /// What tokenizers most often disagree on.
 const PROBE: &str = "12345+678 = 13023\n\n\nIt's naïve café, DON'T   stop:\t🙂👍🏽 3.14159 (x²)\r\n  end";
-pub const GREETING: &str = "Say hello.";
+const GREETING: &str = "Say hello.";
 pub const OPENING: &str = "The town stands where";
 pub const SPEED_TOKENS: u32 = 32;
 
@@ -88,6 +88,11 @@ pub fn judge(server: &Server, limits: &Limits, verdict: &mut Verdict) {
 }
 
 impl Prompt {
+    /// The longest reply, in tokens.
+    pub(crate) fn limit(&self) -> u32 {
+        self.max_new_tokens.unwrap_or(128)
+    }
+
     pub fn ids(&self, text: &Text) -> Result<Vec<u32>, Problem> {
         match &self.chat {
             Some(question) => text.chat_prompt(&[Message::new("user", question)], Date::Fixed),
@@ -106,15 +111,26 @@ pub fn greedy(prompt: Vec<u32>, tokens: u32) -> Request {
     Request { prompt, settings, ..Request::default() }
 }
 
-fn generation(server: &Server) -> Result<Check, Problem> {
-    let text = &server.text;
-    let chat =
-        text.template.as_ref().map(|_| text.chat_prompt(&[Message::new("user", GREETING)], Date::Fixed));
-    let prompt = match chat.transpose()? {
-        Some(chat) if chat.len() + 8 <= server.load.sequence_length => chat,
-        _ => text.tokenizer.encode_prompt(OPENING)?,
+/// Any reply that is not blank will do for it.
+pub fn greeting(text: &Text, length: usize) -> Prompt {
+    let prompt = Prompt {
+        chat: Some(GREETING.into()),
+        prompt: None,
+        contains: String::new(),
+        max_new_tokens: Some(24),
     };
-    Ok(spoken(&server.generate(greedy(prompt, 24))?.0, server.load))
+    match text.template.is_some() && prompt.ids(text).map_or(true, |ids| ids.len() + 8 <= length) {
+        true => prompt,
+        false => Prompt { chat: None, prompt: Some(OPENING.into()), ..prompt },
+    }
+}
+
+fn reply(server: &Server, prompt: &Prompt) -> Result<String, Problem> {
+    Ok(server.generate(greedy(prompt.ids(&server.text)?, prompt.limit()))?.0)
+}
+
+fn generation(server: &Server) -> Result<Check, Problem> {
+    Ok(spoken(&reply(server, &greeting(&server.text, server.load.sequence_length))?, server.load))
 }
 
 pub fn spoken(reply: &str, load: Load) -> Check {
@@ -124,9 +140,7 @@ pub fn spoken(reply: &str, load: Load) -> Check {
 }
 
 fn answers(server: &Server, prompt: &Prompt) -> Result<Check, Problem> {
-    let (reply, _) =
-        server.generate(greedy(prompt.ids(&server.text)?, prompt.max_new_tokens.unwrap_or(128)))?;
-    Ok(answered(prompt, &reply))
+    Ok(answered(prompt, &reply(server, prompt)?))
 }
 
 pub fn answered(prompt: &Prompt, reply: &str) -> Check {

@@ -10,22 +10,21 @@ use enginery_runtime::{Backend, Entry, KvCache, Load};
 use crate::comparison::{self, Position, kl_p99, mean, mean_kl};
 use crate::finite::{self, Faults};
 use crate::states::Expected;
-use crate::stored::Stored;
+use crate::stored::ReadBack;
 use crate::verdict::short;
-use crate::{Check, Corpus, Gate, Limits, Name, Observer, Skip, Verdict};
+use crate::{Check, Corpus, Gate, Limits, Name, Observer, Skip, Verdict, WINDOW};
 
 pub fn judge(
     gate: &Gate,
     model: &Arc<Model>,
-    stored: Option<&Stored>,
+    stored: Option<&ReadBack>,
     corpus: &Corpus,
     expected: &Expected,
     verdict: &mut Verdict,
     observer: &mut dyn Observer,
 ) -> Result<()> {
     let context = |kv_cache| {
-        let sequence_length = corpus.windows[0].ids.len().max(512);
-        let load = Load { batch_size: 1, sequence_length, kv_cache, ..gate.trial.load };
+        let load = Load { batch_size: 1, sequence_length: WINDOW, kv_cache, ..gate.trial.load };
         let mut context = Context::new(model, load, gate.trial.threads)?;
         context.adapt(model.has_adapters().then_some(0)).map(|()| context)
     };

@@ -10,7 +10,7 @@ use enginery_runtime::ggml::Gguf;
 use enginery_runtime::llama::{Model, first_overflow};
 use rayon::prelude::*;
 
-use crate::{Check, Gate, Name, Observer};
+use crate::{Check, Gate, Name, Observer, WINDOW};
 
 /// Whole blocks of every type.
 const TASK_WEIGHTS: usize = 1 << 16;
@@ -79,7 +79,7 @@ pub fn results(
     let Some(ids) = engine.window else {
         return Ok(Check::new(Name::Finite, true, format!("all {what} are finite"), ""));
     };
-    let load = Load { batch_size: 1, sequence_length: ids.len().max(512), ..gate.trial.load };
+    let load = Load { batch_size: 1, sequence_length: WINDOW, ..gate.trial.load };
     let hint = match gate.checkpoint {
         // The kernels of q4_1 keep sums of activations in float16.
         Some(_) => {

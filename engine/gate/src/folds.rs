@@ -3,12 +3,34 @@
 //! They are read off the engine. Any scales leave the model as it is, provided that both neighbours have them.
 
 use std::collections::HashMap;
+use std::path::Path;
 
+use enginery_model::files::GGUF;
 use enginery_model::{Description, Factors, NormPlace, Part, Result, Role, Weights};
 use enginery_reference::{Block, Matrix};
 
+use crate::stored::ReadBack;
+
 /// A larger factor is damage.
 const FACTORS: std::ops::RangeInclusive<f32> = 1.0 / 400.0..=400.0;
+
+/// The scales that a calibration has moved between an engine's tensors. An adapter must have them too.
+pub struct Folds<'a>(Vec<Refolded<'a>>);
+
+impl<'a> Folds<'a> {
+    pub fn read(engine: &Path, checkpoint: &'a dyn Weights) -> Result<Self> {
+        let model = checkpoint.description();
+        let stored = ReadBack::open(&engine.join(GGUF), model)?;
+        (0..model.layers)
+            .map(|layer| Refolded::new(checkpoint, &stored, layer))
+            .collect::<Result<_>>()
+            .map(Self)
+    }
+
+    pub fn apply(&self, role: Role, factors: &mut Factors) {
+        role.layer().into_iter().for_each(|layer| self.0[layer].scale(role, factors));
+    }
+}
 
 pub struct Refolded<'a> {
     checkpoint: &'a dyn Weights,

@@ -21,16 +21,17 @@ use std::path::Path;
 
 use enginery_model::files::GGUF;
 use enginery_model::text::Text;
-use enginery_model::{Error, Result, Weights};
+use enginery_model::{Error, Problem, Result, Weights};
+use enginery_runtime::llama::Model;
 
-pub use self::adapter::Folds;
 pub use self::corpus::{Corpus, WINDOW};
 pub use self::eval::{Baseline, Case, Eval, Evaluation, Metric};
 pub use self::export::{Choices, Endpoint, Export, Reply, Simulated};
+pub use self::folds::Folds;
 pub use self::limits::{Limits, Prompt, Skip};
 use self::rows::Decoded;
 pub use self::rows::Leeway;
-use self::stored::Stored;
+use self::stored::ReadBack;
 pub use self::trial::Trial;
 pub use self::verdict::{Check, Figures, Name, Ran, Verdict};
 
@@ -65,18 +66,34 @@ impl<'a> Gate<'a> {
     /// An engine that is refused gives a verdict; an error means that there is none.
     pub fn run(&self, observer: &mut dyn Observer) -> Result<Verdict> {
         let mut verdict = Verdict::new(self.trial.limits);
-        match self.judge(&mut verdict, observer) {
-            // The plan has not seen all of another tool's file, so this is no passing fault of the host.
+        self.judge(&mut verdict, observer)?;
+        Ok(verdict.close(self.trial.limits))
+    }
+
+    /// The plan has not seen all of another tool's file, so one that cannot be read is refused, and not tried again.
+    fn unless_unreadable<T>(&self, read: Result<T>, verdict: &mut Verdict) -> Result<Option<T>> {
+        match read {
             Err(Error::Problem(problem)) if self.checkpoint.is_none() => {
                 verdict.replace(Check::new(Name::Weights, false, problem.message, &problem.hint));
+                Ok(None)
             }
-            other => other?,
+            other => other.map(Some),
         }
-        Ok(verdict.close(self.trial.limits))
     }
 
     fn reference(&self) -> Option<Known<'a>> {
         self.original.or(self.checkpoint)
+    }
+
+    fn require_vocabulary(&self, model: &Model) -> Result<()> {
+        let own = model.vocabulary();
+        match self.reference().map(|known| known.weights.description().vocabulary) {
+            Some(rows) if rows != own => {
+                let message = format!("the engine has {own} tokens, and its reference {rows}");
+                Err(Problem::new(message, "check that both are of one model").into())
+            }
+            _ => Ok(()),
+        }
     }
 
     fn judge(&self, verdict: &mut Verdict, observer: &mut dyn Observer) -> Result<()> {
@@ -84,13 +101,16 @@ impl<'a> Gate<'a> {
         observer.step("weights");
         let gguf = engine.join(GGUF);
         let stored =
-            self.checkpoint.map(|known| Stored::open(&gguf, known.weights.description())).transpose()?;
-        verdict.add(match stored.as_ref().zip(self.checkpoint) {
+            self.checkpoint.map(|known| ReadBack::open(&gguf, known.weights.description())).transpose()?;
+        let weights = match stored.as_ref().zip(self.checkpoint) {
             Some((stored, checkpoint)) => {
-                (stored as &dyn Decoded).check_against(checkpoint.weights, self.leeway, observer)
+                Ok((stored as &dyn Decoded).check_against(checkpoint.weights, self.leeway, observer))
             }
-            None => finite::weights(&gguf, observer)?,
-        });
+            None => finite::weights(&gguf, observer),
+        };
+        if let Some(check) = self.unless_unreadable(weights, verdict)? {
+            verdict.add(check);
+        }
         if verdict.has_failure() {
             return Ok(());
         }
@@ -114,14 +134,12 @@ impl<'a> Gate<'a> {
         let expected = expected.transpose()?.unwrap_or_default();
 
         observer.step("compare");
-        let (model, text) = self.trial.open()?;
+        let opened = self.trial.open().and_then(|opened| self.require_vocabulary(&opened.0).map(|()| opened));
+        let Some((model, text)) = self.unless_unreadable(opened, verdict)? else { return Ok(()) };
         if let Some(original) = self.text.filter(|_| limits.applies(Skip::Tokenizer)) {
             verdict.add(behaviour::tokenizer(original, &text, Some(&model), limits.text.as_deref())?);
         }
         let corpus = corpus.map_or_else(|| Corpus::new(&text, load, limits), Ok)?;
-        if let Some(rows) = self.reference().map(|known| known.weights.description().vocabulary) {
-            assert_eq!(rows, model.vocabulary(), "the plan has compared the vocabularies");
-        }
         match limits.min_cosine {
             Some(_) => vectors::judge(self, &model, &corpus, &expected, verdict)?,
             None => fidelity::judge(self, &model, stored.as_ref(), &corpus, &expected, verdict, observer)?,

@@ -52,6 +52,8 @@ impl Worst {
 pub trait Decoded: Weights {
     /// The significant bits of the role's weights.
     fn precision(&self, role: Role) -> Result<i32>;
+    /// Whether they are quantized, and not floats.
+    fn is_quantized(&self, role: Role) -> bool;
 }
 
 impl dyn Decoded + '_ {
@@ -127,15 +129,16 @@ impl dyn Decoded + '_ {
         let (rows, columns) = self.description().shape(role);
         let bits = self.precision(role)?;
         let mut limit = ROUNDING_BOUND / 2f64.powi(bits);
-        let is_rounded =
-            bits < 11 && !role.is_vector() && (role.layer().is_some() || role == self.description().head());
+        let is_rounded = self.is_quantized(role)
+            && !role.is_vector()
+            && (role.layer().is_some() || role == self.description().head());
         let is_scaled = matches!(role.part(), Some(Part::Value | Part::Up | Part::Output | Part::Down));
         if leeway.is_moved && (is_rounded || is_scaled) {
             limit = (limit + CALIBRATION_BOUND).min(LARGEST_BOUND);
         } else if leeway.is_folded {
             limit = if is_scaled { limit + FOLD_BOUND } else { limit.max(1e-5) };
         }
-        let shares_scales = leeway.shares_scales && role.layer().is_some() && !role.is_vector();
+        let shares_scales = leeway.shares_scales && is_rounded && role.layer().is_some();
         let whole = if shares_scales && bits == 8 { peak(&checkpoint.read_all(role)?) } else { 0.0 };
         let allowance = |row: &[f32], length: f64| {
             let root = (columns as f64).sqrt();

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use enginery_model::{Error, Result, digest};
 use enginery_reference::Reference;
 
-use crate::stored::Stored;
+use crate::stored::ReadBack;
 use crate::{Corpus, Gate, Observer, Skip};
 
 /// Raise it when the reference's results change.
@@ -27,7 +27,7 @@ pub struct Expected {
 impl Expected {
     pub fn compute(
         gate: &Gate,
-        stored: Option<&Stored>,
+        stored: Option<&ReadBack>,
         corpus: &Corpus,
         observer: &mut dyn Observer,
     ) -> Result<Self> {

@@ -11,12 +11,12 @@ use enginery_runtime::ggml::Gguf;
 
 use crate::rows::Decoded;
 
-pub struct Stored<'a> {
+pub struct ReadBack<'a> {
     file: Gguf,
     model: &'a Description,
 }
 
-impl<'a> Stored<'a> {
+impl<'a> ReadBack<'a> {
     pub fn open(gguf: &Path, model: &'a Description) -> Result<Self> {
         Ok(Self { file: Gguf::open(gguf)?, model })
     }
@@ -40,7 +40,7 @@ impl<'a> Stored<'a> {
     }
 }
 
-impl Decoded for Stored<'_> {
+impl Decoded for ReadBack<'_> {
     fn precision(&self, role: Role) -> Result<i32> {
         Ok(if role == Role::SoftPrompt {
             23
@@ -48,16 +48,20 @@ impl Decoded for Stored<'_> {
             self.file.tensor(&self.name(role))?.storage.precision()
         })
     }
+
+    fn is_quantized(&self, role: Role) -> bool {
+        self.input(role).is_some()
+    }
 }
 
-impl Kernels for Stored<'_> {
+impl Kernels for ReadBack<'_> {
     fn input(&self, role: Role) -> Option<Rounding> {
         let block = self.file.tensor(&self.name(role)).ok()?.storage.input_block()?;
         Some(Rounding { numbers: Numbers::Int8, scale: Scale::Block(block) })
     }
 }
 
-impl Weights for Stored<'_> {
+impl Weights for ReadBack<'_> {
     fn description(&self) -> &Description {
         self.model
     }

@@ -11,7 +11,7 @@ use enginery_runtime::{Load, Server, Serving, Setup};
 
 use crate::{Check, Eval, Figures, Limits, Name, Observer, Ran, Verdict, behaviour, vectors};
 
-/// Only a machine with the checkpoint can run these.
+/// Taken from the report of the machine that built the engine, and not run again.
 const CARRIED: [Name; 9] = [
     Name::Weights,
     Name::Finite,

@@ -62,7 +62,7 @@ pub fn judge(
             .iter()
             .zip(&theirs)
             .map(likeness)
-            .fold(1.0, |lowest: f64, one| if one >= lowest { lowest } else { one });
+            .fold(1.0, |lowest: f64, one| if lowest.is_nan() || one >= lowest { lowest } else { one });
         let side = if lowest >= limit { "no less than" } else { "below" };
         let detail = format!(
             "the lowest cosine similarity with the reference over {} texts is {lowest:.6}, {side} the minimum of {limit}",

@@ -5,6 +5,7 @@ use std::net::{TcpListener, TcpStream};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use rustix::process::{Pid, Signal, kill_process_group};
 
@@ -28,12 +29,14 @@ fn program(name: &str, home: &Home) -> Command {
     command
 }
 
-/// All are held at once, so that they differ.
+/// From below the range that the kernel hands out, where another test could get one before its server binds it.
 fn free_ports<const N: usize>() -> [u16; N] {
-    [(); N]
-        .map(|()| TcpListener::bind("127.0.0.1:0").unwrap())
-        .each_ref()
-        .map(|free| free.local_addr().unwrap().port())
+    static TAKEN: AtomicU32 = AtomicU32::new(0);
+    let next =
+        || (10_000 + (std::process::id() * 200 + TAKEN.fetch_add(1, Ordering::Relaxed)) % 10_000) as u16;
+    [(); N].map(|()| {
+        std::iter::repeat_with(next).find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap()
+    })
 }
 
 impl Server {

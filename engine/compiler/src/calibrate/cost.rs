@@ -17,7 +17,7 @@ pub struct Cost {
 }
 
 impl Cost {
-    /// Of more than one of `engines`, each is compared with the reference.
+    /// `engines` is how many the build may try. If that is more than one, each is also gated.
     pub fn of(
         model: &Summary,
         (method, corrects_drift): (Method, bool),

@@ -59,8 +59,8 @@ struct Survey<'a> {
 }
 
 impl Calibration<'_> {
-    /// Goes on from where the work folder ends. `progress` hears how many of eight times the layers are done: the way
-    /// back takes three times as long.
+    /// Goes on from where the work folder ends. `progress` counts eight for a layer: two on the way forward, and six
+    /// on the way back.
     pub fn survey(&self, formats: &[Format], progress: &mut dyn FnMut(usize)) -> Result<Losses> {
         if let Some((losses, _)) = self.work.load(SAVED)? {
             return Ok(losses);

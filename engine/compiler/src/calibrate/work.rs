@@ -1,10 +1,11 @@
 //! The folder in which a calibration keeps what it has done, so that a killed one goes on from its last layer.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use enginery_model::{Error, Problem, Result, Role};
 use enginery_reference::Matrix;
@@ -20,6 +21,8 @@ const ASIDE: &str = "aside";
 pub struct Work {
     folder: PathBuf,
     is_unchanged: Box<dyn Fn() -> bool + Sync>,
+    /// The files that were written. One that is lost must not pass for a role that needs none.
+    written: Mutex<BTreeSet<String>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -42,26 +45,32 @@ impl Work {
     /// No progress is recorded unless the checkpoint `is_unchanged`: a later build would mix two models.
     pub fn open(folder: &Path, is_unchanged: impl Fn() -> bool + Sync + 'static) -> Result<Self> {
         fs::create_dir_all(folder).map_err(Error::io(folder))?;
-        Ok(Self { folder: folder.into(), is_unchanged: Box::new(is_unchanged) })
+        Ok(Self { folder: folder.into(), is_unchanged: Box::new(is_unchanged), written: Mutex::default() })
     }
 
     /// Fills `out` with the role's bytes from `offset` on, in the checkpoint's order of rows. False if it has none.
     pub fn read(&self, role: Role, offset: usize, out: &mut [u8]) -> Result<bool> {
         let path = self.folder.join(label(role));
+        let is_written = self.written.lock().unwrap().contains(&label(role));
         match File::open(&path).and_then(|file| file.read_exact_at(out, offset as u64)) {
-            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(false),
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound && !is_written => Ok(false),
             other => other.map(|()| true).map_err(Error::io(&path)),
         }
     }
 
     pub(super) fn create(&self, role: Role) -> Result<(PathBuf, File)> {
         let path = self.folder.join(label(role));
+        self.written.lock().unwrap().insert(label(role));
         Ok((path.clone(), File::create(&path).map_err(Error::io(&path))?))
     }
 
     pub(super) fn reach(&self, layers: usize, streams: &Streams, notes: &Notes) -> Result<()> {
         let matrices: Vec<_> = [&streams.original].into_iter().chain(&streams.rounded).collect();
-        self.save(REACHED, &Reached { layers, notes: notes.clone(), files: self.files()? }, &matrices)
+        let files = self.files()?;
+        if let Some(lost) = self.written.lock().unwrap().iter().find(|name| !files.contains_key(*name)) {
+            return Err(Error::io(&self.folder.join(lost))(io::ErrorKind::NotFound.into()));
+        }
+        self.save(REACHED, &Reached { layers, notes: notes.clone(), files }, &matrices)
     }
 
     /// How many layers are done, and what they left.
@@ -69,6 +78,7 @@ impl Work {
         let found = self.files()?;
         Ok(self.load(REACHED)?.and_then(|(Reached { layers, notes, files }, matrices)| {
             files.iter().all(|(name, size)| found.get(name) == Some(size)).then_some(())?;
+            self.written.lock().unwrap().extend(files.into_keys());
             let mut matrices = matrices.into_iter();
             Some((layers, Streams { original: matrices.next()?, rounded: matrices.next() }, notes))
         }))
@@ -126,5 +136,20 @@ impl Work {
     pub(super) fn remove(&self, name: &str) {
         // It goes with the folder otherwise.
         let _ = fs::remove_file(self.folder.join(name));
+    }
+}
+
+#[test]
+fn a_file_that_is_lost_is_an_error_also_after_a_resumption() {
+    let folder = tempfile::tempdir().unwrap();
+    let [first, second] = [(); 2].map(|()| Work::open(folder.path(), || true).unwrap());
+    let (path, _) = first.create(Role::Embedding).unwrap();
+    let (streams, notes) = (Streams { original: Matrix::zeros(1, 1), rounded: None }, Notes::default());
+    first.reach(1, &streams, &notes).unwrap();
+    assert!(second.reached().unwrap().is_some());
+    fs::remove_file(path).unwrap();
+    for work in [first, second] {
+        assert!(work.read(Role::Embedding, 0, &mut []).is_err() && work.reach(2, &streams, &notes).is_err());
+        assert!(!work.read(Role::FinalNorm, 0, &mut []).unwrap());
     }
 }

@@ -8,7 +8,7 @@ use enginery_reference::Numbers;
 use safetensors::Dtype;
 use serde_json::{Map, Value, json};
 
-use super::tensor::{Matrix, Tensor, rows, signed, transpose, word_bytes, words};
+use super::tensor::{Shares, Tensor, rows, signed, transpose, word_bytes, words};
 use super::{Artifact, File, Float, Packing, Scheme, other_family};
 use crate::quantize::{Codes, Plain, Span};
 use crate::shard::Share;
@@ -76,7 +76,7 @@ pub fn files(
 }
 
 /// Each stored tensor, with the roles that lie in it.
-fn modules(artifact: &Artifact, model: &Description) -> Vec<(Place, Matrix)> {
+fn modules(artifact: &Artifact, model: &Description) -> Vec<(Place, Shares)> {
     let (mut all, mut known) = (Vec::<(Place, Vec<(usize, Share)>)>::new(), HashMap::new());
     for share in artifact.split.ranks().flat_map(|rank| artifact.split.shares(model, rank)) {
         let place = model.place(share.role);
@@ -91,7 +91,7 @@ fn modules(artifact: &Artifact, model: &Description) -> Vec<(Place, Matrix)> {
     all.into_iter().map(in_order).collect()
 }
 
-fn compressed(module: &str, matrix: Matrix, plain: Plain, scheme: Scheme) -> Vec<Tensor> {
+fn compressed(module: &str, matrix: Shares, plain: Plain, scheme: Scheme) -> Vec<Tensor> {
     let (role, rows, columns, bits) = (matrix[0].role, rows(&matrix), matrix[0].columns.len(), plain.bits());
     let (name, groups, one) =
         (|field| format!("{module}.{field}"), columns / plain.group(columns), || vec![matrix.clone()]);
@@ -128,7 +128,7 @@ fn compressed(module: &str, matrix: Matrix, plain: Plain, scheme: Scheme) -> Vec
 }
 
 /// AWQ and GPTQ keep a matrix as inputs by outputs.
-fn by_columns(module: &str, matrix: Matrix, plain: Plain, packing: Packing) -> Vec<Tensor> {
+fn by_columns(module: &str, matrix: Shares, plain: Plain, packing: Packing) -> Vec<Tensor> {
     let (rows, columns, bits) = (rows(&matrix), matrix[0].columns.len(), plain.bits());
     let (name, size, one) =
         (|field| format!("{module}.{field}"), plain.group(columns), || vec![matrix.clone()]);

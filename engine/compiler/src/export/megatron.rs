@@ -5,7 +5,7 @@ use enginery_model::{Description, Pairs, Part, Role, RopeScaling};
 use serde_json::{Map, Value, json};
 
 use super::pickle::Pickle;
-use super::tensor::{Matrix, Tensor, rows};
+use super::tensor::{Shares, Tensor, rows};
 use super::{Artifact, File, Float, Writer, other_family};
 use crate::shard::{Rank, Share};
 
@@ -136,12 +136,12 @@ impl Own<'_> {
         self.artifact.split.share(self.model, role, self.rank)
     }
 
-    fn tensor(&self, name: impl Into<String>, matrix: Matrix) -> Tensor {
+    fn tensor(&self, name: impl Into<String>, matrix: Shares) -> Tensor {
         Tensor::floats(name.into(), self.artifact.scheme.dtype, matrix)
     }
 
     /// Megatron keeps the logits of its padding, and those of zero rows would often be the largest.
-    fn padded(&self, role: Role) -> Matrix {
+    fn padded(&self, role: Role) -> Shares {
         let (share, end) = (self.share(role), self.model.vocabulary);
         let real = Share { rows: share.rows.start.min(end)..share.rows.end.min(end), ..share.clone() };
         let more = vec![Share { rows: end - 1..end, ..share.clone() }; share.rows.len() - real.rows.len()];
@@ -174,10 +174,10 @@ impl Own<'_> {
         let (model, split) = (self.model, &self.artifact.split);
         let fuses = matches!(self.artifact.writer, Writer::Megatron { transformer_engine: true, .. });
         let of = |parts: &[Part]| {
-            parts.iter().map(|&part| self.share(Role::Weight { layer, part })).collect::<Matrix>()
+            parts.iter().map(|&part| self.share(Role::Weight { layer, part })).collect::<Shares>()
         };
         let groups = split.kv_heads(model) / split.tensor;
-        let by_group = |role: &dyn Fn(Part) -> Role| -> Matrix {
+        let by_group = |role: &dyn Fn(Part) -> Role| -> Shares {
             (0..groups)
                 .flat_map(|group| Part::PROJECTIONS.map(|part| self.share(role(part)).run(group, groups)))
                 .collect()
@@ -213,7 +213,7 @@ impl Own<'_> {
         for (number, parts) in [(1, &[Part::Gate, Part::Up][..]), (2, &[Part::Down])] {
             let each =
                 |expert| parts.iter().map(|&part| self.share(Role::Expert { layer, part, expert })).collect();
-            let matrices: Vec<Matrix> =
+            let matrices: Vec<Shares> =
                 self.artifact.split.experts(self.model, self.rank).map(each).collect();
             if let (Writer::Megatron { grouped_gemm: true, .. }, [first, ..]) =
                 (self.artifact.writer, &matrices[..])

@@ -59,13 +59,13 @@ pub enum Float {
 /// What is quantized, and how.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Scheme {
-    /// Of all that is not.
+    /// Of all that is not quantized.
     pub dtype: Float,
     /// The layers' matrices, but the routers.
     pub weights: Option<Plain>,
     /// Whether the head is quantized like them.
     pub head: bool,
-    /// Those are a quantized checkpoint's own integers.
+    /// Whether `weights` are a quantized checkpoint's own integers.
     pub as_stored: bool,
     pub activations: Option<Activations>,
     /// With a scale from calibration.

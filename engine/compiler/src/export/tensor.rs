@@ -18,7 +18,7 @@ pub struct Tensor {
 }
 
 /// Shares that lie one below the other.
-pub type Matrix = Vec<Share>;
+pub type Shares = Vec<Share>;
 
 pub fn rows(matrix: &[Share]) -> usize {
     matrix.iter().map(|share| share.rows.len()).sum()
@@ -50,12 +50,12 @@ impl Tensor {
         (self.shape.iter().product::<usize>() * self.dtype.bitsize() / 8) as u64
     }
 
-    pub fn floats(name: String, float: Float, matrix: Matrix) -> Self {
+    pub fn floats(name: String, float: Float, matrix: Shares) -> Self {
         Self::shifted(name, float, matrix, 0.0)
     }
 
     /// With `offset` taken from each value.
-    pub fn shifted(name: String, float: Float, matrix: Matrix, offset: f32) -> Self {
+    pub fn shifted(name: String, float: Float, matrix: Shares, offset: f32) -> Self {
         let shape = shape(&matrix);
         let fill = move |source: &Source, sink: Sink| {
             matrix.iter().try_for_each(|share| source.floats(share, (float.format(), offset), sink))
@@ -64,7 +64,7 @@ impl Tensor {
     }
 
     /// Each matrix with its axes swapped, one after another.
-    pub fn transposed(name: String, float: Float, shape: Vec<usize>, matrices: Vec<Matrix>) -> Self {
+    pub fn transposed(name: String, float: Float, shape: Vec<usize>, matrices: Vec<Shares>) -> Self {
         let fill = move |source: &Source, sink: Sink| {
             matrices.iter().try_for_each(|matrix| {
                 let mut bytes = Vec::new();
@@ -85,7 +85,7 @@ impl Tensor {
     pub fn packed(
         name: String,
         (dtype, shape): (Dtype, Vec<usize>),
-        matrices: Vec<Matrix>,
+        matrices: Vec<Shares>,
         pack: impl Fn(Codes) -> Vec<u8> + Sync + 'static,
     ) -> Self {
         let fill = move |source: &Source, sink: Sink| {
@@ -98,12 +98,12 @@ impl Tensor {
     pub fn scales(
         name: String,
         (float, shape): (Float, Vec<usize>),
-        matrices: Vec<Matrix>,
+        matrices: Vec<Shares>,
         take: impl Fn(&Source, Codes) -> Vec<f32> + Sync + 'static,
     ) -> Self {
         let label = name.clone();
         let fill = move |source: &Source, sink: Sink| {
-            let each = |matrix: &Matrix| sink(&float.encode(&label, &take(source, source.codes(matrix)?))?);
+            let each = |matrix: &Shares| sink(&float.encode(&label, &take(source, source.codes(matrix)?))?);
             matrices.iter().try_for_each(each)
         };
         Self { name, dtype: float.dtype(), shape, fill: Box::new(fill) }

@@ -6,7 +6,7 @@ use enginery_reference::Numbers;
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
-use super::tensor::{Matrix, Tensor, shape, signed, transpose};
+use super::tensor::{Shares, Tensor, shape, signed, transpose};
 use super::{Activations, Artifact, File, Float, Source, Writer, config, other_family};
 use crate::quantize::{Codes, Plain, Span};
 use crate::shard::{Axis, Rank};
@@ -109,7 +109,7 @@ struct Own<'a> {
 }
 
 impl Own<'_> {
-    fn matrix(&self, roles: impl IntoIterator<Item = Role>) -> Matrix {
+    fn matrix(&self, roles: impl IntoIterator<Item = Role>) -> Shares {
         roles.into_iter().map(|role| self.artifact.split.share(self.model, role, self.rank)).collect()
     }
 
@@ -134,7 +134,7 @@ impl Own<'_> {
     fn layer(&self, prefix: &str, layer: usize) -> Vec<Tensor> {
         let dense =
             |parts: &[Part]| vec![self.matrix(parts.iter().map(|&part| Role::Weight { layer, part }))];
-        let experts = |parts: &[Part]| -> Vec<Matrix> {
+        let experts = |parts: &[Part]| -> Vec<Shares> {
             let each = |expert| self.matrix(parts.iter().map(|&part| Role::Expert { layer, part, expert }));
             self.artifact.split.experts(self.model, self.rank).map(each).collect()
         };
@@ -180,7 +180,7 @@ impl Own<'_> {
     }
 
     /// `matrices` are one, or one for each of the rank's experts.
-    fn module(&self, module: &str, matrices: Vec<Matrix>) -> Vec<Tensor> {
+    fn module(&self, module: &str, matrices: Vec<Shares>) -> Vec<Tensor> {
         let (scheme, role, sizes) = (self.artifact.scheme, matrices[0][0].role, shape(&matrices[0]));
         let experts = matches!(role, Role::Expert { .. }).then_some(matrices.len());
         let stacked = |shape: &[usize]| experts.iter().chain(shape).copied().collect::<Vec<_>>();

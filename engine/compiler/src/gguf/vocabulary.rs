@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use base64::Engine;
 use enginery_model::files::TOKENIZER;
-use enginery_model::text::{Alphabet, LLAMA3_SPLIT, PieceKind, Text, Tokenizer};
+use enginery_model::text::{Alphabet, LLAMA3_SPLIT, PieceKind, Rules, Text, Tokenizer};
 use enginery_model::{Description, Problem};
 use serde_json::Value;
 
@@ -78,10 +78,10 @@ pub fn describe(model: &Description, text: &Text, metadata: &mut Metadata) -> Re
 
 /// llama.cpp knows splitting rules by name only, so ours must be exactly one of them.
 fn algorithm(tokenizer: &Tokenizer, tokens: &[String], metadata: &mut Metadata) -> Result<(), Problem> {
-    let definition = tokenizer.definition();
+    let Rules { normalizer, pre_tokenizer, merges, scores, subword_prefix } = tokenizer.rules();
     let mut steps = Vec::new();
-    outline(&definition["normalizer"], &mut steps);
-    outline(&definition["pre_tokenizer"], &mut steps);
+    outline(&normalizer, &mut steps);
+    outline(&pre_tokenizer, &mut steps);
     let steps: Vec<&str> = steps.iter().map(String::as_str).collect();
     let unknown = || {
         Problem::new(
@@ -89,8 +89,7 @@ fn algorithm(tokenizer: &Tokenizer, tokens: &[String], metadata: &mut Metadata) 
             "those of the families in docs/models.md are supported; otherwise name a ready GGUF in `model.file`",
         )
     };
-    let merges = definition["model"]["merges"].as_array().ok_or_else(unknown);
-    let merges = merges.map(|merges| merges.iter().filter_map(|pair| pair[0].as_str().zip(pair[1].as_str())));
+    let merges = merges.as_ref().map(|merges| merges.iter()).ok_or_else(unknown);
     match tokenizer.alphabet {
         Alphabet::ByteLevel => {
             let name = match steps.as_slice() {
@@ -127,9 +126,7 @@ fn algorithm(tokenizer: &Tokenizer, tokens: &[String], metadata: &mut Metadata) 
             metadata.set("tokenizer.ggml.add_space_prefix", space_prefix);
         }
         Alphabet::WordPiece => {
-            let (normalizer, is_usual) =
-                (&definition["normalizer"], definition["model"]["continuing_subword_prefix"] == "##");
-            (is_usual && steps == ["BertNormalizer", "BertPreTokenizer"])
+            (subword_prefix.as_deref() == Some("##") && steps == ["BertNormalizer", "BertPreTokenizer"])
                 .then_some(())
                 .ok_or_else(unknown)?;
             let lowers = normalizer["lowercase"] == true;
@@ -146,12 +143,10 @@ fn algorithm(tokenizer: &Tokenizer, tokens: &[String], metadata: &mut Metadata) 
             (steps.last() == Some(&"words") && steps.iter().all(|step| known.contains(step)))
                 .then_some(())
                 .ok_or_else(unknown)?;
-            let scores = (0..tokens.len())
-                .map(|id| definition["model"]["vocab"][id][1].as_f64().unwrap_or(-1e4) as f32);
-            let normalizers = definition["normalizer"]["normalizers"].as_array().into_iter().flatten();
-            let table = normalizers
-                .chain([&definition["normalizer"]])
-                .find_map(|step| step["precompiled_charsmap"].as_str());
+            let scores = (0..tokens.len()).map(|id| scores.get(id).copied().unwrap_or(-1e4) as f32);
+            let normalizers = normalizer["normalizers"].as_array().into_iter().flatten();
+            let table =
+                normalizers.chain([&normalizer]).find_map(|step| step["precompiled_charsmap"].as_str());
             metadata.set("tokenizer.ggml.model", "t5");
             metadata.set("tokenizer.ggml.pre", "default");
             metadata.set("tokenizer.ggml.scores", scores.collect::<Vec<_>>());

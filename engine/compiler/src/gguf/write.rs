@@ -27,12 +27,8 @@ enum Task<'a> {
 
 impl Blueprint {
     /// Writes the file and returns its digest. `progress` hears the bytes written so far.
-    pub fn write(&self, weights: &dyn Weights, path: &Path, progress: &mut dyn FnMut(u64)) -> Result<String> {
-        self.write_with(weights, None, path, progress)
-    }
-
-    /// The same, with the bytes of each role that a calibration has left in `work`.
-    pub fn write_with(
+    /// A role that a calibration has left in `work` is taken from there.
+    pub fn write(
         &self,
         weights: &dyn Weights,
         work: Option<&Work>,

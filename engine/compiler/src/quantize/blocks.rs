@@ -33,7 +33,7 @@ pub fn reaches(half: f32) -> [f32; 18] {
 
 #[inline(always)]
 pub fn q8_0(weights: &[f32], out: &mut [u8]) {
-    // ggml's kernels negate levels, so -128 is out of bounds.
+    // Like ggml's own quantizer, it leaves out -128.
     let reaches = [127.0, 126.0, 125.0, 124.0, 123.0, 122.0];
     encode(Format::Q8_0, weights, out, Even(-127.0, 127.0), &reaches);
 }

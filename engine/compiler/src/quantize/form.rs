@@ -12,7 +12,7 @@ use crate::Format;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Form {
-    /// The type that is written. It must hold `plain`, or be `f32`, which stands for [`super::Codes`].
+    /// The type that is written. With `plain`, it is that form's holder, or `f32` to write an export's [`super::Codes`].
     pub format: Format,
     /// In place of the type's own blocks.
     pub plain: Option<Plain>,

@@ -6,6 +6,8 @@ use std::ops::{Add, Div, Mul, Sub};
 
 use rayon::prelude::*;
 
+/// 1.5 times 2^23: a sum with it has no room for a fraction.
+pub const SHIFT: f32 = 12_582_912.0;
 pub const LANES: usize = 16;
 
 #[derive(Debug, Clone, Copy)]
@@ -48,10 +50,9 @@ impl Lanes {
         other.above(self, self, other)
     }
 
-    /// To the nearest whole number, for magnitudes below 2^22: the sum has no room for a fraction.
+    /// To the nearest whole number, for magnitudes below 2^22.
     #[inline(always)]
     pub fn round(self) -> Self {
-        const SHIFT: f32 = 12_582_912.0;
         (self + splat(SHIFT)) - splat(SHIFT)
     }
 

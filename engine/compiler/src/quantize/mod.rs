@@ -1,4 +1,6 @@
 //! Rounding weights. Each row depends on its own weights alone, so the bytes are the same at any thread count.
+//!
+//! `encode` rounds each block by itself, `round` solves under a metric, and `keep` repacks stored integers.
 
 mod blocks;
 mod codes;

@@ -1,7 +1,7 @@
 //! Finds the scales with the least squared error, for sixteen groups at once: a group to a lane.
 
 use super::grid::{Even, Grid};
-use super::lanes::{LANES, Lanes, ZERO, splat};
+use super::lanes::{LANES, Lanes, SHIFT, ZERO, splat};
 
 /// A weight is `scale * level + offset`.
 #[derive(Clone, Copy)]
@@ -143,7 +143,7 @@ impl<const N: usize> Tile<N> {
         let mut levels = [[0; N]; LANES];
         for (i, &x) in self.0.iter().enumerate() {
             // The addition leaves the whole number in the float's lowest bits.
-            let bits = grid.nearest((x - fit.offset) * inverse) + splat(12_582_912.0);
+            let bits = grid.nearest((x - fit.offset) * inverse) + splat(SHIFT);
             for (group, bits) in levels.iter_mut().zip(bits.0) {
                 group[i] = bits.to_bits() as i8;
             }

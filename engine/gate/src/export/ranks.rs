@@ -273,6 +273,10 @@ impl Decoded for Ranks {
             _ => 23,
         }))
     }
+
+    fn is_quantized(&self, role: Role) -> bool {
+        self.shards[&role][0].held.bits.is_some()
+    }
 }
 
 impl Probe for Ranks {

@@ -8,7 +8,7 @@ use enginery_reference::Reference;
 use serde::{Deserialize, Serialize};
 
 use super::ranks::Ranks;
-use crate::behaviour::{self, GREETING, OPENING, SPEED_TOKENS};
+use crate::behaviour::{self, OPENING, SPEED_TOKENS};
 use crate::{Check, Name, Prompt, Ran, Skip, Trial, Verdict};
 
 /// The server's next token after so many starts of a text is held to the simulation's.
@@ -92,29 +92,16 @@ fn spell(text: &Text, ids: &[u32]) -> String {
     String::from_utf8_lossy(&shown.flat_map(|piece| piece.bytes.clone()).collect::<Vec<_>>()).into_owned()
 }
 
-/// Any reply that is not blank will do for it.
-fn greeting(text: &Text, length: usize) -> Prompt {
-    let prompt = Prompt {
-        chat: Some(GREETING.into()),
-        prompt: None,
-        contains: String::new(),
-        max_new_tokens: Some(24),
-    };
-    match text.template.is_some() && prompt.ids(text).map_or(true, |ids| ids.len() + 8 <= length) {
-        true => prompt,
-        false => Prompt { chat: None, prompt: Some(OPENING.into()), ..prompt },
-    }
-}
-
 /// `ask` gives the reply to a prompt, of at most so many tokens.
 fn converse(text: &Text, trial: Trial, ask: &dyn Fn(&Prompt, u32) -> Result<String, Problem>) -> Vec<Check> {
     let length = trial.load.sequence_length;
     let ask = |prompt: &Prompt| {
         let room = length.saturating_sub(prompt.ids(text)?.len()) as u32;
-        ask(prompt, prompt.max_new_tokens.unwrap_or(128).min(room))
+        ask(prompt, prompt.limit().min(room))
     };
     let spoken = trial.limits.applies(Skip::Generation).then(|| {
-        let spoken = ask(&greeting(text, length)).map(|reply| behaviour::spoken(&reply, trial.load));
+        let spoken =
+            ask(&behaviour::greeting(text, length)).map(|reply| behaviour::spoken(&reply, trial.load));
         behaviour::or_failed(Name::Generation, spoken)
     });
     let answered = |prompt| {

@@ -9,16 +9,15 @@ use super::template::{Chat, Date, Definition, Render, TOOL_USE};
 use crate::Problem;
 use crate::files::CHAT_TEMPLATE;
 
+/// For a template that is at fault.
+pub const HINT: &str = "correct it, or name another in the spec's `model.chat_template`";
 const MAX_SOURCE_BYTES: usize = 1 << 20;
 /// Template instructions per rendering; a long chat takes some ten thousand.
 const FUEL: u64 = 5_000_000;
 
 pub fn compile(Definition { source, for_tools, named }: &Definition) -> Result<Render, Problem> {
     let unreadable = |cause: &dyn std::fmt::Display| {
-        Problem::new(
-            format!("the chat template cannot be read: {cause}"),
-            "correct it, or name another in the spec's `model.chat_template`",
-        )
+        Problem::new(format!("the chat template cannot be read: {cause}"), HINT)
     };
     if source.len().max(for_tools.as_ref().map_or(0, String::len)) > MAX_SOURCE_BYTES {
         return Err(unreadable(&"it is larger than the limit of 1 MiB"));

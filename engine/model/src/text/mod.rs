@@ -5,6 +5,7 @@ mod generation;
 pub mod jinja;
 mod pieces;
 mod python;
+mod rules;
 mod sentence_piece;
 mod template;
 mod tiktoken;
@@ -13,6 +14,7 @@ mod tokenizer;
 
 pub use generation::GenerationConfig;
 pub use pieces::{Alphabet, Piece, PieceKind};
+pub use rules::Rules;
 pub use template::{COMPILER, Chat, Date, Definition, Message, Render, Template};
 pub use tokenizer::{Foreign, Tokenizer};
 

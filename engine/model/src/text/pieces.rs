@@ -63,7 +63,11 @@ pub fn pieces(
     named: &BTreeMap<String, String>,
 ) -> Result<Vec<Option<Piece>>, Problem> {
     let bytes_of = byte_level_alphabet();
-    let normal = inner.get_model().get_vocab().into_iter().map(|(spelling, id)| {
+    // In the order of the ids, so that what is read together later lies together in memory.
+    let mut vocabulary = Vec::from_iter(inner.get_model().get_vocab());
+    vocabulary.sort_unstable_by_key(|(_, id)| *id);
+    let normal = vocabulary.iter().map(|(spelling, id)| {
+        let (spelling, id) = (spelling.clone(), *id);
         let byte = spelling.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
         let (bytes, kind) = match (alphabet, byte.and_then(|hex| u8::from_str_radix(hex, 16).ok())) {
             (Alphabet::SentencePiece, Some(byte)) => (vec![byte], PieceKind::Byte),

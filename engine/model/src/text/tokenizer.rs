@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use tokenizers::AddedToken;
 
 use super::pieces::{alphabet, pieces};
-use super::{Alphabet, Piece, conversion};
+use super::{Alphabet, Piece, Rules, conversion};
 use crate::files::{ADDED_TOKENS, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG};
 use crate::{Files, Problem, Result};
 
@@ -71,7 +71,7 @@ impl Tokenizer {
         let config = Value::from(files.object(TOKENIZER_CONFIG)?);
         let (file, source) = conversion::definition(files, &config)?;
         let malformed = |cause| Problem::malformed(file, cause);
-        let mut inner = contained(|| tokenizers::Tokenizer::from_str(&source)).map_err(malformed)?;
+        let mut inner = contained(|| parse(&source)).map_err(malformed)?;
         if growth(&json!([inner.get_normalizer(), inner.get_pre_tokenizer()])) > MAX_GROWTH {
             let cause =
                 format!("its replacements could lengthen a text beyond the limit of {MAX_GROWTH} times");
@@ -200,12 +200,33 @@ impl Tokenizer {
             Splitter::Foreign(_) => Value::Null,
         }
     }
+
+    pub fn rules(&self) -> Rules {
+        match &self.splitter {
+            Splitter::Library(inner) => Rules::of(inner),
+            Splitter::Foreign(_) => Rules::default(),
+        }
+    }
 }
 
 /// The library panics on some malformed files, as it reads them or as it applies them.
 fn contained<T>(work: impl FnOnce() -> tokenizers::Result<T>) -> tokenizers::Result<T> {
     let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
     outcome.unwrap_or_else(|_| Err("the file cannot be read".into()))
+}
+
+/// Unless it is told the kind of model, the library copies the vocabulary twice to find out. Most are BPE.
+fn parse(source: &str) -> tokenizers::Result<tokenizers::Tokenizer> {
+    use tokenizers::models::bpe::BPE;
+    use tokenizers::{DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper};
+    type Bpe = tokenizers::TokenizerImpl<
+        BPE,
+        NormalizerWrapper,
+        PreTokenizerWrapper,
+        PostProcessorWrapper,
+        DecoderWrapper,
+    >;
+    Bpe::from_str(source).map(Into::into).or_else(|_| tokenizers::Tokenizer::from_str(source))
 }
 
 /// How many times as long these steps can make a text: each works on what the one before wrote.

@@ -3,6 +3,7 @@
 mod context;
 mod devices;
 mod embedder;
+mod kernels;
 mod log;
 mod model;
 mod overflow;
@@ -18,6 +19,7 @@ pub use context::Context;
 pub use devices::{Cut, Devices, Gpu, MAX_RANKS, gpus, has_ranks, serve_rank};
 pub use embedder::Embedder;
 use enginery_model::Problem;
+pub use kernels::{kernels, require_kernels};
 use llama_cpp_sys_2 as sys;
 pub(crate) use log::failure;
 pub use model::{Model, fit_into};
@@ -29,26 +31,15 @@ pub fn version() -> String {
     format!("llama-cpp-sys-2 0.1.161, ggml {}", unsafe { owned(sys::ggml_version()) })
 }
 
-/// The instruction sets and options that llama.cpp's kernels were built with.
-pub fn kernels() -> &'static str {
-    // llama.cpp returns a shared buffer, so it is asked only once.
-    static KERNELS: std::sync::LazyLock<String> = std::sync::LazyLock::new(|| {
-        init();
-        // SAFETY: returns a C string that lasts until the next call.
-        let info = unsafe { owned(sys::llama_print_system_info()) };
-        let on =
-            info.split('|').filter_map(|feature| feature.trim().strip_suffix(" = 1")?.rsplit(' ').next());
-        on.collect::<Vec<_>>().join(" ")
-    });
-    &KERNELS
-}
-
 pub(crate) fn init() {
     static INIT: Once = Once::new();
     // SAFETY: runs once, before any other use of the library.
     INIT.call_once(|| unsafe {
         sys::llama_log_set(Some(log::record), std::ptr::null_mut());
-        sys::llama_backend_init();
+        // With none, llama.cpp would look for libraries in the current folder.
+        if kernels::load() {
+            sys::llama_backend_init();
+        }
     });
 }
 

@@ -41,6 +41,7 @@ impl Model {
 
     /// A context applies one of these LoRA files at a time, by its index.
     pub fn on(devices: &Devices, gguf: &Path, adapters: &[PathBuf]) -> Result<Arc<Self>, Problem> {
+        super::require_kernels()?;
         let hint = "check the free memory, then build the engine again";
         let (path, file) =
             (c_path(gguf)?, Gguf::open(gguf).map_err(|error| Problem::new(error.to_string(), hint))?);
