@@ -5,7 +5,6 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use sysinfo::System;
 
@@ -88,29 +87,11 @@ pub fn take_peak_memory() -> Option<u64> {
     Some(kib.parse::<u64>().ok()? << 10)
 }
 
-/// Milliseconds since 1970.
-pub fn now() -> i64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64)
-}
-
-pub fn rfc3339(milliseconds: i64) -> String {
-    let time = UNIX_EPOCH + std::time::Duration::from_millis(milliseconds.max(0) as u64);
-    humantime::format_rfc3339_seconds(time).to_string()
-}
-
 /// Changes whenever a file's contents may have. The status time catches a restored modification time.
 pub fn stamp(path: &Path) -> std::io::Result<String> {
     let file = path.metadata()?;
     let times = [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()];
     Ok(format!("{} {} {times:?}", file.ino(), file.len()))
-}
-
-/// `90`, `90s`, `1m 30s`: a bare number counts seconds.
-pub fn duration(text: &str) -> Result<std::time::Duration, String> {
-    let seconds = text.parse().ok().and_then(|seconds| std::time::Duration::try_from_secs_f64(seconds).ok());
-    seconds
-        .or_else(|| humantime::parse_duration(text).ok())
-        .ok_or_else(|| "write a time such as 30s, 5m or 1h".into())
 }
 
 /// Each build and replica holds files open, and the usual soft limit is 1,024.

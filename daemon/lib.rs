@@ -7,6 +7,7 @@ mod artifacts;
 mod build;
 mod child;
 pub mod cli;
+mod clock;
 mod devices;
 mod error;
 mod executor;

@@ -11,8 +11,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{Reply, Shared, conflict, find};
+use crate::clock;
 use crate::error::Error;
-use crate::host;
 use crate::http::{Rejection, read_body};
 use crate::reconcile::{JobStatus, SourceStatus};
 use crate::state::retention::{self, Collected};
@@ -134,7 +134,7 @@ pub async fn confirm(State(daemon): Shared, body: Body) -> Reply<SourceStatus> {
 
 pub async fn gc(State(daemon): Shared, body: Body) -> Reply<Collected> {
     let Gc { dry_run, older_than } = options(body).await?;
-    let unused = older_than.map_or(Ok(Duration::ZERO), |time| host::duration(&time));
+    let unused = older_than.map_or(Ok(Duration::ZERO), |time| clock::duration(&time));
     let unused = unused
         .map_err(|hint| Rejection::invalid("`older_than` is not a time").param("older_than").hint(hint))?;
     Ok(Json(retention::collect(&daemon.builder.state, &daemon.store, unused, dry_run).await?))

@@ -1,7 +1,7 @@
 //! An engine's folder: complete in itself, and never changed once it has its name.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
+use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
@@ -18,7 +18,7 @@ use super::export::{BUILD_SCRIPT, LAUNCH_SCRIPT};
 use super::recipe::Recipe;
 use crate::error::{Class, Error, Result};
 use crate::spec::{EnginePin, Runtime};
-use crate::state::State;
+use crate::state::{State, sync};
 
 pub const MANIFEST: &str = "manifest.json";
 /// Beside an engine, and no part of it.
@@ -250,7 +250,6 @@ pub fn complete(
 
 /// Blocking. A crash leaves the whole engine or none. Returns the manifest of the engine that has the name.
 pub fn publish(staged: &Path, manifest: Manifest, name: &str, state: &State) -> Result<Manifest> {
-    let sync = |path: &Path| File::open(path).and_then(|file| file.sync_all()).map_err(Error::io(path));
     for entry in walkdir::WalkDir::new(staged).contents_first(true).into_iter().flatten() {
         let path = entry.path();
         if path == staged || [BUILD_SCRIPT, LAUNCH_SCRIPT].iter().any(|name| path == staged.join(name)) {

@@ -17,9 +17,9 @@ use super::export::Exported;
 use super::publish::Published;
 use super::worker::Outcome;
 use super::{Plan, Step};
+use crate::clock;
 use crate::devices::Placement;
 use crate::error::{Error, Result};
-use crate::host;
 use crate::kubernetes::InPod;
 use crate::spec::Job;
 use crate::state::write_whole;
@@ -128,7 +128,7 @@ impl Report {
             pod: None,
             choices: outcome.choices,
             steps,
-            created_at: host::rfc3339(host::now()),
+            created_at: clock::rfc3339(clock::now()),
         }
     }
 

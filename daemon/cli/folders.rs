@@ -1,6 +1,6 @@
 //! The commands that write a new folder: `enginery init` and `enginery backup`.
 
-use std::fs::{self, File};
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use bytesize::ByteSize;
@@ -12,7 +12,7 @@ use super::{Outcome, StateFolder};
 use crate::build::engine;
 use crate::error::{Error, Result};
 use crate::state::claims::Claims;
-use crate::state::{State, write_whole};
+use crate::state::{State, sync, write_whole};
 use crate::store::Store;
 use crate::{host, spec};
 
@@ -98,8 +98,4 @@ fn copy(from: &Path, to: &Path) -> Result<()> {
         .and_then(|()| fs::copy(from, to))
         .map(drop)
         .map_err(Error::io(to))
-}
-
-fn sync(path: &Path) -> Result<()> {
-    File::open(path).and_then(|file| file.sync_all()).map_err(Error::io(path))
 }

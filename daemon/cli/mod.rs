@@ -28,8 +28,8 @@ use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 
 use crate::artifacts::Artifacts;
 use crate::build::{Builder, template};
+use crate::clock::duration;
 use crate::error::{Error, Result};
-use crate::host::duration;
 use crate::logging;
 use crate::spec::Selector;
 use crate::state::State;

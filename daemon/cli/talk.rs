@@ -10,6 +10,7 @@ use super::{StateFolder, local, print};
 use crate::build::Builder;
 use crate::devices::Catalog;
 use crate::error::{Error, Result};
+use crate::http::Lines;
 use crate::replica::openai::wire::{Choice, Said};
 use crate::replica::wire::Models;
 use crate::state::claims::Claims;
@@ -63,12 +64,9 @@ impl Talk {
             print::json_line(&whole);
             return Ok(whole["choices"][0]["message"]["content"].as_str().unwrap_or_default().into());
         }
-        let (mut replies, mut pending, mut is_reasoning) = (vec![String::new()], Vec::new(), false);
+        let (mut replies, mut lines, mut is_reasoning) = (vec![String::new()], Lines::default(), false);
         while let Some(bytes) = response.chunk().await.map_err(|cause| server.unreachable(cause))? {
-            pending.extend(bytes);
-            let whole = pending.iter().rposition(|byte| *byte == b'\n').map_or(0, |end| end + 1);
-            let lines = String::from_utf8_lossy(pending.drain(..whole).as_slice()).into_owned();
-            for data in lines.lines().filter_map(|line| line.strip_prefix("data: ")) {
+            for data in lines.complete(&bytes).lines().filter_map(|line| line.strip_prefix("data: ")) {
                 let mut chunk: Value = data.parse().unwrap_or_default();
                 if let Some(error) = refusal(&chunk) {
                     print::raw("\n");

@@ -8,7 +8,7 @@ use ring::hmac;
 use subtle::ConstantTimeEq;
 
 use super::Sender;
-use crate::host::now;
+use crate::clock::now;
 use crate::secrets::Secret;
 
 /// How far a signed time may be from ours, as Standard Webhooks advise.

@@ -2,6 +2,7 @@
 
 mod connections;
 mod guard;
+mod lines;
 mod rejection;
 mod tls;
 
@@ -13,6 +14,7 @@ use axum::http::{Method, StatusCode, Uri};
 use axum::serve::Listener;
 use futures_util::StreamExt;
 pub use guard::{Access, Guard};
+pub use lines::Lines;
 pub use rejection::{ErrorBody, Rejection, is_anthropic};
 pub use tls::Tls;
 use tokio::net::TcpListener;

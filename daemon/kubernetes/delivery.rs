@@ -113,7 +113,7 @@ impl Delivery {
                 write_whole(&path, self.manifests[name].as_bytes())?;
             }
         }
-        let device = job.spec.target.device.as_ref().map(|name| name.trim().to_lowercase());
+        let device = job.spec.target.device_key();
         let mut report = Report { job: job.name.clone(), engine: main, ..self.report };
         report.serve_memory_bytes = Some(report.memory().saturating_mul(job.replicas() as u64));
         report.serving.replicas = job.replicas();

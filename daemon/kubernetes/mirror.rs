@@ -299,7 +299,7 @@ impl Object {
 
     pub fn age(&self) -> Duration {
         let created = self.meta.creation_timestamp.as_ref().map_or(0, |time| time.0.as_millisecond());
-        Duration::from_millis((crate::host::now() - created).max(0) as u64)
+        Duration::from_millis((crate::clock::now() - created).max(0) as u64)
     }
 }
 

@@ -71,12 +71,7 @@ impl Site {
         job.spec.target.hardware = Some(plan.placement.hardware);
         job.stamp_by_contents(&builder.digests).await?;
 
-        let device = job
-            .spec
-            .target
-            .device
-            .as_ref()
-            .and_then(|name| builder.catalog.0.get_key_value(&name.trim().to_lowercase()));
+        let device = job.spec.target.device_key().and_then(|key| builder.catalog.0.get_key_value(&key));
         let pods = self.targets.of(&plan.placement, device.map(|(name, _)| name.as_str()));
         let (tool, nodes) = (self.tools.get(job.runtime()).cloned(), pods.nodes(&plan.placement));
         let problems = self.misfits(&job, &plan, &pods, nodes);

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::devices::{Catalog, Placement};
 use crate::error::{Class, Error, Result, nearest};
 use crate::spec::{Hardware, Runtime, table};
-use crate::{host, secrets};
+use crate::{clock, secrets};
 
 const DEFAULT: &str = "default";
 
@@ -138,7 +138,7 @@ impl Pods {
     fn fault(&self, name: &str) -> Option<Problem> {
         let refuse =
             |key: &str, cause: &str, hint: &str| Problem::new(format!("`{name}.{key}` {cause}"), hint);
-        let patience = self.patience.as_ref().and_then(|time| host::duration(time).err());
+        let patience = self.patience.as_ref().and_then(|time| clock::duration(time).err());
         let secret = self.env.keys().find(|name| secrets::is_one(name));
         let relative = self.volumes.keys().find(|path| !path.starts_with('/'));
         (patience.map(|hint| refuse("patience", "is not a time", &hint)))
@@ -155,7 +155,7 @@ impl Pods {
     }
 
     pub fn patience(&self) -> Duration {
-        self.patience.as_ref().and_then(|time| host::duration(time).ok()).unwrap_or(Duration::from_secs(300))
+        self.patience.as_ref().and_then(|time| clock::duration(time).ok()).unwrap_or(Duration::from_secs(300))
     }
 
     /// `None` for a CPU, and for hardware that has no usual name.

@@ -258,12 +258,9 @@ impl Members {
 async fn hear(client: reqwest::Client, url: String, owner: Arc<dyn Owner>) {
     for pause in (0..).map(|failures: u32| Duration::from_secs(1 << failures.min(6))) {
         if let Ok(mut reply) = client.get(&url).send().await {
-            let mut pending = Vec::new();
+            let mut lines = http::Lines::default();
             while let Ok(Some(part)) = reply.chunk().await {
-                pending.extend(part);
-                let whole = pending.iter().rposition(|byte| *byte == b'\n').map_or(0, |end| end + 1);
-                let lines = pending.drain(..whole);
-                serde_json::Deserializer::from_slice(lines.as_slice())
+                serde_json::Deserializer::from_str(&lines.complete(&part))
                     .into_iter()
                     .map_while(Result::ok)
                     .for_each(|one| owner.served(one));

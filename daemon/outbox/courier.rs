@@ -10,9 +10,9 @@ use reqwest::redirect::{Action, Attempt};
 use reqwest::{RequestBuilder, StatusCode};
 
 use super::{Kind, Target};
+use crate::clock::now;
 use crate::error::{Result, root_cause};
 use crate::hooks::standard_signer;
-use crate::host::now;
 use crate::store::{Store, Waiting};
 
 pub const ANSWER_TIME: Duration = Duration::from_secs(20);

@@ -12,8 +12,8 @@ use serde_json::{Value, json};
 use tokio::sync::Notify;
 
 use crate::build::Report;
+use crate::clock::{now, rfc3339};
 use crate::error::{Error, Result};
-use crate::host::{now, rfc3339};
 use crate::http;
 use crate::reconcile::JobStatus;
 use crate::secrets::{NOTIFY_SECRET, NOTIFY_URL, SLACK_URL, Secret};

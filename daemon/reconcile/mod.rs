@@ -275,7 +275,7 @@ impl Daemon {
             release,
             provenance,
             troubles: troubles.unwrap_or_default(),
-            now: crate::host::now(),
+            now: crate::clock::now(),
         }
     }
 

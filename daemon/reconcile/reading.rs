@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, mpsc, oneshot};
 
 use super::Daemon;
+use crate::clock::{now, rfc3339};
 use crate::error::{Error, Result};
-use crate::host::{now, rfc3339};
 use crate::source::git::Repository;
 use crate::source::{Snapshot, Source, Wanted, settle};
 use crate::spec::Selector;

@@ -6,8 +6,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::decide::{ATTEMPTS, Observed};
+use crate::clock::rfc3339;
 use crate::error::Error;
-use crate::host::rfc3339;
 use crate::spec::Labels;
 use crate::store::{Bar, BuildState, Release};
 use crate::supervisor::Replica;
@@ -165,6 +165,10 @@ fn phase(seen: &Observed) -> (Phase, Option<Error>) {
         return (Phase::Suspended, Some(why));
     }
     if let Some(candidate) = seen.candidate() {
+        if let Some(key) = idle_key(seen, &candidate) {
+            let message = format!("`{key}` has no effect on an embedding model");
+            return (Phase::Failed, Some(Error::stall(message, "remove it")));
+        }
         let (engine, released) = (
             &candidate.report.engine,
             seen.release.as_ref().map_or("none", |release| &release.report.engine),
@@ -229,6 +233,14 @@ fn phase(seen: &Observed) -> (Phase, Option<Error>) {
         ),
         BuildState::Passed | BuildState::Outdated | BuildState::Interrupted => (Phase::Pending, None),
     }
+}
+
+/// The plan refuses these, but an edit that adds one needs no build, and so gets no plan.
+fn idle_key(seen: &Observed, candidate: &Release) -> Option<&'static str> {
+    candidate.report.limits.min_cosine?;
+    let follows = seen.job.settings.as_ref().is_some_and(|settings| settings.follow.is_some());
+    let has_defaults = seen.job.serve.as_ref().is_some_and(|serve| serve.defaults != Default::default());
+    follows.then_some("model.follow").or(has_defaults.then_some("serve.defaults"))
 }
 
 impl Phase {

@@ -11,8 +11,8 @@ use super::scribe::Scribe;
 use super::{Daemon, Live};
 use crate::build::engine::Manifest;
 use crate::build::{Journal, Report};
+use crate::clock::now;
 use crate::error::Result;
-use crate::host::now;
 use crate::state::claims::{self, Claims};
 use crate::store::{BuildState, JobId};
 

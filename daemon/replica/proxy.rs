@@ -17,7 +17,7 @@ use super::WAITED;
 use super::wire::Models;
 use crate::build::engine;
 use crate::error::{Error, Result, root_cause};
-use crate::http::{Rejection, read_body};
+use crate::http::{Lines, Rejection, read_body};
 use crate::supervisor::{Launch, Served};
 use crate::tools::{Nodes, Server, Tool};
 
@@ -74,14 +74,14 @@ async fn forward(
         head.extend(reply.headers().get(&name).cloned().map(|value| (name, value)));
     }
     let (status, names) = (reply.status(), (format!("\"{}\"", server.model), asked.to_string()));
-    let relay = Relay { reply, pending: Vec::new(), names, arrived, first: None, usage: None };
+    let relay = Relay { reply, pending: Lines::default(), names, arrived, first: None, usage: None };
     Ok((status, head, Body::from_stream(stream::try_unfold(relay, Relay::next))).into_response())
 }
 
 /// Passes whole lines on, with the model's name as the client gave it.
 struct Relay {
     reply: reqwest::Response,
-    pending: Vec<u8>,
+    pending: Lines,
     /// As JSON: the server's, and the client's.
     names: (String, String),
     arrived: Instant,
@@ -91,18 +91,9 @@ struct Relay {
 
 impl Relay {
     async fn next(mut self) -> reqwest::Result<Option<(String, Self)>> {
-        let whole = match self.reply.chunk().await? {
-            Some(part) => {
-                self.pending.extend_from_slice(&part);
-                let after = part.iter().rev().position(|byte| *byte == b'\n');
-                after.map_or(0, |after| self.pending.len() - after)
-            }
-            None if self.pending.is_empty() => return Ok(None),
-            None => self.pending.len(),
-        };
+        let lines = self.reply.chunk().await?.map(|part| self.pending.complete(&part));
+        let Some(lines) = lines.or_else(|| self.pending.rest()) else { return Ok(None) };
         self.first.get_or_insert_with(Instant::now);
-        let rest = self.pending.split_off(whole);
-        let lines = String::from_utf8_lossy(&std::mem::replace(&mut self.pending, rest)).into_owned();
         self.usage = lines.lines().filter_map(usage).next_back().or(self.usage);
         Ok(Some((lines.replace(&self.names.0, &self.names.1), self)))
     }

@@ -42,8 +42,8 @@ pub use target::{Hardware, Options, Runtime};
 
 use self::quantization::{Quantization, Weights};
 use crate::build::Digests;
+use crate::clock;
 use crate::error::Error;
-use crate::host;
 use crate::hub::DATASETS;
 
 /// A valid spec, with all that it refers to.
@@ -226,7 +226,7 @@ impl Job {
     }
 
     pub fn settings(&self) -> Settings {
-        let follow = self.spec.model.follow.as_ref().and_then(|time| host::duration(time).ok());
+        let follow = self.spec.model.follow.as_ref().and_then(|time| clock::duration(time).ok());
         let shape = digest::of_value(&(self.origin.to_string(), &self.template, self.format()));
         let own = Quantization { kv_cache: None, ..self.quantization() };
         let goal = self.aim(self.reference.as_ref().map(Origin::to_string));

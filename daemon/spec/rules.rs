@@ -10,7 +10,7 @@ use super::keys::{Model, Source};
 use super::yaml::Node;
 use super::{EnginePin, Fault, Spec, quantization, runtimes, select, serve};
 use crate::build::engine::{is_file_name, published_folder};
-use crate::host;
+use crate::clock;
 
 const MAX_LABELS: usize = 64;
 const TIMES: std::ops::RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_secs(366 * 86_400);
@@ -60,7 +60,7 @@ pub fn faults(spec: &Spec, root: &Node) -> Vec<Fault> {
 
     let idle_unload = spec.serve.as_ref().and_then(|serve| serve.idle_unload.as_ref());
     for (key, time) in [("model.follow", spec.model.follow.as_ref()), ("serve.idle_unload", idle_unload)] {
-        if let Some(time) = time.filter(|time| !host::duration(time).is_ok_and(|time| TIMES.contains(&time)))
+        if let Some(time) = time.filter(|time| !clock::duration(time).is_ok_and(|time| TIMES.contains(&time)))
         {
             let message =
                 format!("`{key}` must be a time from a second to a year, but it is `{}`", excerpt(time));

@@ -13,7 +13,7 @@ use super::check::excerpt;
 use super::keys::Source;
 use super::quantization::size;
 use super::rules::{NAME_RULE, is_name};
-use crate::host;
+use crate::clock;
 
 const MAX_ADAPTERS: usize = 64;
 
@@ -64,7 +64,7 @@ impl Serve {
         ["flash_attention", "use_cache", "prefix_cache", "attention_sinks", "lookup", "draft", "adapters"];
 
     pub fn idle_time(&self) -> Option<Duration> {
-        host::duration(self.idle_unload.as_ref()?).ok()
+        clock::duration(self.idle_unload.as_ref()?).ok()
     }
 
     /// Those of [`Self::GATED`] that are set.

@@ -171,6 +171,11 @@ pub enum Auto {
 }
 
 impl Target {
+    /// As the catalog spells it.
+    pub fn device_key(&self) -> Option<String> {
+        self.device.as_ref().map(|name| name.trim().to_lowercase())
+    }
+
     pub fn runtime(&self) -> Runtime {
         self.runtime.unwrap_or(match self.hardware {
             Some(Hardware::Ascend) => Runtime::Mindspeed,

@@ -175,3 +175,8 @@ pub fn write_whole(path: &Path, contents: &[u8]) -> Result<()> {
     aside.write_all(contents).and_then(|()| aside.as_file().sync_all()).map_err(Error::io(path))?;
     aside.persist(path).map(drop).map_err(|failure| Error::io(path)(failure.error))
 }
+
+/// Of a file, or of the names in a folder.
+pub fn sync(path: &Path) -> Result<()> {
+    File::open(path).and_then(|file| file.sync_all()).map_err(Error::io(path))
+}

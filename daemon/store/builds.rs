@@ -8,8 +8,8 @@ use sqlx::{FromRow, query, query_scalar};
 use super::{JobId, Store, jobs};
 use crate::build::engine::Manifest;
 use crate::build::{History, Report, Step};
+use crate::clock::now;
 use crate::error::{Error, Result};
-use crate::host::now;
 use crate::spec::Job;
 
 /// Per job, besides those that were released.

@@ -6,8 +6,8 @@ use sqlx::{FromRow, SqliteConnection, query, query_as, query_scalar};
 
 use super::{Bar, JobId, Store, Told};
 use crate::build::{History, runtime_identity};
+use crate::clock::now;
 use crate::error::{Error, Result};
-use crate::host::now;
 use crate::hub::Pin;
 use crate::source::{Known, Wanted};
 use crate::spec::{Job, Serve, Settings};

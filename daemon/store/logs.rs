@@ -3,8 +3,8 @@ use serde::{Deserialize, Serialize};
 use sqlx::{query, query_as};
 
 use super::{JobId, Store};
+use crate::clock::{now, rfc3339};
 use crate::error::Result;
-use crate::host::{now, rfc3339};
 
 /// Per job.
 const KEPT_LINES: i64 = 5000;

@@ -6,8 +6,8 @@ use sqlx::types::Json;
 use sqlx::{FromRow, SqliteConnection, query, query_as};
 
 use super::{JobId, Store};
+use crate::clock::now;
 use crate::error::Result;
-use crate::host::now;
 use crate::outbox::CommitStatus;
 
 /// Per target. Past it, the oldest go.

@@ -7,8 +7,8 @@ use sqlx::{SqliteConnection, query, query_as, query_scalar};
 
 use super::{JobId, Letter, Record, Store, jobs, outbox};
 use crate::build::Report;
+use crate::clock::now;
 use crate::error::Result;
-use crate::host::now;
 use crate::spec::Serve;
 use crate::supervisor::Launch;
 

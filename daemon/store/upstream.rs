@@ -6,8 +6,8 @@ use sqlx::types::Json;
 use sqlx::{FromRow, query, query_as, query_scalar};
 
 use super::{JobId, Store};
+use crate::clock::now;
 use crate::error::Result;
-use crate::host::now;
 use crate::hub::Pin;
 use crate::spec::Origin;
 

@@ -100,6 +100,21 @@ fn an_embedding_engine_may_have_more_slots_than_a_text_has_tokens() {
 }
 
 #[test]
+fn keys_without_effect_are_refused_in_an_edit_that_needs_no_build() {
+    let (case, _hub) = Case::new("embeddings/bert-mean", "model: acme/model").on_hub(&["model"]);
+    let daemon = case.home.daemon();
+    daemon.ready("tiny");
+    for (spec, key) in [
+        ("model: {hub: acme/model, follow: 1h}", "`model.follow`"),
+        ("model: acme/model\nserve: {defaults: {temperature: 0}}", "`serve.defaults`"),
+    ] {
+        case.spec(spec);
+        daemon.cli(&["wait", "tiny"]).fails(1, &[key, "has no effect on an embedding model"]);
+        assert_eq!(embed(&daemon, &json!(["It serves on."])).len(), 1);
+    }
+}
+
+#[test]
 fn what_has_no_effect_on_an_embedding_model_is_refused() {
     let (case, _hub) = Case::new("embeddings/bert-mean", "").on_hub(&["model"]);
     for (spec, words) in [

@@ -37,8 +37,8 @@ impl<'a> Aim<'a> {
     pub fn new(job: &Job, site: &'a Site) -> Result<Self, Problem> {
         let (target, runtime) = (&job.spec.target, job.runtime());
         let refuse = |cause: String, hint: String| job.refusal("target.device", &cause, &hint);
-        let device = target.device.as_ref().map(|name| {
-            let found = site.catalog.0.get_key_value(&name.trim().to_lowercase());
+        let device = target.device.as_ref().zip(target.device_key()).map(|(name, key)| {
+            let found = site.catalog.0.get_key_value(&key);
             found.map(|(name, device)| (name.as_str(), device)).ok_or_else(|| {
                 let meant = nearest(name, site.catalog.0.keys().map(String::as_str)).map(|name| format!("did you mean `{name}`? "));
                 let hint = "`enginery devices` lists the known ones, and --devices adds your own; or give `target.memory`";

@@ -21,7 +21,7 @@ use super::Engine;
 use super::ask::Input;
 use super::markup;
 use super::reply::{Heard, Reply};
-use crate::host;
+use crate::clock;
 use crate::http::Rejection;
 
 pub async fn chat(
@@ -62,7 +62,7 @@ async fn answer(
             (true, false) => "chat.completion".into(),
             (false, _) => "text_completion".into(),
         },
-        created: host::now() / 1000,
+        created: clock::now() / 1000,
         model: reply.ask.model.clone(),
         system_fingerprint: reply.engine.id.clone(),
         choices: Vec::new(),
