@@ -6,8 +6,8 @@ from collections import defaultdict
 from pathlib import Path
 
 NAMES = ("LICENSE", "LICENCE", "COPYING", "COPYRIGHT", "NOTICE", "UNLICENSE")
-OPENMP = """lib/libgomp.so.1 is GCC's OpenMP library, unchanged, under the GPL, version 3, with the GCC Runtime Library Exception.
-Its source and licence are at https://gcc.gnu.org/."""
+OPENMP = """lib/libgomp.so.1 is GCC's OpenMP library, unchanged, under the GPL, version 3,
+with the GCC Runtime Library Exception. Its source and licence are at https://gcc.gnu.org/."""
 
 
 def licences(folder: Path) -> list[str]:

@@ -91,11 +91,10 @@ pub fn plan(plan: &Plan) -> String {
         ("left to run", plan.export.as_ref().map(|export| export.left.join(", ")).unwrap_or_default()),
         (
             "memory to build",
-            format!(
-                "about {}, at least {}",
-                ByteSize(plan.build_memory_bytes),
-                ByteSize(plan.least_memory_bytes)
-            ),
+            match [plan.build_memory_bytes, plan.least_memory_bytes].map(ByteSize) {
+                [usual, least] if usual == least => format!("about {usual}"),
+                [usual, least] => format!("about {usual}, at least {least}"),
+            },
         ),
         ("memory to serve", serving.map(|bytes| format!("about {}", ByteSize(bytes))).unwrap_or_default()),
         ("defaults", defaults.collect::<Vec<_>>().join("\n")),

@@ -73,7 +73,7 @@ impl Doctor {
             finding(
                 "daemon",
                 "warning",
-                jobs.map(|Jobs { jobs, .. }| format!("{} with {} jobs", daemon.address(), jobs.len())),
+                jobs.map(|Jobs { jobs, .. }| format!("{}; jobs: {}", daemon.address(), jobs.len())),
             ),
         ];
         let ok = findings.iter().all(|finding| finding.status != "error");

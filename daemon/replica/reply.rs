@@ -111,7 +111,7 @@ fn stopwatch(arrived: Option<Instant>) -> impl FnMut(&Event) + Send {
                 prompt_tokens: usage.prompt,
                 completion_tokens: usage.completion,
                 first_token_seconds: (first - arrived).as_secs_f64(),
-                decode_seconds: first.elapsed().as_secs_f64(),
+                decode_seconds: if usage.searched { 0.0 } else { first.elapsed().as_secs_f64() },
             });
         }
     }

@@ -94,7 +94,7 @@ pub struct Served {
     pub completion_tokens: usize,
     /// From the request's arrival at the gateway.
     pub first_token_seconds: f64,
-    /// From the first token to the last.
+    /// From the first token to the last; 0 if they came together.
     pub decode_seconds: f64,
 }
 

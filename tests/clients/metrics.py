@@ -28,10 +28,10 @@ assert value("gate_kl_mean", model="tiny") == report["kl_mean"]
 assert value("gate_top1", model="tiny") == report["top1"]
 assert value("engine_bytes", model="tiny") == report["bytes"]
 assert value("builds_queued") == value("requests_open", model="tiny", state="queued") == 0
-assert value("requests_total", model="tiny", status="200") == 2
+assert value("requests_total", model="tiny", status="200") == 3
 assert value("requests_total", model="tiny", status="400") == 1
-# HI!, its end token, and twenty letters.
-assert value("tokens_total", model="tiny", kind="completion") == 24
-for name in ["time_to_first_token_seconds", "tokens_per_second"]:
-    assert value(f"{name}_count", model="tiny") == 2 and value(f"{name}_sum", model="tiny") > 0
+# HI!, its end token, twenty letters, and three of a beam search, which has no speed.
+assert value("tokens_total", model="tiny", kind="completion") == 27
+for name, count in [("time_to_first_token_seconds", 3), ("tokens_per_second", 2)]:
+    assert value(f"{name}_count", model="tiny") == count and value(f"{name}_sum", model="tiny") > 0
 assert not any("made-up" in sample.labels.values() for sample in samples)

@@ -50,6 +50,7 @@ fn prometheus_s_own_parser_reads_builds_figures_queues_and_speeds() {
     daemon.wait("refused").fails(1, &[]);
     daemon.chat("tiny").ok();
     daemon.stream_completion("a", json!({ "max_tokens": 20 })).rest();
+    daemon.complete("a", json!({ "max_tokens": 3, "num_beams": 2 })).ok();
     daemon.complete("a", json!({ "top_p": 5 })).refused(400, &[]);
     daemon.chat("made-up").refused(404, &[]);
     python("metrics.py", &[&daemon.url]);

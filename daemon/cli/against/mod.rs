@@ -132,6 +132,12 @@ pub async fn run(
     Ok(code.into())
 }
 
+/// A spec's 0.2 is an f32, which as an f64 has many more digits.
+fn as_typed(value: &Value) -> Value {
+    let narrow = value.as_f64().filter(|wide| value.is_f64() && f64::from(*wide as f32) == *wide);
+    narrow.and_then(|wide| format!("{:?}", wide as f32).parse().ok()).unwrap_or_else(|| value.clone())
+}
+
 /// Without any password.
 fn shown(against: &str) -> String {
     reqwest::Url::parse(against)
@@ -165,8 +171,8 @@ impl Entry {
         };
         let changes = changes.into_iter().map(|(key, from, to, _)| Change {
             key: key.into(),
-            from: from.cloned(),
-            to: to.cloned(),
+            from: from.map(as_typed),
+            to: to.map(as_typed),
         });
         self.changes = changes.collect();
         if matches!(self.action, Action::Update | Action::Unchanged) {
@@ -196,4 +202,11 @@ impl Entry {
         self.plan = Some(Journal::keep(plan, |events| progress::follow(events, false)).await?.1);
         Ok(())
     }
+}
+
+#[test]
+fn a_number_is_shown_as_it_was_typed() {
+    let shown =
+        [0.2f32.into(), 0.1234567891.into(), 16_777_216.into()].map(|value| as_typed(&value).to_string());
+    assert_eq!(shown, ["0.2", "0.1234567891", "16777216"]);
 }

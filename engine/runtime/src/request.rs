@@ -81,6 +81,8 @@ pub struct Usage {
     pub completion: usize,
     pub guessed: usize,
     pub guessed_right: usize,
+    /// The reply came all at once, at the end of a beam search.
+    pub searched: bool,
 }
 
 /// Hears a reply on the scheduler's thread, so it must not block. `Done` or `Failed` comes last.

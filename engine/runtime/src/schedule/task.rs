@@ -68,7 +68,11 @@ impl Lane {
 impl Task {
     pub fn new(rules: Rules, needs: Needs, sink: Sink, claim: Claim) -> Self {
         Self {
-            usage: Usage { prompt: rules.request.prompt.len(), ..Usage::default() },
+            usage: Usage {
+                prompt: rules.request.prompt.len(),
+                searched: rules.request.settings.beams() > 1,
+                ..Usage::default()
+            },
             beams: (rules.request.settings.beams() > 1).then(|| Beams::new(&rules)),
             rules,
             needs,
