@@ -94,6 +94,13 @@ operator!(Sub, sub, -=);
 operator!(Mul, mul, *=);
 operator!(Div, div, /=);
 
+/// Runs `work` with the processor's best instructions, which reach only what is inlined into it.
+///
+/// The bound matters. A closure that could be called twice gets a wrapper that is not inlined, and runs six times slower.
+pub fn vectorized<T>(work: impl FnOnce() -> T) -> T {
+    pulp::Arch::new().dispatch(work)
+}
+
 /// Sixteen `rows` to a tile, a row to a lane, with their columns in this order.
 pub fn tiles(rows: &[f32], order: &[usize]) -> Vec<Vec<Lanes>> {
     let gather = |rows: &[f32]| {

@@ -8,10 +8,9 @@ use std::convert::Infallible;
 use std::ops::Range;
 
 use enginery_reference::{Matrix, product};
-use pulp::Arch;
 use rayon::prelude::*;
 
-use super::lanes::{LANES, Lanes, scatter, splat, tiles};
+use super::lanes::{LANES, Lanes, scatter, splat, tiles, vectorized};
 
 /// Columns that are finished together, and columns that stay in the first cache meanwhile.
 const STEP: usize = 32;
@@ -75,7 +74,7 @@ impl Metric {
         });
         self.pass(&mut tiles, 0..rows.start, rows.clone());
         for (mut tile, first) in tiles.into_iter().zip(rows.clone().step_by(LANES)) {
-            Arch::new().dispatch(
+            vectorized(
                 #[inline(always)]
                 || {
                     self.forward(&mut tile, rows.start, rows.start..first);
@@ -106,7 +105,7 @@ impl Metric {
             for start in (0..size).step_by(PANEL).rev() {
                 let panel = start..size.min(start + PANEL);
                 tiles.par_iter_mut().for_each(|tile| {
-                    Arch::new().dispatch(
+                    vectorized(
                         #[inline(always)]
                         || self.backward(tile, panel.clone()),
                     )
@@ -132,7 +131,7 @@ impl Metric {
         for start in (0..end).step_by(PANEL) {
             let panel = start..end.min(start + PANEL);
             tiles.par_iter_mut().for_each(|tile| {
-                Arch::new().dispatch(
+                vectorized(
                     #[inline(always)]
                     || self.forward(tile, start, panel.clone()),
                 )

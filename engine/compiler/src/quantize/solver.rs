@@ -5,12 +5,11 @@ use std::ops::Range;
 
 use enginery_reference::Matrix;
 use half::f16;
-use pulp::Arch;
 use rayon::prelude::*;
 
 use super::form::{self, Shape};
 use super::grid::Grid;
-use super::lanes::{LANES, Lanes, ZERO, scatter, splat, tiles};
+use super::lanes::{LANES, Lanes, ZERO, scatter, splat, tiles, vectorized};
 use super::metric::{BAND, PANEL};
 use super::pack::Block;
 use super::tile::{Best, Fit};
@@ -55,7 +54,7 @@ pub fn round_within(
             let solutions = solver.solve(rows);
             let parts = rows.par_chunks_mut(LANES * columns).zip(out.par_chunks_mut(LANES * row_bytes));
             parts.zip(solutions).for_each(|((rows, out), solution)| {
-                Arch::new().dispatch(
+                vectorized(
                     #[inline(always)]
                     || {
                         scatter(&solution.weights, &metric.order, rows);
@@ -104,7 +103,7 @@ impl Solver<'_> {
         for blocks in self.runs(0..size, self.shape.block).chunks(PANEL.div_ceil(self.shape.block)) {
             let panel = blocks[blocks.len() - 1].start..blocks[0].end;
             states.par_iter_mut().zip(&mut solutions).for_each(|(state, solution)| {
-                Arch::new().dispatch(
+                vectorized(
                     #[inline(always)]
                     || self.panel(blocks, state, solution),
                 )
