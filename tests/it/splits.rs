@@ -93,6 +93,7 @@ fn the_plan_refuses_what_ggml_cannot_split_and_warns_of_what_is_slower() {
         ("parallelism: {expert: 2}", "has no expert split"),
         ("parallelism: {pipeline: 2, virtual_pipeline: 2}", "has no virtual stages"),
         ("parallelism: {tensor: 2, pipeline: 2}", "tensors or layers, not both"),
+        ("parallelism: {tensor: 2}\nquantization: q4_k", "a single block of q4_k"),
         ("parallelism: {tensor: 5}", "set it to 4"),
         ("parallelism: {pipeline: 3}", "set it to 2"),
         ("parallelism: {layers_per_stage: [1, 2]}", "remove the key, which gives [1, 1]"),

@@ -1,5 +1,6 @@
 //! The splits of the embedded runtime, which are ggml's.
 
+use enginery_compiler::Format;
 use enginery_compiler::shard::{Misfit, Split};
 use enginery_model::{Problem, Summary};
 use enginery_runtime::{Load, llama};
@@ -74,6 +75,9 @@ impl Splitter for Ggml<'_> {
         let (model, by_tensor) = (&self.contents.summary, split.tensor > 1);
         let (most, heads) = (llama::MAX_RANKS, model.kv_heads);
         let field = if by_tensor { "tensor" } else { "pipeline" };
+        let name = &self.contents.precision.weights;
+        let format = serde_json::from_value::<Format>(name.as_str().into()).ok();
+        let rows = [model.heads * model.head_size, model.feed_forward];
         let all = [
             (
                 "tensor",
@@ -107,6 +111,11 @@ impl Splitter for Ggml<'_> {
                 "tensor",
                 split.tensor > heads.max(1),
                 format!("{heads} KV heads would leave ranks without attention"),
+            ),
+            (
+                "tensor",
+                by_tensor && format.is_some_and(|format| rows.contains(&format.block_weights())),
+                format!("some rows are a single block of {name}, which ggml cannot split"),
             ),
             (
                 "tensor",
