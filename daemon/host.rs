@@ -20,6 +20,11 @@ pub fn threads_of_one(replicas: usize) -> usize {
     (threads() / replicas.max(1)).max(1)
 }
 
+/// How many plans and digests one process works on at once.
+pub fn readers() -> usize {
+    threads().clamp(2, 8)
+}
+
 /// What a process that runs an engine wants in its environment, unless the user has chosen otherwise.
 /// Libraries read these before `main`.
 pub fn missing_tuning() -> Vec<(&'static str, &'static str)> {

@@ -122,7 +122,7 @@ impl Builder {
             setting: Setting::Command,
             room: Room::default(),
             downloads: Semaphore::new(PARALLEL_DOWNLOADS),
-            readers: Semaphore::new(host::threads().clamp(2, 8)),
+            readers: Semaphore::new(host::readers()),
             workers: Semaphore::new(parallel_builds),
         })
     }

@@ -196,6 +196,10 @@ pub fn main() -> ExitCode {
         Command::Worker => {}
         _ => template::keep_apart(),
     }
+    if let Command::Run(_) = cli.command {
+        // Each plan loads a tokenizer, on whichever thread is free.
+        enginery_runtime::limit_heaps(crate::host::readers());
+    }
     let json = cli.json;
     logging::start(if let Command::Run(run) = &cli.command { run.log_format } else { logging::Format::Text });
 
