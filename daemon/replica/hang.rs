@@ -1,9 +1,8 @@
 //! A device or a rank can hang while the server in front of it still answers every probe.
 
-use std::time::Duration;
-
 use enginery_runtime::Pulse;
 
+use super::LOOK;
 use crate::error::{Class, Error};
 
 /// Seconds for one step: far more than a single slow core needs for its 512 tokens.
@@ -14,8 +13,8 @@ pub fn patience(weights_bytes: u64, sequence_length: usize) -> u64 {
 /// Looks are counted, and not seconds, so that a machine that was suspended ends nothing.
 pub async fn watch(pulse: Pulse, patience: u64) -> Error {
     let (mut last, mut looks) = (None, 0);
-    while looks < patience {
-        tokio::time::sleep(Duration::from_secs(1)).await;
+    while looks * LOOK.as_secs() < patience {
+        tokio::time::sleep(LOOK).await;
         let step = pulse.under_way();
         looks = if step.is_some() && step == last { looks + 1 } else { 0 };
         last = step;

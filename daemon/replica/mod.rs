@@ -43,6 +43,9 @@ pub const WAITED: &str = "x-enginery-waited";
 /// The one in which it says which adapter the request names, by its index.
 pub const ADAPTER: &str = "x-enginery-adapter";
 
+/// How often a replica looks for faults that nothing tells it of. Each look costs an idle host a wake-up.
+const LOOK: std::time::Duration = std::time::Duration::from_secs(5);
+
 /// Each reader is a thread with a heap of its own, so a burst of requests must not start hundreds.
 static READERS: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(host::threads().clamp(4, 16)));
 
@@ -198,7 +201,7 @@ impl Engine {
     /// Returns if decoding has ended for good, which only a fault can cause.
     async fn stopped(&self) -> Error {
         while self.server().map_or(true, Server::is_running) {
-            tokio::time::sleep(std::time::Duration::from_millis(500)).await;
+            tokio::time::sleep(LOOK).await;
         }
         Error::stall("the engine stopped decoding", "this is a fault in Enginery; report it")
     }
