@@ -27,6 +27,11 @@ pub struct Fetched {
 }
 
 impl Fetched {
+    /// One of the cache's folders for its repository.
+    pub fn beside(&self, folder: &str) -> PathBuf {
+        self.blob.ancestors().nth(2).unwrap_or(&self.blob).join(folder)
+    }
+
     fn is_ours(&self) -> bool {
         match &self.lock {
             None => host::stamp(&self.blob).is_ok_and(|stamp| stamp == self.stamp),
@@ -82,7 +87,7 @@ impl Ledger {
 
     /// With its links, which other clients would take for a damaged cache.
     pub fn remove(&self, file: &Fetched) -> Result<()> {
-        let snapshots = file.blob.ancestors().nth(2).unwrap_or(&file.blob).join("snapshots");
+        let snapshots = file.beside("snapshots");
         for link in walkdir::WalkDir::new(snapshots).into_iter().flatten().map(walkdir::DirEntry::into_path) {
             if link.read_link().is_ok_and(|target| target.file_name() == file.blob.file_name()) {
                 fs::remove_file(&link).map_err(Error::io(&link))?;

@@ -99,7 +99,7 @@ impl Daemon {
             .await
             .and_then(|()| builder.state.sweep().map(drop));
         tidied.unwrap_or_else(|error| tracing::warn!("{error}"));
-        builder.state.sweep_asides();
+        builder.state.sweep_asides([]);
         sweep_sockets(&builder.state);
         let (reading, mut reader) = Reading::new(source, selectors, store.commit().await?);
         let (routes, sharing, metrics, upstream, admission, live, stopping, tasks) = Default::default();

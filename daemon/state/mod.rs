@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
+use walkdir::WalkDir;
 
 use crate::error::{Error, Result};
 
@@ -144,9 +145,10 @@ impl State {
     }
 
     /// Removes the small files that were being written when a process was killed.
-    pub fn sweep_asides(&self) {
-        let all = walkdir::WalkDir::new(&self.0).max_depth(3).into_iter();
-        for file in all.filter_entry(|entry| entry.path() != self.git()).flatten() {
+    pub fn sweep_asides(&self, elsewhere: impl IntoIterator<Item = PathBuf>) {
+        let own = WalkDir::new(&self.0).max_depth(3).into_iter();
+        let own = own.filter_entry(|entry| entry.path() != self.git());
+        for file in own.chain(elsewhere.into_iter().flat_map(WalkDir::new)).flatten() {
             if file.file_name().to_string_lossy().starts_with(ASIDE)
                 && File::open(file.path()).is_ok_and(|file| file.try_lock().is_ok())
             {

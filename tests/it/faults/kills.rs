@@ -126,5 +126,6 @@ fn the_part_of_a_download_that_a_newer_commit_outdates_is_collected() {
     let commit = push(&hub, &daemon, "PQ!", 1);
     drop(daemon);
     home.write("state/fetched/.aside-killed", "{");
+    home.write("hf/hub/models--acme--tiny/refs/.aside-killed", "a");
     assert_converges(&home, &commit, "PQ!");
 }
