@@ -99,7 +99,9 @@ fn a_template_or_a_request_past_a_limit_gets_an_error_and_the_replica_lives() {
     });
     assert_eq!(unrefused.collect::<Vec<_>>(), []);
 
-    chat(json!([message(&"a".repeat(5 << 20))])).refused(413, &["limit of 4 MiB"]);
+    let too_large = chat(json!([message(&"a".repeat(5 << 20))]));
+    assert_eq!(too_large.headers["connection"], "close");
+    too_large.refused(413, &["limit of 4 MiB"]);
     chat(json!([message(&"a ".repeat(2_000_000))])).refused(400, &["too long"]);
     chat(vec![message("a"); 4097].into()).refused(400, &["4096"]);
     let deep = format!(r#"{{"model": "tiny", "messages": {}"#, "[".repeat(1 << 20));
