@@ -12,6 +12,10 @@ use super::{Home, Value, hub, json, names, read_json};
 /// Each with its type, shape and bytes.
 pub type Tensors = BTreeMap<String, (Dtype, Vec<usize>, Vec<u8>)>;
 
+/// For replies of two builds that must be equal. Each tuning guesses other numbers of tokens in a step, which shifts the
+/// logits, and those of random weights are all but tied.
+pub const UNTUNED: &str = "validate: {skip: [generation, top1, speed]}";
+
 /// A user's machine with a copy of a case in it, which a test may damage.
 pub struct Case {
     pub home: Home,
