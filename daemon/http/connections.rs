@@ -1,10 +1,19 @@
 //! A port's connections. axum's own loop keeps a silent one for ever, until no file can be opened.
 
 use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::Poll;
 use std::time::Duration;
 
 use axum::Router;
+use axum::body::{Body, HttpBody};
+use axum::extract::Request;
+use axum::http::{HeaderValue, header};
+use axum::middleware::{self, Next};
+use axum::response::Response;
 use axum::serve::Listener;
+use futures_util::{StreamExt, stream};
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
@@ -18,6 +27,7 @@ pub async fn serve(
     stop: &CancellationToken,
     head_time: Duration,
 ) {
+    let router = router.layer(middleware::from_fn(close_unless_read));
     let (open, mut builder) = (TaskTracker::new(), http1::Builder::new());
     builder.timer(TokioTimer::new()).header_read_timeout(head_time);
     while let Some((stream, _)) = stop.run_until_cancelled(listener.accept()).await {
@@ -35,6 +45,38 @@ pub async fn serve(
     drop(listener);
     open.close();
     open.wait().await;
+}
+
+/// hyper ends the connection after a body that is not read to its end. Untold, a client sends its next request there.
+async fn close_unless_read(request: Request, next: Next) -> Response {
+    if request.body().is_end_stream() {
+        return next.run(request).await;
+    }
+    let is_read = Arc::new(AtomicBool::new(false));
+    let at_end = is_read.clone();
+    let end = stream::poll_fn(move |_| {
+        at_end.store(true, Ordering::Relaxed);
+        Poll::Ready(None)
+    });
+    let mut response =
+        next.run(request.map(|body| Body::from_stream(body.into_data_stream().chain(end)))).await;
+    if !is_read.load(Ordering::Relaxed) {
+        response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+    }
+    response
+}
+
+#[tokio::test]
+async fn a_client_is_told_of_the_connection_s_end_only_after_an_unread_body() {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap();
+    let router = Router::new().route("/read", axum::routing::post(async |body: String| body));
+    tokio::spawn(async move { serve(listener, router, &CancellationToken::new(), super::HEAD_TIME).await });
+    let client = super::client(|builder| super::without_tls(builder).no_proxy()).unwrap();
+    for (path, body, closes) in [("read", "a", false), ("unread", "", false), ("unread", "a", true)] {
+        let reply = client.post(format!("http://{address}/{path}")).body(body).send().await.unwrap();
+        assert_eq!(reply.headers().contains_key(header::CONNECTION), closes, "{path} {body}");
+    }
 }
 
 #[tokio::test]
