@@ -19,7 +19,7 @@ use routes::Visit;
 use serde::Deserialize;
 
 use crate::error::root_cause;
-use crate::http::{Rejection, read_body};
+use crate::http::{Rejection, is_event_stream, read_body};
 use crate::reconcile::Daemon;
 use crate::replica::wire::{Health, Model, Models};
 use crate::replica::{ADAPTER, WAITED};
@@ -220,7 +220,7 @@ async fn ask(
     }
     // The body holds the replica until the last byte, and dropping it stops the generation.
     let (parts, model) = (reply.bytes_stream().inspect(move |_| _ = &held), model.to_owned());
-    let body = if headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind == "text/event-stream") {
+    let body = if is_event_stream(&headers) {
         Body::from_stream(events::relayed(parts.map_err(move |cause| died(&model, &cause)), path))
     } else {
         Body::from_stream(parts)

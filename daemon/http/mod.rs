@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::body::{Body, Bytes};
-use axum::http::{Method, StatusCode, Uri};
+use axum::http::{HeaderMap, Method, StatusCode, Uri, header};
 use axum::serve::Listener;
 use futures_util::StreamExt;
 pub use guard::{Access, Guard};
@@ -134,6 +134,11 @@ pub fn with_fallbacks(router: Router) -> Router {
             .hint("the header `Allow` names the method")
     };
     router.fallback(unknown).method_not_allowed_fallback(wrong_method)
+}
+
+/// Python's servers add a `charset`.
+pub fn is_event_stream(headers: &HeaderMap) -> bool {
+    headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"))
 }
 
 pub async fn read_body(body: Body) -> Result<Bytes, Rejection> {

@@ -7,7 +7,6 @@ use std::time::SystemTime;
 
 use axum::body::Body;
 use axum::extract::{Request, State};
-use axum::http::header::CONTENT_TYPE;
 use axum::middleware::Next;
 use axum::response::Response;
 use futures_util::StreamExt;
@@ -15,6 +14,7 @@ use tokio::sync::Notify;
 
 use super::LOOK;
 use crate::error::{Class, Error, Result};
+use crate::http::is_event_stream;
 
 /// It holds the very file that is mapped, so a new or a deleted one does not break it.
 pub struct Seal {
@@ -52,7 +52,7 @@ impl Seal {
     /// Nothing that was computed after a write gets out.
     async fn release(self: Arc<Self>, response: Response) -> Response {
         let response = self.clone().pass(response).await;
-        if response.headers().get(CONTENT_TYPE).is_none_or(|kind| kind != "text/event-stream") {
+        if !is_event_stream(response.headers()) {
             return response;
         }
         response
@@ -76,6 +76,7 @@ pub async fn guard(State(seal): State<Arc<Seal>>, request: Request, next: Next) 
 
 #[tokio::test]
 async fn a_reply_stops_where_the_weights_are_written_to() {
+    use axum::http::header::CONTENT_TYPE;
     use axum::response::IntoResponse;
     use futures_util::{FutureExt, stream};
 

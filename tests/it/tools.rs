@@ -170,7 +170,9 @@ fn a_runtime_s_server_is_gated_and_then_served_on_devices_of_its_own() {
     assert_eq!(daemon.cli(&["chat", "tiny", "-m", "Hi"]).ok(), "HI!\n");
     assert_has(daemon.cli(&["chat", "tiny", "-m", "Hi", "--max-tokens", "999"]).err, &["out of range"]);
 
+    let cut_off = daemon.stream_completion("hang", json!({}));
     signal(servers(&daemon)[1], Signal::KILL);
+    assert!(!cut_off.ends_whole());
     let third = until(|| servers(&daemon), |all| all.len() == 3)[2];
     assert_eq!(daemon.chat("tiny").said(), "HI!");
 

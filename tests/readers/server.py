@@ -1,6 +1,7 @@
 """Stands in for the vendors' servers: the few routes that Enginery asks, answered by transformers.
 
-With STAND_IN=wrong it computes another model, as a runtime with a fault would.
+With STAND_IN=wrong it computes another model, as a runtime with a fault would. A stream for the prompt
+"hang" never ends.
 """
 
 import argparse
@@ -8,6 +9,7 @@ import json
 import os
 import signal
 import sys
+import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import torch
@@ -27,9 +29,10 @@ print("devices:", os.environ.get("CUDA_VISIBLE_DEVICES"), "process:", os.getpid(
 
 
 class Routes(BaseHTTPRequestHandler):
-    def answer(self, status, text, kind="application/json"):
+    def answer(self, status, text, kind="application/json", missing=0):
         self.send_response(status)
         self.send_header("content-type", kind)
+        self.send_header("content-length", str(len(text.encode()) + missing))
         self.end_headers()
         self.wfile.write(text.encode())
 
@@ -63,9 +66,13 @@ class Routes(BaseHTTPRequestHandler):
             "choices": [{"index": 0, **said, "finish_reason": "stop"}],
             "usage": {"prompt_tokens": len(ids), "completion_tokens": made.shape[1] - len(ids)},
         }
-        if asked.get("stream"):
-            return self.answer(200, f"data: {json.dumps(reply)}\n\ndata: [DONE]\n\n", "text/event-stream")
-        return self.answer(200, json.dumps(reply))
+        if not asked.get("stream"):
+            return self.answer(200, json.dumps(reply))
+        event, kind = f"data: {json.dumps(reply)}\n\n", "text/event-stream; charset=utf-8"
+        if asked.get("prompt") == "hang":
+            self.answer(200, event, kind, missing=1)
+            return threading.Event().wait()
+        return self.answer(200, f"{event}data: [DONE]\n\n", kind)
 
 
 ThreadingHTTPServer((options.host, int(options.port)), Routes).serve_forever()

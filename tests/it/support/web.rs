@@ -113,7 +113,10 @@ impl Web {
         body["stream"] = true.into();
         let request = self.request(Method::POST, path).json(&body);
         let response = RUNTIME.block_on(async { request.send().await }).unwrap();
-        assert_eq!(response.headers()["content-type"], "text/event-stream", "{response:?}");
+        assert!(
+            response.headers()["content-type"].as_bytes().starts_with(b"text/event-stream"),
+            "{response:?}"
+        );
         Stream { response, pending: Vec::new() }
     }
 
