@@ -17,7 +17,7 @@ use super::{ADAPTER, Engine, WAITED};
 use crate::http::Rejection;
 use crate::supervisor::Served;
 
-/// A client that falls this many tokens behind loses its reply, which may be endless.
+/// A client that falls this many tokens behind loses its reply, which may be endless. Without a stream it reads none.
 const MAX_UNREAD: usize = 1 << 18;
 
 pub struct Reply {
@@ -28,6 +28,8 @@ pub struct Reply {
     /// One for each choice.
     pub readers: Vec<Reader>,
     events: Receiver<Event>,
+    /// The tokens of the first choice. A request with several has no endless reply.
+    length: usize,
     _ticket: Ticket,
 }
 
@@ -66,13 +68,27 @@ impl Reply {
         if let Some(user) = &ask.user {
             tracing::info!("{id} is for the user {:?}", &user[..user.floor_char_boundary(200)]);
         }
-        Ok(Self { engine, id, ask, prompt, readers: vec![reader; choices], events, _ticket: ticket })
+        Ok(Self {
+            engine,
+            id,
+            ask,
+            prompt,
+            readers: vec![reader; choices],
+            events,
+            length: 0,
+            _ticket: ticket,
+        })
     }
 
     pub async fn next(&mut self) -> Result<Heard, Rejection> {
         match self.events.recv().await.ok_or_else(|| rejection(Refusal::Stopped))? {
             Event::Prompt(scores) => Ok(Heard::Prompt(scores)),
+            Event::Part(_) if self.length == MAX_UNREAD && !self.ask.stream => {
+                Err(Rejection::invalid(format!("the reply has not ended in {MAX_UNREAD} tokens"))
+                    .hint("send a lower `max_tokens`, or ask for a stream"))
+            }
             Event::Part(part) => {
+                self.length += usize::from(part.choice == 0);
                 let said = self.readers[part.choice].push(&part.text, part.finish.is_some());
                 Ok(Heard::Part { choice: part.choice, said, scored: part.scored, finish: part.finish })
             }

@@ -140,3 +140,14 @@ fn a_checkpoint_s_file_names_and_a_job_s_name_cannot_leave_their_folders() {
     let mut all = walkdir::WalkDir::new(home.path("")).into_iter().flatten();
     assert!(all.all(|file| !["up", "escaped.safetensors"].contains(&file.file_name().to_str().unwrap())));
 }
+
+#[test]
+#[ignore = "slow"]
+fn an_endless_reply_is_held_only_up_to_a_limit() {
+    let home = Home::with_parrot("target: {sequence_length: 256}\nserve: {attention_sinks: 4}");
+    let daemon = home.daemon();
+    daemon.ready("tiny");
+    let endless = Web::patient(&daemon.url).complete("a", json!({ "ignore_eos": true }));
+    endless.refused(400, &["262144 tokens", "ask for a stream"]);
+    assert_eq!(daemon.chat("tiny").said(), "HI!");
+}
