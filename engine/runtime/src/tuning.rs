@@ -63,7 +63,9 @@ impl Tuning {
             return Ok(Self::usual(threads));
         }
         let (mut chosen, mut least) = (threads, steps[0] + steps[MEASURED_STEPS - 1]);
-        for fewer in [threads * 3 / 4, threads / 2, threads / 4].into_iter().filter(|fewer| *fewer > 0) {
+        let mut counts = vec![threads * 3 / 4, threads / 2, threads / 4];
+        counts.dedup();
+        for fewer in counts.into_iter().filter(|fewer| *fewer > 0) {
             trial.context.set_threads(fewer);
             let seconds = trial.step(1, 1)? + trial.step(1, MEASURED_STEPS)?;
             (chosen, least) = if is_quicker(seconds, least) { (fewer, seconds) } else { (chosen, least) };
