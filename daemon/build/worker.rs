@@ -136,6 +136,8 @@ struct Parent {
 
 impl Observer for Parent {
     fn step(&mut self, name: &'static str) {
+        // What one step has freed must not add to the next one's peak.
+        enginery_runtime::trim_heaps();
         let peak = host::take_peak_memory();
         if std::mem::replace(&mut self.in_step, true) {
             send(&Message::Peak(peak));

@@ -11,3 +11,12 @@ pub fn limit_heaps(count: usize) {
     #[cfg(not(all(target_os = "linux", target_env = "gnu")))]
     let _ = count;
 }
+
+/// glibc keeps freed blocks of up to 32 MB that lie among used ones, and other threads cannot use them.
+pub fn trim_heaps() {
+    // SAFETY: it only gives free pages back, under the allocator's locks.
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
