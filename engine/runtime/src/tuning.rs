@@ -52,8 +52,10 @@ impl Tuning {
         let with = |flash| Trial::new(model, Load { flash_attention: Some(flash), ..load }, threads);
         let mut flash = fixed.unwrap_or(true);
         let mut trial = with(flash)?;
+        let per_prompt_token = trial.read_prompt()?;
         if fixed.is_none() {
             let mut other = with(false)?;
+            other.feign_prompt()?;
             if other.beats(&mut trial)? {
                 (trial, flash) = (other, false);
             }
@@ -67,11 +69,16 @@ impl Tuning {
         counts.dedup();
         for fewer in counts.into_iter().filter(|fewer| *fewer > 0) {
             trial.context.set_threads(fewer);
-            let seconds = trial.step(1, 1)? + trial.step(1, MEASURED_STEPS)?;
+            let one = trial.step(1)?;
+            // Fewer still would be slower still.
+            if one > 1.25 * steps[0] {
+                break;
+            }
+            let seconds = one + trial.step(MEASURED_STEPS)?;
             (chosen, least) = if is_quicker(seconds, least) { (fewer, seconds) } else { (chosen, least) };
         }
-        let quickest = trial.per_prompt_token.iter().copied().fold(f64::INFINITY, f64::min);
-        let sizes = MICRO_BATCHES.into_iter().zip(trial.per_prompt_token);
+        let quickest = per_prompt_token.iter().copied().fold(f64::INFINITY, f64::min);
+        let sizes = MICRO_BATCHES.into_iter().zip(per_prompt_token);
         let micro_batch = sizes.filter(|(_, seconds)| *seconds <= 1.1 * quickest).map(|(size, _)| size).min();
         Ok(Self {
             threads: chosen,
@@ -94,30 +101,59 @@ struct Trial {
     vocabulary: usize,
     slots: usize,
     held: usize,
-    per_prompt_token: [f64; 3],
 }
 
 impl Trial {
     fn new(model: &Arc<Model>, load: Load, threads: usize) -> Result<Self, Problem> {
         let slots = load.batch_size.min(4);
         let context = Context::new(model, Load { batch_size: slots, sequence_length: 256, ..load }, threads)?;
-        let mut trial =
-            Self { context, vocabulary: model.vocabulary(), slots, held: 0, per_prompt_token: [0.0; 3] };
+        let mut trial = Self { context, vocabulary: model.vocabulary(), slots, held: 0 };
         // The first step reads the weights from disk.
         trial.run(1, MEASURED_STEPS, false)?;
         trial.context.forget(0);
-        let room = trial.context.abilities().positions.saturating_sub(MEASURED_STEPS).min(224);
-        for (index, size) in MICRO_BATCHES.into_iter().enumerate() {
-            let size = (size * room / 224).clamp(1, trial.context.max_entries());
-            trial.per_prompt_token[index] = trial.run(1, size, false)? / size as f64;
-            trial.held += size;
-        }
-        let saved = trial.context.abilities().cuts.then(|| trial.context.save(0, 0..trial.held)).flatten();
-        let is_whole = trial.held <= trial.context.abilities().savable;
-        let copies =
-            |saved: Vec<u8>| (1..slots).take_while(|slot| trial.context.restore(*slot, &saved)).count();
-        trial.slots = 1 + saved.filter(|_| is_whole).map_or(0, copies);
         Ok(trial)
+    }
+
+    /// The micro-batches, cut down to what the model and the context have room for.
+    fn prompt_steps(&self) -> [usize; 3] {
+        let whole: usize = MICRO_BATCHES.iter().sum();
+        let room = self.context.abilities().positions.saturating_sub(MEASURED_STEPS).min(whole);
+        MICRO_BATCHES.map(|size| (size * room / whole).clamp(1, self.context.max_entries()))
+    }
+
+    /// Gives the time of a token in each micro-batch.
+    fn read_prompt(&mut self) -> Result<[f64; 3], Problem> {
+        let mut per_token = [0.0; 3];
+        for (seconds, size) in per_token.iter_mut().zip(self.prompt_steps()) {
+            *seconds = self.run(1, size, false)? / size as f64;
+            self.held += size;
+        }
+        self.spread(1);
+        Ok(per_token)
+    }
+
+    /// Attention's time goes by the number of cells and not by what they hold, so copies of one step do.
+    fn feign_prompt(&mut self) -> Result<(), Problem> {
+        let steps @ [.., last] = self.prompt_steps();
+        let whole: usize = steps.iter().sum();
+        if whole > self.context.abilities().savable {
+            return self.read_prompt().map(drop);
+        }
+        self.run(1, last, false)?;
+        self.held = last;
+        self.spread(whole / last);
+        Ok(())
+    }
+
+    /// Leaves so many copies of the first slot's cells in each slot. Slots that cannot get them are not used.
+    fn spread(&mut self, copies: usize) {
+        let is_savable = self.held <= self.context.abilities().savable;
+        let saved = is_savable.then(|| self.context.save(0, 0..self.held)).flatten();
+        let mut fill = |slot: &usize| {
+            (usize::from(*slot == 0)..copies)
+                .all(|_| saved.as_ref().is_some_and(|saved| self.context.restore(*slot, saved)))
+        };
+        self.slots = (0..self.slots).take_while(&mut fill).count().max(1);
     }
 
     /// The tokens vary, so that they reach different experts.
@@ -144,8 +180,8 @@ impl Trial {
         self.run(slots, tokens, true)
     }
 
-    fn step(&mut self, slots: usize, tokens: usize) -> Result<f64, Problem> {
-        (0..REPEATS).try_fold(f64::INFINITY, |least, _| Ok(least.min(self.once(slots, tokens)?)))
+    fn step(&mut self, tokens: usize) -> Result<f64, Problem> {
+        (0..REPEATS).try_fold(f64::INFINITY, |least, _| Ok(least.min(self.once(1, tokens)?)))
     }
 
     /// For one reply and for several, and in every turn, so that a slow moment decides nothing.
