@@ -17,6 +17,27 @@ fn folder_name(repo: &str) -> String {
     format!("{kind}{}", repo.replace('/', "--"))
 }
 
+/// One repository's folder.
+pub struct Repo(PathBuf);
+
+impl Repo {
+    pub(super) fn of_blob(blob: &Path) -> Self {
+        Self(blob.ancestors().nth(2).unwrap_or(blob).into())
+    }
+
+    fn blobs(&self) -> PathBuf {
+        self.0.join("blobs")
+    }
+
+    pub(super) fn snapshots(&self) -> PathBuf {
+        self.0.join("snapshots")
+    }
+
+    pub fn refs(&self) -> PathBuf {
+        self.0.join("refs")
+    }
+}
+
 impl Cache {
     pub(super) fn new(root: PathBuf) -> Self {
         Self(root)
@@ -26,16 +47,16 @@ impl Cache {
         &self.0
     }
 
-    fn repo(&self, repo: &str) -> PathBuf {
-        self.0.join(folder_name(repo))
+    fn repo(&self, repo: &str) -> Repo {
+        Repo(self.0.join(folder_name(repo)))
     }
 
     pub fn snapshot(&self, pin: &Pin) -> PathBuf {
-        self.repo(&pin.repo).join("snapshots").join(&pin.commit)
+        self.repo(&pin.repo).snapshots().join(&pin.commit)
     }
 
     pub(super) fn blob(&self, pin: &Pin, entry: &Entry) -> PathBuf {
-        self.repo(&pin.repo).join("blobs").join(&entry.digest)
+        self.repo(&pin.repo).blobs().join(&entry.digest)
     }
 
     /// The lock that `huggingface_hub` takes for the same blob.
@@ -68,7 +89,7 @@ impl Cache {
 
     /// Names the snapshot as the revision's. Offline clients trust it, so it comes after the last file.
     pub fn mark(&self, pin: &Pin) -> Result<()> {
-        let path = self.repo(&pin.repo).join("refs").join(&pin.revision);
+        let path = self.repo(&pin.repo).refs().join(&pin.revision);
         if pin.revision == pin.commit || fs::read_to_string(&path).is_ok_and(|old| old == pin.commit) {
             return Ok(());
         }
@@ -77,7 +98,7 @@ impl Cache {
 
     /// The revision as the cache has it.
     pub(super) async fn pin(&self, repo: &str, revision: &str, digests: &Digests) -> Result<Option<Pin>> {
-        let named = fs::read_to_string(self.repo(repo).join("refs").join(revision));
+        let named = fs::read_to_string(self.repo(repo).refs().join(revision));
         let commit = named.map_or(revision.into(), |commit| commit.trim().to_owned());
         let mut pin =
             Pin { repo: repo.into(), revision: revision.into(), commit, files: BTreeMap::new(), file: None };

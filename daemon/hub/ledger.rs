@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use enginery_model::digest;
 use serde::{Deserialize, Serialize};
 
+use super::cache::Repo;
 use crate::error::{Error, Result};
 use crate::host;
 use crate::state::{State, open_lock, write_whole};
@@ -27,9 +28,8 @@ pub struct Fetched {
 }
 
 impl Fetched {
-    /// One of the cache's folders for its repository.
-    pub fn beside(&self, folder: &str) -> PathBuf {
-        self.blob.ancestors().nth(2).unwrap_or(&self.blob).join(folder)
+    pub fn repo(&self) -> Repo {
+        Repo::of_blob(&self.blob)
     }
 
     fn is_ours(&self) -> bool {
@@ -87,7 +87,7 @@ impl Ledger {
 
     /// With its links, which other clients would take for a damaged cache.
     pub fn remove(&self, file: &Fetched) -> Result<()> {
-        let snapshots = file.beside("snapshots");
+        let snapshots = file.repo().snapshots();
         for link in walkdir::WalkDir::new(snapshots).into_iter().flatten().map(walkdir::DirEntry::into_path) {
             if link.read_link().is_ok_and(|target| target.file_name() == file.blob.file_name()) {
                 fs::remove_file(&link).map_err(Error::io(&link))?;

@@ -82,7 +82,7 @@ pub async fn collect(state: &State, store: &Store, unused: Duration, dry_run: bo
     if !dry_run {
         // What cannot go now goes at the next sweep.
         let _ = state.sweep();
-        state.sweep_asides(downloads.iter().map(|file| file.beside("refs")).collect::<HashSet<_>>());
+        state.sweep_asides(downloads.iter().map(|file| file.repo().refs()).collect::<HashSet<_>>());
     }
     Ok(found)
 }
