@@ -170,8 +170,8 @@ fn traffic_moves_only_to_pods_that_are_ready_and_an_edit_costs_what_it_must() {
 #[test]
 fn another_image_is_gated_before_it_serves_and_an_idle_job_has_no_pod() {
     let (cluster, case) = (Cluster::start(), Case::new("adapters/lora", ""));
-    let spec = format!("{UNTUNED}\nmodel: {{lora: []}}\nserve: {{adapters: {{tuned: {{path: ../adapter}}}}");
-    case.spec(&format!("{spec}}}"));
+    let spec = "model: {lora: []}\nserve: {adapters: {tuned: {path: ../adapter}}";
+    case.untuned_spec(&format!("{spec}}}"));
     let home = cluster.admit(case.home);
     let replies = |daemon: &Daemon| {
         ["tiny", "tiny:tuned"].map(|model| {

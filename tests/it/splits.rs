@@ -51,7 +51,8 @@ fn a_split_of_every_family_gives_the_unsplit_logits() {
 #[test]
 fn a_split_engine_replies_like_the_whole_one_and_its_ranks_end_with_it() {
     let spec = "quantization: float16\ntarget: {sequence_length: 128}\nserve: {attention_sinks: 4}";
-    let case = Case::new("wide/tied", &format!("{UNTUNED}\n{spec}"));
+    let case = Case::new("wide/tied", "");
+    case.untuned_spec(spec);
     for (name, split) in [("by-tensor", "{tensor: 2}"), ("by-layer", "{layers_per_stage: [3, 1]}")] {
         case.home.write(&format!("jobs/{name}.yaml"), format!("extends: tiny.yaml\nparallelism: {split}"));
     }

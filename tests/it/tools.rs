@@ -165,12 +165,12 @@ fn a_runtime_s_server_is_gated_and_then_served_on_devices_of_its_own() {
         (&reply["model"], &reply["choices"][0]["message"]["content"]),
         (&json!("tiny"), &json!("HI!"))
     );
-    assert_eq!(daemon.stream_completion("1", json!({})).rest().0, "END.");
+    assert_eq!(daemon.stream_vendor_completion("1").rest().0, "END.");
 
     assert_eq!(daemon.cli(&["chat", "tiny", "-m", "Hi"]).ok(), "HI!\n");
     assert_has(daemon.cli(&["chat", "tiny", "-m", "Hi", "--max-tokens", "999"]).err, &["out of range"]);
 
-    let cut_off = daemon.stream_completion("hang", json!({}));
+    let cut_off = daemon.stream_vendor_completion("hang");
     signal(servers(&daemon)[1], Signal::KILL);
     assert!(!cut_off.ends_whole());
     let third = until(|| servers(&daemon), |all| all.len() == 3)[2];

@@ -12,10 +12,6 @@ use super::{Home, Value, hub, json, names, read_json};
 /// Each with its type, shape and bytes.
 pub type Tensors = BTreeMap<String, (Dtype, Vec<usize>, Vec<u8>)>;
 
-/// For replies of two builds that must be equal. Each tuning guesses other numbers of tokens in a step, which shifts the
-/// logits, and those of random weights are all but tied.
-pub const UNTUNED: &str = "validate: {skip: [generation, top1, speed]}";
-
 /// A user's machine with a copy of a case in it, which a test may damage.
 pub struct Case {
     pub home: Home,
@@ -48,9 +44,19 @@ impl Case {
     }
 
     pub fn spec(&self, more: &str) {
+        self.spec_skipping("", more);
+    }
+
+    /// For replies of two builds that must be equal. Each tuning guesses other numbers of tokens in a step, which shifts
+    /// the logits, and those of random weights are all but tied.
+    pub fn untuned_spec(&self, more: &str) {
+        self.spec_skipping("speed", more);
+    }
+
+    fn spec_skipping(&self, check: &str, more: &str) {
         // Random weights may say nothing, and their likeliest tokens are all but tied.
-        self.home
-            .write("_short.yaml", "extends: _spec.yaml\nvalidate: {tokens: 256, skip: [generation, top1]}");
+        let validate = format!("{{tokens: 256, skip: [generation, top1, {check}]}}");
+        self.home.write("_short.yaml", format!("extends: _spec.yaml\nvalidate: {validate}"));
         self.home.write("jobs/tiny.yaml", format!("extends: ../_short.yaml\n{more}"));
     }
 

@@ -19,7 +19,7 @@ mod web;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-pub use case::{Case, UNTUNED, cases_folder};
+pub use case::{Case, cases_folder};
 pub use checkpoint::Tiny;
 pub use cluster::Cluster;
 pub use daemon::{Daemon, children_of, is_alive, signal};

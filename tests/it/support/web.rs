@@ -109,14 +109,20 @@ impl Web {
         self.stream("/v1/completions", completion(prompt, fields))
     }
 
-    pub fn stream(&self, path: &str, mut body: Value) -> Stream {
+    /// The gateway passes a vendor's content type on.
+    pub fn stream_vendor_completion(&self, prompt: &str) -> Stream {
+        self.stream_of("text/event-stream; charset=utf-8", "/v1/completions", completion(prompt, json!({})))
+    }
+
+    pub fn stream(&self, path: &str, body: Value) -> Stream {
+        self.stream_of("text/event-stream", path, body)
+    }
+
+    fn stream_of(&self, content_type: &str, path: &str, mut body: Value) -> Stream {
         body["stream"] = true.into();
         let request = self.request(Method::POST, path).json(&body);
         let response = RUNTIME.block_on(async { request.send().await }).unwrap();
-        assert!(
-            response.headers()["content-type"].as_bytes().starts_with(b"text/event-stream"),
-            "{response:?}"
-        );
+        assert_eq!(response.headers()["content-type"], content_type, "{response:?}");
         Stream { response, pending: Vec::new() }
     }
 
