@@ -41,6 +41,10 @@ async fn read(mirror: &Mirror, pod: &str, journal: &Journal, latest: &mut String
     let log = mirror.pods().log_stream(pod, &parameters).await.map_err(|cause| root_cause(&cause))?;
     let (mut lines, known) = (std::pin::pin!(log.lines()), latest.clone());
     while let Some(line) = lines.try_next().await.map_err(|cause| root_cause(&cause))? {
+        // The kubelet writes its own errors among the lines, without a time.
+        if line.starts_with(|first: char| !first.is_ascii_digit()) {
+            return Err(line);
+        }
         let Some((time, text)) = line.split_once(' ').filter(|(time, _)| **time > *known) else { continue };
         if *time > **latest {
             *latest = time.into();

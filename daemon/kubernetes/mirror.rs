@@ -38,11 +38,12 @@ pub struct Group {
     pub forerunners: HashSet<String>,
 }
 
+#[derive(Default)]
 pub struct Object {
     pub meta: ObjectMeta,
     pub status: Value,
     /// Somebody else has written to its spec.
-    is_touched: bool,
+    pub is_touched: bool,
 }
 
 /// While this lives, the sweep spares the group.
@@ -219,6 +220,16 @@ impl Hold {
         }
         self.mirror.apply(kind, object).await?;
         self.until(is_right).await
+    }
+
+    /// An apply leaves the fields that others have added, so this replaces the whole spec.
+    pub async fn restore(&mut self, kind: Kind, object: &Value) -> Result<()> {
+        self.ensure(kind, object).await?;
+        let steps = serde_json::json!([{ "op": "replace", "path": "/spec", "value": object["spec"] }]);
+        let patch = Patch::<()>::Json(serde_json::from_value(steps).expect("it is a JSON patch"));
+        let parameters = PatchParams { field_manager: Some(MANAGER.into()), ..PatchParams::default() };
+        let name = object["metadata"]["name"].as_str().unwrap_or_default();
+        call(self.mirror.api(kind).patch(name, &parameters, &patch)).await.map(drop)
     }
 
     /// Only this very object goes, with what it owns.

@@ -52,6 +52,8 @@ pub async fn render(site: &Site, builder: &Builder, job: &Job, journal: &Journal
         site.job(&name, &planned, "/order/order.json"),
     );
     map["data"] = json!({ "order.json": order });
+    // A client-side apply copies the object into an annotation, which holds 256 KiB.
+    map["metadata"]["annotations"]["argocd.argoproj.io/sync-options"] = "ServerSideApply=true".into();
     let pod = &mut build["spec"]["template"]["spec"];
     push(&mut pod["volumes"], json!({ "name": "order", "configMap": { "name": name } }));
     push(&mut pod["containers"][0]["volumeMounts"], json!({ "name": "order", "mountPath": "/order" }));
@@ -89,6 +91,13 @@ pub async fn render(site: &Site, builder: &Builder, job: &Job, journal: &Journal
         let [(_, service), (_, mut set)] = site.release(&release);
         // Or waiting pods could take the devices that their build needs.
         set["metadata"]["annotations"]["argocd.argoproj.io/sync-wave"] = "1".into();
+        // The Service goes on sending connections for a moment after a pod is told to stop.
+        for template in ["/spec/template", "/spec/leaderWorkerTemplate/leaderTemplate"] {
+            if let Some(template) = set.pointer_mut(template) {
+                template["spec"]["containers"][0]["lifecycle"] =
+                    json!({ "preStop": { "sleep": { "seconds": 5 } } });
+            }
+        }
         all.extend([service, set]);
     }
     Ok(all)

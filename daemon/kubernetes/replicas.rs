@@ -102,7 +102,13 @@ impl Cluster {
         until_ready(&mut hold, objects[1].0, least, pods.patience(), &*owner).await?;
 
         let [_, set] = objects;
-        let mut members = Members { client: self.client(&hold.name)?, hold, owner, known: HashMap::new() };
+        let mut members = Members {
+            client: self.client(&hold.name)?,
+            hold,
+            owner,
+            known: HashMap::new(),
+            old_exits: HashMap::new(),
+        };
         let pool = Pool::new(launch, lease.into(), members.look());
         tokio::spawn(
             pool.closed()
@@ -197,6 +203,8 @@ struct Members {
     client: reqwest::Client,
     owner: Arc<dyn Owner>,
     known: HashMap<(String, SocketAddr), Arc<Replica>>,
+    /// By each pod's uid, as it was last ready. A pod's status keeps its last exit for ever.
+    old_exits: HashMap<String, u64>,
 }
 
 impl Members {
@@ -206,8 +214,10 @@ impl Members {
         loop {
             if let Some((kind, object)) = &set
                 && let Some(own) = self.hold.now().one(*kind)
-                && generation.replace(own.meta.generation).is_some_and(|old| old != own.meta.generation)
-                && let Err(error) = self.hold.ensure(*kind, object).await
+                && generation
+                    .replace(own.meta.generation)
+                    .map_or(own.is_touched, |old| old != own.meta.generation)
+                && let Err(error) = self.hold.restore(*kind, object).await
             {
                 self.owner.log(&format!("warning: {error}"));
             }
@@ -227,9 +237,16 @@ impl Members {
         let group = self.hold.now();
         let ready = ready(&group);
         self.known.retain(|pod, _| ready.contains(pod));
+        let pods = group.all(Kind::Pod);
+        let old = |pod: &Object| match pod.address() {
+            Some(_) => pod.exits(),
+            None => self.old_exits.get(pod.uid()).copied().unwrap_or(0),
+        };
+        self.old_exits = pods.iter().map(|pod| (pod.uid().into(), old(pod))).collect();
         if ready.is_empty() {
-            let pods = group.all(Kind::Pod);
-            let crash = pods.iter().filter(|pod| !pod.is_leaving()).find_map(|pod| pod.crash());
+            let mut ended =
+                pods.iter().filter(|pod| !pod.is_leaving() && pod.exits() > self.old_exits[pod.uid()]);
+            let crash = ended.find_map(|pod| pod.crash());
             // That is no fault of the release, which must not fall back for it.
             let eviction = pods
                 .iter()

@@ -11,6 +11,9 @@ use crate::error::{Class, Error};
 /// For an image, volumes, a download and the load together.
 pub const START_PATIENCE: Duration = Duration::from_secs(3600);
 
+/// The reasons for the end of a container whose node went down.
+const LOST: [&str; 2] = ["Unknown", "ContainerStatusUnknown"];
+
 fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
@@ -94,7 +97,9 @@ impl Object {
         // A node that refuses a pod gives such a reason too.
         let by_node =
             Some(&self.status).filter(|status| status["phase"] == "Failed" && status["reason"].is_string());
-        let why = text(&by_node.or(self.condition("DisruptionTarget", "True"))?["message"]);
+        let is_lost = LOST.contains(&text(&self.container()["state"]["terminated"]["reason"]));
+        let why = by_node.or(self.condition("DisruptionTarget", "True")).map(|own| text(&own["message"]));
+        let why = why.or(is_lost.then_some("its node went down"))?;
         let hint =
             "if this repeats, look at the node's memory and disk, or set `priority_class` under `pods`";
         Some(Error::new(Class::Retry, format!("the pod {} was evicted: {why:.1000}", self.name()), hint))
@@ -112,7 +117,7 @@ impl Object {
                 "raise `memory_factor` under `pods` in the daemon's config, and restart the daemon",
             )),
             "StartError" | "ContainerCannotRun" => Some(unstartable(name, words)),
-            _ if code == 0 || self.eviction().is_some() => None,
+            reason if code == 0 || LOST.contains(&reason) || self.eviction().is_some() => None,
             _ => serde_json::from_str(words).ok().or_else(|| {
                 let last: Vec<_> = words.lines().rev().take(5).collect();
                 let last = last.into_iter().rev().collect::<Vec<_>>().join(" | ");
@@ -152,4 +157,17 @@ fn unstartable(pod: &str, why: &str) -> Error {
 pub fn too_slow(group: &str) -> Error {
     let hint = format!("see `kubectl describe pods -l {}={group}`", super::objects::GROUP);
     Error::new(Class::Wait, format!("the pods of {group} have not started within an hour"), hint)
+}
+
+#[test]
+fn a_node_s_reboot_is_no_crash() {
+    let ended = |key: &str, reason: &str| {
+        let mut pod = Object::default();
+        let own = serde_json::json!({ "name": "enginery", key: { "terminated": { "reason": reason, "exitCode": 255 } } });
+        pod.status["containerStatuses"] = vec![own].into();
+        (pod.crash().is_some(), pod.eviction().is_some())
+    };
+    assert_eq!(ended("state", "Error"), (true, false));
+    assert_eq!(ended("state", "Unknown"), (false, true));
+    assert_eq!(ended("lastState", "Unknown"), (false, false));
 }

@@ -162,6 +162,8 @@ fn traffic_moves_only_to_pods_that_are_ready_and_an_edit_costs_what_it_must() {
     // Whatever is changed or deleted behind its back comes again.
     cluster.kubectl("set image deployments --all enginery=missing", "").ok();
     until(|| json!(cluster.get("deployments")).to_string(), |all| !all.contains(r#""image":"missing""#));
+    cluster.kubectl("set env deployments --all BY_HAND=1", "").ok();
+    until(|| json!(cluster.get("deployments")).to_string(), |all| !all.contains("BY_HAND"));
     cluster.kubectl("delete deployments --all", "").ok();
     daemon.sees("tiny", |job| list(&job["pods"]).iter().any(|pod| !list(&first["pods"]).contains(pod)));
     assert_eq!(daemon.chat("tiny").said(), "HI!");

@@ -32,6 +32,7 @@ fn rendered_objects_build_and_serve_without_a_daemon_and_a_refused_edit_replaces
     apply();
     assert_eq!([cluster.get("jobs").len(), cluster.get("replicasets").len()], [1, 1]);
     assert_eq!(["tiny", "on"].map(|name| first.chat(name).said()), ["HI!"; 2]);
+    assert_has(json!(cluster.get("deployments,configmaps")), &["preStop", "ServerSideApply=true"]);
     first.chat("other").refused(404, &["other"]);
     // The YAML says what the JSON does.
     assert_eq!(cluster.kubectl("diff --server-side -f -", &render(&home, &["--json"]).ok()).ok(), "");
