@@ -49,7 +49,9 @@ pub fn tune(
     recall(&path).or_else(|| {
         observer.step("tune");
         let model = Model::on(devices, &order.state.engine(&order.engine).join(GGUF), &[]).ok()?;
-        let tuning = Tuning::measure(&model, load, threads).ok()?;
+        let tuning = Tuning::measure(&model, load, threads)
+            .inspect_err(|problem| log(format!("the engine has the usual settings: {}", problem.message)))
+            .ok()?;
         if tuning.step_seconds.is_none() {
             log("the machine was too busy to tune the engine, so it has the usual settings; a rebuild tries again".into());
         }

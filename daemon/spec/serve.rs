@@ -58,6 +58,10 @@ pub struct Serve {
     pub adapters: BTreeMap<String, Source>,
 }
 
+fn is_off(room: &str) -> bool {
+    room.trim() == "0"
+}
+
 impl Serve {
     /// The keys that a build settles, so that the report has them.
     pub const GATED: [&str; 7] =
@@ -65,6 +69,17 @@ impl Serve {
 
     pub fn idle_time(&self) -> Option<Duration> {
         clock::duration(self.idle_unload.as_ref()?).ok()
+    }
+
+    /// The keys that are set, and work by cutting or saving the KV cache.
+    pub fn cached_keys(&self) -> impl Iterator<Item = &'static str> {
+        let keys = [
+            ("serve.prefix_cache", self.prefix_cache.as_deref().is_some_and(|room| !is_off(room))),
+            ("serve.attention_sinks", self.attention_sinks.is_some()),
+            ("serve.lookup", self.lookup == Some(true)),
+            ("serve.draft", self.draft.is_some()),
+        ];
+        keys.into_iter().filter_map(|(key, is_set)| is_set.then_some(key))
     }
 
     /// Those of [`Self::GATED`] that are set.
@@ -91,18 +106,11 @@ pub(super) fn faults(spec: &Spec, refuse: &mut impl FnMut(&str, String, &str)) {
         }
         return;
     };
-    let is_off = |room: &str| room.trim() == "0";
     if let Some(room) = serve.prefix_cache.as_deref().filter(|room| !is_off(room) && size(room).is_none()) {
         let message = format!("`serve.prefix_cache` must be a size, but it is `{}`", excerpt(room));
         refuse("serve.prefix_cache", message, "write it as 512MiB or 2GB, or as 0");
     }
-    let cached = [
-        ("serve.prefix_cache", serve.prefix_cache.as_deref().is_some_and(|room| !is_off(room))),
-        ("serve.attention_sinks", serve.attention_sinks.is_some()),
-        ("serve.lookup", serve.lookup == Some(true)),
-        ("serve.draft", serve.draft.is_some()),
-    ];
-    for (key, _) in cached.iter().filter(|(_, is_set)| *is_set && serve.use_cache == Some(false)) {
+    for key in serve.cached_keys().filter(|_| serve.use_cache == Some(false)) {
         refuse(
             key,
             format!("`{key}` needs the KV cache, and `serve.use_cache` is false"),

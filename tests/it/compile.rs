@@ -168,3 +168,11 @@ fn a_template_in_its_own_file_or_in_the_spec_is_embedded_and_used() {
         assert_eq!(Daemon::start(&home, &["serve", "out"]).chat("tiny").said(), reply);
     }
 }
+
+#[test]
+fn gemma_2_may_have_no_sliding_window() {
+    let case = Case::new("families/gemma2", "quantization: float32");
+    case.edit_json("model/config.json", json!({ "layer_types": vec!["full_attention"; 4] }));
+    let report = case.home.build().json();
+    assert!(report["kl_mean"].as_f64().unwrap() < 1e-5, "{report}");
+}

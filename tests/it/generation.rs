@@ -250,6 +250,19 @@ fn what_cannot_be_served_is_refused_by_the_plan() {
             "serve: {attention_sinks: 4}\nquantization: {kv_cache: int8}",
             "a quantized KV cache",
         ),
+        (
+            "adapters/prompt-llama3",
+            "serve: {adapters: {a: {path: ../adapter}}}",
+            "would not apply to the soft prompt",
+        ),
+        ("adapters/prompt-gemma3", "serve: {lookup: true}", "`serve.lookup` has no effect with"),
+        ("adapters/prompt-gemma2", "serve: {prefix_cache: 1MiB}", "`serve.prefix_cache` has no effect with"),
+        ("adapters/prompt-gemma2", "serve: {defaults: {num_beams: 5}}", "a slot for each, and has 4"),
+        (
+            "generation/llama3",
+            "target: {batch_size: 1}\nserve: {defaults: {num_beams: 4, max_new_tokens: 128}}",
+            "cannot hold 4 replies of 128 tokens",
+        ),
         ("generation/gpt2", "serve: {attention_sinks: 4}", "needs rotary positions"),
         ("generation/gemma3", "serve: {attention_sinks: 4}", "no sliding window"),
         (

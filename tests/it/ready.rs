@@ -115,6 +115,83 @@ fn keys_that_cannot_apply_to_a_gguf_are_refused() {
     case.assert_plan_fails(&["the GGUF is split"]);
 }
 
+/// Adds a key with a number or a flag, and one that keeps the tensors' data aligned.
+fn add_key(case: &Case, path: &str, name: &str, value: Value) {
+    let (kind, bytes) = match value.as_bool() {
+        Some(flag) => (7u32, vec![flag.into()]),
+        None => (4, (value.as_u64().unwrap() as u32).to_le_bytes().into()),
+    };
+    let key = |name: &str| [&name.len().to_le_bytes(), name.as_bytes(), &kind.to_le_bytes(), &bytes].concat();
+    let filler = format!("{name}{}", "_".repeat(32 - 2 * key(name).len() % 32));
+    let mut file = fs::read(case.home.path(path)).unwrap();
+    file[16] += 2;
+    file.splice(24..24, [key(name), key(&filler)].concat());
+    case.home.write(path, file);
+}
+
+#[test]
+fn sinks_let_no_prompt_past_a_window_that_the_runtime_ignores() {
+    let case = case("llama", "model: ../model/whole.gguf\nserve: {attention_sinks: 4}");
+    add_key(&case, "model/whole.gguf", "llama.attention.sliding_window", 128.into());
+    let daemon = case.home.daemon();
+    daemon.ready("tiny");
+    let ask = |tokens: usize| {
+        daemon.post("/v1/completions", json!({ "model": "tiny", "prompt": vec![5; tokens], "max_tokens": 1 }))
+    };
+    ask(127).ok();
+    ask(128).refused(400, &["128"]);
+}
+
+#[test]
+fn keys_that_an_architecture_cannot_serve_are_refused() {
+    let case = case("olmo", "model: ../model/whole.gguf\nserve: {attention_sinks: 4}");
+    let mut file = fs::read(case.home.path("model/whole.gguf")).unwrap();
+    while let Some(start) = file.windows(4).position(|bytes| bytes == b"olmo") {
+        file.splice(start..start + 4, *b"jais");
+    }
+    case.home.write("model/whole.gguf", file);
+    case.assert_plan_fails(&["not known to shift the keys of `jais`"]);
+    add_key(&case, "model/whole.gguf", "jais.ssm.conv_kernel", 4.into());
+    case.assert_plan_fails(&["`serve.attention_sinks` has no effect with recurrent layers"]);
+}
+
+#[test]
+fn a_text_s_vector_does_not_depend_on_the_texts_beside_it() {
+    let case = case("llama", "model: ../model/whole.gguf");
+    add_key(&case, "model/whole.gguf", "llama.attention.causal", false.into());
+    let daemon = case.home.daemon();
+    daemon.ready("tiny");
+    let last = |input: Value| {
+        let reply = daemon.post("/v1/embeddings", json!({ "model": "tiny", "input": input })).ok();
+        list(&reply["data"]).last().unwrap()["embedding"].clone()
+    };
+    let long = "The town stands on a hill above the river";
+    assert_eq!(last(json!(["The", long])), last(json!([long])));
+}
+
+#[test]
+fn a_gguf_is_gated_with_the_long_rope_factors_that_it_is_served_with() {
+    let long = "target: {sequence_length: 2048}";
+    let case = Case::new("families/rope-longrope-long", &format!("{long}\nquantization: float32"));
+    let positions = json!({ "max_position_embeddings": 2048, "original_max_position_embeddings": 1024 });
+    case.edit_json("model/config.json", positions);
+    case.home.build().ok();
+    // The engine has the long factors twice, and the second are read as the short ones.
+    let factors =
+        |step: f32| (0..8).flat_map(|index| (1.0 + step * index as f32).to_le_bytes()).collect::<Vec<_>>();
+    let mut file = fs::read(case.home.path("out/model.gguf")).unwrap();
+    let start = file.windows(32).rposition(|bytes| bytes == factors(1.0)).unwrap();
+    file.splice(start..start + 32, factors(0.125));
+    case.home.write("ready/both.gguf", file);
+    add_key(&case, "ready/both.gguf", "phi3.rope.scaling.original_context_length", 1024.into());
+    for target in [long, "target: {sequence_length: 1024}"] {
+        let spec = "model: ../ready/both.gguf\nvalidate: {reference: {path: ../model}, tokens: 256, skip: [generation]}";
+        case.home.write("jobs/tiny.yaml", format!("{spec}\nquantization: {{kv_cache: float32}}\n{target}"));
+        let report = case.home.build().json();
+        assert!(report["kl_mean"].as_f64().unwrap() < 1e-6, "{target}: {report}");
+    }
+}
+
 #[test]
 fn a_damaged_gguf_is_never_served() {
     let case = case("llama", "model: ../model/whole.gguf");

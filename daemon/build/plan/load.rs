@@ -23,7 +23,7 @@ pub fn load(job: &Job, model: &Summary, weights: &str, warnings: &mut Vec<String
     }
 }
 
-fn sequence_length(job: &Job, model: &Summary, warnings: &mut Vec<String>) -> usize {
+pub fn sequence_length(job: &Job, model: &Summary, warnings: &mut Vec<String>) -> usize {
     let room = |positions: usize| positions.saturating_sub(model.soft_prompt).max(2);
     let usual =
         model.embedding.as_ref().and_then(|embedding| embedding.max_tokens).unwrap_or(SEQUENCE_LENGTH);

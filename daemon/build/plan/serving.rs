@@ -1,8 +1,8 @@
 //! How the engine is to be served, and what of `serve` its model cannot have.
 
 use enginery_model::text::{PieceKind, Text};
-use enginery_model::{Changes, Layout, Problem, Summary, digest};
-use enginery_runtime::{Load, Serving};
+use enginery_model::{Changes, Layout, Problem, ROTATE_KEYS, Summary, digest};
+use enginery_runtime::{Generation, Load, Serving};
 
 use super::Plan;
 use super::load::cache_bytes;
@@ -20,15 +20,16 @@ pub fn serving(job: &Job, model: &Summary, load: Load) -> Serving {
         return Serving { replicas, ..Serving::default() };
     }
     let use_cache = serve.use_cache.unwrap_or(true);
+    let cuts = use_cache && !model.has_own_caches;
     // `target.memory` is all given to the weights, the KV cache and the buffers.
-    let has_room = use_cache && job.spec.target.memory.is_none();
+    let has_room = cuts && job.spec.target.memory.is_none();
     let usual = cache_bytes(model, load, load.sequence_length.max(1024)) + 4 * 4 * model.vocabulary as u64;
     let usual = if has_room { usual.min(MAX_USUAL_PREFIX_CACHE) } else { 0 };
     Serving {
         use_cache,
         prefix_cache_bytes: serve.prefix_cache.as_deref().map_or(usual, |room| size(room).unwrap_or(0)),
         attention_sinks: serve.attention_sinks,
-        lookup: serve.lookup.unwrap_or(use_cache),
+        lookup: serve.lookup.unwrap_or(cuts),
         replicas,
     }
 }
@@ -49,6 +50,14 @@ pub fn misfits(job: &Job, input: &Input, survey: &Survey, load: Load) -> Vec<Pro
         let cause = format!(" cannot be {asked} with the {} KV cache", load.kv_cache);
         refuse("serve.flash_attention", &cause, "use `auto`, or `quantization.kv_cache: float16`");
     }
+    for key in job.spec.serve.iter().flat_map(|serve| serve.cached_keys()).filter(|_| model.has_own_caches) {
+        let cause = " has no effect with recurrent layers, a GGUF's LongRoPE, or a soft prompt under a sliding window";
+        refuse(key, cause, "remove it");
+    }
+    if let Some(cause) = job.spec.serve.as_ref().and_then(|serve| excess_beams(&serve.defaults, model, load))
+    {
+        refuse("serve.defaults.num_beams", &cause, "lower it, or raise `target.batch_size`");
+    }
     if let Some(sinks) = job.spec.serve.as_ref().and_then(|serve| serve.attention_sinks) {
         let (key, rope) = ("serve.attention_sinks", survey.contents.architecture.get("rope"));
         if 2 * sinks > load.sequence_length {
@@ -57,6 +66,12 @@ pub fn misfits(job: &Job, input: &Input, survey: &Survey, load: Load) -> Vec<Pro
             refuse(key, &cause, "4 are usually enough");
         } else if rope.is_some_and(|rope| rope.is_null()) || model.family.starts_with("gemma") {
             refuse(key, " needs rotary positions, and no sliding window", "remove it");
+        } else if rope.is_none() && !ROTATE_KEYS.contains(&&*model.family) {
+            refuse(
+                key,
+                &format!(" is not known to shift the keys of `{}` rightly", model.family),
+                "remove it",
+            );
         } else if ["yarn", "long_rope"]
             .iter()
             .any(|kind| rope.is_some_and(|rope| rope["scaling"]["type"] == *kind))
@@ -68,6 +83,10 @@ pub fn misfits(job: &Job, input: &Input, survey: &Survey, load: Load) -> Vec<Pro
     }
     match input {
         _ if job.adapters.is_empty() => {}
+        _ if model.soft_prompt > 0 => {
+            let cause = " would not apply to the soft prompt, which is computed once";
+            refuse("serve.adapters", cause, "merge one with `model.lora`, in a job of its own")
+        }
         Input::Sources(sources) if survey.choices.precision.is_some() => {
             for (name, adapter) in &sources.adapters {
                 let changes = Changes { overrides: job.changes.overrides.clone(), ..Changes::default() };
@@ -82,6 +101,18 @@ pub fn misfits(job: &Job, input: &Input, survey: &Survey, load: Load) -> Vec<Pro
         }
     }
     problems
+}
+
+/// Why even the shortest prompt would be refused for the job's own beams.
+fn excess_beams(defaults: &Generation, model: &Summary, load: Load) -> Option<String> {
+    let (beams, slots) = (defaults.beams(), load.batch_size);
+    if model.has_own_caches {
+        return (beams > slots)
+            .then(|| format!(" is {beams}, but this model takes a slot for each, and has {slots}"));
+    }
+    let length = (defaults.max_new_tokens? as usize).min(load.sequence_length - 1);
+    (beams > 1 && beams * length >= load.cells())
+        .then(|| format!(": the KV cache cannot hold {beams} replies of {length} tokens"))
 }
 
 /// Equal for models that split text alike. Their special tokens may differ.

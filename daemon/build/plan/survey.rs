@@ -13,6 +13,7 @@ use enginery_runtime::ggml::Type;
 use enginery_runtime::llama::Model;
 use serde_json::json;
 
+use super::load::sequence_length;
 use super::{Aim, Choices, Chooser};
 use crate::build::contents::{Contents, Types, hundredths};
 use crate::build::prebuilt::Prebuilt;
@@ -73,6 +74,12 @@ fn mixed_bits(stacks: &[Stack], count: impl Fn(&Stack) -> bool) -> u32 {
     bits.min().unwrap_or(32)
 }
 
+/// Whether sequences of this length call for LongRoPE's long factors.
+fn is_long(Layout { description: model, .. }: &Layout, length: usize) -> bool {
+    model.rope.as_ref().is_some_and(|rope| matches!(rope.scaling, RopeScaling::LongRope { .. }))
+        && length + model.soft_prompt > model.positions
+}
+
 impl Survey {
     pub fn of_sources(job: &Job, aim: &Aim, sources: &Sources) -> Result<Self> {
         let mut changes = sources.changes.with(sources.changes.adapters().map(|adapter| &adapter.parts));
@@ -83,6 +90,12 @@ impl Survey {
         if let Some(reference) = &sources.reference {
             let named = within("validate.reference");
             let mut layout = Layout::of(&reference.parts, &changes);
+            // llama.cpp chooses a ready GGUF's factors by the length that is served.
+            let length = || sequence_length(job, &survey.contents.summary, &mut Vec::new());
+            if !survey.choices.is_compiled() && layout.as_ref().is_ok_and(|own| is_long(own, length())) {
+                (changes.long_context, survey.choices.long_context) = (true, true);
+                layout = Layout::of(&reference.parts, &changes);
+            }
             // The way out for a model is none for a reference.
             for Problem { hint, .. } in layout.as_mut().err().into_iter().flatten() {
                 *hint =
@@ -104,13 +117,11 @@ impl Survey {
     fn of_checkpoint(job: &Job, aim: &Aim, sources: &Sources, changes: &mut Changes<&Parts>) -> Result<Self> {
         let parts = &sources.model.parts;
         let mut layout = Layout::of(parts, changes);
-        if let Ok(Layout { description: model, .. }) = &layout
-            && model.rope.as_ref().is_some_and(|rope| matches!(rope.scaling, RopeScaling::LongRope { .. }))
-            && job
-                .spec
-                .target
-                .sequence_length
-                .is_some_and(|length| length + model.soft_prompt > model.positions)
+        if layout
+            .as_ref()
+            .ok()
+            .zip(job.spec.target.sequence_length)
+            .is_some_and(|(own, length)| is_long(own, length))
         {
             changes.long_context = true;
             layout = Layout::of(parts, changes);

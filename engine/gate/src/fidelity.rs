@@ -24,7 +24,7 @@ pub fn judge(
     observer: &mut dyn Observer,
 ) -> Result<()> {
     let context = |kv_cache| {
-        let load = Load { batch_size: 1, sequence_length: WINDOW, kv_cache, ..gate.trial.load };
+        let load = model.single(Load { kv_cache, ..gate.trial.load }, WINDOW);
         let mut context = Context::new(model, load, gate.trial.threads)?;
         context.adapt(model.has_adapters().then_some(0)).map(|()| context)
     };

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use enginery_model::Result;
 use enginery_reference::Reference;
-use enginery_runtime::Load;
 use enginery_runtime::ggml::Gguf;
 use enginery_runtime::llama::{Model, first_overflow};
 use rayon::prelude::*;
@@ -79,7 +78,7 @@ pub fn results(
     let Some(ids) = engine.window else {
         return Ok(Check::new(Name::Finite, true, format!("all {what} are finite"), ""));
     };
-    let load = Load { batch_size: 1, sequence_length: WINDOW, ..gate.trial.load };
+    let load = model.single(gate.trial.load, WINDOW);
     let hint = match gate.checkpoint {
         // The kernels of q4_1 keep sums of activations in float16.
         Some(_) => {

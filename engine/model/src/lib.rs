@@ -31,5 +31,5 @@ pub use header::Header;
 pub use layout::{Layout, Parts};
 pub use role::{Part, Role};
 pub use rope::{Pairs, Rope, RopeScaling};
-pub use summary::Summary;
+pub use summary::{ROTATE_KEYS, Summary};
 pub use tensor::{BLOCK, Storage};

@@ -10,6 +10,40 @@ use crate::{Description, Embedding, Problem};
 
 /// llama.cpp reads a sliding window for these, and does not apply it.
 const IGNORE_WINDOW: [&str; 6] = ["llama", "phi3", "phimoe", "qwen2", "qwen3", "qwen3moe"];
+/// Every layer of these caches a key that was rotated last. llama.cpp also shifts others, such as SmolLM3, wrongly.
+pub const ROTATE_KEYS: &[&str] = &[
+    "apertus",
+    "arcee",
+    "chatglm",
+    "command-r",
+    "dbrx",
+    "deci",
+    "ernie4_5",
+    "exaone",
+    "falcon",
+    "glm4",
+    "gptneox",
+    "granite",
+    "granitemoe",
+    "internlm2",
+    "llama",
+    "nemotron",
+    "olmo",
+    "olmo2",
+    "olmoe",
+    "phi2",
+    "phi3",
+    "qwen2",
+    "qwen2moe",
+    "qwen3",
+    "qwen3moe",
+    "seed_oss",
+    "stablelm",
+    "starcoder2",
+];
+/// A model with recurrent layers has one of these keys, or is of one of the families below.
+const STATE_SIZES: [&str; 3] = ["ssm.conv_kernel", "wkv.head_size", "shortconv.l_cache"];
+const OTHER_RECURRENT: [&str; 2] = ["minimax-01", "deepseek4"];
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Summary {
@@ -28,6 +62,9 @@ pub struct Summary {
     /// A sliding window that the runtime would not apply.
     pub ignored_window: Option<usize>,
     pub soft_prompt: usize,
+    /// The runtime gives each sequence a KV cache of its own, which it can neither cut nor save.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_own_caches: bool,
     pub embedding: Option<Embedding>,
 }
 
@@ -60,6 +97,7 @@ impl From<&Description> for Summary {
             experts_used: model.experts.map(|experts| experts.used),
             ignored_window: model.ignored_window(),
             soft_prompt,
+            has_own_caches: soft_prompt > 0 && model.window.is_some() && model.gguf.applies_window,
             embedding: model.embedding.clone(),
         }
     }
@@ -101,6 +139,14 @@ impl Summary {
         let soft_prompt = table.keys.iter().find(|key| key.name == crate::SOFT_PROMPT_KEY).map_or(0, |key| {
             key.value.as_array().map_or(key.value["length"].as_u64().unwrap_or(0) as usize, Vec::len) / hidden
         });
+        let is_recurrent = STATE_SIZES.iter().any(|key| size(key, usize::MAX).is_some())
+            || OTHER_RECURRENT.contains(&family);
+        let has_long_rope = parts
+            .iter()
+            .flat_map(|part| &part.tensors)
+            .any(|tensor| tensor.name == "rope_factors_long.weight");
+        let slides =
+            size("attention.sliding_window", usize::MAX).is_some() && !IGNORE_WINDOW.contains(&family);
         Ok(Self {
             family: family.into(),
             vocabulary: vocabulary
@@ -124,6 +170,7 @@ impl Summary {
             ignored_window: size("attention.sliding_window", positions - 1)
                 .filter(|_| IGNORE_WINDOW.contains(&family)),
             soft_prompt,
+            has_own_caches: is_recurrent || has_long_rope || (soft_prompt > 0 && slides),
             embedding: Embedding::of_gguf(|key| table.get(key).clone()),
         })
     }

@@ -138,7 +138,7 @@ impl Generation {
         })
     }
 
-    pub(crate) fn beams(&self) -> usize {
+    pub fn beams(&self) -> usize {
         self.num_beams.unwrap_or(1).max(1) as usize
     }
 

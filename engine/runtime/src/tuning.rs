@@ -60,7 +60,7 @@ impl Tuning {
                 (trial, flash) = (other, false);
             }
         }
-        let steps = trial.steps()?;
+        let mut steps = trial.steps()?;
         if seconds_waited() - waited > 0.1 * threads as f64 * start.elapsed().as_secs_f64() {
             return Ok(Self::usual(threads));
         }
@@ -76,6 +76,10 @@ impl Tuning {
             }
             let seconds = one + trial.step(MEASURED_STEPS)?;
             (chosen, least) = if is_quicker(seconds, least) { (fewer, seconds) } else { (chosen, least) };
+        }
+        if chosen != threads {
+            trial.context.set_threads(chosen);
+            steps = trial.steps()?;
         }
         let quickest = per_prompt_token.iter().copied().fold(f64::INFINITY, f64::min);
         let sizes = MICRO_BATCHES.into_iter().zip(per_prompt_token);
@@ -107,6 +111,13 @@ impl Trial {
     fn new(model: &Arc<Model>, load: Load, threads: usize) -> Result<Self, Problem> {
         let slots = load.batch_size.min(4);
         let context = Context::new(model, Load { batch_size: slots, sequence_length: 256, ..load }, threads)?;
+        // llama.cpp aborts past the last learned position.
+        if context.abilities().positions < 2 * MEASURED_STEPS {
+            return Err(Problem::new(
+                "the model has too few positions to be tuned",
+                "skip the check `speed`",
+            ));
+        }
         let mut trial = Self { context, vocabulary: model.vocabulary(), slots, held: 0 };
         // The first step reads the weights from disk.
         trial.run(1, MEASURED_STEPS, false)?;

@@ -51,7 +51,8 @@ pub fn describe(model: &Description, precision: Precision, metadata: &mut Metada
     for (name, number) in numbers {
         number.inspect(|number| metadata.set(&key(name), *number as f32));
     }
-    if let Some(window) = window.filter(|_| model.gguf.applies_window) {
+    // llama.cpp aborts on a pattern without a window.
+    if let Some(window) = window.filter(|own| model.gguf.applies_window && own.layers.contains(&true)) {
         metadata.set(&key("attention.sliding_window_pattern"), window.layers.clone());
     }
     match rope.map(|rope| &rope.scaling) {

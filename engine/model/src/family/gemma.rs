@@ -50,7 +50,7 @@ fn gemma2(config: &mut Config) -> Description {
     let gguf = Architecture { ties_head: true, scales_vectors: true, ..Architecture::named("gemma2") };
     let mut model = describe(config, gguf, 2, 46);
     model.caps.attention = config.optional("attn_logit_softcapping");
-    // llama.cpp always has a window here, so the file must say that no layer uses it.
+    // llama.cpp always has a window here, so the file must give it one that hides nothing.
     model.window.get_or_insert(Window {
         size: model.positions,
         layers: vec![false; model.layers],

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use enginery_model::Problem;
 use llama_cpp_sys_2 as sys;
 
-use super::{Model, failure, waiting};
+use super::{Model, failure, log, waiting};
 use crate::{Abilities, Backend, Entry, Generation, KvCache, Load};
 
 /// Tokens in one step: it bounds the compute buffers.
@@ -137,6 +137,10 @@ impl Context {
         unsafe { sys::llama_set_n_threads(self.context.as_ptr(), threads as i32, threads as i32) }
     }
 
+    pub(super) fn has_cache(&self) -> bool {
+        !self.memory().is_null()
+    }
+
     fn memory(&self) -> sys::llama_memory_t {
         // SAFETY: the context is alive.
         unsafe { sys::llama_get_memory(self.context.as_ptr()) }
@@ -183,9 +187,15 @@ impl Context {
             logits: wanted.as_mut_ptr(),
         };
         waiting::begin_step();
+        log::forget();
         // SAFETY: each array has `n_tokens` items, outlives the call and is only read; llama.cpp checks their values.
-        if unsafe { sys::llama_decode(self.context.as_ptr(), batch) } != 0 {
-            return Err(failure("decode", "check the free memory"));
+        match unsafe { sys::llama_decode(self.context.as_ptr(), batch) } {
+            0 => {}
+            // llama.cpp logs no error for this.
+            1 => {
+                return Err(Problem::new("the KV cache has no room for a step", "raise `target.batch_size`"));
+            }
+            _ => return Err(failure("decode", "check the free memory")),
         }
         self.with_logits = wanted;
         Ok(())

@@ -34,7 +34,9 @@ impl Embedder {
     /// A vector for each of the first texts, as many as go into one step. Each has 1 to `sequence_length` tokens.
     pub fn step(&mut self, texts: &[Vec<u32>]) -> Result<Vec<Vec<f32>>, Problem> {
         let mut entries = Vec::new();
-        for (slot, ids) in texts.iter().enumerate().take(self.load.batch_size) {
+        // With a KV cache, llama.cpp cuts a step's texts at the shortest, and no part sees the parts after it.
+        let most = if self.context.has_cache() { 1 } else { self.load.batch_size };
+        for (slot, ids) in texts.iter().enumerate().take(most) {
             if slot > 0 && entries.len() + ids.len() > SHARED_TOKENS {
                 break;
             }

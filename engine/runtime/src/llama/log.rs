@@ -20,6 +20,11 @@ pub unsafe extern "C" fn record(level: sys::ggml_log_level, text: *const c_char,
     }
 }
 
+/// An error that was borne, as of a state that did not fit, must not be given as a later one's cause.
+pub fn forget() {
+    FIRST_ERROR.take();
+}
+
 /// What just failed on this thread, with llama.cpp's reason.
 pub fn failure(what: &str, hint: &str) -> Problem {
     let cause = FIRST_ERROR.take().unwrap_or_else(|| "no cause was given".into());

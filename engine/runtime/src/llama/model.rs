@@ -4,11 +4,12 @@ use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use enginery_model::{Embedding, Problem};
+use enginery_model::{Embedding, Problem, ROTATE_KEYS};
 use llama_cpp_sys_2 as sys;
 use serde_json::Value;
 
 use super::{Devices, c_path, failure, init, kernels, owned};
+use crate::Load;
 use crate::ggml::Gguf;
 
 static MEMORY: AtomicU64 = AtomicU64::new(u64::MAX);
@@ -97,6 +98,12 @@ impl Model {
         !self.adapters.is_empty()
     }
 
+    /// A context for one text of up to `length` tokens, that computes as one with the `served` load does.
+    pub fn single(&self, served: Load, length: usize) -> Load {
+        let sequence_length = if self.has_two_ropes { served.sequence_length } else { length };
+        Load { batch_size: 1, sequence_length, ..served }
+    }
+
     /// Whether all slots can draw on one pool of cells.
     pub(super) fn pools_cache(&self) -> bool {
         // SAFETY: the model is alive.
@@ -112,9 +119,12 @@ impl Model {
         unsafe { sys::llama_model_n_head(self.as_ptr()) as usize }
     }
 
+    /// Past a sliding window that llama.cpp does not apply, it would compute another model.
     pub(super) fn positions(&self) -> usize {
         // SAFETY: the model is alive.
-        unsafe { sys::llama_model_n_ctx_train(self.as_ptr()) as usize }
+        let trained = unsafe { sys::llama_model_n_ctx_train(self.as_ptr()) as usize };
+        let named = self.own_setting("attention.sliding_window").and_then(|size| size.parse().ok());
+        named.filter(|size| *size > 0 && self.window().is_none()).map_or(trained, |size| trained.min(size))
     }
 
     /// Of the layers whose attention slides.
@@ -125,12 +135,10 @@ impl Model {
 
     /// YaRN and LongRoPE also stretch a key, and a shift would stretch all keys once more.
     pub(super) fn only_rotates(&self) -> bool {
-        let architecture = self.setting("general.architecture").unwrap_or_default();
-        let scaling = |key: &str| self.setting(&format!("{architecture}.rope.scaling.{key}"));
+        let scaling = |key: &str| self.own_setting(&format!("rope.scaling.{key}"));
         let stretches =
             scaling("type").is_some_and(|kind| kind == "yarn") || scaling("attn_factor").is_some();
-        // SAFETY: the model is alive.
-        !stretches && unsafe { sys::llama_model_rope_type(self.as_ptr()) != sys::LLAMA_ROPE_TYPE_NONE }
+        !stretches && self.setting("general.architecture").is_some_and(|name| ROTATE_KEYS.contains(&&*name))
     }
 
     /// The length of a token's vector where it enters the model, and where it leaves.
@@ -149,6 +157,11 @@ impl Model {
         Embedding::of_gguf(|key| {
             self.setting(key).map_or(Value::Null, |text| text.parse().unwrap_or(text.into()))
         })
+    }
+
+    /// One of the architecture's.
+    fn own_setting(&self, key: &str) -> Option<String> {
+        self.setting(&format!("{}.{key}", self.setting("general.architecture")?))
     }
 
     /// A single value of the file's header, as text.
