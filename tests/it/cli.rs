@@ -158,6 +158,18 @@ fn chat_builds_a_hub_model_without_a_daemon_and_keeps_its_output_text() {
 }
 
 #[test]
+fn a_spec_s_escapes_stay_text_in_every_log() {
+    let home = Home::with_parrot(r#""\e[2Joops": 1"#);
+    let daemon = home.daemon();
+    let waited = daemon.wait("tiny").fails(1, &[]).err;
+    for shown in
+        [waited, daemon.cli(&["logs", "tiny"]).ok(), daemon.cli(&["status", "tiny"]).out, daemon.log()]
+    {
+        assert!(shown.contains("[2Joops") && !shown.contains('\x1b'), "{shown:?}");
+    }
+}
+
+#[test]
 fn a_bar_is_drawn_on_a_terminal_and_nowhere_else() {
     let hub = Hub::with(&Tiny::llama());
     hub.contents().faults.extend([Fault::Stall, Fault::Stall]);

@@ -1,8 +1,10 @@
 //! Input past the limits of docs/limits.md is refused, under a cap on memory and time, and leaves no folder.
 
-use std::process::Command;
+use std::io::{Read, Write};
+use std::net::TcpStream;
 
 use crate::support::hub::Hub;
+use crate::support::repo::Repo;
 use crate::support::*;
 
 #[test]
@@ -25,6 +27,63 @@ fn a_spec_past_a_limit_is_refused() {
         home.write("jobs/tiny.yaml", spec);
         home.run_capped(&["plan", "jobs"]).fails(1, &["tiny.yaml", words]);
     }
+}
+
+#[test]
+fn too_many_cases_or_folders_are_refused() {
+    let home = Home::with_parrot("validate: {eval: {file: cases.jsonl}}");
+    home.write("jobs/cases.jsonl", "{\"chat\": \"Hi\", \"expected\": \"HI!\"}\n".repeat(10_001));
+    home.run_capped(&["plan", "jobs"]).fails(1, &["limit of 10000 cases"]);
+    home.write(&format!("deep/{}tiny.yaml", "a/".repeat(17)), "model: a/b");
+    home.run_capped(&["plan", "deep"]).fails(1, &["deeper than the limit of 16"]);
+}
+
+#[test]
+#[ignore = "slow"]
+fn a_folder_or_a_commit_of_too_many_files_is_refused() {
+    let home = Home::new();
+    let repo = Repo::new(&home);
+    (0..100_001).for_each(|n| _ = repo.write(&format!("{}/{n}", n % 100), ""));
+    home.run_capped(&["plan", "work"]).fails(1, &["limit of 100000 files"]);
+    repo.push();
+    let daemon = repo.daemon(&[]);
+    cap(daemon.id());
+    until(|| daemon.log(), |log| log.contains("the commit has more than the limit of 100000 files"));
+}
+
+/// The reply's first line. The server may close before it has read all.
+fn answer_to(daemon: &Daemon, request: &str) -> String {
+    let mut stream = TcpStream::connect(daemon.url.trim_start_matches("http://")).unwrap();
+    let (_, mut start) = (stream.write_all(request.as_bytes()), [0; 12]);
+    stream.read_exact(&mut start).unwrap();
+    String::from_utf8_lossy(&start).into()
+}
+
+#[test]
+fn headers_or_a_webhook_past_a_limit_are_refused() {
+    let home = Home::new().hooked();
+    let daemon = home.daemon();
+    cap(daemon.id());
+    for (headers, status) in [
+        (format!("a: {}\r\n", "a".repeat(60 << 10)), "200"),
+        (format!("a: {}\r\n", "a".repeat(1 << 20)), "431"),
+        ("a: a\r\n".repeat(99), "200"),
+        ("a: a\r\n".repeat(100), "431"),
+    ] {
+        let request = format!("GET /v1/models HTTP/1.1\r\nhost: localhost\r\n{headers}\r\n");
+        assert_eq!(answer_to(&daemon, &request), format!("HTTP/1.1 {status}"));
+    }
+    let signed = daemon.with("x-hub-signature-256", &format!("sha256={}", "0".repeat(64)));
+    signed.send(reqwest::Method::POST, "/hooks/github", vec![b' '; (25 << 20) + 1]).refused(413, &["25 MiB"]);
+    daemon.github_push("1").ok();
+}
+
+#[test]
+#[ignore = "slow"]
+fn a_body_that_never_ends_is_given_up() {
+    let home = Home::new();
+    let head = "POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json";
+    assert_eq!(answer_to(&home.daemon(), &format!("{head}\r\ncontent-length: 9\r\n\r\n{{")), "HTTP/1.1 408");
 }
 
 #[test]
@@ -84,11 +143,8 @@ fn a_template_or_a_request_past_a_limit_gets_an_error_and_the_replica_lives() {
     home.write("jobs/tiny.yaml", "model: {path: ../model, chat_template: ./own.jinja}");
     let daemon = home.daemon();
     let replica = daemon.ready("tiny")["replica"].take();
-    Ran::of(
-        Command::new("prlimit").args(["--pid", &replica.to_string(), "--data=1500000000", "--cpu=60"]),
-        "",
-    )
-    .ok();
+    cap(&replica);
+    cap(daemon.id());
     let message = |content: &str| json!({ "role": "user", "content": content });
     let chat = |messages: Value| {
         daemon.post("/v1/chat/completions", json!({ "model": "tiny", "messages": messages }))
@@ -104,6 +160,17 @@ fn a_template_or_a_request_past_a_limit_gets_an_error_and_the_replica_lives() {
     too_large.refused(413, &["limit of 4 MiB"]);
     chat(json!([message(&"a ".repeat(2_000_000))])).refused(400, &["too long"]);
     chat(vec![message("a"); 4097].into()).refused(400, &["4096"]);
+    let chat_with = |field: &str, value: Value| {
+        daemon.post(
+            "/v1/chat/completions",
+            json!({ "model": "tiny", "messages": [message("a")], field: value }),
+        )
+    };
+    let tools = (0..129).map(|n| json!({ "type": "function", "function": { "name": format!("f{n}") } }));
+    chat_with("tools", tools.collect()).refused(400, &["at most 128 tools"]);
+    let schema = json!({ "name": "a", "schema": { "const": "a".repeat(300_000) } });
+    chat_with("response_format", json!({ "type": "json_schema", "json_schema": schema }))
+        .refused(400, &["limit of 256 KiB"]);
     let deep = format!(r#"{{"model": "tiny", "messages": {}"#, "[".repeat(1 << 20));
     daemon.send(reqwest::Method::POST, "/v1/chat/completions", deep).refused(400, &[]);
     assert_eq!((daemon.chat("tiny").said(), &daemon.status("tiny")["replica"]), ("HI!".into(), &replica));
@@ -144,10 +211,13 @@ fn a_checkpoint_s_file_names_and_a_job_s_name_cannot_leave_their_folders() {
 #[test]
 #[ignore = "slow"]
 fn an_endless_reply_is_held_only_up_to_a_limit() {
-    let home = Home::with_parrot("target: {sequence_length: 256}\nserve: {attention_sinks: 4}");
+    let home =
+        Home::with_parrot("target: {batch_size: 1, sequence_length: 256}\nserve: {attention_sinks: 4}");
     let daemon = home.daemon();
     daemon.ready("tiny");
     let endless = Web::patient(&daemon.url).complete("a", json!({ "ignore_eos": true }));
     endless.refused(400, &["262144 tokens", "ask for a stream"]);
-    assert_eq!(daemon.chat("tiny").said(), "HI!");
+    // The only slot comes free once the stream that nobody reads has been ended.
+    let _unread = Web::patient(&daemon.url).stream_completion("a", json!({ "ignore_eos": true }));
+    assert_eq!(Web::patient(&daemon.url).chat("tiny").said(), "HI!");
 }

@@ -132,7 +132,7 @@ fn a_full_queue_answers_429() {
     let home =
         Home::with(&model, "target: {batch_size: 1, sequence_length: 1048576}\nserve: {lookup: false}");
     let daemon = home.daemon();
-    daemon.ready("tiny");
+    cap(&daemon.ready("tiny")["replica"]);
     let streams: Vec<_> = (0..257).map(|_| daemon.stream_completion("z", json!({}))).collect();
     assert_eq!(daemon.chat("tiny").refused(429, &["256 requests"]).headers["retry-after"], "1");
     drop(streams);
@@ -172,4 +172,12 @@ fn the_tuning_is_measured_once_and_shown() {
     let again = home.build().json();
     assert!(again["tuning"] == tuning && !again["steps"].to_string().contains("tune"), "{again}");
     assert_has(home.run(&["build", "jobs/tiny.yaml", "--out", "out"]).ok(), &["threads, micro-batch"]);
+}
+
+#[test]
+fn a_model_with_a_window_or_a_soft_prompt_is_tuned() {
+    for name in ["generation/gemma3", "adapters/prompt-gemma2", "adapters/prompt-gpt2"] {
+        let report = Case::new(name, "").home.build().json();
+        assert_eq!(list(&report["tuning"]["step_costs"]).len(), 8, "{name}");
+    }
 }

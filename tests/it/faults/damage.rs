@@ -25,8 +25,10 @@ fn a_damaged_engine_is_found_and_built_again_and_never_served() {
         }
         .unwrap();
     };
-    let is_mended = |daemon: &Daemon| {
+    // A flipped bit seldom changes the reply, so the file must be whole by the first one.
+    let is_mended = |daemon: &Daemon, name: &str, whole: &[u8]| {
         let reply = until(|| daemon.try_chat("tiny").unwrap(), |(status, _)| *status != 503);
+        assert!(fs::read(path(name)).unwrap() == whole, "{name}");
         assert_eq!((reply.0, &reply.1["choices"][0]["message"]["content"]), (200, &json!("HI!")));
         assert_eq!(daemon.ready("tiny")["release"], release);
     };
@@ -35,15 +37,15 @@ fn a_damaged_engine_is_found_and_built_again_and_never_served() {
     {
         let whole = fs::read(path(name)).unwrap();
         damage(name, how);
-        is_mended(&home.daemon());
-        assert!(fs::read(path(name)).unwrap() == whole, "{name}: {how}");
+        is_mended(&home.daemon(), name, &whole);
     }
     // Under a replica that has the file mapped.
     for how in ["zero", "cut"] {
         let daemon = home.daemon();
         daemon.ready("tiny");
+        let whole = fs::read(path("model.gguf")).unwrap();
         damage("model.gguf", how);
-        is_mended(&daemon);
+        is_mended(&daemon, "model.gguf", &whole);
     }
 }
 

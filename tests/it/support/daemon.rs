@@ -124,6 +124,12 @@ pub fn children_of(process: u64) -> Vec<u64> {
     numbers.chunks(2).filter(|row| row[1] == process).map(|row| row[0]).collect()
 }
 
+/// From now on it is killed past 1.5 GB of data or 60 seconds of a processor.
+pub fn cap(process: impl ToString) {
+    let limits = ["--pid", &process.to_string(), "--data=1500000000", "--cpu=60"];
+    Ran::of(std::process::Command::new("prlimit").args(limits), "").ok();
+}
+
 pub fn signal(process: u64, signal: Signal) {
     kill_process(Pid::from_raw(process as i32).unwrap(), signal).unwrap();
 }

@@ -22,7 +22,7 @@ use std::time::{Duration, Instant};
 pub use case::{Case, cases_folder};
 pub use checkpoint::Tiny;
 pub use cluster::Cluster;
-pub use daemon::{Daemon, children_of, is_alive, signal};
+pub use daemon::{Daemon, cap, children_of, is_alive, signal};
 pub use home::{Home, Ran};
 pub use load::Load;
 pub use receiver::Receiver;
