@@ -176,3 +176,22 @@ fn gemma_2_may_have_no_sliding_window() {
     let report = case.home.build().json();
     assert!(report["kl_mean"].as_f64().unwrap() < 1e-5, "{report}");
 }
+
+#[test]
+fn a_vocabulary_that_would_abort_llama_cpp_is_mended_or_refused() {
+    // In a GGUF, `##ó` is spelt as this token is.
+    let case = Case::new("embeddings/bert-mean", "");
+    let mut added = read_json(case.home.path("model/tokenizer.json"))["added_tokens"].take();
+    let token = json!({
+        "id": 324, "content": "ó", "special": false, "normalized": false,
+        "single_word": false, "lstrip": false, "rstrip": false,
+    });
+    added.as_array_mut().unwrap().push(token);
+    case.edit_json("model/tokenizer.json", json!({ "added_tokens": added }));
+    case.home.build().ok();
+
+    let case = Case::new("families/llama2", "");
+    let file = std::fs::read_to_string(case.home.path("model/tokenizer.json")).unwrap();
+    case.home.write("model/tokenizer.json", file.replace("<0xF0>", "<gone>"));
+    case.assert_plan_fails(&["lacks the token `<0xF0>`"]);
+}

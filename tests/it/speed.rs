@@ -181,3 +181,15 @@ fn a_model_with_a_window_or_a_soft_prompt_is_tuned() {
         assert_eq!(list(&report["tuning"]["step_costs"]).len(), 8, "{name}");
     }
 }
+
+#[test]
+fn a_model_with_too_few_positions_is_not_tuned() {
+    let case = Case::new("families/gpt2", "");
+    case.edit_json("model/config.json", json!({ "n_positions": 10 }));
+    case.edit_tensors("model/model.safetensors", |tensors| {
+        let (_, shape, bytes) = tensors.get_mut("transformer.wpe.weight").unwrap();
+        shape[0] = 10;
+        bytes.truncate(10 * 64 * 4);
+    });
+    assert_has(case.home.build().err, &["too few positions to be tuned"]);
+}

@@ -141,10 +141,12 @@ impl Summary {
         });
         let is_recurrent = STATE_SIZES.iter().any(|key| size(key, usize::MAX).is_some())
             || OTHER_RECURRENT.contains(&family);
-        let has_long_rope = parts
-            .iter()
-            .flat_map(|part| &part.tensors)
-            .any(|tensor| tensor.name == "rope_factors_long.weight");
+        // Our own engines have one set of factors twice, and no original length.
+        let has_long_rope = size("rope.scaling.original_context_length", usize::MAX).is_some()
+            && parts
+                .iter()
+                .flat_map(|part| &part.tensors)
+                .any(|tensor| tensor.name == "rope_factors_long.weight");
         let slides =
             size("attention.sliding_window", usize::MAX).is_some() && !IGNORE_WINDOW.contains(&family);
         Ok(Self {

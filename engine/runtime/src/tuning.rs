@@ -61,9 +61,6 @@ impl Tuning {
             }
         }
         let mut steps = trial.steps()?;
-        if seconds_waited() - waited > 0.1 * threads as f64 * start.elapsed().as_secs_f64() {
-            return Ok(Self::usual(threads));
-        }
         let (mut chosen, mut least) = (threads, steps[0] + steps[MEASURED_STEPS - 1]);
         let mut counts = vec![threads * 3 / 4, threads / 2, threads / 4];
         counts.dedup();
@@ -80,6 +77,9 @@ impl Tuning {
         if chosen != threads {
             trial.context.set_threads(chosen);
             steps = trial.steps()?;
+        }
+        if seconds_waited() - waited > 0.1 * threads as f64 * start.elapsed().as_secs_f64() {
+            return Ok(Self::usual(threads));
         }
         let quickest = per_prompt_token.iter().copied().fold(f64::INFINITY, f64::min);
         let sizes = MICRO_BATCHES.into_iter().zip(per_prompt_token);

@@ -1,10 +1,10 @@
 //! The tokenizer's keys, so that stock llama.cpp splits text as the model does.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use base64::Engine;
 use enginery_model::files::TOKENIZER;
-use enginery_model::text::{Alphabet, LLAMA3_SPLIT, PieceKind, Rules, Text, Tokenizer};
+use enginery_model::text::{Alphabet, LLAMA3_SPLIT, PieceKind, Rules, Text, Tokenizer, require_bytes};
 use enginery_model::{Description, Problem};
 use serde_json::Value;
 
@@ -34,10 +34,10 @@ pub fn describe(model: &Description, text: &Text, metadata: &mut Metadata) -> Re
             "check that the tokenizer belongs to these weights",
         ));
     }
+    let mut seen = HashSet::new();
     let (tokens, types): (Vec<String>, Vec<i32>) = (0..model.vocabulary as u32)
-        .map(|id| match tokenizer.piece(id) {
-            None => (format!("[PAD{id}]"), UNUSED),
-            Some(piece) => match piece.kind {
+        .map(|id| {
+            let token = tokenizer.piece(id).map(|piece| match piece.kind {
                 // llama.cpp marks the start of a word, where WordPiece marks the rest.
                 PieceKind::Normal if tokenizer.alphabet == Alphabet::WordPiece => {
                     (String::from_utf8_lossy(&piece.bytes).replace(' ', "▁"), NORMAL)
@@ -46,7 +46,13 @@ pub fn describe(model: &Description, text: &Text, metadata: &mut Metadata) -> Re
                 PieceKind::Byte => (piece.spelling.clone(), BYTE),
                 PieceKind::Added => (String::from_utf8_lossy(&piece.bytes).into(), USER_DEFINED),
                 PieceKind::Special => (piece.spelling.clone(), CONTROL),
-            },
+            });
+            // llama.cpp reads a spelling up to a NUL, and aborts on one that it has had.
+            let mut is_new = |spelling: &str| match spelling.split('\0').next() {
+                None | Some("") => true,
+                Some(read) => seen.insert(read.to_owned()),
+            };
+            token.filter(|(spelling, _)| is_new(spelling)).unwrap_or_else(|| (format!("[PAD{id}]"), UNUSED))
         })
         .unzip();
     algorithm(tokenizer, &tokens, metadata)?;
@@ -114,6 +120,7 @@ fn algorithm(tokenizer: &Tokenizer, tokens: &[String], metadata: &mut Metadata) 
                 ["spaces"] | ["spaces", "split at spaces"] => false,
                 _ => return Err(unknown()),
             };
+            require_bytes(tokens.iter().map(String::as_str))?;
             // llama.cpp merges the pair with the best score first.
             let mut scores = HashMap::new();
             for (rank, (a, b)) in merges?.enumerate() {

@@ -13,7 +13,7 @@ mod tojson;
 mod tokenizer;
 
 pub use generation::GenerationConfig;
-pub use pieces::{Alphabet, Piece, PieceKind};
+pub use pieces::{Alphabet, Piece, PieceKind, require_bytes};
 pub use rules::Rules;
 pub use template::{COMPILER, Chat, Date, Definition, Message, Render, Template};
 pub use tokenizer::{Foreign, Tokenizer};

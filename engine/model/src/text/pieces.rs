@@ -1,6 +1,6 @@
 //! What each token of a vocabulary stands for.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use tokenizers::{Model, ModelWrapper};
 
@@ -116,4 +116,21 @@ pub fn byte_level_alphabet() -> HashMap<char, u8> {
     let (printable, others): (Vec<u8>, Vec<u8>) =
         (0..=255).partition(|byte| matches!(byte, 33..=126 | 161..=172 | 174..=255));
     printable.into_iter().map(|byte| (char::from(byte), byte)).chain(('\u{100}'..).zip(others)).collect()
+}
+
+/// llama.cpp aborts on a text with a byte that its SentencePiece vocabulary cannot spell.
+pub fn require_bytes<'a>(spellings: impl Iterator<Item = &'a str>) -> Result<(), Problem> {
+    let short: HashSet<_> = spellings.filter(|spelling| spelling.len() <= "<0x00>".len()).collect();
+    let is_spelt = |byte: &u8| {
+        short.contains(&*format!("<0x{byte:02X}>"))
+            || (matches!(byte, 1..0x80) && short.contains(&*char::from(*byte).to_string()))
+    };
+    // UTF-8 has no others.
+    match (0..0xc0).chain(0xc2..=0xf4).find(|byte| !is_spelt(byte)) {
+        None => Ok(()),
+        Some(byte) => Err(Problem::new(
+            format!("the vocabulary lacks the token `<0x{byte:02X}>`, which llama.cpp needs"),
+            "keep the byte tokens when a vocabulary is pruned",
+        )),
+    }
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use enginery_model::files::GGUF;
-use enginery_model::text::{Alphabet, Foreign, Piece, PieceKind, Text};
+use enginery_model::text::{Alphabet, Foreign, Piece, PieceKind, Text, require_bytes};
 use enginery_model::{Files, Problem, Result};
 use llama_cpp_sys_2 as sys;
 
@@ -68,6 +68,11 @@ impl Model {
             sys::LLAMA_VOCAB_TYPE_SPM | sys::LLAMA_VOCAB_TYPE_UGM => Alphabet::SentencePiece,
             _ => Alphabet::ByteLevel,
         };
+        if unsafe { sys::llama_vocab_type(vocabulary) } == sys::LLAMA_VOCAB_TYPE_SPM {
+            let all: Vec<_> =
+                ids.clone().map(|id| unsafe { owned(sys::llama_vocab_get_text(vocabulary, id)) }).collect();
+            require_bytes(all.iter().map(String::as_str))?;
+        }
         let pieces: Vec<_> = ids.clone().map(|id| self.piece(id)).collect();
         let (bos, eos) = unsafe { (sys::llama_vocab_bos(vocabulary), sys::llama_vocab_eos(vocabulary)) };
         let named = [("bos_token", bos), ("eos_token", eos)].into_iter().filter_map(|(name, id)| {
