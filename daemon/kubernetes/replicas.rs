@@ -197,6 +197,9 @@ fn lost(group: &str) -> Error {
     )
 }
 
+/// In ten minutes. A controller that puts its own field back would otherwise be fought without a pause.
+const MAX_RESTORES: usize = 20;
+
 /// Keeps a pool's members those pods that are ready.
 struct Members {
     hold: Hold,
@@ -210,16 +213,24 @@ struct Members {
 impl Members {
     /// Also undoes what others change in the `set`, such as its image.
     async fn follow(mut self, pool: Weak<Pool>, set: Option<(Kind, Value)>) {
-        let mut generation = None;
+        let (mut generation, mut restored) = (None, Vec::<Instant>::new());
         loop {
-            if let Some((kind, object)) = &set
+            restored.retain(|time| time.elapsed() < Duration::from_secs(600));
+            if let Some((kind, object)) = set.as_ref().filter(|_| restored.len() < MAX_RESTORES)
                 && let Some(own) = self.hold.now().one(*kind)
                 && generation
                     .replace(own.meta.generation)
                     .map_or(own.is_touched, |old| old != own.meta.generation)
-                && let Err(error) = self.hold.restore(*kind, object).await
             {
-                self.owner.log(&format!("warning: {error}"));
+                restored.push(Instant::now());
+                if let Err(error) = self.hold.restore(*kind, object).await {
+                    self.owner.log(&format!("warning: {error}"));
+                } else if restored.len() == MAX_RESTORES {
+                    self.owner.log(&format!(
+                        "warning: something keeps changing the {kind} {}; its changes now stay",
+                        own.name()
+                    ));
+                }
             }
             let (now, Some(pool)) = (self.look(), pool.upgrade()) else { return };
             let was_dead = pool.death().is_some();
