@@ -19,8 +19,9 @@ use crate::supervisor::{Launch, Owner, Pool, Served};
 const FORGIVEN_MILLISECONDS: i64 = 300_000;
 
 /// A time to come is not: the clock was set back.
-fn is_recent(at: i64) -> bool {
-    (0..FORGIVEN_MILLISECONDS).contains(&(now() - at))
+/// Whether `at` was shortly before `then`, or since.
+fn is_recent(at: i64, then: i64) -> bool {
+    (then - FORGIVEN_MILLISECONDS..=now()).contains(&at)
 }
 
 struct Keeper {
@@ -257,9 +258,9 @@ impl Tender {
                 Start { job: &self.name, launch: launch.clone(), lease, owner: self.keeper(), is_urgent };
             self.daemon.executor.replicas.start(start).await
         };
-        let started = start.await;
+        let (began, started) = (now(), start.await);
         if let Err(error) = &started {
-            self.note_trouble(launch, error.clone(), 2).await;
+            self.note_trouble(launch, error.clone(), 2, began).await;
         }
         started.map(Some)
     }
@@ -273,7 +274,7 @@ impl Tender {
         let Some(route) = self.daemon.routes.get(self.job) else { return };
         if let Some((pool, error)) = route.pool.as_ref().and_then(|pool| Some((pool, pool.death()?))) {
             self.daemon.metrics.crash(&self.name);
-            self.note_trouble(pool.launch.clone(), error, 1).await;
+            self.note_trouble(pool.launch.clone(), error, 1, now()).await;
             self.daemon.routes.set(self.job, &self.name, &route.release, None);
         }
     }
@@ -284,7 +285,7 @@ impl Tender {
             return Duration::MAX;
         };
         let (losses, (count, at)) = (pool.losses(), self.mended);
-        let count = if is_recent(at) { count } else { 0 };
+        let count = if is_recent(at, now()) { count } else { 0 };
         let pause = if count == 0 { 0 } else { backoff(count) };
         if losses.is_empty() {
             return Duration::MAX;
@@ -304,10 +305,11 @@ impl Tender {
     }
 
     /// A count of 1 is a single crash: the replica starts again at once, and the job has not failed.
-    async fn note_trouble(&self, launch: Launch, error: Error, least: u32) {
+    /// The time since a failed start `began` was no time without trouble.
+    async fn note_trouble(&self, launch: Launch, error: Error, least: u32, began: i64) {
         self.log(None, &format!("error: {error}\nhint: {}", error.hint())).await;
         let (mut troubles, at) = (self.live.troubles.lock().unwrap(), now());
-        troubles.retain(|trouble| is_recent(trouble.at));
+        troubles.retain(|trouble| is_recent(trouble.at, began));
         // A want of memory or of a node is not the release's fault, so it does not add to the crashes.
         let earlier = troubles.extract_if(.., |trouble| trouble.launch == launch).next();
         let earlier = earlier.filter(|earlier| earlier.error.class.passes() == error.class.passes());

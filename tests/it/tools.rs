@@ -185,6 +185,27 @@ fn a_runtime_s_server_is_gated_and_then_served_on_devices_of_its_own() {
 }
 
 #[test]
+fn a_release_whose_starts_fail_slowly_falls_back_too() {
+    let (home, shim) = Shim::around(Home::with_parrot(""));
+    with_vllm(&home, "0.11.0", "CUDA_VISIBLE_DEVICES: '5'");
+    let daemon = daemon(&home);
+    let first = daemon.ready("tiny")["release"].take();
+    home.spec("tiny.yaml", "target: {runtime: vllm, sequence_length: 512}\nvalidate: {tokens: 64}");
+    daemon.ready("tiny");
+    let [starts, end] = ["starts", "end"].map(|name| home.path(name).display().to_string());
+    let script =
+        format!("#!/bin/sh\necho >>{starts}; until rm {end} 2>/dev/null; do sleep 0.1; done; exit 1");
+    home.write("venv/bin/vllm", script);
+    signal(servers(&daemon)[1], Signal::KILL);
+    for start in 1..=2 {
+        until(|| fs::read(&starts).unwrap_or_default().len(), |begun| *begun == start);
+        shim.set_clock(400 * start as i64);
+        home.write("end", "");
+    }
+    daemon.wait("tiny").fails(1, &[&format!("fell back to {}", text(&first))]);
+}
+
+#[test]
 fn what_tensorrt_llm_and_neuron_compile_is_what_their_servers_are_given() {
     let serves = |target: &str, tool: &dyn Fn(&Home), words: &[&str]| {
         let home = Home::with_parrot(&format!(
