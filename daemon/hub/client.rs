@@ -1,5 +1,6 @@
 //! One request to the Hub: redirects, rate limits, time-outs, and what a refusal means.
 
+use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use reqwest::header::{ACCEPT_ENCODING, LOCATION, RANGE};
@@ -25,6 +26,8 @@ pub struct Client {
     idle: Duration,
     endpoint: Url,
     token: Option<Secret>,
+    /// The file of `hf auth login`. Its token expires, so it is read for each request.
+    login: PathBuf,
 }
 
 pub enum Failure {
@@ -40,7 +43,7 @@ fn client(connect: Duration, read: Duration) -> Result<reqwest::Client> {
 }
 
 impl Client {
-    pub fn new(token: Option<Secret>) -> Result<Self> {
+    pub fn new(token: Option<Secret>, login: PathBuf) -> Result<Self> {
         let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
         let endpoint =
             crate::http::web_url(&endpoint).map_err(|hint| Error::usage("HF_ENDPOINT is not a URL", hint))?;
@@ -50,11 +53,11 @@ impl Client {
         let idle = idle.ok_or_else(|| {
             Error::usage("HF_HUB_DOWNLOAD_TIMEOUT is not a number of seconds", "set it to 30, or unset it")
         })?;
-        Ok(Self { http: client(idle, idle)?, uploads: OnceCell::new(), idle, endpoint, token })
+        Ok(Self { http: client(idle, idle)?, uploads: OnceCell::new(), idle, endpoint, token, login })
     }
 
-    pub fn token(&self) -> Option<&Secret> {
-        self.token.as_ref()
+    pub fn token(&self) -> Option<Secret> {
+        self.token.clone().or_else(|| Secret::from_file("token", &self.login).ok())
     }
 
     /// Without any password that the URL may hold.
@@ -106,7 +109,7 @@ impl Client {
 
     /// Large files lie on other hosts, which must not see the token.
     fn authorized(&self, request: RequestBuilder, url: &Url) -> RequestBuilder {
-        match self.token.as_ref().filter(|_| url.origin() == self.endpoint.origin()) {
+        match self.token().filter(|_| url.origin() == self.endpoint.origin()) {
             Some(token) => request.bearer_auth(token.expose()),
             None => request,
         }
@@ -172,7 +175,10 @@ impl Client {
     }
 
     fn token_advice(&self) -> &'static str {
-        match self.token {
+        match self.token() {
+            Some(_) if self.token.is_none() => {
+                "run `hf auth login` again, or set HF_TOKEN to a token that may read it"
+            }
             Some(_) => "check that HF_TOKEN is valid and may read it",
             None => "set HF_TOKEN to a token of your account",
         }
@@ -246,7 +252,9 @@ pub async fn body(mut reply: Response, limit: usize) -> Result<Vec<u8>> {
 }
 
 fn retry_after(reply: &Response) -> Option<Duration> {
-    let reset = || header(reply, "ratelimit")?.split(';').find_map(|part| part.trim().strip_prefix("t="));
+    // Every reply tells of the quota, which only a 429 must wait for.
+    let quota = header(reply, "ratelimit").filter(|_| reply.status() == StatusCode::TOO_MANY_REQUESTS);
+    let reset = || quota?.split(';').find_map(|part| part.trim().strip_prefix("t="));
     let value = header(reply, "retry-after").or_else(reset)?.trim();
     let date = || httpdate::parse_http_date(value).ok()?.duration_since(SystemTime::now()).ok();
     value.parse().ok().or_else(|| Some(date()?.as_secs() + 1)).map(Duration::from_secs)

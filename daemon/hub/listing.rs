@@ -65,7 +65,7 @@ pub async fn resolve(client: &Client, repo: &str, revision: &str, journal: &Jour
     let mut items = Vec::new();
     for _ in 0..MAX_PAGES {
         let page = reply.map_err(explain)?;
-        let next = next_page(&page);
+        let next = client::header(&page, "link").and_then(|links| next_page(page.url(), links));
         items.extend(json::<Vec<Item>>(page).await?.into_iter().filter(|item| item.kind == "file"));
         let Some(next) = next else {
             let files = entries(items, client, repo)?;
@@ -93,9 +93,11 @@ fn entries(items: Vec<Item>, client: &Client, repo: &str) -> Result<BTreeMap<Str
     entries.collect()
 }
 
-fn next_page(reply: &Response) -> Option<Url> {
-    let link = client::header(reply, "link")?.split(',').find(|link| link.contains("rel=\"next\""))?;
-    reply.url().join(link.split_once('<')?.1.split_once('>')?.0).ok()
+/// A mirror passes on links that name huggingface.co, so only the query is taken.
+fn next_page(page: &Url, links: &str) -> Option<Url> {
+    let link = links.split(',').find(|link| link.contains("rel=\"next\""))?;
+    let query = page.join(link.split_once('<')?.1.split_once('>')?.0).ok()?.query()?.to_owned();
+    page.join(&format!("?{query}")).ok()
 }
 
 async fn json<T: DeserializeOwned>(reply: Response) -> Result<T> {
@@ -105,4 +107,11 @@ async fn json<T: DeserializeOwned>(reply: Response) -> Result<T> {
 fn malformed(cause: impl std::fmt::Display) -> Error {
     let hint = "check HF_ENDPOINT, and that no proxy answers in the Hub's place";
     Error::new(Class::Unreachable, format!("the Hub's reply cannot be read: {cause}"), hint)
+}
+
+#[test]
+fn the_next_page_is_asked_of_the_same_mirror() {
+    let page = "https://mirror.test/hub/api/models/a/b/tree/main?recursive=true".parse().unwrap();
+    let links = r#"<https://huggingface.co/api/models/a/b/tree/main?recursive=true&cursor=x%3D>; rel="next""#;
+    assert_eq!(next_page(&page, links).unwrap().as_str(), format!("{page}&cursor=x%3D"));
 }

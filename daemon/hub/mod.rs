@@ -105,11 +105,9 @@ impl Hub {
             .ok_or_else(|| Error::usage("this user has no home folder", "set HF_HOME"))?;
         let root = path("HF_HUB_CACHE").unwrap_or_else(|| home.join("hub"));
         let login = path("HF_TOKEN_PATH").unwrap_or_else(|| home.join("token"));
-        let token =
-            Secret::from_environment(secrets::HUB_TOKEN)?.or_else(|| Secret::from_file("token", &login).ok());
         let offline = variable("HF_HUB_OFFLINE").unwrap_or_default().to_lowercase();
         Ok(Self {
-            client: Client::new(token)?,
+            client: Client::new(Secret::from_environment(secrets::HUB_TOKEN)?, login)?,
             cache: Cache::new(std::path::absolute(&root).map_err(Error::io(&root))?),
             digests,
             ledger,
@@ -118,7 +116,7 @@ impl Hub {
         })
     }
 
-    pub fn token(&self) -> Option<&Secret> {
+    pub fn token(&self) -> Option<Secret> {
         self.client.token()
     }
 

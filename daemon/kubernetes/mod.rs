@@ -93,7 +93,7 @@ impl Cluster {
 
         let secrets = [
             (BUILDS_SECRET, &HUB_VARIABLES[..], builder.hub.token().map(|token| (HUB_TOKEN, token))),
-            (REPLICAS_SECRET, &[], Some((API_KEY, &key))),
+            (REPLICAS_SECRET, &[], Some((API_KEY, key.clone()))),
         ];
         for (name, more, own) in secrets {
             let values = STORE_VARIABLES.iter().chain(more).filter_map(|name| Some((*name, variable(name)?)));

@@ -91,6 +91,19 @@ fn the_token_of_a_login_is_used() {
 }
 
 #[test]
+fn a_login_that_is_renewed_reaches_a_running_daemon() {
+    let hub = Hub::with(&parrot::new());
+    hub.contents().token = Some(TOKEN.into());
+    let home = Home::using(&hub);
+    home.write("hf/token", "hf_Expired");
+    home.write("jobs/tiny.yaml", format!("model: {MODEL}"));
+    let daemon = home.daemon();
+    daemon.wait("tiny").fails(1, &["hf auth login"]);
+    home.write("hf/token", TOKEN);
+    daemon.cli(&["rebuild", "tiny", "--wait"]).ok();
+}
+
+#[test]
 fn what_the_hub_lacks_is_told_apart_from_a_hub_that_is_away() {
     let (_hub, home) = meeting([]);
     home.run(&["fetch", "acme/other"]).fails(1, &["no model `acme/other`"]);
@@ -144,9 +157,13 @@ fn a_whole_file_in_answer_to_a_range_overwrites() {
 
 #[test]
 fn a_rate_limit_is_waited_out_with_a_short_message() {
-    let (hub, home) = meeting([Fault::Status(429, &[("retry-after", "2")]), Fault::Status(503, &[])]);
+    let quota = &[("ratelimit", r#""api";r=489;t=189"#)];
+    let (hub, home) = meeting([Fault::Status(429, &[("retry-after", "2")]), Fault::Status(503, quota)]);
     let ran = home.run(&["fetch", MODEL]);
-    assert_has(&ran.err, &["the Hub limits our rate (429); trying again in 2s"]);
+    assert_has(
+        &ran.err,
+        &["the Hub limits our rate (429); trying again in 2s", "Unavailable; trying again in 1s"],
+    );
     assert!(ran.code == 0 && !ran.err.contains("Go away"), "{ran:?}");
     let downloads = hub.downloads();
     assert!(downloads[1].at - downloads[0].at >= Duration::from_secs(2));
