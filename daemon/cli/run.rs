@@ -157,9 +157,9 @@ impl Run {
         let (site, builder) = (self.site(&mut builder)?, Arc::new(builder));
         Store::refuse_newer(&builder.state).await?;
         let source = self.source(&builder.state).await?;
-        let forge = source
-            .repository()
-            .map(|git| Forge::new(&git.address, self.git.commit_status, self.git.git_api.clone()));
+        let forge = source.repository().map(|git| {
+            Forge::new(&git.address, &git.reference, self.git.commit_status, self.git.git_api.clone())
+        });
         let outbox = Outbox::new(
             Identity { name: self.name, url: self.public_url.clone() },
             forge.transpose()?.flatten(),

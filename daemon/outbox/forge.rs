@@ -45,11 +45,18 @@ pub struct Forge {
     /// Up to the commit.
     url: Url,
     token: Secret,
+    /// The branch or tag that is followed, if one is named.
+    followed: Option<String>,
 }
 
 impl Forge {
     /// Unless it is `named`, the host is known only by the names of the public ones.
-    pub fn new(address: &Address, named: Option<Host>, api: Option<Url>) -> Result<Option<Self>> {
+    pub fn new(
+        address: &Address,
+        reference: &str,
+        named: Option<Host>,
+        api: Option<Url>,
+    ) -> Result<Option<Self>> {
         let (web, path) = address.web();
         let public = match web.as_deref() {
             Some("https://github.com") => Some(Host::Github),
@@ -95,7 +102,8 @@ impl Forge {
             _ => [&["repos".into()], repo].concat(),
         };
         url.path_segments_mut().map_err(|()| unknown())?.pop_if_empty().extend(project).push("statuses");
-        Ok(Some(Self { host, url, token }))
+        let followed = reference.splitn(3, '/').nth(2).map(Into::into);
+        Ok(Some(Self { host, url, token, followed }))
     }
 
     pub(super) fn request(
@@ -118,6 +126,10 @@ impl Forge {
             .collect();
         let mut body = json!({ "state": state, "context": context.join("/"), "description": shortened(&status.description) });
         identity.page(status.job.as_deref()).into_iter().for_each(|page| body["target_url"] = page.into());
+        // Or GitLab takes the commit's newest pipeline, which may be another branch's.
+        if let (Host::Gitlab, Some(followed)) = (self.host, &self.followed) {
+            body["ref"] = followed.as_str().into();
+        }
         let (name, scheme) = match self.host {
             Host::Gitlab => ("private-token", ""),
             Host::Gitea => ("authorization", "token "),
@@ -149,7 +161,10 @@ mod tests {
         let api = |text: &str, host| {
             let mut address = Address::new(text).unwrap();
             address.token = Secret::new("", "t").ok();
-            Forge::new(&address, host, None).unwrap().map(|forge| forge.url.to_string()).unwrap_or_default()
+            Forge::new(&address, "HEAD", host, None)
+                .unwrap()
+                .map(|forge| forge.url.to_string())
+                .unwrap_or_default()
         };
         assert_eq!(
             api("git@github.com:acme/models.git", None),

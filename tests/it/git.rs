@@ -241,3 +241,18 @@ fn options_that_would_have_no_effect_are_refused() {
     assert_eq!(home.run(&["run", "file:///specs.git", "--path", "../up"]).code, 2);
     home.set("PATH", "/nowhere").run(&["run", "file:///specs.git"]).fails(2, &["install git"]);
 }
+
+#[test]
+fn a_repository_may_name_its_objects_by_sha_256() {
+    let home = Home::with_parrot("");
+    let repo = Repo::pushing_to(&home, &format!("file://{}", home.path("remote.git").display()));
+    fs::remove_dir_all(home.path("work/.git")).unwrap();
+    for place in [&["."][..], &["--bare", "../remote.git"]] {
+        repo.git(&[&["init", "--object-format=sha256", "--initial-branch=main"], place].concat());
+    }
+    let first = repo.spec("tiny.yaml", "").push();
+    let daemon = repo.daemon(&[]);
+    assert_eq!((first.len(), &daemon.ready("tiny")["commit"]), (64, &json!(first)));
+    let second = repo.spec("tiny.yaml", "quantization: float16").push();
+    daemon.cli(&["wait", "tiny", "--commit", &second]).ok();
+}

@@ -26,6 +26,8 @@ fn each_host_gets_pending_and_then_the_figures_or_the_cause() {
             "prod",
             "--public-url",
             "https://llm.example",
+            "--branch",
+            "main",
         ]);
         let statuses =
             |commit: &str, count| {
@@ -40,6 +42,7 @@ fn each_host_gets_pending_and_then_the_figures_or_the_cause() {
             };
         let (states, last) = statuses(&good, 2);
         assert_eq!(states, ["pending", "success"]);
+        assert_eq!(last["ref"], json!((host == "gitlab").then_some("main")));
         assert_eq!(
             [&last["context"], &last["target_url"]],
             ["enginery/prod/tiny", "https://llm.example/#/jobs/tiny"]

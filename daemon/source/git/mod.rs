@@ -34,16 +34,16 @@ impl Repository {
     pub async fn read(&self) -> Result<Snapshot> {
         let has_failed =
             |update: &Result<String>| update.as_ref().is_err_and(|error| error.class == Class::Retry);
-        let mut update = self.update().await;
+        let (mut update, mut is_sha256) = (self.update(false).await, false);
         if has_failed(&update) {
             // A clone is thrown away only if the remote can give it again, and the failure was not a passing one.
-            self.confirm_remote().await?;
-            update = self.update().await;
+            is_sha256 = self.remote_head().await?.len() == 64;
+            update = self.update(is_sha256).await;
         }
         if let (true, Err(error)) = (has_failed(&update), &update) {
             tracing::warn!("the clone is made anew: {error}");
             fs::remove_dir_all(self.clone_folder()).or_else(|_| fs::remove_file(self.clone_folder())).ok();
-            update = self.update().await;
+            update = self.update(is_sha256).await;
         }
         let commit = update?;
         let files = self.files().canonicalize().map_err(Error::io(&self.files()))?;
@@ -58,11 +58,14 @@ impl Repository {
             || self.local().run(&["merge-base", "--is-ancestor", commit, head]).await.is_ok()
     }
 
-    async fn update(&self) -> Result<String> {
+    /// A new clone must name its objects as the remote does.
+    async fn update(&self, is_sha256: bool) -> Result<String> {
         let clone = self.clone_folder();
         if !clone.exists() {
             fs::create_dir_all(&self.folder).map_err(Error::io(&self.folder))?;
-            self.local().run(&["init", "--quiet", "--bare", "--template="]).await?;
+            let mut init = vec!["init", "--quiet", "--bare", "--template="];
+            init.extend(is_sha256.then_some("--object-format=sha256"));
+            self.local().run(&init).await?;
         }
         let url = &self.address.url;
         let fetch = [
@@ -98,7 +101,7 @@ impl Repository {
         in_files().run(&["clean", "-ffdxq"]).await.map(drop)
     }
 
-    async fn confirm_remote(&self) -> Result<()> {
+    async fn remote_head(&self) -> Result<String> {
         let (url, reference) = (&self.address.url, &self.reference);
         let hint = format!(
             "check the address, the network, and {GIT_TOKEN} or the ssh key and known hosts; no job is removed meanwhile"
@@ -112,11 +115,9 @@ impl Repository {
                 hint,
             )
         })?;
-        if !found.lines().any(|line| line.split('\t').nth(1) == Some(reference)) {
-            let hint = "push it, or check --branch and --tag; no job is removed meanwhile";
-            return Err(Error::stall(format!("{url} has no {reference}"), hint));
-        }
-        Ok(())
+        let head = found.lines().find_map(|line| line.strip_suffix(reference)?.strip_suffix('\t'));
+        let hint = "push it, or check --branch and --tag; no job is removed meanwhile";
+        head.map(Into::into).ok_or_else(|| Error::stall(format!("{url} has no {reference}"), hint))
     }
 
     fn local(&self) -> Git {
