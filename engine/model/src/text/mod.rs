@@ -3,6 +3,7 @@
 mod conversion;
 mod generation;
 pub mod jinja;
+mod parsing;
 mod pieces;
 mod python;
 mod rules;

@@ -1,9 +1,9 @@
 use std::collections::BTreeMap;
-use std::str::FromStr;
 
 use serde_json::{Value, json};
 use tokenizers::AddedToken;
 
+use super::parsing::parse;
 use super::pieces::{alphabet, pieces};
 use super::{Alphabet, Piece, Rules, conversion};
 use crate::files::{ADDED_TOKENS, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG};
@@ -215,28 +215,6 @@ fn contained<T>(work: impl FnOnce() -> tokenizers::Result<T>) -> tokenizers::Res
     outcome.unwrap_or_else(|_| Err("the file cannot be read".into()))
 }
 
-/// Unless it is told the kind of model, the library copies the vocabulary twice to find out. Most are BPE.
-fn parse(source: &str) -> tokenizers::Result<tokenizers::Tokenizer> {
-    use tokenizers::models::bpe::BPE;
-    use tokenizers::{DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper};
-    type Bpe = tokenizers::TokenizerImpl<
-        BPE,
-        NormalizerWrapper,
-        PreTokenizerWrapper,
-        PostProcessorWrapper,
-        DecoderWrapper,
-    >;
-    let mut tokenizer =
-        Bpe::from_str(source).map(Into::into).or_else(|_| tokenizers::Tokenizer::from_str(source))?;
-    // The library keeps a BPE's cache in each thread, also after the tokenizer is gone. Only a copy can be changed.
-    if let tokenizers::ModelWrapper::BPE(model) = tokenizer.get_model() {
-        let mut model = model.clone();
-        model.resize_cache(0);
-        tokenizer.with_model(model);
-    }
-    Ok(tokenizer)
-}
-
 /// How many times as long these steps can make a text: each works on what the one before wrote.
 fn growth(steps: &Value) -> usize {
     if let Some(all) =
@@ -283,28 +261,4 @@ fn add_configured_tokens(inner: &mut tokenizers::Tokenizer, config: &Value, file
         }
     }
     Ok(())
-}
-
-#[test]
-#[cfg(target_os = "linux")]
-fn a_tokenizer_that_is_dropped_leaves_no_words_behind() {
-    let vocabulary: BTreeMap<_, _> = (0..10).map(|digit| (digit.to_string(), digit)).collect();
-    let model = json!({ "type": "BPE", "vocab": vocabulary, "merges": [] });
-    let source = json!({ "model": model, "pre_tokenizer": { "type": "Whitespace" } }).to_string();
-    let words: String = (0..10_000).map(|word| format!("{word} ")).collect();
-    let kilobytes_after = |rounds: usize| {
-        for _ in 0..rounds {
-            parse(&source).unwrap().encode_fast(&*words, false).unwrap();
-        }
-        let status = std::fs::read_to_string("/proc/self/status").unwrap();
-        status
-            .split_whitespace()
-            .skip_while(|word| *word != "RssAnon:")
-            .nth(1)
-            .unwrap()
-            .parse::<u64>()
-            .unwrap()
-    };
-    // With the cache, each round keeps over 2 MB.
-    assert!(kilobytes_after(2) + 30_000 > kilobytes_after(40));
 }

@@ -1,0 +1,88 @@
+//! Hands a `tokenizer.json` to the library, at the least cost in memory.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use serde::Deserialize;
+use tokenizers::models::bpe::{BPE, BpeTrainer};
+use tokenizers::{
+    DecoderWrapper, Model, ModelWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper,
+    Result, Token, Tokenizer, TokenizerImpl,
+};
+
+/// Unless it is told the kind of model, the library copies the vocabulary twice to find out. Most are BPE.
+pub fn parse(source: &str) -> Result<Tokenizer> {
+    type Bpe =
+        TokenizerImpl<Uncached, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
+    Bpe::from_str(source).map(Into::into).or_else(|_| Tokenizer::from_str(source))
+}
+
+/// The library keeps a BPE's cache in each thread, also after the tokenizer is gone. It lends no model
+/// for a change, so the cache is turned off on the way into the tokenizer.
+#[derive(Deserialize)]
+struct Uncached(BPE);
+
+impl From<Uncached> for ModelWrapper {
+    fn from(Uncached(mut model): Uncached) -> Self {
+        model.resize_cache(0);
+        model.into()
+    }
+}
+
+impl Model for Uncached {
+    type Trainer = BpeTrainer;
+
+    fn tokenize(&self, sequence: &str) -> Result<Vec<Token>> {
+        self.0.tokenize(sequence)
+    }
+
+    fn token_to_id(&self, token: &str) -> Option<u32> {
+        self.0.token_to_id(token)
+    }
+
+    fn id_to_token(&self, id: u32) -> Option<String> {
+        self.0.id_to_token(id)
+    }
+
+    fn get_vocab(&self) -> HashMap<String, u32> {
+        self.0.get_vocab()
+    }
+
+    fn get_vocab_size(&self) -> usize {
+        self.0.get_vocab_size()
+    }
+
+    fn save(&self, folder: &Path, prefix: Option<&str>) -> Result<Vec<PathBuf>> {
+        self.0.save(folder, prefix)
+    }
+
+    fn get_trainer(&self) -> BpeTrainer {
+        self.0.get_trainer()
+    }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_tokenizer_that_is_dropped_leaves_no_words_behind() {
+    use serde_json::json;
+    let vocabulary: HashMap<_, _> = (0..10).map(|digit| (digit.to_string(), digit)).collect();
+    let model = json!({ "type": "BPE", "vocab": vocabulary, "merges": [] });
+    let source = json!({ "model": model, "pre_tokenizer": { "type": "Whitespace" } }).to_string();
+    let words: String = (0..10_000).map(|word| format!("{word} ")).collect();
+    let kilobytes_after = |rounds: usize| {
+        for _ in 0..rounds {
+            parse(&source).unwrap().encode_fast(&*words, false).unwrap();
+        }
+        let status = std::fs::read_to_string("/proc/self/status").unwrap();
+        status
+            .split_whitespace()
+            .skip_while(|word| *word != "RssAnon:")
+            .nth(1)
+            .unwrap()
+            .parse::<u64>()
+            .unwrap()
+    };
+    // With the cache, each round keeps over 2 MB.
+    assert!(kilobytes_after(2) + 30_000 > kilobytes_after(40));
+}
