@@ -109,7 +109,7 @@ impl Client {
 
     /// Large files lie on other hosts, which must not see the token.
     fn authorized(&self, request: RequestBuilder, url: &Url) -> RequestBuilder {
-        match self.token().filter(|_| url.origin() == self.endpoint.origin()) {
+        match (url.origin() == self.endpoint.origin()).then(|| self.token()).flatten() {
             Some(token) => request.bearer_auth(token.expose()),
             None => request,
         }

@@ -18,8 +18,7 @@ use crate::supervisor::{Launch, Owner, Pool, Served};
 /// A replica that has had no trouble for this long starts with a clean record.
 const FORGIVEN_MILLISECONDS: i64 = 300_000;
 
-/// A time to come is not: the clock was set back.
-/// Whether `at` was shortly before `then`, or since.
+/// Whether `at` was shortly before `then`, or since. A time to come is not: the clock was set back.
 fn is_recent(at: i64, then: i64) -> bool {
     (then - FORGIVEN_MILLISECONDS..=now()).contains(&at)
 }

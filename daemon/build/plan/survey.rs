@@ -74,10 +74,21 @@ fn mixed_bits(stacks: &[Stack], count: impl Fn(&Stack) -> bool) -> u32 {
     bits.min().unwrap_or(32)
 }
 
-/// Whether sequences of this length call for LongRoPE's long factors.
-fn is_long(Layout { description: model, .. }: &Layout, length: usize) -> bool {
-    model.rope.as_ref().is_some_and(|rope| matches!(rope.scaling, RopeScaling::LongRope { .. }))
-        && length + model.soft_prompt > model.positions
+/// Adds LongRoPE's long factors to the changes, if sequences of this length call for them.
+fn layout_for(
+    length: Option<usize>,
+    parts: &Parts,
+    changes: &mut Changes<&Parts>,
+) -> Result<Layout, Vec<Problem>> {
+    let layout = Layout::of(parts, changes)?;
+    let model = &layout.description;
+    if model.rope.as_ref().is_some_and(|rope| matches!(rope.scaling, RopeScaling::LongRope { .. }))
+        && length.is_some_and(|length| length + model.soft_prompt > model.positions)
+    {
+        changes.long_context = true;
+        return Layout::of(parts, changes);
+    }
+    Ok(layout)
 }
 
 impl Survey {
@@ -89,13 +100,11 @@ impl Survey {
         };
         if let Some(reference) = &sources.reference {
             let named = within("validate.reference");
-            let mut layout = Layout::of(&reference.parts, &changes);
             // llama.cpp chooses a ready GGUF's factors by the length that is served.
-            let length = || sequence_length(job, &survey.contents.summary, &mut Vec::new());
-            if !survey.choices.is_compiled() && layout.as_ref().is_ok_and(|own| is_long(own, length())) {
-                (changes.long_context, survey.choices.long_context) = (true, true);
-                layout = Layout::of(&reference.parts, &changes);
-            }
+            let length = (!survey.choices.is_compiled())
+                .then(|| sequence_length(job, &survey.contents.summary, &mut Vec::new()));
+            let mut layout = layout_for(length, &reference.parts, &mut changes);
+            survey.choices.long_context = changes.long_context;
             // The way out for a model is none for a reference.
             for Problem { hint, .. } in layout.as_mut().err().into_iter().flatten() {
                 *hint =
@@ -116,16 +125,7 @@ impl Survey {
 
     fn of_checkpoint(job: &Job, aim: &Aim, sources: &Sources, changes: &mut Changes<&Parts>) -> Result<Self> {
         let parts = &sources.model.parts;
-        let mut layout = Layout::of(parts, changes);
-        if layout
-            .as_ref()
-            .ok()
-            .zip(job.spec.target.sequence_length)
-            .is_some_and(|(own, length)| is_long(own, length))
-        {
-            changes.long_context = true;
-            layout = Layout::of(parts, changes);
-        }
+        let layout = layout_for(job.spec.target.sequence_length, parts, changes);
         let files = parts.files.with_text_of(changes.adapters().map(|adapter| &adapter.files));
         let (layout, text) = both(layout, Text::load(&files, job.template.as_deref()))?;
         let (model, stored) = (&layout.description, most_stored(&layout));

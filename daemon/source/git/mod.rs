@@ -34,16 +34,16 @@ impl Repository {
     pub async fn read(&self) -> Result<Snapshot> {
         let has_failed =
             |update: &Result<String>| update.as_ref().is_err_and(|error| error.class == Class::Retry);
-        let (mut update, mut is_sha256) = (self.update(false).await, false);
+        let mut update = self.update().await;
         if has_failed(&update) {
             // A clone is thrown away only if the remote can give it again, and the failure was not a passing one.
-            is_sha256 = self.remote_head().await?.len() == 64;
-            update = self.update(is_sha256).await;
+            self.remote_head().await?;
+            update = self.update().await;
         }
         if let (true, Err(error)) = (has_failed(&update), &update) {
             tracing::warn!("the clone is made anew: {error}");
             fs::remove_dir_all(self.clone_folder()).or_else(|_| fs::remove_file(self.clone_folder())).ok();
-            update = self.update(is_sha256).await;
+            update = self.update().await;
         }
         let commit = update?;
         let files = self.files().canonicalize().map_err(Error::io(&self.files()))?;
@@ -58,10 +58,11 @@ impl Repository {
             || self.local().run(&["merge-base", "--is-ancestor", commit, head]).await.is_ok()
     }
 
-    /// A new clone must name its objects as the remote does.
-    async fn update(&self, is_sha256: bool) -> Result<String> {
+    async fn update(&self) -> Result<String> {
         let clone = self.clone_folder();
         if !clone.exists() {
+            // A clone must name its objects as the remote does.
+            let is_sha256 = self.remote_head().await?.len() == 64;
             fs::create_dir_all(&self.folder).map_err(Error::io(&self.folder))?;
             let mut init = vec!["init", "--quiet", "--bare", "--template="];
             init.extend(is_sha256.then_some("--object-format=sha256"));
