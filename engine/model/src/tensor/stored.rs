@@ -16,7 +16,7 @@ const CHUNK: usize = 1 << 15;
 
 /// An open file. It is read, not mapped: one that shrinks is then an error, not a crash.
 pub struct Shard {
-    path: PathBuf,
+    pub(super) path: PathBuf,
     file: File,
     /// No other shard of this process has it.
     pub(super) number: u64,
@@ -141,10 +141,6 @@ impl Tensor for Stored {
 
     fn read(&self, _: Plane, first_row: usize, out: &mut [f32]) -> Result<()> {
         let first = first_row * flat(&self.shape).1;
-        if !self.transposed {
-            return self.decode(first, out);
-        }
-        out.copy_from_slice(&transposed::rows(self)?[first..][..out.len()]);
-        Ok(())
+        if self.transposed { transposed::read(self, first, out) } else { self.decode(first, out) }
     }
 }

@@ -4,23 +4,35 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
+use memmap2::MmapMut;
+
 use super::{Stored, flat};
-use crate::Result;
+use crate::{Error, Result};
 
 /// Enough for all parts of the two modules that threads may share at one time.
 const KEPT_TENSORS: usize = 12;
 /// Small tensors stay in greater numbers, as each thread may be at another.
 const KEPT_VALUES: usize = 1 << 22;
+/// The smallest tensor still takes a page.
+const PAGE_VALUES: usize = 1 << 10;
 /// Columns that are read at once.
 const BAND: usize = 32;
 
 /// The shard, the offset, and the shape.
 type Key = (u64, u64, (usize, usize));
-type Slot = Arc<Mutex<Option<Arc<Vec<f32>>>>>;
+/// A mapping of its own goes back to the system. The allocator would keep freed tensors, and more with each layer.
+type Slot = Arc<Mutex<Option<Arc<MmapMut>>>>;
 
 static RECENT: Mutex<VecDeque<(Key, Slot)>> = Mutex::new(VecDeque::new());
 
-pub fn rows(stored: &Stored) -> Result<Arc<Vec<f32>>> {
+/// Fills `out` from the value with this index, row by row.
+pub fn read(stored: &Stored, first: usize, out: &mut [f32]) -> Result<()> {
+    let turned = turned(stored)?;
+    out.copy_from_slice(&bytemuck::cast_slice(&turned[..])[first..][..out.len()]);
+    Ok(())
+}
+
+fn turned(stored: &Stored) -> Result<Arc<MmapMut>> {
     let slot = slot((stored.shard()?.number, stored.offset, flat(&stored.shape)));
     let mut slot = slot.lock().unwrap();
     match &*slot {
@@ -34,7 +46,9 @@ fn slot(key: Key) -> Slot {
     if let Some((_, slot)) = recent.iter().rev().find(|(other, _)| *other == key) {
         return slot.clone();
     }
-    let values = |recent: &VecDeque<(Key, Slot)>| recent.iter().map(|((.., (a, b)), _)| a * b).sum::<usize>();
+    let values = |recent: &VecDeque<(Key, Slot)>| {
+        recent.iter().map(|((.., (a, b)), _)| PAGE_VALUES.max(a * b)).sum::<usize>()
+    };
     while recent.len() >= KEPT_TENSORS && values(&recent) > KEPT_VALUES {
         recent.pop_front();
     }
@@ -42,9 +56,11 @@ fn slot(key: Key) -> Slot {
     recent[recent.len() - 1].1.clone()
 }
 
-fn turn(stored: &Stored) -> Result<Vec<f32>> {
+fn turn(stored: &Stored) -> Result<MmapMut> {
     let (rows, columns) = flat(&stored.shape);
-    let (mut turned, mut band) = (vec![0.0; rows * columns], Vec::new());
+    let bytes = rows * columns * size_of::<f32>();
+    let mut mapping = MmapMut::map_anon(bytes).map_err(Error::io(&stored.shard()?.path))?;
+    let (turned, mut band) = (bytemuck::cast_slice_mut::<u8, f32>(&mut mapping), Vec::new());
     for first in (0..columns).step_by(BAND) {
         band.resize(BAND.min(columns - first) * rows, 0.0);
         stored.decode(first * rows, &mut band)?;
@@ -55,5 +71,5 @@ fn turn(stored: &Stored) -> Result<Vec<f32>> {
                 .for_each(|(out, value)| *out = *value);
         }
     }
-    Ok(turned)
+    Ok(mapping)
 }
