@@ -158,6 +158,7 @@ pub fn main() -> Result<()> {
     // Before any thread starts, as each inherits it. Neither setting is needed for a right result.
     let _ = rustix::process::nice(NICENESS);
     let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
+    enginery_runtime::map_large_blocks();
     Some(host::memory()).filter(|memory| *memory > 0).into_iter().for_each(enginery_runtime::llama::fit_into);
     let order: Order = receive_order()?;
     let has_reference = matches!(&order.work, Work::Compile(source) if source.recipe.is_compiled() || source.reference.is_some());

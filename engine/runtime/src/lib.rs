@@ -15,7 +15,7 @@ mod tuning;
 
 pub use backend::{Abilities, Backend, Entry};
 pub use generation::{EarlyStopping, Generation};
-pub use heaps::{limit_heaps, trim_heaps};
+pub use heaps::{limit_heaps, map_large_blocks, trim_heaps};
 pub use pulse::Pulse;
 pub use request::{Budget, Event, Finish, Part, Refusal, Request, Scored, Sink, Usage};
 pub use schedule::Draft;
