@@ -73,7 +73,7 @@ impl WithSimd for Task<'_> {
                 panels[(index * depth + token) * width..][..part.len()].copy_from_slice(part);
             }
         }
-        accumulate(simd, tiles, panels, depth, sums);
+        accumulate(simd, tiles, panels, depth, sums, BLOCK);
     }
 }
 

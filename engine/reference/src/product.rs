@@ -10,12 +10,14 @@ use rayon::prelude::*;
 
 use crate::{Matrix, device};
 
-/// A tile of the result stays in registers: this many rows of `x` by two vectors of rows of `w`.
+/// A tile of the result stays in registers: this many rows of `x` by a panel, which is two vectors of rows of `w`.
 pub const TILE_ROWS: usize = 6;
 /// Columns in one step, so that a tile's part of `x` stays in the first cache.
 pub const DEPTH: usize = 512;
-/// Rows of `w` in one task, so that a step's part of them stays in the second cache.
+/// Rows of `w` in a block, so that a step's part of two stays in the second cache.
 pub const BLOCK_ROWS: usize = 64;
+/// Each task streams all of `x`, so it takes two blocks where every thread still gets this many tasks.
+const TASKS_OF_THREAD: usize = 4;
 pub const CACHE_LINE: usize = 64;
 
 /// For each step, for each tile of rows, for each column: that tile's values.
@@ -45,16 +47,18 @@ pub fn product<E: Send>(
     }
     let x = Tiled::new(x);
     let mut result = Matrix::zeros(x.rows, outputs);
-    let mut shares: Vec<Vec<&mut [f32]>> = (0..outputs.div_ceil(BLOCK_ROWS)).map(|_| Vec::new()).collect();
+    let is_large = outputs / (2 * BLOCK_ROWS) >= TASKS_OF_THREAD * rayon::current_num_threads();
+    let task_rows = if is_large { 2 * BLOCK_ROWS } else { BLOCK_ROWS };
+    let mut shares: Vec<Vec<&mut [f32]>> = (0..outputs.div_ceil(task_rows)).map(|_| Vec::new()).collect();
     for row in result.values.chunks_mut(outputs) {
-        shares.iter_mut().zip(row.chunks_mut(BLOCK_ROWS)).for_each(|(share, part)| share.push(part));
+        shares.iter_mut().zip(row.chunks_mut(task_rows)).for_each(|(share, part)| share.push(part));
     }
     shares.into_par_iter().enumerate().try_for_each_init(Scratch::default, |scratch, (index, share)| {
-        let first = index * BLOCK_ROWS;
-        scratch.block.resize(BLOCK_ROWS.min(outputs - first) * x.columns, 0.0);
+        let first = index * task_rows;
+        scratch.block.resize(task_rows.min(outputs - first) * x.columns, 0.0);
         read(first, &mut scratch.block).map(|()| {
-            Arch::new().dispatch(Task { x: &x, scratch });
-            for (part, sums) in share.into_iter().zip(scratch.sums.chunks(BLOCK_ROWS)) {
+            Arch::new().dispatch(Task { x: &x, rows: task_rows, scratch });
+            for (part, sums) in share.into_iter().zip(scratch.sums.chunks(task_rows)) {
                 part.copy_from_slice(&sums[..part.len()]);
             }
         })
@@ -90,6 +94,8 @@ impl Tiled {
 /// Multiplies `x` with the scratch's block, into its sums.
 struct Task<'a> {
     x: &'a Tiled,
+    /// Those of a whole task; the last may have fewer.
+    rows: usize,
     scratch: &'a mut Scratch,
 }
 
@@ -98,11 +104,11 @@ impl WithSimd for Task<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let Self { x, scratch: Scratch { block, panels, sums } } = self;
+        let Self { x, rows, scratch: Scratch { block, panels, sums } } = self;
         let width = size_of::<[S::f32s; 2]>() / size_of::<f32>();
         sums.clear();
-        sums.resize(x.rows.next_multiple_of(TILE_ROWS) * BLOCK_ROWS, 0.0);
-        panels.resize(BLOCK_ROWS * DEPTH.min(x.columns) + CACHE_LINE, 0.0);
+        sums.resize(x.rows.next_multiple_of(TILE_ROWS) * rows, 0.0);
+        panels.resize(rows * DEPTH.min(x.columns) + CACHE_LINE, 0.0);
         let aligned = panels.as_ptr().align_offset(CACHE_LINE).min(CACHE_LINE);
 
         for (step, first) in x.steps.iter().zip((0..).step_by(DEPTH)) {
@@ -117,12 +123,12 @@ impl WithSimd for Task<'_> {
                         .for_each(|(to, value)| to[lane] = *value);
                 }
             }
-            accumulate(simd, step, panels, depth, sums);
+            accumulate(simd, step, panels, depth, sums, rows);
         }
     }
 }
 
-/// Adds the product of each tile with each panel to `sums`, whose rows are a block wide.
+/// Adds the product of each tile with each panel to `sums`, whose rows have so many columns.
 #[inline(always)]
 pub fn accumulate<S: Simd>(
     simd: S,
@@ -130,37 +136,51 @@ pub fn accumulate<S: Simd>(
     panels: &[f32],
     depth: usize,
     sums: &mut [f32],
+    columns: usize,
 ) {
-    let width = size_of::<[S::f32s; 2]>() / size_of::<f32>();
     let panels: &[[S::f32s; 2]] = bytemuck::cast_slice(panels);
-    for (tile, sums) in tiles.chunks(depth).zip(sums.chunks_mut(TILE_ROWS * BLOCK_ROWS)) {
-        let sums: &mut [[S::f32s; 2]] = bytemuck::cast_slice_mut(sums);
-        for (index, panel) in panels.chunks(depth).enumerate() {
-            for (row, part) in multiply(simd, tile, panel).into_iter().enumerate() {
-                let sum = &mut sums[row * (BLOCK_ROWS / width) + index];
-                *sum = [simd.add_f32s(sum[0], part[0]), simd.add_f32s(sum[1], part[1])];
+    let stride = columns * size_of::<f32>() / size_of::<[S::f32s; 2]>();
+    for (tile, sums) in tiles.chunks(depth).zip(sums.chunks_mut(TILE_ROWS * columns)) {
+        // With registers for two panels' sums, each of the tile's values is loaded half as often.
+        let at_once = if S::REGISTER_COUNT >= 32 { 2 } else { 1 };
+        for (index, panels) in panels.chunks(at_once * depth).enumerate() {
+            let sums = &mut bytemuck::cast_slice_mut(sums)[index * at_once..];
+            match panels.split_at(depth) {
+                (first, second) if at_once == 2 && !second.is_empty() => {
+                    add(simd, tile, [first, second], sums, stride)
+                }
+                (only, _) => add(simd, tile, [only], sums, stride),
             }
         }
     }
 }
 
 #[inline(always)]
-fn multiply<S: Simd>(
+fn add<S: Simd, const PANELS: usize>(
     simd: S,
     tile: &[[f32; TILE_ROWS]],
-    panel: &[[S::f32s; 2]],
-) -> [[S::f32s; 2]; TILE_ROWS] {
-    let mut sums = [[simd.splat_f32s(0.0); 2]; TILE_ROWS];
-    for (values, weights) in tile.iter().zip(panel) {
-        for (sum, value) in sums.iter_mut().zip(values) {
+    panels: [&[[S::f32s; 2]]; PANELS],
+    sums: &mut [[S::f32s; 2]],
+    stride: usize,
+) {
+    let panels = panels.map(|panel| &panel[..tile.len()]);
+    let mut parts = [[[simd.splat_f32s(0.0); 2]; PANELS]; TILE_ROWS];
+    for (column, values) in tile.iter().enumerate() {
+        for (parts, value) in parts.iter_mut().zip(values) {
             let value = simd.splat_f32s(*value);
-            *sum = [
-                simd.mul_add_e_f32s(value, weights[0], sum[0]),
-                simd.mul_add_e_f32s(value, weights[1], sum[1]),
-            ];
+            for (part, panel) in parts.iter_mut().zip(panels) {
+                *part = [
+                    simd.mul_add_e_f32s(value, panel[column][0], part[0]),
+                    simd.mul_add_e_f32s(value, panel[column][1], part[1]),
+                ];
+            }
         }
     }
-    sums
+    for (row, parts) in parts.into_iter().enumerate() {
+        for (sum, part) in sums[row * stride..].iter_mut().zip(parts) {
+            *sum = [simd.add_f32s(sum[0], part[0]), simd.add_f32s(sum[1], part[1])];
+        }
+    }
 }
 
 #[cfg(test)]
@@ -178,12 +198,16 @@ pub mod tests {
 
     #[test]
     fn sizes_around_every_edge_give_the_plain_product() {
+        // With one thread, the last size is large enough for tasks of two blocks.
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap();
         for rows in [1, TILE_ROWS, 2 * TILE_ROWS + 1] {
             for columns in [1, 7, DEPTH, 2 * DEPTH + 3] {
-                for outputs in [1, 17, BLOCK_ROWS, 3 * BLOCK_ROWS + 33] {
+                for outputs in
+                    [1, 17, BLOCK_ROWS, 3 * BLOCK_ROWS + 33, (2 * TASKS_OF_THREAD + 1) * BLOCK_ROWS + 17]
+                {
                     let (x, w) = (matrix(rows, columns, 5), matrix(outputs, columns, 7));
                     let plain = (0..rows * outputs).map(|at| dot(x.row(at / outputs), w.row(at % outputs)));
-                    assert_eq!(product_with(&x, &w).values, plain.collect::<Vec<_>>());
+                    assert_eq!(pool.install(|| product_with(&x, &w)).values, plain.collect::<Vec<_>>());
                 }
             }
         }
@@ -196,7 +220,7 @@ pub mod tests {
             let x = Tiled::new(&matrix(8, DEPTH + 5, 5));
             let mut scratch =
                 Scratch { block: matrix(BLOCK_ROWS, x.columns, 7).values, ..Scratch::default() };
-            Task { x: &x, scratch: &mut scratch }.with_simd(simd);
+            Task { x: &x, rows: BLOCK_ROWS, scratch: &mut scratch }.with_simd(simd);
             scratch.sums
         }
         let (x, w) = (matrix(8, DEPTH + 5, 5), matrix(BLOCK_ROWS, DEPTH + 5, 7));
