@@ -42,12 +42,12 @@ fn a_prompt_has_one_bos_and_an_added_token_is_one_id() {
     assert_eq!(tokens("prompt", json!("<s>a")), [BOS, 97]);
     let chat: Vec<u32> = [BOS].into_iter().chain("user=Hi;:".bytes().map(u32::from)).collect();
     assert_eq!(tokens("messages", json!([{ "role": "user", "content": "Hi" }])), chat);
-    // The rest of it counts guesses, which go by the step times that were measured here.
-    let usage = daemon.chat("tiny").ok()["usage"].take();
-    assert_eq!(
-        [&usage["prompt_tokens"], &usage["completion_tokens"], &usage["total_tokens"]],
-        [chat.len(), 4, chat.len() + 4]
-    );
+    let usage =
+        json!({ "prompt_tokens": chat.len(), "completion_tokens": 4, "total_tokens": chat.len() + 4 });
+    let mut found = daemon.chat("tiny").ok()["usage"].take();
+    // Whether a token is guessed goes by the step times that were measured here.
+    found.as_object_mut().unwrap().remove("completion_tokens_details");
+    assert_eq!(found, usage);
 }
 
 #[test]
