@@ -15,6 +15,9 @@ pub fn limit_heaps(count: usize) {
 /// Gives each block of 4 MB or more a mapping of its own, which goes back to the system when it is freed.
 /// glibc would raise that size to 32 MB, and a model's activations would then leave more gaps with each layer.
 pub fn map_large_blocks() {
+    if std::env::var("GLIBC_TUNABLES").is_ok_and(|own| own.contains("_threshold=")) {
+        return;
+    }
     // SAFETY: it only sets numbers in the allocator, under the allocator's lock.
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     unsafe {
