@@ -49,12 +49,22 @@ def ask(*arguments: Word) -> Any:
     return json.loads(subprocess.check_output([ENGINERY, *map(str, arguments), "--json"]))
 
 
+def warm(checkpoint: Path, *program: Word) -> None:
+    """A virtual machine may drop files from its page cache after a minute without use."""
+    run(*program, "--help")
+    for path in filter(Path.is_file, checkpoint.iterdir()):
+        with path.open("rb") as file:
+            while file.read(1 << 20):
+                pass
+
+
 def by_hand(checkpoint: Path, work: Path, threads: int) -> dict[str, Cost]:
     text, wide, narrow, base = (work / name for name in ["text", "bf16.gguf", "q4_k.gguf", "base.kld"])
     text.write_bytes(b"".join(path.read_bytes() for path in sorted(TEXTS.iterdir())))
     convert: list[Word] = [os.environ["PEER_PYTHON"], Path(os.environ["PEER"], "convert_hf_to_gguf.py")]
     perplexity: list[Word] = [PEER_BIN / "llama-perplexity", "-c", 512, "-t", threads]
     perplexity += ["--kl-divergence-base", base]
+    warm(checkpoint, *convert)
     return {
         "convert": run(*convert, checkpoint, "--outtype", "bf16", "--outfile", wide),
         "quantize": run(PEER_BIN / "llama-quantize", wide, narrow, "Q4_K_M", threads),
@@ -124,9 +134,10 @@ def serve_both(work: Path, threads: int) -> tuple[float, float, float]:
     )
 
 
-def in_one_command(work: Path) -> dict[str, Cost]:
+def in_one_command(checkpoint: Path, work: Path) -> dict[str, Cost]:
     """From an empty state folder, so that nothing is cached."""
     shutil.rmtree(work / "state", ignore_errors=True)
+    warm(checkpoint, ENGINERY)
     whole = run(ENGINERY, "build", work / "jobs/bench.yaml", "--out", work / "out", "--state", work / "state")
     steps = json.loads((work / "out/report.json").read_text())["steps"]
     costs = {step["name"]: Cost(step["seconds"], step["peak_memory_bytes"] or 0) for step in steps}
@@ -151,7 +162,6 @@ def main() -> None:
         work = Path(folder)
         doctor = ask("doctor", "--state", work / "spare")
         threads = doctor["threads"]
-        # This also reads the checkpoint, so that neither side pays for a cold disk.
         checkpoint = Path(ask("fetch", arguments.model, "--state", work / "spare")["jobs"][0]["folder"])
         (work / "jobs").mkdir()
         spec = {"model": arguments.model, "quantization": "q4_k", "validate": {"tokens": GATE_TOKENS}}
@@ -159,7 +169,7 @@ def main() -> None:
 
         ours, peer = [], []
         for _ in range(arguments.builds):
-            ours.append(in_one_command(work))
+            ours.append(in_one_command(checkpoint, work))
             peer.append(by_hand(checkpoint, work, threads))
             os.sync()
         rates = serve_both(work, threads)
