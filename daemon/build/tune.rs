@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use enginery_gate::{Observer, Skip};
+use enginery_gate::{Observer, Skip, Tuned};
 use enginery_model::digest;
 use enginery_model::files::GGUF;
 use enginery_runtime::llama::{Devices, Model};
@@ -15,15 +15,15 @@ use super::worker::{Order, log};
 use crate::host;
 use crate::state::write_whole;
 
-/// `None` where there is nothing to tune. An engine that cannot run is the gate's to explain.
+/// There is no tuning where there is nothing to tune. An engine that cannot run is the gate's to explain.
 pub fn tune(
     order: &Order,
     manifest: &Manifest,
     devices: &Devices,
     observer: &mut dyn Observer,
-) -> Option<Tuning> {
+) -> (Option<Tuning>, Tuned) {
     if order.limits.min_cosine.is_some() || order.limits.skip.contains(&Skip::Speed) {
-        return None;
+        return Default::default();
     }
     // The smallest engine that passes was found with the usual attention, and may not pass with the other.
     let is_tight =
@@ -46,10 +46,11 @@ pub fn tune(
         conditions,
         order.rebuilt_at,
     )));
-    recall(&path).or_else(|| {
+    let mut model = None;
+    let tuning = recall(&path).or_else(|| {
         observer.step("tune");
-        let model = Model::on(devices, &order.state.engine(&order.engine).join(GGUF), &[]).ok()?;
-        let tuning = Tuning::measure(&model, load, threads)
+        model = Model::on(devices, &order.state.engine(&order.engine).join(GGUF), &[]).ok();
+        let tuning = Tuning::measure(model.as_ref()?, load, threads)
             .inspect_err(|problem| log(format!("the engine has the usual settings: {}", problem.message)))
             .ok()?;
         if tuning.step_seconds.is_none() {
@@ -58,7 +59,9 @@ pub fn tune(
         // Without the file it is only measured again.
         let _ = write_whole(&path, serde_json::json!(tuning).to_string().as_bytes());
         Some(tuning)
-    })
+    });
+    let flash_attention = tuning.as_ref().and_then(|tuning| tuning.flash_attention);
+    (tuning, Tuned { flash_attention, model })
 }
 
 fn recall(path: &Path) -> Option<Tuning> {

@@ -219,13 +219,15 @@ fn run(order: Order, parent: &mut Parent) -> Result<Outcome> {
         Compile { opened, state, trial }.run(parent)
     })?;
     check_baseline()?;
-    let tuning = tune(&order, &manifest, &devices, parent);
-    let flash_attention =
-        tuning.as_ref().and_then(|tuning| tuning.flash_attention).or(order.load.flash_attention);
-    let trial = Trial { load: Load { flash_attention, ..order.load }, ..trial };
+    let mut tuning = None;
+    let mut tune = |observer: &mut dyn Observer| {
+        let tuned;
+        (tuning, tuned) = tune(&order, &manifest, &devices, observer);
+        tuned
+    };
     let verdict = match (&opened, &order.work) {
-        (Some(opened), _) => opened.gate(trial, &state.cache("reference")).run(parent),
-        (None, Work::Adopt(gated)) => trial.adopt(gated.as_deref(), parent),
+        (Some(opened), _) => opened.gate(trial, &state.cache("reference")).run_tuned(tune, parent),
+        (None, Work::Adopt(gated)) => trial.adopt_tuned(gated.as_deref(), tune(parent), parent),
         (None, Work::Compile(_)) => unreachable!("a source is opened"),
     };
     // The plan has seen what a spec can get wrong, so this is the host: memory, most often.
@@ -236,6 +238,9 @@ fn run(order: Order, parent: &mut Parent) -> Result<Outcome> {
     let mut adapters = BTreeMap::new();
     if let Some(opened) = opened.filter(|opened| verdict.passed && !opened.source.unmerged.is_empty()) {
         parent.step("adapters");
+        let flash_attention =
+            tuning.as_ref().and_then(|tuning| tuning.flash_attention).or(order.load.flash_attention);
+        let trial = Trial { load: Load { flash_attention, ..order.load }, ..trial };
         for adapter in &opened.source.unmerged {
             adapters
                 .insert(adapter.name.clone(), adapter.build(&opened, state, trial, &mut verdict, parent)?);

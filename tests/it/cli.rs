@@ -45,7 +45,7 @@ fn status_and_report_hold_what_scripts_rely_on() {
     assert_eq!(report["bytes"], weights.metadata().unwrap().len());
     assert_eq!(
         daemon.steps("tiny"),
-        ["plan", "fetch", "compile", "tune", "weights", "reference", "compare", "generate"]
+        ["plan", "fetch", "compile", "weights", "reference", "tune", "compare", "generate"]
     );
     for step in list(&report["steps"]) {
         assert!(

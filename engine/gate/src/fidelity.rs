@@ -30,11 +30,11 @@ pub fn judge(
     };
     let mut engine = context(gate.trial.load.kv_cache)?;
     let (mut english, mut scored) = (Vec::new(), Vec::new());
-    let mut english_logits = Vec::new();
+    let (mut english_logits, mut logits) = (Vec::new(), Vec::new());
     let (reference, mut faults) = (gate.reference(), <[Faults; 2]>::default());
     let windows = &corpus.windows;
     for (index, window) in windows.iter().enumerate() {
-        let logits = run(&mut engine, &window.ids)?;
+        run(&mut engine, &window.ids, &mut logits)?;
         let positions = match reference {
             Some(known) => {
                 compare(Reference::new(known.weights), &expected.original[index], &logits, &window.ids)?
@@ -45,10 +45,11 @@ pub fn judge(
         faults[1].add(&window.ids, positions.iter().filter(|position| !position.engine_finite).count());
         scored.extend(positions.iter().filter(|_| window.scored));
         if index == 0 {
-            (english, english_logits) = (positions, logits);
+            (english, english_logits) = (positions, std::mem::take(&mut logits));
         }
         observer.progress(index as u64 + 1, windows.len() as u64);
     }
+    drop(logits);
     verdict.add(finite::results(gate, model, faults, ("logits", "positions"))?);
     if verdict.has_failed(Name::Finite) {
         return Ok(());
@@ -64,7 +65,7 @@ pub fn judge(
         let ids = corpus.conversion();
         // A coarse cache is a choice, not a fault of the conversion.
         if gate.trial.load.kv_cache.is_quantized() {
-            english_logits = run(&mut context(KvCache::Float16)?, ids)?;
+            run(&mut context(KvCache::Float16)?, ids, &mut english_logits)?;
         }
         let kl = mean_kl(&compare(Reference::simulating(stored), states, &english_logits, ids)?);
         verdict.add(Check::at_most(
@@ -82,11 +83,10 @@ pub fn judge(
     Ok(())
 }
 
-/// The engine's logits at every position of one window.
-fn run(engine: &mut Context, ids: &[u32]) -> Result<Vec<f32>> {
-    let mut logits = Vec::new();
-    decode(engine, ids, 0, &mut |_, row| logits.extend(row))?;
-    Ok(logits)
+/// The engine's logits at every position of one window. They are large, so their buffer is used again.
+fn run(engine: &mut Context, ids: &[u32], logits: &mut Vec<f32>) -> Result<(), Problem> {
+    logits.clear();
+    decode(engine, ids, 0, &mut |_, row| logits.extend(row))
 }
 
 /// `hear` gets each position from `first` on, with its logits.

@@ -32,7 +32,7 @@ pub use self::limits::{Limits, Prompt, Skip};
 use self::rows::Decoded;
 pub use self::rows::Leeway;
 use self::stored::ReadBack;
-pub use self::trial::Trial;
+pub use self::trial::{Trial, Tuned};
 pub use self::verdict::{Check, Figures, Name, Ran, Verdict};
 
 /// Hears which step runs and how far it is.
@@ -65,8 +65,17 @@ pub struct Gate<'a> {
 impl<'a> Gate<'a> {
     /// An engine that is refused gives a verdict; an error means that there is none.
     pub fn run(&self, observer: &mut dyn Observer) -> Result<Verdict> {
+        self.run_tuned(|_| Tuned::default(), observer)
+    }
+
+    /// `tune` is called just before the engine first runs, so that one load serves both.
+    pub fn run_tuned(
+        &self,
+        tune: impl FnOnce(&mut dyn Observer) -> Tuned,
+        observer: &mut dyn Observer,
+    ) -> Result<Verdict> {
         let mut verdict = Verdict::new(self.trial.limits);
-        self.judge(&mut verdict, observer)?;
+        self.judge(tune, &mut verdict, observer)?;
         Ok(verdict.close(self.trial.limits))
     }
 
@@ -96,7 +105,12 @@ impl<'a> Gate<'a> {
         }
     }
 
-    fn judge(&self, verdict: &mut Verdict, observer: &mut dyn Observer) -> Result<()> {
+    fn judge(
+        &self,
+        tune: impl FnOnce(&mut dyn Observer) -> Tuned,
+        verdict: &mut Verdict,
+        observer: &mut dyn Observer,
+    ) -> Result<()> {
         let Trial { engine, load, limits, .. } = self.trial;
         observer.step("weights");
         let gguf = engine.join(GGUF);
@@ -133,19 +147,23 @@ impl<'a> Gate<'a> {
             corpus.as_ref().map(|corpus| states::Expected::compute(self, stored.as_ref(), corpus, observer));
         let expected = expected.transpose()?.unwrap_or_default();
 
+        let tuned = tune(observer);
+        let gate = &Self { trial: self.trial.with(&tuned), ..*self };
+
         observer.step("compare");
-        let opened = self.trial.open().and_then(|opened| self.require_vocabulary(&opened.0).map(|()| opened));
+        let opened =
+            self.trial.open(tuned).and_then(|opened| self.require_vocabulary(&opened.0).map(|()| opened));
         let Some((model, text)) = self.unless_unreadable(opened, verdict)? else { return Ok(()) };
         if let Some(original) = self.text.filter(|_| limits.applies(Skip::Tokenizer)) {
             verdict.add(behaviour::tokenizer(original, &text, Some(&model), limits.text.as_deref())?);
         }
         let corpus = corpus.map_or_else(|| Corpus::new(&text, load, limits), Ok)?;
         match limits.min_cosine {
-            Some(_) => vectors::judge(self, &model, &corpus, &expected, verdict)?,
-            None => fidelity::judge(self, &model, stored.as_ref(), &corpus, &expected, verdict, observer)?,
+            Some(_) => vectors::judge(gate, &model, &corpus, &expected, verdict)?,
+            None => fidelity::judge(gate, &model, stored.as_ref(), &corpus, &expected, verdict, observer)?,
         }
 
         observer.step("generate");
-        self.trial.behave((model, text), verdict, observer)
+        gate.trial.behave((model, text), verdict, observer)
     }
 }

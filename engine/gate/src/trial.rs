@@ -35,12 +35,29 @@ pub struct Trial<'a> {
     pub eval: Option<&'a Eval>,
 }
 
+/// What the tuning leaves for the checks.
+#[derive(Default)]
+pub struct Tuned {
+    pub flash_attention: Option<bool>,
+    /// The engine, if the tuning had to load it.
+    pub model: Option<Arc<Model>>,
+}
+
 impl Trial<'_> {
     /// `gated` is the verdict on the same bytes where they were built. Its figures are held to these limits.
     pub fn adopt(&self, gated: Option<&Verdict>, observer: &mut dyn Observer) -> Result<Verdict> {
+        self.adopt_tuned(gated, Tuned::default(), observer)
+    }
+
+    pub fn adopt_tuned(
+        &self,
+        gated: Option<&Verdict>,
+        tuned: Tuned,
+        observer: &mut dyn Observer,
+    ) -> Result<Verdict> {
         let mut verdict = self.carried(gated);
         observer.step("generate");
-        self.behave(self.open()?, &mut verdict, observer)?;
+        self.with(&tuned).behave(self.open(tuned)?, &mut verdict, observer)?;
         Ok(verdict.close(self.limits))
     }
 
@@ -84,8 +101,16 @@ impl Trial<'_> {
         Check { ran: Ran::Elsewhere, ..check }
     }
 
-    pub(crate) fn open(&self) -> Result<(Arc<Model>, Arc<Text>)> {
-        Model::open(self.engine, self.devices)
+    pub(crate) fn with(self, tuned: &Tuned) -> Self {
+        let flash_attention = tuned.flash_attention.or(self.load.flash_attention);
+        Self { load: Load { flash_attention, ..self.load }, ..self }
+    }
+
+    pub(crate) fn open(&self, tuned: Tuned) -> Result<(Arc<Model>, Arc<Text>)> {
+        match tuned.model {
+            Some(model) => model.with_text(self.engine),
+            None => Model::open(self.engine, self.devices),
+        }
     }
 
     pub(crate) fn behave(

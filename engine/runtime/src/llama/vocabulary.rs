@@ -13,10 +13,15 @@ use super::{Devices, Model, owned};
 impl Model {
     /// An engine's weights, and what it makes of text.
     pub fn open(engine: &Path, devices: &Devices) -> Result<(Arc<Self>, Arc<Text>)> {
-        let (model, files) = (Self::on(devices, &engine.join(GGUF), &[])?, Files::in_folder(engine)?);
-        let text = if files.has_tokenizer() { Text::load(&files, None) } else { model.text(&files) };
-        let text = text?.fitted(model.vocabulary());
-        Ok((model, Arc::new(text)))
+        Self::on(devices, &engine.join(GGUF), &[])?.with_text(engine)
+    }
+
+    /// What [`Self::open`] gives, for weights that are already loaded.
+    pub fn with_text(self: Arc<Self>, engine: &Path) -> Result<(Arc<Self>, Arc<Text>)> {
+        let files = Files::in_folder(engine)?;
+        let text = if files.has_tokenizer() { Text::load(&files, None) } else { self.text(&files) };
+        let text = text?.fitted(self.vocabulary());
+        Ok((self, Arc::new(text)))
     }
 
     /// The ids that stock llama.cpp gives a plain prompt, from the vocabulary inside the GGUF.
