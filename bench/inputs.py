@@ -32,10 +32,11 @@ def hollow(folder: Path, source: Path, layers: int = 2, tokens: int = 0) -> None
         json.loads((folder / f"{name}.json").read_text()) for name in ["tokenizer", "config"]
     )
     vocabulary = tokenizer["model"]["vocab"]
-    for index in range(len(vocabulary), tokens):
-        word, digit = f"z{index}"[:-1], str(index % 10)
-        vocabulary[word + digit] = index
-        tokenizer["model"]["merges"] += [f"{word} {digit}"] * (word in vocabulary)
+    # As in a real vocabulary, each token has its merge, so that the two grow alike.
+    for number in range(tokens - len(vocabulary)):
+        word = f"z{number}"
+        vocabulary[word] = len(vocabulary)
+        tokenizer["model"]["merges"].append(f"{word[:-1]} {word[-1]}")
     config |= {"hidden_size": WIDTH, "intermediate_size": WIDTH, "num_hidden_layers": layers}
     config |= {"num_attention_heads": 1, "num_key_value_heads": 1, "vocab_size": len(vocabulary)}
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
