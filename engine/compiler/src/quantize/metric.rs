@@ -6,6 +6,7 @@
 
 use std::convert::Infallible;
 use std::ops::Range;
+use std::sync::atomic::{Ordering, compiler_fence};
 
 use enginery_reference::{Matrix, product};
 use rayon::prelude::*;
@@ -217,6 +218,8 @@ impl Metric {
             let row = &self.factor[column * (self.order.len() + 1) - open.len()..][..open.len()];
             for (x, factor) in open.iter_mut().zip(row) {
                 *x = known.mul_add(splat(-factor), *x);
+                // No instruction, but without it the compiler may vectorize across columns, with slow gathers.
+                compiler_fence(Ordering::Release);
             }
         }
     }
