@@ -1,5 +1,6 @@
 """`gptq` and `awq` in plain groups beside llmcompressor's, in one run. Run: bench/run compressor [METHOD]"""
 
+import json
 import os
 import sys
 import tempfile
@@ -21,6 +22,9 @@ def main() -> None:
             work = Path(folder)
             keys = {"weights": "int4", "method": method, "group_size": 128, "lm_head": "float16"}
             ours = run(*subject.build({**keys, "calibration": OWN_TEXT}, work / "state"))
+            # A worker resets its peak with each step, so the system's count has the last step's only.
+            steps = json.loads((subject.work / "out/report.json").read_text())["steps"]
+            peak = ours.peak_bytes + max(step["peak_memory_bytes"] or 0 for step in steps)
             theirs = run(*script, method, subject.checkpoint, TEXTS / "calibration.txt", work / "peer")
             convert(work / "peer", work / "peer.gguf")
             files = [subject.work / "out/model.gguf", work / "peer.gguf"]
@@ -28,7 +32,7 @@ def main() -> None:
         for name, (a, b), limit in [
             ("KL", kls, 1.0),
             ("seconds", [ours.seconds, theirs.seconds], MAX_SHARE),
-            ("peak GB", [ours.peak_bytes / 1e9, theirs.peak_bytes / 1e9], MAX_SHARE),
+            ("peak GB", [peak / 1e9, theirs.peak_bytes / 1e9], MAX_SHARE),
         ]:
             print(f"| `{method}`, {name} | {a:.3g} | {b:.3g} | {a / b:.2f} |", flush=True)
             met &= a <= limit * b
