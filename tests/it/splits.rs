@@ -106,6 +106,18 @@ fn the_plan_refuses_what_ggml_cannot_split_and_warns_of_what_is_slower() {
 }
 
 #[test]
+fn a_gpu_without_flash_attention_for_the_heads_splits_only_layers() {
+    let on = |hardware: &str| format!("target: {{hardware: {hardware}}}\nparallelism: {{tensor: 2}}");
+    let ranks = |name: &str, hardware: &str| list(&Case::new(name, &on(hardware)).plan()["ranks"]).len();
+    for hardware in ["cuda", "rocm"] {
+        let words = format!("ggml lacks on {hardware} for heads of size 16");
+        Case::new("families/llama3", &on(hardware)).assert_plan_fails(&[&words, "{pipeline: 2}"]);
+        assert_eq!(ranks("wide/tied", hardware), 2);
+    }
+    assert_eq!(ranks("families/llama3", "vulkan"), 2);
+}
+
+#[test]
 fn devices_that_are_not_here_can_be_planned_for_but_stop_a_build_before_its_download() {
     let (case, hub) = Case::new("wide/tied", "").on_hub(&["model"]);
     // No build of Enginery has both.

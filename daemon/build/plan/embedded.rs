@@ -20,6 +20,16 @@ const CONTEXT_BYTES: u64 = 512 << 20;
 const BY_TENSOR: &str = "llama mistral mixtral qwen2 qwen3 qwen3_moe qwen3moe granite granitemoe glm glm4 chatglm phi3 gemma2 \
     gemma3 gemma3_text gpt2";
 
+/// Whether ggml has a kernel of flash attention for heads of this size. Without one, attention falls to the CPU, and a tensor
+/// split aborts. A Mac has one GPU, so Metal's sizes do not matter.
+fn has_flash_attention(hardware: Hardware, head_size: usize) -> bool {
+    match hardware {
+        Hardware::Cuda | Hardware::Rocm => [40, 64, 72, 80, 96, 112, 128, 256].contains(&head_size),
+        Hardware::Vulkan => head_size.is_multiple_of(8),
+        _ => true,
+    }
+}
+
 struct Ggml<'a> {
     job: &'a Job,
     hardware: Hardware,
@@ -127,6 +137,14 @@ impl Splitter for Ggml<'_> {
                 by_tensor && self.load.flash_attention.or(self.load.flash_attention_needed()) == Some(false),
                 "that needs flash attention, which `serve.flash_attention` or a float32 KV cache rules out"
                     .into(),
+            ),
+            (
+                "tensor",
+                by_tensor && !has_flash_attention(self.hardware, model.head_size),
+                format!(
+                    "that needs flash attention, which ggml lacks on {} for heads of size {}",
+                    self.hardware, model.head_size
+                ),
             ),
         ];
         let mut all: Vec<_> = all
