@@ -36,6 +36,7 @@ pub(crate) fn init() {
     // SAFETY: runs once, before any other use of the library.
     INIT.call_once(|| unsafe {
         sys::llama_log_set(Some(log::record), std::ptr::null_mut());
+        sys::ggml_set_abort_callback(Some(log::last_words));
         // With none, llama.cpp would look for libraries in the current folder.
         if kernels::load() {
             sys::llama_backend_init();
