@@ -177,8 +177,11 @@ fn the_tuning_is_measured_once_and_shown() {
 #[test]
 fn a_model_with_a_window_or_a_soft_prompt_is_tuned() {
     for name in ["generation/gemma3", "adapters/prompt-gemma2", "adapters/prompt-gpt2"] {
-        let report = Case::new(name, "").home.build().json();
-        assert_eq!(list(&report["tuning"]["step_costs"]).len(), 8, "{name}");
+        // Ranks are tuned as GPUs are.
+        for spec in ["", "parallelism: {pipeline: 2}"] {
+            let report = Case::new(name, spec).home.build().json();
+            assert_eq!(list(&report["tuning"]["step_costs"]).len(), 8, "{name} {spec}");
+        }
     }
 }
 

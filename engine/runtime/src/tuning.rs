@@ -105,6 +105,7 @@ struct Trial {
     vocabulary: usize,
     slots: usize,
     held: usize,
+    is_apart: bool,
 }
 
 impl Trial {
@@ -118,7 +119,8 @@ impl Trial {
                 "skip the check `speed`",
             ));
         }
-        let mut trial = Self { context, vocabulary: model.vocabulary(), slots, held: 0 };
+        let mut trial =
+            Self { context, vocabulary: model.vocabulary(), slots, held: 0, is_apart: model.is_apart };
         // The first step reads the weights from disk.
         trial.run(1, MEASURED_STEPS, false)?;
         trial.context.forget(0);
@@ -147,7 +149,7 @@ impl Trial {
     fn feign_prompt(&mut self) -> Result<(), Problem> {
         let steps @ [.., last] = self.prompt_steps();
         let whole: usize = steps.iter().sum();
-        if whole > self.context.abilities().savable {
+        if self.is_apart || whole > self.context.abilities().savable {
             return self.read_prompt().map(drop);
         }
         self.run(1, last, false)?;
@@ -158,6 +160,10 @@ impl Trial {
 
     /// Leaves so many copies of the first slot's cells in each slot. Slots that cannot get them are not used.
     fn spread(&mut self, copies: usize) {
+        // Without flash attention, llama.cpp restores each channel of each layer by itself: minutes on a GPU that is shared.
+        if self.is_apart && self.context.abilities().cuts {
+            return (1..self.slots).for_each(|slot| self.context.share(0, slot));
+        }
         let is_savable = self.held <= self.context.abilities().savable;
         let saved = is_savable.then(|| self.context.save(0, 0..self.held)).flatten();
         let mut fill = |slot: &usize| {
@@ -177,9 +183,7 @@ impl Trial {
         });
         let (entries, start) = (entries.collect::<Vec<_>>(), Instant::now());
         self.context.decode(&entries)?;
-        if wants_logits {
-            self.context.logits(0)?;
-        }
+        self.context.finish();
         Ok(start.elapsed().as_secs_f64())
     }
 

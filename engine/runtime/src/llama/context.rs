@@ -137,6 +137,12 @@ impl Context {
         unsafe { sys::llama_set_n_threads(self.context.as_ptr(), threads as i32, threads as i32) }
     }
 
+    /// On a GPU, a step returns before its work is done.
+    pub(crate) fn finish(&mut self) {
+        // SAFETY: the context is alive.
+        unsafe { sys::llama_synchronize(self.context.as_ptr()) }
+    }
+
     pub(super) fn has_cache(&self) -> bool {
         !self.memory().is_null()
     }

@@ -138,6 +138,10 @@ impl Devices {
         Self { all: self.all.iter().copied().take(1).filter(is_gpu).collect(), cut: None }
     }
 
+    pub(super) fn are_apart(&self) -> bool {
+        !self.all.is_empty()
+    }
+
     pub(super) fn splits_tensors(&self) -> bool {
         self.cut == Some(Cut::Tensor)
     }

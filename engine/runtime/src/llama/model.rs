@@ -28,6 +28,8 @@ pub struct Model {
     /// llama.cpp picks its LongRoPE factors by the size of the cache.
     has_two_ropes: bool,
     pub(super) splits_tensors: bool,
+    /// On GPUs or ranks, where each copy to or from the KV cache is a round trip.
+    pub(crate) is_apart: bool,
 }
 
 // SAFETY: llama.cpp only reads a model once it is loaded.
@@ -60,6 +62,7 @@ impl Model {
             adapters: Vec::new(),
             has_two_ropes,
             splits_tensors,
+            is_apart: devices.are_apart(),
         };
         for path in adapters {
             // SAFETY: the model is alive, and the path outlives the call.
