@@ -118,6 +118,26 @@ fn a_gpu_without_flash_attention_for_the_heads_splits_only_layers() {
 }
 
 #[test]
+fn the_plan_warns_of_a_prefix_cache_on_a_gpu_without_flash_attention() {
+    let all = [
+        ("families/llama3", "cuda", "", true),
+        ("families/llama3", "cuda", "serve: {prefix_cache: 0}", false),
+        ("wide/tied", "cuda", "", false),
+        ("wide/tied", "cuda", "quantization: float32", true),
+        ("wide/tied", "vulkan", "serve: {flash_attention: false}", true),
+        ("wide/tied", "cpu", "quantization: float32", false),
+    ];
+    for (name, hardware, more, warns) in all {
+        let plan = Case::new(name, &format!("target: {{hardware: {hardware}}}\n{more}")).plan();
+        assert_eq!(
+            plan["warnings"].to_string().contains("prefix_cache: 0"),
+            warns,
+            "{name} {hardware} {more}"
+        );
+    }
+}
+
+#[test]
 fn devices_that_are_not_here_can_be_planned_for_but_stop_a_build_before_its_download() {
     let (case, hub) = Case::new("wide/tied", "").on_hub(&["model"]);
     // No build of Enginery has both.

@@ -21,7 +21,7 @@ const BY_TENSOR: &str = "llama mistral mixtral qwen2 qwen3 qwen3_moe qwen3moe gr
     gemma3 gemma3_text gpt2";
 
 /// Whether ggml has a kernel of flash attention for heads of this size. Without one, attention falls to the CPU, and a tensor
-/// split aborts. A Mac has one GPU, so Metal's sizes do not matter.
+/// split aborts. Sizes past 256 have further conditions, and Metal's do not matter, as a Mac has one GPU.
 fn has_flash_attention(hardware: Hardware, head_size: usize) -> bool {
     match hardware {
         Hardware::Cuda | Hardware::Rocm => [40, 64, 72, 80, 96, 112, 128, 256].contains(&head_size),
@@ -193,5 +193,13 @@ pub fn layout(
         _ => None,
     };
     warnings.extend(why.map(|why| format!("the split will only be slower than one device: {why}")));
+    let has_flash = load.flash_attention.or(load.flash_attention_needed()) != Some(false)
+        && has_flash_attention(aim.hardware, contents.summary.head_size);
+    let has_prefixes = serving(job, &contents.summary, load).prefix_cache_bytes > 0;
+    if aim.hardware != Hardware::Cpu && has_prefixes && !has_flash {
+        let cause =
+            "on a GPU without flash attention, the prefix cache is copied channel by channel, which is slow";
+        warnings.push(format!("{cause}; `serve.prefix_cache: 0` turns it off"));
+    }
     Ok((split, ranks))
 }
