@@ -122,12 +122,13 @@ def main(home: Path) -> None:
         ("requests at once", 25, lambda size: served(home, partial(queue, size))),
         ("MB in a webhook", 2, lambda size: served(home, partial(webhook, size))),
     ]
-    print("| input | sizes | seconds | MB |\n|---|---|---|---|")
+    print("| input | sizes | seconds | MB | growth of time |\n|---|---|---|---|---|")
     growths = []
     for name, size, measure in inputs:
         one, ten = measure(size), measure(10 * size)
         seconds, memory = f"{one.seconds:.2f}; {ten.seconds:.2f}", f"{one[1] / 1e6:.0f}; {ten[1] / 1e6:.0f}"
-        print(f"| {name} | {size:,}; {10 * size:,} | {seconds} | {memory} |", flush=True)
+        growth = ten.seconds / one.seconds
+        print(f"| {name} | {size:,}; {10 * size:,} | {seconds} | {memory} | {growth:.1f} |", flush=True)
         growths += [large / small for small, large in zip(one, ten, strict=True)]
     sys.exit(max(growths) > MAX_GROWTH)
 
