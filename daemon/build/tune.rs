@@ -30,8 +30,8 @@ pub fn tune(
         matches!(manifest.recipe.tuning.as_ref().and_then(|own| own.goal.as_ref()), Some(Goal::Gate(_)));
     // To compare the two takes two contexts, and a rank that frees one forgets the other's graph.
     let is_split = order.placement.parallelism.world() > 1;
-    let usual = order.load.flash_attention_needed().or((is_tight || is_split).then_some(true));
-    let load = Load { flash_attention: order.load.flash_attention.or(usual), ..order.load };
+    let usual = (is_tight || is_split).then_some(true);
+    let load = Load { flash_attention: order.load.flash_attention_fixed().or(usual), ..order.load };
     let threads = host::threads_of_one(order.serving.replicas);
     let conditions = (
         load.batch_size.min(4),

@@ -134,7 +134,7 @@ impl Splitter for Ggml<'_> {
             ),
             (
                 "tensor",
-                by_tensor && self.load.flash_attention.or(self.load.flash_attention_needed()) == Some(false),
+                by_tensor && self.load.flash_attention_fixed() == Some(false),
                 "that needs flash attention, which `serve.flash_attention` or a float32 KV cache rules out"
                     .into(),
             ),
@@ -193,7 +193,7 @@ pub fn layout(
         _ => None,
     };
     warnings.extend(why.map(|why| format!("the split will only be slower than one device: {why}")));
-    let has_flash = load.flash_attention.or(load.flash_attention_needed()) != Some(false)
+    let has_flash = load.flash_attention_fixed() != Some(false)
         && has_flash_attention(aim.hardware, contents.summary.head_size);
     let has_prefixes = serving(job, &contents.summary, load).prefix_cache_bytes > 0;
     if aim.hardware != Hardware::Cpu && has_prefixes && !has_flash {

@@ -65,6 +65,11 @@ impl Load {
         (self.kv_cache != KvCache::Float16).then_some(self.kv_cache.is_quantized())
     }
 
+    /// By the spec, or else by the KV cache. Absent where the tuning is free to choose.
+    pub fn flash_attention_fixed(&self) -> Option<bool> {
+        self.flash_attention.or(self.flash_attention_needed())
+    }
+
     /// llama.cpp rounds each slot up to 256 positions.
     pub fn cells(&self) -> usize {
         self.batch_size.saturating_mul(self.sequence_length.next_multiple_of(256))

@@ -47,7 +47,7 @@ impl Tuning {
 
     /// Blocking. With other work on the machine the times would mislead, so it then gives the usual settings.
     pub fn measure(model: &Arc<Model>, load: Load, threads: usize) -> Result<Self, Problem> {
-        let fixed = load.flash_attention.or(load.flash_attention_needed());
+        let fixed = load.flash_attention_fixed();
         let (start, waited) = (Instant::now(), seconds_waited());
         let with = |flash| Trial::new(model, Load { flash_attention: Some(flash), ..load }, threads);
         let mut flash = fixed.unwrap_or(true);

@@ -32,7 +32,7 @@ unsafe impl Send for Context {}
 
 impl Context {
     pub fn new(model: &Arc<Model>, load: Load, threads: usize) -> Result<Self, Problem> {
-        let is_flash = load.flash_attention.or(load.flash_attention_needed()).unwrap_or(true);
+        let is_flash = load.flash_attention_fixed().unwrap_or(true);
         Self::with(model, load, threads, |parameters| {
             if model.pools_cache() {
                 parameters.kv_unified = true;
@@ -75,7 +75,7 @@ impl Context {
             KvCache::Int4 => sys::GGML_TYPE_Q4_0,
         };
         parameters.type_v = parameters.type_k;
-        parameters.flash_attn_type = match load.flash_attention.or(load.flash_attention_needed()) {
+        parameters.flash_attn_type = match load.flash_attention_fixed() {
             _ if model.splits_tensors => sys::LLAMA_FLASH_ATTN_TYPE_ENABLED,
             Some(true) => sys::LLAMA_FLASH_ATTN_TYPE_ENABLED,
             Some(false) => sys::LLAMA_FLASH_ATTN_TYPE_DISABLED,
