@@ -134,14 +134,18 @@ def serve_both(work: Path, threads: int) -> tuple[float, float, float]:
     )
 
 
+def step_costs(out: Path) -> dict[str, Cost]:
+    """From the report in a build's `--out` folder."""
+    steps = json.loads((out / "report.json").read_text())["steps"]
+    return {step["name"]: Cost(step["seconds"], step["peak_memory_bytes"] or 0) for step in steps}
+
+
 def in_one_command(checkpoint: Path, work: Path) -> dict[str, Cost]:
     """From an empty state folder, so that nothing is cached."""
     shutil.rmtree(work / "state", ignore_errors=True)
     warm(checkpoint, ENGINERY)
     whole = run(ENGINERY, "build", work / "jobs/bench.yaml", "--out", work / "out", "--state", work / "state")
-    steps = json.loads((work / "out/report.json").read_text())["steps"]
-    costs = {step["name"]: Cost(step["seconds"], step["peak_memory_bytes"] or 0) for step in steps}
-    return {**costs, "all": whole}
+    return {**step_costs(work / "out"), "all": whole}
 
 
 def median_seconds(builds: list[dict[str, Cost]], *steps: str) -> float:

@@ -1,13 +1,12 @@
 """`gptq` and `awq` in plain groups beside llmcompressor's, in one run. Run: bench/run compressor [METHOD]"""
 
-import json
 import os
 import sys
 import tempfile
 from pathlib import Path
 
 import texts
-from compare import run
+from compare import run, step_costs
 from quality import MODELS, OWN_TEXT, TEXTS, Subject, Words, convert
 
 MAX_SHARE = 0.5
@@ -23,8 +22,8 @@ def main() -> None:
             keys = {"weights": "int4", "method": method, "group_size": 128, "lm_head": "float16"}
             ours = run(*subject.build({**keys, "calibration": OWN_TEXT}, work / "state"))
             # A worker resets its peak with each step, so the system's count has the last step's only.
-            steps = json.loads((subject.work / "out/report.json").read_text())["steps"]
-            peak = ours.peak_bytes + max(step["peak_memory_bytes"] or 0 for step in steps)
+            steps = step_costs(subject.work / "out").values()
+            peak = ours.peak_bytes + max(step.peak_bytes for step in steps)
             theirs = run(*script, method, subject.checkpoint, TEXTS / "calibration.txt", work / "peer")
             convert(work / "peer", work / "peer.gguf")
             files = [subject.work / "out/model.gguf", work / "peer.gguf"]

@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from compare import ENGINERY, ask, run
+from compare import ENGINERY, ask, run, step_costs
 
 # The layers of Llama 3 8B, with SmolLM2's tokenizer.
 HIDDEN, WIDTH, KV_WIDTH, VOCABULARY, GROUP = 4096, 14336, 1024, 49152, 128
@@ -95,7 +95,7 @@ def measure(layers: int, is_awq: bool) -> list[float]:
             work / "state",
         )
         report = json.loads((work / "out/report.json").read_text())
-        peaks = {step["name"]: step["peak_memory_bytes"] for step in report["steps"]}
+        peaks = {name: cost.peak_bytes for name, cost in step_costs(work / "out").items()}
         convert = Path(os.environ["PEER"], "convert_hf_to_gguf.py")
         # It does not read AWQ.
         peer = (

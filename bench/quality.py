@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import texts
-from compare import ENGINERY, PEER_BIN, ask, run
+from compare import ENGINERY, PEER_BIN, ask, run, step_costs
 
 # With the most that our KL may be of the peer's, on text like the calibration's.
 MODELS = {
@@ -98,8 +98,8 @@ class Subject:
     def ours(self, quantization: Figures) -> Figures:
         def measure() -> Figures:
             run(*self.build(quantization, self.work / f"state-{program}"))
-            steps = json.loads((self.work / "out/report.json").read_text())["steps"]
-            peaks = [step["peak_memory_bytes"] for step in steps if step["name"] in ("survey", "calibrate")]
+            steps = step_costs(self.work / "out")
+            peaks = [cost.peak_bytes for name, cost in steps.items() if name in ("survey", "calibrate")]
             return {"memory": max(peaks, default=0), **self.measured(self.work / "out/model.gguf")}
 
         program = digest(Path(ENGINERY).read_bytes())
