@@ -22,7 +22,11 @@ use crate::text::table;
 
 /// A public model that mirrors tend to have.
 const PROBE: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
-const REINSTALL: &str = "use the release archive, or build as docs/install.md says";
+const REINSTALL: &str = if cfg!(feature = "portable") {
+    "build for this processor, as docs/install.md says"
+} else {
+    "use the release archive, or build as docs/install.md says"
+};
 
 #[derive(Args)]
 pub struct Doctor {
@@ -104,12 +108,18 @@ fn devices() -> Result<String> {
 
 fn kernels() -> Result<String> {
     let built = llama::kernels();
-    let unused: Vec<&str> =
-        offered().into_iter().filter(|name| !built.split(' ').any(|on| on == *name)).collect();
+    let unused = unused(built, offered());
     if unused.is_empty() {
         return Ok(built.into());
     }
     Err(Error::stall(format!("{built}; the processor also has {}", unused.join(" ")), REINSTALL))
+}
+
+fn unused<'a>(built: &str, mut offered: Vec<&'a str>) -> Vec<&'a str> {
+    let is_built = |name: &str| built.split(' ').any(|on| on == name);
+    // llama.cpp prefers the AVX-512 form wherever it has both, and none of the archive's variants has both.
+    offered.retain(|name| !(is_built(name) || *name == "AVX_VNNI" && is_built("AVX512_VNNI")));
+    offered
 }
 
 /// The processor's instruction sets that llama.cpp has kernels for, by its names.
@@ -149,4 +159,17 @@ async fn hub(hub: &Hub) -> Result<String> {
         tokio::time::timeout(Duration::from_secs(10), probe).await.map_err(late)??;
     }
     Ok(hub.describe())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::unused;
+
+    #[test]
+    fn an_instruction_set_is_not_missed_where_a_better_one_does_its_work() {
+        let offered = || vec!["AVX2", "AVX_VNNI", "AVX512", "AVX512_VNNI"];
+        assert_eq!(unused("AVX AVX2 AVX512 AVX512_VNNI", offered()), [""; 0]);
+        assert_eq!(unused("AVX AVX2 AVX512", offered()), ["AVX_VNNI", "AVX512_VNNI"]);
+        assert_eq!(unused("AVX AVX2 AVX_VNNI", offered()), ["AVX512", "AVX512_VNNI"]);
+    }
 }
