@@ -10,13 +10,13 @@ log_format: json
 executor: kubernetes
 pods:
   default:
-    image: registry.example.com/enginery:0.1.0
+    image: registry.example.com/enginery:0.2.0
     # volumes: {/models: my-claim}
   cuda:
-    image: registry.example.com/enginery:0.1.0-cuda
+    image: registry.example.com/enginery:0.2.0-cuda
     tolerations: [{key: nvidia.com/gpu, operator: Exists}]
   vllm/cuda:
-    image: registry.example.com/enginery:0.1.0-vllm
+    image: registry.example.com/enginery:0.2.0-vllm
     devices_per_node: 8
 tools:
   vllm: {}
