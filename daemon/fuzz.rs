@@ -73,7 +73,7 @@ async fn webhook(sender: &str, bytes: &[u8]) {
 /// A real engine answers, so the input reaches the template, the grammar and the scheduler.
 fn request(runtime: Runtime, engine: &Path) -> Target {
     let report = Report::read(engine).ok().flatten().expect("an engine");
-    let launch = Launch::new(&report, Default::default());
+    let launch = Launch::new(&report, Default::default(), Default::default());
     let models = crate::replica::wire::Models::of(&["tiny".into()], &launch, None);
     let service = TowerToHyperService::new(
         Loaded::embedded(engine, launch, Some(models), None).expect("it loads").router,

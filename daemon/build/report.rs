@@ -21,7 +21,7 @@ use crate::clock;
 use crate::devices::Placement;
 use crate::error::{Error, Result};
 use crate::kubernetes::InPod;
-use crate::spec::Job;
+use crate::spec::{Job, Tokenization};
 use crate::state::write_whole;
 
 const MAX_BYTES: u64 = 16 << 20;
@@ -79,6 +79,9 @@ pub struct Report {
     /// The spec's `serve.defaults`, in a folder that `enginery build` wrote.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub defaults: Option<Generation>,
+    /// The spec's `serve.special_tokens` and `serve.token_ids`, in such a folder.
+    #[serde(default, skip_serializing_if = "Tokenization::is_default")]
+    pub tokenization: Tokenization,
     pub runtime: String,
     pub device: String,
     /// Only for a build in Kubernetes.
@@ -123,6 +126,7 @@ impl Report {
             limits: plan.limits,
             text_sha256: job.text_sha256(),
             defaults: None,
+            tokenization: Tokenization::default(),
             runtime,
             device,
             pod: None,

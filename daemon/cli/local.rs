@@ -214,6 +214,7 @@ impl Build {
         let claims = Claims::default();
         let report = Report {
             defaults: job.spec.serve.clone().map(|serve| serve.defaults),
+            tokenization: job.spec.serve.as_ref().map(|serve| serve.tokenization()).unwrap_or_default(),
             ..build(&builder, &job, &claims).await?
         };
         out::write(out, &builder.state.engines(), &report)?;

@@ -66,7 +66,9 @@ impl Serve {
             ));
         }
         let mut launch = match &report {
-            Some(report) => Launch::new(report, report.defaults.clone().unwrap_or_default()),
+            Some(report) => {
+                Launch::new(report, report.defaults.clone().unwrap_or_default(), report.tokenization)
+            }
             None => {
                 tracing::warn!(
                     "the folder has no {REPORT}, so nothing shows that this engine passed the gate"
@@ -80,9 +82,20 @@ impl Serve {
                     model.ignored_window.unwrap_or(model.positions).saturating_sub(model.soft_prompt)
                 });
                 let load = Load::new(4, positions.clamp(2, 4096), KvCache::Float16);
-                let (defaults, serving, tuning, attached, placement, pod) = Default::default();
+                let (defaults, tokenization, serving, tuning, attached, placement, pod) = Default::default();
                 let (engine, sha256) = (manifest.engine.clone(), manifest.sha256());
-                Launch { engine, sha256, load, defaults, serving, tuning, attached, placement, pod }
+                Launch {
+                    engine,
+                    sha256,
+                    load,
+                    defaults,
+                    tokenization,
+                    serving,
+                    tuning,
+                    attached,
+                    placement,
+                    pod,
+                }
             }
         };
         launch.load.batch_size = self.batch_size.map_or(launch.load.batch_size, usize::from);

@@ -37,7 +37,7 @@ impl Talk {
                     (Builder::new(state.open()?, 1, None, Catalog::load(None)?)?, Claims::default());
                 let report = local::build(&builder, &job, &claims).await?;
                 report.verdict.refusal().map_or(Ok(()), Err)?;
-                let launch = Launch::new(&report, Default::default());
+                let launch = Launch::new(&report, Default::default(), Default::default());
                 let replica = Replica::start(&builder, launch, None, Arc::new(Terminal)).await?;
                 Ok(Self { server: Remote::of_replica(&replica), model, _own: Some(replica) })
             }

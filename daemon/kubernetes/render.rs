@@ -84,6 +84,7 @@ pub async fn render(site: &Site, builder: &Builder, job: &Job, journal: &Journal
                 },
                 names: [&job.name].into_iter().chain(&serve.aliases).cloned().collect(),
                 defaults: serve.defaults.clone(),
+                tokenization: serve.tokenization(),
                 nodes: planned.order.conditions.nodes,
                 tool,
             },

@@ -28,11 +28,11 @@ const CLOCK_SKEW: Duration = Duration::from_secs(5);
 
 /// Of only what an upgrade cannot change, so that a new daemon finds the old one's pods.
 fn name(job: &str, launch: &Launch) -> Option<String> {
-    Some(objects::name(
-        "serve",
-        job,
-        &(&launch.pod.as_ref()?.delivery, &launch.defaults, launch.serving.replicas),
-    ))
+    let identity = (&launch.pod.as_ref()?.delivery, &launch.defaults, launch.serving.replicas);
+    if launch.tokenization.is_default() {
+        return Some(objects::name("serve", job, &identity));
+    }
+    Some(objects::name("serve", job, &(identity, launch.tokenization)))
 }
 
 impl Replicas for Cluster {
@@ -72,6 +72,7 @@ impl Cluster {
             group: group.clone(),
             names: Vec::new(),
             defaults: launch.defaults.clone(),
+            tokenization: launch.tokenization,
             tool: self.site.tools.get(placement.runtime).cloned(),
             nodes: pod.conditions.nodes,
         };

@@ -64,7 +64,8 @@ pub enum Step {
 
 impl Release {
     pub fn launch(&self) -> Option<Launch> {
-        self.serve.as_ref().map(|serve| Launch::new(&self.report, serve.defaults.clone()))
+        let serve = self.serve.as_ref()?;
+        Some(Launch::new(&self.report, serve.defaults.clone(), serve.tokenization()))
     }
 
     /// Without the names that the spec has given up: that does not wait for a build that may never

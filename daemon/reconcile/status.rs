@@ -166,7 +166,9 @@ fn phase(seen: &Observed) -> (Phase, Option<Error>) {
     }
     if let Some(candidate) = seen.candidate() {
         if let Some(key) = idle_key(seen, &candidate) {
-            let message = format!("`{key}` has no effect on an embedding model");
+            let embeds = candidate.report.limits.min_cosine.is_some();
+            let kind = if embeds { "an embedding model" } else { "a model that generates text" };
+            let message = format!("`{key}` has no effect on {kind}");
             return (Phase::Failed, Some(Error::stall(message, "remove it")));
         }
         let (engine, released) = (
@@ -237,9 +239,15 @@ fn phase(seen: &Observed) -> (Phase, Option<Error>) {
 
 /// The plan refuses these, but an edit that adds one needs no build, and so gets no plan.
 fn idle_key(seen: &Observed, candidate: &Release) -> Option<&'static str> {
-    candidate.report.limits.min_cosine?;
+    let serve = seen.job.serve.clone().unwrap_or_default();
+    if candidate.report.limits.min_cosine.is_none() {
+        return serve.token_ids.map(|_| "serve.token_ids");
+    }
+    if serve.special_tokens.is_some() {
+        return Some("serve.special_tokens");
+    }
     let follows = seen.job.settings.as_ref().is_some_and(|settings| settings.follow.is_some());
-    let has_defaults = seen.job.serve.as_ref().is_some_and(|serve| serve.defaults != Default::default());
+    let has_defaults = serve.defaults != Default::default();
     follows.then_some("model.follow").or(has_defaults.then_some("serve.defaults"))
 }
 

@@ -37,7 +37,7 @@ pub use publish::Publish;
 pub use rules::{NAME_RULE, is_hub_id, is_name, is_revision};
 pub use select::{Labels, Selector};
 use serde::{Deserialize, Serialize};
-pub use serve::Serve;
+pub use serve::{Serve, SpecialTokens, TokenIds, Tokenization};
 pub use target::{Hardware, Options, Runtime};
 
 use self::quantization::{Quantization, Weights};

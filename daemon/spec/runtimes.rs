@@ -145,6 +145,12 @@ fn exported(spec: &Spec, runtime: Runtime, refuse: Refuse) {
             is_mindspeed && spec.validate.min_tokens_per_second.is_some(),
             "remove it: MindSpeed has no server",
         ),
+        (
+            "serve.special_tokens",
+            is_mindspeed && serve.special_tokens.is_some(),
+            "remove it: MindSpeed has no server",
+        ),
+        ("serve.token_ids", serve.token_ids.is_some(), "remove it: only the embedded runtime has it"),
         ("serve.pinned", is_mindspeed && serve.pinned, "remove it: MindSpeed has no server"),
     ];
     keys_and_hints.into_iter().filter(|(_, is_set, _)| *is_set).for_each(|(key, _, hint)| idle(key, hint));

@@ -56,6 +56,41 @@ pub struct Serve {
     /// LoRA adapters that stay unmerged, such as `{sql: {path: ./sql}}`. A request's `model` is then `JOB:sql`.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub adapters: BTreeMap<String, Source>,
+    /// What becomes of a special token that a message spells out: `text`, or the token with `parse`. Default: text.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub special_tokens: Option<SpecialTokens>,
+    /// Whose token ids `/v1/embeddings` takes: the `model`'s own, or `openai`'s. Default: ids are refused.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub token_ids: Option<TokenIds>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum SpecialTokens {
+    #[default]
+    Text,
+    Parse,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum TokenIds {
+    Model,
+    Openai,
+}
+
+/// How a replica turns a request's input into tokens. No build depends on it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Tokenization {
+    pub special_tokens: SpecialTokens,
+    pub token_ids: Option<TokenIds>,
+}
+
+impl Tokenization {
+    pub fn is_default(&self) -> bool {
+        *self == Self::default()
+    }
 }
 
 fn is_off(room: &str) -> bool {
@@ -66,6 +101,10 @@ impl Serve {
     /// The keys that a build settles, so that the report has them.
     pub const GATED: [&str; 7] =
         ["flash_attention", "use_cache", "prefix_cache", "attention_sinks", "lookup", "draft", "adapters"];
+
+    pub fn tokenization(&self) -> Tokenization {
+        Tokenization { special_tokens: self.special_tokens.unwrap_or_default(), token_ids: self.token_ids }
+    }
 
     pub fn idle_time(&self) -> Option<Duration> {
         clock::duration(self.idle_unload.as_ref()?).ok()

@@ -25,6 +25,7 @@ use crate::child::{self, Child};
 use crate::devices::Placement;
 use crate::error::{Class, Error, Result};
 use crate::kubernetes::InPod;
+use crate::spec::Tokenization;
 use crate::state::State;
 use crate::state::claims::Claims;
 use crate::tools::Tool;
@@ -45,6 +46,8 @@ pub struct Launch {
     pub sha256: String,
     pub load: Load,
     pub defaults: Generation,
+    #[serde(default, skip_serializing_if = "Tokenization::is_default")]
+    pub tokenization: Tokenization,
     #[serde(default)]
     pub serving: Serving,
     #[serde(default)]
@@ -58,12 +61,13 @@ pub struct Launch {
 }
 
 impl Launch {
-    pub fn new(report: &Report, defaults: Generation) -> Self {
+    pub fn new(report: &Report, defaults: Generation, tokenization: Tokenization) -> Self {
         Self {
             engine: report.engine.clone(),
             sha256: report.engine_sha256.clone(),
             load: report.load,
             defaults,
+            tokenization,
             serving: report.serving,
             tuning: report.tuning.clone(),
             attached: report.attached.clone(),

@@ -85,11 +85,13 @@ fn idle_keys(job: &Job, model: &Summary, has_reference: bool, refuse: &mut impl 
         ("validate.prompts", !validate.prompts.is_empty()),
         ("validate.eval", validate.eval.is_some()),
         ("serve.defaults", spec.serve.as_ref().is_some_and(|serve| serve.defaults != Default::default())),
+        ("serve.special_tokens", spec.serve.as_ref().is_some_and(|serve| serve.special_tokens.is_some())),
     ];
     let cosine = [("validate.min_cosine", validate.min_cosine.is_some())];
+    let embedding = [("serve.token_ids", spec.serve.as_ref().is_some_and(|serve| serve.token_ids.is_some()))];
     let (foreign, own, kind) = match embeds {
         true => ([&compared[..], &generating].concat(), &cosine[..], "an embedding model"),
-        false => (cosine.into(), &compared[..], "a model that generates text"),
+        false => ([cosine, embedding].concat(), &compared[..], "a model that generates text"),
     };
     for (key, _) in foreign.iter().filter(|(_, is_set)| *is_set) {
         refuse(key, format!(" has no effect on {kind}"), "remove it");

@@ -12,6 +12,7 @@ pub use self::build::build;
 pub use self::serve::open;
 use crate::error::Error;
 use crate::secrets::variable;
+use crate::spec::Tokenization;
 use crate::tools::Tool;
 
 /// The variable that holds a [`Post`].
@@ -31,6 +32,8 @@ pub struct Post {
     /// The job's and its aliases. Empty behind the gateway, which has matched the name already.
     pub names: Vec<String>,
     pub defaults: Generation,
+    #[serde(default, skip_serializing_if = "Tokenization::is_default")]
+    pub tokenization: Tokenization,
     pub tool: Option<Tool>,
     /// Of one replica.
     pub nodes: usize,

@@ -47,7 +47,8 @@ pub async fn open(
         .await?;
     }
     let report = delivery.report.for_this_host();
-    let (folder, launch) = (state.engine(&report.engine), Launch::new(&report, post.defaults));
+    let folder = state.engine(&report.engine);
+    let launch = Launch::new(&report, post.defaults, post.tokenization);
     let models = (!post.names.is_empty()).then(|| Models::of(&post.names, &launch, Some(&report.created_at)));
     let mut loaded = if launch.placement.runtime.is_embedded() {
         tokio::task::spawn_blocking(move || Loaded::embedded(&folder, launch, models, None)).await??
