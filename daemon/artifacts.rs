@@ -18,6 +18,7 @@ use crate::build::engine::{self, MANIFEST, REPORT};
 use crate::error::{Class, Error, Result, root_cause};
 use crate::secrets::variable;
 use crate::spec::EnginePin;
+use crate::state::private;
 
 /// S3 takes 10,000 parts, so this allows files of 640 GiB.
 const PART_BYTES: usize = 64 << 20;
@@ -65,6 +66,14 @@ impl Artifacts {
         })
     }
 
+    /// A folder that the operator has made keeps its mode, as daemons of several users may share it.
+    fn create_folder(&self) -> Result<()> {
+        match &self.folder {
+            Some(folder) => private::create_folder(folder).map_err(|cause| self.failure(&cause)),
+            None => Ok(()),
+        }
+    }
+
     fn key(&self, pin: &EnginePin, name: &str) -> Key {
         self.path(&format!("engines/{}/{}/{name}", pin.id, pin.digest))
     }
@@ -75,6 +84,7 @@ impl Artifacts {
 
     /// The manifest goes last, so that a reader finds the whole engine or none. `mend` sends all again.
     pub async fn put(&self, folder: &Path, report: &Report, mend: bool) -> Result<()> {
+        self.create_folder()?;
         let (pin, _) = engine::pin(folder)?;
         let is_there = match self.store.head(&self.key(&pin, MANIFEST)).await {
             Ok(_) => true,
@@ -179,6 +189,7 @@ impl Artifacts {
     }
 
     pub async fn write(&self, note: &str, text: String) -> Result<()> {
+        self.create_folder()?;
         self.store.put(&self.path(note), text.into()).await.map(drop).map_err(|cause| self.failure(&cause))
     }
 

@@ -130,11 +130,16 @@ pub fn read_order<T: DeserializeOwned>() -> Result<T> {
 /// In the child: reads the order, and from then on ends the process when the parent is gone.
 pub fn receive_order<T: DeserializeOwned>() -> Result<T> {
     let order = read_order()?;
+    end_with_parent();
+    Ok(order)
+}
+
+/// In the child, once it has read its order. Starts a thread.
+pub fn end_with_parent() {
     std::thread::spawn(|| {
         let _ = io::copy(&mut io::stdin(), &mut io::sink());
         end();
     });
-    Ok(order)
 }
 
 /// Ends this process. `exit` would run llama.cpp's destructors under its working threads.

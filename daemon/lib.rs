@@ -20,6 +20,7 @@ mod http;
 mod hub;
 mod kubernetes;
 mod logging;
+mod network;
 mod outbox;
 mod reconcile;
 mod replica;

@@ -3,6 +3,7 @@
 pub mod actions;
 pub mod metrics;
 pub mod openapi;
+pub mod report;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -16,7 +17,7 @@ use enginery_model::{Problem, digest};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::build::{Report, engine};
+use crate::build::engine;
 use crate::error::Error;
 use crate::http::Rejection;
 use crate::reconcile::{Daemon, JobStatus, Phase, SourceStatus};
@@ -106,18 +107,12 @@ struct Contains {
     contains: Option<String>,
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct OfBuild {
-    build: Option<i64>,
-}
-
 pub fn router() -> Router<Arc<Daemon>> {
     Router::new()
         .route("/api/v1/jobs", get(list))
         .route("/api/v1/jobs/{name}", get(status))
         .route("/api/v1/jobs/{name}/logs", get(logs))
-        .route("/api/v1/jobs/{name}/report", get(report))
+        .route("/api/v1/jobs/{name}/report", get(report::show))
         .route("/api/v1/jobs/{name}/history", get(history))
         .route("/api/v1/jobs/{name}/pin", get(pin))
         .route("/api/v1/jobs/{name}/rebuild", post(actions::rebuild))
@@ -196,21 +191,6 @@ async fn logs(
     after: Result<Query<After>, QueryRejection>,
 ) -> Reply<Logs> {
     Ok(Json(Logs { lines: daemon.store.logs(find(&daemon, &name).await?, query(after)?.after).await? }))
-}
-
-async fn report(
-    State(daemon): Shared,
-    Path(name): Path<String>,
-    of: Result<Query<OfBuild>, QueryRejection>,
-) -> Reply<Report> {
-    let build = query(of)?.build;
-    daemon.store.report(find(&daemon, &name).await?, build).await?.map(Json).ok_or_else(|| {
-        let (message, command) = match build {
-            None => (format!("no build of `{name}` has reached the gate"), "status"),
-            Some(build) => (format!("`{name}` has no build {build} that reached the gate"), "history"),
-        };
-        Rejection::new(StatusCode::NOT_FOUND, message).hint(format!("see `enginery {command} {name}`"))
-    })
 }
 
 async fn history(State(daemon): Shared, Path(name): Path<String>) -> Reply<Past> {

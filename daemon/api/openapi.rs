@@ -5,8 +5,8 @@ use schemars::{JsonSchema, SchemaGenerator};
 use serde_json::{Map, Value, json};
 
 use super::actions::{Confirm, Gc, Rollback};
+use super::report::JobReport;
 use super::{Jobs, Logs, Pinned, Source, Specs};
-use crate::build::Report;
 use crate::hooks::{Receipt, SENDERS};
 use crate::http::ErrorBody;
 use crate::reconcile::{JobStatus, SourceStatus};
@@ -144,8 +144,13 @@ pub fn document() -> Value {
         "integer",
         "Only lines after this id",
     );
-    let report = api.route::<Report>("get", "/api/v1/jobs/{name}/report", "The gate's latest report");
+    let report = api.route::<JobReport>(
+        "get",
+        "/api/v1/jobs/{name}/report",
+        "The gate's report on the release, or without one the latest",
+    );
     add_query(report, "build", "integer", "That of this build instead");
+    add_query(report, "latest", "boolean", "That of the latest build that reached the gate instead");
     api.route::<Past>("get", "/api/v1/jobs/{name}/history", "A job's releases and builds");
     api.route::<Pinned>("get", "/api/v1/jobs/{name}/pin", "What names exactly the release's engine");
     api.route::<JobStatus>("post", "/api/v1/jobs/{name}/rebuild", "Resolves the revision anew, and builds");

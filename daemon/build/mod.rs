@@ -10,6 +10,7 @@ mod digests;
 pub mod engine;
 pub mod export;
 mod journal;
+mod license;
 mod opened;
 mod order;
 pub mod out;
@@ -47,12 +48,12 @@ use crate::artifacts::Artifacts;
 use crate::child::Child;
 use crate::devices::Catalog;
 use crate::error::{Class, Error, Result};
-use crate::host;
 use crate::hub::{Hub, Ledger, Pin};
 use crate::spec::{Job, Origin};
 use crate::state::claims::Claims;
 use crate::state::{State, write_whole};
 use crate::tools::Tools;
+use crate::{host, network};
 
 /// Downloads have a limit of their own, so that one that stalls holds up no compile.
 const PARALLEL_DOWNLOADS: usize = 4;
@@ -65,6 +66,8 @@ pub struct Builder {
     pub artifacts: Option<Artifacts>,
     pub digests: Digests,
     pub setting: Setting,
+    /// Whether pods run the builds and replicas that it plans, so that this host's network does not matter.
+    pub uses_pods: bool,
     room: Room,
     downloads: Semaphore,
     /// For plans and digests in this process: a thousand at once would take all memory.
@@ -111,6 +114,7 @@ impl Builder {
         catalog: Catalog,
     ) -> Result<Self> {
         device::is_allowed()?;
+        state.make_private()?;
         let digests = Digests::new(state.cache("digests"));
         Ok(Self {
             hub: Hub::from_environment(digests.clone(), Ledger::new(&state))?.into(),
@@ -120,6 +124,7 @@ impl Builder {
             artifacts,
             digests,
             setting: Setting::Command,
+            uses_pods: false,
             room: Room::default(),
             downloads: Semaphore::new(PARALLEL_DOWNLOADS),
             readers: Semaphore::new(host::readers()),
@@ -141,11 +146,23 @@ impl Builder {
             let planned = self.plan_engine(&draft, history, claims, journal).await;
             plan.add_draft(job, &planned.map_err(within("serve.draft"))?.1)?;
         }
+        if self.needs_private_network(&plan) {
+            network::require_private().await?;
+        }
         plan.warnings.extend(self.room.shortages(&self.needs(&input, &plan), plan.peak_memory()));
         if (plan.least_memory_bytes..plan.peak_memory()).contains(&host::memory()) {
             plan.warnings.push("this host can still build it, with `enginery build` or `serve: false`: the gate then reads the engine from disk as it runs".into());
         }
         Ok((input, plan))
+    }
+
+    /// Whether the build starts ranks or a vendor's program outside a pod.
+    fn needs_private_network(&self, plan: &Plan) -> bool {
+        let starts_listener = match &plan.export {
+            None => plan.placement.has_cpu_ranks(),
+            Some(export) => export.served || (export.tool.is_some() && plan.tool.is_some()),
+        };
+        starts_listener && !self.uses_pods
     }
 
     async fn plan_engine(
@@ -346,6 +363,7 @@ impl Builder {
             commit: plan.commit.clone(),
             reference: plan.reference.clone(),
             changes: plan.changes.clone(),
+            license: plan.license.clone(),
             serve_memory_bytes: Some(plan.serve_memory(report.bytes)),
             serving: plan.serving,
             export: plan.export.clone(),

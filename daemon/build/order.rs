@@ -49,7 +49,7 @@ impl Builder {
                 }
                 let unmerged = digests.split_off(digests.len() - sources.adapters.len());
                 let reference = digests.pop_if(|_| sources.reference.is_some());
-                let Choices { precision, long_context, types, mut tuning, windows, export } =
+                let Choices { precision, long_context, types, mut tuning, windows, export, .. } =
                     plan.choices.clone();
                 if let Some(Goal::Gate(gate)) = tuning.as_mut().and_then(|tuning| tuning.goal.as_mut()) {
                     let (Limits { max_kl, max_kl_p99, min_top1, tokens, .. }, load) =
@@ -127,6 +127,7 @@ impl Builder {
             serving: plan.serving,
             eval,
             rebuilt_at: history.rebuilt_at,
+            needs_private_network: self.needs_private_network(plan),
         })
     }
 }

@@ -1,5 +1,6 @@
 //! The folder that `enginery build --out` writes: a report and, only if it passed, the engine.
 
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
@@ -8,7 +9,8 @@ use super::attached::ATTACHED;
 use super::engine::{MANIFEST, Manifest, REPORT, file_names};
 use super::export::Export;
 use crate::error::{Error, Result};
-use crate::state::write_whole;
+use crate::spec::{Job, Origin};
+use crate::state::{private, write_whole};
 
 /// Refuses a folder in which files of the user's would be replaced.
 pub fn check(out: &Path) -> Result<()> {
@@ -82,29 +84,44 @@ fn require_room(out: &Path, new: &Manifest) -> Result<()> {
 }
 
 /// The manifest comes first, to mark the files as ours; the report comes last, to mark them as complete.
-pub fn write(out: &Path, engines: &Path, report: &Report) -> Result<()> {
+pub fn write(out: &Path, engines: &Path, job: &Job, report: &Report) -> Result<()> {
     if report.verdict.passed {
         require_room(out, &Manifest::read(&engines.join(&report.engine))?)?;
     }
     clear(out)?;
     fs::create_dir_all(out).map_err(Error::io(out))?;
     if report.verdict.passed {
-        copy(&engines.join(&report.engine), out)?;
-        report
-            .attached
-            .all()
-            .try_for_each(|own| copy(&engines.join(&own.id), &out.join(ATTACHED).join(&own.id)))?;
+        let is_private = job.origins().any(is_private);
+        copy(&engines.join(&report.engine), out, is_private)?;
+        for attached in report.attached.all() {
+            copy(&engines.join(&attached.id), &out.join(ATTACHED).join(&attached.id), is_private)?;
+        }
     }
     write_whole(&out.join(REPORT), format!("{:#}\n", serde_json::json!(report)).as_bytes())
 }
 
-fn copy(engine: &Path, out: &Path) -> Result<()> {
+/// Whether it is a local folder whose weights other users cannot read. They must not get them from `--out` either.
+fn is_private(origin: &Origin) -> bool {
+    let Origin::Folder { path, file, .. } = origin else { return false };
+    let files = Origin::used_files(path, file.as_deref());
+    private::is_closed(path) || files.0.values().any(|file| private::is_closed(file))
+}
+
+fn copy(engine: &Path, out: &Path, is_private: bool) -> Result<()> {
     let manifest = Manifest::read(engine)?;
     let names = [MANIFEST].into_iter().chain(manifest.files.keys().map(String::as_str));
     for name in names {
         fs::create_dir_all(out.join(name).with_file_name("")).map_err(Error::io(out))?;
-        let aside = tempfile::NamedTempFile::new_in(out).map_err(Error::io(out))?;
-        fs::copy(engine.join(name), aside.path()).map_err(Error::io(&out.join(name)))?;
+        let mut aside = tempfile::NamedTempFile::new_in(out).map_err(Error::io(out))?;
+        let mut copy_file = || {
+            let mut original = fs::File::open(engine.join(name))?;
+            io::copy(&mut original, aside.as_file_mut())?;
+            // Until now only its owner could read the copy.
+            let mask = if is_private { 0o700 } else { 0o777 };
+            let mode = original.metadata()?.permissions().mode() & mask;
+            aside.as_file().set_permissions(fs::Permissions::from_mode(mode))
+        };
+        copy_file().map_err(Error::io(&out.join(name)))?;
         aside.persist(out.join(name)).map_err(|failure| Error::io(out)(failure.error))?;
     }
     Ok(())

@@ -4,22 +4,17 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use enginery_model::digest;
-use enginery_model::files::read_limited;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::attached::Attachments;
 use super::engine::{self, MANIFEST, MAX_MANIFEST_BYTES, Manifest, REPORT};
+use super::license::{CARD, MAX_TEXT_BYTES};
 use super::{Builder, Journal, Report};
 use crate::error::{Class, Error, Result};
 use crate::hub::{Local, Upload};
-use crate::spec::{Job, Origin, Publish, is_name};
-
-const CARD: &str = "README.md";
-/// Many licences ask that these go with every copy.
-const NOTICES: [&str; 5] = ["LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "USE_POLICY.md"];
-const MAX_TEXT_BYTES: usize = 1 << 20;
+use crate::spec::{Job, Origin, Publish};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Published {
@@ -63,15 +58,33 @@ impl Builder {
         let manifest = tokio::task::spawn_blocking(move || engine::verify(&checked, Some(&sha256))).await??;
         let own = engine::pin(&folder)?.0.digest;
         let old = there(MANIFEST, MAX_MANIFEST_BYTES as usize).await?;
-        let (license, notices) = self.license(job, wanted, report, journal).await?;
-        let card = card(job, wanted, report, &license);
+        let license = self.license(report, journal).await?;
+        let license_name = wanted.license.clone().or(license.name).unwrap_or_else(|| {
+            journal.log("warning: the model's card names no licence, so it is published as `unknown`; `publish.license` names one".to_owned());
+            "unknown".into()
+        });
+        let card = card(job, wanted, report, &license_name);
         let old_card = there(CARD, MAX_TEXT_BYTES).await?;
         // A gate that only ran again is no news.
         let is_same = old.as_ref().is_some_and(|old| digest::of_bytes(old) == own)
             && old_card.as_ref().is_some_and(|old| {
                 old.starts_with(card.split(REPORT_HEADING).next().unwrap_or_default().as_bytes())
             });
-        if let Some(commit) = parent.clone().filter(|_| is_same) {
+        let mut texts = BTreeMap::new();
+        for (name, own) in &license.files {
+            match there(name, MAX_TEXT_BYTES).await? {
+                None => _ = texts.insert(name.as_str(), own.clone().into_bytes()),
+                Some(theirs) if theirs == own.as_bytes() => {}
+                Some(_) => journal.log(format!(
+                    "warning: {repo} keeps its {}, which differs from the model's",
+                    within(name)
+                )),
+            }
+        }
+        if is_same
+            && texts.is_empty()
+            && let Some(commit) = parent.clone()
+        {
             journal.log(format!("{repo} has this engine already"));
             return Ok(published(commit));
         }
@@ -91,17 +104,6 @@ impl Builder {
                     message,
                     "name another repository, or a folder in `publish.path`",
                 ));
-            }
-        }
-        let mut texts = BTreeMap::new();
-        for (name, own) in notices {
-            match there(name, MAX_TEXT_BYTES).await? {
-                None => _ = texts.insert(name, own),
-                Some(theirs) if theirs == own => {}
-                Some(_) => journal.log(format!(
-                    "warning: {repo} keeps its {}, which differs from the model's",
-                    within(name)
-                )),
             }
         }
 
@@ -139,53 +141,6 @@ impl Builder {
             .await?;
         journal.log(format!("published to {repo} as the commit {commit:.12}"));
         Ok(published(commit))
-    }
-
-    /// The Hub's name for the model's licence, and its texts.
-    async fn license(
-        &self,
-        job: &Job,
-        wanted: &Publish,
-        report: &Report,
-        journal: &Journal,
-    ) -> Result<(String, BTreeMap<&'static str, Vec<u8>>)> {
-        let mut texts = BTreeMap::new();
-        for name in NOTICES.into_iter().chain([CARD]) {
-            let text = match &job.origin {
-                Origin::Hub { repo, revision, .. } => {
-                    let pinned = self
-                        .hub
-                        .glance(
-                            (repo, report.commit.as_ref().unwrap_or(revision)),
-                            name,
-                            MAX_TEXT_BYTES,
-                            journal,
-                        )
-                        .await?;
-                    // A mirror may know a branch by its name only.
-                    if pinned.is_some() {
-                        pinned
-                    } else {
-                        self.hub.glance((repo, revision), name, MAX_TEXT_BYTES, journal).await?
-                    }
-                }
-                Origin::Folder { path, .. } => {
-                    read_limited(&path.join(name), name, MAX_TEXT_BYTES as u64).ok()
-                }
-                Origin::Engine(_) => None,
-            };
-            texts.extend(text.map(|text| (name, text)));
-        }
-        let card = String::from_utf8_lossy(&texts.remove(CARD).unwrap_or_default()).into_owned();
-        let head = card.lines().skip(1).take_while(|line| line.trim() != "---");
-        let named = head
-            .filter_map(|line| line.strip_prefix("license:"))
-            .map(|name| name.trim().trim_matches(['"', '\'']).to_owned());
-        let license = wanted.license.clone().or({ named }.find(|name| is_name(name)));
-        if license.is_none() {
-            journal.log("warning: the model's card names no licence, so it is published as `unknown`; `publish.license` names one".to_owned());
-        }
-        Ok((license.unwrap_or("unknown".into()), texts))
     }
 }
 

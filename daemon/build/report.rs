@@ -14,6 +14,7 @@ use super::attached::Attachments;
 use super::contents::Types;
 use super::engine::REPORT;
 use super::export::Exported;
+use super::license::LicenseSource;
 use super::publish::Published;
 use super::worker::Outcome;
 use super::{Plan, Step};
@@ -40,6 +41,9 @@ pub struct Report {
     /// The adapters and overrides that make the engine differ from `model`.
     #[serde(default)]
     pub changes: Vec<String>,
+    /// For a later `publish`, which may not have the checkpoint.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub license: Option<LicenseSource>,
     pub engine: String,
     /// Of the weights' file that was gated, or of the digests of an export's files.
     pub engine_sha256: String,
@@ -106,6 +110,7 @@ impl Report {
             spec_commit: None,
             reference: plan.reference,
             changes: plan.changes,
+            license: plan.license,
             engine: outcome.engine,
             engine_sha256: outcome.sha256,
             verdict: outcome.verdict,

@@ -16,11 +16,11 @@ use super::opened::Opened;
 use super::recipe::Recipe;
 use super::tune::tune;
 use super::{device, engine, runtime_identity};
-use crate::child::{receive_order, send};
+use crate::child::{end_with_parent, read_order, send};
 use crate::devices::{self, Placement};
 use crate::error::{Class, Error, Result};
-use crate::host;
 use crate::state::State;
+use crate::{host, network};
 
 /// Builds yield the processor to replicas.
 const NICENESS: i32 = 10;
@@ -40,6 +40,8 @@ pub struct Order {
     pub eval: Option<Eval>,
     /// Nothing that was measured before then is used again.
     pub rebuilt_at: Option<i64>,
+    /// The build starts programs that listen without a key.
+    pub needs_private_network: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -160,7 +162,14 @@ pub fn main() -> Result<()> {
     let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
     enginery_runtime::map_large_blocks();
     Some(host::memory()).filter(|memory| *memory > 0).into_iter().for_each(enginery_runtime::llama::fit_into);
-    let order: Order = receive_order()?;
+    let order: Order = read_order()?;
+    if order.needs_private_network
+        && let Err(error) = network::enter_private()
+    {
+        send(&Message::End(Err(error)));
+        return Ok(());
+    }
+    end_with_parent();
     let has_reference = matches!(&order.work, Work::Compile(source) if source.recipe.is_compiled() || source.reference.is_some());
     match if has_reference { device::open() } else { Ok(None) } {
         Ok(None) => {}

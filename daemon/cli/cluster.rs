@@ -54,6 +54,7 @@ impl ClusterOptions {
                 "name one with --store s3://BUCKET",
             )
         })?;
+        builder.uses_pods = true;
         Ok(Site {
             namespace: self.namespace.clone(),
             targets: Targets::load(pods, &builder.catalog)?,

@@ -12,7 +12,7 @@ use super::{Outcome, StateFolder};
 use crate::build::engine;
 use crate::error::{Error, Result};
 use crate::state::claims::Claims;
-use crate::state::{State, sync, write_whole};
+use crate::state::{State, private, sync, write_whole};
 use crate::store::Store;
 use crate::{host, spec};
 
@@ -69,8 +69,10 @@ impl Backup {
         for name in from.engine_names() {
             claims.add(&from, &name).await;
         }
-        fs::create_dir_all(to.path()).map_err(Error::io(to.path()))?;
+        private::create_folder(to.path()).map_err(Error::io(to.path()))?;
+        to.make_private()?;
         Store::copy(&from, &aside).await?;
+        private::close(&aside)?;
         let engines = from.engine_names();
         for name in &engines {
             let (own, copied) = (from.engine(name), to.engine(name));

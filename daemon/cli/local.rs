@@ -217,7 +217,7 @@ impl Build {
             tokenization: job.spec.serve.as_ref().map(|serve| serve.tokenization()).unwrap_or_default(),
             ..build(&builder, &job, &claims).await?
         };
-        out::write(out, &builder.state.engines(), &report)?;
+        out::write(out, &builder.state.engines(), &job, &report)?;
         if json {
             print::json(&report)
         } else {

@@ -74,7 +74,7 @@ enum Command {
     Wait(wait::Wait),
     /// Show a job's log
     Logs(queries::Logs),
-    /// Show the gate's latest report on a job
+    /// Show the gate's report on a job's release, or on another build
     Report(queries::Report),
     /// Show a job's releases and builds
     History(queries::Named),
@@ -121,6 +121,8 @@ enum Command {
     Rank,
     #[command(hide = true)]
     Tool,
+    #[command(hide = true)]
+    ProbeNetwork,
 }
 
 #[derive(Clone, ValueEnum)]
@@ -203,22 +205,46 @@ pub fn main() -> ExitCode {
     let json = cli.json;
     logging::start(if let Command::Run(run) = &cli.command { run.log_format } else { logging::Format::Text });
 
-    let outcome = if matches!(cli.command, Command::Worker) {
-        crate::build::worker::main().map(|()| ExitCode::SUCCESS)
-    } else if matches!(cli.command, Command::Template) {
-        template::main().map(|()| ExitCode::SUCCESS)
-    } else {
-        let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build();
-        let runtime = runtime
-            .map_err(|cause| Error::stall(format!("no threads can be started: {cause}"), "check the limits"));
-        runtime.and_then(|runtime| {
-            let outcome = runtime.block_on(dispatch(cli));
-            // A digest or a read of the terminal may be under way, and is of no use any more.
-            runtime.shutdown_timeout(std::time::Duration::from_millis(200));
-            outcome
-        })
+    if cli.command.outlives_sighup() {
+        enginery_runtime::ignore_sighup();
+    }
+
+    let outcome = match cli.command {
+        Command::Worker => crate::build::worker::main().map(|()| ExitCode::SUCCESS),
+        Command::Template => template::main().map(|()| ExitCode::SUCCESS),
+        Command::ProbeNetwork => {
+            crate::child::send(&crate::network::enter_private());
+            Ok(ExitCode::SUCCESS)
+        }
+        Command::Serve(serve) if cli.url.is_none() => match serve.prepare() {
+            Ok(Some(role)) => block_on(serve.run(role, json)),
+            Ok(None) => Ok(ExitCode::FAILURE),
+            Err(error) => Err(error),
+        },
+        _ => block_on(dispatch(cli)),
     };
     outcome.unwrap_or_else(|error| fail(&error, json))
+}
+
+impl Command {
+    /// Servers reload their secrets on SIGHUP. `pkill` and service managers send it to their children too.
+    fn outlives_sighup(&self) -> bool {
+        matches!(
+            self,
+            Self::Run(_) | Self::Serve(_) | Self::Worker | Self::Template | Self::Rank | Self::Tool
+        )
+    }
+}
+
+fn block_on(command: impl Future<Output = Outcome>) -> Outcome {
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .enable_all()
+        .build()
+        .map_err(|cause| Error::stall(format!("no threads can be started: {cause}"), "check the limits"))?;
+    let outcome = runtime.block_on(command);
+    // A digest or a read of the terminal may be under way, and is of no use any more.
+    runtime.shutdown_timeout(std::time::Duration::from_millis(200));
+    outcome
 }
 
 fn fail(error: &Error, json: bool) -> ExitCode {
@@ -260,7 +286,6 @@ async fn dispatch(Cli { command, json, url }: Cli) -> Outcome {
         Command::Build(build) => build.run(json).await,
         Command::Render(render) => render.run(json).await,
         Command::Fetch(fetch) => fetch.run(json).await,
-        Command::Serve(serve) => serve.run(json).await,
         Command::Devices(devices) => devices.run(json),
         Command::Rank => crate::devices::serve_rank().await.map(|()| ExitCode::SUCCESS),
         Command::Tool => crate::tools::supervise().await,
@@ -280,6 +305,8 @@ async fn dispatch(Cli { command, json, url }: Cli) -> Outcome {
             print::raw(&String::from_utf8_lossy(&script));
             Ok(ExitCode::SUCCESS)
         }
-        Command::Worker | Command::Template => unreachable!("it runs without a runtime"),
+        Command::Worker | Command::Template | Command::ProbeNetwork | Command::Serve(_) => {
+            unreachable!("it starts before the async runtime does")
+        }
     }
 }

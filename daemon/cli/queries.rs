@@ -12,6 +12,7 @@ use tokio::time::sleep;
 use super::progress::Bar;
 use super::remote::Remote;
 use super::{Outcome, print, show};
+use crate::api::report::JobReport;
 use crate::api::{self, Jobs};
 use crate::reconcile::JobStatus;
 use crate::text::plain;
@@ -45,6 +46,9 @@ pub struct Report {
     /// That of this build, as `enginery history` numbers them
     #[arg(long, value_name = "ID")]
     build: Option<i64>,
+    /// That of the latest build that reached the gate, released or not
+    #[arg(long, conflicts_with = "build")]
+    latest: bool,
 }
 
 impl Status {
@@ -103,10 +107,26 @@ impl Logs {
 
 impl Report {
     pub async fn run(self, daemon: &Remote, json: bool) -> Outcome {
-        let report = daemon
-            .ask(daemon.jobs(Method::GET, &[&self.job, "report"]).query(&[("build", self.build)]))
-            .await?;
-        answer(json, &report, &crate::build::show::report(&report))
+        let request = daemon.jobs(Method::GET, &[&self.job, "report"]).query(&[("build", self.build)]);
+        let found: JobReport = daemon.ask(request.query(&[("latest", self.latest)])).await?;
+        let text =
+            format!("{}\n{}", crate::build::show::report(&found.report), which_report(&self.job, &found));
+        answer(json, &found, &text)
+    }
+}
+
+fn which_report(job: &str, found: &JobReport) -> String {
+    let build = found.build;
+    match &found.release {
+        None => format!("This is build {build}. The job has no release."),
+        Some(engine) if !found.is_release => format!(
+            "This is build {build}, which is NOT the release. `enginery report {job}` shows that: the engine {engine}."
+        ),
+        Some(_) if found.latest_build > build => format!(
+            "This is the release, from build {build}. `enginery report {job} --latest` shows build {}, which came later.",
+            found.latest_build
+        ),
+        Some(_) => format!("This is the release, from build {build}."),
     }
 }
 

@@ -1,6 +1,6 @@
 //! `enginery run`: puts the daemon together.
 
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpListener};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -22,7 +22,7 @@ use crate::http::{self, Access, Guard, Signals, Tls};
 use crate::kubernetes::{Cluster, Site};
 use crate::outbox::{Forge, Host, Identity, Outbox};
 use crate::reconcile::{Daemon, Setup};
-use crate::secrets::{ADMIN_KEY, Secret, WEBHOOK_SECRET};
+use crate::secrets::{self, ADMIN_KEY, Secret, WEBHOOK_SECRET};
 use crate::source::git::{self, Address, Git, Repository};
 use crate::source::{Source, Watcher};
 use crate::state::State;
@@ -129,13 +129,25 @@ fn daemon_name(text: &str) -> Result<String, &'static str> {
 }
 
 impl Port {
-    pub async fn bind(&self) -> Result<(impl Listener<Addr = SocketAddr> + use<>, SocketAddr)> {
+    pub fn bind(&self) -> Result<(impl Listener<Addr = SocketAddr> + use<>, SocketAddr)> {
+        self.listen_on(self.open()?)
+    }
+
+    /// Needs no async runtime.
+    pub fn open(&self) -> Result<TcpListener> {
+        http::open_port(&self.listen)
+    }
+
+    pub fn listen_on(
+        &self,
+        socket: TcpListener,
+    ) -> Result<(impl Listener<Addr = SocketAddr> + use<>, SocketAddr)> {
         let tls = self
             .tls_cert
             .clone()
             .zip(self.tls_key.clone())
             .map(|(certificate, key)| Tls::load(certificate, key));
-        http::bind(&self.listen, tls.transpose()?).await
+        http::listen(socket, tls.transpose()?)
     }
 
     /// With `--json`, a program that chose port 0 learns the address from standard output.
@@ -151,6 +163,7 @@ impl Port {
 impl Run {
     pub async fn run(self, json: bool) -> Outcome {
         host::allow_more_files();
+        secrets::reload_on_sighup()?;
         let (mut builder, signals) =
             (self.workshop.builder(self.builds.unwrap_or(1).into())?, Signals::listen()?);
         builder.setting = Setting::Daemon;
@@ -167,7 +180,7 @@ impl Run {
         let hooks = hooks::router(Secret::from_environment(WEBHOOK_SECRET)?);
 
         let _lock = builder.state.lock()?;
-        let ((listener, address), mut access) = (self.port.bind().await?, self.port.access.clone());
+        let ((listener, address), mut access) = (self.port.bind()?, self.port.access.clone());
         access.allow_host.extend(self.public_url.as_ref().and_then(Url::host_str).map(String::from));
         let guard = Guard::new(access, address)?.with_page(web::page);
         if guard.refuses_all_changes() {

@@ -1,6 +1,6 @@
 //! `enginery serve`: one engine, alone on a port, as the daemon's child, or in a pod.
 
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpListener};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -16,15 +16,15 @@ use crate::artifacts::Artifacts;
 use crate::build::Report;
 use crate::build::engine::{Manifest, REPORT};
 use crate::build::export::LAUNCH_SCRIPT;
-use crate::child;
 use crate::error::{Error, Result};
 use crate::http::{self, Guard, Signals};
 use crate::kubernetes::inside;
 use crate::replica::wire::Models;
 use crate::replica::{Loaded, proxy};
-use crate::secrets::variable;
+use crate::secrets::{self, variable};
 use crate::state::State;
 use crate::supervisor::{Launch, Order};
+use crate::{child, network};
 
 #[derive(Args)]
 pub struct Serve {
@@ -47,13 +47,50 @@ pub struct Serve {
     store: Option<String>,
 }
 
+/// How this process serves.
+pub enum Role {
+    /// As the daemon's child.
+    Replica(Box<Order>),
+    /// With this artifact store.
+    Pod(String),
+    Alone(TcpListener),
+}
+
 impl Serve {
-    pub async fn run(self, json: bool) -> Outcome {
+    /// Does what must happen before the process has a second thread. `None` if the daemon has been told of a failure.
+    pub fn prepare(&self) -> Result<Option<Role>> {
         if self.supervised {
-            return supervised(&self.folder).await;
-        } else if let Some(store) = self.store.clone() {
-            return self.in_pod(&store, json).await;
+            let order: Order = child::read_order()?;
+            if order.launch.placement.needs_private_network()
+                && let Err(error) = network::enter_private()
+            {
+                child::send(&Err::<(), _>(error));
+                return Ok(None);
+            }
+            child::end_with_parent();
+            return Ok(Some(Role::Replica(order.into())));
         }
+        if let Some(store) = &self.store {
+            return Ok(Some(Role::Pod(store.clone())));
+        }
+        // The port is opened first, so that it stays in the host's network.
+        let socket = self.port.open()?;
+        if Report::read(&self.folder)?.is_some_and(|report| report.placement.has_cpu_ranks()) {
+            network::enter_private()?;
+        }
+        Ok(Some(Role::Alone(socket)))
+    }
+
+    pub async fn run(self, role: Role, json: bool) -> Outcome {
+        match role {
+            Role::Replica(order) => supervised(&self.folder, &order).await,
+            Role::Pod(store) => self.in_pod(&store, json).await,
+            Role::Alone(socket) => self.alone(socket, json).await,
+        }
+    }
+
+    async fn alone(self, socket: TcpListener, json: bool) -> Outcome {
+        secrets::reload_on_sighup()?;
         let report = report(&self.folder)?;
         let manifest = Manifest::read(&self.folder)?;
         if let Some(export) = &manifest.recipe.export {
@@ -111,7 +148,7 @@ impl Serve {
             report.as_ref().map(|report| report.created_at.as_str()),
         );
 
-        let (listener, address) = self.port.bind().await?;
+        let (listener, address) = self.port.listen_on(socket)?;
         let guard = Guard::new(self.port.access.clone(), address)?;
         let loaded = Loaded::embedded(&self.folder, launch, Some(models), None)?;
         tracing::info!("serving the model `{name}`");
@@ -129,7 +166,7 @@ impl Serve {
         let Some(loaded) = signals.first.run_until_cancelled(open).await.transpose()? else {
             return Ok(ExitCode::SUCCESS);
         };
-        let (listener, address) = self.port.bind().await?;
+        let (listener, address) = self.port.bind()?;
         self.answer(
             loaded,
             (listener, address),
@@ -161,12 +198,11 @@ fn report(folder: &Path) -> Result<Option<Report>> {
     report.verdict.refusal().map_or_else(|| Ok(Some(report.for_this_host())), |problem| Err(problem.into()))
 }
 
-async fn supervised(folder: &Path) -> Outcome {
-    let order: Order = child::receive_order()?;
+async fn supervised(folder: &Path, order: &Order) -> Outcome {
     // A service manager signals every process at once. The daemon drains first, and then ends this one.
     let _ignored = Signals::listen()?;
     let ready = async {
-        let Order { launch, socket, seats, tool } = &order;
+        let Order { launch, socket, seats, tool } = order;
         let loaded = match launch.placement.runtime.is_embedded() {
             true => Loaded::embedded(folder, launch.clone(), None, Some(seats))?,
             false => Loaded::vendors(proxy::start(folder, launch, tool.as_ref(), seats, None).await?, None),

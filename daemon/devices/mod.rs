@@ -25,6 +25,18 @@ pub struct Placement {
     pub parallelism: Split,
 }
 
+impl Placement {
+    /// Whether the embedded runtime starts a process for each rank.
+    pub fn has_cpu_ranks(&self) -> bool {
+        self.runtime.is_embedded() && self.hardware == Hardware::Cpu && self.parallelism.world() > 1
+    }
+
+    /// Whether a replica starts ranks or a vendor's server, which listen without a key.
+    pub fn needs_private_network(&self) -> bool {
+        self.has_cpu_ranks() || !self.runtime.is_embedded()
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Device {

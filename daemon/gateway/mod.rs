@@ -1,5 +1,6 @@
 //! One port for all models: each request goes to the replica of the release that it names.
 
+mod delivery;
 mod events;
 mod opening;
 mod routes;
@@ -13,11 +14,12 @@ use axum::http::{StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use futures_util::{StreamExt, TryStreamExt};
+use futures_util::TryStreamExt;
 pub use routes::Routes;
 use routes::Visit;
 use serde::Deserialize;
 
+use self::delivery::{Hold, deliver};
 use crate::error::root_cause;
 use crate::http::{Rejection, is_event_stream, read_body};
 use crate::reconcile::Daemon;
@@ -113,7 +115,8 @@ async fn relay(daemon: &Arc<Daemon>, model: &str, path: &str, body: Bytes) -> Re
         let opening = if pool.launch.serving.replicas > 1 { opening::digest(&body) } else { 0 };
         let seat = pool.seat(opening, dead.as_ref());
         let replica = seat.replica.clone();
-        match ask((seat, visit), (model, adapter), path, body.clone(), arrived).await {
+        let held = Held { daemon: daemon.clone(), pool, seat, _visit: visit };
+        match ask(held, (model, adapter), path, body.clone(), arrived).await {
             Ok(response) => return Ok(response),
             // The client has seen nothing yet, so the next replica can answer. Only one tries:
             // the request itself may be what kills them.
@@ -200,14 +203,29 @@ async fn unserved(daemon: &Daemon, model: &str) -> Result<Rejection, Rejection> 
     })
 }
 
+/// Keeps a replica running, and its job from counting as idle.
+struct Held {
+    daemon: Arc<Daemon>,
+    pool: Arc<Pool>,
+    seat: Seat,
+    _visit: Visit,
+}
+
+impl Hold for Held {
+    fn is_draining(&self) -> bool {
+        let routes = self.daemon.routes.all();
+        !routes.iter().any(|route| route.live().is_some_and(|pool| Arc::ptr_eq(pool, &self.pool)))
+    }
+}
+
 async fn ask(
-    held: (Seat, Visit),
+    held: Held,
     (model, adapter): (&str, Option<usize>),
     path: &str,
     body: Bytes,
     arrived: Instant,
 ) -> reqwest::Result<Response> {
-    let Replica { client, url, .. } = &*held.0.replica;
+    let Replica { client, url, .. } = &*held.seat.replica;
     let request = client.post(format!("{url}{path}")).header(WAITED, arrived.elapsed().as_micros() as u64);
     let request = adapter.into_iter().fold(request, |request, index| request.header(ADAPTER, index));
     let reply = request.body(body).send().await?;
@@ -218,12 +236,12 @@ async fn ask(
     for hop in [header::CONNECTION, header::TRANSFER_ENCODING] {
         headers.remove(hop);
     }
-    // The body holds the replica until the last byte, and dropping it stops the generation.
-    let (parts, model) = (reply.bytes_stream().inspect(move |_| _ = &held), model.to_owned());
+    let model = model.to_owned();
+    let parts = deliver(reply.bytes_stream().map_err(move |cause| died(&model, &cause)), held);
     let body = if is_event_stream(&headers) {
-        Body::from_stream(events::relayed(parts.map_err(move |cause| died(&model, &cause)), path))
+        Body::from_stream(events::relayed(parts, path))
     } else {
-        Body::from_stream(parts)
+        Body::from_stream(parts.map_err(|failure| failure.body.error.message))
     };
     Ok((status, headers, body).into_response())
 }

@@ -70,8 +70,9 @@ impl Proof {
 
 /// Signs as Standard Webhooks do, once it is given the body.
 pub fn standard_signer(secret: &Secret, id: &str, time: &str) -> hmac::Context {
-    let decoded = secret.expose().strip_prefix("whsec_").and_then(|key| STANDARD.decode(key).ok());
-    let key = hmac::Key::new(hmac::HMAC_SHA256, decoded.as_deref().unwrap_or(secret.expose().as_bytes()));
+    let secret = secret.expose();
+    let decoded = secret.strip_prefix("whsec_").and_then(|key| STANDARD.decode(key).ok());
+    let key = hmac::Key::new(hmac::HMAC_SHA256, decoded.as_deref().unwrap_or(secret.as_bytes()));
     let mut context = hmac::Context::with_key(&key);
     context.update(format!("{id}.{time}.").as_bytes());
     context

@@ -36,7 +36,8 @@ pub struct Guard {
 
 impl Guard {
     pub fn new(mut access: Access, address: SocketAddr) -> Result<Self> {
-        let (api_key, admin_key) = (Secret::from_environment(API_KEY)?, Secret::from_environment(ADMIN_KEY)?);
+        let api_key = Secret::key_from_environment(API_KEY)?;
+        let admin_key = Secret::key_from_environment(ADMIN_KEY)?;
         let loopback = address.ip().to_canonical().is_loopback();
         if !loopback && api_key.is_none() && admin_key.is_none() {
             return Err(Error::usage(

@@ -65,8 +65,8 @@ pub fn web_url(text: &str) -> Result<reqwest::Url, &'static str> {
         .ok_or("write it as https://host")
 }
 
-pub async fn bind(address: &str, tls: Option<Tls>) -> Result<(tls::Listener, std::net::SocketAddr)> {
-    let refused = |cause: std::io::Error| {
+pub fn open_port(address: &str) -> Result<std::net::TcpListener> {
+    std::net::TcpListener::bind(address).map_err(|cause| {
         let message = format!("cannot listen on {address}: {cause}");
         match cause.kind() {
             std::io::ErrorKind::InvalidInput => {
@@ -74,10 +74,18 @@ pub async fn bind(address: &str, tls: Option<Tls>) -> Result<(tls::Listener, std
             }
             _ => Error::stall(message, "stop what uses the port, or choose another with --listen"),
         }
-    };
-    let listener = TcpListener::bind(address).await.map_err(refused)?;
-    let bound = listener.local_addr().map_err(refused)?;
-    Ok((tls::Listener { tcp: listener, tls, handshakes: Default::default() }, bound))
+    })
+}
+
+pub fn listen(
+    socket: std::net::TcpListener,
+    tls: Option<Tls>,
+) -> Result<(tls::Listener, std::net::SocketAddr)> {
+    let failed = |cause| Error::stall(format!("cannot listen: {cause}"), "try again");
+    socket.set_nonblocking(true).map_err(failed)?;
+    let address = socket.local_addr().map_err(failed)?;
+    let tcp = TcpListener::from_std(socket).map_err(failed)?;
+    Ok((tls::Listener { tcp, tls, handshakes: Default::default() }, address))
 }
 
 /// The first SIGTERM or SIGINT asks to drain; a second ends the wait.

@@ -96,6 +96,7 @@ impl Cluster {
             }
             // Or an earlier refusal would be taken for the answer.
             store.remove(&latest).await?;
+            self.refresh_builds_secret().await?;
             self.submit(&mut hold, &planned).await?;
             journal.log(format!("the Job {} runs it on {}", hold.name, planned.order.conditions.image));
             turn

@@ -24,7 +24,7 @@ use std::sync::Arc;
 
 use base64::Engine;
 use enginery_model::digest;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::sync::{Mutex, Semaphore};
 
 pub use self::delivery::InPod;
@@ -68,6 +68,8 @@ pub struct Cluster {
     deletion: Mutex<()>,
     /// Since the last start.
     is_reconfigured: bool,
+    /// As it was last applied.
+    builds_secret: Mutex<Value>,
 }
 
 impl Cluster {
@@ -91,18 +93,10 @@ impl Cluster {
         let uid = mirror.apply(Kind::ConfigMap, &owner).await?;
         site.owner = Some(json!({ "apiVersion": "v1", "kind": "ConfigMap", "name": OWNER, "uid": uid }));
 
-        let secrets = [
-            (BUILDS_SECRET, &HUB_VARIABLES[..], builder.hub.token().map(|token| (HUB_TOKEN, token))),
-            (REPLICAS_SECRET, &[], Some((API_KEY, key.clone()))),
-        ];
-        for (name, more, own) in secrets {
-            let values = STORE_VARIABLES.iter().chain(more).filter_map(|name| Some((*name, variable(name)?)));
-            let values = values.chain(own.map(|(name, secret)| (name, secret.expose().into())));
-            let data = values.map(|(name, value)| (name, base64::prelude::BASE64_STANDARD.encode(value)));
-            let mut secret = site.object(Kind::Secret, name);
-            secret["data"] = json!(data.collect::<BTreeMap<_, _>>());
-            mirror.apply(Kind::Secret, &secret).await?;
-        }
+        let replicas_secret = secret(&site, REPLICAS_SECRET, &[], Some((API_KEY, key.clone())));
+        mirror.apply(Kind::Secret, &replicas_secret).await?;
+        let builds_secret = builds_secret(&site, &builder);
+        mirror.apply(Kind::Secret, &builds_secret).await?;
         let mirror = mirror.watch().await?;
         tracing::info!("builds and replicas run in the namespace {}", mirror.namespace);
         Ok(Arc::new(Self {
@@ -114,13 +108,39 @@ impl Cluster {
             kept: Kept::default(),
             deletion: Mutex::default(),
             is_reconfigured,
+            builds_secret: builds_secret.into(),
         }))
+    }
+
+    /// The Hub's token changes with SIGHUP and with `hf auth login`, and each build must get the current one.
+    async fn refresh_builds_secret(&self) -> Result<()> {
+        let mut applied = self.builds_secret.lock().await;
+        let current = builds_secret(&self.site, &self.builder);
+        if *applied != current {
+            self.mirror.apply(Kind::Secret, &current).await?;
+            *applied = current;
+        }
+        Ok(())
     }
 
     fn would_gate_alike(&self, pod: &InPod, placement: &Placement) -> bool {
         let pods = self.site.targets.of(placement, pod.device.as_deref());
         self.site.conditions(placement, &pods).as_ref() == Some(&pod.conditions)
     }
+}
+
+fn builds_secret(site: &Site, builder: &Builder) -> Value {
+    secret(site, BUILDS_SECRET, &HUB_VARIABLES, builder.hub.token().map(|token| (HUB_TOKEN, token)))
+}
+
+/// A Secret with the store's variables, further `variables` of this process, and `own`.
+fn secret(site: &Site, name: &str, variables: &[&'static str], own: Option<(&'static str, Secret)>) -> Value {
+    let values = STORE_VARIABLES.iter().chain(variables).filter_map(|name| Some((*name, variable(name)?)));
+    let values = values.chain(own.map(|(name, secret)| (name, secret.expose())));
+    let data = values.map(|(name, value)| (name, base64::prelude::BASE64_STANDARD.encode(value)));
+    let mut secret = site.object(Kind::Secret, name);
+    secret["data"] = json!(data.collect::<BTreeMap<_, _>>());
+    secret
 }
 
 /// Pods outlive the daemon, so it must too.

@@ -9,7 +9,7 @@ use reqwest::header::{CONTENT_TYPE, HeaderMap, RETRY_AFTER};
 use reqwest::redirect::{Action, Attempt};
 use reqwest::{RequestBuilder, StatusCode};
 
-use super::{Kind, Target};
+use super::{Address, Kind, Target};
 use crate::clock::now;
 use crate::error::{Result, root_cause};
 use crate::hooks::standard_signer;
@@ -107,22 +107,22 @@ fn pause(headers: &HeaderMap, now: i64) -> Option<i64> {
 }
 
 fn request(target: &Target, body: &str) -> serde_json::Result<RequestBuilder> {
-    let post = |url: &reqwest::Url| {
-        target.client.post(url.clone()).header(CONTENT_TYPE, "application/json").body(body.to_owned())
+    let post = |address: &Address| {
+        target.client.post(address.url()).header(CONTENT_TYPE, "application/json").body(body.to_owned())
     };
     Ok(match &target.kind {
-        Kind::Slack(url) => post(url),
+        Kind::Slack(address) => post(address),
         Kind::Statuses(forge, identity) => {
             forge.request(&target.client, &serde_json::from_str(body)?, identity)
         }
-        Kind::Webhook(url, secret) => {
+        Kind::Webhook(address, secret) => {
             let (event, time): (serde_json::Value, _) =
                 (serde_json::from_str(body)?, (now() / 1000).to_string());
             let id = event["id"].as_str().unwrap_or_default();
             let mut signer = standard_signer(secret, id, &time);
             signer.update(body.as_bytes());
             let signature = format!("v1,{}", STANDARD.encode(signer.sign()));
-            post(url)
+            post(address)
                 .header("webhook-id", id)
                 .header("webhook-timestamp", time)
                 .header("webhook-signature", signature)

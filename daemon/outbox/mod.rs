@@ -1,6 +1,7 @@
 //! What the daemon tells others: webhooks, Slack messages and commit statuses. This writes the
 //! letters; they wait in SQLite until a courier has delivered them.
 
+mod address;
 mod courier;
 mod forge;
 
@@ -11,6 +12,7 @@ use reqwest::Url;
 use serde_json::{Value, json};
 use tokio::sync::Notify;
 
+use self::address::Address;
 use crate::build::Report;
 use crate::clock::{now, rfc3339};
 use crate::error::{Error, Result};
@@ -41,8 +43,8 @@ struct Target {
 }
 
 enum Kind {
-    Webhook(Url, Secret),
-    Slack(Url),
+    Webhook(Address, Secret),
+    Slack(Address),
     Statuses(Forge, Identity),
 }
 
@@ -52,7 +54,7 @@ impl Outbox {
         let numbered =
             |name: &str, at: usize| if at == 0 { name.into() } else { format!("{name}-{}", at + 1) };
         let mut kinds = Vec::new();
-        for (at, url) in urls(NOTIFY_URL)?.into_iter().enumerate() {
+        for (at, url) in Address::all_in(NOTIFY_URL)?.into_iter().enumerate() {
             let unsigned = || {
                 Error::usage(
                     format!("{NOTIFY_URL} is set, but nothing to sign with"),
@@ -63,7 +65,7 @@ impl Outbox {
             kinds.push((numbered("webhook", at), Kind::Webhook(url, secret)));
         }
         kinds.extend(
-            urls(SLACK_URL)?
+            Address::all_in(SLACK_URL)?
                 .into_iter()
                 .enumerate()
                 .map(|(at, url)| (numbered("slack", at), Kind::Slack(url))),
@@ -178,18 +180,4 @@ pub fn figures(report: &Report) -> String {
         found.tokens_per_second.map(|rate| format!("{rate:.0} tokens/s")),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
-}
-
-fn urls(variable: &str) -> Result<Vec<Url>> {
-    let all = Secret::from_environment(variable)?;
-    let wrong = |_| {
-        Error::usage(
-            format!("{variable} is not a list of URLs"),
-            "write https://host/path, with spaces between several",
-        )
-    };
-    all.iter()
-        .flat_map(|all| all.expose().split_whitespace())
-        .map(|url| http::web_url(url).map_err(wrong))
-        .collect()
 }

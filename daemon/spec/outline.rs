@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::inputs::is_relative;
+use super::quantization::{CheckpointKind, Quantization, Weights};
 use super::{Job, Origin, Serve};
 use crate::build::Digests;
 use crate::error::Result;
@@ -16,6 +17,9 @@ use crate::error::Result;
 /// Each key that has an effect. A file stands as its digest, so that moving it changes nothing.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Outline(BTreeMap<String, Value>);
+
+const WEIGHTS: &str = "quantization.weights";
+const METHOD: &str = "quantization.method";
 
 /// From the cheapest.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -33,7 +37,6 @@ impl Outline {
         flatten("", json!(job.spec), &mut keys);
         keys.retain(|key, value| {
             let is_usual = (key == "model.revision" && value == "main")
-                || (key == "quantization.method" && runtime.is_embedded())
                 || (key == "target.runtime" && runtime.is_embedded())
                 || (key == "serve.flash_attention" && value == "auto")
                 || (key.starts_with("parallelism.") && value == 1)
@@ -92,17 +95,48 @@ impl Outline {
                 None
             }
             _ => {
-                let quantization = &job.spec.quantization;
-                let method = Some(quantization.method(true)).filter(|method| *method != Method::Rtn);
-                keys.extend(method.map(|method| ("quantization.method".into(), json!(method))));
+                // Other defaults depend on the checkpoint, and are left to `with_defaults`.
+                let method = job.spec.quantization.method(false);
+                if method != Method::Rtn {
+                    keys.insert(METHOD.into(), json!(method));
+                }
                 let reference = keys.iter().filter(|(key, _)| key.starts_with("validate.reference"));
-                let aim =
-                    job.aim(reference.collect::<Vec<_>>()).map(|aim| json!(format!("auto, for {aim:.8}")));
-                keys.insert("quantization.weights".into(), aim.unwrap_or(json!(job.format())))
+                let aim = job.aim(reference.collect::<Vec<_>>());
+                aim.and_then(|aim| keys.insert(WEIGHTS.into(), json!(format!("auto, for {aim:.8}"))))
             }
         };
         keys.extend(job.spec.serve.is_none().then(|| ("serve".into(), false.into())));
         Ok(Self(keys))
+    }
+
+    /// Whether the two could give the same engine from one checkpoint, and different ones from another.
+    pub fn differs_by_checkpoint(&self, other: &Self) -> bool {
+        [WEIGHTS, METHOD].into_iter().any(|key| self.0.get(key) != other.0.get(key))
+    }
+
+    /// With the weights' type and the method that a plan chooses for this kind of checkpoint.
+    pub fn with_defaults(&self, checkpoint: CheckpointKind) -> Self {
+        let mut keys = self.0.clone();
+        if keys.contains_key("target.runtime") || keys.contains_key("model.engine") {
+            return Self(keys);
+        }
+        let weights = keys.get(WEIGHTS).and_then(|value| Weights::deserialize(value).ok());
+        if !keys.contains_key(METHOD) {
+            let quantization = Quantization { weights, ..Quantization::default() };
+            keys.insert(METHOD.into(), json!(quantization.method(checkpoint == CheckpointKind::Floats)));
+        }
+        if keys[METHOD] == json!(Method::Rtn) {
+            keys.remove(METHOD);
+        }
+        // A quantized checkpoint keeps its integers where it can, so no name of a type stands for another.
+        if checkpoint != CheckpointKind::Quantized {
+            match weights {
+                Some(Weights::Auto) => {}
+                Some(weights) => _ = keys.insert(WEIGHTS.into(), json!(weights.format())),
+                None => _ = keys.entry(WEIGHTS.into()).or_insert(json!(Weights::Int8.format())),
+            }
+        }
+        Self(keys)
     }
 
     /// Each key that differs, with its old and its new value, and the cost of that.

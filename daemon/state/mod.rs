@@ -1,6 +1,7 @@
 //! The state folder's layout, and its locks.
 
 pub mod claims;
+pub mod private;
 pub mod retention;
 
 use std::collections::BTreeSet;

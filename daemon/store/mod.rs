@@ -56,9 +56,9 @@ impl Store {
                 "check the file; moved away, it is made anew from the specs, and the engines are used again";
             Error::stall(format!("{}: {cause}", path.display()), hint)
         };
+        state.create_private_database()?;
         let options = SqliteConnectOptions::new()
             .filename(&path)
-            .create_if_missing(true)
             .journal_mode(SqliteJournalMode::Wal)
             .synchronous(SqliteSynchronous::Full)
             .busy_timeout(Duration::from_secs(10));

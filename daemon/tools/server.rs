@@ -1,9 +1,10 @@
-//! A vendor's OpenAI server on loopback, with devices of its own.
+//! A vendor's OpenAI server, with devices of its own. It listens on the loopback of a private network.
 
 use std::path::Path;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use serde_json::json;
 use tempfile::TempDir;
 
 use super::{Running, Tool};
@@ -12,6 +13,7 @@ use crate::devices::{Seats, free_port};
 use crate::error::{Class, Error, Result};
 use crate::http;
 use crate::spec::{Hardware, Runtime};
+use crate::state::private;
 
 /// Large models load, compile and warm up for many minutes.
 const START_PATIENCE: Duration = Duration::from_secs(3600);
@@ -62,6 +64,9 @@ impl Server {
                     .map(String::from),
             );
             words.extend(is_headless.then(|| "--headless".into()));
+        } else {
+            // vLLM would look for the address that leads to the internet, and a private network has none.
+            env.insert("VLLM_HOST_IP".into(), "127.0.0.1".into());
         }
         if let Some(selector) = hardware.selector() {
             let names = tool.devices(hardware);
@@ -71,8 +76,8 @@ impl Server {
                 taken.indexes.iter().map(|index| &*names[*index]).collect::<Vec<_>>().join(","),
             );
         }
-        let (name, scratch) =
-            (words[0].clone(), tempfile::tempdir().map_err(Error::io(&std::env::temp_dir()))?);
+        let (name, scratch) = (words[0].clone(), private::temporary_folder()?);
+        words.extend(prefix_cache_flags(export, hardware, scratch.path())?);
         let server = Self {
             running: Running::start(&name, &tool.invoke(words, env, scratch.path()), log)?.into(),
             client: http::client(|builder| http::without_tls(builder).no_proxy())?,
@@ -114,5 +119,29 @@ impl Server {
                 None => tokio::time::sleep(POLL).await,
             }
         }
+    }
+}
+
+/// Has the server reuse a prompt only in whole blocks of 64 tokens or more, or its timing would let one client read
+/// another's prompt piece by piece. May write a file into `folder`.
+fn prefix_cache_flags(export: &Export, hardware: Hardware, folder: &Path) -> Result<Vec<String>> {
+    const BLOCK_TOKENS: usize = 64;
+    match export.runtime {
+        // On the other hardware, its blocks have 128 tokens or more.
+        Runtime::Vllm if matches!(hardware, Hardware::Cuda | Hardware::Rocm) => {
+            Ok(vec!["--block-size".into(), BLOCK_TOKENS.to_string()])
+        }
+        Runtime::TensorrtLlm => {
+            let cache = match export.output() {
+                // trtllm-build has compiled blocks of 32 tokens into the engine.
+                Some(_) => json!({ "enable_block_reuse": false }),
+                None => json!({ "enable_partial_reuse": false, "tokens_per_block": BLOCK_TOKENS }),
+            };
+            let path = folder.join("options.yaml");
+            std::fs::write(&path, json!({ "kv_cache_config": cache }).to_string())
+                .map_err(Error::io(&path))?;
+            Ok(vec!["--extra_llm_api_options".into(), path.display().to_string()])
+        }
+        _ => Ok(Vec::new()),
     }
 }

@@ -34,16 +34,33 @@ function summary(job) {
 
 const labelsOf = (job) => Object.entries(job.labels).map((pair) => pair.join("=")).join(", ");
 
+/** Green is kept for the release, so that a blocked engine that once passed does not look served. */
+function verdict(report) {
+  if (!report.passed) return badge("refused", "failed");
+  return report.is_release ? badge("passed") : badge("passed", "quiet");
+}
+
+const role = (report) => report.is_release ? badge("current release", "good") : badge("not released", "held");
+
+function otherReport(job, report) {
+  const to = (text, ...build) => el("p", {}, el("a", { href: link(job.name, "report", ...build) }, text));
+  if (report.release && !report.is_release) return to(`See the report of the release, ${report.release}`);
+  if (report.latest_build > report.build) return to(`See the later build ${report.latest_build}`, report.latest_build);
+  return null;
+}
+
 async function reportView(job, wanted) {
   const past = await askJob(job.name, "/history");
-  const build = Number(wanted) || past.builds.find((build) => build.engine)?.id || past.releases[0]?.build;
-  if (!build) return card(null, el("p", { class: "quiet" }, "No build has reached the gate yet."));
-  const report = await askJob(job.name, `/report?build=${build}`);
+  if (!wanted && !past.releases.length && !past.builds.some((build) => build.engine)) {
+    return card(null, el("p", { class: "quiet" }, "No build has reached the gate yet."));
+  }
+  const report = await askJob(job.name, Number(wanted) ? `/report?build=${Number(wanted)}` : "/report");
   const result = ({ passed, ran }) =>
     passed == null ? badge("skipped", "quiet") : badge((passed ? "passed" : "failed") + (ran === "elsewhere" ? " elsewhere" : ""));
   const flipped = report.eval?.flipped ?? [];
   return [
-    card(["Build ", `${build}`, ": the engine ", code(report.engine), " ", report.passed ? badge("passed") : badge("refused", "failed")],
+    card(["Build ", `${report.build}`, ": the engine ", code(report.engine), " ", verdict(report), " ", role(report)],
+      otherReport(job, report),
       facts([
         ["Mean KL", figure(report.kl_mean)],
         ["99th percentile", figure(report.kl_p99)],

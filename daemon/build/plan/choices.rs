@@ -23,6 +23,8 @@ const FEW_TOKENS: usize = 512;
 
 #[derive(Debug, Clone, Default)]
 pub struct Choices {
+    /// The embedded runtime's weights come from a checkpoint that is quantized already.
+    pub from_quantized: bool,
     /// `None` for a ready GGUF, and for an export.
     pub precision: Option<Precision>,
     /// Whether LongRoPE's long factors are taken.
@@ -81,6 +83,7 @@ impl Chooser<'_> {
         let usual = blueprint(&Types::new())?;
         let (stacks, mut choices) =
             (usual.stacks(), Choices { precision: Some(precision), ..Choices::default() });
+        choices.from_quantized = self.stored.is_some();
         choices.types = self.types(&stacks, warnings)?;
         let is_free = |stack: &Stack| {
             stack.roles[0].layer().is_some()

@@ -14,6 +14,7 @@ mod serving;
 pub(super) mod survey;
 pub mod template;
 mod types;
+mod vllm;
 
 use bytesize::ByteSize;
 use enginery_compiler::calibrate::{Cost, Method};
@@ -35,6 +36,7 @@ use self::survey::Survey;
 use super::compile::ROUNDS;
 use super::contents::{Contents, Types};
 use super::export::Exported;
+use super::license::LicenseSource;
 use super::recipe::Goal;
 use super::{Checkpoint, Input};
 use crate::devices::Placement;
@@ -80,6 +82,8 @@ pub struct Plan {
     pub reference: Option<String>,
     /// The adapters and overrides that make the engine differ from `model`.
     pub changes: Vec<String>,
+    #[serde(skip)]
+    pub license: Option<LicenseSource>,
     #[serde(skip)]
     pub contents: Contents,
     #[serde(skip)]
@@ -268,6 +272,7 @@ impl Plan {
             warnings,
             reference,
             changes: gated.map_or_else(|| changes(job), |report| report.changes.clone()),
+            license: LicenseSource::of(&job.origin, pin.map(|pin| pin.commit.as_str()), gated),
             method,
             calibration,
             choices: survey.choices,

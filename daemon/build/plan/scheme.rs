@@ -9,6 +9,7 @@ use enginery_reference::Numbers;
 use enginery_runtime::KvCache;
 
 use super::aim::Aim;
+use super::vllm;
 use crate::spec::quantization::{ActivationType, Weights};
 use crate::spec::{Job, Runtime};
 
@@ -32,7 +33,8 @@ impl Schemer<'_> {
         {
             _ if self.job.spec.quantization.weights.is_some() => None,
             Some("awq") => Some(Packing::Awq),
-            Some("gptq") => Some(Packing::Gptq),
+            // vLLM takes GPTQ's packing only without zero points. The default packing holds the same integers.
+            Some("gptq") if !self.has_zero_points() => Some(Packing::Gptq),
             _ => None,
         };
         match self.aim.runtime {
@@ -48,6 +50,11 @@ impl Schemer<'_> {
             }
             _ => Writer::HuggingFace(Packing::CompressedTensors),
         }
+    }
+
+    fn has_zero_points(&self) -> bool {
+        let mut stored = self.layout.description.roles().map(|role| self.layout.storage(role));
+        stored.any(|storage| matches!(storage, Storage::Integers { symmetric: false, .. }))
     }
 
     /// Whether the family has several matrices in one tensor, which can have only one scale.
@@ -116,8 +123,12 @@ impl Schemer<'_> {
             self.aim.device_misfits(scheme),
         ]
         .concat();
-        let problems: Vec<_> =
+        let mut problems: Vec<_> =
             misfits.iter().map(|(key, cause, hint)| self.job.refusal(key, cause, hint)).collect();
+        if problems.is_empty() && self.aim.runtime == Runtime::Vllm {
+            let (job, model, hardware) = (self.job, &self.layout.description, self.aim.hardware);
+            problems = vllm::Candidate { job, model, hardware, scheme, writer }.problems();
+        }
         if problems.is_empty() { Ok(scheme) } else { Err(problems) }
     }
 
@@ -127,10 +138,14 @@ impl Schemer<'_> {
         let is_stored = self.layout.description.roles().any(|role| self.layout.storage(role).is_quantized());
         let is_rounded =
             is_stored || spec.quantization.weights.is_some() || spec.quantization.rounds_activations();
+        let lacks_float16 =
+            self.aim.runtime == Runtime::Vllm && !vllm::takes_float16(&self.layout.description);
         let own = match self.layout.storage(Role::Embedding) {
             Storage::Bfloat16 if has_bfloat16 => Float::Bfloat16,
             // The kernels for quantized weights take 16 bits.
             Storage::Float32 if !is_rounded => Float::Float32,
+            _ if lacks_float16 && has_bfloat16 => Float::Bfloat16,
+            _ if lacks_float16 && !is_rounded => Float::Float32,
             _ => Float::Float16,
         };
         spec.target.dtype.or(spec.quantization.weights.and_then(Weights::float)).unwrap_or(own)

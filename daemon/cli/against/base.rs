@@ -12,6 +12,7 @@ use crate::error::{Class, Error, Result};
 use crate::source::git::{Address, Git, Repository};
 use crate::source::{Snapshot, Wanted, settle};
 use crate::spec::{self, Outline, Selector};
+use crate::state::private;
 
 pub struct Base {
     pub specs: BTreeMap<String, Outlined>,
@@ -93,7 +94,7 @@ pub async fn find(base: &str, paths: &[PathBuf], selectors: &[Selector], digests
         }
     }
     let (top, within) = tree?;
-    let scratch = tempfile::tempdir().map_err(Error::io(&std::env::temp_dir()))?;
+    let scratch = private::temporary_folder()?;
     let folder = scratch.path().canonicalize().map_err(Error::io(scratch.path()))?;
     let files = if base.contains("://") || (base.contains('@') && Address::is_one(base)) {
         let repository = Repository {

@@ -14,6 +14,7 @@ use super::{Outcome, print, progress};
 use crate::build::{Builder, History, Journal, Plan};
 use crate::error::{Class, Error, Result};
 use crate::source::{Known, Wanted, settle};
+use crate::spec::quantization::CheckpointKind;
 use crate::spec::{Effect, Job, Origin, Outline, Selector};
 use crate::state::claims::Claims;
 
@@ -160,22 +161,10 @@ impl Entry {
     ) -> Result<()> {
         let new = Outline::of(job, &builder.digests).await?;
         let old = old.filter(|old| *old != Outline::default());
-        let changes = old.as_ref().map(|old| old.changes(&new)).unwrap_or_default();
-        self.action = match changes.iter().map(|(.., effect)| *effect).max() {
-            _ if old.is_none() => Action::Build,
-            Some(Effect::Rebuild) => Action::Rebuild,
-            Some(Effect::Revalidate) => Action::Revalidate,
-            Some(Effect::Reload) => Action::Reload,
-            Some(Effect::Update) => Action::Update,
-            None => Action::Unchanged,
-        };
-        let changes = changes.into_iter().map(|(key, from, to, _)| Change {
-            key: key.into(),
-            from: from.map(as_typed),
-            to: to.map(as_typed),
-        });
-        self.changes = changes.collect();
-        if matches!(self.action, Action::Update | Action::Unchanged) {
+        // Most checkpoints are of this kind, and only a plan can tell otherwise.
+        self.compare(old.as_ref(), &new, CheckpointKind::Floats);
+        let may_differ = old.as_ref().is_some_and(|old| old.differs_by_checkpoint(&new));
+        if !self.needs_plan() && !may_differ {
             return Ok(());
         }
         if job.spec.suspend {
@@ -199,8 +188,57 @@ impl Entry {
         let plan = |journal| async move {
             builder.plan(job, &History::default(), &Claims::default(), &journal).await
         };
-        self.plan = Some(Journal::keep(plan, |events| progress::follow(events, false)).await?.1);
+        let (_, plan) = Journal::keep(plan, |events| progress::follow(events, false)).await?;
+        let checkpoint = checkpoint_kind(&plan);
+        self.compare(old.as_ref(), &new, checkpoint);
+        let is_repinned = self.changes.iter().any(|change| change.key == "model.engine");
+        if checkpoint == CheckpointKind::Embedding && (self.action == Action::Rebuild || is_repinned) {
+            warnings.push(format!(
+                "{} is an embedding model, and its vectors will change: embed your index again",
+                job.name
+            ));
+        }
+        if self.needs_plan() {
+            self.plan = Some(plan);
+        }
         Ok(())
+    }
+
+    fn needs_plan(&self) -> bool {
+        !matches!(self.action, Action::Update | Action::Unchanged)
+    }
+
+    /// Sets the action and the changes.
+    fn compare(&mut self, old: Option<&Outline>, new: &Outline, checkpoint: CheckpointKind) {
+        let Some(old) = old else {
+            self.action = Action::Build;
+            return;
+        };
+        let (old, new) = (old.with_defaults(checkpoint), new.with_defaults(checkpoint));
+        let changes = old.changes(&new);
+        self.action = match changes.iter().map(|(.., effect)| *effect).max() {
+            Some(Effect::Rebuild) => Action::Rebuild,
+            Some(Effect::Revalidate) => Action::Revalidate,
+            Some(Effect::Reload) => Action::Reload,
+            Some(Effect::Update) => Action::Update,
+            None => Action::Unchanged,
+        };
+        let changes = changes.into_iter().map(|(key, from, to, _)| Change {
+            key: key.into(),
+            from: from.map(as_typed),
+            to: to.map(as_typed),
+        });
+        self.changes = changes.collect();
+    }
+}
+
+fn checkpoint_kind(plan: &Plan) -> CheckpointKind {
+    if plan.contents.summary.embedding.is_some() {
+        CheckpointKind::Embedding
+    } else if plan.choices.from_quantized {
+        CheckpointKind::Quantized
+    } else {
+        CheckpointKind::Floats
     }
 }
 

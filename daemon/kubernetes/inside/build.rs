@@ -27,6 +27,7 @@ pub async fn build(mut builder: Builder, name: &str) -> Result<Report> {
         .ok_or_else(|| Error::usage("an order needs an artifact store", "name it with --store"))?;
     let order = read(&store, name).await?;
     builder.setting = if order.conditions.nodes > 1 { Setting::SpanningPod } else { Setting::Pod };
+    builder.uses_pods = true;
     builder.tools = Tools::only(order.job.runtime(), order.tool.clone());
     Arc::make_mut(&mut builder.catalog).0.extend(order.device.clone());
 

@@ -63,7 +63,7 @@ impl Address {
         let settings = self.token.iter().map(|_| format!("{key}=")).chain([format!("{key}={helper}")]);
         let variables = [
             ("ENGINERY_USER", self.user.clone().unwrap_or_else(|| TOKEN_USER.into())),
-            ("ENGINERY_PASSWORD", self.token.as_ref().map_or("", Secret::expose).into()),
+            ("ENGINERY_PASSWORD", self.token.as_ref().map(Secret::expose).unwrap_or_default()),
         ];
         (settings.collect(), variables.into())
     }

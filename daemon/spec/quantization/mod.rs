@@ -27,6 +27,14 @@ pub const DETAILS: [&str; 9] = [
     "calibration",
 ];
 
+/// What the defaults of `quantization` depend on.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum CheckpointKind {
+    Floats,
+    Quantized,
+    Embedding,
+}
+
 // A key that is left out must not appear in the JSON, whose digest is in users' databases.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]

@@ -1,0 +1,93 @@
+//! Keeps weights, specs and logs from the host's other users, whatever the umask is.
+
+use std::fs::{self, DirBuilder, Permissions};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::path::Path;
+
+use super::{ASIDE, State};
+use crate::error::{Class, Error, Result};
+
+/// The permission bits of the group and of all others.
+const SHARED_BITS: u32 = 0o077;
+
+/// All that Enginery puts at the top of a state folder.
+const FOLDERS: [&str; 8] = ["engines", "cache", "git", "fetched", "staging", "sockets", "claims", "seats"];
+const FILES: [&str; 6] =
+    ["enginery.db", "enginery.db-wal", "enginery.db-shm", "replicas.key", "daemon.lock", "ballast"];
+
+impl State {
+    /// Creates the folder if it is missing, and closes it to other users if it is open.
+    pub fn make_private(&self) -> Result<()> {
+        // Some commands work without the folder, and the others name the cause at their first write.
+        if create_folder(self.path()).is_err() {
+            return Ok(());
+        }
+        for name in FOLDERS.into_iter().chain(FILES) {
+            close(&self.path().join(name))?;
+        }
+        if self.holds_only_own_entries() && close(self.path()).is_ok() {
+            return Ok(());
+        }
+        // The folder itself must stay open: it has other uses, or it is a volume that root owns.
+        for name in FOLDERS {
+            let _ = create_folder(&self.path().join(name));
+        }
+        Ok(())
+    }
+
+    /// SQLite would follow the umask. It gives its other files the mode of this one.
+    pub fn create_private_database(&self) -> Result<()> {
+        let path = self.database();
+        match fs::File::options().write(true).create_new(true).mode(0o600).open(&path) {
+            Err(cause) if cause.kind() != ErrorKind::AlreadyExists => Err(Error::io(&path)(cause)),
+            _ => Ok(()),
+        }
+    }
+
+    fn holds_only_own_entries(&self) -> bool {
+        let Ok(entries) = fs::read_dir(self.path()) else { return false };
+        entries.flatten().all(|entry| {
+            let name = entry.file_name();
+            let name = name.to_string_lossy();
+            FOLDERS.contains(&&*name) || FILES.contains(&&*name) || name.starts_with(ASIDE)
+        })
+    }
+}
+
+/// A folder that exists keeps its mode. Missing parents follow the umask, as they may get other uses.
+pub fn create_folder(path: &Path) -> io::Result<()> {
+    if let Some(parent) = path.parent() {
+        fs::create_dir_all(parent)?;
+    }
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+pub fn temporary_folder() -> Result<tempfile::TempDir> {
+    let folder = tempfile::Builder::new().permissions(Permissions::from_mode(0o700)).tempdir();
+    folder.map_err(Error::io(&std::env::temp_dir()))
+}
+
+/// Whether users outside the owner's group are kept from reading it.
+pub fn is_closed(path: &Path) -> bool {
+    path.metadata().is_ok_and(|found| found.permissions().mode() & 0o004 == 0)
+}
+
+/// Takes all permissions from the group and from others. A missing file needs nothing.
+pub fn close(path: &Path) -> Result<()> {
+    let Ok(found) = path.metadata() else { return Ok(()) };
+    let mode = found.permissions().mode();
+    if mode & SHARED_BITS == 0 {
+        return Ok(());
+    }
+    match fs::set_permissions(path, Permissions::from_mode(mode & !SHARED_BITS)) {
+        Ok(()) => Ok(()),
+        // Nothing new can be put on a read-only disk, and SQLite removes its log as it closes.
+        Err(cause) if matches!(cause.kind(), ErrorKind::ReadOnlyFilesystem | ErrorKind::NotFound) => Ok(()),
+        Err(cause) => Err(Error::new(
+            Class::Denied,
+            format!("other users can open {}, and that cannot be changed: {cause}", path.display()),
+            "run Enginery as the owner of that file, or choose a folder of your own",
+        )),
+    }
+}
