@@ -34,7 +34,7 @@ with sync_playwright() as playwright:
         page.get_by_role("button", name="Sign in").click()
         if key == "wrong":
             expect(page.get_by_text("That key was not accepted")).to_be_visible()
-    expect(page.get_by_role("row", name="tiny ready")).to_be_visible()
+    expect(page.get_by_role("row", name="tiny suspended")).to_be_visible()
 
     # New jobs and their progress appear without a reload.
     (home / "jobs/slow.yaml").write_text(f"model: ../model{ENDLESS}")
@@ -50,7 +50,12 @@ with sync_playwright() as playwright:
     expect(page.get_by_role("row", name="generation passed")).to_contain_text('"<B>"')
     for plot in ["Mean KL from the original, in nats", "Size of the weights"]:
         expect(page.get_by_label(plot).locator("circle")).to_have_count(3)
+    # After a rollback the page opens on the release, and marks the later engine as not released.
+    expect(page.get_by_role("heading", name="Build 1:")).to_contain_text("current release")
     look("report")
+    page.get_by_role("link", name="See the later build").click()
+    expect(page.get_by_role("heading", name="Build 3:")).to_contain_text("not released")
+    expect(page.get_by_role("link", name="See the report of the release")).to_be_visible()
     page.get_by_label("Size of the weights").locator("circle.failed").click()
     expect(page.get_by_role("row", name="prompt failed")).to_contain_text("<img src=x>")
     page.emulate_media(color_scheme="dark")

@@ -122,3 +122,42 @@ fn environments_are_compared_as_their_daemon_sees_them() {
         );
     }
 }
+
+/// The entry and the warnings of `plan --against` for one edit to a spec of this case.
+fn edited(case: &str, before: &str, after: &str) -> (Value, Value) {
+    let case = Case::new(case, "");
+    let repo = Repo::new(&case.home);
+    repo.spec("tiny.yaml", before).push();
+    repo.spec("tiny.yaml", after);
+    let mut found = case.home.run(&["plan", "work", "--against", "main", "--json"]).json();
+    (found["jobs"][0].take(), found["warnings"].take())
+}
+
+#[test]
+fn defaults_are_those_of_the_checkpoint_s_kind() {
+    let rtn = "quantization: {weights: int4, method: rtn}";
+    for (case, before, after, action) in [
+        ("families/llama3", "", "quantization: int8", "unchanged"),
+        ("families/llama3", "quantization: int4", rtn, "rebuild"),
+        ("families/llama3", "quantization: q4_k", rtn, "unchanged"),
+        ("quantized/awq", "", "quantization: int8", "rebuild"),
+        ("quantized/awq", "quantization: int8", "", "rebuild"),
+        ("quantized/awq", "quantization: int4", rtn, "unchanged"),
+        ("quantized/awq", "quantization: q4_k", rtn, "rebuild"),
+        ("embeddings/bert-mean", "quantization: int4", rtn, "unchanged"),
+    ] {
+        let (job, warnings) = edited(case, before, after);
+        assert_eq!((&job["action"], warnings), (&json!(action), json!([])), "{case}: {before} to {after}");
+        assert_eq!(job["plan"].is_null(), action == "unchanged");
+    }
+}
+
+#[test]
+fn an_embedding_model_gets_its_own_method_and_a_warning_that_its_vectors_change() {
+    let (job, warnings) = edited("embeddings/bert-mean", "", "quantization: int4");
+    assert_eq!(job["changes"], json!([{ "key": "quantization.weights", "from": "q8_0", "to": "q4_k" }]));
+    assert_eq!(job["plan"]["method"], "rtn");
+    assert_has(warnings, &["tiny is an embedding model", "vectors will change"]);
+    let (job, warnings) = edited("embeddings/bert-mean", "", "validate: {min_cosine: 0.9}");
+    assert_eq!((&job["action"], warnings), (&json!("revalidate"), json!([])));
+}

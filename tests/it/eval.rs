@@ -16,7 +16,7 @@ fn home(cases: &str, keys: &str) -> Home {
 }
 
 fn eval(daemon: &Daemon) -> Value {
-    daemon.get("/api/v1/jobs/tiny/report").ok()["eval"].take()
+    daemon.get("/api/v1/jobs/tiny/report?latest=true").ok()["eval"].take()
 }
 
 #[test]
@@ -38,7 +38,10 @@ fn a_fine_tune_that_is_worse_than_the_release_is_refused_with_the_cases_that_fli
     );
     let flip = |case, worse| json!({ "case": case, "worse": worse, "before": "HI!", "after": "JO~" });
     assert_eq!(found["flipped"], json!([flip("greeting", true), flip("again", true), flip("7", false)]));
-    assert_has(daemon.cli(&["report", "tiny"]).ok(), &["greeting  worse", r#""HI!" became "JO~""#]);
+    assert_has(
+        daemon.cli(&["report", "tiny", "--latest"]).ok(),
+        &["greeting  worse", r#""HI!" became "JO~""#],
+    );
     assert_eq!(daemon.chat("tiny").said(), "HI!");
 
     home.spec("tiny.yaml", "validate: {eval: {file: cases.jsonl, max_regression: 0.25}}");

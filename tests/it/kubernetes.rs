@@ -29,6 +29,20 @@ fn changes(cluster: &Cluster) -> usize {
 }
 
 #[test]
+fn a_build_s_pod_gets_the_hub_s_token_as_it_is_now() {
+    let (cluster, hub) = (Cluster::start(), Hub::with(&parrot::new()));
+    hub.contents().token = Some("hf_new".into());
+    let home = cluster.admit(Home::using(&hub));
+    home.write("hf/token", "hf_old");
+    Cluster::configure(&home, IMAGE, "");
+    let daemon = Cluster::daemon(&home);
+    home.write("hf/token", "hf_new");
+    home.write("jobs/tiny.yaml", "model: acme/tiny");
+    daemon.ready("tiny");
+    assert_eq!(daemon.chat("tiny").said(), "HI!");
+}
+
+#[test]
 fn two_builds_outlast_a_killed_pod_and_a_killed_daemon_and_both_models_answer() {
     let (cluster, hub) = (Cluster::start(), Hub::with(&parrot::new()));
     hub.push("acme/other", "main", parrot::saying("JO~").files());

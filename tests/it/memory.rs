@@ -110,3 +110,21 @@ fn a_job_that_a_pinned_one_has_pushed_out_for_good_is_failed_and_does_not_spin()
     daemon.sees("tiny", |job| job["phase"] == "ready");
     assert_eq!(daemon.chat("small").said(), "HI!");
 }
+
+#[test]
+fn a_client_that_stops_reading_loses_its_reply_only_once_another_job_needs_the_memory() {
+    // Each token comes with so many others that the sockets' buffers soon fill.
+    let endless = json!({ "logprobs": 20, "n": 4, "temperature": 0.1 });
+    let spec = "target: {sequence_length: 65536}";
+    let home = Home::with_parrot(spec);
+    home.spec("other.yaml", spec);
+    let daemon = Daemon::start(&home, &["run", "--memory", &budget(&home, 1.0)]);
+    daemon.ready("other");
+    daemon.ready("tiny");
+    let mut stream = daemon.stream_completion("a", endless);
+    stream.next().unwrap();
+    assert_eq!(daemon.chat("other").said(), "HI!");
+    assert_eq!(loaded(&daemon), ["other"]);
+    let error = stream.find(|event| event["error"].is_object()).unwrap();
+    assert_has(error, &["cut off", "read none of it"]);
+}

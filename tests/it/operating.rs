@@ -121,5 +121,6 @@ fn the_status_page_works_in_chromium() {
         home.spec("tiny.yaml", more);
         daemon.wait("tiny");
     }
+    daemon.cli(&["rollback", "tiny"]).ok();
     python("status_page.py", &[&daemon.url, home.path("").to_str().unwrap()]);
 }

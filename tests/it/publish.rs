@@ -123,3 +123,30 @@ fn nothing_is_uploaded_that_failed_or_would_be_public_or_replace_other_files() {
     home.build().fails(1, &["prompt"]);
     assert!(parts(&hub) == 0 && hub.contents().uploads.private.is_empty());
 }
+
+#[test]
+fn the_licence_is_published_with_an_engine_that_was_built_elsewhere() {
+    let hub = hub();
+    let local = Home::with_parrot("");
+    local.write("model/LICENSE", "Keep this.");
+    local.write("model/README.md", "---\r\nlicense: apache-2.0\r\n---\r\n");
+    local.build().ok();
+    std::fs::remove_dir_all(local.path("model")).unwrap();
+    let from_hub = publisher(&hub, "");
+    from_hub.build().ok();
+    // Its report is as version 0.1.0 wrote them.
+    let older = publisher(&hub, "");
+    let mut report = older.build().json();
+    report.as_object_mut().unwrap().remove("license").unwrap();
+    older.write("out/report.json", report.to_string());
+
+    for (repo, builder) in [("me/local", local), ("me/hub", from_hub), ("me/older", older)] {
+        let home = publisher(&hub, "");
+        let folder = builder.path("out");
+        home.write("jobs/tiny.yaml", format!("model: {}\npublish: {{hub: {repo}}}", folder.display()));
+        home.build().ok();
+        let files = hub.contents().files(repo);
+        assert_eq!(files["LICENSE"], b"Keep this.", "{repo}");
+        assert_has(String::from_utf8_lossy(&files["README.md"]), &["license: \"apache-2.0\""]);
+    }
+}

@@ -170,3 +170,53 @@ fn auto_takes_the_fewest_devices_of_a_kind_that_the_user_adds() {
     home.write("devices.yaml", "big:\n  hardware: cuda\n  memroy: 1GiB");
     home.run(&["plan", "jobs"]).fails(2, &["devices.yaml:3", "did you mean `memory`"]);
 }
+
+#[test]
+fn a_form_that_vllm_would_not_load_is_refused() {
+    let refused = "which vllm does not load";
+    assert_refused(
+        &hollow("Llama-2-7b-chat-hf"),
+        &[
+            (
+                "target: {runtime: vllm, options: {packing: gptq}}\nquantization: {weights: int4, symmetric: false}",
+                &[refused, "GPTQ's packing with zero points", "compressed-tensors"],
+            ),
+            ("target: {runtime: vllm, hardware: cpu}\nquantization: int8", &[refused, "smoothquant"]),
+            (
+                "target: {runtime: vllm, hardware: rocm}\nquantization: {weights: int8, symmetric: false}",
+                &[refused, "symmetric: true"],
+            ),
+        ],
+    );
+    let experts = hollow("Mixtral-8x7B-Instruct-v0.1");
+    let fp8 = |scales: &str| {
+        format!("target: {{runtime: vllm}}\nquantization: {{weights: fp8, activations: {{{scales}}}}}")
+    };
+    assert_refused(
+        &experts,
+        &[
+            (
+                "target: {runtime: vllm}\nquantization: {method: smoothquant, activations: {per_token: false}}",
+                &[refused, "experts"],
+            ),
+            (&fp8("per_token: false"), &[refused, "experts"]),
+            (&fp8("per_channel: false"), &[refused, "experts"]),
+            (
+                "target: {runtime: vllm, hardware: rocm}\nquantization: {weights: int4, group_size: -1}",
+                &[refused, "`group_size`"],
+            ),
+        ],
+    );
+    experts.spec("tiny.yaml", &fp8("per_token: false, per_channel: false"));
+    assert_eq!(plan(&experts)["export"]["form"], "FP8 per tensor, activations static");
+}
+
+#[test]
+fn vllm_gets_bfloat16_for_the_families_that_it_refuses_in_float16() {
+    for family in ["gemma2", "gemma3", "glm4"] {
+        let case = Case::new(&format!("families/{family}"), "target: {runtime: vllm, dtype: float16}");
+        case.assert_plan_fails(&["`target.dtype` calls for float16", "bfloat16"]);
+        case.spec("target: {runtime: vllm}\nquantization: {weights: int8, group_size: -1}");
+        assert_eq!(plan(&case.home)["precision"]["head"], "bfloat16", "{family}");
+    }
+}

@@ -160,6 +160,7 @@ fn a_runtime_s_server_is_gated_and_then_served_on_devices_of_its_own() {
         ["simulation", "runtime", "runtime", "runtime"]
     );
     assert!(report["placement"]["hardware"] == "cuda" && daemon.log().contains("devices: 5"));
+    assert_has(daemon.log(), &["--block-size 64"]);
     let reply = daemon.chat("tiny").ok();
     assert_eq!(
         (&reply["model"], &reply["choices"][0]["message"]["content"]),
@@ -231,7 +232,11 @@ fn what_tensorrt_llm_and_neuron_compile_is_what_their_servers_are_given() {
         &tensorrt("tensorrt-llm 1.2.0", "MODEL"),
         &["got ENGINE/engine --backend tensorrt"],
     );
-    serves("runtime: tensorrt-llm", &tensorrt("tensorrt-llm 1.3.0", "$1"), &["got ENGINE --backend pytorch"]);
+    serves(
+        "runtime: tensorrt-llm",
+        &tensorrt("tensorrt-llm 1.3.0", "$1"),
+        &["got ENGINE --backend pytorch", "--extra_llm_api_options"],
+    );
     let exporter = "import os, sys\nos.mkdir(sys.argv[-1])\nfor name in 'model.pt', 'neuron_config.json':\n    open(f'{sys.argv[-1]}/{name}', 'w')";
     serves(
         "hardware: neuron",
