@@ -168,7 +168,8 @@ fn a_quantized_checkpoint_keeps_the_very_words_of_its_packer() {
 
 #[test]
 fn a_gptq_checkpoint_with_zero_points_keeps_its_integers_in_a_packing_that_vllm_loads() {
-    let out = export(&Case::new("quantized/gptq-v1-asymmetric", ""), "target: {runtime: vllm}");
+    let case = Case::new("quantized/gptq-v1-asymmetric", "");
+    let out = export(&case, "target: {runtime: vllm}");
     let settings = &read_json(out.join("config.json"))["quantization_config"];
     assert_eq!(settings["quant_method"], "compressed-tensors");
     assert_eq!(settings["config_groups"]["group_0"]["weights"]["symmetric"], false);

@@ -114,7 +114,7 @@ fn a_job_that_a_pinned_one_has_pushed_out_for_good_is_failed_and_does_not_spin()
 #[test]
 fn a_client_that_stops_reading_loses_its_reply_only_once_another_job_needs_the_memory() {
     // Each token comes with so many others that the sockets' buffers soon fill.
-    let endless = json!({ "logprobs": 20, "n": 4, "temperature": 0.1 });
+    let endless = json!({ "logprobs": 20 });
     let spec = "target: {sequence_length: 65536}";
     let home = Home::with_parrot(spec);
     home.spec("other.yaml", spec);
@@ -123,6 +123,9 @@ fn a_client_that_stops_reading_loses_its_reply_only_once_another_job_needs_the_m
     daemon.ready("tiny");
     let mut stream = daemon.stream_completion("a", endless);
     stream.next().unwrap();
+    // This is longer than the limit for a replica that is to stop.
+    std::thread::sleep(std::time::Duration::from_secs(20));
+    assert!(!daemon.log().contains("cut off"));
     assert_eq!(daemon.chat("other").said(), "HI!");
     assert_eq!(loaded(&daemon), ["other"]);
     let error = stream.find(|event| event["error"].is_object()).unwrap();

@@ -176,7 +176,7 @@ fn a_host_without_network_namespaces_refuses_in_the_plan_what_would_need_one() {
         let forbid = r#"echo 0 >/proc/sys/user/max_net_namespaces && exec "$0" "$@""#;
         Ran::of(&mut unshared(&home.command(&["plan", "jobs"]), &["-Ur", "sh", "-c", forbid]), "")
     };
-    for spec in [SPLIT, VLLM] {
+    for spec in [SPLIT, "target: {runtime: vllm}"] {
         plan(spec).fails(1, &["a network namespace of their own", "user namespaces"]);
     }
     for spec in ["", "target: {runtime: vllm}\nserve: false", "target: {runtime: tensorrt-llm}"] {

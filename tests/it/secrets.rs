@@ -55,7 +55,7 @@ fn sighup_swaps_the_hub_s_token_and_the_address_of_notifications() {
     home.write("slack", format!("{}/old", receiver.url));
     home.write("jobs/tiny.yaml", "model: acme/tiny");
     let daemon = home.daemon();
-    daemon.wait("tiny").fails(1, &["token"]);
+    daemon.wait("tiny").fails(1, &["HF_TOKEN"]);
     receiver.takes(1, "/old");
 
     home.write("token", "hf_new");

@@ -11,7 +11,7 @@ use enginery_runtime::KvCache;
 use super::aim::Aim;
 use super::vllm;
 use crate::spec::quantization::{ActivationType, Weights};
-use crate::spec::{Job, Runtime};
+use crate::spec::{Hardware, Job, Runtime};
 
 /// The first group size that a spec without one gets, of those that suit its split.
 pub const GROUP_SIZES: [usize; 3] = [128, 64, 32];
@@ -126,10 +126,17 @@ impl Schemer<'_> {
         let mut problems: Vec<_> =
             misfits.iter().map(|(key, cause, hint)| self.job.refusal(key, cause, hint)).collect();
         if problems.is_empty() && self.aim.runtime == Runtime::Vllm {
-            let (job, model, hardware) = (self.job, &self.layout.description, self.aim.hardware);
+            let (job, model, hardware) = (self.job, &self.layout.description, self.known_hardware());
             problems = vllm::Candidate { job, model, hardware, scheme, writer }.problems();
         }
         if problems.is_empty() { Ok(scheme) } else { Err(problems) }
+    }
+
+    /// A host without the runtime's tool only exports, so its own hardware says nothing of the target.
+    fn known_hardware(&self) -> Option<Hardware> {
+        let is_named = self.job.spec.target.hardware.is_some_and(|hardware| hardware != Hardware::Auto);
+        let is_known = is_named || self.aim.device.is_some() || self.aim.versions.is_some();
+        is_known.then_some(self.aim.hardware)
     }
 
     fn dtype(&self) -> Float {

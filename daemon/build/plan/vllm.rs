@@ -18,7 +18,8 @@ pub fn takes_float16(model: &Description) -> bool {
 pub struct Candidate<'a> {
     pub job: &'a Job,
     pub model: &'a Description,
-    pub hardware: Hardware,
+    /// `None` if nothing tells where it will run.
+    pub hardware: Option<Hardware>,
     pub scheme: Scheme,
     pub writer: Writer,
 }
@@ -46,17 +47,20 @@ impl Candidate<'_> {
             let hint = "remove it: the default packing, compressed-tensors, has zero points";
             return Some(self.refusal("target.options.packing", "GPTQ's packing with zero points", hint));
         }
-        if is_int8 && self.hardware == Hardware::Cpu {
+        if is_int8 && self.hardware == Some(Hardware::Cpu) {
             let hint = "the nearest form is `method: smoothquant`, which rounds the activations too";
             return Some(self.refusal("quantization", "int8 weights with float activations on a CPU", hint));
         }
-        if is_int8 && !weights.symmetric && self.hardware == Hardware::Rocm {
+        if is_int8 && !weights.symmetric && self.hardware == Some(Hardware::Rocm) {
             let hint = "the nearest form is `{weights: int8, symmetric: true}`";
             return Some(self.refusal("quantization", "int8 with zero points on ROCm", hint));
         }
         // Only its kernel for CUDA takes experts without groups.
-        if self.model.experts.is_some() && weights.span == Span::Channel && self.hardware != Hardware::Cuda {
-            let form = format!("experts with a scale for each channel on {}", self.hardware);
+        if self.model.experts.is_some()
+            && weights.span == Span::Channel
+            && let Some(hardware @ (Hardware::Cpu | Hardware::Rocm)) = self.hardware
+        {
+            let form = format!("experts with a scale for each channel on {hardware}");
             return Some(self.refusal("quantization", &form, "set `weights`, with a `group_size` of 128"));
         }
         None
