@@ -12,8 +12,8 @@ fn an_adapter_that_does_not_fit_is_refused() {
     type Change = fn(&mut case::Tensors);
     let changes: [(Change, &str); 3] = [
         (
-            |all| _ = all.insert(format!("{MODULE}x.lora_A.weight"), (Dtype::F32, vec![1, 1], vec![0; 4])),
-            "the adapter has tensors that the architecture would not use: `model.layers.0.self_attn.q_projx",
+            |all| _ = all.insert(format!("{MODULE}.lora_C.weight"), (Dtype::F32, vec![1, 1], vec![0; 4])),
+            "the adapter has tensors that the architecture would not use: `model.layers.0.self_attn.q_proj.lora_C",
         ),
         (|all| _ = all.remove(&format!("{MODULE}.lora_B.weight")), "the adapter lacks tensors"),
         (
@@ -57,7 +57,8 @@ fn adapters_in_the_wrong_place_are_refused() {
         case.assert_plan_fails(&[words]);
     }
     let case = Case::new("adapters/lora-embedding-kept-tied", "");
-    case.edit_json("adapter/adapter_config.json", json!({ "ensure_weight_tying": false }));
+    let untied = json!({ "ensure_weight_tying": false, "target_modules": ["embed_tokens", "lm_head"] });
+    case.edit_json("adapter/adapter_config.json", untied);
     case.assert_plan_fails(&["the runtime uses the embedding as the head of a gemma2 model"]);
 }
 

@@ -13,6 +13,8 @@ pub const MAX_COUNT: usize = 512;
 pub const MAX_POSITIONS: usize = 1 << 26;
 
 const OVERRIDES: &str = "`model.overrides`";
+/// What `transformers` reads at the top level of a config that has a `text_config`.
+const OUTER_KEYS: [&str; 4] = ["model_type", "architectures", "auto_map", "tie_word_embeddings"];
 
 /// A getter that meets a bad value records it and returns a harmless one.
 pub struct Config {
@@ -25,12 +27,8 @@ pub struct Config {
 }
 
 impl Config {
-    pub fn new(mut values: Map<String, Value>, overrides: &Map<String, Value>, long_context: bool) -> Self {
-        // A model that also sees images keeps its language model's keys apart.
-        if let Some(Value::Object(mut text)) = values.remove("text_config") {
-            text.remove("model_type");
-            values.extend(text);
-        }
+    pub fn new(values: Map<String, Value>, overrides: &Map<String, Value>, long_context: bool) -> Self {
+        let mut values = language_model_keys(values);
         values.extend(overrides.clone());
         let overridden = overrides.keys().cloned().collect();
         Self { values, overridden, read: BTreeSet::new(), long_context, problems: Vec::new() }
@@ -52,6 +50,27 @@ impl Config {
             }
             if self.is_overridden(own) {
                 self.overridden.insert((*usual).into());
+            }
+        }
+    }
+
+    /// Like [`Self::aliases`], for keys that `transformers` reads under both names. Llama's name wins there.
+    pub fn synonyms(&mut self, pairs: &[(&str, &str)]) {
+        for (usual, own) in pairs {
+            if !self.is_overridden(own)
+                && let Some(value) = self.peek(usual).cloned()
+            {
+                self.values.insert((*own).into(), value);
+            }
+        }
+        self.aliases(pairs);
+    }
+
+    /// Forgets keys of other families, which `transformers` does not read in this one. An override may still set them.
+    pub fn discard(&mut self, keys: &[&str]) {
+        for key in keys {
+            if !self.is_overridden(key) {
+                self.values.remove(*key);
             }
         }
     }
@@ -133,6 +152,14 @@ impl Config {
         }
     }
 
+    /// Refuses a switch that is off. Python takes a null for false.
+    pub fn require_on(&mut self, key: &str) {
+        if self.values.get(key).is_some_and(Value::is_null) {
+            self.ignored(key, &Value::Null, &true.into());
+        }
+        self.require(key, true.into());
+    }
+
     pub fn ignored(&mut self, key: &str, found: &Value, built_in: &Value) {
         let (file, hint) = match self.is_overridden(key) {
             true => (OVERRIDES.into(), "remove the key"),
@@ -150,6 +177,33 @@ impl Config {
             let message = format!("{OVERRIDES}: `{key:.100}` has no effect on a {family} model");
             self.problems.push(Problem::new(message, suggest(key, &known)));
         }
+    }
+}
+
+/// Gemma 3 also sees images, and keeps its language model's keys apart. No other family reads a `text_config`.
+fn language_model_keys(mut outer: Map<String, Value>) -> Map<String, Value> {
+    let is_composite = outer.get("model_type").is_some_and(|name| name == "gemma3");
+    match outer.remove("text_config") {
+        Some(Value::Object(mut text)) if is_composite => {
+            for key in OUTER_KEYS {
+                text.remove(key);
+                text.extend(outer.remove_entry(key));
+            }
+            text
+        }
+        _ => outer,
+    }
+}
+
+/// Whether Python takes the value as true. Libraries save the options that are off too.
+pub fn is_set(value: &Value) -> bool {
+    match value {
+        Value::Null => false,
+        Value::Bool(flag) => *flag,
+        Value::Number(number) => number.as_f64() != Some(0.0),
+        Value::String(text) => !text.is_empty(),
+        Value::Array(items) => !items.is_empty(),
+        Value::Object(entries) => !entries.is_empty(),
     }
 }
 

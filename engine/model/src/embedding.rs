@@ -5,6 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::config::is_set;
 use crate::files::{MODULES, POOLING, SENTENCE_CONFIG, SENTENCE_SETTINGS, TOKENIZER_CONFIG};
 use crate::{Files, Problem, Result};
 
@@ -55,16 +56,17 @@ impl Embedding {
         if sentence.get("modality_config").is_some_and(|kinds| kinds.get("message").is_some()) {
             return Err(unsupported(SENTENCE_CONFIG, "a text that goes through a chat template").into());
         }
-        let Some(modules) = files.text(MODULES)? else { return Ok(Self { max_tokens, ..Self::default() }) };
-        let modules: Vec<Value> =
-            serde_json::from_str(&modules).map_err(|cause| Problem::malformed(MODULES, cause))?;
-        let kinds = modules.iter().map(|module| module["type"].as_str().unwrap_or_default());
-        let kinds: Vec<&str> = kinds.filter_map(|kind| kind.rsplit('.').next()).collect();
+        let Some(modules) = modules(files)? else { return Ok(Self { max_tokens, ..Self::default() }) };
+        let kinds: Vec<&str> = modules.iter().map(Module::kind).collect();
         let normalize = match kinds[..] {
             ["Transformer", "Pooling"] => false,
             ["Transformer", "Pooling", "Normalize"] => true,
             _ => return Err(unsupported(MODULES, format!("the modules {:.200}", kinds.join(", "))).into()),
         };
+        modules.iter().try_for_each(Module::check)?;
+        if let Some((key, _)) = sentence.iter().find(|(key, value)| changes_vectors(key, value)) {
+            return Err(unsupported(SENTENCE_CONFIG, format!("`{key:.100}`")).into());
+        }
         files.path(POOLING)?;
         let (pool, settings) =
             (Value::from(files.object(POOLING)?), Value::from(files.object(SENTENCE_SETTINGS)?));
@@ -76,6 +78,11 @@ impl Embedding {
         }
         if !settings["truncate_dim"].is_null() {
             return Err(unsupported(SENTENCE_SETTINGS, "`truncate_dim`").into());
+        }
+        if settings["model_type"].as_str().is_some_and(|kind| kind != "SentenceTransformer") {
+            return Err(
+                unsupported(SENTENCE_SETTINGS, "a `model_type` other than SentenceTransformer").into()
+            );
         }
         let lower_case = sentence.get("do_lower_case") == Some(&Value::Bool(true));
         Ok(Self { pooling: pooling(&pool)?, normalize, prompt, lower_case, max_tokens })
@@ -103,7 +110,75 @@ impl Embedding {
     /// What the tokenizer gets for a text.
     pub fn prepare(&self, text: &str) -> String {
         let text = format!("{}{text}", self.prompt);
-        if self.lower_case { text.to_lowercase() } else { text }
+        // As in `tokenizers`, each character is taken alone, so a final sigma is no special case.
+        if self.lower_case { text.chars().flat_map(char::to_lowercase).collect() } else { text }
+    }
+}
+
+/// An entry of `modules.json`.
+#[derive(Deserialize)]
+struct Module {
+    /// A Python class, with its package.
+    #[serde(rename = "type")]
+    class: String,
+    /// The folder that holds its files.
+    #[serde(default)]
+    path: String,
+}
+
+impl Module {
+    fn kind(&self) -> &str {
+        self.class.rsplit('.').next().unwrap_or_default()
+    }
+
+    /// Refuses a module that runs other code, or has other files, than those that are read here.
+    fn check(&self) -> Result<(), Problem> {
+        if !self.class.starts_with("sentence_transformers.") {
+            return Err(unsupported(MODULES, format!("the checkpoint's own code `{:.200}`", self.class)));
+        }
+        let folder = self.path.trim_start_matches("./").trim_end_matches('/');
+        let is_in_place = match self.kind() {
+            "Transformer" => ["", "."].contains(&folder),
+            "Pooling" => POOLING.strip_suffix("/config.json") == Some(folder),
+            _ => true,
+        };
+        if is_in_place {
+            return Ok(());
+        }
+        Err(Problem::new(
+            format!("{MODULES}: the `path` of {} is `{:.200}`, which is not read", self.kind(), self.path),
+            "load the model with sentence-transformers, and save it again",
+        ))
+    }
+}
+
+fn modules(files: &Files) -> Result<Option<Vec<Module>>> {
+    let Some(text) = files.text(MODULES)? else { return Ok(None) };
+    Ok(serde_json::from_str(&text).map_err(|cause| Problem::malformed(MODULES, cause))?)
+}
+
+/// Whether `sentence-transformers` makes one vector of a text with these files.
+pub(crate) fn has_pooling(files: &Files) -> Result<bool> {
+    Ok(modules(files)?.iter().flatten().any(|module| module.kind() == "Pooling"))
+}
+
+/// For a key of `sentence_bert_config.json`: whether it has an effect that is not reproduced here.
+fn changes_vectors(key: &str, value: &Value) -> bool {
+    const LOADING_ONLY: [&str; 5] =
+        ["trust_remote_code", "add_pooling_layer", "attn_implementation", "dtype", "torch_dtype"];
+    match key {
+        "max_seq_length" | "do_lower_case" | "unpad_inputs" | "backend" => false,
+        // A request names no task, and these hold for one task each.
+        "query_length" | "document_length" => false,
+        "transformer_task" => value != "feature-extraction",
+        "module_output_name" => value != "token_embeddings",
+        "modality_config" => {
+            value["text"]["method"] != "forward" || value["text"]["method_output_name"] != "last_hidden_state"
+        }
+        _ => match value.as_object() {
+            Some(arguments) => arguments.keys().any(|name| !LOADING_ONLY.contains(&name.as_str())),
+            None => is_set(value),
+        },
     }
 }
 
@@ -115,6 +190,9 @@ fn pooling(config: &Value) -> Result<Pooling, Problem> {
         Value::Array(modes) => modes.clone(),
         mode => vec![mode.clone()],
     };
+    if modes.is_empty() && config["pooling_mode"].is_null() {
+        return Ok(Pooling::Mean);
+    }
     let known = modes.first().filter(|_| modes.len() == 1).and_then(|mode| Pooling::deserialize(mode).ok());
     known.ok_or_else(|| unsupported(POOLING, format!("the pooling {:.200}", Value::from(modes).to_string())))
 }

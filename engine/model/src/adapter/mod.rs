@@ -1,7 +1,9 @@
 //! Adapters as `peft` saves them: LoRA, which is merged into the weights, and soft prompts.
 
+mod keys;
 mod merged;
 mod settings;
+mod targets;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,6 +11,7 @@ use std::sync::Arc;
 use self::merged::{LowRank, Patched};
 use self::settings::Settings;
 use crate::family::{Family, Place};
+use crate::files::ADAPTER_CONFIG;
 use crate::form::{Flaw, float};
 use crate::header::Table;
 use crate::tensor::{Shared, Stored, flat};
@@ -58,7 +61,9 @@ impl Lora {
             )
             .into());
         }
-        Ok(Self { settings: Settings::load(&parts.files)?, scale, table, modules })
+        let settings = Settings::load(&parts.files)?;
+        modules.values().try_for_each(|module| settings.require_target(module))?;
+        Ok(Self { settings, scale, table, modules })
     }
 
     pub fn keeps_tied(&self) -> bool {
@@ -123,7 +128,12 @@ pub fn patch(base: Shared, (ids, rows): (Vec<usize>, Stored)) -> Shared {
 
 /// The vectors of prompt tuning.
 pub fn soft_prompt(parts: &Parts, hidden: usize) -> Result<Stored> {
-    settings::of_kind(&parts.files, "PROMPT_TUNING", "model.prompt_tuning")?;
+    let config = settings::of_kind(&parts.files, "PROMPT_TUNING", "model.prompt_tuning")?;
+    if let Some(key) = keys::first_unknown(&config, keys::PROMPT_TUNING) {
+        let message = format!("{ADAPTER_CONFIG}: a soft prompt with `{key:.100}` cannot be served");
+        let hint = "if the key is only a note, remove it from a local copy of the adapter";
+        return Err(Problem::new(message, hint).into());
+    }
     let tensors: Vec<_> = parts.headers.iter().flat_map(|header| &header.tensors).collect();
     match tensors[..] {
         [(name, stored)]
@@ -131,6 +141,11 @@ pub fn soft_prompt(parts: &Parts, hidden: usize) -> Result<Stored> {
                 && stored.is_float()
                 && matches!(stored.shape[..], [count, width] if count > 0 && width == hidden) =>
         {
+            let count = stored.shape[0];
+            if config.get("num_virtual_tokens").is_some_and(|said| *said != count) {
+                let cause = format!("`num_virtual_tokens` is not {count}, the number of vectors");
+                return Err(Problem::malformed(ADAPTER_CONFIG, cause).into());
+            }
             Ok(stored.clone())
         }
         _ => {

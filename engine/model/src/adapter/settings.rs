@@ -4,22 +4,14 @@ use regex::Regex;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
+use super::keys;
+use super::targets::Targets;
 use crate::files::ADAPTER_CONFIG;
 use crate::{Files, Problem, Result};
 
 const MAX_PATTERNS: usize = 4096;
-/// Variants that compute something else than a change of the weights.
-const UNMERGEABLE: [&str; 9] = [
-    "alora_invocation_tokens",
-    "arrow_config",
-    "kasa_config",
-    "layer_replication",
-    "lora_bias",
-    "monteclora_config",
-    "target_parameters",
-    "use_bdlora",
-    "use_qalora",
-];
+/// The other ways to start an adapter take a part out of the base's weights.
+const PLAIN_STARTS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
 
 #[derive(Deserialize, Default)]
 #[serde(default)]
@@ -35,6 +27,8 @@ pub struct Settings {
     ranks: Vec<(Regex, f64)>,
     #[serde(skip)]
     alphas: Vec<(Regex, f64)>,
+    #[serde(skip)]
+    targets: Targets,
 }
 
 /// Without its nulls. `key` is the spec's key for an adapter of this kind.
@@ -53,24 +47,14 @@ pub fn of_kind(files: &Files, kind: &str, key: &str) -> Result<Map<String, Value
 
 impl Settings {
     pub fn load(files: &Files) -> Result<Self> {
-        let values = Value::from(of_kind(files, "LORA", "model.lora")?);
-        let is_set = |key: &&str| {
-            !matches!(&values[key], Value::Null | Value::Bool(false)) && values[key] != Value::Array(vec![])
-        };
-        // The other ways to start an adapter take a part out of the base's weights.
-        let start = values["init_lora_weights"]
-            .as_str()
-            .filter(|way| !["gaussian", "eva", "orthogonal"].contains(way));
-        if let Some(key) = UNMERGEABLE.into_iter().find(is_set).or(start.map(|_| "init_lora_weights")) {
-            let message = format!(
-                "{ADAPTER_CONFIG}: an adapter with `{key}` {:.100} cannot be merged",
-                values[key].to_string()
-            );
-            return Err(Problem::new(
-                message,
-                "merge it with `merge_and_unload` of peft, and name the result as the model",
-            )
-            .into());
+        let values = of_kind(files, "LORA", "model.lora")?;
+        if let Some(key) = keys::first_unknown(&values, keys::LORA) {
+            return Err(keys::unmergeable(key, &values[key]).into());
+        }
+        let values = Value::from(values);
+        let start = &values["init_lora_weights"];
+        if start.as_str().is_some_and(|way| !PLAIN_STARTS.contains(&way.to_lowercase().as_str())) {
+            return Err(keys::unmergeable("init_lora_weights", start).into());
         }
         let settings =
             Self::deserialize(&values).map_err(|cause| Problem::malformed(ADAPTER_CONFIG, cause))?;
@@ -80,8 +64,25 @@ impl Settings {
         Ok(Self {
             ranks: patterns(&values, "rank_pattern")?,
             alphas: patterns(&values, "alpha_pattern")?,
+            targets: Targets::read(&values)?,
             ..settings
         })
+    }
+
+    /// Refuses a LoRA that `peft` would not load. `module` is its name in the adapter.
+    pub fn require_target(&self, module: &str) -> Result<(), Problem> {
+        // To keep the two tied, peft adds the embedding or the head to the targets by itself.
+        let is_in_a_layer = module.split('.').any(|part| part.parse::<usize>().is_ok());
+        if self.ensure_weight_tying && !is_in_a_layer {
+            return Ok(());
+        }
+        let Some(key) = self.targets.excluding_key(module) else { return Ok(()) };
+        Err(Problem::new(
+            format!(
+                "{ADAPTER_CONFIG}: `{key}` leaves out `{module:.200}`, but the adapter has tensors for it"
+            ),
+            "peft would drop them. Check that the file belongs to these tensors, or save the adapter again",
+        ))
     }
 
     pub fn rank_and_scale(&self, module: &str) -> (usize, f64) {

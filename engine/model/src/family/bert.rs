@@ -15,6 +15,7 @@ pub const FAMILIES: &[Family] = &[
 ];
 
 fn describe(config: &mut Config) -> Description {
+    config.discard(&["rms_norm_eps"]);
     config.aliases(&[("rms_norm_eps", "layer_norm_eps")]);
     config.defaults(json!({ "max_position_embeddings": 512, "rms_norm_eps": 1e-12, "hidden_act": "gelu" }));
     config.require("position_embedding_type", json!("absolute"));

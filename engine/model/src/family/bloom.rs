@@ -1,6 +1,6 @@
 //! ALiBi in place of positions, and a norm on the embedding.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{Family, Place, common};
 use crate::config::Config;
@@ -12,15 +12,21 @@ pub const FAMILIES: &[Family] = &[Family {
 }];
 
 fn describe(config: &mut Config) -> Description {
+    config.discard(&["intermediate_size", "rms_norm_eps", "hidden_act"]);
+    config.synonyms(&[("num_hidden_layers", "n_layer"), ("num_attention_heads", "n_head")]);
     config.aliases(&[
         ("hidden_size", "n_embed"),
-        ("num_hidden_layers", "n_layer"),
-        ("num_attention_heads", "n_head"),
         ("max_position_embeddings", "seq_length"),
         ("rms_norm_eps", "layer_norm_epsilon"),
     ]);
     config.defaults(json!({ "rms_norm_eps": 1e-5, "tie_word_embeddings": true }));
     config.require("apply_residual_connection_post_layernorm", json!(false));
+    if config.flag("slow_but_exact") && config.peek("pretraining_tp").and_then(Value::as_u64) > Some(1) {
+        config.refuse(
+            "with `slow_but_exact` and `pretraining_tp`, transformers leaves out two biases of each layer",
+            "set `model.overrides: {slow_but_exact: false}`",
+        );
+    }
     let gguf = Architecture { fuses_attention: true, ..Architecture::named("bloom") };
     Description { alibi: true, embedding_norm: true, ..common::classic(config, gguf) }
 }

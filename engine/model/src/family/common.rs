@@ -52,6 +52,7 @@ pub fn modern(config: &mut Config, gguf: Architecture) -> Description {
 
 /// GELU without a gate, layer norms, and a bias everywhere.
 pub fn classic(config: &mut Config, gguf: Architecture) -> Description {
+    config.discard(&["num_key_value_heads", "head_dim"]);
     let model = Description {
         norm: Norm::Layer,
         activation: gelu(config),
@@ -69,13 +70,15 @@ pub fn silu(config: &mut Config) {
     config.require("hidden_act", json!(["silu", "swish"]));
 }
 
-/// llama.cpp has the tanh form only, which is within 0.0005 of the exact one.
+/// llama.cpp has the tanh form only, which is within 0.0005 of the exact one. The reference computes either.
 pub fn gelu(config: &mut Config) -> Activation {
-    config.require("hidden_act", json!(["gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu"]));
-    if config.peek("hidden_act").is_some_and(|name| name == "gelu") {
-        Activation::Gelu
-    } else {
-        Activation::GeluTanh
+    const TANH: [&str; 5] =
+        ["gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_python_tanh", "gelu_accurate"];
+    const EXACT: [&str; 2] = ["gelu", "gelu_python"];
+    config.require("hidden_act", json!([&TANH[..], &EXACT].concat()));
+    match config.peek("hidden_act").and_then(Value::as_str) {
+        Some(name) if EXACT.contains(&name) => Activation::Gelu,
+        _ => Activation::GeluTanh,
     }
 }
 
@@ -92,7 +95,10 @@ pub fn require_plain_heads(config: &mut Config, model: &Description) {
 
 pub fn experts(config: &mut Config) -> Option<Experts> {
     config.aliases(&[("num_local_experts", "num_experts")]);
-    config.require("norm_topk_prob", json!(true));
+    // Only Qwen's router can leave its weights as they are.
+    if config.is_overridden("norm_topk_prob") {
+        config.require_on("norm_topk_prob");
+    }
     Some(Experts {
         count: config.size("num_local_experts", Some(8), MAX_COUNT),
         used: config.size("num_experts_per_tok", Some(2), MAX_COUNT),

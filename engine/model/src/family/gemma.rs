@@ -9,7 +9,7 @@ use crate::{Architecture, Caps, Description, NormPlace, Pairs, Part, Role, RopeS
 pub const FAMILIES: &[Family] = &[
     Family::new("gemma2", gemma2, &[locate]),
     Family::new("gemma3_text", gemma3, &[locate]),
-    Family { usual_name: language_model, ..Family::new("gemma3", gemma3, &[locate]) },
+    Family { usual_name: language_model, ..Family::new("gemma3", gemma3_with_vision, &[locate]) },
 ];
 
 /// Every `period`th layer has no window. llama.cpp knows the largest model by its number of layers.
@@ -75,6 +75,12 @@ fn gemma3(config: &mut Config) -> Description {
     }
     model.window.iter_mut().for_each(|window| window.rope_base = Some(base));
     Description { head_norms: true, ..model }
+}
+
+fn gemma3_with_vision(config: &mut Config) -> Description {
+    // Only the class for text alone caps its logits.
+    config.discard(&["final_logit_softcapping"]);
+    gemma3(config)
 }
 
 fn locate(model: &Description, role: Role) -> Place {

@@ -9,19 +9,22 @@ use crate::{Architecture, Description, Part, Role};
 pub const FAMILIES: &[Family] = &[Family { usual_name, ..Family::new("gpt2", describe, &[locate]) }];
 
 fn describe(config: &mut Config) -> Description {
-    config.aliases(&[
+    config.discard(&["intermediate_size", "rms_norm_eps", "hidden_act"]);
+    config.synonyms(&[
         ("hidden_size", "n_embd"),
         ("num_hidden_layers", "n_layer"),
         ("num_attention_heads", "n_head"),
-        ("intermediate_size", "n_inner"),
         ("max_position_embeddings", "n_positions"),
+    ]);
+    config.aliases(&[
+        ("intermediate_size", "n_inner"),
         ("rms_norm_eps", "layer_norm_epsilon"),
         ("hidden_act", "activation_function"),
     ]);
     config.defaults(
         json!({ "max_position_embeddings": 1024, "rms_norm_eps": 1e-5, "tie_word_embeddings": true }),
     );
-    config.require("scale_attn_weights", json!(true));
+    config.require_on("scale_attn_weights");
     config.require("scale_attn_by_inverse_layer_idx", json!(false));
     let gguf = Architecture { fuses_attention: true, float_head: true, ..Architecture::named("gpt2") };
     Description { learned_positions: true, ..common::classic(config, gguf) }

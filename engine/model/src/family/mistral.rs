@@ -16,11 +16,14 @@ fn mistral(config: &mut Config) -> Description {
         json!({ "num_key_value_heads": 8, "max_position_embeddings": 131_072, "sliding_window": 4096 }),
     );
     let model = common::modern(config, llama::GGUF);
-    Description { window: common::window(config, vec![true; model.layers]), ..model }
+    // With `layer_types`, transformers loads it as Ministral, whose window is in the listed layers only.
+    let layers = common::windowed_layers(config, model.layers, |_| true);
+    Description { window: common::window(config, layers), ..model }
 }
 
 fn mixtral(config: &mut Config) -> Description {
     config.defaults(json!({ "rope_theta": 1e6, "rms_norm_eps": 1e-5, "sliding_window": null }));
+    config.discard(&["layer_types"]);
     Description { experts: common::experts(config), ..mistral(config) }
 }
 

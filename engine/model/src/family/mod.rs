@@ -4,6 +4,7 @@ mod bert;
 mod bloom;
 mod common;
 mod gemma;
+pub mod generic;
 mod glm;
 mod gpt2;
 mod granite;

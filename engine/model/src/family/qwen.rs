@@ -21,7 +21,10 @@ fn describe(config: &mut Config, name: &'static str) -> Description {
         return model;
     }
     let first = config.get("max_window_layers").and_then(|first| first.as_u64()).unwrap_or(28) as usize;
-    let layers = common::windowed_layers(config, model.layers, |layer| layer >= first || name == "qwen3moe");
+    let layers = match name {
+        "qwen3moe" => vec![true; model.layers],
+        _ => common::windowed_layers(config, model.layers, |layer| layer >= first),
+    };
     Description { window: common::window(config, layers), ..model }
 }
 
@@ -41,6 +44,9 @@ fn mixture(config: &mut Config) -> Description {
     let count = config.peek("num_local_experts").cloned().unwrap_or(128.into());
     config.defaults(json!({ "num_key_value_heads": 4, "num_experts": count, "num_experts_per_tok": 8, "norm_topk_prob": false }));
     config.require("attention_bias", json!(false));
+    if !config.is_overridden("norm_topk_prob") {
+        config.require_on("norm_topk_prob");
+    }
     config.require("decoder_sparse_step", json!(1));
     config.require("mlp_only_layers", json!([[]]));
     config.aliases(&[("intermediate_size", "moe_intermediate_size")]);

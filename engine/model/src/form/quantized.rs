@@ -6,6 +6,7 @@ use safetensors::Dtype;
 use serde_json::Value;
 
 use super::{Flaw, float, unsupported};
+use crate::config::is_set;
 use crate::files::{CONFIG, QUANTIZE_CONFIGS};
 use crate::header::Table;
 use crate::tensor::{AcrossRows, AlongRows, Groups, Scaled, Shared, Stored};
@@ -14,6 +15,9 @@ use crate::{Files, Problem, Result};
 /// For each output of a word, its field.
 const AWQ_ORDER: [u32; 8] = [0, 4, 1, 5, 2, 6, 3, 7];
 const PLAIN_ORDER: [u32; 8] = [0, 1, 2, 3, 4, 5, 6, 7];
+/// Keys that change the layout or the meaning of the stored weights.
+const UNSUPPORTED: [&str; 5] =
+    ["transform_config", "rotation", "is_marlin_format", "adapter", "moe_sparsity_config"];
 
 #[derive(Default)]
 pub struct Quantization {
@@ -32,9 +36,13 @@ struct Module<'a> {
 
 impl Quantization {
     pub fn load(files: &Files) -> Result<Self> {
-        let mut own = files.object(CONFIG)?;
-        let mut config =
-            own.remove("quantization_config").or(own.remove("compression_config")).unwrap_or_default();
+        let own = Value::from(files.object(CONFIG)?);
+        let places = [
+            &own["quantization_config"],
+            &own["text_config"]["quantization_config"],
+            &own["compression_config"],
+        ];
+        let mut config = places.into_iter().find(|config| is_set(config)).cloned().unwrap_or_default();
         let mut method = config["quant_method"].as_str().unwrap_or_default().to_lowercase();
         // The first AWQ and GPTQ tools wrote a file of their own.
         for (name, tool) in QUANTIZE_CONFIGS.into_iter().zip(["gptq", "awq"]) {
@@ -66,16 +74,19 @@ impl Quantization {
             }
             _ => Ok(()),
         };
-        let is_set =
-            |key: &str| ![Value::Null, false.into(), serde_json::json!({})].contains(&self.config[key]);
-        if let Some(key) =
-            ["transform_config", "rotation", "is_marlin_format"].into_iter().find(|key| is_set(key))
-        {
+        if let Some(key) = UNSUPPORTED.into_iter().find(|key| is_set(&self.config[key])) {
             return Err(unsupported(format!("`{key}` cannot be applied")));
+        }
+        // Older versions of transformers wrote these two without a `quant_method`.
+        if is_set(&self.config["load_in_4bit"]) || is_set(&self.config["load_in_8bit"]) {
+            return Err(unsupported("the method `bitsandbytes` is not read"));
         }
         let bits = self.config.get("bits").or(self.config.get("w_bit")).map(Value::to_string);
         match self.method.as_str() {
             "" if self.config.is_null() => Ok(()),
+            "awq" if self.word(&["backend"]).as_deref() == Some("llm-awq") => {
+                Err(unsupported("the `backend` llm-awq packs in a way that is not read"))
+            }
             "awq" => only("number of bits", bits, &["4"]).and(only(
                 "AWQ version",
                 self.word(&["version", "format"]),
@@ -95,12 +106,23 @@ impl Quantization {
                     "mixed-precision",
                     "dense",
                 ];
-                only("format", self.word(&["format"]), &formats)?;
+                let format_of = |config: &Value| config["format"].as_str().map(str::to_lowercase);
+                only("format", format_of(&self.config), &formats)?;
+                only(
+                    "`sparsity_config` with the format",
+                    format_of(&self.config["sparsity_config"]),
+                    &["dense"],
+                )?;
                 self.schemes().filter(|scheme| scheme["weights"].is_object()).try_for_each(|scheme| {
                     let weights = &scheme["weights"];
                     let kind =
                         format!("{}{}", weights["type"].as_str().unwrap_or("int"), weights["num_bits"]);
-                    only("type", Some(kind), &["int4", "int8", "float8"])
+                    only("type", Some(kind), &["int4", "int8", "float8"])?;
+                    only("format", format_of(scheme), &formats)?;
+                    match ["dynamic", "sub_block_structure"].into_iter().find(|key| is_set(&weights[key])) {
+                        Some(key) => Err(unsupported(format!("`{key}` cannot be applied to weights"))),
+                        None => Ok(()),
+                    }
                 })
             }
             "fp8" | "fbgemm_fp8" => Ok(()),
@@ -117,6 +139,9 @@ impl Quantization {
         (rows, columns): (usize, usize),
     ) -> Option<Result<Scaled, Flaw>> {
         let mut module = Module { table, name, rows, columns };
+        if let Some(flaw) = self.missing_part(&module) {
+            return Some(Err(flaw));
+        }
         let dtype = |field| module.table.get(&module.key(field)).map(|stored| stored.dtype);
         Some(match (dtype("qweight"), dtype("weight_packed"), dtype("weight"), self.method.as_str()) {
             (Some(_), _, _, "awq") => module.awq(),
@@ -130,6 +155,28 @@ impl Quantization {
             }
             _ => return None,
         })
+    }
+
+    /// In compressed-tensors a module reads well without its zero points or its order of columns, but as other
+    /// weights. Only the config tells that they are missing.
+    fn missing_part(&self, module: &Module) -> Option<Flaw> {
+        let has = |field: &str| module.table.contains_key(&module.key(field));
+        let schemes: Vec<&Value> =
+            self.schemes().map(|scheme| &scheme["weights"]).filter(|weights| weights.is_object()).collect();
+        if schemes.is_empty() || !has("weight_scale") {
+            return None;
+        }
+        let is_asymmetric = schemes.iter().all(|weights| weights["symmetric"] == false);
+        let is_reordered =
+            schemes.iter().all(|weights| weights["actorder"] == "group" || weights["actorder"] == true);
+        let (field, key) = if is_asymmetric && !has("weight_zero_point") {
+            ("weight_zero_point", "symmetric")
+        } else if is_reordered && !has("weight_g_idx") {
+            ("weight_g_idx", "actorder")
+        } else {
+            return None;
+        };
+        Some(Flaw::Missing(format!("`{}`, which `{key}` calls for", module.key(field))))
     }
 
     fn gptq(&self, module: &mut Module) -> Result<Scaled, Flaw> {

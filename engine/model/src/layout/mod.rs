@@ -10,6 +10,7 @@ use serde_json::{Map, Value};
 use self::assembly::Assembly;
 use crate::adapter::{self, Lora};
 use crate::config::Config;
+use crate::embedding;
 use crate::family::{self, Family, Locate, Place};
 use crate::files::MODULES;
 use crate::form::{self, Form};
@@ -58,6 +59,13 @@ impl Layout {
         values.extend(changes.overrides.clone());
         let source = config.name();
         let (family, mut description, mut problems) = describe(config)?;
+        if description.embedding.is_none() && embedding::has_pooling(&parts.files)? {
+            let message = format!(
+                "{MODULES}: this is an embedding model, but a {} model is compiled only to generate text",
+                family.model_type
+            );
+            return Err(vec![Problem::new(message, "name a ready GGUF of it in `model.file`")]);
+        }
         let form = form::of(parts, family).map_err(|error| problems.extend(Vec::from(error)));
         let (Ok(form), true) = (form, problems.is_empty()) else { return Err(problems) };
         let mut warnings = Vec::new();
@@ -186,6 +194,7 @@ impl Description {
 fn describe(mut config: Config) -> Result<(Family, Description, Vec<Problem>), Vec<Problem>> {
     let family = family::of(&config).map_err(|problem| vec![problem])?;
     let model = Description { family: family.model_type, ..(family.describe)(&mut config) };
+    family::generic::check(&mut config, &model);
     config.refuse_unread(family.model_type);
     let hint = "correct it";
     if !model.heads.is_multiple_of(model.kv_heads) {
