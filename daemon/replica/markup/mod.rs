@@ -3,6 +3,7 @@
 mod grammar;
 mod reader;
 
+use enginery_model::exact_json;
 use enginery_model::text::Tokenizer;
 pub use reader::{Reader, Said};
 use serde_json::Value;
@@ -103,7 +104,8 @@ impl Calls {
     pub fn write(&self, calls: &[Value]) -> String {
         let (open, close) = (self.open(), self.close.unwrap_or_default());
         let each = calls.iter().map(|call| {
-            let (name, arguments) = (&call["function"]["name"], &call["function"]["arguments"]);
+            let name = &call["function"]["name"];
+            let arguments = exact_json::to_string(&call["function"]["arguments"]);
             let object = format!(r#"{{"name": {name}, "{}": {arguments}}}"#, self.key);
             match self.layout {
                 Layout::Objects => format!("{open}\n{object}\n{close}"),

@@ -1,5 +1,6 @@
 //! Parts a reply's text into reasoning, answer and calls, the same however the text is cut.
 
+use enginery_model::exact_json;
 use serde_json::Value;
 
 use super::{ARGUMENTS, Layout, Shape};
@@ -194,12 +195,14 @@ impl Reader {
             return Some(State::Arguments(Nesting::default()));
         }
         let end = self.held.starts_with('{').then(|| Nesting::default().end(&self.held));
-        let object: Value = end.flatten().and_then(|end| self.held[..end].parse().ok()).unwrap_or_default();
+        let object: Value =
+            end.flatten().and_then(|end| exact_json::parse(&self.held[..end]).ok()).unwrap_or_default();
         let arguments =
             object.get("arguments").or(object.get("parameters")).filter(|arguments| !arguments.is_null());
         if let (Some(name), Some(Some(end))) = (object["name"].as_str().filter(|name| is_known(name)), end) {
             call(self, name, end);
-            let text = arguments.map(|all| all.as_str().map_or_else(|| all.to_string(), String::from));
+            let text =
+                arguments.map(|all| all.as_str().map_or_else(|| exact_json::to_string(all), String::from));
             said.push(Said::Arguments(text.unwrap_or("{}".into())));
             return Some(State::Between);
         }

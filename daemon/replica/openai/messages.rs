@@ -1,5 +1,6 @@
 //! OpenAI's messages and tools, in the shapes in which `transformers` gives them to a template.
 
+use enginery_model::exact_json;
 use enginery_model::text::Chat;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -111,7 +112,7 @@ fn message(mut fields: Map<String, Value>, path: &str) -> Result<Value, Rejectio
 /// left unfinished stays a text.
 fn parse_calls(mut calls: Vec<Map<String, Value>>) -> Value {
     for arguments in calls.iter_mut().filter_map(|call| call.get_mut("function")?.get_mut("arguments")) {
-        if let Some(parsed) = arguments.as_str().and_then(|text| text.parse().ok()) {
+        if let Some(parsed) = arguments.as_str().and_then(|text| exact_json::parse(text).ok()) {
             *arguments = parsed;
         }
     }

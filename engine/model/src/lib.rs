@@ -3,10 +3,12 @@
 mod adapter;
 mod checkpoint;
 mod config;
+pub mod decoding;
 mod description;
 pub mod digest;
 mod embedding;
 mod error;
+pub mod exact_json;
 mod family;
 pub mod files;
 mod form;

@@ -1,7 +1,6 @@
 //! Compiles and runs a chat template in this process.
 
 use minijinja::Environment;
-use minijinja::value::Serde;
 use serde_json::json;
 
 use super::python::{self, MAX_TEXT_BYTES};
@@ -60,7 +59,8 @@ fn render(mut environment: Environment, chat: &Chat, date: Date) -> Result<Strin
         context[name] = value.clone();
     }
     let for_tools = environment.get_template(TOOL_USE).ok().filter(|_| !chat.tools.is_null());
-    let text =
-        for_tools.map_or_else(|| environment.get_template(CHAT_TEMPLATE), Ok)?.render(Serde(&context))?;
+    let text = for_tools
+        .map_or_else(|| environment.get_template(CHAT_TEMPLATE), Ok)?
+        .render(python::numbers::template_value(&context))?;
     if text.len() > MAX_TEXT_BYTES { Err(python::too_long()) } else { Ok(text) }
 }

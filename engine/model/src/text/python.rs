@@ -1,5 +1,7 @@
 //! Jinja as it behaves in Python, under `transformers`.
 
+pub mod numbers;
+
 use std::sync::LazyLock;
 
 use minijinja::syntax::SyntaxConfig;
@@ -47,6 +49,7 @@ pub fn environment() -> Result<Environment<'static>, Error> {
         Err(invalid(message))
     });
     environment.add_filter("tojson", super::tojson::tojson);
+    numbers::install(&mut environment);
     Ok(environment)
 }
 

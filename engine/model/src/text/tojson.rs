@@ -3,7 +3,7 @@
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, Value};
 
-use super::python::{MAX_TEXT_BYTES, invalid, too_long};
+use super::python::{MAX_TEXT_BYTES, invalid, numbers, too_long};
 
 const MAX_INDENT: usize = 64;
 /// Above that of the JSON that a request can hold.
@@ -102,6 +102,9 @@ impl Writer {
 }
 
 fn spelled(value: &Value) -> Result<String, Error> {
+    if let Some(number) = numbers::as_json(value) {
+        return Ok(number);
+    }
     serde_json::to_string(value).map_err(|cause| invalid(cause.to_string()))
 }
 

@@ -1,0 +1,217 @@
+//! The keys of `generation_config.json` that only a checkpoint sets, and no request.
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use crate::config::is_set;
+use crate::files::{CONFIG, GENERATION_CONFIG};
+use crate::{Files, Result};
+
+const MAX_TOKEN_IDS: usize = 1 << 20;
+const MAX_STOP_STRINGS: usize = 64;
+const MAX_STOP_BYTES: usize = 1024;
+
+/// Ways of decoding that need more than one row of logits, a key or a clock. Each is on whenever it is set.
+const UNSUPPORTED: [&str; 6] =
+    ["constraints", "dola_layers", "force_words_ids", "max_time", "token_healing", "watermarking_config"];
+
+/// Each field has the name and the meaning of a key in `transformers`. Its default has no effect.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Decoding {
+    pub stop_strings: Vec<String>,
+    pub suppress_tokens: Vec<u32>,
+    pub begin_suppress_tokens: Vec<u32>,
+    pub bad_words_ids: Vec<Vec<u32>>,
+    /// A bias goes to the last token of its sequence.
+    pub sequence_bias: Vec<(Vec<u32>, f32)>,
+    /// It wins over `min_length`, which counts the prompt too.
+    pub min_new_tokens: Option<usize>,
+    pub min_length: usize,
+    pub forced_bos_token_id: Option<u32>,
+    pub forced_eos_token_id: Vec<u32>,
+    /// After so many tokens of the reply, the end tokens gain by this factor with each one.
+    pub exponential_decay_length_penalty: Option<(usize, f32)>,
+    /// For a model without an encoder, these two are about the prompt.
+    pub encoder_repetition_penalty: Option<f32>,
+    pub encoder_no_repeat_ngram_size: Option<usize>,
+    pub cutoffs: Cutoffs,
+    /// The keys above that have an effect.
+    pub applied: Vec<&'static str>,
+    /// Keys that have no effect here, though they should. A plan refuses them. Loading does not, since an engine that
+    /// was released with one must keep serving.
+    pub unapplied: Vec<Unapplied>,
+}
+
+/// What acts on the probabilities, after the temperature.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Cutoffs {
+    pub top_h: Option<f32>,
+    pub typical_p: Option<f32>,
+    pub epsilon: Option<f32>,
+    pub eta: Option<f32>,
+    /// A beam's score counts the probabilities among the tokens that are left.
+    pub renormalize: bool,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Unapplied {
+    pub key: &'static str,
+    /// It goes on from the key, as in "is not supported".
+    pub cause: String,
+}
+
+/// The generation settings of a checkpoint. As in `transformers`, they come from `config.json` if it has no file for them.
+pub fn generation_keys(files: &Files) -> Result<Map<String, Value>> {
+    if files.0.contains_key(GENERATION_CONFIG) {
+        return files.object(GENERATION_CONFIG);
+    }
+    let config = Value::from(files.object(CONFIG)?);
+    let mut keys = Map::new();
+    for key in IN_MODEL_CONFIG.split_whitespace().chain(UNSUPPORTED) {
+        let value = if config[key].is_null() { &config["text_config"][key] } else { &config[key] };
+        // Old configs list every default of the library. These two are not the defaults of a server.
+        let is_library_default = (key == "max_length" && *value == 20) || (key == "top_k" && *value == 50);
+        if !value.is_null() && !is_library_default {
+            keys.insert(key.into(), value.clone());
+        }
+    }
+    Ok(keys)
+}
+
+/// With [`UNSUPPORTED`], all keys that change a reply but for the end tokens.
+const IN_MODEL_CONFIG: &str = "do_sample temperature top_k top_p min_p max_new_tokens max_length repetition_penalty \
+    no_repeat_ngram_size num_beams length_penalty early_stopping stop_strings suppress_tokens begin_suppress_tokens \
+    bad_words_ids sequence_bias min_new_tokens min_length forced_bos_token_id forced_eos_token_id \
+    exponential_decay_length_penalty encoder_repetition_penalty encoder_no_repeat_ngram_size top_h typical_p \
+    epsilon_cutoff eta_cutoff renormalize_logits guidance_scale penalty_alpha num_beam_groups";
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected one value, or a list of them")]
+enum OneOrMany<T> {
+    One(T),
+    Many(Vec<T>),
+}
+
+/// Reads keys, and notes what became of each.
+struct Reader<'a> {
+    values: &'a Value,
+    applied: Vec<&'static str>,
+    unapplied: Vec<Unapplied>,
+}
+
+impl Reader<'_> {
+    fn refuse(&mut self, key: &'static str, cause: impl Into<String>) {
+        self.unapplied.push(Unapplied { key, cause: cause.into() });
+    }
+
+    /// `None` unless the key has a value that `has_effect`.
+    fn read<T: DeserializeOwned>(&mut self, key: &'static str, has_effect: impl Fn(&T) -> bool) -> Option<T> {
+        let value = &self.values[key];
+        if leaves(value) > MAX_TOKEN_IDS {
+            self.refuse(key, format!("has more than the limit of {MAX_TOKEN_IDS} values"));
+            return None;
+        }
+        match Option::<T>::deserialize(value) {
+            Ok(Some(found)) if has_effect(&found) => {
+                self.applied.push(key);
+                Some(found)
+            }
+            Ok(_) => None,
+            Err(cause) => {
+                self.refuse(key, format!("cannot be read: {:.200}", cause.to_string()));
+                None
+            }
+        }
+    }
+
+    fn list<T: DeserializeOwned>(&mut self, key: &'static str) -> Vec<T> {
+        self.read(key, |list: &Vec<T>| !list.is_empty()).unwrap_or_default()
+    }
+
+    fn one_or_many<T: DeserializeOwned>(&mut self, key: &'static str) -> Vec<T> {
+        match self.read(key, |found| !matches!(found, OneOrMany::Many(all) if all.is_empty())) {
+            Some(OneOrMany::One(one)) => vec![one],
+            Some(OneOrMany::Many(all)) => all,
+            None => Vec::new(),
+        }
+    }
+
+    fn share(&mut self, key: &'static str) -> Option<f32> {
+        self.read(key, |share| 0.0 < *share && *share < 1.0)
+    }
+
+    fn stop_strings(&mut self) -> Vec<String> {
+        let stops: Vec<String> = self.one_or_many("stop_strings");
+        let has_fitting_size = |stop: &String| (1..=MAX_STOP_BYTES).contains(&stop.len());
+        if stops.len() <= MAX_STOP_STRINGS && stops.iter().all(has_fitting_size) {
+            return stops;
+        }
+        self.applied.pop();
+        let cause = format!("is beyond the limit of {MAX_STOP_STRINGS} texts of 1 to {MAX_STOP_BYTES} bytes");
+        self.refuse("stop_strings", cause);
+        Vec::new()
+    }
+
+    /// A sequence that is listed twice has its last bias, as in a dictionary.
+    fn sequence_bias(&mut self) -> Vec<(Vec<u32>, f32)> {
+        let listed: Vec<(Vec<u32>, f32)> = self.list("sequence_bias");
+        let unique: std::collections::BTreeMap<_, _> = listed.into_iter().collect();
+        unique.into_iter().map(|(sequence, bias)| (sequence, bias.min(f32::MAX))).collect()
+    }
+
+    /// Some keys choose another kind of search only together with others.
+    fn refuse_other_searches(&mut self) {
+        let values = self.values;
+        let number = |key: &str, default: f64| values[key].as_f64().unwrap_or(default);
+        let has_beams = number("num_beams", 1.0) > 1.0;
+        let is_greedy = !has_beams && values["do_sample"] != true;
+        let conditional = [
+            ("guidance_scale", number("guidance_scale", 1.0) != 1.0),
+            ("penalty_alpha", is_greedy && number("penalty_alpha", 0.0) > 0.0 && number("top_k", 50.0) > 1.0),
+            ("num_beam_groups", has_beams && number("num_beam_groups", 1.0) > 1.0),
+        ];
+        for (key, is_on) in conditional.into_iter().chain(UNSUPPORTED.map(|key| (key, is_set(&values[key]))))
+        {
+            if is_on {
+                self.refuse(key, "is not supported");
+            }
+        }
+    }
+}
+
+fn leaves(value: &Value) -> usize {
+    value.as_array().map_or(1, |items| items.iter().map(leaves).sum())
+}
+
+impl Decoding {
+    pub fn read(values: &Value) -> Self {
+        let mut reader = Reader { values, applied: Vec::new(), unapplied: Vec::new() };
+        reader.refuse_other_searches();
+        let min_length = reader.read("min_length", |length| *length > 0).unwrap_or(0);
+        Self {
+            stop_strings: reader.stop_strings(),
+            suppress_tokens: reader.list("suppress_tokens"),
+            begin_suppress_tokens: reader.list("begin_suppress_tokens"),
+            bad_words_ids: reader.list("bad_words_ids"),
+            sequence_bias: reader.sequence_bias(),
+            min_new_tokens: reader.read("min_new_tokens", |count| *count > 0 || min_length > 0),
+            min_length,
+            forced_bos_token_id: reader.read("forced_bos_token_id", |_| true),
+            forced_eos_token_id: reader.one_or_many("forced_eos_token_id"),
+            exponential_decay_length_penalty: reader.read("exponential_decay_length_penalty", |_| true),
+            encoder_repetition_penalty: reader
+                .read("encoder_repetition_penalty", |penalty| *penalty > 0.0 && *penalty != 1.0),
+            encoder_no_repeat_ngram_size: reader.read("encoder_no_repeat_ngram_size", |size| *size > 0),
+            cutoffs: Cutoffs {
+                top_h: reader.read("top_h", |share| *share > 0.0),
+                typical_p: reader.share("typical_p"),
+                epsilon: reader.share("epsilon_cutoff"),
+                eta: reader.share("eta_cutoff"),
+                renormalize: reader.read("renormalize_logits", |is_on| *is_on).unwrap_or(false),
+            },
+            applied: reader.applied,
+            unapplied: reader.unapplied,
+        }
+    }
+}
