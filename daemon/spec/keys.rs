@@ -79,6 +79,10 @@ pub struct Model {
     #[serde(default)]
     #[schemars(extend("maxProperties" = 64))]
     pub overrides: serde_json::Map<String, Value>,
+    /// Keys of generation_config.json that cannot be applied, and that the model is to be served without.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 64))]
+    pub ignore_generation_keys: Vec<String>,
     /// LoRA adapters, merged into the weights in this order, such as `[{path: ./adapter}]`.
     #[serde(default)]
     #[schemars(length(max = 16))]

@@ -18,6 +18,7 @@ import transformers
 
 GROUPS = [
     "families",
+    "keys",
     "files",
     "quantized",
     "ammo",
@@ -25,8 +26,10 @@ GROUPS = [
     "embeddings",
     "ready",
     "templates",
+    "numerals",
     "forms",
     "generation",
+    "decoding",
     "wide",
 ]
 

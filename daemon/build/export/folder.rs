@@ -7,6 +7,7 @@ use std::path::Path;
 use enginery_compiler::calibrate::{Notes, Work};
 use enginery_compiler::export::{self, Source};
 use enginery_gate::Observer;
+use enginery_model::decoding::generation_keys;
 use enginery_model::files::{CHAT_TEMPLATE, GENERATION_CONFIG, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG};
 use enginery_model::text::Text;
 use enginery_model::{Checkpoint, Weights, digest};
@@ -75,7 +76,7 @@ pub fn write(
 /// In the forms that `transformers` reads without code from the checkpoint.
 fn text_files(opened: &Opened, text: &Text) -> Result<Vec<(&'static str, String)>> {
     let own = &opened.companions;
-    let (mut config, mut generation) = (own.object(TOKENIZER_CONFIG)?, own.object(GENERATION_CONFIG)?);
+    let (mut config, mut generation) = (own.object(TOKENIZER_CONFIG)?, generation_keys(own)?);
     let definition = own.text(TOKENIZER)?;
     if config.shift_remove("auto_map").is_some() || definition.is_none() {
         config

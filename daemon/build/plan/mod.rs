@@ -2,6 +2,7 @@
 
 mod aim;
 mod choices;
+mod decoding;
 mod defaults;
 mod embedded;
 mod export;
@@ -20,7 +21,6 @@ use bytesize::ByteSize;
 use enginery_compiler::calibrate::{Cost, Method};
 use enginery_compiler::gguf::Fallback;
 use enginery_gate::{Corpus, Eval, Limits, Metric};
-use enginery_model::files::GENERATION_CONFIG;
 use enginery_model::{Changes, Problem};
 use enginery_runtime::{Load, Serving};
 use serde::Serialize;
@@ -150,6 +150,9 @@ impl Plan {
         if export.is_none() {
             problems.extend(serving::misfits(job, input, &survey, load));
         }
+        if model.embedding.is_none() {
+            problems.extend(decoding::misfits(job, input, export.as_ref())?);
+        }
         problems.extend(aim.tool_fault.clone());
         problems.extend(adopted.iter().flat_map(|export| export.misfits(job, aim)));
         problems.extend(prebuilt.iter().flat_map(|prebuilt| prebuilt.misfits(job)));
@@ -165,13 +168,11 @@ impl Plan {
             return Err(problems.into());
         };
 
-        if let Some(text) = survey.text.as_ref().filter(|_| model.embedding.is_none()) {
-            if text.template.is_none() && spec.serve.is_some() {
-                warnings.push("the model has no chat template: only plain completions work without `model.chat_template`".into());
-            }
-            let unapplied = text.generation.unapplied.iter().filter(|_| export.is_none());
-            warnings.extend(
-                unapplied.map(|key| format!("`{key}` of {GENERATION_CONFIG} is not applied when serving")),
+        let lacks_template = survey.text.as_ref().is_some_and(|text| text.template.is_none());
+        if lacks_template && model.embedding.is_none() && spec.serve.is_some() {
+            warnings.push(
+                "the model has no chat template: only plain completions work without `model.chat_template`"
+                    .into(),
             );
         }
         warnings.extend(survey.warnings.clone());

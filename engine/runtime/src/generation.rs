@@ -1,6 +1,7 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
+use enginery_model::decoding::Cutoffs;
 use enginery_model::text::GenerationConfig;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -80,6 +81,9 @@ pub struct Generation {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "serde_json::Value", extend("enum" = [true, false, "never"]))]
     pub early_stopping: Option<EarlyStopping>,
+    /// Only a checkpoint sets these.
+    #[serde(skip)]
+    pub cutoffs: Cutoffs,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -115,6 +119,7 @@ impl Generation {
             stop: self.stop.or_else(|| under.stop.clone()),
             stop_token_ids: self.stop_token_ids.or_else(|| under.stop_token_ids.clone()),
             logit_bias: self.logit_bias.or_else(|| under.logit_bias.clone()),
+            cutoffs: under.cutoffs,
         }
     }
 
@@ -134,6 +139,7 @@ impl Generation {
             no_repeat_ngram_size: config.no_repeat_ngram_size,
             length_penalty: config.length_penalty,
             early_stopping: EarlyStopping::deserialize(&config.early_stopping).ok(),
+            cutoffs: config.decoding.cutoffs,
             ..Self::default()
         })
     }

@@ -2,6 +2,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::Tokenizer;
+use crate::decoding::{Decoding, generation_keys};
 use crate::files::{CONFIG, GENERATION_CONFIG};
 use crate::{Files, Problem, Result};
 
@@ -24,33 +25,21 @@ pub struct GenerationConfig {
     /// Any of these ends a reply.
     #[serde(skip)]
     pub end_tokens: Vec<u32>,
-    /// Settings that change the replies of `transformers`, but that serving does not apply.
     #[serde(skip)]
-    pub unapplied: Vec<&'static str>,
+    pub decoding: Decoding,
 }
-
-/// With the value at which each has no effect; of a list, its length.
-const UNAPPLIED: [(&str, f64); 13] = [
-    ("typical_p", 1.0),
-    ("epsilon_cutoff", 0.0),
-    ("eta_cutoff", 0.0),
-    ("min_new_tokens", 0.0),
-    ("min_length", 0.0),
-    ("bad_words_ids", 0.0),
-    ("suppress_tokens", 0.0),
-    ("begin_suppress_tokens", 0.0),
-    ("sequence_bias", 0.0),
-    ("stop_strings", 0.0),
-    ("encoder_repetition_penalty", 1.0),
-    ("num_beam_groups", 1.0),
-    ("penalty_alpha", 0.0),
-];
 
 impl GenerationConfig {
     pub(super) fn load(files: &Files, tokenizer: &Tokenizer) -> Result<Self> {
-        let values = Value::Object(files.object(GENERATION_CONFIG)?);
-        let mut config =
-            Self::deserialize(&values).map_err(|cause| Problem::malformed(GENERATION_CONFIG, cause))?;
+        let values = Value::Object(generation_keys(files)?);
+        let mut config = match Self::deserialize(&values) {
+            Ok(config) => config,
+            Err(cause) if files.0.contains_key(GENERATION_CONFIG) => {
+                return Err(Problem::malformed(GENERATION_CONFIG, cause).into());
+            }
+            // Other tools use these names in config.json with other meanings, which must not keep an engine from loading.
+            Err(_) => Self::default(),
+        };
         let ends = match &values["eos_token_id"] {
             Value::Null => files.object(CONFIG)?.remove("eos_token_id").unwrap_or_default(),
             ends => ends.clone(),
@@ -70,9 +59,7 @@ impl GenerationConfig {
                 config.end_tokens.push(id);
             }
         }
-        let value = |key: &str| values[key].as_f64().or(values[key].as_array().map(|list| list.len() as f64));
-        let set = UNAPPLIED.iter().filter(|(key, idle)| value(key).is_some_and(|value| value != *idle));
-        config.unapplied = set.map(|(key, _)| *key).collect();
+        config.decoding = Decoding::read(&values);
         Ok(config)
     }
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use enginery_model::Problem;
 use enginery_model::text::Text;
 
+use super::decoding::Step;
 use super::grammar::Guide;
 use super::reply::Reply;
 use super::scores::{Vocabulary, finite, log_sum, scored};
@@ -30,8 +31,9 @@ pub struct Choice {
 
 impl Choice {
     pub fn new(rules: &Rules) -> Self {
-        let reply = Reply::new(rules.request.settings.stop.clone().unwrap_or_default());
-        Self { tokens: Vec::new(), reply, guide: rules.guide.clone() }
+        let mut stops = rules.request.settings.stop.clone().unwrap_or_default();
+        stops.extend_from_slice(rules.stop_strings());
+        Self { tokens: Vec::new(), reply: Reply::new(stops), guide: rules.guide.clone() }
     }
 
     /// The logits, or for beams the log-probabilities, as the rules leave them.
@@ -43,7 +45,10 @@ impl Choice {
             scores.iter_mut().for_each(|score| *score -= total);
         }
         rules.vocabulary.confine(&mut scores);
+        let step = Step { rules, reply: &self.tokens };
+        step.before_penalties(&mut scores);
         penalties::apply(settings, prompt, &self.tokens, &mut scores);
+        step.after_penalties(&mut scores);
         if let Some(budget) = rules.request.budget.filter(|budget| budget.is_spent(&self.tokens)) {
             scores.fill(f32::NEG_INFINITY);
             scores.get_mut(budget.close as usize).into_iter().for_each(|score| *score = 0.0);
@@ -63,6 +68,7 @@ impl Choice {
     }
 
     pub fn add(&mut self, rules: &Rules, token: u32, scored: Option<Scored>) -> Result<Part, Problem> {
+        let is_cut_off = Step { rules, reply: &self.tokens }.forces_end();
         self.tokens.push(token);
         let ends = rules.end_tokens.contains(&token);
         let mut text = String::new();
@@ -71,16 +77,27 @@ impl Choice {
             text = self.reply.push(if spelled { piece.spelling.as_bytes() } else { &piece.bytes });
             self.guide.as_mut().map(|guide| guide.add(token)).transpose()?;
         }
-        let finish = if ends || self.guide.as_ref().is_some_and(Guide::is_complete) {
-            Some(Finish::EndToken)
-        } else {
-            let full = (self.tokens.len() >= rules.max_new_tokens).then_some(Finish::Length);
-            self.reply.stopped.clone().map(Finish::StopText).or(full)
-        };
+        let finish = if is_cut_off { Some(Finish::Length) } else { self.finish(rules, ends) };
         if finish.is_some() {
             text += &self.reply.finish();
         }
         Ok(Part { choice: 0, text, scored, finish })
+    }
+
+    /// Why the reply ends with its last token, if it does.
+    fn finish(&self, rules: &Rules, is_end_token: bool) -> Option<Finish> {
+        if is_end_token || self.guide.as_ref().is_some_and(Guide::is_complete) {
+            return Some(Finish::EndToken);
+        }
+        match &self.reply.stopped {
+            Some(stop) if rules.request.settings.stop.iter().flatten().any(|own| own == stop) => {
+                Some(Finish::StopText(stop.clone()))
+            }
+            // To a client, a stop string of the checkpoint is the model's own end.
+            Some(_) => Some(Finish::EndToken),
+            None if (Step { rules, reply: &self.tokens }).completes_stop_string() => Some(Finish::EndToken),
+            None => (self.tokens.len() >= rules.max_new_tokens).then_some(Finish::Length),
+        }
     }
 }
 

@@ -2,6 +2,8 @@
 
 mod beams;
 mod choice;
+mod cutoffs;
+mod decoding;
 mod grammar;
 mod penalties;
 mod reply;

@@ -5,9 +5,7 @@ use crate::Generation;
 pub fn apply(settings: &Generation, prompt: &[u32], reply: &[u32], scores: &mut [f32]) {
     settings.biases().for_each(|(id, bias)| scores[id] += bias);
     if let Some(penalty) = settings.repetition_penalty.filter(|penalty| *penalty != 1.0) {
-        for (id, _) in counts([prompt, reply].concat()) {
-            scores[id] = if scores[id] < 0.0 { scores[id] * penalty } else { scores[id] / penalty };
-        }
+        penalize([prompt, reply].concat(), penalty, scores);
     }
     let penalties = [settings.presence_penalty, settings.frequency_penalty].map(Option::unwrap_or_default);
     if penalties != [0.0; 2] {
@@ -18,9 +16,21 @@ pub fn apply(settings: &Generation, prompt: &[u32], reply: &[u32], scores: &mut 
     let size = settings.no_repeat_ngram_size.unwrap_or(0) as usize;
     if (1..=prompt.len() + reply.len()).contains(&size) {
         let all = [prompt, reply].concat();
-        for run in all.windows(size).filter(|run| all.ends_with(&run[..size - 1])) {
-            scores[run[size - 1] as usize] = f32::NEG_INFINITY;
-        }
+        ban_runs(&all, size, &all, scores);
+    }
+}
+
+/// A penalty above 1 makes each of the tokens less likely, however often it is listed.
+pub fn penalize(tokens: Vec<u32>, penalty: f32, scores: &mut [f32]) {
+    for (id, _) in counts(tokens) {
+        scores[id] = if scores[id] < 0.0 { scores[id] * penalty } else { scores[id] / penalty };
+    }
+}
+
+/// Bans each token with which `text` would end in a run of `size` tokens that `source` has.
+pub fn ban_runs(source: &[u32], size: usize, text: &[u32], scores: &mut [f32]) {
+    for run in source.windows(size).filter(|run| text.ends_with(&run[..size - 1])) {
+        scores[run[size - 1] as usize] = f32::NEG_INFINITY;
     }
 }
 

@@ -1,9 +1,11 @@
 //! Chooses among tokens: temperature, top-k, top-p and min-p, in the order of `transformers`.
 
+use enginery_model::decoding::Cutoffs;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
-use super::scores::{Candidate, NEGLIGIBLE, highest, likeliest_first, peak};
+use super::cutoffs;
+use super::scores::{Candidate, NEGLIGIBLE, highest, likeliest_first, log_sum, mass, peak};
 use crate::Generation;
 
 pub struct Sampler {
@@ -12,6 +14,7 @@ pub struct Sampler {
     top_k: usize,
     top_p: f32,
     min_p: f32,
+    cutoffs: Cutoffs,
     rng: StdRng,
 }
 
@@ -24,6 +27,7 @@ impl Sampler {
             top_k: settings.top_k.filter(|k| *k > 0).map_or(usize::MAX, |k| k as usize),
             top_p: settings.top_p.unwrap_or(1.0),
             min_p: settings.min_p.unwrap_or(0.0),
+            cutoffs: settings.cutoffs,
             rng: settings.seed.map_or_else(StdRng::from_os_rng, seeded),
         }
     }
@@ -48,12 +52,19 @@ impl Sampler {
     pub fn offer(&mut self, scores: &[f32], count: usize, fewest: usize) -> Vec<(f32, Candidate)> {
         let best = |count| highest(scores, count, f32::NEG_INFINITY);
         let Some(temperature) = self.temperature else {
-            return best(count).into_iter().map(|candidate| (candidate.0, candidate)).collect();
+            let total = if self.cutoffs.renormalize { log_sum(scores) } else { 0.0 };
+            return best(count).into_iter().map(|(score, id)| (score - total, (score - total, id))).collect();
         };
         let weights = Some(self.weights(scores, temperature)).filter(|all| all.len() >= fewest);
-        let offers = weights.unwrap_or_else(|| best(fewest)).into_iter().map(|(_, id)| {
+        let kept = weights.unwrap_or_else(|| best(fewest));
+        let mut total = 0.0;
+        if self.cutoffs.renormalize {
+            total =
+                log_sum(&kept.iter().map(|(_, id)| scores[*id as usize] / temperature).collect::<Vec<_>>());
+        }
+        let offers = kept.into_iter().map(|(_, id)| {
             let gumbel = -(-self.rng.random::<f64>().max(f64::MIN_POSITIVE).ln()).ln() as f32;
-            let score = scores[id as usize] / temperature;
+            let score = scores[id as usize] / temperature - total;
             (score + gumbel, (score, id))
         });
         let mut offers: Vec<_> = offers.collect();
@@ -67,7 +78,11 @@ impl Sampler {
     /// The tokens that the settings leave, with their probabilities as shares of the highest.
     fn weights(&self, scores: &[f32], temperature: f32) -> Vec<Candidate> {
         let peak = peak(scores);
-        let mut weights = highest(scores, self.top_k, (peak - NEGLIGIBLE * temperature).next_down());
+        let count = match self.cutoffs.top_h {
+            Some(share) => self.top_k.min(cutoffs::top_h_count(scores, temperature, share)),
+            None => self.top_k,
+        };
+        let mut weights = highest(scores, count, (peak - NEGLIGIBLE * temperature).next_down());
         for (score, _) in &mut weights {
             *score = ((*score - peak) / temperature).exp();
         }
@@ -75,12 +90,9 @@ impl Sampler {
             keep_nucleus(&mut weights, self.top_p);
         }
         weights.retain(|(weight, _)| *weight >= self.min_p.min(1.0));
+        cutoffs::apply(self.cutoffs, &mut weights);
         weights
     }
-}
-
-fn mass(candidates: &[Candidate]) -> f64 {
-    candidates.iter().map(|(weight, _)| f64::from(*weight)).sum()
 }
 
 /// Keeps the fewest likeliest candidates that hold `share` of the mass.

@@ -60,6 +60,11 @@ pub fn log_sum(logits: &[f32]) -> f32 {
     peak + near.map(|logit| f64::from((logit - peak).exp())).sum::<f64>().ln() as f32
 }
 
+/// For candidates whose scores are weights.
+pub fn mass(candidates: &[Candidate]) -> f64 {
+    candidates.iter().map(|(weight, _)| f64::from(*weight)).sum()
+}
+
 pub fn likeliest_first(a: &Candidate, b: &Candidate) -> Ordering {
     b.0.total_cmp(&a.0).then(a.1.cmp(&b.1))
 }
