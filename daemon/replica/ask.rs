@@ -162,7 +162,7 @@ impl Ask {
                 name: name.ok_or_else(|| invalid(&format!("tools[{index}]"), cause))?.into(),
                 parameters: match &function["parameters"] {
                     Value::Null => json!({}),
-                    schema if schema.is_object() => schema.clone(),
+                    schema if schema.is_object() => enginery_model::exact_json::rounded(schema),
                     _ => {
                         return Err(invalid(
                             &format!("tools[{index}]"),

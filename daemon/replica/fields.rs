@@ -1,5 +1,6 @@
 //! A request's fields. Each takes effect or is refused.
 
+use enginery_model::exact_json;
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
@@ -15,6 +16,7 @@ impl Fields {
         let mut fields: Map<String, Value> = serde_json::from_slice(body)
             .map_err(|cause| Rejection::invalid(format!("the body is not a JSON object: {cause}")))?;
         fields.retain(|_, value| !value.is_null());
+        keep_long_integers(body, &mut fields);
         Ok(Self(fields))
     }
 
@@ -36,6 +38,20 @@ impl Fields {
     pub fn finish<'a>(self, known: impl IntoIterator<Item = &'a String>) -> Result<(), Rejection> {
         let known = || known.into_iter().map(String::as_str).collect::<Vec<_>>();
         self.0.keys().next().map_or(Ok(()), |key| Err(unsupported(key, "", &known())))
+    }
+}
+
+/// Gives the fields that a template prints their integers past 64 bits. In any other field such a number stays a float.
+fn keep_long_integers(body: &[u8], fields: &mut Map<String, Value>) {
+    let text = String::from_utf8_lossy(body);
+    if !exact_json::may_have_long_integers(&text) {
+        return;
+    }
+    let Ok(mut exact) = exact_json::parse(&text) else { return };
+    for key in ["messages", "tools", "chat_template_kwargs"] {
+        if let Some(value) = fields.get_mut(key) {
+            *value = exact[key].take();
+        }
     }
 }
 

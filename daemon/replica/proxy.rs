@@ -10,6 +10,7 @@ use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::post;
+use enginery_model::exact_json;
 use futures_util::stream;
 use serde_json::{Map, Value};
 
@@ -58,11 +59,15 @@ async fn forward(
     let waited =
         headers.get(WAITED).and_then(|value| value.to_str().ok()?.parse().ok()).map(Duration::from_micros);
     let arrived = Instant::now().checked_sub(waited.unwrap_or_default()).unwrap_or_else(Instant::now);
-    let mut request: Map<String, Value> = serde_json::from_slice(&read_body(body).await?)
+    let body = read_body(body).await?;
+    let text = std::str::from_utf8(&body).map_err(|cause| Rejection::invalid(cause.to_string()))?;
+    let mut request: Map<String, Value> = exact_json::parse(text)
+        .and_then(serde_json::from_value)
         .map_err(|cause| Rejection::invalid(cause.to_string()))?;
     let asked = request.insert("model".into(), server.model.clone().into()).unwrap_or_default();
     models.map(|models| models.named(asked.as_str().unwrap_or_default())).transpose()?;
-    let reply = server.post(uri.path()).json(&request).send().await.map_err(|cause| {
+    let passed_on = server.post(uri.path()).header(header::CONTENT_TYPE, "application/json");
+    let reply = passed_on.body(exact_json::to_string(&request.into())).send().await.map_err(|cause| {
         Rejection::new(
             StatusCode::BAD_GATEWAY,
             format!("the runtime's server failed: {}", root_cause(&cause.without_url())),

@@ -11,7 +11,9 @@ use crate::spec::Job;
 const SPEC_KEY: &str = "model.ignore_generation_keys";
 
 pub fn misfits(job: &Job, input: &Input, export: Option<&Export>) -> Result<Vec<Problem>> {
-    if job.spec.serve.is_none() {
+    // A draft's job has no `model` in its spec, and its generation settings play no part.
+    let is_draft = job.spec.model == Default::default();
+    if job.spec.serve.is_none() || is_draft {
         return Ok(Vec::new());
     }
     let files = match input {

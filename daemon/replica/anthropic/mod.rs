@@ -8,8 +8,9 @@ use std::time::Instant;
 use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
-use axum::http::HeaderMap;
+use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response, sse};
+use enginery_model::exact_json;
 use enginery_runtime::{Finish, Usage};
 pub use request::MessagesRequest;
 use schemars::JsonSchema;
@@ -100,7 +101,8 @@ pub async fn messages(
         let is_last = matches!(heard, Heard::End(_));
         writer.hear(&reply, heard);
         if is_last {
-            return Ok(Json(writer.message).into_response());
+            let body = exact_json::to_string(&json!(writer.message));
+            return Ok(([(header::CONTENT_TYPE, "application/json")], body).into_response());
         }
     }
 }
@@ -181,8 +183,10 @@ impl Writer {
     fn close(&mut self) -> Option<Value> {
         if let Block::ToolUse { input, .. } = self.message.content.last_mut()? {
             let text = std::mem::take(&mut self.arguments);
-            *input =
-                text.parse().ok().filter(Value::is_object).unwrap_or_else(|| json!({ "INVALID_JSON": text }));
+            *input = exact_json::parse(&text)
+                .ok()
+                .filter(Value::is_object)
+                .unwrap_or_else(|| json!({ "INVALID_JSON": text }));
         }
         Some(json!({ "type": "content_block_stop", "index": self.message.content.len() - 1 }))
     }
