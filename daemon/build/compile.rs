@@ -239,7 +239,14 @@ impl Tuned<'_> {
     /// How near the engine comes to the tightest of the limits on KL and top-1: above 1, it fails.
     fn limits_used(&self, (staging, _): &Staged, observer: &mut dyn Observer) -> Result<f64> {
         let Compile { opened, state, trial } = self.compile;
-        let others = [Skip::Tokenizer, Skip::Conversion, Skip::Perplexity, Skip::Generation, Skip::Speed];
+        let others = [
+            Skip::Tokenizer,
+            Skip::Conversion,
+            Skip::Perplexity,
+            Skip::Context,
+            Skip::Generation,
+            Skip::Speed,
+        ];
         let limits = &Limits {
             skip: [&trial.limits.skip[..], &others].concat(),
             prompts: Vec::new(),

@@ -4,14 +4,19 @@ use enginery_compiler::Precision;
 use enginery_compiler::calibrate::Method;
 use enginery_compiler::gguf::Types;
 use enginery_compiler::quantize::Plain;
+use enginery_gate::Name;
 use enginery_model::{Changes, digest};
 use serde::{Deserialize, Serialize};
 
+use super::Report;
 use super::export::Export;
+use crate::error::{Error, Result};
 use crate::tools::Versions;
 
 /// Raise it when the same inputs would give other bytes.
 const VERSION: u32 = 1;
+/// From this version on, a GGUF that goes past LongRoPE's original length has both sets of factors.
+const BOTH_FACTORS_VERSION: u32 = 2;
 
 /// All that shapes an engine's bytes. Its JSON is hashed, so the order of fields is part of the format,
 /// and a new field must be left out where it has its default.
@@ -82,7 +87,26 @@ impl Recipe {
     }
 
     pub fn with(self, changes: Changes<BTreeMap<String, String>>) -> Self {
-        Self { changes, ..self }
+        let has_both_factors = changes.long_context && self.precision.is_some();
+        let version = if has_both_factors { self.version.max(BOTH_FACTORS_VERSION) } else { self.version };
+        Self { version, changes, ..self }
+    }
+
+    /// Refuses an engine that gives LongRoPE's long factors to short prompts, unless its gate has measured that gap.
+    pub fn require_short_factors(&self, report: Option<&Report>) -> Result<()> {
+        let is_measured = report
+            .is_some_and(|report| report.verdict.checks.iter().any(|check| check.name == Name::Context));
+        let has_both = self.version >= BOTH_FACTORS_VERSION || !self.is_compiled();
+        if !self.changes.long_context || has_both || is_measured {
+            return Ok(());
+        }
+        Err(Error::stall(
+            format!(
+                "the engine {} has only LongRoPE's long factors, which are wrong for short prompts",
+                self.id()
+            ),
+            "build it again from its checkpoint with this version of Enginery, and take that engine",
+        ))
     }
 
     pub fn tuned(self, types: Types, tuning: Option<Tuning>) -> Self {

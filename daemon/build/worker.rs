@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use enginery_gate::{Choices, Eval, Limits, Observer, Trial, Verdict};
+use enginery_gate::{Adopted, Choices, Eval, Limits, Observer, Trial, Verdict};
 use enginery_model::{Changes, Files, digest};
 use enginery_runtime::{Load, Serving, Tuning};
 use serde::{Deserialize, Serialize};
@@ -236,7 +236,10 @@ fn run(order: Order, parent: &mut Parent) -> Result<Outcome> {
     };
     let verdict = match (&opened, &order.work) {
         (Some(opened), _) => opened.gate(trial, &state.cache("reference")).run_tuned(tune, parent),
-        (None, Work::Adopt(gated)) => trial.adopt_tuned(gated.as_deref(), tune(parent), parent),
+        (None, Work::Adopt(gated)) => {
+            let adopted = Adopted { verdict: gated.as_deref(), is_compiled: manifest.recipe.is_compiled() };
+            trial.adopt(adopted, tune(parent), parent)
+        }
         (None, Work::Compile(_)) => unreachable!("a source is opened"),
     };
     // The plan has seen what a spec can get wrong, so this is the host: memory, most often.

@@ -102,6 +102,7 @@ impl Serve {
                 hint,
             ));
         }
+        manifest.recipe.require_short_factors(report.as_ref())?;
         let mut launch = match &report {
             Some(report) => {
                 Launch::new(report, report.defaults.clone().unwrap_or_default(), report.tokenization)

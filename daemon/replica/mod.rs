@@ -23,7 +23,7 @@ use axum::{Json, Router, middleware};
 use enginery_model::Files;
 use enginery_model::files::GGUF;
 use enginery_model::text::Text;
-use enginery_runtime::llama::{Context, Model};
+use enginery_runtime::llama::{self, Context, Model};
 use enginery_runtime::{Draft, Generation, Load, Server, Setup, Tuning};
 use futures_util::future::BoxFuture;
 use tokio::sync::Semaphore;
@@ -163,13 +163,8 @@ impl Engine {
             }
             None => {
                 let (context, setup) =
-                    (Context::new(&model, load, threads)?, Setup { load, serving, tuning });
-                Service::Generation(Server::start(
-                    Box::new(context),
-                    draft.transpose()?,
-                    text.clone(),
-                    setup,
-                )?)
+                    (llama::backend(&model, load, threads)?, Setup { load, serving, tuning });
+                Service::Generation(Server::start(context, draft.transpose()?, text.clone(), setup)?)
             }
         };
         let adapters = launch.attached.adapters.into_keys().collect();

@@ -24,6 +24,7 @@ GROUPS = [
     "ammo",
     "adapters",
     "embeddings",
+    "long",
     "ready",
     "templates",
     "numerals",

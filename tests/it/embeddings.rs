@@ -71,7 +71,10 @@ fn the_gate_is_on_cosine_similarity() {
     let case = Case::new("embeddings/bert-mean", "");
     let report = case.home.build().json();
     let checks: Vec<_> = list(&report["checks"]).iter().map(|check| text(&check["name"])).collect();
-    assert_eq!(checks, ["weights", "finite", "tokenizer", "cosine", "generation", "speed"]);
+    assert_eq!(
+        checks,
+        ["weights", "finite", "tokenizer", "settings", "context", "cosine", "generation", "speed"]
+    );
     assert!((0.998..1.0).contains(&report["cosine"].as_f64().unwrap()), "{report}");
     case.spec("quantization: int4\nvalidate: {min_cosine: 0.9999}");
     case.home.build().fails(1, &["cosine: the lowest cosine similarity", "below the minimum of 0.9999"]);

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 
 use enginery_compiler::gguf::Blueprint;
 use enginery_compiler::{Format, Precision};
-use enginery_gate::{Gate, Known, Limits, Name, Observer, Trial, Verdict};
+use enginery_gate::{Gate, Known, Limits, Name, Observer, Skip, Trial, Verdict};
 use enginery_model::files::{COMPANIONS, GGUF};
 use enginery_model::text::Text;
 use enginery_model::{Checkpoint, Description, Files, Part, Result, Role, Weights};
@@ -77,7 +77,18 @@ impl Subject {
     }
 
     pub fn judge(&self, reference: &dyn Weights, engine: &TempDir, format: Format) -> Verdict {
-        let load = Load::new(1, 512.min(reference.description().positions), KvCache::Float16);
+        // Each fault is to be found in the engine's behaviour, and not only in its keys.
+        self.judge_skipping(reference, engine, format, &[Skip::Settings])
+    }
+
+    pub fn judge_skipping(
+        &self,
+        reference: &dyn Weights,
+        engine: &TempDir,
+        format: Format,
+        skip: &[Skip],
+    ) -> Verdict {
+        let load = Load::new(1, 4096.min(reference.description().positions), KvCache::Float16);
         let limits = Limits::defaults(&reference.description().into(), format.bits(), load.kv_cache);
         let gate = Gate {
             checkpoint: Some(Known { weights: reference, id: "" }),
@@ -90,7 +101,7 @@ impl Subject {
                 load,
                 serving: Default::default(),
                 threads: 1,
-                limits: &Limits { tokens: Some(512), ..limits },
+                limits: &Limits { tokens: Some(512), skip: skip.into(), ..limits },
                 eval: None,
             },
             cache: &engine.path().join("cache"),
@@ -122,7 +133,7 @@ impl Subject {
     }
 }
 
-static SMALL: LazyLock<Subject> = LazyLock::new(|| Subject::new(Home::online().fetch(SMOLLM2)));
+pub static SMALL: LazyLock<Subject> = LazyLock::new(|| Subject::new(Home::online().fetch(SMOLLM2)));
 
 /// The first check that fails is this one, and the refusal has these words and advice.
 #[track_caller]

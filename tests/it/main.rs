@@ -7,6 +7,8 @@ mod auto;
 mod calibration;
 mod cli;
 mod compile;
+mod context;
+mod damaged;
 mod decoding;
 mod embeddings;
 mod eval;

@@ -87,7 +87,9 @@ fn a_reference_proves_a_gguf_or_shows_it_to_be_another_model() {
         "{report}"
     );
     case.edit_json("original/config.json", json!({ "rope_theta": 100 }));
-    case.home.build().fails(1, &["kl: mean KL"]);
+    case.home
+        .build()
+        .fails(1, &["settings: `llama.rope.freq_base` is missing, which means 10000", "kl: mean KL"]);
 }
 
 #[test]
@@ -116,7 +118,7 @@ fn keys_that_cannot_apply_to_a_gguf_are_refused() {
 }
 
 /// Adds a key with a number or a flag, and one that keeps the tensors' data aligned.
-fn add_key(case: &Case, path: &str, name: &str, value: Value) {
+pub fn add_key(case: &Case, path: &str, name: &str, value: Value) {
     let (kind, bytes) = match value.as_bool() {
         Some(flag) => (7u32, vec![flag.into()]),
         None => (4, (value.as_u64().unwrap() as u32).to_le_bytes().into()),
@@ -167,29 +169,6 @@ fn a_text_s_vector_does_not_depend_on_the_texts_beside_it() {
     };
     let long = "The town stands on a hill above the river";
     assert_eq!(last(json!(["The", long])), last(json!([long])));
-}
-
-#[test]
-fn a_gguf_is_gated_with_the_long_rope_factors_that_it_is_served_with() {
-    let long = "target: {sequence_length: 2048}";
-    let case = Case::new("families/rope-longrope-long", &format!("{long}\nquantization: float32"));
-    let positions = json!({ "max_position_embeddings": 2048, "original_max_position_embeddings": 1024 });
-    case.edit_json("model/config.json", positions);
-    case.home.build().ok();
-    // The engine has the long factors twice, and the second are read as the short ones.
-    let factors =
-        |step: f32| (0..8).flat_map(|index| (1.0 + step * index as f32).to_le_bytes()).collect::<Vec<_>>();
-    let mut file = fs::read(case.home.path("out/model.gguf")).unwrap();
-    let start = file.windows(32).rposition(|bytes| bytes == factors(1.0)).unwrap();
-    file.splice(start..start + 32, factors(0.125));
-    case.home.write("ready/both.gguf", file);
-    add_key(&case, "ready/both.gguf", "phi3.rope.scaling.original_context_length", 1024.into());
-    for target in [long, "target: {sequence_length: 1024}"] {
-        let spec = "model: ../ready/both.gguf\nvalidate: {reference: {path: ../model}, tokens: 256, skip: [generation]}";
-        case.home.write("jobs/tiny.yaml", format!("{spec}\nquantization: {{kv_cache: float32}}\n{target}"));
-        let report = case.home.build().json();
-        assert!(report["kl_mean"].as_f64().unwrap() < 1e-6, "{target}: {report}");
-    }
 }
 
 #[test]

@@ -24,7 +24,7 @@ fn assert_all_pass(cases: &[(&str, &[&str])]) {
             let ran = home.build();
             refused.extend((ran.code != 0).then_some(ran.err));
             let report = read_json(home.path("out/report.json"));
-            let figures = ["conversion", "kl", "kl_p99", "top1", "perplexity"];
+            let figures = ["conversion", "context", "kl", "kl_p99", "top1", "perplexity"];
             let figures =
                 figures.map(|name| format!("{:.4}", check(&report, name)["value"].as_f64().unwrap()));
             println!("| {model} | {quantization} | {} |", figures.join(" | "));

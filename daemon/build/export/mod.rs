@@ -114,6 +114,7 @@ pub fn run(
         Writer::HuggingFace(_) => Format::HuggingFace {
             tensor: export.launch.split.tensor,
             long_context: vendor.recipe.changes.long_context,
+            applies_window: export.runtime == Runtime::Vllm,
         },
         Writer::TensorRt { .. } => Format::TensorRt,
         Writer::Megatron { .. } => {

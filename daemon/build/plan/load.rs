@@ -68,9 +68,12 @@ pub fn memory(model: &Summary, engine: u64, load: Load) -> (u64, u64) {
         );
         return (reference.max(serve), serve);
     }
-    let serve = running.saturating_add(cache(
-        Load { sequence_length: load.sequence_length + model.soft_prompt, ..load }.cells(),
-    ));
+    let length = load.sequence_length + model.soft_prompt;
+    // Texts that get LongRoPE's short factors have a KV cache of their own.
+    let short = model.short_rope_positions.filter(|short| *short < length).unwrap_or(0);
+    let [whole, short] =
+        [length, short].map(|sequence_length| cache(Load { sequence_length, ..load }.cells()));
+    let serve = running.saturating_add(whole).saturating_add(short);
     // A window's logits are held five times: by llama.cpp twice, and for both sides and the first window.
     let compare = running + cache(512) + 4 * 5 * 512 * vocabulary;
     (reference.max(compare).max(serve), serve)

@@ -2,6 +2,7 @@
 
 mod aim;
 mod choices;
+mod context;
 mod decoding;
 mod defaults;
 mod embedded;

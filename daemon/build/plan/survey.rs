@@ -14,7 +14,7 @@ use enginery_runtime::llama::Model;
 use serde_json::json;
 
 use super::load::sequence_length;
-use super::{Aim, Choices, Chooser};
+use super::{Aim, Choices, Chooser, context};
 use crate::build::contents::{Contents, Types, hundredths};
 use crate::build::prebuilt::Prebuilt;
 use crate::build::recipe::Goal;
@@ -100,7 +100,7 @@ impl Survey {
         };
         if let Some(reference) = &sources.reference {
             let named = within("validate.reference");
-            // llama.cpp chooses a ready GGUF's factors by the length that is served.
+            // A ready GGUF has both sets of LongRoPE's factors, whatever length is served.
             let length = (!survey.choices.is_compiled())
                 .then(|| sequence_length(job, &survey.contents.summary, &mut Vec::new()));
             let mut layout = layout_for(length, &reference.parts, &mut changes);
@@ -110,7 +110,11 @@ impl Survey {
                 *hint =
                     hint.replace("name a ready GGUF of it in `model.file`", "remove `validate.reference`");
             }
-            survey.reference = Some((&layout.map_err(|all| named(all.into()))?.description).into());
+            let original = layout.map_err(|all| named(all.into()))?.description;
+            if !survey.choices.is_compiled() {
+                context::limit_to_original(&mut survey.contents.summary, &original);
+            }
+            survey.reference = Some((&original).into());
             if survey.text.is_none() {
                 let template = template(job.template.as_deref(), &sources.model.parts)?;
                 survey.text = Some(
@@ -134,7 +138,7 @@ impl Survey {
         if files != parts.files {
             warnings.push("the adapter's tokenizer or chat template replaces the model's".into());
         }
-        if changes.long_context {
+        if changes.long_context && !aim.runtime.is_embedded() {
             warnings.push(
                 "`target.sequence_length` calls for LongRoPE's long factors, and short prompts get them too"
                     .into(),
@@ -188,6 +192,7 @@ impl Survey {
     fn of_gguf(job: &Job, parts: &Parts, tables: &[&Table]) -> Result<Self> {
         let (ready, summary) = (Ready(tables.into()), Summary::of_gguf(&parts.headers[0].file, tables));
         let summary = ready.check_parts().and(summary)?;
+        ready.check_header(&parts.headers[0].file, &summary)?;
         if !Model::knows(&summary.family) {
             let message = format!(
                 "{}: the runtime does not know the architecture `{}`",
@@ -257,7 +262,7 @@ impl Survey {
     pub fn of_prebuilt(job: &Job, prebuilt: &Prebuilt) -> Result<Self> {
         let (files, precision) = (&prebuilt.files, prebuilt.manifest.recipe.precision);
         let text = files.has_tokenizer().then(|| Text::load(files, job.template.as_deref())).transpose()?;
-        let contents = match (&prebuilt.manifest.contents, precision, &text) {
+        let mut contents = match (&prebuilt.manifest.contents, precision, &text) {
             (Some(contents), ..) => contents.clone(),
             (None, Some(precision), Some(text)) => {
                 let model = Description::of_config(files.object(CONFIG)?)?;
@@ -271,6 +276,7 @@ impl Survey {
                 ));
             }
         };
+        context::limit_to_proof(job, prebuilt, &mut contents.summary)?;
         let text = text.map(|text| text.fitted(contents.summary.vocabulary));
         let is_auto = prebuilt.manifest.recipe.tuning.as_ref().is_some_and(|tuning| tuning.goal.is_some());
         let bits = precision

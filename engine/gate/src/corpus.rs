@@ -4,7 +4,7 @@ use enginery_model::Problem;
 use enginery_model::text::{Date, Message, Text};
 use enginery_runtime::Load;
 
-use crate::Limits;
+use crate::{Limits, Name, Verdict};
 
 pub const ENGLISH: &str = include_str!("../text/english.txt");
 pub const LANGUAGES: &str = include_str!("../text/languages.txt");
@@ -101,6 +101,18 @@ impl Corpus {
     /// How many positions count towards KL and top-1.
     pub fn tokens(&self) -> usize {
         self.windows.iter().filter(|window| window.scored).map(|window| window.ids.len()).sum()
+    }
+
+    /// Has the checks that ran on these windows say how far they looked.
+    pub(crate) fn note_reach(&self, verdict: &mut Verdict) {
+        let longest = |only_scored: bool| {
+            let windows = self.windows.iter().filter(|window| window.scored || !only_scored);
+            windows.map(|window| window.ids.len()).max().unwrap_or(0)
+        };
+        verdict.note_reach(&[Name::Finite], longest(false));
+        verdict.note_reach(&[Name::Conversion], self.conversion().len());
+        verdict.note_reach(&[Name::Perplexity], self.windows[0].ids.len());
+        verdict.note_reach(&[Name::Kl, Name::KlP99, Name::Top1, Name::Cosine], longest(true));
     }
 
     pub(crate) fn conversion(&self) -> &[u32] {

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use enginery_model::text::{Date, Message, Text};
 use enginery_model::{Problem, Result};
-use enginery_runtime::llama::{Context, Model};
-use enginery_runtime::{KvCache, Load, Server, Setup};
+use enginery_runtime::llama::{self, Model};
+use enginery_runtime::{Backend, KvCache, Load, Server, Setup};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -124,7 +124,7 @@ impl Eval {
         let mut scores = |model: Arc<Model>, text, kv_cache| -> Result<_> {
             let flash_attention = load.flash_attention.filter(|_| kv_cache == load.kv_cache);
             let load = Load { batch_size: 1, kv_cache, flash_attention, ..load };
-            let context = Context::new(&model, load, threads)?;
+            let context = llama::backend(&model, load, threads)?;
             Ok(self.scores(context, text, load, &mut || {
                 done += 1;
                 observer.progress(done, total as u64);
@@ -169,7 +169,7 @@ impl Eval {
 
     fn scores(
         &self,
-        mut context: Context,
+        mut context: Box<dyn Backend>,
         text: Arc<Text>,
         load: Load,
         done: &mut dyn FnMut(),
@@ -186,10 +186,10 @@ impl Eval {
             scores.collect()
         };
         if self.metric == Metric::Loss {
-            return all(&mut |_, prompt, expected| case_loss(&mut context, &prompt, &expected, load));
+            return all(&mut |_, prompt, expected| case_loss(&mut *context, &prompt, &expected, load));
         }
         // One at a time: other requests in a batch would shift the logits.
-        let server = Server::start(Box::new(context), None, text.clone(), Setup::plain(load))?;
+        let server = Server::start(context, None, text.clone(), Setup::plain(load))?;
         let scores = all(&mut |case, prompt, _| {
             let (reply, _) = server.generate(greedy(prompt, self.max_new_tokens))?;
             let right = match self.metric {
@@ -249,7 +249,7 @@ impl Eval {
             );
         };
         let what = format!("{scored}, and the release's is {}: the regression", short(before));
-        let hint = "`enginery report` lists the cases that flipped; if the change is meant, raise `validate.eval.max_regression`";
+        let hint = "`enginery report JOB --latest` lists the cases that flipped; if the change is meant, raise `validate.eval.max_regression`";
         let mut check = Check::at_most(Name::Eval, &what, regression, self.max_regression, hint);
         let worse: Vec<&str> =
             found.flipped.iter().filter(|flip| flip.worse).take(5).map(|flip| &*flip.case).collect();
@@ -260,7 +260,12 @@ impl Eval {
     }
 }
 
-fn case_loss(context: &mut Context, prompt: &[u32], expected: &[u32], load: Load) -> Result<Score, Problem> {
+fn case_loss(
+    context: &mut dyn Backend,
+    prompt: &[u32],
+    expected: &[u32],
+    load: Load,
+) -> Result<Score, Problem> {
     let ids = [prompt, expected].concat();
     if prompt.is_empty() || expected.is_empty() || ids.len() > load.sequence_length {
         let message = format!("the case has {} tokens, and the limit is {}", ids.len(), load.sequence_length);

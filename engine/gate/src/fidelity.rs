@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use enginery_model::{Problem, Result};
 use enginery_reference::Reference;
-use enginery_runtime::llama::{Context, Model};
+use enginery_runtime::llama::{self, Model};
 use enginery_runtime::{Backend, Entry, KvCache, Load};
 
 use crate::comparison::{self, Position, kl_p99, mean, mean_kl};
@@ -24,8 +24,8 @@ pub fn judge(
     observer: &mut dyn Observer,
 ) -> Result<()> {
     let context = |kv_cache| {
-        let load = model.single(Load { kv_cache, ..gate.trial.load }, WINDOW);
-        let mut context = Context::new(model, load, gate.trial.threads)?;
+        let load = Load { batch_size: 1, sequence_length: WINDOW, kv_cache, ..gate.trial.load };
+        let mut context = llama::backend(model, load, gate.trial.threads)?;
         context.adapt(model.has_adapters().then_some(0)).map(|()| context)
     };
     let mut engine = context(gate.trial.load.kv_cache)?;
@@ -34,7 +34,7 @@ pub fn judge(
     let (reference, mut faults) = (gate.reference(), <[Faults; 2]>::default());
     let windows = &corpus.windows;
     for (index, window) in windows.iter().enumerate() {
-        run(&mut engine, &window.ids, &mut logits)?;
+        run(&mut *engine, &window.ids, &mut logits)?;
         let positions = match reference {
             Some(known) => {
                 compare(Reference::new(known.weights), &expected.original[index], &logits, &window.ids)?
@@ -65,7 +65,7 @@ pub fn judge(
         let ids = corpus.conversion();
         // A coarse cache is a choice, not a fault of the conversion.
         if gate.trial.load.kv_cache.is_quantized() {
-            run(&mut context(KvCache::Float16)?, ids, &mut english_logits)?;
+            run(&mut *context(KvCache::Float16)?, ids, &mut english_logits)?;
         }
         let kl = mean_kl(&compare(Reference::simulating(stored), states, &english_logits, ids)?);
         verdict.add(Check::at_most(
@@ -84,14 +84,14 @@ pub fn judge(
 }
 
 /// The engine's logits at every position of one window. They are large, so their buffer is used again.
-fn run(engine: &mut Context, ids: &[u32], logits: &mut Vec<f32>) -> Result<(), Problem> {
+fn run(engine: &mut dyn Backend, ids: &[u32], logits: &mut Vec<f32>) -> Result<(), Problem> {
     logits.clear();
     decode(engine, ids, 0, &mut |_, row| logits.extend(row))
 }
 
 /// `hear` gets each position from `first` on, with its logits.
 pub fn decode(
-    engine: &mut Context,
+    engine: &mut dyn Backend,
     ids: &[u32],
     first: usize,
     hear: &mut dyn FnMut(usize, &[f32]),
@@ -104,6 +104,7 @@ pub fn decode(
     };
     let entries: Vec<Entry> = ids.iter().enumerate().map(entry).collect();
     engine.forget(0);
+    engine.prepare(0, ids.len());
     for batch in entries.chunks(engine.max_entries()) {
         engine.decode(batch)?;
         for (index, entry) in batch.iter().enumerate().filter(|(_, entry)| entry.wants_logits) {

@@ -1,43 +1,13 @@
 //! The checks for NaN and infinity. One that fails says where they come from.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use enginery_model::Result;
 use enginery_reference::Reference;
-use enginery_runtime::ggml::Gguf;
+use enginery_runtime::Load;
 use enginery_runtime::llama::{Model, first_overflow};
-use rayon::prelude::*;
 
-use crate::{Check, Gate, Name, Observer, WINDOW};
-
-/// Whole blocks of every type.
-const TASK_WEIGHTS: usize = 1 << 16;
-
-/// For a GGUF that has no checkpoint to be compared with.
-pub fn weights(gguf: &Path, observer: &mut dyn Observer) -> Result<Check> {
-    let file = Gguf::open(gguf)?;
-    let (mut done, total) = (0, file.tensors().map(|(_, tensor)| tensor.weights as u64).sum());
-    for (name, tensor) in file.tensors() {
-        let tasks =
-            (0..tensor.weights).into_par_iter().step_by(TASK_WEIGHTS).map_init(Vec::new, |values, first| {
-                values.resize(TASK_WEIGHTS.min(tensor.weights - first), 0.0);
-                file.read(name, first, values).map(|()| values.iter().all(|value| value.is_finite()))
-            });
-        if !tasks.try_reduce(|| true, |a, b| Ok(a && b))? {
-            let hint = "the GGUF is damaged; get it again, or choose another";
-            return Ok(Check::new(Name::Weights, false, format!("`{name}` holds NaN or infinity"), hint));
-        }
-        done += tensor.weights as u64;
-        observer.progress(done, total);
-    }
-    Ok(Check::new(
-        Name::Weights,
-        true,
-        "every weight is finite; there is no checkpoint to compare them with",
-        "",
-    ))
-}
+use crate::{Check, Gate, Name};
 
 /// Counts the results that are not finite, on one side.
 #[derive(Default)]
@@ -78,7 +48,7 @@ pub fn results(
     let Some(ids) = engine.window else {
         return Ok(Check::new(Name::Finite, true, format!("all {what} are finite"), ""));
     };
-    let load = model.single(gate.trial.load, WINDOW);
+    let load = Load { batch_size: 1, sequence_length: ids.len(), ..gate.trial.load };
     let hint = match gate.checkpoint {
         // The kernels of q4_1 keep sums of activations in float16.
         Some(_) => {

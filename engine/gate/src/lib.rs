@@ -4,13 +4,18 @@ mod adapter;
 mod behaviour;
 mod comparison;
 mod corpus;
+mod damage;
+mod engine_file;
 mod eval;
 mod export;
 mod fidelity;
 mod finite;
 mod folds;
 mod limits;
+mod reach;
 mod rows;
+mod settings;
+mod spread;
 mod states;
 mod stored;
 mod trial;
@@ -21,18 +26,20 @@ use std::path::Path;
 
 use enginery_model::files::GGUF;
 use enginery_model::text::Text;
-use enginery_model::{Error, Problem, Result, Weights};
+use enginery_model::{Description, Error, Problem, Result, Weights};
 use enginery_runtime::llama::Model;
 
 pub use self::corpus::{Corpus, WINDOW};
+use self::engine_file::EngineFile;
 pub use self::eval::{Baseline, Case, Eval, Evaluation, Metric};
 pub use self::export::{Choices, Endpoint, Export, Reply, Simulated};
 pub use self::folds::Folds;
 pub use self::limits::{Limits, Prompt, Skip};
+use self::reach::{Comparison, Oracle, Unaided};
 use self::rows::Decoded;
 pub use self::rows::Leeway;
 use self::stored::ReadBack;
-pub use self::trial::{Trial, Tuned};
+pub use self::trial::{Adopted, Trial, Tuned};
 pub use self::verdict::{Check, Figures, Name, Ran, Verdict};
 
 /// Hears which step runs and how far it is.
@@ -94,6 +101,12 @@ impl<'a> Gate<'a> {
         self.original.or(self.checkpoint)
     }
 
+    /// The model as the engine's file holds it. Another tool may store a head that is the embedding a second time.
+    fn stored_model(&self, model: &Description, file: &EngineFile) -> Description {
+        let has_second_copy = self.checkpoint.is_none() && file.data.tensor("output.weight").is_ok();
+        Description { tied_head: model.tied_head && !has_second_copy, ..model.clone() }
+    }
+
     fn require_vocabulary(&self, model: &Model) -> Result<()> {
         let own = model.vocabulary();
         match self.reference().map(|known| known.weights.description().vocabulary) {
@@ -113,20 +126,37 @@ impl<'a> Gate<'a> {
     ) -> Result<()> {
         let Trial { engine, load, limits, .. } = self.trial;
         observer.step("weights");
-        let gguf = engine.join(GGUF);
-        let stored =
-            self.checkpoint.map(|known| ReadBack::open(&gguf, known.weights.description())).transpose()?;
-        let weights = match stored.as_ref().zip(self.checkpoint) {
+        let Some(file) = self.unless_unreadable(EngineFile::open(engine), verdict)? else { return Ok(()) };
+        let served = file.served_length(&self.trial);
+        // A compiled engine must be its checkpoint, even where it is held to another model's predictions.
+        let source = self.checkpoint.or(self.original);
+        let source_model = source.map(|known| self.stored_model(known.weights.description(), &file));
+        let read_back =
+            source_model.as_ref().map(|model| ReadBack::open(&engine.join(GGUF), model)).transpose()?;
+        let read_back = read_back.filter(|stored| self.checkpoint.is_some() || stored.matches(&file));
+        let stored = if self.checkpoint.is_some() { read_back.as_ref() } else { None };
+
+        let weights = match stored.zip(self.checkpoint) {
             Some((stored, checkpoint)) => {
                 Ok((stored as &dyn Decoded).check_against(checkpoint.weights, self.leeway, observer))
             }
-            None => finite::weights(&gguf, observer),
+            None => {
+                let original = read_back.as_ref().zip(source);
+                let original =
+                    original.map(|(stored, known)| damage::Original { stored, weights: known.weights });
+                damage::check(&file, original, observer)
+            }
         };
         if let Some(check) = self.unless_unreadable(weights, verdict)? {
             verdict.add(check);
         }
         if verdict.has_failure() {
             return Ok(());
+        }
+        if let Some(model) = &source_model
+            && limits.applies(Skip::Settings)
+        {
+            verdict.add(settings::check(&file, model, served, self.checkpoint.is_some())?);
         }
         verdict.skip_if(
             self.text.is_none(),
@@ -135,7 +165,7 @@ impl<'a> Gate<'a> {
         );
         verdict.skip_if(
             self.reference().is_none(),
-            &[Name::Kl, Name::KlP99, Name::Top1, Name::Cosine],
+            &[Name::Settings, Name::Kl, Name::KlP99, Name::Top1, Name::Cosine],
             "there was no reference",
         );
         verdict.skip_if(self.checkpoint.is_none(), &[Name::Conversion], "the GGUF came ready");
@@ -144,8 +174,15 @@ impl<'a> Gate<'a> {
         observer.step("reference");
         let corpus = self.text.map(|text| Corpus::new(text, load, limits)).transpose()?;
         let expected =
-            corpus.as_ref().map(|corpus| states::Expected::compute(self, stored.as_ref(), corpus, observer));
+            corpus.as_ref().map(|corpus| states::Expected::compute(self, stored, corpus, observer));
         let expected = expected.transpose()?.unwrap_or_default();
+        let comparison = match source.zip(self.text) {
+            Some((known, text)) if limits.applies(Skip::Context) => {
+                let oracle = read_back.as_ref().map_or(Oracle::Original(known.weights), Oracle::Rounded);
+                Some(Comparison::prepare(oracle, text, served, expected.rounded.is_some())?)
+            }
+            _ => None,
+        };
 
         let tuned = tune(observer);
         let gate = &Self { trial: self.trial.with(&tuned), ..*self };
@@ -160,7 +197,16 @@ impl<'a> Gate<'a> {
         let corpus = corpus.map_or_else(|| Corpus::new(&text, load, limits), Ok)?;
         match limits.min_cosine {
             Some(_) => vectors::judge(gate, &model, &corpus, &expected, verdict)?,
-            None => fidelity::judge(gate, &model, stored.as_ref(), &corpus, &expected, verdict, observer)?,
+            None => fidelity::judge(gate, &model, stored, &corpus, &expected, verdict, observer)?,
+        }
+
+        corpus.note_reach(verdict);
+        if limits.applies(Skip::Context) && !verdict.has_failed(Name::Finite) {
+            match comparison {
+                Some(comparison) => comparison.judge(&gate.trial, &model, verdict)?,
+                None => verdict
+                    .add(Unaided { trial: &gate.trial, file: &file, model: &model, text: &text }.context()?),
+            }
         }
 
         observer.step("generate");

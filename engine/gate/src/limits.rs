@@ -17,8 +17,10 @@ const TAIL_FACTOR: f64 = 12.0;
 #[serde(rename_all = "lowercase")]
 pub enum Skip {
     Tokenizer,
+    Settings,
     Conversion,
     Perplexity,
+    Context,
     Kl,
     Top1,
     Cosine,
@@ -132,7 +134,7 @@ impl Limits {
         match check {
             Skip::Conversion | Skip::Perplexity | Skip::Kl | Skip::Top1 => self.min_cosine.is_none(),
             Skip::Cosine => self.min_cosine.is_some(),
-            Skip::Tokenizer | Skip::Generation | Skip::Speed => true,
+            Skip::Tokenizer | Skip::Settings | Skip::Context | Skip::Generation | Skip::Speed => true,
         }
     }
 }

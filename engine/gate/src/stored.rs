@@ -3,12 +3,14 @@
 //! Names and row order are stated here a second time, on purpose: taken from the compiler, a
 //! mistake there would cancel itself out.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use enginery_model::{Description, NormPlace, Part, Result, Role, SOFT_PROMPT_KEY, Weights};
 use enginery_reference::{Kernels, Numbers, Rounding, Scale};
 use enginery_runtime::ggml::Gguf;
 
+use crate::engine_file::EngineFile;
 use crate::rows::Decoded;
 
 pub struct ReadBack<'a> {
@@ -19,6 +21,19 @@ pub struct ReadBack<'a> {
 impl<'a> ReadBack<'a> {
     pub fn open(gguf: &Path, model: &'a Description) -> Result<Self> {
         Ok(Self { file: Gguf::open(gguf)?, model })
+    }
+
+    /// For another tool's file: whether it has just the tensors that are read here, so that both compute the same.
+    pub fn matches(&self, file: &EngineFile) -> bool {
+        let mut wanted = BTreeMap::<String, usize>::new();
+        for role in self.model.roles().filter(|role| *role != Role::SoftPrompt) {
+            let (rows, columns) = self.model.shape(role);
+            *wanted.entry(self.name(role)).or_default() += rows * columns;
+        }
+        let tensors = self.file.tensors().filter(|(name, _)| !name.starts_with("rope_"));
+        let found: BTreeMap<String, usize> =
+            tensors.map(|(name, tensor)| (name.into(), tensor.weights)).collect();
+        file.summary.family == self.model.gguf.name && found == wanted
     }
 
     /// The parts that share this part's tensor, in their order there.

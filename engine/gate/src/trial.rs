@@ -6,18 +6,21 @@ use std::sync::Arc;
 
 use enginery_model::Result;
 use enginery_model::text::Text;
-use enginery_runtime::llama::{Context, Devices, Model};
+use enginery_runtime::llama::{self, Devices, Model};
 use enginery_runtime::{Load, Server, Serving, Setup};
 
-use crate::{Check, Eval, Figures, Limits, Name, Observer, Ran, Verdict, behaviour, vectors};
+use crate::engine_file::EngineFile;
+use crate::reach::Unaided;
+use crate::{Check, Eval, Figures, Limits, Name, Observer, Ran, Skip, Verdict, behaviour, damage, vectors};
 
-/// Taken from the report of the machine that built the engine, and not run again.
-const CARRIED: [Name; 9] = [
+/// Taken from the report of the machine that built the engine. They need its checkpoint or its reference.
+const CARRIED: [Name; 10] = [
     Name::Weights,
-    Name::Finite,
     Name::Tokenizer,
+    Name::Settings,
     Name::Conversion,
     Name::Perplexity,
+    Name::Context,
     Name::Kl,
     Name::KlP99,
     Name::Top1,
@@ -43,21 +46,44 @@ pub struct Tuned {
     pub model: Option<Arc<Model>>,
 }
 
-impl Trial<'_> {
-    /// `gated` is the verdict on the same bytes where they were built. Its figures are held to these limits.
-    pub fn adopt(&self, gated: Option<&Verdict>, observer: &mut dyn Observer) -> Result<Verdict> {
-        self.adopt_tuned(gated, Tuned::default(), observer)
-    }
+/// What is known of an engine that was built elsewhere.
+#[derive(Clone, Copy)]
+pub struct Adopted<'a> {
+    /// The verdict on the same bytes where they were built. Its figures are held to this trial's limits.
+    pub verdict: Option<&'a Verdict>,
+    /// As against a ready GGUF, whose weights were never compared with a checkpoint.
+    pub is_compiled: bool,
+}
 
-    pub fn adopt_tuned(
-        &self,
-        gated: Option<&Verdict>,
-        tuned: Tuned,
-        observer: &mut dyn Observer,
-    ) -> Result<Verdict> {
-        let mut verdict = self.carried(gated);
+impl Trial<'_> {
+    pub fn adopt(&self, adopted: Adopted, tuned: Tuned, observer: &mut dyn Observer) -> Result<Verdict> {
+        let (trial, mut verdict) = (self.with(&tuned), self.carried(adopted.verdict));
+        let file = EngineFile::open(self.engine)?;
+        // A gate without the check `context` looked at a ready GGUF's weights only for NaN.
+        let was_inspected = adopted.verdict.is_some_and(|gated| gated.find(Name::Context).is_some());
+        if !adopted.is_compiled && !was_inspected {
+            observer.step("weights");
+            let weights = damage::check(&file, None, observer)?;
+            if weights.passed == Some(false) {
+                verdict.replace(weights);
+                return Ok(verdict.close(self.limits));
+            }
+        }
+
         observer.step("generate");
-        self.with(&tuned).behave(self.open(tuned)?, &mut verdict, observer)?;
+        let (model, text) = self.open(tuned)?;
+        let unaided = Unaided { trial: &trial, file: &file, model: &model, text: &text };
+        verdict.add(unaided.finite()?);
+        let proven = verdict.find(Name::Context).and_then(|check| check.reach).unwrap_or(0);
+        if self.limits.applies(Skip::Context) && proven < file.served_length(self) {
+            let mut check = unaided.context()?;
+            if let Some(compared) = verdict.figures.reach {
+                check.detail +=
+                    &format!("; its own gate compared it with the reference up to {compared} positions");
+            }
+            verdict.replace(check);
+        }
+        trial.behave((model, text), &mut verdict, observer)?;
         Ok(verdict.close(self.limits))
     }
 
@@ -66,9 +92,13 @@ impl Trial<'_> {
         for name in CARRIED {
             if verdict.checks.iter().all(|check| check.name != name) {
                 let found = gated.and_then(|gated| gated.checks.iter().find(|check| check.name == name));
-                verdict.add(found.map_or(Check::skipped(name, "no report came with the engine"), |check| {
-                    self.carry(check)
-                }));
+                verdict.add(match (found, gated) {
+                    (Some(check), _) => self.carry(check),
+                    (None, Some(_)) => {
+                        Check::skipped(name, "the gate that the engine passed had no such check")
+                    }
+                    (None, None) => Check::skipped(name, "no report came with the engine"),
+                });
             }
         }
         if let Some(gated) = gated {
@@ -122,10 +152,10 @@ impl Trial<'_> {
         if self.limits.min_cosine.is_some() {
             return vectors::behave(self, &model, &text, verdict);
         }
-        let (context, setup) = (Context::new(&model, self.load, self.threads)?, Setup::plain(self.load));
+        let (context, setup) = (llama::backend(&model, self.load, self.threads)?, Setup::plain(self.load));
         // Guesses would make a reply depend on the tuning.
         let serving = Serving { lookup: false, prefix_cache_bytes: 0, ..self.serving };
-        let server = Server::start(Box::new(context), None, text.clone(), Setup { serving, ..setup })?;
+        let server = Server::start(context, None, text.clone(), Setup { serving, ..setup })?;
         behaviour::judge(&server, self.limits, verdict);
         server.stop();
         match self.eval {

@@ -14,7 +14,7 @@ use crate::finite::{self, Faults};
 use crate::states::Expected;
 use crate::{Check, Corpus, Gate, Name, Skip, Trial, Verdict};
 
-fn embedder(trial: &Trial, model: &Arc<Model>) -> Result<Embedder, Problem> {
+pub fn embedder(trial: &Trial, model: &Arc<Model>) -> Result<Embedder, Problem> {
     let embedding =
         model.embedding().ok_or(Problem::new("the engine gives no embeddings", "build it again"))?;
     Embedder::new(model, embedding, trial.load, trial.threads)
@@ -22,6 +22,11 @@ fn embedder(trial: &Trial, model: &Arc<Model>) -> Result<Embedder, Problem> {
 
 fn dot(a: &[f32], b: &[f32]) -> f64 {
     a.iter().zip(b).map(|(a, b)| f64::from(a * b)).sum()
+}
+
+/// For vectors of one length this is the cosine. It falls if a normalization is missing, too.
+pub fn likeness(a: &[f32], b: &[f32]) -> f64 {
+    if a.len() == b.len() { 2.0 * dot(a, b) / (dot(a, a) + dot(b, b)) } else { 0.0 }
 }
 
 pub fn judge(
@@ -54,14 +59,10 @@ pub fn judge(
     };
     verdict.figures.tokens = corpus.tokens();
     if gate.trial.limits.applies(Skip::Cosine) {
-        // For vectors of one length this is the cosine. It falls if a normalization is missing, too.
-        let likeness = |(a, b): (&Vec<f32>, &Vec<f32>)| {
-            if a.len() == b.len() { 2.0 * dot(a, b) / (dot(a, a) + dot(b, b)) } else { 0.0 }
-        };
         let lowest = ours
             .iter()
             .zip(&theirs)
-            .map(likeness)
+            .map(|(ours, theirs)| likeness(ours, theirs))
             .fold(1.0, |lowest: f64, one| if lowest.is_nan() || one >= lowest { lowest } else { one });
         let side = if lowest >= limit { "no less than" } else { "below" };
         let detail = format!(

@@ -11,8 +11,10 @@ pub enum Name {
     Weights,
     Finite,
     Tokenizer,
+    Settings,
     Conversion,
     Perplexity,
+    Context,
     Kl,
     KlP99,
     Top1,
@@ -25,12 +27,14 @@ pub enum Name {
 }
 
 /// Every check but `prompt`, `eval` and `adapter`, with the word that leaves it out.
-const STANDING: [(Name, Option<Skip>); 11] = [
+const STANDING: [(Name, Option<Skip>); 13] = [
     (Name::Weights, None),
     (Name::Finite, None),
     (Name::Tokenizer, Some(Skip::Tokenizer)),
+    (Name::Settings, Some(Skip::Settings)),
     (Name::Conversion, Some(Skip::Conversion)),
     (Name::Perplexity, Some(Skip::Perplexity)),
+    (Name::Context, Some(Skip::Context)),
     (Name::Kl, Some(Skip::Kl)),
     (Name::KlP99, Some(Skip::Kl)),
     (Name::Top1, Some(Skip::Top1)),
@@ -65,6 +69,9 @@ pub struct Check {
     pub passed: Option<bool>,
     pub value: Option<f64>,
     pub limit: Option<f64>,
+    /// How many positions its longest text spanned, if it ran the model on texts.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reach: Option<usize>,
     pub detail: String,
     /// What to try, if it failed.
     pub hint: Option<String>,
@@ -79,6 +86,7 @@ impl Check {
             passed: Some(passed),
             value: None,
             limit: None,
+            reach: None,
             detail: detail.into(),
             hint,
         }
@@ -105,6 +113,10 @@ impl Check {
 
     pub(crate) fn measured(self, value: f64, limit: Option<f64>) -> Self {
         Self { value: value.is_finite().then_some(value), limit, ..self }
+    }
+
+    pub(crate) fn reaching(self, positions: usize) -> Self {
+        Self { reach: Some(positions), ..self }
     }
 
     pub(crate) fn skipped(name: Name, reason: &str) -> Self {
@@ -137,6 +149,9 @@ pub struct Figures {
     pub tokens_per_second: Option<f64>,
     /// How many positions were compared.
     pub tokens: usize,
+    /// Up to which position `context` compared the engine with its reference.
+    #[serde(default)]
+    pub reach: Option<usize>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -173,6 +188,23 @@ impl Verdict {
             .filter(|name| is_skipped && self.checks.iter().all(|check| check.name != **name))
             .collect();
         open.into_iter().for_each(|name| self.add(Check::skipped(*name, reason)));
+    }
+
+    pub(crate) fn find(&self, name: Name) -> Option<&Check> {
+        self.checks.iter().find(|check| check.name == name)
+    }
+
+    pub(crate) fn value(&self, name: Name) -> Option<f64> {
+        self.find(name)?.value
+    }
+
+    /// Notes how many positions those of these checks that ran here have looked at.
+    pub(crate) fn note_reach(&mut self, names: &[Name], positions: usize) {
+        for check in &mut self.checks {
+            if names.contains(&check.name) && check.ran == Ran::Runtime {
+                check.reach = Some(positions);
+            }
+        }
     }
 
     pub(crate) fn has_failed(&self, name: Name) -> bool {

@@ -43,7 +43,7 @@ pub struct Changes<T> {
     /// Each with its scale, in the order of merging.
     pub lora: Vec<(T, f64)>,
     pub prompt_tuning: Option<T>,
-    /// Takes LongRoPE's long factors.
+    /// Texts may be longer than LongRoPE's original length, so its long factors are needed too.
     pub long_context: bool,
 }
 

@@ -45,9 +45,12 @@ pub enum RopeScaling {
         original_positions: f64,
         attention_factor: f64,
     },
-    /// With one set of factors: an engine does not change them in the middle of a reply.
     LongRope {
+        /// For a text within the original positions.
         factors: Vec<f64>,
+        /// For every position of a longer text. Absent if the model's positions end at the original ones.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        long_factors: Option<Vec<f64>>,
         original_positions: f64,
         attention_factor: f64,
     },
@@ -60,8 +63,19 @@ struct Keys<'a> {
 }
 
 impl Description {
+    /// The length of the longest text that gets LongRoPE's short factors, if there can be longer ones.
+    pub fn short_rope_positions(&self) -> Option<usize> {
+        match self.rope.as_ref()?.scaling {
+            RopeScaling::LongRope { long_factors: Some(_), original_positions, .. } => {
+                Some(original_positions as usize)
+            }
+            _ => None,
+        }
+    }
+
     /// `partial` is the share of a head that turns by default, for a family that can turn a part.
     pub(crate) fn with_rope(self, config: &mut Config, partial: Option<f64>, pairs: Pairs) -> Self {
+        refuse_ambiguous_spellings(config, self.gguf.name == "gemma3");
         let mut keys = Keys::new(config);
         let base = keys.setting("rope_theta").unwrap_or(10_000.0);
         let share = keys.setting("partial_rotary_factor").or(partial).unwrap_or(1.0);
@@ -89,6 +103,48 @@ impl Description {
     }
 }
 
+/// Refuses rotary settings of which `transformers` silently drops a part. Nobody can tell which the model was tuned with.
+fn refuse_ambiguous_spellings(config: &mut Config, has_layer_types: bool) {
+    let [old, new] = SPELLINGS.map(|key| config.peek(key).cloned().unwrap_or_default());
+    let is_filled = |value: &Value| value.as_object().is_some_and(|keys| !keys.is_empty());
+    let (full, sliding) = (&new["full_attention"], &new["sliding_attention"]);
+    if !has_layer_types && !sliding.is_null() && sliding != full {
+        config.refuse(
+            "`rope_parameters.sliding_attention` differs from `full_attention`, but this family has one setting",
+            "give one setting for all layers",
+        );
+    }
+    if SPELLINGS.iter().any(|key| config.is_overridden(key)) {
+        return;
+    }
+    if has_layer_types {
+        if is_filled(&new) && full.is_null() && sliding.is_null() {
+            config.refuse(
+                "`rope_parameters` names no layer type, so `transformers` ignores it",
+                "put its keys under `rope_parameters.full_attention`",
+            );
+        }
+        for (name, keys) in [("rope_scaling", &old), ("rope_parameters.sliding_attention", sliding)] {
+            if keys["rope_type"].is_null() && keys["type"].as_str().is_some_and(|kind| kind != "default") {
+                config.refuse(format!("`{name}.type` is not read for this family"), "spell it `rope_type`");
+            }
+        }
+        return;
+    }
+    for (key, usual) in [("rope_theta", 10_000.0), ("partial_rotary_factor", 1.0)] {
+        let beside = config.peek(key).and_then(Value::as_f64).unwrap_or(usual);
+        let is_dropped = is_filled(&old) && old[key].is_null() && !config.is_overridden(key);
+        if is_dropped && new[key].as_f64().is_some_and(|nested| nested != beside) {
+            config.refuse(
+                format!(
+                    "`rope_scaling` replaces all of `rope_parameters` in `transformers`, its `{key}` too"
+                ),
+                "move the keys of `rope_scaling` into `rope_parameters`",
+            );
+        }
+    }
+}
+
 impl<'a> Keys<'a> {
     fn new(config: &'a mut Config) -> Self {
         let [old, new] = SPELLINGS.map(|key| {
@@ -106,7 +162,7 @@ impl<'a> Keys<'a> {
         let scaling = match SPELLINGS.map(|key| config.is_overridden(key)) {
             [true, _] => old.clone(),
             [false, true] => new.clone(),
-            [false, false] => old.clone().or(new.clone()),
+            [false, false] => old.clone().filter(|keys| !keys.is_empty()).or(new.clone()),
         };
         let mut values = scaling.unwrap_or_default();
         values.retain(|key, value| !value.is_null() && !config.is_overridden(key));
@@ -230,19 +286,23 @@ impl<'a> Keys<'a> {
         RopeScaling::Yarn { factor, original_positions, attention_factor }
     }
 
-    fn long_rope(&mut self, model: &Description, features: usize) -> RopeScaling {
-        let key = if self.config.long_context { "long_factor" } else { "short_factor" };
+    fn factors(&mut self, key: &str, features: usize) -> Vec<f64> {
         let found = self.values.get(key).cloned();
         let listed =
             found.as_ref().and_then(Value::as_array).filter(|all| all.len() == features / 2).cloned();
         if listed.is_none() {
             self.config.malformed(key, &format!("a list of {} numbers", features / 2), found);
         }
-        let factors = listed.into_iter().flatten().map(|one| self.config.positive(key, Some(one))).collect();
+        listed.into_iter().flatten().map(|one| self.config.positive(key, Some(one))).collect()
+    }
+
+    fn long_rope(&mut self, model: &Description, features: usize) -> RopeScaling {
+        let factors = self.factors("short_factor", features);
+        let long_factors = self.config.long_context.then(|| self.factors("long_factor", features));
         let original_positions = self.original_positions(model).max(2.0);
         let factor = self.setting("factor").unwrap_or(model.positions as f64 / original_positions);
         let usual = (1.0 + factor.max(1.0).ln() / original_positions.ln()).sqrt();
         let attention_factor = self.setting("attention_factor").unwrap_or(usual);
-        RopeScaling::LongRope { factors, original_positions, attention_factor }
+        RopeScaling::LongRope { factors, long_factors, original_positions, attention_factor }
     }
 }

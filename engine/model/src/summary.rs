@@ -8,8 +8,10 @@ use crate::config::{MAX_POSITIONS, MAX_WIDTH};
 use crate::header::gguf::Table;
 use crate::{Description, Embedding, Problem};
 
-/// llama.cpp reads a sliding window for these, and does not apply it.
-const IGNORE_WINDOW: [&str; 6] = ["llama", "phi3", "phimoe", "qwen2", "qwen3", "qwen3moe"];
+/// llama.cpp applies a sliding window for these alone. For any other it ignores the one that a GGUF names.
+const APPLY_WINDOW: &str = "afmoe cohere2 cohere2moe deepseek4 dflash dots3note exaone-moe exaone4 gemma-embedding \
+    gemma2 gemma3 gemma3n gemma4 gemma4-assistant gpt-oss granite_swa laguna lfm2 llama4 maple mellum mimo2 \
+    modern-bert muse-glimmer olmo2 plamo3 smallthinker spark2_5 step35";
 /// Every layer of these caches a key that was rotated last. llama.cpp also shifts others, such as SmolLM3, wrongly.
 pub const ROTATE_KEYS: &[&str] = &[
     "apertus",
@@ -65,6 +67,9 @@ pub struct Summary {
     /// The runtime gives each sequence a KV cache of its own, which it can neither cut nor save.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_own_caches: bool,
+    /// The length of the longest text that gets LongRoPE's short factors, if there can be longer ones.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub short_rope_positions: Option<usize>,
     pub embedding: Option<Embedding>,
 }
 
@@ -97,13 +102,20 @@ impl From<&Description> for Summary {
             experts_used: model.experts.map(|experts| experts.used),
             ignored_window: model.ignored_window(),
             soft_prompt,
-            has_own_caches: soft_prompt > 0 && model.window.is_some() && model.gguf.applies_window,
+            has_own_caches: model.short_rope_positions().is_some()
+                || (soft_prompt > 0 && model.window.is_some() && model.gguf.applies_window),
+            short_rope_positions: model.short_rope_positions(),
             embedding: model.embedding.clone(),
         }
     }
 }
 
 impl Summary {
+    /// Whether llama.cpp applies the sliding window of a GGUF of this architecture.
+    pub fn applies_window(architecture: &str) -> bool {
+        APPLY_WINDOW.split(' ').any(|name| name == architecture)
+    }
+
     /// From the headers of a file's parts. `file` names it in errors.
     pub fn of_gguf(file: &str, parts: &[&Table]) -> Result<Self, Problem> {
         let table = parts[0];
@@ -141,14 +153,19 @@ impl Summary {
         });
         let is_recurrent = STATE_SIZES.iter().any(|key| size(key, usize::MAX).is_some())
             || OTHER_RECURRENT.contains(&family);
-        // Our own engines have one set of factors twice, and no original length.
-        let has_long_rope = size("rope.scaling.original_context_length", usize::MAX).is_some()
-            && parts
-                .iter()
-                .flat_map(|part| &part.tensors)
-                .any(|tensor| tensor.name == "rope_factors_long.weight");
-        let slides =
-            size("attention.sliding_window", usize::MAX).is_some() && !IGNORE_WINDOW.contains(&family);
+        let mut tensors = parts.iter().flat_map(|part| &part.tensors);
+        let has_long_factors = tensors.any(|tensor| tensor.name == "rope_factors_long.weight");
+        // An engine that ends at the original length has the short factors twice, and does not name that length.
+        let short_rope_positions =
+            if has_long_factors { size("rope.scaling.original_context_length", usize::MAX) } else { None };
+        let window = size("attention.sliding_window", usize::MAX);
+        let slides = window.is_some() && Self::applies_window(family);
+        let embedding = Embedding::of_gguf(|key| table.get(key).clone());
+        // Embeddings are computed with one set of factors.
+        let positions = match short_rope_positions {
+            Some(short) if embedding.is_some() => positions.min(short),
+            _ => positions,
+        };
         Ok(Self {
             family: family.into(),
             vocabulary: vocabulary
@@ -169,11 +186,11 @@ impl Summary {
                 .fold(0, |sum: u64, tensor| sum.saturating_add(tensor.weights())),
             expert_count: size("expert_count", 1 << 12),
             experts_used: size("expert_used_count", 1 << 12),
-            ignored_window: size("attention.sliding_window", positions - 1)
-                .filter(|_| IGNORE_WINDOW.contains(&family)),
+            ignored_window: window.filter(|window| !slides && *window < positions),
             soft_prompt,
-            has_own_caches: is_recurrent || has_long_rope || (soft_prompt > 0 && slides),
-            embedding: Embedding::of_gguf(|key| table.get(key).clone()),
+            has_own_caches: is_recurrent || short_rope_positions.is_some() || (soft_prompt > 0 && slides),
+            short_rope_positions,
+            embedding,
         })
     }
 }

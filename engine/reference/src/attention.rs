@@ -14,6 +14,8 @@ struct Attention<'a> {
     model: &'a Description,
     layer: usize,
     windows: Vec<Range<usize>>,
+    /// Of each row, within its window.
+    positions: Vec<usize>,
     queries: Matrix,
     keys: Matrix,
     values: Matrix,
@@ -36,7 +38,7 @@ pub fn backward(
     let attention = Attention::new(reference, layer, x, windows)?;
     let of_mixed = reference.back(&[(role(Part::Output), gradient)], &attention.mix(), hear)?;
     let [queries, keys, values] = attention.unmix(&of_mixed);
-    let turns = attention.turns().reversed();
+    let turns: Vec<Turns> = attention.turns().into_iter().map(Turns::reversed).collect();
     let unnormed = |gradient: Matrix, part, norm| match attention.model.head_norms {
         true => reference.norm_back(&reference.linear(x, layer, part)?, role(norm), gradient),
         false => Ok(gradient),
@@ -60,6 +62,7 @@ impl<'a> Attention<'a> {
         };
         let queries = normed(Part::Query, Part::QueryNorm)?.scaled(query_scale(model));
         let (keys, values) = (normed(Part::Key, Part::KeyNorm)?, reference.linear(x, layer, Part::Value)?);
+        let positions = windows.iter().flat_map(|ids| reference.row_positions(ids.len())).collect();
         let windows = windows
             .iter()
             .scan(0, |end, ids| Some(std::mem::replace(end, *end + model.soft_prompt + ids.len())..*end));
@@ -67,8 +70,15 @@ impl<'a> Attention<'a> {
             reference.probe.into_iter().fold(values, |values, probe| probe.cached(layer, part, values))
         };
         let none = || Matrix::zeros(0, 1);
-        let this =
-            Self { model, layer, windows: windows.collect(), queries: none(), keys: none(), values: none() };
+        let this = Self {
+            model,
+            layer,
+            windows: windows.collect(),
+            positions,
+            queries: none(),
+            keys: none(),
+            values: none(),
+        };
         let turns = this.turns();
         let (queries, keys) = (this.rotated(queries, &turns), cached(Part::Key, this.rotated(keys, &turns)));
         Ok(Self { queries, keys, values: cached(Part::Value, values), ..this })
@@ -78,15 +88,18 @@ impl<'a> Attention<'a> {
         self.model.window.as_ref().filter(|window| window.layers[self.layer])
     }
 
-    fn turns(&self) -> Turns {
-        let longest = self.windows.iter().map(Range::len).max().unwrap_or(0);
-        Turns::new(self.model, self.sliding_window().and_then(|window| window.rope_base), longest)
+    /// For each window. LongRoPE's depend on the window's length.
+    fn turns(&self) -> Vec<Turns> {
+        let own_base = self.sliding_window().and_then(|window| window.rope_base);
+        let turns = |tokens: &Range<usize>| Turns::new(self.model, own_base, &self.positions[tokens.clone()]);
+        self.windows.par_iter().map(turns).collect()
     }
 
-    fn rotated(&self, x: Matrix, turns: &Turns) -> Matrix {
-        let positions: Vec<usize> = self.windows.iter().flat_map(|tokens| 0..tokens.len()).collect();
-        x.change_rows(|token, row| {
-            row.chunks_mut(self.model.head_size).for_each(|head| turns.rotate(positions[token], head))
+    fn rotated(&self, x: Matrix, turns: &[Turns]) -> Matrix {
+        x.change_rows(|index, row| {
+            let window = self.windows.partition_point(|tokens| tokens.end <= index);
+            let token = index - self.windows[window].start;
+            row.chunks_mut(self.model.head_size).for_each(|head| turns[window].rotate(token, head))
         })
     }
 
@@ -118,20 +131,28 @@ impl<'a> Attention<'a> {
         all
     }
 
-    /// From the scores of the queries from position `first` on: each key's share.
-    fn shares(&self, scores: Matrix, first: usize, head: usize) -> Matrix {
-        let (model, window) = (self.model, self.sliding_window());
+    /// From the scores of the queries of a window, from its token `first` on: each key's share.
+    fn shares(&self, scores: Matrix, tokens: &Range<usize>, first: usize, head: usize) -> Matrix {
+        let (model, window, positions) = (self.model, self.sliding_window(), &self.positions[tokens.clone()]);
+        let is_bridge = |token: usize| token > 0 && positions[token - 1] + 1 < positions[token];
+        let bridges: Vec<usize> = (0..positions.len()).filter(|token| is_bridge(*token)).collect();
         scores.change_rows(|row, scores| {
-            let end = if model.embedding.is_some() { scores.len() } else { first + row + 1 };
-            let start = window.map_or(0, |window| end.saturating_sub(window.size));
+            let (token, own) = (first + row, positions[first + row]);
+            let end = if model.embedding.is_some() { scores.len() } else { token + 1 };
+            let start = match window {
+                _ if is_bridge(token) => token,
+                Some(window) => positions.partition_point(|other| other + window.size <= own),
+                None => 0,
+            };
             cap(&mut scores[start..end], model.caps.attention);
             if model.alibi {
                 let slope = slope(model, head);
-                scores[..end]
-                    .iter_mut()
-                    .rev()
-                    .zip(0..)
-                    .for_each(|(score, back)| *score -= slope * back as f32);
+                for (score, other) in scores[..end].iter_mut().zip(positions) {
+                    *score -= slope * own.abs_diff(*other) as f32;
+                }
+            }
+            for bridge in bridges.iter().filter(|bridge| **bridge + 1 < token) {
+                scores[*bridge] = f32::NEG_INFINITY;
             }
             softmax(&mut scores[start..end]);
             scores[..start].fill(0.0);
@@ -154,9 +175,9 @@ impl<'a> Attention<'a> {
                     seen.len(),
                     values.values.chunks(tokens.len()).map(|row| &row[..seen.len()]),
                 );
-                mixed
-                    .values
-                    .extend(product_with(&self.shares(scores, first - tokens.start, head), &values).values);
+                mixed.values.extend(
+                    product_with(&self.shares(scores, tokens, first - tokens.start, head), &values).values,
+                );
             }
             mixed
         });
@@ -170,7 +191,7 @@ impl<'a> Attention<'a> {
                 [(&self.queries, head), (&self.keys, shared), (&self.values, shared), (gradient, head)]
                     .map(|(all, head)| self.head(all, tokens.clone(), head));
             let scores = product_with(&queries, &keys);
-            let shares = self.shares(scores.clone(), 0, head);
+            let shares = self.shares(scores.clone(), tokens, 0, head);
             let mut of_scores = product_with(&gradient, &values).change_rows(|index, row| {
                 let mean: f32 = row.iter().zip(shares.row(index)).map(|(x, share)| x * share).sum();
                 row.iter_mut().zip(shares.row(index)).for_each(|(x, share)| *x = share * (*x - mean));

@@ -22,11 +22,14 @@ pub use self::matrix::Matrix;
 pub use self::moments::moments;
 pub use self::probe::{Probe, Routed, product_of};
 pub use self::product::{product, product_with};
+pub use self::rope::frequency;
 pub use self::simulation::{Kernels, Numbers, Rounding, Scale};
 
 pub struct Reference<'a> {
     weights: &'a dyn Weights,
     probe: Option<&'a dyn Probe>,
+    /// Of each window's tokens, if they do not simply count from zero.
+    positions: Option<&'a [usize]>,
 }
 
 /// Half of a layer.
@@ -51,16 +54,31 @@ impl Block {
 
 impl<'a> Reference<'a> {
     pub fn new(weights: &'a dyn Weights) -> Self {
-        Self { weights, probe: None }
+        Self { weights, probe: None, positions: None }
     }
 
     pub fn probed(weights: &'a dyn Weights, probe: &'a dyn Probe) -> Self {
-        Self { weights, probe: Some(probe) }
+        Self { weights, probe: Some(probe), positions: None }
     }
 
     /// Rounds activations and the KV cache as these kernels do.
     pub fn simulating(kernels: &'a impl Kernels) -> Self {
         Self::probed(kernels, kernels)
+    }
+
+    /// Puts a window's tokens at these rising positions, which do not count a soft prompt. A token that follows a gap
+    /// is a bridge, which a runtime needs to skip positions: it sees only itself, and only the next token sees it.
+    pub fn at(self, positions: &'a [usize]) -> Self {
+        Self { positions: Some(positions), ..self }
+    }
+
+    /// The position of each row of a window of so many tokens. The soft prompt's rows come first.
+    fn row_positions(&self, tokens: usize) -> Vec<usize> {
+        let reserved = self.weights.description().soft_prompt;
+        match self.positions {
+            Some(own) => (0..reserved).chain(own[..tokens].iter().map(|at| reserved + at)).collect(),
+            None => (0..reserved + tokens).collect(),
+        }
     }
 
     /// What the head sees at each position of each window: `tokens × hidden` values per window.
@@ -140,12 +158,14 @@ impl<'a> Reference<'a> {
             let mut window = rows(Role::SoftPrompt, model.soft_prompt)?;
             window.extend(tokens.scaled(model.scales.lookup.unwrap_or(1.0)).values);
             let segment = rows(Role::TokenTypes, model.token_types.min(1))?;
-            let positions = rows(
-                Role::Positions,
-                if model.learned_positions { model.soft_prompt + ids.len() } else { 0 },
-            )?;
             window.iter_mut().zip(segment.iter().cycle()).for_each(|(value, more)| *value += more);
-            window.iter_mut().zip(positions).for_each(|(value, more)| *value += more);
+            if model.learned_positions {
+                let mut learned = vec![0.0; model.hidden];
+                for (row, position) in window.chunks_mut(model.hidden).zip(self.row_positions(ids.len())) {
+                    self.weights.read(Role::Positions, position, &mut learned)?;
+                    row.iter_mut().zip(&learned).for_each(|(value, more)| *value += more);
+                }
+            }
             x.values.extend(window);
         }
         let x = x.scaled(model.scales.embedding.unwrap_or(1.0));

@@ -2,17 +2,18 @@ use std::f64::consts::TAU;
 
 use enginery_model::{Description, Pairs, Rope, RopeScaling};
 
-/// For each position and each pair of features, the sine and the cosine of its angle.
+/// For each token and each pair of features, the sine and the cosine of its angle.
 pub struct Turns {
     angles: Vec<Vec<(f32, f32)>>,
     pairs: Pairs,
 }
 
 impl Turns {
-    /// A layer's `own_base` comes without scaling. A model without rotary positions turns no pair.
-    pub fn new(model: &Description, own_base: Option<f64>, positions: usize) -> Self {
+    /// For one text, with a token at each of `positions`. A layer's `own_base` comes without scaling. A model without
+    /// rotary positions turns no pair.
+    pub fn new(model: &Description, own_base: Option<f64>, positions: &[usize]) -> Self {
         let Some(rope) = model.rope.clone() else {
-            return Self { angles: vec![Vec::new(); positions], pairs: Pairs::Halves };
+            return Self { angles: vec![Vec::new(); positions.len()], pairs: Pairs::Halves };
         };
         let rope = own_base.map_or(rope.clone(), |base| Rope { base, scaling: RopeScaling::None, ..rope });
         let length = match rope.scaling {
@@ -21,11 +22,12 @@ impl Turns {
             }
             _ => 1.0,
         };
+        let text_length = positions.last().map_or(0, |last| last + 1);
         let frequencies: Vec<f32> =
-            (0..rope.features / 2).map(|pair| frequency(&rope, pair) as f32).collect();
+            (0..rope.features / 2).map(|pair| frequency(&rope, pair, text_length) as f32).collect();
         let turn = |angle: f32| (length * angle.sin(), length * angle.cos());
         let angles =
-            (0..positions).map(|position| frequencies.iter().map(|f| turn(position as f32 * f)).collect());
+            positions.iter().map(|position| frequencies.iter().map(|f| turn(*position as f32 * f)).collect());
         Self { angles: angles.collect(), pairs: rope.pairs }
     }
 
@@ -35,8 +37,8 @@ impl Turns {
         self
     }
 
-    pub fn rotate(&self, position: usize, head: &mut [f32]) {
-        let angles = &self.angles[position];
+    pub fn rotate(&self, token: usize, head: &mut [f32]) {
+        let angles = &self.angles[token];
         for (pair, (sin, cos)) in angles.iter().enumerate() {
             let (a, b) = if self.pairs == Pairs::Halves {
                 (pair, pair + angles.len())
@@ -48,13 +50,19 @@ impl Turns {
     }
 }
 
-fn frequency(rope: &Rope, pair: usize) -> f64 {
+/// The angle by which a pair of features turns from one position to the next, in a text of this length.
+pub fn frequency(rope: &Rope, pair: usize, text_length: usize) -> f64 {
     let features = rope.features as f64;
     let plain = rope.base.powf(-2.0 * pair as f64 / features);
     let blend = |kept: f64, factor: f64| kept.clamp(0.0, 1.0) * (plain - plain / factor) + plain / factor;
     match rope.scaling {
         RopeScaling::None => plain,
         RopeScaling::Linear { factor } => plain / factor,
+        RopeScaling::LongRope { long_factors: Some(ref factors), original_positions, .. }
+            if text_length as f64 > original_positions =>
+        {
+            plain / factors[pair]
+        }
         RopeScaling::LongRope { ref factors, .. } => plain / factors[pair],
         RopeScaling::Llama3 { factor, low, high, original_positions } => {
             blend((original_positions * plain / TAU - low) / (high - low), factor)

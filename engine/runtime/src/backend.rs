@@ -30,6 +30,12 @@ pub trait Backend: Send {
     /// The most entries that one `decode` takes.
     fn max_entries(&self) -> usize;
 
+    /// Tells how long the text is of which a slot is about to get more. True if the slot has lost what it held, and must
+    /// be filled again: with LongRoPE, every key depends on whether the text is past the original length.
+    fn prepare(&mut self, _slot: usize, _text_length: usize) -> bool {
+        false
+    }
+
     fn decode(&mut self, entries: &[Entry]) -> Result<(), Problem>;
 
     /// The logits after the entry with this index in the last `decode`, which must have wanted them.

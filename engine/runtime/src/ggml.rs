@@ -177,17 +177,23 @@ impl Gguf {
 
     /// Fills `out` with the tensor's weights from the one at index `first`.
     pub fn read(&self, name: &str, first: usize, out: &mut [f32]) -> Result<()> {
+        let bytes = self.read_bytes(name, first, out.len())?;
+        self.tensor(name)?.storage.decode(&bytes, out);
+        Ok(())
+    }
+
+    /// So many of the tensor's weights from the one at index `first`, as they are stored.
+    pub fn read_bytes(&self, name: &str, first: usize, count: usize) -> Result<Vec<u8>> {
         let Tensor { storage, offset, weights } = self.tensor(name)?;
         let whole = |count: usize| count.is_multiple_of(storage.block_weights);
-        if first + out.len() > weights || !whole(first) || !whole(out.len()) {
+        if first + count > weights || !whole(first) || !whole(count) {
             let message = format!("the engine's tensor `{name}` has the wrong shape");
             return Err(Problem::new(message, "build the engine again").into());
         }
-        let mut bytes = vec![0; storage.bytes(out.len())];
+        let mut bytes = vec![0; storage.bytes(count)];
         self.file
             .read_exact_at(&mut bytes, offset + storage.bytes(first) as u64)
             .map_err(Error::io(&self.path))?;
-        storage.decode(&bytes, out);
-        Ok(())
+        Ok(bytes)
     }
 }

@@ -2,6 +2,7 @@
 
 mod adapter;
 mod header;
+mod header_faults;
 mod ready;
 mod settings;
 mod stack;

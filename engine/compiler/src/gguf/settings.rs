@@ -72,6 +72,10 @@ pub fn describe(model: &Description, precision: Precision, metadata: &mut Metada
         }
         Some(&RopeScaling::LongRope { attention_factor, .. }) => {
             metadata.set(&key("rope.scaling.attn_factor"), attention_factor as f32);
+            if let Some(positions) = model.short_rope_positions() {
+                metadata.set(&key("rope.scaling.type"), "longrope");
+                metadata.set(&key("rope.scaling.original_context_length"), positions as u32);
+            }
         }
         // Llama 3's scaling travels as a tensor.
         Some(RopeScaling::None | RopeScaling::Llama3 { .. }) | None => {}

@@ -116,11 +116,25 @@ fn name(model: &Description, role: Role) -> String {
     module + if role.is_bias() { ".bias" } else { ".weight" }
 }
 
-/// What llama.cpp divides each rotary frequency by. Where it would choose between two sets, both are the same.
+/// What llama.cpp divides each rotary frequency by. An engine that needs one set has it under every name.
 fn rope_divisors(model: &Description) -> Vec<Tensor> {
     let Some(rope) = &model.rope else { return Vec::new() };
+    let tensor = |name: &str, divisors: Vec<f32>| Tensor {
+        name: format!("{name}.weight"),
+        dimensions: vec![divisors.len()],
+        wanted: Format::F32,
+        format: Format::F32,
+        source: Source::Computed(divisors),
+    };
+    let narrowed = |factors: &[f64]| factors.iter().map(|factor| *factor as f32).collect();
     let divisors: Vec<f32> = match rope.scaling {
-        RopeScaling::LongRope { ref factors, .. } => factors.iter().map(|factor| *factor as f32).collect(),
+        RopeScaling::LongRope { ref factors, long_factors: Some(ref long_factors), .. } => {
+            return vec![
+                tensor("rope_factors_long", narrowed(long_factors)),
+                tensor("rope_factors_short", narrowed(factors)),
+            ];
+        }
+        RopeScaling::LongRope { ref factors, .. } => narrowed(factors),
         RopeScaling::Llama3 { factor, low, high, original_positions } => {
             let divisors = (0..rope.features).step_by(2).map(|feature| {
                 let wavelength = TAU * rope.base.powf(feature as f64 / rope.features as f64);
@@ -137,12 +151,5 @@ fn rope_divisors(model: &Description) -> Vec<Tensor> {
         }
         _ => return Vec::new(),
     };
-    let tensor = |name| Tensor {
-        name: format!("{name}.weight"),
-        dimensions: vec![divisors.len()],
-        wanted: Format::F32,
-        format: Format::F32,
-        source: Source::Computed(divisors.clone()),
-    };
-    model.gguf.divisors.iter().map(tensor).collect()
+    model.gguf.divisors.iter().map(|name| tensor(name, divisors.clone())).collect()
 }

@@ -6,6 +6,7 @@
 mod hugging_face;
 mod megatron;
 mod ranks;
+mod reach;
 mod replies;
 mod tensorrt;
 
@@ -23,7 +24,7 @@ use crate::{Check, Corpus, Gate, Name, Observer, Ran, Skip, Trial, Verdict, beha
 
 /// The format of an engine's files, with what its runtime is told beside them.
 pub enum Export {
-    HuggingFace { tensor: usize, long_context: bool },
+    HuggingFace { tensor: usize, long_context: bool, applies_window: bool },
     TensorRt,
     Megatron { arguments: Vec<String> },
 }
@@ -38,14 +39,20 @@ pub struct Simulated<'a> {
 
 impl Export {
     fn read(&self, trial: Trial) -> Result<Ranks> {
-        let ranks = match self {
-            Self::HuggingFace { tensor, long_context } => {
+        let mut ranks = match self {
+            Self::HuggingFace { tensor, long_context, .. } => {
                 hugging_face::read(trial.engine, *tensor, *long_context)
             }
             Self::TensorRt => tensorrt::read(trial.engine),
             Self::Megatron { arguments } => megatron::read(trial.engine, arguments),
         }?;
+        ranks.model = reach::as_served(&ranks.model);
         ranks.require_whole().map(|()| ranks)
+    }
+
+    /// Whether its runtime applies a sliding window.
+    fn applies_window(&self) -> bool {
+        matches!(self, Self::HuggingFace { applies_window: true, .. })
     }
 }
 
@@ -63,7 +70,9 @@ impl<'a> Gate<'a> {
         let mut simulated = Simulated { trial, verdict, behaviour: None };
         observer.step("weights");
         match export.read(trial) {
-            Ok(ranks) => simulated.behaviour = self.judge_ranks(&ranks, &mut simulated.verdict, observer)?,
+            Ok(ranks) => {
+                simulated.behaviour = self.judge_ranks(export, &ranks, &mut simulated.verdict, observer)?
+            }
             Err(Error::Problem(Problem { message, .. })) => {
                 simulated.verdict.replace(Check::new(Name::Weights, false, message, ranks::HINT))
             }
@@ -76,13 +85,15 @@ impl<'a> Gate<'a> {
 
     fn judge_ranks(
         &self,
+        export: &Export,
         ranks: &Ranks,
         verdict: &mut Verdict,
         observer: &mut dyn Observer,
     ) -> Result<Option<(Text, Choices)>> {
         let Trial { engine, load, limits, .. } = self.trial;
         if let Some(checkpoint) = self.checkpoint {
-            let difference = difference(&ranks.model, checkpoint.weights.description(), load.sequence_length);
+            let wanted = reach::as_served(checkpoint.weights.description());
+            let difference = difference(&ranks.model, &wanted, load.sequence_length);
             verdict.add(match difference.map_or_else(|| ranks.unequal_copy(), |found| Ok(Some(found)))? {
                 Some(detail) => Check::new(Name::Weights, false, detail, ranks::HINT),
                 None => (ranks as &dyn Decoded).check_against(
@@ -94,6 +105,9 @@ impl<'a> Gate<'a> {
         }
         if verdict.has_failure() {
             return Ok(None);
+        }
+        if self.checkpoint.is_some() && limits.applies(Skip::Settings) {
+            verdict.add(Check::new(Name::Settings, true, "the engine's settings are the checkpoint's", ""));
         }
         let text = Text::load(&Files::in_folder(engine)?, None)?.fitted(ranks.model.vocabulary);
         let corpus = Corpus::new(self.text.unwrap_or(&text), load, limits)?;
@@ -115,8 +129,8 @@ impl<'a> Gate<'a> {
             states.extend(simulation.states(group, &mut progress)?);
         }
         let english = corpus.conversion();
-        let choices =
-            Choices::of(&simulation.logits(&states[0][..english.len() * ranks.model.hidden])?, english);
+        let logits = simulation.logits(&states[0][..english.len() * ranks.model.hidden])?;
+        let choices = Choices::of(&logits, english);
         if let Some(known) = self.reference() {
             let reference = Reference::new(known.weights);
             let compare = |index: usize| -> Result<Vec<Position>> {
@@ -134,6 +148,20 @@ impl<'a> Gate<'a> {
             }
             let scored = positions.into_iter().zip(&corpus.windows).filter(|(_, window)| window.scored);
             fidelity::closeness(&scored.flat_map(|(all, _)| all).collect::<Vec<_>>(), self, verdict);
+            corpus.note_reach(verdict);
+            if let Some(short) = known.weights.description().short_rope_positions() {
+                blame_long_factors(short, verdict);
+            }
+            if limits.applies(Skip::Context) {
+                let check = reach::check(ranks, &text, load.sequence_length, export.applies_window())?;
+                verdict.figures.reach = check.reach;
+                verdict.add(check);
+            }
+        } else {
+            let mut own = comparison::positions(&logits, &logits, english);
+            // There is no checkpoint here that could be at fault.
+            own.iter_mut().for_each(|position| position.reference_finite = true);
+            verdict.add(finite(&[own], &[english], [&simulation; 2])?.reaching(english.len()));
         }
         Ok(Some((text, choices)))
     }
@@ -168,10 +196,22 @@ impl Simulated<'_> {
     }
 }
 
+/// More bits would not help an engine whose runtime gives the gate's short texts LongRoPE's long factors.
+fn blame_long_factors(short_positions: usize, verdict: &mut Verdict) {
+    for check in &mut verdict.checks {
+        if [Name::Kl, Name::KlP99, Name::Top1].contains(&check.name) && check.passed == Some(false) {
+            check.hint = Some(format!(
+                "past a `target.sequence_length` of {short_positions}, this runtime gives LongRoPE's long factors to \
+                 short prompts too: lower it, or use the embedded runtime"
+            ));
+        }
+    }
+}
+
 /// How the model that the engine's settings describe differs from the checkpoint's, within `length` tokens.
 fn difference(read: &Description, original: &Description, length: usize) -> Option<String> {
     let [ours, theirs] = [read, original].map(|model| {
-        let window = model.window.clone().filter(|window| window.size < length);
+        let window = model.window.clone().filter(|window| window.size < length || window.rope_base.is_some());
         let repeats = read.kv_heads.is_multiple_of(original.kv_heads);
         json!(Description {
             family: "",

@@ -1,10 +1,14 @@
 //! The header of a ready GGUF. It is read here, and not by ggml, as a plan has only a part of the
 //! file and must survive any contents.
 
+use std::fs::File;
+use std::path::Path;
+
 use serde_json::Value;
 
 use super::Bytes;
 use super::cursor::Cursor;
+use crate::{Error, Problem};
 
 const MAX_KEYS: u64 = 1 << 12;
 const MAX_TENSORS: u64 = 1 << 17;
@@ -41,6 +45,11 @@ pub struct Tensor {
 }
 
 impl Table {
+    pub fn open(path: &Path) -> crate::Result<Self> {
+        let file = File::open(path).map_err(Error::io(path))?;
+        Ok(Self::read(&file).map_err(|cause| Problem::malformed(&path.display().to_string(), cause))?)
+    }
+
     pub(super) fn read(bytes: &dyn Bytes) -> Result<Self, String> {
         let mut cursor = Cursor::new(bytes, 0, bytes.size());
         if cursor.take(4) != Ok(b"GGUF") || !(2..=3).contains(&cursor.number(4)?) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use enginery_model::Problem;
 use llama_cpp_sys_2 as sys;
 
-use super::{Model, failure, log, waiting};
+use super::{Model, failure, log, long_rope, waiting};
 use crate::{Abilities, Backend, Entry, Generation, KvCache, Load};
 
 /// Tokens in one step: it bounds the compute buffers.
@@ -31,10 +31,20 @@ pub struct Context {
 unsafe impl Send for Context {}
 
 impl Context {
+    /// With LongRoPE, it has the factors that suit a text of the whole `sequence_length`. [`super::backend`] has both.
     pub fn new(model: &Arc<Model>, load: Load, threads: usize) -> Result<Self, Problem> {
+        Self::create(model, load, threads, model.pools_cache())
+    }
+
+    /// For one text that [skips positions](Self::decode_after_gap). The model must not be recurrent.
+    pub fn with_gaps(model: &Arc<Model>, load: Load, threads: usize) -> Result<Self, Problem> {
+        Self::create(model, Load { batch_size: 1, ..load }, threads, true)
+    }
+
+    fn create(model: &Arc<Model>, load: Load, threads: usize, is_pooled: bool) -> Result<Self, Problem> {
         let is_flash = load.flash_attention_fixed().unwrap_or(true);
         Self::with(model, load, threads, |parameters| {
-            if model.pools_cache() {
+            if is_pooled {
                 parameters.kv_unified = true;
                 parameters.n_seq_max =
                     (load.batch_size.max(Generation::MAX_BEAMS) + 1).min(Load::MAX_BATCH_SIZE) as u32;
@@ -52,8 +62,9 @@ impl Context {
         threads: usize,
         adjust: impl FnOnce(&mut sys::llama_context_params),
     ) -> Result<Self, Problem> {
-        let reserved = model.soft_prompt.len() / model.widths().0.max(1);
-        let load = Load { sequence_length: reserved + load.sequence_length, ..load };
+        let reserved = model.reserved();
+        let sequence_length = long_rope::slot_length(model, reserved + load.sequence_length);
+        let load = Load { sequence_length, ..load };
         // SAFETY: takes no pointers.
         let mut parameters = unsafe { sys::llama_context_default_params() };
         parameters.n_ctx = load.cells().min(Load::MAX_CELLS) as u32;
@@ -130,6 +141,22 @@ impl Context {
             }
         }
         Ok(context)
+    }
+
+    /// Adds a token at any position past the last that its slot holds. It sees only itself, but later tokens see it
+    /// and all before it. llama.cpp lets only an empty slot start where it likes, so the token goes by the spare one.
+    pub fn decode_after_gap(&mut self, entry: Entry) -> Result<(), Problem> {
+        assert!(self.abilities.cuts, "only a pooled cache has a spare slot");
+        let spare = self.abilities.slots;
+        self.run(&[Entry { slot: spare, ..entry }], None)?;
+        self.copy(spare, entry.slot, ALL);
+        self.remove(spare, ALL);
+        Ok(())
+    }
+
+    /// Hides one token from all that are decoded from now on. It must not be the slot's last.
+    pub fn hide(&mut self, slot: usize, position: usize) {
+        self.remove(slot, self.reserved + position..self.reserved + position + 1);
     }
 
     pub(crate) fn set_threads(&mut self, threads: usize) {

@@ -33,6 +33,11 @@ impl Embedder {
 
     /// A vector for each of the first texts, as many as go into one step. Each has 1 to `sequence_length` tokens.
     pub fn step(&mut self, texts: &[Vec<u32>]) -> Result<Vec<Vec<f32>>, Problem> {
+        self.step_from(0, texts)
+    }
+
+    /// The same for texts that start at this position, which tries the last positions without a text that fills all.
+    pub fn step_from(&mut self, start: usize, texts: &[Vec<u32>]) -> Result<Vec<Vec<f32>>, Problem> {
         let mut entries = Vec::new();
         // With a KV cache, llama.cpp cuts a step's texts at the shortest, and no part sees the parts after it.
         let most = if self.context.has_cache() { 1 } else { self.load.batch_size };
@@ -41,7 +46,7 @@ impl Embedder {
                 break;
             }
             self.context.forget(slot);
-            entries.extend(ids.iter().zip(0..).map(|(token, position)| Entry {
+            entries.extend(ids.iter().zip(start..).map(|(token, position)| Entry {
                 token: *token,
                 position,
                 slot,

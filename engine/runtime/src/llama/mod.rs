@@ -5,6 +5,7 @@ mod devices;
 mod embedder;
 mod kernels;
 mod log;
+mod long_rope;
 mod model;
 mod overflow;
 mod vocabulary;
@@ -22,6 +23,7 @@ use enginery_model::Problem;
 pub use kernels::{kernels, require_kernels};
 use llama_cpp_sys_2 as sys;
 pub(crate) use log::failure;
+pub use long_rope::backend;
 pub use model::{Model, fit_into};
 pub use overflow::first_overflow;
 

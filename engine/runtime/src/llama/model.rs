@@ -8,8 +8,8 @@ use enginery_model::{Embedding, Problem, ROTATE_KEYS};
 use llama_cpp_sys_2 as sys;
 use serde_json::Value;
 
+use super::long_rope::Threshold;
 use super::{Devices, c_path, failure, init, kernels, owned};
-use crate::Load;
 use crate::ggml::Gguf;
 
 static MEMORY: AtomicU64 = AtomicU64::new(u64::MAX);
@@ -25,8 +25,8 @@ pub struct Model {
     pub(super) soft_prompt: Vec<f32>,
     /// They are freed with the model.
     pub(super) adapters: Vec<NonNull<sys::llama_adapter_lora>>,
-    /// llama.cpp picks its LongRoPE factors by the size of the cache.
-    has_two_ropes: bool,
+    /// The longest text that gets LongRoPE's short factors, if the file has two sets.
+    pub(super) short_rope_positions: Option<usize>,
     pub(super) splits_tensors: bool,
     /// On GPUs or ranks, where each copy to or from the KV cache is a round trip.
     pub(crate) is_apart: bool,
@@ -49,19 +49,22 @@ impl Model {
         let (path, file) =
             (c_path(gguf)?, Gguf::open(gguf).map_err(|error| Problem::new(error.to_string(), hint))?);
         let has_room = gguf.metadata().is_ok_and(|file| file.len() < MEMORY.load(Ordering::Relaxed) / 2);
+        let threshold = if file.has_two_ropes() { Some(Threshold::of(gguf)?) } else { None };
         let model = devices.place(|mut parameters| {
+            if let Some(threshold) = &threshold {
+                parameters.kv_overrides = threshold.overrides.as_ptr();
+            }
             parameters.use_extra_bufts = has_room && repacks(&file);
             // SAFETY: the path and what the parameters point to outlive the call, which copies what it keeps.
             unsafe { sys::llama_model_load_from_file(path.as_ptr(), parameters) }
         });
         let model = NonNull::new(model).ok_or_else(|| failure("load the engine", hint))?;
-        let (has_two_ropes, splits_tensors) = (file.has_two_ropes(), devices.splits_tensors());
         let mut model = Self {
             model,
             soft_prompt: file.soft_prompt,
             adapters: Vec::new(),
-            has_two_ropes,
-            splits_tensors,
+            short_rope_positions: threshold.map(|threshold| threshold.positions),
+            splits_tensors: devices.splits_tensors(),
             is_apart: devices.are_apart(),
         };
         for path in adapters {
@@ -101,20 +104,22 @@ impl Model {
         !self.adapters.is_empty()
     }
 
-    /// A context for one text of up to `length` tokens, that computes as one with the `served` load does.
-    pub fn single(&self, served: Load, length: usize) -> Load {
-        let sequence_length = if self.has_two_ropes { served.sequence_length } else { length };
-        Load { batch_size: 1, sequence_length, ..served }
+    /// Whether some of its layers sum a text up in a state, in place of a key and a value for each position.
+    pub fn is_recurrent(&self) -> bool {
+        // SAFETY: the model is alive.
+        unsafe { sys::llama_model_is_recurrent(self.as_ptr()) || sys::llama_model_is_hybrid(self.as_ptr()) }
+    }
+
+    /// How many positions of each text the soft prompt takes.
+    pub(super) fn reserved(&self) -> usize {
+        self.soft_prompt.len() / self.widths().0.max(1)
     }
 
     /// Whether all slots can draw on one pool of cells.
     pub(super) fn pools_cache(&self) -> bool {
-        // SAFETY: the model is alive.
-        let has_state = unsafe {
-            sys::llama_model_is_recurrent(self.as_ptr()) || sys::llama_model_is_hybrid(self.as_ptr())
-        };
         // A pool would give away the cells of a soft prompt once a window has slid past them.
-        !has_state && !self.has_two_ropes && (self.soft_prompt.is_empty() || self.window().is_none())
+        let keeps_soft_prompt = self.soft_prompt.is_empty() || self.window().is_none();
+        !self.is_recurrent() && self.short_rope_positions.is_none() && keeps_soft_prompt
     }
 
     pub(super) fn heads(&self) -> usize {
@@ -123,7 +128,7 @@ impl Model {
     }
 
     /// Past a sliding window that llama.cpp does not apply, it would compute another model.
-    pub(super) fn positions(&self) -> usize {
+    pub fn positions(&self) -> usize {
         // SAFETY: the model is alive.
         let trained = unsafe { sys::llama_model_n_ctx_train(self.as_ptr()) as usize };
         let named = self.own_setting("attention.sliding_window").and_then(|size| size.parse().ok());

@@ -118,6 +118,7 @@ impl Scheduler {
 
     fn step(&mut self) -> Vec<(usize, Problem)> {
         self.make_room();
+        self.prepare_slots();
         let adapter = self.take_turn();
         let mut shares = self.share_out(adapter);
         if self.setup.serving.use_cache && self.backend.abilities().cuts {
@@ -157,6 +158,15 @@ impl Scheduler {
                     self.backend.forget(lane.slot);
                     (lane.held, lane.emptied_at) = (0, lane.tokens.len());
                 }
+            }
+        }
+    }
+
+    /// A text that has crossed LongRoPE's original length is read again, in steps like any prompt.
+    fn prepare_slots(&mut self) {
+        for lane in self.running.iter_mut().flat_map(|task| &mut task.lanes) {
+            if self.backend.prepare(lane.slot, lane.tokens.len()) {
+                lane.held = 0;
             }
         }
     }
