@@ -155,3 +155,12 @@ fn the_librarys_defaults_in_an_old_config_do_not_cut_replies() {
     daemon.ready("tiny");
     assert_eq!(daemon.complete("a", json!({})).ok()["usage"]["total_tokens"], 128);
 }
+
+#[test]
+fn a_drafts_generation_settings_play_no_part() {
+    let home = Home::with_parrot("serve: {draft: {path: ../draft}}");
+    parrot_with(json!({ "guidance_scale": 1.5, "suppress_tokens": [b'H'] })).save(home.path("draft"));
+    let daemon = home.daemon();
+    daemon.ready("tiny");
+    assert_eq!(daemon.chat("tiny").said(), "HI!");
+}

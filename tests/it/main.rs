@@ -27,6 +27,7 @@ mod keys;
 mod kubernetes;
 mod limits;
 mod memory;
+mod numerals;
 mod operating;
 mod plan;
 mod privacy;

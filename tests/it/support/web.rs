@@ -70,6 +70,12 @@ impl Web {
         })
     }
 
+    /// The reply's body as it was sent, for what parsing it would change.
+    pub fn post_for_text(&self, path: &str, body: Value) -> String {
+        let request = self.request(Method::POST, path).body(body.to_string());
+        RUNTIME.block_on(async { request.send().await.unwrap().text().await.unwrap() })
+    }
+
     /// `None` if the connection fails, as when the daemon is killed.
     pub fn try_post(&self, path: &str, body: Value) -> Option<(u16, Value)> {
         RUNTIME.block_on(async {
