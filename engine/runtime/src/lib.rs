@@ -19,7 +19,7 @@ pub use generation::{EarlyStopping, Generation};
 pub use heaps::{limit_heaps, map_large_blocks, trim_heaps};
 pub use process::{enter_network_namespace, ignore_sighup};
 pub use pulse::Pulse;
-pub use request::{Budget, Event, Finish, Part, Refusal, Request, Scored, Sink, Usage};
+pub use request::{Budget, CacheSalt, Event, Finish, Part, Refusal, Request, Scored, Sink, Usage};
 pub use schedule::Draft;
 pub use search::{Grammar, no_token};
 pub use server::{Server, Setup, Ticket};

@@ -1,6 +1,6 @@
 //! What a server is asked, and what it answers.
 
-use enginery_model::Problem;
+use enginery_model::{Problem, digest};
 
 use crate::{Generation, Grammar};
 
@@ -21,6 +21,20 @@ pub struct Request {
     pub spelled: Vec<u32>,
     pub budget: Option<Budget>,
     pub adapter: Option<usize>,
+    /// The lengths, in order, at which the prompt has only whole messages. Reuse of a prefix may end there.
+    pub boundaries: Vec<usize>,
+    /// Only requests with the same salt, or with none, share prefixes.
+    pub cache_salt: Option<CacheSalt>,
+}
+
+/// A client's secret, of which only the digest is kept, so that no log can get it.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct CacheSalt(std::sync::Arc<str>);
+
+impl CacheSalt {
+    pub fn new(secret: &str) -> Self {
+        Self(digest::of_bytes(secret.as_bytes()).into())
+    }
 }
 
 /// Ends the reasoning after so many tokens of the reply.

@@ -3,6 +3,7 @@
 mod draft;
 mod guess;
 mod prefix;
+mod sequence;
 mod task;
 
 use std::collections::VecDeque;
@@ -12,6 +13,7 @@ pub use draft::Draft;
 use enginery_model::Problem;
 use guess::{DRAFTED, Guess, MAX_GUESSES};
 use prefix::{PIECE, Prefixes};
+use sequence::Sequence;
 use task::Phase;
 pub use task::{Needs, Task};
 
@@ -102,9 +104,8 @@ impl Scheduler {
             let leads = |other: &Task| {
                 let (own, theirs) = (&task.rules.request, &other.rules.request);
                 other.phase == Phase::Reading
-                    && own.adapter == theirs.adapter
                     && theirs.prompt.len() <= savable
-                    && prefix::common(&own.prompt, &theirs.prompt)
+                    && Sequence::prompt(own).shared_with(Sequence::prompt(theirs))
                         >= (other.usage.cached + PIECE).max(theirs.prompt.len() / 2)
             };
             let waits = || self.prefixes.is_on() && task.reads_prefixes() && self.running.iter().any(leads);

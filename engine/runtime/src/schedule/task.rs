@@ -4,6 +4,7 @@ use enginery_model::Problem;
 
 use super::guess::{Guess, Odds};
 use super::prefix::Prefixes;
+use super::sequence::Sequence;
 use crate::search::{Beams, Choice, Rules, Sampler, scored};
 use crate::server::Claim;
 use crate::{Backend, Event, Finish, Part, Scored, Sink, Usage};
@@ -111,7 +112,7 @@ impl Task {
     pub fn start(&mut self, backend: &mut dyn Backend, prefixes: &mut Prefixes) -> Result<(), Problem> {
         let (slot, request) = (self.slots[0], &self.rules.request);
         let (held, logits) = match self.reads_prefixes() && prefixes.is_on() {
-            true => prefixes.restore(backend, slot, request.adapter, &request.prompt),
+            true => prefixes.restore(backend, slot, Sequence::prompt(request)),
             false => (0, None),
         };
         self.lanes = vec![Lane::new(slot, request.prompt.clone(), held)];
@@ -149,7 +150,8 @@ impl Task {
         } else if self.sample(backend, index, last, guessed)? {
             let lane = self.lanes.remove(index);
             if !self.is_shifted && self.started == 1 {
-                prefixes.keep(backend, slot, self.rules.request.adapter, &lane.tokens[..lane.held], &[]);
+                let held = Sequence::with_reply(&self.rules.request, &lane.tokens[..lane.held]);
+                prefixes.keep(backend, slot, held, &[]);
             }
             self.next_reply(backend, lane)
         } else {
@@ -169,7 +171,7 @@ impl Task {
             self.send(Event::Prompt(scores));
         }
         let (slots, request) = (self.slots.clone(), &self.rules.request);
-        prefixes.keep(backend, slots[0], request.adapter, &request.prompt, &logits);
+        prefixes.keep(backend, slots[0], Sequence::prompt(request), &logits);
         (self.phase, self.opening) = (Phase::Replying, logits);
         if self.rules.max_new_tokens == 0 {
             self.lanes.clear();
