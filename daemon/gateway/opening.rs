@@ -16,5 +16,7 @@ pub fn digest(body: &[u8]) -> u64 {
         ["model", "system", "tools", "prompt"].map(|key| &body[key]).into_iter().chain(&messages[..first]);
     let (text, mut hasher) = (parts.map(Value::to_string).collect::<String>(), DefaultHasher::new());
     text.as_bytes()[..text.len().min(BYTES)].hash(&mut hasher);
+    // Requests with different salts share nothing, so the choice of a replica must not tie them together.
+    body["cache_salt"].as_str().hash(&mut hasher);
     hasher.finish()
 }

@@ -1,13 +1,12 @@
 //! What a client asks for, in whichever API, and the runtime's request for it.
 
-use axum::http::StatusCode;
-use enginery_model::Problem;
-use enginery_model::text::{Chat, Date, Text};
+use enginery_model::text::Chat;
 use enginery_runtime::{Budget, Request};
 use serde_json::{Value, json};
 
 use super::fields::invalid;
 use super::markup::{Calls, Reader, Shape, Thoughts, Tool};
+use super::prompt::{Prompt, Prompter};
 use crate::http::Rejection;
 
 pub const MAX_MESSAGES: usize = 4096;
@@ -46,52 +45,30 @@ pub struct Ask {
     pub user: Option<String>,
 }
 
-fn refused(problem: Problem) -> Rejection {
-    Rejection::problem(StatusCode::BAD_REQUEST, problem)
-}
-
-/// Some templates, as Granite's, expect earlier calls in a message's text, and would drop them.
-fn spell_calls(chat: &mut Chat, template: &str) {
-    let messages = chat.messages.as_array_mut().filter(|_| !template.contains("tool_calls"));
-    for message in messages.into_iter().flatten() {
-        if let (Some(text), Some(calls)) = (message["content"].as_str(), message["tool_calls"].as_array()) {
-            let calls = Calls::of(template).unwrap_or(Calls::BARE).write(calls);
-            message["content"] = format!("{text}{calls}").into();
-        }
-    }
-}
-
 impl Ask {
     pub fn new(model: String, input: Input) -> Self {
         let (request, format, tool_choice, is_one_call, budget, opening, stream, user) = Default::default();
         Self { model, input, request, format, tool_choice, is_one_call, budget, opening, stream, user }
     }
 
-    /// Blocking. Gives a chat's text too.
-    pub fn prompt(&mut self, text: &Text) -> Result<(Vec<u32>, String), Rejection> {
+    /// Blocking.
+    pub fn prompt(&mut self, prompter: &Prompter) -> Result<Prompt, Rejection> {
         match &mut self.input {
-            Input::Ids(ids) => Ok((ids.clone(), String::new())),
-            Input::Text(prompt) => {
-                Ok((text.tokenizer.encode_prompt(prompt).map_err(refused)?, String::new()))
-            }
+            Input::Ids(ids) => Ok(prompter.of_ids(ids.clone())),
+            Input::Text(text) => prompter.of_text(text),
             Input::Chat(chat) => {
                 if self.tool_choice == ToolChoice::None {
                     chat.tools = Value::Null;
                 }
-                text.template.iter().for_each(|template| spell_calls(chat, &template.tools_source));
-                let mut written = text.chat_text(chat, Date::Today).map_err(refused)?;
-                // An answer that has begun comes after any reasoning.
-                let open = Thoughts::of(&written).filter(|own| written.trim_end().ends_with(own.open));
-                written.extend(open.filter(|_| !self.opening.is_empty()).map(|own| own.close));
-                written += &self.opening;
-                Ok((text.tokenizer.encode(&written).map_err(refused)?, written))
+                prompter.of_chat(chat, &self.opening)
             }
         }
     }
 
     /// Blocking. The request, and what reads a reply to it.
-    pub fn prepare(&mut self, text: &Text) -> Result<(Request, Reader), Rejection> {
-        let ((prompt, written), tools) = (self.prompt(text)?, self.tools()?);
+    pub fn prepare(&mut self, prompter: &Prompter) -> Result<(Request, Reader), Rejection> {
+        let Prompt { ids: prompt, text: written, boundaries } = self.prompt(prompter)?;
+        let (text, tools) = (&prompter.text, self.tools()?);
         let template = text.template.as_ref().filter(|_| matches!(self.input, Input::Chat(_)));
         let is_forced = matches!(self.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
         let calls = match template.filter(|_| !tools.is_empty()) {
@@ -141,7 +118,7 @@ impl Ask {
         // A chat reply is a text of its own, so it loses the space that the tokenizer puts before a text.
         let strips_space = template.is_some() && text.tokenizer.strips_first_space && self.opening.is_empty();
         Ok((
-            Request { prompt, grammar, spelled, budget, ..self.request.clone() },
+            Request { prompt, boundaries, grammar, spelled, budget, ..self.request.clone() },
             Reader::new(shape, strips_space),
         ))
     }

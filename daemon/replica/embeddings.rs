@@ -16,17 +16,19 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, Semaphore};
 
-use super::Engine;
+use super::cache_salt::SaltField;
 use super::fields::{Fields, typed, unsupported};
+use super::{Engine, openai_ids};
 use crate::error::Error;
 use crate::http::{Rejection, read_body};
+use crate::spec::TokenIds;
 use crate::supervisor::Served;
 
 /// OpenAI's limit.
 const MAX_INPUTS: usize = 2048;
 const MAX_WAITING: usize = 256;
-const FIELDS: [&str; 6] =
-    ["model", "input", "encoding_format", "dimensions", "truncate_prompt_tokens", "user"];
+const FIELDS: [&str; 7] =
+    ["model", "input", "encoding_format", "dimensions", "truncate_prompt_tokens", "user", "cache_salt"];
 
 pub(super) struct Service {
     embedding: Embedding,
@@ -40,6 +42,7 @@ pub(super) struct Service {
 #[serde(deny_unknown_fields)]
 pub struct EmbeddingRequest {
     model: String,
+    /// Token ids need the spec's `serve.token_ids`.
     input: Inputs,
     encoding_format: Option<Encoding>,
     /// Can only be the model's own.
@@ -49,6 +52,9 @@ pub struct EmbeddingRequest {
     truncate_prompt_tokens: Option<i64>,
     /// Written to the server's log.
     user: Option<String>,
+    /// Changes nothing, as no request for embeddings shares work with another.
+    #[serde(rename = "cache_salt")]
+    _cache_salt: Option<SaltField>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -170,26 +176,8 @@ impl Engine {
                 return Err(Rejection::invalid(message).param("truncate_prompt_tokens"));
             }
         };
-        let of_text = |text: &String| {
-            service
-                .ids(&self.text, text, cut)
-                .map_err(|problem| Rejection::problem(StatusCode::BAD_REQUEST, problem))
-        };
-        let of_ids = |ids: &Vec<u32>| Ok(ids.iter().copied().take(cut).collect());
-        let texts: Vec<Vec<u32>> = match &request.input {
-            Inputs::Text(text) => vec![of_text(text)?],
-            Inputs::Ids(ids) => vec![of_ids(ids)?],
-            Inputs::Texts(texts) => {
-                texts.iter().take(MAX_INPUTS + 1).map(of_text).collect::<Result<_, _>>()?
-            }
-            Inputs::Lists(lists) => {
-                lists.iter().take(MAX_INPUTS + 1).map(of_ids).collect::<Result<_, Rejection>>()?
-            }
-        };
+        let texts = self.input_ids(service, &request.input, cut)?;
         let invalid = |message: String| Rejection::invalid(message).param("input");
-        if !(1..=MAX_INPUTS).contains(&texts.len()) {
-            return Err(invalid(format!("`input` must hold 1 to {MAX_INPUTS} texts")));
-        }
         for (index, ids) in texts.iter().enumerate() {
             if ids.len() > limit {
                 let message = format!("`input[{index}]` has {} tokens, but the limit is {limit}", ids.len());
@@ -200,13 +188,59 @@ impl Engine {
                     "`input[{index}]` must be one or more ids below {}",
                     tokenizer.size()
                 ))
-                .hint(
-                    "send text, or this model's own ids; in LangChain, set check_embedding_ctx_length=False",
-                ));
+                .hint("send text, or this model's own ids"));
             }
         }
         Ok((request, texts))
     }
+
+    /// The model's ids for each input, with at most `cut` in each.
+    fn input_ids(&self, service: &Service, input: &Inputs, cut: usize) -> Result<Vec<Vec<u32>>, Rejection> {
+        let (texts, lists): (&[String], &[Vec<u32>]) = match input {
+            Inputs::Text(text) => (std::slice::from_ref(text), &[]),
+            Inputs::Texts(texts) => (texts, &[]),
+            Inputs::Ids(ids) => (&[], std::slice::from_ref(ids)),
+            Inputs::Lists(lists) => (&[], lists),
+        };
+        if !(1..=MAX_INPUTS).contains(&(texts.len() + lists.len())) {
+            return Err(
+                Rejection::invalid(format!("`input` must hold 1 to {MAX_INPUTS} texts")).param("input")
+            );
+        }
+        let encode = |texts: &[String]| {
+            let all = texts.iter().map(|text| service.ids(&self.text, text, cut));
+            all.collect::<Result<_, _>>()
+                .map_err(|problem| Rejection::problem(StatusCode::BAD_REQUEST, problem))
+        };
+        if lists.is_empty() {
+            return encode(texts);
+        }
+        match self.token_ids {
+            Some(TokenIds::Openai) => encode(&openai_ids::decode(lists)?),
+            Some(TokenIds::Model) => {
+                Ok(lists.iter().map(|ids| truncated(ids, cut, self.text.tokenizer.suffix())).collect())
+            }
+            // Any tokenizer's ids would give a vector, and nothing would show that it is wrong. Clients show
+            // only the message, so that has the remedy.
+            None => {
+                let remedy = "send text (in LangChain, set check_embedding_ctx_length=False), or set the spec's \
+                    `serve.token_ids` to `openai` for OpenAI's ids, which LangChain sends, or to `model` for this \
+                    model's own";
+                let message =
+                    format!("`input` holds token ids, and it is not known whose they are: {remedy}");
+                Err(Rejection::invalid(message).param("input").hint("send text, or set `serve.token_ids`"))
+            }
+        }
+    }
+}
+
+/// The first `limit` ids, but with the tokens that end a text, at which some models take its vector.
+fn truncated(ids: &[u32], limit: usize, suffix: &[u32]) -> Vec<u32> {
+    if ids.len() <= limit {
+        return ids.to_vec();
+    }
+    let suffix = if ids.ends_with(suffix) { suffix } else { &[] };
+    [&ids[..limit - suffix.len()], suffix].concat()
 }
 
 pub(super) async fn embed(

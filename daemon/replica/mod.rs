@@ -2,11 +2,14 @@
 
 pub mod anthropic;
 mod ask;
+mod cache_salt;
 pub mod embeddings;
 mod fields;
 mod hang;
 mod markup;
 pub mod openai;
+mod openai_ids;
+mod prompt;
 pub mod proxy;
 mod reply;
 mod seal;
@@ -29,12 +32,14 @@ use futures_util::future::BoxFuture;
 use tokio::sync::Semaphore;
 
 use self::ask::{Ask, Input};
+use self::prompt::Prompter;
 use self::seal::Seal;
 use self::wire::{Health, Models, Tokens};
 use crate::build::attached::ATTACHED;
 use crate::build::engine;
 use crate::error::{Error, Result};
 use crate::http::{Rejection, read_body, with_fallbacks};
+use crate::spec::TokenIds;
 use crate::supervisor::Launch;
 use crate::{devices, host};
 
@@ -107,6 +112,9 @@ fn overview<S: Clone + Send + Sync + 'static>(models: Option<Models>) -> Router<
 pub struct Engine {
     id: String,
     text: Arc<Text>,
+    prompter: Prompter,
+    /// Whose token ids an embedding model takes.
+    token_ids: Option<TokenIds>,
     load: Load,
     service: Service,
     defaults: Generation,
@@ -168,7 +176,19 @@ impl Engine {
             }
         };
         let adapters = launch.attached.adapters.into_keys().collect();
-        Ok(Self { id: launch.engine, text, load, service, defaults: launch.defaults, adapters, models })
+        let prompter = Prompter::new(text.clone(), &files, launch.tokenization.special_tokens)?;
+        let token_ids = launch.tokenization.token_ids;
+        Ok(Self {
+            id: launch.engine,
+            text,
+            prompter,
+            token_ids,
+            load,
+            service,
+            defaults: launch.defaults,
+            adapters,
+            models,
+        })
     }
 
     /// Refuses a name that is not served. Behind the gateway, a header tells the adapter.
@@ -230,7 +250,10 @@ impl Engine {
             (Input::Text(text), Service::Embeddings(service)) => service
                 .ids(&self.text, text, usize::MAX)
                 .map_err(|problem| Rejection::problem(StatusCode::BAD_REQUEST, problem)),
-            _ => Ok(ask.prompt(&self.server()?.text)?.0),
+            _ => {
+                self.server()?;
+                Ok(ask.prompt(&self.prompter)?.ids)
+            }
         }
     }
 }

@@ -52,7 +52,7 @@ impl Reply {
             |name| headers.get(name).filter(|_| engine.models.is_none())?.to_str().ok()?.parse::<u64>().ok();
         let adapter = engine.adapter_of(&ask.model)?.or(header(ADAPTER).map(|index| index as usize));
         let server = engine.server()?;
-        let (mut request, reader) = ask.prepare(&engine.text)?;
+        let (mut request, reader) = ask.prepare(&engine.prompter)?;
         (request.settings, request.adapter) = (request.settings.over(&engine.defaults), adapter);
 
         let (prompt, choices) = (request.prompt.clone(), request.choices.unwrap_or(1));

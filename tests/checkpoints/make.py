@@ -27,6 +27,7 @@ GROUPS = [
     "long",
     "ready",
     "templates",
+    "chats",
     "numerals",
     "forms",
     "generation",

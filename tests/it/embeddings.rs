@@ -145,7 +145,7 @@ fn what_has_no_effect_on_an_embedding_model_is_refused() {
 
 #[test]
 fn a_request_that_cannot_be_met_is_refused_and_no_text_is_cut_unasked() {
-    let case = Case::new("embeddings/bert-mean", "");
+    let case = Case::new("embeddings/bert-mean", "serve: {token_ids: model}");
     parrot::new().save(case.home.path("parrot"));
     case.home.write("jobs/parrot.yaml", "model: ../parrot");
     let daemon = case.home.daemon();
@@ -170,6 +170,42 @@ fn a_request_that_cannot_be_met_is_refused_and_no_text_is_cut_unasked() {
     daemon.chat("tiny").refused(400, &["this is an embedding model"]);
     let ids = daemon.post("/tokenize", json!({ "model": "tiny", "prompt": "a town" })).ok()["tokens"].take();
     assert_eq!(embed(&daemon, &ids), embed(&daemon, &json!("a town")));
+    let long = "a ".repeat(300);
+    let ids = daemon.post("/tokenize", json!({ "model": "tiny", "prompt": long })).ok()["tokens"].take();
+    assert_eq!(embed(&daemon, &ids), embed(&daemon, &json!(long)));
+}
+
+#[test]
+fn token_ids_are_refused_until_the_spec_says_whose_they_are() {
+    // LangChain's `OpenAIEmbeddings` sends these for the texts.
+    let texts = json!(["The town stands.", "Größe <|endoftext|> 🙂"]);
+    let sent = json!([[791, 6424, 13656, 13], [6600, 80040, 83739, 8862, 728, 428, 91, 29, 28584]]);
+    let case = Case::new("embeddings/bert-mean", "");
+    let daemon = case.home.daemon();
+    daemon.ready("tiny");
+    for input in [&sent, &json!([5, 6])] {
+        let refusal =
+            daemon.post("/v1/embeddings", json!({ "model": "tiny", "input": input })).refused(400, &[]);
+        assert_has(
+            &refusal.body["error"]["message"],
+            &["serve.token_ids", "check_embedding_ctx_length=False"],
+        );
+    }
+    case.spec("serve: {token_ids: openai}");
+    daemon.ready("tiny");
+    assert_eq!(list(&daemon.get("/api/v1/jobs/tiny/history").ok()["builds"]).len(), 1);
+    case.home.build().ok();
+    for server in [&daemon, &Daemon::start(&case.home, &["serve", "out"])] {
+        assert_eq!(embed(server, &sent), embed(server, &texts));
+        assert_eq!(embed(server, &sent[0]), embed(server, &texts[0]));
+    }
+    // The first byte of an emoji, and 128 spaces.
+    assert_eq!(embed(&daemon, &json!([172])), embed(&daemon, &json!("\u{fffd}")));
+    for (input, words) in
+        [(json!([[5], [200_000]]), "`input[1]` has the id 200000"), (json!(vec![58040; 40_000]), "4 MiB")]
+    {
+        daemon.post("/v1/embeddings", json!({ "model": "tiny", "input": input })).refused(400, &[words]);
+    }
 }
 
 #[test]

@@ -218,8 +218,8 @@ fn a_field_takes_effect_or_is_refused() {
 #[test]
 fn tools_and_their_calls_reach_the_template_of_a_chat_that_is_tokenized() {
     let mut model = parrot::new();
-    let for_tools = "{{ tools[0].function.name }}{% for m in messages %}|{{ m.role }}{{ m.tool_call_id }}\
-        {% for call in m.tool_calls %}{{ call.function.arguments.city }}{% endfor %}{% endfor %}";
+    let for_tools = "{{ tools[0].function.name }}{% for m in messages %}|{{ m.role }}{{ m.tool_call_id }}{{ m.content }}\
+        {% for call in m.tool_calls %}{{ call.function.name }}{{ call.function.arguments.city }}{% endfor %}{% endfor %}";
     let listed = json!([{ "name": "default", "template": tokenizer::TEMPLATE }, { "name": "tool_use", "template": for_tools }]);
     model.edit("tokenizer_config.json", |config| config["chat_template"] = listed);
     let home = Home::with(&model, "validate: {skip: [generation]}");
@@ -231,8 +231,11 @@ fn tools_and_their_calls_reach_the_template_of_a_chat_that_is_tokenized() {
     ]);
     let mut request =
         json!({ "model": "tiny", "messages": messages, "tools": [{ "function": { "name": "rain" } }] });
-    assert_eq!(daemon.post("/tokenize", request.clone()).ok()["tokens"], json!(b"rain|assistantOslo|tool7"));
+    assert_eq!(
+        daemon.post("/tokenize", request.clone()).ok()["tokens"],
+        json!(b"rain|assistantrainOslo|tool7no")
+    );
     // A model may have left them so.
     request["messages"][0]["tool_calls"][0]["function"]["arguments"] = "{".into();
-    assert_eq!(daemon.post("/tokenize", request).ok()["tokens"], json!(b"rain|assistant|tool7"));
+    assert_eq!(daemon.post("/tokenize", request).ok()["tokens"], json!(b"rain|assistantrain|tool7no"));
 }

@@ -77,9 +77,9 @@ fn the_prefix_cache_spares_work_and_keeps_to_its_room() {
     };
     assert_eq!(cached(ids(3, 300)), 0);
     assert_eq!(cached(ids(3, 300)), 300);
-    assert_eq!(cached(ids(3, 400)), 300);
+    assert_eq!(cached(ids(3, 400)), 256);
     assert_eq!(cached(ids(3, 256)), 255);
-    assert_eq!(cached([ids(3, 150), ids(5, 100)].concat()), 150);
+    assert_eq!(cached([ids(3, 150), ids(5, 100)].concat()), 128);
     (10..40).for_each(|seed| _ = cached(ids(seed, 400)));
     assert_eq!([cached(ids(39, 400)), cached(ids(3, 300))], [400, 0]);
 }

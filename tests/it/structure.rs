@@ -201,9 +201,9 @@ fn fields_that_clients_send_unasked_are_taken_at_the_values_that_ask_for_nothing
         daemon.post("/v1/messages", body).refused(400, &[words]);
     }
     let count = |body: &Value| daemon.post("/v1/messages/count_tokens", body.clone()).ok();
-    let apart = count(&body);
-    (body["system"], body["messages"]) = ("Be brief.\nBe kind.".into(), json!([hi]));
-    assert_eq!(count(&body), apart);
+    assert_eq!(count(&body)["input_tokens"], 1 + "rainsystem=Be brief.;user=Hi;system=Be kind.;:".len());
+    body["messages"] = json!([{ "role": "system", "content": "Be kind." }, hi]);
+    assert_eq!(count(&body)["input_tokens"], 1 + "rainsystem=Be brief.\nBe kind.;user=Hi;:".len());
     let both = json!({ "role": "assistant", "content": "No", "reasoning": "Hm", "reasoning_content": "Hm" });
     daemon.post("/v1/chat/completions", json!({ "model": "tiny", "messages": [hi, both, hi] })).ok();
     let plain = json!({ "stream_options": { "include_obfuscation": false } });

@@ -10,6 +10,7 @@ use serde_json::{Map, Value, json};
 
 use crate::http::Rejection;
 use crate::replica::ask::{Ask, Input, MAX_MESSAGES, ToolChoice};
+use crate::replica::cache_salt::SaltField;
 use crate::replica::fields::{Fields, Only, invalid, keys_of, typed};
 
 #[derive(Deserialize, JsonSchema)]
@@ -34,6 +35,8 @@ pub struct MessagesRequest {
     output_config: Option<Output>,
     /// Its `user_id` is written to the log.
     metadata: Option<Map<String, Value>>,
+    /// A secret. Only requests with the same one share the prefix cache.
+    cache_salt: Option<SaltField>,
     #[serde(rename = "context_management")]
     _context_management: Option<Management>,
 }
@@ -74,7 +77,6 @@ struct Turn {
 enum Speaker {
     User,
     Assistant,
-    /// Its text is added to `system`, as many templates take no later one.
     System,
 }
 
@@ -192,13 +194,18 @@ impl Blocks {
 impl Turn {
     /// Each result of a tool is a message of its own for a template.
     fn add_to(self, messages: &mut Vec<Value>, key: &str) -> Result<(), Rejection> {
+        if self.role == Speaker::System {
+            messages.push(json!({ "role": "system", "content": self.content.text(key)? }));
+            return Ok(());
+        }
+        let mut thoughts = Vec::new();
         let (mut texts, mut calls, is_user) = (Vec::new(), Vec::new(), self.role == Speaker::User);
         let (mut message, before) =
             (json!({ "role": if is_user { "user" } else { "assistant" } }), messages.len());
         for block in self.content.list() {
             match block {
                 Given::Text { text } => texts.push(text),
-                Given::Thinking { thinking } if !is_user => message["reasoning_content"] = thinking.into(),
+                Given::Thinking { thinking } if !is_user => thoughts.push(thinking),
                 Given::ToolUse { id, name, input } if !is_user => {
                     calls.push(json!({ "id": id, "type": "function", "function": { "name": name, "arguments": input } }));
                 }
@@ -211,6 +218,9 @@ impl Turn {
             }
         }
         message["content"] = texts.join("\n").into();
+        if !thoughts.is_empty() {
+            message["reasoning_content"] = thoughts.join("\n").into();
+        }
         if !calls.is_empty() {
             message["tool_calls"] = calls.into();
         }
@@ -234,20 +244,16 @@ pub fn parse(body: &[u8]) -> Result<Ask, Rejection> {
             &format!("must hold 1 to {MAX_MESSAGES} messages, with one of the user's"),
         ));
     }
-    let (system, turns): (Vec<_>, Vec<_>) =
-        own.messages.into_iter().enumerate().partition(|(_, turn)| turn.role == Speaker::System);
-    let system = system.into_iter().map(|(index, turn)| turn.content.text(&format!("messages[{index}]")));
-    let system = own.system.map(|blocks| blocks.text("system")).into_iter().chain(system);
-    let system = Some(system.collect::<Result<Vec<_>, _>>()?).filter(|texts| !texts.is_empty());
-    let mut messages: Vec<Value> =
-        system.iter().map(|texts| json!({ "role": "system", "content": texts.join("\n") })).collect();
-    let mut turns = turns.into_iter().peekable();
-    while let Some((index, Turn { role, content })) = turns.next() {
+    let system = own.system.map(|content| ("system".to_owned(), Turn { role: Speaker::System, content }));
+    let turns =
+        own.messages.into_iter().enumerate().map(|(index, turn)| (format!("messages[{index}]"), turn));
+    let mut turns = system.into_iter().chain(turns).peekable();
+    let mut messages = Vec::new();
+    while let Some((key, Turn { role, content })) = turns.next() {
         // Turns of one role in a row count as one.
         let more = std::iter::from_fn(|| turns.next_if(|(_, next)| next.role == role));
         let blocks = content.list().into_iter().chain(more.flat_map(|(_, next)| next.content.list()));
-        Turn { role, content: Blocks::List(blocks.collect()) }
-            .add_to(&mut messages, &format!("messages[{index}]"))?;
+        Turn { role, content: Blocks::List(blocks.collect()) }.add_to(&mut messages, &key)?;
     }
     let tools = own.tools.into_iter().map(|Tool { name, description, input_schema, strict, .. }| {
         let mut function =
@@ -274,7 +280,7 @@ pub fn parse(body: &[u8]) -> Result<Ask, Rejection> {
         ..Generation::default()
     };
     Ok(Ask {
-        request: Request { settings, ..Request::default() },
+        request: Request { settings, cache_salt: own.cache_salt.map(|salt| salt.0), ..Request::default() },
         format: own
             .output_config
             .and_then(|output| output.format)

@@ -10,6 +10,7 @@ use serde_json::{Map, Value, json};
 use super::messages;
 use crate::http::Rejection;
 use crate::replica::ask::{Ask, Input, ToolChoice};
+use crate::replica::cache_salt::SaltField;
 use crate::replica::fields::{Fields, Only, invalid, keys_of, unsupported};
 
 const MAX_TOP_LOGPROBS: usize = 20;
@@ -95,6 +96,8 @@ pub struct Options {
     stream_options: Option<StreamOptions>,
     /// Written to the server's log, with the reply's id.
     user: Option<String>,
+    /// A secret. Only requests with the same one share the prefix cache.
+    cache_salt: Option<SaltField>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -161,6 +164,8 @@ pub fn tokenize(body: &[u8]) -> Result<Ask, Rejection> {
     let mut fields = Fields::parse(body)?;
     let (model, is_chat) = (fields.take("model")?, fields.0.contains_key("messages"));
     let input = if is_chat { Input::Chat(messages::chat(&mut fields)?) } else { prompt(&mut fields)? };
+    // Nothing is cached here, but a client may add its salt to every request.
+    fields.optional::<SaltField>("cache_salt")?;
     fields.0.retain(|key, value| !(key == "add_generation_prompt" && *value == true && is_chat));
     match fields.0.keys().next() {
         Some(key) => Err(unsupported(key, "", &[]).hint("send `model`, and either `prompt` or `messages`")),
@@ -212,6 +217,7 @@ impl Options {
             choices: self.n,
             echo: self.echo,
             logprobs,
+            cache_salt: self.cache_salt.as_ref().map(|salt| salt.0.clone()),
             ..Request::default()
         })
     }

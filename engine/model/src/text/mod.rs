@@ -1,8 +1,15 @@
 //! The model's own tokenizer, chat template and generation defaults.
 
+mod added;
+mod chat;
+mod control;
 mod conversion;
+mod encoder;
 mod generation;
 pub mod jinja;
+mod literal;
+mod loading;
+mod nonce;
 mod parsing;
 mod pieces;
 mod python;
@@ -13,13 +20,17 @@ mod tiktoken;
 mod tojson;
 mod tokenizer;
 
+pub use added::AddedToken;
+pub use encoder::{ChatEncoder, Encoded};
 pub use generation::GenerationConfig;
+pub use literal::Written;
+pub use nonce::Nonce;
 pub use pieces::{Alphabet, Piece, PieceKind, require_bytes};
 pub use rules::Rules;
 pub use template::{COMPILER, Chat, Date, Definition, Message, Render, Template};
 pub use tokenizer::{Foreign, Tokenizer};
 
-use crate::{Files, Problem, Result};
+use crate::{Files, Result};
 
 /// How Llama 3 and GLM-4 split a text into words.
 pub const LLAMA3_SPLIT: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
@@ -70,28 +81,5 @@ impl Text {
             self.tokenizer.truncate(rows);
         }
         self
-    }
-
-    /// The ids that ask the model for the next message.
-    pub fn chat_prompt(&self, messages: &[Message], date: Date) -> Result<Vec<u32>, Problem> {
-        self.chat_ids(
-            &Chat { messages: serde_json::json!(messages), generation_prompt: true, ..Chat::default() },
-            date,
-        )
-    }
-
-    pub fn chat_ids(&self, chat: &Chat, date: Date) -> Result<Vec<u32>, Problem> {
-        // The template writes whatever special tokens a chat needs.
-        self.tokenizer.encode(&self.chat_text(chat, date)?)
-    }
-
-    pub fn chat_text(&self, chat: &Chat, date: Date) -> Result<String, Problem> {
-        let template = self.template.as_ref().ok_or_else(|| {
-            Problem::new(
-                "this model has no chat template",
-                "use plain completions, or name a template in the spec's `model.chat_template`",
-            )
-        })?;
-        template.render_chat(chat, date)
     }
 }

@@ -4,11 +4,20 @@ use std::path::Path;
 use std::sync::Arc;
 
 use enginery_model::files::GGUF;
-use enginery_model::text::{Alphabet, Foreign, Piece, PieceKind, Text, require_bytes};
+use enginery_model::text::{AddedToken, Alphabet, Foreign, Piece, PieceKind, Text, require_bytes};
 use enginery_model::{Files, Problem, Result};
 use llama_cpp_sys_2 as sys;
 
 use super::{Devices, Model, owned};
+
+/// What llama.cpp does about special tokens as it splits a text.
+#[derive(Clone, Copy, PartialEq)]
+enum Specials {
+    /// It parses their spellings, and adds those that start and end a text.
+    AddAndParse,
+    Parse,
+    AsText,
+}
 
 impl Model {
     /// An engine's weights, and what it makes of text.
@@ -26,7 +35,7 @@ impl Model {
 
     /// The ids that stock llama.cpp gives a plain prompt, from the vocabulary inside the GGUF.
     pub fn tokenize(&self, text: &str) -> Vec<u32> {
-        self.split(text, true)
+        self.split(text, Specials::AddAndParse)
     }
 
     fn raw_vocabulary(&self) -> *const sys::llama_vocab {
@@ -34,7 +43,7 @@ impl Model {
         unsafe { sys::llama_model_get_vocab(self.as_ptr()) }
     }
 
-    fn split(&self, text: &str, with_special: bool) -> Vec<u32> {
+    fn split(&self, text: &str, specials: Specials) -> Vec<u32> {
         let Ok(length) = i32::try_from(text.len()) else { return Vec::new() };
         // SAFETY: both buffers have the lengths that are passed.
         let run = |ids: &mut [i32]| unsafe {
@@ -44,8 +53,8 @@ impl Model {
                 length,
                 ids.as_mut_ptr(),
                 ids.len() as i32,
-                with_special,
-                true,
+                specials == Specials::AddAndParse,
+                specials != Specials::AsText,
             )
         };
         let mut ids = vec![0; text.len() + 8];
@@ -83,18 +92,42 @@ impl Model {
         let named = [("bos_token", bos), ("eos_token", eos)].into_iter().filter_map(|(name, id)| {
             Some((name.to_owned(), pieces.get(usize::try_from(id).ok()?)?.as_ref()?.spelling.clone()))
         });
-        let (named, bare, whole) = (named.collect(), self.split("a", false), self.split("a", true));
+        let (named, bare, whole) = (named.collect(), self.split("a", Specials::Parse), self.tokenize("a"));
         let before = (0..whole.len()).find(|at| whole[*at..].starts_with(&bare)).unwrap_or(0);
         let (prefix, suffix) =
             (whole[..before].to_vec(), whole.iter().skip(before + bare.len()).copied().collect());
-        let model = self.clone();
-        let split = Box::new(move |text: &str| model.split(text, false));
-        let mut text =
-            Text::with(Foreign { split, alphabet, pieces, named, prefix, suffix }.into(), files, None)?;
+        let splitter = |specials| {
+            let model = self.clone();
+            Box::new(move |text: &str| model.split(text, specials))
+        };
+        let (split, split_plain) = (splitter(Specials::Parse), splitter(Specials::AsText));
+        let added = ids.clone().filter_map(|id| self.added_token(id)).collect();
+        let foreign = Foreign { split, split_plain, added, alphabet, pieces, named, prefix, suffix };
+        let mut text = Text::with(foreign.into(), files, None)?;
         text.generation
             .end_tokens
             .extend(ids.filter(|id| unsafe { sys::llama_vocab_is_eog(vocabulary, *id) }).map(|id| id as u32));
         Ok(text)
+    }
+
+    /// For an id below the vocabulary's size. `None` unless llama.cpp matches the token whole.
+    fn added_token(&self, id: i32) -> Option<AddedToken> {
+        let vocabulary = self.raw_vocabulary();
+        // SAFETY: here and below, the id is a token's.
+        let attributes = unsafe { sys::llama_vocab_get_attr(vocabulary, id) };
+        let has = |attribute| attributes & attribute != 0;
+        let is_special = has(sys::LLAMA_TOKEN_ATTR_CONTROL) || has(sys::LLAMA_TOKEN_ATTR_UNKNOWN);
+        if !is_special && !has(sys::LLAMA_TOKEN_ATTR_USER_DEFINED) {
+            return None;
+        }
+        Some(AddedToken {
+            id: id as u32,
+            spelling: unsafe { owned(sys::llama_vocab_get_text(vocabulary, id)) },
+            is_special,
+            strips_left: has(sys::LLAMA_TOKEN_ATTR_LSTRIP),
+            strips_right: has(sys::LLAMA_TOKEN_ATTR_RSTRIP),
+            ..AddedToken::default()
+        })
     }
 
     /// For an id below the vocabulary's size.

@@ -1,0 +1,74 @@
+//! Where a prompt has only whole messages, so that the prefix cache may end its reuse there.
+//!
+//! Reuse needs a boundary in both requests. So a chat also gets the boundaries that its previous and its next
+//! request have, or a growing chat would compute some tokens twice.
+
+use std::collections::BTreeSet;
+
+use enginery_model::text::{ChatEncoder, Encoded};
+use serde_json::Value;
+
+use super::fit::{content, has_role};
+use super::trace::{Place, Trace};
+
+/// What a template writes before the first message is no whole message, unless it is at least this long.
+const MIN_PREAMBLE_TOKENS: usize = 16;
+
+/// Before and after each token that stands between messages. This works for a raw prompt too.
+pub fn at_turn_markers(ids: &[u32], encoder: &ChatEncoder) -> BTreeSet<usize> {
+    let markers = (0..ids.len()).filter(|index| encoder.is_turn_marker(ids[*index]));
+    markers.flat_map(|index| [index, index + 1]).filter(|length| *length >= MIN_PREAMBLE_TOKENS).collect()
+}
+
+/// A chat's prompt, with all that shows where its messages are.
+pub struct Layout<'a> {
+    pub messages: &'a [Value],
+    pub text: &'a str,
+    pub encoded: &'a Encoded,
+    pub trace: &'a Trace,
+}
+
+impl Layout<'_> {
+    /// At the start and the end of each message's text.
+    pub fn at_messages(&self) -> Vec<usize> {
+        let mut boundaries = Vec::new();
+        let reliable = common_bytes(self.text, &self.trace.text);
+        for (tag, offset) in self.trace.tags.iter().filter(|(_, offset)| *offset <= reliable) {
+            let message = &self.messages[tag.message];
+            let length = self.encoded.tokens_before(*offset);
+            match tag.place {
+                Place::Call => {}
+                Place::Start if tag.message == 0 => {
+                    if !has_role(message, "system") && length >= MIN_PREAMBLE_TOKENS {
+                        boundaries.push(length);
+                    }
+                }
+                Place::End if has_role(message, "assistant") => {
+                    let reply = content(message);
+                    let spaces = &reply[reply.trim_end().len()..];
+                    let kept_spaces = common_bytes(self.text.get(*offset..).unwrap_or_default(), spaces);
+                    let whole = self.encoded.tokens_before(offset + kept_spaces);
+                    // The last token of a reply that `max_tokens` ended was never computed.
+                    boundaries.extend([length, whole, whole.saturating_sub(1)]);
+                }
+                Place::Start | Place::End => boundaries.push(length),
+            }
+        }
+        boundaries
+    }
+
+    /// Where the prompt of another turn of this chat departs from this one, unless that is within a message.
+    pub fn at_departure(&self, other: &str) -> Option<usize> {
+        let departure = common_bytes(self.text, other);
+        let before = self.trace.tags.iter().rfind(|(tag, offset)| match tag.place {
+            Place::Start => *offset < departure,
+            Place::End | Place::Call => *offset <= departure,
+        });
+        let (tag, _) = before?;
+        (tag.place != Place::Start).then(|| self.encoded.tokens_before(departure))
+    }
+}
+
+fn common_bytes(a: &str, b: &str) -> usize {
+    a.bytes().zip(b.bytes()).take_while(|(a, b)| a == b).count()
+}

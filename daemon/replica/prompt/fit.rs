@@ -1,0 +1,200 @@
+//! Rewrites a chat for a template that would leave out, or refuse, some of its messages.
+//!
+//! A template says nothing when it skips a message, so each way to write the chat is tried by a rendering in which
+//! the messages carry tags. The first way that shows all tags is taken, and they are ordered by how little they change.
+
+use enginery_model::text::{Chat, Template};
+use serde_json::{Value, json};
+
+use crate::replica::markup::Calls;
+
+/// Stands between the texts of messages that become one.
+const SEPARATOR: &str = "\n\n";
+/// Tells the model that a user's message holds a tool's result.
+const RESULT_LABEL: &str = "Tool result:\n";
+
+/// A way to write a chat. The default leaves it as it was sent.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Fit {
+    system: SystemForm,
+    calls: CallForm,
+    /// Tools' results become the user's messages.
+    results_as_user: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum SystemForm {
+    #[default]
+    AsSent,
+    /// System messages in a row become one.
+    Joined,
+    /// Those that start the chat become one, and later ones the user's text in their place.
+    LaterAsUser,
+    /// All become one, at the start. This comes late, since a new one then changes the whole prompt's prefix.
+    AllFirst,
+    AllAsUser,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum CallForm {
+    #[default]
+    AsSent,
+    /// An assistant's text and its calls become two messages.
+    Apart,
+    /// Likewise, and the message with the calls has null as its content.
+    ApartWithNull,
+    /// Calls are written into their message's text, as the model would write them.
+    AsText,
+}
+
+impl Fit {
+    /// The first way for which `attempt` gives something. `attempt` must take any part of the chat's messages.
+    ///
+    /// The form of calls and results is chosen first, without the system messages, so that the ways add up
+    /// and do not multiply.
+    pub fn search<T>(
+        messages: &[Value],
+        mut attempt: impl FnMut(Self, &[Value]) -> Option<T>,
+    ) -> Option<(Self, T)> {
+        let mut fit = Self::default();
+        if messages.iter().any(|message| has_calls(message) || has_role(message, "tool")) {
+            let turns: Vec<Value> =
+                messages.iter().filter(|message| !has_role(message, "system")).cloned().collect();
+            let ways = [
+                (CallForm::AsSent, false),
+                (CallForm::Apart, false),
+                (CallForm::ApartWithNull, false),
+                (CallForm::AsText, false),
+                (CallForm::AsSent, true),
+            ];
+            let mut ways =
+                ways.into_iter().map(|(calls, results_as_user)| Self { calls, results_as_user, ..fit });
+            let plainest = Self { calls: CallForm::AsText, results_as_user: true, ..fit };
+            fit = ways.find(|way| attempt(*way, &turns).is_some()).unwrap_or(plainest);
+        }
+        let mut forms = vec![SystemForm::AsSent];
+        if messages.iter().any(|message| has_role(message, "system")) {
+            forms.extend([
+                SystemForm::Joined,
+                SystemForm::LaterAsUser,
+                SystemForm::AllFirst,
+                SystemForm::AllAsUser,
+            ]);
+        }
+        forms.into_iter().find_map(|system| {
+            let way = Self { system, ..fit };
+            Some((way, attempt(way, messages)?))
+        })
+    }
+
+    /// The way to try first. Some templates, as Granite's, have no word of calls, and expect them in the text.
+    pub fn usual(template: &Template) -> Self {
+        let calls =
+            if template.tools_source.contains("tool_calls") { CallForm::AsSent } else { CallForm::AsText };
+        Self { calls, ..Self::default() }
+    }
+
+    /// `chat` with these messages, rewritten.
+    pub fn apply(&self, chat: &Chat, messages: &[Value], template: &Template) -> Chat {
+        let mut messages = messages.to_vec();
+        if self.system == SystemForm::AllFirst {
+            messages.sort_by_key(|message| !has_role(message, "system"));
+        }
+        let mut rewritten = Rewritten::default();
+        for message in messages {
+            if has_role(&message, "system") {
+                self.add_system(message, &mut rewritten);
+            } else if has_role(&message, "tool") && self.results_as_user {
+                rewritten.add_as_user(&format!("{RESULT_LABEL}{}", content(&message)));
+            } else if has_calls(&message) {
+                self.add_calls(message, template, &mut rewritten);
+            } else {
+                rewritten.add(message);
+            }
+        }
+        chat.with_messages(rewritten.messages)
+    }
+
+    fn add_system(&self, message: Value, rewritten: &mut Rewritten) {
+        let is_first = rewritten.messages.iter().all(|earlier| has_role(earlier, "system"));
+        match self.system {
+            SystemForm::AsSent => rewritten.add(message),
+            SystemForm::Joined | SystemForm::AllFirst => rewritten.join(message),
+            SystemForm::LaterAsUser if is_first => rewritten.join(message),
+            SystemForm::LaterAsUser | SystemForm::AllAsUser => rewritten.add_as_user(content(&message)),
+        }
+    }
+
+    fn add_calls(&self, mut message: Value, template: &Template, rewritten: &mut Rewritten) {
+        match self.calls {
+            CallForm::AsSent => {}
+            CallForm::Apart | CallForm::ApartWithNull => {
+                if !content(&message).trim().is_empty() {
+                    rewritten.add(json!({ "role": message["role"], "content": content(&message) }));
+                }
+                message["content"] = if self.calls == CallForm::Apart { "".into() } else { Value::Null };
+            }
+            CallForm::AsText => {
+                let calls = message.as_object_mut().and_then(|fields| fields.shift_remove("tool_calls"));
+                let calls = calls.as_ref().and_then(Value::as_array).map_or(&[][..], Vec::as_slice);
+                let markup = Calls::of(&template.tools_source).unwrap_or(Calls::BARE);
+                message["content"] = format!("{}{}", content(&message), markup.write(calls)).into();
+            }
+        }
+        rewritten.add(message);
+    }
+}
+
+/// A chat in the making. Many templates want the user and the assistant to take turns, so what becomes the user's
+/// text joins the user's messages beside it.
+#[derive(Default)]
+struct Rewritten {
+    messages: Vec<Value>,
+    /// The last message ends with a text that was not the user's.
+    ends_with_other_role: bool,
+}
+
+impl Rewritten {
+    fn add(&mut self, message: Value) {
+        if self.ends_with_other_role && has_role(&message, "user") {
+            self.join(message);
+        } else {
+            self.messages.push(message);
+        }
+        self.ends_with_other_role = false;
+    }
+
+    fn add_as_user(&mut self, text: &str) {
+        self.join(json!({ "role": "user", "content": text }));
+        self.ends_with_other_role = true;
+    }
+
+    /// Makes one of the message and the last, if they have the same role.
+    fn join(&mut self, message: Value) {
+        self.ends_with_other_role = false;
+        let Some(last) = self.messages.last_mut().filter(|last| last["role"] == message["role"]) else {
+            return self.messages.push(message);
+        };
+        if let Value::String(text) = &mut last["content"] {
+            text.push_str(SEPARATOR);
+            text.push_str(content(&message));
+        }
+        if last.get("name").is_none()
+            && let Some(name) = message.get("name")
+        {
+            last["name"] = name.clone();
+        }
+    }
+}
+
+pub fn has_role(message: &Value, role: &str) -> bool {
+    message["role"] == role
+}
+
+pub fn content(message: &Value) -> &str {
+    message["content"].as_str().unwrap_or_default()
+}
+
+fn has_calls(message: &Value) -> bool {
+    message["tool_calls"].is_array()
+}
