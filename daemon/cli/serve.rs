@@ -20,7 +20,7 @@ use crate::error::{Error, Result};
 use crate::http::{self, Guard, Signals};
 use crate::kubernetes::inside;
 use crate::replica::wire::Models;
-use crate::replica::{Loaded, proxy};
+use crate::replica::{Loaded, VendorChats, proxy};
 use crate::secrets::{self, variable};
 use crate::state::State;
 use crate::supervisor::{Launch, Order};
@@ -206,7 +206,10 @@ async fn supervised(folder: &Path, order: &Order) -> Outcome {
         let Order { launch, socket, seats, tool } = order;
         let loaded = match launch.placement.runtime.is_embedded() {
             true => Loaded::embedded(folder, launch.clone(), None, Some(seats))?,
-            false => Loaded::vendors(proxy::start(folder, launch, tool.as_ref(), seats, None).await?, None),
+            false => {
+                let server = proxy::start(folder, launch, tool.as_ref(), seats, None).await?;
+                Loaded::vendors(server, VendorChats::load(folder, launch)?, None)
+            }
         };
         Ok::<_, Error>((loaded, UnixListener::bind(socket).map_err(Error::io(socket))?))
     };

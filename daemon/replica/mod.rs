@@ -13,6 +13,7 @@ mod prompt;
 pub mod proxy;
 mod reply;
 mod seal;
+mod vendor_chats;
 pub mod wire;
 
 use std::path::Path;
@@ -34,6 +35,7 @@ use tokio::sync::Semaphore;
 use self::ask::{Ask, Input};
 use self::prompt::Prompter;
 use self::seal::Seal;
+pub use self::vendor_chats::VendorChats;
 use self::wire::{Health, Models, Tokens};
 use crate::build::attached::ATTACHED;
 use crate::build::engine;
@@ -88,9 +90,9 @@ impl Loaded {
         Ok(Self { router, stopped: Box::pin(stopped) })
     }
 
-    pub fn vendors(server: Arc<crate::tools::Server>, models: Option<Models>) -> Self {
+    pub fn vendors(server: Arc<crate::tools::Server>, chats: VendorChats, models: Option<Models>) -> Self {
         Self {
-            router: proxy::router(server.clone(), models),
+            router: proxy::router(server.clone(), chats, models),
             stopped: Box::pin(async move { server.stopped().await }),
         }
     }

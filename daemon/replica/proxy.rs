@@ -14,8 +14,8 @@ use enginery_model::exact_json;
 use futures_util::stream;
 use serde_json::{Map, Value};
 
-use super::WAITED;
 use super::wire::Models;
+use super::{READERS, VendorChats, WAITED};
 use crate::build::engine;
 use crate::error::{Error, Result, root_cause};
 use crate::http::{Lines, Rejection, read_body};
@@ -46,12 +46,20 @@ pub async fn start(
     ))
 }
 
-pub(super) fn router(server: Arc<Server>, models: Option<Models>) -> Router {
-    super::overview(models.clone()).fallback(post(forward)).with_state((server, models))
+#[derive(Clone)]
+struct Vendor {
+    server: Arc<Server>,
+    chats: Arc<VendorChats>,
+    models: Option<Models>,
+}
+
+pub(super) fn router(server: Arc<Server>, chats: VendorChats, models: Option<Models>) -> Router {
+    let vendor = Vendor { server, chats: Arc::new(chats), models: models.clone() };
+    super::overview(models).fallback(post(forward)).with_state(vendor)
 }
 
 async fn forward(
-    State((server, models)): State<(Arc<Server>, Option<Models>)>,
+    State(Vendor { server, chats, models }): State<Vendor>,
     uri: Uri,
     headers: HeaderMap,
     body: Body,
@@ -66,6 +74,12 @@ async fn forward(
         .map_err(|cause| Rejection::invalid(cause.to_string()))?;
     let asked = request.insert("model".into(), server.model.clone().into()).unwrap_or_default();
     models.map(|models| models.named(asked.as_str().unwrap_or_default())).transpose()?;
+    let (route, turn) = (uri.path().to_owned(), READERS.acquire().await);
+    let prepared = tokio::task::spawn_blocking(move || {
+        let _turn = turn;
+        chats.prepare(&route, &mut request).map(|()| request)
+    });
+    let request = prepared.await.map_err(Error::from)??;
     let passed_on = server.post(uri.path()).header(header::CONTENT_TYPE, "application/json");
     let reply = passed_on.body(exact_json::to_string(&request.into())).send().await.map_err(|cause| {
         Rejection::new(

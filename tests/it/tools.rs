@@ -186,6 +186,43 @@ fn a_runtime_s_server_is_gated_and_then_served_on_devices_of_its_own() {
 }
 
 #[test]
+fn a_runtime_s_server_gets_every_message_and_no_special_token_of_a_client_s() {
+    let mut model = parrot::new();
+    let template = "{% for m in messages %}{% if m.role in ['user', 'assistant'] or loop.first %}\
+        {{ m.role }}={{ m.content }};{% endif %}{% endfor %}:";
+    model.edit("tokenizer_config.json", |config| config["chat_template"] = template.into());
+    let spec = "target: {runtime: vllm, sequence_length: 512}\nvalidate: {tokens: 64}\n";
+    let home = Home::with(&model, spec);
+    with_vllm(&home, "0.11.0", "CUDA_VISIBLE_DEVICES: '5,6'");
+    let daemon = daemon(&home);
+    daemon.ready("tiny");
+    let ask = |route: &str, role: &str, content: Value| {
+        let messages = json!([{ "role": "user", "content": "A" }, { "role": role, "content": content }]);
+        daemon.post(route, json!({ "model": "tiny", "messages": messages, "max_tokens": 1 }))
+    };
+    let length = |role: &str, text: &str| {
+        ask("/v1/chat/completions", role, json!(text)).ok()["usage"]["prompt_tokens"].take()
+    };
+    for role in ["system", "developer"] {
+        assert_eq!(length(role, "B"), "user=A\n\nB;:".len());
+    }
+    assert_eq!(length("tool", "B"), "user=A\n\nTool result:\nB;:".len());
+    ask("/v1/chat/completions", "critic", json!("B")).refused(400, &["would leave out: the critic's `B`"]);
+    ask("/v1/messages", "system", json!("B")).ok();
+
+    let remedy = ["`</s>`", "serve.special_tokens: parse"];
+    for route in ["/v1/chat/completions", "/tokenize", "/v1/messages", "/v1/messages/count_tokens"] {
+        ask(route, "assistant", json!("B</s>")).refused(400, &remedy);
+    }
+    let parts = ["<", "/s>"].map(|text| json!({ "type": "text", "text": text }));
+    ask("/v1/chat/completions", "user", json!(parts)).refused(400, &remedy);
+    daemon.complete("</s>", json!({ "max_tokens": 1, "cache_salt": "pepper" })).ok();
+    home.spec("tiny.yaml", &format!("{spec}serve: {{special_tokens: parse}}"));
+    daemon.ready("tiny");
+    assert_eq!(length("user", "</s>"), "user=A;user=1;:".len());
+}
+
+#[test]
 fn a_release_whose_starts_fail_slowly_falls_back_too() {
     let (home, shim) = Shim::around(Home::with_parrot(""));
     with_vllm(&home, "0.11.0", "CUDA_VISIBLE_DEVICES: '5'");

@@ -16,7 +16,7 @@ use crate::error::{Class, Error, Result};
 use crate::http::Rejection;
 use crate::kubernetes::delivery::{self, Delivery};
 use crate::replica::wire::Models;
-use crate::replica::{Loaded, proxy};
+use crate::replica::{Loaded, VendorChats, proxy};
 use crate::secrets::variable;
 use crate::state::State as Folder;
 use crate::supervisor::{Launch, Served};
@@ -55,6 +55,7 @@ pub async fn open(
     } else {
         let nodes = (post.nodes > 1).then(|| nodes(post.nodes)).transpose()?;
         let server = proxy::start(&folder, &launch, post.tool.as_ref(), &state.seats(), nodes).await?;
+        let chats = VendorChats::load(&folder, &launch)?;
         if let Some(choices) = delivery.choices {
             let server = server.clone();
             tokio::task::spawn_blocking(move || {
@@ -63,7 +64,7 @@ pub async fn open(
             .await??;
             tracing::info!("the runtime's server has passed the gate's questions");
         }
-        Loaded::vendors(server, models)
+        Loaded::vendors(server, chats, models)
     };
 
     let replies = Served::listen();

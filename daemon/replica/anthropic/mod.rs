@@ -1,6 +1,6 @@
 //! Anthropic's messages, whole or streamed.
 
-mod request;
+pub(super) mod request;
 
 use std::sync::Arc;
 use std::time::Instant;

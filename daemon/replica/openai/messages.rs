@@ -110,7 +110,7 @@ fn message(mut fields: Map<String, Value>, path: &str) -> Result<Value, Rejectio
 
 /// OpenAI sends a call's arguments as JSON in a text, and templates expect the object. What a model has
 /// left unfinished stays a text.
-fn parse_calls(mut calls: Vec<Map<String, Value>>) -> Value {
+pub fn parse_calls(mut calls: Vec<Map<String, Value>>) -> Value {
     for arguments in calls.iter_mut().filter_map(|call| call.get_mut("function")?.get_mut("arguments")) {
         if let Some(parsed) = arguments.as_str().and_then(|text| exact_json::parse(text).ok()) {
             *arguments = parsed;

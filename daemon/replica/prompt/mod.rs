@@ -7,7 +7,7 @@ mod trace;
 use std::sync::Arc;
 
 use axum::http::StatusCode;
-use enginery_model::text::{Chat, ChatEncoder, Date, Text};
+use enginery_model::text::{Chat, ChatEncoder, Date, Text, Written};
 use enginery_model::{Files, Problem};
 use serde_json::{Value, json};
 
@@ -57,15 +57,9 @@ impl Prompter {
 
     /// Blocking. `prefill` is the start of the answer, or empty.
     pub fn of_chat(&self, chat: &Chat, prefill: &str) -> Result<Prompt, Rejection> {
-        let mut messages = messages_of(chat).to_vec();
-        // As a message, the prefill gets all that the client's other texts get.
-        if !prefill.is_empty() {
-            messages.push(json!({ "role": "assistant", "content": prefill }));
-        }
+        let messages = with_prefill(chat, prefill);
         let (writer, trace) = self.fitted_writer(chat, &messages, !prefill.is_empty())?;
-        let whole = chat.with_messages(messages.clone());
-        let written =
-            self.encoder.write(&whole, |chat| writer.write(chat, messages_of(chat))).map_err(refused)?;
+        let written = self.write(&writer, chat, &messages)?;
         let encoded = self.encoder.encode(&written).map_err(refused)?;
 
         let layout = Layout { messages: &messages, text: &written.text, encoded: &encoded, trace: &trace };
@@ -75,6 +69,25 @@ impl Prompter {
             boundaries.extend(layout.at_departure(&other));
         }
         Ok(Prompt { ids: encoded.ids, text: written.text, boundaries: boundaries.into_iter().collect() })
+    }
+
+    /// Blocking. The messages to send to a server that renders them itself, and parses every special token.
+    pub fn for_vendor(&self, chat: &Chat, prefill: &str) -> Result<Value, Rejection> {
+        let messages = with_prefill(chat, prefill);
+        let (writer, _) = self.fitted_writer(chat, &messages, !prefill.is_empty())?;
+        if let Some(token) = self.encoder.spelled_by_client(&self.write(&writer, chat, &messages)?) {
+            let message = format!(
+                "the chat spells the special token `{token}`, which this runtime cannot take as text: remove it, or \
+                 set the spec's `serve.special_tokens: parse` if all clients and their texts are trusted"
+            );
+            return Err(Rejection::invalid(message).param("messages").hint("remove it from the text"));
+        }
+        Ok(writer.fitted(chat, messages_of(chat)).messages)
+    }
+
+    fn write(&self, writer: &Writer, chat: &Chat, messages: &[Value]) -> Result<Written, Rejection> {
+        let whole = chat.with_messages(messages);
+        self.encoder.write(&whole, |chat| writer.write(chat, messages_of(chat))).map_err(refused)
     }
 
     /// A writer under which the template shows every message, and where it shows them.
@@ -124,10 +137,13 @@ impl Writer<'_> {
     }
 
     fn render(&self, chat: &Chat, messages: &[Value]) -> Result<String, Problem> {
+        self.text.chat_text(&self.fitted(chat, messages), Date::Today)
+    }
+
+    fn fitted(&self, chat: &Chat, messages: &[Value]) -> Chat {
         match &self.text.template {
-            Some(template) => self.text.chat_text(&self.fit.apply(chat, messages, template), Date::Today),
-            // This gives the reason why the model cannot chat.
-            None => self.text.chat_text(chat, Date::Today),
+            Some(template) => self.fit.apply(chat, messages, template),
+            None => chat.with_messages(messages),
         }
     }
 
@@ -147,6 +163,15 @@ impl Writer<'_> {
         prompts.extend(self.render(chat, &[messages, &exchange].concat()).ok());
         prompts
     }
+}
+
+/// As a message, a prefill gets all that the client's other texts get.
+fn with_prefill(chat: &Chat, prefill: &str) -> Vec<Value> {
+    let mut messages = messages_of(chat).to_vec();
+    if !prefill.is_empty() {
+        messages.push(json!({ "role": "assistant", "content": prefill }));
+    }
+    messages
 }
 
 fn messages_of(chat: &Chat) -> &[Value] {

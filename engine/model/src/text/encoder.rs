@@ -100,6 +100,13 @@ impl ChatEncoder {
         literal::write(chat, &self.controls, &self.keywords, render)
     }
 
+    /// The first control token of which a client has written a part.
+    pub fn spelled_by_client(&self, written: &Written) -> Option<&str> {
+        let matches = self.controls.matcher.find(&written.text, |_| Verdict::Token);
+        let spelled = matches.into_iter().find(|found| written.last_literal(&found.range).is_some())?;
+        Some(&spelled.token.spelling)
+    }
+
     pub fn encode(&self, written: &Written) -> Result<Encoded, Problem> {
         let encoded = match &self.text.tokenizer.splitter {
             Splitter::Library(library) => contained(|| self.encode_with_library(library, written))

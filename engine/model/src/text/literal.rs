@@ -15,6 +15,7 @@ use super::control::{ControlTokens, is_bracket};
 use super::{Chat, Nonce, Template};
 use crate::Problem;
 
+const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
 /// The keys by which a call is read, also if the template has no word of calls.
 const CALL_KEYS: [&str; 3] = ["function", "name", "arguments"];
 
@@ -150,8 +151,8 @@ impl<'a> Marker<'a> {
             let is_assistant = message.get("role").is_some_and(|role| role == "assistant");
             for (key, value) in message {
                 match (key.as_str(), value) {
-                    // Both APIs have a fixed set of roles.
-                    ("role", _) => {}
+                    // Templates make turn markers of these.
+                    ("role", Value::String(role)) if ROLES.contains(&role.as_str()) => {}
                     ("content", Value::String(text)) if is_assistant => *text = self.mark_reply(text),
                     (_, Value::String(text)) => *text = self.mark_text(text),
                     (_, value) => self.mark_data(value),
