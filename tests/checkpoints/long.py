@@ -10,6 +10,8 @@ from tiny import Json, create, finish
 
 POSITIONS, ORIGINAL, TOKENS = 2048, 600, 1400
 REPLY_TOKENS = 12
+# The weights have more rows, which a server never chooses.
+TOKENIZER_SIZE = 501
 FROM_ORIGINAL: Json = {"original_max_position_embeddings": ORIGINAL}
 YARN: Json = {"rope_type": "yarn", "factor": 4.0, **FROM_ORIGINAL}
 LONG_ROPE: Json = {"rope_type": "longrope", **FACTORS}
@@ -57,7 +59,7 @@ def reply(model: Any, length: int) -> Json:
     ids, logprobs = list(prompt), []
     for _ in range(REPLY_TOKENS):
         with torch.no_grad():
-            best = model(input_ids=torch.tensor([ids])).logits[0, -1].log_softmax(-1).max(-1)
+            best = model(input_ids=torch.tensor([ids])).logits[0, -1].log_softmax(-1)[:TOKENIZER_SIZE].max(-1)
         ids.append(int(best.indices))
         logprobs.append(float(best.values))
     return {"prompt": prompt, "logprobs": logprobs}
