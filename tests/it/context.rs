@@ -5,6 +5,7 @@ use std::fs;
 use enginery_compiler::Format;
 use enginery_gate::{Name, Skip, Verdict};
 use enginery_model::{Changes, Checkpoint, Description, Files, RopeScaling, Weights, Window};
+use enginery_runtime::ggml::Gguf;
 use enginery_runtime::llama::{self, Model};
 use enginery_runtime::{Entry, KvCache, Load};
 
@@ -306,6 +307,35 @@ fn an_embedding_model_is_compared_at_its_last_positions() {
     let context = check(&report, "context");
     assert_has(&context["detail"], &["the last 256 of 512 positions"]);
     assert!(context["value"].as_f64().unwrap() > 0.999 && report["reach"] == 512, "{report}");
+}
+
+#[test]
+fn a_ready_gguf_whose_last_learned_position_is_wrong_is_refused() {
+    for name in ["embeddings/roberta-mean", "long/gpt2"] {
+        let case = Case::new(name, "quantization: float32");
+        case.home.build().ok();
+        let path = case.home.path("out/model.gguf");
+        let table = Gguf::open(&path).unwrap().tensor("position_embd.weight").unwrap();
+        let (mut file, start, row) = (fs::read(path).unwrap(), table.offset as usize, 4 * 64);
+        let validate = "{reference: {path: ../model}, tokens: 256, skip: [generation]}";
+        case.home.write("jobs/tiny.yaml", format!("model: ../ready/own.gguf\nvalidate: {validate}"));
+        case.home.write("ready/own.gguf", &file);
+        case.home.build().ok();
+        file.copy_within(start..start + row, start + 4 * table.weights - row);
+        case.home.write("ready/own.gguf", file);
+        case.home.build().fails(1, &["`position_embd.weight` has a row that is not the reference's"]);
+    }
+}
+
+/// Gaps confuse a model that has learned its positions, which is no fault.
+#[test]
+fn gpt2_passes_at_its_full_length_compiled_and_as_a_ready_gguf() {
+    let (home, validate) = (Home::online(), "validate: {tokens: 16, skip: [generation, speed, kl, top1]}");
+    home.write("jobs/tiny.yaml", format!("model: openai-community/gpt2\nquantization: q4_k\n{validate}"));
+    assert_eq!(home.build().json()["reach"], 1024);
+    home.write("ready/own.gguf", fs::read(home.path("out/model.gguf")).unwrap());
+    home.write("jobs/tiny.yaml", format!("model: ../ready/own.gguf\n{validate}"));
+    assert_eq!(check(&home.build().json(), "context")["reach"], 1024);
 }
 
 /// Moves the built engine to where a job can adopt it.

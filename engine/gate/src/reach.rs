@@ -17,12 +17,12 @@ use crate::engine_file::EngineFile;
 use crate::spread::{self, Bridge, SpreadText};
 use crate::stored::ReadBack;
 use crate::verdict::short;
-use crate::{Check, Name, Trial, Verdict, vectors};
+use crate::{Check, Name, Trial, Verdict, damage, vectors};
 
 /// A text with gaps is noisier than a plain one. Its KL may be so many times the limit of `conversion`, or so many
-/// times the figure of a plain text, whichever is more.
+/// times a KL that rounding alone is seen to cause, whichever is more.
 const TIMES_CONVERSION_LIMIT: f64 = 2.0;
-const TIMES_PLAIN_KL: f64 = 4.0;
+const TIMES_NOISE: f64 = 4.0;
 /// Rotary angles are products in float32, so two sound programs drift apart as positions grow. This is the KL that is
 /// allowed for that at so many positions; it grows with their square.
 const ANGLE_KL: f64 = 0.002;
@@ -137,23 +137,29 @@ impl<'a> Comparison<'a> {
             Some(sample) => kl(sample, fine_cache)?,
             None => verdict.value(Name::Conversion).unwrap_or(0.0),
         };
-        let usual = (TIMES_CONVERSION_LIMIT * trial.limits.max_conversion_kl).max(TIMES_PLAIN_KL * plain_kl);
+        let usual = (TIMES_CONVERSION_LIMIT * trial.limits.max_conversion_kl).max(TIMES_NOISE * plain_kl);
         let measure = |sample: &Sample, kv_cache: KvCache| -> Result<Check> {
             let length = sample.text.length();
+            let found = kl(sample, kv_cache)?;
             let mut limit = usual + ANGLE_KL * (length as f64 / ANGLE_POSITIONS).powi(2);
             let mut hint = format!(
                 "the runtime's sliding window or rotary scaling is not the model's: {SHORTEN}, or report it"
             );
             if kv_cache.is_quantized() {
-                limit += TIMES_PLAIN_KL * trial.limits.max_kl;
+                limit += TIMES_NOISE * trial.limits.max_kl;
                 hint = format!("use more bits in `quantization.kv_cache`, or {SHORTEN}");
             }
+            // That takes another pass, which few sound engines need.
+            if found > limit {
+                limit = limit.max(TIMES_NOISE * self.noise(sample, trial)?);
+            }
+            let limit = (limit * 1e5).round() / 1e5;
             let what = format!(
                 "on {} tokens spread over {length} positions, with the {kv_cache} KV cache, mean KL from {}",
                 sample.text.ids.len(),
                 self.oracle.name()
             );
-            Ok(Check::at_most(Name::Context, &what, kl(sample, kv_cache)?, limit, &hint).reaching(length))
+            Ok(Check::at_most(Name::Context, &what, found, limit, &hint).reaching(length))
         };
         let mut checks = Vec::new();
         for sample in self.spread.iter().rev() {
@@ -163,6 +169,15 @@ impl<'a> Comparison<'a> {
             }
         }
         Ok(first_failure_or_first(checks))
+    }
+
+    /// The KL that rounding alone causes on this text. Gaps confuse some models, which then magnify every rounding.
+    /// The runtime has no part in the figure, so its faults cannot raise it.
+    fn noise(&self, sample: &Sample, trial: &Trial) -> Result<f64> {
+        let Oracle::Rounded(weights) = self.oracle else { return Ok(trial.limits.max_kl) };
+        let exact = Reference::new(weights).logits(&sample.text.states(Reference::new(weights))?)?;
+        let rounded = self.oracle.reference().logits(&sample.states)?;
+        Ok(mean_kl(&comparison::positions(&exact, &rounded, &sample.text.ids)))
     }
 
     fn judge_vector(
@@ -292,6 +307,11 @@ impl Unaided<'_> {
                 format!("{place}, logits are NaN or infinite"),
                 &hint,
             ));
+        }
+        // Such a model has never seen a position without those before it. Its table ends where its training did.
+        if self.file.data.tensor(damage::POSITIONS).is_ok() {
+            let detail = format!("with no reference, {place}, logits are finite");
+            return Ok(Check::new(Name::Context, true, detail, ""));
         }
         let perplexity = text.perplexity(&scores);
         let what = format!(

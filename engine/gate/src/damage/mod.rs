@@ -23,6 +23,7 @@ const MIN_ZERO_TOKENS: usize = 64;
 /// Narrower tensors are convolutions and the like, of which little can be said.
 const MIN_COLUMNS: usize = 32;
 const MAX_NAMED: usize = 24;
+pub const POSITIONS: &str = "position_embd.weight";
 /// GGUF's type of a token that is neither special nor unused.
 const NORMAL_TOKEN: i32 = 1;
 
@@ -66,6 +67,15 @@ pub fn check(file: &EngineFile, original: Option<Original>, observer: &mut dyn O
         }
         done += tensors.iter().map(|tensor| tensor.weights()).sum::<u64>();
         observer.progress(done, file.summary.parameters);
+    }
+    // Only a long text would meet the last rows, and `context` takes them from this file on both sides.
+    if let Some(original) = original
+        && original.weights.description().learned_positions
+        && findings.is_empty()
+        && !original.has_same(POSITIONS)?
+    {
+        let fault = "has a row that is not the reference's".into();
+        findings.push(Finding { tensor: POSITIONS, fault, may_be_meant: false });
     }
     if findings.is_empty() {
         let detail =
