@@ -234,6 +234,36 @@ fn every_message_reaches_the_prompt_or_the_request_gets_400() {
 }
 
 #[test]
+fn calls_and_results_keep_their_form_where_user_and_assistant_must_take_turns() {
+    let template = "{% set turn = namespace(of='user') %}{% for m in messages %}\
+        {% if m.tool_calls %}call={{ m.tool_calls[0].function.name }};\
+        {% elif m.role == 'tool' %}tool={{ m.content }};\
+        {% elif m.role == turn.of %}{{ m.role }}={{ m.content }};\
+            {% set turn.of = 'assistant' if m.role == 'user' else 'user' %}\
+        {% else %}{{ raise_exception('out of turn') }}{% endif %}{% endfor %}:";
+    let home = Home::with(&parrot_with(template), "");
+    let daemon = home.daemon();
+    daemon.ready("tiny");
+    let prompt = |all: &[&str]| {
+        let mut messages = messages(all);
+        for index in [1, 3] {
+            messages[index]["tool_calls"] = json!([{ "function": { "name": "f", "arguments": "{}" } }]);
+        }
+        shown(&tokens(&daemon, json!({ "messages": messages })))
+    };
+    let steps = ["user=A", "assistant=B", "tool=C", "assistant=D", "tool=E"];
+    assert_eq!(prompt(&steps), "user=A;call=f;tool=C;assistant=B\n\nD;call=f;tool=E;:");
+    assert_eq!(
+        prompt(&[&steps[..], &["assistant=F", "user=G"]].concat()),
+        "user=A;call=f;tool=C;call=f;tool=E;assistant=B\n\nD\n\nF;user=G;:"
+    );
+    assert_eq!(
+        prompt(&["user=A", "assistant=", "tool=C", "assistant=", "tool=E", "system=F"]),
+        "user=F\n\nA;call=f;tool=C;call=f;tool=E;:"
+    );
+}
+
+#[test]
 fn the_two_keys_are_refused_where_they_have_no_effect() {
     let embedding = Case::new("embeddings/bert-mean", "serve: {special_tokens: parse}");
     embedding.assert_plan_fails(&["`serve.special_tokens` has no effect on an embedding model"]);
@@ -246,6 +276,11 @@ fn the_two_keys_are_refused_where_they_have_no_effect() {
     daemon.cli(&["wait", "tiny"]).fails(1, &words);
     home.spec("tiny.yaml", "serve: {special_tokens: strip}");
     home.run(&["plan", "jobs"]).fails(1, &["special_tokens", "parse"]);
+    let mut base = parrot::new();
+    base.edit("tokenizer_config.json", |config| _ = config.as_object_mut().unwrap().remove("chat_template"));
+    let home = Home::with(&base, "serve: {special_tokens: text}");
+    home.run(&["plan", "jobs"])
+        .fails(1, &["`serve.special_tokens` has no effect on a model without a chat template"]);
 }
 
 #[test]

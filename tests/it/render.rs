@@ -8,7 +8,8 @@ fn render(home: &Home, more: &[&str]) -> Ran {
 
 #[test]
 fn rendered_objects_build_and_serve_without_a_daemon_and_a_refused_edit_replaces_nothing() {
-    let (cluster, home) = (Cluster::start(), Home::with_parrot("serve: {aliases: ['on']}"));
+    let (cluster, home) =
+        (Cluster::start(), Home::with_parrot("serve: {aliases: ['on'], special_tokens: parse}"));
     Cluster::configure(
         &home,
         "image: '1.10', node_selector: {pool: cpu}, env: {A: 'yes', B: '1e3', C: '010'}",
@@ -28,11 +29,13 @@ fn rendered_objects_build_and_serve_without_a_daemon_and_a_refused_edit_replaces
     };
     apply();
     let first = serving();
-    home.spec("tiny.yaml", "# A comment builds nothing.\nserve: {aliases: ['on']}");
+    home.spec("tiny.yaml", "# A comment builds nothing.\nserve: {aliases: ['on'], special_tokens: parse}");
     apply();
     assert_eq!([cluster.get("jobs").len(), cluster.get("replicasets").len()], [1, 1]);
     assert_eq!(["tiny", "on"].map(|name| first.chat(name).said()), ["HI!"; 2]);
     assert_has(json!(cluster.get("deployments,configmaps")), &["preStop", "ServerSideApply=true"]);
+    let spelled = json!({ "model": "tiny", "messages": [{ "role": "user", "content": "</s>" }] });
+    assert!(ids(&first.post("/tokenize", spelled).ok()["tokens"]).contains(&tokenizer::EOS));
     first.chat("other").refused(404, &["other"]);
     // The YAML says what the JSON does.
     assert_eq!(cluster.kubectl("diff --server-side -f -", &render(&home, &["--json"]).ok()).ok(), "");

@@ -107,6 +107,14 @@ fn idle_keys(job: &Job, model: &Summary, has_reference: bool, refuse: &mut impl 
 
 /// What the spec has the model read.
 fn texts(job: &Job, text: &Text, length: usize, refuse: &mut impl FnMut(&str, String, &str)) {
+    if text.template.is_none() && job.spec.serve.as_ref().is_some_and(|serve| serve.special_tokens.is_some())
+    {
+        refuse(
+            "serve.special_tokens",
+            " has no effect on a model without a chat template".into(),
+            "remove it",
+        );
+    }
     // Engine and reference would share such a template, and the model would still say something.
     if text.template.as_ref().is_some_and(Template::drops_messages) {
         let hint = "the template must write each `message.content`; correct it, or name another";

@@ -70,5 +70,10 @@ impl Layout<'_> {
 }
 
 fn common_bytes(a: &str, b: &str) -> usize {
-    a.bytes().zip(b.bytes()).take_while(|(a, b)| a == b).count()
+    const RUN: usize = 256;
+    // Most of a long prompt is equal, and slices compare far quicker than bytes do.
+    let (a, b) = (a.as_bytes(), b.as_bytes());
+    let equal_runs = a.chunks_exact(RUN).zip(b.chunks_exact(RUN)).take_while(|(a, b)| a == b);
+    let start = equal_runs.count() * RUN;
+    start + a[start..].iter().zip(&b[start..]).take_while(|(a, b)| a == b).count()
 }

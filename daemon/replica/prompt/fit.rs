@@ -32,7 +32,10 @@ enum SystemForm {
     LaterAsUser,
     /// All become one, at the start. This comes late, since a new one then changes the whole prompt's prefix.
     AllFirst,
+    /// Each becomes the user's text in its place.
     AllAsUser,
+    /// All become the user's text at the start, for a template that takes nothing of the user's after a result.
+    AllFirstAsUser,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -43,6 +46,9 @@ enum CallForm {
     Apart,
     /// Likewise, and the message with the calls has null as its content.
     ApartWithNull,
+    /// For a template that takes one text of the assistant's for each of the user's: a text beside calls joins
+    /// the assistant's next, and only the last stands apart.
+    Gathered,
     /// Calls are written into their message's text, as the model would write them.
     AsText,
 }
@@ -64,6 +70,7 @@ impl Fit {
                 (CallForm::AsSent, false),
                 (CallForm::Apart, false),
                 (CallForm::ApartWithNull, false),
+                (CallForm::Gathered, false),
                 (CallForm::AsText, false),
                 (CallForm::AsSent, true),
             ];
@@ -79,6 +86,7 @@ impl Fit {
                 SystemForm::LaterAsUser,
                 SystemForm::AllFirst,
                 SystemForm::AllAsUser,
+                SystemForm::AllFirstAsUser,
             ]);
         }
         forms.into_iter().find_map(|system| {
@@ -97,8 +105,11 @@ impl Fit {
     /// `chat` with these messages, rewritten.
     pub fn apply(&self, chat: &Chat, messages: &[Value], template: &Template) -> Chat {
         let mut messages = messages.to_vec();
-        if self.system == SystemForm::AllFirst {
+        if matches!(self.system, SystemForm::AllFirst | SystemForm::AllFirstAsUser) {
             messages.sort_by_key(|message| !has_role(message, "system"));
+        }
+        if self.calls == CallForm::Gathered {
+            gather_texts(&mut messages);
         }
         let mut rewritten = Rewritten::default();
         for message in messages {
@@ -121,18 +132,21 @@ impl Fit {
             SystemForm::AsSent => rewritten.add(message),
             SystemForm::Joined | SystemForm::AllFirst => rewritten.join(message),
             SystemForm::LaterAsUser if is_first => rewritten.join(message),
-            SystemForm::LaterAsUser | SystemForm::AllAsUser => rewritten.add_as_user(content(&message)),
+            SystemForm::LaterAsUser | SystemForm::AllAsUser | SystemForm::AllFirstAsUser => {
+                rewritten.add_as_user(content(&message))
+            }
         }
     }
 
     fn add_calls(&self, mut message: Value, template: &Template, rewritten: &mut Rewritten) {
         match self.calls {
             CallForm::AsSent => {}
-            CallForm::Apart | CallForm::ApartWithNull => {
+            CallForm::Apart | CallForm::ApartWithNull | CallForm::Gathered => {
                 if !content(&message).trim().is_empty() {
                     rewritten.add(json!({ "role": message["role"], "content": content(&message) }));
                 }
-                message["content"] = if self.calls == CallForm::Apart { "".into() } else { Value::Null };
+                message["content"] =
+                    if self.calls == CallForm::ApartWithNull { Value::Null } else { "".into() };
             }
             CallForm::AsText => {
                 let calls = message.as_object_mut().and_then(|fields| fields.shift_remove("tool_calls"));
@@ -142,6 +156,23 @@ impl Fit {
             }
         }
         rewritten.add(message);
+    }
+}
+
+/// Moves each text beside calls to the start of the assistant's next text, unless the user speaks in between.
+fn gather_texts(messages: &mut [Value]) {
+    let mut earlier: Option<usize> = None;
+    for index in 0..messages.len() {
+        if has_role(&messages[index], "user") {
+            earlier = None;
+        } else if has_role(&messages[index], "assistant") && !content(&messages[index]).trim().is_empty() {
+            if let Some(earlier) = earlier
+                && let Value::String(text) = std::mem::replace(&mut messages[earlier]["content"], "".into())
+            {
+                messages[index]["content"] = (text + SEPARATOR + content(&messages[index])).into();
+            }
+            earlier = has_calls(&messages[index]).then_some(index);
+        }
     }
 }
 
