@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use enginery_model::files::{MAX_COMPANION_BYTES, Wanted, is_weights};
+use enginery_model::files::{MAX_COMPANION_BYTES, SmallFile, Wanted, is_weights};
 use enginery_model::{Files, Header, Parts};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
@@ -47,44 +47,57 @@ impl Folder {
 impl Checkpoint {
     /// `key` is the spec's key for the folder.
     pub async fn local(path: PathBuf, wanted: Wanted<'_>, key: &str) -> Result<Self> {
-        let (file, is_adapter) = (
-            if let Wanted::File(file) = wanted { Some(file.to_owned()) } else { None },
-            wanted == Wanted::Adapter,
-        );
+        let file = if let Wanted::File(file) = wanted { Some(file.to_owned()) } else { None };
+        // Only this much of `wanted` can move to another thread. The file's name goes with the folder.
+        let without_file = match wanted {
+            Wanted::Checkpoint | Wanted::File(_) => Wanted::Checkpoint,
+            Wanted::Base => Wanted::Base,
+            Wanted::Adapter => Wanted::Adapter,
+        };
         let (folder, key) =
             (Folder { stamp: Origin::stamp(&path, file.as_deref()), path, file }, key.to_owned());
-        tokio::task::spawn_blocking(move || Self::in_folder(folder, is_adapter, &key)).await?
+        tokio::task::spawn_blocking(move || Self::in_folder(folder, without_file, &key)).await?
     }
 
-    fn in_folder(folder: Folder, is_adapter: bool, key: &str) -> Result<Self> {
-        let mut files = Files::around(&folder.path, folder.file.as_deref()).map_err(|cause| {
+    fn in_folder(folder: Folder, without_file: Wanted, key: &str) -> Result<Self> {
+        let all = Files::around(&folder.path, folder.file.as_deref()).map_err(|cause| {
             Error::stall(
                 format!("`{key}.path`: {cause}"),
                 "name the folder that holds the config and the weights",
             )
         })?;
-        let wanted = if is_adapter { Wanted::Adapter } else { Wanted::model(folder.file.as_deref()) };
-        let (small, weights) = (wanted.small_files(&files.names()), wanted.weights(&files, &files.names())?);
-        files.0.retain(|name, _| small.contains(&name.as_str()) || weights.contains(name));
-        let headers =
-            weights.iter().map(|name| Header::read(name, &files.0[name])).collect::<Result<_, _>>()?;
+        let wanted = folder.file.as_deref().map_or(without_file, Wanted::File);
+        let offered = all.names();
+        let located = |file: SmallFile| (file.name, all.0[&file.source].clone());
+        let mut files = Files(wanted.small_files(&offered).into_iter().map(located).collect());
+        files.0.extend(wanted.named_index(&files, &offered)?.map(located));
+        let weights = wanted.weights(&files, &offered)?;
+        let headers: Vec<_> =
+            weights.iter().map(|name| Header::read(name, &all.0[name])).collect::<Result<_, _>>()?;
+        wanted.drop_idle(&mut files, &headers)?;
+        wanted.check_companions(&files, &offered)?;
+        files.0.extend(weights.iter().map(|name| (name.clone(), all.0[name].clone())));
         Ok(Self { parts: Parts { files, headers }, pin: None, folder: Some(folder), missing_bytes: 0 })
     }
 
     pub async fn on_hub(mut pin: Pin, wanted: Wanted<'_>, hub: &Hub, journal: &Journal) -> Result<Self> {
-        let (mut files, offered) =
-            (Files::default(), pin.files.keys().map(String::as_str).collect::<Vec<_>>());
-        for name in wanted.small_files(&offered) {
-            if pin.files[name].size > MAX_COMPANION_BYTES {
-                let message = format!("{name} is larger than the limit of {} MiB", MAX_COMPANION_BYTES >> 20);
-                return Err(Error::stall(message, "check that this is the right model"));
-            }
-            files.0.insert(name.into(), hub.file(&pin, name, journal, &|_| ()).await?);
+        let offered: Vec<&str> = pin.files.keys().map(String::as_str).collect();
+        let mut small = wanted.small_files(&offered);
+        let mut files = Files::default();
+        for file in &small {
+            files.0.insert(file.name.clone(), download_small(&pin, &file.source, hub, journal).await?);
+        }
+        if let Some(index) = wanted.named_index(&files, &offered)? {
+            files.0.insert(index.name.clone(), download_small(&pin, &index.source, hub, journal).await?);
+            small.push(index);
         }
         let weights = wanted.weights(&files, &offered)?;
-        pin.files.retain(|name, _| files.0.contains_key(name) || weights.contains(name));
         let headers: Vec<_> = weights.iter().map(|name| hub.header(&pin, name, journal)).collect();
-        let headers = stream::iter(headers).buffered(PARALLEL_HEADERS).try_collect().await?;
+        let headers: Vec<_> = stream::iter(headers).buffered(PARALLEL_HEADERS).try_collect().await?;
+        wanted.drop_idle(&mut files, &headers)?;
+        wanted.check_companions(&files, &offered)?;
+        small.retain(|file| files.has(&file.name));
+        pin.files.retain(|name, _| small.iter().any(|file| file.source == *name) || weights.contains(name));
         let missing = weights.iter().filter(|name| hub.cache.find(&pin, name).is_none());
         let missing_bytes = missing.map(|name| pin.files[name].size).sum();
         Ok(Self { parts: Parts { files, headers }, pin: Some(pin), folder: None, missing_bytes })
@@ -125,4 +138,12 @@ impl Checkpoint {
     pub fn confirm_unchanged(&self) -> Result<()> {
         self.folder.as_ref().map_or(Ok(()), Folder::confirm_unchanged)
     }
+}
+
+async fn download_small(pin: &Pin, name: &str, hub: &Hub, journal: &Journal) -> Result<PathBuf> {
+    if pin.files[name].size > MAX_COMPANION_BYTES {
+        let message = format!("{name} is larger than the limit of {} MiB", MAX_COMPANION_BYTES >> 20);
+        return Err(Error::stall(message, "check that this is the right model"));
+    }
+    hub.file(pin, name, journal, &|_| ()).await
 }

@@ -7,9 +7,10 @@ use std::path::Path;
 
 use enginery_compiler::export::Writer;
 use enginery_model::files::{
-    CHAT_TEMPLATE, COMPANIONS, GGUF, MAX_COMPANION_BYTES, TOKENIZER_MODELS, is_used, is_weights,
-    read_limited, read_text,
+    CHAT_TEMPLATE, COMPANIONS, FOLDED_TEMPLATES, GGUF, MAX_COMPANION_BYTES, TOKENIZER_CONFIG,
+    TOKENIZER_MODELS, is_used, is_weights, read_limited, read_text,
 };
+use enginery_model::text::StoredTemplates;
 use enginery_model::{Files, digest};
 use serde::{Deserialize, Serialize};
 
@@ -180,7 +181,8 @@ impl Manifest {
     /// Its own files, and those in the folder that a runtime would read beside them.
     fn names_to_check(&self, folder: &Path) -> BTreeSet<String> {
         let Some(export) = &self.recipe.export else {
-            return file_names().filter(|name| *name != MANIFEST).map(String::from).collect();
+            let names = file_names().filter(|name| *name != MANIFEST).chain(FOLDED_TEMPLATES);
+            return names.map(String::from).collect();
         };
         // Without a tool's files in the manifest, the user may have run the tool here.
         let output = export.output().filter(|_| export.tool.is_some()).map(|(name, _)| name);
@@ -232,13 +234,19 @@ pub fn complete(
     let mut files = BTreeMap::from([(GGUF.to_owned(), sha256)]);
     let write =
         |name: &str, bytes: &[u8]| fs::write(folder.join(name), bytes).map_err(Error::io(&folder.join(name)));
+    let templates = StoredTemplates::new(source, template)?;
     for name in COMPANIONS {
-        let bytes = match (template.filter(|_| name == CHAT_TEMPLATE), source.0.get(name)) {
-            (Some(template), _) => Some(template.into()),
-            (None, Some(path)) if TOKENIZER_MODELS.contains(&name) => {
+        let bytes = match (name, &templates, source.0.get(name)) {
+            (CHAT_TEMPLATE, ..) => templates.file().map(String::into_bytes),
+            (TOKENIZER_CONFIG, StoredTemplates::Listed(list), _) => {
+                let mut config = source.object(name)?;
+                config.insert("chat_template".into(), list.clone());
+                Some(format!("{:#}\n", serde_json::Value::Object(config)).into_bytes())
+            }
+            (.., Some(path)) if TOKENIZER_MODELS.contains(&name) => {
                 Some(read_limited(path, name, MAX_COMPANION_BYTES)?)
             }
-            (None, _) => source.text(name)?.map(String::into_bytes),
+            _ => source.text(name)?.map(String::into_bytes),
         };
         if let Some(bytes) = bytes {
             write(name, &bytes)?;

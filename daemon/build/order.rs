@@ -49,8 +49,9 @@ impl Builder {
                 }
                 let unmerged = digests.split_off(digests.len() - sources.adapters.len());
                 let reference = digests.pop_if(|_| sources.reference.is_some());
-                let Choices { precision, long_context, types, mut tuning, windows, export, .. } =
-                    plan.choices.clone();
+                let Choices {
+                    precision, long_context, types, mut tuning, windows, export, derives_text, ..
+                } = plan.choices.clone();
                 if let Some(Goal::Gate(gate)) = tuning.as_mut().and_then(|tuning| tuning.goal.as_mut()) {
                     let (Limits { max_kl, max_kl_p99, min_top1, tokens, .. }, load) =
                         (&plan.limits, plan.load);
@@ -63,6 +64,7 @@ impl Builder {
                     .with(changes)
                     .tuned(types, tuning)
                     .exported(export.map(|(export, _)| export))
+                    .deriving_text(derives_text)
                     .with_tool(None);
                 claims.add(&self.state, &recipe.id()).await;
                 let mut adapters = Vec::new();

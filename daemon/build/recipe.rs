@@ -41,6 +41,9 @@ pub struct Recipe {
     pub tuning: Option<Tuning>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub export: Option<Export>,
+    /// Whether the engine's tokenizer, templates or end tokens are worked out from its source's, and not just copied.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub derives_text: bool,
 }
 
 /// How weights are rounded, where that is more than the nearest value in ggml's blocks.
@@ -83,6 +86,7 @@ impl Recipe {
             types: Types::new(),
             tuning: None,
             export: None,
+            derives_text: false,
         }
     }
 
@@ -117,6 +121,10 @@ impl Recipe {
     pub fn exported(self, export: Option<Export>) -> Self {
         let Some(own) = &export else { return self };
         Self { runtime: own.runtime.to_string(), method: self.method().to_string(), export, ..self }
+    }
+
+    pub fn deriving_text(self, derives_text: bool) -> Self {
+        Self { derives_text, ..self }
     }
 
     /// For the engine that a tool of these versions makes of it, or for the one before any tool.

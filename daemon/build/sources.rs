@@ -32,8 +32,7 @@ impl Sources {
         hub: &Hub,
         journal: &Journal,
     ) -> Result<Self> {
-        let model =
-            locate(&job.origin, Wanted::model(job.origin.file()), "model", pins, hub, journal).await?;
+        let model = locate(&job.origin, wanted_model(job, &job.origin), "model", pins, hub, journal).await?;
         let (mut adapters, mut reference) = (Vec::new(), None);
         let keys: Vec<String> = job.spec.model.adapters().map(|(key, _)| key).collect();
         let origins: Vec<&Origin> = job.changes.adapters().collect();
@@ -43,8 +42,11 @@ impl Sources {
         }
         if let Some(origin) = &job.reference {
             let key = "validate.reference";
-            reference =
-                Some(locate(origin, Wanted::Checkpoint, key, pins, hub, journal).await.map_err(within(key))?);
+            reference = Some(
+                locate(origin, wanted_model(job, origin), key, pins, hub, journal)
+                    .await
+                    .map_err(within(key))?,
+            );
         }
         let mut unmerged = BTreeMap::new();
         for (name, origin) in &job.adapters {
@@ -90,6 +92,15 @@ impl Sources {
     }
 }
 
+/// A folder that holds both a model and an adapter is read only if the spec says what to do with the adapter.
+fn wanted_model<'a>(job: &Job, origin: &'a Origin) -> Wanted<'a> {
+    let is_adapter_too = job.changes.adapters().chain(job.adapters.values()).any(|adapter| adapter == origin);
+    match origin.file() {
+        None if is_adapter_too => Wanted::Base,
+        file => Wanted::model(file),
+    }
+}
+
 async fn locate(
     origin: &Origin,
     wanted: Wanted<'_>,
@@ -110,7 +121,7 @@ async fn locate(
 pub async fn pin(origin: &Origin, pins: &BTreeMap<String, Pin>, hub: &Hub, journal: &Journal) -> Result<Pin> {
     let Origin::Hub { repo, revision, file } = origin else { unreachable!("only the Hub has revisions") };
     match pins.get(&origin.to_string()) {
-        Some(pin) => Ok(pin.clone()),
+        Some(pin) => Ok(hub.complete(pin, journal).await),
         None => Ok(Pin { file: file.clone(), ..hub.resolve(repo, revision, journal).await? }),
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::{DATASETS, Entry, Pin, is_hex, is_used};
+use super::{DATASETS, Entry, Pin, SELECTION, is_hex, is_used};
 use crate::build::Digests;
 use crate::build::engine::names_within;
 use crate::error::{Error, Result};
@@ -100,8 +100,14 @@ impl Cache {
     pub(super) async fn pin(&self, repo: &str, revision: &str, digests: &Digests) -> Result<Option<Pin>> {
         let named = fs::read_to_string(self.repo(repo).refs().join(revision));
         let commit = named.map_or(revision.into(), |commit| commit.trim().to_owned());
-        let mut pin =
-            Pin { repo: repo.into(), revision: revision.into(), commit, files: BTreeMap::new(), file: None };
+        let mut pin = Pin {
+            repo: repo.into(),
+            revision: revision.into(),
+            commit,
+            files: BTreeMap::new(),
+            file: None,
+            selection: SELECTION,
+        };
         if !is_hex(&pin.commit, &[40, 64]) || !self.snapshot(&pin).is_dir() {
             return Ok(None);
         }

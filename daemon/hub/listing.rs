@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::client::{self, Client, Failure};
-use super::{DATASETS, Entry, Pin, is_hex, is_used};
+use super::{DATASETS, Entry, Pin, SELECTION, is_hex, is_used};
 use crate::build::Journal;
 use crate::error::{Class, Error, Result};
 
@@ -69,7 +69,14 @@ pub async fn resolve(client: &Client, repo: &str, revision: &str, journal: &Jour
         items.extend(json::<Vec<Item>>(page).await?.into_iter().filter(|item| item.kind == "file"));
         let Some(next) = next else {
             let files = entries(items, client, repo)?;
-            return Ok(Pin { repo: repo.into(), revision: revision.into(), commit, files, file: None });
+            return Ok(Pin {
+                repo: repo.into(),
+                revision: revision.into(),
+                commit,
+                files,
+                file: None,
+                selection: SELECTION,
+            });
         };
         reply = client.get(&next, None, repo, journal).await;
     }

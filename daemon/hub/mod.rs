@@ -16,7 +16,7 @@ use std::time::Instant;
 pub use cache::Cache;
 use client::Client;
 use enginery_model::digest::is_hex;
-use enginery_model::files::{CONFIG, GENERATION_CONFIG, MODULES, TOKENIZER_CONFIG};
+use enginery_model::files::{self, CONFIG, GENERATION_CONFIG, MODULES, TOKENIZER_CONFIG};
 pub use ledger::Ledger;
 use serde::{Deserialize, Serialize};
 pub use upload::{Local, Upload};
@@ -30,6 +30,9 @@ use crate::spec::quantization::samples;
 
 /// Before the id of a dataset, as in its address. No model's id can start so.
 pub const DATASETS: &str = "datasets/";
+
+/// Raise it when builds come to read files of other names.
+const SELECTION: u32 = 1;
 
 /// Tells whether some build may read a file of the repository that has these.
 fn is_used(repo: &str, names: &mut dyn Iterator<Item = &str>) -> impl Fn(&str) -> bool + use<> {
@@ -45,7 +48,7 @@ fn is_used(repo: &str, names: &mut dyn Iterator<Item = &str>) -> impl Fn(&str) -
         true => samples::is_in_dataset(name),
         false => {
             let is_engines = |folder: &String| name.strip_prefix(folder).is_some_and(is_file_name);
-            enginery_model::files::is_used(name) || engines.iter().any(is_engines)
+            files::is_used(name) || files::is_nested_companion(name) || engines.iter().any(is_engines)
         }
     }
 }
@@ -60,12 +63,20 @@ pub struct Pin {
     /// The spec's `model.file`, for which those were chosen.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub file: Option<String>,
+    /// The [`SELECTION`] by which the files were chosen. A pin of an older one may lack some.
+    #[serde(default)]
+    pub selection: u32,
 }
 
 impl Pin {
     /// Its key among a job's pins.
     pub fn origin(&self) -> String {
         Origin::hub(&self.repo, Some(&self.revision), self.file.as_deref()).to_string()
+    }
+
+    fn is_part_of(&self, other: &Self) -> bool {
+        self.commit == other.commit
+            && self.files.iter().all(|(name, file)| other.files.get(name) == Some(file))
     }
 
     /// For the published engine whose files' names start with `folder`.
@@ -138,6 +149,27 @@ impl Hub {
             return pin.clone();
         }
         answer.insert((Instant::now(), self.ask(repo, revision, journal).await)).1.clone()
+    }
+
+    /// Adds the files that the commit has, and that were not read when it was pinned. A pin that cannot be listed
+    /// again stays as it is, since a release must not need the Hub.
+    pub async fn complete(&self, pin: &Pin, journal: &Journal) -> Pin {
+        // A published engine's manifest names all its files.
+        let is_engine = pin.files.keys().any(|name| published_folder(name).is_some());
+        if pin.selection >= SELECTION || self.offline || is_engine {
+            return pin.clone();
+        }
+        // A mirror may know a branch by its name only.
+        for revision in [&pin.commit, &pin.revision] {
+            match self.resolve(&pin.repo, revision, journal).await {
+                Ok(listed) if pin.is_part_of(&listed) => {
+                    return Pin { files: listed.files, selection: SELECTION, ..pin.clone() };
+                }
+                Err(error) if error.class == Class::Unreachable => break,
+                _ => {}
+            }
+        }
+        pin.clone()
     }
 
     async fn ask(&self, repo: &str, revision: &str, journal: &Journal) -> Result<Pin> {

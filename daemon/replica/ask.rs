@@ -118,7 +118,15 @@ impl Ask {
         // A chat reply is a text of its own, so it loses the space that the tokenizer puts before a text.
         let strips_space = template.is_some() && text.tokenizer.strips_first_space && self.opening.is_empty();
         Ok((
-            Request { prompt, boundaries, grammar, spelled, budget, ..self.request.clone() },
+            Request {
+                prompt,
+                boundaries,
+                is_chat: template.is_some(),
+                grammar,
+                spelled,
+                budget,
+                ..self.request.clone()
+            },
             Reader::new(shape, strips_space),
         ))
     }

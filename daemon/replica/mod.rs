@@ -149,7 +149,7 @@ impl Engine {
             (text.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), model)
         });
         let model = model?;
-        let text = Arc::new(text.unwrap_or_else(|| model.text(&files))?.fitted(model.vocabulary()));
+        let text = Arc::new(model.text(text.transpose()?, &files)?);
         if let Some((key, range)) = launch.defaults.fault(text.tokenizer.size()) {
             return Err(Error::stall(format!("`serve.defaults.{key}` must be {range}"), "correct the spec"));
         }

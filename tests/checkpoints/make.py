@@ -29,6 +29,7 @@ GROUPS = [
     "templates",
     "chats",
     "numerals",
+    "folders",
     "forms",
     "generation",
     "decoding",

@@ -252,13 +252,7 @@ fn the_templates_that_come_with_llama_cpp_render_as_in_transformers() {
     let mut make = Command::new(maker);
     make.arg("-B").arg(project("tests/checkpoints/make.py")).arg(home.path("")).arg("templates");
     Ran::of(make.env("TEMPLATES", Path::new(&peer).join("models/templates")), "").ok();
-    // In Python, a text that is added to one marked `safe` has its HTML escaped.
-    let wrong = misrendered(&home.path(""));
-    assert!(
-        wrong.iter().all(|line| line.contains("functionary") && line.contains("&amp;")),
-        "{}",
-        wrong.join("\n")
-    );
+    assert_eq!(misrendered(&home.path("")), [""; 0]);
 }
 
 #[test]

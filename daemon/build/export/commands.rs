@@ -162,7 +162,8 @@ impl Export {
     fn inference(&self, model: &Description, text: &Text) -> Vec<String> {
         let (launch, ends) = (&self.launch, self.launch.defaults.stop_token_ids.iter().flatten());
         let own = text.tokenizer.named_id("eos_token");
-        let ends = text.generation.end_tokens.iter().chain(ends).filter(|id| Some(**id) != own);
+        let stored = text.ends.stored();
+        let ends = stored.iter().chain(ends).filter(|id| Some(**id) != own);
         let ends: Vec<_> = ends.filter_map(|id| Some(&text.tokenizer.piece(*id)?.spelling)).collect();
         let mut flags = megatron::arguments(&self.artifact, model);
         let more = json!({

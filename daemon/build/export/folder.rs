@@ -9,7 +9,7 @@ use enginery_compiler::export::{self, Source};
 use enginery_gate::Observer;
 use enginery_model::decoding::generation_keys;
 use enginery_model::files::{CHAT_TEMPLATE, GENERATION_CONFIG, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG};
-use enginery_model::text::Text;
+use enginery_model::text::{StoredTemplates, Text};
 use enginery_model::{Checkpoint, Weights, digest};
 use serde_json::{Value, json};
 
@@ -18,6 +18,7 @@ use crate::build::compile::{Compile, Staged};
 use crate::build::contents::Contents;
 use crate::build::engine::{self, Manifest, is_file_name};
 use crate::build::opened::Opened;
+use crate::build::plan::derived_text::rewrites_tokenizer;
 use crate::build::recipe::Recipe;
 use crate::build::worker::log;
 use crate::error::{Error, Result};
@@ -77,22 +78,26 @@ pub fn write(
 fn text_files(opened: &Opened, text: &Text) -> Result<Vec<(&'static str, String)>> {
     let own = &opened.companions;
     let (mut config, mut generation) = (own.object(TOKENIZER_CONFIG)?, generation_keys(own)?);
-    let definition = own.text(TOKENIZER)?;
+    let definition = if rewrites_tokenizer(own, text)? { None } else { own.text(TOKENIZER)? };
     if config.shift_remove("auto_map").is_some() || definition.is_none() {
         config
             .retain(|key, _| ["chat_template", "model_max_length", "add_bos_token"].contains(&key.as_str()));
         config.extend(text.tokenizer.named.iter().map(|(key, token)| (key.clone(), json!(token))));
         config.insert("tokenizer_class".into(), "PreTrainedTokenizerFast".into());
     }
-    let template = opened.template.clone().or(own.text(CHAT_TEMPLATE)?);
-    config.extend(template.iter().map(|source| ("chat_template".into(), json!(source))));
-    generation.insert("eos_token_id".into(), json!(text.generation.end_tokens));
+    let templates = StoredTemplates::new(own, opened.template.as_deref())?;
+    match &templates {
+        StoredTemplates::Unchanged => {}
+        StoredTemplates::File(source) => _ = config.insert("chat_template".into(), json!(source)),
+        StoredTemplates::Listed(list) => _ = config.insert("chat_template".into(), list.clone()),
+    }
+    generation.insert("eos_token_id".into(), json!(text.ends.stored()));
     let all = [
         (TOKENIZER, Some(definition.unwrap_or_else(|| text.tokenizer.definition().to_string()))),
         (TOKENIZER_CONFIG, Some(format!("{:#}\n", Value::from(config)))),
         (GENERATION_CONFIG, Some(format!("{:#}\n", Value::from(generation)))),
         (SPECIAL_TOKENS, own.text(SPECIAL_TOKENS)?),
-        (CHAT_TEMPLATE, template),
+        (CHAT_TEMPLATE, templates.file()),
     ];
     Ok(all.into_iter().filter_map(|(name, text)| Some((name, text?))).collect())
 }

@@ -29,6 +29,8 @@ pub struct Choices {
     pub precision: Option<Precision>,
     /// Whether LongRoPE's long factors are taken.
     pub long_context: bool,
+    /// As in the recipe.
+    pub derives_text: bool,
     pub types: Types,
     pub tuning: Option<Tuning>,
     /// The calibration's token ids.

@@ -1,10 +1,12 @@
 //! What a spec would build, decided from metadata alone.
 
+mod adapter_text;
 mod aim;
 mod choices;
 mod context;
 mod decoding;
 mod defaults;
+pub mod derived_text;
 mod embedded;
 mod export;
 mod layout;

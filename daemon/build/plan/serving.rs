@@ -4,9 +4,9 @@ use enginery_model::text::{PieceKind, Text};
 use enginery_model::{Changes, Layout, Problem, ROTATE_KEYS, Summary, digest};
 use enginery_runtime::{Generation, Load, Serving};
 
-use super::Plan;
 use super::load::cache_bytes;
 use super::survey::Survey;
+use super::{Plan, adapter_text};
 use crate::build::Input;
 use crate::error::Result;
 use crate::spec::Job;
@@ -92,6 +92,12 @@ pub fn misfits(job: &Job, input: &Input, survey: &Survey, load: Load) -> Vec<Pro
                 let changes = Changes { overrides: job.changes.overrides.clone(), ..Changes::default() };
                 let checked = Layout::check_unmerged(&sources.model.parts, changes, &adapter.parts);
                 for Problem { message, hint } in checked.err().into_iter().flatten() {
+                    refuse(&format!("serve.adapters.{name}"), &format!(": {message}"), &hint);
+                }
+                if let Some(text) = &survey.text
+                    && let Err(Problem { message, hint }) =
+                        adapter_text::check(job, sources, text, &adapter.parts.files)
+                {
                     refuse(&format!("serve.adapters.{name}"), &format!(": {message}"), &hint);
                 }
             }

@@ -7,14 +7,14 @@ use enginery_compiler::{Format, Request};
 use enginery_gate::Limits;
 use enginery_model::files::CONFIG;
 use enginery_model::header::gguf::Table;
-use enginery_model::text::{Template, Text};
-use enginery_model::{Changes, Description, Files, Layout, Parts, Problem, RopeScaling, Storage, Summary};
+use enginery_model::text::{Template, Templates, Text};
+use enginery_model::{Changes, Description, Layout, Parts, Problem, RopeScaling, Storage, Summary};
 use enginery_runtime::ggml::Type;
 use enginery_runtime::llama::Model;
 use serde_json::json;
 
 use super::load::sequence_length;
-use super::{Aim, Choices, Chooser, context};
+use super::{Aim, Choices, Chooser, context, derived_text};
 use crate::build::contents::{Contents, Types, hundredths};
 use crate::build::prebuilt::Prebuilt;
 use crate::build::recipe::Goal;
@@ -97,6 +97,12 @@ impl Survey {
         let mut survey = match tables(&sources.model.parts)[..] {
             [] => Self::of_checkpoint(job, aim, sources, &mut changes)?,
             ref tables => Self::of_gguf(job, &sources.model.parts, tables)?,
+        };
+        survey.choices.derives_text = match &survey.text {
+            Some(text) if survey.choices.is_compiled() => {
+                derived_text::of_checkpoint(sources, text, survey.choices.export.is_some())?
+            }
+            _ => job.template.is_none() && derived_text::of_gguf(&sources.model.parts.files)?,
         };
         if let Some(reference) = &sources.reference {
             let named = within("validate.reference");
@@ -227,7 +233,7 @@ impl Survey {
             most.ok_or_else(|| Problem::malformed(&parts.headers[0].file, "it has no tensors"))?;
         let bits = (bytes.saturating_mul(8) / count.max(1)) as u32 - u32::from(weights.ends_with("_1"));
         let template = template(job.template.as_deref(), parts)?;
-        Template::load(&Files::default(), template.as_deref(), &BTreeMap::new())?;
+        Template::load(&parts.files, template.as_deref(), &BTreeMap::new())?;
         let text =
             parts.files.has_tokenizer().then(|| Text::load(&parts.files, template.as_deref())).transpose()?;
         let text = text.map(|text| text.fitted(summary.vocabulary));
@@ -301,11 +307,17 @@ pub fn tables(parts: &Parts) -> Vec<&Table> {
     parts.headers.iter().filter_map(|header| header.gguf.as_deref()).collect()
 }
 
-/// A ready GGUF's chat template: the spec's `own`, else that of the files beside it, else that inside it.
+/// The one chat template of a ready GGUF's engine: the spec's `own`, else that of the files beside it, else that
+/// inside it. `None` if there is none, or if the files have two, which the engine then takes from them.
 pub fn template(own: Option<&str>, parts: &Parts) -> Result<Option<String>> {
-    let beside = Template::load(&parts.files, own, &BTreeMap::new())?.map(|template| template.source);
-    let inside = || Some(tables(parts).first()?.get("tokenizer.chat_template").as_str()?.to_owned());
-    Ok(beside.or_else(inside))
+    if let Some(own) = own {
+        return Ok(Some(own.into()));
+    }
+    let inside = |key: &str| Some(tables(parts).first()?.get(key).as_str()?.to_owned());
+    Ok(match Templates::find(&parts.files)? {
+        Some(Templates { for_tools: Some(_), .. }) => None,
+        beside => beside.or_else(|| Templates::of_gguf(inside)).map(|templates| templates.default),
+    })
 }
 
 /// How most of the quantized weights are stored, if any are.

@@ -9,7 +9,7 @@ use enginery_runtime::{Generation, Load, Request, Server};
 
 use crate::corpus::{CODE, ENGLISH, LANGUAGES};
 use crate::verdict::short;
-use crate::{Check, Limits, Name, Prompt, Skip, Verdict};
+use crate::{Check, Limits, Name, Prompt, Skip, Verdict, turns};
 
 /// What tokenizers most often disagree on.
 const PROBE: &str = "12345+678 = 13023\n\n\nIt's naïve café, DON'T   stop:\t🙂👍🏽 3.14159 (x²)\r\n  end";
@@ -24,7 +24,8 @@ pub fn tokenizer(
     model: Option<&Model>,
     own: Option<&str>,
 ) -> Result<Check, Problem> {
-    let own = own.map(|text| &text[..text.floor_char_boundary(1 << 14)]);
+    // llama.cpp's SentencePiece adds a space to a text that starts with one, which no file can change.
+    let own = own.map(|text| text[..text.floor_char_boundary(1 << 14)].trim_start_matches(' '));
     let mut count = 0;
     for sample in [PROBE, ENGLISH, LANGUAGES, CODE].into_iter().chain(own) {
         // llama.cpp's WordPiece keeps only the first letter of a Korean syllable, and no file can change that.
@@ -77,6 +78,7 @@ pub fn judge(server: &Server, limits: &Limits, verdict: &mut Verdict) {
     if limits.applies(Skip::Generation) {
         verdict.add(or_failed(Name::Generation, generation(server)));
     }
+    turns::add_check(&server.text, limits, verdict, || turns::served(server));
     for prompt in &limits.prompts {
         verdict.add(or_failed(Name::Prompt, answers(server, prompt)));
     }
@@ -126,7 +128,8 @@ pub fn greeting(text: &Text, length: usize) -> Prompt {
 }
 
 fn reply(server: &Server, prompt: &Prompt) -> Result<String, Problem> {
-    Ok(server.generate(greedy(prompt.ids(&server.text)?, prompt.limit()))?.0)
+    let request = greedy(prompt.ids(&server.text)?, prompt.limit());
+    Ok(server.generate(Request { is_chat: prompt.chat.is_some(), ..request })?.0)
 }
 
 fn generation(server: &Server) -> Result<Check, Problem> {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use enginery_model::text::{Date, Message, Text};
 use enginery_model::{Problem, Result};
 use enginery_runtime::llama::{self, Model};
-use enginery_runtime::{Backend, KvCache, Load, Server, Setup};
+use enginery_runtime::{Backend, KvCache, Load, Request, Server, Setup};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -191,7 +191,10 @@ impl Eval {
         // One at a time: other requests in a batch would shift the logits.
         let server = Server::start(context, None, text.clone(), Setup::plain(load))?;
         let scores = all(&mut |case, prompt, _| {
-            let (reply, _) = server.generate(greedy(prompt, self.max_new_tokens))?;
+            let (reply, _) = server.generate(Request {
+                is_chat: case.prompt.is_none(),
+                ..greedy(prompt, self.max_new_tokens)
+            })?;
             let right = match self.metric {
                 Metric::Exact => reply.trim() == case.expected.trim(),
                 _ => reply.contains(&case.expected),

@@ -19,6 +19,7 @@ mod spread;
 mod states;
 mod stored;
 mod trial;
+pub mod turns;
 mod vectors;
 mod verdict;
 

@@ -25,6 +25,7 @@ pub enum Skip {
     Top1,
     Cosine,
     Generation,
+    Turns,
     Speed,
 }
 
@@ -132,7 +133,9 @@ impl Limits {
     /// Whether a model of this kind has the check at all.
     pub fn concerns(&self, check: Skip) -> bool {
         match check {
-            Skip::Conversion | Skip::Perplexity | Skip::Kl | Skip::Top1 => self.min_cosine.is_none(),
+            Skip::Conversion | Skip::Perplexity | Skip::Kl | Skip::Top1 | Skip::Turns => {
+                self.min_cosine.is_none()
+            }
             Skip::Cosine => self.min_cosine.is_some(),
             Skip::Tokenizer | Skip::Settings | Skip::Context | Skip::Generation | Skip::Speed => true,
         }

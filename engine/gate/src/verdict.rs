@@ -20,13 +20,14 @@ pub enum Name {
     Top1,
     Cosine,
     Generation,
+    Turns,
     Prompt,
     Speed,
     Eval,
     Adapter,
 }
 
-/// Every check but `prompt`, `eval` and `adapter`, with the word that leaves it out.
+/// Every check but `turns`, `prompt`, `eval` and `adapter`, with the word that leaves it out.
 const STANDING: [(Name, Option<Skip>); 13] = [
     (Name::Weights, None),
     (Name::Finite, None),

@@ -8,6 +8,8 @@ use crate::{Generation, Grammar};
 pub struct Request {
     pub prompt: Vec<u32>,
     pub settings: Generation,
+    /// The reply is the assistant's turn, so a text that ends a turn in the chat template ends it too.
+    pub is_chat: bool,
     /// Goes on past the model's own end tokens.
     pub ignore_eos: bool,
     /// How many replies; one by default. Of a beam search, the best.

@@ -8,7 +8,7 @@ use enginery_model::Problem;
 use enginery_model::text::Text;
 
 use crate::schedule::{Needs, Scheduler, Task};
-use crate::search::{Grammars, Rules, Vocabulary};
+use crate::search::{Choice, Grammars, Rules, Vocabulary};
 use crate::{
     Abilities, Backend, Draft, Event, Generation, Load, Pulse, Refusal, Request, Serving, Sink, Tuning, Usage,
 };
@@ -139,15 +139,32 @@ impl Server {
         if Arc::strong_count(&self.requests) > 1 + self.load.batch_size + MAX_WAITING {
             return Err(Refusal::Busy);
         }
+        let rules = self.rules(request, max_new_tokens)?;
+        let ticket = Ticket(claim.wanted.clone());
+        self.arrivals.send(Task::new(rules, needs, sink, claim)).map_err(|_| Refusal::Stopped)?;
+        Ok(ticket)
+    }
+
+    fn rules(&self, request: Request, max_new_tokens: usize) -> Result<Rules, Refusal> {
         let guide = request.grammar.as_ref().map(|grammar| self.grammars.guide(&self.text, grammar));
         let guide = guide.transpose().map_err(Refusal::Grammar)?;
         let mut end_tokens = request.settings.stop_token_ids.clone().unwrap_or_default();
         end_tokens.extend(self.text.generation.end_tokens.iter().filter(|_| !request.ignore_eos));
-        let (text, vocabulary, ticket) =
-            (self.text.clone(), self.vocabulary.clone(), Ticket(claim.wanted.clone()));
-        let rules = Rules { request, max_new_tokens, end_tokens, guide, text, vocabulary };
-        self.arrivals.send(Task::new(rules, needs, sink, claim)).map_err(|_| Refusal::Stopped)?;
-        Ok(ticket)
+        let (text, vocabulary) = (self.text.clone(), self.vocabulary.clone());
+        Ok(Rules { request, max_new_tokens, end_tokens, guide, text, vocabulary })
+    }
+
+    /// Whether the reply to a chat would end, if the model chose these tokens. The model does not run.
+    pub fn ends_within(&self, reply: &[u32]) -> Result<bool, Problem> {
+        let request = Request { is_chat: true, ..Request::default() };
+        let rules = self.rules(request, usize::MAX).expect("only a grammar can be refused");
+        let mut choice = Choice::new(&rules);
+        for token in reply {
+            if choice.add(&rules, *token, None)?.finish.is_some() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// Fills gaps from the checkpoint. No request is refused for a length or for beams that it did not ask for.

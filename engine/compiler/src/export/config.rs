@@ -1,5 +1,6 @@
 //! The `config.json` of `transformers` for an artifact.
 
+use enginery_model::files::WEIGHTS_KEY;
 use enginery_model::{Description, RopeScaling};
 use serde_json::{Map, Value, json};
 
@@ -12,7 +13,7 @@ pub fn portable(
     artifact: &Artifact,
 ) -> Map<String, Value> {
     let mut config = original.clone();
-    for key in ["quantization_config", "compression_config", "auto_map"] {
+    for key in ["quantization_config", "compression_config", "auto_map", WEIGHTS_KEY] {
         config.shift_remove(key);
     }
     let size = if model.family == "chatglm" { "padded_vocab_size" } else { "vocab_size" };

@@ -4,14 +4,15 @@ use std::collections::{HashMap, HashSet};
 
 use base64::Engine;
 use enginery_model::files::TOKENIZER;
-use enginery_model::text::{Alphabet, LLAMA3_SPLIT, PieceKind, Rules, Text, Tokenizer, require_bytes};
+use enginery_model::text::{
+    Alphabet, LLAMA3_SPLIT, PieceKind, Rules, TEKKEN_SPLIT, Text, Tokenizer, require_bytes,
+};
 use enginery_model::{Description, Problem};
 use serde_json::Value;
 
 use super::header::Metadata;
 
 const QWEN_SPLIT: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-const TEKKEN_SPLIT: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const O200K_SPLIT: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const BLOOM_SPLIT: &str = r" ?[^(\s|[.,!?…。，、।۔،])]+";
 
@@ -65,7 +66,7 @@ pub fn describe(model: &Description, text: &Text, metadata: &mut Metadata) -> Re
         ("padding", tokenizer.named_id("pad_token")),
     ];
     let last = tokenizer.suffix().last().copied().filter(|_| model.embedding.is_some());
-    let ends = last.map_or(text.generation.end_tokens.clone(), |last| vec![last]);
+    let ends = last.map_or(text.ends.stored(), |last| vec![last]);
     let ends = ["eos", "eot", "eom"].into_iter().zip(ends.into_iter().map(Some));
     // The key is spelt so.
     for (name, id) in named.into_iter().chain(ends).chain([("seperator", last)]) {

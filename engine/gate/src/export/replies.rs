@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::ranks::Ranks;
 use crate::behaviour::{self, OPENING, SPEED_TOKENS};
-use crate::{Check, Name, Prompt, Ran, Skip, Trial, Verdict};
+use crate::{Check, Name, Prompt, Ran, Skip, Trial, Verdict, turns};
 
 /// The server's next token after so many starts of a text is held to the simulation's.
 const PROBES: usize = 32;
@@ -136,6 +136,7 @@ pub fn on_runtime(
         }
     };
     converse(text, trial, &ask).into_iter().for_each(|check| verdict.add(check));
+    turns::add_check(text, trial.limits, verdict, || turns::exported(text, trial.engine));
     if trial.limits.applies(Skip::Speed) {
         let speed = || {
             let (prompt, start) = (text.tokenizer.encode_prompt(OPENING)?, Instant::now());
@@ -177,6 +178,7 @@ pub fn simulated(ranks: &Ranks, text: &Text, trial: Trial, verdict: &mut Verdict
     converse(text, trial, &ask)
         .into_iter()
         .for_each(|check| verdict.add(Check { ran: Ran::Simulation, ..check }));
+    turns::add_check(text, trial.limits, verdict, || turns::exported(text, trial.engine));
     if trial.limits.min_tokens_per_second.is_some() {
         let hint = "name the runtime under `tools` in the daemon's config, or remove `validate.min_tokens_per_second`";
         verdict.add(Check { ran: Ran::Simulation, ..Check::new(Name::Speed, false, NO_SERVER, hint) });

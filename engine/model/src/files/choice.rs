@@ -1,4 +1,4 @@
-//! Which of the files on offer a build reads.
+//! What a build wants of a folder, and which of the weights on offer it reads.
 
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
@@ -6,13 +6,12 @@ use std::sync::LazyLock;
 use regex::Regex;
 use serde_json::{Map, Value};
 
+use super::companions::{INDEX_SUFFIX, is_plain, is_small, standard_weights};
 use super::*;
 
-const TORCH_INDEX: &str = "pytorch_model.bin.index.json";
-const TORCH_WEIGHTS: &str = "pytorch_model.bin";
-const ADAPTER_WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
-const SETTINGS: [&str; 6] =
-    [QUANTIZE_CONFIGS[0], QUANTIZE_CONFIGS[1], MODULES, POOLING, SENTENCE_CONFIG, SENTENCE_SETTINGS];
+pub(super) const ADAPTER_WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
+/// The key of `config.json` that names the weights, or their index.
+pub const WEIGHTS_KEY: &str = "transformers_weights";
 const MAX_SHARDS: usize = 1024;
 
 /// The names of a split GGUF's parts, and of NVIDIA's ranks.
@@ -25,6 +24,8 @@ static RANK: LazyLock<Regex> =
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Wanted<'a> {
     Checkpoint,
+    /// A checkpoint that the spec also names as an adapter, as it holds both.
+    Base,
     /// A ready GGUF or NVIDIA's `.npz`, by its name.
     File(&'a str),
     Adapter,
@@ -42,18 +43,11 @@ pub fn is_weights(name: &str) -> bool {
 
 /// Whether some build may read a file of this name. Only those that a spec names lie in folders of their own.
 pub fn is_used(name: &str) -> bool {
-    let is_plain = |part: &str| !part.is_empty() && !part.starts_with('.') && !part.contains(['\\', '\0']);
-    match name.contains('/') {
-        true => {
-            name == POOLING
-                || (name.split('/').all(is_plain) && (name.ends_with(".gguf") || name.ends_with(".npz")))
-        }
-        false => {
-            is_weights(name)
-                || [&COMPANIONS[..], &SETTINGS, &[INDEX, TORCH_INDEX, PARAMS, ADAPTER_CONFIG]]
-                    .concat()
-                    .contains(&name)
-        }
+    let is_ready = name.ends_with(".gguf") || name.ends_with(".npz");
+    if name.contains('/') {
+        is_small(name) || (is_ready && name.split('/').all(is_plain))
+    } else {
+        is_small(name) || is_weights(name)
     }
 }
 
@@ -67,26 +61,13 @@ impl<'a> Wanted<'a> {
         matches!(self, Self::File(name) if name.ends_with(".gguf"))
     }
 
-    /// All files but the weights. A file that is listed here is part of a recipe.
-    pub fn small_files(self, offered: &[&str]) -> Vec<&'static str> {
-        let has = |name: &&str| offered.contains(name);
-        let mut names = COMPANIONS[2..6].to_vec();
-        if !has(&TOKENIZER) && self.is_gguf() {
-            names = vec![CHAT_TEMPLATE];
-        } else if !has(&TOKENIZER) {
-            names.extend(&COMPANIONS[6..]);
+    /// An index of weights that only `config.json` points to. It must join `files` before the weights are chosen.
+    pub fn named_index(self, files: &Files, offered: &[&str]) -> Result<Option<SmallFile>> {
+        if !matches!(self, Self::Checkpoint | Self::Base) {
+            return Ok(None);
         }
-        let index = [SINGLE_WEIGHTS, INDEX, TORCH_WEIGHTS, TORCH_INDEX].into_iter().find(has);
-        match self {
-            Self::Adapter => names.push(ADAPTER_CONFIG),
-            _ if self.is_gguf() => names.push(GENERATION_CONFIG),
-            Self::File(_) => names.extend([CONFIG, GENERATION_CONFIG]),
-            Self::Checkpoint => {
-                names.extend([CONFIG, GENERATION_CONFIG].into_iter().chain(SETTINGS));
-                names.extend(index.map_or(Some(PARAMS), |name| (!is_weights(name)).then_some(name)));
-            }
-        }
-        names.into_iter().filter(has).collect()
+        let index = named_weights(files, offered)?.filter(|name| name.ends_with(INDEX_SUFFIX));
+        Ok(index.map(|name| SmallFile { source: name.clone(), name }))
     }
 
     /// The one set of weight files, chosen as `transformers` would. `files` has the small ones.
@@ -104,7 +85,7 @@ impl<'a> Wanted<'a> {
                 return Err(Problem::new(format!("the model has no file `{name}`"), on_offer(offered)).into());
             }
             Self::File(name) => with_siblings(name, offered),
-            Self::Checkpoint => checkpoint(files, offered)?,
+            Self::Checkpoint | Self::Base => checkpoint(files, offered)?,
         };
         if self != Self::Adapter && !self.is_gguf() && !is_meta(&names[0]) {
             files.path(CONFIG)?;
@@ -134,7 +115,10 @@ impl<'a> Wanted<'a> {
         );
         let named = if let Self::File(name) = self { with_siblings(name, offered) } else { Vec::new() };
         let is_candidate = |name: &&str| match self {
-            _ if !is_weights(name) => small.contains(name) || *name == ADAPTER_CONFIG,
+            _ if name.ends_with(INDEX_SUFFIX) => !matches!(self, Self::File(_)),
+            _ if !is_weights(name) => {
+                small.iter().any(|file| file.source == *name) || *name == ADAPTER_CONFIG
+            }
             Self::File(_) => named.iter().any(|other| other == name),
             _ => name.ends_with(".safetensors") || !(has_safetensors || name.ends_with(".gguf")),
         };
@@ -142,9 +126,27 @@ impl<'a> Wanted<'a> {
     }
 }
 
+/// The weights or the index that `config.json` names in place of the usual ones.
+fn named_weights(files: &Files, offered: &[&str]) -> Result<Option<String>> {
+    let value = files.object(CONFIG)?.remove(WEIGHTS_KEY).unwrap_or_default();
+    if value.is_null() {
+        return Ok(None);
+    }
+    let name = value.as_str().unwrap_or_default();
+    let is_safetensors = name.ends_with(".safetensors") || name.ends_with(INDEX_SUFFIX);
+    if !is_safetensors || !is_plain(name) || !offered.contains(&name) {
+        let message = format!(
+            "{CONFIG}: `{WEIGHTS_KEY}` is {:.200}, which is no safetensors file or index beside it",
+            value.to_string()
+        );
+        return Err(Problem::new(message, "correct the key, or remove it").into());
+    }
+    Ok(Some(name.into()))
+}
+
 fn checkpoint(files: &Files, offered: &[&str]) -> Result<Vec<String>> {
-    let standard =
-        [SINGLE_WEIGHTS, INDEX, TORCH_WEIGHTS, TORCH_INDEX].into_iter().find(|name| offered.contains(name));
+    let named = named_weights(files, offered)?;
+    let standard = named.as_deref().or(standard_weights(offered));
     let ranks = offered.iter().filter(|name| is_meta(name)).count();
     match (standard, offered.iter().find(|name| name.ends_with(".npz") && !name.contains('/'))) {
         (Some(single), _) if is_weights(single) => Ok(vec![single.into()]),

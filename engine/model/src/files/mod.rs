@@ -1,6 +1,9 @@
 //! The files that make up a checkpoint or an engine.
 
 mod choice;
+mod companions;
+mod idle;
+mod refusals;
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -10,7 +13,8 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-pub use self::choice::{Wanted, is_meta, is_used, is_weights};
+pub use self::choice::{WEIGHTS_KEY, Wanted, is_meta, is_used, is_weights};
+pub use self::companions::{SmallFile, is_nested_companion};
 use crate::{Error, Problem, Result};
 
 pub const CONFIG: &str = "config.json";
@@ -19,6 +23,15 @@ pub const TOKENIZER: &str = "tokenizer.json";
 pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
+pub const DEFAULT_TEMPLATE: &str = "additional_chat_templates/default.jinja";
+pub const TOOLS_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
+/// A processor's files that can hold a chat template, in the order of preference.
+pub const PROCESSOR_TEMPLATES: [&str; 2] = ["processor_config.json", "chat_template.json"];
+/// The files with templates that an engine does not take over. What they hold goes into its [`COMPANIONS`].
+pub const FOLDED_TEMPLATES: [&str; 4] =
+    [DEFAULT_TEMPLATE, TOOLS_TEMPLATE, PROCESSOR_TEMPLATES[0], PROCESSOR_TEMPLATES[1]];
+/// The files that add to a tokenizer, and name its special tokens.
+const TOKENIZER_SETTINGS: [&str; 3] = [TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS];
 pub const ADDED_TOKENS: &str = "added_tokens.json";
 /// SentencePiece's or tiktoken's. They are read only where there is no `tokenizer.json`.
 pub const TOKENIZER_MODELS: [&str; 2] = ["tokenizer.model", "sentencepiece.bpe.model"];
@@ -64,7 +77,11 @@ impl Files {
                 files.0.insert(name, entry.path());
             }
         }
-        files.0.extend(Some((POOLING.into(), folder.join(POOLING))).filter(|(_, path)| path.is_file()));
+        for name in [POOLING, DEFAULT_TEMPLATE, TOOLS_TEMPLATE] {
+            if folder.join(name).is_file() {
+                files.0.insert(name.into(), folder.join(name));
+            }
+        }
         Ok(files)
     }
 
@@ -80,6 +97,10 @@ impl Files {
 
     pub fn names(&self) -> Vec<&str> {
         self.0.keys().map(String::as_str).collect()
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.0.contains_key(name)
     }
 
     pub fn path(&self, name: &str) -> Result<&Path, Problem> {
@@ -100,13 +121,30 @@ impl Files {
         [TOKENIZER].iter().chain(&TOKENIZER_MODELS).any(|name| self.0.contains_key(*name))
     }
 
-    /// With the tokenizer and the template of the last adapter that brings each.
+    /// Whether these files change a tokenizer that lies elsewhere, as an adapter's can.
+    pub fn has_only_tokenizer_settings(&self) -> bool {
+        !self.has_tokenizer() && TOKENIZER_SETTINGS.iter().any(|name| self.has(name))
+    }
+
+    /// With the tokenizer, its settings and the templates of the last adapter that brings each.
     pub fn with_text_of<'a>(&self, adapters: impl Iterator<Item = &'a Self>) -> Self {
+        let templates = [&[CHAT_TEMPLATE][..], &FOLDED_TEMPLATES].concat();
+        let settings = [&templates[..], &TOKENIZER_SETTINGS].concat();
+        let all = [&settings[..], &[TOKENIZER], &TOKENIZER_MODELS].concat();
         let mut files = self.0.clone();
         for adapter in adapters {
-            let names = if adapter.has_tokenizer() { &COMPANIONS[2..] } else { &[CHAT_TEMPLATE] };
-            files.retain(|name, _| !(adapter.has_tokenizer() && names.contains(&name.as_str())));
-            files.extend(adapter.0.clone().into_iter().filter(|(name, _)| names.contains(&name.as_str())));
+            // What is left of the model's files must not overrule the adapter's.
+            let replaced: &[&str] = if adapter.has_tokenizer() {
+                &all
+            } else if adapter.has(TOKENIZER_CONFIG) {
+                &settings
+            } else if adapter.has(CHAT_TEMPLATE) || adapter.has(DEFAULT_TEMPLATE) {
+                &templates
+            } else {
+                &[]
+            };
+            files.retain(|name, _| !replaced.contains(&name.as_str()));
+            files.extend(adapter.0.clone().into_iter().filter(|(name, _)| all.contains(&name.as_str())));
         }
         Self(files)
     }

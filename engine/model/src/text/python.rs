@@ -9,6 +9,8 @@ use minijinja::value::{Kwargs, from_args};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
 use regex::Regex;
 
+use super::markup;
+
 const MAX_INDENT: usize = 256;
 /// Twice a request's body. Our filters check it as they go: minijinja charges fuel for a text only once it is there.
 pub const MAX_TEXT_BYTES: usize = 8 << 20;
@@ -49,6 +51,7 @@ pub fn environment() -> Result<Environment<'static>, Error> {
         Err(invalid(message))
     });
     environment.add_filter("tojson", super::tojson::tojson);
+    environment.add_function(markup::SUM, markup::sum);
     numbers::install(&mut environment);
     Ok(environment)
 }
@@ -63,7 +66,8 @@ pub fn too_long() -> Error {
 
 pub fn source(source: &str) -> String {
     // Jinja reads every kind of line end as a newline.
-    GENERATION.replace_all(&source.replace("\r\n", "\n"), "{%${1} ${2}with ${3}%}").into()
+    let source = source.replace("\r\n", "\n");
+    markup::rewrite_sums(&GENERATION.replace_all(&source, "{%${1} ${2}with ${3}%}"))
 }
 
 fn rsplit(text: &str, separator: Option<&str>, most: Option<i64>) -> Value {

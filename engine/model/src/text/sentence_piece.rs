@@ -105,27 +105,37 @@ fn bpe(pieces: &[Piece], adds_space: bool, config: &Value) -> Result<Value, Stri
         whole.extend(tokens.iter().map(|(text, id)| added(*id, text, true)));
         prefix = vec![tokens[1], tokens[3]];
     }
-    let scheme = match (adds_space, config["legacy"] == true || is_chatglm) {
+    Ok(json!({
+        "added_tokens": whole,
+        "pre_tokenizer": spaces(adds_space, config["legacy"] == true || is_chatglm),
+        "post_processor": template(&prefix, &[]),
+        "decoder": decoder(adds_space),
+        "model": {
+            "type": "BPE", "byte_fallback": true, "fuse_unk": true,
+            "merges": merges(by_score.iter().map(|piece| piece.text.as_str()), &ids)?, "vocab": ids,
+        },
+    }))
+}
+
+/// The pre-tokenizer of Llama 2's kind. A `legacy` one also adds its space after every special token.
+pub fn spaces(adds_space: bool, legacy: bool) -> Value {
+    let scheme = match (adds_space, legacy) {
         (false, _) => "never",
         (true, true) => "always",
         (true, false) => "first",
     };
+    json!({ "type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false })
+}
+
+/// The decoder that goes with [`spaces`].
+pub fn decoder(adds_space: bool) -> Value {
     let mut decoders = vec![
         json!({ "type": "Replace", "pattern": { "String": "▁" }, "content": " " }),
         json!({ "type": "ByteFallback" }),
         json!({ "type": "Fuse" }),
     ];
     decoders.extend(adds_space.then(|| json!({ "type": "Strip", "content": " ", "start": 1, "stop": 0 })));
-    Ok(json!({
-        "added_tokens": whole,
-        "pre_tokenizer": { "type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false },
-        "post_processor": template(&prefix, &[]),
-        "decoder": { "type": "Sequence", "decoders": decoders },
-        "model": {
-            "type": "BPE", "byte_fallback": true, "fuse_unk": true,
-            "merges": merges(by_score.iter().map(|piece| piece.text.as_str()), &ids)?, "vocab": ids,
-        },
-    }))
+    json!({ "type": "Sequence", "decoders": decoders })
 }
 
 /// Its ids are one higher than SentencePiece's, with four tokens of its own first and the mask last.

@@ -4,8 +4,7 @@ use std::sync::OnceLock;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::jinja;
-use crate::files::{CHAT_TEMPLATE, TOKENIZER_CONFIG};
+use super::{Templates, jinja};
 use crate::{Files, Problem, Result};
 
 /// The name under which a config may list a second template.
@@ -65,6 +64,8 @@ pub struct Template {
     render: Render,
     /// The source for a chat with tools.
     pub tools_source: String,
+    /// The special tokens that it may write.
+    pub(super) named: BTreeMap<String, String>,
 }
 
 impl Template {
@@ -74,25 +75,22 @@ impl Template {
         replacement: Option<&str>,
         named: &BTreeMap<String, String>,
     ) -> Result<Option<Self>> {
-        if let Some(source) = replacement.map(String::from).or(files.text(CHAT_TEMPLATE)?) {
-            return Ok(Some(Self::new(source, None, named)?));
-        }
-        let configured = files.object(TOKENIZER_CONFIG)?.remove("chat_template").unwrap_or_default();
-        let listed = |name: &str| {
-            configured.as_array()?.iter().find(|entry| entry["name"] == name)?["template"].as_str()
+        let templates = match replacement {
+            Some(source) => Some(Templates { default: source.into(), for_tools: None }),
+            None => Templates::find(files)?,
         };
-        let source = configured.as_str().or(listed("default"));
-        source.map(|source| Self::new(source.into(), listed(TOOL_USE), named)).transpose()
+        templates.map(|templates| Self::new(templates, named)).transpose()
     }
 
-    fn new(source: String, for_tools: Option<&str>, named: &BTreeMap<String, String>) -> Result<Self> {
-        let definition = Definition { source, for_tools: for_tools.map(String::from), named: named.clone() };
+    pub(super) fn new(templates: Templates, named: &BTreeMap<String, String>) -> Result<Self> {
+        let definition =
+            Definition { source: templates.default, for_tools: templates.for_tools, named: named.clone() };
         let render = match COMPILER.get() {
             Some(compile) => compile(&definition)?,
             None => jinja::compile(&definition)?,
         };
-        let Definition { source, for_tools, .. } = definition;
-        Ok(Self { tools_source: for_tools.unwrap_or_else(|| source.clone()), source, render })
+        let Definition { source, for_tools, named } = definition;
+        Ok(Self { tools_source: for_tools.unwrap_or_else(|| source.clone()), source, render, named })
     }
 
     /// Jinja writes nothing for a misspelt name, and raises no error.

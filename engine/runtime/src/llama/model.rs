@@ -173,14 +173,18 @@ impl Model {
     }
 
     /// A single value of the file's header, as text.
-    fn setting(&self, key: &str) -> Option<String> {
-        let (key, mut buffer) = (CString::new(key).ok()?, vec![0; 1 << 16]);
+    pub(super) fn setting(&self, key: &str) -> Option<String> {
+        let key = CString::new(key).ok()?;
         // SAFETY: the buffer has the length that is passed, and gets a C string if the key is there.
-        unsafe {
-            let length =
-                sys::llama_model_meta_val_str(self.as_ptr(), key.as_ptr(), buffer.as_mut_ptr(), buffer.len());
-            (length >= 0).then(|| owned(buffer.as_ptr()))
-        }
+        let read = |buffer: &mut [std::ffi::c_char]| unsafe {
+            sys::llama_model_meta_val_str(self.as_ptr(), key.as_ptr(), buffer.as_mut_ptr(), buffer.len())
+        };
+        // It gives the value's whole length, however little room there is.
+        let length = usize::try_from(read(&mut [0])).ok()?;
+        let mut buffer = vec![0; length + 1];
+        read(&mut buffer);
+        // SAFETY: the buffer ends with a NUL.
+        Some(unsafe { owned(buffer.as_ptr()) })
     }
 }
 

@@ -28,9 +28,26 @@ impl Model {
     /// What [`Self::open`] gives, for weights that are already loaded.
     pub fn with_text(self: Arc<Self>, engine: &Path) -> Result<(Arc<Self>, Arc<Text>)> {
         let files = Files::in_folder(engine)?;
-        let text = if files.has_tokenizer() { Text::load(&files, None) } else { self.text(&files) };
-        let text = text?.fitted(self.vocabulary());
+        let loaded = files.has_tokenizer().then(|| Text::load(&files, None)).transpose()?;
+        let text = self.text(loaded, &files)?;
         Ok((self, Arc::new(text)))
+    }
+
+    /// All that the engine's `files` and the GGUF say about text. `loaded` is what the files say, if they have a tokenizer.
+    pub fn text(self: &Arc<Self>, loaded: Option<Text>, files: &Files) -> Result<Text> {
+        let get = |key: &str| self.setting(key);
+        let text = match loaded {
+            Some(text) => text.with_gguf(get, &[])?,
+            None => self.own_text(files)?.with_gguf(get, &self.end_tokens())?,
+        };
+        Ok(text.fitted(self.vocabulary()))
+    }
+
+    /// All at which llama.cpp stops, some of which it knows by their spelling.
+    fn end_tokens(&self) -> Vec<u32> {
+        // SAFETY: the vocabulary is alive, and the ids are its tokens'.
+        let is_end = |id: &u32| unsafe { sys::llama_vocab_is_eog(self.raw_vocabulary(), *id as i32) };
+        (0..self.vocabulary() as u32).filter(is_end).collect()
     }
 
     /// The ids that stock llama.cpp gives a plain prompt, from the vocabulary inside the GGUF.
@@ -68,7 +85,7 @@ impl Model {
     }
 
     /// For an engine that has no tokenizer among its `files`.
-    pub fn text(self: &Arc<Self>, files: &Files) -> Result<Text> {
+    fn own_text(self: &Arc<Self>, files: &Files) -> Result<Text> {
         let (vocabulary, ids) = (self.raw_vocabulary(), 0..self.vocabulary() as i32);
         // SAFETY: here and below, the vocabulary is alive, and has tokens, of which the ids are.
         let alphabet = match unsafe { sys::llama_vocab_type(vocabulary) } {
@@ -103,11 +120,7 @@ impl Model {
         let (split, split_plain) = (splitter(Specials::Parse), splitter(Specials::AsText));
         let added = ids.clone().filter_map(|id| self.added_token(id)).collect();
         let foreign = Foreign { split, split_plain, added, alphabet, pieces, named, prefix, suffix };
-        let mut text = Text::with(foreign.into(), files, None)?;
-        text.generation
-            .end_tokens
-            .extend(ids.filter(|id| unsafe { sys::llama_vocab_is_eog(vocabulary, *id) }).map(|id| id as u32));
-        Ok(text)
+        Text::with(foreign.with_settings(files)?.into(), files, None)
     }
 
     /// For an id below the vocabulary's size. `None` unless llama.cpp matches the token whole.

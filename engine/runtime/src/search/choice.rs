@@ -33,6 +33,9 @@ impl Choice {
     pub fn new(rules: &Rules) -> Self {
         let mut stops = rules.request.settings.stop.clone().unwrap_or_default();
         stops.extend_from_slice(rules.stop_strings());
+        if rules.request.is_chat && !rules.request.ignore_eos {
+            stops.extend_from_slice(&rules.text.ends.texts);
+        }
         Self { tokens: Vec::new(), reply: Reply::new(stops), guide: rules.guide.clone() }
     }
 
@@ -93,7 +96,7 @@ impl Choice {
             Some(stop) if rules.request.settings.stop.iter().flatten().any(|own| own == stop) => {
                 Some(Finish::StopText(stop.clone()))
             }
-            // To a client, a stop string of the checkpoint is the model's own end.
+            // To a client, a stop string of the checkpoint or its template is the model's own end.
             Some(_) => Some(Finish::EndToken),
             None if (Step { rules, reply: &self.tokens }).completes_stop_string() => Some(Finish::EndToken),
             None => (self.tokens.len() >= rules.max_new_tokens).then_some(Finish::Length),

@@ -1,0 +1,174 @@
+//! Sample turns of the assistant, as a chat template writes them.
+//!
+//! Each message of a sample chat is a rare word, so that the template's own text can be told from the rest.
+
+use serde_json::{Value, json};
+
+use super::{Chat, Date, PieceKind, Template, Tokenizer};
+
+const QUESTION: &str = "zebrafinch";
+const THOUGHT: &str = "nuthatch";
+const ANSWER: &str = "kingfisher";
+const ARGUMENTS: [&str; 2] = ["wagtail", "dunnock"];
+const NEXT: &str = "treecreeper";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum TurnKind {
+    Answer,
+    ToolCall,
+}
+
+#[derive(Debug)]
+pub struct Turn {
+    pub kind: TurnKind,
+    /// From the assistant's first word to its last: reasoning and the answer, or two calls.
+    pub body: String,
+    /// What follows the last word, up to the first word of the next message.
+    pub gap: String,
+    /// What follows the last word if the chat ends there.
+    pub ending: String,
+    /// What follows the user's last word, up to the assistant's first.
+    pub(super) after_user: String,
+}
+
+impl Template {
+    /// An answer with and without tools on offer, and a tool call. Those that the template cannot write are left out.
+    pub fn sample_turns(&self) -> Vec<Turn> {
+        let mut turns = Vec::from_iter(self.sample_answer(&Value::Null));
+        if self.tools_source.contains("tool") {
+            let parameters = json!({
+                "type": "object", "required": ["bird"],
+                "properties": { "bird": { "type": "string", "description": "Its name" } },
+            });
+            let function =
+                json!({ "name": "look_up", "description": "Finds a bird", "parameters": parameters });
+            let tools = json!([{ "type": "function", "function": function }]);
+            turns.extend(self.sample_answer(&tools));
+            // Some templates take only one call in a turn.
+            let call =
+                self.sample_calls(&tools, &ARGUMENTS).or_else(|| self.sample_calls(&tools, &ARGUMENTS[..1]));
+            turns.extend(call);
+        }
+        turns
+    }
+
+    fn sample_answer(&self, tools: &Value) -> Option<Turn> {
+        let answer = json!({ "role": "assistant", "content": ANSWER });
+        let continued = self.write(json!([user(QUESTION), answer, user(NEXT)]), tools, true)?;
+        let gap = between(&continued, ANSWER, NEXT)?;
+        let ended = self.write(json!([user(QUESTION), answer]), tools, false);
+
+        let mut reasoned = answer.clone();
+        for key in ["reasoning_content", "reasoning", "thinking"] {
+            reasoned[key] = THOUGHT.into();
+        }
+        let reasoned = self.write(json!([user(QUESTION), reasoned]), tools, false).unwrap_or_default();
+        let body = match between(&reasoned, THOUGHT, ANSWER) {
+            Some(middle) => format!("{THOUGHT}{middle}{ANSWER}"),
+            None => ANSWER.into(),
+        };
+        Some(Turn {
+            kind: TurnKind::Answer,
+            body,
+            gap: gap.into(),
+            ending: ended.as_deref().and_then(|text| after(text, ANSWER)).unwrap_or_default().into(),
+            after_user: between(&continued, QUESTION, ANSWER).unwrap_or_default().into(),
+        })
+    }
+
+    fn sample_calls(&self, tools: &Value, arguments: &[&str]) -> Option<Turn> {
+        let (mut calls, mut results) = (Vec::new(), Vec::new());
+        for (index, bird) in arguments.iter().enumerate() {
+            // Mistral's templates insist on ids of nine characters.
+            let id = format!("call0000{index}");
+            let function = json!({ "name": "look_up", "arguments": { "bird": bird } });
+            calls.push(json!({ "id": id, "type": "function", "function": function }));
+            results.push(json!({ "role": "tool", "name": "look_up", "tool_call_id": id, "content": NEXT }));
+        }
+        let mut messages =
+            vec![user(QUESTION), json!({ "role": "assistant", "content": "", "tool_calls": calls })];
+        let ended = self.write(json!(messages), tools, false);
+        messages.extend(results);
+        let continued = self.write(json!(messages), tools, true)?;
+
+        let (first, last) = (arguments.first()?, arguments.last()?);
+        let body = match between(&continued, first, last) {
+            Some(middle) => format!("{first}{middle}{last}"),
+            None => last.to_string(),
+        };
+        Some(Turn {
+            kind: TurnKind::ToolCall,
+            body,
+            gap: between(&continued, last, NEXT)?.into(),
+            ending: ended.as_deref().and_then(|text| after(text, last)).unwrap_or_default().into(),
+            after_user: String::new(),
+        })
+    }
+
+    fn write(&self, messages: Value, tools: &Value, generation_prompt: bool) -> Option<String> {
+        let chat = Chat { messages, tools: tools.clone(), generation_prompt, ..Chat::default() };
+        self.render_chat(&chat, Date::Fixed).ok()
+    }
+}
+
+impl Turn {
+    /// The gap as a text to stop at, if it names the next speaker, as `\nUser:` does. A separator alone or a
+    /// bare word would also occur within replies.
+    pub fn role_label(&self) -> Option<&str> {
+        let trimmed = self.gap.trim_end();
+        let has_word = trimmed.contains(char::is_alphanumeric);
+        let has_sign = trimmed.contains(|letter: char| !letter.is_alphanumeric() && letter != ' ');
+        if !has_word || !has_sign {
+            return None;
+        }
+        // Without the space after it, a last word would match the start of longer ones.
+        Some(if trimmed.ends_with(char::is_alphanumeric) { &self.gap } else { trimmed })
+    }
+}
+
+impl Tokenizer {
+    /// The tokens of a template's text that give a chat its structure, whether or not they are marked special.
+    pub fn markers(&self, text: &str) -> Vec<u32> {
+        let unknown = self.named_id("unk_token");
+        let is_marker = |id: &u32| {
+            self.piece(*id).is_some_and(|piece| match piece.kind {
+                // The unknown token may stand for a sign of plain text.
+                PieceKind::Special if Some(*id) == unknown => text.contains(&piece.spelling),
+                PieceKind::Special => !piece.spelling.trim().is_empty(),
+                PieceKind::Added | PieceKind::Normal => is_tag(&piece.spelling),
+                PieceKind::Byte => false,
+            })
+        };
+        self.encode(text).unwrap_or_default().into_iter().filter(is_marker).collect()
+    }
+
+    /// Whether a marker can hand a turn over to a tool. A closing tag is a part of the call, which the reply must show.
+    pub fn can_end_a_call(&self, id: u32) -> bool {
+        self.piece(id)
+            .is_some_and(|piece| piece.kind == PieceKind::Special && !piece.spelling.starts_with("</"))
+    }
+}
+
+/// Whether a text is spelt like `<|im_end|>` or `[INST]`.
+pub(crate) fn is_tag(text: &str) -> bool {
+    let is_bracketed = text.starts_with(['<', '[']) && text.ends_with(['>', ']', '[']);
+    is_bracketed
+        && text.len() > 3
+        && text.contains(char::is_alphabetic)
+        && !text.contains(char::is_whitespace)
+}
+
+fn user(content: &str) -> Value {
+    json!({ "role": "user", "content": content })
+}
+
+/// What follows the last place at which the text has the word.
+fn after<'a>(text: &'a str, word: &str) -> Option<&'a str> {
+    let start = text.to_ascii_lowercase().rfind(word)?;
+    Some(&text[start + word.len()..])
+}
+
+fn between<'a>(text: &'a str, first: &str, second: &str) -> Option<&'a str> {
+    let rest = after(text, first)?;
+    Some(&rest[..rest.to_ascii_lowercase().find(second)?])
+}
