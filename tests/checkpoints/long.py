@@ -47,14 +47,16 @@ CONFIGS: dict[str, Json] = {
         rope_parameters=BY_LAYER_TYPE,
     ),
     "qwen2-window-off": of("qwen2", sliding_window=ORIGINAL, use_sliding_window=False, max_window_layers=0),
-    "qwen2-no-window-layer": of("qwen2", sliding_window=ORIGINAL, use_sliding_window=True, max_window_layers=2),
+    "qwen2-no-window-layer": of(
+        "qwen2", sliding_window=ORIGINAL, use_sliding_window=True, max_window_layers=2
+    ),
     "gpt2": {**GPT2, "n_positions": POSITIONS},
     "bloom": {"model_type": "bloom", "vocab_size": 544, "hidden_size": 96, "n_layer": 2, "n_head": 6},
 }
 
 
 def reply(model: Any, length: int) -> Json:
-    """Greedy, with each token from a pass over the whole text. So no cache holds keys of the other factors."""
+    """Greedy, with a pass over the whole text for each token, so that no key has stale factors."""
     prompt = [(41 * index + 7) % 300 for index in range(length)]
     ids, logprobs = list(prompt), []
     for _ in range(REPLY_TOKENS):

@@ -25,7 +25,7 @@ const TIMES_CONVERSION_LIMIT: f64 = 2.0;
 const TIMES_NOISE: f64 = 4.0;
 /// Rotary angles are products in float32, so two sound programs drift apart as positions grow. This is the KL that is
 /// allowed for that at so many positions; it grows with their square.
-const ANGLE_KL: f64 = 0.002;
+const ANGLE_KL: f64 = 0.0002;
 const ANGLE_POSITIONS: f64 = 131_072.0;
 /// Past the positions that a model has learned, its perplexity grows far more than this.
 const MAX_PERPLEXITY_GROWTH: f64 = 4.0;
