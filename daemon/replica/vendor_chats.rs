@@ -36,10 +36,27 @@ impl VendorChats {
         if !request.get("messages").is_some_and(Value::is_array) {
             Ok(())
         } else if route.starts_with("/v1/messages") {
+            self.add_turn_ends(request, "stop_sequences");
             self.prepare_anthropic(request)
         } else {
+            self.add_turn_ends(request, "stop");
             self.prepare_openai(request)
         }
+    }
+
+    /// An export's files can name only tokens. So a text that ends a turn goes into each request's stop strings.
+    fn add_turn_ends(&self, request: &mut Request, field: &str) {
+        let texts = &self.0.text.ends.texts;
+        if texts.is_empty() || request.get("ignore_eos") == Some(&Value::Bool(true)) {
+            return;
+        }
+        let mut stops = match request.remove(field) {
+            None | Some(Value::Null) => Vec::new(),
+            Some(Value::Array(stops)) => stops,
+            Some(stop) => vec![stop],
+        };
+        stops.extend(texts.iter().map(|text| json!(text)));
+        request.insert(field.into(), stops.into());
     }
 
     fn prepare_openai(&self, request: &mut Request) -> Result<(), Rejection> {

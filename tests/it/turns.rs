@@ -65,12 +65,29 @@ fn a_reply_ends_at_the_next_role_s_marker() {
     assert_eq!(reply(&Home::with(&rambler("<|user|>", &roles, true), "")), "Hello");
 }
 
-#[test]
-fn a_reply_to_a_chat_ends_at_plain_text_that_ends_a_turn() {
+/// Its template has no token between turns, and it goes on with the user's label.
+fn labeller() -> Tiny {
     let mut model = parrot::saying("HI\nQ>X");
     let roles = template("{{ 'Q>' if m.role == 'user' else 'A>' }} {{ m.content }}\n");
     model.edit("tokenizer_config.json", |config| config["chat_template"] = roles.into());
-    let home = Home::with(&model, "");
+    model
+}
+
+#[test]
+fn an_export_s_server_is_told_of_plain_text_that_ends_a_turn() {
+    let home = Home::with(
+        &labeller(),
+        "target: {runtime: vllm, sequence_length: 512}\nvalidate: {tokens: 64, skip: [speed]}",
+    );
+    crate::tools::with_vllm(&home, "0.11.0", "CUDA_VISIBLE_DEVICES: '5'");
+    let daemon = Daemon::start(&home, &["run", "--config", "config.yaml"]);
+    daemon.ready("tiny");
+    assert_eq!(daemon.chat("tiny").said(), "HI");
+}
+
+#[test]
+fn a_reply_to_a_chat_ends_at_plain_text_that_ends_a_turn() {
+    let home = Home::with(&labeller(), "");
     assert_eq!(reply(&home), "HI");
     let server = Daemon::start(&home, &["serve", "out"]);
     let messages = json!([{ "role": "user", "content": "Hi" }]);
@@ -202,7 +219,7 @@ fn each_way_to_end_a_turn_is_found_and_nothing_else() {
     let tokens = ["<|open|>", "<|say|>", "<|done|>", "<|over|>", "<|ask|>", "<|part|>", "<call>", "</call>"];
     let calls =
         "{% for call in m.tool_calls or [] %}<call>{{ call.function.arguments | tojson }}</call>{% endfor %}";
-    let cases: [(String, &[&str]); 10] = [
+    let cases: [(String, &[&str]); 11] = [
         (CHANNELS.into(), &["<|over|>", "<|ask|>"]),
         (ending_with("{{ eos_token }}"), &[]),
         (ending_with("<|done|>") + "{{ eos_token if not add_generation_prompt }}", &["<|done|>"]),
@@ -217,6 +234,10 @@ fn each_way_to_end_a_turn_is_found_and_nothing_else() {
                 "{{{{ {{'user': '<|open|>', 'tool': '<|ask|>'}}.get(m.role, '<|say|>') }}}}{{{{ m.content }}}}{calls}"
             )),
             &["<|open|>", "<|ask|>"],
+        ),
+        (
+            ending_with("{{ raise_exception('') if m.role == 'assistant' and not m.reasoning }}<|done|>"),
+            &["<|done|>"],
         ),
         (ending_with("<|no_token|>"), &["<|no_token|>"]),
         (template("### {{ m.role | title }}: {{ m.content }}\n\n"), &["\n\n### User:"]),

@@ -59,6 +59,8 @@ class Routes(BaseHTTPRequestHandler):
             torch.tensor([ids]), do_sample=False, max_new_tokens=asked.get("max_tokens", 16)
         )
         text = tokenizer.decode(made[0, len(ids) :], skip_special_tokens=True)
+        for stop in asked.get("stop", []):
+            text = text.split(stop)[0]
         kind = "delta" if asked.get("stream") else "message"
         said = {kind: {"content": text}} if "messages" in asked else {"text": text}
         reply = {

@@ -53,15 +53,18 @@ impl Template {
     }
 
     fn sample_answer(&self, tools: &Value) -> Option<Turn> {
-        let answer = json!({ "role": "assistant", "content": ANSWER });
-        let continued = self.write(json!([user(QUESTION), answer, user(NEXT)]), tools, true)?;
-        let gap = between(&continued, ANSWER, NEXT)?;
-        let ended = self.write(json!([user(QUESTION), answer]), tools, false);
-
-        let mut reasoned = answer.clone();
+        let plain = json!({ "role": "assistant", "content": ANSWER });
+        let mut reasoned = plain.clone();
         for key in ["reasoning_content", "reasoning", "thinking"] {
             reasoned[key] = THOUGHT.into();
         }
+        // Some templates refuse an answer without its reasoning.
+        let (answer, continued) = [&plain, &reasoned].into_iter().find_map(|answer| {
+            Some((answer, self.write(json!([user(QUESTION), answer, user(NEXT)]), tools, true)?))
+        })?;
+        let gap = between(&continued, ANSWER, NEXT)?;
+        let ended = self.write(json!([user(QUESTION), answer]), tools, false);
+
         let reasoned = self.write(json!([user(QUESTION), reasoned]), tools, false).unwrap_or_default();
         let body = match between(&reasoned, THOUGHT, ANSWER) {
             Some(middle) => format!("{THOUGHT}{middle}{ANSWER}"),
