@@ -20,7 +20,8 @@ use crate::state::retention::{self, Collected};
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Rollback {
-    /// Its id, or the start of it. Default: the one before the release.
+    /// Its id, or the start of it. Default: the release before the current one, which may be the same engine
+    /// with its earlier adapters.
     pub engine: Option<String>,
 }
 
@@ -72,8 +73,9 @@ pub async fn rebuild(State(daemon): Shared, Path(name): Path<String>) -> Reply<J
 
 pub async fn cancel(State(daemon): Shared, Path(name): Path<String>) -> Reply<JobStatus> {
     let job = find(&daemon, &name).await?;
-    if !daemon.store.cancel(job).await? {
-        let rejection = Rejection::new(StatusCode::CONFLICT, format!("`{name}` has no build to cancel"));
+    if !daemon.cancel_rollback(job) && !daemon.store.cancel(job).await? {
+        let rejection =
+            Rejection::new(StatusCode::CONFLICT, format!("`{name}` has no build to cancel, and no rollback"));
         return Err(rejection.hint("to stop a job, delete its spec or set `serve: false`"));
     }
     daemon.wake(job);

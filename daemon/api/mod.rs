@@ -195,11 +195,7 @@ async fn logs(
 
 async fn history(State(daemon): Shared, Path(name): Path<String>) -> Reply<Past> {
     let job = daemon.store.recorded(find(&daemon, &name).await?).await?.job;
-    let mut past = daemon.store.past(job.id).await?;
-    for release in &mut past.releases {
-        (release.kept, release.barred) = (daemon.has_engine(&release.engine), job.is_barred(&release.engine));
-    }
-    Ok(Json(past))
+    Ok(Json(daemon.store.history(&job, &daemon.builder.state).await?))
 }
 
 async fn pin(State(daemon): Shared, Path(name): Path<String>) -> Reply<Pinned> {
@@ -210,6 +206,9 @@ async fn pin(State(daemon): Shared, Path(name): Path<String>) -> Reply<Pinned> {
                 format!("wait for one with `enginery wait {name}`"),
             ))
         })?;
+    if let Some(refusal) = release.refutation {
+        return Err(conflict(refusal));
+    }
     let (pin, manifest) =
         engine::pin(&daemon.builder.state.engine(&release.report.engine)).map_err(conflict)?;
     if manifest.sha256() != release.report.engine_sha256 {

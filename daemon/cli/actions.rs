@@ -15,7 +15,7 @@ use crate::error::{Class, Error, Result};
 use crate::reconcile::{JobStatus, SourceStatus};
 use crate::state::State;
 use crate::state::retention::{self, Collected};
-use crate::store::Store;
+use crate::store::{BuildState, Store};
 
 #[derive(Args)]
 pub struct Rebuild {
@@ -28,7 +28,7 @@ pub struct Rebuild {
 #[derive(Args)]
 pub struct Rollback {
     job: String,
-    /// An engine from `enginery history`, or the start of its id [default: the previous one]
+    /// An engine from `enginery history`, or the start of its id [default: the previous release]
     engine: Option<String>,
 }
 
@@ -73,7 +73,9 @@ impl Rebuild {
 
 pub async fn cancel(daemon: &Remote, named: &Named, json: bool) -> Outcome {
     let job = act(daemon, &named.job, "cancel").await?;
-    answer(json, &job, &format!("the build of {} is cancelled", job.name))
+    let was_build = job.build.as_ref().is_some_and(|build| build.state == BuildState::Cancelled);
+    let what = if was_build { "build" } else { "rollback" };
+    answer(json, &job, &format!("the {what} of {} is cancelled", job.name))
 }
 
 pub async fn suspend(daemon: &Remote, named: &Named, json: bool) -> Outcome {

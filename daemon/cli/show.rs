@@ -43,6 +43,7 @@ pub fn job(job: &JobStatus) -> String {
     let details = fields([
         ("spec", format!("{}:{}", job.file, job.line)),
         ("model", job.model.clone().unwrap_or_default()),
+        ("spec names", job.spec_model.clone().unwrap_or_default()),
         ("release", job.release.as_ref().map_or("none".into(), |engine| format!("{engine}, {serving}"))),
         ("pods", job.pods.join("\n")),
         ("left to run", job.left.join("\n")),
@@ -120,9 +121,12 @@ pub fn history(Past { releases, builds }: &Past) -> String {
             (release.cause == Cause::Rollback, "rollback"),
             (release.cause == Cause::Fallback, "fallback"),
             (release.barred, "barred"),
+            (release.wrong, "wrong model"),
             (!release.kept, "no longer kept"),
         ];
-        let notes: Vec<&str> = notes.into_iter().filter_map(|(holds, note)| holds.then_some(note)).collect();
+        let mut notes: Vec<String> =
+            notes.into_iter().filter_map(|(holds, note)| holds.then_some(note.into())).collect();
+        notes.extend(release.adapters.iter().map(|(name, id)| format!("adapter {name} {id}")));
         let (commit, revision) = (short(&release.commit), short(&release.revision));
         [
             release.created_at.clone(),

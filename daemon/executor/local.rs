@@ -1,19 +1,53 @@
 //! Builds and replicas as children of the daemon. They end with it, so there is nothing to keep or take up.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::{BoxFuture, try_join_all};
 
 use super::{Builds, Replicas, Start};
 use crate::build::{Builder, History, Journal, Report, engine};
 use crate::error::{Class, Error, Result};
-use crate::spec::Job;
+use crate::host;
+use crate::spec::{Hardware, Job};
 use crate::state::claims::Claims;
-use crate::supervisor::{Launch, Owner, Pool, Replica};
+use crate::supervisor::{Launch, Lease, Owner, Pool, Replica};
 
 pub struct Local(pub Arc<Builder>);
 
 impl Local {
+    async fn start_replica(
+        &self,
+        launch: &Launch,
+        lease: &Arc<Lease>,
+        owner: Arc<dyn Owner>,
+    ) -> Result<Arc<Replica>> {
+        let deadline = self.start_deadline(launch);
+        let start = Replica::start(&self.0, launch.clone(), Some(lease.clone()), owner);
+        tokio::time::timeout(deadline, start).await.unwrap_or_else(|_| {
+            let message =
+                format!("the replica has not started in {} seconds, and was killed", deadline.as_secs());
+            Err(Error::new(
+                Class::Retry,
+                message,
+                "check the disk, the devices, and the host's memory and swap",
+            ))
+        })
+    }
+
+    /// Enough to check and load the files at 20 MB a second. A GPU's driver may compile kernels besides, and a
+    /// vendor's server gets an hour.
+    fn start_deadline(&self, launch: &Launch) -> Duration {
+        let bytes: u64 = launch.folders().map(|name| host::size(&self.0.state.engine(name))).sum();
+        let copies = launch.serving.replicas.max(1) as u64;
+        let warm_up = match launch.placement.hardware {
+            _ if !launch.placement.runtime.is_embedded() => 3600,
+            Hardware::Cpu => 0,
+            _ => 600,
+        };
+        Duration::from_secs(90 + warm_up + 120 * copies * bytes / 1_000_000_000)
+    }
+
     /// For a replica that has refused to start.
     async fn diagnosed(&self, launch: &Launch, error: Error) -> Error {
         let folders: Vec<_> = launch
@@ -67,7 +101,7 @@ impl Replicas for Local {
                 return Err(Error::new(Class::Wait, message, "wait for the job's build here"));
             }
             let lease = Arc::new(lease);
-            let start = |_| Replica::start(&self.0, launch.clone(), Some(lease.clone()), owner.clone());
+            let start = |_| self.start_replica(&launch, &lease, owner.clone());
             let members = try_join_all((0..launch.serving.replicas.max(1)).map(start)).await;
             match members {
                 Ok(members) => Ok(Pool::new(launch, lease, members)),
@@ -83,8 +117,7 @@ impl Replicas for Local {
         owner: Arc<dyn Owner>,
     ) -> BoxFuture<'a, Result<()>> {
         Box::pin(async move {
-            let replica = Replica::start(&self.0, pool.launch.clone(), Some(pool.lease.clone()), owner).await;
-            match replica {
+            match self.start_replica(&pool.launch, &pool.lease, owner).await {
                 Ok(replica) => {
                     pool.change(|members| members[member] = replica);
                     Ok(())

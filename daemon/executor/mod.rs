@@ -11,7 +11,7 @@ use crate::build::{History, Journal, Report};
 use crate::error::Result;
 use crate::spec::Job;
 use crate::state::claims::Claims;
-use crate::store::JobId;
+use crate::store::{JobId, Release};
 use crate::supervisor::{Launch, Lease, Owner, Pool};
 
 #[derive(Clone)]
@@ -47,7 +47,7 @@ pub trait Builds: Send + Sync {
 }
 
 pub trait Replicas: Send + Sync {
-    /// Returns once they take requests.
+    /// Returns once they take requests, or fails at a deadline. Dropping the future ends the start.
     fn start<'a>(&'a self, start: Start<'a>) -> BoxFuture<'a, Result<Arc<Pool>>>;
 
     /// Fills the place of a member that has died while others serve.
@@ -59,15 +59,16 @@ pub trait Replicas: Send + Sync {
     ) -> BoxFuture<'a, Result<()>>;
 
     /// Whether some that outlived their pool take requests, so that a start would return at once.
-    fn are_ready(&self, _name: &str, _launch: &Launch) -> bool {
+    fn are_ready(&self, _release: &Release) -> bool {
         false
     }
 
-    /// Replicas that outlive their pool go on only while they are of these launches.
-    fn keep(&self, _job: JobId, _name: &str, _launches: &[Launch]) {}
+    /// Replicas that outlive their pool go on only while they are of these releases.
+    fn keep(&self, _job: JobId, _releases: &[Release]) {}
 }
 
 pub struct Start<'a> {
+    /// The job's name when the release was built. A rename must not give its replicas another.
     pub job: &'a str,
     pub launch: Launch,
     pub lease: Lease,

@@ -8,13 +8,17 @@ use std::time::{Duration, Instant};
 use tokio::sync::watch;
 
 use crate::error::Error;
-use crate::store::{JobId, Release};
+use crate::store::{JobId, Record, Release};
 use crate::supervisor::Pool;
 
 #[derive(Clone)]
 pub struct Route {
     pub job: JobId,
     pub name: String,
+    /// See [`Record::name_waits`].
+    name_waits: bool,
+    /// The names that the job's spec has. The release may lack some of them, and still have others.
+    claimed: Vec<String>,
     pub release: Release,
     /// `None` while they are starting, or while the job rests.
     pub pool: Option<Arc<Pool>>,
@@ -106,7 +110,21 @@ impl Route {
     }
 
     pub fn aliases(&self) -> &[String] {
-        self.release.serve.as_ref().map_or(&[], |serve| &serve.aliases)
+        self.release.aliases()
+    }
+
+    pub fn answers_to(&self, model: &str) -> bool {
+        (self.name == model && !self.name_waits) || self.aliases().iter().any(|alias| alias == model)
+    }
+
+    /// Whether it has a name that its spec has given up.
+    pub fn has_unclaimed_name(&self) -> bool {
+        self.aliases().iter().chain([&self.name]).any(|name| !self.claimed.contains(name))
+    }
+
+    /// Whether it has the job's names as they are now.
+    pub fn is_named_as(&self, job: &Record) -> bool {
+        self.name == job.name && self.name_waits == job.name_waits && self.claimed == job.claimed_names()
     }
 }
 
@@ -115,18 +133,41 @@ pub struct Routes(watch::Sender<BTreeMap<JobId, Arc<Route>>>);
 
 impl Routes {
     /// A release that is not served has no route.
-    pub fn set(&self, job: JobId, name: &str, release: &Release, pool: Option<Arc<Pool>>) {
+    pub fn set(&self, job: &Record, release: &Release, pool: Option<Arc<Pool>>) {
         if release.serve.is_none() {
-            return self.remove(job);
+            return self.remove(job.id);
         }
         self.0.send_modify(|routes| {
-            let demand = routes.get(&job).map(|route| route.demand.clone()).unwrap_or_default();
+            let demand = routes.get(&job.id).map(|route| route.demand.clone()).unwrap_or_default();
             demand.touch();
-            let (name, release) = (name.into(), release.clone());
-            routes.insert(
-                job,
-                Arc::new(Route { job, name, release, pool, failure: None, rests: false, demand }),
-            );
+            let route = Route {
+                job: job.id,
+                name: job.name.clone(),
+                name_waits: job.name_waits,
+                claimed: job.claimed_names(),
+                release: release.clone(),
+                pool,
+                failure: None,
+                rests: false,
+                demand,
+            };
+            routes.insert(job.id, Arc::new(route));
+        });
+    }
+
+    /// Gives a route its job's names. A rename can make the old name an alias of the `release`, which must not lapse
+    /// for a moment.
+    pub fn rename(&self, job: &Record, release: Option<&Release>) {
+        self.change(job.id, |route| {
+            route.name.clone_from(&job.name);
+            route.name_waits = job.name_waits;
+            route.claimed = job.claimed_names();
+            if let Some(release) = release
+                && release.build == route.release.build
+                && release.launch() == route.release.launch()
+            {
+                route.release = release.clone();
+            }
         });
     }
 
@@ -175,13 +216,12 @@ impl Routes {
         self.named(model).map(|route| (route, None)).or_else(qualified).or_else(bare)
     }
 
-    /// A name beats an alias. An alias that is moving between jobs leads to the later build.
+    /// While a name moves between jobs, both may have it. It then leads to the one whose spec does.
     fn named(&self, model: &str) -> Option<Arc<Route>> {
         let routes = self.0.borrow();
-        let named = routes
-            .values()
-            .filter(|route| route.name == model || route.aliases().iter().any(|alias| alias == model));
-        named.max_by_key(|route| (route.name == model, route.answers(), route.release.build)).cloned()
+        let named = routes.values().filter(|route| route.answers_to(model));
+        let is_claimed = |route: &Route| route.claimed.iter().any(|name| name == model);
+        named.max_by_key(|route| (is_claimed(route), route.answers(), route.release.build)).cloned()
     }
 
     /// Has waiting requests look again, as when a pool has come back to life.

@@ -20,7 +20,7 @@ use super::{Cluster, delivery};
 use crate::error::{Class, Error, Result};
 use crate::executor::{Replicas, Start};
 use crate::http;
-use crate::store::JobId;
+use crate::store::{self, JobId};
 use crate::supervisor::{Launch, Owner, Pool, Replica};
 
 /// Between the API servers that give objects their times.
@@ -35,6 +35,10 @@ fn name(job: &str, launch: &Launch) -> Option<String> {
     Some(objects::name("serve", job, &(identity, launch.tokenization)))
 }
 
+fn name_of(release: &store::Release) -> Option<String> {
+    name(&release.report.job, &release.launch()?)
+}
+
 impl Replicas for Cluster {
     fn start<'a>(&'a self, start: Start<'a>) -> BoxFuture<'a, Result<Arc<Pool>>> {
         Box::pin(self.serve(start))
@@ -45,17 +49,14 @@ impl Replicas for Cluster {
         Box::pin(async { Ok(()) })
     }
 
-    fn are_ready(&self, job: &str, launch: &Launch) -> bool {
-        name(job, launch).is_some_and(|name| {
+    fn are_ready(&self, release: &store::Release) -> bool {
+        name_of(release).is_some_and(|name| {
             self.mirror.has(&name, |group| group.one(Kind::Service).is_some() && !ready(group).is_empty())
         })
     }
 
-    fn keep(&self, job: JobId, job_name: &str, launches: &[Launch]) {
-        self.keep_groups(
-            (job, Kind::Service),
-            launches.iter().filter_map(|launch| name(job_name, launch)).collect(),
-        );
+    fn keep(&self, job: JobId, releases: &[store::Release]) {
+        self.keep_groups((job, Kind::Service), releases.iter().filter_map(name_of).collect());
     }
 }
 

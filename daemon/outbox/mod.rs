@@ -100,6 +100,7 @@ impl Outbox {
         let did = match provenance.cause {
             Cause::Spec => "released",
             Cause::Rollback => "was rolled back to",
+            Cause::Fallback if provenance.reason.is_some() => "could not serve its release, and fell back to",
             Cause::Fallback => "kept crashing, and fell back to",
         };
         let fields = json!({
@@ -115,7 +116,8 @@ impl Outbox {
             .as_ref()
             .map_or("It has no release".into(), |engine| format!("Its release is {engine}"));
         let text = format!("failed: {}\n{stays}.", job.error.as_deref().unwrap_or_default());
-        let fields = json!({ "error": job.error, "hint": job.hint, "commit": commit, "model": job.model, "release": job.release });
+        let model = job.spec_model.as_ref().or(job.model.as_ref());
+        let fields = json!({ "error": job.error, "hint": job.hint, "commit": commit, "model": model, "release": job.release });
         self.event("failure", &job.name, &text, fields)
     }
 

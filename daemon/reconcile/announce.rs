@@ -15,7 +15,7 @@ impl Daemon {
             return Ok(());
         }
         let (job, before) = (JobStatus::new(seen, None, &[]), seen.job.told.clone().unwrap_or_default());
-        let is_removed = seen.job.removed_at.is_some();
+        let is_removed = seen.job.removed_at.is_some() || seen.job.leaving;
         let (mut told, mut letters): (Told, _) = (before.clone(), Vec::new());
         match job.phase {
             Phase::Failed if !is_removed => told.failure = Some(digest::of_value(&(&seen.goal, &job.error))),
@@ -43,7 +43,8 @@ impl Daemon {
         let mut found = false;
         for recorded in if self.outbox.is_off() { Vec::new() } else { self.store.all_recorded().await? } {
             let seen = self.look_at(recorded);
-            if status("", &JobStatus::new(&seen, None, &[]), &seen).outcome != Outcome::Success {
+            let outcome = status("", &JobStatus::new(&seen, None, &[]), &seen).outcome;
+            if outcome != Outcome::Success && !seen.job.leaving {
                 self.wake(seen.job.id);
                 found = true;
             }

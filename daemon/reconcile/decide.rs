@@ -1,8 +1,9 @@
 //! The next step for a job, from what was observed. No I/O and no clock.
 
+use super::recovery::{Fallback, Repair, Rollback, RollbackRequest, Unusable};
 use crate::error::{Class, Error};
 use crate::spec::Serve;
-use crate::store::{Bar, Build, BuildState, Cause, Provenance, Record, Release};
+use crate::store::{Bar, Build, BuildState, EarlierRelease, NameClaim, Provenance, Record, Release};
 use crate::supervisor::Launch;
 
 /// After this many, a job shows as failed.
@@ -18,14 +19,27 @@ pub struct Observed {
     pub goal: Option<String>,
     /// The latest.
     pub build: Option<Build>,
+    /// The current release, if it can be served. If not, it is `unusable`.
     pub release: Option<Release>,
     pub provenance: Option<Provenance>,
+    pub unusable: Option<Unusable>,
+    /// The job's releases, the newest first. It is empty unless [`Observed::needs_past`].
+    pub past: Vec<EarlierRelease>,
+    /// The one that a user waits for.
+    pub rollback: Option<RollbackRequest>,
+    pub repair: Option<Repair>,
+    /// The release's names that have moved to the specs of jobs which do not answer to them yet.
+    pub handovers: Vec<NameClaim>,
     /// The release that the gateway sends requests to, if its replica lives or it rests.
     pub serving: Option<Release>,
     pub rests: bool,
     /// It rests, and a request is waiting or it is pinned.
     pub is_wanted_back: bool,
     pub has_route: bool,
+    /// The route has yet to follow a rename.
+    pub has_misnamed_route: bool,
+    /// From when the replicas that have died while others serve may be replaced.
+    pub replace_at: Option<i64>,
     /// The release has replicas that need no start, as pods after a restart of the daemon.
     pub has_ready_replicas: bool,
     pub troubles: Vec<Trouble>,
@@ -48,12 +62,23 @@ pub struct Trouble {
 pub enum Step {
     /// Stops the running build, and records why unless that is done.
     EndBuild(i64, BuildState),
+    /// Removes a job whose spec is gone, now that other jobs have taken over its names.
+    Remove,
     Retire,
-    /// Removes the route of a release whose engine has been deleted.
+    /// Takes a wrong model's replicas off the route. Requests wait for what comes next.
+    Withdraw,
+    /// Removes the route of a release that cannot be served.
     Unroute,
     /// Starts the current release's replica.
     Serve(Release),
     Release(Release),
+    RollBack(Box<Rollback>),
+    RefuseRollback(RollbackRequest, Error),
+    FallBack(Box<Fallback>),
+    /// Starts replicas in place of those that have died while others serve.
+    ReplaceReplicas,
+    Repair(Release),
+    EndRepair,
     Build {
         goal: String,
         attempt: u32,
@@ -80,6 +105,20 @@ impl Release {
 }
 
 impl Observed {
+    /// A name that moves to another job stays until that job answers to it, whatever else the spec says.
+    fn with_handovers(&self, mut wanted: Release) -> Release {
+        let Some(current) = self.release.as_ref().and_then(|release| release.serve.as_ref()) else {
+            return wanted;
+        };
+        let is_moving = |alias: &&String| self.handovers.iter().any(|claim| claim.name == **alias);
+        let moving: Vec<String> = current.aliases.iter().filter(is_moving).cloned().collect();
+        if !moving.is_empty() && wanted.report.can_be_served() {
+            let serve = wanted.serve.get_or_insert_with(|| Serve { aliases: Vec::new(), ..current.clone() });
+            serve.aliases.extend(moving);
+        }
+        wanted
+    }
+
     /// The latest build, if it is of the current spec.
     pub fn current_build(&self) -> Option<&Build> {
         self.build.as_ref().filter(|build| Some(&build.goal) == self.goal.as_ref())
@@ -89,12 +128,15 @@ impl Observed {
     pub fn candidate(&self) -> Option<Release> {
         let (goal, serve) = (self.goal.clone()?, self.job.serve.clone());
         let passed = self.current_build().filter(|build| build.state == BuildState::Passed);
-        let built = passed.and_then(|build| Some((build.id, build.report.clone()?)));
+        let built =
+            passed.and_then(|build| Some((build.id, build.report.clone()?, build.content.clone()?.into())));
         let released = self.release.clone().filter(|release| release.goal == goal);
-        let (build, report) = built.or(released.map(|release| (release.build, release.report)))?;
+        let (build, report, content) =
+            built.or(released.map(|release| (release.build, release.report, release.content)))?;
         let serve = serve.filter(|_| report.can_be_served());
-        Some(Release { build, goal, report, serve }).filter(|found| match self.bar(found) {
-            Some(Bar::Rollback { .. }) => true,
+        let found = self.with_handovers(Release { build, goal, report, content, refutation: None, serve });
+        Some(found).filter(|found| match self.bar(found) {
+            Some(Bar::Rollback(_)) => true,
             // It may well run on another image.
             Some(Bar::Crash { .. }) => !self.outdated.contains(&found.build),
             None => !self.outdated.contains(&found.build) && !self.is_stale(found),
@@ -102,31 +144,34 @@ impl Observed {
     }
 
     /// The candidate, if it may be released.
-    fn allowed(&self) -> Option<Release> {
+    pub(super) fn allowed(&self) -> Option<Release> {
         let is_allowed = |candidate: &Release| self.bar(candidate).is_none() && !self.has_given_up(candidate);
         self.candidate().filter(|candidate| self.valid_goal().is_some() && is_allowed(candidate))
     }
 
-    fn valid_goal(&self) -> Option<String> {
+    pub(super) fn valid_goal(&self) -> Option<String> {
         self.goal.clone().filter(|_| self.job.problems.is_none() && !self.job.is_suspended())
     }
 
     /// The goal whose build is to go on, between attempts too, and the replicas that are to.
-    pub fn needs(&self) -> (Option<&str>, Vec<Launch>) {
+    pub fn needs(&self) -> (Option<&str>, Vec<Release>) {
         if self.job.removed_at.is_some() {
             return (None, Vec::new());
         }
         let goes_on = self.current_build().is_some_and(|build| {
             matches!(build.state, BuildState::Running | BuildState::Interrupted) || build.retry_at.is_some()
         });
+        let mut releases = Vec::new();
+        if !self.rests || self.is_wanted_back {
+            releases.extend(self.release.clone());
+        }
         let current = self.release.as_ref().and_then(Release::launch);
-        let next =
-            self.allowed().and_then(|next| next.launch()).filter(|next| Some(next) != current.as_ref());
-        let current = current.filter(|_| !self.rests || self.is_wanted_back);
-        (
-            self.goal.as_deref().filter(|_| goes_on && !self.job.is_suspended()),
-            current.into_iter().chain(next).collect(),
-        )
+        releases.extend(self.allowed().filter(|next| next.launch() != current));
+        releases.extend(self.fallback().map(|fallback| fallback.target));
+        if let Some(Step::RollBack(rollback)) = self.rollback_step() {
+            releases.push(rollback.target);
+        }
+        (self.goal.as_deref().filter(|_| goes_on && !self.job.is_suspended()), releases)
     }
 
     /// `validate.eval` compared it with a release that has been left since.
@@ -152,27 +197,14 @@ impl Observed {
 
     /// Why a candidate is not to be released.
     pub fn bar(&self, candidate: &Release) -> Option<&Bar> {
-        let is_released =
-            self.release.as_ref().is_some_and(|release| release.report.engine == candidate.report.engine);
-        let current = self.job.settings.as_ref().map(|settings| &settings.shape);
-        self.job.bars.iter().flatten().find(|bar| match bar {
-            Bar::Rollback { engine, shape } => {
-                *engine == candidate.report.engine
-                    || (shape.is_some() && shape.as_ref() == current && !is_released)
+        let released = self.recorded_release().map(|release| &*release.content);
+        self.job.bars.iter().flatten().find(|bar| match (bar, &self.job.settings) {
+            (Bar::Rollback(hold), Some(settings)) => {
+                hold.blocks(&candidate.content) || hold.blocks_update(&candidate.content, settings, released)
             }
-            Bar::Crash { launch, .. } => candidate.launch().as_ref() == Some(&**launch),
+            (Bar::Rollback(hold), None) => hold.blocks(&candidate.content),
+            (Bar::Crash { launch, .. }, _) => candidate.launch().as_ref() == Some(&**launch),
         })
-    }
-
-    /// The trouble of a release that should make way for the one before it. One that is a fallback
-    /// itself does not: the fault is then the host's, and no older release would fare better.
-    pub fn keeps_crashing(&self) -> Option<&Trouble> {
-        let may = !self.rests
-            && !self.job.is_suspended()
-            && self.job.removed_at.is_none()
-            && self.provenance.as_ref()?.cause != Cause::Fallback;
-        let trouble = self.trouble(self.release.as_ref()?)?;
-        (may && trouble.count >= CRASHES && !trouble.error.class.passes()).then_some(trouble)
     }
 
     /// The release, if it lacks a replica, and from when one may be started.
@@ -206,23 +238,71 @@ impl Observed {
 
 /// `running` is the build that this process is working on.
 pub fn next_step(seen: &Observed, running: Option<i64>) -> Step {
+    if let Some(step) = urgent_step(seen, running) {
+        return step;
+    }
+    let steps = scheduled_steps(seen, running);
+    let soonest = steps.iter().map(|(due, _)| *due).min();
+    steps.into_iter().find(|(due, _)| seen.is_due(*due)).map_or(Step::Rest(soonest), |(_, step)| step)
+}
+
+/// Whether a `step` that waits for replicas, and was picked from `before`, should give way by `now`.
+pub fn is_superseded(step: &Step, before: &Observed, now: &Observed, running: Option<i64>) -> bool {
+    if now.job.name != before.job.name {
+        return true;
+    }
+    if matches!(step, Step::Release(_) | Step::RollBack(_)) {
+        return next_step(now, running) != *step;
+    }
+    // The others give way only to news, or a build that is tried again and again would keep them from ever ending.
+    let is_edited = now.goal != before.goal || now.job.serve != before.job.serve;
+    let is_wanted = match step {
+        // The request that it was for may have left, but the next would need the replica too.
+        Step::Serve(_) => true,
+        _ => scheduled_steps(now, running).iter().any(|(_, other)| other == step),
+    };
+    is_edited || !is_wanted || urgent_step(now, running).is_some()
+}
+
+/// A step that waits for no other, and for no time.
+fn urgent_step(seen: &Observed, running: Option<i64>) -> Option<Step> {
     let removed = seen.job.removed_at.is_some();
-    match (seen.build.as_ref().filter(|build| build.state == BuildState::Running), running) {
-        (Some(build), None) => return Step::EndBuild(build.id, BuildState::Interrupted),
-        (Some(build), _) if removed || seen.job.is_suspended() || seen.current_build().is_none() => {
-            return Step::EndBuild(build.id, BuildState::Outdated);
+    if !removed {
+        if seen.unusable.as_ref().is_some_and(Unusable::is_wrong) && (seen.serving.is_some() || seen.rests) {
+            return Some(Step::Withdraw);
         }
-        (None, Some(build)) => return Step::EndBuild(build, BuildState::Cancelled),
+        if let Some(step) = seen.rollback_step() {
+            return Some(step);
+        }
+    }
+    match (seen.build.as_ref().filter(|build| build.state == BuildState::Running), running) {
+        (Some(build), None) => return Some(Step::EndBuild(build.id, BuildState::Interrupted)),
+        (Some(build), _) if removed || seen.job.is_suspended() || seen.current_build().is_none() => {
+            return Some(Step::EndBuild(build.id, BuildState::Outdated));
+        }
+        (None, Some(build)) => return Some(Step::EndBuild(build, BuildState::Cancelled)),
         _ => {}
     }
     if removed {
-        return Step::Retire;
+        return Some(Step::Retire);
     }
-    if seen.has_route && seen.release.is_none() && (seen.serving.is_none() || seen.job.serve.is_none()) {
-        return Step::Unroute;
+    if seen.job.leaving && seen.handovers.is_empty() {
+        return Some(Step::Remove);
     }
+    if seen.has_needless_repair() {
+        return Some(Step::EndRepair);
+    }
+    let is_down = seen.release.is_none() && (seen.serving.is_none() || seen.job.serve.is_none());
+    let falls_back_now =
+        || seen.fallback().is_some_and(|fallback| seen.is_due(seen.held_until(&fallback.target)));
+    if seen.has_route && is_down && !falls_back_now() {
+        return Some(Step::Unroute);
+    }
+    None
+}
 
-    // Each with the time from which it may be taken; the first that is due is next.
+/// Each with the time from which it may be taken. The first that is due is next.
+fn scheduled_steps(seen: &Observed, running: Option<i64>) -> Vec<(i64, Step)> {
     let mut steps = Vec::new();
     // It takes no time, and a candidate's start may take long.
     steps.extend(
@@ -231,7 +311,9 @@ pub fn next_step(seen: &Observed, running: Option<i64>) -> Step {
     let valid = seen.valid_goal();
     let candidate = seen.candidate().filter(|_| valid.is_some());
     let narrowed = seen.release.clone().filter(|_| valid.is_some());
-    let wanted = seen.allowed().or(narrowed.map(|release| release.within(seen.job.serve.as_ref())));
+    let wanted = seen
+        .allowed()
+        .or(narrowed.map(|release| seen.with_handovers(release.within(seen.job.serve.as_ref()))));
     if let Some(wanted) = wanted.filter(|wanted| seen.release.as_ref() != Some(wanted)) {
         steps.push((seen.held_until(&wanted), Step::Release(wanted)));
     }
@@ -248,10 +330,15 @@ pub fn next_step(seen: &Observed, running: Option<i64>) -> Step {
         };
         steps.extend(next.map(|(due, attempt)| (due, Step::Build { goal, attempt })));
     }
+    steps.extend(seen.due_repair());
+    if let Some(fallback) = seen.fallback() {
+        steps.push((seen.held_until(&fallback.target), Step::FallBack(fallback.into())));
+    }
     steps.extend(seen.unserved().map(|(due, release)| (due, Step::Serve(release))));
-
-    let soonest = steps.iter().map(|(due, _)| *due).min();
-    steps.into_iter().find(|(due, _)| seen.is_due(*due)).map_or(Step::Rest(soonest), |(_, step)| step)
+    if seen.release.is_some() {
+        steps.extend(seen.replace_at.map(|due| (due, Step::ReplaceReplicas)));
+    }
+    steps
 }
 
 /// 1 s after the first failure, and twice as long after each further one.
@@ -280,6 +367,8 @@ mod tests {
             state,
             error: None,
             report: None,
+            content: None,
+            refutation: None,
             commit: None,
             step: None,
             started_at: 0,

@@ -5,6 +5,9 @@ mod crash;
 mod decide;
 mod memory;
 mod reading;
+mod recovery;
+mod repair;
+mod rollback;
 mod scribe;
 mod sharing;
 mod status;
@@ -13,22 +16,24 @@ mod tend;
 mod upkeep;
 mod upstream;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 pub use reading::SourceStatus;
 pub use status::{JobStatus, Phase};
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use self::decide::{Observed, Trouble};
 use self::reading::Reading;
+use self::recovery::{Fault, Repair, Unusable};
+use self::rollback::RollbackSlot;
 use self::sharing::Sharing;
+use self::switch::Replacements;
 use crate::api::metrics::Metrics;
-use crate::build::engine::MANIFEST;
-use crate::build::{Builder, Report};
+use crate::build::Builder;
 use crate::error::{Error, Result};
 use crate::executor::Executor;
 use crate::gateway::Routes;
@@ -36,8 +41,11 @@ use crate::logging;
 use crate::outbox::Outbox;
 use crate::source::Source;
 use crate::spec::Selector;
-use crate::store::{JobId, Recorded, Release, Store};
+use crate::store::{Build, JobId, NameClaim, Recorded, Release, Store, has_engine};
 use crate::supervisor::{Budget, sweep_sockets};
+
+/// What [`crate::build::engine::disown_if_damaged`] leaves in place of a manifest.
+const DAMAGED_MANIFEST: &str = "manifest.damaged";
 
 pub struct Setup {
     pub builder: Arc<Builder>,
@@ -75,15 +83,9 @@ struct Live {
     wake: Notify,
     progress: Mutex<Option<crate::build::Progress>>,
     troubles: Mutex<Vec<Trouble>>,
-    /// Only the job's own task switches its release.
-    rollbacks: Mutex<VecDeque<Rollback>>,
-}
-
-struct Rollback {
-    /// The release's engine when it was asked for.
-    from: Option<String>,
-    to: Option<String>,
-    answer: oneshot::Sender<Result<()>>,
+    rollback: RollbackSlot,
+    repair: Mutex<Option<Repair>>,
+    replacements: Mutex<Replacements>,
 }
 
 impl Daemon {
@@ -126,7 +128,7 @@ impl Daemon {
             let seen = daemon.look_at(recorded);
             daemon.keep(&seen);
             if let Some(release) = &seen.release {
-                daemon.routes.set(seen.job.id, &seen.job.name, release, None);
+                daemon.routes.set(&seen.job, release, None);
                 release
                     .serve
                     .iter()
@@ -179,6 +181,13 @@ impl Daemon {
         Ok(())
     }
 
+    /// Has the jobs that keep a name for another job look whether they still must.
+    fn wake_handovers(self: &Arc<Self>) {
+        for route in self.routes.all().iter().filter(|route| route.has_unclaimed_name()) {
+            self.wake(route.job);
+        }
+    }
+
     fn live(self: &Arc<Self>, job: JobId) -> Arc<Live> {
         let mut all = self.live.lock().unwrap();
         let live = all.entry(job).or_insert_with(|| {
@@ -189,21 +198,11 @@ impl Daemon {
         live.clone()
     }
 
-    /// Returns once requests go to the earlier engine.
-    pub async fn roll_back(self: &Arc<Self>, job: JobId, engine: Option<String>) -> Result<()> {
-        let (answer, answered) = oneshot::channel();
-        let from = self.observe(job).await?.release.map(|release| release.report.engine.clone());
-        self.live(job).rollbacks.lock().unwrap().push_back(Rollback { from, to: engine, answer });
-        self.wake(job);
-        let answer = self.stopping.run_until_cancelled(answered).await.and_then(Result::ok);
-        answer.unwrap_or_else(|| {
-            Err(Error::stall("the job or the daemon is stopping", "see `enginery status`"))
-        })
-    }
-
     /// Lifts a suspension and every bar, and gives what crashed a clean record.
     pub async fn resume(self: &Arc<Self>, job: JobId) -> Result<()> {
-        self.live(job).troubles.lock().unwrap().clear();
+        let live = self.live(job);
+        live.rollback.cancel("somebody has run `enginery resume`");
+        live.troubles.lock().unwrap().clear();
         self.store.resume(job).await?;
         self.wake(job);
         Ok(())
@@ -226,14 +225,9 @@ impl Daemon {
     }
 
     fn keep(&self, seen: &Observed) {
-        let (goal, launches) = seen.needs();
+        let (goal, releases) = seen.needs();
         self.executor.builds.keep(seen.job.id, &seen.job.name, goal);
-        self.executor.replicas.keep(seen.job.id, &seen.job.name, &launches);
-    }
-
-    /// The disk outranks the rows that describe it.
-    pub fn has_engine(&self, engine: &str) -> bool {
-        self.builder.state.engine(engine).join(MANIFEST).exists()
+        self.executor.replicas.keep(seen.job.id, &releases);
     }
 
     fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
@@ -241,29 +235,74 @@ impl Daemon {
     }
 
     async fn observe(&self, job: JobId) -> Result<Observed> {
-        Ok(self.look_at(self.store.recorded(job).await?))
+        let mut seen = self.look_at(self.store.recorded(job).await?);
+        if seen.needs_past() {
+            seen.past = self.store.past_releases(job, &self.builder.state).await?;
+        }
+        Ok(seen)
     }
 
-    fn look_at(&self, Recorded { job, build, release }: Recorded) -> Observed {
-        let lost =
-            |report: &Report| report.verdict.passed && !report.folders().all(|name| self.has_engine(name));
+    fn fault_of(&self, release: &Release) -> Option<Fault> {
+        if let Some(refusal) = &release.refutation {
+            return Some(Fault::Wrong(refusal.clone()));
+        }
+        let state = &self.builder.state;
+        let lost = release.report.folders().find(|name| !has_engine(state, name))?.clone();
+        if state.engine(&lost).join(DAMAGED_MANIFEST).exists() {
+            Some(Fault::Damaged(lost))
+        } else {
+            Some(Fault::Missing(lost))
+        }
+    }
+
+    /// A passed build that is of no use any more counts as none, so that the spec is built again.
+    fn is_void(&self, build: &Build) -> bool {
+        let passed = build.report.iter().filter(|report| report.verdict.passed);
+        let mut folders = passed.flat_map(|report| report.folders());
+        build.refutation.is_some() || folders.any(|name| !has_engine(&self.builder.state, name))
+    }
+
+    /// Leaves out the claims to a name that one of its claimants answers to already.
+    fn open_claims(&self, claims: &[NameClaim]) -> Vec<NameClaim> {
+        let is_met = |claim: &&NameClaim| {
+            self.routes.get(claim.job).is_some_and(|route| route.answers_to(&claim.name))
+        };
+        let met: Vec<&String> = claims.iter().filter(is_met).map(|claim| &claim.name).collect();
+        claims.iter().filter(|claim| !met.contains(&&claim.name)).cloned().collect()
+    }
+
+    fn look_at(&self, Recorded { job, build, release: recorded, claims }: Recorded) -> Observed {
         let route = self.routes.get(job.id);
-        let troubles =
-            self.live.lock().unwrap().get(&job.id).map(|live| live.troubles.lock().unwrap().clone());
-        let (release, provenance) = release.filter(|(release, _)| !lost(&release.report)).unzip();
+        let live = self.live.lock().unwrap().get(&job.id).cloned().unwrap_or_default();
+        let (mut release, mut provenance, mut unusable) = (None, None, None);
+        if let Some((current, its_provenance)) = recorded {
+            match self.fault_of(&current) {
+                Some(fault) => unusable = Some(Unusable { release: current, fault }),
+                None => (release, provenance) = (Some(current), Some(its_provenance)),
+            }
+        }
         let built = build.iter().filter_map(|build| Some((build.id, build.report.as_ref()?)));
         let reports = built.chain(release.iter().map(|release| (release.build, &release.report)));
-        let is_ready = |launch| self.executor.replicas.are_ready(&job.name, &launch);
+        let now = crate::clock::now();
+        let has_dead_replica =
+            route.as_ref().and_then(|route| route.live()).is_some_and(|pool| !pool.losses().is_empty());
+        let troubles = live.troubles.lock().unwrap().clone();
+        let repair = live.repair.lock().unwrap().clone();
+        let replace_at = has_dead_replica.then(|| live.replacements.lock().unwrap().next_at());
         Observed {
-            has_ready_replicas: release.as_ref().and_then(Release::launch).is_some_and(is_ready),
+            has_ready_replicas: release
+                .as_ref()
+                .is_some_and(|release| self.executor.replicas.are_ready(release)),
             outdated: reports
                 .filter(|(_, report)| !self.executor.builds.is_current(report))
                 .map(|(build, _)| build)
                 .collect(),
             goal: job.goal(),
-            job,
-            build: build.filter(|build| !build.report.as_deref().is_some_and(lost)),
+            build: build.filter(|build| !self.is_void(build)),
+            handovers: if release.is_some() { self.open_claims(&claims) } else { Vec::new() },
             has_route: route.is_some(),
+            has_misnamed_route: route.as_ref().is_some_and(|route| !route.is_named_as(&job)),
+            job,
             rests: route.as_ref().is_some_and(|route| route.rests),
             is_wanted_back: route
                 .as_ref()
@@ -274,8 +313,13 @@ impl Daemon {
                 .map(|route| route.release.clone()),
             release,
             provenance,
-            troubles: troubles.unwrap_or_default(),
-            now: crate::clock::now(),
+            unusable,
+            past: Vec::new(),
+            rollback: live.rollback.request(),
+            repair,
+            replace_at,
+            troubles,
+            now,
         }
     }
 

@@ -13,7 +13,7 @@ use super::Daemon;
 use crate::clock::{now, rfc3339};
 use crate::error::{Error, Result};
 use crate::source::git::Repository;
-use crate::source::{Snapshot, Source, Wanted, settle};
+use crate::source::{Known, Snapshot, Source, Wanted, settle};
 use crate::spec::Selector;
 use crate::text::plain;
 
@@ -21,6 +21,9 @@ use crate::text::plain;
 const READINGS: usize = 20;
 /// And the time, for a remote that is slow. The CLI waits longer for an answer.
 const PATIENCE: Duration = Duration::from_secs(20);
+
+/// Further readings for a rename that is caught halfway.
+const REREADINGS: usize = 2;
 
 type Asker = oneshot::Sender<Result<Arc<Snapshot>>>;
 
@@ -156,10 +159,26 @@ impl Reader {
         }
     }
 
+    /// A job that goes or comes while other files are changing may be one half of a rename, as when git deletes one
+    /// file and then writes another. So the other half gets a moment to show.
+    async fn read_whole_edit(&mut self, known: &[Known]) -> Result<Snapshot> {
+        let mut snapshot = self.source.read().await?.select(&self.selectors, known);
+        for _ in 0..REREADINGS {
+            if snapshot.is_settled() {
+                break;
+            }
+            let (wanted, _) = settle(&snapshot, known);
+            if wanted.len() == known.len() && known.iter().all(|job| wanted.contains_key(&job.name)) {
+                break;
+            }
+            snapshot = self.source.read().await?.select(&self.selectors, known);
+        }
+        Ok(snapshot)
+    }
+
     pub async fn read(&mut self, daemon: &Arc<Daemon>) -> Result<Snapshot> {
-        let snapshot = self.source.read().await?;
         let known = daemon.store.known().await?;
-        let mut snapshot = snapshot.select(&self.selectors, &known);
+        let mut snapshot = self.read_whole_edit(&known).await?;
         let (wanted, mut problems) = settle(&snapshot, &known);
         let (error, commit) = (snapshot.failure("").map(ToString::to_string), snapshot.commit.clone());
         let (before, confirmed) = {
@@ -190,6 +209,7 @@ impl Reader {
                 daemon.log(change.job, &change.name, None, &change.what).await;
                 daemon.wake(change.job);
             }
+            daemon.wake_handovers();
             (self.applied, status.commit, status.unconfirmed) = (wanted, commit.clone(), None);
         }
         status.read_at = if error.is_none() { Some(rfc3339(now())) } else { before.read_at };

@@ -11,7 +11,7 @@ use super::decide::backoff;
 use crate::artifacts::Artifacts;
 use crate::error::{Error, Result};
 use crate::state::claims::Claims;
-use crate::store::{JobId, Recorded};
+use crate::store::{JobId, Recorded, has_engine};
 
 #[derive(Default)]
 pub struct Sharing {
@@ -60,10 +60,10 @@ impl Daemon {
     async fn share_all(&self, store: &Artifacts) -> Result<()> {
         let (sharing, state, mut result) = (&self.sharing, &self.builder.state, Ok(()));
         for Recorded { job, release, .. } in self.store.all_recorded().await? {
-            let Some((release, _)) = release.filter(|(release, _)| self.has_engine(&release.report.engine))
-            else {
+            let Some((release, _)) = release else { continue };
+            if release.refutation.is_some() || !has_engine(state, &release.report.engine) {
                 continue;
-            };
+            }
             let (before, engine, claims) =
                 (sharing.outcome(release.build), &release.report.engine, Claims::default());
             if before == Some(Ok(())) {

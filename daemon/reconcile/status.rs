@@ -6,6 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::decide::{ATTEMPTS, Observed};
+use super::recovery::Fault;
 use crate::clock::rfc3339;
 use crate::error::Error;
 use crate::spec::Labels;
@@ -24,7 +25,8 @@ pub enum Phase {
     /// For another runtime, whose tool is not here: see `left`.
     Exported,
     Failed,
-    /// By `suspend`, or because a rollback holds against what the spec asks for.
+    /// By `suspend`, because a rollback holds against what the spec asks for, or while a job without a spec keeps a
+    /// name for another.
     Suspended,
 }
 
@@ -43,7 +45,11 @@ pub struct JobStatus {
     pub hint: Option<String>,
     /// Whether requests for this job are being answered.
     pub serving: bool,
+    /// The release's, or without one the spec's.
     pub model: Option<String>,
+    /// The spec's model, where that is another than the release's.
+    #[serde(default)]
+    pub spec_model: Option<String>,
     /// The released model's commit on the Hub.
     pub revision: Option<String>,
     /// The commit on the Hub that builds use now.
@@ -52,7 +58,7 @@ pub struct JobStatus {
     pub commit: Option<String>,
     /// Why a suspended job is.
     pub hold: Option<String>,
-    /// The engines that are not released until `resume`.
+    /// The ids of the engines and adapters that are not released until `resume`.
     #[serde(default)]
     pub barred: Vec<String>,
     /// With `fresh`: the spec could not be read to its end yet, so ask again.
@@ -103,6 +109,7 @@ impl JobStatus {
         let replicas: Vec<u32> = living.iter().filter_map(|replica| replica.process).collect();
         let (phase, error) = phase(seen);
         let release = seen.release.as_ref();
+        let model = release.map(|release| release.report.model.clone()).or(seen.job.model.clone());
         let is_running = seen.build.as_ref().is_some_and(|build| build.state == BuildState::Running);
         let progress = progress.filter(|progress| is_running && progress.total > 0);
         Self {
@@ -113,13 +120,14 @@ impl JobStatus {
             hint: error.as_ref().map(Error::hint),
             hold: error.as_ref().filter(|_| phase == Phase::Suspended).map(Error::to_string),
             error: error.filter(|_| phase != Phase::Suspended).map(|error| error.to_string()),
-            barred: seen.job.bars.iter().flatten().map(|bar| bar.engine().into()).collect(),
+            barred: seen.job.blocked_ids(),
             unsettled: false,
             labels: seen.job.settings.as_ref().map(|settings| settings.labels.clone()).unwrap_or_default(),
             upstream: seen.job.upstream.clone(),
             commit: seen.provenance.as_ref().and_then(|provenance| provenance.commit.clone()),
             serving: seen.serving.is_some(),
-            model: seen.job.model.clone(),
+            spec_model: seen.job.model.clone().filter(|of_spec| Some(of_spec) != model.as_ref()),
+            model,
             revision: release.and_then(|release| release.report.commit.clone()),
             aliases: release.and_then(|release| release.serve.clone()).unwrap_or_default().aliases,
             file: seen.job.file.clone(),
@@ -143,6 +151,99 @@ impl JobStatus {
 }
 
 fn phase(seen: &Observed) -> (Phase, Option<Error>) {
+    // Whoever sees a final phase must find the requests routed accordingly.
+    let is_withdrawing = seen.has_route && seen.unusable.as_ref().is_some_and(|unusable| unusable.is_wrong());
+    if seen.has_misnamed_route || is_withdrawing {
+        return (Phase::Pending, None);
+    }
+    let (phase, error) = phase_of_spec(seen);
+    let Some(mut loss) = loss_of_release(seen) else { return (phase, error) };
+    match phase {
+        Phase::Ready | Phase::Built | Phase::Exported => (phase, error),
+        // The hint for a hold would release what the user has rolled back from.
+        Phase::Suspended => (Phase::Failed, Some(loss)),
+        Phase::Failed => {
+            let told = loss.to_string();
+            let problems = error.into_iter().flat_map(|error| error.problems);
+            loss.problems.extend(problems.filter(|problem| !told.contains(&problem.message)));
+            (phase, Some(loss))
+        }
+        _ if seen.unusable.is_some() => (phase, error.or(Some(loss))),
+        _ => (phase, error),
+    }
+}
+
+/// Why the job does not serve the release that it should, whatever its spec asks for.
+fn loss_of_release(seen: &Observed) -> Option<Error> {
+    let name = &seen.job.name;
+    let Some(unusable) = &seen.unusable else {
+        let reason = seen.provenance.as_ref()?.reason.as_ref()?;
+        let engine = &seen.release.as_ref()?.report.engine;
+        let hint = format!(
+            "release another engine with the spec, or keep this one with `enginery rollback {name} {engine}`"
+        );
+        return Some(Error::stall(format!("the job fell back to {engine}: {reason}"), hint));
+    };
+    if let Fault::Wrong(refusal) = &unusable.fault {
+        return Some(Error::stall(unusable.to_string(), refusal.hint()));
+    }
+    let rollback = format!("`enginery rollback {name}` goes to an earlier release, if one is kept");
+    Some(match seen.current_repair().and_then(|repair| repair.error.as_ref()) {
+        Some(error) => Error::stall(
+            format!("{unusable}, and cannot be built again: {error}"),
+            format!("{rollback}; `enginery rebuild {name}` tries again"),
+        ),
+        None => Error::stall(
+            format!("{unusable}, and must be built again"),
+            format!("check the disk; {rollback}"),
+        ),
+    })
+}
+
+fn held_phase(seen: &Observed, candidate: &Release) -> (Phase, Option<Error>) {
+    // The hold must not hide that the release which it holds is down.
+    if let Some(release) = seen.release.as_ref().filter(|release| !seen.is_served(release)) {
+        return match seen.trouble(release) {
+            Some(trouble) if trouble.count > 1 => (Phase::Failed, Some(trouble.error.clone())),
+            _ => (Phase::Pending, None),
+        };
+    }
+    let engine = &candidate.report.engine;
+    let message = match &seen.release {
+        // The job has inherited the hold, and served these bytes before.
+        Some(release) if release.content.is_same(&candidate.content) => {
+            format!(
+                "a rollback holds against the spec's engine {engine}, so the job takes no new name or setting"
+            )
+        }
+        Some(release) if release.report.engine == *engine => {
+            format!("a rollback to the earlier adapters of the engine {engine} holds against the spec's")
+        }
+        Some(release) => {
+            format!(
+                "a rollback to the engine {} holds against the spec's engine {engine}",
+                release.report.engine
+            )
+        }
+        None => format!("a rollback holds against the spec's engine {engine}"),
+    };
+    let hint = format!("give the spec other weights, or run `enginery resume {}`", seen.job.name);
+    (Phase::Suspended, Some(Error::stall(message, hint)))
+}
+
+fn leaving_phase(seen: &Observed) -> (Phase, Option<Error>) {
+    let Some(claim) = seen.handovers.first() else { return (Phase::Pending, None) };
+    let message = format!(
+        "its spec is gone, but it answers to `{}` until the job `{}` does",
+        claim.name, claim.job_name
+    );
+    (Phase::Suspended, Some(Error::stall(message, format!("see `enginery status {}`", claim.job_name))))
+}
+
+fn phase_of_spec(seen: &Observed) -> (Phase, Option<Error>) {
+    if seen.job.leaving {
+        return leaving_phase(seen);
+    }
     if let Some(problems) = &seen.job.problems {
         return (Phase::Failed, Some(problems.clone().into()));
     }
@@ -176,17 +277,7 @@ fn phase(seen: &Observed) -> (Phase, Option<Error>) {
             seen.release.as_ref().map_or("none", |release| &release.report.engine),
         );
         match seen.bar(&candidate) {
-            Some(Bar::Rollback { .. }) => {
-                let message =
-                    format!("a rollback to the engine {released} holds against the spec's engine {engine}");
-                return (
-                    Phase::Suspended,
-                    Some(Error::stall(
-                        message,
-                        format!("give the spec a new recipe, or run `enginery resume {name}`"),
-                    )),
-                );
-            }
+            Some(Bar::Rollback(_)) => return held_phase(seen, &candidate),
             Some(Bar::Crash { error, .. }) => {
                 let message = format!(
                     "the replicas of the engine {engine} kept crashing, so the job fell back to {released}: {error}"

@@ -1,18 +1,18 @@
-//! A job's replica, and the switch from one release to another, forwards or back. The new replica
+//! A job's replica, and the switch from one release to another. The new replica
 //! is ready before a switch, and the old one drains after it.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::crash;
-use super::decide::{Observed, Step, Trouble, backoff};
+use super::decide::{Observed, Trouble, backoff};
 use super::tend::Tender;
-use super::{Daemon, Live, Rollback};
+use super::{Daemon, Live};
 use crate::clock::now;
 use crate::error::{Error, Result};
 use crate::executor::Start;
 use crate::logging;
-use crate::store::{Bar, Cause, Provenance, Release};
+use crate::store::{Cause, JobId, Provenance, Release};
 use crate::supervisor::{Launch, Owner, Pool, Served};
 
 /// A replica that has had no trouble for this long starts with a clean record.
@@ -23,19 +23,45 @@ fn is_recent(at: i64, then: i64) -> bool {
     (then - FORGIVEN_MILLISECONDS..=now()).contains(&at)
 }
 
+/// How often in a row single replicas were replaced, and when last.
+#[derive(Default)]
+pub struct Replacements {
+    count: u32,
+    at: i64,
+}
+
+impl Replacements {
+    pub fn next_at(&self) -> i64 {
+        if is_recent(self.at, now()) { self.at + backoff(self.count) } else { 0 }
+    }
+
+    fn note(&mut self, began: i64) {
+        self.count = if is_recent(self.at, began) { self.count + 1 } else { 1 };
+        self.at = now();
+    }
+}
+
 struct Keeper {
     daemon: Arc<Daemon>,
     live: Arc<Live>,
-    name: String,
+    job: JobId,
+    first_name: String,
+}
+
+impl Keeper {
+    /// A replica outlasts a rename of its job.
+    fn name(&self) -> String {
+        self.daemon.routes.get(self.job).map_or_else(|| self.first_name.clone(), |route| route.name.clone())
+    }
 }
 
 impl Owner for Keeper {
     fn log(&self, line: &str) {
-        logging::of_job(&self.name, None, &format!("replica: {line}"));
+        logging::of_job(&self.name(), None, &format!("replica: {line}"));
     }
 
     fn served(&self, reply: Served) {
-        self.daemon.metrics.served(&self.name, &reply);
+        self.daemon.metrics.served(&self.name(), &reply);
     }
 
     fn changed(&self) {
@@ -53,7 +79,7 @@ impl Tender {
         let budget = &self.daemon.budget;
         let fits_later = self.daemon.could_fit(self.job, release.report.memory());
         if !is_wanted && fits_later && budget.used() + release.report.memory() > budget.total {
-            routes.set(self.job, &self.name, release, None);
+            routes.set(&self.record, release, None);
             return routes.unload(self.job);
         }
         match self.pool_for(release).await {
@@ -68,24 +94,33 @@ impl Tender {
         if let Some(route) =
             route.filter(|route| !self.daemon.could_fit(self.job, route.release.report.memory()))
         {
-            self.daemon.routes.set(self.job, &self.name, &route.release, None);
+            self.daemon.routes.set(&self.record, &route.release, None);
         }
     }
 
     fn route(&self, release: &Release, pool: Option<Arc<Pool>>) {
         let routes = &self.daemon.routes;
-        routes.set(self.job, &self.name, release, pool);
+        routes.set(&self.record, release, pool);
         if release.serve.as_ref().is_some_and(|serve| serve.pinned) {
             routes.all().iter().filter(|route| route.rests).for_each(|route| self.daemon.wake(route.job));
         }
+        self.daemon.wake_handovers();
     }
 
-    pub async fn release(&self, release: Release, seen: &Observed) -> Result<()> {
-        let is_over = |now: &Observed| !matches!(self.next_step(now), Step::Release(next) if next == release);
-        let started = tokio::select! {
-            started = self.pool_for(&release) => started,
-            () = self.interruption(is_over) => return Ok(()),
-        };
+    /// Takes the replicas off the route, so that requests wait.
+    pub fn withdraw(&self) {
+        if let Some(route) = self.daemon.routes.get(self.job) {
+            self.daemon.routes.set(&self.record, &route.release, None);
+        }
+    }
+
+    /// `started` is the outcome of starting its replicas.
+    pub async fn finish_release(
+        &self,
+        release: &Release,
+        started: Result<Option<Arc<Pool>>>,
+        seen: &Observed,
+    ) -> Result<()> {
         let pool = match started {
             Ok(pool) => pool,
             Err(error) => {
@@ -100,121 +135,29 @@ impl Tender {
             }
         };
         // The old release under fewer names is still of its old commit, and still a rollback.
-        let kept = seen.provenance.clone().filter(|_| seen.candidate().as_ref() != Some(&release));
-        let provenance =
-            kept.unwrap_or(Provenance { commit: seen.job.spec_commit.clone(), cause: Cause::Spec });
+        let kept = seen.provenance.clone().filter(|_| seen.candidate().as_ref() != Some(release));
+        let provenance = kept.unwrap_or(Provenance {
+            commit: seen.job.spec_commit.clone(),
+            cause: Cause::Spec,
+            reason: None,
+        });
         // A change to `serve` is no news.
         let is_reload = seen.release.as_ref().is_some_and(|old| old.build == release.build);
         let news = if is_reload {
             Vec::new()
         } else {
-            self.daemon.outbox.release(&self.name, &release, &provenance)
+            self.daemon.outbox.release(&self.record.name, release, &provenance)
         };
         crash::point("before", "release");
-        if self.daemon.store.release(&release, &provenance, &seen.job, &news).await? {
+        if self.daemon.store.release(release, &provenance, &seen.job, &news).await? {
             let served = if release.serve.is_some() { "" } else { ", not served" };
-            self.switched(&release, pool, &format!("released the engine {}{served}", release.report.engine))
+            self.switched(release, pool, &format!("released the engine {}{served}", release.report.engine))
                 .await;
         }
         Ok(())
     }
 
-    /// Carries out a rollback that was asked for, or a fallback that is due. True if there was one.
-    pub async fn go_back(&self, seen: &Observed) -> Result<bool> {
-        let order = self.live.rollbacks.lock().unwrap().pop_front();
-        if let Some(Rollback { from, to, answer }) = order {
-            let now = seen.release.as_ref().map(|release| &release.report.engine);
-            // "The previous engine" would now be the very one that the user wants to leave.
-            if let Some(now) = now.filter(|now| to.is_none() && Some(*now) != from.as_ref()) {
-                let hint = format!("see `enginery history {}`, and name the engine to go back to", self.name);
-                let _ =
-                    answer.send(Err(Error::stall(format!("the engine {now} has just been released"), hint)));
-            } else if !answer.is_closed() {
-                let _ = answer.send(self.roll_back(to, seen).await);
-            }
-            return Ok(true);
-        }
-        let Some(Trouble { launch, error, count, .. }) = seen.keeps_crashing() else { return Ok(false) };
-        let earlier = self.earlier(seen).await?.into_iter().find(|(release, _)| {
-            // The same engine under its earlier settings may well run.
-            release.launch().as_ref() != Some(launch) && !seen.job.is_barred(&release.report.engine)
-        });
-        let is_due =
-            |release: &Release| seen.trouble(release).is_none_or(|trouble| seen.is_due(trouble.retry_at));
-        let Some((release, commit)) = earlier.filter(|(release, _)| is_due(release)) else {
-            return Ok(false);
-        };
-        let Ok(pool) = self.pool_for(&release).await else { return Ok(false) };
-        let (provenance, bar) = (
-            Provenance { commit, cause: Cause::Fallback },
-            Bar::Crash { launch: launch.clone().into(), error: error.to_string() },
-        );
-        let news = self.daemon.outbox.release(&self.name, &release, &provenance);
-        self.daemon.store.go_back(self.job, &release, &provenance, bar, &news).await?;
-        let line = format!(
-            "the engine {} failed {count} times in a row; fell back to {}",
-            launch.engine, release.report.engine
-        );
-        self.switched(&release, pool, &line).await;
-        Ok(true)
-    }
-
-    async fn roll_back(&self, named: Option<String>, seen: &Observed) -> Result<()> {
-        let (name, store) = (&self.name, &self.daemon.store);
-        let refuse = |message: String| {
-            Error::stall(message, format!("`enginery history {name}` lists the engines that are kept"))
-        };
-        let left = seen.release.as_ref().ok_or_else(|| refuse(format!("`{name}` has no release")))?;
-        let engine = left.report.engine.clone();
-        let mut earlier = self.earlier(seen).await?;
-        earlier.retain(|(release, _)| match &named {
-            Some(start) => release.report.engine.starts_with(start),
-            None => release.report.engine != engine && !seen.job.is_barred(&release.report.engine),
-        });
-        let Some((release, commit)) = earlier.first().cloned() else {
-            return Err(refuse(match named {
-                Some(named) => format!("`{name}` has released no engine `{named}`, or it is no longer kept"),
-                None => format!("`{name}` has no earlier engine to go back to that is kept and not barred"),
-            }));
-        };
-        let target = &release.report.engine;
-        if let Some(start) = named.filter(|start| {
-            start != target && earlier.iter().any(|(other, _)| other.report.engine != *target)
-        }) {
-            return Err(refuse(format!("several engines of `{name}` start with `{start}`")));
-        }
-        if *target == engine {
-            return Err(refuse(format!("the engine {engine} is the release already")));
-        }
-        let current = seen.job.settings.as_ref().filter(|_| seen.goal.as_ref() == Some(&left.goal));
-        let shape = store.shape(left.build).await?.or(current.map(|settings| settings.shape.clone()));
-
-        let pool = self.pool_for(&release).await?;
-        let provenance = Provenance { commit, cause: Cause::Rollback };
-        let news = self.daemon.outbox.release(name, &release, &provenance);
-        let line = format!("rolled back to the engine {target}; {engine} is barred until `enginery resume`");
-        self.daemon.builder.state.trim_ballast();
-        store.go_back(self.job, &release, &provenance, Bar::Rollback { engine, shape }, &news).await?;
-        self.switched(&release, pool, &line).await;
-        Ok(())
-    }
-
-    /// The releases whose engines are kept, each under today's names and with its own defaults.
-    async fn earlier(&self, seen: &Observed) -> Result<Vec<(Release, Option<String>)>> {
-        let mut past = self.daemon.store.past_releases(self.job).await?;
-        past.retain(|(release, _)| release.report.folders().all(|name| self.daemon.has_engine(name)));
-        for (release, _) in &mut past {
-            let defaults = release.serve.take().unwrap_or_default().defaults;
-            let today = seen.release.as_ref().and_then(|own| {
-                if own.report.can_be_served() { own.serve.clone() } else { seen.job.serve.clone() }
-            });
-            let today = today.filter(|_| release.report.can_be_served());
-            release.serve = today.map(|today| crate::spec::Serve { defaults, ..today });
-        }
-        Ok(past)
-    }
-
-    async fn switched(&self, release: &Release, pool: Option<Arc<Pool>>, line: &str) {
+    pub async fn switched(&self, release: &Release, pool: Option<Arc<Pool>>, line: &str) {
         crash::point("during", "release");
         self.route(release, pool);
         crash::point("after", "release");
@@ -243,7 +186,7 @@ impl Tender {
     }
 
     /// `None` for a release that is not served. A failure has been noted.
-    async fn pool_for(&self, release: &Release) -> Result<Option<Arc<Pool>>> {
+    pub async fn pool_for(&self, release: &Release) -> Result<Option<Arc<Pool>>> {
         let Some(launch) = release.launch() else { return Ok(None) };
         let route = self.daemon.routes.get(self.job);
         let is_urgent = route.as_ref().is_some_and(|route| route.release.launch().as_ref() == Some(&launch));
@@ -252,9 +195,14 @@ impl Tender {
             return Ok(Some(pool));
         }
         let start = async {
-            let lease = self.daemon.make_room(self.job, &self.name, release.report.memory()).await?;
-            let start =
-                Start { job: &self.name, launch: launch.clone(), lease, owner: self.keeper(), is_urgent };
+            let lease = self.daemon.make_room(self.job, &self.record.name, release.report.memory()).await?;
+            let start = Start {
+                job: &release.report.job,
+                launch: launch.clone(),
+                lease,
+                owner: self.keeper(),
+                is_urgent,
+            };
             self.daemon.executor.replicas.start(start).await
         };
         let (began, started) = (now(), start.await);
@@ -265,42 +213,39 @@ impl Tender {
     }
 
     fn keeper(&self) -> Arc<dyn Owner> {
-        Arc::new(Keeper { daemon: self.daemon.clone(), live: self.live.clone(), name: self.name.clone() })
+        Arc::new(Keeper {
+            daemon: self.daemon.clone(),
+            live: self.live.clone(),
+            job: self.job,
+            first_name: self.record.name.clone(),
+        })
     }
 
     /// Notes the death of a job's last replica, once.
     pub async fn bury(&self) {
         let Some(route) = self.daemon.routes.get(self.job) else { return };
         if let Some((pool, error)) = route.pool.as_ref().and_then(|pool| Some((pool, pool.death()?))) {
-            self.daemon.metrics.crash(&self.name);
+            self.daemon.metrics.crash(&self.record.name);
             self.note_trouble(pool.launch.clone(), error, 1, now()).await;
-            self.daemon.routes.set(self.job, &self.name, &route.release, None);
+            self.daemon.routes.set(&self.record, &route.release, None);
         }
     }
 
-    /// Replaces replicas that have died while others serve. Returns when to look again.
-    pub async fn mend(&mut self) -> Duration {
+    /// Replaces replicas that have died while others serve.
+    pub async fn replace_replicas(&self) {
         let Some(pool) = self.daemon.routes.get(self.job).and_then(|route| route.live().cloned()) else {
-            return Duration::MAX;
+            return;
         };
-        let (losses, (count, at)) = (pool.losses(), self.mended);
-        let count = if is_recent(at, now()) { count } else { 0 };
-        let pause = if count == 0 { 0 } else { backoff(count) };
-        if losses.is_empty() {
-            return Duration::MAX;
-        } else if (at..at + pause).contains(&now()) {
-            return Duration::from_millis((at + pause - now()).max(0) as u64);
-        }
-        for (member, error) in losses {
-            self.daemon.metrics.crash(&self.name);
+        let began = now();
+        for (member, error) in pool.losses() {
+            self.daemon.metrics.crash(&self.record.name);
             self.log(None, &format!("error: {error}\nthe other replicas serve on, and it starts again"))
                 .await;
             if let Err(error) = self.daemon.executor.replicas.replace(&pool, member, self.keeper()).await {
                 self.log(None, &format!("error: {error}\nhint: {}", error.hint())).await;
             }
         }
-        self.mended = (count + 1, now());
-        Duration::ZERO
+        self.live.replacements.lock().unwrap().note(began);
     }
 
     /// A count of 1 is a single crash: the replica starts again at once, and the job has not failed.

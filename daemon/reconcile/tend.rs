@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::crash;
-use super::decide::{Observed, Step, next_step, retry_delay};
+use super::decide::{Observed, Step, is_superseded, next_step, retry_delay};
 use super::scribe::Scribe;
 use super::{Daemon, Live};
 use crate::build::engine::Manifest;
@@ -14,7 +14,7 @@ use crate::build::{Journal, Report};
 use crate::clock::now;
 use crate::error::Result;
 use crate::state::claims::{self, Claims};
-use crate::store::{BuildState, JobId};
+use crate::store::{BuildState, JobId, Record};
 
 /// A lost event costs this long.
 const RESCAN: Duration = Duration::from_secs(900);
@@ -24,11 +24,11 @@ const AFTER_ERROR: Duration = Duration::from_secs(2);
 pub struct Tender {
     pub daemon: Arc<Daemon>,
     pub job: JobId,
-    pub name: String,
+    /// As it was last observed.
+    pub record: Record,
     pub live: Arc<Live>,
     running: Option<Running>,
-    /// How often in a row single replicas were replaced, and when last.
-    pub mended: (u32, i64),
+    pub repair: Option<AbortOnDropHandle<()>>,
 }
 
 struct Running {
@@ -41,18 +41,18 @@ struct Running {
 
 /// Ends when the job is retired.
 pub async fn tend(daemon: Arc<Daemon>, job: JobId, live: Arc<Live>) {
-    let mut tender = Tender { daemon, job, name: String::new(), live, running: None, mended: (0, 0) };
+    let mut tender = Tender { daemon, job, record: Record::default(), live, running: None, repair: None };
     loop {
         let rest = match tender.advance().await {
             Ok(Some(rest)) => rest,
             Ok(None) => return,
             Err(error) => {
-                tracing::error!("{}: {error}", tender.name);
+                tracing::error!("{}: {error}", tender.record.name);
                 tender.serve_regardless().await;
                 AFTER_ERROR
             }
         };
-        let rest = rest.min(tender.unload_if_idle().await).min(tender.mend().await);
+        let rest = rest.min(tender.unload_if_idle().await);
         let ended = async {
             match &mut tender.running {
                 Some(running) => (&mut running.task).await,
@@ -64,7 +64,7 @@ pub async fn tend(daemon: Arc<Daemon>, job: JobId, live: Arc<Live>) {
             outcome = ended => {
                 // If it cannot be recorded, the build counts as interrupted and is redone.
                 if let Err(error) = tender.conclude(outcome.unwrap_or_else(|panic| Err(panic.into()))).await {
-                    tracing::error!("{}: {error}", tender.name);
+                    tracing::error!("{}: {error}", tender.record.name);
                     tokio::time::sleep(AFTER_ERROR).await;
                 }
             }
@@ -80,82 +80,145 @@ impl Tender {
             self.bury().await;
             self.end_hopeless_rest();
             let seen = self.daemon.observe(self.job).await?;
-            self.name.clone_from(&seen.job.name);
-            self.daemon.keep(&seen);
-            if self.go_back(&seen).await? {
+            let old = std::mem::replace(&mut self.record, seen.job.clone());
+            if old.name != seen.job.name && !old.name.is_empty() {
+                self.daemon.metrics.forget(&old.name);
+            }
+            if seen.has_misnamed_route {
+                self.rename_route(&seen);
                 continue;
             }
-            self.daemon.announce(&seen).await?;
-            match self.next_step(&seen) {
+            self.daemon.keep(&seen);
+            let step = next_step(&seen, self.running_build());
+            // Telling others takes a write, which must not hold these up on a full disk.
+            if !matches!(
+                step,
+                Step::Withdraw | Step::RollBack(_) | Step::RefuseRollback(..) | Step::FallBack(_)
+            ) {
+                self.daemon.announce(&seen).await?;
+            }
+            match step {
                 Step::Rest(None) => return Ok(Some(RESCAN)),
                 Step::Rest(Some(due)) => return Ok(Some(Duration::from_millis((due - seen.now) as u64))),
+                Step::Remove => self.daemon.store.remove_if_leaving(self.job).await?,
                 Step::Retire => {
-                    let state = &self.daemon.builder.state;
-                    seen.release.iter().for_each(|release| claims::touch(state, &release.report.engine));
-                    self.daemon.metrics.forget(&self.name);
-                    self.daemon.routes.remove(self.job);
-                    self.daemon.live.lock().unwrap().remove(&self.job);
-                    self.log(None, "stopped; its engines are kept").await;
-                    // Its spec may have come back while this task was the one that a wake would reach.
-                    if self
-                        .daemon
-                        .store
-                        .recorded(self.job)
-                        .await
-                        .is_ok_and(|recorded| recorded.job.removed_at.is_none())
-                    {
-                        self.daemon.wake(self.job);
-                    }
+                    self.retire(&seen).await;
                     return Ok(None);
                 }
+                Step::Withdraw => self.withdraw(),
                 Step::Unroute => self.daemon.routes.remove(self.job),
                 Step::EndBuild(build, state) => self.end_build(build, state, &seen).await?,
                 Step::Build { goal, attempt } => self.build(&goal, attempt, &seen).await?,
-                Step::Serve(release) => tokio::select! {
-                    () = self.serve(&release) => {}
-                    () = self.interruption(|now| self.outranks_serving(now, &seen)) => return Ok(Some(Duration::ZERO)),
-                },
-                Step::Release(release) => self.release(release, &seen).await?,
+                Step::RefuseRollback(request, error) => self.live.rollback.refuse(&request, error),
+                Step::Repair(release) => self.begin_repair(release, &seen).await,
+                Step::EndRepair => self.end_repair().await,
+                Step::Serve(_)
+                | Step::ReplaceReplicas
+                | Step::Release(_)
+                | Step::RollBack(_)
+                | Step::FallBack(_) => {
+                    if self.start_replicas(&step, &seen).await?.is_none() {
+                        // What has come between may be the end of a build, which the caller records.
+                        return Ok(Some(Duration::ZERO));
+                    }
+                }
             }
         }
     }
 
-    /// Returns once a start should make way: a replica may take an hour, and a pod may wait for a node.
-    pub async fn interruption(&self, is_due: impl Fn(&Observed) -> bool) {
-        loop {
-            // Nothing tells of pods that have no pool.
-            let _ = tokio::time::timeout(DURING_START, self.live.wake.notified()).await;
-            let has_rollback = !self.live.rollbacks.lock().unwrap().is_empty();
-            if has_rollback || self.daemon.observe(self.job).await.is_ok_and(|now| is_due(&now)) {
-                return;
+    /// Takes a step that waits for replicas. `None` if it has given way to something else, and changed nothing.
+    async fn start_replicas(&self, step: &Step, seen: &Observed) -> Result<Option<()>> {
+        let is_switch = matches!(step, Step::Release(_) | Step::RollBack(_));
+        let gives_way = |now: &Observed| {
+            let has_built = self.running.as_ref().is_some_and(|running| running.task.is_finished());
+            is_superseded(step, seen, now, self.running_build()) || (has_built && !is_switch)
+        };
+        let target = match step {
+            Step::Serve(release) => return Ok(self.unless(gives_way, self.serve(release)).await),
+            Step::ReplaceReplicas => return Ok(self.unless(gives_way, self.replace_replicas()).await),
+            Step::Release(release) => release,
+            Step::RollBack(rollback) => &rollback.target,
+            Step::FallBack(fallback) => &fallback.target,
+            _ => unreachable!("no other step starts replicas"),
+        };
+        let Some(started) = self.unless(gives_way, self.pool_for(target)).await else { return Ok(None) };
+        match (step, started) {
+            (Step::RollBack(rollback), started) => self.finish_rollback(rollback, started, seen).await,
+            (Step::FallBack(fallback), Ok(pool)) => self.finish_fallback(fallback, pool, seen).await?,
+            // The failure has been noted, and decides when it is tried again.
+            (Step::FallBack(_), Err(_)) => {}
+            (_, started) => self.finish_release(target, started, seen).await?,
+        }
+        Ok(Some(()))
+    }
+
+    /// Drops the `work` as soon as it `gives_way`: a replica may take an hour, and a pod may wait for a node.
+    async fn unless<T>(
+        &self,
+        gives_way: impl Fn(&Observed) -> bool,
+        work: impl Future<Output = T>,
+    ) -> Option<T> {
+        let interruption = async {
+            loop {
+                // Nothing tells of pods that have no pool.
+                let _ = tokio::time::timeout(DURING_START, self.live.wake.notified()).await;
+                let Ok(now) = self.daemon.observe(self.job).await else { continue };
+                if now.has_misnamed_route {
+                    self.rename_route(&now);
+                }
+                if gives_way(&now) {
+                    return;
+                }
             }
+        };
+        tokio::select! {
+            outcome = work => Some(outcome),
+            () = interruption => None,
         }
     }
 
-    pub fn next_step(&self, seen: &Observed) -> Step {
-        next_step(seen, self.running.as_ref().map(|running| running.id))
+    fn running_build(&self) -> Option<i64> {
+        self.running.as_ref().map(|running| running.id)
     }
 
-    /// Only for what is news, or a build that is tried again and again would keep the release from ever loading.
-    fn outranks_serving(&self, now: &Observed, before: &Observed) -> bool {
-        now.goal != before.goal
-            || matches!(self.next_step(now), Step::Retire | Step::EndBuild(..))
-            || self.running.as_ref().is_some_and(|running| running.task.is_finished())
+    fn rename_route(&self, seen: &Observed) {
+        self.daemon.routes.rename(&seen.job, seen.release.as_ref());
+        self.daemon.wake_handovers();
     }
 
-    /// A step that cannot be recorded, as on a full disk, must not keep the release from its replica.
-    async fn serve_regardless(&self) {
+    async fn retire(&self, seen: &Observed) {
+        let state = &self.daemon.builder.state;
+        seen.release.iter().for_each(|release| claims::touch(state, &release.report.engine));
+        self.daemon.metrics.forget(&self.record.name);
+        self.daemon.routes.remove(self.job);
+        self.daemon.live.lock().unwrap().remove(&self.job);
+        self.live.rollback.cancel("the job's spec is gone");
+        self.log(None, "stopped; its engines are kept").await;
+        // Its spec may have come back while this task was the one that a wake would reach.
+        if self.daemon.store.recorded(self.job).await.is_ok_and(|recorded| recorded.job.removed_at.is_none())
+        {
+            self.daemon.wake(self.job);
+        }
+    }
+
+    /// A step that cannot be recorded, as on a full disk, must not keep the release from its replicas.
+    async fn serve_regardless(&mut self) {
         self.daemon.builder.state.trim_ballast();
         let Ok(seen) = self.daemon.observe(self.job).await else { return };
-        if let Some((_, release)) =
-            seen.unserved().filter(|(due, _)| seen.is_due(*due) && seen.job.removed_at.is_none())
-        {
-            self.serve(&release).await;
+        let gives_way = |now: &Observed| now.job.removed_at.is_some() || now.rollback.is_some();
+        if gives_way(&seen) {
+            return;
+        }
+        self.record = seen.job.clone();
+        if let Some((_, release)) = seen.unserved().filter(|(due, _)| seen.is_due(*due)) {
+            self.unless(gives_way, self.serve(&release)).await;
+        } else if seen.replace_at.is_some_and(|due| seen.is_due(due)) {
+            self.unless(gives_way, self.replace_replicas()).await;
         }
     }
 
     pub async fn log(&self, build: Option<i64>, text: &str) {
-        self.daemon.log(self.job, &self.name, build, text).await;
+        self.daemon.log(self.job, &self.record.name, build, text).await;
     }
 
     async fn build(&mut self, goal: &str, attempt: u32, seen: &Observed) -> Result<()> {
@@ -170,7 +233,7 @@ impl Tender {
             daemon: self.daemon.clone(),
             live: self.live.clone(),
             job: self.job,
-            name: self.name.clone(),
+            name: self.record.name.clone(),
             build: id,
             rebuilt_at: history.rebuilt_at,
         };
@@ -200,7 +263,7 @@ impl Tender {
             _ => "it was cut off, and the next takes its place",
         };
         self.log(Some(build), &format!("build {build} ends: {why}")).await;
-        self.daemon.metrics.build(&self.name, state);
+        self.daemon.metrics.build(&self.record.name, state);
         self.sweep_soon();
         Ok(())
     }
@@ -210,7 +273,9 @@ impl Tender {
         let (store, state) = (&self.daemon.store, &self.daemon.builder.state);
         let outcome = outcome.and_then(|report| Ok((Manifest::read(&state.engine(&report.engine))?, report)));
         let passed = outcome.as_ref().is_ok_and(|(_, report)| report.verdict.passed);
-        self.daemon.metrics.build(&self.name, if passed { BuildState::Passed } else { BuildState::Failed });
+        self.daemon
+            .metrics
+            .build(&self.record.name, if passed { BuildState::Passed } else { BuildState::Failed });
         let line = match outcome {
             Ok((manifest, report)) => {
                 // The build may have mended what kept a replica from starting.
@@ -240,7 +305,7 @@ impl Tender {
     }
 
     /// A killed worker holds the lock of its half-written engine until it is gone.
-    fn sweep_soon(&self) {
+    pub fn sweep_soon(&self) {
         let state = self.daemon.builder.state.clone();
         self.daemon.spawn(async move {
             tokio::time::sleep(Duration::from_secs(1)).await;

@@ -24,6 +24,8 @@ pub enum Wanted {
     Broken {
         place: Place,
         problems: Vec<Problem>,
+        /// Those that it seems to give. A job that has one of them answers to it until the spec is mended.
+        aliases: Vec<String>,
     },
     Unchanged,
 }
@@ -35,6 +37,7 @@ pub fn settle(snapshot: &Snapshot, known: &[Known]) -> (BTreeMap<String, Wanted>
     let broken = |document: &Document| Wanted::Broken {
         place: document.place.clone(),
         problems: document.job.clone().err().unwrap_or_default(),
+        aliases: document.aliases.clone(),
     };
 
     let mut claims: BTreeMap<&str, Vec<&Document>> = BTreeMap::new();
@@ -86,7 +89,8 @@ fn duplicate(name: &str, documents: &[&Document]) -> Wanted {
         other.place.problem(format!("duplicate `name`: the job `{name}` is also defined at {first}"), hint)
     });
     let own = documents.iter().flat_map(|document| document.job.clone().err().unwrap_or_default());
-    Wanted::Broken { place: first.clone(), problems: again.chain(own).collect() }
+    let aliases = documents.iter().flat_map(|document| document.aliases.clone()).collect();
+    Wanted::Broken { place: first.clone(), problems: again.chain(own).collect(), aliases }
 }
 
 /// A job's name beats an alias, and a job that has an alias keeps it against a newcomer.
@@ -113,7 +117,7 @@ fn refuse_taken_aliases(wanted: &mut BTreeMap<String, Wanted>, known: &[Known]) 
         });
         let problems: Vec<Problem> = taken.collect();
         if !problems.is_empty() {
-            *entry = Wanted::Broken { place: job.place.clone(), problems };
+            *entry = Wanted::Broken { place: job.place.clone(), problems, aliases: job.aliases().to_vec() };
         }
     }
 }

@@ -23,6 +23,8 @@ pub struct Document {
     pub place: Place,
     /// `None` where a fault may hide them.
     pub labels: Option<Labels>,
+    /// As far as a fault lets them be seen.
+    pub aliases: Vec<String>,
     pub job: Result<Job, Vec<Problem>>,
     /// The other files and folders that the spec names.
     pub inputs: Vec<PathBuf>,
@@ -35,6 +37,7 @@ pub fn read(path: &Path, label: &str, commit: Option<&Path>) -> Vec<Document> {
     let broken = |Fault { line, problem }| Document {
         name: None,
         labels: None,
+        aliases: Vec::new(),
         place: place(line),
         job: Err(vec![place(line).problem(problem.message, problem.hint)]),
         inputs: Vec::new(),
@@ -70,7 +73,8 @@ pub fn read(path: &Path, label: &str, commit: Option<&Path>) -> Vec<Document> {
             reading.faults.sort_by_key(|fault| fault.line);
             let located = |Fault { line, problem }| place(line).problem(problem.message, problem.hint);
             let job = job.ok_or_else(|| reading.faults.into_iter().map(located).collect());
-            Document { name, place: place(root.line), labels, job, inputs: reading.inputs.named }
+            let aliases = aliases(&root);
+            Document { name, place: place(root.line), labels, aliases, job, inputs: reading.inputs.named }
         }
     });
     documents.collect()
@@ -90,6 +94,19 @@ fn labels(root: &Node) -> Labels {
         _ => None,
     });
     labels.collect()
+}
+
+fn aliases(root: &Node) -> Vec<String> {
+    let aliases = root.pair("serve").and_then(|serve| serve.value.pair("aliases"));
+    let items = match aliases.map(|pair| &pair.value) {
+        Some(Node { kind: Kind::List(items), .. }) => items.iter().collect(),
+        other => Vec::from_iter(other),
+    };
+    let texts = items.into_iter().filter_map(|item| match &item.kind {
+        Kind::Scalar { text, .. } => Some(text.clone()),
+        _ => None,
+    });
+    texts.collect()
 }
 
 struct Reading<'a> {

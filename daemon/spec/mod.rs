@@ -87,6 +87,9 @@ pub struct Settings {
     pub follow: Option<i64>,
     /// A digest of what the spec says of the recipe. It stays the same when the checkpoint changes upstream.
     pub shape: String,
+    /// The origins of `serve.adapters`, by the adapters' names.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub adapters: BTreeMap<String, String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -124,7 +127,7 @@ impl Job {
         spec.serve = Some(Serve { prefix_cache: Some("0".into()), ..Serve::default() });
         // A draft cannot change a reply, so a short gate will do.
         spec.validate.tokens = Some(WINDOW);
-        spec.validate.skip = vec![Skip::Tokenizer, Skip::Generation];
+        spec.validate.skip = vec![Skip::Tokenizer, Skip::Turns, Skip::Generation];
         Some(Self {
             place: self.place_of("serve.draft"),
             origin,
@@ -251,6 +254,7 @@ impl Job {
             suspend: self.spec.suspend,
             follow: follow.map(|time| time.as_millis() as i64),
             shape: if changes.is_empty() { shape } else { digest::of_value(&(shape, changes)) },
+            adapters: self.adapters.iter().map(|(name, origin)| (name.clone(), origin.to_string())).collect(),
         }
     }
 

@@ -14,7 +14,7 @@ use crate::host::size;
 use crate::hub::Ledger;
 use crate::state::State;
 use crate::state::claims::{self, unclaimed};
-use crate::store::{BuildState, Recorded, Store};
+use crate::store::{BuildState, PinnedSpec, Recorded, Store};
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 pub struct Collected {
@@ -87,30 +87,25 @@ pub async fn collect(state: &State, store: &Store, unused: Duration, dry_run: bo
     Ok(found)
 }
 
-/// Of each job: its release, what `rollback` and `resume` would release, and its checkpoint's files.
+/// Of each job: the folders of its release and of what `rollback` and `resume` would release, and the downloads from
+/// which its spec and its release are built.
 async fn needed(state: &State, store: &Store) -> Result<HashSet<String>> {
-    let (mut needed, mut lacking_target) = (HashSet::new(), HashMap::new());
-    for Recorded { job, build, release } in store.all_recorded().await? {
-        let passed = build.filter(|build| build.state == BuildState::Passed).and_then(|build| build.report);
-        let released = release.map(|(release, _)| release.report);
-        needed.extend(passed.iter().chain(&released).flat_map(|report| report.folders().cloned()));
-        let current = released.map(|report| report.engine.clone());
-        lacking_target.insert(job.id, (job, current));
-    }
-    for (id, engine) in store.released_engines().await? {
-        let is_target = lacking_target.get(&id).is_some_and(|(job, current)| {
-            current.as_ref() != Some(&engine)
-                && !job.is_barred(&engine)
-                && state.engine(&engine).join(MANIFEST).exists()
-        });
-        if is_target {
-            lacking_target.remove(&id);
-            let past = store.past_releases(id).await?.into_iter().map(|(release, _)| release.report);
-            let latest = past.into_iter().find(|report| report.engine == engine);
-            needed.extend(latest.iter().flat_map(|report| report.folders().cloned()).chain([engine]));
+    let mut needed = HashSet::new();
+    for Recorded { job, build, release, .. } in store.all_recorded().await? {
+        let mut reports = Vec::new();
+        let mut specs = vec![store.spec_of_job(job.id).await?];
+        if let Some(build) = build.filter(|build| build.state == BuildState::Passed) {
+            reports.extend(build.report);
         }
+        if let Some((release, _)) = release {
+            let past = store.past_releases(job.id, state).await?;
+            reports.extend(job.rollback_target(&release, &past).map(|target| target.release.report.clone()));
+            specs.push(store.spec_of_build(release.build).await?);
+            reports.push(release.report);
+        }
+        needed.extend(reports.iter().flat_map(|report| report.folders().cloned()));
+        needed.extend(specs.iter().flatten().flat_map(PinnedSpec::downloads));
     }
-    needed.extend(store.pinned_files().await?);
     Ok(needed)
 }
 

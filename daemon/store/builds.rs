@@ -1,19 +1,23 @@
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use sqlx::types::Json;
-use sqlx::{FromRow, query, query_scalar};
+use sqlx::{FromRow, query, query_as, query_scalar};
 
-use super::{JobId, Store, jobs};
+use super::{Content, JobId, Store, jobs, refutation};
 use crate::build::engine::Manifest;
 use crate::build::{History, Report, Step};
 use crate::clock::now;
 use crate::error::{Error, Result};
+use crate::hub::Pin;
 use crate::spec::Job;
 
 /// Per job, besides those that were released.
 const KEPT_BUILDS: i64 = 100;
+/// So many of a job's last releases keep their specs, each of which can hold megabytes of text.
+const KEPT_DEFINITIONS: i64 = 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema, sqlx::Type)]
 #[serde(rename_all = "lowercase")]
@@ -47,12 +51,35 @@ pub struct Build {
     pub error: Option<Error>,
     #[sqlx(skip)]
     pub report: Option<Arc<Report>>,
+    /// Only if it has passed.
+    #[sqlx(json(nullable))]
+    pub content: Option<Content>,
+    /// See [`super::Release::refutation`].
+    #[sqlx(json(nullable))]
+    pub refutation: Option<Error>,
     #[sqlx(rename = "build_commit")]
     pub commit: Option<String>,
     /// The one that began last.
     pub step: Option<String>,
     pub started_at: i64,
     pub retry_at: Option<i64>,
+}
+
+/// A spec, with the commits on the Hub that it was resolved to.
+pub struct PinnedSpec {
+    pub job: Job,
+    /// By origin. Some may be of origins that the spec no longer has.
+    pub pins: BTreeMap<String, Pin>,
+}
+
+impl PinnedSpec {
+    /// The digests of the files that a build of it reads from the Hub.
+    pub fn downloads(&self) -> Vec<String> {
+        let dataset = self.job.dataset();
+        let origins = self.job.origins().chain(&dataset);
+        let pins = origins.filter_map(|origin| self.pins.get(&origin.to_string()));
+        pins.flat_map(|pin| pin.files.values()).map(|file| file.digest.clone()).collect()
+    }
 }
 
 impl Store {
@@ -68,12 +95,13 @@ impl Store {
             return Ok(None);
         }
         let (definition, mut history) = jobs::definition(&mut transaction, job).await?;
-        let sql = "SELECT report FROM builds WHERE job = ? AND goal = ? AND state = 'passed' ORDER BY id DESC LIMIT 1";
+        let sql = "SELECT report FROM builds WHERE job = ? AND goal = ? AND state = 'passed' AND refutation IS NULL \
+                   ORDER BY id DESC LIMIT 1";
         let passed: Option<Json<Report>> =
             query_scalar(sql).bind(job).bind(goal).fetch_optional(&mut *transaction).await?;
         history.passed = passed.map(|report| report.0);
-        let sql = "INSERT INTO builds (job, goal, attempt, state, started_at, spec_commit, shape) \
-                   SELECT id, ?, ?, 'running', ?, spec_commit, settings ->> 'shape' FROM jobs WHERE id = ? RETURNING id";
+        let sql = "INSERT INTO builds (job, goal, attempt, state, started_at, spec_commit, shape, inputs, definition) \
+                   SELECT id, ?, ?, 'running', ?, spec_commit, settings ->> 'shape', inputs, definition FROM jobs WHERE id = ? RETURNING id";
         let id = query_scalar(sql)
             .bind(goal)
             .bind(attempt)
@@ -84,6 +112,9 @@ impl Store {
         let sql = "DELETE FROM builds WHERE job = ?1 AND id NOT IN (SELECT build FROM releases WHERE job = ?1) \
                    AND id <= (SELECT id FROM builds WHERE job = ?1 ORDER BY id DESC LIMIT 1 OFFSET ?2)";
         query(sql).bind(job).bind(KEPT_BUILDS).execute(&mut *transaction).await?;
+        let sql = "UPDATE builds SET definition = NULL, pins = NULL WHERE job = ?1 AND id < ?2 AND definition NOT NULL \
+                   AND id NOT IN (SELECT build FROM releases WHERE job = ?1 GROUP BY build ORDER BY max(id) DESC LIMIT ?3)";
+        query(sql).bind(job).bind(id).bind(KEPT_DEFINITIONS).execute(&mut *transaction).await?;
         transaction.commit().await?;
         Ok(Some((id, definition, history)))
     }
@@ -111,10 +142,13 @@ impl Store {
         insert.execute(&mut *transaction).await?;
         let refusal = report.verdict.refusal().map(|problem| Json(Error::from(problem)));
         let state = if refusal.is_none() { BuildState::Passed } else { BuildState::Failed };
-        let sql = "UPDATE builds SET state = ?, error = ?, engine = ?, report = json_set(?, '$.spec_commit', spec_commit), ended_at = ? \
-                   WHERE id = ? AND state = 'running'";
-        let update = query(sql).bind(state).bind(refusal).bind(&report.engine).bind(Json(report));
-        update.bind(now()).bind(build).execute(&mut *transaction).await?;
+        let content = Content::new(report, Some(manifest));
+        let sql = "UPDATE builds SET state = ?, error = ?, engine = ?, report = json_set(?, '$.spec_commit', spec_commit), ended_at = ?, \
+                   content = ?, pins = (SELECT pins FROM jobs WHERE id = job) WHERE id = ? AND state = 'running'";
+        let update = query(sql).bind(state).bind(refusal).bind(&report.engine).bind(Json(report)).bind(now());
+        let update = update.bind(report.verdict.passed.then_some(Json(&content))).bind(build);
+        update.execute(&mut *transaction).await?;
+        refutation::refute(&mut transaction, build, report, &content).await?;
         Ok(transaction.commit().await?)
     }
 
@@ -154,9 +188,21 @@ impl Store {
         Ok(report.map(|report| report.0))
     }
 
-    /// See [`crate::spec::Settings::shape`]. Builds of the first format have none.
-    pub async fn shape(&self, build: i64) -> Result<Option<String>> {
-        Ok(query_scalar("SELECT shape FROM builds WHERE id = ?").bind(build).fetch_one(&self.readers).await?)
+    /// What a released build was made from, unless that was long ago or in an earlier version.
+    pub async fn spec_of_build(&self, build: i64) -> Result<Option<PinnedSpec>> {
+        let sql = "SELECT definition, coalesce(pins, '{}') FROM builds WHERE id = ? AND definition NOT NULL";
+        self.pinned_spec(sql, build).await
+    }
+
+    /// The job's last valid one.
+    pub async fn spec_of_job(&self, job: JobId) -> Result<Option<PinnedSpec>> {
+        let sql = "SELECT definition, coalesce(pins, '{}') FROM jobs WHERE id = ? AND definition NOT NULL";
+        self.pinned_spec(sql, job).await
+    }
+
+    async fn pinned_spec(&self, sql: &'static str, id: i64) -> Result<Option<PinnedSpec>> {
+        let row = query_as(sql).bind(id).fetch_optional(&self.readers).await?;
+        Ok(row.map(|(Json(job), Json(pins))| PinnedSpec { job, pins }))
     }
 
     /// Gives a fresh start to what a restart may help: letters, and builds that a spec did not cause to fail,

@@ -1,11 +1,14 @@
 //! A job's past, as `enginery history` shows it.
 
+use std::collections::BTreeMap;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use sqlx::{FromRow, query_as};
 
-use super::{BuildState, Cause, JobId, Store};
+use super::{BuildState, Cause, JobId, Record, Store};
 use crate::error::Result;
+use crate::state::State;
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Past {
@@ -25,12 +28,20 @@ pub struct PastRelease {
     /// The model's commit on the Hub.
     pub revision: Option<String>,
     pub created_at: String,
-    /// Whether the engine is still there to roll back to.
+    /// The ids of its adapters, by their names.
+    #[serde(default)]
+    #[sqlx(skip)]
+    pub adapters: BTreeMap<String, String>,
+    /// Whether the engine and its adapters are still there to roll back to.
     #[sqlx(skip)]
     pub kept: bool,
     /// Whether it stays unreleased until `resume`.
     #[sqlx(skip)]
     pub barred: bool,
+    /// Whether a later gate has shown it to be a wrong model. It is then never served again.
+    #[serde(default)]
+    #[sqlx(skip)]
+    pub wrong: bool,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema, FromRow)]
@@ -51,6 +62,7 @@ pub struct PastBuild {
 }
 
 impl Store {
+    /// Without what only the state folder and the holds can tell.
     pub async fn past(&self, job: JobId) -> Result<Past> {
         let releases = "SELECT engine, build, cause, r.spec_commit AS \"commit\", report ->> 'commit' AS revision, \
                         strftime('%Y-%m-%dT%H:%M:%SZ', created_at / 1000, 'unixepoch') AS created_at \
@@ -65,5 +77,20 @@ impl Store {
             releases: query_as(releases).bind(job).fetch_all(&self.readers).await?,
             builds: query_as(builds).bind(job).fetch_all(&self.readers).await?,
         })
+    }
+
+    pub async fn history(&self, job: &Record, state: &State) -> Result<Past> {
+        let mut past = self.past(job.id).await?;
+        for earlier in self.past_releases(job.id, state).await? {
+            let release = &earlier.release;
+            for row in past.releases.iter_mut().filter(|row| row.build == release.build) {
+                let adapters = release.report.attached.adapters.iter();
+                row.adapters = adapters.map(|(name, adapter)| (name.clone(), adapter.id.clone())).collect();
+                row.kept = earlier.is_kept;
+                row.barred = job.blocks(release);
+                row.wrong = release.refutation.is_some();
+            }
+        }
+        Ok(past)
     }
 }

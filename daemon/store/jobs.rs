@@ -39,20 +39,16 @@ pub struct Record {
     pub bars: Option<Vec<Bar>>,
     #[sqlx(json(nullable))]
     pub told: Option<Told>,
+    /// Its spec is gone, but it answers on until other jobs have taken over its names.
+    pub leaving: bool,
+    /// It was renamed for another model, and does not answer to the name until that is released.
+    pub name_waits: bool,
     /// The commit on the Hub that the model is pinned to.
     #[sqlx(default)]
     pub upstream: Option<String>,
     /// The commit that all jobs are from.
     #[sqlx(default)]
     pub head: Option<String>,
-}
-
-/// A job whose spec is not what it was.
-pub struct Change {
-    pub job: JobId,
-    pub name: String,
-    pub what: String,
-    pub is_removal: bool,
 }
 
 impl Record {
@@ -62,25 +58,35 @@ impl Record {
     }
 
     pub fn is_suspended(&self) -> bool {
-        self.suspended || self.settings.as_ref().is_some_and(|settings| settings.suspend)
+        self.suspended || self.leaving || self.settings.as_ref().is_some_and(|settings| settings.suspend)
     }
 
-    pub fn is_barred(&self, engine: &str) -> bool {
-        self.bars.iter().flatten().any(|bar| bar.engine() == engine)
+    /// Its name and its aliases, as its last valid spec has them.
+    pub fn spec_names(&self) -> Vec<String> {
+        let aliases = self.serve.iter().flat_map(|serve| &serve.aliases);
+        [&self.name].into_iter().chain(aliases).cloned().collect()
     }
+
+    /// Those of them that it has a right to.
+    pub fn claimed_names(&self) -> Vec<String> {
+        if self.leaving || self.removed_at.is_some() { Vec::new() } else { self.spec_names() }
+    }
+}
+
+pub(super) async fn ids(connection: &mut SqliteConnection) -> Result<BTreeMap<String, JobId>> {
+    let jobs = query_as("SELECT name, id FROM jobs WHERE removed_at IS NULL").fetch_all(connection).await?;
+    Ok(jobs.into_iter().collect())
 }
 
 pub(super) async fn record(connection: &mut SqliteConnection, job: JobId) -> Result<Record> {
     let sql = "SELECT id, name, file, line, model, inputs, serve, problems, rebuilt_at, removed_at, settings, spec_commit, \
-               suspended, bars, told FROM jobs WHERE id = ?";
+               suspended, bars, told, leaving, name_waits FROM jobs WHERE id = ?";
     Ok(query_as(sql).bind(job).fetch_one(connection).await?)
 }
 
 impl Store {
     pub async fn jobs(&self) -> Result<BTreeMap<String, JobId>> {
-        let jobs =
-            query_as("SELECT name, id FROM jobs WHERE removed_at IS NULL").fetch_all(&self.readers).await?;
-        Ok(jobs.into_iter().collect())
+        ids(&mut *self.readers.acquire().await?).await
     }
 
     pub async fn known(&self) -> Result<Vec<Known>> {
@@ -106,54 +112,6 @@ impl Store {
     /// The one that the jobs are from.
     pub async fn commit(&self) -> Result<Option<String>> {
         Ok(query_scalar("SELECT (SELECT spec_commit FROM source)").fetch_one(&self.readers).await?)
-    }
-
-    /// Makes the jobs those that are wanted, all at once. A reading that changes nothing writes nothing.
-    /// Jobs that are as in `before`, which was applied last, are not looked at.
-    pub async fn apply(
-        &self,
-        wanted: &BTreeMap<String, Wanted>,
-        before: &BTreeMap<String, Wanted>,
-        commit: Option<&str>,
-    ) -> Result<Vec<Change>> {
-        let (existing, is_new) = (self.jobs().await?, self.commit().await?.as_deref() != commit);
-        let mut transaction = self.write().await?;
-        if is_new {
-            query("REPLACE INTO source (id, spec_commit) VALUES (1, ?)")
-                .bind(commit)
-                .execute(&mut *transaction)
-                .await?;
-        }
-        let mut changes = Vec::new();
-        for (name, &job) in existing.iter().filter(|(name, _)| !wanted.contains_key(*name)) {
-            query("UPDATE jobs SET removed_at = ? WHERE id = ?")
-                .bind(now())
-                .bind(job)
-                .execute(&mut *transaction)
-                .await?;
-            changes.push(Change {
-                job,
-                name: name.clone(),
-                what: "the spec is gone".into(),
-                is_removal: true,
-            });
-        }
-        for (name, wanted) in wanted.iter().filter(|(name, wanted)| before.get(*name) != Some(wanted)) {
-            let job = match existing.get(name) {
-                Some(job) => *job,
-                None => add(&mut transaction, name, wanted).await?,
-            };
-            if let Some(what) = update(&mut transaction, job, wanted, commit).await? {
-                query("UPDATE jobs SET spec_commit = ? WHERE id = ?")
-                    .bind(commit)
-                    .bind(job)
-                    .execute(&mut *transaction)
-                    .await?;
-                changes.push(Change { job, name: name.clone(), what, is_removal: false });
-            }
-        }
-        transaction.commit().await?;
-        Ok(changes)
     }
 
     pub async fn suspend(&self, job: JobId) -> Result<()> {
@@ -199,22 +157,8 @@ pub(super) async fn definition(connection: &mut SqliteConnection, job: JobId) ->
     Ok((definition, History { pins, rebuilt_at, ..History::default() }))
 }
 
-/// A spec that goes and comes back must not shake off a rollback, a suspension or the release that
-/// `validate.eval` compares with, so such a job takes up its last life again.
-async fn add(connection: &mut SqliteConnection, name: &str, wanted: &Wanted) -> Result<JobId> {
-    let has_eval = matches!(wanted, Wanted::Valid(job) if job.cases.is_some());
-    // With a list of problems, even an empty one, any spec counts as a change.
-    let sql = "UPDATE jobs SET removed_at = NULL, problems = '[]' WHERE id = (SELECT max(id) FROM jobs WHERE name = ?) \
-                   AND (? OR suspended OR json_array_length(bars) > 0) RETURNING id";
-    if let Some(job) = query_scalar(sql).bind(name).bind(has_eval).fetch_optional(&mut *connection).await? {
-        return Ok(job);
-    }
-    let sql = "INSERT INTO jobs (name, file, line, created_at) VALUES (?, '', 0, ?) RETURNING id";
-    Ok(query_scalar(sql).bind(name).bind(now()).fetch_one(connection).await?)
-}
-
 /// Returns what changed, in words.
-async fn update(
+pub(super) async fn update(
     connection: &mut SqliteConnection,
     job: JobId,
     wanted: &Wanted,
@@ -223,9 +167,13 @@ async fn update(
     let old = record(connection, job).await?;
     match wanted {
         Wanted::Unchanged => Ok(None),
-        Wanted::Broken { problems, .. } if old.problems.as_ref() == Some(problems) => Ok(None),
-        Wanted::Broken { place, problems } => {
-            let update = query("UPDATE jobs SET file = ?, line = ?, problems = ? WHERE id = ?");
+        Wanted::Broken { place, problems, aliases } => {
+            let sql = "UPDATE jobs SET broken_aliases = ?1 WHERE id = ?2 AND broken_aliases IS NOT ?1";
+            query(sql).bind(Json(aliases)).bind(job).execute(&mut *connection).await?;
+            if old.problems.as_ref() == Some(problems) && !old.leaving {
+                return Ok(None);
+            }
+            let update = query("UPDATE jobs SET file = ?, line = ?, problems = ?, leaving = 0 WHERE id = ?");
             update
                 .bind(&place.file)
                 .bind(place.line as i64)
@@ -242,12 +190,13 @@ async fn update(
                 && old.serve == new.spec.serve
                 && old.settings.as_ref() == Some(&settings)
                 && old.spec_commit.is_some() == commit.is_some()
-                && old.problems.is_none();
+                && old.problems.is_none()
+                && !old.leaving;
             if same && old.file == new.place.file && old.line == new.place.line as i64 {
                 return Ok(None);
             }
             let sql = "UPDATE jobs SET file = ?, line = ?, model = ?, definition = ?, inputs = ?, serve = ?, \
-                       settings = ?, problems = NULL WHERE id = ?";
+                       settings = ?, problems = NULL, leaving = 0 WHERE id = ?";
             let update =
                 query(sql).bind(&new.place.file).bind(new.place.line as i64).bind(new.origin.to_string());
             let update = update
@@ -257,6 +206,12 @@ async fn update(
                 .bind(Json(&settings))
                 .bind(job);
             update.execute(&mut *connection).await?;
+            if old.name_waits {
+                // A spec that asks for the release again gets no new one.
+                let sql = "UPDATE jobs SET name_waits = 0 WHERE id = ?1 AND inputs = (SELECT inputs FROM builds \
+                           WHERE id = (SELECT build FROM releases WHERE job = ?1 ORDER BY id DESC))";
+                query(sql).bind(job).execute(&mut *connection).await?;
+            }
             if let Some(follow) = settings.follow {
                 // A job that has been pinned for a while looks at once.
                 let sql = "UPDATE jobs SET look_at = min(coalesce(look_at, CASE WHEN pins NOT NULL THEN 0 END, ?1), ?1) WHERE id = ?2";

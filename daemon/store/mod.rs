@@ -1,24 +1,33 @@
 //! SQLite. Writes go through one connection, in short transactions that take the write lock first.
 
+mod apply;
 mod builds;
+mod content;
 mod history;
+mod holds;
 mod jobs;
 mod logs;
 mod outbox;
 mod recorded;
+mod refutation;
 mod releases;
+mod renames;
+mod upgrade;
 mod upstream;
 
 use std::path::Path;
 use std::time::Duration;
 
-pub use builds::{Build, BuildState};
+pub use apply::NameClaim;
+pub use builds::{Build, BuildState, PinnedSpec};
+pub use content::Content;
 pub use history::Past;
+pub use holds::{Bar, Hold};
 pub use jobs::Record;
 pub use logs::LogLine;
 pub use outbox::{Backlog, Letter, Told, Waiting};
 pub use recorded::Recorded;
-pub use releases::{Bar, Cause, Provenance, Release};
+pub use releases::{Cause, EarlierRelease, Provenance, Release, has_engine};
 use sqlx::migrate::MigrateError;
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
 use sqlx::{ConnectOptions, Connection, Sqlite, SqlitePool, Transaction};
@@ -68,7 +77,9 @@ impl Store {
             MigrateError::VersionMissing(_) => newer(state),
             cause => unusable(&cause),
         })?;
-        Ok(Self { writer, readers: pool(4).await?, reports: Default::default() })
+        let store = Self { writer, readers: pool(4).await?, reports: Default::default() };
+        store.complete_migration(state).await?;
+        Ok(store)
     }
 
     /// Before anything in the folder is written, its lock included. All other faults show in [`Self::open`].

@@ -7,7 +7,7 @@ use sqlx::sqlite::SqliteRow;
 use sqlx::types::Json;
 use sqlx::{FromRow, Row, query, query_scalar};
 
-use super::{Build, JobId, Provenance, Record, Release, Store};
+use super::{Build, Content, JobId, NameClaim, Provenance, Record, Release, Store, apply};
 use crate::build::Report;
 use crate::error::Result;
 
@@ -21,22 +21,26 @@ pub struct Recorded {
     /// The latest.
     pub build: Option<Build>,
     pub release: Option<(Release, Provenance)>,
+    /// Other specs' claims to names that the release has, and its own spec has given up.
+    pub claims: Vec<NameClaim>,
 }
 
 macro_rules! select {
     ($rest:literal) => {
         concat!(
             "SELECT j.id, j.name, j.file, j.line, j.model, j.inputs, j.serve, j.problems, j.rebuilt_at, j.removed_at,
-                j.settings, j.spec_commit, j.suspended, j.bars, j.told, (SELECT spec_commit FROM source) AS head,
+                j.settings, j.spec_commit, j.suspended, j.bars, j.told, j.leaving, j.name_waits,
+                (SELECT spec_commit FROM source) AS head,
                 (SELECT value ->> 'commit' FROM json_each(j.pins) WHERE key = j.model) AS upstream,
                 b.id AS build, b.goal, b.attempt, b.state, b.error, b.engine, b.started_at, b.retry_at,
-                b.spec_commit AS build_commit,
+                b.spec_commit AS build_commit, b.content, b.refutation,
                 (SELECT name FROM steps WHERE build = b.id ORDER BY id DESC) AS step,
-                r.build AS released, r.serve AS released_serve, r.spec_commit AS released_commit, r.cause,
-                (SELECT goal FROM builds WHERE id = r.build) AS released_goal
+                r.build AS released, r.serve AS released_serve, r.spec_commit AS released_commit, r.cause, r.reason,
+                rb.goal AS released_goal, rb.content AS released_content, rb.refutation AS released_refutation
             FROM jobs j
             LEFT JOIN builds b ON b.id = (SELECT max(id) FROM builds WHERE job = j.id)
-            LEFT JOIN releases r ON r.id = (SELECT max(id) FROM releases WHERE job = j.id) ",
+            LEFT JOIN releases r ON r.id = (SELECT max(id) FROM releases WHERE job = j.id)
+            LEFT JOIN builds rb ON rb.id = r.build ",
             $rest
         )
     };
@@ -59,7 +63,8 @@ impl Store {
     }
 
     async fn assemble(&self, row: &SqliteRow) -> Result<Recorded> {
-        let mut recorded = Recorded { job: Record::from_row(row)?, build: None, release: None };
+        let mut recorded =
+            Recorded { job: Record::from_row(row)?, build: None, release: None, claims: Vec::new() };
         if row.try_get::<Option<i64>, _>("build")?.is_some() {
             let mut build = Build::from_row(row)?;
             if row.try_get::<Option<&str>, _>("engine")?.is_some() {
@@ -69,13 +74,40 @@ impl Store {
         }
         if let Some(build) = row.try_get("released")? {
             let serve: Option<Json<_>> = row.try_get("released_serve")?;
-            let (goal, report) = (row.try_get("released_goal")?, self.report_of(build).await?);
-            let provenance =
-                Provenance { commit: row.try_get("released_commit")?, cause: row.try_get("cause")? };
-            recorded.release =
-                Some((Release { build, goal, report, serve: serve.map(|serve| serve.0) }, provenance));
+            let refutation: Option<Json<_>> = row.try_get("released_refutation")?;
+            let Json::<Content>(content) = row.try_get("released_content")?;
+            let release = Release {
+                build,
+                goal: row.try_get("released_goal")?,
+                report: self.report_of(build).await?,
+                content: content.into(),
+                refutation: refutation.map(|refutation| refutation.0),
+                serve: serve.map(|serve| serve.0),
+            };
+            let provenance = Provenance {
+                commit: row.try_get("released_commit")?,
+                cause: row.try_get("cause")?,
+                reason: row.try_get("reason")?,
+            };
+            recorded.claims = self.claims_against(&recorded.job, &release).await?;
+            recorded.release = Some((release, provenance));
         }
         Ok(recorded)
+    }
+
+    async fn claims_against(&self, job: &Record, release: &Release) -> Result<Vec<NameClaim>> {
+        let mut given_up = release.aliases().to_vec();
+        if release.serve.is_some() && !job.name_waits {
+            given_up.push(job.name.clone());
+        }
+        let own = job.claimed_names();
+        given_up.retain(|name| !own.contains(name));
+        if given_up.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut claims = apply::claims_to(&mut *self.readers.acquire().await?, &given_up).await?;
+        claims.retain(|claim| claim.job != job.id);
+        Ok(claims)
     }
 
     /// Of a build that reached the gate.

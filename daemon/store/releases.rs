@@ -3,14 +3,15 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use sqlx::types::Json;
-use sqlx::{SqliteConnection, query, query_as, query_scalar};
+use sqlx::{FromRow, SqliteConnection, query, query_as, query_scalar};
 
-use super::{JobId, Letter, Record, Store, jobs, outbox};
+use super::{Bar, Content, JobId, Letter, Record, Store, holds, jobs, outbox};
 use crate::build::Report;
+use crate::build::engine::MANIFEST;
 use crate::clock::now;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::spec::Serve;
-use crate::supervisor::Launch;
+use crate::state::State;
 
 /// An engine, its passing report and its serving settings.
 #[derive(Debug, Clone, PartialEq)]
@@ -18,7 +19,33 @@ pub struct Release {
     pub build: i64,
     pub goal: String,
     pub report: Arc<Report>,
+    pub content: Arc<Content>,
+    /// How a later gate has shown it to be a wrong model, if one has.
+    pub refutation: Option<Error>,
     pub serve: Option<Serve>,
+}
+
+/// A release from a job's history.
+#[derive(Debug, Clone, PartialEq)]
+pub struct EarlierRelease {
+    pub release: Release,
+    /// Of its spec, if that is in git.
+    pub commit: Option<String>,
+    /// Whether its engine, its adapters and its draft are all in the state folder.
+    pub is_kept: bool,
+}
+
+#[derive(FromRow)]
+struct Row {
+    build: i64,
+    goal: String,
+    #[sqlx(json)]
+    content: Content,
+    #[sqlx(json(nullable))]
+    refutation: Option<Error>,
+    #[sqlx(json(nullable))]
+    serve: Option<Serve>,
+    spec_commit: Option<String>,
 }
 
 /// How a release came to be.
@@ -27,6 +54,8 @@ pub struct Provenance {
     /// Of its spec, if that is in git.
     pub commit: Option<String>,
     pub cause: Cause,
+    /// Why a fallback left a release that could not be served. A crash leaves a [`Bar`] instead.
+    pub reason: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema, sqlx::Type)]
@@ -36,31 +65,19 @@ pub enum Cause {
     /// The spec asks for it.
     Spec,
     Rollback,
-    /// The release before it kept crashing.
+    /// The release before it kept crashing, was damaged, or was shown to be a wrong model.
     Fallback,
 }
 
-/// What is not released until `resume`.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Bar {
-    /// The engine that was left, and what its spec would make of newer weights.
-    Rollback {
-        engine: String,
-        shape: Option<String>,
-    },
-    Crash {
-        launch: Box<Launch>,
-        error: String,
-    },
+impl Release {
+    pub fn aliases(&self) -> &[String] {
+        self.serve.as_ref().map_or(&[], |serve| &serve.aliases)
+    }
 }
 
-impl Bar {
-    pub fn engine(&self) -> &str {
-        match self {
-            Self::Rollback { engine, .. } => engine,
-            Self::Crash { launch, .. } => &launch.engine,
-        }
+impl EarlierRelease {
+    pub fn is_usable(&self) -> bool {
+        self.is_kept && self.release.refutation.is_none()
     }
 }
 
@@ -76,57 +93,67 @@ impl Store {
         let mut transaction = self.write().await?;
         let job = jobs::record(&mut transaction, seen.id).await?;
         let same = job.goal() == seen.goal() && job.serve == seen.serve && job.bars == seen.bars;
-        if !same || job.removed_at.is_some() || job.is_suspended() {
+        if !same || job.name != seen.name || job.removed_at.is_some() || job.is_suspended() {
             return Ok(false);
+        }
+        if job.goal().as_ref() == Some(&release.goal) {
+            answer_to_name(&mut transaction, job.id).await?;
         }
         insert(&mut transaction, job.id, release, provenance, news).await?;
         transaction.commit().await?;
         Ok(true)
     }
 
-    /// Goes back to an earlier release, and bars the one that is left.
+    /// Goes back to an earlier release and sets the `bar`, unless the job was removed or renamed since it was `seen`.
     pub async fn go_back(
         &self,
-        job: JobId,
+        seen: &Record,
         release: &Release,
         provenance: &Provenance,
-        bar: Bar,
+        bar: Option<Bar>,
         news: &[Letter],
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let mut transaction = self.write().await?;
-        let mut bars = jobs::record(&mut transaction, job).await?.bars.unwrap_or_default();
-        // Whoever names a barred engine wants it.
-        bars.retain(|old| provenance.cause != Cause::Rollback || old.engine() != release.report.engine);
-        bars.push(bar);
-        query("UPDATE jobs SET bars = ? WHERE id = ?")
-            .bind(Json(bars))
-            .bind(job)
-            .execute(&mut *transaction)
-            .await?;
-        insert(&mut transaction, job, release, provenance, news).await?;
-        Ok(transaction.commit().await?)
+        let job = jobs::record(&mut transaction, seen.id).await?;
+        if job.removed_at.is_some() || job.name != seen.name {
+            return Ok(false);
+        }
+        let mut bars = job.bars.unwrap_or_default();
+        if provenance.cause == Cause::Rollback {
+            bars.retain_mut(|bar| bar.allow(release));
+            answer_to_name(&mut transaction, job.id).await?;
+        }
+        bars.extend(bar);
+        holds::save(&mut transaction, job.id, &bars).await?;
+        insert(&mut transaction, job.id, release, provenance, news).await?;
+        transaction.commit().await?;
+        Ok(true)
     }
 
-    /// Each build that was released, as it was last; the newest first.
-    pub async fn past_releases(&self, job: JobId) -> Result<Vec<(Release, Option<String>)>> {
-        let sql = "SELECT build, goal, serve, r.spec_commit FROM releases r JOIN builds ON builds.id = build \
+    /// Each build that was released, as it was last. The newest is first, which is the current release.
+    pub async fn past_releases(&self, job: JobId, state: &State) -> Result<Vec<EarlierRelease>> {
+        let sql = "SELECT build, goal, content, refutation, serve, r.spec_commit FROM releases r JOIN builds ON builds.id = build \
                    WHERE r.id IN (SELECT max(id) FROM releases WHERE job = ? GROUP BY build) ORDER BY r.id DESC LIMIT 1000";
-        let rows: Vec<(i64, String, Option<Json<Serve>>, _)> =
-            query_as(sql).bind(job).fetch_all(&self.readers).await?;
+        let rows: Vec<Row> = query_as(sql).bind(job).fetch_all(&self.readers).await?;
         let mut past = Vec::new();
-        for (build, goal, serve, commit) in rows {
-            let (report, serve) = (self.report_of(build).await?, serve.map(|serve| serve.0));
-            past.push((Release { build, goal, report, serve }, commit));
+        for Row { build, goal, content, refutation, serve, spec_commit } in rows {
+            let report = self.report_of(build).await?;
+            let is_kept = report.folders().all(|name| has_engine(state, name));
+            let release = Release { build, goal, report, content: content.into(), refutation, serve };
+            past.push(EarlierRelease { release, commit: spec_commit, is_kept });
         }
         Ok(past)
     }
+}
 
-    /// For each job, the engines that it has released; the newest first.
-    pub async fn released_engines(&self) -> Result<Vec<(JobId, String)>> {
-        let sql = "SELECT r.job, engine FROM releases r JOIN builds ON builds.id = build JOIN jobs ON jobs.id = r.job \
-                   WHERE removed_at IS NULL GROUP BY r.job, engine ORDER BY max(r.id) DESC";
-        Ok(query_as(sql).fetch_all(&self.readers).await?)
-    }
+/// The disk outranks the rows that describe it. An engine that is found damaged loses its manifest.
+pub fn has_engine(state: &State, name: &str) -> bool {
+    state.engine(name).join(MANIFEST).exists()
+}
+
+async fn answer_to_name(connection: &mut SqliteConnection, job: JobId) -> Result<()> {
+    query("UPDATE jobs SET name_waits = 0 WHERE id = ? AND name_waits").bind(job).execute(connection).await?;
+    Ok(())
 }
 
 async fn insert(
@@ -136,12 +163,14 @@ async fn insert(
     provenance: &Provenance,
     news: &[Letter],
 ) -> Result<()> {
-    let sql = "INSERT INTO releases (job, build, serve, spec_commit, cause, created_at) \
-               SELECT job, id, ?, ?, ?, ? FROM builds WHERE id = ? AND job = ? AND state = 'passed' RETURNING id";
+    let sql = "INSERT INTO releases (job, build, serve, spec_commit, cause, reason, created_at) \
+               SELECT job, id, ?, ?, ?, ?, ? FROM builds \
+               WHERE id = ? AND job = ? AND state = 'passed' AND refutation IS NULL RETURNING id";
     let insert = query_scalar(sql)
         .bind(release.serve.as_ref().map(Json))
         .bind(&provenance.commit)
-        .bind(provenance.cause);
+        .bind(provenance.cause)
+        .bind(&provenance.reason);
     let _: i64 = insert.bind(now()).bind(release.build).bind(job).fetch_one(&mut *connection).await?;
     outbox::post(connection, news).await
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use sqlx::types::Json;
-use sqlx::{FromRow, query, query_as, query_scalar};
+use sqlx::{FromRow, query, query_as};
 
 use super::{JobId, Store};
 use crate::clock::now;
@@ -69,7 +69,7 @@ impl Store {
         let sql = "SELECT id AS job, name, iif(look_at > ? + coalesce(settings ->> 'follow', 0), 1, look_at) AS due_at, \
                    definition -> 'origin' AS origin, pushes, model, rebuilt_at, \
                    settings ->> 'follow' AS follow, (SELECT value FROM json_each(pins) WHERE key = model) AS pin FROM jobs \
-                   WHERE look_at NOT NULL AND removed_at IS NULL AND NOT suspended AND NOT coalesce(settings ->> 'suspend', 0) \
+                   WHERE look_at NOT NULL AND removed_at IS NULL AND NOT suspended AND NOT leaving AND NOT coalesce(settings ->> 'suspend', 0) \
                    ORDER BY due_at LIMIT 64";
         Ok(query_as(sql).bind(now() + slack).fetch_all(&self.readers).await?)
     }
@@ -96,12 +96,5 @@ impl Store {
         let due = now() + look.follow.unwrap_or(delay).min(delay);
         update.bind(due).bind(look.job).bind(look.pushes).execute(&self.writer).await?;
         Ok(())
-    }
-
-    /// The digests of the files that the jobs' models are pinned to.
-    pub async fn pinned_files(&self) -> Result<Vec<String>> {
-        let sql = "SELECT DISTINCT file.value ->> 'digest' FROM jobs, json_each(jobs.pins) pin, json_each(pin.value, '$.files') file \
-                   WHERE removed_at IS NULL AND pin.key = model";
-        Ok(query_scalar(sql).fetch_all(&self.readers).await?)
     }
 }

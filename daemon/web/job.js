@@ -20,6 +20,7 @@ function summary(job) {
     job.hold && notice("held", job.hold, job.hint),
     card(null, facts([
       ["Model", job.model],
+      ["Spec names", job.spec_model],
       ["Release", code(job.release) ?? "none"],
       ...job.left.map((script) => ["Left to run", code(script)]),
       ["Serving", job.serving ? loaded : "no"],
@@ -84,7 +85,8 @@ async function historyView(job) {
   const toReport = (id) => el("a", { href: link(job.name, "report", id) }, `${id}`);
   const notes = (release, index) =>
     el("span", { class: "row" }, index === 0 && badge("current", "good"), release.cause !== "spec" && badge(release.cause, "held"),
-      release.barred && badge("barred", "bad"), !release.kept && badge("no longer kept", "quiet"));
+      release.barred && badge("barred", "bad"), release.wrong && badge("wrong model", "bad"),
+      !release.kept && badge("no longer kept", "quiet"));
   return [
     card("Releases", table(["Released", "Engine", "Build", "Commit", "Revision", ""],
       releases.map((release, index) => [time(release.created_at), code(release.engine), toReport(release.build),

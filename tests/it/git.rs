@@ -57,7 +57,7 @@ fn a_commit_is_served_a_bad_one_refused_and_a_rollback_holds_without_a_failed_re
         [first["commit"].clone(), second["commit"].clone(), first["commit"].clone()]
     );
     assert!(commits("builds").len() == 5 && commits("builds").iter().all(Value::is_string));
-    assert_eq!(daemon.cli(&["report", "tiny", "--json"]).json()["spec_commit"], again);
+    assert_eq!(daemon.cli(&["report", "tiny", "--latest", "--json"]).json()["spec_commit"], again);
 }
 
 #[test]

@@ -168,6 +168,19 @@ fn traffic_moves_only_to_pods_that_are_ready_and_an_edit_costs_what_it_must() {
     assert_eq!(load.end(), [["HI!", "JO~", "HI!"]; 2]);
     until(|| cluster.get("deployments,jobs"), |all| all.len() == 1);
 
+    // A rename starts no pod, also after a restart.
+    let pods = daemon.status("tiny")["pods"].take();
+    let rename = |from: &str, to: &str| {
+        std::fs::rename(home.path(&format!("jobs/{from}.yaml")), home.path(&format!("jobs/{to}.yaml")))
+            .unwrap();
+    };
+    rename("tiny", "renamed");
+    daemon.wait("renamed").fails(1, &["a rollback"]);
+    drop(daemon);
+    let daemon = Cluster::daemon(&home);
+    assert_eq!((daemon.chat("renamed").said(), &daemon.status("renamed")["pods"]), ("HI!".into(), &pods));
+    rename("renamed", "tiny");
+
     // The release is the baseline of the next gate, and comes from the store.
     home.write("jobs/cases.jsonl", r#"{"chat": "Hi", "expected": "HI!"}"#);
     home.spec("tiny.yaml", "quantization: float16\nvalidate: {eval: {file: cases.jsonl}}");
@@ -339,9 +352,10 @@ fn vllm_gets_its_devices_and_across_nodes_its_leader_is_held_to_the_gate() {
     );
     assert_has(second, &["--nnodes 3 --node-rank 1", &address, "--headless"]);
     assert_eq!(devices(&worker), "1");
+    std::fs::remove_file(home.path("jobs/tiny.yaml")).unwrap();
+    daemon.look();
     drop(daemon);
 
-    std::fs::remove_file(home.path("jobs/tiny.yaml")).unwrap();
     home.spec("wrong.yaml", &format!("{spec}\nparallelism: {{tensor: 3}}"));
     let daemon = start("STAND_IN: wrong");
     daemon.wait("wrong").fails(1, &["conversion", "the runtime computes another model"]);

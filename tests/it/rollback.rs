@@ -1,5 +1,14 @@
 //! History, rollback, suspension, and the fallback from a release that keeps crashing.
 
+mod aliases;
+mod damage;
+mod holds;
+mod models;
+mod random;
+mod renames;
+mod steps;
+mod wrong;
+
 use rustix::process::Signal;
 
 use crate::support::hub::Hub;

@@ -8,9 +8,13 @@ use crate::support::case::files_in;
 use crate::support::hub::Hub;
 use crate::support::*;
 
-/// Takes out all that the second migration and its version of the daemon have added.
+/// Takes out all that the later migrations and their versions of the daemon have added.
 const BACK_TO_FIRST_FORMAT: &str = "
     DELETE FROM _sqlx_migrations WHERE version > 1;
+    DROP INDEX builds_without_content; ALTER TABLE releases DROP reason;
+    ALTER TABLE jobs DROP leaving; ALTER TABLE jobs DROP name_waits; ALTER TABLE jobs DROP broken_aliases;
+    ALTER TABLE builds DROP inputs; ALTER TABLE builds DROP content; ALTER TABLE builds DROP refutation;
+    ALTER TABLE builds DROP pins; ALTER TABLE builds DROP definition;
     DROP TABLE source; DROP TABLE deliveries; DROP TABLE outbox; DROP INDEX jobs_by_any_name;
     ALTER TABLE jobs DROP settings; ALTER TABLE jobs DROP spec_commit; ALTER TABLE jobs DROP suspended;
     ALTER TABLE jobs DROP bars; ALTER TABLE jobs DROP look_at; ALTER TABLE jobs DROP pushes; ALTER TABLE jobs DROP told;
@@ -98,7 +102,8 @@ fn contract(home: &Home, daemon: &Daemon) -> BTreeSet<String> {
     all
 }
 
-/// Builds the specs from two commits of a model, so that there is a release to roll back to.
+/// Builds the specs from two commits of a model, so that there is a release to roll back to. A job named
+/// `held` is rolled back.
 fn live_through(jobs: &Path) -> (Hub, Home, BTreeSet<String>) {
     let hub = Hub::with(&parrot::new());
     let home = Home::using(&hub);
@@ -107,15 +112,29 @@ fn live_through(jobs: &Path) -> (Hub, Home, BTreeSet<String>) {
     daemon.jobs().iter().for_each(|job| _ = daemon.ready(job));
     hub.push("acme/tiny", "main", parrot::saying("JO!").files());
     daemon.cli(&["rebuild", "tiny", "--wait"]).ok();
+    if daemon.jobs().contains(&"held".into()) {
+        daemon.cli(&["rebuild", "held", "--wait"]).ok();
+        daemon.cli(&["rollback", "held"]).ok();
+    }
     let contract = contract(&home, &daemon);
     drop(daemon);
     (hub, home, contract)
 }
 
+fn is_small(name: &str) -> bool {
+    ["manifest.json", "report.json", ".db"].iter().any(|end| name.ends_with(end))
+}
+
+/// No weights are stored, so they come from `new`. The same recipes give the same bytes, which the stored manifests check.
+fn restore(fixture: &Path, new: &Home, home: &Home) {
+    let large = files_in(&new.path("state/engines")).into_iter().filter(|(name, _)| !is_small(name));
+    large.for_each(|(name, bytes)| home.write(&format!("state/engines/{name}"), bytes));
+    files_in(fixture).iter().for_each(|(name, bytes)| home.write(name, bytes));
+}
+
 /// With ENGINERY_NEW_FIXTURE=NAME, it first stores what this version makes of tests/releases/NAME/jobs.
 #[test]
 fn the_specs_the_output_and_the_state_folder_of_every_release_still_hold() {
-    let is_small = |name: &str| ["manifest.json", "report.json", ".db"].iter().any(|end| name.ends_with(end));
     for name in names(project("tests/releases")) {
         let fixture = project(&format!("tests/releases/{name}"));
         let (_hub, new, contract) = live_through(&fixture.join("jobs"));
@@ -132,11 +151,8 @@ fn the_specs_the_output_and_the_state_folder_of_every_release_still_hold() {
         let promised = fs::read_to_string(fixture.join("contract.txt")).unwrap();
         assert_eq!(promised.lines().filter(|word| !contract.contains(*word)).collect::<Vec<_>>(), [""; 0]);
 
-        // No weights are stored. The same recipes give the same bytes, which the stored manifests check.
         let home = Home::new();
-        let large = files_in(&new.path("state/engines")).into_iter().filter(|(name, _)| !is_small(name));
-        large.for_each(|(name, bytes)| home.write(&format!("state/engines/{name}"), bytes));
-        files_in(&fixture).iter().for_each(|(name, bytes)| home.write(name, bytes));
+        restore(&fixture, &new, &home);
         let daemon = home.daemon();
         assert_eq!(
             ["tiny", "default", "small"].map(|model| daemon.chat(model).said()),
@@ -148,6 +164,39 @@ fn the_specs_the_output_and_the_state_folder_of_every_release_still_hold() {
         daemon.cli(&["rollback", "tiny"]).ok();
         assert_eq!(daemon.chat("tiny").said(), "HI!");
     }
+}
+
+#[test]
+fn an_upgrade_compiles_nothing_and_a_stored_hold_blocks_its_bytes() {
+    let fixture = project("tests/releases/0.1.0-24ac276");
+    let (hub, new, _) = live_through(&fixture.join("jobs"));
+    let home = Home::using(&hub);
+    restore(&fixture, &new, &home);
+    let engines = names(home.path("state/engines"));
+    let daemon = home.daemon();
+    for job in ["tiny", "small", "export"] {
+        daemon.ready(job);
+    }
+    daemon.wait("held").fails(1, &["a rollback", "enginery resume held"]);
+    let log = daemon.log();
+    assert!(log.matches("passed the gate").count() == 4 && !log.contains("compile took"), "{log}");
+    assert_eq!(names(home.path("state/engines")), engines);
+    let releases = daemon.cli(&["history", "held", "--json"]).json()["releases"].take();
+    assert_eq!(
+        list(&releases).iter().map(|release| &release["barred"]).collect::<Vec<_>>(),
+        [false, true, false]
+    );
+
+    fs::remove_file(home.path("jobs/held.yaml")).unwrap();
+    home.write(
+        "jobs/renamed.yaml",
+        "extends: _base.yaml\nquantization: {weights: float16, embedding: float16}",
+    );
+    daemon.wait("renamed").fails(1, &["a rollback"]);
+    assert_eq!(daemon.chat("renamed").said(), "HI!");
+    daemon.cli(&["resume", "renamed"]).ok();
+    daemon.ready("renamed");
+    assert_eq!(daemon.chat("renamed").said(), "JO!");
 }
 
 #[test]

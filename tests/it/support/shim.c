@@ -1,4 +1,4 @@
-// Preloaded into a daemon and its children: makes writes under SHIM_FOLDER fail, and moves the clock.
+// Preloaded into a daemon and its children: makes writes under SHIM_FOLDER fail, moves the clock, and stops replicas.
 // All those processes and the test share the figures in the file SHIM_FILE.
 
 #define _GNU_SOURCE
@@ -6,6 +6,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <signal.h>
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -19,14 +20,15 @@
 #include <unistd.h>
 
 // In the order of `Figure` in shim.rs.
-static struct { _Atomic long writes, allowed, error, failures, seconds; } *shared;
+static struct { _Atomic long writes, allowed, error, failures, seconds, freezes; } *shared;
 static const char *folder;
 
-__attribute__((constructor)) static void start(void) {
+__attribute__((constructor)) static void start(int count, char **arguments) {
     int file = syscall(SYS_openat, AT_FDCWD, getenv("SHIM_FILE"), O_RDWR);
     folder = getenv("SHIM_FOLDER");
     shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     close(file);
+    if (shared->freezes && count > 1 && strcmp(arguments[1], "serve") == 0) raise(SIGSTOP);
 }
 
 // A full disk still lets a file be removed, or opened if it is there: those calls need no room.

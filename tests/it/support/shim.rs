@@ -1,4 +1,4 @@
-//! A disk that fails at a chosen write, and a clock that jumps, by way of shim.c.
+//! A disk that fails at a chosen write, a clock that jumps and a replica that hangs as it starts, by way of shim.c.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -14,6 +14,7 @@ enum Figure {
     Error,
     Failures,
     Seconds,
+    Freezes,
 }
 
 impl Shim {
@@ -24,7 +25,7 @@ impl Shim {
         let mut compiler = Command::new("cc");
         compiler.args(["-shared", "-fPIC", "-Wall", "-Werror", "-o", &library]);
         Ran::of(compiler.arg(project("tests/it/support/shim.c")).arg("-ldl"), "").ok();
-        home.write("shim", [0; 40]);
+        home.write("shim", [0; 48]);
         let shim = Self(File::options().read(true).write(true).open(&file).unwrap());
         (home.set("LD_PRELOAD", &library).set("SHIM_FILE", &file).set("SHIM_FOLDER", &folder), shim)
     }
@@ -51,6 +52,11 @@ impl Shim {
 
     pub fn set_clock(&self, seconds_ahead: i64) {
         self.set(Figure::Seconds, seconds_ahead);
+    }
+
+    /// While it is on, each replica that starts stops itself, as SIGSTOP would.
+    pub fn freeze_new_replicas(&self, is_on: bool) {
+        self.set(Figure::Freezes, is_on.into());
     }
 
     fn get(&self, figure: Figure) -> i64 {

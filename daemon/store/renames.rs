@@ -1,0 +1,203 @@
+//! Which job a spec continues when names change, and which holds go with a name or a spec.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use sqlx::{SqliteConnection, query, query_scalar};
+
+use super::{Bar, Hold, JobId, Record, holds, jobs};
+use crate::error::Result;
+use crate::source::Wanted;
+use crate::spec::Job;
+
+/// A spec under a new name that is the job `old`.
+pub(super) struct Rename<'a> {
+    pub old: Record,
+    pub new: &'a Job,
+}
+
+/// The signs that a spec is a job's own, from the strongest.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Likeness {
+    same_inputs: bool,
+    shares_a_name: bool,
+    same_recipe: bool,
+    same_model: bool,
+    same_file: bool,
+    same_line: bool,
+}
+
+/// A spec with what is dear to compute for each comparison.
+struct Newcomer<'a> {
+    job: &'a Job,
+    inputs: String,
+    shape: String,
+    model: String,
+}
+
+impl Likeness {
+    fn between(old: &Record, new: &Newcomer) -> Self {
+        let without_revision = |model: &str| model.split('@').next().map(str::to_owned);
+        let old_names = old.spec_names();
+        Self {
+            same_inputs: old.inputs.as_ref() == Some(&new.inputs),
+            shares_a_name: names_of(new.job).iter().any(|name| old_names.contains(name)),
+            same_recipe: old.settings.as_ref().is_some_and(|settings| settings.shape == new.shape),
+            same_model: old.model.as_deref().and_then(without_revision) == without_revision(&new.model),
+            same_file: old.file == new.job.place.file,
+            same_line: old.line == new.job.place.line as i64,
+        }
+    }
+
+    fn is_enough_for(&self, old: &Record) -> bool {
+        let is_same_spec = self.same_inputs || self.same_recipe;
+        // A job that was removed earlier is less likely to be meant than one that goes in the same edit.
+        is_same_spec || (old.removed_at.is_none() && (self.shares_a_name || self.same_model))
+    }
+}
+
+fn names_of(job: &Job) -> BTreeSet<String> {
+    job.aliases().iter().chain([&job.name]).cloned().collect()
+}
+
+/// Pairs the jobs whose specs are `gone` with the specs that have no job, the most alike first.
+pub(super) fn pair<'a>(gone: &[Record], specs: &[&'a Job]) -> Vec<Rename<'a>> {
+    if gone.is_empty() {
+        return Vec::new();
+    }
+    let mut candidates = Vec::new();
+    for &job in specs {
+        let new = Newcomer {
+            job,
+            inputs: job.inputs(),
+            shape: job.settings().shape,
+            model: job.origin.to_string(),
+        };
+        for old in gone.iter().filter(|old| old.inputs.is_some()) {
+            let likeness = Likeness::between(old, &new);
+            if likeness.is_enough_for(old) {
+                candidates.push((likeness, old, job));
+            }
+        }
+    }
+    // A job that still serves comes before any that was removed.
+    candidates.sort_by(|(a, old_a, _), (b, old_b, _)| {
+        (old_a.removed_at.is_some(), Reverse(a)).cmp(&(old_b.removed_at.is_some(), Reverse(b)))
+    });
+    let mut paired_jobs = BTreeSet::new();
+    let mut paired_specs = BTreeSet::new();
+    let mut renames = Vec::new();
+    for (_, old, new) in candidates {
+        if !paired_jobs.contains(&old.id) && !paired_specs.contains(&new.name) {
+            paired_jobs.insert(old.id);
+            paired_specs.insert(&new.name);
+            renames.push(Rename { old: old.clone(), new });
+        }
+    }
+    renames
+}
+
+impl Rename<'_> {
+    /// The list of problems, though empty, makes the spec count as a change.
+    pub async fn record(&self, connection: &mut SqliteConnection) -> Result<()> {
+        let sql = "UPDATE jobs SET name = ?, name_waits = ?, removed_at = NULL, leaving = 0, problems = '[]' WHERE id = ?";
+        query(sql).bind(&self.new.name).bind(self.name_waits()).bind(self.old.id).execute(connection).await?;
+        Ok(())
+    }
+
+    /// A name that comes with another model is meant for that model, so the old release must not answer to it.
+    /// Under a hold the spec's release may never come, and a former alias must not stop answering.
+    fn name_waits(&self) -> bool {
+        let is_other_model = self.old.model != Some(self.new.origin.to_string());
+        let was_alias = self.old.spec_names().contains(&self.new.name);
+        (is_other_model || self.old.name_waits) && !was_alias && self.old.holds().next().is_none()
+    }
+
+    /// For an old name that a spec now has as an alias. It answers on as one, until that spec's job takes it.
+    pub async fn keep_old_name(&self, connection: &mut SqliteConnection) -> Result<()> {
+        let sql = "UPDATE releases SET serve = json_insert(serve, '$.aliases[#]', ?) \
+                   WHERE id = (SELECT max(id) FROM releases WHERE job = ?)";
+        query(sql).bind(&self.old.name).bind(self.old.id).execute(connection).await?;
+        Ok(())
+    }
+}
+
+/// The jobs that a rollback holds, removed ones too.
+pub(super) async fn held_jobs(connection: &mut SqliteConnection) -> Result<Vec<Record>> {
+    let sql = "SELECT id FROM jobs WHERE EXISTS (SELECT 1 FROM json_each(bars) WHERE value -> 'rollback' NOT NULL) \
+               ORDER BY id DESC";
+    let ids: Vec<JobId> = query_scalar(sql).fetch_all(&mut *connection).await?;
+    let mut held = Vec::new();
+    for id in ids {
+        held.push(jobs::record(connection, id).await?);
+    }
+    Ok(held)
+}
+
+/// Gives the job `old`, whose spec is now `new`, the holds of each job whose name, alias or spec it has taken.
+/// `held` are as they were before this reading.
+pub(super) async fn inherit_holds(
+    connection: &mut SqliteConnection,
+    old: &Record,
+    new: &Job,
+    held: &[Record],
+    wanted: &BTreeMap<String, Wanted>,
+) -> Result<()> {
+    if held.is_empty() {
+        return Ok(());
+    }
+    let mut gained = names_of(new);
+    if old.inputs.is_some() {
+        let before = old.spec_names();
+        gained.retain(|name| !before.contains(name));
+    }
+    let before = jobs::record(connection, old.id).await?.bars.unwrap_or_default();
+    let mut bars = before.clone();
+    for other in held.iter().filter(|other| other.id != old.id) {
+        let took_spec = has_taken_spec(old, new, other, wanted);
+        // The job's own holds do not come back to it, as it may have been resumed since.
+        for hold in other.holds().filter(|hold| hold.job != old.id) {
+            let is_known = bars.iter().filter_map(Bar::hold).any(|own| own.blocks_same_bytes(hold));
+            if !is_known && (took_spec || !hold.names.is_disjoint(&gained)) {
+                let mut inherited = hold.clone();
+                inherited.names.clear();
+                bars.push(Bar::Rollback(inherited.into()));
+            }
+        }
+        if other.holds().any(|hold| !hold.names.is_disjoint(&gained)) {
+            let mut theirs = jobs::record(connection, other.id).await?.bars.unwrap_or_default();
+            for hold in holds_in(&mut theirs) {
+                hold.names.retain(|name| !gained.contains(name));
+            }
+            holds::save(connection, other.id, &theirs).await?;
+        }
+    }
+    for hold in holds_in(&mut bars) {
+        hold.names.extend(names_of(new));
+    }
+    if bars != before {
+        holds::save(connection, old.id, &bars).await?;
+    }
+    Ok(())
+}
+
+fn holds_in(bars: &mut [Bar]) -> impl Iterator<Item = &mut Hold> {
+    bars.iter_mut().filter_map(|bar| match bar {
+        Bar::Rollback(hold) => Some(&mut **hold),
+        Bar::Crash { .. } => None,
+    })
+}
+
+/// As when a file is moved over another, or two files swap their names.
+fn has_taken_spec(old: &Record, new: &Job, other: &Record, wanted: &BTreeMap<String, Wanted>) -> bool {
+    let shape = new.settings().shape;
+    let had_it = |job: &Record| job.settings.as_ref().is_some_and(|settings| settings.shape == shape);
+    if had_it(old) || !had_it(other) || other.removed_at.is_some() {
+        return false;
+    }
+    match wanted.get(&other.name) {
+        Some(Wanted::Valid(job)) => job.settings().shape != shape,
+        Some(Wanted::Broken { .. } | Wanted::Unchanged) => false,
+        None => true,
+    }
+}
