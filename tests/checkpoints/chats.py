@@ -5,6 +5,7 @@ template alike. No message can then spell one.
 """
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -132,7 +133,7 @@ def ids(tokenizer: Any, chat: Json) -> list[int]:
 
 
 def make(root: Path) -> None:
-    kinds = {
+    kinds: dict[str, Callable[[Path], tokenizers.Tokenizer]] = {
         "bytes": lambda _: byte_level(),
         "unflagged": lambda _: byte_level(special=False, normalized=True),
         "pieces": lambda folder: sentence_piece(folder, "every"),
