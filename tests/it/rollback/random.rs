@@ -240,7 +240,10 @@ fn random_edits_renames_rollbacks_restarts_and_gc_never_serve_blocked_or_ungated
 #[test]
 #[ignore = "slow"]
 fn nor_do_they_with_twelve_more_seeds() {
-    for seed in 2..14 {
-        live_through(seed, 40);
-    }
+    // Most of the time goes into waiting for the folder to settle.
+    std::thread::scope(|scope| {
+        for first in [2, 5, 8, 11] {
+            scope.spawn(move || (first..first + 3).for_each(|seed| _ = live_through(seed, 40)));
+        }
+    });
 }

@@ -76,7 +76,7 @@ impl<'a> Daemon<'a> {
 
     /// The steps of the job's latest report.
     pub fn steps(&self, job: &str) -> Vec<String> {
-        let report = self.get(&format!("/api/v1/jobs/{job}/report")).ok();
+        let report = self.get(&format!("/api/v1/jobs/{job}/report?latest=true")).ok();
         list(&report["steps"]).iter().map(|step| text(&step["name"]).into()).collect()
     }
 
