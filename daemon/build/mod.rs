@@ -38,6 +38,7 @@ use plan::Site;
 pub use plan::{Plan, Rank, template};
 pub use prebuilt::stored;
 use prebuilt::{Place, Prebuilt};
+pub use recipe::Recipe;
 pub use report::{Report, runtime_identity};
 use room::Room;
 use sources::{Sources, within};

@@ -86,7 +86,10 @@ async fn build_again(daemon: &Arc<Daemon>, record: &Record, release: &Release) -
     let state = &daemon.builder.state;
     if let Some(refusal) = report.verdict.refusal() {
         let manifest = Manifest::read(&state.engine(&report.engine))?;
-        daemon.store.refute_again(release.build, &report, &Content::new(&report, Some(&manifest))).await?;
+        daemon
+            .store
+            .refute_again(release.build, &report, &Content::read(&report, &manifest.recipe, state))
+            .await?;
         return Err(refusal.into());
     }
     if !release.report.folders().all(|name| has_engine(state, name)) {

@@ -221,7 +221,7 @@ fn held_phase(seen: &Observed, candidate: &Release) -> (Phase, Option<Error>) {
         }
         Some(release) => {
             format!(
-                "a rollback to the engine {} holds against the spec's engine {engine}",
+                "a rollback holds against the spec's engine {engine}; the release stays {}",
                 release.report.engine
             )
         }

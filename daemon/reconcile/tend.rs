@@ -14,7 +14,7 @@ use crate::build::{Journal, Report};
 use crate::clock::now;
 use crate::error::Result;
 use crate::state::claims::{self, Claims};
-use crate::store::{BuildState, JobId, Record};
+use crate::store::{BuildState, Content, JobId, Record};
 
 /// A lost event costs this long.
 const RESCAN: Duration = Duration::from_secs(900);
@@ -281,7 +281,8 @@ impl Tender {
                 // The build may have mended what kept a replica from starting.
                 self.live.troubles.lock().unwrap().clear();
                 crash::point("before", "verdict");
-                store.judge_build(id, &report, &manifest).await?;
+                let content = Content::read(&report, &manifest.recipe, state);
+                store.judge_build(id, &report, &manifest.recipe, &content).await?;
                 crash::point("after", "verdict");
                 match report.verdict.refusal() {
                     None => format!("the engine {} passed the gate", report.engine),

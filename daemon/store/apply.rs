@@ -59,29 +59,7 @@ impl Store {
             wanted.iter().filter(|(name, wanted)| before.get(*name) != Some(wanted)).collect();
         let held = if edited.is_empty() { Vec::new() } else { renames::held_jobs(connection).await? };
 
-        let mut newcomers: Vec<&Job> = Vec::new();
-        for &(name, wanted) in &edited {
-            if !existing.contains_key(name)
-                && let Some(job) = revive(connection, name, wanted).await?
-            {
-                existing.insert(name.clone(), job);
-            }
-            let was_valid = match existing.get(name) {
-                Some(&job) => jobs::record(connection, job).await?.inputs.is_some(),
-                None => false,
-            };
-            if !was_valid && let Wanted::Valid(job) = wanted {
-                newcomers.push(job);
-            }
-        }
-        // A spec that is deleted in one edit and added under another name in a later one must not shake off a hold.
-        let mut predecessors = gone.clone();
-        for job in held.iter().filter(|job| job.removed_at.is_some()) {
-            if !existing.values().any(|id| *id == job.id) {
-                predecessors.push(job.clone());
-            }
-        }
-        let renames = renames::pair(&predecessors, &newcomers);
+        let renames = match_specs(connection, &edited, &gone, &held, &mut existing).await?;
 
         let mut changes = Vec::new();
         for rename in &renames {
@@ -125,6 +103,45 @@ impl Store {
         query(sql).bind(now()).bind(job).execute(&self.writer).await?;
         Ok(())
     }
+}
+
+/// Finds the job that each spec without one continues. A job that goes in this very edit comes first, as it is serving.
+/// Next is a removed job of the same name, which is added to `existing`, and last a removed job that a rollback holds.
+async fn match_specs<'a>(
+    connection: &mut SqliteConnection,
+    edited: &[(&String, &'a Wanted)],
+    gone: &[Record],
+    held: &[Record],
+    existing: &mut BTreeMap<String, JobId>,
+) -> Result<Vec<Rename<'a>>> {
+    let mut newcomers: Vec<&Job> = Vec::new();
+    for &(name, wanted) in edited {
+        let Wanted::Valid(job) = wanted else { continue };
+        let was_valid = match existing.get(name) {
+            Some(&job) => jobs::record(connection, job).await?.inputs.is_some(),
+            None => false,
+        };
+        if !was_valid {
+            newcomers.push(job);
+        }
+    }
+    let mut renames = renames::pair(gone, &newcomers);
+    let is_paired = |name: &String| renames.iter().any(|rename| rename.new.name == *name);
+    newcomers.retain(|job| !is_paired(&job.name));
+
+    for &(name, wanted) in edited {
+        if !existing.contains_key(name)
+            && !is_paired(name)
+            && let Some(job) = revive(connection, name, wanted).await?
+        {
+            existing.insert(name.clone(), job);
+            newcomers.retain(|job| job.name != *name);
+        }
+    }
+    let mut removed = held.to_vec();
+    removed.retain(|job| job.removed_at.is_some() && !existing.values().any(|id| *id == job.id));
+    renames.extend(renames::pair(&removed, &newcomers));
+    Ok(renames)
 }
 
 /// The claims of all specs to any of these names.

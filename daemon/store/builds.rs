@@ -7,8 +7,7 @@ use sqlx::types::Json;
 use sqlx::{FromRow, query, query_as, query_scalar};
 
 use super::{Content, JobId, Store, jobs, refutation};
-use crate::build::engine::Manifest;
-use crate::build::{History, Report, Step};
+use crate::build::{History, Recipe, Report, Step};
 use crate::clock::now;
 use crate::error::{Error, Result};
 use crate::hub::Pin;
@@ -133,22 +132,26 @@ impl Store {
     }
 
     /// The gate has spoken. The engine is on disk before it gets its row.
-    pub async fn judge_build(&self, build: i64, report: &Report, manifest: &Manifest) -> Result<()> {
+    pub async fn judge_build(
+        &self,
+        build: i64,
+        report: &Report,
+        recipe: &Recipe,
+        content: &Content,
+    ) -> Result<()> {
         let mut transaction = self.write().await?;
         let insert =
             query("INSERT OR IGNORE INTO engines (id, recipe, bytes, created_at) VALUES (?, ?, ?, ?)");
-        let insert =
-            insert.bind(&report.engine).bind(Json(&manifest.recipe)).bind(report.bytes as i64).bind(now());
+        let insert = insert.bind(&report.engine).bind(Json(recipe)).bind(report.bytes as i64).bind(now());
         insert.execute(&mut *transaction).await?;
         let refusal = report.verdict.refusal().map(|problem| Json(Error::from(problem)));
         let state = if refusal.is_none() { BuildState::Passed } else { BuildState::Failed };
-        let content = Content::new(report, Some(manifest));
         let sql = "UPDATE builds SET state = ?, error = ?, engine = ?, report = json_set(?, '$.spec_commit', spec_commit), ended_at = ?, \
                    content = ?, pins = (SELECT pins FROM jobs WHERE id = job) WHERE id = ? AND state = 'running'";
         let update = query(sql).bind(state).bind(refusal).bind(&report.engine).bind(Json(report)).bind(now());
-        let update = update.bind(report.verdict.passed.then_some(Json(&content))).bind(build);
+        let update = update.bind(report.verdict.passed.then_some(Json(content))).bind(build);
         update.execute(&mut *transaction).await?;
-        refutation::refute(&mut transaction, build, report, &content).await?;
+        refutation::refute(&mut transaction, build, report, content).await?;
         Ok(transaction.commit().await?)
     }
 

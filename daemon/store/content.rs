@@ -2,12 +2,24 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use enginery_model::digest;
 use enginery_model::files::is_weights;
+use enginery_model::{Changes, digest};
 use serde::{Deserialize, Serialize};
 
-use crate::build::Report;
 use crate::build::engine::Manifest;
+use crate::build::{Recipe, Report};
+use crate::state::State;
+
+/// Beside its weights, the files of a checkpoint that say which model it is. The list is fixed, because a later
+/// version may read further files of the very same checkpoint.
+const DEFINING_FILES: [&str; 6] = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+];
 
 /// A draft is no part of it, since a draft cannot change a reply.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -16,25 +28,42 @@ pub struct Content {
     pub model: String,
     /// Every file of the engine. It is unknown if an earlier version built the engine, and it has been removed.
     pub files: Option<String>,
+    /// What the engine was compiled from, and at which precision. It stays the same where an upgrade gives other bytes.
+    pub source: Option<String>,
+    /// The weights that each adapter was made from, whether it is merged or served, with the id that holds them now.
+    pub adapter_sources: BTreeMap<String, String>,
     /// The weights of each adapter, by the adapter's name.
     pub adapters: BTreeMap<String, String>,
 }
 
 impl Content {
-    pub fn new(report: &Report, manifest: Option<&Manifest>) -> Self {
-        let adapters = report.attached.adapters.iter();
-        let adapters = adapters.map(|(name, adapter)| (name.clone(), adapter.sha256.clone())).collect();
+    /// Blocking. The manifests are read from the state folder, as far as it still has them.
+    pub fn read(report: &Report, recipe: &Recipe, state: &State) -> Self {
+        let manifest_of = |id: &str, sha256: &str| {
+            Manifest::read(&state.engine(id)).ok().filter(|manifest| manifest.sha256() == sha256)
+        };
         let sha256 = report.engine_sha256.clone();
-        match manifest {
-            Some(manifest) => Self {
-                model: model_digest(manifest),
-                files: Some(digest::of_value(&manifest.files)),
-                adapters,
-            },
+        let (model, files) = match manifest_of(&report.engine, &sha256) {
+            Some(manifest) => (model_digest(&manifest), Some(digest::of_value(&manifest.files))),
             // An export's digest is that of all its files.
-            None if report.export.is_some() => Self { model: sha256.clone(), files: Some(sha256), adapters },
-            None => Self { model: sha256, files: None, adapters },
+            None if report.export.is_some() => (sha256.clone(), Some(sha256)),
+            None => (sha256, None),
+        };
+        let mut adapter_sources = BTreeMap::new();
+        for merged in recipe.changes.adapters() {
+            adapter_sources.insert(weights_digest(merged), report.engine.clone());
         }
+        let mut adapters = BTreeMap::new();
+        for (name, adapter) in &report.attached.adapters {
+            adapters.insert(name.clone(), adapter.sha256.clone());
+            // The last LoRA in an adapter's recipe is the adapter itself.
+            if let Some(manifest) = manifest_of(&adapter.id, &adapter.sha256)
+                && let Some((files, _)) = manifest.recipe.changes.lora.last()
+            {
+                adapter_sources.insert(weights_digest(files), adapter.id.clone());
+            }
+        }
+        Self { model, files, source: source_digest(report, recipe), adapter_sources, adapters }
     }
 
     pub fn has_same_engine(&self, other: &Self) -> bool {
@@ -48,9 +77,17 @@ impl Content {
         self.has_same_engine(other) && self.adapters == other.adapters
     }
 
+    /// Whether both come from the same checkpoint and the same adapters, whatever the compiler made of them.
+    pub fn has_same_source(&self, other: &Self) -> bool {
+        self.source.is_some()
+            && self.source == other.source
+            && self.adapters.keys().eq(other.adapters.keys())
+            && self.adapter_sources.keys().eq(other.adapter_sources.keys())
+    }
+
     /// The digests that stand for the engine.
     pub fn engine_parts(&self) -> impl Iterator<Item = &String> {
-        [&self.model].into_iter().chain(&self.files)
+        [&self.model].into_iter().chain(&self.files).chain(&self.source)
     }
 
     /// The digest of the whole combination. It alone differs where an adapter was only removed or renamed.
@@ -62,9 +99,28 @@ impl Content {
     pub fn parts(&self) -> BTreeSet<String> {
         let mut parts: BTreeSet<String> =
             self.engine_parts().chain(self.adapters.values()).cloned().collect();
+        parts.extend(self.adapter_sources.keys().cloned());
         parts.insert(self.whole());
         parts
     }
+}
+
+fn weights_digest(files: &BTreeMap<String, String>) -> String {
+    let weights = files.iter().filter(|(name, _)| is_weights(name));
+    digest::of_value(&weights.map(|(_, digest)| digest).collect::<Vec<_>>())
+}
+
+/// The types count by their outcome, since a spec can ask for the same ones in several ways.
+fn source_digest(report: &Report, recipe: &Recipe) -> Option<String> {
+    if recipe.export.is_some() {
+        return None;
+    }
+    let mut files = recipe.files.clone();
+    files.retain(|name, _| is_weights(name) || DEFINING_FILES.contains(&name.as_str()));
+    // It follows from `sequence_length`, and makes no other model.
+    let changes = Changes { long_context: false, ..recipe.changes.clone() };
+    let types = (&report.precision, report.bits_per_weight, &recipe.tuning);
+    Some(digest::of_value(&(files, &recipe.chat_template, changes, types)))
 }
 
 /// Leaves out the files that can differ while the model stays the same, such as a config or a launch script.

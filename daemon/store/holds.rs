@@ -52,6 +52,7 @@ impl Hold {
         for adapter in left.report.attached.adapters.values() {
             blocked.insert(adapter.sha256.clone(), adapter.id.clone());
         }
+        blocked.extend(left.content.adapter_sources.clone());
         blocked.retain(|part, _| !allowed.contains(part));
         sources
             .adapters
@@ -147,10 +148,14 @@ impl Record {
         current: &Release,
         past: &'a [EarlierRelease],
     ) -> Option<&'a EarlierRelease> {
+        let serves_the_same = |earlier: &Release| {
+            // An upgrade compiles a model again only to mend it, so the earlier form is nothing to go back to.
+            let was_compiled_again = earlier.report.runtime != current.report.runtime
+                && earlier.content.has_same_source(&current.content);
+            was_compiled_again || earlier.content.is_same(&current.content)
+        };
         past.iter().find(|earlier| {
-            earlier.is_usable()
-                && !earlier.release.content.is_same(&current.content)
-                && !self.blocks(&earlier.release)
+            earlier.is_usable() && !serves_the_same(&earlier.release) && !self.blocks(&earlier.release)
         })
     }
 }

@@ -1,6 +1,5 @@
 //! Which job a spec continues when names change, and which holds go with a name or a spec.
 
-use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use sqlx::{SqliteConnection, query, query_scalar};
@@ -8,7 +7,7 @@ use sqlx::{SqliteConnection, query, query_scalar};
 use super::{Bar, Hold, JobId, Record, holds, jobs};
 use crate::error::Result;
 use crate::source::Wanted;
-use crate::spec::Job;
+use crate::spec::{Job, Origin};
 
 /// A spec under a new name that is the job `old`.
 pub(super) struct Rename<'a> {
@@ -60,6 +59,14 @@ fn names_of(job: &Job) -> BTreeSet<String> {
     job.aliases().iter().chain([&job.name]).cloned().collect()
 }
 
+/// Whether two specs name the same checkpoint, merged adapters, overrides and template, at whatever precision.
+fn is_same_model(first: &Job, second: &Job) -> bool {
+    let changes = |job: &Job| job.changes.with(job.changes.adapters().map(Origin::to_string));
+    first.origin.to_string() == second.origin.to_string()
+        && changes(first) == changes(second)
+        && first.template == second.template
+}
+
 /// Pairs the jobs whose specs are `gone` with the specs that have no job, the most alike first.
 pub(super) fn pair<'a>(gone: &[Record], specs: &[&'a Job]) -> Vec<Rename<'a>> {
     if gone.is_empty() {
@@ -80,10 +87,7 @@ pub(super) fn pair<'a>(gone: &[Record], specs: &[&'a Job]) -> Vec<Rename<'a>> {
             }
         }
     }
-    // A job that still serves comes before any that was removed.
-    candidates.sort_by(|(a, old_a, _), (b, old_b, _)| {
-        (old_a.removed_at.is_some(), Reverse(a)).cmp(&(old_b.removed_at.is_some(), Reverse(b)))
-    });
+    candidates.sort_by(|(first, ..), (second, ..)| second.cmp(first));
     let mut paired_jobs = BTreeSet::new();
     let mut paired_specs = BTreeSet::new();
     let mut renames = Vec::new();
@@ -100,17 +104,18 @@ pub(super) fn pair<'a>(gone: &[Record], specs: &[&'a Job]) -> Vec<Rename<'a>> {
 impl Rename<'_> {
     /// The list of problems, though empty, makes the spec count as a change.
     pub async fn record(&self, connection: &mut SqliteConnection) -> Result<()> {
+        let (old_spec, _) = jobs::definition(connection, self.old.id).await?;
+        let name_waits = self.name_waits(&old_spec);
         let sql = "UPDATE jobs SET name = ?, name_waits = ?, removed_at = NULL, leaving = 0, problems = '[]' WHERE id = ?";
-        query(sql).bind(&self.new.name).bind(self.name_waits()).bind(self.old.id).execute(connection).await?;
+        query(sql).bind(&self.new.name).bind(name_waits).bind(self.old.id).execute(connection).await?;
         Ok(())
     }
 
     /// A name that comes with another model is meant for that model, so the old release must not answer to it.
-    /// Under a hold the spec's release may never come, and a former alias must not stop answering.
-    fn name_waits(&self) -> bool {
-        let is_other_model = self.old.model != Some(self.new.origin.to_string());
+    /// A former alias must not stop answering, though.
+    fn name_waits(&self, old_spec: &Job) -> bool {
         let was_alias = self.old.spec_names().contains(&self.new.name);
-        (is_other_model || self.old.name_waits) && !was_alias && self.old.holds().next().is_none()
+        (self.old.name_waits || !is_same_model(old_spec, self.new)) && !was_alias
     }
 
     /// For an old name that a spec now has as an alias. It answers on as one, until that spec's job takes it.

@@ -8,8 +8,7 @@ use sqlx::{FromRow, SqliteConnection, query, query_as, query_scalar};
 
 use super::holds::{self, Sources};
 use super::{Bar, Content, Hold, JobId, Record, Release, Store, jobs};
-use crate::build::engine::Manifest;
-use crate::build::{Report, runtime_identity};
+use crate::build::{Recipe, Report, runtime_identity};
 use crate::error::Result;
 use crate::spec::Serve;
 use crate::state::State;
@@ -19,6 +18,8 @@ struct OldBuild {
     goal: String,
     #[sqlx(json)]
     report: Report,
+    #[sqlx(json)]
+    recipe: Recipe,
     /// This and the next are the job's.
     inputs: Option<String>,
     rebuilt_at: Option<i64>,
@@ -66,13 +67,17 @@ impl Store {
 }
 
 async fn complete_build(connection: &mut SqliteConnection, build: i64, state: &State) -> Result<()> {
-    let sql = "SELECT goal, report, jobs.inputs, rebuilt_at FROM builds JOIN jobs ON jobs.id = job WHERE builds.id = ?";
+    let sql = "SELECT goal, report, recipe, jobs.inputs, rebuilt_at FROM builds \
+               JOIN jobs ON jobs.id = job JOIN engines ON engines.id = engine WHERE builds.id = ?";
     let old: OldBuild = query_as(sql).bind(build).fetch_one(&mut *connection).await?;
-    let manifest = Manifest::read(&state.engine(&old.report.engine)).ok();
-    let manifest = manifest.filter(|manifest| manifest.sha256() == old.report.engine_sha256);
-    let content = Content::new(&old.report, manifest.as_ref());
-    let sql = "UPDATE builds SET content = ? WHERE id = ?";
-    query(sql).bind(Json(content)).bind(build).execute(&mut *connection).await?;
+    let content = Content::read(&old.report, &old.recipe, state);
+    // No gate need run to know this fault, and none would on a release that the spec no longer asks for.
+    let fault = match old.report.export {
+        None => old.recipe.require_short_factors(Some(&old.report)).err(),
+        Some(_) => None,
+    };
+    let sql = "UPDATE builds SET content = ?, refutation = ? WHERE id = ?";
+    query(sql).bind(Json(content)).bind(fault.map(Json)).bind(build).execute(&mut *connection).await?;
     if is_of_current_spec(&old) {
         let sql = "UPDATE builds SET (inputs, pins, definition) = (SELECT inputs, pins, definition FROM jobs WHERE id = job) \
                    WHERE id = ?";

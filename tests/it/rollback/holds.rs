@@ -53,6 +53,37 @@ fn a_rollback_passes_over_releases_of_the_same_bytes() {
     assert_eq!(barred, [false, true, true, false]);
 }
 
+/// Makes the last release one of an earlier version, whose compiler wrote other bytes for the same checkpoint.
+const BY_AN_EARLIER_COMPILER: &str = "
+    UPDATE builds SET goal = 'earlier', report = json_set(report, '$.runtime', 'earlier'),
+        content = json_set(content, '$.model', 'other', '$.files', 'other files')
+    WHERE id = (SELECT max(id) FROM builds);
+";
+
+#[test]
+fn a_model_that_an_upgrade_compiles_to_other_bytes_is_the_same_model_to_a_rollback_and_its_hold() {
+    for is_held_before in [false, true] {
+        let home = home();
+        let daemon = home.daemon();
+        let first = release(&home, &daemon, "chat", spec("a", ""));
+        release(&home, &daemon, "chat", spec("b", "quantization: float16"));
+        daemon.cli(&["suspend", "chat"]).ok();
+        drop(daemon);
+        home.sql(BY_AN_EARLIER_COMPILER);
+        let daemon = home.daemon();
+        if !is_held_before {
+            daemon.cli(&["resume", "chat"]).ok();
+            daemon.ready("chat");
+            daemon.cli(&["gc"]).ok();
+        }
+        daemon.cli(&["rollback", "chat"]).ok();
+        home.sql("UPDATE jobs SET suspended = 0");
+        commit(&home, &[("chat", spec("b", "quantization: {weights: float16, embedding: float16}"))]);
+        daemon.wait("chat").fails(1, &["a rollback holds", &format!("the release stays {first}")]);
+        assert_eq!(daemon.chat("chat").said(), "HI!");
+    }
+}
+
 #[test]
 fn a_retrained_adapter_is_rolled_back_to_the_earlier_one_which_gc_keeps() {
     let home = home();
@@ -72,7 +103,7 @@ fn a_retrained_adapter_is_rolled_back_to_the_earlier_one_which_gc_keeps() {
     assert_eq!((text(&held["release"]), &held["barred"]), (&*engine, &json!([retrained])));
     assert_eq!(replies(), ["JO!", "END."]);
 
-    // Neither another place, another name, another engine nor a further training lets it through.
+    // Neither another place, another name, another engine, a further training nor a merge lets it through.
     save_adapter(&home, "moved", "K");
     save_adapter(&home, "lora", "F");
     for held in [
@@ -80,6 +111,7 @@ fn a_retrained_adapter_is_rolled_back_to_the_earlier_one_which_gc_keeps() {
         with("other: {path: ../moved}"),
         spec("c", "serve: {adapters: {tuned: {path: ../moved}}}"),
         with("tuned: {path: ../lora}"),
+        "model: {path: ../b, lora: [{path: ../moved}]}\nvalidate: {tokens: 32, skip: [speed]}".into(),
     ] {
         commit(&home, &[("chat", held)]);
         daemon.wait("chat").fails(1, &["a rollback"]);

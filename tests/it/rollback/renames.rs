@@ -152,3 +152,41 @@ fn a_new_name_for_another_model_waits_for_that_model() {
     release(&home, &daemon, "stranger", spec("c", ""));
     assert_eq!(history(&daemon, "stranger").len(), 1);
 }
+
+#[test]
+fn a_new_name_for_another_fine_tune_or_for_a_held_job_s_next_model_waits_too() {
+    let home = home();
+    let daemon = home.daemon();
+    let tuned = |adapter: &str, reply: &str| {
+        save_adapter(&home, adapter, reply);
+        let gate = "validate: {tokens: 32, skip: [speed], prompts: [{chat: Hi, contains: END}]}";
+        format!("model: {{path: ../a, lora: [{{path: ../{adapter}}}]}}\n{gate}")
+    };
+    release(&home, &daemon, "sql", tuned("sql", "END."));
+    commit(&home, &[("legal", tuned("legal", "K"))]);
+    daemon.wait("legal").fails(1, &["the gate refused"]);
+    daemon.chat("legal").refused(503, &["not served yet"]);
+
+    roll_back(&home, &daemon, ALIAS);
+    commit(&home, &[("next", spec("refused", ALIAS))]);
+    daemon.wait("next").fails(1, &["the gate refused"]);
+    daemon.chat("next").refused(503, &["not served yet"]);
+    assert_eq!(daemon.chat("default").said(), "HI!");
+}
+
+#[test]
+fn a_job_that_takes_the_name_of_a_removed_one_carries_on_and_gets_its_hold() {
+    let home = home();
+    let daemon = home.daemon();
+    roll_back(&home, &daemon, "");
+    commit(&home, &[]);
+    daemon.look();
+    release(&home, &daemon, "later", spec("c", ALIAS));
+    let releases = history(&daemon, "later");
+    let load = Load::on(&daemon, &["default"]);
+    release(&home, &daemon, "chat", spec("c", ALIAS));
+    assert_eq!(history(&daemon, "chat"), releases);
+    commit(&home, &[("chat", spec("b", ALIAS))]);
+    daemon.wait("chat").fails(1, &["a rollback"]);
+    assert_eq!(load.end(), [["PQ!"]]);
+}

@@ -97,3 +97,35 @@ fn a_release_serves_on_if_it_is_refused_under_an_edited_spec() {
     daemon.wait("chat").fails(1, &["kl"]);
     assert_eq!(daemon.chat("chat").said(), "JO!");
 }
+
+/// Makes the second release one of the first compiler, with only LongRoPE's long factors, that awaits the migration.
+const WITH_ONLY_LONG_FACTORS: &str = r#"
+    UPDATE engines SET recipe = json_set(recipe, '$.changes',
+        json('{"overrides": {}, "lora": [], "prompt_tuning": null, "long_context": true}'))
+    WHERE id = (SELECT engine FROM builds WHERE id = 2);
+    UPDATE builds SET content = NULL, report = json_set(report, '$.checks', json('[]')) WHERE id = 2;
+"#;
+
+#[test]
+fn an_engine_with_only_long_factors_is_no_rollback_target_and_is_not_served_under_a_hold() {
+    for is_held in [false, true] {
+        let home = home();
+        let daemon = home.daemon();
+        let [_, faulty, _] = ["a", "b", "c"].map(|model| release(&home, &daemon, "chat", spec(model, "")));
+        if is_held {
+            daemon.cli(&["rollback", "chat"]).ok();
+        }
+        drop(daemon);
+        home.sql(WITH_ONLY_LONG_FACTORS);
+        let daemon = home.daemon();
+        daemon.cli(&["gc"]).ok();
+        if is_held {
+            daemon
+                .sees("chat", |job| job["error"].to_string().contains("fell back") && job["serving"] == true);
+        } else {
+            daemon.cli(&["rollback", "chat"]).ok();
+        }
+        assert_eq!(daemon.chat("chat").said(), "HI!");
+        daemon.cli(&["rollback", "chat", &faulty]).fails(1, &["only LongRoPE's long factors"]);
+    }
+}
