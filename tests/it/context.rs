@@ -236,6 +236,18 @@ fn a_ready_gguf_s_context_ends_at_a_window_that_the_runtime_ignores() {
 }
 
 #[test]
+fn a_config_beside_a_ready_gguf_names_its_window_unless_it_is_another_model_s() {
+    let case = mistral();
+    case.home.write("jobs/tiny.yaml", "model: ../model/whole.gguf");
+    let mut config = read_json(case.home.path("original/config.json"));
+    case.home.write("model/config.json", config.to_string());
+    assert_eq!(case.home.build().json()["load"]["sequence_length"], 1024);
+    config["num_hidden_layers"] = 7.into();
+    case.home.write("model/config.json", config.to_string());
+    assert_eq!(case.home.build().json()["load"]["sequence_length"], 2048);
+}
+
+#[test]
 fn a_ready_gguf_s_settings_are_compared_with_its_reference_s() {
     let cases = [
         (

@@ -250,6 +250,10 @@ fn settings_beside_a_gguf_count_where_they_differ_from_it() {
     case.home.write(CONFIG, config.to_string());
     case.home.write("model/config.json", json!({ "eos_token_id": 500 }).to_string());
     assert_eq!(engine(&case.home), alone);
+    for config in ["\n", r#"{"name": "NaN", "time_step_limit": [-Infinity, Infinity], "loss": NaN}"#] {
+        case.home.write("model/config.json", config);
+        assert_eq!(engine(&case.home), alone, "{config}");
+    }
 
     let templates = json!({ "default": OTHER_TEMPLATE, "tool_use": FOR_TOOLS });
     case.edit_json(CONFIG, json!({ "chat_template": templates, "add_bos_token": true }));

@@ -6,14 +6,9 @@ use crate::build::prebuilt::Prebuilt;
 use crate::error::Result;
 use crate::spec::Job;
 
-/// Ends a ready GGUF's context where that of the model behind it does. Converters often leave the window out.
+/// Ends a ready GGUF's context where that of the model behind it does.
 pub fn limit_to_original(gguf: &mut Summary, original: &Description) {
-    if let Some(window) = &original.window
-        && !Summary::applies_window(&gguf.family)
-        && window.size < gguf.ignored_window.unwrap_or(gguf.positions)
-    {
-        gguf.ignored_window = Some(window.size);
-    }
+    gguf.ignored_window = gguf.lost_window(original).or(gguf.ignored_window);
     // Only a scaling says what the model is past the positions of its config.
     if original.rope.as_ref().is_none_or(|rope| rope.scaling == RopeScaling::None) {
         gguf.positions = gguf.positions.min(original.positions);

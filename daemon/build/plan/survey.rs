@@ -197,7 +197,8 @@ impl Survey {
 
     fn of_gguf(job: &Job, parts: &Parts, tables: &[&Table]) -> Result<Self> {
         let (ready, summary) = (Ready(tables.into()), Summary::of_gguf(&parts.headers[0].file, tables));
-        let summary = ready.check_parts().and(summary)?;
+        let mut summary = ready.check_parts().and(summary)?;
+        summary.ignored_window = summary.lost_window_beside(&parts.files).or(summary.ignored_window);
         ready.check_header(&parts.headers[0].file, &summary)?;
         if !Model::knows(&summary.family) {
             let message = format!(

@@ -1,4 +1,4 @@
-//! JSON whose integers keep all their digits, as in Python.
+//! JSON as Python reads it: integers keep all their digits, and a float need not be finite.
 //!
 //! `serde_json` makes a float of an integer past 64 bits. Its feature against that changes how every type in the
 //! program is read, so such an integer travels as an object with one reserved key instead.
@@ -22,6 +22,23 @@ static LONG_DIGITS: LazyLock<Regex> = LazyLock::new(|| Regex::new("[0-9]{19}").e
 static WRAPPED: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(&format!(r#"\{{"{}":"(-?[1-9][0-9]*)"\}}"#, regex::escape(KEY))).expect("it is valid")
 });
+
+/// A string is matched whole here too.
+static STRING_OR_NON_FINITE: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r#"(?s)"(?:[^"\\]|\\.)*"|Infinity|NaN"#).expect("it is valid"));
+
+/// Python writes `Infinity` and `NaN`, as in the configs of Mamba models, and standard JSON has neither.
+/// Infinity becomes the largest float. NaN becomes a string, which a key that needs a number then refuses.
+pub(crate) fn without_non_finite(text: &str) -> Cow<'_, str> {
+    if !text.contains("Infinity") && !text.contains("NaN") {
+        return Cow::Borrowed(text);
+    }
+    STRING_OR_NON_FINITE.replace_all(text, |found: &Captures| match &found[0] {
+        "Infinity" => format!("{:e}", f64::MAX),
+        "NaN" => r#""NaN""#.into(),
+        string => string.into(),
+    })
+}
 
 /// Whether [`parse`] might give something else than `serde_json`.
 pub fn may_have_long_integers(text: &str) -> bool {

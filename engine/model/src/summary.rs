@@ -5,8 +5,9 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::config::{MAX_POSITIONS, MAX_WIDTH};
+use crate::files::CONFIG;
 use crate::header::gguf::Table;
-use crate::{Description, Embedding, Problem};
+use crate::{Description, Embedding, Files, Problem};
 
 /// llama.cpp applies a sliding window for these alone. For any other it ignores the one that a GGUF names.
 const APPLY_WINDOW: &str = "afmoe cohere2 cohere2moe deepseek4 dflash dots3note exaone-moe exaone4 gemma-embedding \
@@ -114,6 +115,23 @@ impl Summary {
     /// Whether llama.cpp applies the sliding window of a GGUF of this architecture.
     pub fn applies_window(architecture: &str) -> bool {
         APPLY_WINDOW.split(' ').any(|name| name == architecture)
+    }
+
+    /// For a ready GGUF: the original's sliding window, if llama.cpp would run past it. Converters often leave it out.
+    pub fn lost_window(&self, original: &Description) -> Option<usize> {
+        let size = original.window.as_ref()?.size;
+        let is_lost =
+            !Self::applies_window(&self.family) && size < self.ignored_window.unwrap_or(self.positions);
+        is_lost.then_some(size)
+    }
+
+    /// The same, by a `config.json` beside the GGUF. In a shared folder that may be another model's.
+    pub fn lost_window_beside(&self, files: &Files) -> Option<usize> {
+        let original = Description::of_config(files.object(CONFIG).ok()?).ok()?;
+        if original.layers != self.layers || original.hidden != self.hidden {
+            return None;
+        }
+        self.lost_window(&original)
     }
 
     /// From the headers of a file's parts. `file` names it in errors.

@@ -4,9 +4,9 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::*;
-use crate::Header;
 use crate::header::gguf::Table;
 use crate::text::{END_KEYS, Settings, Templates, config_ends, is_tag, token_ids};
+use crate::{Header, Summary};
 
 /// llama.cpp stops at these by their spelling, whichever tokens the GGUF's keys name.
 const KNOWN_ENDS: [&str; 10] = [
@@ -34,9 +34,16 @@ impl Wanted<'_> {
         drop_idle_processor(files, inside.is_some())?;
         let Some(table) = gguf else { return Ok(()) };
 
+        // An empty placeholder names nothing, and a GGUF needs no config.
+        if files.text(CONFIG)?.is_some_and(|text| text.trim().is_empty()) {
+            files.0.remove(CONFIG);
+        }
         let vocabulary = GgufVocabulary::new(table, files)?;
         let config = Value::Object(files.object(CONFIG)?);
-        if !config_ends(&config).into_iter().any(|id| vocabulary.is_new_end(id)) {
+        let names_new_end = config_ends(&config).into_iter().any(|id| vocabulary.is_new_end(id));
+        let summary = Summary::of_gguf(&headers[0].file, &[table]);
+        let names_lost_window = summary.is_ok_and(|summary| summary.lost_window_beside(files).is_some());
+        if !names_new_end && !names_lost_window {
             files.0.remove(CONFIG);
         }
         if !files.has_tokenizer()

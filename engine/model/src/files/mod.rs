@@ -114,6 +114,7 @@ impl Files {
     /// A JSON object; an absent file reads as an empty one.
     pub fn object(&self, name: &str) -> Result<Map<String, Value>> {
         let Some(text) = self.text(name)? else { return Ok(Map::new()) };
+        let text = crate::exact_json::without_non_finite(&text);
         Ok(serde_json::from_str(&text).map_err(|cause| Problem::malformed(name, cause))?)
     }
 
