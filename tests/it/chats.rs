@@ -263,6 +263,32 @@ fn calls_and_results_keep_their_form_where_user_and_assistant_must_take_turns() 
     );
 }
 
+/// The prompt of a question, a call with this id, and its result.
+fn prompt_with_result(template: &str, id: &str, result: &str) -> String {
+    let home = Home::with(&parrot_with(template), "");
+    let daemon = home.daemon();
+    daemon.ready("tiny");
+    let mut messages = messages(&["user=A", "assistant=", &format!("tool={result}")]);
+    messages[1]["tool_calls"] = json!([{ "id": id, "function": { "name": "f", "arguments": "{}" } }]);
+    messages[2]["tool_call_id"] = id.into();
+    shown(&tokens(&daemon, json!({ "messages": messages })))
+}
+
+#[test]
+fn another_model_s_call_ids_are_shortened_for_a_template_that_wants_nine_characters() {
+    let template = "{% for m in messages %}{% set id = m.tool_calls[0].id if m.tool_calls else m.tool_call_id %}\
+        {% if id and id | length != 9 %}{{ raise_exception('wrong id') }}{% endif %}\
+        {{ m.role }}{{ id }}={{ m.tool_calls[0].function.name if m.tool_calls else m.content }};{% endfor %}:";
+    // The SHA-256 of `abc` starts so.
+    assert_eq!(prompt_with_result(template, "abc", "C"), "user=A;assistantba7816bf8=f;toolba7816bf8=C;:");
+}
+
+#[test]
+fn an_empty_result_reaches_a_template_that_has_no_role_for_it() {
+    let template = "{% for m in messages if m.role != 'tool' %}{{ m.role }}={{ m.content }};{% endfor %}:";
+    assert!(prompt_with_result(template, "abc", "").ends_with(";user=Tool result:\n;:"));
+}
+
 #[test]
 fn the_two_keys_are_refused_where_they_have_no_effect() {
     let embedding = Case::new("embeddings/bert-mean", "serve: {special_tokens: parse}");

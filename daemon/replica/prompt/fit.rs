@@ -3,6 +3,7 @@
 //! A template says nothing when it skips a message, so each way to write the chat is tried by a rendering in which
 //! the messages carry tags. The first way that shows all tags is taken, and they are ordered by how little they change.
 
+use enginery_model::digest;
 use enginery_model::text::{Chat, Template};
 use serde_json::{Value, json};
 
@@ -12,6 +13,7 @@ use crate::replica::markup::Calls;
 const SEPARATOR: &str = "\n\n";
 /// Tells the model that a user's message holds a tool's result.
 const RESULT_LABEL: &str = "Tool result:\n";
+const SHORT_ID_LENGTH: usize = 9;
 
 /// A way to write a chat. The default leaves it as it was sent.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -20,6 +22,8 @@ pub struct Fit {
     calls: CallForm,
     /// Tools' results become the user's messages.
     results_as_user: bool,
+    /// Calls' ids get the form that Mistral's templates insist on, as a chat may have begun with another model.
+    short_ids: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -66,18 +70,17 @@ impl Fit {
         if messages.iter().any(|message| has_calls(message) || has_role(message, "tool")) {
             let turns: Vec<Value> =
                 messages.iter().filter(|message| !has_role(message, "system")).cloned().collect();
-            let ways = [
-                (CallForm::AsSent, false),
-                (CallForm::Apart, false),
-                (CallForm::ApartWithNull, false),
-                (CallForm::Gathered, false),
-                (CallForm::AsText, false),
-                (CallForm::AsSent, true),
-            ];
-            let mut ways =
-                ways.into_iter().map(|(calls, results_as_user)| Self { calls, results_as_user, ..fit });
+            let mut ways = Vec::new();
+            for short_ids in [false, true] {
+                for calls in [CallForm::AsSent, CallForm::Apart, CallForm::ApartWithNull, CallForm::Gathered]
+                {
+                    ways.push(Self { calls, short_ids, ..fit });
+                }
+            }
+            ways.push(Self { calls: CallForm::AsText, ..fit });
+            ways.push(Self { results_as_user: true, ..fit });
             let plainest = Self { calls: CallForm::AsText, results_as_user: true, ..fit };
-            fit = ways.find(|way| attempt(*way, &turns).is_some()).unwrap_or(plainest);
+            fit = ways.into_iter().find(|way| attempt(*way, &turns).is_some()).unwrap_or(plainest);
         }
         let mut forms = vec![SystemForm::AsSent];
         if messages.iter().any(|message| has_role(message, "system")) {
@@ -110,6 +113,9 @@ impl Fit {
         }
         if self.calls == CallForm::Gathered {
             gather_texts(&mut messages);
+        }
+        if self.short_ids {
+            messages.iter_mut().for_each(shorten_ids);
         }
         let mut rewritten = Rewritten::default();
         for message in messages {
@@ -156,6 +162,26 @@ impl Fit {
             }
         }
         rewritten.add(message);
+    }
+}
+
+fn shorten_ids(message: &mut Value) {
+    if let Some(id) = message.get_mut("tool_call_id") {
+        shorten_id(id);
+    }
+    for call in message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten() {
+        if let Some(id) = call.get_mut("id") {
+            shorten_id(id);
+        }
+    }
+}
+
+/// A digest gives a call and its result the same id, and the same one in each turn of the chat.
+fn shorten_id(id: &mut Value) {
+    if let Value::String(text) = id
+        && text.len() != SHORT_ID_LENGTH
+    {
+        *text = digest::of_bytes(text.as_bytes())[..SHORT_ID_LENGTH].into();
     }
 }
 

@@ -64,6 +64,10 @@ impl Tagged {
             let after = &text[text.trim_end().len()..];
             let (start, end) = (self.new_tag(index, Place::Start), self.new_tag(index, Place::End));
             message["content"] = [before, &start, core, &end, after].concat().into();
+        } else if has_role(original, "tool") {
+            // A command without output has still run, and the model must learn that.
+            let (start, end) = (self.new_tag(index, Place::Start), self.new_tag(index, Place::End));
+            message["content"] = [text, &start, &end].concat().into();
         }
         for call in message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten() {
             if let Some(Value::String(name)) = call.pointer_mut("/function/name") {
