@@ -69,6 +69,7 @@ pub(super) async fn show(
         is_release: release_build == Some(build),
         release: release.map(|release| release.report.engine.clone()),
         latest_build: latest_build.unwrap_or(build),
-        report,
+        // The job may have been renamed since that build.
+        report: Report { job: name, ..report },
     }))
 }

@@ -46,4 +46,8 @@ fn the_report_follows_a_rollback_and_is_the_latest_while_there_is_no_release() {
     assert_eq!(report(&daemon, &[])["engine"], first);
     let blocked = report(&daemon, &["--latest"]);
     assert_eq!([&blocked["engine"], &blocked["is_release"]], [&second, &json!(false)]);
+
+    std::fs::rename(home.path("jobs/tiny.yaml"), home.path("jobs/renamed.yaml")).unwrap();
+    daemon.wait("renamed");
+    assert_eq!(daemon.cli(&["report", "renamed", "--json"]).json()["job"], "renamed");
 }

@@ -51,7 +51,7 @@ pub fn misfits(job: &Job, input: &Input, survey: &Survey, load: Load) -> Vec<Pro
         refuse("serve.flash_attention", &cause, "use `auto`, or `quantization.kv_cache: float16`");
     }
     for key in job.spec.serve.iter().flat_map(|serve| serve.cached_keys()).filter(|_| model.has_own_caches) {
-        let cause = " has no effect with recurrent layers, a GGUF's LongRoPE, or a soft prompt under a sliding window";
+        let cause = " has no effect with recurrent layers, LongRoPE past its original length, or a soft prompt under a sliding window";
         refuse(key, cause, "remove it");
     }
     if let Some(cause) = job.spec.serve.as_ref().and_then(|serve| excess_beams(&serve.defaults, model, load))
