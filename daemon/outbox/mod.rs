@@ -45,7 +45,7 @@ struct Target {
 enum Kind {
     Webhook(Address, Secret),
     Slack(Address),
-    Statuses(Forge, Identity),
+    Statuses(Box<Forge>, Identity),
 }
 
 impl Outbox {
@@ -70,7 +70,9 @@ impl Outbox {
                 .enumerate()
                 .map(|(at, url)| (numbered("slack", at), Kind::Slack(url))),
         );
-        kinds.extend(forge.map(|forge| ("commit-status".into(), Kind::Statuses(forge, identity.clone()))));
+        kinds.extend(
+            forge.map(|forge| ("commit-status".into(), Kind::Statuses(forge.into(), identity.clone()))),
+        );
         let targets = kinds.into_iter().map(|(name, kind)| {
             let client = http::client(|builder| {
                 builder

@@ -11,7 +11,7 @@ from tiny import write
 
 TEMPLATE = """{% if tools %}{{ tools | tojson }}{{ tools[0].function.parameters }}{% endif %}
 {% for m in messages %}{{ m.content }}{% for call in m.tool_calls or [] %}
-{{ call.function.arguments | tojson }}{% endfor %}{% endfor %}
+{{ call.function.name }}{{ call.function.arguments | tojson }}{% endfor %}{% endfor %}
 {% for x in listed %}{{ x }} {{ x | string }} {{ '<' ~ x }} {{ x | tojson }}
 {{ x is number }} {{ x is float }} {{ x is integer }} {{ x is mapping }} {{ x | float }}
 {% endfor %}{{ listed | join(',') }} {{ 1 / 10000000 }} {{ [1 / 30000] | tojson }}"""

@@ -291,7 +291,7 @@ fn a_refused_engine_is_no_release_and_the_old_one_serves_on() {
     for precision in ["float16", "int8"] {
         home.spec("tiny.yaml", &format!("quantization: {precision}\nvalidate: {{max_perplexity: 2}}"));
         daemon.wait("tiny").fails(1, &["the gate refused the engine"]);
-        assert_eq!(daemon.cli(&["report", "tiny", "--json"]).json()["passed"], false);
+        assert_eq!(daemon.cli(&["report", "tiny", "--latest", "--json"]).json()["passed"], false);
         assert_eq!(daemon.status("tiny")["release"], release);
         assert_eq!(daemon.chat("tiny").ok()["system_fingerprint"], release);
     }
