@@ -6,6 +6,7 @@ mod extends;
 mod file;
 mod inputs;
 mod keys;
+pub mod likeness;
 mod origin;
 mod outline;
 mod publish;
@@ -18,7 +19,7 @@ pub mod table;
 mod target;
 pub mod yaml;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 pub use check::excerpt;
@@ -337,6 +338,11 @@ impl Job {
 
     pub fn aliases(&self) -> &[String] {
         self.spec.serve.as_ref().map_or(&[], |serve| &serve.aliases)
+    }
+
+    /// Its name and its aliases.
+    pub fn names(&self) -> BTreeSet<String> {
+        self.aliases().iter().chain([&self.name]).cloned().collect()
     }
 }
 

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::inputs::is_relative;
+use super::likeness::Traits;
 use super::quantization::{CheckpointKind, Quantization, Weights};
 use super::{Job, Origin, Serve};
 use crate::build::Digests;
@@ -147,6 +148,26 @@ impl Outline {
         let keys: BTreeSet<&str> = self.0.keys().chain(new.0.keys()).map(String::as_str).collect();
         let all = keys.into_iter().map(|key| (key, self.0.get(key), new.0.get(key), new.effect(key)));
         all.filter(|(_, old, new, _)| old != new).collect()
+    }
+
+    /// For a spec of this name in this file. A job's own traits would not do, as they hold the checkout's path.
+    pub fn traits(&self, name: &str, file: &str) -> Traits {
+        let keys = self.with_defaults(CheckpointKind::Floats).0;
+        let digest_from = |least: Effect| {
+            digest::of_value(&keys.iter().filter(|(key, _)| self.effect(key) >= least).collect::<Vec<_>>())
+        };
+        let model = ["model.hub", "model.path", "model.engine", "model.file"].map(|key| keys.get(key));
+        let model = digest::of_value(&model);
+        let aliases = keys.get("serve.aliases").and_then(Value::as_array).into_iter().flatten();
+        Traits {
+            inputs: digest_from(Effect::Revalidate),
+            shape: Some(digest::of_value(&(&model, digest_from(Effect::Rebuild)))),
+            model: Some(model),
+            names: aliases.filter_map(Value::as_str).chain([name]).map(String::from).collect(),
+            file: file.into(),
+            line: 0,
+            was_removed: false,
+        }
     }
 
     fn effect(&self, key: &str) -> Effect {

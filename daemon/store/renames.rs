@@ -1,12 +1,13 @@
 //! Which job a spec continues when names change, and which holds go with a name or a spec.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use sqlx::{SqliteConnection, query, query_scalar};
 
 use super::{Bar, Hold, JobId, Record, holds, jobs};
 use crate::error::Result;
 use crate::source::Wanted;
+use crate::spec::likeness::{self, Traits};
 use crate::spec::{Job, Origin};
 
 /// A spec under a new name that is the job `old`.
@@ -15,48 +16,17 @@ pub(super) struct Rename<'a> {
     pub new: &'a Job,
 }
 
-/// The signs that a spec is a job's own, from the strongest.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Likeness {
-    same_inputs: bool,
-    shares_a_name: bool,
-    same_recipe: bool,
-    same_model: bool,
-    same_file: bool,
-    same_line: bool,
-}
-
-/// A spec with what is dear to compute for each comparison.
-struct Newcomer<'a> {
-    job: &'a Job,
-    inputs: String,
-    shape: String,
-    model: String,
-}
-
-impl Likeness {
-    fn between(old: &Record, new: &Newcomer) -> Self {
-        let without_revision = |model: &str| model.split('@').next().map(str::to_owned);
-        let old_names = old.spec_names();
-        Self {
-            same_inputs: old.inputs.as_ref() == Some(&new.inputs),
-            shares_a_name: names_of(new.job).iter().any(|name| old_names.contains(name)),
-            same_recipe: old.settings.as_ref().is_some_and(|settings| settings.shape == new.shape),
-            same_model: old.model.as_deref().and_then(without_revision) == without_revision(&new.model),
-            same_file: old.file == new.job.place.file,
-            same_line: old.line == new.job.place.line as i64,
-        }
-    }
-
-    fn is_enough_for(&self, old: &Record) -> bool {
-        let is_same_spec = self.same_inputs || self.same_recipe;
-        // A job that was removed earlier is less likely to be meant than one that goes in the same edit.
-        is_same_spec || (old.removed_at.is_none() && (self.shares_a_name || self.same_model))
-    }
-}
-
-fn names_of(job: &Job) -> BTreeSet<String> {
-    job.aliases().iter().chain([&job.name]).cloned().collect()
+/// `None` for a job that has never had a valid spec.
+fn traits_of(job: &Record) -> Option<Traits> {
+    Some(Traits {
+        inputs: job.inputs.clone()?,
+        shape: job.settings.as_ref().map(|settings| settings.shape.clone()),
+        model: job.model.clone(),
+        names: job.spec_names().into_iter().collect(),
+        file: job.file.clone(),
+        line: job.line as usize,
+        was_removed: job.removed_at.is_some(),
+    })
 }
 
 /// Whether two specs name the same checkpoint, merged adapters, overrides and template, at whatever precision.
@@ -72,33 +42,9 @@ pub(super) fn pair<'a>(gone: &[Record], specs: &[&'a Job]) -> Vec<Rename<'a>> {
     if gone.is_empty() {
         return Vec::new();
     }
-    let mut candidates = Vec::new();
-    for &job in specs {
-        let new = Newcomer {
-            job,
-            inputs: job.inputs(),
-            shape: job.settings().shape,
-            model: job.origin.to_string(),
-        };
-        for old in gone.iter().filter(|old| old.inputs.is_some()) {
-            let likeness = Likeness::between(old, &new);
-            if likeness.is_enough_for(old) {
-                candidates.push((likeness, old, job));
-            }
-        }
-    }
-    candidates.sort_by(|(first, ..), (second, ..)| second.cmp(first));
-    let mut paired_jobs = BTreeSet::new();
-    let mut paired_specs = BTreeSet::new();
-    let mut renames = Vec::new();
-    for (_, old, new) in candidates {
-        if !paired_jobs.contains(&old.id) && !paired_specs.contains(&new.name) {
-            paired_jobs.insert(old.id);
-            paired_specs.insert(&new.name);
-            renames.push(Rename { old: old.clone(), new });
-        }
-    }
-    renames
+    let gone: Vec<_> = gone.iter().filter_map(|job| Some((job, traits_of(job)?))).collect();
+    let newcomers: Vec<_> = specs.iter().map(|&job| (job, Traits::of(job))).collect();
+    likeness::pair(&gone, &newcomers).into_iter().map(|(old, new)| Rename { old: old.clone(), new }).collect()
 }
 
 impl Rename<'_> {
@@ -151,7 +97,7 @@ pub(super) async fn inherit_holds(
     if held.is_empty() {
         return Ok(());
     }
-    let mut gained = names_of(new);
+    let mut gained = new.names();
     if old.inputs.is_some() {
         let before = old.spec_names();
         gained.retain(|name| !before.contains(name));
@@ -178,7 +124,7 @@ pub(super) async fn inherit_holds(
         }
     }
     for hold in holds_in(&mut bars) {
-        hold.names.extend(names_of(new));
+        hold.names.extend(new.names());
     }
     if bars != before {
         holds::save(connection, old.id, &bars).await?;

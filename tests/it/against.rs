@@ -24,8 +24,9 @@ fn it_says_what_the_daemon_then_does_against_a_ref_a_repository_or_the_daemon() 
     EDITS
         .iter()
         .map(|edit| edit.0)
-        .chain(["gone", "moved"])
+        .chain(["moved"])
         .for_each(|job| _ = repo.spec(&format!("jobs/{job}.yaml"), ""));
+    repo.spec("jobs/gone.yaml", "quantization: bfloat16").spec("jobs/old-name.yaml", "");
     repo.write("jobs/own.yaml", "model: ../model")
         .write("jobs/template.yaml", "model: {path: ../model, chat_template: ../t.jinja}");
     repo.write("t.jinja", &template(":")).push();
@@ -35,12 +36,15 @@ fn it_says_what_the_daemon_then_does_against_a_ref_a_repository_or_the_daemon() 
     let before: Vec<Value> = EDITS.iter().map(|(job, ..)| report(job)).collect();
 
     EDITS.iter().for_each(|(job, edit, _)| _ = repo.spec(&format!("jobs/{job}.yaml"), edit));
-    repo.git(&["rm", "jobs/gone.yaml", "jobs/moved.yaml"]);
-    repo.spec("jobs/deeper/moved.yml", "").spec("jobs/new.yaml", "").write("t.jinja", &template("1"));
+    repo.git(&["rm", "jobs/gone.yaml", "jobs/moved.yaml", "jobs/old-name.yaml"]);
+    repo.spec("jobs/deeper/moved.yml", "").spec("jobs/new-name.yaml", "").write("t.jinja", &template("1"));
+    parrot::saying("JO!").save(home.path("work/other"));
+    repo.write("jobs/new.yaml", "model: ../other");
     let others = [
         ("gone", "remove"),
         ("moved", "unchanged"),
         ("new", "build"),
+        ("new-name", "rename"),
         ("own", "unchanged"),
         ("template", "rebuild"),
     ];
@@ -54,7 +58,10 @@ fn it_says_what_the_daemon_then_does_against_a_ref_a_repository_or_the_daemon() 
     }
     assert_eq!(repo.git(&["status", "--porcelain"]), checkout);
     let shown = |format| home.run(&["plan", "work/jobs", "--against", "main", "--format", format]).ok();
-    assert_has(shown("text"), &["quantization.weights: q8_0 → f16", "10 of 14 jobs would change"]);
+    assert_has(
+        shown("text"),
+        &["quantization.weights: q8_0 → f16", "name: old-name → new-name", "11 of 15 jobs would change"],
+    );
     assert_has(
         shown("markdown"),
         &["| `gone` | remove |", r#"| `serve.aliases: unset → ["a\|<b>'@all"]` |"#],
@@ -66,6 +73,23 @@ fn it_says_what_the_daemon_then_does_against_a_ref_a_repository_or_the_daemon() 
         let done = [after["engine"] != before["engine"], after["steps"] != before["steps"]];
         assert_eq!(done, [*action == "rebuild", ["rebuild", "revalidate"].contains(action)], "{job}");
     }
+    assert_has(daemon.cli(&["logs", "new-name"]).ok(), &["renamed from `old-name`"]);
+}
+
+#[test]
+fn a_renamed_job_is_compared_with_its_old_spec() {
+    let home = Home::with_parrot("");
+    let repo = Repo::new(&home);
+    repo.spec("jobs/old.yaml", "").push();
+    repo.git(&["rm", "jobs/old.yaml"]);
+    repo.spec("jobs/new.yaml", "quantization: float16");
+    let found = home.run(&["plan", "work/jobs", "--against", "main", "--json"]).json();
+    let [job] = list(&found["jobs"]) else { panic!("{found}") };
+    let changes = json!([
+        { "key": "name", "from": "old", "to": "new" },
+        { "key": "quantization.weights", "from": "q8_0", "to": "f16" },
+    ]);
+    assert_eq!((&job["action"], &job["changes"]), (&json!("rebuild"), &changes));
 }
 
 #[test]

@@ -3,6 +3,7 @@
 mod base;
 mod show;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use enginery_model::Problem;
@@ -11,11 +12,12 @@ use serde_json::Value;
 
 use self::base::Base;
 use super::{Outcome, print, progress};
+use crate::api::Outlined;
 use crate::build::{Builder, History, Journal, Plan};
 use crate::error::{Class, Error, Result};
 use crate::source::{Known, Wanted, settle};
 use crate::spec::quantization::CheckpointKind;
-use crate::spec::{Effect, Job, Origin, Outline, Selector};
+use crate::spec::{Effect, Job, Origin, Outline, Selector, likeness};
 use crate::state::claims::Claims;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -35,6 +37,8 @@ enum Action {
     Revalidate,
     Reload,
     Update,
+    /// Only its name changes, and what `Update` covers.
+    Rename,
     Remove,
     /// The spec is broken, so the job would fail and keep its release.
     Fail,
@@ -103,8 +107,13 @@ pub async fn run(
         Comparison { ok: true, against: shown(against), jobs: Vec::new(), problems, warnings: Vec::new() };
     let mut code = u8::from(!found.problems.is_empty());
     let is_emptied = !before.is_empty() && wanted.is_empty();
+    let mut old_names = old_names(&before, &wanted, builder).await;
     for (name, wanted) in wanted {
-        let old = before.remove(&name).map(|spec| spec.keys);
+        let mut old = before.remove(&name).map(|spec| spec.keys);
+        let old_name = old_names.remove(&name);
+        if let Some(old_name) = &old_name {
+            old = before.remove(old_name).map(|spec| spec.keys);
+        }
         let mut entry = Entry::new(name, Action::Fail);
         let planned = match wanted {
             Wanted::Valid(job) => entry.fill(&job, old, builder, &mut found.warnings).await,
@@ -115,6 +124,9 @@ pub async fn run(
             // A wrong spec stays wrong when the Hub is back, so it decides.
             code = if code == 1 { 1 } else { error.exit_code() };
             (entry.ok, entry.problems) = (false, error.problems);
+        }
+        if let Some(old_name) = old_name {
+            entry.add_rename(old_name);
         }
         found.jobs.push(entry);
     }
@@ -131,6 +143,32 @@ pub async fn run(
     let problems = found.jobs.into_iter().flat_map(|job| job.problems).chain(found.problems).collect();
     print::error(&Error { class: Class::Stall, problems });
     Ok(code.into())
+}
+
+/// The names that the daemon's jobs have now, by the new names of the specs that would continue them.
+async fn old_names(
+    before: &BTreeMap<String, Outlined>,
+    wanted: &BTreeMap<String, Wanted>,
+    builder: &Builder,
+) -> BTreeMap<String, String> {
+    let was_valid = |name: &String| before.get(name).is_some_and(|spec| spec.keys != Outline::default());
+    let mut gone = Vec::new();
+    for (name, spec) in before {
+        if was_valid(name) && !wanted.contains_key(name) {
+            gone.push((name, spec.keys.traits(name, &spec.file)));
+        }
+    }
+    let mut newcomers = Vec::new();
+    for (name, wanted) in wanted {
+        // A file that cannot be read is reported with the spec's own entry.
+        if let Wanted::Valid(job) = wanted
+            && !was_valid(name)
+            && let Ok(outline) = Outline::of(job, &builder.digests).await
+        {
+            newcomers.push((name, outline.traits(name, &job.place.file)));
+        }
+    }
+    likeness::pair(&gone, &newcomers).into_iter().map(|(old, new)| (new.clone(), old.clone())).collect()
 }
 
 /// A spec's 0.2 is an f32, which as an f64 has many more digits.
@@ -202,6 +240,15 @@ impl Entry {
             self.plan = Some(plan);
         }
         Ok(())
+    }
+
+    fn add_rename(&mut self, old_name: String) {
+        let change =
+            Change { key: "name".into(), from: Some(old_name.into()), to: Some(self.name.clone().into()) };
+        self.changes.insert(0, change);
+        if matches!(self.action, Action::Update | Action::Unchanged) {
+            self.action = Action::Rename;
+        }
     }
 
     fn needs_plan(&self) -> bool {
