@@ -7,6 +7,7 @@ mod compile;
 mod contents;
 pub mod device;
 mod digests;
+mod earlier;
 pub mod engine;
 pub mod export;
 mod journal;
@@ -32,6 +33,7 @@ use std::sync::Arc;
 use attached::Draft;
 pub use checkpoint::Checkpoint;
 pub use digests::Digests;
+pub use earlier::{Regate, require_followed_config};
 use enginery_model::{Files, Problem};
 pub use journal::{Event, Journal, Progress, Step};
 use plan::Site;
@@ -99,6 +101,7 @@ pub struct History {
     pub release: Option<Arc<Report>>,
     /// Of an earlier build of this very goal, as when a commit is reverted.
     pub passed: Option<Report>,
+    pub regate: Option<Regate>,
 }
 
 /// What a build starts from.
@@ -295,7 +298,10 @@ impl Builder {
         claims: &Claims,
         journal: &Journal,
     ) -> Result<Report> {
-        let (mut input, plan) = self.plan(job, history, claims, journal).await?;
+        let (mut input, mut plan) = self.plan(job, history, claims, journal).await?;
+        if let Some(regate) = &history.regate {
+            regate.adjust(job, &mut plan)?;
+        }
         plan.lack.clone().filter(|_| self.setting != Setting::SpanningPod).map_or(Ok(()), Err)?;
         journal.log(format!("{}: {}", plan.model, plan.contents.summary));
         journal.log(format!("the engine will be {}", plan.size()));
@@ -311,7 +317,9 @@ impl Builder {
         if let (Setting::Pod | Setting::SpanningPod, Some(store), Input::Sources(_)) =
             (self.setting, &self.artifacts, &input)
         {
-            stored::recall(store, &order.engine, &self.state, journal).await?;
+            // A release is gated as it is, however its config was read.
+            let planned = history.regate.is_none().then_some(&plan.contents);
+            stored::recall(store, &order.engine, planned, &self.state, journal).await?;
         }
         let mut needs = self.needs(&input, &plan);
         needs.retain(|(path, _)| *path != self.state.path() || !self.state.engine(&order.engine).exists());

@@ -1,10 +1,13 @@
 //! From a plan to the worker's order: the recipe, and all else that the worker is told.
 
+use std::collections::BTreeMap;
+
 use enginery_gate::{Baseline, Eval, Limits, Skip, WINDOW};
 use enginery_model::files::is_weights;
 use enginery_model::{Changes, Files, digest};
 
 use super::attached::Adapter;
+use super::earlier::avoiding_misread;
 use super::export::Vendor;
 use super::plan::{self, Choices};
 use super::recipe::{Goal, Recipe};
@@ -66,6 +69,10 @@ impl Builder {
                     .exported(export.map(|(export, _)| export))
                     .deriving_text(derives_text)
                     .with_tool(None);
+                let recipe = match &history.regate {
+                    Some(regate) => regate.recipe_for(&recipe, sources.model.pin.is_some())?,
+                    None => avoiding_misread(recipe, &plan.contents, &self.state),
+                };
                 claims.add(&self.state, &recipe.id()).await;
                 let mut adapters = Vec::new();
                 for (name, files) in sources.adapters.keys().zip(unmerged) {
@@ -93,6 +100,13 @@ impl Builder {
                 (source.recipe.id(), recipe.id(), recipe, Work::Compile(source.into()))
             }
         };
+        if let Some(regate) = &history.regate {
+            let mut adapters = BTreeMap::new();
+            if let Work::Compile(source) = &work {
+                adapters.extend(source.unmerged.iter().map(|own| (own.name.clone(), own.recipe.id())));
+            }
+            regate.require_same(&recipe, &adapters)?;
+        }
         if engine != bare {
             claims.add(&self.state, &engine).await;
         }

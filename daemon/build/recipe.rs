@@ -17,6 +17,8 @@ use crate::tools::Versions;
 const VERSION: u32 = 1;
 /// From this version on, a GGUF that goes past LongRoPE's original length has both sets of factors.
 const BOTH_FACTORS_VERSION: u32 = 2;
+/// Only for an engine whose usual id belongs to one that was compiled from a misread config.
+const AFRESH_VERSION: u32 = 3;
 
 /// All that shapes an engine's bytes. Its JSON is hashed, so the order of fields is part of the format,
 /// and a new field must be left out where it has its default.
@@ -111,6 +113,11 @@ impl Recipe {
             ),
             "build it again from its checkpoint with this version of Enginery, and take that engine",
         ))
+    }
+
+    /// The same under another id.
+    pub fn compiled_afresh(self) -> Self {
+        Self { version: self.version.max(AFRESH_VERSION), ..self }
     }
 
     pub fn tuned(self, types: Types, tuning: Option<Tuning>) -> Self {

@@ -55,6 +55,7 @@ pub fn job(job: &JobStatus) -> String {
         ),
         ("barred", job.barred.join(", ")),
         ("hold", job.hold.clone().unwrap_or_default()),
+        ("unproven", job.unproven.clone().unwrap_or_default()),
         ("aliases", job.aliases.join(", ")),
         ("build", activity(job)),
         ("error:", job.error.clone().unwrap_or_default()),

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::delivery::Conditions;
 use super::objects::{Needs, Site};
 use super::pods::Pods;
-use crate::build::{Builder, History, Journal, Plan, Report, engine};
+use crate::build::{Builder, History, Journal, Plan, Regate, Report, engine};
 use crate::devices::{Device, Placement};
 use crate::error::{Class, Error, Result};
 use crate::hub::Pin;
@@ -28,6 +28,8 @@ pub struct Order {
     pub rebuilt_at: Option<i64>,
     /// The release that `validate.eval` compares with.
     pub baseline: Option<(Arc<Report>, EnginePin)>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub regate: Option<Regate>,
     pub conditions: Conditions,
     pub tool: Option<Tool>,
     /// `target.device`, which the pod may not know.
@@ -45,11 +47,16 @@ pub struct Planned {
 impl Order {
     /// The same for all orders that would give the same report, whichever job they are of.
     pub fn key(&self) -> String {
-        let Self { version, job, pins, rebuilt_at, baseline, conditions, device, tool: _ } = self;
+        let Self { version, job, pins, rebuilt_at, baseline, regate, conditions, device, tool: _ } = self;
         // A model card has the whole spec.
         let card = job.spec.publish.as_ref().map(|_| (&job.name, &job.spec));
         let baseline = baseline.as_ref().map(|(report, pin)| (pin, report.load.kv_cache));
-        digest::of_value(&(version, job.inputs(), pins, rebuilt_at, baseline, conditions, device, card))
+        let key =
+            digest::of_value(&(version, job.inputs(), pins, rebuilt_at, baseline, conditions, device, card));
+        match regate {
+            Some(regate) => digest::of_value(&(key, regate)),
+            None => key,
+        }
     }
 }
 
@@ -88,6 +95,7 @@ impl Site {
             pins: plan.pins.iter().map(|pin| (pin.origin(), pin.clone())).collect(),
             rebuilt_at: history.rebuilt_at,
             baseline: baseline.transpose()?,
+            regate: history.regate.clone(),
             device: device.map(|(name, device)| (name.clone(), device.clone())),
             job,
             conditions,

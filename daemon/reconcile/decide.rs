@@ -1,6 +1,6 @@
 //! The next step for a job, from what was observed. No I/O and no clock.
 
-use super::recovery::{Fallback, Repair, Rollback, RollbackRequest, Unusable};
+use super::recovery::{Attempts, Fallback, Rollback, RollbackRequest, Unusable};
 use crate::error::{Class, Error};
 use crate::spec::Serve;
 use crate::store::{Bar, Build, BuildState, EarlierRelease, NameClaim, Provenance, Record, Release};
@@ -27,7 +27,10 @@ pub struct Observed {
     pub past: Vec<EarlierRelease>,
     /// The one that a user waits for.
     pub rollback: Option<RollbackRequest>,
-    pub repair: Option<Repair>,
+    pub repair: Option<Attempts>,
+    /// The release has passed only an earlier version's gate.
+    pub is_unproven: bool,
+    pub regate: Option<Attempts>,
     /// The release's names that have moved to the specs of jobs which do not answer to them yet.
     pub handovers: Vec<NameClaim>,
     /// The release that the gateway sends requests to, if its replica lives or it rests.
@@ -79,6 +82,9 @@ pub enum Step {
     ReplaceReplicas,
     Repair(Release),
     EndRepair,
+    /// Gates the current release again, while it serves.
+    Regate(Release),
+    EndRegate,
     Build {
         goal: String,
         attempt: u32,
@@ -292,6 +298,9 @@ fn urgent_step(seen: &Observed, running: Option<i64>) -> Option<Step> {
     if seen.has_needless_repair() {
         return Some(Step::EndRepair);
     }
+    if seen.has_needless_regate() {
+        return Some(Step::EndRegate);
+    }
     let is_down = seen.release.is_none() && (seen.serving.is_none() || seen.job.serve.is_none());
     let falls_back_now =
         || seen.fallback().is_some_and(|fallback| seen.is_due(seen.held_until(&fallback.target)));
@@ -337,6 +346,10 @@ fn scheduled_steps(seen: &Observed, running: Option<i64>) -> Vec<(i64, Step)> {
     steps.extend(seen.unserved().map(|(due, release)| (due, Step::Serve(release))));
     if seen.release.is_some() {
         steps.extend(seen.replace_at.map(|due| (due, Step::ReplaceReplicas)));
+    }
+    // This comes last, and waits for the spec's own build, which most often replaces the release.
+    if running.is_none() {
+        steps.extend(seen.due_regate());
     }
     steps
 }

@@ -6,6 +6,7 @@ mod decide;
 mod memory;
 mod reading;
 mod recovery;
+mod regate;
 mod repair;
 mod rollback;
 mod scribe;
@@ -28,12 +29,12 @@ use tokio_util::task::TaskTracker;
 
 use self::decide::{Observed, Trouble};
 use self::reading::Reading;
-use self::recovery::{Fault, Repair, Unusable};
+use self::recovery::{Attempts, Fault, Unusable};
 use self::rollback::RollbackSlot;
 use self::sharing::Sharing;
 use self::switch::Replacements;
 use crate::api::metrics::Metrics;
-use crate::build::Builder;
+use crate::build::{Builder, runtime_identity};
 use crate::error::{Error, Result};
 use crate::executor::Executor;
 use crate::gateway::Routes;
@@ -84,7 +85,8 @@ struct Live {
     progress: Mutex<Option<crate::build::Progress>>,
     troubles: Mutex<Vec<Trouble>>,
     rollback: RollbackSlot,
-    repair: Mutex<Option<Repair>>,
+    repair: Mutex<Option<Attempts>>,
+    regate: Mutex<Option<Attempts>>,
     replacements: Mutex<Replacements>,
 }
 
@@ -271,7 +273,7 @@ impl Daemon {
         claims.iter().filter(|claim| !met.contains(&&claim.name)).cloned().collect()
     }
 
-    fn look_at(&self, Recorded { job, build, release: recorded, claims }: Recorded) -> Observed {
+    fn look_at(&self, Recorded { job, build, release: recorded, regated_on, claims }: Recorded) -> Observed {
         let route = self.routes.get(job.id);
         let live = self.live.lock().unwrap().get(&job.id).cloned().unwrap_or_default();
         let (mut release, mut provenance, mut unusable) = (None, None, None);
@@ -288,6 +290,10 @@ impl Daemon {
             route.as_ref().and_then(|route| route.live()).is_some_and(|pool| !pool.losses().is_empty());
         let troubles = live.troubles.lock().unwrap().clone();
         let repair = live.repair.lock().unwrap().clone();
+        let regate = live.regate.lock().unwrap().clone();
+        let (runtime, _) = runtime_identity();
+        let is_unproven = regated_on.as_ref() != Some(&runtime)
+            && release.as_ref().is_some_and(|release| release.report.runtime != runtime);
         let replace_at = has_dead_replica.then(|| live.replacements.lock().unwrap().next_at());
         Observed {
             has_ready_replicas: release
@@ -317,6 +323,8 @@ impl Daemon {
             past: Vec::new(),
             rollback: live.rollback.request(),
             repair,
+            is_unproven,
+            regate,
             replace_at,
             troubles,
             now,

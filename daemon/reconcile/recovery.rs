@@ -1,10 +1,11 @@
-//! The steps that take a job off its release: a rollback, a fallback, and the repair of a damaged engine.
+//! The steps that take a job off its release or restore it: a rollback, a fallback, the repair of a damaged engine, and
+//! the second gate of a release from before an upgrade.
 //! They are part of [`super::decide::next_step`], so they have no I/O and no clock.
 
 use std::fmt;
 use std::sync::Arc;
 
-use super::decide::{CRASHES, Observed, Step, Trouble};
+use super::decide::{CRASHES, Observed, Step, Trouble, retry_delay};
 use crate::error::Error;
 use crate::spec::Serve;
 use crate::store::{Bar, BuildState, Cause, Content, EarlierRelease, Provenance, Release};
@@ -52,9 +53,9 @@ pub struct Fallback {
     pub why: String,
 }
 
-/// The attempts to build a release's damaged or missing files again, from the spec that it came from.
+/// The attempts to repair a release or to gate it again, from the spec that it came from.
 #[derive(Debug, Clone)]
-pub struct Repair {
+pub struct Attempts {
     pub build: i64,
     /// The job's when they began. `rebuild` changes it, and so starts them afresh.
     pub goal: Option<String>,
@@ -62,6 +63,40 @@ pub struct Repair {
     pub failures: u32,
     pub error: Option<Error>,
     pub retry_at: Option<i64>,
+}
+
+impl Attempts {
+    /// With one more that is running.
+    pub fn begin(release: &Release, seen: &Observed, earlier: Option<&Self>) -> Self {
+        Self {
+            build: release.build,
+            goal: seen.goal.clone(),
+            is_running: true,
+            failures: earlier.map_or(0, |earlier| earlier.failures),
+            error: earlier.and_then(|earlier| earlier.error.clone()),
+            retry_at: None,
+        }
+    }
+
+    pub fn fail(&mut self, error: Error, now: i64) {
+        self.is_running = false;
+        self.failures += 1;
+        self.retry_at = retry_delay(error.class, self.failures).map(|delay| now + delay);
+        self.error = Some(error);
+    }
+
+    fn are_for(&self, release: &Release, goal: &Option<String>) -> bool {
+        self.build == release.build && (self.is_running || self.goal == *goal)
+    }
+}
+
+/// From when an attempt may start after these, if one is to.
+fn next_attempt_at(attempts: Option<&Attempts>) -> Option<i64> {
+    match attempts {
+        None => Some(0),
+        Some(attempts) if attempts.is_running => None,
+        Some(attempts) => attempts.retry_at,
+    }
 }
 
 impl Unusable {
@@ -258,9 +293,9 @@ impl Observed {
         })
     }
 
-    pub fn current_repair(&self) -> Option<&Repair> {
+    pub fn current_repair(&self) -> Option<&Attempts> {
         let (repair, release) = (self.repair.as_ref()?, self.recorded_release()?);
-        (repair.build == release.build && (repair.is_running || repair.goal == self.goal)).then_some(repair)
+        repair.are_for(release, &self.goal).then_some(repair)
     }
 
     pub(super) fn has_needless_repair(&self) -> bool {
@@ -273,11 +308,23 @@ impl Observed {
         if unusable.is_wrong() || self.is_built_by_spec(unusable) {
             return None;
         }
-        let due = match self.current_repair() {
-            None => 0,
-            Some(repair) if repair.is_running => return None,
-            Some(repair) => repair.retry_at?,
-        };
-        Some((due, Step::Repair(unusable.release.clone())))
+        Some((next_attempt_at(self.current_repair())?, Step::Repair(unusable.release.clone())))
+    }
+
+    pub fn current_regate(&self) -> Option<&Attempts> {
+        let (regate, release) = (self.regate.as_ref()?, self.release.as_ref()?);
+        regate.are_for(release, &self.goal).then_some(regate)
+    }
+
+    pub(super) fn has_needless_regate(&self) -> bool {
+        self.regate.as_ref().is_some_and(|regate| regate.is_running) && self.current_regate().is_none()
+    }
+
+    /// The second gate that the release needs, and from when it may start.
+    pub(super) fn due_regate(&self) -> Option<(i64, Step)> {
+        if !self.is_unproven {
+            return None;
+        }
+        Some((next_attempt_at(self.current_regate())?, Step::Regate(self.release.clone()?)))
     }
 }

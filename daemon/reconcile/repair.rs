@@ -6,8 +6,8 @@ use std::sync::Arc;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Daemon;
-use super::decide::{Observed, retry_delay};
-use super::recovery::Repair;
+use super::decide::Observed;
+use super::recovery::Attempts;
 use super::tend::Tender;
 use crate::build::engine::Manifest;
 use crate::build::{History, Journal};
@@ -18,15 +18,7 @@ use crate::store::{Content, PinnedSpec, Record, Release, has_engine};
 
 impl Tender {
     pub async fn begin_repair(&mut self, release: Release, seen: &Observed) {
-        let earlier = seen.current_repair();
-        let mut repair = Repair {
-            build: release.build,
-            goal: seen.goal.clone(),
-            is_running: true,
-            failures: earlier.map_or(0, |earlier| earlier.failures),
-            error: earlier.and_then(|earlier| earlier.error.clone()),
-            retry_at: None,
-        };
+        let mut repair = Attempts::begin(&release, seen, seen.current_repair());
         *self.live.repair.lock().unwrap() = Some(repair.clone());
         let engine = release.report.engine.clone();
         self.log(Some(release.build), &format!("the release {engine} is built again from its own spec"))
@@ -42,10 +34,7 @@ impl Tender {
                 }
                 Err(error) => {
                     let line = format!("error: the release {engine} cannot be built again: {error}");
-                    repair.is_running = false;
-                    repair.failures += 1;
-                    repair.retry_at = retry_delay(error.class, repair.failures).map(|delay| now() + delay);
-                    repair.error = Some(error);
+                    repair.fail(error, now());
                     *live.repair.lock().unwrap() = Some(repair);
                     line
                 }

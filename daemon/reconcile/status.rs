@@ -58,6 +58,9 @@ pub struct JobStatus {
     pub commit: Option<String>,
     /// Why a suspended job is.
     pub hold: Option<String>,
+    /// Why this version's gate has not passed the release, which is from before an upgrade.
+    #[serde(default)]
+    pub unproven: Option<String>,
     /// The ids of the engines and adapters that are not released until `resume`.
     #[serde(default)]
     pub barred: Vec<String>,
@@ -120,6 +123,7 @@ impl JobStatus {
             hint: error.as_ref().map(Error::hint),
             hold: error.as_ref().filter(|_| phase == Phase::Suspended).map(Error::to_string),
             error: error.filter(|_| phase != Phase::Suspended).map(|error| error.to_string()),
+            unproven: seen.is_unproven.then(|| why_unproven(seen)),
             barred: seen.job.blocked_ids(),
             unsettled: false,
             labels: seen.job.settings.as_ref().map(|settings| settings.labels.clone()).unwrap_or_default(),
@@ -147,6 +151,15 @@ impl JobStatus {
                 retry_at: build.retry_at.map(rfc3339),
             }),
         }
+    }
+}
+
+fn why_unproven(seen: &Observed) -> String {
+    match seen.current_regate().and_then(|regate| regate.error.as_ref()) {
+        Some(error) => {
+            format!("the release is from before an upgrade, and could not be proven again: {error}")
+        }
+        None => "the release is from before an upgrade, and is being gated again".into(),
     }
 }
 

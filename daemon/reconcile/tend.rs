@@ -29,6 +29,7 @@ pub struct Tender {
     pub live: Arc<Live>,
     running: Option<Running>,
     pub repair: Option<AbortOnDropHandle<()>>,
+    pub regate: Option<AbortOnDropHandle<()>>,
 }
 
 struct Running {
@@ -41,7 +42,8 @@ struct Running {
 
 /// Ends when the job is retired.
 pub async fn tend(daemon: Arc<Daemon>, job: JobId, live: Arc<Live>) {
-    let mut tender = Tender { daemon, job, record: Record::default(), live, running: None, repair: None };
+    let mut tender =
+        Tender { daemon, job, record: Record::default(), live, running: None, repair: None, regate: None };
     loop {
         let rest = match tender.advance().await {
             Ok(Some(rest)) => rest,
@@ -112,6 +114,8 @@ impl Tender {
                 Step::RefuseRollback(request, error) => self.live.rollback.refuse(&request, error),
                 Step::Repair(release) => self.begin_repair(release, &seen).await,
                 Step::EndRepair => self.end_repair().await,
+                Step::Regate(release) => self.begin_regate(release, &seen).await,
+                Step::EndRegate => self.end_regate().await,
                 Step::Serve(_)
                 | Step::ReplaceReplicas
                 | Step::Release(_)

@@ -21,6 +21,8 @@ pub struct Recorded {
     /// The latest.
     pub build: Option<Build>,
     pub release: Option<(Release, Provenance)>,
+    /// The last runtime whose gate the release has passed again.
+    pub regated_on: Option<String>,
     /// Other specs' claims to names that the release has, and its own spec has given up.
     pub claims: Vec<NameClaim>,
 }
@@ -36,7 +38,8 @@ macro_rules! select {
                 b.spec_commit AS build_commit, b.content, b.refutation,
                 (SELECT name FROM steps WHERE build = b.id ORDER BY id DESC) AS step,
                 r.build AS released, r.serve AS released_serve, r.spec_commit AS released_commit, r.cause, r.reason,
-                rb.goal AS released_goal, rb.content AS released_content, rb.refutation AS released_refutation
+                rb.goal AS released_goal, rb.content AS released_content, rb.refutation AS released_refutation,
+                rb.regated_on
             FROM jobs j
             LEFT JOIN builds b ON b.id = (SELECT max(id) FROM builds WHERE job = j.id)
             LEFT JOIN releases r ON r.id = (SELECT max(id) FROM releases WHERE job = j.id)
@@ -63,8 +66,13 @@ impl Store {
     }
 
     async fn assemble(&self, row: &SqliteRow) -> Result<Recorded> {
-        let mut recorded =
-            Recorded { job: Record::from_row(row)?, build: None, release: None, claims: Vec::new() };
+        let mut recorded = Recorded {
+            job: Record::from_row(row)?,
+            build: None,
+            release: None,
+            regated_on: row.try_get("regated_on")?,
+            claims: Vec::new(),
+        };
         if row.try_get::<Option<i64>, _>("build")?.is_some() {
             let mut build = Build::from_row(row)?;
             if row.try_get::<Option<&str>, _>("engine")?.is_some() {

@@ -5,8 +5,8 @@ use enginery_gate::{Check, Name};
 use sqlx::types::Json;
 use sqlx::{FromRow, SqliteConnection, query, query_as, query_scalar};
 
-use super::{Content, JobId, Store};
-use crate::build::Report;
+use super::{Content, JobId, Release, Store};
+use crate::build::{Report, runtime_identity};
 use crate::error::{Error, Result};
 
 /// Another processor or another text moves a figure a little, so it must miss its limit by this factor.
@@ -31,6 +31,59 @@ impl Store {
         refute(&mut transaction, build, report, content).await?;
         Ok(transaction.commit().await?)
     }
+
+    /// For a gate that has run on this very release, against the files that it came from.
+    pub async fn judge_again(&self, release: &Release, report: &Report) -> Result<()> {
+        let mut transaction = self.write().await?;
+        if report.verdict.passed {
+            let sql = "UPDATE builds SET regated_on = ? WHERE id = ?";
+            query(sql).bind(runtime_identity().0).bind(release.build).execute(&mut *transaction).await?;
+        } else if let Some(proof) = Proof::of(report, &release.content) {
+            let passed = passed_builds(&mut transaction, release.build).await?;
+            proof
+                .mark(&mut transaction, passed.iter().filter(|earlier| earlier.id <= release.build).collect())
+                .await?;
+        }
+        Ok(transaction.commit().await?)
+    }
+}
+
+/// A refusal that shows this content to be a wrong model.
+struct Proof<'a> {
+    refusal: Error,
+    content: &'a Content,
+    only_adapters: bool,
+}
+
+impl<'a> Proof<'a> {
+    fn of(report: &Report, content: &'a Content) -> Option<Self> {
+        let faults: Vec<&Check> = report.verdict.failures().filter(|check| is_proof(check, report)).collect();
+        let refusal = report.verdict.refusal()?.into();
+        let only_adapters = faults.iter().all(|check| check.name == Name::Adapter);
+        (!faults.is_empty()).then_some(Self { refusal, content, only_adapters })
+    }
+
+    fn holds_for(&self, other: &Content) -> bool {
+        other.model == self.content.model && (!self.only_adapters || other.is_same(self.content))
+    }
+
+    /// Marks those of the builds that have the fault.
+    async fn mark(&self, connection: &mut SqliteConnection, builds: Vec<&Passed>) -> Result<()> {
+        for build in builds {
+            if self.holds_for(&build.content) {
+                let sql = "UPDATE builds SET refutation = ? WHERE id = ?";
+                query(sql).bind(Json(&self.refusal)).bind(build.id).execute(&mut *connection).await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Those of the job that has this build, the newest first.
+async fn passed_builds(connection: &mut SqliteConnection, build: i64) -> Result<Vec<Passed>> {
+    let sql = "SELECT id, inputs, content, started_at, report ->> 'runtime' AS runtime FROM builds \
+               WHERE job = (SELECT job FROM builds WHERE id = ?) AND state = 'passed' ORDER BY id DESC";
+    Ok(query_as(sql).bind(build).fetch_all(connection).await?)
 }
 
 /// Marks the passed builds that `report`, which is of the spec of `build`, shows to be wrong.
@@ -40,23 +93,14 @@ pub(super) async fn refute(
     report: &Report,
     content: &Content,
 ) -> Result<()> {
-    let faults: Vec<&Check> = report.verdict.failures().filter(|check| is_proof(check, report)).collect();
-    let Some(refusal) = report.verdict.refusal() else { return Ok(()) };
-    if faults.is_empty() {
-        return Ok(());
-    }
+    let Some(proof) = Proof::of(report, content) else { return Ok(()) };
     let sql = "SELECT job, inputs FROM builds WHERE id = ?";
     let (job, inputs): (JobId, Option<String>) =
         query_as(sql).bind(build).fetch_one(&mut *connection).await?;
     let sql = "SELECT rebuilt_at FROM jobs WHERE id = ?";
     let rebuilt_at: Option<i64> = query_scalar(sql).bind(job).fetch_one(&mut *connection).await?;
-    let sql = "SELECT id, inputs, content, started_at, report ->> 'runtime' AS runtime FROM builds \
-               WHERE job = ? AND state = 'passed' ORDER BY id DESC";
-    let passed: Vec<Passed> = query_as(sql).bind(job).fetch_all(&mut *connection).await?;
+    let passed = passed_builds(connection, build).await?;
 
-    let only_adapters = faults.iter().all(|check| check.name == Name::Adapter);
-    let has_fault =
-        |other: &Content| other.model == content.model && (!only_adapters || other.is_same(content));
     let is_contradicted = |earlier: &Passed| {
         // A rebuild asks the Hub anew, so the reference may be another model by now.
         let reference_may_differ = report.reference.is_some() && rebuilt_at > Some(earlier.started_at);
@@ -65,18 +109,13 @@ pub(super) async fn refute(
         inputs.is_some()
             && earlier.inputs == inputs
             && earlier.content.has_same_engine(content)
-            && has_fault(&earlier.content)
+            && proof.holds_for(&earlier.content)
             && !reference_may_differ
             && !only_image_differs
     };
     // Later builds have passed under another spec, such as a shorter context, which may be sound.
     let contradicted = passed.iter().skip_while(|earlier| !is_contradicted(earlier));
-    let error = Error::from(refusal);
-    for earlier in contradicted.filter(|earlier| has_fault(&earlier.content)) {
-        let sql = "UPDATE builds SET refutation = ? WHERE id = ?";
-        query(sql).bind(Json(&error)).bind(earlier.id).execute(&mut *connection).await?;
-    }
-    Ok(())
+    proof.mark(connection, contradicted.collect()).await
 }
 
 /// Whether a failed check shows that the engine answers as another model would.

@@ -1,6 +1,6 @@
 //! The part of the third migration that SQL cannot do: it needs digests, and the engines' manifests.
 
-use enginery_model::digest;
+use enginery_model::{Files, digest};
 use serde::Deserialize;
 use serde_json::Value;
 use sqlx::types::Json;
@@ -8,7 +8,7 @@ use sqlx::{FromRow, SqliteConnection, query, query_as, query_scalar};
 
 use super::holds::{self, Sources};
 use super::{Bar, Content, Hold, JobId, Record, Release, Store, jobs};
-use crate::build::{Recipe, Report, runtime_identity};
+use crate::build::{Recipe, Report, require_followed_config, runtime_identity};
 use crate::error::Result;
 use crate::spec::Serve;
 use crate::state::State;
@@ -71,11 +71,7 @@ async fn complete_build(connection: &mut SqliteConnection, build: i64, state: &S
                JOIN jobs ON jobs.id = job JOIN engines ON engines.id = engine WHERE builds.id = ?";
     let old: OldBuild = query_as(sql).bind(build).fetch_one(&mut *connection).await?;
     let content = Content::read(&old.report, &old.recipe, state);
-    // No gate need run to know this fault, and none would on a release that the spec no longer asks for.
-    let fault = match old.report.export {
-        None => old.recipe.require_short_factors(Some(&old.report)).err(),
-        Some(_) => None,
-    };
+    let fault = require_no_known_fault(&old, state).err();
     let sql = "UPDATE builds SET content = ?, refutation = ? WHERE id = ?";
     query(sql).bind(Json(content)).bind(fault.map(Json)).bind(build).execute(&mut *connection).await?;
     if is_of_current_spec(&old) {
@@ -84,6 +80,16 @@ async fn complete_build(connection: &mut SqliteConnection, build: i64, state: &S
         query(sql).bind(build).execute(connection).await?;
     }
     Ok(())
+}
+
+/// These faults show without a gate and without the checkpoint, so such a release is not served even for a moment.
+fn require_no_known_fault(build: &OldBuild, state: &State) -> Result<()> {
+    if build.report.export.is_some() {
+        return Ok(());
+    }
+    build.recipe.require_short_factors(Some(&build.report))?;
+    let files = Files::in_folder(&state.engine(&build.report.engine)).unwrap_or_default();
+    require_followed_config(&build.recipe, &files)
 }
 
 /// A goal has the daemon's runtime and device. So has the report, unless a pod wrote it.

@@ -18,6 +18,7 @@ function summary(job) {
     el("div", { class: "row" }, el("h1", {}, job.name), badge(job.phase), activity(job)),
     job.error && notice("bad", job.error, job.hint),
     job.hold && notice("held", job.hold, job.hint),
+    job.unproven && notice("held", job.unproven),
     card(null, facts([
       ["Model", job.model],
       ["Spec names", job.spec_model],

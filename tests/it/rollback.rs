@@ -2,6 +2,7 @@
 
 mod aliases;
 mod damage;
+mod earlier;
 mod holds;
 mod models;
 mod random;

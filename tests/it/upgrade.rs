@@ -14,7 +14,7 @@ const BACK_TO_FIRST_FORMAT: &str = "
     DROP INDEX builds_without_content; ALTER TABLE releases DROP reason;
     ALTER TABLE jobs DROP leaving; ALTER TABLE jobs DROP name_waits; ALTER TABLE jobs DROP broken_aliases;
     ALTER TABLE builds DROP inputs; ALTER TABLE builds DROP content; ALTER TABLE builds DROP refutation;
-    ALTER TABLE builds DROP pins; ALTER TABLE builds DROP definition;
+    ALTER TABLE builds DROP pins; ALTER TABLE builds DROP definition; ALTER TABLE builds DROP regated_on;
     DROP TABLE source; DROP TABLE deliveries; DROP TABLE outbox; DROP INDEX jobs_by_any_name;
     ALTER TABLE jobs DROP settings; ALTER TABLE jobs DROP spec_commit; ALTER TABLE jobs DROP suspended;
     ALTER TABLE jobs DROP bars; ALTER TABLE jobs DROP look_at; ALTER TABLE jobs DROP pushes; ALTER TABLE jobs DROP told;
@@ -178,6 +178,7 @@ fn an_upgrade_compiles_nothing_and_a_stored_hold_blocks_its_bytes() {
         daemon.ready(job);
     }
     daemon.wait("held").fails(1, &["a rollback", "enginery resume held"]);
+    daemon.sees("held", |job| job["unproven"].is_null());
     let log = daemon.log();
     assert!(log.matches("passed the gate").count() == 4 && !log.contains("compile took"), "{log}");
     assert_eq!(names(home.path("state/engines")), engines);

@@ -3,6 +3,7 @@
 use enginery_model::{Description, RopeScaling, Summary};
 
 use crate::build::prebuilt::Prebuilt;
+use crate::build::require_followed_config;
 use crate::error::Result;
 use crate::spec::Job;
 
@@ -19,6 +20,7 @@ pub fn limit_to_original(gguf: &mut Summary, original: &Description) {
 pub fn limit_to_proof(job: &Job, prebuilt: &Prebuilt, summary: &mut Summary) -> Result<()> {
     let (recipe, report) = (&prebuilt.manifest.recipe, prebuilt.report.as_ref());
     recipe.require_short_factors(report)?;
+    require_followed_config(recipe, &prebuilt.files)?;
     // What a ready GGUF's reference said of its window and its positions is not in the file.
     let Some(report) = report.filter(|report| !recipe.is_compiled() && report.reference.is_some()) else {
         return Ok(());

@@ -3,6 +3,8 @@
 use super::{Place, settle};
 use crate::artifacts::Artifacts;
 use crate::build::Journal;
+use crate::build::contents::Contents;
+use crate::build::earlier::is_misread;
 use crate::build::engine;
 use crate::error::{Class, Result};
 use crate::spec::EnginePin;
@@ -29,14 +31,31 @@ pub async fn fetch(
 }
 
 /// Fetches an engine of this recipe, if the store has a whole one, so that it need only be gated.
-pub async fn recall(store: &Artifacts, id: &str, state: &State, journal: &Journal) -> Result<()> {
+/// One that describes another model than the `planned` is passed over.
+pub async fn recall(
+    store: &Artifacts,
+    id: &str,
+    planned: Option<&Contents>,
+    state: &State,
+    journal: &Journal,
+) -> Result<()> {
     if state.engine(id).exists() {
         return Ok(());
     }
     for pin in store.pins_of(id).await? {
         journal.step("fetch");
-        match fetch(store, &pin, id, state, journal).await {
-            Ok(()) => {
+        let taken = async {
+            let (place, staging) = (Place::Store(Some(store.clone())), state.stage()?);
+            place.copy_manifest(&pin, staging.folder.path()).await?;
+            let manifest = place.manifest_in(staging.folder.path(), &pin)?;
+            if planned.is_some_and(|planned| is_misread(&manifest, planned)) {
+                return Ok(false);
+            }
+            fetch(store, &pin, id, state, journal).await.map(|()| true)
+        };
+        match taken.await {
+            Ok(false) => journal.log(format!("the stored engine {pin} was compiled from a misread config")),
+            Ok(true) => {
                 journal.log(format!("the artifact store has the engine {id} already"));
                 break;
             }

@@ -32,8 +32,12 @@ pub async fn build(mut builder: Builder, name: &str) -> Result<Report> {
     Arc::make_mut(&mut builder.catalog).0.extend(order.device.clone());
 
     let work = |journal: Journal| async move {
-        let mut history =
-            History { pins: order.pins.clone(), rebuilt_at: order.rebuilt_at, ..History::default() };
+        let mut history = History {
+            pins: order.pins.clone(),
+            rebuilt_at: order.rebuilt_at,
+            regate: order.regate.clone(),
+            ..History::default()
+        };
         if let Some((release, pin)) = &order.baseline {
             journal.step("fetch");
             stored::fetch(&store, pin, &release.engine, &builder.state, &journal).await?;
