@@ -101,9 +101,10 @@ fn a_template_that_its_fuel_does_not_stop_fails_its_job_and_no_other() {
     let home = Home::with_parrot("");
     let daemon = home.daemon();
     for source in [
-        "{% set n = namespace() %}{% set n.a = n %}{{ n }}",
+        "{% set n = namespace() %}{% set m = namespace() %}{% set n.a = n %}{% set m.a = m %}{{ n == m }}",
         "{% set n = namespace(a=[]) %}{% for _ in range(99999) %}{% set n.a = [[[[[[[[n.a]]]]]]]] %}{% endfor %}",
-        "{% set n = namespace(a=[]) %}{% for _ in range(60) %}{% set n.a = [n.a, n.a] %}{% endfor %}{{ n.a }}",
+        "{% set n = namespace(a=[], b=[]) %}{% for _ in range(60) %}{% set n.a = [n.a, n.a] %}\
+         {% set n.b = [n.b, n.b] %}{% endfor %}{{ n.a == n.b }}",
         "{{ ('a' * 99999999).split('a') | length }}",
     ] {
         home.write("jobs/own.jinja", source);

@@ -5,10 +5,10 @@
 use std::sync::LazyLock;
 
 use minijinja::value::Rest;
-use minijinja::{Environment, Error, Value, context};
+use minijinja::{Error, Value};
 use regex::{Captures, Regex};
 
-use super::python::{MAX_TEXT_BYTES, too_long};
+use super::python::{MAX_TEXT_BYTES, integers, too_long};
 
 /// The name under which a template finds [`sum`].
 pub const SUM: &str = "__sum";
@@ -120,9 +120,8 @@ pub fn sum(operands: Rest<Value>) -> Result<Value, Error> {
 }
 
 fn add(left: Value, right: Value) -> Result<Value, Error> {
-    static PLAIN: LazyLock<Environment> = LazyLock::new(Environment::empty);
     let (Some(start), Some(end)) = (left.as_str(), right.as_str()) else {
-        return PLAIN.compile_expression("left + right")?.eval(context! { left, right });
+        return integers::operate(&left, "+", &right);
     };
     if start.len() + end.len() > MAX_TEXT_BYTES {
         return Err(too_long());

@@ -1,6 +1,9 @@
 //! Jinja as it behaves in Python, under `transformers`.
 
+pub mod integers;
 pub mod numbers;
+mod rewrite;
+mod syntax_tree;
 
 use std::sync::LazyLock;
 
@@ -9,9 +12,14 @@ use minijinja::value::{Kwargs, from_args};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
 use regex::Regex;
 
+pub use self::rewrite::Operators;
 use super::markup;
 
+/// Template instructions per rendering; a long chat takes some ten thousand.
+const FUEL: u64 = 5_000_000;
 const MAX_INDENT: usize = 256;
+/// Above that of the JSON that a request can hold.
+pub const MAX_DEPTH: usize = 160;
 /// Twice a request's body. Our filters check it as they go: minijinja charges fuel for a text only once it is there.
 pub const MAX_TEXT_BYTES: usize = 8 << 20;
 
@@ -20,9 +28,14 @@ static GENERATION: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}").expect("the pattern is valid")
 });
 
+fn syntax() -> Result<SyntaxConfig, Error> {
+    SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()
+}
+
 pub fn environment() -> Result<Environment<'static>, Error> {
     let mut environment = Environment::new();
-    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+    environment.set_syntax(syntax()?);
+    environment.set_fuel(Some(FUEL));
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     environment.set_unknown_method_callback(|state, value, method, arguments| {
         match (value.as_str(), method) {
@@ -42,6 +55,10 @@ pub fn environment() -> Result<Environment<'static>, Error> {
             (Some(text), "removesuffix") => {
                 from_args(arguments).map(|(end,): (&str,)| text.strip_suffix(end).unwrap_or(text).into())
             }
+            (Some(_), "format") => {
+                let arguments = numbers::format_arguments(arguments)?;
+                minijinja_contrib::pycompat::unknown_method_callback(state, value, method, &arguments)
+            }
             _ => minijinja_contrib::pycompat::unknown_method_callback(state, value, method, arguments),
         }
     });
@@ -53,6 +70,7 @@ pub fn environment() -> Result<Environment<'static>, Error> {
     environment.add_filter("tojson", super::tojson::tojson);
     environment.add_function(markup::SUM, markup::sum);
     numbers::install(&mut environment);
+    integers::install(&mut environment);
     Ok(environment)
 }
 
@@ -64,10 +82,15 @@ pub fn too_long() -> Error {
     invalid(format!("a text is longer than the limit of {} MiB", MAX_TEXT_BYTES >> 20))
 }
 
-pub fn source(source: &str) -> String {
+pub fn too_deep() -> Error {
+    invalid(format!("a value is nested deeper than the limit of {MAX_DEPTH}"))
+}
+
+pub fn source(source: &str, operators: Operators) -> Result<String, Error> {
     // Jinja reads every kind of line end as a newline.
     let source = source.replace("\r\n", "\n");
-    markup::rewrite_sums(&GENERATION.replace_all(&source, "{%${1} ${2}with ${3}%}"))
+    let source = markup::rewrite_sums(&GENERATION.replace_all(&source, "{%${1} ${2}with ${3}%}"));
+    Ok(rewrite::rewrite(&source, syntax()?, operators))
 }
 
 fn rsplit(text: &str, separator: Option<&str>, most: Option<i64>) -> Value {

@@ -45,7 +45,7 @@ pub struct Chat {
 }
 
 /// All that a template is compiled from.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Definition {
     pub source: String,
     pub for_tools: Option<String>,

@@ -3,11 +3,9 @@
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, Value};
 
-use super::python::{MAX_TEXT_BYTES, invalid, numbers, too_long};
+use super::python::{MAX_DEPTH, MAX_TEXT_BYTES, invalid, numbers, too_deep, too_long};
 
 const MAX_INDENT: usize = 64;
-/// Above that of the JSON that a request can hold.
-const MAX_DEPTH: usize = 160;
 
 struct Writer {
     ensure_ascii: bool,
@@ -39,7 +37,7 @@ impl Writer {
     /// A list may hold one list many times, so the limits are checked as the text grows.
     fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
         if depth > MAX_DEPTH {
-            return Err(invalid(format!("a value is nested deeper than the limit of {MAX_DEPTH}")));
+            return Err(too_deep());
         } else if self.out.len() > MAX_TEXT_BYTES {
             return Err(too_long());
         }

@@ -1,46 +1,36 @@
 //! Numbers in a template, spelt as Python spells them.
+//!
+//! A float stays minijinja's own, so a template can compute with it. minijinja spells an exponent otherwise than
+//! Python, so each value goes through [`spelled`] at the moment that it becomes text.
 
 use std::fmt;
 use std::sync::Arc;
 
-use minijinja::value::{Kwargs, Object, ObjectRepr};
-use minijinja::{Environment, State, Value, filters, tests};
+use minijinja::value::{Object, ObjectRepr, Rest, Tuple, ValueKind, ValueOrKwargs};
+use minijinja::{Environment, Error, State, Value, filters, tests};
 
+use super::{MAX_DEPTH, MAX_TEXT_BYTES, integers, too_deep, too_long};
 use crate::exact_json;
 
-/// A number that minijinja would spell otherwise than Python: a float with an exponent, or an integer past 128 bits.
-/// As an object it keeps its spelling everywhere, also after `~` and in a printed list, for which there is no hook.
-/// The price is that a template must pass it through `float` to compute with it.
-#[derive(Debug)]
-struct Spelled {
-    text: String,
-    is_float: bool,
-}
+/// The name under which a template finds [`spelled`].
+pub const SPELLED: &str = "__spelled";
 
-impl Object for Spelled {
+/// A float's text. Unlike a string, it gets no quotes in a printed list.
+#[derive(Debug)]
+struct Spelling(String);
+
+impl Object for Spelling {
     fn repr(self: &Arc<Self>) -> ObjectRepr {
         ObjectRepr::Plain
     }
 
     fn render(self: &Arc<Self>, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.text)
+        f.write_str(&self.0)
     }
 }
 
-fn spelled(value: &Value) -> Option<&Spelled> {
-    value.downcast_object_ref()
-}
-
-fn float(value: &Value) -> Option<f64> {
+pub fn float(value: &Value) -> Option<f64> {
     if tests::is_float(value) { f64::try_from(value.clone()).ok() } else { None }
-}
-
-/// The nearest number of minijinja's own. Any other value stays as it is.
-fn native(value: &Value) -> Value {
-    match spelled(value).and_then(|number| number.text.parse::<f64>().ok()) {
-        Some(number) => number.into(),
-        None => value.clone(),
-    }
 }
 
 /// Python's `repr`: the shortest digits, with an exponent of two digits or more below 1e-4 and from 1e16 on.
@@ -54,50 +44,90 @@ fn repr(number: f64) -> String {
 }
 
 /// A request's JSON as a template gets it.
-pub fn template_value(json: &serde_json::Value) -> Value {
+pub fn template_value(json: &serde_json::Value) -> Result<Value, Error> {
     if let Some(digits) = exact_json::long_integer(json) {
-        return match digits.parse::<i128>() {
-            Ok(integer) => integer.into(),
-            Err(_) => Value::from_object(Spelled { text: digits.into(), is_float: false }),
-        };
+        return integers::parse(digits);
     }
     match json {
         serde_json::Value::Array(items) => items.iter().map(template_value).collect(),
         serde_json::Value::Object(entries) => {
-            Value::from_pairs(entries.iter().map(|(key, value)| (key.as_str(), template_value(value))))
-        }
-        _ => {
-            let value = Value::from(minijinja::value::Serde(json));
-            match float(&value).map(repr) {
-                Some(text) if text.contains('e') => Value::from_object(Spelled { text, is_float: true }),
-                _ => value,
+            let mut pairs = Vec::new();
+            for (key, value) in entries {
+                pairs.push((key.as_str(), template_value(value)?));
             }
+            Ok(Value::from_pairs(pairs))
         }
+        _ => Ok(Value::from(minijinja::value::Serde(json))),
     }
 }
 
 /// As `json.dumps` writes it, for a number that serde would write otherwise.
 pub fn as_json(value: &Value) -> Option<String> {
-    if let Some(number) = spelled(value) {
-        return Some(number.text.clone());
+    if integers::is_long(value) {
+        return Some(value.to_string());
     }
     Some(repr(float(value)?).replace("nan", "NaN").replace("inf", "Infinity"))
 }
 
-/// Lets a template treat a [`Spelled`] as the number that it is, and prints the floats that the template computes.
+/// A value that prints as this one does in Python. It is good for nothing else.
+pub fn spelled(value: &Value) -> Result<Value, Error> {
+    // Each item prints as a byte or more.
+    let mut items_left = MAX_TEXT_BYTES;
+    Ok(respelled(value, 0, &mut items_left)?.unwrap_or_else(|| value.clone()))
+}
+
+/// `None` if the value holds no float. A list may hold one list many times, so the items are counted.
+fn respelled(value: &Value, depth: usize, items_left: &mut usize) -> Result<Option<Value>, Error> {
+    if let Some(number) = float(value) {
+        return Ok(Some(Value::from_object(Spelling(repr(number)))));
+    }
+    let is_map = value.kind() == ValueKind::Map;
+    let is_list = matches!(value.kind(), ValueKind::Seq | ValueKind::Iterable);
+    // What has no length may give its items only once.
+    if !(is_map || is_list) || value.len().is_none() {
+        return Ok(None);
+    }
+    if depth > MAX_DEPTH {
+        return Err(too_deep());
+    }
+
+    let (mut keys, mut items, mut has_float) = (Vec::new(), Vec::new(), false);
+    for mut item in value.try_iter()? {
+        *items_left = items_left.checked_sub(1).ok_or_else(too_long)?;
+        if is_map {
+            let key = item;
+            item = value.get_item(&key)?;
+            keys.push(key);
+        }
+        let changed = respelled(&item, depth + 1, items_left)?;
+        has_float |= changed.is_some();
+        items.push(changed.unwrap_or(item));
+    }
+    Ok(if !has_float {
+        None
+    } else if is_map {
+        Some(Value::from_pairs(keys.into_iter().zip(items)))
+    } else if value.is_tuple() {
+        Some(Tuple::from(items).into())
+    } else {
+        Some(items.into())
+    })
+}
+
+/// The arguments of `format`. It spells a bare float rightly, and needs it as a number.
+pub fn format_arguments(arguments: &[Value]) -> Result<Vec<Value>, Error> {
+    let each = arguments.iter().map(|argument| {
+        if argument.is_number() || argument.is_kwargs() { Ok(argument.clone()) } else { spelled(argument) }
+    });
+    each.collect()
+}
+
 pub fn install(environment: &mut Environment) {
-    environment.add_test("number", |value: &Value| tests::is_number(&native(value)));
-    environment.add_test("float", |value: &Value| {
-        spelled(value).map_or_else(|| tests::is_float(value), |number| number.is_float)
+    environment.add_filter(SPELLED, spelled);
+    environment.add_filter("string", |state: &State, value: &Value| filters::string(state, &spelled(value)?));
+    environment.add_filter("format", |state: &mut State, pattern: &Value, arguments: Rest<ValueOrKwargs>| {
+        let arguments = format_arguments(&arguments.into_values())?;
+        filters::format(state, pattern, Rest(arguments.into_iter().map(ValueOrKwargs::from).collect()))
     });
-    environment.add_test("integer", |value: &Value| {
-        spelled(value).map_or_else(|| tests::is_integer(value), |number| !number.is_float)
-    });
-    environment.add_filter("float", |state: &State, value: &Value, default: Option<Value>, named: Kwargs| {
-        filters::float(state, &native(value), default, named)
-    });
-    environment.set_formatter(|out, state, value| match float(value) {
-        Some(number) => minijinja::escape_formatter(out, state, &repr(number).into()),
-        None => minijinja::escape_formatter(out, state, value),
-    });
+    environment.set_formatter(|out, state, value| minijinja::escape_formatter(out, state, &spelled(value)?));
 }
