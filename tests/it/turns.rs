@@ -249,6 +249,17 @@ fn each_way_to_end_a_turn_is_found_and_nothing_else() {
 }
 
 #[test]
+fn a_marker_that_closes_every_message_s_text_is_not_the_end_of_a_turn() {
+    for (open, close) in [("<|START_WORDS|>", "<|END_WORDS|>"), ("<words>", "</words>")] {
+        let each = format!(
+            "<|open|>{{% if m.thinking %}}{{{{ m.thinking }}}}{{% endif %}}{open}{{{{ m.content }}}}{close}<|done|>"
+        );
+        let (_home, text) = folder_with(&template(&each), &["<|open|>", open, close, "<|done|>"], |_| ());
+        assert_eq!(further_ends(&text), ["<|done|>"], "{close}");
+    }
+}
+
+#[test]
 fn an_end_token_of_an_overruled_config_counts_unless_it_is_a_word() {
     let ends = |config: Value| {
         let change = |model: &mut Tiny| {
@@ -300,6 +311,7 @@ fn turns_end_under_the_templates_that_come_with_llama_cpp() {
         ("GLM-4.6", &["<|user|>", "<|observation|>"]),
         ("meetkai-functionary-medium-v3.1", &["<|eot_id|>", "<|eom_id|>"]),
         ("microsoft-Phi-3.5-mini-instruct", &["<|end|>"]),
+        ("Cohere2MoE", &["<|END_OF_TURN_TOKEN|>"]),
         ("google-gemma-2-2b-it", &["<end_of_turn>"]),
     ] {
         assert_eq!(found[name], ends, "{name}");

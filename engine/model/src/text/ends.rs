@@ -88,7 +88,11 @@ impl Ends {
         let (in_gap, in_ending) = (outer(&turn.gap), outer(&turn.ending));
         // Of several, the one that also ends the user's turn is the end of a turn. The others close a part of it.
         let after_user = tokenizer.markers(&turn.after_user);
-        let shared = in_gap.iter().find(|id| in_ending.contains(id) && after_user.contains(id));
+        let shared: Vec<&u32> =
+            in_gap.iter().filter(|id| in_ending.contains(id) && after_user.contains(id)).collect();
+        // The user's text may be wrapped as the answer is, and then that closing marker is shared too.
+        let shared =
+            shared.iter().find(|id| !closes_one_of(within, ***id, tokenizer)).or(shared.first()).copied();
         let next = shared.or(in_gap.first()).copied();
 
         // Some templates end a chat's last turn with the model's end token, and earlier ones otherwise.
@@ -160,6 +164,16 @@ fn markers_within_answers(turns: &[Turn], tokenizer: &Tokenizer) -> Vec<u32> {
         within.extend(tokenizer.markers("<|end|><|start|><|channel|><|message|>"));
     }
     within
+}
+
+/// Whether a marker closes what one of these opens, as `<|END_TEXT|>` does `<|START_TEXT|>`.
+fn closes_one_of(openers: &[u32], id: u32, tokenizer: &Tokenizer) -> bool {
+    let spelling =
+        |id: u32| tokenizer.piece(id).map(|piece| piece.spelling.to_lowercase()).unwrap_or_default();
+    let closer = spelling(id);
+    let partners =
+        [("end", "start"), ("end", "begin"), ("</", "<")].map(|(own, other)| closer.replacen(own, other, 1));
+    openers.iter().any(|opener| partners.contains(&spelling(*opener)))
 }
 
 /// The tag with which every answer closes, such as `<|im_end|>`.
