@@ -189,6 +189,11 @@ impl Engine {
                     tokenizer.size()
                 ))
                 .hint("send text, or this model's own ids"));
+            } else if let Some(padding) = tokenizer.roberta_padding()
+                && ids.contains(&padding)
+            {
+                return Err(invalid(format!("`input[{index}]` holds the padding token, id {padding}"))
+                    .hint("send each text's ids without padding"));
             }
         }
         Ok((request, texts))

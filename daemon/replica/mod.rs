@@ -178,7 +178,7 @@ impl Engine {
             }
         };
         let adapters = launch.attached.adapters.into_keys().collect();
-        let prompter = Prompter::new(text.clone(), &files, launch.tokenization.special_tokens)?;
+        let prompter = Prompter::new(text.clone(), launch.tokenization.special_tokens)?;
         let token_ids = launch.tokenization.token_ids;
         Ok(Self {
             id: launch.engine,

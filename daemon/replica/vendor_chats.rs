@@ -28,7 +28,7 @@ impl VendorChats {
     pub fn load(folder: &Path, launch: &Launch) -> Result<Self> {
         let files = Files::in_folder(folder)?;
         let text = Arc::new(Text::load(&files, None)?);
-        Ok(Self(Prompter::new(text, &files, launch.tokenization.special_tokens)?))
+        Ok(Self(Prompter::new(text, launch.tokenization.special_tokens)?))
     }
 
     /// Blocking. What is no chat is left to the server, with its own errors.

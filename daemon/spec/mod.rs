@@ -196,6 +196,14 @@ impl Job {
         self.spec.serve.as_ref()?.flash_attention.as_ref()?.as_bool()
     }
 
+    /// Whether the gate parses special tokens. Only the user's own cases could spell one, so without those
+    /// `serve.special_tokens` needs no new gate.
+    pub fn gate_parses_special_tokens(&self) -> bool {
+        let Spec { serve, validate, .. } = &self.spec;
+        let has_cases = !validate.prompts.is_empty() || validate.eval.is_some();
+        has_cases && serve.as_ref().is_some_and(|serve| serve.special_tokens == Some(SpecialTokens::Parse))
+    }
+
     /// A digest of all that a build depends on. Names, places and the rest of `serve` are not part of it.
     pub fn inputs(&self) -> String {
         let (Spec { target, validate, .. }, quantization) = (&self.spec, self.quantization());
@@ -219,6 +227,11 @@ impl Job {
         let plain = match (&self.spec.parallelism, &self.spec.publish, self.launched()) {
             (split, None, None) if split.splits().is_empty() => plain,
             more => digest::of_value(&(plain, more)),
+        };
+        let plain = if self.gate_parses_special_tokens() {
+            digest::of_value(&(plain, SpecialTokens::Parse))
+        } else {
+            plain
         };
         match self.spec.serve.clone().unwrap_or_default() {
             serve if serve.gated_keys().is_empty() && self.replicas() == 1 => plain,

@@ -172,6 +172,7 @@ impl Outline {
 
     fn effect(&self, key: &str) -> Effect {
         let is_exported = self.0.contains_key("target.runtime") && !self.0.contains_key("model.engine");
+        let has_cases = self.0.contains_key("validate.prompts") || self.0.contains_key("validate.eval.file");
         match (key, key.split('.').next().unwrap_or(key)) {
             ("model.follow", _) | (_, "labels" | "suspend") => Effect::Update,
             ("parallelism.data", _) | (_, "publish") => Effect::Revalidate,
@@ -182,6 +183,7 @@ impl Outline {
             (_, "serve") if key.split('.').nth(1).is_some_and(|key| Serve::GATED.contains(&key)) => {
                 Effect::Revalidate
             }
+            ("serve.special_tokens", _) if has_cases => Effect::Revalidate,
             (_, "serve") => Effect::Reload,
             ("quantization.kv_cache", _) | (_, "validate" | "target" | "parallelism") => Effect::Revalidate,
             // Nothing is compiled: the engine is fetched and checked.

@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
+use enginery_gate::{Limits, Metric, Prompt};
 use enginery_model::Files;
 use enginery_model::text::{Chat, ChatEncoder, Text};
+use enginery_runtime::KvCache;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
@@ -42,6 +44,76 @@ fn a_control_token_that_a_client_spells_is_text_and_parse_needs_only_a_reload() 
 }
 
 #[test]
+fn the_gate_tokenizes_a_user_s_cases_as_the_server_does() {
+    for name in names(cases_folder().join("chats")) {
+        let folder = cases_folder().join("chats").join(&name);
+        let words = Text::load(&Files::in_folder(&folder.join("model")).unwrap(), None).unwrap();
+        let expected = read_json(folder.join("expected.json"));
+        let plain = ["ordinary", "user", "system", "after reasoning", "three messages", "name in brackets"];
+        for label in plain {
+            let chat = list(&expected["chats"]).iter().find(|chat| chat["name"] == label).unwrap();
+            let messages = &chat["request"]["messages"];
+            let case = json!({ "id": "a", "messages": messages, "expected": "" });
+            let case: enginery_gate::Case = serde_json::from_value(case).unwrap();
+            for mode in ["text", "parse"] {
+                let usual = Limits::defaults(&Default::default(), 8, KvCache::Float16);
+                let limits = Limits { parses_special_tokens: mode == "parse", ..usual };
+                let (found, _) = case.ids(&limits.chat_encoder(&words).unwrap(), Metric::Exact).unwrap();
+                assert_eq!(found, ids(&chat[mode]), "{name}, {mode}: {label}");
+                if label == "user" {
+                    let prompt = json!({ "chat": messages[0]["content"], "contains": "a" });
+                    let prompt: Prompt = serde_json::from_value(prompt).unwrap();
+                    assert_eq!(prompt.ids(&words, &limits).unwrap(), ids(&chat[mode]), "{name}, {mode}");
+                }
+            }
+        }
+    }
+}
+
+/// It says `Parsed` after the special token `<|key|>`, and its template has no system role.
+fn locksmith() -> Tiny {
+    let template = "{% for m in messages if m.role in ['user', 'assistant'] %}{{ m.content }}{% endfor %}";
+    let mut model = parrot::scripted(&["<|key|>", "Parsed"], template);
+    model.edit("tokenizer.json", |tokenizer| tokenizer["added_tokens"][4]["special"] = true.into());
+    model
+}
+
+const KEY_PROMPT: &str = "validate: {tokens: 16, skip: [generation], prompts: [{chat: '<|key|>', contains: Parsed, max_new_tokens: 2}]}\n";
+
+#[test]
+fn a_user_s_prompts_are_gated_again_when_special_tokens_change_their_meaning() {
+    let home = Home::with(&locksmith(), &format!("{KEY_PROMPT}serve: {{special_tokens: parse}}"));
+    let daemon = home.daemon();
+    daemon.ready("tiny");
+    home.spec("tiny.yaml", KEY_PROMPT);
+    daemon.wait("tiny").fails(1, &[r#"the reply to "<|key|>" lacks "Parsed""#]);
+}
+
+#[test]
+fn the_gate_of_an_export_refuses_a_prompt_that_its_server_would_not_get() {
+    let export = "target: {runtime: vllm, hardware: cuda, device: l4, sequence_length: 512}";
+    let home = Home::with(&locksmith(), &format!("{KEY_PROMPT}{export}"));
+    home.build().fails(1, &["spells the special token `<|key|>`"]);
+    home.spec("tiny.yaml", &format!("{KEY_PROMPT}{export}\nserve: {{special_tokens: parse}}"));
+    home.build().ok();
+}
+
+#[test]
+fn every_message_of_a_user_s_case_reaches_the_gate_s_prompt() {
+    let home =
+        Home::with(&locksmith(), "validate: {tokens: 16, skip: [generation], eval: {file: cases.jsonl}}");
+    let case = |role: &str| {
+        let messages = messages(&["user=A", &format!("{role}=1")]);
+        json!({ "messages": messages, "expected": "END" }).to_string()
+    };
+    // The parrot says `END` only after `1`.
+    home.write("jobs/cases.jsonl", case("system"));
+    assert_eq!(home.build().json()["eval"]["score"], 1.0);
+    home.write("jobs/cases.jsonl", case("critic"));
+    home.run(&["plan", "jobs"]).fails(1, &["would leave out message 2"]);
+}
+
+#[test]
 fn a_control_token_is_text_under_a_gguf_s_own_vocabulary_too() {
     for name in ["chats/bytes", "chats/pieces"] {
         let case = Case::new(name, &format!("{QUICK}serve: {{special_tokens: parse}}"));
@@ -65,7 +137,7 @@ fn what_a_template_writes_gets_the_library_s_ids_under_every_tokenizer() {
         for name in names(cases_folder().join(group)) {
             let files = Files::in_folder(&cases_folder().join(group).join(&name).join("model")).unwrap();
             let words = Arc::new(Text::load(&files, None).unwrap());
-            let encoder = ChatEncoder::new(words.clone(), &files, &[]).unwrap();
+            let encoder = ChatEncoder::new(words.clone()).unwrap();
             let definition = words.tokenizer.definition();
             let mut parts =
                 vec![" ", "  ", "\n", "The town", "a", "12", "é", "e\u{301}", "日本", "🙂", "<", ">"];
@@ -166,7 +238,7 @@ fn a_control_token_is_text_where_merges_or_a_normalizer_would_make_it_and_where_
     let home = Home::new();
     model.save(home.path("model"));
     let files = Files::in_folder(&home.path("model")).unwrap();
-    let encoder = ChatEncoder::new(Arc::new(Text::load(&files, None).unwrap()), &files, &[]).unwrap();
+    let encoder = ChatEncoder::new(Arc::new(Text::load(&files, None).unwrap())).unwrap();
     let encode = |content: &str| {
         let chat = Chat::default().with_messages(messages(&[&format!("user={content}")]));
         let written = encoder.write(&chat, |chat| Ok(format!("<s>{}", text(&chat.messages[0]["content"]))));

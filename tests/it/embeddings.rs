@@ -96,6 +96,38 @@ fn an_embedding_engine_serves_as_a_ready_gguf_and_from_its_folder() {
     }
 }
 
+/// The right ids are those of the `tokenizers` library, once its vocabulary has another name for the token.
+#[test]
+fn roberta_s_padding_token_is_plain_text_in_an_input() {
+    let texts = ["<pad>", "The town <pad> stands", "the<pad><pad>river</s> and <mask> too", "a ＜pad＞ b"];
+    let case = Case::new("embeddings/roberta-mean", "quantization: float32\nserve: {token_ids: model}");
+    case.home.build().ok();
+    let definition = std::fs::read_to_string(case.home.path("model/tokenizer.json")).unwrap();
+    case.home.write("renamed/tokenizer.json", definition.replace("\"<pad>\"", "\"<never spelt>\""));
+    let renamed = Text::load(&Files::in_folder(&case.home.path("renamed")).unwrap(), None).unwrap();
+    let right = texts.map(|text| renamed.tokenizer.encode_whole(text, 200).unwrap());
+    let checkpoint = open(&case.home.path("model"));
+    let reference = Reference::new(&checkpoint);
+    let vector = |ids: &Vec<u32>| reference.vector(&reference.states(&[ids], &mut |_| ()).unwrap()[0]);
+    let expected: Vec<Vec<f32>> = right.iter().map(vector).collect();
+    assert!(reference.states(&[&[0, 1, 2]], &mut |_| ()).is_err());
+
+    case.home.write("alone/e.gguf", std::fs::read(case.home.path("out/model.gguf")).unwrap());
+    let daemon = case.home.daemon();
+    for model in ["../model\nquantization: float32", "../alone/e.gguf"] {
+        case.home.write("jobs/tiny.yaml", format!("model: {model}\nserve: {{token_ids: model}}"));
+        daemon.ready("tiny");
+        for (text, right) in texts.iter().zip(&right) {
+            let reply = daemon.post("/tokenize", json!({ "model": "tiny", "prompt": text })).ok();
+            assert_eq!(&ids(&reply["tokens"]), right, "{model}: {text}");
+        }
+        let off = distance(&embed(&daemon, &json!(texts)), &expected);
+        assert!(off < 2e-3, "{model}: {off}");
+        let padded = daemon.post("/v1/embeddings", json!({ "model": "tiny", "input": [0, 9, 2, 1] }));
+        padded.refused(400, &["padding token"]);
+    }
+}
+
 #[test]
 fn an_embedding_engine_may_have_more_slots_than_a_text_has_tokens() {
     let case = Case::new("embeddings/bert-mean", "target: {batch_size: 256, sequence_length: 32}");

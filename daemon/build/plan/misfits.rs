@@ -1,5 +1,6 @@
 //! Settings of a spec that its model cannot have.
 
+use enginery_gate::Limits;
 use enginery_model::text::{Template, Text};
 use enginery_model::{Problem, Summary};
 use enginery_runtime::Load;
@@ -8,7 +9,7 @@ use super::eval;
 use super::survey::Survey;
 use crate::spec::Job;
 
-pub fn misfits(job: &Job, survey: &Survey, load: Load, has_reference: bool) -> Vec<Problem> {
+pub fn misfits(job: &Job, survey: &Survey, load: Load, limits: &Limits, has_reference: bool) -> Vec<Problem> {
     let model = &survey.contents.summary;
     let mut problems = Vec::new();
     let mut refuse = |key: &str, cause: String, hint: &str| {
@@ -57,7 +58,7 @@ pub fn misfits(job: &Job, survey: &Survey, load: Load, has_reference: bool) -> V
         refuse(key, cause, "check that the tokenizer belongs to this model");
     }
     if let Some(text) = survey.text.as_ref().filter(|_| model.embedding.is_none()) {
-        texts(job, text, length, &mut refuse);
+        texts(job, text, length, limits, &mut refuse);
     }
     problems
 }
@@ -106,7 +107,13 @@ fn idle_keys(job: &Job, model: &Summary, has_reference: bool, refuse: &mut impl 
 }
 
 /// What the spec has the model read.
-fn texts(job: &Job, text: &Text, length: usize, refuse: &mut impl FnMut(&str, String, &str)) {
+fn texts(
+    job: &Job,
+    text: &Text,
+    length: usize,
+    limits: &Limits,
+    refuse: &mut impl FnMut(&str, String, &str),
+) {
     if text.template.is_none() && job.spec.serve.as_ref().is_some_and(|serve| serve.special_tokens.is_some())
     {
         refuse(
@@ -126,7 +133,7 @@ fn texts(job: &Job, text: &Text, length: usize, refuse: &mut impl FnMut(&str, St
     }
     for (index, prompt) in job.spec.validate.prompts.iter().enumerate() {
         let key = format!("validate.prompts[{index}]");
-        match prompt.ids(text) {
+        match prompt.ids(text, limits) {
             Err(Problem { message, hint }) => refuse(&key, format!(": {message}"), &hint),
             Ok(ids) if !(1..length).contains(&ids.len()) => {
                 let cause = format!(" has {} tokens, not 1 to {}", ids.len(), length - 1);
@@ -136,7 +143,11 @@ fn texts(job: &Job, text: &Text, length: usize, refuse: &mut impl FnMut(&str, St
         }
     }
     let misfit = eval(job).and_then(|eval| {
-        eval.cases.iter().find_map(|case| match case.ids(text, eval.metric) {
+        let encoder = match limits.chat_encoder(text) {
+            Ok(encoder) => encoder,
+            Err(Problem { message, hint }) => return Some((message, hint)),
+        };
+        eval.cases.iter().find_map(|case| match case.ids(&encoder, eval.metric) {
             Err(Problem { message, hint }) => Some((format!("{}: {message}", case.id), hint)),
             Ok((prompt, expected)) if prompt.is_empty() || prompt.len() + expected.len().max(1) > length => {
                 Some((

@@ -149,7 +149,7 @@ impl Plan {
             gated.map_or(job.reference.as_ref().map(Origin::to_string), |report| report.reference.clone());
         let has_reference = prebuilt.is_some() || reference.is_some() || survey.choices.is_compiled();
 
-        let mut problems = misfits(job, &survey, load, has_reference);
+        let mut problems = misfits(job, &survey, load, &limits, has_reference);
         if export.is_none() {
             problems.extend(serving::misfits(job, input, &survey, load));
         }
@@ -352,6 +352,7 @@ fn limits(job: &Job, usual: Limits) -> Limits {
         tokens: own.tokens,
         prompts: own.prompts.clone(),
         skip: own.skip.clone(),
+        parses_special_tokens: job.gate_parses_special_tokens(),
         text: job.gate_text.clone(),
         ..usual
     }

@@ -19,7 +19,7 @@ use serde_json::{Value, json};
 
 use super::Engine;
 use super::fields::invalid;
-use super::markup::Said;
+use super::markup::{Said, call_id};
 use super::reply::{Heard, Reply};
 use crate::http::Rejection;
 
@@ -156,7 +156,8 @@ impl Writer {
             (Said::Text(_), _) => Some(Block::Text { text: String::new() }),
             (Said::Reasoning(_), _) => Some(Block::Thinking { thinking: String::new(), signature: "" }),
             (Said::Call(name), _) => {
-                let id = reply.readers[0].shape.calls.map(|calls| calls.id("toolu")).unwrap_or_default();
+                let id =
+                    reply.readers[0].shape.calls.map(|calls| call_id(calls, "toolu")).unwrap_or_default();
                 Some(Block::ToolUse { id, name: name.clone(), input: json!({}) })
             }
         };

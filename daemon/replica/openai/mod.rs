@@ -174,7 +174,7 @@ impl Writer {
             markup::Said::Text(text) => Words { content: Some(text), ..blank },
             markup::Said::Reasoning(text) => Words { reasoning_content: Some(text), ..blank },
             markup::Said::Call(name) => {
-                let id = reply.readers[index].shape.calls.map(|calls| calls.id("call"));
+                let id = reply.readers[index].shape.calls.map(|calls| markup::call_id(calls, "call"));
                 let function = Function { name: Some(name), arguments: String::new() };
                 *calls += 1;
                 Words {

@@ -5,11 +5,9 @@
 
 use std::collections::BTreeSet;
 
+use enginery_model::text::prompt::{Place, Trace, content, has_role};
 use enginery_model::text::{ChatEncoder, Encoded};
 use serde_json::Value;
-
-use super::fit::{content, has_role};
-use super::trace::{Place, Trace};
 
 /// What a template writes before the first message is no whole message, unless it is at least this long.
 const MIN_PREAMBLE_TOKENS: usize = 16;

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use enginery_model::Problem;
-use enginery_model::text::{Alphabet, Date, Message, Text};
+use enginery_model::text::{Alphabet, ChatEncoder, Date, Message, Text};
 use enginery_runtime::llama::Model;
 use enginery_runtime::{Generation, Load, Request, Server};
 
@@ -35,7 +35,11 @@ pub fn tokenizer(
         let sample = &sample.chars().filter(is_comparable).collect::<String>();
 
         let encode = |text: &Text| match model.and_then(Model::embedding) {
-            Some(_) => text.tokenizer.encode_whole(sample, usize::MAX),
+            // llama.cpp parses the padding token, which a server does not.
+            Some(_) => {
+                Ok([text.tokenizer.prefix(), &text.tokenizer.encode(sample)?, text.tokenizer.suffix()]
+                    .concat())
+            }
             None => text.tokenizer.encode_prompt(sample),
         };
         // A GGUF can start a prompt with one token only; a longer start is left to the chat template.
@@ -76,16 +80,23 @@ pub fn or_failed(name: Name, check: Result<Check, Problem>) -> Check {
 
 pub fn judge(server: &Server, limits: &Limits, verdict: &mut Verdict) {
     if limits.applies(Skip::Generation) {
-        verdict.add(or_failed(Name::Generation, generation(server)));
+        verdict.add(or_failed(Name::Generation, generation(server, limits)));
     }
     turns::add_check(&server.text, limits, verdict, || turns::served(server));
     for prompt in &limits.prompts {
-        verdict.add(or_failed(Name::Prompt, answers(server, prompt)));
+        verdict.add(or_failed(Name::Prompt, answers(server, prompt, limits)));
     }
     if limits.applies(Skip::Speed) {
         let check = or_failed(Name::Speed, speed(server, limits.min_tokens_per_second));
         verdict.figures.tokens_per_second = check.value;
         verdict.add(check);
+    }
+}
+
+impl Limits {
+    /// Tokenizes chats as the engine's server will.
+    pub fn chat_encoder<'a>(&self, text: &'a Text) -> Result<ChatEncoder<&'a Text>, Problem> {
+        Ok(ChatEncoder::new(text)?.trusting_clients(self.parses_special_tokens))
     }
 }
 
@@ -95,9 +106,11 @@ impl Prompt {
         self.max_new_tokens.unwrap_or(128)
     }
 
-    pub fn ids(&self, text: &Text) -> Result<Vec<u32>, Problem> {
+    pub fn ids(&self, text: &Text, limits: &Limits) -> Result<Vec<u32>, Problem> {
         match &self.chat {
-            Some(question) => text.chat_prompt(&[Message::new("user", question)], Date::Fixed),
+            Some(question) => {
+                limits.chat_encoder(text)?.served_ids(&[Message::new("user", question)], Date::Fixed)
+            }
             None => text.tokenizer.encode_prompt(self.prompt.as_deref().unwrap_or_default()),
         }
     }
@@ -114,26 +127,27 @@ pub fn greedy(prompt: Vec<u32>, tokens: u32) -> Request {
 }
 
 /// Any reply that is not blank will do for it.
-pub fn greeting(text: &Text, length: usize) -> Prompt {
+pub fn greeting(text: &Text, length: usize, limits: &Limits) -> Prompt {
     let prompt = Prompt {
         chat: Some(GREETING.into()),
         prompt: None,
         contains: String::new(),
         max_new_tokens: Some(24),
     };
-    match text.template.is_some() && prompt.ids(text).map_or(true, |ids| ids.len() + 8 <= length) {
+    match text.template.is_some() && prompt.ids(text, limits).map_or(true, |ids| ids.len() + 8 <= length) {
         true => prompt,
         false => Prompt { chat: None, prompt: Some(OPENING.into()), ..prompt },
     }
 }
 
-fn reply(server: &Server, prompt: &Prompt) -> Result<String, Problem> {
-    let request = greedy(prompt.ids(&server.text)?, prompt.limit());
+fn reply(server: &Server, prompt: &Prompt, limits: &Limits) -> Result<String, Problem> {
+    let request = greedy(prompt.ids(&server.text, limits)?, prompt.limit());
     Ok(server.generate(Request { is_chat: prompt.chat.is_some(), ..request })?.0)
 }
 
-fn generation(server: &Server) -> Result<Check, Problem> {
-    Ok(spoken(&reply(server, &greeting(&server.text, server.load.sequence_length))?, server.load))
+fn generation(server: &Server, limits: &Limits) -> Result<Check, Problem> {
+    let greeting = greeting(&server.text, server.load.sequence_length, limits);
+    Ok(spoken(&reply(server, &greeting, limits)?, server.load))
 }
 
 pub fn spoken(reply: &str, load: Load) -> Check {
@@ -142,8 +156,8 @@ pub fn spoken(reply: &str, load: Load) -> Check {
     Check::new(Name::Generation, !reply.trim().is_empty(), detail, hint)
 }
 
-fn answers(server: &Server, prompt: &Prompt) -> Result<Check, Problem> {
-    Ok(answered(prompt, &reply(server, prompt)?))
+fn answers(server: &Server, prompt: &Prompt, limits: &Limits) -> Result<Check, Problem> {
+    Ok(answered(prompt, &reply(server, prompt, limits)?))
 }
 
 pub fn answered(prompt: &Prompt, reply: &str) -> Check {

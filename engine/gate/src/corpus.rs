@@ -1,7 +1,7 @@
 //! The windows of tokens on which engine and reference are compared.
 
 use enginery_model::Problem;
-use enginery_model::text::{Date, Message, Text};
+use enginery_model::text::{Chat, Date, Message, Text};
 use enginery_runtime::Load;
 
 use crate::{Limits, Name, Verdict};
@@ -44,7 +44,7 @@ impl Corpus {
             Some(own) => vec![cut(tokenizer.encode(own)?)],
             None => vec![
                 english.clone(),
-                cut(tokenizer.encode(&chat(text)?)?),
+                cut(chat_ids(text, limits)?),
                 cut(tokenizer.encode(CODE)?),
                 cut(tokenizer.encode(LANGUAGES)?),
             ],
@@ -132,9 +132,12 @@ fn require_enough(taken: usize, limits: &Limits) -> Result<(), Problem> {
     Ok(())
 }
 
-fn chat(text: &Text) -> Result<String, Problem> {
-    let Some(template) = &text.template else { return Ok(CHAT.into()) };
+fn chat_ids(text: &Text, limits: &Limits) -> Result<Vec<u32>, Problem> {
+    let Some(template) = &text.template else { return text.tokenizer.encode(CHAT) };
     let turns = CHAT.trim().split("\n\n").zip(["user", "assistant"].into_iter().cycle());
     let messages: Vec<Message> = turns.map(|(content, role)| Message::new(role, content)).collect();
-    template.render(&messages, false, Date::Fixed)
+    let chat = Chat::default().with_messages(serde_json::json!(messages));
+    let encoder = limits.chat_encoder(text)?;
+    let written = encoder.write(&chat, |chat| template.render_chat(chat, Date::Fixed))?;
+    Ok(encoder.encode(&written)?.ids)
 }

@@ -4,7 +4,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use enginery_model::text::{Date, Message, Text};
+use enginery_model::text::{ChatEncoder, Date, Message, Text};
 use enginery_model::{Problem, Result};
 use enginery_runtime::llama::{self, Model};
 use enginery_runtime::{Backend, KvCache, Load, Request, Server, Setup};
@@ -15,7 +15,7 @@ use crate::behaviour::greedy;
 use crate::comparison::loss;
 use crate::fidelity::decode;
 use crate::verdict::short;
-use crate::{Check, Name, Observer, Trial, Verdict};
+use crate::{Check, Limits, Name, Observer, Trial, Verdict};
 
 /// A report lists this many flipped cases, the worst first.
 const MAX_FLIPS: usize = 100;
@@ -97,10 +97,11 @@ type Scorer<'a> = &'a mut dyn FnMut(&Case, Vec<u32>, Vec<u32>) -> Result<Score, 
 
 impl Case {
     /// The prompt's ids, and those of `expected` where the metric reads them.
-    pub fn ids(&self, text: &Text, metric: Metric) -> Result<(Vec<u32>, Vec<u32>), Problem> {
+    pub fn ids(&self, encoder: &ChatEncoder<&Text>, metric: Metric) -> Result<(Vec<u32>, Vec<u32>), Problem> {
+        let text = encoder.text();
         let prompt = match (&self.chat, &self.messages) {
-            (Some(question), _) => text.chat_prompt(&[Message::new("user", question)], Date::Fixed),
-            (_, Some(messages)) => text.chat_prompt(messages, Date::Fixed),
+            (Some(question), _) => encoder.served_ids(&[Message::new("user", question)], Date::Fixed),
+            (_, Some(messages)) => encoder.served_ids(messages, Date::Fixed),
             _ => text.tokenizer.encode_prompt(self.prompt.as_deref().unwrap_or_default()),
         };
         Ok((
@@ -115,7 +116,7 @@ impl Eval {
     pub(crate) fn judge(
         &self,
         (model, text): (Arc<Model>, Arc<Text>),
-        Trial { load, threads, devices, .. }: Trial,
+        Trial { load, threads, devices, limits, .. }: Trial,
         verdict: &mut Verdict,
         observer: &mut dyn Observer,
     ) -> Result<()> {
@@ -125,7 +126,7 @@ impl Eval {
             let flash_attention = load.flash_attention.filter(|_| kv_cache == load.kv_cache);
             let load = Load { batch_size: 1, kv_cache, flash_attention, ..load };
             let context = llama::backend(&model, load, threads)?;
-            Ok(self.scores(context, text, load, &mut || {
+            Ok(self.scores(context, text, load, limits, &mut || {
                 done += 1;
                 observer.progress(done, total as u64);
             }))
@@ -172,12 +173,15 @@ impl Eval {
         mut context: Box<dyn Backend>,
         text: Arc<Text>,
         load: Load,
+        limits: &Limits,
         done: &mut dyn FnMut(),
     ) -> Result<Vec<Score>, Problem> {
+        let encoder = limits.chat_encoder(&text)?;
         let mut all = |score: Scorer| {
             let scores = self.cases.iter().map(|case| {
-                let found =
-                    case.ids(&text, self.metric).and_then(|(prompt, expected)| score(case, prompt, expected));
+                let found = case
+                    .ids(&encoder, self.metric)
+                    .and_then(|(prompt, expected)| score(case, prompt, expected));
                 done();
                 found.map_err(|Problem { message, hint }| {
                     Problem::new(format!("{}: {message}", case.id), hint)

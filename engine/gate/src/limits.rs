@@ -64,6 +64,9 @@ pub struct Limits {
     pub tokens: Option<usize>,
     pub prompts: Vec<Prompt>,
     pub skip: Vec<Skip>,
+    /// A special token that one of the user's chats spells is that token, as with `serve.special_tokens: parse`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub parses_special_tokens: bool,
     /// The user's text, in place of the built-in one. It is left out of plans and reports.
     #[serde(skip)]
     pub text: Option<String>,
@@ -115,6 +118,7 @@ impl Limits {
             tokens: None,
             prompts: Vec::new(),
             skip: Vec::new(),
+            parses_special_tokens: false,
             text: None,
         }
         .with_max_kl(kl + cache_kl)

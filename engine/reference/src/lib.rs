@@ -151,6 +151,11 @@ impl<'a> Reference<'a> {
         };
         let mut x = Matrix::zeros(0, model.hidden);
         for ids in windows {
+            // `transformers` gives this token a row of the positions that no engine has.
+            if model.family == "xlm-roberta" && ids.contains(&enginery_model::text::ROBERTA_PADDING) {
+                let problem = enginery_model::Problem::new("a text holds the padding token", "leave it out");
+                return Err(problem.into());
+            }
             let mut tokens = Matrix::zeros(ids.len(), model.hidden);
             for (row, id) in tokens.values.chunks_mut(model.hidden).zip(*ids) {
                 self.weights.read(Role::Embedding, *id as usize, row)?;

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::ranks::Ranks;
 use crate::behaviour::{self, OPENING, SPEED_TOKENS};
-use crate::{Check, Name, Prompt, Ran, Skip, Trial, Verdict, turns};
+use crate::{Check, Limits, Name, Prompt, Ran, Skip, Trial, Verdict, turns};
 
 /// The server's next token after so many starts of a text is held to the simulation's.
 const PROBES: usize = 32;
@@ -92,16 +92,33 @@ fn spell(text: &Text, ids: &[u32]) -> String {
     String::from_utf8_lossy(&shown.flat_map(|piece| piece.bytes.clone()).collect::<Vec<_>>()).into_owned()
 }
 
+/// A vendor's server cannot take a special token's spelling as text, so the daemon refuses such a chat.
+fn require_no_special_token(prompt: &Prompt, text: &Text, limits: &Limits) -> Result<(), Problem> {
+    let Some(question) = &prompt.chat else { return Ok(()) };
+    let encoder = limits.chat_encoder(text)?;
+    let written = encoder.write_served(&[Message::new("user", question)], Date::Fixed)?;
+    match encoder.spelled_by_client(&written) {
+        Some(token) => Err(Problem::new(
+            format!(
+                "the chat {question:?} spells the special token `{token}`, which this runtime cannot take as text"
+            ),
+            "remove it, or set `serve.special_tokens: parse` if all clients and their texts are trusted",
+        )),
+        None => Ok(()),
+    }
+}
+
 /// `ask` gives the reply to a prompt, of at most so many tokens.
 fn converse(text: &Text, trial: Trial, ask: &dyn Fn(&Prompt, u32) -> Result<String, Problem>) -> Vec<Check> {
     let length = trial.load.sequence_length;
     let ask = |prompt: &Prompt| {
-        let room = length.saturating_sub(prompt.ids(text)?.len()) as u32;
+        require_no_special_token(prompt, text, trial.limits)?;
+        let room = length.saturating_sub(prompt.ids(text, trial.limits)?.len()) as u32;
         ask(prompt, prompt.limit().min(room))
     };
     let spoken = trial.limits.applies(Skip::Generation).then(|| {
-        let spoken =
-            ask(&behaviour::greeting(text, length)).map(|reply| behaviour::spoken(&reply, trial.load));
+        let spoken = ask(&behaviour::greeting(text, length, trial.limits))
+            .map(|reply| behaviour::spoken(&reply, trial.load));
         behaviour::or_failed(Name::Generation, spoken)
     });
     let answered = |prompt| {
@@ -122,7 +139,7 @@ pub fn on_runtime(
     }
     let ask = |prompt: &Prompt, tokens| {
         let Some(question) = &prompt.chat else {
-            return Ok(server.complete(&prompt.ids(text)?, tokens, false)?.text);
+            return Ok(server.complete(&prompt.ids(text, trial.limits)?, tokens, false)?.text);
         };
         let expected = text.chat_prompt(&[Message::new("user", question)], Date::Today)?.len();
         match server.chat(question, tokens)? {
@@ -157,7 +174,7 @@ pub fn simulated(ranks: &Ranks, text: &Text, trial: Trial, verdict: &mut Verdict
     let simulation = Reference::probed(ranks, ranks);
     // The reference has no KV cache, so a reply ends as soon as it has passed.
     let reply = |prompt: &Prompt, tokens: u32| -> Result<String> {
-        let mut ids = prompt.ids(text)?;
+        let mut ids = prompt.ids(text, trial.limits)?;
         let (start, mut reply) = (ids.len(), String::new());
         while ids.len() < start + tokens as usize
             && (reply.trim().is_empty() || !reply.contains(&prompt.contains))

@@ -16,7 +16,8 @@ impl Chat {
 }
 
 impl Text {
-    /// The ids that ask the model for the next message.
+    /// The ids that ask the model for the next message, as `transformers` and the vendors' servers give them.
+    /// Our own server gives [`ChatEncoder::served_ids`](super::ChatEncoder::served_ids).
     pub fn chat_prompt(&self, messages: &[Message], date: Date) -> Result<Vec<u32>, Problem> {
         self.chat_ids(
             &Chat { messages: serde_json::json!(messages), generation_prompt: true, ..Chat::default() },

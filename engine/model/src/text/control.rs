@@ -7,8 +7,7 @@ use serde_json::{Value, json};
 
 use super::added::{AddedToken, Matcher, Verdict};
 use super::{Chat, Date, PieceKind, Text, Tokenizer};
-use crate::files::TOKENIZER_CONFIG;
-use crate::{Files, Result};
+use crate::Problem;
 
 pub(super) struct ControlTokens {
     /// Finds their spellings.
@@ -24,15 +23,39 @@ struct ControlToken {
     as_text: OnceLock<Vec<u32>>,
 }
 
+/// What `transformers` would keep from a chat's input, by the tokenizer's config.
+pub(super) struct ControlKeys {
+    listed: Option<Vec<Value>>,
+    /// Every added token that the template spells.
+    sanitizes: bool,
+}
+
+impl ControlKeys {
+    pub fn of(config: &Value) -> Self {
+        Self {
+            listed: config["chat_control_tokens"].as_array().cloned(),
+            sanitizes: config["sanitize_control_tokens"] == true,
+        }
+    }
+
+    fn name(&self, token: &AddedToken, text: &Text) -> bool {
+        if let Some(listed) = &self.listed {
+            return listed.iter().any(|spelling| *spelling == token.spelling);
+        }
+        self.sanitizes
+            && !token.spelling.trim().is_empty()
+            && text.template.as_ref().is_some_and(|template| template.source.contains(&token.spelling))
+    }
+}
+
 impl ControlTokens {
     /// They are the special tokens, those that the tokenizer's config names, and the turn markers, which some
     /// tokenizers do not flag as special. `reasoning_marks` lie within a turn, so they mark none.
-    pub fn new(text: &Text, files: &Files, added: &[AddedToken], reasoning_marks: &[&str]) -> Result<Self> {
+    pub fn new(text: &Text, added: &[AddedToken], reasoning_marks: &[&str]) -> Result<Self, Problem> {
         let turn_markers = turn_markers(text, added)?;
-        let config = Value::from(files.object(TOKENIZER_CONFIG)?);
         let is_control = |token: &&AddedToken| {
             let marks_turn = turn_markers.contains(&token.id) && !reasoning_marks.contains(&&*token.spelling);
-            token.is_special || marks_turn || is_configured(token, &config, text)
+            token.is_special || marks_turn || text.control_keys.name(token, text)
         };
         let all: Vec<&AddedToken> = added.iter().filter(is_control).collect();
         let tokens = all.iter().map(|token| {
@@ -88,7 +111,7 @@ impl ControlTokens {
 }
 
 /// The end tokens, and the added tokens that the template writes around the messages of each role.
-fn turn_markers(text: &Text, added: &[AddedToken]) -> Result<HashSet<u32>> {
+fn turn_markers(text: &Text, added: &[AddedToken]) -> Result<HashSet<u32>, Problem> {
     // A vocabulary may also have added tokens for words and for runs of white space.
     let is_markup = |token: &&AddedToken| {
         token.is_special || (token.spelling.starts_with(is_bracket) && token.spelling.ends_with(is_bracket))
@@ -105,16 +128,6 @@ fn turn_markers(text: &Text, added: &[AddedToken]) -> Result<HashSet<u32>> {
         }
     }
     Ok(markers)
-}
-
-/// Whether `transformers` would keep the token from a chat's input, by the tokenizer's config.
-fn is_configured(token: &AddedToken, config: &Value, text: &Text) -> bool {
-    if let Some(listed) = config["chat_control_tokens"].as_array() {
-        return listed.iter().any(|spelling| *spelling == token.spelling);
-    }
-    config["sanitize_control_tokens"] == true
-        && !token.spelling.trim().is_empty()
-        && text.template.as_ref().is_some_and(|template| template.source.contains(&token.spelling))
 }
 
 /// Whether a token that starts or ends with this character looks like markup, as `<s>` and `[INST]` do.

@@ -3,7 +3,7 @@
 //! The steps are those of the `tokenizers` library, so a prompt in which only the template has written control
 //! tokens gets the library's ids.
 
-use std::ops::Range;
+use std::ops::{Deref, Range};
 use std::sync::Arc;
 
 use tokenizers::normalizer::Range as Offsets;
@@ -15,13 +15,15 @@ use tokenizers::{
 use super::added::{AddedToken, Match, Matcher, Part, Verdict};
 use super::control::ControlTokens;
 use super::literal::{self, Keywords, Written};
+use super::marks::Thoughts;
 use super::tokenizer::{Split, Splitter, contained};
 use super::{Chat, Text};
 use crate::files::TOKENIZER;
-use crate::{Files, Problem, Result};
+use crate::{Problem, Result};
 
-pub struct ChatEncoder {
-    text: Arc<Text>,
+/// `T` is how it holds its [`Text`].
+pub struct ChatEncoder<T = Arc<Text>> {
+    text: T,
     controls: ControlTokens,
     keywords: Keywords,
     /// The added tokens that are looked for before the normalizer runs.
@@ -51,9 +53,10 @@ impl Encoded {
     }
 }
 
-impl ChatEncoder {
-    /// `reasoning_marks` are those that the template knows, such as `<think>` and `</think>`.
-    pub fn new(text: Arc<Text>, files: &Files, reasoning_marks: &[&str]) -> Result<Self> {
+impl<T: Deref<Target = Text>> ChatEncoder<T> {
+    pub fn new(text: T) -> Result<Self, Problem> {
+        let thoughts = text.template.as_ref().and_then(|template| Thoughts::of(&template.source));
+        let reasoning_marks: Vec<&str> = thoughts.iter().flat_map(|own| [own.open, own.close]).collect();
         let added = text.tokenizer.added_tokens();
         let mut normalized = Vec::new();
         let mut raw = Vec::new();
@@ -69,8 +72,8 @@ impl ChatEncoder {
             }
         }
         Ok(Self {
-            controls: ControlTokens::new(&text, files, &added, reasoning_marks)?,
-            keywords: Keywords::new(text.template.as_ref(), reasoning_marks),
+            controls: ControlTokens::new(&text, &added, &reasoning_marks)?,
+            keywords: Keywords::new(text.template.as_ref(), &reasoning_marks),
             raw: Matcher::of_spellings(raw.into_iter())?,
             normalized: Matcher::new(normalized.into_iter())?,
             trusts_clients: false,
@@ -78,9 +81,13 @@ impl ChatEncoder {
         })
     }
 
-    /// Makes a control token of each spelling, as `transformers` does by default.
-    pub fn trusting_clients(self) -> Self {
-        Self { trusts_clients: true, ..self }
+    /// With trust, each spelling of a control token is that token, as in `transformers` by default.
+    pub fn trusting_clients(self, trusts_clients: bool) -> Self {
+        Self { trusts_clients, ..self }
+    }
+
+    pub fn text(&self) -> &Text {
+        &self.text
     }
 
     /// Whether the template writes this token between messages.
@@ -223,7 +230,7 @@ fn normalized_spelling(library: &tokenizers::Tokenizer, token: &AddedToken) -> R
 }
 
 /// The parts of a segment as the library takes them: an added token is done, and the rest has no tokens yet.
-fn cut(
+pub(super) fn cut(
     segment: &NormalizedString,
     parts: Vec<Part>,
 ) -> tokenizers::Result<Vec<(NormalizedString, Option<Vec<Token>>)>> {

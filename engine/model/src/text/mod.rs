@@ -11,10 +11,13 @@ mod gguf;
 pub mod jinja;
 mod literal;
 mod loading;
+pub mod marks;
 mod markup;
 mod nonce;
+mod padding;
 mod parsing;
 mod pieces;
+pub mod prompt;
 mod python;
 mod rules;
 mod sentence_piece;
@@ -37,6 +40,7 @@ pub(crate) use gguf::END_KEYS;
 pub use literal::Written;
 pub use loading::Amendments;
 pub use nonce::Nonce;
+pub use padding::ROBERTA_PADDING;
 pub use pieces::{Alphabet, Piece, PieceKind, require_bytes};
 pub use rules::Rules;
 pub(crate) use settings::Settings;
@@ -46,6 +50,7 @@ pub use tokenizer::{Foreign, Tokenizer};
 pub(crate) use turns::is_tag;
 pub use turns::{Turn, TurnKind};
 
+use self::control::ControlKeys;
 use crate::{Files, Result};
 
 /// How Llama 3 and GLM-4 split a text into words.
@@ -64,6 +69,8 @@ pub struct Text {
     pub generation: GenerationConfig,
     pub ends: Ends,
     pub amendments: Amendments,
+    /// The keys of `tokenizer_config.json` that name further control tokens.
+    control_keys: ControlKeys,
 }
 
 impl Text {
@@ -90,7 +97,9 @@ impl Text {
         }
         let generation = GenerationConfig::load(files)?;
         let ends = Ends::read(files, &settings, &tokenizer)?;
-        let mut text = Self { tokenizer, template, generation, ends, amendments: Amendments::default() };
+        let control_keys = ControlKeys::of(&settings.values);
+        let mut text =
+            Self { tokenizer, template, generation, ends, amendments: Amendments::default(), control_keys };
         text.find_ends();
         Ok(text)
     }

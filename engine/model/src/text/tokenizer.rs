@@ -146,6 +146,11 @@ impl Tokenizer {
     /// A text for an embedding model, cut so that it has at most `limit` tokens with those around it.
     pub fn encode_whole(&self, text: &str, limit: usize) -> Result<Vec<u32>, Problem> {
         let mut ids = self.encode(text)?;
+        if let Some(padding) = self.roberta_padding()
+            && ids.contains(&padding)
+        {
+            ids = self.encode_with_padding_as_text(text, padding)?;
+        }
         ids.truncate(limit.saturating_sub(self.prefix.len() + self.suffix.len()));
         Ok([&self.prefix[..], &ids, &self.suffix].concat())
     }

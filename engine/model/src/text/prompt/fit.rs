@@ -3,11 +3,11 @@
 //! A template says nothing when it skips a message, so each way to write the chat is tried by a rendering in which
 //! the messages carry tags. The first way that shows all tags is taken, and they are ordered by how little they change.
 
-use enginery_model::digest;
-use enginery_model::text::{Chat, Template};
 use serde_json::{Value, json};
 
-use crate::replica::markup::Calls;
+use crate::digest;
+use crate::text::marks::Calls;
+use crate::text::{Chat, Template};
 
 /// Stands between the texts of messages that become one.
 const SEPARATOR: &str = "\n\n";

@@ -2,10 +2,10 @@
 
 use std::collections::HashSet;
 
-use enginery_model::text::Nonce;
 use serde_json::Value;
 
 use super::fit::{content, has_role};
+use crate::text::Nonce;
 
 /// A tag is the nonce and then its number, in this many digits. A request's body has no room for more tags.
 const DIGITS: usize = 7;

@@ -1,0 +1,82 @@
+//! Keeps RoBERTa's padding token out of a text for an embedding model.
+//!
+//! In `transformers` that token has a position of its own, and the tokens after it close up. llama.cpp numbers a
+//! text's tokens without gaps or repeats, so it cannot do the same. The token's spelling is therefore plain text.
+
+use tokenizers::{Model, Normalizer, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, Token};
+
+use super::Tokenizer;
+use super::added::{Matcher, Part, Verdict};
+use super::encoder::cut;
+use super::tokenizer::{Splitter, contained};
+use crate::Problem;
+use crate::files::TOKENIZER;
+
+/// The plan refuses a RoBERTa model with another `pad_token_id`.
+pub const ROBERTA_PADDING: u32 = 1;
+const SPELLING: &str = "<pad>";
+
+impl Tokenizer {
+    /// The padding token, if the vocabulary is of RoBERTa's kind. A GGUF has no other sign of that family.
+    pub fn roberta_padding(&self) -> Option<u32> {
+        let piece = self.piece(ROBERTA_PADDING)?;
+        (piece.spelling == SPELLING).then_some(ROBERTA_PADDING)
+    }
+
+    /// The other added tokens are still parsed.
+    pub(super) fn encode_with_padding_as_text(&self, text: &str, padding: u32) -> Result<Vec<u32>, Problem> {
+        let added = self.added_tokens();
+        let others = Matcher::of_spellings(added.iter().filter(|token| token.id != padding))?;
+        let ids = match &self.splitter {
+            Splitter::Library(library) => contained(|| encode_parts(library, text, &others))
+                .map_err(|cause| Problem::malformed(TOKENIZER, cause))?,
+            Splitter::Foreign(foreign) => {
+                let parts = others.split(text, |_| Verdict::Token);
+                let each = parts.into_iter().flat_map(|Part { range, id }| match id {
+                    Some(id) => vec![id],
+                    None => (foreign.split_plain)(&text[range]),
+                });
+                each.collect()
+            }
+        };
+        self.require_weights(&ids)?;
+        if ids.contains(&padding) {
+            return Err(Problem::new(
+                format!("this tokenizer cannot take `{SPELLING}` as plain text"),
+                "leave it out of the text",
+            ));
+        }
+        Ok(ids)
+    }
+}
+
+/// The steps of the library, with only these added tokens.
+fn encode_parts(
+    library: &tokenizers::Tokenizer,
+    text: &str,
+    added: &Matcher,
+) -> tokenizers::Result<Vec<u32>> {
+    let mut splits = PreTokenizedString::from(text);
+    splits.split(|_, whole| cut(&whole, added.split(whole.get(), |_| Verdict::Token)))?;
+    if let Some(normalizer) = library.get_normalizer() {
+        splits.normalize(|segment| normalizer.normalize(segment))?;
+    }
+    if let Some(pre_tokenizer) = library.get_pre_tokenizer() {
+        pre_tokenizer.pre_tokenize(&mut splits)?;
+    }
+    splits.tokenize(|word| tokenize_word(library, word.get()))?;
+    let words = splits.get_splits(OffsetReferential::Original, OffsetType::None);
+    Ok(words.into_iter().flat_map(|(_, _, tokens)| tokens.iter().flatten()).map(|token| token.id).collect())
+}
+
+/// A unigram vocabulary has the spelling among its pieces too, so the word is cut after each opening bracket of it.
+/// SentencePiece makes no other piece of a bracket and a letter.
+fn tokenize_word(library: &tokenizers::Tokenizer, word: &str) -> tokenizers::Result<Vec<Token>> {
+    let ends = word.match_indices(SPELLING).map(|(start, _)| start + 1).chain([word.len()]);
+    let (mut tokens, mut done) = (Vec::new(), 0);
+    for end in ends {
+        tokens.extend(library.get_model().tokenize(&word[done..end])?);
+        done = end;
+    }
+    Ok(tokens)
+}
