@@ -32,7 +32,7 @@ use crate::spec::quantization::samples;
 pub const DATASETS: &str = "datasets/";
 
 /// Raise it when builds come to read files of other names.
-const SELECTION: u32 = 1;
+const SELECTION: u32 = 2;
 
 /// Tells whether some build may read a file of the repository that has these.
 fn is_used(repo: &str, names: &mut dyn Iterator<Item = &str>) -> impl Fn(&str) -> bool + use<> {

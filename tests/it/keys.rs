@@ -96,6 +96,14 @@ fn an_adapters_unknown_keys_and_its_tensors_outside_the_targets_are_refused() {
         (json!({ "use_mora": true }), "`use_mora` true cannot be merged"),
         (json!({ "target_modules": ["q_proj"] }), "`target_modules` leaves out"),
         (json!({ "target_modules": ".*self_attn.*" }), "`target_modules` leaves out `model.layers.0.mlp"),
+        // These three leave out what `check_target_module_exists` of peft does.
+        (json!({ "target_modules": "(?!.*mlp).*_proj" }), "`target_modules` leaves out `model.layers.0.mlp"),
+        (json!({ "target_modules": ".*(?<!up)_proj" }), "leaves out `model.layers.0.mlp.up_proj`"),
+        (
+            json!({ "exclude_modules": r".*\.1\.(?=mlp).*" }),
+            "`exclude_modules` leaves out `model.layers.1.mlp",
+        ),
+        (json!({ "target_modules": "(q_proj" }), "the pattern in `target_modules` cannot be matched"),
         (
             json!({ "exclude_modules": ["1.mlp.up_proj"] }),
             "`exclude_modules` leaves out `model.layers.1.mlp.up_proj`",
@@ -111,6 +119,7 @@ fn an_adapters_unknown_keys_and_its_tensors_outside_the_targets_are_refused() {
         json!({ "use_mora": false, "future_config": {}, "enable_lora": null, "layers_to_transform": [0, 1] }),
         json!({ "target_modules": "all-linear", "auto_mapping": { "unsloth_fixed": true } }),
         json!({ "target_modules": r"^(model(?=\.).*\.(\w+_proj))$" }),
+        json!({ "target_modules": ".*(?<!lm)_proj" }),
     ] {
         with("adapters/lora", keys).home.run(&["plan", "jobs"]).ok();
     }
@@ -134,9 +143,12 @@ fn files_of_sentence_transformers_that_would_change_a_vector_are_refused() {
     }
     let case = Case::new("embeddings/bert-mean", "");
     let original = read_json(case.home.path("model/modules.json"));
-    for (module, key, value) in
-        [(0, "type", "custom_st.Transformer"), (0, "path", "0_Bert"), (1, "path", "pool")]
-    {
+    for (module, key, value) in [
+        (0, "type", "custom_st.Transformer"),
+        (0, "path", "0_Bert"),
+        (1, "path", "pool"),
+        (2, "path", "unit"),
+    ] {
         let mut modules = original.clone();
         modules[module][key] = value.into();
         case.home.write("model/modules.json", modules.to_string());
@@ -145,6 +157,34 @@ fn files_of_sentence_transformers_that_would_change_a_vector_are_refused() {
     let decoder = Case::new("families/qwen3", "");
     decoder.home.write("model/modules.json", original.to_string());
     decoder.assert_plan_fails(&["modules.json: this is an embedding model"]);
+}
+
+/// The lengths are those of the vectors that `sentence-transformers` gives.
+#[test]
+fn the_keys_of_a_normalize_module_take_effect_or_are_refused() {
+    const FILE: &str = "model/2_Normalize/config.json";
+    let case = Case::new("embeddings/bert-mean", "quantization: float32");
+    let engine = || case.home.build().json()["engine"].take();
+    let usual = engine();
+    for (keys, length) in [
+        (json!({ "module_output_name": null, "p": 1 }), 1.0),
+        (json!({ "module_input_name": "token_embeddings" }), 7.2257),
+        (json!({ "module_output_name": "other" }), 7.2257),
+    ] {
+        case.home.write(FILE, keys.to_string());
+        assert_eq!(engine() == usual, length == 1.0);
+        let server = Daemon::start(&case.home, &["serve", "out"]);
+        let reply = server.post("/v1/embeddings", json!({ "model": "tiny", "input": "12345+678" })).ok();
+        let squares =
+            list(&reply["data"][0]["embedding"]).iter().map(|value| value.as_f64().unwrap().powi(2));
+        let found = squares.sum::<f64>().sqrt();
+        assert!((found - length).abs() < 0.01, "{keys}: {found}");
+    }
+    let keys = json!({ "module_input_name": "token_embeddings", "module_output_name": "sentence_embedding" });
+    case.home.write(FILE, keys.to_string());
+    case.assert_plan_fails(&["2_Normalize/config.json", "`module_input_name`"]);
+    std::fs::remove_file(case.home.path(FILE)).unwrap();
+    assert_eq!(engine(), usual);
 }
 
 /// The right side is what the `Lowercase` normalizer of `tokenizers` gives.

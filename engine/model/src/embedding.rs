@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::config::is_set;
-use crate::files::{MODULES, POOLING, SENTENCE_CONFIG, SENTENCE_SETTINGS, TOKENIZER_CONFIG};
+use crate::files::{MODULES, NORMALIZE, POOLING, SENTENCE_CONFIG, SENTENCE_SETTINGS, TOKENIZER_CONFIG};
 use crate::{Files, Problem, Result};
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -60,7 +60,7 @@ impl Embedding {
         let kinds: Vec<&str> = modules.iter().map(Module::kind).collect();
         let normalize = match kinds[..] {
             ["Transformer", "Pooling"] => false,
-            ["Transformer", "Pooling", "Normalize"] => true,
+            ["Transformer", "Pooling", "Normalize"] => normalizes(files)?,
             _ => return Err(unsupported(MODULES, format!("the modules {:.200}", kinds.join(", "))).into()),
         };
         modules.iter().try_for_each(Module::check)?;
@@ -140,7 +140,7 @@ impl Module {
         let is_in_place = match self.kind() {
             "Transformer" => ["", "."].contains(&folder),
             "Pooling" => POOLING.strip_suffix("/config.json") == Some(folder),
-            _ => true,
+            _ => folder.is_empty() || NORMALIZE.strip_suffix("/config.json") == Some(folder),
         };
         if is_in_place {
             return Ok(());
@@ -160,6 +160,23 @@ fn modules(files: &Files) -> Result<Option<Vec<Module>>> {
 /// Whether `sentence-transformers` makes one vector of a text with these files.
 pub(crate) fn has_pooling(files: &Files) -> Result<bool> {
     Ok(modules(files)?.iter().flatten().any(|module| module.kind() == "Pooling"))
+}
+
+/// Whether a Normalize module has an effect on a text's vector. It reads one named feature, and writes one.
+pub(crate) fn normalizes(files: &Files) -> Result<bool> {
+    const VECTOR: &str = "sentence_embedding";
+    let config = files.object(NORMALIZE)?;
+    let vector = Value::from(VECTOR);
+    let input = config.get("module_input_name").unwrap_or(&vector);
+    let output = config.get("module_output_name").filter(|name| !name.is_null()).unwrap_or(input);
+    if output != VECTOR {
+        return Ok(false);
+    }
+    if input != VECTOR {
+        let what = format!("a vector from the `module_input_name` {:.100}", input.to_string());
+        return Err(unsupported(NORMALIZE, what).into());
+    }
+    Ok(true)
 }
 
 /// For a key of `sentence_bert_config.json`: whether it has an effect that is not reproduced here.

@@ -76,7 +76,7 @@ impl Settings {
         if self.ensure_weight_tying && !is_in_a_layer {
             return Ok(());
         }
-        let Some(key) = self.targets.excluding_key(module) else { return Ok(()) };
+        let Some(key) = self.targets.excluding_key(module)? else { return Ok(()) };
         Err(Problem::new(
             format!(
                 "{ADAPTER_CONFIG}: `{key}` leaves out `{module:.200}`, but the adapter has tensors for it"

@@ -1,6 +1,6 @@
 //! The modules to which `peft` gives a LoRA. It drops an adapter's tensors for any other module.
 
-use regex::Regex;
+use fancy_regex::Regex;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -32,21 +32,31 @@ impl Modules {
         match &config[key] {
             Value::Null => Ok(None),
             Value::String(pattern) if pattern.eq_ignore_ascii_case(ALL_LINEAR) => Ok(None),
-            // Python's patterns may look ahead, which ours cannot. The tensors then show what the pattern matched.
-            Value::String(pattern) => Ok(Regex::new(&format!("^(?:{pattern})$")).ok().map(Self::Pattern)),
+            Value::String(pattern) => match Regex::new(&format!("^(?:{pattern})$")) {
+                Ok(regex) => Ok(Some(Self::Pattern(regex))),
+                Err(cause) => Err(unusable_pattern(key, cause)),
+            },
             list => Ok(Some(Self::Endings(Vec::deserialize(list).map_err(|_| malformed())?))),
         }
     }
 
-    fn contains(&self, module: &str) -> bool {
+    /// A pattern that backtracks too much is an error.
+    fn contains(&self, module: &str, key: &str) -> Result<bool, Problem> {
         match self {
-            Self::Pattern(regex) => regex.is_match(module),
-            Self::Endings(endings) => endings.iter().any(|ending| {
+            Self::Pattern(regex) => regex.is_match(module).map_err(|cause| unusable_pattern(key, cause)),
+            Self::Endings(endings) => Ok(endings.iter().any(|ending| {
                 let rest = module.strip_suffix(ending.as_str());
                 rest.is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
-            }),
+            })),
         }
     }
+}
+
+fn unusable_pattern(key: &str, cause: fancy_regex::Error) -> Problem {
+    Problem::new(
+        format!("{ADAPTER_CONFIG}: the pattern in `{key}` cannot be matched: {:.200}", cause.to_string()),
+        "list the modules' names in its place",
+    )
 }
 
 impl Targets {
@@ -65,17 +75,19 @@ impl Targets {
     }
 
     /// The key that keeps a LoRA from this module, if any does.
-    pub fn excluding_key(&self, module: &str) -> Option<&'static str> {
-        if self.excluded.as_ref().is_some_and(|excluded| excluded.contains(module)) {
-            return Some("exclude_modules");
+    pub fn excluding_key(&self, module: &str) -> Result<Option<&'static str>, Problem> {
+        if let Some(excluded) = &self.excluded
+            && excluded.contains(module, "exclude_modules")?
+        {
+            return Ok(Some("exclude_modules"));
         }
-        match &self.included {
-            Some(included) if !included.contains(module) => Some("target_modules"),
+        Ok(match &self.included {
+            Some(included) if !included.contains(module, "target_modules")? => Some("target_modules"),
             // A module that is listed under its whole name is a target in any layer.
             Some(Modules::Endings(endings)) if endings.iter().any(|ending| ending == module) => None,
             _ if self.skips_layer_of(module) => Some("layers_to_transform"),
             _ => None,
-        }
+        })
     }
 
     fn skips_layer_of(&self, module: &str) -> bool {

@@ -5,8 +5,15 @@ use super::*;
 pub(super) const TORCH_INDEX: &str = "pytorch_model.bin.index.json";
 pub(super) const TORCH_WEIGHTS: &str = "pytorch_model.bin";
 pub(super) const INDEX_SUFFIX: &str = ".safetensors.index.json";
-const SETTINGS: [&str; 6] =
-    [QUANTIZE_CONFIGS[0], QUANTIZE_CONFIGS[1], MODULES, POOLING, SENTENCE_CONFIG, SENTENCE_SETTINGS];
+const SETTINGS: [&str; 7] = [
+    QUANTIZE_CONFIGS[0],
+    QUANTIZE_CONFIGS[1],
+    MODULES,
+    POOLING,
+    NORMALIZE,
+    SENTENCE_CONFIG,
+    SENTENCE_SETTINGS,
+];
 /// Older names of `sentence_bert_config.json`, in the order in which `sentence-transformers` tries them.
 const OLDER_SENTENCE_CONFIGS: [&str; 6] = [
     "sentence_roberta_config.json",

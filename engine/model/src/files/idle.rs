@@ -4,6 +4,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::*;
+use crate::embedding::normalizes;
 use crate::header::gguf::Table;
 use crate::text::{END_KEYS, Settings, Templates, config_ends, is_tag, token_ids};
 use crate::{Header, Summary};
@@ -27,6 +28,9 @@ impl Wanted<'_> {
     pub fn drop_idle(self, files: &mut Files, headers: &[Header]) -> Result<()> {
         if files.has(TOKENIZER) && files.has(ADDED_TOKENS) && !adds_tokens(files)? {
             files.0.remove(ADDED_TOKENS);
+        }
+        if files.has(NORMALIZE) && normalizes(files)? {
+            files.0.remove(NORMALIZE);
         }
         let gguf = headers.first().and_then(|header| header.gguf.as_deref());
         let inside =

@@ -41,6 +41,7 @@ pub const QUANTIZE_CONFIGS: [&str; 2] = ["quantize_config.json", "quant_config.j
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub const MODULES: &str = "modules.json";
 pub const POOLING: &str = "1_Pooling/config.json";
+pub const NORMALIZE: &str = "2_Normalize/config.json";
 pub const SENTENCE_CONFIG: &str = "sentence_bert_config.json";
 pub const SENTENCE_SETTINGS: &str = "config_sentence_transformers.json";
 pub const INDEX: &str = "model.safetensors.index.json";
@@ -77,7 +78,7 @@ impl Files {
                 files.0.insert(name, entry.path());
             }
         }
-        for name in [POOLING, DEFAULT_TEMPLATE, TOOLS_TEMPLATE] {
+        for name in [POOLING, NORMALIZE, DEFAULT_TEMPLATE, TOOLS_TEMPLATE] {
             if folder.join(name).is_file() {
                 files.0.insert(name.into(), folder.join(name));
             }
