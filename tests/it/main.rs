@@ -1,6 +1,7 @@
 //! Enginery as its users meet it. The tests marked `ignore` are the slow suite: `scripts/test --slow`.
 
 mod access;
+mod activations;
 mod adapters;
 mod against;
 mod auto;

@@ -1,5 +1,6 @@
 //! Compares an engine with its reference, and says what was proven.
 
+mod activations;
 mod adapter;
 mod behaviour;
 mod comparison;
@@ -177,6 +178,9 @@ impl<'a> Gate<'a> {
         let expected =
             corpus.as_ref().map(|corpus| states::Expected::compute(self, stored, corpus, observer));
         let expected = expected.transpose()?.unwrap_or_default();
+        if let Some(corpus) = &corpus {
+            activations::judge(self, corpus, verdict)?;
+        }
         let comparison = match source.zip(self.text) {
             Some((known, text)) if limits.applies(Skip::Context) => {
                 let oracle = read_back.as_ref().map_or(Oracle::Original(known.weights), Oracle::Rounded);

@@ -20,6 +20,7 @@ pub enum Skip {
     Settings,
     Conversion,
     Perplexity,
+    Activations,
     Context,
     Kl,
     Top1,
@@ -141,7 +142,12 @@ impl Limits {
                 self.min_cosine.is_none()
             }
             Skip::Cosine => self.min_cosine.is_some(),
-            Skip::Tokenizer | Skip::Settings | Skip::Context | Skip::Generation | Skip::Speed => true,
+            Skip::Tokenizer
+            | Skip::Settings
+            | Skip::Activations
+            | Skip::Context
+            | Skip::Generation
+            | Skip::Speed => true,
         }
     }
 }

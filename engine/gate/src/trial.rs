@@ -102,6 +102,10 @@ impl Trial<'_> {
             }
         }
         if let Some(gated) = gated {
+            // Only some checkpoints have this check, so it is not missed where it is absent.
+            if let Some(check) = gated.find(Name::Activations) {
+                verdict.add(self.carry(check));
+            }
             verdict.figures = Figures { tokens_per_second: None, ..gated.figures.clone() };
         }
         verdict

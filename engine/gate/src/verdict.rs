@@ -14,6 +14,7 @@ pub enum Name {
     Settings,
     Conversion,
     Perplexity,
+    Activations,
     Context,
     Kl,
     KlP99,
@@ -27,7 +28,7 @@ pub enum Name {
     Adapter,
 }
 
-/// Every check but `turns`, `prompt`, `eval` and `adapter`, with the word that leaves it out.
+/// Every check but `activations`, `turns`, `prompt`, `eval` and `adapter`, with the word that leaves it out.
 const STANDING: [(Name, Option<Skip>); 13] = [
     (Name::Weights, None),
     (Name::Finite, None),

@@ -3,7 +3,7 @@ use serde_json::{Map, Value};
 
 use crate::files::is_weights;
 use crate::tensor::{Plane, Tensor, flat};
-use crate::{Description, Files, Header, Layout, Parts, Problem, Result, Role, Storage};
+use crate::{Description, Files, Header, Layout, Parts, Problem, Quantizers, Result, Role, Storage};
 
 /// A model's weights as f32, in the row order of `transformers`.
 pub trait Weights: Sync {
@@ -33,6 +33,11 @@ pub trait Weights: Sync {
     /// Like [`Self::read`], for the scale of each block of a role that is stored as [`Storage::Integers`].
     fn read_scales(&self, role: Role, _first_row: usize, _out: &mut [f32]) -> Result<()> {
         Err(Problem::malformed(&self.name(role), "it is not stored as integers").into())
+    }
+
+    /// How a quantized checkpoint has its activations rounded, if it does.
+    fn quantizers(&self) -> Option<&Quantizers> {
+        None
     }
 }
 
@@ -187,5 +192,9 @@ impl Weights for Checkpoint {
 
     fn read_scales(&self, role: Role, first_row: usize, out: &mut [f32]) -> Result<()> {
         self.read_plane(Plane::Scales, role, first_row, out)
+    }
+
+    fn quantizers(&self) -> Option<&Quantizers> {
+        if self.0.quantizers.is_empty() { None } else { Some(&self.0.quantizers) }
     }
 }

@@ -12,6 +12,7 @@ mod moments;
 mod pooling;
 mod probe;
 mod product;
+mod quantizing;
 mod rope;
 mod simulation;
 
@@ -22,6 +23,7 @@ pub use self::matrix::Matrix;
 pub use self::moments::moments;
 pub use self::probe::{Probe, Routed, product_of};
 pub use self::product::{product, product_with};
+pub use self::quantizing::{Effect, Quantizing};
 pub use self::rope::frequency;
 pub use self::simulation::{Kernels, Numbers, Rounding, Scale};
 

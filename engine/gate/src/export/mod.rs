@@ -20,7 +20,9 @@ pub use self::replies::{Choices, Endpoint, Reply};
 use crate::comparison::{self, Position};
 use crate::rows::Decoded;
 use crate::states::{self, Expected};
-use crate::{Check, Corpus, Gate, Name, Observer, Ran, Skip, Trial, Verdict, behaviour, fidelity};
+use crate::{
+    Check, Corpus, Gate, Name, Observer, Ran, Skip, Trial, Verdict, activations, behaviour, fidelity,
+};
 
 /// The format of an engine's files, with what its runtime is told beside them.
 pub enum Export {
@@ -116,6 +118,7 @@ impl<'a> Gate<'a> {
         }
         observer.step("reference");
         let expected = Expected::compute(self, None, &corpus, observer)?;
+        activations::judge(self, &corpus, verdict)?;
 
         observer.step("compare");
         let count = if self.checkpoint.is_some() { corpus.windows.len() } else { 1 };

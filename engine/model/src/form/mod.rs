@@ -1,5 +1,6 @@
 //! The forms in which checkpoints come. Each hands out tensors as `transformers` would hold them.
 
+mod activations;
 mod meta;
 mod nvidia;
 mod quantized;
@@ -10,11 +11,11 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value};
 
-use crate::family::{Family, Place};
+use crate::family::{Family, Locate, Place};
 use crate::files::{CONFIG, is_meta};
 use crate::header::Table;
 use crate::tensor::{Beside, Shared, Stack, Stored, flat};
-use crate::{Description, Parts, Problem, Result, Role};
+use crate::{Description, Parts, Problem, Quantizers, Result, Role};
 
 pub trait Form {
     /// Whether it has something under the name of this place's module.
@@ -28,6 +29,11 @@ pub trait Form {
     /// The place's whole tensor. What it is made of counts as used.
     fn take(&mut self, model: &Description, role: Role, place: &Place) -> Result<Shared, Flaw>;
 
+    /// How activations are rounded. It is asked once every role has its tensor.
+    fn quantizers(&self, _model: &Description, _locate: Locate) -> Result<Quantizers, Flaw> {
+        Ok(Quantizers::new())
+    }
+
     fn finish(self: Box<Self>) -> Rest;
 }
 
@@ -37,8 +43,8 @@ pub struct Rest {
     pub unused: Vec<String>,
     /// Tensors that play no part, provided that they are all zero.
     pub zeros: Vec<(String, Stored)>,
-    /// It has scales for rounding activations.
-    pub rounds_activations: bool,
+    /// It has scales for rounding activations that [`Form::quantizers`] does not give.
+    pub has_unread_scales: bool,
 }
 
 /// Each names the tensor.

@@ -68,7 +68,7 @@ impl Form for Ranks {
             name.ends_with("activation_scaling_factor") || name.ends_with("kv_cache_scaling_factor")
         };
         let (scales, unused): (Vec<_>, _) = names.partition(is_scale);
-        Rest { unused, zeros: Vec::new(), rounds_activations: !scales.is_empty() }
+        Rest { unused, zeros: Vec::new(), has_unread_scales: !scales.is_empty() }
     }
 }
 

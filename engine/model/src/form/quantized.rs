@@ -21,9 +21,8 @@ const UNSUPPORTED: [&str; 5] =
 
 #[derive(Default)]
 pub struct Quantization {
-    config: Value,
-    method: String,
-    pub rounds_activations: bool,
+    pub config: Value,
+    pub method: String,
 }
 
 /// The tensors of one module.
@@ -51,9 +50,7 @@ impl Quantization {
                 method = config["quant_method"].as_str().unwrap_or(tool).to_lowercase();
             }
         }
-        let mut found = Self { config, method, rounds_activations: false };
-        found.rounds_activations =
-            found.method == "fp8" || found.schemes().any(|all| all["input_activations"].is_object());
+        let found = Self { config, method };
         found.check()?;
         Ok(found)
     }

@@ -3,21 +3,24 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use super::activations::Reader;
 use super::quantized::Quantization;
 use super::{Flaw, Form, Rest, float};
-use crate::family::{Family, Place};
+use crate::family::{Family, Locate, Place};
 use crate::header::Table;
 use crate::tensor::Shared;
-use crate::{Description, Parts, Problem, Result, Role};
+use crate::{Description, Parts, Problem, Quantizers, Result, Role};
 
-/// The scales with which a runtime may round activations or its KV cache. Ours does neither with them.
-const ACTIVATION_SCALES: [&str; 8] = [
+/// The scales for rounding activations or the KV cache. As in `transformers`, one that the method has no use for is dropped.
+const ACTIVATION_SCALES: [&str; 10] = [
     "input_scale",
     "input_zero_point",
     "output_scale",
     "output_zero_point",
     "k_scale",
     "v_scale",
+    "k_zero_point",
+    "v_zero_point",
     "kv_scale",
     "act_scale",
 ];
@@ -51,7 +54,7 @@ impl Standard {
     }
 }
 
-fn module(place: &Place) -> &str {
+pub fn module(place: &Place) -> &str {
     place.tensor.strip_suffix(".weight").unwrap_or(&place.tensor)
 }
 
@@ -83,6 +86,12 @@ impl Form for Standard {
         Ok(Arc::new(if place.transposed { stored.flipped() } else { stored }))
     }
 
+    fn quantizers(&self, model: &Description, locate: Locate) -> Result<Quantizers, Flaw> {
+        let Quantization { method, config } = &self.quantization;
+        let packed = self.packed.iter().map(String::as_str).collect();
+        Reader { model, locate, method, config, table: &self.table, packed }.read()
+    }
+
     fn finish(mut self: Box<Self>) -> Rest {
         // AutoGPTQ gives every module a bias.
         let biases = self.packed.iter().map(|module| format!("{module}.bias"));
@@ -90,7 +99,7 @@ impl Form for Standard {
             .filter_map(|name| self.table.remove_entry(&name).filter(|(_, bias)| bias.is_float()))
             .collect();
         let is_scale = |name: &String| ACTIVATION_SCALES.contains(&name.rsplit('.').next().unwrap_or(name));
-        let (scales, unused): (Vec<_>, _) = self.table.into_keys().partition(is_scale);
-        Rest { unused, zeros, rounds_activations: !scales.is_empty() || self.quantization.rounds_activations }
+        let unused = self.table.into_keys().filter(|name| !is_scale(name)).collect();
+        Rest { unused, zeros, has_unread_scales: false }
     }
 }

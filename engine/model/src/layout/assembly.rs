@@ -40,9 +40,22 @@ impl Assembly {
                 );
             }
         }
+        // A module that could not be read would seem to have float weights.
+        if self.flaws[0].is_empty() {
+            match self.form.quantizers(model, layout.locate) {
+                Ok(quantizers) => layout.quantizers = quantizers,
+                Err(flaw) => self.flaws[0].push(flaw),
+            }
+        }
         let rest = self.form.finish();
         layout.zeros = rest.zeros;
-        if rest.rounds_activations {
+        if !layout.quantizers.is_empty() {
+            layout.warnings.push(
+                "the engine leaves out the checkpoint's rounding of activations; the gate measures what that changes"
+                    .into(),
+            );
+        }
+        if rest.has_unread_scales {
             layout.warnings.push(
                 "the checkpoint's rounding of activations is not applied: only its weights are read".into(),
             );

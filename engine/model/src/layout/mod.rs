@@ -15,7 +15,7 @@ use crate::family::{self, Family, Locate, Place};
 use crate::files::MODULES;
 use crate::form::{self, Form};
 use crate::tensor::{Shared, Stored};
-use crate::{Changes, Description, Embedding, Error, Files, Header, Problem, Role, Storage};
+use crate::{Changes, Description, Embedding, Error, Files, Header, Problem, Quantizers, Role, Storage};
 
 const SOFT_PROMPT: &str = "prompt_embeddings";
 /// Far more than any real model has, and few enough to list.
@@ -41,6 +41,7 @@ pub struct Layout {
     pub(crate) zeros: Vec<(String, Stored)>,
     /// A stored head that is left out, and so must equal the embedding.
     pub(crate) idle_head: Option<Shared>,
+    pub(crate) quantizers: Quantizers,
 }
 
 impl From<Error> for Vec<Problem> {
@@ -91,6 +92,7 @@ impl Layout {
             tensors: HashMap::new(),
             zeros: Vec::new(),
             idle_head: None,
+            quantizers: Quantizers::new(),
         };
         Assembly::new(form, adapters).run(&mut layout, &source)?;
         if layout.description.gguf.ties_head && !layout.description.tied_head {

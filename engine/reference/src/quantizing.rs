@@ -1,0 +1,143 @@
+//! Rounds activations as a quantized checkpoint asks, with the arithmetic of compressed-tensors.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Mutex;
+
+use enginery_model::{Levels, Part, Quantizers, Result, Role, Scaling, Site, Weights};
+
+use crate::{Matrix, Numbers, Probe, Routed, product_of};
+
+/// How much of a quantizer is applied.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Effect {
+    Rounding,
+    /// Only the limits of the range: values within it stay as they are.
+    Clipping,
+}
+
+/// A dynamic scale for a whole tensor spans all windows of a pass, as it spans a batch in `transformers`.
+pub struct Quantizing<'a> {
+    weights: &'a dyn Weights,
+    quantizers: &'a Quantizers,
+    effect: Effect,
+    static_scales: HashMap<Site, Vec<(f32, f32)>>,
+    /// For each quantizer's name, the largest squared error so far, relative to the values.
+    errors: Mutex<BTreeMap<&'a str, f64>>,
+}
+
+impl<'a> Quantizing<'a> {
+    pub fn new(weights: &'a dyn Weights, quantizers: &'a Quantizers, effect: Effect) -> Result<Self> {
+        let mut static_scales = HashMap::new();
+        for (site, quantizer) in quantizers {
+            if let Scaling::Static(scales) = &quantizer.scaling {
+                static_scales.insert(*site, scales.read()?);
+            }
+        }
+        Ok(Self { weights, quantizers, effect, static_scales, errors: Mutex::default() })
+    }
+
+    /// The name of the quantizer that has changed its values most.
+    pub fn worst(&self) -> &'a str {
+        let errors = self.errors.lock().expect("no holder panics");
+        errors.iter().max_by(|a, b| a.1.total_cmp(b.1)).map_or("", |(name, _)| name)
+    }
+
+    fn apply(&self, site: Site, x: &Matrix) -> Option<Matrix> {
+        let quantizer = self.quantizers.get(&site)?;
+        let (levels, mut result) = (quantizer.levels, x.clone());
+        match quantizer.scaling {
+            Scaling::Static(_) => {
+                let scales = &self.static_scales[&site];
+                for (values, scale) in
+                    result.values.chunks_mut(x.columns / scales.len()).zip(scales.iter().cycle())
+                {
+                    self.quantize(values, levels, *scale);
+                }
+            }
+            Scaling::Dynamic { group, symmetric, bound } => {
+                if let Some(bound) = bound {
+                    result.values.iter_mut().for_each(|value| *value = value.min(bound).max(-bound));
+                }
+                if self.effect == Effect::Rounding {
+                    for values in result.values.chunks_mut(group.unwrap_or(x.values.len().max(1))) {
+                        let scale = dynamic_scale(values, levels, symmetric);
+                        self.quantize(values, levels, scale);
+                    }
+                }
+            }
+        }
+        self.note_error(&quantizer.name, x, &result);
+        Some(result)
+    }
+
+    fn quantize(&self, values: &mut [f32], levels: Levels, (scale, zero_point): (f32, f32)) {
+        let (lowest, highest) = range(levels);
+        for value in values {
+            let clipped = (*value / scale + zero_point).clamp(lowest, highest);
+            let level = match (self.effect, levels) {
+                (Effect::Clipping, _) => clipped,
+                (Effect::Rounding, Levels::Integers { .. }) => clipped.round_ties_even(),
+                (Effect::Rounding, Levels::Fp8) => Numbers::Fp8.nearest(clipped),
+            };
+            *value = (level - zero_point) * scale;
+        }
+    }
+
+    fn note_error(&self, name: &'a str, before: &Matrix, after: &Matrix) {
+        let energy: f64 = before.values.iter().map(|value| f64::from(*value).powi(2)).sum();
+        // A NaN is blamed on the quantizer that made it, and not on those after it.
+        if !energy.is_normal() {
+            return;
+        }
+        let error: f64 = before.values.iter().zip(&after.values).map(|(a, b)| f64::from(a - b).powi(2)).sum();
+        let relative = if error.is_nan() { f64::INFINITY } else { error / energy };
+        let mut errors = self.errors.lock().expect("no holder panics");
+        let largest = errors.entry(name).or_default();
+        *largest = largest.max(relative);
+    }
+}
+
+impl Probe for Quantizing<'_> {
+    fn product(&self, role: Role, x: &Matrix, _: Routed) -> Result<Matrix> {
+        let rounded = self.apply(Site::Input(role), x);
+        let product = product_of(self.weights, role, rounded.as_ref().unwrap_or(x))?;
+        if !self.quantizers.contains_key(&Site::Output(role)) {
+            return Ok(product);
+        }
+        // The output is rounded with its bias, which the caller then adds again.
+        let bias =
+            self.weights.description().bias(role).map(|bias| self.weights.read_all(bias)).transpose()?;
+        let shifted = |y: Matrix, sign: f32| {
+            y.change_rows(|_, row| {
+                row.iter_mut().zip(bias.iter().flatten()).for_each(|(value, bias)| *value += sign * bias)
+            })
+        };
+        let output = shifted(product, 1.0);
+        Ok(shifted(self.apply(Site::Output(role), &output).unwrap_or(output), -1.0))
+    }
+
+    fn cached(&self, layer: usize, part: Part, values: Matrix) -> Matrix {
+        self.apply(Site::Cache { layer, part }, &values).unwrap_or(values)
+    }
+}
+
+fn range(levels: Levels) -> (f32, f32) {
+    match levels {
+        Levels::Integers { bits } => {
+            let half = (1 << (bits - 1)) as f32;
+            (-half, half - 1.0)
+        }
+        Levels::Fp8 => (-Numbers::Fp8.largest(), Numbers::Fp8.largest()),
+    }
+}
+
+/// The scale and the zero point whose range holds these values, and zero.
+fn dynamic_scale(values: &[f32], levels: Levels, symmetric: bool) -> (f32, f32) {
+    let (lowest, highest) = range(levels);
+    let least = values.iter().copied().fold(0.0, f32::min);
+    let most = values.iter().copied().fold(0.0, f32::max);
+    let spread = if symmetric { 2.0 * most.max(-least) } else { most - least };
+    let scale = (spread / (highest - lowest)).max(f32::MIN_POSITIVE);
+    let zero_point = if symmetric { 0.0 } else { (lowest - least / scale).clamp(lowest, highest) };
+    (scale, zero_point.round_ties_even())
+}
