@@ -49,7 +49,7 @@ pub fn tune(
     let mut model = None;
     let tuning = recall(&path).or_else(|| {
         observer.step("tune");
-        model = Model::on(devices, &order.state.engine(&order.engine).join(GGUF), &[]).ok();
+        model = Model::on(devices, &order.state.engine(&order.engine).join(GGUF), &[], load.batch_size).ok();
         let tuning = Tuning::measure(model.as_ref()?, load, threads)
             .inspect_err(|problem| log(format!("the engine has the usual settings: {}", problem.message)))
             .ok()?;

@@ -144,8 +144,9 @@ impl Engine {
         let devices = devices::open(&launch.placement, most, seats)?;
         let (text, model) = std::thread::scope(|scope| {
             let text = scope.spawn(|| files.has_tokenizer().then(|| Text::load(&files, None)));
-            let model = engine::verify(folder, Some(&launch.sha256))
-                .and_then(|_| Ok(Model::on(&devices, &folder.join(GGUF), &adapters)?));
+            let model = engine::verify(folder, Some(&launch.sha256)).and_then(|_| {
+                Ok(Model::on(&devices, &folder.join(GGUF), &adapters, launch.load.batch_size)?)
+            });
             (text.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), model)
         });
         let model = model?;
@@ -158,7 +159,8 @@ impl Engine {
             Load { flash_attention: tuning.flash_attention.or(launch.load.flash_attention), ..launch.load };
         let threads = tuning.threads.min(most);
         let draft = launch.attached.draft.map(|draft| -> Result<_> {
-            let model = Model::on(&devices.first_gpu(), &draft.files.verified(&attached)?, &[])?;
+            let model =
+                Model::on(&devices.first_gpu(), &draft.files.verified(&attached)?, &[], load.batch_size)?;
             let sequence_length = draft.load.sequence_length.min(load.sequence_length);
             let context = Context::new(
                 &model,

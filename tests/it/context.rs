@@ -1,5 +1,7 @@
 //! Engines are right, and proven, up to the length that is served.
 
+mod long_rope;
+
 use std::fs;
 
 use enginery_compiler::Format;

@@ -1,7 +1,7 @@
 //! The load that an engine is served with, and the memory that it takes.
 
 use enginery_model::Summary;
-use enginery_runtime::Load;
+use enginery_runtime::{KvCache, Load};
 
 use crate::spec::Job;
 
@@ -50,6 +50,19 @@ pub fn cache_bytes(model: &Summary, load: Load, cells: usize) -> u64 {
     load.kv_cache.bytes(per_token.saturating_mul(cells as u64))
 }
 
+/// The cells of a replica's KV cache, and of a second one for the texts that get LongRoPE's short factors.
+fn served_cells(model: &Summary, load: Load) -> (usize, usize) {
+    let length = load.sequence_length + model.soft_prompt;
+    let whole = Load { sequence_length: length, ..load }.cells();
+    let Some(short_length) = model.short_rope_positions.filter(|short| *short < length) else {
+        return (whole, 0);
+    };
+    let short = Load { sequence_length: short_length, ..load }.cells();
+    // llama.cpp picks the factors by a cache's size, so the one for long texts must be the larger.
+    let pools = if model.has_own_caches { load.batch_size } else { 1 };
+    (whole.max(short.saturating_add(pools * Load::CELL_STEP)), short)
+}
+
 /// To build and to serve, with every slot full.
 pub fn memory(model: &Summary, engine: u64, load: Load) -> (u64, u64) {
     let [hidden, vocabulary, width] =
@@ -68,15 +81,30 @@ pub fn memory(model: &Summary, engine: u64, load: Load) -> (u64, u64) {
         );
         return (reference.max(serve), serve);
     }
-    let length = load.sequence_length + model.soft_prompt;
-    // Texts that get LongRoPE's short factors have a KV cache of their own.
-    let short = model.short_rope_positions.filter(|short| *short < length).unwrap_or(0);
-    let [whole, short] =
-        [length, short].map(|sequence_length| cache(Load { sequence_length, ..load }.cells()));
-    let serve = running.saturating_add(whole).saturating_add(short);
+    let (whole, short) = served_cells(model, load);
+    let serve = running.saturating_add(cache(whole)).saturating_add(cache(short));
     // A window's logits are held five times: by llama.cpp twice, and for both sides and the first window.
     let compare = running + cache(512) + 4 * 5 * 512 * vocabulary;
-    (reference.max(compare).max(serve), serve)
+    let mut build = reference.max(compare).max(serve);
+    if short > 0 && load.kv_cache.is_quantized() {
+        // The check `context` also runs with a float16 cache, which must exceed the short pool to get the long factors.
+        let float16 = Load { kv_cache: KvCache::Float16, ..load };
+        build = build.max(running.saturating_add(cache_bytes(
+            model,
+            float16,
+            short.saturating_add(Load::CELL_STEP),
+        )));
+    }
+    (build, serve)
+}
+
+#[test]
+fn long_rope_has_a_second_kv_cache_above_the_original_length() {
+    let model = Summary { short_rope_positions: Some(600), ..Summary::default() };
+    let cells = |length| served_cells(&model, Load::new(4, length, KvCache::Float16));
+    assert_eq!(cells(600), (4 * 768, 0));
+    assert_eq!(cells(601), (4 * 768 + 256, 4 * 768));
+    assert_eq!(cells(2048), (4 * 2048, 4 * 768));
 }
 
 #[test]
@@ -85,7 +113,7 @@ fn a_decoder_that_gives_embeddings_has_a_kv_cache() {
         let (family, embedding) = (family.into(), Some(Default::default()));
         let model =
             Summary { family, embedding, layers: 28, kv_heads: 8, head_size: 128, ..Summary::default() };
-        memory(&model, 0, Load::new(4, 4096, enginery_runtime::KvCache::Float16)).1
+        memory(&model, 0, Load::new(4, 4096, KvCache::Float16)).1
     };
     assert_eq!(serve("qwen3") - serve("nomic-bert"), 2 * 28 * 8 * 128 * 2 * 4 * 4096);
 }

@@ -51,7 +51,7 @@ pub fn misfits(job: &Job, input: &Input, survey: &Survey, load: Load) -> Vec<Pro
         refuse("serve.flash_attention", &cause, "use `auto`, or `quantization.kv_cache: float16`");
     }
     for key in job.spec.serve.iter().flat_map(|serve| serve.cached_keys()).filter(|_| model.has_own_caches) {
-        let cause = " has no effect with recurrent layers, LongRoPE past its original length, or a soft prompt under a sliding window";
+        let cause = " has no effect with recurrent layers, or with a soft prompt under a sliding window";
         refuse(key, cause, "remove it");
     }
     if let Some(cause) = job.spec.serve.as_ref().and_then(|serve| excess_beams(&serve.defaults, model, load))
@@ -72,9 +72,10 @@ pub fn misfits(job: &Job, input: &Input, survey: &Survey, load: Load) -> Vec<Pro
                 &format!(" is not known to shift the keys of `{}` rightly", model.family),
                 "remove it",
             );
-        } else if ["yarn", "long_rope"]
-            .iter()
-            .any(|kind| rope.is_some_and(|rope| rope["scaling"]["type"] == *kind))
+        } else if model.short_rope_positions.is_some()
+            || ["yarn", "long_rope"]
+                .iter()
+                .any(|kind| rope.is_some_and(|rope| rope["scaling"]["type"] == *kind))
         {
             refuse(key, " cannot shift the positions of YaRN or LongRoPE", "remove it");
         } else if load.kv_cache.is_quantized() {
@@ -117,7 +118,11 @@ fn excess_beams(defaults: &Generation, model: &Summary, load: Load) -> Option<St
             .then(|| format!(" is {beams}, but this model takes a slot for each, and has {slots}"));
     }
     let length = (defaults.max_new_tokens? as usize).min(load.sequence_length - 1);
-    (beams > 1 && beams * length >= load.cells())
+    // With LongRoPE, the replies start in the smaller pool of the short factors.
+    let short_positions = model.short_rope_positions.unwrap_or(usize::MAX).saturating_sub(model.soft_prompt);
+    let short = Load { sequence_length: short_positions.min(load.sequence_length), ..load };
+    let overflows = |pool: Load| beams * length.min(pool.sequence_length.saturating_sub(1)) >= pool.cells();
+    (beams > 1 && (overflows(load) || overflows(short)))
         .then(|| format!(": the KV cache cannot hold {beams} replies of {length} tokens"))
 }
 

@@ -23,7 +23,7 @@ impl Gate<'_> {
         let corpus = Corpus::new(text, self.trial.load, self.trial.limits)?;
         let expected = Expected::compute(self, None, &corpus, observer)?;
         let (model, mut own) = (
-            Model::on(self.trial.devices, &self.trial.engine.join(GGUF), &[file.into()])?,
+            Model::on(self.trial.devices, &self.trial.engine.join(GGUF), &[file.into()], 1)?,
             Verdict::default(),
         );
         fidelity::judge(self, &model, None, &corpus, &expected, &mut own, observer)?;

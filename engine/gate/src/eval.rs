@@ -142,7 +142,7 @@ impl Eval {
             }
         };
         let theirs = self.baseline.as_ref().map(|Baseline { folder, kv_cache, .. }| {
-            let (model, text) = Model::open(folder, devices)?;
+            let (model, text) = Model::open(folder, devices, 1)?;
             match model.embedding() {
                 Some(_) => Ok(Err(Problem::new(
                     "it is an embedding model",

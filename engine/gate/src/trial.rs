@@ -143,7 +143,7 @@ impl Trial<'_> {
     pub(crate) fn open(&self, tuned: Tuned) -> Result<(Arc<Model>, Arc<Text>)> {
         match tuned.model {
             Some(model) => model.with_text(self.engine),
-            None => Model::open(self.engine, self.devices),
+            None => Model::open(self.engine, self.devices, self.load.batch_size),
         }
     }
 

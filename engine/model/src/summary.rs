@@ -103,8 +103,7 @@ impl From<&Description> for Summary {
             experts_used: model.experts.map(|experts| experts.used),
             ignored_window: model.ignored_window(),
             soft_prompt,
-            has_own_caches: model.short_rope_positions().is_some()
-                || (soft_prompt > 0 && model.window.is_some() && model.gguf.applies_window),
+            has_own_caches: soft_prompt > 0 && model.window.is_some() && model.gguf.applies_window,
             short_rope_positions: model.short_rope_positions(),
             embedding: model.embedding.clone(),
         }
@@ -206,7 +205,7 @@ impl Summary {
             experts_used: size("expert_used_count", 1 << 12),
             ignored_window: window.filter(|window| !slides && *window < positions),
             soft_prompt,
-            has_own_caches: is_recurrent || short_rope_positions.is_some() || (soft_prompt > 0 && slides),
+            has_own_caches: is_recurrent || (soft_prompt > 0 && slides),
             short_rope_positions,
             embedding,
         })

@@ -23,6 +23,21 @@ pub struct Abilities {
     /// A recurrent model's state has no parts.
     pub cuts: bool,
     pub shifts: bool,
+    /// The longest text that gets LongRoPE's short factors, if longer ones are served too. Such texts have a KV cache of
+    /// their own, with this length for each of the `batch_size` sequences.
+    pub short_rope_length: Option<usize>,
+}
+
+impl Abilities {
+    /// Whether a text of this length is past [`Self::short_rope_length`].
+    pub fn has_long_factors(&self, text_length: usize) -> bool {
+        self.short_rope_length.is_some_and(|short| text_length > short)
+    }
+
+    /// How many tokens a text of this length can grow by before all its keys must be computed again.
+    pub fn room_with_same_factors(&self, text_length: usize) -> usize {
+        self.short_rope_length.and_then(|short| short.checked_sub(text_length)).unwrap_or(usize::MAX)
+    }
 }
 
 /// A model with a KV cache of several slots.
@@ -55,7 +70,7 @@ pub trait Backend: Send {
     /// A copy of these positions. Needs `cuts`.
     fn save(&mut self, slot: usize, positions: Range<usize>) -> Option<Vec<u8>>;
 
-    /// Adds what was saved to a slot that ends where it starts. False if there is no room.
+    /// Adds what was saved to a slot that ends where it starts, and is prepared for the same factors. False if there is no room.
     fn restore(&mut self, slot: usize, saved: &[u8]) -> bool;
 
     /// Drops these positions, and moves the later ones up. Needs `shifts`, and a slot that shares nothing.

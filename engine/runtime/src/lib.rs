@@ -7,6 +7,7 @@ mod heaps;
 pub mod llama;
 mod process;
 mod pulse;
+mod quota;
 mod request;
 mod schedule;
 mod search;

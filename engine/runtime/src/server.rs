@@ -7,6 +7,7 @@ use std::thread::{self, JoinHandle};
 use enginery_model::Problem;
 use enginery_model::text::Text;
 
+use crate::quota::Quota;
 use crate::schedule::{Needs, Scheduler, Task};
 use crate::search::{Choice, Grammars, Rules, Vocabulary};
 use crate::{
@@ -228,19 +229,17 @@ impl Server {
             return Ok((wanted.unwrap_or(usize::MAX), Needs { slots: 1, seats: prompt.div_ceil(seat) }));
         }
         let mut longest = wanted.unwrap_or(usize::MAX).min(limit - prompt);
-        // Lanes hold the prompt once only if none of them may have to read it again.
-        let shares = self.serving.use_cache
-            && self.abilities.cuts
-            && (beams > 1 || prompt + longest <= self.abilities.savable);
-        let (shared, own) = if shares { (prompt, 0) } else { (0, prompt) };
-        let fitting = if self.abilities.cuts {
-            (cells - shared).checked_div(own + longest).unwrap_or(1)
-        } else {
-            batch_size
+        let quota = Quota {
+            load: self.load,
+            abilities: self.abilities,
+            use_cache: self.serving.use_cache,
+            prompt,
+            beams,
         };
+        let fitting = quota.most_lanes(longest);
         let slots = if beams > 1 { beams } else { choices.min(fitting).min(self.abilities.slots) };
         if slots > fitting {
-            longest = ((cells - shared) / beams).saturating_sub(own);
+            longest = quota.longest_reply(beams, longest);
             if wanted.is_some() || longest == 0 {
                 let range = format!(
                     "at most {fitting} for this length: the KV cache holds {beams} replies of {longest} tokens"
@@ -248,9 +247,7 @@ impl Server {
                 return Err(Refusal::Invalid { field: "num_beams", range });
             }
         }
-        let seats =
-            if self.abilities.cuts { (shared + slots * (own + longest)).div_ceil(seat) } else { slots };
-        Ok((longest, Needs { slots, seats }))
+        Ok((longest, Needs { slots, seats: quota.seats(slots, longest) }))
     }
 
     /// One whole reply, on the calling thread.

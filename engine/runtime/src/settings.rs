@@ -55,6 +55,8 @@ impl Load {
     pub const MAX_BATCH_SIZE: usize = 256;
     /// llama.cpp counts the cache's cells in 32 bits.
     pub const MAX_CELLS: usize = 1 << 30;
+    /// llama.cpp rounds the cells of a slot, or of a pool, up to a multiple of this.
+    pub const CELL_STEP: usize = 256;
 
     pub fn new(batch_size: usize, sequence_length: usize, kv_cache: KvCache) -> Self {
         Self { batch_size, sequence_length, kv_cache, flash_attention: None }
@@ -70,9 +72,9 @@ impl Load {
         self.flash_attention.or(self.flash_attention_needed())
     }
 
-    /// llama.cpp rounds each slot up to 256 positions.
+    /// The size of the KV cache, with each slot rounded up.
     pub fn cells(&self) -> usize {
-        self.batch_size.saturating_mul(self.sequence_length.next_multiple_of(256))
+        self.batch_size.saturating_mul(self.sequence_length.next_multiple_of(Self::CELL_STEP))
     }
 }
 

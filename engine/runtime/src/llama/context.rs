@@ -5,7 +5,7 @@ use std::sync::Arc;
 use enginery_model::Problem;
 use llama_cpp_sys_2 as sys;
 
-use super::{Model, failure, log, long_rope, waiting};
+use super::{Model, failure, log, waiting};
 use crate::{Abilities, Backend, Entry, Generation, KvCache, Load};
 
 /// Tokens in one step: it bounds the compute buffers.
@@ -43,9 +43,8 @@ impl Context {
 
     fn create(model: &Arc<Model>, load: Load, threads: usize, is_pooled: bool) -> Result<Self, Problem> {
         let is_flash = load.flash_attention_fixed().unwrap_or(true);
-        Self::with(model, load, threads, |parameters| {
+        Self::with_cache(model, load, threads, is_pooled, |parameters| {
             if is_pooled {
-                parameters.kv_unified = true;
                 parameters.n_seq_max =
                     (load.batch_size.max(Generation::MAX_BEAMS) + 1).min(Load::MAX_BATCH_SIZE) as u32;
             }
@@ -56,22 +55,41 @@ impl Context {
         })
     }
 
+    /// Each slot has cells of its own.
     pub(super) fn with(
         model: &Arc<Model>,
         load: Load,
         threads: usize,
         adjust: impl FnOnce(&mut sys::llama_context_params),
     ) -> Result<Self, Problem> {
+        Self::with_cache(model, load, threads, false, adjust)
+    }
+
+    fn with_cache(
+        model: &Arc<Model>,
+        load: Load,
+        threads: usize,
+        is_pooled: bool,
+        adjust: impl FnOnce(&mut sys::llama_context_params),
+    ) -> Result<Self, Problem> {
         let reserved = model.reserved();
-        let sequence_length = long_rope::slot_length(model, reserved + load.sequence_length);
-        let load = Load { sequence_length, ..load };
+        let load = Load { sequence_length: reserved + load.sequence_length, ..load };
+        let mut cells = load.cells().min(Load::MAX_CELLS);
+        if let Some(threshold) = &model.long_rope {
+            let pools = if is_pooled { 1 } else { load.batch_size };
+            cells = pools * threshold.cells_for(load.sequence_length, cells / pools)?;
+        }
         // SAFETY: takes no pointers.
         let mut parameters = unsafe { sys::llama_context_default_params() };
-        parameters.n_ctx = load.cells().min(Load::MAX_CELLS) as u32;
+        parameters.n_ctx = cells.try_into().unwrap_or(u32::MAX);
+        if let Some(threshold) = &model.long_rope {
+            // Only the choice of factors may go by the original length that the weights were loaded with.
+            parameters.yarn_orig_ctx = threshold.positions as u32;
+        }
         parameters.n_seq_max = load.batch_size as u32;
         parameters.n_batch = MAX_ENTRIES.min(load.cells()) as u32;
         (parameters.n_threads, parameters.n_threads_batch) = (threads as i32, threads as i32);
-        parameters.kv_unified = false;
+        parameters.kv_unified = is_pooled;
         parameters.no_perf = true;
         parameters.type_k = match load.kv_cache {
             KvCache::Float32 => sys::GGML_TYPE_F32,
@@ -118,6 +136,7 @@ impl Context {
                 && model.only_rotates()
                 && model.window().is_none()
                 && !load.kv_cache.is_quantized(),
+            short_rope_length: None,
         };
         let mut context = Self {
             context,

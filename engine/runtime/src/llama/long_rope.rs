@@ -1,8 +1,8 @@
 //! LongRoPE as `transformers` has it: a text gets the short factors while it fits the original length, and the long ones
 //! at every position once it does not.
 //!
-//! llama.cpp picks one set for each context, by the size of a slot. So there is a context for each set, and a text that
-//! outgrows the first is read again in the second.
+//! llama.cpp picks one set for each context, by the number of cells that a slot can use, which in a pool is all of them.
+//! So there is a context for each set, and a text that outgrows the first is read again in the second.
 
 use std::ffi::c_char;
 use std::ops::Range;
@@ -16,22 +16,25 @@ use llama_cpp_sys_2 as sys;
 use super::{Context, Model};
 use crate::{Abilities, Backend, Entry, Load};
 
-/// llama.cpp rounds a slot's size up to a multiple of this.
-const SLOT_STEP: usize = 256;
-
 /// Where a file's factors change.
+#[derive(Clone, Copy)]
 pub(super) struct Threshold {
-    /// The longest text that gets the short ones.
+    /// The longest text that gets the short factors.
     pub positions: usize,
-    /// Has llama.cpp compare a slot's rounded size with a length that is rounded too. An empty key ends the list.
+    /// The cells that a slot can use in the context for such texts. llama.cpp gets this in place of the original length,
+    /// so it picks the long factors for any larger context.
+    cells: usize,
+    /// The override that says so. An empty key ends the list.
     pub overrides: [sys::llama_model_kv_override; 2],
 }
 
 impl Threshold {
-    pub fn of(gguf: &Path) -> Result<Self, Problem> {
+    pub fn of(gguf: &Path, batch_size: usize) -> Result<Self, Problem> {
         let table = Table::open(gguf).map_err(|error| Vec::from(error).swap_remove(0))?;
         let summary = Summary::of_gguf("the engine", &[&table])?;
         let positions = summary.short_rope_positions.unwrap_or(summary.positions);
+        let slots = if summary.has_own_caches { 1 } else { batch_size };
+        let cells = slots.saturating_mul(positions.next_multiple_of(Load::CELL_STEP)).min(Load::MAX_CELLS);
         // SAFETY: the type holds only numbers, for which zeros are valid.
         let mut overrides: [sys::llama_model_kv_override; 2] = unsafe { std::mem::zeroed() };
         let key = format!("{}.rope.scaling.original_context_length", summary.family);
@@ -39,23 +42,33 @@ impl Threshold {
         let [letters @ .., _terminator] = &mut own.key;
         letters.iter_mut().zip(key.bytes()).for_each(|(letter, byte)| *letter = byte as c_char);
         own.tag = sys::LLAMA_KV_OVERRIDE_TYPE_INT;
-        own.__bindgen_anon_1.val_i64 = positions.next_multiple_of(SLOT_STEP) as i64;
-        Ok(Self { positions, overrides })
+        own.__bindgen_anon_1.val_i64 = cells as i64;
+        Ok(Self { positions, cells, overrides })
     }
-}
 
-/// The size of a slot for which llama.cpp picks the factors that suit a text of this length.
-pub(super) fn slot_length(model: &Model, text_length: usize) -> usize {
-    match model.short_rope_positions {
-        Some(short) if text_length > short => text_length.max(short.next_multiple_of(SLOT_STEP) + 1),
-        _ => text_length,
+    /// How many cells a slot must be able to use, at least `wanted`, to get the factors for a text of this length.
+    pub fn cells_for(&self, text_length: usize, wanted: usize) -> Result<usize, Problem> {
+        if text_length > self.positions {
+            return Ok(wanted.max(self.cells + Load::CELL_STEP));
+        }
+        if wanted > self.cells {
+            return Err(Problem::new(
+                format!(
+                    "LongRoPE's short factors hold for up to {} cells of KV cache, not {wanted}",
+                    self.cells
+                ),
+                "lower `target.batch_size`",
+            ));
+        }
+        Ok(wanted)
     }
 }
 
 /// What decodes texts of any length up to the load's.
 pub fn backend(model: &Arc<Model>, load: Load, threads: usize) -> Result<Box<dyn Backend>, Problem> {
     let whole = Context::new(model, load, threads)?;
-    let short_length = model.short_rope_positions.unwrap_or(0).saturating_sub(model.reserved());
+    let short_positions = model.long_rope.map_or(0, |threshold| threshold.positions);
+    let short_length = short_positions.saturating_sub(model.reserved());
     if !(1..load.sequence_length).contains(&short_length) {
         return Ok(Box::new(whole));
     }
@@ -138,7 +151,7 @@ impl Backend for TwoContexts {
     }
 
     fn abilities(&self) -> Abilities {
-        self.long.abilities()
+        Abilities { short_rope_length: Some(self.short_length), ..self.long.abilities() }
     }
 
     fn share(&mut self, from: usize, to: usize) {

@@ -25,8 +25,8 @@ pub struct Model {
     pub(super) soft_prompt: Vec<f32>,
     /// They are freed with the model.
     pub(super) adapters: Vec<NonNull<sys::llama_adapter_lora>>,
-    /// The longest text that gets LongRoPE's short factors, if the file has two sets.
-    pub(super) short_rope_positions: Option<usize>,
+    /// Set if the file has two sets of LongRoPE's factors.
+    pub(super) long_rope: Option<Threshold>,
     pub(super) splits_tensors: bool,
     /// On GPUs or ranks, where each copy to or from the KV cache is a round trip.
     pub(crate) is_apart: bool,
@@ -38,18 +38,25 @@ unsafe impl Send for Model {}
 unsafe impl Sync for Model {}
 
 impl Model {
+    /// On the CPU, for a `batch_size` of 1.
     pub fn load(gguf: &Path) -> Result<Arc<Self>, Problem> {
-        Self::on(&Devices::default(), gguf, &[])
+        Self::on(&Devices::default(), gguf, &[], 1)
     }
 
-    /// A context applies one of these LoRA files at a time, by its index.
-    pub fn on(devices: &Devices, gguf: &Path, adapters: &[PathBuf]) -> Result<Arc<Self>, Problem> {
+    /// A context applies one of these LoRA files at a time, by its index. `batch_size` is the largest of any context's:
+    /// with LongRoPE, the size of the pool for short texts is fixed when the weights are loaded.
+    pub fn on(
+        devices: &Devices,
+        gguf: &Path,
+        adapters: &[PathBuf],
+        batch_size: usize,
+    ) -> Result<Arc<Self>, Problem> {
         super::require_kernels()?;
         let hint = "check the free memory, then build the engine again";
         let (path, file) =
             (c_path(gguf)?, Gguf::open(gguf).map_err(|error| Problem::new(error.to_string(), hint))?);
         let has_room = gguf.metadata().is_ok_and(|file| file.len() < MEMORY.load(Ordering::Relaxed) / 2);
-        let threshold = if file.has_two_ropes() { Some(Threshold::of(gguf)?) } else { None };
+        let threshold = if file.has_two_ropes() { Some(Threshold::of(gguf, batch_size)?) } else { None };
         let model = devices.place(|mut parameters| {
             if let Some(threshold) = &threshold {
                 parameters.kv_overrides = threshold.overrides.as_ptr();
@@ -63,7 +70,7 @@ impl Model {
             model,
             soft_prompt: file.soft_prompt,
             adapters: Vec::new(),
-            short_rope_positions: threshold.map(|threshold| threshold.positions),
+            long_rope: threshold,
             splits_tensors: devices.splits_tensors(),
             is_apart: devices.are_apart(),
         };
@@ -119,7 +126,7 @@ impl Model {
     pub(super) fn pools_cache(&self) -> bool {
         // A pool would give away the cells of a soft prompt once a window has slid past them.
         let keeps_soft_prompt = self.soft_prompt.is_empty() || self.window().is_none();
-        !self.is_recurrent() && self.short_rope_positions.is_none() && keeps_soft_prompt
+        !self.is_recurrent() && keeps_soft_prompt
     }
 
     pub(super) fn heads(&self) -> usize {
@@ -144,8 +151,9 @@ impl Model {
     /// YaRN and LongRoPE also stretch a key, and a shift would stretch all keys once more.
     pub(super) fn only_rotates(&self) -> bool {
         let scaling = |key: &str| self.own_setting(&format!("rope.scaling.{key}"));
-        let stretches =
-            scaling("type").is_some_and(|kind| kind == "yarn") || scaling("attn_factor").is_some();
+        let stretches = scaling("type").is_some_and(|kind| kind == "yarn")
+            || scaling("attn_factor").is_some()
+            || self.long_rope.is_some();
         !stretches && self.setting("general.architecture").is_some_and(|name| ROTATE_KEYS.contains(&&*name))
     }
 

@@ -21,8 +21,8 @@ enum Specials {
 
 impl Model {
     /// An engine's weights, and what it makes of text.
-    pub fn open(engine: &Path, devices: &Devices) -> Result<(Arc<Self>, Arc<Text>)> {
-        Self::on(devices, &engine.join(GGUF), &[])?.with_text(engine)
+    pub fn open(engine: &Path, devices: &Devices, batch_size: usize) -> Result<(Arc<Self>, Arc<Text>)> {
+        Self::on(devices, &engine.join(GGUF), &[], batch_size)?.with_text(engine)
     }
 
     /// What [`Self::open`] gives, for weights that are already loaded.

@@ -100,12 +100,12 @@ impl Scheduler {
     fn start(&mut self) -> Vec<(usize, Problem)> {
         let mut failures = Vec::new();
         for index in 0..self.running.len() {
-            let (task, savable) = (&self.running[index], self.backend.abilities().savable);
+            let (task, abilities) = (&self.running[index], self.backend.abilities());
             let leads = |other: &Task| {
                 let (own, theirs) = (&task.rules.request, &other.rules.request);
                 other.phase == Phase::Reading
-                    && theirs.prompt.len() <= savable
-                    && Sequence::prompt(own).shared_with(Sequence::prompt(theirs))
+                    && theirs.prompt.len() <= abilities.savable
+                    && Sequence::prompt(own).shared_with(Sequence::prompt(theirs), abilities)
                         >= (other.usage.cached + PIECE).max(theirs.prompt.len() / 2)
             };
             let waits = || self.prefixes.is_on() && task.reads_prefixes() && self.running.iter().any(leads);
@@ -229,6 +229,8 @@ impl Scheduler {
             let (tokens, vocabulary) = (&task.lanes[share.lane].tokens, task.rules.text.tokenizer.size());
             let room =
                 task.room(&task.lanes[share.lane]).min(load.sequence_length.saturating_sub(tokens.len()));
+            // A guess past LongRoPE's original length would be checked with the wrong factors.
+            let room = room.min(self.backend.abilities().room_with_same_factors(tokens.len()));
             let mut guesses = guess::look_up(tokens, if serving.lookup { room.min(MAX_GUESSES) } else { 0 });
             let odds = task.odds.of(Some(DRAFTED));
             let is_better = room > 0 && guesses.first().is_none_or(|first| task.odds.of(first.kind) < odds);

@@ -86,7 +86,10 @@ impl Prefixes {
         slot: usize,
         prompt: Sequence,
     ) -> (usize, Option<Vec<f32>>) {
-        let (mut parent, mut held, now) = (Parent::Root(prompt.scope()), 0, self.tick());
+        // The prompt's length decides which of LongRoPE's KV caches the pieces go into.
+        backend.prepare(slot, prompt.tokens.len());
+        let mut parent = Parent::Root(prompt.scope(backend.abilities()));
+        let (mut held, now) = (0, self.tick());
         for (depth, tokens) in prompt.tokens.chunks(PIECE).enumerate() {
             let Some((key, count)) = self.nearest(&parent, prompt, held..held + tokens.len()) else { break };
             let piece = self.pieces.get_mut(&key).expect("it was just found");
@@ -112,7 +115,7 @@ impl Prefixes {
         if !self.is_on() || held.tokens.len() > backend.abilities().savable {
             return;
         }
-        let (mut parent, now) = (Parent::Root(held.scope()), self.tick());
+        let (mut parent, now) = (Parent::Root(held.scope(backend.abilities())), self.tick());
         for (depth, tokens) in held.tokens.chunks(PIECE).enumerate() {
             let (positions, used) = (depth * PIECE..depth * PIECE + tokens.len(), (now, Reverse(depth)));
             // A piece that only starts with these tokens does not count. The time and the room that it would save

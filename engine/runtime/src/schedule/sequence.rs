@@ -5,7 +5,7 @@
 //! earlier one's alone, a client could leave guesses in the cache and see which of them another's request uses.
 
 use super::prefix::common;
-use crate::{CacheSalt, Request};
+use crate::{Abilities, CacheSalt, Request};
 
 /// Within a message, reuse ends at a multiple of this many tokens.
 pub const BLOCK: usize = 64;
@@ -15,6 +15,8 @@ pub const BLOCK: usize = 64;
 pub struct Scope {
     adapter: Option<usize>,
     salt: Option<CacheSalt>,
+    /// With LongRoPE, the same tokens have other keys in a text that is past the original length.
+    has_long_factors: bool,
 }
 
 /// A request's prompt, perhaps with its reply.
@@ -34,8 +36,12 @@ impl<'a> Sequence<'a> {
         Self { request, tokens }
     }
 
-    pub fn scope(&self) -> Scope {
-        Scope { adapter: self.request.adapter, salt: self.request.cache_salt.clone() }
+    pub fn scope(&self, abilities: Abilities) -> Scope {
+        Scope {
+            adapter: self.request.adapter,
+            salt: self.request.cache_salt.clone(),
+            has_long_factors: abilities.has_long_factors(self.tokens.len()),
+        }
     }
 
     /// Whether reuse may end after this many tokens.
@@ -47,8 +53,8 @@ impl<'a> Sequence<'a> {
     }
 
     /// How many tokens one of the two can take over from the other.
-    pub fn shared_with(&self, other: Self) -> usize {
-        if self.scope() != other.scope() {
+    pub fn shared_with(&self, other: Self, abilities: Abilities) -> usize {
+        if self.scope(abilities) != other.scope(abilities) {
             return 0;
         }
         let mut lengths = (0..=common(self.tokens, other.tokens)).rev();
