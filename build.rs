@@ -1,6 +1,5 @@
 fn main() {
-    // `sqlx::migrate!` embeds the folder, and cargo would not notice a new file in it.
-    println!("cargo:rerun-if-changed=migrations");
+    println!("cargo:rerun-if-changed=build.rs");
     if std::env::var_os("CARGO_FEATURE_PORTABLE").is_some() {
         // The older kind of search path also holds for what the libraries need.
         println!("cargo:rustc-link-arg-bins=-Wl,--disable-new-dtags,-rpath,$ORIGIN/../lib");

@@ -3,16 +3,18 @@
 #![no_main]
 
 mod mutate;
+mod targets;
 
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::LazyLock;
 
-use enginery::fuzz::{Target, target};
 use libfuzzer_sys::{Corpus, fuzz_mutator, fuzz_target, fuzzer_mutate};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use serde_json::Value;
+
+use self::targets::{Target, target};
 
 fn setting(name: &str) -> String {
     std::env::var(name).expect("run it with scripts/fuzz")

@@ -1,0 +1,46 @@
+//! A revision on the Hub, pinned to the digests of its files.
+
+use std::collections::BTreeMap;
+
+use enginery_spec::Origin;
+use serde::{Deserialize, Serialize};
+
+/// A revision of a repository, pinned to the digests of the files that a build may read.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Pin {
+    pub repo: String,
+    pub revision: String,
+    pub commit: String,
+    pub files: BTreeMap<String, Entry>,
+    /// The spec's `model.file`, for which those were chosen.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub file: Option<String>,
+    /// The version of the rule by which the files were chosen. A pin of an older one may lack some.
+    #[serde(default)]
+    pub selection: u32,
+}
+
+impl Pin {
+    /// Its key among a job's pins.
+    pub fn origin(&self) -> String {
+        Origin::hub(&self.repo, Some(&self.revision), self.file.as_deref()).to_string()
+    }
+
+    pub fn is_part_of(&self, other: &Self) -> bool {
+        self.commit == other.commit
+            && self.files.iter().all(|(name, file)| other.files.get(name) == Some(file))
+    }
+
+    /// For the published engine whose files' names start with `folder`.
+    pub fn within(mut self, folder: &str) -> Self {
+        self.files.retain(|name, _| name.starts_with(folder));
+        self
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    pub size: u64,
+    /// SHA-256 for a large file, git's blob id for a small one.
+    pub digest: String,
+}

@@ -1,0 +1,35 @@
+//! Where an engine runs.
+
+use enginery_compiler::shard::Split;
+use enginery_spec::{Hardware, Runtime};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// Where an engine runs, and how it is split there. A report holds for one.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Placement {
+    pub runtime: Runtime,
+    pub hardware: Hardware,
+    pub parallelism: Split,
+}
+
+impl Placement {
+    /// Whether the embedded runtime starts a process for each rank.
+    pub fn has_cpu_ranks(&self) -> bool {
+        self.runtime.is_embedded() && self.hardware == Hardware::Cpu && self.parallelism.world() > 1
+    }
+
+    /// Whether a replica starts ranks or a vendor's server, which listen without a key.
+    pub fn needs_private_network(&self) -> bool {
+        self.has_cpu_ranks() || !self.runtime.is_embedded()
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Family {
+    Inf2,
+    Trn1,
+    Trn1n,
+    Trn2,
+}

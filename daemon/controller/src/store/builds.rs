@@ -1,0 +1,221 @@
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use enginery_artifact::{Pin, Recipe, Report, Step};
+use enginery_base::clock::now;
+use enginery_base::error::{Error, Result};
+use enginery_build::History;
+use enginery_executor::JobId;
+use enginery_spec::Job;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use sqlx::types::Json;
+use sqlx::{FromRow, query, query_as, query_scalar};
+
+use super::{Content, Store, jobs, refutation};
+
+/// Per job, besides those that were released.
+const KEPT_BUILDS: i64 = 100;
+/// So many of a job's last releases keep their specs, each of which can hold megabytes of text.
+const KEPT_DEFINITIONS: i64 = 20;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema, sqlx::Type)]
+#[serde(rename_all = "lowercase")]
+#[sqlx(rename_all = "lowercase")]
+pub enum BuildState {
+    Running,
+    Passed,
+    Failed,
+    /// By a user.
+    Cancelled,
+    /// By a newer edit.
+    Outdated,
+    /// By the daemon's end.
+    Interrupted,
+}
+
+impl std::fmt::Display for BuildState {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+#[derive(Debug, Clone, FromRow)]
+pub struct Build {
+    #[sqlx(rename = "build")]
+    pub id: i64,
+    pub goal: String,
+    pub attempt: u32,
+    pub state: BuildState,
+    #[sqlx(json(nullable))]
+    pub error: Option<Error>,
+    #[sqlx(skip)]
+    pub report: Option<Arc<Report>>,
+    /// Only if it has passed.
+    #[sqlx(json(nullable))]
+    pub content: Option<Content>,
+    /// See [`super::Release::refutation`].
+    #[sqlx(json(nullable))]
+    pub refutation: Option<Error>,
+    #[sqlx(rename = "build_commit")]
+    pub commit: Option<String>,
+    /// The one that began last.
+    pub step: Option<String>,
+    pub started_at: i64,
+    pub retry_at: Option<i64>,
+}
+
+/// A spec, with the commits on the Hub that it was resolved to.
+pub struct PinnedSpec {
+    pub job: Job,
+    /// By origin. Some may be of origins that the spec no longer has.
+    pub pins: BTreeMap<String, Pin>,
+}
+
+impl PinnedSpec {
+    /// The digests of the files that a build of it reads from the Hub.
+    pub fn downloads(&self) -> Vec<String> {
+        let dataset = self.job.dataset();
+        let origins = self.job.origins().chain(&dataset);
+        let pins = origins.filter_map(|origin| self.pins.get(&origin.to_string()));
+        pins.flat_map(|pin| pin.files.values()).map(|file| file.digest.clone()).collect()
+    }
+}
+
+impl Store {
+    /// Records a build before it starts, and returns what it is to build. `None` if the goal has moved.
+    pub async fn begin_build(
+        &self,
+        job: JobId,
+        goal: &str,
+        attempt: u32,
+    ) -> Result<Option<(i64, Job, History)>> {
+        let mut transaction = self.write().await?;
+        if jobs::record(&mut transaction, job).await?.goal().as_deref() != Some(goal) {
+            return Ok(None);
+        }
+        let (definition, mut history) = jobs::definition(&mut transaction, job).await?;
+        let sql = "SELECT report FROM builds WHERE job = ? AND goal = ? AND state = 'passed' AND refutation IS NULL \
+                   ORDER BY id DESC LIMIT 1";
+        let passed: Option<Json<Report>> =
+            query_scalar(sql).bind(job).bind(goal).fetch_optional(&mut *transaction).await?;
+        history.passed = passed.map(|report| report.0);
+        let sql = "INSERT INTO builds (job, goal, attempt, state, started_at, spec_commit, shape, inputs, definition) \
+                   SELECT id, ?, ?, 'running', ?, spec_commit, settings ->> 'shape', inputs, definition FROM jobs WHERE id = ? RETURNING id";
+        let id = query_scalar(sql)
+            .bind(goal)
+            .bind(attempt)
+            .bind(now())
+            .bind(job)
+            .fetch_one(&mut *transaction)
+            .await?;
+        let sql = "DELETE FROM builds WHERE job = ?1 AND id NOT IN (SELECT build FROM releases WHERE job = ?1) \
+                   AND id <= (SELECT id FROM builds WHERE job = ?1 ORDER BY id DESC LIMIT 1 OFFSET ?2)";
+        query(sql).bind(job).bind(KEPT_BUILDS).execute(&mut *transaction).await?;
+        let sql = "UPDATE builds SET definition = NULL, pins = NULL WHERE job = ?1 AND id < ?2 AND definition NOT NULL \
+                   AND id NOT IN (SELECT build FROM releases WHERE job = ?1 GROUP BY build ORDER BY max(id) DESC LIMIT ?3)";
+        query(sql).bind(job).bind(id).bind(KEPT_DEFINITIONS).execute(&mut *transaction).await?;
+        transaction.commit().await?;
+        Ok(Some((id, definition, history)))
+    }
+
+    pub async fn begin_step(&self, build: i64, name: &str) -> Result<()> {
+        let sql = "INSERT INTO steps (build, name, started_at) VALUES (?, ?, ?)";
+        query(sql).bind(build).bind(name).bind(now()).execute(&self.writer).await?;
+        Ok(())
+    }
+
+    pub async fn end_step(&self, build: i64, step: &Step) -> Result<()> {
+        let sql = "UPDATE steps SET seconds = ?, peak_memory_bytes = ? WHERE build = ? AND name = ?";
+        let peak = step.peak_memory_bytes.map(|bytes| bytes as i64);
+        query(sql).bind(step.seconds).bind(peak).bind(build).bind(&step.name).execute(&self.writer).await?;
+        Ok(())
+    }
+
+    /// The gate has spoken. The engine is on disk before it gets its row.
+    pub async fn judge_build(
+        &self,
+        build: i64,
+        report: &Report,
+        recipe: &Recipe,
+        content: &Content,
+    ) -> Result<()> {
+        let mut transaction = self.write().await?;
+        let insert =
+            query("INSERT OR IGNORE INTO engines (id, recipe, bytes, created_at) VALUES (?, ?, ?, ?)");
+        let insert = insert.bind(&report.engine).bind(Json(recipe)).bind(report.bytes as i64).bind(now());
+        insert.execute(&mut *transaction).await?;
+        let refusal = report.verdict.refusal().map(|problem| Json(Error::from(problem)));
+        let state = if refusal.is_none() { BuildState::Passed } else { BuildState::Failed };
+        let sql = "UPDATE builds SET state = ?, error = ?, engine = ?, report = json_set(?, '$.spec_commit', spec_commit), ended_at = ?, \
+                   content = ?, pins = (SELECT pins FROM jobs WHERE id = job) WHERE id = ? AND state = 'running'";
+        let update = query(sql).bind(state).bind(refusal).bind(&report.engine).bind(Json(report)).bind(now());
+        let update = update.bind(report.verdict.passed.then_some(Json(content))).bind(build);
+        update.execute(&mut *transaction).await?;
+        refutation::refute(&mut transaction, build, report, content).await?;
+        Ok(transaction.commit().await?)
+    }
+
+    /// Ends a running build that has no report.
+    pub async fn end_build(
+        &self,
+        build: i64,
+        state: BuildState,
+        error: Option<&Error>,
+        retry_at: Option<i64>,
+    ) -> Result<()> {
+        let sql = "UPDATE builds SET state = ?, error = ?, retry_at = ?, ended_at = ? WHERE id = ? AND state = 'running'";
+        let update = query(sql).bind(state).bind(error.map(Json)).bind(retry_at).bind(now()).bind(build);
+        update.execute(&self.writer).await?;
+        Ok(())
+    }
+
+    /// How many of the attempts before this one crashed, and did not only wait.
+    pub async fn crashes(&self, job: JobId, attempt: u32) -> Result<u32> {
+        let sql = "SELECT count(*) FROM (SELECT error FROM builds WHERE job = ? AND state = 'failed' ORDER BY id DESC LIMIT ?) \
+                   WHERE error ->> 'class' = 'retry'";
+        Ok(query_scalar(sql).bind(job).bind(attempt.saturating_sub(1)).fetch_one(&self.readers).await?)
+    }
+
+    /// Cancels the latest build, if it runs or is to be tried again.
+    pub async fn cancel(&self, job: JobId) -> Result<bool> {
+        let sql = "UPDATE builds SET state = 'cancelled', retry_at = NULL, ended_at = coalesce(ended_at, ?) \
+                   WHERE id = (SELECT max(id) FROM builds WHERE job = ?) AND (state = 'running' OR retry_at NOT NULL)";
+        Ok(query(sql).bind(now()).bind(job).execute(&self.writer).await?.rows_affected() > 0)
+    }
+
+    /// That of this build, or else of the last that reached the gate.
+    pub async fn report(&self, job: JobId, build: Option<i64>) -> Result<Option<Report>> {
+        let sql = "SELECT report FROM builds WHERE job = ? AND report NOT NULL AND id = coalesce(?, id) ORDER BY id DESC LIMIT 1";
+        let report: Option<Json<Report>> =
+            query_scalar(sql).bind(job).bind(build).fetch_optional(&self.readers).await?;
+        Ok(report.map(|report| report.0))
+    }
+
+    /// What a released build was made from, unless that was long ago or in an earlier version.
+    pub async fn spec_of_build(&self, build: i64) -> Result<Option<PinnedSpec>> {
+        let sql = "SELECT definition, coalesce(pins, '{}') FROM builds WHERE id = ? AND definition NOT NULL";
+        self.pinned_spec(sql, build).await
+    }
+
+    /// The job's last valid one.
+    pub async fn spec_of_job(&self, job: JobId) -> Result<Option<PinnedSpec>> {
+        let sql = "SELECT definition, coalesce(pins, '{}') FROM jobs WHERE id = ? AND definition NOT NULL";
+        self.pinned_spec(sql, job).await
+    }
+
+    async fn pinned_spec(&self, sql: &'static str, id: i64) -> Result<Option<PinnedSpec>> {
+        let row = query_as(sql).bind(id).fetch_optional(&self.readers).await?;
+        Ok(row.map(|(Json(job), Json(pins))| PinnedSpec { job, pins }))
+    }
+
+    /// Gives a fresh start to what a restart may help: letters, and builds that a spec did not cause to fail,
+    /// or else `all`.
+    pub async fn forgive_failures(&self, all: bool) -> Result<()> {
+        let sql = "UPDATE builds SET state = 'interrupted', attempt = 1, retry_at = NULL \
+                   WHERE id IN (SELECT max(id) FROM builds GROUP BY job) AND state = 'failed' AND (? OR error ->> 'class' != 'stall')";
+        query(sql).bind(all).execute(&self.writer).await?;
+        query("UPDATE outbox SET due_at = 0 WHERE due_at > 0").execute(&self.writer).await?;
+        Ok(())
+    }
+}

@@ -1,0 +1,97 @@
+//! A job's past, as `enginery history` shows it.
+
+use std::collections::BTreeMap;
+
+use enginery_base::error::Result;
+use enginery_base::state::State;
+use enginery_executor::JobId;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use sqlx::{FromRow, query_as};
+
+use super::{BuildState, Cause, Record, Store};
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Past {
+    /// The last 100, newest first. The first is the current one.
+    pub releases: Vec<PastRelease>,
+    /// The last 100, newest first.
+    pub builds: Vec<PastBuild>,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema, FromRow)]
+pub struct PastRelease {
+    pub engine: String,
+    pub build: i64,
+    pub cause: Cause,
+    /// Of the spec, if that is in git.
+    pub commit: Option<String>,
+    /// The model's commit on the Hub.
+    pub revision: Option<String>,
+    pub created_at: String,
+    /// The ids of its adapters, by their names.
+    #[serde(default)]
+    #[sqlx(skip)]
+    pub adapters: BTreeMap<String, String>,
+    /// Whether the engine and its adapters are still there to roll back to.
+    #[sqlx(skip)]
+    pub kept: bool,
+    /// Whether it stays unreleased until `resume`.
+    #[sqlx(skip)]
+    pub barred: bool,
+    /// Whether a later gate has shown it to be a wrong model. It is then never served again.
+    #[serde(default)]
+    #[sqlx(skip)]
+    pub wrong: bool,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema, FromRow)]
+pub struct PastBuild {
+    pub id: i64,
+    pub state: BuildState,
+    pub commit: Option<String>,
+    pub revision: Option<String>,
+    /// This and the figures are null for a build that did not reach the gate.
+    pub engine: Option<String>,
+    pub weights: Option<String>,
+    pub bytes: Option<i64>,
+    pub kl_mean: Option<f64>,
+    pub top1: Option<f64>,
+    pub error: Option<String>,
+    pub started_at: String,
+    pub seconds: Option<f64>,
+}
+
+impl Store {
+    /// Without what only the state folder and the holds can tell.
+    pub async fn past(&self, job: JobId) -> Result<Past> {
+        let releases = "SELECT engine, build, cause, r.spec_commit AS \"commit\", report ->> 'commit' AS revision, \
+                        strftime('%Y-%m-%dT%H:%M:%SZ', created_at / 1000, 'unixepoch') AS created_at \
+                        FROM releases r JOIN builds ON builds.id = build WHERE r.job = ? ORDER BY r.id DESC LIMIT 100";
+        let builds = "SELECT id, state, spec_commit AS \"commit\", report ->> 'commit' AS revision, engine, \
+                      report ->> '$.precision.weights' AS weights, report ->> 'bytes' AS bytes, \
+                      CAST(report ->> 'kl_mean' AS REAL) AS kl_mean, CAST(report ->> 'top1' AS REAL) AS top1, \
+                      error ->> '$.problems[0].message' AS error, (ended_at - started_at) / 1000.0 AS seconds, \
+                      strftime('%Y-%m-%dT%H:%M:%SZ', started_at / 1000, 'unixepoch') AS started_at \
+                      FROM builds WHERE job = ? ORDER BY id DESC LIMIT 100";
+        Ok(Past {
+            releases: query_as(releases).bind(job).fetch_all(&self.readers).await?,
+            builds: query_as(builds).bind(job).fetch_all(&self.readers).await?,
+        })
+    }
+
+    pub async fn history(&self, job: &Record, state: &State) -> Result<Past> {
+        let mut past = self.past(job.id).await?;
+        for earlier in self.past_releases(job.id, state).await? {
+            let release = &earlier.release;
+            for row in past.releases.iter_mut().filter(|row| row.build == release.build) {
+                let adapters = release.report.attached.adapters.iter();
+                row.adapters = adapters.map(|(name, adapter)| (name.clone(), adapter.id.clone())).collect();
+                row.kept = earlier.is_kept;
+                row.barred = job.blocks(release);
+                row.wrong = release.refutation.is_some();
+            }
+        }
+        Ok(past)
+    }
+}

@@ -1,0 +1,44 @@
+use enginery_base::clock::{now, rfc3339};
+use enginery_base::error::Result;
+use enginery_executor::JobId;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use sqlx::{query, query_as};
+
+use super::Store;
+
+/// Per job.
+const KEPT_LINES: i64 = 5000;
+const MAX_LINE_BYTES: usize = 4000;
+
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
+pub struct LogLine {
+    /// Rises with each line; pass the last one as `after` to get the next.
+    pub id: i64,
+    pub at: String,
+    /// The build that the line is about, if any.
+    pub build: Option<i64>,
+    pub line: String,
+}
+
+impl Store {
+    pub async fn log(&self, job: JobId, build: Option<i64>, line: &str) -> Result<()> {
+        let mut transaction = self.write().await?;
+        let line = &line[..line.floor_char_boundary(MAX_LINE_BYTES)];
+        let sql = "INSERT INTO logs (job, build, at, line) VALUES (?, ?, ?, ?)";
+        query(sql).bind(job).bind(build).bind(now()).bind(line).execute(&mut *transaction).await?;
+        let sql = "DELETE FROM logs WHERE job = ?1 \
+                   AND id <= (SELECT id FROM logs WHERE job = ?1 ORDER BY id DESC LIMIT 1 OFFSET ?2)";
+        query(sql).bind(job).bind(KEPT_LINES).execute(&mut *transaction).await?;
+        Ok(transaction.commit().await?)
+    }
+
+    pub async fn logs(&self, job: JobId, after: i64) -> Result<Vec<LogLine>> {
+        let sql = "SELECT id, at, build, line FROM logs WHERE job = ? AND id > ? ORDER BY id";
+        let rows = query_as(sql).bind(job).bind(after).fetch_all(&self.readers).await?;
+        Ok(rows
+            .into_iter()
+            .map(|(id, at, build, line)| LogLine { id, at: rfc3339(at), build, line })
+            .collect())
+    }
+}

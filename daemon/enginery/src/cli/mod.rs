@@ -1,0 +1,311 @@
+//! The command line.
+
+mod actions;
+mod against;
+mod chat;
+mod cluster;
+mod config;
+mod devices;
+mod doctor;
+mod folders;
+mod generate;
+mod local;
+mod print;
+mod progress;
+mod queries;
+mod remote;
+mod run;
+mod serve;
+mod settings;
+mod show;
+mod talk;
+mod wait;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
+use enginery_artifact::Artifacts;
+use enginery_base::error::{Error, Result};
+use enginery_base::logging;
+use enginery_base::state::State;
+use enginery_build::Builder;
+use enginery_plan::template;
+use enginery_spec::Selector;
+use enginery_targets::tools::Tools;
+
+#[derive(Parser)]
+#[command(
+    name = "enginery",
+    version,
+    about,
+    after_help = "\
+Exit codes: 0 good; 1 a spec, a build or the gate said no; 2 wrong usage; 3 the daemon or the Hub is out of reach."
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Print JSON
+    #[arg(long, global = true, display_order = 100)]
+    json: bool,
+    /// The daemon's address, for the commands that ask it [default: http://127.0.0.1:8642] [env: ENGINERY_URL]
+    #[arg(long, global = true, display_order = 101)]
+    url: Option<String>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Write a folder with a starter spec
+    Init(folders::Init),
+    /// Run the daemon: build, prove and serve every spec in a folder or a git repository
+    Run(Box<run::Run>),
+    /// Check specs and estimate their sizes, without weights or a daemon
+    Plan(local::PlanSpecs),
+    /// Build one spec into a folder, without a daemon
+    Build(local::Build),
+    /// Print the Kubernetes objects that build and serve specs without a daemon
+    Render(cluster::Render),
+    /// Download what specs need, to build them offline later
+    Fetch(local::Fetch),
+    /// Show every job, or one in detail
+    Status(queries::Status),
+    /// Wait until a job's current spec is ready, built, exported, failed or suspended
+    Wait(wait::Wait),
+    /// Show a job's log
+    Logs(queries::Logs),
+    /// Show the gate's report on a job's release, or on another build
+    Report(queries::Report),
+    /// Show a job's releases and builds
+    History(queries::Named),
+    /// Print the `model.engine` line that names exactly a job's release
+    Pin(queries::Named),
+    /// Resolve a job's revision anew, and build and gate it again
+    Rebuild(actions::Rebuild),
+    /// Cancel a job's build; its release stays
+    Cancel(queries::Named),
+    /// Release a job's previous engine, or a named one, and bar the one that is left
+    Rollback(actions::Rollback),
+    /// Stop a job's builds and new releases; its release serves on
+    Suspend(queries::Named),
+    /// End a suspension or a rollback, so that the job follows its spec again
+    Resume(queries::Named),
+    /// Apply a commit that removes every job
+    Confirm(actions::Confirm),
+    /// Remove the engines and downloads that no job needs
+    Gc(actions::Gc),
+    /// Copy a state folder's database and engines, also while its daemon runs
+    Backup(folders::Backup),
+    /// Serve one engine's folder, without a daemon
+    Serve(serve::Serve),
+    /// Talk to a job, or to a model from the Hub without a daemon
+    Chat(chat::Chat),
+    /// Get one reply to a prompt, from a job or from a model on the Hub
+    Generate(generate::Generate),
+    /// List the devices and instance types that `target.device` can name
+    Devices(devices::Devices),
+    /// Check this machine, and name the kernels in use
+    Doctor(doctor::Doctor),
+    /// Print the JSON Schema of specs, or the OpenAPI document
+    Schema {
+        #[arg(value_enum, default_value = "job")]
+        which: Schema,
+    },
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+    #[command(hide = true)]
+    Worker,
+    #[command(hide = true)]
+    Template,
+    #[command(hide = true)]
+    Rank,
+    #[command(hide = true)]
+    Tool,
+    #[command(hide = true)]
+    ProbeNetwork,
+}
+
+#[derive(Clone, ValueEnum)]
+enum Schema {
+    Job,
+    Openapi,
+}
+
+#[derive(Args)]
+struct StateFolder {
+    /// The folder for engines and the database [default: `enginery` in the user's data folder]
+    #[arg(long, value_name = "DIR", env = "ENGINERY_STATE")]
+    state: Option<PathBuf>,
+}
+
+impl StateFolder {
+    fn open(&self) -> Result<State> {
+        State::new(self.state.as_deref())
+    }
+}
+
+/// What the commands that build have in common.
+#[derive(Args)]
+struct Workshop {
+    #[command(flatten)]
+    state: StateFolder,
+    /// The artifact store that daemons share: a folder, or s3://BUCKET/PREFIX
+    #[arg(long, value_name = "STORE", env = "ENGINERY_STORE")]
+    store: Option<String>,
+    /// Only the specs whose labels match: name=value, name!=value, name or !name
+    #[arg(long, value_name = "LABEL", value_delimiter = ',')]
+    select: Vec<Selector>,
+    /// A YAML file whose key `tools` says how the other runtimes' programs are run
+    #[arg(long, value_name = "FILE", env = "ENGINERY_TOOLS_FILE")]
+    tools: Option<PathBuf>,
+    #[command(flatten)]
+    devices: devices::Devices,
+}
+
+impl Workshop {
+    fn builder(&self, parallel_builds: usize) -> Result<Builder> {
+        let store = self.store.as_deref().filter(|store| !store.is_empty());
+        let mut builder = Builder::new(
+            self.state.open()?,
+            parallel_builds,
+            store.map(Artifacts::new).transpose()?,
+            self.devices.catalog()?,
+        )?;
+        builder.tools = self.tools.as_deref().map(Tools::load).transpose()?.unwrap_or_default();
+        Ok(builder)
+    }
+}
+
+/// How a command that has printed its result ends.
+type Outcome = Result<ExitCode>;
+
+pub fn main() -> ExitCode {
+    let json = std::env::args_os().any(|argument| argument == "--json");
+    let arguments = match config::arguments(Cli::command()) {
+        Ok(arguments) => arguments,
+        Err(error) => return fail(&error, json),
+    };
+    let cli = Cli::try_parse_from(arguments).unwrap_or_else(|error| {
+        if error.use_stderr() && json {
+            let message = error.to_string();
+            let message = message.trim_start_matches("error: ").split("\n\n").next();
+            print::json(&serde_json::json!({ "error": message, "hint": "see `enginery --help`" }));
+        }
+        error.exit()
+    });
+    match cli.command {
+        Command::Serve(_) => enginery_base::host::tune(),
+        Command::Worker => {}
+        _ => template::keep_apart(),
+    }
+    if let Command::Run(_) = cli.command {
+        // Each plan loads a tokenizer, on whichever thread is free.
+        enginery_runtime::limit_heaps(enginery_base::host::readers());
+    }
+    let json = cli.json;
+    logging::start(if let Command::Run(run) = &cli.command { run.log_format } else { logging::Format::Text });
+
+    if cli.command.outlives_sighup() {
+        enginery_runtime::ignore_sighup();
+    }
+
+    let outcome = match cli.command {
+        Command::Worker => enginery_build::worker::main().map(|()| ExitCode::SUCCESS),
+        Command::Template => template::main().map(|()| ExitCode::SUCCESS),
+        Command::ProbeNetwork => {
+            enginery_base::child::send(&enginery_targets::network::enter_private());
+            Ok(ExitCode::SUCCESS)
+        }
+        Command::Serve(serve) if cli.url.is_none() => match serve.prepare() {
+            Ok(Some(role)) => block_on(serve.run(role, json)),
+            Ok(None) => Ok(ExitCode::FAILURE),
+            Err(error) => Err(error),
+        },
+        _ => block_on(dispatch(cli)),
+    };
+    outcome.unwrap_or_else(|error| fail(&error, json))
+}
+
+impl Command {
+    /// Servers reload their secrets on SIGHUP. `pkill` and service managers send it to their children too.
+    fn outlives_sighup(&self) -> bool {
+        matches!(
+            self,
+            Self::Run(_) | Self::Serve(_) | Self::Worker | Self::Template | Self::Rank | Self::Tool
+        )
+    }
+}
+
+fn block_on(command: impl Future<Output = Outcome>) -> Outcome {
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .enable_all()
+        .build()
+        .map_err(|cause| Error::stall(format!("no threads can be started: {cause}"), "check the limits"))?;
+    let outcome = runtime.block_on(command);
+    // A digest or a read of the terminal may be under way, and is of no use any more.
+    runtime.shutdown_timeout(std::time::Duration::from_millis(200));
+    outcome
+}
+
+fn fail(error: &Error, json: bool) -> ExitCode {
+    enginery_executor::kubernetes::inside::leave(error);
+    if json {
+        print::json(&serde_json::json!({ "error": error.to_string(), "hint": error.hint() }));
+    }
+    if logging::is_json() {
+        tracing::error!(hint = error.hint(), "{error}");
+        return error.exit_code().into();
+    }
+    print::error(error)
+}
+
+async fn dispatch(Cli { command, json, url }: Cli) -> Outcome {
+    let daemon = || remote::Remote::new(url.as_deref());
+    match command {
+        Command::Status(status) => status.run(&daemon()?, json).await,
+        Command::Wait(wait) => wait.run(&daemon()?, json).await,
+        Command::Logs(logs) => logs.run(&daemon()?, json).await,
+        Command::Report(report) => report.run(&daemon()?, json).await,
+        Command::History(job) => queries::history(&daemon()?, &job, json).await,
+        Command::Pin(job) => queries::pin(&daemon()?, &job, json).await,
+        Command::Rebuild(rebuild) => rebuild.run(&daemon()?, json).await,
+        Command::Cancel(job) => actions::cancel(&daemon()?, &job, json).await,
+        Command::Rollback(rollback) => rollback.run(&daemon()?, json).await,
+        Command::Suspend(job) => actions::suspend(&daemon()?, &job, json).await,
+        Command::Resume(job) => actions::resume(&daemon()?, &job, json).await,
+        Command::Confirm(confirm) => confirm.run(&daemon()?, json).await,
+        Command::Gc(gc) => gc.run(&daemon()?, json).await,
+        Command::Generate(generate) => generate.run(daemon()?, json).await,
+        Command::Chat(chat) => chat.run(daemon()?, json).await,
+        Command::Doctor(doctor) => doctor.run(&daemon()?, json).await,
+        _ if url.is_some() => Err(Error::usage("this command does not ask a daemon", "leave out --url")),
+        Command::Init(init) => init.run(json),
+        Command::Backup(backup) => backup.run(json).await,
+        Command::Run(run) => run.run(json).await,
+        Command::Plan(plan) => plan.run(json).await,
+        Command::Build(build) => build.run(json).await,
+        Command::Render(render) => render.run(json).await,
+        Command::Fetch(fetch) => fetch.run(json).await,
+        Command::Devices(devices) => devices.run(json),
+        Command::Rank => enginery_targets::devices::serve_rank().await.map(|()| ExitCode::SUCCESS),
+        Command::Tool => enginery_targets::tools::supervise().await,
+        Command::Schema { which } => {
+            print::json(&match which {
+                Schema::Job => enginery_spec::schema(),
+                Schema::Openapi => crate::api::openapi::document(),
+            });
+            Ok(ExitCode::SUCCESS)
+        }
+        Command::Completions { .. } if json => {
+            Err(Error::usage("a completion script is not JSON", "leave out --json"))
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "enginery", &mut script);
+            print::raw(&String::from_utf8_lossy(&script));
+            Ok(ExitCode::SUCCESS)
+        }
+        Command::Worker | Command::Template | Command::ProbeNetwork | Command::Serve(_) => {
+            unreachable!("it starts before the async runtime does")
+        }
+    }
+}

@@ -1,0 +1,285 @@
+//! `enginery run`: puts the daemon together.
+
+use std::net::{SocketAddr, TcpListener};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::routing::get;
+use axum::serve::Listener;
+use bytesize::ByteSize;
+use clap::Args;
+use enginery_base::clock::duration;
+use enginery_base::error::{Error, Result};
+use enginery_base::http::{self, Access, Guard, Signals, Tls};
+use enginery_base::secrets::{self, ADMIN_KEY, Secret, WEBHOOK_SECRET};
+use enginery_base::state::State;
+use enginery_base::{host, logging};
+use enginery_build::{Builder, Setting};
+use enginery_controller::outbox::{Forge, Host, Identity, Outbox};
+use enginery_controller::reconcile::{Daemon, Setup};
+use enginery_controller::source::git::{self, Address, Git, Repository};
+use enginery_controller::source::{Source, Watcher};
+use enginery_controller::store::Store;
+use enginery_executor::kubernetes::{Cluster, Site};
+use enginery_executor::{Executor, Local};
+use reqwest::Url;
+
+use super::cluster::ClusterOptions;
+use super::remote::DEFAULT_ADDRESS;
+use super::{Outcome, Workshop, print};
+use crate::{api, gateway, hooks, web};
+
+const MIN_POLL: Duration = Duration::from_millis(100);
+
+#[derive(Args)]
+pub struct Run {
+    /// The folder of specs to watch, or a git repository's address
+    #[arg(default_value = "jobs", value_name = "FOLDER_OR_GIT_URL")]
+    source: String,
+    /// A YAML file of these options; the command line and the environment win over it
+    #[arg(long, value_name = "FILE", env = "ENGINERY_CONFIG")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    workshop: Workshop,
+    /// How often to read the source even without a file event or a webhook
+    #[arg(long, default_value = "1m", value_parser = duration, value_name = "TIME")]
+    poll: Duration,
+    /// What runs the builds and the replicas
+    #[arg(long, value_enum, default_value = "local", ignore_case = true, value_name = "KIND")]
+    executor: Kind,
+    /// How many builds may compile and validate at once [default: 1, or 32 in Kubernetes]
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..=256), value_name = "N")]
+    builds: Option<u16>,
+    /// The memory for all loaded models together, such as 16GiB [default: the machine's]
+    #[arg(long, value_parser = memory, value_name = "SIZE")]
+    memory: Option<ByteSize>,
+    /// How long engines and downloads that no job needs are kept
+    #[arg(long, default_value = "7d", value_parser = duration, value_name = "TIME")]
+    retain: Duration,
+    /// This daemon's name in commit statuses and webhooks, such as staging
+    #[arg(long, value_parser = daemon_name)]
+    name: Option<String>,
+    /// Where people reach the status page, for links to it
+    #[arg(long, value_parser = http::web_url, value_name = "URL")]
+    public_url: Option<Url>,
+    /// The form of the log on standard error
+    #[arg(long, value_enum, default_value = "text", env = "ENGINERY_LOG_FORMAT", value_name = "FORMAT")]
+    pub log_format: logging::Format,
+    #[command(flatten)]
+    port: Port,
+    #[command(flatten, next_help_heading = "For a git repository")]
+    git: GitOptions,
+    #[command(flatten, next_help_heading = "For Kubernetes")]
+    cluster: ClusterOptions,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Kind {
+    Local,
+    Kubernetes,
+}
+
+#[derive(Args, Default, PartialEq)]
+struct GitOptions {
+    /// The branch to follow [default: the repository's own default]
+    #[arg(long, value_parser = git::reference_name, conflicts_with = "tag")]
+    branch: Option<String>,
+    /// A tag to follow instead
+    #[arg(long, value_parser = git::reference_name)]
+    tag: Option<String>,
+    /// The folder of specs within the repository [default: all of it]
+    #[arg(long, value_parser = git::subfolder, value_name = "SUBFOLDER")]
+    path: Option<PathBuf>,
+    /// The kind of host to post commit statuses to [default: that of a public host, if there is a token]
+    #[arg(long, value_enum, ignore_case = true, value_name = "HOST")]
+    commit_status: Option<Host>,
+    /// The root of that host's API, if the repository's address does not tell
+    #[arg(long, value_parser = http::web_url, value_name = "URL")]
+    git_api: Option<Url>,
+}
+
+#[derive(Args)]
+pub struct Port {
+    /// The address to serve on; port 0 takes a free one
+    #[arg(long, default_value = DEFAULT_ADDRESS, value_name = "ADDR")]
+    listen: String,
+    /// A PEM file with the certificate chain; the port then speaks HTTPS
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// A PEM file with its private key
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    /// How long requests may take to finish after SIGTERM
+    #[arg(long, default_value = "60s", value_parser = duration, value_name = "TIME")]
+    pub drain: Duration,
+    #[command(flatten)]
+    pub access: Access,
+}
+
+/// No replica fits into less, so such a size lacks its unit.
+fn memory(text: &str) -> Result<ByteSize, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|size| *size >= ByteSize::mib(64))
+        .ok_or("write a size of at least 64MiB, such as 48GiB")
+}
+
+fn daemon_name(text: &str) -> Result<String, &'static str> {
+    enginery_spec::is_name(text).then(|| text.into()).ok_or(enginery_spec::NAME_RULE)
+}
+
+impl Port {
+    pub fn bind(&self) -> Result<(impl Listener<Addr = SocketAddr> + use<>, SocketAddr)> {
+        self.listen_on(self.open()?)
+    }
+
+    /// Needs no async runtime.
+    pub fn open(&self) -> Result<TcpListener> {
+        http::open_port(&self.listen)
+    }
+
+    pub fn listen_on(
+        &self,
+        socket: TcpListener,
+    ) -> Result<(impl Listener<Addr = SocketAddr> + use<>, SocketAddr)> {
+        let tls = self
+            .tls_cert
+            .clone()
+            .zip(self.tls_key.clone())
+            .map(|(certificate, key)| Tls::load(certificate, key));
+        http::listen(socket, tls.transpose()?)
+    }
+
+    /// With `--json`, a program that chose port 0 learns the address from standard output.
+    pub fn announce(&self, address: SocketAddr, json: bool) {
+        let url = format!("{}://{address}", if self.tls_cert.is_some() { "https" } else { "http" });
+        tracing::info!("listening on {url}");
+        if json {
+            print::json_line(&serde_json::json!({ "url": url }));
+        }
+    }
+}
+
+impl Run {
+    pub async fn run(self, json: bool) -> Outcome {
+        host::allow_more_files();
+        secrets::reload_on_sighup()?;
+        let (mut builder, signals) =
+            (self.workshop.builder(self.builds.unwrap_or(1).into())?, Signals::listen()?);
+        builder.setting = Setting::Daemon;
+        let (site, builder) = (self.site(&mut builder)?, Arc::new(builder));
+        Store::refuse_newer(&builder.state).await?;
+        let source = self.source(&builder.state).await?;
+        let forge = source.repository().map(|git| {
+            Forge::new(&git.address, &git.reference, self.git.commit_status, self.git.git_api.clone())
+        });
+        let outbox = Outbox::new(
+            Identity { name: self.name, url: self.public_url.clone() },
+            forge.transpose()?.flatten(),
+        )?;
+        let hooks = hooks::router(Secret::from_environment(WEBHOOK_SECRET)?);
+
+        let _lock = builder.state.lock()?;
+        let ((listener, address), mut access) = (self.port.bind()?, self.port.access.clone());
+        access.allow_host.extend(self.public_url.as_ref().and_then(Url::host_str).map(String::from));
+        let guard = Guard::new(access, address)?.with_page(web::page);
+        if guard.refuses_all_changes() {
+            tracing::warn!(
+                "{ADMIN_KEY} is not set, so `rollback`, `rebuild` and all other changes will be refused"
+            );
+        }
+        self.config.iter().for_each(|file| tracing::info!("read the options in {}", file.display()));
+        tracing::info!("watching {}; the state is in {}", source.name(), builder.state.path().display());
+        let own = Some(host::memory()).filter(|all| *all > 0 && site.is_none());
+        let memory = self.memory.map(|size| size.0).or(own).unwrap_or(u64::MAX);
+        let cluster = match site {
+            Some(site) => Some(Cluster::join(builder.clone(), site, self.builds.unwrap_or(32).into()).await?),
+            None => None,
+        };
+        let executor =
+            cluster.clone().map_or_else(|| Executor::new(Local(builder.clone()).into()), Executor::new);
+        let setup = Setup {
+            builder,
+            executor,
+            source,
+            selectors: self.workshop.select,
+            outbox,
+            memory,
+            retain: self.retain,
+        };
+        let daemon = Daemon::start(setup).await?;
+        // It ends first, so that pods outlive the daemon.
+        if let Some(cluster) = cluster {
+            tokio::spawn(signals.first.clone().run_until_cancelled_owned(cluster.sweep()));
+        }
+
+        let routes =
+            gateway::router().merge(api::router()).merge(hooks).route("/", get(async || web::page()));
+        let router = guard.protect(http::with_fallbacks(routes.with_state(daemon.clone())));
+        self.port.announce(address, json);
+        let stop = async {
+            signals.first.cancelled().await;
+            tracing::info!("stopping; requests under way are finished first");
+            daemon.stop().await;
+        };
+        tokio::join!(http::serve(listener, router, &signals, self.port.drain), stop);
+        daemon.close().await;
+        Ok(ExitCode::SUCCESS)
+    }
+
+    fn site(&self, builder: &mut Builder) -> Result<Option<Site>> {
+        match self.executor {
+            Kind::Local if self.cluster != ClusterOptions::default() => Err(Error::usage(
+                "--pods and --namespace have no effect on this machine",
+                "leave them out, or add --executor kubernetes",
+            )),
+            Kind::Local => Ok(None),
+            Kind::Kubernetes if self.memory.is_some() => Err(Error::usage(
+                "--memory has no effect in Kubernetes",
+                "leave it out; a ResourceQuota limits the namespace",
+            )),
+            Kind::Kubernetes => self.cluster.site(builder).map(Some),
+        }
+    }
+
+    async fn source(&self, state: &State) -> Result<Source> {
+        if !Address::is_one(&self.source) {
+            let folder = Path::new(&self.source);
+            if folder.is_file() {
+                return Err(Error::usage(
+                    "the source must be a folder or a git repository",
+                    "name the folder that holds the specs",
+                ));
+            }
+            if self.git != GitOptions::default() {
+                let message =
+                    "--branch, --tag, --path, --commit-status and --git-api have no effect on a folder";
+                return Err(Error::usage(
+                    message,
+                    "leave them out, or name the repository as file:///its/path",
+                ));
+            }
+            let folder = std::path::absolute(folder).map_err(Error::io(folder))?;
+            return Ok(Source::Folder(Watcher::new(folder, self.poll)));
+        }
+        if self.poll < MIN_POLL {
+            return Err(Error::usage(
+                "--poll is too short for a repository",
+                "use 1m, and a webhook for speed",
+            ));
+        }
+        Git::new().run(&["version"]).await?;
+        let (branch, tag) = (self.git.branch.as_ref(), self.git.tag.as_ref());
+        let reference =
+            branch.map(|name| format!("refs/heads/{name}")).or(tag.map(|name| format!("refs/tags/{name}")));
+        let repository = Repository {
+            address: Address::new(&self.source)?,
+            reference: reference.unwrap_or_else(|| "HEAD".into()),
+            subfolder: self.git.path.clone().unwrap_or_default(),
+            folder: state.git(),
+        };
+        Ok(Source::Git { repository, poll: self.poll, retry: None })
+    }
+}

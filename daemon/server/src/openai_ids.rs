@@ -1,0 +1,34 @@
+//! Turns OpenAI's token ids back into text. LangChain sends them in place of the texts to embed.
+
+use enginery_base::http::Rejection;
+
+/// As much text as a body can hold. One id can stand for over a hundred bytes.
+const MAX_BYTES: usize = 4 << 20;
+
+/// The ids are those of `cl100k_base`, which all of OpenAI's embedding models use. The library carries it.
+pub fn decode(inputs: &[Vec<u32>]) -> Result<Vec<String>, Rejection> {
+    let vocabulary = tiktoken_rs::cl100k_base_singleton();
+    let mut texts = Vec::new();
+    let mut total = 0;
+    for (index, ids) in inputs.iter().enumerate() {
+        let mut bytes = Vec::new();
+        for part in ids.chunks(1024) {
+            let decoded = vocabulary.decode_bytes(part).map_err(|unknown| {
+                let message = format!(
+                    "`input[{index}]` has the id {}, which OpenAI's cl100k_base lacks: send text, or that tokenizer's ids",
+                    unknown.token
+                );
+                Rejection::invalid(message).param("input").hint("the spec says `serve.token_ids: openai`")
+            })?;
+            total += decoded.len();
+            if total > MAX_BYTES {
+                let message = "the ids in `input` stand for more text than the limit of 4 MiB";
+                return Err(Rejection::invalid(message).param("input").hint("send fewer in one request"));
+            }
+            bytes.extend(decoded);
+        }
+        // A client that cuts a long text by tokens may cut a character in two.
+        texts.push(String::from_utf8_lossy(&bytes).into_owned());
+    }
+    Ok(texts)
+}

@@ -1,0 +1,115 @@
+//! Makes a request's prompt: every message reaches it, and a client's text stays text.
+
+mod boundaries;
+
+use std::sync::Arc;
+
+use axum::http::StatusCode;
+use enginery_base::error::Result;
+use enginery_base::http::Rejection;
+use enginery_model::Problem;
+use enginery_model::text::prompt::{Trace, Unfit, Writer, content, messages_of};
+use enginery_model::text::{Chat, ChatEncoder, Date, Text};
+use enginery_spec::{SpecialTokens, excerpt};
+use serde_json::{Value, json};
+
+use self::boundaries::Layout;
+use crate::fields::invalid;
+
+pub struct Prompt {
+    pub ids: Vec<u32>,
+    /// Of a chat, as the template wrote it. Empty for a raw prompt.
+    pub text: String,
+    /// See [`enginery_runtime::Request::boundaries`].
+    pub boundaries: Vec<usize>,
+}
+
+pub struct Prompter {
+    pub text: Arc<Text>,
+    encoder: ChatEncoder,
+}
+
+impl Prompter {
+    pub fn new(text: Arc<Text>, special_tokens: SpecialTokens) -> Result<Self> {
+        let encoder =
+            ChatEncoder::new(text.clone())?.trusting_clients(special_tokens == SpecialTokens::Parse);
+        Ok(Self { text, encoder })
+    }
+
+    pub fn of_ids(&self, ids: Vec<u32>) -> Prompt {
+        let boundaries = boundaries::at_turn_markers(&ids, &self.encoder).into_iter().collect();
+        Prompt { ids, text: String::new(), boundaries }
+    }
+
+    /// A raw prompt is the client's to structure, so its special tokens are parsed.
+    pub fn of_text(&self, text: &str) -> Result<Prompt, Rejection> {
+        Ok(self.of_ids(self.text.tokenizer.encode_prompt(text).map_err(refused)?))
+    }
+
+    /// Blocking. `prefill` is the start of the answer, or empty.
+    pub fn of_chat(&self, chat: &Chat, prefill: &str) -> Result<Prompt, Rejection> {
+        let messages = with_prefill(chat, prefill);
+        let (writer, trace) = self.fitted_writer(chat, &messages, !prefill.is_empty())?;
+        let written = writer.written(&self.encoder, chat, &messages).map_err(refused)?;
+        let encoded = self.encoder.encode(&written).map_err(refused)?;
+
+        let layout = Layout { messages: &messages, text: &written.text, encoded: &encoded, trace: &trace };
+        let mut boundaries = boundaries::at_turn_markers(&encoded.ids, &self.encoder);
+        boundaries.extend(layout.at_messages());
+        for other in writer.other_turns(chat, &messages) {
+            boundaries.extend(layout.at_departure(&other));
+        }
+        Ok(Prompt { ids: encoded.ids, text: written.text, boundaries: boundaries.into_iter().collect() })
+    }
+
+    /// Blocking. The messages to send to a server that renders them itself, and parses every special token.
+    pub fn for_vendor(&self, chat: &Chat, prefill: &str) -> Result<Value, Rejection> {
+        let messages = with_prefill(chat, prefill);
+        let (writer, _) = self.fitted_writer(chat, &messages, !prefill.is_empty())?;
+        let written = writer.written(&self.encoder, chat, &messages).map_err(refused)?;
+        if let Some(token) = self.encoder.spelled_by_client(&written) {
+            let message = format!(
+                "the chat spells the special token `{token}`, which this runtime cannot take as text: remove it, or \
+                 set the spec's `serve.special_tokens: parse` if all clients and their texts are trusted"
+            );
+            return Err(Rejection::invalid(message).param("messages").hint("remove it from the text"));
+        }
+        Ok(writer.fitted(chat, messages_of(chat)).messages)
+    }
+
+    fn fitted_writer(
+        &self,
+        chat: &Chat,
+        messages: &[Value],
+        has_prefill: bool,
+    ) -> Result<(Writer<'_>, Trace), Rejection> {
+        Writer::fitted_to(&self.text, chat, messages, has_prefill, Date::Today).map_err(|unfit| match unfit {
+            Unfit::LeftOut(index) => left_out(&messages[index]),
+            Unfit::Refused(problem) => refused(problem),
+        })
+    }
+}
+
+/// As a message, a prefill gets all that the client's other texts get.
+fn with_prefill(chat: &Chat, prefill: &str) -> Vec<Value> {
+    let mut messages = messages_of(chat).to_vec();
+    if !prefill.is_empty() {
+        messages.push(json!({ "role": "assistant", "content": prefill }));
+    }
+    messages
+}
+
+fn refused(problem: Problem) -> Rejection {
+    Rejection::problem(StatusCode::BAD_REQUEST, problem)
+}
+
+fn left_out(message: &Value) -> Rejection {
+    let role = message["role"].as_str().unwrap_or_default();
+    let part = match content(message).trim() {
+        "" => "call".to_owned(),
+        text => format!("`{}`", excerpt(text)),
+    };
+    let cause = format!("has a message that this model's chat template would leave out: the {role}'s {part}");
+    invalid("messages", &cause)
+        .hint("send the chat without it, or name another template in `model.chat_template`")
+}

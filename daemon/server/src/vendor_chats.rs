@@ -1,0 +1,173 @@
+//! Checks a chat before it goes to another runtime's server, which renders and tokenizes it by itself.
+//!
+//! Such a server cannot be told that a spelling is text, so a chat with one is refused. A chat of which the
+//! template would leave out a message is rewritten, as for the embedded runtime.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use enginery_artifact::Launch;
+use enginery_base::error::Result;
+use enginery_base::http::Rejection;
+use enginery_model::text::{Chat, Text};
+use enginery_model::{Files, exact_json};
+use serde_json::{Map, Value, json};
+
+use crate::anthropic;
+use crate::ask::Input;
+use crate::fields::invalid;
+use crate::openai::messages::parse_calls;
+use crate::prompt::Prompter;
+
+type Request = Map<String, Value>;
+
+pub struct VendorChats(Prompter);
+
+impl VendorChats {
+    /// Blocking. An export has the tokenizer and the template that its server uses.
+    pub fn load(folder: &Path, launch: &Launch) -> Result<Self> {
+        let files = Files::in_folder(folder)?;
+        let text = Arc::new(Text::load(&files, None)?);
+        Ok(Self(Prompter::new(text, launch.tokenization.special_tokens)?))
+    }
+
+    /// Blocking. What is no chat is left to the server, with its own errors.
+    pub fn prepare(&self, route: &str, request: &mut Request) -> Result<(), Rejection> {
+        if !request.get("messages").is_some_and(Value::is_array) {
+            Ok(())
+        } else if route.starts_with("/v1/messages") {
+            self.add_turn_ends(request, "stop_sequences");
+            self.prepare_anthropic(request)
+        } else {
+            self.add_turn_ends(request, "stop");
+            self.prepare_openai(request)
+        }
+    }
+
+    /// An export's files can name only tokens. So a text that ends a turn goes into each request's stop strings.
+    fn add_turn_ends(&self, request: &mut Request, field: &str) {
+        let texts = &self.0.text.ends.texts;
+        if texts.is_empty() || request.get("ignore_eos") == Some(&Value::Bool(true)) {
+            return;
+        }
+        let mut stops = match request.remove(field) {
+            None | Some(Value::Null) => Vec::new(),
+            Some(Value::Array(stops)) => stops,
+            Some(stop) => vec![stop],
+        };
+        stops.extend(texts.iter().map(|text| json!(text)));
+        request.insert(field.into(), stops.into());
+    }
+
+    fn prepare_openai(&self, request: &mut Request) -> Result<(), Rejection> {
+        let sent = request["messages"].as_array().cloned().unwrap_or_default();
+        let template = self.0.text.template.as_ref();
+        let knows_developer = template.is_some_and(|template| template.source.contains("developer"));
+        let as_seen = |separator| -> Result<Vec<Value>, Rejection> {
+            sent.iter().map(|message| as_template_sees(message, separator, knows_developer)).collect()
+        };
+        let mut variables =
+            request.get("chat_template_kwargs").and_then(Value::as_object).cloned().unwrap_or_default();
+        if let Some(documents) = request.get("documents") {
+            variables.insert("documents".into(), documents.clone());
+        }
+        // The server takes these from the request's own fields.
+        variables.retain(|key, _| key != "messages" && key != "tools");
+        let tools = request.get("tools").filter(|tools| **tools != json!([])).cloned().unwrap_or_default();
+        let chat = Chat { messages: as_seen("\n")?.into(), tools, generation_prompt: true, variables };
+        let fitted = self.0.for_vendor(&chat, "")?;
+
+        // Some servers hand a message's parts to the template, which may write them with nothing between.
+        let glued = chat.with_messages(as_seen("")?);
+        if glued.messages != chat.messages {
+            self.0.for_vendor(&glued, "")?;
+        }
+        let keeps_roles = knows_developer || sent.iter().all(|message| message["role"] != "developer");
+        if fitted != chat.messages || !keeps_roles {
+            request.insert("messages".into(), with_arguments_as_text(fitted));
+        }
+        Ok(())
+    }
+
+    /// The server makes the template's messages of Anthropic's, so only the system messages can be moved.
+    fn prepare_anthropic(&self, request: &mut Request) -> Result<(), Rejection> {
+        if request.get("cache_salt").is_some_and(|salt| !salt.is_null()) {
+            let cause = "cannot be sent on this route, where this runtime's server may ignore it";
+            return Err(invalid("cache_salt", cause).hint("use /v1/chat/completions"));
+        }
+        if self.is_written_whole(request)? {
+            return Ok(());
+        }
+        move_system_messages_first(request);
+        if self.is_written_whole(request)? {
+            return Ok(());
+        }
+        let cause = "has a message that this model's chat template would leave out or refuse";
+        Err(invalid("messages", cause)
+            .hint("use /v1/chat/completions, where the chat is fitted to the template"))
+    }
+
+    fn is_written_whole(&self, request: &Request) -> Result<bool, Rejection> {
+        let mut texts = request.clone();
+        texts.retain(|key, _| ["model", "system", "messages", "tools"].contains(&key.as_str()));
+        let ask = anthropic::request::parse(exact_json::to_string(&texts.into()).as_bytes())?;
+        let Input::Chat(chat) = &ask.input else { return Ok(true) };
+        Ok(self.0.for_vendor(chat, &ask.opening)? == chat.messages)
+    }
+}
+
+/// Unlike the embedded runtime's reader, this keeps all fields: the server may know more of them.
+fn as_template_sees(sent: &Value, separator: &str, knows_developer: bool) -> Result<Value, Rejection> {
+    let mut message = sent.as_object().cloned().ok_or_else(|| invalid("messages", "must hold objects"))?;
+    message.retain(|key, value| !(value.is_null() || (key == "tool_calls" && *value == json!([]))));
+    if sent["role"] == "developer" && !knows_developer {
+        message.insert("role".into(), "system".into());
+    }
+    let content = match &sent["content"] {
+        Value::Null => String::new(),
+        content => {
+            texts_of(content).ok_or_else(|| invalid("messages", "can only hold text"))?.join(separator)
+        }
+    };
+    message.insert("content".into(), content.into());
+    if let Some(calls) = message.get_mut("tool_calls") {
+        let objects = serde_json::from_value(calls.take());
+        *calls = parse_calls(objects.map_err(|_| invalid("messages", "must have objects as `tool_calls`"))?);
+    }
+    Ok(message.into())
+}
+
+/// Of a text, or of a list of parts that are all text.
+fn texts_of(content: &Value) -> Option<Vec<&str>> {
+    match content {
+        Value::String(text) => Some(vec![text]),
+        Value::Array(parts) => parts.iter().map(|part| part.get("text").unwrap_or(part).as_str()).collect(),
+        _ => None,
+    }
+}
+
+fn with_arguments_as_text(mut messages: Value) -> Value {
+    for message in messages.as_array_mut().into_iter().flatten() {
+        for call in message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten() {
+            if let Some(arguments) = call.pointer_mut("/function/arguments")
+                && !arguments.is_string()
+            {
+                *arguments = exact_json::to_string(arguments).into();
+            }
+        }
+    }
+    messages
+}
+
+fn move_system_messages_first(request: &mut Request) {
+    let turns = request["messages"].as_array().cloned().unwrap_or_default();
+    let (system, others): (Vec<Value>, Vec<Value>) =
+        turns.into_iter().partition(|turn| turn["role"] == "system");
+    let contents = request.get("system").into_iter().chain(system.iter().map(|turn| &turn["content"]));
+    let texts: Vec<&str> = contents.filter_map(texts_of).flatten().collect();
+    if !texts.is_empty() {
+        let joined = texts.join("\n");
+        request.insert("system".into(), joined.into());
+    }
+    request.insert("messages".into(), others.into());
+}
