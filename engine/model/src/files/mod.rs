@@ -2,6 +2,7 @@
 
 mod choice;
 mod companions;
+mod decoding;
 mod idle;
 mod refusals;
 
@@ -15,6 +16,7 @@ use serde_json::{Map, Value};
 
 pub use self::choice::{WEIGHTS_KEY, Wanted, is_meta, is_used, is_weights};
 pub use self::companions::{SmallFile, is_nested_companion};
+pub use self::decoding::decode_text;
 use crate::{Error, Problem, Result};
 
 pub const CONFIG: &str = "config.json";
@@ -159,12 +161,10 @@ fn missing(name: &str) -> Problem {
     )
 }
 
-/// Reads UTF-8 text without its byte order mark. `label` names the file in errors.
+/// Reads a text file of at most `limit` bytes. `label` names the file in errors.
 pub fn read_text(path: &Path, label: &str, limit: u64) -> Result<String> {
     let bytes = read_limited(path, label, limit)?;
-    let text = String::from_utf8(bytes)
-        .map_err(|_| Problem::new(format!("{label}: the file is not UTF-8 text"), "save it as UTF-8"))?;
-    Ok(text.strip_prefix('\u{feff}').map(String::from).unwrap_or(text))
+    decode_text(&bytes).map_err(|problem| Problem::new(format!("{label}: {problem}"), problem.hint).into())
 }
 
 pub fn read_limited(path: &Path, label: &str, limit: u64) -> Result<Vec<u8>> {
