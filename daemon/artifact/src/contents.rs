@@ -1,55 +1,61 @@
 //! What an engine holds.
 
+use enginery_compiler::Precision;
 use enginery_compiler::gguf::{self, Blueprint, Fallback};
-use enginery_compiler::{Format, Precision};
 use enginery_model::{Description, Summary};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::account::Account;
+use crate::quantization::Account;
 
-/// An engine's manifest keeps it, as a plan elsewhere could not derive it.
+/// The model and the types that an engine holds. Its manifest keeps this, as a plan without the checkpoint could not
+/// derive it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
+// RENAME: EngineContents
 pub struct Contents {
     pub summary: Summary,
     /// As much of the model's description as is known.
     pub architecture: Value,
     pub precision: Types,
     pub bits_per_weight: f64,
+    /// The tensors that could not have the wanted type.
     pub fallbacks: Vec<Fallback>,
     pub bytes: u64,
-    /// Most weights are a quantized checkpoint's own integers.
+    /// Whether most weights are a quantized checkpoint's own integers.
     pub keeps_integers: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub quantization: Option<Account>,
 }
 
-/// Names of ggml types, or of an export's forms.
+/// The names of an engine's main types. They are ggml's, or those of an export's forms.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+// RENAME: TypeNames
 pub struct Types {
-    /// Of most weights.
+    /// The type of most weights.
     pub weights: String,
-    /// Of the output head, and of an embedding that is tied to it.
+    /// The type of the output head, and of an embedding that is tied to it.
     pub head: String,
 }
 
 impl Contents {
-    /// `types` are those of the blueprint that win over the precision.
+    /// Describes the GGUF of a blueprint. `types` are the tensors that have a type of their own.
+    // RENAME: from_blueprint
     pub fn compiled(
         model: &Description,
         (precision, types): (Precision, &gguf::Types),
         blueprint: &Blueprint,
     ) -> Self {
-        let name =
-            |own: Option<Format>, usual| own.filter(|_| !types.is_empty()).unwrap_or(usual).to_string();
+        let mut weights_format = precision.weights;
+        let mut head_format = precision.head;
+        if !types.is_empty() {
+            weights_format = blueprint.most_wanted().unwrap_or(weights_format);
+            head_format = blueprint.wanted(model.head()).unwrap_or(head_format);
+        }
         Self {
             summary: model.into(),
             architecture: json!(model),
-            precision: Types {
-                weights: name(blueprint.most_wanted(), precision.weights),
-                head: name(blueprint.wanted(model.head()), precision.head),
-            },
+            precision: Types { weights: weights_format.to_string(), head: head_format.to_string() },
             bits_per_weight: hundredths(blueprint.bits_per_weight()),
             fallbacks: blueprint.fallbacks(),
             bytes: blueprint.bytes(),
@@ -59,6 +65,7 @@ impl Contents {
     }
 }
 
+// RENAME: round_to_hundredths
 pub fn hundredths(value: f64) -> f64 {
     (value * 100.0).round() / 100.0
 }

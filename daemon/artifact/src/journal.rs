@@ -1,4 +1,4 @@
-//! What a build tells of itself: to SQLite in the daemon, to the terminal in the CLI.
+//! A build's steps, progress and log, as a stream of events. The daemon stores them, and the CLI prints them.
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -10,69 +10,102 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use crate::pin::Pin;
 
-const PROGRESS_PAUSE: Duration = Duration::from_millis(100);
+/// Progress is reported at most this often.
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
+/// A step of a build that has ended.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+// RENAME: BuildStep
 pub struct Step {
     pub name: String,
     pub seconds: f64,
-    /// Of the process that ran it, mapped files included. Null where the system does not tell.
+    /// The peak of the process that ran the step, with its mapped files. This is null where the system does not tell.
     pub peak_memory_bytes: Option<u64>,
 }
 
+/// Something that happened in a build. A pod writes these into its log, for the daemon to read.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+// RENAME: BuildEvent
 pub enum Event {
+    /// The step of this name has begun.
     Began(String),
     Ended(Step),
     Progress(Progress),
     Log(String),
+    /// A revision on the Hub has been resolved. Later builds of the job keep to it.
     Pinned(Pin),
 }
 
-/// Of the current step.
+/// How far the current step is.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Progress {
     pub done: u64,
     pub total: u64,
-    /// At the pace so far.
+    /// An estimate from the rate so far.
     pub seconds_left: Option<u64>,
 }
 
+/// The sending end of a build's events. It also times the steps.
 #[derive(Clone)]
 pub struct Journal {
     events: UnboundedSender<Event>,
-    book: Arc<Mutex<Book>>,
+    steps: Arc<Mutex<StepTimer>>,
 }
 
 #[derive(Default)]
-struct Book {
+struct StepTimer {
     ended: Vec<Step>,
-    current: Option<(String, Instant)>,
-    peak: Option<u64>,
-    last_progress: Option<Instant>,
-    /// The first progress of this total in the current step: one that resumes does not start at zero.
-    pace: Option<(Instant, u64, u64)>,
+    current: Option<RunningStep>,
+    /// The current step's peak memory, if a child process has reported one.
+    child_peak_bytes: Option<u64>,
+    last_progress_at: Option<Instant>,
+    first_progress: Option<ProgressSample>,
+}
+
+struct RunningStep {
+    name: String,
+    began_at: Instant,
+}
+
+/// The point from which the rate is measured. A download that resumes does not start at zero.
+#[derive(Clone, Copy)]
+struct ProgressSample {
+    time: Instant,
+    done: u64,
+    total: u64,
+}
+
+impl ProgressSample {
+    /// Returns `None` while nothing has been done since this sample.
+    fn estimate_seconds_left(&self, done: u64) -> Option<u64> {
+        let remaining = self.total.saturating_sub(done);
+        let seconds = self.time.elapsed().as_secs_f64() * remaining as f64 / (done - self.done) as f64;
+        if seconds.is_finite() { Some(seconds.ceil() as u64) } else { None }
+    }
 }
 
 impl Journal {
-    /// Runs `work` with a journal whose events `hear` gets in order, all of them before the result.
-    pub async fn keep<Work: Future, Hearing: Future<Output = ()>>(
+    /// Runs `work` with a new journal, and `consume` with that journal's events. The result is returned only once
+    /// `consume` has had them all.
+    // RENAME: run
+    pub async fn keep<Work: Future, Consumer: Future<Output = ()>>(
         work: impl FnOnce(Self) -> Work,
-        hear: impl FnOnce(UnboundedReceiver<Event>) -> Hearing,
+        consume: impl FnOnce(UnboundedReceiver<Event>) -> Consumer,
     ) -> Work::Output {
-        let (events, receiver) = unbounded_channel();
-        let journal = Self { events, book: Arc::default() };
+        let (sender, receiver) = unbounded_channel();
+        let journal = Self { events: sender, steps: Arc::default() };
         let work = async move {
             let result = work(journal.clone()).await;
             journal.finish();
             result
         };
-        tokio::join!(work, hear(receiver)).0
+        let (result, ()) = tokio::join!(work, consume(receiver));
+        result
     }
 
     pub fn send(&self, event: Event) {
-        // A listener that has left misses nothing that the result lacks.
+        // A consumer may have left. The build goes on, as its result has all that matters.
         let _ = self.events.send(event);
     }
 
@@ -80,44 +113,53 @@ impl Journal {
         self.send(Event::Log(line.into()));
     }
 
-    /// Ends the current step, and begins this one.
+    /// Ends the current step, and begins the one of this name.
+    // RENAME: begin_step
     pub fn step(&self, name: &str) {
         self.finish();
-        self.book.lock().unwrap().current = Some((name.into(), Instant::now()));
+        self.steps.lock().unwrap().current =
+            Some(RunningStep { name: name.into(), began_at: Instant::now() });
         self.send(Event::Began(name.into()));
     }
 
-    /// The current step's peak memory, where a child ran it.
+    /// Records the current step's peak memory, where a child process ran it.
+    // RENAME: set_peak_memory
     pub fn peak(&self, bytes: Option<u64>) {
-        self.book.lock().unwrap().peak = bytes;
+        self.steps.lock().unwrap().child_peak_bytes = bytes;
     }
 
     pub fn progress(&self, done: u64, total: u64) {
-        let Book { last_progress: last, pace, .. } = &mut *self.book.lock().unwrap();
-        let known = pace.filter(|(_, first, other)| *other == total && *first <= done);
-        let (since, first, _) = *pace.insert(known.unwrap_or((Instant::now(), done, total)));
-        if done == total || last.is_none_or(|last| last.elapsed() >= PROGRESS_PAUSE) {
-            *last = Some(Instant::now());
-            let left =
-                since.elapsed().as_secs_f64() * total.saturating_sub(done) as f64 / (done - first) as f64;
+        let mut steps = self.steps.lock().unwrap();
+        // Another total, or a count that has gone back, means that other work has begun within the step.
+        let first = match steps.first_progress {
+            Some(first) if first.total == total && first.done <= done => first,
+            _ => ProgressSample { time: Instant::now(), done, total },
+        };
+        steps.first_progress = Some(first);
+
+        let is_due = steps.last_progress_at.is_none_or(|last| last.elapsed() >= PROGRESS_INTERVAL);
+        if is_due || done == total {
+            steps.last_progress_at = Some(Instant::now());
             self.send(Event::Progress(Progress {
                 done,
                 total,
-                seconds_left: left.is_finite().then_some(left.ceil() as u64),
+                seconds_left: first.estimate_seconds_left(done),
             }));
         }
     }
 
-    /// Ends the current step, and returns all so far.
+    /// Ends the current step, and returns all steps so far.
+    // RENAME: end_step
     pub fn finish(&self) -> Vec<Step> {
-        let mut book = self.book.lock().unwrap();
-        book.pace = None;
-        if let Some((name, began)) = book.current.take() {
-            let peak_memory_bytes = book.peak.take().or_else(host::take_peak_memory);
-            let step = Step { name, seconds: began.elapsed().as_millis() as f64 / 1000.0, peak_memory_bytes };
-            book.ended.push(step.clone());
+        let mut steps = self.steps.lock().unwrap();
+        steps.first_progress = None;
+        if let Some(RunningStep { name, began_at }) = steps.current.take() {
+            let peak_memory_bytes = steps.child_peak_bytes.take().or_else(host::take_peak_memory);
+            let step =
+                Step { name, seconds: began_at.elapsed().as_millis() as f64 / 1000.0, peak_memory_bytes };
+            steps.ended.push(step.clone());
             self.send(Event::Ended(step));
         }
-        book.ended.clone()
+        steps.ended.clone()
     }
 }

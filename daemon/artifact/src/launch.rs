@@ -9,11 +9,13 @@ use crate::placement::Placement;
 use crate::pod::InPod;
 use crate::report::Report;
 
-/// All that a replica depends on. Releases with equal launches share one.
+/// All that a replica depends on. Releases with equal settings share a replica.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+// RENAME: LaunchSettings
 pub struct Launch {
+    /// The name of the engine's folder.
     pub engine: String,
-    /// Of the weights that were gated.
+    /// The digest of the weights that were gated.
     pub sha256: String,
     pub load: Load,
     pub defaults: Generation,
@@ -32,6 +34,7 @@ pub struct Launch {
 }
 
 impl Launch {
+    /// `defaults` and `tokenization` come from the spec, as they can change without a new gate.
     pub fn new(report: &Report, defaults: Generation, tokenization: Tokenization) -> Self {
         Self {
             engine: report.engine.clone(),
@@ -47,6 +50,7 @@ impl Launch {
         }
     }
 
+    /// Lists the names of all the folders that the replica reads.
     pub fn folders(&self) -> impl Iterator<Item = &String> {
         self.attached.all().map(|attached| &attached.id).chain([&self.engine])
     }

@@ -7,12 +7,13 @@ use serde::{Deserialize, Serialize};
 
 /// A revision of a repository, pinned to the digests of the files that a build may read.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+// RENAME: HubPin
 pub struct Pin {
     pub repo: String,
     pub revision: String,
     pub commit: String,
     pub files: BTreeMap<String, Entry>,
-    /// The spec's `model.file`, for which those were chosen.
+    /// The spec's `model.file`, for which the files were chosen.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub file: Option<String>,
     /// The version of the rule by which the files were chosen. A pin of an older one may lack some.
@@ -21,26 +22,30 @@ pub struct Pin {
 }
 
 impl Pin {
-    /// Its key among a job's pins.
+    /// Returns the key under which a job keeps this pin.
     pub fn origin(&self) -> String {
         Origin::hub(&self.repo, Some(&self.revision), self.file.as_deref()).to_string()
     }
 
+    /// Whether `other` has the same commit and all of these files.
     pub fn is_part_of(&self, other: &Self) -> bool {
         self.commit == other.commit
             && self.files.iter().all(|(name, file)| other.files.get(name) == Some(file))
     }
 
-    /// For the published engine whose files' names start with `folder`.
+    /// Keeps only the files of the published engine in `folder`.
+    // RENAME: restricted_to
     pub fn within(mut self, folder: &str) -> Self {
         self.files.retain(|name, _| name.starts_with(folder));
         self
     }
 }
 
+/// One file of a pinned revision.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+// RENAME: PinnedFile
 pub struct Entry {
     pub size: u64,
-    /// SHA-256 for a large file, git's blob id for a small one.
+    /// This is the SHA-256 of a large file, and git's blob id of a small one.
     pub digest: String,
 }

@@ -5,7 +5,7 @@ use enginery_spec::{Hardware, Runtime};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// Where an engine runs, and how it is split there. A report holds for one.
+/// Where an engine runs, and how it is split there. A report holds for one placement only.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Placement {
     pub runtime: Runtime,
@@ -25,8 +25,10 @@ impl Placement {
     }
 }
 
+/// A family of AWS instances with Neuron devices.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
+// RENAME: NeuronFamily
 pub enum Family {
     Inf2,
     Trn1,

@@ -3,8 +3,9 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// Where in a cluster an engine was gated. Its replicas run on the same.
+/// Where in a cluster an engine was gated. Its replicas run under the same conditions.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+// RENAME: PodReport
 pub struct InPod {
     #[serde(flatten)]
     pub conditions: Conditions,
@@ -12,15 +13,16 @@ pub struct InPod {
     pub device: Option<String>,
     /// The SHA-256 of what the pod has left in the artifact store.
     pub delivery: String,
-    /// What a replica fetches.
+    /// The size of the files that a replica fetches.
     pub bytes: u64,
 }
 
-/// What of the daemon's config a gate's verdict depends on.
+/// The parts of the daemon's config that a gate's verdict depends on.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+// RENAME: PodConditions
 pub struct Conditions {
     pub image: String,
-    /// Of one replica.
+    /// How many nodes one replica spans.
     pub nodes: usize,
     /// A digest of the nodes' labels, the cores, the variables and the tool.
     pub settings: String,

@@ -1,3 +1,5 @@
+//! A recipe is all that shapes an engine's bytes. Its hash is the engine's id.
+
 use std::collections::BTreeMap;
 
 use enginery_base::error::{Error, Result};
@@ -17,29 +19,32 @@ use crate::versions::Versions;
 const VERSION: u32 = 1;
 /// From this version on, a GGUF that goes past LongRoPE's original length has both sets of factors.
 const BOTH_FACTORS_VERSION: u32 = 2;
-/// Only for an engine whose usual id belongs to one that was compiled from a misread config.
+/// An engine gets this version only if its usual id belongs to one that was compiled from a misread config.
 const AFRESH_VERSION: u32 = 3;
 
-/// All that shapes an engine's bytes. Its JSON is hashed, so the order of fields is part of the format,
-/// and a new field must be left out where it has its default.
+/// All that shapes an engine's bytes.
+///
+/// Its JSON is hashed, so the order of the fields is part of the format, and a new field must be left out where it has
+/// its default.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Recipe {
     pub version: u32,
     runtime: String,
-    /// The checkpoint's files, with their digests.
+    /// The digests of the checkpoint's files, by name.
     pub files: BTreeMap<String, String>,
     /// The digest of a template that replaces the checkpoint's.
     pub chat_template: Option<String>,
-    /// `None` for a ready GGUF, and for an export.
+    /// This is `None` for a ready GGUF, and for an export.
     pub precision: Option<Precision>,
     method: String,
-    /// An adapter stands as its files, with their digests.
+    /// The merged adapters and the overrides. An adapter is given by the digests of its files.
     #[serde(default, skip_serializing_if = "Changes::is_empty")]
     pub changes: Changes<BTreeMap<String, String>>,
     /// The tensors that the spec gives a type of their own.
     #[serde(default, skip_serializing_if = "Types::is_empty")]
     pub types: Types,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(rename = "tuning", default, skip_serializing_if = "Option::is_none")]
+    // RENAME: rounding
     pub tuning: Option<Tuning>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub export: Option<Export>,
@@ -48,42 +53,57 @@ pub struct Recipe {
     pub derives_text: bool,
 }
 
-/// How weights are rounded, where that is more than the nearest value in ggml's blocks.
+/// Which kind of runtime an engine is for.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum EngineKind<'a> {
+    /// A GGUF that the built-in llama.cpp runs.
+    Embedded,
+    /// Files for a vendor's runtime.
+    Export(&'a Export),
+}
+
+/// How weights are rounded, where that is more than taking the nearest value in ggml's blocks.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+// RENAME: RoundingRecipe
 pub struct Tuning {
     pub method: Method,
+    /// The grid of an export's weights, where ggml's blocks are not used.
     pub plain: Option<Plain>,
+    /// SmoothQuant's migration strength.
     pub alpha: Option<f32>,
+    /// Whether a layer's rounding also makes up for the error of the layers before it.
     pub corrects_drift: bool,
     /// The digest of the calibration's token ids.
     pub text: Option<String>,
     pub goal: Option<Goal>,
 }
 
-/// Of `weights: auto`.
+/// What `weights: auto` chooses the types for.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+// RENAME: AutoGoal
 pub enum Goal {
     /// The closest engine whose file has at most this size.
     Size(u64),
-    /// The smallest that passes the gate with this digest.
+    /// The smallest engine that passes the gate whose settings have this digest.
     Gate(String),
 }
 
 impl Recipe {
+    /// Without a `precision`, this is the recipe of a ready GGUF, which is only copied.
     pub fn new(
         files: BTreeMap<String, String>,
         template: Option<&str>,
         precision: Option<Precision>,
     ) -> Self {
-        let chat_template = template.map(|source| digest::of_bytes(source.as_bytes()));
+        let method = if precision.is_some() { "rtn" } else { "copy" };
         Self {
             version: VERSION,
             runtime: "embedded".into(),
             files,
-            chat_template,
+            chat_template: template.map(|source| digest::of_bytes(source.as_bytes())),
             precision,
-            method: if precision.is_some() { "rtn" } else { "copy" }.into(),
+            method: method.into(),
             changes: Changes::default(),
             types: Types::new(),
             tuning: None,
@@ -92,70 +112,99 @@ impl Recipe {
         }
     }
 
-    pub fn with(self, changes: Changes<BTreeMap<String, String>>) -> Self {
-        let has_both_factors = changes.long_context && self.precision.is_some();
-        let version = if has_both_factors { self.version.max(BOTH_FACTORS_VERSION) } else { self.version };
-        Self { version, changes, ..self }
-    }
-
-    /// Refuses an engine that gives LongRoPE's long factors to short prompts, unless its gate has measured that gap.
-    pub fn require_short_factors(&self, report: Option<&Report>) -> Result<()> {
-        let is_measured = report
-            .is_some_and(|report| report.verdict.checks.iter().any(|check| check.name == Name::Context));
-        let has_both = self.version >= BOTH_FACTORS_VERSION || !self.is_compiled();
-        if !self.changes.long_context || has_both || is_measured {
-            return Ok(());
+    // RENAME: with_changes
+    pub fn with(mut self, changes: Changes<BTreeMap<String, String>>) -> Self {
+        if changes.long_context && self.precision.is_some() {
+            self.version = self.version.max(BOTH_FACTORS_VERSION);
         }
-        Err(Error::stall(
-            format!(
-                "the engine {} has only LongRoPE's long factors, which are wrong for short prompts",
-                self.id()
-            ),
-            "build it again from its checkpoint with this version of Enginery, and take that engine",
-        ))
+        self.changes = changes;
+        self
     }
 
-    /// The same under another id.
-    pub fn compiled_afresh(self) -> Self {
-        Self { version: self.version.max(AFRESH_VERSION), ..self }
+    // RENAME: with_rounding
+    pub fn tuned(mut self, types: Types, rounding: Option<Tuning>) -> Self {
+        if let Some(rounding) = &rounding {
+            self.method = rounding.method.to_string();
+        }
+        self.types = types;
+        self.tuning = rounding;
+        self
     }
 
-    pub fn tuned(self, types: Types, tuning: Option<Tuning>) -> Self {
-        let method = tuning.as_ref().map_or(self.method, |tuning| tuning.method.to_string());
-        Self { method, types, tuning, ..self }
+    // RENAME: with_export
+    pub fn exported(mut self, export: Option<Export>) -> Self {
+        if let Some(export) = export {
+            self.runtime = export.runtime.to_string();
+            self.method = self.method().to_string();
+            self.export = Some(export);
+        }
+        self
     }
 
-    pub fn exported(self, export: Option<Export>) -> Self {
-        let Some(own) = &export else { return self };
-        Self { runtime: own.runtime.to_string(), method: self.method().to_string(), export, ..self }
-    }
-
+    // RENAME: with_derived_text
     pub fn deriving_text(self, derives_text: bool) -> Self {
         Self { derives_text, ..self }
     }
 
-    /// For the engine that a tool of these versions makes of it, or for the one before any tool.
-    pub fn with_tool(&self, tool: Option<Versions>) -> Self {
-        Self { export: self.export.clone().map(|export| Export { tool, ..export }), ..self.clone() }
+    /// Returns the same recipe under another id, so that an engine of the usual id is not reused.
+    // RENAME: with_fresh_id
+    pub fn compiled_afresh(self) -> Self {
+        Self { version: self.version.max(AFRESH_VERSION), ..self }
     }
 
-    /// As against a ready GGUF.
+    /// Returns the recipe of the engine that a vendor's tool of these versions makes, or with `None` that of the files
+    /// which the tool starts from.
+    pub fn with_tool(&self, tool: Option<Versions>) -> Self {
+        let mut recipe = self.clone();
+        if let Some(export) = &mut recipe.export {
+            export.tool = tool;
+        }
+        recipe
+    }
+
+    /// Returns the recipe of an adapter that is served beside this engine.
+    // RENAME: for_adapter
+    pub fn of_adapter(&self, adapter_files: BTreeMap<String, String>) -> Self {
+        let mut recipe = Self { method: "adapter".into(), ..self.clone() };
+        recipe.changes.lora.push((adapter_files, 1.0));
+        recipe
+    }
+
+    pub fn kind(&self) -> EngineKind<'_> {
+        match &self.export {
+            None => EngineKind::Embedded,
+            Some(export) => EngineKind::Export(export),
+        }
+    }
+
+    /// Returns false for a ready GGUF.
     pub fn is_compiled(&self) -> bool {
         self.precision.is_some() || self.export.is_some()
     }
 
-    /// That of an adapter which is served beside this engine.
-    pub fn of_adapter(&self, files: BTreeMap<String, String>) -> Self {
-        let mut own = Self { method: "adapter".into(), ..self.clone() };
-        own.changes.lora.push((files, 1.0));
-        own
-    }
-
     pub fn method(&self) -> Method {
-        self.tuning.as_ref().map_or(Method::Rtn, |tuning| tuning.method)
+        self.tuning.as_ref().map_or(Method::Rtn, |rounding| rounding.method)
     }
 
-    /// Names the weights that these files give under the recipe's changes.
+    /// Refuses an engine that gives LongRoPE's long factors to short prompts, unless its gate has measured that error.
+    pub fn require_short_factors(&self, report: Option<&Report>) -> Result<()> {
+        let has_only_long_factors =
+            self.changes.long_context && self.is_compiled() && self.version < BOTH_FACTORS_VERSION;
+        let is_measured = report
+            .is_some_and(|report| report.verdict.checks.iter().any(|check| check.name == Name::Context));
+        if has_only_long_factors && !is_measured {
+            return Err(Error::stall(
+                format!(
+                    "the engine {} has only LongRoPE's long factors, which are wrong for short prompts",
+                    self.id()
+                ),
+                "build it again from its checkpoint with this version of Enginery, and take that engine",
+            ));
+        }
+        Ok(())
+    }
+
+    /// Returns a digest that names the weights which these files give under the recipe's changes.
     pub fn weights_id(&self, files: &BTreeMap<String, String>) -> String {
         if self.changes.is_empty() {
             digest::of_value(files)
@@ -164,7 +213,7 @@ impl Recipe {
         }
     }
 
-    /// The engine's name.
+    /// Returns the engine's id.
     pub fn id(&self) -> String {
         digest::of_value(self)[..16].into()
     }

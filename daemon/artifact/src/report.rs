@@ -1,10 +1,13 @@
+//! A report: the gate's verdict on an engine, with the conditions under which it holds.
+
+use std::fmt::Display;
 use std::path::Path;
 
 use enginery_base::engine_files::REPORT;
 use enginery_base::error::{Error, Result};
 use enginery_base::state::write_whole;
 use enginery_compiler::gguf::Fallback;
-use enginery_gate::{Choices, Limits, Ran, Verdict};
+use enginery_gate::{Choices, Limits, Name, Ran, Verdict};
 use enginery_model::digest;
 use enginery_model::files::read_text;
 use enginery_runtime::{Generation, KvCache, Load, Serving, Tuning, llama};
@@ -12,36 +15,37 @@ use enginery_spec::Tokenization;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::account::Account;
-use crate::attached::Attachments;
+use crate::attached::{Attached, Attachments, Draft};
 use crate::contents::Types;
 use crate::export::Exported;
 use crate::journal::Step;
 use crate::license::LicenseSource;
 use crate::placement::Placement;
 use crate::pod::InPod;
+use crate::quantization::Account;
 
-const MAX_BYTES: u64 = 16 << 20;
+const MAX_REPORT_BYTES: u64 = 16 << 20;
+const MAX_MICRO_BATCH: usize = 4096;
 
 /// The gate's verdict on an engine under given limits, load settings, runtime and device.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Report {
     pub job: String,
     pub model: String,
-    /// Of a model from the Hub.
+    /// The model's commit, if it is from the Hub.
     pub commit: Option<String>,
     /// The commit that last changed the spec, if that is in git.
     pub spec_commit: Option<String>,
     /// The spec's `validate.reference`. Without one, the engine was compared with its checkpoint, if it has one.
     pub reference: Option<String>,
     /// The adapters and overrides that make the engine differ from `model`.
-    #[serde(default)]
     pub changes: Vec<String>,
-    /// For a later `publish`, which may not have the checkpoint.
+    /// Where a later `publish` finds the licence, as it may not have the checkpoint.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub license: Option<LicenseSource>,
+    /// The name of the engine's folder.
     pub engine: String,
-    /// Of the weights' file that was gated, or of the digests of an export's files.
+    /// The SHA-256 of the GGUF that was gated, or one over the digests of an export's files.
     pub engine_sha256: String,
     #[serde(flatten)]
     pub verdict: Verdict,
@@ -49,118 +53,142 @@ pub struct Report {
     pub bytes: u64,
     pub bits_per_weight: f64,
     pub precision: Types,
+    /// The tensors that could not have the wanted type.
     pub fallbacks: Vec<Fallback>,
-    /// Null where weights were only rounded to their nearest values, or came ready.
-    #[serde(default)]
+    /// This is null where weights were only rounded to their nearest values, or came ready.
     pub quantization: Option<Account>,
     /// How many devices the engine is split over.
     pub ranks: usize,
-    #[serde(default)]
     pub placement: Placement,
-    /// Null for the embedded runtime.
-    #[serde(default)]
+    /// This is null for the embedded runtime.
     pub export: Option<Exported>,
-    /// Where `publish` has put it.
-    #[serde(default)]
+    /// Where `publish` has put the engine.
     pub published: Option<Published>,
     pub load: Load,
-    #[serde(default)]
     pub serving: Serving,
-    /// What was quickest on this machine. Null for an embedding model, and where `speed` is skipped.
-    #[serde(default)]
+    /// The settings that were quickest on this machine. This is null for an embedding model, and where `speed` is skipped.
     pub tuning: Option<Tuning>,
     #[serde(flatten)]
     pub attached: Attachments,
     /// The plan's estimate for all replicas, with every slot full.
     pub serve_memory_bytes: Option<u64>,
     pub limits: Limits,
-    /// Of `validate.file`.
+    /// The SHA-256 of `validate.file`.
     pub text_sha256: Option<String>,
-    /// The spec's `serve.defaults`, in a folder that `enginery build` wrote.
+    /// The spec's `serve.defaults`. Only a folder that `enginery build` wrote has them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub defaults: Option<Generation>,
-    /// The spec's `serve.special_tokens` and `serve.token_ids`, in such a folder.
+    /// The spec's `serve.special_tokens` and `serve.token_ids`. Only a folder that `enginery build` wrote has them.
     #[serde(default, skip_serializing_if = "Tokenization::is_default")]
     pub tokenization: Tokenization,
+    /// The versions of Enginery and llama.cpp that ran the gate.
     pub runtime: String,
+    /// The processor's kernels and the GPUs of the machine that ran the gate.
     pub device: String,
-    /// Only for a build in Kubernetes.
+    /// Only a build in Kubernetes has this.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pod: Option<InPod>,
     pub steps: Vec<Step>,
     pub created_at: String,
-    /// The questions for a server that spans nodes, which its leader asks later.
+    /// What the gate has yet to ask of a server that spans nodes. The leader's pod does that once the server is up.
     #[serde(skip)]
     pub choices: Option<Choices>,
 }
 
+/// The place on the Hub where an engine was published.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Published {
+    /// The repository.
+    pub hub: String,
+    /// The folder within the repository.
+    pub path: Option<String>,
+    /// A commit that has the engine.
+    pub commit: String,
+}
+
 impl Report {
-    /// The one in an engine's folder, if there is one.
+    /// Reads the report in an engine's folder. Returns `None` if there is none.
     pub fn read(folder: &Path) -> Result<Option<Self>> {
         let path = folder.join(REPORT);
         if !path.exists() {
             return Ok(None);
         }
-        let unusable = |cause: &dyn std::fmt::Display| {
+        let unusable = |cause: &dyn Display| {
             Error::stall(format!("{}: {cause}", path.display()), "build the engine again")
         };
-        let report: Self =
-            serde_json::from_str(&read_text(&path, REPORT, MAX_BYTES)?).map_err(|cause| unusable(&cause))?;
-        report.fault().map_or(Ok(Some(report)), |fault| Err(unusable(&fault)))
+        let text = read_text(&path, REPORT, MAX_REPORT_BYTES)?;
+        let report: Self = serde_json::from_str(&text).map_err(|cause| unusable(&cause))?;
+        match report.fault() {
+            Some(fault) => Err(unusable(&fault)),
+            None => Ok(Some(report)),
+        }
     }
 
-    /// For one that comes from elsewhere.
+    /// Checks a report that comes from elsewhere, and says which of its values no build would write.
+    // RENAME: find_invalid_value
     pub fn fault(&self) -> Option<&'static str> {
-        let Load { batch_size, sequence_length, .. } = self.load;
-        let is_tuned_well = |tuning: &Tuning| tuning.threads > 0 && (1..=4096).contains(&tuning.micro_batch);
-        let all = [
-            (
-                (1..=Load::MAX_BATCH_SIZE).contains(&batch_size)
-                    && (1..=Load::MAX_CELLS).contains(&sequence_length),
-                "`load` is out of range",
-            ),
-            (self.tuning.as_ref().is_none_or(is_tuned_well), "`tuning` is out of range"),
-            (self.placement.parallelism.is_in_range(), "`placement` is out of range"),
-            // They become paths.
-            (
-                self.attached.all().all(|attached| digest::is_hex(&attached.id, &[16])),
-                "an adapter or the draft has an id that none can have",
-            ),
-        ];
-        all.into_iter().find(|(holds, _)| !holds).map(|(_, fault)| fault)
+        let is_load_valid = (1..=Load::MAX_BATCH_SIZE).contains(&self.load.batch_size)
+            && (1..=Load::MAX_CELLS).contains(&self.load.sequence_length);
+        if !is_load_valid {
+            return Some("`load` is out of range");
+        }
+        if let Some(tuning) = &self.tuning
+            && (tuning.threads == 0 || !(1..=MAX_MICRO_BATCH).contains(&tuning.micro_batch))
+        {
+            return Some("`tuning` is out of range");
+        }
+        if !self.placement.parallelism.is_in_range() {
+            return Some("`placement` is out of range");
+        }
+        // These ids become paths.
+        if !self.attached.all().all(|attached| digest::is_hex(&attached.id, &[16])) {
+            return Some("an adapter or the draft has an id that none can have");
+        }
+        None
     }
 
-    /// For serving on what may be another machine than the gate's.
+    /// Drops the tuning that was measured on another machine, if the gate ran on one.
+    // RENAME: adapted_to_this_host
     pub fn for_this_host(mut self) -> Self {
-        if (self.runtime.clone(), self.device.clone()) != runtime_identity() {
-            tracing::warn!("the engine was gated elsewhere: {} on {}", self.runtime, self.device);
-            // The gate has run with that attention, but the rest was measured on another machine.
-            self.tuning = self
-                .tuning
-                .map(|own| Tuning { flash_attention: own.flash_attention, ..Tuning::usual(usize::MAX) });
+        let (runtime, device) = runtime_identity();
+        if self.runtime == runtime && self.device == device {
+            return self;
+        }
+        tracing::warn!("the engine was gated elsewhere: {} on {}", self.runtime, self.device);
+        if let Some(tuning) = &mut self.tuning {
+            // The kind of attention stays, since the gate has run with it.
+            *tuning = Tuning { flash_attention: tuning.flash_attention, ..Tuning::usual(usize::MAX) };
         }
         self
     }
 
-    /// The names of all the folders that serving it needs.
+    /// Lists the names of all the folders that a replica needs: the engine's, its adapters' and its draft's.
     pub fn folders(&self) -> impl Iterator<Item = &String> {
         [&self.engine].into_iter().chain(self.attached.all().map(|attached| &attached.id))
     }
 
-    /// So that a copy of the folder tells whether the engine ever passed a gate. Only a pass replaces a refusal.
-    pub fn keep_beside(&self, engine: &Path) -> Result<()> {
-        let has_passed =
-            Self::read(engine).is_ok_and(|there| there.is_some_and(|there| there.verdict.passed));
-        // Adapters and drafts are the job's, and others may share the engine.
-        let failed = self.verdict.checks.iter().find(|check| check.passed == Some(false));
-        if has_passed || failed.is_some_and(|check| check.name == enginery_gate::Name::Adapter) {
+    /// Saves the report in the engine's folder, so that a copy of the folder shows whether the engine ever passed a gate.
+    /// A passing report that is there already stays.
+    // RENAME: save_with_engine
+    pub fn keep_beside(&self, engine_folder: &Path) -> Result<()> {
+        if let Ok(Some(saved)) = Self::read(engine_folder)
+            && saved.verdict.passed
+        {
             return Ok(());
         }
-        let own = Self { attached: Attachments::default(), ..self.clone() };
-        write_whole(&engine.join(REPORT), format!("{:#}\n", serde_json::json!(own)).as_bytes())
+        // Adapters and drafts belong to a job, and other jobs may share the engine. So they are left out, and a failed
+        // adapter does not count against the engine.
+        let first_failure = self.verdict.checks.iter().find(|check| check.passed == Some(false));
+        if first_failure.is_some_and(|check| check.name == Name::Adapter) {
+            return Ok(());
+        }
+        let report = Self { attached: Attachments::default(), ..self.clone() };
+        write_whole(&engine_folder.join(REPORT), format!("{:#}\n", serde_json::json!(report)).as_bytes())
     }
 
-    /// Its name in the artifact store: jobs that share an engine may gate it in different ways.
+    /// Returns the name that a report has in the artifact store. Jobs that share an engine may gate it with another KV
+    /// cache or on another text, and each such gate has its own report.
+    // RENAME: stored_name_for
     pub fn file_name(kv_cache: KvCache, text_sha256: Option<&str>) -> String {
         format!("report-{kv_cache}-{:.16}.json", text_sha256.unwrap_or("built-in"))
     }
@@ -169,48 +197,66 @@ impl Report {
         Self::file_name(self.load.kv_cache, self.text_sha256.as_deref())
     }
 
-    /// Whether the engine was built elsewhere, so that its weights were not compared here.
+    /// Whether the engine was built elsewhere, so that its weights were not compared with a checkpoint here.
     pub fn is_adopted(&self) -> bool {
-        self.verdict
-            .checks
-            .first()
-            .is_some_and(|weights| ![Ran::Runtime, Ran::Simulation].contains(&weights.ran))
+        // The check of the weights comes first.
+        let Some(weights_check) = self.verdict.checks.first() else {
+            return false;
+        };
+        !matches!(weights_check.ran, Ran::Runtime | Ran::Simulation)
     }
 
-    /// Not an export whose runtime has no server here.
+    /// Returns false for an export whose runtime has no server here.
     pub fn can_be_served(&self) -> bool {
         self.export.as_ref().is_none_or(|export| export.served)
     }
 
-    /// The scripts in the engine's folder that are left to run.
+    /// Lists the scripts in an export's folder that the user has yet to run.
+    // RENAME: pending_scripts
     pub fn left(&self) -> &[String] {
         self.export.as_ref().map_or(&[], |export| &export.left)
     }
 
-    pub fn left_in(&self, folder: &Path) -> Vec<String> {
-        self.left().iter().map(|script| folder.join(script).display().to_string()).collect()
+    // RENAME: pending_script_paths
+    pub fn left_in(&self, engine_folder: &Path) -> Vec<String> {
+        self.left().iter().map(|script| engine_folder.join(script).display().to_string()).collect()
     }
 
-    /// What its replicas count for in the memory budget. Reports of the first format have no estimate.
+    /// What its replicas count for in the memory budget.
     pub fn memory(&self) -> u64 {
         self.serve_memory_bytes.unwrap_or(self.bytes + self.bytes / 2)
     }
+
+    /// Describes this report's engine as the draft model of the engine in `target`.
+    pub fn to_draft_for(&self, target: &Self) -> Draft {
+        let cost = match (self.step_seconds(), target.step_seconds()) {
+            (Some(draft_seconds), Some(target_seconds)) => draft_seconds / target_seconds,
+            // Decoding is bound by memory bandwidth, so the sizes stand in for the times.
+            _ => self.bytes as f64 / target.bytes as f64,
+        };
+        Draft {
+            files: Attached { id: self.engine.clone(), sha256: self.engine_sha256.clone() },
+            model: self.model.clone(),
+            load: self.load,
+            cost: cost as f32,
+        }
+    }
+
+    fn step_seconds(&self) -> Option<f64> {
+        self.tuning.as_ref()?.step_seconds
+    }
 }
 
-/// The runtime and the device. When either changes, engines are gated again.
+impl Draft {
+    pub fn new(own: &Report, main: &Report) -> Self {
+        own.to_draft_for(main)
+    }
+}
+
+/// Describes this build's runtime and this host's devices. When either changes, engines are gated again.
 pub fn runtime_identity() -> (String, String) {
+    let runtime = format!("enginery {}, {}", env!("CARGO_PKG_VERSION"), llama::version());
     let gpus: String =
-        llama::gpus().into_iter().map(|gpu| format!(", {} ({})", gpu.backend(), gpu.name())).collect();
-    (
-        format!("enginery {}, {}", env!("CARGO_PKG_VERSION"), llama::version()),
-        format!("cpu ({}){gpus}", llama::kernels()),
-    )
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Published {
-    pub hub: String,
-    pub path: Option<String>,
-    /// One that has the engine.
-    pub commit: String,
+        llama::gpus().iter().map(|gpu| format!(", {} ({})", gpu.backend(), gpu.name())).collect();
+    (runtime, format!("cpu ({}){gpus}", llama::kernels()))
 }

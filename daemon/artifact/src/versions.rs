@@ -6,26 +6,32 @@ use enginery_spec::Runtime;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+/// The installed versions of a vendor's tool.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+// RENAME: ToolVersions
 pub struct Versions {
-    /// The one that `target.sdk` is about.
+    /// The version that `target.sdk` is about.
     pub sdk: String,
+    /// The versions of its Python packages, by name.
     pub packages: BTreeMap<String, String>,
 }
 
 impl Versions {
-    /// Whether it has an OpenAI server.
+    /// Whether this installation has an OpenAI server.
+    // RENAME: has_server
     pub fn serves(&self, runtime: Runtime) -> bool {
         match runtime {
             Runtime::OptimumNeuron => self.packages.contains_key("vllm"),
-            _ => runtime != Runtime::Mindspeed,
+            Runtime::Mindspeed => false,
+            _ => true,
         }
     }
 }
 
 impl std::fmt::Display for Versions {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let all: Vec<_> = self.packages.iter().map(|(name, version)| format!("{name} {version}")).collect();
-        f.write_str(&all.join(", "))
+        let packages: Vec<_> =
+            self.packages.iter().map(|(name, version)| format!("{name} {version}")).collect();
+        f.write_str(&packages.join(", "))
     }
 }
