@@ -1,189 +1,133 @@
-use serde::{Deserialize, Serialize};
+//! A checkpoint whose weights files are open for reading.
+
 use serde_json::{Map, Value};
 
 use crate::files::is_weights;
-use crate::tensor::{Plane, Tensor, flat};
-use crate::{Description, Files, Header, Layout, Parts, Problem, Quantizers, Result, Role, Storage};
+use crate::tensor::{Plane, Tensor, rows_and_columns};
+use crate::{
+    Changes, Description, Files, Header, Layout, Parts, Problem, Quantizers, Result, Role, Storage, Weights,
+};
 
-/// A model's weights as f32, in the row order of `transformers`.
-pub trait Weights: Sync {
-    fn description(&self) -> &Description;
-
-    /// The name under which a user finds the role's tensor.
-    fn name(&self, role: Role) -> String;
-
-    /// The same for a message. One tensor may hold all of a layer's experts.
-    fn place(&self, role: Role) -> String {
-        match role {
-            Role::Expert { expert, .. } => format!("expert {expert} in `{}`", self.name(role)),
-            _ => format!("`{}`", self.name(role)),
-        }
-    }
-
-    /// Fills `out` with whole rows, starting at `first_row`.
-    fn read(&self, role: Role, first_row: usize, out: &mut [f32]) -> Result<()>;
-
-    fn read_all(&self, role: Role) -> Result<Vec<f32>> {
-        let (rows, columns) = self.description().shape(role);
-        let mut out = vec![0.0; rows * columns];
-        self.read(role, 0, &mut out)?;
-        Ok(out)
-    }
-
-    /// Like [`Self::read`], for the scale of each block of a role that is stored as [`Storage::Integers`].
-    fn read_scales(&self, role: Role, _first_row: usize, _out: &mut [f32]) -> Result<()> {
-        Err(Problem::malformed(&self.name(role), "it is not stored as integers").into())
-    }
-
-    /// How a quantized checkpoint has its activations rounded, if it does.
-    fn quantizers(&self) -> Option<&Quantizers> {
-        None
-    }
-}
-
-/// What a spec does to a checkpoint. `T` stands for an adapter.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Changes<T> {
-    pub overrides: Map<String, Value>,
-    /// Each with its scale, in the order of merging.
-    pub lora: Vec<(T, f64)>,
-    pub prompt_tuning: Option<T>,
-    /// Texts may be longer than LongRoPE's original length, so its long factors are needed too.
-    pub long_context: bool,
-}
-
-impl<T> Default for Changes<T> {
-    fn default() -> Self {
-        Self { overrides: Map::new(), lora: Vec::new(), prompt_tuning: None, long_context: false }
-    }
-}
-
-impl<T> Changes<T> {
-    pub fn is_empty(&self) -> bool {
-        self.overrides.is_empty() && self.adapters().next().is_none() && !self.long_context
-    }
-
-    pub fn adapters(&self) -> impl Iterator<Item = &T> {
-        self.lora.iter().map(|(adapter, _)| adapter).chain(&self.prompt_tuning)
-    }
-
-    pub fn adapters_mut(&mut self) -> impl Iterator<Item = &mut T> {
-        self.lora.iter_mut().map(|(adapter, _)| adapter).chain(&mut self.prompt_tuning)
-    }
-
-    /// With other things in place of [`Self::adapters`], in their order.
-    pub fn with<U>(&self, adapters: impl IntoIterator<Item = U>) -> Changes<U> {
-        let mut adapters = adapters.into_iter();
-        let lora =
-            self.lora.iter().zip(adapters.by_ref()).map(|((_, scale), adapter)| (adapter, *scale)).collect();
-        Changes {
-            overrides: self.overrides.clone(),
-            lora,
-            prompt_tuning: adapters.next(),
-            long_context: self.long_context,
-        }
-    }
-}
-
-/// What a LoRA adds to a role: `left`, of its rows by `rank`, times `right`, of `rank` by its columns.
+/// What a LoRA adds to a role: the product of `left`, which is the role's rows by `rank`, and `right`, which is
+/// `rank` by its columns.
+// RENAME: LoraFactors
 pub struct Factors {
     pub rank: usize,
     pub left: Vec<f32>,
     pub right: Vec<f32>,
 }
 
-/// Weight files that are open for reading.
-pub struct Checkpoint(Layout);
+/// A model's weights, read from their files on demand, with adapters merged in.
+pub struct Checkpoint {
+    layout: Layout,
+}
 
 impl Checkpoint {
-    /// Opens every weight file among `files`.
+    /// Opens every weights file among `files`.
     pub fn open(files: &Files) -> Result<Self> {
         Self::changed(files, &Changes::default())
     }
 
+    /// Opens a checkpoint and its adapters. Of several problems, only the first is returned.
+    // RENAME: open_with_changes
     pub fn changed(files: &Files, changes: &Changes<Files>) -> Result<Self> {
-        let open = |files: &Files| -> Result<Parts> {
-            let weights = files.0.iter().filter(|(name, _)| is_weights(name));
-            let headers = weights.map(|(name, path)| Header::open(name, path)).collect::<Result<_>>()?;
-            Ok(Parts { files: files.clone(), headers })
-        };
-        let adapters = changes.adapters().map(open).collect::<Result<Vec<_>>>()?;
+        let adapters = changes.adapters().map(open_weights_files).collect::<Result<Vec<_>>>()?;
+        let base = open_weights_files(files)?;
         let layout =
-            Layout::of(&open(files)?, &changes.with(&adapters)).map_err(|mut all| all.swap_remove(0))?;
-        let checkpoint = Self(layout);
-        checkpoint.check_left_out()?;
+            Layout::of(&base, &changes.with(&adapters)).map_err(|mut problems| problems.swap_remove(0))?;
+        let checkpoint = Self { layout };
+        // A plan has no weights, so it had to take these two on trust.
+        checkpoint.check_extra_biases()?;
+        checkpoint.check_redundant_head()?;
         Ok(checkpoint)
     }
 
     pub fn storage(&self, role: Role) -> Storage {
-        self.0.storage(role)
+        self.layout.storage(role)
     }
 
-    /// With the overrides.
+    /// The contents of `config.json`, with the spec's overrides.
     pub fn config(&self) -> &Map<String, Value> {
-        &self.0.config
+        &self.layout.config
     }
 
-    /// Of the last LoRA that changes the role.
+    /// The update of the last LoRA that changes the role. Its scale is multiplied into `left`.
+    // RENAME: lora_factors
     pub fn factors(&self, role: Role) -> Result<Option<Factors>> {
-        let (place, tensor) = self.0.tensor(role);
-        let Some((left, right, scale)) = tensor.low_rank() else { return Ok(None) };
-        let (rank, all) = (right.shape[0], left.values(0, left.count())?);
-        let rows =
-            (0..self.description().shape(role).0).flat_map(|row| &all[place.run(row).0 * rank..][..rank]);
-        Ok(Some(Factors {
-            rank,
-            left: rows.map(|value| value * scale).collect(),
-            right: right.values(0, right.count())?,
-        }))
+        let (location, tensor) = self.layout.find(role);
+        let Some(update) = tensor.lora_update() else { return Ok(None) };
+        let rank = update.right.shape[0];
+        // The stored tensor may be fused, so only some rows of its left factor belong to the role.
+        let stored_left = update.left.read_values(0, update.left.count())?;
+        let (rows, _) = self.description().shape(role);
+        let mut left = Vec::with_capacity(rows * rank);
+        for row in 0..rows {
+            let stored_row = &stored_left[location.stored_rows(row).first * rank..][..rank];
+            left.extend(stored_row.iter().map(|value| value * update.scale));
+        }
+        let right = update.right.read_values(0, update.right.count())?;
+        Ok(Some(Factors { rank, left, right }))
     }
 
-    /// What a plan had to take on trust.
-    fn check_left_out(&self) -> Result<()> {
-        for (name, zeros) in &self.0.zeros {
-            if zeros.values(0, zeros.count())?.iter().any(|value| *value != 0.0) {
+    fn check_extra_biases(&self) -> Result<()> {
+        for (name, bias) in &self.layout.extra_biases {
+            if bias.read_values(0, bias.count())?.iter().any(|value| *value != 0.0) {
                 let message =
                     format!("the tensor `{name}` is not zero, but the architecture has no such bias");
                 return Err(Problem::new(message, "check that config.json belongs to these weights").into());
             }
         }
-        let (Some(head), (rows, columns)) = (&self.0.idle_head, self.description().shape(Role::Embedding))
-        else {
-            return Ok(());
-        };
-        let mut embedding = vec![0.0; columns];
+        Ok(())
+    }
+
+    fn check_redundant_head(&self) -> Result<()> {
+        let Some(head) = &self.layout.redundant_head else { return Ok(()) };
+        let (rows, columns) = self.description().shape(Role::Embedding);
+        let mut embedding_row = vec![0.0; columns];
         for row in 0..rows {
-            self.read(Role::Embedding, row, &mut embedding)?;
-            if head.values(row, columns)? != embedding {
-                return Err(self.0.untied().into());
+            self.read(Role::Embedding, row, &mut embedding_row)?;
+            if head.read_values(row, columns)? != embedding_row {
+                return Err(self.layout.untied_head_problem().into());
             }
         }
         Ok(())
     }
 
+    /// Fills `out` with rows of a role, one run of consecutive stored rows at a time.
     fn read_plane(&self, plane: Plane, role: Role, first_row: usize, mut out: &mut [f32]) -> Result<()> {
-        let (place, tensor) = self.0.tensor(role);
-        let (width, mut row) = (plane.width(flat(&place.shape).1), first_row);
+        let (location, tensor) = self.layout.find(role);
+        let (_, columns) = rows_and_columns(&location.shape);
+        let row_length = plane.row_length(columns);
+        let mut row = first_row;
         while !out.is_empty() {
-            let (there, rows) = place.run(row);
-            let (run, rest) = out.split_at_mut(rows.saturating_mul(width).min(out.len()));
-            tensor.read(plane, there, run)?;
-            if place.offset != 0.0 {
-                run.iter_mut().for_each(|value| *value += place.offset);
+            let run = location.stored_rows(row);
+            let (values, rest) = out.split_at_mut(run.count.saturating_mul(row_length).min(out.len()));
+            tensor.read(plane, run.first, values)?;
+            if location.offset != 0.0 {
+                for value in values.iter_mut() {
+                    *value += location.offset;
+                }
             }
-            (row, out) = (row + run.len() / width, rest);
+            row += values.len() / row_length;
+            out = rest;
         }
         Ok(())
     }
 }
 
+fn open_weights_files(files: &Files) -> Result<Parts> {
+    let weights_files = files.0.iter().filter(|(name, _)| is_weights(name));
+    let headers = weights_files.map(|(name, path)| Header::open(name, path)).collect::<Result<_>>()?;
+    Ok(Parts { files: files.clone(), headers })
+}
+
 impl Weights for Checkpoint {
     fn description(&self) -> &Description {
-        &self.0.description
+        &self.layout.description
     }
 
     fn name(&self, role: Role) -> String {
-        self.0.name(role)
+        self.layout.name(role)
     }
 
     fn read(&self, role: Role, first_row: usize, out: &mut [f32]) -> Result<()> {
@@ -195,6 +139,6 @@ impl Weights for Checkpoint {
     }
 
     fn quantizers(&self) -> Option<&Quantizers> {
-        if self.0.quantizers.is_empty() { None } else { Some(&self.0.quantizers) }
+        if self.layout.quantizers.is_empty() { None } else { Some(&self.layout.quantizers) }
     }
 }

@@ -1,27 +1,32 @@
-//! Reads `config.json` under a spec's overrides, and gathers every problem rather than the first.
+//! Reads `config.json` under a spec's overrides, and gathers every problem rather than only the first.
 
 use std::collections::BTreeSet;
+use std::fmt::Display;
 
 use serde_json::{Map, Value};
 
 use crate::files::CONFIG;
 use crate::{Problem, nearest};
 
-/// Limits that keep every product of sizes far from overflow.
+// These limits keep every product of sizes far from overflow.
+/// The limit for a matrix's rows or columns.
 pub const MAX_WIDTH: usize = 1 << 21;
+/// The limit for the number of layers, heads or experts.
 pub const MAX_COUNT: usize = 512;
 pub const MAX_POSITIONS: usize = 1 << 26;
 
 const OVERRIDES: &str = "`model.overrides`";
-/// What `transformers` reads at the top level of a config that has a `text_config`.
+/// The keys that `transformers` reads at the top level of a config that has a `text_config`.
 const OUTER_KEYS: [&str; 4] = ["model_type", "architectures", "auto_map", "tie_word_embeddings"];
 
-/// A getter that meets a bad value records it and returns a harmless one.
+/// A model's config. A getter that meets a bad value records a problem and returns a harmless stand-in, so that
+/// reading can go on. All families read their sizes under Llama's names for the keys.
 pub struct Config {
     values: Map<String, Value>,
-    overridden: BTreeSet<String>,
-    read: BTreeSet<String>,
-    /// Whether LongRoPE's long factors are wanted.
+    overridden_keys: BTreeSet<String>,
+    /// The keys that were asked for. An override of any other key has no effect.
+    read_keys: BTreeSet<String>,
+    /// Whether LongRoPE's long factors are needed.
     pub long_context: bool,
     pub problems: Vec<Problem>,
 }
@@ -30,40 +35,37 @@ impl Config {
     pub fn new(values: Map<String, Value>, overrides: &Map<String, Value>, long_context: bool) -> Self {
         let mut values = language_model_keys(values);
         values.extend(overrides.clone());
-        let overridden = overrides.keys().cloned().collect();
-        Self { values, overridden, read: BTreeSet::new(), long_context, problems: Vec::new() }
+        let overridden_keys = overrides.keys().cloned().collect();
+        Self { values, overridden_keys, read_keys: BTreeSet::new(), long_context, problems: Vec::new() }
     }
 
-    /// For keys that are absent. A null stays, as it turns a feature off.
-    pub fn defaults(&mut self, defaults: Value) {
+    /// Fills in the keys that are absent. A null stays, since it turns a feature off.
+    pub fn set_defaults(&mut self, defaults: Value) {
         for (key, value) in defaults.as_object().into_iter().flatten() {
             self.values.entry(key).or_insert(value.clone());
         }
     }
 
-    /// Each pair is Llama's name of a key and this family's. An override may use either.
-    pub fn aliases(&mut self, pairs: &[(&str, &str)]) {
-        for (usual, own) in pairs {
-            match self.get(own) {
-                Some(value) if !self.is_overridden(usual) => _ = self.values.insert((*usual).into(), value),
-                _ => {}
-            }
-            if self.is_overridden(own) {
-                self.overridden.insert((*usual).into());
-            }
+    /// Makes the value of this family's key readable under Llama's name for it. An override may use either name.
+    pub fn alias(&mut self, llama_key: &str, family_key: &str) {
+        if let Some(value) = self.get(family_key)
+            && !self.is_overridden(llama_key)
+        {
+            self.values.insert(llama_key.into(), value);
+        }
+        if self.is_overridden(family_key) {
+            self.overridden_keys.insert(llama_key.into());
         }
     }
 
-    /// Like [`Self::aliases`], for keys that `transformers` reads under both names. Llama's name wins there.
-    pub fn synonyms(&mut self, pairs: &[(&str, &str)]) {
-        for (usual, own) in pairs {
-            if !self.is_overridden(own)
-                && let Some(value) = self.peek(usual).cloned()
-            {
-                self.values.insert((*own).into(), value);
-            }
+    /// Like [`Self::alias`], for a key that `transformers` reads under both names. There Llama's name wins.
+    pub fn synonym(&mut self, llama_key: &str, family_key: &str) {
+        if !self.is_overridden(family_key)
+            && let Some(value) = self.peek(llama_key).cloned()
+        {
+            self.values.insert(family_key.into(), value);
         }
-        self.aliases(pairs);
+        self.alias(llama_key, family_key);
     }
 
     /// Forgets keys of other families, which `transformers` does not read in this one. An override may still set them.
@@ -75,128 +77,150 @@ impl Config {
         }
     }
 
-    /// Does not count as a use of an override.
+    /// Like [`Self::get`], but an override of the key does not count as used.
     pub fn peek(&self, key: &str) -> Option<&Value> {
         self.values.get(key).filter(|value| !value.is_null())
     }
 
+    /// The value of a key, unless it is absent or null.
     pub fn get(&mut self, key: &str) -> Option<Value> {
-        self.read.insert(key.into());
+        self.read_keys.insert(key.into());
         self.peek(key).cloned()
     }
 
     pub fn is_overridden(&self, key: &str) -> bool {
-        self.overridden.contains(key)
+        self.overridden_keys.contains(key)
     }
 
     /// What messages call the config as a whole.
-    pub fn name(&self) -> String {
-        if self.overridden.is_empty() { CONFIG.into() } else { format!("{CONFIG} with {OVERRIDES}") }
+    pub fn display_name(&self) -> String {
+        if self.overridden_keys.is_empty() { CONFIG.into() } else { format!("{CONFIG} with {OVERRIDES}") }
     }
 
-    pub fn refuse(&mut self, cause: impl std::fmt::Display, hint: impl Into<String>) {
-        self.problems.push(Problem::new(format!("{}: {cause}", self.name()), hint));
-    }
-
-    pub fn malformed(&mut self, key: &str, expected: &str, found: Option<Value>) {
-        let found = found.map_or("it is missing".into(), |value| format!("it is {:.100}", value.to_string()));
-        let cause = format!("`{key}` must be {expected}, but {found}");
-        self.problems.push(match self.is_overridden(key) {
-            true => Problem::new(format!("{OVERRIDES}: {cause}"), "correct it, or remove the key"),
-            false => Problem::malformed(&self.name(), cause),
-        });
-    }
-
+    /// Reads a whole number from 1 to `limit`. Without a `default`, the key is required.
     pub fn size(&mut self, key: &str, default: Option<usize>, limit: usize) -> usize {
-        let found = self.get(key);
-        let size = found.as_ref().map_or(default, |value| value.as_u64().map(|size| size as usize));
-        size.filter(|size| (1..=limit).contains(size)).unwrap_or_else(|| {
-            self.malformed(key, &format!("a whole number from 1 to {limit}"), found);
-            2
-        })
+        let value = self.get(key);
+        let size = match &value {
+            Some(value) => value.as_u64().map(|size| size as usize),
+            None => default,
+        };
+        match size {
+            Some(size) if (1..=limit).contains(&size) => size,
+            _ => {
+                self.refuse_malformed(key, &format!("a whole number from 1 to {limit}"), value);
+                // This stand-in is even and not zero, so it causes few further problems.
+                2
+            }
+        }
     }
 
-    pub fn number(&mut self, key: &str, default: f64) -> f64 {
-        self.optional(key).unwrap_or(default)
+    /// Reads a positive number, if the key is set.
+    pub fn number(&mut self, key: &str) -> Option<f64> {
+        let value = self.get(key)?;
+        Some(self.require_positive(key, Some(value)))
     }
 
-    pub fn optional(&mut self, key: &str) -> Option<f64> {
-        self.get(key).map(|found| self.positive(key, Some(found)))
+    /// Checks that `value`, which belongs to `key`, is a positive number within the range of an f32.
+    pub fn require_positive(&mut self, key: &str, value: Option<Value>) -> f64 {
+        match value.as_ref().and_then(Value::as_f64) {
+            Some(number) if number > 0.0 && (number as f32).is_normal() => number,
+            _ => {
+                self.refuse_malformed(key, "a positive number", value);
+                1.0
+            }
+        }
     }
 
-    pub fn positive(&mut self, key: &str, found: Option<Value>) -> f64 {
-        let number = found.as_ref().and_then(Value::as_f64);
-        number.filter(|number| *number > 0.0 && (*number as f32).is_normal()).unwrap_or_else(|| {
-            self.malformed(key, "a positive number", found);
-            1.0
-        })
-    }
-
+    /// Reads a boolean, which is false if the key is not set.
     pub fn flag(&mut self, key: &str) -> bool {
         match self.get(key) {
             None => false,
             Some(Value::Bool(flag)) => flag,
-            found => {
-                self.malformed(key, "true or false", found);
+            value => {
+                self.refuse_malformed(key, "true or false", value);
                 false
             }
         }
     }
 
-    /// Refuses a setting that the runtime would ignore, unless it has a value that is built in.
-    pub fn require(&mut self, key: &str, allowed: Value) {
-        let allowed = allowed.as_array().cloned().unwrap_or(vec![allowed]);
-        let equals = |a: &Value, b: &Value| a == b || (a.is_number() && a.as_f64() == b.as_f64());
-        if let Some(found) = self.get(key).filter(|found| !allowed.iter().any(|value| equals(value, found))) {
-            self.ignored(key, &found, &allowed[0]);
+    /// Refuses a key that the runtime would ignore, unless it is unset or has the value that the runtime computes with.
+    /// `built_in` is that value, or a list of values that mean the same.
+    pub fn require(&mut self, key: &str, built_in: Value) {
+        let accepted = built_in.as_array().cloned().unwrap_or(vec![built_in]);
+        let Some(value) = self.get(key) else { return };
+        // 1 and 1.0 are the same number.
+        let equals_value =
+            |known: &Value| *known == value || (known.is_number() && known.as_f64() == value.as_f64());
+        if !accepted.iter().any(equals_value) {
+            self.refuse_ignored(key, &value, &accepted[0]);
         }
     }
 
-    /// Refuses a switch that is off. Python takes a null for false.
+    /// Refuses a switch that is off. That includes a null, which Python takes for false.
     pub fn require_on(&mut self, key: &str) {
         if self.values.get(key).is_some_and(Value::is_null) {
-            self.ignored(key, &Value::Null, &true.into());
+            self.refuse_ignored(key, &Value::Null, &true.into());
         }
         self.require(key, true.into());
     }
 
-    pub fn ignored(&mut self, key: &str, found: &Value, built_in: &Value) {
-        let (file, hint) = match self.is_overridden(key) {
-            true => (OVERRIDES.into(), "remove the key"),
-            false => (self.name(), "this variant of the architecture cannot be served faithfully"),
-        };
-        let cause =
-            format!("`{key}` is {:.100}, but the runtime would compute with {built_in}", found.to_string());
-        self.problems.push(Problem::new(format!("{file}: {cause}"), hint));
+    /// Records a problem with the config.
+    pub fn refuse(&mut self, cause: impl Display, hint: impl Into<String>) {
+        self.problems.push(Problem::new(format!("{}: {cause}", self.display_name()), hint));
     }
 
-    /// For when the family has read all that it needs.
-    pub fn refuse_unread(&mut self, family: &str) {
-        let known = self.read.iter().map(String::as_str).collect::<Vec<_>>();
-        for key in self.overridden.difference(&self.read) {
+    /// Records that a key is missing, or has a value that is not what `expected` describes.
+    pub fn refuse_malformed(&mut self, key: &str, expected: &str, value: Option<Value>) {
+        let cause = match value {
+            Some(value) => format!("`{key}` must be {expected}, but it is {:.100}", value.to_string()),
+            None => format!("`{key}` must be {expected}, but it is missing"),
+        };
+        let problem = if self.is_overridden(key) {
+            Problem::new(format!("{OVERRIDES}: {cause}"), "correct it, or remove the key")
+        } else {
+            Problem::malformed(&self.display_name(), cause)
+        };
+        self.problems.push(problem);
+    }
+
+    /// Records that the runtime would ignore a key's value, and compute with `built_in`.
+    pub fn refuse_ignored(&mut self, key: &str, value: &Value, built_in: &Value) {
+        let cause =
+            format!("`{key}` is {:.100}, but the runtime would compute with {built_in}", value.to_string());
+        if self.is_overridden(key) {
+            self.problems.push(Problem::new(format!("{OVERRIDES}: {cause}"), "remove the key"));
+        } else {
+            self.refuse(cause, "this variant of the architecture cannot be served faithfully");
+        }
+    }
+
+    /// Records a problem for each override that nothing has read. Call it once the family has read all that it needs.
+    pub fn refuse_unread_overrides(&mut self, family: &str) {
+        let known_keys = self.read_keys.iter().map(String::as_str).collect::<Vec<_>>();
+        for key in self.overridden_keys.difference(&self.read_keys) {
             let message = format!("{OVERRIDES}: `{key:.100}` has no effect on a {family} model");
-            self.problems.push(Problem::new(message, suggest(key, &known)));
+            self.problems.push(Problem::new(message, unknown_key_hint(key, &known_keys)));
         }
     }
 }
 
-/// Gemma 3 also sees images, and keeps its language model's keys apart. No other family reads a `text_config`.
+/// Gemma 3 also sees images, and keeps its language model's keys in `text_config`. No other family reads that key.
 fn language_model_keys(mut outer: Map<String, Value>) -> Map<String, Value> {
-    let is_composite = outer.get("model_type").is_some_and(|name| name == "gemma3");
+    let is_multimodal = outer.get("model_type").is_some_and(|name| name == "gemma3");
     match outer.remove("text_config") {
-        Some(Value::Object(mut text)) if is_composite => {
+        Some(Value::Object(mut text_config)) if is_multimodal => {
             for key in OUTER_KEYS {
-                text.remove(key);
-                text.extend(outer.remove_entry(key));
+                text_config.remove(key);
+                text_config.extend(outer.remove_entry(key));
             }
-            text
+            text_config
         }
         _ => outer,
     }
 }
 
-/// Whether Python takes the value as true. Libraries save the options that are off too.
-pub fn is_set(value: &Value) -> bool {
+/// Whether Python takes the value as true. Libraries also save the options that are off.
+pub fn is_truthy(value: &Value) -> bool {
     match value {
         Value::Null => false,
         Value::Bool(flag) => *flag,
@@ -207,10 +231,9 @@ pub fn is_set(value: &Value) -> bool {
     }
 }
 
-/// A hint for a key that is not among the `known`.
-pub fn suggest(key: &str, known: &[&str]) -> String {
-    match nearest(key, known.iter().copied()) {
-        Some(meant) => format!("did you mean `{meant}`?"),
-        None => format!("the keys that it reads are {}", known.join(", ")),
+pub fn unknown_key_hint(key: &str, known_keys: &[&str]) -> String {
+    match nearest(key, known_keys.iter().copied()) {
+        Some(suggestion) => format!("did you mean `{suggestion}`?"),
+        None => format!("the keys that it reads are {}", known_keys.join(", ")),
     }
 }

@@ -1,10 +1,10 @@
-//! The keys of `generation_config.json` that only a checkpoint sets, and no request.
+//! Reads the keys of `generation_config.json` that only a checkpoint sets, and no request.
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use crate::config::is_set;
+use crate::config::is_truthy;
 use crate::files::{CONFIG, GENERATION_CONFIG};
 use crate::{Files, Result};
 
@@ -16,7 +16,8 @@ const MAX_STOP_BYTES: usize = 1024;
 const UNSUPPORTED: [&str; 6] =
     ["constraints", "dola_layers", "force_words_ids", "max_time", "token_healing", "watermarking_config"];
 
-/// Each field has the name and the meaning of a key in `transformers`. Its default has no effect.
+/// A checkpoint's rules for decoding. Each field has the name and the meaning of a key in `transformers`, and its
+/// default has no effect.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Decoding {
     pub stop_strings: Vec<String>,
@@ -25,14 +26,15 @@ pub struct Decoding {
     pub bad_words_ids: Vec<Vec<u32>>,
     /// A bias goes to the last token of its sequence.
     pub sequence_bias: Vec<(Vec<u32>, f32)>,
-    /// It wins over `min_length`, which counts the prompt too.
+    /// This wins over `min_length`, which counts the prompt too.
     pub min_new_tokens: Option<usize>,
     pub min_length: usize,
     pub forced_bos_token_id: Option<u32>,
     pub forced_eos_token_id: Vec<u32>,
-    /// After so many tokens of the reply, the end tokens gain by this factor with each one.
+    /// A number of tokens and a factor. After that many tokens of the reply, the end tokens gain by the factor with
+    /// each further one.
     pub exponential_decay_length_penalty: Option<(usize, f32)>,
-    /// For a model without an encoder, these two are about the prompt.
+    /// For a model without an encoder, this key and the next are about the tokens of the prompt.
     pub encoder_repetition_penalty: Option<f32>,
     pub encoder_no_repeat_ngram_size: Option<usize>,
     pub cutoffs: Cutoffs,
@@ -43,27 +45,29 @@ pub struct Decoding {
     pub unapplied: Vec<Unapplied>,
 }
 
-/// What acts on the probabilities, after the temperature.
+/// The rules that drop unlikely tokens. They act on the probabilities, after the temperature.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Cutoffs {
     pub top_h: Option<f32>,
     pub typical_p: Option<f32>,
     pub epsilon: Option<f32>,
     pub eta: Option<f32>,
-    /// A beam's score counts the probabilities among the tokens that are left.
+    /// Whether a beam's score uses probabilities that are normalized over the remaining tokens.
     pub renormalize: bool,
 }
 
+/// A key that is set but cannot be followed.
 #[derive(Debug, Clone, PartialEq)]
+// RENAME: UnappliedKey
 pub struct Unapplied {
     pub key: &'static str,
-    /// It goes on from the key, as in "is not supported".
+    /// The rest of a sentence that starts with the key, such as "is not supported".
     pub cause: String,
 }
 
 /// The generation settings of a checkpoint. As in `transformers`, they come from `config.json` if it has no file for them.
 pub fn generation_keys(files: &Files) -> Result<Map<String, Value>> {
-    if files.0.contains_key(GENERATION_CONFIG) {
+    if files.has(GENERATION_CONFIG) {
         return files.object(GENERATION_CONFIG);
     }
     let config = Value::from(files.object(CONFIG)?);
@@ -79,7 +83,8 @@ pub fn generation_keys(files: &Files) -> Result<Map<String, Value>> {
     Ok(keys)
 }
 
-/// With [`UNSUPPORTED`], all keys that change a reply but for the end tokens.
+/// The generation keys that are taken from `config.json`. With [`UNSUPPORTED`], they are all keys that change a
+/// reply, apart from the end tokens.
 const IN_MODEL_CONFIG: &str = "do_sample temperature top_k top_p min_p max_new_tokens max_length repetition_penalty \
     no_repeat_ngram_size num_beams length_penalty early_stopping stop_strings suppress_tokens begin_suppress_tokens \
     bad_words_ids sequence_bias min_new_tokens min_length forced_bos_token_id forced_eos_token_id \
@@ -93,29 +98,29 @@ enum OneOrMany<T> {
     Many(Vec<T>),
 }
 
-/// Reads keys, and notes what became of each.
-struct Reader<'a> {
+/// Reads keys, and records for each whether it is applied.
+struct KeyReader<'a> {
     values: &'a Value,
     applied: Vec<&'static str>,
     unapplied: Vec<Unapplied>,
 }
 
-impl Reader<'_> {
+impl KeyReader<'_> {
     fn refuse(&mut self, key: &'static str, cause: impl Into<String>) {
         self.unapplied.push(Unapplied { key, cause: cause.into() });
     }
 
-    /// `None` unless the key has a value that `has_effect`.
+    /// Returns the key's value if it is valid and `has_effect` holds for it.
     fn read<T: DeserializeOwned>(&mut self, key: &'static str, has_effect: impl Fn(&T) -> bool) -> Option<T> {
         let value = &self.values[key];
-        if leaves(value) > MAX_TOKEN_IDS {
+        if count_scalars(value) > MAX_TOKEN_IDS {
             self.refuse(key, format!("has more than the limit of {MAX_TOKEN_IDS} values"));
             return None;
         }
         match Option::<T>::deserialize(value) {
-            Ok(Some(found)) if has_effect(&found) => {
+            Ok(Some(parsed)) if has_effect(&parsed) => {
                 self.applied.push(key);
-                Some(found)
+                Some(parsed)
             }
             Ok(_) => None,
             Err(cause) => {
@@ -130,23 +135,25 @@ impl Reader<'_> {
     }
 
     fn one_or_many<T: DeserializeOwned>(&mut self, key: &'static str) -> Vec<T> {
-        match self.read(key, |found| !matches!(found, OneOrMany::Many(all) if all.is_empty())) {
-            Some(OneOrMany::One(one)) => vec![one],
-            Some(OneOrMany::Many(all)) => all,
+        match self.read(key, |parsed| !matches!(parsed, OneOrMany::Many(items) if items.is_empty())) {
+            Some(OneOrMany::One(item)) => vec![item],
+            Some(OneOrMany::Many(items)) => items,
             None => Vec::new(),
         }
     }
 
-    fn share(&mut self, key: &'static str) -> Option<f32> {
-        self.read(key, |share| 0.0 < *share && *share < 1.0)
+    /// Reads a number that has an effect only strictly between 0 and 1.
+    fn probability(&mut self, key: &'static str) -> Option<f32> {
+        self.read(key, |probability| 0.0 < *probability && *probability < 1.0)
     }
 
     fn stop_strings(&mut self) -> Vec<String> {
         let stops: Vec<String> = self.one_or_many("stop_strings");
-        let has_fitting_size = |stop: &String| (1..=MAX_STOP_BYTES).contains(&stop.len());
-        if stops.len() <= MAX_STOP_STRINGS && stops.iter().all(has_fitting_size) {
+        let has_valid_length = |stop: &String| (1..=MAX_STOP_BYTES).contains(&stop.len());
+        if stops.len() <= MAX_STOP_STRINGS && stops.iter().all(has_valid_length) {
             return stops;
         }
+        // Reading the key has just counted it as applied.
         self.applied.pop();
         let cause = format!("is beyond the limit of {MAX_STOP_STRINGS} texts of 1 to {MAX_STOP_BYTES} bytes");
         self.refuse("stop_strings", cause);
@@ -160,33 +167,40 @@ impl Reader<'_> {
         unique.into_iter().map(|(sequence, bias)| (sequence, bias.min(f32::MAX))).collect()
     }
 
-    /// Some keys choose another kind of search only together with others.
+    /// Refuses the keys that select an unsupported kind of search. Some do so only together with other keys.
     fn refuse_other_searches(&mut self) {
+        const CAUSE: &str = "is not supported";
         let values = self.values;
         let number = |key: &str, default: f64| values[key].as_f64().unwrap_or(default);
         let has_beams = number("num_beams", 1.0) > 1.0;
         let is_greedy = !has_beams && values["do_sample"] != true;
-        let conditional = [
-            ("guidance_scale", number("guidance_scale", 1.0) != 1.0),
-            ("penalty_alpha", is_greedy && number("penalty_alpha", 0.0) > 0.0 && number("top_k", 50.0) > 1.0),
-            ("num_beam_groups", has_beams && number("num_beam_groups", 1.0) > 1.0),
-        ];
-        for (key, is_on) in conditional.into_iter().chain(UNSUPPORTED.map(|key| (key, is_set(&values[key]))))
-        {
-            if is_on {
-                self.refuse(key, "is not supported");
+
+        if number("guidance_scale", 1.0) != 1.0 {
+            self.refuse("guidance_scale", CAUSE);
+        }
+        let is_contrastive = is_greedy && number("penalty_alpha", 0.0) > 0.0 && number("top_k", 50.0) > 1.0;
+        if is_contrastive {
+            self.refuse("penalty_alpha", CAUSE);
+        }
+        if has_beams && number("num_beam_groups", 1.0) > 1.0 {
+            self.refuse("num_beam_groups", CAUSE);
+        }
+        for key in UNSUPPORTED {
+            if is_truthy(&values[key]) {
+                self.refuse(key, CAUSE);
             }
         }
     }
 }
 
-fn leaves(value: &Value) -> usize {
-    value.as_array().map_or(1, |items| items.iter().map(leaves).sum())
+fn count_scalars(value: &Value) -> usize {
+    value.as_array().map_or(1, |items| items.iter().map(count_scalars).sum())
 }
 
 impl Decoding {
+    /// Reads the keys that [`generation_keys`] returns.
     pub fn read(values: &Value) -> Self {
-        let mut reader = Reader { values, applied: Vec::new(), unapplied: Vec::new() };
+        let mut reader = KeyReader { values, applied: Vec::new(), unapplied: Vec::new() };
         reader.refuse_other_searches();
         let min_length = reader.read("min_length", |length| *length > 0).unwrap_or(0);
         Self {
@@ -204,10 +218,10 @@ impl Decoding {
                 .read("encoder_repetition_penalty", |penalty| *penalty > 0.0 && *penalty != 1.0),
             encoder_no_repeat_ngram_size: reader.read("encoder_no_repeat_ngram_size", |size| *size > 0),
             cutoffs: Cutoffs {
-                top_h: reader.read("top_h", |share| *share > 0.0),
-                typical_p: reader.share("typical_p"),
-                epsilon: reader.share("epsilon_cutoff"),
-                eta: reader.share("eta_cutoff"),
+                top_h: reader.read("top_h", |probability| *probability > 0.0),
+                typical_p: reader.probability("typical_p"),
+                epsilon: reader.probability("epsilon_cutoff"),
+                eta: reader.probability("eta_cutoff"),
                 renormalize: reader.read("renormalize_logits", |is_on| *is_on).unwrap_or(false),
             },
             applied: reader.applied,

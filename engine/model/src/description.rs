@@ -1,13 +1,15 @@
-//! A model, in terms that no file format owns.
+//! Describes a model's architecture, independently of any file format.
 
 use serde::Serialize;
 
-use crate::{Embedding, Pairs, Rope};
+use crate::{Embedding, Pairs, Rope, RopeScaling};
 
+/// The sizes and features of a model: all that its forward pass depends on, apart from the weights.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Description {
     /// The config's `model_type`.
     pub family: &'static str,
+    /// How llama.cpp runs it.
     #[serde(skip)]
     pub gguf: Architecture,
     pub vocabulary: usize,
@@ -18,53 +20,61 @@ pub struct Description {
     pub head_size: usize,
     /// The width of the feed-forward block, or of one expert.
     pub feed_forward: usize,
+    /// The longest context, in tokens.
     pub positions: usize,
     pub norm: Norm,
     pub norm_place: NormPlace,
     pub norm_epsilon: f64,
-    /// Each head's query and key are normalized.
+    /// Whether each head's query and key are normalized.
     pub head_norms: bool,
+    /// Whether a norm follows the embedding.
     pub embedding_norm: bool,
     pub rope: Option<Rope>,
     pub learned_positions: bool,
+    /// The rows of the token type embedding, or 0 if the model has none.
     pub token_types: usize,
     pub alibi: bool,
     pub window: Option<Window>,
     pub activation: Activation,
-    /// The activation is that of a gate, which multiplies the up projection.
+    /// Whether the activation is applied to a gate projection, which then multiplies the up projection.
     pub gated: bool,
     pub experts: Option<Experts>,
-    /// The output head is the embedding.
+    /// Whether the output head is the embedding matrix.
     pub tied_head: bool,
-    /// Of the query, key and value.
+    /// Whether the query, key and value projections have a bias.
     pub attention_bias: bool,
+    /// Whether the attention's output projection has a bias.
     pub output_bias: bool,
     pub feed_forward_bias: bool,
     pub scales: Scales,
     pub caps: Caps,
     /// How many learned vectors come before every prompt.
     pub soft_prompt: usize,
-    /// Set for a model that sees a whole text at once, and gives a vector in place of logits.
+    /// This is set for an embedding model, which sees a whole text at once and gives a vector in place of logits.
     pub embedding: Option<Embedding>,
 }
 
-/// What llama.cpp calls an architecture, and what it does with it.
+/// What llama.cpp calls an architecture, and how it computes it.
 #[derive(Debug, Clone, Copy, PartialEq)]
+// RENAME: GgufArchitecture
 pub struct Architecture {
     pub name: &'static str,
+    /// Which features its rotary positions pair.
     pub pairs: Pairs,
-    /// The tensors by which it divides the rotary frequencies.
+    /// The names of the tensors by which it divides the rotary frequencies.
     pub divisors: &'static [&'static str],
-    /// Query, key and value are one tensor.
+    /// Whether query, key and value are one tensor.
     pub fuses_attention: bool,
-    /// Gate and up projection are one tensor.
+    /// Whether the gate and the up projection are one tensor.
     pub fuses_gate: bool,
+    /// Whether it applies a sliding window.
     pub applies_window: bool,
-    /// It reads no head of its own.
+    /// Whether it always uses the embedding as the head, and reads no separate one.
     pub ties_head: bool,
-    /// It applies [`Scales::lookup`] to a soft prompt too.
+    /// Whether it applies [`Scales::lookup`] to a soft prompt too.
     pub scales_vectors: bool,
-    /// A few inputs of its head are so large that even eight bits change the predictions.
+    /// Whether the head must stay in floats. A few of its inputs are so large that even eight bits change the
+    /// predictions.
     pub float_head: bool,
 }
 
@@ -72,7 +82,7 @@ pub struct Architecture {
 #[serde(rename_all = "snake_case")]
 pub enum Norm {
     Rms,
-    /// Takes out the mean, and has a bias.
+    /// LayerNorm, which subtracts the mean and has a bias.
     Layer,
 }
 
@@ -81,8 +91,9 @@ pub enum Norm {
 #[serde(rename_all = "snake_case")]
 pub enum NormPlace {
     Before,
+    /// There is one norm on the block's input, and one on its output.
     Around,
-    /// On the sum of the block's input and output. Such a model has no final norm.
+    /// The norm is applied to the sum of the block's input and output. Such a model has no final norm.
     After,
 }
 
@@ -94,16 +105,18 @@ pub enum Activation {
     GeluTanh,
 }
 
-/// In some layers a token sees only the last `size` tokens, itself included.
+/// In some layers a token attends only to the last `size` tokens, itself included.
 #[derive(Debug, Clone, PartialEq, Serialize)]
+// RENAME: SlidingWindow
 pub struct Window {
     pub size: usize,
+    /// For each layer, whether it has the window.
     pub layers: Vec<bool>,
-    /// If those layers have a rotary base of their own. They then have no scaling.
+    /// The rotary base of those layers, if they have their own. They then have no rotary scaling.
     pub rope_base: Option<f64>,
 }
 
-/// The router takes a softmax over the `used` best experts.
+/// A mixture of experts. The router takes a softmax over the `used` best of them.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 pub struct Experts {
     pub count: usize,
@@ -113,26 +126,28 @@ pub struct Experts {
 /// Constants that some families put into the forward pass. `None` is Llama's behaviour.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
 pub struct Scales {
-    /// Of the embedding's rows, so not of a soft prompt.
+    /// It multiplies the embedding's rows, and so not a soft prompt.
     pub lookup: Option<f64>,
-    /// Of all that enters the first layer.
+    /// It multiplies all that enters the first layer.
     pub embedding: Option<f64>,
-    /// Stands in for `1 / sqrt(head_size)`.
+    /// It takes the place of `1 / sqrt(head_size)`.
     pub attention: Option<f64>,
+    /// It multiplies each block's output before that is added to the residual stream.
     pub residual: Option<f64>,
     /// The logits are divided by it.
     pub logits: Option<f64>,
 }
 
-/// A value `x` becomes `cap * tanh(x / cap)`.
+/// Soft caps on attention scores and logits: a value `x` becomes `cap * tanh(x / cap)`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
+// RENAME: SoftCaps
 pub struct Caps {
     pub attention: Option<f64>,
     pub logits: Option<f64>,
 }
 
 impl Architecture {
-    /// With what most of them do.
+    /// An architecture with the most common behaviour.
     pub(crate) const fn named(name: &'static str) -> Self {
         Self {
             name,
@@ -149,10 +164,20 @@ impl Architecture {
 }
 
 impl Description {
-    /// A window that llama.cpp would ignore. Up to its size, that changes nothing.
+    /// The size of a sliding window that llama.cpp would ignore. Texts up to that size are still computed correctly.
     pub fn ignored_window(&self) -> Option<usize> {
-        let size = self.window.as_ref().map(|window| window.size);
-        size.filter(|size| !self.gguf.applies_window && *size < self.positions)
+        let size = self.window.as_ref()?.size;
+        if !self.gguf.applies_window && size < self.positions { Some(size) } else { None }
+    }
+
+    /// The length of the longest text that gets LongRoPE's short factors, if there can be longer ones.
+    pub fn short_rope_positions(&self) -> Option<usize> {
+        match self.rope.as_ref()?.scaling {
+            RopeScaling::LongRope { long_factors: Some(_), original_positions, .. } => {
+                Some(original_positions as usize)
+            }
+            _ => None,
+        }
     }
 
     /// Whether llama.cpp wants the rows of queries and keys in another order than the checkpoint has.

@@ -1,4 +1,4 @@
-//! SHA-256 digests, as lower-case hex.
+//! Computes SHA-256 digests, and git's blob ids, as lower-case hex.
 
 use std::fs::File;
 use std::io::Read;
@@ -9,7 +9,10 @@ use serde::Serialize;
 
 use crate::{Error, Result};
 
-/// The digest of bytes that arrive in parts.
+const READ_BUFFER_BYTES: usize = 256 << 10;
+
+/// Computes the SHA-256 digest of bytes that arrive in parts.
+// RENAME: Hasher
 pub struct Running(Context);
 
 impl Default for Running {
@@ -32,35 +35,36 @@ pub fn of_bytes(bytes: &[u8]) -> String {
     hex::encode(ring::digest::digest(&SHA256, bytes))
 }
 
-/// The digest of a value's JSON, so field order is part of it.
+/// The digest of a value's JSON. The order of its fields therefore matters.
 pub fn of_value(value: &impl Serialize) -> String {
     of_bytes(&serde_json::to_vec(value).expect("our own types have string keys"))
 }
 
 pub fn of_file(path: &Path) -> Result<String> {
-    consume(Running::default(), path)
+    hash_file(Running::default(), path)
 }
 
 /// The id that git gives the file. The Hub names small files by it.
 pub fn git_blob_id(path: &Path) -> Result<String> {
     let size = path.metadata().map_err(Error::io(path))?.len();
-    let mut context = Running(Context::new(&SHA1_FOR_LEGACY_USE_ONLY));
-    context.update(format!("blob {size}\0").as_bytes());
-    consume(context, path)
+    let mut hasher = Running(Context::new(&SHA1_FOR_LEGACY_USE_ONLY));
+    hasher.update(format!("blob {size}\0").as_bytes());
+    hash_file(hasher, path)
 }
 
-/// Commits and digests become file names, so they are held to their form.
+/// Whether a text is lower-case hex of one of these lengths. Commits and digests become file names, so their form
+/// is checked.
 pub fn is_hex(text: &str, lengths: &[usize]) -> bool {
     lengths.contains(&text.len()) && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 
-fn consume(mut context: Running, path: &Path) -> Result<String> {
+fn hash_file(mut hasher: Running, path: &Path) -> Result<String> {
     let mut file = File::open(path).map_err(Error::io(path))?;
-    let mut buffer = vec![0; 256 << 10];
+    let mut buffer = vec![0; READ_BUFFER_BYTES];
     loop {
         match file.read(&mut buffer).map_err(Error::io(path))? {
-            0 => return Ok(context.finish()),
-            count => context.update(&buffer[..count]),
+            0 => return Ok(hasher.finish()),
+            count => hasher.update(&buffer[..count]),
         }
     }
 }

@@ -1,3 +1,5 @@
+//! The crate's errors, each with a hint for the user, and suggestions for misspelt words.
+
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -19,7 +21,7 @@ impl Problem {
         Self { message: message.into(), hint: hint.into() }
     }
 
-    /// A file of the checkpoint that does not hold what its name promises.
+    /// The problem of a checkpoint's file that does not hold what its name promises.
     pub fn malformed(file: &str, cause: impl std::fmt::Display) -> Self {
         Self::new(format!("{file}: {cause}"), "correct the file, or get it again from the model's publisher")
     }
@@ -35,19 +37,43 @@ pub enum Error {
 }
 
 impl Error {
-    /// For `map_err`: names the file that an I/O error is about.
+    /// Returns a function for `map_err` that adds the file's path to an I/O error.
     pub fn io(path: &Path) -> impl Fn(io::Error) -> Self {
         move |source| Self::Io { path: path.to_owned(), source }
     }
 }
 
-/// The valid word that a misspelt one is closest to, if any is close.
+/// Lets `?` pass an error on from a function that lists all problems.
+impl From<Error> for Vec<Problem> {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Problem(problem) => vec![problem],
+            Error::Io { .. } => vec![Problem::new(error.to_string(), "check the file and its permissions")],
+        }
+    }
+}
+
+/// Only this much of a misspelt word is compared, which bounds the time that it takes.
+const MAX_COMPARED_CHARACTERS: usize = 64;
+const MIN_SIMILARITY: f64 = 0.5;
+
+/// The valid word that a misspelt one is closest to, if any is close. Of equally close ones, the first wins.
 pub fn nearest<'a>(word: &str, valid: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    let word: String = word.chars().take(64).collect::<String>().to_lowercase();
-    let scored = valid.into_iter().map(|valid| {
-        let typo = strsim::normalized_damerau_levenshtein(&word, valid);
-        (typo.max(strsim::jaro_winkler(&word, valid) - 0.3) + typo / 100.0, valid)
-    });
-    let best = scored.reduce(|best, next| if next.0 > best.0 { next } else { best });
-    best.filter(|(score, _)| *score >= 0.5).map(|(_, valid)| valid)
+    let word = word.chars().take(MAX_COMPARED_CHARACTERS).collect::<String>().to_lowercase();
+    let mut best = None;
+    for candidate in valid {
+        let score = similarity(&word, candidate);
+        if score >= MIN_SIMILARITY && best.is_none_or(|(_, best_score)| score > best_score) {
+            best = Some((candidate, score));
+        }
+    }
+    best.map(|(candidate, _)| candidate)
+}
+
+/// Edit distance finds typos, and Jaro-Winkler finds words with the same start. Edit distance also breaks ties.
+fn similarity(word: &str, candidate: &str) -> f64 {
+    let by_edits = strsim::normalized_damerau_levenshtein(word, candidate);
+    // Jaro-Winkler rates even unrelated words highly.
+    let by_prefix = strsim::jaro_winkler(word, candidate) - 0.3;
+    by_edits.max(by_prefix) + by_edits / 100.0
 }

@@ -9,8 +9,9 @@ use std::sync::LazyLock;
 use regex::{Captures, Regex};
 use serde_json::Value;
 
-/// It is too long to be a part of a special token, so what protects a client's text leaves it alone.
-const KEY: &str = "$enginery::integer_with_all_its_digits";
+/// The reserved key. It is too long to be a part of a special token, so the code that guards a client's text
+/// against those leaves it alone.
+const WRAPPER_KEY: &str = "$enginery::integer_with_all_its_digits";
 
 /// A string is matched whole, so that no number is looked for inside it.
 static STRING_OR_NUMBER: LazyLock<Regex> = LazyLock::new(|| {
@@ -19,11 +20,11 @@ static STRING_OR_NUMBER: LazyLock<Regex> = LazyLock::new(|| {
 /// Every integer of up to 18 digits fits, so most texts need no closer look.
 static LONG_DIGITS: LazyLock<Regex> = LazyLock::new(|| Regex::new("[0-9]{19}").expect("it is valid"));
 /// Quotes inside a string are escaped, so this matches only a whole object.
-static WRAPPED: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(&format!(r#"\{{"{}":"(-?[1-9][0-9]*)"\}}"#, regex::escape(KEY))).expect("it is valid")
+static WRAPPED_INTEGER: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(&format!(r#"\{{"{}":"(-?[1-9][0-9]*)"\}}"#, regex::escape(WRAPPER_KEY))).expect("it is valid")
 });
 
-/// A string is matched whole here too.
+/// Strings are matched whole here too, so that `NaN` inside one stays as it is.
 static STRING_OR_NON_FINITE: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r#"(?s)"(?:[^"\\]|\\.)*"|Infinity|NaN"#).expect("it is valid"));
 
@@ -33,40 +34,41 @@ pub(crate) fn without_non_finite(text: &str) -> Cow<'_, str> {
     if !text.contains("Infinity") && !text.contains("NaN") {
         return Cow::Borrowed(text);
     }
-    STRING_OR_NON_FINITE.replace_all(text, |found: &Captures| match &found[0] {
+    STRING_OR_NON_FINITE.replace_all(text, |captures: &Captures| match &captures[0] {
         "Infinity" => format!("{:e}", f64::MAX),
         "NaN" => r#""NaN""#.into(),
         string => string.into(),
     })
 }
 
-/// Whether [`parse`] might give something else than `serde_json`.
+/// Whether [`parse`] might give another result than `serde_json`.
 pub fn may_have_long_integers(text: &str) -> bool {
     LONG_DIGITS.is_match(text)
 }
 
+/// Parses JSON, and wraps each integer that does not fit into 64 bits.
 pub fn parse(text: &str) -> serde_json::Result<Value> {
     if !may_have_long_integers(text) {
         return text.parse();
     }
-    let wrapped = STRING_OR_NUMBER.replace_all(text, |found: &Captures| {
-        let token = &found[0];
+    let wrapped = STRING_OR_NUMBER.replace_all(text, |captures: &Captures| {
+        let token = &captures[0];
         let is_long = is_integer(token) && token.parse::<i64>().is_err() && token.parse::<u64>().is_err();
-        if is_long { format!(r#"{{"{KEY}":"{token}"}}"#) } else { token.into() }
+        if is_long { format!(r#"{{"{WRAPPER_KEY}":"{token}"}}"#) } else { token.into() }
     });
     wrapped.parse()
 }
 
-/// Compact JSON, with each long integer as the number that it was.
+/// Writes compact JSON, with each long integer as the number that it was.
 pub fn to_string(value: &Value) -> String {
     let text = value.to_string();
-    match WRAPPED.replace_all(&text, "$1") {
+    match WRAPPED_INTEGER.replace_all(&text, "$1") {
         Cow::Borrowed(_) => text,
         Cow::Owned(unwrapped) => unwrapped,
     }
 }
 
-/// With the nearest float in place of each long integer, for code that knows nothing of them.
+/// Replaces each long integer with the nearest float, for code that does not know the wrapper.
 pub fn rounded(value: &Value) -> Value {
     to_string(value).parse().unwrap_or_else(|_| value.clone())
 }
@@ -74,7 +76,7 @@ pub fn rounded(value: &Value) -> Value {
 /// The sign and the digits, if the value stands for a long integer.
 pub(crate) fn long_integer(value: &Value) -> Option<&str> {
     let entries = value.as_object().filter(|entries| entries.len() == 1)?;
-    entries.get(KEY)?.as_str().filter(|digits| is_integer(digits))
+    entries.get(WRAPPER_KEY)?.as_str().filter(|digits| is_integer(digits))
 }
 
 fn is_integer(token: &str) -> bool {

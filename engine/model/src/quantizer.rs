@@ -1,4 +1,4 @@
-//! How a quantized checkpoint has its activations rounded as it runs.
+//! Describes how a quantized checkpoint quantizes its activations and its KV cache as it runs.
 
 use std::collections::HashMap;
 
@@ -7,19 +7,21 @@ use crate::{Part, Result, Role};
 
 pub type Quantizers = HashMap<Site, Quantizer>;
 
-/// A place in the forward pass.
+/// A point in the forward pass at which activations can be quantized.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+// RENAME: ActivationPoint
 pub enum Site {
-    /// What a matrix multiplies.
+    /// The input of a matrix.
     Input(Role),
-    /// Its product, with the bias.
+    /// The output of a matrix, with its bias added.
     Output(Role),
     /// The rotated keys or the values, on their way into the KV cache.
     Cache { layer: usize, part: Part },
 }
 
+/// How the activations at one point are quantized.
 pub struct Quantizer {
-    /// The tensor of scales or the config's key, for messages.
+    /// The name of the tensor of scales or of the config's key, for messages.
     pub name: String,
     pub levels: Levels,
     pub scaling: Scaling,
@@ -28,16 +30,17 @@ pub struct Quantizer {
 /// The numbers to which a scaled value is rounded.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Levels {
-    /// Signed.
+    /// Signed integers.
     Integers { bits: u32 },
-    /// E4M3.
+    /// The E4M3 format.
     Fp8,
 }
 
+/// Where a quantizer's scales come from.
 pub enum Scaling {
-    /// Found by calibration. Values outside the range are clipped.
+    /// The scales were found by calibration. Values outside their range are clipped.
     Static(StaticScales),
-    /// Found from the values themselves.
+    /// The scales are computed from the values themselves.
     Dynamic {
         /// How many values of a token share a scale. Without it, all tokens share one.
         group: Option<usize>,
@@ -47,20 +50,20 @@ pub enum Scaling {
     },
 }
 
-/// Each of them covers an equal share of a token's values.
+/// Calibrated scales. Each covers an equal share of a token's values.
 pub struct StaticScales {
     pub(crate) scales: Stored,
     pub(crate) zero_points: Option<Stored>,
 }
 
 impl StaticScales {
-    /// Each scale with its zero point.
+    /// Reads each scale with its zero point.
     pub fn read(&self) -> Result<Vec<(f32, f32)>> {
         let count = self.scales.count();
         let zero_points = match &self.zero_points {
-            Some(stored) => stored.values(0, count)?,
+            Some(stored) => stored.read_values(0, count)?,
             None => vec![0.0; count],
         };
-        Ok(self.scales.values(0, count)?.into_iter().zip(zero_points).collect())
+        Ok(self.scales.read_values(0, count)?.into_iter().zip(zero_points).collect())
     }
 }

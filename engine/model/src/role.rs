@@ -1,19 +1,22 @@
-//! The matrices and vectors that a description calls for.
+//! The role of each matrix and vector in a model, and which roles a description calls for.
 
 use crate::{Description, Norm, NormPlace};
 
 /// What a matrix or a vector does in the model.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Role {
+    /// The token embedding.
     Embedding,
+    /// The learned position embedding.
     Positions,
-    /// Only the first is used: a text is one segment.
+    /// The token type embedding. Only its first row is used, since a text is one segment.
     TokenTypes,
     SoftPrompt,
     EmbeddingNorm,
     EmbeddingNormBias,
     FinalNorm,
     FinalNormBias,
+    /// The matrix that turns hidden states into logits.
     Head,
     Weight {
         layer: usize,
@@ -30,14 +33,17 @@ pub enum Role {
     },
 }
 
+/// What a matrix or a norm does within its layer.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Part {
     AttentionNorm,
     Query,
     Key,
     Value,
+    /// The norm that is applied to each head's query.
     QueryNorm,
     KeyNorm,
+    /// The attention's output projection.
     Output,
     PostAttentionNorm,
     FeedForwardNorm,
@@ -49,12 +55,29 @@ pub enum Part {
 }
 
 impl Part {
+    const IN_FORWARD_ORDER: [Self; 14] = [
+        Self::AttentionNorm,
+        Self::Query,
+        Self::Key,
+        Self::Value,
+        Self::QueryNorm,
+        Self::KeyNorm,
+        Self::Output,
+        Self::PostAttentionNorm,
+        Self::FeedForwardNorm,
+        Self::Router,
+        Self::Gate,
+        Self::Up,
+        Self::Down,
+        Self::PostFeedForwardNorm,
+    ];
+    /// The attention's input projections, in the order in which fused tensors hold them.
     pub const PROJECTIONS: [Self; 3] = [Self::Query, Self::Key, Self::Value];
     pub const FEED_FORWARD: [Self; 3] = [Self::Gate, Self::Up, Self::Down];
 }
 
 impl Role {
-    /// The role whose bias this is, or else itself.
+    /// For a bias, the role that it belongs to. Any other role is returned as it is.
     pub fn weight(self) -> Self {
         match self {
             Self::EmbeddingNormBias => Self::EmbeddingNorm,
@@ -71,7 +94,7 @@ impl Role {
         }
     }
 
-    /// What it is within its layer; for a bias, what it is added to.
+    /// The role's part of its layer. For a bias, it is the part that the bias belongs to.
     pub fn part(self) -> Option<Part> {
         match self {
             Self::Weight { part, .. } | Self::Bias { part, .. } | Self::Expert { part, .. } => Some(part),
@@ -101,61 +124,64 @@ impl Role {
 impl Description {
     /// Every role, in the order of the forward pass. The experts of one part are neighbours.
     pub fn roles(&self) -> impl Iterator<Item = Role> {
-        let first = present([
-            (Role::Embedding, true),
-            (Role::Positions, self.learned_positions),
-            (Role::TokenTypes, self.token_types > 0),
-            (Role::SoftPrompt, self.soft_prompt > 0),
-            (Role::EmbeddingNorm, self.embedding_norm),
-        ]);
-        let last = present([
-            (Role::FinalNorm, self.norm_place != NormPlace::After),
-            (Role::Head, !self.tied_head && self.embedding.is_none()),
-        ]);
+        use Role::*;
+        let inputs = [Embedding, Positions, TokenTypes, SoftPrompt, EmbeddingNorm];
         let layers = (0..self.layers).flat_map(|layer| self.layer_weights(layer));
-        first.chain(layers).chain(last).flat_map(|role| [role].into_iter().chain(self.bias(role)))
+        let weights =
+            inputs.into_iter().chain(layers).chain([FinalNorm, Head]).filter(|role| self.has_role(*role));
+        weights.flat_map(|role| std::iter::once(role).chain(self.bias(role)))
+    }
+
+    /// Whether the model has a role that lies outside its layers. For any other role this is true.
+    fn has_role(&self, role: Role) -> bool {
+        match role {
+            Role::Positions => self.learned_positions,
+            Role::TokenTypes => self.token_types > 0,
+            Role::SoftPrompt => self.soft_prompt > 0,
+            Role::EmbeddingNorm => self.embedding_norm,
+            Role::FinalNorm => self.norm_place != NormPlace::After,
+            Role::Head => !self.tied_head && self.embedding.is_none(),
+            _ => true,
+        }
     }
 
     /// All roles of a layer but its biases.
     pub fn layer_weights(&self, layer: usize) -> impl Iterator<Item = Role> {
-        let (before, after) = (self.norm_place != NormPlace::After, self.norm_place != NormPlace::Before);
-        let parts = present([
-            (Part::AttentionNorm, before),
-            (Part::Query, true),
-            (Part::Key, true),
-            (Part::Value, true),
-            (Part::QueryNorm, self.head_norms),
-            (Part::KeyNorm, self.head_norms),
-            (Part::Output, true),
-            (Part::PostAttentionNorm, after),
-            (Part::FeedForwardNorm, before),
-            (Part::Router, self.experts.is_some()),
-            (Part::Gate, self.gated),
-            (Part::Up, true),
-            (Part::Down, true),
-            (Part::PostFeedForwardNorm, after),
-        ]);
-        parts.flat_map(move |part| match self.experts.filter(|_| Part::FEED_FORWARD.contains(&part)) {
-            Some(experts) => (0..experts.count).map(|expert| Role::Expert { layer, part, expert }).collect(),
-            None => vec![Role::Weight { layer, part }],
+        let parts = Part::IN_FORWARD_ORDER.into_iter().filter(|part| self.has_part(*part));
+        parts.flat_map(move |part| match self.experts {
+            Some(experts) if Part::FEED_FORWARD.contains(&part) => {
+                (0..experts.count).map(|expert| Role::Expert { layer, part, expert }).collect()
+            }
+            _ => vec![Role::Weight { layer, part }],
         })
     }
 
-    /// The bias that is added to what this role gives.
+    fn has_part(&self, part: Part) -> bool {
+        match part {
+            Part::Query | Part::Key | Part::Value | Part::Output | Part::Up | Part::Down => true,
+            Part::AttentionNorm | Part::FeedForwardNorm => self.norm_place != NormPlace::After,
+            Part::PostAttentionNorm | Part::PostFeedForwardNorm => self.norm_place != NormPlace::Before,
+            Part::QueryNorm | Part::KeyNorm => self.head_norms,
+            Part::Router => self.experts.is_some(),
+            Part::Gate => self.gated,
+        }
+    }
+
+    /// The bias that is added to this role's output, if the model has one.
     pub fn bias(&self, role: Role) -> Option<Role> {
-        let of_norm = self.norm == Norm::Layer;
+        let norms_have_bias = self.norm == Norm::Layer;
         match role {
-            Role::EmbeddingNorm => of_norm.then_some(Role::EmbeddingNormBias),
-            Role::FinalNorm => of_norm.then_some(Role::FinalNormBias),
+            Role::EmbeddingNorm => norms_have_bias.then_some(Role::EmbeddingNormBias),
+            Role::FinalNorm => norms_have_bias.then_some(Role::FinalNormBias),
             Role::Weight { layer, part } => {
-                let present = match part {
+                let has_bias = match part {
                     Part::Query | Part::Key | Part::Value => self.attention_bias,
                     Part::Output => self.output_bias,
                     Part::Gate | Part::Up | Part::Down => self.feed_forward_bias,
                     Part::Router => false,
-                    _ => of_norm,
+                    _ => norms_have_bias,
                 };
-                present.then_some(Role::Bias { layer, part })
+                has_bias.then_some(Role::Bias { layer, part })
             }
             _ => None,
         }
@@ -166,7 +192,7 @@ impl Description {
         if self.tied_head { Role::Embedding } else { Role::Head }
     }
 
-    /// Rows and columns: outputs and inputs. A vector is one row.
+    /// The rows and columns of a role, which are its outputs and inputs. A vector is one row.
     pub fn shape(&self, role: Role) -> (usize, usize) {
         match role {
             Role::Embedding | Role::Head => (self.vocabulary, self.hidden),
@@ -188,11 +214,8 @@ impl Description {
         }
     }
 
+    /// The number of values in all roles.
     pub fn parameters(&self) -> u64 {
         self.roles().map(|role| self.shape(role)).map(|(rows, columns)| (rows * columns) as u64).sum()
     }
-}
-
-fn present<T, const N: usize>(all: [(T, bool); N]) -> impl Iterator<Item = T> {
-    all.into_iter().filter(|(_, is_present)| *is_present).map(|(item, _)| item)
 }

@@ -1,19 +1,28 @@
-//! What a plan needs to know of a model. Unlike a description, it can be had for any GGUF.
+//! The facts that a plan needs about a model. Unlike a description, they can also be read from any GGUF.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::config::{MAX_POSITIONS, MAX_WIDTH};
+use crate::config::{MAX_COUNT, MAX_POSITIONS, MAX_WIDTH};
 use crate::files::CONFIG;
 use crate::header::gguf::Table;
-use crate::{Description, Embedding, Files, Problem};
+use crate::{Description, Embedding, Files, Problem, SOFT_PROMPT_KEY};
 
-/// llama.cpp applies a sliding window for these alone. For any other it ignores the one that a GGUF names.
-const APPLY_WINDOW: &str = "afmoe cohere2 cohere2moe deepseek4 dflash dots3note exaone-moe exaone4 gemma-embedding \
+/// The limit for a GGUF's head size, and for its numbers of heads and experts.
+const MAX_SMALL_SIZE: usize = 1 << 12;
+const MAX_ARCHITECTURE_NAME_BYTES: usize = 99;
+/// llama.cpp's pooling types above this one are for reranking.
+const LAST_EMBEDDING_POOLING_TYPE: usize = 3;
+
+/// llama.cpp applies a sliding window only for these architectures. For any other, it ignores the one that a GGUF
+/// names.
+const WINDOWED_ARCHITECTURES: &str = "afmoe cohere2 cohere2moe deepseek4 dflash dots3note exaone-moe exaone4 gemma-embedding \
     gemma2 gemma3 gemma3n gemma4 gemma4-assistant gpt-oss granite_swa laguna lfm2 llama4 maple mellum mimo2 \
     modern-bert muse-glimmer olmo2 plamo3 smallthinker spark2_5 step35";
-/// Every layer of these caches a key that was rotated last. llama.cpp also shifts others, such as SmolLM3, wrongly.
+/// The architectures whose KV cache can be shifted, because in every layer the rotation is the last step before a
+/// key is cached. llama.cpp also shifts others, such as SmolLM3, but gets them wrong.
+// RENAME: SHIFTABLE_ARCHITECTURES
 pub const ROTATE_KEYS: &[&str] = &[
     "apertus",
     "arcee",
@@ -45,9 +54,10 @@ pub const ROTATE_KEYS: &[&str] = &[
     "starcoder2",
 ];
 /// A model with recurrent layers has one of these keys, or is of one of the families below.
-const STATE_SIZES: [&str; 3] = ["ssm.conv_kernel", "wkv.head_size", "shortconv.l_cache"];
-const OTHER_RECURRENT: [&str; 2] = ["minimax-01", "deepseek4"];
+const RECURRENT_STATE_KEYS: [&str; 3] = ["ssm.conv_kernel", "wkv.head_size", "shortconv.l_cache"];
+const OTHER_RECURRENT_ARCHITECTURES: [&str; 2] = ["minimax-01", "deepseek4"];
 
+/// A model's sizes and the features that limit how it can be served. Most fields are those of [`Description`].
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Summary {
     pub family: String,
@@ -65,7 +75,7 @@ pub struct Summary {
     /// A sliding window that the runtime would not apply.
     pub ignored_window: Option<usize>,
     pub soft_prompt: usize,
-    /// The runtime gives each sequence a KV cache of its own, which it can neither cut nor save.
+    /// Whether the runtime gives each sequence a KV cache of its own, which it can neither cut nor save.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_own_caches: bool,
     /// The length of the longest text that gets LongRoPE's short factors, if there can be longer ones.
@@ -76,34 +86,22 @@ pub struct Summary {
 
 impl From<&Description> for Summary {
     fn from(model: &Description) -> Self {
-        let Description {
-            vocabulary,
-            hidden,
-            layers,
-            heads,
-            kv_heads,
-            head_size,
-            feed_forward,
-            positions,
-            soft_prompt,
-            ..
-        } = *model;
         Self {
             family: model.family.into(),
-            vocabulary,
-            hidden,
-            layers,
-            heads,
-            kv_heads,
-            head_size,
-            feed_forward,
-            positions,
+            vocabulary: model.vocabulary,
+            hidden: model.hidden,
+            layers: model.layers,
+            heads: model.heads,
+            kv_heads: model.kv_heads,
+            head_size: model.head_size,
+            feed_forward: model.feed_forward,
+            positions: model.positions,
             parameters: model.parameters(),
             expert_count: model.experts.map(|experts| experts.count),
             experts_used: model.experts.map(|experts| experts.used),
             ignored_window: model.ignored_window(),
-            soft_prompt,
-            has_own_caches: soft_prompt > 0 && model.window.is_some() && model.gguf.applies_window,
+            soft_prompt: model.soft_prompt,
+            has_own_caches: model.soft_prompt > 0 && model.window.is_some() && model.gguf.applies_window,
             short_rope_positions: model.short_rope_positions(),
             embedding: model.embedding.clone(),
         }
@@ -113,10 +111,11 @@ impl From<&Description> for Summary {
 impl Summary {
     /// Whether llama.cpp applies the sliding window of a GGUF of this architecture.
     pub fn applies_window(architecture: &str) -> bool {
-        APPLY_WINDOW.split(' ').any(|name| name == architecture)
+        WINDOWED_ARCHITECTURES.split(' ').any(|name| name == architecture)
     }
 
-    /// For a ready GGUF: the original's sliding window, if llama.cpp would run past it. Converters often leave it out.
+    /// The size of the original model's sliding window, if llama.cpp would run this ready GGUF past it. Converters
+    /// often leave the window out.
     pub fn lost_window(&self, original: &Description) -> Option<usize> {
         let size = original.window.as_ref()?.size;
         let is_lost =
@@ -124,7 +123,8 @@ impl Summary {
         is_lost.then_some(size)
     }
 
-    /// The same, by a `config.json` beside the GGUF. In a shared folder that may be another model's.
+    /// Like [`Self::lost_window`], for a `config.json` beside the GGUF. In a shared folder that may be another
+    /// model's, so the sizes must match.
     pub fn lost_window_beside(&self, files: &Files) -> Option<usize> {
         let original = Description::of_config(files.object(CONFIG).ok()?).ok()?;
         if original.layers != self.layers || original.hidden != self.hidden {
@@ -133,79 +133,59 @@ impl Summary {
         self.lost_window(&original)
     }
 
-    /// From the headers of a file's parts. `file` names it in errors.
+    /// Reads the summary from the headers of a GGUF's parts, of which the first has the keys. `file` names it in errors.
+    // RENAME: from_gguf
     pub fn of_gguf(file: &str, parts: &[&Table]) -> Result<Self, Problem> {
-        let table = parts[0];
-        let lacks = |key: &str| {
-            Problem::new(
-                format!("{file}: `{key}` is missing or out of range"),
-                "name the GGUF of a whole language model",
-            )
-        };
-        let family = table.get("general.architecture").as_str().filter(|name| name.len() < 100);
-        let family = family.filter(|_| table.get("general.type").as_str().is_none_or(|kind| kind == "model"));
-        let family = family.ok_or_else(|| lacks("general.architecture"))?;
-        // Some sizes are listed for each layer.
-        let size = |name: &str, limit: usize| {
-            let value = table.get(&format!("{family}.{name}"));
-            let size =
-                value.as_u64().or_else(|| value.as_array()?.iter().filter_map(|size| size.as_u64()).max())?;
-            Some(size as usize).filter(|size| (1..=limit).contains(size))
-        };
-        let required = |name, limit| size(name, limit).ok_or_else(|| lacks(&format!("{family}.{name}")));
-        let ranks =
-            parts.iter().flat_map(|part| &part.tensors).any(|tensor| tensor.name.starts_with("cls.output"));
-        if ranks || size("pooling_type", usize::MAX) > Some(3) || family == "t5" {
+        let keys = GgufKeys::new(file, parts[0])?;
+        let tensors = || parts.iter().flat_map(|part| &part.tensors);
+        let is_reranker = tensors().any(|tensor| tensor.name.starts_with("cls.output"))
+            || keys.size("pooling_type", usize::MAX) > Some(LAST_EMBEDDING_POOLING_TYPE);
+        if is_reranker || keys.architecture == "t5" {
             let message = format!("{file}: rerankers and encoder-decoder models cannot be served");
             return Err(Problem::new(message, "name a model that continues a text, or an embedding model"));
         }
-        let tokens = table.get("tokenizer.ggml.tokens");
-        let vocabulary =
-            tokens.as_array().map(Vec::len).or(tokens["length"].as_u64().map(|length| length as usize));
-        let (hidden, heads) =
-            (required("embedding_length", MAX_WIDTH)?, size("attention.head_count", 1 << 12).unwrap_or(0));
-        let positions = required("context_length", u32::MAX as usize)?.min(MAX_POSITIONS);
-        let soft_prompt = table.keys.iter().find(|key| key.name == crate::SOFT_PROMPT_KEY).map_or(0, |key| {
-            key.value.as_array().map_or(key.value["length"].as_u64().unwrap_or(0) as usize, Vec::len) / hidden
-        });
-        let is_recurrent = STATE_SIZES.iter().any(|key| size(key, usize::MAX).is_some())
-            || OTHER_RECURRENT.contains(&family);
-        let mut tensors = parts.iter().flat_map(|part| &part.tensors);
-        let has_long_factors = tensors.any(|tensor| tensor.name == "rope_factors_long.weight");
+        let hidden = keys.required_size("embedding_length", MAX_WIDTH)?;
+        let heads = keys.size("attention.head_count", MAX_SMALL_SIZE).unwrap_or(0);
+        let mut positions = keys.required_size("context_length", u32::MAX as usize)?.min(MAX_POSITIONS);
+        let soft_prompt = keys.list_length(SOFT_PROMPT_KEY) / hidden;
+        let embedding = Embedding::of_gguf(|key| keys.header.get(key).clone());
+
         // An engine that ends at the original length has the short factors twice, and does not name that length.
-        let short_rope_positions =
-            if has_long_factors { size("rope.scaling.original_context_length", usize::MAX) } else { None };
-        let window = size("attention.sliding_window", usize::MAX);
-        let slides = window.is_some() && Self::applies_window(family);
-        let embedding = Embedding::of_gguf(|key| table.get(key).clone());
-        // Embeddings are computed with one set of factors.
-        let positions = match short_rope_positions {
-            Some(short) if embedding.is_some() => positions.min(short),
-            _ => positions,
-        };
+        let mut short_rope_positions = None;
+        if tensors().any(|tensor| tensor.name == "rope_factors_long.weight") {
+            short_rope_positions = keys.size("rope.scaling.original_context_length", usize::MAX);
+        }
+        // Embeddings are computed with only one set of factors.
+        if let Some(short_positions) = short_rope_positions
+            && embedding.is_some()
+        {
+            positions = positions.min(short_positions);
+        }
+        let window = keys.size("attention.sliding_window", usize::MAX);
+        let applies_window = window.is_some() && Self::applies_window(keys.architecture);
+
         Ok(Self {
-            family: family.into(),
-            vocabulary: vocabulary
-                .filter(|size| (1..=MAX_WIDTH).contains(size))
-                .ok_or_else(|| lacks("tokenizer.ggml.tokens"))?,
+            family: keys.architecture.into(),
+            vocabulary: keys.vocabulary_size()?,
             hidden,
-            layers: required("block_count", 512)?,
+            layers: keys.required_size("block_count", MAX_COUNT)?,
             heads,
-            kv_heads: size("attention.head_count_kv", 1 << 12).unwrap_or(heads),
-            head_size: size("attention.key_length", 1 << 12).or(hidden.checked_div(heads)).unwrap_or(0),
-            feed_forward: size("expert_feed_forward_length", MAX_WIDTH)
-                .or(size("feed_forward_length", MAX_WIDTH))
+            kv_heads: keys.size("attention.head_count_kv", MAX_SMALL_SIZE).unwrap_or(heads),
+            head_size: keys
+                .size("attention.key_length", MAX_SMALL_SIZE)
+                .or(hidden.checked_div(heads))
+                .unwrap_or(0),
+            feed_forward: keys
+                .size("expert_feed_forward_length", MAX_WIDTH)
+                .or(keys.size("feed_forward_length", MAX_WIDTH))
                 .unwrap_or(0),
             positions,
-            parameters: parts
-                .iter()
-                .flat_map(|part| &part.tensors)
-                .fold(0, |sum: u64, tensor| sum.saturating_add(tensor.weights())),
-            expert_count: size("expert_count", 1 << 12),
-            experts_used: size("expert_used_count", 1 << 12),
-            ignored_window: window.filter(|window| !slides && *window < positions),
+            parameters: tensors().map(|tensor| tensor.weights()).fold(0, u64::saturating_add),
+            expert_count: keys.size("expert_count", MAX_SMALL_SIZE),
+            experts_used: keys.size("expert_used_count", MAX_SMALL_SIZE),
+            ignored_window: window.filter(|size| !applies_window && *size < positions),
             soft_prompt,
-            has_own_caches: is_recurrent || (soft_prompt > 0 && slides),
+            has_own_caches: keys.is_recurrent() || (soft_prompt > 0 && applies_window),
             short_rope_positions,
             embedding,
         })
@@ -225,6 +205,72 @@ impl fmt::Display for Summary {
         if self.soft_prompt > 0 {
             write!(f, ", a soft prompt of {} vectors", self.soft_prompt)?;
         }
-        self.embedding.iter().try_for_each(|embedding| write!(f, ", {embedding}"))
+        if let Some(embedding) = &self.embedding {
+            write!(f, ", {embedding}")?;
+        }
+        Ok(())
     }
+}
+
+/// Reads a GGUF's sizes, whose keys start with the name of its architecture.
+struct GgufKeys<'a> {
+    file: &'a str,
+    header: &'a Table,
+    architecture: &'a str,
+}
+
+impl<'a> GgufKeys<'a> {
+    fn new(file: &'a str, header: &'a Table) -> Result<Self, Problem> {
+        // A GGUF may also hold an adapter or a vision projector.
+        let is_model = header.get("general.type").as_str().is_none_or(|name| name == "model");
+        match header.get("general.architecture").as_str() {
+            Some(architecture) if is_model && architecture.len() <= MAX_ARCHITECTURE_NAME_BYTES => {
+                Ok(Self { file, header, architecture })
+            }
+            _ => Err(invalid_key(file, "general.architecture")),
+        }
+    }
+
+    /// A size from 1 to `limit`. If the key lists one for each layer, this is the largest.
+    fn size(&self, name: &str, limit: usize) -> Option<usize> {
+        let value = self.header.get(&format!("{}.{name}", self.architecture));
+        let size = match value.as_array() {
+            Some(per_layer) => per_layer.iter().filter_map(|size| size.as_u64()).max()?,
+            None => value.as_u64()?,
+        } as usize;
+        (1..=limit).contains(&size).then_some(size)
+    }
+
+    fn required_size(&self, name: &str, limit: usize) -> Result<usize, Problem> {
+        self.size(name, limit).ok_or_else(|| invalid_key(self.file, &format!("{}.{name}", self.architecture)))
+    }
+
+    /// The length of a list, or 0 if the key has none. Of a long list, the header keeps only the length.
+    fn list_length(&self, key: &str) -> usize {
+        let value = self.header.get(key);
+        match value.as_array() {
+            Some(items) => items.len(),
+            None => value["length"].as_u64().unwrap_or(0) as usize,
+        }
+    }
+
+    fn vocabulary_size(&self) -> Result<usize, Problem> {
+        const KEY: &str = "tokenizer.ggml.tokens";
+        match self.list_length(KEY) {
+            size @ 1..=MAX_WIDTH => Ok(size),
+            _ => Err(invalid_key(self.file, KEY)),
+        }
+    }
+
+    fn is_recurrent(&self) -> bool {
+        RECURRENT_STATE_KEYS.iter().any(|key| self.size(key, usize::MAX).is_some())
+            || OTHER_RECURRENT_ARCHITECTURES.contains(&self.architecture)
+    }
+}
+
+fn invalid_key(file: &str, key: &str) -> Problem {
+    Problem::new(
+        format!("{file}: `{key}` is missing or out of range"),
+        "name the GGUF of a whole language model",
+    )
 }

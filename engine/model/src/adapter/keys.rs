@@ -4,11 +4,11 @@
 use serde_json::{Map, Value};
 
 use crate::Problem;
-use crate::config::is_set;
+use crate::config::is_truthy;
 use crate::files::ADAPTER_CONFIG;
 
 /// Keys that say where an adapter comes from.
-const PROVENANCE: &[&str] = &[
+const PROVENANCE_KEYS: &[&str] = &[
     "auto_mapping",
     "base_model_name_or_path",
     "inference_mode",
@@ -19,6 +19,7 @@ const PROVENANCE: &[&str] = &[
     "unsloth_training_method",
 ];
 
+/// The keys that a LoRA may set.
 pub const LORA: &[&str] = &[
     // These take effect.
     "alpha_pattern",
@@ -35,7 +36,7 @@ pub const LORA: &[&str] = &[
     "trainable_token_indices",
     "use_dora",
     "use_rslora",
-    // The tensors themselves tell these.
+    // The tensors themselves show what these keys say.
     "bias",
     "fan_in_fan_out",
     // These matter only in training, or only together with a key that is checked.
@@ -56,6 +57,7 @@ pub const LORA: &[&str] = &[
     "velora_config",
 ];
 
+/// The keys that a soft prompt may set.
 pub const PROMPT_TUNING: &[&str] = &[
     // This must agree with the tensor.
     "num_virtual_tokens",
@@ -72,10 +74,11 @@ pub const PROMPT_TUNING: &[&str] = &[
 
 /// The first key that is set, and is neither among the `known` nor a note on the adapter's origin.
 pub fn first_unknown<'a>(values: &'a Map<String, Value>, known: &[&str]) -> Option<&'a str> {
-    let is_known = |key: &str| known.contains(&key) || PROVENANCE.contains(&key);
-    values.iter().find(|(key, value)| is_set(value) && !is_known(key)).map(|(key, _)| key.as_str())
+    let is_known = |key: &str| known.contains(&key) || PROVENANCE_KEYS.contains(&key);
+    values.iter().find(|(key, value)| is_truthy(value) && !is_known(key)).map(|(key, _)| key.as_str())
 }
 
+/// The error for a LoRA that sets a key to a value which cannot be followed.
 pub fn unmergeable(key: &str, value: &Value) -> Problem {
     Problem::new(
         format!("{ADAPTER_CONFIG}: an adapter with `{key:.100}` {:.100} cannot be merged", value.to_string()),

@@ -1,74 +1,88 @@
-//! A tensor with an adapter's change, computed row by row as it is read.
+//! Tensors with an adapter's change, which is computed row by row as they are read.
 
 use crate::Result;
-use crate::tensor::{Plane, Shared, Storage, Stored, Tensor};
+use crate::tensor::{LoraUpdate, Plane, SharedTensor, Storage, Stored, Tensor};
 
-/// `base + scale * left · right`
-pub struct LowRank {
-    pub base: Shared,
-    pub left: Stored,
-    pub right: Stored,
-    pub scale: f32,
-    /// DoRA then brings each row to its length.
-    pub lengths: Option<Stored>,
+/// A matrix with a LoRA merged into it.
+pub struct LoraMerged {
+    pub base: SharedTensor,
+    pub update: LoraUpdate,
+    /// With DoRA, each merged row is scaled to the length that this vector gives for it.
+    pub magnitudes: Option<Stored>,
 }
 
-/// Some rows are replaced.
-pub struct Patched {
-    pub base: Shared,
-    pub ids: Vec<usize>,
+/// An embedding or a head in which the rows of some tokens were trained.
+pub struct ReplacedRows {
+    pub base: SharedTensor,
+    pub token_ids: Vec<usize>,
+    /// It has one row for each of the ids.
     pub rows: Stored,
 }
 
-fn changed(base: &Shared) -> Storage {
+/// After a change, the weights of a block are no longer multiples of one scale.
+fn storage_after_change(base: &SharedTensor) -> Storage {
     match base.storage() {
         Storage::Integers { bits, .. } => Storage::Scattered { bits },
-        other => other,
+        storage => storage,
     }
 }
 
-impl Tensor for LowRank {
+impl Tensor for LoraMerged {
     fn storage(&self) -> Storage {
-        changed(&self.base)
+        storage_after_change(&self.base)
     }
 
-    fn low_rank(&self) -> Option<(&Stored, &Stored, f32)> {
-        Some((&self.left, &self.right, self.scale))
+    fn lora_update(&self) -> Option<&LoraUpdate> {
+        Some(&self.update)
     }
 
     fn read(&self, _: Plane, first_row: usize, out: &mut [f32]) -> Result<()> {
-        let (rank, columns) = (self.right.shape[0], self.right.shape[1]);
+        let rank = self.update.right.shape[0];
+        let columns = self.update.right.shape[1];
         let rows = out.len() / columns;
-        let (left, right) =
-            (self.left.values(first_row, rows * rank)?, self.right.values(0, rank * columns)?);
-        let lengths = self.lengths.as_ref().map(|lengths| lengths.values(first_row, rows)).transpose()?;
+        let left = self.update.left.read_values(first_row, rows * rank)?;
+        let right = self.update.right.read_values(0, rank * columns)?;
+        let magnitudes =
+            self.magnitudes.as_ref().map(|stored| stored.read_values(first_row, rows)).transpose()?;
+
         self.base.read(Plane::Weights, first_row, out)?;
-        for (index, (row, factors)) in out.chunks_mut(columns).zip(left.chunks(rank)).enumerate() {
-            for (factor, direction) in
-                factors.iter().map(|factor| factor * self.scale).zip(right.chunks(columns))
-            {
-                row.iter_mut().zip(direction).for_each(|(weight, value)| *weight += factor * value);
+        for (index, (row, left_row)) in out.chunks_mut(columns).zip(left.chunks(rank)).enumerate() {
+            for (left_value, right_row) in left_row.iter().zip(right.chunks(columns)) {
+                let factor = left_value * self.update.scale;
+                for (weight, right_value) in row.iter_mut().zip(right_row) {
+                    *weight += factor * right_value;
+                }
             }
-            if let Some(lengths) = &lengths {
-                let length = row.iter().map(|weight| f64::from(*weight).powi(2)).sum::<f64>().sqrt() as f32;
-                row.iter_mut().for_each(|weight| *weight *= lengths[index] / length);
+            if let Some(magnitudes) = &magnitudes {
+                scale_to_length(row, magnitudes[index]);
             }
         }
         Ok(())
     }
 }
 
-impl Tensor for Patched {
+fn scale_to_length(row: &mut [f32], target_length: f32) {
+    let length = row.iter().map(|weight| f64::from(*weight).powi(2)).sum::<f64>().sqrt() as f32;
+    for weight in row {
+        *weight *= target_length / length;
+    }
+}
+
+impl Tensor for ReplacedRows {
     fn storage(&self) -> Storage {
-        changed(&self.base)
+        storage_after_change(&self.base)
     }
 
     fn read(&self, _: Plane, first_row: usize, out: &mut [f32]) -> Result<()> {
         self.base.read(Plane::Weights, first_row, out)?;
         let columns = self.rows.shape[1];
-        self.ids.iter().enumerate().try_for_each(|(index, id)| {
-            let row = id.checked_sub(first_row).and_then(|row| out.chunks_mut(columns).nth(row));
-            row.map_or(Ok(()), |row| self.rows.read(Plane::Weights, index, row))
-        })
+        for (index, id) in self.token_ids.iter().enumerate() {
+            if let Some(row_in_out) = id.checked_sub(first_row)
+                && let Some(row) = out.chunks_mut(columns).nth(row_in_out)
+            {
+                self.rows.read(Plane::Weights, index, row)?;
+            }
+        }
+        Ok(())
     }
 }

@@ -1,6 +1,6 @@
-//! `adapter_config.json`.
+//! Reads an adapter's `adapter_config.json`.
 
-use regex::Regex;
+use regex::{Regex, RegexBuilder};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -10,12 +10,24 @@ use crate::files::ADAPTER_CONFIG;
 use crate::{Files, Problem, Result};
 
 const MAX_PATTERNS: usize = 4096;
-/// The other ways to start an adapter take a part out of the base's weights.
-const PLAIN_STARTS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
+const MAX_COMPILED_PATTERN_BYTES: usize = 1 << 17;
+/// The other values of `init_lora_weights` take a part out of the base model's weights.
+const MERGEABLE_INITIALIZATIONS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
+/// What `peft` uses if the config leaves them out.
+const DEFAULT_RANK: usize = 8;
+const DEFAULT_ALPHA: f64 = 8.0;
 
+/// An entry of `rank_pattern` or `alpha_pattern`: the value for the modules whose names match.
+struct PatternValue {
+    pattern: Regex,
+    value: f64,
+}
+
+/// The keys of a LoRA's config that take effect, under their names in `peft`.
 #[derive(Deserialize, Default)]
 #[serde(default)]
-pub struct Settings {
+pub struct LoraSettings {
+    /// The rank.
     r: Option<usize>,
     lora_alpha: Option<f64>,
     use_rslora: bool,
@@ -24,37 +36,43 @@ pub struct Settings {
     modules_to_save: Vec<String>,
     trainable_token_indices: Value,
     #[serde(skip)]
-    ranks: Vec<(Regex, f64)>,
+    rank_patterns: Vec<PatternValue>,
     #[serde(skip)]
-    alphas: Vec<(Regex, f64)>,
+    alpha_patterns: Vec<PatternValue>,
     #[serde(skip)]
     targets: Targets,
 }
 
-/// Without its nulls. `key` is the spec's key for an adapter of this kind.
-pub fn of_kind(files: &Files, kind: &str, key: &str) -> Result<Map<String, Value>> {
+/// Reads the config without its nulls, and checks its `peft_type`. `spec_key` is the key that names the adapter.
+pub fn read_adapter_config(files: &Files, peft_type: &str, spec_key: &str) -> Result<Map<String, Value>> {
     let mut values = files.object(ADAPTER_CONFIG)?;
     values.retain(|_, value| !value.is_null());
-    match values.get("peft_type").unwrap_or(&Value::Null) {
-        found if found == kind => Ok(values),
-        found => Err(Problem::new(
-            format!("`{key}`: the adapter's `peft_type` is {:.100}, not \"{kind}\"", found.to_string()),
-            "LoRA goes in `model.lora`, and prompt tuning in `model.prompt_tuning`; other kinds are not read",
-        )
-        .into()),
+    let actual_type = values.get("peft_type").unwrap_or(&Value::Null);
+    if actual_type != peft_type {
+        let message = format!(
+            "`{spec_key}`: the adapter's `peft_type` is {:.100}, not \"{peft_type}\"",
+            actual_type.to_string()
+        );
+        let hint =
+            "LoRA goes in `model.lora`, and prompt tuning in `model.prompt_tuning`; other kinds are not read";
+        return Err(Problem::new(message, hint).into());
     }
+    Ok(values)
 }
 
-impl Settings {
+impl LoraSettings {
     pub fn load(files: &Files) -> Result<Self> {
-        let values = of_kind(files, "LORA", "model.lora")?;
+        let values = read_adapter_config(files, "LORA", "model.lora")?;
         if let Some(key) = keys::first_unknown(&values, keys::LORA) {
             return Err(keys::unmergeable(key, &values[key]).into());
         }
         let values = Value::from(values);
-        let start = &values["init_lora_weights"];
-        if start.as_str().is_some_and(|way| !PLAIN_STARTS.contains(&way.to_lowercase().as_str())) {
-            return Err(keys::unmergeable("init_lora_weights", start).into());
+        let initialization = &values["init_lora_weights"];
+        if initialization
+            .as_str()
+            .is_some_and(|method| !MERGEABLE_INITIALIZATIONS.contains(&method.to_lowercase().as_str()))
+        {
+            return Err(keys::unmergeable("init_lora_weights", initialization).into());
         }
         let settings =
             Self::deserialize(&values).map_err(|cause| Problem::malformed(ADAPTER_CONFIG, cause))?;
@@ -62,8 +80,8 @@ impl Settings {
             return Err(Problem::malformed(ADAPTER_CONFIG, "`r` is 0").into());
         }
         Ok(Self {
-            ranks: patterns(&values, "rank_pattern")?,
-            alphas: patterns(&values, "alpha_pattern")?,
+            rank_patterns: read_patterns(&values, "rank_pattern")?,
+            alpha_patterns: read_patterns(&values, "alpha_pattern")?,
             targets: Targets::read(&values)?,
             ..settings
         })
@@ -85,41 +103,64 @@ impl Settings {
         ))
     }
 
-    pub fn rank_and_scale(&self, module: &str) -> (usize, f64) {
-        let first = |all: &[(Regex, f64)]| {
-            all.iter().find(|(pattern, _)| pattern.is_match(module)).map(|(_, value)| *value)
-        };
-        let rank = first(&self.ranks).map_or(self.r.unwrap_or(8), |rank| (rank as usize).max(1));
-        let alpha = first(&self.alphas).or(self.lora_alpha).unwrap_or(8.0);
-        (rank, alpha / if self.use_rslora { (rank as f64).sqrt() } else { rank as f64 })
+    /// The rank of a module's update. `module` is its name in the adapter.
+    pub fn rank(&self, module: &str) -> usize {
+        match first_match(&self.rank_patterns, module) {
+            Some(rank) => (rank as usize).max(1),
+            None => self.r.unwrap_or(DEFAULT_RANK),
+        }
     }
 
-    pub fn saves(&self, module: &str) -> bool {
-        self.modules_to_save.iter().any(|name| is_meant(module, name))
+    /// The factor of a module's update. `module` is its name in the adapter.
+    pub fn scale(&self, module: &str) -> f64 {
+        let alpha = first_match(&self.alpha_patterns, module).or(self.lora_alpha).unwrap_or(DEFAULT_ALPHA);
+        let rank = self.rank(module) as f64;
+        if self.use_rslora { alpha / rank.sqrt() } else { alpha / rank }
     }
 
-    pub fn token_ids(&self, module: &str) -> Vec<usize> {
+    pub fn is_module_to_save(&self, module: &str) -> bool {
+        self.modules_to_save.iter().any(|name| names_module(module, name))
+    }
+
+    /// The tokens whose rows were trained in this module. The config has one list, or one for each module.
+    pub fn trained_token_ids(&self, module: &str) -> Vec<usize> {
         let ids = match &self.trainable_token_indices {
-            Value::Object(all) => all.iter().find(|(name, _)| is_meant(module, name)).map(|(_, ids)| ids),
+            Value::Object(by_module) => {
+                by_module.iter().find(|(name, _)| names_module(module, name)).map(|(_, ids)| ids)
+            }
             ids => Some(ids),
         };
         ids.and_then(|ids| Vec::deserialize(ids).ok()).unwrap_or_default()
     }
 }
 
-/// A module's usual name may lack a prefix that the adapter's has.
-fn is_meant(module: &str, name: &str) -> bool {
+/// Whether a name in the config means this module. The canonical name may lack a prefix that the config's name has.
+fn names_module(module: &str, name: &str) -> bool {
     module.ends_with(name) || name.ends_with(&format!(".{module}"))
 }
 
-/// A pattern matches the end of a module's name, from a dot on. The first that matches counts.
-fn patterns(values: &Value, key: &str) -> Result<Vec<(Regex, f64)>, Problem> {
-    let all = values[key].as_object().into_iter().flatten().enumerate().map(|(index, (pattern, value))| {
-        let regex = regex::RegexBuilder::new(&format!(r"^(.*\.)?({pattern})$")).size_limit(1 << 17).build();
-        let read = regex.ok().zip(value.as_f64()).filter(|_| index < MAX_PATTERNS);
-        read.ok_or_else(|| {
-            Problem::malformed(ADAPTER_CONFIG, format!("`{pattern:.100}` in `{key}` cannot be read"))
-        })
-    });
-    all.collect()
+/// Reads `rank_pattern` or `alpha_pattern`. A pattern matches the end of a module's name, from a dot on.
+fn read_patterns(values: &Value, key: &str) -> Result<Vec<PatternValue>, Problem> {
+    let mut patterns = Vec::new();
+    for (source, value) in values[key].as_object().into_iter().flatten() {
+        let compiled = RegexBuilder::new(&format!(r"^(.*\.)?({source})$"))
+            .size_limit(MAX_COMPILED_PATTERN_BYTES)
+            .build();
+        match (compiled, value.as_f64()) {
+            (Ok(pattern), Some(value)) if patterns.len() < MAX_PATTERNS => {
+                patterns.push(PatternValue { pattern, value })
+            }
+            _ => {
+                return Err(Problem::malformed(
+                    ADAPTER_CONFIG,
+                    format!("`{source:.100}` in `{key}` cannot be read"),
+                ));
+            }
+        }
+    }
+    Ok(patterns)
+}
+
+fn first_match(patterns: &[PatternValue], module: &str) -> Option<f64> {
+    patterns.iter().find(|entry| entry.pattern.is_match(module)).map(|entry| entry.value)
 }

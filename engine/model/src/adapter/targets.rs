@@ -7,26 +7,28 @@ use serde_json::Value;
 use crate::Problem;
 use crate::files::ADAPTER_CONFIG;
 
-/// It stands for every linear layer. `peft` writes the list in its place when it saves.
+/// This value stands for every linear layer. `peft` writes the list in its place when it saves.
 const ALL_LINEAR: &str = "all-linear";
 
+/// The keys of a LoRA's config that select modules.
 #[derive(Default)]
 pub struct Targets {
-    /// Without it, `peft` chooses by the family, and the tensors show its choice.
-    included: Option<Modules>,
-    excluded: Option<Modules>,
-    /// Empty for all layers.
+    /// `target_modules`. Without it, `peft` chooses by the family, and the tensors show its choice.
+    included: Option<ModuleFilter>,
+    /// `exclude_modules`.
+    excluded: Option<ModuleFilter>,
+    /// `layers_to_transform`. An empty list means all layers.
     layers: Vec<usize>,
 }
 
-enum Modules {
-    /// Matches the whole of a module's name.
+enum ModuleFilter {
+    /// The pattern must match the whole of a module's name.
     Pattern(Regex),
-    /// Each matches a module's name from a dot on, or all of it.
-    Endings(Vec<String>),
+    /// Each suffix matches a module's name from a dot on, or all of it.
+    Suffixes(Vec<String>),
 }
 
-impl Modules {
+impl ModuleFilter {
     fn read(config: &Value, key: &str) -> Result<Option<Self>, Problem> {
         let malformed = || Problem::malformed(ADAPTER_CONFIG, format!("`{key}` cannot be read"));
         match &config[key] {
@@ -36,16 +38,16 @@ impl Modules {
                 Ok(regex) => Ok(Some(Self::Pattern(regex))),
                 Err(cause) => Err(unusable_pattern(key, cause)),
             },
-            list => Ok(Some(Self::Endings(Vec::deserialize(list).map_err(|_| malformed())?))),
+            list => Ok(Some(Self::Suffixes(Vec::deserialize(list).map_err(|_| malformed())?))),
         }
     }
 
-    /// A pattern that backtracks too much is an error.
+    /// Whether the filter selects this module. A pattern that backtracks too much is an error, which names `key`.
     fn contains(&self, module: &str, key: &str) -> Result<bool, Problem> {
         match self {
             Self::Pattern(regex) => regex.is_match(module).map_err(|cause| unusable_pattern(key, cause)),
-            Self::Endings(endings) => Ok(endings.iter().any(|ending| {
-                let rest = module.strip_suffix(ending.as_str());
+            Self::Suffixes(suffixes) => Ok(suffixes.iter().any(|suffix| {
+                let rest = module.strip_suffix(suffix.as_str());
                 rest.is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
             })),
         }
@@ -64,11 +66,11 @@ impl Targets {
         let layers = match &config["layers_to_transform"] {
             Value::Null => Ok(Vec::new()),
             list @ Value::Array(_) => Vec::deserialize(list),
-            one => usize::deserialize(one).map(|layer| vec![layer]),
+            single_layer => usize::deserialize(single_layer).map(|layer| vec![layer]),
         };
         Ok(Self {
-            included: Modules::read(config, "target_modules")?,
-            excluded: Modules::read(config, "exclude_modules")?,
+            included: ModuleFilter::read(config, "target_modules")?,
+            excluded: ModuleFilter::read(config, "exclude_modules")?,
             layers: layers
                 .map_err(|_| Problem::malformed(ADAPTER_CONFIG, "`layers_to_transform` cannot be read"))?,
         })
@@ -84,7 +86,7 @@ impl Targets {
         Ok(match &self.included {
             Some(included) if !included.contains(module, "target_modules")? => Some("target_modules"),
             // A module that is listed under its whole name is a target in any layer.
-            Some(Modules::Endings(endings)) if endings.iter().any(|ending| ending == module) => None,
+            Some(ModuleFilter::Suffixes(suffixes)) if suffixes.iter().any(|suffix| suffix == module) => None,
             _ if self.skips_layer_of(module) => Some("layers_to_transform"),
             _ => None,
         })

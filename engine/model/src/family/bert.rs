@@ -7,17 +7,21 @@ use crate::config::{Config, MAX_COUNT};
 use crate::{Architecture, Description, Embedding, NormPlace, Part, Role};
 
 /// RoBERTa counts positions from after its padding token.
-const SKIPPED: usize = 2;
+const ROBERTA_SKIPPED_POSITIONS: usize = 2;
 
 pub const FAMILIES: &[Family] = &[
-    Family { usual_name, ..Family::new("bert", describe, &[locate]) },
-    Family { usual_name, ..Family::new("xlm-roberta", roberta, &[locate]) },
+    Family { canonical_name, ..Family::new("bert", describe, &[locate]) },
+    Family { canonical_name, ..Family::new("xlm-roberta", describe_roberta, &[locate]) },
 ];
 
 fn describe(config: &mut Config) -> Description {
     config.discard(&["rms_norm_eps"]);
-    config.aliases(&[("rms_norm_eps", "layer_norm_eps")]);
-    config.defaults(json!({ "max_position_embeddings": 512, "rms_norm_eps": 1e-12, "hidden_act": "gelu" }));
+    config.alias("rms_norm_eps", "layer_norm_eps");
+    config.set_defaults(json!({
+        "max_position_embeddings": 512,
+        "rms_norm_eps": 1e-12,
+        "hidden_act": "gelu",
+    }));
     config.require("position_embedding_type", json!("absolute"));
     config.require("is_decoder", json!(false));
     Description {
@@ -27,14 +31,14 @@ fn describe(config: &mut Config) -> Description {
         tied_head: false,
         token_types: config.size("type_vocab_size", Some(2), MAX_COUNT),
         embedding: Some(Embedding::default()),
-        ..common::classic(config, Architecture::named("bert"))
+        ..common::layer_norm_transformer(config, Architecture::named("bert"))
     }
 }
 
-fn roberta(config: &mut Config) -> Description {
-    config.require("pad_token_id", json!(SKIPPED - 1));
+fn describe_roberta(config: &mut Config) -> Description {
+    config.require("pad_token_id", json!(ROBERTA_SKIPPED_POSITIONS - 1));
     let model = describe(config);
-    Description { positions: model.positions.saturating_sub(SKIPPED).max(1), ..model }
+    Description { positions: model.positions.saturating_sub(ROBERTA_SKIPPED_POSITIONS).max(1), ..model }
 }
 
 fn locate(model: &Description, role: Role) -> Place {
@@ -42,17 +46,18 @@ fn locate(model: &Description, role: Role) -> Place {
         Role::Embedding => "embeddings.word_embeddings".into(),
         Role::Positions => "embeddings.position_embeddings".into(),
         Role::TokenTypes => "embeddings.token_type_embeddings".into(),
-        Role::Weight { layer, part } => format!("encoder.layer.{layer}.{}", module(part)),
+        Role::Weight { layer, part } => format!("encoder.layer.{layer}.{}", module_name(part)),
         _ => "embeddings.LayerNorm".to_owned(),
     };
-    let mut place = Place::whole(model, role, module);
+    let mut location = Place::whole(model, role, module);
     if role == Role::Positions && model.family != "bert" {
-        (place.first_row, place.shape[0]) = (SKIPPED, model.positions + SKIPPED);
+        location.first_row = ROBERTA_SKIPPED_POSITIONS;
+        location.shape[0] = model.positions + ROBERTA_SKIPPED_POSITIONS;
     }
-    place
+    location
 }
 
-fn module(part: Part) -> &'static str {
+fn module_name(part: Part) -> &'static str {
     match part {
         Part::Query => "attention.self.query",
         Part::Key => "attention.self.key",
@@ -65,10 +70,10 @@ fn module(part: Part) -> &'static str {
     }
 }
 
-/// The heads of pretraining play no part in an embedding.
-fn usual_name(name: &str) -> Option<String> {
+/// Drops the heads of pretraining and the buffers of ids, which play no part in an embedding.
+fn canonical_name(name: &str) -> Option<String> {
     let name = name.trim_start_matches("bert.").trim_start_matches("roberta.");
-    let is_idle =
+    let is_unused =
         ["pooler.", "cls.", "lm_head."].iter().any(|head| name.starts_with(head)) || name.ends_with("_ids");
-    (!is_idle).then(|| name.replace(".gamma", ".weight").replace(".beta", ".bias"))
+    if is_unused { None } else { Some(name.replace(".gamma", ".weight").replace(".beta", ".bias")) }
 }

@@ -1,25 +1,25 @@
-//! ALiBi in place of positions, and a norm on the embedding.
+//! BLOOM: ALiBi in place of a position embedding, and a norm on the token embedding.
 
 use serde_json::{Value, json};
 
+use super::location::InterleavedRuns;
 use super::{Family, Place, common};
 use crate::config::Config;
 use crate::{Architecture, Description, Part, Role};
 
 pub const FAMILIES: &[Family] = &[Family {
-    usual_name: |name| Some(name.trim_start_matches("transformer.").into()),
+    canonical_name: |name| Some(name.trim_start_matches("transformer.").into()),
     ..Family::new("bloom", describe, &[locate])
 }];
 
 fn describe(config: &mut Config) -> Description {
     config.discard(&["intermediate_size", "rms_norm_eps", "hidden_act"]);
-    config.synonyms(&[("num_hidden_layers", "n_layer"), ("num_attention_heads", "n_head")]);
-    config.aliases(&[
-        ("hidden_size", "n_embed"),
-        ("max_position_embeddings", "seq_length"),
-        ("rms_norm_eps", "layer_norm_epsilon"),
-    ]);
-    config.defaults(json!({ "rms_norm_eps": 1e-5, "tie_word_embeddings": true }));
+    config.synonym("num_hidden_layers", "n_layer");
+    config.synonym("num_attention_heads", "n_head");
+    config.alias("hidden_size", "n_embed");
+    config.alias("max_position_embeddings", "seq_length");
+    config.alias("rms_norm_eps", "layer_norm_epsilon");
+    config.set_defaults(json!({ "rms_norm_eps": 1e-5, "tie_word_embeddings": true }));
     config.require("apply_residual_connection_post_layernorm", json!(false));
     if config.flag("slow_but_exact") && config.peek("pretraining_tp").and_then(Value::as_u64) > Some(1) {
         config.refuse(
@@ -28,7 +28,7 @@ fn describe(config: &mut Config) -> Description {
         );
     }
     let gguf = Architecture { fuses_attention: true, ..Architecture::named("bloom") };
-    Description { alibi: true, embedding_norm: true, ..common::classic(config, gguf) }
+    Description { alibi: true, embedding_norm: true, ..common::layer_norm_transformer(config, gguf) }
 }
 
 fn locate(model: &Description, role: Role) -> Place {
@@ -45,17 +45,15 @@ fn locate(model: &Description, role: Role) -> Place {
         Part::FeedForwardNorm => "post_attention_layernorm",
         Part::Up => "mlp.dense_h_to_4h",
         Part::Down => "mlp.dense_4h_to_h",
-        _ => {
-            // Each head has its query, key and value rows together.
-            let all = Place::fused(
-                model,
-                role,
-                format!("h.{layer}.self_attention.query_key_value"),
-                &Part::PROJECTIONS,
-            );
-            let runs = Some((model.head_size, 3 * model.head_size));
-            return Place { first_row: all.first_row / model.heads, runs, ..all };
-        }
+        _ => return locate_projection(model, role, layer),
     };
     Place::whole(model, role, format!("h.{layer}.{module}"))
+}
+
+/// Query, key and value are one tensor, in which each head has its rows of all three together.
+fn locate_projection(model: &Description, role: Role, layer: usize) -> Place {
+    let module = format!("h.{layer}.self_attention.query_key_value");
+    let fused = Place::fused(model, role, module, &Part::PROJECTIONS);
+    let runs = InterleavedRuns { length: model.head_size, stride: 3 * model.head_size };
+    Place { first_row: fused.first_row / model.heads, runs: Some(runs), ..fused }
 }

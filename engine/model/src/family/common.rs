@@ -1,12 +1,15 @@
-//! What most families read in the same way.
+//! The parts of a config that most families read in the same way.
 
 use serde_json::{Value, json};
 
+use super::rope_config::{RotatedShare, with_rope};
 use crate::config::{Config, MAX_COUNT, MAX_POSITIONS, MAX_WIDTH};
 use crate::{Activation, Architecture, Description, Experts, Norm, NormPlace, Pairs, Window};
 
-/// The sizes, under Llama's keys, and Llama's layers without their positions.
-pub fn sizes(config: &mut Config, gguf: Architecture) -> Description {
+const MAX_HEAD_SIZE: usize = 1024;
+
+/// Reads the sizes under Llama's keys, and describes Llama's layers without any position encoding.
+pub fn base_description(config: &mut Config, gguf: Architecture) -> Description {
     let hidden = config.size("hidden_size", None, MAX_WIDTH);
     let heads = config.size("num_attention_heads", None, MAX_COUNT);
     Description {
@@ -17,12 +20,12 @@ pub fn sizes(config: &mut Config, gguf: Architecture) -> Description {
         layers: config.size("num_hidden_layers", None, MAX_COUNT),
         heads,
         kv_heads: config.size("num_key_value_heads", Some(heads), MAX_COUNT),
-        head_size: config.size("head_dim", Some(hidden / heads), 1024),
+        head_size: config.size("head_dim", Some(hidden / heads), MAX_HEAD_SIZE),
         feed_forward: config.size("intermediate_size", Some(4 * hidden), MAX_WIDTH),
         positions: config.size("max_position_embeddings", Some(2048), MAX_POSITIONS),
         norm: Norm::Rms,
         norm_place: NormPlace::Before,
-        norm_epsilon: config.number("rms_norm_eps", 1e-6),
+        norm_epsilon: config.number("rms_norm_eps").unwrap_or(1e-6),
         head_norms: false,
         embedding_norm: false,
         rope: None,
@@ -44,34 +47,36 @@ pub fn sizes(config: &mut Config, gguf: Architecture) -> Description {
     }
 }
 
-/// SiLU and rotary positions on whole heads.
-pub fn modern(config: &mut Config, gguf: Architecture) -> Description {
-    silu(config);
-    sizes(config, gguf).with_rope(config, None, Pairs::Halves)
+/// Describes a model like Llama: SiLU, and rotary positions on whole heads.
+pub fn rotary_decoder(config: &mut Config, gguf: Architecture) -> Description {
+    require_silu(config);
+    let model = base_description(config, gguf);
+    with_rope(model, config, RotatedShare::Whole, Pairs::Halves)
 }
 
-/// GELU without a gate, layer norms, and a bias everywhere.
-pub fn classic(config: &mut Config, gguf: Architecture) -> Description {
+/// Describes a model like GPT-2 or BERT: GELU without a gate, layer norms, and a bias everywhere.
+pub fn layer_norm_transformer(config: &mut Config, gguf: Architecture) -> Description {
     config.discard(&["num_key_value_heads", "head_dim"]);
     let model = Description {
         norm: Norm::Layer,
-        activation: gelu(config),
+        activation: read_gelu(config),
         gated: false,
         attention_bias: true,
         output_bias: true,
         feed_forward_bias: true,
-        ..sizes(config, gguf)
+        ..base_description(config, gguf)
     };
     require_plain_heads(config, &model);
     model
 }
 
-pub fn silu(config: &mut Config) {
+pub fn require_silu(config: &mut Config) {
     config.require("hidden_act", json!(["silu", "swish"]));
 }
 
-/// llama.cpp has the tanh form only, which is within 0.0005 of the exact one. The reference computes either.
-pub fn gelu(config: &mut Config) -> Activation {
+/// Reads which form of GELU the model has. llama.cpp has only the tanh form, which is within 0.0005 of the exact
+/// one. The reference computes either.
+pub fn read_gelu(config: &mut Config) -> Activation {
     const TANH: [&str; 5] =
         ["gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_python_tanh", "gelu_accurate"];
     const EXACT: [&str; 2] = ["gelu", "gelu_python"];
@@ -82,7 +87,8 @@ pub fn gelu(config: &mut Config) -> Activation {
     }
 }
 
-/// For an architecture in which llama.cpp takes the head size from the hidden size.
+/// Refuses heads that do not add up to the hidden size, for an architecture in which llama.cpp derives the head
+/// size from it.
 pub fn require_plain_heads(config: &mut Config, model: &Description) {
     if model.heads * model.head_size != model.hidden {
         let cause = format!(
@@ -93,9 +99,9 @@ pub fn require_plain_heads(config: &mut Config, model: &Description) {
     }
 }
 
-pub fn experts(config: &mut Config) -> Option<Experts> {
-    config.aliases(&[("num_local_experts", "num_experts")]);
-    // Only Qwen's router can leave its weights as they are.
+pub fn read_experts(config: &mut Config) -> Option<Experts> {
+    config.alias("num_local_experts", "num_experts");
+    // Only Qwen's router can skip normalizing its weights. In other families only an override has this key.
     if config.is_overridden("norm_topk_prob") {
         config.require_on("norm_topk_prob");
     }
@@ -105,22 +111,30 @@ pub fn experts(config: &mut Config) -> Option<Experts> {
     })
 }
 
-pub fn window(config: &mut Config, layers: Vec<bool>) -> Option<Window> {
-    config.get("sliding_window").filter(|_| layers.contains(&true))?;
+/// The sliding window, if the config has one and any of the `layers` uses it.
+pub fn read_window(config: &mut Config, layers: Vec<bool>) -> Option<Window> {
+    if config.get("sliding_window").is_none() || !layers.contains(&true) {
+        return None;
+    }
     Some(Window { size: config.size("sliding_window", None, MAX_POSITIONS), layers, rope_base: None })
 }
 
-/// Which layers have the window: those that the config lists, or else the `usual` ones.
-pub fn windowed_layers(config: &mut Config, count: usize, usual: impl Fn(usize) -> bool) -> Vec<bool> {
-    let Some(listed) = config.get("layer_types") else { return (0..count).map(usual).collect() };
-    let slides = |kind: &Value| ["full_attention", "sliding_attention"].iter().position(|name| kind == name);
-    let layers = listed.as_array().and_then(|all| all.iter().map(|kind| Some(slides(kind)? == 1)).collect());
-    layers.filter(|layers: &Vec<bool>| layers.len() == count).unwrap_or_else(|| {
-        config.malformed(
-            "layer_types",
-            &format!("{count} of full_attention or sliding_attention"),
-            Some(listed),
-        );
-        vec![false; count]
-    })
+/// For each layer, whether it has the sliding window: as `layer_types` lists it, or else as `by_default` says.
+pub fn windowed_layers(
+    config: &mut Config,
+    layer_count: usize,
+    by_default: impl Fn(usize) -> bool,
+) -> Vec<bool> {
+    let Some(layer_types) = config.get("layer_types") else {
+        return (0..layer_count).map(by_default).collect();
+    };
+    if let Some(types) = layer_types.as_array()
+        && types.len() == layer_count
+        && types.iter().all(|name| name == "full_attention" || name == "sliding_attention")
+    {
+        return types.iter().map(|name| name == "sliding_attention").collect();
+    }
+    let expected = format!("{layer_count} of full_attention or sliding_attention");
+    config.refuse_malformed("layer_types", &expected, Some(layer_types));
+    vec![false; layer_count]
 }

@@ -2,100 +2,142 @@
 
 use serde_json::json;
 
+use super::rope_config::{RotatedShare, with_rope};
 use super::{Family, Place, common, llama};
 use crate::config::{Config, MAX_COUNT};
 use crate::{Architecture, Caps, Description, NormPlace, Pairs, Part, Role, RopeScaling, Scales, Window};
 
 pub const FAMILIES: &[Family] = &[
-    Family::new("gemma2", gemma2, &[locate]),
-    Family::new("gemma3_text", gemma3, &[locate]),
-    Family { usual_name: language_model, ..Family::new("gemma3", gemma3_with_vision, &[locate]) },
+    Family::new("gemma2", describe_gemma2, &[locate]),
+    Family::new("gemma3_text", describe_gemma3, &[locate]),
+    Family {
+        canonical_name: language_model_name,
+        ..Family::new("gemma3", describe_gemma3_with_vision, &[locate])
+    },
 ];
 
-/// Every `period`th layer has no window. llama.cpp knows the largest model by its number of layers.
-fn describe(config: &mut Config, gguf: Architecture, period: usize, largest: usize) -> Description {
-    config.defaults(json!({
-        "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "tie_word_embeddings": true,
-        "hidden_activation": "gelu_pytorch_tanh", "query_pre_attn_scalar": 256, "sliding_window": 4096,
+// The 27B models scale their attention differently, and llama.cpp recognizes them by their number of layers.
+const GEMMA2_27B_LAYERS: usize = 46;
+const GEMMA3_27B_LAYERS: usize = 62;
+
+/// Reads what both versions share. Of every `window_period` layers, the last has no sliding window.
+fn describe(
+    config: &mut Config,
+    gguf: Architecture,
+    window_period: usize,
+    layers_of_27b: usize,
+) -> Description {
+    config.set_defaults(json!({
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "tie_word_embeddings": true,
+        "hidden_activation": "gelu_pytorch_tanh",
+        "query_pre_attn_scalar": 256,
+        "sliding_window": 4096,
     }));
-    config.aliases(&[("hidden_act", "hidden_activation")]);
+    config.alias("hidden_act", "hidden_activation");
     config.require("attention_bias", json!(false));
     config.require("use_bidirectional_attention", json!(false));
-    let model = common::sizes(config, Architecture { applies_window: true, ..gguf }).with_rope(
-        config,
-        None,
-        Pairs::Halves,
-    );
-    let divisor = if model.layers == largest { model.hidden / model.heads } else { model.head_size };
-    config.require("query_pre_attn_scalar", json!(divisor));
-    let layers = common::windowed_layers(config, model.layers, |layer| !(layer + 1).is_multiple_of(period));
-    let (lookup, attention) = (Some((model.hidden as f64).sqrt()), Some((divisor as f64).powf(-0.5)));
+    let model = common::base_description(config, Architecture { applies_window: true, ..gguf });
+    let model = with_rope(model, config, RotatedShare::Whole, Pairs::Halves);
+
+    let query_scalar =
+        if model.layers == layers_of_27b { model.hidden / model.heads } else { model.head_size };
+    config.require("query_pre_attn_scalar", json!(query_scalar));
+    let layers =
+        common::windowed_layers(config, model.layers, |layer| !(layer + 1).is_multiple_of(window_period));
     Description {
         norm_place: NormPlace::Around,
-        activation: common::gelu(config),
-        window: common::window(config, layers),
-        scales: Scales { lookup, attention, ..Scales::default() },
-        caps: Caps { attention: None, logits: config.optional("final_logit_softcapping") },
+        activation: common::read_gelu(config),
+        window: common::read_window(config, layers),
+        scales: Scales {
+            lookup: Some((model.hidden as f64).sqrt()),
+            attention: Some((query_scalar as f64).powf(-0.5)),
+            ..Scales::default()
+        },
+        caps: Caps { attention: None, logits: config.number("final_logit_softcapping") },
         ..model
     }
 }
 
-fn gemma2(config: &mut Config) -> Description {
-    config.defaults(json!({ "max_position_embeddings": 8192, "attn_logit_softcapping": 50, "final_logit_softcapping": 30 }));
+fn describe_gemma2(config: &mut Config) -> Description {
+    config.set_defaults(json!({
+        "max_position_embeddings": 8192,
+        "attn_logit_softcapping": 50,
+        "final_logit_softcapping": 30,
+    }));
+    // llama.cpp cannot turn these caps off.
     for key in ["attn_logit_softcapping", "final_logit_softcapping"] {
         if config.peek(key).is_none() {
-            config.ignored(key, &json!(null), &json!("its default"));
+            config.refuse_ignored(key, &json!(null), &json!("its default"));
         }
     }
     let gguf = Architecture { ties_head: true, scales_vectors: true, ..Architecture::named("gemma2") };
-    let mut model = describe(config, gguf, 2, 46);
-    model.caps.attention = config.optional("attn_logit_softcapping");
+    let mut model = describe(config, gguf, 2, GEMMA2_27B_LAYERS);
+    model.caps.attention = config.number("attn_logit_softcapping");
     // llama.cpp always has a window here, so the file must give it one that hides nothing.
-    model.window.get_or_insert(Window {
-        size: model.positions,
-        layers: vec![false; model.layers],
-        rope_base: None,
-    });
+    if model.window.is_none() {
+        model.window =
+            Some(Window { size: model.positions, layers: vec![false; model.layers], rope_base: None });
+    }
     model
 }
 
-fn gemma3(config: &mut Config) -> Description {
-    config.defaults(json!({ "vocab_size": 262_208, "max_position_embeddings": 131_072, "rope_theta": 1e6 }));
+fn describe_gemma3(config: &mut Config) -> Description {
+    config.set_defaults(
+        json!({ "vocab_size": 262_208, "max_position_embeddings": 131_072, "rope_theta": 1e6 }),
+    );
     config.require("attn_logit_softcapping", json!(null));
-    let period = config.size("sliding_window_pattern", Some(6), MAX_COUNT);
-    let mut model = describe(config, Architecture::named("gemma3"), period, 62);
-    let local = config.peek("rope_parameters").map_or(json!(null), |all| all["sliding_attention"].clone());
-    let nested = local.get("rope_theta").filter(|_| !config.is_overridden("rope_local_base_freq")).cloned();
-    let base = nested.or(config.get("rope_local_base_freq")).or(Some(10_000.into()));
-    let base = config.positive("rope_local_base_freq", base);
-    let is_yarn = model.rope.as_ref().is_some_and(|rope| matches!(rope.scaling, RopeScaling::Yarn { .. }));
-    if is_yarn || local.get("rope_type").is_some_and(|kind| kind != "default") {
-        config
-            .refuse("the runtime scales only the layers without a window, and only linearly", "use `linear`");
+    let window_period = config.size("sliding_window_pattern", Some(6), MAX_COUNT);
+    let mut model = describe(config, Architecture::named("gemma3"), window_period, GEMMA3_27B_LAYERS);
+    let rope_base = read_window_rope_base(config, &model);
+    if let Some(window) = &mut model.window {
+        window.rope_base = Some(rope_base);
     }
-    model.window.iter_mut().for_each(|window| window.rope_base = Some(base));
     Description { head_norms: true, ..model }
 }
 
-fn gemma3_with_vision(config: &mut Config) -> Description {
-    // Only the class for text alone caps its logits.
+/// Reads the rotary base of the layers with a window, and refuses scaling that llama.cpp does not apply to Gemma 3.
+fn read_window_rope_base(config: &mut Config, model: &Description) -> f64 {
+    const KEY: &str = "rope_local_base_freq";
+    let settings =
+        config.peek("rope_parameters").map_or(json!(null), |by_type| by_type["sliding_attention"].clone());
+    let top_level = config.get(KEY);
+    let configured =
+        if config.is_overridden(KEY) { top_level } else { settings.get("rope_theta").cloned().or(top_level) };
+    let base = config.require_positive(KEY, Some(configured.unwrap_or(10_000.into())));
+
+    let is_yarn = model.rope.as_ref().is_some_and(|rope| matches!(rope.scaling, RopeScaling::Yarn { .. }));
+    if is_yarn || settings.get("rope_type").is_some_and(|name| name != "default") {
+        config
+            .refuse("the runtime scales only the layers without a window, and only linearly", "use `linear`");
+    }
+    base
+}
+
+fn describe_gemma3_with_vision(config: &mut Config) -> Description {
+    // In transformers, only the class for text alone caps its logits.
     config.discard(&["final_logit_softcapping"]);
-    gemma3(config)
+    describe_gemma3(config)
 }
 
 fn locate(model: &Description, role: Role) -> Place {
-    let named = |layer, module| Place::whole(model, role, format!("model.layers.{layer}.{module}"));
-    let place = match role {
-        Role::Weight { layer, part: Part::PostAttentionNorm } => named(layer, "post_attention_layernorm"),
-        Role::Weight { layer, part: Part::FeedForwardNorm } => named(layer, "pre_feedforward_layernorm"),
-        Role::Weight { layer, part: Part::PostFeedForwardNorm } => named(layer, "post_feedforward_layernorm"),
+    let in_layer = |layer, module| Place::whole(model, role, format!("model.layers.{layer}.{module}"));
+    let location = match role {
+        Role::Weight { layer, part: Part::PostAttentionNorm } => in_layer(layer, "post_attention_layernorm"),
+        Role::Weight { layer, part: Part::FeedForwardNorm } => in_layer(layer, "pre_feedforward_layernorm"),
+        Role::Weight { layer, part: Part::PostFeedForwardNorm } => {
+            in_layer(layer, "post_feedforward_layernorm")
+        }
         _ => llama::locate(model, role),
     };
-    // A norm is stored as its distance from one.
-    Place { offset: if role.is_norm() { 1.0 } else { 0.0 }, ..place }
+    // Gemma stores each weight of a norm less one.
+    Place { offset: if role.is_norm() { 1.0 } else { 0.0 }, ..location }
 }
 
-fn language_model(name: &str) -> Option<String> {
-    let sees = name.contains("vision_tower.") || name.contains("multi_modal_projector.");
-    (!sees).then(|| name.replace("language_model.", ""))
+/// Drops the tensors for images, and takes the prefix off those of the language model.
+fn language_model_name(name: &str) -> Option<String> {
+    let is_for_images = name.contains("vision_tower.") || name.contains("multi_modal_projector.");
+    if is_for_images { None } else { Some(name.replace("language_model.", "")) }
 }

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::Description;
-use crate::config::{Config, is_set};
+use crate::config::{Config, is_truthy};
 
 /// Keys that no engine can follow, with what each asks for.
 const UNSUPPORTED: [(&str, &str); 5] = [
@@ -21,10 +21,11 @@ const TASK_HEADS: [&str; 4] = ["Classification", "QuestionAnswering", "MultipleC
 const STANDARD_CLASSES: [&str; 5] =
     ["model", "forcausallm", "lmheadmodel", "forconditionalgeneration", "formaskedlm"];
 
+/// Refuses the features and the classes that no family supports.
 pub fn check(config: &mut Config, model: &Description) {
     config.require("is_causal", json!(model.embedding.is_none()));
     for (key, feature) in UNSUPPORTED {
-        if config.get(key).is_some_and(|value| is_set(&value)) {
+        if config.get(key).is_some_and(|value| is_truthy(&value)) {
             let hint = format!("if the model does not need that, set `model.overrides: {{{key}: null}}`");
             config.refuse(format!("`{key}` asks for {feature}, which is not supported"), hint);
         }
@@ -33,6 +34,7 @@ pub fn check(config: &mut Config, model: &Description) {
     refuse_custom_code(config, model.family);
 }
 
+/// Refuses a checkpoint whose head gives a label or a score.
 fn refuse_task_head(config: &mut Config) {
     let classes = config.get("architectures").unwrap_or_default();
     let Some(class) = classes[0].as_str() else { return };
@@ -64,7 +66,8 @@ fn refuse_custom_code(config: &mut Config, family: &str) {
     }
 }
 
-/// `path` is a module and a class, as in `modeling_phi3.Phi3ForCausalLM`.
+/// Whether a class has the name that `transformers` gives it. `path` is a module and a class, as in
+/// `modeling_phi3.Phi3ForCausalLM`.
 fn is_standard_class(path: &str, family: &str) -> bool {
     let class = path.rsplit('.').next().unwrap_or(path).to_lowercase().replace("text", "");
     let prefix = family.replace("_text", "").replace(['_', '-'], "");

@@ -1,52 +1,61 @@
-//! ChatGLM3 and GLM-4: half of each head turns, in neighbouring pairs. `chatglm` is the makers' own layout.
+//! ChatGLM3 and GLM-4, which rotate half of each head, in neighbouring pairs. `chatglm` is the makers' own layout.
 
 use serde_json::json;
 
+use super::rope_config::{RotatedShare, with_rope};
 use super::{Family, Place, common, llama};
 use crate::config::Config;
 use crate::{Architecture, Description, NormPlace, Pairs, Part, Role};
 
 pub const FAMILIES: &[Family] = &[
-    Family::new("glm", |config| describe(config, "chatglm"), &[locate]),
-    Family::new(
-        "glm4",
-        |config| Description { norm_place: NormPlace::Around, ..describe(config, "glm4") },
-        &[locate],
-    ),
-    Family::new("chatglm", original, &[locate_original]),
+    Family::new("glm", describe_glm, &[locate]),
+    Family::new("glm4", describe_glm4, &[locate]),
+    Family::new("chatglm", describe_chatglm, &[locate_chatglm]),
 ];
 
-fn describe(config: &mut Config, name: &'static str) -> Description {
-    config.defaults(json!({
-        "num_key_value_heads": 2, "head_dim": 128, "max_position_embeddings": 131_072,
-        "rms_norm_eps": 1.5625e-7, "attention_bias": true,
+fn describe_glm(config: &mut Config) -> Description {
+    describe(config, "chatglm")
+}
+
+fn describe_glm4(config: &mut Config) -> Description {
+    Description { norm_place: NormPlace::Around, ..describe(config, "glm4") }
+}
+
+fn describe(config: &mut Config, gguf_name: &'static str) -> Description {
+    config.set_defaults(json!({
+        "num_key_value_heads": 2,
+        "head_dim": 128,
+        "max_position_embeddings": 131_072,
+        "rms_norm_eps": 1.5625e-7,
+        "attention_bias": true,
     }));
-    common::silu(config);
-    let gguf = Architecture { pairs: Pairs::Neighbours, fuses_gate: true, ..Architecture::named(name) };
-    let model = common::sizes(config, gguf).with_rope(config, Some(0.5), Pairs::Neighbours);
-    if name == "chatglm" {
+    common::require_silu(config);
+    let gguf = Architecture { pairs: Pairs::Neighbours, fuses_gate: true, ..Architecture::named(gguf_name) };
+    let model = common::base_description(config, gguf);
+    let model = with_rope(model, config, RotatedShare::Configurable { default: 0.5 }, Pairs::Neighbours);
+    if gguf_name == "chatglm" {
         common::require_plain_heads(config, &model);
     }
     Description { attention_bias: config.flag("attention_bias"), ..model }
 }
 
-fn original(config: &mut Config) -> Description {
-    let groups =
+fn describe_chatglm(config: &mut Config) -> Description {
+    let kv_heads_key =
         if config.flag("multi_query_attention") { "multi_query_group_num" } else { "num_attention_heads" };
-    let ratio = config.number("rope_ratio", 1.0);
-    config.defaults(
-        json!({ "add_qkv_bias": false, "layernorm_epsilon": 1e-5, "rope_theta": 10_000.0 * ratio }),
-    );
-    config.aliases(&[
-        ("vocab_size", "padded_vocab_size"),
-        ("num_hidden_layers", "num_layers"),
-        ("num_key_value_heads", groups),
-        ("head_dim", "kv_channels"),
-        ("intermediate_size", "ffn_hidden_size"),
-        ("max_position_embeddings", "seq_length"),
-        ("rms_norm_eps", "layernorm_epsilon"),
-        ("attention_bias", "add_qkv_bias"),
-    ]);
+    let rope_ratio = config.number("rope_ratio").unwrap_or(1.0);
+    config.set_defaults(json!({
+        "add_qkv_bias": false,
+        "layernorm_epsilon": 1e-5,
+        "rope_theta": 10_000.0 * rope_ratio,
+    }));
+    config.alias("vocab_size", "padded_vocab_size");
+    config.alias("num_hidden_layers", "num_layers");
+    config.alias("num_key_value_heads", kv_heads_key);
+    config.alias("head_dim", "kv_channels");
+    config.alias("intermediate_size", "ffn_hidden_size");
+    config.alias("max_position_embeddings", "seq_length");
+    config.alias("rms_norm_eps", "layernorm_epsilon");
+    config.alias("attention_bias", "add_qkv_bias");
     for key in ["rmsnorm", "post_layer_norm"] {
         config.require(key, json!(true));
     }
@@ -60,6 +69,7 @@ fn original(config: &mut Config) -> Description {
     describe(config, "chatglm")
 }
 
+/// Llama's names, with the gate and the up projection fused.
 pub fn locate(model: &Description, role: Role) -> Place {
     match role {
         Role::Weight { layer, part: Part::Gate | Part::Up } => Place::fused(
@@ -72,21 +82,24 @@ pub fn locate(model: &Description, role: Role) -> Place {
     }
 }
 
-fn locate_original(model: &Description, role: Role) -> Place {
-    let whole = |module: &str| Place::whole(model, role, format!("transformer.{module}"));
+fn locate_chatglm(model: &Description, role: Role) -> Place {
     let (layer, part) = match role.weight() {
         Role::Weight { layer, part } => (layer, part),
-        Role::Embedding => return whole("embedding.word_embeddings"),
-        Role::FinalNorm => return whole("encoder.final_layernorm"),
-        _ => return whole("output_layer"),
+        Role::Embedding => return Place::whole(model, role, "transformer.embedding.word_embeddings"),
+        Role::FinalNorm => return Place::whole(model, role, "transformer.encoder.final_layernorm"),
+        _ => return Place::whole(model, role, "transformer.output_layer"),
     };
-    let (module, parts): (_, &[Part]) = match part {
-        Part::AttentionNorm => ("input_layernorm", &[]),
-        Part::Query | Part::Key | Part::Value => ("self_attention.query_key_value", &Part::PROJECTIONS),
-        Part::Output => ("self_attention.dense", &[]),
-        Part::FeedForwardNorm => ("post_attention_layernorm", &[]),
-        Part::Gate | Part::Up => ("mlp.dense_h_to_4h", &[Part::Gate, Part::Up]),
-        _ => ("mlp.dense_4h_to_h", &[]),
-    };
-    Place::fused(model, role, format!("transformer.encoder.layers.{layer}.{module}"), parts)
+    let in_layer = |module: &str| format!("transformer.encoder.layers.{layer}.{module}");
+    match part {
+        Part::AttentionNorm => Place::whole(model, role, in_layer("input_layernorm")),
+        Part::Query | Part::Key | Part::Value => {
+            Place::fused(model, role, in_layer("self_attention.query_key_value"), &Part::PROJECTIONS)
+        }
+        Part::Output => Place::whole(model, role, in_layer("self_attention.dense")),
+        Part::FeedForwardNorm => Place::whole(model, role, in_layer("post_attention_layernorm")),
+        Part::Gate | Part::Up => {
+            Place::fused(model, role, in_layer("mlp.dense_h_to_4h"), &[Part::Gate, Part::Up])
+        }
+        _ => Place::whole(model, role, in_layer("mlp.dense_4h_to_h")),
+    }
 }

@@ -1,4 +1,4 @@
-//! Learned positions, layer norms, and matrices that are stored as inputs by outputs.
+//! GPT-2: learned positions, layer norms, and matrices that are stored as inputs by outputs.
 
 use serde_json::json;
 
@@ -6,28 +6,26 @@ use super::{Family, Place, common};
 use crate::config::Config;
 use crate::{Architecture, Description, Part, Role};
 
-pub const FAMILIES: &[Family] = &[Family { usual_name, ..Family::new("gpt2", describe, &[locate]) }];
+pub const FAMILIES: &[Family] = &[Family { canonical_name, ..Family::new("gpt2", describe, &[locate]) }];
 
 fn describe(config: &mut Config) -> Description {
     config.discard(&["intermediate_size", "rms_norm_eps", "hidden_act"]);
-    config.synonyms(&[
-        ("hidden_size", "n_embd"),
-        ("num_hidden_layers", "n_layer"),
-        ("num_attention_heads", "n_head"),
-        ("max_position_embeddings", "n_positions"),
-    ]);
-    config.aliases(&[
-        ("intermediate_size", "n_inner"),
-        ("rms_norm_eps", "layer_norm_epsilon"),
-        ("hidden_act", "activation_function"),
-    ]);
-    config.defaults(
-        json!({ "max_position_embeddings": 1024, "rms_norm_eps": 1e-5, "tie_word_embeddings": true }),
-    );
+    config.synonym("hidden_size", "n_embd");
+    config.synonym("num_hidden_layers", "n_layer");
+    config.synonym("num_attention_heads", "n_head");
+    config.synonym("max_position_embeddings", "n_positions");
+    config.alias("intermediate_size", "n_inner");
+    config.alias("rms_norm_eps", "layer_norm_epsilon");
+    config.alias("hidden_act", "activation_function");
+    config.set_defaults(json!({
+        "max_position_embeddings": 1024,
+        "rms_norm_eps": 1e-5,
+        "tie_word_embeddings": true,
+    }));
     config.require_on("scale_attn_weights");
     config.require("scale_attn_by_inverse_layer_idx", json!(false));
     let gguf = Architecture { fuses_attention: true, float_head: true, ..Architecture::named("gpt2") };
-    Description { learned_positions: true, ..common::classic(config, gguf) }
+    Description { learned_positions: true, ..common::layer_norm_transformer(config, gguf) }
 }
 
 fn locate(model: &Description, role: Role) -> Place {
@@ -38,18 +36,22 @@ fn locate(model: &Description, role: Role) -> Place {
         Role::FinalNorm => return Place::whole(model, role, "ln_f"),
         _ => return Place::whole(model, role, "lm_head"),
     };
-    let (module, parts): (_, &[Part]) = match part {
-        Part::AttentionNorm => ("ln_1", &[]),
-        Part::Query | Part::Key | Part::Value => ("attn.c_attn", &Part::PROJECTIONS),
-        Part::Output => ("attn.c_proj", &[]),
-        Part::FeedForwardNorm => ("ln_2", &[]),
-        Part::Up => ("mlp.c_fc", &[]),
-        _ => ("mlp.c_proj", &[]),
+    let in_layer = |module: &str| format!("h.{layer}.{module}");
+    let location = match part {
+        Part::AttentionNorm => Place::whole(model, role, in_layer("ln_1")),
+        Part::Query | Part::Key | Part::Value => {
+            Place::fused(model, role, in_layer("attn.c_attn"), &Part::PROJECTIONS)
+        }
+        Part::Output => Place::whole(model, role, in_layer("attn.c_proj")),
+        Part::FeedForwardNorm => Place::whole(model, role, in_layer("ln_2")),
+        Part::Up => Place::whole(model, role, in_layer("mlp.c_fc")),
+        _ => Place::whole(model, role, in_layer("mlp.c_proj")),
     };
-    Place { transposed: !role.is_vector(), ..Place::fused(model, role, format!("h.{layer}.{module}"), parts) }
+    Place { transposed: !role.is_vector(), ..location }
 }
 
-fn usual_name(name: &str) -> Option<String> {
+/// Drops the attention masks that old checkpoints store, and the prefix that only some have.
+fn canonical_name(name: &str) -> Option<String> {
     let is_mask = name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias");
-    (!is_mask).then(|| name.trim_start_matches("transformer.").into())
+    if is_mask { None } else { Some(name.trim_start_matches("transformer.").into()) }
 }

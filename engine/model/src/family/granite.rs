@@ -1,4 +1,4 @@
-//! Llama with four constant scales, dense or as a mixture of experts.
+//! Granite: Llama with four constant scales, either dense or as a mixture of experts.
 
 use serde_json::json;
 
@@ -8,43 +8,44 @@ use crate::{Architecture, Description, Part, Role, Scales};
 
 pub const FAMILIES: &[Family] = &[
     Family::new("granite", |config| describe(config, "granite"), &[llama::locate]),
-    Family::new("granitemoe", mixture, &[locate_experts]),
+    Family::new("granitemoe", describe_moe, &[locate_experts]),
 ];
 
-fn describe(config: &mut Config, name: &'static str) -> Description {
+fn describe(config: &mut Config, gguf_name: &'static str) -> Description {
     Description {
         scales: Scales {
             lookup: None,
-            embedding: Some(config.number("embedding_multiplier", 1.0)),
-            attention: Some(config.number("attention_multiplier", 1.0)),
-            residual: Some(config.number("residual_multiplier", 1.0)),
-            logits: Some(config.number("logits_scaling", 1.0)),
+            embedding: Some(config.number("embedding_multiplier").unwrap_or(1.0)),
+            attention: Some(config.number("attention_multiplier").unwrap_or(1.0)),
+            residual: Some(config.number("residual_multiplier").unwrap_or(1.0)),
+            logits: Some(config.number("logits_scaling").unwrap_or(1.0)),
         },
-        ..llama::describe(config, Architecture { name, ..llama::GGUF })
+        ..llama::describe(config, Architecture { name: gguf_name, ..llama::GGUF })
     }
 }
 
-fn mixture(config: &mut Config) -> Description {
+fn describe_moe(config: &mut Config) -> Description {
     if config.is_overridden("mlp_bias") {
         config.require("mlp_bias", json!(false));
     }
     Description {
-        experts: common::experts(config),
+        experts: common::read_experts(config),
         feed_forward_bias: false,
         ..describe(config, "granitemoe")
     }
 }
 
 fn locate_experts(model: &Description, role: Role) -> Place {
-    let module = |layer, name| format!("model.layers.{layer}.block_sparse_moe.{name}");
+    let in_block = |layer, name| format!("model.layers.{layer}.block_sparse_moe.{name}");
     match role {
         Role::Weight { layer, part: Part::Router } => {
-            Place::whole(model, role, module(layer, "router.layer"))
+            Place::whole(model, role, in_block(layer, "router.layer"))
         }
         Role::Expert { layer, .. } => Place::stacked(
             model,
             role,
-            ["input_linear.weight", "output_linear.weight"].map(|name| module(layer, name)),
+            in_block(layer, "input_linear.weight"),
+            in_block(layer, "output_linear.weight"),
         ),
         _ => llama::locate(model, role),
     }

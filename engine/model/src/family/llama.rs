@@ -1,3 +1,5 @@
+//! Llama, whose config keys and tensor names most other families share.
+
 use serde_json::json;
 
 use super::{Family, Place, common};
@@ -15,7 +17,7 @@ pub fn describe(config: &mut Config, gguf: Architecture) -> Description {
         attention_bias,
         output_bias: attention_bias,
         feed_forward_bias: config.flag("mlp_bias"),
-        ..common::modern(config, gguf)
+        ..common::rotary_decoder(config, gguf)
     }
 }
 
@@ -23,24 +25,24 @@ pub fn locate(model: &Description, role: Role) -> Place {
     let module = match role.weight() {
         Role::Embedding => "model.embed_tokens".into(),
         Role::FinalNorm => "model.norm".into(),
-        Role::Weight { layer, part } => format!("model.layers.{layer}.{}", module(part)),
+        Role::Weight { layer, part } => format!("model.layers.{layer}.{}", module_name(part)),
         Role::Expert { layer, part, expert } => {
-            format!("model.layers.{layer}.{}", module(part).replace("mlp", &format!("mlp.experts.{expert}")))
+            let module = module_name(part).replace("mlp", &format!("mlp.experts.{expert}"));
+            format!("model.layers.{layer}.{module}")
         }
         _ => "lm_head".into(),
     };
     Place::whole(model, role, module)
 }
 
-/// A mixture of experts as transformers 5 holds it in memory.
+/// Finds a mixture of experts as `transformers` 5 holds it in memory, with all of a layer's experts in two tensors.
 pub fn locate_stacked(model: &Description, role: Role) -> Place {
     let Role::Expert { layer, .. } = role else { return locate(model, role) };
-    let tensors =
-        ["gate_up_proj", "down_proj"].map(|name| format!("model.layers.{layer}.mlp.experts.{name}"));
-    Place::stacked(model, role, tensors)
+    let experts = format!("model.layers.{layer}.mlp.experts");
+    Place::stacked(model, role, format!("{experts}.gate_up_proj"), format!("{experts}.down_proj"))
 }
 
-fn module(part: Part) -> &'static str {
+fn module_name(part: Part) -> &'static str {
     match part {
         Part::AttentionNorm => "input_layernorm",
         Part::Query => "self_attn.q_proj",

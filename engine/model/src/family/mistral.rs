@@ -1,4 +1,4 @@
-//! Llama with a sliding window, and its mixture of experts.
+//! Mistral, which is Llama with a sliding window, and Mixtral, its mixture of experts.
 
 use serde_json::json;
 
@@ -7,24 +7,26 @@ use crate::config::Config;
 use crate::{Description, Part, Role};
 
 pub const FAMILIES: &[Family] = &[
-    Family::new("mistral", mistral, &[llama::locate]),
-    Family::new("mixtral", mixtral, &[locate_experts, llama::locate_stacked]),
+    Family::new("mistral", describe_mistral, &[llama::locate]),
+    Family::new("mixtral", describe_mixtral, &[locate_experts, llama::locate_stacked]),
 ];
 
-fn mistral(config: &mut Config) -> Description {
-    config.defaults(
-        json!({ "num_key_value_heads": 8, "max_position_embeddings": 131_072, "sliding_window": 4096 }),
-    );
-    let model = common::modern(config, llama::GGUF);
+fn describe_mistral(config: &mut Config) -> Description {
+    config.set_defaults(json!({
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131_072,
+        "sliding_window": 4096,
+    }));
+    let model = common::rotary_decoder(config, llama::GGUF);
     // With `layer_types`, transformers loads it as Ministral, whose window is in the listed layers only.
     let layers = common::windowed_layers(config, model.layers, |_| true);
-    Description { window: common::window(config, layers), ..model }
+    Description { window: common::read_window(config, layers), ..model }
 }
 
-fn mixtral(config: &mut Config) -> Description {
-    config.defaults(json!({ "rope_theta": 1e6, "rms_norm_eps": 1e-5, "sliding_window": null }));
+fn describe_mixtral(config: &mut Config) -> Description {
+    config.set_defaults(json!({ "rope_theta": 1e6, "rms_norm_eps": 1e-5, "sliding_window": null }));
     config.discard(&["layer_types"]);
-    Description { experts: common::experts(config), ..mistral(config) }
+    Description { experts: common::read_experts(config), ..describe_mistral(config) }
 }
 
 fn locate_experts(model: &Description, role: Role) -> Place {

@@ -3,23 +3,26 @@
 mod bert;
 mod bloom;
 mod common;
+mod definition;
 mod gemma;
 pub mod generic;
 mod glm;
 mod gpt2;
 mod granite;
 mod llama;
+mod location;
 mod mistral;
 mod phi3;
-mod place;
 mod qwen;
+mod rope_config;
 
-pub use place::Place;
+pub use definition::{Family, Locate};
+pub use location::Place;
 use serde_json::Value;
 
+use crate::Problem;
 use crate::config::Config;
 use crate::files::CONFIG;
-use crate::{Description, Problem, Role};
 
 const FAMILIES: [&[Family]; 10] = [
     llama::FAMILIES,
@@ -34,44 +37,27 @@ const FAMILIES: [&[Family]; 10] = [
     bert::FAMILIES,
 ];
 
-pub type Locate = fn(&Description, Role) -> Place;
-
-#[derive(Clone, Copy)]
-pub struct Family {
-    pub model_type: &'static str,
-    pub describe: fn(&mut Config) -> Description,
-    /// One for each way in which checkpoints name the tensors.
-    pub namings: &'static [Locate],
-    /// Takes a stored name to its usual form; `None` for a tensor that plays no part.
-    pub usual_name: fn(&str) -> Option<String>,
+fn all_families() -> impl Iterator<Item = Family> {
+    FAMILIES.into_iter().flatten().copied()
 }
 
-impl Family {
-    const fn new(
-        model_type: &'static str,
-        describe: fn(&mut Config) -> Description,
-        namings: &'static [Locate],
-    ) -> Self {
-        Self { model_type, describe, namings, usual_name: |name| Some(name.into()) }
-    }
+pub fn find(model_type: &str) -> Option<Family> {
+    all_families().find(|family| family.model_type == model_type)
 }
 
-pub fn named(model_type: &str) -> Option<Family> {
-    FAMILIES.into_iter().flatten().copied().find(|family| family.model_type == model_type)
-}
-
-pub fn of(config: &Config) -> Result<Family, Problem> {
+/// The family that the config's `model_type` names.
+pub fn for_config(config: &Config) -> Result<Family, Problem> {
     let model_type = config.peek("model_type").and_then(Value::as_str);
-    let all = FAMILIES.into_iter().flatten();
-    model_type.and_then(named).ok_or_else(|| {
-        let cause = match model_type {
-            Some(model_type) => format!("the architecture `{model_type:.100}` is not supported"),
-            None => "`model_type` is missing".into(),
-        };
-        let known = all.map(|family| family.model_type).collect::<Vec<_>>().join(", ");
-        let hint = format!(
-            "name a ready GGUF of it in `model.file`. The architectures that are compiled are {known}"
-        );
-        Problem::new(format!("{CONFIG}: {cause}"), hint)
-    })
+    if let Some(family) = model_type.and_then(find) {
+        return Ok(family);
+    }
+    let cause = match model_type {
+        Some(model_type) => format!("the architecture `{model_type:.100}` is not supported"),
+        None => "`model_type` is missing".into(),
+    };
+    let supported = all_families().map(|family| family.model_type).collect::<Vec<_>>().join(", ");
+    let hint = format!(
+        "name a ready GGUF of it in `model.file`. The architectures that are compiled are {supported}"
+    );
+    Err(Problem::new(format!("{CONFIG}: {cause}"), hint))
 }

@@ -1,4 +1,4 @@
-//! What a build wants of a folder, and which of the weights on offer it reads.
+//! Picks the one set of weights files that a build reads, among those that are available.
 
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
@@ -6,135 +6,109 @@ use std::sync::LazyLock;
 use regex::Regex;
 use serde_json::{Map, Value};
 
-use super::companions::{INDEX_SUFFIX, is_plain, is_small, standard_weights};
-use super::*;
+use super::companions::SmallFile;
+use super::listing::{Files, missing_file};
+use super::names::*;
+use super::selection::Wanted;
+use crate::{Problem, Result};
 
-pub(super) const ADAPTER_WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
 /// The key of `config.json` that names the weights, or their index.
 pub const WEIGHTS_KEY: &str = "transformers_weights";
 const MAX_SHARDS: usize = 1024;
+const MAX_FILES_IN_HINT: usize = 30;
 
-/// The names of a split GGUF's parts, and of NVIDIA's ranks.
-static SPLIT: LazyLock<Regex> =
+/// Matches a part of a split GGUF, and captures its stem and the number of parts.
+static GGUF_PART: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"^(.*)-[0-9]{5}-of-([0-9]{5})\.gguf$").expect("it is valid"));
-static RANK: LazyLock<Regex> =
+/// Matches one rank in NVIDIA's form, and captures its stem and the number of ranks.
+static NVIDIA_RANK: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"^(.*_tp([0-9]{1,3})_rank)[0-9]+\.npz$").expect("it is valid"));
 
-/// What a folder or a repository is taken as.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Wanted<'a> {
-    Checkpoint,
-    /// A checkpoint that the spec also names as an adapter, as it holds both.
-    Base,
-    /// A ready GGUF or NVIDIA's `.npz`, by its name.
-    File(&'a str),
-    Adapter,
-}
-
-pub fn is_meta(name: &str) -> bool {
-    name.starts_with("consolidated.") && name.ends_with(".pth")
-}
-
-pub fn is_weights(name: &str) -> bool {
-    let is_torch =
-        name.ends_with(".bin") && (name.starts_with("pytorch_model") || name == ADAPTER_WEIGHTS[1]);
-    is_torch || is_meta(name) || [".safetensors", ".npz", ".gguf"].iter().any(|end| name.ends_with(end))
-}
-
-/// Whether some build may read a file of this name. Only those that a spec names lie in folders of their own.
-pub fn is_used(name: &str) -> bool {
-    let is_ready = name.ends_with(".gguf") || name.ends_with(".npz");
-    if name.contains('/') {
-        is_small(name) || (is_ready && name.split('/').all(is_plain))
-    } else {
-        is_small(name) || is_weights(name)
-    }
-}
-
-impl<'a> Wanted<'a> {
-    /// For a spec's `model.file`.
-    pub fn model(file: Option<&'a str>) -> Self {
-        file.map_or(Self::Checkpoint, Self::File)
-    }
-
-    pub fn is_gguf(self) -> bool {
-        matches!(self, Self::File(name) if name.ends_with(".gguf"))
-    }
-
-    /// An index of weights that only `config.json` points to. It must join `files` before the weights are chosen.
-    pub fn named_index(self, files: &Files, offered: &[&str]) -> Result<Option<SmallFile>> {
+impl Wanted<'_> {
+    /// An index of weights that only `config.json` points to. It must be added to `files` before the weights are chosen.
+    pub fn named_index(self, files: &Files, available: &[&str]) -> Result<Option<SmallFile>> {
         if !matches!(self, Self::Checkpoint | Self::Base) {
             return Ok(None);
         }
-        let index = named_weights(files, offered)?.filter(|name| name.ends_with(INDEX_SUFFIX));
+        let index = configured_weights(files, available)?.filter(|name| name.ends_with(INDEX_SUFFIX));
         Ok(index.map(|name| SmallFile { source: name.clone(), name }))
     }
 
-    /// The one set of weight files, chosen as `transformers` would. `files` has the small ones.
-    pub fn weights(self, files: &Files, offered: &[&str]) -> Result<Vec<String>> {
+    /// Chooses the weights files as `transformers` would. `files` holds the small files.
+    // RENAME: choose_weights
+    pub fn weights(self, files: &Files, available: &[&str]) -> Result<Vec<String>> {
         let names = match self {
-            Self::Adapter => {
-                let found = ADAPTER_WEIGHTS
-                    .into_iter()
-                    .find(|name| offered.contains(name) && offered.contains(&ADAPTER_CONFIG));
-                let message =
-                    format!("this is no adapter: it lacks {ADAPTER_CONFIG} or {}", ADAPTER_WEIGHTS[0]);
-                vec![found.ok_or(Problem::new(message, "name what `save_pretrained` of peft wrote"))?.into()]
+            Self::Adapter => vec![adapter_weights(available)?.into()],
+            Self::File(name) if !available.contains(&name) => {
+                let message = format!("the model has no file `{name}`");
+                return Err(Problem::new(message, hint_at_selectable_files(available)).into());
             }
-            Self::File(name) if !offered.contains(&name) => {
-                return Err(Problem::new(format!("the model has no file `{name}`"), on_offer(offered)).into());
-            }
-            Self::File(name) => with_siblings(name, offered),
-            Self::Checkpoint | Self::Base => checkpoint(files, offered)?,
+            Self::File(name) => all_parts(name, available),
+            Self::Checkpoint | Self::Base => checkpoint_weights(files, available)?,
         };
-        if self != Self::Adapter && !self.is_gguf() && !is_meta(&names[0]) {
-            files.path(CONFIG)?;
+        let needs_config = self != Self::Adapter && !self.is_gguf() && !is_meta(&names[0]);
+        if needs_config {
+            files.require(CONFIG)?;
         }
         if names.len() > MAX_SHARDS {
-            return Err(Problem::new(
-                format!("the weights have more than {MAX_SHARDS} files"),
-                "save them in fewer",
-            )
-            .into());
+            let message = format!("the weights have more than {MAX_SHARDS} files");
+            return Err(Problem::new(message, "save them in fewer").into());
         }
-        // Only names on offer pass, so an index cannot point outside its folder.
-        match names.iter().find(|name| !offered.contains(&name.as_str()) || !is_weights(name)) {
-            Some(name) if self.is_gguf() => {
-                Err(Problem { hint: "put all parts of the GGUF side by side".into(), ..missing(name) }.into())
+        // Only available names pass, so an index cannot point outside its folder.
+        if let Some(name) = names.iter().find(|name| !available.contains(&name.as_str()) || !is_weights(name))
+        {
+            let mut problem = missing_file(name);
+            if self.is_gguf() {
+                problem.hint = "put all parts of the GGUF side by side".into();
             }
-            Some(name) => Err(missing(name).into()),
-            None => Ok(names),
+            return Err(problem.into());
         }
+        Ok(names)
     }
 
-    /// All that a build would read, as far as names alone tell.
-    pub fn candidates<'b>(self, offered: &[&'b str]) -> Vec<&'b str> {
-        let (small, has_safetensors) = (
-            self.small_files(offered),
-            offered.iter().any(|name| [SINGLE_WEIGHTS, INDEX, ADAPTER_WEIGHTS[0]].contains(name)),
-        );
-        let named = if let Self::File(name) = self { with_siblings(name, offered) } else { Vec::new() };
-        let is_candidate = |name: &&str| match self {
-            _ if name.ends_with(INDEX_SUFFIX) => !matches!(self, Self::File(_)),
-            _ if !is_weights(name) => {
-                small.iter().any(|file| file.source == *name) || *name == ADAPTER_CONFIG
-            }
-            Self::File(_) => named.iter().any(|other| other == name),
-            _ => name.ends_with(".safetensors") || !(has_safetensors || name.ends_with(".gguf")),
+    /// All files that a build would read, as far as their names alone tell.
+    pub fn candidates<'b>(self, available: &[&'b str]) -> Vec<&'b str> {
+        let small_files = self.small_files(available);
+        let has_safetensors =
+            available.iter().any(|name| [SINGLE_WEIGHTS, INDEX, ADAPTER_WEIGHTS[0]].contains(name));
+        let selected_parts = match self {
+            Self::File(name) => Some(all_parts(name, available)),
+            _ => None,
         };
-        offered.iter().copied().filter(is_candidate).collect()
+        let is_candidate = |name: &str| {
+            if name.ends_with(INDEX_SUFFIX) {
+                selected_parts.is_none()
+            } else if !is_weights(name) {
+                name == ADAPTER_CONFIG || small_files.iter().any(|file| file.source == name)
+            } else if let Some(parts) = &selected_parts {
+                parts.iter().any(|part| part == name)
+            } else {
+                name.ends_with(".safetensors") || (!has_safetensors && !name.ends_with(".gguf"))
+            }
+        };
+        available.iter().copied().filter(|name| is_candidate(name)).collect()
     }
 }
 
-/// The weights or the index that `config.json` names in place of the usual ones.
-fn named_weights(files: &Files, offered: &[&str]) -> Result<Option<String>> {
+fn adapter_weights(available: &[&str]) -> Result<&'static str, Problem> {
+    match ADAPTER_WEIGHTS.into_iter().find(|name| available.contains(name)) {
+        Some(name) if available.contains(&ADAPTER_CONFIG) => Ok(name),
+        _ => Err(Problem::new(
+            format!("this is no adapter: it lacks {ADAPTER_CONFIG} or {}", ADAPTER_WEIGHTS[0]),
+            "name what `save_pretrained` of peft wrote",
+        )),
+    }
+}
+
+/// The weights or the index that `config.json` names in place of the standard ones.
+fn configured_weights(files: &Files, available: &[&str]) -> Result<Option<String>> {
     let value = files.object(CONFIG)?.remove(WEIGHTS_KEY).unwrap_or_default();
     if value.is_null() {
         return Ok(None);
     }
     let name = value.as_str().unwrap_or_default();
     let is_safetensors = name.ends_with(".safetensors") || name.ends_with(INDEX_SUFFIX);
-    if !is_safetensors || !is_plain(name) || !offered.contains(&name) {
+    if !is_safetensors || !is_plain_name(name) || !available.contains(&name) {
         let message = format!(
             "{CONFIG}: `{WEIGHTS_KEY}` is {:.200}, which is no safetensors file or index beside it",
             value.to_string()
@@ -144,68 +118,96 @@ fn named_weights(files: &Files, offered: &[&str]) -> Result<Option<String>> {
     Ok(Some(name.into()))
 }
 
-fn checkpoint(files: &Files, offered: &[&str]) -> Result<Vec<String>> {
-    let named = named_weights(files, offered)?;
-    let standard = named.as_deref().or(standard_weights(offered));
-    let ranks = offered.iter().filter(|name| is_meta(name)).count();
-    match (standard, offered.iter().find(|name| name.ends_with(".npz") && !name.contains('/'))) {
-        (Some(single), _) if is_weights(single) => Ok(vec![single.into()]),
-        (Some(index), _) => {
-            let values = files.object(index)?;
-            let shards =
-                values.get("weight_map").and_then(Value::as_object).into_iter().flat_map(Map::values);
-            let shards: BTreeSet<String> = shards.filter_map(Value::as_str).map(String::from).collect();
-            if shards.is_empty() {
-                return Err(Problem::malformed(index, "`weight_map` names no file").into());
-            }
-            Ok(shards.into_iter().collect())
+/// Looks for weights in the form of `transformers`, then in Meta's, and then in NVIDIA's.
+fn checkpoint_weights(files: &Files, available: &[&str]) -> Result<Vec<String>> {
+    let configured = configured_weights(files, available)?;
+    if let Some(name) = configured.as_deref().or(standard_weights(available)) {
+        return if is_weights(name) { Ok(vec![name.into()]) } else { shards_in_index(files, name) };
+    }
+    let meta_ranks = available.iter().filter(|name| is_meta(name)).count();
+    if meta_ranks > 0 {
+        return Ok((0..meta_ranks).map(|rank| format!("consolidated.{rank:02}.pth")).collect());
+    }
+    if let Some(ranks) = only_nvidia_checkpoint(available) {
+        return Ok(ranks);
+    }
+    if available.contains(&ADAPTER_CONFIG) {
+        let hint = "name its base as the model, and it in `model.lora`";
+        return Err(Problem::new("this is an adapter, not a model", hint).into());
+    }
+    let message =
+        format!("the checkpoint has neither {SINGLE_WEIGHTS} nor {INDEX}, nor weights of PyTorch or Meta");
+    Err(Problem::new(message, hint_at_selectable_files(available)).into())
+}
+
+fn shards_in_index(files: &Files, index_name: &str) -> Result<Vec<String>> {
+    let index = files.object(index_name)?;
+    let shard_of_each_tensor =
+        index.get("weight_map").and_then(Value::as_object).into_iter().flat_map(Map::values);
+    let shards: BTreeSet<&str> = shard_of_each_tensor.filter_map(Value::as_str).collect();
+    if shards.is_empty() {
+        return Err(Problem::malformed(index_name, "`weight_map` names no file").into());
+    }
+    Ok(shards.into_iter().map(String::from).collect())
+}
+
+/// The ranks of an `.npz` checkpoint in the top folder, unless other `.npz` files make the choice ambiguous.
+fn only_nvidia_checkpoint(available: &[&str]) -> Option<Vec<String>> {
+    let mut npz_files = available.iter().filter(|name| name.ends_with(".npz"));
+    let first = npz_files.clone().find(|name| !name.contains('/'))?;
+    let ranks = all_parts(first, available);
+    let is_unambiguous = npz_files.all(|name| ranks.iter().any(|rank| rank == name));
+    is_unambiguous.then_some(ranks)
+}
+
+/// The names of all parts of a file that is split, in order, or else the file's name alone.
+fn all_parts(name: &str, available: &[&str]) -> Vec<String> {
+    let mut parts = Vec::new();
+    if let Some(captures) = GGUF_PART.captures(name) {
+        let (_, [stem, count]) = captures.extract();
+        for part in 1..=count.parse().unwrap_or(1usize) {
+            parts.push(format!("{stem}-{part:05}-of-{count}.gguf"));
         }
-        _ if ranks > 0 => Ok((0..ranks).map(|rank| format!("consolidated.{rank:02}.pth")).collect()),
-        (_, Some(name))
-            if offered.iter().all(|other| {
-                !other.ends_with(".npz") || with_siblings(name, offered).iter().any(|one| one == other)
-            }) =>
-        {
-            Ok(with_siblings(name, offered))
+    } else if let Some(captures) = NVIDIA_RANK.captures(name) {
+        let (_, [stem, count]) = captures.extract();
+        for rank in 0..count.parse().unwrap_or(1usize) {
+            parts.push(format!("{stem}{rank}.npz"));
         }
-        _ if offered.contains(&ADAPTER_CONFIG) => Err(Problem::new(
-            "this is an adapter, not a model",
-            "name its base as the model, and it in `model.lora`",
-        )
-        .into()),
-        _ => {
-            let message = format!(
-                "the checkpoint has neither {SINGLE_WEIGHTS} nor {INDEX}, nor weights of PyTorch or Meta"
-            );
-            Err(Problem::new(message, on_offer(offered)).into())
+        // ModelOpt gives its only rank the number 1, so there may be no rank 0.
+        if parts.len() == 1 && !available.contains(&parts[0].as_str()) {
+            parts.clear();
         }
+    }
+    if parts.is_empty() { vec![name.into()] } else { parts }
+}
+
+fn hint_at_selectable_files(available: &[&str]) -> String {
+    let is_first_part = |name: &str| !GGUF_PART.is_match(name) || name.contains("-00001-of-");
+    let selectable =
+        available.iter().copied().filter(|name| is_selectable_weights(name) && is_first_part(name));
+    let examples: Vec<&str> = selectable.take(MAX_FILES_IN_HINT).collect();
+    if examples.is_empty() {
+        "name a complete model; docs/models.md lists the forms that are read".into()
+    } else {
+        format!("name one of these in `model.file`: {}", examples.join(", "))
     }
 }
 
-/// Every part of a file that is split, in order, or else the file alone.
-fn with_siblings(name: &str, offered: &[&str]) -> Vec<String> {
-    let split = SPLIT.captures(name).map(|found| found.extract::<2>().1).map(|[stem, count]| {
-        (1..=count.parse().unwrap_or(1))
-            .map(|part: usize| format!("{stem}-{part:05}-of-{count}.gguf"))
-            .collect::<Vec<_>>()
-    });
-    let ranks = RANK.captures(name).map(|found| found.extract::<2>().1).map(|[stem, count]| {
-        (0..count.parse().unwrap_or(1)).map(|rank: usize| format!("{stem}{rank}.npz")).collect::<Vec<_>>()
-    });
-    // ModelOpt calls its only rank 1.
-    let ranks =
-        ranks.filter(|ranks| ranks.len() > 1 || offered.contains(&ranks.first().map_or("", String::as_str)));
-    split.or(ranks).filter(|all| !all.is_empty()).unwrap_or(vec![name.into()])
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-fn on_offer(offered: &[&str]) -> String {
-    let is_first = |name: &str| !SPLIT.is_match(name) || name.contains("-00001-of-");
-    let ready =
-        offered.iter().filter(|name| (name.ends_with(".gguf") || name.ends_with(".npz")) && is_first(name));
-    match ready.take(30).copied().collect::<Vec<_>>().join(", ") {
-        none if none.is_empty() => {
-            "name a complete model; docs/models.md lists the forms that are read".into()
-        }
-        some => format!("name one of these in `model.file`: {some}"),
+    #[test]
+    fn any_part_of_a_split_file_selects_all_parts() {
+        assert_eq!(
+            all_parts("m-00002-of-00002.gguf", &[]),
+            ["m-00001-of-00002.gguf", "m-00002-of-00002.gguf"]
+        );
+        assert_eq!(all_parts("m_tp2_rank1.npz", &[]), ["m_tp2_rank0.npz", "m_tp2_rank1.npz"]);
+    }
+
+    #[test]
+    fn an_only_rank_may_have_the_number_1() {
+        assert_eq!(all_parts("m_tp1_rank1.npz", &["m_tp1_rank1.npz"]), ["m_tp1_rank1.npz"]);
     }
 }

@@ -1,11 +1,12 @@
-//! Files and keys that change what `transformers` does, and that Enginery does not follow.
+//! Refuses files and keys that change what `transformers` does, and that Enginery does not follow.
 
 use serde_json::Value;
 
-use super::choice::ADAPTER_WEIGHTS;
-use super::companions::UNREAD_TOKENIZERS;
-use super::*;
+use super::listing::Files;
+use super::names::*;
+use super::selection::Wanted;
 use crate::text::Templates;
+use crate::{Problem, Result};
 
 /// Flags of `tokenizer_config.json`, each with what it does.
 const REFUSED_FLAGS: [(&str, &str); 2] = [
@@ -17,13 +18,14 @@ const REFUSED_FLAGS: [(&str, &str); 2] = [
 ];
 
 impl Wanted<'_> {
-    /// `files` are the small ones among those on offer.
-    pub fn check_companions(self, files: &Files, offered: &[&str]) -> Result<()> {
+    /// Refuses a model whose small files ask for something that is not supported. `files` holds the small files
+    /// among those that are `available`.
+    pub fn check_companions(self, files: &Files, available: &[&str]) -> Result<()> {
         if self == Self::Checkpoint {
-            check_no_adapter(offered)?;
+            check_no_adapter(available)?;
         }
-        let unread = UNREAD_TOKENIZERS.iter().find(|name| offered.contains(name));
-        if let Some(name) = unread
+        let unread_tokenizer = UNREAD_TOKENIZERS.iter().find(|name| available.contains(name));
+        if let Some(name) = unread_tokenizer
             && !files.has_tokenizer()
             && !self.is_gguf()
         {
@@ -34,15 +36,15 @@ impl Wanted<'_> {
             let message = format!("{TOOLS_TEMPLATE}: there is no template for chats without tools beside it");
             return Err(Problem::new(message, format!("add a {CHAT_TEMPLATE}")).into());
         }
-        Ok(check_settings(&Value::Object(files.object(TOKENIZER_CONFIG)?))?)
+        Ok(check_tokenizer_config(&Value::Object(files.object(TOKENIZER_CONFIG)?))?)
     }
 }
 
-/// `transformers` applies such an adapter. But tools also leave one beside weights that have it merged in, and no
-/// file tells which is the case.
-fn check_no_adapter(offered: &[&str]) -> Result<(), Problem> {
+/// Refuses an adapter beside the weights. `transformers` applies it, but tools also leave one beside weights that
+/// have it merged in, and no file tells which is the case.
+fn check_no_adapter(available: &[&str]) -> Result<(), Problem> {
     let has_adapter =
-        offered.contains(&ADAPTER_CONFIG) && ADAPTER_WEIGHTS.iter().any(|name| offered.contains(name));
+        available.contains(&ADAPTER_CONFIG) && ADAPTER_WEIGHTS.iter().any(|name| available.contains(name));
     if !has_adapter {
         return Ok(());
     }
@@ -54,14 +56,14 @@ fn check_no_adapter(offered: &[&str]) -> Result<(), Problem> {
     ))
 }
 
-fn check_settings(settings: &Value) -> Result<(), Problem> {
+fn check_tokenizer_config(settings: &Value) -> Result<(), Problem> {
     if let Some((key, effect)) = REFUSED_FLAGS.iter().find(|(key, _)| settings[key] == true) {
         let message = format!("{TOKENIZER_CONFIG}: `{key}` is not supported, as it {effect}");
         return Err(Problem::new(message, "remove the key"));
     }
-    let mut versions =
+    let mut tokenizer_files =
         settings["fast_tokenizer_files"].as_array().into_iter().flatten().filter_map(Value::as_str);
-    if let Some(name) = versions.find(|name| *name != TOKENIZER) {
+    if let Some(name) = tokenizer_files.find(|name| *name != TOKENIZER) {
         return Err(Problem::new(
             format!("{TOKENIZER_CONFIG}: `fast_tokenizer_files` names `{name:.100}`, which is not read"),
             format!("save the right file as {TOKENIZER}, and remove the key"),

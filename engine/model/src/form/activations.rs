@@ -1,4 +1,4 @@
-//! Reads how activations and the KV cache are rounded, from `quantization_config` and the tensors of scales.
+//! Reads how a checkpoint quantizes activations and the KV cache, from its `quantization_config` and its scales.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -6,152 +6,166 @@ use fancy_regex::Regex;
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
-use super::Flaw;
+use super::TensorError;
+use super::quantization_config::QuantizationConfig;
 use crate::family::Locate;
-use crate::header::Table;
 use crate::quantizer::{Levels, Quantizer, Quantizers, Scaling, Site, StaticScales};
+use crate::tensor::{Stored, TensorTable};
 use crate::{Description, Part, Role};
 
 const INPUTS: &str = "input_activations";
 const OUTPUTS: &str = "output_activations";
 const CACHE: &str = "kv_cache_scheme";
 /// The `activation_scale_ub` of `fbgemm_fp8`, where the config has none.
-const DEFAULT_BOUND: f64 = 1200.0;
+const DEFAULT_SCALE_BOUND: f64 = 1200.0;
 
-pub struct Reader<'a> {
+/// What is needed to work out a checkpoint's activation quantizers, once its weights have been taken.
+pub struct QuantizerReader<'a> {
     pub model: &'a Description,
     pub locate: Locate,
-    pub method: &'a str,
-    pub config: &'a Value,
-    pub table: &'a Table,
+    pub config: &'a QuantizationConfig,
+    pub table: &'a TensorTable,
     /// The modules whose weights are quantized.
-    pub packed: HashSet<&'a str>,
+    pub quantized_modules: HashSet<&'a str>,
 }
 
 /// An entry of `targets` or `ignore`.
 enum Target<'a> {
     Pattern(Regex),
-    /// Of a module or of a class.
+    /// The name of a module or of a class.
     Name(&'a str),
 }
 
 impl<'a> Target<'a> {
-    fn new(text: &'a str) -> Result<Self, Flaw> {
+    fn new(text: &'a str) -> Result<Self, TensorError> {
         let Some(pattern) = text.strip_prefix("re:") else { return Ok(Self::Name(text)) };
         Regex::new(&format!("^(?:{pattern})")).map(Self::Pattern).map_err(|_| unreadable_target(text))
     }
 
-    fn matches(&self, module: &str) -> Result<bool, Flaw> {
+    fn matches(&self, module: &str) -> Result<bool, TensorError> {
         match self {
             Self::Pattern(regex) => regex.is_match(module).map_err(|_| unreadable_target(regex.as_str())),
-            // A model with a vision tower has a prefix before the usual names.
+            // A model with a vision tower has a prefix before the canonical names.
             Self::Name(name) => Ok(*name == "Linear" || format!(".{name}").ends_with(&format!(".{module}"))),
         }
     }
 }
 
-impl Reader<'_> {
-    pub fn read(&self) -> Result<Quantizers, Flaw> {
-        match self.method {
-            "compressed-tensors" => self.compressed_tensors(),
+impl QuantizerReader<'_> {
+    pub fn read(&self) -> Result<Quantizers, TensorError> {
+        match self.config.method.as_str() {
+            "compressed-tensors" => self.read_compressed_tensors(),
             "awq" | "gptq" => Ok(Quantizers::new()),
-            _ => self.fp8(),
+            _ => self.read_fp8(),
         }
     }
 
-    fn compressed_tensors(&self) -> Result<Quantizers, Flaw> {
-        let mut found = Quantizers::new();
-        let cache = &self.config[CACHE];
-        if cache.is_object() {
-            for (site, names) in self.caches() {
-                let name = self.first_stored(&names).unwrap_or(&names[0]);
-                found.insert(site, self.quantizer(site, CACHE, cache, name)?);
+    fn read_compressed_tensors(&self) -> Result<Quantizers, TensorError> {
+        let mut quantizers = Quantizers::new();
+        let cache_arguments = &self.config.values[CACHE];
+        if cache_arguments.is_object() {
+            for (point, scale_names) in self.cache_points() {
+                let name = self.first_stored(&scale_names).unwrap_or(&scale_names[0]);
+                quantizers.insert(point, self.quantizer(point, CACHE, cache_arguments, name)?);
             }
         }
-        let groups = self.groups()?;
-        let ignored = strings(&self.config["ignore"]).map(Target::new).collect::<Result<Vec<_>, _>>()?;
+        let schemes = self.targeted_schemes()?;
+        let ignored =
+            strings(&self.config.values["ignore"]).map(Target::new).collect::<Result<Vec<_>, _>>()?;
         for (role, module) in self.matrices() {
-            let Some(group) = self.group_of(&module, &groups, &ignored)? else { continue };
-            let sites = [(Site::Input(role), INPUTS, "input"), (Site::Output(role), OUTPUTS, "output")];
-            // The first versions also described the cache as the outputs of these two.
-            let fills_cache = cache.is_object() && matches!(role.part(), Some(Part::Key | Part::Value));
-            for (site, key, prefix) in sites {
-                let name = format!("{module}.{prefix}_scale");
-                let is_cache = key == OUTPUTS && fills_cache && !self.table.contains_key(&name);
-                if group[key].is_object() && !is_cache {
-                    found.insert(site, self.quantizer(site, key, &group[key], &name)?);
-                }
+            let Some(scheme) = self.scheme_for(&module, &schemes, &ignored)? else { continue };
+            if scheme[INPUTS].is_object() {
+                let point = Site::Input(role);
+                let name = format!("{module}.input_scale");
+                quantizers.insert(point, self.quantizer(point, INPUTS, &scheme[INPUTS], &name)?);
+            }
+            let name = format!("{module}.output_scale");
+            // The first versions of the format also described the KV cache as the outputs of these two projections.
+            let describes_cache = cache_arguments.is_object()
+                && matches!(role.part(), Some(Part::Key | Part::Value))
+                && !self.table.contains_key(&name);
+            if scheme[OUTPUTS].is_object() && !describes_cache {
+                let point = Site::Output(role);
+                quantizers.insert(point, self.quantizer(point, OUTPUTS, &scheme[OUTPUTS], &name)?);
             }
         }
-        Ok(found)
+        Ok(quantizers)
     }
 
-    /// On a CPU, `transformers` rounds no activations for these methods. What their kernels clip on a GPU still counts.
-    fn fp8(&self) -> Result<Quantizers, Flaw> {
-        let mut found = Quantizers::new();
-        if self.packed.is_empty() {
-            return Ok(found);
+    /// Reads the FP8 methods. On a CPU, `transformers` quantizes no activations for them, but what their kernels
+    /// clip on a GPU still counts.
+    fn read_fp8(&self) -> Result<Quantizers, TensorError> {
+        let mut quantizers = Quantizers::new();
+        if self.quantized_modules.is_empty() {
+            return Ok(quantizers);
         }
         let arguments = json!({ "type": "float" });
-        for (site, names) in self.caches() {
+        for (point, names) in self.cache_points() {
             if let Some(name) = self.first_stored(&names) {
-                found.insert(site, self.quantizer(site, CACHE, &arguments, name)?);
+                quantizers.insert(point, self.quantizer(point, CACHE, &arguments, name)?);
             }
         }
-        for (role, module) in self.matrices().filter(|(_, module)| self.packed.contains(module.as_str())) {
-            let site = Site::Input(role);
+        for (role, module) in
+            self.matrices().filter(|(_, module)| self.quantized_modules.contains(module.as_str()))
+        {
+            let point = Site::Input(role);
             let names = ["input_scale", "act_scale"].map(|field| format!("{module}.{field}"));
             if let Some(name) = self.first_stored(&names) {
-                found.insert(site, self.quantizer(site, INPUTS, &arguments, name)?);
-            } else if self.method == "fbgemm_fp8" {
+                quantizers.insert(point, self.quantizer(point, INPUTS, &arguments, name)?);
+            } else if self.config.method == "fbgemm_fp8" {
                 let key = "activation_scale_ub";
-                let bound = Some(self.config[key].as_f64().unwrap_or(DEFAULT_BOUND) as f32);
-                let scaling = Scaling::Dynamic { group: Some(self.width(site)), symmetric: true, bound };
-                found.insert(site, Quantizer { name: key.into(), levels: Levels::Fp8, scaling });
+                let bound = Some(self.config.values[key].as_f64().unwrap_or(DEFAULT_SCALE_BOUND) as f32);
+                let scaling = Scaling::Dynamic { group: Some(self.width_at(point)), symmetric: true, bound };
+                quantizers.insert(point, Quantizer { name: key.into(), levels: Levels::Fp8, scaling });
             }
         }
-        Ok(found)
+        Ok(quantizers)
     }
 
-    /// Each target with its group, in the order in which compressed-tensors tries them: names, patterns, the class.
-    fn groups(&self) -> Result<Vec<(Target<'_>, &Value)>, Flaw> {
-        let mut sorted = BTreeMap::new();
-        for group in self.config["config_groups"].as_object().into_iter().flat_map(|all| all.values()) {
-            for target in strings(&group["targets"]) {
+    /// Each target with its scheme, in the order in which compressed-tensors tries them: names, patterns, the class.
+    fn targeted_schemes(&self) -> Result<Vec<(Target<'_>, &Value)>, TensorError> {
+        let mut by_priority = BTreeMap::new();
+        for scheme in self.config.schemes() {
+            for target in strings(&scheme["targets"]) {
                 let is_attention =
                     target.contains("Attention") || target.trim_end_matches('$').ends_with("attn");
-                if is_attention && group[INPUTS].is_object() {
-                    return Err(Flaw::Unreadable(format!("`{INPUTS}` for the attention `{target:.100}`")));
+                if is_attention && scheme[INPUTS].is_object() {
+                    return Err(TensorError::Unreadable(format!(
+                        "`{INPUTS}` for the attention `{target:.100}`"
+                    )));
                 }
-                sorted.insert((target == "Linear", target.starts_with("re:"), target), group);
+                let is_class = target == "Linear";
+                let is_pattern = target.starts_with("re:");
+                by_priority.insert((is_class, is_pattern, target), scheme);
             }
         }
-        sorted.into_iter().map(|((.., target), group)| Ok((Target::new(target)?, group))).collect()
+        by_priority.into_iter().map(|((.., target), scheme)| Ok((Target::new(target)?, scheme))).collect()
     }
 
-    fn group_of<'v>(
+    /// The scheme that applies to a module, unless the module was left out of the quantization.
+    fn scheme_for<'v>(
         &self,
         module: &str,
-        groups: &[(Target, &'v Value)],
+        schemes: &[(Target, &'v Value)],
         ignored: &[Target],
-    ) -> Result<Option<&'v Value>, Flaw> {
-        let is_packed = self.packed.contains(module);
+    ) -> Result<Option<&'v Value>, TensorError> {
+        let is_quantized = self.quantized_modules.contains(module);
         for target in ignored {
-            if !is_packed && target.matches(module)? {
+            if !is_quantized && target.matches(module)? {
                 return Ok(None);
             }
         }
-        for (target, group) in groups {
+        for (target, scheme) in schemes {
             if target.matches(module)? {
                 // Weights that are stored as floats show that the tool left the module out, under whichever name.
-                let is_left_out = group["weights"].is_object() && !is_packed;
-                return Ok(if is_left_out { None } else { Some(group) });
+                let is_left_out = scheme["weights"].is_object() && !is_quantized;
+                return Ok(if is_left_out { None } else { Some(scheme) });
             }
         }
         Ok(None)
     }
 
-    /// Each with the name of its module.
+    /// The role and the module's name of every linear layer.
     fn matrices(&self) -> impl Iterator<Item = (Role, String)> {
         let is_matrix = |role: &Role| match role {
             Role::Weight { .. } => !role.is_norm(),
@@ -161,12 +175,13 @@ impl Reader<'_> {
     }
 
     fn module(&self, role: Role) -> String {
-        super::standard::module(&(self.locate)(self.model, role)).into()
+        (self.locate)(self.model, role).module().into()
     }
 
-    /// Each layer's keys and values, with the names that tools have given to their scale.
-    fn caches(&self) -> Vec<(Site, [String; 4])> {
-        let mut all = Vec::new();
+    /// The point where each layer's keys and values enter the KV cache, with the names that tools give to its
+    /// scale.
+    fn cache_points(&self) -> Vec<(Site, [String; 4])> {
+        let mut points = Vec::new();
         let layers = if self.model.embedding.is_some() { 0 } else { self.model.layers };
         for layer in 0..layers {
             for (part, field) in [(Part::Key, "k_scale"), (Part::Value, "v_scale")] {
@@ -178,80 +193,73 @@ impl Reader<'_> {
                     format!("{projection}.{field}"),
                     format!("{projection}.output_scale"),
                 ];
-                all.push((Site::Cache { layer, part }, names));
+                points.push((Site::Cache { layer, part }, names));
             }
         }
-        all
+        points
     }
 
+    /// The first of these names under which the checkpoint has a tensor.
     fn first_stored<'n>(&self, names: &'n [String]) -> Option<&'n String> {
         names.iter().find(|name| self.table.contains_key(*name))
     }
 
-    /// The last dimension of what `transformers` has at this site.
-    fn width(&self, site: Site) -> usize {
-        match site {
+    /// The last dimension of the activations that `transformers` has at this point.
+    fn width_at(&self, point: Site) -> usize {
+        match point {
             Site::Input(role) => self.model.shape(role).1,
             Site::Output(role) => self.model.shape(role).0,
             Site::Cache { .. } => self.model.head_size,
         }
     }
 
-    /// `arguments` are those under `key`, and `name` is that of the scales if they are static.
-    fn quantizer(&self, site: Site, key: &str, arguments: &Value, name: &str) -> Result<Quantizer, Flaw> {
-        let refusal = |what: String| Flaw::Unreadable(format!("`{key}` with {what:.100}"));
-        let kind = arguments["type"].as_str().unwrap_or("int").to_lowercase();
+    /// Builds a quantizer from the `arguments` under the config's `key`. Static scales are in the tensor `scales_name`.
+    fn quantizer(
+        &self,
+        point: Site,
+        key: &str,
+        arguments: &Value,
+        scales_name: &str,
+    ) -> Result<Quantizer, TensorError> {
+        let levels = parse_levels(key, arguments)?;
         let symmetric = arguments["symmetric"] != false;
-        let levels = match (kind.as_str(), arguments["num_bits"].as_u64().unwrap_or(8)) {
-            ("int", bits @ 2..=16) => Levels::Integers { bits: bits as u32 },
-            ("float", 8) if symmetric => Levels::Fp8,
-            ("float", 8) => return Err(refusal("zero points for floats".into())),
-            (_, bits) => return Err(refusal(format!("the type `{kind}{bits}`"))),
-        };
-        if arguments["scale_dtype"].as_str().is_some_and(|dtype| dtype.contains('8')) {
-            return Err(refusal("a `scale_dtype` of eight bits".into()));
-        }
-        let size = arguments["group_size"].as_u64().map(|size| size as usize);
-        let inferred = if size.is_some() { "group" } else { "tensor" };
-        let strategy = arguments["strategy"].as_str().unwrap_or(inferred).to_lowercase();
-        let is_dynamic = arguments["dynamic"] == true || arguments["dynamic"] == "local";
-        if is_dynamic {
-            let group = match (strategy.as_str(), size) {
+        let group_size = arguments["group_size"].as_u64().map(|size| size as usize);
+        let default_strategy = if group_size.is_some() { "group" } else { "tensor" };
+        let strategy = arguments["strategy"].as_str().unwrap_or(default_strategy).to_lowercase();
+
+        if arguments["dynamic"] == true || arguments["dynamic"] == "local" {
+            let group = match (strategy.as_str(), group_size) {
                 ("tensor", _) => None,
-                ("token", _) => Some(self.width(site)),
-                ("group", Some(size)) if self.width(site).is_multiple_of(size) => Some(size),
-                _ => return Err(refusal(format!("dynamic scales by the strategy `{strategy}`"))),
+                ("token", _) => Some(self.width_at(point)),
+                ("group", Some(size)) if self.width_at(point).is_multiple_of(size) => Some(size),
+                _ => return Err(unsupported(key, &format!("dynamic scales by the strategy `{strategy}`"))),
             };
             let scaling = Scaling::Dynamic { group, symmetric, bound: None };
             return Ok(Quantizer { name: key.into(), levels, scaling });
         }
-        let count = match (strategy.as_str(), site) {
+        let scale_count = match (strategy.as_str(), point) {
             ("tensor", _) => 1,
             ("attn_head", Site::Cache { .. }) => self.model.kv_heads,
-            _ => return Err(refusal(format!("static scales by the strategy `{strategy}`"))),
+            _ => return Err(unsupported(key, &format!("static scales by the strategy `{strategy}`"))),
         };
-        let scaling = Scaling::Static(self.static_scales(key, name, count, symmetric)?);
-        Ok(Quantizer { name: name.into(), levels, scaling })
+        let scales = self.static_tensor(key, scales_name, scale_count)?;
+        let zero_points_name = format!("{}zero_point", scales_name.trim_end_matches("scale"));
+        let zero_points =
+            if symmetric { None } else { Some(self.static_tensor(key, &zero_points_name, scale_count)?) };
+        let scaling = Scaling::Static(StaticScales { scales, zero_points });
+        Ok(Quantizer { name: scales_name.into(), levels, scaling })
     }
 
-    fn static_scales(
-        &self,
-        key: &str,
-        name: &str,
-        count: usize,
-        symmetric: bool,
-    ) -> Result<StaticScales, Flaw> {
-        let stored = |name: &str| match self.table.get(name) {
-            None => Err(Flaw::Missing(format!("`{name}`, which `{key}` calls for"))),
-            Some(stored) if stored.count() != count => Err(Flaw::shape(name, &stored.shape, &[count])),
+    /// Finds the `count` scales or zero points that the config's `key` calls for.
+    fn static_tensor(&self, key: &str, name: &str, count: usize) -> Result<Stored, TensorError> {
+        match self.table.get(name) {
+            None => Err(TensorError::Missing(format!("`{name}`, which `{key}` calls for"))),
+            Some(stored) if stored.count() != count => {
+                Err(TensorError::wrong_shape(name, &stored.shape, &[count]))
+            }
             Some(stored) if stored.is_float() || stored.dtype == Dtype::I8 => Ok(stored.clone()),
-            Some(stored) => Err(Flaw::Unreadable(format!("`{name}` is {:?}", stored.dtype))),
-        };
-        let zero_points = format!("{}zero_point", name.trim_end_matches("scale"));
-        Ok(StaticScales {
-            scales: stored(name)?,
-            zero_points: if symmetric { None } else { Some(stored(&zero_points)?) },
-        })
+            Some(stored) => Err(TensorError::wrong_dtype(name, stored)),
+        }
     }
 }
 
@@ -259,6 +267,27 @@ fn strings(list: &Value) -> impl Iterator<Item = &str> {
     list.as_array().into_iter().flatten().filter_map(Value::as_str)
 }
 
-fn unreadable_target(text: &str) -> Flaw {
-    Flaw::Unreadable(format!("the pattern `{text:.100}` in `quantization_config`"))
+fn unreadable_target(text: &str) -> TensorError {
+    TensorError::Unreadable(format!("the pattern `{text:.100}` in `quantization_config`"))
+}
+
+/// The number format that the `arguments` under the config's `key` name.
+fn parse_levels(key: &str, arguments: &Value) -> Result<Levels, TensorError> {
+    let number_type = arguments["type"].as_str().unwrap_or("int").to_lowercase();
+    let levels = match (number_type.as_str(), arguments["num_bits"].as_u64().unwrap_or(8)) {
+        ("int", bits @ 2..=16) => Levels::Integers { bits: bits as u32 },
+        ("float", 8) if arguments["symmetric"] == false => {
+            return Err(unsupported(key, "zero points for floats"));
+        }
+        ("float", 8) => Levels::Fp8,
+        (_, bits) => return Err(unsupported(key, &format!("the type `{number_type}{bits}`"))),
+    };
+    if arguments["scale_dtype"].as_str().is_some_and(|dtype| dtype.contains('8')) {
+        return Err(unsupported(key, "a `scale_dtype` of eight bits"));
+    }
+    Ok(levels)
+}
+
+fn unsupported(key: &str, feature: &str) -> TensorError {
+    TensorError::Unreadable(format!("`{key}` with {feature:.100}"))
 }

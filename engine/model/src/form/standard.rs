@@ -1,17 +1,18 @@
-//! Tensors under the names of `transformers`, in safetensors or PyTorch files.
+//! The standard form: tensors under the names of `transformers`, in safetensors or PyTorch files.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::activations::Reader;
-use super::quantized::Quantization;
-use super::{Flaw, Form, Rest, float};
+use super::activations::QuantizerReader;
+use super::quantization_config::QuantizationConfig;
+use super::quantized_module::ModuleReader;
+use super::{Form, Leftovers, TensorError, take_float};
 use crate::family::{Family, Locate, Place};
-use crate::header::Table;
-use crate::tensor::Shared;
+use crate::tensor::{SharedTensor, TensorTable};
 use crate::{Description, Parts, Problem, Quantizers, Result, Role};
 
-/// The scales for rounding activations or the KV cache. As in `transformers`, one that the method has no use for is dropped.
+/// The fields that hold scales for quantizing activations or the KV cache. As in `transformers`, one that the
+/// method has no use for is dropped.
 const ACTIVATION_SCALES: [&str; 10] = [
     "input_scale",
     "input_zero_point",
@@ -25,81 +26,100 @@ const ACTIVATION_SCALES: [&str; 10] = [
     "act_scale",
 ];
 
-pub struct Standard {
-    table: Table,
-    /// The file and the offset of each tensor.
-    starts: HashMap<String, (usize, u64)>,
-    quantization: Quantization,
+pub struct StandardForm {
+    /// The tensors that were not taken yet, by their canonical names.
+    table: TensorTable,
+    /// Where each tensor starts, also after it was taken.
+    starts: HashMap<String, TensorStart>,
+    quantization: QuantizationConfig,
     /// The modules that were read as quantized.
-    packed: Vec<String>,
+    quantized_modules: Vec<String>,
 }
 
-impl Standard {
-    pub fn new(parts: &Parts, family: Family) -> Result<Self> {
-        let (mut table, mut starts) = (Table::new(), HashMap::new());
-        for (file, header) in parts.headers.iter().enumerate() {
-            for (name, stored) in &header.tensors {
+#[derive(PartialEq)]
+struct TensorStart {
+    file_index: usize,
+    offset: u64,
+}
+
+impl StandardForm {
+    pub fn new(checkpoint: &Parts, family: Family) -> Result<Self> {
+        let mut table = TensorTable::new();
+        let mut starts = HashMap::new();
+        for (file_index, header) in checkpoint.headers.iter().enumerate() {
+            for (stored_name, stored) in &header.tensors {
                 // Old checkpoints store rotary frequencies, which follow from the config.
-                let Some(usual) = (family.usual_name)(name).filter(|_| !name.ends_with(".inv_freq")) else {
+                if stored_name.ends_with(".inv_freq") {
                     continue;
-                };
-                table.insert(usual.clone(), stored.clone());
-                if let Some((other, _)) = starts.insert(usual, (file, stored.offset)) {
-                    let cause = format!("the tensor `{name}` is also in {}", parts.headers[other].file);
+                }
+                let Some(name) = (family.canonical_name)(stored_name) else { continue };
+                table.insert(name.clone(), stored.clone());
+                if let Some(earlier) = starts.insert(name, TensorStart { file_index, offset: stored.offset })
+                {
+                    let earlier_file = &checkpoint.headers[earlier.file_index].file;
+                    let cause = format!("the tensor `{stored_name}` is also in {earlier_file}");
                     return Err(Problem::malformed(&header.file, cause).into());
                 }
             }
         }
-        Ok(Self { table, starts, quantization: Quantization::load(&parts.files)?, packed: Vec::new() })
+        let quantization = QuantizationConfig::load(&checkpoint.files)?;
+        Ok(Self { table, starts, quantization, quantized_modules: Vec::new() })
     }
 }
 
-pub fn module(place: &Place) -> &str {
-    place.tensor.strip_suffix(".weight").unwrap_or(&place.tensor)
-}
-
-impl Form for Standard {
-    fn offers(&self, place: &Place) -> bool {
-        let names = ["qweight", "weight_packed"].map(|field| format!("{}.{field}", module(place)));
-        names.iter().chain([&place.tensor]).any(|name| self.table.contains_key(name))
+impl Form for StandardForm {
+    fn has_module(&self, location: &Place) -> bool {
+        let has_field = |field: &str| self.table.contains_key(&format!("{}.{field}", location.module()));
+        self.table.contains_key(&location.tensor) || has_field("qweight") || has_field("weight_packed")
     }
 
-    fn drop_alias(&mut self, alias: &Place, other: &Place) {
-        let start = |place: &Place| self.starts.get(&place.tensor);
-        if start(alias) == start(other) {
+    fn drop_alias(&mut self, alias: &Place, original: &Place) {
+        if self.starts.get(&alias.tensor) == self.starts.get(&original.tensor) {
             self.table.remove(&alias.tensor);
         }
     }
 
-    fn take(&mut self, _: &Description, _: Role, place: &Place) -> Result<Shared, Flaw> {
-        if let [rows, columns] = place.shape[..]
-            && let Some(found) = self.quantization.take(&mut self.table, module(place), (rows, columns))
-        {
-            self.packed.push(module(place).into());
-            return Ok(Arc::new(found?));
+    fn take(&mut self, _: &Description, _: Role, location: &Place) -> Result<SharedTensor, TensorError> {
+        if let [rows, columns] = location.shape[..] {
+            let name = location.module();
+            let reader =
+                ModuleReader { config: &self.quantization, table: &mut self.table, name, rows, columns };
+            // A module counts as quantized even if it cannot be read, so that its bias is not reported as well.
+            if let Some(quantized) = reader.take_quantized().transpose() {
+                self.quantized_modules.push(name.into());
+                return Ok(Arc::new(quantized?));
+            }
         }
-        let mut shape = place.shape.clone();
-        if place.transposed {
-            shape.reverse();
+        let mut stored_shape = location.shape.clone();
+        if location.transposed {
+            stored_shape.reverse();
         }
-        let stored = float(&mut self.table, &place.tensor, Some(&shape))?;
-        Ok(Arc::new(if place.transposed { stored.flipped() } else { stored }))
+        let stored = take_float(&mut self.table, &location.tensor, Some(&stored_shape))?;
+        Ok(Arc::new(if location.transposed { stored.flipped() } else { stored }))
     }
 
-    fn quantizers(&self, model: &Description, locate: Locate) -> Result<Quantizers, Flaw> {
-        let Quantization { method, config } = &self.quantization;
-        let packed = self.packed.iter().map(String::as_str).collect();
-        Reader { model, locate, method, config, table: &self.table, packed }.read()
+    fn quantizers(&self, model: &Description, locate: Locate) -> Result<Quantizers, TensorError> {
+        let quantized_modules = self.quantized_modules.iter().map(String::as_str).collect();
+        QuantizerReader { model, locate, config: &self.quantization, table: &self.table, quantized_modules }
+            .read()
     }
 
-    fn finish(mut self: Box<Self>) -> Rest {
-        // AutoGPTQ gives every module a bias.
-        let biases = self.packed.iter().map(|module| format!("{module}.bias"));
-        let zeros = biases
-            .filter_map(|name| self.table.remove_entry(&name).filter(|(_, bias)| bias.is_float()))
-            .collect();
-        let is_scale = |name: &String| ACTIVATION_SCALES.contains(&name.rsplit('.').next().unwrap_or(name));
-        let unused = self.table.into_keys().filter(|name| !is_scale(name)).collect();
-        Rest { unused, zeros, has_unread_scales: false }
+    fn into_leftovers(mut self: Box<Self>) -> Leftovers {
+        // AutoGPTQ gives every module a bias, also where the architecture has none.
+        let mut extra_biases = Vec::new();
+        for module in &self.quantized_modules {
+            if let Some((name, bias)) = self.table.remove_entry(&format!("{module}.bias"))
+                && bias.is_float()
+            {
+                extra_biases.push((name, bias));
+            }
+        }
+        let unused = self.table.into_keys().filter(|name| !is_activation_scale(name)).collect();
+        Leftovers { unused, extra_biases, has_unread_scales: false }
     }
+}
+
+fn is_activation_scale(name: &str) -> bool {
+    let field = name.rsplit('.').next().unwrap_or(name);
+    ACTIVATION_SCALES.contains(&field)
 }

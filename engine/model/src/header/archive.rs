@@ -1,7 +1,8 @@
-//! The uncompressed zip files that `torch.save` and `numpy.savez` write.
+//! Lists the entries of the uncompressed zip files that `torch.save` and `numpy.savez` write.
 
 use std::collections::BTreeMap;
 use std::io;
+use std::ops::Range;
 
 use rawzip::{CompressionMethod, ReaderAt, ZipArchive, ZipArchiveEntryWayfinder, ZipLocator};
 
@@ -10,21 +11,22 @@ use super::Bytes;
 const MAX_ENTRIES: usize = 1 << 18;
 
 pub struct Archive<'a> {
-    zip: ZipArchive<Reader<'a>>,
+    zip: ZipArchive<ZipReader<'a>>,
     pub entries: BTreeMap<String, Entry>,
 }
 
 #[derive(Clone, Copy)]
 pub struct Entry {
     pub size: u64,
-    /// Of the entry's own header, which comes before its contents.
+    /// The offset of the entry's local header, which comes before its contents.
     pub offset: u64,
-    way: ZipArchiveEntryWayfinder,
+    wayfinder: ZipArchiveEntryWayfinder,
 }
 
-struct Reader<'a>(&'a dyn Bytes);
+/// Lets the zip library read from a [`ByteSource`].
+struct ZipReader<'a>(&'a dyn Bytes);
 
-impl ReaderAt for Reader<'_> {
+impl ReaderAt for ZipReader<'_> {
     fn read_at(&self, out: &mut [u8], offset: u64) -> io::Result<usize> {
         let count = self.0.size().saturating_sub(offset).min(out.len() as u64) as usize;
         if count > 0 {
@@ -41,26 +43,31 @@ fn damaged(cause: rawzip::Error) -> String {
 impl<'a> Archive<'a> {
     pub fn open(bytes: &'a dyn Bytes) -> Result<Self, String> {
         let mut buffer = vec![0; rawzip::RECOMMENDED_BUFFER_SIZE];
-        let located = ZipLocator::new().locate_in_reader(Reader(bytes), &mut buffer, bytes.size());
+        let located = ZipLocator::new().locate_in_reader(ZipReader(bytes), &mut buffer, bytes.size());
         let zip = located.map_err(|(_, cause)| damaged(cause))?;
-        let (mut entries, mut listed) = (BTreeMap::new(), zip.entries(&mut buffer));
-        while let Some(entry) = listed.next_entry().map_err(damaged)? {
+        let mut entries = BTreeMap::new();
+        let mut directory = zip.entries(&mut buffer);
+        while let Some(entry) = directory.next_entry().map_err(damaged)? {
             let name = String::from_utf8_lossy(entry.file_path().as_ref()).into_owned();
-            let (size, offset) = (entry.compressed_size_hint(), entry.local_header_offset());
+            let size = entry.compressed_size_hint();
+            let offset = entry.local_header_offset();
             if entry.compression_method() != CompressionMethod::STORE {
                 return Err(format!("`{name:.100}` is compressed; save the file without compression"));
-            } else if offset.saturating_add(size) > bytes.size() {
+            }
+            if offset.saturating_add(size) > bytes.size() {
                 return Err(format!("`{name:.100}` lies beyond the end of the file"));
-            } else if entries.len() == MAX_ENTRIES {
+            }
+            if entries.len() == MAX_ENTRIES {
                 return Err(format!("the archive has more than the limit of {MAX_ENTRIES} entries"));
             }
-            entries.insert(name, Entry { size, offset, way: entry.wayfinder() });
+            entries.insert(name, Entry { size, offset, wayfinder: entry.wayfinder() });
         }
         Ok(Self { zip, entries })
     }
 
-    /// Where an entry's contents start and end.
-    pub fn range(&self, entry: Entry) -> Result<(u64, u64), String> {
-        Ok(self.zip.get_entry(entry.way).map_err(damaged)?.compressed_data_range())
+    /// Where an entry's contents lie in the file. This takes a read of its local header.
+    pub fn data_range(&self, entry: Entry) -> Result<Range<u64>, String> {
+        let (start, end) = self.zip.get_entry(entry.wayfinder).map_err(damaged)?.compressed_data_range();
+        Ok(start..end)
     }
 }

@@ -1,229 +1,273 @@
 //! Gives every role its tensor, from the checkpoint and the adapters, and accounts for every tensor that they have.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use super::Layout;
-use crate::adapter::{self, Lora, Saved};
+use super::errors::{TensorOwner, summarize};
+use crate::adapter::{Lora, SavedTensor};
 use crate::config::MAX_WIDTH;
-use crate::family::Place;
-use crate::form::{Flaw, Form};
-use crate::tensor::Shared;
-use crate::{Description, Problem, Role};
+use crate::family::{Locate, Place};
+use crate::form::{Form, TensorError};
+use crate::tensor::{SharedTensor, Stored};
+use crate::{Description, Problem, Quantizers, Role};
 
-/// A wrong width is wrong in every layer; a few examples say as much.
-const EXAMPLES: usize = 3;
+/// The fields are those of `ModelLayout` and `Leftovers`.
+pub struct Assembled {
+    pub tensors: HashMap<String, SharedTensor>,
+    pub extra_biases: Vec<(String, Stored)>,
+    pub redundant_head: Option<SharedTensor>,
+    pub quantizers: Quantizers,
+    pub has_unread_scales: bool,
+}
 
-pub struct Assembly {
+/// It goes on after an error, to report them all. A method that returns no tensor has recorded why.
+pub struct Assembler {
     form: Box<dyn Form>,
     adapters: Vec<Lora>,
-    /// Of the checkpoint, and of the adapters.
-    flaws: [Vec<Flaw>; 2],
+    locate: Locate,
+    tensors: HashMap<String, SharedTensor>,
+    redundant_head: Option<SharedTensor>,
+    checkpoint_errors: Vec<TensorError>,
+    adapter_errors: Vec<TensorError>,
 }
 
-impl Assembly {
-    pub fn new(form: Box<dyn Form>, adapters: Vec<Lora>) -> Self {
-        Self { form, adapters, flaws: Default::default() }
+/// The embedding and the head, before any LoRA is merged into them. They may be the same tensor.
+struct EmbeddingAndHead {
+    embedding: Option<SharedTensor>,
+    head: Option<SharedTensor>,
+}
+
+/// An adapter's replacement for the embedding or the head, if it has one.
+#[derive(Default)]
+struct Replacement {
+    tensor: Option<SharedTensor>,
+    /// See [`SavedTensor::is_copy`].
+    is_copy: bool,
+}
+
+impl Assembler {
+    pub fn new(form: Box<dyn Form>, adapters: Vec<Lora>, locate: Locate) -> Self {
+        Self {
+            form,
+            adapters,
+            locate,
+            tensors: HashMap::new(),
+            redundant_head: None,
+            checkpoint_errors: Vec::new(),
+            adapter_errors: Vec::new(),
+        }
     }
 
-    /// `source` is what messages call the config.
-    pub fn run(mut self, layout: &mut Layout, source: &str) -> Result<(), Vec<Problem>> {
-        self.ends(layout);
-        let (model, mut seen) = (&layout.description, HashSet::new());
+    /// Adapters may change the model's vocabulary and whether its head is tied. `config_name` is for messages.
+    pub fn assemble(mut self, model: &mut Description, config_name: &str) -> Result<Assembled, Vec<Problem>> {
+        self.add_embedding_and_head(model);
+        self.add_other_roles(model);
+
+        let mut quantizers = Quantizers::new();
+        // A module that could not be read would seem to have float weights, and cause misleading errors here.
+        if self.checkpoint_errors.is_empty() {
+            match self.form.quantizers(model, self.locate) {
+                Ok(configured) => quantizers = configured,
+                Err(error) => self.checkpoint_errors.push(error),
+            }
+        }
+        let leftovers = self.form.into_leftovers();
+        let problems =
+            summarize(TensorOwner::Checkpoint { config_name }, self.checkpoint_errors, leftovers.unused);
+        if !problems.is_empty() {
+            return Err(problems);
+        }
+        let unused = self.adapters.into_iter().flat_map(Lora::into_unused_names).collect();
+        let problems = summarize(TensorOwner::Adapter, self.adapter_errors, unused);
+        if !problems.is_empty() {
+            return Err(problems);
+        }
+        Ok(Assembled {
+            tensors: self.tensors,
+            extra_biases: leftovers.extra_biases,
+            redundant_head: self.redundant_head,
+            quantizers,
+            has_unread_scales: leftovers.has_unread_scales,
+        })
+    }
+
+    fn add_other_roles(&mut self, model: &Description) {
+        let mut visited_tensors = HashSet::new();
         for role in model.roles().filter(|role| !matches!(role, Role::Embedding | Role::Head)) {
-            let place = (layout.locate)(model, role);
-            if seen.insert(place.tensor.clone()) {
-                let (base, saved) = (self.base(model, role, &place), self.saved(&place));
-                let tensor = saved.and_then(|saved| self.fitting(saved, &place)).or(base);
-                layout.tensors.extend(
-                    tensor.and_then(|tensor| Some((place.tensor.clone(), self.merge(&place, tensor)?))),
-                );
+            let location = (self.locate)(model, role);
+            // Several roles may lie in one fused tensor.
+            if !visited_tensors.insert(location.tensor.clone()) {
+                continue;
+            }
+            let base = self.take_base(model, role, &location);
+            let saved = self.take_saved(&location);
+            let tensor = self.check_saved(saved, &location).tensor.or(base);
+            if let Some(merged) = self.merge_loras(&location, tensor) {
+                self.tensors.insert(location.tensor, merged);
             }
         }
-        // A module that could not be read would seem to have float weights.
-        if self.flaws[0].is_empty() {
-            match self.form.quantizers(model, layout.locate) {
-                Ok(quantizers) => layout.quantizers = quantizers,
-                Err(flaw) => self.flaws[0].push(flaw),
-            }
-        }
-        let rest = self.form.finish();
-        layout.zeros = rest.zeros;
-        if !layout.quantizers.is_empty() {
-            layout.warnings.push(
-                "the engine leaves out the checkpoint's rounding of activations; the gate measures what that changes"
-                    .into(),
-            );
-        }
-        if rest.has_unread_scales {
-            layout.warnings.push(
-                "the checkpoint's rounding of activations is not applied: only its weights are read".into(),
-            );
-        }
-        let [own, adapters] = self.flaws;
-        let mismatch = format!("check that {source} belongs to these weights");
-        let mut problems = explain("checkpoint", own, rest.unused, source, &mismatch);
-        if problems.is_empty() {
-            let unused = self.adapters.into_iter().flat_map(Lora::unused).collect();
-            problems =
-                explain("adapter", adapters, unused, "the model", "check that it was trained on this model");
-        }
-        if problems.is_empty() { Ok(()) } else { Err(problems) }
     }
 
-    fn base(&mut self, model: &Description, role: Role, place: &Place) -> Option<Shared> {
-        self.form.take(model, role, place).map_err(|flaw| self.flaws[0].push(flaw)).ok()
-    }
-
-    fn saved(&mut self, place: &Place) -> Option<Saved> {
-        let mut all: Vec<Saved> =
-            self.adapters.iter_mut().filter_map(|lora| lora.take_saved(&place.tensor)).collect();
-        if all.len() > 1 {
-            self.flaws[1]
-                .push(Flaw::Unreadable(format!("`{}`, which two adapters would replace", place.tensor)));
-        }
-        all.pop()
-    }
-
-    fn fitting(&mut self, Saved { stored, .. }: Saved, place: &Place) -> Option<Shared> {
-        let stored = if place.transposed { stored.flipped() } else { stored };
-        if stored.shape == place.shape && stored.is_float() {
-            return Some(Arc::new(stored));
-        }
-        self.flaws[1].push(Flaw::shape(&place.tensor, &stored.shape, &place.shape));
-        None
-    }
-
-    fn merge(&mut self, place: &Place, base: Shared) -> Option<Shared> {
-        let merged = self.adapters.iter_mut().try_fold(base, |tensor, lora| lora.merge(place, tensor));
-        merged.map_err(|flaw| self.flaws[1].push(flaw)).ok()
-    }
-
-    fn patch(&mut self, place: &Place, base: Shared) -> Option<Shared> {
-        let patched = self.adapters.iter_mut().try_fold(base, |tensor, lora| {
-            Ok(lora.take_rows(place)?.into_iter().fold(tensor, adapter::patch))
-        });
-        patched.map_err(|flaw| self.flaws[1].push(flaw)).ok()
-    }
-
-    /// Embedding and head. An adapter may give them more or fewer rows, and may part them where they were one.
-    fn ends(&mut self, layout: &mut Layout) {
-        let (model, locate) = (&mut layout.description, layout.locate);
+    /// An adapter may resize the embedding and the head, and may untie them.
+    fn add_embedding_and_head(&mut self, model: &mut Description) {
         let has_head = model.embedding.is_none();
-        let places = |model: &Description| [Role::Embedding, Role::Head].map(|role| locate(model, role));
-        let [first, last] = places(model);
+        let embedding_location = (self.locate)(model, Role::Embedding);
+        let head_location = (self.locate)(model, Role::Head);
+
         if model.tied_head {
-            self.form.drop_alias(&last, &first);
+            self.form.drop_alias(&head_location, &embedding_location);
         }
-        let embedding = self.base(model, Role::Embedding, &first);
-        let head = (has_head && (!model.tied_head || self.form.offers(&last)))
-            .then(|| self.base(model, Role::Head, &last));
-        // A stored head wins over tying, as in transformers: where the two are equal, nothing changes.
-        let head = if model.tied_head && model.gguf.ties_head {
-            layout.idle_head = head.flatten();
-            None
+        let mut base = EmbeddingAndHead {
+            embedding: self.take_base(model, Role::Embedding, &embedding_location),
+            head: None,
+        };
+        // A stored head wins over tying, as in transformers. Where the two are equal, that changes nothing.
+        let mut has_separate_head = has_head && (!model.tied_head || self.form.has_module(&head_location));
+        if has_separate_head {
+            base.head = self.take_base(model, Role::Head, &head_location);
+        }
+        if model.tied_head && model.gguf.ties_head {
+            self.redundant_head = base.head.take();
+            has_separate_head = false;
+        }
+
+        let embedding_adapters: Vec<&Lora> =
+            self.adapters.iter().filter(|lora| lora.changes_module_of(&embedding_location.tensor)).collect();
+        let adapters_keep_tied = embedding_adapters.iter().all(|lora| lora.keeps_tied());
+        let adapters_change_both = adapters_keep_tied && !embedding_adapters.is_empty();
+
+        let saved_embedding = self.take_saved(&embedding_location);
+        let saved_head = if has_head { self.take_saved(&head_location) } else { None };
+        let saved_rows =
+            saved_embedding.iter().chain(&saved_head).find_map(|saved| saved.stored.shape.first().copied());
+        let is_resized = saved_rows.is_some_and(|rows| rows != model.vocabulary);
+        if is_resized {
+            base = EmbeddingAndHead { embedding: None, head: None };
+        }
+        model.vocabulary = saved_rows.unwrap_or(model.vocabulary).clamp(1, MAX_WIDTH);
+        // The locations' shapes follow the new vocabulary.
+        let embedding_location = (self.locate)(model, Role::Embedding);
+        let head_location = (self.locate)(model, Role::Head);
+        let new_embedding = self.check_saved(saved_embedding, &embedding_location);
+        let new_head = self.check_saved(saved_head, &head_location);
+        let EmbeddingAndHead { embedding, mut head } = if has_separate_head {
+            EmbeddingAndHead {
+                embedding: new_embedding.tensor.or(base.embedding),
+                head: new_head.tensor.or(base.head),
+            }
         } else {
-            head
+            replace_tied(base.embedding, new_embedding, new_head, adapters_keep_tied)
         };
-        let stay_tied = self.adapters.iter().all(|lora| lora.keeps_tied() || !lora.touches(&first.tensor));
 
-        let is_tying = stay_tied && self.adapters.iter().any(|lora| lora.touches(&first.tensor));
+        let starts_tied = is_same_tensor(&embedding, &head);
+        let embedding = self.replace_token_rows(&embedding_location, embedding);
+        if !has_head {
+            head = None;
+        } else if starts_tied {
+            head = embedding.clone();
+        }
+        let head = self.merge_loras(&head_location, head);
+        let head = self.replace_token_rows(&head_location, head);
+        let merged_embedding = self.merge_loras(&embedding_location, embedding.clone());
 
-        let saved = [self.saved(&first), has_head.then(|| self.saved(&last)).flatten()];
-        let rows = saved.iter().flatten().find_map(|saved| saved.stored.shape.first().copied());
-        let is_resized = rows.is_some_and(|rows| rows != model.vocabulary);
-        model.vocabulary = rows.unwrap_or(model.vocabulary).clamp(1, MAX_WIDTH);
-        let [first, last] = places(model);
-        let [(is_own, own_embedding), (is_own_head, own_head)] =
-            [(&first, 0), (&last, 1)].map(|(place, index)| {
-                let saved = saved[index].clone();
-                (
-                    saved.as_ref().is_some_and(|saved| saved.is_copy),
-                    saved.and_then(|saved| self.fitting(saved, place)),
-                )
-            });
-        let (embedding, head) =
-            (embedding.filter(|_| !is_resized), head.map(|head| head.filter(|_| !is_resized)));
-        let (embedding, head) = match head {
-            Some(head) => (own_embedding.or(embedding), own_head.or(head)),
-            // One tensor serves both, unless an adapter has a copy for one of them.
-            None => {
-                let shared = own_embedding.clone().filter(|_| !is_own || stay_tied);
-                let shared = shared.or(own_head.clone().filter(|_| !is_own_head)).or(embedding);
-                let head = own_head.filter(|_| is_own_head && !(is_own && stay_tied));
-                (own_embedding.filter(|_| is_own).or(shared.clone()), head.or(shared))
-            }
-        };
-        let is_one = embedding.as_ref().zip(head.as_ref()).is_some_and(|(a, b)| Arc::ptr_eq(a, b));
-        let embedding = embedding.and_then(|tensor| self.patch(&first, tensor));
-        let head = if is_one { embedding.clone() } else { head }.filter(|_| has_head);
-        let head =
-            head.and_then(|tensor| self.merge(&last, tensor)).and_then(|tensor| self.patch(&last, tensor));
-        let merged = embedding.clone().and_then(|tensor| self.merge(&first, tensor));
-        let same = |a: &Option<Shared>, b: &Option<Shared>| {
-            a.as_ref().zip(b.as_ref()).is_some_and(|(a, b)| Arc::ptr_eq(a, b))
-        };
-        model.tied_head = same(&merged, &head) || (is_one && is_tying);
-        // peft saves the same change once more for the head.
-        if model.tied_head && !same(&merged, &head) && !same(&embedding, &head) {
-            layout.idle_head = head.clone();
+        let is_still_shared = is_same_tensor(&merged_embedding, &head);
+        model.tied_head = is_still_shared || (starts_tied && adapters_change_both);
+        // peft saves the embedding's change once more for the head. The two are compared when the weights are read.
+        if model.tied_head && !is_still_shared && !is_same_tensor(&embedding, &head) {
+            self.redundant_head = head.clone();
         }
-        for (place, tensor, is_wanted) in [(first, merged, true), (last, head, has_head && !model.tied_head)]
-        {
-            match tensor.filter(|_| is_wanted) {
-                Some(tensor) => _ = layout.tensors.insert(place.tensor, tensor),
-                None if is_wanted && is_resized => {
-                    self.flaws[1].push(Flaw::Missing(format!("`{}` of {:?}", place.tensor, place.shape)))
-                }
-                None => {}
-            }
+        self.add_vocabulary_tensor(embedding_location, merged_embedding, is_resized);
+        if has_head && !model.tied_head {
+            self.add_vocabulary_tensor(head_location, head, is_resized);
         }
+    }
+
+    /// Adds the embedding or the head. An adapter that resizes the vocabulary must bring both.
+    fn add_vocabulary_tensor(&mut self, location: Place, tensor: Option<SharedTensor>, is_resized: bool) {
+        if let Some(tensor) = tensor {
+            self.tensors.insert(location.tensor, tensor);
+        } else if is_resized {
+            self.adapter_errors
+                .push(TensorError::Missing(format!("`{}` of {:?}", location.tensor, location.shape)));
+        }
+    }
+
+    fn take_base(&mut self, model: &Description, role: Role, location: &Place) -> Option<SharedTensor> {
+        record_error(self.form.take(model, role, location), &mut self.checkpoint_errors)
+    }
+
+    /// Takes the whole tensor that an adapter brings for this location. At most one adapter may.
+    fn take_saved(&mut self, location: &Place) -> Option<SavedTensor> {
+        let name = &location.tensor;
+        let mut saved: Vec<SavedTensor> =
+            self.adapters.iter_mut().filter_map(|lora| lora.take_saved(name)).collect();
+        if saved.len() > 1 {
+            self.adapter_errors
+                .push(TensorError::Unreadable(format!("`{name}`, which two adapters would replace")));
+        }
+        saved.pop()
+    }
+
+    /// Checks that an adapter's tensor is of floats and has the location's shape.
+    fn check_saved(&mut self, saved: Option<SavedTensor>, location: &Place) -> Replacement {
+        let Some(SavedTensor { stored, is_copy }) = saved else { return Replacement::default() };
+        let stored = if location.transposed { stored.flipped() } else { stored };
+        if stored.shape != location.shape || !stored.is_float() {
+            self.adapter_errors.push(TensorError::wrong_shape(
+                &location.tensor,
+                &stored.shape,
+                &location.shape,
+            ));
+            return Replacement { tensor: None, is_copy };
+        }
+        Replacement { tensor: Some(Arc::new(stored)), is_copy }
+    }
+
+    fn merge_loras(&mut self, location: &Place, base: Option<SharedTensor>) -> Option<SharedTensor> {
+        let mut tensor = base?;
+        for lora in &mut self.adapters {
+            tensor = record_error(lora.merge(location, tensor), &mut self.adapter_errors)?;
+        }
+        Some(tensor)
+    }
+
+    fn replace_token_rows(&mut self, location: &Place, base: Option<SharedTensor>) -> Option<SharedTensor> {
+        let mut tensor = base?;
+        for lora in &mut self.adapters {
+            tensor = record_error(lora.replace_token_rows(location, tensor), &mut self.adapter_errors)?;
+        }
+        Some(tensor)
     }
 }
 
-fn explain(who: &str, flaws: Vec<Flaw>, unused: Vec<String>, source: &str, mismatch: &str) -> Vec<Problem> {
-    let mut found: [Vec<String>; 3] = Default::default();
-    for flaw in flaws {
-        match flaw {
-            Flaw::Missing(what) => found[0].push(what),
-            Flaw::Misshapen(what) => found[1].push(what),
-            Flaw::Unreadable(what) => found[2].push(what),
-        }
+/// Applies replacements to a tied pair. One tensor serves both, unless an adapter has a separate copy for one of them.
+fn replace_tied(
+    base: Option<SharedTensor>,
+    embedding: Replacement,
+    head: Replacement,
+    adapters_keep_tied: bool,
+) -> EmbeddingAndHead {
+    let mut shared = base;
+    if head.tensor.is_some() && !head.is_copy {
+        shared = head.tensor.clone();
     }
-    let [missing, misshapen, unreadable] = found;
-    // The other parts of a tensor that was refused are no news.
-    let unused = unused
-        .iter()
-        .filter(|_| misshapen.is_empty() && unreadable.is_empty())
-        .map(|name| format!("`{name:.200}`"))
-        .collect();
-    let lacks = match missing.iter().any(|name| name.contains("lm_head")) && who == "checkpoint" {
-        true => "check that no shard is missing; without `lm_head.weight`, config.json needs `tie_word_embeddings: true`".into(),
-        false => format!("check that no file is missing, and {mismatch}"),
-    };
-    [
-        (missing, format!("the {who} lacks tensors"), lacks),
-        (
-            misshapen,
-            format!("tensors of the {who} do not have the shape that {source} gives"),
-            mismatch.into(),
-        ),
-        (
-            unreadable,
-            format!("tensors of the {who} cannot be read"),
-            "docs/models.md lists the forms that are read".into(),
-        ),
-        (unused, format!("the {who} has tensors that the architecture would not use"), mismatch.into()),
-    ]
-    .into_iter()
-    .filter(|(found, ..)| !found.is_empty())
-    .map(|(found, what, hint)| Problem::new(format!("{what}: {}", examples(&found)), hint))
-    .collect()
+    if embedding.tensor.is_some() && (!embedding.is_copy || adapters_keep_tied) {
+        shared = embedding.tensor.clone();
+    }
+    let head_is_separate = head.is_copy && !(embedding.is_copy && adapters_keep_tied);
+    EmbeddingAndHead {
+        embedding: if embedding.is_copy { embedding.tensor.or(shared.clone()) } else { shared.clone() },
+        head: if head_is_separate { head.tensor.or(shared) } else { shared },
+    }
 }
 
-fn examples(found: &[String]) -> String {
-    match found.split_at(found.len().min(EXAMPLES)) {
-        (shown, []) => shown.join(", "),
-        (shown, rest) => format!("{}, and {} more", shown.join(", "), rest.len()),
-    }
+fn is_same_tensor(first: &Option<SharedTensor>, second: &Option<SharedTensor>) -> bool {
+    matches!((first, second), (Some(first), Some(second)) if Arc::ptr_eq(first, second))
+}
+
+fn record_error(
+    result: Result<SharedTensor, TensorError>,
+    errors: &mut Vec<TensorError>,
+) -> Option<SharedTensor> {
+    result.map_err(|error| errors.push(error)).ok()
 }

@@ -1,175 +1,172 @@
-//! Matches a config with the tensors on offer. Needs no weights.
+//! Matches a config with the tensors that a checkpoint has. This needs only headers, and no weights.
 
 mod assembly;
+mod describe;
+mod errors;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use serde_json::{Map, Value};
 
-use self::assembly::Assembly;
-use crate::adapter::{self, Lora};
+use self::assembly::{Assembled, Assembler};
+use self::describe::describe;
+use crate::adapter::{Lora, SOFT_PROMPT_TENSOR, read_soft_prompt};
 use crate::config::Config;
-use crate::embedding;
-use crate::family::{self, Family, Locate, Place};
+use crate::family::{Family, Locate, Place};
 use crate::files::MODULES;
 use crate::form::{self, Form};
-use crate::tensor::{Shared, Stored};
-use crate::{Changes, Description, Embedding, Error, Files, Header, Problem, Quantizers, Role, Storage};
+use crate::tensor::{SharedTensor, Stored};
+use crate::{Changes, Description, Embedding, Files, Parts, Problem, Quantizers, Role, Storage, embedding};
 
-const SOFT_PROMPT: &str = "prompt_embeddings";
-/// Far more than any real model has, and few enough to list.
-const MAX_ROLES: usize = 1 << 17;
+const MAX_SOFT_PROMPT_VECTORS: usize = 1024;
+/// This many roles are enough to tell a family's naming schemes apart.
+const NAMING_SAMPLE_ROLES: usize = 64;
 
-/// A checkpoint or an adapter, as far as a plan knows it.
-#[derive(Clone, Default)]
-pub struct Parts {
-    /// At least those that are not weights.
-    pub files: Files,
-    pub headers: Vec<Header>,
-}
-
+/// A model's description, with the tensor for each of its roles.
+// RENAME: ModelLayout
 pub struct Layout {
     pub description: Description,
-    /// What the engine will do otherwise than the checkpoint asks.
+    /// The ways in which the engine will differ from what the checkpoint asks for.
     pub warnings: Vec<String>,
-    /// The contents of `config.json` or of what stands for it, with the overrides.
+    /// The contents of `config.json` or of its equivalent, with the spec's overrides.
     pub config: Map<String, Value>,
     locate: Locate,
-    tensors: HashMap<String, Shared>,
-    /// Tensors that are left out, and so must be zero.
-    pub(crate) zeros: Vec<(String, Stored)>,
+    /// The tensors by their names in [`TensorLocation::tensor`].
+    tensors: HashMap<String, SharedTensor>,
+    /// Biases that are left out, and so must be zero.
+    pub(crate) extra_biases: Vec<(String, Stored)>,
     /// A stored head that is left out, and so must equal the embedding.
-    pub(crate) idle_head: Option<Shared>,
+    pub(crate) redundant_head: Option<SharedTensor>,
     pub(crate) quantizers: Quantizers,
 }
 
-impl From<Error> for Vec<Problem> {
-    fn from(error: Error) -> Self {
-        match error {
-            Error::Problem(problem) => vec![problem],
-            Error::Io { .. } => vec![Problem::new(error.to_string(), "check the file and its permissions")],
-        }
-    }
-}
-
 impl Layout {
-    pub fn of(parts: &Parts, changes: &Changes<&Parts>) -> Result<Self, Vec<Problem>> {
-        let mut values = form::config(parts)?;
-        let config = Config::new(values.clone(), &changes.overrides, changes.long_context);
-        values.extend(changes.overrides.clone());
-        let source = config.name();
-        let (family, mut description, mut problems) = describe(config)?;
-        if description.embedding.is_none() && embedding::has_pooling(&parts.files)? {
-            let message = format!(
-                "{MODULES}: this is an embedding model, but a {} model is compiled only to generate text",
-                family.model_type
-            );
-            return Err(vec![Problem::new(message, "name a ready GGUF of it in `model.file`")]);
-        }
-        let form = form::of(parts, family).map_err(|error| problems.extend(Vec::from(error)));
-        let (Ok(form), true) = (form, problems.is_empty()) else { return Err(problems) };
-        let mut warnings = Vec::new();
-        if description.embedding.is_some() {
-            description.embedding = Some(Embedding::load(&parts.files)?);
-        }
-        match (description.embedding.is_some(), parts.files.0.contains_key(MODULES)) {
-            (true, false) => {
-                warnings.push(format!("there is no {MODULES}, so a text's vector is the mean of its tokens'"))
+    /// Reads the config, finds every role's tensor and applies the changes. On failure it lists all problems it found.
+    // RENAME: resolve
+    pub fn of(checkpoint: &Parts, changes: &Changes<&Parts>) -> Result<Self, Vec<Problem>> {
+        let mut config_values = form::read_config(checkpoint)?;
+        let mut config = Config::new(config_values.clone(), &changes.overrides, changes.long_context);
+        config_values.extend(changes.overrides.clone());
+        let config_name = config.display_name();
+
+        let (family, mut description) = describe(&mut config)?;
+        refuse_decoder_with_pooling(&description, &checkpoint.files)?;
+        let mut problems = config.problems;
+        let form = match form::detect(checkpoint, family) {
+            Ok(form) if problems.is_empty() => form,
+            Ok(_) => return Err(problems),
+            Err(error) => {
+                problems.extend(Vec::from(error));
+                return Err(problems);
             }
-            (false, true) => warnings
-                .push(format!("{MODULES} is not applied: a {} model generates text", family.model_type)),
-            _ => {}
+        };
+        if description.embedding.is_some() {
+            description.embedding = Some(Embedding::load(&checkpoint.files)?);
+        }
+        let mut adapters = Vec::new();
+        for (adapter, scale) in &changes.lora {
+            adapters.push(Lora::new(adapter, *scale, family)?);
         }
 
-        let adapters = changes.lora.iter().map(|(parts, scale)| Lora::new(parts, *scale, family));
-        let (adapters, locate) = (adapters.collect::<Result<_, _>>()?, naming(family, &description, &*form));
+        let locate = best_naming(family, &description, &*form);
+        let assembled = Assembler::new(form, adapters, locate).assemble(&mut description, &config_name)?;
         let mut layout = Self {
+            warnings: warnings(&description, &checkpoint.files, &assembled),
             description,
-            warnings,
-            config: values,
+            config: config_values,
             locate,
-            tensors: HashMap::new(),
-            zeros: Vec::new(),
-            idle_head: None,
-            quantizers: Quantizers::new(),
+            tensors: assembled.tensors,
+            extra_biases: assembled.extra_biases,
+            redundant_head: assembled.redundant_head,
+            quantizers: assembled.quantizers,
         };
-        Assembly::new(form, adapters).run(&mut layout, &source)?;
         if layout.description.gguf.ties_head && !layout.description.tied_head {
-            return Err(vec![layout.untied()]);
+            return Err(vec![layout.untied_head_problem()]);
         }
-        if let Some(parts) = changes.prompt_tuning {
-            layout.add_soft_prompt(adapter::soft_prompt(parts, layout.description.hidden)?)?;
+        if let Some(adapter) = changes.prompt_tuning {
+            layout.add_soft_prompt(read_soft_prompt(adapter, layout.description.hidden)?)?;
         }
         Ok(layout)
     }
 
-    /// Whether the adapter fits, and is no more than a product beside some of the layers' matrices.
+    /// Checks that an adapter can be served without merging: it fits, and has only plain LoRA on the layers' matrices.
     pub fn check_unmerged(
-        parts: &Parts,
+        checkpoint: &Parts,
         changes: Changes<&Parts>,
         adapter: &Parts,
     ) -> Result<(), Vec<Problem>> {
-        let refuse = |name: &str| {
+        let cannot_stay_unmerged = |name: &str| {
             let message = format!(
                 "`{name:.200}` cannot stay unmerged: only plain LoRA on the layers' own matrices can"
             );
-            Err(vec![Problem::new(message, "merge it with `model.lora`, in a job of its own")])
+            vec![Problem::new(message, "merge it with `model.lora`, in a job of its own")]
         };
-        let layout = Self::of(parts, &Changes { lora: vec![(adapter, 1.0)], ..changes })?;
-        let mut names = adapter.headers.iter().flat_map(|header| &header.tensors).map(|(name, _)| name);
-        if let Some(name) =
-            names.find(|name| !name.ends_with(".lora_A.weight") && !name.ends_with(".lora_B.weight"))
-        {
-            return refuse(name);
+        let layout = Self::of(checkpoint, &Changes { lora: vec![(adapter, 1.0)], ..changes })?;
+        for (name, _) in adapter.tensors() {
+            if !name.ends_with(".lora_A.weight") && !name.ends_with(".lora_B.weight") {
+                return Err(cannot_stay_unmerged(name));
+            }
         }
-        let mut others = layout.description.roles().filter(|role| !matches!(role, Role::Weight { .. }));
-        others
-            .find(|role| layout.tensor(*role).1.low_rank().is_some())
-            .map_or(Ok(()), |role| refuse(&layout.name(role)))
+        for role in layout.description.roles().filter(|role| !matches!(role, Role::Weight { .. })) {
+            let (location, tensor) = layout.find(role);
+            if tensor.lora_update().is_some() {
+                return Err(cannot_stay_unmerged(&location.tensor));
+            }
+        }
+        Ok(())
     }
 
     fn add_soft_prompt(&mut self, vectors: Stored) -> Result<(), Vec<Problem>> {
-        let (model, count) = (&mut self.description, vectors.shape[0]);
-        let cause = if model.embedding.is_some() {
-            "an embedding model takes no soft prompt".into()
-        } else if count > (model.ignored_window().unwrap_or(model.positions) / 2).min(1024) {
-            format!("{count} vectors are more than 1024, or than half of the model's positions")
-        } else {
-            model.soft_prompt = count;
-            self.tensors.insert(SOFT_PROMPT.into(), Arc::new(vectors));
-            return Ok(());
-        };
-        Err(vec![Problem::new(format!("`model.prompt_tuning`: {cause}"), "remove the key")])
+        let refusal =
+            |cause: &str| vec![Problem::new(format!("`model.prompt_tuning`: {cause}"), "remove the key")];
+        let model = &mut self.description;
+        if model.embedding.is_some() {
+            return Err(refusal("an embedding model takes no soft prompt"));
+        }
+        let count = vectors.shape[0];
+        let usable_positions = model.ignored_window().unwrap_or(model.positions);
+        if count > MAX_SOFT_PROMPT_VECTORS || count > usable_positions / 2 {
+            return Err(refusal(&format!(
+                "{count} vectors are more than {MAX_SOFT_PROMPT_VECTORS}, or than half of the model's positions"
+            )));
+        }
+        model.soft_prompt = count;
+        self.tensors.insert(SOFT_PROMPT_TENSOR.into(), Arc::new(vectors));
+        Ok(())
     }
 
     /// The name under which a user finds the role's tensor.
     pub fn name(&self, role: Role) -> String {
-        self.tensor(role).0.tensor
+        let (location, _) = self.find(role);
+        location.tensor
     }
 
     pub fn storage(&self, role: Role) -> Storage {
-        self.tensor(role).1.storage()
+        let (_, tensor) = self.find(role);
+        tensor.storage()
     }
 
-    /// The columns that share a scale, if the role is stored as [`Storage::Integers`].
+    /// How many columns share a scale, if the role is stored as [`Storage::Integers`].
+    // RENAME: group_size
     pub fn group(&self, role: Role) -> Option<usize> {
-        self.tensor(role).1.group()
+        let (_, tensor) = self.find(role);
+        tensor.group_size()
     }
 
-    /// For one of the description's roles.
-    pub(crate) fn tensor(&self, role: Role) -> (Place, &Shared) {
-        let place = match role {
+    /// The location and the tensor of a role, which must be one of the description's.
+    pub(crate) fn find(&self, role: Role) -> (Place, &SharedTensor) {
+        let location = match role {
             Role::SoftPrompt => {
-                Place { tensor: SOFT_PROMPT.into(), ..Place::whole(&self.description, role, "") }
+                Place { tensor: SOFT_PROMPT_TENSOR.into(), ..Place::whole(&self.description, role, "") }
             }
             _ => (self.locate)(&self.description, role),
         };
-        let tensor = &self.tensors[&place.tensor];
-        (place, tensor)
+        let tensor = &self.tensors[&location.tensor];
+        (location, tensor)
     }
 
-    pub(crate) fn untied(&self) -> Problem {
+    pub(crate) fn untied_head_problem(&self) -> Problem {
         let family = self.description.family;
         Problem::new(
             format!(
@@ -180,40 +177,43 @@ impl Layout {
     }
 }
 
-impl Description {
-    /// Where `save_pretrained` of this family puts the role.
-    pub fn place(&self, role: Role) -> Place {
-        family::named(self.family).expect("a description comes from a family").namings[0](self, role)
+/// Refuses an embedding model of a family that is compiled only to generate text.
+fn refuse_decoder_with_pooling(model: &Description, files: &Files) -> Result<(), Vec<Problem>> {
+    if model.embedding.is_some() || !embedding::has_pooling(files)? {
+        return Ok(());
     }
-
-    /// For an engine, which has a config but no checkpoint.
-    pub fn of_config(config: Map<String, Value>) -> Result<Self, Vec<Problem>> {
-        let (_, description, problems) = describe(Config::new(config, &Map::new(), false))?;
-        if problems.is_empty() { Ok(description) } else { Err(problems) }
-    }
+    let family = model.family;
+    let message = format!(
+        "{MODULES}: this is an embedding model, but a {family} model is compiled only to generate text"
+    );
+    Err(vec![Problem::new(message, "name a ready GGUF of it in `model.file`")])
 }
 
-fn describe(mut config: Config) -> Result<(Family, Description, Vec<Problem>), Vec<Problem>> {
-    let family = family::of(&config).map_err(|problem| vec![problem])?;
-    let model = Description { family: family.model_type, ..(family.describe)(&mut config) };
-    family::generic::check(&mut config, &model);
-    config.refuse_unread(family.model_type);
-    let hint = "correct it";
-    if !model.heads.is_multiple_of(model.kv_heads) {
-        config.refuse(format!("{} heads do not divide into {} KV heads", model.heads, model.kv_heads), hint);
-    }
-    if let Some(experts) = model.experts.filter(|experts| experts.used > experts.count) {
-        config.refuse(format!("{} of {} experts cannot be used", experts.used, experts.count), hint);
-    }
-    if model.roles().nth(MAX_ROLES).is_some() {
-        config.refuse(format!("the model has more than the limit of {MAX_ROLES} tensors"), hint);
-    }
-    Ok((family, model, config.problems))
+/// The family's naming scheme under which the checkpoint lacks the fewest tensors.
+fn best_naming(family: Family, model: &Description, form: &dyn Form) -> Locate {
+    let count_missing = |locate: &Locate| {
+        let sample = model.roles().take(NAMING_SAMPLE_ROLES);
+        sample.filter(|role| !form.has_module(&locate(model, *role))).count()
+    };
+    family.namings.iter().copied().min_by_key(count_missing).expect("a family has a naming")
 }
 
-/// The one under which the checkpoint lacks least.
-fn naming(family: Family, model: &Description, form: &dyn Form) -> Locate {
-    let lacking =
-        |locate: &Locate| model.roles().take(64).filter(|role| !form.offers(&locate(model, *role))).count();
-    family.namings.iter().copied().min_by_key(lacking).expect("a family has a naming")
+fn warnings(model: &Description, files: &Files, assembled: &Assembled) -> Vec<String> {
+    let mut warnings = Vec::new();
+    if model.embedding.is_some() && !files.has(MODULES) {
+        warnings.push(format!("there is no {MODULES}, so a text's vector is the mean of its tokens'"));
+    }
+    if model.embedding.is_none() && files.has(MODULES) {
+        warnings.push(format!("{MODULES} is not applied: a {} model generates text", model.family));
+    }
+    if !assembled.quantizers.is_empty() {
+        let warning = "the engine leaves out the checkpoint's rounding of activations; the gate measures what that changes";
+        warnings.push(warning.into());
+    }
+    if assembled.has_unread_scales {
+        warnings.push(
+            "the checkpoint's rounding of activations is not applied: only its weights are read".into(),
+        );
+    }
+    warnings
 }

@@ -1,74 +1,91 @@
-//! A tensor that lies column by column is turned as a whole, as one row would touch all of it.
-//! The last few stay in memory for the tasks that read their other rows.
+//! Reads rows of a tensor that the file stores column by column.
+//!
+//! Reading one row would touch the whole tensor, so the whole tensor is transposed at once. The most recent ones stay
+//! in memory for the tasks that read their other rows.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
 use memmap2::MmapMut;
 
-use super::{Stored, flat};
+use super::stored::{Stored, rows_and_columns};
 use crate::{Error, Result};
 
-/// Enough for all parts of the two modules that threads may share at one time.
-const KEPT_TENSORS: usize = 12;
-/// Small tensors stay in greater numbers, as each thread may be at another.
-const KEPT_VALUES: usize = 1 << 22;
-/// The smallest tensor still takes a page.
+/// The cache always has space for this many tensors: all parts of the two modules that threads may share at one time.
+const MIN_CACHED_TENSORS: usize = 12;
+/// More tensors stay while they have no more than this many values together, since each thread may be reading another.
+const MAX_CACHED_VALUES: usize = 1 << 22;
+/// The values in a memory page, which even the smallest tensor takes.
 const PAGE_VALUES: usize = 1 << 10;
-/// Columns that are read at once.
-const BAND: usize = 32;
+/// How many columns are read from the file at once.
+const COLUMNS_PER_READ: usize = 32;
 
-/// The shard, the offset, and the shape.
-type Key = (u64, u64, (usize, usize));
-/// A mapping of its own goes back to the system. The allocator would keep freed tensors, and more with each layer.
-type Slot = Arc<Mutex<Option<Arc<MmapMut>>>>;
+#[derive(Clone, Copy, PartialEq)]
+struct CacheKey {
+    shard_id: u64,
+    offset: u64,
+    rows: usize,
+    columns: usize,
+}
 
-static RECENT: Mutex<VecDeque<(Key, Slot)>> = Mutex::new(VecDeque::new());
+/// Holds a tensor once the first thread has transposed it. Each has its own memory mapping, which goes back to the
+/// system. The allocator would keep freed tensors, and more of them with each layer.
+type CacheSlot = Arc<Mutex<Option<Arc<MmapMut>>>>;
 
-/// Fills `out` from the value with this index, row by row.
+/// The oldest entry comes first.
+static CACHE: Mutex<VecDeque<(CacheKey, CacheSlot)>> = Mutex::new(VecDeque::new());
+
+/// Fills `out` in row-major order, starting at the value with the index `first`.
 pub fn read(stored: &Stored, first: usize, out: &mut [f32]) -> Result<()> {
-    let turned = turned(stored)?;
-    out.copy_from_slice(&bytemuck::cast_slice(&turned[..])[first..][..out.len()]);
+    let mapping = cached_transpose(stored)?;
+    let values: &[f32] = bytemuck::cast_slice(&mapping[..]);
+    out.copy_from_slice(&values[first..][..out.len()]);
     Ok(())
 }
 
-fn turned(stored: &Stored) -> Result<Arc<MmapMut>> {
-    let slot = slot((stored.shard()?.number, stored.offset, flat(&stored.shape)));
+fn cached_transpose(stored: &Stored) -> Result<Arc<MmapMut>> {
+    let (rows, columns) = rows_and_columns(&stored.shape);
+    let slot = cache_slot(CacheKey { shard_id: stored.shard()?.id, offset: stored.offset, rows, columns });
     let mut slot = slot.lock().unwrap();
     match &*slot {
-        Some(values) => Ok(values.clone()),
-        None => Ok(slot.insert(Arc::new(turn(stored)?)).clone()),
+        Some(mapping) => Ok(mapping.clone()),
+        None => Ok(slot.insert(Arc::new(transpose(stored)?)).clone()),
     }
 }
 
-fn slot(key: Key) -> Slot {
-    let mut recent = RECENT.lock().unwrap();
-    if let Some((_, slot)) = recent.iter().rev().find(|(other, _)| *other == key) {
+/// Finds the slot of this key. If there is none, evicts old entries and adds an empty slot.
+fn cache_slot(key: CacheKey) -> CacheSlot {
+    let mut cache = CACHE.lock().unwrap();
+    if let Some((_, slot)) = cache.iter().rev().find(|(cached_key, _)| *cached_key == key) {
         return slot.clone();
     }
-    let values = |recent: &VecDeque<(Key, Slot)>| {
-        recent.iter().map(|((.., (a, b)), _)| PAGE_VALUES.max(a * b)).sum::<usize>()
-    };
-    while recent.len() >= KEPT_TENSORS && values(&recent) > KEPT_VALUES {
-        recent.pop_front();
+    while cache.len() >= MIN_CACHED_TENSORS && cached_values(&cache) > MAX_CACHED_VALUES {
+        cache.pop_front();
     }
-    recent.push_back((key, Slot::default()));
-    recent[recent.len() - 1].1.clone()
+    let slot = CacheSlot::default();
+    cache.push_back((key, slot.clone()));
+    slot
 }
 
-fn turn(stored: &Stored) -> Result<MmapMut> {
-    let (rows, columns) = flat(&stored.shape);
+fn cached_values(cache: &VecDeque<(CacheKey, CacheSlot)>) -> usize {
+    cache.iter().map(|(key, _)| PAGE_VALUES.max(key.rows * key.columns)).sum()
+}
+
+/// Reads the whole tensor into memory, in row-major order.
+fn transpose(stored: &Stored) -> Result<MmapMut> {
+    let (rows, columns) = rows_and_columns(&stored.shape);
     let bytes = rows * columns * size_of::<f32>();
     let mut mapping = MmapMut::map_anon(bytes).map_err(Error::io(&stored.shard()?.path))?;
-    let (turned, mut band) = (bytemuck::cast_slice_mut::<u8, f32>(&mut mapping), Vec::new());
-    for first in (0..columns).step_by(BAND) {
-        band.resize(BAND.min(columns - first) * rows, 0.0);
-        stored.decode(first * rows, &mut band)?;
-        for (row, out) in turned.chunks_mut(columns).enumerate() {
-            out[first..]
-                .iter_mut()
-                .zip(band[row..].iter().step_by(rows))
-                .for_each(|(out, value)| *out = *value);
+    let row_major = bytemuck::cast_slice_mut::<u8, f32>(&mut mapping);
+    let mut band = Vec::new();
+    for first_column in (0..columns).step_by(COLUMNS_PER_READ) {
+        band.resize(COLUMNS_PER_READ.min(columns - first_column) * rows, 0.0);
+        stored.decode(first_column * rows, &mut band)?;
+        for (row, out_row) in row_major.chunks_mut(columns).enumerate() {
+            let row_in_band = band[row..].iter().step_by(rows);
+            for (out, value) in out_row[first_column..].iter_mut().zip(row_in_band) {
+                *out = *value;
+            }
         }
     }
     Ok(mapping)

@@ -33,7 +33,7 @@ mod turns;
 
 pub use added::AddedToken;
 pub use encoder::{ChatEncoder, Encoded};
-pub(crate) use ends::config_ends;
+pub(crate) use ends::config_ends as config_end_tokens;
 pub use ends::{Ends, token_ids};
 pub use generation::GenerationConfig;
 pub(crate) use gguf::END_KEYS;
@@ -43,7 +43,7 @@ pub use nonce::Nonce;
 pub use padding::ROBERTA_PADDING;
 pub use pieces::{Alphabet, Piece, PieceKind, require_bytes};
 pub use rules::Rules;
-pub(crate) use settings::Settings;
+pub(crate) use settings::{Settings, Settings as TokenizerSettings};
 pub use template::{COMPILER, Chat, Date, Definition, Message, Render, Template};
 pub use template_files::{StoredTemplates, Templates};
 pub use tokenizer::{Foreign, Tokenizer};

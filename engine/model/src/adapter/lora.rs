@@ -1,0 +1,148 @@
+//! The tensors of one LoRA adapter, and how each is applied to a tensor of the checkpoint.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::merged::{LoraMerged, ReplacedRows};
+use super::settings::LoraSettings;
+use crate::family::{Family, Place};
+use crate::form::{TensorError, take_float};
+use crate::tensor::{LoraUpdate, SharedTensor, Stored, TensorTable, rows_and_columns};
+use crate::{Parts, Problem, Result};
+
+/// A LoRA adapter. Its tensors are taken out as they are applied, so that unused ones can be reported.
+pub struct Lora {
+    settings: LoraSettings,
+    /// The scale that the spec gives it.
+    scale: f64,
+    /// The tensors that were not applied yet, by their canonical names.
+    table: TensorTable,
+    /// Maps each module's canonical name to its name in the adapter, which the adapter's patterns are written for.
+    adapter_names: BTreeMap<String, String>,
+}
+
+/// A whole tensor that an adapter brings in place of the checkpoint's.
+pub struct SavedTensor {
+    pub stored: Stored,
+    /// Whether `modules_to_save` made it a separate copy, which its module has alone even if embedding and head were tied.
+    pub is_copy: bool,
+}
+
+impl Lora {
+    pub fn new(adapter: &Parts, scale: f64, family: Family) -> Result<Self> {
+        let mut table = TensorTable::new();
+        let mut adapter_names = BTreeMap::new();
+        for (stored_name, stored) in adapter.tensors() {
+            let name = without_peft_wrappers(stored_name);
+            let Some(canonical_name) = (family.canonical_name)(&name) else { continue };
+            if let Some((canonical_module, _)) = canonical_name.split_once(".lora_")
+                && let Some((module, _)) = name.split_once(".lora_")
+            {
+                adapter_names.insert(canonical_module.to_owned(), module.to_owned());
+            }
+            table.insert(canonical_name, stored.clone());
+        }
+        if table.is_empty() {
+            let message = "the adapter has no tensor that the model would use";
+            return Err(Problem::new(message, "check how it was saved").into());
+        }
+        let settings = LoraSettings::load(&adapter.files)?;
+        for module in adapter_names.values() {
+            settings.require_target(module)?;
+        }
+        Ok(Self { settings, scale, table, adapter_names })
+    }
+
+    /// Whether it was trained with the embedding and the head staying tied.
+    pub fn keeps_tied(&self) -> bool {
+        self.settings.ensure_weight_tying
+    }
+
+    /// Whether it has any tensor left for the module of this tensor.
+    pub fn changes_module_of(&self, tensor: &str) -> bool {
+        let prefix = format!("{}.", module_of(tensor));
+        let next_in_order = self.table.range(prefix.clone()..).next();
+        next_in_order.is_some_and(|(name, _)| name.starts_with(&prefix))
+    }
+
+    /// Takes the adapter's replacement for a tensor: a trained one, or else the base weights that it saved.
+    pub fn take_saved(&mut self, tensor: &str) -> Option<SavedTensor> {
+        let (module, field) = tensor.rsplit_once('.')?;
+        let saved_base = self.table.remove(&format!("{module}.base_layer.{field}"));
+        match self.table.remove(tensor) {
+            Some(stored) => Some(SavedTensor { stored, is_copy: self.settings.is_module_to_save(module) }),
+            None => Some(SavedTensor { stored: saved_base?, is_copy: false }),
+        }
+    }
+
+    /// Replaces the rows of the tokens that the adapter trained, if it has any for this tensor.
+    pub fn replace_token_rows(
+        &mut self,
+        location: &Place,
+        base: SharedTensor,
+    ) -> Result<SharedTensor, TensorError> {
+        let module = module_of(&location.tensor);
+        let name = format!("{module}.trainable_tokens_delta");
+        if !self.table.contains_key(&name) {
+            return Ok(base);
+        }
+        let (vocabulary, columns) = rows_and_columns(&location.shape);
+        let token_ids = self.settings.trained_token_ids(module);
+        if let Some(id) = token_ids.iter().find(|id| **id >= vocabulary) {
+            return Err(TensorError::WrongShape(format!(
+                "`{name}` is for the token {id}, and the model has {vocabulary}"
+            )));
+        }
+        let rows = take_float(&mut self.table, &name, Some(&[token_ids.len(), columns]))?;
+        Ok(Arc::new(ReplacedRows { base, token_ids, rows }))
+    }
+
+    /// Merges the adapter's low-rank update into a matrix, if it has one for it.
+    pub fn merge(&mut self, location: &Place, base: SharedTensor) -> Result<SharedTensor, TensorError> {
+        let module = module_of(&location.tensor);
+        let [rows, columns] = location.shape[..] else { return Ok(base) };
+        let Some(adapter_name) = self.adapter_names.get(module) else { return Ok(base) };
+        let rank = self.settings.rank(adapter_name);
+        let scale = (self.settings.scale(adapter_name) * self.scale) as f32;
+
+        let is_embedding = self.table.contains_key(&format!("{module}.lora_embedding_A"));
+        let mut take =
+            |field, shape: &[usize]| take_float(&mut self.table, &format!("{module}.{field}"), Some(shape));
+        // Both factors are taken before either can fail, so that the second is not also reported as unused.
+        let update = if is_embedding {
+            let left = take("lora_embedding_A", &[rank, rows]);
+            let right = take("lora_embedding_B", &[columns, rank]);
+            LoraUpdate { left: left?.flipped(), right: right?.flipped(), scale }
+        } else {
+            let left = take("lora_B.weight", &[rows, rank]);
+            let right = take("lora_A.weight", &[rank, columns]);
+            LoraUpdate { left: left?, right: right?, scale }
+        };
+        let mut magnitudes = None;
+        if self.settings.use_dora {
+            if is_embedding {
+                return Err(TensorError::Unreadable(format!("DoRA on the embedding `{module}`")));
+            }
+            magnitudes = Some(take("lora_magnitude_vector", &[rows])?);
+        }
+        Ok(Arc::new(LoraMerged { base, update, magnitudes }))
+    }
+
+    pub fn into_unused_names(self) -> impl Iterator<Item = String> {
+        self.table.into_keys()
+    }
+}
+
+fn module_of(tensor: &str) -> &str {
+    tensor.rsplit_once('.').map_or(tensor, |(module, _)| module)
+}
+
+/// Takes the wrappers that `peft` puts around a module out of a tensor's name.
+fn without_peft_wrappers(name: &str) -> String {
+    name.strip_prefix("base_model.model.")
+        .unwrap_or(name)
+        .replace(".token_adapter.", ".")
+        .replace(".original_module.", ".base_layer.")
+        .replace(".modules_to_save.", ".")
+        .replace("magnitude_vector.weight", "magnitude_vector")
+}

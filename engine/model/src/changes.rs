@@ -1,0 +1,52 @@
+//! The changes that a spec makes to a checkpoint: overrides of its config, and adapters.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+/// What a spec changes in a checkpoint. `T` stands for an adapter: its source, its files or its metadata.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+// RENAME: ModelChanges
+pub struct Changes<T> {
+    /// Values that replace those of `config.json`.
+    pub overrides: Map<String, Value>,
+    /// Each LoRA with its scale, in the order of merging.
+    pub lora: Vec<(T, f64)>,
+    pub prompt_tuning: Option<T>,
+    /// Whether texts may be longer than LongRoPE's original length, so that its long factors are needed too.
+    pub long_context: bool,
+}
+
+impl<T> Default for Changes<T> {
+    fn default() -> Self {
+        Self { overrides: Map::new(), lora: Vec::new(), prompt_tuning: None, long_context: false }
+    }
+}
+
+impl<T> Changes<T> {
+    pub fn is_empty(&self) -> bool {
+        self.overrides.is_empty() && self.adapters().next().is_none() && !self.long_context
+    }
+
+    /// The LoRAs in order, and then the soft prompt.
+    pub fn adapters(&self) -> impl Iterator<Item = &T> {
+        self.lora.iter().map(|(adapter, _)| adapter).chain(&self.prompt_tuning)
+    }
+
+    pub fn adapters_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        self.lora.iter_mut().map(|(adapter, _)| adapter).chain(&mut self.prompt_tuning)
+    }
+
+    /// The same changes with other values in place of [`Self::adapters`], given in the same order.
+    // RENAME: with_adapters
+    pub fn with<U>(&self, adapters: impl IntoIterator<Item = U>) -> Changes<U> {
+        let mut adapters = adapters.into_iter();
+        let lora =
+            self.lora.iter().zip(adapters.by_ref()).map(|((_, scale), adapter)| (adapter, *scale)).collect();
+        Changes {
+            overrides: self.overrides.clone(),
+            lora,
+            prompt_tuning: adapters.next(),
+            long_context: self.long_context,
+        }
+    }
+}

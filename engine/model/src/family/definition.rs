@@ -1,0 +1,31 @@
+//! What each model family must define.
+
+use super::location::Place;
+use crate::config::Config;
+use crate::{Description, Role};
+
+/// A naming scheme: it tells where a checkpoint has the tensor for a role.
+pub type Locate = fn(&Description, Role) -> Place;
+
+/// The models that share a `model_type` in `config.json`.
+#[derive(Clone, Copy)]
+pub struct Family {
+    pub model_type: &'static str,
+    /// Reads the config, and records its problems in it.
+    pub describe: fn(&mut Config) -> Description,
+    /// Every way in which checkpoints name the tensors. The first is that of `save_pretrained`.
+    pub namings: &'static [Locate],
+    /// Turns a stored tensor's name into the form that `namings` use, or gives `None` for a tensor that plays no part.
+    pub canonical_name: fn(&str) -> Option<String>,
+}
+
+impl Family {
+    /// A family whose stored names are canonical already.
+    pub(super) const fn new(
+        model_type: &'static str,
+        describe: fn(&mut Config) -> Description,
+        namings: &'static [Locate],
+    ) -> Self {
+        Self { model_type, describe, namings, canonical_name: |name| Some(name.into()) }
+    }
+}

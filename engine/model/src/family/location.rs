@@ -1,0 +1,83 @@
+//! Where in a checkpoint's tensors a role lies.
+
+use std::fmt::Display;
+
+use crate::tensor::RowRun;
+use crate::{Description, Part, Role};
+
+/// The rows of one stored tensor that make up a role. A vector's values count as its rows.
+// RENAME: TensorLocation
+pub struct Place {
+    /// The name of the stored tensor.
+    pub tensor: String,
+    /// The shape of the whole stored tensor, with the outputs first.
+    pub shape: Vec<usize>,
+    pub first_row: usize,
+    /// This is set if the role's rows alternate with those of other roles.
+    pub runs: Option<InterleavedRuns>,
+    /// Whether the tensor is stored as inputs by outputs.
+    pub transposed: bool,
+    /// This is added to each stored value.
+    pub offset: f32,
+}
+
+/// Runs of `length` consecutive rows, which start `stride` rows apart.
+#[derive(Clone, Copy)]
+pub struct InterleavedRuns {
+    pub length: usize,
+    pub stride: usize,
+}
+
+impl Place {
+    /// All of a module's weight, or of its bias.
+    pub fn whole(model: &Description, role: Role, module: impl Display) -> Self {
+        let (rows, columns) = model.shape(role);
+        Self {
+            tensor: format!("{module}.{}", if role.is_bias() { "bias" } else { "weight" }),
+            shape: if role.is_vector() { vec![columns] } else { vec![rows, columns] },
+            first_row: 0,
+            runs: None,
+            transposed: false,
+            offset: 0.0,
+        }
+    }
+
+    /// The role's share of a module that holds `parts`, one after another.
+    pub fn fused(model: &Description, role: Role, module: impl Display, parts: &[Part]) -> Self {
+        let mut location = Self::whole(model, role, module);
+        if let (Some(layer), Some(part)) = (role.layer(), role.part()) {
+            let rows_of = |part: &Part| model.shape(Role::Weight { layer, part: *part }).0;
+            location.shape[0] = parts.iter().map(rows_of).sum();
+            location.first_row = parts.iter().take_while(|earlier| **earlier != part).map(rows_of).sum();
+        }
+        location
+    }
+
+    /// An expert's share of one of two tensors that hold all experts: their gate and up rows, or their down rows.
+    pub fn stacked(model: &Description, role: Role, gate_up_tensor: String, down_tensor: String) -> Self {
+        let (Role::Expert { part, expert, .. }, Some(experts)) = (role, model.experts) else {
+            unreachable!("only experts are stacked")
+        };
+        let mut location = match part {
+            Part::Down => Self { tensor: down_tensor, ..Self::whole(model, role, "") },
+            _ => Self { tensor: gate_up_tensor, ..Self::fused(model, role, "", &[Part::Gate, Part::Up]) },
+        };
+        location.first_row += expert * location.shape[0];
+        location.shape.insert(0, experts.count);
+        location
+    }
+
+    /// The name of the module whose weight this is.
+    pub(crate) fn module(&self) -> &str {
+        self.tensor.strip_suffix(".weight").unwrap_or(&self.tensor)
+    }
+
+    /// The stored row that holds one of the role's rows, with those that hold its next rows without a gap.
+    pub(crate) fn stored_rows(&self, row: usize) -> RowRun {
+        let Some(InterleavedRuns { length, stride }) = self.runs else {
+            return RowRun::starting_at(self.first_row + row);
+        };
+        let row_in_run = row % length;
+        RowRun { first: self.first_row + row / length * stride + row_in_run, count: length - row_in_run }
+    }
+}

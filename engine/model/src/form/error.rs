@@ -1,0 +1,42 @@
+//! What can be wrong with one tensor of a checkpoint or an adapter.
+
+use crate::tensor::{Stored, TensorTable};
+
+/// Each text names the tensor. Errors of one kind are later listed together in one message.
+pub enum TensorError {
+    Missing(String),
+    WrongShape(String),
+    Unreadable(String),
+}
+
+impl TensorError {
+    pub fn missing(name: &str) -> Self {
+        Self::Missing(format!("`{name}`"))
+    }
+
+    pub fn wrong_shape(name: &str, actual: &[usize], expected: &[usize]) -> Self {
+        Self::WrongShape(format!("`{name}` is {actual:?}, not {expected:?}"))
+    }
+
+    pub fn wrong_dtype(name: &str, stored: &Stored) -> Self {
+        Self::Unreadable(format!("`{name}` is {:?}", stored.dtype))
+    }
+}
+
+/// Removes a tensor of floats from the table. Without `expected_shape`, any shape is accepted.
+pub fn take_float(
+    table: &mut TensorTable,
+    name: &str,
+    expected_shape: Option<&[usize]>,
+) -> Result<Stored, TensorError> {
+    let stored = table.remove(name).ok_or_else(|| TensorError::missing(name))?;
+    if let Some(expected) = expected_shape
+        && stored.shape != expected
+    {
+        return Err(TensorError::wrong_shape(name, &stored.shape, expected));
+    }
+    if !stored.is_float() {
+        return Err(TensorError::wrong_dtype(name, &stored));
+    }
+    Ok(stored)
+}

@@ -1,0 +1,43 @@
+//! The trait that every form of checkpoint implements.
+
+use super::TensorError;
+use crate::family::{Locate, Place};
+use crate::tensor::{SharedTensor, Stored};
+use crate::{Description, Quantizers, Role};
+
+/// The tensors of a checkpoint. Each is taken out as its role is filled, so that unused ones can be reported.
+pub trait Form {
+    /// Whether the checkpoint has weights for the module of this location.
+    fn has_module(&self, _location: &Place) -> bool {
+        true
+    }
+
+    /// Drops `alias` if it is only a second name for `original`, which is how PyTorch stores a tied head.
+    fn drop_alias(&mut self, _alias: &Place, _original: &Place) {}
+
+    /// Takes the whole tensor at this location. The stored tensors that it is made of count as used.
+    fn take(
+        &mut self,
+        model: &Description,
+        role: Role,
+        location: &Place,
+    ) -> Result<SharedTensor, TensorError>;
+
+    /// How the checkpoint quantizes activations. This is called once every role has its tensor.
+    fn quantizers(&self, _model: &Description, _locate: Locate) -> Result<Quantizers, TensorError> {
+        Ok(Quantizers::new())
+    }
+
+    fn into_leftovers(self: Box<Self>) -> Leftovers;
+}
+
+/// What is left of a checkpoint once every role has its tensor.
+#[derive(Default)]
+pub struct Leftovers {
+    /// The names of tensors that have no role.
+    pub unused: Vec<String>,
+    /// Biases that have no role, by name. They may be left out if they are all zero.
+    pub extra_biases: Vec<(String, Stored)>,
+    /// Whether there are scales for quantizing activations that [`Form::quantizers`] does not return.
+    pub has_unread_scales: bool,
+}

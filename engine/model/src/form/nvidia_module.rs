@@ -1,0 +1,145 @@
+//! Reads the weights of one module in NVIDIA's `.npz` form, which may be quantized.
+
+use std::sync::Arc;
+
+use safetensors::Dtype;
+
+use super::{TensorError, take_float};
+use crate::tensor::{
+    ColumnGroups, PackedAcrossRows, QuantizedTensor, RowConcat, RowRun, RowSelection, SharedTensor, Stored,
+    TensorTable, rows_and_columns,
+};
+
+/// A tensor with its size.
+#[derive(Clone)]
+pub struct Matrix {
+    pub tensor: SharedTensor,
+    pub rows: usize,
+    pub columns: usize,
+}
+
+impl From<Stored> for Matrix {
+    fn from(stored: Stored) -> Self {
+        let (rows, columns) = rows_and_columns(&stored.shape);
+        Self { tensor: Arc::new(stored), rows, columns }
+    }
+}
+
+/// Takes a module's weights and scales out of the table. If it holds several experts, they come one below the other.
+pub fn take_weights(table: &mut TensorTable, module: &str) -> Result<Matrix, TensorError> {
+    let weights_name = format!("{module}:weight");
+    let scales_name = format!("{module}:weights_scaling_factor");
+    let input_scales_name = format!("{module}:prequant_scaling_factor");
+    if !table.contains_key(&scales_name) {
+        return take_float(table, &weights_name, None).map(Matrix::from);
+    }
+    let weights = table.remove(&weights_name).ok_or_else(|| TensorError::missing(&weights_name))?;
+    let mut scales = take_float(table, &scales_name, None)?;
+    let mut input_scales = None;
+    if table.contains_key(&input_scales_name) {
+        input_scales = Some(take_float(table, &input_scales_name, None)?);
+    }
+
+    let (experts, stored_rows, columns) = match weights.shape[..] {
+        [rows, columns] if weights.count() > 0 => (1, rows, columns),
+        [experts, rows, columns] if weights.count() > 0 => (experts, rows, columns),
+        _ => return Err(TensorError::WrongShape(format!("`{weights_name}` is {:?}", weights.shape))),
+    };
+    let is_float = weights.is_float();
+    if !is_float && ![Dtype::I8, Dtype::U8].contains(&weights.dtype) {
+        return Err(TensorError::wrong_dtype(&weights_name, &weights));
+    }
+    let bits = infer_bits(scales.count(), experts, stored_rows);
+    // With four bits, a byte holds the weights of two rows.
+    let is_packed = !is_float && bits == Some(4);
+    let rows_per_expert = if is_packed { 2 * stored_rows } else { stored_rows };
+    let rows = experts * rows_per_expert;
+
+    // ModelOpt stores the scales of queries, keys and values group by group.
+    if module.contains("qkv")
+        && let [group_count, row_count] = scales.shape[..]
+        && row_count == rows_per_expert
+        && group_count != rows_per_expert
+    {
+        scales = scales.flipped();
+    }
+    let rows_per_scale = if bits.is_some() { 1 } else { rows / scales.count().max(1) };
+    let has_valid_count = bits.is_some() || [1, experts].contains(&scales.count());
+    let scales = match scales.clone().in_rows(rows / rows_per_scale) {
+        Some(reshaped) if has_valid_count && columns.is_multiple_of(reshaped.shape[1]) => reshaped,
+        _ => {
+            let mismatch =
+                format!("`{scales_name}` is {:?}, for weights of {:?}", scales.shape, weights.shape);
+            return Err(TensorError::WrongShape(mismatch));
+        }
+    };
+    if let Some(stored) = &input_scales
+        && (stored.transposed || ![columns, experts * columns].contains(&stored.count()))
+    {
+        return Err(TensorError::wrong_shape(&input_scales_name, &stored.shape, &[columns]));
+    }
+
+    if bits.is_none() && is_float {
+        if input_scales.is_some() {
+            return Err(TensorError::Unreadable(format!("`{input_scales_name}` beside one scale")));
+        }
+        // The weights were never rounded to FP8, so they are the best that the file has.
+        return Ok(weights.into());
+    }
+    let levels = as_levels(weights, bits);
+    let mut parts: Vec<SharedTensor> = Vec::new();
+    for expert in 0..experts {
+        let source = Arc::new(QuantizedTensor {
+            name: weights_name.clone(),
+            columns,
+            bits,
+            levels: levels.clone(),
+            needs_rounding: is_float,
+            scales: scales.clone(),
+            rows_per_scale,
+            zero_points: None,
+            symmetric_zero: Some(if is_packed { 8.0 } else { 0.0 }),
+            groups: ColumnGroups { size: columns / scales.shape[1], indices: None, in_order: true },
+            input_scales: input_scales.clone().map(|stored| input_scales_of_expert(stored, expert, columns)),
+        });
+        let source_rows = Box::new(move |row| RowRun::starting_at(expert * rows_per_expert + row));
+        parts.push(Arc::new(RowSelection { source, columns, source_rows }));
+    }
+    Ok(Matrix {
+        tensor: Arc::new(RowConcat { parts, rows_per_part: rows_per_expert, columns }),
+        rows,
+        columns,
+    })
+}
+
+/// The number of scales tells the method: one per matrix for FP8 (`None`), one per row for int8, and more for int4.
+fn infer_bits(scale_count: usize, experts: usize, rows: usize) -> Option<u32> {
+    if scale_count <= experts {
+        None
+    } else if scale_count == experts * rows {
+        Some(8)
+    } else {
+        Some(4)
+    }
+}
+
+/// Gives stored bytes the type that the method calls for. Float weights are rounded later, as they are read.
+fn as_levels(weights: Stored, bits: Option<u32>) -> SharedTensor {
+    if weights.is_float() {
+        return Arc::new(weights);
+    }
+    match bits {
+        None => Arc::new(Stored { dtype: Dtype::F8_E4M3, ..weights }),
+        Some(4) => {
+            Arc::new(PackedAcrossRows { words: weights, bits: 4, field_order: &[0, 1], word_offset: 0 })
+        }
+        Some(_) => Arc::new(Stored { dtype: Dtype::I8, ..weights }),
+    }
+}
+
+/// The experts either share one vector of input scales, or have one each.
+fn input_scales_of_expert(stored: Stored, expert: usize, columns: usize) -> Stored {
+    let skipped_values = if stored.count() > columns { expert * columns } else { 0 };
+    let offset = stored.offset + (skipped_values * stored.dtype.bitsize() / 8) as u64;
+    Stored { shape: vec![columns], offset, ..stored }
+}

@@ -1,0 +1,49 @@
+//! Turns a config into a description, with the checks that hold for every family.
+
+use serde_json::{Map, Value};
+
+use crate::config::Config;
+use crate::family::{self, Family, Place};
+use crate::{Description, Problem, Role};
+
+/// This is far more than any real model has, and few enough to list.
+const MAX_ROLES: usize = 1 << 17;
+
+impl Description {
+    /// Where `save_pretrained` of this family puts the role.
+    // RENAME: standard_location
+    pub fn place(&self, role: Role) -> Place {
+        let family = family::find(self.family).expect("a description comes from a family");
+        family.namings[0](self, role)
+    }
+
+    /// Describes a model by its config alone, as for an engine, which has no checkpoint.
+    // RENAME: from_config
+    pub fn of_config(values: Map<String, Value>) -> Result<Self, Vec<Problem>> {
+        let mut config = Config::new(values, &Map::new(), false);
+        let (_, description) = describe(&mut config)?;
+        if config.problems.is_empty() { Ok(description) } else { Err(config.problems) }
+    }
+}
+
+/// Fails only if the family is unknown. All other problems are collected in `config`.
+pub fn describe(config: &mut Config) -> Result<(Family, Description), Vec<Problem>> {
+    let family = family::for_config(config).map_err(|problem| vec![problem])?;
+    let model = Description { family: family.model_type, ..(family.describe)(config) };
+    family::generic::check(config, &model);
+    config.refuse_unread_overrides(family.model_type);
+
+    let hint = "correct it";
+    if !model.heads.is_multiple_of(model.kv_heads) {
+        config.refuse(format!("{} heads do not divide into {} KV heads", model.heads, model.kv_heads), hint);
+    }
+    if let Some(experts) = model.experts
+        && experts.used > experts.count
+    {
+        config.refuse(format!("{} of {} experts cannot be used", experts.used, experts.count), hint);
+    }
+    if model.roles().nth(MAX_ROLES).is_some() {
+        config.refuse(format!("the model has more than the limit of {MAX_ROLES} tensors"), hint);
+    }
+    Ok((family, model))
+}
