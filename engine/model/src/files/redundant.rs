@@ -103,7 +103,7 @@ fn drop_unused_processor_files(files: &mut Files, gguf_templates: Option<&Templa
             continue;
         }
         if gguf_templates.is_some()
-            || Templates::of_tokenizer(files)?.is_some()
+            || Templates::in_tokenizer_files(files)?.is_some()
             || Templates::in_json(files, name)?.is_none()
         {
             files.0.remove(name);

@@ -32,7 +32,10 @@ impl Wanted<'_> {
             let hint = "add a tokenizer.json: `save_pretrained` of a tokenizer in transformers writes one";
             return Err(Problem::new(format!("{name}: a tokenizer in this form is not read"), hint).into());
         }
-        if self != Self::Adapter && files.has(TOOLS_TEMPLATE) && Templates::of_tokenizer(files)?.is_none() {
+        if self != Self::Adapter
+            && files.has(TOOLS_TEMPLATE)
+            && Templates::in_tokenizer_files(files)?.is_none()
+        {
             let message = format!("{TOOLS_TEMPLATE}: there is no template for chats without tools beside it");
             return Err(Problem::new(message, format!("add a {CHAT_TEMPLATE}")).into());
         }

@@ -17,41 +17,43 @@ pub struct AddedToken {
     pub id: u32,
     pub spelling: String,
     pub is_special: bool,
-    /// It takes in the white space before it.
+    /// Whether it takes in the white space before it.
     pub strips_left: bool,
-    /// It takes in the white space after it.
+    /// Whether it takes in the white space after it.
     pub strips_right: bool,
-    /// It does not match inside a word.
+    /// Whether it matches only outside a word.
     pub is_single_word: bool,
-    /// It is looked for after the normalizer has run.
+    /// Whether it is looked for after the normalizer has run.
     pub is_normalized: bool,
 }
 
-/// A spelling of a token, without any white space that the token would take in.
-pub(super) struct Match<'a> {
+/// A place where a text spells a token, without any white space that the token would take in.
+pub(super) struct TokenMatch<'a> {
     pub token: &'a AddedToken,
     pub range: Range<usize>,
 }
 
-pub(super) enum Verdict {
+/// The caller's decision on whether a spelling stands for its token.
+pub(super) enum MatchDecision {
     Token,
     /// The spelling is plain text, and the search goes on at this offset, which must lie past its start.
     TextUntil(usize),
 }
 
 /// A part of a text: an added token with its id, or the text between two of them.
-pub(super) struct Part {
+pub(super) struct Segment {
     pub range: Range<usize>,
     pub id: Option<u32>,
 }
 
-pub(super) struct Matcher {
+/// Searches a text for the spellings of a set of tokens. Of those that start at one place, the longest wins.
+pub(super) struct TokenMatcher {
     automaton: AhoCorasick,
-    /// In the order of the automaton's patterns.
+    /// The token for each of the automaton's patterns.
     tokens: Vec<AddedToken>,
 }
 
-impl Matcher {
+impl TokenMatcher {
     /// Each token comes with the pattern that stands for it in a text.
     pub fn new(patterns: impl Iterator<Item = (String, AddedToken)>) -> Result<Self, Problem> {
         let (patterns, tokens): (Vec<_>, Vec<_>) =
@@ -63,57 +65,58 @@ impl Matcher {
         Ok(Self { automaton, tokens })
     }
 
-    pub fn of_spellings<'a>(tokens: impl Iterator<Item = &'a AddedToken>) -> Result<Self, Problem> {
+    pub fn from_spellings<'a>(tokens: impl Iterator<Item = &'a AddedToken>) -> Result<Self, Problem> {
         Self::new(tokens.map(|token| (token.spelling.clone(), token.clone())))
     }
 
-    /// The spellings that `judge` takes for tokens, in order.
-    pub fn find(&self, text: &str, judge: impl Fn(&Match) -> Verdict) -> Vec<Match<'_>> {
+    /// The spellings that `decide` takes for tokens, in order.
+    pub fn find(&self, text: &str, decide: impl Fn(&TokenMatch) -> MatchDecision) -> Vec<TokenMatch<'_>> {
         let mut matches = Vec::new();
         let mut offset = 0;
-        while let Some(found) = self.automaton.find(Input::new(text).range(offset..)) {
-            let found = Match { token: &self.tokens[found.pattern()], range: found.range() };
-            match judge(&found) {
-                Verdict::TextUntil(next) => offset = next,
-                Verdict::Token => {
-                    offset = found.range.end;
-                    matches.push(found);
+        while let Some(hit) = self.automaton.find(Input::new(text).range(offset..)) {
+            let candidate = TokenMatch { token: &self.tokens[hit.pattern()], range: hit.range() };
+            match decide(&candidate) {
+                MatchDecision::TextUntil(next) => offset = next,
+                MatchDecision::Token => {
+                    offset = candidate.range.end;
+                    matches.push(candidate);
                 }
             }
         }
         matches
     }
 
-    /// Cuts the text at the spellings that `judge` takes for tokens.
-    pub fn split(&self, text: &str, judge: impl Fn(&Match) -> Verdict) -> Vec<Part> {
-        let mut parts = Vec::new();
-        let mut done = 0;
-        for Match { token, mut range } in self.find(text, judge) {
+    /// Cuts the text at the spellings that `decide` takes for tokens.
+    pub fn split(&self, text: &str, decide: impl Fn(&TokenMatch) -> MatchDecision) -> Vec<Segment> {
+        let mut segments = Vec::new();
+        let mut consumed = 0;
+        for TokenMatch { token, mut range } in self.find(text, decide) {
             let (before, after) = (&text[..range.start], &text[range.end..]);
-            let is_in_word = || is_word(before.chars().next_back()) || is_word(after.chars().next());
+            let is_in_word =
+                || is_word_character(before.chars().next_back()) || is_word_character(after.chars().next());
             if token.is_single_word && is_in_word() {
                 continue;
             }
             if token.strips_left {
-                range.start = before.trim_end().len().max(done).min(range.start);
+                range.start = before.trim_end().len().max(consumed).min(range.start);
             }
             if token.strips_right {
                 range.end = text.len() - after.trim_start().len();
             }
-            if done < range.start {
-                parts.push(Part { range: done..range.start, id: None });
+            if consumed < range.start {
+                segments.push(Segment { range: consumed..range.start, id: None });
             }
-            done = range.end;
-            parts.push(Part { range, id: Some(token.id) });
+            consumed = range.end;
+            segments.push(Segment { range, id: Some(token.id) });
         }
-        if done < text.len() {
-            parts.push(Part { range: done..text.len(), id: None });
+        if consumed < text.len() {
+            segments.push(Segment { range: consumed..text.len(), id: None });
         }
-        parts
+        segments
     }
 }
 
-fn is_word(character: Option<char>) -> bool {
+fn is_word_character(character: Option<char>) -> bool {
     static WORD: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\w").expect("the pattern is valid"));
     character.is_some_and(|character| WORD.is_match(character.encode_utf8(&mut [0; 4])))
 }

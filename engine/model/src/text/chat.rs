@@ -1,7 +1,44 @@
-//! Turns a chat into the text and the ids of a prompt.
+//! The input of a chat template.
 
-use super::{Chat, Date, Message, Text};
-use crate::{Problem, Result};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// A chat message that holds only text.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Message {
+    pub role: String,
+    pub content: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+}
+
+impl Message {
+    pub fn new(role: &str, content: &str) -> Self {
+        Self { role: role.into(), content: content.into(), name: None }
+    }
+}
+
+/// The date that a template's `strftime_now` gives.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+// RENAME: TemplateDate
+pub enum Date {
+    Today,
+    /// Always 15 January 2025, so that a gate's tokens do not change overnight.
+    Fixed,
+}
+
+/// What a template is given, in the shapes that `transformers` takes.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Chat {
+    pub messages: Value,
+    /// Null, or a list of JSON Schema functions.
+    pub tools: Value,
+    /// Whether the prompt ends with the start of the assistant's next message.
+    pub generation_prompt: bool,
+    /// Further variables for the template, such as `enable_thinking`.
+    pub variables: serde_json::Map<String, Value>,
+}
 
 impl Chat {
     /// The same tools and variables, for other messages.
@@ -12,31 +49,5 @@ impl Chat {
             generation_prompt: self.generation_prompt,
             variables: self.variables.clone(),
         }
-    }
-}
-
-impl Text {
-    /// The ids that ask the model for the next message, as `transformers` and the vendors' servers give them.
-    /// Our own server gives [`ChatEncoder::served_ids`](super::ChatEncoder::served_ids).
-    pub fn chat_prompt(&self, messages: &[Message], date: Date) -> Result<Vec<u32>, Problem> {
-        self.chat_ids(
-            &Chat { messages: serde_json::json!(messages), generation_prompt: true, ..Chat::default() },
-            date,
-        )
-    }
-
-    pub fn chat_ids(&self, chat: &Chat, date: Date) -> Result<Vec<u32>, Problem> {
-        // The template writes whatever special tokens a chat needs.
-        self.tokenizer.encode(&self.chat_text(chat, date)?)
-    }
-
-    pub fn chat_text(&self, chat: &Chat, date: Date) -> Result<String, Problem> {
-        let template = self.template.as_ref().ok_or_else(|| {
-            Problem::new(
-                "this model has no chat template",
-                "use plain completions, or name a template in the spec's `model.chat_template`",
-            )
-        })?;
-        template.render_chat(chat, date)
     }
 }

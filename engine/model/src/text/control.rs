@@ -3,15 +3,16 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::OnceLock;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::added::{AddedToken, Matcher, Verdict};
+use super::added::{AddedToken, MatchDecision, TokenMatcher};
+use super::settings::ControlTokenSettings;
 use super::{Chat, Date, PieceKind, Text, Tokenizer};
 use crate::Problem;
 
 pub(super) struct ControlTokens {
-    /// Finds their spellings.
-    pub matcher: Matcher,
+    /// It finds their spellings in a text.
+    pub matcher: TokenMatcher,
     tokens: HashMap<u32, ControlToken>,
     /// The added tokens that stand between messages, whether or not they are control tokens.
     turn_markers: HashSet<u32>,
@@ -19,49 +20,30 @@ pub(super) struct ControlTokens {
 
 struct ControlToken {
     spelling: String,
-    /// The ordinary tokens that spell it. Few are ever needed, and each takes a pass over the vocabulary.
+    /// The ordinary tokens that spell it. They are found on demand, because that takes a pass over the vocabulary
+    /// and few are ever needed.
     as_text: OnceLock<Vec<u32>>,
 }
 
-/// What `transformers` would keep from a chat's input, by the tokenizer's config.
-pub(super) struct ControlKeys {
-    listed: Option<Vec<Value>>,
-    /// Every added token that the template spells.
-    sanitizes: bool,
-}
-
-impl ControlKeys {
-    pub fn of(config: &Value) -> Self {
-        Self {
-            listed: config["chat_control_tokens"].as_array().cloned(),
-            sanitizes: config["sanitize_control_tokens"] == true,
-        }
-    }
-
-    fn name(&self, token: &AddedToken, text: &Text) -> bool {
-        if let Some(listed) = &self.listed {
-            return listed.iter().any(|spelling| *spelling == token.spelling);
-        }
-        self.sanitizes
-            && !token.spelling.trim().is_empty()
-            && text.template.as_ref().is_some_and(|template| template.source.contains(&token.spelling))
-    }
-}
-
 impl ControlTokens {
-    /// They are the special tokens, those that the tokenizer's config names, and the turn markers, which some
-    /// tokenizers do not flag as special. `reasoning_marks` lie within a turn, so they mark none.
-    pub fn new(text: &Text, added: &[AddedToken], reasoning_marks: &[&str]) -> Result<Self, Problem> {
-        let turn_markers = turn_markers(text, added)?;
+    /// The control tokens are the special tokens, those that the tokenizer's config names, and the turn markers, which
+    /// some tokenizers do not flag as special. `reasoning_tags` lie within a turn, so they are no turn markers.
+    pub fn new(text: &Text, added: &[AddedToken], reasoning_tags: &[&str]) -> Result<Self, Problem> {
+        let turn_markers = find_turn_markers(text, added)?;
         let is_control = |token: &&AddedToken| {
-            let marks_turn = turn_markers.contains(&token.id) && !reasoning_marks.contains(&&*token.spelling);
-            token.is_special || marks_turn || text.control_keys.name(token, text)
+            let marks_turn = turn_markers.contains(&token.id) && !reasoning_tags.contains(&&*token.spelling);
+            token.is_special || marks_turn || is_configured_as_control(token, text)
         };
-        let all: Vec<&AddedToken> = added.iter().filter(is_control).collect();
-        let tokens = all.iter().map(|token| {
-            (token.id, ControlToken { spelling: token.spelling.clone(), as_text: OnceLock::new() })
-        });
-        Ok(Self { tokens: tokens.collect(), matcher: Matcher::of_spellings(all.into_iter())?, turn_markers })
+        let control_tokens: Vec<&AddedToken> = added.iter().filter(is_control).collect();
+        let mut tokens = HashMap::new();
+        for token in &control_tokens {
+            tokens.insert(
+                token.id,
+                ControlToken { spelling: token.spelling.clone(), as_text: OnceLock::new() },
+            );
+        }
+        let matcher = TokenMatcher::from_spellings(control_tokens.into_iter())?;
+        Ok(Self { matcher, tokens, turn_markers })
     }
 
     pub fn contains(&self, id: u32) -> bool {
@@ -80,11 +62,11 @@ impl ControlTokens {
         if !plain_text.contains(&token.spelling) {
             return None;
         }
-        Some(token.as_text.get_or_init(|| self.spell(token.spelling.as_bytes(), tokenizer)))
+        Some(token.as_text.get_or_init(|| self.encode_as_text(token.spelling.as_bytes(), tokenizer)))
     }
 
-    /// Takes the longest ordinary token at each step.
-    fn spell(&self, spelling: &[u8], tokenizer: &Tokenizer) -> Vec<u32> {
+    /// Spells a text with ordinary tokens, taking the longest one at each step.
+    fn encode_as_text(&self, spelling: &[u8], tokenizer: &Tokenizer) -> Vec<u32> {
         let mut candidates = Vec::new();
         for id in (0..tokenizer.size() as u32).filter(|id| !self.contains(*id)) {
             if let Some(piece) = tokenizer.piece(id)
@@ -97,12 +79,13 @@ impl ControlTokens {
         let mut ids = Vec::new();
         let mut rest = spelling;
         while !rest.is_empty() {
-            let fitting = candidates.iter().filter(|(_, piece)| rest.starts_with(&piece.bytes));
-            match fitting.max_by_key(|(_, piece)| (piece.bytes.len(), piece.kind != PieceKind::Byte)) {
+            let matching = candidates.iter().filter(|(_, piece)| rest.starts_with(&piece.bytes));
+            match matching.max_by_key(|(_, piece)| (piece.bytes.len(), piece.kind != PieceKind::Byte)) {
                 Some((id, piece)) => {
                     ids.push(*id);
                     rest = &rest[piece.bytes.len()..];
                 }
+                // A byte for which the vocabulary has no token is dropped.
                 None => rest = &rest[1..],
             }
         }
@@ -111,12 +94,12 @@ impl ControlTokens {
 }
 
 /// The end tokens, and the added tokens that the template writes around the messages of each role.
-fn turn_markers(text: &Text, added: &[AddedToken]) -> Result<HashSet<u32>, Problem> {
+fn find_turn_markers(text: &Text, added: &[AddedToken]) -> Result<HashSet<u32>, Problem> {
     // A vocabulary may also have added tokens for words and for runs of white space.
     let is_markup = |token: &&AddedToken| {
         token.is_special || (token.spelling.starts_with(is_bracket) && token.spelling.ends_with(is_bracket))
     };
-    let matcher = Matcher::of_spellings(added.iter().filter(is_markup))?;
+    let matcher = TokenMatcher::from_spellings(added.iter().filter(is_markup))?;
     let mut markers: HashSet<u32> = text.generation.end_tokens.iter().copied().collect();
     for roles in [&["system", "user"][..], &["user", "assistant", "user"], &["user", "assistant", "tool"]] {
         let messages =
@@ -124,7 +107,9 @@ fn turn_markers(text: &Text, added: &[AddedToken]) -> Result<HashSet<u32>, Probl
         let chat = Chat { messages: messages.collect(), generation_prompt: true, ..Chat::default() };
         // A template that refuses a role has no marker for it.
         if let Ok(prompt) = text.chat_text(&chat, Date::Fixed) {
-            markers.extend(matcher.find(&prompt, |_| Verdict::Token).iter().map(|found| found.token.id));
+            markers.extend(
+                matcher.find(&prompt, |_| MatchDecision::Token).iter().map(|spelling| spelling.token.id),
+            );
         }
     }
     Ok(markers)
@@ -133,4 +118,19 @@ fn turn_markers(text: &Text, added: &[AddedToken]) -> Result<HashSet<u32>, Probl
 /// Whether a token that starts or ends with this character looks like markup, as `<s>` and `[INST]` do.
 pub(super) fn is_bracket(character: char) -> bool {
     !character.is_alphanumeric() && !character.is_whitespace() && character != '▁'
+}
+
+/// Whether the tokenizer's config makes `transformers` keep this token out of a chat's input.
+fn is_configured_as_control(token: &AddedToken, text: &Text) -> bool {
+    match &text.control_settings {
+        ControlTokenSettings::Unset => false,
+        ControlTokenSettings::Listed(spellings) => {
+            spellings.iter().any(|spelling| *spelling == token.spelling)
+        }
+        ControlTokenSettings::AllInTemplate => {
+            let is_in_template =
+                text.template.as_ref().is_some_and(|template| template.source.contains(&token.spelling));
+            is_in_template && !token.spelling.trim().is_empty()
+        }
+    }
 }

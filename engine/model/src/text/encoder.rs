@@ -12,29 +12,31 @@ use tokenizers::{
     Token,
 };
 
-use super::added::{AddedToken, Match, Matcher, Part, Verdict};
+use super::added::{AddedToken, MatchDecision, Segment, TokenMatch, TokenMatcher};
 use super::control::ControlTokens;
-use super::literal::{self, Keywords, Written};
+use super::literal::{self, TemplateKeywords, Written};
 use super::marks::Thoughts;
-use super::tokenizer::{Split, Splitter, contained};
+use super::tokenizer::{Backend, EncodeFn, catch_panics};
 use super::{Chat, Text};
 use crate::files::TOKENIZER;
 use crate::{Problem, Result};
 
-/// `T` is how it holds its [`Text`].
+/// Tokenizes prompts so that only the template can write control tokens. `T` is an `Arc` or a reference.
 pub struct ChatEncoder<T = Arc<Text>> {
     text: T,
     controls: ControlTokens,
-    keywords: Keywords,
+    keywords: TemplateKeywords,
     /// The added tokens that are looked for before the normalizer runs.
-    raw: Matcher,
-    /// Those that are looked for after it.
-    normalized: Matcher,
-    /// Any spelling of a control token is that token, whoever wrote it.
+    raw: TokenMatcher,
+    /// The added tokens that are looked for after the normalizer has run.
+    normalized: TokenMatcher,
+    /// Whether any spelling of a control token is that token, whoever wrote it.
     trusts_clients: bool,
 }
 
+/// The tokens of a prompt, with their positions in its text.
 #[derive(Default)]
+// RENAME: EncodedPrompt
 pub struct Encoded {
     pub ids: Vec<u32>,
     /// For each token, the offset in the text at which it ends.
@@ -55,16 +57,21 @@ impl Encoded {
 
 impl<T: Deref<Target = Text>> ChatEncoder<T> {
     pub fn new(text: T) -> Result<Self, Problem> {
-        let thoughts = text.template.as_ref().and_then(|template| Thoughts::of(&template.source));
-        let reasoning_marks: Vec<&str> = thoughts.iter().flat_map(|own| [own.open, own.close]).collect();
+        let reasoning_tags = match text.template.as_ref().and_then(|template| Thoughts::of(&template.source))
+        {
+            Some(tags) => vec![tags.open, tags.close],
+            None => Vec::new(),
+        };
         let added = text.tokenizer.added_tokens();
         let mut normalized = Vec::new();
         let mut raw = Vec::new();
-        if let Splitter::Library(library) = &text.tokenizer.splitter {
+        if let Backend::Library(library) = &text.tokenizer.backend {
             for token in &added {
+                // With this setting, the library reads the spelling of a special token as plain text.
                 if token.is_special && library.get_encode_special_tokens() {
                     continue;
-                } else if token.is_normalized {
+                }
+                if token.is_normalized {
                     normalized.push((normalized_spelling(library, token)?, token.clone()));
                 } else {
                     raw.push(token);
@@ -72,16 +79,16 @@ impl<T: Deref<Target = Text>> ChatEncoder<T> {
             }
         }
         Ok(Self {
-            controls: ControlTokens::new(&text, &added, &reasoning_marks)?,
-            keywords: Keywords::new(text.template.as_ref(), &reasoning_marks),
-            raw: Matcher::of_spellings(raw.into_iter())?,
-            normalized: Matcher::new(normalized.into_iter())?,
+            controls: ControlTokens::new(&text, &added, &reasoning_tags)?,
+            keywords: TemplateKeywords::new(text.template.as_ref(), &reasoning_tags),
+            raw: TokenMatcher::from_spellings(raw.into_iter())?,
+            normalized: TokenMatcher::new(normalized.into_iter())?,
             trusts_clients: false,
             text,
         })
     }
 
-    /// With trust, each spelling of a control token is that token, as in `transformers` by default.
+    /// If clients are trusted, each spelling of a control token is that token, as in `transformers` by default.
     pub fn trusting_clients(self, trusts_clients: bool) -> Self {
         Self { trusts_clients, ..self }
     }
@@ -95,7 +102,9 @@ impl<T: Deref<Target = Text>> ChatEncoder<T> {
         self.controls.is_turn_marker(id)
     }
 
-    /// All strings in `chat` are a client's, and all that `render` adds to them is trusted.
+    /// Renders a chat, and finds out which parts of the prompt a client wrote. All strings in `chat` are a
+    /// client's, and all that `render` adds to them is trusted.
+    // RENAME: render
     pub fn write(
         &self,
         chat: &Chat,
@@ -104,114 +113,139 @@ impl<T: Deref<Target = Text>> ChatEncoder<T> {
         if self.trusts_clients {
             return Ok(Written::trusted(render(chat)?));
         }
-        literal::write(chat, &self.controls, &self.keywords, render)
+        literal::render_with_origins(chat, &self.controls, &self.keywords, render)
     }
 
     /// The first control token of which a client has written a part.
-    pub fn spelled_by_client(&self, written: &Written) -> Option<&str> {
-        let matches = self.controls.matcher.find(&written.text, |_| Verdict::Token);
-        let spelled = matches.into_iter().find(|found| written.last_literal(&found.range).is_some())?;
+    pub fn spelled_by_client(&self, prompt: &Written) -> Option<&str> {
+        let matches = self.controls.matcher.find(&prompt.text, |_| MatchDecision::Token);
+        let spelled =
+            matches.into_iter().find(|candidate| prompt.last_client_offset(&candidate.range).is_some())?;
         Some(&spelled.token.spelling)
     }
 
-    pub fn encode(&self, written: &Written) -> Result<Encoded, Problem> {
-        let encoded = match &self.text.tokenizer.splitter {
-            Splitter::Library(library) => contained(|| self.encode_with_library(library, written))
+    pub fn encode(&self, prompt: &Written) -> Result<Encoded, Problem> {
+        let encoded = match &self.text.tokenizer.backend {
+            Backend::Library(library) => catch_panics(|| self.encode_with_library(library, prompt))
                 .map_err(|cause| Problem::malformed(TOKENIZER, cause))?,
-            Splitter::Foreign(foreign) => self.encode_with_runtime(&foreign.split_plain, written),
+            Backend::Runtime(runtime) => self.encode_with_runtime(&runtime.encode_plain, prompt),
         };
         self.text.tokenizer.require_weights(&encoded.ids)?;
         Ok(encoded)
     }
 
-    /// The offsets of all its tokens count from the start of the whole text.
+    /// Follows the library's steps: raw added tokens, the normalizer, normalized added tokens, the pre-tokenizer and
+    /// the model. The offsets of all tokens count from the start of the whole text.
     fn encode_with_library(
         &self,
         library: &tokenizers::Tokenizer,
-        written: &Written,
+        prompt: &Written,
     ) -> tokenizers::Result<Encoded> {
-        let mut splits = PreTokenizedString::from(written.text.as_str());
+        let mut splits = PreTokenizedString::from(prompt.text.as_str());
         splits.split(|_, whole| {
-            let judge = |found: &Match| match self.protects(found.token.id) {
-                true => written.judge(found),
-                false => Verdict::Token,
-            };
-            cut(&whole, self.raw.split(whole.get(), judge))
+            let segments = self.raw.split(whole.get(), |candidate| self.decide_raw(candidate, prompt));
+            into_splits(&whole, segments)
         })?;
-        splits.split(|_, mut segment| {
+        splits.split(|_, mut text| {
             if let Some(normalizer) = library.get_normalizer() {
-                normalizer.normalize(&mut segment)?;
+                normalizer.normalize(&mut text)?;
             }
-            let parts =
-                self.normalized.split(segment.get(), |found| self.judge_normalized(found, &segment, written));
-            if let [Part { id: None, .. }] = parts[..] {
-                return Ok(vec![(segment, None)]);
+            let segments = self
+                .normalized
+                .split(text.get(), |candidate| self.decide_normalized(candidate, &text, prompt));
+            // Most texts have no such token, and need not be copied.
+            if let [Segment { id: None, .. }] = segments[..] {
+                return Ok(vec![(text, None)]);
             }
-            cut(&segment, parts)
+            into_splits(&text, segments)
         })?;
         if let Some(pre_tokenizer) = library.get_pre_tokenizer() {
             pre_tokenizer.pre_tokenize(&mut splits)?;
         }
-        splits.tokenize(|word| {
-            let mut tokens = Vec::new();
-            for token in library.get_model().tokenize(word.get())? {
-                let range = original_range(word, token.offsets.0..token.offsets.1);
-                tokens.extend(self.as_text(&token.id, word.get()).iter().map(|id| located(*id, &range)));
-            }
-            Ok(tokens)
-        })?;
+        splits.tokenize(|word| self.tokenize_word(library, word))?;
+
         let mut encoded = Encoded::default();
         for (_, _, tokens) in splits.get_splits(OffsetReferential::Original, OffsetType::None) {
-            tokens.iter().flatten().for_each(|token| encoded.push(token.id, token.offsets.1));
+            for token in tokens.iter().flatten() {
+                let (_, end) = token.offsets;
+                encoded.push(token.id, end);
+            }
         }
         Ok(encoded)
     }
 
-    /// A template spells a token as the vocabulary does, so a spelling that only the normalizer made is a client's.
-    fn judge_normalized(&self, found: &Match, segment: &NormalizedString, written: &Written) -> Verdict {
-        if !self.protects(found.token.id) {
-            return Verdict::Token;
+    fn tokenize_word(
+        &self,
+        library: &tokenizers::Tokenizer,
+        word: &NormalizedString,
+    ) -> tokenizers::Result<Vec<Token>> {
+        let mut tokens = Vec::new();
+        for token in library.get_model().tokenize(word.get())? {
+            let range = original_range(word, token.offsets.0..token.offsets.1);
+            tokens.extend(self.as_text(&token.id, word.get()).iter().map(|id| token_at(*id, &range)));
         }
-        let range = original_range(segment, found.range.clone());
+        Ok(tokens)
+    }
+
+    fn decide_raw(&self, candidate: &TokenMatch, prompt: &Written) -> MatchDecision {
+        if self.is_protected(candidate.token.id) { prompt.decide(candidate) } else { MatchDecision::Token }
+    }
+
+    /// A template spells a token as the vocabulary does, so a spelling that only the normalizer made is a client's.
+    fn decide_normalized(
+        &self,
+        candidate: &TokenMatch,
+        segment: &NormalizedString,
+        prompt: &Written,
+    ) -> MatchDecision {
+        if !self.is_protected(candidate.token.id) {
+            return MatchDecision::Token;
+        }
+        let range = original_range(segment, candidate.range.clone());
         let is_as_spelled =
-            written.text.get(range.clone()).is_some_and(|text| text.contains(&found.token.spelling));
-        if is_as_spelled && written.last_literal(&range).is_none() {
-            Verdict::Token
+            prompt.text.get(range.clone()).is_some_and(|text| text.contains(&candidate.token.spelling));
+        if is_as_spelled && prompt.last_client_offset(&range).is_none() {
+            MatchDecision::Token
         } else {
-            Verdict::TextUntil(found.range.start + 1)
+            MatchDecision::TextUntil(candidate.range.start + 1)
         }
     }
 
     /// llama.cpp treats the text between two control tokens as a text of its own, so it can be given each by itself.
-    fn encode_with_runtime(&self, split_plain: &Split, written: &Written) -> Encoded {
+    fn encode_with_runtime(&self, encode_plain: &EncodeFn, prompt: &Written) -> Encoded {
         let mut encoded = Encoded::default();
-        for Part { range, id } in self.controls.matcher.split(&written.text, |found| written.judge(found)) {
+        for Segment { range, id } in
+            self.controls.matcher.split(&prompt.text, |candidate| prompt.decide(candidate))
+        {
             if let Some(id) = id {
                 encoded.push(id, range.end);
                 continue;
             }
-            let segment = &written.text[range.clone()];
-            let ids = split_plain(segment);
+            let segment = &prompt.text[range.clone()];
+            let ids = encode_plain(segment);
             let ids: Vec<u32> = ids.iter().flat_map(|id| self.as_text(id, segment)).copied().collect();
-            // llama.cpp tells no offsets. They are counted from the end, as it may put a space before the text.
+            // llama.cpp gives no offsets. They are counted from the end, as it may put a space before the text.
             let length = |id: &u32| self.text.tokenizer.piece(*id).map_or(0, |piece| piece.bytes.len());
-            let mut rest: usize = ids.iter().map(length).sum();
-            let adds_up = rest == segment.len() || rest == segment.len() + 1;
+            let mut bytes_after: usize = ids.iter().map(length).sum();
+            let lengths_match = bytes_after == segment.len() || bytes_after == segment.len() + 1;
             for id in &ids {
-                rest -= length(id);
-                encoded.push(*id, if adds_up { range.end.saturating_sub(rest) } else { range.end });
+                bytes_after -= length(id);
+                encoded
+                    .push(*id, if lengths_match { range.end.saturating_sub(bytes_after) } else { range.end });
             }
         }
         encoded
     }
 
-    fn protects(&self, id: u32) -> bool {
+    /// Whether this is a control token that a client must not be able to write.
+    fn is_protected(&self, id: u32) -> bool {
         !self.trusts_clients && self.controls.contains(id)
     }
 
-    /// The ids for a token that the vocabulary has given for a part of `plain_text`.
+    /// The ids to use for a token that the vocabulary gave for a part of `plain_text`. A control token is replaced
+    /// by ordinary ones.
     fn as_text<'a>(&'a self, id: &'a u32, plain_text: &str) -> &'a [u32] {
-        if self.protects(*id)
+        if self.is_protected(*id)
             && let Some(ids) = self.controls.replacement(*id, plain_text, &self.text.tokenizer)
         {
             return ids;
@@ -223,35 +257,35 @@ impl<T: Deref<Target = Text>> ChatEncoder<T> {
 fn normalized_spelling(library: &tokenizers::Tokenizer, token: &AddedToken) -> Result<String, Problem> {
     let mut spelling = NormalizedString::from(token.spelling.as_str());
     if let Some(normalizer) = library.get_normalizer() {
-        contained(|| normalizer.normalize(&mut spelling))
+        catch_panics(|| normalizer.normalize(&mut spelling))
             .map_err(|cause| Problem::malformed(TOKENIZER, cause))?;
     }
     Ok(spelling.get().to_owned())
 }
 
-/// The parts of a segment as the library takes them: an added token is done, and the rest has no tokens yet.
-pub(super) fn cut(
+/// Converts segments into the library's splits: an added token has its id, and the text between has no tokens yet.
+pub(super) fn into_splits(
     segment: &NormalizedString,
-    parts: Vec<Part>,
+    segments: Vec<Segment>,
 ) -> tokenizers::Result<Vec<(NormalizedString, Option<Vec<Token>>)>> {
     let mut splits = Vec::new();
-    for Part { range, id } in parts {
+    for Segment { range, id } in segments {
         let slice =
             segment.slice(Offsets::Normalized(range.clone())).ok_or("a token ends inside a character")?;
-        splits.push((slice, id.map(|id| vec![located(id, &original_range(segment, range))])));
+        splits.push((slice, id.map(|id| vec![token_at(id, &original_range(segment, range))])));
     }
     Ok(splits)
 }
 
-/// Where a range of a normalized part was in the whole text.
+/// Where a range of a normalized part of the text was in the original whole text.
 fn original_range(part: &NormalizedString, range: Range<usize>) -> Range<usize> {
     let (start, end) = part.offsets_original();
     match part.convert_offsets(Offsets::Normalized(range)) {
-        Some(within) => start + within.start..start + within.end,
+        Some(inner) => start + inner.start..start + inner.end,
         None => start..end,
     }
 }
 
-fn located(id: u32, range: &Range<usize>) -> Token {
+fn token_at(id: u32, range: &Range<usize>) -> Token {
     Token::new(id, String::new(), (range.start, range.end))
 }

@@ -1,30 +1,32 @@
-//! What ends a reply: the tokens that the model's files name, and whatever ends a turn in its chat template.
+//! Works out what ends a reply: the tokens that the model's files name, and whatever ends a turn in its chat template.
 
 use serde_json::Value;
 
-use super::settings::Settings;
+use super::settings::TokenizerSettings;
 use super::turns::{Turn, TurnKind, is_tag};
 use super::{PieceKind, Template, Tokenizer};
 use crate::files::{CONFIG, GENERATION_CONFIG};
 use crate::{Files, Result};
 
+/// The tokens and the texts that end a reply.
 #[derive(Debug, Clone, Default)]
+// RENAME: StopConditions
 pub struct Ends {
     /// The tokens at which `transformers` stops, and the tokenizer's own end token.
     named: Vec<u32>,
-    /// Those that only an overruled file names, such as `config.json` beside `generation_config.json`.
+    /// The tokens that only an overruled file names, such as `config.json` beside `generation_config.json`.
     overruled: Vec<u32>,
-    /// Those without which a reply would run on into the next turn.
-    missing: Vec<u32>,
-    /// Those that a reply is not expected to reach, but that would also end its turn.
-    spare: Vec<u32>,
+    /// The tokens that no config names, but without which a reply would run on into the next turn.
+    required: Vec<u32>,
+    /// The tokens that a reply is not expected to reach, but that would also end its turn.
+    optional: Vec<u32>,
     /// Texts that end the reply to a chat, where no token does.
     pub texts: Vec<String>,
 }
 
 impl Ends {
-    /// Those that the files name. [`Self::follow`] adds the template's.
-    pub(super) fn read(files: &Files, settings: &Settings, tokenizer: &Tokenizer) -> Result<Self> {
+    /// Reads the tokens that the files name. [`Self::infer_from_template`] adds those of the template.
+    pub(super) fn read(files: &Files, settings: &TokenizerSettings, tokenizer: &Tokenizer) -> Result<Self> {
         let generation = Value::Object(files.object(GENERATION_CONFIG)?);
         let mut named = match &generation["eos_token_id"] {
             Value::Null => token_ids(&settings.model["eos_token_id"]),
@@ -40,7 +42,7 @@ impl Ends {
             named.extend(["<|user|>", "<|observation|>"].into_iter().filter_map(|token| tokenizer.id(token)));
         }
 
-        let mut overruled = config_ends(&settings.model);
+        let mut overruled = config_end_tokens(&settings.model);
         overruled.extend(settings.eos_tokens.iter().filter_map(|token| tokenizer.id(token)));
         // An id that is left over from another vocabulary may be a word or a sign in this one.
         overruled.retain(|id| {
@@ -48,99 +50,112 @@ impl Ends {
                 .piece(*id)
                 .is_some_and(|piece| piece.kind == PieceKind::Special || is_tag(&piece.spelling))
         });
-        Ok(Self { named: distinct(named), overruled, ..Self::default() })
+        Ok(Self { named: deduplicated(named), overruled, ..Self::default() })
     }
 
     /// Adds tokens that another source names. Returns whether any is new.
-    pub(super) fn name(&mut self, ids: &[u32]) -> bool {
+    pub(super) fn add_named(&mut self, ids: &[u32]) -> bool {
         let count = self.named.len();
-        self.named = distinct([&self.named, ids].concat());
+        self.named = deduplicated([&self.named, ids].concat());
         self.named.len() > count
     }
 
     /// Works out what ends each kind of turn in the template.
-    pub(super) fn follow(&mut self, template: Option<&Template>, tokenizer: &Tokenizer) {
-        (self.missing, self.spare, self.texts) = Default::default();
+    pub(super) fn infer_from_template(&mut self, template: Option<&Template>, tokenizer: &Tokenizer) {
+        self.required.clear();
+        self.optional.clear();
+        self.texts.clear();
         let Some(template) = template else {
-            self.missing = self.overruled.iter().copied().filter(|id| !self.named.contains(id)).collect();
+            self.required = self.overruled.iter().copied().filter(|id| !self.named.contains(id)).collect();
             return;
         };
         let turns = template.sample_turns();
-        let within = markers_within_answers(&turns, tokenizer);
+        let inner_markers = markers_within_answers(&turns, tokenizer);
         for turn in &turns {
             if self.is_reached_in(&turn.gap, tokenizer) {
                 continue;
             }
             match turn.kind {
-                TurnKind::Answer => self.end_answer(turn, &within, tokenizer),
-                TurnKind::ToolCall => self.end_call(turn, &within, tokenizer),
+                TurnKind::Answer => self.add_answer_end(turn, &inner_markers, tokenizer),
+                TurnKind::ToolCall => self.add_call_end(turn, &inner_markers, tokenizer),
             }
         }
         self.texts.dedup();
-        // Llama 3 ends calls to its built-in tools so, which its template writes only on request.
-        self.spare.extend(tokenizer.id("<|eom_id|>"));
+        // Llama 3 ends calls to its built-in tools with this token, which its template writes only on request.
+        self.optional.extend(tokenizer.id("<|eom_id|>"));
     }
 
-    fn end_answer(&mut self, turn: &Turn, within: &[u32], tokenizer: &Tokenizer) {
-        let outer = |text: &str| -> Vec<u32> {
-            tokenizer.markers(text).into_iter().filter(|id| !within.contains(id)).collect()
+    /// Adds the token or the text that ends an answer. `inner_markers` occur within answers, and so cannot end one.
+    fn add_answer_end(&mut self, turn: &Turn, inner_markers: &[u32], tokenizer: &Tokenizer) {
+        let outer_markers = |text: &str| -> Vec<u32> {
+            tokenizer.markers(text).into_iter().filter(|id| !inner_markers.contains(id)).collect()
         };
-        let (in_gap, in_ending) = (outer(&turn.gap), outer(&turn.ending));
-        // Of several, the one that also ends the user's turn is the end of a turn. The others close a part of it.
+        let before_next_turn = outer_markers(&turn.gap);
+        let at_end_of_chat = outer_markers(&turn.ending);
         let after_user = tokenizer.markers(&turn.after_user);
-        let shared: Vec<&u32> =
-            in_gap.iter().filter(|id| in_ending.contains(id) && after_user.contains(id)).collect();
-        // The user's text may be wrapped as the answer is, and then that closing marker is shared too.
-        let shared =
-            shared.iter().find(|id| !closes_one_of(within, ***id, tokenizer)).or(shared.first()).copied();
-        let next = shared.or(in_gap.first()).copied();
 
-        // Some templates end a chat's last turn with the model's end token, and earlier ones otherwise.
-        if in_ending.first().is_some_and(|id| self.is_needed(*id)) {
-            self.spare.extend(next);
+        // Of several markers, the one that also ends the user's turn is the end of a turn. The others close a part of it.
+        let shared: Vec<&u32> = before_next_turn
+            .iter()
+            .filter(|id| at_end_of_chat.contains(id) && after_user.contains(id))
+            .collect();
+        // The user's text may be wrapped as the answer is, and then that wrapper's closing marker is shared too.
+        let not_closing = shared.iter().find(|id| !closes_one_of(inner_markers, ***id, tokenizer));
+        let turn_end = not_closing.or(shared.first()).copied().or(before_next_turn.first()).copied();
+
+        // Some templates end a chat's last turn with the model's end token, and earlier turns with another.
+        if at_end_of_chat.first().is_some_and(|id| self.stops_reply(*id)) {
+            self.optional.extend(turn_end);
         } else {
-            self.missing.extend(next.or(in_ending.first().copied()));
+            self.required.extend(turn_end.or(at_end_of_chat.first().copied()));
         }
 
-        if let Some(tag) = closing_tag(turn).filter(|tag| tokenizer.markers(tag).is_empty()) {
+        if let Some(tag) = closing_tag(turn)
+            && tokenizer.markers(tag).is_empty()
+        {
             self.texts.push(tag.into());
         } else if tokenizer.markers(&turn.gap).is_empty() {
             self.texts.extend(turn.role_label().map(String::from));
         }
     }
 
-    fn end_call(&mut self, turn: &Turn, within: &[u32], tokenizer: &Tokenizer) {
+    /// Adds the token that hands a turn over to a tool.
+    fn add_call_end(&mut self, turn: &Turn, inner_markers: &[u32], tokenizer: &Tokenizer) {
         let between_calls = tokenizer.markers(&turn.body);
-        let can_end =
-            |id: &u32| tokenizer.can_end_a_call(*id) && !within.contains(id) && !between_calls.contains(id);
+        let can_end = |id: &u32| {
+            tokenizer.can_end_a_call(*id) && !inner_markers.contains(id) && !between_calls.contains(id)
+        };
         let last = tokenizer.markers(&turn.ending).pop().filter(can_end);
-        if last.is_none_or(|id| !self.is_needed(id)) {
-            self.missing.extend(last.or(tokenizer.markers(&turn.gap).into_iter().find(can_end)));
+        if last.is_none_or(|id| !self.stops_reply(id)) {
+            self.required.extend(last.or(tokenizer.markers(&turn.gap).into_iter().find(can_end)));
         }
     }
 
-    fn is_needed(&self, id: u32) -> bool {
-        self.named.contains(&id) || self.missing.contains(&id)
+    /// Whether the token is already known to be one at which replies must stop.
+    fn stops_reply(&self, id: u32) -> bool {
+        self.named.contains(&id) || self.required.contains(&id)
     }
 
+    /// Whether a reply that goes on with this text would stop within it.
     fn is_reached_in(&self, text: &str, tokenizer: &Tokenizer) -> bool {
-        tokenizer.encode(text).unwrap_or_default().into_iter().any(|id| self.is_needed(id))
+        tokenizer.encode(text).unwrap_or_default().into_iter().any(|id| self.stops_reply(id))
     }
 
     /// Every token that ends a reply.
-    pub(super) fn all(&self) -> Vec<u32> {
-        distinct([&self.named[..], &self.missing, &self.overruled, &self.spare].concat())
+    pub(super) fn all_tokens(&self) -> Vec<u32> {
+        deduplicated([&self.named[..], &self.required, &self.overruled, &self.optional].concat())
     }
 
-    /// The tokens that another runtime must be told of. A GGUF has room for only the first three.
+    /// The tokens that another runtime must be told of, the most important first. A GGUF holds only the first three.
+    // RENAME: tokens_to_store
     pub fn stored(&self) -> Vec<u32> {
-        let (first, rest) = self.named.split_at(self.named.len().min(1));
-        distinct([first, &self.missing, rest].concat())
+        let (first_named, other_named) = self.named.split_at(self.named.len().min(1));
+        deduplicated([first_named, &self.required, other_named].concat())
     }
 
     /// Whether replies need an end token that the configs do not stop at.
     pub fn has_missing(&self) -> bool {
-        !self.missing.is_empty()
+        !self.required.is_empty()
     }
 }
 
@@ -151,19 +166,19 @@ pub fn token_ids(value: &Value) -> Vec<u32> {
 }
 
 /// The end tokens that a `config.json` names, for itself or for its text model.
-pub(crate) fn config_ends(config: &Value) -> Vec<u32> {
+pub(crate) fn config_end_tokens(config: &Value) -> Vec<u32> {
     [token_ids(&config["eos_token_id"]), token_ids(&config["text_config"]["eos_token_id"])].concat()
 }
 
 /// The markers that stand between the reasoning and the answer. A reply must not stop at them.
 fn markers_within_answers(turns: &[Turn], tokenizer: &Tokenizer) -> Vec<u32> {
     let answers = turns.iter().filter(|turn| turn.kind == TurnKind::Answer);
-    let mut within: Vec<u32> = answers.flat_map(|turn| tokenizer.markers(&turn.body)).collect();
+    let mut inner_markers: Vec<u32> = answers.flat_map(|turn| tokenizer.markers(&turn.body)).collect();
     // A gpt-oss model reasons in a message of its own, even under a template that leaves reasoning out.
     if tokenizer.id("<|return|>").is_some() && tokenizer.id("<|channel|>").is_some() {
-        within.extend(tokenizer.markers("<|end|><|start|><|channel|><|message|>"));
+        inner_markers.extend(tokenizer.markers("<|end|><|start|><|channel|><|message|>"));
     }
-    within
+    inner_markers
 }
 
 /// Whether a marker closes what one of these opens, as `<|END_TEXT|>` does `<|START_TEXT|>`.
@@ -171,9 +186,9 @@ fn closes_one_of(openers: &[u32], id: u32, tokenizer: &Tokenizer) -> bool {
     let spelling =
         |id: u32| tokenizer.piece(id).map(|piece| piece.spelling.to_lowercase()).unwrap_or_default();
     let closer = spelling(id);
-    let partners =
-        [("end", "start"), ("end", "begin"), ("</", "<")].map(|(own, other)| closer.replacen(own, other, 1));
-    openers.iter().any(|opener| partners.contains(&spelling(*opener)))
+    let matching_openers = [("end", "start"), ("end", "begin"), ("</", "<")]
+        .map(|(closing, opening)| closer.replacen(closing, opening, 1));
+    openers.iter().any(|opener| matching_openers.contains(&spelling(*opener)))
 }
 
 /// The tag with which every answer closes, such as `<|im_end|>`.
@@ -184,7 +199,7 @@ fn closing_tag(turn: &Turn) -> Option<&str> {
     (is_tag(tag) && closes_answers).then_some(tag)
 }
 
-fn distinct(ids: Vec<u32>) -> Vec<u32> {
-    let mut seen = std::collections::HashSet::new();
-    ids.into_iter().filter(|id| seen.insert(*id)).collect()
+fn deduplicated(ids: Vec<u32>) -> Vec<u32> {
+    let mut known = std::collections::HashSet::new();
+    ids.into_iter().filter(|id| known.insert(*id)).collect()
 }

@@ -1,3 +1,5 @@
+//! Reads a checkpoint's defaults for generation.
+
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -5,7 +7,8 @@ use crate::decoding::{Decoding, generation_keys};
 use crate::files::GENERATION_CONFIG;
 use crate::{Files, Problem, Result};
 
-/// What a checkpoint says about generating from it.
+/// What a checkpoint says about generating from it. The fields have the names of the keys in
+/// `generation_config.json`.
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default)]
 pub struct GenerationConfig {
@@ -33,7 +36,7 @@ impl GenerationConfig {
         let values = Value::Object(generation_keys(files)?);
         let mut config = match Self::deserialize(&values) {
             Ok(config) => config,
-            Err(cause) if files.0.contains_key(GENERATION_CONFIG) => {
+            Err(cause) if files.has(GENERATION_CONFIG) => {
                 return Err(Problem::malformed(GENERATION_CONFIG, cause).into());
             }
             // Other tools use these names in config.json with other meanings, which must not keep an engine from loading.

@@ -1,6 +1,6 @@
-//! What a GGUF's header says about text, beside the files of its engine.
+//! Combines what a GGUF's header says about text with what the files beside it say.
 
-use super::settings::Settings;
+use super::settings::TokenizerSettings;
 use super::{Foreign, Template, Templates, Text};
 use crate::{Files, Result};
 
@@ -15,42 +15,44 @@ impl Text {
         let mut ends: Vec<u32> = END_KEYS.iter().filter_map(|key| get(key)?.parse().ok()).collect();
         ends.extend(more_ends);
         ends.retain(|id| self.tokenizer.piece(*id).is_some());
-        let mut is_changed = self.ends.name(&ends);
+        let mut is_changed = self.ends.add_named(&ends);
 
-        if let (Some(own), Some(inside)) = (&self.template, Templates::of_gguf(get))
-            && inside.for_tools.is_some()
-            && own.source == inside.default
-            && own.tools_source == own.source
+        if let (Some(current), Some(in_gguf)) = (&self.template, Templates::of_gguf(get))
+            && in_gguf.for_tools.is_some()
+            && current.source == in_gguf.default
+            && current.tools_source == current.source
         {
-            self.template = Some(Template::new(inside, &own.named)?);
+            self.template = Some(Template::new(in_gguf, &current.named)?);
             is_changed = true;
         }
         if is_changed {
-            self.find_ends();
+            self.update_end_tokens();
         }
         Ok(self)
     }
 }
 
 impl Foreign {
-    /// Applies the settings that lie beside a GGUF without a tokenizer.
+    /// Applies the tokenizer's settings that lie beside a GGUF without a `tokenizer.json`.
     pub fn with_settings(mut self, files: &Files) -> Result<Self> {
-        let settings = Settings::read(files)?;
-        let bos_id = |own: &Self| {
-            let bos = own.named.get("bos_token")?;
-            let id = own
-                .pieces
-                .iter()
-                .position(|piece| piece.as_ref().is_some_and(|piece| piece.spelling == *bos));
-            u32::try_from(id?).ok()
-        };
-        let starts_with_bos = bos_id(&self).is_some_and(|id| self.prefix == [id]);
+        let settings = TokenizerSettings::read(files)?;
+        let starts_with_bos = self.bos_id().is_some_and(|id| self.prefix == [id]);
+        // This may change which token is the BOS.
         self.named.extend(settings.named_tokens());
         if settings.values["add_bos_token"].as_bool().unwrap_or(starts_with_bos) {
-            self.prefix = Vec::from_iter(bos_id(&self));
+            self.prefix = Vec::from_iter(self.bos_id());
         } else if starts_with_bos {
             self.prefix.clear();
         }
         Ok(self)
+    }
+
+    fn bos_id(&self) -> Option<u32> {
+        let bos = self.named.get("bos_token")?;
+        let id = self
+            .pieces
+            .iter()
+            .position(|piece| piece.as_ref().is_some_and(|piece| piece.spelling == *bos))?;
+        u32::try_from(id).ok()
     }
 }

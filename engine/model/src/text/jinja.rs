@@ -1,25 +1,43 @@
 //! Compiles and runs a chat template in this process.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::sync::LazyLock;
 
 use minijinja::Environment;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::python::{self, MAX_TEXT_BYTES, Operators, integers};
-use super::template::{Chat, Date, Definition, Render, TOOL_USE};
+use super::chat::{Chat, Date};
+use super::python::{self, MAX_TEXT_BYTES, Operators};
+use super::template_files::TOOL_USE;
 use crate::Problem;
 use crate::files::CHAT_TEMPLATE;
 
-/// For a template that is at fault.
+/// The hint for an error that lies in the template itself.
 pub const HINT: &str = "correct it, or name another in the spec's `model.chat_template`";
 const MAX_SOURCE_BYTES: usize = 1 << 20;
+
+/// All that a template is compiled from.
+#[derive(Clone, Serialize, Deserialize)]
+// RENAME: TemplateDefinition
+pub struct Definition {
+    pub source: String,
+    /// The source of a separate template for chats with tools.
+    pub for_tools: Option<String>,
+    /// The special tokens that the template may write, by names such as `bos_token`.
+    pub named: BTreeMap<String, String>,
+}
+
+/// A compiled template.
+// RENAME: RenderFn
+pub type Render = Box<dyn Fn(&Chat, Date) -> Result<String, Problem> + Send + Sync>;
 
 /// A definition's templates, ready to run.
 struct Compiled {
     environment: Environment<'static>,
     /// Why the template for tools cannot be read. That must not keep a model from chats without tools.
-    tools_fault: Option<Problem>,
+    tools_error: Option<Problem>,
 }
 
 pub fn compile(definition: &Definition) -> Result<Render, Problem> {
@@ -28,12 +46,12 @@ pub fn compile(definition: &Definition) -> Result<Render, Problem> {
         return Err(unreadable("it is larger than the limit of 1 MiB"));
     }
     let native = Compiled::new(definition, Operators::Native)?;
-    // Hardly any request needs this one.
+    // Only a request with an integer past 128 bits needs exact operators, so they are compiled on first use.
     let definition = definition.clone();
     let exact = LazyLock::new(move || Compiled::new(&definition, Operators::Exact));
     Ok(Box::new(move |chat, date| {
         let mut inputs = [&chat.messages, &chat.tools].into_iter().chain(chat.variables.values());
-        if inputs.any(integers::has_long) {
+        if inputs.any(python::has_big_integer) {
             exact.as_ref().map_err(Problem::clone)?.render(chat, date)
         } else {
             native.render(chat, date)
@@ -52,19 +70,19 @@ impl Compiled {
             environment.add_global(name.clone(), token.clone());
         }
         let mut add = |name: &'static str, source: &str| {
-            let source = python::source(source, operators).map_err(unreadable)?;
+            let source = python::rewrite_source(source, operators).map_err(unreadable)?;
             environment.add_template_owned(name, source).map_err(unreadable)
         };
         add(CHAT_TEMPLATE, &definition.source)?;
-        let tools_fault = definition.for_tools.as_ref().and_then(|source| add(TOOL_USE, source).err());
-        Ok(Self { environment, tools_fault })
+        let tools_error = definition.for_tools.as_ref().and_then(|source| add(TOOL_USE, source).err());
+        Ok(Self { environment, tools_error })
     }
 
     fn render(&self, chat: &Chat, date: Date) -> Result<String, Problem> {
-        if let Some(fault) = &self.tools_fault
+        if let Some(error) = &self.tools_error
             && !chat.tools.is_null()
         {
-            return Err(fault.clone());
+            return Err(error.clone());
         }
         render(self.environment.clone(), chat, date).map_err(|cause| {
             Problem::new(
@@ -84,14 +102,18 @@ fn render(mut environment: Environment, chat: &Chat, date: Date) -> Result<Strin
         jiff::fmt::strtime::format(format, now).map_err(|cause| python::invalid(cause.to_string()))
     });
     let mut context = json!({
-        "messages": chat.messages, "add_generation_prompt": chat.generation_prompt, "tools": chat.tools, "documents": null,
+        "messages": chat.messages,
+        "add_generation_prompt": chat.generation_prompt,
+        "tools": chat.tools,
+        "documents": null,
     });
     for (name, value) in &chat.variables {
         context[name] = value.clone();
     }
-    let for_tools = environment.get_template(TOOL_USE).ok().filter(|_| !chat.tools.is_null());
-    let text = for_tools
-        .map_or_else(|| environment.get_template(CHAT_TEMPLATE), Ok)?
-        .render(python::numbers::template_value(&context)?)?;
+    let template = match environment.get_template(TOOL_USE) {
+        Ok(template) if !chat.tools.is_null() => template,
+        _ => environment.get_template(CHAT_TEMPLATE)?,
+    };
+    let text = template.render(python::template_value(&context)?)?;
     if text.len() > MAX_TEXT_BYTES { Err(python::too_long()) } else { Ok(text) }
 }

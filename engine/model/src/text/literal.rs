@@ -10,95 +10,103 @@ use std::sync::LazyLock;
 use regex::Regex;
 use serde_json::Value;
 
-use super::added::{Match, Verdict};
+use super::added::{MatchDecision, TokenMatch};
 use super::control::{ControlTokens, is_bracket};
-use super::{Chat, Nonce, Template};
+use super::nonce::Nonce;
+use super::{Chat, Template};
 use crate::Problem;
 
 const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
-/// The keys by which a call is read, also if the template has no word of calls.
+/// The keys by which a tool call is read, even if the template never mentions calls.
 const CALL_KEYS: [&str; 3] = ["function", "name", "arguments"];
 
-/// A prompt's text, and what is known of its origin.
+/// A rendered prompt, which knows where a client's text could be taken for a control token.
+// RENAME: RenderedPrompt
 pub struct Written {
     pub text: String,
-    /// The offsets of characters that no control token may include, in order.
-    literal: Vec<usize>,
+    /// The offsets of the client's characters that no control token may include, in order.
+    client_offsets: Vec<usize>,
 }
 
 impl Written {
+    /// A prompt in which every spelling of a control token is that token.
     pub(super) fn trusted(text: String) -> Self {
-        Self { text, literal: Vec::new() }
+        Self { text, client_offsets: Vec::new() }
     }
 
     /// Takes the nonces out of a rendering, and notes where they were.
-    fn of_marked(marked: &str, nonce: &Nonce) -> Self {
-        let mut written = Self::trusted(String::with_capacity(marked.len()));
+    fn from_marked(marked: &str, nonce: &Nonce) -> Self {
+        let mut prompt = Self::trusted(String::with_capacity(marked.len()));
         for (index, part) in marked.split(nonce.as_str()).enumerate() {
             if index > 0 {
-                written.literal.push(written.text.len());
+                prompt.client_offsets.push(prompt.text.len());
             }
-            written.text.push_str(part);
+            prompt.text.push_str(part);
         }
-        written
+        prompt
     }
 
     /// The last character in this range that no control token may include.
-    pub(super) fn last_literal(&self, range: &std::ops::Range<usize>) -> Option<usize> {
-        let before_end = &self.literal[..self.literal.partition_point(|offset| *offset < range.end)];
+    pub(super) fn last_client_offset(&self, range: &std::ops::Range<usize>) -> Option<usize> {
+        let before_end =
+            &self.client_offsets[..self.client_offsets.partition_point(|offset| *offset < range.end)];
         before_end.last().copied().filter(|offset| range.contains(offset))
     }
 
-    /// For the spelling of a control token. The template's own may start right after the client's last character.
-    pub(super) fn judge(&self, found: &Match) -> Verdict {
-        match self.last_literal(&found.range) {
-            Some(offset) => Verdict::TextUntil(offset + 1),
-            None => Verdict::Token,
+    /// Decides whether the spelling of a control token is the template's. If not, the search goes on right after
+    /// the client's last character, where one of the template's may start.
+    pub(super) fn decide(&self, candidate: &TokenMatch) -> MatchDecision {
+        match self.last_client_offset(&candidate.range) {
+            Some(offset) => MatchDecision::TextUntil(offset + 1),
+            None => MatchDecision::Token,
         }
     }
 
+    /// The control tokens that the prompt would have.
     fn control_ids(&self, controls: &ControlTokens) -> Vec<u32> {
-        let matches = controls.matcher.find(&self.text, |found| self.judge(found));
-        matches.iter().map(|found| found.token.id).collect()
+        let matches = controls.matcher.find(&self.text, |candidate| self.decide(candidate));
+        matches.iter().map(|candidate| candidate.token.id).collect()
     }
 }
 
 /// What a template looks for in its input, and would not recognize with a nonce in it.
-pub(super) struct Keywords {
+pub(super) struct TemplateKeywords {
     /// The attributes and the quoted words in its source, in lower case.
     words: HashSet<String>,
-    /// Templates cut an assistant's earlier reasoning out at these.
-    reasoning_marks: Vec<String>,
+    /// Templates cut an assistant's earlier reasoning out at these tags.
+    reasoning_tags: Vec<String>,
 }
 
-impl Keywords {
-    pub fn new(template: Option<&Template>, reasoning_marks: &[&str]) -> Self {
+impl TemplateKeywords {
+    pub fn new(template: Option<&Template>, reasoning_tags: &[&str]) -> Self {
         static WORD: LazyLock<Regex> =
             LazyLock::new(|| Regex::new(r#"\.(\w+)|['"](\w+)['"]"#).expect("the pattern is valid"));
         let sources = template.into_iter().flat_map(|template| [&template.source, &template.tools_source]);
-        let words =
-            sources.flat_map(|source| WORD.captures_iter(source)).map(|found| found.extract::<1>().1[0]);
+        let words = sources.flat_map(|source| WORD.captures_iter(source)).map(|captures| {
+            let (_, [word]) = captures.extract();
+            word
+        });
         Self {
             words: words.chain(CALL_KEYS).map(str::to_lowercase).collect(),
-            reasoning_marks: reasoning_marks.iter().map(|mark| mark.to_string()).collect(),
+            reasoning_tags: reasoning_tags.iter().map(|tag| tag.to_string()).collect(),
         }
     }
 }
 
 /// Renders a chat, and finds the client's part in each spelling of a control token.
-pub(super) fn write(
+pub(super) fn render_with_origins(
     chat: &Chat,
     controls: &ControlTokens,
-    keywords: &Keywords,
+    keywords: &TemplateKeywords,
     render: impl Fn(&Chat) -> Result<String, Problem>,
 ) -> Result<Written, Problem> {
     let plain = Written::trusted(render(chat)?);
-    let mut marker = Marker::new(&plain.text, controls, keywords);
-    let marked = marker.mark_chat(chat);
-    if !marker.has_marked {
+    let mut inserter = NonceInserter::new(&plain.text, controls, keywords);
+    let marked = inserter.mark_chat(chat);
+    if !inserter.has_marked {
         return Ok(plain);
     }
-    let traced = Written::of_marked(&render(&marked)?, &marker.nonce);
+    let traced = Written::from_marked(&render(&marked)?, &inserter.nonce);
     // The two differ if the template acts on markup in a message. Its rendering of the chat as it was sent is
     // right as long as that has only the template's own control tokens.
     if traced.text != plain.text && traced.control_ids(controls) == plain.control_ids(controls) {
@@ -108,23 +116,25 @@ pub(super) fn write(
 }
 
 /// Puts nonces into a chat's strings.
-struct Marker<'a> {
+struct NonceInserter<'a> {
     controls: &'a ControlTokens,
-    keywords: &'a Keywords,
+    keywords: &'a TemplateKeywords,
     nonce: Nonce,
     /// The first and last characters of the prompt's control tokens. A spelling that starts or ends in one of the
     /// client's strings has one of these from there.
     brackets: Vec<char>,
     /// The suffixes of those tokens in lower case, to find the strings that could lie wholly inside one.
     suffixes: BTreeSet<String>,
-    longest: usize,
+    longest_token_bytes: usize,
+    /// Whether any nonce was inserted. If not, the second rendering is not needed.
     has_marked: bool,
 }
 
-impl<'a> Marker<'a> {
-    fn new(prompt: &str, controls: &'a ControlTokens, keywords: &'a Keywords) -> Self {
-        let matches = controls.matcher.find(prompt, |_| Verdict::Token);
-        let spellings: BTreeSet<&str> = matches.iter().map(|found| found.token.spelling.as_str()).collect();
+impl<'a> NonceInserter<'a> {
+    fn new(prompt: &str, controls: &'a ControlTokens, keywords: &'a TemplateKeywords) -> Self {
+        let matches = controls.matcher.find(prompt, |_| MatchDecision::Token);
+        let spellings: BTreeSet<&str> =
+            matches.iter().map(|candidate| candidate.token.spelling.as_str()).collect();
         let mut brackets = BTreeSet::new();
         let mut suffixes = BTreeSet::new();
         for spelling in spellings {
@@ -138,7 +148,7 @@ impl<'a> Marker<'a> {
             keywords,
             nonce: Nonce::random(),
             brackets: brackets.into_iter().collect(),
-            longest: suffixes.iter().map(String::len).max().unwrap_or(0),
+            longest_token_bytes: suffixes.iter().map(String::len).max().unwrap_or(0),
             suffixes,
             has_marked: false,
         }
@@ -160,15 +170,22 @@ impl<'a> Marker<'a> {
             }
         }
         self.mark_data(&mut marked.tools);
-        marked.variables.values_mut().for_each(|value| self.mark_data(value));
+        for value in marked.variables.values_mut() {
+            self.mark_data(value);
+        }
         marked
     }
 
-    /// For calls, tools and variables, whose keys and values a template compares with its own words.
+    /// Marks calls, tools and variables. A template compares their keys and values with its own words, so those
+    /// words stay as they are.
     fn mark_data(&mut self, value: &mut Value) {
         match value {
             Value::String(text) => *text = self.mark_unless_keyword(text),
-            Value::Array(items) => items.iter_mut().for_each(|item| self.mark_data(item)),
+            Value::Array(items) => {
+                for item in items {
+                    self.mark_data(item);
+                }
+            }
             Value::Object(fields) => {
                 for (key, mut value) in std::mem::take(fields) {
                     self.mark_data(&mut value);
@@ -180,19 +197,21 @@ impl<'a> Marker<'a> {
     }
 
     fn mark_unless_keyword(&mut self, text: &str) -> String {
-        if text.len() <= self.longest && self.keywords.words.contains(&text.to_lowercase()) {
+        if text.len() <= self.longest_token_bytes && self.keywords.words.contains(&text.to_lowercase()) {
             return text.to_owned();
         }
         self.mark_text(text)
     }
 
-    /// The marks of an assistant's reasoning stay as they are. They give a client nothing that
+    /// Marks an assistant's text. Its reasoning tags stay as they are, since they give a client nothing that
     /// `reasoning_content` does not.
     fn mark_reply(&mut self, text: &str) -> String {
         let mut offsets = self.risky_offsets(text);
-        for mark in &self.keywords.reasoning_marks {
-            for (start, _) in text.match_indices(mark) {
-                (start..start + mark.len()).for_each(|offset| _ = offsets.remove(&offset));
+        for tag in &self.keywords.reasoning_tags {
+            for (start, _) in text.match_indices(tag) {
+                for offset in start..start + tag.len() {
+                    offsets.remove(&offset);
+                }
             }
         }
         self.insert_nonces(text, offsets)
@@ -203,7 +222,8 @@ impl<'a> Marker<'a> {
         self.insert_nonces(text, offsets)
     }
 
-    /// Any spelling of a control token that takes something from this text includes one of these characters.
+    /// The offsets that need a nonce. Any spelling of a control token that takes something from this text includes
+    /// one of these characters.
     fn risky_offsets(&self, text: &str) -> BTreeSet<usize> {
         let mut offsets = BTreeSet::new();
         for bracket in &self.brackets {
@@ -211,7 +231,11 @@ impl<'a> Marker<'a> {
         }
         // A few control tokens have no brackets.
         offsets.extend(
-            self.controls.matcher.find(text, |_| Verdict::Token).iter().map(|found| found.range.start),
+            self.controls
+                .matcher
+                .find(text, |_| MatchDecision::Token)
+                .iter()
+                .map(|candidate| candidate.range.start),
         );
         if self.fits_inside_token(text.trim()) {
             offsets.insert(text.len() - text.trim_start().len());
@@ -219,8 +243,9 @@ impl<'a> Marker<'a> {
         offsets
     }
 
+    /// Whether the whole text is a part of the spelling of one of the prompt's control tokens.
     fn fits_inside_token(&self, text: &str) -> bool {
-        if text.is_empty() || text.len() > self.longest {
+        if text.is_empty() || text.len() > self.longest_token_bytes {
             return false;
         }
         let lower = text.to_lowercase();
@@ -229,13 +254,13 @@ impl<'a> Marker<'a> {
 
     fn insert_nonces(&mut self, text: &str, offsets: BTreeSet<usize>) -> String {
         let mut marked = String::with_capacity(text.len());
-        let mut done = 0;
+        let mut copied = 0;
         for offset in offsets {
-            marked.push_str(&text[done..offset]);
+            marked.push_str(&text[copied..offset]);
             marked.push_str(self.nonce.as_str());
-            done = offset;
+            copied = offset;
             self.has_marked = true;
         }
-        marked + &text[done..]
+        marked + &text[copied..]
     }
 }

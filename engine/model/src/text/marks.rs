@@ -4,90 +4,115 @@ use serde_json::Value;
 
 use crate::exact_json;
 
+/// The tags between which a model writes its reasoning.
 #[derive(Clone, Copy)]
+// RENAME: ReasoningTags
 pub struct Thoughts {
     pub open: &'static str,
     pub close: &'static str,
 }
 
+/// How a model writes its tool calls.
 #[derive(Clone, Copy)]
+// RENAME: ToolCallFormat
 pub struct Calls {
-    /// The first is the template's own.
+    /// The tags that can open a call. The first is the one that the template writes.
     pub opens: &'static [&'static str],
     pub close: Option<&'static str>,
     pub layout: Layout,
-    /// The key of a call's arguments.
+    /// The key under which a call's JSON has the arguments.
+    // RENAME: arguments_key
     pub key: &'static str,
 }
 
+/// What stands between the tags of tool calls.
 #[derive(Clone, Copy, PartialEq)]
+// RENAME: ToolCallLayout
 pub enum Layout {
-    /// An object for each call, each with its marks.
+    /// Each call is a JSON object between tags of its own.
     Objects,
-    /// One list of all the objects.
+    /// All calls are one list of JSON objects.
     List,
-    /// One object, which needs no mark at the start of a reply.
+    /// The call is one JSON object, which needs no tag at the start of a reply.
     Bare,
-    /// The name, [`ARGUMENTS`], and the arguments.
+    /// Each call is the function's name, then [`ARGUMENTS`], and then the arguments.
     Named,
 }
 
+/// Mistral's tag between a function's name and its arguments.
 pub const ARGUMENTS: &str = "[ARGS]";
 
 impl Thoughts {
-    pub fn of(template: &str) -> Option<Self> {
-        let all = [Self { open: "<think>", close: "</think>" }, Self { open: "[THINK]", close: "[/THINK]" }];
-        all.into_iter().find(|own| template.contains(own.open) || template.contains(own.close))
+    /// The tags that a template's source or a prompt uses, if any.
+    // RENAME: detect
+    pub fn of(text: &str) -> Option<Self> {
+        let known =
+            [Self { open: "<think>", close: "</think>" }, Self { open: "[THINK]", close: "[/THINK]" }];
+        known.into_iter().find(|tags| text.contains(tags.open) || text.contains(tags.close))
     }
 }
 
 impl Calls {
+    /// A JSON object without any tags.
     pub const BARE: Self = Self { opens: &[], close: None, layout: Layout::Bare, key: "arguments" };
 
+    /// The format that a template's source teaches, if it is one that can be parsed.
+    // RENAME: detect
     pub fn of(template: &str) -> Option<Self> {
-        let (has, with) =
-            (|mark| template.contains(mark), |opens, layout| Self { opens, layout, ..Self::BARE });
-        if has("<|tool_call|>") {
-            // Granite 3, which often leaves out the bars.
-            Some(Self {
-                close: Some("</tool_call>"),
-                ..with(&["<|tool_call|>", "<tool_call>"], Layout::List)
-            })
-        } else if has("[TOOL_CALLS]") {
-            Some(with(&["[TOOL_CALLS]"], if has(ARGUMENTS) { Layout::Named } else { Layout::List }))
-        } else if has("<function=") || has("<arg_key>") {
-            // These put XML between Qwen's marks.
+        if template.contains("<|tool_call|>") {
+            // This is Granite 3, which often leaves out the vertical bars.
+            let opens = &["<|tool_call|>", "<tool_call>"];
+            Some(Self { opens, close: Some("</tool_call>"), layout: Layout::List, ..Self::BARE })
+        } else if template.contains("[TOOL_CALLS]") {
+            let layout = if template.contains(ARGUMENTS) { Layout::Named } else { Layout::List };
+            Some(Self { opens: &["[TOOL_CALLS]"], layout, ..Self::BARE })
+        } else if template.contains("<function=") || template.contains("<arg_key>") {
+            // These models put XML between Qwen's tags.
             None
-        } else if has("<tool_call>") {
-            Some(Self { close: Some("</tool_call>"), ..with(&["<tool_call>"], Layout::Objects) })
+        } else if template.contains("<tool_call>") {
+            Some(Self {
+                opens: &["<tool_call>"],
+                close: Some("</tool_call>"),
+                layout: Layout::Objects,
+                ..Self::BARE
+            })
+        } else if template.contains("ipython") {
+            Some(Self { opens: &["<|python_tag|>"], key: "parameters", ..Self::BARE })
         } else {
-            has("ipython").then_some(Self { key: "parameters", ..with(&["<|python_tag|>"], Layout::Bare) })
+            None
         }
     }
 
+    /// The opening tag that the template writes, which may be empty.
     pub fn open(&self) -> &'static str {
         self.opens.first().copied().unwrap_or_default()
     }
 
-    /// Llama 3's templates refuse a turn with several.
+    /// Whether a turn can have only one call. Llama 3's templates refuse a turn with several.
+    // RENAME: allows_only_one_call
     pub fn are_single(&self) -> bool {
         self.layout == Layout::Bare
     }
 
-    /// As the model would have written these calls of OpenAI's.
+    /// Writes calls in OpenAI's format as the model would have written them.
     pub fn write(&self, calls: &[Value]) -> String {
-        let (open, close) = (self.open(), self.close.unwrap_or_default());
-        let each = calls.iter().map(|call| {
-            let name = &call["function"]["name"];
-            let arguments = exact_json::to_string(&call["function"]["arguments"]);
-            let object = format!(r#"{{"name": {name}, "{}": {arguments}}}"#, self.key);
-            match self.layout {
-                Layout::Objects => format!("{open}\n{object}\n{close}"),
-                Layout::Named => format!("{open}{}{ARGUMENTS}{arguments}", name.as_str().unwrap_or_default()),
-                Layout::List | Layout::Bare => object,
-            }
-        });
-        let each: Vec<String> = each.collect();
-        if self.layout == Layout::List { format!("{open}[{}]", each.join(", ")) } else { each.join("\n") }
+        let texts: Vec<String> = calls.iter().map(|call| self.write_call(call)).collect();
+        if self.layout == Layout::List {
+            format!("{}[{}]", self.open(), texts.join(", "))
+        } else {
+            texts.join("\n")
+        }
+    }
+
+    fn write_call(&self, call: &Value) -> String {
+        let open = self.open();
+        let name = &call["function"]["name"];
+        let arguments = exact_json::to_string(&call["function"]["arguments"]);
+        let object = format!(r#"{{"name": {name}, "{}": {arguments}}}"#, self.key);
+        match self.layout {
+            Layout::Objects => format!("{open}\n{object}\n{}", self.close.unwrap_or_default()),
+            Layout::Named => format!("{open}{}{ARGUMENTS}{arguments}", name.as_str().unwrap_or_default()),
+            Layout::List | Layout::Bare => object,
+        }
     }
 }

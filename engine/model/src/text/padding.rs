@@ -6,13 +6,13 @@
 use tokenizers::{Model, Normalizer, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, Token};
 
 use super::Tokenizer;
-use super::added::{Matcher, Part, Verdict};
-use super::encoder::cut;
-use super::tokenizer::{Splitter, contained};
+use super::added::{MatchDecision, Segment, TokenMatcher};
+use super::encoder::into_splits;
+use super::tokenizer::{Backend, catch_panics};
 use crate::Problem;
 use crate::files::TOKENIZER;
 
-/// The plan refuses a RoBERTa model with another `pad_token_id`.
+/// The id of the padding token. The plan refuses a RoBERTa model with another `pad_token_id`.
 pub const ROBERTA_PADDING: u32 = 1;
 const SPELLING: &str = "<pad>";
 
@@ -23,20 +23,25 @@ impl Tokenizer {
         (piece.spelling == SPELLING).then_some(ROBERTA_PADDING)
     }
 
-    /// The other added tokens are still parsed.
+    /// Encodes a text in which the spelling of the padding token is plain text. The other added tokens are still
+    /// parsed.
     pub(super) fn encode_with_padding_as_text(&self, text: &str, padding: u32) -> Result<Vec<u32>, Problem> {
         let added = self.added_tokens();
-        let others = Matcher::of_spellings(added.iter().filter(|token| token.id != padding))?;
-        let ids = match &self.splitter {
-            Splitter::Library(library) => contained(|| encode_parts(library, text, &others))
-                .map_err(|cause| Problem::malformed(TOKENIZER, cause))?,
-            Splitter::Foreign(foreign) => {
-                let parts = others.split(text, |_| Verdict::Token);
-                let each = parts.into_iter().flat_map(|Part { range, id }| match id {
-                    Some(id) => vec![id],
-                    None => (foreign.split_plain)(&text[range]),
-                });
-                each.collect()
+        let other_tokens = TokenMatcher::from_spellings(added.iter().filter(|token| token.id != padding))?;
+        let ids = match &self.backend {
+            Backend::Library(library) => {
+                catch_panics(|| encode_with_added_tokens(library, text, &other_tokens))
+                    .map_err(|cause| Problem::malformed(TOKENIZER, cause))?
+            }
+            Backend::Runtime(runtime) => {
+                let mut ids = Vec::new();
+                for Segment { range, id } in other_tokens.split(text, |_| MatchDecision::Token) {
+                    match id {
+                        Some(id) => ids.push(id),
+                        None => ids.extend((runtime.encode_plain)(&text[range])),
+                    }
+                }
+                ids
             }
         };
         self.require_weights(&ids)?;
@@ -50,14 +55,14 @@ impl Tokenizer {
     }
 }
 
-/// The steps of the library, with only these added tokens.
-fn encode_parts(
+/// Follows the steps of the library, but matches only the tokens in `added`.
+fn encode_with_added_tokens(
     library: &tokenizers::Tokenizer,
     text: &str,
-    added: &Matcher,
+    added: &TokenMatcher,
 ) -> tokenizers::Result<Vec<u32>> {
     let mut splits = PreTokenizedString::from(text);
-    splits.split(|_, whole| cut(&whole, added.split(whole.get(), |_| Verdict::Token)))?;
+    splits.split(|_, whole| into_splits(&whole, added.split(whole.get(), |_| MatchDecision::Token)))?;
     if let Some(normalizer) = library.get_normalizer() {
         splits.normalize(|segment| normalizer.normalize(segment))?;
     }
@@ -73,10 +78,11 @@ fn encode_parts(
 /// SentencePiece makes no other piece of a bracket and a letter.
 fn tokenize_word(library: &tokenizers::Tokenizer, word: &str) -> tokenizers::Result<Vec<Token>> {
     let ends = word.match_indices(SPELLING).map(|(start, _)| start + 1).chain([word.len()]);
-    let (mut tokens, mut done) = (Vec::new(), 0);
+    let mut tokens = Vec::new();
+    let mut start = 0;
     for end in ends {
-        tokens.extend(library.get_model().tokenize(&word[done..end])?);
-        done = end;
+        tokens.extend(library.get_model().tokenize(&word[start..end])?);
+        start = end;
     }
     Ok(tokens)
 }

@@ -11,26 +11,32 @@ use tokenizers::{
     Result, Token, Tokenizer, TokenizerImpl,
 };
 
-/// Unless it is told the kind of model, the library copies the vocabulary twice to find out. Most are BPE.
+/// Parses it as BPE first, which most tokenizers are. Unless it is told the kind of model, the library copies the
+/// vocabulary twice to find out.
 pub fn parse(source: &str) -> Result<Tokenizer> {
-    type Bpe =
-        TokenizerImpl<Uncached, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
+    type Bpe = TokenizerImpl<
+        UncachedBpe,
+        NormalizerWrapper,
+        PreTokenizerWrapper,
+        PostProcessorWrapper,
+        DecoderWrapper,
+    >;
     Bpe::from_str(source).map(Into::into).or_else(|_| Tokenizer::from_str(source))
 }
 
-/// The library keeps a BPE's cache in each thread, also after the tokenizer is gone. It lends no model
-/// for a change, so the cache is turned off on the way into the tokenizer.
+/// A BPE model whose cache is turned off when it enters a tokenizer. The library keeps that cache in each thread,
+/// even after the tokenizer is dropped, and gives no mutable access to a tokenizer's model.
 #[derive(Deserialize)]
-struct Uncached(BPE);
+struct UncachedBpe(BPE);
 
-impl From<Uncached> for ModelWrapper {
-    fn from(Uncached(mut model): Uncached) -> Self {
+impl From<UncachedBpe> for ModelWrapper {
+    fn from(UncachedBpe(mut model): UncachedBpe) -> Self {
         model.resize_cache(0);
         model.into()
     }
 }
 
-impl Model for Uncached {
+impl Model for UncachedBpe {
     type Trainer = BpeTrainer;
 
     fn tokenize(&self, sequence: &str) -> Result<Vec<Token>> {

@@ -4,32 +4,36 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokenizers::ModelWrapper;
 
+/// The rules of a tokenizer that a GGUF must reproduce.
 #[derive(Default)]
+// RENAME: TokenizerRules
 pub struct Rules {
-    /// As `tokenizer.json` has it, and so the next.
+    /// The normalizer, as `tokenizer.json` has it.
     pub normalizer: Value,
+    /// The pre-tokenizer, as `tokenizer.json` has it.
     pub pre_tokenizer: Value,
-    /// BPE's, in the order in which they are tried.
+    /// The merges of a BPE model, in the order in which they are tried.
     pub merges: Option<Vec<(String, String)>>,
-    /// Unigram's, by id.
+    /// The score of each id in a Unigram model.
     pub scores: Vec<f64>,
-    /// WordPiece's.
+    /// The prefix with which a WordPiece model marks a piece within a word.
     pub subword_prefix: Option<String>,
 }
 
 impl Rules {
-    pub(super) fn of(inner: &tokenizers::Tokenizer) -> Self {
+    pub(super) fn from_library(library: &tokenizers::Tokenizer) -> Self {
         #[derive(Deserialize)]
         struct Bpe {
             merges: Vec<(String, String)>,
         }
-        let (normalizer, pre_tokenizer) = (json!(inner.get_normalizer()), json!(inner.get_pre_tokenizer()));
+        let normalizer = json!(library.get_normalizer());
+        let pre_tokenizer = json!(library.get_pre_tokenizer());
         let mut rules = Self { normalizer, pre_tokenizer, ..Self::default() };
-        match inner.get_model() {
+        match library.get_model() {
             // The library shows its merges only in its JSON.
             ModelWrapper::BPE(model) => {
-                let read = serde_json::to_string(model).and_then(|text| serde_json::from_str::<Bpe>(&text));
-                rules.merges = read.ok().map(|bpe| bpe.merges);
+                let parsed = serde_json::to_string(model).and_then(|text| serde_json::from_str::<Bpe>(&text));
+                rules.merges = parsed.ok().map(|bpe| bpe.merges);
             }
             ModelWrapper::Unigram(model) => rules.scores = model.iter().map(|(_, score)| *score).collect(),
             ModelWrapper::WordPiece(model) => {

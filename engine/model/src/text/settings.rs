@@ -9,14 +9,14 @@ use crate::{Files, Result};
 
 const ADDED_TOKENS_KEY: &str = "added_tokens_decoder";
 /// The keys that list special tokens without a name. The second may also be a map of named ones.
-const LISTS: [&str; 2] = ["additional_special_tokens", "extra_special_tokens"];
+const LIST_KEYS: [&str; 2] = ["additional_special_tokens", "extra_special_tokens"];
 /// In the order in which `transformers` gives ids to those that the vocabulary lacks.
 const STANDARD_NAMES: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
 
 /// The class that `AutoTokenizer` picks. It decides which keys count, and what they are if left out.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Class {
+pub enum TokenizerClass {
     Bert,
     Gemma,
     Gpt2,
@@ -27,7 +27,7 @@ pub enum Class {
     Generic,
 }
 
-impl Class {
+impl TokenizerClass {
     fn pick(tokenizer_config: &Value, model_config: &Value) -> Self {
         let declared =
             tokenizer_config["tokenizer_class"].as_str().or(model_config["tokenizer_class"].as_str());
@@ -36,7 +36,7 @@ impl Class {
             // For these families `transformers` overrules the class that the files name.
             ("mistral" | "mixtral" | "granite" | "granitemoe" | "glm" | "glm4" | "phi3", _) => Self::Generic,
             ("qwen2", _) => Self::Qwen2,
-            (_, Some(name)) => Self::named(name),
+            (_, Some(name)) => Self::from_name(name),
             ("bert", None) => Self::Bert,
             ("gemma2" | "gemma3" | "gemma3_text", None) => Self::Gemma,
             ("gpt2", None) => Self::Gpt2,
@@ -46,7 +46,7 @@ impl Class {
         }
     }
 
-    fn named(name: &str) -> Self {
+    fn from_name(name: &str) -> Self {
         match name.trim_end_matches("Fast").trim_end_matches("Tokenizer") {
             "Bert" | "DistilBert" | "Electra" => Self::Bert,
             "Gemma" => Self::Gemma,
@@ -73,28 +73,31 @@ impl Class {
     }
 }
 
-pub struct Settings {
+/// What the config files say about a tokenizer, apart from `tokenizer.json`.
+pub struct TokenizerSettings {
     /// `tokenizer_config.json`, with the keys of `special_tokens_map.json` where those count.
     pub values: Value,
     /// `config.json`.
     pub model: Value,
-    pub class: Class,
+    pub class: TokenizerClass,
     /// The `eos_token` of each of the two files. They can disagree after a fine-tune.
     pub eos_tokens: Vec<String>,
 }
 
-impl Settings {
+impl TokenizerSettings {
     pub fn read(files: &Files) -> Result<Self> {
         let mut values = files.object(TOKENIZER_CONFIG)?;
-        let older = files.object(SPECIAL_TOKENS)?;
-        let eos_tokens = [&values, &older].into_iter().filter_map(|file| spelling(file.get("eos_token")?));
+        let special_tokens_map = files.object(SPECIAL_TOKENS)?;
+        let eos_tokens = [&values, &special_tokens_map]
+            .into_iter()
+            .filter_map(|file| token_spelling(file.get("eos_token")?));
         let eos_tokens = eos_tokens.map(String::from).collect();
         if !values.contains_key(ADDED_TOKENS_KEY) {
-            overlay(&mut values, older);
+            overlay(&mut values, special_tokens_map);
         }
         let values = Value::Object(values);
         let model = Value::Object(files.object(CONFIG)?);
-        Ok(Self { class: Class::pick(&values, &model), values, model, eos_tokens })
+        Ok(Self { class: TokenizerClass::pick(&values, &model), values, model, eos_tokens })
     }
 
     /// The added tokens by id, if the settings list them. Only without this list do the older files count.
@@ -102,11 +105,11 @@ impl Settings {
         self.values[ADDED_TOKENS_KEY].as_object()
     }
 
-    /// The spellings of `bos_token` and its kin, as far as the files give them.
+    /// The spellings of `bos_token` and the other named tokens, as far as the files give them.
     pub fn named_tokens(&self) -> BTreeMap<String, String> {
         self.named_entries()
             .into_iter()
-            .filter_map(|(key, token)| Some((key.into(), spelling(token)?.into())))
+            .filter_map(|(key, token)| Some((key.into(), token_spelling(token)?.into())))
             .collect()
     }
 
@@ -121,29 +124,52 @@ impl Settings {
         let mut named = self.named_entries();
         named
             .sort_by_key(|(key, _)| STANDARD_NAMES.iter().position(|name| name == key).unwrap_or(usize::MAX));
-        let listed = LISTS.iter().filter_map(|key| self.values[key].as_array()).flatten();
+        let listed = LIST_KEYS.iter().filter_map(|key| self.values[key].as_array()).flatten();
         named.into_iter().map(|(_, token)| token).chain(listed).collect()
     }
 
+    pub fn control_tokens(&self) -> ControlTokenSettings {
+        if let Some(spellings) = self.values["chat_control_tokens"].as_array() {
+            ControlTokenSettings::Listed(spellings.clone())
+        } else if self.values["sanitize_control_tokens"] == true {
+            ControlTokenSettings::AllInTemplate
+        } else {
+            ControlTokenSettings::Unset
+        }
+    }
+
+    /// Each key that names one token, with its value.
     fn named_entries(&self) -> Vec<(&str, &Value)> {
-        let top = self.values.as_object().into_iter().flatten().filter(|(key, _)| key.ends_with("_token"));
-        let nested = self.values[LISTS[1]].as_object().into_iter().flatten();
-        let all = top.chain(nested).filter(|(_, token)| spelling(token).is_some());
-        all.map(|(key, token)| (key.as_str(), token)).collect()
+        let top_level =
+            self.values.as_object().into_iter().flatten().filter(|(key, _)| key.ends_with("_token"));
+        let nested = self.values[LIST_KEYS[1]].as_object().into_iter().flatten();
+        let entries = top_level.chain(nested).filter(|(_, token)| token_spelling(token).is_some());
+        entries.map(|(key, token)| (key.as_str(), token)).collect()
     }
 }
 
-pub fn spelling(token: &Value) -> Option<&str> {
+/// The spelling of a token that a config gives as a string, or as an object with `content`.
+pub fn token_spelling(token: &Value) -> Option<&str> {
     token.get("content").unwrap_or(token).as_str()
 }
 
-fn overlay(values: &mut Map<String, Value>, older: Map<String, Value>) {
-    for (key, value) in older {
+/// Writes the keys of `special_tokens_map.json` over the config's. Lists are joined.
+fn overlay(values: &mut Map<String, Value>, special_tokens_map: Map<String, Value>) {
+    for (key, value) in special_tokens_map {
         match (values.get_mut(&key), value) {
-            (Some(Value::Array(list)), Value::Array(more)) => list.extend(more),
+            (Some(Value::Array(list)), Value::Array(more_items)) => list.extend(more_items),
             (_, value) => {
                 values.insert(key, value);
             }
         }
     }
+}
+
+/// Which further added tokens `transformers` keeps out of a chat's input, by the tokenizer's config.
+pub enum ControlTokenSettings {
+    Unset,
+    /// The spellings in `chat_control_tokens`.
+    Listed(Vec<Value>),
+    /// Every added token that the template spells, as `sanitize_control_tokens` asks.
+    AllInTemplate,
 }

@@ -1,4 +1,4 @@
-//! The settings that change how `tokenizer.json` splits a text.
+//! Applies the settings that change how `tokenizer.json` splits a text.
 //!
 //! `transformers` 5 also replaces the file's rules with the defaults of the tokenizer's class. That is not
 //! followed: the file has the rules that the model was trained with, and no setting asks for others.
@@ -6,19 +6,21 @@
 use serde_json::{Value, json};
 use tokenizers::{DecoderWrapper, NormalizerWrapper, PreTokenizerWrapper, Result, Tokenizer};
 
-use super::settings::{Class, Settings};
+use super::settings::{TokenizerClass, TokenizerSettings};
 use super::{TEKKEN_SPLIT, sentence_piece};
 
 /// `fix_mistral_regex` counts only for a vocabulary that is larger than this.
 const MIN_MISTRAL_VOCABULARY: usize = 100_000;
 
-/// Returns whether the change is one that a GGUF's keys would show.
-pub fn apply_settings(tokenizer: &mut Tokenizer, settings: &Settings) -> Result<bool> {
+/// Returns whether it made a change that a GGUF's keys would show. So does each of the steps below.
+pub fn apply_settings(tokenizer: &mut Tokenizer, settings: &TokenizerSettings) -> Result<bool> {
     let is_changed = match settings.class {
-        Class::Bert => set_bert_options(tokenizer, &settings.values)?,
-        Class::Llama => set_llama_prefix(tokenizer, &settings.values)?,
-        Class::Gpt2 | Class::Qwen2 | Class::XlmRoberta => set_prefix_space(tokenizer, &settings.values)?,
-        Class::Gemma | Class::Generic => false,
+        TokenizerClass::Bert => set_bert_options(tokenizer, &settings.values)?,
+        TokenizerClass::Llama => set_llama_prefix(tokenizer, &settings.values)?,
+        TokenizerClass::Gpt2 | TokenizerClass::Qwen2 | TokenizerClass::XlmRoberta => {
+            set_prefix_space(tokenizer, &settings.values)?
+        }
+        TokenizerClass::Gemma | TokenizerClass::Generic => false,
     };
     Ok(fix_mistral_regex(tokenizer, settings)? || is_changed)
 }
@@ -34,11 +36,12 @@ fn set_bert_options(tokenizer: &mut Tokenizer, values: &Value) -> Result<bool> {
     normalizer["strip_accents"] = values["strip_accents"].as_bool().into();
     let is_changed = normalizer != before;
     if is_changed {
-        tokenizer.with_normalizer(Some(read::<NormalizerWrapper>(&normalizer)?))?;
+        tokenizer.with_normalizer(Some(deserialize::<NormalizerWrapper>(&normalizer)?))?;
     }
     Ok(is_changed)
 }
 
+/// Applies `add_prefix_space` to each step of the pre-tokenizer that can add a space.
 fn set_prefix_space(tokenizer: &mut Tokenizer, values: &Value) -> Result<bool> {
     let Some(adds_space) = values["add_prefix_space"].as_bool() else { return Ok(false) };
     let mut pre_tokenizer = json!(tokenizer.get_pre_tokenizer());
@@ -54,11 +57,12 @@ fn set_prefix_space(tokenizer: &mut Tokenizer, values: &Value) -> Result<bool> {
         }
     }
     if is_changed {
-        tokenizer.with_pre_tokenizer(Some(read::<PreTokenizerWrapper>(&pre_tokenizer)?));
+        tokenizer.with_pre_tokenizer(Some(deserialize::<PreTokenizerWrapper>(&pre_tokenizer)?));
     }
     Ok(is_changed)
 }
 
+/// Applies `add_prefix_space` and `legacy` to a tokenizer like Llama 2's.
 fn set_llama_prefix(tokenizer: &mut Tokenizer, values: &Value) -> Result<bool> {
     // Some byte-level tokenizers name this class by mistake.
     if !json!(tokenizer.get_decoder()).to_string().contains("\"ByteFallback\"") {
@@ -70,16 +74,16 @@ fn set_llama_prefix(tokenizer: &mut Tokenizer, values: &Value) -> Result<bool> {
     let legacy = values["legacy"].as_bool();
     let is_changed = adds_space != file_adds_space;
     if is_changed || (adds_space && legacy.is_some()) {
-        let spaces = sentence_piece::spaces(adds_space, legacy == Some(true));
+        let pre_tokenizer = sentence_piece::pre_tokenizer(adds_space, legacy == Some(true));
         tokenizer.with_normalizer(None::<NormalizerWrapper>)?;
-        tokenizer.with_pre_tokenizer(Some(read::<PreTokenizerWrapper>(&spaces)?));
-        tokenizer.with_decoder(Some(read::<DecoderWrapper>(&sentence_piece::decoder(adds_space))?));
+        tokenizer.with_pre_tokenizer(Some(deserialize::<PreTokenizerWrapper>(&pre_tokenizer)?));
+        tokenizer.with_decoder(Some(deserialize::<DecoderWrapper>(&sentence_piece::decoder(adds_space))?));
     }
     Ok(is_changed)
 }
 
 /// Some Mistral models were published with a wrong pattern, which this key replaces.
-fn fix_mistral_regex(tokenizer: &mut Tokenizer, settings: &Settings) -> Result<bool> {
+fn fix_mistral_regex(tokenizer: &mut Tokenizer, settings: &TokenizerSettings) -> Result<bool> {
     let saved_by = settings.model["transformers_version"].as_str().unwrap_or("4.");
     let applies = settings.values["fix_mistral_regex"] == true
         && settings.model["model_type"] == "mistral"
@@ -95,7 +99,7 @@ fn fix_mistral_regex(tokenizer: &mut Tokenizer, settings: &Settings) -> Result<b
         Some(first) => *first = split,
         None => pre_tokenizer = json!({ "type": "Sequence", "pretokenizers": [split, before] }),
     }
-    tokenizer.with_pre_tokenizer(Some(read::<PreTokenizerWrapper>(&pre_tokenizer)?));
+    tokenizer.with_pre_tokenizer(Some(deserialize::<PreTokenizerWrapper>(&pre_tokenizer)?));
     Ok(pre_tokenizer != before)
 }
 
@@ -117,7 +121,7 @@ fn prefixes_space(step: &Value) -> Option<bool> {
     }
 }
 
-/// Goes by way of text, because some of the library's types borrow from their input.
-fn read<T: serde::de::DeserializeOwned>(value: &Value) -> Result<T> {
+/// Deserializes by way of text, because some of the library's types borrow from their input.
+fn deserialize<T: serde::de::DeserializeOwned>(value: &Value) -> Result<T> {
     Ok(serde_json::from_str(&value.to_string())?)
 }

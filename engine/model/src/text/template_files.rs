@@ -1,18 +1,21 @@
-//! Where a model's chat templates lie, and how an engine keeps them.
+//! Finds a model's chat templates among its files, and decides how an engine stores them.
 
 use serde_json::{Value, json};
 
-use super::template::TOOL_USE;
 use crate::files::{
     CHAT_TEMPLATE, DEFAULT_TEMPLATE, FOLDED_TEMPLATES, PROCESSOR_TEMPLATES, TOKENIZER_CONFIG, TOOLS_TEMPLATE,
 };
 use crate::{Files, Result};
 
 const KEY: &str = "chat_template";
+/// The names under which a config lists its templates.
 const DEFAULT: &str = "default";
+pub(super) const TOOL_USE: &str = "tool_use";
 
-/// The sources of the templates that a request can reach. `transformers` uses others only if they are asked for by name.
+/// The sources of the templates that a request can reach. `transformers` uses others only if they are asked for by
+/// name.
 #[derive(Debug, Clone, PartialEq)]
+// RENAME: TemplateSources
 pub struct Templates {
     pub default: String,
     pub for_tools: Option<String>,
@@ -21,7 +24,7 @@ pub struct Templates {
 impl Templates {
     /// The tokenizer's templates, or else the processor's.
     pub fn find(files: &Files) -> Result<Option<Self>> {
-        if let Some(templates) = Self::of_tokenizer(files)? {
+        if let Some(templates) = Self::in_tokenizer_files(files)? {
             return Ok(Some(templates));
         }
         for name in PROCESSOR_TEMPLATES {
@@ -32,14 +35,14 @@ impl Templates {
         Ok(None)
     }
 
-    pub(crate) fn of_tokenizer(files: &Files) -> Result<Option<Self>> {
+    pub(crate) fn in_tokenizer_files(files: &Files) -> Result<Option<Self>> {
         let for_tools = files.text(TOOLS_TEMPLATE)?;
         // Files of their own replace all of the config's templates.
         if let Some(default) = files.text(DEFAULT_TEMPLATE)?.or(files.text(CHAT_TEMPLATE)?) {
             return Ok(Some(Self { default, for_tools }));
         }
         let configured = Self::in_json(files, TOKENIZER_CONFIG)?;
-        Ok(configured.map(|own| Self { for_tools: for_tools.or(own.for_tools), ..own }))
+        Ok(configured.map(|configured| Self { for_tools: for_tools.or(configured.for_tools), ..configured }))
     }
 
     /// Reads the key `chat_template`, which is a text, a list of named templates or a map of them.
@@ -53,14 +56,16 @@ impl Templates {
         Ok(value.as_str().or(named(DEFAULT)).map(|default| Self { default: default.into(), for_tools }))
     }
 
-    /// `get` gives a text of a GGUF's header.
+    /// Reads the templates in a GGUF's header, whose strings `get` looks up.
+    // RENAME: from_gguf
     pub fn of_gguf(get: impl Fn(&str) -> Option<String>) -> Option<Self> {
         let default = get("tokenizer.chat_template")?;
         Some(Self { default, for_tools: get("tokenizer.chat_template.tool_use") })
     }
 }
 
-/// An engine has no folder of templates and no processor, so what those hold goes into its other files.
+/// How an engine stores its templates. It has no folder of templates and no processor files, so what those hold
+/// goes into its other files.
 pub enum StoredTemplates {
     /// The engine's `tokenizer_config.json` already says all that there is.
     Unchanged,

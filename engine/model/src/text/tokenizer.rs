@@ -1,3 +1,5 @@
+//! A model's tokenizer, which either the `tokenizers` library or the runtime applies.
+
 use std::collections::BTreeMap;
 
 use serde_json::Value;
@@ -6,50 +8,48 @@ use super::{AddedToken, Alphabet, Piece, PieceKind, Rules};
 use crate::files::TOKENIZER;
 use crate::{Problem, Result};
 
+/// Turns a text into token ids, and tells what each id stands for.
 pub struct Tokenizer {
-    pub(super) splitter: Splitter,
+    pub(super) backend: Backend,
     pub alphabet: Alphabet,
-    /// Decoding drops the space before a text's first word.
+    /// Whether decoding drops the space before a text's first word.
     pub strips_first_space: bool,
-    pieces: Vec<Option<Piece>>,
-    /// `bos_token`, `eos_token` and their kin, as templates see them.
+    /// The piece for each id.
+    pub(super) pieces: Vec<Option<Piece>>,
+    /// The spellings of `bos_token`, `eos_token` and the other named tokens, as templates see them.
     pub named: BTreeMap<String, String>,
     /// What a plain prompt starts with: most often the BOS token, or nothing.
-    prefix: Vec<u32>,
+    pub(super) prefix: Vec<u32>,
     /// What ends a whole text, as an embedding model sees it.
-    suffix: Vec<u32>,
+    pub(super) suffix: Vec<u32>,
 }
 
-/// What loading works out about a tokenizer of the library. The fields are those of [`Tokenizer`].
-pub(super) struct Facts {
-    pub alphabet: Alphabet,
-    pub strips_first_space: bool,
-    pub pieces: Vec<Option<Piece>>,
-    pub named: BTreeMap<String, String>,
-    pub prefix: Vec<u32>,
-    pub suffix: Vec<u32>,
-}
-
-pub(super) enum Splitter {
+/// What applies the vocabulary: the `tokenizers` library, or llama.cpp.
+pub(super) enum Backend {
     Library(Box<tokenizers::Tokenizer>),
-    Foreign(ForeignSplitter),
+    Runtime(RuntimeBackend),
 }
 
-/// The fields are those of [`Foreign`].
-pub(super) struct ForeignSplitter {
-    split: Split,
-    pub split_plain: Split,
-    added: Vec<AddedToken>,
+/// The parts of a [`RuntimeVocabulary`] that tokenize a text.
+pub(super) struct RuntimeBackend {
+    encode: EncodeFn,
+    pub encode_plain: EncodeFn,
+    added_tokens: Vec<AddedToken>,
 }
 
-/// Gives a text's ids and nothing else.
-pub type Split = Box<dyn Fn(&str) -> Vec<u32> + Send + Sync>;
+/// Gives a text's ids, and adds no special tokens around them.
+pub type EncodeFn = Box<dyn Fn(&str) -> Vec<u32> + Send + Sync>;
 
-/// A vocabulary that only the runtime can apply: that inside a ready GGUF.
+/// A vocabulary that only the runtime can apply: the one inside a ready GGUF. Its last five fields are those of
+/// [`Tokenizer`].
+// RENAME: RuntimeVocabulary
 pub struct Foreign {
-    pub split: Split,
-    /// Takes the spelling of a special token for plain text.
-    pub split_plain: Split,
+    /// It reads the spelling of a special token as that token.
+    // RENAME: encode
+    pub split: EncodeFn,
+    /// It reads the spelling of a special token as plain text.
+    // RENAME: encode_plain
+    pub split_plain: EncodeFn,
     pub added: Vec<AddedToken>,
     pub alphabet: Alphabet,
     pub pieces: Vec<Option<Piece>>,
@@ -59,33 +59,30 @@ pub struct Foreign {
 }
 
 impl From<Foreign> for Tokenizer {
-    fn from(Foreign { split, split_plain, added, alphabet, pieces, named, prefix, suffix }: Foreign) -> Self {
-        let strips_first_space = alphabet != Alphabet::ByteLevel;
+    fn from(vocabulary: Foreign) -> Self {
+        let backend = RuntimeBackend {
+            encode: vocabulary.split,
+            encode_plain: vocabulary.split_plain,
+            added_tokens: vocabulary.added,
+        };
         Self {
-            splitter: Splitter::Foreign(ForeignSplitter { split, split_plain, added }),
-            alphabet,
-            strips_first_space,
-            pieces,
-            named,
-            prefix,
-            suffix,
+            backend: Backend::Runtime(backend),
+            alphabet: vocabulary.alphabet,
+            strips_first_space: vocabulary.alphabet != Alphabet::ByteLevel,
+            pieces: vocabulary.pieces,
+            named: vocabulary.named,
+            prefix: vocabulary.prefix,
+            suffix: vocabulary.suffix,
         }
     }
 }
 
 impl Tokenizer {
-    /// Wraps a tokenizer of the library that is complete, with all its added tokens.
-    pub(super) fn of_library(inner: tokenizers::Tokenizer, facts: Facts) -> Self {
-        let Facts { alphabet, strips_first_space, pieces, named, prefix, suffix } = facts;
-        let splitter = Splitter::Library(inner.into());
-        Self { splitter, alphabet, strips_first_space, pieces, named, prefix, suffix }
-    }
-
-    /// The text's ids and nothing else.
+    /// The ids of a text, with no special tokens added around them.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, Problem> {
-        let ids = match &self.splitter {
-            Splitter::Foreign(foreign) => (foreign.split)(text),
-            Splitter::Library(inner) => contained(|| inner.encode_fast(text, false))
+        let ids = match &self.backend {
+            Backend::Runtime(runtime) => (runtime.encode)(text),
+            Backend::Library(library) => catch_panics(|| library.encode_fast(text, false))
                 .map_err(|cause| Problem::malformed(TOKENIZER, cause))?
                 .get_ids()
                 .to_vec(),
@@ -96,25 +93,21 @@ impl Tokenizer {
 
     /// Refuses the ids that [`Self::truncate`] has dropped.
     pub(super) fn require_weights(&self, ids: &[u32]) -> Result<(), Problem> {
-        let Splitter::Library(inner) = &self.splitter else { return Ok(()) };
-        match ids.iter().find(|id| **id as usize >= self.size()) {
-            None => Ok(()),
-            Some(id) => Err(Problem::new(
-                format!(
-                    "the model has no weights for the token `{}`",
-                    inner.id_to_token(*id).unwrap_or_default()
-                ),
-                "leave it out of the text",
-            )),
-        }
+        let Backend::Library(library) = &self.backend else { return Ok(()) };
+        let Some(id) = ids.iter().find(|id| **id as usize >= self.size()) else { return Ok(()) };
+        let spelling = library.id_to_token(*id).unwrap_or_default();
+        Err(Problem::new(
+            format!("the model has no weights for the token `{spelling}`"),
+            "leave it out of the text",
+        ))
     }
 
     pub(super) fn added_tokens(&self) -> Vec<AddedToken> {
-        let inner = match &self.splitter {
-            Splitter::Foreign(foreign) => return foreign.added.clone(),
-            Splitter::Library(inner) => inner,
+        let library = match &self.backend {
+            Backend::Runtime(runtime) => return runtime.added_tokens.clone(),
+            Backend::Library(library) => library,
         };
-        let all = inner.get_added_tokens_decoder().into_iter().map(|(id, token)| AddedToken {
+        let tokens = library.get_added_tokens_decoder().into_iter().map(|(id, token)| AddedToken {
             id,
             is_special: token.special || self.piece(id).is_some_and(|piece| piece.kind == PieceKind::Special),
             strips_left: token.lstrip,
@@ -123,27 +116,30 @@ impl Tokenizer {
             is_normalized: token.normalized,
             spelling: token.content,
         });
-        all.collect()
+        tokens.collect()
     }
 
-    /// Runs of at most `size` ids. Each starts as a text does: a model that wants a BOS is erratic without it.
+    /// Cuts ids into windows of at most `size`. Each starts with the prefix, since a model that wants a BOS is
+    /// erratic without it.
     pub fn windows(&self, ids: &[u32], size: usize) -> Vec<Vec<u32>> {
-        let parts = self.body(ids).chunks(size.saturating_sub(self.prefix.len()).max(1));
-        parts.map(|part| [&self.prefix, part].concat()).collect()
+        let chunks = self.body(ids).chunks(size.saturating_sub(self.prefix.len()).max(1));
+        chunks.map(|chunk| [&self.prefix, chunk].concat()).collect()
     }
 
-    /// The ids after a text's start.
+    /// The ids without the prefix, if they start with it.
+    // RENAME: strip_prefix
     pub fn body<'a>(&self, ids: &'a [u32]) -> &'a [u32] {
         ids.strip_prefix(&self.prefix[..]).unwrap_or(ids)
     }
 
-    /// A plain prompt: it starts with one BOS if the model wants one, whether or not the text has it.
+    /// Encodes a plain prompt. It starts with one BOS if the model wants one, whether or not the text has it.
     pub fn encode_prompt(&self, text: &str) -> Result<Vec<u32>, Problem> {
         let ids = self.encode(text)?;
         Ok(if ids.starts_with(&self.prefix) { ids } else { [&self.prefix[..], &ids].concat() })
     }
 
-    /// A text for an embedding model, cut so that it has at most `limit` tokens with those around it.
+    /// Encodes a text for an embedding model. It is cut to at most `limit` tokens, prefix and suffix included.
+    // RENAME: encode_for_embedding
     pub fn encode_whole(&self, text: &str, limit: usize) -> Result<Vec<u32>, Problem> {
         let mut ids = self.encode(text)?;
         if let Some(padding) = self.roberta_padding()
@@ -168,15 +164,16 @@ impl Tokenizer {
         self.id(self.named.get(name)?)
     }
 
+    /// The id of the token with exactly this spelling.
     pub fn id(&self, spelling: &str) -> Option<u32> {
-        match &self.splitter {
-            Splitter::Library(inner) => inner.token_to_id(spelling),
-            Splitter::Foreign(_) => (0..self.size() as u32)
+        match &self.backend {
+            Backend::Library(library) => library.token_to_id(spelling),
+            Backend::Runtime(_) => (0..self.size() as u32)
                 .find(|id| self.piece(*id).is_some_and(|piece| piece.spelling == spelling)),
         }
     }
 
-    /// `None` for an id that only pads the embedding.
+    /// What an id stands for, or `None` for an id that only pads the embedding.
     pub fn piece(&self, id: u32) -> Option<&Piece> {
         self.pieces.get(id as usize)?.as_ref()
     }
@@ -191,24 +188,25 @@ impl Tokenizer {
         self.pieces.truncate(size);
     }
 
-    /// The contents of `tokenizer.json`, in the library's current spelling.
+    /// The contents of `tokenizer.json`, as the library writes it today. It is null for a runtime's vocabulary.
+    // RENAME: to_json
     pub fn definition(&self) -> Value {
-        match &self.splitter {
-            Splitter::Library(inner) => serde_json::to_value(inner).unwrap_or_default(),
-            Splitter::Foreign(_) => Value::Null,
+        match &self.backend {
+            Backend::Library(library) => serde_json::to_value(library).unwrap_or_default(),
+            Backend::Runtime(_) => Value::Null,
         }
     }
 
     pub fn rules(&self) -> Rules {
-        match &self.splitter {
-            Splitter::Library(inner) => Rules::of(inner),
-            Splitter::Foreign(_) => Rules::default(),
+        match &self.backend {
+            Backend::Library(library) => Rules::from_library(library),
+            Backend::Runtime(_) => Rules::default(),
         }
     }
 }
 
-/// The library panics on some malformed files, as it reads them or as it applies them.
-pub(super) fn contained<T>(work: impl FnOnce() -> tokenizers::Result<T>) -> tokenizers::Result<T> {
+/// Turns a panic into an error. The library panics on some malformed files, as it reads them or as it applies them.
+pub(super) fn catch_panics<T>(work: impl FnOnce() -> tokenizers::Result<T>) -> tokenizers::Result<T> {
     let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
     outcome.unwrap_or_else(|_| Err("the file cannot be read".into()))
 }

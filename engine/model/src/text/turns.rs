@@ -1,4 +1,4 @@
-//! Sample turns of the assistant, as a chat template writes them.
+//! Renders sample turns of the assistant, to see what a chat template writes around them.
 //!
 //! Each message of a sample chat is a rare word, so that the template's own text can be told from the rest.
 
@@ -10,7 +10,7 @@ const QUESTION: &str = "zebrafinch";
 const THOUGHT: &str = "nuthatch";
 const ANSWER: &str = "kingfisher";
 const ARGUMENTS: [&str; 2] = ["wagtail", "dunnock"];
-const NEXT: &str = "treecreeper";
+const NEXT_MESSAGE: &str = "treecreeper";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum TurnKind {
@@ -18,10 +18,12 @@ pub enum TurnKind {
     ToolCall,
 }
 
+/// What a template writes within and after one sample turn of the assistant.
 #[derive(Debug)]
+// RENAME: SampleTurn
 pub struct Turn {
     pub kind: TurnKind,
-    /// From the assistant's first word to its last: reasoning and the answer, or two calls.
+    /// The text from the assistant's first word to its last: the reasoning and the answer, or two calls.
     pub body: String,
     /// What follows the last word, up to the first word of the next message.
     pub gap: String,
@@ -32,7 +34,8 @@ pub struct Turn {
 }
 
 impl Template {
-    /// An answer with and without tools on offer, and a tool call. Those that the template cannot write are left out.
+    /// Renders an answer without tools, an answer with tools on offer, and a tool call. Those that the template
+    /// cannot write are left out.
     pub fn sample_turns(&self) -> Vec<Turn> {
         let mut turns = Vec::from_iter(self.sample_answer(&Value::Null));
         if self.tools_source.contains("tool") {
@@ -60,13 +63,21 @@ impl Template {
         }
         // Some templates refuse an answer without its reasoning.
         let (answer, continued) = [&plain, &reasoned].into_iter().find_map(|answer| {
-            Some((answer, self.write(json!([user(QUESTION), answer, user(NEXT)]), tools, true)?))
+            Some((
+                answer,
+                self.render_sample(
+                    json!([user_message(QUESTION), answer, user_message(NEXT_MESSAGE)]),
+                    tools,
+                    true,
+                )?,
+            ))
         })?;
-        let gap = between(&continued, ANSWER, NEXT)?;
-        let ended = self.write(json!([user(QUESTION), answer]), tools, false);
+        let gap = between(&continued, ANSWER, NEXT_MESSAGE)?;
+        let ended = self.render_sample(json!([user_message(QUESTION), answer]), tools, false);
 
-        let reasoned = self.write(json!([user(QUESTION), reasoned]), tools, false).unwrap_or_default();
-        let body = match between(&reasoned, THOUGHT, ANSWER) {
+        let with_reasoning =
+            self.render_sample(json!([user_message(QUESTION), reasoned]), tools, false).unwrap_or_default();
+        let body = match between(&with_reasoning, THOUGHT, ANSWER) {
             Some(middle) => format!("{THOUGHT}{middle}{ANSWER}"),
             None => ANSWER.into(),
         };
@@ -79,22 +90,27 @@ impl Template {
         })
     }
 
+    /// Renders a turn with one call for each of the `arguments`.
     fn sample_calls(&self, tools: &Value, arguments: &[&str]) -> Option<Turn> {
-        let (mut calls, mut results) = (Vec::new(), Vec::new());
+        let mut calls = Vec::new();
+        let mut results = Vec::new();
         for (index, bird) in arguments.iter().enumerate() {
             // Mistral's templates insist on ids of nine characters.
             let id = format!("call0000{index}");
             let function = json!({ "name": "look_up", "arguments": { "bird": bird } });
             calls.push(json!({ "id": id, "type": "function", "function": function }));
-            results.push(json!({ "role": "tool", "name": "look_up", "tool_call_id": id, "content": NEXT }));
+            results.push(
+                json!({ "role": "tool", "name": "look_up", "tool_call_id": id, "content": NEXT_MESSAGE }),
+            );
         }
         let mut messages =
-            vec![user(QUESTION), json!({ "role": "assistant", "content": "", "tool_calls": calls })];
-        let ended = self.write(json!(messages), tools, false);
+            vec![user_message(QUESTION), json!({ "role": "assistant", "content": "", "tool_calls": calls })];
+        let ended = self.render_sample(json!(messages), tools, false);
         messages.extend(results);
-        let continued = self.write(json!(messages), tools, true)?;
+        let continued = self.render_sample(json!(messages), tools, true)?;
 
-        let (first, last) = (arguments.first()?, arguments.last()?);
+        let first = arguments.first()?;
+        let last = arguments.last()?;
         let body = match between(&continued, first, last) {
             Some(middle) => format!("{first}{middle}{last}"),
             None => last.to_string(),
@@ -102,13 +118,13 @@ impl Template {
         Some(Turn {
             kind: TurnKind::ToolCall,
             body,
-            gap: between(&continued, last, NEXT)?.into(),
+            gap: between(&continued, last, NEXT_MESSAGE)?.into(),
             ending: ended.as_deref().and_then(|text| after(text, last)).unwrap_or_default().into(),
             after_user: String::new(),
         })
     }
 
-    fn write(&self, messages: Value, tools: &Value, generation_prompt: bool) -> Option<String> {
+    fn render_sample(&self, messages: Value, tools: &Value, generation_prompt: bool) -> Option<String> {
         let chat = Chat { messages, tools: tools.clone(), generation_prompt, ..Chat::default() };
         self.render_chat(&chat, Date::Fixed).ok()
     }
@@ -120,8 +136,9 @@ impl Turn {
     pub fn role_label(&self) -> Option<&str> {
         let trimmed = self.gap.trim_end();
         let has_word = trimmed.contains(char::is_alphanumeric);
-        let has_sign = trimmed.contains(|letter: char| !letter.is_alphanumeric() && letter != ' ');
-        if !has_word || !has_sign {
+        let has_punctuation =
+            trimmed.contains(|character: char| !character.is_alphanumeric() && character != ' ');
+        if !has_word || !has_punctuation {
             return None;
         }
         // Without the space after it, a last word would match the start of longer ones.
@@ -135,7 +152,7 @@ impl Tokenizer {
         let unknown = self.named_id("unk_token");
         let is_marker = |id: &u32| {
             self.piece(*id).is_some_and(|piece| match piece.kind {
-                // The unknown token may stand for a sign of plain text.
+                // The unknown token may stand for a character of plain text.
                 PieceKind::Special if Some(*id) == unknown => text.contains(&piece.spelling),
                 PieceKind::Special => !piece.spelling.trim().is_empty(),
                 PieceKind::Added | PieceKind::Normal => is_tag(&piece.spelling),
@@ -161,16 +178,17 @@ pub(crate) fn is_tag(text: &str) -> bool {
         && !text.contains(char::is_whitespace)
 }
 
-fn user(content: &str) -> Value {
+fn user_message(content: &str) -> Value {
     json!({ "role": "user", "content": content })
 }
 
-/// What follows the last place at which the text has the word.
+/// The text after the last occurrence of a word, in any letter case.
 fn after<'a>(text: &'a str, word: &str) -> Option<&'a str> {
     let start = text.to_ascii_lowercase().rfind(word)?;
     Some(&text[start + word.len()..])
 }
 
+/// The text between the last occurrence of `first` and the next occurrence of `second`.
 fn between<'a>(text: &'a str, first: &str, second: &str) -> Option<&'a str> {
     let rest = after(text, first)?;
     Some(&rest[..rest.to_ascii_lowercase().find(second)?])

@@ -1,38 +1,44 @@
-//! Writes a chat so that every message reaches the prompt. The server and the gate both do it here.
+//! Renders a chat so that every message reaches the prompt. The server and the gate both do that here.
 
-mod fit;
+mod messages;
+mod rewrite;
 mod trace;
 
 use std::ops::Deref;
 
 use serde_json::{Value, json};
 
-use self::fit::Fit;
-pub use self::fit::{content, has_role};
-use self::trace::Tagged;
+pub use self::messages::{content, has_role, messages_of};
+use self::rewrite::ChatRewrite;
+use self::trace::TaggedMessages;
 pub use self::trace::{Place, Tag, Trace};
 use super::marks::Thoughts;
 use super::{Chat, ChatEncoder, Date, Message, Text, Written};
 use crate::{Problem, Result};
 
-/// Why there is no way to write a chat.
+/// Why no rewrite lets the template render a chat.
+// RENAME: RenderFailure
 pub enum Unfit {
     /// The template leaves out the message with this index.
     LeftOut(usize),
+    /// The template raises an error.
     Refused(Problem),
 }
 
-/// Renders messages in one way. Of the `Chat` that it is given, it takes all but the messages.
+/// Renders messages with one rewrite. Its methods take the tools and variables from `chat`, and the messages
+/// separately.
+// RENAME: PromptRenderer
 pub struct Writer<'a> {
     text: &'a Text,
-    fit: Fit,
-    /// The last message is the start of the answer.
+    rewrite: ChatRewrite,
+    /// Whether the last message is the start of the answer.
     has_prefill: bool,
     date: Date,
 }
 
 impl<'a> Writer<'a> {
-    /// A writer under which the template shows every message, and where it shows them.
+    /// Finds a rewrite under which the template shows every message, and traces where it shows them.
+    // RENAME: for_chat
     pub fn fitted_to(
         text: &'a Text,
         chat: &Chat,
@@ -40,41 +46,45 @@ impl<'a> Writer<'a> {
         has_prefill: bool,
         date: Date,
     ) -> Result<(Self, Trace), Unfit> {
-        let writer = |fit| Self { text, fit, has_prefill, date };
-        let usual = writer(text.template.as_ref().map(Fit::usual).unwrap_or_default());
-        let failure = match usual.trace(chat, messages) {
+        let writer = |rewrite| Self { text, rewrite, has_prefill, date };
+        let preferred = writer(text.template.as_ref().map(ChatRewrite::preferred).unwrap_or_default());
+        let failure = match preferred.trace(chat, messages) {
             Ok(Trace { missing: Some(index), .. }) => Unfit::LeftOut(index),
-            Ok(trace) => return Ok((usual, trace)),
-            // The template's words may quote a message, which must come without its tags.
-            Err(problem) => Unfit::Refused(usual.write(chat, messages).err().unwrap_or(problem)),
+            Ok(trace) => return Ok((preferred, trace)),
+            // The template's error may quote a message, so it is rendered again without the tags.
+            Err(problem) => {
+                Unfit::Refused(preferred.render_with_prefill(chat, messages).err().unwrap_or(problem))
+            }
         };
-        let attempt = |fit, messages: &[Value]| {
-            writer(fit).trace(chat, messages).ok().filter(|trace| trace.missing.is_none())
+        let attempt = |rewrite, messages: &[Value]| {
+            writer(rewrite).trace(chat, messages).ok().filter(|trace| trace.missing.is_none())
         };
-        let (fit, trace) = Fit::search(messages, attempt).ok_or(failure)?;
-        Ok((writer(fit), trace))
+        let (rewrite, trace) = ChatRewrite::search(messages, attempt).ok_or(failure)?;
+        Ok((writer(rewrite), trace))
     }
 
-    /// The prompt's text, with what is a client's in it.
+    /// Renders the prompt, and notes which parts of it are a client's.
+    // RENAME: render_prompt
     pub fn written(
         &self,
         encoder: &ChatEncoder<impl Deref<Target = Text>>,
         chat: &Chat,
         messages: &[Value],
     ) -> Result<Written, Problem> {
-        encoder.write(&chat.with_messages(messages), |chat| self.write(chat, messages_of(chat)))
+        encoder.write(&chat.with_messages(messages), |chat| self.render_with_prefill(chat, messages_of(chat)))
     }
 
-    fn write(&self, chat: &Chat, messages: &[Value]) -> Result<String, Problem> {
-        let Some((prefill, earlier)) = messages.split_last().filter(|_| self.has_prefill) else {
-            return self.render(chat, messages);
+    fn render_with_prefill(&self, chat: &Chat, messages: &[Value]) -> Result<String, Problem> {
+        let (prefill, earlier) = match messages.split_last() {
+            Some(split) if self.has_prefill => split,
+            _ => return self.render(chat, messages),
         };
         let mut prompt = self.render(chat, earlier)?;
         // A prefilled answer must not land inside a reasoning block that the template opened.
-        if let Some(thoughts) = Thoughts::of(&prompt)
-            && prompt.trim_end().ends_with(thoughts.open)
+        if let Some(tags) = Thoughts::of(&prompt)
+            && prompt.trim_end().ends_with(tags.open)
         {
-            prompt.push_str(thoughts.close);
+            prompt.push_str(tags.close);
         }
         Ok(prompt + content(prefill))
     }
@@ -84,19 +94,22 @@ impl<'a> Writer<'a> {
     }
 
     /// The chat as the template gets it.
+    // RENAME: rewritten_chat
     pub fn fitted(&self, chat: &Chat, messages: &[Value]) -> Chat {
         match &self.text.template {
-            Some(template) => self.fit.apply(chat, messages, template),
+            Some(template) => self.rewrite.apply(chat, messages, template),
             None => chat.with_messages(messages),
         }
     }
 
     fn trace(&self, chat: &Chat, messages: &[Value]) -> Result<Trace, Problem> {
-        let tagged = Tagged::new(messages);
-        Ok(tagged.read(&self.write(chat, &tagged.messages)?))
+        let tagged = TaggedMessages::new(messages);
+        Ok(tagged.read(&self.render_with_prefill(chat, &tagged.messages)?))
     }
 
-    /// The prompts of the request that got the assistant's last message, and of one that follows this.
+    /// The prompts of the neighbouring requests in this conversation: the one that got the assistant's last
+    /// message, and one that follows this one.
+    // RENAME: neighbouring_prompts
     pub fn other_turns(&self, chat: &Chat, messages: &[Value]) -> Vec<String> {
         let messages = &messages[..messages.len() - usize::from(self.has_prefill)];
         let mut prompts = Vec::new();
@@ -110,7 +123,8 @@ impl<'a> Writer<'a> {
 }
 
 impl<T: Deref<Target = Text>> ChatEncoder<T> {
-    /// The prompt that a server writes for these messages.
+    /// The prompt that our server renders for these messages.
+    // RENAME: render_served
     pub fn write_served(&self, messages: &[Message], date: Date) -> Result<Written, Problem> {
         let chat = Chat { messages: json!(messages), generation_prompt: true, ..Chat::default() };
         match Writer::fitted_to(self.text(), &chat, messages_of(&chat), false, date) {
@@ -127,8 +141,4 @@ impl<T: Deref<Target = Text>> ChatEncoder<T> {
     pub fn served_ids(&self, messages: &[Message], date: Date) -> Result<Vec<u32>, Problem> {
         Ok(self.encode(&self.write_served(messages, date)?)?.ids)
     }
-}
-
-pub fn messages_of(chat: &Chat) -> &[Value] {
-    chat.messages.as_array().map_or(&[], Vec::as_slice)
 }

@@ -4,24 +4,27 @@ use std::collections::HashSet;
 
 use serde_json::Value;
 
-use super::fit::{content, has_role};
-use crate::text::Nonce;
+use super::messages::{content, has_role};
+use crate::text::nonce::Nonce;
 
-/// A tag is the nonce and then its number, in this many digits. A request's body has no room for more tags.
-const DIGITS: usize = 7;
+/// A tag is the nonce and then its number, in this many digits. A request's body is too small for more tags.
+const NUMBER_DIGITS: usize = 7;
 
-/// What a tag is put on.
+/// Where in a message a tag is put.
 #[derive(Clone, Copy, PartialEq)]
+// RENAME: TagPosition
 pub enum Place {
     /// Before a message's first character that is no white space.
     Start,
-    /// After its last.
+    /// After a message's last character that is no white space.
     End,
     /// After the name in one of its calls.
     Call,
 }
 
+/// A mark in a message, by which its place in the prompt is found.
 #[derive(Clone, Copy)]
+// RENAME: MessageTag
 pub struct Tag {
     /// The message's index.
     pub message: usize,
@@ -29,15 +32,17 @@ pub struct Tag {
 }
 
 /// Messages with tags in their texts.
-pub struct Tagged {
+pub struct TaggedMessages {
     pub messages: Vec<Value>,
     nonce: Nonce,
     tags: Vec<Tag>,
 }
 
-/// A rendering of tagged messages.
+/// A rendering of tagged messages, which shows where each of them went.
+// RENAME: PromptTrace
 pub struct Trace {
-    /// Without the tags. It is the true prompt, except where a tag has changed what the template does.
+    /// The rendering without the tags. It is the true prompt, except where a tag has changed what the template
+    /// does.
     pub text: String,
     /// The tags that it had, in order, each with its offset in `text`.
     pub tags: Vec<(Tag, usize)>,
@@ -45,7 +50,7 @@ pub struct Trace {
     pub missing: Option<usize>,
 }
 
-impl Tagged {
+impl TaggedMessages {
     pub fn new(messages: &[Value]) -> Self {
         let mut tagged = Self { messages: Vec::new(), nonce: Nonce::random(), tags: Vec::new() };
         for (index, message) in messages.iter().enumerate() {
@@ -58,15 +63,17 @@ impl Tagged {
     fn tag_message(&mut self, index: usize, original: &Value) -> Value {
         let mut message = original.clone();
         let text = content(original);
-        let core = text.trim();
-        if !core.is_empty() {
+        let trimmed = text.trim();
+        if !trimmed.is_empty() {
             let before = &text[..text.len() - text.trim_start().len()];
             let after = &text[text.trim_end().len()..];
-            let (start, end) = (self.new_tag(index, Place::Start), self.new_tag(index, Place::End));
-            message["content"] = [before, &start, core, &end, after].concat().into();
+            let start = self.new_tag(index, Place::Start);
+            let end = self.new_tag(index, Place::End);
+            message["content"] = [before, &start, trimmed, &end, after].concat().into();
         } else if has_role(original, "tool") {
             // A command without output has still run, and the model must learn that.
-            let (start, end) = (self.new_tag(index, Place::Start), self.new_tag(index, Place::End));
+            let start = self.new_tag(index, Place::Start);
+            let end = self.new_tag(index, Place::End);
             message["content"] = [text, &start, &end].concat().into();
         }
         for call in message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten() {
@@ -79,32 +86,43 @@ impl Tagged {
 
     fn new_tag(&mut self, message: usize, place: Place) -> String {
         self.tags.push(Tag { message, place });
-        format!("{}{:0DIGITS$}", self.nonce.as_str(), self.tags.len() - 1)
+        format!("{}{:0NUMBER_DIGITS$}", self.nonce.as_str(), self.tags.len() - 1)
     }
 
+    /// Finds the tags in a rendering of the messages, and takes them out.
     pub fn read(&self, rendering: &str) -> Trace {
         let mut parts = rendering.split(self.nonce.as_str());
         let mut text = parts.next().unwrap_or_default().to_owned();
         let mut tags = Vec::new();
-        let mut seen = HashSet::new();
+        let mut rendered_numbers = HashSet::new();
         for part in parts {
-            let (digits, rest) = part.split_at_checked(DIGITS).unwrap_or(("", part));
+            let (digits, rest) = part.split_at_checked(NUMBER_DIGITS).unwrap_or(("", part));
             if let Ok(number) = digits.parse::<usize>()
                 && let Some(tag) = self.tags.get(number)
             {
-                seen.insert(number);
+                rendered_numbers.insert(number);
                 tags.push((*tag, text.len()));
             }
             text.push_str(rest);
         }
-        let is_reply = |tag: &Tag| has_role(&self.messages[tag.message], "assistant");
-        let is_missing = |(number, tag): &(usize, &Tag)| match tag.place {
-            // Templates cut an assistant's earlier reasoning out on purpose, so one end of its text is enough.
-            Place::Start if is_reply(tag) => !seen.contains(number) && !seen.contains(&(number + 1)),
-            Place::End if is_reply(tag) => false,
-            _ => !seen.contains(number),
-        };
-        let missing = self.tags.iter().enumerate().find(is_missing).map(|(_, tag)| tag.message);
-        Trace { text, tags, missing }
+        Trace { text, tags, missing: self.first_missing_message(&rendered_numbers) }
+    }
+
+    fn first_missing_message(&self, rendered_numbers: &HashSet<usize>) -> Option<usize> {
+        for (number, tag) in self.tags.iter().enumerate() {
+            let is_reply = has_role(&self.messages[tag.message], "assistant");
+            let is_shown = match tag.place {
+                // Templates cut an assistant's earlier reasoning out on purpose, so one end of its text is enough.
+                Place::Start if is_reply => {
+                    rendered_numbers.contains(&number) || rendered_numbers.contains(&(number + 1))
+                }
+                Place::End if is_reply => true,
+                _ => rendered_numbers.contains(&number),
+            };
+            if !is_shown {
+                return Some(tag.message);
+            }
+        }
+        None
     }
 }

@@ -1,7 +1,7 @@
 //! Numbers in a template, spelt as Python spells them.
 //!
 //! A float stays minijinja's own, so a template can compute with it. minijinja spells an exponent otherwise than
-//! Python, so each value goes through [`spelled`] at the moment that it becomes text.
+//! Python, so each value goes through [`printable`] at the moment that it becomes text.
 
 use std::fmt;
 use std::sync::Arc;
@@ -9,17 +9,18 @@ use std::sync::Arc;
 use minijinja::value::{Object, ObjectRepr, Rest, Tuple, ValueKind, ValueOrKwargs};
 use minijinja::{Environment, Error, State, Value, filters, tests};
 
-use super::{MAX_DEPTH, MAX_TEXT_BYTES, integers, too_deep, too_long};
+use super::big_integer;
+use super::limits::{MAX_DEPTH, MAX_TEXT_BYTES, too_deep, too_long};
 use crate::exact_json;
 
-/// The name under which a template finds [`spelled`].
-pub const SPELLED: &str = "__spelled";
+/// The name under which a template finds [`printable`].
+pub const PRINTABLE: &str = "__spelled";
 
 /// A float's text. Unlike a string, it gets no quotes in a printed list.
 #[derive(Debug)]
-struct Spelling(String);
+struct FloatText(String);
 
-impl Object for Spelling {
+impl Object for FloatText {
     fn repr(self: &Arc<Self>) -> ObjectRepr {
         ObjectRepr::Plain
     }
@@ -29,7 +30,7 @@ impl Object for Spelling {
     }
 }
 
-pub fn float(value: &Value) -> Option<f64> {
+pub fn as_float(value: &Value) -> Option<f64> {
     if tests::is_float(value) { f64::try_from(value.clone()).ok() } else { None }
 }
 
@@ -43,10 +44,10 @@ fn repr(number: f64) -> String {
     }
 }
 
-/// A request's JSON as a template gets it.
+/// Converts a request's JSON into the value that a template gets.
 pub fn template_value(json: &serde_json::Value) -> Result<Value, Error> {
     if let Some(digits) = exact_json::long_integer(json) {
-        return integers::parse(digits);
+        return big_integer::parse(digits);
     }
     match json {
         serde_json::Value::Array(items) => items.iter().map(template_value).collect(),
@@ -61,29 +62,30 @@ pub fn template_value(json: &serde_json::Value) -> Result<Value, Error> {
     }
 }
 
-/// As `json.dumps` writes it, for a number that serde would write otherwise.
+/// Writes a number as `json.dumps` does. Returns `None` for a value that serde writes in the same way.
 pub fn as_json(value: &Value) -> Option<String> {
-    if integers::is_long(value) {
+    if big_integer::is_big(value) {
         return Some(value.to_string());
     }
-    Some(repr(float(value)?).replace("nan", "NaN").replace("inf", "Infinity"))
+    Some(repr(as_float(value)?).replace("nan", "NaN").replace("inf", "Infinity"))
 }
 
-/// A value that prints as this one does in Python. It is good for nothing else.
-pub fn spelled(value: &Value) -> Result<Value, Error> {
+/// Returns a value that prints as this one does in Python. It is good for nothing but printing.
+pub fn printable(value: &Value) -> Result<Value, Error> {
     // Each item prints as a byte or more.
     let mut items_left = MAX_TEXT_BYTES;
-    Ok(respelled(value, 0, &mut items_left)?.unwrap_or_else(|| value.clone()))
+    Ok(replace_floats(value, 0, &mut items_left)?.unwrap_or_else(|| value.clone()))
 }
 
-/// `None` if the value holds no float. A list may hold one list many times, so the items are counted.
-fn respelled(value: &Value, depth: usize, items_left: &mut usize) -> Result<Option<Value>, Error> {
-    if let Some(number) = float(value) {
-        return Ok(Some(Value::from_object(Spelling(repr(number)))));
+/// Replaces every float in a value with its text, or returns `None` if there is none. A list may hold one list many
+/// times, so the items are counted against a limit.
+fn replace_floats(value: &Value, depth: usize, items_left: &mut usize) -> Result<Option<Value>, Error> {
+    if let Some(number) = as_float(value) {
+        return Ok(Some(Value::from_object(FloatText(repr(number)))));
     }
     let is_map = value.kind() == ValueKind::Map;
     let is_list = matches!(value.kind(), ValueKind::Seq | ValueKind::Iterable);
-    // What has no length may give its items only once.
+    // An iterable without a length may give its items only once, so it is left alone.
     if !(is_map || is_list) || value.len().is_none() {
         return Ok(None);
     }
@@ -91,7 +93,9 @@ fn respelled(value: &Value, depth: usize, items_left: &mut usize) -> Result<Opti
         return Err(too_deep());
     }
 
-    let (mut keys, mut items, mut has_float) = (Vec::new(), Vec::new(), false);
+    let mut keys = Vec::new();
+    let mut items = Vec::new();
+    let mut has_float = false;
     for mut item in value.try_iter()? {
         *items_left = items_left.checked_sub(1).ok_or_else(too_long)?;
         if is_map {
@@ -99,7 +103,7 @@ fn respelled(value: &Value, depth: usize, items_left: &mut usize) -> Result<Opti
             item = value.get_item(&key)?;
             keys.push(key);
         }
-        let changed = respelled(&item, depth + 1, items_left)?;
+        let changed = replace_floats(&item, depth + 1, items_left)?;
         has_float |= changed.is_some();
         items.push(changed.unwrap_or(item));
     }
@@ -114,20 +118,23 @@ fn respelled(value: &Value, depth: usize, items_left: &mut usize) -> Result<Opti
     })
 }
 
-/// The arguments of `format`. It spells a bare float rightly, and needs it as a number.
+/// Prepares the arguments of `format`, which prints a bare float correctly and needs it as a number.
 pub fn format_arguments(arguments: &[Value]) -> Result<Vec<Value>, Error> {
-    let each = arguments.iter().map(|argument| {
-        if argument.is_number() || argument.is_kwargs() { Ok(argument.clone()) } else { spelled(argument) }
+    let formatted = arguments.iter().map(|argument| {
+        if argument.is_number() || argument.is_kwargs() { Ok(argument.clone()) } else { printable(argument) }
     });
-    each.collect()
+    formatted.collect()
 }
 
+/// Makes a template print floats as Python does.
 pub fn install(environment: &mut Environment) {
-    environment.add_filter(SPELLED, spelled);
-    environment.add_filter("string", |state: &State, value: &Value| filters::string(state, &spelled(value)?));
+    environment.add_filter(PRINTABLE, printable);
+    environment
+        .add_filter("string", |state: &State, value: &Value| filters::string(state, &printable(value)?));
     environment.add_filter("format", |state: &mut State, pattern: &Value, arguments: Rest<ValueOrKwargs>| {
         let arguments = format_arguments(&arguments.into_values())?;
         filters::format(state, pattern, Rest(arguments.into_iter().map(ValueOrKwargs::from).collect()))
     });
-    environment.set_formatter(|out, state, value| minijinja::escape_formatter(out, state, &spelled(value)?));
+    environment
+        .set_formatter(|out, state, value| minijinja::escape_formatter(out, state, &printable(value)?));
 }

@@ -10,13 +10,14 @@ use minijinja::machinery::{Span, parse};
 use minijinja::syntax::SyntaxConfig;
 
 use super::integers::{COMPARE_CHAIN, NEGATE, OPERATE};
-use super::numbers::SPELLED;
+use super::numbers::PRINTABLE;
 use super::syntax_tree::expressions;
 
 /// The filters that make text of whatever they are given.
 const TEXT_FILTERS: [&str; 11] =
     ["join", "trim", "safe", "e", "escape", "upper", "lower", "title", "capitalize", "replace", "pprint"];
 
+/// What becomes of a template's operators.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Operators {
     /// They stay minijinja's own, which is faster: `a ~ b` becomes `a|__spelled ~ b|__spelled`.
@@ -26,21 +27,22 @@ pub enum Operators {
     Exact,
 }
 
+/// Replaces a range of the source with a text.
 struct Edit {
     range: Range<usize>,
     text: String,
-    /// Where expressions end together, the inner one is closed first.
+    /// The depth of its expression. Where expressions end together, the inner one is closed first.
     depth: usize,
 }
 
 struct Rewriter<'a> {
     source: &'a str,
     edits: Vec<Edit>,
-    /// Of the expression at hand.
+    /// The depth of the expression that is being rewritten.
     depth: usize,
 }
 
-/// A source that cannot be parsed stays as it is, for the compiler to say why.
+/// Returns the rewritten source. One that cannot be parsed stays as it is, so that the compiler can say why.
 pub fn rewrite(source: &str, syntax: SyntaxConfig, operators: Operators) -> String {
     let Ok(tree) = parse(source, "", syntax) else { return source.into() };
     let mut rewriter = Rewriter { source, edits: Vec::new(), depth: 0 };
@@ -49,12 +51,12 @@ pub fn rewrite(source: &str, syntax: SyntaxConfig, operators: Operators) -> Stri
         match expression {
             // A filter's span starts at its name.
             Expr::Filter(filter) if filter.expr.is_some() && TEXT_FILTERS.contains(&filter.name) => {
-                rewriter.insert(start(filter.span()), format!("{SPELLED}|"));
+                rewriter.insert(start(filter.span()), format!("{PRINTABLE}|"));
             }
             _ if operators == Operators::Exact => rewriter.make_exact(expression),
             Expr::BinOp(operation) if matches!(operation.op, BinOpKind::Concat) => {
-                rewriter.spell_operand(&operation.left, rewriter.operator_after(&operation.left));
-                rewriter.spell_operand(&operation.right, end(operation.span()));
+                rewriter.make_operand_printable(&operation.left, rewriter.operator_after(&operation.left));
+                rewriter.make_operand_printable(&operation.right, end(operation.span()));
             }
             _ => {}
         }
@@ -63,8 +65,8 @@ pub fn rewrite(source: &str, syntax: SyntaxConfig, operators: Operators) -> Stri
 }
 
 impl Rewriter<'_> {
-    /// `after` lies past any parentheses around the operand of `~`.
-    fn spell_operand(&mut self, operand: &Expr, after: usize) {
+    /// Passes an operand of `~` through the filter that prints floats. `after` lies past any parentheses around it.
+    fn make_operand_printable(&mut self, operand: &Expr, after: usize) {
         match operand {
             Expr::Const(constant) if !constant.value.is_number() => return,
             Expr::BinOp(inner) if matches!(inner.op, BinOpKind::Concat) => return,
@@ -75,9 +77,10 @@ impl Rewriter<'_> {
             }
             _ => {}
         }
-        self.insert(after, format!("|{SPELLED}"));
+        self.insert(after, format!("|{PRINTABLE}"));
     }
 
+    /// Replaces an expression's operator with a filter that takes integers of any length.
     fn make_exact(&mut self, expression: &Expr) {
         match expression {
             Expr::UnaryOp(unary)
@@ -89,33 +92,34 @@ impl Rewriter<'_> {
             }
             Expr::BinOp(operation) => {
                 if let Some(symbol) = arithmetic_symbol(operation) {
-                    self.call(OPERATE, &[(&operation.left, symbol)], operation.span());
+                    self.replace_with_filter(OPERATE, &[(&operation.left, symbol)], operation.span());
                 } else if let Some(symbol) = comparison_symbol(operation) {
-                    self.call(COMPARE_CHAIN, &[(&operation.left, symbol)], operation.span());
+                    self.replace_with_filter(COMPARE_CHAIN, &[(&operation.left, symbol)], operation.span());
                 }
             }
             Expr::Compare(chain) => {
                 let lefts = [&chain.expr].into_iter().chain(chain.ops.iter().map(|step| &step.expr));
                 let steps = lefts.zip(&chain.ops).map(|(left, step)| Some((left, chained_symbol(&step.op)?)));
                 if let Some(steps) = steps.collect::<Option<Vec<_>>>() {
-                    self.call(COMPARE_CHAIN, &steps, chain.span());
+                    self.replace_with_filter(COMPARE_CHAIN, &steps, chain.span());
                 }
             }
             _ => {}
         }
     }
 
-    /// Each step is an operand and the operator after it. All but the first operand become the filter's arguments.
-    fn call(&mut self, filter: &str, steps: &[(&Expr, &str)], whole: Span) {
+    /// Rewrites `a op b` as `a|filter('op', b)`. Each step is an operand and the operator after it.
+    fn replace_with_filter(&mut self, filter: &str, steps: &[(&Expr, &str)], span: Span) {
         for (index, (left, symbol)) in steps.iter().enumerate() {
             let position = self.operator_after(left);
-            let before = if index == 0 { format!("|{filter}(") } else { ",".into() };
-            self.replace(position..position + symbol.len(), format!("{before}'{symbol}',"));
+            let opening = if index == 0 { format!("|{filter}(") } else { ",".into() };
+            self.replace(position..position + symbol.len(), format!("{opening}'{symbol}',"));
         }
-        self.insert(end(whole), ")".into());
+        self.insert(end(span), ")".into());
     }
 
-    /// An expression's span leaves out the parentheses around it.
+    /// The position of the operator that follows an operand. An expression's span leaves out the parentheses around
+    /// it.
     fn operator_after(&self, operand: &Expr) -> usize {
         let rest = &self.source[end(operand.span())..];
         self.source.len() - rest.trim_start_matches(|c: char| c.is_whitespace() || c == ')' || c == ',').len()
@@ -129,15 +133,17 @@ impl Rewriter<'_> {
         self.edits.push(Edit { range, text, depth: self.depth });
     }
 
+    /// Applies the edits.
     fn finish(mut self) -> String {
         self.edits.sort_by_key(|edit| (edit.range.start, Reverse(edit.depth)));
-        let (mut rewritten, mut done) = (String::new(), 0);
+        let mut rewritten = String::new();
+        let mut copied = 0;
         for Edit { range, text, .. } in self.edits {
-            rewritten += &self.source[done..range.start];
+            rewritten += &self.source[copied..range.start];
             rewritten += &text;
-            done = range.end;
+            copied = range.end;
         }
-        rewritten + &self.source[done..]
+        rewritten + &self.source[copied..]
     }
 }
 

@@ -4,23 +4,23 @@ use minijinja::machinery::ast::{Call, CallArg, Expr, Stmt};
 
 /// Every expression, inner ones too, each with the number of expressions around it.
 pub fn expressions<'a, 's>(template: &'a Stmt<'s>) -> Vec<(&'a Expr<'s>, usize)> {
-    let mut found = Vec::new();
+    let mut listed = Vec::new();
     let mut statements = vec![template];
     while let Some(statement) = statements.pop() {
-        let (own, bodies) = parts(statement);
-        found.extend(own.into_iter().map(|expression| (expression, 0)));
+        let (top_level, bodies) = children(statement);
+        listed.extend(top_level.into_iter().map(|expression| (expression, 0)));
         statements.extend(bodies.into_iter().flatten());
     }
     let mut next = 0;
-    while let Some(&(expression, depth)) = found.get(next) {
-        found.extend(operands(expression).into_iter().map(|operand| (operand, depth + 1)));
+    while let Some(&(expression, depth)) = listed.get(next) {
+        listed.extend(operands(expression).into_iter().map(|operand| (operand, depth + 1)));
         next += 1;
     }
-    found
+    listed
 }
 
-/// A statement's expressions and bodies.
-fn parts<'a, 's>(statement: &'a Stmt<'s>) -> (Vec<&'a Expr<'s>>, Vec<&'a Vec<Stmt<'s>>>) {
+/// The expressions and the bodies that a statement directly holds.
+fn children<'a, 's>(statement: &'a Stmt<'s>) -> (Vec<&'a Expr<'s>>, Vec<&'a Vec<Stmt<'s>>>) {
     match statement {
         Stmt::Template(node) => (vec![], vec![&node.children]),
         Stmt::EmitExpr(node) => (vec![&node.expr], vec![]),
@@ -39,15 +39,16 @@ fn parts<'a, 's>(statement: &'a Stmt<'s>) -> (Vec<&'a Expr<'s>>, Vec<&'a Vec<Stm
         Stmt::Macro(node) => (node.defaults.iter().collect(), vec![&node.body]),
         Stmt::CallBlock(node) => {
             let defaults = node.macro_decl.defaults.iter();
-            (defaults.chain(of_call(&node.call)).collect(), vec![&node.macro_decl.body])
+            (defaults.chain(call_operands(&node.call)).collect(), vec![&node.macro_decl.body])
         }
-        Stmt::Do(node) => (of_call(&node.call), vec![]),
+        Stmt::Do(node) => (call_operands(&node.call), vec![]),
         Stmt::EmitRaw(_) | Stmt::Continue(_) | Stmt::Break(_) => (vec![], vec![]),
         // A chat template has no others to name.
         Stmt::Import(_) | Stmt::FromImport(_) | Stmt::Extends(_) | Stmt::Include(_) => (vec![], vec![]),
     }
 }
 
+/// The expressions that an expression directly holds.
 fn operands<'a, 's>(expression: &'a Expr<'s>) -> Vec<&'a Expr<'s>> {
     match expression {
         Expr::Var(_) | Expr::Const(_) => vec![],
@@ -66,14 +67,14 @@ fn operands<'a, 's>(expression: &'a Expr<'s>) -> Vec<&'a Expr<'s>> {
         Expr::Test(node) => [&node.expr].into_iter().chain(node.args.iter().map(argument)).collect(),
         Expr::GetAttr(node) => vec![&node.expr],
         Expr::GetItem(node) => vec![&node.expr, &node.subscript_expr],
-        Expr::Call(node) => of_call(node),
+        Expr::Call(node) => call_operands(node),
         Expr::List(node) => node.items.iter().collect(),
         Expr::Tuple(node) => node.items.iter().collect(),
         Expr::Map(node) => node.keys.iter().chain(&node.values).collect(),
     }
 }
 
-fn of_call<'a, 's>(call: &'a Call<'s>) -> Vec<&'a Expr<'s>> {
+fn call_operands<'a, 's>(call: &'a Call<'s>) -> Vec<&'a Expr<'s>> {
     [&call.expr].into_iter().chain(call.args.iter().map(argument)).collect()
 }
 

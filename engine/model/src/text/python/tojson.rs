@@ -3,11 +3,13 @@
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, Value};
 
-use super::python::{MAX_DEPTH, MAX_TEXT_BYTES, invalid, numbers, too_deep, too_long};
+use super::limits::{MAX_DEPTH, MAX_TEXT_BYTES, invalid, too_deep, too_long};
+use super::numbers;
 
 const MAX_INDENT: usize = 64;
 
-struct Writer {
+/// The options of `json.dumps`, and the text that was written so far.
+struct JsonWriter {
     ensure_ascii: bool,
     sort_keys: bool,
     indent: Option<usize>,
@@ -28,61 +30,83 @@ pub fn tojson(value: Value, options: Kwargs) -> Result<String, Error> {
     };
     let ensure_ascii = options.get::<Option<bool>>("ensure_ascii")? == Some(true);
     options.assert_all_used()?;
-    let mut writer = Writer { ensure_ascii, sort_keys, indent, comma, colon, out: String::new() };
-    writer.value(&value, 0)?;
+    let mut writer = JsonWriter { ensure_ascii, sort_keys, indent, comma, colon, out: String::new() };
+    writer.write_value(&value, 0)?;
     Ok(writer.out)
 }
 
-impl Writer {
+impl JsonWriter {
     /// A list may hold one list many times, so the limits are checked as the text grows.
-    fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
+    fn write_value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
         if depth > MAX_DEPTH {
             return Err(too_deep());
-        } else if self.out.len() > MAX_TEXT_BYTES {
+        }
+        if self.out.len() > MAX_TEXT_BYTES {
             return Err(too_long());
         }
-        let is_map = match value.kind() {
-            ValueKind::Map => true,
-            ValueKind::Seq | ValueKind::Iterable => false,
-            _ => return self.plain(value),
-        };
-        let mut items: Box<dyn Iterator<Item = Value>> = Box::new(value.try_iter()?);
-        if is_map && self.sort_keys {
-            let mut keys: Vec<Value> = items.collect();
-            keys.sort();
-            items = Box::new(keys.into_iter());
+        match value.kind() {
+            ValueKind::Map => self.write_map(value, depth),
+            ValueKind::Seq | ValueKind::Iterable => self.write_list(value, depth),
+            _ => self.write_scalar(value),
         }
-        self.out.push(if is_map { '{' } else { '[' });
-        let mut is_empty = true;
-        for item in items {
-            if !std::mem::take(&mut is_empty) {
-                self.out.push_str(&self.comma);
-            }
-            self.line(depth + 1);
-            if is_map {
-                self.key(&item)?;
-            }
-            self.value(&if is_map { value.get_item(&item)? } else { item }, depth + 1)?;
+    }
+
+    fn write_list(&mut self, list: &Value, depth: usize) -> Result<(), Error> {
+        self.out.push('[');
+        let mut count = 0;
+        for item in list.try_iter()? {
+            self.start_item(count, depth + 1);
+            self.write_value(&item, depth + 1)?;
+            count += 1;
         }
-        if !is_empty {
-            self.line(depth);
-        }
-        self.out.push(if is_map { '}' } else { ']' });
+        self.close(']', count, depth);
         Ok(())
     }
 
-    fn key(&mut self, key: &Value) -> Result<(), Error> {
+    fn write_map(&mut self, map: &Value, depth: usize) -> Result<(), Error> {
+        let mut keys: Vec<Value> = map.try_iter()?.collect();
+        if self.sort_keys {
+            keys.sort();
+        }
+        self.out.push('{');
+        for (index, key) in keys.iter().enumerate() {
+            self.start_item(index, depth + 1);
+            self.write_key(key)?;
+            self.write_value(&map.get_item(key)?, depth + 1)?;
+        }
+        self.close('}', keys.len(), depth);
+        Ok(())
+    }
+
+    fn start_item(&mut self, index: usize, depth: usize) {
+        if index > 0 {
+            self.out.push_str(&self.comma);
+        }
+        self.break_line(depth);
+    }
+
+    fn close(&mut self, bracket: char, item_count: usize, depth: usize) {
+        if item_count > 0 {
+            self.break_line(depth);
+        }
+        self.out.push(bracket);
+    }
+
+    /// As in Python, a key that is a number, a boolean or none becomes a string.
+    fn write_key(&mut self, key: &Value) -> Result<(), Error> {
         match key.kind() {
-            ValueKind::String => self.plain(key)?,
-            ValueKind::Number | ValueKind::Bool | ValueKind::None => self.plain(&spelled(key)?.into())?,
+            ValueKind::String => self.write_scalar(key)?,
+            ValueKind::Number | ValueKind::Bool | ValueKind::None => {
+                self.write_scalar(&scalar_json(key)?.into())?
+            }
             kind => return Err(invalid(format!("a {kind} cannot be a key"))),
         }
         self.out.push_str(&self.colon);
         Ok(())
     }
 
-    fn plain(&mut self, value: &Value) -> Result<(), Error> {
-        let text = spelled(value)?;
+    fn write_scalar(&mut self, value: &Value) -> Result<(), Error> {
+        let text = scalar_json(value)?;
         if self.ensure_ascii {
             self.out.extend(text.encode_utf16().map(|unit| match u8::try_from(unit) {
                 Ok(byte @ ..0x7f) => char::from(byte).to_string(),
@@ -94,12 +118,16 @@ impl Writer {
         Ok(())
     }
 
-    fn line(&mut self, depth: usize) {
-        self.out.extend(self.indent.map(|width| format!("\n{}", " ".repeat(width * depth))));
+    /// Starts a new line, if the output is indented.
+    fn break_line(&mut self, depth: usize) {
+        if let Some(width) = self.indent {
+            self.out.push('\n');
+            self.out.push_str(&" ".repeat(width * depth));
+        }
     }
 }
 
-fn spelled(value: &Value) -> Result<String, Error> {
+fn scalar_json(value: &Value) -> Result<String, Error> {
     if let Some(number) = numbers::as_json(value) {
         return Ok(number);
     }

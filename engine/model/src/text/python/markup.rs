@@ -8,12 +8,13 @@ use minijinja::value::Rest;
 use minijinja::{Error, Value};
 use regex::{Captures, Regex};
 
-use super::python::{MAX_TEXT_BYTES, integers, too_long};
+use super::integers;
+use super::limits::{MAX_TEXT_BYTES, too_long};
 
 /// The name under which a template finds [`sum`].
 pub const SUM: &str = "__sum";
 const STRING: &str = r#"'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*""#;
-/// Words and signs that bind more loosely than `+`, and so end a sum.
+/// Words and symbols that bind more loosely than `+`, and so end a sum.
 const SEPARATORS: [&str; 15] =
     [",", ":", "=", "!", "<", ">", "if", "else", "and", "or", "not", "in", "recursive", "as", "import"];
 
@@ -26,7 +27,7 @@ static TAG: LazyLock<Regex> = LazyLock::new(|| {
         r"(?s)\{{#.*?#\}}|{raw}|(\{{\{{[-+]?)({code})([-+]?\}}\}})|(\{{%[-+]?\s*\w+)({code})([-+]?%\}})"
     ))
 });
-/// A string, a number, a name with the dot before it, or a sign.
+/// A string, a number, a name with the dot before it, or a symbol.
 static TOKEN: LazyLock<Regex> =
     LazyLock::new(|| regex(&format!(r"(?s){STRING}|[0-9][0-9_.]*(?:[eE][-+]?[0-9]+)?|\.?\w+|\S")));
 
@@ -34,15 +35,16 @@ fn regex(pattern: &str) -> Regex {
     Regex::new(pattern).expect("the pattern is valid")
 }
 
+/// Rewrites each `a + b + c` as `__sum(a, b, c)`, if the template uses the filter `safe`.
 pub fn rewrite_sums(source: &str) -> String {
     if !USES_SAFE.is_match(source) {
         return source.into();
     }
-    let rewritten = TAG.replace_all(source, |found: &Captures| {
-        let parts: Vec<&str> = found.iter().skip(1).flatten().map(|part| part.as_str()).collect();
+    let rewritten = TAG.replace_all(source, |captures: &Captures| {
+        let parts: Vec<&str> = captures.iter().skip(1).flatten().map(|part| part.as_str()).collect();
         match parts[..] {
             [opening, code, closing] => format!("{opening}{}{closing}", rewrite_code(code)),
-            _ => found[0].to_owned(),
+            _ => captures[0].to_owned(),
         }
     });
     rewritten.into()
@@ -50,10 +52,11 @@ pub fn rewrite_sums(source: &str) -> String {
 
 /// A run of operands within one pair of brackets. All positions are in the tag's code.
 #[derive(Default)]
-struct Chain {
+struct SumChain {
     start: usize,
+    /// The position of each `+`.
     pluses: Vec<usize>,
-    /// It subtracts or tests, so it is about numbers and stays as it is.
+    /// Whether it subtracts or tests. Then it is about numbers, and stays as it is.
     is_arithmetic: bool,
 }
 
@@ -64,11 +67,12 @@ struct Edit {
     text: String,
 }
 
-impl Chain {
-    fn at(start: usize) -> Self {
+impl SumChain {
+    fn starting_at(start: usize) -> Self {
         Self { start, ..Self::default() }
     }
 
+    /// Ends the chain at `end`, and adds the edits that turn it into a call.
     fn close(self, end: usize, edits: &mut Vec<Edit>) {
         if self.pluses.is_empty() || self.is_arithmetic {
             return;
@@ -79,37 +83,47 @@ impl Chain {
     }
 }
 
+/// Rewrites the sums in the code of one tag. Code with unbalanced brackets stays as it is.
 fn rewrite_code(code: &str) -> String {
-    let (mut chain, mut outer, mut edits) = (Chain::at(0), Vec::new(), Vec::new());
+    let mut chain = SumChain::starting_at(0);
+    let mut enclosing_chains = Vec::new();
+    let mut edits = Vec::new();
     for token in TOKEN.find_iter(code) {
         match token.as_str() {
             "+" => chain.pluses.push(token.start()),
             "-" | "is" => chain.is_arithmetic = true,
-            "(" | "[" | "{" => outer.push(std::mem::replace(&mut chain, Chain::at(token.end()))),
-            ")" | "]" | "}" => match outer.pop() {
-                Some(around) => std::mem::replace(&mut chain, around).close(token.start(), &mut edits),
+            "(" | "[" | "{" => {
+                enclosing_chains.push(std::mem::replace(&mut chain, SumChain::starting_at(token.end())))
+            }
+            ")" | "]" | "}" => match enclosing_chains.pop() {
+                Some(enclosing) => std::mem::replace(&mut chain, enclosing).close(token.start(), &mut edits),
                 None => return code.into(),
             },
             word if SEPARATORS.contains(&word) => {
-                std::mem::replace(&mut chain, Chain::at(token.end())).close(token.start(), &mut edits);
+                std::mem::replace(&mut chain, SumChain::starting_at(token.end()))
+                    .close(token.start(), &mut edits);
             }
             _ => {}
         }
     }
     // The tag was cut short at the braces of a nested map.
-    if !outer.is_empty() {
+    if !enclosing_chains.is_empty() {
         return code.into();
     }
     chain.close(code.len(), &mut edits);
+    apply_edits(code, edits)
+}
 
+fn apply_edits(code: &str, mut edits: Vec<Edit>) -> String {
     edits.sort_by_key(|edit| edit.position);
-    let (mut rewritten, mut done) = (String::new(), 0);
+    let mut rewritten = String::new();
+    let mut copied = 0;
     for Edit { position, removed, text } in edits {
-        rewritten += &code[done..position];
+        rewritten += &code[copied..position];
         rewritten += &text;
-        done = position + removed;
+        copied = position + removed;
     }
-    rewritten + &code[done..]
+    rewritten + &code[copied..]
 }
 
 /// Adds its arguments from left to right, as Python does.
@@ -134,8 +148,8 @@ fn add(left: Value, right: Value) -> Result<Value, Error> {
     })
 }
 
-/// With the entities of Python's MarkupSafe.
+/// Escapes HTML with the entities of Python's MarkupSafe.
 fn escape(text: &str) -> String {
     let entities = [("&", "&amp;"), ("<", "&lt;"), (">", "&gt;"), ("'", "&#39;"), ("\"", "&#34;")];
-    entities.into_iter().fold(text.into(), |text, (sign, entity)| text.replace(sign, entity))
+    entities.into_iter().fold(text.into(), |text, (character, entity)| text.replace(character, entity))
 }

@@ -5,19 +5,30 @@
 
 use serde_json::{Value, json};
 
+use super::messages::{content, has_calls, has_role};
 use crate::digest;
 use crate::text::marks::Calls;
 use crate::text::{Chat, Template};
 
-/// Stands between the texts of messages that become one.
+/// This stands between the texts of messages that become one.
 const SEPARATOR: &str = "\n\n";
-/// Tells the model that a user's message holds a tool's result.
+/// This tells the model that a user's message holds a tool's result.
 const RESULT_LABEL: &str = "Tool result:\n";
+/// Mistral's templates insist on ids of this length.
 const SHORT_ID_LENGTH: usize = 9;
+/// The forms of system messages, in the order in which they are tried.
+const SYSTEM_FORMS: [SystemForm; 6] = [
+    SystemForm::AsSent,
+    SystemForm::Joined,
+    SystemForm::LaterAsUser,
+    SystemForm::AllFirst,
+    SystemForm::AllAsUser,
+    SystemForm::AllFirstAsUser,
+];
 
-/// A way to write a chat. The default leaves it as it was sent.
+/// One way to rewrite a chat. The default leaves it as it was sent.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub struct Fit {
+pub struct ChatRewrite {
     system: SystemForm,
     calls: CallForm,
     /// Tools' results become the user's messages.
@@ -26,6 +37,7 @@ pub struct Fit {
     short_ids: bool,
 }
 
+/// What becomes of system messages.
 #[derive(Clone, Copy, Default, PartialEq)]
 enum SystemForm {
     #[default]
@@ -42,6 +54,7 @@ enum SystemForm {
     AllFirstAsUser,
 }
 
+/// What becomes of an assistant's message with tool calls.
 #[derive(Clone, Copy, Default, PartialEq)]
 enum CallForm {
     #[default]
@@ -57,55 +70,57 @@ enum CallForm {
     AsText,
 }
 
-impl Fit {
-    /// The first way for which `attempt` gives something. `attempt` must take any part of the chat's messages.
+impl ChatRewrite {
+    /// Finds the first rewrite for which `attempt` succeeds. `attempt` must accept any subset of the chat's messages.
     ///
-    /// The form of calls and results is chosen first, without the system messages, so that the ways add up
-    /// and do not multiply.
+    /// The form of calls and results is chosen first, without the system messages, so that the numbers of attempts
+    /// add up and do not multiply.
     pub fn search<T>(
         messages: &[Value],
         mut attempt: impl FnMut(Self, &[Value]) -> Option<T>,
     ) -> Option<(Self, T)> {
-        let mut fit = Self::default();
+        let mut for_tools = Self::default();
         if messages.iter().any(|message| has_calls(message) || has_role(message, "tool")) {
             let turns: Vec<Value> =
                 messages.iter().filter(|message| !has_role(message, "system")).cloned().collect();
-            let mut ways = Vec::new();
-            for short_ids in [false, true] {
-                for calls in [CallForm::AsSent, CallForm::Apart, CallForm::ApartWithNull, CallForm::Gathered]
-                {
-                    ways.push(Self { calls, short_ids, ..fit });
-                }
+            let last_resort = Self { calls: CallForm::AsText, results_as_user: true, ..Self::default() };
+            let working =
+                Self::tool_rewrites().into_iter().find(|rewrite| attempt(*rewrite, &turns).is_some());
+            for_tools = working.unwrap_or(last_resort);
+        }
+        let has_system = messages.iter().any(|message| has_role(message, "system"));
+        let system_forms: &[SystemForm] = if has_system { &SYSTEM_FORMS } else { &[SystemForm::AsSent] };
+        for &system in system_forms {
+            let rewrite = Self { system, ..for_tools };
+            if let Some(result) = attempt(rewrite, messages) {
+                return Some((rewrite, result));
             }
-            ways.push(Self { calls: CallForm::AsText, ..fit });
-            ways.push(Self { results_as_user: true, ..fit });
-            let plainest = Self { calls: CallForm::AsText, results_as_user: true, ..fit };
-            fit = ways.into_iter().find(|way| attempt(*way, &turns).is_some()).unwrap_or(plainest);
         }
-        let mut forms = vec![SystemForm::AsSent];
-        if messages.iter().any(|message| has_role(message, "system")) {
-            forms.extend([
-                SystemForm::Joined,
-                SystemForm::LaterAsUser,
-                SystemForm::AllFirst,
-                SystemForm::AllAsUser,
-                SystemForm::AllFirstAsUser,
-            ]);
-        }
-        forms.into_iter().find_map(|system| {
-            let way = Self { system, ..fit };
-            Some((way, attempt(way, messages)?))
-        })
+        None
     }
 
-    /// The way to try first. Some templates, as Granite's, have no word of calls, and expect them in the text.
-    pub fn usual(template: &Template) -> Self {
+    /// The rewrites of calls and results, in the order in which they are tried.
+    fn tool_rewrites() -> Vec<Self> {
+        let mut rewrites = Vec::new();
+        for short_ids in [false, true] {
+            for calls in [CallForm::AsSent, CallForm::Apart, CallForm::ApartWithNull, CallForm::Gathered] {
+                rewrites.push(Self { calls, short_ids, ..Self::default() });
+            }
+        }
+        rewrites.push(Self { calls: CallForm::AsText, ..Self::default() });
+        rewrites.push(Self { results_as_user: true, ..Self::default() });
+        rewrites
+    }
+
+    /// The rewrite to try first. Some templates, such as Granite's, never mention calls, and expect them in the
+    /// text.
+    pub fn preferred(template: &Template) -> Self {
         let calls =
             if template.tools_source.contains("tool_calls") { CallForm::AsSent } else { CallForm::AsText };
         Self { calls, ..Self::default() }
     }
 
-    /// `chat` with these messages, rewritten.
+    /// Rewrites `messages`, and returns them with the tools and variables of `chat`.
     pub fn apply(&self, chat: &Chat, messages: &[Value], template: &Template) -> Chat {
         let mut messages = messages.to_vec();
         if matches!(self.system, SystemForm::AllFirst | SystemForm::AllFirstAsUser) {
@@ -115,9 +130,11 @@ impl Fit {
             gather_texts(&mut messages);
         }
         if self.short_ids {
-            messages.iter_mut().for_each(shorten_ids);
+            for message in &mut messages {
+                shorten_ids(message);
+            }
         }
-        let mut rewritten = Rewritten::default();
+        let mut rewritten = RewrittenChat::default();
         for message in messages {
             if has_role(&message, "system") {
                 self.add_system(message, &mut rewritten);
@@ -132,7 +149,7 @@ impl Fit {
         chat.with_messages(rewritten.messages)
     }
 
-    fn add_system(&self, message: Value, rewritten: &mut Rewritten) {
+    fn add_system(&self, message: Value, rewritten: &mut RewrittenChat) {
         let is_first = rewritten.messages.iter().all(|earlier| has_role(earlier, "system"));
         match self.system {
             SystemForm::AsSent => rewritten.add(message),
@@ -144,7 +161,7 @@ impl Fit {
         }
     }
 
-    fn add_calls(&self, mut message: Value, template: &Template, rewritten: &mut Rewritten) {
+    fn add_calls(&self, mut message: Value, template: &Template, rewritten: &mut RewrittenChat) {
         match self.calls {
             CallForm::AsSent => {}
             CallForm::Apart | CallForm::ApartWithNull | CallForm::Gathered => {
@@ -157,8 +174,8 @@ impl Fit {
             CallForm::AsText => {
                 let calls = message.as_object_mut().and_then(|fields| fields.shift_remove("tool_calls"));
                 let calls = calls.as_ref().and_then(Value::as_array).map_or(&[][..], Vec::as_slice);
-                let markup = Calls::of(&template.tools_source).unwrap_or(Calls::BARE);
-                message["content"] = format!("{}{}", content(&message), markup.write(calls)).into();
+                let call_format = Calls::of(&template.tools_source).unwrap_or(Calls::BARE);
+                message["content"] = format!("{}{}", content(&message), call_format.write(calls)).into();
             }
         }
         rewritten.add(message);
@@ -202,16 +219,16 @@ fn gather_texts(messages: &mut [Value]) {
     }
 }
 
-/// A chat in the making. Many templates want the user and the assistant to take turns, so what becomes the user's
-/// text joins the user's messages beside it.
+/// The messages of a chat as it is rewritten. Many templates want the user and the assistant to take turns, so a
+/// text that becomes the user's joins the user's messages beside it.
 #[derive(Default)]
-struct Rewritten {
+struct RewrittenChat {
     messages: Vec<Value>,
-    /// The last message ends with a text that was not the user's.
+    /// Whether the last message ends with a text that was not the user's at first.
     ends_with_other_role: bool,
 }
 
-impl Rewritten {
+impl RewrittenChat {
     fn add(&mut self, message: Value) {
         if self.ends_with_other_role && has_role(&message, "user") {
             self.join(message);
@@ -226,7 +243,7 @@ impl Rewritten {
         self.ends_with_other_role = true;
     }
 
-    /// Makes one of the message and the last, if they have the same role.
+    /// Appends the message to the last one if they have the same role, and otherwise adds it.
     fn join(&mut self, message: Value) {
         self.ends_with_other_role = false;
         let Some(last) = self.messages.last_mut().filter(|last| last["role"] == message["role"]) else {
@@ -242,16 +259,4 @@ impl Rewritten {
             last["name"] = name.clone();
         }
     }
-}
-
-pub fn has_role(message: &Value, role: &str) -> bool {
-    message["role"] == role
-}
-
-pub fn content(message: &Value) -> &str {
-    message["content"].as_str().unwrap_or_default()
-}
-
-fn has_calls(message: &Value) -> bool {
-    message["tool_calls"].is_array()
 }
