@@ -1,18 +1,19 @@
-//! `extends`: a spec on top of the one in another file.
+//! Implements `extends`, which merges a spec over the base spec in another file.
 
 use std::path::{Path, PathBuf};
 
 use enginery_model::Problem;
 
-use crate::check::{self, excerpt};
-use crate::inputs::{Inputs, MAX_SPEC_BYTES};
-use crate::quantization::DETAILS;
+use crate::inputs::SpecInputs;
+use crate::location::{LineProblem, excerpt};
+use crate::quantization::DETAIL_KEYS;
+use crate::text_file::MAX_SPEC_BYTES;
 use crate::yaml::{self, Kind, Node, Pair};
-use crate::{Fault, keys};
+use crate::{check, short_forms};
 
 const MAX_BASES: usize = 8;
-/// A base's paths are relative to the base.
-const PATHS: [&str; 7] = [
+/// The keys that always hold a local path.
+const PATH_KEYS: [&str; 7] = [
     "serve.draft.path",
     "model.path",
     "model.chat_template",
@@ -21,182 +22,241 @@ const PATHS: [&str; 7] = [
     "validate.eval.file",
     "validate.reference.path",
 ];
-/// Beside the model's own, these name a folder or a repository.
-const SOURCES: [&str; 3] = ["model.prompt_tuning", "validate.reference", "serve.draft"];
+/// The mappings, other than `model`, that name one folder or repository.
+const SOURCE_KEYS: [&str; 3] = ["model.prompt_tuning", "validate.reference", "serve.draft"];
 const ADAPTERS: &str = "serve.adapters";
 const OVERRIDES: &str = "model.overrides";
-/// Only one of these can say where the model comes from.
-const ORIGINS: [&str; 3] = ["hub", "path", "engine"];
+const CALIBRATION: &str = "quantization.calibration";
+/// Like [`SOURCE_KEYS`], these mappings are values rather than sections, so null removes them.
+const REMOVABLE_KEYS: [&str; 5] = [OVERRIDES, ADAPTERS, "quantization.activations", CALIBRATION, "publish"];
+/// The keys that say where a checkpoint comes from. A mapping can have only one of them.
+const ORIGIN_KEYS: [&str; 3] = ["hub", "path", "engine"];
 
-/// What comes from a base gets the line of `extends`.
-pub fn resolve(spec: Node, inputs: &mut Inputs) -> Result<Node, Vec<Fault>> {
-    inherit(spec, Path::new(""), inputs, &mut Vec::new())
+/// Merges a spec over its chain of bases. Everything that comes from a base gets the line of the `extends` key.
+pub fn merge_bases(spec: Node, inputs: &mut SpecInputs) -> Result<Node, Vec<LineProblem>> {
+    let mut chain = BaseChain { inputs, visited: Vec::new() };
+    chain.inherit(spec, Path::new(""))
 }
 
-/// `folder` holds the spec's file, and is relative to the first spec's folder.
-fn inherit(
-    spec: Node,
-    folder: &Path,
-    inputs: &mut Inputs,
-    chain: &mut Vec<PathBuf>,
-) -> Result<Node, Vec<Fault>> {
-    // The schema check reports any other kind of value.
-    let Some(Pair { line, value: Node { kind: Kind::Scalar { text, .. }, .. }, .. }) = spec.pair("extends")
-    else {
-        return Ok(spec);
-    };
-    let (line, named, file) = (*line, excerpt(text), beside(folder, text));
-    let within = |faults: Vec<Fault>| -> Vec<Fault> {
-        let located = faults.into_iter().map(|Fault { line: at, problem }| {
-            Fault::new(line, format!("`extends`: {named}:{at}: {}", problem.message), problem.hint)
-        });
-        located.collect()
-    };
-    let refuse =
-        |Problem { message, hint }| vec![Fault::new(line, format!("`extends`: {named}: {message}"), hint)];
+/// Follows `extends` from one file to the next.
+struct BaseChain<'a, 'b> {
+    inputs: &'a mut SpecInputs<'b>,
+    visited: Vec<PathBuf>,
+}
 
-    let path = inputs.file(&file).map_err(refuse)?;
-    let path = path.canonicalize().unwrap_or(path);
-    if chain.contains(&path) || chain.len() >= MAX_BASES {
-        let message = format!("the bases form a circle, or are more than the limit of {MAX_BASES}");
-        return Err(refuse(Problem::new(message, "remove one `extends`")));
-    }
-    chain.push(path);
-    let Ok([base]) =
-        <[_; 1]>::try_from(yaml::documents(&inputs.text(&file, MAX_SPEC_BYTES).map_err(refuse)?))
-    else {
-        return Err(refuse(Problem::new("a base must hold exactly one spec", "give it a file of its own")));
-    };
-    let mut base = base.map_err(|fault| within(vec![fault]))?;
-    let folder = Path::new(&file).with_file_name("");
-    expand(&mut base);
-    let rebase = |node: Option<&mut Node>| {
-        if let Some(Kind::Scalar { text, .. }) = node.map(|node| &mut node.kind) {
-            *text = beside(&folder, text);
+impl BaseChain<'_, '_> {
+    /// Merges `spec` over its bases. `folder` holds the file of `spec`, and is relative to the first spec's folder.
+    fn inherit(&mut self, mut spec: Node, folder: &Path) -> Result<Node, Vec<LineProblem>> {
+        let Some(extends) = spec.entry("extends") else { return Ok(spec) };
+        // The schema check reports a value that is not text.
+        let Some(written_path) = extends.value.as_text() else { return Ok(spec) };
+        let line = extends.line;
+        let base_name = excerpt(written_path);
+        let base_file = join_path(folder, written_path);
+
+        let document = self.read_base(&base_file).map_err(|Problem { message, hint }| {
+            vec![LineProblem::new(line, format!("`extends`: {base_name}: {message}"), hint)]
+        })?;
+        let mut base = match document {
+            Ok(base) => self.prepare_base(base, &base_file),
+            Err(syntax_error) => Err(vec![syntax_error]),
         }
-    };
-    if base.at("quantization.calibration.hub").is_none() {
-        rebase(base.at("quantization.calibration.file"));
-    }
-    PATHS.into_iter().for_each(|key| rebase(base.at(key)));
-    if let Some(Kind::List(adapters)) = base.at("model.lora").map(|node| &mut node.kind) {
-        adapters.iter_mut().for_each(|adapter| rebase(adapter.at("path")));
-    }
-    pairs(base.at(ADAPTERS)).into_iter().flatten().for_each(|adapter| rebase(adapter.value.at("path")));
-    let mut base = inherit(base, &folder, inputs, chain).map_err(within)?;
-    check::base(&base).map_err(within)?;
-    base.move_to(line);
+        .map_err(|problems| report_at_extends(problems, &base_name, line))?;
+        base.set_all_lines(line);
 
-    let mut spec = spec;
-    expand(&mut spec);
-    drop_other_origin(&mut base, &spec);
-    for key in SOURCES {
-        if spec.at(key).is_some_and(|own| has_origin(own)) {
-            pairs(base.at(key)).into_iter().for_each(Vec::clear);
+        expand_short_forms(&mut spec);
+        drop_replaced_model(&mut base, &spec);
+        drop_replaced_values(&mut base, &spec);
+        apply_removals(&mut base, &mut spec);
+        Ok(merge(base, spec))
+    }
+
+    /// Reads the one document of a base's file. The outer error is about the file, and the inner one about its syntax.
+    fn read_base(&mut self, base_file: &str) -> Result<Result<Node, LineProblem>, Problem> {
+        let path = self.inputs.resolve_file(base_file)?;
+        let path = path.canonicalize().unwrap_or(path);
+        if self.visited.contains(&path) || self.visited.len() >= MAX_BASES {
+            let message = format!("the bases form a circle, or are more than the limit of {MAX_BASES}");
+            return Err(Problem::new(message, "remove one `extends`"));
         }
+        self.visited.push(path);
+
+        let text = self.inputs.read_text(base_file, MAX_SPEC_BYTES)?;
+        let mut documents = yaml::documents(&text);
+        if documents.len() != 1 {
+            return Err(Problem::new("a base must hold exactly one spec", "give it a file of its own"));
+        }
+        Ok(documents.remove(0))
     }
-    drop_replaced(&mut base, &mut spec);
-    Ok(merge(base, spec))
+
+    /// Merges a base over its own bases, and checks the result.
+    fn prepare_base(&mut self, mut base: Node, base_file: &str) -> Result<Node, Vec<LineProblem>> {
+        let base_folder = Path::new(base_file).with_file_name("");
+        expand_short_forms(&mut base);
+        rebase_paths(&mut base, &base_folder);
+        let base = self.inherit(base, &base_folder)?;
+        check::check_base(&base)?;
+        Ok(base)
+    }
 }
 
-fn pairs(node: Option<&mut Node>) -> Option<&mut Vec<Pair>> {
-    if let Kind::Map(pairs) = &mut node?.kind { Some(pairs) } else { None }
+/// Moves problems in a base to the line of `extends`. Their messages keep the base's name and line.
+fn report_at_extends(problems: Vec<LineProblem>, base_name: &str, extends_line: usize) -> Vec<LineProblem> {
+    let mut moved = Vec::new();
+    for LineProblem { line, problem } in problems {
+        let message = format!("`extends`: {base_name}:{line}: {}", problem.message);
+        moved.push(LineProblem::new(extends_line, message, problem.hint));
+    }
+    moved
 }
 
-fn has_origin(source: &Node) -> bool {
-    ORIGINS.iter().any(|origin| source.pair(origin).is_some())
-}
-
-fn beside(folder: &Path, path: &str) -> String {
+fn join_path(folder: &Path, path: &str) -> String {
     if path.starts_with("~/") { path.into() } else { folder.join(path).to_string_lossy().into() }
 }
 
-/// Short forms become mappings, so that they merge key by key.
-fn expand(spec: &mut Node) {
-    for Pair { key, line, value } in pairs(Some(spec)).into_iter().flatten() {
-        let Kind::Scalar { text, .. } = &value.kind else { continue };
-        if let Some(inner) = keys::long_form(key, text) {
-            value.kind = Kind::Map(vec![Pair { key: inner.into(), line: *line, value: value.clone() }]);
+/// Makes the paths in a base, which are relative to the base's folder, relative to the first spec's folder.
+fn rebase_paths(base: &mut Node, base_folder: &Path) {
+    let rebase = |parent: &mut Node, key: &str| {
+        if let Some(Node { kind: Kind::Scalar { text, .. }, .. }) = parent.get_mut(key) {
+            *text = join_path(base_folder, text);
+        }
+    };
+    // With `hub`, the calibration file lies within the dataset.
+    if base.get("quantization.calibration.hub").is_none() {
+        rebase(base, "quantization.calibration.file");
+    }
+    for key in PATH_KEYS {
+        rebase(base, key);
+    }
+    if let Some(Node { kind: Kind::List(adapters), .. }) = base.get_mut("model.lora") {
+        for adapter in adapters {
+            rebase(adapter, "path");
+        }
+    }
+    if let Some(adapters) = base.entries_mut(ADAPTERS) {
+        for adapter in adapters {
+            rebase(&mut adapter.value, "path");
         }
     }
 }
 
-/// A revision and a file belong to the model that they were written for.
-fn drop_other_origin(base: &mut Node, spec: &Node) {
-    let origin = |model: &Node| {
-        ORIGINS.into_iter().find_map(|key| match &model.pair(key)?.value.kind {
-            Kind::Scalar { text, .. } => Some((key, text.clone())),
-            _ => None,
-        })
-    };
-    let (Some(new), Some(model)) =
-        (spec.pair("model").and_then(|pair| origin(&pair.value)), base.at("model"))
-    else {
-        return;
-    };
-    let replaced = origin(model).is_some_and(|old| old != new);
-    if let Some(pairs) = pairs(Some(model)) {
-        pairs.retain(|pair| match pair.key.as_str() {
-            "revision" => new.0 == "hub" && !replaced,
-            "follow" => new.0 == "hub",
-            "file" => !replaced,
-            // The engine was built with them.
-            "lora" | "prompt_tuning" => new.0 != "engine",
-            key => !ORIGINS.contains(&key),
-        });
-    }
-}
-
-/// These mappings are values, not sections: null removes one, and an override replaces the base's whole.
-fn drop_replaced(base: &mut Node, spec: &mut Node) {
-    let remove = |node: &mut Node, outer: &str, key: &str| {
-        let within = if outer.is_empty() { Some(node) } else { node.at(outer) };
-        pairs(within).into_iter().for_each(|pairs| pairs.retain(|pair| pair.key != key));
-    };
-    if spec.at("model.engine").is_some() {
-        // The engine was built with them.
-        DETAILS.into_iter().for_each(|key| remove(base, "quantization", key));
-    }
-    // A file lies in a dataset or beside a spec.
-    if spec.at("quantization.calibration.file").is_some() {
-        ["hub", "revision"].into_iter().for_each(|key| remove(base, "quantization.calibration", key));
-    }
-    let others = [OVERRIDES, ADAPTERS, "quantization.activations", "quantization.calibration", "publish"];
-    for path in SOURCES.into_iter().chain(others) {
-        if let Some(Kind::Null) = spec.at(path).map(|node| &node.kind) {
-            let (outer, key) = path.split_once('.').unwrap_or(("", path));
-            remove(base, outer, key);
-            remove(spec, outer, key);
+/// Turns short forms into mappings, so that they merge key by key.
+fn expand_short_forms(spec: &mut Node) {
+    let Kind::Map(sections) = &mut spec.kind else { return };
+    for section in sections {
+        if let Some(text) = section.value.as_text()
+            && let Some(key) = short_forms::implied_key(&section.key, text)
+        {
+            let entry = Pair { key: key.into(), line: section.line, value: section.value.clone() };
+            section.value.kind = Kind::Map(vec![entry]);
         }
     }
-    pairs(spec.at(OVERRIDES)).into_iter().flatten().for_each(|pair| remove(base, OVERRIDES, &pair.key));
-    if let Some(own) = pairs(spec.at(ADAPTERS)) {
-        let is_null = |pair: &Pair| matches!(pair.value.kind, Kind::Null);
-        let replacing = own.iter().filter(|pair| is_null(pair) || has_origin(&pair.value));
-        replacing.for_each(|pair| remove(base, ADAPTERS, &pair.key));
-        own.retain(|pair| !is_null(pair));
+}
+
+/// Returns the one of [`ORIGIN_KEYS`] that the spec's `model` has, and its value.
+fn model_origin(spec: &Node) -> Option<(&'static str, &str)> {
+    let model = spec.get("model")?;
+    ORIGIN_KEYS.into_iter().find_map(|key| Some((key, model.get(key)?.as_text()?)))
+}
+
+fn has_origin(source: &Node) -> bool {
+    ORIGIN_KEYS.iter().any(|key| source.entry(key).is_some())
+}
+
+/// If the spec names a model, drops the base's keys that only make sense for the base's model, such as its revision.
+fn drop_replaced_model(base: &mut Node, spec: &Node) {
+    let Some(new_origin) = model_origin(spec) else { return };
+    let is_other_model = model_origin(base).is_some_and(|old_origin| old_origin != new_origin);
+    let (origin_key, _) = new_origin;
+    let Some(entries) = base.entries_mut("model") else { return };
+    entries.retain(|entry| match entry.key.as_str() {
+        "revision" => origin_key == "hub" && !is_other_model,
+        "follow" => origin_key == "hub",
+        "file" => !is_other_model,
+        // A pinned engine has its adapters built in.
+        "lora" | "prompt_tuning" => origin_key != "engine",
+        key => !ORIGIN_KEYS.contains(&key),
+    });
+}
+
+/// Drops the base's values that the spec replaces as a whole, so that the two are not merged key by key.
+fn drop_replaced_values(base: &mut Node, spec: &Node) {
+    for key in SOURCE_KEYS {
+        if spec.get(key).is_some_and(has_origin)
+            && let Some(entries) = base.entries_mut(key)
+        {
+            entries.clear();
+        }
+    }
+    // A pinned engine is quantized already.
+    if spec.get("model.engine").is_some() {
+        for key in DETAIL_KEYS {
+            remove_key(base, "quantization", key);
+        }
+    }
+    // The spec's own calibration file is not in the base's dataset.
+    if spec.get("quantization.calibration.file").is_some() {
+        remove_key(base, CALIBRATION, "hub");
+        remove_key(base, CALIBRATION, "revision");
+    }
+    if let Some(overrides) = spec.get(OVERRIDES) {
+        for entry in overrides.entries() {
+            remove_key(base, OVERRIDES, &entry.key);
+        }
+    }
+    if let Some(adapters) = spec.get(ADAPTERS) {
+        for adapter in adapters.entries() {
+            if has_origin(&adapter.value) {
+                remove_key(base, ADAPTERS, &adapter.key);
+            }
+        }
     }
 }
 
-/// Mappings merge; all else replaces. Null removes a value, but not a section: one whose lines are
-/// all commented out must not drop the base's limits.
-fn merge(base: Node, mut over: Node) -> Node {
-    let Kind::Map(mut inherited) = base.kind else { return over };
-    let own = match over.kind {
-        Kind::Map(own) => own,
+/// Removes from both trees the mappings and adapters that the spec sets to null.
+fn apply_removals(base: &mut Node, spec: &mut Node) {
+    for dotted_key in SOURCE_KEYS.into_iter().chain(REMOVABLE_KEYS) {
+        if spec.get(dotted_key).is_some_and(Node::is_null) {
+            let (section, key) = dotted_key.split_once('.').unwrap_or(("", dotted_key));
+            remove_key(base, section, key);
+            remove_key(spec, section, key);
+        }
+    }
+    if let Some(adapters) = spec.entries_mut(ADAPTERS) {
+        for removed in adapters.extract_if(.., |adapter| adapter.value.is_null()) {
+            remove_key(base, ADAPTERS, &removed.key);
+        }
+    }
+}
+
+/// Removes `key` from the mapping at the dotted key `section`, which is empty for the top level.
+fn remove_key(root: &mut Node, section: &str, key: &str) {
+    let parent = if section.is_empty() { Some(root) } else { root.get_mut(section) };
+    if let Some(Node { kind: Kind::Map(entries), .. }) = parent {
+        entries.retain(|entry| entry.key != key);
+    }
+}
+
+/// Merges mappings key by key. Any other value in the spec replaces the base's, and null removes it.
+fn merge(base: Node, spec: Node) -> Node {
+    let Kind::Map(mut merged) = base.kind else { return spec };
+    let spec_entries = match spec.kind {
+        Kind::Map(entries) => entries,
+        // A section whose lines are all commented out must not drop the base's limits.
         Kind::Null => Vec::new(),
-        Kind::Scalar { ref text, .. } if check::boolean(text) == Some(true) => Vec::new(),
-        _ => return over,
+        // `serve: true` keeps the base's settings too.
+        Kind::Scalar { ref text, .. } if check::parse_boolean(text) == Some(true) => Vec::new(),
+        _ => return spec,
     };
-    for mut pair in own {
-        if let Some(at) = inherited.iter().position(|old| old.key == pair.key) {
-            pair.value = merge(inherited.remove(at).value, pair.value);
-            if matches!(pair.value.kind, Kind::Null) {
+    for mut entry in spec_entries {
+        if let Some(index) = merged.iter().position(|base_entry| base_entry.key == entry.key) {
+            let base_entry = merged.remove(index);
+            entry.value = merge(base_entry.value, entry.value);
+            if entry.value.is_null() {
                 continue;
             }
         }
-        inherited.push(pair);
+        merged.push(entry);
     }
-    over.kind = Kind::Map(inherited);
-    over
+    Node { line: spec.line, kind: Kind::Map(merged) }
 }

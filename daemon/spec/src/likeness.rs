@@ -1,26 +1,28 @@
-//! Which job a spec under a new name continues.
+//! Detects renames: finds the existing job that a spec with a new name continues.
 
 use std::collections::BTreeSet;
 
-use crate::Job;
+use crate::job::Job;
 
-/// What two specs are compared by. The digests of both must have been made in the same way.
+/// The facts by which two specs are compared. Both must come from jobs, or both from outlines, as the digests differ.
+// RENAME: SpecTraits
 pub struct Traits {
     /// A digest of all that a build depends on.
     pub inputs: String,
     /// A digest of what the spec says of the recipe.
     pub shape: Option<String>,
-    /// Any revision follows an `@`.
+    /// The model, with any revision after an `@`.
     pub model: Option<String>,
-    /// Its name and its aliases.
+    /// The job's name and its aliases.
     pub names: BTreeSet<String>,
     pub file: String,
     pub line: usize,
-    /// The job was removed before this edit.
+    /// Whether the job was removed before this edit.
     pub was_removed: bool,
 }
 
 impl Traits {
+    // RENAME: from_job
     pub fn of(job: &Job) -> Self {
         Self {
             inputs: job.inputs(),
@@ -38,7 +40,7 @@ impl Traits {
     }
 }
 
-/// The signs that a spec is a job's own, from the strongest.
+/// The evidence that a spec continues a job. The fields are ordered from the strongest, which the derived `Ord` uses.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Likeness {
     same_inputs: bool,
@@ -61,34 +63,48 @@ impl Likeness {
         }
     }
 
-    fn is_enough_for(&self, old: &Traits) -> bool {
+    fn suggests_rename_of(&self, old: &Traits) -> bool {
         let is_same_spec = self.same_inputs || self.same_recipe;
         // A job that was removed earlier is less likely to be meant than one that goes in the same edit.
         is_same_spec || (!old.was_removed && (self.shares_a_name || self.same_model))
     }
 }
 
-/// Pairs the jobs whose specs are `gone` with the specs that have no job, the most alike first.
-pub fn pair<Old: Copy, New: Copy>(gone: &[(Old, Traits)], newcomers: &[(New, Traits)]) -> Vec<(Old, New)> {
+/// An old job and a new spec that may be the same, by their indexes.
+struct Candidate {
+    likeness: Likeness,
+    old_index: usize,
+    new_index: usize,
+}
+
+/// Pairs jobs that have lost their specs with specs that have no job yet. The most alike are paired first, and each
+/// job and spec is used at most once.
+// RENAME: find_renames
+pub fn pair<Old: Copy, New: Copy>(
+    old_jobs: &[(Old, Traits)],
+    new_specs: &[(New, Traits)],
+) -> Vec<(Old, New)> {
     let mut candidates = Vec::new();
-    for (new_index, (_, new)) in newcomers.iter().enumerate() {
-        for (old_index, (_, old)) in gone.iter().enumerate() {
+    for (new_index, (_, new)) in new_specs.iter().enumerate() {
+        for (old_index, (_, old)) in old_jobs.iter().enumerate() {
             let likeness = Likeness::between(old, new);
-            if likeness.is_enough_for(old) {
-                candidates.push((likeness, old_index, new_index));
+            if likeness.suggests_rename_of(old) {
+                candidates.push(Candidate { likeness, old_index, new_index });
             }
         }
     }
-    candidates.sort_by(|(first, ..), (second, ..)| second.cmp(first));
+    candidates.sort_by(|first, second| second.likeness.cmp(&first.likeness));
+
     let mut paired_jobs = BTreeSet::new();
     let mut paired_specs = BTreeSet::new();
-    let mut pairs = Vec::new();
-    for (_, old, new) in candidates {
-        if !paired_jobs.contains(&old) && !paired_specs.contains(&new) {
-            paired_jobs.insert(old);
-            paired_specs.insert(new);
-            pairs.push((gone[old].0, newcomers[new].0));
+    let mut renames = Vec::new();
+    for Candidate { old_index, new_index, .. } in candidates {
+        if paired_jobs.contains(&old_index) || paired_specs.contains(&new_index) {
+            continue;
         }
+        paired_jobs.insert(old_index);
+        paired_specs.insert(new_index);
+        renames.push((old_jobs[old_index].0, new_specs[new_index].0));
     }
-    pairs
+    renames
 }

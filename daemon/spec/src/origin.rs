@@ -1,9 +1,10 @@
+//! Where a checkpoint comes from: the Hub, a local folder or a pinned engine.
+
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use enginery_base::engine_files::{MANIFEST, REPORT};
-use enginery_base::error::Result;
 use enginery_base::host;
 use enginery_model::files::{GGUF, Wanted, is_weights};
 use enginery_model::{Files, digest};
@@ -19,9 +20,10 @@ pub enum Origin {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         file: Option<String>,
     },
-    /// Of a checkpoint, or of an engine that was built elsewhere.
+    /// A local folder that holds a checkpoint, or an engine that was built elsewhere.
     Folder {
         path: PathBuf,
+        /// A digest that changes whenever a file that a build would read changes.
         stamp: String,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         file: Option<String>,
@@ -29,7 +31,8 @@ pub enum Origin {
     Engine(EnginePin),
 }
 
-/// `ID@DIGEST`. One recipe may give other bytes on another processor, so the id alone would not do.
+/// Names the exact bytes of an engine, as `ID@DIGEST`. The id alone is not enough, because one recipe may give other
+/// bytes on another processor.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct EnginePin {
     pub id: String,
@@ -50,7 +53,7 @@ impl Origin {
         Self::Folder { stamp: Self::stamp(&path, file), path, file: file.map(String::from) }
     }
 
-    /// The spec's `model.file`.
+    /// Returns the file within the checkpoint that the spec names, as with `model.file`.
     pub fn file(&self) -> Option<&str> {
         match self {
             Self::Hub { file, .. } | Self::Folder { file, .. } => file.as_deref(),
@@ -58,31 +61,40 @@ impl Origin {
         }
     }
 
-    /// Changes when a file that a build would read does.
+    /// Returns a digest of the metadata of the files that a build would read, so that it changes when they do.
     pub fn stamp(folder: &Path, file: Option<&str>) -> String {
-        let found = Self::used_files(folder, file).0.into_iter();
-        digest::of_value(&found.map(|(name, path)| (name, host::stamp(&path).ok())).collect::<Vec<_>>())
+        let mut stamps = Vec::new();
+        for (name, path) in Self::used_files(folder, file).0 {
+            stamps.push((name, host::stamp(&path).ok()));
+        }
+        digest::of_value(&stamps)
     }
 
+    /// Returns the files in a local folder that a build would read.
     pub fn used_files(folder: &Path, file: Option<&str>) -> Files {
-        let all = Files::around(folder, file).unwrap_or_default();
-        let mut used = Wanted::model(file).candidates(&all.names());
-        if may_be_engine(&all) {
-            used.extend([GGUF, MANIFEST, REPORT]);
+        let folder_files = Files::around(folder, file).unwrap_or_default();
+        let mut used_names = Wanted::model(file).candidates(&folder_files.names());
+        if may_be_engine(&folder_files) {
+            used_names.extend([GGUF, MANIFEST, REPORT]);
         }
-        Files(all.0.clone().into_iter().filter(|(name, _)| used.contains(&name.as_str())).collect())
+        let mut used_files = folder_files.0.clone();
+        used_files.retain(|name, _| used_names.contains(&name.as_str()));
+        Files(used_files)
     }
 }
 
 impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Hub { repo, revision, .. } if revision == "main" => f.write_str(repo),
-            Self::Hub { repo, revision, .. } => write!(f, "{repo}@{revision}"),
-            Self::Folder { path, .. } => write!(f, "{}", path.display()),
-            Self::Engine(pin) => write!(f, "{pin}"),
-        }?;
-        self.file().iter().try_for_each(|file| write!(f, "/{file}"))
+            Self::Hub { repo, revision, .. } if revision == "main" => f.write_str(repo)?,
+            Self::Hub { repo, revision, .. } => write!(f, "{repo}@{revision}")?,
+            Self::Folder { path, .. } => write!(f, "{}", path.display())?,
+            Self::Engine(pin) => write!(f, "{pin}")?,
+        }
+        if let Some(file) = self.file() {
+            write!(f, "/{file}")?;
+        }
+        Ok(())
     }
 }
 
@@ -93,8 +105,10 @@ impl FromStr for EnginePin {
         let text = text.to_ascii_lowercase();
         let (id, digest) = text.split_once('@').ok_or(())?;
         let digest = digest.strip_prefix("sha256:").unwrap_or(digest);
-        let valid = digest::is_hex(id, &[16]) && digest::is_hex(digest, &[64]);
-        valid.then(|| Self { id: id.into(), digest: digest.into() }).ok_or(())
+        if !digest::is_hex(id, &[16]) || !digest::is_hex(digest, &[64]) {
+            return Err(());
+        }
+        Ok(Self { id: id.into(), digest: digest.into() })
     }
 }
 
@@ -104,7 +118,8 @@ impl fmt::Display for EnginePin {
     }
 }
 
-/// Before the id of a dataset, as in its address. No model's id can start so.
+/// The prefix that marks a repository id as a dataset's, as in the Hub's URLs. No model's id can start with it.
+// RENAME: DATASET_PREFIX
 pub const DATASETS: &str = "datasets/";
 
 /// Whether the folder's manifest and report can matter to a build. A checkpoint may have a manifest of another tool.

@@ -1,4 +1,4 @@
-//! A spec in a form that can be compared across machines and checkouts, and what a difference costs.
+//! A spec in a form that can be compared across machines and checkouts, and the work that each difference causes.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,204 +11,268 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::inputs::is_relative;
+use crate::job::Job;
+use crate::keys::serve::Serve;
 use crate::likeness::Traits;
+use crate::origin::Origin;
 use crate::quantization::{CheckpointKind, Quantization, Weights};
-use crate::{Job, Origin, Serve};
-
-/// Each key that has an effect. A file stands as its digest, so that moving it changes nothing.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Outline(BTreeMap<String, Value>);
+use crate::yaml::join_key;
 
 const WEIGHTS: &str = "quantization.weights";
 const METHOD: &str = "quantization.method";
+const RUNTIME: &str = "target.runtime";
+const PINNED_ENGINE: &str = "model.engine";
 
-/// From the cheapest.
+type ValuesByKey = BTreeMap<String, Value>;
+
+/// Each key that has an effect. A file stands as its digest, so that moving it changes nothing.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Outline(ValuesByKey);
+
+/// The work that a change to a key causes, ordered from the cheapest.
+// RENAME: ChangeEffect
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Effect {
-    /// Only what the daemon has noted of the job changes.
+    /// Only the daemon's record of the job changes.
     Update,
+    /// The release is loaded again.
     Reload,
+    /// The engine stays, and goes through the gate again.
     Revalidate,
+    /// A new engine is compiled.
     Rebuild,
 }
 
 impl Outline {
+    // RENAME: from_job
     pub async fn of(job: &Job, digests: &Digests) -> Result<Self> {
-        let (mut keys, runtime) = (BTreeMap::new(), job.runtime());
-        flatten("", json!(job.spec), &mut keys);
-        keys.retain(|key, value| {
-            let is_usual = (key == "model.revision" && value == "main")
-                || (key == "target.runtime" && runtime.is_embedded())
-                || (key == "serve.flash_attention" && value == "auto")
-                || (key.starts_with("parallelism.") && value == 1)
-                || (key.starts_with("model.lora.") && key.ends_with(".scale") && value == 1.0);
-            !is_usual && !["version", "name", "extends"].contains(&key.as_str())
-        });
-        let mut files = vec![
-            ("model.chat_template".to_owned(), json!(job.template)),
-            ("validate.file".to_owned(), json!(job.gate_text)),
-            ("validate.eval.file".to_owned(), json!(job.cases)),
-            ("quantization.calibration.file".to_owned(), json!(job.samples)),
-        ];
-        keys.retain(|key, _| !key.starts_with("model.overrides"));
-        keys.extend(
-            job.changes
-                .overrides
-                .iter()
-                .map(|(key, value)| (format!("model.overrides.{key}"), value.clone())),
-        );
-        let (model, validate) = (&job.spec.model, &job.spec.validate);
-        let adapters = model
-            .adapters()
-            .zip(job.changes.adapters())
-            .map(|((key, source), origin)| (key, &source.path, origin));
-        let reference = validate
-            .reference
-            .iter()
-            .zip(&job.reference)
-            .map(|(source, origin)| ("validate.reference".into(), &source.path, origin));
-        let served =
-            job.spec.serve.iter().flat_map(Serve::sources).zip(job.adapters.values().chain(&job.draft));
-        let folders: Vec<_> = [("model".into(), &model.path, &job.origin)]
-            .into_iter()
-            .chain(adapters)
-            .chain(reference)
-            .chain(served.map(|((key, source), origin)| (key, &source.path, origin)))
-            .collect();
-        for (key, named, origin) in folders {
-            let (Origin::Folder { path, .. }, true) = (origin, named.as_deref().is_some_and(is_relative))
-            else {
-                continue;
-            };
-            let mut contents = BTreeMap::new();
-            for (name, file) in Origin::used_files(path, origin.file()).0 {
-                contents.insert(name, digests.sha256(&file).await?);
-            }
-            files.push((format!("{key}.path"), json!(contents)));
+        let mut values = ValuesByKey::new();
+        flatten("", json!(job.spec), &mut values);
+        values.retain(|key, value| !has_no_effect(key, value));
+
+        // An override is compared as a whole, so it is not flattened.
+        values.retain(|key, _| !key.starts_with("model.overrides"));
+        for (key, value) in &job.changes.overrides {
+            values.insert(format!("model.overrides.{key}"), value.clone());
         }
-        for (key, contents) in files.into_iter().filter(|(_, contents)| !contents.is_null()) {
-            keys.insert(key, format!("contents {:.12}", digest::of_value(&contents)).into());
+        replace_paths_with_digests(job, digests, &mut values).await?;
+
+        let runtime = job.runtime();
+        if runtime.is_embedded() {
+            values.remove(RUNTIME);
+        } else {
+            values.insert(RUNTIME.into(), json!(runtime));
         }
-        keys.extend((!runtime.is_embedded()).then(|| ("target.runtime".into(), json!(runtime))));
-        match &job.origin {
-            Origin::Engine(pin) => keys.insert("model.engine".into(), pin.to_string().into()),
-            origin if !runtime.is_embedded() || origin.file().is_some_and(|file| file.ends_with(".gguf")) => {
-                None
-            }
-            _ => {
-                // Other defaults depend on the checkpoint, and are left to `with_defaults`.
-                let method = job.spec.quantization.method(false);
-                if method != Method::Rtn {
-                    keys.insert(METHOD.into(), json!(method));
-                }
-                let reference = keys.iter().filter(|(key, _)| key.starts_with("validate.reference"));
-                let aim = job.aim(reference.collect::<Vec<_>>());
-                aim.and_then(|aim| keys.insert(WEIGHTS.into(), json!(format!("auto, for {aim:.8}"))))
-            }
-        };
-        keys.extend(job.spec.serve.is_none().then(|| ("serve".into(), false.into())));
-        Ok(Self(keys))
+        let is_ready_gguf = job.origin.file().is_some_and(|file| file.ends_with(".gguf"));
+        if let Origin::Engine(pin) = &job.origin {
+            values.insert(PINNED_ENGINE.into(), pin.to_string().into());
+        } else if runtime.is_embedded() && !is_ready_gguf {
+            add_implied_quantization(job, &mut values);
+        }
+        if job.spec.serve.is_none() {
+            values.insert("serve".into(), false.into());
+        }
+        Ok(Self(values))
     }
 
-    /// Whether the two could give the same engine from one checkpoint, and different ones from another.
+    /// Whether it depends on the kind of checkpoint if the two outlines give the same engine.
     pub fn differs_by_checkpoint(&self, other: &Self) -> bool {
         [WEIGHTS, METHOD].into_iter().any(|key| self.0.get(key) != other.0.get(key))
     }
 
-    /// With the weights' type and the method that a plan chooses for this kind of checkpoint.
+    /// Fills in the weights' type and the method that a plan chooses for this kind of checkpoint.
     pub fn with_defaults(&self, checkpoint: CheckpointKind) -> Self {
-        let mut keys = self.0.clone();
-        if keys.contains_key("target.runtime") || keys.contains_key("model.engine") {
-            return Self(keys);
+        let mut values = self.0.clone();
+        if values.contains_key(RUNTIME) || values.contains_key(PINNED_ENGINE) {
+            return Self(values);
         }
-        let weights = keys.get(WEIGHTS).and_then(|value| Weights::deserialize(value).ok());
-        if !keys.contains_key(METHOD) {
+        let weights = values.get(WEIGHTS).and_then(|value| Weights::deserialize(value).ok());
+        if !values.contains_key(METHOD) {
             let quantization = Quantization { weights, ..Quantization::default() };
-            keys.insert(METHOD.into(), json!(quantization.method(checkpoint == CheckpointKind::Floats)));
+            values.insert(METHOD.into(), json!(quantization.method(checkpoint == CheckpointKind::Floats)));
         }
-        if keys[METHOD] == json!(Method::Rtn) {
-            keys.remove(METHOD);
+        if values[METHOD] == json!(Method::Rtn) {
+            values.remove(METHOD);
         }
-        // A quantized checkpoint keeps its integers where it can, so no name of a type stands for another.
+        // A precision is replaced with its ggml type, so that `int4` equals `q4_k`. That does not hold for a quantized
+        // checkpoint, which keeps its integers where it can.
         if checkpoint != CheckpointKind::Quantized {
             match weights {
                 Some(Weights::Auto) => {}
-                Some(weights) => _ = keys.insert(WEIGHTS.into(), json!(weights.format())),
-                None => _ = keys.entry(WEIGHTS.into()).or_insert(json!(Weights::Int8.format())),
+                Some(weights) => {
+                    values.insert(WEIGHTS.into(), json!(weights.format()));
+                }
+                None => {
+                    values.entry(WEIGHTS.into()).or_insert(json!(Weights::Int8.format()));
+                }
             }
         }
-        Self(keys)
+        Self(values)
     }
 
-    /// Each key that differs, with its old and its new value, and the cost of that.
+    /// Returns each key that differs, with its old value, its new value and the effect of the change.
     pub fn changes<'a>(
         &'a self,
         new: &'a Self,
     ) -> Vec<(&'a str, Option<&'a Value>, Option<&'a Value>, Effect)> {
         let keys: BTreeSet<&str> = self.0.keys().chain(new.0.keys()).map(String::as_str).collect();
-        let all = keys.into_iter().map(|key| (key, self.0.get(key), new.0.get(key), new.effect(key)));
-        all.filter(|(_, old, new, _)| old != new).collect()
+        let mut changes = Vec::new();
+        for key in keys {
+            let old_value = self.0.get(key);
+            let new_value = new.0.get(key);
+            if old_value != new_value {
+                changes.push((key, old_value, new_value, new.effect_of_changing(key)));
+            }
+        }
+        changes
     }
 
-    /// For a spec of this name in this file. A job's own traits would not do, as they hold the checkout's path.
+    /// Returns the traits that detect renames, for a spec of this name in this file. A job's own traits cannot be
+    /// compared across checkouts, because they hold the checkout's path.
     pub fn traits(&self, name: &str, file: &str) -> Traits {
-        let keys = self.with_defaults(CheckpointKind::Floats).0;
-        let digest_from = |least: Effect| {
-            digest::of_value(&keys.iter().filter(|(key, _)| self.effect(key) >= least).collect::<Vec<_>>())
+        let values = self.with_defaults(CheckpointKind::Floats).0;
+        let digest_of_keys_costing = |least_effect: Effect| {
+            let entries: Vec<_> =
+                values.iter().filter(|(key, _)| self.effect_of_changing(key) >= least_effect).collect();
+            digest::of_value(&entries)
         };
-        let model = ["model.hub", "model.path", "model.engine", "model.file"].map(|key| keys.get(key));
-        let model = digest::of_value(&model);
-        let aliases = keys.get("serve.aliases").and_then(Value::as_array).into_iter().flatten();
+        let model_values =
+            ["model.hub", "model.path", PINNED_ENGINE, "model.file"].map(|key| values.get(key));
+        let model = digest::of_value(&model_values);
+        let mut names = BTreeSet::from([name.to_owned()]);
+        if let Some(Value::Array(aliases)) = values.get("serve.aliases") {
+            names.extend(aliases.iter().filter_map(Value::as_str).map(String::from));
+        }
         Traits {
-            inputs: digest_from(Effect::Revalidate),
-            shape: Some(digest::of_value(&(&model, digest_from(Effect::Rebuild)))),
+            inputs: digest_of_keys_costing(Effect::Revalidate),
+            shape: Some(digest::of_value(&(&model, digest_of_keys_costing(Effect::Rebuild)))),
             model: Some(model),
-            names: aliases.filter_map(Value::as_str).chain([name]).map(String::from).collect(),
+            names,
             file: file.into(),
             line: 0,
             was_removed: false,
         }
     }
 
-    fn effect(&self, key: &str) -> Effect {
-        let is_exported = self.0.contains_key("target.runtime") && !self.0.contains_key("model.engine");
+    fn effect_of_changing(&self, key: &str) -> Effect {
+        let is_pinned = self.0.contains_key(PINNED_ENGINE);
+        // An export's folder holds its launch command, so a key in that command needs a new export.
+        let is_exported = self.0.contains_key(RUNTIME) && !is_pinned;
+        let launch_effect = if is_exported { Effect::Rebuild } else { Effect::Revalidate };
         let has_cases = self.0.contains_key("validate.prompts") || self.0.contains_key("validate.eval.file");
-        match (key, key.split('.').next().unwrap_or(key)) {
-            ("model.follow", _) | (_, "labels" | "suspend") => Effect::Update,
-            ("parallelism.data", _) | (_, "publish") => Effect::Revalidate,
-            ("target.runtime", _) => Effect::Rebuild,
-            // An export's folder holds its launch command.
-            ("quantization.kv_cache", _) | (_, "target" | "parallelism") if is_exported => Effect::Rebuild,
-            _ if is_exported && key.starts_with("serve.defaults") => Effect::Rebuild,
-            (_, "serve") if key.split('.').nth(1).is_some_and(|key| Serve::GATED.contains(&key)) => {
-                Effect::Revalidate
-            }
-            ("serve.special_tokens", _) if has_cases => Effect::Revalidate,
-            (_, "serve") => Effect::Reload,
-            ("quantization.kv_cache", _) | (_, "validate" | "target" | "parallelism") => Effect::Revalidate,
-            // Nothing is compiled: the engine is fetched and checked.
-            _ if self.0.contains_key("model.engine") => Effect::Revalidate,
+
+        let mut parts = key.split('.');
+        let section = parts.next().unwrap_or_default();
+        let subkey = parts.next().unwrap_or_default();
+        match (section, subkey) {
+            ("model", "follow") | ("labels" | "suspend", _) => Effect::Update,
+            ("parallelism", "data") | ("publish" | "validate", _) => Effect::Revalidate,
+            ("target", "runtime") => Effect::Rebuild,
+            ("quantization", "kv_cache") | ("target" | "parallelism", _) => launch_effect,
+            ("serve", "defaults") if is_exported => Effect::Rebuild,
+            ("serve", "special_tokens") if has_cases => Effect::Revalidate,
+            ("serve", _) if Serve::GATED.contains(&subkey) => Effect::Revalidate,
+            ("serve", _) => Effect::Reload,
+            // A pinned engine is never compiled. It is fetched and checked.
+            _ if is_pinned => Effect::Revalidate,
             _ => Effect::Rebuild,
         }
     }
 }
 
-/// Leaves out what is as if it were not given.
-fn flatten(path: &str, value: Value, keys: &mut BTreeMap<String, Value>) {
+/// Adds the leaves of `value` by their dotted keys. Null, an empty list and a top-level `false` are left out, as they
+/// mean the same as no value.
+fn flatten(path: &str, value: Value, values: &mut ValuesByKey) {
     match value {
-        Value::Object(inner) => {
-            let dot = if path.is_empty() { "" } else { "." };
-            inner.into_iter().for_each(|(key, value)| flatten(&format!("{path}{dot}{key}"), value, keys));
+        Value::Object(fields) => {
+            for (key, field) in fields {
+                flatten(&join_key(path, &key), field, values);
+            }
         }
-        Value::Bool(false) if path.contains('.') => _ = keys.insert(path.into(), value),
-        Value::Null | Value::Bool(false) => {}
-        Value::Array(items) if path == "model.lora" => {
-            items
-                .into_iter()
-                .enumerate()
-                .for_each(|(index, lora)| flatten(&format!("{path}.{index}"), lora, keys));
+        Value::Array(adapters) if path == "model.lora" => {
+            for (index, adapter) in adapters.into_iter().enumerate() {
+                flatten(&format!("{path}.{index}"), adapter, values);
+            }
         }
+        Value::Null => {}
+        Value::Bool(false) if !path.contains('.') => {}
         Value::Array(items) if items.is_empty() => {}
-        value => _ = keys.insert(path.into(), value),
+        leaf => {
+            values.insert(path.into(), leaf);
+        }
+    }
+}
+
+/// Whether the key only describes the file, or spells out its default.
+fn has_no_effect(key: &str, value: &Value) -> bool {
+    match key {
+        "version" | "name" | "extends" => true,
+        "model.revision" => value == "main",
+        "serve.flash_attention" => value == "auto",
+        _ if key.starts_with("parallelism.") => value == 1,
+        _ if key.starts_with("model.lora.") && key.ends_with(".scale") => value == 1.0,
+        _ => false,
+    }
+}
+
+/// Replaces the path of each file, and each relative path of a folder, with a digest of the contents.
+async fn replace_paths_with_digests(job: &Job, digests: &Digests, values: &mut ValuesByKey) -> Result<()> {
+    let mut set_contents = |key: &str, contents: Value| {
+        if !contents.is_null() {
+            values.insert(key.into(), format!("contents {:.12}", digest::of_value(&contents)).into());
+        }
+    };
+    set_contents("model.chat_template", json!(job.template));
+    set_contents("validate.file", json!(job.gate_text));
+    set_contents("validate.eval.file", json!(job.cases));
+    set_contents("quantization.calibration.file", json!(job.samples));
+
+    for (key, origin) in origins_with_relative_paths(job) {
+        let Origin::Folder { path: folder, file, .. } = origin else { continue };
+        let mut file_digests = BTreeMap::new();
+        for (name, path) in Origin::used_files(folder, file.as_deref()).0 {
+            file_digests.insert(name, digests.sha256(&path).await?);
+        }
+        set_contents(&format!("{key}.path"), json!(file_digests));
+    }
+    Ok(())
+}
+
+/// Returns the origins that the spec names by a relative path, each with its dotted key.
+fn origins_with_relative_paths(job: &Job) -> Vec<(String, &Origin)> {
+    let spec = &job.spec;
+    let mut sources = Vec::new();
+    sources.extend(spec.model.adapters().into_iter().zip(job.changes.adapters()));
+    if let Some(source) = &spec.validate.reference
+        && let Some(origin) = &job.reference
+    {
+        sources.push((("validate.reference".into(), source), origin));
+    }
+    if let Some(serve) = &spec.serve {
+        sources.extend(serve.sources().into_iter().zip(job.adapters.values().chain(&job.draft)));
+    }
+
+    let mut origins = Vec::new();
+    if spec.model.path.as_deref().is_some_and(is_relative) {
+        origins.push(("model".into(), &job.origin));
+    }
+    for ((key, source), origin) in sources {
+        if source.path.as_deref().is_some_and(is_relative) {
+            origins.push((key, origin));
+        }
+    }
+    origins
+}
+
+/// Adds the method and the goal of `weights: auto` as far as they follow from other keys. The defaults that depend on
+/// the checkpoint are left to [`Outline::with_defaults`].
+fn add_implied_quantization(job: &Job, values: &mut ValuesByKey) {
+    let method = job.spec.quantization.method(false);
+    if method != Method::Rtn {
+        values.insert(METHOD.into(), json!(method));
+    }
+    let reference: Vec<_> = values.iter().filter(|(key, _)| key.starts_with("validate.reference")).collect();
+    if let Some(goal) = job.auto_weights_goal(reference) {
+        values.insert(WEIGHTS.into(), json!(format!("auto, for {goal:.8}")));
     }
 }

@@ -2,10 +2,10 @@
 
 use std::str::FromStr;
 
-use enginery_base::error::Result;
 use pep440_rs::{Version, VersionSpecifiers};
 
-/// As pip reads it. A bare version stands for all that start with it.
+/// A version requirement as pip reads it. A bare version such as `1.2` allows every version that starts with it.
+// RENAME: VersionRequirement
 #[derive(Clone)]
 pub struct Requirement(VersionSpecifiers);
 
@@ -14,31 +14,42 @@ impl FromStr for Requirement {
 
     fn from_str(text: &str) -> Result<Self, ()> {
         let text = text.trim();
-        let text = if text.starts_with(|first: char| first.is_ascii_digit()) {
-            format!("=={text}.*")
-        } else {
-            text.into()
-        };
-        text.parse().ok().filter(|_| !text.is_empty()).map(Self).ok_or(())
+        if text.is_empty() {
+            return Err(());
+        }
+        let is_bare_version = text.starts_with(|first: char| first.is_ascii_digit());
+        let specifiers = if is_bare_version { format!("=={text}.*").parse() } else { text.parse() };
+        specifiers.map(Self).map_err(|_| ())
     }
 }
 
 impl Requirement {
-    /// A release candidate or a vendor's own build counts as its release.
+    /// Whether the version meets the requirement. A release candidate or a vendor's own build counts as its release.
     pub fn allows(&self, version: &str) -> bool {
         let Ok(version) = version.parse::<Version>() else { return false };
-        let is_named = self.0.iter().any(|own| own.version().is_pre()) && self.0.contains(&version);
-        is_named || self.0.contains(&version.only_release())
+        let names_prerelease = self.0.iter().any(|specifier| specifier.version().is_pre());
+        if names_prerelease && self.0.contains(&version) {
+            return true;
+        }
+        self.0.contains(&version.only_release())
     }
 
-    /// The least that it allows is zero, one that it names, or just past such a one.
+    /// Whether any version before `release`, given as major and minor number, meets the requirement.
+    // RENAME: allows_version_before
     pub fn allows_one_before(&self, release: [u64; 2]) -> bool {
-        let named = self.0.iter().map(|own| own.version().clone()).chain([Version::new([0])]);
-        let past = |version: &Version| Version::new(version.release().iter().chain(&[0, 0, 1]));
-        let mut least = named.flat_map(|version| [past(&version), version]);
-        least.any(|version| {
-            version.only_release() < Version::new(release) && self.allows(&version.to_string())
-        })
+        let release = Version::new(release);
+        // The lowest allowed version is zero, a version that the requirement names, or one just above those.
+        let mut bounds: Vec<Version> = self.0.iter().map(|specifier| specifier.version().clone()).collect();
+        bounds.push(Version::new([0]));
+        for bound in bounds {
+            let just_above = Version::new(bound.release().iter().chain(&[0, 0, 1]));
+            for version in [just_above, bound] {
+                if version.only_release() < release && self.allows(&version.to_string()) {
+                    return true;
+                }
+            }
+        }
+        false
     }
 }
 
@@ -48,7 +59,7 @@ mod tests {
 
     #[test]
     fn versions_are_compared_by_their_numbers() {
-        let allows = |wanted: &str, found| wanted.parse::<Requirement>().unwrap().allows(found);
+        let allows = |wanted: &str, version| wanted.parse::<Requirement>().unwrap().allows(version);
         assert!(
             allows(">=2.16", "2.100.1")
                 && allows("1.2", "1.2.1")

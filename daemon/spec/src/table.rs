@@ -1,4 +1,4 @@
-//! A YAML mapping of names to settings, as the operator's files have them.
+//! Reads the operator's files of devices, tools and pods. Each holds a YAML mapping from names to settings.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -7,56 +7,68 @@ use enginery_base::error::{Class, Error, Result};
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 
-use crate::inputs::{MAX_SPEC_BYTES, text_of};
+use crate::check;
+use crate::location::{LineProblem, Place};
+use crate::schema::schema_for;
+use crate::text_file::{MAX_SPEC_BYTES, text_of};
 use crate::yaml::{self, Kind, Node};
-use crate::{Fault, Place, check, keys};
 
-/// A file that an option names.
-pub fn load<T: JsonSchema + DeserializeOwned>(
-    path: &Path,
-    section: Option<&str>,
-) -> Result<BTreeMap<String, (T, Place)>> {
-    let place = Place { file: path.display().to_string(), line: 0 };
-    let text = text_of(path, MAX_SPEC_BYTES).map_err(|problem| Error {
-        class: Class::Usage,
-        problems: vec![place.problem(problem.message, problem.hint)],
-    })?;
-    read(&place.file, &text, section)
+/// The entries of a file by their names in lower case, each with its location.
+type Entries<T> = BTreeMap<String, (T, Place)>;
+
+/// Reads the mapping under the key `section` of a file, or the whole file if there is no section.
+pub fn load<T: JsonSchema + DeserializeOwned>(path: &Path, section: Option<&str>) -> Result<Entries<T>> {
+    let file = path.display().to_string();
+    let text = text_of(path, MAX_SPEC_BYTES)
+        .map_err(|problem| usage_error(&file, vec![LineProblem { line: 0, problem }]))?;
+    read(&file, &text, section)
 }
 
-/// `section` is the key of the file that holds the mapping, unless all of the file does. Each entry comes with its place.
+/// Does the same as [`load`] for a text in memory. `file` names it in errors.
+// RENAME: parse
 pub fn read<T: JsonSchema + DeserializeOwned>(
     file: &str,
     text: &str,
     section: Option<&str>,
-) -> Result<BTreeMap<String, (T, Place)>> {
-    let place = |line| Place { file: file.into(), line };
-    let refuse = |faults: Vec<Fault>| {
-        let problems = faults
-            .into_iter()
-            .map(|Fault { line, problem }| place(line).problem(problem.message, problem.hint));
-        Error { class: Class::Usage, problems: problems.collect() }
-    };
+) -> Result<Entries<T>> {
+    let mapping = find_mapping(text, section).map_err(|problem| usage_error(file, vec![problem]))?;
+    let schema = schema_for::<T>();
+    let mut entries = BTreeMap::new();
+    for entry in mapping.entries() {
+        let settings =
+            check::deserialize_entry(entry, &schema).map_err(|problems| usage_error(file, problems))?;
+        let location = Place { file: file.into(), line: entry.line };
+        entries.insert(entry.key.to_lowercase(), (settings, location));
+    }
+    Ok(entries)
+}
+
+fn find_mapping(text: &str, section: Option<&str>) -> Result<Node, LineProblem> {
     let mut documents = yaml::documents(text);
-    let root = documents.pop().transpose().map_err(|fault| refuse(vec![fault]))?;
-    let node = root.as_ref().and_then(|root| section.map_or(Some(root), |key| Some(&root.pair(key)?.value)));
-    let (Some(Node { kind: Kind::Map(pairs), .. }), true) = (node, documents.is_empty()) else {
-        let what = section.map_or("the file".into(), |key| format!("`{key}`"));
-        let fault = Fault::new(
-            node.map_or(0, |node| node.line),
-            format!("{what} must be one mapping of names"),
-            if section == Some("pods") {
-                "docs/kubernetes.md has an example"
-            } else {
-                "docs/targets.md has an example"
-            },
-        );
-        return Err(refuse(vec![fault]));
+    let root = documents.pop().transpose()?;
+    let is_only_document = documents.is_empty();
+    let node = match section {
+        Some(key) => root.as_ref().and_then(|root| root.get(key)),
+        None => root.as_ref(),
     };
-    let schema = keys::schema_of::<T>();
-    let entries = pairs.iter().map(|pair| {
-        let entry = check::against(&pair.value, &schema, &pair.key).map_err(refuse)?;
-        Ok((pair.key.to_lowercase(), (entry, place(pair.line))))
-    });
-    entries.collect()
+    if let Some(mapping @ Node { kind: Kind::Map(_), .. }) = node
+        && is_only_document
+    {
+        return Ok(mapping.clone());
+    }
+    let subject = section.map_or("the file".into(), |key| format!("`{key}`"));
+    let page = if section == Some("pods") { "docs/kubernetes.md" } else { "docs/targets.md" };
+    let line = node.map_or(0, |node| node.line);
+    Err(LineProblem::new(
+        line,
+        format!("{subject} must be one mapping of names"),
+        format!("{page} has an example"),
+    ))
+}
+
+fn usage_error(file: &str, problems: Vec<LineProblem>) -> Error {
+    Error {
+        class: Class::Usage,
+        problems: problems.into_iter().map(|problem| problem.in_file(file)).collect(),
+    }
 }

@@ -1,9 +1,8 @@
 //! The keys under `quantization`. The doc comments are the help text that editors show.
 
-pub(crate) mod foreign;
-mod rules;
 pub mod samples;
 
+use bytesize::ByteSize;
 use enginery_compiler::calibrate::Method;
 use enginery_compiler::export::Float;
 use enginery_compiler::quantize::{Plain, Span};
@@ -12,10 +11,11 @@ use enginery_runtime::KvCache;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use self::rules::{faults, size};
+/// The sizes that a spec can give, in bytes: up to 1 PiB.
+const VALID_SIZES: std::ops::RangeInclusive<u64> = 1..=1 << 50;
 
-/// The keys that shape the weights, beside `weights` and `method`.
-pub const DETAILS: [&str; 9] = [
+/// The keys that affect the stored weights, other than `weights` and `method`.
+pub const DETAIL_KEYS: [&str; 9] = [
     "group_size",
     "symmetric",
     "activations",
@@ -27,7 +27,7 @@ pub const DETAILS: [&str; 9] = [
     "calibration",
 ];
 
-/// What the defaults of `quantization` depend on.
+/// The kind of checkpoint, which decides the defaults of `quantization`.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum CheckpointKind {
     Floats,
@@ -35,7 +35,7 @@ pub enum CheckpointKind {
     Embedding,
 }
 
-// A key that is left out must not appear in the JSON, whose digest is in users' databases.
+// Users' databases hold digests of this type's JSON, so a new key must be left out of the JSON while it is unset.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Quantization {
@@ -52,14 +52,14 @@ pub struct Quantization {
     /// Whether those groups do without a zero point. Default: true.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub symmetric: Option<bool>,
-    /// Rounds the inputs of the layers' matrices too, such as `{type: int8}`.
+    /// Also quantizes the activations, such as `{type: int8}`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub activations: Option<Activations>,
     /// How much of the activations' outliers `smoothquant` moves into the weights. Default: 0.5.
     #[schemars(range(min = 0, max = 1))]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub alpha: Option<f32>,
-    /// Whether `gptq` makes up for the errors of the layers before: closer, in twice the time. Default: true, but false with plain groups.
+    /// Whether `gptq` compensates for the errors of earlier layers, which is more accurate and takes twice as long. Default: true, but false with plain groups.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub correct_drift: Option<bool>,
     /// The type of the output head. Default: that of the weights, but at least six bits.
@@ -71,7 +71,7 @@ pub struct Quantization {
     /// Other types for some tensors, such as `[{match: "*.down_proj", weights: int6}]`. The first that matches counts.
     #[schemars(length(max = 256))]
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub rules: Vec<Rule>,
+    pub rules: Vec<TensorRule>,
     /// For `weights: auto`, the largest size of the weights' file, such as `900MiB`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_size: Option<String>,
@@ -118,7 +118,7 @@ pub enum ActivationType {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Rule {
+pub struct TensorRule {
     /// A module's name in the checkpoint or in the GGUF. `*` stands for any text.
     #[serde(rename = "match")]
     #[schemars(length(min = 1, max = 200))]
@@ -142,13 +142,14 @@ pub struct Calibration {
 }
 
 impl Weights {
+    /// Returns the float type, or `None` for a quantized type.
     pub fn float(self) -> Option<Float> {
         [Float::Float32, Float::Bfloat16, Float::Float16]
             .into_iter()
             .find(|float| float.format() == self.format())
     }
 
-    /// For `auto`, what the file's label says; for `fp8`, the nearest.
+    /// Returns the ggml type. For `auto` that is the type in the file's label, and for `fp8` the nearest type.
     pub fn format(self) -> Format {
         match self {
             Self::Float32 => Format::F32,
@@ -169,38 +170,68 @@ impl Quantization {
         self.weights == Some(Weights::Auto)
     }
 
-    /// Those of [`DETAILS`] that are given.
+    /// Returns those of [`DETAIL_KEYS`] that the spec sets.
+    // RENAME: detail_keys
     pub fn details(&self) -> Vec<&'static str> {
-        let given = serde_json::json!(self);
-        DETAILS.into_iter().filter(|key| given.get(key).is_some()).collect()
+        let values = serde_json::json!(self);
+        DETAIL_KEYS.into_iter().filter(|key| values.get(key).is_some()).collect()
     }
 
-    /// Unless the model `is_usual`, a precision alone does not call for calibration: a quantized checkpoint keeps its
-    /// integers, and an embedding model loses little.
-    pub fn method(&self, is_usual: bool) -> Method {
-        let is_coarse = matches!(self.weights, Some(Weights::Int3 | Weights::Int4 | Weights::Int5));
-        let calibrates = (is_usual && is_coarse)
+    /// Returns the method that the spec names, or else the default.
+    ///
+    /// A low precision alone calls for calibration only in a text generator with float weights. A quantized checkpoint
+    /// keeps its integers, and an embedding model loses little.
+    pub fn method(&self, is_float_generator: bool) -> Method {
+        if let Some(method) = self.method {
+            return method;
+        }
+        let is_low_precision = matches!(self.weights, Some(Weights::Int3 | Weights::Int4 | Weights::Int5));
+        let needs_calibration = (is_float_generator && is_low_precision)
             || self.is_auto()
             || self.calibration.is_some()
             || self.correct_drift.is_some();
-        self.method.unwrap_or(if calibrates { Method::Gptq } else { Method::Rtn })
+        if needs_calibration { Method::Gptq } else { Method::Rtn }
     }
 
+    // RENAME: quantizes_activations
     pub fn rounds_activations(&self) -> bool {
         self.activations.is_some() || self.method == Some(Method::Smoothquant)
     }
 
-    /// The form of the layers' matrices, unless that is ggml's own.
+    /// Returns the integer scheme of the layers' matrices, or `None` if they use one of ggml's block types.
+    // RENAME: plain_scheme
     pub fn plain(&self) -> Option<Plain> {
+        let per_channel = self.activations.and_then(|activations| activations.per_channel);
         let span = match self.group_size {
+            // The group size -1 means one scale for each channel.
             Some(size) => usize::try_from(size).map_or(Span::Channel, Span::Group),
             None if !self.rounds_activations() => return None,
-            None if self.activations.is_some_and(|activations| activations.per_channel == Some(false)) => {
-                Span::Tensor
-            }
+            None if per_channel == Some(false) => Span::Tensor,
             None => Span::Channel,
         };
         let numbers = if self.weights == Some(Weights::Int4) { Numbers::Int4 } else { Numbers::Int8 };
         Some(Plain { numbers, span, symmetric: self.symmetric.unwrap_or(true) })
     }
+
+    /// Returns the types that the spec gives to single tensors, each with its dotted key.
+    pub(crate) fn tensor_types(&self) -> Vec<(String, Weights)> {
+        let mut types = Vec::new();
+        if let Some(weights) = self.lm_head {
+            types.push(("quantization.lm_head".into(), weights));
+        }
+        if let Some(weights) = self.embedding {
+            types.push(("quantization.embedding".into(), weights));
+        }
+        for (index, rule) in self.rules.iter().enumerate() {
+            types.push((format!("quantization.rules.{index}.weights"), rule.weights));
+        }
+        types
+    }
+}
+
+/// Parses a size such as `900MiB` or `8GB` into bytes.
+// RENAME: parse_size
+pub fn size(text: &str) -> Option<u64> {
+    let ByteSize(bytes) = text.trim().parse().ok()?;
+    if VALID_SIZES.contains(&bytes) { Some(bytes) } else { None }
 }

@@ -1,4 +1,4 @@
-//! The file that `quantization.calibration` names: plain text, or a sample a line in JSON.
+//! Reads the file that `quantization.calibration` names: plain text, or one sample on each line in JSON.
 
 use std::path::Path;
 
@@ -7,36 +7,40 @@ use enginery_model::Problem;
 use enginery_model::text::Message;
 use serde_json::Value;
 
-use crate::inputs::start_of;
+use crate::text_file::{TextPrefix, read_text_prefix};
 
-/// About a million tokens. The rest of a longer file is not read.
-const READ_BYTES: u64 = 4 << 20;
-const JSON_LINES: [&str; 3] = [".jsonl", ".json", ".ndjson"];
-pub const PACKED: &str = "Parquet and compressed files are not read; save a part of one as JSON Lines";
-const FORM: &str =
+/// This is about a million tokens. The rest of a longer file is not read.
+const MAX_READ_BYTES: u64 = 4 << 20;
+const JSON_LINES_SUFFIXES: [&str; 3] = [".jsonl", ".json", ".ndjson"];
+pub(crate) const BINARY_FORMAT_HINT: &str =
+    "Parquet and compressed files are not read; save a part of one as JSON Lines";
+const FORMAT_HINT: &str =
     r#"a sample is one line such as {"text": "..."} or {"messages": [{"role": "user", "content": "..."}]}"#;
 
+/// Whether this can name a calibration file within a dataset on the Hub.
+// RENAME: is_dataset_file_name
 pub fn is_in_dataset(name: &str) -> bool {
-    let is_plain = |part: &str| !part.is_empty() && !part.starts_with('.') && !part.contains(['\\', '\0']);
-    name.len() <= 500 && name.split('/').all(is_plain) && (is_json_lines(name) || name.ends_with(".txt"))
+    let is_safe_part =
+        |part: &str| !part.is_empty() && !part.starts_with('.') && !part.contains(['\\', '\0']);
+    name.len() <= 500 && name.split('/').all(is_safe_part) && (is_json_lines(name) || name.ends_with(".txt"))
 }
 
 fn is_json_lines(name: &str) -> bool {
-    JSON_LINES.iter().any(|end| name.to_lowercase().ends_with(end))
+    JSON_LINES_SUFFIXES.iter().any(|suffix| name.to_lowercase().ends_with(suffix))
 }
 
+/// Reads the samples at `path`. The format follows from `name`, the file's name in the spec.
 pub fn read(path: &Path, name: &str) -> Result<Vec<Sample>, Problem> {
-    let (text, is_cut) = start_of(path, READ_BYTES).map_err(|problem| {
-        let hint = match name.to_lowercase().rsplit('.').next().filter(|_| path.is_file()) {
-            Some("parquet" | "arrow" | "gz" | "zst" | "xz" | "bz2" | "zip") => PACKED,
-            Some("dat" | "imatrix" | "gguf") => {
-                "name the text that an importance matrix is made from, not the matrix"
-            }
-            _ => return problem,
-        };
-        Problem { hint: hint.into(), ..problem }
+    let prefix = read_text_prefix(path, MAX_READ_BYTES).map_err(|mut problem| {
+        if path.is_file()
+            && let Some(hint) = hint_for_binary_file(name)
+        {
+            problem.hint = hint.into();
+        }
+        problem
     })?;
-    let mut samples = if is_json_lines(name) { lines(&text, is_cut)? } else { vec![Sample::Text(text)] };
+    let mut samples =
+        if is_json_lines(name) { parse_json_lines(&prefix)? } else { vec![Sample::Text(prefix.text)] };
     samples.retain(|sample| match sample {
         Sample::Text(text) => !text.trim().is_empty(),
         Sample::Messages(messages) => !messages.is_empty(),
@@ -47,32 +51,54 @@ pub fn read(path: &Path, name: &str) -> Result<Vec<Sample>, Problem> {
     Ok(samples)
 }
 
-fn lines(text: &str, is_cut: bool) -> Result<Vec<Sample>, Problem> {
-    let too_long = || Problem::new("line 1 is longer than the 4 MiB that are read", FORM);
-    let whole = if is_cut { text.rsplit_once('\n').ok_or_else(too_long)?.0 } else { text };
-    let lines = whole.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty());
-    lines
-        .map(|(line, number)| {
-            sample(line).map_err(|cause| Problem::new(format!("line {number}: {cause}"), FORM))
-        })
-        .collect()
+fn hint_for_binary_file(name: &str) -> Option<&'static str> {
+    match name.to_lowercase().rsplit('.').next()? {
+        "parquet" | "arrow" | "gz" | "zst" | "xz" | "bz2" | "zip" => Some(BINARY_FORMAT_HINT),
+        "dat" | "imatrix" | "gguf" => {
+            Some("name the text that an importance matrix is made from, not the matrix")
+        }
+        _ => None,
+    }
 }
 
-/// Datasets have more fields, which do no harm.
-fn sample(line: &str) -> Result<Sample, &'static str> {
-    let fields = serde_json::from_str(line)
-        .ok()
-        .filter(Value::is_object)
-        .ok_or("this is not a JSON object on one line")?;
-    let message = |fields: &Value| Some(Message::new(fields["role"].as_str()?, fields["content"].as_str()?));
-    match (&fields["messages"], &fields["text"]) {
-        (Value::Array(messages), _) => messages
-            .iter()
-            .map(message)
-            .collect::<Option<_>>()
-            .map(Sample::Messages)
-            .ok_or("each message needs a `role` and a `content` that are text"),
-        (_, Value::String(text)) => Ok(Sample::Text(text.clone())),
-        _ => Err("it has neither `text` nor `messages`"),
+fn parse_json_lines(prefix: &TextPrefix) -> Result<Vec<Sample>, Problem> {
+    let mut text = prefix.text.as_str();
+    if prefix.is_truncated {
+        let Some((complete_lines, _)) = text.rsplit_once('\n') else {
+            return Err(Problem::new("line 1 is longer than the 4 MiB that are read", FORMAT_HINT));
+        };
+        text = complete_lines;
     }
+    let mut samples = Vec::new();
+    for (line, line_number) in text.lines().zip(1..) {
+        if line.trim().is_empty() {
+            continue;
+        }
+        match parse_sample(line) {
+            Ok(sample) => samples.push(sample),
+            Err(cause) => return Err(Problem::new(format!("line {line_number}: {cause}"), FORMAT_HINT)),
+        }
+    }
+    Ok(samples)
+}
+
+/// Parses one line. Fields other than `messages` and `text` are ignored, as most datasets have some.
+fn parse_sample(line: &str) -> Result<Sample, &'static str> {
+    let Ok(fields @ Value::Object(_)) = serde_json::from_str(line) else {
+        return Err("this is not a JSON object on one line");
+    };
+    if let Some(messages) = fields["messages"].as_array() {
+        let messages: Option<Vec<Message>> = messages.iter().map(parse_message).collect();
+        return messages
+            .map(Sample::Messages)
+            .ok_or("each message needs a `role` and a `content` that are text");
+    }
+    match fields["text"].as_str() {
+        Some(text) => Ok(Sample::Text(text.into())),
+        None => Err("it has neither `text` nor `messages`"),
+    }
+}
+
+fn parse_message(fields: &Value) -> Option<Message> {
+    Some(Message::new(fields["role"].as_str()?, fields["content"].as_str()?))
 }

@@ -1,6 +1,6 @@
 //! The keys under `target` and `parallelism`. The doc comments are the help text that editors show.
 //!
-//! A key that is left out must not appear in the JSON, whose digest is in users' databases.
+//! Users' databases hold digests of these types' JSON. A new key must therefore be left out of the JSON while it is unset.
 
 use std::fmt;
 
@@ -30,7 +30,7 @@ pub struct Target {
     #[schemars(length(min = 1, max = 100))]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub device: Option<String>,
-    /// The versions of the runtime's tool that will do, such as `">=2.16"` or `"1.2"`.
+    /// The versions of the runtime's tool that are accepted, such as `">=2.16"` or `"1.2"`.
     #[schemars(length(min = 1, max = 100))]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sdk: Option<String>,
@@ -69,6 +69,7 @@ pub enum Runtime {
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+// RENAME: RuntimeOptions
 pub struct Options {
     /// How many files are written at once, and how many ranks trtllm-build compiles at once. Default: one for each thread; one.
     #[schemars(range(min = 1, max = 256))]
@@ -83,7 +84,7 @@ pub struct Options {
     /// tensorrt-llm: splits the embedding over the tensor ranks, along this axis. Default: each has all of it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub parallel_embedding: Option<Axis>,
-    /// tensorrt-llm: whether the gate and the up projection are one product. Default: true.
+    /// tensorrt-llm: whether the gate and the up projection are fused into one matrix product. Default: true.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fused_mlp: Option<bool>,
     /// tensorrt-llm: `false` runs int8 weights on TensorRT's own kernels. Default: true.
@@ -97,14 +98,14 @@ pub struct Options {
     #[schemars(range(min = 1, max = 67_108_864))]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_input_length: Option<usize>,
-    /// tensorrt-llm: room for so many vectors of soft prompts, which come with the requests.
+    /// tensorrt-llm: the most soft prompt vectors that requests can bring.
     #[schemars(range(min = 1, max = 1_048_576))]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prompt_table_size: Option<usize>,
     /// tensorrt-llm: builds for StreamingLLM, with attention sinks and shifted positions. Default: false.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub streaming: Option<bool>,
-    /// mindspeed: places in the stack, from 0, that hold no layer, so that the stages come out even.
+    /// mindspeed: the positions, from 0, of no-op layers that make the pipeline stages equal.
     #[schemars(length(max = 256), inner(range(max = 1024)))]
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub noop_layers: Vec<usize>,
@@ -112,7 +113,7 @@ pub struct Options {
     #[schemars(range(min = 1, max = 4096))]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub vocabulary_multiple: Option<usize>,
-    /// mindspeed: whether a rank's experts are one tensor, for a grouped product. Default: false.
+    /// mindspeed: whether a rank's experts are one tensor, for grouped GEMM. Default: false.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub grouped_gemm: Option<bool>,
     /// mindspeed: whether the layers are those of Transformer Engine. Default: false.
@@ -120,12 +121,12 @@ pub struct Options {
     pub transformer_engine: Option<bool>,
     /// mindspeed: what its inference script does. Default: greedy.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub task: Option<Task>,
+    pub task: Option<MindspeedTask>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-pub enum Task {
+pub enum MindspeedTask {
     Greedy,
     DoSample,
     BeamSearch,
@@ -151,7 +152,7 @@ pub struct Parallelism {
     #[schemars(range(min = 1, max = 256))]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub expert: Option<usize>,
-    /// How many runs of layers each stage has, in turn with the other stages. Default: 1.
+    /// How many chunks of layers each stage holds in an interleaved pipeline. Default: 1.
     #[schemars(range(min = 1, max = 256))]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub virtual_pipeline: Option<usize>,
@@ -171,17 +172,21 @@ pub enum Auto {
 }
 
 impl Target {
-    /// As the catalog spells it.
+    /// Returns `device` as the device catalog spells it.
     pub fn device_key(&self) -> Option<String> {
         self.device.as_ref().map(|name| name.trim().to_lowercase())
     }
 
+    /// Returns the runtime that the spec names, or else the default for its hardware.
     pub fn runtime(&self) -> Runtime {
-        self.runtime.unwrap_or(match self.hardware {
+        if let Some(runtime) = self.runtime {
+            return runtime;
+        }
+        match self.hardware {
             Some(Hardware::Ascend) => Runtime::Mindspeed,
             Some(Hardware::Neuron) => Runtime::OptimumNeuron,
             _ => Runtime::Embedded,
-        })
+        }
     }
 }
 
@@ -192,21 +197,25 @@ impl Options {
 }
 
 impl Parallelism {
-    /// The keys that split an engine, where they do.
+    /// Returns the keys that split the engine over devices. A key that is unset or 1 splits nothing.
+    // RENAME: splitting_keys
     pub fn splits(&self) -> Vec<&'static str> {
-        let all = json!(self);
+        let values = json!(self);
         let keys = ["tensor", "pipeline", "expert", "virtual_pipeline", "layers_per_stage", "layout"];
-        keys.into_iter().filter(|key| all.get(key).is_some_and(|value| value != 1)).collect()
+        keys.into_iter().filter(|key| values.get(key).is_some_and(|value| value != 1)).collect()
     }
 }
 
 impl Runtime {
+    /// The runtimes that get an exported engine, which are all but the embedded one.
+    // RENAME: EXPORTED
     pub const OTHERS: [Self; 4] = [Self::Vllm, Self::TensorrtLlm, Self::Mindspeed, Self::OptimumNeuron];
 
     pub fn is_embedded(self) -> bool {
         self == Self::Embedded
     }
 
+    // RENAME: supported_hardware
     pub fn hardware(self) -> &'static [Hardware] {
         use Hardware::*;
         match self {
@@ -220,12 +229,16 @@ impl Runtime {
 }
 
 impl Hardware {
-    /// Those that run on it, for a hint.
+    /// Lists the runtimes that run on this hardware for a hint, as in "embedded or vllm".
+    // RENAME: runtime_choices
     pub fn runtimes(self) -> String {
-        let all = [Runtime::Embedded].into_iter().chain(Runtime::OTHERS);
-        let all: Vec<_> =
-            all.filter(|runtime| runtime.hardware().contains(&self)).map(|one| one.to_string()).collect();
-        all.join(" or ")
+        let mut names = Vec::new();
+        for runtime in [Runtime::Embedded].into_iter().chain(Runtime::OTHERS) {
+            if runtime.hardware().contains(&self) {
+                names.push(runtime.to_string());
+            }
+        }
+        names.join(" or ")
     }
 }
 

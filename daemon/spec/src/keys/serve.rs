@@ -1,4 +1,6 @@
 //! The keys under `serve`.
+//!
+//! The doc comments of the keys are the help text that editors show.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -9,13 +11,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::Spec;
-use crate::check::excerpt;
-use crate::keys::Source;
-use crate::quantization::size;
-use crate::rules::{NAME_RULE, is_name};
-
-const MAX_ADAPTERS: usize = 64;
+use super::source::CheckpointSource;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -47,15 +43,15 @@ pub struct Serve {
     #[schemars(range(min = 1, max = 1_000_000))]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub attention_sinks: Option<usize>,
-    /// Guesses that a reply goes on as the text did before, and checks several guesses in one step. Default: true.
+    /// Prompt lookup decoding: takes draft tokens from the earlier text, and verifies several in one step. Default: true.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lookup: Option<bool>,
-    /// A smaller model with the same vocabulary that makes such guesses, such as `{hub: owner/name}`.
+    /// A smaller model with the same vocabulary that proposes draft tokens, such as `{hub: owner/name}`.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub draft: Option<Source>,
+    pub draft: Option<CheckpointSource>,
     /// LoRA adapters that stay unmerged, such as `{sql: {path: ./sql}}`. A request's `model` is then `JOB:sql`.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub adapters: BTreeMap<String, Source>,
+    pub adapters: BTreeMap<String, CheckpointSource>,
     /// What becomes of a special token that a message spells out: `text`, or the token with `parse`. Default: text.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub special_tokens: Option<SpecialTokens>,
@@ -93,12 +89,8 @@ impl Tokenization {
     }
 }
 
-fn is_off(room: &str) -> bool {
-    room.trim() == "0"
-}
-
 impl Serve {
-    /// The keys that a build settles, so that the report has them.
+    /// The keys that take effect in a build, so that the gate's report covers them. The others only need a reload.
     pub const GATED: [&str; 7] =
         ["flash_attention", "use_cache", "prefix_cache", "attention_sinks", "lookup", "draft", "adapters"];
 
@@ -106,68 +98,50 @@ impl Serve {
         Tokenization { special_tokens: self.special_tokens.unwrap_or_default(), token_ids: self.token_ids }
     }
 
+    /// Returns `idle_unload` as a duration.
     pub fn idle_time(&self) -> Option<Duration> {
         clock::duration(self.idle_unload.as_ref()?).ok()
     }
 
-    /// The keys that are set, and work by cutting or saving the KV cache.
+    /// Returns the size of the prefix cache as it was typed, unless the key is unset or turns the cache off.
+    pub(crate) fn prefix_cache_size(&self) -> Option<&str> {
+        self.prefix_cache.as_deref().filter(|size| size.trim() != "0")
+    }
+
+    /// Returns the dotted keys that are set and that work by truncating or saving the KV cache.
+    // RENAME: keys_needing_kv_cache
     pub fn cached_keys(&self) -> impl Iterator<Item = &'static str> {
-        let keys = [
-            ("serve.prefix_cache", self.prefix_cache.as_deref().is_some_and(|room| !is_off(room))),
-            ("serve.attention_sinks", self.attention_sinks.is_some()),
-            ("serve.lookup", self.lookup == Some(true)),
-            ("serve.draft", self.draft.is_some()),
-        ];
-        keys.into_iter().filter_map(|(key, is_set)| is_set.then_some(key))
-    }
-
-    /// Those of [`Self::GATED`] that are set.
-    pub fn gated_keys(&self) -> Vec<&'static str> {
-        let all = json!(self);
-        Self::GATED.into_iter().filter(|key| all.get(key).is_some_and(|value| value != "auto")).collect()
-    }
-
-    /// Each with its key.
-    pub(super) fn sources(&self) -> impl Iterator<Item = (String, &Source)> {
-        let adapters = self.adapters.iter().map(|(name, source)| (format!("serve.adapters.{name}"), source));
-        adapters.chain(self.draft.iter().map(|source| ("serve.draft".into(), source)))
-    }
-}
-
-pub(super) fn faults(spec: &Spec, refuse: &mut impl FnMut(&str, String, &str)) {
-    let Some(serve) = &spec.serve else {
-        if spec.parallelism.data > Some(1) {
-            refuse(
-                "parallelism.data",
-                "`parallelism.data` has no effect with `serve: false`".into(),
-                "remove it",
-            );
+        let mut keys = Vec::new();
+        if self.prefix_cache_size().is_some() {
+            keys.push("serve.prefix_cache");
         }
-        return;
-    };
-    if let Some(room) = serve.prefix_cache.as_deref().filter(|room| !is_off(room) && size(room).is_none()) {
-        let message = format!("`serve.prefix_cache` must be a size, but it is `{}`", excerpt(room));
-        refuse("serve.prefix_cache", message, "write it as 512MiB or 2GB, or as 0");
+        if self.attention_sinks.is_some() {
+            keys.push("serve.attention_sinks");
+        }
+        if self.lookup == Some(true) {
+            keys.push("serve.lookup");
+        }
+        if self.draft.is_some() {
+            keys.push("serve.draft");
+        }
+        keys.into_iter()
     }
-    for key in serve.cached_keys().filter(|_| serve.use_cache == Some(false)) {
-        refuse(
-            key,
-            format!("`{key}` needs the KV cache, and `serve.use_cache` is false"),
-            "remove one of the two",
-        );
+
+    /// Returns the keys of [`Self::GATED`] that are set to something other than `auto`.
+    pub fn gated_keys(&self) -> Vec<&'static str> {
+        let values = json!(self);
+        Self::GATED.into_iter().filter(|key| values.get(key).is_some_and(|value| value != "auto")).collect()
     }
-    if serve.adapters.len() > MAX_ADAPTERS {
-        refuse(
-            "serve.adapters",
-            format!("`serve.adapters` has more than the limit of {MAX_ADAPTERS}"),
-            "remove some",
-        );
-    }
-    for name in serve.adapters.keys().filter(|name| !is_name(name)) {
-        refuse(
-            &format!("serve.adapters.{name}"),
-            format!("`{}` cannot be an adapter's name", excerpt(name)),
-            NAME_RULE,
-        );
+
+    /// Returns the unmerged adapters and then the draft model, each with its dotted key.
+    pub(crate) fn sources(&self) -> Vec<(String, &CheckpointSource)> {
+        let mut sources = Vec::new();
+        for (name, adapter) in &self.adapters {
+            sources.push((format!("serve.adapters.{name}"), adapter));
+        }
+        if let Some(draft) = &self.draft {
+            sources.push(("serve.draft".into(), draft));
+        }
+        sources
     }
 }

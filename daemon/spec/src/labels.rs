@@ -1,4 +1,4 @@
-//! `labels`, and `--select`.
+//! A spec's `labels`, and the selectors of `--select` that match them.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -6,34 +6,36 @@ use std::str::FromStr;
 
 pub type Labels = BTreeMap<String, String>;
 
-pub const WORD_RULE: &str =
+pub const LABEL_RULE: &str =
     "a label's name and value each have 1 to 100 letters, digits, `.`, `_`, `-` or `/`";
 
-pub fn is_word(word: &str) -> bool {
+/// Whether this can be a label's name or value.
+pub fn is_label_text(word: &str) -> bool {
     (1..=100).contains(&word.chars().count())
         && word.chars().all(|c| c.is_alphanumeric() || "._-/".contains(c))
 }
 
-/// `name=value`, `name!=value`, `name` or `!name`, as in Kubernetes.
+/// A condition on labels: `name=value`, `name!=value`, `name` or `!name`, as in Kubernetes.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Selector {
     name: String,
     value: Option<String>,
-    wanted: bool,
+    is_negated: bool,
 }
 
 impl Selector {
     pub fn matches(&self, labels: &Labels) -> bool {
-        let found = labels
-            .get(&self.name)
-            .is_some_and(|found| self.value.as_ref().is_none_or(|value| value == found));
-        found == self.wanted
+        let has_label = match &self.value {
+            Some(value) => labels.get(&self.name) == Some(value),
+            None => labels.contains_key(&self.name),
+        };
+        if self.is_negated { !has_label } else { has_label }
     }
 }
 
 impl fmt::Display for Selector {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let not = if self.wanted { "" } else { "!" };
+        let not = if self.is_negated { "!" } else { "" };
         match &self.value {
             Some(value) => write!(f, "{}{not}={value}", self.name),
             None => write!(f, "{not}{}", self.name),
@@ -45,15 +47,24 @@ impl FromStr for Selector {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let (name, value, negated) = match text.trim().split_once('=') {
-            Some((name, value)) => (name.strip_suffix('!').unwrap_or(name), Some(value), name.ends_with('!')),
-            None => (text.trim().trim_start_matches('!'), None, text.trim().starts_with('!')),
+        let text = text.trim();
+        let selector = match text.split_once('=') {
+            Some((name, value)) => Self {
+                name: name.strip_suffix('!').unwrap_or(name).trim().into(),
+                // Kubernetes also takes `==`.
+                value: Some(value.strip_prefix('=').unwrap_or(value).trim().into()),
+                is_negated: name.ends_with('!'),
+            },
+            None => Self {
+                name: text.trim_start_matches('!').trim().into(),
+                value: None,
+                is_negated: text.starts_with('!'),
+            },
         };
-        let (name, value) = (name.trim(), value.map(|value| value.strip_prefix('=').unwrap_or(value).trim()));
-        if !is_word(name) || !value.is_none_or(is_word) {
-            return Err(format!("write name=value, name!=value, name or !name; {WORD_RULE}"));
+        if !is_label_text(&selector.name) || !selector.value.as_deref().is_none_or(is_label_text) {
+            return Err(format!("write name=value, name!=value, name or !name; {LABEL_RULE}"));
         }
-        Ok(Self { name: name.into(), value: value.map(String::from), wanted: !negated })
+        Ok(selector)
     }
 }
 

@@ -1,0 +1,172 @@
+//! The digests by which the daemon tells whether an edit to a spec needs a new build.
+//!
+//! Users' databases hold these digests, so they must never change for the same spec. Each optional group of keys is
+//! therefore hashed on top of the digest so far, and only if the spec uses it.
+
+use std::collections::BTreeMap;
+
+use enginery_base::clock;
+use enginery_compiler::calibrate::Method;
+use enginery_gate::{Skip, WINDOW};
+use enginery_model::digest;
+use enginery_runtime::Generation;
+use serde::{Deserialize, Serialize};
+
+use crate::job::Job;
+use crate::keys::Spec;
+use crate::keys::serve::SpecialTokens;
+use crate::keys::validate::Validate;
+use crate::labels::Labels;
+use crate::origin::Origin;
+use crate::quantization::{self, Quantization};
+
+/// What the daemon stores about a spec, besides the digest of its inputs and `serve`.
+// RENAME: JobSettings
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Settings {
+    pub labels: Labels,
+    pub suspend: bool,
+    /// The interval of `model.follow`, in milliseconds.
+    pub follow: Option<i64>,
+    /// A digest of what the spec says about the recipe. It stays the same when the checkpoint changes upstream.
+    pub shape: String,
+    /// The origins of `serve.adapters`, by the adapters' names.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub adapters: BTreeMap<String, String>,
+}
+
+impl Job {
+    /// Returns a digest of all that a build depends on. Names, locations and the keys under `serve` that only need a
+    /// reload are not part of it.
+    // RENAME: inputs_digest
+    pub fn inputs(&self) -> String {
+        let Spec { target, parallelism, publish, serve, .. } = &self.spec;
+        let mut inputs = digest::of_value(&(
+            &self.origin,
+            &self.template,
+            &self.gate_text,
+            target,
+            self.quantization_without_paths(),
+            self.validate_without_paths(),
+        ));
+        if !self.changes.is_empty() || self.reference.is_some() {
+            inputs = digest::of_value(&(inputs, &self.changes, &self.reference));
+        }
+        let is_exported = !self.runtime().is_embedded();
+        if is_exported || publish.is_some() || !parallelism.splits().is_empty() {
+            let launch_defaults = if is_exported { self.generation_defaults() } else { None };
+            inputs = digest::of_value(&(inputs, (parallelism, publish, launch_defaults)));
+        }
+        if self.gate_parses_special_tokens() {
+            inputs = digest::of_value(&(inputs, SpecialTokens::Parse));
+        }
+        let serve = serve.clone().unwrap_or_default();
+        if !serve.gated_keys().is_empty() || self.replicas() != 1 {
+            let gated_values = (
+                self.flash_attention(),
+                serve.use_cache,
+                serve.prefix_cache,
+                serve.attention_sinks,
+                serve.lookup,
+            );
+            inputs = digest::of_value(&(inputs, gated_values, &self.adapters, &self.draft, self.replicas()));
+        }
+        inputs
+    }
+
+    pub fn settings(&self) -> Settings {
+        let follow = self.spec.model.follow.as_ref().and_then(|interval| clock::duration(interval).ok());
+        Settings {
+            labels: self.spec.labels.clone(),
+            suspend: self.spec.suspend,
+            follow: follow.map(|interval| interval.as_millis() as i64),
+            shape: self.shape_digest(),
+            adapters: self.adapters.iter().map(|(name, origin)| (name.clone(), origin.to_string())).collect(),
+        }
+    }
+
+    /// Computes [`Settings::shape`]. Origins go in by name, so that a change to their files does not show.
+    fn shape_digest(&self) -> String {
+        let mut shape = digest::of_value(&(self.origin.to_string(), &self.template, self.format()));
+
+        let quantization = Quantization { kv_cache: None, ..self.quantization_without_paths() };
+        let method = quantization.method(true);
+        let goal = self.auto_weights_goal(self.reference.as_ref().map(Origin::to_string));
+        if !quantization.details().is_empty() || method != Method::Rtn || goal.is_some() {
+            shape = digest::of_value(&(shape, method, Quantization { method: None, ..quantization }, goal));
+        }
+        // An export's folder holds its launch command, which has all of these.
+        if !self.runtime().is_embedded() {
+            shape = digest::of_value(&(
+                shape,
+                self.generation_defaults(),
+                &self.spec.target,
+                &self.spec.parallelism,
+                self.quantization_without_paths(),
+            ));
+        }
+        let changes = self.changes.with(self.changes.adapters().map(Origin::to_string));
+        if !changes.is_empty() {
+            shape = digest::of_value(&(shape, changes));
+        }
+        shape
+    }
+
+    /// For `weights: auto`, returns a digest of the goal that the search must meet besides `max_size`. The caller
+    /// chooses what `reference` hashes in place of `validate.reference`.
+    pub(crate) fn auto_weights_goal(&self, reference: impl Serialize) -> Option<String> {
+        let Spec { target, parallelism, quantization, validate, .. } = &self.spec;
+        if !quantization.is_auto() {
+            return None;
+        }
+        // The search has not chosen a type for the weights yet.
+        let kv_cache = self.kv_cache("");
+        if let Some(memory) = &target.memory {
+            let bytes = quantization::size(memory);
+            let memory_goal = digest::of_value(&(bytes, target.batch_size, target.sequence_length, kv_cache));
+            if parallelism.splits().is_empty() {
+                return Some(memory_goal);
+            }
+            return Some(digest::of_value(&(memory_goal, parallelism)));
+        }
+        if quantization.max_size.is_some() {
+            return Some("size".into());
+        }
+        let top1_limit = (validate.skip.contains(&Skip::Top1), validate.min_top1);
+        let window = target.sequence_length.map_or(WINDOW, |length| length.min(WINDOW));
+        let compared_text = (&self.gate_text, validate.tokens, window);
+        Some(digest::of_value(&(
+            validate.max_kl,
+            validate.max_kl_p99,
+            top1_limit,
+            compared_text,
+            kv_cache,
+            reference,
+        )))
+    }
+
+    fn generation_defaults(&self) -> Option<&Generation> {
+        self.spec.serve.as_ref().map(|serve| &serve.defaults)
+    }
+
+    /// Returns `quantization` with the digest of a local calibration file in place of its path.
+    fn quantization_without_paths(&self) -> Quantization {
+        let mut quantization = self.spec.quantization.clone();
+        if let Some(calibration) = &mut quantization.calibration
+            && let Some(samples) = &self.samples
+        {
+            calibration.file = Some(digest::of_value(samples));
+        }
+        quantization
+    }
+
+    /// Returns `validate` with the digest of the cases in place of their path. The text and the reference are left
+    /// out, as the caller hashes them separately.
+    fn validate_without_paths(&self) -> Validate {
+        let mut validate = Validate { file: None, reference: None, ..self.spec.validate.clone() };
+        if let Some(eval) = &mut validate.eval {
+            eval.file = digest::of_value(&self.cases);
+        }
+        validate
+    }
+}

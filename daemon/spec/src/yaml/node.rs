@@ -1,0 +1,164 @@
+//! A YAML tree that keeps line numbers, and scalars as they were typed.
+
+use std::collections::BTreeMap;
+
+/// A YAML value and the line on which it starts.
+// RENAME: YamlNode
+#[derive(Debug, Clone)]
+pub struct Node {
+    pub line: usize,
+    pub kind: Kind,
+}
+
+// RENAME: NodeKind
+#[derive(Debug, Clone)]
+pub enum Kind {
+    Null,
+    Scalar {
+        text: String,
+        /// Whether the scalar has neither quotes nor a tag.
+        is_plain: bool,
+    },
+    List(Vec<Node>),
+    Map(Vec<Pair>),
+}
+
+/// A key of a mapping, the key's line, and its value.
+// RENAME: MapEntry
+#[derive(Debug, Clone)]
+pub struct Pair {
+    pub key: String,
+    pub line: usize,
+    pub value: Node,
+}
+
+impl Node {
+    pub fn is_null(&self) -> bool {
+        matches!(self.kind, Kind::Null)
+    }
+
+    /// Returns the text of a scalar.
+    pub fn as_text(&self) -> Option<&str> {
+        match &self.kind {
+            Kind::Scalar { text, .. } => Some(text),
+            _ => None,
+        }
+    }
+
+    /// Returns the entries of a mapping. Any other node has none.
+    pub fn entries(&self) -> &[Pair] {
+        match &self.kind {
+            Kind::Map(entries) => entries,
+            _ => &[],
+        }
+    }
+
+    pub fn entry(&self, key: &str) -> Option<&Pair> {
+        self.entries().iter().find(|entry| entry.key == key)
+    }
+
+    /// Returns the value of a dotted key such as `model.path`.
+    pub fn get(&self, dotted_key: &str) -> Option<&Self> {
+        let mut node = self;
+        for key in dotted_key.split('.') {
+            node = &node.entry(key)?.value;
+        }
+        Some(node)
+    }
+
+    pub fn get_mut(&mut self, dotted_key: &str) -> Option<&mut Self> {
+        let mut node = self;
+        for key in dotted_key.split('.') {
+            let Kind::Map(entries) = &mut node.kind else { return None };
+            node = &mut entries.iter_mut().find(|entry| entry.key == key)?.value;
+        }
+        Some(node)
+    }
+
+    /// Returns the entries of the mapping at a dotted key.
+    pub fn entries_mut(&mut self, dotted_key: &str) -> Option<&mut Vec<Pair>> {
+        match &mut self.get_mut(dotted_key)?.kind {
+            Kind::Map(entries) => Some(entries),
+            _ => None,
+        }
+    }
+
+    /// Returns how many levels lie below this node.
+    pub(super) fn height(&self) -> usize {
+        let tallest_child = match &self.kind {
+            Kind::Map(entries) => entries.iter().map(|entry| entry.value.height()).max(),
+            Kind::List(items) => items.iter().map(Self::height).max(),
+            Kind::Null | Kind::Scalar { .. } => None,
+        };
+        tallest_child.map_or(0, |height| height + 1)
+    }
+
+    /// Gives this line to the node and to everything below it.
+    pub fn set_all_lines(&mut self, line: usize) {
+        self.line = line;
+        match &mut self.kind {
+            Kind::Map(entries) => {
+                for entry in entries {
+                    entry.line = line;
+                    entry.value.set_all_lines(line);
+                }
+            }
+            Kind::List(items) => {
+                for item in items {
+                    item.set_all_lines(line);
+                }
+            }
+            Kind::Null | Kind::Scalar { .. } => {}
+        }
+    }
+
+    /// Returns the line of every key and list item below this node, by paths such as `model.lora[0].path`.
+    pub fn lines_by_path(&self) -> BTreeMap<String, usize> {
+        let mut lines = BTreeMap::new();
+        self.collect_lines("", &mut lines);
+        lines
+    }
+
+    fn collect_lines(&self, path: &str, lines: &mut BTreeMap<String, usize>) {
+        match &self.kind {
+            Kind::Map(entries) => {
+                for entry in entries {
+                    let entry_path = join_key(path, &entry.key);
+                    entry.value.collect_lines(&entry_path, lines);
+                    lines.insert(entry_path, entry.line);
+                }
+            }
+            Kind::List(items) => {
+                for (index, item) in items.iter().enumerate() {
+                    let item_path = format!("{path}[{index}]");
+                    item.collect_lines(&item_path, lines);
+                    lines.insert(item_path, item.line);
+                }
+            }
+            Kind::Null | Kind::Scalar { .. } => {}
+        }
+    }
+
+    /// Returns the line of a dotted key such as `model.lora.0.path`, or else that of its nearest parent that exists.
+    pub fn line_of(&self, dotted_key: &str) -> usize {
+        let mut node = self;
+        let mut line = self.line;
+        for part in dotted_key.split('.') {
+            if let Kind::List(items) = &node.kind {
+                let Some(item) = part.parse().ok().and_then(|index: usize| items.get(index)) else { break };
+                node = item;
+                line = item.line;
+            } else {
+                let Some(entry) = node.entry(part) else { break };
+                node = &entry.value;
+                line = entry.line;
+            }
+        }
+        line
+    }
+}
+
+/// Appends a key to the dotted key of its parent, which is empty at the top level.
+pub fn join_key(parent: &str, key: &str) -> String {
+    if parent.is_empty() { key.to_owned() } else { format!("{parent}.{key}") }
+}
