@@ -8,6 +8,7 @@ use enginery_artifact::Journal;
 use enginery_base::error::{Error, Result};
 use enginery_build::Builder;
 use enginery_executor::kubernetes::{self, Site, Targets};
+use enginery_spec::yaml;
 use serde_json::json;
 
 use super::{Outcome, Workshop, local, print, progress};
@@ -105,8 +106,7 @@ impl Render {
             print::json(&json!({ "apiVersion": "v1", "kind": "List", "items": objects }));
             return Ok(ExitCode::SUCCESS);
         }
-        let texts =
-            objects.iter().map(|object| serde_saphyr::to_string(object).map(|text| format!("---\n{text}")));
+        let texts = objects.iter().map(|object| yaml::to_string(object).map(|text| format!("---\n{text}")));
         let text = texts.collect::<Result<String, _>>();
         print::raw(
             &text.map_err(|cause| Error::stall(format!("no YAML can be written: {cause}"), "use --json"))?,
