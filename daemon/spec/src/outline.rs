@@ -242,7 +242,7 @@ async fn replace_paths_with_digests(job: &Job, digests: &Digests, values: &mut V
 fn origins_with_relative_paths(job: &Job) -> Vec<(String, &Origin)> {
     let spec = &job.spec;
     let mut sources = Vec::new();
-    sources.extend(spec.model.adapters().into_iter().zip(job.changes.adapters()));
+    sources.extend(spec.model.adapters().zip(job.changes.adapters()));
     if let Some(source) = &spec.validate.reference
         && let Some(origin) = &job.reference
     {

@@ -53,7 +53,7 @@ pub struct Lora {
 
 impl Model {
     /// Returns each adapter with its dotted key: the LoRA adapters in the order of merging, then the soft prompt.
-    pub fn adapters(&self) -> Vec<(String, &CheckpointSource)> {
+    pub fn adapters(&self) -> impl Iterator<Item = (String, &CheckpointSource)> {
         let mut adapters = Vec::new();
         for (index, lora) in self.lora.iter().enumerate() {
             adapters.push((format!("model.lora.{index}"), &lora.source));
@@ -61,7 +61,7 @@ impl Model {
         if let Some(soft_prompt) = &self.prompt_tuning {
             adapters.push(("model.prompt_tuning".into(), soft_prompt));
         }
-        adapters
+        adapters.into_iter()
     }
 
     /// Returns the local folder and the file within the checkpoint. If `path` names a weights file itself, it is
