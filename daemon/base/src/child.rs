@@ -1,68 +1,65 @@
-//! Children of this same binary. Each ends when its standard input closes, so none outlives its parent.
+//! Runs this same binary as a child process.
+//!
+//! The parent sends one request on the child's standard input, and the child answers with messages on its standard
+//! output, each as a line of JSON. A child ends when its standard input closes, so none outlives its parent.
 
 use std::collections::VecDeque;
+use std::ffi::OsStr;
 use std::io::{self, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
-use std::process::Stdio;
+use std::process::{ExitStatus, Stdio};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
-use tokio::process::{ChildStdin, ChildStdout, Command};
+use tokio::process::{ChildStderr, ChildStdin, ChildStdout, Command};
 use tokio::task::JoinHandle;
 
 use crate::error::{Class, Error, Result};
 use crate::{host, secrets};
 
-/// Lines of standard error that explain a crash.
-const LAST_WORDS: usize = 5;
+/// How many of the last lines of standard error are kept to explain a crash.
+const STDERR_TAIL_LINES: usize = 5;
 
-/// The parent's end. Dropping it kills the child.
+/// The parent's handle on a child. Dropping it kills the child.
+// RENAME: ChildProcess
 pub struct Child {
     role: &'static str,
     process: tokio::process::Child,
-    _lifeline: ChildStdin,
+    /// The child ends when this pipe closes.
+    _stdin: ChildStdin,
     messages: Lines<BufReader<ChildStdout>>,
-    last_words: JoinHandle<VecDeque<String>>,
+    stderr_tail: JoinHandle<VecDeque<String>>,
 }
 
 impl Child {
-    /// Runs `enginery ARGUMENTS` and sends it `order`. `role` names it in errors; `log` hears its log.
+    /// Runs `enginery ARGUMENTS` and sends it `request`. Errors call the child by its `role`, and `on_log_line` gets each
+    /// line of its standard error.
     pub async fn start(
         role: &'static str,
-        arguments: &[&std::ffi::OsStr],
-        order: &impl Serialize,
-        log: impl Fn(&str) + Send + 'static,
+        arguments: &[&OsStr],
+        request: &impl Serialize,
+        on_log_line: impl Fn(&str) + Send + 'static,
     ) -> Result<Self> {
         let mut command = Command::from(own_command());
         command.args(arguments).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
         let mut process = command.spawn().map_err(Error::io(command.as_std().get_program().as_ref()))?;
-        let (Some(mut lifeline), Some(stdout), Some(stderr)) =
-            (process.stdin.take(), process.stdout.take(), process.stderr.take())
-        else {
-            unreachable!("all three are piped");
-        };
-        let last_words = tokio::spawn(async move {
-            let (mut lines, mut last) = (BufReader::new(stderr).split(b'\n'), VecDeque::new());
-            while let Ok(Some(line)) = lines.next_segment().await {
-                let line = String::from_utf8_lossy(&line).into_owned();
-                log(&line);
-                last.push_back(line);
-                last.drain(..last.len().saturating_sub(LAST_WORDS));
-            }
-            last
-        });
-        // If the child is gone already, `receive` says why.
-        let _ = lifeline.write_all(line(order)?.as_bytes()).await;
-        Ok(Self { role, process, _lifeline: lifeline, messages: BufReader::new(stdout).lines(), last_words })
+        let mut stdin = process.stdin.take().expect("standard input is piped");
+        let stdout = process.stdout.take().expect("standard output is piped");
+        let stderr = process.stderr.take().expect("standard error is piped");
+        let stderr_tail = tokio::spawn(forward_stderr(stderr, on_log_line));
+        // If the child has ended already, `receive` says why.
+        let _ = stdin.write_all(to_json_line(request)?.as_bytes()).await;
+        Ok(Self { role, process, _stdin: stdin, messages: BufReader::new(stdout).lines(), stderr_tail })
     }
 
     pub fn id(&self) -> Option<u32> {
         self.process.id()
     }
 
-    /// The next message, or how the child ended. Not to be called again after an error.
+    /// Returns the next message, or an error that says how the child ended. Lines that are not messages are skipped.
+    /// It must not be called again after an error.
     pub async fn receive<T: DeserializeOwned>(&mut self) -> Result<T> {
         while let Ok(Some(line)) = self.messages.next_line().await {
             if let Ok(message) = serde_json::from_str(&line) {
@@ -70,85 +67,120 @@ impl Child {
             }
         }
         let status = self.process.wait().await.ok();
-        let words = Vec::from((&mut self.last_words).await.unwrap_or_default()).join(" | ");
-        let hint = match status.and_then(|status| status.signal()) {
-            Some(libc::SIGKILL) => {
-                "if nobody killed it, memory ran out: free some, or choose a smaller model"
-            }
-            Some(libc::SIGILL) => "this binary was built for another processor: build it again here",
-            _ => "if this repeats, report it with the output of `enginery doctor`",
-        };
-        let status = status.map_or("no status".into(), |status| status.to_string());
-        let message = format!("the {} ended unexpectedly ({status}) {words}", self.role);
-        Err(Error::new(Class::Retry, message.trim_end(), hint))
+        let stderr_tail = (&mut self.stderr_tail).await.unwrap_or_default();
+        Err(unexpected_exit(self.role, status, stderr_tail.into()))
     }
 
-    /// Returns once the child's memory is free.
+    /// Kills the child, and returns once its memory is free.
     pub async fn stop(mut self) {
-        // It fails only if the child has ended already.
+        // This fails only if the child has ended already.
         let _ = self.process.kill().await;
     }
 }
 
+/// Passes each line to `on_line` until the stream ends, and then returns the last few.
+async fn forward_stderr(stderr: ChildStderr, on_line: impl Fn(&str)) -> VecDeque<String> {
+    let mut lines = BufReader::new(stderr).split(b'\n');
+    let mut tail = VecDeque::new();
+    while let Ok(Some(line)) = lines.next_segment().await {
+        let line = String::from_utf8_lossy(&line).into_owned();
+        on_line(&line);
+        if tail.len() == STDERR_TAIL_LINES {
+            tail.pop_front();
+        }
+        tail.push_back(line);
+    }
+    tail
+}
+
+fn unexpected_exit(role: &str, status: Option<ExitStatus>, stderr_tail: Vec<String>) -> Error {
+    let hint = match status.and_then(|status| status.signal()) {
+        Some(libc::SIGKILL) => "if nobody killed it, memory ran out: free some, or choose a smaller model",
+        Some(libc::SIGILL) => "this binary was built for another processor: build it again here",
+        _ => "if this repeats, report it with the output of `enginery doctor`",
+    };
+    let status = status.map_or("no status".into(), |status| status.to_string());
+    let message = format!("the {role} ended unexpectedly ({status}) {}", stderr_tail.join(" | "));
+    Error::new(Class::Retry, message.trim_end(), hint)
+}
+
+/// Returns a command that runs this binary as a child, with a piped standard input and without the secrets.
+// RENAME: self_command
 pub fn own_command() -> std::process::Command {
-    // After an upgrade the path holds another version; this link still leads to the running one.
-    let program = std::env::current_exe().ok().filter(|path| path.exists());
-    let mut command = std::process::Command::new(program.unwrap_or_else(|| PathBuf::from("/proc/self/exe")));
-    // In a group of its own, it does not hear the terminal's Ctrl-C before the parent has drained.
+    // After an upgrade has replaced the binary, only the link in `/proc` still leads to the running version.
+    let program = match std::env::current_exe() {
+        Ok(path) if path.exists() => path,
+        _ => PathBuf::from("/proc/self/exe"),
+    };
+    let mut command = std::process::Command::new(program);
+    // In its own process group, the child does not get the terminal's Ctrl-C while the parent is still draining.
     command.stdin(Stdio::piped()).process_group(0).envs(host::missing_tuning());
     secrets::withhold(&mut command);
     command
 }
 
-fn line(order: &impl Serialize) -> Result<String> {
-    let order = serde_json::to_string(order);
-    Ok(order.map_err(|cause| Error::stall(cause.to_string(), "use paths that are valid UTF-8"))? + "\n")
+fn to_json_line(request: &impl Serialize) -> Result<String> {
+    match serde_json::to_string(request) {
+        Ok(json) => Ok(json + "\n"),
+        Err(cause) => Err(Error::stall(cause.to_string(), "use paths that are valid UTF-8")),
+    }
 }
 
-/// For a child of a child. It lives while the second value does, and logs where its parent does.
+/// Starts a child without tokio, as a child does for its own children. The new process logs where its parent does, and
+/// lives until the returned standard input is dropped.
 pub fn start_blocking(
     subcommand: &str,
-    order: &impl Serialize,
+    request: &impl Serialize,
     stdout: Stdio,
 ) -> Result<(std::process::Child, std::process::ChildStdin)> {
     let mut command = own_command();
-    let mut process =
-        command.arg(subcommand).stdout(stdout).spawn().map_err(Error::io(command.get_program().as_ref()))?;
-    let mut lifeline = process.stdin.take().expect("it is piped");
-    // If the child is gone already, its status says why.
-    let _ = lifeline.write_all(line(order)?.as_bytes());
-    Ok((process, lifeline))
+    command.arg(subcommand).stdout(stdout);
+    let mut process = command.spawn().map_err(Error::io(command.get_program().as_ref()))?;
+    let mut stdin = process.stdin.take().expect("standard input is piped");
+    // If the child has ended already, its exit status says why.
+    let _ = stdin.write_all(to_json_line(request)?.as_bytes());
+    Ok((process, stdin))
 }
 
-/// In a child that watches for its parent's end by itself.
+/// In the child, reads the parent's request. The caller must then watch for the parent's end itself.
+// RENAME: read_request
 pub fn read_order<T: DeserializeOwned>() -> Result<T> {
     let line = io::stdin().lines().next().and_then(|line| line.ok()).unwrap_or_default();
-    serde_json::from_str(&line)
-        .map_err(|cause| Error::usage(format!("no order came: {cause}"), "only the daemon runs this command"))
+    serde_json::from_str(&line).map_err(|cause| {
+        Error::usage(
+            format!("standard input holds no valid request: {cause}"),
+            "only the daemon runs this command",
+        )
+    })
 }
 
-/// In the child: reads the order, and from then on ends the process when the parent is gone.
+/// In the child, reads the parent's request and makes this process end when the parent does.
+// RENAME: read_request_and_watch_parent
 pub fn receive_order<T: DeserializeOwned>() -> Result<T> {
-    let order = read_order()?;
+    let request = read_order()?;
     end_with_parent();
-    Ok(order)
+    Ok(request)
 }
 
-/// In the child, once it has read its order. Starts a thread.
+/// In the child, starts a thread that ends this process when the parent ends. The request must have been read first.
+// RENAME: exit_with_parent
 pub fn end_with_parent() {
     std::thread::spawn(|| {
+        // This returns when standard input closes.
         let _ = io::copy(&mut io::stdin(), &mut io::sink());
         end();
     });
 }
 
-/// Ends this process. `exit` would run llama.cpp's destructors under its working threads.
+/// Ends this process with SIGKILL. `exit` would run llama.cpp's destructors while its threads are still working.
+// RENAME: kill_self
 pub fn end() {
     let _ = rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL);
 }
 
-/// In the child: a message to the parent.
+/// In the child, sends a message to the parent.
+// RENAME: send_to_parent
 pub fn send(message: &impl Serialize) {
-    // Without a parent, the process is about to end.
+    // This fails only if the parent has ended, and then this process is about to end too.
     let _ = writeln!(io::stdout(), "{}", serde_json::json!(message));
 }

@@ -1,4 +1,4 @@
-//! Digests of source files. Those of large files are remembered for as long as the file is untouched.
+//! Computes digests of source files, and caches those of large files until the file changes.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -9,54 +9,69 @@ use crate::error::{Error, Result};
 use crate::host;
 use crate::state::write_whole;
 
-/// Smaller files are quick to read again.
-const REMEMBERED_BYTES: u64 = 32 << 20;
+/// A smaller file is quick to hash again, so its digest is not cached.
+const MIN_CACHED_BYTES: u64 = 32 << 20;
+const SHA256_HEX_LENGTH: usize = 64;
 
+/// A cache of digests on disk. Each entry is a file that holds a SHA-256 and the stamp of the hashed file.
+// RENAME: DigestCache
 #[derive(Clone)]
-pub struct Digests(PathBuf);
+pub struct Digests {
+    folder: PathBuf,
+}
 
 impl Digests {
     pub fn new(folder: PathBuf) -> Self {
-        Self(folder)
+        Self { folder }
     }
 
     pub async fn sha256(&self, path: &Path) -> Result<String> {
         let stamp = host::stamp(path).map_err(Error::io(path))?;
-        let note = fs::read_to_string(self.note(path)).unwrap_or_default();
-        if let Some((digest, _)) = note.split_once(' ').filter(|(_, then)| *then == stamp) {
-            return Ok(digest.into());
+        let entry = fs::read_to_string(self.entry_path(path)).unwrap_or_default();
+        if let Some((cached_digest, cached_stamp)) = entry.split_once(' ')
+            && cached_stamp == stamp
+        {
+            return Ok(cached_digest.into());
         }
-        let digest = compute(digest::of_file, path).await?;
-        if host::stamp(path).is_ok_and(|now| now == stamp) {
+        let digest = hash_on_blocking_thread(digest::of_file, path).await?;
+        // The file may have changed while it was being read.
+        if host::stamp(path).is_ok_and(|new_stamp| new_stamp == stamp) {
             self.remember(path, &digest);
         }
         Ok(digest)
     }
 
-    /// `expected` is a SHA-256, or git's blob id.
+    /// Whether the file has the digest `expected`, which is a SHA-256 or git's blob id.
     pub async fn matches(&self, path: &Path, expected: &str) -> Result<bool> {
-        let found = if expected.len() == 64 {
-            self.sha256(path).await
+        let actual = if expected.len() == SHA256_HEX_LENGTH {
+            self.sha256(path).await?
         } else {
-            compute(digest::git_blob_id, path).await
+            hash_on_blocking_thread(digest::git_blob_id, path).await?
         };
-        Ok(found? == expected)
+        Ok(actual == expected)
     }
 
+    /// Caches the digest if it is a SHA-256 and the file is large.
     pub fn remember(&self, path: &Path, digest: &str) {
-        let large = path.metadata().is_ok_and(|file| file.len() >= REMEMBERED_BYTES);
-        if let (true, 64, Ok(stamp)) = (large, digest.len(), host::stamp(path)) {
-            // Without the note, the file is read again.
-            let _ = write_whole(&self.note(path), format!("{digest} {stamp}").as_bytes());
+        let is_large = path.metadata().is_ok_and(|metadata| metadata.len() >= MIN_CACHED_BYTES);
+        if is_large
+            && digest.len() == SHA256_HEX_LENGTH
+            && let Ok(stamp) = host::stamp(path)
+        {
+            // If the entry cannot be written, the file is just hashed again.
+            let _ = write_whole(&self.entry_path(path), format!("{digest} {stamp}").as_bytes());
         }
     }
 
-    fn note(&self, path: &Path) -> PathBuf {
-        self.0.join(digest::of_bytes(path.as_os_str().as_encoded_bytes()))
+    fn entry_path(&self, path: &Path) -> PathBuf {
+        self.folder.join(digest::of_bytes(path.as_os_str().as_encoded_bytes()))
     }
 }
 
-async fn compute(digest: fn(&Path) -> enginery_model::Result<String>, path: &Path) -> Result<String> {
+async fn hash_on_blocking_thread(
+    hash: fn(&Path) -> enginery_model::Result<String>,
+    path: &Path,
+) -> Result<String> {
     let path = path.to_owned();
-    Ok(tokio::task::spawn_blocking(move || digest(&path)).await??)
+    Ok(tokio::task::spawn_blocking(move || hash(&path)).await??)
 }

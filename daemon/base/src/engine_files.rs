@@ -6,33 +6,46 @@ use enginery_model::digest;
 
 pub const MANIFEST: &str = "manifest.json";
 
-/// Beside an engine, and no part of it.
+/// The gate's report lies in the engine's folder, but is not part of the engine.
 pub const REPORT: &str = "report.json";
 
+/// The most parts that the path of an exported file can have.
 const MAX_DEPTH: usize = 6;
 
-/// Whether an export's file can have this name. It stays within the folder, and Python would not import it.
+/// Whether an exported file can have this relative path. It must stay inside the engine's folder, and must not be a
+/// module that Python could import.
+// RENAME: is_engine_file_name
 pub fn is_file_name(name: &str) -> bool {
-    let is_plain = |part: &str| {
+    let is_safe_part = |part: &str| {
         (1..=200).contains(&part.len())
             && !part.starts_with('.')
             && part.chars().all(|c| c.is_ascii_alphanumeric() || "._-+=".contains(c))
     };
-    name.split('/').count() <= MAX_DEPTH && name.split('/').all(is_plain) && !name.ends_with(".py")
+    name.split('/').count() <= MAX_DEPTH && name.split('/').all(is_safe_part) && !name.ends_with(".py")
 }
 
-/// Of all files at any depth.
+/// Returns the relative paths of all files in a folder, at any depth.
+// RENAME: list_file_names
 pub fn names_within(folder: &Path) -> Vec<String> {
-    let all = walkdir::WalkDir::new(folder).into_iter().flatten().filter(|entry| !entry.file_type().is_dir());
-    all.filter_map(|entry| Some(entry.path().strip_prefix(folder).ok()?.to_string_lossy().into())).collect()
+    let mut names = Vec::new();
+    for entry in walkdir::WalkDir::new(folder).into_iter().flatten() {
+        if !entry.file_type().is_dir()
+            && let Ok(relative_path) = entry.path().strip_prefix(folder)
+        {
+            names.push(relative_path.to_string_lossy().into());
+        }
+    }
+    names
 }
 
-/// For the name of a manifest in a repository, what the names of its engine's files start with.
+/// Given the path of a manifest in a Hub repository, returns the prefix of its engine's files, such as `q4/`. Returns
+/// `None` for any other file.
 pub fn published_folder(name: &str) -> Option<&str> {
     name.strip_suffix(MANIFEST).filter(|folder| folder.is_empty() || folder.ends_with('/'))
 }
 
 /// Whether a folder among a state folder's engines can have this name.
+// RENAME: is_engine_folder_name
 pub fn is_name(name: &str) -> bool {
     name.split('-').all(|part| digest::is_hex(part, &[8, 16]))
 }

@@ -1,4 +1,4 @@
-//! An error has a class, which decides what happens next, and a hint for each of its problems.
+//! The daemon's error type. An error has a class, which decides what happens next, and a hint for each problem.
 
 use std::path::Path;
 use std::{fmt, io};
@@ -9,29 +9,37 @@ use serde::{Deserialize, Serialize};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// SQLite's result codes that point to the disk: `READONLY`, `IOERR`, `FULL` and `CANTOPEN`.
+const SQLITE_DISK_CODES: [u32; 4] = [8, 10, 13, 14];
+
+/// Decides whether a failed step is retried, and the exit code of a command.
+// RENAME: ErrorClass
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Class {
-    /// The same spec would fail again.
+    /// The same spec would fail again, so the step is not retried.
     Stall,
     /// A token or a setting of the process is wrong, so a restart may help.
     Denied,
-    /// Tried again a few times.
+    /// The failure may be a one-off, so the step is retried a few times.
     Retry,
-    /// Disk or memory is short, or a file cannot be written. Tried until that is over.
+    /// Disk or memory is short, or a file cannot be written. The step is retried until that ends.
     Wait,
-    /// The Hub or the daemon does not answer. Tried until it does.
+    /// The Hub or the daemon does not answer. The step is retried until it does.
     Unreachable,
+    /// The command line, or a file that it names, is wrong.
     Usage,
 }
 
 impl Class {
-    /// Whether the cause lies outside the job, and is waited out.
+    /// Whether the cause lies outside the job, so that waiting can end it.
+    // RENAME: is_transient
     pub fn passes(self) -> bool {
         matches!(self, Self::Wait | Self::Unreachable)
     }
 }
 
+/// One or more problems, each with a message and a hint.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Error {
     pub class: Class,
@@ -51,7 +59,7 @@ impl Error {
         Self::new(Class::Usage, message, hint)
     }
 
-    /// For `map_err`: names the file that an I/O error is about.
+    /// Returns a function for `map_err` that classifies an I/O error and names the file that it is about.
     pub fn io(path: &Path) -> impl Fn(io::Error) -> Self {
         move |cause| {
             use io::ErrorKind::*;
@@ -66,6 +74,7 @@ impl Error {
         }
     }
 
+    /// Returns the hints of all problems, one on each line, without consecutive repeats.
     pub fn hint(&self) -> String {
         let mut hints: Vec<&str> = self.problems.iter().map(|problem| problem.hint.as_str()).collect();
         hints.dedup();
@@ -112,10 +121,10 @@ impl From<enginery_model::Error> for Error {
 impl From<sqlx::Error> for Error {
     fn from(cause: sqlx::Error) -> Self {
         let hint = "check that the state folder is writable and that its disk has room";
-        // SQLITE_READONLY, SQLITE_IOERR, SQLITE_FULL and SQLITE_CANTOPEN, in an extended code's low byte.
-        let code = cause.as_database_error().and_then(|cause| cause.code()?.parse::<u32>().ok());
-        let is_disk = code.is_some_and(|code| [8, 10, 13, 14].contains(&(code & 0xff)));
-        let class = if is_disk { Class::Wait } else { Class::Retry };
+        let extended_code = cause.as_database_error().and_then(|cause| cause.code()?.parse::<u32>().ok());
+        // The low byte of an extended code is the primary code.
+        let is_disk_error = extended_code.is_some_and(|code| SQLITE_DISK_CODES.contains(&(code & 0xff)));
+        let class = if is_disk_error { Class::Wait } else { Class::Retry };
         Self::new(class, format!("the database failed: {cause}"), hint)
     }
 }
@@ -126,7 +135,11 @@ impl From<tokio::task::JoinError> for Error {
     }
 }
 
-/// The innermost cause, which says what went wrong; the outer ones say what was being done.
+/// Returns the message of the innermost cause. It says what went wrong, while the outer ones say what was being done.
 pub fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
-    std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error).to_string()
+    let mut innermost = error;
+    while let Some(source) = innermost.source() {
+        innermost = source;
+    }
+    innermost.to_string()
 }

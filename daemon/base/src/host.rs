@@ -1,4 +1,4 @@
-//! What this machine has, and what this process uses of it.
+//! Facts about this machine, such as its cores, memory and disks, and this process's use of them.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -6,47 +6,59 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use rustix::process::{Resource, getrlimit, setrlimit};
 use sysinfo::System;
 
-/// Physical cores, within the process's quota: llama.cpp gains nothing from a core's second thread.
+/// The most open files that this process asks for.
+const MAX_OPEN_FILES: u64 = 1 << 16;
+
+/// Returns how many threads to compute on. That is the physical cores within the process's quota, because llama.cpp
+/// gains nothing from a core's second thread.
 pub fn threads() -> usize {
     let allowed = std::thread::available_parallelism().map_or(1, usize::from);
     // Small virtual machines show two processors as one core, yet gain from both.
     System::physical_core_count().map_or(allowed, |cores| cores.max(4).min(allowed))
 }
 
-/// Replicas that each took all threads would wait for each other at every step.
+/// Divides the threads among replicas. If each took all of them, they would wait for each other at every step.
+// RENAME: threads_per_replica
 pub fn threads_of_one(replicas: usize) -> usize {
     (threads() / replicas.max(1)).max(1)
 }
 
-/// How many plans and digests one process works on at once.
+/// Returns how many plans and digests one process works on at once.
+// RENAME: max_concurrent_reads
 pub fn readers() -> usize {
     threads().clamp(2, 8)
 }
 
-/// What a process that runs an engine wants in its environment, unless the user has chosen otherwise.
-/// Libraries read these before `main`.
+/// Returns the environment variables that speed up an engine and that the user has not set. Libraries read them before
+/// `main`, so they only take effect in a new process.
+// RENAME: missing_tuning_variables
 pub fn missing_tuning() -> Vec<(&'static str, &'static str)> {
     let tuning = [
-        // llama.cpp's threads spin while they wait for each other. With OpenMP's own count, two
+        // llama.cpp's threads spin while they wait for each other. With OpenMP's default count, two
         // engines that share the processors are each over twenty times slower than one alone.
         ("GOMP_SPINCOUNT", "500"),
-        // On small pages, page faults take a tenth of a build.
+        // Without huge pages, page faults take a tenth of a build.
         ("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1"),
     ];
     tuning.into_iter().filter(|(name, _)| std::env::var_os(name).is_none()).collect()
 }
 
-/// Replaces this process with a tuned one. If that fails, it goes on as it is.
+/// Executes this program again with the missing tuning variables set. If that fails, the process goes on without them.
+// RENAME: reexec_with_tuning
 pub fn tune() {
-    let missing = missing_tuning();
-    if let (false, Ok(program)) = (missing.is_empty(), std::env::current_exe()) {
-        let _ = Command::new(program).args(std::env::args_os().skip(1)).envs(missing).exec();
+    let variables = missing_tuning();
+    if !variables.is_empty()
+        && let Ok(program) = std::env::current_exe()
+    {
+        let _ = Command::new(program).args(std::env::args_os().skip(1)).envs(variables).exec();
     }
 }
 
-/// All memory, or the container's limit.
+/// Returns the machine's memory in bytes, or the container's limit if that is lower.
+// RENAME: total_memory
 pub fn memory() -> u64 {
     let mut system = System::new();
     system.refresh_memory();
@@ -54,57 +66,74 @@ pub fn memory() -> u64 {
     system.cgroup_limits().map_or(total, |limits| limits.total_memory.min(total))
 }
 
-/// With `~/` as the user's home.
+/// Replaces a leading `~/` with the user's home folder.
+// RENAME: expand_home
 pub fn expand(path: &str) -> PathBuf {
-    path.strip_prefix("~/").zip(dirs::home_dir()).map_or_else(|| path.into(), |(rest, home)| home.join(rest))
+    if let Some(rest) = path.strip_prefix("~/")
+        && let Some(home) = dirs::home_dir()
+    {
+        return home.join(rest);
+    }
+    path.into()
 }
 
-/// Where a path leads that is written in this file.
+/// Resolves a path that is written in `file`. A relative path starts at that file's folder.
+// RENAME: resolve_relative_to_file
 pub fn beside(file: &Path, path: &str) -> PathBuf {
-    std::path::absolute(file).unwrap_or_else(|_| file.into()).with_file_name("").join(expand(path))
+    let file = std::path::absolute(file).unwrap_or_else(|_| file.into());
+    let folder = file.with_file_name("");
+    folder.join(expand(path))
 }
 
+/// A file system.
 pub struct Disk {
+    /// The device number, which tells whether two paths share the file system.
     pub device: u64,
+    /// The bytes that this user can still write.
     pub free: u64,
 }
 
-/// The file system on which `path` is, or would be made.
+/// Returns the file system that holds `path`, or that would hold it once it is created.
 pub fn disk(path: &Path) -> Option<Disk> {
     let path = std::path::absolute(path).ok()?;
-    let existing = path.ancestors().find(|path| path.exists())?;
-    let figures = rustix::fs::statvfs(existing).ok()?;
-    Some(Disk { device: existing.metadata().ok()?.dev(), free: figures.f_bavail * figures.f_frsize })
+    let existing_ancestor = path.ancestors().find(|ancestor| ancestor.exists())?;
+    let stats = rustix::fs::statvfs(existing_ancestor).ok()?;
+    let device = existing_ancestor.metadata().ok()?.dev();
+    Some(Disk { device, free: stats.f_bavail * stats.f_frsize })
 }
 
-/// Of a file, or of all the files in a folder.
+/// Returns the size in bytes of a file, or of all the files in a folder.
+// RENAME: total_file_size
 pub fn size(path: &Path) -> u64 {
-    let files = walkdir::WalkDir::new(path).into_iter().flatten().filter_map(|entry| entry.metadata().ok());
-    files.filter(fs::Metadata::is_file).map(|file| file.len()).sum()
+    let entries = walkdir::WalkDir::new(path).into_iter().flatten();
+    let metadata = entries.filter_map(|entry| entry.metadata().ok());
+    metadata.filter(fs::Metadata::is_file).map(|file| file.len()).sum()
 }
 
-/// The most that this process has held since the last call, mapped files included. Linux only.
+/// Returns this process's peak resident memory since the last call, including mapped files. It works only on Linux.
 pub fn take_peak_memory() -> Option<u64> {
     let status = fs::read_to_string("/proc/self/status").ok()?;
-    let kib = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB"))?;
-    // Where the reset is not allowed, later steps show the peak so far.
+    let peak_kib = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB"))?;
+    // Writing 5 resets the peak. Where that is not allowed, later calls return the peak since the start.
     let _ = fs::write("/proc/self/clear_refs", "5");
-    Some(kib.parse::<u64>().ok()? << 10)
+    Some(peak_kib.parse::<u64>().ok()? << 10)
 }
 
-/// Changes whenever a file's contents may have. The status time catches a restored modification time.
+/// Returns a text that changes whenever the file's contents may have changed. It includes the status change time, which
+/// catches a write whose modification time was set back.
+// RENAME: file_stamp
 pub fn stamp(path: &Path) -> std::io::Result<String> {
-    let file = path.metadata()?;
-    let times = [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()];
-    Ok(format!("{} {} {times:?}", file.ino(), file.len()))
+    let metadata = path.metadata()?;
+    let times = [metadata.mtime(), metadata.mtime_nsec(), metadata.ctime(), metadata.ctime_nsec()];
+    Ok(format!("{} {} {times:?}", metadata.ino(), metadata.len()))
 }
 
-/// Each build and replica holds files open, and the usual soft limit is 1,024.
+/// Raises the soft limit on open files. It is usually 1,024, and each build and replica holds some.
+// RENAME: raise_open_file_limit
 pub fn allow_more_files() {
-    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-    let limit = getrlimit(Resource::Nofile);
-    let wanted = limit.maximum.unwrap_or(u64::MAX).min(1 << 16);
-    // Without it, only very many jobs at once would notice.
-    let _ =
-        setrlimit(Resource::Nofile, Rlimit { current: limit.current.map(|now| now.max(wanted)), ..limit });
+    let mut limit = getrlimit(Resource::Nofile);
+    let wanted = limit.maximum.unwrap_or(u64::MAX).min(MAX_OPEN_FILES);
+    limit.current = limit.current.map(|current| current.max(wanted));
+    // A failure only matters with very many jobs at once.
+    let _ = setrlimit(Resource::Nofile, limit);
 }

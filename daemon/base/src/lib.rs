@@ -10,5 +10,6 @@ pub mod host;
 pub mod http;
 pub mod logging;
 pub mod secrets;
+mod signals;
 pub mod state;
 pub mod terminal;

@@ -5,6 +5,7 @@ use std::sync::OnceLock;
 
 use tracing_subscriber::EnvFilter;
 
+// RENAME: LogFormat
 #[derive(Debug, Clone, Copy, Default, PartialEq, clap::ValueEnum)]
 pub enum Format {
     #[default]
@@ -14,18 +15,20 @@ pub enum Format {
 
 static FORMAT: OnceLock<Format> = OnceLock::new();
 
+/// Starts logging. `ENGINERY_LOG` can set the filter.
 pub fn start(format: Format) {
     let filter = EnvFilter::try_from_env("ENGINERY_LOG").unwrap_or_else(|_| "error,enginery=info".into());
-    let log = tracing_subscriber::fmt()
+    let subscriber = tracing_subscriber::fmt()
         .with_env_filter(filter)
         .with_writer(stderr)
         .with_target(false)
         .log_internal_errors(false);
     match FORMAT.get_or_init(|| format) {
         Format::Text => {
-            log.with_ansi(stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none()).init()
+            let use_color = stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
+            subscriber.with_ansi(use_color).init();
         }
-        Format::Json => log.json().flatten_event(true).init(),
+        Format::Json => subscriber.json().flatten_event(true).init(),
     }
 }
 
@@ -33,12 +36,16 @@ pub fn is_json() -> bool {
     FORMAT.get() == Some(&Format::Json)
 }
 
-/// A line of a job's own log.
+/// Copies a line of a job's log into the process's log. In JSON, a prefix such as `error: ` becomes the level.
+// RENAME: log_job_line
 pub fn of_job(job: &str, build: Option<i64>, line: &str) {
-    match (line.strip_prefix("error: "), line.strip_prefix("warning: ")) {
-        _ if !is_json() => tracing::info!("{job}: {}", crate::terminal::plain(line)),
-        (Some(line), _) => tracing::error!(job, build, "{line}"),
-        (_, Some(line)) => tracing::warn!(job, build, "{line}"),
-        _ => tracing::info!(job, build, "{line}"),
+    if !is_json() {
+        tracing::info!("{job}: {}", crate::terminal::plain(line));
+    } else if let Some(message) = line.strip_prefix("error: ") {
+        tracing::error!(job, build, "{message}");
+    } else if let Some(message) = line.strip_prefix("warning: ") {
+        tracing::warn!(job, build, "{message}");
+    } else {
+        tracing::info!(job, build, "{line}");
     }
 }

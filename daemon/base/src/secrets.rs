@@ -1,4 +1,4 @@
-//! Secrets come from the environment or from files, and cannot be printed by accident.
+//! Reads secrets from the environment or from files, into a type that cannot be printed by accident.
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, RwLock, Weak};
@@ -6,9 +6,10 @@ use std::sync::{Arc, Mutex, RwLock, Weak};
 use enginery_model::digest;
 use enginery_model::files::read_text;
 use subtle::ConstantTimeEq;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::SignalKind;
 
 use crate::error::{Error, Result};
+use crate::signals;
 
 pub const API_KEY: &str = "ENGINERY_API_KEY";
 pub const ADMIN_KEY: &str = "ENGINERY_ADMIN_KEY";
@@ -18,7 +19,8 @@ pub const GIT_TOKEN: &str = "ENGINERY_GIT_TOKEN";
 pub const NOTIFY_URL: &str = "ENGINERY_NOTIFY_URL";
 pub const NOTIFY_SECRET: &str = "ENGINERY_NOTIFY_SECRET";
 pub const SLACK_URL: &str = "ENGINERY_SLACK_URL";
-const ALL: [&str; 10] = [
+/// The variables that hold secrets, which no child process inherits.
+const SECRET_VARIABLES: [&str; 10] = [
     API_KEY,
     ADMIN_KEY,
     WEBHOOK_SECRET,
@@ -31,59 +33,63 @@ const ALL: [&str; 10] = [
     "AWS_SESSION_TOKEN",
 ];
 
-const MAX_BYTES: u64 = 8 << 10;
+const MAX_FILE_BYTES: u64 = 8 << 10;
 
 /// The secrets that came from files, for SIGHUP to read again.
-static FILES: Mutex<Vec<SecretFile>> = Mutex::new(Vec::new());
+static SECRET_FILES: Mutex<Vec<SecretFile>> = Mutex::new(Vec::new());
 
-/// Clones share the value, so all of them see a reload.
+/// A secret value. It has no `Debug` or `Display`. Clones share the value, so all of them see a reload.
 #[derive(Clone)]
 pub struct Secret(Arc<RwLock<String>>);
 
-/// Refuses a value that is no use for its purpose. It gets the variable's name and the value.
-type Check = Box<dyn Fn(&str, &str) -> Result<()> + Send>;
+/// A function that refuses a value which cannot serve its purpose. It gets the variable's name and the value.
+type Validator = Box<dyn Fn(&str, &str) -> Result<()> + Send>;
 
+/// A secret that came from a file, with what is needed to read it again.
 struct SecretFile {
     variable: String,
     path: PathBuf,
-    check: Check,
+    validate: Validator,
     value: Weak<RwLock<String>>,
 }
 
 impl Secret {
-    /// The value of the variable `name`, or else the file that `{name}_FILE` names.
+    /// Reads the variable `name`, or else the file that `{name}_FILE` names.
     pub fn from_environment(name: &str) -> Result<Option<Self>> {
         Self::checked(name, Box::new(|_, _| Ok(())))
     }
 
-    /// A key that clients send.
+    /// Reads a key that clients send, which must be a single word.
     pub fn key_from_environment(name: &str) -> Result<Option<Self>> {
         Self::checked(name, Box::new(require_one_key))
     }
 
-    /// As [`Self::from_environment`]. The value must pass `check`, now and at each reload.
-    pub fn checked(name: &str, check: Check) -> Result<Option<Self>> {
+    /// Does the same as [`Self::from_environment`], but the value must pass `validate`, now and at each reload.
+    // RENAME: validated_from_environment
+    pub fn checked(name: &str, validate: Validator) -> Result<Option<Self>> {
         if let Some(value) = variable(name) {
             let secret = Self::new(name, &value)?;
-            check(name, &secret.expose())?;
+            validate(name, &secret.expose())?;
             return Ok(Some(secret));
         }
-        let name = format!("{name}_FILE");
-        let Some(path) = variable(&name).map(PathBuf::from) else { return Ok(None) };
-        let secret = Self::from_file(&name, &path)?;
-        check(&name, &secret.expose())?;
+        let file_variable = format!("{name}_FILE");
+        let Some(path) = variable(&file_variable).map(PathBuf::from) else { return Ok(None) };
+        let secret = Self::from_file(&file_variable, &path)?;
+        validate(&file_variable, &secret.expose())?;
         let value = Arc::downgrade(&secret.0);
-        FILES.lock().unwrap().push(SecretFile { variable: name, path, check, value });
+        SECRET_FILES.lock().unwrap().push(SecretFile { variable: file_variable, path, validate, value });
         Ok(Some(secret))
     }
 
+    /// Reads a secret from a file once. Errors call it `label`.
     pub fn from_file(label: &str, path: &Path) -> Result<Self> {
-        let text = read_text(path, label, MAX_BYTES).map_err(|cause| {
+        let text = read_text(path, label, MAX_FILE_BYTES).map_err(|cause| {
             Error::usage(format!("{label}: {cause}"), "name a file that holds the secret")
         })?;
         Self::new(label, &text)
     }
 
+    /// Trims the value, which must be one line of printable ASCII. Errors call it `label`.
     pub fn new(label: &str, value: &str) -> Result<Self> {
         let value = value.trim();
         if value.is_empty() || !value.bytes().all(|byte| byte == b' ' || byte.is_ascii_graphic()) {
@@ -95,20 +101,20 @@ impl Secret {
         Ok(Self(Arc::new(RwLock::new(value.into()))))
     }
 
-    /// The value as it is now. A caller that keeps it misses the next reload.
+    /// Returns the current value. A caller that keeps it misses the next reload.
     pub fn expose(&self) -> String {
         self.0.read().unwrap().clone()
     }
 
-    /// Digests are compared, so that the time taken tells nothing of the length either.
+    /// Compares in constant time. It compares digests, so that the time does not reveal the secret's length either.
     pub fn matches(&self, offered: &str) -> bool {
-        let ours = digest::of_bytes(self.expose().as_bytes());
-        let theirs = digest::of_bytes(offered.as_bytes());
-        ours.as_bytes().ct_eq(theirs.as_bytes()).into()
+        let secret_digest = digest::of_bytes(self.expose().as_bytes());
+        let offered_digest = digest::of_bytes(offered.as_bytes());
+        secret_digest.as_bytes().ct_eq(offered_digest.as_bytes()).into()
     }
 }
 
-/// Other servers take a list here. Splitting would turn a key that happens to hold a comma into weaker ones.
+/// Refuses a list of keys, which other servers accept here. Splitting would turn a key that happens to hold a comma into weaker ones.
 fn require_one_key(name: &str, value: &str) -> Result<()> {
     if value.contains([',', ' ']) {
         return Err(Error::usage(
@@ -120,11 +126,11 @@ fn require_one_key(name: &str, value: &str) -> Result<()> {
 }
 
 impl SecretFile {
-    /// Returns whether the value has changed. After an error it is as before.
+    /// Reads the file again, and returns whether the value has changed. After an error the old value stays.
     fn reload(&self) -> Result<bool> {
         let Some(value) = self.value.upgrade() else { return Ok(false) };
         let new = Secret::from_file(&self.variable, &self.path)?.expose();
-        (self.check)(&self.variable, &new)?;
+        (self.validate)(&self.variable, &new)?;
         let old = std::mem::replace(&mut *value.write().unwrap(), new.clone());
         Ok(old != new)
     }
@@ -132,20 +138,19 @@ impl SecretFile {
 
 /// From now on, SIGHUP makes this process read its secrets' files again.
 pub fn reload_on_sighup() -> Result<()> {
-    let mut hangups = signal(SignalKind::hangup())
-        .map_err(|cause| Error::stall(format!("cannot hear signals: {cause}"), "try again"))?;
+    let mut hangups = signals::subscribe(SignalKind::hangup())?;
     tokio::spawn(async move {
         while hangups.recv().await.is_some() {
             // A file may lie on a slow mount.
-            let _ = tokio::task::spawn_blocking(reload).await;
+            let _ = tokio::task::spawn_blocking(reload_all_files).await;
         }
     });
     Ok(())
 }
 
-fn reload() {
+fn reload_all_files() {
     let mut changed = Vec::new();
-    for file in FILES.lock().unwrap().iter() {
+    for file in SECRET_FILES.lock().unwrap().iter() {
         match file.reload() {
             Ok(true) => changed.push(file.variable.clone()),
             Ok(false) => {}
@@ -156,18 +161,21 @@ fn reload() {
     tracing::info!("read the secrets' files again; changed: {changed}");
 }
 
+// RENAME: is_secret_variable
 pub fn is_one(name: &str) -> bool {
-    ALL.contains(&name)
+    SECRET_VARIABLES.contains(&name)
 }
 
-/// No child inherits a secret.
+/// Removes all secrets from the environment that the command inherits.
+// RENAME: remove_from_environment
 pub fn withhold(command: &mut std::process::Command) {
-    for name in ALL {
+    for name in SECRET_VARIABLES {
         command.env_remove(name).env_remove(format!("{name}_FILE"));
     }
 }
 
-/// An environment variable; an empty one counts as unset.
+/// Reads an environment variable. An empty one counts as unset.
+// RENAME: env_var
 pub fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.trim().is_empty())
 }

@@ -1,4 +1,5 @@
-//! A port's connections. axum's own loop keeps a silent one for ever, until no file can be opened.
+//! Serves the connections of a port. axum's own loop is not used, because it keeps a silent connection open forever,
+//! until the process runs out of file descriptors.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -20,77 +21,108 @@ use hyper_util::service::TowerToHyperService;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-/// After `stop`, returns once the requests under way are answered.
-pub async fn serve(
+/// The time that a client has to send a request's headers, which also limits how long a connection can be idle. It is
+/// longer than proxies keep theirs, so that the proxy closes first.
+pub const HEADER_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// Accepts connections until `stop` is cancelled, and returns once the requests in flight are answered.
+pub async fn serve_connections(
     mut listener: impl Listener,
     router: Router,
     stop: &CancellationToken,
-    head_time: Duration,
+    header_timeout: Duration,
 ) {
-    let router = router.layer(middleware::from_fn(close_unless_read));
-    let (open, mut builder) = (TaskTracker::new(), http1::Builder::new());
-    builder.timer(TokioTimer::new()).header_read_timeout(head_time);
+    let router = router.layer(middleware::from_fn(announce_close_after_unread_body));
+    let mut builder = http1::Builder::new();
+    builder.timer(TokioTimer::new()).header_read_timeout(header_timeout);
+    let connections = TaskTracker::new();
     while let Some((stream, _)) = stop.run_until_cancelled(listener.accept()).await {
         let service = TowerToHyperService::new(router.clone());
-        let (connection, stop) = (builder.serve_connection(TokioIo::new(stream), service), stop.clone());
-        open.spawn(async move {
+        let connection = builder.serve_connection(TokioIo::new(stream), service);
+        let stop = stop.clone();
+        connections.spawn(async move {
             let mut connection = pin!(connection);
-            if stop.run_until_cancelled(connection.as_mut()).await.is_none() {
+            let was_stopped = stop.run_until_cancelled(connection.as_mut()).await.is_none();
+            if was_stopped {
                 connection.as_mut().graceful_shutdown();
-                // A client that leaves is no fault.
+                // An error here only means that the client has left.
                 let _ = connection.await;
             }
         });
     }
     drop(listener);
-    open.close();
-    open.wait().await;
+    connections.close();
+    connections.wait().await;
 }
 
-/// hyper ends the connection after a body that is not read to its end. Untold, a client sends its next request there.
-async fn close_unless_read(request: Request, next: Next) -> Response {
+/// Adds `Connection: close` to the response if the handler did not read the request's body to its end. hyper closes
+/// such a connection, and without the header the client would send its next request on it.
+async fn announce_close_after_unread_body(request: Request, next: Next) -> Response {
     if request.body().is_end_stream() {
         return next.run(request).await;
     }
-    let is_read = Arc::new(AtomicBool::new(false));
-    let at_end = is_read.clone();
-    let end = stream::poll_fn(move |_| {
-        at_end.store(true, Ordering::Relaxed);
-        Poll::Ready(None)
+    let reached_end = Arc::new(AtomicBool::new(false));
+    let end_detector = stream::poll_fn({
+        let reached_end = reached_end.clone();
+        move |_| {
+            reached_end.store(true, Ordering::Relaxed);
+            Poll::Ready(None)
+        }
     });
-    let mut response =
-        next.run(request.map(|body| Body::from_stream(body.into_data_stream().chain(end)))).await;
-    if !is_read.load(Ordering::Relaxed) {
+    let request = request.map(|body| Body::from_stream(body.into_data_stream().chain(end_detector)));
+    let mut response = next.run(request).await;
+    if !reached_end.load(Ordering::Relaxed) {
         response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
     }
     response
 }
 
-#[tokio::test]
-async fn a_client_is_told_of_the_connection_s_end_only_after_an_unread_body() {
-    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let address = listener.local_addr().unwrap();
-    let router = Router::new().route("/read", axum::routing::post(async |body: String| body));
-    tokio::spawn(async move { serve(listener, router, &CancellationToken::new(), super::HEAD_TIME).await });
-    let client = super::client(|builder| super::without_tls(builder).no_proxy()).unwrap();
-    for (path, body, closes) in [("read", "a", false), ("unread", "", false), ("unread", "a", true)] {
-        let reply = client.post(format!("http://{address}/{path}")).body(body).send().await.unwrap();
-        assert_eq!(reply.headers().contains_key(header::CONNECTION), closes, "{path} {body}");
-    }
-}
+#[cfg(test)]
+mod tests {
+    use std::net::SocketAddr;
 
-#[tokio::test]
-async fn a_client_that_sends_no_whole_head_is_dropped_and_a_slow_reply_is_not() {
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
-    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let (address, time) = (listener.local_addr().unwrap(), Duration::from_millis(500));
-    let router = Router::new().fallback(async move || tokio::time::sleep(2 * time).await);
-    tokio::spawn(async move { serve(listener, router, &CancellationToken::new(), time).await });
-    for (sent, is_answered) in [("", false), ("GET / HTTP/1.1\r\n", false), ("GET / HTTP/1.1\r\n\r\n", true)]
-    {
-        let (mut stream, mut reply) = (tokio::net::TcpStream::connect(address).await.unwrap(), String::new());
-        stream.write_all(sent.as_bytes()).await.unwrap();
-        tokio::time::timeout(100 * time, stream.read_to_string(&mut reply)).await.unwrap().unwrap();
-        assert_eq!(reply.starts_with("HTTP/1.1 200"), is_answered, "{reply}");
+    use tokio::net::{TcpListener, TcpStream};
+
+    use super::*;
+    use crate::http::client::{client, without_tls};
+
+    async fn start_server(router: Router, header_timeout: Duration) -> SocketAddr {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap();
+        tokio::spawn(async move {
+            serve_connections(listener, router, &CancellationToken::new(), header_timeout).await
+        });
+        address
+    }
+
+    #[tokio::test]
+    async fn only_an_unread_body_makes_the_response_close_the_connection() {
+        let router = Router::new().route("/read", axum::routing::post(async |body: String| body));
+        let address = start_server(router, HEADER_TIMEOUT).await;
+        let client = client(|builder| without_tls(builder).no_proxy()).unwrap();
+        for (path, body, closes) in [("read", "a", false), ("unread", "", false), ("unread", "a", true)] {
+            let reply = client.post(format!("http://{address}/{path}")).body(body).send().await.unwrap();
+            assert_eq!(reply.headers().contains_key(header::CONNECTION), closes, "{path} {body}");
+        }
+    }
+
+    #[tokio::test]
+    async fn unfinished_headers_time_out_and_a_slow_reply_does_not() {
+        let header_timeout = Duration::from_millis(500);
+        let slow_router = Router::new().fallback(async move || tokio::time::sleep(2 * header_timeout).await);
+        let address = start_server(slow_router, header_timeout).await;
+        for (sent, is_answered) in
+            [("", false), ("GET / HTTP/1.1\r\n", false), ("GET / HTTP/1.1\r\n\r\n", true)]
+        {
+            let mut stream = TcpStream::connect(address).await.unwrap();
+            stream.write_all(sent.as_bytes()).await.unwrap();
+            let mut reply = String::new();
+            tokio::time::timeout(100 * header_timeout, stream.read_to_string(&mut reply))
+                .await
+                .unwrap()
+                .unwrap();
+            assert_eq!(reply.starts_with("HTTP/1.1 200"), is_answered, "{reply}");
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! Who may ask: keys, Host and Origin.
+//! Access control. It checks each request's key and its `Host` and `Origin` headers, and answers CORS preflights.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -10,10 +10,11 @@ use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 
-use super::Rejection;
+use super::rejection::{Rejection, translate_anthropic_errors};
 use crate::error::{Error, Result};
 use crate::secrets::{ADMIN_KEY, API_KEY, Secret, WEBHOOK_SECRET};
 
+// RENAME: AccessOptions
 #[derive(Debug, Clone, Default, clap::Args)]
 pub struct Access {
     /// A further name by which clients reach this server, or * for any
@@ -24,59 +25,68 @@ pub struct Access {
     allow_origin: Vec<String>,
 }
 
+/// The access rules of one server.
+// RENAME: AccessGuard
 pub struct Guard {
     access: Access,
     api_key: Option<Secret>,
     admin_key: Option<Secret>,
-    loopback: bool,
+    /// Whether the server listens only on a loopback address.
+    is_loopback: bool,
+    /// Whether a request that changes something under `/api/` needs the admin key.
     changes_need_admin: bool,
-    /// What `/` answers with to a browser that has no key yet.
-    page: Option<fn() -> Response>,
+    /// The page that `/` shows to a browser that has no key yet.
+    login_page: Option<fn() -> Response>,
 }
 
 impl Guard {
+    /// Reads the keys from the environment. It refuses an address that other machines can reach if no key is set.
     pub fn new(mut access: Access, address: SocketAddr) -> Result<Self> {
         let api_key = Secret::key_from_environment(API_KEY)?;
         let admin_key = Secret::key_from_environment(ADMIN_KEY)?;
-        let loopback = address.ip().to_canonical().is_loopback();
-        if !loopback && api_key.is_none() && admin_key.is_none() {
+        let is_loopback = address.ip().to_canonical().is_loopback();
+        if !is_loopback && api_key.is_none() && admin_key.is_none() {
             return Err(Error::usage(
                 format!("{address} can be reached from other machines, but no key is set"),
                 format!("set {API_KEY}, and {ADMIN_KEY} for changes; or listen on 127.0.0.1"),
             ));
         }
-        if !loopback {
+        if !is_loopback {
             access.allow_host.extend(sysinfo::System::host_name());
         }
-        // A webhook secret means a tunnel, and what comes through it looks like loopback.
+        // A webhook secret suggests a tunnel, and requests through a tunnel seem to come from this machine.
         let changes_need_admin =
-            !loopback || admin_key.is_some() || Secret::from_environment(WEBHOOK_SECRET)?.is_some();
-        Ok(Self { access, api_key, admin_key, loopback, changes_need_admin, page: None })
+            !is_loopback || admin_key.is_some() || Secret::from_environment(WEBHOOK_SECRET)?.is_some();
+        Ok(Self { access, api_key, admin_key, is_loopback, changes_need_admin, login_page: None })
     }
 
-    /// Better heard at the start than when a rollback is needed.
+    /// Whether changes need an admin key that is not set. The operator should learn this at startup, and not when a
+    /// rollback is needed.
     pub fn refuses_all_changes(&self) -> bool {
         self.changes_need_admin && self.admin_key.is_none()
     }
 
-    /// The page holds no data, and asks for the key.
+    /// Sets the page that asks a browser for the key. It is served without a key, so it must hold no data.
+    // RENAME: with_login_page
     pub fn with_page(self, page: fn() -> Response) -> Self {
-        Self { page: Some(page), ..self }
+        Self { login_page: Some(page), ..self }
     }
 
+    /// Puts the checks in front of all routes.
     pub fn protect(self, router: Router) -> Router {
         router
-            .layer(middleware::from_fn_with_state(Arc::new(self), filter))
-            .layer(middleware::from_fn(super::rejection::translate))
+            .layer(middleware::from_fn_with_state(Arc::new(self), check_request))
+            .layer(middleware::from_fn(translate_anthropic_errors))
     }
 
-    /// A page can point a name of its own at this machine, but not an address.
+    /// Guards against DNS rebinding. A web page can point its own domain at this machine, so only listed names pass. It
+    /// cannot do that with an IP address.
     fn check_host(&self, host: &str) -> Result<(), Rejection> {
         let name = host.parse::<Authority>().map(|host| host.host().to_lowercase()).unwrap_or_default();
         let name = name.trim_matches(['[', ']']).trim_end_matches('.');
-        let listed =
+        let is_listed =
             self.access.allow_host.iter().any(|allowed| allowed == "*" || allowed.eq_ignore_ascii_case(name));
-        if listed || name == "localhost" || name.parse::<IpAddr>().is_ok() {
+        if is_listed || name == "localhost" || name.parse::<IpAddr>().is_ok() {
             return Ok(());
         }
         let hint = "if this is a name of the server, start it with --allow-host NAME";
@@ -84,27 +94,26 @@ impl Guard {
     }
 
     fn check_origin(&self, origin: &str, host: &str) -> Result<(), Rejection> {
-        let own = origin.split_once("://").is_some_and(|(_, authority)| authority.eq_ignore_ascii_case(host));
-        let listed =
-            |allowed: &String| allowed == "*" || allowed.trim_end_matches('/').eq_ignore_ascii_case(origin);
-        if own || self.access.allow_origin.iter().any(listed) {
+        let is_same_origin =
+            origin.split_once("://").is_some_and(|(_, authority)| authority.eq_ignore_ascii_case(host));
+        let is_listed = self
+            .access
+            .allow_origin
+            .iter()
+            .any(|allowed| allowed == "*" || allowed.trim_end_matches('/').eq_ignore_ascii_case(origin));
+        if is_same_origin || is_listed {
             return Ok(());
         }
         let hint = "to let that site's pages in, start the server with --allow-origin ORIGIN";
         Err(Rejection::new(StatusCode::FORBIDDEN, format!("the Origin `{origin}` is not allowed")).hint(hint))
     }
 
-    fn check_key(&self, headers: &HeaderMap, changes: bool) -> Result<(), Rejection> {
-        let bearer = text(headers, "authorization").and_then(|value| value.split_once(' '));
-        let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key);
-        let offered = [bearer, text(headers, "x-api-key")];
-        let has = |key: &Option<Secret>| {
-            key.as_ref()
-                .is_some_and(|key| offered.iter().flatten().any(|offered| key.matches(offered.trim())))
-        };
-        let (admin, user) = (has(&self.admin_key), has(&self.api_key));
-        if changes && self.changes_need_admin && !admin {
-            let status = if user { StatusCode::FORBIDDEN } else { StatusCode::UNAUTHORIZED };
+    fn check_key(&self, request: &Request) -> Result<(), Rejection> {
+        let has_admin_key = carries_key(request.headers(), self.admin_key.as_ref());
+        let has_api_key = carries_key(request.headers(), self.api_key.as_ref());
+        let is_change = request.uri().path().starts_with("/api/") && !request.method().is_safe();
+        if is_change && self.changes_need_admin && !has_admin_key {
+            let status = if has_api_key { StatusCode::FORBIDDEN } else { StatusCode::UNAUTHORIZED };
             let hint = match self.admin_key {
                 Some(_) => format!("set {ADMIN_KEY} for this client to the daemon's value"),
                 None => format!(
@@ -113,52 +122,55 @@ impl Guard {
             };
             return Err(Rejection::new(status, "this route needs the admin key").hint(hint));
         }
-        if (self.api_key.is_some() || !self.loopback) && !admin && !user {
+        let needs_key = self.api_key.is_some() || !self.is_loopback;
+        if needs_key && !has_admin_key && !has_api_key {
             let hint = format!("send `Authorization: Bearer KEY`; the CLI takes it from {API_KEY}");
             let rejection = Rejection::new(StatusCode::UNAUTHORIZED, "the API key is missing or wrong");
             return Err(rejection.code("invalid_api_key").hint(hint));
         }
         Ok(())
     }
+
+    /// Answers a request that lacks the right key. A browser that opens `/` gets the login page.
+    fn unauthorized_response(&self, request: &Request, rejection: Rejection) -> Response {
+        if let Some(login_page) = self.login_page
+            && request.uri().path() == "/"
+            && request.method() == Method::GET
+        {
+            return (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, "Bearer")], login_page())
+                .into_response();
+        }
+        rejection.into_response()
+    }
 }
 
-fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
-    headers.get(name).map(|value| value.to_str().unwrap_or_default())
-}
-
-async fn filter(
+/// The middleware that applies a guard.
+async fn check_request(
     State(guard): State<Arc<Guard>>,
     request: Request,
     next: Next,
 ) -> Result<Response, Rejection> {
-    let (headers, path) = (request.headers(), request.uri().path());
-    // A webhook carries its own proof, and comes through a tunnel under any name.
-    if ["/healthz", "/readyz"].contains(&path) || path.starts_with("/hooks/") {
+    // Probes need no key. A webhook has its own signature, and comes through a tunnel under any host name.
+    let path = request.uri().path();
+    if path == "/healthz" || path == "/readyz" || path.starts_with("/hooks/") {
         return Ok(next.run(request).await);
     }
-    let host = text(headers, "host").unwrap_or_default();
+    let headers = request.headers();
+    let host = header_text(headers, "host").unwrap_or_default();
     guard.check_host(host)?;
-    text(headers, "origin").map(|origin| guard.check_origin(origin, host)).transpose()?;
+    if let Some(origin) = header_text(headers, "origin") {
+        guard.check_origin(origin, host)?;
+    }
     let origin = headers.get(header::ORIGIN).cloned();
 
-    // A browser asks this before it sends a key.
-    let mut response = if request.method() == Method::OPTIONS && origin.is_some() {
-        let mut response = StatusCode::NO_CONTENT.into_response();
-        let wanted = headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned();
-        response.headers_mut().extend(wanted.map(|wanted| (header::ACCESS_CONTROL_ALLOW_HEADERS, wanted)));
-        response
-            .headers_mut()
-            .insert(header::ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET, POST"));
-        response
+    // A browser sends its preflight request without the key.
+    let is_preflight = request.method() == Method::OPTIONS && origin.is_some();
+    let mut response = if is_preflight {
+        preflight_response(headers)
     } else {
-        match guard.check_key(headers, path.starts_with("/api/") && !request.method().is_safe()) {
+        match guard.check_key(&request) {
             Ok(()) => next.run(request).await,
-            Err(rejection) => match guard.page.filter(|_| path == "/" && request.method() == Method::GET) {
-                Some(page) => {
-                    (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, "Bearer")], page()).into_response()
-                }
-                None => rejection.into_response(),
-            },
+            Err(rejection) => guard.unauthorized_response(&request, rejection),
         }
     };
     if let Some(origin) = origin {
@@ -166,4 +178,31 @@ async fn filter(
         response.headers_mut().append(header::VARY, HeaderValue::from_static("origin"));
     }
     Ok(response)
+}
+
+fn preflight_response(request_headers: &HeaderMap) -> Response {
+    let mut response = StatusCode::NO_CONTENT.into_response();
+    let headers = response.headers_mut();
+    if let Some(requested) = request_headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS) {
+        headers.insert(header::ACCESS_CONTROL_ALLOW_HEADERS, requested.clone());
+    }
+    headers.insert(header::ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET, POST"));
+    response
+}
+
+/// Whether the key is set, and the request sends it as a bearer token or in `x-api-key`.
+fn carries_key(headers: &HeaderMap, key: Option<&Secret>) -> bool {
+    let Some(key) = key else { return false };
+    let offered_keys = [bearer_token(headers), header_text(headers, "x-api-key")];
+    offered_keys.into_iter().flatten().any(|offered| key.matches(offered.trim()))
+}
+
+fn bearer_token(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, token) = header_text(headers, "authorization")?.split_once(' ')?;
+    if scheme.eq_ignore_ascii_case("bearer") { Some(token) } else { None }
+}
+
+/// Returns a header's value. A value that is not ASCII counts as empty rather than missing, so it is still checked.
+fn header_text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+    headers.get(name).map(|value| value.to_str().unwrap_or_default())
 }

@@ -1,26 +1,48 @@
-//! A stream's parts end anywhere, also within a character.
+//! Reassembles lines from a stream whose chunks may end anywhere, even inside a character.
 
+/// Holds the bytes after the last line feed until more arrive.
+// RENAME: LineBuffer
 #[derive(Default)]
-pub struct Lines(Vec<u8>);
+pub struct Lines {
+    pending: Vec<u8>,
+}
 
 impl Lines {
-    /// Those that this part has made whole.
-    pub fn complete(&mut self, part: &[u8]) -> String {
-        let after = part.iter().rev().position(|byte| *byte == b'\n');
-        self.0.extend_from_slice(part);
-        let whole = after.map_or(0, |after| self.0.len() - after);
-        String::from_utf8_lossy(self.0.drain(..whole).as_slice()).into()
+    /// Adds a chunk, and returns the lines that it completes, with their line feeds.
+    // RENAME: push_chunk
+    pub fn complete(&mut self, chunk: &[u8]) -> String {
+        let chunk_start = self.pending.len();
+        self.pending.extend_from_slice(chunk);
+        let Some(last_line_feed) = chunk.iter().rposition(|byte| *byte == b'\n') else {
+            return String::new();
+        };
+        let complete_lines = self.pending.drain(..=chunk_start + last_line_feed);
+        String::from_utf8_lossy(complete_lines.as_slice()).into()
     }
 
-    /// What no line feed has ended.
+    /// Takes the text after the last line feed, if there is any.
+    // RENAME: take_remainder
     pub fn rest(&mut self) -> Option<String> {
-        (!self.0.is_empty()).then(|| String::from_utf8_lossy(&std::mem::take(&mut self.0)).into())
+        if self.pending.is_empty() {
+            return None;
+        }
+        let remainder = std::mem::take(&mut self.pending);
+        Some(String::from_utf8_lossy(&remainder).into())
     }
 }
 
-#[test]
-fn a_line_waits_for_its_end() {
-    let (mut lines, text) = (Lines::default(), "a\né\nb".as_bytes());
-    assert_eq!([&text[..3], &text[3..4], &text[4..]].map(|part| lines.complete(part)), ["a\n", "", "é\n"]);
-    assert_eq!((lines.rest(), lines.rest()), (Some("b".into()), None));
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_line_is_held_until_its_line_feed_arrives() {
+        let bytes = "a\né\nb".as_bytes();
+        let mut lines = Lines::default();
+        assert_eq!(lines.complete(&bytes[..3]), "a\n");
+        assert_eq!(lines.complete(&bytes[3..4]), "");
+        assert_eq!(lines.complete(&bytes[4..]), "é\n");
+        assert_eq!(lines.rest(), Some("b".into()));
+        assert_eq!(lines.rest(), None);
+    }
 }

@@ -1,4 +1,4 @@
-//! Errors in OpenAI's form, on every route but Anthropic's.
+//! Error responses. They have OpenAI's form on every route except Anthropic's.
 
 use axum::Json;
 use axum::extract::Request;
@@ -12,6 +12,13 @@ use serde_json::{Value, json};
 
 use crate::error::Error;
 
+/// The most names that the hint for an unknown model or job lists.
+const MAX_LISTED_NAMES: usize = 20;
+/// The most bytes of an unknown name that the message quotes.
+const MAX_QUOTED_BYTES: usize = 200;
+const MAX_TRANSLATED_BODY_BYTES: usize = 1 << 20;
+
+/// An HTTP error response, with a status and a JSON body.
 #[derive(Debug)]
 pub struct Rejection {
     status: StatusCode,
@@ -36,35 +43,40 @@ pub struct ErrorDetail {
 
 impl Rejection {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        let kind = match status {
-            StatusCode::UNAUTHORIZED => "authentication_error",
-            StatusCode::FORBIDDEN => "permission_error",
-            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
-            _ if status.is_server_error() => "server_error",
-            _ => "invalid_request_error",
+        let error = ErrorDetail {
+            message: message.into(),
+            kind: openai_error_type(status).into(),
+            param: None,
+            code: None,
+            hint: None,
         };
-        let error =
-            ErrorDetail { message: message.into(), kind: kind.into(), param: None, code: None, hint: None };
         Self { status, body: Box::new(ErrorBody { error }) }
     }
 
+    /// Makes a 400 response.
     pub fn invalid(message: impl Into<String>) -> Self {
         Self::new(StatusCode::BAD_REQUEST, message)
     }
 
+    // RENAME: from_problem
     pub fn problem(status: StatusCode, problem: Problem) -> Self {
         Self::new(status, problem.message).hint(problem.hint)
     }
 
-    /// `what` is "model" or "job".
-    pub fn unknown(what: &str, name: &str, known: &[String]) -> Self {
-        let hint = match (nearest(name, known.iter().map(String::as_str)), known) {
-            (Some(name), _) => format!("did you mean `{name}`?"),
-            (None, []) => "there is none yet; add a spec to the daemon's folder or repository".into(),
-            (None, _) => format!("there are: {}", known[..known.len().min(20)].join(", ")),
+    /// Makes a 404 response for an unknown name, with the known ones in its hint. `noun` is "model" or "job".
+    // RENAME: unknown_name
+    pub fn unknown(noun: &str, name: &str, known_names: &[String]) -> Self {
+        let hint = if let Some(intended_name) = nearest(name, known_names.iter().map(String::as_str)) {
+            format!("did you mean `{intended_name}`?")
+        } else if known_names.is_empty() {
+            "there is none yet; add a spec to the daemon's folder or repository".into()
+        } else {
+            let listed_names = &known_names[..known_names.len().min(MAX_LISTED_NAMES)];
+            format!("there are: {}", listed_names.join(", "))
         };
-        let message = format!("there is no {what} `{}`", &name[..name.floor_char_boundary(200)]);
-        Self::new(StatusCode::NOT_FOUND, message).code(&format!("{what}_not_found")).hint(hint)
+        let quoted_name = &name[..name.floor_char_boundary(MAX_QUOTED_BYTES)];
+        let message = format!("there is no {noun} `{quoted_name}`");
+        Self::new(StatusCode::NOT_FOUND, message).code(&format!("{noun}_not_found")).hint(hint)
     }
 
     pub fn hint(mut self, hint: impl Into<String>) -> Self {
@@ -82,6 +94,8 @@ impl Rejection {
         self
     }
 
+    /// Returns the body in Anthropic's form.
+    // RENAME: anthropic_body
     pub fn for_anthropic(&self) -> Value {
         let kind = match self.status {
             StatusCode::NOT_FOUND => "not_found_error",
@@ -95,11 +109,22 @@ impl Rejection {
         body
     }
 
-    pub fn status(self, status: StatusCode) -> Self {
-        let ErrorDetail { message, param, code, hint, .. } = self.body.error;
-        let mut changed = Self::new(status, message);
-        changed.body.error = ErrorDetail { param, code, hint, ..changed.body.error };
-        changed
+    /// Changes the status, and with it the error's type.
+    // RENAME: with_status
+    pub fn status(mut self, status: StatusCode) -> Self {
+        self.status = status;
+        self.body.error.kind = openai_error_type(status).into();
+        self
+    }
+}
+
+fn openai_error_type(status: StatusCode) -> &'static str {
+    match status {
+        StatusCode::UNAUTHORIZED => "authentication_error",
+        StatusCode::FORBIDDEN => "permission_error",
+        StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+        _ if status.is_server_error() => "server_error",
+        _ => "invalid_request_error",
     }
 }
 
@@ -112,31 +137,34 @@ impl From<Error> for Rejection {
 impl IntoResponse for Rejection {
     fn into_response(self) -> Response {
         let mut response = (self.status, Json(self.body)).into_response();
-        let extra = match self.status {
-            StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, "Bearer")),
-            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
-                Some((header::RETRY_AFTER, "1"))
+        let headers = response.headers_mut();
+        match self.status {
+            StatusCode::UNAUTHORIZED => {
+                headers.insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
             }
-            _ => None,
-        };
-        response.headers_mut().extend(extra.map(|(name, value)| (name, HeaderValue::from_static(value))));
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
+                headers.insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
+            }
+            _ => {}
+        }
         response
     }
 }
 
+// RENAME: is_anthropic_route
 pub fn is_anthropic(path: &str) -> bool {
     path.starts_with("/v1/messages")
 }
 
-/// Gives the errors of Anthropic's routes its form, wherever they arose.
-pub async fn translate(request: Request, next: Next) -> Response {
+/// A middleware that rewrites the errors of Anthropic's routes into Anthropic's form, whichever layer made them.
+pub async fn translate_anthropic_errors(request: Request, next: Next) -> Response {
     let is_anthropic = is_anthropic(request.uri().path());
     let response = next.run(request).await;
     if !is_anthropic || response.status().is_success() {
         return response;
     }
     let (mut parts, body) = response.into_parts();
-    let bytes = axum::body::to_bytes(body, 1 << 20).await.unwrap_or_default();
+    let bytes = axum::body::to_bytes(body, MAX_TRANSLATED_BODY_BYTES).await.unwrap_or_default();
     let Ok(body) = serde_json::from_slice(&bytes) else { return (parts, bytes).into_response() };
     let body = Json(Rejection { status: parts.status, body }.for_anthropic());
     parts.headers.remove(header::CONTENT_LENGTH);

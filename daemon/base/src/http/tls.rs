@@ -1,70 +1,62 @@
-//! TLS on the port. A renewed certificate is taken up without a restart.
+//! The server's TLS certificate, which is loaded again when it is renewed, and the cryptography behind TLS.
 
-use std::io;
-use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use rustls::ServerConfig;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpListener;
-use tokio::task::JoinSet;
 use tokio_rustls::TlsAcceptor;
 
 use crate::error::{Error, Result};
 use crate::host;
 
-const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
-const MAX_HANDSHAKES: usize = 1024;
-
-pub trait Connection: AsyncRead + AsyncWrite + Unpin + Send {}
-impl<T: AsyncRead + AsyncWrite + Unpin + Send> Connection for T {}
-
+/// A certificate chain and its private key, with the files that they came from.
 pub struct Tls {
-    files: [PathBuf; 2],
-    stamps: [Option<String>; 2],
+    certificate_file: PathBuf,
+    key_file: PathBuf,
+    /// The files' stamps at the last attempt to load them.
+    stamps: FileStamps,
     acceptor: TlsAcceptor,
 }
 
-pub struct Listener {
-    pub(super) tcp: TcpListener,
-    pub(super) tls: Option<Tls>,
-    /// Apart from the accepting, so that a silent client holds up no other.
-    pub(super) handshakes: JoinSet<Option<(Box<dyn Connection>, SocketAddr)>>,
+#[derive(PartialEq)]
+struct FileStamps {
+    certificate: Option<String>,
+    key: Option<String>,
+}
+
+impl FileStamps {
+    fn read(certificate_file: &Path, key_file: &Path) -> Self {
+        Self { certificate: host::stamp(certificate_file).ok(), key: host::stamp(key_file).ok() }
+    }
 }
 
 impl Tls {
-    pub fn load(certificate: PathBuf, key: PathBuf) -> Result<Self> {
-        let stamps = [&certificate, &key].map(|file| host::stamp(file).ok());
-        let unusable = |what: &str, cause: &dyn std::fmt::Display| {
-            Error::usage(
-                format!("{what}: {cause}"),
-                "--tls-cert names a PEM file with the chain, and --tls-key one with its key",
-            )
-        };
-        let chain = CertificateDer::pem_file_iter(&certificate).and_then(Iterator::collect);
-        let chain: Vec<_> = chain.map_err(|cause| unusable(&certificate.to_string_lossy(), &cause))?;
-        // The parser's error may quote a line of the key.
-        let secret = PrivateKeyDer::from_pem_file(&key)
-            .map_err(|_| unusable(&key.to_string_lossy(), &"no private key can be read"))?;
-        let config = ServerConfig::builder_with_provider(super::cryptography().into())
-            .with_safe_default_protocol_versions();
-        let config = config.and_then(|config| config.with_no_client_auth().with_single_cert(chain, secret));
-        let config =
-            config.map_err(|cause| unusable("the certificate and the key cannot be used", &cause))?;
-        Ok(Self { files: [certificate, key], stamps, acceptor: Arc::new(config).into() })
+    pub fn load(certificate_file: PathBuf, key_file: PathBuf) -> Result<Self> {
+        let stamps = FileStamps::read(&certificate_file, &key_file);
+        let chain: Vec<_> = CertificateDer::pem_file_iter(&certificate_file)
+            .and_then(Iterator::collect)
+            .map_err(|cause| load_error(certificate_file.display(), cause))?;
+        // The parser's error is not shown, because it may quote a line of the key.
+        let key = PrivateKeyDer::from_pem_file(&key_file)
+            .map_err(|_| load_error(key_file.display(), "no private key can be read"))?;
+        let config = ServerConfig::builder_with_provider(crypto_provider().into())
+            .with_safe_default_protocol_versions()
+            .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key))
+            .map_err(|cause| load_error("the certificate and the key cannot be used", cause))?;
+        Ok(Self { certificate_file, key_file, stamps, acceptor: Arc::new(config).into() })
     }
 
-    fn current(&mut self) -> TlsAcceptor {
-        let stamps = self.files.each_ref().map(|file| host::stamp(file).ok());
-        if std::mem::replace(&mut self.stamps, stamps.clone()) != stamps {
-            let [certificate, key] = self.files.clone();
-            // One of the two may have been replaced so far.
-            match Self::load(certificate, key) {
+    /// Returns the acceptor for a new connection, after loading the files again if they have changed.
+    pub(super) fn current_acceptor(&mut self) -> TlsAcceptor {
+        let stamps = FileStamps::read(&self.certificate_file, &self.key_file);
+        if stamps != self.stamps {
+            self.stamps = stamps;
+            match Self::load(self.certificate_file.clone(), self.key_file.clone()) {
                 Ok(renewed) => *self = renewed,
+                // A renewal may have replaced only one of the two files so far.
                 Err(error) => tracing::warn!("the old certificate stays in use: {error}"),
             }
         }
@@ -72,33 +64,22 @@ impl Tls {
     }
 }
 
-impl axum::serve::Listener for Listener {
-    type Io = Box<dyn Connection>;
-    type Addr = SocketAddr;
+fn load_error(subject: impl Display, cause: impl Display) -> Error {
+    let hint = "--tls-cert names a PEM file with the chain, and --tls-key one with its key";
+    Error::usage(format!("{subject}: {cause}"), hint)
+}
 
-    async fn accept(&mut self) -> (Self::Io, SocketAddr) {
-        loop {
-            let (stream, address) = tokio::select! {
-                accepted = axum::serve::Listener::accept(&mut self.tcp), if self.handshakes.len() < MAX_HANDSHAKES => accepted,
-                Some(shaken) = self.handshakes.join_next() => match shaken {
-                    Ok(Some(connection)) => return connection,
-                    _ => continue,
-                },
-            };
-            // Tokens are sent one by one, and must not wait for each other.
-            let _ = stream.set_nodelay(true);
-            let Some(acceptor) = self.tls.as_mut().map(Tls::current) else {
-                return (Box::new(stream), address);
-            };
-            self.handshakes.spawn(async move {
-                let stream =
-                    tokio::time::timeout(HANDSHAKE_TIME, acceptor.accept(stream)).await.ok()?.ok()?;
-                Some((Box::new(stream) as Self::Io, address))
-            });
-        }
-    }
+#[expect(
+    deprecated,
+    reason = "ring is built for digests anyway; aws-lc would add minutes to the first build"
+)]
+fn crypto_provider() -> rustls::crypto::CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}
 
-    fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.tcp.local_addr()
-    }
+/// Makes ring the default cryptography of rustls in this process.
+// RENAME: install_crypto_provider
+pub fn install_cryptography() {
+    // This fails only if a provider is installed already.
+    let _ = crypto_provider().install_default();
 }

@@ -1,52 +1,67 @@
-//! Who is using an engine or a file of the Hub. The kernel ends a claim however its process ends.
+//! Claims keep garbage collection from deleting an engine or a downloaded file that is in use.
+//!
+//! A claim is a shared lock on a file, so the kernel releases it no matter how its process ends. That file's
+//! modification time records the last use.
 
 use std::fs::File;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
-use super::{State, open_lock};
+use super::files::open_lock;
+use super::folder::State;
 
-/// While any clone lives, `gc` spares what was added.
+/// A set of claims, which are held until the last clone is dropped.
 #[derive(Clone, Default)]
 pub struct Claims(Arc<Mutex<Vec<File>>>);
 
-/// Nobody has a claim, and nobody gets one while this is held.
+/// Proof that an item has no claim. No process can claim it while this value lives.
 pub struct Unclaimed {
-    /// Since the last claim or [`touch`].
+    /// The time since the last claim or [`touch`].
     pub age: Duration,
     _lock: Option<File>,
 }
 
-fn path(state: &State, name: &str) -> PathBuf {
-    state.path().join("claims").join(name)
-}
-
 impl Claims {
-    /// `name` is an engine's id or a file's digest. A full disk must not stop a replica, so this cannot fail.
+    /// Claims an engine by its id, or a file by its digest. A failure is ignored, because a full disk must not stop a
+    /// replica.
     pub async fn add(&self, state: &State, name: &str) {
-        let path = path(state, name);
-        let claim = tokio::task::spawn_blocking(move || {
-            let file = open_lock(&path).ok()?;
-            let _ = file.set_modified(SystemTime::now());
-            file.lock_shared().ok().map(|()| file)
-        });
-        let claim = claim.await.ok().flatten();
-        self.0.lock().unwrap().extend(claim);
+        let path = claim_path(state, name);
+        if let Ok(Some(claim)) = tokio::task::spawn_blocking(move || take_claim(&path)).await {
+            self.0.lock().unwrap().push(claim);
+        }
     }
 }
 
-/// Notes a use, from which retention counts.
-pub fn touch(state: &State, name: &str) {
-    let _ = open_lock(&path(state, name)).map(|file| file.set_modified(SystemTime::now()));
+fn take_claim(path: &Path) -> Option<File> {
+    let file = open_lock(path).ok()?;
+    let _ = file.set_modified(SystemTime::now());
+    file.lock_shared().ok()?;
+    Some(file)
 }
 
+/// Records a use of the item. Retention counts from the last use.
+pub fn touch(state: &State, name: &str) {
+    if let Ok(file) = open_lock(&claim_path(state, name)) {
+        let _ = file.set_modified(SystemTime::now());
+    }
+}
+
+/// Locks an item against new claims, so that it can be deleted. Returns `None` if it has a claim.
+// RENAME: lock_if_unclaimed
 pub fn unclaimed(state: &State, name: &str) -> Option<Unclaimed> {
-    // If the file cannot be made, it was not there to be locked.
-    let Ok(file) = open_lock(&path(state, name)) else {
+    // If the lock file cannot be created, it did not exist, so no process holds it.
+    let Ok(file) = open_lock(&claim_path(state, name)) else {
         return Some(Unclaimed { age: Duration::ZERO, _lock: None });
     };
     file.try_lock().ok()?;
-    let age = file.metadata().and_then(|file| file.modified()).ok().and_then(|at| at.elapsed().ok());
-    Some(Unclaimed { age: age.unwrap_or_default(), _lock: Some(file) })
+    let age = match file.metadata().and_then(|metadata| metadata.modified()) {
+        Ok(last_use) => last_use.elapsed().unwrap_or_default(),
+        Err(_) => Duration::ZERO,
+    };
+    Some(Unclaimed { age, _lock: Some(file) })
+}
+
+fn claim_path(state: &State, name: &str) -> PathBuf {
+    state.path().join("claims").join(name)
 }

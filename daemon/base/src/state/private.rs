@@ -5,38 +5,42 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
-use super::{ASIDE, State};
+use super::files::TEMPORARY_PREFIX;
+use super::folder::State;
 use crate::error::{Class, Error, Result};
 
 /// The permission bits of the group and of all others.
 const SHARED_BITS: u32 = 0o077;
+const WORLD_READABLE_BIT: u32 = 0o004;
 
-/// All that Enginery puts at the top of a state folder.
+/// The folders and the files that Enginery puts at the top of a state folder.
 const FOLDERS: [&str; 8] = ["engines", "cache", "git", "fetched", "staging", "sockets", "claims", "seats"];
 const FILES: [&str; 6] =
     ["enginery.db", "enginery.db-wal", "enginery.db-shm", "replicas.key", "daemon.lock", "ballast"];
 
 impl State {
-    /// Creates the folder if it is missing, and closes it to other users if it is open.
+    /// Creates the folder if it is missing, and removes other users' access to it.
     pub fn make_private(&self) -> Result<()> {
-        // Some commands work without the folder, and the others name the cause at their first write.
+        // Some commands work without the folder, and the others report the cause at their first write.
         if create_folder(self.path()).is_err() {
             return Ok(());
         }
         for name in FOLDERS.into_iter().chain(FILES) {
             close(&self.path().join(name))?;
         }
-        if self.holds_only_own_entries() && close(self.path()).is_ok() {
+        if self.holds_only_enginery_files() && close(self.path()).is_ok() {
             return Ok(());
         }
-        // The folder itself must stay open: it has other uses, or it is a volume that root owns.
+        // The folder itself must keep its mode, because it has other uses or is a volume that root owns. Its
+        // subfolders are created now, so that they are private from the start.
         for name in FOLDERS {
             let _ = create_folder(&self.path().join(name));
         }
         Ok(())
     }
 
-    /// SQLite would follow the umask. It gives its other files the mode of this one.
+    /// Creates the database's file with a private mode, since SQLite would follow the umask. SQLite gives its other
+    /// files the same mode.
     pub fn create_private_database(&self) -> Result<()> {
         let path = self.database();
         match fs::File::options().write(true).create_new(true).mode(0o600).open(&path) {
@@ -45,17 +49,18 @@ impl State {
         }
     }
 
-    fn holds_only_own_entries(&self) -> bool {
+    fn holds_only_enginery_files(&self) -> bool {
         let Ok(entries) = fs::read_dir(self.path()) else { return false };
         entries.flatten().all(|entry| {
             let name = entry.file_name();
             let name = name.to_string_lossy();
-            FOLDERS.contains(&&*name) || FILES.contains(&&*name) || name.starts_with(ASIDE)
+            FOLDERS.contains(&&*name) || FILES.contains(&&*name) || name.starts_with(TEMPORARY_PREFIX)
         })
     }
 }
 
-/// A folder that exists keeps its mode. Missing parents follow the umask, as they may get other uses.
+/// Creates a folder that only its owner can open. A folder that exists keeps its mode. Missing parents
+/// follow the umask, as they may get other uses.
 pub fn create_folder(path: &Path) -> io::Result<()> {
     if let Some(parent) = path.parent() {
         fs::create_dir_all(parent)?;
@@ -63,20 +68,23 @@ pub fn create_folder(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
+/// Creates a temporary folder that only its owner can open.
 pub fn temporary_folder() -> Result<tempfile::TempDir> {
     let folder = tempfile::Builder::new().permissions(Permissions::from_mode(0o700)).tempdir();
     folder.map_err(Error::io(&std::env::temp_dir()))
 }
 
-/// Whether users outside the owner's group are kept from reading it.
+/// Whether the file exists and users outside the owner's group cannot read it.
+// RENAME: is_private
 pub fn is_closed(path: &Path) -> bool {
-    path.metadata().is_ok_and(|found| found.permissions().mode() & 0o004 == 0)
+    path.metadata().is_ok_and(|metadata| metadata.permissions().mode() & WORLD_READABLE_BIT == 0)
 }
 
-/// Takes all permissions from the group and from others. A missing file needs nothing.
+/// Takes all permissions from the group and from others. A missing file is no error.
+// RENAME: restrict_to_owner
 pub fn close(path: &Path) -> Result<()> {
-    let Ok(found) = path.metadata() else { return Ok(()) };
-    let mode = found.permissions().mode();
+    let Ok(metadata) = path.metadata() else { return Ok(()) };
+    let mode = metadata.permissions().mode();
     if mode & SHARED_BITS == 0 {
         return Ok(());
     }
