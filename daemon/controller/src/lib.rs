@@ -1,5 +1,9 @@
-//! Keeps every job true to its spec: sources, the reconciler, SQLite, notifications, routes, metrics and retention.
+//! Keeps every job true to its spec.
+//!
+//! [`source`] reads the specs, [`store`] records them in SQLite, and [`reconcile`] builds, releases and serves what
+//! they ask for. [`routes`] tells the gateway where to send requests, and [`outbox`] notifies the outside world.
 
+mod commit_status;
 pub mod metrics;
 pub mod outbox;
 pub mod reconcile;

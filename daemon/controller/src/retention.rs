@@ -1,4 +1,5 @@
-//! Frees the disk of what no job needs. It needs no write to succeed, so it works on a full disk.
+//! Garbage collection: removes the engines, downloads and caches that no job needs. It needs no write to succeed, so
+//! it works on a full disk.
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
@@ -17,79 +18,89 @@ use serde::{Deserialize, Serialize};
 use crate::store::{BuildState, PinnedSpec, Recorded, Store};
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Collected")]
+// RENAME: GcReport
 pub struct Collected {
-    /// If so, nothing was removed.
+    /// If this is true, the items were only listed.
     pub dry_run: bool,
-    pub removed: Vec<Item>,
+    pub removed: Vec<RemovedItem>,
     pub bytes: u64,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]
-pub struct Item {
-    pub kind: Kind,
+#[schemars(rename = "Item")]
+pub struct RemovedItem {
+    pub kind: ItemKind,
     pub name: String,
     pub bytes: u64,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-pub enum Kind {
+#[schemars(rename = "Kind")]
+pub enum ItemKind {
     Engine,
     /// Weights that Enginery put into the Hub's cache.
     Download,
     Cache,
 }
 
-/// Removes what is not needed and has not been for the time `unused`.
-pub async fn collect(state: &State, store: &Store, unused: Duration, dry_run: bool) -> Result<Collected> {
+/// Removes what is not needed, and has not been for at least `min_age`.
+// RENAME: collect_garbage
+pub async fn collect(state: &State, store: &Store, min_age: Duration, dry_run: bool) -> Result<Collected> {
     let ledger = Ledger::new(state);
-    let (engines, downloads) = (state.engine_names(), ledger.files());
-    let names = || engines.iter().chain(downloads.iter().map(|file| &file.digest));
-    // A claim that ends between the two questions has left a row by then.
-    let before = needed(state, store).await?;
-    let mut free: HashMap<&String, _> = names()
-        .filter(|name| !before.contains(*name))
-        .filter_map(|name| Some((name, unclaimed(state, name)?)))
-        .collect();
-    let needed = needed(state, store).await?;
-    free.retain(|name, found| found.age >= unused && !needed.contains(*name));
-    names().filter(|name| needed.contains(*name)).for_each(|name| claims::touch(state, name));
+    let engines = state.engine_names();
+    let downloads = ledger.files();
+    let names: Vec<&String> = engines.iter().chain(downloads.iter().map(|file| &file.digest)).collect();
 
-    let mut found = Collected { dry_run, ..Collected::default() };
-    for name in engines.iter().filter(|name| free.contains_key(name)) {
+    // The database is asked before and after the claims are, because a build whose claim ends in between has left a
+    // row by the second time.
+    let needed_before = needed_names(state, store).await?;
+    let mut garbage = HashMap::new();
+    for &name in &names {
+        if !needed_before.contains(name)
+            && let Some(guard) = unclaimed(state, name)
+        {
+            garbage.insert(name, guard);
+        }
+    }
+    let needed = needed_names(state, store).await?;
+    garbage.retain(|name, guard| guard.age >= min_age && !needed.contains(*name));
+    // A file's age counts from when it was last needed.
+    for &name in &names {
+        if needed.contains(name) {
+            claims::touch(state, name);
+        }
+    }
+
+    let mut collected = Collected { dry_run, ..Collected::default() };
+    for name in engines.iter().filter(|name| garbage.contains_key(name)) {
         let folder = state.engine(name);
-        found.add(Kind::Engine, name, size(&folder));
+        collected.add(ItemKind::Engine, name, size(&folder));
         if !dry_run {
-            // The manifest goes first, so that what a crash leaves is no engine.
+            // The manifest goes first, so that what a crash leaves behind is not taken for an engine.
             let _ = fs::remove_file(folder.join(MANIFEST));
             tokio::fs::remove_dir_all(&folder).await.map_err(Error::io(&folder))?;
         }
     }
-    for file in downloads.iter().filter(|file| free.contains_key(&file.digest)) {
-        found.add(Kind::Download, &file.label, size(&file.blob));
+    for file in downloads.iter().filter(|file| garbage.contains_key(&file.digest)) {
+        collected.add(ItemKind::Download, &file.label, size(&file.blob));
         if !dry_run {
             ledger.remove(file)?;
         }
     }
-    let results = old_files(&state.cache("reference"), unused, dry_run)
-        .map_err(Error::io(&state.cache("reference")))?;
-    if results > 0 {
-        found.add(Kind::Cache, "reference-results", results);
-    }
-    for (name, bytes) in abandoned(&state.cache("calibration"), unused, dry_run) {
-        found.add(Kind::Cache, &format!("calibration-{name}"), bytes);
-    }
+    collect_caches(state, min_age, &mut collected)?;
     if !dry_run {
-        // What cannot go now goes at the next sweep.
+        // Whatever cannot be removed now is removed by the next sweep.
         let _ = state.sweep();
         state.sweep_asides(downloads.iter().map(|file| file.repo().refs()).collect::<HashSet<_>>());
     }
-    Ok(found)
+    Ok(collected)
 }
 
-/// Of each job: the folders of its release and of what `rollback` and `resume` would release, and the downloads from
-/// which its spec and its release are built.
-async fn needed(state: &State, store: &Store) -> Result<HashSet<String>> {
+/// Returns the ids of the engines, and the digests of the downloads, that some job needs. A job needs its release,
+/// what `rollback` and `resume` would release, and the downloads that its spec and its release are built from.
+async fn needed_names(state: &State, store: &Store) -> Result<HashSet<String>> {
     let mut needed = HashSet::new();
     for Recorded { job, build, release, .. } in store.all_recorded().await? {
         let mut reports = Vec::new();
@@ -109,45 +120,66 @@ async fn needed(state: &State, store: &Store) -> Result<HashSet<String>> {
     Ok(needed)
 }
 
-/// Returns their size. A build reads such a file whole, and computes it again if it is gone.
-fn old_files(folder: &Path, age: Duration, dry_run: bool) -> io::Result<u64> {
+fn collect_caches(state: &State, min_age: Duration, collected: &mut Collected) -> Result<()> {
+    let references = state.cache("reference");
+    let bytes = remove_old_files(&references, min_age, collected.dry_run).map_err(Error::io(&references))?;
+    if bytes > 0 {
+        collected.add(ItemKind::Cache, "reference-results", bytes);
+    }
+    // These folders hold sensitivity analyses, and the work of calibrations that were cut off.
+    for entry in entries_of(&state.cache("calibration")) {
+        if let Some(bytes) = remove_abandoned_folder(&entry.path(), min_age, collected.dry_run) {
+            let name = format!("calibration-{}", entry.file_name().to_string_lossy());
+            collected.add(ItemKind::Cache, &name, bytes);
+        }
+    }
+    Ok(())
+}
+
+/// Returns the entries that can be read. A missing folder has none.
+fn entries_of(folder: &Path) -> impl Iterator<Item = fs::DirEntry> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten()
+}
+
+/// Removes a folder's old files, and returns their size. This needs no lock, because a build reads such a file whole,
+/// and computes it again if it is gone.
+fn remove_old_files(folder: &Path, min_age: Duration, dry_run: bool) -> io::Result<u64> {
     let mut bytes = 0;
-    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-        let Ok(file) = entry.metadata() else { continue };
-        if file.modified()?.elapsed().is_ok_and(|old| old >= age)
-            && (dry_run || fs::remove_file(entry.path()).is_ok())
-        {
-            bytes += file.len();
+    for entry in entries_of(folder) {
+        let Ok(metadata) = entry.metadata() else { continue };
+        let is_old = metadata.modified()?.elapsed().is_ok_and(|age| age >= min_age);
+        if is_old && (dry_run || fs::remove_file(entry.path()).is_ok()) {
+            bytes += metadata.len();
         }
     }
     Ok(bytes)
 }
 
-/// Surveys, and the work of calibrations that were cut off, that no build has touched for this long.
-fn abandoned(parent: &Path, age: Duration, dry_run: bool) -> Vec<(String, u64)> {
-    let folders = fs::read_dir(parent).into_iter().flatten().flatten().filter_map(|entry| {
-        let _lock = fs::File::open(entry.path()).ok().filter(|folder| folder.try_lock().is_ok())?;
-        let mut files = walkdir::WalkDir::new(entry.path()).into_iter().flatten();
-        let is_old = files.all(|file| {
-            file.metadata()
-                .ok()
-                .and_then(|file| file.modified().ok()?.elapsed().ok())
-                .is_some_and(|old| old >= age)
-        });
-        let found = (entry.file_name().to_string_lossy().into(), size(&entry.path()));
-        (is_old && (dry_run || fs::remove_dir_all(entry.path()).is_ok())).then_some(found)
-    });
-    folders.collect()
+/// Removes a folder that no build has locked, and in which all files are old. Returns its size if so.
+fn remove_abandoned_folder(folder: &Path, min_age: Duration, dry_run: bool) -> Option<u64> {
+    let lock = fs::File::open(folder).ok()?;
+    lock.try_lock().ok()?;
+    for entry in walkdir::WalkDir::new(folder).into_iter().flatten() {
+        let age = entry.metadata().ok()?.modified().ok()?.elapsed().ok()?;
+        if age < min_age {
+            return None;
+        }
+    }
+    let bytes = size(folder);
+    if !dry_run {
+        fs::remove_dir_all(folder).ok()?;
+    }
+    Some(bytes)
 }
 
 impl Collected {
-    fn add(&mut self, kind: Kind, name: &str, bytes: u64) {
-        self.removed.push(Item { kind, name: name.into(), bytes });
+    fn add(&mut self, kind: ItemKind, name: &str, bytes: u64) {
+        self.removed.push(RemovedItem { kind, name: name.into(), bytes });
         self.bytes += bytes;
     }
 }
 
-impl fmt::Display for Kind {
+impl fmt::Display for ItemKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&format!("{self:?}").to_lowercase())
     }

@@ -1,19 +1,20 @@
-//! Commit statuses, as each git host takes them.
+//! Posts commit statuses in the form that each git host takes.
 
 use enginery_base::error::{Error, Result};
 use enginery_base::secrets::{GIT_TOKEN, Secret};
 use reqwest::header::HeaderValue;
 use reqwest::{Client, RequestBuilder, Url};
-use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::Identity;
-use crate::source::git::Address;
+use super::identity::Identity;
+use crate::commit_status::{CommitState, CommitStatus};
+use crate::source::git::{Address, WebLocation};
 
-/// GitHub's limit; the others allow more.
-const DESCRIPTION_CHARACTERS: usize = 140;
+/// This is GitHub's limit. The other hosts allow more.
+const MAX_DESCRIPTION_CHARACTERS: usize = 140;
 
 #[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum)]
+// RENAME: GitHost
 pub enum Host {
     Github,
     Gitlab,
@@ -22,27 +23,10 @@ pub enum Host {
     Off,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct CommitStatus {
-    pub commit: String,
-    /// `None` for the commit as a whole.
-    pub job: Option<String>,
-    pub outcome: Outcome,
-    pub description: String,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Outcome {
-    Pending,
-    Success,
-    Failure,
-    Cancelled,
-}
-
+/// The commit status API of one repository.
 pub struct Forge {
     host: Host,
-    /// Up to the commit.
+    /// The endpoint, which lacks only the commit at its end.
     url: Url,
     token: Secret,
     /// The branch or tag that is followed, if one is named.
@@ -50,58 +34,37 @@ pub struct Forge {
 }
 
 impl Forge {
-    /// Unless it is `named`, the host is known only by the names of the public ones.
+    /// Returns `None` if no statuses are to be posted. `named_host` and `api_root` are the user's options. Without
+    /// `named_host`, only the public hosts are recognized.
     pub fn new(
         address: &Address,
         reference: &str,
-        named: Option<Host>,
-        api: Option<Url>,
+        named_host: Option<Host>,
+        api_root: Option<Url>,
     ) -> Result<Option<Self>> {
-        let (web, path) = address.web();
-        let public = match web.as_deref() {
-            Some("https://github.com") => Some(Host::Github),
-            Some("https://gitlab.com") => Some(Host::Gitlab),
-            Some("https://codeberg.org" | "https://gitea.com") => Some(Host::Gitea),
-            _ => None,
-        };
-        let (host, token) = match (named.or(public), address.token.clone()) {
-            (Some(Host::Off) | None, _) if api.is_some() => {
+        let host = named_host.or(public_host(&address.web_location())).unwrap_or(Host::Off);
+        if host == Host::Off {
+            if api_root.is_some() {
                 return Err(Error::usage(
                     "--git-api has no effect without commit statuses",
                     "name the kind of host with --commit-status",
                 ));
             }
-            (Some(Host::Off) | None, _) => return Ok(None),
-            (_, None) if named.is_none() && api.is_none() => return Ok(None),
-            (_, None) => {
+            return Ok(None);
+        }
+        let Some(token) = address.token.clone() else {
+            if named_host.is_some() || api_root.is_some() {
                 return Err(Error::usage("commit statuses need a token", format!("set {GIT_TOKEN}")));
             }
-            (Some(host), Some(token)) => (host, token),
+            return Ok(None);
         };
-        let unknown = || {
+        let url = statuses_url(host, &address.web_location(), api_root).ok_or_else(|| {
             Error::usage(
                 format!("{} does not tell where the host's API is", address.url),
                 "name it with --git-api",
             )
-        };
-        // Only GitLab has groups within groups. Elsewhere, more parts are the folder that the host is under.
-        let (under, repo) = path.split_at(if host == Host::Gitlab {
-            0
-        } else {
-            path.len().checked_sub(2).ok_or_else(unknown)?
-        });
-        let usual = web.map(|web| match host {
-            Host::Github if public.is_some() => "https://api.github.com".into(),
-            Host::Github => format!("{web}/api/v3"),
-            Host::Gitlab => format!("{web}/api/v4"),
-            _ => [&[web], under, &["api/v1".into()]].concat().join("/"),
-        });
-        let mut url = api.or_else(|| usual?.parse().ok()).ok_or_else(unknown)?;
-        let project = match host {
-            Host::Gitlab => vec!["projects".into(), repo.join("/")],
-            _ => [&["repos".into()], repo].concat(),
-        };
-        url.path_segments_mut().map_err(|()| unknown())?.pop_if_empty().extend(project).push("statuses");
+        })?;
+        // This strips `refs/heads/` or `refs/tags/`.
         let followed = reference.splitn(3, '/').nth(2).map(Into::into);
         Ok(Some(Self { host, url, token, followed }))
     }
@@ -113,24 +76,26 @@ impl Forge {
         identity: &Identity,
     ) -> RequestBuilder {
         let state = match (status.outcome, self.host) {
-            (Outcome::Pending, _) => "pending",
-            (Outcome::Success, _) => "success",
-            (Outcome::Failure, Host::Gitlab) => "failed",
-            (Outcome::Failure, _) => "failure",
-            (Outcome::Cancelled, Host::Gitlab) => "canceled",
-            (Outcome::Cancelled, _) => "error",
+            (CommitState::Pending, _) => "pending",
+            (CommitState::Success, _) => "success",
+            (CommitState::Failure, Host::Gitlab) => "failed",
+            (CommitState::Failure, _) => "failure",
+            (CommitState::Cancelled, Host::Gitlab) => "canceled",
+            (CommitState::Cancelled, _) => "error",
         };
-        let context: Vec<&str> = [Some("enginery"), identity.name.as_deref(), status.job.as_deref()]
-            .into_iter()
-            .flatten()
-            .collect();
-        let mut body = json!({ "state": state, "context": context.join("/"), "description": shortened(&status.description) });
-        identity.page(status.job.as_deref()).into_iter().for_each(|page| body["target_url"] = page.into());
-        // Or GitLab takes the commit's newest pipeline, which may be another branch's.
+        let mut context = vec!["enginery"];
+        context.extend(identity.name.as_deref());
+        context.extend(status.job.as_deref());
+        let description = fit_description(&status.description);
+        let mut body = json!({ "state": state, "context": context.join("/"), "description": description });
+        if let Some(page) = identity.page_url(status.job.as_deref()) {
+            body["target_url"] = page.into();
+        }
+        // Without `ref`, GitLab takes the commit's newest pipeline, which may be another branch's.
         if let (Host::Gitlab, Some(followed)) = (self.host, &self.followed) {
             body["ref"] = followed.as_str().into();
         }
-        let (name, scheme) = match self.host {
+        let (header, scheme) = match self.host {
             Host::Gitlab => ("private-token", ""),
             Host::Gitea => ("authorization", "token "),
             _ => ("authorization", "Bearer "),
@@ -138,18 +103,55 @@ impl Forge {
         let mut token =
             HeaderValue::try_from(format!("{scheme}{}", self.token.expose())).expect("a secret is printable");
         token.set_sensitive(true);
-        client.post(format!("{}/{}", self.url, status.commit)).header(name, token).json(&body)
+        client.post(format!("{}/{}", self.url, status.commit)).header(header, token).json(&body)
     }
 }
 
-/// GitHub also refuses characters of four bytes.
-fn shortened(text: &str) -> String {
+fn public_host(location: &WebLocation) -> Option<Host> {
+    match location.origin.as_deref() {
+        Some("https://github.com") => Some(Host::Github),
+        Some("https://gitlab.com") => Some(Host::Gitlab),
+        Some("https://codeberg.org" | "https://gitea.com") => Some(Host::Gitea),
+        _ => None,
+    }
+}
+
+/// Returns the endpoint for a repository's statuses, or `None` if its location does not tell.
+fn statuses_url(host: Host, location: &WebLocation, api_root: Option<Url>) -> Option<Url> {
+    // Only GitLab has nested groups. Elsewhere, the segments before `owner/repo` are the folder that the host is under.
+    let prefix_length = if host == Host::Gitlab { 0 } else { location.path.len().checked_sub(2)? };
+    let (prefix, repo) = location.path.split_at(prefix_length);
+    let mut url = match api_root {
+        Some(url) => url,
+        None => default_api_root(host, location, prefix)?,
+    };
+    let project = match host {
+        Host::Gitlab => vec!["projects".into(), repo.join("/")],
+        _ => [&["repos".into()], repo].concat(),
+    };
+    url.path_segments_mut().ok()?.pop_if_empty().extend(project).push("statuses");
+    Some(url)
+}
+
+fn default_api_root(host: Host, location: &WebLocation, prefix: &[String]) -> Option<Url> {
+    let origin = location.origin.clone()?;
+    let root = match host {
+        Host::Github if public_host(location).is_some() => "https://api.github.com".into(),
+        Host::Github => format!("{origin}/api/v3"),
+        Host::Gitlab => format!("{origin}/api/v4"),
+        _ => [&[origin], prefix, &["api/v1".into()]].concat().join("/"),
+    };
+    root.parse().ok()
+}
+
+/// Cuts a description to GitHub's limit, and blanks out control characters and those of four bytes, which it refuses.
+fn fit_description(text: &str) -> String {
     let text: Vec<char> =
         text.chars().map(|c| if c.is_control() || c.len_utf8() > 3 { ' ' } else { c }).collect();
-    match text.get(DESCRIPTION_CHARACTERS) {
-        None => text.into_iter().collect(),
-        Some(_) => text[..DESCRIPTION_CHARACTERS - 1].iter().chain(&['…']).collect(),
+    if text.len() <= MAX_DESCRIPTION_CHARACTERS {
+        return text.into_iter().collect();
     }
+    text[..MAX_DESCRIPTION_CHARACTERS - 1].iter().chain(&['…']).collect()
 }
 
 #[cfg(test)]

@@ -1,105 +1,99 @@
-//! What the daemon tells others: webhooks, Slack messages and commit statuses. This writes the
-//! letters; they wait in SQLite until a courier has delivered them.
+//! Composes the daemon's notifications: webhooks, Slack messages and commit statuses.
+//!
+//! The caller queues them in SQLite, where they stay until their target's dispatcher has delivered them.
 
-mod address;
-mod courier;
+mod dispatcher;
 mod forge;
+mod identity;
+mod secret_url;
+mod target;
 
 use std::sync::Arc;
 
 use enginery_artifact::Report;
 use enginery_base::clock::{now, rfc3339};
 use enginery_base::error::{Error, Result};
-use enginery_base::http;
 use enginery_base::secrets::{NOTIFY_SECRET, NOTIFY_URL, SLACK_URL, Secret};
-use reqwest::Url;
 use serde_json::{Value, json};
-use tokio::sync::Notify;
 
-use self::address::Address;
-pub use self::forge::{CommitStatus, Forge, Host, Outcome};
-use crate::reconcile::JobStatus;
-use crate::store::{Cause, Letter, Provenance, Release, Store};
+use self::dispatcher::Dispatcher;
+pub use self::forge::{Forge, Host};
+pub use self::identity::Identity;
+use self::secret_url::SecretUrl;
+use self::target::{Target, TargetKind};
+use crate::commit_status::CommitStatus;
+use crate::store::{Cause, OutboxMessage, Provenance, Release, Store};
 
-/// How a daemon names itself.
-#[derive(Clone)]
-pub struct Identity {
-    pub name: Option<String>,
-    /// Of its status page.
-    pub url: Option<Url>,
-}
+const MAX_SLACK_CHARACTERS: usize = 2000;
 
 pub struct Outbox {
     identity: Identity,
     targets: Vec<Arc<Target>>,
 }
 
-struct Target {
-    /// Letters go by it, so those that wait follow a corrected address.
-    name: String,
-    kind: Kind,
-    client: reqwest::Client,
-    wake: Notify,
-}
-
-enum Kind {
-    Webhook(Address, Secret),
-    Slack(Address),
-    Statuses(Box<Forge>, Identity),
+/// What a notification says about a job that has failed.
+pub(crate) struct JobFailure<'a> {
+    pub job: &'a str,
+    pub error: Option<&'a str>,
+    pub hint: Option<&'a str>,
+    /// The git commit that the spec is from.
+    pub commit: Option<&'a str>,
+    /// The model that the spec names.
+    pub model: Option<&'a str>,
+    /// The id of the engine that stays released.
+    pub release: Option<&'a str>,
 }
 
 impl Outbox {
-    /// Addresses come from the environment, as whoever has one can post to it.
+    /// The URLs of webhooks and of Slack come from the environment, because whoever has one can post to it.
     pub fn new(identity: Identity, forge: Option<Forge>) -> Result<Self> {
-        let numbered =
-            |name: &str, at: usize| if at == 0 { name.into() } else { format!("{name}-{}", at + 1) };
-        let mut kinds = Vec::new();
-        for (at, url) in Address::all_in(NOTIFY_URL)?.into_iter().enumerate() {
-            let unsigned = || {
-                Error::usage(
-                    format!("{NOTIFY_URL} is set, but nothing to sign with"),
-                    format!("set {NOTIFY_SECRET}"),
-                )
+        let mut targets = Vec::new();
+        for (index, url) in SecretUrl::from_environment(NOTIFY_URL)?.into_iter().enumerate() {
+            let Some(signing_secret) = Secret::from_environment(NOTIFY_SECRET)? else {
+                let message = format!("{NOTIFY_URL} is set, but nothing to sign with");
+                return Err(Error::usage(message, format!("set {NOTIFY_SECRET}")));
             };
-            let secret = Secret::from_environment(NOTIFY_SECRET)?.ok_or_else(unsigned)?;
-            kinds.push((numbered("webhook", at), Kind::Webhook(url, secret)));
+            targets.push(Target::new(
+                numbered_name("webhook", index),
+                TargetKind::Webhook { url, signing_secret },
+            )?);
         }
-        kinds.extend(
-            Address::all_in(SLACK_URL)?
-                .into_iter()
-                .enumerate()
-                .map(|(at, url)| (numbered("slack", at), Kind::Slack(url))),
-        );
-        kinds.extend(
-            forge.map(|forge| ("commit-status".into(), Kind::Statuses(forge.into(), identity.clone()))),
-        );
-        let targets = kinds.into_iter().map(|(name, kind)| {
-            let client = http::client(|builder| {
-                builder
-                    .redirect(reqwest::redirect::Policy::custom(courier::redirect))
-                    .timeout(courier::ANSWER_TIME)
-            })?;
-            Ok(Arc::new(Target { name, kind, client, wake: Notify::new() }))
-        });
-        Ok(Self { targets: targets.collect::<Result<_>>()?, identity })
+        for (index, url) in SecretUrl::from_environment(SLACK_URL)?.into_iter().enumerate() {
+            targets.push(Target::new(numbered_name("slack", index), TargetKind::Slack(url))?);
+        }
+        if let Some(forge) = forge {
+            let kind = TargetKind::CommitStatuses(forge.into(), identity.clone());
+            targets.push(Target::new("commit-status".into(), kind)?);
+        }
+        Ok(Self { identity, targets: targets.into_iter().map(Arc::new).collect() })
     }
 
+    /// Whether there is nobody to notify.
     pub fn is_off(&self) -> bool {
         self.targets.is_empty()
     }
 
-    /// One for each target, so that one that is down holds up no other.
-    pub fn couriers(&self, store: &Store) -> Vec<impl Future<Output = ()> + use<>> {
-        self.targets.iter().map(|target| courier::run(target.clone(), store.clone())).collect()
+    /// Returns a task for each target, so that a target that is down holds up no other.
+    pub fn dispatchers(&self, store: &Store) -> Vec<impl Future<Output = ()> + use<>> {
+        self.targets.iter().map(|target| Dispatcher::new(target.clone(), store.clone()).run()).collect()
     }
 
+    /// Makes the dispatchers look for new messages.
     pub fn wake(&self) {
-        self.targets.iter().for_each(|target| target.wake.notify_one());
+        for target in &self.targets {
+            target.wake.notify_one();
+        }
     }
 
-    pub fn release(&self, job: &str, release: &Release, provenance: &Provenance) -> Vec<Letter> {
-        let (report, found) = (&release.report, &release.report.verdict.figures);
-        let did = match provenance.cause {
+    pub fn release_messages(
+        &self,
+        job: &str,
+        release: &Release,
+        provenance: &Provenance,
+    ) -> Vec<OutboxMessage> {
+        let report = &release.report;
+        let figures = &report.verdict.figures;
+        let verb = match provenance.cause {
             Cause::Spec => "released",
             Cause::Rollback => "was rolled back to",
             Cause::Fallback if provenance.reason.is_some() => "could not serve its release, and fell back to",
@@ -107,81 +101,88 @@ impl Outbox {
         };
         let fields = json!({
             "engine": report.engine, "cause": provenance.cause, "commit": provenance.commit, "model": report.model,
-            "revision": report.commit, "kl_mean": found.kl_mean, "top1": found.top1, "bytes": report.bytes,
+            "revision": report.commit, "kl_mean": figures.kl_mean, "top1": figures.top1, "bytes": report.bytes,
         });
-        self.event("release", job, &format!("{did} {}", figures(report)), fields)
+        self.event_messages("release", job, &format!("{verb} {}", summarize_report(report)), fields)
     }
 
-    pub fn failure(&self, job: &JobStatus, commit: Option<&str>) -> Vec<Letter> {
-        let stays = job
-            .release
-            .as_ref()
-            .map_or("It has no release".into(), |engine| format!("Its release is {engine}"));
-        let text = format!("failed: {}\n{stays}.", job.error.as_deref().unwrap_or_default());
-        let model = job.spec_model.as_ref().or(job.model.as_ref());
-        let fields = json!({ "error": job.error, "hint": job.hint, "commit": commit, "model": model, "release": job.release });
-        self.event("failure", &job.name, &text, fields)
+    pub(crate) fn failure_messages(&self, failure: &JobFailure) -> Vec<OutboxMessage> {
+        let JobFailure { job, error, hint, commit, model, release } = *failure;
+        let about_release = match release {
+            Some(engine) => format!("Its release is {engine}"),
+            None => "It has no release".into(),
+        };
+        let text = format!("failed: {}\n{about_release}.", error.unwrap_or_default());
+        let fields =
+            json!({ "error": error, "hint": hint, "commit": commit, "model": model, "release": release });
+        self.event_messages("failure", job, &text, fields)
     }
 
-    pub fn status(&self, status: &CommitStatus) -> Vec<Letter> {
+    pub(crate) fn status_messages(&self, status: &CommitStatus) -> Vec<OutboxMessage> {
+        // Only the statuses of one job on one commit must arrive in order.
         let stream = format!("{} {}", status.commit, status.job.as_deref().unwrap_or_default());
-        self.letters(&stream, |kind| matches!(kind, Kind::Statuses(..)).then(|| json!(status)))
+        let targets = self.targets.iter().filter(|target| target.takes_commit_statuses());
+        targets.map(|target| message_for(target, &stream, &json!(status))).collect()
     }
 
-    fn event(&self, event: &str, job: &str, text: &str, fields: Value) -> Vec<Letter> {
-        let on = self.identity.name.as_ref().map(|name| format!(" on {name}")).unwrap_or_default();
-        let (text, page) = (format!("{job}{on} {text}"), self.identity.page(Some(job)));
-        let mut body = json!({
+    /// Returns a message for each webhook and each Slack URL. A webhook's body also gets the object `fields`.
+    fn event_messages(&self, event: &str, job: &str, text: &str, fields: Value) -> Vec<OutboxMessage> {
+        let on_daemon =
+            self.identity.name.as_ref().map(|name| format!(" on {name}")).unwrap_or_default();
+        let text = format!("{job}{on_daemon} {text}");
+        let page = self.identity.page_url(Some(job));
+        let mut webhook_body = json!({
             "id": format!("msg_{:032x}", rand::random::<u128>()), "event": event, "at": rfc3339(now()),
             "daemon": self.identity.name, "job": job, "url": page, "text": text,
         });
-        fields.as_object().into_iter().flatten().for_each(|(key, value)| body[key] = value.clone());
-        // Or a spec's text could mention a whole channel.
-        let escaped = text
-            .chars()
-            .take(2000)
-            .collect::<String>()
-            .replace('&', "&amp;")
-            .replace('<', "&lt;")
-            .replace('>', "&gt;");
-        let slack = json!({ "text": escaped.replace('@', "@\u{200b}") + &page.map(|page| format!("\n{page}")).unwrap_or_default() });
-        self.letters("", |kind| match kind {
-            Kind::Webhook(..) => Some(body.clone()),
-            Kind::Slack(_) => Some(slack.clone()),
-            Kind::Statuses(..) => None,
-        })
-    }
+        for (key, value) in fields.as_object().into_iter().flatten() {
+            webhook_body[key] = value.clone();
+        }
+        let mut slack_text = escape_for_slack(&text);
+        if let Some(page) = &page {
+            slack_text += &format!("\n{page}");
+        }
+        let slack_body = json!({ "text": slack_text });
 
-    fn letters(&self, stream: &str, body: impl Fn(&Kind) -> Option<Value>) -> Vec<Letter> {
-        let letter = |target: &Arc<Target>| {
-            Some(Letter {
-                target: target.name.clone(),
-                stream: stream.into(),
-                body: body(&target.kind)?.to_string(),
-            })
-        };
-        self.targets.iter().filter_map(letter).collect()
+        // All events share one stream, so they arrive in order.
+        let mut messages = Vec::new();
+        for target in &self.targets {
+            match target.kind {
+                TargetKind::Webhook { .. } => messages.push(message_for(target, "", &webhook_body)),
+                TargetKind::Slack(_) => messages.push(message_for(target, "", &slack_body)),
+                TargetKind::CommitStatuses(..) => {}
+            }
+        }
+        messages
     }
 }
 
-impl Identity {
-    fn page(&self, job: Option<&str>) -> Option<String> {
-        let mut url = self.url.clone()?;
-        url.set_fragment(job.map(|job| format!("/jobs/{job}")).as_deref());
-        Some(url.into())
-    }
+/// Names the targets of one kind `slack`, `slack-2`, `slack-3` and so on.
+fn numbered_name(kind: &str, index: usize) -> String {
+    if index == 0 { kind.into() } else { format!("{kind}-{}", index + 1) }
 }
 
-/// A report in one line.
-pub fn figures(report: &Report) -> String {
-    let (found, eval) = (&report.verdict.figures, report.verdict.eval.as_ref());
+fn message_for(target: &Target, stream: &str, body: &Value) -> OutboxMessage {
+    OutboxMessage { target: target.name.clone(), stream: stream.into(), body: body.to_string() }
+}
+
+/// Shortens and escapes a text. Unescaped, words from a spec could mention a whole channel.
+fn escape_for_slack(text: &str) -> String {
+    let shortened: String = text.chars().take(MAX_SLACK_CHARACTERS).collect();
+    shortened.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('@', "@\u{200b}")
+}
+
+/// Returns a report's main figures in one line.
+pub(crate) fn summarize_report(report: &Report) -> String {
+    let figures = &report.verdict.figures;
+    let eval = report.verdict.eval.as_ref();
     let parts = [
         Some(format!("engine {}", report.engine)),
         Some(format!("{} in {}", bytesize::ByteSize(report.bytes), report.precision.weights)),
-        found.kl_mean.map(|kl| format!("KL {kl:.4}")),
-        found.top1.map(|top1| format!("top-1 {:.1}%", 100.0 * top1)),
+        figures.kl_mean.map(|kl| format!("KL {kl:.4}")),
+        figures.top1.map(|top1| format!("top-1 {:.1}%", 100.0 * top1)),
         eval.map(|eval| format!("eval {:.3}", eval.score)),
-        found.tokens_per_second.map(|rate| format!("{rate:.0} tokens/s")),
+        figures.tokens_per_second.map(|rate| format!("{rate:.0} tokens/s")),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }

@@ -1,143 +1,251 @@
-//! What others are told of a job. It follows from what is observed and from what was told before,
-//! so a restart loses nothing and repeats nothing.
+//! Queues failure notifications and commit statuses.
+//!
+//! What is sent follows from what is observed and from what was announced before, so a restart loses nothing and
+//! repeats nothing.
+
+use std::sync::Arc;
 
 use enginery_base::error::Result;
+use enginery_executor::JobId;
 use enginery_model::{Problem, digest};
 
-use super::decide::Observed;
-use super::{Daemon, JobStatus, Phase, SourceStatus};
-use crate::outbox::{CommitStatus, Outcome, figures};
-use crate::store::Told;
+use super::observer::Observer;
+use super::phase::Phase;
+use super::policy::Observed;
+use super::source_state::SourceStatus;
+use super::status::JobStatus;
+use crate::commit_status::{CommitState, CommitStatus};
+use crate::outbox::{JobFailure, Outbox, summarize_report};
+use crate::store::{Announced, OutboxMessage, Store};
 
-impl Daemon {
-    pub(super) async fn announce(&self, seen: &Observed) -> Result<()> {
+#[derive(Clone)]
+pub struct Announcer {
+    pub store: Store,
+    pub outbox: Arc<Outbox>,
+}
+
+/// A commit that the source has just moved to.
+pub struct NewCommit<'a> {
+    pub commit: &'a str,
+    /// The source's status, now that the commit has been read.
+    pub source: &'a SourceStatus,
+    /// The commit that was waiting for `enginery confirm` until now.
+    pub previously_unconfirmed: Option<&'a str>,
+    /// The problems that belong to no job.
+    pub problems: &'a [Problem],
+    /// Whether any job will post a status of its own on the commit.
+    pub has_job_statuses: bool,
+}
+
+impl Announcer {
+    /// Announces what has changed about the job since its last announcement.
+    pub async fn announce_job(&self, observed: &Observed) -> Result<()> {
         if self.outbox.is_off() {
             return Ok(());
         }
-        let (job, before) = (JobStatus::new(seen, None, &[]), seen.job.told.clone().unwrap_or_default());
-        let is_removed = seen.job.removed_at.is_some() || seen.job.leaving;
-        let (mut told, mut letters): (Told, _) = (before.clone(), Vec::new());
-        match job.phase {
-            Phase::Failed if !is_removed => told.failure = Some(digest::of_value(&(&seen.goal, &job.error))),
-            Phase::Ready | Phase::Built | Phase::Exported => told.failure = None,
-            _ => {}
+        let job = &observed.job;
+        let status = JobStatus::new(observed, None, &[]);
+        let is_removed = job.removed_at.is_some() || job.leaving;
+        let before = job.announced.clone().unwrap_or_default();
+        let mut announced = before.clone();
+        let mut messages = Vec::new();
+
+        if status.phase == Phase::Failed && !is_removed {
+            announced.failure = Some(digest::of_value(&(&observed.goal, &status.error)));
+        } else if status.phase.is_success() {
+            announced.failure = None;
         }
-        if told.failure.is_some() && told.failure != before.failure {
-            letters.extend(self.outbox.failure(&job, seen.job.spec_commit.as_deref()));
+        if announced.failure.is_some() && announced.failure != before.failure {
+            messages.extend(self.outbox.failure_messages(&JobFailure {
+                job: &status.name,
+                error: status.error.as_deref(),
+                hint: status.hint.as_deref(),
+                commit: job.spec_commit.as_deref(),
+                model: status.spec_model.as_deref().or(status.model.as_deref()),
+                release: status.release.as_deref(),
+            }));
         }
 
-        let (spec, head) = (&seen.job.spec_commit, seen.job.head.as_ref().filter(|_| !is_removed));
-        let news = head.filter(|_| spec.is_some()).map(|head| status(head, &job, seen));
-        letters.extend(
-            update(&mut told, spec.as_ref(), news).iter().flat_map(|status| self.outbox.status(status)),
-        );
-        if told != before {
-            self.store.tell(Some((seen.job.id, &told)), &letters).await?;
+        let current = match &job.head {
+            Some(head) if !is_removed && job.spec_commit.is_some() => {
+                Some(commit_status(head, &status, observed))
+            }
+            _ => None,
+        };
+        messages.extend(self.messages_for(&statuses_to_post(
+            &mut announced,
+            job.spec_commit.as_ref(),
+            current,
+        )));
+
+        if announced != before {
+            self.store.record_announcement(job.id, &announced, &messages).await?;
             self.outbox.wake();
         }
         Ok(())
     }
 
-    /// Has the jobs that are not as their specs ask say so on a new commit. False if there is none.
-    pub(super) async fn wake_unsettled(self: &std::sync::Arc<Self>) -> Result<bool> {
-        let mut found = false;
-        for recorded in if self.outbox.is_off() { Vec::new() } else { self.store.all_recorded().await? } {
-            let seen = self.look_at(recorded);
-            let outcome = status("", &JobStatus::new(&seen, None, &[]), &seen).outcome;
-            if outcome != Outcome::Success && !seen.job.leaving {
-                self.wake(seen.job.id);
-                found = true;
+    /// Returns the jobs that are not as their specs ask. Each of them must say so on every new commit.
+    pub async fn unsettled_jobs(&self, observer: &Observer) -> Result<Vec<JobId>> {
+        let mut jobs = Vec::new();
+        if self.outbox.is_off() {
+            return Ok(jobs);
+        }
+        for recorded in self.store.all_recorded().await? {
+            let observed = observer.observe_rows(recorded);
+            let status = JobStatus::new(&observed, None, &[]);
+            if commit_status("", &status, &observed).outcome != CommitState::Success && !observed.job.leaving
+            {
+                jobs.push(observed.job.id);
             }
         }
-        Ok(found)
+        Ok(jobs)
     }
 
-    /// The status of a commit as a whole. Beside those of its jobs it is posted only if something is
-    /// wrong: a success that came first would let the commit pass before its builds have begun.
-    pub(super) async fn announce_commit(
-        &self,
-        commit: &str,
-        source: &SourceStatus,
-        problems: &[Problem],
-        changes_jobs: bool,
-        was_unconfirmed: Option<&str>,
-    ) {
-        let whole = |commit: &str, outcome, description| CommitStatus {
-            commit: commit.into(),
-            job: None,
-            outcome,
-            description,
+    /// Posts the status of a commit as a whole. If jobs post theirs, it is posted only when something is wrong,
+    /// because an early success would let the commit pass before its builds have begun.
+    pub async fn announce_commit(&self, new: NewCommit<'_>) {
+        let commit = new.commit;
+        let mut statuses = Vec::new();
+        let mut post = |commit: &str, outcome, description: &str| {
+            statuses.push(CommitStatus {
+                commit: commit.into(),
+                job: None,
+                outcome,
+                description: description.into(),
+            });
         };
-        let status = match problems.first() {
-            Some(problem) if source.unconfirmed.is_some() => {
-                Some((Outcome::Pending, problem.message.clone()))
-            }
-            _ if was_unconfirmed == Some(commit) => Some((Outcome::Success, "confirmed".into())),
-            Some(problem) => Some((Outcome::Failure, problem.message.clone())),
-            None => (!changes_jobs).then(|| (Outcome::Success, "nothing to build".into())),
-        };
-        let passed_over = was_unconfirmed.filter(|old| *old != commit);
-        let passed_over =
-            passed_over.map(|old| whole(old, Outcome::Cancelled, format!("outdated by {commit:.12}")));
-        let all = passed_over
-            .into_iter()
-            .chain(status.map(|(outcome, description)| whole(commit, outcome, description)));
-        let letters: Vec<_> = all.flat_map(|status| self.outbox.status(&status)).collect();
-        if !letters.is_empty() {
-            self.store.tell(None, &letters).await.unwrap_or_else(|error| tracing::warn!("{error}"));
-            self.outbox.wake();
+        if let Some(skipped) = new.previously_unconfirmed
+            && skipped != commit
+        {
+            post(skipped, CommitState::Cancelled, &format!("outdated by {commit:.12}"));
         }
+        match new.problems.first() {
+            Some(problem) if new.source.unconfirmed.is_some() => {
+                post(commit, CommitState::Pending, &problem.message)
+            }
+            _ if new.previously_unconfirmed == Some(commit) => {
+                post(commit, CommitState::Success, "confirmed")
+            }
+            Some(problem) => post(commit, CommitState::Failure, &problem.message),
+            None if !new.has_job_statuses => post(commit, CommitState::Success, "nothing to build"),
+            None => {}
+        }
+        let messages = self.messages_for(&statuses);
+        if messages.is_empty() {
+            return;
+        }
+        if let Err(error) = self.store.queue_messages(&messages).await {
+            tracing::warn!("{error}");
+        }
+        self.outbox.wake();
+    }
+
+    fn messages_for(&self, statuses: &[CommitStatus]) -> Vec<OutboxMessage> {
+        statuses.iter().flat_map(|status| self.outbox.status_messages(status)).collect()
     }
 }
 
-/// Returns what to post. A job that is not as its spec asks says so on every new commit, or the next
-/// one would pass for good.
-fn update(told: &mut Told, spec: Option<&String>, news: Option<CommitStatus>) -> Vec<CommitStatus> {
-    let old = told.status.clone();
-    let is_same_spec = news.is_some() && told.spec.as_ref() == spec;
-    if let Some((old, news)) = old.as_ref().zip(news.as_ref()).filter(|_| is_same_spec) {
-        // A replica that restarts, or a newer model upstream, reopens no commit.
-        let is_settled = match old.outcome {
-            Outcome::Success => matches!(news.outcome, Outcome::Success | Outcome::Pending),
-            _ => old.commit == news.commit && news.outcome == Outcome::Pending,
-        };
-        if is_settled || old == news {
-            return Vec::new();
-        }
+/// Returns the statuses to post for a job, and notes them in `announced`. `current` is the job's status on the newest
+/// commit, or `None` if its spec is gone.
+///
+/// A job that is not as its spec asks says so on every new commit. Otherwise that commit would pass for good.
+fn statuses_to_post(
+    announced: &mut Announced,
+    spec_commit: Option<&String>,
+    current: Option<CommitStatus>,
+) -> Vec<CommitStatus> {
+    let is_same_spec = announced.spec.as_ref() == spec_commit;
+    if is_same_spec
+        && let (Some(previous), Some(current)) = (&announced.status, &current)
+        && is_redundant(previous, current)
+    {
+        return Vec::new();
     }
     let mut posts = Vec::new();
-    let head = news.as_ref().map(|news| &news.commit);
-    if let Some(old) = old.filter(|old| old.outcome == Outcome::Pending) {
-        told.open.retain(|commit| Some(commit) != head);
-        told.open.extend((Some(&old.commit) != head).then(|| old.commit.clone()));
-        let end = match &news {
-            Some(news) if is_same_spec => Some(news.clone()).filter(|news| news.outcome != Outcome::Pending),
-            _ => {
-                let description =
-                    head.map_or("the spec is gone".into(), |head| format!("outdated by {head:.12}"));
-                Some(CommitStatus { outcome: Outcome::Cancelled, description, ..old })
-            }
+    if let Some(previous) = announced.status.take()
+        && previous.outcome == CommitState::Pending
+    {
+        // All pending commits but the newest stay open until there is a final status to give them.
+        let head = current.as_ref().map(|current| &current.commit);
+        announced.open.retain(|commit| Some(commit) != head);
+        if Some(&previous.commit) != head {
+            announced.open.push(previous.commit.clone());
+        }
+        let cancelled =
+            |description| CommitStatus { outcome: CommitState::Cancelled, description, ..previous };
+        let for_open_commits = match &current {
+            Some(current) if is_same_spec => current.clone(),
+            Some(current) => cancelled(format!("outdated by {:.12}", current.commit)),
+            None => cancelled("the spec is gone".into()),
         };
-        if let Some(end) = end {
-            posts.extend(told.open.drain(..).map(|commit| CommitStatus { commit, ..end.clone() }));
+        if for_open_commits.outcome != CommitState::Pending {
+            for commit in announced.open.drain(..) {
+                posts.push(CommitStatus { commit, ..for_open_commits.clone() });
+            }
         }
     }
-    posts.extend(news.clone());
-    (told.status, told.spec) = (news, spec.cloned());
+    posts.extend(current.clone());
+    announced.status = current;
+    announced.spec = spec_commit.cloned();
     posts
 }
 
-fn status(commit: &str, job: &JobStatus, seen: &Observed) -> CommitStatus {
-    let (outcome, description) = match (job.phase, &seen.release) {
-        (Phase::Ready | Phase::Built | Phase::Exported, Some(release)) => {
-            (Outcome::Success, format!("{}: {}", job.phase, figures(&release.report)))
+/// Whether `current` need not be posted after `previous`, which was about the same spec. A replica that restarts, or a
+/// newer model upstream, must not turn a finished commit back to pending.
+fn is_redundant(previous: &CommitStatus, current: &CommitStatus) -> bool {
+    let stays_finished = match previous.outcome {
+        CommitState::Success => matches!(current.outcome, CommitState::Success | CommitState::Pending),
+        _ => previous.commit == current.commit && current.outcome == CommitState::Pending,
+    };
+    stays_finished || previous == current
+}
+
+fn commit_status(commit: &str, job: &JobStatus, observed: &Observed) -> CommitStatus {
+    let (outcome, description) = match (job.phase, &observed.release) {
+        (phase, Some(release)) if phase.is_success() => {
+            (CommitState::Success, format!("{phase}: {}", summarize_report(&release.report)))
         }
-        (Phase::Failed, _) => (Outcome::Failure, job.error.clone().unwrap_or_default()),
-        (Phase::Suspended, _) if seen.job.settings.as_ref().is_some_and(|settings| settings.suspend) => {
-            (Outcome::Success, "suspended, as the spec asks".into())
+        (Phase::Failed, _) => (CommitState::Failure, job.error.clone().unwrap_or_default()),
+        (Phase::Suspended, _) if observed.job.is_suspended_by_spec() => {
+            (CommitState::Success, "suspended, as the spec asks".into())
         }
-        (Phase::Suspended, _) => (Outcome::Cancelled, job.hold.clone().unwrap_or_default()),
-        _ => (Outcome::Pending, "building".into()),
+        (Phase::Suspended, _) => (CommitState::Cancelled, job.hold.clone().unwrap_or_default()),
+        _ => (CommitState::Pending, "building".into()),
     };
     CommitStatus { commit: commit.into(), job: Some(job.name.clone()), outcome, description }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::commit_status::CommitState::{Cancelled, Pending, Success};
+
+    /// Returns what is posted when a job whose spec is from the commit `spec` has this state on the commit `head`.
+    fn post(
+        announced: &mut Announced,
+        spec: &str,
+        head: &str,
+        outcome: CommitState,
+    ) -> Vec<(String, CommitState)> {
+        let current = CommitStatus { commit: head.into(), job: None, outcome, description: String::new() };
+        let posts = statuses_to_post(announced, Some(&spec.into()), Some(current));
+        posts.into_iter().map(|status| (status.commit, status.outcome)).collect()
+    }
+
+    #[test]
+    fn all_commits_that_waited_for_a_build_get_its_result_and_stay_finished() {
+        let announced = &mut Announced::default();
+        assert_eq!(post(announced, "a", "a", Pending), [("a".into(), Pending)]);
+        assert_eq!(post(announced, "a", "b", Pending), [("b".into(), Pending)]);
+        assert_eq!(post(announced, "a", "b", Success), [("a".into(), Success), ("b".into(), Success)]);
+        assert_eq!(post(announced, "a", "b", Pending), []);
+    }
+
+    #[test]
+    fn an_edit_cancels_the_commits_that_were_pending() {
+        let announced = &mut Announced::default();
+        post(announced, "a", "a", Pending);
+        assert_eq!(post(announced, "b", "b", Pending), [("a".into(), Cancelled), ("b".into(), Pending)]);
+    }
 }

@@ -1,4 +1,4 @@
-//! Makes room for a replica within the memory budget.
+//! Admits replicas into the memory budget, and unloads other jobs to make room for them.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -6,121 +6,165 @@ use std::time::{Duration, Instant};
 use bytesize::ByteSize;
 use enginery_base::error::{Class, Error, Result};
 use enginery_executor::JobId;
-use enginery_executor::supervisor::Lease;
+use enginery_executor::supervisor::{Budget, Lease};
 
-use super::Daemon;
+use crate::routes::Routes;
+use crate::store::Store;
 
-/// For replies under way to end. Requests wait a little longer than this.
-const PATIENCE: Duration = Duration::from_secs(100);
-const PAUSE: Duration = Duration::from_millis(10);
+/// How long a start waits for replies in flight to release memory. Requests wait a little longer than this.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(100);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
-/// A replica that has a route.
+pub struct MemoryAdmission {
+    budget: Arc<Budget>,
+    routes: Arc<Routes>,
+    store: Store,
+    /// Starts are admitted one at a time and in order, so that none starves.
+    queue: tokio::sync::Mutex<()>,
+}
+
+/// A job with live replicas on its route.
 #[derive(Clone, Copy)]
-struct Resident {
+struct LoadedJob {
     job: JobId,
     bytes: u64,
-    pinned: bool,
+    is_pinned: bool,
     idle_for: Duration,
-    /// It was loaded for requests that are yet to reach it.
-    awaited: bool,
+    /// Whether it was loaded for requests that have not reached it yet.
+    is_awaited: bool,
 }
 
 #[derive(Debug, PartialEq)]
-enum Move {
-    /// Replicas that are draining or starting are all that is in the way.
+enum Eviction {
+    /// Nothing is to be unloaded now. The memory is held by replicas that are draining, starting or awaited.
     Wait,
     Unload(JobId),
-    /// Pinned jobs hold this much.
-    Refuse(u64),
+    /// The replica cannot fit, even if every job that is not pinned is unloaded.
+    Impossible {
+        pinned_bytes: u64,
+    },
 }
 
-/// Others go first, the least recently used of them; the job's own replica only if that is not enough.
-fn choose(job: JobId, bytes: u64, total: u64, residents: &[Resident]) -> Move {
-    let held = |by: &dyn Fn(&Resident) -> bool| {
-        residents.iter().filter(|one| by(one)).map(|one| one.bytes).sum::<u64>()
-    };
-    let (pinned, own) = (held(&|one| one.pinned && one.job != job), held(&|one| one.job == job));
-    if pinned + bytes > total {
-        Move::Refuse(pinned)
-    } else if held(&|_| true) + bytes <= total {
-        Move::Wait
-    } else if pinned + own + bytes > total {
-        Move::Unload(job)
-    } else {
-        let others = residents.iter().filter(|one| !one.pinned && !one.awaited && one.job != job);
-        others.max_by_key(|one| one.idle_for).map_or(Move::Wait, |one| Move::Unload(one.job))
+impl MemoryAdmission {
+    pub fn new(budget: Arc<Budget>, routes: Arc<Routes>, store: Store) -> Self {
+        Self { budget, routes, store, queue: Default::default() }
     }
-}
 
-impl Daemon {
-    /// Callers take turns, so that none starves.
-    pub(super) async fn make_room(&self, job: JobId, name: &str, bytes: u64) -> Result<Lease> {
-        let (_turn, total, start) = (self.admission.lock().await, self.budget.total, Instant::now());
-        let short = |cause: String, hint: &str| {
-            let message = format!(
-                "a replica needs {} of the memory budget of {}{cause}",
-                ByteSize(bytes),
-                ByteSize(total)
-            );
-            Error::new(Class::Wait, message, hint)
-        };
+    /// Leases `bytes` for the replicas of the job with this id and name, and unloads jobs if it has to.
+    pub async fn acquire(&self, job: JobId, name: &str, bytes: u64) -> Result<Lease> {
+        let _queue_head = self.queue.lock().await;
+        let started = Instant::now();
         let mut draining = Vec::new();
-        while start.elapsed() < PATIENCE {
+        while started.elapsed() < DRAIN_TIMEOUT {
             if let Some(lease) = self.budget.lease(bytes) {
                 return Ok(lease);
             }
-            match choose(job, bytes, total, &self.residents()) {
-                Move::Wait => tokio::time::sleep(PAUSE).await,
-                Move::Refuse(pinned) => {
-                    let cause = if bytes > total {
-                        String::new()
-                    } else {
-                        format!(", and pinned jobs hold {}", ByteSize(pinned))
-                    };
-                    return Err(short(
-                        cause,
-                        "raise --memory, unpin a job, or lower `target.batch_size` or `target.sequence_length`",
-                    ));
-                }
-                Move::Unload(other) => {
-                    let Some(route) = self.routes.get(other) else { continue };
-                    draining.extend(route.live().map(|replica| (other, Arc::downgrade(replica))));
-                    let unloaded = route.name.clone();
+            match choose_eviction(job, bytes, self.budget.total, &self.loaded_jobs()) {
+                Eviction::Wait => tokio::time::sleep(POLL_INTERVAL).await,
+                Eviction::Impossible { pinned_bytes } => return Err(self.does_not_fit(bytes, pinned_bytes)),
+                Eviction::Unload(evicted) => {
+                    let Some(route) = self.routes.get(evicted) else { continue };
+                    if let Some(pool) = route.live() {
+                        draining.push((evicted, Arc::downgrade(pool)));
+                    }
+                    let evicted_name = route.name.clone();
+                    // The route would keep the replicas alive.
                     drop(route);
-                    self.routes.unload(other);
-                    let why = match other == job {
-                        true => "the memory budget cannot hold both releases: the old one stops first, and requests wait for the new one".into(),
-                        false => format!("unloaded to make room for `{name}`; the next request loads it"),
+                    self.routes.unload(evicted);
+                    let line = if evicted == job {
+                        "the memory budget cannot hold both releases: the old one stops first, and requests wait for the new one".into()
+                    } else {
+                        format!("unloaded to make room for `{name}`; the next request loads it")
                     };
-                    self.log(other, &unloaded, None, &why).await;
+                    self.store.log(evicted, &evicted_name, None, &line).await;
                 }
             }
         }
-        // The requests that have queued up meanwhile are answered after all.
-        for (job, replica) in draining {
-            replica.upgrade().into_iter().for_each(|replica| self.routes.reload(job, replica));
+        // Replicas that still run go back on their routes, to answer the requests that have queued up meanwhile.
+        for (evicted, pool) in draining {
+            if let Some(pool) = pool.upgrade() {
+                self.routes.undo_unload(evicted, pool);
+            }
         }
-        Err(short(", and replies under way still hold it".into(), "raise --memory; it is tried again"))
+        Err(self.shortage(
+            bytes,
+            ", and replies under way still hold it",
+            "raise --memory; it is tried again",
+        ))
     }
 
-    /// Whether unloading others could make room.
-    pub(super) fn could_fit(&self, job: JobId, bytes: u64) -> bool {
+    /// Whether the budget has this many bytes free.
+    pub fn fits_now(&self, bytes: u64) -> bool {
         self.budget.used().saturating_add(bytes) <= self.budget.total
-            || !matches!(choose(job, bytes, self.budget.total, &self.residents()), Move::Refuse(_))
     }
 
-    fn residents(&self) -> Vec<Resident> {
-        let residents = self.routes.all().into_iter().filter_map(|route| {
-            let (bytes, demand) = (route.live()?.bytes(), &route.demand);
-            Some(Resident {
+    /// Whether the job's replicas fit, at least after other jobs are unloaded.
+    pub fn could_fit(&self, job: JobId, bytes: u64) -> bool {
+        if self.fits_now(bytes) {
+            return true;
+        }
+        let eviction = choose_eviction(job, bytes, self.budget.total, &self.loaded_jobs());
+        !matches!(eviction, Eviction::Impossible { .. })
+    }
+
+    fn loaded_jobs(&self) -> Vec<LoadedJob> {
+        let mut loaded = Vec::new();
+        for route in self.routes.all() {
+            let Some(pool) = route.live() else { continue };
+            loaded.push(LoadedJob {
                 job: route.job,
-                bytes,
-                pinned: route.is_pinned(),
-                idle_for: demand.idle_for(),
-                awaited: demand.waiting() > 0,
-            })
-        });
-        residents.collect()
+                bytes: pool.bytes(),
+                is_pinned: route.release.is_pinned(),
+                idle_for: route.demand.idle_for(),
+                is_awaited: route.demand.waiting() > 0,
+            });
+        }
+        loaded
+    }
+
+    fn does_not_fit(&self, bytes: u64, pinned_bytes: u64) -> Error {
+        let hint = "raise --memory, unpin a job, or lower `target.batch_size` or `target.sequence_length`";
+        if bytes > self.budget.total {
+            self.shortage(bytes, "", hint)
+        } else {
+            self.shortage(bytes, &format!(", and pinned jobs hold {}", ByteSize(pinned_bytes)), hint)
+        }
+    }
+
+    fn shortage(&self, bytes: u64, detail: &str, hint: &str) -> Error {
+        let total = ByteSize(self.budget.total);
+        let message = format!("a replica needs {} of the memory budget of {total}{detail}", ByteSize(bytes));
+        Error::new(Class::Wait, message, hint)
+    }
+}
+
+/// Chooses whom to unload so that `job` gets `bytes`. The least recently used other job goes first. The job's own
+/// replicas go only if unloading all others would not be enough.
+fn choose_eviction(job: JobId, bytes: u64, budget: u64, loaded: &[LoadedJob]) -> Eviction {
+    let mut own_bytes = 0;
+    let mut pinned_bytes = 0;
+    let mut loaded_bytes = 0;
+    for entry in loaded {
+        loaded_bytes += entry.bytes;
+        if entry.job == job {
+            own_bytes += entry.bytes;
+        } else if entry.is_pinned {
+            pinned_bytes += entry.bytes;
+        }
+    }
+    if pinned_bytes + bytes > budget {
+        return Eviction::Impossible { pinned_bytes };
+    }
+    if loaded_bytes + bytes <= budget {
+        return Eviction::Wait;
+    }
+    if pinned_bytes + own_bytes + bytes > budget {
+        return Eviction::Unload(job);
+    }
+    let evictable = loaded.iter().filter(|entry| !entry.is_pinned && !entry.is_awaited && entry.job != job);
+    match evictable.max_by_key(|entry| entry.idle_for) {
+        Some(entry) => Eviction::Unload(entry.job),
+        None => Eviction::Wait,
     }
 }
 
@@ -128,30 +172,36 @@ impl Daemon {
 mod tests {
     use super::*;
 
-    fn resident(job: JobId, idle_seconds: u64) -> Resident {
-        Resident {
+    fn loaded(job: JobId, idle_seconds: u64) -> LoadedJob {
+        LoadedJob {
             job,
             bytes: 10,
-            pinned: false,
+            is_pinned: false,
             idle_for: Duration::from_secs(idle_seconds),
-            awaited: false,
+            is_awaited: false,
         }
     }
 
     #[test]
     fn the_least_recently_used_goes_unless_it_is_pinned_or_awaited() {
-        let (old, new) = (resident(1, 60), resident(2, 5));
-        assert_eq!(choose(9, 10, 20, &[new, old]), Move::Unload(1));
-        assert_eq!(choose(9, 10, 20, &[new, Resident { pinned: true, ..old }]), Move::Unload(2));
-        assert_eq!(choose(9, 10, 10, &[Resident { awaited: true, ..old }]), Move::Wait);
-        assert_eq!(choose(9, 10, 20, &[new]), Move::Wait);
+        let old = loaded(1, 60);
+        let new = loaded(2, 5);
+        assert_eq!(choose_eviction(9, 10, 20, &[new, old]), Eviction::Unload(1));
+        assert_eq!(
+            choose_eviction(9, 10, 20, &[new, LoadedJob { is_pinned: true, ..old }]),
+            Eviction::Unload(2)
+        );
+        assert_eq!(choose_eviction(9, 10, 10, &[LoadedJob { is_awaited: true, ..old }]), Eviction::Wait);
+        assert_eq!(choose_eviction(9, 10, 20, &[new]), Eviction::Wait);
     }
 
     #[test]
     fn a_job_gives_up_its_own_replica_last_and_nobody_goes_in_vain() {
-        let (own, other) = (resident(9, 60), resident(2, 5));
-        assert_eq!(choose(9, 10, 20, &[own, other]), Move::Unload(2));
-        assert_eq!(choose(9, 15, 20, &[own, other]), Move::Unload(9));
-        assert_eq!(choose(9, 15, 20, &[own, Resident { pinned: true, ..other }]), Move::Refuse(10));
+        let own = loaded(9, 60);
+        let other = loaded(2, 5);
+        assert_eq!(choose_eviction(9, 10, 20, &[own, other]), Eviction::Unload(2));
+        assert_eq!(choose_eviction(9, 15, 20, &[own, other]), Eviction::Unload(9));
+        let pinned = LoadedJob { is_pinned: true, ..other };
+        assert_eq!(choose_eviction(9, 15, 20, &[own, pinned]), Eviction::Impossible { pinned_bytes: 10 });
     }
 }

@@ -1,41 +1,63 @@
-//! What is done from time to time, and for no job in particular.
+//! Periodic housekeeping that belongs to no job: the disk's ballast, deleted engines, and garbage collection.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytesize::ByteSize;
+use enginery_base::state::State;
 
-use super::Daemon;
+use super::registry::JobRegistry;
 use crate::retention;
+use crate::store::Store;
 
-const PAUSE: Duration = Duration::from_secs(60);
-const BETWEEN_COLLECTIONS: Duration = Duration::from_secs(3600);
+const CHECK_INTERVAL: Duration = Duration::from_secs(60);
+const MIN_COLLECTION_INTERVAL: Duration = Duration::from_secs(1);
+const MAX_COLLECTION_INTERVAL: Duration = Duration::from_secs(3600);
 
-pub async fn keep_up(daemon: Arc<Daemon>, retain: Duration) {
-    let between = (retain / 2).clamp(Duration::from_secs(1), BETWEEN_COLLECTIONS);
-    let state = &daemon.builder.state;
-    let (mut engines, mut collected) = (state.engine_names(), Instant::now());
-    loop {
-        tokio::time::sleep(PAUSE.min(between)).await;
-        state.trim_ballast();
-        // No event tells of an engine that was deleted by hand.
-        let before = std::mem::replace(&mut engines, state.engine_names());
-        if !before.is_subset(&engines) {
-            daemon.wake_all().await.unwrap_or_else(|error| tracing::warn!("{error}"));
+pub struct Upkeep {
+    pub store: Store,
+    pub state: State,
+    pub registry: Arc<JobRegistry>,
+    /// How long engines and downloads that no job needs are kept.
+    pub retain: Duration,
+}
+
+impl Upkeep {
+    /// Never returns.
+    pub async fn run(self) {
+        let collection_interval = (self.retain / 2).clamp(MIN_COLLECTION_INTERVAL, MAX_COLLECTION_INTERVAL);
+        let mut engines = self.state.engine_names();
+        let mut collected_at = Instant::now();
+        loop {
+            tokio::time::sleep(CHECK_INTERVAL.min(collection_interval)).await;
+            self.state.trim_ballast();
+            // An engine that is deleted by hand raises no event, so the jobs must be woken to notice it.
+            let previous_engines = std::mem::replace(&mut engines, self.state.engine_names());
+            if !previous_engines.is_subset(&engines)
+                && let Err(error) = self.registry.wake_all().await
+            {
+                tracing::warn!("{error}");
+            }
+            if collected_at.elapsed() >= collection_interval {
+                collected_at = Instant::now();
+                self.collect_garbage().await;
+            }
         }
-        if collected.elapsed() >= between {
-            collected = Instant::now();
-            match retention::collect(state, &daemon.store, retain, false).await {
-                Ok(found) => found.removed.iter().for_each(|item| {
+    }
+
+    async fn collect_garbage(&self) {
+        match retention::collect(&self.state, &self.store, self.retain, false).await {
+            Ok(collected) => {
+                for item in collected.removed {
                     tracing::info!(
                         "removed the {} {} ({}), which nothing has needed for a while",
                         item.kind,
                         item.name,
                         ByteSize(item.bytes)
                     );
-                }),
-                Err(error) => tracing::warn!("{error}"),
+                }
             }
+            Err(error) => tracing::warn!("{error}"),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Looks for newer commits of the jobs' models on the Hub, after a webhook or as `model.follow` asks.
+//! Checks the Hub for newer commits of the jobs' models, after a webhook or as often as `model.follow` asks.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,108 +8,132 @@ use enginery_base::clock::now;
 use enginery_base::engine_files::{MANIFEST, published_folder};
 use enginery_base::error::{Class, Result};
 use enginery_build::checkpoint;
+use enginery_hub::Hub;
 use enginery_model::files::Wanted;
 use enginery_spec::Origin;
 use futures_util::future::join_all;
+use tokio::sync::Notify;
 
-use super::Daemon;
-use crate::store::{BuildState, Look};
+use super::registry::JobRegistry;
+use crate::store::{BuildState, CheckResult, Store, UpstreamCheck};
 
-const AFTER_FAILURE_MILLISECONDS: i64 = 60_000;
-const RESCAN: Duration = Duration::from_secs(60);
+/// A check that failed is repeated after this long.
+const RETRY_MILLISECONDS: i64 = 60_000;
+const RESCAN_INTERVAL: Duration = Duration::from_secs(60);
+const DELAY_AFTER_ERROR: Duration = Duration::from_secs(5);
 
-pub async fn follow(daemon: Arc<Daemon>) {
-    loop {
-        let rest = daemon.look_upstream().await.unwrap_or_else(|error| {
-            tracing::error!("{error}");
-            Duration::from_secs(5)
-        });
-        let _ = tokio::time::timeout(rest, daemon.upstream.notified()).await;
-    }
+pub struct UpstreamWatcher {
+    pub store: Store,
+    pub hub: Arc<Hub>,
+    pub registry: Arc<JobRegistry>,
 }
 
-impl Daemon {
-    /// Returns how long there is nothing to do.
-    async fn look_upstream(self: &Arc<Self>) -> Result<Duration> {
-        let (due, later): (Vec<_>, Vec<_>) = self
-            .store
-            .looks(AFTER_FAILURE_MILLISECONDS)
-            .await?
-            .into_iter()
-            .partition(|look| look.due_at <= now());
-        if due.is_empty() {
-            let soonest =
-                later.first().map(|look| Duration::from_millis((look.due_at - now()).max(0) as u64));
-            return Ok(soonest.unwrap_or(RESCAN).min(RESCAN));
+impl UpstreamWatcher {
+    /// Runs the checks as they become due. It never returns. `wake` signals that one may have become due early.
+    pub async fn run(self, wake: Arc<Notify>) {
+        loop {
+            let delay = self.run_due_checks().await.unwrap_or_else(|error| {
+                tracing::error!("{error}");
+                DELAY_AFTER_ERROR
+            });
+            let _ = tokio::time::timeout(delay, wake.notified()).await;
         }
-        // Together, so that jobs of one model share the Hub's answer.
-        join_all(due.iter().map(|look| self.look(look))).await.into_iter().collect::<Result<()>>()?;
+    }
+
+    /// Returns how long it is until the next check is due.
+    async fn run_due_checks(&self) -> Result<Duration> {
+        let checks = self.store.upstream_checks(RETRY_MILLISECONDS).await?;
+        let (due, later): (Vec<_>, Vec<_>) = checks.into_iter().partition(|check| check.due_at <= now());
+        if due.is_empty() {
+            let Some(next) = later.first() else { return Ok(RESCAN_INTERVAL) };
+            let delay = Duration::from_millis((next.due_at - now()).max(0) as u64);
+            return Ok(delay.min(RESCAN_INTERVAL));
+        }
+        // The checks run together, so that jobs with the same model share the Hub's answer.
+        for outcome in join_all(due.iter().map(|check| self.run_check(check))).await {
+            outcome?;
+        }
         Ok(Duration::ZERO)
     }
 
-    async fn look(self: &Arc<Self>, look: &Look) -> Result<()> {
-        let found =
-            Journal::keep(|journal| async move { self.newer(look, &journal).await }, |_| async {}).await;
-        let (pin, line) = match found {
+    async fn run_check(&self, check: &UpstreamCheck) -> Result<()> {
+        let find = |journal| async move { self.find_newer_pin(check, &journal).await };
+        match Journal::keep(find, |_| async {}).await {
+            Ok(Some(pin)) => self.move_to_pin(check, &pin).await,
+            Ok(None) => self.store.finish_upstream_check(check, CheckResult::Unchanged).await.map(drop),
             Err(error) => {
                 let line = format!("warning: the Hub cannot be asked for a newer commit: {error}");
-                self.log(look.job, &look.name, None, &line).await;
-                return self.store.look_later(look, AFTER_FAILURE_MILLISECONDS).await;
+                self.log(check, &line).await;
+                self.store.postpone_upstream_check(check, RETRY_MILLISECONDS).await
             }
-            Ok(None) => return self.store.looked(look, None, false).await.map(drop),
-            Ok(Some(pin)) => {
-                let line = format!("the Hub has the commit {:.12} of `{}`", pin.commit, pin.repo);
-                (pin, line)
-            }
+        }
+    }
+
+    /// Pins the job to a newer commit. That causes a build only if a file that the job uses has changed.
+    async fn move_to_pin(&self, check: &UpstreamCheck, pin: &Pin) -> Result<()> {
+        let (result, effect) = match first_changed_file(check.pin.as_ref(), pin) {
+            Some(name) => (CheckResult::NewFiles(pin), format!("{name} has changed")),
+            None => (CheckResult::SameFiles(pin), "no file that the job uses has changed".into()),
         };
-        let mut changed = pin.files.keys().chain(look.pin.iter().flat_map(|old| old.files.keys()));
-        let changed = changed
-            .find(|name| look.pin.as_ref().and_then(|old| old.files.get(*name)) != pin.files.get(*name));
-        if self.store.looked(look, Some(&pin), changed.is_some()).await? {
-            let effect = changed
-                .map_or("no file that the job uses has changed".into(), |name| format!("{name} has changed"));
-            self.log(look.job, &look.name, None, &format!("{line}: {effect}")).await;
-            self.wake(look.job);
+        if self.store.finish_upstream_check(check, result).await? {
+            self.log(
+                check,
+                &format!("the Hub has the commit {:.12} of `{}`: {effect}", pin.commit, pin.repo),
+            )
+            .await;
+            self.registry.wake(check.job);
         }
         Ok(())
     }
 
-    /// With only the files that a build would use.
-    async fn newer(&self, look: &Look, journal: &Journal) -> Result<Option<Pin>> {
-        let Origin::Hub { repo, revision, file } = &look.origin else { return Ok(None) };
-        let recorded = self.store.recorded(look.job).await?;
-        if recorded.release.is_some_and(|(release, _)| release.report.limits.min_cosine.is_some()) {
+    /// Returns the Hub's newest commit, if the job should move to it. The pin lists only the files that a build would
+    /// use.
+    async fn find_newer_pin(&self, check: &UpstreamCheck, journal: &Journal) -> Result<Option<Pin>> {
+        let Origin::Hub { repo, revision, file } = &check.origin else { return Ok(None) };
+        let recorded = self.store.recorded(check.job).await?;
+        if recorded.release.is_some_and(|(release, _)| release.is_embedding_model()) {
             let line = "an embedding model stays at its commit, as new weights would not match your index; `enginery rebuild` takes the newest";
-            self.log(look.job, &look.name, None, line).await;
+            self.log(check, line).await;
+            return Ok(None);
+        }
+        // A first build that has yet to ask the Hub will get the newest commit by itself.
+        let is_after_push = check.due_at <= 0;
+        let has_failed = recorded.build.is_some_and(|build| build.state == BuildState::Failed);
+        if check.pin.is_none() && !is_after_push && !has_failed {
             return Ok(None);
         }
 
-        // A first build that has yet to ask the Hub needs no second one.
-        if look.pin.is_none()
-            && look.due_at > 0
-            && recorded.build.is_none_or(|build| build.state != BuildState::Failed)
-        {
-            return Ok(None);
-        }
-        let pin = Pin { file: file.clone(), ..self.builder.hub.resolve(repo, revision, journal).await? };
+        let pin = Pin { file: file.clone(), ..self.hub.resolve(repo, revision, journal).await? };
         let is_known = |old: &Pin| {
             old.commit == pin.commit && old.files.iter().all(|(name, file)| pin.files.get(name) == Some(file))
         };
-        if look.pin.as_ref().is_some_and(is_known) {
+        if check.pin.as_ref().is_some_and(is_known) {
             return Ok(None);
         }
+        // The origin may be an engine that Enginery has published, in place of a checkpoint.
         let manifest = file.as_deref().unwrap_or(MANIFEST);
-        let was_engine = look.pin.as_ref().is_some_and(|old| old.files.contains_key(manifest));
-        if let Some(folder) = published_folder(manifest).filter(|_| was_engine || file.is_some()) {
+        let was_engine = check.pin.as_ref().is_some_and(|old| old.files.contains_key(manifest));
+        if (was_engine || file.is_some())
+            && let Some(folder) = published_folder(manifest)
+        {
             return Ok(Some(pin.within(folder)));
         }
-        match checkpoint::on_hub(pin.clone(), Wanted::model(file.as_deref()), &self.builder.hub, journal)
-            .await
-        {
+        match checkpoint::on_hub(pin.clone(), Wanted::model(file.as_deref()), &self.hub, journal).await {
             Ok(checkpoint) => Ok(checkpoint.pin),
-            // The build fails in the same way, and there it is seen.
+            // The build will fail in the same way, where the user can see it.
             Err(error) if error.class == Class::Stall => Ok(Some(pin)),
             Err(error) => Err(error),
         }
     }
+
+    async fn log(&self, check: &UpstreamCheck, line: &str) {
+        self.store.log(check.job, &check.name, None, line).await;
+    }
+}
+
+/// Returns a file that was added, changed or removed between the two pins.
+fn first_changed_file<'a>(old: Option<&'a Pin>, new: &'a Pin) -> Option<&'a String> {
+    let Some(old) = old else { return new.files.keys().next() };
+    let mut names = new.files.keys().chain(old.files.keys());
+    names.find(|name| old.files.get(*name) != new.files.get(*name))
 }

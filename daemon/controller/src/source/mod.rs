@@ -1,7 +1,8 @@
-//! Where specs come from: what a folder or a commit holds, and when to look again.
+//! Where specs come from: what a folder or a commit holds, and when to read it again.
 
 pub mod git;
-mod settle;
+mod known;
+mod resolve;
 mod snapshot;
 mod watch;
 
@@ -11,42 +12,48 @@ use enginery_base::error::Result;
 use enginery_model::Problem;
 
 use self::git::Repository;
-pub use self::settle::{Known, Wanted, settle};
+pub use self::known::Known;
+pub use self::resolve::{Wanted, settle};
 pub use self::snapshot::Snapshot;
 pub use self::watch::Watcher;
 
-const FIRST_RETRY: Duration = Duration::from_secs(1);
+const FIRST_RETRY_DELAY: Duration = Duration::from_secs(1);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(60);
 
+// RENAME: SpecSource
 pub enum Source {
     Folder(Watcher),
-    /// `retry` is the pause after an outage, so that a webhook that met one need not wait for the poll.
     Git {
         repository: Repository,
+        /// How often to fetch even without a webhook.
         poll: Duration,
+        /// The backoff after a failed fetch, so that a webhook that met an outage need not wait for the next poll.
         retry: Option<Duration>,
     },
 }
 
 impl Source {
+    /// Reads all specs. A repository that cannot be fetched gives an unreadable snapshot, not an error.
     pub async fn read(&mut self) -> Result<Snapshot> {
         match self {
             Self::Folder(watcher) => watcher.read().await,
-            Self::Git { repository, retry, .. } => {
-                let snapshot = repository.read().await;
-                *retry = snapshot
-                    .is_err()
-                    .then(|| retry.map_or(FIRST_RETRY, |last| (2 * last).min(60 * FIRST_RETRY)));
-                Ok(snapshot.unwrap_or_else(|error| {
-                    Snapshot::unreadable(Problem::new(error.to_string(), error.hint()))
-                }))
-            }
+            Self::Git { repository, retry, .. } => match repository.read().await {
+                Ok(snapshot) => {
+                    *retry = None;
+                    Ok(snapshot)
+                }
+                Err(error) => {
+                    *retry = Some(retry.map_or(FIRST_RETRY_DELAY, |last| (2 * last).min(MAX_RETRY_DELAY)));
+                    Ok(Snapshot::unreadable(Problem::new(error.to_string(), error.hint())))
+                }
+            },
         }
     }
 
     /// Returns when another reading is due.
-    pub async fn due(&self) {
+    pub async fn wait_until_due(&self) {
         match self {
-            Self::Folder(watcher) => watcher.due().await,
+            Self::Folder(watcher) => watcher.wait_until_due().await,
             Self::Git { poll, retry, .. } => tokio::time::sleep(retry.unwrap_or(*poll).min(*poll)).await,
         }
     }
@@ -58,6 +65,7 @@ impl Source {
         }
     }
 
+    /// Returns the folder's path, or the repository's address without credentials.
     pub fn name(&self) -> String {
         match self {
             Self::Folder(watcher) => watcher.root.display().to_string(),

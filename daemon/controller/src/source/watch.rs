@@ -1,4 +1,4 @@
-//! File events only mean "look again"; the contents decide.
+//! Watches a folder of specs. A file event only causes a reading, and the files' contents decide the rest.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -9,20 +9,23 @@ use enginery_base::error::Result;
 use notify::{EventKind, RecommendedWatcher, RecursiveMode, Watcher as _};
 use tokio::sync::Notify;
 
-use super::Snapshot;
+use super::snapshot::Snapshot;
 
-/// Between the two readings that must agree.
-const PAUSE: Duration = Duration::from_millis(250);
-/// Between readings where no event can be expected.
-const BLIND_POLL: Duration = Duration::from_secs(1);
+/// The time between the two readings that must agree.
+const CONFIRMATION_DELAY: Duration = Duration::from_millis(250);
+/// The time between readings when no file event can be expected.
+const POLL_WITHOUT_EVENTS: Duration = Duration::from_secs(1);
 
+// RENAME: FolderWatcher
 pub struct Watcher {
     pub(super) root: PathBuf,
+    /// How often to read even without an event.
     poll: Duration,
     changed: Arc<Notify>,
+    /// This is `None` if the system gives no file events.
     events: Option<RecommendedWatcher>,
     watched: BTreeSet<PathBuf>,
-    next_look: Duration,
+    next_reading_in: Duration,
 }
 
 impl Watcher {
@@ -30,34 +33,35 @@ impl Watcher {
         let changed = Arc::new(Notify::new());
         let wake = changed.clone();
         let events = notify::recommended_watcher(move |event: notify::Result<notify::Event>| {
-            // Our own readings are events too.
+            // Our own readings raise access events.
             if !event.is_ok_and(|event| matches!(event.kind, EventKind::Access(_))) {
                 wake.notify_one();
             }
         });
         let events = events.inspect_err(|cause| tracing::warn!("no file events, so polling: {cause}")).ok();
-        Self { root, poll, changed, events, watched: BTreeSet::new(), next_look: BLIND_POLL }
+        Self { root, poll, changed, events, watched: BTreeSet::new(), next_reading_in: POLL_WITHOUT_EVENTS }
     }
 
-    /// Watches are set between the readings, so a change is in the second reading or raises an event.
+    /// Reads the folder twice, and returns what both readings agree on. The watches are set between the two, so every
+    /// change is either in the second reading or raises an event.
     pub async fn read(&mut self) -> Result<Snapshot> {
         let first = self.read_once().await?;
-        let watching = self.watch(&first.folders);
-        tokio::time::sleep(PAUSE).await;
+        let is_watching_all = self.watch(&first.folders);
+        tokio::time::sleep(CONFIRMATION_DELAY).await;
         let second = self.read_once().await?.confirmed_by(&first);
-        self.next_look = if !second.is_settled() || second.folders != first.folders {
+        self.next_reading_in = if !second.is_stable() || second.folders != first.folders {
             Duration::ZERO
-        } else if watching && second.unreadable.is_empty() {
+        } else if is_watching_all && second.unreadable.is_empty() {
             self.poll
         } else {
-            self.poll.min(BLIND_POLL)
+            self.poll.min(POLL_WITHOUT_EVENTS)
         };
         Ok(second)
     }
 
     /// Returns when another reading is due.
-    pub async fn due(&self) {
-        let _ = tokio::time::timeout(self.next_look, self.changed.notified()).await;
+    pub async fn wait_until_due(&self) {
+        let _ = tokio::time::timeout(self.next_reading_in, self.changed.notified()).await;
     }
 
     async fn read_once(&self) -> Result<Snapshot> {
@@ -65,21 +69,27 @@ impl Watcher {
         Ok(tokio::task::spawn_blocking(move || Snapshot::read(&root)).await?)
     }
 
-    /// Watching again each time follows a folder that was replaced under its name.
+    /// Replaces all watches, and returns whether every folder got one. Setting them anew each time follows a folder
+    /// that was replaced by another of the same name.
     fn watch(&mut self, folders: &BTreeSet<PathBuf>) -> bool {
         let Some(events) = &mut self.events else { return false };
         for folder in std::mem::take(&mut self.watched) {
-            // It fails if the folder is gone, and the watch with it.
+            // This fails only if the folder is gone, and its watch with it.
             let _ = events.unwatch(&folder);
         }
         // A root behind a link changes when the link is repointed.
-        let links = self.root.ancestors().filter(|path| path.is_symlink()).filter_map(|link| link.parent());
-        self.watched =
-            folders.iter().map(PathBuf::as_path).chain(links).flat_map(|path| path.canonicalize()).collect();
-        self.watched
+        let link_parents =
+            self.root.ancestors().filter(|path| path.is_symlink()).filter_map(|link| link.parent());
+        self.watched = folders
             .iter()
-            .filter(|folder| events.watch(folder, RecursiveMode::NonRecursive).is_err())
-            .count()
-            == 0
+            .map(PathBuf::as_path)
+            .chain(link_parents)
+            .flat_map(|path| path.canonicalize())
+            .collect();
+        let mut is_watching_all = true;
+        for folder in &self.watched {
+            is_watching_all &= events.watch(folder, RecursiveMode::NonRecursive).is_ok();
+        }
+        is_watching_all
     }
 }

@@ -1,4 +1,4 @@
-//! Makes the recorded jobs those that a reading of the source wants.
+//! Makes the recorded jobs match a reading of the source: it adds, updates, renames and removes them.
 
 use std::collections::BTreeMap;
 
@@ -9,15 +9,18 @@ use enginery_spec::Job;
 use sqlx::types::Json;
 use sqlx::{FromRow, SqliteConnection, query, query_as, query_scalar};
 
+use super::database::Store;
+use super::job_record::JobRecord;
 use super::renames::{self, Rename};
-use super::{Record, Store, jobs};
+use super::{job_update, jobs};
 use crate::source::Wanted;
 
-/// A job whose spec is not what it was.
-pub struct Change {
+/// A job that a reading has changed.
+pub struct JobChange {
     pub job: JobId,
     pub name: String,
-    pub what: String,
+    /// What changed, in words for the job's log.
+    pub description: String,
     pub is_removal: bool,
 }
 
@@ -29,22 +32,26 @@ pub struct NameClaim {
     pub job_name: String,
 }
 
-impl Change {
-    fn removal(job: JobId, name: &str, what: &str) -> Self {
-        Self { job, name: name.into(), what: what.into(), is_removal: true }
+impl JobChange {
+    fn edit(job: JobId, name: &str, description: String) -> Self {
+        Self { job, name: name.into(), description, is_removal: false }
+    }
+
+    fn removal(job: JobId, name: &str, description: &str) -> Self {
+        Self { job, name: name.into(), description: description.into(), is_removal: true }
     }
 }
 
 impl Store {
-    /// Changes all jobs at once. A reading that changes nothing writes nothing.
-    /// Jobs that are as in `before`, which was applied last, are not looked at.
-    pub async fn apply(
+    /// Changes all jobs in one transaction. A reading that changes nothing writes nothing. Jobs that are the same in
+    /// `last_applied` are skipped.
+    pub async fn apply_specs(
         &self,
         wanted: &BTreeMap<String, Wanted>,
-        before: &BTreeMap<String, Wanted>,
+        last_applied: &BTreeMap<String, Wanted>,
         commit: Option<&str>,
-    ) -> Result<Vec<Change>> {
-        let is_new_commit = self.commit().await?.as_deref() != commit;
+    ) -> Result<Vec<JobChange>> {
+        let is_new_commit = self.source_commit().await?.as_deref() != commit;
         let mut transaction = self.write().await?;
         let connection = &mut *transaction;
         if is_new_commit {
@@ -57,22 +64,22 @@ impl Store {
             gone.push(jobs::record(connection, job).await?);
         }
         let edited: Vec<_> =
-            wanted.iter().filter(|(name, wanted)| before.get(*name) != Some(wanted)).collect();
+            wanted.iter().filter(|(name, wanted)| last_applied.get(*name) != Some(wanted)).collect();
         let held = if edited.is_empty() { Vec::new() } else { renames::held_jobs(connection).await? };
-
-        let renames = match_specs(connection, &edited, &gone, &held, &mut existing).await?;
+        let renames = find_renames(connection, &edited, &gone, &held, &mut existing).await?;
 
         let mut changes = Vec::new();
         for rename in &renames {
-            let (job, name) = (rename.old.id, &rename.new.name);
+            let job = rename.old.id;
+            let name = &rename.new.name;
+            // A job may have the new name already, if its spec has never been valid.
             if let Some(placeholder) = existing.insert(name.clone(), job) {
                 remove(connection, placeholder).await?;
-                changes.push(Change::removal(placeholder, name, "its spec continues another job"));
+                changes.push(JobChange::removal(placeholder, name, "its spec continues another job"));
             }
             rename.record(connection).await?;
             gone.retain(|old| old.id != job);
-            let what = format!("renamed from `{}`", rename.old.name);
-            changes.push(Change { job, name: name.clone(), what, is_removal: false });
+            changes.push(JobChange::edit(job, name, format!("renamed from `{}`", rename.old.name)));
         }
         for (name, spec) in edited {
             let job = match existing.get(name) {
@@ -86,19 +93,19 @@ impl Store {
             if let Wanted::Valid(new) = spec {
                 renames::inherit_holds(connection, &old, new, &held, wanted).await?;
             }
-            if let Some(what) = jobs::update(connection, job, spec, commit).await? {
+            if let Some(description) = job_update::update_job(connection, job, spec, commit).await? {
                 let sql = "UPDATE jobs SET spec_commit = ? WHERE id = ?";
                 query(sql).bind(commit).bind(job).execute(&mut *connection).await?;
-                changes.push(Change { job, name: name.clone(), what, is_removal: false });
+                changes.push(JobChange::edit(job, name, description));
             }
         }
-        changes.extend(let_go(connection, &gone).await?);
-        keep_claimed_names(connection, &renames).await?;
+        changes.extend(remove_or_hand_over(connection, &gone).await?);
+        keep_old_names_as_aliases(connection, &renames).await?;
         transaction.commit().await?;
         Ok(changes)
     }
 
-    /// For a job that has handed over its last name. Its spec may have come back meanwhile.
+    /// Removes a job that has handed over its last name, unless its spec has come back meanwhile.
     pub async fn remove_if_leaving(&self, job: JobId) -> Result<()> {
         let sql = "UPDATE jobs SET removed_at = ?, leaving = 0 WHERE id = ? AND leaving";
         query(sql).bind(now()).bind(job).execute(&self.writer).await?;
@@ -106,13 +113,16 @@ impl Store {
     }
 }
 
-/// Finds the job that each spec without one continues. A job that goes in this very edit comes first, as it is serving.
-/// Next is a removed job of the same name, which is added to `existing`, and last a removed job that a rollback holds.
-async fn match_specs<'a>(
+/// Finds, for each spec that has no job, an earlier job that it continues. In order of preference, that is:
+///
+/// 1. a job whose spec is `gone` in this very reading, because it is still serving;
+/// 2. a removed job of the same name, which is no rename, and is added to `existing`;
+/// 3. a removed job among those `held` by a rollback.
+async fn find_renames<'a>(
     connection: &mut SqliteConnection,
     edited: &[(&String, &'a Wanted)],
-    gone: &[Record],
-    held: &[Record],
+    gone: &[JobRecord],
+    held: &[JobRecord],
     existing: &mut BTreeMap<String, JobId>,
 ) -> Result<Vec<Rename<'a>>> {
     let mut newcomers: Vec<&Job> = Vec::new();
@@ -145,7 +155,7 @@ async fn match_specs<'a>(
     Ok(renames)
 }
 
-/// The claims of all specs to any of these names.
+/// Returns the claims of all specs to any of these names.
 pub(super) async fn claims_to(connection: &mut SqliteConnection, names: &[String]) -> Result<Vec<NameClaim>> {
     let sql = "WITH live AS (SELECT id, name, inputs, serve, problems, broken_aliases FROM jobs WHERE removed_at IS NULL AND NOT leaving) \
                SELECT * FROM ( \
@@ -156,9 +166,14 @@ pub(super) async fn claims_to(connection: &mut SqliteConnection, names: &[String
     Ok(query_as(sql).bind(Json(names)).fetch_all(connection).await?)
 }
 
-/// Removes the jobs whose specs are gone. One whose name or alias another spec has taken stays until that answers.
-async fn let_go(connection: &mut SqliteConnection, gone: &[Record]) -> Result<Vec<Change>> {
+/// Removes the jobs whose specs are gone. If another spec has taken a job's name or alias, the job is only marked as
+/// leaving, and answers on until that spec's job does.
+async fn remove_or_hand_over(
+    connection: &mut SqliteConnection,
+    gone: &[JobRecord],
+) -> Result<Vec<JobChange>> {
     let gone: Vec<_> = gone.iter().filter(|job| !job.leaving).collect();
+    // All are marked first, so that none of them counts as a claimant below.
     for job in &gone {
         query("UPDATE jobs SET leaving = 1 WHERE id = ?").bind(job.id).execute(&mut *connection).await?;
     }
@@ -170,12 +185,13 @@ async fn let_go(connection: &mut SqliteConnection, gone: &[Record]) -> Result<Ve
         if claims_to(connection, &names).await?.is_empty() {
             remove(connection, job.id).await?;
         }
-        changes.push(Change::removal(job.id, &job.name, "the spec is gone"));
+        changes.push(JobChange::removal(job.id, &job.name, "the spec is gone"));
     }
     Ok(changes)
 }
 
-async fn keep_claimed_names(connection: &mut SqliteConnection, renames: &[Rename<'_>]) -> Result<()> {
+/// Makes each renamed job answer to its old name for now, if a spec still claims that name.
+async fn keep_old_names_as_aliases(connection: &mut SqliteConnection, renames: &[Rename<'_>]) -> Result<()> {
     for rename in renames {
         let has_answered = rename.old.removed_at.is_none() && !rename.old.name_waits;
         if has_answered && !claims_to(connection, std::slice::from_ref(&rename.old.name)).await?.is_empty() {
@@ -191,11 +207,11 @@ async fn remove(connection: &mut SqliteConnection, job: JobId) -> Result<()> {
     Ok(())
 }
 
-/// A spec that goes and comes back must not shake off a rollback, a suspension or the release that
-/// `validate.eval` compares with, so such a job takes up its last life again.
+/// Restores the last removed job of this name, if it has state that must survive the deletion and return of its spec:
+/// a blocked release, a suspension, or the release that `validate.eval` compares with.
 async fn revive(connection: &mut SqliteConnection, name: &str, wanted: &Wanted) -> Result<Option<JobId>> {
     let has_eval = matches!(wanted, Wanted::Valid(job) if job.cases.is_some());
-    // With a list of problems, even an empty one, any spec counts as a change.
+    // A list of problems, even an empty one, makes any spec count as a change.
     let sql = "UPDATE jobs SET removed_at = NULL, problems = '[]' \
                WHERE id = (SELECT id FROM jobs WHERE name = ? ORDER BY removed_at DESC, id DESC) \
                AND (? OR suspended OR json_array_length(bars) > 0) RETURNING id";

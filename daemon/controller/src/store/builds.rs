@@ -1,3 +1,5 @@
+//! A job's builds and their steps.
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -12,11 +14,13 @@ use serde::{Deserialize, Serialize};
 use sqlx::types::Json;
 use sqlx::{FromRow, query, query_as, query_scalar};
 
-use super::{Content, Store, jobs, refutation};
+use super::content::ReleaseContent;
+use super::database::Store;
+use super::{jobs, refutation};
 
-/// Per job, besides those that were released.
+/// How many builds of a job are kept, besides those that were released.
 const KEPT_BUILDS: i64 = 100;
-/// So many of a job's last releases keep their specs, each of which can hold megabytes of text.
+/// How many of a job's last releases keep their specs, each of which can hold megabytes of text.
 const KEPT_DEFINITIONS: i64 = 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema, sqlx::Type)]
@@ -26,11 +30,11 @@ pub enum BuildState {
     Running,
     Passed,
     Failed,
-    /// By a user.
+    /// A user cancelled it.
     Cancelled,
-    /// By a newer edit.
+    /// A newer edit made it needless.
     Outdated,
-    /// By the daemon's end.
+    /// The daemon stopped while it ran.
     Interrupted,
 }
 
@@ -40,40 +44,51 @@ impl std::fmt::Display for BuildState {
     }
 }
 
+/// A row of the table `builds`.
 #[derive(Debug, Clone, FromRow)]
-pub struct Build {
+pub struct BuildRecord {
     #[sqlx(rename = "build")]
     pub id: i64,
+    /// See [`super::JobRecord::goal`].
     pub goal: String,
     pub attempt: u32,
     pub state: BuildState,
     #[sqlx(json(nullable))]
     pub error: Option<Error>,
+    /// Only a build that reached the gate has a report.
     #[sqlx(skip)]
     pub report: Option<Arc<Report>>,
-    /// Only if it has passed.
+    /// Only a build that passed has content.
     #[sqlx(json(nullable))]
-    pub content: Option<Content>,
+    pub content: Option<ReleaseContent>,
     /// See [`super::Release::refutation`].
     #[sqlx(json(nullable))]
     pub refutation: Option<Error>,
+    /// The git commit that its spec is from.
     #[sqlx(rename = "build_commit")]
     pub commit: Option<String>,
-    /// The one that began last.
+    /// The step that began last.
     pub step: Option<String>,
     pub started_at: i64,
     pub retry_at: Option<i64>,
 }
 
+/// A build that has been recorded, with the inputs to start it.
+pub struct NewBuild {
+    pub id: i64,
+    pub spec: Job,
+    pub history: History,
+}
+
 /// A spec, with the commits on the Hub that it was resolved to.
 pub struct PinnedSpec {
     pub job: Job,
-    /// By origin. Some may be of origins that the spec no longer has.
+    /// The pins by origin. Some may be for origins that the spec no longer has.
     pub pins: BTreeMap<String, Pin>,
 }
 
 impl PinnedSpec {
-    /// The digests of the files that a build of it reads from the Hub.
+    /// Returns the digests of the files that a build of the spec downloads from the Hub.
     pub fn downloads(&self) -> Vec<String> {
         let dataset = self.job.dataset();
         let origins = self.job.origins().chain(&dataset);
@@ -83,18 +98,13 @@ impl PinnedSpec {
 }
 
 impl Store {
-    /// Records a build before it starts, and returns what it is to build. `None` if the goal has moved.
-    pub async fn begin_build(
-        &self,
-        job: JobId,
-        goal: &str,
-        attempt: u32,
-    ) -> Result<Option<(i64, Job, History)>> {
+    /// Records a build before it starts. Returns `None` if the job no longer has this goal.
+    pub async fn begin_build(&self, job: JobId, goal: &str, attempt: u32) -> Result<Option<NewBuild>> {
         let mut transaction = self.write().await?;
         if jobs::record(&mut transaction, job).await?.goal().as_deref() != Some(goal) {
             return Ok(None);
         }
-        let (definition, mut history) = jobs::definition(&mut transaction, job).await?;
+        let (spec, mut history) = jobs::definition(&mut transaction, job).await?;
         let sql = "SELECT report FROM builds WHERE job = ? AND goal = ? AND state = 'passed' AND refutation IS NULL \
                    ORDER BY id DESC LIMIT 1";
         let passed: Option<Json<Report>> =
@@ -109,14 +119,9 @@ impl Store {
             .bind(job)
             .fetch_one(&mut *transaction)
             .await?;
-        let sql = "DELETE FROM builds WHERE job = ?1 AND id NOT IN (SELECT build FROM releases WHERE job = ?1) \
-                   AND id <= (SELECT id FROM builds WHERE job = ?1 ORDER BY id DESC LIMIT 1 OFFSET ?2)";
-        query(sql).bind(job).bind(KEPT_BUILDS).execute(&mut *transaction).await?;
-        let sql = "UPDATE builds SET definition = NULL, pins = NULL WHERE job = ?1 AND id < ?2 AND definition NOT NULL \
-                   AND id NOT IN (SELECT build FROM releases WHERE job = ?1 GROUP BY build ORDER BY max(id) DESC LIMIT ?3)";
-        query(sql).bind(job).bind(id).bind(KEPT_DEFINITIONS).execute(&mut *transaction).await?;
+        prune_builds(&mut transaction, job, id).await?;
         transaction.commit().await?;
-        Ok(Some((id, definition, history)))
+        Ok(Some(NewBuild { id, spec, history }))
     }
 
     pub async fn begin_step(&self, build: i64, name: &str) -> Result<()> {
@@ -132,13 +137,14 @@ impl Store {
         Ok(())
     }
 
-    /// The gate has spoken. The engine is on disk before it gets its row.
-    pub async fn judge_build(
+    /// Ends a build with the gate's verdict, and refutes the earlier builds that the verdict shows to be wrong. The
+    /// engine must be on disk already.
+    pub async fn record_verdict(
         &self,
         build: i64,
         report: &Report,
         recipe: &Recipe,
-        content: &Content,
+        content: &ReleaseContent,
     ) -> Result<()> {
         let mut transaction = self.write().await?;
         let insert =
@@ -147,12 +153,20 @@ impl Store {
         insert.execute(&mut *transaction).await?;
         let refusal = report.verdict.refusal().map(|problem| Json(Error::from(problem)));
         let state = if refusal.is_none() { BuildState::Passed } else { BuildState::Failed };
+        let passed_content = report.verdict.passed.then_some(Json(content));
         let sql = "UPDATE builds SET state = ?, error = ?, engine = ?, report = json_set(?, '$.spec_commit', spec_commit), ended_at = ?, \
                    content = ?, pins = (SELECT pins FROM jobs WHERE id = job) WHERE id = ? AND state = 'running'";
-        let update = query(sql).bind(state).bind(refusal).bind(&report.engine).bind(Json(report)).bind(now());
-        let update = update.bind(report.verdict.passed.then_some(Json(content))).bind(build);
-        update.execute(&mut *transaction).await?;
-        refutation::refute(&mut transaction, build, report, content).await?;
+        query(sql)
+            .bind(state)
+            .bind(refusal)
+            .bind(&report.engine)
+            .bind(Json(report))
+            .bind(now())
+            .bind(passed_content)
+            .bind(build)
+            .execute(&mut *transaction)
+            .await?;
+        refutation::refute_earlier_builds(&mut transaction, build, report, content).await?;
         Ok(transaction.commit().await?)
     }
 
@@ -170,21 +184,22 @@ impl Store {
         Ok(())
     }
 
-    /// How many of the attempts before this one crashed, and did not only wait.
-    pub async fn crashes(&self, job: JobId, attempt: u32) -> Result<u32> {
+    /// Counts the attempts before `attempt` that crashed, as opposed to those that met an outage.
+    pub async fn count_crashed_attempts(&self, job: JobId, attempt: u32) -> Result<u32> {
         let sql = "SELECT count(*) FROM (SELECT error FROM builds WHERE job = ? AND state = 'failed' ORDER BY id DESC LIMIT ?) \
                    WHERE error ->> 'class' = 'retry'";
         Ok(query_scalar(sql).bind(job).bind(attempt.saturating_sub(1)).fetch_one(&self.readers).await?)
     }
 
-    /// Cancels the latest build, if it runs or is to be tried again.
+    /// Marks the latest build as cancelled, if it is running or due for a retry. Returns whether it was.
+    // RENAME: cancel_build
     pub async fn cancel(&self, job: JobId) -> Result<bool> {
         let sql = "UPDATE builds SET state = 'cancelled', retry_at = NULL, ended_at = coalesce(ended_at, ?) \
                    WHERE id = (SELECT max(id) FROM builds WHERE job = ?) AND (state = 'running' OR retry_at NOT NULL)";
         Ok(query(sql).bind(now()).bind(job).execute(&self.writer).await?.rows_affected() > 0)
     }
 
-    /// That of this build, or else of the last that reached the gate.
+    /// Returns the report of `build`, or for `None` that of the job's last build that reached the gate.
     pub async fn report(&self, job: JobId, build: Option<i64>) -> Result<Option<Report>> {
         let sql = "SELECT report FROM builds WHERE job = ? AND report NOT NULL AND id = coalesce(?, id) ORDER BY id DESC LIMIT 1";
         let report: Option<Json<Report>> =
@@ -192,13 +207,13 @@ impl Store {
         Ok(report.map(|report| report.0))
     }
 
-    /// What a released build was made from, unless that was long ago or in an earlier version.
+    /// Returns the spec that a released build was made from. Old releases and those of 0.1.0 may have none.
     pub async fn spec_of_build(&self, build: i64) -> Result<Option<PinnedSpec>> {
         let sql = "SELECT definition, coalesce(pins, '{}') FROM builds WHERE id = ? AND definition NOT NULL";
         self.pinned_spec(sql, build).await
     }
 
-    /// The job's last valid one.
+    /// Returns the job's last valid spec.
     pub async fn spec_of_job(&self, job: JobId) -> Result<Option<PinnedSpec>> {
         let sql = "SELECT definition, coalesce(pins, '{}') FROM jobs WHERE id = ? AND definition NOT NULL";
         self.pinned_spec(sql, job).await
@@ -209,13 +224,24 @@ impl Store {
         Ok(row.map(|(Json(job), Json(pins))| PinnedSpec { job, pins }))
     }
 
-    /// Gives a fresh start to what a restart may help: letters, and builds that a spec did not cause to fail,
-    /// or else `all`.
-    pub async fn forgive_failures(&self, all: bool) -> Result<()> {
+    /// Makes due at once what a restart may have helped: undelivered messages, and failed builds whose spec was not
+    /// at fault. If the executor `is_reconfigured`, any failed build may pass now, so all are retried.
+    pub async fn retry_failures_after_restart(&self, is_reconfigured: bool) -> Result<()> {
         let sql = "UPDATE builds SET state = 'interrupted', attempt = 1, retry_at = NULL \
                    WHERE id IN (SELECT max(id) FROM builds GROUP BY job) AND state = 'failed' AND (? OR error ->> 'class' != 'stall')";
-        query(sql).bind(all).execute(&self.writer).await?;
+        query(sql).bind(is_reconfigured).execute(&self.writer).await?;
         query("UPDATE outbox SET due_at = 0 WHERE due_at > 0").execute(&self.writer).await?;
         Ok(())
     }
+}
+
+/// Deletes a job's old builds, and the specs of those before `newest_build` that no recent release needs.
+async fn prune_builds(connection: &mut sqlx::SqliteConnection, job: JobId, newest_build: i64) -> Result<()> {
+    let sql = "DELETE FROM builds WHERE job = ?1 AND id NOT IN (SELECT build FROM releases WHERE job = ?1) \
+                   AND id <= (SELECT id FROM builds WHERE job = ?1 ORDER BY id DESC LIMIT 1 OFFSET ?2)";
+    query(sql).bind(job).bind(KEPT_BUILDS).execute(&mut *connection).await?;
+    let sql = "UPDATE builds SET definition = NULL, pins = NULL WHERE job = ?1 AND id < ?2 AND definition NOT NULL \
+                   AND id NOT IN (SELECT build FROM releases WHERE job = ?1 GROUP BY build ORDER BY max(id) DESC LIMIT ?3)";
+    query(sql).bind(job).bind(newest_build).bind(KEPT_DEFINITIONS).execute(connection).await?;
+    Ok(())
 }

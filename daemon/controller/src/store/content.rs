@@ -1,4 +1,5 @@
-//! What a release serves, as digests of its bytes. Two recipes can give the same bytes, so ids do not tell.
+//! Identifies what a release serves by digests of its bytes. Engine ids cannot do that, because two recipes can give
+//! the same bytes.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,8 +10,8 @@ use enginery_model::files::is_weights;
 use enginery_model::{Changes, digest};
 use serde::{Deserialize, Serialize};
 
-/// Beside its weights, the files of a checkpoint that say which model it is. The list is fixed, because a later
-/// version may read further files of the very same checkpoint.
+/// These files and the weights say which model a checkpoint is. The list is fixed, because a later version may read
+/// more files of the very same checkpoint.
 const DEFINING_FILES: [&str; 6] = [
     "config.json",
     "generation_config.json",
@@ -20,23 +21,23 @@ const DEFINING_FILES: [&str; 6] = [
     "chat_template.jinja",
 ];
 
-/// A draft is no part of it, since a draft cannot change a reply.
+/// The digests of a release's engine and adapters. A draft model is left out, because it cannot change a reply.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Content {
-    /// The weights together with the chat template.
+pub struct ReleaseContent {
+    /// The digest of the weights together with the chat template.
     pub model: String,
-    /// Every file of the engine. It is unknown if an earlier version built the engine, and it has been removed.
+    /// The digest of all the engine's files. It is unknown if 0.1.0 built the engine, and the engine is gone.
     pub files: Option<String>,
-    /// What the engine was compiled from, and at which precision. It stays the same where an upgrade gives other bytes.
+    /// The digest of the checkpoint and the precision. It stays the same when an upgrade compiles other bytes.
     pub source: Option<String>,
-    /// The weights that each adapter was made from, whether it is merged or served, with the id that holds them now.
+    /// Maps the digest of each adapter's original weights, merged or served, to the id of the folder that has them now.
     pub adapter_sources: BTreeMap<String, String>,
-    /// The weights of each adapter, by the adapter's name.
+    /// The digest of each served adapter, by its name.
     pub adapters: BTreeMap<String, String>,
 }
 
-impl Content {
-    /// Blocking. The manifests are read from the state folder, as far as it still has them.
+impl ReleaseContent {
+    /// Reads the manifests that the state folder still has. This blocks.
     pub fn read(report: &Report, recipe: &Recipe, state: &State) -> Self {
         let manifest_of = |id: &str, sha256: &str| {
             Manifest::read(&state.engine(id)).ok().filter(|manifest| manifest.sha256() == sha256)
@@ -67,11 +68,12 @@ impl Content {
 
     pub fn has_same_engine(&self, other: &Self) -> bool {
         match (&self.files, &other.files) {
-            (Some(own), Some(others)) => own == others,
+            (Some(files), Some(other_files)) => files == other_files,
             _ => self.model == other.model,
         }
     }
 
+    /// Whether both have the same engine and the same adapters under the same names.
     pub fn is_same(&self, other: &Self) -> bool {
         self.has_same_engine(other) && self.adapters == other.adapters
     }
@@ -84,22 +86,22 @@ impl Content {
             && self.adapter_sources.keys().eq(other.adapter_sources.keys())
     }
 
-    /// The digests that stand for the engine.
+    /// Returns the digests that stand for the engine.
     pub fn engine_parts(&self) -> impl Iterator<Item = &String> {
         [&self.model].into_iter().chain(&self.files).chain(&self.source)
     }
 
-    /// The digest of the whole combination. It alone differs where an adapter was only removed or renamed.
-    pub fn whole(&self) -> String {
+    /// Returns the digest of the whole combination. Only this one changes when an adapter is removed or renamed.
+    pub fn combined_digest(&self) -> String {
         digest::of_value(&(&self.model, &self.files, &self.adapters))
     }
 
-    /// Every digest by which a hold can block it.
+    /// Returns every digest by which a rollback can block this content.
     pub fn parts(&self) -> BTreeSet<String> {
         let mut parts: BTreeSet<String> =
             self.engine_parts().chain(self.adapters.values()).cloned().collect();
         parts.extend(self.adapter_sources.keys().cloned());
-        parts.insert(self.whole());
+        parts.insert(self.combined_digest());
         parts
     }
 }
@@ -109,20 +111,22 @@ fn weights_digest(files: &BTreeMap<String, String>) -> String {
     digest::of_value(&weights.map(|(_, digest)| digest).collect::<Vec<_>>())
 }
 
-/// The types count by their outcome, since a spec can ask for the same ones in several ways.
+/// Computes [`ReleaseContent::source`]. It takes the tensor types from the report, because a spec can ask for the same
+/// types in several ways.
 fn source_digest(report: &Report, recipe: &Recipe) -> Option<String> {
     if recipe.export.is_some() {
         return None;
     }
     let mut files = recipe.files.clone();
     files.retain(|name, _| is_weights(name) || DEFINING_FILES.contains(&name.as_str()));
-    // It follows from `sequence_length`, and makes no other model.
+    // `long_context` follows from `sequence_length`, and does not make it another model.
     let changes = Changes { long_context: false, ..recipe.changes.clone() };
     let types = (&report.precision, report.bits_per_weight, &recipe.tuning);
     Some(digest::of_value(&(files, &recipe.chat_template, changes, types)))
 }
 
-/// Leaves out the files that can differ while the model stays the same, such as a config or a launch script.
+/// Computes [`ReleaseContent::model`]. It leaves out the files that can differ while the model stays the same, such as
+/// a config or a launch script.
 fn model_digest(manifest: &Manifest) -> String {
     let is_template = |name: &str| name.contains("chat_template");
     if manifest.recipe.export.is_some() {

@@ -1,4 +1,4 @@
-//! A job's past, as `enginery history` shows it.
+//! A job's releases and builds, as `enginery history` shows them.
 
 use std::collections::BTreeMap;
 
@@ -9,13 +9,18 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use sqlx::{FromRow, query_as};
 
-use super::{BuildState, Cause, Record, Store};
+use super::builds::BuildState;
+use super::database::Store;
+use super::job_record::JobRecord;
+use super::release::Cause;
 
 #[derive(Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Past")]
+// RENAME: JobHistory
 pub struct Past {
-    /// The last 100, newest first. The first is the current one.
+    /// The last 100 releases, newest first. The first is the current one.
     pub releases: Vec<PastRelease>,
-    /// The last 100, newest first.
+    /// The last 100 builds, newest first.
     pub builds: Vec<PastBuild>,
 }
 
@@ -24,7 +29,7 @@ pub struct PastRelease {
     pub engine: String,
     pub build: i64,
     pub cause: Cause,
-    /// Of the spec, if that is in git.
+    /// The git commit that its spec is from.
     pub commit: Option<String>,
     /// The model's commit on the Hub.
     pub revision: Option<String>,
@@ -49,7 +54,9 @@ pub struct PastRelease {
 pub struct PastBuild {
     pub id: i64,
     pub state: BuildState,
+    /// The git commit that its spec is from.
     pub commit: Option<String>,
+    /// The model's commit on the Hub.
     pub revision: Option<String>,
     /// This and the figures are null for a build that did not reach the gate.
     pub engine: Option<String>,
@@ -63,7 +70,8 @@ pub struct PastBuild {
 }
 
 impl Store {
-    /// Without what only the state folder and the holds can tell.
+    /// Returns the history as far as the rows have it. Each release's `adapters` and flags are left unset.
+    // RENAME: history_rows
     pub async fn past(&self, job: JobId) -> Result<Past> {
         let releases = "SELECT engine, build, cause, r.spec_commit AS \"commit\", report ->> 'commit' AS revision, \
                         strftime('%Y-%m-%dT%H:%M:%SZ', created_at / 1000, 'unixepoch') AS created_at \
@@ -80,7 +88,8 @@ impl Store {
         })
     }
 
-    pub async fn history(&self, job: &Record, state: &State) -> Result<Past> {
+    /// Returns the complete history, which also takes the state folder and the job's blockers.
+    pub async fn history(&self, job: &JobRecord, state: &State) -> Result<Past> {
         let mut past = self.past(job.id).await?;
         for earlier in self.past_releases(job.id, state).await? {
             let release = &earlier.release;

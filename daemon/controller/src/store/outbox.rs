@@ -1,4 +1,4 @@
-//! What is yet to be told to others. A letter is written with the change that it tells of.
+//! The queue of notifications to deliver. Each is queued in the same transaction as the change that it reports.
 
 use enginery_base::clock::now;
 use enginery_base::error::Result;
@@ -8,22 +8,24 @@ use serde::{Deserialize, Serialize};
 use sqlx::types::Json;
 use sqlx::{FromRow, SqliteConnection, query, query_as};
 
-use super::Store;
-use crate::outbox::CommitStatus;
+use super::database::Store;
+use crate::commit_status::CommitStatus;
 
-/// Per target. Past it, the oldest go.
-const MAX_LETTERS: i64 = 100_000;
+/// A message is dropped once this many newer ones have been queued.
+const MAX_MESSAGES: i64 = 100_000;
 
 #[derive(Debug, Clone, FromRow)]
-pub struct Letter {
+pub struct OutboxMessage {
+    /// The name of the target to deliver it to.
     pub target: String,
-    /// Letters of one stream are delivered in order.
+    /// The messages of one stream are delivered in order.
     pub stream: String,
     pub body: String,
 }
 
+/// A message that is waiting for its delivery.
 #[derive(FromRow)]
-pub struct Waiting {
+pub struct QueuedMessage {
     pub id: i64,
     pub body: String,
     pub created_at: i64,
@@ -31,15 +33,16 @@ pub struct Waiting {
     pub due_at: i64,
 }
 
-/// What has been posted of a job, so that nothing is told twice.
+/// What has been announced about a job, so that nothing is announced twice.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Told {
-    /// A digest of the failure.
+pub struct Announced {
+    /// A digest of the failure that was announced last, until the job succeeds.
     pub failure: Option<String>,
+    /// The commit status that was posted last.
     pub status: Option<CommitStatus>,
     /// The commit of the spec that the status is about.
     pub spec: Option<String>,
-    /// Earlier commits with that same spec, which are pending too.
+    /// Earlier commits with that same spec, whose statuses are still pending too.
     pub open: Vec<String>,
 }
 
@@ -47,13 +50,15 @@ pub struct Told {
 pub struct Backlog {
     /// `webhook`, `slack` or `commit-status`, with a number where there are several.
     pub target: String,
+    /// How many messages are yet to be delivered.
     pub waiting: i64,
     /// Why an attempt failed.
     pub error: Option<String>,
 }
 
-pub(super) async fn post(connection: &mut SqliteConnection, letters: &[Letter]) -> Result<()> {
-    for Letter { target, stream, body } in letters {
+/// Queues messages within the caller's transaction.
+pub(super) async fn enqueue(connection: &mut SqliteConnection, messages: &[OutboxMessage]) -> Result<()> {
+    for OutboxMessage { target, stream, body } in messages {
         let insert = query("INSERT INTO outbox (target, stream, body, created_at) VALUES (?, ?, ?, ?)");
         let id = insert
             .bind(target)
@@ -64,10 +69,10 @@ pub(super) async fn post(connection: &mut SqliteConnection, letters: &[Letter]) 
             .await?
             .last_insert_rowid();
         let delete =
-            query("DELETE FROM outbox WHERE id <= ? AND +target = ?").bind(id - MAX_LETTERS).bind(target);
+            query("DELETE FROM outbox WHERE id <= ? AND +target = ?").bind(id - MAX_MESSAGES).bind(target);
         if delete.execute(&mut *connection).await?.rows_affected() > 0 {
             tracing::warn!(
-                "the oldest message for {target} is dropped: {MAX_LETTERS} newer ones have been written"
+                "the oldest message for {target} is dropped: {MAX_MESSAGES} newer ones have been written"
             );
         }
     }
@@ -75,32 +80,44 @@ pub(super) async fn post(connection: &mut SqliteConnection, letters: &[Letter]) 
 }
 
 impl Store {
-    pub async fn tell(&self, job: Option<(JobId, &Told)>, letters: &[Letter]) -> Result<()> {
+    /// Queues messages that are about no job.
+    pub async fn queue_messages(&self, messages: &[OutboxMessage]) -> Result<()> {
         let mut transaction = self.write().await?;
-        if let Some((job, told)) = job {
-            query("UPDATE jobs SET told = ? WHERE id = ?")
-                .bind(Json(told))
-                .bind(job)
-                .execute(&mut *transaction)
-                .await?;
-        }
-        post(&mut transaction, letters).await?;
+        enqueue(&mut transaction, messages).await?;
         Ok(transaction.commit().await?)
     }
 
-    /// Of the first letters of the target's streams, the one that is due first.
-    pub async fn next_letter(&self, target: &str) -> Result<Option<Waiting>> {
+    /// Queues messages about a job, and records what has thereby been announced.
+    pub async fn record_announcement(
+        &self,
+        job: JobId,
+        announced: &Announced,
+        messages: &[OutboxMessage],
+    ) -> Result<()> {
+        let mut transaction = self.write().await?;
+        query("UPDATE jobs SET told = ? WHERE id = ?")
+            .bind(Json(announced))
+            .bind(job)
+            .execute(&mut *transaction)
+            .await?;
+        enqueue(&mut transaction, messages).await?;
+        Ok(transaction.commit().await?)
+    }
+
+    /// Returns the message that is due first among those at the heads of the target's streams.
+    pub async fn next_message(&self, target: &str) -> Result<Option<QueuedMessage>> {
         let sql = "SELECT id, body, created_at, attempts, due_at FROM outbox \
                    WHERE id IN (SELECT min(id) FROM outbox WHERE target = ? GROUP BY stream) ORDER BY due_at, id LIMIT 1";
         Ok(query_as(sql).bind(target).fetch_optional(&self.readers).await?)
     }
 
-    pub async fn drop_letter(&self, id: i64) -> Result<()> {
+    pub async fn delete_message(&self, id: i64) -> Result<()> {
         query("DELETE FROM outbox WHERE id = ?").bind(id).execute(&self.writer).await?;
         Ok(())
     }
 
-    pub async fn delay_letter(&self, id: i64, due_at: i64, error: &str) -> Result<()> {
+    /// Records a failed delivery, and when to try again.
+    pub async fn postpone_message(&self, id: i64, due_at: i64, error: &str) -> Result<()> {
         let update = query("UPDATE outbox SET attempts = attempts + 1, due_at = ?, error = ? WHERE id = ?");
         update.bind(due_at).bind(error).bind(id).execute(&self.writer).await?;
         Ok(())

@@ -1,7 +1,6 @@
-//! All that is recorded of a job, from one moment and in one query.
+//! Reads a job together with its latest build and its current release, in one query and so from one moment.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use enginery_artifact::Report;
 use enginery_base::error::Result;
@@ -10,24 +9,29 @@ use sqlx::sqlite::SqliteRow;
 use sqlx::types::Json;
 use sqlx::{FromRow, Row, query, query_scalar};
 
-use super::{Build, Content, NameClaim, Provenance, Record, Release, Store, apply};
+use super::apply::{self, NameClaim};
+use super::builds::BuildRecord;
+use super::content::ReleaseContent;
+use super::database::Store;
+use super::job_record::JobRecord;
+use super::release::{Provenance, Release};
 
 const MAX_CACHED_REPORTS: usize = 20_000;
 
-/// A build's report never changes, and parsing a thousand would be most of a status.
-pub(super) type Reports = Arc<Mutex<HashMap<i64, Arc<Report>>>>;
-
+// RENAME: JobRows
 pub struct Recorded {
-    pub job: Record,
-    /// The latest.
-    pub build: Option<Build>,
+    pub job: JobRecord,
+    /// The job's latest build.
+    pub build: Option<BuildRecord>,
+    /// The job's current release, whether or not it can be served.
     pub release: Option<(Release, Provenance)>,
-    /// The last runtime whose gate the release has passed again.
+    /// The last runtime on which the release has passed a regate.
     pub regated_on: Option<String>,
-    /// Other specs' claims to names that the release has, and its own spec has given up.
+    /// The claims of other specs to names that the release still has, but its own spec has given up.
     pub claims: Vec<NameClaim>,
 }
 
+/// Expands to the query for [`JobRows`], followed by the given clauses.
 macro_rules! select {
     ($rest:literal) => {
         concat!(
@@ -51,66 +55,76 @@ macro_rules! select {
 }
 
 impl Store {
+    // RENAME: job_rows
     pub async fn recorded(&self, job: JobId) -> Result<Recorded> {
-        self.assemble(&query(select!("WHERE j.id = ?")).bind(job).fetch_one(&self.readers).await?).await
+        let row = query(select!("WHERE j.id = ?")).bind(job).fetch_one(&self.readers).await?;
+        self.decode_job(&row).await
     }
 
-    /// By name.
+    /// Returns all jobs that are not removed, sorted by name.
+    // RENAME: all_job_rows
     pub async fn all_recorded(&self) -> Result<Vec<Recorded>> {
-        let mut all = Vec::new();
-        for row in
-            query(select!("WHERE j.removed_at IS NULL ORDER BY j.name")).fetch_all(&self.readers).await?
-        {
-            all.push(self.assemble(&row).await?);
+        let rows =
+            query(select!("WHERE j.removed_at IS NULL ORDER BY j.name")).fetch_all(&self.readers).await?;
+        let mut jobs = Vec::new();
+        for row in rows {
+            jobs.push(self.decode_job(&row).await?);
         }
-        Ok(all)
+        Ok(jobs)
     }
 
-    async fn assemble(&self, row: &SqliteRow) -> Result<Recorded> {
-        let mut recorded = Recorded {
-            job: Record::from_row(row)?,
-            build: None,
-            release: None,
-            regated_on: row.try_get("regated_on")?,
-            claims: Vec::new(),
+    async fn decode_job(&self, row: &SqliteRow) -> Result<Recorded> {
+        let job = JobRecord::from_row(row)?;
+        let build = self.decode_build(row).await?;
+        let release = self.decode_release(row).await?;
+        let claims = match &release {
+            Some((release, _)) => self.claims_against(&job, release).await?,
+            None => Vec::new(),
         };
-        if row.try_get::<Option<i64>, _>("build")?.is_some() {
-            let mut build = Build::from_row(row)?;
-            if row.try_get::<Option<&str>, _>("engine")?.is_some() {
-                build.report = Some(self.report_of(build.id).await?);
-            }
-            recorded.build = Some(build);
-        }
-        if let Some(build) = row.try_get("released")? {
-            let serve: Option<Json<_>> = row.try_get("released_serve")?;
-            let refutation: Option<Json<_>> = row.try_get("released_refutation")?;
-            let Json::<Content>(content) = row.try_get("released_content")?;
-            let release = Release {
-                build,
-                goal: row.try_get("released_goal")?,
-                report: self.report_of(build).await?,
-                content: content.into(),
-                refutation: refutation.map(|refutation| refutation.0),
-                serve: serve.map(|serve| serve.0),
-            };
-            let provenance = Provenance {
-                commit: row.try_get("released_commit")?,
-                cause: row.try_get("cause")?,
-                reason: row.try_get("reason")?,
-            };
-            recorded.claims = self.claims_against(&recorded.job, &release).await?;
-            recorded.release = Some((release, provenance));
-        }
-        Ok(recorded)
+        Ok(Recorded { job, build, release, regated_on: row.try_get("regated_on")?, claims })
     }
 
-    async fn claims_against(&self, job: &Record, release: &Release) -> Result<Vec<NameClaim>> {
+    async fn decode_build(&self, row: &SqliteRow) -> Result<Option<BuildRecord>> {
+        if row.try_get::<Option<i64>, _>("build")?.is_none() {
+            return Ok(None);
+        }
+        let mut build = BuildRecord::from_row(row)?;
+        let has_reached_gate = row.try_get::<Option<&str>, _>("engine")?.is_some();
+        if has_reached_gate {
+            build.report = Some(self.cached_report(build.id).await?);
+        }
+        Ok(Some(build))
+    }
+
+    async fn decode_release(&self, row: &SqliteRow) -> Result<Option<(Release, Provenance)>> {
+        let Some(build) = row.try_get("released")? else { return Ok(None) };
+        let serve: Option<Json<_>> = row.try_get("released_serve")?;
+        let refutation: Option<Json<_>> = row.try_get("released_refutation")?;
+        let Json::<ReleaseContent>(content) = row.try_get("released_content")?;
+        let release = Release {
+            build,
+            goal: row.try_get("released_goal")?,
+            report: self.cached_report(build).await?,
+            content: content.into(),
+            refutation: refutation.map(|refutation| refutation.0),
+            serve: serve.map(|serve| serve.0),
+        };
+        let provenance = Provenance {
+            commit: row.try_get("released_commit")?,
+            cause: row.try_get("cause")?,
+            reason: row.try_get("reason")?,
+        };
+        Ok(Some((release, provenance)))
+    }
+
+    /// Returns [`JobRows::claims`].
+    async fn claims_against(&self, job: &JobRecord, release: &Release) -> Result<Vec<NameClaim>> {
         let mut given_up = release.aliases().to_vec();
         if release.serve.is_some() && !job.name_waits {
             given_up.push(job.name.clone());
         }
-        let own = job.claimed_names();
-        given_up.retain(|name| !own.contains(name));
+        let claimed = job.claimed_names();
+        given_up.retain(|name| !claimed.contains(name));
         if given_up.is_empty() {
             return Ok(Vec::new());
         }
@@ -119,8 +133,8 @@ impl Store {
         Ok(claims)
     }
 
-    /// Of a build that reached the gate.
-    pub(super) async fn report_of(&self, build: i64) -> Result<Arc<Report>> {
+    /// Returns the report of a build that reached the gate.
+    pub(super) async fn cached_report(&self, build: i64) -> Result<Arc<Report>> {
         if let Some(report) = self.reports.lock().unwrap().get(&build) {
             return Ok(report.clone());
         }

@@ -1,5 +1,6 @@
-//! A later gate can show that an engine which passed an earlier one is a wrong model. Its releases then end.
-//! That can be an outage, so only a refusal counts that no noise, host or edit explains.
+//! Marks builds as refuted when a later gate shows that their engine is a wrong model. Their releases then end.
+//!
+//! That can cause an outage, so a refusal counts only if no noise, host or edit can explain it.
 
 use enginery_artifact::{Report, runtime_identity};
 use enginery_base::error::{Error, Result};
@@ -8,70 +9,82 @@ use enginery_gate::{Check, Name};
 use sqlx::types::Json;
 use sqlx::{FromRow, SqliteConnection, query, query_as, query_scalar};
 
-use super::{Content, Release, Store};
+use super::content::ReleaseContent;
+use super::database::Store;
+use super::release::Release;
 
 /// Another processor or another text moves a figure a little, so it must miss its limit by this factor.
 const MARGIN: f64 = 2.0;
-/// Sound kernels differ by up to this much, however tight a spec's limit is.
+/// Correct kernels differ by up to this much, however tight a spec's limit is.
 const NOISE: f64 = 0.005;
 
 #[derive(FromRow)]
-struct Passed {
+struct PassedBuild {
     id: i64,
     inputs: Option<String>,
     #[sqlx(json)]
-    content: Content,
+    content: ReleaseContent,
     started_at: i64,
     runtime: String,
 }
 
 impl Store {
-    /// For a gate that has run again on the spec of this passed build, outside the job's own builds.
-    pub async fn refute_again(&self, build: i64, report: &Report, content: &Content) -> Result<()> {
+    /// Records that the gate refused the repair of `build`, which may refute that build and earlier ones.
+    pub async fn record_repair_refusal(
+        &self,
+        build: i64,
+        report: &Report,
+        content: &ReleaseContent,
+    ) -> Result<()> {
         let mut transaction = self.write().await?;
-        refute(&mut transaction, build, report, content).await?;
+        refute_earlier_builds(&mut transaction, build, report, content).await?;
         Ok(transaction.commit().await?)
     }
 
-    /// For a gate that has run on this very release, against the files that it came from.
-    pub async fn judge_again(&self, release: &Release, report: &Report) -> Result<()> {
+    /// Records the verdict of a gate that has run on this very release, against the files that it came from.
+    pub async fn record_regate(&self, release: &Release, report: &Report) -> Result<()> {
         let mut transaction = self.write().await?;
         if report.verdict.passed {
             let sql = "UPDATE builds SET regated_on = ? WHERE id = ?";
             query(sql).bind(runtime_identity().0).bind(release.build).execute(&mut *transaction).await?;
-        } else if let Some(proof) = Proof::of(report, &release.content) {
-            let passed = passed_builds(&mut transaction, release.build).await?;
-            proof
-                .mark(&mut transaction, passed.iter().filter(|earlier| earlier.id <= release.build).collect())
-                .await?;
+        } else if let Some(refutation) = Refutation::from_report(report, &release.content) {
+            let mut builds = passed_builds(&mut transaction, release.build).await?;
+            builds.retain(|earlier| earlier.id <= release.build);
+            refutation.mark(&mut transaction, &builds).await?;
         }
         Ok(transaction.commit().await?)
     }
 }
 
 /// A refusal that shows this content to be a wrong model.
-struct Proof<'a> {
+struct Refutation<'a> {
     refusal: Error,
-    content: &'a Content,
+    content: &'a ReleaseContent,
+    /// Whether the fault lies in the adapters alone, so that the engine is sound with others.
     only_adapters: bool,
 }
 
-impl<'a> Proof<'a> {
-    fn of(report: &Report, content: &'a Content) -> Option<Self> {
-        let faults: Vec<&Check> = report.verdict.failures().filter(|check| is_proof(check, report)).collect();
+impl<'a> Refutation<'a> {
+    /// Returns `None` unless a failed check of the report proves a wrong model.
+    fn from_report(report: &Report, content: &'a ReleaseContent) -> Option<Self> {
+        let faults: Vec<&Check> =
+            report.verdict.failures().filter(|check| proves_wrong_model(check, report)).collect();
+        if faults.is_empty() {
+            return None;
+        }
         let refusal = report.verdict.refusal()?.into();
         let only_adapters = faults.iter().all(|check| check.name == Name::Adapter);
-        (!faults.is_empty()).then_some(Self { refusal, content, only_adapters })
+        Some(Self { refusal, content, only_adapters })
     }
 
-    fn holds_for(&self, other: &Content) -> bool {
+    fn applies_to(&self, other: &ReleaseContent) -> bool {
         other.model == self.content.model && (!self.only_adapters || other.is_same(self.content))
     }
 
     /// Marks those of the builds that have the fault.
-    async fn mark(&self, connection: &mut SqliteConnection, builds: Vec<&Passed>) -> Result<()> {
+    async fn mark(&self, connection: &mut SqliteConnection, builds: &[PassedBuild]) -> Result<()> {
         for build in builds {
-            if self.holds_for(&build.content) {
+            if self.applies_to(&build.content) {
                 let sql = "UPDATE builds SET refutation = ? WHERE id = ?";
                 query(sql).bind(Json(&self.refusal)).bind(build.id).execute(&mut *connection).await?;
             }
@@ -80,21 +93,21 @@ impl<'a> Proof<'a> {
     }
 }
 
-/// Those of the job that has this build, the newest first.
-async fn passed_builds(connection: &mut SqliteConnection, build: i64) -> Result<Vec<Passed>> {
+/// Returns the passed builds of the job that `build` belongs to, newest first.
+async fn passed_builds(connection: &mut SqliteConnection, build: i64) -> Result<Vec<PassedBuild>> {
     let sql = "SELECT id, inputs, content, started_at, report ->> 'runtime' AS runtime FROM builds \
                WHERE job = (SELECT job FROM builds WHERE id = ?) AND state = 'passed' ORDER BY id DESC";
     Ok(query_as(sql).bind(build).fetch_all(connection).await?)
 }
 
-/// Marks the passed builds that `report`, which is of the spec of `build`, shows to be wrong.
-pub(super) async fn refute(
+/// Marks the passed builds that `report` shows to be wrong. The report is from a gate on the spec of `build`.
+pub(super) async fn refute_earlier_builds(
     connection: &mut SqliteConnection,
     build: i64,
     report: &Report,
-    content: &Content,
+    content: &ReleaseContent,
 ) -> Result<()> {
-    let Some(proof) = Proof::of(report, content) else { return Ok(()) };
+    let Some(refutation) = Refutation::from_report(report, content) else { return Ok(()) };
     let sql = "SELECT job, inputs FROM builds WHERE id = ?";
     let (job, inputs): (JobId, Option<String>) =
         query_as(sql).bind(build).fetch_one(&mut *connection).await?;
@@ -102,7 +115,7 @@ pub(super) async fn refute(
     let rebuilt_at: Option<i64> = query_scalar(sql).bind(job).fetch_one(&mut *connection).await?;
     let passed = passed_builds(connection, build).await?;
 
-    let is_contradicted = |earlier: &Passed| {
+    let is_contradicted = |earlier: &PassedBuild| {
         // A rebuild asks the Hub anew, so the reference may be another model by now.
         let reference_may_differ = report.reference.is_some() && rebuilt_at > Some(earlier.started_at);
         // Pods keep the image that they were gated on, so a fault of another image does not reach them.
@@ -110,25 +123,25 @@ pub(super) async fn refute(
         inputs.is_some()
             && earlier.inputs == inputs
             && earlier.content.has_same_engine(content)
-            && proof.holds_for(&earlier.content)
+            && refutation.applies_to(&earlier.content)
             && !reference_may_differ
             && !only_image_differs
     };
-    // Later builds have passed under another spec, such as a shorter context, which may be sound.
-    let contradicted = passed.iter().skip_while(|earlier| !is_contradicted(earlier));
-    proof.mark(connection, contradicted.collect()).await
+    // Builds after the newest contradicted one passed under another spec, such as a shorter context, and may be sound.
+    let Some(newest) = passed.iter().position(is_contradicted) else { return Ok(()) };
+    refutation.mark(connection, &passed[newest..]).await
 }
 
 /// Whether a failed check shows that the engine answers as another model would.
-fn is_proof(check: &Check, report: &Report) -> bool {
+fn proves_wrong_model(check: &Check, report: &Report) -> bool {
     match check.name {
         // These judge the machine or the model's merit.
         Name::Speed | Name::Eval => false,
         // Other kernels can flip a near tie between two tokens.
         Name::Prompt | Name::Top1 => false,
-        // It is about the GGUF's own vocabulary, which only other programs read.
+        // This check is about the GGUF's own vocabulary, which only other programs read.
         Name::Tokenizer => false,
-        // A ready GGUF also fails it if it cannot be loaded later on, which a lack of memory can cause.
+        // A ready GGUF also fails this check if it cannot be loaded for the comparison, which a lack of memory can cause.
         Name::Weights => report.steps.iter().all(|step| step.name != "compare"),
         Name::Finite | Name::Generation => true,
         _ => match (check.value, check.limit) {
@@ -138,7 +151,8 @@ fn is_proof(check: &Check, report: &Report) -> bool {
     }
 }
 
-/// The figures of an embedding model are similarities, and all others are distances.
+/// Whether a figure misses its limit by more than noise can explain. The figures of an embedding model are
+/// similarities, and all others are distances.
 fn misses_clearly(value: f64, limit: f64, is_similarity: bool) -> bool {
     let distance = |figure: f64| if is_similarity { 1.0 - figure } else { figure };
     distance(value) > (MARGIN * distance(limit)).max(NOISE)

@@ -1,6 +1,6 @@
-//! Which job a spec continues when names change, and which holds go with a name or a spec.
+//! Decides which job a spec continues when names change, and passes rollback holds on with names and specs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use enginery_base::error::Result;
 use enginery_executor::JobId;
@@ -8,17 +8,19 @@ use enginery_spec::likeness::{self, Traits};
 use enginery_spec::{Job, Origin};
 use sqlx::{SqliteConnection, query, query_scalar};
 
-use super::{Bar, Hold, Record, holds, jobs};
+use super::blocker::{Blocker, RollbackHold};
+use super::job_record::JobRecord;
+use super::{holds, jobs};
 use crate::source::Wanted;
 
-/// A spec under a new name that is the job `old`.
+/// The spec `new` continues the job `old` under another name.
 pub(super) struct Rename<'a> {
-    pub old: Record,
+    pub old: JobRecord,
     pub new: &'a Job,
 }
 
-/// `None` for a job that has never had a valid spec.
-fn traits_of(job: &Record) -> Option<Traits> {
+/// Returns what a job is compared by, or `None` if it has never had a valid spec.
+fn job_traits(job: &JobRecord) -> Option<Traits> {
     Some(Traits {
         inputs: job.inputs.clone()?,
         shape: job.settings.as_ref().map(|settings| settings.shape.clone()),
@@ -39,17 +41,17 @@ fn is_same_model(first: &Job, second: &Job) -> bool {
 }
 
 /// Pairs the jobs whose specs are `gone` with the specs that have no job, the most alike first.
-pub(super) fn pair<'a>(gone: &[Record], specs: &[&'a Job]) -> Vec<Rename<'a>> {
+pub(super) fn pair<'a>(gone: &[JobRecord], specs: &[&'a Job]) -> Vec<Rename<'a>> {
     if gone.is_empty() {
         return Vec::new();
     }
-    let gone: Vec<_> = gone.iter().filter_map(|job| Some((job, traits_of(job)?))).collect();
+    let gone: Vec<_> = gone.iter().filter_map(|job| Some((job, job_traits(job)?))).collect();
     let newcomers: Vec<_> = specs.iter().map(|&job| (job, Traits::of(job))).collect();
     likeness::pair(&gone, &newcomers).into_iter().map(|(old, new)| Rename { old: old.clone(), new }).collect()
 }
 
 impl Rename<'_> {
-    /// The list of problems, though empty, makes the spec count as a change.
+    /// Gives the job its new name. It also sets an empty list of problems, which makes the spec count as a change.
     pub async fn record(&self, connection: &mut SqliteConnection) -> Result<()> {
         let (old_spec, _) = jobs::definition(connection, self.old.id).await?;
         let name_waits = self.name_waits(&old_spec);
@@ -58,14 +60,15 @@ impl Rename<'_> {
         Ok(())
     }
 
-    /// A name that comes with another model is meant for that model, so the old release must not answer to it.
-    /// A former alias must not stop answering, though.
+    /// Whether the job must not answer to its new name yet. A name that comes with another model is meant for that
+    /// model, not for the old release. But a former alias must not stop answering.
     fn name_waits(&self, old_spec: &Job) -> bool {
         let was_alias = self.old.spec_names().contains(&self.new.name);
         (self.old.name_waits || !is_same_model(old_spec, self.new)) && !was_alias
     }
 
-    /// For an old name that a spec now has as an alias. It answers on as one, until that spec's job takes it.
+    /// Adds the old name to the current release's aliases. It stays there until the job of the spec that claims it
+    /// answers to it.
     pub async fn keep_old_name(&self, connection: &mut SqliteConnection) -> Result<()> {
         let sql = "UPDATE releases SET serve = json_insert(serve, '$.aliases[#]', ?) \
                    WHERE id = (SELECT max(id) FROM releases WHERE job = ?)";
@@ -74,8 +77,8 @@ impl Rename<'_> {
     }
 }
 
-/// The jobs that a rollback holds, removed ones too.
-pub(super) async fn held_jobs(connection: &mut SqliteConnection) -> Result<Vec<Record>> {
+/// Returns the jobs that have a rollback hold, including removed ones, newest first.
+pub(super) async fn held_jobs(connection: &mut SqliteConnection) -> Result<Vec<JobRecord>> {
     let sql = "SELECT id FROM jobs WHERE EXISTS (SELECT 1 FROM json_each(bars) WHERE value -> 'rollback' NOT NULL) \
                ORDER BY id DESC";
     let ids: Vec<JobId> = query_scalar(sql).fetch_all(&mut *connection).await?;
@@ -87,64 +90,75 @@ pub(super) async fn held_jobs(connection: &mut SqliteConnection) -> Result<Vec<R
 }
 
 /// Gives the job `old`, whose spec is now `new`, the holds of each job whose name, alias or spec it has taken.
-/// `held` are as they were before this reading.
+/// `held` has the jobs with holds as they were before this reading.
 pub(super) async fn inherit_holds(
     connection: &mut SqliteConnection,
-    old: &Record,
+    old: &JobRecord,
     new: &Job,
-    held: &[Record],
+    held: &[JobRecord],
     wanted: &BTreeMap<String, Wanted>,
 ) -> Result<()> {
     if held.is_empty() {
         return Ok(());
     }
-    let mut gained = new.names();
+    let mut gained_names = new.names();
     if old.inputs.is_some() {
         let before = old.spec_names();
-        gained.retain(|name| !before.contains(name));
+        gained_names.retain(|name| !before.contains(name));
     }
-    let before = jobs::record(connection, old.id).await?.bars.unwrap_or_default();
-    let mut bars = before.clone();
+    let before = jobs::record(connection, old.id).await?.blockers().to_vec();
+    let mut blockers = before.clone();
     for other in held.iter().filter(|other| other.id != old.id) {
         let took_spec = has_taken_spec(old, new, other, wanted);
         // The job's own holds do not come back to it, as it may have been resumed since.
         for hold in other.holds().filter(|hold| hold.job != old.id) {
-            let is_known = bars.iter().filter_map(Bar::hold).any(|own| own.blocks_same_bytes(hold));
-            if !is_known && (took_spec || !hold.names.is_disjoint(&gained)) {
+            let is_known =
+                blockers.iter().filter_map(Blocker::hold).any(|known| known.blocks_same_bytes(hold));
+            if !is_known && (took_spec || !hold.names.is_disjoint(&gained_names)) {
                 let mut inherited = hold.clone();
                 inherited.names.clear();
-                bars.push(Bar::Rollback(inherited.into()));
+                blockers.push(Blocker::Rollback(inherited.into()));
             }
         }
-        if other.holds().any(|hold| !hold.names.is_disjoint(&gained)) {
-            let mut theirs = jobs::record(connection, other.id).await?.bars.unwrap_or_default();
-            for hold in holds_in(&mut theirs) {
-                hold.names.retain(|name| !gained.contains(name));
-            }
-            holds::save(connection, other.id, &theirs).await?;
+        if other.holds().any(|hold| !hold.names.is_disjoint(&gained_names)) {
+            remove_names_from_holds(connection, other.id, &gained_names).await?;
         }
     }
-    for hold in holds_in(&mut bars) {
+    for hold in holds_mut(&mut blockers) {
         hold.names.extend(new.names());
     }
-    if bars != before {
-        holds::save(connection, old.id, &bars).await?;
+    if blockers != before {
+        holds::save_blockers(connection, old.id, &blockers).await?;
     }
     Ok(())
 }
 
-fn holds_in(bars: &mut [Bar]) -> impl Iterator<Item = &mut Hold> {
-    bars.iter_mut().filter_map(|bar| match bar {
-        Bar::Rollback(hold) => Some(&mut **hold),
-        Bar::Crash { .. } => None,
+/// Takes names that have moved to another job out of this job's holds, so that they pass a hold on only once.
+async fn remove_names_from_holds(
+    connection: &mut SqliteConnection,
+    job: JobId,
+    names: &BTreeSet<String>,
+) -> Result<()> {
+    let mut blockers = jobs::record(connection, job).await?.blockers().to_vec();
+    for hold in holds_mut(&mut blockers) {
+        hold.names.retain(|name| !names.contains(name));
+    }
+    holds::save_blockers(connection, job, &blockers).await
+}
+
+fn holds_mut(blockers: &mut [Blocker]) -> impl Iterator<Item = &mut RollbackHold> {
+    blockers.iter_mut().filter_map(|blocker| match blocker {
+        Blocker::Rollback(hold) => Some(&mut **hold),
+        Blocker::Crash { .. } => None,
     })
 }
 
-/// As when a file is moved over another, or two files swap their names.
-fn has_taken_spec(old: &Record, new: &Job, other: &Record, wanted: &BTreeMap<String, Wanted>) -> bool {
+/// Whether the job `old` has taken over the spec that `other` had, as when one file is moved over another, or two files
+/// swap their names.
+fn has_taken_spec(old: &JobRecord, new: &Job, other: &JobRecord, wanted: &BTreeMap<String, Wanted>) -> bool {
     let shape = new.settings().shape;
-    let had_it = |job: &Record| job.settings.as_ref().is_some_and(|settings| settings.shape == shape);
-    if had_it(old) || !had_it(other) || other.removed_at.is_some() {
+    let had_shape = |job: &JobRecord| job.settings.as_ref().is_some_and(|settings| settings.shape == shape);
+    if had_shape(old) || !had_shape(other) || other.removed_at.is_some() {
         return false;
     }
     match wanted.get(&other.name) {

@@ -1,4 +1,5 @@
-//! The part of the third migration that SQL cannot do: it needs digests, and the engines' manifests.
+//! Completes the upgrade of a database that 0.1.0 wrote. This is the part of the third migration that SQL cannot do,
+//! because it needs digests and the engines' manifests.
 
 use enginery_artifact::{Recipe, Report, runtime_identity};
 use enginery_base::error::Result;
@@ -12,8 +13,12 @@ use serde_json::Value;
 use sqlx::types::Json;
 use sqlx::{FromRow, SqliteConnection, query, query_as, query_scalar};
 
-use super::holds::{self, Sources};
-use super::{Bar, Content, Hold, Record, Release, Store, jobs};
+use super::blocker::{Blocker, HoldSources, RollbackHold};
+use super::content::ReleaseContent;
+use super::database::Store;
+use super::job_record::JobRecord;
+use super::release::Release;
+use super::{holds, jobs};
 
 #[derive(FromRow)]
 struct OldBuild {
@@ -22,7 +27,7 @@ struct OldBuild {
     report: Report,
     #[sqlx(json)]
     recipe: Recipe,
-    /// This and the next are the job's.
+    /// This field and the next come from the build's job.
     inputs: Option<String>,
     rebuilt_at: Option<i64>,
 }
@@ -35,12 +40,12 @@ struct OldRelease {
     #[sqlx(json)]
     report: Report,
     #[sqlx(json)]
-    content: Content,
+    content: ReleaseContent,
     #[sqlx(json(nullable))]
     serve: Option<Serve>,
 }
 
-/// The second format knew an engine by its id alone.
+/// A hold as 0.1.0 wrote it, which knew an engine by its id alone.
 #[derive(Deserialize)]
 struct OldHold {
     engine: String,
@@ -48,7 +53,8 @@ struct OldHold {
 }
 
 impl Store {
-    /// It writes nothing once it has been done. A job with a hold has passed builds, so one transaction does both.
+    /// Fills in the content of old builds, and converts old holds. It writes nothing once that has been done: a job
+    /// with a hold has passed builds, and one transaction does both.
     pub(super) async fn complete_migration(&self, state: &State) -> Result<()> {
         let sql = "SELECT id FROM builds WHERE state = 'passed' AND content IS NULL";
         let builds: Vec<i64> = query_scalar(sql).fetch_all(&self.readers).await?;
@@ -60,19 +66,20 @@ impl Store {
             complete_build(&mut transaction, build, state).await?;
         }
         let sql = "SELECT id, bars FROM jobs WHERE json_array_length(bars) > 0";
-        let barred: Vec<(JobId, Json<Vec<Value>>)> = query_as(sql).fetch_all(&mut *transaction).await?;
-        for (job, Json(bars)) in barred {
-            convert_bars(&mut transaction, job, bars).await?;
+        let blocked_jobs: Vec<(JobId, Json<Vec<Value>>)> = query_as(sql).fetch_all(&mut *transaction).await?;
+        for (job, Json(blockers)) in blocked_jobs {
+            convert_blockers(&mut transaction, job, blockers).await?;
         }
         Ok(transaction.commit().await?)
     }
 }
 
+/// Gives a passed build its content, its refutation if it has a known fault, and its spec if that is still the job's.
 async fn complete_build(connection: &mut SqliteConnection, build: i64, state: &State) -> Result<()> {
     let sql = "SELECT goal, report, recipe, jobs.inputs, rebuilt_at FROM builds \
                JOIN jobs ON jobs.id = job JOIN engines ON engines.id = engine WHERE builds.id = ?";
     let old: OldBuild = query_as(sql).bind(build).fetch_one(&mut *connection).await?;
-    let content = Content::read(&old.report, &old.recipe, state);
+    let content = ReleaseContent::read(&old.report, &old.recipe, state);
     let fault = require_no_known_fault(&old, state).err();
     let sql = "UPDATE builds SET content = ?, refutation = ? WHERE id = ?";
     query(sql).bind(Json(content)).bind(fault.map(Json)).bind(build).execute(&mut *connection).await?;
@@ -84,7 +91,8 @@ async fn complete_build(connection: &mut SqliteConnection, build: i64, state: &S
     Ok(())
 }
 
-/// These faults show without a gate and without the checkpoint, so such a release is not served even for a moment.
+/// Fails for the faults that show without a gate and without the checkpoint, so that such a release is not served even
+/// for a moment.
 fn require_no_known_fault(build: &OldBuild, state: &State) -> Result<()> {
     if build.report.export.is_some() {
         return Ok(());
@@ -94,7 +102,8 @@ fn require_no_known_fault(build: &OldBuild, state: &State) -> Result<()> {
     require_followed_config(&build.recipe, &files)
 }
 
-/// A goal has the daemon's runtime and device. So has the report, unless a pod wrote it.
+/// Whether the build's goal is the one that the job's current spec had in the version that built it. A goal includes
+/// the daemon's device, which is also the report's unless a pod wrote the report.
 fn is_of_current_spec(build: &OldBuild) -> bool {
     let Some(inputs) = &build.inputs else { return false };
     let (_, this_device) = runtime_identity();
@@ -103,37 +112,48 @@ fn is_of_current_spec(build: &OldBuild) -> bool {
     })
 }
 
-async fn convert_bars(connection: &mut SqliteConnection, job: JobId, old_bars: Vec<Value>) -> Result<()> {
+/// Rewrites a job's rollback holds in the current form. The blockers for crashes have not changed.
+async fn convert_blockers(
+    connection: &mut SqliteConnection,
+    job: JobId,
+    old_blockers: Vec<Value>,
+) -> Result<()> {
     // The job's row cannot be read while it has the old form.
-    holds::save(connection, job, &[]).await?;
+    holds::save_blockers(connection, job, &[]).await?;
     let record = jobs::record(connection, job).await?;
-    let mut bars = Vec::new();
-    for old in old_bars {
-        let bar = match OldHold::deserialize(&old["rollback"]) {
-            Ok(hold) => Bar::Rollback(convert_hold(connection, &record, hold).await?.into()),
-            Err(_) => Bar::deserialize(old).map_err(|cause| sqlx::Error::Decode(cause.into()))?,
+    let mut blockers = Vec::new();
+    for old in old_blockers {
+        let blocker = match OldHold::deserialize(&old["rollback"]) {
+            Ok(hold) => Blocker::Rollback(convert_hold(connection, &record, hold).await?.into()),
+            Err(_) => Blocker::deserialize(old).map_err(|cause| sqlx::Error::Decode(cause.into()))?,
         };
-        bars.push(bar);
+        blockers.push(blocker);
     }
-    holds::save(connection, job, &bars).await
+    holds::save_blockers(connection, job, &blockers).await
 }
 
-/// The rollback left the engine's last release, and went to the release that follows it.
-async fn convert_hold(connection: &mut SqliteConnection, job: &Record, old: OldHold) -> Result<Hold> {
+/// Works out from the history what the hold's rollback did: it abandoned the engine's last release, and went to the
+/// release that follows that one.
+async fn convert_hold(
+    connection: &mut SqliteConnection,
+    job: &JobRecord,
+    old: OldHold,
+) -> Result<RollbackHold> {
     let sql = "SELECT r.id, build, goal, report, content, r.serve FROM releases r JOIN builds ON builds.id = build \
                WHERE r.job = ? AND engine = ? ORDER BY r.id DESC";
-    let left: OldRelease = query_as(sql).bind(job.id).bind(&old.engine).fetch_one(&mut *connection).await?;
+    let abandoned: OldRelease =
+        query_as(sql).bind(job.id).bind(&old.engine).fetch_one(&mut *connection).await?;
     let sql = "SELECT content FROM releases r JOIN builds ON builds.id = build WHERE r.job = ? AND r.id > ? ORDER BY r.id";
-    let target: Option<Json<Content>> =
-        query_scalar(sql).bind(job.id).bind(left.id).fetch_optional(connection).await?;
-    let left = Release {
-        build: left.build,
-        goal: left.goal,
-        report: left.report.into(),
-        content: left.content.into(),
+    let target: Option<Json<ReleaseContent>> =
+        query_scalar(sql).bind(job.id).bind(abandoned.id).fetch_optional(connection).await?;
+    let abandoned = Release {
+        build: abandoned.build,
+        goal: abandoned.goal,
+        report: abandoned.report.into(),
+        content: abandoned.content.into(),
         refutation: None,
-        serve: left.serve,
+        serve: abandoned.serve,
     };
-    let sources = Sources { shape: old.shape, ..Sources::default() };
-    Ok(Hold::new(job, &left, &target.unwrap_or_default(), sources))
+    let sources = HoldSources { shape: old.shape, ..HoldSources::default() };
+    Ok(RollbackHold::new(job.id, job.claimed_names(), &abandoned, &target.unwrap_or_default(), sources))
 }

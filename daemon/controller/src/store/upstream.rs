@@ -1,4 +1,4 @@
-//! Webhooks that came in, and the looks at the Hub that they and `model.follow` ask for.
+//! Incoming webhook deliveries, and the checks of the Hub that they and `model.follow` schedule.
 
 use std::collections::BTreeMap;
 
@@ -10,42 +10,60 @@ use enginery_spec::Origin;
 use sqlx::types::Json;
 use sqlx::{FromRow, query, query_as};
 
-use super::Store;
+use super::database::Store;
 
-/// GitHub lets a delivery be repeated for three days.
+/// How long a delivery's id is remembered. GitHub lets a delivery be repeated for three days.
 const REMEMBERED_MILLISECONDS: i64 = 7 * 86_400_000;
 
 /// A push to a model on the Hub.
+// RENAME: HubPush
 pub struct Push {
     pub repo: String,
-    /// Each name by which a spec could follow what was pushed; `None` if the sender does not say.
+    /// Each name by which a spec could follow what was pushed, or `None` if the sender does not say.
     pub revisions: Option<Vec<String>>,
 }
 
+/// A scheduled check whether the Hub has a newer commit of a job's model.
 #[derive(FromRow)]
-pub struct Look {
+pub struct UpstreamCheck {
     pub job: JobId,
     pub name: String,
+    /// This is 0 for a check that is due at once, as after a push.
     pub due_at: i64,
     #[sqlx(json)]
     pub origin: Origin,
+    /// The commit that the job uses now.
     #[sqlx(json(nullable))]
     pub pin: Option<Pin>,
+    /// The interval of `model.follow`.
     follow: Option<i64>,
+    /// This field and the next two show whether the job has changed during the check.
     pushes: i64,
     model: String,
     rebuilt_at: Option<i64>,
 }
 
+/// What an [`UpstreamCheck`] has found.
+pub enum CheckResult<'a> {
+    Unchanged,
+    /// There is a newer commit, in which the files that the job uses are the same.
+    SameFiles(&'a Pin),
+    /// There is a newer commit that needs a build.
+    NewFiles(&'a Pin),
+}
+
 impl Store {
-    /// Records a delivery with the looks that it asks for. `None` for a repeat; else how many jobs will look.
+    /// Records a webhook delivery, and schedules a check for each job that follows what was pushed. Returns the number
+    /// of those jobs, or `None` if the delivery has come before.
+    // RENAME: record_delivery
     pub async fn deliver(&self, sender: &str, id: &str, push: Option<&Push>) -> Result<Option<u64>> {
         let mut transaction = self.write().await?;
-        let forget =
+        let delete =
             query("DELETE FROM deliveries WHERE received_at < ?").bind(now() - REMEMBERED_MILLISECONDS);
-        forget.execute(&mut *transaction).await?;
+        delete.execute(&mut *transaction).await?;
         let insert = query("INSERT OR IGNORE INTO deliveries (sender, id, received_at) VALUES (?, ?, ?)");
-        if insert.bind(sender).bind(id).bind(now()).execute(&mut *transaction).await?.rows_affected() == 0 {
+        let inserted = insert.bind(sender).bind(id).bind(now()).execute(&mut *transaction).await?;
+        if inserted.rows_affected() == 0 {
             return Ok(None);
         }
         let mut jobs = 0;
@@ -64,9 +82,9 @@ impl Store {
         Ok(Some(jobs))
     }
 
-    /// The soonest first. A suspended job's look waits for it. One that is further off than `model.follow` and
-    /// `slack` together is due, as the clock was set back.
-    pub async fn looks(&self, slack: i64) -> Result<Vec<Look>> {
+    /// Returns the scheduled checks, soonest first. A suspended job's check waits until it is resumed. A check that is
+    /// further off than `model.follow` plus `slack` counts as due, because the clock was set back.
+    pub async fn upstream_checks(&self, slack: i64) -> Result<Vec<UpstreamCheck>> {
         let sql = "SELECT id AS job, name, iif(look_at > ? + coalesce(settings ->> 'follow', 0), 1, look_at) AS due_at, \
                    definition -> 'origin' AS origin, pushes, model, rebuilt_at, \
                    settings ->> 'follow' AS follow, (SELECT value FROM json_each(pins) WHERE key = model) AS pin FROM jobs \
@@ -75,27 +93,45 @@ impl Store {
         Ok(query_as(sql).bind(now() + slack).fetch_all(&self.readers).await?)
     }
 
-    /// Ends a look. `rebuild` makes the new pin a new goal. False if the job has changed meanwhile.
-    pub async fn looked(&self, look: &Look, pin: Option<&Pin>, rebuild: bool) -> Result<bool> {
+    /// Records the result of a check, and schedules the next one. If the job has changed meanwhile, it writes nothing
+    /// and returns false.
+    pub async fn finish_upstream_check(
+        &self,
+        check: &UpstreamCheck,
+        result: CheckResult<'_>,
+    ) -> Result<bool> {
+        let needs_build = matches!(result, CheckResult::NewFiles(_));
+        let new_pin = match result {
+            CheckResult::Unchanged => None,
+            CheckResult::SameFiles(pin) | CheckResult::NewFiles(pin) => {
+                Some(BTreeMap::from([(&check.model, pin)]))
+            }
+        };
+        // The old pin is erased first, because a patch would merge its list of files with the new one.
+        let erase_old_pin = BTreeMap::from([(&check.model, ())]);
         let sql = "UPDATE jobs SET pins = CASE WHEN ?1 IS NULL THEN pins ELSE json_patch(json_patch(coalesce(pins, '{}'), ?2), ?1) END, \
                    rebuilt_at = CASE WHEN ?3 THEN max(?4, coalesce(rebuilt_at, 0) + 1) ELSE rebuilt_at END, \
                    look_at = CASE WHEN pushes = ?5 THEN ?4 + (settings ->> 'follow') ELSE look_at END \
                    WHERE id = ?6 AND model = ?7 AND rebuilt_at IS ?8";
-        // A patch would merge the old list of files with the new one.
-        let (new, erased) =
-            (pin.map(|pin| BTreeMap::from([(&look.model, pin)])), BTreeMap::from([(&look.model, ())]));
-        let update =
-            query(sql).bind(new.map(Json)).bind(Json(erased)).bind(rebuild).bind(now()).bind(look.pushes);
-        let done =
-            update.bind(look.job).bind(&look.model).bind(look.rebuilt_at).execute(&self.writer).await?;
-        Ok(done.rows_affected() > 0)
+        let updated = query(sql)
+            .bind(new_pin.map(Json))
+            .bind(Json(erase_old_pin))
+            .bind(needs_build)
+            .bind(now())
+            .bind(check.pushes)
+            .bind(check.job)
+            .bind(&check.model)
+            .bind(check.rebuilt_at)
+            .execute(&self.writer)
+            .await?;
+        Ok(updated.rows_affected() > 0)
     }
 
-    /// A look that failed is not forgotten.
-    pub async fn look_later(&self, look: &Look, delay: i64) -> Result<()> {
+    /// Schedules a failed check again, after `delay` or the interval of `model.follow`, whichever is shorter.
+    pub async fn postpone_upstream_check(&self, check: &UpstreamCheck, delay: i64) -> Result<()> {
         let update = query("UPDATE jobs SET look_at = ? WHERE id = ? AND pushes = ?");
-        let due = now() + look.follow.unwrap_or(delay).min(delay);
-        update.bind(due).bind(look.job).bind(look.pushes).execute(&self.writer).await?;
+        let due_at = now() + check.follow.unwrap_or(delay).min(delay);
+        update.bind(due_at).bind(check.job).bind(check.pushes).execute(&self.writer).await?;
         Ok(())
     }
 }

@@ -1,5 +1,5 @@
-//! The `git` program. It is used, not a library, so that the user's ssh keys, proxies and
-//! certificates work as they do for them.
+//! Runs the `git` program. It is used in place of a library so that the user's ssh keys, proxies and certificates work
+//! as they always do.
 
 use std::ffi::OsStr;
 use std::process::Stdio;
@@ -10,9 +10,13 @@ use enginery_base::secrets;
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::process::Command;
 
-use super::Address;
+use super::address::Address;
 
 const TIME_LIMIT: Duration = Duration::from_secs(300);
+/// An error quotes at most this much of git's standard error.
+const MAX_ERROR_LINES: usize = 3;
+const MAX_ERROR_CHARACTERS: usize = 500;
+/// With these, git runs no hook, leaves no process behind, and gives up on a stalled connection.
 const SETTINGS: [&str; 7] = [
     "core.hooksPath=/dev/null",
     "core.fsmonitor=false",
@@ -22,39 +26,49 @@ const SETTINGS: [&str; 7] = [
     "http.lowSpeedTime=30",
     "protocol.ext.allow=never",
 ];
-/// Set where Enginery is started from a git hook; they would point git at that repository.
-const INHERITED: [&str; 5] =
+/// These variables are set if Enginery is started from a git hook. They would point git at that repository.
+const HOOK_VARIABLES: [&str; 5] =
     ["GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR"];
 
+// RENAME: GitCommand
 pub struct Git(Command);
 
-/// Ends ssh and git's other helpers too.
-struct Group(Option<Pid>);
+/// Kills a process group when it is dropped, which ends ssh and git's other helpers too.
+struct KillGroupOnDrop(Option<Pid>);
 
 impl Git {
     pub fn new() -> Self {
         let mut command = Command::new("git");
         secrets::withhold(command.as_std_mut());
-        INHERITED.iter().for_each(|name| _ = command.env_remove(name));
+        for name in HOOK_VARIABLES {
+            command.env_remove(name);
+        }
         // Nobody is there to answer a prompt.
         command.envs([
             ("GIT_TERMINAL_PROMPT", "0"),
             ("SSH_ASKPASS_REQUIRE", "force"),
             ("SSH_ASKPASS", "false"),
+            ("GIT_ASKPASS", ""),
         ]);
-        command
-            .envs([("GIT_ASKPASS", ""), ("LC_ALL", "C")])
-            .args(SETTINGS.iter().flat_map(|setting| ["-c", setting]));
+        // Git's messages end up in our errors, so they must be in English.
+        command.env("LC_ALL", "C");
+        for setting in SETTINGS {
+            command.args(["-c", setting]);
+        }
         Self(command)
     }
 
-    pub fn reaching(mut self, address: &Address) -> Self {
-        let (settings, variables) = address.credentials();
-        self.0.args(settings.iter().flat_map(|setting| ["-c", setting])).envs(variables);
+    pub(super) fn with_credentials(mut self, address: &Address) -> Self {
+        let credentials = address.credentials();
+        for setting in &credentials.settings {
+            self.0.args(["-c", setting]);
+        }
+        self.0.envs(credentials.variables);
         self
     }
 
-    /// Without the user's settings, a commit's attributes find no filter to run.
+    /// Ignores the user's and the system's git config, so that a commit's attributes find no filter to run.
+    // RENAME: without_user_config
     pub fn unconfigured(mut self) -> Self {
         self.0.envs([("GIT_CONFIG_NOSYSTEM", "1"), ("GIT_CONFIG_GLOBAL", "/dev/null")]);
         self
@@ -65,12 +79,13 @@ impl Git {
         self
     }
 
+    /// Adds an option that goes before the subcommand, such as `--git-dir`.
     pub fn option(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
         self.0.arg(name).arg(value);
         self
     }
 
-    /// Its standard output.
+    /// Runs a subcommand, and returns its standard output.
     pub async fn run(mut self, arguments: &[&str]) -> Result<String> {
         self.0.args(arguments).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let child = self.0.process_group(0).kill_on_drop(true).spawn().map_err(|cause| {
@@ -80,7 +95,7 @@ impl Git {
                 "install git, and put it on the PATH",
             )
         })?;
-        let mut group = Group(child.id().and_then(|id| Pid::from_raw(id as i32)));
+        let mut group = KillGroupOnDrop(child.id().and_then(|id| Pid::from_raw(id as i32)));
         let failed = |cause: &str| {
             Error::new(
                 Class::Retry,
@@ -88,26 +103,28 @@ impl Git {
                 "if this repeats, check the disk",
             )
         };
-        let late = |_| failed(&format!("no end within the limit of {} s", TIME_LIMIT.as_secs()));
-        let output = tokio::time::timeout(TIME_LIMIT, child.wait_with_output()).await.map_err(late)?;
+        let timed_out = |_| failed(&format!("no end within the limit of {} s", TIME_LIMIT.as_secs()));
+        let output = tokio::time::timeout(TIME_LIMIT, child.wait_with_output()).await.map_err(timed_out)?;
         group.0 = None;
         let output = output.map_err(|cause| failed(&cause.to_string()))?;
         if !output.status.success() {
-            let words = String::from_utf8_lossy(&output.stderr);
-            let lines: Vec<&str> = words
-                .lines()
-                .map(|line| line.trim().trim_start_matches("fatal: "))
-                .filter(|line| !line.is_empty())
-                .take(3)
-                .collect();
-            return Err(failed(&lines.join("; ").chars().take(500).collect::<String>()));
+            return Err(failed(&summarize_stderr(&output.stderr)));
         }
         Ok(String::from_utf8_lossy(&output.stdout).trim_end().into())
     }
 }
 
-impl Drop for Group {
+fn summarize_stderr(stderr: &[u8]) -> String {
+    let text = String::from_utf8_lossy(stderr);
+    let lines = text.lines().map(|line| line.trim().trim_start_matches("fatal: "));
+    let first_lines: Vec<&str> = lines.filter(|line| !line.is_empty()).take(MAX_ERROR_LINES).collect();
+    first_lines.join("; ").chars().take(MAX_ERROR_CHARACTERS).collect()
+}
+
+impl Drop for KillGroupOnDrop {
     fn drop(&mut self) {
-        self.0.into_iter().for_each(|group| _ = kill_process_group(group, Signal::KILL));
+        if let Some(group) = self.0 {
+            let _ = kill_process_group(group, Signal::KILL);
+        }
     }
 }

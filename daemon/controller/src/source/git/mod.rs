@@ -1,4 +1,4 @@
-//! A branch or tag of a repository, kept in a clone of our own.
+//! Follows a branch or tag of a git repository, in a private clone.
 
 mod address;
 mod command;
@@ -9,106 +9,125 @@ use std::path::{Path, PathBuf};
 use enginery_base::error::{Class, Error, Result};
 use enginery_base::secrets::GIT_TOKEN;
 
-pub use self::address::Address;
+pub use self::address::{Address, WebLocation};
 pub use self::command::Git;
-use super::Snapshot;
+use super::snapshot::Snapshot;
 
-/// Where the clone keeps what it follows.
-const FETCHED: &str = "refs/enginery/source";
+/// The ref in the clone that the followed branch or tag is fetched into.
+const FETCHED_REF: &str = "refs/enginery/source";
 const MAX_FILES: usize = 100_000;
 const MAX_BYTES: u64 = 4 << 30;
+const SHA256_HEX_DIGITS: usize = 64;
 
 #[derive(Clone)]
 pub struct Repository {
     pub address: Address,
-    /// Such as `HEAD`, `refs/heads/main` or `refs/tags/v1`.
+    /// The ref to follow, such as `HEAD`, `refs/heads/main` or `refs/tags/v1`.
     pub reference: String,
-    /// Within the commit, the folder of specs.
+    /// The folder of specs within the commit.
     pub subfolder: PathBuf,
-    /// Holds `clone/` and `files/`.
+    /// The local folder that holds the bare clone in `clone/`, and the checkout in `files/`.
     pub folder: PathBuf,
 }
 
 impl Repository {
-    /// The specs of the commit that the remote has now.
+    /// Returns the specs of the commit that the remote has now.
     pub async fn read(&self) -> Result<Snapshot> {
-        let has_failed =
-            |update: &Result<String>| update.as_ref().is_err_and(|error| error.class == Class::Retry);
-        let mut update = self.update().await;
-        if has_failed(&update) {
-            // A clone is thrown away only if the remote can give it again, and the failure was not a passing one.
-            self.remote_head().await?;
-            update = self.update().await;
-        }
-        if let (true, Err(error)) = (has_failed(&update), &update) {
-            tracing::warn!("the clone is made anew: {error}");
-            fs::remove_dir_all(self.clone_folder()).or_else(|_| fs::remove_file(self.clone_folder())).ok();
-            update = self.update().await;
-        }
-        let commit = update?;
+        let commit = self.update_or_clone_anew().await?;
         let files = self.files().canonicalize().map_err(Error::io(&self.files()))?;
         let root = files.join(&self.subfolder);
         let snapshot = tokio::task::spawn_blocking(move || Snapshot::of_commit(&root, &files)).await?;
         Ok(Snapshot { commit: Some(commit), ..snapshot })
     }
 
-    /// Whether `head` is `commit` or comes after it. `commit` may be abbreviated.
+    /// Whether `head` is `commit` or a descendant of it. `commit` may be abbreviated.
     pub async fn contains(&self, head: &str, commit: &str) -> bool {
         head.starts_with(commit)
-            || self.local().run(&["merge-base", "--is-ancestor", commit, head]).await.is_ok()
+            || self.local_git().run(&["merge-base", "--is-ancestor", commit, head]).await.is_ok()
     }
 
+    /// Updates the clone, and replaces it if it seems broken. Returns the commit that is checked out.
+    async fn update_or_clone_anew(&self) -> Result<String> {
+        match self.update().await {
+            Err(error) if error.class == Class::Retry => {}
+            outcome => return outcome,
+        }
+        // A clone is thrown away only if the remote can give it again, and the failure repeats.
+        self.remote_head().await?;
+        match self.update().await {
+            Err(error) if error.class == Class::Retry => tracing::warn!("the clone is made anew: {error}"),
+            outcome => return outcome,
+        }
+        if fs::remove_dir_all(self.clone_folder()).is_err() {
+            let _ = fs::remove_file(self.clone_folder());
+        }
+        self.update().await
+    }
+
+    /// Fetches the followed ref and checks it out. Returns its commit.
     async fn update(&self) -> Result<String> {
         let clone = self.clone_folder();
         if !clone.exists() {
-            // A clone must name its objects as the remote does.
-            let is_sha256 = self.remote_head().await?.len() == 64;
-            fs::create_dir_all(&self.folder).map_err(Error::io(&self.folder))?;
-            let mut init = vec!["init", "--quiet", "--bare", "--template="];
-            init.extend(is_sha256.then_some("--object-format=sha256"));
-            self.local().run(&init).await?;
+            self.create_clone().await?;
         }
-        let url = &self.address.url;
-        let fetch = [
-            "fetch",
-            "--quiet",
-            "--no-tags",
-            "--no-recurse-submodules",
-            "--",
-            url,
-            &format!("+{}:{FETCHED}", self.reference),
-        ];
-        Git::new().reaching(&self.address).option("--git-dir", &clone).run(&fetch).await?;
-        let commit = self.local().run(&["rev-parse", "--verify", &format!("{FETCHED}^{{commit}}")]).await?;
+        let refspec = format!("+{}:{FETCHED_REF}", self.reference);
+        let fetch =
+            ["fetch", "--quiet", "--no-tags", "--no-recurse-submodules", "--", &self.address.url, &refspec];
+        Git::new().with_credentials(&self.address).option("--git-dir", &clone).run(&fetch).await?;
+        let commit =
+            self.local_git().run(&["rev-parse", "--verify", &format!("{FETCHED_REF}^{{commit}}")]).await?;
         self.check_out(&commit).await?;
         Ok(commit)
     }
 
-    /// In place, so that a checkpoint that a commit leaves alone keeps its stamps. It also undoes
-    /// whatever was done to the files by hand.
+    async fn create_clone(&self) -> Result<()> {
+        // A clone must name its objects with the same hash function as the remote.
+        let is_sha256 = self.remote_head().await?.len() == SHA256_HEX_DIGITS;
+        fs::create_dir_all(&self.folder).map_err(Error::io(&self.folder))?;
+        let mut init = vec!["init", "--quiet", "--bare", "--template="];
+        if is_sha256 {
+            init.push("--object-format=sha256");
+        }
+        self.local_git().run(&init).await.map(drop)
+    }
+
+    /// Checks out in place, so that a checkpoint that the commit does not touch keeps its modification times. This
+    /// also undoes whatever was done to the files by hand.
     async fn check_out(&self, commit: &str) -> Result<()> {
-        let listing = self.local().run(&["ls-tree", "-r", "-l", commit]).await?;
-        let sizes = listing
-            .lines()
-            .map(|line| line.split_whitespace().nth(3).and_then(|size| size.parse().ok()).unwrap_or(0));
-        if sizes.clone().count() > MAX_FILES || sizes.fold(0, u64::saturating_add) > MAX_BYTES {
+        self.check_size(commit).await?;
+        fs::create_dir_all(self.files()).map_err(Error::io(&self.files()))?;
+        let git_in_checkout =
+            || self.local_git().option("--work-tree", self.files()).option("-C", self.files());
+        git_in_checkout().run(&["read-tree", "--reset", "-u", commit]).await?;
+        git_in_checkout().run(&["clean", "-ffdxq"]).await.map(drop)
+    }
+
+    async fn check_size(&self, commit: &str) -> Result<()> {
+        let listing = self.local_git().run(&["ls-tree", "-r", "-l", commit]).await?;
+        let mut total_bytes: u64 = 0;
+        // A line has the mode, the type, the object, the size and the path. A submodule's size is `-`.
+        for line in listing.lines() {
+            let size = line.split_whitespace().nth(3).and_then(|size| size.parse().ok());
+            total_bytes = total_bytes.saturating_add(size.unwrap_or(0));
+        }
+        if listing.lines().count() > MAX_FILES || total_bytes > MAX_BYTES {
             let message =
                 format!("the commit has more than the limit of {MAX_FILES} files or {} GiB", MAX_BYTES >> 30);
             return Err(Error::stall(message, "keep the specs in a repository of their own"));
         }
-        fs::create_dir_all(self.files()).map_err(Error::io(&self.files()))?;
-        let in_files = || self.local().option("--work-tree", self.files()).option("-C", self.files());
-        in_files().run(&["read-tree", "--reset", "-u", commit]).await?;
-        in_files().run(&["clean", "-ffdxq"]).await.map(drop)
+        Ok(())
     }
 
+    /// Asks the remote which object the followed ref points to.
     async fn remote_head(&self) -> Result<String> {
-        let (url, reference) = (&self.address.url, &self.reference);
+        let url = &self.address.url;
+        let reference = &self.reference;
         let hint = format!(
             "check the address, the network, and {GIT_TOKEN} or the ssh key and known hosts; no job is removed meanwhile"
         );
-        let found = Git::new().reaching(&self.address).run(&["ls-remote", "--", url, reference]).await;
-        let found = found.map_err(|error| {
+        let listing =
+            Git::new().with_credentials(&self.address).run(&["ls-remote", "--", url, reference]).await;
+        let listing = listing.map_err(|error| {
             let cause = error.to_string();
             Error::new(
                 Class::Unreachable,
@@ -116,12 +135,13 @@ impl Repository {
                 hint,
             )
         })?;
-        let head = found.lines().find_map(|line| line.strip_suffix(reference)?.strip_suffix('\t'));
+        let head = listing.lines().find_map(|line| line.strip_suffix(reference)?.strip_suffix('\t'));
         let hint = "push it, or check --branch and --tag; no job is removed meanwhile";
         head.map(Into::into).ok_or_else(|| Error::stall(format!("{url} has no {reference}"), hint))
     }
 
-    fn local(&self) -> Git {
+    /// Returns a git command that works on the clone, and does not reach the remote.
+    fn local_git(&self) -> Git {
         Git::new().unconfigured().option("--git-dir", self.clone_folder())
     }
 
@@ -129,12 +149,15 @@ impl Repository {
         self.folder.join("clone")
     }
 
+    /// Returns the folder that the commit is checked out in.
+    // RENAME: checkout_folder
     pub fn files(&self) -> PathBuf {
         self.folder.join("files")
     }
 }
 
-/// For clap: a folder within a commit.
+/// Parses the option that names a folder within a commit.
+// RENAME: parse_subfolder
 pub fn subfolder(text: &str) -> Result<PathBuf, String> {
     use std::path::Component::{CurDir, Normal};
     let parts = Path::new(text).components().filter(|part| *part != CurDir);
@@ -145,7 +168,8 @@ pub fn subfolder(text: &str) -> Result<PathBuf, String> {
     }
 }
 
-/// For clap: the name of a branch or a tag.
+/// Parses an option that names a branch or a tag.
+// RENAME: parse_reference_name
 pub fn reference_name(text: &str) -> Result<String, String> {
     let is_name = enginery_spec::is_revision(text)
         && !text.contains([':', '*', '?', '[', '^', '~'])

@@ -1,4 +1,4 @@
-//! Where webhooks and Slack messages go. Whoever has such an address can post to it, so it is a secret.
+//! The URLs that webhooks and Slack messages go to. Whoever has such a URL can post to it, so it is a secret.
 
 use std::sync::OnceLock;
 
@@ -7,15 +7,16 @@ use enginery_base::http;
 use enginery_base::secrets::Secret;
 use reqwest::Url;
 
-/// One of the addresses that a secret lists. It follows a reload of that secret.
-pub struct Address {
+/// One of the URLs that a secret lists. It changes when that secret is reloaded.
+pub struct SecretUrl {
     list: Secret,
     index: usize,
 }
 
-impl Address {
-    pub fn all_in(variable: &str) -> Result<Vec<Self>> {
-        // Each address has a queue and a task, which only a start makes.
+impl SecretUrl {
+    /// Returns the URLs in the secret with this variable's name.
+    pub fn from_environment(variable: &str) -> Result<Vec<Self>> {
+        // Each URL has a queue and a task, which are made only at the start. So a reload must keep their number.
         let first_count = OnceLock::new();
         let check = move |name: &str, value: &str| {
             let count = parse(name, value)?.len();
@@ -32,18 +33,18 @@ impl Address {
         Ok((0..count).map(|index| Self { list: list.clone(), index }).collect())
     }
 
-    pub fn url(&self) -> Url {
-        let mut all = parse("", &self.list.expose()).expect("each value has passed the check");
-        all.swap_remove(self.index)
+    pub fn current(&self) -> Url {
+        let mut urls = parse("", &self.list.expose()).expect("each value has passed the check");
+        urls.swap_remove(self.index)
     }
 }
 
 fn parse(name: &str, list: &str) -> Result<Vec<Url>> {
-    let wrong = |_| {
+    let invalid = |_| {
         Error::usage(
             format!("{name} is not a list of URLs"),
             "write https://host/path, with spaces between several",
         )
     };
-    list.split_whitespace().map(|url| http::web_url(url).map_err(wrong)).collect()
+    list.split_whitespace().map(|url| http::web_url(url).map_err(invalid)).collect()
 }

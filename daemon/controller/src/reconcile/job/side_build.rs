@@ -1,0 +1,31 @@
+//! What a repair and a regate share. Each runs a build beside the job's own, with no row and no logged steps.
+
+use enginery_artifact::{Journal, Report};
+use enginery_base::error::Result;
+use enginery_base::state::claims::Claims;
+use enginery_build::History;
+use enginery_spec::Job;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::context::JobContext;
+
+/// Builds `spec`, and discards the build's events. Garbage collection spares the engine while the caller holds `claims`.
+pub async fn run(
+    job: &JobContext,
+    spec: &Job,
+    goal: &str,
+    history: History,
+    claims: &Claims,
+) -> Result<Report> {
+    let executor = &job.services.executor.builds;
+    let build = |journal| async move { executor.build(spec, goal, history, claims, &journal).await };
+    Journal::keep(build, |_| async {}).await
+}
+
+/// Stops the task, if there is one, and waits until it has ended.
+pub async fn abort(task: Option<AbortOnDropHandle<()>>) {
+    if let Some(task) = task {
+        task.abort();
+        let _ = task.await;
+    }
+}
