@@ -58,7 +58,7 @@ async fn receive(
 /// A restart reads the source and takes up the looks, so nothing that was recorded is lost.
 async fn act(daemon: &Daemon, sender: &str, id: &str, push: Option<Push>) -> Result<Receipt, Error> {
     let recorded = daemon.store.deliver(sender, id, push.as_ref()).await;
-    let recorded = recorded.inspect_err(|_| daemon.builder.state.trim_ballast())?;
+    let recorded = recorded.inspect_err(|_| daemon.state.trim_ballast())?;
     let detail = match recorded {
         None => "nothing is done again".into(),
         Some(jobs) if push.is_some() => {

@@ -127,8 +127,7 @@ impl Outbox {
 
     /// Returns a message for each webhook and each Slack URL. A webhook's body also gets the object `fields`.
     fn event_messages(&self, event: &str, job: &str, text: &str, fields: Value) -> Vec<OutboxMessage> {
-        let on_daemon =
-            self.identity.name.as_ref().map(|name| format!(" on {name}")).unwrap_or_default();
+        let on_daemon = self.identity.name.as_ref().map(|name| format!(" on {name}")).unwrap_or_default();
         let text = format!("{job}{on_daemon} {text}");
         let page = self.identity.page_url(Some(job));
         let mut webhook_body = json!({

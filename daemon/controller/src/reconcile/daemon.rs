@@ -3,11 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use enginery_artifact::Artifacts;
+use enginery_base::digests::Digests;
 use enginery_base::error::Result;
 use enginery_base::state::State;
-use enginery_build::Builder;
 use enginery_executor::supervisor::{Budget, sweep_sockets};
 use enginery_executor::{Executor, JobId};
+use enginery_hub::Hub;
 use enginery_spec::Selector;
 use tokio::sync::Notify;
 
@@ -34,7 +36,11 @@ use crate::store::{Recorded, Store};
 /// What a [`Daemon`] is started with.
 // RENAME: DaemonSetup
 pub struct Setup {
-    pub builder: Arc<Builder>,
+    pub state: State,
+    pub hub: Arc<Hub>,
+    /// The artifact store that released engines are uploaded to, if there is one.
+    pub artifacts: Option<Artifacts>,
+    pub digests: Digests,
     pub executor: Executor,
     pub source: Source,
     /// Only the specs whose labels match all of these become jobs.
@@ -50,7 +56,9 @@ pub struct Setup {
 pub struct Daemon {
     pub store: Store,
     pub routes: Arc<Routes>,
-    pub builder: Arc<Builder>,
+    pub state: State,
+    pub artifacts: Option<Artifacts>,
+    pub digests: Digests,
     pub metrics: Arc<Metrics>,
     pub budget: Arc<Budget>,
     // RENAME: source
@@ -67,11 +75,8 @@ impl Daemon {
     /// Returns once every release has its route, and the executor knows which builds and replicas to keep. A folder
     /// of specs has been read by then, but a git remote is not waited for.
     pub async fn start(setup: Setup) -> Result<Arc<Self>> {
-        let Setup { builder, executor, source, selectors, outbox, memory, retain } = setup;
-        let state = builder.state.clone();
-        let hub = builder.hub.clone();
-        let artifacts = builder.artifacts.clone();
-
+        let Setup { state, hub, artifacts, digests, executor, source, selectors, outbox, memory, retain } =
+            setup;
         let store = Store::open(&state).await?;
         clean_up_last_run(&store, &state, &executor).await;
         let recorded_commit = store.source_commit().await?;
@@ -132,9 +137,9 @@ impl Daemon {
         let watcher = UpstreamWatcher { store: store.clone(), hub, registry: registry.clone() };
         tasks.spawn(watcher.run(upstream_wake.clone()));
         tasks.spawn(Upkeep { store: store.clone(), state: state.clone(), registry, retain }.run());
-        if let Some(artifacts) = artifacts {
+        if let Some(artifacts) = artifacts.clone() {
             let uploads = services.uploads.clone();
-            tasks.spawn(Uploader { store: store.clone(), state, artifacts, uploads }.run());
+            tasks.spawn(Uploader { store: store.clone(), state: state.clone(), artifacts, uploads }.run());
         }
         for dispatcher in outbox.dispatchers(&store) {
             tasks.spawn(dispatcher);
@@ -143,7 +148,9 @@ impl Daemon {
         Ok(Arc::new(Self {
             store,
             routes,
-            builder,
+            state,
+            artifacts,
+            digests,
             metrics: services.metrics.clone(),
             budget,
             reading: source_handle,
@@ -171,7 +178,7 @@ impl Daemon {
         }
         self.store.close().await;
         // Whatever cannot be removed now is removed at the next start.
-        let _ = self.services.state.sweep();
+        let _ = self.state.sweep();
     }
 
     /// Makes the job's controller observe the job again.

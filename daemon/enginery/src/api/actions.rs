@@ -139,5 +139,5 @@ pub async fn gc(State(daemon): Shared, body: Body) -> Reply<Collected> {
     let unused = older_than.map_or(Ok(Duration::ZERO), |time| clock::duration(&time));
     let unused = unused
         .map_err(|hint| Rejection::invalid("`older_than` is not a time").param("older_than").hint(hint))?;
-    Ok(Json(retention::collect(&daemon.builder.state, &daemon.store, unused, dry_run).await?))
+    Ok(Json(retention::collect(&daemon.state, &daemon.store, unused, dry_run).await?))
 }

@@ -194,7 +194,7 @@ async fn logs(
 
 async fn history(State(daemon): Shared, Path(name): Path<String>) -> Reply<Past> {
     let job = daemon.store.recorded(find(&daemon, &name).await?).await?.job;
-    Ok(Json(daemon.store.history(&job, &daemon.builder.state).await?))
+    Ok(Json(daemon.store.history(&job, &daemon.state).await?))
 }
 
 async fn pin(State(daemon): Shared, Path(name): Path<String>) -> Reply<Pinned> {
@@ -208,8 +208,7 @@ async fn pin(State(daemon): Shared, Path(name): Path<String>) -> Reply<Pinned> {
     if let Some(refusal) = release.refutation {
         return Err(conflict(refusal));
     }
-    let (pin, manifest) =
-        engine::pin(&daemon.builder.state.engine(&release.report.engine)).map_err(conflict)?;
+    let (pin, manifest) = engine::pin(&daemon.state.engine(&release.report.engine)).map_err(conflict)?;
     if manifest.sha256() != release.report.engine_sha256 {
         return Err(conflict(Error::stall(
             "the engine is not the one that was gated",
@@ -217,7 +216,7 @@ async fn pin(State(daemon): Shared, Path(name): Path<String>) -> Reply<Pinned> {
         )));
     }
     let stored = daemon.sharing.outcome(release.build).transpose().map_err(conflict)?.is_some();
-    let store = daemon.builder.artifacts.as_ref().map(|store| store.name.clone());
+    let store = daemon.artifacts.as_ref().map(|store| store.name.clone());
     Ok(Json(Pinned { engine: pin.to_string(), store, stored }))
 }
 
@@ -257,7 +256,7 @@ async fn specs(State(daemon): Shared) -> Reply<Specs> {
         known.map(|job| (job.name, Outlined { file: job.file, keys: Outline::default() })).collect();
     for job in daemon.store.definitions().await? {
         if let Some(spec) = specs.get_mut(&job.name) {
-            spec.keys = Outline::of(&job, &daemon.builder.digests).await?;
+            spec.keys = Outline::of(&job, &daemon.digests).await?;
         }
     }
     Ok(Json(Specs { specs, source: daemon.reading.status() }))

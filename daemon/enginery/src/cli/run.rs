@@ -201,7 +201,10 @@ impl Run {
         let executor =
             cluster.clone().map_or_else(|| Executor::new(Local(builder.clone()).into()), Executor::new);
         let setup = Setup {
-            builder,
+            state: builder.state.clone(),
+            hub: builder.hub.clone(),
+            artifacts: builder.artifacts.clone(),
+            digests: builder.digests.clone(),
             executor,
             source,
             selectors: self.workshop.select,
