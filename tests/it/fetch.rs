@@ -4,33 +4,49 @@ use std::fs;
 use std::time::Duration;
 
 use crate::support::hub::{Fault, Hub};
+use crate::support::xet::XET_TOKEN;
 use crate::support::*;
 
 const MODEL: &str = "acme/tiny";
+const BLOBS: &str = "hf/hub/models--acme--tiny/blobs";
 const TOKEN: &str = "hf_NotForAnyLog";
 
-fn meeting(faults: impl IntoIterator<Item = Fault>) -> (Hub, Home) {
+/// A Hub whose next downloads of weights have these faults, and a home that uses it.
+fn hub_with_faults(faults: impl IntoIterator<Item = Fault>) -> (Hub, Home) {
     let hub = Hub::with(&Tiny::llama());
     hub.contents().faults.extend(faults);
     let home = Home::using(&hub);
     (hub, home)
 }
 
+fn weights() -> Vec<u8> {
+    Tiny::llama().files().remove("model.safetensors").unwrap()
+}
+
 #[track_caller]
 fn assert_fetches(home: &Home) {
-    let weights = fs::read(home.fetch(MODEL).join("model.safetensors")).unwrap();
-    assert!(weights == Tiny::llama().files()["model.safetensors"]);
+    let fetched_weights = fs::read(home.fetch(MODEL).join("model.safetensors")).unwrap();
+    assert!(fetched_weights == weights());
+}
+
+#[track_caller]
+fn assert_no_file_contains(home: &Home, secret: &str) {
+    let entries = walkdir::WalkDir::new(home.path("")).into_iter().flatten();
+    for file in entries.filter(|entry| entry.file_type().is_file()) {
+        let contents = fs::read(file.path()).unwrap();
+        assert!(!String::from_utf8_lossy(&contents).contains(secret), "{file:?}");
+    }
 }
 
 #[test]
 fn what_the_cache_has_is_not_fetched_again() {
-    let (hub, home) = meeting([]);
+    let (hub, home) = hub_with_faults([]);
     let snapshot = home.fetch(MODEL);
     let repository = home.path("hf/hub/models--acme--tiny");
     let commit = fs::read_to_string(repository.join("refs/main")).unwrap();
     assert_eq!(snapshot, repository.join("snapshots").join(commit));
 
-    // A new commit with the same weights.
+    // The new commit has the same weights.
     let mut model = Tiny::llama();
     model.edit("generation_config.json", |config| config["top_k"] = 5.into());
     hub.push(MODEL, "main", model.files());
@@ -41,7 +57,7 @@ fn what_the_cache_has_is_not_fetched_again() {
 
 #[test]
 fn a_damaged_copy_in_the_cache_is_replaced() {
-    let (_hub, home) = meeting([]);
+    let (_hub, home) = hub_with_faults([]);
     let path = home.fetch(MODEL).join("model.safetensors");
     let mut bytes = fs::read(&path).unwrap();
     *bytes.last_mut().unwrap() ^= 1;
@@ -51,11 +67,13 @@ fn a_damaged_copy_in_the_cache_is_replaced() {
 
 #[test]
 fn only_one_set_of_weights_is_fetched() {
-    let (hub, home) = meeting([]);
+    let (hub, home) = hub_with_faults([]);
     let mut files = Tiny { shards: 3, ..Tiny::llama() }.files();
     let needed: Vec<String> = files.keys().cloned().collect();
-    for other in ["consolidated.safetensors", "pytorch_model.bin", "onnx/model.safetensors", "modeling.py"] {
-        files.insert(other.into(), Tiny::llama().files()["model.safetensors"].clone());
+    for unused_name in
+        ["consolidated.safetensors", "pytorch_model.bin", "onnx/model.safetensors", "modeling.py"]
+    {
+        files.insert(unused_name.into(), weights());
     }
     hub.push(MODEL, "main", files);
     home.write("jobs/tiny.yaml", "model: acme/tiny");
@@ -66,7 +84,7 @@ fn only_one_set_of_weights_is_fetched() {
 
 #[test]
 fn a_gated_model_says_where_to_accept_the_licence_and_the_token_stays_secret() {
-    let (hub, home) = meeting([]);
+    let (hub, home) = hub_with_faults([]);
     hub.contents().token = Some(TOKEN.into());
     let advice = format!("accept the licence at {}/acme/tiny", hub.url);
     home.run(&["fetch", MODEL]).fails(1, &["is gated", &advice, "HF_TOKEN"]);
@@ -75,16 +93,12 @@ fn a_gated_model_says_where_to_accept_the_licence_and_the_token_stays_secret() {
 
     let home = home.set("HF_TOKEN", TOKEN).set("ENGINERY_LOG", "trace,tokenizers=off,llama.cpp=off");
     home.daemon().ready("tiny");
-    let files = walkdir::WalkDir::new(home.path("")).into_iter().flatten();
-    for file in files.filter(|file| file.file_type().is_file()) {
-        let contents = String::from_utf8_lossy(&fs::read(file.path()).unwrap()).into_owned();
-        assert!(!contents.contains(TOKEN), "{file:?}");
-    }
+    assert_no_file_contains(&home, TOKEN);
 }
 
 #[test]
 fn the_token_of_a_login_is_used() {
-    let (hub, home) = meeting([]);
+    let (hub, home) = hub_with_faults([]);
     hub.contents().token = Some(TOKEN.into());
     home.write("hf/token", format!("{TOKEN}\n"));
     assert_fetches(&home);
@@ -105,7 +119,7 @@ fn a_login_that_is_renewed_reaches_a_running_daemon() {
 
 #[test]
 fn what_the_hub_lacks_is_told_apart_from_a_hub_that_is_away() {
-    let (_hub, home) = meeting([]);
+    let (_hub, home) = hub_with_faults([]);
     home.run(&["fetch", "acme/other"]).fails(1, &["no model `acme/other`"]);
     home.run(&["fetch", "acme/tiny@v9"]).fails(1, &["no revision `v9`"]);
     Home::new().run(&["fetch", MODEL]).fails(3, &["cannot be reached", "HF_HUB_OFFLINE"]);
@@ -113,15 +127,15 @@ fn what_the_hub_lacks_is_told_apart_from_a_hub_that_is_away() {
 
 #[test]
 fn silence_times_out_and_the_download_resumes() {
-    let (hub, home) = meeting([Fault::Stall]);
+    let (hub, home) = hub_with_faults([Fault::Stall]);
     assert_fetches(&home.set("HF_HUB_DOWNLOAD_TIMEOUT", "2"));
-    let half = Tiny::llama().files()["model.safetensors"].len() / 2;
+    let half = weights().len() / 2;
     assert_eq!(hub.downloads()[1].range, Some(format!("bytes={half}-")));
 }
 
 #[test]
 fn a_stalled_download_holds_up_no_other_job_and_resumes_after_a_kill() {
-    let (hub, home) = meeting([Fault::Stall]);
+    let (hub, home) = hub_with_faults([Fault::Stall]);
     let home = home.set("HF_HUB_DOWNLOAD_TIMEOUT", "600");
     home.write("jobs/tiny.yaml", "model: acme/tiny");
     let daemon = home.daemon();
@@ -138,19 +152,17 @@ fn a_stalled_download_holds_up_no_other_job_and_resumes_after_a_kill() {
 
 #[test]
 fn a_flipped_byte_is_never_used() {
-    let (_hub, home) = meeting([Fault::FlipByte]);
+    let (_hub, home) = hub_with_faults([Fault::FlipByte]);
     home.write("jobs/tiny.yaml", "model: acme/tiny");
     home.build().fails(1, &["model.safetensors failed its digest check"]);
-    let digest = enginery_model::digest::of_bytes(&Tiny::llama().files()["model.safetensors"]);
-    assert!(
-        names(home.path("hf/hub/models--acme--tiny/blobs")).iter().all(|name| !name.starts_with(&digest))
-    );
+    let digest = enginery_model::digest::of_bytes(&weights());
+    assert!(names(home.path(BLOBS)).iter().all(|name| !name.starts_with(&digest)));
     assert_fetches(&home);
 }
 
 #[test]
 fn a_whole_file_in_answer_to_a_range_overwrites() {
-    let (hub, home) = meeting([Fault::Stall, Fault::IgnoreRange]);
+    let (hub, home) = hub_with_faults([Fault::Stall, Fault::IgnoreRange]);
     assert_fetches(&home.set("HF_HUB_DOWNLOAD_TIMEOUT", "2"));
     assert_eq!(hub.downloads().len(), 2);
 }
@@ -158,7 +170,8 @@ fn a_whole_file_in_answer_to_a_range_overwrites() {
 #[test]
 fn a_rate_limit_is_waited_out_with_a_short_message() {
     let quota = &[("ratelimit", r#""api";r=489;t=189"#)];
-    let (hub, home) = meeting([Fault::Status(429, &[("retry-after", "2")]), Fault::Status(503, quota)]);
+    let (hub, home) =
+        hub_with_faults([Fault::Status(429, &[("retry-after", "2")]), Fault::Status(503, quota)]);
     let ran = home.run(&["fetch", MODEL]);
     assert_has(
         &ran.err,
@@ -166,13 +179,14 @@ fn a_rate_limit_is_waited_out_with_a_short_message() {
     );
     assert!(ran.code == 0 && !ran.err.contains("Go away"), "{ran:?}");
     let downloads = hub.downloads();
-    assert!(downloads[1].at - downloads[0].at >= Duration::from_secs(2));
+    assert!(downloads[1].received_at - downloads[0].received_at >= Duration::from_secs(2));
 }
 
 #[test]
 fn redirects_are_followed_and_the_token_goes_to_the_hub_alone() {
     let elsewhere = Hub::with(&Tiny::llama());
-    let (hub, home) = meeting([Fault::Redirect("/moved".into()), Fault::Redirect(elsewhere.url.clone())]);
+    let (hub, home) =
+        hub_with_faults([Fault::Redirect("/moved".into()), Fault::Redirect(elsewhere.url.clone())]);
     assert_fetches(&home.set("HF_TOKEN", TOKEN));
     let moved = &hub.downloads()[1];
     assert!(moved.path.starts_with("/moved/") && moved.authorization == Some(format!("Bearer {TOKEN}")));
@@ -181,7 +195,7 @@ fn redirects_are_followed_and_the_token_goes_to_the_hub_alone() {
 
 #[test]
 fn fetch_prepares_an_offline_build_of_the_same_engine() {
-    let (hub, home) = meeting([]);
+    let (hub, home) = hub_with_faults([]);
     home.write("jobs/tiny.yaml", "model: acme/tiny");
     let home = home.set("HF_HUB_OFFLINE", "1");
     home.build().fails(3, &["enginery fetch acme/tiny"]);
@@ -193,4 +207,91 @@ fn fetch_prepares_an_offline_build_of_the_same_engine() {
     let offline = home.build().json();
     assert_eq!(hub.contents().requests.len(), 0);
     assert_eq!(home.set("HF_HUB_OFFLINE", "0").build().json()["engine"], offline["engine"]);
+}
+
+#[test]
+fn xet_only_weights_are_fetched_once_and_build_the_same_engine_offline() {
+    let (hub, home) = hub_with_faults([]);
+    let xet = hub.make_xet_only();
+    hub.contents().token = Some(TOKEN.into());
+    hub.contents().expires_xet_tokens = true;
+    let home = home.set("HF_TOKEN", TOKEN).set("ENGINERY_LOG", "trace,tokenizers=off,llama.cpp=off");
+    let first_fetch = home.run(&["fetch", MODEL]);
+    assert_eq!(first_fetch.code, 0, "{first_fetch:?}");
+    assert!(!first_fetch.err.contains(TOKEN) && !first_fetch.err.contains(XET_TOKEN));
+    let token_requests =
+        hub.contents().requests.iter().filter(|request| request.path.contains("/xet-read-token/")).count();
+    assert!(token_requests > 1);
+    assert!(hub.downloads().is_empty());
+    assert!(xet.controls().authorizations.iter().all(|header| *header == format!("Bearer {XET_TOKEN}")));
+
+    xet.controls().download_offsets.clear();
+    let home = home.set("ENGINERY_LOG", "error");
+    assert_fetches(&home);
+    home.write("jobs/tiny.yaml", "model: acme/tiny");
+    let online_engine = home.build().json()["engine"].clone();
+    assert!(xet.controls().download_offsets.is_empty());
+    assert_no_file_contains(&home, XET_TOKEN);
+    assert_eq!(home.set("HF_HUB_OFFLINE", "1").build().json()["engine"], online_engine);
+}
+
+#[test]
+fn a_corrupted_xet_download_is_refused_and_a_damaged_copy_is_replaced() {
+    let (hub, home) = hub_with_faults([]);
+    let xet = hub.make_xet_only();
+    let mut corrupted = weights();
+    *corrupted.last_mut().unwrap() ^= 1;
+    let right_hash = xet.store(&weights());
+    let corrupted_hash = xet.store(&corrupted);
+    xet.controls().substitutes.insert(right_hash.clone(), corrupted_hash);
+    home.run(&["fetch", MODEL]).fails(1, &["model.safetensors failed its digest check"]);
+    assert!(names(home.path(BLOBS)).iter().all(|name| !name.contains(&right_hash)));
+
+    xet.controls().substitutes.clear();
+    assert_fetches(&home);
+    home.write(&format!("{BLOBS}/xet-{right_hash}"), corrupted);
+    assert_fetches(&home);
+}
+
+#[test]
+fn a_xet_download_resumes() {
+    let (hub, home) = hub_with_faults([]);
+    let xet = hub.make_xet_only();
+    let hash = xet.store(&weights());
+    let half = weights().len() / 2;
+    home.write(&format!("{BLOBS}/xet-{hash}.incomplete"), &weights()[..half]);
+    assert_fetches(&home);
+    assert_eq!(xet.controls().download_offsets.iter().min(), Some(&(half as u64)));
+    assert!(hub.downloads().is_empty());
+}
+
+#[test]
+fn a_silent_xet_server_times_out_and_plain_http_takes_over() {
+    let (hub, home) = hub_with_faults([]);
+    hub.make_xet_only().controls().stalls_downloads = true;
+    assert_fetches(&home.set("HF_HUB_DOWNLOAD_TIMEOUT", "2"));
+    assert_eq!(hub.downloads().len(), 1);
+}
+
+#[test]
+fn a_mirror_without_xet_serves_xet_only_weights_over_http_and_they_are_verified() {
+    let (hub, home) = hub_with_faults([Fault::FlipByte]);
+    hub.make_xet_only();
+    hub.contents().withholds_xet_tokens = true;
+    home.run(&["fetch", MODEL]).fails(1, &["over plain HTTP", "failed its digest check"]);
+    assert_fetches(&home);
+}
+
+#[test]
+fn xet_only_weights_that_another_client_has_cached_are_used() {
+    let (hub, home) = hub_with_faults([]);
+    // This leaves the weights in a blob that is not named by their Xet hash.
+    home.fetch(MODEL);
+    let xet = hub.make_xet_only();
+    assert_fetches(&home);
+    assert_eq!((hub.downloads().len(), xet.controls().download_offsets.len()), (1, 0));
+
+    home.write("jobs/tiny.yaml", "model: acme/tiny");
+    let online_engine = home.build().json()["engine"].clone();
+    assert_eq!(home.set("HF_HUB_OFFLINE", "1").build().json()["engine"], online_engine);
 }

@@ -1,4 +1,7 @@
-//! The layout of `huggingface_hub`'s cache: `blobs/DIGEST`, linked from `snapshots/COMMIT/NAME`.
+//! The layout of `huggingface_hub`'s cache, which Enginery shares with the Hub's other clients.
+//!
+//! Each repository has a folder. In it, `blobs/DIGEST` holds a file's content, `snapshots/COMMIT/NAME` is a link to
+//! that blob, and `refs/REVISION` holds the commit of a branch or tag.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -12,20 +15,19 @@ use enginery_base::state::write_whole;
 use enginery_model::digest::is_hex;
 use enginery_spec::DATASETS;
 
-use crate::{SELECTION, is_used};
+use crate::selection::{FileSelection, SELECTION_VERSION};
+use crate::xet_hash;
 
-pub struct Cache(PathBuf);
-
-fn folder_name(repo: &str) -> String {
-    let kind = if repo.starts_with(DATASETS) { "" } else { "models--" };
-    format!("{kind}{}", repo.replace('/', "--"))
+// RENAME: HubCache
+pub struct Cache {
+    root: PathBuf,
 }
 
-/// One repository's folder.
-pub struct Repo(PathBuf);
+/// One repository's folder in the cache.
+pub struct RepoFolder(PathBuf);
 
-impl Repo {
-    pub(super) fn of_blob(blob: &Path) -> Self {
+impl RepoFolder {
+    pub(crate) fn containing_blob(blob: &Path) -> Self {
         Self(blob.ancestors().nth(2).unwrap_or(blob).into())
     }
 
@@ -33,7 +35,7 @@ impl Repo {
         self.0.join("blobs")
     }
 
-    pub(super) fn snapshots(&self) -> PathBuf {
+    pub(crate) fn snapshots(&self) -> PathBuf {
         self.0.join("snapshots")
     }
 
@@ -43,97 +45,141 @@ impl Repo {
 }
 
 impl Cache {
-    pub(super) fn new(root: PathBuf) -> Self {
-        Self(root)
+    pub(crate) fn new(root: PathBuf) -> Self {
+        Self { root }
     }
 
     pub fn path(&self) -> &Path {
-        &self.0
+        &self.root
     }
 
-    fn repo(&self, repo: &str) -> Repo {
-        Repo(self.0.join(folder_name(repo)))
+    fn repo_folder(&self, repo: &str) -> RepoFolder {
+        RepoFolder(self.root.join(folder_name(repo)))
     }
 
+    /// The folder that shows the pin's files under their names.
     pub fn snapshot(&self, pin: &Pin) -> PathBuf {
-        self.repo(&pin.repo).snapshots().join(&pin.commit)
+        self.repo_folder(&pin.repo).snapshots().join(&pin.commit)
     }
 
-    pub(super) fn blob(&self, pin: &Pin, entry: &Entry) -> PathBuf {
-        self.repo(&pin.repo).blobs().join(&entry.digest)
+    pub(crate) fn blob_path(&self, pin: &Pin, name: &str) -> PathBuf {
+        self.repo_folder(&pin.repo).blobs().join(&pin.files[name].digest)
     }
 
-    /// The lock that `huggingface_hub` takes for the same blob.
-    pub(super) fn lock(&self, pin: &Pin, entry: &Entry) -> PathBuf {
-        self.0.join(".locks").join(folder_name(&pin.repo)).join(format!("{}.lock", entry.digest))
+    /// The lock file that `huggingface_hub` also takes while it downloads the same blob.
+    pub(crate) fn lock_path(&self, pin: &Pin, name: &str) -> PathBuf {
+        let locks = self.root.join(".locks").join(folder_name(&pin.repo));
+        locks.join(format!("{}.lock", pin.files[name].digest))
     }
 
-    /// A file of the right size, whose digest is yet to be checked.
+    /// Finds a cached copy of a file that has the right size. Its digest is not checked.
+    // RENAME: find_unverified
     pub fn find(&self, pin: &Pin, name: &str) -> Option<PathBuf> {
         let entry = pin.files.get(name)?;
-        // A cache that was copied without its links has the files in the snapshot.
-        let places = [self.blob(pin, entry), self.snapshot(pin).join(name)];
-        places
-            .into_iter()
-            .find(|path| path.metadata().is_ok_and(|file| file.is_file() && file.len() == entry.size))
+        let has_right_size =
+            |path: &PathBuf| path.metadata().is_ok_and(|file| file.is_file() && file.len() == entry.size);
+        // A cache that was copied without its links has the files themselves in the snapshot.
+        [self.blob_path(pin, name), self.snapshot(pin).join(name)].into_iter().find(has_right_size)
     }
 
-    /// Shows a blob to other clients. A cache may be read-only or lack links; builds need neither.
-    pub(super) fn link(&self, pin: &Pin, name: &str) {
+    /// Links a blob into the snapshot, where other clients look for it. Failures are ignored, because a cache may be
+    /// read-only or on a file system without links, and builds read the blob itself.
+    pub(crate) fn link_into_snapshot(&self, pin: &Pin, name: &str) {
         let link = self.snapshot(pin).join(name);
-        let target = Path::new(&"../".repeat(2 + name.matches('/').count()))
-            .join("blobs")
-            .join(&pin.files[name].digest);
-        if link.read_link().is_ok_and(|old| old != target) {
+        let depth_below_repo = 2 + name.matches('/').count();
+        let target = Path::new(&"../".repeat(depth_below_repo)).join("blobs").join(&pin.files[name].digest);
+        if link.read_link().is_ok_and(|old_target| old_target != target) {
             let _ = fs::remove_file(&link);
         }
-        let _ = fs::create_dir_all(link.with_file_name(""))
-            .and_then(|()| std::os::unix::fs::symlink(target, link));
+        if fs::create_dir_all(link.with_file_name("")).is_ok() {
+            let _ = std::os::unix::fs::symlink(target, link);
+        }
     }
 
-    /// Names the snapshot as the revision's. Offline clients trust it, so it comes after the last file.
+    /// Gives a verified Xet-only file that another client has cached a second name, which is ours. An offline build
+    /// takes a file's digest from its blob's name, and the other client's name does not tell that it is a Xet hash.
+    pub(crate) fn adopt_snapshot_file(&self, pin: &Pin, name: &str) {
+        let link = self.snapshot(pin).join(name);
+        if link.is_symlink()
+            && let Ok(foreign_blob) = link.canonicalize()
+            && fs::hard_link(foreign_blob, self.blob_path(pin, name)).is_ok()
+        {
+            self.link_into_snapshot(pin, name);
+        }
+    }
+
+    /// Records the pin's commit as that of its revision. Offline clients take this to mean that the snapshot is
+    /// complete, so call it after the last file has been downloaded.
+    // RENAME: write_ref
     pub fn mark(&self, pin: &Pin) -> Result<()> {
-        let path = self.repo(&pin.repo).refs().join(&pin.revision);
-        if pin.revision == pin.commit || fs::read_to_string(&path).is_ok_and(|old| old == pin.commit) {
+        if pin.revision == pin.commit {
             return Ok(());
         }
-        write_whole(&path, pin.commit.as_bytes())
+        let ref_path = self.repo_folder(&pin.repo).refs().join(&pin.revision);
+        if fs::read_to_string(&ref_path).is_ok_and(|commit| commit == pin.commit) {
+            return Ok(());
+        }
+        write_whole(&ref_path, pin.commit.as_bytes())
     }
 
-    /// The revision as the cache has it.
-    pub(super) async fn pin(&self, repo: &str, revision: &str, digests: &Digests) -> Result<Option<Pin>> {
-        let named = fs::read_to_string(self.repo(repo).refs().join(revision));
-        let commit = named.map_or(revision.into(), |commit| commit.trim().to_owned());
-        let mut pin = Pin {
-            repo: repo.into(),
-            revision: revision.into(),
-            commit,
-            files: BTreeMap::new(),
-            file: None,
-            selection: SELECTION,
+    /// Pins a revision from the cache alone. Returns `None` if the cache does not have it, or has lost a file of it.
+    pub(crate) async fn pin_revision(
+        &self,
+        repo: &str,
+        revision: &str,
+        digests: &Digests,
+    ) -> Result<Option<Pin>> {
+        let repo_folder = self.repo_folder(repo);
+        let commit = match fs::read_to_string(repo_folder.refs().join(revision)) {
+            Ok(commit) => commit.trim().to_owned(),
+            Err(_) => revision.to_owned(),
         };
-        if !is_hex(&pin.commit, &[40, 64]) || !self.snapshot(&pin).is_dir() {
+        let snapshot = repo_folder.snapshots().join(&commit);
+        if !is_hex(&commit, &[40, 64]) || !snapshot.is_dir() {
             return Ok(None);
         }
-        let snapshot = self.snapshot(&pin);
         let names = names_within(&snapshot);
-        let is_used = is_used(repo, &mut names.iter().map(String::as_str));
+        let selection = FileSelection::new(repo, names.iter().map(String::as_str));
+        let mut files = BTreeMap::new();
         for name in names {
             let path = snapshot.join(&name);
-            if !is_used(&name) || path.is_dir() {
+            if !selection.includes(&name) || path.is_dir() {
                 continue;
             }
-            // A link without its blob means a file that the model has and the cache has lost.
+            // A link without its blob stands for a file that the model has and the cache has lost.
             if !path.exists() {
                 return Ok(None);
             }
-            let blob = path.read_link().ok().and_then(|blob| Some(blob.file_name()?.to_str()?.to_owned()));
-            let digest = match blob.filter(|blob| is_hex(blob, &[40, 64])) {
+            let digest = match digest_from_link(&path) {
                 Some(digest) => digest,
                 None => digests.sha256(&path).await?,
             };
-            pin.files.insert(name, Entry { size: path.metadata().map_err(Error::io(&path))?.len(), digest });
+            let size = path.metadata().map_err(Error::io(&path))?.len();
+            files.insert(name, Entry { size, digest });
         }
-        Ok(Some(pin))
+        Ok(Some(Pin {
+            repo: repo.into(),
+            revision: revision.into(),
+            commit,
+            files,
+            file: None,
+            selection: SELECTION_VERSION,
+        }))
     }
+}
+
+/// Gives `models--OWNER--NAME` or `datasets--OWNER--NAME`. The id of a dataset already starts with its kind.
+fn folder_name(repo: &str) -> String {
+    let kind_prefix = if repo.starts_with(DATASETS) { "" } else { "models--" };
+    format!("{kind_prefix}{}", repo.replace('/', "--"))
+}
+
+/// The digest that names the blob to which a snapshot's link points.
+fn digest_from_link(link: &Path) -> Option<String> {
+    let blob = link.read_link().ok()?;
+    let blob_name = blob.file_name()?.to_str()?;
+    if is_hex(blob_name, &[40, 64]) || xet_hash::from_digest(blob_name).is_some() {
+        return Some(blob_name.to_owned());
+    }
+    None
 }

@@ -1,160 +1,217 @@
-//! Files into the cache: resumed where they broke off, and used only once their digest is right.
+//! Downloads files into the cache. A download resumes where it broke off, and is used only if its digest is right.
+//!
+//! `hf-hub` 1.0 is not used for this, because it restarts partial downloads and checks no digest.
 
 use std::fs::TryLockError;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use enginery_artifact::{Entry, Journal, Pin};
+use enginery_artifact::{Journal, Pin};
 use enginery_base::error::{Class, Error, Result};
 use enginery_base::state::open_lock;
 use enginery_model::files::is_weights;
-use reqwest::{Response, StatusCode};
-use tokio::fs::{self, File};
-use tokio::io::AsyncWriteExt;
+use reqwest::Response;
+use tokio::fs;
 
-use crate::client::{self, Failure};
-use crate::{Hub, not_cached};
+use crate::client::RequestError;
+use crate::errors::{bad_download, not_cached};
+use crate::hub::Hub;
+use crate::partial_file::{OnProgress, PartialFile};
+use crate::{xet_hash, xet_transfer};
 
-/// Tries in a row that may add nothing to a file.
-const FRUITLESS_TRIES: u32 = 2;
-/// The Hub's network sends no more than 50 GB in one reply.
-const MAX_PART_BYTES: u64 = 20_000_000_000;
-
-/// Hears how many bytes of a file are there.
-pub type Progress<'a> = &'a (dyn Fn(u64) + Sync);
+/// A download fails after this many attempts in a row that add nothing to the file.
+const MAX_ATTEMPTS_WITHOUT_PROGRESS: u32 = 2;
+const LOCK_POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 impl Hub {
-    /// The path of one of the pin's files, downloaded if need be, and checked.
+    /// Returns the path of a verified copy of one of the pin's files, which it downloads if the cache has none.
+    // RENAME: fetch_file
     pub async fn file(
         &self,
         pin: &Pin,
         name: &str,
         journal: &Journal,
-        progress: Progress<'_>,
+        on_progress: OnProgress<'_>,
     ) -> Result<PathBuf> {
         let entry = &pin.files[name];
-        let blob = self.cache.blob(pin, entry);
-        let path = match self.cached(pin, name).await? {
+        let blob = self.cache.blob_path(pin, name);
+        let path = match self.find_verified(pin, name).await? {
             Some(path) => path,
             None => {
-                let _lock = self.lock(pin, name, journal).await?;
-                if self.cached(pin, name).await?.is_none() {
+                let _lock = self.lock_blob(pin, name, journal).await?;
+                // Whoever held the lock before us may have downloaded the file.
+                if self.find_verified(pin, name).await?.is_none() {
                     if blob.exists() {
                         journal.log(format!("the cache's copy of {name} is damaged"));
                     }
-                    self.download(pin, name, &blob, journal, progress).await?;
+                    self.download(pin, name, journal, on_progress).await?;
                 }
                 blob.clone()
             }
         };
         if path == blob {
-            self.cache.link(pin, name);
+            self.cache.link_into_snapshot(pin, name);
+        } else if xet_hash::from_digest(&entry.digest).is_some() {
+            self.cache.adopt_snapshot_file(pin, name);
         }
-        progress(entry.size);
+        on_progress(entry.size);
         Ok(path)
     }
 
-    async fn cached(&self, pin: &Pin, name: &str) -> Result<Option<PathBuf>> {
-        let Some(path) = self.cache.find(pin, name) else { return Ok(None) };
-        Ok(self.digests.matches(&path, &pin.files[name].digest).await?.then_some(path))
+    async fn find_verified(&self, pin: &Pin, name: &str) -> Result<Option<PathBuf>> {
+        if let Some(path) = self.cache.find(pin, name)
+            && self.has_digest(&path, &pin.files[name].digest).await?
+        {
+            return Ok(Some(path));
+        }
+        Ok(None)
     }
 
-    async fn lock(&self, pin: &Pin, name: &str, journal: &Journal) -> Result<std::fs::File> {
-        let path = self.cache.lock(pin, &pin.files[name]);
-        let lock = open_lock(&path)?;
-        let mut told = false;
-        loop {
-            match lock.try_lock() {
-                Ok(()) => return Ok(lock),
-                Err(TryLockError::Error(cause)) => return Err(Error::io(&path)(cause)),
-                Err(TryLockError::WouldBlock) if told => tokio::time::sleep(Duration::from_millis(200)).await,
-                Err(TryLockError::WouldBlock) => {
-                    journal.log(format!("waiting for another download of {name}"));
-                    told = true;
-                }
-            }
+    async fn has_digest(&self, path: &Path, digest: &str) -> Result<bool> {
+        match xet_hash::from_digest(digest) {
+            Some(expected_hash) => Ok(xet_hash::hash_file(path).await? == expected_hash),
+            None => self.digests.matches(path, digest).await,
         }
     }
 
+    /// Waits until no other download writes the same blob. The lock is held until the returned file is dropped.
+    async fn lock_blob(&self, pin: &Pin, name: &str, journal: &Journal) -> Result<std::fs::File> {
+        let lock_path = self.cache.lock_path(pin, name);
+        let lock = open_lock(&lock_path)?;
+        let mut has_logged = false;
+        loop {
+            match lock.try_lock() {
+                Ok(()) => return Ok(lock),
+                Err(TryLockError::Error(cause)) => return Err(Error::io(&lock_path)(cause)),
+                Err(TryLockError::WouldBlock) => {}
+            }
+            if !has_logged {
+                journal.log(format!("waiting for another download of {name}"));
+                has_logged = true;
+            }
+            tokio::time::sleep(LOCK_POLL_INTERVAL).await;
+        }
+    }
+
+    /// Downloads a file beside its blob, verifies it and renames it. The caller holds the blob's lock.
     async fn download(
         &self,
         pin: &Pin,
         name: &str,
-        blob: &Path,
         journal: &Journal,
-        progress: Progress<'_>,
+        on_progress: OnProgress<'_>,
     ) -> Result<()> {
         let entry = &pin.files[name];
-        let partial = blob.with_extension("incomplete");
-        let length = || partial.metadata().map_or(0, |file| file.len());
-        let folder = blob.parent().unwrap_or(blob);
-        fs::create_dir_all(folder).await.map_err(Error::io(folder))?;
+        let blob = self.cache.blob_path(pin, name);
+        let blobs_folder = blob.parent().unwrap_or(&blob);
+        fs::create_dir_all(blobs_folder).await.map_err(Error::io(blobs_folder))?;
+        let partial_path = blob.with_extension("incomplete");
         let label = format!("{}/{name}", pin.repo);
-        self.ledger.begin(&partial, self.cache.lock(pin, entry), &entry.digest, &label);
-        let (mut most, mut fruitless, mut inherited) = (length(), 0, length() > 0);
+        self.ledger.record_partial(&partial_path, self.cache.lock_path(pin, name), &entry.digest, &label);
+
         loop {
-            let mut file = File::options()
-                .create(true)
-                .append(true)
-                .open(&partial)
-                .await
-                .map_err(Error::io(&partial))?;
-            if length() != entry.size {
-                let have = if length() < entry.size { length() } else { 0 };
-                let range = range(have, entry.size);
-                let reply = self.request(pin, name, range.as_deref(), journal).await?;
-                let received = receive(reply, &mut file, have, (name, entry), &partial, progress).await;
-                file.flush().await.map_err(Error::io(&partial))?;
-                if let Err(error) = received {
-                    fruitless = if length() > most { 0 } else { fruitless + 1 };
-                    most = most.max(length());
-                    if error.class != Class::Unreachable || fruitless >= FRUITLESS_TRIES {
-                        return Err(error);
-                    }
-                    journal.log(format!("{name}: {error}; resuming at byte {}", length()));
-                    continue;
-                } else if length() < entry.size {
-                    (most, fruitless) = (most.max(length()), 0);
-                    continue;
-                }
+            let mut partial = PartialFile::open(&partial_path, name, entry.size, on_progress).await?;
+            let was_resumed = partial.length() > 0;
+            if let Some(hash) = xet_hash::from_digest(&entry.digest) {
+                self.download_over_xet(pin, name, hash, &mut partial, journal).await?;
             }
-            file.sync_all().await.map_err(Error::io(&partial))?;
-            if self.digests.matches(&partial, &entry.digest).await? {
-                fs::rename(&partial, blob).await.map_err(Error::io(blob))?;
-                self.digests.remember(blob, &entry.digest);
-                // A snapshot without one of its small files would pass for a model that has none.
-                if is_weights(name) {
-                    self.ledger.add(blob, &entry.digest, label);
-                }
-                self.ledger.disown(&partial);
-                return Ok(());
+            self.download_over_http(pin, name, &mut partial, journal).await?;
+            partial.sync_and_close().await?;
+            if self.has_digest(&partial_path, &entry.digest).await? {
+                break;
             }
-            fs::remove_file(&partial).await.map_err(Error::io(&partial))?;
-            // A part from an earlier run may be what is wrong.
-            if !std::mem::take(&mut inherited) {
-                return Err(wrong(name, "failed its digest check, and was discarded"));
+            fs::remove_file(&partial_path).await.map_err(Error::io(&partial_path))?;
+            // If an earlier run left the first part, that part may be what is wrong, so the file gets a fresh start.
+            if !was_resumed {
+                return Err(bad_download(name, "failed its digest check, and was discarded"));
             }
-            most = 0;
         }
+
+        fs::rename(&partial_path, &blob).await.map_err(Error::io(&blob))?;
+        self.digests.remember(&blob, &entry.digest);
+        // Only weights are left to `gc`. A snapshot without one of its small files would pass for a model that has none.
+        if is_weights(name) {
+            self.ledger.record_complete(&blob, &entry.digest, label);
+        }
+        self.ledger.disown(&partial_path);
+        Ok(())
     }
 
-    pub(super) async fn request(
+    /// Fills the file over Xet for as long as that makes progress. It is no error if the file stays incomplete: a mirror
+    /// may lack Xet and a firewall may block its hosts, and the Hub serves the same bytes over plain HTTP.
+    async fn download_over_xet(
         &self,
         pin: &Pin,
         name: &str,
-        range: Option<&str>,
+        hash: &str,
+        partial: &mut PartialFile<'_>,
+        journal: &Journal,
+    ) -> Result<()> {
+        while !partial.is_complete() {
+            self.require_online(pin, name)?;
+            let length_before = partial.length();
+            let result = xet_transfer::download(&self.client, pin, name, hash, partial, journal).await;
+            partial.flush().await?;
+            let Err(error) = result else { continue };
+            if partial.length() <= length_before {
+                journal.log(format!("{name}: {error}; downloading it over plain HTTP"));
+                break;
+            }
+            journal.log(format!("{name}: {error}; resuming at byte {}", partial.length()));
+        }
+        Ok(())
+    }
+
+    /// Requests what the file still lacks, until it has its full size.
+    async fn download_over_http(
+        &self,
+        pin: &Pin,
+        name: &str,
+        partial: &mut PartialFile<'_>,
+        journal: &Journal,
+    ) -> Result<()> {
+        // A server that ignores ranges starts the file again, so progress is measured against the longest it has been.
+        let mut longest_length = partial.length();
+        let mut attempts_without_progress = 0;
+        while !partial.is_complete() {
+            let byte_range = partial.next_byte_range();
+            let reply = self.request_file(pin, name, byte_range.as_deref(), journal).await?;
+            let result = partial.append_reply(reply).await;
+            partial.flush().await?;
+            if result.is_ok() || partial.length() > longest_length {
+                attempts_without_progress = 0;
+            } else {
+                attempts_without_progress += 1;
+            }
+            longest_length = longest_length.max(partial.length());
+            if let Err(error) = result {
+                if error.class != Class::Unreachable
+                    || attempts_without_progress >= MAX_ATTEMPTS_WITHOUT_PROGRESS
+                {
+                    return Err(error);
+                }
+                journal.log(format!("{name}: {error}; resuming at byte {}", partial.length()));
+            }
+        }
+        Ok(())
+    }
+
+    /// Requests one of the pin's files, or a range of it, over plain HTTP.
+    pub(crate) async fn request_file(
+        &self,
+        pin: &Pin,
+        name: &str,
+        byte_range: Option<&str>,
         journal: &Journal,
     ) -> Result<Response> {
-        if self.offline {
-            return Err(not_cached(&pin.repo, &format!("a sound copy of {name}")));
-        }
-        // A mirror may know a branch by its name only. The digest still holds the file to the pin.
-        for at in [&pin.commit, &pin.revision] {
-            let url = self.client.url(pin.repo.split('/').chain(["resolve", at]).chain(name.split('/')));
-            match self.client.get(&url, range, &pin.repo, journal).await {
+        self.require_online(pin, name)?;
+        // A mirror may know a branch only by its name. If the branch has moved, the digest check notices.
+        for revision in [&pin.commit, &pin.revision] {
+            let url = self.client.file_url(&pin.repo, revision, name);
+            match self.client.get(&url, byte_range, &pin.repo, journal).await {
                 Ok(reply) => return Ok(reply),
-                Err(Failure::Other(error)) => return Err(error),
-                Err(Failure::NotFound) => {}
+                Err(RequestError::Other(error)) => return Err(error),
+                Err(RequestError::NotFound) => {}
             }
         }
         Err(Error::stall(
@@ -162,59 +219,11 @@ impl Hub {
             "`enginery rebuild` resolves the revision anew",
         ))
     }
-}
 
-/// What to ask for, with `have` bytes of the file there.
-fn range(have: u64, size: u64) -> Option<String> {
-    match size - have > MAX_PART_BYTES {
-        true => Some(format!("{have}-{}", have + MAX_PART_BYTES - 1)),
-        false => (have > 0).then(|| format!("{have}-")),
-    }
-}
-
-/// Appends the reply to a file that has `have` bytes.
-async fn receive(
-    mut reply: Response,
-    file: &mut File,
-    mut have: u64,
-    (name, entry): (&str, &Entry),
-    path: &Path,
-    progress: Progress<'_>,
-) -> Result<()> {
-    let resumed = reply.status() == StatusCode::PARTIAL_CONTENT;
-    let in_place = client::header(&reply, "content-range")
-        .is_some_and(|range| range.starts_with(&format!("bytes {have}-")));
-    // A server that ignores the range sends the whole file.
-    if !(resumed && in_place) {
-        have = 0;
-    }
-    let end = if resumed { entry.size.min(have + MAX_PART_BYTES) } else { entry.size };
-    file.set_len(have).await.map_err(Error::io(path))?;
-    if resumed && !in_place {
-        return Err(wrong(name, "came from another byte than was asked for"));
-    }
-    while let Some(chunk) = reply.chunk().await.map_err(client::broke_off)? {
-        have += chunk.len() as u64;
-        if have > entry.size {
-            return Err(wrong(name, "is longer than the Hub says"));
+    fn require_online(&self, pin: &Pin, name: &str) -> Result<()> {
+        if self.offline {
+            return Err(not_cached(&pin.repo, &format!("an intact copy of {name}")));
         }
-        file.write_all(&chunk).await.map_err(Error::io(path))?;
-        progress(have);
+        Ok(())
     }
-    if have < end {
-        return Err(Error { class: Class::Unreachable, ..wrong(name, "is shorter than the Hub says") });
-    }
-    Ok(())
-}
-
-pub(super) fn wrong(name: &str, what: &str) -> Error {
-    let hint = "if this repeats, check the mirror or proxy; if the model has changed, run `enginery rebuild`";
-    Error::new(Class::Retry, format!("the download of {name} {what}"), hint)
-}
-
-#[test]
-fn a_huge_file_is_asked_for_in_parts() {
-    let parts = [0, 20, 40].map(|have| range(have * 1_000_000_000, 55_000_000_000).unwrap());
-    assert_eq!(parts, ["0-19999999999", "20000000000-39999999999", "40000000000-"]);
-    assert_eq!(range(0, MAX_PART_BYTES), None);
 }

@@ -1,4 +1,7 @@
-//! A weights file's table of tensors, from ranged requests.
+//! Reads the header of a weights file, which lists its tensors, with ranged requests instead of a download.
+//!
+//! The parsers are synchronous and cannot wait for the network. So a parser runs on the parts that have been fetched,
+//! fails at the first byte that is missing, and runs again once that part is there.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -11,43 +14,44 @@ use enginery_model::Header;
 use enginery_model::header::Bytes;
 use reqwest::StatusCode;
 
-use crate::download::wrong;
-use crate::{Hub, client};
+use crate::errors::bad_download;
+use crate::hub::Hub;
+use crate::reply::read_body;
 
-/// Holds the header of most shards, which spares a second request.
-const FIRST_BYTES: u64 = 64 << 10;
-/// For one file. NVIDIA's archives take a request for each array.
+/// The header of most shards fits into this, which spares a second request.
+const INITIAL_READ_AHEAD_BYTES: u64 = 64 << 10;
+const MAX_READ_AHEAD_BYTES: u64 = 16 << 20;
+/// The limit on requests for one file is high, because NVIDIA's archives take a request for each array.
 const MAX_REQUESTS: usize = 4096;
-const MAX_BYTES: u64 = 512 << 20;
+const MAX_FETCHED_BYTES: u64 = 512 << 20;
 
-/// The parts of a file that have come. A reader that needs another fails, and runs again when that is there.
+/// A remote file, of which some parts have been fetched.
 #[derive(Default)]
-struct Sparse {
+struct SparseFile {
     size: u64,
-    /// By where each starts.
-    runs: BTreeMap<u64, Vec<u8>>,
-    last: Option<Range<u64>>,
-    lacked: Mutex<Option<Range<u64>>>,
+    /// The fetched parts, by the offset at which each starts.
+    parts: BTreeMap<u64, Vec<u8>>,
+    last_fetched: Option<Range<u64>>,
+    /// The first range that the parser asked for and no part holds.
+    missing: Mutex<Option<Range<u64>>>,
 }
 
-impl Bytes for Sparse {
+impl Bytes for SparseFile {
     fn size(&self) -> u64 {
         self.size
     }
 
     fn fill(&self, offset: u64, out: &mut [u8]) -> io::Result<()> {
-        let mut runs = self.runs.range(..=offset).rev();
-        match runs.find_map(|(start, bytes)| bytes.get((offset - start) as usize..)?.get(..out.len())) {
-            Some(bytes) => out.copy_from_slice(bytes),
-            None => {
-                let end = offset.saturating_add(out.len() as u64);
-                if end <= self.size {
-                    self.lacked.lock().unwrap().get_or_insert(offset..end);
-                }
-                return Err(io::ErrorKind::UnexpectedEof.into());
-            }
+        if let Some(bytes) = self.fetched_bytes(offset, out.len()) {
+            out.copy_from_slice(bytes);
+            return Ok(());
         }
-        Ok(())
+        // A read past the end of the file is an error in the file, which no request can cure.
+        let end = offset.saturating_add(out.len() as u64);
+        if end <= self.size {
+            self.missing.lock().unwrap().get_or_insert(offset..end);
+        }
+        Err(io::ErrorKind::UnexpectedEof.into())
     }
 
     fn is_local(&self) -> bool {
@@ -55,48 +59,90 @@ impl Bytes for Sparse {
     }
 }
 
-impl Sparse {
-    /// A reader that goes on from the last run is likely to go on further, as through a vocabulary.
-    fn request_for(&self, lacked: Range<u64>) -> Range<u64> {
-        let goes_on = self.last.clone().filter(|last| (last.start..=last.end).contains(&lacked.start));
-        let ahead = goes_on.map_or(FIRST_BYTES, |last| (2 * (last.end - last.start)).min(16 << 20));
-        lacked.start..lacked.end.max(lacked.start + ahead).min(self.size)
+impl SparseFile {
+    /// The bytes at `offset`, if one part holds all of them.
+    fn fetched_bytes(&self, offset: u64, length: usize) -> Option<&[u8]> {
+        let mut earlier_parts = self.parts.range(..=offset).rev();
+        earlier_parts.find_map(|(part_start, part)| {
+            let from_offset = part.get((offset - part_start) as usize..)?;
+            from_offset.get(..length)
+        })
+    }
+
+    /// Widens a missing range by a read-ahead. A parser that continues where the last part ended is likely to go much
+    /// further, as through a vocabulary, so the read-ahead then doubles.
+    fn range_to_request(&self, missing: Range<u64>) -> Range<u64> {
+        let read_ahead = match &self.last_fetched {
+            Some(last) if (last.start..=last.end).contains(&missing.start) => {
+                (2 * (last.end - last.start)).min(MAX_READ_AHEAD_BYTES)
+            }
+            _ => INITIAL_READ_AHEAD_BYTES,
+        };
+        let end = missing.end.max(missing.start + read_ahead);
+        missing.start..end.min(self.size)
+    }
+
+    fn add_part(&mut self, range: Range<u64>, bytes: Vec<u8>) {
+        self.parts.insert(range.start, bytes);
+        self.last_fetched = Some(range);
     }
 }
 
 impl Hub {
+    /// Reads the header of one of the pin's weights files, from the cache if the file is there.
+    // RENAME: read_header
     pub async fn header(&self, pin: &Pin, name: &str, journal: &Journal) -> Result<Header> {
-        // A damaged copy must not fail the plan: the fetch would mend it.
-        if let Some(header) = self.cache.find(pin, name).and_then(|path| Header::read(name, &path).ok()) {
+        // A damaged copy must not fail the plan, since the download will replace it.
+        if let Some(path) = self.cache.find(pin, name)
+            && let Ok(header) = Header::read(name, &path)
+        {
             return Ok(header);
         }
-        let (mut file, mut fetched) = (Sparse { size: pin.files[name].size, ..Sparse::default() }, 0);
+        let mut file = SparseFile { size: pin.files[name].size, ..SparseFile::default() };
+        let mut fetched_bytes = 0;
         for _ in 0..MAX_REQUESTS {
             let header = tokio::task::block_in_place(|| Header::of(name, &file));
-            let Some(lacked) = file.lacked.get_mut().unwrap().take() else { return Ok(header?) };
-            let Range { start, end } = file.request_for(lacked);
-            let reply = self.request(pin, name, Some(&format!("{start}-{}", end - 1)), journal).await?;
-            // A server that ignores the range starts from the first byte, which serves a header that is there.
-            let (start, count) =
-                if reply.status() == StatusCode::PARTIAL_CONTENT { (start, end - start) } else { (0, end) };
-            fetched += count;
-            if fetched >= MAX_BYTES {
+            let Some(missing) = file.missing.get_mut().unwrap().take() else { return Ok(header?) };
+
+            let mut range = file.range_to_request(missing);
+            let byte_range = format!("{}-{}", range.start, range.end - 1);
+            let reply = self.request_file(pin, name, Some(&byte_range), journal).await?;
+            // A server that ignores the range sends the file from its start, which is enough for a header near there.
+            if reply.status() != StatusCode::PARTIAL_CONTENT {
+                range.start = 0;
+            }
+            let length = range.end - range.start;
+            fetched_bytes += length;
+            if fetched_bytes >= MAX_FETCHED_BYTES {
                 break;
             }
-            let mut bytes = client::body(reply, count as usize).await?;
-            if (bytes.len() as u64) < count {
-                return Err(wrong(name, "is shorter than the Hub says"));
+            let bytes = read_body(reply, length as usize).await?;
+            if (bytes.len() as u64) < length {
+                return Err(bad_download(name, "is shorter than the Hub says"));
             }
-            bytes.truncate(count as usize);
-            file.runs.insert(start, bytes);
-            file.last = Some(start..start + count);
+            file.add_part(range, bytes);
         }
         Err(Error::stall(
             format!(
-                "the table of tensors in {name} cannot be had within {MAX_REQUESTS} requests and {} MiB",
-                MAX_BYTES >> 20
+                "the table of tensors in {name} cannot be read within {MAX_REQUESTS} requests and {} MiB",
+                MAX_FETCHED_BYTES >> 20
             ),
             "check that HF_ENDPOINT answers ranged requests, or download the model and name it in `model.path`",
         ))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_read_ahead_doubles_only_while_the_parser_reads_on() {
+        let mut file = SparseFile { size: 1 << 20, ..SparseFile::default() };
+        assert_eq!(file.range_to_request(0..8), 0..65_536);
+        file.add_part(0..65_536, vec![0; 65_536]);
+        assert_eq!(file.range_to_request(65_536..65_540), 65_536..196_608);
+        assert_eq!(file.range_to_request(500_000..500_004), 500_000..565_536);
+        assert_eq!(file.range_to_request(1_048_000..1_048_004), 1_048_000..1_048_576);
     }
 }

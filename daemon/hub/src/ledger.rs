@@ -1,4 +1,4 @@
-//! The weights that Enginery put into the Hub's cache. `gc` removes no others.
+//! Records the weights that Enginery put into the Hub's cache. The cache is shared, so `gc` removes no other files.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -8,97 +8,119 @@ use enginery_base::host;
 use enginery_base::state::{State, open_lock, write_whole};
 use enginery_model::digest;
 use serde::{Deserialize, Serialize};
+use walkdir::WalkDir;
 
-use crate::cache::Repo;
+use crate::cache::RepoFolder;
 
+/// A folder in the state folder, with one JSON record for each downloaded file.
 #[derive(Clone)]
-pub struct Ledger(PathBuf);
+// RENAME: DownloadLedger
+pub struct Ledger {
+    folder: PathBuf,
+}
 
+/// The record of a file that Enginery has downloaded, in whole or in part.
 #[derive(Serialize, Deserialize)]
-pub struct Fetched {
+pub struct DownloadRecord {
     pub blob: PathBuf,
     pub digest: String,
-    /// As `owner/name/file`.
+    /// The name for users, as `owner/name/file`.
     pub label: String,
-    /// If the file's is another, some other program has replaced it.
+    /// The file's [`host::stamp`] after the download. If it differs now, another program has replaced the file.
     stamp: String,
-    /// Of a download that has not ended, in place of a stamp. Whoever adds to the file holds it.
+    /// An unfinished download has this in place of a stamp: the lock file that is held by whoever appends to it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     lock: Option<PathBuf>,
 }
 
-impl Fetched {
-    pub fn repo(&self) -> Repo {
-        Repo::of_blob(&self.blob)
+impl DownloadRecord {
+    pub fn repo(&self) -> RepoFolder {
+        RepoFolder::containing_blob(&self.blob)
     }
 
-    fn is_ours(&self) -> bool {
+    /// Whether the file is still the one that Enginery downloaded, and no download is writing to it.
+    fn is_removable(&self) -> bool {
         match &self.lock {
             None => host::stamp(&self.blob).is_ok_and(|stamp| stamp == self.stamp),
-            Some(lock) => self.blob.exists() && open_lock(lock).is_ok_and(|lock| lock.try_lock().is_ok()),
+            Some(lock_path) => {
+                self.blob.exists() && open_lock(lock_path).is_ok_and(|lock| lock.try_lock().is_ok())
+            }
         }
     }
 }
 
 impl Ledger {
     pub fn new(state: &State) -> Self {
-        Self(state.path().join("fetched"))
+        Self { folder: state.path().join("fetched") }
     }
 
-    pub(super) fn add(&self, blob: &Path, digest: &str, label: String) {
-        if let Ok(stamp) = host::stamp(blob) {
-            // Without the note, the file is only kept for longer.
-            let _ =
-                self.write(Fetched { blob: blob.into(), digest: digest.into(), label, stamp, lock: None });
-        }
-    }
-
-    /// A download that is cut off may never be wanted again.
-    pub(super) fn begin(&self, partial: &Path, lock: PathBuf, digest: &str, label: &str) {
-        // A plan makes no state folder.
-        if !self.0.with_file_name("").exists() {
+    /// Records a download as it starts, because one that is cut off may never be resumed.
+    pub(crate) fn record_partial(&self, partial_file: &Path, lock_path: PathBuf, digest: &str, label: &str) {
+        // `enginery plan` downloads small files too, and must not create a state folder.
+        let state_folder = self.folder.with_file_name("");
+        if !state_folder.exists() {
             return;
         }
-        let (label, stamp) = (format!("{label} (a part)"), String::new());
-        let _ = self.write(Fetched {
-            blob: partial.into(),
+        self.write_record(&DownloadRecord {
+            blob: partial_file.into(),
             digest: digest.into(),
-            label,
-            stamp,
-            lock: Some(lock),
+            label: format!("{label} (a part)"),
+            stamp: String::new(),
+            lock: Some(lock_path),
         });
     }
 
-    fn write(&self, file: Fetched) -> Option<()> {
-        write_whole(&self.note(&file.blob), &serde_json::to_vec(&file).ok()?).ok()
+    pub(crate) fn record_complete(&self, blob: &Path, digest: &str, label: String) {
+        if let Ok(stamp) = host::stamp(blob) {
+            self.write_record(&DownloadRecord {
+                blob: blob.into(),
+                digest: digest.into(),
+                label,
+                stamp,
+                lock: None,
+            });
+        }
     }
 
-    /// The file is the user's from now on.
+    /// Drops a file's record, so that `gc` leaves the file to the user from now on.
     pub fn disown(&self, blob: &Path) {
-        let _ = fs::remove_file(self.note(blob));
+        let _ = fs::remove_file(self.record_path(blob));
     }
 
-    pub fn files(&self) -> Vec<Fetched> {
-        let notes = fs::read_dir(&self.0).into_iter().flatten().flatten();
-        let all =
-            notes.filter_map(|note| serde_json::from_slice::<Fetched>(&fs::read(note.path()).ok()?).ok());
-        all.filter(Fetched::is_ours).collect()
+    /// The recorded files that `gc` may remove once no job needs them.
+    // RENAME: removable_files
+    pub fn files(&self) -> Vec<DownloadRecord> {
+        let Ok(entries) = fs::read_dir(&self.folder) else { return Vec::new() };
+        let records = entries.flatten().filter_map(|entry| read_record(&entry.path()));
+        records.filter(DownloadRecord::is_removable).collect()
     }
 
-    /// With its links, which other clients would take for a damaged cache.
-    pub fn remove(&self, file: &Fetched) -> Result<()> {
-        let snapshots = file.repo().snapshots();
-        for link in walkdir::WalkDir::new(snapshots).into_iter().flatten().map(walkdir::DirEntry::into_path) {
-            if link.read_link().is_ok_and(|target| target.file_name() == file.blob.file_name()) {
-                fs::remove_file(&link).map_err(Error::io(&link))?;
+    /// Removes a file from the cache. The links to it go too, since other clients take a dangling link for damage.
+    pub fn remove(&self, record: &DownloadRecord) -> Result<()> {
+        for entry in WalkDir::new(record.repo().snapshots()).into_iter().flatten() {
+            let link = entry.path();
+            if link.read_link().is_ok_and(|target| target.file_name() == record.blob.file_name()) {
+                fs::remove_file(link).map_err(Error::io(link))?;
             }
         }
-        fs::remove_file(&file.blob).map_err(Error::io(&file.blob))?;
-        self.disown(&file.blob);
+        fs::remove_file(&record.blob).map_err(Error::io(&record.blob))?;
+        self.disown(&record.blob);
         Ok(())
     }
 
-    fn note(&self, blob: &Path) -> PathBuf {
-        self.0.join(digest::of_bytes(blob.as_os_str().as_encoded_bytes()))
+    /// A failure is ignored: without its record, a file is only kept for longer.
+    fn write_record(&self, record: &DownloadRecord) {
+        if let Ok(json) = serde_json::to_vec(record) {
+            let _ = write_whole(&self.record_path(&record.blob), &json);
+        }
     }
+
+    fn record_path(&self, blob: &Path) -> PathBuf {
+        self.folder.join(digest::of_bytes(blob.as_os_str().as_encoded_bytes()))
+    }
+}
+
+fn read_record(path: &Path) -> Option<DownloadRecord> {
+    let json = fs::read(path).ok()?;
+    serde_json::from_slice(&json).ok()
 }

@@ -16,53 +16,102 @@ use futures_util::{StreamExt, stream};
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest as hash};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::uploads::{self, Uploads};
+use super::uploads::{self, Uploads, WRITER};
 use super::web::RUNTIME;
-use super::{Tiny, json};
+use super::xet::{XET_TOKEN, XetServer};
+use super::{Tiny, Value, json};
 
+/// The contents of a revision's files, by name.
 pub type Files = BTreeMap<String, Vec<u8>>;
 
 pub struct Hub {
     pub url: String,
-    shared: Arc<Mutex<Contents>>,
+    contents: Arc<Mutex<Contents>>,
     _server: AbortOnDropHandle<()>,
 }
 
+/// What the Hub stores, the faults that a test has set, and the requests that have come.
 #[derive(Default)]
 pub struct Contents {
-    /// By repository and by branch or commit.
+    /// The key is a repository with a branch or a commit.
     revisions: BTreeMap<(String, String), Files>,
-    /// Each meets one download of weights, in turn.
+    /// Each download of weights takes the next of these faults.
     pub faults: VecDeque<Fault>,
-    /// Meets every request.
+    /// This fault applies to every request that reads.
     pub outage: Option<Fault>,
-    /// Files are gated, and this token has access.
+    /// If this is set, all files are gated, and only this token has access.
     pub token: Option<String>,
     pub requests: Vec<Request>,
     pub uploads: Uploads,
+    /// If this is set, new large files are Xet-only.
+    pub(super) xet: Option<Arc<XetServer>>,
+    /// The Xet hash of each Xet-only file, by its SHA-256.
+    pub(super) xet_hashes: BTreeMap<String, String>,
+    /// The Hub issues no Xet tokens, like a mirror that passes on only listings and plain downloads.
+    pub withholds_xet_tokens: bool,
+    /// Xet tokens are issued as expired, so that a client has to renew them during a transfer.
+    pub expires_xet_tokens: bool,
 }
 
 impl Contents {
+    /// Returns the commit.
     pub(super) fn push(&mut self, repo: &str, branch: &str, files: Files) -> String {
-        let commit = commit(&files);
-        self.revisions.extend([branch, &commit].map(|at| ((repo.into(), at.into()), files.clone())));
+        let commit = commit_id(&files);
+        self.revisions.insert((repo.into(), branch.into()), files.clone());
+        self.revisions.insert((repo.into(), commit.clone()), files);
         commit
     }
 
+    /// The files of the branch `main`.
     pub fn files(&self, repo: &str) -> Files {
         self.revisions[&(repo.into(), "main".into())].clone()
+    }
+
+    fn take_fault(&mut self, request: &Request) -> Option<Fault> {
+        if self.outage.is_some() {
+            self.outage.clone()
+        } else if request.is_download() {
+            self.faults.pop_front()
+        } else {
+            None
+        }
+    }
+
+    fn list_entry(&self, name: &str, content: &[u8]) -> Value {
+        let mut entry =
+            json!({ "type": "file", "path": name, "size": content.len(), "oid": git_blob_id(content) });
+        let sha256 = digest::of_bytes(content);
+        if let Some(xet_hash) = self.xet_hashes.get(&sha256) {
+            // Git holds only a pointer to the file, and `oid` is the pointer's id.
+            entry["oid"] = git_blob_id(xet_hash.as_bytes()).into();
+            entry["xetHash"] = xet_hash.as_str().into();
+        } else if is_weights(name) {
+            entry["lfs"] = json!({ "oid": sha256, "size": content.len() });
+        }
+        entry
+    }
+
+    fn xet_token_reply(&self) -> Response {
+        match &self.xet {
+            Some(xet) if !self.withholds_xet_tokens => {
+                let expiry = if self.expires_xet_tokens { 1 } else { u32::MAX };
+                Json(json!({ "casUrl": xet.url, "accessToken": XET_TOKEN, "exp": expiry })).into_response()
+            }
+            _ => refusal(404, &[]),
+        }
     }
 }
 
 #[derive(Clone)]
 pub enum Fault {
-    /// Half of the bytes, then silence.
+    /// Sends half of the bytes, and then nothing more.
     Stall,
     FlipByte,
+    /// Answers a ranged request with the whole file.
     IgnoreRange,
-    /// With an HTML body.
+    /// Answers with this status, these headers and an HTML page.
     Status(u16, &'static [(&'static str, &'static str)]),
-    /// To the same path, after this prefix.
+    /// Redirects to this prefix, followed by the request's path.
     Redirect(String),
 }
 
@@ -71,51 +120,70 @@ pub struct Request {
     pub path: String,
     pub range: Option<String>,
     pub authorization: Option<String>,
-    pub at: Instant,
+    pub received_at: Instant,
 }
 
 impl Request {
-    /// Of weights, and not just of their header.
+    /// Whether it asks for a weights file up to its end, and not only for the header.
     pub fn is_download(&self) -> bool {
-        is_weights(self.path.rsplit('/').next().unwrap())
-            && self.range.as_ref().is_none_or(|range| range.ends_with('-'))
+        let file_name = self.path.rsplit('/').next().unwrap();
+        is_weights(file_name) && self.range.as_ref().is_none_or(|range| range.ends_with('-'))
+    }
+
+    pub(super) fn has_token(&self, token: &str) -> bool {
+        self.authorization == Some(format!("Bearer {token}"))
     }
 }
 
 impl Hub {
-    /// With this model as `acme/tiny`.
+    /// Starts a Hub that has this model as `acme/tiny`.
     pub fn with(model: &Tiny) -> Self {
-        let shared = Arc::<Mutex<Contents>>::default();
+        let contents = Arc::<Mutex<Contents>>::default();
         let listener = RUNTIME.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
-        let router = Router::new().fallback(answer).with_state(shared.clone());
+        let router = Router::new().fallback(handle_request).with_state(contents.clone());
         let server = RUNTIME.spawn(async { axum::serve(listener, router).await.unwrap() });
-        let hub = Self { url, shared, _server: AbortOnDropHandle::new(server) };
+        let hub = Self { url, contents, _server: AbortOnDropHandle::new(server) };
         hub.push("acme/tiny", "main", model.files());
         hub
     }
 
-    /// Returns the commit.
+    /// Makes the weights of `acme/tiny`, and all large files that are uploaded from now on, Xet-only.
+    pub fn make_xet_only(&self) -> Arc<XetServer> {
+        let xet = Arc::new(XetServer::start());
+        let mut contents = self.contents();
+        for (name, content) in contents.files("acme/tiny") {
+            if is_weights(&name) {
+                contents.xet_hashes.insert(digest::of_bytes(&content), xet.store(&content));
+            }
+        }
+        contents.xet = Some(xet.clone());
+        xet
+    }
+
+    /// Sets the files of a branch, and returns the commit.
     pub fn push(&self, repo: &str, branch: &str, files: Files) -> String {
         self.contents().push(repo, branch, files)
     }
 
     pub fn contents(&self) -> MutexGuard<'_, Contents> {
-        self.shared.lock().unwrap()
+        self.contents.lock().unwrap()
     }
 
+    /// The downloads of weights over plain HTTP so far.
     pub fn downloads(&self) -> Vec<Request> {
         self.contents().requests.iter().filter(|request| request.is_download()).cloned().collect()
     }
 }
 
-pub(super) fn commit(files: &Files) -> String {
-    digest::of_bytes(&files.values().flatten().copied().collect::<Vec<_>>())[..40].into()
+pub(super) fn commit_id(files: &Files) -> String {
+    let all_bytes: Vec<u8> = files.values().flatten().copied().collect();
+    digest::of_bytes(&all_bytes)[..40].into()
 }
 
-fn git_id(bytes: &[u8]) -> String {
-    let blob = [format!("blob {}\0", bytes.len()).as_bytes(), bytes].concat();
-    hash(&SHA1_FOR_LEGACY_USE_ONLY, &blob).as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+fn git_blob_id(content: &[u8]) -> String {
+    let blob = [format!("blob {}\0", content.len()).as_bytes(), content].concat();
+    hex::encode(hash(&SHA1_FOR_LEGACY_USE_ONLY, &blob))
 }
 
 fn refusal(status: u16, headers: &[(&'static str, &'static str)]) -> Response {
@@ -123,74 +191,83 @@ fn refusal(status: u16, headers: &[(&'static str, &'static str)]) -> Response {
     (StatusCode::from_u16(status).unwrap(), AppendHeaders(headers.to_vec()), page).into_response()
 }
 
-async fn answer(
-    State(shared): State<Arc<Mutex<Contents>>>,
+async fn handle_request(
+    State(contents): State<Arc<Mutex<Contents>>>,
     uri: Uri,
     headers: HeaderMap,
     body: Bytes,
 ) -> Response {
     let header = |name| headers.get(name).map(|value| value.to_str().unwrap().to_owned());
-    let (range, authorization) = (header("range"), header("authorization"));
-    let request = Request { path: uri.path().into(), range, authorization, at: Instant::now() };
-    let mut hub = shared.lock().unwrap();
-    hub.requests.push(request.clone());
+    let request = Request {
+        path: uri.path().into(),
+        range: header("range"),
+        authorization: header("authorization"),
+        received_at: Instant::now(),
+    };
+    let mut contents = contents.lock().unwrap();
+    contents.requests.push(request.clone());
     if !body.is_empty() {
-        return uploads::answer(&mut hub, &format!("http://{}", header("host").unwrap()), &request, &body);
+        let hub_url = format!("http://{}", header("host").unwrap());
+        return uploads::handle_write(&mut contents, &hub_url, &request, &body);
     }
-    let fault = hub.outage.clone().or_else(|| request.is_download().then(|| hub.faults.pop_front())?);
-    match &fault {
-        Some(Fault::Status(status, headers)) => return refusal(*status, headers),
+    match contents.take_fault(&request) {
+        Some(Fault::Status(status, headers)) => refusal(status, headers),
         Some(Fault::Redirect(prefix)) => {
-            return (StatusCode::TEMPORARY_REDIRECT, [("location", format!("{prefix}{uri}"))])
-                .into_response();
+            (StatusCode::TEMPORARY_REDIRECT, [("location", format!("{prefix}{uri}"))]).into_response()
         }
-        _ => {}
+        fault => handle_read(&contents, &request, fault),
     }
-    let path = uri.path().trim_start_matches("/moved").trim_start_matches("/api/models");
-    let dataset = path.strip_prefix("/api/datasets").or(path.strip_prefix("/datasets"));
-    let (kind, path) = dataset.map_or(("", path), |path| ("datasets/", path));
-    let [_, owner, name, what, at, ref file @ ..] = path.split('/').collect::<Vec<_>>()[..] else {
+}
+
+/// Serves the paths `OWNER/NAME/ROUTE/REVISION[/FILE]`, with or without the prefixes of the API and of datasets.
+fn handle_read(contents: &Contents, request: &Request, fault: Option<Fault>) -> Response {
+    let path = request.path.trim_start_matches("/moved").trim_start_matches("/api/models");
+    let dataset_path = path.strip_prefix("/api/datasets").or(path.strip_prefix("/datasets"));
+    let segments: Vec<&str> = dataset_path.unwrap_or(path).split('/').collect();
+    let [_, owner, name, route, revision, ref file_segments @ ..] = segments[..] else {
         return refusal(404, &[]);
     };
-    let repo = format!("{kind}{owner}/{name}");
-    let Some(files) = hub.revisions.get(&(repo.clone(), at.into())) else {
-        return match hub.revisions.keys().any(|(known, _)| *known == repo) {
-            true => refusal(404, &[("x-error-code", "RevisionNotFound")]),
-            false => refusal(401, &[("x-error-code", "RepoNotFound")]),
-        };
+    let kind_prefix = if dataset_path.is_some() { "datasets/" } else { "" };
+    let repo = format!("{kind_prefix}{owner}/{name}");
+    if !contents.revisions.keys().any(|(known_repo, _)| *known_repo == repo) {
+        return refusal(401, &[("x-error-code", "RepoNotFound")]);
+    }
+    let Some(files) = contents.revisions.get(&(repo.clone(), revision.into())) else {
+        return refusal(404, &[("x-error-code", "RevisionNotFound")]);
     };
-    let granted =
-        hub.token.as_ref().is_none_or(|token| request.authorization == Some(format!("Bearer {token}")));
-    match what {
-        "revision" => Json(json!({ "sha": commit(files), "private": hub.uploads.private.contains(&repo) }))
-            .into_response(),
-        "tree" => {
-            Json(files.iter().map(|(name, bytes)| listed(name, bytes)).collect::<Vec<_>>()).into_response()
+    let has_access = contents.token.as_ref().is_none_or(|token| request.has_token(token));
+    match route {
+        "revision" => {
+            let is_private = contents.uploads.private.contains(&repo);
+            Json(json!({ "sha": commit_id(files), "private": is_private })).into_response()
         }
-        _ if !granted => refusal(401, &[("x-error-code", "GatedRepo")]),
-        _ => files
-            .get(&file.join("/"))
-            .map_or(refusal(404, &[]), |bytes| serve(bytes.clone(), request.range, fault)),
+        "tree" => {
+            let entries: Vec<Value> =
+                files.iter().map(|(name, content)| contents.list_entry(name, content)).collect();
+            Json(entries).into_response()
+        }
+        "xet-write-token" if !request.has_token(WRITER) => refusal(403, &[]),
+        _ if !has_access => refusal(401, &[("x-error-code", "GatedRepo")]),
+        "xet-read-token" | "xet-write-token" => contents.xet_token_reply(),
+        _ => match files.get(&file_segments.join("/")) {
+            Some(content) => serve_file(content.clone(), request.range.as_deref(), fault),
+            None => refusal(404, &[]),
+        },
     }
 }
 
-fn listed(name: &str, bytes: &[u8]) -> serde_json::Value {
-    let mut item = json!({ "type": "file", "path": name, "size": bytes.len(), "oid": git_id(bytes) });
-    if is_weights(name) {
-        item["lfs"] = json!({ "oid": digest::of_bytes(bytes), "size": bytes.len() });
-    }
-    item
-}
-
-fn serve(mut bytes: Vec<u8>, range: Option<String>, fault: Option<Fault>) -> Response {
+fn serve_file(mut bytes: Vec<u8>, range: Option<&str>, fault: Option<Fault>) -> Response {
     let size = bytes.len();
     if let Some(Fault::FlipByte) = fault {
         bytes[size - 3] ^= 1;
     }
     let mut response = Response::builder();
-    if let Some(range) = range.filter(|_| !matches!(fault, Some(Fault::IgnoreRange))) {
+    if let Some(range) = range
+        && !matches!(fault, Some(Fault::IgnoreRange))
+    {
         let (first, last) = range.trim_start_matches("bytes=").split_once('-').unwrap();
-        let (first, last) = (first.parse().unwrap(), last.parse().unwrap_or(size - 1));
+        let first = first.parse().unwrap();
+        let last = last.parse().unwrap_or(size - 1);
         response = response.status(206).header("content-range", format!("bytes {first}-{last}/{size}"));
         bytes = bytes[first..=last].to_vec();
     }

@@ -15,6 +15,7 @@ mod shim;
 pub mod tokenizer;
 pub mod uploads;
 mod web;
+pub mod xet;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};

@@ -1,4 +1,4 @@
-//! The stand-in Hub's side of an upload.
+//! The stand-in Hub's side of an upload: new repositories, Git LFS in parts, and commits.
 
 use std::collections::BTreeMap;
 
@@ -8,93 +8,149 @@ use axum::response::{IntoResponse, Response};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use enginery_model::digest;
 
-use super::hub::{Contents, Request, commit};
+use super::hub::{Contents, Request, commit_id};
 use super::{Value, json, list, text};
 
+/// The size of a part, which is also the largest file that may go inside a commit.
 const PART_BYTES: usize = 100_000;
+/// The only token that may write.
 pub const WRITER: &str = "hf_writer";
 
 #[derive(Default)]
 pub struct Uploads {
+    /// The repositories that were created as private.
     pub private: Vec<String>,
-    /// Parts past so many fail.
+    /// If this is set, only so many more parts are accepted, and later ones fail.
     pub parts_left: Option<usize>,
+    /// The key is the file's SHA-256 with the part's number.
     parts: BTreeMap<(String, usize), Vec<u8>>,
-    objects: BTreeMap<String, Vec<u8>>,
+    /// The complete LFS files, by their SHA-256.
+    lfs_objects: BTreeMap<String, Vec<u8>>,
 }
 
-/// `url` is the Hub's own. Parts go to another host's name, as they do on the real one.
-pub fn answer(hub: &mut Contents, url: &str, request: &Request, body: &[u8]) -> Response {
-    let asked: Value = serde_json::from_slice(body).unwrap_or_default();
-    let path: Vec<&str> = request.path.split('/').skip(1).collect();
-    let uploads = &mut hub.uploads;
-    let reply = match path[..] {
-        ["parts", oid, number] => {
-            assert_eq!(request.authorization, None);
-            if uploads.parts_left == Some(0) {
-                return StatusCode::BAD_GATEWAY.into_response();
-            }
-            uploads.parts_left = uploads.parts_left.map(|left| left - 1);
-            uploads.parts.insert((oid.into(), number.parse().unwrap()), body.into());
-            return [("etag", format!("tag-{number}"))].into_response();
+/// Answers a request that has a body.
+pub fn handle_write(contents: &mut Contents, hub_url: &str, request: &Request, body: &[u8]) -> Response {
+    let segments: Vec<&str> = request.path.split('/').skip(1).collect();
+    if let ["parts", sha256, part_number] = segments[..] {
+        assert_eq!(request.authorization, None);
+        return contents.uploads.store_part(sha256, part_number.parse().unwrap(), body);
+    }
+    if !request.has_token(WRITER) {
+        return StatusCode::FORBIDDEN.into_response();
+    }
+    let json_body: Value = serde_json::from_slice(body).unwrap_or_default();
+    let reply = match segments[..] {
+        ["api", "repos", "create"] => create_repo(contents, &json_body),
+        [.., "preupload", "main"] => choose_upload_modes(contents, &json_body),
+        // A Xet-only repository does not speak Git LFS.
+        [.., "objects", "batch"] if contents.xet.is_none() => {
+            contents.uploads.start_lfs_upload(hub_url, json_body)
         }
-        _ if request.authorization != Some(format!("Bearer {WRITER}")) => {
-            return StatusCode::FORBIDDEN.into_response();
-        }
-        ["api", "repos", "create"] => {
-            let repo = format!("{}/{}", text(&asked["organization"]), text(&asked["name"]));
-            uploads.private.extend((asked["private"] == true).then(|| repo.clone()));
-            hub.push(&repo, "main", [(".gitattributes".into(), Vec::new())].into());
-            json!({})
-        }
-        [.., "preupload", "main"] => {
-            let mode = |file: &Value| {
-                if file["size"].as_u64() > Some(PART_BYTES as u64) { "lfs" } else { "regular" }
-            };
-            json!({ "files": list(&asked["files"]).iter().map(|file| json!({ "path": file["path"], "uploadMode": mode(file) })).collect::<Vec<_>>() })
-        }
-        [.., "objects", "batch"] if uploads.objects.contains_key(text(&asked["objects"][0]["oid"])) => asked,
-        [.., "objects", "batch"] => {
-            let (oid, size) =
-                (text(&asked["objects"][0]["oid"]), asked["objects"][0]["size"].as_u64().unwrap() as usize);
-            let elsewhere = url.replace("127.0.0.1", "localhost");
-            let mut header: Value = (1..=size.div_ceil(PART_BYTES))
-                .map(|number| (format!("{number:05}"), format!("{elsewhere}/parts/{oid}/{number}")))
-                .collect();
-            header["chunk_size"] = PART_BYTES.to_string().into();
-            json!({ "objects": [{ "actions": { "upload": { "href": format!("{url}/join"), "header": header } } }] })
-        }
-        ["join"] => {
-            let oid = text(&asked["oid"]);
-            let part = |(part, number): (&Value, usize)| {
-                assert_eq!(*part, json!({ "partNumber": number, "etag": format!("tag-{number}") }));
-                uploads.parts[&(oid.into(), number)].clone()
-            };
-            let whole: Vec<u8> = list(&asked["parts"]).iter().zip(1..).flat_map(part).collect();
-            assert_eq!(digest::of_bytes(&whole), oid);
-            uploads.objects.insert(oid.into(), whole);
-            json!({})
-        }
+        ["join"] => contents.uploads.join_parts(&json_body),
         ["api", "models", owner, name, "commit", "main"] => {
-            let repo = format!("{owner}/{name}");
-            let mut files = hub.files(&repo);
-            for line in body
-                .split(|byte| *byte == b'\n')
-                .filter_map(|line| serde_json::from_slice::<Value>(line).ok())
-            {
-                let (value, path) = (&line["value"], || text(&line["value"]["path"]).to_owned());
-                match text(&line["key"]) {
-                    "header" => assert_eq!(value["parentCommit"], commit(&files)),
-                    "file" => {
-                        _ = files.insert(path(), BASE64_STANDARD.decode(text(&value["content"])).unwrap())
-                    }
-                    "lfsFile" => _ = files.insert(path(), hub.uploads.objects[text(&value["oid"])].clone()),
-                    _ => _ = files.remove(&path()).unwrap(),
-                }
-            }
-            json!({ "commitOid": hub.push(&repo, "main", files) })
+            commit(contents, &format!("{owner}/{name}"), body)
         }
         _ => return StatusCode::NOT_FOUND.into_response(),
     };
     Json(reply).into_response()
+}
+
+impl Uploads {
+    fn start_lfs_upload(&self, hub_url: &str, request: Value) -> Value {
+        let sha256 = text(&request["objects"][0]["oid"]);
+        // An object without actions means that the Hub has it already.
+        if self.lfs_objects.contains_key(sha256) {
+            return request;
+        }
+        // Parts go to another host name, as they do on the real Hub.
+        let storage_url = hub_url.replace("127.0.0.1", "localhost");
+        let size = request["objects"][0]["size"].as_u64().unwrap() as usize;
+        let mut header = json!({ "chunk_size": PART_BYTES.to_string() });
+        for part_number in 1..=size.div_ceil(PART_BYTES) {
+            header[format!("{part_number:05}")] =
+                format!("{storage_url}/parts/{sha256}/{part_number}").into();
+        }
+        json!({ "objects": [{ "actions": { "upload": { "href": format!("{hub_url}/join"), "header": header } } }] })
+    }
+
+    fn store_part(&mut self, sha256: &str, part_number: usize, body: &[u8]) -> Response {
+        match &mut self.parts_left {
+            Some(0) => return StatusCode::BAD_GATEWAY.into_response(),
+            Some(parts_left) => *parts_left -= 1,
+            None => {}
+        }
+        self.parts.insert((sha256.into(), part_number), body.into());
+        [("etag", format!("tag-{part_number}"))].into_response()
+    }
+
+    fn join_parts(&mut self, request: &Value) -> Value {
+        let sha256 = text(&request["oid"]);
+        let mut content: Vec<u8> = Vec::new();
+        for (part, part_number) in list(&request["parts"]).iter().zip(1..) {
+            assert_eq!(*part, json!({ "partNumber": part_number, "etag": format!("tag-{part_number}") }));
+            content.extend(&self.parts[&(sha256.into(), part_number)]);
+        }
+        assert_eq!(digest::of_bytes(&content), sha256);
+        self.lfs_objects.insert(sha256.into(), content);
+        json!({})
+    }
+}
+
+fn create_repo(contents: &mut Contents, request: &Value) -> Value {
+    let repo = format!("{}/{}", text(&request["organization"]), text(&request["name"]));
+    if request["private"] == true {
+        contents.uploads.private.push(repo.clone());
+    }
+    contents.push(&repo, "main", [(".gitattributes".into(), Vec::new())].into());
+    json!({})
+}
+
+fn choose_upload_modes(contents: &Contents, request: &Value) -> Value {
+    let supports_xet = request["supportsXetUploadMode"] == true;
+    let large_file_mode = if contents.xet.is_some() && supports_xet { "xet" } else { "lfs" };
+    let mut files = Vec::new();
+    for file in list(&request["files"]) {
+        let is_large = file["size"].as_u64().unwrap() > PART_BYTES as u64;
+        let mode = if is_large { large_file_mode } else { "regular" };
+        files.push(json!({ "path": file["path"], "uploadMode": mode }));
+    }
+    json!({ "files": files })
+}
+
+/// The body has one operation a line, as JSON.
+fn commit(contents: &mut Contents, repo: &str, body: &[u8]) -> Value {
+    let mut files = contents.files(repo);
+    for line in str::from_utf8(body).unwrap().lines() {
+        let operation: Value = serde_json::from_str(line).unwrap();
+        let value = &operation["value"];
+        match text(&operation["key"]) {
+            "header" => assert_eq!(value["parentCommit"], commit_id(&files)),
+            "file" => {
+                let content = BASE64_STANDARD.decode(text(&value["content"])).unwrap();
+                files.insert(text(&value["path"]).into(), content);
+            }
+            "lfsFile" => {
+                files.insert(text(&value["path"]).into(), uploaded_content(contents, value));
+            }
+            "deletedFile" => {
+                files.remove(text(&value["path"])).unwrap();
+            }
+            key => panic!("unknown operation {key}"),
+        }
+    }
+    json!({ "commitOid": contents.push(repo, "main", files) })
+}
+
+/// Looks up the large file that a commit points to.
+fn uploaded_content(contents: &mut Contents, pointer: &Value) -> Vec<u8> {
+    let hash = text(&pointer["oid"]);
+    let Some(xet) = &contents.xet else {
+        assert_eq!(pointer["algo"], "sha256");
+        return contents.uploads.lfs_objects[hash].clone();
+    };
+    assert_eq!(pointer["algo"], "xet");
+    let content = xet.content(hash);
+    assert_eq!(pointer["size"], content.len());
+    contents.xet_hashes.insert(digest::of_bytes(&content), hash.into());
+    content
 }

@@ -1,0 +1,80 @@
+//! The repository that an upload writes to, and the files that it sends.
+
+use std::fs::DirBuilder;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::PathBuf;
+
+use enginery_artifact::Journal;
+use enginery_base::error::{Class, Error, Result};
+use enginery_model::digest;
+use reqwest::{Response, Url};
+use serde_json::{Value, json};
+
+use crate::hub::Hub;
+
+/// Every upload goes to this branch.
+pub const BRANCH: &str = "main";
+
+/// A file on this machine that is to be uploaded.
+// RENAME: UploadFile
+pub struct Local {
+    /// Its path within the repository.
+    pub name: String,
+    pub path: PathBuf,
+    pub size: u64,
+    pub sha256: String,
+}
+
+/// An upload to one repository.
+pub struct Upload<'a> {
+    pub hub: &'a Hub,
+    pub repo: &'a str,
+    /// The folder that keeps the state of unfinished uploads, from which they resume.
+    // RENAME: resume_folder
+    pub notes: PathBuf,
+    pub journal: &'a Journal,
+}
+
+impl Upload<'_> {
+    /// Creates the repository unless it exists. Returns the commit of its branch, and whether it is private.
+    // RENAME: ensure_repo
+    pub async fn open(&self, private: bool) -> Result<(Option<String>, bool)> {
+        let existing_info = match self.hub.facts(self.repo, BRANCH, self.journal).await {
+            Ok(info) => info,
+            // The Hub refuses a repository that does not exist as it refuses one that we may not see.
+            Err(error) if error.class == Class::Denied => Value::Null,
+            Err(error) => return Err(error),
+        };
+        let info = if existing_info.is_null() {
+            self.create_repo(private).await?;
+            self.hub.facts(self.repo, BRANCH, self.journal).await?
+        } else {
+            existing_info
+        };
+        let head_commit = info["sha"].as_str().map(String::from);
+        let is_private = info["private"] == true;
+        Ok((head_commit, is_private))
+    }
+
+    async fn create_repo(&self, private: bool) -> Result<()> {
+        let (owner, name) = hf_hub::split_id(self.repo);
+        let url = self.hub.client.url(["api", "repos", "create"]);
+        let request = json!({ "name": name, "organization": owner, "private": private });
+        self.post(&url, "application/json", request.to_string()).await?;
+        Ok(())
+    }
+
+    pub(super) async fn post(&self, url: &Url, content_type: &str, body: String) -> Result<Response> {
+        self.hub.client.post(url, content_type, body, self.repo, self.journal).await
+    }
+
+    /// Where the state of this file's upload to this repository is kept.
+    pub(super) fn resume_path(&self, file: &Local) -> PathBuf {
+        self.notes.join(digest::of_value(&(self.hub.client.endpoint(), self.repo, &file.sha256)))
+    }
+
+    /// The folder is private to its owner, because it holds signed URLs.
+    pub(super) fn create_resume_folder(&self) -> Result<()> {
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.notes).map_err(Error::io(&self.notes))
+    }
+}
