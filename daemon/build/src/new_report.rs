@@ -1,27 +1,27 @@
-//! The report of a build that has just ended.
+//! Assembles the report of a build that has just ended.
 
 use enginery_artifact::{Attachments, Report, Step, runtime_identity};
 use enginery_base::clock;
 use enginery_plan::Plan;
 use enginery_spec::{Job, Tokenization};
 
-use crate::worker::Outcome;
+use crate::protocol::WorkerResult;
 
-pub fn new_report(job: &Job, plan: Plan, outcome: Outcome, steps: Vec<Step>) -> Report {
+pub fn new_report(job: &Job, plan: Plan, result: WorkerResult, steps: Vec<Step>) -> Report {
     let (runtime, device) = runtime_identity();
-    let contents = outcome.contents.unwrap_or_else(|| plan.contents.clone());
-    let serve_memory_bytes = Some(plan.serve_memory(contents.bytes));
+    let contents = result.contents.unwrap_or_else(|| plan.contents.clone());
+    let serve_memory_bytes = Some(plan.serve_memory_for(contents.bytes));
     Report {
         job: job.name.clone(),
-        model: plan.model,
-        commit: plan.commit,
+        model: plan.provenance.model,
+        commit: plan.provenance.commit,
         spec_commit: None,
-        reference: plan.reference,
-        changes: plan.changes,
-        license: plan.license,
-        engine: outcome.engine,
-        engine_sha256: outcome.sha256,
-        verdict: outcome.verdict,
+        reference: plan.provenance.reference,
+        changes: plan.provenance.changes,
+        license: plan.provenance.license,
+        engine: result.engine,
+        engine_sha256: result.sha256,
+        verdict: result.verdict,
         bytes: contents.bytes,
         bits_per_weight: contents.bits_per_weight,
         precision: contents.precision,
@@ -29,12 +29,12 @@ pub fn new_report(job: &Job, plan: Plan, outcome: Outcome, steps: Vec<Step>) -> 
         quantization: contents.quantization,
         ranks: plan.placement.parallelism.world(),
         placement: plan.placement,
-        export: plan.export,
+        export: plan.kind.export_summary().cloned(),
         published: None,
         load: plan.load,
         serving: plan.serving,
-        tuning: outcome.tuning,
-        attached: Attachments { adapters: outcome.adapters, draft: None },
+        tuning: result.tuning,
+        attached: Attachments { adapters: result.adapters, draft: None },
         serve_memory_bytes,
         limits: plan.limits,
         text_sha256: job.text_sha256(),
@@ -43,7 +43,7 @@ pub fn new_report(job: &Job, plan: Plan, outcome: Outcome, steps: Vec<Step>) -> 
         runtime,
         device,
         pod: None,
-        choices: outcome.choices,
+        choices: result.choices,
         steps,
         created_at: clock::rfc3339(clock::now()),
     }

@@ -1,7 +1,7 @@
 //! The folder that `enginery build --out` writes: a report and, only if it passed, the engine.
 
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::{fs, io};
 
 use enginery_artifact::engine::{Manifest, file_names};
@@ -11,118 +11,147 @@ use enginery_base::engine_files::{MANIFEST, REPORT};
 use enginery_base::error::{Error, Result};
 use enginery_base::state::{private, write_whole};
 use enginery_spec::{Job, Origin};
+use serde_json::Value;
+
+/// The permission bits that a copied file may keep.
+const OWNER_ONLY: u32 = 0o700;
+const EVERYONE: u32 = 0o777;
 
 /// Refuses a folder in which files of the user's would be replaced.
 pub fn check(out: &Path) -> Result<()> {
     if out.exists() && !out.is_dir() {
         return Err(Error::usage(format!("{} is not a folder", out.display()), "name a folder with --out"));
     }
-    let report = fs::read(out.join(REPORT))
-        .ok()
-        .and_then(|bytes| serde_json::from_slice::<serde_json::Value>(&bytes).ok());
-    let own_report =
-        report.is_some_and(|report| report["passed"].is_boolean() && report["checks"].is_array());
-    let old = Manifest::read(out).ok();
-    let is_ours =
-        |name: &str| old.as_ref().is_some_and(|old| name == MANIFEST || old.files.contains_key(name));
-    require_free(out, file_names().filter(|name| !is_ours(name)).chain((!own_report).then_some(REPORT)))
-}
-
-fn require_free<'a>(out: &Path, names: impl Iterator<Item = &'a str>) -> Result<()> {
-    match names.map(|name| out.join(name)).find(|path| path.exists()) {
-        None => Ok(()),
-        Some(path) => Err(Error::usage(
-            format!("{} was not written by `enginery build`, and would be replaced", path.display()),
-            "give --out a folder of its own",
-        )),
-    }
-}
-
-/// Takes out an earlier build, so that it cannot be taken for the result of this one.
-fn clear(out: &Path) -> Result<()> {
-    check(out)?;
-    for attached in Report::read(out)
-        .into_iter()
-        .flatten()
-        .flat_map(|old| old.attached.all().cloned().collect::<Vec<_>>())
-    {
-        let folder = out.join(ATTACHED).join(attached.id);
-        clear(&folder)?;
-        // Each stays if the user has put something into it.
-        let _ = fs::remove_dir(&folder).and_then(|()| fs::remove_dir(out.join(ATTACHED)));
-    }
-    let old = Manifest::read(out).ok();
-    let listed = old.iter().flat_map(|old| old.files.keys()).map(String::as_str);
-    for name in [REPORT].into_iter().chain(listed).chain(file_names().map(|name| -> &str { name })) {
-        match fs::remove_file(out.join(name)) {
-            Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
-                return Err(Error::io(&out.join(name))(cause));
-            }
-            _ => {}
+    let old_manifest = Manifest::read(out).ok();
+    for name in file_names() {
+        let is_ours =
+            old_manifest.as_ref().is_some_and(|old| name == MANIFEST || old.files.contains_key(name));
+        if !is_ours {
+            require_absent(&out.join(name))?;
         }
-        let folders = Path::new(name).ancestors().skip(1).filter(|folder| *folder != Path::new(""));
-        folders.for_each(|folder| _ = fs::remove_dir(out.join(folder)));
+    }
+    if !looks_like_report(&out.join(REPORT)) {
+        require_absent(&out.join(REPORT))?;
     }
     Ok(())
 }
 
-/// An export has names that [`check`] could not know.
-fn require_room(out: &Path, new: &Manifest) -> Result<()> {
-    let old = Manifest::read(out).map(|old| old.files).unwrap_or_default();
-    require_free(out, new.files.keys().filter(|name| !old.contains_key(*name)).map(String::as_str))?;
-    // What the user's own run of a tool made of another engine would be launched in place of this one.
-    let output = new.recipe.export.as_ref().and_then(Export::output).map(|(name, _)| out.join(name));
-    let is_users =
-        |output: &PathBuf| output.exists() && !old.keys().any(|name| out.join(name).starts_with(output));
-    match output.filter(|output| old != new.files && is_users(output)) {
-        Some(output) => {
-            let message = format!("{} was compiled from another engine", output.display());
-            Err(Error::usage(message, "remove it, or give --out a folder of its own"))
-        }
-        None => Ok(()),
-    }
-}
-
-/// The manifest comes first, to mark the files as ours; the report comes last, to mark them as complete.
+/// Replaces the folder's earlier build. The manifest is written first, to mark the files as Enginery's. The report is
+/// written last, to mark them as complete.
 pub fn write(out: &Path, engines: &Path, job: &Job, report: &Report) -> Result<()> {
+    let engine = engines.join(&report.engine);
     if report.verdict.passed {
-        require_room(out, &Manifest::read(&engines.join(&report.engine))?)?;
+        check_export_files(out, &Manifest::read(&engine)?)?;
     }
-    clear(out)?;
+    remove_earlier_build(out)?;
     fs::create_dir_all(out).map_err(Error::io(out))?;
     if report.verdict.passed {
-        let is_private = job.origins().any(is_private);
-        copy(&engines.join(&report.engine), out, is_private)?;
+        let mode_mask = if job.origins().any(is_private_folder) { OWNER_ONLY } else { EVERYONE };
+        copy_engine(&engine, out, mode_mask)?;
         for attached in report.attached.all() {
-            copy(&engines.join(&attached.id), &out.join(ATTACHED).join(&attached.id), is_private)?;
+            copy_engine(&engines.join(&attached.id), &out.join(ATTACHED).join(&attached.id), mode_mask)?;
         }
     }
     write_whole(&out.join(REPORT), format!("{:#}\n", serde_json::json!(report)).as_bytes())
 }
 
+/// This looks at two keys only, so that it also knows the report of another version.
+fn looks_like_report(path: &Path) -> bool {
+    let Ok(bytes) = fs::read(path) else { return false };
+    let Ok(report) = serde_json::from_slice::<Value>(&bytes) else { return false };
+    report["passed"].is_boolean() && report["checks"].is_array()
+}
+
+fn require_absent(path: &Path) -> Result<()> {
+    if path.exists() {
+        let message =
+            format!("{} was not written by `enginery build`, and would be replaced", path.display());
+        return Err(Error::usage(message, "give --out a folder of its own"));
+    }
+    Ok(())
+}
+
+/// Checks the names that [`check`] could not know before the build, which an export has.
+fn check_export_files(out: &Path, manifest: &Manifest) -> Result<()> {
+    let old_files = Manifest::read(out).map(|old| old.files).unwrap_or_default();
+    for name in manifest.files.keys() {
+        if !old_files.contains_key(name) {
+            require_absent(&out.join(name))?;
+        }
+    }
+    // What the user's own run of a tool made of another engine would be launched in place of this one.
+    let Some((output_name, _)) = manifest.recipe.export.as_ref().and_then(Export::output) else {
+        return Ok(());
+    };
+    let output = out.join(output_name);
+    let is_ours = old_files.keys().any(|name| out.join(name).starts_with(&output));
+    if output.exists() && !is_ours && old_files != manifest.files {
+        let message = format!("{} was compiled from another engine", output.display());
+        return Err(Error::usage(message, "remove it, or give --out a folder of its own"));
+    }
+    Ok(())
+}
+
+/// Removes an earlier build, so that it cannot be taken for the result of this one. A folder stays if the user has put
+/// something into it.
+fn remove_earlier_build(out: &Path) -> Result<()> {
+    check(out)?;
+    if let Ok(Some(old_report)) = Report::read(out) {
+        for attached in old_report.attached.all() {
+            let folder = out.join(ATTACHED).join(&attached.id);
+            remove_earlier_build(&folder)?;
+            let _ = fs::remove_dir(&folder).and_then(|()| fs::remove_dir(out.join(ATTACHED)));
+        }
+    }
+    let old_files = Manifest::read(out).map(|old| old.files).unwrap_or_default();
+    remove_file_and_empty_parents(out, REPORT)?;
+    for name in old_files.keys() {
+        remove_file_and_empty_parents(out, name)?;
+    }
+    for name in file_names() {
+        remove_file_and_empty_parents(out, name)?;
+    }
+    Ok(())
+}
+
+fn remove_file_and_empty_parents(out: &Path, name: &str) -> Result<()> {
+    let path = out.join(name);
+    if let Err(cause) = fs::remove_file(&path)
+        && cause.kind() != io::ErrorKind::NotFound
+    {
+        return Err(Error::io(&path)(cause));
+    }
+    for parent in Path::new(name).ancestors().skip(1) {
+        if parent != Path::new("") {
+            let _ = fs::remove_dir(out.join(parent));
+        }
+    }
+    Ok(())
+}
+
 /// Whether it is a local folder whose weights other users cannot read. They must not get them from `--out` either.
-fn is_private(origin: &Origin) -> bool {
+fn is_private_folder(origin: &Origin) -> bool {
     let Origin::Folder { path, file, .. } = origin else { return false };
     let files = Origin::used_files(path, file.as_deref());
     private::is_closed(path) || files.0.values().any(|file| private::is_closed(file))
 }
 
-fn copy(engine: &Path, out: &Path, is_private: bool) -> Result<()> {
+fn copy_engine(engine: &Path, out: &Path, mode_mask: u32) -> Result<()> {
     let manifest = Manifest::read(engine)?;
-    let names = [MANIFEST].into_iter().chain(manifest.files.keys().map(String::as_str));
-    for name in names {
-        fs::create_dir_all(out.join(name).with_file_name("")).map_err(Error::io(out))?;
-        let mut aside = tempfile::NamedTempFile::new_in(out).map_err(Error::io(out))?;
-        let mut copy_file = || {
-            let mut original = fs::File::open(engine.join(name))?;
-            io::copy(&mut original, aside.as_file_mut())?;
-            // Until now only its owner could read the copy.
-            let mask = if is_private { 0o700 } else { 0o777 };
-            let mode = original.metadata()?.permissions().mode() & mask;
-            aside.as_file().set_permissions(fs::Permissions::from_mode(mode))
-        };
-        copy_file().map_err(Error::io(&out.join(name)))?;
-        aside.persist(out.join(name)).map_err(|failure| Error::io(out)(failure.error))?;
+    for name in [MANIFEST].into_iter().chain(manifest.files.keys().map(String::as_str)) {
+        let target = out.join(name);
+        fs::create_dir_all(target.with_file_name("")).map_err(Error::io(out))?;
+        let mut temporary = tempfile::NamedTempFile::new_in(out).map_err(Error::io(out))?;
+        copy_file(&engine.join(name), temporary.as_file_mut(), mode_mask).map_err(Error::io(&target))?;
+        temporary.persist(&target).map_err(|failure| Error::io(out)(failure.error))?;
     }
     Ok(())
+}
+
+/// The copy is a temporary file, which only its owner can read until it gets the original's permissions.
+fn copy_file(original: &Path, copy: &mut fs::File, mode_mask: u32) -> io::Result<()> {
+    let mut original = fs::File::open(original)?;
+    io::copy(&mut original, copy)?;
+    let mode = original.metadata()?.permissions().mode() & mode_mask;
+    copy.set_permissions(fs::Permissions::from_mode(mode))
 }

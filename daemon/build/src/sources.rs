@@ -8,13 +8,105 @@ use enginery_compiler::calibrate::Sample;
 use enginery_hub::Hub;
 use enginery_model::Problem;
 use enginery_model::files::Wanted;
-use enginery_plan::{Checkpoint, Sources, within};
+use enginery_plan::{CheckpointMetadata, Sources, prefix_with_key};
 use enginery_spec::quantization::samples;
 use enginery_spec::{Job, Origin};
 
 use crate::checkpoint;
 
 const MAX_DATASET_BYTES: u64 = 1 << 30;
+const MAX_FILES_IN_HINT: usize = 10;
+
+pub struct SourceLocator<'a> {
+    pub hub: &'a Hub,
+    /// The commits that are resolved already, by origin.
+    pub pins: &'a BTreeMap<String, Pin>,
+    pub journal: &'a Journal,
+}
+
+impl SourceLocator<'_> {
+    pub async fn locate_all(&self, job: &Job) -> Result<Sources> {
+        let model = self.locate(&job.origin, wanted_model(job, &job.origin), "model").await?;
+
+        let keys: Vec<String> = job.spec.model.adapters().map(|(key, _)| key).collect();
+        let origins: Vec<&Origin> = job.changes.adapters().collect();
+        let mut merged_adapters = Vec::new();
+        for (key, origin) in keys.iter().zip(origins) {
+            merged_adapters.push(self.locate_adapter(origin, key).await?);
+        }
+
+        let mut reference = None;
+        if let Some(origin) = &job.reference {
+            let key = "validate.reference";
+            let located = self.locate(origin, wanted_model(job, origin), key).await;
+            reference = Some(located.map_err(prefix_with_key(key))?);
+        }
+
+        let mut adapters = BTreeMap::new();
+        for (name, origin) in &job.adapters {
+            adapters
+                .insert(name.clone(), self.locate_adapter(origin, &format!("serve.adapters.{name}")).await?);
+        }
+
+        let mut dataset = None;
+        if let Some(origin) = job.dataset() {
+            dataset =
+                Some(self.fetch_dataset(&origin).await.map_err(prefix_with_key("quantization.calibration"))?);
+        }
+        Ok(Sources { model, changes: job.changes.with(merged_adapters), reference, adapters, dataset })
+    }
+
+    /// Returns the pin of an origin on the Hub. Its revision is resolved only if no earlier build has done so.
+    pub async fn pin(&self, origin: &Origin) -> Result<Pin> {
+        let Origin::Hub { repo, revision, file } = origin else { unreachable!("only the Hub has revisions") };
+        match self.pins.get(&origin.to_string()) {
+            Some(pin) => Ok(self.hub.complete(pin, self.journal).await),
+            None => Ok(Pin { file: file.clone(), ..self.hub.resolve(repo, revision, self.journal).await? }),
+        }
+    }
+
+    /// `key` is the spec key that names the origin.
+    async fn locate(&self, origin: &Origin, wanted: Wanted<'_>, key: &str) -> Result<CheckpointMetadata> {
+        match origin {
+            Origin::Hub { .. } => {
+                checkpoint::on_hub(self.pin(origin).await?, wanted, self.hub, self.journal).await
+            }
+            Origin::Folder { path, .. } => checkpoint::locate_in_folder(path.clone(), wanted, key).await,
+            Origin::Engine(_) => unreachable!("an engine is not a source"),
+        }
+    }
+
+    async fn locate_adapter(&self, origin: &Origin, key: &str) -> Result<CheckpointMetadata> {
+        self.locate(origin, Wanted::Adapter, key).await.map_err(prefix_with_key(key))
+    }
+
+    /// Downloads and reads the calibration file that the origin names.
+    async fn fetch_dataset(&self, origin: &Origin) -> Result<(Pin, Vec<Sample>)> {
+        let mut pin = self.pin(origin).await?;
+        let name = origin.file().unwrap_or_default().to_owned();
+        let Some(size) = pin.files.get(&name).map(|entry| entry.size) else {
+            let names: Vec<&str> = pin.files.keys().take(MAX_FILES_IN_HINT).map(String::as_str).collect();
+            let hint = format!("those that can be read are: {}", names.join(", "));
+            return Err(Error::stall(format!("the dataset has no file `{name}`"), hint));
+        };
+        if size > MAX_DATASET_BYTES {
+            return Err(Error::stall(
+                format!("{name} is larger than the limit of 1 GiB"),
+                "name a smaller file",
+            ));
+        }
+        pin.files.retain(|file, _| *file == name);
+        let journal = self.journal;
+        let path = self.hub.file(&pin, &name, journal, &move |bytes| journal.progress(bytes, size)).await?;
+        // Only offline builds need the revision's mark, so a failure to write it is ignored.
+        let _ = self.hub.cache.mark(&pin);
+        let read_samples = move || {
+            samples::read(&path, &name)
+                .map_err(|Problem { message, hint }| Problem::new(format!("{name}: {message}"), hint))
+        };
+        Ok((pin, tokio::task::spawn_blocking(read_samples).await??))
+    }
+}
 
 /// A folder that holds both a model and an adapter is read only if the spec says what to do with the adapter.
 fn wanted_model<'a>(job: &Job, origin: &'a Origin) -> Wanted<'a> {
@@ -23,93 +115,4 @@ fn wanted_model<'a>(job: &Job, origin: &'a Origin) -> Wanted<'a> {
         None if is_adapter_too => Wanted::Base,
         file => Wanted::model(file),
     }
-}
-
-async fn locate(
-    origin: &Origin,
-    wanted: Wanted<'_>,
-    key: &str,
-    pins: &BTreeMap<String, Pin>,
-    hub: &Hub,
-    journal: &Journal,
-) -> Result<Checkpoint> {
-    match origin {
-        Origin::Hub { .. } => {
-            checkpoint::on_hub(pin(origin, pins, hub, journal).await?, wanted, hub, journal).await
-        }
-        Origin::Folder { path, .. } => checkpoint::local(path.clone(), wanted, key).await,
-        Origin::Engine(_) => unreachable!("an engine is no source"),
-    }
-}
-
-pub async fn pin(origin: &Origin, pins: &BTreeMap<String, Pin>, hub: &Hub, journal: &Journal) -> Result<Pin> {
-    let Origin::Hub { repo, revision, file } = origin else { unreachable!("only the Hub has revisions") };
-    match pins.get(&origin.to_string()) {
-        Some(pin) => Ok(hub.complete(pin, journal).await),
-        None => Ok(Pin { file: file.clone(), ..hub.resolve(repo, revision, journal).await? }),
-    }
-}
-
-async fn dataset(
-    origin: &Origin,
-    pins: &BTreeMap<String, Pin>,
-    hub: &Hub,
-    journal: &Journal,
-) -> Result<(Pin, Vec<Sample>)> {
-    let (mut pin, name) =
-        (pin(origin, pins, hub, journal).await?, origin.file().unwrap_or_default().to_owned());
-    let Some(size) = pin.files.get(&name).map(|entry| entry.size) else {
-        let others = pin.files.keys().take(10).map(String::as_str).collect::<Vec<_>>().join(", ");
-        return Err(Error::stall(
-            format!("the dataset has no file `{name}`"),
-            format!("those that can be read are: {others}"),
-        ));
-    };
-    if size > MAX_DATASET_BYTES {
-        return Err(Error::stall(format!("{name} is larger than the limit of 1 GiB"), "name a smaller file"));
-    }
-    pin.files.retain(|other, _| *other == name);
-    let path = hub.file(&pin, &name, journal, &move |bytes| journal.progress(bytes, size)).await?;
-    // Only offline builds need it.
-    let _ = hub.cache.mark(&pin);
-    let read = move || {
-        samples::read(&path, &name)
-            .map_err(|Problem { message, hint }| Problem::new(format!("{name}: {message}"), hint))
-    };
-    Ok((pin, tokio::task::spawn_blocking(read).await??))
-}
-
-/// `pins` are those of earlier builds, by origin.
-pub async fn locate_all(
-    job: &Job,
-    pins: &BTreeMap<String, Pin>,
-    hub: &Hub,
-    journal: &Journal,
-) -> Result<Sources> {
-    let model = locate(&job.origin, wanted_model(job, &job.origin), "model", pins, hub, journal).await?;
-    let (mut adapters, mut reference) = (Vec::new(), None);
-    let keys: Vec<String> = job.spec.model.adapters().map(|(key, _)| key).collect();
-    let origins: Vec<&Origin> = job.changes.adapters().collect();
-    for (key, origin) in keys.iter().zip(origins) {
-        adapters.push(locate(origin, Wanted::Adapter, key, pins, hub, journal).await.map_err(within(key))?);
-    }
-    if let Some(origin) = &job.reference {
-        let key = "validate.reference";
-        reference = Some(
-            locate(origin, wanted_model(job, origin), key, pins, hub, journal).await.map_err(within(key))?,
-        );
-    }
-    let mut unmerged = BTreeMap::new();
-    for (name, origin) in &job.adapters {
-        let key = &format!("serve.adapters.{name}");
-        let adapter = locate(origin, Wanted::Adapter, key, pins, hub, journal).await.map_err(within(key))?;
-        unmerged.insert(name.clone(), adapter);
-    }
-    let dataset = match job.dataset() {
-        Some(origin) => {
-            Some(dataset(&origin, pins, hub, journal).await.map_err(within("quantization.calibration"))?)
-        }
-        None => None,
-    };
-    Ok(Sources { model, changes: job.changes.with(adapters), reference, adapters: unmerged, dataset })
 }

@@ -1,6 +1,6 @@
 //! What is known of a checkpoint or an adapter before its weights are fetched.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use enginery_artifact::Pin;
 use enginery_base::error::{Class, Error, Result};
@@ -9,46 +9,46 @@ use enginery_spec::Origin;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone)]
-pub struct Checkpoint {
-    /// The files that are used. Weights from the Hub join them when they are fetched.
+pub struct CheckpointMetadata {
+    /// The files that the build uses. Weights from the Hub are added once they are fetched.
     pub parts: Parts,
-    /// With only the files that are used.
+    /// Set for a checkpoint on the Hub. It lists only the files that the build uses.
     pub pin: Option<Pin>,
-    pub folder: Option<Folder>,
-    /// The size of the weights that the cache lacks.
+    /// Set for a local checkpoint.
+    pub folder: Option<StampedFolder>,
+    /// The size of the weights that are not in the cache yet.
     pub missing_bytes: u64,
 }
 
-/// A local checkpoint, as it was when the build began.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Folder {
-    pub path: PathBuf,
-    pub file: Option<String>,
-    pub stamp: String,
-}
-
-impl Folder {
-    pub fn confirm_unchanged(&self) -> Result<()> {
-        if Origin::stamp(&self.path, self.file.as_deref()) == self.stamp {
-            Ok(())
-        } else {
-            Err(changed_meanwhile(&self.path))
-        }
-    }
-}
-
-fn changed_meanwhile(folder: &Path) -> Error {
-    let message = format!("the files in {} changed during the build", folder.display());
-    Error::new(Class::Retry, message, "build again once they are complete")
-}
-
-impl Checkpoint {
-    /// The size of all that comes from the Hub.
+impl CheckpointMetadata {
+    /// Returns the size of everything that comes from the Hub.
     pub fn download_bytes(&self) -> u64 {
         self.pin.iter().flat_map(|pin| pin.files.values()).map(|entry| entry.size).sum()
     }
 
     pub fn confirm_unchanged(&self) -> Result<()> {
-        self.folder.as_ref().map_or(Ok(()), Folder::confirm_unchanged)
+        match &self.folder {
+            Some(folder) => folder.confirm_unchanged(),
+            None => Ok(()),
+        }
+    }
+}
+
+/// The folder of a local checkpoint, with the stamp that its files had when the build began.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct StampedFolder {
+    pub path: PathBuf,
+    /// The spec's `file`, which picks one model out of the folder.
+    pub file: Option<String>,
+    pub stamp: String,
+}
+
+impl StampedFolder {
+    pub fn confirm_unchanged(&self) -> Result<()> {
+        if Origin::stamp(&self.path, self.file.as_deref()) == self.stamp {
+            return Ok(());
+        }
+        let message = format!("the files in {} changed during the build", self.path.display());
+        Err(Error::new(Class::Retry, message, "build again once they are complete"))
     }
 }

@@ -1,137 +1,162 @@
-//! The values that a plan has chosen for the keys that a spec leaves out.
+//! Lists the values that a plan has chosen for the keys that a spec leaves out.
+//!
+//! A key is listed only if its value has an effect on this job.
 
 use bytesize::ByteSize;
 use enginery_compiler::calibrate::Method;
-use enginery_compiler::quantize::Span;
-use enginery_gate::Metric;
+use enginery_compiler::export::Scheme;
+use enginery_compiler::quantize::{Plain, Span};
 use enginery_spec::{Hardware, Job, Origin};
+use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use crate::{MAX_REGRESSION, Plan};
+use crate::choices::CompileOutput;
+use crate::input::PlanInput;
+use crate::limits::{DEFAULT_EVAL_METRIC, DEFAULT_MAX_REGRESSION};
+use crate::plan::Plan;
+use crate::resources::PlannedKind;
 
-impl Plan {
-    /// `tokens` are those that the gate compares.
-    pub(super) fn defaults(&self, job: &Job, tokens: Option<usize>, is_prebuilt: bool) -> Map<String, Value> {
-        let chosen = self.candidates(job, tokens).into_iter().filter(|(key, is_chosen, value)| {
-            *is_chosen && !value.is_null() && self.applies(key, is_prebuilt)
-        });
-        chosen.map(|(key, _, value)| (key.into(), value)).collect()
+/// `gate_tokens` is how many tokens the gate compares.
+pub fn list_defaults(
+    job: &Job,
+    input: &PlanInput,
+    plan: &Plan,
+    gate_tokens: Option<usize>,
+) -> Map<String, Value> {
+    let mut defaults = Defaults { job, plan, values: Map::new() };
+    let is_built_here = input.prebuilt().is_none();
+    let generates_text = plan.contents.summary.embedding.is_none();
+    if is_built_here && matches!(job.origin, Origin::Hub { .. }) {
+        defaults.add_if_unset("model.revision", &job.spec.model.revision, "main");
     }
+    defaults.add_target();
+    if is_built_here {
+        defaults.add_quantization();
+    }
+    if generates_text {
+        defaults.add_if_unset("quantization.kv_cache", &job.spec.quantization.kv_cache, plan.load.kv_cache);
+    }
+    if is_built_here {
+        defaults.add_gate_limits();
+        defaults.add_if_unset("validate.tokens", &job.spec.validate.tokens, gate_tokens);
+    }
+    if let Some(eval) = &job.spec.validate.eval {
+        defaults.add_if_unset("validate.eval.metric", &eval.metric, DEFAULT_EVAL_METRIC);
+        defaults.add_if_unset("validate.eval.max_regression", &eval.max_regression, DEFAULT_MAX_REGRESSION);
+    }
+    if let (PlannedKind::Embedded, Some(serve)) = (&plan.kind, &job.spec.serve)
+        && generates_text
+    {
+        let size = ByteSize(plan.serving.prefix_cache_bytes).to_string();
+        defaults.add_if_unset("serve.prefix_cache", &serve.prefix_cache, size);
+    }
+    defaults.values
+}
 
-    /// Whether a default of this key has any effect.
-    fn applies(&self, key: &str, is_prebuilt: bool) -> bool {
-        let (embeds, is_compiled) = (self.contents.summary.embedding.is_some(), self.choices.is_compiled());
-        let has_reference = is_compiled || self.reference.is_some();
-        match key {
-            "quantization.kv_cache" | "serve.prefix_cache" => !embeds,
-            _ if ["target.", "parallelism.", "validate.eval"].iter().any(|start| key.starts_with(start)) => {
-                true
-            }
-            _ if is_prebuilt => false,
-            "quantization.weights" | "quantization.method" => is_compiled,
-            "validate.max_kl" | "validate.max_kl_p99" | "validate.min_top1" => has_reference && !embeds,
-            "validate.max_perplexity" => !embeds,
-            "validate.min_cosine" => has_reference,
-            _ => true,
+struct Defaults<'a> {
+    job: &'a Job,
+    plan: &'a Plan,
+    values: Map<String, Value>,
+}
+
+impl Defaults<'_> {
+    /// A null value is left out.
+    fn add(&mut self, key: &str, value: impl Serialize) {
+        let value = json!(value);
+        if !value.is_null() {
+            self.values.insert(key.into(), value);
         }
     }
 
-    /// Each key, whether it was left out, and its value.
-    fn candidates(&self, job: &Job, tokens: Option<usize>) -> Vec<(&'static str, bool, Value)> {
-        let Self { load, limits, choices, placement, .. } = self;
-        let (target, quantization, validate) = (&job.spec.target, &job.spec.quantization, &job.spec.validate);
-        let (own, tuning) = (validate.eval.as_ref(), choices.tuning.as_ref());
-        let scheme = choices.export.as_ref().map(|(export, _)| export.artifact.scheme);
-        let as_stored =
-            choices.precision.is_some_and(|all| all.as_stored) || scheme.is_some_and(|all| all.as_stored);
-        let (rounds, weights) = match scheme {
-            Some(scheme) => (
-                scheme.weights.is_some(),
-                scheme.weights.map_or(json!(scheme.dtype), |plain| json!(plain.numbers)),
-            ),
-            None => (quantization.weights.is_none_or(|weights| weights.format().bits() < 16), json!("int8")),
-        };
-        let groups = scheme.and_then(|scheme| scheme.weights).filter(|_| !as_stored).and_then(|plain| {
-            match plain.span {
-                Span::Group(size) => Some((size, plain.symmetric)),
-                _ => None,
+    fn add_if_unset<T>(&mut self, key: &str, spec_value: &Option<T>, value: impl Serialize) {
+        if spec_value.is_none() {
+            self.add(key, value);
+        }
+    }
+
+    fn export_scheme(&self) -> Option<Scheme> {
+        match &self.plan.choices.output {
+            CompileOutput::Export { export, .. } => Some(export.artifact.scheme),
+            CompileOutput::Gguf { .. } | CompileOutput::Unchanged => None,
+        }
+    }
+
+    fn add_target(&mut self) {
+        let Plan { load, placement, .. } = self.plan;
+        let target = &self.job.spec.target;
+        if matches!(target.hardware, None | Some(Hardware::Auto)) {
+            self.add("target.hardware", placement.hardware);
+        }
+        self.add_if_unset("target.runtime", &target.runtime, placement.runtime);
+        self.add_if_unset("target.batch_size", &target.batch_size, load.batch_size);
+        self.add_if_unset("target.sequence_length", &target.sequence_length, load.sequence_length);
+        self.add_if_unset("target.dtype", &target.dtype, self.export_scheme().map(|scheme| scheme.dtype));
+        if self.job.spec.parallelism.layout.is_some() {
+            self.add("parallelism.tensor", placement.parallelism.tensor);
+            self.add("parallelism.pipeline", placement.parallelism.pipeline);
+        }
+    }
+
+    fn add_quantization(&mut self) {
+        let choices = &self.plan.choices;
+        let spec = &self.job.spec.quantization;
+        let mut rounds_weights = false;
+        let mut symmetric = spec.group_size.map(|_| true);
+        match &choices.output {
+            CompileOutput::Unchanged => {}
+            CompileOutput::Gguf { precision, .. } if precision.as_stored => {
+                self.add_if_unset("quantization.weights", &spec.weights, "as stored");
             }
-        });
-        let is_auto = job.spec.parallelism.layout.is_some();
-        vec![
-            (
-                "model.revision",
-                matches!(job.origin, Origin::Hub { .. }) && job.spec.model.revision.is_none(),
-                json!("main"),
-            ),
-            (
-                "target.hardware",
-                target.hardware.is_none_or(|own| own == Hardware::Auto),
-                json!(placement.hardware),
-            ),
-            ("target.runtime", target.runtime.is_none(), json!(placement.runtime)),
-            ("target.batch_size", target.batch_size.is_none(), json!(load.batch_size)),
-            ("target.sequence_length", target.sequence_length.is_none(), json!(load.sequence_length)),
-            ("target.dtype", target.dtype.is_none(), json!(scheme.map(|scheme| scheme.dtype))),
-            ("parallelism.tensor", is_auto, json!(placement.parallelism.tensor)),
-            ("parallelism.pipeline", is_auto, json!(placement.parallelism.pipeline)),
-            (
-                "quantization.weights",
-                quantization.weights.is_none(),
-                if as_stored { json!("as stored") } else { weights },
-            ),
-            (
-                "quantization.group_size",
-                quantization.group_size.is_none(),
-                json!(groups.map(|(size, _)| size)),
-            ),
-            (
-                "quantization.method",
-                rounds && !as_stored && quantization.method.is_none(),
-                json!(tuning.map_or(Method::Rtn, |tuning| tuning.method)),
-            ),
-            (
-                "quantization.symmetric",
-                (quantization.group_size.is_some() || groups.is_some()) && quantization.symmetric.is_none(),
-                json!(groups.is_none_or(|(_, symmetric)| symmetric)),
-            ),
-            (
-                "quantization.correct_drift",
-                quantization.correct_drift.is_none(),
-                json!(
-                    tuning.filter(|tuning| tuning.method == Method::Gptq).map(|tuning| tuning.corrects_drift)
-                ),
-            ),
-            (
-                "quantization.alpha",
-                quantization.alpha.is_none(),
-                json!(tuning.and_then(|tuning| tuning.alpha)),
-            ),
-            (
-                "quantization.calibration.tokens",
-                choices.tokens() > 0
-                    && quantization.calibration.as_ref().is_none_or(|own| own.tokens.is_none()),
-                json!(choices.tokens()),
-            ),
-            ("quantization.kv_cache", quantization.kv_cache.is_none(), json!(load.kv_cache)),
-            ("validate.max_kl", validate.max_kl.is_none(), json!(limits.max_kl)),
-            ("validate.max_kl_p99", validate.max_kl_p99.is_none(), json!(limits.max_kl_p99)),
-            ("validate.min_top1", validate.min_top1.is_none(), json!(limits.min_top1)),
-            ("validate.max_perplexity", validate.max_perplexity.is_none(), json!(limits.max_perplexity)),
-            ("validate.min_cosine", validate.min_cosine.is_none(), json!(limits.min_cosine)),
-            ("validate.tokens", validate.tokens.is_none(), json!(tokens)),
-            ("validate.eval.metric", own.is_some_and(|own| own.metric.is_none()), json!(Metric::Contains)),
-            (
-                "validate.eval.max_regression",
-                own.is_some_and(|own| own.max_regression.is_none()),
-                json!(MAX_REGRESSION),
-            ),
-            (
-                "serve.prefix_cache",
-                self.export.is_none()
-                    && job.spec.serve.as_ref().is_some_and(|serve| serve.prefix_cache.is_none()),
-                json!(ByteSize(self.serving.prefix_cache_bytes).to_string()),
-            ),
-        ]
+            CompileOutput::Gguf { .. } => {
+                self.add_if_unset("quantization.weights", &spec.weights, "int8");
+                rounds_weights = spec.weights.is_none_or(|weights| weights.format().bits() < 16);
+            }
+            CompileOutput::Export { export, .. } if export.artifact.scheme.as_stored => {
+                self.add_if_unset("quantization.weights", &spec.weights, "as stored");
+            }
+            CompileOutput::Export { export, .. } => {
+                let scheme = export.artifact.scheme;
+                let weights = scheme.weights.map_or(json!(scheme.dtype), |plain| json!(plain.numbers));
+                self.add_if_unset("quantization.weights", &spec.weights, weights);
+                rounds_weights = scheme.weights.is_some();
+                if let Some(plain @ Plain { span: Span::Group(size), .. }) = scheme.weights {
+                    self.add_if_unset("quantization.group_size", &spec.group_size, size);
+                    symmetric = Some(plain.symmetric);
+                }
+            }
+        }
+        if rounds_weights {
+            self.add_if_unset("quantization.method", &spec.method, choices.method());
+        }
+        self.add_if_unset("quantization.symmetric", &spec.symmetric, symmetric);
+        if let Some(tuning) = &choices.tuning {
+            if tuning.method == Method::Gptq {
+                self.add_if_unset("quantization.correct_drift", &spec.correct_drift, tuning.corrects_drift);
+            }
+            self.add_if_unset("quantization.alpha", &spec.alpha, tuning.alpha);
+        }
+        let tokens = choices.calibration_tokens();
+        if tokens > 0 {
+            let spec_tokens = spec.calibration.as_ref().and_then(|calibration| calibration.tokens);
+            self.add_if_unset("quantization.calibration.tokens", &spec_tokens, tokens);
+        }
+    }
+
+    fn add_gate_limits(&mut self) {
+        let Plan { limits, choices, contents, provenance, .. } = self.plan;
+        let validate = &self.job.spec.validate;
+        let generates_text = contents.summary.embedding.is_none();
+        let has_reference = choices.is_compiled() || provenance.reference.is_some();
+        if has_reference && generates_text {
+            self.add_if_unset("validate.max_kl", &validate.max_kl, limits.max_kl);
+            self.add_if_unset("validate.max_kl_p99", &validate.max_kl_p99, limits.max_kl_p99);
+            self.add_if_unset("validate.min_top1", &validate.min_top1, limits.min_top1);
+        }
+        if generates_text {
+            self.add_if_unset("validate.max_perplexity", &validate.max_perplexity, limits.max_perplexity);
+        }
+        if has_reference {
+            self.add_if_unset("validate.min_cosine", &validate.min_cosine, limits.min_cosine);
+        }
     }
 }

@@ -1,39 +1,61 @@
-//! The facts about a model that a plan starts from.
+//! The metadata of a model that a plan starts from.
 
 use enginery_artifact::Pin;
 use enginery_base::error::Result;
+use enginery_model::Files;
 
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::CheckpointMetadata;
 use crate::prebuilt::Prebuilt;
 use crate::sources::Sources;
 
-/// What a build starts from.
-pub enum Input {
+pub enum PlanInput {
+    /// Checkpoints, or a ready GGUF, that the build makes an engine of.
     Sources(Box<Sources>),
+    /// An engine that was built elsewhere.
     Prebuilt(Box<Prebuilt>),
 }
 
-impl Input {
-    /// The model's own comes first.
-    pub fn checkpoints(&self) -> Vec<&Checkpoint> {
+impl PlanInput {
+    /// Returns all checkpoints and adapters, with the model first.
+    pub fn checkpoints(&self) -> Vec<&CheckpointMetadata> {
         match self {
             Self::Sources(sources) => sources.all(),
             Self::Prebuilt(_) => Vec::new(),
         }
     }
 
-    pub fn checkpoint(&self) -> Option<&Checkpoint> {
-        self.checkpoints().first().copied()
-    }
-
-    pub fn pins(&self) -> Vec<Pin> {
+    /// Returns the model's own checkpoint.
+    pub fn checkpoint(&self) -> Option<&CheckpointMetadata> {
         match self {
-            Self::Sources(sources) => sources.pins(),
-            Self::Prebuilt(prebuilt) => prebuilt.on_hub.clone().into_iter().collect(),
+            Self::Sources(sources) => Some(&sources.model),
+            Self::Prebuilt(_) => None,
         }
     }
 
+    pub(crate) fn prebuilt(&self) -> Option<&Prebuilt> {
+        match self {
+            Self::Sources(_) => None,
+            Self::Prebuilt(prebuilt) => Some(prebuilt),
+        }
+    }
+
+    pub(crate) fn model_files(&self) -> &Files {
+        match self {
+            Self::Sources(sources) => &sources.model.parts.files,
+            Self::Prebuilt(prebuilt) => &prebuilt.files,
+        }
+    }
+
+    /// Returns the pins of everything that comes from the Hub.
+    pub fn pins(&self) -> Vec<Pin> {
+        match self {
+            Self::Sources(sources) => sources.pins(),
+            Self::Prebuilt(prebuilt) => prebuilt.hub_pin.iter().cloned().collect(),
+        }
+    }
+
+    /// Fails if a local checkpoint has changed since its metadata was read.
     pub fn confirm_unchanged(&self) -> Result<()> {
-        self.checkpoints().into_iter().try_for_each(Checkpoint::confirm_unchanged)
+        self.checkpoints().into_iter().try_for_each(CheckpointMetadata::confirm_unchanged)
     }
 }

@@ -3,57 +3,57 @@
 use std::collections::BTreeMap;
 
 use enginery_artifact::Pin;
-use enginery_base::error::Error;
 use enginery_compiler::calibrate::Sample;
 use enginery_model::{Changes, Files};
 
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::CheckpointMetadata;
 
 pub struct Sources {
-    pub model: Checkpoint,
-    pub changes: Changes<Checkpoint>,
-    pub reference: Option<Checkpoint>,
-    /// `serve.adapters`.
-    pub adapters: BTreeMap<String, Checkpoint>,
-    /// A calibration file on the Hub. It shapes the recipe, so a plan fetches it.
+    pub model: CheckpointMetadata,
+    /// The adapters that are merged into the model, and the overrides of its config.
+    pub changes: Changes<CheckpointMetadata>,
+    /// The spec's `validate.reference`.
+    pub reference: Option<CheckpointMetadata>,
+    /// The spec's `serve.adapters`, which are served beside the engine and not merged.
+    pub adapters: BTreeMap<String, CheckpointMetadata>,
+    /// A calibration file on the Hub. The recipe depends on its text, so it is fetched before planning.
     pub dataset: Option<(Pin, Vec<Sample>)>,
-}
-
-/// Says which key an error is about.
-pub fn within(key: &str) -> impl Fn(Error) -> Error {
-    move |mut error| {
-        for problem in error.problems.iter_mut().filter(|problem| !problem.message.contains(key)) {
-            problem.message = format!("`{key}`: {}", problem.message);
-        }
-        error
-    }
 }
 
 impl Sources {
     pub fn pins(&self) -> Vec<Pin> {
-        let pins = self.all().into_iter().filter_map(|checkpoint| checkpoint.pin.clone());
-        pins.chain(self.dataset.iter().map(|(pin, _)| pin.clone())).collect()
+        let mut pins: Vec<Pin> =
+            self.all().into_iter().filter_map(|checkpoint| checkpoint.pin.clone()).collect();
+        if let Some((pin, _)) = &self.dataset {
+            pins.push(pin.clone());
+        }
+        pins
     }
 
-    pub fn all(&self) -> Vec<&Checkpoint> {
-        [&self.model]
-            .into_iter()
-            .chain(self.changes.adapters())
-            .chain(&self.reference)
-            .chain(self.adapters.values())
-            .collect()
+    /// Returns the model, the merged adapters, the reference and the served adapters, in this order.
+    pub fn all(&self) -> Vec<&CheckpointMetadata> {
+        let mut checkpoints = vec![&self.model];
+        checkpoints.extend(self.changes.adapters());
+        checkpoints.extend(&self.reference);
+        checkpoints.extend(self.adapters.values());
+        checkpoints
     }
 
-    pub fn all_mut(&mut self) -> Vec<&mut Checkpoint> {
-        [&mut self.model]
-            .into_iter()
-            .chain(self.changes.adapters_mut())
-            .chain(&mut self.reference)
-            .chain(self.adapters.values_mut())
-            .collect()
+    pub fn all_mut(&mut self) -> Vec<&mut CheckpointMetadata> {
+        let mut checkpoints = vec![&mut self.model];
+        checkpoints.extend(self.changes.adapters_mut());
+        checkpoints.extend(&mut self.reference);
+        checkpoints.extend(self.adapters.values_mut());
+        checkpoints
     }
 
-    pub fn adapter_files(&self) -> Changes<Files> {
+    /// Returns the changes, with each merged adapter replaced by its files.
+    pub fn merged_adapter_files(&self) -> Changes<Files> {
         self.changes.with(self.changes.adapters().map(|adapter| adapter.parts.files.clone()))
+    }
+
+    /// Returns the model's files, with the tokenizer and the chat template of a merged adapter that has its own.
+    pub(crate) fn engine_text_files(&self) -> Files {
+        self.model.parts.files.with_text_of(self.changes.adapters().map(|adapter| &adapter.parts.files))
     }
 }

@@ -1,14 +1,16 @@
 //! Engines that a pod takes from the artifact store as they are.
 
-use enginery_artifact::{Artifacts, Contents, Journal, engine};
+use enginery_artifact::engine::{self, Manifest};
+use enginery_artifact::{Artifacts, Contents, Journal};
 use enginery_base::error::{Class, Result};
 use enginery_base::state::State;
 use enginery_spec::EnginePin;
 
-use super::{Place, settle};
-use crate::earlier::is_misread;
+use super::copy::{EngineCopier, install_copy};
+use super::location::EngineLocation;
+use crate::misread::is_misread;
 
-/// Puts it into the state folder under this name, unless it is there, as after a container's restart.
+/// Puts the engine into the state folder under this name, unless it is there already, as after a container's restart.
 pub async fn fetch(
     store: &Artifacts,
     pin: &EnginePin,
@@ -16,24 +18,24 @@ pub async fn fetch(
     state: &State,
     journal: &Journal,
 ) -> Result<()> {
-    if engine::pin(&state.engine(name)).is_ok_and(|(there, _)| there == *pin) {
+    if engine::pin(&state.engine(name)).is_ok_and(|(local_pin, _)| local_pin == *pin) {
         return Ok(());
     }
-    let (place, staging) = (Place::Store(Some(store.clone())), state.stage()?);
-    let folder = staging.folder.path();
-    place.copy_manifest(pin, folder).await?;
-    let manifest = place.manifest_in(folder, pin)?;
-    let bytes = manifest.contents.as_ref().map_or(u64::MAX, |contents| contents.bytes);
-    place.copy_all(pin, &manifest, manifest.files.keys().collect(), folder, bytes, journal).await?;
-    settle(staging, manifest, name, state).await
+    let location = EngineLocation::Store(store.clone());
+    let staging = state.stage()?;
+    let copier = EngineCopier { location: &location, pin, destination: staging.folder.path() };
+    let manifest = copier.copy_manifest().await?;
+    let weights_bytes = manifest.contents.as_ref().map_or(u64::MAX, |contents| contents.bytes);
+    copier.copy_files(&manifest, manifest.files.keys().collect(), weights_bytes, journal).await?;
+    install_copy(staging, manifest, name, state).await
 }
 
-/// Fetches an engine of this recipe, if the store has a whole one, so that it need only be gated.
-/// One that describes another model than the `planned` is passed over.
-pub async fn recall(
+/// Fetches an engine with this id, if the store has an intact one, so that it need only be gated. An engine that
+/// describes another model than `expected` is passed over.
+pub(crate) async fn fetch_by_id(
     store: &Artifacts,
     id: &str,
-    planned: Option<&Contents>,
+    expected: Option<&Contents>,
     state: &State,
     journal: &Journal,
 ) -> Result<()> {
@@ -42,18 +44,16 @@ pub async fn recall(
     }
     for pin in store.pins_of(id).await? {
         journal.step("fetch");
-        let taken = async {
-            let (place, staging) = (Place::Store(Some(store.clone())), state.stage()?);
-            place.copy_manifest(&pin, staging.folder.path()).await?;
-            let manifest = place.manifest_in(staging.folder.path(), &pin)?;
-            if planned.is_some_and(|planned| is_misread(&manifest, planned)) {
-                return Ok(false);
+        let fetched = match read_manifest(store, &pin, state).await {
+            Ok(manifest) if expected.is_some_and(|expected| is_misread(&manifest, expected)) => {
+                journal.log(format!("the stored engine {pin} was compiled from a misread config"));
+                continue;
             }
-            fetch(store, &pin, id, state, journal).await.map(|()| true)
+            Ok(_) => fetch(store, &pin, id, state, journal).await,
+            Err(error) => Err(error),
         };
-        match taken.await {
-            Ok(false) => journal.log(format!("the stored engine {pin} was compiled from a misread config")),
-            Ok(true) => {
+        match fetched {
+            Ok(()) => {
                 journal.log(format!("the artifact store has the engine {id} already"));
                 break;
             }
@@ -62,4 +62,11 @@ pub async fn recall(
         }
     }
     Ok(())
+}
+
+async fn read_manifest(store: &Artifacts, pin: &EnginePin, state: &State) -> Result<Manifest> {
+    let location = EngineLocation::Store(store.clone());
+    let staging = state.stage()?;
+    let copier = EngineCopier { location: &location, pin, destination: staging.folder.path() };
+    copier.copy_manifest().await
 }

@@ -29,8 +29,7 @@ use enginery_artifact::Artifacts;
 use enginery_base::error::{Error, Result};
 use enginery_base::logging;
 use enginery_base::state::State;
-use enginery_build::Builder;
-use enginery_plan::template;
+use enginery_build::{Builder, template};
 use enginery_spec::Selector;
 use enginery_targets::tools::Tools;
 

@@ -14,7 +14,7 @@ impl Entry {
 
     fn size(&self) -> String {
         let size = |plan: &enginery_plan::Plan| {
-            format!("{}, {} to serve", ByteSize(plan.engine_bytes), ByteSize(plan.serve_memory_bytes))
+            format!("{}, {} to serve", ByteSize(plan.contents.bytes), ByteSize(plan.memory.serve_bytes))
         };
         self.plan.as_ref().map(size).unwrap_or_default()
     }

@@ -1,0 +1,109 @@
+//! Sends the gate's requests to a vendor's server.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use enginery_artifact::Report;
+use enginery_artifact::engine::Manifest;
+use enginery_base::error::{Error, Result, root_cause};
+use enginery_gate::{Choices, Endpoint, Reply, Trial};
+use enginery_model::Problem;
+use enginery_targets::tools::Server;
+use serde_json::{Value, json};
+use tokio::runtime::Runtime;
+
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(1200);
+
+/// Checks a server that the build of this report could not start against the simulation's `choices`. This blocks.
+// RENAME: check_server
+pub fn hold(server: Arc<Server>, engine: &Path, report: &Report, choices: &Choices) -> Result<()> {
+    let client = VendorClient { server, runtime: new_runtime(engine)? };
+    let contents = Manifest::read(engine)?.contents.expect("an export's manifest has its contents");
+    let trial = Trial {
+        engine,
+        devices: &Default::default(),
+        load: report.load,
+        serving: report.serving,
+        threads: 1,
+        limits: &report.limits,
+        eval: None,
+    };
+    let refusal = choices.hold(&client, trial, contents.summary.vocabulary)?;
+    client.require_alive()?;
+    match refusal {
+        Some(problem) => Err(problem.into()),
+        None => Ok(()),
+    }
+}
+
+/// `context` is the path that an error names.
+fn new_runtime(context: &Path) -> Result<Runtime> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::io(context))
+}
+
+/// A blocking client of a vendor's OpenAI-compatible server.
+pub(crate) struct VendorClient {
+    server: Arc<Server>,
+    runtime: Runtime,
+}
+
+impl VendorClient {
+    /// Runs `start`, which starts a server that writes to `log`, and blocks until the server is ready.
+    pub fn start(start: impl Future<Output = Result<Server>>, log: &Path) -> Result<Self> {
+        let runtime = new_runtime(log)?;
+        let server = Arc::new(runtime.block_on(start)?);
+        Ok(Self { server, runtime })
+    }
+
+    /// Fails if the server has died. Its missing replies then say nothing about the engine.
+    pub fn require_alive(&self) -> Result<()> {
+        match self.server.death() {
+            Some(error) => Err(error),
+            None => Ok(()),
+        }
+    }
+
+    /// Asks for a greedy reply. `text_pointer` is the JSON pointer to its text in the response.
+    fn request(&self, path: &str, mut body: Value, text_pointer: &str) -> Result<Reply, Problem> {
+        body["model"] = self.server.model.clone().into();
+        body["temperature"] = 0.into();
+        // The simulation has no penalty, whatever the model's own defaults say.
+        body["repetition_penalty"] = 1.into();
+        let response = self.runtime.block_on(async {
+            let response = self.server.post(path).json(&body).timeout(REQUEST_TIMEOUT).send().await?;
+            Ok::<_, reqwest::Error>((response.status(), response.text().await?))
+        });
+        let (status, text) = response
+            .map_err(|cause| server_problem(&format!("failed: {}", root_cause(&cause.without_url()))))?;
+        match parse_reply(&text, text_pointer) {
+            Some(reply) if status.is_success() => Ok(reply),
+            _ => Err(server_problem(&format!("answered {status}: {text}"))),
+        }
+    }
+}
+
+fn parse_reply(response: &str, text_pointer: &str) -> Option<Reply> {
+    let response: Value = response.parse().ok()?;
+    Some(Reply {
+        text: response.pointer(text_pointer)?.as_str().unwrap_or_default().into(),
+        prompt_tokens: response["usage"]["prompt_tokens"].as_u64()? as usize,
+        completion_tokens: response["usage"]["completion_tokens"].as_u64()? as usize,
+    })
+}
+
+fn server_problem(what_happened: &str) -> Problem {
+    Problem::new(format!("the runtime's server {what_happened:.300}"), "see its output in the job's log")
+}
+
+impl Endpoint for VendorClient {
+    fn complete(&self, prompt: &[u32], tokens: u32, ignore_eos: bool) -> Result<Reply, Problem> {
+        let body = json!({ "prompt": prompt, "max_tokens": tokens, "ignore_eos": ignore_eos });
+        self.request("/v1/completions", body, "/choices/0/text")
+    }
+
+    fn chat(&self, question: &str, tokens: u32) -> Result<Reply, Problem> {
+        let body = json!({ "messages": [{ "role": "user", "content": question }], "max_tokens": tokens });
+        self.request("/v1/chat/completions", body, "/choices/0/message/content")
+    }
+}

@@ -1,0 +1,22 @@
+//! What a job's earlier builds add to its spec.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use enginery_artifact::{Pin, Report};
+
+use crate::regate::Regate;
+
+// RENAME: BuildHistory
+#[derive(Default)]
+pub struct History {
+    /// The commits that earlier builds resolved, by the origin that the spec names.
+    pub pins: BTreeMap<String, Pin>,
+    /// When a rebuild was last requested. No report from before then is used again.
+    pub rebuilt_at: Option<i64>,
+    /// The report of the current release, which `validate.eval` compares with.
+    pub release: Option<Arc<Report>>,
+    /// The report of an earlier build of the same goal that passed, as when a commit is reverted.
+    pub passed: Option<Report>,
+    pub regate: Option<Regate>,
+}

@@ -1,0 +1,60 @@
+//! Recognizes engines that an earlier version compiled from a misread config. They have the ids of sound engines.
+
+use enginery_artifact::engine::Manifest;
+use enginery_artifact::{Contents, Recipe};
+use enginery_base::state::State;
+use serde_json::Value;
+
+/// The last digit of a float may not survive JSON.
+const RELATIVE_TOLERANCE: f64 = 1e-12;
+
+/// Returns the recipe to build. It gets another id if a misread engine has its own, so that the two are not confused.
+pub fn avoid_misread_engine(recipe: Recipe, planned: &Contents, state: &State) -> Recipe {
+    if !recipe.is_compiled() {
+        return recipe;
+    }
+    let recompiled = recipe.clone().compiled_afresh();
+    // The id must not change back once `gc` has removed the misread engine.
+    let is_id_taken = state.engine(&recompiled.id()).exists()
+        || Manifest::read(&state.engine(&recipe.id())).is_ok_and(|manifest| is_misread(&manifest, planned));
+    if is_id_taken { recompiled } else { recipe }
+}
+
+/// Whether an engine of the planned recipe describes another model than the plan does.
+pub fn is_misread(manifest: &Manifest, planned: &Contents) -> bool {
+    let Some(contents) = &manifest.contents else { return false };
+    manifest.recipe.is_compiled() && contradicts(&contents.architecture, &planned.architecture)
+}
+
+/// A key that only one side has is no contradiction, since versions add keys.
+fn contradicts(stored: &Value, planned: &Value) -> bool {
+    match (stored, planned) {
+        (Value::Object(stored), Value::Object(planned)) => stored
+            .iter()
+            .any(|(key, stored)| planned.get(key).is_some_and(|planned| contradicts(stored, planned))),
+        (Value::Array(stored), Value::Array(planned)) => {
+            stored.len() != planned.len()
+                || stored.iter().zip(planned).any(|(stored, planned)| contradicts(stored, planned))
+        }
+        _ => match (stored.as_f64(), planned.as_f64()) {
+            (Some(stored), Some(planned)) => (stored - planned).abs() > RELATIVE_TOLERANCE * stored.abs(),
+            _ => stored != planned,
+        },
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn only_a_value_that_both_versions_give_can_contradict() {
+        let earlier = json!({ "epsilon": 1e-5, "window": { "layers": [true, true] }, "cap": null });
+        assert!(!contradicts(&earlier, &json!({ "epsilon": 1.000_000_000_000_000_3e-5, "added": 1 })));
+        assert!(contradicts(&earlier, &json!({ "epsilon": 1e-12 })));
+        assert!(contradicts(&earlier, &json!({ "window": { "layers": [true, false] } })));
+        assert!(contradicts(&earlier, &json!({ "cap": 30.0 })));
+    }
+}

@@ -1,0 +1,149 @@
+//! Calibrates a checkpoint on a text, and writes an engine from the result.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use enginery_artifact::export::Export;
+use enginery_artifact::{Contents, Tuning};
+use enginery_base::error::Result;
+use enginery_compiler::allocate;
+use enginery_compiler::calibrate::{Calibration, Losses, Method, Notes, Work};
+use enginery_compiler::gguf::{Stack, Types};
+use enginery_compiler::quantize::Form;
+use enginery_gate::Observer;
+use enginery_model::files::GGUF;
+use enginery_model::{Checkpoint, Role, Weights, digest};
+
+use super::export_files::write_export;
+use super::lock::lock_folder;
+use super::staged::{EngineWriter, StagedEngine};
+use crate::worker::progress::log;
+
+/// The sensitivity analysis counts its progress in this many steps for each layer.
+const SENSITIVITY_STEPS_PER_LAYER: u64 = 8;
+
+pub struct CalibratedCompiler<'a> {
+    pub writer: &'a EngineWriter<'a>,
+    pub checkpoint: &'a Checkpoint,
+    pub tuning: &'a Tuning,
+    /// The token ids of the calibration text.
+    pub windows: &'a [&'a [u32]],
+    /// The folder in the cache that keeps the finished layers.
+    pub work_folder: &'a Path,
+}
+
+impl CalibratedCompiler<'_> {
+    /// Estimates what each matrix would lose in each type. The result stays in the cache, since it suits any goal.
+    pub fn measure_sensitivity(&self, observer: &mut dyn Observer) -> Result<Losses> {
+        let recipe = &self.writer.opened.source.recipe;
+        let Tuning { method, text, .. } = self.tuning;
+        let key = digest::of_value(&(recipe.version, recipe.weights_id(&recipe.files), method, text));
+        let folder = self.work_folder.with_file_name(format!("survey-{key:.16}"));
+        let _lock = lock_folder(&folder)?;
+        let work = self.open_work(&folder)?;
+        let total_steps = SENSITIVITY_STEPS_PER_LAYER * self.checkpoint.description().layers as u64;
+        let mut progress = |done| observer.progress(done as u64, total_steps);
+        Ok(self.calibration(&work).survey(&allocate::formats(), &mut progress)?)
+    }
+
+    pub fn write_export(&self, export: &Export, observer: &mut dyn Observer) -> Result<StagedEngine> {
+        let work = self.open_work(self.work_folder)?;
+        let forms = export.artifact.forms(self.checkpoint.description());
+        let notes = self.run_calibration(self.calibration(&work), &forms, observer)?;
+        let mut contents = self.writer.opened.source.contents.clone();
+        contents.quantization = Some(self.writer.quantization_summary(notes.warnings()));
+        write_export(self.writer, export, self.checkpoint, Some((&work, &notes)), &contents, observer)
+    }
+
+    /// `types` overrides the recipe's precision for some tensors. `losses` go into the manifest.
+    pub fn write_gguf(
+        &self,
+        types: &Types,
+        losses: Option<&Losses>,
+        observer: &mut dyn Observer,
+    ) -> Result<StagedEngine> {
+        let blueprint = self.writer.blueprint(self.checkpoint, types)?;
+        let stacks = blueprint.stacks();
+        let work = self.open_work(&self.work_folder.join(digest::of_value(types)))?;
+        let mut calibration = self.calibration(&work);
+        if self.tuning.method == Method::Rtn {
+            // With this method, the text is only for the sensitivity analysis.
+            calibration.windows = &[];
+        }
+        let notes = self.run_calibration(calibration, &self.forms(&stacks, types), observer)?;
+
+        let staging = self.writer.state.stage()?;
+        let mut progress = |done| observer.progress(done, blueprint.bytes());
+        let sha256 = blueprint.write(
+            self.checkpoint,
+            Some(&work),
+            &staging.folder.path().join(GGUF),
+            &mut progress,
+        )?;
+
+        let mut contents =
+            Contents::compiled(self.checkpoint.description(), (self.writer.precision(), types), &blueprint);
+        // The manifest lists the tensors only if their types are mixed.
+        let listed_stacks: &[Stack] = if types.is_empty() { &[] } else { &stacks };
+        let summary = self.writer.quantization_summary(notes.warnings());
+        contents.quantization = Some(summary.with_tensors(listed_stacks, losses));
+        self.writer.complete(staging, &contents, sha256)
+    }
+
+    /// Work is only saved in the folder while the local checkpoints are unchanged.
+    fn open_work(&self, folder: &Path) -> Result<Work> {
+        let sources = self.writer.opened.source.folders.clone();
+        Ok(Work::open(folder, move || sources.iter().all(|source| source.confirm_unchanged().is_ok()))?)
+    }
+
+    fn calibration<'a>(&'a self, work: &'a Work) -> Calibration<'a> {
+        Calibration {
+            weights: self.checkpoint,
+            method: self.tuning.method,
+            alpha: self.tuning.alpha.unwrap_or_default(),
+            corrects_drift: self.tuning.corrects_drift,
+            windows: self.windows,
+            work,
+        }
+    }
+
+    /// Calibrates all layers, and then begins the step `compile`.
+    fn run_calibration(
+        &self,
+        calibration: Calibration,
+        forms: &HashMap<Role, Form>,
+        observer: &mut dyn Observer,
+    ) -> Result<Notes> {
+        let layers = self.checkpoint.description().layers;
+        let mut is_first_report = true;
+        let notes = calibration.run(forms, &mut |layer| {
+            if is_first_report && layer > 0 {
+                log(format!("the calibration resumes after {layer} of {layers} layers"));
+            }
+            is_first_report = false;
+            observer.progress(layer as u64, layers as u64);
+        })?;
+        for warning in notes.warnings() {
+            log(format!("warning: {warning}"));
+        }
+        observer.step("compile");
+        Ok(notes)
+    }
+
+    /// Returns the form that each matrix is rounded to. Plain groups are for the layers' matrices that have no type of
+    /// their own.
+    fn forms(&self, stacks: &[Stack], types: &Types) -> HashMap<Role, Form> {
+        let mut forms = HashMap::new();
+        for stack in stacks {
+            let takes_plain_groups = stack.roles[0].layer().is_some() && !types.contains_key(&stack.name);
+            let plain = match self.tuning.plain {
+                Some(plain) if takes_plain_groups && plain.holder() == Some(stack.format) => Some(plain),
+                _ => None,
+            };
+            for role in &stack.roles {
+                forms.insert(*role, Form { format: stack.format, plain });
+            }
+        }
+        forms
+    }
+}

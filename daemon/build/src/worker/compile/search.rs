@@ -1,0 +1,175 @@
+//! Chooses each tensor's type for `weights: auto`: the best engine of a size, or the smallest that passes the gate.
+
+use bytesize::ByteSize;
+use enginery_artifact::Goal;
+use enginery_base::error::Result;
+use enginery_compiler::allocate::allocate;
+use enginery_compiler::calibrate::Losses;
+use enginery_compiler::gguf::{Stack, Types};
+use enginery_gate::{Limits, Name, Observer, Skip, Trial};
+use enginery_plan::MAX_SEARCH_ROUNDS;
+
+use super::calibrated::CalibratedCompiler;
+use super::staged::{EngineWriter, StagedEngine};
+use crate::worker::progress::{WithoutSteps, log};
+
+/// Each round aims at this share of the gate's limits.
+const TARGET_USAGE: f64 = 0.9;
+/// The last round aims this low if no engine has passed yet.
+const SAFE_USAGE: f64 = 0.25;
+/// An engine that passes and uses this share of the limits ends the search.
+const GOOD_USAGE: f64 = 0.8;
+/// A measured share is taken to be within these bounds, so that the next target stays sensible.
+const MIN_USAGE: f64 = 0.1;
+const MAX_USAGE: f64 = 1e6;
+/// An engine that fails the gate counts as using at least this share.
+const FAILED_USAGE: f64 = 1.01;
+/// The search leaves these checks to the full gate, which the chosen engine must pass afterwards.
+const SKIPPED_CHECKS: [Skip; 6] =
+    [Skip::Tokenizer, Skip::Conversion, Skip::Perplexity, Skip::Context, Skip::Generation, Skip::Speed];
+
+pub fn compile_for_goal(
+    compiler: &CalibratedCompiler,
+    goal: &Goal,
+    trial: Trial,
+    observer: &mut dyn Observer,
+) -> Result<StagedEngine> {
+    let losses = &compiler.measure_sensitivity(observer)?;
+    observer.step("calibrate");
+    let fixed_types = &compiler.writer.opened.source.recipe.types;
+    let blueprint = compiler.writer.blueprint(compiler.checkpoint, fixed_types)?;
+    let stacks = blueprint.stacks();
+    let free_stacks: Vec<&Stack> =
+        stacks.iter().filter(|stack| !fixed_types.contains_key(&stack.name)).collect();
+    let free_bytes: u64 = free_stacks.iter().map(|stack| stack.bytes(stack.format)).sum();
+    let allocator =
+        TypeAllocator { free_stacks, fixed_types, fixed_bytes: blueprint.bytes() - free_bytes, losses };
+    match goal {
+        Goal::Size(max_bytes) => {
+            compiler.write_gguf(&allocator.allocate(*max_bytes, 0.0).types, Some(losses), observer)
+        }
+        Goal::Gate(_) => smallest_passing(compiler, &allocator, trial, &mut WithoutSteps(observer)),
+    }
+}
+
+struct TypeAllocator<'a> {
+    /// The tensors whose type the spec leaves open.
+    free_stacks: Vec<&'a Stack>,
+    fixed_types: &'a Types,
+    /// The size of the rest of the GGUF.
+    fixed_bytes: u64,
+    losses: &'a Losses,
+}
+
+struct Allocation {
+    types: Types,
+    /// The KL that the sensitivity analysis predicts for the free tensors.
+    expected_loss: f64,
+}
+
+impl TypeAllocator<'_> {
+    /// Spends bytes until the engine has `max_bytes`, or until the expected loss is down to `target_loss`.
+    fn allocate(&self, max_bytes: u64, target_loss: f64) -> Allocation {
+        let budget = max_bytes.saturating_sub(self.fixed_bytes);
+        let formats = allocate(&self.free_stacks, self.losses, budget, target_loss);
+        let mut allocation = Allocation { types: self.fixed_types.clone(), expected_loss: 0.0 };
+        for (stack, format) in self.free_stacks.iter().zip(formats) {
+            allocation.types.insert(stack.name.clone(), format);
+            allocation.expected_loss += stack.loss(self.losses, format);
+        }
+        allocation
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Measurement {
+    bytes: u64,
+    /// The engine's share of the tightest limit. Above 1, it fails.
+    usage: f64,
+}
+
+impl Measurement {
+    fn fails(self) -> bool {
+        self.usage > 1.0
+    }
+
+    /// Of engines that pass, the smaller is better. Until one passes, the one nearer to passing is.
+    fn is_better_than(self, best: Self) -> bool {
+        if best.fails() { self.usage < best.usage } else { !self.fails() && self.bytes < best.bytes }
+    }
+}
+
+/// The predicted losses are estimates, so each engine is measured, and the measurement corrects the next target.
+fn smallest_passing(
+    compiler: &CalibratedCompiler,
+    allocator: &TypeAllocator,
+    trial: Trial,
+    observer: &mut dyn Observer,
+) -> Result<StagedEngine> {
+    let mut target_loss = TARGET_USAGE * trial.limits.max_kl;
+    let mut tried = Vec::new();
+    let mut best: Option<(StagedEngine, Measurement)> = None;
+    while tried.len() < MAX_SEARCH_ROUNDS {
+        let Allocation { types, expected_loss } = allocator.allocate(u64::MAX, target_loss);
+        if tried.contains(&types) {
+            break;
+        }
+        let staged = compiler.write_gguf(&types, Some(allocator.losses), observer)?;
+        let measurement = measure(compiler.writer, &staged, trial, observer)?;
+        let Measurement { bytes, usage } = measurement;
+        log(format!("an engine of {} uses {:.0}% of the gate's limits", ByteSize(bytes), 100.0 * usage));
+        if best.as_ref().is_none_or(|(_, best)| measurement.is_better_than(*best)) {
+            best = Some((staged, measurement));
+        }
+        if (GOOD_USAGE..=1.0).contains(&usage) {
+            break;
+        }
+        tried.push(types);
+        let is_next_last = tried.len() + 1 == MAX_SEARCH_ROUNDS;
+        let has_none_passed = best.as_ref().is_some_and(|(_, best)| best.fails());
+        let next_usage = if is_next_last && has_none_passed { SAFE_USAGE } else { TARGET_USAGE };
+        target_loss = expected_loss * next_usage / usage.max(MIN_USAGE);
+    }
+    let (staged, _) = best.expect("the first round always builds an engine");
+    Ok(staged)
+}
+
+/// Gates a candidate on KL and top-1 alone.
+fn measure(
+    writer: &EngineWriter,
+    staged: &StagedEngine,
+    trial: Trial,
+    observer: &mut dyn Observer,
+) -> Result<Measurement> {
+    let mut limits = Limits { prompts: Vec::new(), ..trial.limits.clone() };
+    limits.skip.extend(SKIPPED_CHECKS);
+    let trial = Trial { engine: staged.staging.folder.path(), limits: &limits, eval: None, ..trial };
+    let verdict = writer.opened.gate(trial, &writer.state.cache("reference")).run(observer)?;
+
+    let mut usage: f64 = if verdict.passed { 0.0 } else { FAILED_USAGE };
+    for check in &verdict.checks {
+        let (Some(value), Some(limit)) = (check.value, check.limit) else { continue };
+        match check.name {
+            Name::Kl | Name::KlP99 => usage = usage.max(value / limit),
+            // Disagreement on the top token grows with the square root of KL.
+            Name::Top1 => usage = usage.max(((1.0 - value) / (1.0 - limit)).powi(2)),
+            _ => {}
+        }
+    }
+    let bytes = staged.manifest.contents.as_ref().map_or(0, |contents| contents.bytes);
+    Ok(Measurement { bytes, usage: usage.min(MAX_USAGE) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_engine_that_passes_beats_any_that_fails_and_then_size_decides() {
+        let engine = |bytes, usage| Measurement { bytes, usage };
+        assert!(engine(900, 0.2).is_better_than(engine(100, 1.1)));
+        assert!(engine(900, 1.1).is_better_than(engine(100, 1.5)));
+        assert!(!engine(100, 1.1).is_better_than(engine(900, 0.2)));
+        assert!(engine(500, 1.0).is_better_than(engine(900, 0.2)));
+    }
+}

@@ -1,0 +1,96 @@
+//! The child process that compiles and gates. It reads one request, writes JSON messages, and never opens SQLite.
+
+mod adapter;
+mod compile;
+mod embedded;
+mod export;
+mod opened;
+mod progress;
+mod tune;
+
+use enginery_base::child::{end_with_parent, read_order, send};
+use enginery_base::error::Result;
+use enginery_base::host;
+use enginery_gate::{Limits, Observer, Trial};
+use enginery_targets::{devices, network};
+
+use self::opened::OpenSource;
+use self::progress::{ProgressReporter, log};
+use crate::device;
+use crate::protocol::{RequestedKind, WorkerMessage, WorkerRequest, WorkerResult, WorkerTask};
+
+/// Builds yield the processor to replicas.
+const NICENESS: i32 = 10;
+
+pub fn main() -> Result<()> {
+    configure_process();
+    let request: WorkerRequest = read_order()?;
+    if request.needs_private_network
+        && let Err(error) = network::enter_private()
+    {
+        send(&WorkerMessage::End(Err(error)));
+        return Ok(());
+    }
+    end_with_parent();
+    if runs_reference(&request.task) {
+        match device::open() {
+            Ok(None) => {}
+            Ok(Some(kind)) => log(format!("the reference and the solver use {kind}")),
+            Err(error) => log(error.to_string()),
+        }
+    }
+    let result = run(&request, &mut ProgressReporter::default());
+    send(&WorkerMessage::PeakMemory(host::take_peak_memory()));
+    send(&WorkerMessage::End(result.map(Box::new)));
+    Ok(())
+}
+
+/// This must run before any thread starts, because each inherits the priority.
+fn configure_process() {
+    // Neither the priority nor the OOM score is needed for a right result.
+    let _ = rustix::process::nice(NICENESS);
+    let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
+    enginery_runtime::map_large_blocks();
+    let memory = host::memory();
+    if memory > 0 {
+        enginery_runtime::llama::fit_into(memory);
+    }
+}
+
+fn runs_reference(task: &WorkerTask) -> bool {
+    match task {
+        WorkerTask::Compile(source) => source.recipe.is_compiled() || source.reference.is_some(),
+        WorkerTask::Adopt(_) => false,
+    }
+}
+
+fn run(request: &WorkerRequest, observer: &mut dyn Observer) -> Result<WorkerResult> {
+    let folder = request.state.engine(&request.engine);
+    let limits = Limits { text: request.gate_text.clone(), ..request.limits.clone() };
+    let devices = match request.kind {
+        RequestedKind::Embedded => {
+            devices::open(&request.placement, host::threads(), Some(&request.state.seats()))?
+        }
+        RequestedKind::Export(_) => Default::default(),
+    };
+    let trial = Trial {
+        engine: &folder,
+        devices: &devices,
+        load: request.load,
+        serving: request.serving,
+        threads: host::threads(),
+        limits: &limits,
+        eval: request.eval.as_ref(),
+    };
+    if folder.exists() {
+        observer.step("verify");
+    }
+    let source = match &request.task {
+        WorkerTask::Compile(source) => Some(OpenSource::open(source)?),
+        WorkerTask::Adopt(_) => None,
+    };
+    match &request.kind {
+        RequestedKind::Embedded => embedded::build(request, source.as_ref(), trial, observer),
+        RequestedKind::Export(export) => export::build(request, export, source.as_ref(), trial, observer),
+    }
+}

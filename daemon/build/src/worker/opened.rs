@@ -1,0 +1,109 @@
+//! Opens the files of a source, for its compile and its gate.
+
+use std::path::Path;
+
+use enginery_base::error::Result;
+use enginery_compiler::calibrate::Method;
+use enginery_gate::{Gate, Known, Leeway, Trial};
+use enginery_model::files::is_weights;
+use enginery_model::text::Text;
+use enginery_model::{Checkpoint, Files, Header, Parts};
+use enginery_plan::ready_gguf;
+
+use crate::protocol::CompileSource;
+
+pub struct OpenSource<'a> {
+    pub source: &'a CompileSource,
+    pub weights: OpenWeights,
+    /// The tokenizer, the config and the other small files that the engine takes over.
+    pub companions: Files,
+    /// The chat template that the engine gets, unless it takes the one in `companions`.
+    pub template: Option<String>,
+    /// It is `None` for a ready GGUF that has no tokenizer files.
+    pub text: Option<Text>,
+    weights_id: String,
+    reference: Option<Checkpoint>,
+}
+
+pub enum OpenWeights {
+    Checkpoint(Box<Checkpoint>),
+    ReadyGguf(Parts),
+}
+
+impl<'a> OpenSource<'a> {
+    pub fn open(source: &'a CompileSource) -> Result<Self> {
+        let changes = source.changes();
+        let weights = if source.recipe.is_compiled() {
+            OpenWeights::Checkpoint(Box::new(Checkpoint::changed(&source.files, &changes)?))
+        } else {
+            OpenWeights::ReadyGguf(read_gguf_headers(&source.files)?)
+        };
+        let reference = match &source.reference {
+            Some(files) => Some(Checkpoint::changed(files, &changes)?),
+            None => None,
+        };
+        let companions = source.files.with_text_of(changes.adapters());
+        let template = match &weights {
+            OpenWeights::Checkpoint(_) => source.template.clone(),
+            OpenWeights::ReadyGguf(parts) => ready_gguf::chat_template(source.template.as_deref(), parts)?,
+        };
+        let tokenizer_files =
+            [&companions].into_iter().chain(&source.reference).find(|files| files.has_tokenizer());
+        let text = match tokenizer_files {
+            Some(files) => {
+                Some(Text::load(files, template.as_deref())?.fitted(source.contents.summary.vocabulary))
+            }
+            None => None,
+        };
+        let weights_id = source.recipe.weights_id(&source.recipe.files);
+        Ok(Self { source, weights, companions, template, text, weights_id, reference })
+    }
+
+    /// Returns `None` for a ready GGUF.
+    pub fn checkpoint(&self) -> Option<&Checkpoint> {
+        match &self.weights {
+            OpenWeights::Checkpoint(checkpoint) => Some(checkpoint),
+            OpenWeights::ReadyGguf(_) => None,
+        }
+    }
+
+    /// `cache` is the folder that keeps the reference's results.
+    pub fn gate<'b>(&'b self, trial: Trial<'b>, cache: &'b Path) -> Gate<'b> {
+        let checkpoint = self.checkpoint().map(|weights| Known { weights, id: &self.weights_id });
+        let original = match (&self.reference, &self.source.reference_id) {
+            (Some(weights), Some(id)) => Some(Known { weights, id }),
+            _ => None,
+        };
+        Gate {
+            checkpoint,
+            leeway: self.allowed_deviation(),
+            original,
+            text: self.text.as_ref(),
+            trial,
+            cache,
+        }
+    }
+
+    /// Tells the gate in which ways the recipe makes the weights differ from a plain rounding.
+    pub fn allowed_deviation(&self) -> Leeway {
+        let recipe = &self.source.recipe;
+        let has_plain_groups = recipe.tuning.as_ref().is_some_and(|tuning| tuning.plain.is_some());
+        let is_rounded_at_load =
+            recipe.export.as_ref().is_some_and(|export| export.artifact.is_rounded_at_load());
+        Leeway {
+            is_folded: recipe.method() != Method::Rtn,
+            is_moved: matches!(recipe.method(), Method::Gptq | Method::Awq),
+            shares_scales: has_plain_groups || is_rounded_at_load,
+        }
+    }
+}
+
+fn read_gguf_headers(files: &Files) -> Result<Parts> {
+    let mut headers = Vec::new();
+    for (name, path) in &files.0 {
+        if is_weights(name) {
+            headers.push(Header::read(name, path)?);
+        }
+    }
+    Ok(Parts { files: files.clone(), headers })
+}

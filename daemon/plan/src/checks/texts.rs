@@ -1,0 +1,76 @@
+//! Checks the texts that a spec gives the model: its chat template, its prompts and its eval cases.
+
+use enginery_gate::{Eval, Limits};
+use enginery_model::Problem;
+use enginery_model::text::Text;
+use enginery_spec::Job;
+
+use crate::limits::eval;
+use crate::problems::{REMOVE_IT, SpecProblems};
+
+const TOO_LONG_HINT: &str = "change it, or raise `target.sequence_length`";
+
+pub fn check_texts(
+    job: &Job,
+    text: &Text,
+    sequence_length: usize,
+    limits: &Limits,
+    problems: &mut SpecProblems,
+) {
+    check_template(job, text, problems);
+    for (index, prompt) in job.spec.validate.prompts.iter().enumerate() {
+        let key = format!("validate.prompts[{index}]");
+        match prompt.ids(text, limits) {
+            Err(Problem { message, hint }) => problems.explain(&key, &message, &hint),
+            Ok(ids) if ids.is_empty() || ids.len() >= sequence_length => {
+                let cause = format!("has {} tokens, not 1 to {}", ids.len(), sequence_length - 1);
+                problems.refuse_at_key(&key, &cause, TOO_LONG_HINT);
+            }
+            Ok(_) => {}
+        }
+    }
+    if let Some(eval) = eval(job)
+        && let Err(Problem { message, hint }) = check_eval_cases(&eval, text, sequence_length, limits)
+    {
+        problems.explain("validate.eval.file", &message, &hint);
+    }
+}
+
+fn check_template(job: &Job, text: &Text, problems: &mut SpecProblems) {
+    let sets_special_tokens = job.spec.serve.as_ref().is_some_and(|serve| serve.special_tokens.is_some());
+    match &text.template {
+        None if sets_special_tokens => {
+            let cause = "has no effect on a model without a chat template";
+            problems.refuse_at_key("serve.special_tokens", cause, REMOVE_IT);
+        }
+        // The gate would miss this: the engine and the reference share the template, and both would still reply.
+        Some(template) if template.drops_messages() => {
+            let cause = "the template leaves the user's message out of the prompt";
+            let hint = "the template must write each `message.content`; correct it, or name another";
+            problems.explain("model.chat_template", cause, hint);
+        }
+        _ => {}
+    }
+}
+
+/// Fails at the first case that cannot be run.
+fn check_eval_cases(
+    eval: &Eval,
+    text: &Text,
+    sequence_length: usize,
+    limits: &Limits,
+) -> Result<(), Problem> {
+    let encoder = limits.chat_encoder(text)?;
+    for case in eval.cases.iter() {
+        let (prompt, expected) = case
+            .ids(&encoder, eval.metric)
+            .map_err(|Problem { message, hint }| Problem::new(format!("{}: {message}", case.id), hint))?;
+        if prompt.is_empty() || prompt.len() + expected.len().max(1) > sequence_length {
+            let tokens = prompt.len() + expected.len();
+            let message =
+                format!("{}: the case has {tokens} tokens, and the limit is {sequence_length}", case.id);
+            return Err(Problem::new(message, TOO_LONG_HINT));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,109 @@
+//! Predicts what a compiled GGUF will hold, and how coarsely its weights are rounded.
+
+use std::collections::BTreeMap;
+
+use enginery_artifact::{Contents, Goal, Types, hundredths};
+use enginery_compiler::gguf::{Blueprint, Stack};
+use enginery_compiler::{Format, Request};
+use enginery_gate::Limits;
+use enginery_model::{Problem, Summary};
+use enginery_spec::Job;
+
+use super::quantization::{GgufQuantization, choose_quantization};
+use crate::choices::{CompileChoices, CompileOutput};
+use crate::compilation::Compilation;
+use crate::inspection::{Inspection, RoundingBits};
+
+/// What the scales of a quantized type add to each weight, roughly.
+const SCALE_BITS: f64 = 0.5;
+
+pub fn plan_gguf(compilation: &Compilation, mut warnings: Vec<String>) -> Result<Inspection, Vec<Problem>> {
+    let Compilation { job, quantized_storage, .. } = *compilation;
+    let GgufQuantization { precision, types, tuning, windows, blueprint } =
+        choose_quantization(compilation, &mut warnings)?;
+    if tuning.is_none()
+        && let Some((count, format)) = blueprint.rounded_twice()
+    {
+        let reason = match job.request() {
+            Request::Nothing => "no ggml type holds them as they are stored",
+            _ => "without `quantization` they would lose least",
+        };
+        warnings.push(format!("{count} quantized tensors are rounded a second time, to {format}: {reason}"));
+    }
+
+    let mut contents = Contents::compiled(&compilation.layout.description, (precision, &types), &blueprint);
+    contents.keeps_integers =
+        tuning.is_none() && quantized_storage.is_some_and(|storage| precision.weights.holds(storage));
+    let stacks = blueprint.stacks();
+    let engine_bits = match tuning.as_ref().and_then(|tuning| tuning.goal.as_ref()) {
+        Some(goal) => predict_auto_result(&mut contents, goal, job, &blueprint),
+        None if !types.is_empty() => mixed_bits(&stacks, |_| true),
+        None if stacks.iter().any(|stack| stack.format.bits() < 4) => precision.weights.bits(),
+        None => precision.weights.bits().max(4),
+    };
+    let coarsest_bits = match quantized_storage {
+        Some(storage) if job.reference.is_some() => engine_bits.min(storage.bits()),
+        // Where the integers are kept, only the kernels' rounding of activations is left. The conversion check
+        // allows more for that than the limits of int8 would.
+        Some(_) if engine_bits < 8 && precision.as_stored => {
+            mixed_bits(&stacks, |stack| types.contains_key(&stack.name)).min(Format::Q6K.bits())
+        }
+        _ => engine_bits,
+    };
+    let choices = CompileChoices {
+        output: CompileOutput::Gguf { precision, types },
+        from_quantized: quantized_storage.is_some(),
+        tuning,
+        windows,
+        ..CompileChoices::default()
+    };
+    let bits = RoundingBits { engine: engine_bits, coarsest: coarsest_bits };
+    Ok(Inspection { contents, choices, text: None, bits, reference: None, warnings })
+}
+
+/// Returns the bit width whose default limits suit a mix of types. A type that holds a sixteenth of the weights
+/// counts as one bit wider, and so on: its errors may cost several times its share, but hardly sixteen times.
+fn mixed_bits(stacks: &[Stack], is_rounded: impl Fn(&Stack) -> bool) -> u32 {
+    let mut weights_by_bits = BTreeMap::<u32, usize>::new();
+    for stack in stacks.iter().filter(|stack| is_rounded(stack)) {
+        *weights_by_bits.entry(stack.format.bits()).or_default() += stack.weights;
+    }
+    let total_weights: usize = stacks.iter().map(|stack| stack.weights).sum();
+    let mut weights_at_most_this_wide = 0;
+    let mut effective_bits = Vec::new();
+    for (bits, weights) in weights_by_bits {
+        weights_at_most_this_wide += weights;
+        let rarity = total_weights / weights_at_most_this_wide.max(1);
+        effective_bits.push(bits + rarity.max(1).ilog(16));
+    }
+    effective_bits.into_iter().min().unwrap_or(32)
+}
+
+/// Changes `contents` from the largest engine that `weights: auto` could choose to the one that the goal suggests.
+/// Returns the bit width whose default limits suit that engine.
+fn predict_auto_result(contents: &mut Contents, goal: &Goal, job: &Job, largest: &Blueprint) -> u32 {
+    contents.precision = Types { weights: "auto".into(), head: "auto".into() };
+    let (bits, bytes) = match goal {
+        Goal::Size(budget) => ((largest.bits_within(*budget) - SCALE_BITS) as u32, *budget),
+        Goal::Gate(_) => {
+            let bits = bits_for_max_kl(job, &contents.summary);
+            (bits, largest.bytes_with(f64::from(bits) + SCALE_BITS))
+        }
+    };
+    if bytes < contents.bytes {
+        contents.bytes = bytes;
+        contents.bits_per_weight = hundredths(largest.bits_within(bytes));
+    }
+    bits.clamp(3, 8)
+}
+
+/// Returns the widest type whose default limit on KL is no stricter than the spec's.
+fn bits_for_max_kl(job: &Job, model: &Summary) -> u32 {
+    for bits in [16, 8, 6, 5, 4] {
+        let default_max_kl = Limits::defaults(model, bits, job.kv_cache("")).max_kl;
+        if job.spec.validate.max_kl.is_none_or(|max_kl| default_max_kl >= max_kl) {
+            return bits;
+        }
+    }
+    3
+}

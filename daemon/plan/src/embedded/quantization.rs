@@ -1,0 +1,167 @@
+//! Turns a spec's `quantization` into the types and the method of a GGUF.
+
+use bytesize::ByteSize;
+use enginery_artifact::{Goal, Tuning};
+use enginery_compiler::calibrate::Method;
+use enginery_compiler::gguf::{Blueprint, Stack, Types};
+use enginery_compiler::quantize::{Plain, Span};
+use enginery_compiler::{Format, Precision, allocate};
+use enginery_model::{Problem, Role, Summary};
+use enginery_spec::quantization::size;
+
+use super::split::{device_memory_for, largest_weights_within};
+use super::tensor_types::assign_types;
+use crate::compilation::{Compilation, ROUNDED_TWICE_WARNING};
+use crate::memory::SMALLER_CACHE_HINT;
+
+pub struct GgufQuantization {
+    pub precision: Precision,
+    /// The tensors whose type the spec sets.
+    pub types: Types,
+    pub tuning: Option<Tuning>,
+    pub windows: Vec<Vec<u32>>,
+    /// With `weights: auto`, this is the largest engine that the build may choose.
+    pub blueprint: Blueprint,
+}
+
+/// The size that `weights: auto` may give the weights.
+struct WeightBudget {
+    bytes: u64,
+    limited_by: BudgetKey,
+}
+
+enum BudgetKey {
+    MaxSize,
+    TargetMemory,
+}
+
+pub fn choose_quantization(
+    compilation: &Compilation,
+    warnings: &mut Vec<String>,
+) -> Result<GgufQuantization, Vec<Problem>> {
+    let Compilation { job, layout, text, quantized_storage, .. } = *compilation;
+    let model = &layout.description;
+    let spec = &job.spec.quantization;
+    let method = spec.method(quantized_storage.is_none() && model.embedding.is_none());
+    let plain = spec.plain();
+    let is_tuned = method != Method::Rtn || plain.is_some() || spec.is_auto();
+    let precision = choose_precision(compilation, plain, is_tuned);
+    let blueprint_with = |types: &Types| {
+        Blueprint::of(model, text, (precision, types), &|role| layout.storage(role))
+            .map_err(|problem| vec![problem])
+    };
+
+    let mut blueprint = blueprint_with(&Types::new())?;
+    let stacks = blueprint.stacks();
+    let types = assign_types(compilation, &stacks, warnings)?;
+    if plain.is_some() && !stacks.iter().any(|stack| can_have_plain_groups(stack, &types)) {
+        let cause = "has plain groups or channels, but no matrix of a layer is left for them";
+        let hint = "`rules` give ggml's own blocks, and rows must divide by 32";
+        return Err(vec![job.refusal("quantization", cause, hint)]);
+    }
+
+    let mut goal = None;
+    if spec.is_auto() {
+        if let Some(budget) = weight_budget(compilation) {
+            let smallest = fill_types(&stacks, &types, |stack| allocate::smallest(stack.columns));
+            check_budget(compilation, &budget, blueprint_with(&smallest)?.bytes())?;
+            goal = Some(Goal::Size(budget.bytes));
+        } else {
+            // The build fills in the digest of the gate's limits.
+            goal = Some(Goal::Gate(String::new()));
+        }
+        blueprint = blueprint_with(&fill_types(&stacks, &types, |_| Format::F16))?;
+    } else if !types.is_empty() {
+        blueprint = blueprint_with(&types)?;
+    }
+
+    let mut windows = Vec::new();
+    if method != Method::Rtn || goal.is_some() {
+        windows = compilation.calibration_windows(warnings)?;
+    }
+    add_rounding_warnings(compilation, plain, warnings);
+    if is_tuned && quantized_storage.is_some() {
+        warnings.push(ROUNDED_TWICE_WARNING.into());
+    }
+    let tuning = if is_tuned { Some(compilation.tuning(method, plain, &windows, goal)) } else { None };
+    Ok(GgufQuantization { precision, types, tuning, windows, blueprint })
+}
+
+fn choose_precision(compilation: &Compilation, plain: Option<Plain>, is_tuned: bool) -> Precision {
+    let model = &compilation.layout.description;
+    if let Some(holder) = plain.and_then(Plain::holder) {
+        return Precision::new(holder).suiting(model);
+    }
+    let head = if model.embedding.is_some() { Role::Embedding } else { model.head() };
+    // Tuned weights are rounded anew, so the checkpoint's own integers cannot be kept.
+    let storage_to_keep = if is_tuned { None } else { compilation.quantized_storage };
+    Precision::choose(compilation.job.request(), storage_to_keep, compilation.layout.storage(head))
+        .suiting(model)
+}
+
+fn can_have_plain_groups(stack: &Stack, fixed_types: &Types) -> bool {
+    stack.roles[0].layer().is_some() && stack.format.bits() < 16 && !fixed_types.contains_key(&stack.name)
+}
+
+/// Gives a type to each tensor that the spec leaves open.
+fn fill_types(stacks: &[Stack], fixed_types: &Types, format_for: impl Fn(&Stack) -> Format) -> Types {
+    let mut types: Types = stacks.iter().map(|stack| (stack.name.clone(), format_for(stack))).collect();
+    types.extend(fixed_types.clone());
+    types
+}
+
+/// Returns the tighter of the budgets that `quantization.max_size` and `target.memory` give.
+fn weight_budget(compilation: &Compilation) -> Option<WeightBudget> {
+    let Compilation { job, target, layout, .. } = *compilation;
+    let mut budgets = Vec::new();
+    if let Some(bytes) = job.spec.quantization.max_size.as_deref().and_then(size) {
+        budgets.push(WeightBudget { bytes, limited_by: BudgetKey::MaxSize });
+    }
+    if let Some(memory) = job.spec.target.memory.as_deref().and_then(size) {
+        let bytes = largest_weights_within(job, target.hardware, &Summary::from(&layout.description), memory);
+        budgets.push(WeightBudget { bytes, limited_by: BudgetKey::TargetMemory });
+    }
+    budgets.into_iter().min_by_key(|budget| budget.bytes)
+}
+
+fn check_budget(
+    compilation: &Compilation,
+    budget: &WeightBudget,
+    smallest_bytes: u64,
+) -> Result<(), Vec<Problem>> {
+    if budget.bytes >= smallest_bytes {
+        return Ok(());
+    }
+    let Compilation { job, target, layout, .. } = *compilation;
+    let cause = format!(
+        "leaves {} for the weights, but they take at least {}",
+        ByteSize(budget.bytes),
+        ByteSize(smallest_bytes)
+    );
+    let raise_to = |bytes: u64| format!("set it to {}MiB or more", bytes.div_ceil(1 << 20));
+    let problem = match budget.limited_by {
+        BudgetKey::MaxSize => job.refusal("quantization.max_size", &cause, &raise_to(smallest_bytes)),
+        BudgetKey::TargetMemory => {
+            let model = Summary::from(&layout.description);
+            let needed = device_memory_for(job, target.hardware, &model, smallest_bytes);
+            job.refusal("target.memory", &cause, &format!("{}, or {SMALLER_CACHE_HINT}", raise_to(needed)))
+        }
+    };
+    Err(vec![problem])
+}
+
+/// Warns where ggml's formats differ from the plain form that the spec describes.
+fn add_rounding_warnings(compilation: &Compilation, plain: Option<Plain>, warnings: &mut Vec<String>) {
+    if let Some(plain) = plain
+        && plain.span != Span::Group(32)
+        && let Some(holder) = plain.holder()
+    {
+        warnings.push(format!(
+            "the groups are stored in {holder}, which repeats their scale every 32 weights: the file is no smaller for them"
+        ));
+    }
+    if compilation.job.spec.quantization.rounds_activations() {
+        let warning = "the embedded runtime scales each 32 activations of a token apart, which is finer than `per_token`";
+        warnings.push(warning.into());
+    }
+}

@@ -1,0 +1,252 @@
+//! The steps that plan an export.
+
+use enginery_artifact::export::{Export, LaunchOptions};
+use enginery_artifact::{Contents, Family, Types};
+use enginery_compiler::calibrate::Method;
+use enginery_compiler::export::{Artifact, Float, Scheme, Writer};
+use enginery_compiler::shard::{Axis, Split};
+use enginery_model::{Layout, Problem, Summary};
+use enginery_reference::Numbers;
+use enginery_runtime::Load;
+use enginery_spec::Runtime;
+use serde_json::json;
+
+use super::scheme::{choose_scheme, choose_writer};
+use super::split::VendorRules;
+use crate::choices::{CompileChoices, CompileOutput};
+use crate::compilation::{Compilation, ROUNDED_TWICE_WARNING};
+use crate::inspection::{Inspection, RoundingBits, bits_per_weight};
+use crate::load::choose_load;
+use crate::problems::{REMOVE_IT, SpecProblems};
+use crate::split::{ChosenSplit, SplitPlanner};
+
+const NEURON_FAMILIES: [&str; 7] = ["llama", "mixtral", "granite", "phi3", "qwen2", "qwen3", "qwen3_moe"];
+
+pub fn plan_export(compilation: &Compilation, mut warnings: Vec<String>) -> Result<Inspection, Vec<Problem>> {
+    let Compilation { job, target, layout, .. } = *compilation;
+    let model = &layout.description;
+    let writer = choose_writer(compilation);
+    let (scheme, scheme_problems) = match choose_scheme(compilation, writer) {
+        Ok(scheme) => (scheme, Vec::new()),
+        // The other checks go on with a stand-in, so that one error shows all problems.
+        Err(problems) => (Scheme::floats(Float::Float16), problems),
+    };
+    let unsplit = Artifact { writer, scheme, split: single_rank_split(compilation, writer) };
+    check_runtime_takes_model(compilation, &unsplit)?;
+
+    let summary = Summary { ignored_window: ignored_window(compilation), ..model.into() };
+    let load = choose_load(job, &summary, "", &mut warnings);
+    let rules = VendorRules { job, model, writer, scheme, load };
+    let chosen =
+        SplitPlanner { job, target, layers: model.layers, rules: &rules }.choose(unsplit.split.clone());
+    let mut problems =
+        check_options(compilation, &unsplit, load, chosen.as_ref().ok().map(|chosen| &chosen.split));
+    problems.extend(scheme_problems);
+    let ChosenSplit { mut split, ranks } = match chosen {
+        Ok(chosen) if problems.is_empty() => chosen,
+        Ok(_) => return Err(problems),
+        Err(split_problems) => return Err([problems, split_problems].concat()),
+    };
+    split.shares_head &= can_share_head(writer, &split);
+
+    let mut artifact = rules.artifact(&split);
+    if let Writer::HuggingFace(_) = writer {
+        // The runtime splits such files itself as it loads them.
+        artifact.split = Split { shares_head: split.shares_head, ..Split::default() };
+    }
+    let launch = launch_options(compilation, split, load);
+    let export = Export { runtime: target.runtime, artifact, launch, tool: target.tool_versions.cloned() };
+    let mut choices = choose_calibration(compilation, &export.artifact, &mut warnings)?;
+    add_target_warnings(compilation, &export, &mut warnings);
+
+    let contents = predict_contents(layout, &export.artifact, summary);
+    let bits = RoundingBits::uniform(rounding_bits(compilation, &export));
+    choices.output = CompileOutput::Export { export: Box::new(export), ranks };
+    Ok(Inspection { contents, choices, text: None, bits, reference: None, warnings })
+}
+
+fn single_rank_split(compilation: &Compilation, writer: Writer) -> Split {
+    let options = &compilation.job.spec.target.options;
+    Split {
+        noop_layers: options.noop_layers.clone(),
+        experts_apart: matches!(writer, Writer::Megatron { .. }),
+        embedding: match writer {
+            Writer::TensorRt { .. } => options.parallel_embedding,
+            Writer::HuggingFace(_) | Writer::Megatron { .. } => Some(Axis::Vocabulary),
+        },
+        shares_head: compilation.layout.description.tied_head && options.shared_head != Some(false),
+        vocabulary_multiple: options.vocabulary_multiple.unwrap_or(1),
+        ..Split::default()
+    }
+}
+
+fn check_runtime_takes_model(compilation: &Compilation, artifact: &Artifact) -> Result<(), Vec<Problem>> {
+    let model = &compilation.layout.description;
+    let runtime = compilation.target.runtime;
+    let reason = if runtime == Runtime::OptimumNeuron && !NEURON_FAMILIES.contains(&model.family) {
+        Some(format!("it takes {}, but this is a {} model", NEURON_FAMILIES.join(", "), model.family))
+    } else {
+        artifact.misfit(model)
+    };
+    let Some(reason) = reason else { return Ok(()) };
+    let cause = format!("is {runtime}, which cannot take this model: {reason}");
+    let hint = "choose another runtime or `quantization`; docs/targets.md lists what each takes";
+    Err(vec![compilation.job.refusal("target.runtime", &cause, hint)])
+}
+
+/// Returns the model's sliding window if the runtime does not apply it. vLLM applies every one, and the others none.
+fn ignored_window(compilation: &Compilation) -> Option<usize> {
+    let model = &compilation.layout.description;
+    let size = model.window.as_ref()?.size;
+    if compilation.target.runtime != Runtime::Vllm && size < model.positions { Some(size) } else { None }
+}
+
+/// `split` is `None` if the spec's split has problems of its own.
+fn check_options(
+    compilation: &Compilation,
+    artifact: &Artifact,
+    load: Load,
+    split: Option<&Split>,
+) -> Vec<Problem> {
+    let model = &compilation.layout.description;
+    let options = &compilation.job.spec.target.options;
+    let mut problems = SpecProblems::new(compilation.job);
+    if options.shared_head == Some(true) {
+        let key = "target.options.shared_head";
+        if !model.tied_head {
+            problems.refuse(key, "is true, but the model's head differs from its embedding", REMOVE_IT);
+        }
+        if split.is_some_and(|split| !can_share_head(artifact.writer, split)) {
+            let hint = "remove it, or have one stage and `parallel_embedding: vocabulary`";
+            problems.refuse(key, "is true, but no rank would have the same part of both", hint);
+        }
+    }
+    if artifact.scheme.head && !model.vocabulary.is_multiple_of(artifact.units().rows) {
+        let cause = "cannot be packed, as the model's vocabulary does not fill whole words";
+        problems.refuse("quantization.lm_head", cause, REMOVE_IT);
+    }
+    if options.max_input_length.is_some_and(|length| length >= load.sequence_length) {
+        let hint = "lower it, or raise `target.sequence_length`";
+        problems.refuse("target.options.max_input_length", "leaves no room for a reply", hint);
+    }
+    problems.into_vec()
+}
+
+/// TensorRT-LLM shares the head with the embedding only where a rank has equal tensors for the two.
+fn can_share_head(writer: Writer, split: &Split) -> bool {
+    match writer {
+        Writer::TensorRt { .. } => {
+            split.pipeline == 1 && (split.tensor == 1 || split.embedding == Some(Axis::Vocabulary))
+        }
+        Writer::HuggingFace(_) | Writer::Megatron { .. } => true,
+    }
+}
+
+fn launch_options(compilation: &Compilation, split: Split, load: Load) -> LaunchOptions {
+    let Compilation { job, target, .. } = *compilation;
+    let serve = job.spec.serve.clone().unwrap_or_default();
+    let mut family = None;
+    if target.runtime == Runtime::OptimumNeuron {
+        family = Some(target.device.and_then(|(_, device)| device.family).unwrap_or(Family::Inf2));
+    }
+    LaunchOptions {
+        split,
+        batch_size: load.batch_size,
+        sequence_length: load.sequence_length,
+        options: job.spec.target.options.clone(),
+        family,
+        defaults: serve.defaults,
+        use_cache: serve.use_cache.unwrap_or(true),
+        flash_attention: job.flash_attention().unwrap_or(false),
+    }
+}
+
+/// Returns choices that have only the tuning and the calibration text set.
+fn choose_calibration(
+    compilation: &Compilation,
+    artifact: &Artifact,
+    warnings: &mut Vec<String>,
+) -> Result<CompileChoices, Vec<Problem>> {
+    let Compilation { job, layout, quantized_storage, .. } = *compilation;
+    let spec = &job.spec.quantization;
+    let scheme = artifact.scheme;
+    let rounds_weights = !artifact.forms(&layout.description).is_empty();
+    let is_fresh_int4 =
+        scheme.weights.is_some_and(|plain| plain.numbers == Numbers::Int4) && quantized_storage.is_none();
+    // Static scales use a calibration text too. Without those, the spec's text can only be meant for the weights.
+    let has_text_for_weights = spec.calibration.is_some() && !scheme.has_static_scales();
+    let wants_gptq = is_fresh_int4 || spec.correct_drift.is_some() || has_text_for_weights;
+    let method = spec.method.unwrap_or(if rounds_weights && wants_gptq { Method::Gptq } else { Method::Rtn });
+
+    let wants_calibration = method != Method::Rtn || spec.correct_drift.is_some() || has_text_for_weights;
+    if artifact.is_rounded_at_load() && wants_calibration {
+        let cause =
+            "calls for calibration, but TensorRT-LLM rounds weights per channel itself, as it loads them";
+        return Err(vec![job.refusal(
+            "quantization",
+            cause,
+            "use `method: rtn`, or `weights: int4` in groups",
+        )]);
+    }
+    if has_text_for_weights && method == Method::Rtn {
+        let cause = "has no effect on `method: rtn`";
+        return Err(vec![job.refusal("quantization.calibration", cause, "remove one of the two")]);
+    }
+
+    let mut choices = CompileChoices::default();
+    if method != Method::Rtn || scheme.has_static_scales() {
+        choices.windows = compilation.calibration_windows(warnings)?;
+    }
+    if quantized_storage.is_some() && scheme.weights.is_some() && !scheme.as_stored {
+        warnings.push(ROUNDED_TWICE_WARNING.into());
+    }
+    if rounds_weights || scheme.has_static_scales() {
+        choices.tuning = Some(compilation.tuning(method, scheme.weights, &choices.windows, None));
+    }
+    Ok(choices)
+}
+
+fn add_target_warnings(compilation: &Compilation, export: &Export, warnings: &mut Vec<String>) {
+    if export.runtime == Runtime::OptimumNeuron && compilation.target.device.is_none() {
+        warnings.push("it is compiled for inf2; `target.device` names another instance type".into());
+    }
+    let kv_heads = compilation.layout.description.kv_heads;
+    if export.launch.split.tensor > kv_heads {
+        warnings.push(format!(
+            "the {kv_heads} KV heads are repeated, so more tensor ranks do not shrink a rank's KV cache"
+        ));
+    }
+}
+
+fn predict_contents(layout: &Layout, artifact: &Artifact, summary: Summary) -> Contents {
+    let model = &layout.description;
+    let scheme = artifact.scheme;
+    let file_bytes = artifact.files(model, &layout.config).iter().map(|file| file.weight_bytes()).sum();
+    // The files of a split repeat some tensors, so the bits are counted as if there were one rank.
+    let unsplit = Split { shares_head: model.tied_head, ..Split::default() };
+    let shares = unsplit.ranks().flat_map(|rank| unsplit.shares(model, rank));
+    let unsplit_bytes: u64 = shares.map(|share| scheme.bytes(&share)).sum();
+    let head = if scheme.head { scheme.to_string() } else { scheme.dtype.to_string() };
+    Contents {
+        architecture: json!(model),
+        precision: Types { weights: scheme.to_string(), head },
+        bits_per_weight: bits_per_weight(unsplit_bytes, summary.parameters),
+        fallbacks: Vec::new(),
+        bytes: file_bytes,
+        keeps_integers: scheme.as_stored,
+        quantization: None,
+        summary,
+    }
+}
+
+/// Returns the width of the coarsest rounding between the reference and the export.
+fn rounding_bits(compilation: &Compilation, export: &Export) -> u32 {
+    if compilation.job.reference.is_none() {
+        // Integers that are kept lose nothing against their own checkpoint.
+        return if export.artifact.scheme.as_stored { 8 } else { export.bits() };
+    }
+    match compilation.quantized_storage {
+        Some(storage) => export.bits().min(storage.bits()),
+        None => export.bits(),
+    }
+}

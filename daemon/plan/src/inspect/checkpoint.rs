@@ -1,0 +1,94 @@
+//! Inspects a checkpoint that is to be compiled.
+
+use std::collections::BTreeMap;
+
+use enginery_base::error::Result;
+use enginery_model::text::Text;
+use enginery_model::{Changes, Layout, Parts, Problem, RopeScaling, Storage};
+use enginery_spec::{Job, Runtime};
+
+use crate::compilation::Compilation;
+use crate::inspection::Inspection;
+use crate::sources::Sources;
+use crate::target::ResolvedTarget;
+use crate::{embedded, export};
+
+pub fn inspect_checkpoint(
+    job: &Job,
+    target: &ResolvedTarget,
+    sources: &Sources,
+    changes: &mut Changes<&Parts>,
+) -> Result<Inspection> {
+    let parts = &sources.model.parts;
+    let layout = layout_for_length(job.spec.target.sequence_length, parts, changes);
+    let text_files = sources.engine_text_files();
+    let text = Text::load(&text_files, job.template.as_deref());
+    let layout = match layout {
+        Ok(layout) => layout,
+        Err(mut problems) => {
+            if let Err(error) = text {
+                problems.extend(Vec::from(error));
+            }
+            return Err(problems.into());
+        }
+    };
+    let text = text?.fitted(layout.description.vocabulary);
+
+    let mut warnings = layout.warnings.clone();
+    if text_files != parts.files {
+        warnings.push("the adapter's tokenizer or chat template replaces the model's".into());
+    }
+    let dataset_samples = sources.dataset.as_ref().map(|(_, samples)| samples.as_slice());
+    let compilation = Compilation {
+        job,
+        target,
+        layout: &layout,
+        text: &text,
+        quantized_storage: main_quantized_storage(&layout),
+        samples: job.samples.as_deref().or(dataset_samples),
+    };
+    let mut inspection = match target.runtime {
+        Runtime::Embedded => embedded::plan_gguf(&compilation, warnings)?,
+        Runtime::Vllm | Runtime::TensorrtLlm | Runtime::Mindspeed | Runtime::OptimumNeuron => {
+            if changes.long_context {
+                let warning = "`target.sequence_length` calls for LongRoPE's long factors, and short prompts get them too";
+                warnings.push(warning.into());
+            }
+            export::plan_export(&compilation, warnings)?
+        }
+    };
+    inspection.choices.long_context = changes.long_context;
+    inspection.text = Some(text);
+    Ok(inspection)
+}
+
+/// Reads the checkpoint's layout. If sequences of this length need LongRoPE's long factors, `changes` gets them.
+pub fn layout_for_length(
+    length: Option<usize>,
+    parts: &Parts,
+    changes: &mut Changes<&Parts>,
+) -> Result<Layout, Vec<Problem>> {
+    let layout = Layout::of(parts, changes)?;
+    let model = &layout.description;
+    let has_long_rope =
+        model.rope.as_ref().is_some_and(|rope| matches!(rope.scaling, RopeScaling::LongRope { .. }));
+    if has_long_rope && length.is_some_and(|length| length + model.soft_prompt > model.positions) {
+        changes.long_context = true;
+        return Layout::of(parts, changes);
+    }
+    Ok(layout)
+}
+
+/// Returns how most of the quantized weights are stored, if any are quantized.
+fn main_quantized_storage(layout: &Layout) -> Option<Storage> {
+    let model = &layout.description;
+    let mut weight_counts = BTreeMap::<Storage, usize>::new();
+    for role in model.roles() {
+        let storage = layout.storage(role);
+        if storage.is_quantized() {
+            let (rows, columns) = model.shape(role);
+            *weight_counts.entry(storage).or_default() += rows * columns;
+        }
+    }
+    weight_counts.into_iter().max_by_key(|(_, count)| *count).map(|(storage, _)| storage)
+}

@@ -1,0 +1,48 @@
+//! Inspects an engine that was built elsewhere.
+
+use enginery_artifact::{Contents, EngineKind, Recipe};
+use enginery_base::error::{Error, Result};
+use enginery_model::text::Text;
+use enginery_spec::Job;
+
+use crate::checks::require_followed_config;
+use crate::choices::CompileChoices;
+use crate::context_length;
+use crate::inspection::{Inspection, RoundingBits};
+use crate::prebuilt::Prebuilt;
+
+pub fn inspect_prebuilt(job: &Job, prebuilt: &Prebuilt) -> Result<Inspection> {
+    let Prebuilt { files, manifest, report, .. } = prebuilt;
+    let text = if files.has_tokenizer() { Some(Text::load(files, job.template.as_deref())?) } else { None };
+    let Some(mut contents) = manifest.contents.clone() else {
+        return Err(Error::stall(
+            "the engine's manifest does not say what it holds",
+            "build the engine again",
+        ));
+    };
+    manifest.recipe.require_short_factors(report.as_ref())?;
+    require_followed_config(&manifest.recipe, files)?;
+    context_length::limit_to_gated_length(job, prebuilt, &mut contents.summary)?;
+
+    let mut warnings = Vec::new();
+    if report.is_none() {
+        warnings.push("no report came with the engine, so nothing shows that it passed a gate".into());
+    }
+    Ok(Inspection {
+        text: text.map(|text| text.fitted(contents.summary.vocabulary)),
+        bits: RoundingBits::uniform(weight_bits(&manifest.recipe, &contents)),
+        contents,
+        choices: CompileChoices::default(),
+        reference: None,
+        warnings,
+    })
+}
+
+fn weight_bits(recipe: &Recipe, contents: &Contents) -> u32 {
+    let is_auto = recipe.tuning.as_ref().is_some_and(|tuning| tuning.goal.is_some());
+    match (recipe.kind(), recipe.precision) {
+        (EngineKind::Export(export), _) => export.bits(),
+        (EngineKind::Embedded, Some(precision)) if !is_auto => precision.weights.bits(),
+        (EngineKind::Embedded, _) => contents.bits_per_weight as u32,
+    }
+}
