@@ -1,9 +1,14 @@
+//! The interface between the scheduler and the library that runs the model.
+//!
+//! A backend's KV cache has numbered slots, each of which holds one sequence. A cell is the space for one token.
+
 use std::ops::Range;
 
 use enginery_model::Problem;
 
-/// One token of one sequence.
+/// One token of a batch.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+// RENAME: BatchEntry
 pub struct Entry {
     pub token: u32,
     pub position: usize,
@@ -13,30 +18,34 @@ pub struct Entry {
 
 /// What a backend's KV cache can do.
 #[derive(Debug, Clone, Copy)]
-pub struct Abilities {
+pub struct Capabilities {
     pub slots: usize,
     /// The most tokens that the model can attend to.
-    pub positions: usize,
-    /// The longest slot that can be saved: a sliding window loses what it has passed.
-    pub savable: usize,
-    /// The slots draw on one pool, and a part of one can be dropped, saved and restored.
-    /// A recurrent model's state has no parts.
-    pub cuts: bool,
-    pub shifts: bool,
-    /// The longest text that gets LongRoPE's short factors, if longer ones are served too. Such texts have a KV cache of
-    /// their own, with this length for each of the `batch_size` sequences.
+    pub max_positions: usize,
+    /// The longest sequence that can be saved. A sliding window loses the tokens that it has passed.
+    pub max_savable_length: usize,
+    /// Whether all slots take their cells from one pool, so that a part of a sequence can be dropped, saved and
+    /// restored. This is false for a recurrent model, whose state has no parts.
+    pub is_pooled: bool,
+    /// Whether [`Backend::shift`] works.
+    pub can_shift: bool,
+    /// The longest text that gets LongRoPE's short factors, if longer ones are served too. Such texts have a KV cache
+    /// of their own, with this length for each of the `batch_size` sequences.
     pub short_rope_length: Option<usize>,
 }
 
-impl Abilities {
+impl Capabilities {
     /// Whether a text of this length is past [`Self::short_rope_length`].
     pub fn has_long_factors(&self, text_length: usize) -> bool {
-        self.short_rope_length.is_some_and(|short| text_length > short)
+        self.short_rope_length.is_some_and(|short_length| text_length > short_length)
     }
 
     /// How many tokens a text of this length can grow by before all its keys must be computed again.
-    pub fn room_with_same_factors(&self, text_length: usize) -> usize {
-        self.short_rope_length.and_then(|short| short.checked_sub(text_length)).unwrap_or(usize::MAX)
+    pub fn tokens_until_rope_switch(&self, text_length: usize) -> usize {
+        match self.short_rope_length {
+            Some(short_length) if text_length <= short_length => short_length - text_length,
+            _ => usize::MAX,
+        }
     }
 }
 
@@ -45,37 +54,40 @@ pub trait Backend: Send {
     /// The most entries that one `decode` takes.
     fn max_entries(&self) -> usize;
 
-    /// Tells how long the text is of which a slot is about to get more. True if the slot has lost what it held, and must
-    /// be filled again: with LongRoPE, every key depends on whether the text is past the original length.
+    /// Announces the full length of the text that is about to be decoded in a slot. Returns true if that has emptied
+    /// the slot: with LongRoPE, every key depends on whether the text is past the original length.
     fn prepare(&mut self, _slot: usize, _text_length: usize) -> bool {
         false
     }
 
+    /// Runs the model on one batch, and adds the batch's tokens to their slots.
     fn decode(&mut self, entries: &[Entry]) -> Result<(), Problem>;
 
-    /// The logits after the entry with this index in the last `decode`, which must have wanted them.
+    /// The logits after the entry with this index in the last `decode`. The entry must have asked for them.
     fn logits(&mut self, index: usize) -> Result<&[f32], Problem>;
 
     /// Empties a slot.
     fn forget(&mut self, slot: usize);
 
-    fn abilities(&self) -> Abilities;
+    fn capabilities(&self) -> Capabilities;
 
-    /// Makes `to` hold what `from` holds. With `cuts`, that takes no room.
-    fn share(&mut self, from: usize, to: usize);
+    /// Replaces the sequence in `to` by the one in `from`. In a pooled cache, the two share their cells.
+    fn copy_slot(&mut self, from: usize, to: usize);
 
-    /// Keeps a slot's first positions. Needs `cuts`.
+    /// Keeps only a slot's first `length` positions. The cache must be pooled.
     fn truncate(&mut self, slot: usize, length: usize);
 
-    /// A copy of these positions. Needs `cuts`.
+    /// Serializes the keys and values at these positions. The cache must be pooled.
     fn save(&mut self, slot: usize, positions: Range<usize>) -> Option<Vec<u8>>;
 
-    /// Adds what was saved to a slot that ends where it starts, and is prepared for the same factors. False if there is no room.
+    /// Appends saved positions to a slot, and returns false if the cache is too full. The slot must end where they
+    /// start, and be prepared for the same LongRoPE factors.
     fn restore(&mut self, slot: usize, saved: &[u8]) -> bool;
 
-    /// Drops these positions, and moves the later ones up. Needs `shifts`, and a slot that shares nothing.
+    /// Drops these positions, and moves the later ones into the gap. It needs [`Capabilities::can_shift`], and a slot
+    /// that shares no cells.
     fn shift(&mut self, slot: usize, dropped: Range<usize>);
 
-    /// Decodes with this LoRA adapter from now on.
+    /// Selects the LoRA adapter for the following batches.
     fn adapt(&mut self, adapter: Option<usize>) -> Result<(), Problem>;
 }

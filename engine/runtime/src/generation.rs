@@ -1,3 +1,5 @@
+//! The settings for generating a reply, their defaults and their valid ranges.
+
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
@@ -7,8 +9,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 const MAX_BIASES: usize = 4096;
+const MAX_STOP_STRINGS: usize = 16;
+const MAX_STOP_CHARACTERS: usize = 256;
+const MAX_STOP_TOKENS: usize = 256;
 
-/// How replies are generated where a request does not say.
+/// The settings for generating a reply. In a spec, they are the defaults for requests.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Generation {
@@ -50,23 +55,23 @@ pub struct Generation {
     #[schemars(range(min = 2, max = 1_000_000_000))]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_length: Option<u32>,
-    /// Divides the logits of tokens that the prompt or the reply has; 1 is off.
+    /// Divides the logits of tokens that occur in the prompt or the reply; 1 is off.
     #[schemars(range(min = 0.01, max = 100))]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub repetition_penalty: Option<f32>,
-    /// Is taken from the logits of tokens that the reply has.
+    /// This is subtracted from the logits of tokens that occur in the reply.
     #[schemars(range(min = -2, max = 2))]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub presence_penalty: Option<f32>,
-    /// Is taken from a logit each time that the reply has the token.
+    /// This is subtracted from a token's logit once for each time that it occurs in the reply.
     #[schemars(range(min = -2, max = 2))]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub frequency_penalty: Option<f32>,
-    /// No run of this many tokens comes twice; 0 is off.
+    /// No n-gram of this many tokens occurs twice; 0 is off.
     #[schemars(range(max = 1_000_000_000))]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub no_repeat_ngram_size: Option<u32>,
-    /// For token ids, what is added to their logits, from -100 to 100.
+    /// Maps token ids to a number from -100 to 100 that is added to their logits.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub logit_bias: Option<BTreeMap<String, f32>>,
     /// Searches with this many beams; 1 is off.
@@ -81,7 +86,7 @@ pub struct Generation {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(with = "serde_json::Value", extend("enum" = [true, false, "never"]))]
     pub early_stopping: Option<EarlyStopping>,
-    /// Only a checkpoint sets these.
+    /// The rarer sampling settings, which only a checkpoint sets.
     #[serde(skip)]
     pub cutoffs: Cutoffs,
 }
@@ -97,40 +102,46 @@ pub enum EarlyStopping {
 impl Generation {
     pub const MAX_BEAMS: usize = 16;
 
-    /// These settings, with the gaps filled from `under`.
-    pub fn over(self, under: &Self) -> Self {
-        let warms = self.temperature.is_some_and(|temperature| temperature > 0.0);
+    /// These settings, with the unset ones taken from `defaults`.
+    // RENAME: with_defaults
+    pub fn over(self, defaults: &Self) -> Self {
+        // A positive temperature asks for sampling, so a default of `do_sample: false` must not cancel it.
+        let has_temperature = self.temperature.is_some_and(|temperature| temperature > 0.0);
+        let default_do_sample = if has_temperature { None } else { defaults.do_sample };
         Self {
-            do_sample: self.do_sample.or(under.do_sample.filter(|_| !warms)),
-            temperature: self.temperature.or(under.temperature),
-            top_k: self.top_k.or(under.top_k),
-            top_p: self.top_p.or(under.top_p),
-            seed: self.seed.or(under.seed),
-            max_new_tokens: self.max_new_tokens.or(under.max_new_tokens),
-            min_p: self.min_p.or(under.min_p),
-            max_length: self.max_length.or(under.max_length),
-            repetition_penalty: self.repetition_penalty.or(under.repetition_penalty),
-            presence_penalty: self.presence_penalty.or(under.presence_penalty),
-            frequency_penalty: self.frequency_penalty.or(under.frequency_penalty),
-            no_repeat_ngram_size: self.no_repeat_ngram_size.or(under.no_repeat_ngram_size),
-            num_beams: self.num_beams.or(under.num_beams),
-            length_penalty: self.length_penalty.or(under.length_penalty),
-            early_stopping: self.early_stopping.or(under.early_stopping),
-            stop: self.stop.or_else(|| under.stop.clone()),
-            stop_token_ids: self.stop_token_ids.or_else(|| under.stop_token_ids.clone()),
-            logit_bias: self.logit_bias.or_else(|| under.logit_bias.clone()),
-            cutoffs: under.cutoffs,
+            do_sample: self.do_sample.or(default_do_sample),
+            temperature: self.temperature.or(defaults.temperature),
+            top_k: self.top_k.or(defaults.top_k),
+            top_p: self.top_p.or(defaults.top_p),
+            seed: self.seed.or(defaults.seed),
+            max_new_tokens: self.max_new_tokens.or(defaults.max_new_tokens),
+            min_p: self.min_p.or(defaults.min_p),
+            max_length: self.max_length.or(defaults.max_length),
+            repetition_penalty: self.repetition_penalty.or(defaults.repetition_penalty),
+            presence_penalty: self.presence_penalty.or(defaults.presence_penalty),
+            frequency_penalty: self.frequency_penalty.or(defaults.frequency_penalty),
+            no_repeat_ngram_size: self.no_repeat_ngram_size.or(defaults.no_repeat_ngram_size),
+            num_beams: self.num_beams.or(defaults.num_beams),
+            length_penalty: self.length_penalty.or(defaults.length_penalty),
+            early_stopping: self.early_stopping.or(defaults.early_stopping),
+            stop: self.stop.or_else(|| defaults.stop.clone()),
+            stop_token_ids: self.stop_token_ids.or_else(|| defaults.stop_token_ids.clone()),
+            logit_bias: self.logit_bias.or_else(|| defaults.logit_bias.clone()),
+            cutoffs: defaults.cutoffs,
         }
     }
 
-    /// Fills the last gaps from the checkpoint. As in `transformers`, replies are greedy unless
-    /// something asks for sampling. Afterwards the temperature alone tells.
-    pub(crate) fn over_checkpoint(self, config: &GenerationConfig) -> Self {
-        let asked = self.temperature.is_some() || self.top_k.is_some() || self.top_p.is_some();
-        let asked = asked || self.min_p > Some(0.0) || self.seed.is_some();
-        let samples = self.do_sample.unwrap_or(asked || config.do_sample == Some(true));
+    /// Takes the settings that are still unset from the checkpoint. As in `transformers`, replies are greedy unless
+    /// something asks for sampling. In the result, a temperature of 0 means greedy, whatever `do_sample` says.
+    pub(crate) fn with_checkpoint_defaults(self, config: &GenerationConfig) -> Self {
+        let has_sampling_setting = self.temperature.is_some()
+            || self.top_k.is_some()
+            || self.top_p.is_some()
+            || self.min_p.is_some_and(|min_p| min_p > 0.0)
+            || self.seed.is_some();
+        let samples = self.do_sample.unwrap_or(has_sampling_setting || config.do_sample == Some(true));
         let temperature = if samples { self.temperature.or(config.temperature).unwrap_or(1.0) } else { 0.0 };
-        Self { temperature: Some(temperature), ..self }.over(&Self {
+        let defaults = Self {
             top_k: config.top_k.and_then(|k| k.try_into().ok()),
             top_p: config.top_p,
             min_p: config.min_p,
@@ -141,21 +152,23 @@ impl Generation {
             early_stopping: EarlyStopping::deserialize(&config.early_stopping).ok(),
             cutoffs: config.decoding.cutoffs,
             ..Self::default()
-        })
+        };
+        Self { temperature: Some(temperature), ..self }.over(&defaults)
     }
 
     pub fn beams(&self) -> usize {
         self.num_beams.unwrap_or(1).max(1) as usize
     }
 
-    /// A key that is no id counts as one that no vocabulary has.
+    /// The token ids and biases of `logit_bias`.
     pub(crate) fn biases(&self) -> impl Iterator<Item = (usize, f32)> {
-        self.logit_bias.iter().flatten().map(|(id, bias)| (id.parse().unwrap_or(usize::MAX), *bias))
+        self.logit_bias.iter().flatten().map(|(key, bias)| (parse_token_id(key), *bias))
     }
 
-    /// The first setting that is out of range, and its range.
-    pub fn fault(&self, vocabulary: usize) -> Option<(&'static str, String)> {
-        let ranges: [(_, _, RangeInclusive<f32>); 8] = [
+    /// The name of the first setting that is out of range, and a description of its range.
+    // RENAME: find_invalid_setting
+    pub fn fault(&self, vocabulary_size: usize) -> Option<(&'static str, String)> {
+        let ranges: [(&str, Option<f32>, RangeInclusive<f32>); 8] = [
             ("temperature", self.temperature, 0.0..=100.0),
             ("top_p", self.top_p, 0.0..=1.0),
             ("min_p", self.min_p, 0.0..=1.0),
@@ -165,27 +178,43 @@ impl Generation {
             ("length_penalty", self.length_penalty, -10.0..=10.0),
             ("num_beams", self.num_beams.map(|count| count as f32), 1.0..=Self::MAX_BEAMS as f32),
         ];
-        let outside =
-            ranges.iter().find(|(_, value, range)| value.is_some_and(|value| !range.contains(&value)));
-        let stop = self.stop.as_deref().unwrap_or_default();
-        let ids = self.stop_token_ids.as_deref().unwrap_or_default();
-        if let Some((key, _, range)) = outside {
-            Some((key, format!("from {} to {}", range.start(), range.end())))
-        } else if self.max_new_tokens == Some(0) {
-            Some(("max_tokens", "at least 1".into()))
-        } else if stop.len() > 16 || stop.iter().any(|text| !(1..=256).contains(&text.chars().count())) {
-            Some(("stop", "at most 16 texts of 1 to 256 characters".into()))
-        } else if ids.len() > 256 || ids.iter().any(|id| *id as usize >= vocabulary) {
-            Some(("stop_token_ids", format!("at most 256 ids below {vocabulary}")))
-        } else if self.biases().count() > MAX_BIASES {
-            Some(("logit_bias", format!("at most {MAX_BIASES} ids")))
-        } else {
-            let ((key, bias), _) = (self.logit_bias.iter().flatten().zip(self.biases()))
-                .find(|(_, (id, bias))| *id >= vocabulary || !(-100.0..=100.0).contains(bias))?;
-            Some((
-                "logit_bias",
-                format!("ids below {vocabulary}, each with -100 to 100, not `{key:.20}: {bias}`"),
-            ))
+        for (name, value, range) in ranges {
+            if value.is_some_and(|value| !range.contains(&value)) {
+                return Some((name, format!("from {} to {}", range.start(), range.end())));
+            }
         }
+        if self.max_new_tokens == Some(0) {
+            return Some(("max_tokens", "at least 1".into()));
+        }
+        let stop_strings = self.stop.as_deref().unwrap_or_default();
+        let has_valid_length = |text: &String| (1..=MAX_STOP_CHARACTERS).contains(&text.chars().count());
+        if stop_strings.len() > MAX_STOP_STRINGS || !stop_strings.iter().all(has_valid_length) {
+            let range = format!("at most {MAX_STOP_STRINGS} texts of 1 to {MAX_STOP_CHARACTERS} characters");
+            return Some(("stop", range));
+        }
+        let stop_tokens = self.stop_token_ids.as_deref().unwrap_or_default();
+        if stop_tokens.len() > MAX_STOP_TOKENS || stop_tokens.iter().any(|id| *id as usize >= vocabulary_size)
+        {
+            return Some((
+                "stop_token_ids",
+                format!("at most {MAX_STOP_TOKENS} ids below {vocabulary_size}"),
+            ));
+        }
+        if self.biases().count() > MAX_BIASES {
+            return Some(("logit_bias", format!("at most {MAX_BIASES} ids")));
+        }
+        for (key, bias) in self.logit_bias.iter().flatten() {
+            if parse_token_id(key) >= vocabulary_size || !(-100.0..=100.0).contains(bias) {
+                let range =
+                    format!("ids below {vocabulary_size}, each with -100 to 100, not `{key:.20}: {bias}`");
+                return Some(("logit_bias", range));
+            }
+        }
+        None
     }
+}
+
+/// Parses a key of `logit_bias`. A key that is not a number gives an id that no vocabulary has.
+fn parse_token_id(key: &str) -> usize {
+    key.parse().unwrap_or(usize::MAX)
 }

@@ -2,9 +2,9 @@
 
 use std::io;
 
-/// The programs that this process starts ignore SIGHUP too. A handler that is installed later replaces this.
+/// Ignores SIGHUP, here and in the programs that this process starts. A handler that is installed later replaces this.
 pub fn ignore_sighup() {
-    // SAFETY: no handler is installed, so no code runs in the signal's context.
+    // SAFETY: No handler is installed, so no code runs in the signal's context.
     unsafe { libc::signal(libc::SIGHUP, libc::SIG_IGN) };
 }
 
@@ -14,7 +14,7 @@ pub fn ignore_sighup() {
 pub fn enter_network_namespace() -> io::Result<()> {
     // A privileged process needs no user namespace, and would lose its access to other users' files in one.
     if unshare(libc::CLONE_NEWNET).is_err() {
-        // SAFETY: neither call takes an argument or can fail.
+        // SAFETY: Neither call takes an argument or can fail.
         let (user, group) = unsafe { (libc::geteuid(), libc::getegid()) };
         unshare(libc::CLONE_NEWUSER | libc::CLONE_NEWNET)?;
         std::fs::write("/proc/self/setgroups", "deny")?;
@@ -31,8 +31,8 @@ pub fn enter_network_namespace() -> io::Result<()> {
 
 #[cfg(target_os = "linux")]
 fn unshare(flags: libc::c_int) -> io::Result<()> {
-    // SAFETY: the call takes no pointer, and these flags leave memory and file descriptors as they are.
-    check(unsafe { libc::unshare(flags) })
+    // SAFETY: The call takes no pointer, and these flags leave memory and file descriptors as they are.
+    check_errno(unsafe { libc::unshare(flags) })
 }
 
 #[cfg(target_os = "linux")]
@@ -41,15 +41,15 @@ fn bring_loopback_up() -> io::Result<()> {
 
     // Any socket of the namespace can carry the request.
     let socket = std::os::unix::net::UnixDatagram::unbound()?;
-    // SAFETY: all zeros are a valid `ifreq`.
+    // SAFETY: All zeros are a valid `ifreq`.
     let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
     request.ifr_name[..2].copy_from_slice(&b"lo".map(|byte| byte as libc::c_char));
     request.ifr_ifru.ifru_flags = libc::IFF_UP as libc::c_short;
-    // SAFETY: this request takes an `ifreq`, which outlives the call.
-    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request) })
+    // SAFETY: This request takes an `ifreq`, which outlives the call.
+    check_errno(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request) })
 }
 
 #[cfg(target_os = "linux")]
-fn check(result: libc::c_int) -> io::Result<()> {
+fn check_errno(result: libc::c_int) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }

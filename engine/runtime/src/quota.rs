@@ -1,42 +1,50 @@
 //! How much of the KV cache a request takes if all its replies get as long as they may.
 
-use crate::{Abilities, Load};
+use crate::{Capabilities, Load};
 
-/// One request's claim on a server's KV cache. Each of its replies or beams is a lane.
-pub struct Quota {
+/// What a request holds while it runs.
+#[derive(Clone, Copy)]
+pub struct Reservation {
+    pub slots: usize,
+    /// The KV cache is divided into `batch_size` equal shares. The request holds this many of them.
+    pub kv_shares: usize,
+}
+
+/// Computes one request's use of the KV cache. Each reply or beam that runs at the same time is a lane.
+pub struct KvQuota {
     pub load: Load,
-    pub abilities: Abilities,
+    pub capabilities: Capabilities,
     pub use_cache: bool,
-    /// The prompt's length.
-    pub prompt: usize,
+    pub prompt_length: usize,
     pub beams: usize,
 }
 
 /// The most cells that a request holds in one pool.
-struct Demand {
-    /// The pool's size.
-    pool: usize,
-    /// Cells that all lanes have in common.
-    shared: usize,
-    per_lane: usize,
+struct PoolDemand {
+    pool_cells: usize,
+    /// The cells that all lanes have in common.
+    shared_cells: usize,
+    cells_per_lane: usize,
 }
 
-impl Quota {
+impl KvQuota {
     /// How many lanes the whole cache holds, with replies of this length.
-    pub fn most_lanes(&self, reply: usize) -> usize {
-        if !self.abilities.cuts {
+    pub fn max_lanes(&self, reply_length: usize) -> usize {
+        if !self.capabilities.is_pooled {
             return self.load.batch_size;
         }
-        let lanes = |demand: Demand| (demand.pool - demand.shared).checked_div(demand.per_lane);
-        self.demands(reply).into_iter().filter_map(lanes).min().unwrap_or(1)
+        let lanes_in_pool =
+            |demand: PoolDemand| (demand.pool_cells - demand.shared_cells).checked_div(demand.cells_per_lane);
+        self.demands(reply_length).into_iter().filter_map(lanes_in_pool).min().unwrap_or(1)
     }
 
-    /// The longest reply with which so many lanes fit, given a length with which they do not. 0 if there is none.
+    /// Bisects for the longest reply with which this many lanes fit, below a length that is known to be `too_long`.
+    /// The result is 0 if there is none.
     pub fn longest_reply(&self, lanes: usize, mut too_long: usize) -> usize {
         let mut longest = 0;
         while longest + 1 < too_long {
             let middle = longest.midpoint(too_long);
-            if self.most_lanes(middle) >= lanes {
+            if self.max_lanes(middle) >= lanes {
                 longest = middle;
             } else {
                 too_long = middle;
@@ -45,37 +53,44 @@ impl Quota {
         longest
     }
 
-    /// How many of the `batch_size` shares the lanes take, in the pool where that is the most.
-    pub fn seats(&self, lanes: usize, reply: usize) -> usize {
-        if !self.abilities.cuts {
+    /// How many of the `batch_size` shares the lanes take, in the pool where they take the most.
+    pub fn shares(&self, lanes: usize, reply_length: usize) -> usize {
+        if !self.capabilities.is_pooled {
             return lanes;
         }
-        let seats = |demand: Demand| {
-            (demand.shared + lanes * demand.per_lane).div_ceil(demand.pool / self.load.batch_size)
+        let shares_in_pool = |demand: PoolDemand| {
+            let cells = demand.shared_cells + lanes * demand.cells_per_lane;
+            cells.div_ceil(demand.pool_cells / self.load.batch_size)
         };
-        self.demands(reply).into_iter().map(seats).max().unwrap_or(1)
+        self.demands(reply_length).into_iter().map(shares_in_pool).max().unwrap_or(1)
     }
 
-    /// With LongRoPE, a text that starts within the original length and ends past it is in one pool after the other.
-    fn demands(&self, reply: usize) -> Vec<Demand> {
-        // Lanes hold the prompt once only if none of them may have to read it again.
-        let shares = self.use_cache && (self.beams > 1 || self.prompt + reply <= self.abilities.savable);
-        let Some(short_length) = self.abilities.short_rope_length.filter(|short| self.prompt <= *short)
-        else {
-            return vec![self.demand(self.load, reply, shares)];
+    /// The demand on each pool that the request uses. With LongRoPE, a text that starts within the original length
+    /// and ends past it moves from the short pool to the long one.
+    fn demands(&self, reply_length: usize) -> Vec<PoolDemand> {
+        // Lanes share the prompt's cells only if none of them may have to read the prompt again.
+        let is_savable = self.prompt_length + reply_length <= self.capabilities.max_savable_length;
+        let shares_prompt = self.use_cache && (self.beams > 1 || is_savable);
+        let short_length = match self.capabilities.short_rope_length {
+            Some(short_length) if self.prompt_length <= short_length => short_length,
+            _ => return vec![self.demand(self.load, reply_length, shares_prompt)],
         };
-        let short = Load { sequence_length: short_length, ..self.load };
-        let room = short_length - self.prompt;
-        if reply <= room {
-            return vec![self.demand(short, reply, shares)];
+        let short_pool = Load { sequence_length: short_length, ..self.load };
+        let longest_short_reply = short_length - self.prompt_length;
+        if reply_length <= longest_short_reply {
+            return vec![self.demand(short_pool, reply_length, shares_prompt)];
         }
-        // Each lane that crosses reads its text again. So does one that then starts another reply, as no beam does.
-        vec![self.demand(short, room, shares && self.beams > 1), self.demand(self.load, reply, false)]
+        // Each lane that crosses into the long pool reads its text again. A lane that then starts another reply reads
+        // the prompt again in the short pool, which beams never do.
+        let short_demand = self.demand(short_pool, longest_short_reply, shares_prompt && self.beams > 1);
+        let long_demand = self.demand(self.load, reply_length, false);
+        vec![short_demand, long_demand]
     }
 
-    fn demand(&self, pool: Load, reply: usize, shares_prompt: bool) -> Demand {
-        let shared = if shares_prompt { self.prompt } else { 0 };
-        Demand { pool: pool.cells(), shared, per_lane: self.prompt - shared + reply }
+    fn demand(&self, pool: Load, reply_length: usize, shares_prompt: bool) -> PoolDemand {
+        let shared_cells = if shares_prompt { self.prompt_length } else { 0 };
+        let cells_per_lane = self.prompt_length - shared_cells + reply_length;
+        PoolDemand { pool_cells: pool.cells(), shared_cells, cells_per_lane }
     }
 }
 
@@ -85,41 +100,42 @@ mod tests {
     use crate::KvCache;
 
     /// The pool has 4 shares of 2,048 cells.
-    fn quota(short_rope_length: Option<usize>, prompt: usize, beams: usize) -> Quota {
-        let abilities = Abilities {
+    fn quota(short_rope_length: Option<usize>, prompt_length: usize, beams: usize) -> KvQuota {
+        let capabilities = Capabilities {
             slots: 16,
-            positions: 2048,
-            savable: usize::MAX,
-            cuts: true,
-            shifts: false,
+            max_positions: 2048,
+            max_savable_length: usize::MAX,
+            is_pooled: true,
+            can_shift: false,
             short_rope_length,
         };
-        Quota { load: Load::new(4, 2048, KvCache::Float16), abilities, use_cache: true, prompt, beams }
+        let load = Load::new(4, 2048, KvCache::Float16);
+        KvQuota { load, capabilities, use_cache: true, prompt_length, beams }
     }
 
     #[test]
     fn lanes_hold_their_prompt_once() {
         let quota = quota(None, 1192, 16);
-        assert_eq!(quota.most_lanes(700), 10);
-        assert_eq!(quota.seats(2, 700), 2);
+        assert_eq!(quota.max_lanes(700), 10);
+        assert_eq!(quota.shares(2, 700), 2);
         assert_eq!(quota.longest_reply(16, 700), 7000 / 16);
     }
 
     #[test]
     fn short_texts_are_held_to_the_smaller_pool_of_long_rope() {
         let short = quota(Some(512), 48, 1);
-        assert_eq!(short.most_lanes(400), 5);
-        assert_eq!(short.seats(2, 400), 2);
-        assert_eq!(quota(Some(512), 513, 1).seats(2, 400), 1);
+        assert_eq!(short.max_lanes(400), 5);
+        assert_eq!(short.shares(2, 400), 2);
+        assert_eq!(quota(Some(512), 513, 1).shares(2, 400), 1);
     }
 
     #[test]
     fn lanes_that_cross_the_original_length_each_hold_the_prompt() {
-        assert_eq!(quota(Some(512), 500, 1).most_lanes(13), 4);
+        assert_eq!(quota(Some(512), 500, 1).max_lanes(13), 4);
         let beams = quota(Some(512), 500, 16);
-        assert_eq!(beams.most_lanes(524), 8);
+        assert_eq!(beams.max_lanes(524), 8);
         assert_eq!(beams.longest_reply(16, 524), 12);
         assert_eq!(beams.longest_reply(10, 524), 8192 / 10 - 500);
-        assert_eq!(quota(Some(512), 512, 16).most_lanes(512), 8);
+        assert_eq!(quota(Some(512), 512, 16).max_lanes(512), 8);
     }
 }

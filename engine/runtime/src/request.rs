@@ -1,37 +1,52 @@
-//! What a server is asked, and what it answers.
+//! A request to a server, and the events in which the server answers it.
+
+use std::sync::Arc;
 
 use enginery_model::{Problem, digest};
 
 use crate::{Generation, Grammar};
 
+/// How many requests may wait for a slot.
+pub const MAX_WAITING: usize = 256;
+
+/// A request to continue a prompt.
 #[derive(Debug, Clone, Default)]
 pub struct Request {
     pub prompt: Vec<u32>,
     pub settings: Generation,
     /// The reply is the assistant's turn, so a text that ends a turn in the chat template ends it too.
     pub is_chat: bool,
-    /// Goes on past the model's own end tokens.
+    /// The reply goes on past the model's own end tokens.
     pub ignore_eos: bool,
-    /// How many replies; one by default. Of a beam search, the best.
+    /// How many replies to return; the default is one. A beam search returns its best ones.
     pub choices: Option<usize>,
-    /// Asks for each token's log-probability, and for this many of the likeliest in its place.
+    /// Asks for each token's log-probability, and for this many of the likeliest tokens at its position.
     pub logprobs: Option<usize>,
     /// Asks for the prompt's log-probabilities too. The reply may then have no tokens.
     pub echo: bool,
     pub grammar: Option<Grammar>,
-    /// Special tokens that the reply's text shows.
+    /// The special tokens that appear in the reply's text by their spelling. Other special tokens add no text.
+    // RENAME: visible_special_tokens
     pub spelled: Vec<u32>,
+    // RENAME: reasoning_budget
     pub budget: Option<Budget>,
+    /// The index of the LoRA adapter to apply.
     pub adapter: Option<usize>,
-    /// The lengths, in order, at which the prompt has only whole messages. Reuse of a prefix may end there.
+    /// The ascending lengths at which the prompt has only whole messages. Reuse of a cached prefix may end there.
     pub boundaries: Vec<usize>,
-    /// Only requests with the same salt, or with none, share prefixes.
+    /// Only requests with the same salt, or with none, share cached prefixes.
     pub cache_salt: Option<CacheSalt>,
 }
 
-/// A client's secret, of which only the digest is kept, so that no log can get it.
+impl Request {
+    pub(crate) fn choice_count(&self) -> usize {
+        self.choices.unwrap_or(1)
+    }
+}
+
+/// A client's secret that separates its cached prefixes from others'. Only its digest is kept, so no log can show it.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct CacheSalt(std::sync::Arc<str>);
+pub struct CacheSalt(Arc<str>);
 
 impl CacheSalt {
     pub fn new(secret: &str) -> Self {
@@ -39,16 +54,19 @@ impl CacheSalt {
     }
 }
 
-/// Ends the reasoning after so many tokens of the reply.
+/// Forces the model to end its reasoning once the reply has this many `tokens`.
 #[derive(Debug, Clone, Copy)]
+// RENAME: ReasoningBudget
 pub struct Budget {
     pub tokens: usize,
-    /// The token that starts the reasoning, unless the prompt has done so.
+    /// The token that starts the reasoning, or `None` if the prompt has started it.
     pub open: Option<u32>,
+    /// The token that ends the reasoning.
     pub close: u32,
 }
 
 impl Budget {
+    /// Whether the reply is still reasoning, and has used up its tokens.
     pub(crate) fn is_spent(&self, reply: &[u32]) -> bool {
         reply.len() >= self.tokens
             && self.open.is_none_or(|open| reply.contains(&open))
@@ -56,56 +74,74 @@ impl Budget {
     }
 }
 
+/// What a server sends while it works on a request. `Done` or `Failed` comes last.
 #[derive(Debug, Clone, PartialEq)]
+// RENAME: ReplyEvent
 pub enum Event {
-    /// With `echo` and `logprobs`: all of the prompt's tokens but the first.
+    /// The log-probabilities of all the prompt's tokens but the first, for a request with `echo` and `logprobs`.
     Prompt(Vec<Scored>),
-    Part(Part),
+    Part(ReplyPart),
     Done(Usage),
     Failed(Problem),
 }
 
-/// What one token adds to a reply. Text that may be half a character or a stop string comes with a later one.
+/// What one token adds to a reply. Text that may be a part of a character or of a stop string comes with a later token.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Part {
+pub struct ReplyPart {
+    /// The index of the reply among those of the request.
     pub choice: usize,
     pub text: String,
+    // RENAME: logprobs
     pub scored: Option<Scored>,
     pub finish: Option<Finish>,
 }
 
-/// Log-probabilities are the model's own, before any setting.
+/// The log-probabilities at one position. They are the model's own, before any sampling setting is applied.
 #[derive(Debug, Clone, PartialEq)]
+// RENAME: TokenLogprobs
 pub struct Scored {
     pub token: u32,
     pub logprob: f32,
+    /// The likeliest tokens with their log-probabilities, in descending order.
+    // RENAME: top_logprobs
     pub likeliest: Vec<(u32, f32)>,
 }
 
+/// Why a reply ended.
 #[derive(Debug, Clone, PartialEq, Eq)]
+// RENAME: FinishReason
 pub enum Finish {
     EndToken,
+    /// The reply reached this stop string of the request.
     StopText(String),
     Length,
 }
 
+/// The token counts of a finished request.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Usage {
     pub prompt: usize,
-    /// Of the prompt's tokens, those from the prefix cache.
+    /// How many of the prompt's tokens came from the prefix cache.
     pub cached: usize,
     pub completion: usize,
+    /// How many draft tokens the model checked.
+    // RENAME: drafted
     pub guessed: usize,
+    /// How many of the draft tokens were accepted.
+    // RENAME: drafts_accepted
     pub guessed_right: usize,
     /// The reply came all at once, at the end of a beam search.
+    // RENAME: is_beam_search
     pub searched: bool,
 }
 
-/// Hears a reply on the scheduler's thread, so it must not block. `Done` or `Failed` comes last.
-/// It ends the reply by returning false.
-pub type Sink = Box<dyn FnMut(Event) -> bool + Send>;
+/// Receives a request's events, and cancels the request by returning false. It runs on the scheduler's thread, so it
+/// must not block.
+pub type EventSink = Box<dyn FnMut(Event) -> bool + Send>;
 
+/// Why a server did not accept a request.
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
+// RENAME: SubmitError
 pub enum Refusal {
     // Anthropic's clients look for the words "prompt is too long".
     #[error("the prompt is too long: its {prompt} tokens leave no room for a reply in a context of {limit}")]
@@ -114,7 +150,7 @@ pub enum Refusal {
     Invalid { field: &'static str, range: String },
     #[error("the output cannot be held to this format: {0}")]
     Grammar(String),
-    #[error("{} requests are waiting already", crate::server::MAX_WAITING)]
+    #[error("{} requests are waiting already", MAX_WAITING)]
     Busy,
     #[error("the engine has stopped")]
     Stopped,

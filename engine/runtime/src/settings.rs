@@ -1,3 +1,5 @@
+//! The settings with which an engine is loaded and served. They are stored in reports.
+
 use std::fmt;
 
 use schemars::JsonSchema;
@@ -11,7 +13,7 @@ pub enum KvCache {
     Float16,
     Int8,
     Int4,
-    // Only other runtimes have these.
+    // Only the runtimes of exported engines have the last two.
     Bfloat16,
     Fp8,
 }
@@ -21,15 +23,16 @@ impl KvCache {
         matches!(self, Self::Int8 | Self::Int4 | Self::Fp8)
     }
 
+    /// The size of this many cached values. A block of 32 quantized ones also has a scale of two bytes.
     pub fn bytes(self, values: u64) -> u64 {
-        let per_block = match self {
+        let bytes_per_block = match self {
             Self::Float32 => 128,
             Self::Float16 | Self::Bfloat16 => 64,
             Self::Fp8 => 32,
             Self::Int8 => 34,
             Self::Int4 => 18,
         };
-        (values / 32).saturating_mul(per_block)
+        (values / 32).saturating_mul(bytes_per_block)
     }
 }
 
@@ -39,13 +42,13 @@ impl fmt::Display for KvCache {
     }
 }
 
-/// How an engine is loaded. A report holds for one set of these.
+/// How an engine is loaded. A report is valid for one set of these values.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Load {
     pub batch_size: usize,
     pub sequence_length: usize,
     pub kv_cache: KvCache,
-    /// Absent where the tuning chooses.
+    /// Whether to use flash attention. It is absent where the tuning chooses.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub flash_attention: Option<bool>,
 }
@@ -62,17 +65,23 @@ impl Load {
         Self { batch_size, sequence_length, kv_cache, flash_attention: None }
     }
 
-    /// Flash attention would narrow a float32 cache as it reads, and nothing else reads a quantized one.
+    /// The setting of flash attention that the KV cache's type requires, if it requires one. Flash attention would
+    /// round a float32 cache as it reads it, and nothing else can read a quantized one.
+    // RENAME: required_flash_attention
     pub fn flash_attention_needed(&self) -> Option<bool> {
-        (self.kv_cache != KvCache::Float16).then_some(self.kv_cache.is_quantized())
+        match self.kv_cache {
+            KvCache::Float16 => None,
+            kv_cache => Some(kv_cache.is_quantized()),
+        }
     }
 
-    /// By the spec, or else by the KV cache. Absent where the tuning is free to choose.
+    /// The setting of flash attention that the spec or the KV cache fixes, or `None` if the tuning may choose.
+    // RENAME: fixed_flash_attention
     pub fn flash_attention_fixed(&self) -> Option<bool> {
         self.flash_attention.or(self.flash_attention_needed())
     }
 
-    /// The size of the KV cache, with each slot rounded up.
+    /// How many tokens the KV cache holds, with each slot rounded up.
     pub fn cells(&self) -> usize {
         self.batch_size.saturating_mul(self.sequence_length.next_multiple_of(Self::CELL_STEP))
     }
@@ -82,13 +91,13 @@ impl Load {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Serving {
-    /// Without it, every token is computed from the whole text again.
+    /// Whether the KV cache is used. Without it, every token is computed from the whole text again.
     pub use_cache: bool,
-    /// The room for keys and values that are kept for later requests.
+    /// The memory for keys and values that are kept for later requests.
     pub prefix_cache_bytes: u64,
     /// Lets a reply outgrow the context, which then keeps this many of its first tokens, and its last.
     pub attention_sinks: Option<usize>,
-    /// Guesses that the text goes on as it did before.
+    /// Turns on prompt lookup, which drafts tokens by copying from earlier in the text.
     pub lookup: bool,
     /// How many replicas serve the engine.
     pub replicas: usize,

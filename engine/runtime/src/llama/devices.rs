@@ -1,4 +1,4 @@
-//! The devices that a model lies on, and how it is split over them.
+//! The devices that hold a model, and how it is split over them.
 
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::ptr::{null, null_mut};
@@ -6,98 +6,107 @@ use std::ptr::{null, null_mut};
 use enginery_model::Problem;
 use llama_cpp_sys_2 as sys;
 
-use super::{init, owned};
+use super::ffi::string_from_c;
+use super::library::init;
 
-/// ggml's limit.
+/// ggml can split a model over at most this many devices.
 pub const MAX_RANKS: usize = 16;
 
+/// How a model is split over several devices.
 #[derive(Debug, Clone, PartialEq)]
+// RENAME: DeviceSplit
 pub enum Cut {
     /// Each matrix is split, as evenly as its heads and blocks allow.
     Tensor,
-    /// So many layers for each device.
+    /// Each device gets this many whole layers.
     Layers(Vec<usize>),
 }
 
-/// By default, this process's own CPU.
+/// The devices to load a model on. The default has none, which means this process's own CPU.
 #[derive(Clone, Default)]
 pub struct Devices {
-    all: Vec<sys::ggml_backend_dev_t>,
-    cut: Option<Cut>,
+    devices: Vec<sys::ggml_backend_dev_t>,
+    split: Option<Cut>,
 }
 
 // SAFETY: ggml never frees or changes a device.
 unsafe impl Send for Devices {}
-// SAFETY: as above.
+// SAFETY: Devices are never changed, so threads can share them.
 unsafe impl Sync for Devices {}
 
 #[derive(Clone, Copy)]
 pub struct Gpu(sys::ggml_backend_dev_t);
 
-/// Those that this build has a backend for.
+/// The GPUs that this build has a backend for.
 pub fn gpus() -> Vec<Gpu> {
     init();
-    // SAFETY: each index is in range.
-    let all = unsafe { (0..sys::ggml_backend_dev_count()).map(|index| sys::ggml_backend_dev_get(index)) };
-    // SAFETY: the device is ggml's.
-    let kind = |device: &sys::ggml_backend_dev_t| unsafe { sys::ggml_backend_dev_type(*device) };
-    all.filter(|device| {
-        [sys::GGML_BACKEND_DEVICE_TYPE_GPU, sys::GGML_BACKEND_DEVICE_TYPE_IGPU].contains(&kind(device))
-    })
-    .map(Gpu)
-    .collect()
+    let mut gpus = Vec::new();
+    // SAFETY: Each index is below ggml's count of devices, so each device is valid.
+    unsafe {
+        for index in 0..sys::ggml_backend_dev_count() {
+            let device = sys::ggml_backend_dev_get(index);
+            let kind = sys::ggml_backend_dev_type(device);
+            if kind == sys::GGML_BACKEND_DEVICE_TYPE_GPU || kind == sys::GGML_BACKEND_DEVICE_TYPE_IGPU {
+                gpus.push(Gpu(device));
+            }
+        }
+    }
+    gpus
 }
 
 impl Gpu {
-    /// `cuda`, `metal`, `vulkan` or `rocm`.
+    /// The name of the GPU's backend: `cuda`, `metal`, `vulkan` or `rocm`.
     pub fn backend(self) -> String {
-        // SAFETY: every device has a backend, whose name is a static string.
-        let name = unsafe { owned(sys::ggml_backend_reg_name(sys::ggml_backend_dev_backend_reg(self.0))) };
+        // SAFETY: Every device has a backend, whose name is a static string.
+        let name =
+            unsafe { string_from_c(sys::ggml_backend_reg_name(sys::ggml_backend_dev_backend_reg(self.0))) };
         if name == "MTL" { "metal".into() } else { name.to_lowercase() }
     }
 
     pub fn name(self) -> String {
-        // SAFETY: the string lives as long as the device.
-        unsafe { owned(sys::ggml_backend_dev_description(self.0)) }
+        // SAFETY: The string lives as long as the device.
+        unsafe { string_from_c(sys::ggml_backend_dev_description(self.0)) }
     }
 
-    /// Asking takes some of it for as long as this process lives.
+    /// The GPU's total memory in bytes. Asking allocates some of it for as long as this process lives.
     pub fn memory(self) -> u64 {
         let (mut free, mut total) = (0, 0);
-        // SAFETY: both outlive the call.
+        // SAFETY: Both numbers outlive the call.
         unsafe { sys::ggml_backend_dev_memory(self.0, &mut free, &mut total) };
         total as u64
     }
 }
 
 /// A function of ggml's RPC backend. It is looked up, so that a build without that backend still links.
-fn rpc(name: &CStr) -> Option<*mut c_void> {
+fn rpc_function(name: &CStr) -> Option<*mut c_void> {
     init();
-    // SAFETY: both names are C strings, and the backend is not null.
-    let found = unsafe {
-        let backend =
-            Some(sys::ggml_backend_reg_by_name(c"RPC".as_ptr())).filter(|backend| !backend.is_null())?;
-        sys::ggml_backend_reg_get_proc_address(backend, name.as_ptr())
-    };
-    (!found.is_null()).then_some(found)
+    // SAFETY: The name is a C string.
+    let backend = unsafe { sys::ggml_backend_reg_by_name(c"RPC".as_ptr()) };
+    if backend.is_null() {
+        return None;
+    }
+    // SAFETY: The name is a C string, and the backend is not null.
+    let function = unsafe { sys::ggml_backend_reg_get_proc_address(backend, name.as_ptr()) };
+    if function.is_null() { None } else { Some(function) }
 }
 
 /// Whether this build can split a model over processes.
+// RENAME: supports_ranks
 pub fn has_ranks() -> bool {
-    rpc(c"ggml_backend_rpc_add_server").is_some()
+    rpc_function(c"ggml_backend_rpc_add_server").is_some()
 }
 
-/// RPC checks no key, so nothing but loopback is ever used.
+/// ggml's RPC has no authentication, so its address is always on loopback.
 fn endpoint(port: u16) -> CString {
     CString::new(format!("127.0.0.1:{port}")).expect("it has no NUL")
 }
 
-/// Lends this process's CPU to one client at a time. Returns only if that fails.
+/// Serves this process's CPU as a device to one RPC client at a time. It returns only if that fails.
 pub fn serve_rank(port: u16, threads: usize) {
     type Serve =
         unsafe extern "C" fn(*const c_char, *const c_char, usize, usize, *mut sys::ggml_backend_dev_t);
-    let Some(serve) = rpc(c"ggml_backend_rpc_start_server") else { return };
-    // SAFETY: the function has this type in ggml-rpc.h, and its arguments outlive the call.
+    let Some(serve) = rpc_function(c"ggml_backend_rpc_start_server") else { return };
+    // SAFETY: The function has this type in ggml-rpc.h, and its arguments outlive the call.
     unsafe {
         let mut device = sys::ggml_backend_dev_by_type(sys::GGML_BACKEND_DEVICE_TYPE_CPU);
         std::mem::transmute::<*mut c_void, Serve>(serve)(
@@ -111,59 +120,75 @@ pub fn serve_rank(port: u16, threads: usize) {
 }
 
 impl Devices {
-    /// `cut` is for more than one.
-    pub fn gpus(gpus: &[Gpu], cut: Option<Cut>) -> Self {
-        Self { all: gpus.iter().map(|gpu| gpu.0).collect(), cut }
+    /// A `split` is needed only for more than one GPU.
+    pub fn gpus(gpus: &[Gpu], split: Option<Cut>) -> Self {
+        Self { devices: gpus.iter().map(|gpu| gpu.0).collect(), split }
     }
 
-    /// Processes that run [`serve_rank`] on these ports.
-    pub fn ranks(ports: &[u16], cut: Cut) -> Result<Self, Problem> {
+    /// Connects to the processes that run [`serve_rank`] on these ports.
+    pub fn ranks(ports: &[u16], split: Cut) -> Result<Self, Problem> {
         type Add = unsafe extern "C" fn(*const c_char) -> sys::ggml_backend_reg_t;
-        let device = |port: &u16| {
-            let add = rpc(c"ggml_backend_rpc_add_server")?;
-            // SAFETY: the function has this type in ggml-rpc.h, and a backend that it gives has a device.
+        let connect = |port: &u16| {
+            let add = rpc_function(c"ggml_backend_rpc_add_server")?;
+            // SAFETY: The function has this type in ggml-rpc.h, and a backend that it gives has a device.
             unsafe {
                 let backend = std::mem::transmute::<*mut c_void, Add>(add)(endpoint(*port).as_ptr());
                 (!backend.is_null()).then(|| sys::ggml_backend_reg_dev_get(backend, 0))
             }
         };
-        let all = ports.iter().map(device).collect::<Option<_>>();
-        let all = all.ok_or_else(|| Problem::new("a rank cannot be reached", "check the free memory"))?;
-        Ok(Self { all, cut: Some(cut) })
+        let devices: Option<Vec<_>> = ports.iter().map(connect).collect();
+        let devices =
+            devices.ok_or_else(|| Problem::new("a rank cannot be reached", "check the free memory"))?;
+        Ok(Self { devices, split: Some(split) })
     }
 
-    /// For a small model beside the one that they hold.
+    /// The first of these devices if it is a GPU, or else the CPU. A draft model is loaded there.
     pub fn first_gpu(&self) -> Self {
-        let is_gpu = |device: &sys::ggml_backend_dev_t| gpus().iter().any(|gpu| gpu.0 == *device);
-        Self { all: self.all.iter().copied().take(1).filter(is_gpu).collect(), cut: None }
+        match self.devices.first() {
+            Some(first) if gpus().iter().any(|gpu| gpu.0 == *first) => {
+                Self { devices: vec![*first], split: None }
+            }
+            _ => Self::default(),
+        }
     }
 
-    pub(super) fn are_apart(&self) -> bool {
-        !self.all.is_empty()
+    /// Whether the model runs anywhere but on this process's CPU.
+    pub(super) fn is_offloaded(&self) -> bool {
+        !self.devices.is_empty()
     }
 
     pub(super) fn splits_tensors(&self) -> bool {
-        self.cut == Some(Cut::Tensor)
+        self.split == Some(Cut::Tensor)
     }
 
-    /// Calls `load` with parameters that point to these devices.
-    pub(super) fn place<T>(&self, load: impl FnOnce(sys::llama_model_params) -> T) -> T {
-        // SAFETY: takes no pointers.
-        let mut parameters = unsafe { sys::llama_model_default_params() };
-        let (mut list, mut shares) = ([&self.all[..], &[null_mut()]].concat(), [0.0; MAX_RANKS]);
-        match &self.cut {
-            Some(Cut::Layers(counts)) => {
-                // The head counts as one more layer. Each border lies between two layers, where rounding cannot move it.
-                shares.iter_mut().zip(counts).for_each(|(share, count)| *share = *count as f32);
-                shares[0] -= 0.5;
-                shares[counts.len() - 1] += 1.5;
+    /// The proportions in which llama.cpp divides the model among the devices.
+    fn proportions(&self) -> [f32; MAX_RANKS] {
+        let mut proportions = [0.0; MAX_RANKS];
+        if let Some(Cut::Layers(layer_counts)) = &self.split {
+            for (proportion, count) in proportions.iter_mut().zip(layer_counts) {
+                *proportion = *count as f32;
             }
-            _ => shares[..self.all.len()].fill(1.0),
+            // The head counts as one more layer. Each border moves back by half a layer, where rounding cannot matter.
+            proportions[0] -= 0.5;
+            proportions[layer_counts.len() - 1] += 1.5;
+        } else {
+            proportions[..self.devices.len()].fill(1.0);
         }
+        proportions
+    }
+
+    /// Calls `load` with parameters that select these devices. Their pointers are valid only during the call.
+    pub(super) fn with_model_parameters<T>(&self, load: impl FnOnce(sys::llama_model_params) -> T) -> T {
+        let mut null_terminated_devices = [&self.devices[..], &[null_mut()]].concat();
+        let proportions = self.proportions();
+        // SAFETY: The call takes no pointers.
+        let mut parameters = unsafe { sys::llama_model_default_params() };
         parameters.split_mode =
             if self.splits_tensors() { sys::LLAMA_SPLIT_MODE_TENSOR } else { sys::LLAMA_SPLIT_MODE_LAYER };
-        parameters.n_gpu_layers = if self.all.is_empty() { 0 } else { -1 };
-        (parameters.devices, parameters.tensor_split) = (list.as_mut_ptr(), shares.as_ptr());
+        // For llama.cpp, -1 means all layers.
+        parameters.n_gpu_layers = if self.is_offloaded() { -1 } else { 0 };
+        parameters.devices = null_terminated_devices.as_mut_ptr();
+        parameters.tensor_split = proportions.as_ptr();
         load(parameters)
     }
 }

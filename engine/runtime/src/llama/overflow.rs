@@ -6,52 +6,66 @@ use std::sync::Arc;
 use enginery_model::Problem;
 use llama_cpp_sys_2 as sys;
 
-use super::{Context, Model, owned};
+use super::context::Context;
+use super::ffi::string_from_c;
+use super::model::Model;
 use crate::{Backend, Entry, Load};
 
-/// Where these tokens first give NaN or infinity, in llama.cpp's words.
+/// Decodes the tokens, and names the first operation that gives NaN or infinity, by llama.cpp's name for it.
 pub fn first_overflow(
     model: &Arc<Model>,
     load: Load,
     threads: usize,
     ids: &[u32],
 ) -> Result<Option<String>, Problem> {
-    let mut found: Option<String> = None;
-    let mut context = Context::with(model, load, threads, |parameters| {
-        parameters.cb_eval = Some(watch);
-        parameters.cb_eval_user_data = (&raw mut found).cast();
+    let mut first_bad_tensor: Option<String> = None;
+    let mut context = Context::unpooled(model, load, threads, |parameters| {
+        parameters.cb_eval = Some(inspect_tensor);
+        parameters.cb_eval_user_data = (&raw mut first_bad_tensor).cast();
     })?;
-    let entry =
-        |(position, token): (usize, &u32)| Entry { token: *token, position, slot: 0, wants_logits: true };
-    let entries: Vec<Entry> = ids.iter().enumerate().map(entry).collect();
-    entries.chunks(context.max_entries()).try_for_each(|batch| context.decode(batch))?;
+    let entries: Vec<Entry> = ids
+        .iter()
+        .zip(0..)
+        .map(|(&token, position)| Entry { token, position, slot: 0, wants_logits: true })
+        .collect();
+    for batch in entries.chunks(context.max_entries()) {
+        context.decode(batch)?;
+    }
     drop(context);
-    Ok(found.map(|name| match name.rsplit_once('-') {
-        Some((operation, layer)) if layer.parse::<usize>().is_ok() => {
-            format!("`{operation}` of layer {layer}")
-        }
-        _ => format!("`{name}`"),
+    Ok(first_bad_tensor.map(|name| match split_off_layer(&name) {
+        Some((operation, layer)) => format!("`{operation}` of layer {layer}"),
+        None => format!("`{name}`"),
     }))
 }
 
-/// First it is asked whether it wants to see a result, then it sees it.
-unsafe extern "C" fn watch(tensor: *mut sys::ggml_tensor, asks: bool, found: *mut c_void) -> bool {
-    // SAFETY: llama.cpp passes a live tensor, on the thread that decodes, and `found` outlives the context.
+/// Splits a name such as `ffn_out-3` into the operation and the layer.
+fn split_off_layer(name: &str) -> Option<(&str, usize)> {
+    let (operation, layer) = name.rsplit_once('-')?;
+    Some((operation, layer.parse().ok()?))
+}
+
+/// llama.cpp calls this with `is_query` to ask whether it wants to see a tensor, and if so again with the values.
+unsafe extern "C" fn inspect_tensor(
+    tensor: *mut sys::ggml_tensor,
+    is_query: bool,
+    user_data: *mut c_void,
+) -> bool {
+    // SAFETY: llama.cpp passes a live tensor, on the thread that decodes, and `user_data` outlives the context.
     unsafe {
-        let (found, name) = (&mut *found.cast::<Option<String>>(), owned(sys::ggml_get_name(tensor)));
-        if asks {
-            // Masks hold infinity on purpose, and have no layer.
-            let is_result = name.starts_with("result")
-                || name.rsplit_once('-').is_some_and(|(_, layer)| layer.parse::<usize>().is_ok());
-            return found.is_none()
-                && is_result
+        let first_bad_tensor = &mut *user_data.cast::<Option<String>>();
+        let name = string_from_c(sys::ggml_get_name(tensor));
+        if is_query {
+            // Masks hold infinity on purpose, and their names have no layer.
+            let is_activation = name.starts_with("result") || split_off_layer(&name).is_some();
+            return first_bad_tensor.is_none()
+                && is_activation
                 && (*tensor).type_ == sys::GGML_TYPE_F32
                 && sys::ggml_is_contiguous(tensor);
         }
         let mut values = vec![0f32; sys::ggml_nelements(tensor) as usize];
-        sys::ggml_backend_tensor_get(tensor, values.as_mut_ptr().cast(), 0, 4 * values.len());
+        sys::ggml_backend_tensor_get(tensor, values.as_mut_ptr().cast(), 0, size_of_val(&values[..]));
         if values.iter().any(|value| !value.is_finite()) {
-            found.get_or_insert(name);
+            first_bad_tensor.get_or_insert(name);
         }
         true
     }

@@ -8,61 +8,66 @@ use enginery_model::text::{AddedToken, Alphabet, Foreign, Piece, PieceKind, Text
 use enginery_model::{Files, Problem, Result};
 use llama_cpp_sys_2 as sys;
 
-use super::{Devices, Model, owned};
+use super::devices::Devices;
+use super::ffi::string_from_c;
+use super::model::Model;
 
 /// What llama.cpp does about special tokens as it splits a text.
 #[derive(Clone, Copy, PartialEq)]
-enum Specials {
+enum SpecialTokens {
     /// It parses their spellings, and adds those that start and end a text.
     AddAndParse,
+    /// It parses their spellings.
     Parse,
+    /// It treats their spellings as plain text.
     AsText,
 }
 
 impl Model {
-    /// An engine's weights, and what it makes of text.
+    /// Loads an engine's weights, and its tokenizer, chat template and generation defaults.
     pub fn open(engine: &Path, devices: &Devices, batch_size: usize) -> Result<(Arc<Self>, Arc<Text>)> {
         Self::on(devices, &engine.join(GGUF), &[], batch_size)?.with_text(engine)
     }
 
-    /// What [`Self::open`] gives, for weights that are already loaded.
+    /// Like [`Self::open`], for weights that are already loaded.
     pub fn with_text(self: Arc<Self>, engine: &Path) -> Result<(Arc<Self>, Arc<Text>)> {
         let files = Files::in_folder(engine)?;
-        let loaded = files.has_tokenizer().then(|| Text::load(&files, None)).transpose()?;
+        let loaded = if files.has_tokenizer() { Some(Text::load(&files, None)?) } else { None };
         let text = self.text(loaded, &files)?;
         Ok((self, Arc::new(text)))
     }
 
-    /// All that the engine's `files` and the GGUF say about text. `loaded` is what the files say, if they have a tokenizer.
+    /// Combines what the engine's `files` and the GGUF say about text. `loaded` is the result of loading the files, if
+    /// they have a tokenizer.
     pub fn text(self: &Arc<Self>, loaded: Option<Text>, files: &Files) -> Result<Text> {
-        let get = |key: &str| self.setting(key);
+        let metadata = |key: &str| self.metadata(key);
         let text = match loaded {
-            Some(text) => text.with_gguf(get, &[])?,
-            None => self.own_text(files)?.with_gguf(get, &self.end_tokens())?,
+            Some(text) => text.with_gguf(metadata, &[])?,
+            None => self.text_from_gguf(files)?.with_gguf(metadata, &self.end_tokens())?,
         };
         Ok(text.fitted(self.vocabulary()))
     }
 
-    /// All at which llama.cpp stops, some of which it knows by their spelling.
+    /// The tokens at which llama.cpp stops. It recognizes some of them by their spelling.
     fn end_tokens(&self) -> Vec<u32> {
-        // SAFETY: the vocabulary is alive, and the ids are its tokens'.
+        // SAFETY: The vocabulary is alive, and the ids are its tokens'.
         let is_end = |id: &u32| unsafe { sys::llama_vocab_is_eog(self.raw_vocabulary(), *id as i32) };
         (0..self.vocabulary() as u32).filter(is_end).collect()
     }
 
     /// The ids that stock llama.cpp gives a plain prompt, from the vocabulary inside the GGUF.
     pub fn tokenize(&self, text: &str) -> Vec<u32> {
-        self.split(text, Specials::AddAndParse)
+        self.split(text, SpecialTokens::AddAndParse)
     }
 
     fn raw_vocabulary(&self) -> *const sys::llama_vocab {
-        // SAFETY: the model is alive, and owns its vocabulary.
+        // SAFETY: The model is alive, and owns its vocabulary.
         unsafe { sys::llama_model_get_vocab(self.as_ptr()) }
     }
 
-    fn split(&self, text: &str, specials: Specials) -> Vec<u32> {
+    fn split(&self, text: &str, specials: SpecialTokens) -> Vec<u32> {
         let Ok(length) = i32::try_from(text.len()) else { return Vec::new() };
-        // SAFETY: both buffers have the lengths that are passed.
+        // SAFETY: Both buffers have the lengths that are passed.
         let run = |ids: &mut [i32]| unsafe {
             sys::llama_tokenize(
                 self.raw_vocabulary(),
@@ -70,13 +75,13 @@ impl Model {
                 length,
                 ids.as_mut_ptr(),
                 ids.len() as i32,
-                specials == Specials::AddAndParse,
-                specials != Specials::AsText,
+                specials == SpecialTokens::AddAndParse,
+                specials != SpecialTokens::AsText,
             )
         };
         let mut ids = vec![0; text.len() + 8];
         let mut count = run(&mut ids);
-        // It tells how much room it needs.
+        // A negative count is the size of the buffer that llama.cpp needs.
         if count < 0 {
             ids.resize(count.unsigned_abs() as usize, 0);
             count = run(&mut ids);
@@ -84,50 +89,71 @@ impl Model {
         ids[..count.max(0) as usize].iter().map(|id| *id as u32).collect()
     }
 
-    /// For an engine that has no tokenizer among its `files`.
-    fn own_text(self: &Arc<Self>, files: &Files) -> Result<Text> {
-        let (vocabulary, ids) = (self.raw_vocabulary(), 0..self.vocabulary() as i32);
-        // SAFETY: here and below, the vocabulary is alive, and has tokens, of which the ids are.
-        let alphabet = match unsafe { sys::llama_vocab_type(vocabulary) } {
+    /// Builds a tokenizer on the GGUF's vocabulary, for an engine that has none among its `files`.
+    fn text_from_gguf(self: &Arc<Self>, files: &Files) -> Result<Text> {
+        let vocabulary = self.raw_vocabulary();
+        let ids = 0..self.vocabulary() as i32;
+        // SAFETY: The vocabulary is alive.
+        let vocabulary_type = unsafe { sys::llama_vocab_type(vocabulary) };
+        let alphabet = match vocabulary_type {
             sys::LLAMA_VOCAB_TYPE_NONE => {
-                return Err(Problem::new(
-                    "the GGUF has no vocabulary",
-                    "put the model's tokenizer.json beside it",
-                )
-                .into());
+                let hint = "put the model's tokenizer.json beside it";
+                return Err(Problem::new("the GGUF has no vocabulary", hint).into());
             }
             sys::LLAMA_VOCAB_TYPE_SPM | sys::LLAMA_VOCAB_TYPE_UGM => Alphabet::SentencePiece,
             _ => Alphabet::ByteLevel,
         };
-        if unsafe { sys::llama_vocab_type(vocabulary) } == sys::LLAMA_VOCAB_TYPE_SPM {
-            let all: Vec<_> =
-                ids.clone().map(|id| unsafe { owned(sys::llama_vocab_get_text(vocabulary, id)) }).collect();
-            require_bytes(all.iter().map(String::as_str))?;
+        if vocabulary_type == sys::LLAMA_VOCAB_TYPE_SPM {
+            let spellings: Vec<String> = ids.clone().map(|id| self.spelling(id)).collect();
+            require_bytes(spellings.iter().map(String::as_str))?;
         }
         let pieces: Vec<_> = ids.clone().map(|id| self.piece(id)).collect();
-        let (bos, eos) = unsafe { (sys::llama_vocab_bos(vocabulary), sys::llama_vocab_eos(vocabulary)) };
-        let named = [("bos_token", bos), ("eos_token", eos)].into_iter().filter_map(|(name, id)| {
-            Some((name.to_owned(), pieces.get(usize::try_from(id).ok()?)?.as_ref()?.spelling.clone()))
-        });
-        let (named, bare, whole) = (named.collect(), self.split("a", Specials::Parse), self.tokenize("a"));
-        let before = (0..whole.len()).find(|at| whole[*at..].starts_with(&bare)).unwrap_or(0);
-        let (prefix, suffix) =
-            (whole[..before].to_vec(), whole.iter().skip(before + bare.len()).copied().collect());
+
+        // SAFETY: The vocabulary is alive, and has tokens.
+        let bos = unsafe { sys::llama_vocab_bos(vocabulary) };
+        // SAFETY: The vocabulary is alive, and has tokens.
+        let eos = unsafe { sys::llama_vocab_eos(vocabulary) };
+        let mut named = std::collections::BTreeMap::new();
+        for (name, id) in [("bos_token", bos), ("eos_token", eos)] {
+            if let Ok(index) = usize::try_from(id)
+                && let Some(Some(piece)) = pieces.get(index)
+            {
+                named.insert(name.to_owned(), piece.spelling.clone());
+            }
+        }
+
+        // A sample shows which tokens llama.cpp adds before and after a text.
+        let bare = self.split("a", SpecialTokens::Parse);
+        let framed = self.tokenize("a");
+        let prefix_length = (0..framed.len()).find(|start| framed[*start..].starts_with(&bare)).unwrap_or(0);
+        let prefix = framed[..prefix_length].to_vec();
+        let suffix = framed.iter().skip(prefix_length + bare.len()).copied().collect();
+
         let splitter = |specials| {
             let model = self.clone();
             Box::new(move |text: &str| model.split(text, specials))
         };
-        let (split, split_plain) = (splitter(Specials::Parse), splitter(Specials::AsText));
+        let split = splitter(SpecialTokens::Parse);
+        let split_plain = splitter(SpecialTokens::AsText);
         let added = ids.clone().filter_map(|id| self.added_token(id)).collect();
         let foreign = Foreign { split, split_plain, added, alphabet, pieces, named, prefix, suffix };
         Text::with(foreign.with_settings(files)?.into(), files, None)
     }
 
-    /// For an id below the vocabulary's size. `None` unless llama.cpp matches the token whole.
+    /// The id must be below the vocabulary's size, here and in the functions that follow.
+    fn spelling(&self, id: i32) -> String {
+        // SAFETY: The vocabulary is alive, and has a token with this id.
+        unsafe { string_from_c(sys::llama_vocab_get_text(self.raw_vocabulary(), id)) }
+    }
+
+    fn attributes(&self, id: i32) -> sys::llama_token_attr {
+        // SAFETY: The vocabulary is alive, and has a token with this id.
+        unsafe { sys::llama_vocab_get_attr(self.raw_vocabulary(), id) }
+    }
+
+    /// Describes a token that llama.cpp matches whole, before it splits the rest of a text.
     fn added_token(&self, id: i32) -> Option<AddedToken> {
-        let vocabulary = self.raw_vocabulary();
-        // SAFETY: here and below, the id is a token's.
-        let attributes = unsafe { sys::llama_vocab_get_attr(vocabulary, id) };
+        let attributes = self.attributes(id);
         let has = |attribute| attributes & attribute != 0;
         let is_special = has(sys::LLAMA_TOKEN_ATTR_CONTROL) || has(sys::LLAMA_TOKEN_ATTR_UNKNOWN);
         if !is_special && !has(sys::LLAMA_TOKEN_ATTR_USER_DEFINED) {
@@ -135,7 +161,7 @@ impl Model {
         }
         Some(AddedToken {
             id: id as u32,
-            spelling: unsafe { owned(sys::llama_vocab_get_text(vocabulary, id)) },
+            spelling: self.spelling(id),
             is_special,
             strips_left: has(sys::LLAMA_TOKEN_ATTR_LSTRIP),
             strips_right: has(sys::LLAMA_TOKEN_ATTR_RSTRIP),
@@ -143,16 +169,17 @@ impl Model {
         })
     }
 
-    /// For an id below the vocabulary's size.
+    /// Describes a token, or returns `None` if the id is unused.
     fn piece(&self, id: i32) -> Option<Piece> {
         let vocabulary = self.raw_vocabulary();
-        // SAFETY: the id is a token's.
-        let (spelling, attributes) = unsafe {
-            (owned(sys::llama_vocab_get_text(vocabulary, id)), sys::llama_vocab_get_attr(vocabulary, id))
-        };
-        // A character that stands for no byte is written out at length.
+        let attributes = self.attributes(id);
+        if attributes & sys::LLAMA_TOKEN_ATTR_UNUSED != 0 {
+            return None;
+        }
+        let spelling = self.spelling(id);
+        // The buffer is generous, because llama.cpp writes a long placeholder for a character that stands for no byte.
         let mut bytes = vec![0u8; 32 * spelling.len() + 32];
-        // SAFETY: the buffer has the length that is passed.
+        // SAFETY: The buffer has the length that is passed.
         let length = unsafe {
             sys::llama_token_to_piece(vocabulary, id, bytes.as_mut_ptr().cast(), bytes.len() as i32, 0, false)
         };
@@ -162,6 +189,6 @@ impl Model {
             PieceKind::Special
         };
         let bytes = bytes[..length.max(0) as usize].to_vec();
-        (attributes & sys::LLAMA_TOKEN_ATTR_UNUSED == 0).then_some(Piece { spelling, bytes, kind })
+        Some(Piece { spelling, bytes, kind })
     }
 }

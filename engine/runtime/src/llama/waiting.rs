@@ -1,17 +1,36 @@
-//! How llama.cpp's threads wait for each other, which they do hundreds of times in a step. To sleep each time is slow,
-//! and to spin is far slower where processors are shared. OpenMP fixes its choice before `main`, so it is told to sleep
-//! early, and the threads spin here first, until that has been in vain a few times in a step.
+//! How llama.cpp's threads wait for each other at a barrier, which they do hundreds of times in a step.
+//!
+//! Sleeping each time is slow, and spinning is far slower where processors are shared. OpenMP fixes its own choice
+//! before `main`, so it is told to sleep early. The threads spin here first, until that has timed out a few times in a
+//! step.
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// Two steps at once in one process mix these counts up, which costs no more than their vain spins.
-static ARRIVALS: AtomicUsize = AtomicUsize::new(0);
-static VAIN_SPINS: AtomicUsize = AtomicUsize::new(0);
+/// The counts for one step.
+struct BarrierCounts {
+    /// How often a thread has reached a barrier.
+    arrivals: AtomicUsize,
+    /// How often a thread has given up spinning.
+    timeouts: AtomicUsize,
+}
+
+/// Two steps at once in one process mix their counts up, which costs no more than their wasted spins.
+static COUNTS: BarrierCounts = BarrierCounts::new();
+
+impl BarrierCounts {
+    const fn new() -> Self {
+        Self { arrivals: AtomicUsize::new(0), timeouts: AtomicUsize::new(0) }
+    }
+
+    fn reset(&self) {
+        self.arrivals.store(0, Relaxed);
+        self.timeouts.store(0, Relaxed);
+    }
+}
 
 pub(super) fn begin_step() {
-    ARRIVALS.store(0, Relaxed);
-    VAIN_SPINS.store(0, Relaxed);
+    COUNTS.reset();
 }
 
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
@@ -22,55 +41,112 @@ mod openmp {
 
     use super::*;
 
-    const PATIENCE: Duration = Duration::from_micros(500);
-    const MAX_VAIN_SPINS: usize = 4;
+    const SPIN_TIMEOUT: Duration = Duration::from_micros(500);
+    /// After this many timeouts for each waiting thread, no thread spins for the rest of the step.
+    const MAX_TIMEOUTS: usize = 4;
 
     unsafe extern "C" {
         safe fn omp_get_num_threads() -> c_int;
     }
 
-    /// The linker takes this one for ggml. It only delays the call of OpenMP's, so no result depends on it.
+    impl BarrierCounts {
+        /// Counts this thread's arrival, and spins until all `threads` have arrived or `has_timed_out` says so.
+        fn arrive_and_spin(&self, threads: usize, mut has_timed_out: impl FnMut() -> bool) {
+            let arrivals = self.arrivals.fetch_add(1, Relaxed) + 1;
+            let arrivals_when_complete = arrivals.next_multiple_of(threads);
+            let max_timeouts = MAX_TIMEOUTS * (threads - 1);
+            while self.arrivals.load(Relaxed) < arrivals_when_complete
+                && self.timeouts.load(Relaxed) < max_timeouts
+            {
+                if has_timed_out() {
+                    self.timeouts.fetch_add(1, Relaxed);
+                    return;
+                }
+                std::hint::spin_loop();
+            }
+        }
+    }
+
+    /// The linker gives ggml this function in place of OpenMP's. It only delays the call of OpenMP's, so no result
+    /// depends on it.
     #[unsafe(no_mangle)]
     extern "C" fn GOMP_barrier() {
-        // SAFETY: the name is a C string. OpenMP's function has this type, and null becomes `None`.
-        static BARRIER: LazyLock<Option<extern "C" fn()>> = LazyLock::new(|| unsafe {
-            let found = libc::dlsym(libc::RTLD_NEXT, c"GOMP_barrier".as_ptr());
-            std::mem::transmute::<*mut c_void, Option<extern "C" fn()>>(found)
+        // SAFETY: The name is a C string. OpenMP's function has this type, and null becomes `None`.
+        static OPENMP_BARRIER: LazyLock<Option<extern "C" fn()>> = LazyLock::new(|| unsafe {
+            let function = libc::dlsym(libc::RTLD_NEXT, c"GOMP_barrier".as_ptr());
+            std::mem::transmute::<*mut c_void, Option<extern "C" fn()>>(function)
         });
-        let threads = omp_get_num_threads() as usize;
-        let (all, start) = ((ARRIVALS.fetch_add(1, Relaxed) + 1).next_multiple_of(threads), Instant::now());
-        while ARRIVALS.load(Relaxed) < all && VAIN_SPINS.load(Relaxed) < MAX_VAIN_SPINS * (threads - 1) {
-            if start.elapsed() > PATIENCE {
-                VAIN_SPINS.fetch_add(1, Relaxed);
-                break;
-            }
-            std::hint::spin_loop();
-        }
-        BARRIER.expect("libgomp is a shared library")();
+        let start = Instant::now();
+        COUNTS.arrive_and_spin(omp_get_num_threads() as usize, || start.elapsed() > SPIN_TIMEOUT);
+        OPENMP_BARRIER.expect("libgomp is a shared library")();
     }
 
     #[test]
-    fn a_slow_thread_is_waited_for_and_ends_the_spinning() {
+    fn a_thread_spins_until_the_other_arrives() {
+        let counts = BarrierCounts::new();
+        let mut spins = 0;
+        counts.arrive_and_spin(2, || {
+            spins += 1;
+            if spins == 10 {
+                counts.arrive_and_spin(2, || panic!("the last thread has nothing to wait for"));
+            }
+            spins > 10
+        });
+        assert_eq!(spins, 10);
+        assert_eq!(counts.timeouts.load(Relaxed), 0);
+    }
+
+    #[test]
+    fn timeouts_end_the_spinning_until_the_next_step() {
+        let counts = BarrierCounts::new();
+        for _step in 0..2 {
+            counts.reset();
+            for _barrier in 0..20 {
+                counts.arrive_and_spin(2, || true);
+                counts.arrive_and_spin(2, || true);
+            }
+            assert_eq!(counts.timeouts.load(Relaxed), MAX_TIMEOUTS);
+            counts.reset();
+            assert_eq!(counts.timeouts.load(Relaxed), 0);
+        }
+    }
+
+    #[test]
+    fn the_barrier_spins_first_and_then_waits_for_a_late_thread() {
         unsafe extern "C" {
             fn GOMP_parallel(work: extern "C" fn(*mut c_void), data: *mut c_void, threads: u32, flags: u32);
             safe fn omp_get_thread_num() -> c_int;
         }
-        static DONE: AtomicUsize = AtomicUsize::new(0);
-        static EARLY: AtomicUsize = AtomicUsize::new(0);
+        const ROUNDS: usize = 20;
+        static LATE_THREADS_ROUND: AtomicUsize = AtomicUsize::new(0);
+        static EARLY_EXITS: AtomicUsize = AtomicUsize::new(0);
         extern "C" fn work(_: *mut c_void) {
-            for round in 1..=20 {
+            for round in 1..=ROUNDS {
                 if omp_get_thread_num() == 0 {
-                    std::thread::sleep(4 * PATIENCE);
-                    DONE.store(round, Relaxed);
+                    // This thread arrives only when the other has given up spinning. The deadline just turns a hang
+                    // into a failure.
+                    let deadline = Instant::now() + Duration::from_secs(10);
+                    while COUNTS.timeouts.load(Relaxed) < round.min(MAX_TIMEOUTS) && Instant::now() < deadline
+                    {
+                        std::thread::yield_now();
+                    }
+                    assert!(
+                        COUNTS.timeouts.load(Relaxed) >= round.min(MAX_TIMEOUTS),
+                        "the other thread did not spin"
+                    );
+                    LATE_THREADS_ROUND.store(round, Relaxed);
                 }
                 GOMP_barrier();
-                EARLY.fetch_add(usize::from(DONE.load(Relaxed) < round), Relaxed);
+                if LATE_THREADS_ROUND.load(Relaxed) < round {
+                    EARLY_EXITS.fetch_add(1, Relaxed);
+                }
             }
         }
         begin_step();
-        // SAFETY: the work reads no data.
+        // SAFETY: The work reads no data.
         unsafe { GOMP_parallel(work, std::ptr::null_mut(), 2, 0) };
-        assert_eq!((DONE.load(Relaxed), EARLY.load(Relaxed)), (20, 0));
-        assert!(VAIN_SPINS.load(Relaxed) <= MAX_VAIN_SPINS);
+        assert_eq!(LATE_THREADS_ROUND.load(Relaxed), ROUNDS);
+        assert_eq!(EARLY_EXITS.load(Relaxed), 0);
+        assert_eq!(COUNTS.timeouts.load(Relaxed), MAX_TIMEOUTS);
     }
 }

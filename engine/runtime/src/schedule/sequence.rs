@@ -4,15 +4,14 @@
 //! watching the count of cached tokens or the time. So it ends only at a boundary that both requests have: with the
 //! earlier one's alone, a client could leave guesses in the cache and see which of them another's request uses.
 
-use super::prefix::common;
-use crate::{Abilities, CacheSalt, Request};
+use crate::{CacheSalt, Capabilities, Request};
 
 /// Within a message, reuse ends at a multiple of this many tokens.
-pub const BLOCK: usize = 64;
+pub const BLOCK_TOKENS: usize = 64;
 
 /// Requests share nothing unless this is equal.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Scope {
+pub struct CacheScope {
     adapter: Option<usize>,
     salt: Option<CacheSalt>,
     /// With LongRoPE, the same tokens have other keys in a text that is past the original length.
@@ -31,33 +30,39 @@ impl<'a> Sequence<'a> {
         Self { request, tokens: &request.prompt }
     }
 
-    /// `tokens` are the prompt and a whole reply.
+    /// The `tokens` are the request's prompt, followed by a whole reply.
     pub fn with_reply(request: &'a Request, tokens: &'a [u32]) -> Self {
         Self { request, tokens }
     }
 
-    pub fn scope(&self, abilities: Abilities) -> Scope {
-        Scope {
+    pub fn scope(&self, capabilities: Capabilities) -> CacheScope {
+        CacheScope {
             adapter: self.request.adapter,
             salt: self.request.cache_salt.clone(),
-            has_long_factors: abilities.has_long_factors(self.tokens.len()),
+            has_long_factors: capabilities.has_long_factors(self.tokens.len()),
         }
     }
 
     /// Whether reuse may end after this many tokens.
     pub fn is_boundary(&self, length: usize) -> bool {
-        length.is_multiple_of(BLOCK)
+        length.is_multiple_of(BLOCK_TOKENS)
             || length == self.tokens.len()
             || length == self.request.prompt.len()
             || self.request.boundaries.binary_search(&length).is_ok()
     }
 
-    /// How many tokens one of the two can take over from the other.
-    pub fn shared_with(&self, other: Self, abilities: Abilities) -> usize {
-        if self.scope(abilities) != other.scope(abilities) {
+    /// How many tokens either of the two sequences may reuse from the other.
+    pub fn reusable_length(&self, other: Self, capabilities: Capabilities) -> usize {
+        if self.scope(capabilities) != other.scope(capabilities) {
             return 0;
         }
-        let mut lengths = (0..=common(self.tokens, other.tokens)).rev();
-        lengths.find(|length| self.is_boundary(*length) && other.is_boundary(*length)).unwrap_or(0)
+        let common_length = common_prefix_length(self.tokens, other.tokens);
+        (0..=common_length)
+            .rfind(|length| self.is_boundary(*length) && other.is_boundary(*length))
+            .unwrap_or(0)
     }
+}
+
+pub fn common_prefix_length(a: &[u32], b: &[u32]) -> usize {
+    a.iter().zip(b).take_while(|(a, b)| a == b).count()
 }

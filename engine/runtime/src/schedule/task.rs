@@ -1,294 +1,352 @@
-//! A request in the scheduler: its prompt is read in one lane, and then each reply or beam has a lane.
+//! A request in the scheduler. Its prompt is read in one lane, and then each reply or beam gets a lane.
+
+use std::ops::Range;
 
 use enginery_model::Problem;
 
-use super::guess::{Guess, Odds};
-use super::prefix::Prefixes;
+use super::lane::{Lane, SampledReply};
+use super::prefix_cache::{PrefixCache, RestoredPrefix};
 use super::sequence::Sequence;
-use crate::search::{Beams, Choice, Rules, Sampler, scored};
-use crate::server::Claim;
-use crate::{Backend, Event, Finish, Part, Scored, Sink, Usage};
-
-/// What a request takes while it runs.
-#[derive(Clone, Copy)]
-pub struct Needs {
-    pub slots: usize,
-    /// Shares of the KV cache, which has `batch_size` of them.
-    pub seats: usize,
-}
-
-pub struct Lane {
-    pub slot: usize,
-    /// The prompt and the reply so far, without what a shift has dropped.
-    pub tokens: Vec<u32>,
-    /// How many of them the slot holds.
-    pub held: usize,
-    pub guesses: Vec<Guess>,
-    /// Without the KV cache: how many tokens it had when its slot was last emptied.
-    pub emptied_at: usize,
-    /// `None` for the prompt, and for a beam.
-    reply: Option<(usize, Choice, Sampler)>,
-}
+use super::speculation::AcceptanceRates;
+use crate::handle::RequestPermit;
+use crate::quota::Reservation;
+use crate::search::{BeamSearch, BeamStep, Choice, Continuation, ReplyRules, Sampler, token_logprobs};
+use crate::{Backend, Event, EventSink, Finish, ReplyPart, Scored, Usage};
 
 #[derive(PartialEq, Eq)]
 pub enum Phase {
-    /// It has its slots, but has not looked into the prefix cache.
+    /// The task has its slots, but has not yet looked into the prefix cache.
     Admitted,
-    Reading,
-    Replying,
+    /// The model is reading the prompt.
+    Prefill,
+    /// The model is generating the replies.
+    Decode,
+}
+
+/// Where one lane's entries lie in a batch: first its pending tokens, and then its draft tokens.
+#[derive(Clone, Copy)]
+pub struct BatchSpan {
+    pub first_entry: usize,
+    pub tokens: usize,
+    pub draft_tokens: usize,
+}
+
+impl BatchSpan {
+    fn token_entries(self) -> Range<usize> {
+        self.first_entry..self.first_entry + self.tokens
+    }
+
+    fn last_token_entry(self) -> usize {
+        self.first_entry + self.tokens - 1
+    }
 }
 
 pub struct Task {
-    pub rules: Rules,
-    pub needs: Needs,
-    pub claim: Claim,
-    pub sink: Sink,
+    pub rules: ReplyRules,
+    pub reservation: Reservation,
+    pub permit: RequestPermit,
+    pub sink: EventSink,
     pub usage: Usage,
     pub phase: Phase,
+    /// The slots that the task got when it was admitted.
     pub slots: Vec<usize>,
     pub lanes: Vec<Lane>,
-    pub odds: Odds,
+    pub acceptance_rates: AcceptanceRates,
+    /// Whether tokens were dropped for attention sinks. The slot then no longer matches the text.
     pub is_shifted: bool,
     /// The logits after the prompt, from which each reply starts.
-    opening: Vec<f32>,
-    echo: Vec<Scored>,
-    started: usize,
-    beams: Option<Beams>,
-}
-
-impl Lane {
-    fn new(slot: usize, tokens: Vec<u32>, held: usize) -> Self {
-        Self { slot, tokens, held, guesses: Vec::new(), emptied_at: 0, reply: None }
-    }
-
-    pub fn pending(&self) -> usize {
-        self.tokens.len() - self.held
-    }
+    prompt_logits: Vec<f32>,
+    /// The log-probabilities of the prompt's tokens so far, if the request asks for them.
+    prompt_logprobs: Vec<Scored>,
+    started_replies: usize,
+    beam_search: Option<BeamSearch>,
 }
 
 impl Task {
-    pub fn new(rules: Rules, needs: Needs, sink: Sink, claim: Claim) -> Self {
+    pub fn new(rules: ReplyRules, reservation: Reservation, sink: EventSink, permit: RequestPermit) -> Self {
+        let is_beam_search = rules.request.settings.beams() > 1;
         Self {
-            usage: Usage {
-                prompt: rules.request.prompt.len(),
-                searched: rules.request.settings.beams() > 1,
-                ..Usage::default()
-            },
-            beams: (rules.request.settings.beams() > 1).then(|| Beams::new(&rules)),
+            usage: Usage { prompt: rules.request.prompt.len(), searched: is_beam_search, ..Usage::default() },
+            beam_search: if is_beam_search { Some(BeamSearch::new(&rules)) } else { None },
             rules,
-            needs,
-            claim,
+            reservation,
+            permit,
             sink,
             phase: Phase::Admitted,
             slots: Vec::new(),
             lanes: Vec::new(),
-            odds: Odds::default(),
+            acceptance_rates: AcceptanceRates::default(),
             is_shifted: false,
-            opening: Vec::new(),
-            echo: Vec::new(),
-            started: 0,
+            prompt_logits: Vec::new(),
+            prompt_logprobs: Vec::new(),
+            started_replies: 0,
         }
     }
 
-    pub fn is_over(&self) -> bool {
-        self.phase == Phase::Replying && self.lanes.is_empty()
+    pub fn is_finished(&self) -> bool {
+        self.phase == Phase::Decode && self.lanes.is_empty()
     }
 
-    pub fn scores_prompt(&self) -> bool {
-        self.phase != Phase::Replying && self.rules.request.echo && self.rules.request.logprobs.is_some()
+    /// Whether the prompt is still being read, and the request asks for its log-probabilities.
+    pub fn is_scoring_prompt(&self) -> bool {
+        self.phase != Phase::Decode && self.rules.request.echo && self.rules.request.logprobs.is_some()
     }
 
-    /// What the cache holds was computed in other batches, which shifts logits slightly. A seed must not feel that.
-    pub fn reads_prefixes(&self) -> bool {
-        !self.scores_prompt() && self.rules.request.settings.seed.is_none()
+    /// A cached prefix has no logits for its tokens. It was also computed in other batches, which changes logits
+    /// slightly, so a request with a seed would not be repeatable with it.
+    pub fn may_use_prefix_cache(&self) -> bool {
+        !self.is_scoring_prompt() && self.rules.request.settings.seed.is_none()
     }
 
-    /// How many guesses a lane's reply has room for.
-    pub fn room(&self, lane: &Lane) -> usize {
-        let reply = lane.reply.as_ref().filter(|_| lane.pending() == 1);
-        reply.map_or(0, |(_, choice, _)| self.rules.max_new_tokens - choice.tokens.len() - 1)
+    /// How many draft tokens a lane can take without its reply getting too long.
+    pub fn max_draft_length(&self, lane: &Lane) -> usize {
+        match &lane.reply {
+            Some(reply) if lane.pending_tokens() == 1 => {
+                self.rules.max_new_tokens - reply.choice.tokens.len() - 1
+            }
+            _ => 0,
+        }
     }
 
-    pub fn start(&mut self, backend: &mut dyn Backend, prefixes: &mut Prefixes) -> Result<(), Problem> {
-        let (slot, request) = (self.slots[0], &self.rules.request);
-        let (held, logits) = match self.reads_prefixes() && prefixes.is_on() {
-            true => prefixes.restore(backend, slot, Sequence::prompt(request)),
-            false => (0, None),
-        };
-        self.lanes = vec![Lane::new(slot, request.prompt.clone(), held)];
-        (self.phase, self.usage.cached) = (Phase::Reading, held);
-        logits.map_or(Ok(()), |logits| self.open(backend, prefixes, logits))
-    }
-
-    /// A lane has had `count` entries in the last step, from the index `first` on; the last are `guessed`.
-    pub fn hear(
+    /// Creates the prompt's lane, with as much of the prompt as the prefix cache has.
+    pub fn start_prefill(
         &mut self,
         backend: &mut dyn Backend,
-        prefixes: &mut Prefixes,
-        slot: usize,
-        (first, count, guessed): (usize, usize, usize),
+        cache: &mut PrefixCache,
     ) -> Result<(), Problem> {
-        let Some(index) = self.lanes.iter().position(|lane| lane.slot == slot) else { return Ok(()) };
-        let (others, last) =
-            (self.rules.request.logprobs.filter(|_| self.scores_prompt()), first + count - guessed - 1);
-        let lane = &mut self.lanes[index];
-        if let Some(others) = others {
-            for (entry, token) in (first..=last).zip(&lane.tokens[lane.held + 1..]) {
-                self.echo.push(scored(backend.logits(entry)?, *token, others)?);
-            }
-        }
-        lane.held += count - guessed;
-        if lane.pending() > 0 {
-            Ok(())
-        } else if self.phase == Phase::Reading {
-            let logits = backend.logits(last)?.to_vec();
-            self.open(backend, prefixes, logits)
-        } else if let Some(beams) = &mut self.beams {
-            let steps = beams.hear(&self.rules, index, backend.logits(last)?)?;
-            steps.into_iter().for_each(|steps| self.branch(backend, &steps));
-            Ok(())
-        } else if self.sample(backend, index, last, guessed)? {
-            let lane = self.lanes.remove(index);
-            if !self.is_shifted && self.started == 1 {
-                let held = Sequence::with_reply(&self.rules.request, &lane.tokens[..lane.held]);
-                prefixes.keep(backend, slot, held, &[]);
-            }
-            self.next_reply(backend, lane)
+        let slot = self.slots[0];
+        let request = &self.rules.request;
+        let restored = if self.may_use_prefix_cache() && cache.is_enabled() {
+            cache.restore(backend, slot, Sequence::prompt(request))
         } else {
-            Ok(())
+            RestoredPrefix::default()
+        };
+        self.lanes = vec![Lane::new(slot, request.prompt.clone(), restored.length)];
+        self.phase = Phase::Prefill;
+        self.usage.cached = restored.length;
+        match restored.logits {
+            Some(logits) => self.finish_prefill(backend, cache, logits),
+            None => Ok(()),
         }
     }
 
-    /// The prompt is read.
-    fn open(
+    /// Advances the lane in `slot`, whose entries the backend has just decoded.
+    pub fn process_logits(
         &mut self,
         backend: &mut dyn Backend,
-        prefixes: &mut Prefixes,
+        cache: &mut PrefixCache,
+        slot: usize,
+        span: BatchSpan,
+    ) -> Result<(), Problem> {
+        let Some(lane_index) = self.lanes.iter().position(|lane| lane.slot == slot) else { return Ok(()) };
+        if self.is_scoring_prompt()
+            && let Some(top_count) = self.rules.request.logprobs
+        {
+            let lane = &self.lanes[lane_index];
+            let next_tokens = &lane.tokens[lane.cached_length + 1..];
+            for (entry, next_token) in span.token_entries().zip(next_tokens) {
+                self.prompt_logprobs.push(token_logprobs(backend.logits(entry)?, *next_token, top_count)?);
+            }
+        }
+        let lane = &mut self.lanes[lane_index];
+        lane.cached_length += span.tokens;
+        if lane.pending_tokens() > 0 {
+            return Ok(());
+        }
+        if self.phase == Phase::Prefill {
+            let logits = backend.logits(span.last_token_entry())?.to_vec();
+            return self.finish_prefill(backend, cache, logits);
+        }
+        if let Some(search) = &mut self.beam_search {
+            let step =
+                search.add_logits(&self.rules, lane_index, backend.logits(span.last_token_entry())?)?;
+            self.apply_beam_step(backend, step);
+            return Ok(());
+        }
+        let has_ended = self.sample_and_verify_draft(backend, lane_index, span)?;
+        if has_ended {
+            return self.finish_reply(backend, cache, lane_index);
+        }
+        Ok(())
+    }
+
+    /// Caches the prompt, and starts the replies from the `logits` after it.
+    fn finish_prefill(
+        &mut self,
+        backend: &mut dyn Backend,
+        cache: &mut PrefixCache,
         logits: Vec<f32>,
     ) -> Result<(), Problem> {
-        if self.scores_prompt() {
-            let scores = std::mem::take(&mut self.echo);
-            self.send(Event::Prompt(scores));
+        if self.is_scoring_prompt() {
+            let logprobs = std::mem::take(&mut self.prompt_logprobs);
+            self.send(Event::Prompt(logprobs));
         }
-        let (slots, request) = (self.slots.clone(), &self.rules.request);
-        prefixes.keep(backend, slots[0], Sequence::prompt(request), &logits);
-        (self.phase, self.opening) = (Phase::Replying, logits);
+        cache.insert(backend, self.slots[0], Sequence::prompt(&self.rules.request), &logits);
+        self.phase = Phase::Decode;
+        self.prompt_logits = logits;
+
         if self.rules.max_new_tokens == 0 {
             self.lanes.clear();
-            (0..self.choices()).for_each(|choice| {
-                self.say(Part { choice, finish: Some(Finish::Length), ..Part::default() })
-            });
-        } else if let Some(beams) = &mut self.beams {
-            let steps = beams.hear(&self.rules, 0, &self.opening)?;
-            steps.into_iter().for_each(|steps| self.branch(backend, &steps));
+            for choice in 0..self.rules.request.choice_count() {
+                self.send(Event::Part(ReplyPart {
+                    choice,
+                    finish: Some(Finish::Length),
+                    ..ReplyPart::default()
+                }));
+            }
+        } else if let Some(search) = &mut self.beam_search {
+            let step = search.add_logits(&self.rules, 0, &self.prompt_logits)?;
+            self.apply_beam_step(backend, step);
         } else {
-            let Lane { tokens, held, .. } = self.lanes.remove(0);
-            slots[1..].iter().for_each(|slot| backend.share(slots[0], *slot));
-            for slot in slots {
-                self.next_reply(backend, Lane::new(slot, tokens.clone(), held))?;
+            let prompt = self.lanes.remove(0);
+            for slot in &self.slots[1..] {
+                backend.copy_slot(prompt.slot, *slot);
+            }
+            for slot in self.slots.clone() {
+                self.start_next_reply(backend, Lane::new(slot, prompt.tokens.clone(), prompt.cached_length))?;
             }
         }
         Ok(())
     }
 
-    fn choices(&self) -> usize {
-        self.rules.request.choices.unwrap_or(1)
+    /// Caches the reply if it is the only one so far, and reuses its lane for the next reply.
+    fn finish_reply(
+        &mut self,
+        backend: &mut dyn Backend,
+        cache: &mut PrefixCache,
+        lane_index: usize,
+    ) -> Result<(), Problem> {
+        let lane = self.lanes.remove(lane_index);
+        if !self.is_shifted && self.started_replies == 1 {
+            let sequence = Sequence::with_reply(&self.rules.request, &lane.tokens[..lane.cached_length]);
+            cache.insert(backend, lane.slot, sequence, &[]);
+        }
+        self.start_next_reply(backend, lane)
     }
 
-    fn say(&mut self, part: Part) {
-        self.usage.completion += usize::from(self.rules.max_new_tokens > 0);
+    fn send_token(&mut self, part: ReplyPart) {
+        self.usage.completion += 1;
         self.send(Event::Part(part));
     }
 
-    /// Nothing follows an event that was lost, so no reply has a gap.
+    /// Cancels the task if the sink does not take the event. Nothing follows a lost event, so no reply has a gap.
     fn send(&mut self, event: Event) {
-        if self.claim.is_wanted() && !(self.sink)(event) {
-            self.claim.give_up();
+        if self.permit.is_cancelled() {
+            return;
+        }
+        let was_taken = (self.sink)(event);
+        if !was_taken {
+            self.permit.cancel();
         }
     }
 
-    /// Gives a lane that has no reply the next one, if one is left.
-    fn next_reply(&mut self, backend: &mut dyn Backend, mut lane: Lane) -> Result<(), Problem> {
-        while self.started < self.choices() {
-            let (number, length) = (self.started, self.rules.request.prompt.len());
-            let (mut choice, mut sampler) =
-                (Choice::new(&self.rules), Sampler::new(&self.rules.request.settings, number));
-            let part = choice.sample(&self.rules, &mut sampler, &self.opening)?;
-            let ends = part.finish.is_some();
-            self.started += 1;
-            self.say(Part { choice: number, ..part });
-            if ends {
-                continue;
-            }
-            if lane.held > length {
-                lane.held = if lane.held <= backend.abilities().savable { length } else { 0 };
-                backend.truncate(lane.slot, lane.held);
-            }
-            lane.tokens.truncate(length);
-            lane.tokens.extend(&choice.tokens);
-            self.lanes.push(Lane {
-                reply: Some((number, choice, sampler)),
-                ..Lane::new(lane.slot, lane.tokens, lane.held)
-            });
-            break;
+    /// Starts the next reply in a lane that holds the prompt, and perhaps a finished reply after it.
+    fn start_next_reply(&mut self, backend: &mut dyn Backend, mut lane: Lane) -> Result<(), Problem> {
+        let Some(reply) = self.sample_first_token()? else { return Ok(()) };
+        let prompt_length = self.rules.request.prompt.len();
+        if lane.cached_length > prompt_length {
+            // If a sliding window has moved past the start of the prompt, the prompt must be read again.
+            let has_whole_prompt = lane.cached_length <= backend.capabilities().max_savable_length;
+            lane.cached_length = if has_whole_prompt { prompt_length } else { 0 };
+            backend.truncate(lane.slot, lane.cached_length);
         }
+        lane.tokens.truncate(prompt_length);
+        lane.tokens.extend(&reply.choice.tokens);
+        self.lanes.push(Lane { reply: Some(reply), ..Lane::new(lane.slot, lane.tokens, lane.cached_length) });
         Ok(())
     }
 
-    /// Adds a token, and one more for each guess that is right. True if the reply has ended.
-    fn sample(
+    /// Starts replies until one goes on past its first token, and returns that one. Returns `None` if none is left.
+    fn sample_first_token(&mut self) -> Result<Option<SampledReply>, Problem> {
+        while self.started_replies < self.rules.request.choice_count() {
+            let index = self.started_replies;
+            let mut choice = Choice::new(&self.rules);
+            let mut sampler = Sampler::new(&self.rules.request.settings, index);
+            let part = choice.sample(&self.rules, &mut sampler, &self.prompt_logits)?;
+            let has_ended = part.finish.is_some();
+            self.started_replies += 1;
+            self.send_token(ReplyPart { choice: index, ..part });
+            if !has_ended {
+                return Ok(Some(SampledReply { index, choice, sampler }));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Samples one token, and one more for each draft token that equals the sampled one. Returns true if the reply has
+    /// ended.
+    fn sample_and_verify_draft(
         &mut self,
         backend: &mut dyn Backend,
-        index: usize,
-        first: usize,
-        guessed: usize,
+        lane_index: usize,
+        span: BatchSpan,
     ) -> Result<bool, Problem> {
-        let guesses = std::mem::take(&mut self.lanes[index].guesses);
-        self.usage.guessed += guesses[..guessed].iter().filter(|guess| guess.kind.is_some()).count();
-        let mut right = 0;
+        let draft = std::mem::take(&mut self.lanes[lane_index].draft);
+        let decoded_draft = &draft[..span.draft_tokens];
+        self.usage.guessed += decoded_draft.iter().filter(|drafted| !drafted.is_padding()).count();
+        let mut accepted = 0;
         loop {
-            let lane = &mut self.lanes[index];
-            let (number, choice, sampler) =
-                lane.reply.as_mut().expect("the prompt is read, and it is no beam");
-            let part = Part {
-                choice: *number,
-                ..choice.sample(&self.rules, sampler, backend.logits(first + right)?)?
-            };
-            let (token, ends) = (choice.tokens[choice.tokens.len() - 1], part.finish.is_some());
+            let lane = &mut self.lanes[lane_index];
+            let reply = lane.reply.as_mut().expect("after the prefill, a lane that is no beam has a reply");
+            let logits = backend.logits(span.last_token_entry() + accepted)?;
+            let mut part = reply.choice.sample(&self.rules, &mut reply.sampler, logits)?;
+            part.choice = reply.index;
+            let token = *reply.choice.tokens.last().expect("a token was just sampled");
+            let has_ended = part.finish.is_some();
             lane.tokens.push(token);
-            // One that was not worth a place in the step still tells how good such guesses are.
-            guesses.get(right).into_iter().for_each(|guess| self.odds.learn(*guess, token));
-            let goes_on = !ends && right < guessed && guesses[right].token == token;
-            if goes_on {
-                self.usage.guessed_right += usize::from(guesses[right].kind.is_some());
-                (lane.held, right) = (lane.held + 1, right + 1);
-            } else if right < guessed {
-                backend.truncate(lane.slot, lane.held);
+
+            // A draft token that was left out of the batch still shows how good its source is.
+            if let Some(drafted) = draft.get(accepted) {
+                self.acceptance_rates.update(*drafted, token);
             }
-            self.say(part);
-            if !goes_on {
-                return Ok(ends);
+            match decoded_draft.get(accepted) {
+                Some(drafted) if !has_ended && drafted.token == token => {
+                    if !drafted.is_padding() {
+                        self.usage.guessed_right += 1;
+                    }
+                    lane.cached_length += 1;
+                    accepted += 1;
+                    self.send_token(part);
+                }
+                rejected => {
+                    if rejected.is_some() {
+                        backend.truncate(lane.slot, lane.cached_length);
+                    }
+                    self.send_token(part);
+                    return Ok(has_ended);
+                }
             }
         }
     }
 
-    /// Each new beam is a parent's lane and a token. The first child takes over its parent's slot.
-    fn branch(&mut self, backend: &mut dyn Backend, steps: &[(usize, u32)]) {
-        let parents = std::mem::take(&mut self.lanes);
-        let is_free = |slot: &usize| steps.iter().all(|(parent, _)| parents[*parent].slot != *slot);
-        let mut free: Vec<usize> = self.slots.iter().copied().filter(is_free).collect();
-        for (parent, token) in steps {
-            let Lane { mut slot, ref tokens, held, .. } = parents[*parent];
-            if self.lanes.iter().any(|lane| lane.slot == slot) {
-                let from = std::mem::replace(&mut slot, free.pop().expect("there is a slot for each beam"));
-                backend.share(from, slot);
+    fn apply_beam_step(&mut self, backend: &mut dyn Backend, step: BeamStep) {
+        match step {
+            BeamStep::NeedsMoreLogits => {}
+            BeamStep::Continue(continuations) => self.fork_lanes(backend, &continuations),
+            BeamStep::Finished(parts) => {
+                self.lanes.clear();
+                for part in parts {
+                    self.send_token(part);
+                }
             }
-            let tokens = [tokens, &[*token][..]].concat();
-            self.lanes.push(Lane::new(slot, tokens, held));
         }
-        let choices = self.choices();
-        let beams = self.beams.as_ref().filter(|_| steps.is_empty());
-        let best: Vec<Part> = beams.into_iter().flat_map(|beams| beams.replies(choices)).collect();
-        best.into_iter().for_each(|part| self.say(part));
+    }
+
+    /// Replaces the lanes by one for each new beam. A beam's first child takes over its slot, and further children get
+    /// a copy in the slot of a beam that has none.
+    fn fork_lanes(&mut self, backend: &mut dyn Backend, continuations: &[Continuation]) {
+        let parents = std::mem::take(&mut self.lanes);
+        let is_free = |slot: &usize| continuations.iter().all(|child| parents[child.parent].slot != *slot);
+        let mut free_slots: Vec<usize> = self.slots.iter().copied().filter(is_free).collect();
+        for child in continuations {
+            let parent = &parents[child.parent];
+            let mut slot = parent.slot;
+            if self.lanes.iter().any(|sibling| sibling.slot == parent.slot) {
+                slot = free_slots.pop().expect("there is a slot for each beam");
+                backend.copy_slot(parent.slot, slot);
+            }
+            let tokens = [&parent.tokens[..], &[child.token]].concat();
+            self.lanes.push(Lane::new(slot, tokens, parent.cached_length));
+        }
     }
 }

@@ -2,126 +2,168 @@
 
 use enginery_model::Problem;
 
-use super::choice::no_token;
-use super::{Choice, Rules, Sampler, scored};
-use crate::{EarlyStopping, Part, Scored};
+use super::choice::{Choice, no_token};
+use super::rules::ReplyRules;
+use super::sampling::Sampler;
+use super::scores::token_logprobs;
+use crate::{EarlyStopping, ReplyPart, Scored};
 
 #[derive(Clone)]
 struct Beam {
+    /// The sum of the tokens' scores. That of a finished beam has the length penalty too.
     score: f32,
     choice: Choice,
-    parts: Vec<Part>,
+    parts: Vec<ReplyPart>,
 }
 
-struct Offer {
-    key: f32,
+/// A new beam, made of a running beam and one more token.
+pub struct Continuation {
+    /// The index of the running beam.
+    pub parent: usize,
+    pub token: u32,
+}
+
+/// A continuation that competes for a place among the next beams.
+struct Proposal {
+    continuation: Continuation,
     score: f32,
-    parent: usize,
-    token: u32,
-    scored: Option<Scored>,
+    /// The score, plus noise if the search samples.
+    selection_key: f32,
+    logprobs: Option<Scored>,
 }
 
-pub struct Beams {
+pub enum BeamStep {
+    /// Some running beams have not had their logits yet.
+    NeedsMoreLogits,
+    /// These are the new running beams, in order.
+    Continue(Vec<Continuation>),
+    /// The search is over. These are the parts of the best replies, one reply after the other.
+    Finished(Vec<ReplyPart>),
+}
+
+pub struct BeamSearch {
     sampler: Sampler,
     running: Vec<Beam>,
-    /// The best first, by scores with the length penalty.
+    /// The finished beams, with the best first.
     finished: Vec<Beam>,
-    offers: Vec<Offer>,
-    heard: usize,
+    proposals: Vec<Proposal>,
+    /// How many of the running beams have added their proposals.
+    beams_with_logits: usize,
 }
 
-impl Beams {
-    pub fn new(rules: &Rules) -> Self {
+impl BeamSearch {
+    pub fn new(rules: &ReplyRules) -> Self {
         Self {
             sampler: Sampler::new(&rules.request.settings, 0),
             running: vec![Beam { score: 0.0, choice: Choice::new(rules), parts: Vec::new() }],
             finished: Vec::new(),
-            offers: Vec::new(),
-            heard: 0,
+            proposals: Vec::new(),
+            beams_with_logits: 0,
         }
     }
 
-    /// Takes the logits after one running beam. After the last one's, gives each new beam's parent and token;
-    /// there are none once the search is over.
-    pub fn hear(
+    /// Takes the logits after the running beam with the index `parent`. Once all have theirs, the search advances.
+    pub fn add_logits(
         &mut self,
-        rules: &Rules,
+        rules: &ReplyRules,
         parent: usize,
         logits: &[f32],
-    ) -> Result<Option<Vec<(usize, u32)>>, Problem> {
-        // Enough to go on with, even if every beam's best tokens end it.
-        let fewest = 1 + rules.end_tokens.len().max(1);
-        let count = fewest * rules.request.settings.beams();
+    ) -> Result<BeamStep, Problem> {
+        // With this many tokens for each beam, the search can go on even if every beam's best tokens end it.
+        let min_tokens = 1 + rules.end_tokens.len().max(1);
+        let max_proposals = min_tokens * rules.request.settings.beams();
+        // The log-probabilities are computed once, for token 0. Any other token's differs as its logit does.
+        let base_logprobs = match rules.request.logprobs {
+            Some(top_count) => Some(token_logprobs(logits, 0, top_count)?),
+            None => None,
+        };
         let beam = &mut self.running[parent];
-        let first = rules.request.logprobs.map(|others| scored(logits, 0, others)).transpose()?;
-        for (key, (score, token)) in self.sampler.offer(&beam.choice.scores(rules, logits)?, count, fewest) {
-            let lead = logits[token as usize] - logits[0];
-            let scored = first.clone().map(|first| Scored { token, logprob: first.logprob + lead, ..first });
-            self.offers.push(Offer {
-                key: beam.score + key,
-                score: beam.score + score,
-                parent,
-                token,
-                scored,
+        let scores = beam.choice.next_token_scores(rules, logits)?;
+        for candidate in self.sampler.beam_candidates(&scores, max_proposals, min_tokens) {
+            let token = candidate.token;
+            let difference = logits[token as usize] - logits[0];
+            self.proposals.push(Proposal {
+                continuation: Continuation { parent, token },
+                score: beam.score + candidate.score,
+                selection_key: beam.score + candidate.selection_key,
+                logprobs: base_logprobs.clone().map(|base| Scored {
+                    token,
+                    logprob: base.logprob + difference,
+                    ..base
+                }),
             });
         }
-        self.heard += 1;
-        (self.heard == self.running.len()).then(|| self.advance(rules, count)).transpose()
+        self.beams_with_logits += 1;
+        if self.beams_with_logits < self.running.len() {
+            return Ok(BeamStep::NeedsMoreLogits);
+        }
+        self.advance(rules, max_proposals)
     }
 
-    fn advance(&mut self, rules: &Rules, count: usize) -> Result<Vec<(usize, u32)>, Problem> {
+    /// Turns the best proposals into the next running beams, or into finished ones.
+    fn advance(&mut self, rules: &ReplyRules, max_proposals: usize) -> Result<BeamStep, Problem> {
         let width = rules.request.settings.beams();
-        let mut offers = std::mem::take(&mut self.offers);
-        offers.sort_by(|a, b| b.key.total_cmp(&a.key));
-        offers.truncate(count);
-        offers.sort_by(|a, b| b.score.total_cmp(&a.score));
-        let (mut running, mut steps) = (Vec::new(), Vec::new());
-        for (rank, Offer { score, parent, token, scored, .. }) in offers.into_iter().enumerate() {
+        let mut proposals = std::mem::take(&mut self.proposals);
+        proposals.sort_by(|a, b| b.selection_key.total_cmp(&a.selection_key));
+        proposals.truncate(max_proposals);
+        proposals.sort_by(|a, b| b.score.total_cmp(&a.score));
+
+        let mut running = Vec::new();
+        let mut continuations = Vec::new();
+        for (rank, Proposal { continuation, score, logprobs, .. }) in proposals.into_iter().enumerate() {
             if running.len() == width {
                 break;
             }
-            let mut beam = Beam { score, ..self.running[parent].clone() };
-            let part = beam.choice.add(rules, token, scored)?;
-            let ends = part.finish.is_some();
+            let mut beam = Beam { score, ..self.running[continuation.parent].clone() };
+            let part = beam.choice.push(rules, continuation.token, logprobs)?;
+            let has_ended = part.finish.is_some();
             beam.parts.push(part);
-            if !ends {
+            if !has_ended {
                 running.push(beam);
-                steps.push((parent, token));
+                continuations.push(continuation);
             } else if rank < width {
-                self.finished.push(Beam { score: penalized(rules, score, beam.parts.len()), ..beam });
+                beam.score = apply_length_penalty(rules, score, beam.parts.len());
+                self.finished.push(beam);
             }
         }
         self.finished.sort_by(|a, b| b.score.total_cmp(&a.score));
         self.finished.truncate(width);
-        (self.running, self.heard) = (running, 0);
+        self.running = running;
+        self.beams_with_logits = 0;
+
         if self.running.is_empty() && self.finished.is_empty() {
             return Err(no_token());
         }
-        Ok(if self.may_improve(rules) { steps } else { Vec::new() })
+        if self.may_improve(rules) {
+            return Ok(BeamStep::Continue(continuations));
+        }
+        Ok(BeamStep::Finished(self.best_replies(rules.request.choice_count())))
     }
 
-    fn may_improve(&self, rules: &Rules) -> bool {
+    /// Whether a running beam may still get among the finished ones, as far as `early_stopping` looks ahead.
+    fn may_improve(&self, rules: &ReplyRules) -> bool {
         let settings = &rules.request.settings;
-        let Some((best, worst)) = self.running.first().zip(self.finished.get(settings.beams() - 1)) else {
-            return true;
-        };
-        let length = match settings.early_stopping {
+        let Some(best_running) = self.running.first() else { return false };
+        let Some(worst_finished) = self.finished.get(settings.beams() - 1) else { return true };
+        let favours_length = settings.length_penalty.is_none_or(|power| power > 0.0);
+        let assumed_length = match settings.early_stopping {
             Some(EarlyStopping::Early(true)) => return false,
-            Some(EarlyStopping::Never) if settings.length_penalty.is_none_or(|power| power > 0.0) => {
-                rules.max_new_tokens
-            }
-            _ => best.parts.len(),
+            Some(EarlyStopping::Never) if favours_length => rules.max_new_tokens,
+            _ => best_running.parts.len(),
         };
-        penalized(rules, best.score, length) > worst.score
+        apply_length_penalty(rules, best_running.score, assumed_length) > worst_finished.score
     }
 
-    /// The best replies, one after the other. They repeat if a grammar allows too few.
-    pub fn replies(&self, count: usize) -> impl Iterator<Item = Part> {
-        let best = self.finished.iter().cycle().take(count).enumerate();
-        best.flat_map(|(choice, beam)| beam.parts.iter().map(move |part| Part { choice, ..part.clone() }))
+    /// The parts of the `count` best replies. Replies repeat if a grammar allows too few.
+    fn best_replies(&self, count: usize) -> Vec<ReplyPart> {
+        let mut parts = Vec::new();
+        for (choice, beam) in self.finished.iter().cycle().take(count).enumerate() {
+            parts.extend(beam.parts.iter().map(|part| ReplyPart { choice, ..part.clone() }));
+        }
+        parts
     }
 }
 
-fn penalized(rules: &Rules, score: f32, length: usize) -> f32 {
+fn apply_length_penalty(rules: &ReplyRules, score: f32, length: usize) -> f32 {
     score / (length as f32).powf(rules.request.settings.length_penalty.unwrap_or(1.0))
 }

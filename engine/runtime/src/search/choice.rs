@@ -1,110 +1,126 @@
-//! One reply as it grows, and the rules that all replies of a request follow.
-
-use std::sync::Arc;
+//! One reply as it grows.
 
 use enginery_model::Problem;
-use enginery_model::text::Text;
 
-use super::decoding::Step;
-use super::grammar::Guide;
-use super::reply::Reply;
-use super::scores::{Vocabulary, finite, log_sum, scored};
-use super::{Sampler, penalties};
-use crate::{Finish, Part, Request, Scored};
+use super::decoding::DecodingState;
+use super::grammar::GrammarMatcher;
+use super::penalties;
+use super::rules::ReplyRules;
+use super::sampling::Sampler;
+use super::scores::{log_sum_exp, require_finite, token_logprobs};
+use super::text_stream::TextStream;
+use crate::{Finish, ReplyPart, Request, Scored};
 
-pub struct Rules {
-    /// With all gaps in its settings filled.
-    pub request: Request,
-    pub max_new_tokens: usize,
-    pub end_tokens: Vec<u32>,
-    pub guide: Option<Guide>,
-    pub text: Arc<Text>,
-    pub vocabulary: Arc<Vocabulary>,
-}
-
+/// One of a request's replies, or one beam.
 #[derive(Clone)]
 pub struct Choice {
     pub tokens: Vec<u32>,
-    reply: Reply,
-    guide: Option<Guide>,
+    text: TextStream,
+    matcher: Option<GrammarMatcher>,
 }
 
 impl Choice {
-    pub fn new(rules: &Rules) -> Self {
+    pub fn new(rules: &ReplyRules) -> Self {
         let mut stops = rules.request.settings.stop.clone().unwrap_or_default();
-        stops.extend_from_slice(rules.stop_strings());
+        stops.extend_from_slice(rules.checkpoint_stop_strings());
         if rules.request.is_chat && !rules.request.ignore_eos {
             stops.extend_from_slice(&rules.text.ends.texts);
         }
-        Self { tokens: Vec::new(), reply: Reply::new(stops), guide: rules.guide.clone() }
+        Self { tokens: Vec::new(), text: TextStream::new(stops), matcher: rules.matcher.clone() }
     }
 
-    /// The logits, or for beams the log-probabilities, as the rules leave them.
-    pub fn scores(&mut self, rules: &Rules, logits: &[f32]) -> Result<Vec<f32>, Problem> {
+    /// Applies all rules to the logits for the next token. For beams, it first turns them into log-probabilities.
+    pub fn next_token_scores(&mut self, rules: &ReplyRules, logits: &[f32]) -> Result<Vec<f32>, Problem> {
+        require_finite(logits)?;
         let Request { settings, prompt, .. } = &rules.request;
-        let mut scores = finite(logits)?.to_vec();
+        let mut scores = logits.to_vec();
         if settings.beams() > 1 {
-            let total = log_sum(logits);
-            scores.iter_mut().for_each(|score| *score -= total);
+            let normalizer = log_sum_exp(logits);
+            for score in &mut scores {
+                *score -= normalizer;
+            }
         }
-        rules.vocabulary.confine(&mut scores);
-        let step = Step { rules, reply: &self.tokens };
-        step.before_penalties(&mut scores);
+        rules.vocabulary.apply(&mut scores);
+        let state = DecodingState { rules, reply: &self.tokens };
+        state.apply_before_penalties(&mut scores);
         penalties::apply(settings, prompt, &self.tokens, &mut scores);
-        step.after_penalties(&mut scores);
-        if let Some(budget) = rules.request.budget.filter(|budget| budget.is_spent(&self.tokens)) {
+        state.apply_after_penalties(&mut scores);
+        if let Some(budget) = rules.request.budget
+            && budget.is_spent(&self.tokens)
+        {
             scores.fill(f32::NEG_INFINITY);
-            scores.get_mut(budget.close as usize).into_iter().for_each(|score| *score = 0.0);
-            return Ok(scores);
+            if let Some(score) = scores.get_mut(budget.close as usize) {
+                *score = 0.0;
+            }
+        } else if let Some(matcher) = &mut self.matcher {
+            matcher.mask(&mut scores, &rules.end_tokens)?;
         }
-        self.guide.as_mut().map(|guide| guide.confine(&mut scores, &rules.end_tokens)).transpose()?;
         Ok(scores)
     }
 
-    pub fn sample(&mut self, rules: &Rules, sampler: &mut Sampler, logits: &[f32]) -> Result<Part, Problem> {
-        let token = sampler.choose(&self.scores(rules, logits)?).ok_or_else(no_token)?;
-        self.add(
-            rules,
-            token,
-            rules.request.logprobs.map(|others| scored(logits, token, others)).transpose()?,
-        )
+    /// Samples the next token, and adds it to the reply.
+    pub fn sample(
+        &mut self,
+        rules: &ReplyRules,
+        sampler: &mut Sampler,
+        logits: &[f32],
+    ) -> Result<ReplyPart, Problem> {
+        let scores = self.next_token_scores(rules, logits)?;
+        let token = sampler.choose(&scores).ok_or_else(no_token)?;
+        let logprobs = match rules.request.logprobs {
+            Some(top_count) => Some(token_logprobs(logits, token, top_count)?),
+            None => None,
+        };
+        self.push(rules, token, logprobs)
     }
 
-    pub fn add(&mut self, rules: &Rules, token: u32, scored: Option<Scored>) -> Result<Part, Problem> {
-        let is_cut_off = Step { rules, reply: &self.tokens }.forces_end();
+    /// Adds a token to the reply. The caller sets the result's `choice`.
+    pub fn push(
+        &mut self,
+        rules: &ReplyRules,
+        token: u32,
+        logprobs: Option<Scored>,
+    ) -> Result<ReplyPart, Problem> {
+        let is_forced_end = DecodingState { rules, reply: &self.tokens }.must_end_now();
         self.tokens.push(token);
-        let ends = rules.end_tokens.contains(&token);
+        let is_end_token = rules.end_tokens.contains(&token);
         let mut text = String::new();
-        if let (false, Some(piece)) = (ends, rules.text.tokenizer.piece(token)) {
-            let spelled = rules.request.spelled.contains(&token);
-            text = self.reply.push(if spelled { piece.spelling.as_bytes() } else { &piece.bytes });
-            self.guide.as_mut().map(|guide| guide.add(token)).transpose()?;
+        if !is_end_token && let Some(piece) = rules.text.tokenizer.piece(token) {
+            let shows_spelling = rules.request.spelled.contains(&token);
+            text = self.text.push(if shows_spelling { piece.spelling.as_bytes() } else { &piece.bytes });
+            if let Some(matcher) = &mut self.matcher {
+                matcher.advance(token)?;
+            }
         }
-        let finish = if is_cut_off { Some(Finish::Length) } else { self.finish(rules, ends) };
+        let finish =
+            if is_forced_end { Some(Finish::Length) } else { self.finish_reason(rules, is_end_token) };
         if finish.is_some() {
-            text += &self.reply.finish();
+            text += &self.text.flush();
         }
-        Ok(Part { choice: 0, text, scored, finish })
+        Ok(ReplyPart { choice: 0, text, scored: logprobs, finish })
     }
 
     /// Why the reply ends with its last token, if it does.
-    fn finish(&self, rules: &Rules, is_end_token: bool) -> Option<Finish> {
-        if is_end_token || self.guide.as_ref().is_some_and(Guide::is_complete) {
+    fn finish_reason(&self, rules: &ReplyRules, is_end_token: bool) -> Option<Finish> {
+        if is_end_token || self.matcher.as_ref().is_some_and(GrammarMatcher::is_complete) {
             return Some(Finish::EndToken);
         }
-        match &self.reply.stopped {
-            Some(stop) if rules.request.settings.stop.iter().flatten().any(|own| own == stop) => {
-                Some(Finish::StopText(stop.clone()))
-            }
+        if let Some(stop) = &self.text.matched_stop {
             // To a client, a stop string of the checkpoint or its template is the model's own end.
-            Some(_) => Some(Finish::EndToken),
-            None if (Step { rules, reply: &self.tokens }).completes_stop_string() => Some(Finish::EndToken),
-            None => (self.tokens.len() >= rules.max_new_tokens).then_some(Finish::Length),
+            let is_from_request =
+                rules.request.settings.stop.as_ref().is_some_and(|stops| stops.contains(stop));
+            return Some(if is_from_request { Finish::StopText(stop.clone()) } else { Finish::EndToken });
         }
+        let state = DecodingState { rules, reply: &self.tokens };
+        if state.completes_stop_string() {
+            return Some(Finish::EndToken);
+        }
+        if self.tokens.len() >= rules.max_new_tokens { Some(Finish::Length) } else { None }
     }
 }
 
-/// The one failure of a reply that is its request's fault.
+/// The error for settings that ban every token. It is the only failure of a reply that is the request's fault.
+// RENAME: no_token_allowed
 pub fn no_token() -> Problem {
     Problem::new(
         "the settings allow no further token",

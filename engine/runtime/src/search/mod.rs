@@ -1,4 +1,4 @@
-//! From logits to tokens and text. Nothing here knows of slots or batches.
+//! Turns logits into tokens and text. Nothing here knows of slots or batches.
 
 mod beams;
 mod choice;
@@ -6,12 +6,14 @@ mod cutoffs;
 mod decoding;
 mod grammar;
 mod penalties;
-mod reply;
+mod rules;
 mod sampling;
 mod scores;
+mod text_stream;
 
-pub use beams::Beams;
-pub use choice::{Choice, Rules, no_token};
-pub use grammar::{Grammar, Grammars};
+pub use beams::{BeamSearch, BeamStep, Continuation};
+pub use choice::{Choice, no_token};
+pub use grammar::{Grammar, GrammarCompiler};
+pub use rules::ReplyRules;
 pub use sampling::Sampler;
-pub use scores::{Vocabulary, scored};
+pub use scores::{VocabularyMask, token_logprobs};

@@ -5,11 +5,25 @@ use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
 use super::cutoffs;
-use super::scores::{Candidate, NEGLIGIBLE, highest, likeliest_first, log_sum, mass, peak};
+use super::scores::{
+    Candidate, NEGLIGIBLE_LOGIT_GAP, likeliest_first, log_sum_exp, max_score, top_candidates, total_weight,
+};
 use crate::Generation;
 
+/// A lower temperature counts as greedy.
+const MIN_TEMPERATURE: f32 = 1e-5;
+
+/// A token with which a beam may go on.
+pub struct BeamCandidate {
+    pub token: u32,
+    /// What the token adds to the beam's score.
+    pub score: f32,
+    /// The score, plus Gumbel noise when sampling. Taking the highest keys of all beams is a draw without replacement.
+    pub selection_key: f32,
+}
+
 pub struct Sampler {
-    /// `None` is greedy.
+    /// This is `None` for greedy decoding.
     temperature: Option<f32>,
     top_k: usize,
     top_p: f32,
@@ -19,11 +33,11 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    /// Each `choice` of a request draws numbers of its own.
+    /// `choice` is the index of the reply. With one seed, each reply still draws different numbers.
     pub fn new(settings: &Generation, choice: usize) -> Self {
         let seeded = |seed| StdRng::seed_from_u64(seed as u64 ^ (choice as u64).reverse_bits());
         Self {
-            temperature: settings.temperature.filter(|temperature| *temperature >= 1e-5),
+            temperature: settings.temperature.filter(|temperature| *temperature >= MIN_TEMPERATURE),
             top_k: settings.top_k.filter(|k| *k > 0).map_or(usize::MAX, |k| k as usize),
             top_p: settings.top_p.unwrap_or(1.0),
             min_p: settings.min_p.unwrap_or(0.0),
@@ -32,82 +46,109 @@ impl Sampler {
         }
     }
 
-    /// `None` if no token is possible.
+    /// Picks the next token, or returns `None` if all are banned.
     pub fn choose(&mut self, scores: &[f32]) -> Option<u32> {
         let Some(temperature) = self.temperature else {
-            let peak = Some(peak(scores)).filter(|peak| peak.is_finite())?;
-            return scores.iter().position(|score| *score == peak).map(|id| id as u32);
+            let maximum = max_score(scores);
+            if !maximum.is_finite() {
+                return None;
+            }
+            return scores.iter().position(|score| *score == maximum).map(|id| id as u32);
         };
-        let weights = self.weights(scores, temperature);
-        let mut rest = self.rng.random::<f64>() * mass(&weights);
-        let chosen = weights.iter().find(|(weight, _)| {
-            rest -= f64::from(*weight);
-            rest < 0.0
-        });
-        chosen.or(weights.last()).map(|(_, id)| *id)
+        let candidates = self.weighted_candidates(scores, temperature);
+        let mut weight_left = self.rng.random::<f64>() * total_weight(&candidates);
+        for candidate in &candidates {
+            weight_left -= f64::from(candidate.value);
+            if weight_left < 0.0 {
+                return Some(candidate.token);
+            }
+        }
+        // Rounding can leave a little weight over.
+        candidates.last().map(|candidate| candidate.token)
     }
 
-    /// The ways in which a beam may go on, each with its key and what it adds to the beam's score. The highest keys
-    /// of all beams are a draw without replacement. No setting cuts the `fewest` likeliest.
-    pub fn offer(&mut self, scores: &[f32], count: usize, fewest: usize) -> Vec<(f32, Candidate)> {
-        let best = |count| highest(scores, count, f32::NEG_INFINITY);
+    /// Up to `max_count` tokens with which a beam may go on. No setting removes the `min_count` likeliest.
+    pub fn beam_candidates(
+        &mut self,
+        scores: &[f32],
+        max_count: usize,
+        min_count: usize,
+    ) -> Vec<BeamCandidate> {
         let Some(temperature) = self.temperature else {
-            let total = if self.cutoffs.renormalize { log_sum(scores) } else { 0.0 };
-            return best(count).into_iter().map(|(score, id)| (score - total, (score - total, id))).collect();
+            return self.greedy_beam_candidates(scores, max_count);
         };
-        let weights = Some(self.weights(scores, temperature)).filter(|all| all.len() >= fewest);
-        let kept = weights.unwrap_or_else(|| best(fewest));
-        let mut total = 0.0;
+        let mut allowed = self.weighted_candidates(scores, temperature);
+        if allowed.len() < min_count {
+            allowed = top_candidates(scores, min_count, f32::NEG_INFINITY);
+        }
+        let scaled_score = |candidate: &Candidate| scores[candidate.token as usize] / temperature;
+        let mut normalizer = 0.0;
         if self.cutoffs.renormalize {
-            total =
-                log_sum(&kept.iter().map(|(_, id)| scores[*id as usize] / temperature).collect::<Vec<_>>());
+            normalizer = log_sum_exp(&allowed.iter().map(scaled_score).collect::<Vec<_>>());
         }
-        let offers = kept.into_iter().map(|(_, id)| {
-            let gumbel = -(-self.rng.random::<f64>().max(f64::MIN_POSITIVE).ln()).ln() as f32;
-            let score = scores[id as usize] / temperature - total;
-            (score + gumbel, (score, id))
-        });
-        let mut offers: Vec<_> = offers.collect();
-        if offers.len() > count {
-            offers.select_nth_unstable_by(count, |a, b| b.0.total_cmp(&a.0));
-            offers.truncate(count);
+        let mut candidates = Vec::with_capacity(allowed.len());
+        for candidate in &allowed {
+            let uniform = self.rng.random::<f64>().max(f64::MIN_POSITIVE);
+            let gumbel_noise = -(-uniform.ln()).ln() as f32;
+            let score = scaled_score(candidate) - normalizer;
+            candidates.push(BeamCandidate {
+                token: candidate.token,
+                score,
+                selection_key: score + gumbel_noise,
+            });
         }
-        offers
+        if candidates.len() > max_count {
+            candidates.select_nth_unstable_by(max_count, |a, b| b.selection_key.total_cmp(&a.selection_key));
+            candidates.truncate(max_count);
+        }
+        candidates
     }
 
-    /// The tokens that the settings leave, with their probabilities as shares of the highest.
-    fn weights(&self, scores: &[f32], temperature: f32) -> Vec<Candidate> {
-        let peak = peak(scores);
+    fn greedy_beam_candidates(&self, scores: &[f32], count: usize) -> Vec<BeamCandidate> {
+        let normalizer = if self.cutoffs.renormalize { log_sum_exp(scores) } else { 0.0 };
+        let to_beam_candidate = |Candidate { value, token }| {
+            let score = value - normalizer;
+            BeamCandidate { token, score, selection_key: score }
+        };
+        top_candidates(scores, count, f32::NEG_INFINITY).into_iter().map(to_beam_candidate).collect()
+    }
+
+    /// The tokens that the settings leave. Each one's weight is its probability as a share of the highest.
+    fn weighted_candidates(&self, scores: &[f32], temperature: f32) -> Vec<Candidate> {
+        let maximum = max_score(scores);
         let count = match self.cutoffs.top_h {
             Some(share) => self.top_k.min(cutoffs::top_h_count(scores, temperature, share)),
             None => self.top_k,
         };
-        let mut weights = highest(scores, count, (peak - NEGLIGIBLE * temperature).next_down());
-        for (score, _) in &mut weights {
-            *score = ((*score - peak) / temperature).exp();
+        let floor = (maximum - NEGLIGIBLE_LOGIT_GAP * temperature).next_down();
+        let mut candidates = top_candidates(scores, count, floor);
+        for candidate in &mut candidates {
+            candidate.value = ((candidate.value - maximum) / temperature).exp();
         }
         if self.top_p < 1.0 {
-            keep_nucleus(&mut weights, self.top_p);
+            keep_nucleus(&mut candidates, self.top_p);
         }
-        weights.retain(|(weight, _)| *weight >= self.min_p.min(1.0));
-        cutoffs::apply(self.cutoffs, &mut weights);
-        weights
+        candidates.retain(|candidate| candidate.value >= self.min_p.min(1.0));
+        cutoffs::apply(self.cutoffs, &mut candidates);
+        candidates
     }
 }
 
-/// Keeps the fewest likeliest candidates that hold `share` of the mass.
-fn keep_nucleus(candidates: &mut Vec<Candidate>, share: f32) {
-    let total = mass(candidates);
-    // All below this weight together hold less than what is cut, so they need no sorting.
-    let floor = ((1.0 - f64::from(share)) * total / candidates.len() as f64) as f32;
-    candidates.retain(|(weight, _)| *weight >= floor.min(1.0));
+/// Keeps the smallest set of the likeliest candidates that holds `top_p` of the weight.
+fn keep_nucleus(candidates: &mut Vec<Candidate>, top_p: f32) {
+    let total = total_weight(candidates);
+    // The candidates below this weight together hold less than what is cut, so they can go without being sorted.
+    let min_weight = ((1.0 - f64::from(top_p)) * total / candidates.len() as f64) as f32;
+    candidates.retain(|candidate| candidate.value >= min_weight.min(1.0));
     candidates.sort_unstable_by(likeliest_first);
-    let mut missing = f64::from(share) * total;
-    let last = candidates.iter().position(|(weight, _)| {
-        missing -= f64::from(*weight);
-        missing <= 0.0
+    let mut missing_weight = f64::from(top_p) * total;
+    let last_needed = candidates.iter().position(|candidate| {
+        missing_weight -= f64::from(candidate.value);
+        missing_weight <= 0.0
     });
-    candidates.truncate(last.map_or(usize::MAX, |last| last + 1));
+    if let Some(index) = last_needed {
+        candidates.truncate(index + 1);
+    }
 }
 
 #[cfg(test)]
@@ -116,17 +157,20 @@ mod tests {
 
     const PROBABILITIES: [f32; 4] = [0.15, 0.5, 0.05, 0.3];
 
-    fn assert_frequencies(settings: Generation, real: [bool; 4], expected: [f32; 4]) {
+    fn assert_frequencies(settings: Generation, allowed: [bool; 4], expected: [f32; 4]) {
         let mut sampler = Sampler::new(&Generation { seed: Some(1), ..settings }, 0);
         let scores: Vec<f32> =
-            PROBABILITIES.iter().zip(real).map(|(p, real)| (p * f32::from(real)).ln()).collect();
-        let mut seen = [0.0; 4];
+            PROBABILITIES.iter().zip(allowed).map(|(p, allowed)| (p * f32::from(allowed)).ln()).collect();
+        let mut frequencies = [0.0; 4];
         for _ in 0..20_000 {
-            seen[sampler.choose(&scores).unwrap() as usize] += 1.0 / 20_000.0;
+            frequencies[sampler.choose(&scores).unwrap() as usize] += 1.0 / 20_000.0;
         }
         let total: f32 = expected.iter().sum();
-        for (got, weight) in seen.iter().zip(expected) {
-            assert!((got - weight / total).abs() < 0.012 && (weight > 0.0 || *got == 0.0), "{seen:?}");
+        for (frequency, weight) in frequencies.iter().zip(expected) {
+            assert!(
+                (frequency - weight / total).abs() < 0.012 && (weight > 0.0 || *frequency == 0.0),
+                "{frequencies:?}"
+            );
         }
     }
 
@@ -141,24 +185,24 @@ mod tests {
 
     #[test]
     fn each_setting_shapes_the_distribution() {
-        let all = [true; 4];
-        assert_frequencies(settings(1.0, 0, 1.0), all, PROBABILITIES);
-        assert_frequencies(settings(0.5, 0, 1.0), all, PROBABILITIES.map(|p| p * p));
-        assert_frequencies(settings(0.0, 0, 1.0), all, [0.0, 1.0, 0.0, 0.0]);
-        assert_frequencies(settings(1.0, 3, 1.0), all, [0.15, 0.5, 0.0, 0.3]);
-        assert_frequencies(settings(1.0, 0, 0.7), all, [0.0, 0.5, 0.0, 0.3]);
-        assert_frequencies(settings(1.0, 0, 0.0), all, [0.0, 1.0, 0.0, 0.0]);
+        let unmasked = [true; 4];
+        assert_frequencies(settings(1.0, 0, 1.0), unmasked, PROBABILITIES);
+        assert_frequencies(settings(0.5, 0, 1.0), unmasked, PROBABILITIES.map(|p| p * p));
+        assert_frequencies(settings(0.0, 0, 1.0), unmasked, [0.0, 1.0, 0.0, 0.0]);
+        assert_frequencies(settings(1.0, 3, 1.0), unmasked, [0.15, 0.5, 0.0, 0.3]);
+        assert_frequencies(settings(1.0, 0, 0.7), unmasked, [0.0, 0.5, 0.0, 0.3]);
+        assert_frequencies(settings(1.0, 0, 0.0), unmasked, [0.0, 1.0, 0.0, 0.0]);
         let min_p = |temperature| Generation { min_p: Some(0.4), ..settings(temperature, 0, 1.0) };
-        assert_frequencies(min_p(1.0), all, [0.0, 0.5, 0.0, 0.3]);
-        assert_frequencies(min_p(2.0), all, [0.15, 0.5, 0.0, 0.3].map(f32::sqrt));
+        assert_frequencies(min_p(1.0), unmasked, [0.0, 0.5, 0.0, 0.3]);
+        assert_frequencies(min_p(2.0), unmasked, [0.15, 0.5, 0.0, 0.3].map(f32::sqrt));
         // Top-p counts within what top-k left: 0.5 of 0.8 is more than 0.6.
-        assert_frequencies(settings(1.0, 2, 0.6), all, [0.0, 1.0, 0.0, 0.0]);
+        assert_frequencies(settings(1.0, 2, 0.6), unmasked, [0.0, 1.0, 0.0, 0.0]);
     }
 
     #[test]
     fn an_impossible_token_is_never_chosen() {
-        let real = [true, false, true, true];
-        assert_frequencies(settings(1.0, 0, 1.0), real, [0.15, 0.0, 0.05, 0.3]);
-        assert_frequencies(settings(0.0, 0, 1.0), real, [0.0, 0.0, 0.0, 1.0]);
+        let allowed = [true, false, true, true];
+        assert_frequencies(settings(1.0, 0, 1.0), allowed, [0.15, 0.0, 0.05, 0.3]);
+        assert_frequencies(settings(0.0, 0, 1.0), allowed, [0.0, 0.0, 0.0, 1.0]);
     }
 }

@@ -1,4 +1,4 @@
-//! Passes over a whole row of logits. None sorts it.
+//! Passes over a whole row of logits. None of them sorts the row, which would be slow.
 
 use std::cmp::Ordering;
 
@@ -7,131 +7,156 @@ use enginery_model::text::Tokenizer;
 
 use crate::Scored;
 
-const LANES: usize = 16;
-/// A million tokens this far below the peak hold less than f32 can add to it.
-pub const NEGLIGIBLE: f32 = 32.0;
+const SIMD_LANES: usize = 16;
+/// A million tokens whose logits are this far below the highest hold less probability than f32 can add to its own.
+pub const NEGLIGIBLE_LOGIT_GAP: f32 = 32.0;
 
-pub type Candidate = (f32, u32);
+/// A token that may be chosen.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Candidate {
+    /// This is the token's score at first. The sampler turns it into a weight, proportional to the probability.
+    pub value: f32,
+    pub token: u32,
+}
 
-pub struct Vocabulary {
+/// Rules out the ids that only pad the embedding.
+pub struct VocabularyMask {
     size: usize,
-    /// Ids that only pad the embedding.
-    filler: Vec<usize>,
+    /// The ids below `size` that have no token.
+    unused_ids: Vec<usize>,
 }
 
-impl Vocabulary {
-    pub fn of(tokenizer: &Tokenizer) -> Self {
+impl VocabularyMask {
+    pub fn new(tokenizer: &Tokenizer) -> Self {
         let size = tokenizer.size();
-        Self { size, filler: (0..size).filter(|id| tokenizer.piece(*id as u32).is_none()).collect() }
+        let unused_ids = (0..size).filter(|id| tokenizer.piece(*id as u32).is_none()).collect();
+        Self { size, unused_ids }
     }
 
-    /// Drops the filler, or makes it impossible.
-    pub fn confine(&self, scores: &mut Vec<f32>) {
+    /// Resizes the scores to the vocabulary, and bans the unused ids within it.
+    pub fn apply(&self, scores: &mut Vec<f32>) {
         scores.resize(self.size, f32::NEG_INFINITY);
-        self.filler.iter().for_each(|id| scores[*id] = f32::NEG_INFINITY);
+        for id in &self.unused_ids {
+            scores[*id] = f32::NEG_INFINITY;
+        }
     }
 }
 
-pub fn finite(logits: &[f32]) -> Result<&[f32], Problem> {
-    // Without an early exit this vectorizes.
-    if logits.iter().fold(true, |finite, logit| finite & logit.is_finite()) {
-        return Ok(logits);
+pub fn require_finite(logits: &[f32]) -> Result<(), Problem> {
+    // Unlike `all`, a fold has no early exit, so it vectorizes.
+    if logits.iter().fold(true, |all_finite, logit| all_finite & logit.is_finite()) {
+        return Ok(());
     }
     let hint = "build it at a higher precision, or with `kv_cache: float32`";
     Err(Problem::new("the engine gave a NaN or infinite logit", hint))
 }
 
-pub fn peak(scores: &[f32]) -> f32 {
-    let (chunks, rest) = scores.as_chunks::<LANES>();
-    let mut peaks = [f32::NEG_INFINITY; LANES];
+pub fn max_score(scores: &[f32]) -> f32 {
+    let (chunks, rest) = scores.as_chunks::<SIMD_LANES>();
+    let mut maxima = [f32::NEG_INFINITY; SIMD_LANES];
     for chunk in chunks {
-        peaks
-            .iter_mut()
-            .zip(chunk)
-            .for_each(|(peak, score)| *peak = if score > peak { *score } else { *peak });
+        for (maximum, score) in maxima.iter_mut().zip(chunk) {
+            *maximum = if *score > *maximum { *score } else { *maximum };
+        }
     }
-    peaks.iter().chain(rest).copied().fold(f32::NEG_INFINITY, f32::max)
+    maxima.iter().chain(rest).copied().fold(f32::NEG_INFINITY, f32::max)
 }
 
-/// What a logit exceeds its log-probability by.
-pub fn log_sum(logits: &[f32]) -> f32 {
-    let peak = peak(logits);
-    let near = logits.iter().filter(|logit| **logit > peak - NEGLIGIBLE);
-    peak + near.map(|logit| f64::from((logit - peak).exp())).sum::<f64>().ln() as f32
+/// The logarithm of softmax's denominator. Subtracting it from a logit gives the log-probability.
+pub fn log_sum_exp(logits: &[f32]) -> f32 {
+    let maximum = max_score(logits);
+    let significant = logits.iter().filter(|logit| **logit > maximum - NEGLIGIBLE_LOGIT_GAP);
+    let sum: f64 = significant.map(|logit| f64::from((logit - maximum).exp())).sum();
+    maximum + sum.ln() as f32
 }
 
-/// For candidates whose scores are weights.
-pub fn mass(candidates: &[Candidate]) -> f64 {
-    candidates.iter().map(|(weight, _)| f64::from(*weight)).sum()
+/// The sum over candidates whose values are weights.
+pub fn total_weight(candidates: &[Candidate]) -> f64 {
+    candidates.iter().map(|candidate| f64::from(candidate.value)).sum()
 }
 
+/// Orders by descending value, and then by ascending id.
 pub fn likeliest_first(a: &Candidate, b: &Candidate) -> Ordering {
-    b.0.total_cmp(&a.0).then(a.1.cmp(&b.1))
+    b.value.total_cmp(&a.value).then(a.token.cmp(&b.token))
 }
 
-/// The highest scores above `floor`, in no order.
-pub fn highest(scores: &[f32], count: usize, mut floor: f32) -> Vec<Candidate> {
-    let mut kept = Vec::new();
-    let thin = |kept: &mut Vec<Candidate>| {
-        let first_lost = kept.select_nth_unstable_by(count, likeliest_first).1.0;
-        kept.truncate(count);
-        first_lost
-    };
-    for (score, id) in scores.iter().zip(0..) {
+/// The `count` tokens with the highest scores above `floor`, in no order.
+pub fn top_candidates(scores: &[f32], count: usize, mut floor: f32) -> Vec<Candidate> {
+    let buffer_size = count.saturating_mul(2).saturating_add(SIMD_LANES);
+    let mut candidates = Vec::new();
+    for (score, token) in scores.iter().zip(0..) {
         if *score > floor {
-            kept.push((*score, id));
-            if kept.len() > count.saturating_mul(2).saturating_add(LANES) {
-                floor = thin(&mut kept);
+            candidates.push(Candidate { value: *score, token });
+            if candidates.len() > buffer_size {
+                floor = keep_best(&mut candidates, count);
             }
         }
     }
-    if kept.len() > count {
-        thin(&mut kept);
+    if candidates.len() > count {
+        keep_best(&mut candidates, count);
     }
-    kept
+    candidates
 }
 
-pub fn scored(logits: &[f32], token: u32, others: usize) -> Result<Scored, Problem> {
-    let total = log_sum(finite(logits)?);
-    let mut likeliest = highest(logits, others, f32::NEG_INFINITY);
-    likeliest.sort_unstable_by(likeliest_first);
-    let likeliest = likeliest.into_iter().map(|(logit, id)| (id, logit - total)).collect();
+/// Keeps the best `count` of more candidates, and returns the highest value that it dropped.
+fn keep_best(candidates: &mut Vec<Candidate>, count: usize) -> f32 {
+    let (_, best_dropped, _) = candidates.select_nth_unstable_by(count, likeliest_first);
+    let value = best_dropped.value;
+    candidates.truncate(count);
+    value
+}
+
+/// The log-probabilities of `token`, and of the `top_count` likeliest tokens.
+pub fn token_logprobs(logits: &[f32], token: u32, top_count: usize) -> Result<Scored, Problem> {
+    require_finite(logits)?;
+    let normalizer = log_sum_exp(logits);
+    let mut top = top_candidates(logits, top_count, f32::NEG_INFINITY);
+    top.sort_unstable_by(likeliest_first);
     Ok(Scored {
         token,
-        logprob: logits.get(token as usize).map_or(f32::MIN, |logit| logit - total),
-        likeliest,
+        logprob: logits.get(token as usize).map_or(f32::MIN, |logit| logit - normalizer),
+        likeliest: top.into_iter().map(|candidate| (candidate.token, candidate.value - normalizer)).collect(),
     })
 }
 
 #[cfg(test)]
 mod tests {
-    use rand::rngs::StdRng;
-    use rand::{Rng, SeedableRng};
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
 
     use super::*;
 
-    #[test]
-    fn the_highest_are_those_of_a_sort() {
-        let mut rng = StdRng::seed_from_u64(5);
-        for count in [0, 1, 2, 7, 50, 300, usize::MAX] {
-            let scores: Vec<f32> = (0..300).map(|_| rng.random_range(0..40) as f32).collect();
-            let mut sorted: Vec<Candidate> = scores.iter().copied().zip(0..).collect();
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(5),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        // Few different scores make for many ties.
+        #[test]
+        fn the_top_candidates_are_those_of_a_sort(
+            scores in prop::collection::vec((0..40u8).prop_map(f32::from), 1..300),
+            count in prop::sample::select(vec![0, 1, 2, 7, 50, 300, usize::MAX]),
+        ) {
+            let mut sorted: Vec<Candidate> =
+                scores.iter().zip(0..).map(|(score, token)| Candidate { value: *score, token }).collect();
             sorted.sort_by(likeliest_first);
-            assert_eq!(peak(&scores), sorted[0].0);
+            prop_assert_eq!(max_score(&scores), sorted[0].value);
             sorted.truncate(count);
-            let mut found = highest(&scores, count, f32::NEG_INFINITY);
-            found.sort_by(likeliest_first);
-            assert_eq!(found, sorted);
+            let mut top = top_candidates(&scores, count, f32::NEG_INFINITY);
+            top.sort_by(likeliest_first);
+            prop_assert_eq!(top, sorted);
         }
     }
 
     #[test]
     fn log_probabilities_are_the_models_own() {
-        let found = scored(&[0.1f32, 0.6, 0.3].map(|p| p.ln() + 7.0), 0, 2).unwrap();
-        assert!(
-            (found.logprob - 0.1f32.ln()).abs() < 1e-5 && (found.likeliest[1].1 - 0.3f32.ln()).abs() < 1e-5
-        );
-        assert_eq!((found.likeliest[0].0, found.likeliest[1].0), (1, 2));
-        assert!(scored(&[1.0, f32::NAN], 0, 0).is_err());
+        let logits = [0.1f32, 0.6, 0.3].map(|probability| probability.ln() + 7.0);
+        let logprobs = token_logprobs(&logits, 0, 2).unwrap();
+        assert!((logprobs.logprob - 0.1f32.ln()).abs() < 1e-5);
+        let [(1, _), (2, second_logprob)] = logprobs.likeliest[..] else { panic!("{logprobs:?}") };
+        assert!((second_logprob - 0.3f32.ln()).abs() < 1e-5);
+        assert!(token_logprobs(&[1.0, f32::NAN], 0, 0).is_err());
     }
 }

@@ -1,0 +1,75 @@
+//! Initializes llama.cpp, and describes its build. Its CPU kernels are linked in or, with the feature `portable`, chosen
+//! at run time.
+
+use std::sync::{LazyLock, Once};
+
+use enginery_model::Problem;
+use llama_cpp_sys_2 as sys;
+
+use super::ffi::{c_path, string_from_c};
+use super::log;
+
+/// Identifies this llama.cpp. A report is valid for one version.
+pub fn version() -> String {
+    // SAFETY: The call returns a static C string.
+    let ggml_version = unsafe { string_from_c(sys::ggml_version()) };
+    format!("llama-cpp-sys-2 0.1.161, ggml {ggml_version}")
+}
+
+/// Must be called before any other use of llama.cpp. Later calls do nothing.
+pub fn init() {
+    static INIT: Once = Once::new();
+    // SAFETY: This runs once, before any other use of the library.
+    INIT.call_once(|| unsafe {
+        sys::llama_log_set(Some(log::on_log), std::ptr::null_mut());
+        sys::ggml_set_abort_callback(Some(log::on_abort));
+        load_portable_kernels();
+        // Without kernels, llama.cpp would look for libraries in the current folder.
+        if has_cpu_kernels() {
+            sys::llama_backend_init();
+        }
+    });
+}
+
+/// The instruction sets and options that the kernels in use were built with, separated by spaces.
+pub fn kernels() -> &'static str {
+    // llama.cpp returns a shared buffer, so it is asked only once.
+    static KERNELS: LazyLock<String> = LazyLock::new(|| {
+        init();
+        // SAFETY: The call returns a C string that lasts until the next call.
+        let info = unsafe { string_from_c(sys::llama_print_system_info()) };
+        // The text looks like `CPU : SSE3 = 1 | AVX = 1 |`.
+        let enabled =
+            info.split('|').filter_map(|feature| feature.trim().strip_suffix(" = 1")?.rsplit(' ').next());
+        enabled.collect::<Vec<_>>().join(" ")
+    });
+    &KERNELS
+}
+
+/// Loads the best kernels for this processor from the `lib` folder beside the program's `bin`.
+fn load_portable_kernels() {
+    if cfg!(feature = "portable")
+        && let Ok(program) = std::env::current_exe()
+        && let Ok(folder) = c_path(&program.with_file_name("../lib"))
+    {
+        // SAFETY: The path outlives the call.
+        unsafe { sys::ggml_backend_load_all_from_path(folder.as_ptr()) };
+    }
+}
+
+/// Fails if there are no CPU kernels, which happens only in a damaged installation.
+pub fn require_kernels() -> Result<(), Problem> {
+    init();
+    if has_cpu_kernels() {
+        return Ok(());
+    }
+    Err(Problem::new(
+        "llama.cpp's CPU kernels cannot be loaded",
+        "unpack the whole release archive again, and keep its `lib` beside its `bin`",
+    ))
+}
+
+fn has_cpu_kernels() -> bool {
+    // SAFETY: The call takes no pointers.
+    !unsafe { sys::ggml_backend_dev_by_type(sys::GGML_BACKEND_DEVICE_TYPE_CPU) }.is_null()
+}

@@ -1,0 +1,391 @@
+//! The scheduler's loop, and how it fills each batch.
+
+use std::collections::VecDeque;
+use std::sync::mpsc::Receiver;
+
+use enginery_model::Problem;
+
+use super::draft_model::Draft;
+use super::prefix_cache::{CHUNK_TOKENS, PrefixCache};
+use super::sequence::Sequence;
+use super::speculation::{self, DraftSource, DraftToken, MAX_LOOKUP_TOKENS};
+use super::task::{BatchSpan, Phase, Task};
+use crate::{Backend, Entry, Event, Pulse, Setup};
+
+/// How many more steps an adapter keeps before the next one runs. A switch costs about as much as a small step.
+const STEPS_PER_ADAPTER: usize = 8;
+/// The most tokens of a prompt in one step if the request asks for their log-probabilities, since each needs logits.
+const MAX_SCORED_PROMPT_TOKENS: usize = 64;
+/// The most tokens that a lane adds only to pad a batch to a size that is quicker.
+const MAX_PADDING_TOKENS: usize = 3;
+
+/// The tokens that one lane has in a batch.
+#[derive(Clone, Copy)]
+struct ScheduledLane {
+    task_index: usize,
+    lane_index: usize,
+    slot: usize,
+    /// How many of the lane's pending tokens are decoded.
+    tokens: usize,
+    /// How many draft tokens follow them.
+    draft_tokens: usize,
+}
+
+/// An error that ends one of the running tasks.
+struct TaskFailure {
+    task_index: usize,
+    problem: Problem,
+}
+
+pub struct Scheduler {
+    backend: Box<dyn Backend>,
+    draft_model: Option<Draft>,
+    setup: Setup,
+    prefix_cache: PrefixCache,
+    waiting: VecDeque<Task>,
+    running: Vec<Task>,
+    /// A batch has only one LoRA adapter, so adapters take turns. This is the one that runs now.
+    current_adapter: Option<usize>,
+    adapter_steps_left: usize,
+}
+
+impl Scheduler {
+    pub fn new(backend: Box<dyn Backend>, draft_model: Option<Draft>, setup: Setup) -> Self {
+        let can_cache_prefixes = setup.serving.use_cache && backend.capabilities().is_pooled;
+        let capacity_bytes = if can_cache_prefixes { setup.serving.prefix_cache_bytes } else { 0 };
+        Self {
+            backend,
+            draft_model,
+            setup,
+            prefix_cache: PrefixCache::new(capacity_bytes),
+            waiting: VecDeque::new(),
+            running: Vec::new(),
+            current_adapter: None,
+            adapter_steps_left: 0,
+        }
+    }
+
+    /// Runs until the sender is dropped and every task has ended.
+    pub fn run(mut self, arrivals: Receiver<Task>, heartbeat: Pulse) {
+        loop {
+            if self.is_idle() {
+                let Ok(task) = arrivals.recv() else { return };
+                self.enqueue(task);
+            }
+            self.waiting.extend(arrivals.try_iter());
+            heartbeat.step(|| self.step());
+        }
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.waiting.is_empty() && self.running.is_empty()
+    }
+
+    pub(super) fn enqueue(&mut self, task: Task) {
+        self.waiting.push_back(task);
+    }
+
+    pub(super) fn step(&mut self) {
+        self.waiting.retain(|task| !task.permit.is_cancelled());
+        self.remove_ended_tasks(&[]);
+        self.admit_waiting_tasks();
+        let failures = self.start_prefills();
+        self.remove_ended_tasks(&failures);
+        let failures = self.run_batch();
+        self.remove_ended_tasks(&failures);
+    }
+
+    /// Admits tasks strictly in the order of their arrival, so that one that needs many slots cannot starve.
+    fn admit_waiting_tasks(&mut self) {
+        while let Some(next) = self.waiting.front() {
+            let needed = next.reservation;
+            let is_free = |slot: &usize| self.running.iter().all(|task| !task.slots.contains(slot));
+            let slots: Vec<usize> =
+                (0..self.backend.capabilities().slots).filter(is_free).take(needed.slots).collect();
+            let used_shares: usize = self.running.iter().map(|task| task.reservation.kv_shares).sum();
+            if slots.len() < needed.slots || used_shares + needed.kv_shares > self.setup.load.batch_size {
+                return;
+            }
+            let mut task = self.waiting.pop_front().expect("the queue has a first task");
+            task.slots = slots;
+            self.running.push(task);
+        }
+    }
+
+    fn start_prefills(&mut self) -> Vec<TaskFailure> {
+        let mut failures = Vec::new();
+        for task_index in 0..self.running.len() {
+            let task = &self.running[task_index];
+            if task.phase != Phase::Admitted || self.should_wait_for_prefix(task) {
+                continue;
+            }
+            let task = &mut self.running[task_index];
+            if let Err(problem) = task.start_prefill(&mut *self.backend, &mut self.prefix_cache) {
+                failures.push(TaskFailure { task_index, problem });
+            }
+        }
+        failures
+    }
+
+    /// Whether another task is prefilling a prompt that starts like this task's. If this one waits, it then finds that
+    /// start in the prefix cache. That pays if the start is at least half of the other prompt, and at least a chunk
+    /// more than the cache had of it.
+    fn should_wait_for_prefix(&self, task: &Task) -> bool {
+        if !self.prefix_cache.is_enabled() || !task.may_use_prefix_cache() {
+            return false;
+        }
+        let capabilities = self.backend.capabilities();
+        let prompt = Sequence::prompt(&task.rules.request);
+        self.running.iter().any(|leader| {
+            let leader_prompt = Sequence::prompt(&leader.rules.request);
+            let leader_length = leader_prompt.tokens.len();
+            let worthwhile_length = (leader.usage.cached + CHUNK_TOKENS).max(leader_length / 2);
+            leader.phase == Phase::Prefill
+                && leader_length <= capabilities.max_savable_length
+                && prompt.reusable_length(leader_prompt, capabilities) >= worthwhile_length
+        })
+    }
+
+    /// Fills one batch, decodes it, and passes the logits to the tasks.
+    fn run_batch(&mut self) -> Vec<TaskFailure> {
+        self.drop_unwanted_cells();
+        self.prepare_slots();
+        let adapter = self.choose_adapter();
+        let mut batch = self.schedule_pending_tokens(adapter);
+        if self.should_speculate(&batch) {
+            self.schedule_draft_tokens(&mut batch);
+        }
+        // llama.cpp computes slots together only if they come in order.
+        batch.sort_by_key(|scheduled| scheduled.slot);
+        let entries: Vec<Entry> = batch.iter().flat_map(|scheduled| self.batch_entries(*scheduled)).collect();
+        if let Err(problem) = self.backend.adapt(adapter).and_then(|()| self.backend.decode(&entries)) {
+            return batch
+                .iter()
+                .map(|scheduled| TaskFailure { task_index: scheduled.task_index, problem: problem.clone() })
+                .collect();
+        }
+        self.process_logits(&batch)
+    }
+
+    fn process_logits(&mut self, batch: &[ScheduledLane]) -> Vec<TaskFailure> {
+        let mut failures: Vec<TaskFailure> = Vec::new();
+        let mut first_entry = 0;
+        for &ScheduledLane { task_index, slot, tokens, draft_tokens, .. } in batch {
+            let span = BatchSpan { first_entry, tokens, draft_tokens };
+            first_entry += tokens + draft_tokens;
+            if failures.iter().any(|failure| failure.task_index == task_index) {
+                continue;
+            }
+            let task = &mut self.running[task_index];
+            if let Err(problem) = task.process_logits(&mut *self.backend, &mut self.prefix_cache, slot, span)
+            {
+                failures.push(TaskFailure { task_index, problem });
+            }
+        }
+        failures
+    }
+
+    /// Before a reply's next token, drops what the KV cache is not meant to keep. With attention sinks, that is what
+    /// lies between the sinks and the latest tokens. Without `use_cache`, it is everything.
+    fn drop_unwanted_cells(&mut self) {
+        let window = self.setup.load.sequence_length;
+        let serving = self.setup.serving;
+        for task in self.running.iter_mut().filter(|task| task.phase == Phase::Decode) {
+            for lane in task.lanes.iter_mut().filter(|lane| lane.pending_tokens() == 1) {
+                if let Some(sinks) = serving.attention_sinks
+                    && lane.tokens.len() > window
+                {
+                    // A shift rotates every key in the cache, so it frees an eighth of the window more than needed.
+                    let count = lane.tokens.len() - window + (window - sinks) / 8;
+                    self.backend.shift(lane.slot, sinks..sinks + count);
+                    lane.tokens.drain(sinks..sinks + count);
+                    lane.cached_length -= count;
+                    task.is_shifted = true;
+                }
+                if !serving.use_cache && lane.length_when_cleared != lane.tokens.len() {
+                    self.backend.forget(lane.slot);
+                    lane.cached_length = 0;
+                    lane.length_when_cleared = lane.tokens.len();
+                }
+            }
+        }
+    }
+
+    /// Tells the backend each lane's length. A text that has crossed LongRoPE's original length loses its cells, and is
+    /// then read again in steps, like any prompt.
+    fn prepare_slots(&mut self) {
+        for lane in self.running.iter_mut().flat_map(|task| &mut task.lanes) {
+            let was_emptied = self.backend.prepare(lane.slot, lane.tokens.len());
+            if was_emptied {
+                lane.cached_length = 0;
+            }
+        }
+    }
+
+    /// Picks the adapter for this step, round robin among those that running tasks use.
+    fn choose_adapter(&mut self) -> Option<usize> {
+        let current = self.current_adapter;
+        let adapters_in_use =
+            self.running.iter().filter(|task| !task.lanes.is_empty()).map(|task| task.rules.request.adapter);
+        if self.adapter_steps_left > 0 && adapters_in_use.clone().any(|adapter| adapter == current) {
+            self.adapter_steps_left -= 1;
+        } else {
+            let next_higher = adapters_in_use.clone().filter(|adapter| *adapter > current).min();
+            self.current_adapter = next_higher.or_else(|| adapters_in_use.min()).unwrap_or(current);
+            self.adapter_steps_left = STEPS_PER_ADAPTER;
+        }
+        self.current_adapter
+    }
+
+    /// Divides the batch among the lanes that use this adapter. Each reply gets its one token first, and prompts share
+    /// the rest, shortest first.
+    fn schedule_pending_tokens(&self, adapter: Option<usize>) -> Vec<ScheduledLane> {
+        let mut batch = Vec::new();
+        for (task_index, task) in self.running.iter().enumerate() {
+            if task.rules.request.adapter != adapter {
+                continue;
+            }
+            for (lane_index, lane) in task.lanes.iter().enumerate() {
+                let tokens = lane.pending_tokens();
+                batch.push(ScheduledLane {
+                    task_index,
+                    lane_index,
+                    slot: lane.slot,
+                    tokens,
+                    draft_tokens: 0,
+                });
+            }
+        }
+        batch.sort_by_key(|scheduled| scheduled.tokens);
+        let mut tokens_left = self.token_budget(&batch);
+        for scheduled in &mut batch {
+            scheduled.tokens = scheduled.tokens.min(tokens_left);
+            if self.running[scheduled.task_index].is_scoring_prompt() {
+                scheduled.tokens = scheduled.tokens.min(MAX_SCORED_PROMPT_TOKENS);
+            }
+            tokens_left -= scheduled.tokens;
+        }
+        batch.retain(|scheduled| scheduled.tokens > 0);
+        batch
+    }
+
+    /// The most tokens for this batch. While replies wait for it, the batch is kept to a micro-batch, but prompts still
+    /// get at least half of one.
+    fn token_budget(&self, batch: &[ScheduledLane]) -> usize {
+        let max_entries = self.backend.max_entries();
+        if !self.running.iter().any(|task| task.phase == Phase::Decode) {
+            return max_entries;
+        }
+        let replies = batch.iter().filter(|scheduled| scheduled.tokens == 1).count();
+        let micro_batch = self.setup.tuning.micro_batch;
+        max_entries.min((replies + micro_batch / 2).max(micro_batch))
+    }
+
+    /// Speculation needs a cache from which rejected tokens can be removed, and a batch that reads no prompt.
+    fn should_speculate(&self, batch: &[ScheduledLane]) -> bool {
+        let has_draft_source = self.setup.serving.lookup || self.draft_model.is_some();
+        has_draft_source
+            && self.setup.serving.use_cache
+            && self.backend.capabilities().is_pooled
+            && !batch.is_empty()
+            && batch.iter().all(|scheduled| scheduled.tokens == 1)
+    }
+
+    /// Drafts tokens for each lane, and adds those to the batch that are worth their time.
+    fn schedule_draft_tokens(&mut self, batch: &mut [ScheduledLane]) {
+        let mut chances = Vec::new();
+        for scheduled in &*batch {
+            let draft = self.draft_for_lane(*scheduled, batch.len());
+            let task = &mut self.running[scheduled.task_index];
+            chances.push(task.acceptance_rates.cumulative_chances(&draft));
+            task.lanes[scheduled.lane_index].draft = draft;
+        }
+        let tuning = &self.setup.tuning;
+        let max_draft_tokens = self.backend.max_entries().min(tuning.micro_batch).saturating_sub(batch.len());
+        let counts = speculation::best_draft_counts(&chances, batch.len(), max_draft_tokens, tuning);
+        for (scheduled, count) in batch.iter_mut().zip(counts) {
+            scheduled.draft_tokens = count;
+        }
+    }
+
+    /// Drafts by lookup or with the draft model, whichever has lately been accepted more often, and appends padding.
+    fn draft_for_lane(&mut self, scheduled: ScheduledLane, lanes_in_batch: usize) -> Vec<DraftToken> {
+        let task = &self.running[scheduled.task_index];
+        let lane = &task.lanes[scheduled.lane_index];
+        let context_left = self.setup.load.sequence_length.saturating_sub(lane.tokens.len());
+        // A draft token past LongRoPE's original length would be checked with the wrong factors.
+        let until_rope_switch = self.backend.capabilities().tokens_until_rope_switch(lane.tokens.len());
+        let max_length = task.max_draft_length(lane).min(context_left).min(until_rope_switch);
+
+        let mut draft = Vec::new();
+        if self.setup.serving.lookup {
+            draft = speculation::look_up(&lane.tokens, max_length.min(MAX_LOOKUP_TOKENS));
+        }
+        let rates = &task.acceptance_rates;
+        let model_rate = rates.get(DraftSource::Model);
+        let model_is_better = draft.first().is_none_or(|first| rates.get(first.source) < model_rate);
+        if let Some(draft_model) = &mut self.draft_model
+            && model_is_better
+            && max_length > 0
+            && task.slots.len() == 1
+        {
+            let length =
+                draft_model.best_length(model_rate, lanes_in_batch, &self.setup.tuning).min(max_length);
+            let model_draft = draft_model.draft(scheduled.slot, &lane.tokens, length);
+            if !model_draft.is_empty() {
+                draft = model_draft;
+            }
+            // The draft model's embedding may have more rows than the engine has tokens.
+            let vocabulary_size = task.rules.text.tokenizer.size();
+            if let Some(index) = draft.iter().position(|drafted| drafted.token as usize >= vocabulary_size) {
+                draft.truncate(index);
+            }
+        }
+        let padding = DraftToken { token: lane.tokens[lane.tokens.len() - 1], source: DraftSource::Padding };
+        draft.resize((draft.len() + MAX_PADDING_TOKENS).min(max_length), padding);
+        draft
+    }
+
+    fn batch_entries(&self, scheduled: ScheduledLane) -> impl Iterator<Item = Entry> {
+        let task = &self.running[scheduled.task_index];
+        let lane = &task.lanes[scheduled.lane_index];
+        let is_scoring_prompt = task.is_scoring_prompt();
+        let pending = lane.tokens[lane.cached_length..][..scheduled.tokens].iter().copied();
+        let drafted = lane.draft[..scheduled.draft_tokens].iter().map(|drafted| drafted.token);
+        pending.chain(drafted).zip(lane.cached_length..).map(move |(token, position)| Entry {
+            token,
+            position,
+            slot: lane.slot,
+            wants_logits: is_scoring_prompt || position + 1 >= lane.tokens.len(),
+        })
+    }
+
+    /// Removes the running tasks that are cancelled, have failed or are finished.
+    fn remove_ended_tasks(&mut self, failures: &[TaskFailure]) {
+        for task_index in (0..self.running.len()).rev() {
+            let task = &self.running[task_index];
+            if task.permit.is_cancelled() {
+                self.end_task(task_index, None);
+            } else if let Some(failure) = failures.iter().find(|failure| failure.task_index == task_index) {
+                self.end_task(task_index, Some(Event::Failed(failure.problem.clone())));
+            } else if task.is_finished() {
+                self.end_task(task_index, Some(Event::Done(task.usage)));
+            }
+        }
+    }
+
+    fn end_task(&mut self, task_index: usize, last_event: Option<Event>) {
+        let Task { mut sink, permit, slots, .. } = self.running.remove(task_index);
+        for slot in slots {
+            self.backend.forget(slot);
+            if let Some(draft_model) = &mut self.draft_model {
+                draft_model.clear_slot(slot);
+            }
+        }
+        // A client that gets the last event may send another request at once, and must not find the queue full.
+        drop(permit);
+        if let Some(event) = last_event {
+            sink(event);
+        }
+    }
+}
