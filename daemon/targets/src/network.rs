@@ -13,19 +13,19 @@ use tokio::sync::OnceCell;
 /// The hidden command that tries [`enter_private`].
 const PROBE_COMMAND: &str = "probe-network";
 
-/// Must be called before the process starts its first thread.
+/// Moves this process into a network namespace of its own. It must be called before the process starts a thread.
 pub fn enter_private() -> Result<()> {
     enginery_runtime::enter_network_namespace().map_err(|cause| unavailable(&cause.to_string()))
 }
 
-/// For a plan: fails if [`enter_private`] would fail in a child of this process.
+/// Lets a plan fail early if [`enter_private`] would fail in a child of this process.
 pub async fn require_private() -> Result<()> {
     // Only a success is kept, so a change to the host's settings counts without a restart.
     static WORKS: OnceCell<()> = OnceCell::const_new();
-    WORKS.get_or_try_init(probe).await.copied()
+    WORKS.get_or_try_init(probe_in_child).await.copied()
 }
 
-async fn probe() -> Result<()> {
+async fn probe_in_child() -> Result<()> {
     let mut command = tokio::process::Command::from(child::own_command());
     command.arg(PROBE_COMMAND).stdin(Stdio::null()).kill_on_drop(true);
     let output = command.output().await.map_err(Error::io(command.as_std().get_program().as_ref()))?;

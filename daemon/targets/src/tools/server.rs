@@ -5,125 +5,167 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use enginery_artifact::export::Export;
-use enginery_base::error::{Class, Error, Result};
+use enginery_base::error::{Error, Result};
 use enginery_base::http;
 use enginery_base::state::private;
 use enginery_spec::{Hardware, Runtime};
 use serde_json::json;
 use tempfile::TempDir;
 
-use super::{Running, Tool};
-use crate::devices::{self, Seats, free_port};
+use super::config::Tool;
+use super::process::Running;
+use crate::devices::{DeviceLease, Sharing, free_port, visibility_variable};
 
 /// Large models load, compile and warm up for many minutes.
-const START_PATIENCE: Duration = Duration::from_secs(3600);
-const POLL: Duration = Duration::from_millis(200);
+const START_TIMEOUT: Duration = Duration::from_secs(3600);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+const HEALTH_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Dropping it ends the server, and then frees its devices.
+/// A running server of a vendor. Dropping it ends the server, and then frees its devices.
+// RENAME: VendorServer
 pub struct Server {
-    /// What it calls the model: a word that no reply has by chance.
+    /// The name under which it serves the model. It is random, so that no reply contains it by chance.
     pub model: String,
     url: String,
-    key: String,
+    api_key: String,
     client: reqwest::Client,
-    running: Mutex<Running>,
-    _held: (Option<Seats>, TempDir),
+    // Fields are dropped in this order, so the process ends before what it uses is released.
+    process: Mutex<Running>,
+    _lease: Option<DeviceLease>,
+    _working_folder: TempDir,
 }
 
-/// This one among those that a vLLM server spans.
+/// The place of this node among those that one vLLM server spans.
+// RENAME: NodeGroup
 pub struct Nodes {
     pub count: usize,
     pub rank: usize,
-    /// The address of the first.
+    /// The address of the node with rank 0.
     pub leader: String,
 }
 
+impl Nodes {
+    /// Only the leader takes requests.
+    fn is_headless(&self) -> bool {
+        self.rank > 0
+    }
+
+    fn flags(&self) -> Vec<String> {
+        let count = self.count.to_string();
+        let rank = self.rank.to_string();
+        let mut flags = vec!["--nnodes", &count, "--node-rank", &rank, "--master-addr", &self.leader];
+        if self.is_headless() {
+            flags.push("--headless");
+        }
+        flags.into_iter().map(String::from).collect()
+    }
+}
+
 impl Server {
-    /// Returns once it takes requests, which of several nodes only the first does. The command comes from the
-    /// recipe's settings, never from a file of the engine.
+    /// Starts the server, and returns once it takes requests. A node that is not the leader returns when it has ended.
+    ///
+    /// The command comes from the recipe's settings, never from a file of the engine.
     pub async fn start(
         tool: &Tool,
-        (export, engine): (&Export, &Path),
-        (hardware, seats): (Hardware, &Path),
+        (export, engine_folder): (&Export, &Path),
+        (hardware, leases_folder): (Hardware, &Path),
         nodes: Option<Nodes>,
-        log: Option<&Path>,
+        log_path: Option<&Path>,
     ) -> Result<Self> {
-        let random = || hex::encode(rand::random::<[u8; 16]>());
-        let (model, key, port) = (random(), random(), free_port().map_err(Error::io(engine))?);
-        let (mut words, mut env) = (export.launch_in(engine), export.environment());
+        let model = random_name();
+        let api_key = random_name();
+        let port = free_port().map_err(Error::io(engine_folder))?;
+        let mut words = export.launch_in(engine_folder);
+        let mut env = export.environment();
         words.extend(["--host", "127.0.0.1", "--port", &port.to_string()].map(String::from));
+        // The other runtimes' servers are vLLM.
         if export.runtime != Runtime::TensorrtLlm {
             words.extend(["--served-model-name".into(), model.clone()]);
-            env.extend([("VLLM_API_KEY".into(), key.clone()), ("VLLM_NO_USAGE_STATS".into(), "1".into())]);
+            env.insert("VLLM_API_KEY".into(), api_key.clone());
+            env.insert("VLLM_NO_USAGE_STATS".into(), "1".into());
         }
-        let (mut held, mut ranks, mut is_headless) = (None, export.launch.split.world(), false);
-        if let Some(Nodes { count, rank, leader }) = nodes {
-            (ranks, is_headless) = (ranks / count, rank > 0);
-            words.extend(
-                ["--nnodes", &count.to_string(), "--node-rank", &rank.to_string(), "--master-addr", &leader]
-                    .map(String::from),
-            );
-            words.extend(is_headless.then(|| "--headless".into()));
+
+        let mut local_ranks = export.launch.split.world();
+        if let Some(nodes) = &nodes {
+            local_ranks /= nodes.count;
+            words.extend(nodes.flags());
         } else {
             // vLLM would look for the address that leads to the internet, and a private network has none.
             env.insert("VLLM_HOST_IP".into(), "127.0.0.1".into());
         }
-        if let Some(selector) = devices::selector(hardware) {
+
+        let mut device_lease = None;
+        if let Some(variable) = visibility_variable(hardware) {
             let names = tool.devices(hardware);
-            let taken = held.insert(Seats::take(seats, hardware, &names, ranks, false)?);
-            env.insert(
-                selector.into(),
-                taken.indexes.iter().map(|index| &*names[*index]).collect::<Vec<_>>().join(","),
-            );
+            let lease = DeviceLease::take(leases_folder, hardware, &names, local_ranks, Sharing::Exclusive)?;
+            let leased_names: Vec<&str> = lease.indexes.iter().map(|index| names[*index].as_str()).collect();
+            env.insert(variable.into(), leased_names.join(","));
+            device_lease = Some(lease);
         }
-        let (name, scratch) = (words[0].clone(), private::temporary_folder()?);
-        words.extend(prefix_cache_flags(export, hardware, scratch.path())?);
+
+        let program = words[0].clone();
+        let working_folder = private::temporary_folder()?;
+        words.extend(prefix_cache_flags(export, hardware, working_folder.path())?);
+        let process = Running::start(&program, &tool.invoke(words, env, working_folder.path()), log_path)?;
         let server = Self {
-            running: Running::start(&name, &tool.invoke(words, env, scratch.path()), log)?.into(),
-            client: http::client(|builder| http::without_tls(builder).no_proxy())?,
-            url: format!("http://127.0.0.1:{port}"),
             model,
-            key,
-            _held: (held, scratch),
+            url: format!("http://127.0.0.1:{port}"),
+            api_key,
+            client: http::client(|builder| http::without_tls(builder).no_proxy())?,
+            process: process.into(),
+            _lease: device_lease,
+            _working_folder: working_folder,
         };
-        let ready = async {
-            let (start, health) = (Instant::now(), format!("{}/health", server.url));
-            while start.elapsed() < START_PATIENCE {
-                let reply = server.client.get(&health).timeout(25 * POLL).send().await;
-                if reply.is_ok_and(|reply| reply.status().is_success()) {
-                    return Ok(());
-                }
-                tokio::time::sleep(POLL).await;
-            }
-            Err(Error::new(Class::Stall, format!("{name} was not ready within an hour"), "see the job's log"))
-        };
+        let is_headless = nodes.is_some_and(|nodes| nodes.is_headless());
         tokio::select! {
-            outcome = ready, if !is_headless => outcome?,
+            outcome = server.wait_until_healthy(&program), if !is_headless => outcome?,
             error = server.stopped() => return Err(error),
         }
         Ok(server)
     }
 
+    async fn wait_until_healthy(&self, program: &str) -> Result<()> {
+        let started_at = Instant::now();
+        let health_url = format!("{}/health", self.url);
+        while started_at.elapsed() < START_TIMEOUT {
+            let reply = self.client.get(&health_url).timeout(HEALTH_TIMEOUT).send().await;
+            if reply.is_ok_and(|reply| reply.status().is_success()) {
+                return Ok(());
+            }
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+        Err(Error::stall(format!("{program} was not ready within an hour"), "see the job's log"))
+    }
+
+    /// Begins a request to the server, with its key.
     pub fn post(&self, path: &str) -> reqwest::RequestBuilder {
-        self.client.post(format!("{}{path}", self.url)).bearer_auth(&self.key)
+        self.client.post(format!("{}{path}", self.url)).bearer_auth(&self.api_key)
     }
 
+    /// Says why the server has ended, if it has.
+    // RENAME: exit_error
     pub fn death(&self) -> Option<Error> {
-        self.running.lock().unwrap().death()
+        self.process.lock().unwrap().unexpected_exit()
     }
 
+    /// Waits until the server ends, and says why it did.
+    // RENAME: wait_for_exit
     pub async fn stopped(&self) -> Error {
         loop {
-            match self.death() {
-                Some(error) => return error,
-                None => tokio::time::sleep(POLL).await,
+            if let Some(error) = self.death() {
+                return error;
             }
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
     }
 }
 
-/// Has the server reuse a prompt only in whole blocks of 64 tokens or more, or its timing would let one client read
-/// another's prompt piece by piece. May write a file into `folder`.
+fn random_name() -> String {
+    hex::encode(rand::random::<[u8; 16]>())
+}
+
+/// Returns flags that make the server reuse a prompt only in whole blocks of 64 tokens or more. Otherwise its timing
+/// would let one client read another's prompt piece by piece. It may write a file into `folder`.
 fn prefix_cache_flags(export: &Export, hardware: Hardware, folder: &Path) -> Result<Vec<String>> {
     const BLOCK_TOKENS: usize = 64;
     match export.runtime {

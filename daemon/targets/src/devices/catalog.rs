@@ -1,0 +1,55 @@
+//! The devices that `target.device` can name, so that a plan can aim at hardware that this host lacks.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use enginery_artifact::Family;
+use enginery_base::error::{Class, Error, Result};
+use enginery_spec::quantization::size;
+use enginery_spec::{Hardware, table};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// A model of accelerator, or a kind of cloud instance.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Device {
+    /// Its kind, as in `target.hardware`.
+    pub hardware: Hardware,
+    /// The memory of one device, such as `80GiB`.
+    pub memory: String,
+    /// How many devices an instance has. Without it, any number can be used.
+    #[schemars(range(min = 1, max = 4096))]
+    pub count: Option<usize>,
+    /// Whether it computes in bfloat16. Default: true.
+    pub bfloat16: Option<bool>,
+    /// Whether it computes in FP8. Default: false.
+    pub fp8: Option<bool>,
+    /// What AWS's compiler calls it.
+    pub family: Option<Family>,
+}
+
+/// The known devices, by name.
+#[derive(Debug, Clone, Serialize)]
+// RENAME: DeviceCatalog
+pub struct Catalog(pub BTreeMap<String, Device>);
+
+impl Catalog {
+    /// Loads the built-in devices, and then those of the user's file, which win.
+    pub fn load(user_file: Option<&Path>) -> Result<Self> {
+        let mut entries = table::read::<Device>("catalog.yaml", include_str!("catalog.yaml"), None)?;
+        if let Some(path) = user_file {
+            entries.extend(table::load(path, None)?);
+        }
+        let mut devices = BTreeMap::new();
+        for (name, (device, place)) in entries {
+            if device.hardware == Hardware::Auto || size(&device.memory).is_none() {
+                let message = format!("`{name}` needs a kind of `hardware`, and a size as its `memory`");
+                let problem = place.problem(message, "write `{hardware: cuda, memory: 24GiB}`");
+                return Err(Error { class: Class::Usage, problems: vec![problem] });
+            }
+            devices.insert(name, device);
+        }
+        Ok(Self(devices))
+    }
+}
