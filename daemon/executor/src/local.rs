@@ -1,4 +1,4 @@
-//! Builds and replicas as children of the daemon. They end with it, so there is nothing to keep or take up.
+//! Runs builds and replicas as children of the daemon. They end with it, so a restarted daemon finds none to take over.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,59 +11,80 @@ use enginery_build::{Builder, History};
 use enginery_spec::{Hardware, Job};
 use futures_util::future::{BoxFuture, try_join_all};
 
+use crate::interface::{Builds, Replicas, Start};
 use crate::supervisor::{Lease, Owner, Pool, Replica};
-use crate::{Builds, Replicas, Start};
 
+const BASE_START_SECONDS: u64 = 90;
+/// This is enough to read the files twice, for the check and the load, at about 20 MB a second.
+const START_SECONDS_PER_GB: u64 = 120;
+/// A GPU's driver may compile kernels when they are first used.
+const GPU_WARM_UP_SECONDS: u64 = 600;
+const VENDOR_WARM_UP_SECONDS: u64 = 3600;
+
+// RENAME: LocalExecutor
 pub struct Local(pub Arc<Builder>);
 
 impl Local {
+    async fn start_pool(&self, request: Start<'_>) -> Result<Arc<Pool>> {
+        let Start { launch, lease, owner, .. } = request;
+        if launch.pod.is_some() {
+            let message = format!("the engine {} was gated in a pod, and not on this host", launch.engine);
+            return Err(Error::new(Class::Wait, message, "wait for the job's build here"));
+        }
+        let lease = Arc::new(lease);
+        let count = launch.serving.replicas.max(1);
+        let starts = (0..count).map(|_| self.start_replica(&launch, &lease, owner.clone()));
+        match try_join_all(starts).await {
+            Ok(members) => Ok(Pool::new(launch, lease, members)),
+            Err(error) => Err(self.check_for_damage(&launch, error).await),
+        }
+    }
+
     async fn start_replica(
         &self,
         launch: &Launch,
         lease: &Arc<Lease>,
         owner: Arc<dyn Owner>,
     ) -> Result<Arc<Replica>> {
-        let deadline = self.start_deadline(launch);
+        let timeout = self.start_timeout(launch);
         let start = Replica::start(&self.0, launch.clone(), Some(lease.clone()), owner);
-        tokio::time::timeout(deadline, start).await.unwrap_or_else(|_| {
-            let message =
-                format!("the replica has not started in {} seconds, and was killed", deadline.as_secs());
-            Err(Error::new(
+        match tokio::time::timeout(timeout, start).await {
+            Ok(outcome) => outcome,
+            Err(_) => Err(Error::new(
                 Class::Retry,
-                message,
+                format!("the replica has not started in {} seconds, and was killed", timeout.as_secs()),
                 "check the disk, the devices, and the host's memory and swap",
-            ))
-        })
+            )),
+        }
     }
 
-    /// Enough to check and load the files at 20 MB a second. A GPU's driver may compile kernels besides, and a
-    /// vendor's server gets an hour.
-    fn start_deadline(&self, launch: &Launch) -> Duration {
+    fn start_timeout(&self, launch: &Launch) -> Duration {
         let bytes: u64 = launch.folders().map(|name| host::size(&self.0.state.engine(name))).sum();
-        let copies = launch.serving.replicas.max(1) as u64;
-        let warm_up = match launch.placement.hardware {
-            _ if !launch.placement.runtime.is_embedded() => 3600,
-            Hardware::Cpu => 0,
-            _ => 600,
+        let replicas = launch.serving.replicas.max(1) as u64;
+        let load_seconds = START_SECONDS_PER_GB * replicas * bytes / 1_000_000_000;
+        let warm_up_seconds = if !launch.placement.runtime.is_embedded() {
+            VENDOR_WARM_UP_SECONDS
+        } else if launch.placement.hardware == Hardware::Cpu {
+            0
+        } else {
+            GPU_WARM_UP_SECONDS
         };
-        Duration::from_secs(90 + warm_up + 120 * copies * bytes / 1_000_000_000)
+        Duration::from_secs(BASE_START_SECONDS + warm_up_seconds + load_seconds)
     }
 
-    /// For a replica that has refused to start.
-    async fn diagnosed(&self, launch: &Launch, error: Error) -> Error {
-        let folders: Vec<_> = launch
-            .folders()
-            .filter(|_| error.class == Class::Stall)
-            .map(|name| self.0.state.engine(name))
-            .collect();
-        let disowned = tokio::task::spawn_blocking(move || {
-            folders.iter().filter(|folder| engine::disown_if_damaged(folder)).count()
-        });
-        match disowned.await {
-            Ok(1..) => {
+    /// Looks whether damaged files are why a replica refused to start. Those are marked, so that they are built again.
+    /// Returns the error to report.
+    async fn check_for_damage(&self, launch: &Launch, error: Error) -> Error {
+        if error.class != Class::Stall {
+            return error;
+        }
+        let folders: Vec<_> = launch.folders().map(|name| self.0.state.engine(name)).collect();
+        let count_damaged = move || folders.iter().filter(|folder| engine::disown_if_damaged(folder)).count();
+        match tokio::task::spawn_blocking(count_damaged).await {
+            Ok(0) | Err(_) => error,
+            Ok(_) => {
                 Error::stall(error.to_string(), "it is built again if the spec asks for it; check the disk")
             }
-            _ => error,
         }
     }
 }
@@ -80,7 +101,7 @@ impl Builds for Local {
         Box::pin(self.0.build(job, history, claims, journal))
     }
 
-    /// The goal covers this host's runtime and device.
+    /// A job's goal already covers this host's runtime and devices, so only a gate in a pod is out of date.
     fn is_current(&self, report: &Report) -> bool {
         report.pod.is_none()
     }
@@ -91,24 +112,8 @@ impl Builds for Local {
 }
 
 impl Replicas for Local {
-    fn start<'a>(
-        &'a self,
-        Start { launch, lease, owner, .. }: Start<'a>,
-    ) -> BoxFuture<'a, Result<Arc<Pool>>> {
-        Box::pin(async move {
-            if launch.pod.is_some() {
-                let message =
-                    format!("the engine {} was gated in a pod, and not on this host", launch.engine);
-                return Err(Error::new(Class::Wait, message, "wait for the job's build here"));
-            }
-            let lease = Arc::new(lease);
-            let start = |_| self.start_replica(&launch, &lease, owner.clone());
-            let members = try_join_all((0..launch.serving.replicas.max(1)).map(start)).await;
-            match members {
-                Ok(members) => Ok(Pool::new(launch, lease, members)),
-                Err(error) => Err(self.diagnosed(&launch, error).await),
-            }
-        })
+    fn start<'a>(&'a self, request: Start<'a>) -> BoxFuture<'a, Result<Arc<Pool>>> {
+        Box::pin(self.start_pool(request))
     }
 
     fn replace<'a>(
@@ -120,10 +125,10 @@ impl Replicas for Local {
         Box::pin(async move {
             match self.start_replica(&pool.launch, &pool.lease, owner).await {
                 Ok(replica) => {
-                    pool.change(|members| members[member] = replica);
+                    pool.set_member(member, replica);
                     Ok(())
                 }
-                Err(error) => Err(self.diagnosed(&pool.launch, error).await),
+                Err(error) => Err(self.check_for_damage(&pool.launch, error).await),
             }
         })
     }

@@ -1,7 +1,6 @@
-//! A build as a Job. Its name follows from the goal, so a later attempt or a restarted daemon finds it.
+//! Runs a build as a Job. The Job's name follows from the goal, so a later attempt or a restarted daemon finds it.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use enginery_artifact::{Event, Journal, Report, engine};
@@ -14,24 +13,22 @@ use futures_util::future::BoxFuture;
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
-use super::delivery::{self, Delivery};
+use super::build_plan::{PlannedBuild, plan_build};
+use super::build_request::REQUESTS_FOLDER;
+use super::cluster::Cluster;
+use super::delivery::{self, StoredDelivery};
 use super::kind::Kind;
-use super::mirror::{Hold, Object};
-use super::order::Planned;
-use super::standing::{START_PATIENCE, too_slow};
-use super::{Cluster, logs, objects};
-use crate::{Builds, JobId};
+use super::labels::{CONFIG_ANNOTATION, KEY_ANNOTATION, PATIENCE_ANNOTATION, REQUEST_ANNOTATION, group_name};
+use super::logs::relay_log;
+use super::mirror::GroupHandle;
+use super::object::Object;
+use super::objects::{build_job, finalize};
+use super::pod_status::{MIN_POD_CREATION_TIME, RECHECK_INTERVAL, START_TIMEOUT, start_timeout_error};
+use super::sweep::Purpose;
+use crate::interface::{Builds, JobId};
 
-/// A Job's annotations: its order's name in the store and its key, the config that it was made with, and `patience`.
-pub const ORDER: &str = "enginery/order";
-const KEY: &str = "enginery/key";
-const CONFIG: &str = "enginery/config";
-const PATIENCE: &str = "enginery/patience";
-const LAST_LINES: Duration = Duration::from_secs(10);
-
-fn name(job: &str, goal: &str) -> String {
-    objects::name("build", job, &goal)
-}
+/// After a pod has ended, the rest of its log is read for at most this long.
+const LOG_DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl Builds for Cluster {
     fn build<'a>(
@@ -43,22 +40,23 @@ impl Builds for Cluster {
         journal: &'a Journal,
     ) -> BoxFuture<'a, Result<Report>> {
         Box::pin(async move {
-            let (digest, delivery) = self.deliver(job, goal, &history, journal).await?;
-            for name in delivery.report.folders() {
+            let stored = self.run_build(job, goal, &history, journal).await?;
+            for name in stored.delivery.report.folders() {
                 claims.add(&self.builder.state, name).await;
             }
-            delivery.receive(digest, job, &self.builder.state)
+            stored.adopt(job, &self.builder.state)
         })
     }
 
     fn is_current(&self, report: &Report) -> bool {
-        report.pod.as_ref().is_some_and(|pod| self.would_gate_alike(pod, &report.placement))
+        report.pod.as_ref().is_some_and(|pod| self.has_same_gate_conditions(pod, &report.placement))
     }
 
     fn folder(&self, name: &str) -> String {
-        let pin =
-            engine::pin(&self.builder.state.engine(name)).map(|(pin, _)| self.site.store.folder_of(&pin));
-        pin.unwrap_or_else(|_| name.into())
+        match engine::pin(&self.builder.state.engine(name)) {
+            Ok((pin, _)) => self.site.store.folder_of(&pin),
+            Err(_) => name.into(),
+        }
     }
 
     fn is_reconfigured(&self) -> bool {
@@ -66,168 +64,217 @@ impl Builds for Cluster {
     }
 
     fn keep(&self, job: JobId, job_name: &str, goal: Option<&str>) {
-        self.keep_groups((job, Kind::Job), goal.map(|goal| name(job_name, goal)).into_iter().collect());
+        let group = goal.map(|goal| group_name("build", job_name, &goal));
+        self.sweeper.set_wanted(job, Purpose::Build, Vec::from_iter(group));
     }
 }
 
 impl Cluster {
-    async fn deliver(
+    /// Joins the goal's Job, reuses an earlier pass, or starts a new Job. Returns what the build has delivered.
+    async fn run_build(
         &self,
         job: &Job,
         goal: &str,
         history: &History,
         journal: &Journal,
-    ) -> Result<(String, Delivery)> {
-        let (mut hold, store) = (self.hold(name(&job.name, goal)).await, &self.site.store);
-        let _turn = if self.takes_up(&mut hold).await? {
-            journal.log(format!("the Job {} is there already, and is taken up", hold.name));
-            self.turns.try_acquire().ok()
-        } else {
-            let planned = self.plan(job, history, journal).await?;
-            let latest = delivery::of_key(&planned.order.key());
-            if let Some(found) = self.passed(&latest, journal).await? {
-                return Ok(found);
-            }
-            journal.step("queue");
-            let turn = self.turns.acquire().await.ok();
-            // Another job may have had the same order.
-            if let Some(found) = self.passed(&latest, journal).await? {
-                return Ok(found);
-            }
-            // Or an earlier refusal would be taken for the answer.
-            store.remove(&latest).await?;
-            self.refresh_builds_secret().await?;
-            self.submit(&mut hold, &planned).await?;
-            journal.log(format!("the Job {} runs it on {}", hold.name, planned.order.conditions.image));
-            turn
+    ) -> Result<StoredDelivery> {
+        let mut group = self.sweeper.open_group(group_name("build", &job.name, &goal)).await;
+        if self.keep_or_delete_existing_job(&mut group).await? {
+            journal.log(format!("the Job {} is there already, and is taken up", group.name));
+            // The Job runs already, so it must not wait for a slot.
+            let _slot = self.build_slots.try_acquire().ok();
+            return self.collect_delivery(&mut group, journal).await;
+        }
+
+        let build = self.plan(job, history, journal).await?;
+        let delivery_name = delivery::name_by_key(&build.request.key());
+        if let Some(stored) = self.find_passed(&delivery_name, journal).await? {
+            return Ok(stored);
+        }
+        journal.step("queue");
+        let _slot = self.build_slots.acquire().await.ok();
+        // Another job may have built the same meanwhile.
+        if let Some(stored) = self.find_passed(&delivery_name, journal).await? {
+            return Ok(stored);
+        }
+        // An earlier refusal must not be mistaken for the new Job's result.
+        self.site.store.remove(&delivery_name).await?;
+        self.refresh_builds_secret().await?;
+        self.submit(&mut group, &build).await?;
+        journal.log(format!("the Job {} runs it on {}", group.name, build.request.conditions.image));
+        self.collect_delivery(&mut group, journal).await
+    }
+
+    /// Returns whether the group has a Job that is worth waiting for. One that has not started under an earlier config
+    /// is deleted, as that may be why the config was changed.
+    async fn keep_or_delete_existing_job(&self, group: &mut GroupHandle) -> Result<bool> {
+        let snapshot = group.snapshot();
+        let Some(job) = snapshot.applied(Kind::Job) else {
+            return Ok(false);
         };
-        let object = hold.now().one(Kind::Job).ok_or_else(|| deleted("Job", &hold.name))?;
-        let failure = self.follow(&mut hold, &object, journal).await?;
-        let delivery =
-            Delivery::get(store, &delivery::of_key(object.annotation(KEY).unwrap_or_default())).await;
-        if !delivery.as_ref().is_err_and(|error| error.class == Class::Unreachable) {
-            self.remove(&mut hold, Kind::Job, &object).await?;
+        let has_started =
+            snapshot.all(Kind::Pod).iter().any(|pod| pod.is_owned_by(job.uid()) && pod.has_started());
+        if has_started || job.annotation(CONFIG_ANNOTATION) == Some(&self.site.config_digest()) {
+            return Ok(true);
         }
-        delivery?.ok_or(failure)
+        self.sweeper.delete(group, Kind::Job, &job).await?;
+        Ok(false)
     }
 
-    async fn plan(&self, job: &Job, history: &History, journal: &Journal) -> Result<Planned> {
-        let planned = self.site.plan(&self.builder, job, history, journal).await?;
-        let spans_nodes = planned.order.conditions.nodes > 1 && self.site.runs(job);
-        if spans_nodes && !self.mirror.has_leader_worker_sets.load(Ordering::SeqCst) {
-            let cause = "spans nodes, but the cluster has no LeaderWorkerSets for the daemon";
-            let hint =
-                "install LeaderWorkerSet and restart the daemon, or split the model over fewer devices";
-            return Err(Error {
-                class: Class::Denied,
-                problems: vec![job.refusal("parallelism", cause, hint)],
-            });
+    async fn plan(&self, job: &Job, history: &History, journal: &Journal) -> Result<PlannedBuild> {
+        let build = plan_build(&self.site, &self.builder, job, history, journal).await?;
+        let spans_nodes = build.request.conditions.nodes > 1 && self.site.runs_engine(job);
+        if spans_nodes && !self.mirror.has_leader_worker_sets() {
+            let problem = job.refusal(
+                "parallelism",
+                "spans nodes, but the cluster has no LeaderWorkerSets for the daemon",
+                "install LeaderWorkerSet and restart the daemon, or split the model over fewer devices",
+            );
+            return Err(Error { class: Class::Denied, problems: vec![problem] });
         }
-        planned.plan.pins.iter().for_each(|pin| journal.send(Event::Pinned(pin.clone())));
-        Ok(planned)
+        for pin in &build.plan.pins {
+            journal.send(Event::Pinned(pin.clone()));
+        }
+        Ok(build)
     }
 
-    /// A damaged one is built anew.
-    async fn passed(&self, name: &str, journal: &Journal) -> Result<Option<(String, Delivery)>> {
-        match Delivery::get(&self.site.store, name).await {
-            Ok(Some((digest, found))) if found.report.verdict.passed => {
-                journal.log(format!("the engine {} has passed this gate before", found.report.engine));
-                Ok(Some((digest, found)))
+    /// Looks for a delivery that has passed its gate. A damaged one counts as none, so that it is built anew.
+    async fn find_passed(&self, name: &str, journal: &Journal) -> Result<Option<StoredDelivery>> {
+        match StoredDelivery::load(&self.site.store, name).await {
+            Ok(Some(stored)) if stored.delivery.report.verdict.passed => {
+                journal
+                    .log(format!("the engine {} has passed this gate before", stored.delivery.report.engine));
+                Ok(Some(stored))
             }
             Err(error) if error.class == Class::Unreachable => Err(error),
             _ => Ok(None),
         }
     }
 
-    /// A Job that has not started under another config may never: that is perhaps why the config was changed.
-    async fn takes_up(&self, hold: &mut Hold) -> Result<bool> {
-        let group = hold.now();
-        let Some(job) = group.one(Kind::Job) else { return Ok(false) };
-        let has_started =
-            group.all(Kind::Pod).iter().any(|pod| pod.is_owned_by(job.uid()) && pod.has_started());
-        if has_started || job.annotation(CONFIG) == Some(&self.site.config()) {
-            return Ok(true);
-        }
-        self.remove(hold, Kind::Job, &job).await.map(|()| false)
-    }
-
-    async fn submit(&self, hold: &mut Hold, planned: &Planned) -> Result<()> {
-        let text = json!(planned.order).to_string();
-        let order = format!("orders/{}", digest::of_bytes(text.as_bytes()));
-        self.site.store.write(&order, text).await?;
-        let mut job = self.site.job(&hold.name, planned, &order);
+    /// Puts the request into the artifact store, and creates the Job.
+    async fn submit(&self, group: &mut GroupHandle, build: &PlannedBuild) -> Result<()> {
+        let request_json = json!(build.request).to_string();
+        let request_name = format!("{REQUESTS_FOLDER}{}", digest::of_bytes(request_json.as_bytes()));
+        self.site.store.write(&request_name, request_json).await?;
+        let mut job = build_job(&self.site, &group.name, build, &request_name);
         job["metadata"]["annotations"] = json!({
-            ORDER: order, KEY: planned.order.key(), CONFIG: self.site.config(),
-            PATIENCE: planned.pods.patience().as_secs().to_string(),
+            REQUEST_ANNOTATION: request_name,
+            KEY_ANNOTATION: build.request.key(),
+            CONFIG_ANNOTATION: self.site.config_digest(),
+            PATIENCE_ANNOTATION: build.pods.scheduling_timeout().as_secs().to_string(),
         });
-        hold.ensure(Kind::Job, &objects::sealed(job)).await
+        group.ensure(Kind::Job, &finalize(job)).await
     }
 
-    /// Once the pod has ended, gives what to say if it has delivered nothing. An error leaves the Job waiting.
-    async fn follow(&self, hold: &mut Hold, job: &Object, journal: &Journal) -> Result<Error> {
-        journal.step("queue");
-        let Some(pod) = started(hold, job, journal).await? else {
-            return Ok(deleted("pod of the Job", job.name()));
+    /// Waits for the group's Job to end, fetches its delivery, and deletes the Job.
+    async fn collect_delivery(&self, group: &mut GroupHandle, journal: &Journal) -> Result<StoredDelivery> {
+        let Some(job) = group.snapshot().applied(Kind::Job) else {
+            return Err(deleted_error("Job", &group.name));
         };
-        journal.finish();
-        let ended = CancellationToken::new();
+        journal.step("queue");
+        let error_without_delivery = match wait_for_pod_start(group, &job, journal).await? {
+            Some(pod) => {
+                journal.finish();
+                let pod = self.follow_pod(group, pod, journal).await;
+                pod.crash_error().or(pod.eviction_error()).unwrap_or_else(|| deleted_error("pod", pod.name()))
+            }
+            None => deleted_error("pod of the Job", job.name()),
+        };
+
+        let delivery_name = delivery::name_by_key(job.annotation(KEY_ANNOTATION).unwrap_or_default());
+        let stored = StoredDelivery::load(&self.site.store, &delivery_name).await;
+        // While the store cannot be reached the Job stays, so that the next attempt need not build again.
+        let is_store_down = stored.as_ref().is_err_and(|error| error.class == Class::Unreachable);
+        if !is_store_down {
+            self.sweeper.delete(group, Kind::Job, &job).await?;
+        }
+        stored?.ok_or(error_without_delivery)
+    }
+
+    /// Relays a pod's log into the journal until the pod ends. Returns the pod as it was last seen.
+    async fn follow_pod(&self, group: &mut GroupHandle, pod: Arc<Object>, journal: &Journal) -> Arc<Object> {
+        let pod_ended = CancellationToken::new();
         let watch = async {
-            let last = loop {
-                let group = hold.now();
-                match group.all(Kind::Pod).into_iter().find(|own| own.uid() == pod.uid()) {
-                    Some(own) if own.has_ended() => break own,
-                    Some(_) => hold.changed().await,
-                    None => break group.gone.filter(|own| own.uid() == pod.uid()).unwrap_or(pod.clone()),
-                }
-            };
-            ended.cancel();
-            last
+            let last_seen = wait_for_pod_end(group, &pod).await;
+            pod_ended.cancel();
+            last_seen
+        };
+        let drain_timeout = async {
+            pod_ended.cancelled().await;
+            tokio::time::sleep(LOG_DRAIN_TIMEOUT).await;
         };
         let relay = async {
             tokio::select! {
-                () = logs::relay(&self.mirror, pod.name(), journal, &ended) => {}
-                () = async { ended.cancelled().await; tokio::time::sleep(LAST_LINES).await } => {}
+                () = relay_log(&self.mirror.api, pod.name(), journal, &pod_ended) => {}
+                () = drain_timeout => {}
             }
         };
-        let (last, ()) = tokio::join!(watch, relay);
-        Ok(last.crash().or(last.eviction()).unwrap_or_else(|| deleted("pod", last.name())))
+        let (last_seen, ()) = tokio::join!(watch, relay);
+        last_seen
     }
 }
 
-/// `None` if it is gone.
-async fn started(hold: &mut Hold, job: &Object, journal: &Journal) -> Result<Option<Arc<Object>>> {
-    let patience =
-        Duration::from_secs(job.annotation(PATIENCE).and_then(|time| time.parse().ok()).unwrap_or(0));
-    let (since, mut told) = (Instant::now(), None);
+/// Returns the Job's pod once it has started, or `None` if the Job is over without one. After an error the Job stays, so
+/// that it can still start.
+async fn wait_for_pod_start(
+    group: &mut GroupHandle,
+    job: &Object,
+    journal: &Journal,
+) -> Result<Option<Arc<Object>>> {
+    let timeout_seconds = job.annotation(PATIENCE_ANNOTATION).and_then(|seconds| seconds.parse().ok());
+    let scheduling_timeout = Duration::from_secs(timeout_seconds.unwrap_or(0));
+    let waiting_since = Instant::now();
+    let mut last_logged = None;
     loop {
-        let group = hold.now();
-        let now = group.one(Kind::Job).filter(|own| own.uid() == job.uid());
-        let is_over = now
-            .is_none_or(|own| ["Failed", "Complete"].iter().any(|end| own.condition(end, "True").is_some()));
-        let mut pods = group.all(Kind::Pod).into_iter().chain(group.gone);
-        match pods.find(|pod| pod.is_owned_by(job.uid())) {
+        let snapshot = group.snapshot();
+        let is_job_running = snapshot.applied(Kind::Job).is_some_and(|current| {
+            let has_ended = ["Failed", "Complete"].iter().any(|end| current.condition(end, "True").is_some());
+            current.uid() == job.uid() && !has_ended
+        });
+        let pod = snapshot.pods_with_last_deleted().into_iter().find(|pod| pod.is_owned_by(job.uid()));
+        match pod {
             Some(pod) if pod.has_started() => return Ok(Some(pod)),
-            _ if is_over => return Ok(None),
+            _ if !is_job_running => return Ok(None),
             Some(pod) => {
-                pod.obstacle(patience).map_or(Ok(()), Err)?;
-                let news =
-                    pod.unschedulable().filter(|error| told.replace(error.clone()).as_ref() != Some(error));
-                news.into_iter().for_each(|error| journal.log(format!("waiting: {error}")));
+                if let Some(error) = pod.start_error(scheduling_timeout) {
+                    return Err(error);
+                }
+                if let Some(error) = pod.scheduling_error()
+                    && last_logged.as_ref() != Some(&error)
+                {
+                    journal.log(format!("waiting: {error}"));
+                    last_logged = Some(error);
+                }
             }
-            None if job.age() > patience.max(Duration::from_secs(30)) => return Err(job.barren(Kind::Job)),
+            None if job.age() > scheduling_timeout.max(MIN_POD_CREATION_TIME) => {
+                return Err(job.no_pod_error(Kind::Job));
+            }
             None => {}
         }
-        if since.elapsed() > START_PATIENCE.saturating_add(patience) {
-            return Err(too_slow(job.name()));
+        if waiting_since.elapsed() > START_TIMEOUT.saturating_add(scheduling_timeout) {
+            return Err(start_timeout_error(job.name()));
         }
-        let _ = tokio::time::timeout(Duration::from_secs(1), hold.changed()).await;
+        let _ = tokio::time::timeout(RECHECK_INTERVAL, group.changed()).await;
     }
 }
 
-fn deleted(what: &str, name: &str) -> Error {
+/// Returns the pod as it was last seen, once it has ended or is deleted.
+async fn wait_for_pod_end(group: &mut GroupHandle, pod: &Arc<Object>) -> Arc<Object> {
+    let is_same_pod = |known: &Arc<Object>| known.uid() == pod.uid();
+    loop {
+        let snapshot = group.snapshot();
+        match snapshot.all(Kind::Pod).into_iter().find(is_same_pod) {
+            Some(current) if current.has_ended() => return current,
+            Some(_) => group.changed().await,
+            None => return snapshot.last_deleted_pod.filter(is_same_pod).unwrap_or_else(|| pod.clone()),
+        }
+    }
+}
+
+fn deleted_error(kind: &str, name: &str) -> Error {
     Error::new(
         Class::Retry,
-        format!("the {what} {name} was deleted before it had finished"),
+        format!("the {kind} {name} was deleted before it had finished"),
         "to end a build, use `enginery cancel`",
     )
 }

@@ -1,5 +1,7 @@
-//! What a build's pod leaves in the artifact store, beside the engines. `deliveries/DIGEST` never changes, and
-//! `builds/KEY` names the latest for the orders with that key.
+//! A delivery is the result that a build's pod leaves in the artifact store, beside the engines.
+//!
+//! `deliveries/DIGEST` holds one and never changes. `builds/KEY` holds the digest of the latest one for the build requests
+//! with that key.
 
 use std::collections::BTreeMap;
 
@@ -13,87 +15,112 @@ use enginery_model::digest;
 use enginery_spec::{EnginePin, Job};
 use serde::{Deserialize, Serialize};
 
+pub const DELIVERIES_FOLDER: &str = "deliveries/";
+
 #[derive(Serialize, Deserialize)]
 pub struct Delivery {
     pub report: Report,
-    /// Those of the report's folders, by their names, to the byte.
+    /// The exact text of the manifest of each of the report's folders, by the folder's name.
     pub manifests: BTreeMap<String, String>,
-    /// The size of all those.
+    /// The size of all those folders.
     pub bytes: u64,
     pub conditions: Conditions,
-    /// For the leader of a model that spans nodes, whose server no build can start.
+    /// What the gate has yet to ask of a server that spans nodes. No build can start that, so its leader's pod asks.
     pub choices: Option<Choices>,
 }
 
-pub fn of_key(key: &str) -> String {
+/// A delivery that was read from the store and checked.
+pub struct StoredDelivery {
+    pub digest: String,
+    pub delivery: Delivery,
+}
+
+pub fn name_by_key(key: &str) -> String {
     format!("builds/{key}")
 }
 
-pub fn of_digest(digest: &str) -> String {
-    format!("deliveries/{digest}")
+pub fn name_by_digest(digest: &str) -> String {
+    format!("{DELIVERIES_FOLDER}{digest}")
 }
 
 impl Delivery {
-    pub async fn put(&self, store: &Artifacts, key: &str) -> Result<()> {
+    /// Stores the delivery, and makes it the latest for this key.
+    pub async fn save(&self, store: &Artifacts, key: &str) -> Result<()> {
         let text = serde_json::json!(self).to_string();
         let digest = digest::of_bytes(text.as_bytes());
-        store.write(&of_digest(&digest), text).await?;
-        store.write(&of_key(key), digest).await
+        store.write(&name_by_digest(&digest), text).await?;
+        store.write(&name_by_key(key), digest).await
     }
 
-    /// By either name. It comes with its digest.
-    pub async fn get(store: &Artifacts, name: &str) -> Result<Option<(String, Self)>> {
-        let digest = match name.strip_prefix(&of_digest("")) {
-            Some(digest) => Some(digest.to_owned()),
-            None => store.read(name).await?,
-        };
-        let Some(digest) = digest.filter(|digest| digest::is_hex(digest, &[64])) else { return Ok(None) };
-        let Some(text) = store.read(&of_digest(&digest)).await? else { return Ok(None) };
-        let delivery = serde_json::from_str(&text)
-            .ok()
-            .filter(|own: &Self| digest::of_bytes(text.as_bytes()) == digest && own.is_sound());
-        let damaged = || {
-            Error::new(
-                Class::Denied,
-                format!("{}/{} is damaged", store.name, of_digest(&digest)),
-                "run `enginery rebuild`",
-            )
-        };
-        Ok(Some((digest.clone(), delivery.ok_or_else(damaged)?)))
-    }
-
-    fn is_sound(&self) -> bool {
-        let manifest = |name: &String| {
-            Manifest::parse(self.manifests.get(name)?).ok().filter(|_| engine_files::is_name(name))
-        };
+    /// Whether the report is valid, each of its folders has a valid manifest, and the engine is the gated one.
+    fn is_consistent(&self) -> bool {
+        let has_manifest = |name: &String| engine_files::is_name(name) && self.manifest(name).is_some();
         self.report.fault().is_none()
-            && self.report.folders().all(|name| manifest(name).is_some())
-            && manifest(&self.report.engine).is_some_and(|own| own.sha256() == self.report.engine_sha256)
+            && self.report.folders().all(has_manifest)
+            && self
+                .manifest(&self.report.engine)
+                .is_some_and(|manifest| manifest.sha256() == self.report.engine_sha256)
     }
 
-    /// For one of the report's folders.
-    pub fn pin(&self, name: &str) -> EnginePin {
-        let text = &self.manifests[name];
+    fn manifest(&self, folder_name: &str) -> Option<Manifest> {
+        Manifest::parse(self.manifests.get(folder_name)?).ok()
+    }
+
+    /// Returns the pin by which one of the report's folders is found in the store.
+    pub fn pin(&self, folder_name: &str) -> EnginePin {
         EnginePin {
-            id: Manifest::parse(text).expect("it was checked").engine,
-            digest: digest::of_bytes(text.as_bytes()),
+            id: self.manifest(folder_name).expect("it was checked when it was loaded").engine,
+            digest: digest::of_bytes(self.manifests[folder_name].as_bytes()),
         }
     }
+}
 
-    /// Makes it this job's, and keeps the manifests in the state folder.
-    pub fn receive(self, digest: String, job: &Job, state: &State) -> Result<Report> {
-        let main = engine::name_for(&self.pin(&self.report.engine), state);
-        for name in self.report.folders() {
-            let path = state.engine(if *name == self.report.engine { &main } else { name }).join(MANIFEST);
+impl StoredDelivery {
+    /// Reads a delivery by either of its names. Returns `None` if the store has none.
+    pub async fn load(store: &Artifacts, name: &str) -> Result<Option<Self>> {
+        let digest = match name.strip_prefix(DELIVERIES_FOLDER) {
+            Some(digest) => digest.to_owned(),
+            None => store.read(name).await?.unwrap_or_default(),
+        };
+        if !digest::is_hex(&digest, &[64]) {
+            return Ok(None);
+        }
+        let Some(text) = store.read(&name_by_digest(&digest)).await? else {
+            return Ok(None);
+        };
+        if digest::of_bytes(text.as_bytes()) == digest
+            && let Ok(delivery) = serde_json::from_str::<Delivery>(&text)
+            && delivery.is_consistent()
+        {
+            return Ok(Some(Self { digest, delivery }));
+        }
+        let message = format!("{}/{} is damaged", store.name, name_by_digest(&digest));
+        Err(Error::new(Class::Denied, message, "run `enginery rebuild`"))
+    }
+
+    /// Saves the manifests in the state folder, and returns the report as that of this job. The build may have been for
+    /// another job, and was for one replica.
+    pub fn adopt(self, job: &Job, state: &State) -> Result<Report> {
+        let Self { digest, delivery } = self;
+        let engine_name = engine::name_for(&delivery.pin(&delivery.report.engine), state);
+        for name in delivery.report.folders() {
+            let local_name = if *name == delivery.report.engine { &engine_name } else { name };
+            let path = state.engine(local_name).join(MANIFEST);
             if !path.exists() {
-                write_whole(&path, self.manifests[name].as_bytes())?;
+                write_whole(&path, delivery.manifests[name].as_bytes())?;
             }
         }
-        let device = job.spec.target.device_key();
-        let mut report = Report { job: job.name.clone(), engine: main, ..self.report };
+        let mut report = delivery.report;
+        report.job = job.name.clone();
+        report.engine = engine_name;
         report.serve_memory_bytes = Some(report.memory().saturating_mul(job.replicas() as u64));
         report.serving.replicas = job.replicas();
-        report.pod = Some(InPod { conditions: self.conditions, device, delivery: digest, bytes: self.bytes });
+        report.pod = Some(InPod {
+            conditions: delivery.conditions,
+            device: job.spec.target.device_key(),
+            delivery: digest,
+            bytes: delivery.bytes,
+        });
         Ok(report)
     }
 }

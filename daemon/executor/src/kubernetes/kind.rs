@@ -1,3 +1,5 @@
+//! The kinds of Kubernetes objects that the daemon uses.
+
 use kube::core::ApiResource;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -12,6 +14,7 @@ pub enum Kind {
 }
 
 impl Kind {
+    /// Returns the API group, version and plural by which objects of this kind are addressed.
     pub fn resource(self) -> ApiResource {
         let group = match self {
             Self::Job => "batch",

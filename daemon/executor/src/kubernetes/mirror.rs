@@ -1,345 +1,233 @@
-//! The API server's client, and a copy of the daemon's objects that watches keep fresh.
+//! A copy of the daemon's objects in the cluster, which watches keep fresh.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use enginery_base::error::{Class, Error, Result, root_cause};
-use futures_util::{Stream, StreamExt};
-use kube::api::{DeleteParams, DynamicObject, ObjectMeta, Patch, PatchParams, Preconditions};
+use enginery_base::error::{Result, root_cause};
+use futures_util::StreamExt;
+use futures_util::stream::BoxStream;
+use kube::api::DynamicObject;
 use kube::runtime::WatchStreamExt;
 use kube::runtime::watcher::{self, Event};
-use kube::{Api, Client};
 use serde_json::Value;
 use tokio::sync::{Notify, watch};
 
+use super::api::{ApiClient, REQUEST_TIMEOUT, request_error, timeout_error, unreachable_error};
 use super::kind::Kind;
-use super::objects::{DIGEST, GROUP, MANAGED_BY, MANAGER};
+use super::labels::{DIGEST_ANNOTATION, GROUP_LABEL, MANAGED_BY_LABEL, MANAGER};
+use super::object::{Group, Object};
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const FIRST_LIST_TIMEOUT: Duration = Duration::from_secs(120);
+const WATCHED_KINDS: [Kind; 5] =
+    [Kind::Job, Kind::Deployment, Kind::LeaderWorkerSet, Kind::Service, Kind::Pod];
+
+type WatchEvents = BoxStream<'static, watcher::Result<Event<DynamicObject>>>;
 
 pub struct Mirror {
-    client: Client,
-    pub namespace: String,
-    pub has_leader_worker_sets: AtomicBool,
+    pub api: ApiClient,
+    has_leader_worker_sets: AtomicBool,
+    /// Each group is a channel, so that a task can wait for its changes. A group with a receiver is in use.
     groups: Mutex<HashMap<String, watch::Sender<Group>>>,
-    /// Something may have become superfluous.
-    pub stir: Notify,
+    /// This is notified when an object may have become superfluous.
+    pub sweep_is_due: Notify,
 }
 
-/// The objects of one build, or of one release.
-#[derive(Clone, Default)]
-pub struct Group {
-    pub objects: BTreeMap<(Kind, String), Arc<Object>>,
-    /// The pod that was deleted last, as it was then.
-    pub gone: Option<Arc<Object>>,
-    /// The uids of the pods that were there before their set was made anew.
-    pub forerunners: HashSet<String>,
-}
-
-#[derive(Default)]
-pub struct Object {
-    pub meta: ObjectMeta,
-    pub status: Value,
-    /// Somebody else has written to its spec.
-    pub is_touched: bool,
-}
-
-/// While this lives, the sweep spares the group.
-pub struct Hold {
+/// Access to one group's objects. The sweep spares the group while this lives.
+pub struct GroupHandle {
     pub name: String,
     group: watch::Receiver<Group>,
     mirror: Arc<Mirror>,
 }
 
+/// An object of a group that has no handle.
+pub struct UnusedObject {
+    pub group: String,
+    pub kind: Kind,
+    pub object: Arc<Object>,
+}
+
 impl Mirror {
-    /// As kubectl does, or with the pod's service account.
-    pub async fn connect(namespace: Option<String>) -> Result<Self> {
-        enginery_base::http::install_cryptography();
-        let unusable = |cause: &(dyn std::error::Error + 'static)| {
-            let hint = "run the daemon in a pod, or name a kubeconfig in KUBECONFIG";
-            Error::usage(format!("no cluster can be used: {}", root_cause(cause)), hint)
-        };
-        let config = kube::Config::infer().await.map_err(|cause| unusable(&cause))?;
-        let namespace = namespace.unwrap_or(config.default_namespace.clone());
-        let (has_leader_worker_sets, groups, stir) = Default::default();
-        let client = Client::try_from(config).map_err(|cause| unusable(&cause))?;
-        Ok(Self { client, namespace, has_leader_worker_sets, groups, stir })
-    }
-
-    fn api(&self, kind: Kind) -> Api<DynamicObject> {
-        Api::namespaced_with(self.client.clone(), &self.namespace, &kind.resource())
-    }
-
-    pub fn pods(&self) -> Api<k8s_openapi::api::core::v1::Pod> {
-        Api::namespaced(self.client.clone(), &self.namespace)
-    }
-
-    /// Returns once the copy is whole.
-    pub async fn watch(self) -> Result<Arc<Self>> {
-        let mirror = Arc::new(self);
-        for kind in [Kind::Job, Kind::Deployment, Kind::LeaderWorkerSet, Kind::Service, Kind::Pod] {
-            let config = watcher::Config::default().labels(&format!("{MANAGED_BY}={MANAGER}"));
-            let mut events = watcher::watcher(mirror.api(kind), config).default_backoff().boxed();
-            match tokio::time::timeout(4 * PATIENCE, mirror.follow(kind, &mut events))
-                .await
-                .map_err(|_| late())?
-            {
-                Ok(()) => {
-                    _ = mirror
-                        .has_leader_worker_sets
-                        .fetch_or(kind == Kind::LeaderWorkerSet, Ordering::SeqCst)
-                }
-                // Only a model that spans nodes needs them.
+    /// Starts the watches, and returns once the copy is complete.
+    pub async fn start(api: ApiClient) -> Result<Arc<Self>> {
+        let mirror = Arc::new(Self {
+            api,
+            has_leader_worker_sets: AtomicBool::new(false),
+            groups: Mutex::default(),
+            sweep_is_due: Notify::new(),
+        });
+        for kind in WATCHED_KINDS {
+            let config = watcher::Config::default().labels(&format!("{MANAGED_BY_LABEL}={MANAGER}"));
+            let mut events = watcher::watcher(mirror.api.resource(kind), config).default_backoff().boxed();
+            let first_list =
+                tokio::time::timeout(FIRST_LIST_TIMEOUT, mirror.follow_until_listed(kind, &mut events));
+            match first_list.await.map_err(|_| timeout_error())? {
+                Ok(()) => {}
+                // A cluster may lack these, since only a model that spans nodes needs them.
                 Err(watcher::Error::InitialListFailed(kube::Error::Api(status)))
                     if kind == Kind::LeaderWorkerSet && [403, 404].contains(&status.code) =>
                 {
                     continue;
                 }
-                Err(watcher::Error::InitialListFailed(cause)) => return Err(failure(cause)),
-                Err(cause) => return Err(unreachable(&root_cause(&cause))),
+                Err(watcher::Error::InitialListFailed(cause)) => return Err(request_error(cause)),
+                Err(cause) => return Err(unreachable_error(&root_cause(&cause))),
             }
-            let mirror = mirror.clone();
-            tokio::spawn(async move {
-                loop {
-                    match mirror.follow(kind, &mut events).await {
-                        // It only asks for a new list.
-                        Err(watcher::Error::WatchError(status)) if status.code == 410 => {}
-                        Err(cause) => {
-                            tracing::warn!("the watch on each {kind} broke off: {}", root_cause(&cause))
-                        }
-                        Ok(()) => {}
-                    }
-                }
-            });
+            if kind == Kind::LeaderWorkerSet {
+                mirror.has_leader_worker_sets.store(true, Ordering::SeqCst);
+            }
+            tokio::spawn(mirror.clone().follow_forever(kind, events));
         }
         Ok(mirror)
     }
 
-    /// Until a list is complete.
-    async fn follow(
-        &self,
-        kind: Kind,
-        events: &mut (impl Stream<Item = watcher::Result<Event<DynamicObject>>> + Unpin),
-    ) -> watcher::Result<()> {
+    pub fn has_leader_worker_sets(&self) -> bool {
+        self.has_leader_worker_sets.load(Ordering::SeqCst)
+    }
+
+    async fn follow_forever(self: Arc<Self>, kind: Kind, mut events: WatchEvents) {
+        loop {
+            match self.follow_until_listed(kind, &mut events).await {
+                Ok(()) => {}
+                // With 410 the server only asks for a new list, which the watcher then fetches.
+                Err(watcher::Error::WatchError(status)) if status.code == 410 => {}
+                Err(cause) => tracing::warn!("the watch on each {kind} broke off: {}", root_cause(&cause)),
+            }
+        }
+    }
+
+    /// Applies events until the watcher has sent a complete list, and then makes the copy match that list.
+    async fn follow_until_listed(&self, kind: Kind, events: &mut WatchEvents) -> watcher::Result<()> {
         let mut listed = Vec::new();
         while let Some(event) = events.next().await {
             match event? {
-                Event::Apply(object) => self.note(kind, Object::new(object), true),
-                Event::Delete(object) => self.note(kind, Object::new(object), false),
+                Event::Apply(object) => self.record_present(kind, Object::new(object)),
+                Event::Delete(object) => self.record_deleted(kind, Object::new(object)),
                 Event::Init => listed.clear(),
                 Event::InitApply(object) => listed.push(Object::new(object)),
                 Event::InitDone => break,
             }
         }
-        let there: HashSet<_> = listed.iter().map(|object| object.uid().to_owned()).collect();
+        let listed_uids: HashSet<_> = listed.iter().map(|object| object.uid().to_owned()).collect();
         let known: Vec<_> =
             self.groups.lock().unwrap().values().flat_map(|group| group.borrow().all(kind)).collect();
-        known
-            .into_iter()
-            .filter(|old| !there.contains(old.uid()))
-            .for_each(|old| self.note(kind, old, false));
-        listed.into_iter().for_each(|object| self.note(kind, object, true));
+        for object in known {
+            if !listed_uids.contains(object.uid()) {
+                self.record_deleted(kind, object);
+            }
+        }
+        for object in listed {
+            self.record_present(kind, object);
+        }
         Ok(())
     }
 
-    fn note(&self, kind: Kind, object: Arc<Object>, is_there: bool) {
-        let Some(name) = object.label(GROUP) else { return };
-        self.groups.lock().unwrap().entry(name.into()).or_default().send_modify(|group| {
-            let key = (kind, object.name().to_owned());
-            if is_there {
-                group.objects.insert(key, object.clone());
-            } else if group.objects.remove(&key).is_some() && kind == Kind::Pod {
-                group.gone = Some(object.clone());
+    fn record_present(&self, kind: Kind, object: Arc<Object>) {
+        self.update_group_of(&object, |group| {
+            group.objects.insert((kind, object.name().to_owned()), object.clone());
+        });
+    }
+
+    fn record_deleted(&self, kind: Kind, object: Arc<Object>) {
+        self.update_group_of(&object, |group| {
+            let was_known = group.objects.remove(&(kind, object.name().to_owned())).is_some();
+            if was_known && kind == Kind::Pod {
+                group.last_deleted_pod = Some(object.clone());
             }
         });
-        self.stir.notify_one();
     }
 
-    pub fn has(&self, name: &str, holds: impl Fn(&Group) -> bool) -> bool {
-        self.groups.lock().unwrap().get(name).is_some_and(|group| holds(&group.borrow()))
+    fn update_group_of(&self, object: &Object, update: impl FnOnce(&mut Group)) {
+        let Some(name) = object.label(GROUP_LABEL) else {
+            return;
+        };
+        self.groups.lock().unwrap().entry(name.into()).or_default().send_modify(update);
+        self.sweep_is_due.notify_one();
     }
 
-    pub fn hold(self: &Arc<Self>, name: String) -> Hold {
+    /// Returns a group as it is now, without keeping it from the sweep.
+    pub fn peek(&self, name: &str) -> Option<Group> {
+        Some(self.groups.lock().unwrap().get(name)?.borrow().clone())
+    }
+
+    pub fn open_group(self: &Arc<Self>, name: String) -> GroupHandle {
         let group = self.groups.lock().unwrap().entry(name.clone()).or_default().subscribe();
-        Hold { name, group, mirror: self.clone() }
+        GroupHandle { name, group, mirror: self.clone() }
     }
 
-    /// Among the groups that nobody holds, by their names.
-    pub fn find_unheld(
-        &self,
-        is_sought: impl Fn(&str, &Object) -> bool,
-    ) -> Option<(String, Kind, Arc<Object>)> {
+    /// Searches the groups that have no handle. `is_match` gets a group's name and one of its objects.
+    pub fn find_unused(&self, is_match: impl Fn(&str, &Object) -> bool) -> Option<UnusedObject> {
         let mut groups = self.groups.lock().unwrap();
+        // Empty groups are forgotten here, so that the map does not grow for ever.
         groups.retain(|_, group| group.receiver_count() > 0 || !group.borrow().objects.is_empty());
-        groups.iter().filter(|(_, group)| group.receiver_count() == 0).find_map(|(name, group)| {
-            let group = group.borrow();
-            let ((kind, _), object) = group.objects.iter().find(|(_, object)| is_sought(name, object))?;
-            Some((name.clone(), *kind, object.clone()))
-        })
-    }
-
-    pub async fn get(&self, kind: Kind, name: &str) -> Result<Option<DynamicObject>> {
-        call(self.api(kind).get_opt(name)).await
-    }
-
-    /// Returns its uid.
-    pub async fn apply(&self, kind: Kind, object: &Value) -> Result<String> {
-        let (name, parameters) =
-            (object["metadata"]["name"].as_str().unwrap_or_default(), PatchParams::apply(MANAGER).force());
-        let applied = call(self.api(kind).patch(name, &parameters, &Patch::Apply(object))).await?;
-        Ok(applied.metadata.uid.unwrap_or_default())
+        for (name, group) in groups.iter().filter(|(_, group)| group.receiver_count() == 0) {
+            for ((kind, _), object) in &group.borrow().objects {
+                if is_match(name, object) {
+                    return Some(UnusedObject { group: name.clone(), kind: *kind, object: object.clone() });
+                }
+            }
+        }
+        None
     }
 }
 
-impl Hold {
-    pub fn now(&mut self) -> Group {
+impl GroupHandle {
+    pub fn snapshot(&mut self) -> Group {
         self.group.borrow_and_update().clone()
     }
 
-    /// Since the last [`Self::now`].
+    /// Waits until the group has changed since the last snapshot.
     pub async fn changed(&mut self) {
-        // The sender is kept while it has a receiver.
+        // This cannot fail, as the mirror keeps a sender that has a receiver.
         let _ = self.group.changed().await;
     }
 
-    pub fn note_forerunners(&self) {
+    /// Records the pods that are there now as left over from an earlier Deployment or LeaderWorkerSet.
+    pub fn mark_pods_as_preexisting(&self) {
         self.mirror.groups.lock().unwrap()[&self.name].send_modify(|group| {
-            group.forerunners = group.all(Kind::Pod).iter().map(|pod| pod.uid().into()).collect();
+            group.preexisting_pods = group.all(Kind::Pod).iter().map(|pod| pod.uid().into()).collect();
         });
     }
 
-    /// Asks nothing if the object is there as it was last applied. Returns once the copy has it.
+    /// Applies an object, unless it is there as it was last applied. Returns once the copy has it.
     pub async fn ensure(&mut self, kind: Kind, object: &Value) -> Result<()> {
-        let wanted = object["metadata"]["annotations"][DIGEST].as_str();
-        let is_right = |group: &Group| group.one(kind).is_some_and(|own| own.annotation(DIGEST) == wanted);
-        let group = self.now();
-        if is_right(&group) && !group.one(kind).is_some_and(|own| own.is_touched) {
+        let wanted_digest = object["metadata"]["annotations"][DIGEST_ANNOTATION].as_str();
+        let has_digest = |existing: &Object| existing.annotation(DIGEST_ANNOTATION) == wanted_digest;
+        if let Some(existing) = self.snapshot().applied(kind)
+            && has_digest(&existing)
+            && !existing.has_foreign_edits
+        {
             return Ok(());
         }
-        self.mirror.apply(kind, object).await?;
-        self.until(is_right).await
+        self.mirror.api.apply(kind, object).await?;
+        self.wait_until(|group| group.applied(kind).is_some_and(|existing| has_digest(&existing))).await
     }
 
-    /// An apply leaves the fields that others have added, so this replaces the whole spec.
+    /// Undoes all that others have changed in an object's spec.
     pub async fn restore(&mut self, kind: Kind, object: &Value) -> Result<()> {
         self.ensure(kind, object).await?;
-        let steps = serde_json::json!([{ "op": "replace", "path": "/spec", "value": object["spec"] }]);
-        let patch = Patch::<()>::Json(serde_json::from_value(steps).expect("it is a JSON patch"));
-        let parameters = PatchParams { field_manager: Some(MANAGER.into()), ..PatchParams::default() };
-        let name = object["metadata"]["name"].as_str().unwrap_or_default();
-        call(self.mirror.api(kind).patch(name, &parameters, &patch)).await.map(drop)
+        self.mirror.api.replace_spec(kind, object).await
     }
 
-    /// Only this very object goes, with what it owns.
+    /// Deletes an object, and returns once the copy shows that.
     pub async fn delete(&mut self, kind: Kind, object: &Object) -> Result<()> {
-        let only = Preconditions { uid: object.meta.uid.clone(), resource_version: None };
-        let (api, parameters) = (self.mirror.api(kind), DeleteParams::background().preconditions(only));
-        call(async {
-            match api.delete(object.name(), &parameters).await {
-                Err(kube::Error::Api(status)) if [404, 409].contains(&status.code) => Ok(()),
-                other => other.map(drop),
-            }
-        })
-        .await?;
-        self.until(|group| group.all(kind).iter().all(|own| own.uid() != object.uid() || own.is_leaving()))
-            .await
+        self.mirror.api.delete(kind, object).await?;
+        let is_still_there = |known: &Arc<Object>| known.uid() == object.uid() && !known.is_terminating();
+        self.wait_until(|group| !group.all(kind).iter().any(is_still_there)).await
     }
 
-    async fn until(&mut self, is_done: impl FnMut(&Group) -> bool) -> Result<()> {
-        tokio::time::timeout(PATIENCE, self.group.wait_for(is_done)).await.map(drop).map_err(|_| late())
-    }
-}
-
-impl Drop for Hold {
-    fn drop(&mut self) {
-        // The sweep must not wake to find it still held.
-        self.group = watch::Sender::default().subscribe();
-        self.mirror.stir.notify_one();
-    }
-}
-
-impl Group {
-    pub fn all(&self, kind: Kind) -> Vec<Arc<Object>> {
-        self.objects.iter().filter(|((own, _), _)| *own == kind).map(|(_, object)| object.clone()).collect()
-    }
-
-    /// Unless it is being deleted, or a controller has made it with the labels of ours.
-    pub fn one(&self, kind: Kind) -> Option<Arc<Object>> {
-        self.all(kind).into_iter().find(|object| !object.is_leaving() && object.annotation(DIGEST).is_some())
-    }
-}
-
-impl Object {
-    fn new(DynamicObject { metadata, mut data, .. }: DynamicObject) -> Arc<Self> {
-        let mut others =
-            metadata.managed_fields.iter().flatten().filter(|own| own.manager.as_deref() != Some(MANAGER));
-        let is_touched =
-            others.any(|own| own.fields_v1.as_ref().is_some_and(|fields| fields.0.get("f:spec").is_some()));
-        Arc::new(Self {
-            meta: ObjectMeta { managed_fields: None, ..metadata },
-            status: data["status"].take(),
-            is_touched,
-        })
-    }
-
-    pub fn name(&self) -> &str {
-        self.meta.name.as_deref().unwrap_or_default()
-    }
-
-    pub fn uid(&self) -> &str {
-        self.meta.uid.as_deref().unwrap_or_default()
-    }
-
-    pub fn label(&self, name: &str) -> Option<&str> {
-        self.meta.labels.as_ref()?.get(name).map(String::as_str)
-    }
-
-    pub fn annotation(&self, name: &str) -> Option<&str> {
-        self.meta.annotations.as_ref()?.get(name).map(String::as_str)
-    }
-
-    pub fn is_owned_by(&self, uid: &str) -> bool {
-        self.meta.owner_references.iter().flatten().any(|owner| owner.uid == uid)
-    }
-
-    pub fn is_leaving(&self) -> bool {
-        self.meta.deletion_timestamp.is_some()
-    }
-
-    pub fn age(&self) -> Duration {
-        let created = self.meta.creation_timestamp.as_ref().map_or(0, |time| time.0.as_millisecond());
-        Duration::from_millis((enginery_base::clock::now() - created).max(0) as u64)
-    }
-}
-
-async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
-    tokio::time::timeout(PATIENCE, request).await.map_err(|_| late())?.map_err(failure)
-}
-
-fn failure(cause: kube::Error) -> Error {
-    let kube::Error::Api(status) = &cause else { return unreachable(&root_cause(&cause)) };
-    let (class, hint) = match status.code {
-        403 if status.message.contains("quota") => (Class::Wait, "raise the namespace's ResourceQuota"),
-        401 | 403 => {
-            (Class::Denied, "give the daemon the Role in deploy/kubernetes/rbac.yaml, in this namespace")
+    async fn wait_until(&mut self, is_done: impl FnMut(&Group) -> bool) -> Result<()> {
+        match tokio::time::timeout(REQUEST_TIMEOUT, self.group.wait_for(is_done)).await {
+            Ok(_) => Ok(()),
+            Err(_) => Err(timeout_error()),
         }
-        404 => (Class::Denied, "create the namespace, or name another with --namespace"),
-        400 | 422 => (Class::Denied, "correct `pods` in the daemon's config"),
-        _ => return unreachable(&status.message),
-    };
-    Error::new(class, format!("Kubernetes refuses: {:.1000}", status.message), hint)
+    }
 }
 
-fn unreachable(cause: &str) -> Error {
-    Error::new(
-        Class::Unreachable,
-        format!("Kubernetes cannot be asked: {cause:.500}"),
-        "check its API server, and the way to it",
-    )
-}
-
-fn late() -> Error {
-    unreachable("no answer came in time")
+impl Drop for GroupHandle {
+    fn drop(&mut self) {
+        // The receiver is given up first, or the sweep could wake and find the group still in use.
+        self.group = watch::Sender::default().subscribe();
+        self.mirror.sweep_is_due.notify_one();
+    }
 }

@@ -1,9 +1,10 @@
-//! A release as a Deployment or a LeaderWorkerSet. The gateway goes to the pods that its Service selects, one by one,
-//! so that a conversation stays with its prefix cache.
+//! Runs a release as a Deployment or a LeaderWorkerSet.
+//!
+//! The gateway sends requests to single pods and not through their Service, so that a conversation stays with its
+//! prefix cache.
 
 use std::collections::HashMap;
-use std::net::SocketAddr;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use enginery_artifact::Launch;
@@ -11,291 +12,174 @@ use enginery_base::error::{Class, Error, Result};
 use enginery_base::http;
 use futures_util::future::BoxFuture;
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
-use serde_json::Value;
-use tokio_util::sync::CancellationToken;
 
-use super::inside::{FOR_GROUP, Post, SERVED};
+use super::cluster::Cluster;
+use super::delivery;
+use super::inside::{GROUP_HEADER, ReplicaConfig};
 use super::kind::Kind;
-use super::mirror::{Group, Hold, Object};
-use super::objects::{self, COMPONENT, PORT, REPLICA, Release};
-use super::standing::{START_PATIENCE, too_slow};
-use super::{Cluster, delivery};
-use crate::supervisor::{Owner, Pool, Replica};
-use crate::{JobId, ReplicaSet, Replicas, Start};
+use super::labels::group_name;
+use super::members::{MemberTracker, no_ready_pod_error, ready_pods};
+use super::mirror::GroupHandle;
+use super::objects::{ReleaseSettings, release_objects};
+use super::pod_status::{MIN_POD_CREATION_TIME, RECHECK_INTERVAL, START_TIMEOUT, start_timeout_error};
+use super::sweep::Purpose;
+use crate::interface::{JobId, ReplicaSet, Replicas, Start};
+use crate::supervisor::{Owner, Pool};
 
-/// Between the API servers that give objects their times.
-const CLOCK_SKEW: Duration = Duration::from_secs(5);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// Of only what an upgrade cannot change, so that a new daemon finds the old one's pods.
-fn name(job: &str, launch: &Launch) -> Option<String> {
+/// Names a release's group, or returns `None` if its engine was not gated in a pod. The name depends only on what an
+/// upgrade cannot change, so that a new daemon finds the old one's pods.
+fn release_group_name(job: &str, launch: &Launch) -> Option<String> {
     let identity = (&launch.pod.as_ref()?.delivery, &launch.defaults, launch.serving.replicas);
     if launch.tokenization.is_default() {
-        return Some(objects::name("serve", job, &identity));
+        Some(group_name("serve", job, &identity))
+    } else {
+        Some(group_name("serve", job, &(identity, launch.tokenization)))
     }
-    Some(objects::name("serve", job, &(identity, launch.tokenization)))
-}
-
-fn name_of(release: &ReplicaSet) -> Option<String> {
-    name(&release.job, &release.launch)
 }
 
 impl Replicas for Cluster {
-    fn start<'a>(&'a self, start: Start<'a>) -> BoxFuture<'a, Result<Arc<Pool>>> {
-        Box::pin(self.serve(start))
+    fn start<'a>(&'a self, request: Start<'a>) -> BoxFuture<'a, Result<Arc<Pool>>> {
+        Box::pin(self.start_pool(request))
     }
 
-    /// Kubernetes does, and a pod that is not ready is no member.
+    /// There is nothing to do: Kubernetes replaces a pod, and a pod that is not ready is no member of the pool.
     fn replace<'a>(&'a self, _: &'a Pool, _: usize, _: Arc<dyn Owner>) -> BoxFuture<'a, Result<()>> {
         Box::pin(async { Ok(()) })
     }
 
-    fn are_ready(&self, release: &ReplicaSet) -> bool {
-        name_of(release).is_some_and(|name| {
-            self.mirror.has(&name, |group| group.one(Kind::Service).is_some() && !ready(group).is_empty())
-        })
+    fn are_ready(&self, replicas: &ReplicaSet) -> bool {
+        let name = release_group_name(&replicas.job, &replicas.launch);
+        let Some(group) = name.and_then(|name| self.mirror.peek(&name)) else {
+            return false;
+        };
+        group.applied(Kind::Service).is_some() && !ready_pods(&group).is_empty()
     }
 
-    fn keep(&self, job: JobId, releases: &[ReplicaSet]) {
-        self.keep_groups((job, Kind::Service), releases.iter().filter_map(name_of).collect());
+    fn keep(&self, job: JobId, wanted: &[ReplicaSet]) {
+        let groups = wanted.iter().filter_map(|replicas| release_group_name(&replicas.job, &replicas.launch));
+        self.sweeper.set_wanted(job, Purpose::Release, groups.collect());
     }
 }
 
 impl Cluster {
-    async fn serve(&self, Start { job, launch, lease, owner, is_urgent }: Start<'_>) -> Result<Arc<Pool>> {
-        let Some((pod, group)) = launch.pod.as_ref().zip(name(job, &launch)) else {
+    async fn start_pool(&self, request: Start<'_>) -> Result<Arc<Pool>> {
+        let Start { job, launch, lease, owner, is_urgent } = request;
+        let (Some(gated_in), Some(group_name)) = (&launch.pod, release_group_name(job, &launch)) else {
             let message =
                 format!("the engine {} was gated on the daemon's host, and not in a pod", launch.engine);
             return Err(Error::new(Class::Wait, message, "wait for the job's build in the cluster"));
         };
-        let (placement, replicas) = (&launch.placement, launch.serving.replicas.max(1));
-        let pods = &self.site.targets.of(placement, pod.device.as_deref());
-        let post = Post {
-            group: group.clone(),
-            names: Vec::new(),
-            defaults: launch.defaults.clone(),
-            tokenization: launch.tokenization,
-            tool: self.site.tools.get(placement.runtime).cloned(),
-            nodes: pod.conditions.nodes,
-        };
-        let (delivery, memory) = (delivery::of_digest(&pod.delivery), lease.bytes() / replicas as u64);
-        let release = Release {
+        let placement = &launch.placement;
+        let replicas = launch.serving.replicas.max(1);
+        let pods = self.site.targets.resolve(placement, gated_in.device.as_deref());
+        let settings = ReleaseSettings {
             job,
-            delivery,
-            image: &pod.conditions.image,
-            pods,
+            delivery: delivery::name_by_digest(&gated_in.delivery),
+            image: &gated_in.conditions.image,
+            pods: &pods,
             placement,
             replicas,
-            memory,
-            disk: pod.bytes,
-            post,
+            memory_bytes: lease.bytes() / replicas as u64,
+            disk_bytes: gated_in.bytes,
+            replica_config: ReplicaConfig {
+                group: group_name.clone(),
+                names: Vec::new(),
+                defaults: launch.defaults.clone(),
+                tokenization: launch.tokenization,
+                tool: self.site.tools.get(placement.runtime).cloned(),
+                nodes: gated_in.conditions.nodes,
+            },
         };
-        let (mut hold, objects) = (self.hold(group).await, self.site.release(&release));
-        if hold.now().one(objects[1].0).is_none() {
-            hold.note_forerunners();
+        let objects = release_objects(&self.site, &settings);
+
+        let mut group = self.sweeper.open_group(group_name).await;
+        if group.snapshot().applied(objects.workload_kind).is_none() {
+            group.mark_pods_as_preexisting();
         }
-        // Under other settings, its pods stay as they were gated until their successors are ready.
-        let is_current = self.would_gate_alike(pod, placement);
-        for (kind, object) in &objects {
-            if is_current || hold.now().one(*kind).is_none() {
-                hold.ensure(*kind, object).await?;
+        // If the config has changed since the gate, running pods stay as they were gated until their successors are ready.
+        let may_update = self.has_same_gate_conditions(gated_in, placement);
+        for (kind, object) in [(Kind::Service, &objects.service), (objects.workload_kind, &objects.workload)]
+        {
+            if may_update || group.snapshot().applied(kind).is_none() {
+                group.ensure(kind, object).await?;
             }
         }
-        let least = if is_urgent { 1 } else { replicas };
-        until_ready(&mut hold, objects[1].0, least, pods.patience(), &*owner).await?;
+        let min_ready = if is_urgent { 1 } else { replicas };
+        wait_until_ready(&mut group, objects.workload_kind, min_ready, pods.scheduling_timeout(), &*owner)
+            .await?;
 
-        let [_, set] = objects;
-        let mut members = Members {
-            client: self.client(&hold.name)?,
-            hold,
-            owner,
-            known: HashMap::new(),
-            old_exits: HashMap::new(),
-        };
-        let pool = Pool::new(launch, lease.into(), members.look());
-        tokio::spawn(
-            pool.closed()
-                .run_until_cancelled_owned(members.follow(Arc::downgrade(&pool), is_current.then_some(set))),
-        );
+        let client = self.pod_client(&group.name)?;
+        let mut tracker = MemberTracker::new(group, client, owner);
+        let pool = Pool::new(launch, lease.into(), tracker.current_members());
+        let enforced = if may_update { Some(objects) } else { None };
+        tokio::spawn(pool.closed().run_until_cancelled_owned(tracker.run(Arc::downgrade(&pool), enforced)));
         Ok(pool)
     }
 
-    fn client(&self, group: &str) -> Result<reqwest::Client> {
-        let [mut key, group] = [&format!("Bearer {}", self.key.expose()), group]
-            .map(|text| HeaderValue::from_str(text).expect("it is ASCII"));
+    /// Makes a client that sends the replicas' key, and says which group it means to reach.
+    fn pod_client(&self, group: &str) -> Result<reqwest::Client> {
+        let mut key =
+            HeaderValue::from_str(&format!("Bearer {}", self.replicas_key.expose())).expect("it is ASCII");
         key.set_sensitive(true);
-        let headers = HeaderMap::from_iter([(AUTHORIZATION, key), (FOR_GROUP, group)]);
+        let group = HeaderValue::from_str(group).expect("it is ASCII");
+        let headers = HeaderMap::from_iter([(AUTHORIZATION, key), (GROUP_HEADER, group)]);
         http::client(|builder| {
-            http::without_tls(builder)
-                .no_proxy()
-                .default_headers(headers)
-                .connect_timeout(Duration::from_secs(3))
+            http::without_tls(builder).no_proxy().default_headers(headers).connect_timeout(CONNECT_TIMEOUT)
         })
     }
 }
 
-/// Each pod that takes requests, and where.
-fn ready(group: &Group) -> Vec<(String, SocketAddr)> {
-    // Those of a deleted set of the same name stay ready until the garbage collector reaches them.
-    let set = group.one(Kind::Deployment).or(group.one(Kind::LeaderWorkerSet));
-    let is_doomed = |pod: &Object| {
-        let doubt = if group.forerunners.contains(pod.uid()) { Duration::ZERO } else { CLOCK_SKEW };
-        set.as_ref().is_some_and(|set| pod.age() > set.age() + doubt)
-    };
-    let pods = group
-        .all(Kind::Pod)
-        .into_iter()
-        .filter(|pod| pod.label(COMPONENT) == Some(REPLICA) && !is_doomed(pod));
-    pods.filter_map(|pod| Some((pod.name().into(), SocketAddr::new(pod.address()?, PORT)))).collect()
-}
-
-async fn until_ready(
-    hold: &mut Hold,
-    kind: Kind,
-    least: usize,
-    patience: Duration,
+/// Waits until `min_ready` pods take requests. It fails as soon as one crashes or cannot start.
+async fn wait_until_ready(
+    group: &mut GroupHandle,
+    workload_kind: Kind,
+    min_ready: usize,
+    scheduling_timeout: Duration,
     owner: &dyn Owner,
 ) -> Result<()> {
-    let with_gone = |group: &Group| group.all(Kind::Pod).into_iter().chain(group.gone.clone());
-    // Kubernetes pauses between restarts, and one crash must not count twice.
-    let before: HashMap<String, u64> =
-        with_gone(&hold.now()).map(|pod| (pod.uid().into(), pod.exits())).collect();
-    let (since, mut told) = (Instant::now(), false);
+    // Kubernetes pauses between restarts, so a crash that an earlier call has reported may still show. Only new ones count.
+    let earlier_exits: HashMap<String, u64> = group
+        .snapshot()
+        .pods_with_last_deleted()
+        .iter()
+        .map(|pod| (pod.uid().into(), pod.exit_count()))
+        .collect();
+    let waiting_since = Instant::now();
+    let mut has_logged_wait = false;
     loop {
-        let group = hold.now();
-        if ready(&group).len() >= least {
+        let snapshot = group.snapshot();
+        if ready_pods(&snapshot).len() >= min_ready {
             return Ok(());
         }
-        let set = group.one(kind).ok_or_else(|| lost(&hold.name))?;
-        let pods: Vec<_> = group
-            .all(Kind::Pod)
-            .into_iter()
-            .filter(|pod| !pod.is_leaving() && pod.eviction().is_none())
-            .collect();
-        let mut ended =
-            with_gone(&group).filter(|pod| pod.exits() > before.get(pod.uid()).copied().unwrap_or(0));
-        ended
-            .find_map(|pod| pod.crash())
-            .or(pods.iter().find_map(|pod| pod.obstacle(patience)))
-            .map_or(Ok(()), Err)?;
-        if set.condition("ReplicaFailure", "True").is_some()
-            || (pods.is_empty() && since.elapsed() > patience.max(Duration::from_secs(30)))
-        {
-            return Err(set.barren(kind));
-        } else if since.elapsed() > START_PATIENCE.saturating_add(patience) {
-            return Err(too_slow(&hold.name));
-        } else if let Some(error) = pods.iter().find_map(|pod| pod.unschedulable()).filter(|_| !told) {
+        let Some(workload) = snapshot.applied(workload_kind) else {
+            return Err(no_ready_pod_error(&group.name));
+        };
+        for pod in snapshot.pods_with_last_deleted() {
+            let has_new_exit = pod.exit_count() > earlier_exits.get(pod.uid()).copied().unwrap_or(0);
+            if has_new_exit && let Some(error) = pod.crash_error() {
+                return Err(error);
+            }
+        }
+        let mut active_pods = snapshot.all(Kind::Pod);
+        active_pods.retain(|pod| !pod.is_terminating() && pod.eviction_error().is_none());
+        if let Some(error) = active_pods.iter().find_map(|pod| pod.start_error(scheduling_timeout)) {
+            return Err(error);
+        }
+
+        let waited = waiting_since.elapsed();
+        let is_pod_overdue = active_pods.is_empty() && waited > scheduling_timeout.max(MIN_POD_CREATION_TIME);
+        if is_pod_overdue || workload.condition("ReplicaFailure", "True").is_some() {
+            return Err(workload.no_pod_error(workload_kind));
+        }
+        if waited > START_TIMEOUT.saturating_add(scheduling_timeout) {
+            return Err(start_timeout_error(&group.name));
+        }
+        if !has_logged_wait && let Some(error) = active_pods.iter().find_map(|pod| pod.scheduling_error()) {
             owner.log(&format!("waiting: {error}"));
-            told = true;
+            has_logged_wait = true;
         }
-        let _ = tokio::time::timeout(Duration::from_secs(1), hold.changed()).await;
-    }
-}
-
-fn lost(group: &str) -> Error {
-    Error::new(
-        Class::Wait,
-        format!("no pod of {group} is ready"),
-        "they are started again; `kubectl get events` may say why they went",
-    )
-}
-
-/// In ten minutes. A controller that puts its own field back would otherwise be fought without a pause.
-const MAX_RESTORES: usize = 20;
-
-/// Keeps a pool's members those pods that are ready.
-struct Members {
-    hold: Hold,
-    client: reqwest::Client,
-    owner: Arc<dyn Owner>,
-    known: HashMap<(String, SocketAddr), Arc<Replica>>,
-    /// By each pod's uid, as it was last ready. A pod's status keeps its last exit for ever.
-    old_exits: HashMap<String, u64>,
-}
-
-impl Members {
-    /// Also undoes what others change in the `set`, such as its image.
-    async fn follow(mut self, pool: Weak<Pool>, set: Option<(Kind, Value)>) {
-        let (mut generation, mut restored) = (None, Vec::<Instant>::new());
-        loop {
-            restored.retain(|time| time.elapsed() < Duration::from_secs(600));
-            if let Some((kind, object)) = set.as_ref().filter(|_| restored.len() < MAX_RESTORES)
-                && let Some(own) = self.hold.now().one(*kind)
-                && generation
-                    .replace(own.meta.generation)
-                    .map_or(own.is_touched, |old| old != own.meta.generation)
-            {
-                restored.push(Instant::now());
-                if let Err(error) = self.hold.restore(*kind, object).await {
-                    self.owner.log(&format!("warning: {error}"));
-                } else if restored.len() == MAX_RESTORES {
-                    self.owner.log(&format!(
-                        "warning: something keeps changing the {kind} {}; its changes now stay",
-                        own.name()
-                    ));
-                }
-            }
-            let (now, Some(pool)) = (self.look(), pool.upgrade()) else { return };
-            let was_dead = pool.death().is_some();
-            pool.change(|members| *members = now);
-            if was_dead != pool.death().is_some() {
-                self.owner.changed();
-            }
-            drop(pool);
-            self.hold.changed().await;
-        }
-    }
-
-    /// Without a pod, one dead member says why.
-    fn look(&mut self) -> Vec<Arc<Replica>> {
-        let group = self.hold.now();
-        let ready = ready(&group);
-        self.known.retain(|pod, _| ready.contains(pod));
-        let pods = group.all(Kind::Pod);
-        let old = |pod: &Object| match pod.address() {
-            Some(_) => pod.exits(),
-            None => self.old_exits.get(pod.uid()).copied().unwrap_or(0),
-        };
-        self.old_exits = pods.iter().map(|pod| (pod.uid().into(), old(pod))).collect();
-        if ready.is_empty() {
-            let mut ended =
-                pods.iter().filter(|pod| !pod.is_leaving() && pod.exits() > self.old_exits[pod.uid()]);
-            let crash = ended.find_map(|pod| pod.crash());
-            // That is no fault of the release, which must not fall back for it.
-            let eviction = pods
-                .iter()
-                .chain(&group.gone)
-                .find_map(|pod| pod.eviction())
-                .map(|error| Error { class: Class::Wait, ..error });
-            return vec![Replica::dead(
-                self.client.clone(),
-                crash.or(eviction).unwrap_or_else(|| lost(&self.hold.name)),
-            )];
-        }
-        let member = |pod: (String, SocketAddr)| {
-            let replica = self.known.entry(pod.clone()).or_insert_with(|| {
-                let (url, stop) = (format!("http://{}", pod.1), CancellationToken::new());
-                let hear = hear(self.client.clone(), format!("{url}{SERVED}"), self.owner.clone());
-                tokio::spawn(stop.clone().run_until_cancelled_owned(hear));
-                Replica::in_pod(pod.0, url, self.client.clone(), stop.drop_guard())
-            });
-            replica.clone()
-        };
-        ready.into_iter().map(member).collect()
-    }
-}
-
-/// What the pod tells of its replies, for the metrics.
-async fn hear(client: reqwest::Client, url: String, owner: Arc<dyn Owner>) {
-    for pause in (0..).map(|failures: u32| Duration::from_secs(1 << failures.min(6))) {
-        if let Ok(mut reply) = client.get(&url).send().await {
-            let mut lines = http::Lines::default();
-            while let Ok(Some(part)) = reply.chunk().await {
-                serde_json::Deserializer::from_str(&lines.complete(&part))
-                    .into_iter()
-                    .map_while(Result::ok)
-                    .for_each(|one| owner.served(one));
-            }
-        }
-        tokio::time::sleep(pause).await;
+        let _ = tokio::time::timeout(RECHECK_INTERVAL, group.changed()).await;
     }
 }

@@ -3,11 +3,14 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+// RENAME: MemoryBudget
 pub struct Budget {
     pub total: u64,
     used: Arc<AtomicU64>,
 }
 
+/// A share of the budget, which goes back when this is dropped.
+// RENAME: MemoryLease
 pub struct Lease {
     bytes: u64,
     used: Arc<AtomicU64>,
@@ -18,14 +21,15 @@ impl Budget {
         Self { total, used: Arc::default() }
     }
 
-    /// By replicas that start, serve or drain.
+    /// Returns the bytes that are leased to replicas that start, serve or drain.
     pub fn used(&self) -> u64 {
         self.used.load(Ordering::SeqCst)
     }
 
+    /// Returns `None` if the budget has not that much left.
     pub fn lease(&self, bytes: u64) -> Option<Lease> {
-        let within = |used: u64| used.checked_add(bytes).filter(|after| *after <= self.total);
-        self.used.fetch_update(Ordering::SeqCst, Ordering::SeqCst, within).ok()?;
+        let add_if_it_fits = |used: u64| used.checked_add(bytes).filter(|after| *after <= self.total);
+        self.used.fetch_update(Ordering::SeqCst, Ordering::SeqCst, add_if_it_fits).ok()?;
         Some(Lease { bytes, used: self.used.clone() })
     }
 }

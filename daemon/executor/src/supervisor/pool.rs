@@ -7,85 +7,119 @@ use enginery_artifact::Launch;
 use enginery_base::error::Error;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::{Lease, Replica};
+use super::budget::Lease;
+use super::replica::Replica;
 
-/// Each request holds a clone of its `Arc`, so the replicas stop once it has no route and has drained.
+/// The replicas of one release. Each request holds a clone of the pool's `Arc`, so the replicas stop only once the pool
+/// has no route and its last request has ended.
+// RENAME: ReplicaPool
 pub struct Pool {
     pub launch: Launch,
     pub lease: Arc<Lease>,
-    /// Never empty.
+    /// This is never empty.
     members: RwLock<Vec<Arc<Replica>>>,
-    open: DropGuard,
+    cancel_on_drop: DropGuard,
 }
 
-/// A request's hold on a replica.
+/// The replica that a request was given. The request counts towards that replica's load until this is dropped.
+// RENAME: Assignment
 pub struct Seat {
     pub replica: Arc<Replica>,
     _pool: Arc<Pool>,
 }
 
+/// How badly a replica suits a request. The fields are compared in this order, and the lowest rank wins.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Rank {
+    has_failed: bool,
+    load: usize,
+    lacks_prefix: bool,
+}
+
 impl Pool {
     pub fn new(launch: Launch, lease: Arc<Lease>, members: Vec<Arc<Replica>>) -> Arc<Self> {
-        Arc::new(Self { launch, lease, members: members.into(), open: CancellationToken::new().drop_guard() })
+        let cancel_on_drop = CancellationToken::new().drop_guard();
+        Arc::new(Self { launch, lease, members: members.into(), cancel_on_drop })
     }
 
-    /// Is cancelled when the pool is dropped.
+    /// Returns a token that is cancelled when the pool is dropped.
     pub fn closed(&self) -> CancellationToken {
-        self.open.token().clone()
+        self.cancel_on_drop.token().clone()
     }
 
-    pub fn change(&self, change: impl FnOnce(&mut Vec<Arc<Replica>>)) {
-        change(&mut self.members.write().unwrap());
+    pub(crate) fn set_member(&self, index: usize, replica: Arc<Replica>) {
+        self.members.write().unwrap()[index] = replica;
+    }
+
+    pub(crate) fn set_members(&self, members: Vec<Arc<Replica>>) {
+        *self.members.write().unwrap() = members;
     }
 
     fn members(&self) -> Vec<Arc<Replica>> {
         self.members.read().unwrap().clone()
     }
 
-    /// Its share of the memory budget.
+    /// Returns its share of the memory budget.
+    // RENAME: leased_bytes
     pub fn bytes(&self) -> u64 {
         self.lease.bytes()
     }
 
+    // RENAME: running_members
     pub fn living(&self) -> Vec<Arc<Replica>> {
         self.members().into_iter().filter(|replica| replica.death().is_none()).collect()
     }
 
+    /// Whether every member's weights are still those that it has checked.
     pub fn is_intact(&self) -> bool {
         self.members().iter().all(|member| member.is_intact())
     }
 
-    /// Each that has ended, and why.
+    /// Lists the index of each member that has ended, with the cause.
+    // RENAME: failed_members
     pub fn losses(&self) -> Vec<(usize, Error)> {
         let members = self.members().into_iter().enumerate();
         members.filter_map(|(index, member)| Some((index, member.death()?.clone()))).collect()
     }
 
-    /// Set while none is left.
+    /// If every member has ended, returns the cause of the last one.
+    // RENAME: failure
     pub fn death(&self) -> Option<Error> {
-        self.members().iter().map(|member| member.death().cloned()).collect::<Option<Vec<_>>>()?.pop()
+        let members = self.members();
+        if members.iter().any(|member| member.death().is_none()) {
+            return None;
+        }
+        members.last()?.death().cloned()
     }
 
-    /// Requests with the same `opening` go to the same replica, which has it in its prefix cache, unless that is
-    /// clearly busier than another. One that has `failed` the request comes last.
-    pub fn seat(self: &Arc<Self>, opening: u64, failed: Option<&Arc<Replica>>) -> Seat {
+    /// Chooses a replica for a request.
+    ///
+    /// Requests with the same `prefix_hash` go to the same replica, which has their prefix in its cache, unless that one
+    /// is clearly busier than another. A replica that has ended, or has `failed` this very request, comes last.
+    // RENAME: assign
+    pub fn seat(self: &Arc<Self>, prefix_hash: u64, failed: Option<&Arc<Replica>>) -> Seat {
         let members = self.members();
-        let preferred = opening as usize % members.len();
-        let ranked = members.into_iter().enumerate().map(|(index, replica)| {
-            let requests = replica.requests.load(Ordering::SeqCst);
-            let is_lost =
-                replica.death().is_some() || failed.is_some_and(|failed| Arc::ptr_eq(failed, &replica));
-            let handicap = if index == preferred && requests < self.launch.load.batch_size { 0 } else { 1 };
-            ((is_lost, requests + handicap, index != preferred), replica)
-        });
-        let (_, replica) = ranked.min_by_key(|(rank, _)| *rank).expect("a pool has a member");
-        replica.requests.fetch_add(1, Ordering::SeqCst);
+        let preferred = prefix_hash as usize % members.len();
+        let rank = |index: usize, replica: &Arc<Replica>| {
+            let requests = replica.open_requests.load(Ordering::SeqCst);
+            // The preferred replica may have one request more than the others, as long as it has a free slot.
+            let has_advantage = index == preferred && requests < self.launch.load.batch_size;
+            Rank {
+                has_failed: replica.death().is_some()
+                    || failed.is_some_and(|failed| Arc::ptr_eq(failed, replica)),
+                load: if has_advantage { requests } else { requests + 1 },
+                lacks_prefix: index != preferred,
+            }
+        };
+        let best = members.into_iter().enumerate().min_by_key(|(index, replica)| rank(*index, replica));
+        let (_, replica) = best.expect("a pool has a member");
+        replica.open_requests.fetch_add(1, Ordering::SeqCst);
         Seat { replica, _pool: self.clone() }
     }
 }
 
 impl Drop for Seat {
     fn drop(&mut self) {
-        self.replica.requests.fetch_sub(1, Ordering::SeqCst);
+        self.replica.open_requests.fetch_sub(1, Ordering::SeqCst);
     }
 }

@@ -71,7 +71,8 @@ fn count_numbered_files(folder: &str, prefix: &str) -> usize {
     let Ok(entries) = fs::read_dir(folder) else {
         return 0;
     };
-    let is_numbered = |name: &str| name.strip_prefix(prefix).is_some_and(|rest| rest.parse::<usize>().is_ok());
+    let is_numbered =
+        |name: &str| name.strip_prefix(prefix).is_some_and(|rest| rest.parse::<usize>().is_ok());
     entries.flatten().filter(|entry| is_numbered(&entry.file_name().to_string_lossy())).count()
 }
 

@@ -38,7 +38,13 @@ struct Candidate {
 
 impl DeviceLease {
     /// Leases the `count` devices among `names` that have the fewest users. `folder` holds the lock files.
-    pub fn take(folder: &Path, hardware: Hardware, names: &[String], count: usize, sharing: Sharing) -> Result<Self> {
+    pub fn take(
+        folder: &Path,
+        hardware: Hardware,
+        names: &[String],
+        count: usize,
+        sharing: Sharing,
+    ) -> Result<Self> {
         // Without this lock, two processes that start together could each get half of what they need.
         let choosing = open_lock(&folder.join("turn"))?;
         choosing.lock().map_err(Error::io(folder))?;
@@ -55,7 +61,11 @@ impl DeviceLease {
         if candidates.len() < count {
             return Err(Error::new(
                 Class::Wait,
-                format!("it needs {count} {hardware} devices, but {} of {} are free", candidates.len(), names.len()),
+                format!(
+                    "it needs {count} {hardware} devices, but {} of {} are free",
+                    candidates.len(),
+                    names.len()
+                ),
                 "free some: a release gives up its own with `serve: false`, or after `serve.idle_unload`",
             ));
         }

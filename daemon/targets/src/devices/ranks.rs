@@ -59,7 +59,12 @@ pub fn open(placement: &Placement, threads: usize, leases_folder: Option<&Path>)
     Ok(Devices::ranks(&ports, cut)?)
 }
 
-fn open_gpus(hardware: Hardware, count: usize, cut: Option<Cut>, leases_folder: Option<&Path>) -> Result<Devices> {
+fn open_gpus(
+    hardware: Hardware,
+    count: usize,
+    cut: Option<Cut>,
+    leases_folder: Option<&Path>,
+) -> Result<Devices> {
     let available = gpus(hardware);
     if available.len() < count {
         return Err(Error::stall(
@@ -88,7 +93,8 @@ pub fn free_port() -> io::Result<u16> {
 /// Starts a rank's process, and returns its port once it listens.
 fn start_rank(rank: usize, threads: usize) -> Result<u16> {
     let port = free_port().map_err(|cause| start_error(rank, cause))?;
-    let (mut process, child_stdin) = child::start_blocking("rank", &RankRequest { port, threads }, Stdio::null())?;
+    let (mut process, child_stdin) =
+        child::start_blocking("rank", &RankRequest { port, threads }, Stdio::null())?;
     while TcpStream::connect((Ipv4Addr::LOCALHOST, port)).is_err() {
         if let Ok(Some(status)) = process.try_wait() {
             return Err(start_error(rank, status));

@@ -43,7 +43,8 @@ impl Tools {
         let resolve = |path: PathBuf| beside(file, &path.to_string_lossy());
         let mut tools = BTreeMap::new();
         for (name, (mut tool, place)) in table::load::<Tool>(file, Some("tools"))? {
-            let Some(runtime) = Runtime::OTHERS.into_iter().find(|runtime| runtime.to_string() == name) else {
+            let Some(runtime) = Runtime::OTHERS.into_iter().find(|runtime| runtime.to_string() == name)
+            else {
                 let known = Runtime::OTHERS.map(|runtime| runtime.to_string()).join(", ");
                 let hint = format!("the runtimes with a tool are {known}");
                 let problem = place.problem(format!("unknown tool `{name:.100}`"), hint);
@@ -85,7 +86,12 @@ impl Tool {
     ///
     /// No shell parses the command's words. If there is a shell, it only reads the operator's script.
     // RENAME: invocation
-    pub fn invoke(&self, command: Vec<String>, extra_env: BTreeMap<String, String>, folder: &Path) -> Invocation {
+    pub fn invoke(
+        &self,
+        command: Vec<String>,
+        extra_env: BTreeMap<String, String>,
+        folder: &Path,
+    ) -> Invocation {
         let mut words = Vec::new();
         if let Some(script) = &self.source {
             words.extend(["bash", "-c", SOURCE_THEN_EXEC, &script.to_string_lossy()].map(String::from));

@@ -91,14 +91,20 @@ impl Running {
         let last_lines = self.output_relay.take().and_then(|relay| relay.join().ok()).unwrap_or_default();
         let code = status.and_then(|status| status.code());
         let ending = match code {
-            Some(code) if code > SIGNAL_EXIT_BASE => format!("was ended by signal {}", code - SIGNAL_EXIT_BASE),
+            Some(code) if code > SIGNAL_EXIT_BASE => {
+                format!("was ended by signal {}", code - SIGNAL_EXIT_BASE)
+            }
             Some(code) => format!("ended with status {code}"),
             None => "ended".into(),
         };
         let message = format!("{} {ending}: {}", self.name, Vec::from(last_lines).join(" | "));
         let log = self.log_path.as_ref().map_or("the job's log".into(), |path| path.display().to_string());
         if code == Some(SIGNAL_EXIT_BASE + libc::SIGKILL) {
-            Error::new(Class::Retry, message, format!("if nobody killed it, memory ran out; its output is in {log}"))
+            Error::new(
+                Class::Retry,
+                message,
+                format!("if nobody killed it, memory ran out; its output is in {log}"),
+            )
         } else {
             Error::stall(message, format!("its output is in {log}"))
         }

@@ -1,12 +1,16 @@
+//! A build's pod: it reads its request, builds, and leaves the engine and a delivery in the artifact store.
+
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use enginery_artifact::engine::MAX_MANIFEST_BYTES;
 use enginery_artifact::{Artifacts, Event, Journal, MAX_NOTE_BYTES, Report};
-use enginery_base::child;
 use enginery_base::engine_files::MANIFEST;
 use enginery_base::error::{Class, Error, Result};
+use enginery_base::state::State;
 use enginery_base::state::claims::Claims;
+use enginery_base::{child, host};
 use enginery_build::prebuilt::stored;
 use enginery_build::{Builder, History, Setting};
 use enginery_model::digest;
@@ -15,110 +19,138 @@ use enginery_spec::Job;
 use enginery_targets::tools::Tools;
 use tokio::sync::mpsc::UnboundedReceiver;
 
+use crate::kubernetes::build_request::{BuildRequest, REQUESTS_FOLDER, VERSION};
 use crate::kubernetes::delivery::Delivery;
-use crate::kubernetes::order::{Order, VERSION};
 
-/// A node keeps a few megabytes of a pod's log.
-const PROGRESS_PAUSE: Duration = Duration::from_secs(1);
+/// Progress is printed rarely, since a node keeps only a few megabytes of a pod's log.
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
 
-/// `name` is the order's file, or its name in the store. Its events go to standard output.
-pub async fn build(mut builder: Builder, name: &str) -> Result<Report> {
-    let store = builder
-        .artifacts
-        .clone()
-        .ok_or_else(|| Error::usage("an order needs an artifact store", "name it with --store"))?;
-    let order = read(&store, name).await?;
-    builder.setting = if order.conditions.nodes > 1 { Setting::SpanningPod } else { Setting::Pod };
+/// Carries out a build request, and prints its events on standard output. `location` is the request's name in the
+/// artifact store, or a file.
+// RENAME: run_build
+pub async fn build(mut builder: Builder, location: &str) -> Result<Report> {
+    let Some(store) = builder.artifacts.clone() else {
+        return Err(Error::usage("an order needs an artifact store", "name it with --store"));
+    };
+    let request = read_request(&store, location).await?;
+    builder.setting = if request.conditions.nodes > 1 { Setting::SpanningPod } else { Setting::Pod };
     builder.uses_pods = true;
-    builder.tools = Tools::only(order.job.runtime(), order.tool.clone());
-    Arc::make_mut(&mut builder.catalog).0.extend(order.device.clone());
+    builder.tools = Tools::only(request.job.runtime(), request.tool.clone());
+    Arc::make_mut(&mut builder.catalog).0.extend(request.device.clone());
 
     let work = |journal: Journal| async move {
-        let mut history = History {
-            pins: order.pins.clone(),
-            rebuilt_at: order.rebuilt_at,
-            regate: order.regate.clone(),
-            ..History::default()
-        };
-        if let Some((release, pin)) = &order.baseline {
-            journal.step("fetch");
-            stored::fetch(&store, pin, &release.engine, &builder.state, &journal).await?;
-            history.release = Some(release.clone());
-        }
-        confirm_folders(&order.job, &builder).await?;
-        let mut report = builder.build(&order.job, history, &Claims::default(), &journal).await?;
-        confirm_folders(&order.job, &builder).await?;
-        journal.step("store");
-        let (mut manifests, mut bytes) = (std::collections::BTreeMap::new(), 0);
-        // A refused engine too, so that other limits cost no second compile. What was made here replaces a damaged copy.
-        let is_new = report.steps.iter().any(|step| ["compile", "tool"].contains(&step.name.as_str()));
-        store.put(&builder.state.engine(&report.engine), &report, is_new).await?;
-        for attached in report.attached.all() {
-            store.put_files(&builder.state.engine(&attached.id), &attached.sha256).await?;
-        }
-        for name in report.folders() {
-            let folder = builder.state.engine(name);
-            manifests.insert(name.clone(), read_text(&folder.join(MANIFEST), MANIFEST, MAX_MANIFEST_BYTES)?);
-            bytes += enginery_base::host::size(&folder);
-        }
-        report.steps.extend(journal.finish().pop());
-        let delivery = Delivery {
-            choices: report.choices.take(),
-            report,
-            manifests,
-            bytes,
-            conditions: order.conditions.clone(),
-        };
-        delivery.put(&store, &order.key()).await.map(|()| delivery.report)
+        let report = build_engine(&builder, &store, &request, &journal).await?;
+        deliver(report, &request, &builder.state, &store, &journal).await
     };
-    Journal::keep(work, tell).await
+    Journal::keep(work, print_events).await
 }
 
-/// Other weights would pass their own gate, and be served as those that were ordered.
-async fn confirm_folders(ordered: &Job, builder: &Builder) -> Result<()> {
-    let mut here = ordered.clone();
-    here.stamp_by_contents(&builder.digests).await?;
-    let other = here.origins().zip(ordered.origins()).find(|(here, ordered)| here != ordered);
-    other.map_or(Ok(()), |(folder, _)| {
-        let message = format!("the pod finds other files in {folder} than were planned");
-        Err(Error::new(
-            Class::Retry,
-            message,
-            "check that `volumes` under `pods` names the volume that has them",
-        ))
-    })
-}
-
-async fn read(store: &Artifacts, name: &str) -> Result<Order> {
-    let text = match name.strip_prefix("orders/") {
-        Some(digest) => {
-            store.read(name).await?.filter(|text| digest::of_bytes(text.as_bytes()) == digest).ok_or_else(
-                || {
-                    Error::new(
-                        Class::Retry,
-                        format!("{}/{name} is missing or damaged", store.name),
-                        "check that the pods reach the daemon's store",
-                    )
-                },
-            )?
-        }
-        None => read_text(name.as_ref(), name, MAX_NOTE_BYTES)?,
+async fn read_request(store: &Artifacts, location: &str) -> Result<BuildRequest> {
+    let text = match location.strip_prefix(REQUESTS_FOLDER) {
+        Some(digest) => match store.read(location).await? {
+            Some(text) if digest::of_bytes(text.as_bytes()) == digest => text,
+            _ => {
+                let message = format!("{}/{location} is missing or damaged", store.name);
+                return Err(Error::new(
+                    Class::Retry,
+                    message,
+                    "check that the pods reach the daemon's store",
+                ));
+            }
+        },
+        None => read_text(location.as_ref(), location, MAX_NOTE_BYTES)?,
     };
-    let order = serde_json::from_str(&text).ok().filter(|order: &Order| order.version == VERSION);
-    order.ok_or_else(|| {
-        let message = format!("the image has Enginery {VERSION}, and the order is not of that version");
-        Error::new(Class::Denied, message, "set `image` under `pods` to one of the daemon's own version")
-    })
+    match serde_json::from_str::<BuildRequest>(&text) {
+        Ok(request) if request.version == VERSION => Ok(request),
+        _ => Err(Error::new(
+            Class::Denied,
+            format!("the image has Enginery {VERSION}, and the order is not of that version"),
+            "set `image` under `pods` to one of the daemon's own version",
+        )),
+    }
 }
 
-async fn tell(mut events: UnboundedReceiver<Event>) {
-    let mut last = Instant::now();
+async fn build_engine(
+    builder: &Builder,
+    store: &Artifacts,
+    request: &BuildRequest,
+    journal: &Journal,
+) -> Result<Report> {
+    let mut history = History {
+        pins: request.pins.clone(),
+        rebuilt_at: request.rebuilt_at,
+        regate: request.regate.clone(),
+        ..History::default()
+    };
+    if let Some((release, pin)) = &request.baseline {
+        journal.step("fetch");
+        stored::fetch(store, pin, &release.engine, &builder.state, journal).await?;
+        history.release = Some(release.clone());
+    }
+    require_planned_files(&request.job, builder).await?;
+    let report = builder.build(&request.job, history, &Claims::default(), journal).await?;
+    require_planned_files(&request.job, builder).await?;
+    Ok(report)
+}
+
+/// Checks that the job's folders hold here what the daemon saw in them. Other weights would pass their own gate, and
+/// would then be served as the planned ones.
+async fn require_planned_files(planned: &Job, builder: &Builder) -> Result<()> {
+    let mut local = planned.clone();
+    local.stamp_by_contents(&builder.digests).await?;
+    for (local_origin, planned_origin) in local.origins().zip(planned.origins()) {
+        if local_origin != planned_origin {
+            return Err(Error::new(
+                Class::Retry,
+                format!("the pod finds other files in {local_origin} than were planned"),
+                "check that `volumes` under `pods` names the volume that has them",
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// Uploads the report's folders, and then the delivery. A refused engine is uploaded too, so that a build with other
+/// limits need not compile it again.
+async fn deliver(
+    mut report: Report,
+    request: &BuildRequest,
+    state: &State,
+    store: &Artifacts,
+    journal: &Journal,
+) -> Result<Report> {
+    journal.step("store");
+    // Files that were made here replace the store's, which may be damaged.
+    let was_made_here = report.steps.iter().any(|step| ["compile", "tool"].contains(&step.name.as_str()));
+    store.put(&state.engine(&report.engine), &report, was_made_here).await?;
+    for attachment in report.attached.all() {
+        store.put_files(&state.engine(&attachment.id), &attachment.sha256).await?;
+    }
+
+    let mut manifests = BTreeMap::new();
+    let mut bytes = 0;
+    for name in report.folders() {
+        let folder = state.engine(name);
+        manifests.insert(name.clone(), read_text(&folder.join(MANIFEST), MANIFEST, MAX_MANIFEST_BYTES)?);
+        bytes += host::size(&folder);
+    }
+    let store_step = journal.finish().pop();
+    report.steps.extend(store_step);
+    let choices = report.choices.take();
+    let delivery = Delivery { report, manifests, bytes, conditions: request.conditions.clone(), choices };
+    delivery.save(store, &request.key()).await?;
+    Ok(delivery.report)
+}
+
+async fn print_events(mut events: UnboundedReceiver<Event>) {
+    let mut last_progress_at = Instant::now();
     while let Some(event) = events.recv().await {
         match event {
+            // The daemon has resolved the pins itself.
             Event::Pinned(_) => continue,
-            Event::Progress(_) if last.elapsed() < PROGRESS_PAUSE => continue,
-            Event::Progress(_) => last = Instant::now(),
-            _ => {}
+            Event::Progress(_) if last_progress_at.elapsed() < PROGRESS_INTERVAL => continue,
+            Event::Progress(_) => last_progress_at = Instant::now(),
+            Event::Began(_) | Event::Ended(_) | Event::Log(_) => {}
         }
         child::send(&event);
     }

@@ -1,7 +1,11 @@
+//! A replica's pod: it waits for its delivery, fetches the engine, and loads it.
+
+use std::convert::Infallible;
 use std::time::Duration;
 
+use axum::Router;
 use axum::body::Body;
-use axum::extract::{Request, State};
+use axum::extract::{self, Request};
 use axum::http::StatusCode;
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
@@ -10,7 +14,7 @@ use enginery_artifact::{Artifacts, Journal, Launch};
 use enginery_base::error::{Class, Error, Result};
 use enginery_base::http::Rejection;
 use enginery_base::secrets::variable;
-use enginery_base::state::State as Folder;
+use enginery_base::state::State;
 use enginery_build::prebuilt::stored;
 use enginery_server::wire::Models;
 use enginery_server::{Loaded, Served, VendorChats, proxy};
@@ -18,106 +22,123 @@ use enginery_targets::tools::Nodes;
 use futures_util::{StreamExt, stream};
 use tokio_util::sync::CancellationToken;
 
-use super::{FOR_GROUP, Post, SERVED};
-use crate::kubernetes::delivery::{self, Delivery};
+use super::config::{GROUP_HEADER, POST, REPLY_STATS_ROUTE, ReplicaConfig};
+use crate::kubernetes::delivery::{DELIVERIES_FOLDER, Delivery, StoredDelivery};
 
-const PAUSE: Duration = Duration::from_secs(2);
+const DELIVERY_POLL_INTERVAL: Duration = Duration::from_secs(2);
 
-/// Fetches, checks and loads the engine of a delivery. Its stream of replies ends with `stopping`.
+/// Fetches, checks and loads the engine of a delivery. `config_json` is the pod's [`ReplicaConfig`]. The stream of
+/// replies' figures ends with `stopping`, so that it does not hold up the drain.
+// RENAME: load_replica
 pub async fn open(
-    name: &str,
-    post: &str,
+    delivery_name: &str,
+    config_json: &str,
     store: &Artifacts,
-    state: &Folder,
+    state: &State,
     stopping: CancellationToken,
 ) -> Result<Loaded> {
-    let post: Post = serde_json::from_str(post).map_err(|cause| {
-        Error::usage(format!("{} cannot be read: {cause}", super::POST), "leave it to the daemon")
-    })?;
-    let delivery = await_delivery(store, name).await?;
-    delivery.report.verdict.refusal().map_or(Ok(()), Err)?;
+    let config: ReplicaConfig = serde_json::from_str(config_json)
+        .map_err(|cause| Error::usage(format!("{POST} cannot be read: {cause}"), "leave it to the daemon"))?;
+    let delivery = wait_for_delivery(store, delivery_name).await?;
+    if let Some(refusal) = delivery.report.verdict.refusal() {
+        return Err(refusal.into());
+    }
     for name in delivery.report.folders() {
         let pin = delivery.pin(name);
         tracing::info!("fetching the engine {pin}");
-        Journal::keep(
-            |journal| async move { stored::fetch(store, &pin, name, state, &journal).await },
-            |_| async {},
-        )
-        .await?;
+        let fetch = |journal| async move { stored::fetch(store, &pin, name, state, &journal).await };
+        Journal::keep(fetch, |_events| async {}).await?;
     }
-    let report = delivery.report.for_this_host();
-    let folder = state.engine(&report.engine);
-    let launch = Launch::new(&report, post.defaults, post.tokenization);
-    let models = (!post.names.is_empty()).then(|| Models::of(&post.names, &launch, Some(&report.created_at)));
-    let mut loaded = if launch.placement.runtime.is_embedded() {
-        tokio::task::spawn_blocking(move || Loaded::embedded(&folder, launch, models, None)).await??
-    } else {
-        let nodes = (post.nodes > 1).then(|| nodes(post.nodes)).transpose()?;
-        let server = proxy::start(&folder, &launch, post.tool.as_ref(), &state.seats(), nodes).await?;
-        let chats = VendorChats::load(&folder, &launch)?;
-        if let Some(choices) = delivery.choices {
-            let server = server.clone();
-            tokio::task::spawn_blocking(move || {
-                enginery_build::export::hold(server, &folder, &report, &choices)
-            })
-            .await??;
-            tracing::info!("the runtime's server has passed the gate's questions");
-        }
-        Loaded::vendors(server, chats, models)
-    };
 
-    let replies = Served::listen();
-    let served = move || {
-        let lines = stream::unfold(replies.subscribe(), async |mut replies| {
-            let line = format!("{}\n", serde_json::json!(replies.recv().await.ok()?));
-            Some((Ok::<_, std::convert::Infallible>(line), replies))
-        });
-        std::future::ready(Body::from_stream(lines.take_until(stopping.clone().cancelled_owned())))
-    };
-    loaded.router =
-        loaded.router.route(SERVED, get(served)).layer(middleware::from_fn_with_state(post.group, only_ours));
+    let mut loaded = load_engine(delivery, &config, state).await?;
+    loaded.router = add_reply_stats_route(loaded.router, stopping)
+        .layer(middleware::from_fn_with_state(config.group, refuse_other_groups));
     Ok(loaded)
 }
 
-/// Without a daemon, pods start beside their build.
-async fn await_delivery(store: &Artifacts, name: &str) -> Result<Delivery> {
-    let mut told = false;
+/// Without a daemon, pods start at the same time as their build, so the delivery may not be there yet.
+async fn wait_for_delivery(store: &Artifacts, name: &str) -> Result<Delivery> {
+    let mut has_logged = false;
     loop {
-        match Delivery::get(store, name).await? {
-            Some((_, delivery)) => return Ok(delivery),
-            None if name.starts_with(&delivery::of_digest("")) => {
-                return Err(Error::new(
-                    Class::Retry,
-                    format!("the artifact store {} has no {name}", store.name),
-                    "run `enginery rebuild`",
-                ));
-            }
-            None if !std::mem::replace(&mut told, true) => tracing::info!("waiting for the build"),
-            None => {}
+        if let Some(stored) = StoredDelivery::load(store, name).await? {
+            return Ok(stored.delivery);
         }
-        tokio::time::sleep(PAUSE).await;
+        // A delivery that is named by its digest has existed, so waiting would not bring it.
+        if name.starts_with(DELIVERIES_FOLDER) {
+            let message = format!("the artifact store {} has no {name}", store.name);
+            return Err(Error::new(Class::Retry, message, "run `enginery rebuild`"));
+        }
+        if !has_logged {
+            tracing::info!("waiting for the build");
+            has_logged = true;
+        }
+        tokio::time::sleep(DELIVERY_POLL_INTERVAL).await;
     }
 }
 
-fn nodes(count: usize) -> Result<Nodes> {
-    let found =
-        variable("LWS_WORKER_INDEX").and_then(|rank| rank.parse().ok()).zip(variable("LWS_LEADER_ADDRESS"));
-    let (rank, leader) = found.ok_or_else(|| {
-        Error::new(
+async fn load_engine(delivery: Delivery, config: &ReplicaConfig, state: &State) -> Result<Loaded> {
+    let report = delivery.report.for_this_host();
+    let folder = state.engine(&report.engine);
+    let launch = Launch::new(&report, config.defaults.clone(), config.tokenization);
+    let models = if config.names.is_empty() {
+        None
+    } else {
+        Some(Models::of(&config.names, &launch, Some(&report.created_at)))
+    };
+    if launch.placement.runtime.is_embedded() {
+        return tokio::task::spawn_blocking(move || Loaded::embedded(&folder, launch, models, None)).await?;
+    }
+
+    let nodes = if config.nodes > 1 { Some(node_group_from_environment(config.nodes)?) } else { None };
+    let server = proxy::start(&folder, &launch, config.tool.as_ref(), &state.seats(), nodes).await?;
+    let chats = VendorChats::load(&folder, &launch)?;
+    // The build could not start a server that spans nodes, so that part of the gate runs here.
+    if let Some(choices) = delivery.choices {
+        let server = server.clone();
+        tokio::task::spawn_blocking(move || enginery_build::export::hold(server, &folder, &report, &choices))
+            .await??;
+        tracing::info!("the runtime's server has passed the gate's questions");
+    }
+    Ok(Loaded::vendors(server, chats, models))
+}
+
+/// Reads the variables that LeaderWorkerSet gives its pods.
+fn node_group_from_environment(count: usize) -> Result<Nodes> {
+    let rank = variable("LWS_WORKER_INDEX").and_then(|index| index.parse().ok());
+    let leader = variable("LWS_LEADER_ADDRESS");
+    match (rank, leader) {
+        (Some(rank), Some(leader)) => Ok(Nodes { count, rank, leader }),
+        _ => Err(Error::new(
             Class::Denied,
             "the pod has no LWS_WORKER_INDEX or LWS_LEADER_ADDRESS",
             "install LeaderWorkerSet 0.6 or newer",
-        )
-    })?;
-    Ok(Nodes { count, rank, leader })
+        )),
+    }
 }
 
-/// A dead pod's address may go to another model's before the gateway has heard of it.
-async fn only_ours(State(group): State<String>, request: Request, next: Next) -> Response {
-    match request.headers().get(FOR_GROUP).is_some_and(|meant| *meant != group) {
-        true => {
-            Rejection::new(StatusCode::MISDIRECTED_REQUEST, "this pod serves another release").into_response()
-        }
-        false => next.run(request).await,
+/// Adds the route on which the daemon reads one line of JSON for each finished reply.
+fn add_reply_stats_route(router: Router, stopping: CancellationToken) -> Router {
+    let replies = Served::listen();
+    let stream_lines = move || {
+        let lines = stream::unfold(replies.subscribe(), async |mut receiver| {
+            let reply = receiver.recv().await.ok()?;
+            let line = format!("{}\n", serde_json::json!(reply));
+            Some((Ok::<_, Infallible>(line), receiver))
+        });
+        std::future::ready(Body::from_stream(lines.take_until(stopping.clone().cancelled_owned())))
+    };
+    router.route(REPLY_STATS_ROUTE, get(stream_lines))
+}
+
+/// A dead pod's address may go to a pod of another model before the gateway has learned of that.
+async fn refuse_other_groups(
+    extract::State(group): extract::State<String>,
+    request: Request,
+    next: Next,
+) -> Response {
+    if request.headers().get(GROUP_HEADER).is_some_and(|intended| *intended != group) {
+        return Rejection::new(StatusCode::MISDIRECTED_REQUEST, "this pod serves another release")
+            .into_response();
     }
+    next.run(request).await
 }
