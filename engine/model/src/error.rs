@@ -77,3 +77,15 @@ fn similarity(word: &str, candidate: &str) -> f64 {
     let by_prefix = strsim::jaro_winkler(word, candidate) - 0.3;
     by_edits.max(by_prefix) + by_edits / 100.0
 }
+
+#[cfg(test)]
+mod tests {
+    use super::nearest;
+
+    #[test]
+    fn a_word_is_suggested_only_if_it_is_close() {
+        let keys = ["hidden_size", "rope_theta"];
+        assert_eq!(nearest("Rope_Tehta", keys), Some("rope_theta"));
+        assert_eq!(nearest("zzz", keys), None);
+    }
+}

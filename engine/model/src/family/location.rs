@@ -81,3 +81,37 @@ impl Place {
         RowRun { first: self.first_row + row / length * stride + row_in_run, count: length - row_in_run }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn describe(model_type: &str) -> Description {
+        let config = json!({
+            "model_type": model_type,
+            "hidden_size": 32,
+            "num_attention_heads": 4,
+            "num_hidden_layers": 1,
+            "vocab_size": 10,
+        });
+        Description::of_config(config.as_object().unwrap().clone()).unwrap()
+    }
+
+    #[test]
+    fn a_fused_role_starts_after_the_parts_before_it() {
+        let location = describe("phi3").place(Role::Weight { layer: 0, part: Part::Value });
+        assert_eq!(location.tensor, "model.layers.0.self_attn.qkv_proj.weight");
+        assert_eq!(location.shape, [96, 32]);
+        assert_eq!(location.stored_rows(1).first, 65);
+    }
+
+    /// Each head of 8 has 24 stored rows: its queries, its keys and its values.
+    #[test]
+    fn blooms_keys_lie_between_the_queries_and_values_of_each_head() {
+        let location = describe("bloom").place(Role::Weight { layer: 0, part: Part::Key });
+        let run = location.stored_rows(10);
+        assert_eq!((run.first, run.count), (24 + 8 + 2, 6));
+    }
+}

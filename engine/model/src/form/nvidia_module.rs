@@ -25,6 +25,29 @@ impl From<Stored> for Matrix {
     }
 }
 
+/// The stored tensors of a quantized module, with their names for messages.
+struct QuantizedModule {
+    weights: Stored,
+    weights_name: String,
+    scales: Stored,
+    scales_name: String,
+    input_scales: Option<Stored>,
+    input_scales_name: String,
+}
+
+/// The size and the method of a quantized module, as its tensors' shapes tell them.
+#[derive(Clone, Copy)]
+struct ModuleFormat {
+    /// This is 1 for a module that is a single matrix.
+    experts: usize,
+    rows_per_expert: usize,
+    columns: usize,
+    /// The width of its integers, or `None` for FP8.
+    bits: Option<u32>,
+    /// Whether a byte holds the 4-bit weights of two rows.
+    is_packed: bool,
+}
+
 /// Takes a module's weights and scales out of the table. If it holds several experts, they come one below the other.
 pub fn take_weights(table: &mut TensorTable, module: &str) -> Result<Matrix, TensorError> {
     let weights_name = format!("{module}:weight");
@@ -34,82 +57,118 @@ pub fn take_weights(table: &mut TensorTable, module: &str) -> Result<Matrix, Ten
         return take_float(table, &weights_name, None).map(Matrix::from);
     }
     let weights = table.remove(&weights_name).ok_or_else(|| TensorError::missing(&weights_name))?;
-    let mut scales = take_float(table, &scales_name, None)?;
+    let scales = take_float(table, &scales_name, None)?;
     let mut input_scales = None;
     if table.contains_key(&input_scales_name) {
         input_scales = Some(take_float(table, &input_scales_name, None)?);
     }
+    QuantizedModule { weights, weights_name, scales, scales_name, input_scales, input_scales_name }
+        .into_matrix()
+}
 
-    let (experts, stored_rows, columns) = match weights.shape[..] {
-        [rows, columns] if weights.count() > 0 => (1, rows, columns),
-        [experts, rows, columns] if weights.count() > 0 => (experts, rows, columns),
-        _ => return Err(TensorError::WrongShape(format!("`{weights_name}` is {:?}", weights.shape))),
-    };
-    let is_float = weights.is_float();
-    if !is_float && ![Dtype::I8, Dtype::U8].contains(&weights.dtype) {
-        return Err(TensorError::wrong_dtype(&weights_name, &weights));
-    }
-    let bits = infer_bits(scales.count(), experts, stored_rows);
-    // With four bits, a byte holds the weights of two rows.
-    let is_packed = !is_float && bits == Some(4);
-    let rows_per_expert = if is_packed { 2 * stored_rows } else { stored_rows };
-    let rows = experts * rows_per_expert;
+impl QuantizedModule {
+    fn into_matrix(self) -> Result<Matrix, TensorError> {
+        let format = self.format()?;
+        let ModuleFormat { experts, rows_per_expert, columns, bits, is_packed } = format;
+        let rows = experts * rows_per_expert;
+        let scales = self.scales_in_rows(format)?;
+        self.check_input_scales(format)?;
 
-    // ModelOpt stores the scales of queries, keys and values group by group.
-    if module.contains("qkv")
-        && let [group_count, row_count] = scales.shape[..]
-        && row_count == rows_per_expert
-        && group_count != rows_per_expert
-    {
-        scales = scales.flipped();
-    }
-    let rows_per_scale = if bits.is_some() { 1 } else { rows / scales.count().max(1) };
-    let has_valid_count = bits.is_some() || [1, experts].contains(&scales.count());
-    let scales = match scales.clone().in_rows(rows / rows_per_scale) {
-        Some(reshaped) if has_valid_count && columns.is_multiple_of(reshaped.shape[1]) => reshaped,
-        _ => {
-            let mismatch =
-                format!("`{scales_name}` is {:?}, for weights of {:?}", scales.shape, weights.shape);
-            return Err(TensorError::WrongShape(mismatch));
+        let is_float = self.weights.is_float();
+        if bits.is_none() && is_float {
+            if self.input_scales.is_some() {
+                return Err(TensorError::Unreadable(format!(
+                    "`{}` beside one scale",
+                    self.input_scales_name
+                )));
+            }
+            // The weights were never rounded to FP8, so they are the best that the file has.
+            return Ok(self.weights.into());
         }
-    };
-    if let Some(stored) = &input_scales
-        && (stored.transposed || ![columns, experts * columns].contains(&stored.count()))
-    {
-        return Err(TensorError::wrong_shape(&input_scales_name, &stored.shape, &[columns]));
-    }
-
-    if bits.is_none() && is_float {
-        if input_scales.is_some() {
-            return Err(TensorError::Unreadable(format!("`{input_scales_name}` beside one scale")));
+        let levels = as_levels(self.weights, bits);
+        // Each expert is a tensor of its own, since it may have its own input scales.
+        let mut parts: Vec<SharedTensor> = Vec::new();
+        for expert in 0..experts {
+            let source = Arc::new(QuantizedTensor {
+                name: self.weights_name.clone(),
+                columns,
+                bits,
+                levels: levels.clone(),
+                needs_rounding: is_float,
+                scales: scales.clone(),
+                rows_per_scale: rows / scales.shape[0],
+                zero_points: None,
+                symmetric_zero: Some(if is_packed { 8.0 } else { 0.0 }),
+                groups: ColumnGroups { size: columns / scales.shape[1], indices: None, in_order: true },
+                input_scales: self
+                    .input_scales
+                    .clone()
+                    .map(|stored| input_scales_of_expert(stored, expert, columns)),
+            });
+            let source_rows = Box::new(move |row| RowRun::starting_at(expert * rows_per_expert + row));
+            parts.push(Arc::new(RowSelection { source, columns, source_rows }));
         }
-        // The weights were never rounded to FP8, so they are the best that the file has.
-        return Ok(weights.into());
-    }
-    let levels = as_levels(weights, bits);
-    let mut parts: Vec<SharedTensor> = Vec::new();
-    for expert in 0..experts {
-        let source = Arc::new(QuantizedTensor {
-            name: weights_name.clone(),
+        Ok(Matrix {
+            tensor: Arc::new(RowConcat { parts, rows_per_part: rows_per_expert, columns }),
+            rows,
             columns,
-            bits,
-            levels: levels.clone(),
-            needs_rounding: is_float,
-            scales: scales.clone(),
-            rows_per_scale,
-            zero_points: None,
-            symmetric_zero: Some(if is_packed { 8.0 } else { 0.0 }),
-            groups: ColumnGroups { size: columns / scales.shape[1], indices: None, in_order: true },
-            input_scales: input_scales.clone().map(|stored| input_scales_of_expert(stored, expert, columns)),
-        });
-        let source_rows = Box::new(move |row| RowRun::starting_at(expert * rows_per_expert + row));
-        parts.push(Arc::new(RowSelection { source, columns, source_rows }));
+        })
     }
-    Ok(Matrix {
-        tensor: Arc::new(RowConcat { parts, rows_per_part: rows_per_expert, columns }),
-        rows,
-        columns,
-    })
+
+    fn format(&self) -> Result<ModuleFormat, TensorError> {
+        let weights = &self.weights;
+        let (experts, stored_rows, columns) = match weights.shape[..] {
+            [rows, columns] if weights.count() > 0 => (1, rows, columns),
+            [experts, rows, columns] if weights.count() > 0 => (experts, rows, columns),
+            _ => {
+                return Err(TensorError::WrongShape(format!(
+                    "`{}` is {:?}",
+                    self.weights_name, weights.shape
+                )));
+            }
+        };
+        if !weights.is_float() && ![Dtype::I8, Dtype::U8].contains(&weights.dtype) {
+            return Err(TensorError::wrong_dtype(&self.weights_name, weights));
+        }
+        let bits = infer_bits(self.scales.count(), experts, stored_rows);
+        let is_packed = !weights.is_float() && bits == Some(4);
+        let rows_per_expert = if is_packed { 2 * stored_rows } else { stored_rows };
+        Ok(ModuleFormat { experts, rows_per_expert, columns, bits, is_packed })
+    }
+
+    /// The scales with one column for each group. Integers have a row of them for each row of weights.
+    fn scales_in_rows(&self, format: ModuleFormat) -> Result<Stored, TensorError> {
+        let mut scales = self.scales.clone();
+        // ModelOpt stores the scales of queries, keys and values group by group.
+        if self.scales_name.contains("qkv")
+            && let [group_count, row_count] = scales.shape[..]
+            && row_count == format.rows_per_expert
+            && group_count != format.rows_per_expert
+        {
+            scales = scales.flipped();
+        }
+        // FP8 has one scale for the whole module, or one for each expert.
+        let scale_rows = match format.bits {
+            Some(_) => format.experts * format.rows_per_expert,
+            None if scales.count() == 1 => 1,
+            None => format.experts,
+        };
+        match scales.clone().in_rows(scale_rows) {
+            Some(reshaped) if format.columns.is_multiple_of(reshaped.shape[1]) => Ok(reshaped),
+            _ => Err(TensorError::WrongShape(format!(
+                "`{}` is {:?}, for weights of {:?}",
+                self.scales_name, scales.shape, self.weights.shape
+            ))),
+        }
+    }
+
+    fn check_input_scales(&self, format: ModuleFormat) -> Result<(), TensorError> {
+        let Some(stored) = &self.input_scales else { return Ok(()) };
+        if stored.transposed || ![format.columns, format.experts * format.columns].contains(&stored.count()) {
+            return Err(TensorError::wrong_shape(&self.input_scales_name, &stored.shape, &[format.columns]));
+        }
+        Ok(())
+    }
 }
 
 /// The number of scales tells the method: one per matrix for FP8 (`None`), one per row for int8, and more for int4.

@@ -18,39 +18,49 @@ pub fn add_tokens(
     files: &Files,
     is_converted: bool,
 ) -> Result<bool> {
+    let has_added_numbered = add_numbered_tokens(tokenizer, settings, files, is_converted)?;
+    let unlisted = unlisted_special_tokens(tokenizer, settings);
+    let is_changed = has_added_numbered || !unlisted.is_empty();
+    add_to_library(tokenizer, unlisted)?;
+    Ok(is_changed)
+}
+
+/// Adds the tokens that the settings give ids to, and checks that they get those ids. Returns whether any was new.
+fn add_numbered_tokens(
+    tokenizer: &mut Tokenizer,
+    settings: &TokenizerSettings,
+    files: &Files,
+    is_converted: bool,
+) -> Result<bool> {
     let existing_tokens = tokenizer.get_added_tokens_decoder();
-    let (file, mut numbered) = match settings.added_tokens() {
-        Some(listed) => (TOKENIZER_CONFIG, read_decoder_entries(listed)),
+    let (file, mut tokens) = match settings.added_tokens() {
+        Some(entries) => (TOKENIZER_CONFIG, read_decoder_entries(entries)),
         None => {
-            let mut numbered = read_added_tokens_file(files, settings)?;
-            // This file has no flags, so `tokenizer.json` knows better.
-            numbered.retain(|id, token| {
+            let mut tokens = read_added_tokens_file(files, settings)?;
+            // This file has no flags, so for a token that both list, `tokenizer.json` knows better.
+            tokens.retain(|id, token| {
                 existing_tokens.get(id).is_none_or(|existing| existing.content != token.content)
             });
-            (ADDED_TOKENS, numbered)
+            (ADDED_TOKENS, tokens)
         }
     };
-    // ChatGLM3's `sop` and `eop` are there already, with brackets.
-    numbered.retain(|id, token| tokenizer.token_to_id(&bracketed(token)) != Some(*id));
+    tokens.retain(|id, token| tokenizer.token_to_id(&bracketed(token)) != Some(*id));
     if is_converted {
-        // The makers' code treats these as special, whatever its saved settings say.
-        for (id, token) in &mut numbered {
+        // The makers' code treats the model's own control pieces as special, whatever its saved settings say.
+        for (id, token) in &mut tokens {
             token.special |= existing_tokens.get(id).is_some_and(|existing| existing.special);
         }
     }
-    numbered.retain(|id, token| existing_tokens.get(id) != Some(token));
-    add(tokenizer, numbered.values().cloned().collect())?;
-    for (id, AddedToken { content, .. }) in &numbered {
+    tokens.retain(|id, token| existing_tokens.get(id) != Some(token));
+
+    add_to_library(tokenizer, tokens.values().cloned().collect())?;
+    for (id, AddedToken { content, .. }) in &tokens {
         if tokenizer.token_to_id(content) != Some(*id) {
             let cause = format!("`{content}` has the id {id} here, but another in {TOKENIZER}");
             return Err(Problem::malformed(file, cause).into());
         }
     }
-
-    let unlisted = unlisted_special_tokens(tokenizer, settings);
-    let is_changed = !numbered.is_empty() || !unlisted.is_empty();
-    add(tokenizer, unlisted)?;
-    Ok(is_changed)
+    Ok(!tokens.is_empty())
 }
 
 /// The special tokens that are not yet matched whole. One that the vocabulary lacks gets the next id.
@@ -72,12 +82,17 @@ fn unlisted_special_tokens(tokenizer: &Tokenizer, settings: &TokenizerSettings) 
     unlisted
 }
 
-/// Reads the `added_tokens_decoder` of `tokenizer_config.json`.
-fn read_decoder_entries(listed: &serde_json::Map<String, Value>) -> BTreeMap<u32, AddedToken> {
-    let numbered = listed
-        .iter()
-        .filter_map(|(id, token)| Some((id.parse().ok()?, read_token(token, token["special"] == true)?)));
-    numbered.collect()
+/// Reads the `added_tokens_decoder` of `tokenizer_config.json`. Malformed entries are skipped.
+fn read_decoder_entries(entries: &serde_json::Map<String, Value>) -> BTreeMap<u32, AddedToken> {
+    let mut tokens = BTreeMap::new();
+    for (id, entry) in entries {
+        if let Ok(id) = id.parse()
+            && let Some(token) = read_token(entry, entry["special"] == true)
+        {
+            tokens.insert(id, token);
+        }
+    }
+    tokens
 }
 
 /// Reads `added_tokens.json`, which older tokenizers have.
@@ -90,6 +105,7 @@ fn read_added_tokens_file(files: &Files, settings: &TokenizerSettings) -> Result
     Ok(numbered.collect())
 }
 
+/// Reads a token that a config gives as a string, or as an object with flags.
 fn read_token(token: &Value, is_special: bool) -> Option<AddedToken> {
     let added = AddedToken::from(token_spelling(token)?, is_special)
         .single_word(token["single_word"] == true)
@@ -99,12 +115,13 @@ fn read_token(token: &Value, is_special: bool) -> Option<AddedToken> {
     Some(added)
 }
 
-/// ChatGLM3's `sop` and `eop` are in the tokenizer under this spelling.
+/// The token's spelling in angle brackets. ChatGLM3's settings list `sop` and `eop`, which its converted tokenizer
+/// already has in this form.
 fn bracketed(token: &AddedToken) -> String {
     format!("<{}>", token.content)
 }
 
-fn add(tokenizer: &mut Tokenizer, tokens: Vec<AddedToken>) -> Result<(), Problem> {
+fn add_to_library(tokenizer: &mut Tokenizer, tokens: Vec<AddedToken>) -> Result<(), Problem> {
     // The library builds its matcher again even for an empty list.
     if !tokens.is_empty() {
         catch_panics(|| tokenizer.add_tokens(tokens))

@@ -98,3 +98,24 @@ fn indent(
     }
     Ok(indented)
 }
+
+#[cfg(test)]
+mod tests {
+    /// The right sides are what Python gives.
+    #[test]
+    fn strings_are_split_and_indented_as_in_python() {
+        let mut environment = minijinja::Environment::new();
+        super::install(&mut environment);
+        for (expression, expected) in [
+            ("' a b  c '.rsplit(none, 1) | join('|')", " a b|c"),
+            ("'a,b,c'.rsplit(',', 1) | join('|')", "a,b|c"),
+            ("'a=b=c'.partition('=') | join('|')", "a|=|b=c"),
+            ("'abc'.rpartition('=') | join('|')", "||abc"),
+            ("'abc'.removeprefix('a').removesuffix('x')", "bc"),
+            (r"'a\n\nb\n' | indent(2)", "a\n\n  b\n"),
+        ] {
+            let source = ["{{ ", expression, " }}"].concat();
+            assert_eq!(environment.render_str(&source, ()).unwrap(), expected);
+        }
+    }
+}
