@@ -1,87 +1,110 @@
-//! The check of a checkpoint that rounds its activations. No engine takes that rounding over, and the other checks
-//! leave it out too. That is right only while it is noise, so the reference runs with it and without it.
+//! The check `activations`, for a checkpoint that quantizes its activations.
+//!
+//! No engine takes that quantization over, and the other checks leave it out too. That is right only while it is
+//! mere noise, so the reference runs once with it and once without it.
 
-use enginery_model::{Result, Scaling, Weights};
+use enginery_model::{Quantizers, Result, Scaling, Weights};
 use enginery_reference::{Effect, Quantizing, Reference};
 
-use crate::comparison::{self, mean_kl};
-use crate::verdict::short;
-use crate::{Check, Corpus, Gate, Name, Ran, Skip, Verdict, vectors};
+use crate::check::{Check, Name, three_digits};
+use crate::corpus::Corpus;
+use crate::gate::Gate;
+use crate::limits::Skip;
+use crate::statistics;
+use crate::verdict::Verdict;
 
 const HINT: &str = "the engine would answer otherwise than the checkpoint. Name its unquantized original; \
                     or, to serve these weights without those scales, add `activations` to `validate.skip`";
 
-/// Clipping is a change of the function, so it may cost only what weights of eight bits may.
-const CLIPPING: Limit = Limit { max_kl: 0.02, min_cosine: 0.998 };
-/// Rounding that costs more than weights of four bits may is no longer noise.
-const ROUNDING: Limit = Limit { max_kl: 0.45, min_cosine: 0.95 };
-
-struct Limit {
+/// One effect of the quantizers, and how far it may move the outputs.
+struct EffectLimit {
+    effect: Effect,
+    noun: &'static str,
     max_kl: f64,
-    /// For an embedding model.
+    /// An embedding model has this limit in place of `max_kl`.
     min_cosine: f64,
 }
 
-/// Adds nothing for a checkpoint without such rounding.
-pub fn judge(gate: &Gate, corpus: &Corpus, verdict: &mut Verdict) -> Result<()> {
-    let Some(weights) = gate.checkpoint.map(|known| known.weights) else { return Ok(()) };
+/// Clipping changes the function that the model computes, so it may cost only what weights of eight bits may.
+const CLIPPING: EffectLimit =
+    EffectLimit { effect: Effect::Clipping, noun: "clipping", max_kl: 0.02, min_cosine: 0.998 };
+/// Rounding that costs more than weights of four bits may is no longer noise.
+const ROUNDING: EffectLimit =
+    EffectLimit { effect: Effect::Rounding, noun: "rounding", max_kl: 0.45, min_cosine: 0.95 };
+
+/// Adds the check, unless the checkpoint leaves its activations as they are.
+pub fn add_check(gate: &Gate, corpus: &Corpus, verdict: &mut Verdict) -> Result<()> {
+    let Some(checkpoint) = gate.checkpoint else { return Ok(()) };
+    let weights = checkpoint.weights;
     let Some(quantizers) = weights.quantizers() else { return Ok(()) };
     if !gate.trial.limits.applies(Skip::Activations) {
-        verdict.add(Check::skipped(Name::Activations, "named in `validate.skip`"));
+        verdict.add(Check::skipped_by_spec(Name::Activations));
         return Ok(());
     }
-    let ids = corpus.conversion();
-    let plain = outputs(weights, Reference::new(weights), ids)?;
-    // A checkpoint that overflows by itself is for `finite` to explain.
-    if !plain.iter().all(|value| value.is_finite()) {
+    let ids = corpus.conversion_ids();
+    let unquantized_outputs = compute_outputs(weights, Reference::new(weights), ids)?;
+    // If the checkpoint overflows even so, the check `finite` explains it.
+    if !statistics::all_finite(&unquantized_outputs) {
         return Ok(());
     }
-    let measure = |effect: Effect, verb: &str, limit: Limit| -> Result<Check> {
-        let quantizing = Quantizing::new(weights, quantizers, effect)?;
-        let changed = outputs(weights, Reference::probed(weights, &quantizing), ids)?;
-        let cause = format!("the checkpoint's {verb} of activations, which the engine leaves out,");
-        let mut check = if weights.description().embedding.is_some() {
-            let what = format!("the cosine similarity with and without {cause}");
-            Check::at_least(
-                Name::Activations,
-                &what,
-                vectors::likeness(&changed, &plain),
-                limit.min_cosine,
-                HINT,
-            )
-        } else {
-            let kl = mean_kl(&comparison::positions(&changed, &plain, ids));
-            Check::at_most(Name::Activations, &format!("mean KL from {cause}"), kl, limit.max_kl, HINT)
-        };
-        if check.passed == Some(false) {
-            check.detail += &format!("; `{}` changes them most", quantizing.worst());
-        }
-        Ok(Check { ran: Ran::Simulation, ..check.reaching(ids.len()) })
-    };
+    let comparison = ActivationComparison { weights, quantizers, ids, unquantized_outputs };
 
-    let can_clip =
-        quantizers.values().any(|one| !matches!(one.scaling, Scaling::Dynamic { bound: None, .. }));
     let mut clipping_note = String::new();
-    if can_clip {
-        let clipping = measure(Effect::Clipping, "clipping", CLIPPING)?;
-        if clipping.passed == Some(false) {
+    if can_clip(quantizers) {
+        let clipping = comparison.measure(CLIPPING)?;
+        if clipping.has_failed() {
             verdict.add(clipping);
             return Ok(());
         }
-        clipping_note =
-            format!("; with its clipping alone it is {}", short(clipping.value.unwrap_or_default()));
+        let value = three_digits(clipping.value.unwrap_or_default());
+        clipping_note = format!("; with its clipping alone it is {value}");
     }
-    let mut rounding = measure(Effect::Rounding, "rounding", ROUNDING)?;
+    let mut rounding = comparison.measure(ROUNDING)?;
     rounding.detail += &clipping_note;
     verdict.add(rounding);
     Ok(())
 }
 
-/// The logits at each position, or an embedding model's vector.
-fn outputs(weights: &dyn Weights, reference: Reference, ids: &[u32]) -> Result<Vec<f32>> {
+/// Only a dynamic scale without a bound always covers its values.
+fn can_clip(quantizers: &Quantizers) -> bool {
+    quantizers.values().any(|quantizer| !matches!(quantizer.scaling, Scaling::Dynamic { bound: None, .. }))
+}
+
+struct ActivationComparison<'a> {
+    weights: &'a dyn Weights,
+    quantizers: &'a Quantizers,
+    ids: &'a [u32],
+    unquantized_outputs: Vec<f32>,
+}
+
+impl ActivationComparison<'_> {
+    /// Runs the reference with one effect of the quantizers, and checks how far that moves the outputs.
+    fn measure(&self, limit: EffectLimit) -> Result<Check> {
+        let quantizing = Quantizing::new(self.weights, self.quantizers, limit.effect)?;
+        let outputs = compute_outputs(self.weights, Reference::probed(self.weights, &quantizing), self.ids)?;
+        let cause = format!("the checkpoint's {} of activations, which the engine leaves out,", limit.noun);
+        let mut check = if self.weights.description().embedding.is_some() {
+            let subject = format!("the cosine similarity with and without {cause}");
+            let similarity = statistics::vector_similarity(&outputs, &self.unquantized_outputs);
+            Check::at_least(Name::Activations, &subject, similarity, limit.min_cosine, HINT)
+        } else {
+            let scores = statistics::compare_logits(&outputs, &self.unquantized_outputs, self.ids);
+            let subject = format!("mean KL from {cause}");
+            Check::at_most(Name::Activations, &subject, statistics::mean_kl(&scores), limit.max_kl, HINT)
+        };
+        if check.has_failed() {
+            check.detail += &format!("; `{}` changes them most", quantizing.worst());
+        }
+        Ok(check.with_reach(self.ids.len()).in_simulation())
+    }
+}
+
+/// Returns the logits at each position, or an embedding model's vector.
+fn compute_outputs(weights: &dyn Weights, reference: Reference, ids: &[u32]) -> Result<Vec<f32>> {
     let states = reference.states(&[ids], &mut |_| ())?.concat();
-    match weights.description().embedding {
-        Some(_) => Ok(reference.vector(&states)),
-        None => reference.logits(&states),
+    if weights.description().embedding.is_some() {
+        Ok(reference.vector(&states))
+    } else {
+        reference.logits(&states)
     }
 }

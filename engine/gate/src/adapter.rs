@@ -1,4 +1,4 @@
-//! The check of an adapter that is served beside an engine: both together, against the reference with it merged.
+//! The check `adapter`: the engine with a LoRA adapter beside it, against the reference with that adapter merged.
 
 use std::path::Path;
 
@@ -6,12 +6,18 @@ use enginery_model::Result;
 use enginery_model::files::GGUF;
 use enginery_runtime::llama::Model;
 
-use crate::states::Expected;
-use crate::verdict::short;
-use crate::{Check, Corpus, Gate, Name, Observer, Verdict, fidelity};
+use crate::check::{Check, Name, three_digits};
+use crate::corpus::Corpus;
+use crate::gate::Gate;
+use crate::logits;
+use crate::observer::Observer;
+use crate::reference_states::ReferenceStates;
+use crate::verdict::Verdict;
 
 impl Gate<'_> {
-    /// For a gate whose `original` has the adapter merged, and that has no `checkpoint`.
+    /// Adds the check of the adapter in `file` to the engine's finished verdict. This gate's `original` must have
+    /// the adapter merged, and it must have no `checkpoint`.
+    // RENAME: check_adapter
     pub fn adapter(
         &self,
         name: &str,
@@ -21,22 +27,27 @@ impl Gate<'_> {
     ) -> Result<()> {
         let text = self.text.expect("a checkpoint has a tokenizer");
         let corpus = Corpus::new(text, self.trial.load, self.trial.limits)?;
-        let expected = Expected::compute(self, None, &corpus, observer)?;
-        let (model, mut own) = (
-            Model::on(self.trial.devices, &self.trial.engine.join(GGUF), &[file.into()], 1)?,
-            Verdict::default(),
-        );
-        fidelity::judge(self, &model, None, &corpus, &expected, &mut own, observer)?;
-        let details: Vec<&str> = own.failures().map(|check| check.detail.as_str()).collect();
-        let (passed, kl) = (details.is_empty(), own.figures.kl_mean);
-        let detail = match (passed, kl) {
-            (false, _) => details.join(", and "),
-            (true, Some(kl)) => format!("mean KL from the reference with it merged is {}", short(kl)),
-            (true, None) => "the checks that are not skipped pass".into(),
+        let states = ReferenceStates::compute(self, None, &corpus, observer)?;
+        let model = Model::on(self.trial.devices, &self.trial.engine.join(GGUF), &[file.into()], 1)?;
+        let mut adapter_verdict = Verdict::default();
+        logits::add_checks(self, &model, None, &corpus, &states, &mut adapter_verdict, observer)?;
+
+        let failures: Vec<&str> = adapter_verdict.failures().map(|check| check.detail.as_str()).collect();
+        let passed = failures.is_empty();
+        let mean_kl = adapter_verdict.figures.kl_mean;
+        let detail = if !passed {
+            failures.join(", and ")
+        } else if let Some(kl) = mean_kl {
+            format!("mean KL from the reference with it merged is {}", three_digits(kl))
+        } else {
+            "the checks that are not skipped pass".into()
         };
         let hint = "check that it was trained on this model; use more bits, or merge it with `model.lora`";
-        let check = Check::new(Name::Adapter, passed, format!("with `{name}`, {detail}"), hint);
-        verdict.add(check.measured(kl.unwrap_or(f64::NAN), kl.map(|_| self.trial.limits.max_kl)));
+        let mut check = Check::new(Name::Adapter, passed, format!("with `{name}`, {detail}"), hint);
+        if let Some(kl) = mean_kl {
+            check = check.with_value(kl, Some(self.trial.limits.max_kl));
+        }
+        verdict.add(check);
         verdict.passed &= passed;
         Ok(())
     }

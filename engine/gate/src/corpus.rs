@@ -1,143 +1,190 @@
-//! The windows of tokens on which engine and reference are compared.
+//! The windows of tokens on which the engine and the reference are compared.
 
 use enginery_model::Problem;
 use enginery_model::text::{Chat, Date, Message, Text};
 use enginery_runtime::Load;
 
-use crate::{Limits, Name, Verdict};
+use crate::check::Name;
+use crate::limits::Limits;
+use crate::verdict::Verdict;
 
 pub const ENGLISH: &str = include_str!("../text/english.txt");
 pub const LANGUAGES: &str = include_str!("../text/languages.txt");
 pub const CODE: &str = include_str!("../text/code.txt");
-/// Paragraphs: a user's, then the assistant's, in turn.
+/// Its paragraphs alternate between the user and the assistant.
 const CHAT: &str = include_str!("../text/chat.txt");
 
 /// The most tokens that the gate runs as one text.
+// RENAME: WINDOW_TOKENS
 pub const WINDOW: usize = 512;
 const DEFAULT_TOKENS: usize = 2048;
-/// Fewer say nothing about a model.
+/// Fewer tokens say nothing about a model.
 const MIN_TOKENS: usize = 16;
-/// Long enough for a wrong rotary base to show.
+/// This is long enough for a wrong rotary base to show.
 const CONVERSION_TOKENS: usize = 256;
 
-pub struct Window {
+/// Tokens that run through the model as one text.
+pub struct CorpusWindow {
     pub ids: Vec<u32>,
-    /// Counts towards KL and top-1.
-    pub scored: bool,
+    /// Whether the window counts towards KL and top-1.
+    pub is_scored: bool,
 }
 
-/// For a model that generates, the first window is always plain English, for the perplexity and the conversion check.
+/// The gate's text, tokenized and cut into windows. For a model that generates, the first window is always plain
+/// English, which the checks `perplexity` and `conversion` use.
 pub struct Corpus {
-    pub(crate) windows: Vec<Window>,
+    pub(crate) windows: Vec<CorpusWindow>,
 }
 
 impl Corpus {
     pub fn new(text: &Text, load: Load, limits: &Limits) -> Result<Self, Problem> {
-        let size = WINDOW.min(load.sequence_length);
-        if limits.min_cosine.is_some() {
-            return Self::of_texts(text, size, limits);
+        let window_size = WINDOW.min(load.sequence_length);
+        if limits.is_for_embedding_model() {
+            Self::for_embedding(text, window_size, limits)
+        } else {
+            Self::for_generation(text, window_size, limits)
         }
+    }
+
+    fn for_generation(text: &Text, window_size: usize, limits: &Limits) -> Result<Self, Problem> {
         let tokenizer = &text.tokenizer;
-        let cut = |ids: Vec<u32>| tokenizer.windows(&ids, size);
-        let english = cut(tokenizer.encode(ENGLISH)?);
+        let split = |ids: Vec<u32>| tokenizer.windows(&ids, window_size);
+        let english = split(tokenizer.encode(ENGLISH)?);
         let sections = match &limits.text {
-            Some(own) => vec![cut(tokenizer.encode(own)?)],
+            Some(user_text) => vec![split(tokenizer.encode(user_text)?)],
             None => vec![
                 english.clone(),
-                cut(chat_ids(text, limits)?),
-                cut(tokenizer.encode(CODE)?),
-                cut(tokenizer.encode(LANGUAGES)?),
+                split(encode_chat(text, limits)?),
+                split(tokenizer.encode(CODE)?),
+                split(tokenizer.encode(LANGUAGES)?),
             ],
         };
 
-        // A window from each section in turn, so that a short run still sees several kinds of text.
-        let rounds = sections.iter().map(Vec::len).max().unwrap_or(0);
-        let wanted = limits.tokens.unwrap_or(DEFAULT_TOKENS);
-        let (mut windows, mut taken) = (Vec::new(), 0);
-        for ids in (0..rounds).flat_map(|round| sections.iter().filter_map(move |section| section.get(round)))
-        {
-            let count = ids.len().min(wanted - taken);
+        let mut corpus = Self { windows: Vec::new() };
+        let mut remaining = limits.tokens.unwrap_or(DEFAULT_TOKENS);
+        for ids in interleave(&sections) {
+            let count = ids.len().min(remaining);
             if count > 0 {
-                windows.push(Window { ids: ids[..count].to_vec(), scored: true });
-                taken += count;
+                corpus.windows.push(CorpusWindow { ids: ids[..count].to_vec(), is_scored: true });
+                remaining -= count;
             }
         }
-        require_enough(taken, limits)?;
-        match english.into_iter().next() {
-            None => return Err(Problem::malformed("tokenizer.json", "English text gives no tokens")),
-            // Too short a window would make the perplexity noisy.
-            Some(ids) if ids != windows[0].ids => windows.insert(0, Window { ids, scored: false }),
-            Some(_) => {}
+        corpus.require_enough_tokens(limits)?;
+
+        // The first window must be a whole English one, since a short one would make the perplexity noisy.
+        let first_english = english.into_iter().next().ok_or_else(no_english_tokens)?;
+        if first_english != corpus.windows[0].ids {
+            corpus.windows.insert(0, CorpusWindow { ids: first_english, is_scored: false });
         }
-        Ok(Self { windows })
+        Ok(corpus)
     }
 
-    /// For an embedding model: a window is one line of text, or one sentence.
-    fn of_texts(text: &Text, size: usize, limits: &Limits) -> Result<Self, Problem> {
-        let own = limits.text.as_deref().map(|own| vec![own.lines().collect()]);
-        let sections: Vec<Vec<&str>> = own.unwrap_or_else(|| {
-            let lines = [ENGLISH, CHAT, LANGUAGES]
-                .map(|section| section.lines().filter(|line| !line.is_empty()).collect());
-            lines
-                .into_iter()
-                .chain([CODE.split("\n\n").collect(), ENGLISH.split_inclusive(". ").collect()])
-                .collect()
-        });
-        let rounds = 0..sections.iter().map(Vec::len).max().unwrap_or(0);
-        let lines = rounds.flat_map(|round| sections.iter().filter_map(move |section| section.get(round)));
-        let (mut windows, mut left) = (Vec::new(), limits.tokens.unwrap_or(DEFAULT_TOKENS));
-        for line in lines.filter(|line| !line.trim().is_empty()) {
-            let ids = text.tokenizer.encode_whole(line, size.min(left))?;
-            left = left.saturating_sub(ids.len());
-            windows.extend((!ids.is_empty()).then_some(Window { ids, scored: true }));
-            if left == 0 {
+    /// For an embedding model, a window is one line, one sentence or one block of code.
+    fn for_embedding(text: &Text, window_size: usize, limits: &Limits) -> Result<Self, Problem> {
+        let sections: Vec<Vec<&str>> = match &limits.text {
+            Some(user_text) => vec![user_text.lines().collect()],
+            None => vec![
+                nonempty_lines(ENGLISH),
+                nonempty_lines(CHAT),
+                nonempty_lines(LANGUAGES),
+                CODE.split("\n\n").collect(),
+                ENGLISH.split_inclusive(". ").collect(),
+            ],
+        };
+
+        let mut corpus = Self { windows: Vec::new() };
+        let mut remaining = limits.tokens.unwrap_or(DEFAULT_TOKENS);
+        for passage in interleave(&sections).filter(|passage| !passage.trim().is_empty()) {
+            let ids = text.tokenizer.encode_whole(passage, window_size.min(remaining))?;
+            remaining = remaining.saturating_sub(ids.len());
+            if !ids.is_empty() {
+                corpus.windows.push(CorpusWindow { ids, is_scored: true });
+            }
+            if remaining == 0 {
                 break;
             }
         }
-        let corpus = Self { windows };
-        require_enough(corpus.tokens(), limits).map(|()| corpus)
+        corpus.require_enough_tokens(limits)?;
+        Ok(corpus)
     }
 
-    /// How many positions count towards KL and top-1.
+    fn require_enough_tokens(&self, limits: &Limits) -> Result<(), Problem> {
+        let available = self.tokens();
+        let needed = limits.tokens.unwrap_or(MIN_TOKENS);
+        if available < needed {
+            return Err(Problem::new(
+                format!("the gate needs {needed} tokens, but its text has only {available}"),
+                "name a longer text in `validate.file`, or lower `validate.tokens`",
+            ));
+        }
+        Ok(())
+    }
+
+    /// Returns how many positions count towards KL and top-1.
+    // RENAME: scored_tokens
     pub fn tokens(&self) -> usize {
-        self.windows.iter().filter(|window| window.scored).map(|window| window.ids.len()).sum()
+        self.scored_windows().map(|window| window.ids.len()).sum()
     }
 
-    /// Has the checks that ran on these windows say how far they looked.
-    pub(crate) fn note_reach(&self, verdict: &mut Verdict) {
-        let longest = |only_scored: bool| {
-            let windows = self.windows.iter().filter(|window| window.scored || !only_scored);
-            windows.map(|window| window.ids.len()).max().unwrap_or(0)
-        };
-        verdict.note_reach(&[Name::Finite], longest(false));
-        verdict.note_reach(&[Name::Conversion], self.conversion().len());
-        verdict.note_reach(&[Name::Perplexity], self.windows[0].ids.len());
-        verdict.note_reach(&[Name::Kl, Name::KlP99, Name::Top1, Name::Cosine], longest(true));
+    fn scored_windows(&self) -> impl Iterator<Item = &CorpusWindow> {
+        self.windows.iter().filter(|window| window.is_scored)
     }
 
-    pub(crate) fn conversion(&self) -> &[u32] {
+    pub(crate) fn window_ids(&self) -> Vec<&[u32]> {
+        self.windows.iter().map(|window| window.ids.as_slice()).collect()
+    }
+
+    /// Returns the start of the first window, on which the check `conversion` runs.
+    pub(crate) fn conversion_ids(&self) -> &[u32] {
         let english = &self.windows[0].ids;
         &english[..english.len().min(CONVERSION_TOKENS)]
     }
-}
 
-fn require_enough(taken: usize, limits: &Limits) -> Result<(), Problem> {
-    let needed = limits.tokens.unwrap_or(MIN_TOKENS);
-    if taken < needed {
-        return Err(Problem::new(
-            format!("the gate needs {needed} tokens, but its text has only {taken}"),
-            "name a longer text in `validate.file`, or lower `validate.tokens`",
-        ));
+    /// Records in each check that ran on these windows how many positions it looked at.
+    pub(crate) fn record_reach(&self, verdict: &mut Verdict) {
+        let longest = self.windows.iter().map(|window| window.ids.len()).max().unwrap_or(0);
+        let longest_scored = self.scored_windows().map(|window| window.ids.len()).max().unwrap_or(0);
+        verdict.set_reach(&[Name::Finite], longest);
+        verdict.set_reach(&[Name::Conversion], self.conversion_ids().len());
+        verdict.set_reach(&[Name::Perplexity], self.windows[0].ids.len());
+        verdict.set_reach(&[Name::Kl, Name::KlP99, Name::Top1, Name::Cosine], longest_scored);
     }
-    Ok(())
 }
 
-fn chat_ids(text: &Text, limits: &Limits) -> Result<Vec<u32>, Problem> {
+pub fn no_english_tokens() -> Problem {
+    Problem::malformed("tokenizer.json", "English text gives no tokens")
+}
+
+/// Takes one item from each section in turn, so that a short run still sees several kinds of text.
+fn interleave<T>(sections: &[Vec<T>]) -> impl Iterator<Item = &T> {
+    let longest = sections.iter().map(Vec::len).max().unwrap_or(0);
+    (0..longest).flat_map(move |index| sections.iter().filter_map(move |section| section.get(index)))
+}
+
+fn nonempty_lines(text: &str) -> Vec<&str> {
+    text.lines().filter(|line| !line.is_empty()).collect()
+}
+
+/// Tokenizes the built-in chat through the model's template, or as plain text if it has none.
+fn encode_chat(text: &Text, limits: &Limits) -> Result<Vec<u32>, Problem> {
     let Some(template) = &text.template else { return text.tokenizer.encode(CHAT) };
-    let turns = CHAT.trim().split("\n\n").zip(["user", "assistant"].into_iter().cycle());
-    let messages: Vec<Message> = turns.map(|(content, role)| Message::new(role, content)).collect();
+    let roles = ["user", "assistant"].into_iter().cycle();
+    let paragraphs = CHAT.trim().split("\n\n");
+    let messages: Vec<Message> =
+        roles.zip(paragraphs).map(|(role, content)| Message::new(role, content)).collect();
     let chat = Chat::default().with_messages(serde_json::json!(messages));
     let encoder = limits.chat_encoder(text)?;
-    let written = encoder.write(&chat, |chat| template.render_chat(chat, Date::Fixed))?;
-    Ok(encoder.encode(&written)?.ids)
+    let rendered = encoder.write(&chat, |chat| template.render_chat(chat, Date::Fixed))?;
+    Ok(encoder.encode(&rendered)?.ids)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sections_alternate_until_the_longest_ends() {
+        let sections = [vec![1, 2, 3], vec![], vec![10]];
+        assert_eq!(interleave(&sections).copied().collect::<Vec<_>>(), [1, 10, 2, 3]);
+    }
 }

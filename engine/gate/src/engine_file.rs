@@ -1,4 +1,4 @@
-//! An engine's GGUF, as the checks read it without the runtime.
+//! An engine's GGUF, as the checks read it without loading it into the runtime.
 
 use std::path::Path;
 
@@ -7,9 +7,13 @@ use enginery_model::header::gguf::Table;
 use enginery_model::{Result, Summary};
 use enginery_runtime::ggml::Gguf;
 
-use crate::Trial;
+use crate::setup::Trial;
+
+/// The tensor that holds a model's learned position embeddings.
+pub const POSITION_EMBEDDING: &str = "position_embd.weight";
 
 pub struct EngineFile {
+    /// The tensors, as ggml reads them.
     pub data: Gguf,
     pub header: Table,
     pub summary: Summary,
@@ -18,18 +22,24 @@ pub struct EngineFile {
 impl EngineFile {
     pub fn open(engine: &Path) -> Result<Self> {
         let path = engine.join(GGUF);
-        let (data, header) = (Gguf::open(&path)?, Table::open(&path)?);
+        let data = Gguf::open(&path)?;
+        let header = Table::open(&path)?;
         let summary = Summary::of_gguf(GGUF, &[&header])?;
         Ok(Self { data, header, summary })
     }
 
-    /// The most tokens that one text can have when the engine is served. Sinks let a prompt fill the whole KV cache.
-    pub fn served_length(&self, trial: &Trial) -> usize {
-        let Summary { positions, ignored_window, soft_prompt, .. } = self.summary;
-        if trial.serving.attention_sinks.is_none() {
-            return trial.load.sequence_length;
+    pub fn has_tensor(&self, name: &str) -> bool {
+        self.data.tensor(name).is_ok()
+    }
+
+    /// Returns the most tokens that one text can have when the engine is served.
+    pub fn served_length(&self, setup: &Trial) -> usize {
+        if setup.serving.attention_sinks.is_none() {
+            return setup.load.sequence_length;
         }
-        let room = ignored_window.unwrap_or(positions).saturating_sub(soft_prompt);
-        trial.load.cells().min(room).max(trial.load.sequence_length)
+        // With attention sinks, a prompt may fill the whole KV cache, as far as the model has positions.
+        let Summary { positions, ignored_window, soft_prompt, .. } = self.summary;
+        let usable_positions = ignored_window.unwrap_or(positions).saturating_sub(soft_prompt);
+        setup.load.cells().min(usable_positions).max(setup.load.sequence_length)
     }
 }

@@ -1,4 +1,4 @@
-//! The checks for NaN and infinity. One that fails says where they come from.
+//! The check `finite`: no output is NaN or infinite. If one is, the check says where it comes from.
 
 use std::sync::Arc;
 
@@ -7,54 +7,85 @@ use enginery_reference::Reference;
 use enginery_runtime::Load;
 use enginery_runtime::llama::{Model, first_overflow};
 
-use crate::{Check, Gate, Name};
+use crate::check::{Check, Name};
+use crate::gate::Gate;
 
-/// Counts the results that are not finite, on one side.
-#[derive(Default)]
-pub struct Faults<'a> {
-    count: usize,
-    /// The first window that has one.
-    window: Option<&'a [u32]>,
+pub const BAD_CHECKPOINT_HINT: &str = "get it again, or go back to an earlier revision";
+
+/// What the model outputs, for the wording of the check.
+#[derive(Clone, Copy)]
+pub enum OutputKind {
+    Logits,
+    Vectors,
 }
 
-impl<'a> Faults<'a> {
+impl OutputKind {
+    pub fn noun(self) -> &'static str {
+        match self {
+            Self::Logits => "logits",
+            Self::Vectors => "vectors",
+        }
+    }
+
+    /// Names what each output belongs to.
+    fn unit(self) -> &'static str {
+        match self {
+            Self::Logits => "positions",
+            Self::Vectors => "texts",
+        }
+    }
+}
+
+/// Counts the outputs of one side, the engine or the reference, that are not finite.
+#[derive(Default)]
+pub struct NonFiniteOutputs<'a> {
+    count: usize,
+    first_window: Option<&'a [u32]>,
+}
+
+impl<'a> NonFiniteOutputs<'a> {
     pub fn add(&mut self, window: &'a [u32], count: usize) {
         self.count += count;
-        self.window = self.window.or((count > 0).then_some(window));
+        if count > 0 && self.first_window.is_none() {
+            self.first_window = Some(window);
+        }
     }
 }
 
-/// `what` are the results, and `places` what each belongs to.
-pub fn results(
+/// Blames the checkpoint if the reference overflows, and otherwise the engine. It runs the first bad window again
+/// to find the layer.
+pub fn check(
     gate: &Gate,
     model: &Arc<Model>,
-    [reference, engine]: [Faults; 2],
-    (what, places): (&str, &str),
+    in_reference: NonFiniteOutputs,
+    in_engine: NonFiniteOutputs,
+    kind: OutputKind,
 ) -> Result<Check> {
-    let failed = |who: &str, count: usize, place: Option<String>, hint: &str| {
-        let place = place.map(|place| format!(", first in {place}")).unwrap_or_default();
-        Check::new(
-            Name::Finite,
-            false,
-            format!("{who} gives NaN or infinite {what} at {count} {places}{place}"),
-            hint,
-        )
-    };
-    if let Some((known, ids)) = gate.reference().zip(reference.window) {
-        let place = Reference::new(known.weights).first_overflow(ids)?;
-        let hint = "get it again, or go back to an earlier revision";
-        return Ok(failed("the checkpoint itself", reference.count, Some(place), hint));
+    if let Some(reference) = gate.reference()
+        && let Some(ids) = in_reference.first_window
+    {
+        let origin = Reference::new(reference.weights).first_overflow(ids)?;
+        let detail = describe_overflow("the checkpoint itself", kind, in_reference.count, Some(origin));
+        return Ok(Check::failed(Name::Finite, detail, BAD_CHECKPOINT_HINT));
     }
-    let Some(ids) = engine.window else {
-        return Ok(Check::new(Name::Finite, true, format!("all {what} are finite"), ""));
+    let Some(ids) = in_engine.first_window else {
+        return Ok(Check::passed(Name::Finite, format!("all {} are finite", kind.noun())));
     };
     let load = Load { batch_size: 1, sequence_length: ids.len(), ..gate.trial.load };
-    let hint = match gate.checkpoint {
+    let origin = first_overflow(model, load, gate.trial.threads, ids)?;
+    let hint = if gate.checkpoint.is_some() {
         // The kernels of q4_1 keep sums of activations in float16.
-        Some(_) => {
-            "its activations overflow; try `weights: bfloat16` with `kv_cache: float32`, or in place of q4_1 `quantization: int5`"
-        }
-        None => "its activations overflow; try `kv_cache: float32`, or another GGUF",
+        "its activations overflow; try `weights: bfloat16` with `kv_cache: float32`, or in place of q4_1 `quantization: int5`"
+    } else {
+        "its activations overflow; try `kv_cache: float32`, or another GGUF"
     };
-    Ok(failed("the engine", engine.count, first_overflow(model, load, gate.trial.threads, ids)?, hint))
+    Ok(Check::failed(Name::Finite, describe_overflow("the engine", kind, in_engine.count, origin), hint))
+}
+
+fn describe_overflow(side: &str, kind: OutputKind, count: usize, origin: Option<String>) -> String {
+    let mut detail = format!("{side} gives NaN or infinite {} at {count} {}", kind.noun(), kind.unit());
+    if let Some(origin) = origin {
+        detail += &format!(", first in {origin}");
+    }
+    detail
 }

@@ -1,245 +1,294 @@
 //! The check `settings`: what llama.cpp takes from the GGUF's keys, against the model's config.
 //!
-//! Keys and defaults are stated here a second time, on purpose: taken from the compiler, a mistake there would cancel
-//! itself out.
+//! Keys and defaults are stated here a second time, on purpose. If they were taken from the compiler, a mistake there
+//! would cancel itself out.
+
+use std::fmt::Display;
 
 use enginery_model::{Description, Norm, Result, Rope, RopeScaling, Summary};
 use enginery_reference::frequency;
 use serde_json::Value;
 
+use crate::check::{Check, Name};
 use crate::engine_file::EngineFile;
-use crate::{Check, Name};
 
-/// Converters compute some values in float32, and others store them rounded.
+/// The relative difference that is allowed. Converters compute some values in float32, and store others rounded.
 const TOLERANCE: f64 = 1e-4;
+/// llama.cpp takes this rotary base if the GGUF names none.
+const DEFAULT_ROPE_BASE: f64 = 10_000.0;
 
-/// `served` is the length of the longest text.
-pub fn check(file: &EngineFile, model: &Description, served: usize, is_compiled: bool) -> Result<Check> {
-    let mut comparison = Comparison { file, model, differences: Vec::new() };
-    comparison.sizes();
-    comparison.scales();
-    comparison.window(served + model.soft_prompt);
+const WINDOW_SIZE_KEY: &str = "attention.sliding_window";
+const WINDOW_PATTERN_KEY: &str = "attention.sliding_window_pattern";
+
+/// `served_length` is the length of the longest text that the engine will be given.
+pub fn check(
+    file: &EngineFile,
+    model: &Description,
+    served_length: usize,
+    is_compiled: bool,
+) -> Result<Check> {
+    let mut comparison = SettingsComparison { file, model, differences: Vec::new() };
+    comparison.compare_sizes();
+    comparison.compare_scales();
+    comparison.compare_window(served_length + model.soft_prompt);
     if let Some(rope) = &model.rope {
-        comparison.rope(rope);
-        comparison.rope_divisors(rope)?;
+        comparison.compare_rope_keys(rope);
+        comparison.compare_rope_tensors(rope)?;
     }
     if comparison.differences.is_empty() {
         let detail = "the GGUF's sizes, scales, window and rotary settings are the model's";
-        return Ok(Check::new(Name::Settings, true, detail, ""));
+        return Ok(Check::passed(Name::Settings, detail));
     }
-    let hint = match is_compiled {
-        true => "the engine's file was written wrongly; report this",
-        false => "choose a GGUF that was converted rightly, or name the model that this one was made from",
+    let hint = if is_compiled {
+        "the engine's file was written wrongly; report this"
+    } else {
+        "choose a GGUF that was converted rightly, or name the model that this one was made from"
     };
-    Ok(Check::new(Name::Settings, false, comparison.differences.join(", and "), hint))
-}
-
-struct Comparison<'a> {
-    file: &'a EngineFile,
-    model: &'a Description,
-    differences: Vec<String>,
+    Ok(Check::failed(Name::Settings, comparison.differences.join(", and "), hint))
 }
 
 fn is_close(a: f64, b: f64) -> bool {
     (a - b).abs() <= TOLERANCE * a.abs().max(b.abs())
 }
 
-impl<'a> Comparison<'a> {
+/// Collects the differences between a GGUF and a model. Keys are named without their architecture's prefix.
+struct SettingsComparison<'a> {
+    file: &'a EngineFile,
+    model: &'a Description,
+    differences: Vec<String>,
+}
+
+impl<'a> SettingsComparison<'a> {
     fn architecture(&self) -> &'a str {
         &self.file.summary.family
     }
 
-    fn value(&self, name: &str) -> &'a Value {
-        self.file.header.get(&format!("{}.{name}", self.architecture()))
+    /// Returns the key's value, which is null if the GGUF lacks it.
+    fn value(&self, key: &str) -> &'a Value {
+        self.file.header.get(&format!("{}.{key}", self.architecture()))
     }
 
-    fn differ(&mut self, name: &str, found: String, wanted: impl std::fmt::Display) {
-        let key = format!("{}.{name}", self.architecture());
-        self.differences.push(format!("`{key}` {found}, but the model's config gives {wanted}"));
+    /// `actual` continues a sentence whose subject is the key, as in "is 4096".
+    fn add_difference(&mut self, key: &str, actual: String, expected: impl Display) {
+        let full_key = format!("{}.{key}", self.architecture());
+        self.differences.push(format!("`{full_key}` {actual}, but the model's config gives {expected}"));
     }
 
-    /// `default` is what llama.cpp takes for a key that is missing. A key may have a value for each layer.
-    fn expect(&mut self, name: &str, default: f64, wanted: f64) {
-        let value = self.value(name);
-        let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+    /// Compares a number, or each of a list with one for each layer. llama.cpp takes `default` for a missing key.
+    fn expect_number(&mut self, key: &str, default: f64, expected: f64) {
+        let value = self.value(key);
+        let values = match value {
+            Value::Array(per_layer) => per_layer.as_slice(),
+            single => std::slice::from_ref(single),
+        };
         let mut numbers = values.iter().map(|value| value.as_f64().unwrap_or(default));
-        if let Some(found) = numbers.find(|found| !is_close(*found, wanted)) {
+        if let Some(actual) = numbers.find(|&actual| !is_close(actual, expected)) {
             let verb = if value.is_null() { "is missing, which means" } else { "is" };
-            self.differ(name, format!("{verb} {}", found as f32), wanted as f32);
+            self.add_difference(key, format!("{verb} {}", actual as f32), expected as f32);
         }
     }
 
-    /// For a factor of which zero means the same as a missing key.
-    fn expect_factor(&mut self, name: &str, neutral: f64, wanted: Option<f64>) {
-        let wanted = wanted.unwrap_or(neutral);
-        if self.value(name).as_f64() != Some(0.0) || !is_close(wanted, neutral) {
-            self.expect(name, neutral, wanted);
+    /// Compares a factor for which llama.cpp reads zero like a missing key, that is as `default`.
+    fn expect_factor(&mut self, key: &str, default: f64, expected: Option<f64>) {
+        let expected = expected.unwrap_or(default);
+        let is_zero = self.value(key).as_f64() == Some(0.0);
+        if is_zero && is_close(expected, default) {
+            return;
         }
+        self.expect_number(key, default, expected);
     }
 
-    fn sizes(&mut self) {
+    fn expect_size(&mut self, key: &str, default: usize, expected: usize) {
+        self.expect_number(key, default as f64, expected as f64);
+    }
+
+    fn compare_sizes(&mut self) {
         let model = self.model;
-        let (experts, used) = model.experts.map_or((0, 0), |experts| (experts.count, experts.used));
-        let sizes = [
-            ("block_count", 0, model.layers),
-            ("embedding_length", 0, model.hidden),
-            ("attention.head_count", 0, model.heads),
-            ("attention.head_count_kv", model.heads, model.kv_heads),
-            ("attention.key_length", model.hidden / model.heads, model.head_size),
-            ("attention.value_length", model.hidden / model.heads, model.head_size),
-            ("expert_count", 0, experts),
-            ("expert_used_count", 0, used),
-        ];
-        for (name, default, wanted) in sizes {
-            self.expect(name, default as f64, wanted as f64);
-        }
+        let default_head_size = model.hidden / model.heads;
+        self.expect_size("block_count", 0, model.layers);
+        self.expect_size("embedding_length", 0, model.hidden);
+        self.expect_size("attention.head_count", 0, model.heads);
+        self.expect_size("attention.head_count_kv", model.heads, model.kv_heads);
+        self.expect_size("attention.key_length", default_head_size, model.head_size);
+        self.expect_size("attention.value_length", default_head_size, model.head_size);
+        self.expect_size("expert_count", 0, model.experts.map_or(0, |experts| experts.count));
+        self.expect_size("expert_used_count", 0, model.experts.map_or(0, |experts| experts.used));
     }
 
-    fn scales(&mut self) {
+    fn compare_scales(&mut self) {
         let Description { scales, caps, head_size, norm, norm_epsilon, .. } = *self.model;
-        match norm {
-            Norm::Rms => self.expect("attention.layer_norm_rms_epsilon", 0.0, norm_epsilon),
-            Norm::Layer => self.expect("attention.layer_norm_epsilon", 0.0, norm_epsilon),
-        }
+        let epsilon_key = match norm {
+            Norm::Rms => "attention.layer_norm_rms_epsilon",
+            Norm::Layer => "attention.layer_norm_epsilon",
+        };
+        self.expect_number(epsilon_key, 0.0, norm_epsilon);
         self.expect_factor("embedding_scale", 1.0, scales.embedding);
         self.expect_factor("residual_scale", 1.0, scales.residual);
         self.expect_factor("logit_scale", 1.0, scales.logits);
         self.expect_factor("expert_weights_scale", 1.0, None);
-        // For Gemma, llama.cpp works this one out by itself.
+        // For Gemma, llama.cpp works out the attention scale by itself.
         if !self.architecture().starts_with("gemma") {
             self.expect_factor("attention.scale", (head_size as f64).powf(-0.5), scales.attention);
         }
-        let (attention_cap, logits_cap) =
-            if self.architecture() == "gemma2" { (50.0, 30.0) } else { (0.0, 0.0) };
-        self.expect("attn_logit_softcapping", attention_cap, caps.attention.unwrap_or(0.0));
-        self.expect("final_logit_softcapping", logits_cap, caps.logits.unwrap_or(0.0));
+
+        let is_gemma2 = self.architecture() == "gemma2";
+        let default_attention_cap = if is_gemma2 { 50.0 } else { 0.0 };
+        let default_logits_cap = if is_gemma2 { 30.0 } else { 0.0 };
+        self.expect_number("attn_logit_softcapping", default_attention_cap, caps.attention.unwrap_or(0.0));
+        self.expect_number("final_logit_softcapping", default_logits_cap, caps.logits.unwrap_or(0.0));
     }
 
-    fn window(&mut self, served: usize) {
-        const SIZE: &str = "attention.sliding_window";
-        const PATTERN: &str = "attention.sliding_window_pattern";
+    fn compare_window(&mut self, served_positions: usize) {
+        let runtime_applies_window = Summary::applies_window(self.architecture());
         let Some(window) = &self.model.window else {
-            let named = self.value(SIZE).as_u64().filter(|size| *size > 0);
-            if let Some(size) = named
-                && Summary::applies_window(self.architecture())
-            {
-                self.differ(SIZE, format!("is {size}"), "no window");
+            let size = self.value(WINDOW_SIZE_KEY).as_u64().unwrap_or(0);
+            if size > 0 && runtime_applies_window {
+                self.add_difference(WINDOW_SIZE_KEY, format!("is {size}"), "no window");
             }
             return;
         };
-        if !Summary::applies_window(self.architecture()) {
-            if window.size < served {
-                let found = format!("is not applied by the runtime, which would serve {served} positions");
-                self.differ(SIZE, found, format!("a window of {}", window.size));
+        if !runtime_applies_window {
+            if window.size < served_positions {
+                let actual =
+                    format!("is not applied by the runtime, which would serve {served_positions} positions");
+                self.add_difference(WINDOW_SIZE_KEY, actual, format!("a window of {}", window.size));
             }
             return;
         }
-        let (usual_size, usual_period) = if self.architecture() == "gemma2" { (4096.0, 2) } else { (0.0, 6) };
-        self.expect(SIZE, usual_size, window.size as f64);
+
+        let default_size = if self.architecture() == "gemma2" { 4096 } else { 0 };
+        self.expect_size(WINDOW_SIZE_KEY, default_size, window.size);
         if let Some(base) = window.rope_base {
-            self.expect("rope.freq_base_swa", 10_000.0, base);
+            self.expect_number("rope.freq_base_swa", DEFAULT_ROPE_BASE, base);
         }
         // A window that no layer has is as wide as the model, and so hides nothing wherever it is applied.
-        if !window.layers.contains(&true) {
-            return;
-        }
-        let pattern = self.value(PATTERN);
-        let period = pattern.as_u64().unwrap_or(usual_period) as usize;
-        let slides = |layer: usize| match pattern {
-            Value::Array(listed) => listed.get(layer).is_some_and(|own| *own == true || *own == 1),
-            _ => period == 0 || !(layer + 1).is_multiple_of(period),
-        };
-        if let Some(layer) = (0..window.layers.len()).find(|layer| slides(*layer) != window.layers[*layer]) {
-            let kind = |slides: bool| if slides { "a window" } else { "no window" };
-            self.differ(
-                PATTERN,
-                format!("gives layer {layer} {}", kind(slides(layer))),
-                kind(!slides(layer)),
-            );
+        if window.layers.contains(&true) {
+            self.compare_window_pattern(&window.layers);
         }
     }
 
-    fn rope(&mut self, rope: &Rope) {
-        const KIND: &str = "rope.scaling.type";
-        const ORIGINAL: &str = "rope.scaling.original_context_length";
-        self.expect("rope.freq_base", 10_000.0, rope.base);
-        self.expect("rope.dimension_count", self.model.head_size as f64, rope.features as f64);
+    /// Reports the first layer that has a window on one side only.
+    fn compare_window_pattern(&mut self, expected_layers: &[bool]) {
+        let describe = |has_window: bool| if has_window { "a window" } else { "no window" };
+        for (layer, &expected) in expected_layers.iter().enumerate() {
+            let actual = self.layer_has_window(layer);
+            if actual != expected {
+                let difference = format!("gives layer {layer} {}", describe(actual));
+                self.add_difference(WINDOW_PATTERN_KEY, difference, describe(expected));
+                return;
+            }
+        }
+    }
 
-        let (factor, attention_factor) = match rope.scaling {
-            RopeScaling::Linear { factor } => (factor, 1.0),
-            // llama.cpp applies YaRN's usual factor by itself.
+    /// The GGUF gives a flag for each layer, or a period whose last layer has no window.
+    fn layer_has_window(&self, layer: usize) -> bool {
+        let pattern = self.value(WINDOW_PATTERN_KEY);
+        if let Value::Array(flags) = pattern {
+            return flags.get(layer).is_some_and(|flag| *flag == true || *flag == 1);
+        }
+        let default_period = if self.architecture() == "gemma2" { 2 } else { 6 };
+        let period = pattern.as_u64().unwrap_or(default_period) as usize;
+        period == 0 || !(layer + 1).is_multiple_of(period)
+    }
+
+    fn compare_rope_keys(&mut self, rope: &Rope) {
+        self.expect_number("rope.freq_base", DEFAULT_ROPE_BASE, rope.base);
+        self.expect_size("rope.dimension_count", self.model.head_size, rope.features);
+
+        let attention_factor = match rope.scaling {
+            // llama.cpp applies YaRN's standard factor by itself, so the key holds only what is left.
             RopeScaling::Yarn { factor, attention_factor, .. } => {
-                (factor, attention_factor / (1.0 + 0.1 * factor.max(1.0).ln()))
+                attention_factor / (1.0 + 0.1 * factor.max(1.0).ln())
             }
-            RopeScaling::LongRope { attention_factor, .. } => (1.0, attention_factor),
-            RopeScaling::None | RopeScaling::Llama3 { .. } => (1.0, 1.0),
+            RopeScaling::LongRope { attention_factor, .. } => attention_factor,
+            RopeScaling::None | RopeScaling::Linear { .. } | RopeScaling::Llama3 { .. } => 1.0,
         };
-        self.expect("rope.scaling.attn_factor", 1.0, attention_factor);
-        let kind = self.value(KIND).as_str().unwrap_or("linear");
-        let wanted_kind = if matches!(rope.scaling, RopeScaling::Yarn { .. }) { "yarn" } else { "linear" };
-        if factor != 1.0 && kind != wanted_kind {
-            self.differ(KIND, format!("means {kind}"), wanted_kind);
-        }
-        if kind != "none" {
-            let has_old_key =
-                self.value("rope.scaling.factor").is_null() && !self.value("rope.scale_linear").is_null();
-            self.expect_factor(
-                if has_old_key { "rope.scale_linear" } else { "rope.scaling.factor" },
-                1.0,
-                Some(factor),
-            );
-        }
+        self.expect_number("rope.scaling.attn_factor", 1.0, attention_factor);
+        self.compare_rope_scaling_factor(&rope.scaling);
 
-        let positions = self.file.summary.positions as f64;
-        match &rope.scaling {
-            RopeScaling::Yarn { original_positions, .. } => {
-                self.expect(ORIGINAL, positions, original_positions.floor())
-            }
+        let summary = &self.file.summary;
+        let original_positions = match &rope.scaling {
+            RopeScaling::Yarn { original_positions, .. } => original_positions,
+            // LongRoPE's original length matters only if one side switches to other factors there.
             RopeScaling::LongRope { long_factors, original_positions, .. }
-                if long_factors.is_some() || self.file.summary.short_rope_positions.is_some() =>
+                if long_factors.is_some() || summary.short_rope_positions.is_some() =>
             {
-                self.expect(ORIGINAL, positions, original_positions.floor())
+                original_positions
             }
-            _ => {}
+            _ => return,
+        };
+        let key = "rope.scaling.original_context_length";
+        self.expect_number(key, summary.positions as f64, original_positions.floor());
+    }
+
+    fn compare_rope_scaling_factor(&mut self, scaling: &RopeScaling) {
+        const TYPE_KEY: &str = "rope.scaling.type";
+        const FACTOR_KEY: &str = "rope.scaling.factor";
+        const OLD_FACTOR_KEY: &str = "rope.scale_linear";
+
+        let factor = match *scaling {
+            RopeScaling::Linear { factor } | RopeScaling::Yarn { factor, .. } => factor,
+            RopeScaling::None | RopeScaling::LongRope { .. } | RopeScaling::Llama3 { .. } => 1.0,
+        };
+        let actual_type = self.value(TYPE_KEY).as_str().unwrap_or("linear");
+        let expected_type = if matches!(scaling, RopeScaling::Yarn { .. }) { "yarn" } else { "linear" };
+        if factor != 1.0 && actual_type != expected_type {
+            self.add_difference(TYPE_KEY, format!("means {actual_type}"), expected_type);
+        }
+        if actual_type != "none" {
+            let has_only_old_key = self.value(FACTOR_KEY).is_null() && !self.value(OLD_FACTOR_KEY).is_null();
+            let key = if has_only_old_key { OLD_FACTOR_KEY } else { FACTOR_KEY };
+            self.expect_factor(key, 1.0, Some(factor));
         }
     }
 
-    /// Llama 3's scaling and LongRoPE's travel as tensors, by which llama.cpp divides each frequency.
-    fn rope_divisors(&mut self, rope: &Rope) -> Result<()> {
-        let plain = Rope { scaling: RopeScaling::None, ..rope.clone() };
-        let is_divided = matches!(rope.scaling, RopeScaling::Llama3 { .. } | RopeScaling::LongRope { .. });
-        let mut sets = vec![("rope_factors_short.weight", 0)];
-        if self.model.short_rope_positions().is_some()
-            || self.file.summary.short_rope_positions.is_some() && !is_divided
-        {
-            sets.push(("rope_factors_long.weight", usize::MAX));
+    /// Llama 3's scaling and LongRoPE's are stored as tensors, by which llama.cpp divides each frequency.
+    fn compare_rope_tensors(&mut self, rope: &Rope) -> Result<()> {
+        self.compare_rope_divisors(rope, "rope_factors_short.weight", 0)?;
+
+        let model_has_long_factors = self.model.short_rope_positions().is_some();
+        let only_gguf_has_factors = self.file.summary.short_rope_positions.is_some() && !has_divisors(rope);
+        if model_has_long_factors || only_gguf_has_factors {
+            self.compare_rope_divisors(rope, "rope_factors_long.weight", usize::MAX)?;
         }
-        for (own, text_length) in sets {
-            let data = &self.file.data;
-            let name = ["rope_freqs.weight", own].into_iter().find(|name| data.tensor(name).is_ok());
-            let mut found = vec![1.0; rope.features / 2];
-            if let Some(name) = name {
-                found.resize(data.tensor(name)?.weights, 1.0);
-                data.read(name, 0, &mut found)?;
-            }
-            let wanted = |pair| match is_divided {
-                true => frequency(&plain, pair, 0) / frequency(rope, pair, text_length),
-                false => 1.0,
+        Ok(())
+    }
+
+    /// Compares the divisors for a text of `text_length` tokens. llama.cpp reads them from `rope_freqs.weight`, or
+    /// else from `factors_tensor`.
+    fn compare_rope_divisors(&mut self, rope: &Rope, factors_tensor: &str, text_length: usize) -> Result<()> {
+        let pairs = rope.features / 2;
+        let tensor =
+            ["rope_freqs.weight", factors_tensor].into_iter().find(|name| self.file.has_tensor(name));
+        let mut divisors = vec![1.0; pairs];
+        if let Some(name) = tensor {
+            divisors.resize(self.file.data.tensor(name)?.weights, 1.0);
+            self.file.data.read(name, 0, &mut divisors)?;
+        }
+
+        let unscaled = Rope { scaling: RopeScaling::None, ..rope.clone() };
+        for (pair, &actual) in divisors.iter().enumerate().take(pairs) {
+            let expected = if has_divisors(rope) {
+                frequency(&unscaled, pair, 0) / frequency(rope, pair, text_length)
+            } else {
+                1.0
             };
-            let mut pairs = found.iter().zip(0..rope.features / 2);
-            if let Some((found, pair)) =
-                pairs.find(|(found, pair)| !is_close(f64::from(**found), wanted(*pair)))
-            {
-                let source = name
-                    .map_or("no `rope_freqs.weight` or `rope_factors_*.weight`".into(), |name| {
-                        format!("`{name}`")
-                    });
+            if !is_close(f64::from(actual), expected) {
+                let source = match tensor {
+                    Some(name) => format!("`{name}`"),
+                    None => "no `rope_freqs.weight` or `rope_factors_*.weight`".into(),
+                };
                 self.differences.push(format!(
-                    "with {source}, the rotary frequency {pair} is divided by {found}, but the model's config gives {}",
-                    wanted(pair) as f32
+                    "with {source}, the rotary frequency {pair} is divided by {actual}, but the model's config gives {}",
+                    expected as f32
                 ));
+                break;
             }
         }
         Ok(())
     }
+}
+
+fn has_divisors(rope: &Rope) -> bool {
+    matches!(rope.scaling, RopeScaling::Llama3 { .. } | RopeScaling::LongRope { .. })
 }

@@ -1,7 +1,7 @@
-//! Checks that a reply ends where the assistant's turn does.
+//! The check `turns`: a reply ends where the assistant's turn does.
 //!
-//! A model need not say anything that can be foreseen, so the check plays its part. It takes sample turns as the chat
-//! template writes them, and asks the engine's stopping rules about each as if the model had said it.
+//! What a model says cannot be foreseen, so the check does not run it. It takes sample turns as the chat template
+//! writes them, and applies the engine's stopping rules to each as if the model had generated it.
 
 use std::path::Path;
 
@@ -10,116 +10,131 @@ use enginery_model::text::{Text, Turn, TurnKind, token_ids};
 use enginery_model::{Files, Problem, Result};
 use enginery_runtime::Server;
 
-use crate::behaviour::or_failed;
-use crate::{Check, Limits, Name, Ran, Skip, Verdict};
+use crate::check::{Check, Name, into_problem};
+use crate::limits::{Limits, Skip};
+use crate::verdict::Verdict;
 
-/// Tells whether a reply to a chat would end within these tokens.
-type Stops<'a> = &'a dyn Fn(&[u32]) -> Result<bool, Problem>;
+/// Says whether a reply to a chat would end within these tokens.
+type StopRule<'a> = &'a dyn Fn(&[u32]) -> Result<bool, Problem>;
 
-/// A model without a chat template has no turns, and so no such check.
+/// What the stopping rules do with one sample turn.
+enum TurnEnd {
+    Stops,
+    StopsBeforeAnswer,
+    RunsIntoNextTurn,
+    /// The template writes nothing by which the turn's end could be known.
+    Unmarked,
+}
+
+/// Adds the result of `run_check`. A model without a chat template has no turns, and so no such check.
 pub(crate) fn add_check(
     text: &Text,
     limits: &Limits,
     verdict: &mut Verdict,
-    run: impl FnOnce() -> Result<Check>,
+    run_check: impl FnOnce() -> Result<Check>,
 ) {
     if text.template.is_none() {
         return;
     }
     if limits.applies(Skip::Turns) {
-        verdict.add(or_failed(Name::Turns, run().map_err(|error| Vec::from(error).swap_remove(0))));
+        verdict.add(Check::or_failed(Name::Turns, run_check().map_err(into_problem)));
     } else {
-        verdict.add(Check::skipped(Name::Turns, "named in `validate.skip`"));
+        verdict.add(Check::skipped_by_spec(Name::Turns));
     }
 }
 
-/// With the rules of the serving path.
+/// Checks the stopping rules of the embedded server.
+// RENAME: check_server
 pub fn served(server: &Server) -> Result<Check> {
-    Ok(judge(&server.text, &|reply| server.ends_within(reply))?)
+    Ok(check_sample_turns(&server.text, &|reply| server.ends_within(reply))?)
 }
 
-/// With the end tokens that another runtime finds in an export's files.
+/// Checks the end tokens that another runtime finds in an export's files.
+// RENAME: check_export
 pub fn exported(text: &Text, folder: &Path) -> Result<Check> {
-    let generation = Files::in_folder(folder)?.object(GENERATION_CONFIG)?;
-    let mut ends: Vec<u32> = generation.get("eos_token_id").map(token_ids).unwrap_or_default();
-    ends.extend(text.tokenizer.named_id("eos_token"));
-    let check = judge(text, &|reply| Ok(reply.iter().any(|id| ends.contains(id))))?;
-    if check.passed == Some(false) && !text.ends.texts.is_empty() {
-        let reason =
-            format!("turns end with the text {:?}, which an export's files cannot say", text.ends.texts[0]);
+    let generation_config = Files::in_folder(folder)?.object(GENERATION_CONFIG)?;
+    let mut end_tokens: Vec<u32> = generation_config.get("eos_token_id").map(token_ids).unwrap_or_default();
+    end_tokens.extend(text.tokenizer.named_id("eos_token"));
+    let check = check_sample_turns(text, &|reply| Ok(reply.iter().any(|id| end_tokens.contains(id))))?;
+    if check.has_failed()
+        && let Some(end_text) = text.ends.texts.first()
+    {
+        let reason = format!("turns end with the text {end_text:?}, which an export's files cannot say");
         return Ok(Check::skipped(Name::Turns, &reason));
     }
-    Ok(Check { ran: Ran::Simulation, ..check })
+    Ok(check.in_simulation())
 }
 
-fn judge(text: &Text, stops: Stops) -> Result<Check, Problem> {
+fn check_sample_turns(text: &Text, stops: StopRule) -> Result<Check, Problem> {
     let turns = text.template.as_ref().map(|template| template.sample_turns()).unwrap_or_default();
-    let mut ended = Vec::new();
+    let mut stopped_kinds = Vec::new();
     for turn in &turns {
         let kind = match turn.kind {
             TurnKind::Answer => "an answer",
             TurnKind::ToolCall => "a tool call",
         };
-        match outcome(turn, text, stops)? {
-            Outcome::Ends if !ended.contains(&kind) => ended.push(kind),
-            Outcome::Ends | Outcome::Unmarked => {}
-            Outcome::EndsEarly => {
-                let detail = format!(
-                    "a reply would end between its reasoning and its answer, in {:.200}",
-                    format!("{:?}", turn.body)
-                );
-                let hint = "take that token out of `eos_token_id`, or name the right template in `model.chat_template`";
-                return Ok(Check::new(Name::Turns, false, detail, hint));
+        match find_turn_end(turn, text, stops)? {
+            TurnEnd::Stops => {
+                if !stopped_kinds.contains(&kind) {
+                    stopped_kinds.push(kind);
+                }
             }
-            Outcome::RunsOn => {
-                let detail = format!(
-                    "after {kind}, a reply would run on through {:.200} into the next turn",
-                    format!("{:?}", turn.gap)
-                );
+            TurnEnd::Unmarked => {}
+            TurnEnd::StopsBeforeAnswer => {
+                let body = format!("{:?}", turn.body);
+                let detail =
+                    format!("a reply would end between its reasoning and its answer, in {body:.200}");
+                let hint = "take that token out of `eos_token_id`, or name the right template in `model.chat_template`";
+                return Ok(Check::failed(Name::Turns, detail, hint));
+            }
+            TurnEnd::RunsIntoNextTurn => {
+                let gap = format!("{:?}", turn.gap);
+                let detail =
+                    format!("after {kind}, a reply would run on through {gap:.200} into the next turn");
                 let hint = "build the engine again; if that does not help, add the turn's last token to `eos_token_id` in generation_config.json";
-                return Ok(Check::new(Name::Turns, false, detail, hint));
+                return Ok(Check::failed(Name::Turns, detail, hint));
             }
         }
     }
-    let detail = if ended.is_empty() {
+    let detail = if stopped_kinds.is_empty() {
         "the template marks no end of a turn, so only the model's end tokens stop a reply".into()
     } else {
-        format!("a reply ends where the template ends {}", ended.join(" or "))
+        format!("a reply ends where the template ends {}", stopped_kinds.join(" or "))
     };
-    Ok(Check::new(Name::Turns, true, detail, ""))
+    Ok(Check::passed(Name::Turns, detail))
 }
 
-enum Outcome {
-    Ends,
-    EndsEarly,
-    RunsOn,
-    /// The template writes nothing by which the turn's end could be known.
-    Unmarked,
-}
-
-fn outcome(turn: &Turn, text: &Text, stops: Stops) -> Result<Outcome, Problem> {
+/// Applies the stopping rules to the parts of a turn: its body, the gap between it and the next turn, and the
+/// ending that it gets as a chat's last turn.
+fn find_turn_end(turn: &Turn, text: &Text, stops: StopRule) -> Result<TurnEnd, Problem> {
     let tokenizer = &text.tokenizer;
     let stops_in = |part: &str| stops(&tokenizer.encode(part)?);
-    let [in_body, in_gap, in_ending] =
-        [&turn.body, &turn.gap, &turn.ending].map(|part| tokenizer.markers(part));
+    let body_markers = tokenizer.markers(&turn.body);
+    let gap_markers = tokenizer.markers(&turn.gap);
+    let ending_markers = tokenizer.markers(&turn.ending);
 
     // Some models reason in a turn of its own, which ends as every other does.
-    let is_one_turn = in_ending.first().is_none_or(|id| !in_body.contains(id));
-    if turn.kind == TurnKind::Answer && is_one_turn && stops_in(&turn.body)? {
-        return Ok(Outcome::EndsEarly);
+    let is_single_turn = ending_markers.first().is_none_or(|id| !body_markers.contains(id));
+    if turn.kind == TurnKind::Answer && is_single_turn && stops_in(&turn.body)? {
+        return Ok(TurnEnd::StopsBeforeAnswer);
     }
     if stops_in(&turn.gap)? {
-        return Ok(Outcome::Ends);
+        return Ok(TurnEnd::Stops);
     }
-    // A model says what the template writes for a chat's last turn, which can differ from what it keeps of earlier ones.
-    let is_rewritten = in_ending.first().is_some_and(|id| in_gap.first() != Some(id));
-    if (is_rewritten || turn.kind == TurnKind::ToolCall) && stops_in(&turn.ending)? {
-        return Ok(Outcome::Ends);
+    // A model generates what the template writes for a chat's last turn, which can differ from what the template
+    // keeps of earlier ones.
+    let last_turn_ends_differently = ending_markers.first().is_some_and(|id| gap_markers.first() != Some(id));
+    if (last_turn_ends_differently || turn.kind == TurnKind::ToolCall) && stops_in(&turn.ending)? {
+        return Ok(TurnEnd::Stops);
     }
-    let mut only_after = in_gap.iter().chain(&in_ending).filter(|id| !in_body.contains(id));
-    let is_marked = match turn.kind {
-        TurnKind::Answer => only_after.next().is_some() || (in_gap.is_empty() && turn.role_label().is_some()),
-        TurnKind::ToolCall => only_after.any(|id| tokenizer.can_end_a_call(*id)),
+
+    // Nothing stops the reply. That is a fault only if the template marks the turn's end.
+    let mut end_markers = gap_markers.iter().chain(&ending_markers).filter(|id| !body_markers.contains(id));
+    let is_end_marked = match turn.kind {
+        TurnKind::Answer => {
+            end_markers.next().is_some() || (gap_markers.is_empty() && turn.role_label().is_some())
+        }
+        TurnKind::ToolCall => end_markers.any(|id| tokenizer.can_end_a_call(*id)),
     };
-    Ok(if is_marked { Outcome::RunsOn } else { Outcome::Unmarked })
+    Ok(if is_end_marked { TurnEnd::RunsIntoNextTurn } else { TurnEnd::Unmarked })
 }

@@ -1,35 +1,16 @@
+//! The result of the whole gate: every check, the main figures, and whether the engine passed.
+
 use enginery_model::Problem;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Evaluation, Limits, Skip};
+use crate::check::{Check, Name, Ran};
+use crate::eval::evaluation::Evaluation;
+use crate::limits::{Limits, Skip};
 
-/// The checks, with the more basic first: the first that fails is the likeliest cause.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Name {
-    Weights,
-    Finite,
-    Tokenizer,
-    Settings,
-    Conversion,
-    Perplexity,
-    Activations,
-    Context,
-    Kl,
-    KlP99,
-    Top1,
-    Cosine,
-    Generation,
-    Turns,
-    Prompt,
-    Speed,
-    Eval,
-    Adapter,
-}
-
-/// Every check but `activations`, `turns`, `prompt`, `eval` and `adapter`, with the word that leaves it out.
-const STANDING: [(Name, Option<Skip>); 13] = [
+/// The checks that a verdict must account for, each with the word in `validate.skip` that leaves it out. Only some
+/// models and specs have the others: `activations`, `turns`, `prompt`, `eval` and `adapter`.
+const REQUIRED_CHECKS: [(Name, Option<Skip>); 13] = [
     (Name::Weights, None),
     (Name::Finite, None),
     (Name::Tokenizer, Some(Skip::Tokenizer)),
@@ -45,107 +26,18 @@ const STANDING: [(Name, Option<Skip>); 13] = [
     (Name::Speed, Some(Skip::Speed)),
 ];
 
-impl std::fmt::Display for Name {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.pad(serde_json::json!(self).as_str().unwrap_or_default())
-    }
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Ran {
-    /// On the runtime that will serve the engine.
-    Runtime,
-    /// On the reference, with the engine's files and its runtime's rounding.
-    Simulation,
-    /// On the same bytes, where the engine was built.
-    Elsewhere,
-    Skipped,
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Check {
-    pub name: Name,
-    pub ran: Ran,
-    /// Null if it was skipped.
-    pub passed: Option<bool>,
-    pub value: Option<f64>,
-    pub limit: Option<f64>,
-    /// How many positions its longest text spanned, if it ran the model on texts.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub reach: Option<usize>,
-    pub detail: String,
-    /// What to try, if it failed.
-    pub hint: Option<String>,
-}
-
-impl Check {
-    pub(crate) fn new(name: Name, passed: bool, detail: impl Into<String>, hint: &str) -> Self {
-        let hint = (!passed).then(|| hint.to_owned());
-        Self {
-            name,
-            ran: Ran::Runtime,
-            passed: Some(passed),
-            value: None,
-            limit: None,
-            reach: None,
-            detail: detail.into(),
-            hint,
-        }
-    }
-
-    pub(crate) fn at_most(name: Name, what: &str, value: f64, limit: f64, hint: &str) -> Self {
-        // Written so that NaN fails.
-        let passed = value <= limit;
-        let side = match passed {
-            true => "within".into(),
-            false if limit == 0.0 => "above".into(),
-            false => format!("{} times", short(value / limit)),
-        };
-        let detail = format!("{what} is {}, {side} the limit of {}", short(value), short(limit));
-        Self::new(name, passed, detail, hint).measured(value, Some(limit))
-    }
-
-    pub(crate) fn at_least(name: Name, what: &str, value: f64, limit: f64, hint: &str) -> Self {
-        let passed = value >= limit;
-        let side = if passed { "no less than".into() } else { format!("{} below", short(limit - value)) };
-        let detail = format!("{what} is {}, {side} the minimum of {}", short(value), short(limit));
-        Self::new(name, passed, detail, hint).measured(value, Some(limit))
-    }
-
-    pub(crate) fn measured(self, value: f64, limit: Option<f64>) -> Self {
-        Self { value: value.is_finite().then_some(value), limit, ..self }
-    }
-
-    pub(crate) fn reaching(self, positions: usize) -> Self {
-        Self { reach: Some(positions), ..self }
-    }
-
-    pub(crate) fn skipped(name: Name, reason: &str) -> Self {
-        Self { ran: Ran::Skipped, passed: None, ..Self::new(name, true, reason, "") }
-    }
-}
-
-/// Three significant digits.
-pub(crate) fn short(value: f64) -> String {
-    match format!("{value:.2e}").parse::<f64>() {
-        Ok(rounded) if rounded == 0.0 || (1e-4..1e7).contains(&rounded) => rounded.to_string(),
-        _ => format!("{value:.1e}"),
-    }
-}
-
-/// A figure is null if its check did not run.
+/// The main figures of a report. A figure is null if its check did not run.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Figures {
     /// Mean KL(reference || engine), in nats.
     pub kl_mean: Option<f64>,
     pub kl_p99: Option<f64>,
-    /// The share of positions at which both give the same likeliest token.
+    /// The share of positions at which the engine and the reference give the same likeliest token.
     pub top1: Option<f64>,
     /// For an embedding model, the lowest similarity of a text's vector with the reference's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cosine: Option<f64>,
-    /// The engine's, on plain English.
+    /// The engine's perplexity on plain English.
     pub perplexity: Option<f64>,
     pub reference_perplexity: Option<f64>,
     pub tokens_per_second: Option<f64>,
@@ -167,41 +59,56 @@ pub struct Verdict {
 }
 
 impl Verdict {
+    /// Starts a verdict in which the checks that do not apply are marked as skipped.
     pub(crate) fn new(limits: &Limits) -> Self {
-        let skipped = STANDING.iter().filter(|(_, word)| word.is_some_and(|word| !limits.applies(word)));
-        let checks = skipped.map(|(name, _)| Check::skipped(*name, "named in `validate.skip`")).collect();
-        Self { checks, ..Self::default() }
+        let mut verdict = Self::default();
+        for (name, skip) in REQUIRED_CHECKS {
+            if skip.is_some_and(|skip| !limits.applies(skip)) {
+                verdict.add(Check::skipped_by_spec(name));
+            }
+        }
+        verdict
     }
 
     pub(crate) fn add(&mut self, check: Check) {
         self.checks.push(check);
     }
 
-    /// In place of any check of that name.
-    pub(crate) fn replace(&mut self, check: Check) {
-        self.checks.retain(|other| other.name != check.name);
+    /// Adds the check `speed`, and records its value among the figures.
+    pub(crate) fn add_speed(&mut self, check: Check) {
+        self.figures.tokens_per_second = check.value;
         self.add(check);
     }
 
-    /// For checks that have nothing to compare with.
-    pub(crate) fn skip_if(&mut self, is_skipped: bool, names: &[Name], reason: &str) {
-        let open: Vec<_> = names
-            .iter()
-            .filter(|name| is_skipped && self.checks.iter().all(|check| check.name != **name))
-            .collect();
-        open.into_iter().for_each(|name| self.add(Check::skipped(*name, reason)));
+    /// Adds the check in place of any that has the same name.
+    pub(crate) fn replace(&mut self, check: Check) {
+        self.remove(check.name);
+        self.add(check);
+    }
+
+    fn remove(&mut self, name: Name) {
+        self.checks.retain(|check| check.name != name);
+    }
+
+    /// Marks those of the checks as skipped that the verdict does not have yet.
+    pub(crate) fn skip_missing(&mut self, names: &[Name], reason: &str) {
+        for &name in names {
+            if !self.has(name) {
+                self.add(Check::skipped(name, reason));
+            }
+        }
     }
 
     pub(crate) fn find(&self, name: Name) -> Option<&Check> {
         self.checks.iter().find(|check| check.name == name)
     }
 
-    pub(crate) fn value(&self, name: Name) -> Option<f64> {
-        self.find(name)?.value
+    pub(crate) fn has(&self, name: Name) -> bool {
+        self.find(name).is_some()
     }
 
-    /// Notes how many positions those of these checks that ran here have looked at.
-    pub(crate) fn note_reach(&mut self, names: &[Name], positions: usize) {
+    /// Records how many positions these checks looked at. Checks that were skipped or ran elsewhere are left alone.
+    pub(crate) fn set_reach(&mut self, names: &[Name], positions: usize) {
         for check in &mut self.checks {
             if names.contains(&check.name) && check.ran == Ran::Runtime {
                 check.reach = Some(positions);
@@ -217,13 +124,14 @@ impl Verdict {
         self.failures().next().is_some()
     }
 
-    /// An engine passes only if every check is accounted for.
-    pub(crate) fn close(mut self, limits: &Limits) -> Self {
+    /// Decides whether the engine passed, and sorts the checks. It passes only if no check failed and every
+    /// required check either ran or was skipped for a reason.
+    pub(crate) fn finalize(mut self, limits: &Limits) -> Self {
         self.passed = !self.has_failure();
-        for (name, word) in STANDING {
-            if word.is_some_and(|word| !limits.concerns(word)) {
-                self.checks.retain(|check| check.name != name);
-            } else if self.checks.iter().all(|check| check.name != name) {
+        for (name, skip) in REQUIRED_CHECKS {
+            if skip.is_some_and(|skip| !limits.concerns(skip)) {
+                self.remove(name);
+            } else if !self.has(name) {
                 self.add(Check::skipped(name, "not reached"));
                 self.passed = false;
             }
@@ -233,31 +141,41 @@ impl Verdict {
     }
 
     pub fn failures(&self) -> impl Iterator<Item = &Check> {
-        self.checks.iter().filter(|check| check.passed == Some(false))
+        self.checks.iter().filter(|check| check.has_failed())
     }
 
-    /// What failed and by how much, with the advice for the likeliest cause.
+    /// For a refused engine, says what failed and by how much, with the hint for the likeliest cause.
     pub fn refusal(&self) -> Option<Problem> {
-        let all: Vec<String> =
+        if self.passed {
+            return None;
+        }
+        let failures: Vec<String> =
             self.failures().map(|check| format!("{}: {}", check.name, check.detail)).collect();
         let hint = self.failures().find_map(|check| check.hint.clone()).unwrap_or_default();
-        (!self.passed).then(|| Problem::new(format!("the gate refused the engine: {}", all.join("; ")), hint))
+        Some(Problem::new(format!("the gate refused the engine: {}", failures.join("; ")), hint))
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use enginery_runtime::KvCache;
+
     use super::*;
 
     #[test]
-    fn nan_meets_no_limit() {
-        assert_eq!(Check::at_most(Name::Kl, "KL", f64::NAN, 1.0, "").passed, Some(false));
-        assert_eq!(Check::at_least(Name::Top1, "top-1", f64::NAN, 0.0, "").passed, Some(false));
-    }
+    fn an_engine_passes_only_if_every_required_check_ran() {
+        let limits = Limits::defaults(&Default::default(), 8, KvCache::Float16);
+        let mut complete = Verdict::default();
+        for (name, _) in REQUIRED_CHECKS {
+            complete.add(Check::passed(name, ""));
+        }
+        let complete = complete.finalize(&limits);
+        assert!(complete.passed);
 
-    #[test]
-    fn a_check_that_never_ran_fails_the_verdict() {
-        let limits = Limits::defaults(&Default::default(), 8, enginery_runtime::KvCache::Float16);
-        assert!(!Verdict::default().close(&limits).passed);
+        for check in &complete.checks {
+            let mut incomplete = complete.clone();
+            incomplete.remove(check.name);
+            assert!(!incomplete.finalize(&limits).passed, "{}", check.name);
+        }
     }
 }

@@ -1,4 +1,5 @@
-//! A folder of `transformers`. The reader of checkpoints takes its weights; what its kernels round is read here.
+//! Reads an export in the format of `transformers`. The reader of checkpoints decodes its weights; this file adds how
+//! the runtime's kernels round activations and the KV cache.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -8,55 +9,79 @@ use enginery_model::{Changes, Checkpoint, Files, Part, Result, Role, Storage, We
 use enginery_reference::{Numbers, Rounding, Scale};
 use serde_json::Value;
 
-use super::ranks::{FP8_BITS, Held, Ranks, damaged, dtype};
+use super::rank_file::{FP8_BITS, RankTensor, damaged, parse_float_type};
+use super::ranks::Ranks;
 
-/// The runtime splits the model over `tensor` ranks as it loads it.
-pub fn read(folder: &Path, tensor: usize, long_context: bool) -> Result<Ranks> {
+/// The files are not split, but the runtime splits the model over `tensor_ranks` as it loads it.
+pub fn read(folder: &Path, tensor_ranks: usize, long_context: bool) -> Result<Ranks> {
     let files = Files::in_folder(folder)?;
     let checkpoint = Arc::new(Checkpoint::changed(&files, &Changes { long_context, ..Changes::default() })?);
-    let (model, config) = (checkpoint.description(), Value::from(files.object(CONFIG)?));
-    let (mut ranks, mut tensors) =
-        (Ranks::new(model.clone(), dtype(&config["dtype"])?), header::Table::new());
+    let model = checkpoint.description();
+    let config = Value::from(files.object(CONFIG)?);
+    let mut ranks = Ranks::new(model.clone(), parse_float_type(&config["dtype"])?);
+    let mut tensors = header::Table::new();
     for (name, path) in files.0.iter().filter(|(name, _)| is_weights(name)) {
         tensors.extend(header::tensors(name, path)?);
     }
-    let numbers = |arguments: &Value| if arguments["type"] == "float" { Numbers::Fp8 } else { Numbers::Int8 };
-    let fixed = |arguments: &Value, name: String| -> Result<Rounding> {
-        let stored = tensors.get(&name).filter(|stored| stored.count() == 1 && stored.is_float());
-        let scale = stored.ok_or_else(|| damaged(format!("`{name}` is missing")))?.rows(0, 1)?[0];
-        Ok(Rounding {
-            numbers: numbers(arguments),
-            scale: Scale::Static(scale * numbers(arguments).largest()),
-        })
-    };
-    let settings = &config["quantization_config"];
-    let inputs = &settings["config_groups"]["group_0"]["input_activations"];
+
+    let input_scheme = &config["quantization_config"]["config_groups"]["group_0"]["input_activations"];
     for role in model.roles() {
-        let (name, own) = (checkpoint.name(role), checkpoint.clone());
-        let bits = match checkpoint.storage(role) {
-            Storage::Integers { bits, .. } | Storage::Scattered { bits } => Some(bits as i32),
-            Storage::Fp8 => Some(FP8_BITS),
+        let name = checkpoint.name(role);
+        let bits = quantized_bits(checkpoint.storage(role));
+        let input_rounding = match input_scheme["dynamic"].as_bool() {
+            Some(true) if bits.is_some() => {
+                // The input of these matrices is split over the ranks, and each rank scales its own part.
+                let is_input_split = matches!(role, Role::Weight { part: Part::Output | Part::Down, .. });
+                let (_, columns) = model.shape(role);
+                let block = if is_input_split { columns / tensor_ranks } else { columns };
+                Some(Rounding { numbers: number_format(input_scheme), scale: Scale::Block(block) })
+            }
+            Some(false) if bits.is_some() => {
+                Some(static_rounding(&tensors, input_scheme, &name.replace(".weight", ".input_scale"))?)
+            }
             _ => None,
         };
-        // Each rank sees its own part of what these multiply.
-        let parts =
-            if matches!(role, Role::Weight { part: Part::Output | Part::Down, .. }) { tensor } else { 1 };
-        let input = match bits.and(inputs["dynamic"].as_bool()) {
-            None => None,
-            Some(true) => {
-                Some(Rounding { numbers: numbers(inputs), scale: Scale::Block(model.shape(role).1 / parts) })
-            }
-            Some(false) => Some(fixed(inputs, name.replace(".weight", ".input_scale"))?),
-        };
-        let read = Arc::new(move |first, out: &mut [f32]| own.read(role, first, out));
-        ranks.add_whole(role, &Held { name, read, bits, input });
+        let weights = checkpoint.clone();
+        let read_rows = Arc::new(move |first_row, out: &mut [f32]| weights.read(role, first_row, out));
+        ranks.add_whole(role, &RankTensor { name, read_rows, bits, input_rounding });
     }
-    for layer in (0..model.layers).filter(|_| settings["kv_cache_scheme"].is_object()) {
-        for (field, part) in [("k_scale", Part::Key), ("v_scale", Part::Value)] {
-            let rounding =
-                fixed(&settings["kv_cache_scheme"], format!("model.layers.{layer}.self_attn.{field}"))?;
-            ranks.add_cache(layer, part, rounding)?;
+
+    let kv_cache_scheme = &config["quantization_config"]["kv_cache_scheme"];
+    if kv_cache_scheme.is_object() {
+        for layer in 0..model.layers {
+            for (scale, part) in [("k_scale", Part::Key), ("v_scale", Part::Value)] {
+                let scale_name = format!("model.layers.{layer}.self_attn.{scale}");
+                ranks.set_kv_cache_rounding(
+                    layer,
+                    part,
+                    static_rounding(&tensors, kv_cache_scheme, &scale_name)?,
+                )?;
+            }
         }
     }
     Ok(ranks)
+}
+
+fn quantized_bits(storage: Storage) -> Option<i32> {
+    match storage {
+        Storage::Integers { bits, .. } | Storage::Scattered { bits } => Some(bits as i32),
+        Storage::Fp8 => Some(FP8_BITS),
+        _ => None,
+    }
+}
+
+/// Returns the numbers to which a scheme of `compressed-tensors` rounds.
+fn number_format(scheme: &Value) -> Numbers {
+    if scheme["type"] == "float" { Numbers::Fp8 } else { Numbers::Int8 }
+}
+
+/// Returns the rounding of a scheme whose scale is stored in the tensor `scale_name`.
+fn static_rounding(tensors: &header::Table, scheme: &Value, scale_name: &str) -> Result<Rounding> {
+    let Some(stored) = tensors.get(scale_name).filter(|stored| stored.count() == 1 && stored.is_float())
+    else {
+        return Err(damaged(format!("`{scale_name}` is missing")).into());
+    };
+    let scale = stored.rows(0, 1)?[0];
+    let numbers = number_format(scheme);
+    Ok(Rounding { numbers, scale: Scale::Static(scale * numbers.largest()) })
 }

@@ -1,247 +1,268 @@
-//! Megatron's checkpoint, as the launch command would have it loaded.
+//! Reads Megatron's checkpoint, as the launch command would have it loaded.
 
 use std::path::Path;
 
 use enginery_model::header::Stored;
 use enginery_model::{Part, Result, Role};
 use safetensors::Dtype;
-use serde_json::{Value, json};
 
-use super::ranks::{Held, Ranks, Table, damaged, describe, part};
-
-struct Arguments<'a>(&'a [String]);
-
-impl Arguments<'_> {
-    fn has(&self, flag: &str) -> bool {
-        self.0.iter().any(|word| word.strip_prefix("--") == Some(flag))
-    }
-
-    fn text(&self, flag: &str) -> Option<&str> {
-        self.0.windows(2).find(|pair| pair[0].strip_prefix("--") == Some(flag)).map(|pair| pair[1].as_str())
-    }
-
-    fn number(&self, flag: &str) -> Value {
-        self.text(flag).and_then(|text| text.parse().ok()).unwrap_or_default()
-    }
-
-    fn sizes(&self, flag: &str) -> Vec<usize> {
-        let all = self.text(flag).into_iter().flat_map(|list| list.split(','));
-        all.filter_map(|size| size.parse().ok().filter(|size| *size <= 1 << 22)).collect()
-    }
-
-    fn size(&self, flag: &str) -> Option<usize> {
-        self.sizes(flag).pop().filter(|size| *size > 0)
-    }
-
-    /// The config of `transformers` that says the same.
-    fn config(&self) -> Value {
-        let families = [
-            ("use-glm-rope", "glm"),
-            ("num-experts", "mixtral"),
-            ("qk-layernorm", "qwen3"),
-            ("add-qkv-bias", "qwen2"),
-        ];
-        let groups =
-            if self.has("group-query-attention") { "num-query-groups" } else { "num-attention-heads" };
-        let scaling = self.text("rope-scaling-type").map(|kind| {
-            json!({
-                "rope_type": kind, "factor": self.number("rope-scaling-factor"),
-                "low_freq_factor": self.number("low-freq-factor"), "high_freq_factor": self.number("high-freq-factor"),
-                "original_max_position_embeddings": self.number("original-max-position-embeddings"),
-            })
-        });
-        json!({
-            "model_type": families.into_iter().find(|(flag, _)| self.has(flag)).map_or("llama", |(_, family)| family),
-            "vocab_size": self.number("vocab-size"), "hidden_size": self.number("hidden-size"),
-            "intermediate_size": self.number("ffn-hidden-size"),
-            "num_hidden_layers": self.size("num-layers").map(|all| all.saturating_sub(self.sizes("noop-layers").len())),
-            "num_attention_heads": self.number("num-attention-heads"), "num_key_value_heads": self.number(groups),
-            "head_dim": self.number("kv-channels"), "max_position_embeddings": self.number("max-position-embeddings"),
-            "rms_norm_eps": self.number("norm-epsilon"), "rope_theta": self.number("rotary-base"), "rope_scaling": scaling,
-            "partial_rotary_factor": self.number("rotary-percent").as_f64().unwrap_or(1.0),
-            "attention_bias": self.has("add-qkv-bias"), "tie_word_embeddings": !self.has("untie-embeddings-and-output-weights"),
-            "num_local_experts": self.number("num-experts"), "num_experts_per_tok": self.number("moe-router-topk"),
-        })
-    }
-}
+use super::megatron_arguments::MegatronArguments;
+use super::rank_file::{RankFile, RankTensor, damaged, describe_config};
+use super::ranks::{Partition, Ranks};
 
 pub fn read(folder: &Path, arguments: &[String]) -> Result<Ranks> {
-    let arguments = Arguments(arguments);
-    let [tensor, pipeline, expert] = ["tensor", "pipeline", "expert"]
-        .map(|kind| arguments.size(&format!("{kind}-model-parallel-size")).unwrap_or(1));
-    let is_sound = arguments.has("swiglu")
-        && arguments.has("disable-bias-linear")
-        && arguments.text("normalization") == Some("RMSNorm")
-        && arguments.text("position-embedding-type") == Some("rope")
-        && arguments.size("nproc_per_node") == Some(tensor * pipeline * expert);
-    if !is_sound {
-        return Err(damaged(
-            "the launch command has ranks or a kind of layer that do not suit the model".into(),
-        )
-        .into());
-    }
-    let dtype =
-        [("fp16", Dtype::F16), ("bf16", Dtype::BF16)].into_iter().find(|(flag, _)| arguments.has(flag));
-    let dtype = dtype.map_or(Dtype::F32, |(_, dtype)| dtype);
-    let mut ranks = Ranks::new(describe(arguments.config())?, dtype);
-
-    let (noops, mut sizes) = (arguments.sizes("noop-layers"), arguments.sizes("num-layer-list"));
-    let per_stage = (ranks.model.layers + noops.len()) / pipeline;
-    let per_run = arguments.size("num-layers-per-virtual-pipeline-stage");
-    let runs = per_run.map_or(1, |size| per_stage / size);
-    sizes.resize(pipeline * runs, per_run.unwrap_or(per_stage));
-    for index in 0..tensor * pipeline * expert {
-        let (share, stage, experts) =
-            ((index % tensor, tensor), index / tensor / expert, (index / tensor % expert, expert));
-        let number =
-            |(index, count): (usize, usize)| if count > 1 { format!("_{index:03}") } else { String::new() };
-        let file = format!(
-            "iter_0000001/mp_rank_{:02}{}{}/model_optim_rng.pt",
-            share.0,
-            number((stage, pipeline)),
-            number(experts)
+    let arguments = MegatronArguments(arguments);
+    let tensor_size = arguments.size("tensor-model-parallel-size").unwrap_or(1);
+    let pipeline_size = arguments.size("pipeline-model-parallel-size").unwrap_or(1);
+    let expert_size = arguments.size("expert-model-parallel-size").unwrap_or(1);
+    if !arguments.has_supported_layers()
+        || arguments.size("nproc_per_node") != Some(tensor_size * pipeline_size * expert_size)
+    {
+        return Err(
+            damaged("the launch command has ranks or a kind of layer that do not suit the model").into()
         );
-        let table = Table::open(folder, &file)?;
-        let mut own = Rank { ranks: &mut ranks, table, arguments: &arguments, dtype, share, experts };
-        for run in 0..runs {
-            let (root, at) = (
-                if per_run.is_some() { format!("model{run}") } else { "model".into() },
-                run * pipeline + stage,
-            );
-            let start: usize = sizes[..at].iter().sum();
-            for place in (start..start + sizes[at]).filter(|place| !noops.contains(place)) {
-                let layer = place - noops.iter().filter(|noop| **noop < place).count();
-                own.layer(&format!("{root}.decoder.layers.{}", place - start), layer)?;
-            }
-            if at == 0 {
-                own.vocabulary(&format!("{root}.embedding.word_embeddings.weight"), Role::Embedding)?;
-            }
-            if at + 1 == sizes.len() {
-                own.copied(&format!("{root}.decoder.final_layernorm.weight"), Role::FinalNorm)?;
-                if pipeline > 1 || !own.ranks.model.tied_head {
-                    own.vocabulary(&format!("{root}.output_layer.weight"), own.ranks.model.head())?;
-                }
-            }
-        }
-        own.table.finish()?;
+    }
+    let dtype = arguments.float_type();
+    let mut ranks = Ranks::new(describe_config(arguments.to_transformers_config())?, dtype);
+    let layout = PipelineLayout::new(&arguments, ranks.model.layers, pipeline_size);
+
+    for rank in 0..tensor_size * pipeline_size * expert_size {
+        let tensor_rank = Partition { index: rank % tensor_size, count: tensor_size };
+        let expert_rank = Partition { index: rank / tensor_size % expert_size, count: expert_size };
+        let stage = Partition { index: rank / tensor_size / expert_size, count: pipeline_size };
+        let file = RankFile::open(folder, &rank_file_name(tensor_rank, stage, expert_rank))?;
+        let mut reader =
+            RankReader { ranks: &mut ranks, file, arguments: &arguments, dtype, tensor_rank, expert_rank };
+        reader.read_stage(&layout, stage)?;
+        reader.file.require_all_taken()?;
     }
     Ok(ranks)
 }
 
-struct Rank<'a> {
-    ranks: &'a mut Ranks,
-    table: Table,
-    arguments: &'a Arguments<'a>,
-    dtype: Dtype,
-    /// Its index among the tensor ranks, and their number; and the same among the expert ranks.
-    share: (usize, usize),
-    experts: (usize, usize),
+fn rank_file_name(tensor_rank: Partition, stage: Partition, expert_rank: Partition) -> String {
+    let mut folder = format!("mp_rank_{:02}", tensor_rank.index);
+    for partition in [stage, expert_rank] {
+        if partition.count > 1 {
+            folder += &format!("_{:03}", partition.index);
+        }
+    }
+    format!("iter_0000001/{folder}/model_optim_rng.pt")
 }
 
-impl Rank<'_> {
-    fn copied(&mut self, name: &str, role: Role) -> Result<()> {
-        let (rows, columns) = self.ranks.size(role);
-        let shape = if role.is_vector() { vec![rows] } else { vec![rows, columns] };
-        self.ranks.add_whole(role, &self.table.floats(name, self.dtype, &shape)?);
+/// How the layers are dealt to the pipeline's stages. The model is a row of slots, each with a layer or a no-op. It is
+/// cut into chunks, which go to the stages in rotation. Without a virtual pipeline, each stage has one chunk.
+struct PipelineLayout {
+    is_virtual: bool,
+    chunks_per_stage: usize,
+    /// The number of slots in each chunk, in the model's order.
+    chunk_sizes: Vec<usize>,
+    /// The slots that hold no layer, and only even out the stages.
+    noop_slots: Vec<usize>,
+}
+
+impl PipelineLayout {
+    fn new(arguments: &MegatronArguments, layers: usize, stages: usize) -> Self {
+        let noop_slots = arguments.sizes("noop-layers");
+        let slots_per_stage = (layers + noop_slots.len()) / stages;
+        let virtual_chunk_size = arguments.size("num-layers-per-virtual-pipeline-stage");
+        let chunks_per_stage = virtual_chunk_size.map_or(1, |size| slots_per_stage / size);
+        let mut chunk_sizes = arguments.sizes("num-layer-list");
+        chunk_sizes.resize(stages * chunks_per_stage, virtual_chunk_size.unwrap_or(slots_per_stage));
+        Self { is_virtual: virtual_chunk_size.is_some(), chunks_per_stage, chunk_sizes, noop_slots }
+    }
+
+    /// Returns the layer in a slot, or `None` for a no-op.
+    fn layer_in_slot(&self, slot: usize) -> Option<usize> {
+        if self.noop_slots.contains(&slot) {
+            return None;
+        }
+        Some(slot - self.noop_slots.iter().filter(|&&noop| noop < slot).count())
+    }
+}
+
+/// The two matrices of an MLP or of one expert.
+struct MlpTensors {
+    /// The gate's rows, and then the up projection's.
+    gate_and_up: RankTensor,
+    down: RankTensor,
+}
+
+/// Takes the tensors out of one rank's file, and adds them to the model.
+struct RankReader<'a> {
+    ranks: &'a mut Ranks,
+    file: RankFile,
+    arguments: &'a MegatronArguments<'a>,
+    dtype: Dtype,
+    tensor_rank: Partition,
+    expert_rank: Partition,
+}
+
+impl RankReader<'_> {
+    fn read_stage(&mut self, layout: &PipelineLayout, stage: Partition) -> Result<()> {
+        for local_chunk in 0..layout.chunks_per_stage {
+            let root = if layout.is_virtual { format!("model{local_chunk}") } else { "model".into() };
+            let chunk = local_chunk * stage.count + stage.index;
+            let first_slot: usize = layout.chunk_sizes[..chunk].iter().sum();
+            for local_slot in 0..layout.chunk_sizes[chunk] {
+                if let Some(layer) = layout.layer_in_slot(first_slot + local_slot) {
+                    let prefix = format!("{root}.decoder.layers.{local_slot}");
+                    self.read_norms(&prefix, layer)?;
+                    self.read_attention(&prefix, layer)?;
+                    self.read_feed_forward(&prefix, layer)?;
+                }
+            }
+            if chunk == 0 {
+                self.read_vocabulary(&format!("{root}.embedding.word_embeddings.weight"), Role::Embedding)?;
+            }
+            if chunk + 1 == layout.chunk_sizes.len() {
+                self.read_replicated(&format!("{root}.decoder.final_layernorm.weight"), Role::FinalNorm)?;
+                // A tied head is stored again if another stage holds the embedding.
+                if stage.count > 1 || !self.ranks.model.tied_head {
+                    self.read_vocabulary(&format!("{root}.output_layer.weight"), self.ranks.model.head())?;
+                }
+            }
+        }
         Ok(())
     }
 
-    fn vocabulary(&mut self, name: &str, role: Role) -> Result<()> {
-        let (padded, hidden) =
-            (self.arguments.size("padded-vocab-size").unwrap_or(0), self.ranks.model.hidden);
-        let rows = part(padded, self.share.0, self.share.1);
-        let held = self.table.floats(name, self.dtype, &[rows.len(), hidden])?;
-        self.ranks.add(role, (&held, 0), rows, 0..hidden);
+    /// Reads a tensor of which every tensor-parallel rank has a whole copy.
+    fn read_replicated(&mut self, name: &str, role: Role) -> Result<()> {
+        let tensor = self.file.take_tensor(name, self.dtype, &self.ranks.tensor_dimensions(role))?;
+        self.ranks.add_whole(role, &tensor);
         Ok(())
     }
 
-    fn layer(&mut self, prefix: &str, layer: usize) -> Result<()> {
-        let (name, role) = (|rest: &str| format!("{prefix}.{rest}"), |part| Role::Weight { layer, part });
-        let (model, share, dtype) = (self.ranks.model.clone(), self.share, self.dtype);
-        let fuses = self.arguments.text("transformer-impl") == Some("transformer_engine");
-        let norm =
-            if fuses { "self_attention.linear_qkv.layer_norm_weight" } else { "input_layernorm.weight" };
-        self.copied(&name(norm), role(Part::AttentionNorm))?;
-        let norm = if fuses && model.experts.is_none() {
+    /// Reads this rank's rows of the embedding or the head, which are padded.
+    fn read_vocabulary(&mut self, name: &str, role: Role) -> Result<()> {
+        let padded_size = self.arguments.size("padded-vocab-size").unwrap_or(0);
+        let rows = self.tensor_rank.range(padded_size);
+        let hidden = self.ranks.model.hidden;
+        let tensor = self.file.take_tensor(name, self.dtype, &[rows.len(), hidden])?;
+        self.ranks.add_shard(role, &tensor, 0, rows, 0..hidden);
+        Ok(())
+    }
+
+    fn read_norms(&mut self, prefix: &str, layer: usize) -> Result<()> {
+        // Transformer Engine fuses a norm into the linear layer after it, unless experts come after it.
+        let fuses_norms = self.arguments.text("transformer-impl") == Some("transformer_engine");
+        let attention_norm = if fuses_norms {
+            "self_attention.linear_qkv.layer_norm_weight"
+        } else {
+            "input_layernorm.weight"
+        };
+        let feed_forward_norm = if fuses_norms && self.ranks.model.experts.is_none() {
             "mlp.linear_fc1.layer_norm_weight"
         } else {
             "pre_mlp_layernorm.weight"
         };
-        self.copied(&name(norm), role(Part::FeedForwardNorm))?;
-        if model.head_norms {
-            self.copied(&name("self_attention.q_layernorm.weight"), role(Part::QueryNorm))?;
-            self.copied(&name("self_attention.k_layernorm.weight"), role(Part::KeyNorm))?;
+        let mut norms =
+            vec![(attention_norm, Part::AttentionNorm), (feed_forward_norm, Part::FeedForwardNorm)];
+        if self.ranks.model.head_norms {
+            norms.push(("self_attention.q_layernorm.weight", Part::QueryNorm));
+            norms.push(("self_attention.k_layernorm.weight", Part::KeyNorm));
         }
-
-        let (hidden, rows) = (model.hidden, (model.heads + 2 * model.kv_heads) * model.head_size / share.1);
-        let held = self.table.floats(&name("self_attention.linear_qkv.weight"), dtype, &[rows, hidden])?;
-        self.by_group(Part::PROJECTIONS.map(role), &held);
-        if model.attention_bias {
-            let held = self.table.floats(&name("self_attention.linear_qkv.bias"), dtype, &[rows])?;
-            self.by_group(Part::PROJECTIONS.map(|part| Role::Bias { layer, part }), &held);
+        for (name, part) in norms {
+            self.read_replicated(&format!("{prefix}.{name}"), Role::Weight { layer, part })?;
         }
-        let shape = [hidden, model.heads * model.head_size / share.1];
-        let held = self.table.floats(&name("self_attention.linear_proj.weight"), dtype, &shape)?;
-        self.ranks.add_columns(role(Part::Output), (&held, 0), share);
-
-        let Some(experts) = model.experts else {
-            let pair = self.pair(&name("mlp"))?;
-            self.feed_forward(&role, pair);
-            return Ok(());
-        };
-        self.copied(&name("mlp.router.weight"), role(Part::Router))?;
-        let own = part(experts.count, self.experts.0, self.experts.1);
-        let pairs = match self.arguments.has("moe-grouped-gemm") {
-            true => self.grouped(&name("mlp.experts"), own.len()),
-            false => (0..own.len())
-                .map(|index| self.pair(&name(&format!("mlp.experts.local_experts.{index}"))))
-                .collect(),
-        };
-        own.zip(pairs?)
-            .for_each(|(expert, pair)| self.feed_forward(&|part| Role::Expert { layer, part, expert }, pair));
         Ok(())
     }
 
-    /// Each KV head's queries, then its key, then its value.
-    fn by_group(&mut self, roles: [Role; 3], held: &Held) {
-        let groups = self.ranks.model.kv_heads;
-        part(groups, self.share.0, self.share.1)
-            .fold(0, |first, group| self.ranks.add_rows(&roles, (held, first), (group, groups)));
+    fn read_attention(&mut self, prefix: &str, layer: usize) -> Result<()> {
+        let name = |tensor: &str| format!("{prefix}.self_attention.{tensor}");
+        let model = &self.ranks.model;
+        let hidden = model.hidden;
+        let has_bias = model.attention_bias;
+        let qkv_rows = (model.heads + 2 * model.kv_heads) * model.head_size / self.tensor_rank.count;
+        let output_columns = model.heads * model.head_size / self.tensor_rank.count;
+
+        let qkv = self.file.take_tensor(&name("linear_qkv.weight"), self.dtype, &[qkv_rows, hidden])?;
+        self.add_query_groups(Part::PROJECTIONS.map(|part| Role::Weight { layer, part }), &qkv);
+        if has_bias {
+            let bias = self.file.take_tensor(&name("linear_qkv.bias"), self.dtype, &[qkv_rows])?;
+            self.add_query_groups(Part::PROJECTIONS.map(|part| Role::Bias { layer, part }), &bias);
+        }
+        let output =
+            self.file.take_tensor(&name("linear_proj.weight"), self.dtype, &[hidden, output_columns])?;
+        self.ranks.add_column_shard(Role::Weight { layer, part: Part::Output }, &output, 0, self.tensor_rank);
+        Ok(())
     }
 
-    fn widths(&self) -> (usize, usize) {
-        (self.ranks.model.hidden, self.ranks.model.feed_forward / self.share.1)
+    /// Adds a fused tensor that has, for each KV head in turn, that head's queries, its key and its value.
+    fn add_query_groups(&mut self, roles: [Role; 3], tensor: &RankTensor) {
+        let count = self.ranks.model.kv_heads;
+        let mut tensor_row = 0;
+        for index in self.tensor_rank.range(count) {
+            tensor_row = self.ranks.add_row_shards(&roles, tensor, tensor_row, Partition { index, count });
+        }
     }
 
-    fn pair(&mut self, module: &str) -> Result<[Held; 2]> {
-        let (hidden, width) = self.widths();
-        Ok([
-            self.table.floats(&format!("{module}.linear_fc1.weight"), self.dtype, &[2 * width, hidden])?,
-            self.table.floats(&format!("{module}.linear_fc2.weight"), self.dtype, &[hidden, width])?,
-        ])
-    }
-
-    /// Each expert's matrices lie in turn, as inputs by outputs.
-    fn grouped(&mut self, module: &str, count: usize) -> Result<Vec<[Held; 2]>> {
-        let ((hidden, width), names) =
-            (self.widths(), [1, 2].map(|number| format!("{module}.weight{number}")));
-        let first = self.table.take(&names[0], self.dtype, &[hidden, count * 2 * width])?;
-        let second = self.table.take(&names[1], self.dtype, &[count * width, hidden])?;
-        let one = |name: &str, all: &Stored, shape: [usize; 2], index: usize| {
-            let offset = all.offset + (index * shape[0] * shape[1] * self.dtype.bitsize() / 8) as u64;
-            self.table.held(name, Stored { shape: shape.into(), offset, ..all.clone() }.flipped())
+    fn read_feed_forward(&mut self, prefix: &str, layer: usize) -> Result<()> {
+        let Some(experts) = self.ranks.model.experts else {
+            let mlp = self.take_mlp(&format!("{prefix}.mlp"))?;
+            self.add_mlp(&mlp, |part| Role::Weight { layer, part });
+            return Ok(());
         };
-        let pair = |index| {
-            [
-                one(&names[0], &first, [hidden, 2 * width], index),
-                one(&names[1], &second, [width, hidden], index),
-            ]
-        };
-        Ok((0..count).map(pair).collect())
+        self.read_replicated(
+            &format!("{prefix}.mlp.router.weight"),
+            Role::Weight { layer, part: Part::Router },
+        )?;
+        let local_experts = self.expert_rank.range(experts.count);
+        let mlps = self.take_experts(&format!("{prefix}.mlp.experts"), local_experts.len())?;
+        for (expert, mlp) in local_experts.zip(mlps) {
+            self.add_mlp(&mlp, |part| Role::Expert { layer, part, expert });
+        }
+        Ok(())
     }
 
-    fn feed_forward(&mut self, role: &dyn Fn(Part) -> Role, [first, second]: [Held; 2]) {
-        self.ranks.add_rows(&[Part::Gate, Part::Up].map(role), (&first, 0), self.share);
-        self.ranks.add_columns(role(Part::Down), (&second, 0), self.share);
+    /// Returns how many of an MLP's inner features this rank has.
+    fn mlp_width(&self) -> usize {
+        self.ranks.model.feed_forward / self.tensor_rank.count
     }
+
+    fn take_mlp(&mut self, module: &str) -> Result<MlpTensors> {
+        let hidden = self.ranks.model.hidden;
+        let width = self.mlp_width();
+        let gate_and_up = self.file.take_tensor(
+            &format!("{module}.linear_fc1.weight"),
+            self.dtype,
+            &[2 * width, hidden],
+        )?;
+        let down =
+            self.file.take_tensor(&format!("{module}.linear_fc2.weight"), self.dtype, &[hidden, width])?;
+        Ok(MlpTensors { gate_and_up, down })
+    }
+
+    fn take_experts(&mut self, module: &str, count: usize) -> Result<Vec<MlpTensors>> {
+        if !self.arguments.has("moe-grouped-gemm") {
+            return (0..count)
+                .map(|index| self.take_mlp(&format!("{module}.local_experts.{index}")))
+                .collect();
+        }
+        let hidden = self.ranks.model.hidden;
+        let width = self.mlp_width();
+        let gate_and_up_name = format!("{module}.weight1");
+        let down_name = format!("{module}.weight2");
+        let gate_and_up =
+            self.file.take_stored(&gate_and_up_name, self.dtype, &[hidden, count * 2 * width])?;
+        let down = self.file.take_stored(&down_name, self.dtype, &[count * width, hidden])?;
+        let mlps = (0..count).map(|index| MlpTensors {
+            gate_and_up: self
+                .file
+                .wrap(&gate_and_up_name, grouped_matrix(&gate_and_up, index, hidden, 2 * width)),
+            down: self.file.wrap(&down_name, grouped_matrix(&down, index, width, hidden)),
+        });
+        Ok(mlps.collect())
+    }
+
+    fn add_mlp(&mut self, mlp: &MlpTensors, role: impl Fn(Part) -> Role) {
+        self.ranks.add_row_shards(&[role(Part::Gate), role(Part::Up)], &mlp.gate_and_up, 0, self.tensor_rank);
+        self.ranks.add_column_shard(role(Part::Down), &mlp.down, 0, self.tensor_rank);
+    }
+}
+
+/// Returns one expert's matrix from a tensor for grouped GEMM. Whatever that tensor's shape says, it holds the experts'
+/// matrices one after the other, each transposed to inputs by outputs.
+fn grouped_matrix(group: &Stored, index: usize, inputs: usize, outputs: usize) -> Stored {
+    let offset = group.offset + (index * inputs * outputs * group.dtype.bitsize() / 8) as u64;
+    Stored { shape: vec![inputs, outputs], offset, ..group.clone() }.flipped()
 }

@@ -1,241 +1,209 @@
-//! A model as its ranks hold it. Each multiplies its own part of the input with its own part of a matrix, and rounds as
-//! its kernels would. KV heads that ranks repeat count as so many heads, so each query meets those of its own rank.
+//! A model as its ranks hold it, which the reference can run.
+//!
+//! Each rank multiplies its own part of the input with its own shard of a matrix, and rounds as its kernels would. KV
+//! heads that ranks repeat count as separate heads, so each query meets those of its own rank.
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::path::Path;
-use std::sync::Arc;
 
-use enginery_model::header::{self, Stored};
 use enginery_model::{Description, Part, Problem, Result, Role, Weights};
-use enginery_reference::{Matrix, Probe, Rounding, Routed, product};
+use enginery_reference::{Matrix, Probe, Reference, Rounding, Routed, product};
 use safetensors::Dtype;
-use serde_json::Value;
 
-use crate::rows::Decoded;
+use super::rank_file::{RankTensor, damaged};
+use crate::weights::stored::{FLOAT32_BITS, StoredWeights};
 
-pub const HINT: &str =
-    "the engine's files are damaged or were written wrongly; rebuild it, and report this if it repeats";
-/// FP8 has four significant bits, but errs by less than a grid of as many would.
-pub const FP8_BITS: i32 = 6;
-/// Values that are compared at once.
-const BAND: usize = 1 << 20;
+/// Two copies of a shard are compared in pieces of about this many values.
+const VALUES_PER_COMPARISON: usize = 1 << 20;
+const FLOAT16_MAX: f32 = 65_504.0;
 
-/// Fills its slice with whole rows, from the given one on.
-type Read = Arc<dyn Fn(usize, &mut [f32]) -> Result<()> + Send + Sync>;
-
-/// A tensor of one rank, decoded. A vector's values count as its rows.
-#[derive(Clone)]
-pub struct Held {
-    pub name: String,
-    pub read: Read,
-    /// Unless it is a float.
-    pub bits: Option<i32>,
-    pub input: Option<Rounding>,
+/// One of `count` equal parts, such as a rank's place in its tensor-parallel group.
+#[derive(Clone, Copy)]
+pub struct Partition {
+    pub index: usize,
+    pub count: usize,
 }
 
-/// Rows of a held tensor from `first` on, and where they lie in their role.
+impl Partition {
+    /// Returns this part of `0..total`.
+    pub fn range(self, total: usize) -> Range<usize> {
+        let size = total / self.count;
+        self.index * size..(self.index + 1) * size
+    }
+}
+
+/// A rectangle of one role's matrix, and the tensor that holds it.
 struct Shard {
-    held: Held,
-    first: usize,
+    tensor: RankTensor,
+    /// The row of the tensor at which the shard starts.
+    first_tensor_row: usize,
     rows: Range<usize>,
     columns: Range<usize>,
 }
 
-pub struct Ranks {
-    pub model: Description,
-    dtype: Dtype,
-    shards: HashMap<Role, Vec<Shard>>,
-    /// Shards that lie where an earlier one does, with its index.
-    copies: Vec<(Role, usize, Shard)>,
-    caches: HashMap<(usize, Part), Rounding>,
-}
-
-pub fn damaged(message: String) -> Problem {
-    Problem::new(message, HINT)
-}
-
-pub fn dtype(name: &Value) -> Result<Dtype, Problem> {
-    match name.as_str() {
-        Some("float16") => Ok(Dtype::F16),
-        Some("bfloat16") => Ok(Dtype::BF16),
-        Some("float32") => Ok(Dtype::F32),
-        _ => Err(damaged(format!("the engine's float type is {name}"))),
-    }
-}
-
-pub fn describe(config: Value) -> Result<Description, Problem> {
-    Description::of_config(config.as_object().cloned().unwrap_or_default())
-        .map_err(|mut all| all.swap_remove(0))
-}
-
-/// One of `count` equal parts of `0..size`.
-pub fn part(size: usize, index: usize, count: usize) -> Range<usize> {
-    index * (size / count)..(index + 1) * (size / count)
-}
-
-/// A file whose tensors are taken out one by one, each with the shape and the type that its runtime expects.
-pub struct Table {
-    file: String,
-    tensors: header::Table,
-}
-
-impl Table {
-    pub fn open(folder: &Path, file: &str) -> Result<Self> {
-        if !folder.join(file).is_file() {
-            return Err(damaged(format!("{file} is missing")).into());
-        }
-        Ok(Self { file: file.into(), tensors: header::tensors(file, &folder.join(file))? })
-    }
-
-    pub fn take(&mut self, name: &str, dtype: Dtype, shape: &[usize]) -> Result<Stored, Problem> {
-        match self.tensors.remove(name) {
-            Some(found) if found.dtype == dtype && found.shape == shape => Ok(found),
-            Some(Stored { dtype: other, shape: found, .. }) => Err(damaged(format!(
-                "`{name}` in {} is {other:?} {found:?}, not {dtype:?} {shape:?}",
-                self.file
-            ))),
-            None => Err(damaged(format!("{} lacks `{name}`", self.file))),
-        }
-    }
-
-    /// All values of a small tensor.
-    pub fn values(&mut self, name: &str, dtype: Dtype, shape: &[usize]) -> Result<Vec<f32>> {
-        let stored = self.take(name, dtype, shape)?;
-        stored.rows(0, stored.count())
-    }
-
-    pub fn floats(&mut self, name: &str, dtype: Dtype, shape: &[usize]) -> Result<Held, Problem> {
-        self.take(name, dtype, shape).map(|stored| self.held(name, stored))
-    }
-
-    pub fn held(&self, name: &str, stored: Stored) -> Held {
-        let read =
-            move |first, out: &mut [f32]| stored.rows(first, out.len()).map(|all| out.copy_from_slice(&all));
-        Held { name: format!("{}: {name}", self.file), read: Arc::new(read), bits: None, input: None }
-    }
-
-    pub fn finish(self) -> Result<()> {
-        let unused = self.tensors.keys().next();
-        unused.map_or(Ok(()), |name| {
-            Err(damaged(format!("{} has `{name}`, which no rank uses", self.file)).into())
-        })
-    }
-}
-
-impl Held {
-    /// With each row changed as it is read. `change` gets the row's index too.
-    pub fn changed(
-        self,
-        width: usize,
-        change: impl Fn(usize, &mut [f32]) -> Result<()> + Send + Sync + 'static,
-    ) -> Self {
-        let plain = self.read;
-        let read = move |first, out: &mut [f32]| {
-            plain(first, out)?;
-            (first..).zip(out.chunks_mut(width)).try_for_each(|(row, values)| change(row, values))
-        };
-        Self { read: Arc::new(read), ..self }
-    }
-}
-
 impl Shard {
+    /// Reads the shard's part of these rows of the role.
     fn read(&self, rows: Range<usize>) -> Result<Vec<f32>> {
         let mut values = vec![0.0; rows.len() * self.columns.len()];
-        (self.held.read)(self.first + rows.start - self.rows.start, &mut values).map(|()| values)
+        (self.tensor.read_rows)(self.first_tensor_row + rows.start - self.rows.start, &mut values)?;
+        Ok(values)
     }
+
+    fn is_equal_to(&self, original: &Self) -> Result<bool> {
+        let rows_per_comparison = VALUES_PER_COMPARISON.div_ceil(self.columns.len());
+        for first_row in self.rows.clone().step_by(rows_per_comparison) {
+            let rows = first_row..self.rows.end.min(first_row + rows_per_comparison);
+            if self.read(rows.clone())? != original.read(rows)? {
+                return Ok(false);
+            }
+        }
+        Ok(self.tensor.input_rounding == original.tensor.input_rounding)
+    }
+}
+
+/// A shard that covers the same rectangle as an earlier one, as the norms of every tensor-parallel rank do.
+struct ShardCopy {
+    role: Role,
+    /// The index of the earlier one among the role's shards.
+    original_index: usize,
+    shard: Shard,
+}
+
+pub struct Ranks {
+    pub model: Description,
+    /// The float type in which the runtime computes.
+    dtype: Dtype,
+    shards: HashMap<Role, Vec<Shard>>,
+    copies: Vec<ShardCopy>,
+    /// How the KV cache rounds each layer's keys and values, if it does.
+    kv_cache_rounding: HashMap<(usize, Part), Rounding>,
 }
 
 impl Ranks {
     pub fn new(model: Description, dtype: Dtype) -> Self {
-        Self { model, dtype, shards: HashMap::new(), copies: Vec::new(), caches: HashMap::new() }
+        Self { model, dtype, shards: HashMap::new(), copies: Vec::new(), kv_cache_rounding: HashMap::new() }
     }
 
-    pub fn size(&self, role: Role) -> (usize, usize) {
+    /// Returns a forward pass that computes as these ranks would.
+    pub fn simulation(&self) -> Reference<'_> {
+        Reference::probed(self, self)
+    }
+
+    /// Returns the role's rows and columns. A vector counts as one column here, since ranks split it as they split the
+    /// rows of its matrix.
+    pub fn shape(&self, role: Role) -> (usize, usize) {
         let (rows, columns) = self.model.shape(role);
         if role.is_vector() { (columns, 1) } else { (rows, columns) }
     }
 
-    /// The held tensor's rows from `first` on are these of the role. Rows past its end are padding.
-    pub fn add(
+    /// Returns the dimensions of a tensor that holds the whole role.
+    pub fn tensor_dimensions(&self, role: Role) -> Vec<usize> {
+        let (rows, columns) = self.shape(role);
+        if role.is_vector() { vec![rows] } else { vec![rows, columns] }
+    }
+
+    /// Records that the tensor holds these rows and columns of the role, from its own row `first_tensor_row` on. Rows
+    /// past the role's end are padding.
+    pub fn add_shard(
         &mut self,
         role: Role,
-        (held, first): (&Held, usize),
+        tensor: &RankTensor,
+        first_tensor_row: usize,
         rows: Range<usize>,
         columns: Range<usize>,
     ) {
-        let rows = rows.start..rows.end.min(self.size(role).0);
-        let (shard, all) =
-            (Shard { held: held.clone(), first, rows, columns }, self.shards.entry(role).or_default());
-        match all.iter().position(|other| other.rows == shard.rows && other.columns == shard.columns) {
-            _ if shard.rows.is_empty() => {}
-            Some(index) => self.copies.push((role, index, shard)),
-            None => all.push(shard),
+        let (row_count, _) = self.shape(role);
+        let rows = rows.start..rows.end.min(row_count);
+        let shards = self.shards.entry(role).or_default();
+        if rows.is_empty() {
+            return;
+        }
+        let shard = Shard { tensor: tensor.clone(), first_tensor_row, rows, columns };
+        match shards.iter().position(|earlier| earlier.rows == shard.rows && earlier.columns == shard.columns)
+        {
+            Some(original_index) => self.copies.push(ShardCopy { role, original_index, shard }),
+            None => shards.push(shard),
         }
     }
 
-    pub fn add_whole(&mut self, role: Role, held: &Held) {
-        let (rows, columns) = self.size(role);
-        self.add(role, (held, 0), 0..rows, 0..columns);
+    pub fn add_whole(&mut self, role: Role, tensor: &RankTensor) {
+        let (rows, columns) = self.shape(role);
+        self.add_shard(role, tensor, 0, 0..rows, 0..columns);
     }
 
-    /// Adds equal parts of these roles' rows, which lie in turn from `first` on. Returns the row after them.
-    pub fn add_rows(
+    /// Adds one part of each role's rows. The parts follow each other in the tensor, from `first_tensor_row` on.
+    /// Returns the tensor's row after the last of them.
+    pub fn add_row_shards(
         &mut self,
         roles: &[Role],
-        (held, first): (&Held, usize),
-        (index, count): (usize, usize),
+        tensor: &RankTensor,
+        first_tensor_row: usize,
+        partition: Partition,
     ) -> usize {
-        roles.iter().fold(first, |first, role| {
-            let (rows, columns) = self.size(*role);
-            self.add(*role, (held, first), part(rows, index, count), 0..columns);
-            first + rows / count
-        })
-    }
-
-    pub fn add_columns(&mut self, role: Role, place: (&Held, usize), (index, count): (usize, usize)) {
-        let (rows, columns) = self.size(role);
-        self.add(role, place, 0..rows, part(columns, index, count));
-    }
-
-    pub fn add_cache(&mut self, layer: usize, part: Part, rounding: Rounding) -> Result<(), Problem> {
-        match self.caches.insert((layer, part), rounding).filter(|other| *other != rounding) {
-            Some(_) => Err(damaged(format!("the ranks scale the KV cache of layer {layer} differently"))),
-            None => Ok(()),
+        let mut tensor_row = first_tensor_row;
+        for &role in roles {
+            let (rows, columns) = self.shape(role);
+            self.add_shard(role, tensor, tensor_row, partition.range(rows), 0..columns);
+            tensor_row += rows / partition.count;
         }
+        tensor_row
     }
 
-    pub fn require_whole(&self) -> Result<()> {
-        let held = |role: &Role| -> usize {
-            self.shards
-                .get(role)
-                .into_iter()
-                .flatten()
-                .map(|shard| shard.rows.len() * shard.columns.len())
-                .sum()
-        };
-        match self.model.roles().find(|role| held(role) != self.size(*role).0 * self.size(*role).1) {
-            Some(role) => Err(damaged(format!("the ranks do not hold all of {role:?} once")).into()),
-            None => Ok(()),
+    /// Adds one part of the role's columns.
+    pub fn add_column_shard(
+        &mut self,
+        role: Role,
+        tensor: &RankTensor,
+        first_tensor_row: usize,
+        partition: Partition,
+    ) {
+        let (rows, columns) = self.shape(role);
+        self.add_shard(role, tensor, first_tensor_row, 0..rows, partition.range(columns));
+    }
+
+    /// Records how the KV cache rounds a layer's keys or values. All ranks must agree on it.
+    pub fn set_kv_cache_rounding(
+        &mut self,
+        layer: usize,
+        part: Part,
+        rounding: Rounding,
+    ) -> Result<(), Problem> {
+        let earlier = self.kv_cache_rounding.insert((layer, part), rounding);
+        if earlier.is_some_and(|earlier| earlier != rounding) {
+            return Err(damaged(format!("the ranks scale the KV cache of layer {layer} differently")));
         }
+        Ok(())
     }
 
-    /// A tensor that several ranks hold, and that is not the same on all.
-    pub fn unequal_copy(&self) -> Result<Option<String>> {
-        for (role, index, copy) in &self.copies {
-            let (first, step) = (&self.shards[role][*index], BAND.div_ceil(copy.columns.len()));
-            for rows in copy.rows.clone().step_by(step).map(|row| row..copy.rows.end.min(row + step)) {
-                if copy.read(rows.clone())? != first.read(rows)? || copy.held.input != first.held.input {
-                    return Ok(Some(format!("`{}` is no copy of `{}`", copy.held.name, first.held.name)));
-                }
+    /// Requires that each role's shards add up to its size.
+    pub fn require_complete(&self) -> Result<()> {
+        for role in self.model.roles() {
+            let shards = self.shards.get(&role).into_iter().flatten();
+            let covered: usize = shards.map(|shard| shard.rows.len() * shard.columns.len()).sum();
+            let (rows, columns) = self.shape(role);
+            if covered != rows * columns {
+                return Err(damaged(format!("the ranks do not hold all of {role:?} once")).into());
+            }
+        }
+        Ok(())
+    }
+
+    /// Describes the first tensor that several ranks hold, and that is not the same on all of them.
+    pub fn find_unequal_copy(&self) -> Result<Option<String>> {
+        for copy in &self.copies {
+            let original = &self.shards[&copy.role][copy.original_index];
+            if !copy.shard.is_equal_to(original)? {
+                return Ok(Some(format!(
+                    "`{}` is no copy of `{}`",
+                    copy.shard.tensor.name, original.tensor.name
+                )));
             }
         }
         Ok(None)
     }
 
-    /// The checkpoint with the ranks' KV heads and head.
-    pub fn expected<'a>(&'a self, checkpoint: &'a dyn Weights) -> impl Weights + 'a {
-        Repeated { checkpoint, model: &self.model }
+    fn first_tensor(&self, role: Role) -> &RankTensor {
+        &self.shards[&role][0].tensor
     }
 }
 
@@ -245,96 +213,85 @@ impl Weights for Ranks {
     }
 
     fn name(&self, role: Role) -> String {
-        let all = &self.shards[&role];
-        format!("{}{}", all[0].held.name, if all.len() > 1 { ", joined with the other ranks'" } else { "" })
+        let name = &self.first_tensor(role).name;
+        if self.shards[&role].len() > 1 {
+            format!("{name}, joined with the other ranks'")
+        } else {
+            name.clone()
+        }
     }
 
     fn read(&self, role: Role, first_row: usize, out: &mut [f32]) -> Result<()> {
-        let width = self.size(role).1;
+        let (_, columns) = self.shape(role);
+        let end_row = first_row + out.len() / columns;
         for shard in &self.shards[&role] {
-            let rows = shard.rows.start.max(first_row)..shard.rows.end.min(first_row + out.len() / width);
-            if !rows.is_empty() {
-                let places = out.chunks_mut(width).skip(rows.start - first_row);
-                let values = shard.read(rows)?;
-                let parts = places.zip(values.chunks(shard.columns.len()));
-                parts.for_each(|(place, part)| place[shard.columns.clone()].copy_from_slice(part));
+            let rows = shard.rows.start.max(first_row)..shard.rows.end.min(end_row);
+            if rows.is_empty() {
+                continue;
+            }
+            let out_rows = out.chunks_mut(columns).skip(rows.start - first_row);
+            let values = shard.read(rows)?;
+            for (out_row, shard_row) in out_rows.zip(values.chunks(shard.columns.len())) {
+                out_row[shard.columns.clone()].copy_from_slice(shard_row);
             }
         }
         Ok(())
     }
 }
 
-impl Decoded for Ranks {
-    /// A router of float32 counts like the norm whose scales it has.
-    fn precision(&self, role: Role) -> Result<i32> {
-        Ok(self.shards[&role][0].held.bits.unwrap_or(match self.dtype {
+impl StoredWeights for Ranks {
+    fn significant_bits(&self, role: Role) -> Result<i32> {
+        // Every float tensor counts as the runtime's type. That includes a router of float32, which has the scales of
+        // a norm of that type.
+        let float_bits = match self.dtype {
             Dtype::BF16 => 8,
             Dtype::F16 => 11,
-            _ => 23,
-        }))
+            _ => FLOAT32_BITS,
+        };
+        Ok(self.first_tensor(role).bits.unwrap_or(float_bits))
     }
 
     fn is_quantized(&self, role: Role) -> bool {
-        self.shards[&role][0].held.bits.is_some()
+        self.first_tensor(role).bits.is_some()
     }
 }
 
 impl Probe for Ranks {
-    fn product(&self, role: Role, x: &Matrix, _: Routed) -> Result<Matrix> {
-        let mut sum = Matrix::zeros(x.rows(), self.size(role).0);
-        for Shard { held, first, rows, columns } in &self.shards[&role] {
-            let own =
-                Matrix::of_rows(columns.len(), x.values.chunks(x.columns).map(|row| &row[columns.clone()]));
-            let own = held.input.into_iter().fold(own, |own, rounding| rounding.apply(own));
-            let part = product(&own, rows.len(), |row, out| (held.read)(first + row, out))?;
-            sum = sum.change_rows(|token, sums| {
-                sums[rows.clone()].iter_mut().zip(part.row(token)).for_each(|(sum, value)| *sum += value);
+    fn product(&self, role: Role, input: &Matrix, _: Routed) -> Result<Matrix> {
+        let (output_width, _) = self.shape(role);
+        let mut output = Matrix::zeros(input.rows(), output_width);
+        for Shard { tensor, first_tensor_row, rows, columns } in &self.shards[&role] {
+            let input_rows = input.values.chunks(input.columns).map(|row| &row[columns.clone()]);
+            let mut shard_input = Matrix::of_rows(columns.len(), input_rows);
+            if let Some(rounding) = tensor.input_rounding {
+                shard_input = rounding.apply(shard_input);
+            }
+            let partial = product(&shard_input, rows.len(), |row, out| {
+                (tensor.read_rows)(first_tensor_row + row, out)
+            })?;
+            output = output.change_rows(|token, sums| {
+                for (sum, value) in sums[rows.clone()].iter_mut().zip(partial.row(token)) {
+                    *sum += value;
+                }
             });
         }
-        // The runtime keeps what a matrix takes and gives in its float type.
-        let limit = if self.dtype == Dtype::F16 { 65_504.0 } else { f32::INFINITY };
-        Ok(sum.change_rows(|token, sums| {
-            if sums.iter().chain(x.row(token)).fold(false, |found, value| found | (value.abs() > limit)) {
+
+        // The runtime keeps a matrix's input and output in its float type, where they can overflow.
+        let largest = if self.dtype == Dtype::F16 { FLOAT16_MAX } else { f32::INFINITY };
+        Ok(output.change_rows(|token, sums| {
+            // Unlike `any`, a fold without an early exit vectorizes.
+            let values = sums.iter().chain(input.row(token));
+            let overflows = values.fold(false, |overflows, value| overflows | (value.abs() > largest));
+            if overflows {
                 sums.fill(f32::INFINITY);
             }
         }))
     }
 
     fn cached(&self, layer: usize, part: Part, values: Matrix) -> Matrix {
-        self.caches.get(&(layer, part)).into_iter().fold(values, |values, rounding| rounding.apply(values))
-    }
-}
-
-struct Repeated<'a> {
-    checkpoint: &'a dyn Weights,
-    model: &'a Description,
-}
-
-impl Weights for Repeated<'_> {
-    fn description(&self) -> &Description {
-        self.model
-    }
-
-    fn name(&self, role: Role) -> String {
-        self.checkpoint.name(if role == Role::Head { self.checkpoint.description().head() } else { role })
-    }
-
-    fn read(&self, role: Role, first_row: usize, out: &mut [f32]) -> Result<()> {
-        let original = self.checkpoint.description();
-        let (size, times) = (original.head_size, self.model.kv_heads / original.kv_heads);
-        let source = |row: usize| row / size / times * size + row % size;
-        match role {
-            Role::Head => self.checkpoint.read(original.head(), first_row, out),
-            Role::Weight { part: Part::Key | Part::Value, .. } if times > 1 => {
-                let mut rows = (first_row..).zip(out.chunks_mut(original.hidden));
-                rows.try_for_each(|(row, out)| self.checkpoint.read(role, source(row), out))
-            }
-            Role::Bias { part: Part::Key | Part::Value, .. } => {
-                let all = self.checkpoint.read_all(role)?;
-                out.iter_mut().enumerate().for_each(|(row, out)| *out = all[source(row)]);
-                Ok(())
-            }
-            _ => self.checkpoint.read(role, first_row, out),
+        match self.kv_cache_rounding.get(&(layer, part)) {
+            Some(rounding) => rounding.apply(values),
+            None => values,
         }
     }
 }

@@ -1,0 +1,108 @@
+//! The checks `context` and `finite` for an engine that has nothing to be compared with.
+
+use enginery_model::Result;
+
+use super::shared::{SHORTEN_HINT, first_failure_or_first, lengths_to_test};
+use super::spread_text::{BridgeToken, MAX_TEXT_TOKENS, SpreadText};
+use super::tail_text::TailText;
+use crate::check::{Check, Name, three_digits};
+use crate::engine_file::{EngineFile, POSITION_EMBEDDING};
+use crate::setup::{LoadedEngine, Trial};
+use crate::statistics::{self, PositionScore};
+
+/// Past the positions that a model has learned, its perplexity grows by far more than this factor.
+const MAX_PERPLEXITY_GROWTH: f64 = 4.0;
+
+/// Runs the check `finite` on one short text.
+pub fn check_finite(setup: &Trial, engine: &LoadedEngine) -> Result<Check> {
+    let length = setup.load.sequence_length.min(MAX_TEXT_TOKENS);
+    let is_embedding_model = setup.limits.is_for_embedding_model();
+    let is_finite = if is_embedding_model {
+        let text = TailText::new(&engine.text, length)?;
+        statistics::all_finite(&text.engine_vector(setup, &engine.model)?)
+    } else {
+        let text = SpreadText::without_gaps(&engine.text, length)?;
+        score_text(setup, engine, &text)?.iter().all(|score| score.is_engine_finite)
+    };
+
+    let outputs = if is_embedding_model { "vectors" } else { "logits" };
+    let detail = if is_finite {
+        format!("all {outputs} are finite")
+    } else {
+        format!("the engine gives NaN or infinite {outputs}")
+    };
+    let hint = "its activations overflow on this machine; take an engine with a wider type or KV cache";
+    Ok(Check::new(Name::Finite, is_finite, detail, hint).with_reach(length))
+}
+
+/// Checks that the outputs stay finite up to the last served position, and that the perplexity does not explode.
+pub fn check_context(setup: &Trial, file: &EngineFile, engine: &LoadedEngine) -> Result<Check> {
+    let served_length = file.served_length(setup);
+    if setup.limits.is_for_embedding_model() {
+        return check_vector_is_finite(setup, engine, served_length);
+    }
+    if engine.model.is_recurrent() {
+        return Ok(Check::skipped(Name::Context, "recurrent layers cannot skip positions"));
+    }
+    let summary = &file.summary;
+    let max_length = engine.model.positions().saturating_sub(summary.soft_prompt);
+    if served_length > max_length {
+        let detail = format!(
+            "the runtime does not apply the sliding window, so only {max_length} positions are right"
+        );
+        let hint = format!("set `target.sequence_length` to {max_length} or less");
+        return Ok(Check::failed(Name::Context, detail, &hint));
+    }
+
+    let lengths = lengths_to_test(served_length, summary.short_rope_positions, summary.soft_prompt);
+    let plain_text = SpreadText::without_gaps(&engine.text, lengths[0])?;
+    let plain_perplexity = plain_text.engine_perplexity(&score_text(setup, engine, &plain_text)?);
+    let mut checks = Vec::new();
+    for length in lengths.into_iter().rev() {
+        checks
+            .push(check_perplexity_growth(setup, file, engine, length, plain_perplexity)?.with_reach(length));
+    }
+    Ok(first_failure_or_first(checks))
+}
+
+fn check_vector_is_finite(setup: &Trial, engine: &LoadedEngine, length: usize) -> Result<Check> {
+    let text = TailText::new(&engine.text, length)?;
+    let is_finite = statistics::all_finite(&text.engine_vector(setup, &engine.model)?);
+    let state = if is_finite { "finite" } else { "NaN or infinite" };
+    let detail = format!("{}, the vector is {state}; it was compared with no reference", text.describe());
+    Ok(Check::new(Name::Context, is_finite, detail, SHORTEN_HINT).with_reach(length))
+}
+
+/// Compares the perplexity of a text that spans `length` positions with that of the same text without gaps.
+fn check_perplexity_growth(
+    setup: &Trial,
+    file: &EngineFile,
+    engine: &LoadedEngine,
+    length: usize,
+    plain_perplexity: f64,
+) -> Result<Check> {
+    let text = SpreadText::with_gaps(&engine.text, length)?;
+    let scores = score_text(setup, engine, &text)?;
+    let on_text = format!("on {} tokens spread over {length} positions", text.ids.len());
+    let hint = format!("the model does not hold up at this length: {SHORTEN_HINT}");
+    if !scores.iter().all(|score| score.is_engine_finite) {
+        return Ok(Check::failed(Name::Context, format!("{on_text}, logits are NaN or infinite"), &hint));
+    }
+    // A model with learned positions has never seen one without those before it, so gaps raise its perplexity anyway.
+    // It cannot be served past its training length, since its table of positions ends there.
+    if file.has_tensor(POSITION_EMBEDDING) {
+        return Ok(Check::passed(Name::Context, format!("with no reference, {on_text}, logits are finite")));
+    }
+    let perplexity = text.engine_perplexity(&scores);
+    let subject = format!(
+        "with no reference, {on_text}, logits are finite, and perplexity goes from {} to {}: its growth",
+        three_digits(plain_perplexity),
+        three_digits(perplexity)
+    );
+    Ok(Check::at_most(Name::Context, &subject, perplexity / plain_perplexity, MAX_PERPLEXITY_GROWTH, &hint))
+}
+
+fn score_text(setup: &Trial, engine: &LoadedEngine, text: &SpreadText) -> Result<Vec<PositionScore>> {
+    let logits = text.engine_logits(&engine.model, setup.load, setup.threads, BridgeToken::Visible)?;
+    Ok(statistics::score_without_reference(&logits, &text.ids))
+}

@@ -1,0 +1,139 @@
+//! The checks on an embedding model: `finite`, `cosine`, `generation` and `speed`.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use enginery_model::{Problem, Result};
+use enginery_reference::Reference;
+use enginery_runtime::llama::{Embedder, Model};
+
+use crate::check::{Check, Name};
+use crate::corpus::{Corpus, ENGLISH};
+use crate::finite::{self, NonFiniteOutputs, OutputKind};
+use crate::gate::Gate;
+use crate::limits::Skip;
+use crate::reference_states::ReferenceStates;
+use crate::setup::{LoadedEngine, Trial};
+use crate::speed;
+use crate::statistics::{dot, vector_similarity};
+use crate::verdict::Verdict;
+
+/// The most tokens of the text that `generation` and `speed` embed.
+const SAMPLE_TOKENS: usize = 128;
+
+pub fn open_embedder(setup: &Trial, model: &Arc<Model>) -> Result<Embedder, Problem> {
+    let Some(embedding) = model.embedding() else {
+        return Err(Problem::new("the engine gives no embeddings", "build it again"));
+    };
+    Embedder::new(model, embedding, setup.load, setup.threads)
+}
+
+/// Embeds each text of the corpus, and adds `finite` and `cosine`.
+pub fn add_checks(
+    gate: &Gate,
+    model: &Arc<Model>,
+    corpus: &Corpus,
+    states: &ReferenceStates,
+    verdict: &mut Verdict,
+) -> Result<()> {
+    let texts: Vec<Vec<u32>> = corpus.windows.iter().map(|window| window.ids.clone()).collect();
+    let engine_vectors = open_embedder(&gate.trial, model)?.embed(&texts)?;
+    let reference_vectors: Vec<Vec<f32>> = match gate.reference() {
+        Some(reference) => {
+            let reference = Reference::new(reference.weights);
+            states.windows.iter().map(|states| reference.vector(states)).collect()
+        }
+        None => Vec::new(),
+    };
+
+    let in_reference = count_non_finite(&reference_vectors, &texts);
+    let in_engine = count_non_finite(&engine_vectors, &texts);
+    verdict.add(finite::check(gate, model, in_reference, in_engine, OutputKind::Vectors)?);
+    if gate.reference().is_none() || verdict.has_failed(Name::Finite) {
+        return Ok(());
+    }
+
+    let Some(limit) = gate.trial.limits.min_cosine else { return Ok(()) };
+    verdict.figures.tokens = corpus.tokens();
+    if gate.trial.limits.applies(Skip::Cosine) {
+        let lowest = lowest_similarity(&engine_vectors, &reference_vectors);
+        verdict.add(check_cosine(lowest, limit, texts.len()));
+        verdict.figures.cosine = Some(lowest);
+    }
+    Ok(())
+}
+
+fn count_non_finite<'a>(vectors: &[Vec<f32>], texts: &'a [Vec<u32>]) -> NonFiniteOutputs<'a> {
+    let mut non_finite = NonFiniteOutputs::default();
+    for (vector, ids) in vectors.iter().zip(texts) {
+        if !dot(vector, vector).is_finite() {
+            non_finite.add(ids, 1);
+        }
+    }
+    non_finite
+}
+
+/// Returns the lowest similarity of any pair, or NaN if a pair gives that. `f64::min` would drop a NaN.
+fn lowest_similarity(engine_vectors: &[Vec<f32>], reference_vectors: &[Vec<f32>]) -> f64 {
+    let mut lowest = 1.0;
+    for (engine, reference) in engine_vectors.iter().zip(reference_vectors) {
+        let similarity = vector_similarity(engine, reference);
+        if similarity.is_nan() {
+            return similarity;
+        }
+        if similarity < lowest {
+            lowest = similarity;
+        }
+    }
+    lowest
+}
+
+fn check_cosine(lowest: f64, limit: f64, text_count: usize) -> Check {
+    // The comparison has this form so that NaN fails.
+    let passed = lowest >= limit;
+    let relation = if passed { "no less than" } else { "below" };
+    let detail = format!(
+        "the lowest cosine similarity with the reference over {text_count} texts is {lowest:.6}, {relation} the minimum of {limit}"
+    );
+    let hint = "the rounding is too coarse: use more bits in `quantization`, or loosen `validate.min_cosine`";
+    Check::new(Name::Cosine, passed, detail, hint).with_value(lowest, Some(limit))
+}
+
+/// Adds `generation` and `speed`. For an embedding model, both embed one text through the serving path.
+pub fn add_serving_checks(setup: &Trial, engine: &LoadedEngine, verdict: &mut Verdict) -> Result<()> {
+    let texts =
+        [engine.text.tokenizer.encode_whole(ENGLISH, setup.load.sequence_length.min(SAMPLE_TOKENS))?];
+    let mut embedder = open_embedder(setup, &engine.model)?;
+    let vector = embedder.embed(&texts)?.concat();
+    if setup.limits.applies(Skip::Generation) {
+        let squared_norm = dot(&vector, &vector);
+        let detail = format!(
+            "a text gives a vector of {} values and the length {:.4}",
+            vector.len(),
+            squared_norm.sqrt()
+        );
+        verdict.add(Check::new(
+            Name::Generation,
+            squared_norm.is_normal(),
+            detail,
+            "check the model's pooling",
+        ));
+    }
+    if setup.limits.applies(Skip::Speed) {
+        let start = Instant::now();
+        embedder.embed(&texts)?;
+        verdict.add_speed(speed::check_rate(texts[0].len(), start.elapsed(), setup.limits));
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pair_without_a_similarity_fails_even_among_equal_pairs() {
+        let vectors = [vec![1.0, 0.0], vec![0.0, 0.0], vec![0.0, 1.0]];
+        assert!(check_cosine(lowest_similarity(&vectors, &vectors), 0.5, 3).has_failed());
+    }
+}

@@ -1,0 +1,89 @@
+//! The check `conversion` for an export: its runtime's server predicts the next tokens that the simulation does.
+
+use enginery_model::Problem;
+use enginery_model::text::{PieceKind, Text};
+use serde::{Deserialize, Serialize};
+
+use super::endpoint::Endpoint;
+use crate::check::{Check, Name};
+
+/// The server is asked for the next token after this many prefixes of a text.
+const PROBE_COUNT: usize = 32;
+/// Kernels round differently from the reference, so any of this many likeliest tokens is accepted, provided that it
+/// lies within [`MAX_LOGIT_GAP`] of the likeliest.
+const MAX_ACCEPTED_TOKENS: usize = 5;
+const MAX_LOGIT_GAP: f32 = 1.0;
+const MIN_AGREEMENT: f64 = 0.9;
+
+/// Pairs of a prompt and the tokens that are accepted after it. Reports store them in this form.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+// RENAME: NextTokenProbes
+pub struct Choices(Vec<(Vec<u32>, Vec<u32>)>);
+
+impl Choices {
+    /// Makes probes of evenly spaced prefixes of `ids`. `logits` has the simulation's row for each of `ids`.
+    pub(super) fn from_logits(logits: &[f32], ids: &[u32]) -> Self {
+        let vocabulary = logits.len() / ids.len();
+        let mut probes = Vec::new();
+        for prompt_length in (1..ids.len()).step_by(ids.len().div_ceil(PROBE_COUNT)) {
+            let row = &logits[(prompt_length - 1) * vocabulary..][..vocabulary];
+            let mut accepted = likeliest_tokens(row, MAX_ACCEPTED_TOKENS);
+            let min_logit = row[accepted[0] as usize] - MAX_LOGIT_GAP;
+            accepted.retain(|&token| row[token as usize] >= min_logit);
+            probes.push((ids[..prompt_length].to_vec(), accepted));
+        }
+        Self(probes)
+    }
+
+    pub(super) fn check_conversion(&self, server: &dyn Endpoint, text: &Text) -> Result<Check, Problem> {
+        let mut agreed = 0;
+        for (prompt, accepted) in &self.0 {
+            let reply = normalize(&server.complete(prompt, 1, false)?.text);
+            if accepted.iter().any(|&token| normalize(&detokenize(text, &[token])) == reply) {
+                agreed += 1;
+            }
+        }
+        Ok(Check::at_least(
+            Name::Conversion,
+            "the share of the runtime's next tokens that are among the simulation's likeliest",
+            f64::from(agreed) / self.0.len() as f64,
+            MIN_AGREEMENT,
+            "the runtime computes another model than its files hold: try another version of it, or another `quantization`",
+        ))
+    }
+}
+
+/// Removes what servers differ in: a leading space, and what they make of a part of a character.
+fn normalize(token_text: &str) -> String {
+    token_text.replace(char::REPLACEMENT_CHARACTER, "").trim().to_owned()
+}
+
+/// Returns the `count` likeliest tokens, the likeliest first.
+pub fn likeliest_tokens(logits: &[f32], count: usize) -> Vec<u32> {
+    let mut tokens: Vec<u32> = (0..logits.len() as u32).collect();
+    tokens.sort_by(|&a, &b| logits[b as usize].total_cmp(&logits[a as usize]));
+    tokens.truncate(count);
+    tokens
+}
+
+/// Returns the text that a server shows for these tokens, which leaves out special ones.
+pub fn detokenize(text: &Text, ids: &[u32]) -> String {
+    let pieces = ids.iter().filter_map(|id| text.tokenizer.piece(*id));
+    let shown_pieces = pieces.filter(|piece| piece.kind != PieceKind::Special);
+    let bytes: Vec<u8> = shown_pieces.flat_map(|piece| piece.bytes.clone()).collect();
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_probe_accepts_the_tokens_near_the_likeliest_and_is_stored_as_a_pair() {
+        let logits = [[0.0, 5.0, 4.5], [9.0, 0.0, 0.0], [0.0, 0.0, 0.0]].concat();
+        let probes = Choices::from_logits(&logits, &[2, 1, 0]);
+        assert_eq!(json!(probes), json!([[[2], [1, 2]], [[2, 1], [0]]]));
+    }
+}

@@ -1,0 +1,53 @@
+//! The last checks of the gate. They send requests through the serving path, and need no checkpoint.
+
+use enginery_model::Result;
+use enginery_runtime::{Server, Serving, Setup, llama};
+
+use crate::check::{Check, Name};
+use crate::limits::Skip;
+use crate::observer::Observer;
+use crate::setup::{LoadedEngine, Trial};
+use crate::verdict::Verdict;
+use crate::{embeddings, eval, replies, speed, turns};
+
+/// Adds `generation`, `turns`, `prompt`, `speed` and `eval`. It takes the engine so that `eval` can free it.
+pub fn add_checks(
+    setup: &Trial,
+    engine: LoadedEngine,
+    verdict: &mut Verdict,
+    observer: &mut dyn Observer,
+) -> Result<()> {
+    let limits = setup.limits;
+    if limits.is_for_embedding_model() {
+        return embeddings::add_serving_checks(setup, &engine, verdict);
+    }
+
+    let server = start_server(setup, &engine)?;
+    if limits.applies(Skip::Generation) {
+        verdict.add(Check::or_failed(Name::Generation, replies::check_generation(&server, limits)));
+    }
+    turns::add_check(&server.text, limits, verdict, || turns::served(&server));
+    for prompt in &limits.prompts {
+        verdict.add(Check::or_failed(Name::Prompt, replies::check_prompt(&server, prompt, limits)));
+    }
+    if limits.applies(Skip::Speed) {
+        verdict.add_speed(Check::or_failed(Name::Speed, speed::check_server(&server, limits)));
+    }
+    server.stop();
+
+    if let Some(cases) = setup.eval {
+        if verdict.has_failure() {
+            verdict.add(Check::skipped(Name::Eval, "not reached"));
+        } else {
+            eval::add_check(cases, engine, setup, verdict, observer)?;
+        }
+    }
+    Ok(())
+}
+
+fn start_server(setup: &Trial, engine: &LoadedEngine) -> Result<Server> {
+    let backend = llama::backend(&engine.model, setup.load, setup.threads)?;
+    // Draft tokens would make a reply depend on the tuning.
+    let serving = Serving { lookup: false, prefix_cache_bytes: 0, ..setup.serving };
+    Ok(Server::start(backend, None, engine.text.clone(), Setup { serving, ..Setup::plain(setup.load) })?)
+}
