@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
-use axum::response::{IntoResponse, Response};
+use axum::response::IntoResponse;
 use axum::routing::post;
 use axum::{Json, Router};
 use enginery_base::error::Error;
@@ -13,62 +13,85 @@ use enginery_base::http::Rejection;
 use enginery_base::secrets::Secret;
 use enginery_controller::reconcile::Daemon;
 use enginery_controller::store::Push;
-use enginery_controller::webhooks::{SENDERS, Sender, read};
+use enginery_controller::webhooks::{self, SENDERS, Sender};
 use schemars::JsonSchema;
 use serde::Serialize;
 
+/// The answer to a webhook.
 #[derive(Serialize, JsonSchema)]
-pub struct Receipt {
-    /// The delivery has come before, and has no effect.
+pub struct WebhookReceipt {
+    /// Whether the same delivery has come before, in which case it has no effect.
     repeat: bool,
     /// What the daemon does about it.
     detail: String,
 }
 
+/// One route for one kind of sender.
+#[derive(Clone)]
+struct Endpoint {
+    name: &'static str,
+    sender: Sender,
+    secret: Option<Secret>,
+}
+
 pub fn router(secret: Option<Secret>) -> Router<Arc<Daemon>> {
-    SENDERS.into_iter().fold(Router::new(), |router, (name, sender)| {
-        let secret = secret.clone();
-        let answer =
-            async move |State(daemon): State<Arc<Daemon>>, headers: HeaderMap, body: Body| -> Response {
-                let response = receive(&daemon, (name, sender), secret, &headers, body).await.into_response();
-                daemon.metrics.delivery(name, response.status());
-                response
-            };
-        router.route(&format!("/hooks/{name}"), post(answer))
-    })
+    let mut router = Router::new();
+    for (name, sender) in SENDERS {
+        let endpoint = Endpoint { name, sender, secret: secret.clone() };
+        let handler = async move |State(daemon): State<Arc<Daemon>>, headers: HeaderMap, body: Body| {
+            let response = receive(&daemon, endpoint, &headers, body).await.into_response();
+            daemon.metrics.delivery(name, response.status());
+            response
+        };
+        router = router.route(&format!("/hooks/{name}"), post(handler));
+    }
+    router
 }
 
 async fn receive(
     daemon: &Arc<Daemon>,
-    (name, sender): (&str, Sender),
-    secret: Option<Secret>,
+    endpoint: Endpoint,
     headers: &HeaderMap,
     body: Body,
-) -> Result<Json<Receipt>, Rejection> {
-    let Some((id, push)) = read(sender, secret, headers, body).await? else {
-        return Ok(Json(Receipt { repeat: false, detail: "this event changes no job".into() }));
+) -> Result<Json<WebhookReceipt>, Rejection> {
+    let Some((delivery_id, push)) = webhooks::read(endpoint.sender, endpoint.secret, headers, body).await?
+    else {
+        return Ok(Json(WebhookReceipt { repeat: false, detail: "this event changes no job".into() }));
     };
-    // In a task of its own: a sender that hangs up must not leave a record without its effect.
-    let (daemon, name) = (daemon.clone(), name.to_owned());
-    let receipt =
-        tokio::spawn(async move { act(&daemon, &name, &id, push).await }).await.map_err(Error::from)?;
-    receipt.map(Json).map_err(|error| Rejection::from(error).status(StatusCode::SERVICE_UNAVAILABLE))
+    // This runs in a task of its own, so that a sender that hangs up cannot leave a record without its effect.
+    let daemon = daemon.clone();
+    let task =
+        tokio::spawn(async move { record_and_apply(&daemon, endpoint.name, &delivery_id, push).await });
+    match task.await.map_err(Error::from)? {
+        Ok(receipt) => Ok(Json(receipt)),
+        Err(error) => Err(Rejection::from(error).status(StatusCode::SERVICE_UNAVAILABLE)),
+    }
 }
 
-/// A restart reads the source and takes up the looks, so nothing that was recorded is lost.
-async fn act(daemon: &Daemon, sender: &str, id: &str, push: Option<Push>) -> Result<Receipt, Error> {
-    let recorded = daemon.store.deliver(sender, id, push.as_ref()).await;
-    let recorded = recorded.inspect_err(|_| daemon.state.trim_ballast())?;
-    let detail = match recorded {
-        None => "nothing is done again".into(),
-        Some(jobs) if push.is_some() => {
-            daemon.upstream.notify_one();
-            format!("jobs that follow this revision: {jobs}")
-        }
-        Some(_) => {
-            daemon.reading.look_again();
-            "the source is read again".into()
-        }
+/// `push` is given for a commit on the Hub, and `None` for one in the repository of the specs.
+///
+/// A crash between the record and its effect loses nothing: a restart reads the source, and makes the checks of the Hub
+/// that are recorded as due.
+async fn record_and_apply(
+    daemon: &Daemon,
+    sender: &str,
+    delivery_id: &str,
+    push: Option<Push>,
+) -> Result<WebhookReceipt, Error> {
+    let recorded = daemon.store.deliver(sender, delivery_id, push.as_ref()).await;
+    if recorded.is_err() {
+        // The disk may be full, and the sender will try again.
+        daemon.state.trim_ballast();
+    }
+    let Some(following_jobs) = recorded? else {
+        return Ok(WebhookReceipt { repeat: true, detail: "nothing is done again".into() });
     };
-    Ok(Receipt { repeat: recorded.is_none(), detail })
+    let detail = if push.is_some() {
+        daemon.upstream.notify_one();
+        format!("jobs that follow this revision: {following_jobs}")
+    } else {
+        daemon.reading.look_again();
+        "the source is read again".into()
+    };
+    Ok(WebhookReceipt { repeat: false, detail })
 }

@@ -1,4 +1,4 @@
-//! The routes that change something. The guard asks for the admin key on all of them.
+//! The admin API's routes that change something. The guard asks for the admin key on all of them.
 
 use std::time::Duration;
 
@@ -15,34 +15,38 @@ use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Reply, Shared, conflict, find};
+use super::handler::{DaemonState, JsonReply, conflict, find_job};
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+// RENAME: RollbackOptions
 pub struct Rollback {
-    /// Its id, or the start of it. Default: the release before the current one, which may be the same engine
-    /// with its earlier adapters.
+    /// The id of the engine to go back to, or the start of it. Default: the release before the current one, which may be
+    /// the same engine with its earlier adapters.
     pub engine: Option<String>,
 }
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+// RENAME: ConfirmOptions
 pub struct Confirm {
-    /// The commit that waits, or the start of it. Default: whichever does.
+    /// The commit that waits for a confirmation, or the start of it. Default: whichever commit waits.
     pub commit: Option<String>,
 }
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+// RENAME: GcOptions
 pub struct Gc {
+    /// Whether to list what would be removed, and remove nothing.
     #[serde(default)]
     pub dry_run: bool,
-    /// Only what has not been needed for this long, such as `7d`.
+    /// Removes only what has not been needed for this long, such as `7d`.
     pub older_than: Option<String>,
 }
 
-/// An empty body takes the defaults.
-async fn options<T: DeserializeOwned + Default>(body: Body) -> Result<T, Rejection> {
+/// Reads an action's options from the body. An empty body gives the defaults.
+async fn read_options<T: DeserializeOwned + Default>(body: Body) -> Result<T, Rejection> {
     let body = read_body(body).await?;
     if body.trim_ascii().is_empty() {
         return Ok(T::default());
@@ -53,10 +57,10 @@ async fn options<T: DeserializeOwned + Default>(body: Body) -> Result<T, Rejecti
     })
 }
 
-pub async fn rebuild(State(daemon): Shared, Path(name): Path<String>) -> Reply<JobStatus> {
+pub async fn rebuild(State(daemon): DaemonState, Path(name): Path<String>) -> JsonReply<JobStatus> {
     // If the source cannot be read, the last spec is rebuilt.
     let _ = daemon.read_again(Some(&name)).await;
-    let id = find(&daemon, &name).await?;
+    let id = find_job(&daemon, &name).await?;
     let job = daemon.store.recorded(id).await?.job;
     if job.is_suspended() {
         let hint = format!("run `enginery resume {name}`, or remove `suspend` from the spec");
@@ -71,8 +75,8 @@ pub async fn rebuild(State(daemon): Shared, Path(name): Path<String>) -> Reply<J
     Ok(Json(daemon.status(id).await?))
 }
 
-pub async fn cancel(State(daemon): Shared, Path(name): Path<String>) -> Reply<JobStatus> {
-    let job = find(&daemon, &name).await?;
+pub async fn cancel(State(daemon): DaemonState, Path(name): Path<String>) -> JsonReply<JobStatus> {
+    let job = find_job(&daemon, &name).await?;
     if !daemon.cancel_rollback(job) && !daemon.store.cancel(job).await? {
         let rejection =
             Rejection::new(StatusCode::CONFLICT, format!("`{name}` has no build to cancel, and no rollback"));
@@ -82,62 +86,77 @@ pub async fn cancel(State(daemon): Shared, Path(name): Path<String>) -> Reply<Jo
     Ok(Json(daemon.status(job).await?))
 }
 
-pub async fn rollback(State(daemon): Shared, Path(name): Path<String>, body: Body) -> Reply<JobStatus> {
-    let (Rollback { engine }, job) = (options(body).await?, find(&daemon, &name).await?);
-    // What `enginery pin` prints names an engine too.
-    let engine = engine.map(|engine| engine.split('@').next().unwrap_or_default().to_ascii_lowercase());
-    if engine.as_ref().is_some_and(|engine| !(4..=32).contains(&engine.len())) {
-        return Err(Rejection::invalid(
-            "`engine` must be an engine's id, or at least its first four characters",
-        )
-        .param("engine"));
-    }
+pub async fn rollback(
+    State(daemon): DaemonState,
+    Path(name): Path<String>,
+    body: Body,
+) -> JsonReply<JobStatus> {
+    let options: Rollback = read_options(body).await?;
+    let job = find_job(&daemon, &name).await?;
+    let engine = options.engine.as_deref().map(parse_engine_prefix).transpose()?;
     daemon.roll_back(job, engine).await.map_err(conflict)?;
     Ok(Json(daemon.status(job).await?))
 }
 
-pub async fn suspend(State(daemon): Shared, Path(name): Path<String>) -> Reply<JobStatus> {
-    let job = find(&daemon, &name).await?;
+/// Takes an engine's id, the start of one, or the `ID@DIGEST` that `enginery pin` prints.
+fn parse_engine_prefix(text: &str) -> Result<String, Rejection> {
+    let id = text.split_once('@').map_or(text, |(id, _)| id);
+    if !(4..=32).contains(&id.len()) {
+        let message = "`engine` must be an engine's id, or at least its first four characters";
+        return Err(Rejection::invalid(message).param("engine"));
+    }
+    Ok(id.to_ascii_lowercase())
+}
+
+pub async fn suspend(State(daemon): DaemonState, Path(name): Path<String>) -> JsonReply<JobStatus> {
+    let job = find_job(&daemon, &name).await?;
     daemon.store.suspend(job).await?;
     daemon.log(job, &name, None, "suspended: nothing is built or released until `enginery resume`").await;
     daemon.wake(job);
     Ok(Json(daemon.status(job).await?))
 }
 
-pub async fn resume(State(daemon): Shared, Path(name): Path<String>) -> Reply<JobStatus> {
-    // Or a spec that has been corrected meanwhile would release the barred engine first.
+pub async fn resume(State(daemon): DaemonState, Path(name): Path<String>) -> JsonReply<JobStatus> {
+    // The source is read first. Otherwise the blocked engine would be released for a moment, although its spec has been
+    // corrected.
     let _ = daemon.read_again(Some(&name)).await;
-    let job = find(&daemon, &name).await?;
+    let job = find_job(&daemon, &name).await?;
     daemon.resume(job).await?;
     daemon.log(job, &name, None, "resumed").await;
     Ok(Json(daemon.status(job).await?))
 }
 
-pub async fn confirm(State(daemon): Shared, body: Body) -> Reply<SourceStatus> {
-    let Confirm { commit } = options(body).await?;
-    let named = commit.unwrap_or_default().to_ascii_lowercase();
-    // Without a name, it is the commit that the user can have seen, not one that comes only now.
-    if !named.is_empty() {
+/// Applies a commit that would remove every job, which the daemon does not do unasked.
+pub async fn confirm(State(daemon): DaemonState, body: Body) -> JsonReply<SourceStatus> {
+    let options: Confirm = read_options(body).await?;
+    let prefix = options.commit.unwrap_or_default().to_ascii_lowercase();
+    // If no commit is named, the source is not read first. That could bring a commit that the user has not seen.
+    if !prefix.is_empty() {
         let _ = daemon.read_again(None).await;
     }
-    let Some(waiting) = daemon.reading.status().unconfirmed.filter(|waiting| waiting.starts_with(&named))
-    else {
-        let message = if named.is_empty() {
-            "no commit waits for a confirmation"
-        } else {
-            "this commit waits for no confirmation"
-        };
-        return Err(conflict(Error::stall(message, "`enginery status` names a commit that does")));
+    let waiting = match daemon.reading.status().unconfirmed {
+        Some(commit) if commit.starts_with(&prefix) => commit,
+        _ => {
+            let message = if prefix.is_empty() {
+                "no commit waits for a confirmation"
+            } else {
+                "this commit waits for no confirmation"
+            };
+            return Err(conflict(Error::stall(message, "`enginery status` names a commit that does")));
+        }
     };
     daemon.reading.confirm(&waiting);
     daemon.read_again(None).await.map_err(conflict)?;
     Ok(Json(daemon.reading.status()))
 }
 
-pub async fn gc(State(daemon): Shared, body: Body) -> Reply<Collected> {
-    let Gc { dry_run, older_than } = options(body).await?;
-    let unused = older_than.map_or(Ok(Duration::ZERO), |time| clock::duration(&time));
-    let unused = unused
-        .map_err(|hint| Rejection::invalid("`older_than` is not a time").param("older_than").hint(hint))?;
-    Ok(Json(retention::collect(&daemon.state, &daemon.store, unused, dry_run).await?))
+pub async fn gc(State(daemon): DaemonState, body: Body) -> JsonReply<Collected> {
+    let options: Gc = read_options(body).await?;
+    let min_unused_time = match &options.older_than {
+        Some(text) => clock::duration(text).map_err(|hint| {
+            Rejection::invalid("`older_than` is not a time").param("older_than").hint(hint)
+        })?,
+        None => Duration::ZERO,
+    };
+    Ok(Json(retention::collect(&daemon.state, &daemon.store, min_unused_time, options.dry_run).await?))
 }

@@ -5,6 +5,7 @@ use enginery_controller::reconcile::{JobStatus, SourceStatus};
 use enginery_controller::retention::Collected;
 use enginery_controller::store::Past;
 use enginery_controller::webhooks::SENDERS;
+use enginery_runtime::Generation;
 use enginery_server::anthropic::{Counted, MessagesReply, MessagesRequest};
 use enginery_server::embeddings::{EmbeddingRequest, Embeddings};
 use enginery_server::openai::messages::Message;
@@ -16,62 +17,117 @@ use schemars::{JsonSchema, SchemaGenerator};
 use serde_json::{Map, Value, json};
 
 use super::actions::{Confirm, Gc, Rollback};
+use super::queries::{Jobs, Logs, Pinned, Source, Specs};
 use super::report::JobReport;
-use super::{Jobs, Logs, Pinned, Source, Specs};
-use crate::hooks::Receipt;
+use crate::hooks::WebhookReceipt;
 
+const FRESH: &str = "Reads the source first";
+
+/// The document while it is put together.
 struct Document {
     types: SchemaGenerator,
     paths: Map<String, Value>,
 }
 
+/// One route's entry in the document.
+struct Operation<'a>(&'a mut Value);
+
 impl Document {
-    fn route<Reply: JsonSchema>(&mut self, method: &str, path: &str, summary: &str) -> &mut Value {
-        let json = |description: &str, schema| json!({ "description": description, "content": { "application/json": { "schema": schema } } });
+    fn schema<T: JsonSchema>(&mut self) -> Value {
+        self.types.subschema_for::<T>().to_value()
+    }
+
+    fn get<Reply: JsonSchema>(&mut self, path: &str, summary: &str) -> Operation<'_> {
+        self.add_route::<Reply>("get", path, summary)
+    }
+
+    fn post<Reply: JsonSchema>(&mut self, path: &str, summary: &str) -> Operation<'_> {
+        self.add_route::<Reply>("post", path, summary)
+    }
+
+    /// Adds a route that answers with JSON. Each `{name}` in its path becomes a parameter.
+    fn add_route<Reply: JsonSchema>(&mut self, method: &str, path: &str, summary: &str) -> Operation<'_> {
         let names = path.split('/').filter_map(|part| part.strip_prefix('{')?.strip_suffix('}'));
-        let parameters = names.map(
-            |name| json!({ "name": name, "in": "path", "required": true, "schema": { "type": "string" } }),
-        );
+        let parameters: Vec<_> = names
+            .map(|name| json!({ "name": name, "in": "path", "required": true, "schema": { "type": "string" } }))
+            .collect();
         let operation = json!({
             "summary": summary,
-            "parameters": parameters.collect::<Vec<_>>(),
+            "parameters": parameters,
             "responses": {
-                "200": json("Success", self.types.subschema_for::<Reply>()),
-                "default": json("An error, with a hint", self.types.subschema_for::<ErrorBody>()),
+                "200": { "description": "Success", "content": json_content(self.schema::<Reply>()) },
+                "default": { "description": "An error, with a hint", "content": json_content(self.schema::<ErrorBody>()) },
             },
         });
-        &mut self.paths.entry(path).or_insert(json!({ method: operation }))[method]
+        Operation(&mut self.paths.entry(path).or_insert(json!({ method: operation }))[method])
     }
 
-    fn action<Options: JsonSchema, Reply: JsonSchema>(&mut self, path: &str, summary: &str) {
-        let content = json!({ "application/json": { "schema": self.types.subschema_for::<Options>() } });
-        self.route::<Reply>("post", path, summary)["requestBody"] =
-            json!({ "required": false, "content": content });
+    /// Adds a route whose body has options, and may be left out.
+    fn add_action<Options: JsonSchema, Reply: JsonSchema>(&mut self, path: &str, summary: &str) {
+        let content = json_content(self.schema::<Options>());
+        self.post::<Reply>(path, summary).0["requestBody"] = json!({ "required": false, "content": content });
     }
 
-    fn text(&mut self, path: &str, summary: &str, kind: &str) {
-        self.route::<String>("get", path, summary)["responses"]["200"]["content"] =
-            json!({ kind: { "schema": { "type": "string" } } });
+    fn add_text_route(&mut self, path: &str, summary: &str, media_type: &str) {
+        let operation = self.get::<String>(path, summary);
+        operation.0["responses"]["200"]["content"] =
+            json!({ media_type: { "schema": { "type": "string" } } });
     }
 
-    fn generation(&mut self, path: &str, summary: &str, input: &str, schema: Value) {
-        let mut properties =
-            Map::from_iter([("model".into(), json!({ "type": "string" })), (input.into(), schema)]);
-        for schema in [
-            enginery_runtime::Generation::json_schema(&mut self.types),
-            Options::json_schema(&mut self.types),
-        ] {
-            properties.extend(schema.to_value()["properties"].as_object().cloned().unwrap_or_default());
+    /// Adds one of OpenAI's two routes for completions. Their fields come from several types, so no one type has the schema.
+    fn add_completion_route(&mut self, path: &str, summary: &str, input_field: &str, input_schema: Value) {
+        let mut fields = Map::new();
+        fields.insert("model".into(), json!({ "type": "string" }));
+        fields.insert(input_field.into(), input_schema);
+        for schema in [Generation::json_schema(&mut self.types), Options::json_schema(&mut self.types)] {
+            fields.extend(schema.to_value()["properties"].as_object().cloned().unwrap_or_default());
         }
-        let is_chat = input == "messages";
-        properties.extend(chat_fields().into_iter().filter(|_| is_chat));
-        properties.extend(
-            idle_fields(is_chat).into_iter().map(|(key, idle)| (key.into(), json!({ "enum": [idle, null] }))),
-        );
-        let operation = self.route::<Completion>("post", path, summary);
-        operation["requestBody"] = body(properties.into(), &["model", input]);
-        operation["responses"]["200"]["content"]["text/event-stream"] = events();
+        let is_chat = input_field == "messages";
+        if is_chat {
+            fields.extend(chat_fields());
+        }
+        for (name, default_value) in idle_fields(is_chat) {
+            fields.insert(name.into(), json!({ "enum": [default_value, null] }));
+        }
+        self.post::<Completion>(path, summary)
+            .with_body(closed_object(fields, &["model", input_field]))
+            .with_events();
     }
+}
+
+impl Operation<'_> {
+    fn with_body(self, schema: Value) -> Self {
+        self.0["requestBody"] = json!({ "required": true, "content": json_content(schema) });
+        self
+    }
+
+    fn with_query(self, name: &str, json_type: &str, description: &str) -> Self {
+        let parameter = json!({ "name": name, "in": "query", "description": description, "schema": { "type": json_type } });
+        self.0["parameters"].as_array_mut().expect("every operation has the list").push(parameter);
+        self
+    }
+
+    /// Says that the reply may be a stream. The schema is that of each event.
+    fn with_events(self) -> Self {
+        let text = json!({ "type": "string" });
+        let event =
+            json!({ "type": "object", "properties": { "event": text, "data": text }, "required": ["data"] });
+        self.0["responses"]["200"]["content"]["text/event-stream"] = json!({ "schema": event });
+        self
+    }
+
+    fn without_key(self) -> Self {
+        self.0["security"] = json!([]);
+        self
+    }
+}
+
+fn json_content(schema: Value) -> Value {
+    json!({ "application/json": { "schema": schema } })
+}
+
+fn closed_object(fields: Map<String, Value>, required: &[&str]) -> Value {
+    json!({ "type": "object", "properties": fields, "required": required, "additionalProperties": false })
 }
 
 fn chat_fields() -> [(String, Value); 2] {
@@ -84,101 +140,98 @@ fn chat_fields() -> [(String, Value); 2] {
     ]
 }
 
-/// The schema is of each event.
-fn events() -> Value {
-    let text = json!({ "type": "string" });
-    json!({ "schema": { "type": "object", "properties": { "event": text, "data": text }, "required": ["data"] } })
-}
+fn add_model_routes(api: &mut Document) {
+    api.get::<Health>("/healthz", "Whether the daemon runs").without_key();
+    api.get::<Health>("/readyz", "Whether a model is served, or none is meant to be").without_key();
+    api.get::<Models>("/v1/models", "The names that requests can give as `model`");
+    api.get::<Model>("/v1/models/{model}", "One of those models");
 
-fn body(properties: Value, required: &[&str]) -> Value {
-    let schema = json!({ "type": "object", "properties": properties, "required": required, "additionalProperties": false });
-    json!({ "required": true, "content": { "application/json": { "schema": schema } } })
-}
-
-fn add_query(operation: &mut Value, name: &str, kind: &str, description: &str) {
-    let parameter =
-        json!({ "name": name, "in": "query", "description": description, "schema": { "type": kind } });
-    operation["parameters"].as_array_mut().into_iter().for_each(|all| all.push(parameter.clone()));
-}
-
-pub fn document() -> Value {
-    let settings = SchemaSettings::draft2020_12()
-        .with(|settings| settings.definitions_path = "/components/schemas".into());
-    let mut api = Document { types: settings.into_generator(), paths: Map::new() };
-    api.route::<Health>("get", "/healthz", "Whether the daemon runs")["security"] = json!([]);
-    api.route::<Health>("get", "/readyz", "Whether a model is served, or none is meant to be")["security"] =
-        json!([]);
-    api.route::<Models>("get", "/v1/models", "The names that requests can give as `model`");
-    api.route::<Model>("get", "/v1/models/{model}", "One of those");
-
-    let messages = api.types.subschema_for::<Vec<Message>>().to_value();
-    let prompt = api.types.subschema_for::<Prompt>().to_value();
-    api.generation("/v1/chat/completions", "The next message of a chat", "messages", messages.clone());
-    api.generation("/v1/completions", "The continuation of a text", "prompt", prompt.clone());
-    let content = json!({ "application/json": { "schema": api.types.subschema_for::<EmbeddingRequest>() } });
-    api.route::<Embeddings>("post", "/v1/embeddings", "A vector for each text")["requestBody"] =
-        json!({ "required": true, "content": content });
-    let content = json!({ "application/json": { "schema": api.types.subschema_for::<MessagesRequest>() } });
-    let request = json!({ "required": true, "content": content });
-    let operation =
-        api.route::<MessagesReply>("post", "/v1/messages", "The next message, in Anthropic's form");
-    operation["requestBody"] = request.clone();
-    operation["responses"]["200"]["content"]["text/event-stream"] = events();
-    api.route::<Counted>("post", "/v1/messages/count_tokens", "The tokens of its prompt")["requestBody"] =
-        request;
-    let mut fields = json!({ "model": { "type": "string" }, "prompt": prompt, "messages": messages, "add_generation_prompt": { "const": true } });
-    chat_fields().into_iter().for_each(|(key, schema)| fields[key] = schema);
-    api.route::<Tokens>("post", "/tokenize", "The ids of either `prompt` or `messages`")["requestBody"] =
-        body(fields, &["model"]);
-
-    let fresh = "Reads the source first";
-    add_query(api.route::<Jobs>("get", "/api/v1/jobs", "Every job's status"), "fresh", "boolean", fresh);
-    add_query(
-        api.route::<JobStatus>("get", "/api/v1/jobs/{name}", "A job's status"),
-        "fresh",
-        "boolean",
-        fresh,
+    let messages = api.schema::<Vec<Message>>();
+    let prompt = api.schema::<Prompt>();
+    api.add_completion_route(
+        "/v1/chat/completions",
+        "The next message of a chat",
+        "messages",
+        messages.clone(),
     );
-    add_query(
-        api.route::<Logs>("get", "/api/v1/jobs/{name}/logs", "A job's log"),
+    api.add_completion_route("/v1/completions", "The continuation of a text", "prompt", prompt.clone());
+
+    let embedding_request = api.schema::<EmbeddingRequest>();
+    api.post::<Embeddings>("/v1/embeddings", "A vector for each text").with_body(embedding_request);
+
+    let messages_request = api.schema::<MessagesRequest>();
+    api.post::<MessagesReply>("/v1/messages", "The next message, in Anthropic's form")
+        .with_body(messages_request.clone())
+        .with_events();
+    api.post::<Counted>("/v1/messages/count_tokens", "The number of tokens in such a request's prompt")
+        .with_body(messages_request);
+
+    let mut fields = Map::new();
+    fields.insert("model".into(), json!({ "type": "string" }));
+    fields.insert("prompt".into(), prompt);
+    fields.insert("messages".into(), messages);
+    fields.insert("add_generation_prompt".into(), json!({ "const": true }));
+    fields.extend(chat_fields());
+    api.post::<Tokens>("/tokenize", "The ids of either `prompt` or `messages`")
+        .with_body(closed_object(fields, &["model"]));
+}
+
+fn add_job_routes(api: &mut Document) {
+    api.get::<Jobs>("/api/v1/jobs", "Every job's status").with_query("fresh", "boolean", FRESH);
+    api.get::<JobStatus>("/api/v1/jobs/{name}", "A job's status").with_query("fresh", "boolean", FRESH);
+    api.get::<Logs>("/api/v1/jobs/{name}/logs", "A job's log").with_query(
         "after",
         "integer",
         "Only lines after this id",
     );
-    let report = api.route::<JobReport>(
-        "get",
+    api.get::<JobReport>(
         "/api/v1/jobs/{name}/report",
-        "The gate's report on the release, or without one the latest",
+        "The gate's report on the release, or without one the latest report",
+    )
+    .with_query("build", "integer", "The report of this build instead")
+    .with_query("latest", "boolean", "The report of the latest build that reached the gate instead");
+    api.get::<Past>("/api/v1/jobs/{name}/history", "A job's releases and builds");
+    api.get::<Pinned>(
+        "/api/v1/jobs/{name}/pin",
+        "The value of `model.engine` that names exactly the release's engine",
     );
-    add_query(report, "build", "integer", "That of this build instead");
-    add_query(report, "latest", "boolean", "That of the latest build that reached the gate instead");
-    api.route::<Past>("get", "/api/v1/jobs/{name}/history", "A job's releases and builds");
-    api.route::<Pinned>("get", "/api/v1/jobs/{name}/pin", "What names exactly the release's engine");
-    api.route::<JobStatus>("post", "/api/v1/jobs/{name}/rebuild", "Resolves the revision anew, and builds");
-    api.route::<JobStatus>("post", "/api/v1/jobs/{name}/cancel", "Cancels the build");
-    api.action::<Rollback, JobStatus>(
+    api.post::<JobStatus>("/api/v1/jobs/{name}/rebuild", "Resolves the revision anew, and builds");
+    api.post::<JobStatus>("/api/v1/jobs/{name}/cancel", "Cancels the build");
+    api.add_action::<Rollback, JobStatus>(
         "/api/v1/jobs/{name}/rollback",
-        "Releases an earlier engine, and bars this one",
+        "Releases an earlier engine, and blocks the current one",
     );
-    api.route::<JobStatus>("post", "/api/v1/jobs/{name}/suspend", "Stops builds and new releases");
-    api.route::<JobStatus>("post", "/api/v1/jobs/{name}/resume", "Ends a suspension, and lifts every bar");
-    let source = api.route::<Source>("get", "/api/v1/source", "The folder or repository, and its commit");
-    add_query(source, "fresh", "boolean", fresh);
-    add_query(source, "contains", "string", "A commit's hash, or the start of it");
-    api.action::<Confirm, SourceStatus>("/api/v1/source/confirm", "Applies a commit that removes every job");
-    api.route::<Specs>("get", "/api/v1/specs", "What `plan --against` compares with");
-    api.action::<Gc, Collected>("/api/v1/gc", "Removes what no job needs");
-    api.text("/metrics", "Metrics for Prometheus", enginery_controller::metrics::CONTENT_TYPE);
-    api.text("/", "The status page", "text/html");
+    api.post::<JobStatus>("/api/v1/jobs/{name}/suspend", "Stops builds and new releases");
+    api.post::<JobStatus>("/api/v1/jobs/{name}/resume", "Ends a suspension, and lifts every rollback hold");
+}
+
+fn add_daemon_routes(api: &mut Document) {
+    api.get::<Source>("/api/v1/source", "The folder or repository, and its commit")
+        .with_query("fresh", "boolean", FRESH)
+        .with_query("contains", "string", "A commit's hash, or the start of it");
+    api.add_action::<Confirm, SourceStatus>(
+        "/api/v1/source/confirm",
+        "Applies a commit that removes every job",
+    );
+    api.get::<Specs>("/api/v1/specs", "What `plan --against` compares with");
+    api.add_action::<Gc, Collected>("/api/v1/gc", "Removes what no job needs");
+    api.add_text_route("/metrics", "Metrics for Prometheus", enginery_controller::metrics::CONTENT_TYPE);
+    api.add_text_route("/", "The status page", "text/html");
     for (name, _) in SENDERS {
-        let hook = api.route::<Receipt>(
-            "post",
-            &format!("/hooks/{name}"),
-            "A webhook, proven as its sender proves it",
-        );
-        (hook["security"], hook["requestBody"]) =
-            (json!([]), json!({ "content": { "application/json": { "schema": { "type": "object" } } } }));
+        let summary = "A webhook, authenticated by its sender's signature or secret";
+        let webhook = api.post::<WebhookReceipt>(&format!("/hooks/{name}"), summary).without_key();
+        webhook.0["requestBody"] = json!({ "content": json_content(json!({ "type": "object" })) });
     }
+}
+
+/// Returns the whole OpenAPI document.
+pub fn document() -> Value {
+    let mut settings = SchemaSettings::draft2020_12();
+    settings.definitions_path = "/components/schemas".into();
+    let mut api = Document { types: settings.into_generator(), paths: Map::new() };
+    add_model_routes(&mut api);
+    add_job_routes(&mut api);
+    add_daemon_routes(&mut api);
 
     json!({
         "openapi": "3.1.0",

@@ -1,15 +1,14 @@
 //! A job's report. Unless another is asked for, it is that of the release, which is what answers requests.
 
 use axum::Json;
-use axum::extract::rejection::QueryRejection;
-use axum::extract::{Path, Query, State};
+use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use enginery_artifact::Report;
 use enginery_base::http::Rejection;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Reply, Shared, find, query};
+use super::handler::{DaemonState, JsonReply, RawQuery, find_job, parse_query};
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct JobReport {
@@ -27,28 +26,29 @@ pub struct JobReport {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Choice {
+pub(super) struct ReportQuery {
     build: Option<i64>,
     #[serde(default)]
     latest: bool,
 }
 
-pub(super) async fn show(
-    State(daemon): Shared,
+pub(super) async fn job_report(
+    State(daemon): DaemonState,
     Path(name): Path<String>,
-    choice: Result<Query<Choice>, QueryRejection>,
-) -> Reply<JobReport> {
-    let choice = query(choice)?;
-    let job = find(&daemon, &name).await?;
+    query: RawQuery<ReportQuery>,
+) -> JsonReply<JobReport> {
+    let query = parse_query(query)?;
+    let job = find_job(&daemon, &name).await?;
     let release = daemon.store.recorded(job).await?.release.map(|(release, _)| release);
     let release_build = release.as_ref().map(|release| release.build);
     let builds = daemon.store.past(job).await?.builds;
-    let latest_build =
-        builds.iter().find(|build| build.engine.is_some()).map(|build| build.id).max(release_build);
+    // The list has the newest first. It is cut at some length, so the release may be missing from it.
+    let latest_gated = builds.iter().find(|build| build.engine.is_some()).map(|build| build.id);
+    let latest_build = latest_gated.max(release_build);
 
-    let build = match choice.build {
+    let build = match query.build {
         Some(build) => Some(build),
-        None if choice.latest => latest_build,
+        None if query.latest => latest_build,
         None => release_build.or(latest_build),
     };
     let Some(build) = build else {

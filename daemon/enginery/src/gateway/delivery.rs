@@ -1,7 +1,7 @@
 //! Carries a reply from its replica to the client, and gives up on a client that has stopped reading.
 //!
-//! A reply holds its replica, and so that replica's memory. The server polls a body only while the client takes
-//! bytes, so the hold lives in a task of its own, which can end it.
+//! A reply keeps its replica alive, and so that replica's memory. The server polls a body only while the client takes
+//! bytes, so a separate task does the copying. That task can notice a stall, and let go of the replica.
 
 use std::time::Duration;
 
@@ -14,60 +14,64 @@ use tokio::time::{Instant, timeout};
 
 /// How long a client may take nothing while another job or release waits for the replica's memory. A client that
 /// only reads slowly is not affected, as the socket's buffers hold several thousand tokens.
-const STALL_WHILE_DRAINING: Duration = Duration::from_secs(15);
-/// The same while nothing waits.
-const STALL: Duration = Duration::from_secs(600);
+const STALL_TIMEOUT_WHILE_DRAINING: Duration = Duration::from_secs(15);
+/// How long a client may take nothing while nothing waits for the replica.
+const STALL_TIMEOUT: Duration = Duration::from_secs(600);
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+const QUEUED_CHUNKS: usize = 8;
 
-type Part = Result<Bytes, Rejection>;
+type Chunk = Result<Bytes, Rejection>;
 
-/// What a reply holds until its last byte.
-pub trait Hold: Send + Sync + 'static {
+/// Keeps a replica alive until a reply's last byte.
+pub trait ReplicaGuard: Send + Sync + 'static {
     /// Whether the replica takes no new requests, and stops once its replies have ended.
     fn is_draining(&self) -> bool;
 }
 
-/// Dropping the result drops `parts` and `hold`, which stops the generation.
+/// Returns the stream for the client. Dropping it drops `chunks` and `guard`, which stops the generation.
 pub fn deliver(
-    parts: impl Stream<Item = Part> + Send + 'static,
-    hold: impl Hold,
-) -> impl Stream<Item = Part> {
-    let (sender, mut receiver) = mpsc::channel(8);
+    chunks: impl Stream<Item = Chunk> + Send + 'static,
+    guard: impl ReplicaGuard,
+) -> impl Stream<Item = Chunk> {
+    let (sender, mut receiver) = mpsc::channel(QUEUED_CHUNKS);
     let task = tokio::spawn(async move {
         tokio::select! {
-            outcome = forward(parts, &sender, &hold) => outcome,
+            outcome = forward(chunks, &sender, &guard) => outcome,
             () = sender.closed() => Ok(()),
         }
     });
     // A client that comes back must learn that its reply was cut off.
-    let failure = stream::once(task).filter_map(async |outcome| outcome.ok()?.err().map(Err));
+    let failure = stream::once(task).filter_map(async |outcome| match outcome {
+        Ok(Err(rejection)) => Some(Err(rejection)),
+        Ok(Ok(())) | Err(_) => None,
+    });
     stream::poll_fn(move |context| receiver.poll_recv(context)).chain(failure)
 }
 
 async fn forward(
-    parts: impl Stream<Item = Part>,
-    sender: &Sender<Part>,
-    hold: &impl Hold,
+    chunks: impl Stream<Item = Chunk>,
+    sender: &Sender<Chunk>,
+    guard: &impl ReplicaGuard,
 ) -> Result<(), Rejection> {
-    let mut parts = std::pin::pin!(parts);
-    while let Some(part) = parts.next().await {
-        let Some(room) = wait_for_room(sender, hold).await? else { break };
-        room.send(part);
+    let mut chunks = std::pin::pin!(chunks);
+    while let Some(chunk) = chunks.next().await {
+        let Some(permit) = wait_for_capacity(sender, guard).await? else { break };
+        permit.send(chunk);
     }
     Ok(())
 }
 
-/// `None` if the client has left.
-async fn wait_for_room<'a>(
-    sender: &'a Sender<Part>,
-    hold: &impl Hold,
-) -> Result<Option<Permit<'a, Part>>, Rejection> {
+/// Waits until the client has read enough for another chunk to be queued. Returns `None` if the client has left.
+async fn wait_for_capacity<'a>(
+    sender: &'a Sender<Chunk>,
+    guard: &impl ReplicaGuard,
+) -> Result<Option<Permit<'a, Chunk>>, Rejection> {
     let start = Instant::now();
     loop {
-        if let Ok(room) = timeout(CHECK_INTERVAL, sender.reserve()).await {
-            return Ok(room.ok());
+        if let Ok(permit) = timeout(CHECK_INTERVAL, sender.reserve()).await {
+            return Ok(permit.ok());
         }
-        let limit = if hold.is_draining() { STALL_WHILE_DRAINING } else { STALL };
+        let limit = if guard.is_draining() { STALL_TIMEOUT_WHILE_DRAINING } else { STALL_TIMEOUT };
         if start.elapsed() >= limit {
             let message = format!(
                 "the reply was cut off, as the client read none of it for {} seconds",

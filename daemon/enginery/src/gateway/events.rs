@@ -1,4 +1,5 @@
-//! Passes a replica's stream on, and ends it with an error if the replica dies, as its status has long been sent.
+//! Passes a replica's server-sent events on. If the replica dies, the response's status has long been sent, so the stream
+//! ends with an error event.
 
 use std::convert::Infallible;
 
@@ -7,27 +8,55 @@ use enginery_base::http::{Rejection, is_anthropic};
 use futures_util::{Stream, StreamExt};
 use serde_json::json;
 
-/// Only whole events pass, so that the error does not follow half of one.
-pub fn relayed<S: Stream<Item = Result<Bytes, Rejection>>>(
-    parts: S,
+const EVENT_END: &[u8] = b"\n\n";
+
+/// Passes on only whole events, so that an error never follows half of one. `path` decides the error's dialect.
+pub fn relay_events<S: Stream<Item = Result<Bytes, Rejection>>>(
+    chunks: S,
     path: &str,
 ) -> impl Stream<Item = Result<Vec<u8>, Infallible>> + use<S> {
-    let is_anthropic = is_anthropic(path);
-    parts.scan(Some(Vec::new()), move |state, part| {
-        let bytes = state.take().map(|mut pending| match part {
-            Ok(part) => {
-                pending.extend_from_slice(&part);
-                let whole = pending.windows(2).rposition(|pair| pair == b"\n\n").map_or(0, |start| start + 2);
-                *state = Some(pending.split_off(whole));
-                pending
+    let mut relay =
+        EventRelay { is_anthropic: is_anthropic(path), incomplete_event: Vec::new(), has_failed: false };
+    chunks.scan((), move |(), chunk| std::future::ready(relay.next_bytes(chunk).map(Ok)))
+}
+
+struct EventRelay {
+    is_anthropic: bool,
+    incomplete_event: Vec<u8>,
+    has_failed: bool,
+}
+
+impl EventRelay {
+    /// Returns what the client gets for this chunk, or `None` once the stream has ended with an error.
+    fn next_bytes(&mut self, chunk: Result<Bytes, Rejection>) -> Option<Vec<u8>> {
+        if self.has_failed {
+            return None;
+        }
+        match chunk {
+            Ok(bytes) => Some(self.take_whole_events(&bytes)),
+            Err(failure) => {
+                self.has_failed = true;
+                Some(self.error_event(&failure).into())
             }
-            Err(failure) if is_anthropic => {
-                format!("event: error\ndata: {}\n\n", failure.for_anthropic()).into()
-            }
-            Err(failure) => format!("data: {}\n\n", json!(failure.body)).into(),
-        });
-        std::future::ready(bytes.map(Ok))
-    })
+        }
+    }
+
+    fn take_whole_events(&mut self, chunk: &[u8]) -> Vec<u8> {
+        let mut bytes = std::mem::take(&mut self.incomplete_event);
+        bytes.extend_from_slice(chunk);
+        let last_end = bytes.windows(EVENT_END.len()).rposition(|window| window == EVENT_END);
+        let whole_length = last_end.map_or(0, |start| start + EVENT_END.len());
+        self.incomplete_event = bytes.split_off(whole_length);
+        bytes
+    }
+
+    fn error_event(&self, failure: &Rejection) -> String {
+        if self.is_anthropic {
+            format!("event: error\ndata: {}\n\n", failure.for_anthropic())
+        } else {
+            format!("data: {}\n\n", json!(failure.body))
+        }
+    }
 }
 
 #[cfg(test)]
@@ -39,7 +68,7 @@ mod tests {
         for (path, start) in [("/v1/completions", "data: {"), ("/v1/messages", "event: error\ndata: {")] {
             let parts = [Ok("data: 1\n"), Ok("\ndata: 2\n\ndata: ha"), Err("died"), Err("again")];
             let parts = parts.map(|part| part.map(Bytes::from).map_err(Rejection::invalid));
-            let sent = relayed(futures_util::stream::iter(parts), path);
+            let sent = relay_events(futures_util::stream::iter(parts), path);
             let sent = String::from_utf8(sent.map(Result::unwrap).concat().await).unwrap();
             let events: Vec<_> = sent.split_terminator("\n\n").collect();
             assert_eq!((&events[..2], events.len()), (&["data: 1", "data: 2"][..], 3));

@@ -21,18 +21,23 @@ const SCRIPT: &str = concat!(
 static PAGE: LazyLock<String> =
     LazyLock::new(|| include_str!("index.html").replace("/*STYLE*/", STYLE).replace("/*SCRIPT*/", SCRIPT));
 
-/// Whatever a model or a spec says, only this script runs, and it reaches only the daemon.
-static POLICY: LazyLock<String> = LazyLock::new(|| {
-    let [style, script] = [STYLE, SCRIPT].map(|text| STANDARD.encode(digest(&SHA256, text.as_bytes())));
+/// Under this policy only the page's own script runs, whatever a model or a spec says, and it reaches only the daemon.
+static SECURITY_POLICY: LazyLock<String> = LazyLock::new(|| {
+    let style = base64_sha256(STYLE);
+    let script = base64_sha256(SCRIPT);
     format!(
         "default-src 'none'; style-src 'sha256-{style}'; script-src 'sha256-{script}'; connect-src 'self'; \
          img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
     )
 });
 
+fn base64_sha256(text: &str) -> String {
+    STANDARD.encode(digest(&SHA256, text.as_bytes()))
+}
+
 pub fn page() -> Response {
     let headers = [
-        (CONTENT_SECURITY_POLICY, POLICY.as_str()),
+        (CONTENT_SECURITY_POLICY, SECURITY_POLICY.as_str()),
         (CACHE_CONTROL, "no-cache"),
         (X_CONTENT_TYPE_OPTIONS, "nosniff"),
         (REFERRER_POLICY, "same-origin"),
