@@ -11,8 +11,8 @@ pub struct SaltField(pub CacheSalt);
 
 impl<'de> Deserialize<'de> for SaltField {
     /// An empty salt is refused: it most often comes from a variable that is not set, and would be no secret.
-    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        match Value::deserialize(from)? {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        match Value::deserialize(deserializer)? {
             Value::String(secret) if (1..=MAX_CHARACTERS).contains(&secret.chars().count()) => {
                 Ok(Self(CacheSalt::new(&secret)))
             }

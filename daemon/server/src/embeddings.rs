@@ -10,33 +10,22 @@ use axum::http::StatusCode;
 use base64::Engine as _;
 use enginery_base::error::Error;
 use enginery_base::http::{Rejection, read_body};
-use enginery_model::text::Text;
-use enginery_model::{Embedding, Problem};
-use enginery_runtime::llama::{Embedder, Model};
-use enginery_runtime::{Load, Pulse};
+use enginery_model::text::Tokenizer;
 use enginery_spec::TokenIds;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use tokio::sync::{Mutex, Semaphore};
 
 use crate::cache_salt::SaltField;
-use crate::fields::{Fields, typed, unsupported};
+use crate::embedding_service::EmbeddingService;
+use crate::engine::Engine;
+use crate::fields::{Fields, invalid_field, parse_value, unsupported_field, user_for_log};
+use crate::openai_ids;
 use crate::supervised::Served;
-use crate::{Engine, openai_ids};
 
-/// OpenAI's limit.
+/// OpenAI has the same limit.
 const MAX_INPUTS: usize = 2048;
-const MAX_WAITING: usize = 256;
 const FIELDS: [&str; 7] =
     ["model", "input", "encoding_format", "dimensions", "truncate_prompt_tokens", "user", "cache_salt"];
-
-pub(super) struct Service {
-    embedding: Embedding,
-    /// Requests take turns step by step, so a query need not wait for a whole batch of documents.
-    embedder: Arc<Mutex<Embedder>>,
-    room: Semaphore,
-    pub pulse: Pulse,
-}
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -45,14 +34,14 @@ pub struct EmbeddingRequest {
     /// Token ids need the spec's `serve.token_ids`.
     input: Inputs,
     encoding_format: Option<Encoding>,
-    /// Can only be the model's own.
+    /// This can only be the length of the model's vectors.
     dimensions: Option<usize>,
     /// Cuts each text to this many tokens; -1 stands for the engine's limit. Without it, a longer text is refused.
     #[schemars(range(min = -1))]
     truncate_prompt_tokens: Option<i64>,
-    /// Written to the server's log.
+    /// This is written to the server's log.
     user: Option<String>,
-    /// Changes nothing, as no request for embeddings shares work with another.
+    /// This changes nothing, as no request for embeddings shares work with another.
     #[serde(rename = "cache_salt")]
     _cache_salt: Option<SaltField>,
 }
@@ -92,7 +81,7 @@ struct Embedded {
 #[serde(untagged)]
 enum Vector {
     Floats(Vec<f32>),
-    /// Of little-endian float32.
+    /// The values are little-endian float32.
     Base64(String),
 }
 
@@ -102,139 +91,108 @@ struct EmbeddingUsage {
     total_tokens: usize,
 }
 
-impl Service {
-    pub fn new(
-        model: &Arc<Model>,
-        embedding: Embedding,
-        load: Load,
-        threads: usize,
-    ) -> Result<Self, Problem> {
-        let embedder = Arc::new(Embedder::new(model, embedding.clone(), load, threads)?.into());
-        Ok(Self { embedding, embedder, room: Semaphore::new(MAX_WAITING), pulse: Pulse::default() })
+/// Parses and checks a body, and returns the request with the ids of each input. The call blocks.
+fn parse_request(engine: &Engine, body: &[u8]) -> Result<(EmbeddingRequest, Vec<Vec<u32>>), Rejection> {
+    let Fields(fields) = Fields::parse(body)?;
+    if let Some(key) = fields.keys().find(|key| !FIELDS.contains(&key.as_str())) {
+        return Err(unsupported_field(key, "", &FIELDS));
     }
-
-    pub fn ids(&self, text: &Text, input: &str, limit: usize) -> Result<Vec<u32>, Problem> {
-        text.tokenizer.encode_whole(&self.embedding.prepare(input), limit)
+    for key in ["model", "input"] {
+        if !fields.contains_key(key) {
+            return Err(invalid_field(key, "is missing"));
+        }
     }
+    let request: EmbeddingRequest = parse_value(fields.into(), "")?;
+    engine.resolve_model_name(&request.model)?;
+    let service = engine.embedding_service()?;
+    let limit = engine.load.sequence_length;
+    let tokenizer = &engine.text.tokenizer;
+    let max_tokens = truncation_length(request.truncate_prompt_tokens, tokenizer, limit)?;
+    let texts = input_ids(engine, service, &request.input, max_tokens)?;
+    for (index, ids) in texts.iter().enumerate() {
+        check_input(index, ids, tokenizer, limit)?;
+    }
+    Ok((request, texts))
+}
 
-    async fn vectors(&self, texts: Vec<Vec<u32>>) -> Result<Vec<Vec<f32>>, Rejection> {
-        let (texts, mut vectors) = (Arc::new(texts), Vec::new());
-        while vectors.len() < texts.len() {
-            let (mut embedder, texts, done) =
-                (self.embedder.clone().lock_owned().await, texts.clone(), vectors.len());
-            let pulse = self.pulse.clone();
-            let step = tokio::task::spawn_blocking(move || pulse.step(|| embedder.step(&texts[done..])))
-                .await
-                .map_err(Error::from)?;
-            vectors.extend(
-                step.map_err(|problem| Rejection::problem(StatusCode::INTERNAL_SERVER_ERROR, problem))?,
-            );
-        }
-        match vectors.iter().position(|vector| vector.iter().any(|value| !value.is_finite())) {
-            None => Ok(vectors),
-            Some(index) => {
-                let message = format!("the engine gave NaN or infinity for `input[{index}]`");
-                Err(Rejection::new(StatusCode::INTERNAL_SERVER_ERROR, message)
-                    .hint("build it with `quantization: float32`"))
-            }
-        }
+/// The length to which `truncate_prompt_tokens` cuts each input.
+fn truncation_length(
+    requested: Option<i64>,
+    tokenizer: &Tokenizer,
+    limit: usize,
+) -> Result<usize, Rejection> {
+    let shortest = tokenizer.prefix().len() + tokenizer.suffix().len() + 1;
+    match requested {
+        None => Ok(usize::MAX),
+        Some(-1) => Ok(limit),
+        Some(length) if (shortest as i64..=limit as i64).contains(&length) => Ok(length as usize),
+        Some(_) => Err(invalid_field(
+            "truncate_prompt_tokens",
+            &format!("must be -1, or from {shortest} to {limit}"),
+        )),
     }
 }
 
-impl Engine {
-    fn embeddings(&self) -> Result<&Service, Rejection> {
-        match &self.service {
-            crate::Service::Embeddings(service) => Ok(service),
-            crate::Service::Generation(_) => {
-                Err(Rejection::invalid("this model generates text, and gives no embeddings")
-                    .param("model")
-                    .hint("name a job whose model is an embedding model"))
-            }
-        }
+fn check_input(index: usize, ids: &[u32], tokenizer: &Tokenizer, limit: usize) -> Result<(), Rejection> {
+    let invalid = |cause: String| Rejection::invalid(format!("`input[{index}]` {cause}")).param("input");
+    if ids.len() > limit {
+        let cause = format!("has {} tokens, but the limit is {limit}", ids.len());
+        let hint = "split it, send `truncate_prompt_tokens: -1`, or raise `target.sequence_length`";
+        return Err(invalid(cause).code("context_length_exceeded").hint(hint));
     }
-
-    /// Blocking. With the ids of each input.
-    fn read_embedding(&self, body: &[u8]) -> Result<(EmbeddingRequest, Vec<Vec<u32>>), Rejection> {
-        let Fields(fields) = Fields::parse(body)?;
-        if let Some(key) = fields.keys().find(|key| !FIELDS.contains(&key.as_str())) {
-            return Err(unsupported(key, "", &FIELDS));
-        }
-        if let Some(key) = FIELDS[..2].iter().find(|key| !fields.contains_key(**key)) {
-            return Err(Rejection::invalid(format!("`{key}` is missing")).param(*key));
-        }
-        let request: EmbeddingRequest = typed(fields.into(), "")?;
-        self.models.as_ref().map(|models| models.named(&request.model)).transpose()?;
-        let (service, limit, tokenizer) =
-            (self.embeddings()?, self.load.sequence_length, &self.text.tokenizer);
-        let shortest = tokenizer.prefix().len() + tokenizer.suffix().len() + 1;
-        let cut = match request.truncate_prompt_tokens {
-            None => usize::MAX,
-            Some(-1) => limit,
-            Some(cut) if (shortest as i64..=limit as i64).contains(&cut) => cut as usize,
-            Some(_) => {
-                let message = format!("`truncate_prompt_tokens` must be -1, or from {shortest} to {limit}");
-                return Err(Rejection::invalid(message).param("truncate_prompt_tokens"));
-            }
-        };
-        let texts = self.input_ids(service, &request.input, cut)?;
-        let invalid = |message: String| Rejection::invalid(message).param("input");
-        for (index, ids) in texts.iter().enumerate() {
-            if ids.len() > limit {
-                let message = format!("`input[{index}]` has {} tokens, but the limit is {limit}", ids.len());
-                let hint = "split it, send `truncate_prompt_tokens: -1`, or raise `target.sequence_length`";
-                return Err(invalid(message).code("context_length_exceeded").hint(hint));
-            } else if ids.is_empty() || ids.iter().any(|id| *id as usize >= tokenizer.size()) {
-                return Err(invalid(format!(
-                    "`input[{index}]` must be one or more ids below {}",
-                    tokenizer.size()
-                ))
-                .hint("send text, or this model's own ids"));
-            } else if let Some(padding) = tokenizer.roberta_padding()
-                && ids.contains(&padding)
-            {
-                return Err(invalid(format!("`input[{index}]` holds the padding token, id {padding}"))
-                    .hint("send each text's ids without padding"));
-            }
-        }
-        Ok((request, texts))
+    if ids.is_empty() || ids.iter().any(|id| *id as usize >= tokenizer.size()) {
+        let cause = format!("must be one or more ids below {}", tokenizer.size());
+        return Err(invalid(cause).hint("send text, or this model's own ids"));
     }
+    if let Some(padding) = tokenizer.roberta_padding()
+        && ids.contains(&padding)
+    {
+        return Err(invalid(format!("holds the padding token, id {padding}"))
+            .hint("send each text's ids without padding"));
+    }
+    Ok(())
+}
 
-    /// The model's ids for each input, with at most `cut` in each.
-    fn input_ids(&self, service: &Service, input: &Inputs, cut: usize) -> Result<Vec<Vec<u32>>, Rejection> {
-        let (texts, lists): (&[String], &[Vec<u32>]) = match input {
-            Inputs::Text(text) => (std::slice::from_ref(text), &[]),
-            Inputs::Texts(texts) => (texts, &[]),
-            Inputs::Ids(ids) => (&[], std::slice::from_ref(ids)),
-            Inputs::Lists(lists) => (&[], lists),
-        };
-        if !(1..=MAX_INPUTS).contains(&(texts.len() + lists.len())) {
-            return Err(
-                Rejection::invalid(format!("`input` must hold 1 to {MAX_INPUTS} texts")).param("input")
-            );
-        }
-        let encode = |texts: &[String]| {
-            let all = texts.iter().map(|text| service.ids(&self.text, text, cut));
-            all.collect::<Result<_, _>>()
-                .map_err(|problem| Rejection::problem(StatusCode::BAD_REQUEST, problem))
-        };
-        if lists.is_empty() {
-            return encode(texts);
-        }
-        match self.token_ids {
-            Some(TokenIds::Openai) => encode(&openai_ids::decode(lists)?),
-            Some(TokenIds::Model) => {
-                Ok(lists.iter().map(|ids| truncated(ids, cut, self.text.tokenizer.suffix())).collect())
-            }
-            // Any tokenizer's ids would give a vector, and nothing would show that it is wrong. Clients show
-            // only the message, so that has the remedy.
-            None => {
-                let remedy = "send text (in LangChain, set check_embedding_ctx_length=False), or set the spec's \
+/// The model's ids for each input, with at most `max_tokens` in each.
+fn input_ids(
+    engine: &Engine,
+    service: &EmbeddingService,
+    input: &Inputs,
+    max_tokens: usize,
+) -> Result<Vec<Vec<u32>>, Rejection> {
+    let input_count = match input {
+        Inputs::Text(_) | Inputs::Ids(_) => 1,
+        Inputs::Texts(texts) => texts.len(),
+        Inputs::Lists(lists) => lists.len(),
+    };
+    if !(1..=MAX_INPUTS).contains(&input_count) {
+        return Err(invalid_field("input", &format!("must hold 1 to {MAX_INPUTS} texts")));
+    }
+    let encode = |texts: &[String]| {
+        let encoded: Result<_, _> =
+            texts.iter().map(|text| service.tokenize(&engine.text, text, max_tokens)).collect();
+        encoded.map_err(|problem| Rejection::problem(StatusCode::BAD_REQUEST, problem))
+    };
+    let id_lists = match input {
+        Inputs::Text(text) => return encode(std::slice::from_ref(text)),
+        Inputs::Texts(texts) => return encode(texts),
+        Inputs::Ids(ids) => std::slice::from_ref(ids),
+        Inputs::Lists(lists) => lists,
+    };
+    match engine.token_ids {
+        Some(TokenIds::Openai) => encode(&openai_ids::decode(id_lists)?),
+        Some(TokenIds::Model) => Ok(id_lists
+            .iter()
+            .map(|ids| truncated(ids, max_tokens, engine.text.tokenizer.suffix()))
+            .collect()),
+        // Any tokenizer's ids would give a vector, and nothing would show that it is wrong. Clients show
+        // only the message, so that has the remedy.
+        None => {
+            let remedy = "send text (in LangChain, set check_embedding_ctx_length=False), or set the spec's \
                     `serve.token_ids` to `openai` for OpenAI's ids, which LangChain sends, or to `model` for this \
                     model's own";
-                let message =
-                    format!("`input` holds token ids, and it is not known whose they are: {remedy}");
-                Err(Rejection::invalid(message).param("input").hint("send text, or set `serve.token_ids`"))
-            }
+            let message = format!("`input` holds token ids, and it is not known whose they are: {remedy}");
+            Err(Rejection::invalid(message).param("input").hint("send text, or set `serve.token_ids`"))
         }
     }
 }
@@ -252,47 +210,42 @@ pub(super) async fn embed(
     State(engine): State<Arc<Engine>>,
     body: Body,
 ) -> Result<Json<Embeddings>, Rejection> {
-    let (arrived, body, reader) = (Instant::now(), read_body(body).await?, engine.clone());
-    let (request, texts) =
-        tokio::task::spawn_blocking(move || reader.read_embedding(&body)).await.map_err(Error::from)??;
-    let (service, tokens) = (engine.embeddings()?, texts.iter().map(Vec::len).sum());
-    let busy = |_| {
-        Rejection::new(StatusCode::TOO_MANY_REQUESTS, format!("{MAX_WAITING} requests are waiting already"))
-    };
-    let _place = service.room.try_acquire().map_err(busy)?;
-    let vectors = service.vectors(texts).await?;
-    if let Some(width) =
-        Some(vectors[0].len()).filter(|width| request.dimensions.is_some_and(|wanted| wanted != *width))
-    {
-        return Err(Rejection::invalid(format!("`dimensions` can only be {width} for this model"))
-            .param("dimensions"));
+    let arrived = Instant::now();
+    let body = read_body(body).await?;
+    let parsing = tokio::task::spawn_blocking({
+        let engine = engine.clone();
+        move || parse_request(&engine, &body)
+    });
+    let (request, texts) = parsing.await.map_err(Error::from)??;
+    let tokens = texts.iter().map(Vec::len).sum();
+    let vectors = engine.embedding_service()?.embed(texts).await?;
+    let width = vectors[0].len();
+    if request.dimensions.is_some_and(|dimensions| dimensions != width) {
+        return Err(invalid_field("dimensions", &format!("can only be {width} for this model")));
     }
     if let Some(user) = &request.user {
-        tracing::info!(
-            "{} embeddings are for the user {:?}",
-            vectors.len(),
-            &user[..user.floor_char_boundary(200)]
-        );
+        tracing::info!("{} embeddings are for the user {:?}", vectors.len(), user_for_log(user));
     }
-    if engine.models.is_none() {
+    if engine.is_behind_gateway() {
         let first_token_seconds = arrived.elapsed().as_secs_f64();
-        Served::tell(Served {
-            prompt_tokens: tokens,
-            completion_tokens: 0,
-            first_token_seconds,
-            decode_seconds: 0.0,
-        });
+        Served { prompt_tokens: tokens, completion_tokens: 0, first_token_seconds, decode_seconds: 0.0 }
+            .publish();
     }
-    let data = vectors.into_iter().enumerate().map(|(index, vector)| {
-        let bytes = || vector.iter().flat_map(|value| value.to_le_bytes()).collect::<Vec<_>>();
-        let embedding = match request.encoding_format {
-            Some(Encoding::Base64) => {
-                Vector::Base64(base64::engine::general_purpose::STANDARD.encode(bytes()))
-            }
-            Some(Encoding::Float) | None => Vector::Floats(vector),
-        };
-        Embedded { object: "embedding", index, embedding }
+    let data = vectors.into_iter().enumerate().map(|(index, vector)| Embedded {
+        object: "embedding",
+        index,
+        embedding: encode_vector(vector, request.encoding_format),
     });
     let usage = EmbeddingUsage { prompt_tokens: tokens, total_tokens: tokens };
     Ok(Json(Embeddings { object: "list", data: data.collect(), model: request.model, usage }))
+}
+
+fn encode_vector(vector: Vec<f32>, encoding: Option<Encoding>) -> Vector {
+    match encoding {
+        Some(Encoding::Base64) => {
+            let bytes: Vec<u8> = vector.iter().flat_map(|value| value.to_le_bytes()).collect();
+            Vector::Base64(base64::engine::general_purpose::STANDARD.encode(bytes))
+        }
+        Some(Encoding::Float) | None => Vector::Floats(vector),
+    }
 }

@@ -1,4 +1,4 @@
-//! A request's fields. Each takes effect or is refused.
+//! Parses the fields of a request's body. Each field takes effect or is refused.
 
 use enginery_base::http::Rejection;
 use enginery_model::{exact_json, nearest};
@@ -7,6 +7,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value};
 
+/// The top-level fields of a body that have not been taken yet. A null counts as absent.
 pub struct Fields(pub Map<String, Value>);
 
 impl Fields {
@@ -18,28 +19,29 @@ impl Fields {
         Ok(Self(fields))
     }
 
-    pub fn take<T: DeserializeOwned>(&mut self, key: &str) -> Result<T, Rejection> {
+    pub fn take_required<T: DeserializeOwned>(&mut self, key: &str) -> Result<T, Rejection> {
         let missing = || Rejection::invalid(format!("`{key}` is missing")).param(key);
-        typed(self.0.shift_remove(key).ok_or_else(missing)?, key)
+        parse_value(self.0.shift_remove(key).ok_or_else(missing)?, key)
     }
 
-    pub fn optional<T: DeserializeOwned>(&mut self, key: &str) -> Result<Option<T>, Rejection> {
-        self.0.shift_remove(key).map(|value| typed(value, key)).transpose()
+    pub fn take_optional<T: DeserializeOwned>(&mut self, key: &str) -> Result<Option<T>, Rejection> {
+        self.0.shift_remove(key).map(|value| parse_value(value, key)).transpose()
     }
 
-    /// Takes those with these keys, as one value.
-    pub fn part<T: DeserializeOwned>(&mut self, keys: &[String]) -> Result<T, Rejection> {
-        typed(keys.iter().filter_map(|key| self.0.shift_remove_entry(key)).collect(), "")
+    /// Takes the fields with these keys, and parses them as one object.
+    pub fn take_group<T: DeserializeOwned>(&mut self, keys: &[String]) -> Result<T, Rejection> {
+        parse_value(keys.iter().filter_map(|key| self.0.shift_remove_entry(key)).collect(), "")
     }
 
-    /// Refuses what is left.
-    pub fn finish<'a>(self, known: impl IntoIterator<Item = &'a String>) -> Result<(), Rejection> {
-        let known = || known.into_iter().map(String::as_str).collect::<Vec<_>>();
-        self.0.keys().next().map_or(Ok(()), |key| Err(unsupported(key, "", &known())))
+    /// Refuses the first field that is left, and suggests the nearest of the `known` keys.
+    pub fn refuse_remaining<'a>(self, known: impl IntoIterator<Item = &'a String>) -> Result<(), Rejection> {
+        let Some(key) = self.0.keys().next() else { return Ok(()) };
+        let known: Vec<&str> = known.into_iter().map(String::as_str).collect();
+        Err(unsupported_field(key, "", &known))
     }
 }
 
-/// Gives the fields that a template prints their integers past 64 bits. In any other field such a number stays a float.
+/// Keeps integers beyond 64 bits exact in the fields that a template prints. In other fields they become floats.
 fn keep_long_integers(body: &[u8], fields: &mut Map<String, Value>) {
     let text = String::from_utf8_lossy(body);
     if !exact_json::may_have_long_integers(&text) {
@@ -53,13 +55,15 @@ fn keep_long_integers(body: &[u8], fields: &mut Map<String, Value>) {
     }
 }
 
-/// A switch that can only have the value which asks for what is done anyway.
+/// A boolean field that is accepted only at `VALUE`, which describes what the server does anyway.
 pub struct Only<const VALUE: bool>;
 
 impl<'de, const VALUE: bool> Deserialize<'de> for Only<VALUE> {
-    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        let wrong = || serde::de::Error::custom(format!("it can only be {VALUE} here"));
-        (bool::deserialize(from)? == VALUE).then_some(Self).ok_or_else(wrong)
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        if bool::deserialize(deserializer)? != VALUE {
+            return Err(serde::de::Error::custom(format!("it can only be {VALUE} here")));
+        }
+        Ok(Self)
     }
 }
 
@@ -73,42 +77,59 @@ impl<const VALUE: bool> JsonSchema for Only<VALUE> {
     }
 }
 
-/// For a tagged enum within an untagged one, where serde would take a number for the variant of that index.
-pub fn by_name<'de, T: DeserializeOwned, D: Deserializer<'de>>(from: D) -> Result<T, D::Error> {
-    T::deserialize(Value::deserialize(from)?).map_err(serde::de::Error::custom)
+/// Deserializes a tagged enum inside an untagged one by its variant's name only. Otherwise serde would accept a number
+/// as the index of a variant.
+pub fn deserialize_by_name<'de, T: DeserializeOwned, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<T, D::Error> {
+    T::deserialize(Value::deserialize(deserializer)?).map_err(serde::de::Error::custom)
 }
 
-pub fn keys_of<T: JsonSchema>() -> Vec<String> {
-    schemars::schema_for!(T).to_value()["properties"]
+/// The names of a struct's fields in JSON.
+pub fn field_names<T: JsonSchema>() -> Vec<String> {
+    let schema = schemars::schema_for!(T).to_value();
+    schema["properties"]
         .as_object()
-        .into_iter()
-        .flat_map(Map::keys)
-        .cloned()
-        .collect()
+        .map(|properties| properties.keys().cloned().collect())
+        .unwrap_or_default()
 }
 
-pub fn invalid(key: &str, cause: &str) -> Rejection {
+/// Removes the null fields of an object.
+pub fn remove_nulls(object: &mut Value) {
+    if let Some(fields) = object.as_object_mut() {
+        fields.retain(|_, value| !value.is_null());
+    }
+}
+
+/// The start of a client's `user` field, which is as much of it as is logged.
+pub fn user_for_log(user: &str) -> &str {
+    &user[..user.floor_char_boundary(200)]
+}
+
+pub fn invalid_field(key: &str, cause: &str) -> Rejection {
     Rejection::invalid(format!("`{key}` {cause}")).param(key)
 }
 
-pub fn unsupported(key: &str, within: &str, known: &[&str]) -> Rejection {
+/// The error for an unknown `key`. `parent_path` is empty, or ends with a dot.
+pub fn unsupported_field(key: &str, parent_path: &str, known: &[&str]) -> Rejection {
     let hint = nearest(key, known.iter().copied())
         .map_or("leave it out".into(), |word| format!("leave it out, unless you meant `{word}`"));
-    let path = format!("{within}{}", &key[..key.floor_char_boundary(100)]);
+    let path = format!("{parent_path}{}", &key[..key.floor_char_boundary(100)]);
     Rejection::invalid(format!("the field `{path}` is not supported"))
         .param(path)
         .code("unsupported_parameter")
         .hint(hint)
 }
 
-pub fn typed<T: DeserializeOwned>(value: Value, within: &str) -> Result<T, Rejection> {
+/// Deserializes the value at `parent_path`. An error names the field, and has plain words for Rust's number types.
+pub fn parse_value<T: DeserializeOwned>(value: Value, parent_path: &str) -> Result<T, Rejection> {
     serde_path_to_error::deserialize(value).map_err(|error| {
-        let path = format!("{within}.{}", error.path()).replace(".[", "[").trim_matches('.').to_owned();
+        let path = format!("{parent_path}.{}", error.path()).replace(".[", "[").trim_matches('.').to_owned();
         let cause = error.inner().to_string();
         let cause = match cause.rsplit_once("expected ") {
-            Some((found, "u32" | "u64" | "usize")) => format!("{found}expected a count"),
-            Some((found, "i32" | "i64")) => format!("{found}expected a whole number"),
-            Some((found, "f32" | "f64")) => format!("{found}expected a number"),
+            Some((problem, "u32" | "u64" | "usize")) => format!("{problem}expected a count"),
+            Some((problem, "i32" | "i64")) => format!("{problem}expected a whole number"),
+            Some((problem, "f32" | "f64")) => format!("{problem}expected a number"),
             _ => cause,
         };
         Rejection::invalid(format!("`{path}`: {}", &cause[..cause.floor_char_boundary(300)])).param(path)

@@ -2,14 +2,14 @@
 
 use enginery_base::http::Rejection;
 
-/// As much text as a body can hold. One id can stand for over a hundred bytes.
+/// The ids may stand for as much text as a body can hold. This needs a limit, as one id can stand for over a hundred bytes.
 const MAX_BYTES: usize = 4 << 20;
 
 /// The ids are those of `cl100k_base`, which all of OpenAI's embedding models use. The library carries it.
 pub fn decode(inputs: &[Vec<u32>]) -> Result<Vec<String>, Rejection> {
     let vocabulary = tiktoken_rs::cl100k_base_singleton();
     let mut texts = Vec::new();
-    let mut total = 0;
+    let mut total_bytes = 0;
     for (index, ids) in inputs.iter().enumerate() {
         let mut bytes = Vec::new();
         for part in ids.chunks(1024) {
@@ -20,8 +20,8 @@ pub fn decode(inputs: &[Vec<u32>]) -> Result<Vec<String>, Rejection> {
                 );
                 Rejection::invalid(message).param("input").hint("the spec says `serve.token_ids: openai`")
             })?;
-            total += decoded.len();
-            if total > MAX_BYTES {
+            total_bytes += decoded.len();
+            if total_bytes > MAX_BYTES {
                 let message = "the ids in `input` stand for more text than the limit of 4 MiB";
                 return Err(Rejection::invalid(message).param("input").hint("send fewer in one request"));
             }

@@ -18,124 +18,160 @@ use enginery_targets::tools::{Nodes, Server, Tool};
 use futures_util::stream;
 use serde_json::{Map, Value};
 
+use crate::blocking::run_blocking;
+use crate::headers::{self, WAITED};
+use crate::routes::metadata_routes;
 use crate::supervised::Served;
+use crate::vendor_chats::VendorChats;
 use crate::wire::Models;
-use crate::{READERS, VendorChats, WAITED};
 
-/// Returns once the server takes requests.
+/// Checks the engine and the tool's version, starts the vendor's server, and returns once that takes requests.
 pub async fn start(
     folder: &Path,
     launch: &Launch,
     tool: Option<&Tool>,
-    seats: &Path,
+    device_leases: &Path,
     nodes: Option<Nodes>,
 ) -> Result<Arc<Server>> {
-    let (runtime, checked, sha256) = (launch.placement.runtime, folder.to_owned(), launch.sha256.clone());
-    let manifest = tokio::task::spawn_blocking(move || engine::verify(&checked, Some(&sha256))).await??;
+    let runtime = launch.placement.runtime;
+    let owned_folder = folder.to_owned();
+    let sha256 = launch.sha256.clone();
+    let manifest =
+        tokio::task::spawn_blocking(move || engine::verify(&owned_folder, Some(&sha256))).await??;
     let (Some(tool), Some(export)) = (tool, manifest.recipe.export) else {
         let hint = format!("name it under `tools.{runtime}` again, or run `enginery rebuild`");
         return Err(Error::stall(format!("the daemon's config has no tool for {runtime}"), hint));
     };
-    let found = tool.versions(runtime).await?;
-    if let Some(gated) = export.tool.as_ref().filter(|gated| **gated != found) {
-        let message = format!("the engine was gated on {gated}, but the tool is now {found}");
+    let installed = tool.versions(runtime).await?;
+    if let Some(gated) = export.tool.as_ref()
+        && *gated != installed
+    {
+        let message = format!("the engine was gated on {gated}, but the tool is now {installed}");
         return Err(Error::stall(message, "run `enginery rebuild`"));
     }
     Ok(Arc::new(
-        Server::start(tool, (&export, folder), (launch.placement.hardware, seats), nodes, None).await?,
+        Server::start(tool, (&export, folder), (launch.placement.hardware, device_leases), nodes, None)
+            .await?,
     ))
 }
 
 #[derive(Clone)]
-struct Vendor {
+struct ProxyState {
     server: Arc<Server>,
     chats: Arc<VendorChats>,
     models: Option<Models>,
 }
 
 pub(super) fn router(server: Arc<Server>, chats: VendorChats, models: Option<Models>) -> Router {
-    let vendor = Vendor { server, chats: Arc::new(chats), models: models.clone() };
-    crate::overview(models).fallback(post(forward)).with_state(vendor)
+    let state = ProxyState { server, chats: Arc::new(chats), models: models.clone() };
+    metadata_routes(models).fallback(post(forward)).with_state(state)
 }
 
 async fn forward(
-    State(Vendor { server, chats, models }): State<Vendor>,
+    State(ProxyState { server, chats, models }): State<ProxyState>,
     uri: Uri,
     headers: HeaderMap,
     body: Body,
 ) -> Result<Response, Rejection> {
-    let waited =
-        headers.get(WAITED).and_then(|value| value.to_str().ok()?.parse().ok()).map(Duration::from_micros);
-    let arrived = Instant::now().checked_sub(waited.unwrap_or_default()).unwrap_or_else(Instant::now);
+    let waited = Duration::from_micros(headers::parse_number(&headers, WAITED).unwrap_or(0));
+    let arrived = Instant::now().checked_sub(waited).unwrap_or_else(Instant::now);
     let body = read_body(body).await?;
     let text = std::str::from_utf8(&body).map_err(|cause| Rejection::invalid(cause.to_string()))?;
     let mut request: Map<String, Value> = exact_json::parse(text)
         .and_then(serde_json::from_value)
         .map_err(|cause| Rejection::invalid(cause.to_string()))?;
-    let asked = request.insert("model".into(), server.model.clone().into()).unwrap_or_default();
-    models.map(|models| models.named(asked.as_str().unwrap_or_default())).transpose()?;
-    let (route, turn) = (uri.path().to_owned(), READERS.acquire().await);
-    let prepared = tokio::task::spawn_blocking(move || {
-        let _turn = turn;
-        chats.prepare(&route, &mut request).map(|()| request)
-    });
-    let request = prepared.await.map_err(Error::from)??;
-    let passed_on = server.post(uri.path()).header(header::CONTENT_TYPE, "application/json");
-    let reply = passed_on.body(exact_json::to_string(&request.into())).send().await.map_err(|cause| {
+    let requested_model = request.insert("model".into(), server.model.clone().into()).unwrap_or_default();
+    if let Some(models) = models {
+        models.named(requested_model.as_str().unwrap_or_default())?;
+    }
+    let route = uri.path().to_owned();
+    let request = run_blocking(move || {
+        chats.prepare(&route, &mut request)?;
+        Ok(request)
+    })
+    .await?;
+    let upstream = server.post(uri.path()).header(header::CONTENT_TYPE, "application/json");
+    let reply = upstream.body(exact_json::to_string(&request.into())).send().await.map_err(|cause| {
         Rejection::new(
             StatusCode::BAD_GATEWAY,
             format!("the runtime's server failed: {}", root_cause(&cause.without_url())),
         )
         .hint("see `enginery logs`")
     })?;
-    let mut head = HeaderMap::new();
+    let mut reply_headers = HeaderMap::new();
     for name in [header::CONTENT_TYPE, header::RETRY_AFTER] {
-        head.extend(reply.headers().get(&name).cloned().map(|value| (name, value)));
+        if let Some(value) = reply.headers().get(&name) {
+            reply_headers.insert(name, value.clone());
+        }
     }
-    let (status, names) = (reply.status(), (format!("\"{}\"", server.model), asked.to_string()));
-    let relay = Relay { reply, pending: Lines::default(), names, arrived, first: None, usage: None };
-    Ok((status, head, Body::from_stream(stream::try_unfold(relay, Relay::next))).into_response())
+    let status = reply.status();
+    let relay = Relay {
+        reply,
+        pending: Lines::default(),
+        server_model_json: format!("\"{}\"", server.model),
+        client_model_json: requested_model.to_string(),
+        arrived,
+        first_chunk: None,
+        token_counts: None,
+    };
+    Ok((status, reply_headers, Body::from_stream(stream::try_unfold(relay, Relay::next))).into_response())
 }
 
-/// Passes whole lines on, with the model's name as the client gave it.
+/// Passes the server's reply on in whole lines, with the model's name as the client gave it. It reports the reply's
+/// counts and times when it is dropped.
 struct Relay {
     reply: reqwest::Response,
     pending: Lines,
-    /// As JSON: the server's, and the client's.
-    names: (String, String),
+    server_model_json: String,
+    client_model_json: String,
     arrived: Instant,
-    first: Option<Instant>,
-    usage: Option<(usize, usize)>,
+    first_chunk: Option<Instant>,
+    token_counts: Option<TokenCounts>,
+}
+
+#[derive(Clone, Copy)]
+struct TokenCounts {
+    prompt: usize,
+    completion: usize,
 }
 
 impl Relay {
     async fn next(mut self) -> reqwest::Result<Option<(String, Self)>> {
-        let lines = self.reply.chunk().await?.map(|part| self.pending.complete(&part));
-        let Some(lines) = lines.or_else(|| self.pending.rest()) else { return Ok(None) };
-        self.first.get_or_insert_with(Instant::now);
-        self.usage = lines.lines().filter_map(usage).next_back().or(self.usage);
-        Ok(Some((lines.replace(&self.names.0, &self.names.1), self)))
+        let lines = match self.reply.chunk().await? {
+            Some(chunk) => Some(self.pending.complete(&chunk)),
+            None => self.pending.rest(),
+        };
+        let Some(lines) = lines else { return Ok(None) };
+        self.first_chunk.get_or_insert_with(Instant::now);
+        if let Some(counts) = lines.lines().rev().find_map(parse_token_counts) {
+            self.token_counts = Some(counts);
+        }
+        Ok(Some((lines.replace(&self.server_model_json, &self.client_model_json), self)))
     }
 }
 
-/// A stream has one only if the request asks for it.
-fn usage(line: &str) -> Option<(usize, usize)> {
-    let line =
-        Some(line.trim_start_matches("data: ")).filter(|line| line.contains("\"completion_tokens\""))?;
-    let all: Value = serde_json::from_str(line).ok()?;
-    let count = |key: &str| all["usage"][key].as_u64().map(|count| count as usize);
-    count("prompt_tokens").zip(count("completion_tokens"))
+/// Reads the usage from a line that has it. A stream has such a line only if the request asks for it.
+fn parse_token_counts(line: &str) -> Option<TokenCounts> {
+    if !line.contains("\"completion_tokens\"") {
+        return None;
+    }
+    let body: Value = serde_json::from_str(line.trim_start_matches("data: ")).ok()?;
+    let count = |key: &str| body["usage"][key].as_u64().map(|count| count as usize);
+    Some(TokenCounts { prompt: count("prompt_tokens")?, completion: count("completion_tokens")? })
 }
 
 impl Drop for Relay {
     fn drop(&mut self) {
-        if let Some(((prompt_tokens, completion_tokens), first)) = self.usage.zip(self.first) {
-            Served::tell(Served {
-                prompt_tokens,
-                completion_tokens,
-                first_token_seconds: (first - self.arrived).as_secs_f64(),
-                decode_seconds: first.elapsed().as_secs_f64(),
-            });
+        if let Some(counts) = self.token_counts
+            && let Some(first_chunk) = self.first_chunk
+        {
+            let stats = Served {
+                prompt_tokens: counts.prompt,
+                completion_tokens: counts.completion,
+                first_token_seconds: (first_chunk - self.arrived).as_secs_f64(),
+                decode_seconds: first_chunk.elapsed().as_secs_f64(),
+            };
+            stats.publish();
         }
     }
 }

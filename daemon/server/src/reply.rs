@@ -1,4 +1,4 @@
-//! A reply under way, in whichever API. It is dropped when the client leaves, which frees its slots.
+//! A reply in progress, in a form that all APIs share. It is dropped when the client leaves, which frees its slots.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -12,87 +12,105 @@ use enginery_runtime::{Event, Finish, Refusal, Scored, Ticket, Usage, no_token};
 use futures_util::{StreamExt, stream};
 use tokio::sync::mpsc::{Receiver, channel};
 
-use crate::ask::Ask;
-use crate::markup::{Reader, Said};
+use crate::client_request::ClientRequest;
+use crate::engine::Engine;
+use crate::fields::user_for_log;
+use crate::headers::{self, ADAPTER, WAITED};
+use crate::markup::{ReplyParser, Segment};
 use crate::supervised::Served;
-use crate::{ADAPTER, Engine, WAITED};
 
-/// A client that falls this many tokens behind loses its reply, which may be endless. Without a stream it reads none.
+/// A reply may be endless, so a client that falls this many tokens behind loses it. A client without a stream reads
+/// nothing before the end, so its reply can be at most this long.
 const MAX_UNREAD: usize = 1 << 18;
 
 pub struct Reply {
     pub engine: Arc<Engine>,
     pub id: String,
-    pub ask: Ask,
+    pub client_request: ClientRequest,
     pub prompt: Vec<u32>,
-    /// One for each choice.
-    pub readers: Vec<Reader>,
+    /// There is one parser for each choice.
+    pub parsers: Vec<ReplyParser>,
     events: Receiver<Event>,
-    /// The tokens of the first choice. A request with several has no endless reply.
-    length: usize,
-    _ticket: Ticket,
+    /// Only the first choice is counted, because a request with several has no endless reply.
+    first_choice_tokens: usize,
+    _handle: Ticket,
 }
 
-pub enum Heard {
-    Prompt(Vec<Scored>),
-    Part { choice: usize, said: Vec<Said>, scored: Option<Scored>, finish: Option<Finish> },
+/// An event of the runtime, with its text parsed.
+pub enum ParsedEvent {
+    PromptLogprobs(Vec<Scored>),
+    Token { choice: usize, segments: Vec<Segment>, logprobs: Option<Scored>, finish: Option<Finish> },
     End(Usage),
 }
 
 impl Reply {
-    /// Blocking. `arrived` is when this process got the request; `prefix` starts the reply's id.
+    /// Submits a request to the runtime, which blocks. `arrived` is when this process got the request.
     pub fn start(
         engine: Arc<Engine>,
         headers: &HeaderMap,
         arrived: Instant,
-        mut ask: Ask,
-        prefix: &str,
+        mut client_request: ClientRequest,
+        id_prefix: &str,
     ) -> Result<Self, Rejection> {
-        let header =
-            |name| headers.get(name).filter(|_| engine.models.is_none())?.to_str().ok()?.parse::<u64>().ok();
-        let adapter = engine.adapter_of(&ask.model)?.or(header(ADAPTER).map(|index| index as usize));
-        let server = engine.server()?;
-        let (mut request, reader) = ask.prepare(&engine.prompter)?;
-        (request.settings, request.adapter) = (request.settings.over(&engine.defaults), adapter);
+        let mut adapter = engine.resolve_model_name(&client_request.model)?;
+        let mut arrived_at_gateway = None;
+        // Without a gateway, these headers would come from the client, so they are ignored.
+        if engine.is_behind_gateway() {
+            adapter = headers::parse_number(headers, ADAPTER).map(|index| index as usize);
+            let waited = headers::parse_number(headers, WAITED).map(Duration::from_micros);
+            arrived_at_gateway = waited.and_then(|waited| arrived.checked_sub(waited));
+        }
+        let server = engine.generation_server()?;
+        let (mut request, parser) = client_request.prepare(&engine.prompt_builder)?;
+        request.settings = request.settings.over(&engine.defaults);
+        request.adapter = adapter;
+        let prompt = request.prompt.clone();
+        let choices = request.choices.unwrap_or(1);
 
-        let (prompt, choices) = (request.prompt.clone(), request.choices.unwrap_or(1));
-        let mut time =
-            stopwatch(header(WAITED).and_then(|waited| arrived.checked_sub(Duration::from_micros(waited))));
+        let mut timer = ReplyTimer { arrived_at_gateway, first_event: None };
         let (sender, events) = channel(MAX_UNREAD);
         let sink = move |event| {
-            time(&event);
+            timer.record(&event);
             sender.try_send(event).is_ok()
         };
-        let ticket = server.submit(request, Box::new(sink)).map_err(rejection)?;
-        let id = format!("{prefix}{:032x}", rand::random::<u128>());
-        if let Some(user) = &ask.user {
-            tracing::info!("{id} is for the user {:?}", &user[..user.floor_char_boundary(200)]);
+        let handle = server.submit(request, Box::new(sink)).map_err(to_rejection)?;
+        let id = format!("{id_prefix}{:032x}", rand::random::<u128>());
+        if let Some(user) = &client_request.user {
+            tracing::info!("{id} is for the user {:?}", user_for_log(user));
         }
+        let parsers = vec![parser; choices];
         Ok(Self {
             engine,
             id,
-            ask,
+            client_request,
             prompt,
-            readers: vec![reader; choices],
+            parsers,
             events,
-            length: 0,
-            _ticket: ticket,
+            first_choice_tokens: 0,
+            _handle: handle,
         })
     }
 
-    pub async fn next(&mut self) -> Result<Heard, Rejection> {
-        match self.events.recv().await.ok_or_else(|| rejection(Refusal::Stopped))? {
-            Event::Prompt(scores) => Ok(Heard::Prompt(scores)),
-            Event::Part(_) if self.length == MAX_UNREAD && !self.ask.stream => {
+    pub async fn next(&mut self) -> Result<ParsedEvent, Rejection> {
+        match self.events.recv().await.ok_or_else(|| to_rejection(Refusal::Stopped))? {
+            Event::Prompt(logprobs) => Ok(ParsedEvent::PromptLogprobs(logprobs)),
+            Event::Part(_) if self.first_choice_tokens == MAX_UNREAD && !self.client_request.stream => {
                 Err(Rejection::invalid(format!("the reply has not ended in {MAX_UNREAD} tokens"))
                     .hint("send a lower `max_tokens`, or ask for a stream"))
             }
             Event::Part(part) => {
-                self.length += usize::from(part.choice == 0);
-                let said = self.readers[part.choice].push(&part.text, part.finish.is_some());
-                Ok(Heard::Part { choice: part.choice, said, scored: part.scored, finish: part.finish })
+                if part.choice == 0 {
+                    self.first_choice_tokens += 1;
+                }
+                let segments = self.parsers[part.choice].push(&part.text, part.finish.is_some());
+                Ok(ParsedEvent::Token {
+                    choice: part.choice,
+                    segments,
+                    logprobs: part.scored,
+                    finish: part.finish,
+                })
             }
-            Event::Done(usage) => Ok(Heard::End(usage)),
+            Event::Done(usage) => Ok(ParsedEvent::End(usage)),
             Event::Failed(problem) if problem == no_token() => {
                 Err(Rejection::problem(StatusCode::BAD_REQUEST, problem))
             }
@@ -100,42 +118,52 @@ impl Reply {
         }
     }
 
-    /// Sends `opening`, and then what `write` makes of all that is heard.
+    /// Responds with server-sent events: first `opening`, and then what `write` makes of each of the reply's events.
     pub fn stream(
         self,
         opening: Vec<sse::Event>,
-        write: impl FnMut(&Self, Result<Heard, Rejection>) -> Vec<sse::Event> + Send + 'static,
+        write: impl FnMut(&Self, Result<ParsedEvent, Rejection>) -> Vec<sse::Event> + Send + 'static,
     ) -> Response {
         let rest = stream::unfold(Some((self, write)), async |state| {
             let (mut reply, mut write) = state?;
-            let heard = reply.next().await;
-            let is_last = matches!(heard, Ok(Heard::End(_)) | Err(_));
-            Some((write(&reply, heard), (!is_last).then_some((reply, write))))
+            let event = reply.next().await;
+            let is_last = matches!(event, Ok(ParsedEvent::End(_)) | Err(_));
+            let written = write(&reply, event);
+            let next_state = if is_last { None } else { Some((reply, write)) };
+            Some((written, next_state))
         });
         let events = stream::iter(opening).chain(rest.flat_map(stream::iter));
         Sse::new(events.map(Ok::<_, Infallible>)).keep_alive(KeepAlive::default()).into_response()
     }
 }
 
-/// Times a reply as the scheduler gives it, so that a slow client does not count. `None` without a gateway to tell.
-fn stopwatch(arrived: Option<Instant>) -> impl FnMut(&Event) + Send {
-    let mut first = None;
-    move |event| {
-        let first = *first.get_or_insert_with(Instant::now);
-        if let (Event::Done(usage), Some(arrived)) = (event, arrived) {
-            Served::tell(Served {
+/// Times a reply on the scheduler's thread, so that a slow client does not count.
+struct ReplyTimer {
+    /// This is `None` if there is no gateway to report to.
+    arrived_at_gateway: Option<Instant>,
+    first_event: Option<Instant>,
+}
+
+impl ReplyTimer {
+    fn record(&mut self, event: &Event) {
+        let first_event = *self.first_event.get_or_insert_with(Instant::now);
+        if let Event::Done(usage) = event
+            && let Some(arrived) = self.arrived_at_gateway
+        {
+            let stats = Served {
                 prompt_tokens: usage.prompt,
                 completion_tokens: usage.completion,
-                first_token_seconds: (first - arrived).as_secs_f64(),
-                decode_seconds: if usage.searched { 0.0 } else { first.elapsed().as_secs_f64() },
-            });
+                first_token_seconds: (first_event - arrived).as_secs_f64(),
+                decode_seconds: if usage.searched { 0.0 } else { first_event.elapsed().as_secs_f64() },
+            };
+            stats.publish();
         }
     }
 }
 
-fn rejection(refusal: Refusal) -> Rejection {
-    let message = refusal.to_string();
-    match refusal {
+fn to_rejection(error: Refusal) -> Rejection {
+    let message = error.to_string();
+    match error {
         Refusal::TooLong { .. } => Rejection::invalid(message)
             .code("context_length_exceeded")
             .hint("shorten the prompt, or raise the spec's `target.sequence_length`"),

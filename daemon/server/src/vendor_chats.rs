@@ -14,25 +14,28 @@ use enginery_model::{Files, exact_json};
 use serde_json::{Map, Value, json};
 
 use crate::anthropic;
-use crate::ask::Input;
-use crate::fields::invalid;
+use crate::client_request::PromptInput;
+use crate::fields::invalid_field;
 use crate::openai::messages::parse_calls;
-use crate::prompt::Prompter;
+use crate::prompt::PromptBuilder;
 
-type Request = Map<String, Value>;
+type RequestBody = Map<String, Value>;
 
-pub struct VendorChats(Prompter);
+// RENAME: VendorChatChecker
+pub struct VendorChats {
+    prompt_builder: PromptBuilder,
+}
 
 impl VendorChats {
-    /// Blocking. An export has the tokenizer and the template that its server uses.
+    /// Loads the export's tokenizer and template, which its server uses too. The call blocks.
     pub fn load(folder: &Path, launch: &Launch) -> Result<Self> {
         let files = Files::in_folder(folder)?;
         let text = Arc::new(Text::load(&files, None)?);
-        Ok(Self(Prompter::new(text, launch.tokenization.special_tokens)?))
+        Ok(Self { prompt_builder: PromptBuilder::new(text, launch.tokenization.special_tokens)? })
     }
 
-    /// Blocking. What is no chat is left to the server, with its own errors.
-    pub fn prepare(&self, route: &str, request: &mut Request) -> Result<(), Rejection> {
+    /// Checks a chat, and rewrites it if needed, which blocks. Any other request is left for the server to judge.
+    pub fn prepare(&self, route: &str, request: &mut RequestBody) -> Result<(), Rejection> {
         if !request.get("messages").is_some_and(Value::is_array) {
             Ok(())
         } else if route.starts_with("/v1/messages") {
@@ -45,8 +48,8 @@ impl VendorChats {
     }
 
     /// An export's files can name only tokens. So a text that ends a turn goes into each request's stop strings.
-    fn add_turn_ends(&self, request: &mut Request, field: &str) {
-        let texts = &self.0.text.ends.texts;
+    fn add_turn_ends(&self, request: &mut RequestBody, field: &str) {
+        let texts = &self.prompt_builder.text.ends.texts;
         if texts.is_empty() || request.get("ignore_eos") == Some(&Value::Bool(true)) {
             return;
         }
@@ -59,11 +62,11 @@ impl VendorChats {
         request.insert(field.into(), stops.into());
     }
 
-    fn prepare_openai(&self, request: &mut Request) -> Result<(), Rejection> {
+    fn prepare_openai(&self, request: &mut RequestBody) -> Result<(), Rejection> {
         let sent = request["messages"].as_array().cloned().unwrap_or_default();
-        let template = self.0.text.template.as_ref();
+        let template = self.prompt_builder.text.template.as_ref();
         let knows_developer = template.is_some_and(|template| template.source.contains("developer"));
-        let as_seen = |separator| -> Result<Vec<Value>, Rejection> {
+        let template_messages = |separator| -> Result<Vec<Value>, Rejection> {
             sent.iter().map(|message| as_template_sees(message, separator, knows_developer)).collect()
         };
         let mut variables =
@@ -74,13 +77,14 @@ impl VendorChats {
         // The server takes these from the request's own fields.
         variables.retain(|key, _| key != "messages" && key != "tools");
         let tools = request.get("tools").filter(|tools| **tools != json!([])).cloned().unwrap_or_default();
-        let chat = Chat { messages: as_seen("\n")?.into(), tools, generation_prompt: true, variables };
-        let fitted = self.0.for_vendor(&chat, "")?;
+        let chat =
+            Chat { messages: template_messages("\n")?.into(), tools, generation_prompt: true, variables };
+        let fitted = self.prompt_builder.messages_for_vendor(&chat, "")?;
 
         // Some servers hand a message's parts to the template, which may write them with nothing between.
-        let glued = chat.with_messages(as_seen("")?);
-        if glued.messages != chat.messages {
-            self.0.for_vendor(&glued, "")?;
+        let unseparated = chat.with_messages(template_messages("")?);
+        if unseparated.messages != chat.messages {
+            self.prompt_builder.messages_for_vendor(&unseparated, "")?;
         }
         let keeps_roles = knows_developer || sent.iter().all(|message| message["role"] != "developer");
         if fitted != chat.messages || !keeps_roles {
@@ -89,11 +93,12 @@ impl VendorChats {
         Ok(())
     }
 
-    /// The server makes the template's messages of Anthropic's, so only the system messages can be moved.
-    fn prepare_anthropic(&self, request: &mut Request) -> Result<(), Rejection> {
+    /// The server converts Anthropic's messages for the template by itself, so the only possible rewrite is to move the
+    /// system messages.
+    fn prepare_anthropic(&self, request: &mut RequestBody) -> Result<(), Rejection> {
         if request.get("cache_salt").is_some_and(|salt| !salt.is_null()) {
             let cause = "cannot be sent on this route, where this runtime's server may ignore it";
-            return Err(invalid("cache_salt", cause).hint("use /v1/chat/completions"));
+            return Err(invalid_field("cache_salt", cause).hint("use /v1/chat/completions"));
         }
         if self.is_written_whole(request)? {
             return Ok(());
@@ -103,22 +108,25 @@ impl VendorChats {
             return Ok(());
         }
         let cause = "has a message that this model's chat template would leave out or refuse";
-        Err(invalid("messages", cause)
+        Err(invalid_field("messages", cause)
             .hint("use /v1/chat/completions, where the chat is fitted to the template"))
     }
 
-    fn is_written_whole(&self, request: &Request) -> Result<bool, Rejection> {
+    /// Whether the template renders the chat as it is, without leaving out a message.
+    fn is_written_whole(&self, request: &RequestBody) -> Result<bool, Rejection> {
         let mut texts = request.clone();
         texts.retain(|key, _| ["model", "system", "messages", "tools"].contains(&key.as_str()));
-        let ask = anthropic::request::parse(exact_json::to_string(&texts.into()).as_bytes())?;
-        let Input::Chat(chat) = &ask.input else { return Ok(true) };
-        Ok(self.0.for_vendor(chat, &ask.opening)? == chat.messages)
+        let parsed = anthropic::request::parse(exact_json::to_string(&texts.into()).as_bytes())?;
+        let PromptInput::Chat(chat) = &parsed.input else { return Ok(true) };
+        Ok(self.prompt_builder.messages_for_vendor(chat, &parsed.prefill)? == chat.messages)
     }
 }
 
-/// Unlike the embedded runtime's reader, this keeps all fields: the server may know more of them.
+/// Converts a message as the server does for the template, with `separator` between its parts. Unlike the embedded
+/// runtime's parser, this keeps all fields, because the server may know more of them.
 fn as_template_sees(sent: &Value, separator: &str, knows_developer: bool) -> Result<Value, Rejection> {
-    let mut message = sent.as_object().cloned().ok_or_else(|| invalid("messages", "must hold objects"))?;
+    let mut message =
+        sent.as_object().cloned().ok_or_else(|| invalid_field("messages", "must hold objects"))?;
     message.retain(|key, value| !(value.is_null() || (key == "tool_calls" && *value == json!([]))));
     if sent["role"] == "developer" && !knows_developer {
         message.insert("role".into(), "system".into());
@@ -126,18 +134,19 @@ fn as_template_sees(sent: &Value, separator: &str, knows_developer: bool) -> Res
     let content = match &sent["content"] {
         Value::Null => String::new(),
         content => {
-            texts_of(content).ok_or_else(|| invalid("messages", "can only hold text"))?.join(separator)
+            texts_of(content).ok_or_else(|| invalid_field("messages", "can only hold text"))?.join(separator)
         }
     };
     message.insert("content".into(), content.into());
     if let Some(calls) = message.get_mut("tool_calls") {
         let objects = serde_json::from_value(calls.take());
-        *calls = parse_calls(objects.map_err(|_| invalid("messages", "must have objects as `tool_calls`"))?);
+        *calls =
+            parse_calls(objects.map_err(|_| invalid_field("messages", "must have objects as `tool_calls`"))?);
     }
     Ok(message.into())
 }
 
-/// Of a text, or of a list of parts that are all text.
+/// The texts of a message's content, or `None` unless that is a text or a list of text parts.
 fn texts_of(content: &Value) -> Option<Vec<&str>> {
     match content {
         Value::String(text) => Some(vec![text]),
@@ -146,6 +155,7 @@ fn texts_of(content: &Value) -> Option<Vec<&str>> {
     }
 }
 
+/// Writes each call's arguments as JSON in a string again, as OpenAI's format has them.
 fn with_arguments_as_text(mut messages: Value) -> Value {
     for message in messages.as_array_mut().into_iter().flatten() {
         for call in message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten() {
@@ -159,7 +169,7 @@ fn with_arguments_as_text(mut messages: Value) -> Value {
     messages
 }
 
-fn move_system_messages_first(request: &mut Request) {
+fn move_system_messages_first(request: &mut RequestBody) {
     let turns = request["messages"].as_array().cloned().unwrap_or_default();
     let (system, others): (Vec<Value>, Vec<Value>) =
         turns.into_iter().partition(|turn| turn["role"] == "system");

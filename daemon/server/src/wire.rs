@@ -1,4 +1,4 @@
-//! The replies that are not a model's own.
+//! The responses of the routes that run no model: the probes, the list of models and `/tokenize`.
 
 use enginery_artifact::Launch;
 use enginery_base::http::Rejection;
@@ -16,12 +16,16 @@ impl Health {
 }
 
 #[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Models")]
+// RENAME: ModelList
 pub struct Models {
     object: String,
     pub data: Vec<Model>,
 }
 
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Model")]
+// RENAME: ModelCard
 pub struct Model {
     /// A job's name or alias, or `JOB:ADAPTER`.
     pub id: String,
@@ -37,7 +41,7 @@ pub struct Model {
     display_name: String,
     #[serde(default)]
     created_at: String,
-    /// Always `active`, for Anthropic's clients.
+    /// This is always `active`, for Anthropic's clients.
     #[serde(default)]
     lifecycle: String,
     owned_by: String,
@@ -51,13 +55,13 @@ pub struct Model {
 
 impl Model {
     pub fn new(name: &str, job: &str, engine: &str, load: Load, gated_at: Option<&str>) -> Self {
-        let gated = gated_at
-            .and_then(|at| humantime::parse_rfc3339(at).ok()?.duration_since(std::time::UNIX_EPOCH).ok());
+        let gate_time = gated_at.and_then(|text| humantime::parse_rfc3339(text).ok());
+        let since_epoch = gate_time.and_then(|time| time.duration_since(std::time::UNIX_EPOCH).ok());
         Self {
             id: name.into(),
             root: job.into(),
             object: "model".into(),
-            created: gated.unwrap_or_default().as_secs(),
+            created: since_epoch.unwrap_or_default().as_secs(),
             r#type: "model".into(),
             display_name: name.into(),
             lifecycle: "active".into(),
@@ -69,7 +73,7 @@ impl Model {
         }
     }
 
-    fn adapted(&self, id: String, adapter: &str) -> Self {
+    fn with_adapter(&self, id: String, adapter: &str) -> Self {
         Self { display_name: id.clone(), id, adapter: Some(adapter.into()), ..self.clone() }
     }
 }
@@ -79,16 +83,21 @@ impl Models {
         Self { object: "list".into(), data }
     }
 
-    /// Of one engine without a gateway. The first name is its job's.
+    /// The list for one engine that is served without a gateway. The first of `names` is its job's.
+    // RENAME: for_engine
     pub fn of(names: &[String], launch: &Launch, gated_at: Option<&str>) -> Self {
         let job = &names[0];
-        let model = |name: &String| Model::new(name, job, &launch.engine, launch.load, gated_at);
-        let adapters = launch.attached.adapters.keys();
-        let adapted = adapters
-            .flat_map(|own| [format!("{job}:{own}"), own.clone()].map(|id| model(job).adapted(id, own)));
-        Self::new(names.iter().map(model).chain(adapted).collect())
+        let card = |name: &String| Model::new(name, job, &launch.engine, launch.load, gated_at);
+        let mut cards: Vec<Model> = names.iter().map(card).collect();
+        for adapter in launch.attached.adapters.keys() {
+            cards.push(card(job).with_adapter(format!("{job}:{adapter}"), adapter));
+            cards.push(card(job).with_adapter(adapter.clone(), adapter));
+        }
+        Self::new(cards)
     }
 
+    /// The model with this name, or an error that lists the known names.
+    // RENAME: find
     pub fn named(&self, name: &str) -> Result<Model, Rejection> {
         self.data.iter().find(|model| model.id == name).cloned().ok_or_else(|| {
             let names: Vec<String> = self.data.iter().map(|model| model.id.clone()).collect();

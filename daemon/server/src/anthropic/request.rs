@@ -1,4 +1,4 @@
-//! Anthropic's requests.
+//! Parses Anthropic's requests.
 
 use std::sync::LazyLock;
 
@@ -9,17 +9,18 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use crate::ask::{Ask, Input, MAX_MESSAGES, ToolChoice};
 use crate::cache_salt::SaltField;
-use crate::fields::{Fields, Only, invalid, keys_of, typed};
+use crate::client_request::{ClientRequest, MAX_MESSAGES, PromptInput};
+use crate::fields::{Fields, Only, field_names, invalid_field, parse_value, remove_nulls};
+use crate::tools::ToolChoice;
 
 #[derive(Deserialize, JsonSchema)]
 #[schemars(deny_unknown_fields)]
 pub struct MessagesRequest {
     model: String,
-    /// If the last is the assistant's, the reply goes on with it.
+    /// If the last message is the assistant's, the reply continues it.
     messages: Vec<Turn>,
-    /// Only `count_tokens` does without it.
+    /// This is required, except by `count_tokens`.
     max_tokens: Option<u32>,
     system: Option<Blocks>,
     temperature: Option<f32>,
@@ -30,21 +31,22 @@ pub struct MessagesRequest {
     stream: bool,
     #[serde(default)]
     tools: Vec<Tool>,
-    tool_choice: Option<Use>,
+    tool_choice: Option<ToolChoiceField>,
     thinking: Option<Thinking>,
-    output_config: Option<Output>,
+    output_config: Option<OutputConfig>,
     /// Its `user_id` is written to the log.
     metadata: Option<Map<String, Value>>,
     /// A secret. Only requests with the same one share the prefix cache.
     cache_salt: Option<SaltField>,
     #[serde(rename = "context_management")]
-    _context_management: Option<Management>,
+    _context_management: Option<ContextManagement>,
 }
 
-/// Only edits that keep everything.
+/// Only edits that keep the whole context are accepted.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Management {
+#[schemars(rename = "Management")]
+struct ContextManagement {
     #[serde(default, rename = "edits")]
     _edits: Vec<Edit>,
 }
@@ -87,13 +89,15 @@ enum Speaker {
 )]
 enum Blocks {
     Text(String),
-    List(#[serde(deserialize_with = "crate::fields::by_name")] Vec<Given>),
+    List(#[serde(deserialize_with = "crate::fields::deserialize_by_name")] Vec<InputBlock>),
 }
 
-/// Clients send blocks back with all that their library adds. `cache_control` asks for what is done anyway.
+/// Unknown fields are ignored, because clients send blocks back with all that their library adds. `cache_control` is
+/// among them, since prefixes are cached anyway.
 #[derive(Deserialize, JsonSchema)]
 #[serde(tag = "type", rename_all = "snake_case")]
-enum Given {
+#[schemars(rename = "Given")]
+enum InputBlock {
     Text { text: String },
     Thinking { thinking: String },
     ToolUse { id: String, name: String, input: Value },
@@ -115,7 +119,7 @@ struct Tool {
     _eager_input_streaming: Option<Only<true>>,
 }
 
-/// The client runs the tool.
+/// Only tools that the client runs are accepted.
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum Custom {
@@ -124,7 +128,8 @@ enum Custom {
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Use {
+#[schemars(rename = "Use")]
+struct ToolChoiceField {
     /// `auto`, `any`, `tool` or `none`.
     r#type: String,
     name: Option<String>,
@@ -137,11 +142,11 @@ enum Thinking {
     Enabled {
         budget_tokens: usize,
         #[serde(rename = "display")]
-        _display: Option<Shown>,
+        _display: Option<ThinkingDisplay>,
     },
     Adaptive {
         #[serde(rename = "display")]
-        _display: Option<Shown>,
+        _display: Option<ThinkingDisplay>,
     },
     Disabled,
 }
@@ -149,11 +154,12 @@ enum Thinking {
 /// The reasoning is always returned.
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-enum Shown {
+#[schemars(rename = "Shown")]
+enum ThinkingDisplay {
     Summarized,
 }
 
-/// Anthropic's default, which asks for nothing.
+/// Only Anthropic's default effort is accepted.
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum Effort {
@@ -162,7 +168,8 @@ enum Effort {
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Output {
+#[schemars(rename = "Output")]
+struct OutputConfig {
     format: Option<OutputFormat>,
     #[serde(rename = "effort")]
     _effort: Option<Effort>,
@@ -175,134 +182,162 @@ enum OutputFormat {
 }
 
 impl Blocks {
-    fn list(self) -> Vec<Given> {
+    fn into_list(self) -> Vec<InputBlock> {
         match self {
-            Self::Text(text) => vec![Given::Text { text }],
+            Self::Text(text) => vec![InputBlock::Text { text }],
             Self::List(blocks) => blocks,
         }
     }
 
-    fn text(self, key: &str) -> Result<String, Rejection> {
-        let texts = self.list().into_iter().map(|block| match block {
-            Given::Text { text } => Ok(text),
-            _ => Err(invalid(key, "can only hold text here")),
+    fn into_text(self, key: &str) -> Result<String, Rejection> {
+        let texts = self.into_list().into_iter().map(|block| match block {
+            InputBlock::Text { text } => Ok(text),
+            _ => Err(invalid_field(key, "can only hold text here")),
         });
         Ok(texts.collect::<Result<Vec<_>, _>>()?.join("\n"))
     }
 }
 
 impl Turn {
-    /// Each result of a tool is a message of its own for a template.
+    /// Appends this turn in the format of chat templates, where each result of a tool is a message of its own.
     fn add_to(self, messages: &mut Vec<Value>, key: &str) -> Result<(), Rejection> {
         if self.role == Speaker::System {
-            messages.push(json!({ "role": "system", "content": self.content.text(key)? }));
+            messages.push(json!({ "role": "system", "content": self.content.into_text(key)? }));
             return Ok(());
         }
         let mut thoughts = Vec::new();
-        let (mut texts, mut calls, is_user) = (Vec::new(), Vec::new(), self.role == Speaker::User);
-        let (mut message, before) =
-            (json!({ "role": if is_user { "user" } else { "assistant" } }), messages.len());
-        for block in self.content.list() {
+        let mut texts = Vec::new();
+        let mut calls = Vec::new();
+        let mut has_tool_results = false;
+        let is_user = self.role == Speaker::User;
+        for block in self.content.into_list() {
             match block {
-                Given::Text { text } => texts.push(text),
-                Given::Thinking { thinking } if !is_user => thoughts.push(thinking),
-                Given::ToolUse { id, name, input } if !is_user => {
+                InputBlock::Text { text } => texts.push(text),
+                InputBlock::Thinking { thinking } if !is_user => thoughts.push(thinking),
+                InputBlock::ToolUse { id, name, input } if !is_user => {
                     calls.push(json!({ "id": id, "type": "function", "function": { "name": name, "arguments": input } }));
                 }
-                Given::ToolResult { tool_use_id, content, is_error } if is_user => {
-                    let text = content.map(|blocks| blocks.text(key)).transpose()?.unwrap_or_default();
+                InputBlock::ToolResult { tool_use_id, content, is_error } if is_user => {
+                    let text = content.map(|blocks| blocks.into_text(key)).transpose()?.unwrap_or_default();
                     let text = if is_error == Some(true) { format!("Error: {text}") } else { text };
                     messages.push(json!({ "role": "tool", "content": text, "tool_call_id": tool_use_id }));
+                    has_tool_results = true;
                 }
-                _ => return Err(invalid(key, "holds a block that its role cannot have")),
+                _ => return Err(invalid_field(key, "holds a block that its role cannot have")),
             }
         }
-        message["content"] = texts.join("\n").into();
+        if has_tool_results && texts.is_empty() {
+            return Ok(());
+        }
+        let role = if is_user { "user" } else { "assistant" };
+        let mut message = json!({ "role": role, "content": texts.join("\n") });
         if !thoughts.is_empty() {
             message["reasoning_content"] = thoughts.join("\n").into();
         }
         if !calls.is_empty() {
             message["tool_calls"] = calls.into();
         }
-        messages.extend((!texts.is_empty() || messages.len() == before).then_some(message));
+        messages.push(message);
         Ok(())
     }
 }
 
-pub fn parse(body: &[u8]) -> Result<Ask, Rejection> {
-    static KEYS: LazyLock<Vec<String>> = LazyLock::new(keys_of::<MessagesRequest>);
+pub fn parse(body: &[u8]) -> Result<ClientRequest, Rejection> {
+    static KEYS: LazyLock<Vec<String>> = LazyLock::new(field_names::<MessagesRequest>);
     let mut fields = Fields::parse(body)?;
     fields.0.shift_remove("cache_control");
-    let known = fields.part(&KEYS)?;
-    fields.finish(&*KEYS)?;
-    let mut own: MessagesRequest = typed(known, "")?;
-    let opening =
-        own.messages.pop_if(|last| last.role == Speaker::Assistant).map(|last| last.content.text("messages"));
-    if own.messages.len() > MAX_MESSAGES || own.messages.iter().all(|turn| turn.role == Speaker::System) {
-        return Err(invalid(
-            "messages",
-            &format!("must hold 1 to {MAX_MESSAGES} messages, with one of the user's"),
-        ));
+    let known = fields.take_group(&KEYS)?;
+    fields.refuse_remaining(&*KEYS)?;
+    let mut request: MessagesRequest = parse_value(known, "")?;
+    let prefill_turn = request.messages.pop_if(|last| last.role == Speaker::Assistant);
+    let messages = template_messages(request.system, request.messages)?;
+    let tool_choice =
+        request.tool_choice.as_ref().map_or(Ok(ToolChoice::Auto), ToolChoiceField::to_tool_choice)?;
+    let prefill = match prefill_turn {
+        Some(turn) => turn.content.into_text("messages")?,
+        None => String::new(),
+    };
+    let mut variables = Map::new();
+    if let Some(thinking) = &request.thinking {
+        let is_enabled = !matches!(thinking, Thinking::Disabled);
+        variables.insert("enable_thinking".into(), is_enabled.into());
     }
-    let system = own.system.map(|content| ("system".to_owned(), Turn { role: Speaker::System, content }));
-    let turns =
-        own.messages.into_iter().enumerate().map(|(index, turn)| (format!("messages[{index}]"), turn));
-    let mut turns = system.into_iter().chain(turns).peekable();
-    let mut messages = Vec::new();
-    while let Some((key, Turn { role, content })) = turns.next() {
-        // Turns of one role in a row count as one.
-        let more = std::iter::from_fn(|| turns.next_if(|(_, next)| next.role == role));
-        let blocks = content.list().into_iter().chain(more.flat_map(|(_, next)| next.content.list()));
-        Turn { role, content: Blocks::List(blocks.collect()) }.add_to(&mut messages, &key)?;
-    }
-    let tools = own.tools.into_iter().map(|Tool { name, description, input_schema, strict, .. }| {
-        let mut function =
-            json!({ "name": name, "description": description, "parameters": input_schema, "strict": strict });
-        function.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
-        json!({ "type": "function", "function": function })
-    });
-    let thinks = own
-        .thinking
-        .as_ref()
-        .map(|own| ("enable_thinking".into(), (!matches!(own, Thinking::Disabled)).into()));
+    let tools: Vec<Value> = request.tools.into_iter().map(Tool::into_openai_format).collect();
     let chat = Chat {
         messages: messages.into(),
-        tools: if tools.len() == 0 { Value::Null } else { tools.collect() },
+        tools: if tools.is_empty() { Value::Null } else { tools.into() },
         generation_prompt: true,
-        variables: thinks.into_iter().collect(),
+        variables,
     };
     let settings = Generation {
-        temperature: own.temperature,
-        top_k: own.top_k,
-        top_p: own.top_p,
-        max_new_tokens: own.max_tokens,
-        stop: own.stop_sequences,
+        temperature: request.temperature,
+        top_k: request.top_k,
+        top_p: request.top_p,
+        max_new_tokens: request.max_tokens,
+        stop: request.stop_sequences,
         ..Generation::default()
     };
-    Ok(Ask {
-        request: Request { settings, cache_salt: own.cache_salt.map(|salt| salt.0), ..Request::default() },
-        format: own
-            .output_config
-            .and_then(|output| output.format)
-            .map(|OutputFormat::JsonSchema { schema }| schema.into()),
-        tool_choice: match own.tool_choice.as_ref().map(|choice| (choice.r#type.as_str(), &choice.name)) {
-            None | Some(("auto", None)) => ToolChoice::Auto,
-            Some(("none", None)) => ToolChoice::None,
-            Some(("any", None)) => ToolChoice::Required,
-            Some(("tool", Some(name))) => ToolChoice::Named(name.clone()),
-            _ => {
-                return Err(invalid("tool_choice", "must be `auto`, `any`, `none`, or `tool` with a `name`"));
-            }
+    let format = request.output_config.and_then(|output| output.format);
+    Ok(ClientRequest {
+        request: Request {
+            settings,
+            cache_salt: request.cache_salt.map(|salt| salt.0),
+            ..Request::default()
         },
-        is_one_call: own.tool_choice.is_some_and(|choice| choice.disable_parallel_tool_use == Some(true)),
-        budget: match own.thinking {
+        format: format.map(|OutputFormat::JsonSchema { schema }| schema.into()),
+        tool_choice,
+        is_one_call: request.tool_choice.is_some_and(|choice| choice.disable_parallel_tool_use == Some(true)),
+        reasoning_tokens: match request.thinking {
             Some(Thinking::Enabled { budget_tokens, .. }) => Some(budget_tokens),
             Some(Thinking::Disabled) => Some(0),
             Some(Thinking::Adaptive { .. }) | None => None,
         },
-        opening: opening.transpose()?.unwrap_or_default(),
-        stream: own.stream,
-        user: own.metadata.and_then(|metadata| Some(metadata.get("user_id")?.as_str()?.into())),
-        ..Ask::new(own.model, Input::Chat(chat))
+        prefill,
+        stream: request.stream,
+        user: request.metadata.and_then(|metadata| Some(metadata.get("user_id")?.as_str()?.into())),
+        ..ClientRequest::new(request.model, PromptInput::Chat(chat))
     })
+}
+
+/// Converts the system prompt and the turns into messages for a chat template. Consecutive turns of one role are merged.
+fn template_messages(system: Option<Blocks>, turns: Vec<Turn>) -> Result<Vec<Value>, Rejection> {
+    if turns.len() > MAX_MESSAGES || turns.iter().all(|turn| turn.role == Speaker::System) {
+        let cause = format!("must hold 1 to {MAX_MESSAGES} messages, with one of the user's");
+        return Err(invalid_field("messages", &cause));
+    }
+    let system = system.map(|content| ("system".to_owned(), Turn { role: Speaker::System, content }));
+    let turns = turns.into_iter().enumerate().map(|(index, turn)| (format!("messages[{index}]"), turn));
+    let mut turns = system.into_iter().chain(turns).peekable();
+    let mut messages = Vec::new();
+    while let Some((key, Turn { role, content })) = turns.next() {
+        let mut blocks = content.into_list();
+        while let Some((_, next)) = turns.next_if(|(_, next)| next.role == role) {
+            blocks.extend(next.content.into_list());
+        }
+        Turn { role, content: Blocks::List(blocks) }.add_to(&mut messages, &key)?;
+    }
+    Ok(messages)
+}
+
+impl Tool {
+    /// Chat templates expect tools in OpenAI's format.
+    fn into_openai_format(self) -> Value {
+        let Self { name, description, input_schema, strict, .. } = self;
+        let mut function =
+            json!({ "name": name, "description": description, "parameters": input_schema, "strict": strict });
+        remove_nulls(&mut function);
+        json!({ "type": "function", "function": function })
+    }
+}
+
+impl ToolChoiceField {
+    fn to_tool_choice(&self) -> Result<ToolChoice, Rejection> {
+        match (self.r#type.as_str(), &self.name) {
+            ("auto", None) => Ok(ToolChoice::Auto),
+            ("none", None) => Ok(ToolChoice::None),
+            ("any", None) => Ok(ToolChoice::Required),
+            ("tool", Some(name)) => Ok(ToolChoice::Named(name.clone())),
+            _ => Err(invalid_field("tool_choice", "must be `auto`, `any`, `none`, or `tool` with a `name`")),
+        }
+    }
 }

@@ -5,54 +5,68 @@ use enginery_model::text::{PieceKind, Tokenizer};
 use enginery_runtime::Grammar;
 use serde_json::{Value, json};
 
-use super::Shape;
+use super::shape::ReplyShape;
+use crate::tools::Tool;
 
-const ANY: &str = r"/(?s:.*)/";
+const ANY_TEXT: &str = r"/(?s:.*)/";
+/// Text that does not start like a JSON object, and so cannot be taken for a bare call.
+const TEXT_WITHOUT_BRACE: &str = r"/\s*[^{\s](?s:.*)/";
 
-struct Writer<'a> {
+/// Collects a grammar's rules. Its methods return expressions in Lark.
+struct GrammarBuilder<'a> {
     tokenizer: &'a Tokenizer,
     rules: Vec<String>,
 }
 
-impl Shape {
-    /// `None` where the model may write what it likes.
-    pub fn grammar(&self, tokenizer: &Tokenizer) -> Option<Grammar> {
-        let is_free = !self.is_forced && self.format.is_none();
-        if is_free && !self.tools.iter().any(|tool| tool.is_strict) {
-            return None;
-        }
-        let mut writer = Writer { tokenizer, rules: Vec::new() };
-        let mut answers: Vec<String> =
-            self.format.iter().filter(|_| !self.is_forced).map(|schema| writer.json(schema)).collect();
-        if let Some(calls) = self.calls {
-            let body = writer.calls(self, calls);
-            answers.extend(match (calls.layout, is_free) {
-                (Layout::Bare, false) => vec![body],
-                (Layout::Bare, true) => vec![body, r"/\s*[^{\s](?s:.*)/".into()],
-                (_, false) => vec![format!("{} {body}", writer.mark(calls.open()))],
-                (_, true) => {
-                    let called = calls.opens.iter().map(|open| format!("{} {body}", writer.up_to(open)));
-                    called.chain(["TEXT".into()]).collect()
-                }
-            });
-        }
-        let thoughts = self.thoughts.map(|own| {
-            let rest = format!(r"{} /\s{{1,4}}/?", writer.up_to(own.close));
-            if self.is_thinking { rest } else { format!("({} {rest})?", writer.mark(own.open)) }
-        });
-        let start = format!("start: {} ({})", thoughts.unwrap_or_default(), answers.join(" | "));
-        Some(Grammar(format!("{start}\nTEXT: {ANY}\n{}", writer.rules.join("\n"))))
+/// The grammar for a reply of this shape, or `None` if the model may write what it likes.
+pub fn build_grammar(shape: &ReplyShape, tokenizer: &Tokenizer) -> Option<Grammar> {
+    let allows_text = !shape.must_call && shape.format.is_none();
+    if allows_text && !shape.tools.iter().any(|tool| tool.is_strict) {
+        return None;
     }
+    let mut builder = GrammarBuilder { tokenizer, rules: Vec::new() };
+    let mut answers = Vec::new();
+    if !shape.must_call
+        && let Some(schema) = &shape.format
+    {
+        answers.push(builder.json(schema));
+    }
+    if let Some(syntax) = shape.call_syntax {
+        let calls = builder.calls(shape, syntax);
+        if syntax.layout == Layout::Bare {
+            answers.push(calls);
+            if allows_text {
+                answers.push(TEXT_WITHOUT_BRACE.into());
+            }
+        } else if allows_text {
+            for open in syntax.opens {
+                answers.push(format!("{} {calls}", builder.text_until(open)));
+            }
+            answers.push("TEXT".into());
+        } else {
+            answers.push(format!("{} {calls}", builder.tag(syntax.open())));
+        }
+    }
+    let mut reasoning = String::new();
+    if let Some(tags) = shape.reasoning_tags {
+        reasoning = format!(r"{} /\s{{1,4}}/?", builder.text_until(tags.close));
+        if !shape.starts_in_reasoning {
+            reasoning = format!("({} {reasoning})?", builder.tag(tags.open));
+        }
+    }
+    let start = format!("start: {reasoning} ({})", answers.join(" | "));
+    Some(Grammar(format!("{start}\nTEXT: {ANY_TEXT}\n{}", builder.rules.join("\n"))))
 }
 
-impl Writer<'_> {
+impl GrammarBuilder<'_> {
+    /// Adds a rule, and returns its name.
     fn rule(&mut self, options: &str, body: String) -> String {
         let name = format!("rule{}", self.rules.len());
         self.rules.push(format!("{name}{options}: {body}"));
         name
     }
 
-    /// Free white space would let a model that has lost its way fill the context with it.
+    /// Matches JSON of this schema. White space is limited, or a confused model could fill the context with it.
     fn json(&mut self, schema: &Value) -> String {
         let mut schema = schema.clone();
         schema["x-guidance"] =
@@ -60,55 +74,63 @@ impl Writer<'_> {
         self.rule("", format!("%json {schema}"))
     }
 
-    fn special(&self, mark: &str) -> Option<String> {
-        let id = self.tokenizer.id(mark)?;
-        (self.tokenizer.piece(id)?.kind == PieceKind::Special).then(|| format!("<[{id}]>"))
+    fn special_token(&self, tag: &str) -> Option<String> {
+        let id = self.tokenizer.id(tag)?;
+        let is_special = self.tokenizer.piece(id)?.kind == PieceKind::Special;
+        if is_special { Some(format!("<[{id}]>")) } else { None }
     }
 
-    fn mark(&self, mark: &str) -> String {
-        self.special(mark).unwrap_or_else(|| json!(mark).to_string())
+    /// Matches a tag, as a special token if it is one, and otherwise as text.
+    fn tag(&self, tag: &str) -> String {
+        self.special_token(tag).unwrap_or_else(|| json!(tag).to_string())
     }
 
-    /// Any text, and then the mark.
-    fn up_to(&mut self, mark: &str) -> String {
-        match self.special(mark) {
+    /// Matches any text, and then the tag.
+    fn text_until(&mut self, tag: &str) -> String {
+        match self.special_token(tag) {
             Some(token) => format!("TEXT? {token}"),
-            None => self.rule("[lazy]", format!("TEXT {}", json!(mark))),
+            None => self.rule("[lazy]", format!("TEXT {}", json!(tag))),
         }
     }
 
-    /// From after the first opening mark.
-    fn calls(&mut self, shape: &Shape, calls: Calls) -> String {
-        let each = shape.tools.iter().map(|tool| {
-            let mut schema = tool.parameters.clone();
-            // The arguments are those that the tool declares, unless it allows more.
-            let is_open = ["additionalProperties", "$ref", "allOf", "anyOf", "oneOf"]
-                .iter()
-                .any(|key| schema.get(key).is_some());
-            if !is_open && (schema.get("properties").is_some() || schema == json!({})) {
-                schema["additionalProperties"] = false.into();
-            }
-            schema["type"] = "object".into();
-            let (arguments, name) = (self.json(&schema), json!(tool.name));
-            match calls.layout {
-                Layout::Named => format!("{name} {} {arguments}", self.mark(ARGUMENTS)),
-                _ => format!(
-                    r#"{} {arguments} "}}""#,
-                    json!(format!(r#"{{"name": {name}, "{}": "#, calls.key))
-                ),
-            }
-        });
-        let each = each.collect::<Vec<_>>().join(" | ");
-        let (call, open) = (self.rule("", each), self.mark(calls.open()));
-        let more = |next: String| if shape.is_one_call { String::new() } else { format!("({next})*") };
-        match (calls.layout, calls.close.map(|close| self.mark(close))) {
+    /// Matches one call of this tool, without the tags around it.
+    fn call(&mut self, tool: &Tool, syntax: Calls) -> String {
+        let arguments = self.json(&arguments_schema(tool));
+        let name = json!(tool.name);
+        if syntax.layout == Layout::Named {
+            return format!("{name} {} {arguments}", self.tag(ARGUMENTS));
+        }
+        let object_start = json!(format!(r#"{{"name": {name}, "{}": "#, syntax.key));
+        format!(r#"{object_start} {arguments} "}}""#)
+    }
+
+    /// Matches all calls of a reply, starting after the first opening tag.
+    fn calls(&mut self, shape: &ReplyShape, syntax: Calls) -> String {
+        let alternatives: Vec<String> = shape.tools.iter().map(|tool| self.call(tool, syntax)).collect();
+        let call = self.rule("", alternatives.join(" | "));
+        let open = self.tag(syntax.open());
+        let repeated = |next: String| if shape.is_one_call { String::new() } else { format!("({next})*") };
+        match (syntax.layout, syntax.close) {
             (Layout::Bare, _) => call,
-            (Layout::List, _) => format!(r#"" "? "[" {call} {} "]""#, more(format!(r#"", " {call}"#))),
+            (Layout::List, _) => format!(r#"" "? "[" {call} {} "]""#, repeated(format!(r#"", " {call}"#))),
             (_, Some(close)) => {
-                let one = format!(r#""\n" {call} "\n" {close}"#);
-                format!("{one} {}", more(format!(r#""\n" {open} {one}"#)))
+                let closed_call = format!(r#""\n" {call} "\n" {}"#, self.tag(close));
+                format!("{closed_call} {}", repeated(format!(r#""\n" {open} {closed_call}"#)))
             }
-            (_, None) => format!("{call} {}", more(format!("{open} {call}"))),
+            (_, None) => format!("{call} {}", repeated(format!("{open} {call}"))),
         }
     }
+}
+
+/// The tool's schema, limited to the arguments that it declares, unless it allows more.
+fn arguments_schema(tool: &Tool) -> Value {
+    let mut schema = tool.parameters.clone();
+    let may_allow_more = ["additionalProperties", "$ref", "allOf", "anyOf", "oneOf"]
+        .iter()
+        .any(|key| schema.get(key).is_some());
+    if !may_allow_more && (schema.get("properties").is_some() || schema == json!({})) {
+        schema["additionalProperties"] = false.into();
+    }
+    schema["type"] = "object".into();
+    schema
 }

@@ -7,12 +7,12 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use crate::ask::MAX_MESSAGES;
-use crate::fields::{Fields, invalid, typed, unsupported};
+use crate::client_request::MAX_MESSAGES;
+use crate::fields::{Fields, invalid_field, parse_value, remove_nulls, unsupported_field};
 
 const KEYS: [&str; 7] =
     ["role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content", "reasoning"];
-/// What a template gets from the request's other fields.
+/// A template gets these variables from the request's other fields, so `chat_template_kwargs` cannot set them.
 const RESERVED: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
 
 #[derive(Deserialize, JsonSchema)]
@@ -20,7 +20,7 @@ pub struct Message {
     role: Role,
     /// It may be null beside `tool_calls` or `reasoning_content`.
     content: Option<Content>,
-    /// Passed to the chat template.
+    /// This is passed to the chat template.
     name: Option<String>,
     tool_calls: Option<Vec<Map<String, Value>>>,
     tool_call_id: Option<String>,
@@ -42,7 +42,7 @@ enum Role {
 #[serde(untagged, expecting = "expected a text, or a list of parts whose `type` is `text`")]
 enum Content {
     Text(String),
-    Parts(#[serde(deserialize_with = "crate::fields::by_name")] Vec<Part>),
+    Parts(#[serde(deserialize_with = "crate::fields::deserialize_by_name")] Vec<Part>),
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -51,17 +51,19 @@ enum Part {
     Text { text: String },
 }
 
-pub fn chat(fields: &mut Fields) -> Result<Chat, Rejection> {
-    let all: Vec<Map<String, Value>> = fields.take("messages")?;
-    if !(1..=MAX_MESSAGES).contains(&all.len()) {
-        return Err(invalid("messages", &format!("must hold 1 to {MAX_MESSAGES} messages")));
+pub(crate) fn take_chat(fields: &mut Fields) -> Result<Chat, Rejection> {
+    let messages: Vec<Map<String, Value>> = fields.take_required("messages")?;
+    if !(1..=MAX_MESSAGES).contains(&messages.len()) {
+        return Err(invalid_field("messages", &format!("must hold 1 to {MAX_MESSAGES} messages")));
     }
-    let messages =
-        all.into_iter().enumerate().map(|(index, own)| message(own, &format!("messages[{index}]")));
-    let tools = fields.optional::<Vec<Map<String, Value>>>("tools")?.filter(|tools| !tools.is_empty());
-    let variables: Map<String, Value> = fields.optional("chat_template_kwargs")?.unwrap_or_default();
+    let messages = messages
+        .into_iter()
+        .enumerate()
+        .map(|(index, message)| parse_message(message, &format!("messages[{index}]")));
+    let tools = fields.take_optional::<Vec<Map<String, Value>>>("tools")?.filter(|tools| !tools.is_empty());
+    let variables: Map<String, Value> = fields.take_optional("chat_template_kwargs")?.unwrap_or_default();
     if let Some(key) = RESERVED.iter().find(|key| variables.contains_key(**key)) {
-        return Err(invalid("chat_template_kwargs", &format!("cannot set `{key}`")));
+        return Err(invalid_field("chat_template_kwargs", &format!("cannot set `{key}`")));
     }
     Ok(Chat {
         messages: messages.collect::<Result<_, _>>()?,
@@ -71,20 +73,21 @@ pub fn chat(fields: &mut Fields) -> Result<Chat, Rejection> {
     })
 }
 
-fn message(mut fields: Map<String, Value>, path: &str) -> Result<Value, Rejection> {
+fn parse_message(mut fields: Map<String, Value>, path: &str) -> Result<Value, Rejection> {
     // Clients send a reply back as they got it, with their library's empty fields and its copy of the content.
     fields.retain(|key, value| {
-        !(value.is_null() || (*value == json!([]) && key != "content") || key == "parsed")
+        let is_empty = value.is_null() || (*value == json!([]) && key != "content");
+        !is_empty && key != "parsed"
     });
-    // Some servers send the one text under both names.
+    // Some servers send the same text under both names.
     if fields.get("reasoning") == fields.get("reasoning_content") {
         fields.shift_remove("reasoning");
     }
     if let Some(key) = fields.keys().find(|key| !KEYS.contains(&key.as_str())) {
-        return Err(unsupported(key, &format!("{path}."), &KEYS));
+        return Err(unsupported_field(key, &format!("{path}."), &KEYS));
     }
     let Message { role, content, name, tool_calls, tool_call_id, reasoning_content } =
-        typed(fields.into(), path)?;
+        parse_value(fields.into(), path)?;
     let role = match role {
         Role::System | Role::Developer => "system",
         Role::User => "user",
@@ -97,14 +100,14 @@ fn message(mut fields: Map<String, Value>, path: &str) -> Result<Value, Rejectio
             parts.into_iter().map(|Part::Text { text }| text).collect::<Vec<_>>().join("\n")
         }
         None if tool_calls.is_some() || reasoning_content.is_some() => String::new(),
-        None => return Err(invalid(&format!("{path}.content"), "is missing")),
+        None => return Err(invalid_field(&format!("{path}.content"), "is missing")),
     };
     let calls = tool_calls.map(parse_calls);
     let mut message = json!({
         "role": role, "content": content, "name": name, "tool_calls": calls, "tool_call_id": tool_call_id,
         "reasoning_content": reasoning_content,
     });
-    message.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
+    remove_nulls(&mut message);
     Ok(message)
 }
 

@@ -1,4 +1,4 @@
-//! OpenAI's requests.
+//! Parses OpenAI's requests.
 
 use std::sync::LazyLock;
 
@@ -9,11 +9,20 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::messages;
-use crate::ask::{Ask, Input, ToolChoice};
 use crate::cache_salt::SaltField;
-use crate::fields::{Fields, Only, invalid, keys_of, unsupported};
+use crate::client_request::{ClientRequest, PromptInput};
+use crate::fields::{Fields, Only, field_names, invalid_field, unsupported_field};
+use crate::tools::ToolChoice;
 
 const MAX_TOP_LOGPROBS: usize = 20;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Endpoint {
+    /// The route is `/v1/chat/completions`.
+    Chat,
+    /// The route is `/v1/completions`.
+    Plain,
+}
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "expected a text or token ids, or a list that holds one of them")]
@@ -46,7 +55,7 @@ enum Format {
     JsonSchema { json_schema: Schema },
 }
 
-/// Its `name` and `description` only label it, and it is always `strict`.
+/// A schema for the answer. `name` and `description` are only labels, and the schema is always enforced.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Schema {
@@ -59,10 +68,10 @@ struct Schema {
     _strict: Option<bool>,
 }
 
-/// The fields besides those of [`Generation`], and those of them that a request may write in further ways.
+/// The fields that [`Generation`] lacks, and those of its fields that a request may write in other ways too.
 #[derive(Deserialize, JsonSchema)]
 pub struct Options {
-    /// 0 and -1 are off.
+    /// Samples among this many of the likeliest tokens; 0 and -1 are off.
     #[schemars(range(min = -1))]
     top_k: Option<i32>,
     /// The longest reply. Without it, the reply may fill the context. With `echo` it may be 0.
@@ -76,10 +85,10 @@ pub struct Options {
     /// Goes on past the model's own end tokens.
     #[serde(default)]
     ignore_eos: bool,
-    /// How many replies. Of a beam search, the best.
+    /// How many replies to return. A beam search returns its best ones.
     #[schemars(range(min = 1, max = 128))]
     n: Option<usize>,
-    /// Asks for each token's log-probability. A count also asks for so many of the likeliest in its place.
+    /// Asks for each token's log-probability. A count also asks for that many of the likeliest tokens at its position.
     logprobs: Option<Logprobs>,
     #[schemars(range(max = 20))]
     top_logprobs: Option<usize>,
@@ -94,7 +103,7 @@ pub struct Options {
     #[serde(default)]
     stream: bool,
     stream_options: Option<StreamOptions>,
-    /// Written to the server's log, with the reply's id.
+    /// This is written to the server's log, with the reply's id.
     user: Option<String>,
     /// A secret. Only requests with the same one share the prefix cache.
     cache_salt: Option<SaltField>,
@@ -109,43 +118,43 @@ struct StreamOptions {
     _include_obfuscation: Option<Only<false>>,
 }
 
-/// Fields that a route does not support, each with the value at which it asks for nothing.
+/// The fields that a route accepts only at their default values, with those values.
+// RENAME: default_only_fields
 pub fn idle_fields(is_chat: bool) -> Vec<(&'static str, Value)> {
-    let own = if is_chat { ("echo", json!(false)) } else { ("tools", json!([])) };
-    vec![("best_of", json!(1)), ("suffix", json!("")), ("store", json!(false)), own]
+    let route_specific = if is_chat { ("echo", json!(false)) } else { ("tools", json!([])) };
+    vec![("best_of", json!(1)), ("suffix", json!("")), ("store", json!(false)), route_specific]
 }
 
-/// Also tells whether a stream is to end with the usage.
-pub fn generation(body: &[u8], is_chat: bool) -> Result<(Ask, bool), Rejection> {
-    static KEYS: LazyLock<[Vec<String>; 2]> =
-        LazyLock::new(|| [keys_of::<Options>(), keys_of::<Generation>()]);
+/// Parses a request for a completion. The flag says whether a stream is to end with the usage.
+pub(crate) fn parse_completion(body: &[u8], endpoint: Endpoint) -> Result<(ClientRequest, bool), Rejection> {
+    static OPTION_KEYS: LazyLock<Vec<String>> = LazyLock::new(field_names::<Options>);
+    static GENERATION_KEYS: LazyLock<Vec<String>> = LazyLock::new(field_names::<Generation>);
     let mut fields = Fields::parse(body)?;
-    let model = fields.take("model")?;
-    let input = if is_chat { Input::Chat(messages::chat(&mut fields)?) } else { prompt(&mut fields)? };
-    // Some clients have no integers.
-    for (_, value) in fields
-        .0
-        .iter_mut()
-        .filter(|(key, _)| ["n", "best_of", "num_beams", "top_logprobs"].contains(&key.as_str()))
-    {
-        *value = value
-            .as_f64()
-            .filter(|number| number.fract() == 0.0)
-            .map_or(value.take(), |number| json!(number as i64));
-    }
-    for (key, idle) in idle_fields(is_chat) {
-        if fields.0.shift_remove(key).is_some_and(|value| value != idle) {
-            let cause = format!("is not supported here, so it can only be {idle}");
-            return Err(invalid(key, &cause).code("unsupported_value").hint("leave it out"));
+    let model = fields.take_required("model")?;
+    let input = take_input(&mut fields, endpoint)?;
+    // Some clients have no integers, and send `2.0` for a count.
+    for key in ["n", "best_of", "num_beams", "top_logprobs"] {
+        if let Some(value) = fields.0.get_mut(key)
+            && let Some(number) = value.as_f64()
+            && number.fract() == 0.0
+        {
+            *value = json!(number as i64);
         }
     }
-    let (options, settings): (Options, _) = (fields.part(&KEYS[0])?, fields.part(&KEYS[1])?);
-    fields.finish(KEYS.iter().flatten())?;
-    if options.stream_options.is_some() && !options.stream {
-        return Err(invalid("stream_options", "needs `stream: true`"));
+    for (key, default) in idle_fields(endpoint == Endpoint::Chat) {
+        if fields.0.shift_remove(key).is_some_and(|value| value != default) {
+            let cause = format!("is not supported here, so it can only be {default}");
+            return Err(invalid_field(key, &cause).code("unsupported_value").hint("leave it out"));
+        }
     }
-    let ask = Ask {
-        request: options.request(settings)?,
+    let options: Options = fields.take_group(&OPTION_KEYS)?;
+    let settings: Generation = fields.take_group(&GENERATION_KEYS)?;
+    fields.refuse_remaining(OPTION_KEYS.iter().chain(GENERATION_KEYS.iter()))?;
+    if options.stream_options.is_some() && !options.stream {
+        return Err(invalid_field("stream_options", "needs `stream: true`"));
+    }
+    let request = ClientRequest {
+        request: options.runtime_request(settings)?,
         tool_choice: options.tool_choice()?,
         format: match options.response_format {
             None | Some(Format::Text) => None,
@@ -155,53 +164,53 @@ pub fn generation(body: &[u8], is_chat: bool) -> Result<(Ask, bool), Rejection> 
         is_one_call: options.parallel_tool_calls == Some(false),
         stream: options.stream,
         user: options.user,
-        ..Ask::new(model, input)
+        ..ClientRequest::new(model, input)
     };
-    Ok((ask, options.stream_options.is_some_and(|options| options.include_usage == Some(true))))
+    Ok((request, options.stream_options.is_some_and(|options| options.include_usage == Some(true))))
 }
 
-pub fn tokenize(body: &[u8]) -> Result<Ask, Rejection> {
+pub(crate) fn parse_tokenize(body: &[u8]) -> Result<ClientRequest, Rejection> {
     let mut fields = Fields::parse(body)?;
-    let (model, is_chat) = (fields.take("model")?, fields.0.contains_key("messages"));
-    let input = if is_chat { Input::Chat(messages::chat(&mut fields)?) } else { prompt(&mut fields)? };
+    let model = fields.take_required("model")?;
+    let endpoint = if fields.0.contains_key("messages") { Endpoint::Chat } else { Endpoint::Plain };
+    let input = take_input(&mut fields, endpoint)?;
     // Nothing is cached here, but a client may add its salt to every request.
-    fields.optional::<SaltField>("cache_salt")?;
-    fields.0.retain(|key, value| !(key == "add_generation_prompt" && *value == true && is_chat));
+    fields.take_optional::<SaltField>("cache_salt")?;
+    if endpoint == Endpoint::Chat && fields.0.get("add_generation_prompt") == Some(&Value::Bool(true)) {
+        fields.0.shift_remove("add_generation_prompt");
+    }
     match fields.0.keys().next() {
-        Some(key) => Err(unsupported(key, "", &[]).hint("send `model`, and either `prompt` or `messages`")),
-        None => Ok(Ask::new(model, input)),
+        Some(key) => {
+            Err(unsupported_field(key, "", &[]).hint("send `model`, and either `prompt` or `messages`"))
+        }
+        None => Ok(ClientRequest::new(model, input)),
     }
 }
 
-fn prompt(fields: &mut Fields) -> Result<Input, Rejection> {
-    Ok(match fields.take("prompt")? {
-        Prompt::Text(text) | Prompt::Texts([text]) => Input::Text(text),
-        Prompt::Ids(ids) | Prompt::Lists([ids]) => Input::Ids(ids),
+fn take_input(fields: &mut Fields, endpoint: Endpoint) -> Result<PromptInput, Rejection> {
+    if endpoint == Endpoint::Chat {
+        return Ok(PromptInput::Chat(messages::take_chat(fields)?));
+    }
+    Ok(match fields.take_required("prompt")? {
+        Prompt::Text(text) | Prompt::Texts([text]) => PromptInput::Text(text),
+        Prompt::Ids(ids) | Prompt::Lists([ids]) => PromptInput::Ids(ids),
     })
 }
 
 impl Options {
-    fn request(&self, settings: Generation) -> Result<Request, Rejection> {
+    fn runtime_request(&self, settings: Generation) -> Result<Request, Rejection> {
         let mut lengths =
             [self.max_tokens, self.max_completion_tokens, self.max_new_tokens].into_iter().flatten();
         let max_new_tokens = lengths.next();
-        if lengths.any(|other| Some(other) != max_new_tokens) {
+        if lengths.any(|length| Some(length) != max_new_tokens) {
             let message =
                 "`max_tokens`, `max_completion_tokens` and `max_new_tokens` mean the same, but differ";
             return Err(Rejection::invalid(message).param("max_tokens"));
         }
         if self.top_k.is_some_and(|k| k < -1) {
-            return Err(invalid("top_k", "must be at least -1"));
+            return Err(invalid_field("top_k", "must be at least -1"));
         }
-        let (key, logprobs) = match (&self.logprobs, self.top_logprobs.unwrap_or(0)) {
-            (Some(Logprobs::Wanted(true)), count) => ("top_logprobs", Some(count)),
-            (Some(Logprobs::Likeliest(count)), 0) => ("logprobs", Some(*count)),
-            (_, 0) => ("", None),
-            _ => return Err(invalid("top_logprobs", "needs `logprobs: true`")),
-        };
-        if logprobs > Some(MAX_TOP_LOGPROBS) {
-            return Err(invalid(key, &format!("must be at most {MAX_TOP_LOGPROBS}")));
-        }
+        let logprobs = self.top_logprob_count()?;
         let stop = self.stop.as_ref().map(|stop| match stop {
             Stop::One(text) => vec![text.clone()],
             Stop::Many(texts) => texts.clone(),
@@ -222,6 +231,21 @@ impl Options {
         })
     }
 
+    /// How many of the likeliest tokens to list, or `None` if the request asks for no log-probabilities.
+    fn top_logprob_count(&self) -> Result<Option<usize>, Rejection> {
+        let top_logprobs = self.top_logprobs.unwrap_or(0);
+        let (key, count) = match self.logprobs {
+            Some(Logprobs::Wanted(true)) => ("top_logprobs", top_logprobs),
+            _ if top_logprobs > 0 => return Err(invalid_field("top_logprobs", "needs `logprobs: true`")),
+            Some(Logprobs::Likeliest(count)) => ("logprobs", count),
+            Some(Logprobs::Wanted(false)) | None => return Ok(None),
+        };
+        if count > MAX_TOP_LOGPROBS {
+            return Err(invalid_field(key, &format!("must be at most {MAX_TOP_LOGPROBS}")));
+        }
+        Ok(Some(count))
+    }
+
     fn tool_choice(&self) -> Result<ToolChoice, Rejection> {
         let Some(choice) = &self.tool_choice else { return Ok(ToolChoice::Auto) };
         match (choice.as_str(), choice["function"]["name"].as_str()) {
@@ -229,7 +253,7 @@ impl Options {
             (Some("auto"), _) => Ok(ToolChoice::Auto),
             (Some("required"), _) => Ok(ToolChoice::Required),
             (_, Some(name)) => Ok(ToolChoice::Named(name.into())),
-            _ => Err(invalid("tool_choice", "must be `none`, `auto`, `required`, or name a function")),
+            _ => Err(invalid_field("tool_choice", "must be `none`, `auto`, `required`, or name a function")),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! OpenAI's completions.
+//! The JSON of OpenAI's completions.
 
 use enginery_model::text::Tokenizer;
 use enginery_runtime::Scored;
@@ -24,6 +24,7 @@ pub struct Completion {
 pub struct Choice {
     pub index: usize,
     #[serde(flatten)]
+    // RENAME: content
     pub said: Said,
     pub logprobs: Option<Logprobs>,
     /// `stop`, `length` or `tool_calls`; null in all but a choice's last chunk.
@@ -32,17 +33,19 @@ pub struct Choice {
 
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
+// RENAME: ChoiceContent
 pub enum Said {
-    /// In a plain completion.
+    /// A plain completion has this.
     Text(String),
-    /// In a whole chat reply.
-    Message(#[serde(serialize_with = "with_content")] Words),
-    /// In a streamed chat reply.
-    Delta(Words),
+    /// A whole chat reply has this.
+    Message(#[serde(serialize_with = "with_content")] AssistantMessage),
+    /// A streamed chat reply has this.
+    Delta(AssistantMessage),
 }
 
 #[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
-pub struct Words {
+#[schemars(rename = "Words")]
+pub struct AssistantMessage {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub role: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -53,10 +56,13 @@ pub struct Words {
     pub tool_calls: Vec<Call>,
 }
 
-/// OpenAI's whole message always has the key.
-fn with_content<S: serde::Serializer>(words: &Words, serializer: S) -> Result<S::Ok, S::Error> {
-    let mut message = serde_json::json!(words);
-    message["content"] = words.content.clone().into();
+/// Writes `content` even if it is null, because OpenAI's whole message always has that key.
+fn with_content<S: serde::Serializer>(
+    assistant_message: &AssistantMessage,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    let mut message = serde_json::json!(assistant_message);
+    message["content"] = assistant_message.content.clone().into();
     message.serialize(serializer)
 }
 
@@ -79,7 +85,7 @@ pub struct Function {
     pub arguments: String,
 }
 
-/// The model's own, before any setting.
+/// The model's own log-probabilities, before any sampling setting is applied.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(untagged)]
 pub enum Logprobs {
@@ -109,21 +115,23 @@ pub struct Usage {
     pub prompt_tokens: usize,
     pub completion_tokens: usize,
     pub total_tokens: usize,
-    /// Absent if the prefix cache had nothing.
+    /// This is absent if no token came from the prefix cache.
     #[serde(skip_serializing_if = "Option::is_none")]
-    prompt_tokens_details: Option<Cached>,
-    /// Absent if no token was guessed.
+    prompt_tokens_details: Option<PromptTokensDetails>,
+    /// This is absent if no draft token was checked.
     #[serde(skip_serializing_if = "Option::is_none")]
-    completion_tokens_details: Option<Guessed>,
+    completion_tokens_details: Option<CompletionTokensDetails>,
 }
 
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
-struct Cached {
+#[schemars(rename = "Cached")]
+struct PromptTokensDetails {
     cached_tokens: usize,
 }
 
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
-struct Guessed {
+#[schemars(rename = "Guessed")]
+struct CompletionTokensDetails {
     accepted_prediction_tokens: usize,
     rejected_prediction_tokens: usize,
 }
@@ -134,8 +142,9 @@ impl From<enginery_runtime::Usage> for Usage {
             prompt_tokens: usage.prompt,
             completion_tokens: usage.completion,
             total_tokens: usage.prompt + usage.completion,
-            prompt_tokens_details: (usage.cached > 0).then_some(Cached { cached_tokens: usage.cached }),
-            completion_tokens_details: (usage.guessed > 0).then_some(Guessed {
+            prompt_tokens_details: (usage.cached > 0)
+                .then_some(PromptTokensDetails { cached_tokens: usage.cached }),
+            completion_tokens_details: (usage.guessed > 0).then_some(CompletionTokensDetails {
                 accepted_prediction_tokens: usage.guessed_right,
                 rejected_prediction_tokens: usage.guessed - usage.guessed_right,
             }),
@@ -144,35 +153,46 @@ impl From<enginery_runtime::Usage> for Usage {
 }
 
 impl Choice {
-    /// Adds a later chunk.
-    pub fn add(&mut self, delta: Self) {
+    /// Appends a later chunk of the same choice.
+    pub fn append(&mut self, delta: Self) {
         match (&mut self.said, delta.said) {
             (Said::Text(text), Said::Text(more)) => *text += &more,
-            (Said::Delta(words), Said::Delta(more)) => {
-                more.content.into_iter().for_each(|more| *words.content.get_or_insert_default() += &more);
-                more.reasoning_content
-                    .into_iter()
-                    .for_each(|more| *words.reasoning_content.get_or_insert_default() += &more);
-                for call in more.tool_calls {
-                    match words.tool_calls.last_mut().filter(|_| call.id.is_none()) {
-                        Some(last) => last.function.arguments += &call.function.arguments,
-                        None => words.tool_calls.push(Call { index: None, ..call }),
-                    }
-                }
-            }
+            (Said::Delta(message), Said::Delta(more)) => message.append(more),
             _ => unreachable!("a reply has one kind of chunk"),
         }
-        match (&mut self.logprobs, delta.logprobs) {
-            (Some(own), Some(more)) => own.add(more),
-            (own, more) => *own = own.take().or(more),
+        if let Some(more) = delta.logprobs {
+            match &mut self.logprobs {
+                Some(logprobs) => logprobs.append(more),
+                None => self.logprobs = Some(more),
+            }
         }
         self.finish_reason = delta.finish_reason;
     }
 
-    pub fn whole(self) -> Self {
-        let Said::Delta(mut words) = self.said else { return self };
-        words.content.take_if(|text| text.is_empty() && !words.tool_calls.is_empty());
-        Self { said: Said::Message(words), ..self }
+    /// Turns the sum of a chat's chunks into a whole message. One with calls and no text has null as its content.
+    pub fn into_final(self) -> Self {
+        let Said::Delta(mut message) = self.said else { return self };
+        if message.content.as_deref() == Some("") && !message.tool_calls.is_empty() {
+            message.content = None;
+        }
+        Self { said: Said::Message(message), ..self }
+    }
+}
+
+impl AssistantMessage {
+    fn append(&mut self, delta: Self) {
+        if let Some(text) = delta.content {
+            self.content.get_or_insert_default().push_str(&text);
+        }
+        if let Some(text) = delta.reasoning_content {
+            self.reasoning_content.get_or_insert_default().push_str(&text);
+        }
+        for call in delta.tool_calls {
+            match self.tool_calls.last_mut() {
+                Some(last) if call.id.is_none() => last.function.arguments += &call.function.arguments,
+                _ => self.tool_calls.push(Call { index: None, ..call }),
+            }
+        }
     }
 }
 
@@ -191,47 +211,56 @@ impl Token {
 }
 
 impl Logprobs {
-    pub fn of_chat(tokenizer: &Tokenizer, scores: &[Scored]) -> Self {
+    pub fn for_chat(tokenizer: &Tokenizer, scores: &[Scored]) -> Self {
         let content = scores.iter().map(|scored| Token {
-            top_logprobs: Some(scored.likeliest.iter().map(|other| Token::new(tokenizer, *other)).collect()),
+            top_logprobs: Some(scored.likeliest.iter().map(|top| Token::new(tokenizer, *top)).collect()),
             ..Token::new(tokenizer, (scored.token, scored.logprob))
         });
         Self::Chat { content: content.collect() }
     }
 
-    /// `offset` counts the characters so far.
-    pub fn plain(tokenizer: &Tokenizer, scores: &[Scored], offset: &mut usize) -> Self {
-        let (mut tokens, mut token_logprobs, mut top_logprobs, mut text_offset): (
-            Vec<_>,
-            Vec<_>,
-            Vec<_>,
-            Vec<_>,
-        ) = Default::default();
+    /// `offset` is the number of characters so far, and is advanced past these tokens.
+    pub fn for_plain(tokenizer: &Tokenizer, scores: &[Scored], offset: &mut usize) -> Self {
+        let mut tokens = Vec::new();
+        let mut token_logprobs = Vec::new();
+        let mut top_logprobs = Vec::new();
+        let mut text_offset = Vec::new();
         for Scored { token, logprob, likeliest } in scores {
-            let (own, is_known) = (Token::new(tokenizer, (*token, *logprob)), !logprob.is_nan());
-            let all = likeliest.iter().map(|other| Token::new(tokenizer, *other)).chain([own.clone()]);
-            top_logprobs.push(is_known.then(|| all.map(|one| (one.token, one.logprob.into())).collect()));
-            token_logprobs.push(is_known.then_some(*logprob));
+            let chosen = Token::new(tokenizer, (*token, *logprob));
+            if logprob.is_nan() {
+                token_logprobs.push(None);
+                top_logprobs.push(None);
+            } else {
+                let listed = likeliest.iter().map(|top| Token::new(tokenizer, *top)).chain([chosen.clone()]);
+                token_logprobs.push(Some(*logprob));
+                top_logprobs.push(Some(listed.map(|top| (top.token, top.logprob.into())).collect()));
+            }
             text_offset.push(*offset);
-            *offset += own.bytes.iter().filter(|byte| *byte & 0xc0 != 0x80).count();
-            tokens.push(own.token);
+            // Every byte starts a character, except UTF-8's continuation bytes.
+            *offset += chosen.bytes.iter().filter(|byte| *byte & 0xc0 != 0x80).count();
+            tokens.push(chosen.token);
         }
         Self::Plain { tokens, token_logprobs, top_logprobs, text_offset }
     }
 
-    fn add(&mut self, more: Self) {
+    fn append(&mut self, more: Self) {
         match (self, more) {
             (Self::Chat { content }, Self::Chat { content: more }) => content.extend(more),
             (
                 Self::Plain { tokens, token_logprobs, top_logprobs, text_offset },
-                Self::Plain { tokens: a, token_logprobs: b, top_logprobs: c, text_offset: d },
+                Self::Plain {
+                    tokens: more_tokens,
+                    token_logprobs: more_logprobs,
+                    top_logprobs: more_top_logprobs,
+                    text_offset: more_offsets,
+                },
             ) => {
-                tokens.extend(a);
-                token_logprobs.extend(b);
-                top_logprobs.extend(c);
-                text_offset.extend(d);
+                tokens.extend(more_tokens);
+                token_logprobs.extend(more_logprobs);
+                top_logprobs.extend(more_top_logprobs);
+                text_offset.extend(more_offsets);
             }
-            _ => unreachable!("a reply has one kind of them"),
+            _ => unreachable!("a reply has one kind of log-probabilities"),
         }
     }
 }

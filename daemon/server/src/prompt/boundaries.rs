@@ -12,26 +12,26 @@ use serde_json::Value;
 /// What a template writes before the first message is no whole message, unless it is at least this long.
 const MIN_PREAMBLE_TOKENS: usize = 16;
 
-/// Before and after each token that stands between messages. This works for a raw prompt too.
+/// The boundaries before and after each token that stands between messages. This works for a raw prompt too.
 pub fn at_turn_markers(ids: &[u32], encoder: &ChatEncoder) -> BTreeSet<usize> {
     let markers = (0..ids.len()).filter(|index| encoder.is_turn_marker(ids[*index]));
     markers.flat_map(|index| [index, index + 1]).filter(|length| *length >= MIN_PREAMBLE_TOKENS).collect()
 }
 
 /// A chat's prompt, with all that shows where its messages are.
-pub struct Layout<'a> {
+pub struct ChatLayout<'a> {
     pub messages: &'a [Value],
     pub text: &'a str,
     pub encoded: &'a Encoded,
     pub trace: &'a Trace,
 }
 
-impl Layout<'_> {
-    /// At the start and the end of each message's text.
+impl ChatLayout<'_> {
+    /// The boundaries at the start and the end of each message's text.
     pub fn at_messages(&self) -> Vec<usize> {
         let mut boundaries = Vec::new();
-        let reliable = common_bytes(self.text, &self.trace.text);
-        for (tag, offset) in self.trace.tags.iter().filter(|(_, offset)| *offset <= reliable) {
+        let traced_length = common_prefix_bytes(self.text, &self.trace.text);
+        for (tag, offset) in self.trace.tags.iter().filter(|(_, offset)| *offset <= traced_length) {
             let message = &self.messages[tag.message];
             let length = self.encoded.tokens_before(*offset);
             match tag.place {
@@ -44,10 +44,11 @@ impl Layout<'_> {
                 Place::End if has_role(message, "assistant") => {
                     let reply = content(message);
                     let spaces = &reply[reply.trim_end().len()..];
-                    let kept_spaces = common_bytes(self.text.get(*offset..).unwrap_or_default(), spaces);
-                    let whole = self.encoded.tokens_before(offset + kept_spaces);
+                    let kept_spaces =
+                        common_prefix_bytes(self.text.get(*offset..).unwrap_or_default(), spaces);
+                    let length_with_spaces = self.encoded.tokens_before(offset + kept_spaces);
                     // The last token of a reply that `max_tokens` ended was never computed.
-                    boundaries.extend([length, whole, whole.saturating_sub(1)]);
+                    boundaries.extend([length, length_with_spaces, length_with_spaces.saturating_sub(1)]);
                 }
                 Place::Start | Place::End => boundaries.push(length),
             }
@@ -55,22 +56,23 @@ impl Layout<'_> {
         boundaries
     }
 
-    /// Where the prompt of another turn of this chat departs from this one, unless that is within a message.
-    pub fn at_departure(&self, other: &str) -> Option<usize> {
-        let departure = common_bytes(self.text, other);
-        let before = self.trace.tags.iter().rfind(|(tag, offset)| match tag.place {
+    /// The boundary where the prompt of another turn of this chat departs from this one, unless that is within a message.
+    pub fn at_departure(&self, other_prompt: &str) -> Option<usize> {
+        let departure = common_prefix_bytes(self.text, other_prompt);
+        let previous_tag = self.trace.tags.iter().rfind(|(tag, offset)| match tag.place {
             Place::Start => *offset < departure,
             Place::End | Place::Call => *offset <= departure,
         });
-        let (tag, _) = before?;
-        (tag.place != Place::Start).then(|| self.encoded.tokens_before(departure))
+        let (tag, _) = previous_tag?;
+        if tag.place == Place::Start { None } else { Some(self.encoded.tokens_before(departure)) }
     }
 }
 
-fn common_bytes(a: &str, b: &str) -> usize {
+fn common_prefix_bytes(a: &str, b: &str) -> usize {
     const RUN: usize = 256;
     // Most of a long prompt is equal, and slices compare far quicker than bytes do.
-    let (a, b) = (a.as_bytes(), b.as_bytes());
+    let a = a.as_bytes();
+    let b = b.as_bytes();
     let equal_runs = a.chunks_exact(RUN).zip(b.chunks_exact(RUN)).take_while(|(a, b)| a == b);
     let start = equal_runs.count() * RUN;
     start + a[start..].iter().zip(&b[start..]).take_while(|(a, b)| a == b).count()

@@ -1,4 +1,4 @@
-//! Makes a request's prompt: every message reaches it, and a client's text stays text.
+//! Builds a request's prompt. Every message reaches the prompt, and a client's text never becomes a special token.
 
 mod boundaries;
 
@@ -13,60 +13,61 @@ use enginery_model::text::{Chat, ChatEncoder, Date, Text};
 use enginery_spec::{SpecialTokens, excerpt};
 use serde_json::{Value, json};
 
-use self::boundaries::Layout;
-use crate::fields::invalid;
+use self::boundaries::ChatLayout;
+use crate::fields::invalid_field;
 
 pub struct Prompt {
     pub ids: Vec<u32>,
-    /// Of a chat, as the template wrote it. Empty for a raw prompt.
+    /// A chat's text as the template wrote it. It is empty for a raw prompt.
     pub text: String,
     /// See [`enginery_runtime::Request::boundaries`].
     pub boundaries: Vec<usize>,
 }
 
-pub struct Prompter {
+pub struct PromptBuilder {
     pub text: Arc<Text>,
     encoder: ChatEncoder,
 }
 
-impl Prompter {
+impl PromptBuilder {
     pub fn new(text: Arc<Text>, special_tokens: SpecialTokens) -> Result<Self> {
         let encoder =
             ChatEncoder::new(text.clone())?.trusting_clients(special_tokens == SpecialTokens::Parse);
         Ok(Self { text, encoder })
     }
 
-    pub fn of_ids(&self, ids: Vec<u32>) -> Prompt {
+    pub fn ids_prompt(&self, ids: Vec<u32>) -> Prompt {
         let boundaries = boundaries::at_turn_markers(&ids, &self.encoder).into_iter().collect();
         Prompt { ids, text: String::new(), boundaries }
     }
 
     /// A raw prompt is the client's to structure, so its special tokens are parsed.
-    pub fn of_text(&self, text: &str) -> Result<Prompt, Rejection> {
-        Ok(self.of_ids(self.text.tokenizer.encode_prompt(text).map_err(refused)?))
+    pub fn text_prompt(&self, text: &str) -> Result<Prompt, Rejection> {
+        Ok(self.ids_prompt(self.text.tokenizer.encode_prompt(text).map_err(bad_request)?))
     }
 
-    /// Blocking. `prefill` is the start of the answer, or empty.
-    pub fn of_chat(&self, chat: &Chat, prefill: &str) -> Result<Prompt, Rejection> {
+    /// Renders and tokenizes a chat, which blocks. `prefill` is the start of the answer, or empty.
+    pub fn chat_prompt(&self, chat: &Chat, prefill: &str) -> Result<Prompt, Rejection> {
         let messages = with_prefill(chat, prefill);
         let (writer, trace) = self.fitted_writer(chat, &messages, !prefill.is_empty())?;
-        let written = writer.written(&self.encoder, chat, &messages).map_err(refused)?;
-        let encoded = self.encoder.encode(&written).map_err(refused)?;
+        let written = writer.written(&self.encoder, chat, &messages).map_err(bad_request)?;
+        let encoded = self.encoder.encode(&written).map_err(bad_request)?;
 
-        let layout = Layout { messages: &messages, text: &written.text, encoded: &encoded, trace: &trace };
+        let layout =
+            ChatLayout { messages: &messages, text: &written.text, encoded: &encoded, trace: &trace };
         let mut boundaries = boundaries::at_turn_markers(&encoded.ids, &self.encoder);
         boundaries.extend(layout.at_messages());
-        for other in writer.other_turns(chat, &messages) {
-            boundaries.extend(layout.at_departure(&other));
+        for other_prompt in writer.other_turns(chat, &messages) {
+            boundaries.extend(layout.at_departure(&other_prompt));
         }
         Ok(Prompt { ids: encoded.ids, text: written.text, boundaries: boundaries.into_iter().collect() })
     }
 
-    /// Blocking. The messages to send to a server that renders them itself, and parses every special token.
-    pub fn for_vendor(&self, chat: &Chat, prefill: &str) -> Result<Value, Rejection> {
+    /// The messages to send to a server that renders them itself and parses every special token. The call blocks.
+    pub fn messages_for_vendor(&self, chat: &Chat, prefill: &str) -> Result<Value, Rejection> {
         let messages = with_prefill(chat, prefill);
         let (writer, _) = self.fitted_writer(chat, &messages, !prefill.is_empty())?;
-        let written = writer.written(&self.encoder, chat, &messages).map_err(refused)?;
+        let written = writer.written(&self.encoder, chat, &messages).map_err(bad_request)?;
         if let Some(token) = self.encoder.spelled_by_client(&written) {
             let message = format!(
                 "the chat spells the special token `{token}`, which this runtime cannot take as text: remove it, or \
@@ -77,6 +78,7 @@ impl Prompter {
         Ok(writer.fitted(chat, messages_of(chat)).messages)
     }
 
+    /// Finds a way to render the chat in which the template leaves out no message.
     fn fitted_writer(
         &self,
         chat: &Chat,
@@ -84,13 +86,13 @@ impl Prompter {
         has_prefill: bool,
     ) -> Result<(Writer<'_>, Trace), Rejection> {
         Writer::fitted_to(&self.text, chat, messages, has_prefill, Date::Today).map_err(|unfit| match unfit {
-            Unfit::LeftOut(index) => left_out(&messages[index]),
-            Unfit::Refused(problem) => refused(problem),
+            Unfit::LeftOut(index) => left_out_error(&messages[index]),
+            Unfit::Refused(problem) => bad_request(problem),
         })
     }
 }
 
-/// As a message, a prefill gets all that the client's other texts get.
+/// Appends the prefill as a message, so that it is checked and escaped like the client's other texts.
 fn with_prefill(chat: &Chat, prefill: &str) -> Vec<Value> {
     let mut messages = messages_of(chat).to_vec();
     if !prefill.is_empty() {
@@ -99,17 +101,17 @@ fn with_prefill(chat: &Chat, prefill: &str) -> Vec<Value> {
     messages
 }
 
-fn refused(problem: Problem) -> Rejection {
+fn bad_request(problem: Problem) -> Rejection {
     Rejection::problem(StatusCode::BAD_REQUEST, problem)
 }
 
-fn left_out(message: &Value) -> Rejection {
+fn left_out_error(message: &Value) -> Rejection {
     let role = message["role"].as_str().unwrap_or_default();
     let part = match content(message).trim() {
         "" => "call".to_owned(),
         text => format!("`{}`", excerpt(text)),
     };
     let cause = format!("has a message that this model's chat template would leave out: the {role}'s {part}");
-    invalid("messages", &cause)
+    invalid_field("messages", &cause)
         .hint("send the chat without it, or name another template in `model.chat_template`")
 }

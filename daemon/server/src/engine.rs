@@ -1,0 +1,209 @@
+//! An engine that runs in this process: how it is loaded, and what the routes need of it.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::http::StatusCode;
+use enginery_artifact::{ATTACHED, Launch, engine};
+use enginery_base::error::{Error, Result};
+use enginery_base::host;
+use enginery_base::http::{Rejection, read_body};
+use enginery_model::Files;
+use enginery_model::files::GGUF;
+use enginery_model::text::Text;
+use enginery_runtime::llama::{self, Context, Devices, Model};
+use enginery_runtime::{Draft, Generation, Load, Pulse, Server, Setup, Tuning};
+use enginery_spec::TokenIds;
+use enginery_targets::devices;
+
+use crate::blocking::run_blocking;
+use crate::client_request::{ClientRequest, PromptInput};
+use crate::embedding_service::EmbeddingService;
+use crate::prompt::PromptBuilder;
+use crate::watchdog::POLL_INTERVAL;
+use crate::wire::Models;
+
+pub struct Engine {
+    pub id: String,
+    pub text: Arc<Text>,
+    pub prompt_builder: PromptBuilder,
+    /// Whose token ids an embedding model takes.
+    pub token_ids: Option<TokenIds>,
+    pub load: Load,
+    pub defaults: Generation,
+    /// The names under which the engine is served. It is `None` behind the gateway, which has matched the name already.
+    pub models: Option<Models>,
+    service: EngineService,
+    adapter_names: Vec<String>,
+}
+
+enum EngineService {
+    Generation(Box<Server>),
+    Embeddings(EmbeddingService),
+}
+
+impl Engine {
+    /// Loads the engine, and blocks meanwhile. llama.cpp sees no file before that file's digest is checked.
+    pub fn load(
+        folder: &Path,
+        launch: Launch,
+        models: Option<Models>,
+        device_leases: Option<&Path>,
+    ) -> Result<Self> {
+        let files = Files::in_folder(folder)?;
+        let attachments = attachments_folder(folder);
+        let mut adapter_files = Vec::new();
+        for adapter in launch.attached.adapters.values() {
+            adapter_files.push(adapter.verified(&attachments)?);
+        }
+        let max_threads = host::threads_of_one(launch.serving.replicas);
+        let devices = devices::open(&launch.placement, max_threads, device_leases)?;
+        let (model, text) = load_weights_and_text(folder, &files, &launch, &devices, &adapter_files)?;
+        if let Some((key, range)) = launch.defaults.fault(text.tokenizer.size()) {
+            return Err(Error::stall(format!("`serve.defaults.{key}` must be {range}"), "correct the spec"));
+        }
+
+        let tuning = launch.tuning.clone().unwrap_or_else(|| Tuning::usual(max_threads));
+        let load =
+            Load { flash_attention: tuning.flash_attention.or(launch.load.flash_attention), ..launch.load };
+        let threads = tuning.threads.min(max_threads);
+        let service = if let Some(embedding) = model.embedding() {
+            EngineService::Embeddings(EmbeddingService::new(&model, embedding, load, threads)?)
+        } else {
+            let backend = llama::backend(&model, load, threads)?;
+            let draft_model = load_draft_model(&launch, &attachments, &devices, threads)?;
+            let setup = Setup { load, serving: launch.serving, tuning };
+            EngineService::Generation(Box::new(Server::start(backend, draft_model, text.clone(), setup)?))
+        };
+        Ok(Self {
+            id: launch.engine,
+            prompt_builder: PromptBuilder::new(text.clone(), launch.tokenization.special_tokens)?,
+            text,
+            token_ids: launch.tokenization.token_ids,
+            load,
+            defaults: launch.defaults,
+            models,
+            service,
+            adapter_names: launch.attached.adapters.into_keys().collect(),
+        })
+    }
+
+    pub fn is_behind_gateway(&self) -> bool {
+        self.models.is_none()
+    }
+
+    /// Refuses a model name that is not served, and returns the index of the adapter that the name selects. Behind the
+    /// gateway it returns `None`, because a header selects the adapter there.
+    pub fn resolve_model_name(&self, name: &str) -> Result<Option<usize>, Rejection> {
+        let Some(models) = &self.models else { return Ok(None) };
+        let Some(adapter) = models.named(name)?.adapter else { return Ok(None) };
+        Ok(self.adapter_names.iter().position(|name| *name == adapter))
+    }
+
+    pub fn generation_server(&self) -> Result<&Server, Rejection> {
+        match &self.service {
+            EngineService::Generation(server) => Ok(server),
+            EngineService::Embeddings(_) => {
+                let message = "this is an embedding model, and generates no text";
+                Err(Rejection::invalid(message).param("model").hint("use /v1/embeddings"))
+            }
+        }
+    }
+
+    pub fn embedding_service(&self) -> Result<&EmbeddingService, Rejection> {
+        match &self.service {
+            EngineService::Embeddings(service) => Ok(service),
+            EngineService::Generation(_) => {
+                let message = "this model generates text, and gives no embeddings";
+                Err(Rejection::invalid(message)
+                    .param("model")
+                    .hint("name a job whose model is an embedding model"))
+            }
+        }
+    }
+
+    pub fn heartbeat(&self) -> Pulse {
+        match &self.service {
+            EngineService::Generation(server) => server.pulse.clone(),
+            EngineService::Embeddings(service) => service.heartbeat.clone(),
+        }
+    }
+
+    /// Returns if the scheduler's thread has ended, which only a fault can cause.
+    pub async fn wait_for_failure(&self) -> Error {
+        while self.generation_server().map_or(true, Server::is_running) {
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+        Error::stall("the engine stopped decoding", "this is a fault in Enginery; report it")
+    }
+
+    /// Reads a request's body, and passes it to `work` on a blocking thread.
+    pub async fn process_body<T: Send + 'static>(
+        self: &Arc<Self>,
+        body: Body,
+        work: impl FnOnce(Arc<Self>, &[u8]) -> Result<T, Rejection> + Send + 'static,
+    ) -> Result<T, Rejection> {
+        let body = read_body(body).await?;
+        let engine = self.clone();
+        run_blocking(move || work(engine, &body)).await
+    }
+
+    /// The ids that the model would get for this request. The call blocks.
+    pub fn tokenize(&self, mut request: ClientRequest) -> Result<Vec<u32>, Rejection> {
+        self.resolve_model_name(&request.model)?;
+        if let PromptInput::Text(input) = &request.input
+            && let EngineService::Embeddings(service) = &self.service
+        {
+            return service
+                .tokenize(&self.text, input, usize::MAX)
+                .map_err(|problem| Rejection::problem(StatusCode::BAD_REQUEST, problem));
+        }
+        self.generation_server()?;
+        Ok(request.build_prompt(&self.prompt_builder)?.ids)
+    }
+}
+
+/// The folder with an engine's adapters and draft model. In a state folder, they lie beside the engines.
+fn attachments_folder(engine_folder: &Path) -> PathBuf {
+    let inside = engine_folder.join(ATTACHED);
+    if inside.is_dir() { inside } else { engine_folder.join("..") }
+}
+
+/// Loads both at once, because requests may be waiting, and the tokenizer takes as long as a small model's weights.
+fn load_weights_and_text(
+    folder: &Path,
+    files: &Files,
+    launch: &Launch,
+    devices: &Devices,
+    adapter_files: &[PathBuf],
+) -> Result<(Arc<Model>, Arc<Text>)> {
+    let load_text = || if files.has_tokenizer() { Text::load(files, None).map(Some) } else { Ok(None) };
+    let load_weights = || -> Result<Arc<Model>> {
+        engine::verify(folder, Some(&launch.sha256))?;
+        Ok(Model::on(devices, &folder.join(GGUF), adapter_files, launch.load.batch_size)?)
+    };
+    let (model, text) = std::thread::scope(|scope| {
+        let text_thread = scope.spawn(load_text);
+        let model = load_weights();
+        let text = text_thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        (model, text)
+    });
+    let model = model?;
+    let text = model.text(text?, files)?;
+    Ok((model, Arc::new(text)))
+}
+
+fn load_draft_model(
+    launch: &Launch,
+    attachments: &Path,
+    devices: &Devices,
+    threads: usize,
+) -> Result<Option<Draft>> {
+    let Some(draft) = &launch.attached.draft else { return Ok(None) };
+    let batch_size = launch.load.batch_size;
+    let sequence_length = draft.load.sequence_length.min(launch.load.sequence_length);
+    let model = Model::on(&devices.first_gpu(), &draft.files.verified(attachments)?, &[], batch_size)?;
+    let context = Context::new(&model, Load { batch_size, sequence_length, ..draft.load }, threads)?;
+    Ok(Some(Draft::new(Box::new(context), model.vocabulary(), sequence_length, draft.cost)))
+}

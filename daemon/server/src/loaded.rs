@@ -1,0 +1,67 @@
+//! Puts an engine's routes together with the checks that end a faulty replica.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use axum::{Router, middleware};
+use enginery_artifact::Launch;
+use enginery_base::error::{Error, Result};
+use enginery_base::host;
+use enginery_model::files::GGUF;
+use futures_util::future::BoxFuture;
+
+use crate::engine::Engine;
+use crate::vendor_chats::VendorChats;
+use crate::weights_guard::{self, WeightsGuard};
+use crate::wire::Models;
+use crate::{proxy, routes, watchdog};
+
+/// An engine that takes requests.
+// RENAME: LoadedEngine
+pub struct Loaded {
+    pub router: Router,
+    /// This resolves to the cause if the engine can no longer serve.
+    pub stopped: BoxFuture<'static, Error>,
+}
+
+impl Loaded {
+    /// Loads an engine into this process, and blocks meanwhile. `device_leases` is the folder with the locks of GPUs.
+    pub fn embedded(
+        folder: &Path,
+        launch: Launch,
+        models: Option<Models>,
+        device_leases: Option<&Path>,
+    ) -> Result<Self> {
+        let weights = folder.join(GGUF);
+        // The guard must see the file before its digest is checked, but the load has the better error for a missing one.
+        let guard = WeightsGuard::new(&weights);
+        let engine = Arc::new(Engine::load(folder, launch, models, device_leases)?);
+        let guard = guard?;
+        let guard_layer = middleware::from_fn_with_state(guard.clone(), weights_guard::block_if_changed);
+        let router = routes::engine_routes(engine.clone()).layer(guard_layer);
+        let timeout_seconds =
+            watchdog::step_timeout_seconds(host::size(&weights), engine.load.sequence_length);
+        let heartbeat = engine.heartbeat();
+        let stopped = async move {
+            tokio::select! {
+                error = watchdog::wait_for_hang(heartbeat, timeout_seconds) => error,
+                error = engine.wait_for_failure() => error,
+                error = guard.wait_for_change() => error,
+            }
+        };
+        Ok(Self { router, stopped: Box::pin(stopped) })
+    }
+
+    /// Serves an exported engine through the vendor's own server, which is running already.
+    // RENAME: proxied
+    pub fn vendors(
+        server: Arc<enginery_targets::tools::Server>,
+        chats: VendorChats,
+        models: Option<Models>,
+    ) -> Self {
+        Self {
+            router: proxy::router(server.clone(), chats, models),
+            stopped: Box::pin(async move { server.stopped().await }),
+        }
+    }
+}
