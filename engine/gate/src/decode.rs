@@ -15,7 +15,7 @@ pub fn decode_sequence(
         .enumerate()
         .map(|(position, &token)| Entry { token, position, slot: 0, wants_logits: position >= first_output })
         .collect();
-    backend.forget(0);
+    backend.clear_slot(0);
     backend.prepare(0, ids.len());
     for batch in entries.chunks(backend.max_entries()) {
         backend.decode(batch)?;

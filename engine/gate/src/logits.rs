@@ -75,7 +75,7 @@ pub fn add_checks(
 fn open_backend(setup: &Trial, model: &Arc<Model>, kv_cache: KvCache) -> Result<Box<dyn Backend>, Problem> {
     let load = Load { batch_size: 1, sequence_length: WINDOW, kv_cache, ..setup.load };
     let mut backend = llama::backend(model, load, setup.threads)?;
-    backend.adapt(model.has_adapters().then_some(0))?;
+    backend.set_adapter(model.has_adapters().then_some(0))?;
     Ok(backend)
 }
 

@@ -67,7 +67,7 @@ pub trait Backend: Send {
     fn logits(&mut self, index: usize) -> Result<&[f32], Problem>;
 
     /// Empties a slot.
-    fn forget(&mut self, slot: usize);
+    fn clear_slot(&mut self, slot: usize);
 
     fn capabilities(&self) -> Capabilities;
 
@@ -89,5 +89,5 @@ pub trait Backend: Send {
     fn shift(&mut self, slot: usize, dropped: Range<usize>);
 
     /// Selects the LoRA adapter for the following batches.
-    fn adapt(&mut self, adapter: Option<usize>) -> Result<(), Problem>;
+    fn set_adapter(&mut self, adapter: Option<usize>) -> Result<(), Problem>;
 }

@@ -281,7 +281,7 @@ impl Backend for Context {
         Ok(unsafe { std::slice::from_raw_parts(logits.as_ptr(), self.model.vocabulary()) })
     }
 
-    fn forget(&mut self, slot: usize) {
+    fn clear_slot(&mut self, slot: usize) {
         self.truncate(slot, 0);
     }
 
@@ -340,7 +340,7 @@ impl Backend for Context {
         }
     }
 
-    fn adapt(&mut self, adapter: Option<usize>) -> Result<(), Problem> {
+    fn set_adapter(&mut self, adapter: Option<usize>) -> Result<(), Problem> {
         if adapter == self.adapter {
             return Ok(());
         }

@@ -51,7 +51,7 @@ impl Embedder {
             if slot > 0 && entries.len() + ids.len() > MAX_SHARED_STEP_TOKENS {
                 break;
             }
-            self.context.forget(slot);
+            self.context.clear_slot(slot);
             entries.extend(ids.iter().zip(start..).map(|(token, position)| Entry {
                 token: *token,
                 position,

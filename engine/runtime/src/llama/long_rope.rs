@@ -67,7 +67,7 @@ impl LongRopeBackend {
     fn assign(&mut self, slot: usize, factors: Factors) -> bool {
         let changes = self.slot_factors[slot] != factors;
         if changes {
-            self.forget(slot);
+            self.clear_slot(slot);
             self.slot_factors[slot] = factors;
         }
         changes
@@ -104,8 +104,8 @@ impl Backend for LongRopeBackend {
         self.context(factors).logits(index)
     }
 
-    fn forget(&mut self, slot: usize) {
-        self.context_of_slot(slot).forget(slot);
+    fn clear_slot(&mut self, slot: usize) {
+        self.context_of_slot(slot).clear_slot(slot);
     }
 
     fn capabilities(&self) -> Capabilities {
@@ -133,8 +133,8 @@ impl Backend for LongRopeBackend {
         self.context_of_slot(slot).shift(slot, dropped);
     }
 
-    fn adapt(&mut self, adapter: Option<usize>) -> Result<(), Problem> {
-        self.short.adapt(adapter)?;
-        self.long.adapt(adapter)
+    fn set_adapter(&mut self, adapter: Option<usize>) -> Result<(), Problem> {
+        self.short.set_adapter(adapter)?;
+        self.long.set_adapter(adapter)
     }
 }

@@ -53,7 +53,7 @@ impl Draft {
     pub(super) fn clear_slot(&mut self, slot: usize) {
         if let Some(state) = self.slots.get_mut(slot) {
             *state = DraftSlot::default();
-            self.backend.forget(slot);
+            self.backend.clear_slot(slot);
         }
     }
 

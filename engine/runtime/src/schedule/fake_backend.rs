@@ -67,7 +67,7 @@ impl Backend for FakeBackend {
         Ok(self.logits[index].as_ref().expect("the entry asked for logits"))
     }
 
-    fn forget(&mut self, slot: usize) {
+    fn clear_slot(&mut self, slot: usize) {
         self.truncate(slot, 0);
     }
 
@@ -104,7 +104,7 @@ impl Backend for FakeBackend {
         self.state.lock().unwrap().slots[slot].drain(dropped);
     }
 
-    fn adapt(&mut self, _adapter: Option<usize>) -> Result<(), Problem> {
+    fn set_adapter(&mut self, _adapter: Option<usize>) -> Result<(), Problem> {
         Ok(())
     }
 }

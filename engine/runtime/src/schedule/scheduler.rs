@@ -158,7 +158,7 @@ impl Scheduler {
         // llama.cpp computes slots together only if they come in order.
         batch.sort_by_key(|scheduled| scheduled.slot);
         let entries: Vec<Entry> = batch.iter().flat_map(|scheduled| self.batch_entries(*scheduled)).collect();
-        if let Err(problem) = self.backend.adapt(adapter).and_then(|()| self.backend.decode(&entries)) {
+        if let Err(problem) = self.backend.set_adapter(adapter).and_then(|()| self.backend.decode(&entries)) {
             return batch
                 .iter()
                 .map(|scheduled| TaskFailure { task_index: scheduled.task_index, problem: problem.clone() })
@@ -203,7 +203,7 @@ impl Scheduler {
                     task.is_shifted = true;
                 }
                 if !serving.use_cache && lane.length_when_cleared != lane.tokens.len() {
-                    self.backend.forget(lane.slot);
+                    self.backend.clear_slot(lane.slot);
                     lane.cached_length = 0;
                     lane.length_when_cleared = lane.tokens.len();
                 }
@@ -377,7 +377,7 @@ impl Scheduler {
     fn end_task(&mut self, task_index: usize, last_event: Option<Event>) {
         let Task { mut sink, permit, slots, .. } = self.running.remove(task_index);
         for slot in slots {
-            self.backend.forget(slot);
+            self.backend.clear_slot(slot);
             if let Some(draft_model) = &mut self.draft_model {
                 draft_model.clear_slot(slot);
             }

@@ -60,7 +60,7 @@ impl Benchmark {
         };
         // The first step reads the weights from disk, so its time is not used.
         benchmark.run_step(1, MEASURED_STEP_SIZES, StepKind::Prefill)?;
-        benchmark.context.forget(0);
+        benchmark.context.clear_slot(0);
         Ok(benchmark)
     }
 
