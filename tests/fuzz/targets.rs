@@ -10,7 +10,7 @@ use enginery_artifact::{Journal, Launch, Report};
 use enginery_base::secrets::Secret;
 use enginery_base::state::State;
 use enginery_base::state::claims::Claims;
-use enginery_build::{Builder, History};
+use enginery_build::{BuildConfig, Builder, History};
 use enginery_controller::webhooks::{self, SENDERS};
 use enginery_server::Loaded;
 use enginery_targets::devices::Catalog;
@@ -37,7 +37,8 @@ pub fn target(name: &str, work: PathBuf) -> Target {
 /// The input stands in for one file of a case, `CASE/jobs/tiny.yaml` or `CASE/model/NAME`, which is then planned.
 fn plan(runtime: Runtime, work: PathBuf) -> Target {
     let state = State::new(Some(&work.join("state"))).expect("a state folder");
-    let builder = Builder::new(state, 1, None, Catalog::load(None).expect("a catalog")).expect("a builder");
+    let config = BuildConfig::open(state, None, Catalog::load(None).expect("a catalog")).expect("a config");
+    let builder = Builder::new(config, 1);
     Box::new(move |place, bytes| {
         let (case, path) = (
             work.join("cases").join(place.split('/').next().unwrap_or(place)),

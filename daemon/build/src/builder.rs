@@ -1,22 +1,15 @@
 //! The entry point for builds. It holds what concurrent builds share, and hands each step to the type that does it.
 
-use std::sync::Arc;
-
-use enginery_artifact::{Artifacts, Journal, Report};
-use enginery_base::digests::Digests;
+use enginery_artifact::{Journal, Report};
 use enginery_base::error::Result;
 use enginery_base::host;
-use enginery_base::state::State;
 use enginery_base::state::claims::Claims;
-use enginery_hub::{Hub, Ledger};
 use enginery_plan::Plan;
 use enginery_spec::Job;
-use enginery_targets::devices::Catalog;
-use enginery_targets::tools::Tools;
 use tokio::sync::Semaphore;
 
 use crate::capacity::{Capacity, DiskNeeds};
-use crate::device;
+use crate::config::BuildConfig;
 use crate::engine_builder::EngineBuilder;
 use crate::fetcher::Fetcher;
 use crate::history::History;
@@ -24,21 +17,15 @@ use crate::new_request::RequestBuilder;
 use crate::planner::{LocatedInput, Planner};
 use crate::publish::Publisher;
 use crate::report_cache::ReportCache;
-use crate::setting::Setting;
 
 /// Downloads have a limit of their own, so that one that stalls holds up no compile.
 const PARALLEL_DOWNLOADS: usize = 4;
 
 pub struct Builder {
-    pub state: State,
-    pub hub: Arc<Hub>,
-    pub tools: Tools,
-    pub catalog: Arc<Catalog>,
-    pub artifacts: Option<Artifacts>,
-    pub digests: Digests,
-    pub setting: Setting,
-    /// Whether pods run the builds and replicas that it plans, so that this host's network does not matter.
-    pub uses_pods: bool,
+    /// `plan --against` reads these two copies from the config.
+    pub digests: enginery_base::digests::Digests,
+    pub artifacts: Option<enginery_artifact::Artifacts>,
+    config: BuildConfig,
     capacity: Capacity,
     download_permits: Semaphore,
     /// These limit the plans and digests in this process, because a thousand at once would take all memory.
@@ -47,31 +34,16 @@ pub struct Builder {
 }
 
 impl Builder {
-    pub fn new(
-        state: State,
-        parallel_builds: usize,
-        artifacts: Option<Artifacts>,
-        catalog: Catalog,
-    ) -> Result<Self> {
-        // A bad value of the variable fails here, and not in each build.
-        device::is_gpu_allowed()?;
-        state.make_private()?;
-        let digests = Digests::new(state.cache("digests"));
-        let hub = Arc::new(Hub::from_environment(digests.clone(), Ledger::new(&state))?);
-        Ok(Self {
-            capacity: Capacity::new(hub.cache.path(), state.path()),
-            hub,
-            tools: Tools::default(),
-            catalog: catalog.into(),
-            state,
-            artifacts,
-            digests,
-            setting: Setting::Command,
-            uses_pods: false,
+    pub fn new(config: BuildConfig, parallel_builds: usize) -> Self {
+        Self {
+            capacity: Capacity::new(config.hub.cache.path(), config.state.path()),
+            digests: config.digests.clone(),
+            artifacts: config.artifacts.clone(),
+            config,
             download_permits: Semaphore::new(PARALLEL_DOWNLOADS),
             reader_permits: Semaphore::new(host::readers()),
             worker_permits: Semaphore::new(parallel_builds),
-        })
+        }
     }
 
     /// Locates the job's model and plans its engine, without reading any weights.
@@ -101,14 +73,15 @@ impl Builder {
         journal: &Journal,
     ) -> Result<Report> {
         if job.spec.publish.is_some() {
-            self.hub.may_upload()?;
+            self.config.hub.may_upload()?;
         }
         let mut report = self.engine_builder().build(job, &history, claims, journal).await?;
         report.published = None;
         if let Some(destination) = &job.spec.publish
             && report.verdict.passed
         {
-            let publisher = Publisher { state: &self.state, hub: &self.hub, job, destination, journal };
+            let publisher =
+                Publisher { state: &self.config.state, hub: &self.config.hub, job, destination, journal };
             report.published = Some(publisher.publish(&report).await?);
             // A reused report may have the step of an earlier upload.
             report.steps.retain(|step| step.name != "publish");
@@ -119,12 +92,12 @@ impl Builder {
 
     fn planner(&self) -> Planner<'_> {
         Planner {
-            state: &self.state,
-            hub: &self.hub,
-            artifacts: self.artifacts.as_ref(),
-            tools: &self.tools,
-            catalog: &self.catalog,
-            uses_pods: self.uses_pods,
+            state: &self.config.state,
+            hub: &self.config.hub,
+            artifacts: self.config.artifacts.as_ref(),
+            tools: &self.config.tools,
+            catalog: &self.config.catalog,
+            uses_pods: self.config.uses_pods,
             capacity: &self.capacity,
             download_permits: &self.download_permits,
             reader_permits: &self.reader_permits,
@@ -132,24 +105,24 @@ impl Builder {
     }
 
     fn fetcher(&self) -> Fetcher<'_> {
-        Fetcher { state: &self.state, hub: &self.hub, download_permits: &self.download_permits }
+        Fetcher { state: &self.config.state, hub: &self.config.hub, download_permits: &self.download_permits }
     }
 
     fn engine_builder(&self) -> EngineBuilder<'_> {
-        let state = &self.state;
+        let state = &self.config.state;
         EngineBuilder {
             state,
-            artifacts: self.artifacts.as_ref(),
-            setting: self.setting,
+            artifacts: self.config.artifacts.as_ref(),
+            setting: self.config.setting,
             capacity: &self.capacity,
             worker_permits: &self.worker_permits,
             planner: self.planner(),
             fetcher: self.fetcher(),
             requests: RequestBuilder {
                 state,
-                digests: &self.digests,
-                tools: &self.tools,
-                setting: self.setting,
+                digests: &self.config.digests,
+                tools: &self.config.tools,
+                setting: self.config.setting,
             },
             reports: ReportCache { state, reader_permits: &self.reader_permits },
         }

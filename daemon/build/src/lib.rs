@@ -3,6 +3,7 @@
 mod builder;
 mod capacity;
 pub mod checkpoint;
+mod config;
 pub mod device;
 mod engine_builder;
 pub mod export;
@@ -26,6 +27,7 @@ pub mod template;
 pub mod worker;
 
 pub use self::builder::Builder;
+pub use self::config::BuildConfig;
 pub use self::history::History;
 pub use self::planner::LocatedInput;
 pub use self::regate::Regate;

@@ -6,9 +6,11 @@ use std::time::Duration;
 use enginery_artifact::{Journal, Launch, Report, engine};
 use enginery_base::error::{Class, Error, Result};
 use enginery_base::host;
+use enginery_base::state::State;
 use enginery_base::state::claims::Claims;
-use enginery_build::{Builder, History};
+use enginery_build::{BuildConfig, Builder, History};
 use enginery_spec::{Hardware, Job};
+use enginery_targets::tools::Tools;
 use futures_util::future::{BoxFuture, try_join_all};
 
 use crate::interface::{Builds, Replicas, Start};
@@ -22,7 +24,21 @@ const GPU_WARM_UP_SECONDS: u64 = 600;
 const VENDOR_WARM_UP_SECONDS: u64 = 3600;
 
 // RENAME: LocalExecutor
-pub struct Local(pub Arc<Builder>);
+pub struct Local {
+    builder: Builder,
+    state: State,
+    tools: Tools,
+}
+
+impl Local {
+    pub fn new(config: BuildConfig, parallel_builds: usize) -> Self {
+        Self {
+            state: config.state.clone(),
+            tools: config.tools.clone(),
+            builder: Builder::new(config, parallel_builds),
+        }
+    }
+}
 
 impl Local {
     async fn start_pool(&self, request: Start<'_>) -> Result<Arc<Pool>> {
@@ -47,7 +63,7 @@ impl Local {
         owner: Arc<dyn Owner>,
     ) -> Result<Arc<Replica>> {
         let timeout = self.start_timeout(launch);
-        let start = Replica::start(&self.0, launch.clone(), Some(lease.clone()), owner);
+        let start = Replica::start(&self.state, &self.tools, launch.clone(), Some(lease.clone()), owner);
         match tokio::time::timeout(timeout, start).await {
             Ok(outcome) => outcome,
             Err(_) => Err(Error::new(
@@ -59,7 +75,7 @@ impl Local {
     }
 
     fn start_timeout(&self, launch: &Launch) -> Duration {
-        let bytes: u64 = launch.folders().map(|name| host::size(&self.0.state.engine(name))).sum();
+        let bytes: u64 = launch.folders().map(|name| host::size(&self.state.engine(name))).sum();
         let replicas = launch.serving.replicas.max(1) as u64;
         let load_seconds = START_SECONDS_PER_GB * replicas * bytes / 1_000_000_000;
         let warm_up_seconds = if !launch.placement.runtime.is_embedded() {
@@ -78,7 +94,7 @@ impl Local {
         if error.class != Class::Stall {
             return error;
         }
-        let folders: Vec<_> = launch.folders().map(|name| self.0.state.engine(name)).collect();
+        let folders: Vec<_> = launch.folders().map(|name| self.state.engine(name)).collect();
         let count_damaged = move || folders.iter().filter(|folder| engine::disown_if_damaged(folder)).count();
         match tokio::task::spawn_blocking(count_damaged).await {
             Ok(0) | Err(_) => error,
@@ -98,7 +114,7 @@ impl Builds for Local {
         claims: &'a Claims,
         journal: &'a Journal,
     ) -> BoxFuture<'a, Result<Report>> {
-        Box::pin(self.0.build(job, history, claims, journal))
+        Box::pin(self.builder.build(job, history, claims, journal))
     }
 
     /// A job's goal already covers this host's runtime and devices, so only a gate in a pod is out of date.
@@ -107,7 +123,7 @@ impl Builds for Local {
     }
 
     fn folder(&self, engine: &str) -> String {
-        self.0.state.engine(engine).display().to_string()
+        self.state.engine(engine).display().to_string()
     }
 }
 

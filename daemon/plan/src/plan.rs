@@ -41,11 +41,6 @@ pub struct Plan {
     pub warnings: Vec<String>,
     /// A digest of the vocabulary, if the job may have a draft model to compare it with.
     pub(crate) vocabulary_digest: Option<String>,
-    /// These repeat other fields for the Kubernetes executor.
-    pub pins: Vec<Pin>,
-    pub tool: Option<ToolNeeds>,
-    pub download_bytes: u64,
-    pub engine_bytes: u64,
 }
 
 /// Where an engine's weights come from.
@@ -104,18 +99,6 @@ impl Plan {
         }
     }
 
-    pub fn memory_beside_tool(&self, has_tool: bool) -> [u64; 2] {
-        let memory = self.pod_memory(has_tool);
-        [memory.build_bytes, memory.replica_bytes]
-    }
-
-    pub(crate) fn repeat_fields(&mut self) {
-        self.pins = self.download.pins.clone();
-        self.tool = self.kind.tool_needs();
-        self.download_bytes = self.download.total_bytes;
-        self.engine_bytes = self.contents.bytes;
-    }
-
     fn replica_memory(&self) -> u64 {
         self.memory.serve_bytes / self.serving.replicas as u64
     }
@@ -141,7 +124,6 @@ impl Plan {
         self.download.missing_bytes += draft.download.missing_bytes;
         self.memory.build_bytes = self.memory.build_bytes.max(draft.memory.build_bytes);
         self.memory.serve_bytes += self.serving.replicas as u64 * draft.memory.serve_bytes;
-        self.repeat_fields();
         self.check_attachment_fits(job, "serve.draft")
     }
 

@@ -84,12 +84,7 @@ pub fn plan(job: &Job, input: &PlanInput, host: &HostInfo) -> Result<Plan> {
         limits,
         defaults: Default::default(),
         warnings,
-        pins: Vec::new(),
-        tool: None,
-        download_bytes: 0,
-        engine_bytes: 0,
     };
-    plan.repeat_fields();
     plan.defaults = defaults::list_defaults(job, input, &plan, gate_tokens);
     if !job.adapters.is_empty() {
         plan.check_attachment_fits(job, "serve.adapters")?;

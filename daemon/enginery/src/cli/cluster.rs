@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use clap::Args;
 use enginery_artifact::Journal;
 use enginery_base::error::{Error, Result};
-use enginery_build::Builder;
+use enginery_build::BuildConfig;
 use enginery_executor::kubernetes::{self, Site, Targets};
 use enginery_spec::yaml;
 use serde_json::json;
@@ -42,25 +42,25 @@ fn namespace(text: &str) -> Result<String, &'static str> {
 }
 
 impl ClusterOptions {
-    /// It takes the builder's tools: those are in the images, and not on this host.
-    pub fn site(&self, builder: &mut Builder) -> Result<Site> {
+    /// It takes the config's tools: those are in the images, and not on this host.
+    pub fn site(&self, config: &mut BuildConfig) -> Result<Site> {
         let pods = self.pods.as_ref().ok_or_else(|| {
             Error::usage(
                 "pods need an image",
                 "write `pods: {default: {image: NAME:TAG}}` in the config file, or in one that --pods names",
             )
         })?;
-        let store = builder.artifacts.clone().ok_or_else(|| {
+        let store = config.artifacts.clone().ok_or_else(|| {
             Error::usage(
                 "engines go from pod to pod through an artifact store, and there is none",
                 "name one with --store s3://BUCKET",
             )
         })?;
-        builder.uses_pods = true;
+        config.uses_pods = true;
         Ok(Site {
             namespace: self.namespace.clone(),
-            targets: Targets::load(pods, &builder.catalog)?,
-            tools: std::mem::take(&mut builder.tools),
+            targets: Targets::load(pods, &config.catalog)?,
+            tools: std::mem::take(&mut config.tools),
             owner: None,
             store,
         })
@@ -75,8 +75,8 @@ impl Render {
         {
             self.workshop.tools.get_or_insert(pods.clone());
         }
-        let mut builder = self.workshop.builder(1)?;
-        let (site, builder) = (&self.cluster.site(&mut builder)?, &builder);
+        let mut config = self.workshop.build_config()?;
+        let (site, config) = (&self.cluster.site(&mut config)?, &config);
         let (mut objects, mut errors, mut names) = (Vec::new(), Vec::new(), Vec::new());
         for (name, job) in local::jobs(&self.specs, &self.workshop.select)? {
             if names.contains(&name) {
@@ -88,9 +88,7 @@ impl Render {
             names.push(name);
             let work = |journal| async move {
                 let job = job?;
-                kubernetes::render(site, builder, &job, &journal)
-                    .await
-                    .map_err(|error| job.place.blame(error))
+                kubernetes::render(site, config, &job, &journal).await.map_err(|error| job.place.blame(error))
             };
             match Journal::keep(work, |events| progress::follow(events, false)).await {
                 Ok(own) => objects.extend(own),

@@ -9,7 +9,7 @@ use enginery_artifact::{Journal, runtime_identity};
 use enginery_base::error::{Error, Result};
 use enginery_base::host;
 use enginery_base::terminal::table;
-use enginery_build::{Builder, device};
+use enginery_build::{BuildConfig, device};
 use enginery_compiler::quantize;
 use enginery_hub::Hub;
 use enginery_runtime::llama;
@@ -55,7 +55,7 @@ fn finding(name: &'static str, if_failed: &'static str, found: Result<String>) -
 
 impl Doctor {
     pub async fn run(self, daemon: &Remote, json: bool) -> Outcome {
-        let builder = Builder::new(self.state.open()?, 1, None, Catalog::load(None)?)?;
+        let config = BuildConfig::open(self.state.open()?, None, Catalog::load(None)?)?;
         let jobs = daemon.ask::<Jobs>(daemon.jobs(Method::GET, &[])).await;
         let findings = [
             finding(
@@ -72,9 +72,9 @@ impl Doctor {
                 "error",
                 Ok(format!("{} threads, {} of memory", host::threads(), ByteSize(host::memory()))),
             ),
-            finding("state", "error", folder(builder.state.path())),
-            finding("cache", "warning", folder(builder.hub.cache.path())),
-            finding("hub", "warning", hub(&builder.hub).await),
+            finding("state", "error", folder(config.state.path())),
+            finding("cache", "warning", folder(config.hub.cache.path())),
+            finding("hub", "warning", hub(&config.hub).await),
             finding(
                 "daemon",
                 "warning",

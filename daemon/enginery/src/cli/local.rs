@@ -10,7 +10,7 @@ use enginery_artifact::{Journal, Report};
 use enginery_base::error::{Class, Error, Result};
 use enginery_base::http::Signals;
 use enginery_base::state::claims::Claims;
-use enginery_build::{Builder, History, out, show};
+use enginery_build::{BuildConfig, Builder, History, out, show};
 use enginery_controller::source::{Snapshot, Wanted, settle};
 use enginery_executor::kubernetes::inside;
 use enginery_spec::{Job, Selector, is_hub_id, is_revision};
@@ -153,7 +153,8 @@ async fn each(
 
 impl PlanSpecs {
     pub async fn run(self, json: bool) -> Outcome {
-        let builder = self.workshop.builder(1)?;
+        let config = self.workshop.build_config()?;
+        let builder = Builder::new(config.clone(), 1);
         if let Some(base) = &self.against {
             let format = if json { Format::Json } else { self.format.unwrap_or(Format::Text) };
             let specs = if self.specs.is_empty() { vec!["jobs".into()] } else { self.specs };
@@ -169,7 +170,8 @@ impl PlanSpecs {
 
 impl Fetch {
     pub async fn run(self, json: bool) -> Outcome {
-        let builder = self.workshop.builder(1)?;
+        let config = self.workshop.build_config()?;
+        let builder = Builder::new(config.clone(), 1);
         each(jobs(&self.specs, &self.workshop.select)?, json, async |job, journal| {
             let (mut input, plan) = builder.plan(job, &History::default(), &Claims::default(), journal).await?;
             builder.fetch_only(&mut input, &plan, journal).await?;
@@ -181,7 +183,7 @@ impl Fetch {
                 let place = input.input.checkpoint().map_or(": the engine is in the state folder", |_| ": the checkpoint is local");
                 return Ok((json!({ "model": job.origin.to_string() }), place.into()));
             };
-            let (folder, bytes) = (builder.hub.cache.snapshot(pin), pin.files.values().map(|entry| entry.size).sum());
+            let (folder, bytes) = (config.hub.cache.snapshot(pin), pin.files.values().map(|entry| entry.size).sum());
             let fields = json!({ "model": job.origin.to_string(), "commit": pin.commit, "bytes": bytes, "folder": folder.to_string_lossy() });
             Ok((fields, format!(": {} is in {}", ByteSize(bytes), folder.display())))
         })
@@ -192,7 +194,7 @@ impl Fetch {
 impl Build {
     pub async fn run(self, json: bool) -> Outcome {
         let (Some(spec), Some(out)) = (&self.spec, &self.out) else {
-            return in_pod(self.workshop.builder(1)?, &self.order.unwrap_or_default()).await;
+            return in_pod(self.workshop.build_config()?, &self.order.unwrap_or_default()).await;
         };
         out::check(out)?;
         let mut jobs = jobs(std::slice::from_ref(spec), &self.workshop.select)?;
@@ -210,14 +212,14 @@ impl Build {
                 ));
             }
         };
-        let (job, builder) = (job?, self.workshop.builder(1)?);
+        let (job, config) = (job?, self.workshop.build_config()?);
         let claims = Claims::default();
         let report = Report {
             defaults: job.spec.serve.clone().map(|serve| serve.defaults),
             tokenization: job.spec.serve.as_ref().map(|serve| serve.tokenization()).unwrap_or_default(),
-            ..build(&builder, &job, &claims).await?
+            ..build(&config, &job, &claims).await?
         };
-        out::write(out, &builder.state.engines(), &job, &report)?;
+        out::write(out, &config.state.engines(), &job, &report)?;
         if json {
             print::json(&report)
         } else {
@@ -229,10 +231,10 @@ impl Build {
     }
 }
 
-async fn in_pod(builder: Builder, order: &str) -> Outcome {
+async fn in_pod(config: BuildConfig, order: &str) -> Outcome {
     // A container's first process ignores the signals that it does not listen for.
     let signals = Signals::listen()?;
-    let Some(report) = signals.first.run_until_cancelled(inside::build(builder, order)).await else {
+    let Some(report) = signals.first.run_until_cancelled(inside::build(config, order)).await else {
         return Ok(ExitCode::from(128 + libc::SIGTERM as u8));
     };
     match report {
@@ -246,7 +248,8 @@ async fn in_pod(builder: Builder, order: &str) -> Outcome {
     }
 }
 
-pub async fn build(builder: &Builder, job: &Job, claims: &Claims) -> Result<Report> {
+pub async fn build(config: &BuildConfig, job: &Job, claims: &Claims) -> Result<Report> {
+    let builder = Builder::new(config.clone(), 1);
     let work = |journal| async move { builder.build(job, History::default(), claims, &journal).await };
     Journal::keep(work, |events| progress::follow(events, true)).await
 }

@@ -29,7 +29,7 @@ use enginery_artifact::Artifacts;
 use enginery_base::error::{Error, Result};
 use enginery_base::logging;
 use enginery_base::state::State;
-use enginery_build::{Builder, template};
+use enginery_build::{BuildConfig, template};
 use enginery_spec::Selector;
 use enginery_targets::tools::Tools;
 
@@ -161,16 +161,15 @@ struct Workshop {
 }
 
 impl Workshop {
-    fn builder(&self, parallel_builds: usize) -> Result<Builder> {
+    fn build_config(&self) -> Result<BuildConfig> {
         let store = self.store.as_deref().filter(|store| !store.is_empty());
-        let mut builder = Builder::new(
+        let mut config = BuildConfig::open(
             self.state.open()?,
-            parallel_builds,
             store.map(Artifacts::new).transpose()?,
             self.devices.catalog()?,
         )?;
-        builder.tools = self.tools.as_deref().map(Tools::load).transpose()?.unwrap_or_default();
-        Ok(builder)
+        config.tools = self.tools.as_deref().map(Tools::load).transpose()?.unwrap_or_default();
+        Ok(config)
     }
 }
 

@@ -3,7 +3,6 @@
 use std::net::{SocketAddr, TcpListener};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::sync::Arc;
 use std::time::Duration;
 
 use axum::routing::get;
@@ -16,7 +15,7 @@ use enginery_base::http::{self, Access, Guard, Signals, Tls};
 use enginery_base::secrets::{self, ADMIN_KEY, Secret, WEBHOOK_SECRET};
 use enginery_base::state::State;
 use enginery_base::{host, logging};
-use enginery_build::{Builder, Setting};
+use enginery_build::{BuildConfig, Setting};
 use enginery_controller::outbox::{Forge, Host, Identity, Outbox};
 use enginery_controller::reconcile::{Daemon, Setup};
 use enginery_controller::source::git::{self, Address, Git, Repository};
@@ -166,12 +165,12 @@ impl Run {
     pub async fn run(self, json: bool) -> Outcome {
         host::allow_more_files();
         secrets::reload_on_sighup()?;
-        let (mut builder, signals) =
-            (self.workshop.builder(self.builds.unwrap_or(1).into())?, Signals::listen()?);
-        builder.setting = Setting::Daemon;
-        let (site, builder) = (self.site(&mut builder)?, Arc::new(builder));
-        Store::refuse_newer(&builder.state).await?;
-        let source = self.source(&builder.state).await?;
+        let mut config = self.workshop.build_config()?;
+        let signals = Signals::listen()?;
+        config.setting = Setting::Daemon;
+        let site = self.site(&mut config)?;
+        Store::refuse_newer(&config.state).await?;
+        let source = self.source(&config.state).await?;
         let forge = source.repository().map(|git| {
             Forge::new(&git.address, &git.reference, self.git.commit_status, self.git.git_api.clone())
         });
@@ -181,7 +180,7 @@ impl Run {
         )?;
         let hooks = hooks::router(Secret::from_environment(WEBHOOK_SECRET)?);
 
-        let _lock = builder.state.lock()?;
+        let _lock = config.state.lock()?;
         let ((listener, address), mut access) = (self.port.bind()?, self.port.access.clone());
         access.allow_host.extend(self.public_url.as_ref().and_then(Url::host_str).map(String::from));
         let guard = Guard::new(access, address)?.with_page(web::page);
@@ -191,20 +190,22 @@ impl Run {
             );
         }
         self.config.iter().for_each(|file| tracing::info!("read the options in {}", file.display()));
-        tracing::info!("watching {}; the state is in {}", source.name(), builder.state.path().display());
+        tracing::info!("watching {}; the state is in {}", source.name(), config.state.path().display());
         let own = Some(host::memory()).filter(|all| *all > 0 && site.is_none());
         let memory = self.memory.map(|size| size.0).or(own).unwrap_or(u64::MAX);
         let cluster = match site {
-            Some(site) => Some(Cluster::join(builder.clone(), site, self.builds.unwrap_or(32).into()).await?),
+            Some(site) => Some(Cluster::join(config.clone(), site, self.builds.unwrap_or(32).into()).await?),
             None => None,
         };
-        let executor =
-            cluster.clone().map_or_else(|| Executor::new(Local(builder.clone()).into()), Executor::new);
+        let executor = match &cluster {
+            Some(cluster) => Executor::new(cluster.clone()),
+            None => Executor::new(Local::new(config.clone(), self.builds.unwrap_or(1).into()).into()),
+        };
         let setup = Setup {
-            state: builder.state.clone(),
-            hub: builder.hub.clone(),
-            artifacts: builder.artifacts.clone(),
-            digests: builder.digests.clone(),
+            state: config.state.clone(),
+            hub: config.hub.clone(),
+            artifacts: config.artifacts.clone(),
+            digests: config.digests.clone(),
             executor,
             source,
             selectors: self.workshop.select,
@@ -232,7 +233,7 @@ impl Run {
         Ok(ExitCode::SUCCESS)
     }
 
-    fn site(&self, builder: &mut Builder) -> Result<Option<Site>> {
+    fn site(&self, config: &mut BuildConfig) -> Result<Option<Site>> {
         match self.executor {
             Kind::Local if self.cluster != ClusterOptions::default() => Err(Error::usage(
                 "--pods and --namespace have no effect on this machine",
@@ -243,7 +244,7 @@ impl Run {
                 "--memory has no effect in Kubernetes",
                 "leave it out; a ResourceQuota limits the namespace",
             )),
-            Kind::Kubernetes => self.cluster.site(builder).map(Some),
+            Kind::Kubernetes => self.cluster.site(config).map(Some),
         }
     }
 

@@ -7,7 +7,7 @@ use enginery_base::error::{Error, Result};
 use enginery_base::http::Lines;
 use enginery_base::state::claims::Claims;
 use enginery_base::terminal::plain;
-use enginery_build::Builder;
+use enginery_build::BuildConfig;
 use enginery_executor::supervisor::{Owner, Replica};
 use enginery_server::openai::wire::{Choice, Said};
 use enginery_server::wire::Models;
@@ -34,12 +34,13 @@ impl Talk {
         match local::hub_job(&model) {
             // An alias may look like a Hub id.
             Some(job) if !served().await.is_ok_and(|models| models.named(&model).is_ok()) => {
-                let (builder, claims) =
-                    (Builder::new(state.open()?, 1, None, Catalog::load(None)?)?, Claims::default());
-                let report = local::build(&builder, &job, &claims).await?;
+                let config = BuildConfig::open(state.open()?, None, Catalog::load(None)?)?;
+                let claims = Claims::default();
+                let report = local::build(&config, &job, &claims).await?;
                 report.verdict.refusal().map_or(Ok(()), Err)?;
                 let launch = Launch::new(&report, Default::default(), Default::default());
-                let replica = Replica::start(&builder, launch, None, Arc::new(Terminal)).await?;
+                let replica =
+                    Replica::start(&config.state, &config.tools, launch, None, Arc::new(Terminal)).await?;
                 Ok(Self { server: Remote::of_replica(&replica), model, _own: Some(replica) })
             }
             None if model.starts_with(['.', '/']) => {

@@ -6,7 +6,7 @@ use enginery_artifact::{Journal, Report, engine};
 use enginery_base::error::{Class, Error, Result};
 use enginery_base::state::State;
 use enginery_base::state::claims::Claims;
-use enginery_build::{Builder, History};
+use enginery_build::{BuildConfig, Builder, History};
 use enginery_model::Problem;
 use enginery_plan::Plan;
 use enginery_spec::{EnginePin, Hardware, Job, Origin, Runtime};
@@ -26,6 +26,7 @@ pub struct PlannedBuild {
 /// Plans the job here, from metadata, and checks that the cluster's config can build it.
 pub async fn plan_build(
     site: &Site,
+    config: &BuildConfig,
     builder: &Builder,
     job: &Job,
     history: &History,
@@ -43,9 +44,9 @@ pub async fn plan_build(
     let (_, plan) = builder.plan(&job, history, &Claims::default(), journal).await?;
     job.spec.target.hardware = Some(plan.placement.hardware);
     // A pod sees a folder through another mount, where only the files' contents are the same.
-    job.stamp_by_contents(&builder.digests).await?;
+    job.stamp_by_contents(&config.digests).await?;
 
-    let device = job.spec.target.device_key().and_then(|key| builder.catalog.0.get_key_value(&key));
+    let device = job.spec.target.device_key().and_then(|key| config.catalog.0.get_key_value(&key));
     let pods = site.targets.resolve(&plan.placement, device.map(|(name, _)| name.as_str()));
     let mut problems = check_pod_config(site, &job, &plan, &pods);
     problems.extend(check_multi_node(site, &job, &plan, &pods));
@@ -55,9 +56,9 @@ pub async fn plan_build(
 
     let request = BuildRequest {
         version: VERSION.into(),
-        pins: plan.pins.iter().map(|pin| (pin.origin(), pin.clone())).collect(),
+        pins: plan.download.pins.iter().map(|pin| (pin.origin(), pin.clone())).collect(),
         rebuilt_at: history.rebuilt_at,
-        baseline: eval_baseline(&job, history, &builder.state)?,
+        baseline: eval_baseline(&job, history, &config.state)?,
         regate: history.regate.clone(),
         conditions: site.gate_conditions(&plan.placement, &pods).expect("a missing image is refused above"),
         tool: site.tools.get(job.runtime()).cloned(),
@@ -144,7 +145,7 @@ fn check_multi_node(site: &Site, job: &Job, plan: &Plan, pods: &PodConfig) -> Ve
 
 fn build_pod_needs(request: &BuildRequest, plan: &Plan) -> PodNeeds {
     let has_tool = request.tool.is_some();
-    let compiler_needs = if has_tool { plan.tool } else { None };
+    let compiler_needs = if has_tool { plan.kind.tool_needs() } else { None };
     let ranks = plan.placement.parallelism.world();
     let runtime = request.job.runtime();
     let devices = match runtime {
@@ -157,11 +158,11 @@ fn build_pod_needs(request: &BuildRequest, plan: &Plan) -> PodNeeds {
         Runtime::TensorrtLlm if compiler_needs.is_some() => 1,
         _ => 0,
     };
-    let disk_bytes = plan.download_bytes
-        + plan.engine_bytes
+    let disk_bytes = plan.download.total_bytes
+        + plan.contents.bytes
         + plan.calibration.as_ref().map_or(0, |calibration| calibration.disk_bytes)
         + compiler_needs.map_or(0, |compiler| compiler.disk_bytes)
         + request.baseline.as_ref().map_or(0, |(release, _)| release.bytes);
-    let [memory_bytes, _] = plan.memory_beside_tool(has_tool);
+    let memory_bytes = plan.pod_memory(has_tool).build_bytes;
     PodNeeds { hardware: plan.placement.hardware, memory_bytes, disk_bytes, devices, has_tool }
 }

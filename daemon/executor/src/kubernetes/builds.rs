@@ -42,9 +42,9 @@ impl Builds for Cluster {
         Box::pin(async move {
             let stored = self.run_build(job, goal, &history, journal).await?;
             for name in stored.delivery.report.folders() {
-                claims.add(&self.builder.state, name).await;
+                claims.add(&self.config.state, name).await;
             }
-            stored.adopt(job, &self.builder.state)
+            stored.adopt(job, &self.config.state)
         })
     }
 
@@ -53,7 +53,7 @@ impl Builds for Cluster {
     }
 
     fn folder(&self, name: &str) -> String {
-        match engine::pin(&self.builder.state.engine(name)) {
+        match engine::pin(&self.config.state.engine(name)) {
             Ok((pin, _)) => self.site.store.folder_of(&pin),
             Err(_) => name.into(),
         }
@@ -122,7 +122,7 @@ impl Cluster {
     }
 
     async fn plan(&self, job: &Job, history: &History, journal: &Journal) -> Result<PlannedBuild> {
-        let build = plan_build(&self.site, &self.builder, job, history, journal).await?;
+        let build = plan_build(&self.site, &self.config, &self.builder, job, history, journal).await?;
         let spans_nodes = build.request.conditions.nodes > 1 && self.site.runs_engine(job);
         if spans_nodes && !self.mirror.has_leader_worker_sets() {
             let problem = job.refusal(
@@ -132,7 +132,7 @@ impl Cluster {
             );
             return Err(Error { class: Class::Denied, problems: vec![problem] });
         }
-        for pin in &build.plan.pins {
+        for pin in &build.plan.download.pins {
             journal.send(Event::Pinned(pin.clone()));
         }
         Ok(build)

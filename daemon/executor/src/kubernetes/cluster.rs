@@ -5,7 +5,7 @@ use std::sync::Arc;
 use enginery_artifact::{InPod, Placement};
 use enginery_base::error::{Error, Result};
 use enginery_base::secrets::Secret;
-use enginery_build::Builder;
+use enginery_build::{BuildConfig, Builder};
 use enginery_model::digest;
 use serde_json::{Value, json};
 use tokio::sync::{Mutex, Semaphore};
@@ -22,7 +22,9 @@ const OWNER_NAME: &str = "enginery-owner";
 
 /// The executor for Kubernetes.
 pub struct Cluster {
-    pub(super) builder: Arc<Builder>,
+    pub(super) config: BuildConfig,
+    /// It only plans. Each build's pod has a builder of its own.
+    pub(super) builder: Builder,
     pub(super) site: Site,
     pub(super) mirror: Arc<Mirror>,
     pub(super) sweeper: Sweeper,
@@ -37,9 +39,9 @@ pub struct Cluster {
 
 impl Cluster {
     /// Claims the namespace for this state folder. Returns once it knows what an earlier run has left there.
-    pub async fn join(builder: Arc<Builder>, mut site: Site, parallel_builds: usize) -> Result<Arc<Self>> {
+    pub async fn join(config: BuildConfig, mut site: Site, parallel_builds: usize) -> Result<Arc<Self>> {
         let api = ApiClient::connect(site.namespace.clone()).await?;
-        let replicas_key = load_or_create_replicas_key(&builder.state)?;
+        let replicas_key = load_or_create_replicas_key(&config.state)?;
         let state_id = digest::of_value(&replicas_key.expose());
 
         let earlier_owner = api.get(Kind::ConfigMap, OWNER_NAME).await?;
@@ -61,14 +63,15 @@ impl Cluster {
             Some(json!({ "apiVersion": "v1", "kind": "ConfigMap", "name": OWNER_NAME, "uid": owner_uid }));
 
         api.apply(Kind::Secret, &replicas_secret(&site, &replicas_key)).await?;
-        let builds_secret = builds_secret(&site, builder.hub.token());
+        let builds_secret = builds_secret(&site, config.hub.token());
         api.apply(Kind::Secret, &builds_secret).await?;
 
         let mirror = Mirror::start(api).await?;
         tracing::info!("builds and replicas run in the namespace {}", mirror.api.namespace);
         Ok(Arc::new(Self {
             sweeper: Sweeper::new(mirror.clone(), site.store.clone(), owner_uid),
-            builder,
+            builder: Builder::new(config.clone(), 1),
+            config,
             site,
             mirror,
             replicas_key,
@@ -87,7 +90,7 @@ impl Cluster {
     /// The Hub's token changes with SIGHUP and with `hf auth login`, and each build must get the current one.
     pub(super) async fn refresh_builds_secret(&self) -> Result<()> {
         let mut applied = self.applied_builds_secret.lock().await;
-        let current = builds_secret(&self.site, self.builder.hub.token());
+        let current = builds_secret(&self.site, self.config.hub.token());
         if *applied != current {
             self.mirror.api.apply(Kind::Secret, &current).await?;
             *applied = current;

@@ -5,7 +5,7 @@
 use bytesize::ByteSize;
 use enginery_artifact::Journal;
 use enginery_base::error::Result;
-use enginery_build::{Builder, History};
+use enginery_build::{BuildConfig, Builder, History};
 use enginery_spec::{Job, Serve};
 use serde_json::{Value, json};
 
@@ -23,9 +23,10 @@ const MAX_REQUEST_BYTES: u64 = 1000 << 10;
 const MAX_PLAIN_NAME_LENGTH: usize = 35;
 
 /// Returns the objects that build the job and, if a pod can run its engine, those that serve it.
-pub async fn render(site: &Site, builder: &Builder, job: &Job, journal: &Journal) -> Result<Vec<Value>> {
+pub async fn render(site: &Site, config: &BuildConfig, job: &Job, journal: &Journal) -> Result<Vec<Value>> {
     refuse_daemon_keys(job)?;
-    let build = plan_build(site, builder, job, &History::default(), journal).await?;
+    let builder = Builder::new(config.clone(), 1);
+    let build = plan_build(site, config, &builder, job, &History::default(), journal).await?;
     let mut objects = build_objects(site, job, &build)?;
     if let Some(serve) = &job.spec.serve
         && site.runs_engine(job)
@@ -100,7 +101,7 @@ fn serving_objects(site: &Site, job: &Job, serve: &Serve, build: &PlannedBuild) 
     } else {
         group_name("serve", &job.name, &())
     };
-    let [_, memory_bytes] = plan.memory_beside_tool(request.tool.is_some());
+    let memory_bytes = plan.pod_memory(request.tool.is_some()).replica_bytes;
     let settings = ReleaseSettings {
         job: &job.name,
         delivery: delivery::name_by_key(&request.key()),
@@ -109,7 +110,7 @@ fn serving_objects(site: &Site, job: &Job, serve: &Serve, build: &PlannedBuild) 
         placement: &plan.placement,
         replicas: job.replicas(),
         memory_bytes,
-        disk_bytes: plan.engine_bytes + plan.tool.map_or(0, |tool| tool.disk_bytes),
+        disk_bytes: plan.contents.bytes + plan.kind.tool_needs().map_or(0, |tool| tool.disk_bytes),
         replica_config: ReplicaConfig {
             group,
             names: [&job.name].into_iter().chain(&serve.aliases).cloned().collect(),

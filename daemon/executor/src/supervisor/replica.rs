@@ -8,11 +8,12 @@ use std::time::Duration;
 use enginery_artifact::Launch;
 use enginery_base::child::Child;
 use enginery_base::error::{Class, Error, Result};
+use enginery_base::state::State;
 use enginery_base::state::claims::Claims;
 use enginery_base::{host, http};
-use enginery_build::Builder;
 use enginery_model::files::GGUF;
 use enginery_server::{Order, Served};
+use enginery_targets::tools::Tools;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::budget::Lease;
@@ -56,7 +57,8 @@ struct WeightsFile {
 impl Replica {
     /// Starts a child, and returns once it takes requests. The lease is held until the child's memory is free again.
     pub async fn start(
-        Builder { state, tools, .. }: &Builder,
+        state: &State,
+        tools: &Tools,
         launch: Launch,
         lease: Option<Arc<Lease>>,
         owner: Arc<dyn Owner>,

@@ -12,7 +12,7 @@ use enginery_base::state::State;
 use enginery_base::state::claims::Claims;
 use enginery_base::{child, host};
 use enginery_build::prebuilt::stored;
-use enginery_build::{Builder, History, Setting};
+use enginery_build::{BuildConfig, Builder, History, Setting};
 use enginery_model::digest;
 use enginery_model::files::read_text;
 use enginery_spec::Job;
@@ -28,19 +28,19 @@ const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
 /// Carries out a build request, and prints its events on standard output. `location` is the request's name in the
 /// artifact store, or a file.
 // RENAME: run_build
-pub async fn build(mut builder: Builder, location: &str) -> Result<Report> {
-    let Some(store) = builder.artifacts.clone() else {
+pub async fn build(mut config: BuildConfig, location: &str) -> Result<Report> {
+    let Some(store) = config.artifacts.clone() else {
         return Err(Error::usage("an order needs an artifact store", "name it with --store"));
     };
     let request = read_request(&store, location).await?;
-    builder.setting = if request.conditions.nodes > 1 { Setting::SpanningPod } else { Setting::Pod };
-    builder.uses_pods = true;
-    builder.tools = Tools::only(request.job.runtime(), request.tool.clone());
-    Arc::make_mut(&mut builder.catalog).0.extend(request.device.clone());
+    config.setting = if request.conditions.nodes > 1 { Setting::SpanningPod } else { Setting::Pod };
+    config.uses_pods = true;
+    config.tools = Tools::only(request.job.runtime(), request.tool.clone());
+    Arc::make_mut(&mut config.catalog).0.extend(request.device.clone());
 
     let work = |journal: Journal| async move {
-        let report = build_engine(&builder, &store, &request, &journal).await?;
-        deliver(report, &request, &builder.state, &store, &journal).await
+        let report = build_engine(&config, &store, &request, &journal).await?;
+        deliver(report, &request, &config.state, &store, &journal).await
     };
     Journal::keep(work, print_events).await
 }
@@ -71,7 +71,7 @@ async fn read_request(store: &Artifacts, location: &str) -> Result<BuildRequest>
 }
 
 async fn build_engine(
-    builder: &Builder,
+    config: &BuildConfig,
     store: &Artifacts,
     request: &BuildRequest,
     journal: &Journal,
@@ -84,20 +84,21 @@ async fn build_engine(
     };
     if let Some((release, pin)) = &request.baseline {
         journal.step("fetch");
-        stored::fetch(store, pin, &release.engine, &builder.state, journal).await?;
+        stored::fetch(store, pin, &release.engine, &config.state, journal).await?;
         history.release = Some(release.clone());
     }
-    require_planned_files(&request.job, builder).await?;
+    require_planned_files(&request.job, config).await?;
+    let builder = Builder::new(config.clone(), 1);
     let report = builder.build(&request.job, history, &Claims::default(), journal).await?;
-    require_planned_files(&request.job, builder).await?;
+    require_planned_files(&request.job, config).await?;
     Ok(report)
 }
 
 /// Checks that the job's folders hold here what the daemon saw in them. Other weights would pass their own gate, and
 /// would then be served as the planned ones.
-async fn require_planned_files(planned: &Job, builder: &Builder) -> Result<()> {
+async fn require_planned_files(planned: &Job, config: &BuildConfig) -> Result<()> {
     let mut local = planned.clone();
-    local.stamp_by_contents(&builder.digests).await?;
+    local.stamp_by_contents(&config.digests).await?;
     for (local_origin, planned_origin) in local.origins().zip(planned.origins()) {
         if local_origin != planned_origin {
             return Err(Error::new(
