@@ -52,7 +52,7 @@ pub async fn read(
         }
     })
     .await?;
-    if !verifier.is_valid() {
+    if !verifier.verify() {
         return Err(unauthorized());
     }
 

@@ -79,8 +79,8 @@ impl Verifier {
         }
     }
 
-    /// Whether the webhook is authentic. Call it after the last part of the body.
-    pub fn is_valid(self) -> bool {
+    /// Returns whether the webhook is authentic. Call it after the last part of the body.
+    pub fn verify(self) -> bool {
         match self {
             Self::SecretMatched => true,
             Self::Signed { hmac, offered } => {

@@ -36,6 +36,12 @@ pub struct Git(Command);
 /// Kills a process group when it is dropped, which ends ssh and git's other helpers too.
 struct KillGroupOnDrop(Option<Pid>);
 
+impl Default for Git {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
 impl Git {
     pub fn new() -> Self {
         let mut command = Command::new("git");
