@@ -35,6 +35,11 @@ pub enum Event {
     Log(String),
     /// A revision on the Hub has been resolved. Later builds of the job keep to it.
     Pinned(Pin),
+    /// An earlier version compiled the engine with this id and digest from a misread config, so it is a wrong model.
+    Misread {
+        engine: String,
+        sha256: String,
+    },
 }
 
 /// How far the current step is.

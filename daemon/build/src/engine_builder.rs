@@ -102,7 +102,7 @@ impl EngineBuilder<'_> {
             return Err(problem.clone().into());
         }
         log_plan(&plan, journal);
-        let mut request = self.requests.build(job, &located.input, &plan, history, claims).await?;
+        let mut request = self.requests.build(job, &located.input, &plan, history, claims, journal).await?;
         request.needs_private_network = self.planner.needs_private_network(&plan);
         // The commits are pinned only now, or a plan that failed could never see a corrected model.
         for pin in located.input.pins() {
@@ -158,6 +158,8 @@ impl EngineBuilder<'_> {
                     Event::Log(line) => journal.log(format!("draft: {line}")),
                     Event::Pinned(_) | Event::Progress(_) => journal.send(event),
                     Event::Began(_) | Event::Ended(_) => {}
+                    // A draft cannot change a reply, so a misread one ends no release.
+                    Event::Misread { .. } => {}
                 }
             }
         })

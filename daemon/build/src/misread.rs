@@ -1,7 +1,7 @@
 //! Recognizes engines that an earlier version compiled from a misread config. They have the ids of sound engines.
 
 use enginery_artifact::engine::Manifest;
-use enginery_artifact::{Contents, Recipe};
+use enginery_artifact::{Contents, Event, Journal, Recipe};
 use enginery_base::state::State;
 use serde_json::Value;
 
@@ -9,15 +9,24 @@ use serde_json::Value;
 const RELATIVE_TOLERANCE: f64 = 1e-12;
 
 /// Returns the recipe to build. It gets another id if a misread engine has its own, so that the two are not confused.
-pub fn avoid_misread_engine(recipe: Recipe, planned: &Contents, state: &State) -> Recipe {
+pub fn avoid_misread_engine(recipe: Recipe, planned: &Contents, state: &State, journal: &Journal) -> Recipe {
     if !recipe.is_compiled() {
         return recipe;
     }
     let recompiled = recipe.clone().compiled_afresh();
+    if let Ok(manifest) = Manifest::read(&state.engine(&recipe.id()))
+        && is_misread(&manifest, planned)
+    {
+        report_misread(&recipe.id(), &manifest, journal);
+        return recompiled;
+    }
     // The id must not change back once `gc` has removed the misread engine.
-    let is_id_taken = state.engine(&recompiled.id()).exists()
-        || Manifest::read(&state.engine(&recipe.id())).is_ok_and(|manifest| is_misread(&manifest, planned));
-    if is_id_taken { recompiled } else { recipe }
+    if state.engine(&recompiled.id()).exists() { recompiled } else { recipe }
+}
+
+/// Tells the daemon, which then stops serving the engine without waiting for its replacement.
+pub fn report_misread(engine: &str, manifest: &Manifest, journal: &Journal) {
+    journal.send(Event::Misread { engine: engine.into(), sha256: manifest.sha256() });
 }
 
 /// Whether an engine of the planned recipe describes another model than the plan does.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use enginery_artifact::{EngineKind, Goal, Recipe};
+use enginery_artifact::{EngineKind, Goal, Journal, Recipe};
 use enginery_base::digests::Digests;
 use enginery_base::error::Result;
 use enginery_base::state::State;
@@ -51,8 +51,9 @@ impl RequestBuilder<'_> {
         plan: &Plan,
         history: &History,
         claims: &Claims,
+        journal: &Journal,
     ) -> Result<WorkerRequest> {
-        let engine = self.requested_engine(job, input, plan, history, claims).await?;
+        let engine = self.requested_engine(job, input, plan, history, claims, journal).await?;
         if let Some(regate) = &history.regate {
             let adapter_ids = match &engine.task {
                 WorkerTask::Compile(source) => source.served_adapter_ids(),
@@ -96,6 +97,7 @@ impl RequestBuilder<'_> {
         plan: &Plan,
         history: &History,
         claims: &Claims,
+        journal: &Journal,
     ) -> Result<RequestedEngine> {
         let tool_versions = plan.kind.export_summary().and_then(|export| export.tool.as_ref());
         match input {
@@ -110,7 +112,7 @@ impl RequestBuilder<'_> {
                 })
             }
             PlanInput::Sources(sources) => {
-                let source = self.compile_source(job, sources, plan, history, claims).await?;
+                let source = self.compile_source(job, sources, plan, history, claims, journal).await?;
                 let recipe = source.recipe.with_tool(tool_versions.cloned());
                 Ok(RequestedEngine {
                     name: recipe.id(),
@@ -129,6 +131,7 @@ impl RequestBuilder<'_> {
         plan: &Plan,
         history: &History,
         claims: &Claims,
+        journal: &Journal,
     ) -> Result<CompileSource> {
         let model_digests = self.digest_and_claim(&sources.model, claims).await?;
         let mut merged_digests = Vec::new();
@@ -143,7 +146,7 @@ impl RequestBuilder<'_> {
         let planned = planned_recipe(job, plan, model_digests, merged_digests, reference_digests.as_ref());
         let recipe = match &history.regate {
             Some(regate) => regate.released_recipe(&planned, &sources.model)?,
-            None => avoid_misread_engine(planned, &plan.contents, self.state),
+            None => avoid_misread_engine(planned, &plan.contents, self.state, journal),
         };
         claims.add(self.state, &recipe.id()).await;
 

@@ -181,3 +181,19 @@ fn an_engine_from_a_misread_config_is_compiled_afresh() {
     daemon.cli(&["rebuild", "chat", "--wait"]).ok();
     assert_eq!((daemon.ready("chat")["release"].take(), daemon.chat("chat").said()), (afresh, "JO!".into()));
 }
+
+#[test]
+fn a_misread_release_ends_even_if_its_replacement_is_never_released() {
+    let home = Misread::home();
+    let daemon = home.daemon();
+    let [sound, wrong] = ["a", "odd"].map(|model| release(&home, &daemon, "chat", spec(model, "")));
+    drop(daemon);
+    Misread::new().plant(&home, &wrong);
+    home.sql(UPGRADE);
+    // No machine is this fast, so the gate refuses the replacement.
+    commit(&home, &[("chat", "model: ../odd\nvalidate: {tokens: 32, min_tokens_per_second: 1e12}".into())]);
+
+    let daemon = home.daemon();
+    assert_falls_back(&daemon, &sound, "misread `config.json`");
+    daemon.cli(&["rollback", "chat", &wrong]).fails(1, &["is a wrong model"]);
+}

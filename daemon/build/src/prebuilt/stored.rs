@@ -8,7 +8,7 @@ use enginery_spec::EnginePin;
 
 use super::copy::{EngineCopier, install_copy};
 use super::location::EngineLocation;
-use crate::misread::is_misread;
+use crate::misread::{is_misread, report_misread};
 
 /// Puts the engine into the state folder under this name, unless it is there already, as after a container's restart.
 pub async fn fetch(
@@ -47,6 +47,7 @@ pub(crate) async fn fetch_by_id(
         let fetched = match read_manifest(store, &pin, state).await {
             Ok(manifest) if expected.is_some_and(|expected| is_misread(&manifest, expected)) => {
                 journal.log(format!("the stored engine {pin} was compiled from a misread config"));
+                report_misread(id, &manifest, journal);
                 continue;
             }
             Ok(_) => fetch(store, &pin, id, state, journal).await,

@@ -29,6 +29,19 @@ struct PassedBuild {
 }
 
 impl Store {
+    /// Refutes the builds, of any job, in which an earlier version passed an engine that it had compiled from a misread
+    /// config. Returns whether that refuted any.
+    pub async fn refute_misread_engine(&self, engine: &str, sha256: &str) -> Result<bool> {
+        let refusal = Error::stall(
+            "an earlier version compiled it from a misread `config.json`",
+            "release an engine that this version has compiled from the spec",
+        );
+        let sql = "UPDATE builds SET refutation = ? WHERE state = 'passed' AND refutation IS NULL AND engine = ? \
+                   AND report ->> 'engine_sha256' = ? AND report ->> 'runtime' != ?";
+        let update = query(sql).bind(Json(refusal)).bind(engine).bind(sha256).bind(runtime_identity().0);
+        Ok(update.execute(&self.writer).await?.rows_affected() > 0)
+    }
+
     /// Records that the gate refused the repair of `build`, which may refute that build and earlier ones.
     pub async fn record_repair_refusal(
         &self,

@@ -59,7 +59,7 @@ pub async fn follow(mut events: UnboundedReceiver<Event>, timed: bool) {
             }
             Event::Ended(step) if timed => bar.note(&format!("{} took {:.1} s", step.name, step.seconds)),
             Event::Log(line) => bar.note(&line),
-            Event::Ended(_) | Event::Pinned(_) => {}
+            Event::Ended(_) | Event::Pinned(_) | Event::Misread { .. } => {}
         }
     }
 }

@@ -181,6 +181,16 @@ impl EventRecorder {
             }
             Event::Log(line) => job.log(Some(self.build), &line).await,
             Event::Pinned(pin) => store.record_pin(job.id, &pin, self.rebuilt_at).await?,
+            Event::Misread { engine, sha256 } => {
+                // Other jobs may have released the same engine.
+                if store.refute_misread_engine(&engine, &sha256).await? {
+                    let line = format!(
+                        "the engine {engine} was compiled from a misread config, and is no longer served"
+                    );
+                    job.log(Some(self.build), &line).await;
+                    job.services.registry.wake_all().await?;
+                }
+            }
         }
         Ok(())
     }

@@ -151,7 +151,7 @@ async fn print_events(mut events: UnboundedReceiver<Event>) {
             Event::Pinned(_) => continue,
             Event::Progress(_) if last_progress_at.elapsed() < PROGRESS_INTERVAL => continue,
             Event::Progress(_) => last_progress_at = Instant::now(),
-            Event::Began(_) | Event::Ended(_) | Event::Log(_) => {}
+            Event::Began(_) | Event::Ended(_) | Event::Log(_) | Event::Misread { .. } => {}
         }
         child::send(&event);
     }
