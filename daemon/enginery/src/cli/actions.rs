@@ -12,13 +12,14 @@ use enginery_controller::retention::{self, Collected};
 use enginery_controller::store::{BuildState, Store};
 use reqwest::Method;
 
-use super::queries::{Named, answer};
+use super::queries::Named;
 use super::remote::Remote;
 use super::wait::Wait;
-use super::{Outcome, show};
+use super::{Outcome, print, show};
 use crate::api::actions;
 
 #[derive(Args)]
+// RENAME: RebuildCommand
 pub struct Rebuild {
     job: String,
     /// Wait for the result, as `enginery wait` does
@@ -27,6 +28,7 @@ pub struct Rebuild {
 }
 
 #[derive(Args)]
+// RENAME: RollbackCommand
 pub struct Rollback {
     job: String,
     /// An engine from `enginery history`, or the start of its id [default: the previous release]
@@ -34,12 +36,14 @@ pub struct Rollback {
 }
 
 #[derive(Args)]
+// RENAME: ConfirmCommand
 pub struct Confirm {
     /// The commit that `enginery status` names [default: the one that waits]
     commit: Option<String>,
 }
 
 #[derive(Args)]
+// RENAME: GcCommand
 pub struct Gc {
     /// Only say what would be removed
     #[arg(long, short = 'n')]
@@ -52,107 +56,97 @@ pub struct Gc {
     state: Option<PathBuf>,
 }
 
-async fn act(daemon: &Remote, job: &str, action: &str) -> Result<JobStatus> {
+async fn post_action(daemon: &Remote, job: &str, action: &str) -> Result<JobStatus> {
     daemon.ask(daemon.jobs(Method::POST, &[job, action])).await
 }
 
 impl Rebuild {
     pub async fn run(self, daemon: &Remote, json: bool) -> Outcome {
-        let job = act(daemon, &self.job, "rebuild").await?;
+        let job = post_action(daemon, &self.job, "rebuild").await?;
         if self.wait {
-            return Wait::of(self.job).run(daemon, json).await;
+            return Wait::for_job(self.job).run(daemon, json).await;
         }
-        let barred =
+        let hold =
             if job.barred.is_empty() { "" } else { ", but its rollback holds until `enginery resume`" };
-        answer(
-            json,
-            &job,
-            &format!("{0} is being rebuilt{barred}; `enginery wait {0}` tells the result", job.name),
-        )
+        let text = format!("{0} is being rebuilt{hold}; `enginery wait {0}` tells the result", job.name);
+        Ok(print::result(json, &job, &text))
     }
 }
 
 pub async fn cancel(daemon: &Remote, named: &Named, json: bool) -> Outcome {
-    let job = act(daemon, &named.job, "cancel").await?;
+    let job = post_action(daemon, &named.job, "cancel").await?;
     let was_build = job.build.as_ref().is_some_and(|build| build.state == BuildState::Cancelled);
-    let what = if was_build { "build" } else { "rollback" };
-    answer(json, &job, &format!("the {what} of {} is cancelled", job.name))
+    let cancelled = if was_build { "build" } else { "rollback" };
+    Ok(print::result(json, &job, &format!("the {cancelled} of {} is cancelled", job.name)))
 }
 
 pub async fn suspend(daemon: &Remote, named: &Named, json: bool) -> Outcome {
-    let job = act(daemon, &named.job, "suspend").await?;
-    answer(
-        json,
-        &job,
-        &format!("{0} is suspended until `enginery resume {0}`; its release serves on", job.name),
-    )
+    let job = post_action(daemon, &named.job, "suspend").await?;
+    let text = format!("{0} is suspended until `enginery resume {0}`; its release serves on", job.name);
+    Ok(print::result(json, &job, &text))
 }
 
 pub async fn resume(daemon: &Remote, named: &Named, json: bool) -> Outcome {
-    let job = act(daemon, &named.job, "resume").await?;
+    let job = post_action(daemon, &named.job, "resume").await?;
+    // The spec's own `suspend` cannot be lifted by a command.
     if let Some(hold) = &job.hold {
         return Err(Error::stall(
             format!("{} is still suspended: {hold}", job.name),
             job.hint.unwrap_or_default(),
         ));
     }
-    answer(json, &job, &format!("{0} follows its spec again; `enginery wait {0}` tells the result", job.name))
+    let text = format!("{0} follows its spec again; `enginery wait {0}` tells the result", job.name);
+    Ok(print::result(json, &job, &text))
 }
 
 impl Rollback {
     pub async fn run(self, daemon: &Remote, json: bool) -> Outcome {
-        let request = daemon
-            .jobs(Method::POST, &[&self.job, "rollback"])
-            .json(&actions::Rollback { engine: self.engine });
+        let options = actions::Rollback { engine: self.engine };
+        let request = daemon.jobs(Method::POST, &[&self.job, "rollback"]).json(&options);
         let job: JobStatus = daemon.ask_at_length(request).await?;
-        let (name, engine) = (&job.name, job.release.as_deref().unwrap_or_default());
-        answer(
-            json,
-            &job,
-            &format!(
-                "{name} is back on the engine {engine}; barred until `enginery resume {name}`: {}",
-                job.barred.join(", ")
-            ),
-        )
+        let name = &job.name;
+        let engine = job.release.as_deref().unwrap_or_default();
+        let blocked = job.barred.join(", ");
+        let text = format!(
+            "{name} is back on the engine {engine}; barred until `enginery resume {name}`: {blocked}"
+        );
+        Ok(print::result(json, &job, &text))
     }
 }
 
 impl Confirm {
     pub async fn run(self, daemon: &Remote, json: bool) -> Outcome {
-        let request =
-            daemon.api(Method::POST, &["source", "confirm"]).json(&actions::Confirm { commit: self.commit });
+        let options = actions::Confirm { commit: self.commit };
+        let request = daemon.api(Method::POST, &["source", "confirm"]).json(&options);
         let source: SourceStatus = daemon.ask_at_length(request).await?;
-        answer(
-            json,
-            &source,
-            &format!("the jobs are now those of commit {:.12}", source.commit.as_deref().unwrap_or_default()),
-        )
+        let commit = source.commit.as_deref().unwrap_or_default();
+        Ok(print::result(json, &source, &format!("the jobs are now those of commit {commit:.12}")))
     }
 }
 
 impl Gc {
     pub async fn run(self, daemon: &Remote, json: bool) -> Outcome {
-        let found: Collected = match &self.state {
-            Some(folder) => self.on_folder(&State::new(Some(folder))?).await?,
-            None => {
-                let older_than = self.older_than.map(|time| time.as_secs_f64().to_string());
-                let request = daemon
-                    .api(Method::POST, &["gc"])
-                    .json(&actions::Gc { dry_run: self.dry_run, older_than });
-                daemon.ask_at_length(request).await.map_err(|error| match error.class {
-                    Class::Unreachable => Error::new(
-                        error.class,
-                        error.to_string(),
-                        "name its address with --url; without a daemon, name the folder with --state",
-                    ),
-                    _ => error,
-                })?
-            }
+        let collected = match &self.state {
+            Some(folder) => self.collect_in_folder(&State::new(Some(folder))?).await?,
+            None => self.collect_through_daemon(daemon).await?,
         };
-        answer(json, &found, &show::collected(&found))
+        Ok(print::result(json, &collected, &show::collected(&collected)))
     }
 
-    async fn on_folder(&self, state: &State) -> Result<Collected> {
+    async fn collect_through_daemon(&self, daemon: &Remote) -> Result<Collected> {
+        let older_than = self.older_than.map(|time| time.as_secs_f64().to_string());
+        let request =
+            daemon.api(Method::POST, &["gc"]).json(&actions::Gc { dry_run: self.dry_run, older_than });
+        match daemon.ask_at_length(request).await {
+            Err(error) if error.class == Class::Unreachable => {
+                let hint = "name its address with --url; without a daemon, name the folder with --state";
+                Err(Error::new(error.class, error.to_string(), hint))
+            }
+            outcome => outcome,
+        }
+    }
+
+    async fn collect_in_folder(&self, state: &State) -> Result<Collected> {
         if !state.database().exists() && !state.engines().exists() {
             return Err(Error::usage(
                 format!("{} is not a state folder", state.path().display()),
@@ -164,9 +158,9 @@ impl Gc {
             .lock()
             .map_err(|error| Error::stall(error.to_string(), "leave out --state, and the daemon does it"))?;
         let store = Store::open(state).await?;
-        let found =
+        let collected =
             retention::collect(state, &store, self.older_than.unwrap_or_default(), self.dry_run).await;
         store.close().await;
-        found
+        collected
     }
 }

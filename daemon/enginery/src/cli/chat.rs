@@ -4,9 +4,10 @@ use std::io::{IsTerminal, Write};
 use std::process::ExitCode;
 
 use clap::Args;
+use enginery_base::error::Result;
 use enginery_model::text::Message;
 use reqwest::Method;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, BufReader};
 
 use super::remote::Remote;
@@ -17,6 +18,7 @@ use super::{Outcome, StateFolder, print};
 const COMMANDS: &str = "/reset forgets the conversation; /exit or Ctrl-D ends it.";
 
 #[derive(Args)]
+// RENAME: ChatCommand
 pub struct Chat {
     /// A job's name or alias, or a Hub id (owner/name) to build and run here [default: `default`, or the only job]
     model: Option<String>,
@@ -34,51 +36,74 @@ pub struct Chat {
 
 impl Chat {
     pub async fn run(self, daemon: Remote, json: bool) -> Outcome {
-        let fields = self.settings.fields()?;
+        let request_fields = self.settings.fields()?;
         let talk = Talk::open(daemon, self.model, &self.state).await?;
-        let (server, model) = (&talk.server, &talk.model);
-        let reply = async |messages: &[Message]| {
-            let mut body = fields.clone();
-            body["messages"] = json!(messages);
-            talk.reply(body, json).await
-        };
-        let opening: Vec<Message> = self.system.iter().map(|text| Message::new("system", text)).collect();
-        let mut messages = opening.clone();
-        if let Some(text) = &self.message {
-            messages.push(Message::new("user", text));
-            return reply(&messages).await.map(|_| ExitCode::SUCCESS);
+        let messages = self.system.iter().map(|text| Message::new("system", text)).collect();
+        let mut conversation = Conversation { talk, request_fields, messages, json };
+        match &self.message {
+            Some(text) => conversation.send(text).await?,
+            None => conversation.read_from_stdin().await?,
         }
-        // Tells of a wrong name or a missing template before the user has typed anything.
-        let probe = json!({ "model": model, "messages": [Message::new("user", "Hello")] });
-        server.send(server.request(Method::POST, &["tokenize"]).json(&probe)).await?;
+        Ok(ExitCode::SUCCESS)
+    }
+}
 
-        let interactive = std::io::stdin().is_terminal();
-        if interactive {
-            print::note(&format!("Talking to {model}. {COMMANDS}"));
+struct Conversation {
+    talk: Talk,
+    /// The fields that every request has beside its messages.
+    request_fields: Value,
+    messages: Vec<Message>,
+    json: bool,
+}
+
+impl Conversation {
+    /// Sends a user's message and prints the reply. After an error, the conversation is as it was before.
+    async fn send(&mut self, text: &str) -> Result<()> {
+        let mut messages = self.messages.clone();
+        messages.push(Message::new("user", text));
+        let mut body = self.request_fields.clone();
+        body["messages"] = json!(messages);
+        let reply = self.talk.reply(body, self.json).await?;
+        messages.push(Message::new("assistant", &reply));
+        self.messages = messages;
+        Ok(())
+    }
+
+    /// Takes each line of standard input as a message or a command, until the input ends.
+    async fn read_from_stdin(&mut self) -> Result<()> {
+        self.check_model().await?;
+        let is_interactive = std::io::stdin().is_terminal();
+        if is_interactive {
+            print::note(&format!("Talking to {}. {COMMANDS}", self.talk.model));
         }
+        let first_messages = self.messages.clone();
         let mut lines = BufReader::new(tokio::io::stdin()).split(b'\n');
         loop {
-            if interactive {
+            if is_interactive {
                 let _ = write!(std::io::stderr(), "\n> ");
             }
-            let Ok(Some(line)) = lines.next_segment().await else { return Ok(ExitCode::SUCCESS) };
+            let Ok(Some(line)) = lines.next_segment().await else {
+                return Ok(());
+            };
             match String::from_utf8_lossy(&line).trim() {
                 "" => {}
-                "/exit" | "/quit" | "/bye" => return Ok(ExitCode::SUCCESS),
+                "/exit" | "/quit" | "/bye" => return Ok(()),
                 "/help" | "/?" => print::note(COMMANDS),
-                "/reset" => messages.clone_from(&opening),
-                text => {
-                    messages.push(Message::new("user", text));
-                    match reply(&messages).await {
-                        Ok(reply) => messages.push(Message::new("assistant", &reply)),
-                        Err(error) if interactive => {
-                            print::error(&error);
-                            messages.pop();
-                        }
-                        Err(error) => return Err(error),
-                    }
-                }
+                "/reset" => self.messages.clone_from(&first_messages),
+                text => match self.send(text).await {
+                    // A person can try again, but a script must learn of the error.
+                    Err(error) if is_interactive => _ = print::error(&error),
+                    outcome => outcome?,
+                },
             }
         }
+    }
+
+    /// Reports a wrong name or a missing template before the user has typed anything.
+    async fn check_model(&self) -> Result<()> {
+        let server = &self.talk.server;
+        let probe = json!({ "model": self.talk.model, "messages": [Message::new("user", "Hello")] });
+        server.send(server.request(Method::POST, &["tokenize"]).json(&probe)).await?;
+        Ok(())
     }
 }

@@ -5,136 +5,168 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use clap::parser::ValueSource;
-use clap::{Arg, ArgAction, Command};
+use clap::{Arg, ArgAction, ArgMatches, Command};
 use enginery_base::error::{Class, Error, Result};
+use enginery_base::host;
 use enginery_controller::source::git::Address;
 use enginery_model::{Problem, nearest};
 use enginery_spec::yaml::{self, Kind, Node, Pair};
 use enginery_spec::{MAX_SPEC_BYTES, Place, text_of};
 
-/// They are relative to the file.
-const PATHS: [&str; 8] = ["source", "state", "store", "tools", "pods", "devices", "tls_cert", "tls_key"];
-const NOT_KEYS: [&str; 4] = ["config", "help", "json", "url"];
+/// These keys hold paths, which are relative to the config file.
+const PATH_KEYS: [&str; 8] = ["source", "state", "store", "tools", "pods", "devices", "tls_cert", "tls_key"];
+/// These keys may hold a mapping in place of a path. The config file itself is then the file to read.
+const INLINE_KEYS: [&str; 2] = ["tools", "pods"];
+/// These options of `enginery run` make no sense in its config file.
+const EXCLUDED_OPTIONS: [&str; 4] = ["config", "help", "json", "url"];
+/// An unknown key with one of these in it is probably meant to hold a secret.
+const SECRET_WORDS: [&str; 6] = ["token", "secret", "api_key", "admin_key", "slack", "notify"];
 
-/// The process's arguments, with those that its config file adds.
+/// Returns the process's arguments, followed by those that its config file adds.
 pub fn arguments(command: Command) -> Result<Vec<OsString>> {
     let mut arguments: Vec<OsString> = std::env::args_os().collect();
-    // What is wrong or lacking is found once the file has had its say.
-    let given = command.clone().ignore_errors(true).try_get_matches_from(&arguments).ok();
-    let (Some(given), Some(run)) =
-        (given.as_ref().and_then(|all| all.subcommand_matches("run")), command.find_subcommand("run"))
-    else {
+    // Errors are ignored here, since the file may supply what is missing. The real parse reports them.
+    let Ok(matches) = command.clone().ignore_errors(true).try_get_matches_from(&arguments) else {
         return Ok(arguments);
     };
-    let Some(file) = given.get_one::<PathBuf>("config").filter(|file| !file.as_os_str().is_empty()) else {
-        return Ok(arguments);
-    };
-    let options: Vec<&Arg> =
-        run.get_arguments().filter(|option| !NOT_KEYS.contains(&option.get_id().as_str())).collect();
+    if let Some(given) = matches.subcommand_matches("run")
+        && let Some(run_command) = command.find_subcommand("run")
+        && let Some(file) = given.get_one::<PathBuf>("config")
+        && !file.as_os_str().is_empty()
+    {
+        let from_file = arguments_from_file(file, run_command, given);
+        arguments.extend(from_file.map_err(|problems| Error { class: Class::Usage, problems })?);
+    }
+    Ok(arguments)
+}
+
+/// Turns the file's keys into arguments. Keys that are overridden are checked too, and then left out.
+fn arguments_from_file(
+    file: &Path,
+    run_command: &Command,
+    given: &ArgMatches,
+) -> Result<Vec<OsString>, Vec<Problem>> {
+    let options: Vec<&Arg> = run_command
+        .get_arguments()
+        .filter(|option| !EXCLUDED_OPTIONS.contains(&option.get_id().as_str()))
+        .collect();
+    let mut arguments = Vec::new();
+    let mut problems = Vec::new();
+    for Pair { key, line, value } in read_entries(file).map_err(|problem| vec![problem])? {
+        let id = key.replace('-', "_");
+        let converted = match options.iter().find(|option| option.get_id() == &id) {
+            Some(option) => entry_to_arguments(option, &value, file),
+            None => Err(unknown_key_problem(&id, &options)),
+        };
+        match converted {
+            Ok(_) if is_overridden(&id, given) => {}
+            Ok(words) => arguments.extend(words),
+            Err(Problem { message, hint }) => {
+                problems.push(locate(file, line, Problem::new(format!("`{key:.100}` {message}"), hint)));
+            }
+        }
+    }
+    if problems.is_empty() { Ok(arguments) } else { Err(problems) }
+}
+
+/// The command line and the environment win over the file. Since `branch` and `tag` exclude each other, either one
+/// overrides both.
+fn is_overridden(id: &str, given: &ArgMatches) -> bool {
     let is_given =
         |id: &str| given.value_source(id).is_some_and(|source| source != ValueSource::DefaultValue);
-
-    let mut problems = Vec::new();
-    for Pair { key, line, value } in
-        pairs(file).map_err(|problem| Error { class: Class::Usage, problems: vec![problem] })?
-    {
-        let (id, place) = (key.replace('-', "_"), Place { file: file.display().to_string(), line });
-        let found = match options.iter().find(|option| option.get_id() == &id) {
-            Some(_) if ["tools", "pods"].contains(&id.as_str()) && matches!(value.kind, Kind::Map(_)) => {
-                Ok(vec![format!("--{id}").into(), file.into()])
-            }
-            Some(option) => words(option, &value, file),
-            None => Err(unknown(&id, &options)),
-        };
-        let is_overridden = is_given(&id)
-            || (["branch", "tag"].contains(&id.as_str()) && (is_given("branch") || is_given("tag")));
-        match found {
-            Err(Problem { message, hint }) => {
-                problems.push(place.problem(format!("`{key:.100}` {message}"), hint))
-            }
-            Ok(_) if is_overridden => {}
-            Ok(words) => arguments.extend(words),
-        }
+    match id {
+        "branch" | "tag" => is_given("branch") || is_given("tag"),
+        _ => is_given(id),
     }
-    if problems.is_empty() { Ok(arguments) } else { Err(Error { class: Class::Usage, problems }) }
 }
 
+/// Whether the file has this key, with a mapping as its value.
 pub fn has_mapping(file: &Path, key: &str) -> bool {
-    pairs(file)
-        .is_ok_and(|all| all.iter().any(|pair| pair.key == key && matches!(pair.value.kind, Kind::Map(_))))
+    let entries = read_entries(file).unwrap_or_default();
+    entries.iter().any(|entry| entry.key == key && matches!(entry.value.kind, Kind::Map(_)))
 }
 
-fn pairs(file: &Path) -> Result<Vec<Pair>, Problem> {
-    let at = |line, Problem { message, hint }| {
-        Place { file: file.display().to_string(), line }.problem(message, hint)
-    };
-    let mut documents = yaml::documents(&text_of(file, MAX_SPEC_BYTES).map_err(|problem| at(0, problem))?);
-    match (documents.pop(), documents.is_empty()) {
-        (None, _) => Ok(Vec::new()),
-        (Some(Ok(Node { kind: Kind::Map(pairs), .. })), true) => Ok(pairs),
-        (Some(Err(fault)), _) => Err(at(fault.line, fault.problem)),
-        _ => Err(at(
-            0,
-            Problem::new(
-                "the file must be one mapping of keys",
-                "write lines such as `listen: 127.0.0.1:8642`",
-            ),
-        )),
+fn read_entries(file: &Path) -> Result<Vec<Pair>, Problem> {
+    let text = text_of(file, MAX_SPEC_BYTES).map_err(|problem| locate(file, 0, problem))?;
+    let mut documents = yaml::documents(&text);
+    match documents.pop() {
+        None => Ok(Vec::new()),
+        Some(Ok(Node { kind: Kind::Map(entries), .. })) if documents.is_empty() => Ok(entries),
+        Some(Err(fault)) => Err(locate(file, fault.line, fault.problem)),
+        Some(Ok(_)) => {
+            let hint = "write lines such as `listen: 127.0.0.1:8642`";
+            Err(locate(file, 0, Problem::new("the file must be one mapping of keys", hint)))
+        }
     }
 }
 
-fn unknown(id: &str, options: &[&Arg]) -> Problem {
-    let valid: Vec<&str> = options.iter().map(|option| option.get_id().as_str()).collect();
-    let hint = match nearest(id, valid.iter().copied()) {
-        _ if ["token", "secret", "api_key", "admin_key", "slack", "notify"]
-            .iter()
-            .any(|word| id.contains(word)) =>
-        {
-            "secrets come from the environment; docs/cli.md lists the variables".into()
-        }
-        Some(word) => format!("did you mean `{word}`?"),
-        None => format!("the keys are {}", valid.join(", ")),
+/// Puts the file and the line before a problem's message. Line 0 stands for the whole file.
+fn locate(file: &Path, line: usize, problem: Problem) -> Problem {
+    Place { file: file.display().to_string(), line }.problem(problem.message, problem.hint)
+}
+
+fn unknown_key_problem(id: &str, options: &[&Arg]) -> Problem {
+    let valid_keys: Vec<&str> = options.iter().map(|option| option.get_id().as_str()).collect();
+    let hint = if SECRET_WORDS.iter().any(|word| id.contains(word)) {
+        "secrets come from the environment; docs/cli.md lists the variables".into()
+    } else if let Some(suggestion) = nearest(id, valid_keys.iter().copied()) {
+        format!("did you mean `{suggestion}`?")
+    } else {
+        format!("the keys are {}", valid_keys.join(", "))
     };
     Problem::new("is not a key", hint)
 }
 
-fn words(option: &Arg, value: &Node, file: &Path) -> Result<Vec<OsString>, Problem> {
-    let help = || option.get_help().map(ToString::to_string).unwrap_or_default();
+fn entry_to_arguments(option: &Arg, value: &Node, file: &Path) -> Result<Vec<OsString>, Problem> {
+    let id = option.get_id().as_str();
     let takes_list = matches!(option.get_action(), ArgAction::Append);
     let items = match &value.kind {
+        Kind::Map(_) if INLINE_KEYS.contains(&id) => return Ok(vec![format!("--{id}").into(), file.into()]),
         Kind::List(items) if takes_list => &items[..],
         _ => std::slice::from_ref(value),
     };
-    let words = items.iter().map(|item| {
+    let mut arguments = Vec::new();
+    for item in items {
         let Kind::Scalar { text, .. } = &item.kind else {
-            return Err(Problem::new(
-                if takes_list { "must be a value or a list" } else { "must be one value" },
-                help(),
-            ));
+            let message = if takes_list { "must be a value or a list" } else { "must be one value" };
+            return Err(Problem::new(message, help_text(option)));
         };
-        let mut word = OsString::from(option.get_long().map(|long| format!("--{long}=")).unwrap_or_default());
-        match PATHS.contains(&option.get_id().as_str()) && !Address::is_one(text) {
-            true => word.push(enginery_base::host::beside(file, text)),
-            false => word.push(text),
+        check_value(option, text)?;
+        // A positional argument has no flag.
+        let mut argument =
+            OsString::from(option.get_long().map(|long| format!("--{long}=")).unwrap_or_default());
+        if PATH_KEYS.contains(&id) && !Address::is_one(text) {
+            argument.push(host::beside(file, text));
+        } else {
+            argument.push(text);
         }
-        // Alone, so that the error is this line's.
-        let alone = Arg::new("value")
-            .value_parser(option.get_value_parser().clone())
-            .ignore_case(option.is_ignore_case_set());
-        let parsed = Command::new("")
-            .arg(alone.value_delimiter(option.get_value_delimiter()).num_args(1..))
-            .try_get_matches_from(["", "--", text]);
-        parsed.map(|_| word).map_err(|cause| {
-            let choices: Vec<_> =
-                option.get_possible_values().iter().map(|value| value.get_name().to_owned()).collect();
-            let cause = std::error::Error::source(&cause).map(ToString::to_string);
-            let hint = if choices.is_empty() {
-                cause.unwrap_or_else(help)
-            } else {
-                format!("the choices are {}", choices.join(", "))
-            };
-            Problem::new(format!("cannot be `{text:.100}`"), hint)
-        })
-    });
-    words.collect()
+        arguments.push(argument);
+    }
+    Ok(arguments)
+}
+
+/// Runs the option's own parser on this one value, so that an error can name the value's line in the file.
+fn check_value(option: &Arg, text: &str) -> Result<(), Problem> {
+    let single_option = Arg::new("value")
+        .value_parser(option.get_value_parser().clone())
+        .ignore_case(option.is_ignore_case_set())
+        .value_delimiter(option.get_value_delimiter())
+        .num_args(1..);
+    let Err(error) = Command::new("").arg(single_option).try_get_matches_from(["", "--", text]) else {
+        return Ok(());
+    };
+    let choices: Vec<_> =
+        option.get_possible_values().iter().map(|value| value.get_name().to_owned()).collect();
+    let hint = if !choices.is_empty() {
+        format!("the choices are {}", choices.join(", "))
+    } else if let Some(cause) = std::error::Error::source(&error) {
+        cause.to_string()
+    } else {
+        help_text(option)
+    };
+    Err(Problem::new(format!("cannot be `{text:.100}`"), hint))
+}
+
+fn help_text(option: &Arg) -> String {
+    option.get_help().map(ToString::to_string).unwrap_or_default()
 }

@@ -1,7 +1,6 @@
-//! `enginery devices`.
+//! `enginery devices`: the devices that `target.device` can name.
 
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use clap::Args;
 use enginery_base::error::Result;
@@ -11,6 +10,7 @@ use enginery_targets::devices::Catalog;
 use super::{Outcome, print};
 
 #[derive(Args)]
+// RENAME: DevicesCommand
 pub struct Devices {
     /// A YAML file of further devices that `target.device` can name
     #[arg(long, value_name = "FILE", env = "ENGINERY_DEVICES_FILE")]
@@ -25,17 +25,20 @@ impl Devices {
     pub fn run(self, json: bool) -> Outcome {
         let catalog = self.catalog()?;
         let mut rows = vec![["DEVICE", "HARDWARE", "MEMORY", "COUNT", "BFLOAT16", "FP8"].map(String::from)];
-        rows.extend(catalog.0.iter().map(|(name, device)| {
-            let [bfloat16, fp8] = [device.bfloat16 != Some(false), device.fp8 == Some(true)]
-                .map(|has| if has { "yes" } else { "no" }.into());
-            let count = device.count.map_or("any".into(), |count| count.to_string());
-            [name.clone(), device.hardware.to_string(), device.memory.clone(), count, bfloat16, fp8]
-        }));
-        if json {
-            print::json(&catalog)
-        } else {
-            print::line(&table(&rows))
+        for (name, device) in &catalog.0 {
+            rows.push([
+                name.clone(),
+                device.hardware.to_string(),
+                device.memory.clone(),
+                device.count.map_or("any".into(), |count| count.to_string()),
+                yes_or_no(device.bfloat16.unwrap_or(true)),
+                yes_or_no(device.fp8.unwrap_or(false)),
+            ]);
         }
-        Ok(ExitCode::SUCCESS)
+        Ok(print::result(json, &catalog, &table(&rows)))
     }
+}
+
+fn yes_or_no(value: bool) -> String {
+    if value { "yes" } else { "no" }.into()
 }

@@ -1,5 +1,6 @@
 //! The commands that write a new folder: `enginery init` and `enginery backup`.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -12,19 +13,21 @@ use enginery_base::{engine_files, host};
 use enginery_controller::store::Store;
 use serde_json::json;
 
-use super::queries::answer;
-use super::{Outcome, StateFolder};
+use super::{Outcome, StateFolder, print};
 
-const STARTER: &str = include_str!("../../../../jobs/smollm2.yaml");
-const SCHEMA: &str = ".job.schema.json";
+const STARTER_SPEC: &str = include_str!("../../../../jobs/smollm2.yaml");
+/// Editors find the schema beside the spec, by a comment in its first line.
+const SCHEMA_FILE: &str = ".job.schema.json";
 
 #[derive(Args)]
+// RENAME: InitCommand
 pub struct Init {
     #[arg(default_value = "jobs")]
     folder: PathBuf,
 }
 
 #[derive(Args)]
+// RENAME: BackupCommand
 pub struct Backup {
     /// A new folder, which can later be a daemon's --state
     #[arg(value_name = "DIR")]
@@ -35,68 +38,82 @@ pub struct Backup {
 
 impl Init {
     pub fn run(self, json: bool) -> Outcome {
-        let (starter, folder) = (self.folder.join("smollm2.yaml"), self.folder.display());
-        if starter.symlink_metadata().is_ok() {
+        let spec_path = self.folder.join("smollm2.yaml");
+        if spec_path.symlink_metadata().is_ok() {
             return Err(Error::usage(
-                format!("{} is there already", starter.display()),
+                format!("{} is there already", spec_path.display()),
                 "name another folder",
             ));
         }
-        write_whole(&self.folder.join(SCHEMA), format!("{:#}\n", enginery_spec::schema()).as_bytes())?;
-        write_whole(&starter, STARTER.replace("../schemas/job.schema.json", SCHEMA).as_bytes())?;
+        write_whole(&self.folder.join(SCHEMA_FILE), format!("{:#}\n", enginery_spec::schema()).as_bytes())?;
+        write_whole(&spec_path, STARTER_SPEC.replace("../schemas/job.schema.json", SCHEMA_FILE).as_bytes())?;
         let text = format!(
-            "wrote {}; start `enginery run {folder}`, and then `enginery wait smollm2` and `enginery chat`",
-            starter.display()
+            "wrote {}; start `enginery run {}`, and then `enginery wait smollm2` and `enginery chat`",
+            spec_path.display(),
+            self.folder.display()
         );
-        answer(json, &json!({ "spec": starter.to_string_lossy() }), &text)
+        Ok(print::result(json, &json!({ "spec": spec_path.to_string_lossy() }), &text))
     }
 }
 
 impl Backup {
     pub async fn run(self, json: bool) -> Outcome {
-        let (from, to) = (self.state.open()?, State::new(Some(&self.to))?);
-        if !from.database().exists() {
-            return Err(Error::usage(
-                format!("{} is not a daemon's state folder", from.path().display()),
-                "check --state",
-            ));
-        } else if fs::read_dir(to.path()).is_ok_and(|mut all| all.next().is_some()) {
+        let source = self.state.open()?;
+        let backup = State::new(Some(&self.to))?;
+        if !source.database().exists() {
+            let message = format!("{} is not a daemon's state folder", source.path().display());
+            return Err(Error::usage(message, "check --state"));
+        }
+        if fs::read_dir(backup.path()).is_ok_and(|mut entries| entries.next().is_some()) {
             return Err(Error::usage(format!("{} is not empty", self.to.display()), "name a new folder"));
         }
-        // Engines are on disk before their rows, so those of the copied rows are all there afterwards.
-        let (claims, aside) = (Claims::default(), to.database().with_extension("partial"));
-        for name in from.engine_names() {
-            claims.add(&from, &name).await;
-        }
-        private::create_folder(to.path()).map_err(Error::io(to.path()))?;
-        to.make_private()?;
-        Store::copy(&from, &aside).await?;
-        private::close(&aside)?;
-        let engines = from.engine_names();
-        for name in &engines {
-            let (own, copied) = (from.engine(name), to.engine(name));
-            engine_files::names_within(&own)
-                .iter()
-                .try_for_each(|file| copy(&own.join(file), &copied.join(file)))?;
-        }
-        if from.replicas_key().exists() {
-            copy(&from.replicas_key(), &to.replicas_key())?;
-        }
-        for entry in walkdir::WalkDir::new(to.path()).into_iter().flatten() {
-            sync(entry.path())?;
-        }
-        // Only a whole backup has a database.
-        fs::rename(&aside, to.database()).map_err(Error::io(&aside))?;
-        sync(to.path())?;
-        let (bytes, count) = (host::size(to.path()), engines.len());
-        let text = format!("{} has the database and {count} engines, {}", self.to.display(), ByteSize(bytes));
-        answer(json, &json!({ "engines": engines, "bytes": bytes }), &text)
+        let engines = copy_state(&source, &backup).await?;
+        let bytes = host::size(backup.path());
+        let text = format!(
+            "{} has the database and {} engines, {}",
+            self.to.display(),
+            engines.len(),
+            ByteSize(bytes)
+        );
+        Ok(print::result(json, &json!({ "engines": engines, "bytes": bytes }), &text))
     }
 }
 
-fn copy(from: &Path, to: &Path) -> Result<()> {
-    fs::create_dir_all(to.with_file_name(""))
-        .and_then(|()| fs::copy(from, to))
-        .map(drop)
-        .map_err(Error::io(to))
+/// Copies the database, the engines and the pods' key, while a daemon may be running. Returns the engines' names.
+async fn copy_state(source: &State, backup: &State) -> Result<BTreeSet<String>> {
+    // The claims keep `gc` from removing an engine before it is copied.
+    let claims = Claims::default();
+    for name in source.engine_names() {
+        claims.add(source, &name).await;
+    }
+    private::create_folder(backup.path()).map_err(Error::io(backup.path()))?;
+    backup.make_private()?;
+    let partial_database = backup.database().with_extension("partial");
+    Store::copy(source, &partial_database).await?;
+    private::close(&partial_database)?;
+
+    // An engine is on disk before a row names it. So listing them after the database is copied finds all that it names.
+    let engines = source.engine_names();
+    for name in &engines {
+        let folder = source.engine(name);
+        for file in engine_files::names_within(&folder) {
+            copy_file(&folder.join(&file), &backup.engine(name).join(&file))?;
+        }
+    }
+    if source.replicas_key().exists() {
+        copy_file(&source.replicas_key(), &backup.replicas_key())?;
+    }
+    for entry in walkdir::WalkDir::new(backup.path()).into_iter().flatten() {
+        sync(entry.path())?;
+    }
+    // The database gets its name last, so that only a complete backup has one.
+    fs::rename(&partial_database, backup.database()).map_err(Error::io(&partial_database))?;
+    sync(backup.path())?;
+    Ok(engines)
+}
+
+fn copy_file(from: &Path, to: &Path) -> Result<()> {
+    fs::create_dir_all(to.with_file_name("")).map_err(Error::io(to))?;
+    fs::copy(from, to).map_err(Error::io(to))?;
+    Ok(())
 }

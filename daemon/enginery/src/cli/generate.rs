@@ -14,17 +14,18 @@ use super::settings::Settings;
 use super::talk::Talk;
 use super::{Outcome, StateFolder};
 
-/// One more than a request may have, so that the server tells of the limit.
+/// This is one byte more than a request may have, so that the server reports the limit.
 const MAX_INPUT_BYTES: u64 = (4 << 20) + 1;
 
 #[derive(Args)]
+// RENAME: GenerateCommand
 pub struct Generate {
     /// A job's name or alias, or a Hub id (owner/name) to build and run here [default: `default`, or the only job]
     model: Option<String>,
-    /// The text to go on with [default: standard input]
+    /// The text to continue [default: standard input]
     #[arg(group = "input")]
     text: Option<String>,
-    /// The same, where the model is not named
+    /// The text to continue, for when no model is named
     #[arg(long, short, value_name = "TEXT", group = "input")]
     prompt: Option<String>,
     /// Token ids in place of a text
@@ -36,13 +37,13 @@ pub struct Generate {
     /// The system message
     #[arg(long, value_name = "TEXT", requires = "chat")]
     system: Option<String>,
-    /// How many replies; of a beam search, the best
+    /// How many replies to give; with a beam search, the best ones
     #[arg(long, short, value_name = "N")]
     n: Option<u32>,
     /// Put the prompt before the reply
     #[arg(long)]
     echo: bool,
-    /// With --json: each token's log-probability, and those of so many of the likeliest
+    /// With --json: each token's log-probability, and those of the N likeliest tokens
     #[arg(long, value_name = "N")]
     logprobs: Option<u32>,
     #[command(flatten)]
@@ -57,44 +58,44 @@ impl Generate {
             return Err(Error::usage("--logprobs shows only in JSON", "add --json"));
         }
         let mut body = self.settings.fields()?;
-        (body["n"], body["echo"], body["logprobs"]) = (json!(self.n), json!(self.echo), json!(self.logprobs));
-        if self.prompt_ids.is_empty() {
-            let text = match self.text.or(self.prompt) {
-                Some(text) => text,
-                None => piped(self.model.as_deref()).await?,
-            };
-            let messages = self
-                .system
-                .iter()
-                .map(|text| Message::new("system", text))
-                .chain([Message::new("user", &text)]);
-            let (key, input) = if self.chat {
-                ("messages", json!(messages.collect::<Vec<_>>()))
-            } else {
-                ("prompt", json!(text))
-            };
-            body[key] = input;
-        } else {
+        body["n"] = json!(self.n);
+        body["echo"] = json!(self.echo);
+        body["logprobs"] = json!(self.logprobs);
+        if !self.prompt_ids.is_empty() {
             body["prompt"] = json!(self.prompt_ids);
+        } else if self.chat {
+            let mut messages: Vec<_> = self.system.iter().map(|text| Message::new("system", text)).collect();
+            messages.push(Message::new("user", &self.prompt_text().await?));
+            body["messages"] = json!(messages);
+        } else {
+            body["prompt"] = json!(self.prompt_text().await?);
         }
-        Talk::open(daemon, self.model, &self.state).await?.reply(body, json).await.map(|_| ExitCode::SUCCESS)
+        let talk = Talk::open(daemon, self.model, &self.state).await?;
+        talk.reply(body, json).await?;
+        Ok(ExitCode::SUCCESS)
     }
-}
 
-async fn piped(model: Option<&str>) -> Result<String> {
-    let mut bytes = Vec::new();
-    if !std::io::stdin().is_terminal() {
-        // What cannot be read counts as no prompt.
-        let _ = tokio::io::stdin().take(MAX_INPUT_BYTES).read_to_end(&mut bytes).await;
+    /// Takes the prompt from the arguments, or else from a pipe.
+    async fn prompt_text(&self) -> Result<String> {
+        if let Some(text) = self.text.as_ref().or(self.prompt.as_ref()) {
+            return Ok(text.clone());
+        }
+        let mut bytes = Vec::new();
+        if !std::io::stdin().is_terminal() {
+            // What cannot be read counts as no prompt.
+            let _ = tokio::io::stdin().take(MAX_INPUT_BYTES).read_to_end(&mut bytes).await;
+        }
+        if bytes.is_empty() {
+            // The model is named in the error, since a lone argument may have been meant as the prompt.
+            let message = match &self.model {
+                Some(name) => format!("there is no prompt for the model `{name}`"),
+                None => "there is no prompt".into(),
+            };
+            return Err(Error::usage(
+                message,
+                "give it after the model's name, with --prompt, or on standard input",
+            ));
+        }
+        Ok(String::from_utf8_lossy(&bytes).into())
     }
-    if bytes.is_empty() {
-        return Err(Error::usage(
-            format!(
-                "there is no prompt{}",
-                model.map(|name| format!(" for the model `{name}`")).unwrap_or_default()
-            ),
-            "give it after the model's name, with --prompt, or on standard input",
-        ));
-    }
-    Ok(String::from_utf8_lossy(&bytes).into())
 }

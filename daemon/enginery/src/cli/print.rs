@@ -7,14 +7,19 @@ use enginery_base::error::Error;
 use enginery_base::terminal::{plain, plain_json};
 use serde::Serialize;
 
+/// The exit code of a process that SIGPIPE has ended.
+const BROKEN_PIPE_EXIT: i32 = 141;
+
+/// Prints text as it is, with any control characters. It must not come from a model or a spec.
 pub fn raw(text: &str) {
     let mut out = io::stdout().lock();
     if out.write_all(text.as_bytes()).and_then(|()| out.flush()).is_err() {
-        // The reader has left, as `head` does. This is the status of a death by SIGPIPE.
-        std::process::exit(141);
+        // The reader has left, as `head` does.
+        std::process::exit(BROKEN_PIPE_EXIT);
     }
 }
 
+/// Prints a result, without the control characters that could steer a terminal.
 pub fn line(text: &str) {
     raw(&(plain(text) + "\n"));
 }
@@ -23,19 +28,35 @@ pub fn json(value: &impl Serialize) {
     raw(&(plain_json(&serde_json::to_string_pretty(value).unwrap_or_default()) + "\n"));
 }
 
-/// For commands that print again and again.
+/// Prints JSON on one line, for commands that print again and again.
 pub fn json_line(value: &impl Serialize) {
     raw(&(plain_json(&serde_json::to_string(value).unwrap_or_default()) + "\n"));
 }
 
+/// Prints a command's result as JSON or as text, and returns the exit code for success.
+pub fn result(as_json: bool, value: &impl Serialize, text: &str) -> ExitCode {
+    if as_json {
+        json(value);
+    } else {
+        line(text);
+    }
+    ExitCode::SUCCESS
+}
+
+/// Prints a line that is not part of the result.
 pub fn note(text: &str) {
     let _ = writeln!(io::stderr(), "{}", plain(text));
 }
 
+/// Prints each problem with its hint, and returns the exit code for the error.
 pub fn error(error: &Error) -> ExitCode {
     for problem in &error.problems {
-        problem.message.lines().for_each(|line| note(&format!("error: {line}")));
-        problem.hint.lines().for_each(|line| note(&format!("hint: {line}")));
+        for line in problem.message.lines() {
+            note(&format!("error: {line}"));
+        }
+        for line in problem.hint.lines() {
+            note(&format!("hint: {line}"));
+        }
     }
     error.exit_code().into()
 }

@@ -5,6 +5,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::Args;
+use enginery_base::error::Result;
 use enginery_base::terminal::plain;
 use enginery_controller::reconcile::JobStatus;
 use reqwest::Method;
@@ -17,14 +18,20 @@ use super::{Outcome, print, show};
 use crate::api::report::JobReport;
 use crate::api::{self, Jobs};
 
-pub const POLL: Duration = Duration::from_millis(200);
+/// How often a command that waits for something asks the daemon.
+pub const POLL_INTERVAL: Duration = Duration::from_millis(200);
+/// How often `--watch` and `--follow` ask the daemon.
+const WATCH_INTERVAL: Duration = Duration::from_millis(400);
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
 #[derive(Args)]
+// RENAME: JobArgument
 pub struct Named {
     pub job: String,
 }
 
 #[derive(Args)]
+// RENAME: StatusCommand
 pub struct Status {
     job: Option<String>,
     /// Print again at every change
@@ -33,6 +40,7 @@ pub struct Status {
 }
 
 #[derive(Args)]
+// RENAME: LogsCommand
 pub struct Logs {
     job: String,
     /// Go on printing new lines
@@ -41,124 +49,135 @@ pub struct Logs {
 }
 
 #[derive(Args)]
+// RENAME: ReportCommand
 pub struct Report {
     job: String,
-    /// That of this build, as `enginery history` numbers them
+    /// Show the report of this build, as `enginery history` numbers them
     #[arg(long, value_name = "ID")]
     build: Option<i64>,
-    /// That of the latest build that reached the gate, released or not
+    /// Show the report of the latest build that reached the gate, released or not
     #[arg(long, conflicts_with = "build")]
     latest: bool,
 }
 
 impl Status {
     pub async fn run(self, daemon: &Remote, json: bool) -> Outcome {
-        let mut last = Value::Null;
-        loop {
-            let (value, text) = match &self.job {
-                Some(name) => {
-                    let job: JobStatus = daemon.ask(daemon.jobs(Method::GET, &[name])).await?;
-                    (serde_json::json!(job), show::job(&job))
-                }
-                None => {
-                    let jobs: Jobs = daemon.ask(daemon.jobs(Method::GET, &[])).await?;
-                    (serde_json::json!(jobs), show::jobs(&jobs))
-                }
-            };
-            match (json, self.watch) {
-                _ if value == last => {}
-                (true, true) => print::json_line(&value),
-                (true, false) => print::json(&value),
-                (false, true) if std::io::stdout().is_terminal() => {
-                    print::raw(&format!("\x1b[H\x1b[2J{}\n", plain(&text)))
-                }
-                (false, _) => print::line(&text),
-            }
-            if !self.watch {
-                return Ok(ExitCode::SUCCESS);
-            }
-            last = value;
-            sleep(2 * POLL).await;
+        if !self.watch {
+            let (value, text) = self.fetch(daemon).await?;
+            return Ok(print::result(json, &value, &text));
         }
+        let mut last_printed = Value::Null;
+        loop {
+            let (value, text) = self.fetch(daemon).await?;
+            if value != last_printed {
+                print_update(json, &value, &text);
+                last_printed = value;
+            }
+            sleep(WATCH_INTERVAL).await;
+        }
+    }
+
+    /// Returns the status of one job or of all, both as JSON and as text.
+    async fn fetch(&self, daemon: &Remote) -> Result<(Value, String)> {
+        match &self.job {
+            Some(name) => {
+                let job: JobStatus = daemon.ask(daemon.jobs(Method::GET, &[name])).await?;
+                Ok((serde_json::json!(job), show::job(&job)))
+            }
+            None => {
+                let jobs: Jobs = daemon.ask(daemon.jobs(Method::GET, &[])).await?;
+                Ok((serde_json::json!(jobs), show::jobs(&jobs)))
+            }
+        }
+    }
+}
+
+fn print_update(json: bool, value: &Value, text: &str) {
+    if json {
+        print::json_line(value);
+    } else if std::io::stdout().is_terminal() {
+        print::raw(&format!("{CLEAR_SCREEN}{}\n", plain(text)));
+    } else {
+        print::line(text);
     }
 }
 
 impl Logs {
     pub async fn run(self, daemon: &Remote, json: bool) -> Outcome {
-        let mut after = 0;
+        let mut last_id = 0;
         loop {
-            let logs: api::Logs =
-                daemon.ask(daemon.jobs(Method::GET, &[&self.job, "logs"]).query(&[("after", after)])).await?;
-            match (json, self.follow) {
-                (true, false) => print::json(&logs),
-                (true, true) => logs.lines.iter().for_each(print::json_line),
-                (false, _) => {
-                    logs.lines.iter().for_each(|line| print::line(&format!("{}  {}", line.at, line.line)))
+            let request = daemon.jobs(Method::GET, &[&self.job, "logs"]).query(&[("after", last_id)]);
+            let page: api::Logs = daemon.ask(request).await?;
+            if json && !self.follow {
+                print::json(&page);
+                return Ok(ExitCode::SUCCESS);
+            }
+            for entry in &page.lines {
+                if json {
+                    print::json_line(entry);
+                } else {
+                    print::line(&format!("{}  {}", entry.at, entry.line));
                 }
+                last_id = entry.id;
             }
             if !self.follow {
                 return Ok(ExitCode::SUCCESS);
             }
-            after = logs.lines.last().map_or(after, |line| line.id);
-            sleep(2 * POLL).await;
+            sleep(WATCH_INTERVAL).await;
         }
     }
 }
 
 impl Report {
     pub async fn run(self, daemon: &Remote, json: bool) -> Outcome {
-        let request = daemon.jobs(Method::GET, &[&self.job, "report"]).query(&[("build", self.build)]);
-        let found: JobReport = daemon.ask(request.query(&[("latest", self.latest)])).await?;
-        let text =
-            format!("{}\n{}", enginery_build::show::report(&found.report), which_report(&self.job, &found));
-        answer(json, &found, &text)
+        let request = daemon
+            .jobs(Method::GET, &[&self.job, "report"])
+            .query(&[("build", self.build)])
+            .query(&[("latest", self.latest)]);
+        let reply: JobReport = daemon.ask(request).await?;
+        let report_text = enginery_build::show::report(&reply.report);
+        let text = format!("{report_text}\n{}", relation_to_release(&self.job, &reply));
+        Ok(print::result(json, &reply, &text))
     }
 }
 
-fn which_report(job: &str, found: &JobReport) -> String {
-    let build = found.build;
-    match &found.release {
+/// Says whether a report is that of the served engine, and how to see the other one.
+fn relation_to_release(job: &str, reply: &JobReport) -> String {
+    let build = reply.build;
+    match &reply.release {
         None => format!("This is build {build}. The job has no release."),
-        Some(engine) if !found.is_release => format!(
+        Some(engine) if !reply.is_release => format!(
             "This is build {build}, which is NOT the release. `enginery report {job}` shows that: the engine {engine}."
         ),
-        Some(_) if found.latest_build > build => format!(
+        Some(_) if reply.latest_build > build => format!(
             "This is the release, from build {build}. `enginery report {job} --latest` shows build {}, which came later.",
-            found.latest_build
+            reply.latest_build
         ),
         Some(_) => format!("This is the release, from build {build}."),
     }
 }
 
 pub async fn history(daemon: &Remote, named: &Named, json: bool) -> Outcome {
-    let past = daemon.ask(daemon.jobs(Method::GET, &[&named.job, "history"])).await?;
-    answer(json, &past, &show::history(&past))
+    let history = daemon.ask(daemon.jobs(Method::GET, &[&named.job, "history"])).await?;
+    Ok(print::result(json, &history, &show::history(&history)))
 }
 
-/// Waits for the upload, so that the line works as soon as it is committed.
+/// Prints the line for a spec that takes the job's engine. It waits for the engine's upload to the artifact store, so
+/// that the line works as soon as it is committed.
 pub async fn pin(daemon: &Remote, named: &Named, json: bool) -> Outcome {
     let bar = Bar::new();
-    loop {
+    let pinned = loop {
         let pinned: api::Pinned = daemon.ask(daemon.jobs(Method::GET, &[&named.job, "pin"])).await?;
         match &pinned.store {
             Some(store) if !pinned.stored => bar.show("upload", None, plain(store)),
-            store => {
-                if store.is_none() {
-                    bar.note("warning: the daemon has no --store, so no other daemon can fetch this engine");
-                }
-                drop(bar);
-                return answer(json, &pinned, &format!("model: {{engine: {}}}", pinned.engine));
-            }
+            _ => break pinned,
         }
-        sleep(POLL).await;
+        sleep(POLL_INTERVAL).await;
+    };
+    if pinned.store.is_none() {
+        bar.note("warning: the daemon has no --store, so no other daemon can fetch this engine");
     }
-}
-
-pub fn answer(json: bool, value: &impl serde::Serialize, text: &str) -> Outcome {
-    if json {
-        print::json(value)
-    } else {
-        print::line(text)
-    }
-    Ok(ExitCode::SUCCESS)
+    // The bar must be gone from the terminal before the result is printed.
+    drop(bar);
+    Ok(print::result(json, &pinned, &format!("model: {{engine: {}}}", pinned.engine)))
 }

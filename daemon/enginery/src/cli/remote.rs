@@ -11,14 +11,28 @@ use reqwest::{Method, RequestBuilder, Response, Url};
 use serde::de::DeserializeOwned;
 
 pub const DEFAULT_ADDRESS: &str = "127.0.0.1:8642";
-const ANSWER_TIME: Duration = Duration::from_secs(30);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The error in a reply. Another runtime's server shares only its `message` with ours.
+/// Reads the error in a reply, if it has one. Another runtime's server shares only its `message` with ours.
+// RENAME: error_in_reply
 pub fn refusal(reply: &serde_json::Value) -> Option<Error> {
     let error = &reply["error"];
     Some(Error::stall(error["message"].as_str()?, error["hint"].as_str().unwrap_or_default()))
 }
 
+/// Takes a URL, or a host with its port.
+fn parse_address(address: &str) -> Result<Url> {
+    // OpenAI's clients are given the same address with this ending, so users may pass that too.
+    let address = address.trim_end_matches('/').trim_end_matches("/v1");
+    let url = if address.contains("://") { address.to_owned() } else { format!("http://{address}") };
+    http::web_url(&url).map_err(|_| {
+        Error::usage("the daemon's address is not a URL", format!("write it as http://{DEFAULT_ADDRESS}"))
+    })
+}
+
+/// A client for a daemon, or for a replica that this command has started.
+// RENAME: DaemonClient
 pub struct Remote {
     client: reqwest::Client,
     url: Url,
@@ -26,25 +40,22 @@ pub struct Remote {
 }
 
 impl Remote {
+    /// Without a `url`, the address comes from ENGINERY_URL, or is the default one.
     pub fn new(url: Option<&str>) -> Result<Self> {
-        let url = url
-            .map(String::from)
-            .or_else(|| variable("ENGINERY_URL"))
-            .unwrap_or_else(|| DEFAULT_ADDRESS.into());
-        // OpenAI's clients are given the same address with this ending.
-        let url = url.trim_end_matches('/').trim_end_matches("/v1").to_owned();
-        let url = http::web_url(&if url.contains("://") { url } else { format!("http://{url}") }).map_err(
-            |_| {
-                Error::usage(
-                    "the daemon's address is not a URL",
-                    format!("write it as http://{DEFAULT_ADDRESS}"),
-                )
-            },
-        )?;
-        let local = matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]"));
-        let client = http::client(|builder| {
-            let builder = if url.scheme() == "http" { http::without_tls(builder) } else { builder };
-            (if local { builder.no_proxy() } else { builder }).connect_timeout(Duration::from_secs(10))
+        let address = match url {
+            Some(url) => url.to_owned(),
+            None => variable("ENGINERY_URL").unwrap_or_else(|| DEFAULT_ADDRESS.into()),
+        };
+        let url = parse_address(&address)?;
+        let is_loopback = matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]"));
+        let client = http::client(|mut builder| {
+            if url.scheme() == "http" {
+                builder = http::without_tls(builder);
+            }
+            if is_loopback {
+                builder = builder.no_proxy();
+            }
+            builder.connect_timeout(CONNECT_TIMEOUT)
         })?;
         Ok(Self {
             client,
@@ -53,6 +64,7 @@ impl Remote {
         })
     }
 
+    // RENAME: for_replica
     pub fn of_replica(replica: &Replica) -> Self {
         Self { client: replica.client.clone(), url: replica.url.parse().expect("it is valid"), key: None }
     }
@@ -61,6 +73,7 @@ impl Remote {
         self.url.origin().ascii_serialization()
     }
 
+    /// Begins a request with the key. Each part of `path` is escaped, so it can be any name.
     pub fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
         let mut url = self.url.clone();
         url.path_segments_mut().expect("HTTP URLs have a path").pop_if_empty().extend(path);
@@ -71,54 +84,62 @@ impl Remote {
         }
     }
 
-    /// Asks without a key.
+    /// Whether an Enginery daemon answers at the address. No key is sent, since it may be some other server.
     pub async fn is_daemon(&self) -> Result<bool> {
         let keyless = Self { client: self.client.clone(), url: self.url.clone(), key: None };
-        let reply = keyless.request(Method::GET, &["healthz"]).timeout(ANSWER_TIME).send().await;
+        let reply = keyless.request(Method::GET, &["healthz"]).timeout(REPLY_TIMEOUT).send().await;
         let body = reply.map_err(|cause| self.unreachable(cause))?.json::<serde_json::Value>().await;
         Ok(body.is_ok_and(|body| body == serde_json::json!(Health::OK)))
     }
 
-    /// A request under `/api/v1`.
+    /// Begins a request under `/api/v1`.
+    // RENAME: api_request
     pub fn api(&self, method: Method, path: &[&str]) -> RequestBuilder {
         self.request(method, &[&["api", "v1"], path].concat())
     }
 
+    /// Begins a request under `/api/v1/jobs`.
+    // RENAME: jobs_request
     pub fn jobs(&self, method: Method, path: &[&str]) -> RequestBuilder {
         self.api(method, &[&["jobs"], path].concat())
     }
 
+    /// Sends a request. A status other than success becomes the error that the reply has.
     pub async fn send(&self, request: RequestBuilder) -> Result<Response> {
         let reply = request.send().await.map_err(|cause| self.unreachable(cause))?;
         let status = reply.status();
         if status.is_success() {
             return Ok(reply);
         }
-        Err(reply.json().await.ok().as_ref().and_then(refusal).unwrap_or_else(|| self.stranger(&status)))
+        Err(refusal(&reply.json().await.unwrap_or_default())
+            .unwrap_or_else(|| self.unexpected_reply_error(&status)))
     }
 
+    /// Sends a request, and parses its reply.
+    // RENAME: fetch_json
     pub async fn ask<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T> {
-        self.ask_at_length(request.timeout(ANSWER_TIME)).await
+        self.ask_at_length(request.timeout(REPLY_TIMEOUT)).await
     }
 
-    /// For what takes as long as an engine takes to load or to be read.
+    /// This has no time-out, for requests that last as long as an engine takes to load or to be read.
+    // RENAME: fetch_json_without_timeout
     pub async fn ask_at_length<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T> {
         let body = self.send(request).await?.bytes().await.map_err(|cause| self.unreachable(cause))?;
-        serde_json::from_slice(&body).map_err(|cause| self.stranger(&cause))
+        serde_json::from_slice(&body).map_err(|cause| self.unexpected_reply_error(&cause))
     }
 
+    // RENAME: unreachable_error
     pub fn unreachable(&self, cause: reqwest::Error) -> Error {
         let cause = root_cause(&cause.without_url());
-        let hint = match cause.contains("certificate") {
-            true => "if your own authority signed the daemon's certificate, name its file in SSL_CERT_FILE",
-            false => {
-                "start one with `enginery run`, or name its address with --url or ENGINERY_URL; it starts with https:// only if the daemon has TLS"
-            }
+        let hint = if cause.contains("certificate") {
+            "if your own authority signed the daemon's certificate, name its file in SSL_CERT_FILE"
+        } else {
+            "start one with `enginery run`, or name its address with --url or ENGINERY_URL; it starts with https:// only if the daemon has TLS"
         };
         Error::new(Class::Unreachable, format!("no daemon answers at {}: {cause}", self.address()), hint)
     }
 
-    fn stranger(&self, cause: &dyn std::fmt::Display) -> Error {
+    fn unexpected_reply_error(&self, cause: &dyn std::fmt::Display) -> Error {
         let message = format!("{} does not answer as an Enginery daemon does: {cause}", self.address());
         Error::new(Class::Unreachable, message, "check --url or ENGINERY_URL")
     }

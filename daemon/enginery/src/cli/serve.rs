@@ -8,7 +8,7 @@ use axum::serve::Listener;
 use clap::Args;
 use enginery_artifact::engine::Manifest;
 use enginery_artifact::export::commands::LAUNCH_SCRIPT;
-use enginery_artifact::{Artifacts, Launch, Report};
+use enginery_artifact::{Artifacts, EngineKind, Launch, Report};
 use enginery_base::child;
 use enginery_base::engine_files::REPORT;
 use enginery_base::error::{Error, Result};
@@ -27,6 +27,7 @@ use super::Outcome;
 use super::run::Port;
 
 #[derive(Args)]
+// RENAME: ServeCommand
 pub struct Serve {
     /// A folder that `enginery build` wrote
     #[arg(value_name = "ENGINE_DIR")]
@@ -39,7 +40,7 @@ pub struct Serve {
     batch_size: Option<u16>,
     #[command(flatten)]
     port: Port,
-    /// Takes its order from the daemon, on standard input
+    /// Takes its settings from the daemon, on standard input
     #[arg(long, hide = true)]
     supervised: bool,
     /// In a pod: the artifact store, in which a delivery takes the folder's place
@@ -47,28 +48,36 @@ pub struct Serve {
     store: Option<String>,
 }
 
+/// An engine without a report is served with this many slots.
+const UNGATED_BATCH_SIZE: usize = 4;
+/// An engine without a report is served with at most this many positions.
+const UNGATED_MAX_POSITIONS: usize = 4096;
+
 /// How this process serves.
+// RENAME: ServeRole
 pub enum Role {
-    /// As the daemon's child.
+    /// It is the daemon's child, and has been sent this request.
     Replica(Box<Order>),
-    /// With this artifact store.
+    /// It runs in a pod, and takes its engine from this artifact store.
     Pod(String),
+    /// A user has started it, to listen on this socket.
     Alone(TcpListener),
 }
 
 impl Serve {
-    /// Does what must happen before the process has a second thread. `None` if the daemon has been told of a failure.
+    /// Does what must happen before the process has a second thread, such as entering a private network. Returns `None`
+    /// after a failure that the daemon has been told of.
     pub fn prepare(&self) -> Result<Option<Role>> {
         if self.supervised {
-            let order: Order = child::read_order()?;
-            if order.launch.placement.needs_private_network()
+            let request: Order = child::read_order()?;
+            if request.launch.placement.needs_private_network()
                 && let Err(error) = network::enter_private()
             {
                 child::send(&Err::<(), _>(error));
                 return Ok(None);
             }
             child::end_with_parent();
-            return Ok(Some(Role::Replica(order.into())));
+            return Ok(Some(Role::Replica(request.into())));
         }
         if let Some(store) = &self.store {
             return Ok(Some(Role::Pod(store.clone())));
@@ -83,27 +92,45 @@ impl Serve {
 
     pub async fn run(self, role: Role, json: bool) -> Outcome {
         match role {
-            Role::Replica(order) => supervised(&self.folder, &order).await,
-            Role::Pod(store) => self.in_pod(&store, json).await,
-            Role::Alone(socket) => self.alone(socket, json).await,
+            Role::Replica(request) => serve_for_daemon(&self.folder, &request).await,
+            Role::Pod(store) => self.serve_in_pod(&store, json).await,
+            Role::Alone(socket) => self.serve_alone(socket, json).await,
         }
     }
 
-    async fn alone(self, socket: TcpListener, json: bool) -> Outcome {
+    async fn serve_alone(self, socket: TcpListener, json: bool) -> Outcome {
         secrets::reload_on_sighup()?;
-        let report = report(&self.folder)?;
+        let report = read_passing_report(&self.folder)?;
         let manifest = Manifest::read(&self.folder)?;
-        if let Some(export) = &manifest.recipe.export {
-            let hint = format!(
-                "run its {LAUNCH_SCRIPT}, or name the folder as the model of a daemon that has the tool"
-            );
+        if let EngineKind::Export(export) = manifest.recipe.kind() {
             return Err(Error::stall(
                 format!("{} is an engine for {}", self.folder.display(), export.runtime),
-                hint,
+                format!(
+                    "run its {LAUNCH_SCRIPT}, or name the folder as the model of a daemon that has the tool"
+                ),
             ));
         }
         manifest.recipe.require_short_factors(report.as_ref())?;
-        let mut launch = match &report {
+        let launch = self.launch_settings(&manifest, report.as_ref())?;
+        let name = match (&self.name, &report) {
+            (Some(name), _) => name.clone(),
+            (None, Some(report)) => report.job.clone(),
+            (None, None) => manifest.engine,
+        };
+        let created_at = report.as_ref().map(|report| report.created_at.as_str());
+        let models = Models::of(std::slice::from_ref(&name), &launch, created_at);
+
+        let (listener, address) = self.port.listen_on(socket)?;
+        let guard = Guard::new(self.port.access.clone(), address)?;
+        let loaded = Loaded::embedded(&self.folder, launch, Some(models), None)?;
+        tracing::info!("serving the model `{name}`");
+        let signals = Signals::listen()?;
+        self.port.announce(address, json);
+        self.serve_until_stopped(loaded, listener, guard, &signals).await
+    }
+
+    fn launch_settings(&self, manifest: &Manifest, report: Option<&Report>) -> Result<Launch> {
+        let mut launch = match report {
             Some(report) => {
                 Launch::new(report, report.defaults.clone().unwrap_or_default(), report.tokenization)
             }
@@ -111,82 +138,50 @@ impl Serve {
                 tracing::warn!(
                     "the folder has no {REPORT}, so nothing shows that this engine passed the gate"
                 );
-                let positions = enginery_model::Files::in_folder(&self.folder)?
-                    .object(CONFIG)?
-                    .remove("max_position_embeddings");
-                let positions = positions.and_then(|positions| positions.as_u64()).unwrap_or(2048) as usize;
-                let positions = manifest.contents.as_ref().map_or(positions, |contents| {
-                    let model = &contents.summary;
-                    model.ignored_window.unwrap_or(model.positions).saturating_sub(model.soft_prompt)
-                });
-                let load = Load::new(4, positions.clamp(2, 4096), KvCache::Float16);
-                let (defaults, tokenization, serving, tuning, attached, placement, pod) = Default::default();
-                let (engine, sha256) = (manifest.engine.clone(), manifest.sha256());
-                Launch {
-                    engine,
-                    sha256,
-                    load,
-                    defaults,
-                    tokenization,
-                    serving,
-                    tuning,
-                    attached,
-                    placement,
-                    pod,
-                }
+                launch_without_report(manifest, &self.folder)?
             }
         };
-        launch.load.batch_size = self.batch_size.map_or(launch.load.batch_size, usize::from);
-        // It is alone here, whatever it was tuned for.
-        if std::mem::replace(&mut launch.serving.replicas, 1) > 1 {
-            launch.tuning.iter_mut().for_each(|tuning| tuning.threads = usize::MAX);
+        if let Some(batch_size) = self.batch_size {
+            launch.load.batch_size = batch_size.into();
         }
-        let name =
-            self.name.clone().or(report.as_ref().map(|report| report.job.clone())).unwrap_or(manifest.engine);
-        let models = Models::of(
-            std::slice::from_ref(&name),
-            &launch,
-            report.as_ref().map(|report| report.created_at.as_str()),
-        );
-
-        let (listener, address) = self.port.listen_on(socket)?;
-        let guard = Guard::new(self.port.access.clone(), address)?;
-        let loaded = Loaded::embedded(&self.folder, launch, Some(models), None)?;
-        tracing::info!("serving the model `{name}`");
-        self.answer(loaded, (listener, address), guard, &Signals::listen()?, json).await
+        // The engine may have been tuned to share the machine with other replicas. Here it can have all threads.
+        if launch.serving.replicas > 1
+            && let Some(tuning) = &mut launch.tuning
+        {
+            tuning.threads = usize::MAX;
+        }
+        launch.serving.replicas = 1;
+        Ok(launch)
     }
 
-    /// It listens only once it is loaded, which is what a readiness probe asks.
-    async fn in_pod(self, store: &str, json: bool) -> Outcome {
-        let post =
-            variable(inside::POST).ok_or_else(|| Error::usage("--store is for pods", "leave it out"))?;
-        let (signals, name) = (Signals::listen()?, self.folder.to_string_lossy());
-        let (store, state) =
-            (Artifacts::new(store)?, State::new(variable("ENGINERY_STATE").as_deref().map(Path::new))?);
-        let open = inside::open(&name, &post, &store, &state, signals.first.clone());
-        let Some(loaded) = signals.first.run_until_cancelled(open).await.transpose()? else {
+    /// The port is opened only once the engine is loaded, since that is what the readiness probe goes by.
+    async fn serve_in_pod(self, store: &str, json: bool) -> Outcome {
+        let Some(config_json) = variable(inside::POST) else {
+            return Err(Error::usage("--store is for pods", "leave it out"));
+        };
+        let signals = Signals::listen()?;
+        let store = Artifacts::new(store)?;
+        let state = State::new(variable("ENGINERY_STATE").as_deref().map(Path::new))?;
+        let delivery_name = self.folder.to_string_lossy();
+        let loading = inside::open(&delivery_name, &config_json, &store, &state, signals.first.clone());
+        let Some(loaded) = signals.first.run_until_cancelled(loading).await.transpose()? else {
             return Ok(ExitCode::SUCCESS);
         };
         let (listener, address) = self.port.bind()?;
-        self.answer(
-            loaded,
-            (listener, address),
-            Guard::new(self.port.access.clone(), address)?,
-            &signals,
-            json,
-        )
-        .await
+        let guard = Guard::new(self.port.access.clone(), address)?;
+        self.port.announce(address, json);
+        self.serve_until_stopped(loaded, listener, guard, &signals).await
     }
 
-    async fn answer(
+    /// Serves until a signal comes and the requests have drained, or until the engine fails.
+    async fn serve_until_stopped(
         &self,
-        Loaded { router, stopped }: Loaded,
-        (listener, address): (impl Listener<Addr = SocketAddr>, SocketAddr),
+        loaded: Loaded,
+        listener: impl Listener<Addr = SocketAddr>,
         guard: Guard,
         signals: &Signals,
-        json: bool,
     ) -> Outcome {
-        self.port.announce(address, json);
+        let Loaded { router, stopped } = loaded;
         tokio::select! {
             () = http::serve(listener, guard.protect(router), signals, self.port.drain) => Ok(ExitCode::SUCCESS),
             error = stopped => Err(error),
@@ -194,30 +189,67 @@ impl Serve {
     }
 }
 
-fn report(folder: &Path) -> Result<Option<Report>> {
-    let Some(report) = Report::read(folder)? else { return Ok(None) };
-    report.verdict.refusal().map_or_else(|| Ok(Some(report.for_this_host())), |problem| Err(problem.into()))
+/// Reads the folder's report, if it has one. It fails if the gate has refused the engine.
+fn read_passing_report(folder: &Path) -> Result<Option<Report>> {
+    let Some(report) = Report::read(folder)? else {
+        return Ok(None);
+    };
+    if let Some(refusal) = report.verdict.refusal() {
+        return Err(refusal.into());
+    }
+    Ok(Some(report.for_this_host()))
 }
 
-async fn supervised(folder: &Path, order: &Order) -> Outcome {
-    // A service manager signals every process at once. The daemon drains first, and then ends this one.
-    let _ignored = Signals::listen()?;
-    let ready = async {
-        let Order { launch, socket, seats, tool } = order;
-        let loaded = match launch.placement.runtime.is_embedded() {
-            true => Loaded::embedded(folder, launch.clone(), None, Some(seats))?,
-            false => {
-                let server = proxy::start(folder, launch, tool.as_ref(), seats, None).await?;
-                Loaded::vendors(server, VendorChats::load(folder, launch)?, None)
-            }
-        };
-        Ok::<_, Error>((loaded, UnixListener::bind(socket).map_err(Error::io(socket))?))
+/// Chooses cautious settings for an engine that has come without the report that would give them.
+fn launch_without_report(manifest: &Manifest, folder: &Path) -> Result<Launch> {
+    let positions = match &manifest.contents {
+        Some(contents) => {
+            let model = &contents.summary;
+            model.ignored_window.unwrap_or(model.positions).saturating_sub(model.soft_prompt)
+        }
+        None => {
+            let config = enginery_model::Files::in_folder(folder)?.object(CONFIG)?;
+            config.get("max_position_embeddings").and_then(|positions| positions.as_u64()).unwrap_or(2048)
+                as usize
+        }
     };
-    let ready = ready.await;
-    child::send(&ready.as_ref().map(|_| ()));
-    let Ok((Loaded { router, stopped }, listener)) = ready else { return Ok(ExitCode::FAILURE) };
+    Ok(Launch {
+        engine: manifest.engine.clone(),
+        sha256: manifest.sha256(),
+        load: Load::new(UNGATED_BATCH_SIZE, positions.clamp(2, UNGATED_MAX_POSITIONS), KvCache::Float16),
+        defaults: Default::default(),
+        tokenization: Default::default(),
+        serving: Default::default(),
+        tuning: None,
+        attached: Default::default(),
+        placement: Default::default(),
+        pod: None,
+    })
+}
+
+async fn serve_for_daemon(folder: &Path, request: &Order) -> Outcome {
+    // A service manager signals every process at once. This one ignores that: the daemon drains first, and then ends it.
+    let _ignored = Signals::listen()?;
+    let started = load_and_bind(folder, request).await;
+    // The daemon waits for this message, and reports an error in it.
+    child::send(&started.as_ref().map(|_| ()));
+    let Ok((Loaded { router, stopped }, listener)) = started else {
+        return Ok(ExitCode::FAILURE);
+    };
     tokio::select! {
         _ = axum::serve(listener, router) => Ok(ExitCode::SUCCESS),
         error = stopped => Err(error),
     }
+}
+
+async fn load_and_bind(folder: &Path, request: &Order) -> Result<(Loaded, UnixListener)> {
+    let Order { launch, socket, seats: leases_folder, tool } = request;
+    let loaded = if launch.placement.runtime.is_embedded() {
+        Loaded::embedded(folder, launch.clone(), None, Some(leases_folder))?
+    } else {
+        let server = proxy::start(folder, launch, tool.as_ref(), leases_folder, None).await?;
+        Loaded::vendors(server, VendorChats::load(folder, launch)?, None)
+    };
+    let listener = UnixListener::bind(socket).map_err(Error::io(socket))?;
+    Ok((loaded, listener))
 }

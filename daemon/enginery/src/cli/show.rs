@@ -2,44 +2,47 @@
 
 use bytesize::ByteSize;
 use enginery_base::terminal::{fields, roughly, table};
-use enginery_controller::reconcile::JobStatus;
+use enginery_controller::reconcile::{JobStatus, SourceStatus};
 use enginery_controller::retention::Collected;
 use enginery_controller::store::{BuildState, Cause, Past};
 use enginery_spec::{EnginePin, excerpt};
 
 use crate::api::Jobs;
 
+/// A cell without a value shows this.
+const NO_VALUE: &str = "-";
+
 pub fn time_left(seconds: Option<u64>) -> String {
     seconds.map_or(String::new(), |seconds| format!("({} left)", roughly(seconds)))
 }
 
-/// What a job's build is doing, if anything.
-pub fn activity(job: &JobStatus) -> String {
-    match &job.build {
-        Some(build) if build.state == BuildState::Running => {
-            let share = build.progress.map(|share| format!(" {:.0}%", 100.0 * share));
-            let text = format!(
-                "{}{} {}",
-                build.step.as_deref().unwrap_or_default(),
-                share.unwrap_or_default(),
-                time_left(build.seconds_left)
-            );
-            text.trim_end().into()
-        }
-        Some(build) if job.error.is_some() => build
-            .retry_at
-            .as_ref()
-            .map_or(String::new(), |at| format!("attempt {} at {at}", build.attempt + 1)),
+/// Says what a job's build is doing, or when it is tried again. It is empty if there is neither.
+fn build_activity(job: &JobStatus) -> String {
+    let Some(build) = &job.build else {
+        return String::new();
+    };
+    if build.state == BuildState::Running {
+        let step = build.step.as_deref().unwrap_or_default();
+        let percent = build.progress.map(|share| format!(" {:.0}%", 100.0 * share)).unwrap_or_default();
+        return format!("{step}{percent} {}", time_left(build.seconds_left)).trim_end().into();
+    }
+    match &build.retry_at {
+        Some(time) if job.error.is_some() => format!("attempt {} at {time}", build.attempt + 1),
         _ => String::new(),
     }
 }
 
+/// Shows one job in detail. Fields that are empty are left out.
 pub fn job(job: &JobStatus) -> String {
-    let serving = match (job.serving, job.replica.is_some() || !job.pods.is_empty()) {
-        (true, true) => "serving",
-        (true, false) => "unloaded until a request comes",
-        (false, _) => "not serving",
+    let is_loaded = job.replica.is_some() || !job.pods.is_empty();
+    let serving = if !job.serving {
+        "not serving"
+    } else if is_loaded {
+        "serving"
+    } else {
+        "unloaded until a request comes"
     };
+    let labels: Vec<_> = job.labels.iter().map(|(name, value)| format!("{name}={value}")).collect();
     let details = fields([
         ("spec", format!("{}:{}", job.file, job.line)),
         ("model", job.model.clone().unwrap_or_default()),
@@ -49,131 +52,173 @@ pub fn job(job: &JobStatus) -> String {
         ("left to run", job.left.join("\n")),
         ("revision", job.revision.clone().unwrap_or_default()),
         ("commit", job.commit.clone().unwrap_or_default()),
-        (
-            "labels",
-            job.labels.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(", "),
-        ),
+        ("labels", labels.join(", ")),
         ("barred", job.barred.join(", ")),
         ("hold", job.hold.clone().unwrap_or_default()),
         ("unproven", job.unproven.clone().unwrap_or_default()),
         ("aliases", job.aliases.join(", ")),
-        ("build", activity(job)),
+        ("build", build_activity(job)),
         ("error:", job.error.clone().unwrap_or_default()),
         ("hint:", job.hint.clone().unwrap_or_default()),
     ]);
     format!("{}: {}\n{details}", job.name, job.phase)
 }
 
-pub fn jobs(Jobs { jobs, problems, source, outbox, .. }: &Jobs) -> String {
-    let mut rows = vec![["JOB", "PHASE", "RELEASE", "MODEL", "BUILD"].map(String::from)];
-    rows.extend(jobs.iter().map(|job| {
-        let or_dash = |cell: &Option<String>| cell.clone().unwrap_or_else(|| "-".into());
-        [
-            job.name.clone(),
-            job.phase.to_string(),
-            or_dash(&job.release),
-            or_dash(&job.model.as_deref().map(short_pin)),
-            activity(job),
-        ]
-    }));
-    let mut text = if jobs.is_empty() {
-        let matching =
-            (!source.select.is_empty()).then(|| format!(" whose labels match {}", source.select.join(",")));
-        format!("There are no jobs; add a spec{} to {}.", matching.unwrap_or_default(), source.name)
-    } else {
-        table(&rows)
-    };
-    text.extend(source.commit.iter().map(|commit| format!("\nfrom commit {commit:.12} of {}", source.name)));
-    for job in jobs {
-        for (kind, lines) in [
-            ("left to run", &Some(job.left.join("\n"))),
-            ("hold", &job.hold),
-            ("error", &job.error),
-            ("hint", &job.hint),
-        ] {
-            text.extend(
-                lines
-                    .iter()
-                    .flat_map(|lines| lines.lines())
-                    .map(|line| format!("\n{}: {kind}: {line}", job.name)),
-            );
+/// Shows a table of all jobs, and below it all that needs a user's attention.
+pub fn jobs(list: &Jobs) -> String {
+    let source = &list.source;
+    let mut lines = vec![if list.jobs.is_empty() { no_jobs_message(source) } else { job_table(&list.jobs) }];
+    if let Some(commit) = &source.commit {
+        lines.push(format!("from commit {commit:.12} of {}", source.name));
+    }
+    lines.extend(list.jobs.iter().flat_map(job_notices));
+    for problem in &list.problems {
+        lines.push(format!("error: {problem}\nhint: {}", problem.hint));
+    }
+    for backlog in &list.outbox {
+        if let Some(error) = &backlog.error {
+            lines.push(format!("warning: {} has {} undelivered: {error}", backlog.target, backlog.waiting));
         }
     }
-    text.extend(problems.iter().map(|problem| format!("\nerror: {problem}\nhint: {}", problem.hint)));
-    let stuck = outbox.iter().filter_map(|backlog| Some((backlog, backlog.error.as_ref()?)));
-    text.extend(stuck.map(|(backlog, error)| {
-        format!("\nwarning: {} has {} undelivered: {error}", backlog.target, backlog.waiting)
-    }));
-    text
+    lines.join("\n")
 }
 
-/// A pin's digest would push the other columns off the screen.
-fn short_pin(model: &str) -> String {
-    model.parse::<EnginePin>().map_or(model.into(), |pin| format!("{}@{:.8}…", pin.id, pin.digest))
+fn no_jobs_message(source: &SourceStatus) -> String {
+    if source.select.is_empty() {
+        format!("There are no jobs; add a spec to {}.", source.name)
+    } else {
+        format!(
+            "There are no jobs; add a spec whose labels match {} to {}.",
+            source.select.join(","),
+            source.name
+        )
+    }
 }
 
-pub fn history(Past { releases, builds }: &Past) -> String {
-    let cell = |text: Option<String>| text.unwrap_or_else(|| "-".into());
-    let short = |commit: &Option<String>| cell(commit.as_ref().map(|commit| format!("{commit:.12}")));
-    let mut released = vec![["RELEASED", "ENGINE", "BUILD", "COMMIT", "REVISION", "NOTE"].map(String::from)];
-    released.extend(releases.iter().enumerate().map(|(index, release)| {
-        let notes = [
-            (index == 0, "current"),
-            (release.cause == Cause::Rollback, "rollback"),
-            (release.cause == Cause::Fallback, "fallback"),
-            (release.barred, "barred"),
-            (release.wrong, "wrong model"),
-            (!release.kept, "no longer kept"),
-        ];
-        let mut notes: Vec<String> =
-            notes.into_iter().filter_map(|(holds, note)| holds.then_some(note.into())).collect();
+fn job_table(jobs: &[JobStatus]) -> String {
+    let mut rows = vec![["JOB", "PHASE", "RELEASE", "MODEL", "BUILD"].map(String::from)];
+    for job in jobs {
+        rows.push([
+            job.name.clone(),
+            job.phase.to_string(),
+            cell(job.release.clone()),
+            cell(job.model.as_deref().map(shorten_pin)),
+            build_activity(job),
+        ]);
+    }
+    table(&rows)
+}
+
+/// Lists what does not fit into a job's row. Each line starts with the job's name.
+fn job_notices(job: &JobStatus) -> Vec<String> {
+    let mut notices = Vec::new();
+    let mut add = |label: &str, text: Option<&str>| {
+        for line in text.unwrap_or_default().lines() {
+            notices.push(format!("{}: {label}: {line}", job.name));
+        }
+    };
+    add("left to run", Some(&job.left.join("\n")));
+    add("hold", job.hold.as_deref());
+    add("error", job.error.as_deref());
+    add("hint", job.hint.as_deref());
+    notices
+}
+
+/// A pin's whole digest would push the other columns off the screen.
+fn shorten_pin(model: &str) -> String {
+    match model.parse::<EnginePin>() {
+        Ok(pin) => format!("{}@{:.8}…", pin.id, pin.digest),
+        Err(_) => model.into(),
+    }
+}
+
+fn cell(value: Option<String>) -> String {
+    value.unwrap_or_else(|| NO_VALUE.into())
+}
+
+fn commit_cell(commit: Option<&String>) -> String {
+    cell(commit.map(|commit| format!("{commit:.12}")))
+}
+
+pub fn history(history: &Past) -> String {
+    format!("{}\n\n{}", release_table(history), build_table(history))
+}
+
+fn release_table(history: &Past) -> String {
+    if history.releases.is_empty() {
+        return "There is no release yet.".into();
+    }
+    let mut rows = vec![["RELEASED", "ENGINE", "BUILD", "COMMIT", "REVISION", "NOTE"].map(String::from)];
+    for (index, release) in history.releases.iter().enumerate() {
+        let mut notes: Vec<String> = Vec::new();
+        // The newest comes first.
+        if index == 0 {
+            notes.push("current".into());
+        }
+        if release.cause == Cause::Rollback {
+            notes.push("rollback".into());
+        } else if release.cause == Cause::Fallback {
+            notes.push("fallback".into());
+        }
+        if release.barred {
+            notes.push("barred".into());
+        }
+        if release.wrong {
+            notes.push("wrong model".into());
+        }
+        if !release.kept {
+            notes.push("no longer kept".into());
+        }
         notes.extend(release.adapters.iter().map(|(name, id)| format!("adapter {name} {id}")));
-        let (commit, revision) = (short(&release.commit), short(&release.revision));
-        [
+        rows.push([
             release.created_at.clone(),
             release.engine.clone(),
             release.build.to_string(),
-            commit,
-            revision,
+            commit_cell(release.commit.as_ref()),
+            commit_cell(release.revision.as_ref()),
             notes.join(", "),
-        ]
-    }));
-    let mut built = vec![
+        ]);
+    }
+    table(&rows)
+}
+
+fn build_table(history: &Past) -> String {
+    if history.builds.is_empty() {
+        return "There is no build yet.".into();
+    }
+    let mut rows = vec![
         ["BUILD", "STARTED", "STATE", "ENGINE", "COMMIT", "SIZE", "KL", "TOP-1", "ERROR"].map(String::from),
     ];
-    built.extend(builds.iter().map(|build| {
-        [
+    for build in &history.builds {
+        let first_error_line = build.error.as_deref().and_then(|error| error.lines().next());
+        rows.push([
             build.id.to_string(),
             build.started_at.clone(),
             build.state.to_string(),
             cell(build.engine.clone()),
-            short(&build.commit),
+            commit_cell(build.commit.as_ref()),
             cell(build.bytes.map(|bytes| ByteSize(bytes as u64).to_string())),
             cell(build.kl_mean.map(|kl| format!("{kl:.4}"))),
             cell(build.top1.map(|top1| format!("{top1:.3}"))),
-            excerpt(build.error.as_deref().and_then(|error| error.lines().next()).unwrap_or_default()),
-        ]
-    }));
-    let or_none = |rows: usize, table: String, what: &str| {
-        if rows > 0 { table } else { format!("There is no {what} yet.") }
-    };
-    format!(
-        "{}\n\n{}",
-        or_none(releases.len(), table(&released), "release"),
-        or_none(builds.len(), table(&built), "build")
-    )
+            excerpt(first_error_line.unwrap_or_default()),
+        ]);
+    }
+    table(&rows)
 }
 
-pub fn collected(Collected { dry_run, removed, bytes }: &Collected) -> String {
-    let rows: Vec<_> = removed
-        .iter()
-        .map(|item| [item.kind.to_string(), item.name.clone(), ByteSize(item.bytes).to_string()])
-        .collect();
-    match (removed.is_empty(), dry_run) {
-        (true, _) => "There is nothing to remove.".into(),
-        (false, true) => {
-            format!("{}\nThis would free {}; nothing was removed.", table(&rows), ByteSize(*bytes))
-        }
-        (false, false) => format!("{}\nFreed {}.", table(&rows), ByteSize(*bytes)),
+/// Shows what `gc` has removed, or would remove.
+pub fn collected(collected: &Collected) -> String {
+    if collected.removed.is_empty() {
+        return "There is nothing to remove.".into();
+    }
+    let mut rows = Vec::new();
+    for item in &collected.removed {
+        rows.push([item.kind.to_string(), item.name.clone(), ByteSize(item.bytes).to_string()]);
+    }
+    let size = ByteSize(collected.bytes);
+    if collected.dry_run {
+        format!("{}\nThis would free {size}; nothing was removed.", table(&rows))
+    } else {
+        format!("{}\nFreed {size}.", table(&rows))
     }
 }

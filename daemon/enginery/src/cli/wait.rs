@@ -1,4 +1,4 @@
-//! `enginery wait`.
+//! `enginery wait`: waits until a job has reached its outcome, and exits with a code that tells which.
 
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -11,174 +11,212 @@ use reqwest::Method;
 use tokio::time::sleep;
 
 use super::progress::Bar;
-use super::queries::POLL;
+use super::queries::POLL_INTERVAL;
 use super::remote::Remote;
 use super::{Outcome, print, show};
 use crate::api::Source;
 
-/// How long it bears with a daemon that is starting or restarting.
-const GRACE: Duration = Duration::from_secs(5);
-/// Each question about a commit makes the daemon fetch.
-const BETWEEN_FETCHES: Duration = Duration::from_secs(2);
+/// A daemon may be unreachable for this long, since it may be starting or restarting.
+const UNREACHABLE_GRACE: Duration = Duration::from_secs(5);
+/// This is longer than other intervals, as each question about a commit makes the daemon fetch its repository.
+const COMMIT_POLL_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Args, Default)]
+// RENAME: WaitCommand
 pub struct Wait {
     job: String,
     /// Give up after this long, such as 10m [default: never]
     #[arg(long, value_parser = duration, value_name = "TIME")]
     timeout: Option<Duration>,
     /// First wait until the daemon has this git commit, or one after it
-    #[arg(long, value_parser = hash, value_name = "HASH")]
+    #[arg(long, value_parser = parse_hash, value_name = "HASH")]
     commit: Option<String>,
     /// Wait until the job is built from this commit of its model on the Hub
-    #[arg(long, value_parser = hash, value_name = "HASH")]
+    #[arg(long, value_parser = parse_hash, value_name = "HASH")]
     revision: Option<String>,
 }
 
-fn hash(text: &str) -> Result<String, &'static str> {
-    let is_hash = (4..=64).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_hexdigit());
-    is_hash
-        .then(|| text.to_ascii_lowercase())
-        .ok_or("give the commit's hash, or at least its first four characters")
+/// What the wait has seen so far. After a time-out, this tells how far it came.
+#[derive(Default)]
+struct Observations {
+    /// While the daemon lacks the wanted commit, this is a message that says so.
+    missing_commit: Option<String>,
+    /// The answer to the latest question about the job.
+    last_reply: Option<Result<JobStatus>>,
+}
+
+fn parse_hash(text: &str) -> Result<String, &'static str> {
+    if (4..=64).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+        Ok(text.to_ascii_lowercase())
+    } else {
+        Err("give the commit's hash, or at least its first four characters")
+    }
+}
+
+fn is_within_grace(error: &Error, last_contact: Instant) -> bool {
+    error.class == Class::Unreachable && last_contact.elapsed() < UNREACHABLE_GRACE
 }
 
 impl Wait {
-    pub fn of(job: String) -> Self {
+    pub fn for_job(job: String) -> Self {
         Self { job, ..Self::default() }
     }
 
     pub async fn run(self, daemon: &Remote, json: bool) -> Outcome {
-        let mut last = None;
-        let limit = self.timeout.unwrap_or(Duration::MAX);
-        let mut lacking = None;
-        let waited = tokio::time::timeout(limit, async {
-            self.await_commit(daemon, &mut lacking).await?;
-            self.settle(daemon, &mut last).await
-        });
-        let waited = waited.await;
-        let late = format!("after {}", humantime::format_duration(limit));
-        if let (Err(_), Some(cause)) = (&waited, lacking) {
-            return Err(Error::stall(
-                format!("{cause} {late}"),
-                "push it to the branch that the daemon follows; see `enginery status`",
-            ));
-        }
-        let job = match (waited, last) {
-            (Ok(Err(error)), _) | (Err(_), Some(Err(error))) => return Err(error),
-            (_, Some(Ok(job))) => job,
-            _ => {
-                return Err(Error::new(
-                    Class::Unreachable,
-                    format!("the daemon has not answered {late}"),
-                    "give it a longer --timeout",
-                ));
+        let timeout = self.timeout.unwrap_or(Duration::MAX);
+        let mut observations = Observations::default();
+        let waiting = async {
+            if let Some(commit) = &self.commit {
+                wait_for_commit(daemon, commit, &mut observations).await?;
             }
+            self.wait_for_outcome(daemon, &mut observations).await
         };
+        // After a time-out, the observations say what to report.
+        if let Ok(Err(error)) = tokio::time::timeout(timeout, waiting).await {
+            return Err(error);
+        }
+
+        let after_timeout = format!("after {}", humantime::format_duration(timeout));
+        if let Some(message) = observations.missing_commit {
+            let hint = "push it to the branch that the daemon follows; see `enginery status`";
+            return Err(Error::stall(format!("{message} {after_timeout}"), hint));
+        }
+        let Some(last_reply) = observations.last_reply else {
+            let message = format!("the daemon has not answered {after_timeout}");
+            return Err(Error::new(Class::Unreachable, message, "give it a longer --timeout"));
+        };
+        let job = last_reply?;
         if json {
             print::json(&job);
         }
-        let error = match job.phase {
-            _ if !self.has_revision(&job) => Error::stall(
-                format!(
-                    "{} is still at the revision {:.12} {late}",
-                    job.name,
-                    job.upstream.as_deref().unwrap_or("none")
-                ),
-                "a webhook of the Hub, `model.follow` or `enginery rebuild` brings a newer one",
-            ),
-            Phase::Suspended => Error::stall(
-                format!("{} is suspended: {}", job.name, job.hold.unwrap_or_default()),
-                job.hint.unwrap_or_default(),
-            ),
-            Phase::Ready | Phase::Built | Phase::Exported => {
-                if !json {
-                    print::line(&format!(
-                        "{} is {}: engine {}",
-                        job.name,
-                        job.phase,
-                        job.release.unwrap_or_default()
-                    ));
-                    job.left.iter().for_each(|script| print::line(&format!("left to run: {script}")));
-                }
-                return Ok(ExitCode::SUCCESS);
+        if let Some(error) = self.failure(&job, &after_timeout) {
+            return Ok(print::error(&error));
+        }
+        if !json {
+            print::line(&format!(
+                "{} is {}: engine {}",
+                job.name,
+                job.phase,
+                job.release.unwrap_or_default()
+            ));
+            for script in &job.left {
+                print::line(&format!("left to run: {script}"));
             }
-            Phase::Failed => Error::stall(job.error.unwrap_or_default(), job.hint.unwrap_or_default()),
-            phase => Error::stall(
-                format!("{} is still {phase} {late}\n{}", job.name, job.error.unwrap_or_default()),
-                job.hint.unwrap_or_else(|| "the build goes on; wait again".into()),
-            ),
-        };
-        Ok(print::error(&error))
+        }
+        Ok(ExitCode::SUCCESS)
     }
 
-    /// `lacking` says what is missing for as long as the daemon lacks the commit.
-    async fn await_commit(&self, daemon: &Remote, lacking: &mut Option<String>) -> Result<()> {
-        let Some(commit) = &self.commit else { return Ok(()) };
-        let (bar, mut heard) = (Bar::new(), Instant::now());
+    /// Says why this status is not the success that was waited for, if it is not.
+    fn failure(&self, job: &JobStatus, after_timeout: &str) -> Option<Error> {
+        let name = &job.name;
+        if !self.is_revision_decided(job) {
+            let revision = job.upstream.as_deref().unwrap_or("none");
+            return Some(Error::stall(
+                format!("{name} is still at the revision {revision:.12} {after_timeout}"),
+                "a webhook of the Hub, `model.follow` or `enginery rebuild` brings a newer one",
+            ));
+        }
+        let error = job.error.as_deref().unwrap_or_default();
+        let hint = job.hint.as_deref();
+        match job.phase {
+            Phase::Ready | Phase::Built | Phase::Exported => None,
+            Phase::Suspended => {
+                let hold = job.hold.as_deref().unwrap_or_default();
+                Some(Error::stall(format!("{name} is suspended: {hold}"), hint.unwrap_or_default()))
+            }
+            Phase::Failed => Some(Error::stall(error, hint.unwrap_or_default())),
+            phase => Some(Error::stall(
+                format!("{name} is still {phase} {after_timeout}\n{error}"),
+                hint.unwrap_or("the build goes on; wait again"),
+            )),
+        }
+    }
+
+    /// Whether `--revision` gives no reason to wait on: it is not given, or the job has that revision, or the job has
+    /// failed or is suspended without any revision and so will get none.
+    fn is_revision_decided(&self, job: &JobStatus) -> bool {
+        let Some(wanted) = &self.revision else {
+            return true;
+        };
+        if let Some(upstream) = &job.upstream {
+            return upstream.starts_with(wanted);
+        }
+        if matches!(job.phase, Phase::Failed | Phase::Suspended) {
+            return true;
+        }
+        job.phase.is_final() && job.revision.as_ref().is_some_and(|released| released.starts_with(wanted))
+    }
+
+    async fn wait_for_outcome(&self, daemon: &Remote, observations: &mut Observations) -> Result<()> {
+        let bar = Bar::new();
+        let mut last_contact = Instant::now();
+        let mut last_note = String::new();
         loop {
-            let request =
-                daemon.api(Method::GET, &["source"]).query(&[("fresh", "true"), ("contains", commit)]);
-            match daemon.ask(request).await {
-                Err(error) if error.class == Class::Unreachable && heard.elapsed() < GRACE => {}
-                Err(error) => return Err(error),
-                // A commit that waits for a confirmation is refused in the next step.
-                Ok(Source { status, contains })
-                    if contains == Some(true)
-                        || status.unconfirmed.as_ref().is_some_and(|held| held.starts_with(commit)) =>
-                {
-                    *lacking = None;
+            // The daemon is asked to read its source at first, after a restart, and while its files may be changing.
+            let needs_reading = match &observations.last_reply {
+                Some(Ok(job)) => job.unsettled,
+                Some(Err(_)) | None => true,
+            };
+            let request = daemon.jobs(Method::GET, &[&self.job]).query(&[("fresh", needs_reading)]);
+            let reply = daemon.ask(request).await;
+            match observations.last_reply.insert(reply) {
+                Err(error) if is_within_grace(error, last_contact) => {}
+                Err(error) => return Err(error.clone()),
+                Ok(job) if job.phase.is_final() && self.is_revision_decided(job) => return Ok(()),
+                Ok(job) => {
+                    last_contact = Instant::now();
+                    show_progress(&bar, job);
+                    let note = match &job.error {
+                        Some(error) => format!("{error}; trying again"),
+                        None => format!("{} is {}", job.name, job.phase),
+                    };
+                    if note != last_note {
+                        bar.note(&note);
+                        last_note = note;
+                    }
+                }
+            }
+            sleep(POLL_INTERVAL).await;
+        }
+    }
+}
+
+async fn wait_for_commit(daemon: &Remote, commit: &str, observations: &mut Observations) -> Result<()> {
+    let bar = Bar::new();
+    let mut last_contact = Instant::now();
+    loop {
+        let request = daemon.api(Method::GET, &["source"]).query(&[("fresh", "true"), ("contains", commit)]);
+        match daemon.ask(request).await {
+            Err(error) if is_within_grace(&error, last_contact) => {}
+            Err(error) => return Err(error),
+            Ok(Source { status, contains }) => {
+                // A commit that waits for a confirmation counts as there. The question about the job then reports that.
+                let is_unconfirmed = status.unconfirmed.as_ref().is_some_and(|held| held.starts_with(commit));
+                if contains == Some(true) || is_unconfirmed {
+                    observations.missing_commit = None;
                     return Ok(());
                 }
-                Ok(Source { status, .. }) => {
-                    heard = Instant::now();
-                    let cause = status.error.map(|error| format!(" ({error})")).unwrap_or_default();
-                    let news = format!("the daemon does not have the commit {commit:.12}{cause}");
-                    if lacking.replace(news.clone()).as_ref() != Some(&news) {
-                        bar.note(&format!("{news}; waiting"));
-                    }
+                last_contact = Instant::now();
+                let cause = status.error.map(|error| format!(" ({error})")).unwrap_or_default();
+                let message = format!("the daemon does not have the commit {commit:.12}{cause}");
+                if observations.missing_commit.as_ref() != Some(&message) {
+                    bar.note(&format!("{message}; waiting"));
+                    observations.missing_commit = Some(message);
                 }
             }
-            sleep(BETWEEN_FETCHES).await;
         }
+        sleep(COMMIT_POLL_INTERVAL).await;
     }
+}
 
-    /// A job that has failed or is suspended without any revision will get none by waiting.
-    fn has_revision(&self, job: &JobStatus) -> bool {
-        let is_stuck = matches!(job.phase, Phase::Failed | Phase::Suspended);
-        let at =
-            job.upstream.as_ref().or(job.revision.as_ref().filter(|_| job.phase.is_final() && !is_stuck));
-        self.revision.as_ref().is_none_or(|wanted| at.map_or(is_stuck, |at| at.starts_with(wanted)))
-    }
-
-    async fn settle(&self, daemon: &Remote, last: &mut Option<Result<JobStatus>>) -> Result<()> {
-        let (bar, mut heard, mut told) = (Bar::new(), Instant::now(), String::new());
-        loop {
-            // The source is read anew at first, after a restart, and while its files may be changing.
-            let fresh = !matches!(last, Some(Ok(job)) if !job.unsettled);
-            match last
-                .insert(daemon.ask(daemon.jobs(Method::GET, &[&self.job]).query(&[("fresh", fresh)])).await)
-            {
-                Err(error) if error.class == Class::Unreachable && heard.elapsed() < GRACE => {}
-                Err(error) => return Err(error.clone()),
-                Ok(job) if job.phase.is_final() && self.has_revision(job) => return Ok(()),
-                Ok(job) => {
-                    heard = Instant::now();
-                    let build = job.build.as_ref().filter(|_| job.phase != Phase::Pending);
-                    let step = build.and_then(|build| build.step.clone()).unwrap_or_default();
-                    bar.show(
-                        &job.phase.to_string(),
-                        build.and_then(|build| build.progress),
-                        format!("{step} {}", show::time_left(build.and_then(|build| build.seconds_left))),
-                    );
-                    let news = job.error.as_ref().map_or(format!("{} is {}", job.name, job.phase), |error| {
-                        format!("{error}; trying again")
-                    });
-                    if std::mem::replace(&mut told, news.clone()) != news {
-                        bar.note(&news);
-                    }
-                }
-            }
-            sleep(POLL).await;
+fn show_progress(bar: &Bar, job: &JobStatus) {
+    let phase = job.phase.to_string();
+    match &job.build {
+        // The build of a pending job is an earlier one.
+        Some(build) if job.phase != Phase::Pending => {
+            let step = build.step.as_deref().unwrap_or_default();
+            bar.show(&phase, build.progress, format!("{step} {}", show::time_left(build.seconds_left)));
         }
+        _ => bar.show(&phase, None, String::new()),
     }
 }

@@ -14,127 +14,198 @@ use reqwest::Method;
 use crate::api::{Outlined, Specs};
 use crate::cli::remote::Remote;
 
+/// The two sides of a comparison.
+// RENAME: ComparisonInput
 pub struct Base {
+    /// The specs to compare with, by their jobs' names.
+    // RENAME: old_specs
     pub specs: BTreeMap<String, Outlined>,
     pub selectors: Vec<Selector>,
     /// The specs as they are now, before any is selected.
+    // RENAME: new_specs
     pub now: Snapshot,
 }
 
-/// The specs in files and folders, as one daemon would see them. `commit` confines them as git does.
-fn read(paths: &[PathBuf], commit: Option<&Path>) -> Snapshot {
-    let mut all = Snapshot::default();
-    for (index, path) in paths.iter().enumerate().filter(|(_, path)| path.exists()) {
-        let found = if path.is_dir() {
-            commit.map_or_else(|| Snapshot::read(path), |commit| Snapshot::of_commit(path, commit))
-        } else {
-            let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-            Snapshot {
-                files: [(name.clone(), enginery_spec::read(path, &name, commit))].into(),
-                ..Snapshot::default()
+/// The git work tree that holds the specs.
+struct WorkTree {
+    root: PathBuf,
+    /// The specs' files and folders, relative to the root.
+    spec_paths: Vec<PathBuf>,
+}
+
+impl WorkTree {
+    async fn find(paths: &[PathBuf]) -> Result<Self> {
+        let mut common_root = None;
+        let mut spec_paths = Vec::new();
+        for path in paths {
+            let (root, relative_path) = locate_in_work_tree(path).await?;
+            if common_root.as_ref().is_some_and(|common| *common != root) {
+                return Err(Error::usage("the specs are in several repositories", "compare one at a time"));
             }
-        };
-        // The first path's files go by the names that a daemon has for them.
-        let within = if index == 0 { String::new() } else { format!("/{index}/") };
-        all.files.extend(found.files.into_iter().map(|(file, specs)| (format!("{within}{file}"), specs)));
-        all.stray.extend(found.unreadable.into_values());
-    }
-    all
-}
-
-/// The one work tree that holds all, and each path within it.
-async fn in_one_work_tree(paths: &[PathBuf]) -> Result<(PathBuf, Vec<PathBuf>)> {
-    let (mut top, mut all) = (None, Vec::new());
-    for path in paths {
-        let (own, within) = in_work_tree(path).await?;
-        if *top.get_or_insert(own.clone()) != own {
-            return Err(Error::usage("the specs are in several repositories", "compare one at a time"));
+            common_root = Some(root);
+            spec_paths.push(relative_path);
         }
-        all.push(within);
+        Ok(Self { root: common_root.unwrap_or_default(), spec_paths })
     }
-    Ok((top.unwrap_or_default(), all))
+
+    /// Reads the specs at the same paths in `checkout`, which is this work tree or another commit's files.
+    fn read_specs_in(&self, checkout: &Path) -> Snapshot {
+        let paths: Vec<_> = self.spec_paths.iter().map(|path| checkout.join(path)).collect();
+        read_specs(&paths, Some(checkout))
+    }
 }
 
-fn read_within(top: &Path, paths: &[PathBuf]) -> Snapshot {
-    read(&paths.iter().map(|path| top.join(path)).collect::<Vec<_>>(), Some(top))
+/// Reads the specs in files and folders, as one daemon would see them. With a `checkout`, they may name no file outside
+/// of it, as with a git source.
+fn read_specs(paths: &[PathBuf], checkout: Option<&Path>) -> Snapshot {
+    let mut merged = Snapshot::default();
+    for (index, path) in paths.iter().enumerate() {
+        if !path.exists() {
+            continue;
+        }
+        let snapshot = read_path(path, checkout);
+        // The first path's files keep the names that a daemon has for them. The others get a prefix, so that none clash.
+        let prefix = if index == 0 { String::new() } else { format!("/{index}/") };
+        for (file, specs) in snapshot.files {
+            merged.files.insert(format!("{prefix}{file}"), specs);
+        }
+        merged.stray.extend(snapshot.unreadable.into_values());
+    }
+    merged
 }
 
-/// The work tree that holds `path`, and the path within it. The last spec may have taken its folder with it.
-async fn in_work_tree(path: &Path) -> Result<(PathBuf, PathBuf)> {
+fn read_path(path: &Path, checkout: Option<&Path>) -> Snapshot {
+    if !path.is_dir() {
+        let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        let specs = enginery_spec::read(path, &name, checkout);
+        return Snapshot { files: [(name, specs)].into(), ..Snapshot::default() };
+    }
+    match checkout {
+        Some(checkout) => Snapshot::of_commit(path, checkout),
+        None => Snapshot::read(path),
+    }
+}
+
+/// Returns the root of the work tree that holds `path`, and the path relative to it.
+async fn locate_in_work_tree(path: &Path) -> Result<(PathBuf, PathBuf)> {
     let path = std::path::absolute(path).map_err(Error::io(path))?;
-    let folder = path.ancestors().find(|folder| folder.is_dir()).unwrap_or(&path);
-    let outside = || {
+    let not_in_git = || {
         Error::usage(
             format!("{} is not in a git work tree", path.display()),
             "run this in a checkout, or give a daemon's URL",
         )
     };
-    let top = Git::new().option("-C", folder).run(&["rev-parse", "--show-toplevel"]).await;
-    let top = Path::new(&top.map_err(|error| if error.class == Class::Usage { error } else { outside() })?)
-        .canonicalize()
-        .map_err(|_| outside())?;
-    let real =
-        folder.canonicalize().map_err(Error::io(folder))?.join(path.strip_prefix(folder).unwrap_or(&path));
-    let within = real.strip_prefix(&top).map_err(|_| outside())?.components().collect();
-    Ok((top, within))
+    // The path need not exist: removing the last spec may have removed its folder too.
+    let existing_folder = path.ancestors().find(|folder| folder.is_dir()).unwrap_or(&path);
+    let root = match Git::new().option("-C", existing_folder).run(&["rev-parse", "--show-toplevel"]).await {
+        Ok(root) => Path::new(&root).canonicalize().map_err(|_| not_in_git())?,
+        // This is the error for a machine without git.
+        Err(error) if error.class == Class::Usage => return Err(error),
+        Err(_) => return Err(not_in_git()),
+    };
+    let rest = path.strip_prefix(existing_folder).unwrap_or(&path);
+    let real_path = existing_folder.canonicalize().map_err(Error::io(existing_folder))?.join(rest);
+    let relative_path = real_path.strip_prefix(&root).map_err(|_| not_in_git())?.components().collect();
+    Ok((root, relative_path))
 }
 
-pub async fn find(base: &str, paths: &[PathBuf], selectors: &[Selector], digests: &Digests) -> Result<Base> {
-    let tree = in_one_work_tree(paths).await;
-    if base.starts_with("http") && base.contains("://") && !base.trim_end_matches('/').ends_with(".git") {
-        let daemon = Remote::new(Some(base))?;
-        // A git host must not be sent the daemon's key.
+/// Reads both sides. `against` is a daemon's URL, a repository's address, or a reference in the specs' own repository.
+// RENAME: read_both_sides
+pub async fn find(
+    against: &str,
+    paths: &[PathBuf],
+    selectors: &[Selector],
+    digests: &Digests,
+) -> Result<Base> {
+    let work_tree = WorkTree::find(paths).await;
+    let may_be_daemon = against.starts_with("http")
+        && against.contains("://")
+        && !against.trim_end_matches('/').ends_with(".git");
+    if may_be_daemon {
+        let daemon = Remote::new(Some(against))?;
+        // The address may also be a git host's, which must not be sent the daemon's key.
         if daemon.is_daemon().await? {
-            let Specs { specs, source } = daemon.ask_at_length(daemon.api(Method::GET, &["specs"])).await?;
-            let theirs = source.select.iter().filter_map(|selector| selector.parse().ok());
-            let selectors = if selectors.is_empty() { theirs.collect() } else { selectors.to_vec() };
-            let tree = tree.ok().filter(|_| source.reference.is_some());
-            let now = tree.map_or_else(|| read(paths, None), |(top, within)| read_within(&top, &within));
-            return Ok(Base { specs, selectors, now });
+            return compare_with_daemon(&daemon, paths, work_tree.ok(), selectors).await;
         }
     }
-    let (top, within) = tree?;
-    let scratch = private::temporary_folder()?;
-    let folder = scratch.path().canonicalize().map_err(Error::io(scratch.path()))?;
-    let files = if base.contains("://") || (base.contains('@') && Address::is_one(base)) {
+    compare_with_commit(against, &work_tree?, selectors, digests).await
+}
+
+async fn compare_with_daemon(
+    daemon: &Remote,
+    paths: &[PathBuf],
+    work_tree: Option<WorkTree>,
+    selectors: &[Selector],
+) -> Result<Base> {
+    let Specs { specs, source } = daemon.ask_at_length(daemon.api(Method::GET, &["specs"])).await?;
+    let selectors = if selectors.is_empty() {
+        source.select.iter().filter_map(|selector| selector.parse().ok()).collect()
+    } else {
+        selectors.to_vec()
+    };
+    let daemon_follows_git = source.reference.is_some();
+    let now = match work_tree {
+        Some(work_tree) if daemon_follows_git => work_tree.read_specs_in(&work_tree.root),
+        _ => read_specs(paths, None),
+    };
+    Ok(Base { specs, selectors, now })
+}
+
+async fn compare_with_commit(
+    against: &str,
+    work_tree: &WorkTree,
+    selectors: &[Selector],
+    digests: &Digests,
+) -> Result<Base> {
+    let temporary = private::temporary_folder()?;
+    let folder = temporary.path().canonicalize().map_err(Error::io(temporary.path()))?;
+    let is_repository = against.contains("://") || (against.contains('@') && Address::is_one(against));
+    let old_checkout = if is_repository {
         let repository = Repository {
-            address: Address::new(base)?,
+            address: Address::new(against)?,
             reference: "HEAD".into(),
             subfolder: PathBuf::new(),
             folder,
         };
-        repository.read().await.map(|_| repository.files())?
+        repository.read().await?;
+        repository.files()
     } else {
-        export(&top, base, &folder).await?
+        check_out_aside(&work_tree.root, against, &folder).await?
     };
+
+    let old_snapshot = work_tree.read_specs_in(&old_checkout).select(selectors, &[]);
+    let (old_jobs, _) = settle(&old_snapshot, &[]);
     let mut specs = BTreeMap::new();
-    for (name, wanted) in settle(&read_within(&files, &within).select(selectors, &[]), &[]).0 {
-        let (place, keys) = match wanted {
-            Wanted::Valid(job) => (job.place.clone(), Outline::of(&job, digests).await?),
-            Wanted::Broken { place, .. } => (place, Outline::default()),
+    for (name, wanted) in old_jobs {
+        let spec = match wanted {
+            Wanted::Valid(job) => {
+                Outlined { file: job.place.file.clone(), keys: Outline::of(&job, digests).await? }
+            }
+            Wanted::Broken { place, .. } => Outlined { file: place.file, keys: Outline::default() },
             Wanted::Unchanged => continue,
         };
-        specs.insert(name, Outlined { file: place.file, keys });
+        specs.insert(name, spec);
     }
-    Ok(Base { specs, selectors: selectors.to_vec(), now: read_within(&top, &within) })
+    Ok(Base { specs, selectors: selectors.to_vec(), now: work_tree.read_specs_in(&work_tree.root) })
 }
 
-/// Writes a commit's files aside, through an index of its own: the user's checkout is not touched.
-async fn export(top: &Path, reference: &str, folder: &Path) -> Result<PathBuf> {
-    let git = || Git::new().option("-C", top);
-    let commit = git()
-        .run(&["rev-parse", "--verify", "--quiet", "--end-of-options", &format!("{reference}^{{commit}}")])
-        .await;
-    let commit = commit.map_err(|_| {
+/// Writes a commit's files into `folder`, and returns where they are. It uses an index of its own, so the user's checkout
+/// is not touched.
+async fn check_out_aside(repository: &Path, reference: &str, folder: &Path) -> Result<PathBuf> {
+    let git = || Git::new().option("-C", repository);
+    let revision = format!("{reference}^{{commit}}");
+    let Ok(commit) = git().run(&["rev-parse", "--verify", "--quiet", "--end-of-options", &revision]).await
+    else {
         let hint = "name a branch, a tag or a commit, and fetch it first in a shallow checkout; a daemon's URL starts with http://";
-        Error::usage(format!("the repository has no `{reference}`"), hint)
-    })?;
+        return Err(Error::usage(format!("the repository has no `{reference}`"), hint));
+    };
     let files = folder.join("files");
     std::fs::create_dir(&files).map_err(Error::io(&files))?;
-    let aside = git()
+    git()
         .option("--work-tree", &files)
         .option("-c", "core.sparseCheckout=false")
-        .with_index(&folder.join("index"));
-    aside.run(&["read-tree", "--reset", "-u", "--no-recurse-submodules", &commit]).await?;
+        .with_index(&folder.join("index"))
+        .run(&["read-tree", "--reset", "-u", "--no-recurse-submodules", &commit])
+        .await?;
     Ok(files)
 }

@@ -6,77 +6,103 @@ use serde_json::Value;
 
 use super::{Action, Change, Comparison, Entry};
 
-impl Entry {
-    fn action(&self) -> String {
-        let action = format!("{:?}", self.action).to_lowercase();
-        if self.ok || self.action == Action::Fail { action } else { format!("{action} (would fail)") }
-    }
+fn action_label(job: &Entry) -> String {
+    let action = format!("{:?}", job.action).to_lowercase();
+    if job.ok || job.action == Action::Fail { action } else { format!("{action} (would fail)") }
+}
 
-    fn size(&self) -> String {
-        let size = |plan: &enginery_plan::Plan| {
+/// Gives the size of the job's engine and the memory to serve it, if it has a plan.
+fn size_label(job: &Entry) -> String {
+    match &job.plan {
+        Some(plan) => {
             format!("{}, {} to serve", ByteSize(plan.contents.bytes), ByteSize(plan.memory.serve_bytes))
-        };
-        self.plan.as_ref().map(size).unwrap_or_default()
+        }
+        None => String::new(),
     }
+}
 
-    fn changes(&self) -> impl Iterator<Item = String> {
-        let shown = |value: &Option<Value>| match value {
-            None => "unset".into(),
-            Some(Value::String(text)) => format!("{text:.100}"),
-            Some(value) => format!("{:.100}", value.to_string()),
-        };
-        self.changes
-            .iter()
-            .map(move |Change { key, from, to }| format!("{key}: {} → {}", shown(from), shown(to)))
+fn describe_change(change: &Change) -> String {
+    format!(
+        "{}: {} → {}",
+        change.key,
+        describe_value(change.from.as_ref()),
+        describe_value(change.to.as_ref())
+    )
+}
+
+fn describe_value(value: Option<&Value>) -> String {
+    match value {
+        None => "unset".into(),
+        Some(Value::String(text)) => format!("{text:.100}"),
+        Some(value) => format!("{:.100}", value.to_string()),
     }
 }
 
 impl Comparison {
-    fn changed(&self) -> impl Iterator<Item = &Entry> {
+    fn changed_jobs(&self) -> impl Iterator<Item = &Entry> {
         self.jobs.iter().filter(|job| job.action != Action::Unchanged)
     }
 }
 
-pub fn text(found: &Comparison) -> String {
+pub fn text(comparison: &Comparison) -> String {
     let mut rows = vec![["JOB", "ACTION", "ENGINE", "CHANGES"].map(String::from)];
-    for job in &found.jobs {
-        let mut changes = job.changes();
-        rows.push([job.name.clone(), job.action(), job.size(), changes.next().unwrap_or_default()]);
+    for job in &comparison.jobs {
+        let mut changes = job.changes.iter().map(describe_change);
+        rows.push([job.name.clone(), action_label(job), size_label(job), changes.next().unwrap_or_default()]);
         rows.extend(changes.map(|change| [String::new(), String::new(), String::new(), change]));
     }
-    let warnings: String = found.warnings.iter().map(|warning| format!("\nwarning: {warning}")).collect();
+    let warnings: String =
+        comparison.warnings.iter().map(|warning| format!("\nwarning: {warning}")).collect();
     format!(
         "{}\n{} of {} jobs would change from {}{warnings}",
         table(&rows),
-        found.changed().count(),
-        found.jobs.len(),
-        found.against
+        comparison.changed_jobs().count(),
+        comparison.jobs.len(),
+        comparison.against
     )
 }
 
-pub fn markdown(found: &Comparison) -> String {
-    let (changed, all) = (found.changed().count(), found.jobs.len());
+pub fn markdown(comparison: &Comparison) -> String {
+    let changed = comparison.changed_jobs().count();
+    let total = comparison.jobs.len();
     let mut lines = vec![
-        format!("### Enginery: {changed} of {all} jobs would change from {}", code(&found.against)),
+        format!(
+            "### Enginery: {changed} of {total} jobs would change from {}",
+            code_span(&comparison.against)
+        ),
         String::new(),
     ];
     if changed > 0 {
         lines.extend(["| job | action | engine | changes |".into(), "|---|---|---|---|".into()]);
-        lines.extend(found.changed().map(|job| {
-            let changes: Vec<String> =
-                job.changes().map(|change| code(&change).replace('|', "\\|")).collect();
-            format!("| {} | {} | {} | {} |", code(&job.name), job.action(), job.size(), changes.join("<br>"))
+        lines.extend(comparison.changed_jobs().map(|job| {
+            let changes: Vec<String> = job
+                .changes
+                .iter()
+                .map(describe_change)
+                .map(|change| code_span(&change).replace('|', "\\|"))
+                .collect();
+            format!(
+                "| {} | {} | {} | {} |",
+                code_span(&job.name),
+                action_label(job),
+                size_label(job),
+                changes.join("<br>")
+            )
         }));
         lines.push(String::new());
     }
-    for problem in found.jobs.iter().flat_map(|job| &job.problems).chain(&found.problems) {
-        lines.push(format!("- **Error:** {}<br>Hint: {}", code(&problem.message), code(&problem.hint)));
+    for problem in comparison.jobs.iter().flat_map(|job| &job.problems).chain(&comparison.problems) {
+        lines.push(format!(
+            "- **Error:** {}<br>Hint: {}",
+            code_span(&problem.message),
+            code_span(&problem.hint)
+        ));
     }
-    lines.extend(found.warnings.iter().map(|warning| format!("- **Warning:** {}", code(warning))));
+    lines.extend(comparison.warnings.iter().map(|warning| format!("- **Warning:** {}", code_span(warning))));
     lines.join("\n").trim_end().into()
 }
 
-/// A spec's text stays text: no link, picture or mention.
-fn code(text: &str) -> String {
+/// Puts text into a Markdown code span, so that nothing in a spec can become a link, a picture or a mention.
+fn code_span(text: &str) -> String {
     format!("`{}`", text.replace('`', "'").replace(char::is_control, " "))
 }
