@@ -182,3 +182,24 @@ fn an_engine_goes_to_a_xet_only_repository_resumes_and_is_taken_from_there() {
     assert_eq!(consumer.build().json()["engine"], report["engine"]);
     assert!(hub.downloads().is_empty());
 }
+
+#[test]
+fn lfs_files_go_over_xet_where_the_hub_offers_it_and_through_lfs_where_xet_fails() {
+    let hub = licensed_hub();
+    let xet = hub.offer_xet();
+    let assert_publishes = |repo: &str| {
+        let home = publisher(&hub, &format!("publish: {{hub: {repo}}}"));
+        home.build().ok();
+        home.assert_keeps_secret(&[WRITER, XET_TOKEN]);
+        assert!(
+            hub.contents().files(repo)["model.gguf"] == std::fs::read(home.path("out/model.gguf")).unwrap()
+        );
+    };
+    assert_publishes("me/xet");
+    assert_eq!((xet.controls().uploaded_xorbs, uploaded_parts(&hub)), (1, 0));
+    assert!(xet.controls().authorizations.iter().all(|header| *header == format!("Bearer {XET_TOKEN}")));
+
+    hub.contents().withholds_xet_tokens = true;
+    assert_publishes("me/lfs");
+    assert!(uploaded_parts(&hub) > 0);
+}

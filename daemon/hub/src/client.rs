@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use enginery_artifact::Journal;
-use enginery_base::error::{Class, Error, Result};
+use enginery_base::error::{Class, Error, Result, root_cause};
 use enginery_base::http;
 use enginery_base::secrets::{Secret, variable};
 use enginery_spec::DATASETS;
+use hf_hub::HFClient;
 use reqwest::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_TYPE, RANGE};
 use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
 use tokio::sync::OnceCell;
@@ -20,6 +21,8 @@ const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const MAX_REDIRECTS: usize = 10;
 pub const MAX_ATTEMPTS: u32 = 3;
 const MAX_RATE_LIMITED_ATTEMPTS: u32 = 5;
+/// Unless the Hub names a delay, this one is doubled for each failed attempt.
+const BASE_RETRY_DELAY: Duration = Duration::from_millis(250);
 /// The Hub's quotas renew every five minutes, so no longer delay is waited for.
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(330);
 const DEFAULT_IDLE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -180,6 +183,24 @@ impl Client {
         self.with_retries(attempt, repo, journal).await.map_err(|error| error.for_write(repo))
     }
 
+    /// A client of `hf-hub` for one write, with the current token and our timeouts. It follows no redirect, so that the
+    /// token reaches no other host.
+    pub fn hf_hub_client(&self) -> Result<HFClient> {
+        let mut builder = HFClient::builder()
+            .endpoint(self.endpoint.as_str())
+            .client(build_http_client(self.idle_timeout, UPLOAD_READ_TIMEOUT)?)
+            // `hf-hub` counts the attempts after the first.
+            .retry_max_attempts(MAX_ATTEMPTS as usize - 1)
+            .retry_base_delay(BASE_RETRY_DELAY);
+        if let Some(token) = self.token() {
+            builder = builder.token(token.expose());
+        }
+        builder.build().map_err(|cause| {
+            let message = format!("no HTTP client can be set up: {}", root_cause(&cause));
+            Error::stall(message, "install the system's CA certificates, and check the proxy variables")
+        })
+    }
+
     /// Adds the token to a request for the Hub itself. Large files are stored on other hosts, which must not see it.
     fn authorize(&self, request: RequestBuilder, url: &Url) -> RequestBuilder {
         if url.origin() == self.endpoint.origin()
@@ -210,7 +231,7 @@ impl Client {
                     TransientFailure::outage(format!("{} cannot be reached: {cause}", self.endpoint()), None)
                 }
             };
-            let backoff = Duration::from_millis(250 << attempts);
+            let backoff = BASE_RETRY_DELAY * 2_u32.pow(attempts);
             let delay = failure.requested_delay.unwrap_or(backoff);
             if attempts >= failure.max_attempts || delay > MAX_RETRY_DELAY {
                 return Err(RequestError::Other(Error::new(

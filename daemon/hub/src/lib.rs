@@ -3,9 +3,9 @@
 //! [`Hub`] resolves a revision to a pin, reads the headers of weights with ranged requests, and downloads files into
 //! the cache. [`Upload`] commits files to a repository.
 //!
-//! `hf-hub` supplies the types of the Hub's replies, and `hf-xet`, the library beneath it, makes the Xet transfers.
-//! The requests themselves go through our own client, because those of `hf-hub` 1.0 read replies of any length and do
-//! not wait for as long as a rate limit asks. `listing` and `upload` give the further reasons that apply to them.
+//! `hf-hub` creates repositories and makes ordinary commits, and `hf-xet`, the library beneath it, transfers the files
+//! of Xet-only repositories. Reads go through our own client, because `hf-hub` 1.0 does not wait for as long as a rate
+//! limit asks. `listing`, `download` and `upload` give the further reasons that apply to them.
 
 mod cache;
 mod client;

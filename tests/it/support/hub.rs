@@ -43,8 +43,9 @@ pub struct Contents {
     pub token: Option<String>,
     pub requests: Vec<Request>,
     pub uploads: Uploads,
-    /// If this is set, new large files are Xet-only.
     pub(super) xet: Option<Arc<XetServer>>,
+    /// Whether new large files are committed by their Xet hash, and Git LFS is refused.
+    pub(super) is_xet_only: bool,
     /// The Xet hash of each Xet-only file, by its SHA-256.
     pub(super) xet_hashes: BTreeMap<String, String>,
     /// The Hub issues no Xet tokens, like a mirror that passes on only listings and plain downloads.
@@ -148,16 +149,23 @@ impl Hub {
         hub
     }
 
+    /// Lets clients send LFS files over Xet, as huggingface.co does.
+    pub fn offer_xet(&self) -> Arc<XetServer> {
+        let xet = Arc::new(XetServer::start());
+        self.contents().xet = Some(xet.clone());
+        xet
+    }
+
     /// Makes the weights of `acme/tiny`, and all large files that are uploaded from now on, Xet-only.
     pub fn make_xet_only(&self) -> Arc<XetServer> {
-        let xet = Arc::new(XetServer::start());
+        let xet = self.offer_xet();
         let mut contents = self.contents();
         for (name, content) in contents.files("acme/tiny") {
             if is_weights(&name) {
                 contents.xet_hashes.insert(digest::of_bytes(&content), xet.store(&content));
             }
         }
-        contents.xet = Some(xet.clone());
+        contents.is_xet_only = true;
         xet
     }
 

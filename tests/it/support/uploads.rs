@@ -43,9 +43,13 @@ pub fn handle_write(contents: &mut Contents, hub_url: &str, request: &Request, b
         ["api", "repos", "create"] => create_repo(contents, &json_body),
         [.., "preupload", "main"] => choose_upload_modes(contents, &json_body),
         // A Xet-only repository does not speak Git LFS.
-        [.., "objects", "batch"] if contents.xet.is_none() => {
-            contents.uploads.start_lfs_upload(hub_url, json_body)
+        [.., "objects", "batch"] if contents.is_xet_only => return StatusCode::NOT_FOUND.into_response(),
+        [.., "objects", "batch"]
+            if contents.xet.is_some() && list(&json_body["transfers"]).contains(&json!("xet")) =>
+        {
+            json!({ "transfer": "xet", "objects": json_body["objects"] })
         }
+        [.., "objects", "batch"] => contents.uploads.start_lfs_upload(hub_url, json_body),
         ["join"] => contents.uploads.join_parts(&json_body),
         ["api", "models", owner, name, "commit", "main"] => {
             commit(contents, &format!("{owner}/{name}"), body)
@@ -102,12 +106,12 @@ fn create_repo(contents: &mut Contents, request: &Value) -> Value {
         contents.uploads.private.push(repo.clone());
     }
     contents.push(&repo, "main", [(".gitattributes".into(), Vec::new())].into());
-    json!({})
+    json!({ "url": format!("/{repo}") })
 }
 
 fn choose_upload_modes(contents: &Contents, request: &Value) -> Value {
     let supports_xet = request["supportsXetUploadMode"] == true;
-    let large_file_mode = if contents.xet.is_some() && supports_xet { "xet" } else { "lfs" };
+    let large_file_mode = if contents.is_xet_only && supports_xet { "xet" } else { "lfs" };
     let mut files = Vec::new();
     for file in list(&request["files"]) {
         let is_large = file["size"].as_u64().unwrap() > PART_BYTES as u64;
@@ -144,12 +148,15 @@ fn commit(contents: &mut Contents, repo: &str, body: &[u8]) -> Value {
 /// Looks up the large file that a commit points to.
 fn uploaded_content(contents: &mut Contents, pointer: &Value) -> Vec<u8> {
     let hash = text(&pointer["oid"]);
-    let Some(xet) = &contents.xet else {
+    if !contents.is_xet_only {
         assert_eq!(pointer["algo"], "sha256");
-        return contents.uploads.lfs_objects[hash].clone();
-    };
+        return match contents.uploads.lfs_objects.get(hash) {
+            Some(content) => content.clone(),
+            None => contents.xet.as_ref().unwrap().find_content(hash).unwrap(),
+        };
+    }
     assert_eq!(pointer["algo"], "xet");
-    let content = xet.content(hash);
+    let content = contents.xet.as_ref().unwrap().content(hash);
     assert_eq!(pointer["size"], content.len());
     contents.xet_hashes.insert(digest::of_bytes(&content), hash.into());
     content

@@ -5,6 +5,7 @@
 //! a reconstruction tells a client which parts of which xorbs to download for a file.
 
 use std::collections::BTreeMap;
+use std::io::Cursor;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use axum::body::Bytes;
@@ -19,6 +20,7 @@ use xet::xet_session::{Sha256Policy, XetConfig, XetSessionBuilder};
 use xet_client::cas_client::{Client, DirectAccessClient, MemoryClient};
 use xet_client::cas_types::FileRange;
 use xet_core_structures::merklehash::MerkleHash;
+use xet_core_structures::metadata_shard::streaming_shard::MDBMinimalShard;
 use xet_core_structures::xorb_object::SerializedXorbObject;
 use xet_runtime::core::XetContext;
 
@@ -49,6 +51,8 @@ pub struct XetControls {
     pub refuses_shards: bool,
     /// Requests for xorbs get no answer.
     pub stalls_downloads: bool,
+    /// The hash of each file that has been uploaded.
+    stored_files: Vec<MerkleHash>,
     pub uploaded_xorbs: usize,
     /// The offset from which each reconstruction was requested.
     pub download_offsets: Vec<u64>,
@@ -97,6 +101,13 @@ impl XetServer {
             commit.commit().await.unwrap();
             metadata.xet_info.hash().to_owned()
         })
+    }
+
+    /// Finds a stored file by its SHA-256, as the Hub does for an LFS file that was sent over Xet.
+    pub fn find_content(&self, sha256: &str) -> Option<Vec<u8>> {
+        let stored_files = self.controls().stored_files.clone();
+        let mut contents = stored_files.iter().map(|hash| self.content(&hash.hex()));
+        contents.find(|content| enginery_model::digest::of_bytes(content) == sha256)
     }
 
     /// Puts a stored file together from its chunks. A handler of another server may call this.
@@ -153,6 +164,9 @@ async fn upload_shard(State(storage): State<Arc<Storage>>, body: Bytes) -> Respo
         return StatusCode::BAD_GATEWAY.into_response();
     }
     let permit = storage.memory.acquire_upload_permit().await.unwrap();
+    let shard = MDBMinimalShard::from_reader(&mut Cursor::new(&body), true, true).unwrap();
+    let file_hashes = (0..shard.num_files()).map(|index| shard.file(index).unwrap().file_hash());
+    storage.controls.lock().unwrap().stored_files.extend(file_hashes);
     storage.memory.upload_shard(body, permit, None).await.unwrap();
     Json(json!({ "result": 1 })).into_response()
 }

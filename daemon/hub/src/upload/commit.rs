@@ -5,11 +5,12 @@ use std::path::Path;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use enginery_base::error::{Error, Result};
-use hf_hub::repository::CommitInfo;
+use hf_hub::repository::{CommitInfo, CommitOperation};
 use serde_json::{Value, json};
 use tokio::io::AsyncReadExt;
 
 use super::destination::{BRANCH, Local, Upload};
+use super::hf_hub_writes::{self, CommitRequest};
 use crate::errors::unreadable_reply;
 use crate::partial_file::OnProgress;
 use crate::reply::read_json;
@@ -31,6 +32,13 @@ enum UploadMode {
     Xet,
 }
 
+/// The mode of each file, by its name.
+type UploadModes = BTreeMap<String, UploadMode>;
+
+fn upload_mode(upload_modes: &UploadModes, file: &Local) -> UploadMode {
+    upload_modes.get(&file.name).copied().unwrap_or(UploadMode::Inline)
+}
+
 impl Upload<'_> {
     /// Adds `files` and deletes `deleted_names` in one commit, and returns its id. The Hub refuses the commit if the
     /// branch has moved on from `parent`.
@@ -41,17 +49,66 @@ impl Upload<'_> {
         summary: &str,
         parent: Option<&str>,
     ) -> Result<String> {
+        let upload_modes = self.fetch_upload_modes(files).await?;
+        if self.can_commit_with_hf_hub(files, &upload_modes).await? {
+            let additions = files.iter().map(|file| CommitOperation::add_file(&file.name, &file.path));
+            let deletions = deleted_names.iter().map(CommitOperation::delete);
+            let request = CommitRequest {
+                operations: additions.chain(deletions).collect(),
+                summary: summary.into(),
+                branch: BRANCH,
+                parent: parent.map(String::from),
+            };
+            match hf_hub_writes::create_commit(&self.hub.client, self.repo, request, self.journal).await {
+                Ok(commit) => return Ok(commit),
+                // Git LFS still works where a firewall blocks Xet's hosts, and our client waits out a rate limit.
+                Err(error) => self.journal.log(format!("{error}; uploading through Git LFS instead")),
+            }
+        }
+        self.commit_with_own_client(files, &upload_modes, deleted_names, summary, parent).await
+    }
+
+    /// Whether `hf-hub` would send every large file over Xet, and not inside the commit.
+    async fn can_commit_with_hf_hub(&self, files: &[Local], upload_modes: &UploadModes) -> Result<bool> {
+        // `hf-hub` describes all files in one request, for which the Hub has a limit.
+        if files.len() > FILES_PER_PREUPLOAD_REQUEST {
+            return Ok(false);
+        }
+        let mut lfs_files = Vec::new();
+        for file in files {
+            match upload_mode(upload_modes, file) {
+                UploadMode::Xet => return Ok(false),
+                UploadMode::Inline if file.size > MAX_INLINE_BYTES => return Ok(false),
+                UploadMode::Inline => {}
+                // An upload through Git LFS that broke off is resumed there.
+                UploadMode::Lfs if self.resume_path(file).exists() => return Ok(false),
+                UploadMode::Lfs => lfs_files.push(file),
+            }
+        }
+        if lfs_files.is_empty() {
+            return Ok(true);
+        }
+        self.hub_prefers_xet(&lfs_files).await
+    }
+
+    async fn commit_with_own_client(
+        &self,
+        files: &[Local],
+        upload_modes: &UploadModes,
+        deleted_names: &[String],
+        summary: &str,
+        parent: Option<&str>,
+    ) -> Result<String> {
         let mut header = json!({ "summary": summary });
         if let Some(parent) = parent {
             header["parentCommit"] = parent.into();
         }
         let mut operations = vec![json!({ "key": "header", "value": header })];
 
-        let upload_modes = self.fetch_upload_modes(files).await?;
         let total_bytes = files.iter().map(|file| file.size).sum();
         let mut finished_bytes = 0;
         for file in files {
-            let mode = upload_modes.get(&file.name).copied().unwrap_or(UploadMode::Inline);
+            let mode = upload_mode(upload_modes, file);
             let on_progress = |sent_bytes| self.journal.progress(finished_bytes + sent_bytes, total_bytes);
             operations.push(self.stage_file(file, mode, &on_progress).await?);
             finished_bytes += file.size;
@@ -82,8 +139,7 @@ impl Upload<'_> {
         }
     }
 
-    /// Returns the modes by file name.
-    async fn fetch_upload_modes(&self, files: &[Local]) -> Result<BTreeMap<String, UploadMode>> {
+    async fn fetch_upload_modes(&self, files: &[Local]) -> Result<UploadModes> {
         let url = self.hub.client.api_url(self.repo, "preupload", BRANCH);
         let mut upload_modes = BTreeMap::new();
         for batch in files.chunks(FILES_PER_PREUPLOAD_REQUEST) {

@@ -8,8 +8,9 @@ use enginery_artifact::Journal;
 use enginery_base::error::{Class, Error, Result};
 use enginery_model::digest;
 use reqwest::{Response, Url};
-use serde_json::{Value, json};
+use serde_json::Value;
 
+use super::hf_hub_writes;
 use crate::hub::Hub;
 
 /// Every upload goes to this branch.
@@ -46,7 +47,7 @@ impl Upload<'_> {
             Err(error) => return Err(error),
         };
         let info = if existing_info.is_null() {
-            self.create_repo(private).await?;
+            hf_hub_writes::create_repo(&self.hub.client, self.repo, private).await?;
             self.hub.facts(self.repo, BRANCH, self.journal).await?
         } else {
             existing_info
@@ -54,14 +55,6 @@ impl Upload<'_> {
         let head_commit = info["sha"].as_str().map(String::from);
         let is_private = info["private"] == true;
         Ok((head_commit, is_private))
-    }
-
-    async fn create_repo(&self, private: bool) -> Result<()> {
-        let (owner, name) = hf_hub::split_id(self.repo);
-        let url = self.hub.client.url(["api", "repos", "create"]);
-        let request = json!({ "name": name, "organization": owner, "private": private });
-        self.post(&url, "application/json", request.to_string()).await?;
-        Ok(())
     }
 
     pub(super) async fn post(&self, url: &Url, content_type: &str, body: String) -> Result<Response> {

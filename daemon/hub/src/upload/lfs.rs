@@ -88,19 +88,32 @@ impl Upload<'_> {
         }
     }
 
-    /// Asks the Hub where to send the file. Returns `None` if the Hub has its content already.
-    async fn start_lfs_upload(&self, file: &Local) -> Result<Option<LfsUploadState>> {
+    /// Whether the Hub would take these LFS files over Xet.
+    pub(super) async fn hub_prefers_xet(&self, files: &[&Local]) -> Result<bool> {
+        let reply = self.request_batch(files, &["basic", "multipart", "xet"]).await?;
+        Ok(reply["transfer"] == "xet")
+    }
+
+    /// Announces files through Git LFS's batch API. The Hub picks one of the `transfers`.
+    async fn request_batch(&self, files: &[&Local], transfers: &[&str]) -> Result<Value> {
         let git_repo = format!("{}.git", self.repo);
         let url = self.hub.client.url(git_repo.split('/').chain(["info", "lfs", "objects", "batch"]));
+        let objects: Vec<Value> =
+            files.iter().map(|file| json!({ "oid": file.sha256, "size": file.size })).collect();
         let request = json!({
             "operation": "upload",
-            "transfers": ["basic", "multipart"],
+            "transfers": transfers,
             "hash_algo": "sha256",
             "ref": { "name": BRANCH },
-            "objects": [{ "oid": file.sha256, "size": file.size }],
+            "objects": objects,
         });
         let reply = self.post(&url, LFS_CONTENT_TYPE, request.to_string()).await?;
-        let reply: Value = read_json(reply, REQUEST_NAME).await?;
+        read_json(reply, REQUEST_NAME).await
+    }
+
+    /// Asks the Hub where to send the file. Returns `None` if the Hub has its content already.
+    async fn start_lfs_upload(&self, file: &Local) -> Result<Option<LfsUploadState>> {
+        let reply = self.request_batch(&[file], &["basic", "multipart"]).await?;
         let object = reply.pointer("/objects/0").ok_or_else(|| unreadable_reply(REQUEST_NAME))?;
         if object["error"].is_object() {
             let reason = object["error"]["message"].to_string();
