@@ -1,12 +1,17 @@
+//! Self-attention, forward and backward.
+
 use std::ops::Range;
 
 use enginery_model::{Description, Part, Result, Role, Window};
 use rayon::prelude::*;
 
-use crate::rope::Turns;
-use crate::{Hear, Matrix, Reference, cap, product_with};
+use crate::gradient::OnGradients;
+use crate::matmul::matmul_transposed;
+use crate::matrix::{Matrix, add_into};
+use crate::reference::{Reference, soft_cap};
+use crate::rope::Rotations;
 
-/// Queries that are taken together. They need no key after their last.
+/// This many queries are taken together, so that the keys after the last of them can be skipped.
 const BAND: usize = 96;
 
 /// One layer's self-attention. The rows of its matrices are windows, one after another.
@@ -14,7 +19,7 @@ struct Attention<'a> {
     model: &'a Description,
     layer: usize,
     windows: Vec<Range<usize>>,
-    /// Of each row, within its window.
+    /// The position of each row within its window.
     positions: Vec<usize>,
     queries: Matrix,
     keys: Matrix,
@@ -22,133 +27,153 @@ struct Attention<'a> {
 }
 
 pub fn forward(reference: &Reference, layer: usize, x: &Matrix, windows: &[&[u32]]) -> Result<Matrix> {
-    let mixed = Attention::new(reference, layer, x, windows)?.mix();
-    reference.linear(&mixed, layer, Part::Output)
+    let attended = Attention::new(reference, layer, x, windows)?.attend();
+    reference.linear(&attended, layer, Part::Output)
 }
 
 /// The gradient of `x`, from that of what [`forward`] gives.
 pub fn backward(
     reference: &Reference,
     layer: usize,
-    (x, windows): (&Matrix, &[&[u32]]),
+    x: &Matrix,
+    windows: &[&[u32]],
     gradient: &Matrix,
-    hear: Hear,
+    on_gradients: OnGradients,
 ) -> Result<Matrix> {
     let role = |part| Role::Weight { layer, part };
     let attention = Attention::new(reference, layer, x, windows)?;
-    let of_mixed = reference.back(&[(role(Part::Output), gradient)], &attention.mix(), hear)?;
-    let [queries, keys, values] = attention.unmix(&of_mixed);
-    let turns: Vec<Turns> = attention.turns().into_iter().map(Turns::reversed).collect();
-    let unnormed = |gradient: Matrix, part, norm| match attention.model.head_norms {
-        true => reference.norm_back(&reference.linear(x, layer, part)?, role(norm), gradient),
-        false => Ok(gradient),
-    };
-    let queries = attention.rotated(queries, &turns).scaled(query_scale(attention.model));
-    let queries = unnormed(queries, Part::Query, Part::QueryNorm)?;
-    let keys = unnormed(attention.rotated(keys, &turns), Part::Key, Part::KeyNorm)?;
-    reference.back(
-        &[(role(Part::Query), &queries), (role(Part::Key), &keys), (role(Part::Value), &values)],
-        x,
-        hear,
-    )
+    let attended_gradient =
+        reference.linear_backward(&[(role(Part::Output), gradient)], &attention.attend(), on_gradients)?;
+    let [queries, keys, values] = attention.attend_backward(&attended_gradient);
+    let reversed: Vec<Rotations> = attention.rotations().into_iter().map(Rotations::reversed).collect();
+    let mut queries = attention.rotated(queries, &reversed).scaled(query_scale(attention.model));
+    let mut keys = attention.rotated(keys, &reversed);
+    if attention.model.head_norms {
+        queries = reference.norm_backward(
+            &reference.linear(x, layer, Part::Query)?,
+            role(Part::QueryNorm),
+            queries,
+        )?;
+        keys = reference.norm_backward(&reference.linear(x, layer, Part::Key)?, role(Part::KeyNorm), keys)?;
+    }
+    let outputs = [(role(Part::Query), &queries), (role(Part::Key), &keys), (role(Part::Value), &values)];
+    reference.linear_backward(&outputs, x, on_gradients)
 }
 
 impl<'a> Attention<'a> {
     fn new(reference: &Reference<'a>, layer: usize, x: &Matrix, windows: &[&[u32]]) -> Result<Self> {
         let model = reference.weights.description();
-        let normed = |part, norm| {
+        let project = |part, norm| {
             let y = reference.linear(x, layer, part)?;
             if model.head_norms { reference.norm(y, Role::Weight { layer, part: norm }) } else { Ok(y) }
         };
-        let queries = normed(Part::Query, Part::QueryNorm)?.scaled(query_scale(model));
-        let (keys, values) = (normed(Part::Key, Part::KeyNorm)?, reference.linear(x, layer, Part::Value)?);
-        let positions = windows.iter().flat_map(|ids| reference.row_positions(ids.len())).collect();
-        let windows = windows
-            .iter()
-            .scan(0, |end, ids| Some(std::mem::replace(end, *end + model.soft_prompt + ids.len())..*end));
-        let cached = |part, values| {
-            reference.probe.into_iter().fold(values, |values, probe| probe.cached(layer, part, values))
-        };
-        let none = || Matrix::zeros(0, 1);
-        let this = Self {
+        let queries = project(Part::Query, Part::QueryNorm)?.scaled(query_scale(model));
+        let keys = project(Part::Key, Part::KeyNorm)?;
+        let values = reference.linear(x, layer, Part::Value)?;
+
+        let mut positions = Vec::new();
+        let mut window_rows = Vec::new();
+        for ids in windows {
+            let first_row = positions.len();
+            positions.extend(reference.row_positions(ids.len()));
+            window_rows.push(first_row..positions.len());
+        }
+        let empty = Matrix::zeros(0, 1);
+        let mut attention = Self {
             model,
             layer,
-            windows: windows.collect(),
+            windows: window_rows,
             positions,
-            queries: none(),
-            keys: none(),
-            values: none(),
+            queries: empty.clone(),
+            keys: empty,
+            values,
         };
-        let turns = this.turns();
-        let (queries, keys) = (this.rotated(queries, &turns), cached(Part::Key, this.rotated(keys, &turns)));
-        Ok(Self { queries, keys, values: cached(Part::Value, values), ..this })
+        let rotations = attention.rotations();
+        attention.queries = attention.rotated(queries, &rotations);
+        attention.keys = attention.rotated(keys, &rotations);
+        if let Some(probe) = reference.probe {
+            attention.keys = probe.cached(layer, Part::Key, attention.keys);
+            attention.values = probe.cached(layer, Part::Value, attention.values);
+        }
+        Ok(attention)
     }
 
     fn sliding_window(&self) -> Option<&Window> {
         self.model.window.as_ref().filter(|window| window.layers[self.layer])
     }
 
-    /// For each window. LongRoPE's depend on the window's length.
-    fn turns(&self) -> Vec<Turns> {
-        let own_base = self.sliding_window().and_then(|window| window.rope_base);
-        let turns = |tokens: &Range<usize>| Turns::new(self.model, own_base, &self.positions[tokens.clone()]);
-        self.windows.par_iter().map(turns).collect()
+    /// Each window has its rotations, because LongRoPE's depend on the window's length.
+    fn rotations(&self) -> Vec<Rotations> {
+        let local_base = self.sliding_window().and_then(|window| window.rope_base);
+        let rotations =
+            |tokens: &Range<usize>| Rotations::new(self.model, local_base, &self.positions[tokens.clone()]);
+        self.windows.par_iter().map(rotations).collect()
     }
 
-    fn rotated(&self, x: Matrix, turns: &[Turns]) -> Matrix {
+    fn rotated(&self, x: Matrix, rotations: &[Rotations]) -> Matrix {
         x.change_rows(|index, row| {
             let window = self.windows.partition_point(|tokens| tokens.end <= index);
             let token = index - self.windows[window].start;
-            row.chunks_mut(self.model.head_size).for_each(|head| turns[window].rotate(token, head))
+            for head in row.chunks_mut(self.model.head_size) {
+                rotations[window].rotate(token, head);
+            }
         })
     }
 
-    fn head(&self, all: &Matrix, tokens: Range<usize>, head: usize) -> Matrix {
+    /// One head's part of these rows of `matrix`.
+    fn head(&self, matrix: &Matrix, tokens: Range<usize>, head: usize) -> Matrix {
         let size = self.model.head_size;
-        Matrix::of_rows(size, tokens.map(|token| &all.row(token)[head * size..][..size]))
+        Matrix::of_rows(size, tokens.map(|token| &matrix.row(token)[head * size..][..size]))
     }
 
-    /// Runs `each` on every head of every window, with the KV head that it shares.
-    fn heads<T: Send>(&self, each: impl Fn(&Range<usize>, usize, usize) -> T + Sync) -> Vec<T> {
-        let (heads, sharers) = (self.model.heads, self.model.heads / self.model.kv_heads);
-        let all = (0..self.windows.len() * heads).into_par_iter();
-        all.map(|at| each(&self.windows[at / heads], at % heads, at % heads / sharers)).collect()
+    /// Calls `compute` in parallel with every window's rows, every query head, and the KV head that it reads.
+    fn map_heads<T: Send>(&self, compute: impl Fn(&Range<usize>, usize, usize) -> T + Sync) -> Vec<T> {
+        let heads = self.model.heads;
+        let heads_per_kv_head = heads / self.model.kv_heads;
+        let tasks = (0..self.windows.len() * heads).into_par_iter();
+        tasks
+            .map(|task| compute(&self.windows[task / heads], task % heads, task % heads / heads_per_kv_head))
+            .collect()
     }
 
-    /// Puts the results of [`Self::heads`] side by side. Those that share a place are added.
-    fn gather<'b>(&self, places: usize, results: impl Iterator<Item = &'b Matrix>) -> Matrix {
-        let (heads, size) = (self.model.heads, self.model.head_size);
-        let mut all = Matrix::zeros(self.queries.rows(), places * size);
-        for (at, result) in results.enumerate() {
-            let rows = all.values.chunks_mut(places * size).skip(self.windows[at / heads].start);
-            for (row, part) in rows.zip(result.values.chunks(size)) {
-                row[at % heads / (heads / places) * size..]
-                    .iter_mut()
-                    .zip(part)
-                    .for_each(|(sum, x)| *sum += x);
+    /// Puts the results of [`Self::map_heads`] side by side as `output_heads` heads. Those that share a head are added.
+    fn join_heads<'b>(&self, output_heads: usize, results: impl Iterator<Item = &'b Matrix>) -> Matrix {
+        let Description { heads, head_size, .. } = *self.model;
+        let mut joined = Matrix::zeros(self.queries.rows(), output_heads * head_size);
+        for (task, result) in results.enumerate() {
+            let output_head = task % heads / (heads / output_heads);
+            let rows = joined.values.chunks_mut(joined.columns).skip(self.windows[task / heads].start);
+            for (row, head_values) in rows.zip(result.values.chunks(head_size)) {
+                add_into(&mut row[output_head * head_size..], head_values);
             }
         }
-        all
+        joined
     }
 
-    /// From the scores of the queries of a window, from its token `first` on: each key's share.
-    fn shares(&self, scores: Matrix, tokens: &Range<usize>, first: usize, head: usize) -> Matrix {
-        let (model, window, positions) = (self.model, self.sliding_window(), &self.positions[tokens.clone()]);
+    /// Masks the scores and takes their softmax. Their rows are the window's queries, from its token `first` on.
+    fn probabilities(&self, scores: Matrix, tokens: &Range<usize>, first: usize, head: usize) -> Matrix {
+        let model = self.model;
+        let window = self.sliding_window();
+        let positions = &self.positions[tokens.clone()];
+        // A bridge follows a gap in the positions. It sees only itself, and only the next token sees it.
         let is_bridge = |token: usize| token > 0 && positions[token - 1] + 1 < positions[token];
         let bridges: Vec<usize> = (0..positions.len()).filter(|token| is_bridge(*token)).collect();
         scores.change_rows(|row, scores| {
-            let (token, own) = (first + row, positions[first + row]);
+            let token = first + row;
+            let query_position = positions[token];
             let end = if model.embedding.is_some() { scores.len() } else { token + 1 };
             let start = match window {
                 _ if is_bridge(token) => token,
-                Some(window) => positions.partition_point(|other| other + window.size <= own),
+                Some(window) => {
+                    positions.partition_point(|key_position| key_position + window.size <= query_position)
+                }
                 None => 0,
             };
-            cap(&mut scores[start..end], model.caps.attention);
+            soft_cap(&mut scores[start..end], model.caps.attention);
             if model.alibi {
-                let slope = slope(model, head);
-                for (score, other) in scores[..end].iter_mut().zip(positions) {
-                    *score -= slope * own.abs_diff(*other) as f32;
+                let slope = alibi_slope(model, head);
+                for (score, key_position) in scores[..end].iter_mut().zip(positions) {
+                    *score -= slope * query_position.abs_diff(*key_position) as f32;
                 }
             }
             for bridge in bridges.iter().filter(|bridge| **bridge + 1 < token) {
@@ -160,54 +185,59 @@ impl<'a> Attention<'a> {
         })
     }
 
-    fn mix(&self) -> Matrix {
-        let heads = self.heads(|tokens, head, shared| {
-            let values = self.head(&self.values, tokens.clone(), shared).transposed();
-            let mut mixed = Matrix::zeros(0, self.model.head_size);
+    /// Gives each query the weighted sum of the values that it attends to.
+    fn attend(&self) -> Matrix {
+        let heads = self.map_heads(|tokens, head, kv_head| {
+            let values = self.head(&self.values, tokens.clone(), kv_head).transposed();
+            let mut attended = Matrix::zeros(0, self.model.head_size);
             for first in tokens.clone().step_by(BAND) {
                 let band = first..tokens.end.min(first + BAND);
-                let seen = tokens.start..if self.model.embedding.is_some() { tokens.end } else { band.end };
-                let scores = product_with(
-                    &self.head(&self.queries, band, head),
-                    &self.head(&self.keys, seen.clone(), shared),
+                let is_bidirectional = self.model.embedding.is_some();
+                let visible = tokens.start..if is_bidirectional { tokens.end } else { band.end };
+                let queries = self.head(&self.queries, band, head);
+                let keys = self.head(&self.keys, visible.clone(), kv_head);
+                let probabilities = self.probabilities(
+                    matmul_transposed(&queries, &keys),
+                    tokens,
+                    first - tokens.start,
+                    head,
                 );
-                let values = Matrix::of_rows(
-                    seen.len(),
-                    values.values.chunks(tokens.len()).map(|row| &row[..seen.len()]),
-                );
-                mixed.values.extend(
-                    product_with(&self.shares(scores, tokens, first - tokens.start, head), &values).values,
-                );
+                let value_rows = values.values.chunks(tokens.len()).map(|row| &row[..visible.len()]);
+                let visible_values = Matrix::of_rows(visible.len(), value_rows);
+                attended.values.extend(matmul_transposed(&probabilities, &visible_values).values);
             }
-            mixed
+            attended
         });
-        self.gather(self.model.heads, heads.iter())
+        self.join_heads(self.model.heads, heads.iter())
     }
 
-    /// The gradients of the queries, keys and values, from that of [`Self::mix`].
-    fn unmix(&self, gradient: &Matrix) -> [Matrix; 3] {
-        let heads = self.heads(|tokens, head, shared| {
-            let [queries, keys, values, gradient] =
-                [(&self.queries, head), (&self.keys, shared), (&self.values, shared), (gradient, head)]
-                    .map(|(all, head)| self.head(all, tokens.clone(), head));
-            let scores = product_with(&queries, &keys);
-            let shares = self.shares(scores.clone(), tokens, 0, head);
-            let mut of_scores = product_with(&gradient, &values).change_rows(|index, row| {
-                let mean: f32 = row.iter().zip(shares.row(index)).map(|(x, share)| x * share).sum();
-                row.iter_mut().zip(shares.row(index)).for_each(|(x, share)| *x = share * (*x - mean));
+    /// The gradients of the queries, keys and values, from that of [`Self::attend`].
+    fn attend_backward(&self, gradient: &Matrix) -> [Matrix; 3] {
+        let heads = self.map_heads(|tokens, head, kv_head| {
+            let queries = self.head(&self.queries, tokens.clone(), head);
+            let keys = self.head(&self.keys, tokens.clone(), kv_head);
+            let values = self.head(&self.values, tokens.clone(), kv_head);
+            let gradient = self.head(gradient, tokens.clone(), head);
+            let scores = matmul_transposed(&queries, &keys);
+            let probabilities = self.probabilities(scores.clone(), tokens, 0, head);
+            let mut score_gradient = matmul_transposed(&gradient, &values).change_rows(|index, row| {
+                let probabilities = probabilities.row(index);
+                let mean: f32 = row.iter().zip(probabilities).map(|(x, probability)| x * probability).sum();
+                for (x, probability) in row.iter_mut().zip(probabilities) {
+                    *x = probability * (*x - mean);
+                }
             });
             if let Some(cap) = self.model.caps.attention {
-                of_scores =
-                    of_scores.join(&scores, |x, score| x * (1.0 - (score / cap as f32).tanh().powi(2)));
+                score_gradient = score_gradient
+                    .zip_with(&scores, |x, score| x * (1.0 - (score / cap as f32).tanh().powi(2)));
             }
-            [
-                product_with(&of_scores, &keys.transposed()),
-                product_with(&of_scores.transposed(), &queries.transposed()),
-                product_with(&shares.transposed(), &gradient.transposed()),
-            ]
+            let query_gradient = matmul_transposed(&score_gradient, &keys.transposed());
+            let key_gradient = matmul_transposed(&score_gradient.transposed(), &queries.transposed());
+            let value_gradient = matmul_transposed(&probabilities.transposed(), &gradient.transposed());
+            [query_gradient, key_gradient, value_gradient]
         });
-        let places = [self.model.heads, self.model.kv_heads, self.model.kv_heads];
-        std::array::from_fn(|part| self.gather(places[part], heads.iter().map(|head| &head[part])))
+        let head_counts = [self.model.heads, self.model.kv_heads, self.model.kv_heads];
+        std::array::from_fn(|part| self.join_heads(head_counts[part], heads.iter().map(|head| &head[part])))
     }
 }
 
@@ -217,14 +247,18 @@ fn query_scale(model: &Description) -> f64 {
 
 fn softmax(scores: &mut [f32]) {
     let peak = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-    scores.iter_mut().for_each(|score| *score = (*score - peak).exp());
+    for score in scores.iter_mut() {
+        *score = (*score - peak).exp();
+    }
     let total = scores.iter().copied().map(f64::from).sum::<f64>() as f32;
-    scores.iter_mut().for_each(|score| *score /= total);
+    for score in scores {
+        *score /= total;
+    }
 }
 
-/// ALiBi's: a geometric series over a power of two of the heads, whose gaps the other heads fill.
-fn slope(model: &Description, head: usize) -> f32 {
-    let even = 1usize << model.heads.ilog2();
-    let step = if head < even { head as f32 + 1.0 } else { (head - even) as f32 + 0.5 };
-    (-8.0 * step / even as f32).exp2()
+/// The slopes are a geometric series over a power of two of the heads, whose gaps the remaining heads fill.
+fn alibi_slope(model: &Description, head: usize) -> f32 {
+    let power_of_two = 1usize << model.heads.ilog2();
+    let step = if head < power_of_two { head as f32 + 1.0 } else { (head - power_of_two) as f32 + 0.5 };
+    (-8.0 * step / power_of_two as f32).exp2()
 }

@@ -1,11 +1,16 @@
+//! The feed-forward block, dense or as a mixture of experts, forward and backward.
+
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
 use enginery_model::{Activation, Experts, Part, Result, Role};
 
-use crate::{Hear, Matrix, Reference, Routed};
+use crate::gradient::OnGradients;
+use crate::matrix::{Matrix, add_into};
+use crate::probe::{Route, Routed};
+use crate::reference::Reference;
 
 /// `down(activation(gate(x)) * up(x))`, or without a gate `down(activation(up(x)))`.
-struct Dense<'a> {
+struct Mlp<'a> {
     reference: &'a Reference<'a>,
     layer: usize,
     expert: Option<usize>,
@@ -13,14 +18,14 @@ struct Dense<'a> {
 }
 
 pub fn forward(reference: &Reference, layer: usize, x: &Matrix) -> Result<Matrix> {
-    let dense = Dense { reference, layer, expert: None, routed: None };
+    let dense = Mlp { reference, layer, expert: None, routed: None };
     let Some(experts) = reference.weights.description().experts else { return dense.forward(x) };
     let mut sum = Matrix::zeros(x.rows(), x.columns);
     for (expert, routed) in route(&reference.linear(x, layer, Part::Router)?, experts).iter().enumerate() {
         if !routed.is_empty() {
-            let output =
-                Dense { expert: Some(expert), routed: Some(routed), ..dense }.forward(&rows(x, routed))?;
-            scatter(&shared(output, routed), routed, &mut sum);
+            let output = Mlp { expert: Some(expert), routed: Some(routed), ..dense }
+                .forward(&gather_routed(x, routed))?;
+            scatter_add(&weight_by_routes(output, routed), routed, &mut sum);
         }
     }
     Ok(sum)
@@ -32,43 +37,46 @@ pub fn backward(
     layer: usize,
     x: &Matrix,
     gradient: &Matrix,
-    hear: Hear,
+    on_gradients: OnGradients,
 ) -> Result<Matrix> {
-    let dense = Dense { reference, layer, expert: None, routed: None };
+    let dense = Mlp { reference, layer, expert: None, routed: None };
     let Some(experts) = reference.weights.description().experts else {
-        return Ok(dense.backward(x, gradient, hear)?.0);
+        return Ok(dense.backward(x, gradient, on_gradients)?.0);
     };
     let routes = route(&reference.linear(x, layer, Part::Router)?, experts);
-    let (mut sum, mut of_scores) =
-        (Matrix::zeros(x.rows(), x.columns), Matrix::zeros(x.rows(), experts.count));
+    let mut x_gradient = Matrix::zeros(x.rows(), x.columns);
+    let mut score_gradient = Matrix::zeros(x.rows(), experts.count);
     for (expert, routed) in routes.iter().enumerate().filter(|(_, routed)| !routed.is_empty()) {
-        let dense = Dense { expert: Some(expert), routed: Some(routed), ..dense };
-        let (part, gains) =
-            dense.backward(&rows(x, routed), &shared(rows(gradient, routed), routed), hear)?;
-        scatter(&part, routed, &mut sum);
-        routed
-            .iter()
-            .zip(gains)
-            .for_each(|((token, _), gain)| of_scores.values[token * experts.count + expert] = gain);
+        let dense = Mlp { expert: Some(expert), routed: Some(routed), ..dense };
+        let output_gradient = weight_by_routes(gather_routed(gradient, routed), routed);
+        let (input_gradient, gains) =
+            dense.backward(&gather_routed(x, routed), &output_gradient, on_gradients)?;
+        scatter_add(&input_gradient, routed, &mut x_gradient);
+        for (route, gain) in routed.iter().zip(gains) {
+            score_gradient.values[route.token * experts.count + expert] = gain;
+        }
     }
-    // What one expert's share gains, the others lose.
-    let totals: Vec<f32> = of_scores.values.chunks(experts.count).map(|gains| gains.iter().sum()).collect();
+    // The router's softmax takes from all experts what one of them gains.
+    let totals: Vec<f32> =
+        score_gradient.values.chunks(experts.count).map(|gains| gains.iter().sum()).collect();
     for (expert, routed) in routes.iter().enumerate() {
-        routed.iter().for_each(|(token, share)| {
-            of_scores.values[token * experts.count + expert] -= share * totals[*token]
-        });
+        for Route { token, weight } in routed {
+            score_gradient.values[token * experts.count + expert] -= weight * totals[*token];
+        }
     }
-    Ok(sum.plus(&reference.back(&[(Role::Weight { layer, part: Part::Router }, &of_scores)], x, hear)?))
+    let router = Role::Weight { layer, part: Part::Router };
+    Ok(x_gradient.plus(&reference.linear_backward(&[(router, &score_gradient)], x, on_gradients)?))
 }
 
-impl Dense<'_> {
+impl Mlp<'_> {
     fn role(&self, part: Part) -> Role {
         let layer = self.layer;
         self.expert.map_or(Role::Weight { layer, part }, |expert| Role::Expert { layer, part, expert })
     }
 
     fn linear(&self, x: &Matrix, part: Part) -> Result<Matrix> {
-        self.reference.with_bias(self.reference.product(x, self.role(part), self.routed)?, self.role(part))
+        let role = self.role(part);
+        self.reference.add_bias(self.reference.matmul(x, role, self.routed)?, role)
     }
 
     fn activation(&self) -> impl Fn(f32) -> f32 + Sync + use<> {
@@ -81,76 +89,95 @@ impl Dense<'_> {
     }
 
     fn gate(&self, x: &Matrix) -> Result<Option<Matrix>> {
-        self.reference.weights.description().gated.then(|| self.linear(x, Part::Gate)).transpose()
+        if self.reference.weights.description().gated {
+            self.linear(x, Part::Gate).map(Some)
+        } else {
+            Ok(None)
+        }
     }
 
-    fn inner(&self, up: Matrix, gate: Option<&Matrix>) -> Matrix {
+    /// The input of the down projection.
+    fn hidden(&self, up: Matrix, gate: Option<&Matrix>) -> Matrix {
         let activate = self.activation();
         match gate {
-            Some(gate) => up.join(gate, |up, gate| activate(gate) * up),
+            Some(gate) => up.zip_with(gate, |up, gate| activate(gate) * up),
             None => up.change_rows(|_, row| row.iter_mut().for_each(|value| *value = activate(*value))),
         }
     }
 
     fn forward(&self, x: &Matrix) -> Result<Matrix> {
-        let inner = self.inner(self.linear(x, Part::Up)?, self.gate(x)?.as_ref());
-        self.linear(&inner, Part::Down)
+        let hidden = self.hidden(self.linear(x, Part::Up)?, self.gate(x)?.as_ref());
+        self.linear(&hidden, Part::Down)
     }
 
-    /// Also gives, for each token, the product of the output and its gradient.
-    fn backward(&self, x: &Matrix, gradient: &Matrix, hear: Hear) -> Result<(Matrix, Vec<f32>)> {
+    /// Returns the gradient of `x`, and for each token the dot product of the output and its gradient.
+    fn backward(
+        &self,
+        x: &Matrix,
+        gradient: &Matrix,
+        on_gradients: OnGradients,
+    ) -> Result<(Matrix, Vec<f32>)> {
+        // The activation's derivative is taken as a central difference with this step.
         const STEP: f32 = 1.0 / 64.0;
         let activate = self.activation();
-        let sloped = |gradient: Matrix, at: &Matrix| {
-            gradient
-                .join(at, |gradient, x| gradient * (activate(x + STEP) - activate(x - STEP)) / (2.0 * STEP))
+        let through_activation = |gradient: Matrix, input: &Matrix| {
+            gradient.zip_with(input, |gradient, x| {
+                gradient * (activate(x + STEP) - activate(x - STEP)) / (2.0 * STEP)
+            })
         };
-        let (up, gate) = (self.linear(x, Part::Up)?, self.gate(x)?);
-        let inner = self.inner(up.clone(), gate.as_ref());
-        let of_inner = self.reference.back(&[(self.role(Part::Down), gradient)], &inner, hear)?;
-        let gain = |token| inner.row(token).iter().zip(of_inner.row(token)).map(|(a, b)| a * b).sum();
+        let up = self.linear(x, Part::Up)?;
+        let gate = self.gate(x)?;
+        let hidden = self.hidden(up.clone(), gate.as_ref());
+        let hidden_gradient =
+            self.reference.linear_backward(&[(self.role(Part::Down), gradient)], &hidden, on_gradients)?;
+        let gain = |token| hidden.row(token).iter().zip(hidden_gradient.row(token)).map(|(a, b)| a * b).sum();
         let gains = (0..x.rows()).map(gain).collect();
-        let of_x = match &gate {
-            None => self.reference.back(&[(self.role(Part::Up), &sloped(of_inner, &up))], x, hear),
+        let x_gradient = match &gate {
+            None => self.reference.linear_backward(
+                &[(self.role(Part::Up), &through_activation(hidden_gradient, &up))],
+                x,
+                on_gradients,
+            ),
             Some(gate) => {
-                let of_gate = sloped(up.join(&of_inner, |a, b| a * b), gate);
-                let of_up = self.inner(of_inner, Some(gate));
-                self.reference.back(
-                    &[(self.role(Part::Up), &of_up), (self.role(Part::Gate), &of_gate)],
+                let gate_gradient = through_activation(up.zip_with(&hidden_gradient, |a, b| a * b), gate);
+                let up_gradient = self.hidden(hidden_gradient, Some(gate));
+                self.reference.linear_backward(
+                    &[(self.role(Part::Up), &up_gradient), (self.role(Part::Gate), &gate_gradient)],
                     x,
-                    hear,
+                    on_gradients,
                 )
             }
         };
-        Ok((of_x?, gains))
+        Ok((x_gradient?, gains))
     }
 }
 
-fn rows(x: &Matrix, routed: &[(usize, f32)]) -> Matrix {
-    Matrix::of_rows(x.columns, routed.iter().map(|(token, _)| x.row(*token)))
+fn gather_routed(x: &Matrix, routed: &[Route]) -> Matrix {
+    Matrix::of_gather_routed(x.columns, routed.iter().map(|route| x.row(route.token)))
 }
 
-fn shared(x: Matrix, routed: &[(usize, f32)]) -> Matrix {
-    x.change_rows(|index, row| row.iter_mut().for_each(|value| *value *= routed[index].1))
+fn weight_by_routes(x: Matrix, routed: &[Route]) -> Matrix {
+    x.scale_rows(|row| routed[row].weight)
 }
 
-fn scatter(part: &Matrix, routed: &[(usize, f32)], sum: &mut Matrix) {
-    for ((token, _), row) in routed.iter().zip(part.values.chunks(part.columns)) {
-        sum.values[token * part.columns..].iter_mut().zip(row).for_each(|(sum, value)| *sum += value);
+/// Adds each of an expert's rows to its token's row of `sum`.
+fn scatter_add(expert_rows: &Matrix, routed: &[Route], sum: &mut Matrix) {
+    for (route, row) in routed.iter().zip(expert_rows.values.chunks(expert_rows.columns)) {
+        add_into(&mut sum.values[route.token * expert_rows.columns..], row);
     }
 }
 
-/// For each expert, its tokens and its share of each.
-fn route(scores: &Matrix, experts: Experts) -> Vec<Vec<(usize, f32)>> {
+/// Sends each token to its top experts, with a softmax over their scores. Returns each expert's routes.
+fn route(scores: &Matrix, experts: Experts) -> Vec<Vec<Route>> {
     let mut routed = vec![Vec::new(); experts.count];
     for (token, scores) in scores.values.chunks(experts.count).enumerate() {
-        let mut best: Vec<usize> = (0..experts.count).collect();
-        best.sort_by(|a, b| scores[*b].total_cmp(&scores[*a]));
-        best.truncate(experts.used);
-        let weight = |expert: usize| (scores[expert] - scores[best[0]]).exp();
-        let total: f32 = best.iter().map(|expert| weight(*expert)).sum();
-        for &expert in &best {
-            routed[expert].push((token, weight(expert) / total));
+        let mut chosen: Vec<usize> = (0..experts.count).collect();
+        chosen.sort_by(|a, b| scores[*b].total_cmp(&scores[*a]));
+        chosen.truncate(experts.used);
+        let weight = |expert: usize| (scores[expert] - scores[chosen[0]]).exp();
+        let total: f32 = chosen.iter().map(|expert| weight(*expert)).sum();
+        for &expert in &chosen {
+            routed[expert].push(Route { token, weight: weight(expert) / total });
         }
     }
     routed

@@ -1,87 +1,62 @@
-//! The forward pass in reverse. It tells how much a change of each matrix's output matters.
+//! The gradients of matrix products and of norms.
 
-use enginery_model::{Norm, NormPlace, Result, Role};
+use enginery_model::{Norm, Result, Role};
 
-use crate::{Block, Matrix, Reference, attention, feed_forward, product_with};
+use crate::matmul::matmul_transposed;
+use crate::matrix::Matrix;
+use crate::reference::Reference;
 
-/// Rows of a matrix that are held at once.
-const ROWS: usize = 4096;
+const ROWS_AT_ONCE: usize = 4096;
 
-/// Hears of the matrices that read one input: the gradient of each one's output, and that input.
-pub type Hear<'a> = &'a mut dyn FnMut(&[(Role, &Matrix)], &Matrix) -> Result<()>;
+/// Is called for each set of matrices that read one input, with the gradient of each one's output, and that input.
+pub type OnGradients<'a> = &'a mut dyn FnMut(&[(Role, &Matrix)], &Matrix) -> Result<()>;
 
 impl Reference<'_> {
-    /// The gradient of `x`, from that of what [`Self::block`] gives for it.
-    pub fn block_back(
-        &self,
-        (layer, block): (usize, Block),
-        (x, windows): (&Matrix, &[&[u32]]),
-        gradient: Matrix,
-        hear: Hear,
-    ) -> Result<Matrix> {
-        let (model, [before, after]) = (self.weights.description(), block.norms(layer));
-        let (place, residual) = (model.norm_place, model.scales.residual.unwrap_or(1.0));
-        let input = if place == NormPlace::After { x.clone() } else { self.norm(x.clone(), before)? };
-        let change = || self.change(layer, block, &input, windows);
-        let of_sum = match place {
-            NormPlace::After => self.norm_back(&change()?.scaled(residual).plus(x), after, gradient)?,
-            _ => gradient,
-        };
-        let mut of_change = of_sum.clone().scaled(residual);
-        if place == NormPlace::Around {
-            of_change = self.norm_back(&change()?, after, of_change)?;
-        }
-        let of_input = match block {
-            Block::Attention => attention::backward(self, layer, (&input, windows), &of_change, hear)?,
-            Block::FeedForward => feed_forward::backward(self, layer, &input, &of_change, hear)?,
-        };
-        Ok(of_sum.plus(&if place == NormPlace::After {
-            of_input
-        } else {
-            self.norm_back(x, before, of_input)?
-        }))
-    }
-
-    /// The same for [`Self::last`].
-    pub fn last_back(&self, x: &Matrix, gradient: Matrix) -> Result<Matrix> {
-        match self.weights.description().norm_place {
-            NormPlace::After => Ok(gradient),
-            _ => self.norm_back(x, Role::FinalNorm, gradient),
-        }
-    }
-
     /// The gradient of the input `x` of these matrices, from those of their outputs.
-    pub fn back(&self, outputs: &[(Role, &Matrix)], x: &Matrix, hear: Hear) -> Result<Matrix> {
-        hear(outputs, x)?;
+    pub fn linear_backward(
+        &self,
+        outputs: &[(Role, &Matrix)],
+        x: &Matrix,
+        on_gradients: OnGradients,
+    ) -> Result<Matrix> {
+        on_gradients(outputs, x)?;
         let mut sum = Matrix::zeros(x.rows(), x.columns);
         for (role, gradient) in outputs {
-            for first in (0..gradient.columns).step_by(ROWS) {
-                let rows = first..gradient.columns.min(first + ROWS);
-                let part = gradient.values.chunks(gradient.columns).map(|row| &row[rows.clone()]);
-                let part = Matrix::of_rows(rows.len(), part);
-                sum = sum.plus(&product_with(&part, &Matrix::read(self.weights, *role, rows)?.transposed()));
+            for first in (0..gradient.columns).step_by(ROWS_AT_ONCE) {
+                let rows = first..gradient.columns.min(first + ROWS_AT_ONCE);
+                let gradient_rows = gradient.values.chunks(gradient.columns).map(|row| &row[rows.clone()]);
+                let gradient_part = Matrix::of_rows(rows.len(), gradient_rows);
+                let weights = Matrix::read(self.weights, *role, rows)?;
+                sum = sum.plus(&matmul_transposed(&gradient_part, &weights.transposed()));
             }
         }
         Ok(sum)
     }
 
-    pub(crate) fn norm_back(&self, x: &Matrix, role: Role, gradient: Matrix) -> Result<Matrix> {
-        let (model, weights) = (self.weights.description(), self.weights.read_all(role)?);
+    /// The gradient of a norm's input `x`, from that of its output.
+    pub(crate) fn norm_backward(&self, x: &Matrix, role: Role, gradient: Matrix) -> Result<Matrix> {
+        let model = self.weights.description();
+        let weights = self.weights.read_all(role)?;
         let size = weights.len() as f32;
-        let centre =
+        // An RMS norm subtracts no mean.
+        let mean =
             |values: &[f32]| if model.norm == Norm::Layer { values.iter().sum::<f32>() / size } else { 0.0 };
         Ok(gradient.change_rows(|token, row| {
-            for (row, x) in row.chunks_mut(weights.len()).zip(x.row(token).chunks(weights.len())) {
-                row.iter_mut().zip(&weights).for_each(|(value, weight)| *value *= weight);
-                let (middle, shift) = (centre(x), centre(row));
-                let square =
-                    x.iter().map(|x| (x - middle).powi(2)).sum::<f32>() / size + model.norm_epsilon as f32;
-                let along =
-                    row.iter().zip(x).map(|(value, x)| value * (x - middle)).sum::<f32>() / (size * square);
-                let scale = square.sqrt().recip();
-                row.iter_mut()
-                    .zip(x)
-                    .for_each(|(value, x)| *value = scale * (*value - shift - along * (x - middle)));
+            for (gradient, x) in row.chunks_mut(weights.len()).zip(x.row(token).chunks(weights.len())) {
+                for (value, weight) in gradient.iter_mut().zip(&weights) {
+                    *value *= weight;
+                }
+                let x_mean = mean(x);
+                let gradient_mean = mean(gradient);
+                let variance =
+                    x.iter().map(|x| (x - x_mean).powi(2)).sum::<f32>() / size + model.norm_epsilon as f32;
+                let dot: f32 = gradient.iter().zip(x).map(|(value, x)| value * (x - x_mean)).sum();
+                // The norm ignores the length of its input, so the gradient loses its part along that input.
+                let along_x = dot / (size * variance);
+                let scale = variance.sqrt().recip();
+                for (value, x) in gradient.iter_mut().zip(x) {
+                    *value = scale * (*value - gradient_mean - along_x * (x - x_mean));
+                }
             }
         }))
     }

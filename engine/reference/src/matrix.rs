@@ -1,9 +1,12 @@
+//! A dense f32 matrix.
+
+use std::convert::Infallible;
 use std::ops::Range;
 
 use enginery_model::{Result, Role, Weights};
 use rayon::prelude::*;
 
-/// Values row by row. In activations, a row belongs to a token.
+/// The values are stored row by row. In activations, a row belongs to a token.
 #[derive(Clone)]
 pub struct Matrix {
     pub values: Vec<f32>,
@@ -15,6 +18,7 @@ impl Matrix {
         Self { values: vec![0.0; rows * columns], columns }
     }
 
+    // RENAME: from_rows
     pub fn of_rows<'a>(columns: usize, rows: impl Iterator<Item = &'a [f32]>) -> Self {
         Self { values: rows.collect::<Vec<_>>().concat(), columns }
     }
@@ -35,29 +39,31 @@ impl Matrix {
     pub fn is_finite(&self) -> bool {
         self.values
             .par_chunks(1 << 16)
-            .all(|part| part.iter().fold(true, |all, value| all & value.is_finite()))
+            .all(|part| part.iter().fold(true, |is_finite, value| is_finite & value.is_finite()))
     }
 
     pub fn transposed(&self) -> Self {
-        // A cache line of each row at a time.
+        // Each task reads one cache line of every row.
         const BAND: usize = 16;
         let rows = self.rows();
         let mut result = Self::zeros(self.columns, rows);
-        result.values.par_chunks_mut(BAND * rows.max(1)).enumerate().with_min_len(8).for_each(
-            |(index, band)| {
-                for row in 0..rows {
-                    band[row..]
-                        .iter_mut()
-                        .step_by(rows)
-                        .zip(&self.row(row)[BAND * index..])
-                        .for_each(|(to, x)| *to = *x);
+        let bands = result.values.par_chunks_mut(BAND * rows.max(1)).enumerate().with_min_len(8);
+        bands.for_each(|(index, band)| {
+            for row in 0..rows {
+                for (out, value) in band[row..].iter_mut().step_by(rows).zip(&self.row(row)[BAND * index..]) {
+                    *out = *value;
                 }
-            },
-        );
+            }
+        });
         result
     }
 
-    /// Rows of one of a model's matrices.
+    pub fn read_all(weights: &dyn Weights, role: Role) -> Result<Self> {
+        let (rows, _) = weights.description().shape(role);
+        Self::read(weights, role, 0..rows)
+    }
+
+    /// Reads rows of one of a model's matrices, on all threads.
     pub fn read(weights: &dyn Weights, role: Role, rows: Range<usize>) -> Result<Self> {
         let mut matrix = Self::zeros(rows.len(), weights.description().shape(role).1);
         let tasks = matrix.values.par_chunks_mut(64 * matrix.columns).enumerate();
@@ -66,27 +72,60 @@ impl Matrix {
     }
 
     /// `change` gets each row with its index, on all threads.
+    // RENAME: map_rows
     pub fn change_rows(mut self, change: impl Fn(usize, &mut [f32]) + Sync) -> Self {
         let rows = self.values.par_chunks_mut(self.columns).enumerate();
         rows.with_min_len(16).for_each(|(index, row)| change(index, row));
         self
     }
 
-    /// Joins each value with the one at the same place in `other`.
-    pub fn join(self, other: &Self, join: impl Fn(f32, f32) -> f32 + Sync) -> Self {
+    /// Combines each value with the one at the same place in `rhs`.
+    pub(crate) fn zip_with(self, rhs: &Self, combine: impl Fn(f32, f32) -> f32 + Sync) -> Self {
         self.change_rows(|index, row| {
-            row.iter_mut().zip(other.row(index)).for_each(|(value, other)| *value = join(*value, *other));
+            for (value, rhs) in row.iter_mut().zip(rhs.row(index)) {
+                *value = combine(*value, *rhs);
+            }
         })
     }
 
-    pub fn plus(self, other: &Self) -> Self {
-        self.join(other, |a, b| a + b)
+    pub fn plus(self, rhs: &Self) -> Self {
+        self.zip_with(rhs, |a, b| a + b)
+    }
+
+    pub fn minus(self, rhs: &Self) -> Self {
+        self.zip_with(rhs, |a, b| a - b)
+    }
+
+    /// Adds `addend` to every row.
+    pub(crate) fn plus_row(self, addend: &[f32]) -> Self {
+        self.change_rows(|_, row| add_into(row, addend))
     }
 
     pub fn scaled(self, factor: f64) -> Self {
-        if factor == 1.0 {
-            return self;
+        if factor == 1.0 { self } else { self.scale_rows(|_| factor as f32) }
+    }
+
+    /// Multiplies each row by the factor for its index.
+    pub fn scale_rows(self, factor: impl Fn(usize) -> f32 + Sync) -> Self {
+        self.change_rows(|index, row| {
+            let factor = factor(index);
+            for value in row {
+                *value *= factor;
+            }
+        })
+    }
+
+    /// Serves this matrix's rows to a streamed product.
+    pub(crate) fn row_reader(&self) -> impl Fn(usize, &mut [f32]) -> Result<(), Infallible> + Sync {
+        |first_row, out| {
+            out.copy_from_slice(&self.values[first_row * self.columns..][..out.len()]);
+            Ok(())
         }
-        self.change_rows(|_, row| row.iter_mut().for_each(|value| *value *= factor as f32))
+    }
+}
+
+pub fn add_into(sums: &mut [f32], addends: &[f32]) {
+    for (sum, addend) in sums.iter_mut().zip(addends) {
+        *sum += addend;
     }
 }

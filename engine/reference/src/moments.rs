@@ -1,35 +1,34 @@
-//! `aᵀ · b` over many tokens, with the product's kernel. Each sum has one order, whatever the threads.
+//! `aᵀ · b` over many tokens, with the kernel of the CPU's product. Each sum has one order at any thread count.
 
 use pulp::{Arch, Simd, WithSimd};
 use rayon::prelude::*;
 
-use crate::product::{BLOCK_ROWS as BLOCK, CACHE_LINE, DEPTH, TILE_ROWS, accumulate};
-use crate::{Matrix, device, product_with};
+use crate::cpu_matmul::{BLOCK_ROWS as BLOCK, CACHE_LINE, DEPTH, TILE_ROWS, accumulate};
+use crate::device;
+use crate::matmul::matmul_transposed;
+use crate::matrix::Matrix;
 
-/// For each column of `a` and each of `b`: the sum of their products over the rows, each row counted by its share.
-/// Given one matrix twice, it does half of the work.
-pub fn moments(a: &Matrix, b: &Matrix, shares: &[f32]) -> Matrix {
+const TILES_PER_TASK: usize = 8;
+
+/// Computes `aᵀ · diag(row_weights) · b`. Given the same matrix twice, it computes only one triangle.
+pub fn second_moments(a: &Matrix, b: &Matrix, row_weights: &[f32]) -> Matrix {
     if device::for_sizes([a.rows(), a.columns, b.columns]).is_some() {
-        return as_product(a, b, shares);
+        return moments_by_matmul(a, b, row_weights);
     }
-    let (is_symmetric, tile_count) = (std::ptr::eq(a, b), a.columns.div_ceil(TILE_ROWS));
+    let is_symmetric = std::ptr::eq(a, b);
+    let tile_count = a.columns.div_ceil(TILE_ROWS);
+    // Each block holds the result for a few columns of `b`.
     let mut blocks = vec![vec![0.0; tile_count * TILE_ROWS * BLOCK]; b.columns.div_ceil(BLOCK)];
     let mut tiles = Vec::new();
     for first in (0..a.rows()).step_by(DEPTH) {
         let depth = DEPTH.min(a.rows() - first);
         tiles.resize(tile_count * depth, [0.0; TILE_ROWS]);
-        tiles.par_chunks_mut(8 * depth).enumerate().for_each(|(index, tiles)| {
-            for (token, share) in shares[first..][..depth].iter().enumerate() {
-                let parts = a.row(first + token)[8 * TILE_ROWS * index..].chunks(TILE_ROWS);
-                for (tile, part) in tiles.chunks_mut(depth).zip(parts) {
-                    tile[token].iter_mut().zip(part).for_each(|(to, value)| *to = value * share);
-                }
-            }
-        });
+        fill_tiles(&mut tiles, a, first, &row_weights[first..][..depth]);
         let tasks = blocks.par_iter_mut().enumerate().with_max_len(1);
         tasks.for_each_init(Vec::new, |panels, (index, sums)| {
             let skipped = if is_symmetric { index * BLOCK / TILE_ROWS } else { 0 };
-            let (tiles, sums) = (&tiles[skipped * depth..], &mut sums[skipped * TILE_ROWS * BLOCK..]);
+            let tiles = &tiles[skipped * depth..];
+            let sums = &mut sums[skipped * TILE_ROWS * BLOCK..];
             let rows = &b.values[first * b.columns..][..depth * b.columns];
             Arch::new().dispatch(Task { tiles, rows, depth, first_column: index * BLOCK, panels, sums });
         });
@@ -42,12 +41,31 @@ pub fn moments(a: &Matrix, b: &Matrix, shares: &[f32]) -> Matrix {
     })
 }
 
-fn as_product(a: &Matrix, b: &Matrix, shares: &[f32]) -> Matrix {
-    let shared =
-        a.transposed().change_rows(|_, row| row.iter_mut().zip(shares).for_each(|(x, share)| *x *= share));
-    product_with(&shared, &b.transposed())
+/// Lays out the weighted rows of `a`, from `first_row` on, as tiles of its columns.
+fn fill_tiles(tiles: &mut [[f32; TILE_ROWS]], a: &Matrix, first_row: usize, row_weights: &[f32]) {
+    let depth = row_weights.len();
+    tiles.par_chunks_mut(TILES_PER_TASK * depth).enumerate().for_each(|(task, tiles)| {
+        for (token, weight) in row_weights.iter().enumerate() {
+            let parts = a.row(first_row + token)[TILES_PER_TASK * TILE_ROWS * task..].chunks(TILE_ROWS);
+            for (tile, part) in tiles.chunks_mut(depth).zip(parts) {
+                for (weighted, value) in tile[token].iter_mut().zip(part) {
+                    *weighted = value * weight;
+                }
+            }
+        }
+    });
 }
 
+fn moments_by_matmul(a: &Matrix, b: &Matrix, row_weights: &[f32]) -> Matrix {
+    let weighted = a.transposed().change_rows(|_, column| {
+        for (value, weight) in column.iter_mut().zip(row_weights) {
+            *value *= weight;
+        }
+    });
+    matmul_transposed(&weighted, &b.transposed())
+}
+
+/// Adds the product of `tiles` and one block of the columns of `rows` to `sums`.
 struct Task<'a> {
     tiles: &'a [[f32; TILE_ROWS]],
     rows: &'a [f32],
@@ -63,7 +81,8 @@ impl WithSimd for Task<'_> {
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
         let Self { tiles, rows, depth, first_column, panels, sums } = self;
-        let (width, columns) = (size_of::<[S::f32s; 2]>() / size_of::<f32>(), rows.len() / depth);
+        let width = size_of::<[S::f32s; 2]>() / size_of::<f32>();
+        let columns = rows.len() / depth;
         let count = BLOCK.min(columns - first_column);
         panels.resize(BLOCK * depth + CACHE_LINE, 0.0);
         let aligned = panels.as_ptr().align_offset(CACHE_LINE).min(CACHE_LINE);
@@ -80,16 +99,19 @@ impl WithSimd for Task<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::product::tests::matrix;
+    use crate::cpu_matmul::tests::matrix;
 
     #[test]
     fn sizes_around_every_edge_give_the_product_of_the_transposes() {
         for rows in [1, 7, DEPTH + 3] {
-            let shares: Vec<f32> = (0..rows).map(|row| (row % 3) as f32).collect();
+            let row_weights: Vec<f32> = (0..rows).map(|row| (row % 3) as f32).collect();
             for columns in [1, 17, BLOCK, 2 * BLOCK + 33] {
                 let (a, b) = (matrix(rows, columns, 5), matrix(rows, 70, 7));
                 for other in [&a, &b] {
-                    assert_eq!(moments(&a, other, &shares).values, as_product(&a, other, &shares).values);
+                    assert_eq!(
+                        second_moments(&a, other, &row_weights).values,
+                        moments_by_matmul(&a, other, &row_weights).values
+                    );
                 }
             }
         }

@@ -1,10 +1,13 @@
+//! Pools the states of a text's tokens into its embedding vector.
+
 use enginery_model::{Embedding, Pooling};
 
 use crate::matrix::Matrix;
 
-/// One vector from a row for each token.
+/// `states` has a row for each token.
 pub fn pool(states: &Matrix, embedding: &Embedding) -> Vec<f32> {
-    let (features, tokens) = (states.transposed(), states.rows() as f32);
+    let features = states.transposed();
+    let tokens = states.rows() as f32;
     let pooled = features.values.chunks(features.columns).map(|feature| match embedding.pooling {
         Pooling::Mean => feature.iter().sum::<f32>() / tokens,
         Pooling::MeanSqrtLenTokens => feature.iter().sum::<f32>() / tokens.sqrt(),

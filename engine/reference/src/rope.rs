@@ -1,22 +1,24 @@
+//! Rotary position embeddings (RoPE).
+
 use std::f64::consts::TAU;
 
 use enginery_model::{Description, Pairs, Rope, RopeScaling};
 
 /// For each token and each pair of features, the sine and the cosine of its angle.
-pub struct Turns {
+pub struct Rotations {
     angles: Vec<Vec<(f32, f32)>>,
     pairs: Pairs,
 }
 
-impl Turns {
-    /// For one text, with a token at each of `positions`. A layer's `own_base` comes without scaling. A model without
-    /// rotary positions turns no pair.
-    pub fn new(model: &Description, own_base: Option<f64>, positions: &[usize]) -> Self {
+impl Rotations {
+    /// Covers one text, with a token at each of `positions`. A sliding layer's `local_base` comes without scaling. For a
+    /// model without rotary positions, nothing is rotated.
+    pub fn new(model: &Description, local_base: Option<f64>, positions: &[usize]) -> Self {
         let Some(rope) = model.rope.clone() else {
             return Self { angles: vec![Vec::new(); positions.len()], pairs: Pairs::Halves };
         };
-        let rope = own_base.map_or(rope.clone(), |base| Rope { base, scaling: RopeScaling::None, ..rope });
-        let length = match rope.scaling {
+        let rope = local_base.map_or(rope.clone(), |base| Rope { base, scaling: RopeScaling::None, ..rope });
+        let magnitude = match rope.scaling {
             RopeScaling::Yarn { attention_factor, .. } | RopeScaling::LongRope { attention_factor, .. } => {
                 attention_factor as f32
             }
@@ -25,15 +27,18 @@ impl Turns {
         let text_length = positions.last().map_or(0, |last| last + 1);
         let frequencies: Vec<f32> =
             (0..rope.features / 2).map(|pair| frequency(&rope, pair, text_length) as f32).collect();
-        let turn = |angle: f32| (length * angle.sin(), length * angle.cos());
-        let angles =
-            positions.iter().map(|position| frequencies.iter().map(|f| turn(*position as f32 * f)).collect());
+        let sin_cos = |angle: f32| (magnitude * angle.sin(), magnitude * angle.cos());
+        let angles = positions.iter().map(|position| {
+            frequencies.iter().map(|frequency| sin_cos(*position as f32 * frequency)).collect()
+        });
         Self { angles: angles.collect(), pairs: rope.pairs }
     }
 
     /// The transpose, which takes gradients back.
     pub fn reversed(mut self) -> Self {
-        self.angles.iter_mut().flatten().for_each(|(sin, _)| *sin = -*sin);
+        for (sin, _) in self.angles.iter_mut().flatten() {
+            *sin = -*sin;
+        }
         self
     }
 
@@ -51,27 +56,31 @@ impl Turns {
 }
 
 /// The angle by which a pair of features turns from one position to the next, in a text of this length.
+// RENAME: rope_frequency
 pub fn frequency(rope: &Rope, pair: usize, text_length: usize) -> f64 {
     let features = rope.features as f64;
-    let plain = rope.base.powf(-2.0 * pair as f64 / features);
-    let blend = |kept: f64, factor: f64| kept.clamp(0.0, 1.0) * (plain - plain / factor) + plain / factor;
+    let unscaled = rope.base.powf(-2.0 * pair as f64 / features);
+    // Blends the unscaled frequency, of which the share `kept` stays, with the fully scaled one.
+    let blend =
+        |kept: f64, factor: f64| kept.clamp(0.0, 1.0) * (unscaled - unscaled / factor) + unscaled / factor;
     match rope.scaling {
-        RopeScaling::None => plain,
-        RopeScaling::Linear { factor } => plain / factor,
+        RopeScaling::None => unscaled,
+        RopeScaling::Linear { factor } => unscaled / factor,
         RopeScaling::LongRope { long_factors: Some(ref factors), original_positions, .. }
             if text_length as f64 > original_positions =>
         {
-            plain / factors[pair]
+            unscaled / factors[pair]
         }
-        RopeScaling::LongRope { ref factors, .. } => plain / factors[pair],
+        RopeScaling::LongRope { ref factors, .. } => unscaled / factors[pair],
         RopeScaling::Llama3 { factor, low, high, original_positions } => {
-            blend((original_positions * plain / TAU - low) / (high - low), factor)
+            blend((original_positions * unscaled / TAU - low) / (high - low), factor)
         }
         RopeScaling::Yarn { factor, original_positions, .. } => {
             // The pair that makes this many turns over the original positions.
-            let turning =
+            let pair_with_turns =
                 |turns: f64| features * (original_positions / (turns * TAU)).ln() / (2.0 * rope.base.ln());
-            let (first, last) = (turning(32.0).floor().max(0.0), turning(1.0).ceil().min(features - 1.0));
+            let first = pair_with_turns(32.0).floor().max(0.0);
+            let last = pair_with_turns(1.0).ceil().min(features - 1.0);
             blend(1.0 - (pair as f64 - first) / (last - first).max(0.001), factor)
         }
     }

@@ -3,13 +3,16 @@
 use enginery_model::{Part, Result, Role, Weights};
 use serde::{Deserialize, Serialize};
 
-use crate::{Matrix, Probe, Routed, product_of};
+use crate::matmul::matmul_by_role;
+use crate::matrix::Matrix;
+use crate::probe::{Probe, Routed};
 
 /// Rounded weights, with the kernels that run them.
 pub trait Kernels: Weights {
+    /// How the kernels round the input of the role's matrix.
     fn input(&self, role: Role) -> Option<Rounding>;
 
-    /// Of a layer's keys or values.
+    /// How they round a layer's keys or values.
     fn cache(&self, _layer: usize, _part: Part) -> Option<Rounding> {
         None
     }
@@ -21,6 +24,8 @@ pub struct Rounding {
     pub scale: Scale,
 }
 
+/// A number type of low precision.
+// RENAME: NumberType
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Numbers {
@@ -30,7 +35,8 @@ pub enum Numbers {
     Fp8,
 }
 
-/// Which magnitude becomes the largest number.
+/// Which magnitude is mapped to the largest number of the type.
+// RENAME: ActivationScale
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Scale {
     /// The largest in each run of this many values.
@@ -56,7 +62,7 @@ impl Numbers {
         if self != Self::Fp8 {
             return x.round_ties_even();
         }
-        // Three bits after the leading one; below 2^-6 the steps stay as they are.
+        // E4M3 has three bits after the leading one. Below 2^-6 it is subnormal, so the step stays the same.
         let step = f32::from_bits(x.to_bits() & 0x7f80_0000).max(1.0 / 64.0) / 8.0;
         (x / step).round_ties_even() * step
     }
@@ -64,15 +70,17 @@ impl Numbers {
 
 impl Rounding {
     pub fn apply(self, x: Matrix) -> Matrix {
-        let run = if let Scale::Block(length) = self.scale { length } else { x.columns };
+        let group_size = if let Scale::Block(length) = self.scale { length } else { x.columns };
         x.change_rows(|_, row| {
-            for values in row.chunks_mut(run) {
+            for values in row.chunks_mut(group_size) {
                 let peak = match self.scale {
                     Scale::Static(peak) => peak,
                     _ => values.iter().fold(0.0, |peak: f32, value| peak.max(value.abs())),
                 };
                 let step = peak.max(f32::MIN_POSITIVE) / self.numbers.largest();
-                values.iter_mut().for_each(|value| *value = self.numbers.nearest(*value / step) * step);
+                for value in values {
+                    *value = self.numbers.nearest(*value / step) * step;
+                }
             }
         })
     }
@@ -81,10 +89,13 @@ impl Rounding {
 impl<K: Kernels> Probe for K {
     fn product(&self, role: Role, x: &Matrix, _: Routed) -> Result<Matrix> {
         let rounded = self.input(role).map(|rounding| rounding.apply(x.clone()));
-        product_of(self, role, rounded.as_ref().unwrap_or(x))
+        matmul_by_role(self, role, rounded.as_ref().unwrap_or(x))
     }
 
     fn cached(&self, layer: usize, part: Part, values: Matrix) -> Matrix {
-        self.cache(layer, part).into_iter().fold(values, |values, rounding| rounding.apply(values))
+        match self.cache(layer, part) {
+            Some(rounding) => rounding.apply(values),
+            None => values,
+        }
     }
 }

@@ -1,151 +1,179 @@
-//! What the input of a matrix says about the cost of its errors.
+//! Statistics of a matrix's input, which say how much an error in each of its columns costs.
 
-use enginery_model::{Part, Role};
-use enginery_reference::{Matrix, Routed, moments};
+use enginery_reference::{Matrix, Routed, second_moments};
 use rayon::prelude::*;
 
+use super::calibration::Method;
 use crate::quantize::Metric;
 
-/// No token counts for more than this many usual ones. The first of a text may be a million times as large.
-const MAX_WEIGHT: f32 = 8.0;
+/// No token counts for more than this many median ones. The first token of a text may be a million times as large.
+const MAX_TOKEN_WEIGHT: f32 = 8.0;
 const SAMPLE_TOKENS: usize = 1024;
-/// In units of a usual column's mean square.
-const FLOOR: f32 = 0.6;
-/// Far more than GPTQ's usual 0.01: that gains a twentieth on text like the calibration's, and loses a third on others.
+const TOKENS_PER_TASK: usize = 256;
+/// The least cost of a column, in units of a typical column's mean square.
+const COST_FLOOR: f32 = 0.6;
+/// This is far more than GPTQ's usual 0.01, which gains 5% on text like the calibration's and loses a third on other text.
 const DAMPING: f32 = 1.3;
 
-/// The first of the roles that read the same input as this one.
-pub fn site(role: Role) -> Role {
-    match role {
-        Role::Weight { layer, part: Part::Key | Part::Value } => Role::Weight { layer, part: Part::Query },
-        Role::Weight { layer, part: Part::Gate } => Role::Weight { layer, part: Part::Up },
-        Role::Expert { layer, part: Part::Gate, expert } => Role::Expert { layer, part: Part::Up, expert },
-        _ => role,
-    }
+/// How much each row of `x` counts. The weights add up to one.
+pub fn token_weights(x: &Matrix, routed: Routed) -> Vec<f32> {
+    let squared_norms: Vec<f32> = x.values.par_chunks(x.columns).map(|row| dot(row, row)).collect();
+    let limit = MAX_TOKEN_WEIGHT * median(&squared_norms);
+    let weight = |(row, &squared_norm): (usize, &f32)| {
+        let routing = routed.map_or(1.0, |routed| routed[row].weight.powi(2));
+        let outlier_damping = if squared_norm > limit && limit > 0.0 { limit / squared_norm } else { 1.0 };
+        routing * outlier_damping
+    };
+    let weights: Vec<f32> = squared_norms.iter().enumerate().map(weight).collect();
+    let total = weights.iter().sum::<f32>().max(f32::MIN_POSITIVE);
+    weights.into_iter().map(|weight| weight / total).collect()
 }
 
-/// Whether the role's output is what its block adds to the residual stream.
-pub fn is_last(role: Role) -> bool {
-    matches!(role.part(), Some(Part::Output | Part::Down))
-}
-
-/// How much each row of `x` counts. They add up to one.
-pub fn shares(x: &Matrix, routed: Routed) -> Vec<f32> {
-    let share = |row: usize| routed.map_or(1.0, |routed| routed[row].1.powi(2));
-    let squares: Vec<f32> = x.values.par_chunks(x.columns).map(|row| dot(row, row)).collect();
-    let limit = MAX_WEIGHT * median(&squares);
-    let shares = squares
-        .iter()
-        .enumerate()
-        .map(|(row, square)| share(row) * if *square > limit && limit > 0.0 { limit / square } else { 1.0 });
-    let shares: Vec<f32> = shares.collect();
-    let total = shares.iter().sum::<f32>().max(f32::MIN_POSITIVE);
-    shares.into_iter().map(|share| share / total).collect()
-}
-
-/// Separate sums let it vectorize.
 pub fn dot(a: &[f32], b: &[f32]) -> f32 {
+    // Separate sums let the loop vectorize.
     let mut sums = [0.0; 16];
-    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<16>(), b.as_chunks::<16>());
-    for (a, b) in a.iter().zip(b) {
-        (0..16).for_each(|lane| sums[lane] += a[lane] * b[lane]);
+    let (a_chunks, a_rest) = a.as_chunks::<16>();
+    let (b_chunks, b_rest) = b.as_chunks::<16>();
+    for (a, b) in a_chunks.iter().zip(b_chunks) {
+        for lane in 0..16 {
+            sums[lane] += a[lane] * b[lane];
+        }
     }
     sums.into_iter().chain(a_rest.iter().zip(b_rest).map(|(a, b)| a * b)).sum()
 }
 
 pub fn median(values: &[f32]) -> f32 {
     if values.is_empty() {
-        0.0
-    } else {
-        *values.to_vec().select_nth_unstable_by(values.len() / 2, f32::total_cmp).1
+        return 0.0;
+    }
+    *values.to_vec().select_nth_unstable_by(values.len() / 2, f32::total_cmp).1
+}
+
+pub fn multiply_columns(rows: &mut [f32], scales: &[f32]) {
+    for row in rows.chunks_mut(scales.len()) {
+        for (value, scale) in row.iter_mut().zip(scales) {
+            *value *= scale;
+        }
     }
 }
 
-/// An input, column by column.
-#[derive(Clone)]
-pub struct Input {
+pub fn divide_columns(x: &mut Matrix, scales: &[f32]) {
+    x.values.par_chunks_mut(x.columns).with_min_len(64).for_each(|row| {
+        for (value, scale) in row.iter_mut().zip(scales) {
+            *value /= scale;
+        }
+    });
+}
+
+/// Statistics of each column of an input.
+pub struct InputStats {
     pub tokens: usize,
-    /// The mean squares, and the largest magnitudes.
-    pub squares: Vec<f32>,
+    pub mean_squares: Vec<f32>,
+    /// The largest magnitudes.
     pub peaks: Vec<f32>,
-    /// Some of its rows, each scaled by the root of its share.
+    /// For `awq`, some of the rows, each scaled by the square root of its weight. Otherwise it is empty.
     pub sample: Matrix,
 }
 
-impl Input {
-    pub fn of(x: &Matrix, shares: &[f32], wants_sample: bool) -> Self {
-        let none = || (vec![0.0; x.columns], vec![0.0f32; x.columns]);
-        let parts = x.values.par_chunks(256 * x.columns).zip(shares.par_chunks(256)).map(|(rows, shares)| {
-            let (mut squares, mut peaks) = none();
-            for (row, share) in rows.chunks(x.columns).zip(shares) {
-                squares.iter_mut().zip(row).for_each(|(square, value)| *square += share * value * value);
-                peaks.iter_mut().zip(row).for_each(|(peak, value)| *peak = peak.max(value.abs()));
-            }
-            (squares, peaks)
-        });
-        // In one order, whatever the threads.
-        let (mut squares, mut peaks) = none();
-        for part in parts.collect::<Vec<_>>() {
-            squares.iter_mut().zip(part.0).for_each(|(sum, square)| *sum += square);
-            peaks.iter_mut().zip(part.1).for_each(|(all, peak)| *all = all.max(peak));
-        }
-        // An odd step meets every position of a window.
-        let (step, count) = ((x.rows() / SAMPLE_TOKENS) | 1, if wants_sample { x.rows() } else { 0 });
-        let sample = Matrix::of_rows(x.columns, x.values.chunks(x.columns).take(count).step_by(step));
-        let sample = sample.change_rows(|row, values| {
-            values.iter_mut().for_each(|value| *value *= shares[row * step].sqrt())
-        });
-        Self { tokens: x.rows(), squares, peaks, sample }
+impl InputStats {
+    pub fn empty(columns: usize) -> Self {
+        let zeros = vec![0.0; columns];
+        Self { tokens: 0, mean_squares: zeros.clone(), peaks: zeros, sample: Matrix::zeros(0, columns) }
     }
 
-    pub fn divide(&mut self, scales: &[f32]) {
-        self.squares.iter_mut().zip(scales).for_each(|(square, scale)| *square /= scale * scale);
-        self.peaks.iter_mut().zip(scales).for_each(|(peak, scale)| *peak /= scale);
-        divide(&mut self.sample, scales);
+    pub fn new(x: &Matrix, row_weights: &[f32]) -> Self {
+        let tasks =
+            x.values.par_chunks(TOKENS_PER_TASK * x.columns).zip(row_weights.par_chunks(TOKENS_PER_TASK));
+        let parts: Vec<Self> =
+            tasks.map(|(rows, weights)| Self::from_rows(rows, weights, x.columns)).collect();
+        // The parts are added in order, so that the sums do not depend on the threads.
+        let mut total = Self::empty(x.columns);
+        for part in &parts {
+            total.merge(part);
+        }
+        total
+    }
+
+    /// Like [`Self::new`], with a sample if the method needs one.
+    pub fn for_method(method: Method, x: &Matrix, row_weights: &[f32]) -> Self {
+        let mut stats = Self::new(x, row_weights);
+        if method == Method::Awq {
+            // An odd step meets every position of a window.
+            let step = (x.rows() / SAMPLE_TOKENS) | 1;
+            let sample = Matrix::of_rows(x.columns, x.values.chunks(x.columns).step_by(step));
+            stats.sample = sample.scale_rows(|row| row_weights[row * step].sqrt());
+        }
+        stats
+    }
+
+    fn from_rows(rows: &[f32], row_weights: &[f32], columns: usize) -> Self {
+        let mut stats = Self { tokens: rows.len() / columns, ..Self::empty(columns) };
+        for (row, weight) in rows.chunks(columns).zip(row_weights) {
+            for (square, value) in stats.mean_squares.iter_mut().zip(row) {
+                *square += weight * value * value;
+            }
+            for (peak, value) in stats.peaks.iter_mut().zip(row) {
+                *peak = peak.max(value.abs());
+            }
+        }
+        stats
+    }
+
+    /// Adds the statistics of more rows.
+    pub fn merge(&mut self, more: &Self) {
+        self.tokens += more.tokens;
+        for column in 0..self.peaks.len() {
+            self.mean_squares[column] += more.mean_squares[column];
+            self.peaks[column] = self.peaks[column].max(more.peaks[column]);
+        }
+    }
+
+    pub fn divide_columns(&mut self, scales: &[f32]) {
+        for ((square, peak), scale) in self.mean_squares.iter_mut().zip(&mut self.peaks).zip(scales) {
+            *square /= scale * scale;
+            *peak /= scale;
+        }
+        divide_columns(&mut self.sample, scales);
     }
 
     pub fn peak(&self) -> f32 {
         self.peaks.iter().copied().fold(0.0, f32::max)
     }
 
-    /// The squares, with a floor: a column that this text leaves idle may be busy in another.
-    pub fn costs(&self) -> Vec<f32> {
-        let floor = (FLOOR + 8.0 / self.tokens as f32) * usual(&self.squares);
-        self.squares.iter().map(|square| square + floor).collect()
+    /// The mean squares plus a floor, because a column that this text leaves idle may be busy in another.
+    pub fn column_costs(&self) -> Vec<f32> {
+        let floor = (COST_FLOOR + 8.0 / self.tokens as f32) * typical_square(&self.mean_squares);
+        self.mean_squares.iter().map(|square| square + floor).collect()
     }
 }
 
-pub fn divide(x: &mut Matrix, scales: &[f32]) {
-    let rows = x.values.par_chunks_mut(x.columns).with_min_len(64);
-    rows.for_each(|row| row.iter_mut().zip(scales).for_each(|(value, scale)| *value /= scale));
+/// A positive value near the median, which a few outliers do not move.
+fn typical_square(squares: &[f32]) -> f32 {
+    let typical = median(squares) + 0.01 * squares.iter().sum::<f32>() / squares.len() as f32;
+    if typical > 1e-30 { typical } else { 1.0 }
 }
 
-/// A positive size of a column, which a few outliers do not move.
-fn usual(squares: &[f32]) -> f32 {
-    let size = median(squares) + 0.01 * squares.iter().sum::<f32>() / squares.len() as f32;
-    if size > 1e-30 { size } else { 1.0 }
-}
-
-/// The second moments of an input, and the metric that they give.
+/// The second moments of an input, and the metric that they give after damping.
 pub struct Hessian {
     pub moments: Matrix,
     pub metric: Metric,
-    /// The tokens leave most directions of the input unexplored.
+    /// Whether the tokens leave most directions of the input unexplored.
     pub is_singular: bool,
 }
 
 impl Hessian {
-    /// The fewer tokens there are for each column, the less their correlations are trusted.
-    pub fn of(x: &Matrix, shares: &[f32]) -> Self {
-        let moments = moments(x, x, shares);
+    pub fn new(x: &Matrix, row_weights: &[f32]) -> Self {
+        let moments = second_moments(x, x, row_weights);
         let diagonal: Vec<f32> = (0..x.columns).map(|column| moments.row(column)[column]).collect();
-        let scarcity = (x.columns as f32 * dot(shares, shares)).min(x.columns as f32);
-        let own = 0.01 + 0.2 * scarcity;
-        let common = (DAMPING + scarcity) * usual(&diagonal);
-        let damping: Vec<f32> = diagonal.iter().map(|square| own * square + common).collect();
-        let metric = Metric::new(&moments, &damping);
-        // That is what a handful of directions would leave.
-        let is_singular = metric.spread(&damping, &diagonal) < 8.0 / x.columns as f32;
+        // The fewer tokens there are for each column, the less their correlations are trusted.
+        let columns_per_token = (x.columns as f32 * dot(row_weights, row_weights)).min(x.columns as f32);
+        let relative_damping = 0.01 + 0.2 * columns_per_token;
+        let absolute_damping = (DAMPING + columns_per_token) * typical_square(&diagonal);
+        let damping: Vec<f32> =
+            diagonal.iter().map(|square| relative_damping * square + absolute_damping).collect();
+        let metric = Metric::from_hessian(&moments, &damping);
+        // An input that spans only a handful of directions leaves this little unexplained.
+        let is_singular = metric.median_unexplained_share(&damping, &diagonal) < 8.0 / x.columns as f32;
         Self { moments, metric, is_singular }
     }
 }

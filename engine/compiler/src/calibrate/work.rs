@@ -1,4 +1,4 @@
-//! The folder in which a calibration keeps what it has done, so that a killed one goes on from its last layer.
+//! The folder in which a calibration keeps what it has done, so that a killed one resumes after its last layer.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
@@ -12,33 +12,41 @@ use enginery_reference::Matrix;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Notes, Streams};
+use super::notes::Notes;
+use super::roles::label;
 
-const REACHED: &str = "reached";
-const ASIDE: &str = "aside";
+const PROGRESS_FILE: &str = "reached";
+/// A file is written under this name, and then renamed.
+const TEMPORARY_FILE: &str = "aside";
 
-/// It belongs to one calibration of one checkpoint to one set of forms.
+/// A folder belongs to one calibration of one checkpoint to one set of targets.
+// RENAME: WorkFolder
 pub struct Work {
     folder: PathBuf,
     is_unchanged: Box<dyn Fn() -> bool + Sync>,
-    /// The files that were written. One that is lost must not pass for a role that needs none.
+    /// The names of the roles' files. One that is lost must not pass for a role that needs none.
     written: Mutex<BTreeSet<String>>,
 }
 
-#[derive(Serialize, Deserialize)]
-struct Reached {
-    layers: usize,
-    notes: Notes,
-    /// With their sizes. A role without its file would be written without the scales that its neighbour has.
-    files: BTreeMap<String, u64>,
+/// The input of the next block.
+pub(super) struct ResidualStreams {
+    pub original: Matrix,
+    /// The stream of the model as quantized so far. It is tracked only if drift is corrected.
+    pub quantized: Option<Matrix>,
 }
 
-pub(super) fn label(role: Role) -> String {
-    format!("{role:?}")
-        .split(|c: char| !c.is_alphanumeric())
-        .filter(|word| !word.is_empty())
-        .collect::<Vec<_>>()
-        .join("-")
+pub(super) struct ResumePoint {
+    pub finished_layers: usize,
+    pub streams: ResidualStreams,
+    pub notes: Notes,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedProgress {
+    layers: usize,
+    notes: Notes,
+    /// The size of each file. A role that lost its file would lack the scales that its neighbour has folded in.
+    files: BTreeMap<String, u64>,
 }
 
 impl Work {
@@ -48,84 +56,85 @@ impl Work {
         Ok(Self { folder: folder.into(), is_unchanged: Box::new(is_unchanged), written: Mutex::default() })
     }
 
-    /// Fills `out` with the role's bytes from `offset` on, in the checkpoint's order of rows. False if it has none.
+    /// Fills `out` with the role's bytes from `offset` on, in the checkpoint's order of rows. Returns false if the
+    /// calibration has not changed the role.
     pub fn read(&self, role: Role, offset: usize, out: &mut [u8]) -> Result<bool> {
         let path = self.folder.join(label(role));
         let is_written = self.written.lock().unwrap().contains(&label(role));
         match File::open(&path).and_then(|file| file.read_exact_at(out, offset as u64)) {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound && !is_written => Ok(false),
-            other => other.map(|()| true).map_err(Error::io(&path)),
+            Err(cause) => Err(Error::io(&path)(cause)),
+            Ok(()) => Ok(true),
         }
     }
 
-    pub(super) fn create(&self, role: Role) -> Result<(PathBuf, File)> {
+    pub(super) fn create_role_file(&self, role: Role) -> Result<(PathBuf, File)> {
         let path = self.folder.join(label(role));
         self.written.lock().unwrap().insert(label(role));
-        Ok((path.clone(), File::create(&path).map_err(Error::io(&path))?))
+        let file = File::create(&path).map_err(Error::io(&path))?;
+        Ok((path, file))
     }
 
-    pub(super) fn reach(&self, layers: usize, streams: &Streams, notes: &Notes) -> Result<()> {
-        let matrices: Vec<_> = [&streams.original].into_iter().chain(&streams.rounded).collect();
-        let files = self.files()?;
+    pub(super) fn save_progress(
+        &self,
+        layers: usize,
+        streams: &ResidualStreams,
+        notes: &Notes,
+    ) -> Result<()> {
+        let files = self.file_sizes()?;
         if let Some(lost) = self.written.lock().unwrap().iter().find(|name| !files.contains_key(*name)) {
             return Err(Error::io(&self.folder.join(lost))(io::ErrorKind::NotFound.into()));
         }
-        self.save(REACHED, &Reached { layers, notes: notes.clone(), files }, &matrices)
+        let mut matrices = vec![&streams.original];
+        matrices.extend(&streams.quantized);
+        self.save(PROGRESS_FILE, &SavedProgress { layers, notes: notes.clone(), files }, &matrices)
     }
 
-    /// How many layers are done, and what they left.
-    pub(super) fn reached(&self) -> Result<Option<(usize, Streams, Notes)>> {
-        let found = self.files()?;
-        Ok(self.load(REACHED)?.and_then(|(Reached { layers, notes, files }, matrices)| {
-            files.iter().all(|(name, size)| found.get(name) == Some(size)).then_some(())?;
-            self.written.lock().unwrap().extend(files.into_keys());
-            let mut matrices = matrices.into_iter();
-            Some((layers, Streams { original: matrices.next()?, rounded: matrices.next() }, notes))
-        }))
+    /// Returns `None` if no progress was saved, or if a file that it relies on is lost or has another size.
+    pub(super) fn load_progress(&self) -> Result<Option<ResumePoint>> {
+        let sizes = self.file_sizes()?;
+        let Some((saved, matrices)) = self.load::<SavedProgress>(PROGRESS_FILE)? else { return Ok(None) };
+        if saved.files.iter().any(|(name, size)| sizes.get(name) != Some(size)) {
+            return Ok(None);
+        }
+        self.written.lock().unwrap().extend(saved.files.into_keys());
+        let mut matrices = matrices.into_iter();
+        let Some(original) = matrices.next() else { return Ok(None) };
+        let streams = ResidualStreams { original, quantized: matrices.next() };
+        Ok(Some(ResumePoint { finished_layers: saved.layers, streams, notes: saved.notes }))
     }
 
-    fn files(&self) -> Result<BTreeMap<String, u64>> {
-        let entries = fs::read_dir(&self.folder).map_err(Error::io(&self.folder))?.flatten();
-        let files = entries
-            .filter_map(|entry| Some((entry.file_name().into_string().ok()?, entry.metadata().ok()?.len())));
-        Ok(files.filter(|(name, _)| name != REACHED && name != ASIDE).collect())
+    fn file_sizes(&self) -> Result<BTreeMap<String, u64>> {
+        let mut sizes = BTreeMap::new();
+        for entry in fs::read_dir(&self.folder).map_err(Error::io(&self.folder))?.flatten() {
+            let (Ok(name), Ok(metadata)) = (entry.file_name().into_string(), entry.metadata()) else {
+                continue;
+            };
+            if name != PROGRESS_FILE && name != TEMPORARY_FILE {
+                sizes.insert(name, metadata.len());
+            }
+        }
+        Ok(sizes)
     }
 
-    /// Readers see the old contents or the new, also after a loss of power.
+    /// Replaces a file atomically: readers see the old contents or the new, even after a loss of power.
     pub(super) fn save(&self, name: &str, value: &impl Serialize, matrices: &[&Matrix]) -> Result<()> {
         if !(self.is_unchanged)() {
             return Err(Problem::new("the checkpoint changed during the calibration", "build again").into());
         }
-        let (path, aside) = (self.folder.join(name), self.folder.join(ASIDE));
-        let shapes: Vec<_> = matrices.iter().map(|matrix| (matrix.rows(), matrix.columns)).collect();
-        let write = || -> io::Result<()> {
-            let (mut file, head) = (File::create(&aside)?, serde_json::to_vec(&(value, shapes))?);
-            file.write_all(&[&(head.len() as u64).to_le_bytes()[..], &head].concat())?;
-            matrices.iter().try_for_each(|matrix| file.write_all(bytemuck::cast_slice(&matrix.values)))?;
-            file.sync_data()?;
-            fs::rename(&aside, &path)
-        };
-        write().map_err(Error::io(&aside))
+        let temporary = self.folder.join(TEMPORARY_FILE);
+        write_snapshot(&temporary, value, matrices).map_err(Error::io(&temporary))?;
+        fs::rename(&temporary, self.folder.join(name)).map_err(Error::io(&temporary))
     }
 
-    /// `None` if there is no such file, or only a damaged one.
+    /// Returns `None` if there is no such file, or only a damaged one.
     pub(super) fn load<T: DeserializeOwned>(&self, name: &str) -> Result<Option<(T, Vec<Matrix>)>> {
-        let path = self.folder.join(name);
-        let read = || -> io::Result<(T, Vec<Matrix>)> {
-            let (mut file, mut length, mut head) = (File::open(&path)?, [0; 8], Vec::new());
-            file.read_exact(&mut length)?;
-            (&file).take(u64::from_le_bytes(length)).read_to_end(&mut head)?;
-            let (value, shapes): (T, Vec<(usize, usize)>) = serde_json::from_slice(&head)?;
-            let matrices = shapes.into_iter().map(|(rows, columns)| {
-                let mut matrix = Matrix::zeros(rows, columns);
-                file.read_exact(bytemuck::cast_slice_mut(&mut matrix.values)).map(|()| matrix)
-            });
-            Ok((value, matrices.collect::<io::Result<_>>()?))
-        };
         use io::ErrorKind::{InvalidData, NotFound, UnexpectedEof};
-        match read() {
+        let path = self.folder.join(name);
+        match read_snapshot(&path) {
+            Ok(snapshot) => Ok(Some(snapshot)),
             Err(cause) if matches!(cause.kind(), NotFound | InvalidData | UnexpectedEof) => Ok(None),
-            other => other.map(Some).map_err(Error::io(&path)),
+            Err(cause) => Err(Error::io(&path)(cause)),
         }
     }
 
@@ -134,22 +143,53 @@ impl Work {
     }
 
     pub(super) fn remove(&self, name: &str) {
-        // It goes with the folder otherwise.
+        // If this fails, the file is removed later with the folder.
         let _ = fs::remove_file(self.folder.join(name));
     }
+}
+
+/// A snapshot is the length of its header, a JSON header with `value` and the matrices' shapes, and their values.
+fn write_snapshot(path: &Path, value: &impl Serialize, matrices: &[&Matrix]) -> io::Result<()> {
+    let shapes: Vec<_> = matrices.iter().map(|matrix| (matrix.rows(), matrix.columns)).collect();
+    let header = serde_json::to_vec(&(value, shapes))?;
+    let mut file = File::create(path)?;
+    file.write_all(&(header.len() as u64).to_le_bytes())?;
+    file.write_all(&header)?;
+    for matrix in matrices {
+        file.write_all(bytemuck::cast_slice(&matrix.values))?;
+    }
+    file.sync_data()
+}
+
+fn read_snapshot<T: DeserializeOwned>(path: &Path) -> io::Result<(T, Vec<Matrix>)> {
+    let mut file = File::open(path)?;
+    let mut header_length = [0; 8];
+    file.read_exact(&mut header_length)?;
+    let mut header = Vec::new();
+    (&file).take(u64::from_le_bytes(header_length)).read_to_end(&mut header)?;
+    let (value, shapes): (T, Vec<(usize, usize)>) = serde_json::from_slice(&header)?;
+    let mut matrices = Vec::new();
+    for (rows, columns) in shapes {
+        let mut matrix = Matrix::zeros(rows, columns);
+        file.read_exact(bytemuck::cast_slice_mut(&mut matrix.values))?;
+        matrices.push(matrix);
+    }
+    Ok((value, matrices))
 }
 
 #[test]
 fn a_file_that_is_lost_is_an_error_also_after_a_resumption() {
     let folder = tempfile::tempdir().unwrap();
-    let [first, second] = [(); 2].map(|()| Work::open(folder.path(), || true).unwrap());
-    let (path, _) = first.create(Role::Embedding).unwrap();
-    let (streams, notes) = (Streams { original: Matrix::zeros(1, 1), rounded: None }, Notes::default());
-    first.reach(1, &streams, &notes).unwrap();
-    assert!(second.reached().unwrap().is_some());
+    let first = Work::open(folder.path(), || true).unwrap();
+    let resumed = Work::open(folder.path(), || true).unwrap();
+    let (path, _) = first.create_role_file(Role::Embedding).unwrap();
+    let streams = ResidualStreams { original: Matrix::zeros(1, 1), quantized: None };
+    first.save_progress(1, &streams, &Notes::default()).unwrap();
+    assert!(resumed.load_progress().unwrap().is_some());
     fs::remove_file(path).unwrap();
-    for work in [first, second] {
-        assert!(work.read(Role::Embedding, 0, &mut []).is_err() && work.reach(2, &streams, &notes).is_err());
+    for work in [first, resumed] {
+        assert!(work.read(Role::Embedding, 0, &mut []).is_err());
+        assert!(work.save_progress(2, &streams, &Notes::default()).is_err());
         assert!(!work.read(Role::FinalNorm, 0, &mut []).unwrap());
     }
 }

@@ -8,7 +8,7 @@ use enginery_reference::Numbers;
 use super::Scheme;
 use crate::Format;
 use crate::calibrate::{Notes, Work};
-use crate::quantize::{Codes, Unfit, encode};
+use crate::quantize::{Codes, UnrepresentableWeight, encode};
 use crate::shard::Share;
 
 /// Weights that are read at once.
@@ -64,15 +64,16 @@ impl Source<'_> {
             let values: Vec<f32> =
                 taken.flat_map(|row| &row[share.columns.clone()]).map(|x| x - offset).collect();
             let mut bytes = vec![0; format.bytes(values.len())];
-            encode(format, &values, &mut bytes).map_err(|unfit| self.unfit(unfit, role, format))?;
+            encode(format, &values, &mut bytes)
+                .map_err(|weight| self.weight_problem(weight, role, format))?;
             hear(&bytes)?;
         }
         Ok(())
     }
 
-    fn unfit(&self, unfit: Unfit, role: Role, format: Format) -> Problem {
-        let problem = unfit.problem(&self.checkpoint.name(role), format);
-        let hint = if unfit.0.is_finite() { "set `target.dtype: bfloat16`".into() } else { problem.hint };
+    fn weight_problem(&self, weight: UnrepresentableWeight, role: Role, format: Format) -> Problem {
+        let problem = weight.into_problem(&self.checkpoint.name(role), format);
+        let hint = if weight.0.is_finite() { "set `target.dtype: bfloat16`".into() } else { problem.hint };
         Problem { hint, ..problem }
     }
 
@@ -83,18 +84,20 @@ impl Source<'_> {
             let (role, width) = (share.role, self.model().shape(share.role).1);
             let plain = self.scheme.form(role).expect("only quantized roles have codes");
             for rows in self.bands(share) {
-                let mut stored = vec![0; rows.len() * plain.row_bytes(width)];
-                let offset = rows.start * plain.row_bytes(width);
+                let mut stored = vec![0; rows.len() * plain.stored_row_bytes(width)];
+                let offset = rows.start * plain.stored_row_bytes(width);
                 if self.scheme.as_stored {
                     let (mut weights, mut scales) =
                         (vec![0.0; rows.len() * width], vec![0.0; rows.len() * width / BLOCK]);
                     self.checkpoint.read(role, rows.start, &mut weights)?;
                     self.checkpoint.read_scales(role, rows.start, &mut scales)?;
                     if let Some(value) = weights.iter().find(|value| !value.is_finite()) {
-                        return Err(self.unfit(Unfit(*value), role, Format::F32).into());
+                        return Err(self
+                            .weight_problem(UnrepresentableWeight(*value), role, Format::F32)
+                            .into());
                     }
                     let scales: Vec<f32> = scales.into_iter().step_by(plain.group(width) / BLOCK).collect();
-                    stored = Codes::kept(plain, &weights, &scales, width);
+                    stored = plain.store_prequantized_rows(&weights, &scales, width);
                 } else if !self
                     .calibrated
                     .map_or(Ok(false), |(work, _)| work.read(role, offset, &mut stored))?
@@ -102,7 +105,7 @@ impl Source<'_> {
                     let message = format!("the calibration has lost `{}`", self.checkpoint.name(role));
                     return Err(Problem::new(message, "build again").into());
                 }
-                all.append(Codes::of_rows(plain, &stored, width, share.columns.clone()));
+                all.append_rows(Codes::from_stored_rows(plain, &stored, width, share.columns.clone()));
             }
         }
         Ok(all)

@@ -40,7 +40,8 @@ impl Float {
 
     fn encode(self, name: &str, values: &[f32]) -> Result<Vec<u8>, Problem> {
         let mut bytes = vec![0; self.format().bytes(values.len())];
-        encode(self.format(), values, &mut bytes).map_err(|unfit| unfit.problem(name, self.format()))?;
+        encode(self.format(), values, &mut bytes)
+            .map_err(|weight| weight.into_problem(name, self.format()))?;
         Ok(bytes)
     }
 }

@@ -13,7 +13,7 @@ use super::header::ALIGNMENT;
 use super::tensors::Source;
 use crate::Format;
 use crate::calibrate::Work;
-use crate::quantize::{encode, keep};
+use crate::quantize::{encode, repack};
 
 /// Weights per task: few enough to stay in a core's cache.
 const TASK_WEIGHTS: usize = 1 << 16;
@@ -72,7 +72,7 @@ impl Blueprint {
             let values: Vec<f32> =
                 weights.read_all(Role::SoftPrompt)?.iter().map(|value| value / scale).collect();
             encode(Format::F32, &values, &mut header[self.soft_prompt.clone()])
-                .map_err(|unfit| unfit.problem(&weights.name(Role::SoftPrompt), Format::F32))?;
+                .map_err(|weight| weight.into_problem(&weights.name(Role::SoftPrompt), Format::F32))?;
         }
         Ok(header)
     }
@@ -122,11 +122,11 @@ impl Task<'_> {
             let fitted = if keeps {
                 let mut scales = vec![0.0; values.len() / BLOCK];
                 weights.read_scales(role, first_row, &mut scales)?;
-                keep(format, values, &scales, &mut bytes)
+                repack(format, values, &scales, &mut bytes)
             } else {
                 encode(format, values, &mut bytes)
             };
-            fitted.map_err(|unfit| unfit.problem(&weights.name(role), format))?;
+            fitted.map_err(|weight| weight.into_problem(&weights.name(role), format))?;
         }
         if is_reordered(model, role) {
             interleave(&mut bytes, model.head_size, format.bytes(if role.is_bias() { 1 } else { columns }));

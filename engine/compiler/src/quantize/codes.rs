@@ -1,124 +1,134 @@
-//! Plain groups, kept apart from any format's packing: a weight is `(code - zero) * scale`.
+//! Plainly quantized weights before any export format packs them: a weight is `(code - zero point) * scale`.
+//!
+//! Between the calibration and the export, a row is stored as one byte for each code, followed by an f32 scale and a
+//! one-byte zero point for each group.
 
 use std::ops::Range;
 
 use enginery_reference::Numbers;
 use half::f16;
 
-use super::{Plain, Span};
+use super::form::Plain;
 
-/// Of a scale and a zero.
-const GROUP_BYTES: usize = 5;
+const SCALE_BYTES: usize = size_of::<f32>();
+/// The size of a stored scale with its zero point.
+const GROUP_BYTES: usize = SCALE_BYTES + 1;
 
-/// Whole groups of some rows. FP8's codes are its own bytes.
+/// The codes of some rows, with the scales and zero points of their groups. An FP8 code is the number's own byte.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Codes {
     pub columns: usize,
-    /// In each row.
+    // RENAME: groups_per_row
     pub groups: usize,
     pub codes: Vec<u8>,
     pub scales: Vec<f32>,
+    // RENAME: zero_points
     pub zeros: Vec<u8>,
 }
 
+impl Codes {
+    /// Reads `columns` out of stored rows of `width` columns. A group that reaches beyond `columns` keeps its scale.
+    pub fn from_stored_rows(plain: Plain, stored: &[u8], width: usize, columns: Range<usize>) -> Self {
+        let group_size = plain.group(width);
+        let groups = columns.start / group_size..columns.end.div_ceil(group_size);
+        let mut result = Self { columns: columns.len(), groups: groups.len(), ..Self::default() };
+        for row in stored.chunks(plain.stored_row_bytes(width)) {
+            result.codes.extend(&row[columns.clone()]);
+            let (stored_groups, _) = row[width..].as_chunks::<GROUP_BYTES>();
+            for &[scale @ .., zero_point] in &stored_groups[groups.clone()] {
+                result.scales.push(f32::from_le_bytes(scale));
+                result.zeros.push(zero_point);
+            }
+        }
+        result
+    }
+
+    pub fn append_rows(&mut self, rows: Self) {
+        self.columns = rows.columns;
+        self.groups = rows.groups;
+        self.codes.extend(rows.codes);
+        self.scales.extend(rows.scales);
+        self.zeros.extend(rows.zeros);
+    }
+}
+
+/// The scale of a group, and the value that its level 0 stands for.
+pub struct GroupFit {
+    pub scale: f32,
+    pub offset: f32,
+}
+
 impl Plain {
-    pub fn bits(self) -> usize {
-        if self.numbers == Numbers::Int4 { 4 } else { 8 }
-    }
-
-    /// The columns that share a scale.
-    pub fn group(self, columns: usize) -> usize {
-        if let Span::Group(size) = self.span { size } else { columns }
-    }
-
-    /// The code of zero, where that is the same in all groups.
-    pub(crate) fn middle(self) -> u8 {
-        if self.symmetric && self.numbers != Numbers::Fp8 { 1 << (self.bits() - 1) } else { 0 }
-    }
-
-    /// A row is stored as its codes, and then its groups.
-    pub(crate) fn row_bytes(self, columns: usize) -> usize {
+    pub(crate) fn stored_row_bytes(self, columns: usize) -> usize {
         columns + GROUP_BYTES * columns.div_ceil(self.group(columns))
     }
 
-    /// `levels` are in units of the scale, and each of `fits` is a scale with the value of level 0.
-    pub(super) fn store(
+    /// What is added to a level to give its code. Only symmetric integers have negative levels.
+    fn code_bias(self) -> u8 {
+        if self.symmetric && self.numbers != Numbers::Fp8 { 1 << (self.bits() - 1) } else { 0 }
+    }
+
+    /// Writes one stored row from the solver's levels and the fits of its groups.
+    pub(super) fn store_row(
         self,
-        levels: impl Iterator<Item = f32>,
-        fits: impl Iterator<Item = (f32, f32)>,
-        (codes, groups): (&mut [u8], &mut [u8]),
+        levels: impl ExactSizeIterator<Item = f32>,
+        fits: impl Iterator<Item = GroupFit>,
+        out: &mut [u8],
     ) {
+        let (codes, groups) = out.split_at_mut(levels.len());
         for (code, level) in codes.iter_mut().zip(levels) {
             *code = match self.numbers {
-                Numbers::Fp8 => e4m3(level),
-                _ => (level + f32::from(self.middle())) as u8,
+                Numbers::Fp8 => encode_e4m3(level),
+                Numbers::Int4 | Numbers::Int8 => (level + f32::from(self.code_bias())) as u8,
             };
         }
-        for (group, (scale, offset)) in groups.chunks_mut(GROUP_BYTES).zip(fits) {
-            // Runtimes divide by a scale, and a group without one holds zeros under any.
-            let usable = if scale > 0.0 { scale } else { f16::MIN_POSITIVE.to_f32() };
-            group[..4].copy_from_slice(&usable.to_le_bytes());
-            group[4] = self.middle() + (-offset / usable).round() as u8;
+        for (group, fit) in groups.chunks_mut(GROUP_BYTES).zip(fits) {
+            // Runtimes divide by the scale. A group with a scale of zero holds only zeros, so any scale will do.
+            let scale = if fit.scale > 0.0 { fit.scale } else { f16::MIN_POSITIVE.to_f32() };
+            store_group(scale, self.code_bias() + (-fit.offset / scale).round() as u8, group);
         }
     }
-}
 
-/// For a value that FP8 has. Its bits are those of an f16 whose exponent is eight too low.
-fn e4m3(value: f32) -> u8 {
-    let bits = f16::from_f32(value / 256.0).to_bits();
-    (bits >> 8 & 0x80 | bits >> 7 & 0x7f) as u8
-}
-
-impl Codes {
-    /// From stored rows of `width` columns. A scale for more than the `columns` that are taken serves them too.
-    pub(crate) fn of_rows(plain: Plain, stored: &[u8], width: usize, columns: Range<usize>) -> Self {
-        let size = plain.group(width);
-        let groups = columns.start / size..columns.end.div_ceil(size);
-        let mut all = Self { columns: columns.len(), groups: groups.len(), ..Self::default() };
-        for row in stored.chunks(plain.row_bytes(width)) {
-            all.codes.extend(&row[columns.clone()]);
-            for [a, b, c, d, zero] in &row[width..].as_chunks::<GROUP_BYTES>().0[groups.clone()] {
-                all.scales.push(f32::from_le_bytes([*a, *b, *c, *d]));
-                all.zeros.push(*zero);
-            }
-        }
-        all
-    }
-
-    /// From weights that are whole multiples of their groups' `scales` already.
-    pub(crate) fn kept(plain: Plain, weights: &[f32], scales: &[f32], width: usize) -> Vec<u8> {
-        let (size, mut stored) =
-            (plain.group(width), vec![0; weights.len() / width * plain.row_bytes(width)]);
-        let rows = weights.chunks(width).zip(scales.chunks(width / size));
-        for ((weights, scales), out) in rows.zip(stored.chunks_mut(plain.row_bytes(width))) {
-            // Under a scale of zero, the NaN becomes 0.
-            let level = |(column, weight): (usize, &f32)| (weight / scales[column / size]).round() as i16;
-            let levels: Vec<i16> = weights.iter().enumerate().map(level).collect();
-            // Any zero point will do under which no code is negative.
-            let lowest =
-                |group: &[i16]| group.iter().copied().fold(0, i16::min) * i16::from(!plain.symmetric);
-            let lowest: Vec<i16> = levels.chunks(size).map(lowest).collect();
-            let (codes, groups) = out.split_at_mut(width);
-            for (column, (code, level)) in codes.iter_mut().zip(levels).enumerate() {
-                *code = (level - lowest[column / size] + i16::from(plain.middle())) as u8;
-            }
-            for ((group, scale), lowest) in groups.chunks_mut(GROUP_BYTES).zip(scales).zip(lowest) {
-                group[..4].copy_from_slice(&scale.to_le_bytes());
-                group[4] = plain.middle() + -lowest as u8;
-            }
+    /// Makes stored rows of `width` columns from weights that are whole multiples of their groups' `scales` already.
+    pub(crate) fn store_prequantized_rows(self, weights: &[f32], scales: &[f32], width: usize) -> Vec<u8> {
+        let row_bytes = self.stored_row_bytes(width);
+        let mut stored = vec![0; weights.len() / width * row_bytes];
+        let rows = weights.chunks(width).zip(scales.chunks(width / self.group(width)));
+        for ((weights, scales), out) in rows.zip(stored.chunks_mut(row_bytes)) {
+            self.store_prequantized_row(weights, scales, out);
         }
         stored
     }
 
-    pub fn rows(&self) -> usize {
-        self.codes.len() / self.columns
-    }
+    fn store_prequantized_row(self, weights: &[f32], scales: &[f32], out: &mut [u8]) {
+        let group_size = self.group(weights.len());
+        // With a scale of zero, the cast turns the NaN into 0.
+        let level = |(column, weight): (usize, &f32)| (weight / scales[column / group_size]).round() as i16;
+        let levels: Vec<i16> = weights.iter().enumerate().map(level).collect();
+        // Any zero point will do that leaves no code negative.
+        let lowest_level =
+            |group: &[i16]| if self.symmetric { 0 } else { group.iter().copied().fold(0, i16::min) };
+        let lowest_levels: Vec<i16> = levels.chunks(group_size).map(lowest_level).collect();
 
-    /// Puts more rows below.
-    pub(crate) fn append(&mut self, more: Self) {
-        (self.columns, self.groups) = (more.columns, more.groups);
-        self.codes.extend(more.codes);
-        self.scales.extend(more.scales);
-        self.zeros.extend(more.zeros);
+        let (codes, groups) = out.split_at_mut(weights.len());
+        for (column, (code, level)) in codes.iter_mut().zip(levels).enumerate() {
+            *code = (level - lowest_levels[column / group_size] + i16::from(self.code_bias())) as u8;
+        }
+        for ((group, scale), lowest) in groups.chunks_mut(GROUP_BYTES).zip(scales).zip(lowest_levels) {
+            store_group(*scale, self.code_bias() + -lowest as u8, group);
+        }
     }
+}
+
+fn store_group(scale: f32, zero_point: u8, out: &mut [u8]) {
+    out[..SCALE_BYTES].copy_from_slice(&scale.to_le_bytes());
+    out[SCALE_BYTES] = zero_point;
+}
+
+/// The byte of a value that FP8 holds exactly. Its bits are those of an f16 whose exponent is lower by eight.
+fn encode_e4m3(value: f32) -> u8 {
+    let bits = f16::from_f32(value / 256.0).to_bits();
+    let sign = bits >> 8 & 0x80;
+    let magnitude = bits >> 7 & 0x7f;
+    (sign | magnitude) as u8
 }

@@ -1,64 +1,69 @@
-//! The values that a weight may take, in units of its group's scale.
+//! Grids: the levels that a weight may take, in units of its group's scale.
 
 use enginery_reference::Numbers;
 
 use super::lanes::{Lanes, splat};
 
 pub trait Grid: Copy {
+    /// Rounds each lane to the nearest level.
     fn nearest(self, x: Lanes) -> Lanes;
 }
 
-/// The whole numbers from the first to the second.
+/// The integers from `lowest` to `highest`, both included.
 #[derive(Clone, Copy)]
-pub struct Even(pub f32, pub f32);
+pub struct IntegerGrid {
+    pub lowest: f32,
+    pub highest: f32,
+}
 
-impl Grid for Even {
+impl Grid for IntegerGrid {
     #[inline(always)]
     fn nearest(self, x: Lanes) -> Lanes {
-        x.max(splat(self.0)).min(splat(self.1)).round()
+        x.max(splat(self.lowest)).min(splat(self.highest)).round()
     }
 }
 
-/// The sixteen values of `iq4_nl`, which crowd around zero.
+/// The sixteen levels of `iq4_nl` and `iq4_xs`, which are denser around zero.
 #[derive(Clone, Copy)]
-pub struct NonLinear;
+pub struct NonLinearGrid;
 
-impl NonLinear {
-    const VALUES: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+impl NonLinearGrid {
+    const LEVELS: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 
-    /// The four bits that stand for one of the grid's values.
+    /// The four bits that stand for a level, which are its index.
     #[inline(always)]
-    pub fn code(value: i8) -> u8 {
-        Self::VALUES.iter().filter(|other| **other < value).count() as u8
+    pub fn code(level: i8) -> u8 {
+        Self::LEVELS.iter().filter(|lower| **lower < level).count() as u8
     }
 }
 
-impl Grid for NonLinear {
+impl Grid for NonLinearGrid {
     #[inline(always)]
     fn nearest(self, x: Lanes) -> Lanes {
-        let mut nearest = splat(Self::VALUES[0].into());
-        for i in 1..16 {
-            let (below, value) = (f32::from(Self::VALUES[i - 1]), f32::from(Self::VALUES[i]));
-            nearest = x.above(splat((below + value) / 2.0), splat(value), nearest);
+        let mut nearest = splat(Self::LEVELS[0].into());
+        for i in 1..Self::LEVELS.len() {
+            let level = f32::from(Self::LEVELS[i]);
+            let midpoint = (f32::from(Self::LEVELS[i - 1]) + level) / 2.0;
+            nearest = x.if_greater(splat(midpoint), splat(level), nearest);
         }
         nearest
     }
 }
 
-/// Any of the grids, chosen at run time.
+/// A grid that is chosen at run time.
 #[derive(Clone, Copy)]
-pub enum Any {
-    Even(Even),
+pub enum AnyGrid {
+    Integers(IntegerGrid),
     NonLinear,
     Fp8,
 }
 
-impl Grid for Any {
+impl Grid for AnyGrid {
     #[inline(always)]
     fn nearest(self, x: Lanes) -> Lanes {
         match self {
-            Self::Even(grid) => grid.nearest(x),
-            Self::NonLinear => NonLinear.nearest(x),
+            Self::Integers(grid) => grid.nearest(x),
+            Self::NonLinear => NonLinearGrid.nearest(x),
             Self::Fp8 => Lanes(x.0.map(|x| Numbers::Fp8.nearest(x))),
         }
     }

@@ -1,13 +1,13 @@
-//! Sixteen floats that move together. The compiler maps them onto whichever vector
-//! instructions the caller was dispatched for, with the same results on all.
+//! A vector of sixteen floats. The Rust compiler maps it onto whichever vector instructions the caller was dispatched
+//! for, with the same results on all.
 
 use std::array::from_fn;
 use std::ops::{Add, Div, Mul, Sub};
 
 use rayon::prelude::*;
 
-/// 1.5 times 2^23: a sum with it has no room for a fraction.
-pub const SHIFT: f32 = 12_582_912.0;
+/// 1.5 times 2^23. A sum with this number has no bits left for a fraction, so the addition rounds to an integer.
+pub const ROUNDING_BIAS: f32 = 12_582_912.0;
 pub const LANES: usize = 16;
 
 #[derive(Debug, Clone, Copy)]
@@ -22,7 +22,12 @@ pub fn splat(value: f32) -> Lanes {
 }
 
 impl Lanes {
-    /// `self * factor + addend`, rounded once.
+    #[inline(always)]
+    pub fn from_fn(lane_value: impl FnMut(usize) -> f32) -> Self {
+        Self(from_fn(lane_value))
+    }
+
+    /// Computes `self * factor + addend` with a single rounding.
     #[inline(always)]
     pub fn mul_add(mut self, factor: Self, addend: Self) -> Self {
         for i in 0..LANES {
@@ -31,35 +36,23 @@ impl Lanes {
         self
     }
 
-    /// `yes` where `self > other`, and `no` elsewhere.
+    /// Takes `then` in the lanes where `self > threshold`, and `otherwise` in the rest.
     #[inline(always)]
-    pub fn above(mut self, other: Self, yes: Self, no: Self) -> Self {
+    pub fn if_greater(mut self, threshold: Self, then: Self, otherwise: Self) -> Self {
         for i in 0..LANES {
-            self.0[i] = if self.0[i] > other.0[i] { yes.0[i] } else { no.0[i] };
+            self.0[i] = if self.0[i] > threshold.0[i] { then.0[i] } else { otherwise.0[i] };
         }
         self
     }
 
     #[inline(always)]
-    pub fn max(self, other: Self) -> Self {
-        self.above(other, self, other)
+    pub fn max(self, rhs: Self) -> Self {
+        self.if_greater(rhs, self, rhs)
     }
 
     #[inline(always)]
-    pub fn min(self, other: Self) -> Self {
-        other.above(self, self, other)
-    }
-
-    /// To the nearest whole number, for magnitudes below 2^22.
-    #[inline(always)]
-    pub fn round(self) -> Self {
-        (self + splat(SHIFT)) - splat(SHIFT)
-    }
-
-    /// `1 / self`, but zero where that could overflow, so that empty groups stay finite.
-    #[inline(always)]
-    pub fn inverse(self) -> Self {
-        self.abs().above(splat(1e-20), splat(1.0) / self, ZERO)
+    pub fn min(self, rhs: Self) -> Self {
+        rhs.if_greater(self, self, rhs)
     }
 
     #[inline(always)]
@@ -67,21 +60,28 @@ impl Lanes {
         self.max(ZERO - self)
     }
 
+    /// Rounds to the nearest integer. The magnitudes must be below 2^22.
     #[inline(always)]
-    pub fn from_fn(lane: impl FnMut(usize) -> f32) -> Self {
-        Self(from_fn(lane))
+    pub fn round(self) -> Self {
+        (self + splat(ROUNDING_BIAS)) - splat(ROUNDING_BIAS)
+    }
+
+    /// Computes `1 / self`, but gives zero where that could overflow, so that groups of zeros stay finite.
+    #[inline(always)]
+    pub fn inverse(self) -> Self {
+        self.abs().if_greater(splat(1e-20), splat(1.0) / self, ZERO)
     }
 }
 
-macro_rules! operator {
+macro_rules! lanewise_operator {
     ($name:ident, $method:ident, $symbol:tt) => {
         impl $name for Lanes {
             type Output = Self;
 
             #[inline(always)]
-            fn $method(mut self, other: Self) -> Self {
+            fn $method(mut self, rhs: Self) -> Self {
                 for i in 0..LANES {
-                    self.0[i] $symbol other.0[i];
+                    self.0[i] $symbol rhs.0[i];
                 }
                 self
             }
@@ -89,33 +89,40 @@ macro_rules! operator {
     };
 }
 
-operator!(Add, add, +=);
-operator!(Sub, sub, -=);
-operator!(Mul, mul, *=);
-operator!(Div, div, /=);
+lanewise_operator!(Add, add, +=);
+lanewise_operator!(Sub, sub, -=);
+lanewise_operator!(Mul, mul, *=);
+lanewise_operator!(Div, div, /=);
 
-/// Runs `work` with the processor's best instructions, which reach only what is inlined into it.
+/// Runs `work` with the processor's best vector instructions. Only code that is inlined into `work` gets them.
 ///
-/// The bound matters. A closure that could be called twice gets a wrapper that is not inlined, and runs six times slower.
+/// The `FnOnce` bound matters: a closure that could be called twice gets a wrapper that is not inlined, and runs six
+/// times slower.
 pub fn vectorized<T>(work: impl FnOnce() -> T) -> T {
     pulp::Arch::new().dispatch(work)
 }
 
-/// Sixteen `rows` to a tile, a row to a lane, with their columns in this order.
-pub fn tiles(rows: &[f32], order: &[usize]) -> Vec<Vec<Lanes>> {
-    let gather = |rows: &[f32]| {
-        let mut tile = vec![ZERO; order.len()];
-        for (lane, row) in rows.chunks(order.len()).enumerate() {
-            tile.iter_mut().zip(order).for_each(|(to, column)| to.0[lane] = row[*column]);
+/// Transposes `rows` into tiles of sixteen rows. A tile has one vector for each column, in `column_order`, and each
+/// row takes one lane.
+pub fn gather_tiles(rows: &[f32], column_order: &[usize]) -> Vec<Vec<Lanes>> {
+    let columns = column_order.len();
+    let gather_tile = |rows: &[f32]| {
+        let mut tile = vec![ZERO; columns];
+        for (lane, row) in rows.chunks(columns).enumerate() {
+            for (vector, column) in tile.iter_mut().zip(column_order) {
+                vector.0[lane] = row[*column];
+            }
         }
         tile
     };
-    rows.par_chunks(LANES * order.len()).map(gather).collect()
+    rows.par_chunks(LANES * columns).map(gather_tile).collect()
 }
 
-/// The reverse of [`tiles`], for one of them.
-pub fn scatter(tile: &[Lanes], order: &[usize], rows: &mut [f32]) {
-    for (lane, row) in rows.chunks_mut(order.len()).enumerate() {
-        tile.iter().zip(order).for_each(|(from, column)| row[*column] = from.0[lane]);
+/// Writes one tile of [`gather_tiles`] back into its rows.
+pub fn scatter_tile(tile: &[Lanes], column_order: &[usize], rows: &mut [f32]) {
+    for (lane, row) in rows.chunks_mut(column_order.len()).enumerate() {
+        for (vector, column) in tile.iter().zip(column_order) {
+            row[*column] = vector.0[lane];
+        }
     }
 }

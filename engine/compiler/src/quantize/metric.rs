@@ -1,8 +1,10 @@
-//! How much each error in a row of weights costs: `e · H · eᵀ`, with `H = M · D · Mᵀ` and `M` unit lower triangular.
+//! The cost of the errors `e` in a row of weights: `e · H · eᵀ`. The Hessian is held as `H = M · D · Mᵀ`, with `M` unit
+//! lower triangular and `D` diagonal.
 //!
-//! Factoring, solving and error feedback are one operation on tiles of sixteen rows, whose sums have one order at any
-//! thread count. A matrix library would give up both. What one panel of columns passes to the others is a plain
-//! product, which a device can take.
+//! Factoring, solving and error feedback are all one operation, called *propagating* here: from each pending column,
+//! subtract the finished columns times their entries of `M`. It works on tiles of sixteen rows, and its sums have one
+//! order at any thread count. A matrix library would give up both. Propagating a whole panel of columns is a plain
+//! matrix product, which a GPU can take.
 
 use std::convert::Infallible;
 use std::ops::Range;
@@ -11,226 +13,282 @@ use std::sync::atomic::{Ordering, compiler_fence};
 use enginery_reference::{Matrix, product};
 use rayon::prelude::*;
 
-use super::lanes::{LANES, Lanes, scatter, splat, tiles, vectorized};
+use super::lanes::{LANES, Lanes, gather_tiles, scatter_tile, splat, vectorized};
 
-/// Columns that are finished together, and columns that stay in the first cache meanwhile.
-const STEP: usize = 32;
-const DEPTH: usize = 256;
-/// Columns whose effect on all others is one product.
-pub(super) const PANEL: usize = 512;
-/// Rows that are worked on side by side.
-pub(super) const BAND: usize = 32 * LANES;
-/// Every group and block of every form is one of these sizes, so each stays together in the order.
-const SPANS: [usize; 6] = [256, 128, 64, 32, 16, 1];
+/// The number of columns that a substitution finishes together.
+const STEP_COLUMNS: usize = 32;
+/// The number of finished columns that stay in the L1 cache during a step.
+const CACHED_COLUMNS: usize = 256;
+/// The number of columns that are propagated to all others by one matrix product.
+pub const PANEL_COLUMNS: usize = 512;
+/// The number of rows that the threads work on side by side.
+pub const BAND_ROWS: usize = 32 * LANES;
+/// Every group and block of every target has one of these sizes, so each stays contiguous in the metric's order.
+const NESTED_SIZES: [usize; 6] = [256, 128, 64, 32, 16, 1];
 
 pub struct Metric {
-    /// The columns, from the least important. All else here is in this order.
+    /// The matrix's columns, from the least important to the most. The other fields are in this order.
     pub(super) order: Vec<usize>,
-    /// `D`.
+    /// The diagonal of `D`.
     pub(super) costs: Vec<f32>,
-    /// `M` below the diagonal and `Mᵀ` above it. Empty if the columns are independent.
+    /// A square matrix with `M` below the diagonal and `Mᵀ` above it. It is empty if the columns are independent.
     factor: Vec<f32>,
 }
 
 impl Metric {
-    pub fn even(columns: usize) -> Self {
+    /// The plain squared error.
+    pub fn uniform(columns: usize) -> Self {
         Self::diagonal(vec![1.0; columns])
     }
 
+    /// The squared error, weighted for each column.
     pub fn diagonal(costs: Vec<f32>) -> Self {
         Self { order: (0..costs.len()).collect(), costs, factor: Vec::new() }
     }
 
-    /// `damping` is added to the diagonal of `hessian`, and must be positive.
-    pub fn new(hessian: &Matrix, damping: &[f32]) -> Self {
+    /// Factors `hessian` with `damping` added to its diagonal. The damping must be positive.
+    pub fn from_hessian(hessian: &Matrix, damping: &[f32]) -> Self {
         let size = hessian.columns;
         let diagonal: Vec<f32> =
             (0..size).map(|column| hessian.row(column)[column] + damping[column]).collect();
-        let order = nested_order(0..size, &SPANS, &diagonal);
-        let factor = Matrix::zeros(size, size).change_rows(|row, out| {
-            out[..row].iter_mut().zip(&order).for_each(|(to, column)| *to = hessian.row(order[row])[*column]);
+        let order = order_by_importance(0..size, &NESTED_SIZES, &diagonal);
+        let lower_triangle = Matrix::zeros(size, size).change_rows(|row, out| {
+            let hessian_row = hessian.row(order[row]);
+            for (value, column) in out[..row].iter_mut().zip(&order) {
+                *value = hessian_row[*column];
+            }
             out[row] = diagonal[order[row]];
         });
-        let mut metric = Self { order, costs: Vec::with_capacity(size), factor: factor.values };
-        for first in (0..size).step_by(BAND) {
-            metric.factor_band(first..size.min(first + BAND), damping);
+        let mut metric = Self { order, costs: Vec::with_capacity(size), factor: lower_triangle.values };
+        for first_row in (0..size).step_by(BAND_ROWS) {
+            metric.factor_band(first_row..size.min(first_row + BAND_ROWS), damping);
         }
-        for first in (0..size).step_by(LANES) {
-            for column in first..size {
-                (first..column.min(first + LANES))
-                    .for_each(|row| metric.factor[row * size + column] = metric.factor[column * size + row]);
-            }
-        }
+        metric.mirror_lower_triangle();
         metric
     }
 
+    /// Turns these rows of the Hessian into rows of `M` and entries of `D`. All rows before them are factored.
     fn factor_band(&mut self, rows: Range<usize>, damping: &[f32]) {
-        let (size, natural) = (self.order.len(), Vec::from_iter(0..self.order.len()));
+        let size = self.order.len();
         let band = rows.start * size..rows.end * size;
-        let mut tiles = tiles(&self.factor[band.clone()], &natural);
-        self.forward_all(&mut tiles, rows.start);
+        let identity_order = Vec::from_iter(0..size);
+        let mut tiles = gather_tiles(&self.factor[band.clone()], &identity_order);
+
+        // The columns to the left of the band depend only on earlier rows.
+        self.forward_substitute_all(&mut tiles, rows.start);
         self.factor[band].par_chunks_mut(size).enumerate().for_each(|(row, out)| {
-            let known = tiles[row / LANES].iter().zip(&self.costs);
-            out.iter_mut().zip(known).for_each(|(to, (x, cost))| *to = x.0[row % LANES] / cost);
+            for (entry, (x, cost)) in out.iter_mut().zip(tiles[row / LANES].iter().zip(&self.costs)) {
+                *entry = x.0[row % LANES] / cost;
+            }
         });
-        self.pass(&mut tiles, 0..rows.start, rows.clone());
-        for (mut tile, first) in tiles.into_iter().zip(rows.clone().step_by(LANES)) {
+        self.propagate_in_all_tiles(&mut tiles, 0..rows.start, rows.clone());
+
+        // Within the band, each row needs the one before it.
+        for (mut tile, first_row) in tiles.into_iter().zip(rows.clone().step_by(LANES)) {
             vectorized(
                 #[inline(always)]
                 || {
-                    self.forward(&mut tile, rows.start, rows.start..first);
-                    for row in first..rows.end.min(first + LANES) {
-                        let known = tile.iter().zip(&self.costs).skip(rows.start);
-                        self.factor[row * size + rows.start..]
-                            .iter_mut()
-                            .zip(known)
-                            .for_each(|(to, (x, cost))| *to = x.0[row - first] / cost);
-                        self.forward(&mut tile, rows.start, row..row + 1);
-                        // Only the rounding of sums can take a pivot below its damping.
-                        self.costs.push(tile[row].0[row - first].max(damping[self.order[row]]));
+                    self.forward_substitute(&mut tile, rows.start, rows.start..first_row);
+                    for row in first_row..rows.end.min(first_row + LANES) {
+                        let lane = row - first_row;
+                        let finished = tile.iter().zip(&self.costs).skip(rows.start);
+                        for (entry, (x, cost)) in
+                            self.factor[row * size + rows.start..].iter_mut().zip(finished)
+                        {
+                            *entry = x.0[lane] / cost;
+                        }
+                        self.forward_substitute(&mut tile, rows.start, row..row + 1);
+                        // Only rounding errors can take a pivot below its damping.
+                        self.costs.push(tile[row].0[lane].max(damping[self.order[row]]));
                     }
                 },
             );
         }
     }
 
-    /// Multiplies each row with the inverse of `H`.
+    fn mirror_lower_triangle(&mut self) {
+        let size = self.order.len();
+        // Taking sixteen rows at a time reads each cache line once.
+        for first_row in (0..size).step_by(LANES) {
+            for column in first_row..size {
+                for row in first_row..column.min(first_row + LANES) {
+                    self.factor[row * size + column] = self.factor[column * size + row];
+                }
+            }
+        }
+    }
+
+    /// Multiplies each row by the inverse of `H`.
     pub fn solve(&self, rows: &mut Matrix) {
         let size = self.order.len();
-        for rows in rows.values.chunks_mut(BAND * size) {
-            let mut tiles = tiles(rows, &self.order);
-            self.forward_all(&mut tiles, size);
+        for band in rows.values.chunks_mut(BAND_ROWS * size) {
+            let mut tiles = gather_tiles(band, &self.order);
+            self.forward_substitute_all(&mut tiles, size);
             tiles.par_iter_mut().for_each(|tile| {
-                tile.iter_mut().zip(&self.costs).for_each(|(x, cost)| *x = *x / splat(*cost));
+                for (x, cost) in tile.iter_mut().zip(&self.costs) {
+                    *x = *x / splat(*cost);
+                }
             });
-            for start in (0..size).step_by(PANEL).rev() {
-                let panel = start..size.min(start + PANEL);
-                tiles.par_iter_mut().for_each(|tile| {
-                    vectorized(
-                        #[inline(always)]
-                        || self.backward(tile, panel.clone()),
-                    )
-                });
-                self.pass(&mut tiles, panel, 0..start);
-            }
-            let parts = rows.par_chunks_mut(LANES * size);
-            parts.zip(&tiles).for_each(|(rows, tile)| scatter(tile, &self.order, rows));
+            self.back_substitute_all(&mut tiles);
+            let tile_rows = band.par_chunks_mut(LANES * size);
+            tile_rows.zip(&tiles).for_each(|(rows, tile)| scatter_tile(tile, &self.order, rows));
         }
     }
 
     /// The median share of a column's variance that the columns before it do not explain.
-    pub fn spread(&self, damping: &[f32], variances: &[f32]) -> f32 {
-        let shares = self.costs.iter().zip(&self.order);
-        let shares = shares
-            .map(|(cost, column)| (cost - damping[*column]) / variances[*column].max(f32::MIN_POSITIVE));
-        let mut shares: Vec<f32> = shares.collect();
-        *shares.select_nth_unstable_by(self.costs.len() / 2, f32::total_cmp).1
+    pub fn median_unexplained_share(&self, damping: &[f32], variances: &[f32]) -> f32 {
+        let share = |(cost, &column): (&f32, &usize)| {
+            (cost - damping[column]) / variances[column].max(f32::MIN_POSITIVE)
+        };
+        let mut shares: Vec<f32> = self.costs.iter().zip(&self.order).map(share).collect();
+        let (_, median, _) = shares.select_nth_unstable_by(self.costs.len() / 2, f32::total_cmp);
+        *median
     }
 
-    /// Multiplies the columns before `end` with the inverse of `Mᵀ`.
-    fn forward_all(&self, tiles: &mut [Vec<Lanes>], end: usize) {
-        for start in (0..end).step_by(PANEL) {
-            let panel = start..end.min(start + PANEL);
+    /// Multiplies the columns before `end` by the inverse of `Mᵀ`.
+    fn forward_substitute_all(&self, tiles: &mut [Vec<Lanes>], end: usize) {
+        for start in (0..end).step_by(PANEL_COLUMNS) {
+            let panel = start..end.min(start + PANEL_COLUMNS);
             tiles.par_iter_mut().for_each(|tile| {
                 vectorized(
                     #[inline(always)]
-                    || self.forward(tile, start, panel.clone()),
+                    || self.forward_substitute(tile, start, panel.clone()),
                 )
             });
-            self.pass(tiles, panel.clone(), panel.end..end);
+            self.propagate_in_all_tiles(tiles, panel.clone(), panel.end..end);
         }
     }
 
-    /// The same in these columns. Those before them are done, and those before `from` have passed their part on.
+    /// Multiplies `columns` of one tile by the inverse of `Mᵀ`. All columns before them are finished, and those before
+    /// `propagated_end` have been propagated.
     #[inline(always)]
-    fn forward(&self, tile: &mut [Lanes], from: usize, columns: Range<usize>) {
-        for first in columns.clone().step_by(STEP) {
-            let (known, open) = tile[..columns.end.min(first + STEP)].split_at_mut(first);
-            self.pull(open, first, &known[from..], from);
-            for index in 1..open.len() {
-                let (known, open) = open.split_at_mut(index);
-                self.pull(&mut open[..1], first + index, known, first);
+    fn forward_substitute(&self, tile: &mut [Lanes], propagated_end: usize, columns: Range<usize>) {
+        for first in columns.clone().step_by(STEP_COLUMNS) {
+            let (finished, step) = tile[..columns.end.min(first + STEP_COLUMNS)].split_at_mut(first);
+            self.propagate(step, first, &finished[propagated_end..], propagated_end);
+            for index in 1..step.len() {
+                let (finished, pending) = step.split_at_mut(index);
+                self.propagate(&mut pending[..1], first + index, finished, first);
             }
         }
     }
 
-    /// Multiplies with the inverse of `M`, in these columns. Those after them have passed their part on.
+    /// Multiplies all columns by the inverse of `M`.
+    fn back_substitute_all(&self, tiles: &mut [Vec<Lanes>]) {
+        let size = self.order.len();
+        for start in (0..size).step_by(PANEL_COLUMNS).rev() {
+            let panel = start..size.min(start + PANEL_COLUMNS);
+            tiles.par_iter_mut().for_each(|tile| {
+                vectorized(
+                    #[inline(always)]
+                    || self.back_substitute(tile, panel.clone()),
+                )
+            });
+            self.propagate_in_all_tiles(tiles, panel, 0..start);
+        }
+    }
+
+    /// Multiplies `columns` of one tile by the inverse of `M`. All columns after them have been propagated.
     #[inline(always)]
-    fn backward(&self, tile: &mut [Lanes], columns: Range<usize>) {
-        for first in columns.clone().step_by(STEP).rev() {
-            let end = columns.end.min(first + STEP);
-            let (open, known) = tile[..columns.end].split_at_mut(end);
-            self.pull(&mut open[first..], first, known, end);
+    fn back_substitute(&self, tile: &mut [Lanes], columns: Range<usize>) {
+        for first in columns.clone().step_by(STEP_COLUMNS).rev() {
+            let end = columns.end.min(first + STEP_COLUMNS);
+            let (pending, finished) = tile[..columns.end].split_at_mut(end);
+            self.propagate(&mut pending[first..], first, finished, end);
             for column in (first..end).rev() {
-                let (open, known) = tile.split_at_mut(column);
-                self.push(&mut open[first..], known[0], column);
+                let (pending, finished) = tile.split_at_mut(column);
+                self.propagate_column(&mut pending[first..], finished[0], column);
             }
         }
     }
 
-    /// Takes from the `open` columns of all tiles what the `known` ones pass to them.
-    pub(super) fn pass(&self, tiles: &mut [Vec<Lanes>], known: Range<usize>, open: Range<usize>) {
-        if self.factor.is_empty() || known.is_empty() || open.is_empty() {
+    /// Propagates the `finished` columns to the `pending` ones in all tiles, with one matrix product.
+    pub(super) fn propagate_in_all_tiles(
+        &self,
+        tiles: &mut [Vec<Lanes>],
+        finished: Range<usize>,
+        pending: Range<usize>,
+    ) {
+        if self.factor.is_empty() || finished.is_empty() || pending.is_empty() {
             return;
         }
-        let x = Matrix::zeros(LANES * tiles.len(), known.len()).change_rows(|row, out| {
-            out.iter_mut().zip(&tiles[row / LANES][known.clone()]).for_each(|(to, x)| *to = x.0[row % LANES]);
+        let finished_values = Matrix::zeros(LANES * tiles.len(), finished.len()).change_rows(|row, out| {
+            for (value, x) in out.iter_mut().zip(&tiles[row / LANES][finished.clone()]) {
+                *value = x.0[row % LANES];
+            }
         });
-        let Ok(passed) = product::<Infallible>(&x, open.len(), |first, out| {
-            for (out, row) in out.chunks_mut(known.len()).zip(open.start + first..) {
-                out.copy_from_slice(&self.factor[row * self.order.len()..][known.clone()]);
+        let Ok(corrections) = product::<Infallible>(&finished_values, pending.len(), |first_row, out| {
+            for (out, row) in out.chunks_mut(finished.len()).zip(pending.start + first_row..) {
+                out.copy_from_slice(&self.factor[row * self.order.len()..][finished.clone()]);
             }
             Ok(())
         });
-        tiles.par_iter_mut().zip(passed.values.par_chunks(LANES * open.len())).for_each(|(tile, rows)| {
-            for (column, x) in tile[open.clone()].iter_mut().enumerate() {
-                *x = *x - Lanes::from_fn(|lane| rows[lane * open.len() + column]);
+        let tile_corrections = corrections.values.par_chunks(LANES * pending.len());
+        tiles.par_iter_mut().zip(tile_corrections).for_each(|(tile, rows)| {
+            for (column, x) in tile[pending.clone()].iter_mut().enumerate() {
+                *x = *x - Lanes::from_fn(|lane| rows[lane * pending.len() + column]);
             }
         });
     }
 
-    /// The same in one tile, for the columns from `first` on and the `known` ones from `from` on.
+    /// Propagates within one tile. `pending` starts at column `pending_start`, and `finished` at `finished_start`.
     #[inline(always)]
-    pub(super) fn pull(&self, open: &mut [Lanes], first: usize, known: &[Lanes], from: usize) {
+    pub(super) fn propagate(
+        &self,
+        pending: &mut [Lanes],
+        pending_start: usize,
+        finished: &[Lanes],
+        finished_start: usize,
+    ) {
         if self.factor.is_empty() {
             return;
         }
-        for (known, from) in known.chunks(DEPTH).zip((from..).step_by(DEPTH)) {
-            let row = |index: usize| &self.factor[(first + index) * self.order.len() + from..][..known.len()];
-            let (fours, rest) = open.as_chunks_mut::<4>();
-            for (index, four) in fours.iter_mut().enumerate() {
-                subtract(
-                    four,
-                    known,
-                    [row(4 * index), row(4 * index + 1), row(4 * index + 2), row(4 * index + 3)],
-                );
+        for (finished, start) in
+            finished.chunks(CACHED_COLUMNS).zip((finished_start..).step_by(CACHED_COLUMNS))
+        {
+            let factors = |index: usize| {
+                &self.factor[(pending_start + index) * self.order.len() + start..][..finished.len()]
+            };
+            // Four columns at a time share each load of a finished column.
+            let (quads, remainder) = pending.as_chunks_mut::<4>();
+            for (index, quad) in quads.iter_mut().enumerate() {
+                let first = 4 * index;
+                let rows = [factors(first), factors(first + 1), factors(first + 2), factors(first + 3)];
+                subtract_weighted_sums(quad, finished, rows);
             }
-            for (index, one) in rest.iter_mut().enumerate() {
-                subtract(std::array::from_mut(one), known, [row(4 * fours.len() + index)]);
+            for (index, column) in remainder.iter_mut().enumerate() {
+                subtract_weighted_sums(
+                    std::array::from_mut(column),
+                    finished,
+                    [factors(4 * quads.len() + index)],
+                );
             }
         }
     }
 
-    /// The same, from one `column` to those just before it.
+    /// Propagates the `value` of one finished `column` to the `pending` columns just before it.
     #[inline(always)]
-    pub(super) fn push(&self, open: &mut [Lanes], known: Lanes, column: usize) {
-        if !self.factor.is_empty() {
-            let row = &self.factor[column * (self.order.len() + 1) - open.len()..][..open.len()];
-            for (x, factor) in open.iter_mut().zip(row) {
-                *x = known.mul_add(splat(-factor), *x);
-                // No instruction, but without it the compiler may vectorize across columns, with slow gathers.
-                compiler_fence(Ordering::Release);
-            }
+    pub(super) fn propagate_column(&self, pending: &mut [Lanes], value: Lanes, column: usize) {
+        if self.factor.is_empty() {
+            return;
+        }
+        let diagonal_index = column * (self.order.len() + 1);
+        let factors = &self.factor[diagonal_index - pending.len()..][..pending.len()];
+        for (x, factor) in pending.iter_mut().zip(factors) {
+            *x = value.mul_add(splat(-factor), *x);
+            // The fence emits no instruction. Without it the compiler may vectorize across columns, with slow gathers.
+            compiler_fence(Ordering::Release);
         }
     }
 }
 
+/// Subtracts from each of `out` the sum of `values`, weighted by its row of `factors`.
 #[inline(always)]
-fn subtract<const N: usize>(out: &mut [Lanes; N], known: &[Lanes], rows: [&[f32]; N]) {
+fn subtract_weighted_sums<const N: usize>(out: &mut [Lanes; N], values: &[Lanes], factors: [&[f32]; N]) {
     let mut sums = [splat(0.0); N];
-    for (index, x) in known.iter().enumerate() {
+    for (index, value) in values.iter().enumerate() {
         for row in 0..N {
-            sums[row] = x.mul_add(splat(rows[row][index]), sums[row]);
+            sums[row] = value.mul_add(splat(factors[row][index]), sums[row]);
         }
     }
     for row in 0..N {
@@ -238,12 +296,17 @@ fn subtract<const N: usize>(out: &mut [Lanes; N], known: &[Lanes], rows: [&[f32]
     }
 }
 
-/// The solver starts from the end, where errors cost most and the most columns are left to make up for them.
-fn nested_order(columns: Range<usize>, spans: &[usize], diagonal: &[f32]) -> Vec<usize> {
-    let Some((&span, finer)) = spans.split_first() else { return columns.collect() };
-    let parts = columns.clone().step_by(span).map(|first| first..columns.end.min(first + span));
-    let mut parts: Vec<_> =
-        parts.map(|part| (diagonal[part.clone()].iter().sum::<f32>() / part.len() as f32, part)).collect();
-    parts.sort_by(|a, b| a.0.total_cmp(&b.0));
-    parts.into_iter().flat_map(|(_, part)| nested_order(part, finer, diagonal)).collect()
+/// Sorts runs of `sizes[0]` columns by their mean diagonal, and then each run in the same way by the smaller sizes.
+///
+/// The solver starts from the end, so the columns whose errors cost most have the most others left to compensate.
+fn order_by_importance(columns: Range<usize>, sizes: &[usize], diagonal: &[f32]) -> Vec<usize> {
+    let Some((&size, smaller_sizes)) = sizes.split_first() else { return columns.collect() };
+    let mut runs = Vec::new();
+    for first in columns.clone().step_by(size) {
+        let run = first..columns.end.min(first + size);
+        let importance = diagonal[run.clone()].iter().sum::<f32>() / run.len() as f32;
+        runs.push((importance, run));
+    }
+    runs.sort_by(|(a, _), (b, _)| a.total_cmp(b));
+    runs.into_iter().flat_map(|(_, run)| order_by_importance(run, smaller_sizes, diagonal)).collect()
 }

@@ -1,254 +1,247 @@
-//! Rounds rows to any form under any metric, sixteen at once. Each column's error is passed on to the columns that are
-//! still open, as in GPTQ. A group's scale is the one that does best with that feedback included.
+//! Quantizes rows to any target under any metric, sixteen rows at once.
+//!
+//! The solver rounds the columns from the last in the metric's order to the first. As in GPTQ, it feeds each column's
+//! error back into the columns that are still pending. A group gets the scale that does best with that feedback
+//! included.
+//!
+//! Its `state` has one vector for each column. For a pending column, that is the value that the column should now take.
+//! For a finished column, it is the column's error.
 
 use std::ops::Range;
 
 use enginery_reference::Matrix;
-use half::f16;
 use rayon::prelude::*;
 
-use super::form::{self, Shape};
+use super::floats::encode_floats;
+use super::form::Form;
 use super::grid::Grid;
-use super::lanes::{LANES, Lanes, ZERO, scatter, splat, tiles, vectorized};
-use super::metric::{BAND, PANEL};
-use super::pack::Block;
-use super::tile::{Best, Fit};
-use super::{Form, Metric, Plain, Unfit, check, encode};
+use super::lanes::{LANES, Lanes, ZERO, gather_tiles, scatter_tile, splat, vectorized};
+use super::layout::Layout;
+use super::metric::{BAND_ROWS, Metric, PANEL_COLUMNS};
+use super::solution::Solution;
+use super::tile::{BestFit, Bounds, Fit};
+use super::unrepresentable::{UnrepresentableWeight, check_representable};
 use crate::Format;
 
-/// In a longer group, trying each scale with feedback would take longer than all else.
-const MAX_SEARCHED: usize = 256;
+/// In a longer group, trying each scale with error feedback would take longer than everything else together.
+const MAX_GROUP_SEARCHED_WITH_FEEDBACK: usize = 256;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Effort {
-    /// Each scale just covers its group.
-    Cover,
-    /// A scale may clip its group.
+pub enum ScaleChoice {
+    /// Each scale just covers its group's weights.
+    MinMax,
+    /// Several scales are tried, and the best may clip its group.
     Search,
 }
 
-/// Replaces the weights with their rounded values, and returns their bytes. Floats are only encoded.
-pub fn round(form: Form, metric: &Metric, effort: Effort, weights: &mut Matrix) -> Result<Vec<u8>, Unfit> {
-    round_within(form, metric, effort, weights, None)
-}
-
-/// `peak` is the largest magnitude under a scale that other weights share.
-pub fn round_within(
+/// Replaces the weights with their rounded values and returns their bytes. Floats are encoded but not replaced.
+pub fn quantize(
     form: Form,
     metric: &Metric,
-    effort: Effort,
+    scale_choice: ScaleChoice,
     weights: &mut Matrix,
-    peak: Option<f32>,
-) -> Result<Vec<u8>, Unfit> {
-    let (format, columns) = (form.format, weights.columns);
-    // Codes have scales of float16.
-    check(form.codes().map_or(format, |_| Format::F16), &weights.values)?;
-    let row_bytes = form.codes().map_or(format.bytes(columns), |plain| plain.row_bytes(columns));
+) -> Result<Vec<u8>, UnrepresentableWeight> {
+    quantize_with_peak(form, metric, scale_choice, weights, None)
+}
+
+/// Like [`quantize`]. If other weights share a scale with these, `shared_peak` is the largest magnitude of them all.
+pub fn quantize_with_peak(
+    form: Form,
+    metric: &Metric,
+    scale_choice: ScaleChoice,
+    weights: &mut Matrix,
+    shared_peak: Option<f32>,
+) -> Result<Vec<u8>, UnrepresentableWeight> {
+    let columns = weights.columns;
+    let codes = form.stored_as_codes();
+    // The scales of codes must fit an f16.
+    let limiting_format = if codes.is_some() { Format::F16 } else { form.format };
+    check_representable(limiting_format, &weights.values)?;
+    let row_bytes = match codes {
+        Some(plain) => plain.stored_row_bytes(columns),
+        None => form.format.bytes(columns),
+    };
     let mut bytes = vec![0; weights.rows() * row_bytes];
-    let peak = || peak.unwrap_or_else(|| weights.peak());
-    if let Some(shape) = form.shape(columns, peak) {
-        let solver =
-            Solver { shape, metric, tries: if effort == Effort::Search { shape.tries() } else { 1 } };
-        let bands = weights.values.chunks_mut(BAND * columns);
-        for (rows, out) in bands.zip(bytes.chunks_mut(BAND * row_bytes)) {
-            let solutions = solver.solve(rows);
-            let parts = rows.par_chunks_mut(LANES * columns).zip(out.par_chunks_mut(LANES * row_bytes));
-            parts.zip(solutions).for_each(|((rows, out), solution)| {
-                vectorized(
-                    #[inline(always)]
-                    || {
-                        scatter(&solution.weights, &metric.order, rows);
-                        match form.codes() {
-                            Some(plain) => solution.store(plain, out),
-                            None => solution.pack(format, shape, out),
-                        }
-                    },
-                )
-            });
-        }
-    }
-    if !form.rounds() {
-        encode(format, &weights.values, &mut bytes)?;
+
+    let Some(layout) = Layout::new(form, columns, || shared_peak.unwrap_or_else(|| weights.peak())) else {
+        vectorized(
+            #[inline(always)]
+            || encode_floats(form.format, &weights.values, &mut bytes),
+        );
+        return Ok(bytes);
+    };
+    let candidates = match scale_choice {
+        ScaleChoice::Search => layout.candidate_count(),
+        ScaleChoice::MinMax => 1,
+    };
+    let solver = Solver { layout, metric, candidates };
+    let bands = weights.values.chunks_mut(BAND_ROWS * columns);
+    for (rows, out) in bands.zip(bytes.chunks_mut(BAND_ROWS * row_bytes)) {
+        let solutions = solver.solve(rows);
+        let tiles = rows.par_chunks_mut(LANES * columns).zip(out.par_chunks_mut(LANES * row_bytes));
+        tiles.zip(solutions).for_each(|((rows, out), solution)| {
+            vectorized(
+                #[inline(always)]
+                || {
+                    scatter_tile(&solution.weights, &metric.order, rows);
+                    match codes {
+                        Some(plain) => solution.store_codes(plain, out),
+                        None => solution.pack_blocks(form.format, layout, out),
+                    }
+                },
+            )
+        });
     }
     Ok(bytes)
 }
 
 struct Solver<'a> {
-    shape: Shape,
+    layout: Layout,
     metric: &'a Metric,
-    tries: usize,
-}
-
-struct Solution {
-    /// In the metric's order. A column is rounded when its turn comes.
-    weights: Vec<Lanes>,
-    /// In the matrix's own order: for each column, each group and each block.
-    levels: Vec<Lanes>,
-    fits: Vec<Fit>,
-    steps: Vec<Fit>,
+    /// How many fits are tried for each group.
+    candidates: usize,
 }
 
 impl Solver<'_> {
+    /// Returns one solution for every sixteen rows.
     fn solve(&self, rows: &[f32]) -> Vec<Solution> {
-        let (size, none) = (self.metric.order.len(), Fit::scaled(ZERO));
-        // For an open column, the value that it should best take; for a finished one, its error.
-        let mut states = tiles(rows, &self.metric.order);
-        let solutions = states.par_iter().map(|weights| Solution {
-            weights: weights.clone(),
-            levels: vec![ZERO; size],
-            fits: vec![none; size.div_ceil(self.shape.group)],
-            steps: vec![none; size.div_ceil(self.shape.block)],
-        });
-        let mut solutions: Vec<Solution> = solutions.collect();
-        for blocks in self.runs(0..size, self.shape.block).chunks(PANEL.div_ceil(self.shape.block)) {
-            let panel = blocks[blocks.len() - 1].start..blocks[0].end;
+        let block_size = self.layout.block_size;
+        let mut states = gather_tiles(rows, &self.metric.order);
+        let mut solutions: Vec<Solution> =
+            states.par_iter().map(|weights| Solution::unsolved(weights.clone(), &self.layout)).collect();
+        let all_blocks = self.split_from_last(0..self.metric.order.len(), block_size);
+        for blocks in all_blocks.chunks(PANEL_COLUMNS.div_ceil(block_size)) {
             states.par_iter_mut().zip(&mut solutions).for_each(|(state, solution)| {
                 vectorized(
                     #[inline(always)]
-                    || self.panel(blocks, state, solution),
+                    || self.solve_panel(blocks, state, solution),
                 )
             });
-            self.metric.pass(&mut states, panel.clone(), 0..panel.start);
+            let panel = blocks[blocks.len() - 1].start..blocks[0].end;
+            self.metric.propagate_in_all_tiles(&mut states, panel.clone(), 0..panel.start);
         }
         solutions
     }
 
-    /// Rounds neighbouring `blocks`, from the last. The columns after them have passed their errors on.
+    /// Splits `columns` of the metric's order into the groups or blocks of `size` columns that they form in the matrix.
+    /// The last comes first.
+    fn split_from_last(&self, columns: Range<usize>, size: usize) -> Vec<Range<usize>> {
+        let mut ranges = Vec::new();
+        let mut end = columns.end;
+        for run in self.metric.order[columns].chunk_by(|a, b| a / size == b / size).rev() {
+            ranges.push(end - run.len()..end);
+            end -= run.len();
+        }
+        ranges
+    }
+
+    /// Rounds neighbouring `blocks`, the last first. The errors of all columns after them are already in `state`.
     #[inline(always)]
-    fn panel(&self, blocks: &[Range<usize>], state: &mut [Lanes], solution: &mut Solution) {
-        let (Self { shape, metric, .. }, mut scratch) = (self, Vec::new());
-        let Solution { weights, levels, fits, steps: all_steps } = solution;
+    fn solve_panel(&self, blocks: &[Range<usize>], state: &mut [Lanes], solution: &mut Solution) {
+        let Self { layout, metric, .. } = self;
+        let panel_end = blocks[0].end;
+        let mut scratch = Vec::new();
         for block in blocks {
-            let (open, errors) = state[..blocks[0].end].split_at_mut(block.end);
-            metric.pull(&mut open[block.start..], block.start, errors, block.end);
-            let groups = self.runs(block.clone(), shape.group);
-            let steps = &mut all_steps[metric.order[block.start] / shape.block];
-            if shape.block > shape.group {
-                self.settle(block, state, weights, &mut scratch);
-                let ranges =
-                    groups.iter().map(|group| range(&scratch[group.start - block.start..][..group.len()]));
-                *steps = shape.steps(&ranges.collect::<Vec<_>>());
+            self.feed_errors_into(block, &mut state[..panel_end]);
+            let groups = self.split_from_last(block.clone(), layout.group_size);
+            let block_index = metric.order[block.start] / layout.block_size;
+            if layout.has_block_steps() {
+                self.unrounded_values(block, state, &solution.weights, &mut scratch);
+                let bounds_of = |group: &Range<usize>| {
+                    Bounds::enclosing(&scratch[group.start - block.start..][..group.len()])
+                };
+                let group_bounds: Vec<Bounds> = groups.iter().map(bounds_of).collect();
+                solution.block_steps[block_index] = layout.block_steps(&group_bounds);
             }
             for group in groups {
-                let (open, errors) = state[..block.end].split_at_mut(group.end);
-                metric.pull(&mut open[group.start..], group.start, errors, group.end);
-                let fit = self.search(&group, state, weights, *steps, &mut scratch);
-                fits[metric.order[group.start] / shape.group] = fit;
-                let inverse = fit.scale.inverse();
-                for column in group.clone().rev() {
-                    let level = shape.grid.nearest((state[column] - fit.offset) * inverse);
-                    let value = level.mul_add(fit.scale, fit.offset);
-                    let error = value - weights[column];
-                    metric.push(&mut state[group.start..column], error, column);
-                    (state[column], weights[column], levels[metric.order[column]]) = (error, value, level);
-                }
+                self.feed_errors_into(&group, &mut state[..block.end]);
+                let steps = solution.block_steps[block_index];
+                let fit = self.choose_fit(&group, state, &solution.weights, steps, &mut scratch);
+                solution.group_fits[metric.order[group.start] / layout.group_size] = fit;
+                self.round_group(&group, fit, state, &mut solution.weights, &mut solution.levels);
             }
         }
     }
 
-    /// The runs of columns that share a span of the matrix's own order, from the last.
-    fn runs(&self, columns: Range<usize>, span: usize) -> Vec<Range<usize>> {
-        let runs = self.metric.order[columns.clone()].chunk_by(|a, b| a / span == b / span).rev();
-        runs.scan(columns.end, |end, run| Some(*end - run.len()..std::mem::replace(end, *end - run.len())))
-            .collect()
+    /// Adjusts the pending `columns` for the errors of all columns that follow them in `state`.
+    #[inline(always)]
+    fn feed_errors_into(&self, columns: &Range<usize>, state: &mut [Lanes]) {
+        let (pending, errors) = state.split_at_mut(columns.end);
+        self.metric.propagate(&mut pending[columns.start..], columns.start, errors, columns.end);
     }
 
-    /// Puts into `out` the values that these columns would take if they were not rounded.
     #[inline(always)]
-    fn settle(&self, columns: &Range<usize>, state: &[Lanes], weights: &[Lanes], out: &mut Vec<Lanes>) {
+    fn round_group(
+        &self,
+        group: &Range<usize>,
+        fit: Fit,
+        state: &mut [Lanes],
+        weights: &mut [Lanes],
+        levels: &mut [Lanes],
+    ) {
+        let inverse_scale = fit.scale.inverse();
+        for column in group.clone().rev() {
+            let level = self.layout.grid.nearest((state[column] - fit.offset) * inverse_scale);
+            let value = level.mul_add(fit.scale, fit.offset);
+            let error = value - weights[column];
+            self.metric.propagate_column(&mut state[group.start..column], error, column);
+            state[column] = error;
+            weights[column] = value;
+            levels[self.metric.order[column]] = level;
+        }
+    }
+
+    /// Puts into `out` the values that `columns` would take if they got feedback but were not rounded.
+    #[inline(always)]
+    fn unrounded_values(
+        &self,
+        columns: &Range<usize>,
+        state: &[Lanes],
+        weights: &[Lanes],
+        out: &mut Vec<Lanes>,
+    ) {
         state[columns.clone()].clone_into(out);
+        // The last columns of the row have had no feedback, and so have nothing to pass on.
         if columns.end < state.len() {
             for (index, column) in columns.clone().enumerate().rev() {
                 let error = out[index] - weights[column];
-                self.metric.push(&mut out[..index], error, column);
+                self.metric.propagate_column(&mut out[..index], error, column);
             }
         }
     }
 
+    /// Rounds a copy of the group with each candidate fit, and returns the fit with the least loss.
     #[inline(always)]
-    fn search(
+    fn choose_fit(
         &self,
         group: &Range<usize>,
         state: &[Lanes],
         weights: &[Lanes],
-        steps: Fit,
-        open: &mut Vec<Lanes>,
+        block_steps: Fit,
+        pending: &mut Vec<Lanes>,
     ) -> Fit {
-        self.settle(group, state, weights, open);
-        let (range, mut best) = (range(open), Best::new());
-        if self.tries == 1 {
-            return self.shape.fit(0, range, steps);
+        self.unrounded_values(group, state, weights, pending);
+        let bounds = Bounds::enclosing(pending);
+        if self.candidates == 1 {
+            return self.layout.candidate_fit(0, bounds, block_steps);
         }
-        for index in 0..self.tries {
-            let fit = self.shape.fit(index, range, steps);
-            let (inverse, mut loss) = (fit.scale.inverse(), ZERO);
-            state[group.clone()].clone_into(open);
+        let mut best = BestFit::new();
+        for candidate in 0..self.candidates {
+            let fit = self.layout.candidate_fit(candidate, bounds, block_steps);
+            let inverse_scale = fit.scale.inverse();
+            let mut loss = ZERO;
+            state[group.clone()].clone_into(pending);
             for (index, column) in group.clone().enumerate().rev() {
-                let value = self
-                    .shape
-                    .grid
-                    .nearest((open[index] - fit.offset) * inverse)
-                    .mul_add(fit.scale, fit.offset);
-                let miss = value - open[index];
-                loss = (miss * splat(self.metric.costs[column])).mul_add(miss, loss);
-                if group.len() <= MAX_SEARCHED {
-                    self.metric.push(&mut open[..index], value - weights[column], column);
+                let level = self.layout.grid.nearest((pending[index] - fit.offset) * inverse_scale);
+                let value = level.mul_add(fit.scale, fit.offset);
+                let rounding_error = value - pending[index];
+                loss = (rounding_error * splat(self.metric.costs[column])).mul_add(rounding_error, loss);
+                if group.len() <= MAX_GROUP_SEARCHED_WITH_FEEDBACK {
+                    self.metric.propagate_column(&mut pending[..index], value - weights[column], column);
                 }
             }
-            best.offer(fit, loss);
+            best.consider(fit, loss);
         }
         best.fit
-    }
-}
-
-#[inline(always)]
-fn range(weights: &[Lanes]) -> form::Range {
-    weights.iter().fold(
-        (weights[0], weights[0]),
-        #[inline(always)]
-        |(low, high), x| (low.min(*x), high.max(*x)),
-    )
-}
-
-impl Solution {
-    fn store(&self, plain: Plain, out: &mut [u8]) {
-        let columns = self.levels.len();
-        for (lane, row) in out.chunks_mut(plain.row_bytes(columns)).enumerate() {
-            let fits = self.fits.iter().map(|fit| (fit.scale.0[lane], fit.offset.0[lane]));
-            plain.store(self.levels.iter().map(|level| level.0[lane]), fits, row.split_at_mut(columns));
-        }
-    }
-
-    #[inline(always)]
-    fn pack(&self, format: Format, shape: Shape, out: &mut [u8]) {
-        let (width, columns) = (format.block_weights(), self.levels.len());
-        let (mut levels, mut scales, mut offsets) = ([0; 256], [0; 16], [0; 16]);
-        for first in (0..columns).step_by(width) {
-            let (fits, steps) = (&self.fits[first / shape.group..], self.steps[first / shape.block]);
-            for (lane, row) in out.chunks_mut(format.bytes(columns)).enumerate() {
-                levels[..width]
-                    .iter_mut()
-                    .zip(&self.levels[first..])
-                    .for_each(|(to, level)| *to = level.0[lane] as i8);
-                let (levels, half) = (&levels[..width], |x: Lanes| f16::from_f32(x.0[lane]));
-                let block = if shape.block > shape.group {
-                    let count = width / shape.group;
-                    for (group, fit) in fits[..count].iter().enumerate() {
-                        // Under a step of zero, the NaN becomes 0.
-                        scales[group] = (fit.scale.0[lane] / steps.scale.0[lane]).round() as i8;
-                        offsets[group] = (fit.offset.0[lane] / steps.offset.0[lane]).round() as i8;
-                    }
-                    Block {
-                        steps: [half(steps.scale), -half(steps.offset)],
-                        scales: &scales[..count],
-                        offsets: &offsets[..count],
-                        levels,
-                    }
-                } else {
-                    Block::flat(half(fits[0].scale), half(fits[0].offset), levels)
-                };
-                block.pack(format, &mut row[format.bytes(first)..][..format.bytes(width)]);
-            }
-        }
     }
 }

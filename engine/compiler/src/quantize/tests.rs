@@ -1,11 +1,12 @@
-//! ggml itself decodes what we encode, and its own quantizers set the bar.
+//! Tests of the quantizers. ggml decodes what we encode, and our error must not exceed that of its own quantizers.
 
-use enginery_reference::{Numbers, moments, product_with};
+use enginery_reference::{Matrix, Numbers, matmul_transposed, second_moments};
 use enginery_runtime::ggml;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
 use super::*;
+use crate::Format;
 
 const QUANTIZED: [Format; 10] = [
     Format::Q8_0,
@@ -32,11 +33,12 @@ fn decoded(format: Format, bytes: &[u8], count: usize) -> Vec<f32> {
     out
 }
 
-fn error(format: Format, bytes: &[u8], weights: &[f32]) -> f64 {
+fn error_norm(format: Format, bytes: &[u8], weights: &[f32]) -> f64 {
     let decoded = decoded(format, bytes, weights.len());
     decoded.iter().zip(weights).map(|(a, b)| f64::from(a - b).powi(2)).sum::<f64>().sqrt()
 }
 
+/// Seeded weights of several distributions, each with its name.
 fn samples() -> Vec<(&'static str, Vec<f32>)> {
     let mut rng = StdRng::seed_from_u64(7);
     // An odd number of K-blocks leaves the last tile half empty.
@@ -57,14 +59,22 @@ fn samples() -> Vec<(&'static str, Vec<f32>)> {
     ]
 }
 
+fn normal_weights() -> Vec<f32> {
+    samples().swap_remove(0).1
+}
+
+fn heavy_tailed_weights() -> Vec<f32> {
+    samples().swap_remove(1).1
+}
+
 #[test]
 fn the_error_is_no_larger_than_ggmls_own() {
     let mut worse = Vec::new();
     for (kind, weights) in samples() {
         for format in QUANTIZED {
-            let theirs = ggml::Type::new(format.ggml_type()).unwrap().encode(&weights);
-            let ratio =
-                error(format, &encoded(format, &weights), &weights) / error(format, &theirs, &weights);
+            let ggml_bytes = ggml::Type::new(format.ggml_type()).unwrap().encode(&weights);
+            let ratio = error_norm(format, &encoded(format, &weights), &weights)
+                / error_norm(format, &ggml_bytes, &weights);
             println!("{kind:12} {:7} {ratio:.3}", format.to_string());
             if ratio.is_nan() || ratio > 1.0 {
                 worse.push((kind, format, ratio));
@@ -77,7 +87,7 @@ fn the_error_is_no_larger_than_ggmls_own() {
 #[test]
 fn floats_are_the_bytes_that_ggml_writes() {
     for format in [Format::F32, Format::F16, Format::Bf16] {
-        let weights = &samples()[1].1;
+        let weights = &heavy_tailed_weights();
         assert!(encoded(format, weights) == ggml::Type::new(format.ggml_type()).unwrap().encode(weights));
     }
 }
@@ -117,7 +127,7 @@ fn what_a_type_cannot_hold_is_refused() {
 
 #[test]
 fn a_block_does_not_depend_on_its_neighbours() {
-    let weights = &samples()[1].1[..256 * 5];
+    let weights = &heavy_tailed_weights()[..256 * 5];
     for format in QUANTIZED {
         let apart: Vec<u8> =
             weights.chunks(format.block_weights()).flat_map(|block| encoded(format, block)).collect();
@@ -125,92 +135,117 @@ fn a_block_does_not_depend_on_its_neighbours() {
     }
 }
 
-/// Inputs whose columns are mixtures of a few sources, as a layer's are.
-fn inputs(columns: usize) -> Matrix {
-    let normal = &samples()[0].1;
-    let [sources, mixture] = [(0, 900.max(3 * columns)), (9000, columns)]
-        .map(|(first, rows)| Matrix { values: normal[first..][..rows * 10].to_vec(), columns: 10 });
+/// Makes inputs whose columns are mixtures of a few sources, as a layer's are.
+fn correlated_inputs(columns: usize) -> Matrix {
+    const SOURCES: usize = 10;
+    let normal = normal_weights();
+    let tokens = 900.max(3 * columns);
+    let sources = Matrix { values: normal[..tokens * SOURCES].to_vec(), columns: SOURCES };
+    let mixture = Matrix { values: normal[9000..][..columns * SOURCES].to_vec(), columns: SOURCES };
     let mut rng = StdRng::seed_from_u64(1);
-    let mut mixed = product_with(&sources, &mixture).scaled(1000.0);
-    mixed.values.iter_mut().for_each(|x| *x += rng.random::<f32>() - 0.5);
-    mixed
+    let mut inputs = matmul_transposed(&sources, &mixture).scaled(1000.0);
+    for value in &mut inputs.values {
+        *value += rng.random::<f32>() - 0.5;
+    }
+    inputs
 }
 
-fn metric(x: &Matrix) -> Metric {
-    Metric::new(&moments(x, x, &vec![1.0; x.rows()]), &vec![1.0; x.columns])
+fn normal_matrix(rows: usize, columns: usize) -> Matrix {
+    Matrix { values: normal_weights()[..rows * columns].to_vec(), columns }
 }
 
-fn forms() -> Vec<Form> {
-    let spans = [Span::Group(128), Span::Channel, Span::Tensor];
-    let kinds = [
-        (Numbers::Int4, true),
-        (Numbers::Int4, false),
-        (Numbers::Int8, true),
-        (Numbers::Int8, false),
-        (Numbers::Fp8, true),
-    ];
-    let plain = spans
-        .into_iter()
-        .flat_map(|span| kinds.map(|(numbers, symmetric)| Plain { numbers, span, symmetric }));
-    let plain = plain.filter(|plain| plain.symmetric || plain.span != Span::Tensor);
-    let plain = plain.map(|plain| Form { format: plain.holder().unwrap_or(Format::F32), plain: Some(plain) });
-    QUANTIZED.map(Form::from).into_iter().chain(plain).collect()
+fn hessian(inputs: &Matrix) -> Matrix {
+    second_moments(inputs, inputs, &vec![1.0; inputs.rows()])
 }
 
-/// By ggml, unless the form is kept as codes.
-fn read_back(form: Form, bytes: &[u8], Matrix { values, columns }: &Matrix) -> Vec<f32> {
-    let Some(plain) = form.codes() else { return decoded(form.format, bytes, values.len()) };
-    let all = Codes::of_rows(plain, bytes, *columns, 0..*columns);
-    let weight = |(index, code): (usize, &u8)| {
-        let group = index / columns * all.groups + index % columns / plain.group(*columns);
-        let (exponent, fraction) = (i32::from(code >> 3 & 15), f32::from(code & 7) / 8.0);
-        let e4m3 = (fraction + f32::from(exponent > 0)) * 2f32.powi(exponent.max(1) - 7);
-        all.scales[group]
-            * match plain.numbers {
-                Numbers::Fp8 if *code >= 128 => -e4m3,
-                Numbers::Fp8 => e4m3,
-                _ => f32::from(*code) - f32::from(all.zeros[group]),
+/// The metric of these inputs, with a damping of one.
+fn damped_metric(inputs: &Matrix) -> Metric {
+    Metric::from_hessian(&hessian(inputs), &vec![1.0; inputs.columns])
+}
+
+fn all_forms() -> Vec<Form> {
+    let mut forms = Vec::from(QUANTIZED.map(Form::from));
+    for span in [Span::Group(128), Span::Channel, Span::Tensor] {
+        for numbers in [Numbers::Int4, Numbers::Int8, Numbers::Fp8] {
+            let symmetric = Plain { numbers, span, symmetric: true };
+            let mut variants = vec![symmetric];
+            if numbers != Numbers::Fp8 && span != Span::Tensor {
+                variants.push(Plain { symmetric: false, ..symmetric });
             }
+            for plain in variants {
+                forms.push(Form { format: plain.holder().unwrap_or(Format::F32), plain: Some(plain) });
+            }
+        }
+    }
+    forms
+}
+
+fn decode_e4m3(code: u8) -> f32 {
+    let exponent = i32::from(code >> 3 & 15);
+    let fraction = f32::from(code & 7) / 8.0;
+    let magnitude = (fraction + f32::from(exponent > 0)) * 2f32.powi(exponent.max(1) - 7);
+    if code >= 128 { -magnitude } else { magnitude }
+}
+
+/// Decodes the bytes of `matrix`. ggml does that, unless they are unpacked codes.
+fn read_back(form: Form, bytes: &[u8], matrix: &Matrix) -> Vec<f32> {
+    let Some(plain) = form.stored_as_codes() else { return decoded(form.format, bytes, matrix.values.len()) };
+    let columns = matrix.columns;
+    let codes = Codes::from_stored_rows(plain, bytes, columns, 0..columns);
+    let weight = |(index, &code): (usize, &u8)| {
+        let group = index / columns * codes.groups + index % columns / plain.group(columns);
+        let level = match plain.numbers {
+            Numbers::Fp8 => decode_e4m3(code),
+            _ => f32::from(code) - f32::from(codes.zeros[group]),
+        };
+        codes.scales[group] * level
     };
-    all.codes.iter().enumerate().map(weight).collect()
+    codes.codes.iter().enumerate().map(weight).collect()
 }
 
 #[test]
 fn solving_undoes_a_product_with_the_damped_hessian() {
     for columns in [1, 37, 300, 1100] {
-        let (x, rows) =
-            (inputs(columns), Matrix { values: samples()[0].1[..19 * columns].to_vec(), columns });
-        let mut found = product_with(&rows, &moments(&x, &x, &vec![1.0; x.rows()])).plus(&rows);
-        metric(&x).solve(&mut found);
-        assert!(found.values.iter().zip(&rows.values).all(|(a, b)| (a - b).abs() < 1e-4), "{columns}");
+        let inputs = correlated_inputs(columns);
+        let rows = normal_matrix(19, columns);
+        let mut solved = matmul_transposed(&rows, &hessian(&inputs)).plus(&rows);
+        damped_metric(&inputs).solve(&mut solved);
+        assert!(solved.values.iter().zip(&rows.values).all(|(a, b)| (a - b).abs() < 1e-4), "{columns}");
     }
 }
 
 #[test]
 fn feedback_lowers_the_error_of_the_outputs_and_ggml_decodes_what_the_solver_chose() {
-    for form in forms() {
-        // More than a panel, and the last group of 128 is short.
+    for form in all_forms() {
+        // The rows are longer than a panel, and with 576 columns the last group of 128 is short.
         let columns = if form.format.block_weights() == 256 { 768 } else { 576 };
-        let (x, weights) =
-            (inputs(columns), Matrix { values: samples()[0].1[..21 * columns].to_vec(), columns });
-        let [alone, fed] = [Metric::even(columns), metric(&x)].map(|metric| {
+        let inputs = correlated_inputs(columns);
+        let weights = normal_matrix(21, columns);
+        let output_error = |metric: Metric| {
             let mut rounded = weights.clone();
-            let bytes = round(form, &metric, Effort::Search, &mut rounded).unwrap();
+            let bytes = quantize(form, &metric, ScaleChoice::Search, &mut rounded).unwrap();
             let read = read_back(form, &bytes, &rounded);
             assert!(read.iter().zip(&rounded.values).all(|(a, b)| (a - b).abs() < 5e-5), "{form:?}");
-            product_with(&x, &rounded.join(&weights, |a, b| a - b)).values.iter().map(|x| x * x).sum::<f32>()
-        });
-        assert!(fed < 0.2 * alone, "{form:?}: {fed} against {alone}");
+            let errors = matmul_transposed(&inputs, &rounded.minus(&weights));
+            errors.values.iter().map(|error| error * error).sum::<f32>()
+        };
+        let without_feedback = output_error(Metric::uniform(columns));
+        let with_feedback = output_error(damped_metric(&inputs));
+        assert!(
+            with_feedback < 0.2 * without_feedback,
+            "{form:?}: {with_feedback} against {without_feedback}"
+        );
     }
 }
 
 #[test]
 fn zeros_and_a_singular_hessian_give_finite_weights() {
-    for form in forms() {
-        let mut weights = Matrix { values: samples()[0].1[..3 * 512].to_vec(), columns: 512 };
+    for form in all_forms() {
+        let mut weights = normal_matrix(3, 512);
         weights.values[100..1024].fill(0.0);
-        let same = Matrix { values: vec![1.0; 50 * 512], columns: 512 };
-        let bytes = round(form, &metric(&same), Effort::Search, &mut weights).unwrap();
+        let constant_inputs = Matrix { values: vec![1.0; 50 * 512], columns: 512 };
+        let bytes =
+            quantize(form, &damped_metric(&constant_inputs), ScaleChoice::Search, &mut weights).unwrap();
         let read = read_back(form, &bytes, &weights);
         assert!(read.iter().all(|x| x.abs() < 0.2) && read[512..1024] == [0.0; 512], "{form:?}");
     }

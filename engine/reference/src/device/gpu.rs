@@ -2,9 +2,10 @@
 
 use candle_core::{Device, Tensor, utils};
 
-use super::Multiply;
-use crate::Matrix;
+use super::multiply::Multiply;
+use crate::matrix::Matrix;
 
+/// Opens the first GPU, and returns its kind with its product.
 pub fn first() -> Result<Option<(&'static str, Box<Multiply>)>, String> {
     let (name, device) = if utils::cuda_is_available() {
         ("CUDA", Device::new_cuda(0))
@@ -14,10 +15,10 @@ pub fn first() -> Result<Option<(&'static str, Box<Multiply>)>, String> {
         return Ok(None);
     };
     let device = device.map_err(|cause| format!("no {name} device can be opened: {cause}"))?;
-    Ok(Some((name, on(device))))
+    Ok(Some((name, multiply_on(device))))
 }
 
-pub fn on(device: Device) -> Box<Multiply> {
+pub fn multiply_on(device: Device) -> Box<Multiply> {
     Box::new(move |x, w| multiply(&device, x, w).map_err(|cause| cause.to_string()))
 }
 

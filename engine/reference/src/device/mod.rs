@@ -2,6 +2,7 @@
 
 #[cfg(feature = "candle")]
 mod gpu;
+mod multiply;
 #[cfg(test)]
 mod tests;
 
@@ -10,18 +11,16 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rayon::prelude::*;
 
-use crate::Matrix;
-use crate::product::{BLOCK_ROWS, product_with};
+use self::multiply::Multiply;
+use crate::cpu_matmul::{self, BLOCK_ROWS};
+use crate::matrix::Matrix;
 
 /// With fewer multiplications, the copies take longer than the CPU would.
 const MIN_OPERATIONS: usize = 1 << 27;
-/// Of the weights and of the result, the device holds this many values at once.
+/// The device holds at most this many values of the weights at once, and as many of the result.
 const MAX_VALUES: usize = 1 << 26;
 
 static CHOSEN: OnceLock<Device> = OnceLock::new();
-
-/// `x · wᵀ`, or why the device could not do it.
-type Multiply = dyn Fn(&Matrix, &Matrix) -> Result<Matrix, String> + Send + Sync;
 
 pub(crate) struct Device {
     name: &'static str,
@@ -32,10 +31,10 @@ pub(crate) struct Device {
 /// From now on this process uses the first GPU, whose kind is returned. `None` if the build has no feature for one.
 pub fn open() -> Result<Option<&'static str>, String> {
     #[cfg(feature = "candle")]
-    let found = gpu::first()?;
+    let gpu = gpu::first()?;
     #[cfg(not(feature = "candle"))]
-    let found = None;
-    let device = found.map(|(name, multiply)| Device::proven(name, multiply)).transpose()?;
+    let gpu = None;
+    let device = gpu.map(|(name, multiply)| Device::verified(name, multiply)).transpose()?;
     Ok(device.map(|device| CHOSEN.get_or_init(|| device).name))
 }
 
@@ -46,42 +45,44 @@ pub(crate) fn for_sizes(sizes: [usize; 3]) -> Option<&'static Device> {
 }
 
 impl Device {
-    /// GPU libraries can be set to multiply with fewer bits, and the reference would then be none.
-    fn proven(name: &'static str, multiply: Box<Multiply>) -> Result<Self, String> {
+    /// Tests the device against the CPU, because GPU libraries can be set to multiply with fewer bits than float32.
+    fn verified(name: &'static str, multiply: Box<Multiply>) -> Result<Self, String> {
         let waves = |rows: usize, step: f32| Matrix {
-            values: (0..rows * 512).map(|at| (at as f32 * step).sin()).collect(),
+            values: (0..rows * 512).map(|index| (index as f32 * step).sin()).collect(),
             columns: 512,
         };
-        let (x, w) = (waves(192, 0.7), waves(256, 1.9));
-        let (found, expected) = (multiply(&x, &w)?, product_with(&x, &w));
-        let is_exact = found.values.len() == expected.values.len()
-            && found.values.iter().zip(&expected.values).all(|(a, b)| (a - b).abs() < 2e-4);
+        let x = waves(192, 0.7);
+        let w = waves(256, 1.9);
+        let actual = multiply(&x, &w)?;
+        let Ok(expected) = cpu_matmul::matmul(&x, w.rows(), w.row_reader());
+        let is_exact = actual.values.len() == expected.values.len()
+            && actual.values.iter().zip(&expected.values).all(|(a, b)| (a - b).abs() < 2e-4);
         if !is_exact {
             return Err(format!("{name} does not multiply with the precision of float32"));
         }
         Ok(Self { name, multiply, has_failed: AtomicBool::new(false) })
     }
 
-    /// As [`crate::product`]. `None` if the device failed; it is then not asked again.
-    pub(crate) fn product<E: Send>(
+    /// Computes `x · wᵀ`. Returns `None` if the device failed, and it is then not used again.
+    pub(crate) fn matmul<E: Send>(
         &self,
         x: &Matrix,
         outputs: usize,
         read: impl Fn(usize, &mut [f32]) -> Result<(), E> + Sync,
     ) -> Result<Option<Matrix>, E> {
-        self.in_parts(x, outputs, (MAX_VALUES / x.columns.max(x.rows())).max(1), read)
+        self.matmul_in_parts(x, outputs, (MAX_VALUES / x.columns.max(x.rows())).max(1), read)
     }
 
-    fn in_parts<E: Send>(
+    fn matmul_in_parts<E: Send>(
         &self,
         x: &Matrix,
         outputs: usize,
-        part: usize,
+        rows_per_part: usize,
         read: impl Fn(usize, &mut [f32]) -> Result<(), E> + Sync,
     ) -> Result<Option<Matrix>, E> {
         let mut result = Matrix::zeros(x.rows(), outputs);
-        for first in (0..outputs).step_by(part) {
-            let mut w = Matrix::zeros(part.min(outputs - first), x.columns);
+        for first in (0..outputs).step_by(rows_per_part) {
+            let mut w = Matrix::zeros(rows_per_part.min(outputs - first), x.columns);
             let blocks = w.values.par_chunks_mut(BLOCK_ROWS * x.columns).enumerate();
             blocks.try_for_each(|(index, out)| read(first + BLOCK_ROWS * index, out))?;
             match (self.multiply)(x, &w) {

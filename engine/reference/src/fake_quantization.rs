@@ -5,9 +5,13 @@ use std::sync::Mutex;
 
 use enginery_model::{Levels, Part, Quantizers, Result, Role, Scaling, Site, Weights};
 
-use crate::{Matrix, Numbers, Probe, Routed, product_of};
+use crate::matmul::matmul_by_role;
+use crate::matrix::Matrix;
+use crate::probe::{Probe, Routed};
+use crate::simulation::Numbers;
 
 /// How much of a quantizer is applied.
+// RENAME: QuantizerEffect
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Effect {
     Rounding,
@@ -15,11 +19,15 @@ pub enum Effect {
     Clipping,
 }
 
+/// A probe that applies the checkpoint's quantizers to the activations.
+///
 /// A dynamic scale for a whole tensor spans all windows of a pass, as it spans a batch in `transformers`.
+// RENAME: FakeQuantization
 pub struct Quantizing<'a> {
     weights: &'a dyn Weights,
     quantizers: &'a Quantizers,
     effect: Effect,
+    /// Each entry is a scale with its zero point.
     static_scales: HashMap<Site, Vec<(f32, f32)>>,
     /// For each quantizer's name, the largest squared error so far, relative to the values.
     errors: Mutex<BTreeMap<&'a str, f64>>,
@@ -37,14 +45,17 @@ impl<'a> Quantizing<'a> {
     }
 
     /// The name of the quantizer that has changed its values most.
+    // RENAME: worst_quantizer
     pub fn worst(&self) -> &'a str {
         let errors = self.errors.lock().expect("no holder panics");
         errors.iter().max_by(|a, b| a.1.total_cmp(b.1)).map_or("", |(name, _)| name)
     }
 
+    /// Returns `None` if the checkpoint has no quantizer at this site.
     fn apply(&self, site: Site, x: &Matrix) -> Option<Matrix> {
         let quantizer = self.quantizers.get(&site)?;
-        let (levels, mut result) = (quantizer.levels, x.clone());
+        let levels = quantizer.levels;
+        let mut result = x.clone();
         match quantizer.scaling {
             Scaling::Static(_) => {
                 let scales = &self.static_scales[&site];
@@ -56,7 +67,9 @@ impl<'a> Quantizing<'a> {
             }
             Scaling::Dynamic { group, symmetric, bound } => {
                 if let Some(bound) = bound {
-                    result.values.iter_mut().for_each(|value| *value = value.min(bound).max(-bound));
+                    for value in &mut result.values {
+                        *value = value.min(bound).max(-bound);
+                    }
                 }
                 if self.effect == Effect::Rounding {
                     for values in result.values.chunks_mut(group.unwrap_or(x.values.len().max(1))) {
@@ -66,12 +79,12 @@ impl<'a> Quantizing<'a> {
                 }
             }
         }
-        self.note_error(&quantizer.name, x, &result);
+        self.record_error(&quantizer.name, x, &result);
         Some(result)
     }
 
     fn quantize(&self, values: &mut [f32], levels: Levels, (scale, zero_point): (f32, f32)) {
-        let (lowest, highest) = range(levels);
+        let (lowest, highest) = level_range(levels);
         for value in values {
             let clipped = (*value / scale + zero_point).clamp(lowest, highest);
             let level = match (self.effect, levels) {
@@ -83,7 +96,7 @@ impl<'a> Quantizing<'a> {
         }
     }
 
-    fn note_error(&self, name: &'a str, before: &Matrix, after: &Matrix) {
+    fn record_error(&self, name: &'a str, before: &Matrix, after: &Matrix) {
         let energy: f64 = before.values.iter().map(|value| f64::from(*value).powi(2)).sum();
         // A NaN is blamed on the quantizer that made it, and not on those after it.
         if !energy.is_normal() {
@@ -100,20 +113,19 @@ impl<'a> Quantizing<'a> {
 impl Probe for Quantizing<'_> {
     fn product(&self, role: Role, x: &Matrix, _: Routed) -> Result<Matrix> {
         let rounded = self.apply(Site::Input(role), x);
-        let product = product_of(self.weights, role, rounded.as_ref().unwrap_or(x))?;
+        let product = matmul_by_role(self.weights, role, rounded.as_ref().unwrap_or(x))?;
         if !self.quantizers.contains_key(&Site::Output(role)) {
             return Ok(product);
         }
         // The output is rounded with its bias, which the caller then adds again.
-        let bias =
-            self.weights.description().bias(role).map(|bias| self.weights.read_all(bias)).transpose()?;
-        let shifted = |y: Matrix, sign: f32| {
-            y.change_rows(|_, row| {
-                row.iter_mut().zip(bias.iter().flatten()).for_each(|(value, bias)| *value += sign * bias)
-            })
+        let bias = match self.weights.description().bias(role) {
+            Some(bias) => self.weights.read_all(bias)?,
+            None => Vec::new(),
         };
-        let output = shifted(product, 1.0);
-        Ok(shifted(self.apply(Site::Output(role), &output).unwrap_or(output), -1.0))
+        let output = product.plus_row(&bias);
+        let rounded = self.apply(Site::Output(role), &output).unwrap_or(output);
+        let negated_bias: Vec<f32> = bias.iter().map(|value| -value).collect();
+        Ok(rounded.plus_row(&negated_bias))
     }
 
     fn cached(&self, layer: usize, part: Part, values: Matrix) -> Matrix {
@@ -121,7 +133,7 @@ impl Probe for Quantizing<'_> {
     }
 }
 
-fn range(levels: Levels) -> (f32, f32) {
+fn level_range(levels: Levels) -> (f32, f32) {
     match levels {
         Levels::Integers { bits } => {
             let half = (1 << (bits - 1)) as f32;
@@ -133,11 +145,11 @@ fn range(levels: Levels) -> (f32, f32) {
 
 /// The scale and the zero point whose range holds these values, and zero.
 fn dynamic_scale(values: &[f32], levels: Levels, symmetric: bool) -> (f32, f32) {
-    let (lowest, highest) = range(levels);
-    let least = values.iter().copied().fold(0.0, f32::min);
-    let most = values.iter().copied().fold(0.0, f32::max);
-    let spread = if symmetric { 2.0 * most.max(-least) } else { most - least };
+    let (lowest, highest) = level_range(levels);
+    let min = values.iter().copied().fold(0.0, f32::min);
+    let max = values.iter().copied().fold(0.0, f32::max);
+    let spread = if symmetric { 2.0 * max.max(-min) } else { max - min };
     let scale = (spread / (highest - lowest)).max(f32::MIN_POSITIVE);
-    let zero_point = if symmetric { 0.0 } else { (lowest - least / scale).clamp(lowest, highest) };
+    let zero_point = if symmetric { 0.0 } else { (lowest - min / scale).clamp(lowest, highest) };
     (scale, zero_point.round_ties_even())
 }

@@ -1,0 +1,147 @@
+//! The pass over the model that quantizes it, one block after another.
+
+use std::collections::{HashMap, HashSet};
+
+use enginery_model::{NormPlace, Result, Role};
+use enginery_reference::{Block, Matrix, Reference};
+
+use super::calibration::{Calibration, Method};
+use super::fold::{Fold, FoldedWeights};
+use super::notes::Notes;
+use super::observer::{ActivationObserver, Observations, ObservedInput};
+use super::quantizer::BlockQuantizer;
+use super::roles::{block_roles, input_owner};
+use super::work::{ResidualStreams, ResumePoint};
+use crate::quantize::Form;
+
+impl Calibration<'_> {
+    /// Writes to the work folder the bytes of each role that it quantizes or rescales. It resumes after the last layer
+    /// that the folder has. `progress` gets the number of finished layers, at the start too.
+    pub fn run(&self, forms: &HashMap<Role, Form>, progress: &mut dyn FnMut(usize)) -> Result<Notes> {
+        let ResumePoint { finished_layers, mut streams, mut notes } = match self.work.load_progress()? {
+            Some(resume_point) => resume_point,
+            None => {
+                ResumePoint { finished_layers: 0, streams: self.embed_windows()?, notes: Notes::default() }
+            }
+        };
+        progress(finished_layers);
+        for layer in finished_layers..self.weights.description().layers {
+            for block in Block::BOTH {
+                streams = self.quantize_block(layer, block, streams, forms, &mut notes)?;
+            }
+            self.work.save_progress(layer + 1, &streams, &notes)?;
+            progress(layer + 1);
+        }
+        self.quantize_head(streams, forms, &mut notes)?;
+        Ok(notes)
+    }
+
+    fn embed_windows(&self) -> Result<ResidualStreams> {
+        let original = Reference::new(self.weights).embed(self.windows)?;
+        let tracks_drift = self.method == Method::Gptq && self.corrects_drift;
+        let quantized = tracks_drift.then(|| original.clone());
+        Ok(ResidualStreams { original, quantized })
+    }
+
+    /// Takes the streams that enter the block, and returns those that leave it.
+    fn quantize_block(
+        &self,
+        layer: usize,
+        block: Block,
+        streams: ResidualStreams,
+        forms: &HashMap<Role, Form>,
+        notes: &mut Notes,
+    ) -> Result<ResidualStreams> {
+        let drift = self.correctable_drift(&streams);
+        let ResidualStreams { mut original, mut quantized } = streams;
+
+        let observer = ActivationObserver::new(self, quantized.is_some());
+        if !self.windows.is_empty() {
+            original =
+                Reference::probed(self.weights, &observer).block(layer, block, original, self.windows)?;
+        }
+        self.require_finite(&original, layer, block)?;
+        let Observations { mut inputs, cache_peaks } = observer.finish();
+
+        let folded = self.fold_scales_into_block(layer, block, &mut inputs, forms)?;
+        for (role, input) in &inputs {
+            notes.set_input_peak(*role, input.stats.peak());
+        }
+        for (role, peaks) in cache_peaks {
+            notes.set_cache_peak(role, folded.output_peak(role, &peaks));
+        }
+
+        let quantizer = BlockQuantizer::new(self, &folded, forms, inputs, drift);
+        if let Some(input) = quantized {
+            quantized =
+                Some(Reference::probed(&folded, &quantizer).block(layer, block, input, self.windows)?);
+        }
+        quantizer.finish(
+            block_roles(self.weights.description(), layer, block),
+            folded.changed_roles(),
+            notes,
+        )?;
+        if let Some(output) = &quantized {
+            self.require_finite(output, layer, block)?;
+        }
+        Ok(ResidualStreams { original, quantized })
+    }
+
+    /// How far the quantized model's stream has drifted from the original's, in units of a block's output.
+    fn correctable_drift(&self, streams: &ResidualStreams) -> Option<Matrix> {
+        let model = self.weights.description();
+        // A block can only compensate if its output is added to the stream without passing a norm.
+        if model.norm_place == NormPlace::Around {
+            return None;
+        }
+        let quantized = streams.quantized.as_ref()?;
+        Some(streams.original.clone().minus(quantized).scaled(1.0 / model.scales.residual.unwrap_or(1.0)))
+    }
+
+    /// Returns the weights with the method's channel scales folded in, and rescales `inputs` to match.
+    fn fold_scales_into_block(
+        &self,
+        layer: usize,
+        block: Block,
+        inputs: &mut HashMap<Role, ObservedInput>,
+        forms: &HashMap<Role, Form>,
+    ) -> Result<FoldedWeights<'_>> {
+        let mut folded = FoldedWeights::new(self.weights);
+        for fold in Fold::all_in_block(self.weights.description(), layer, block) {
+            let Some(input) = inputs.get(&input_owner(fold.readers[0])) else { continue };
+            let Some(scales) = self.channel_scales(&fold, &input.stats, forms)? else { continue };
+            let owners: HashSet<Role> = fold.readers.iter().copied().map(input_owner).collect();
+            for owner in owners {
+                if let Some(input) = inputs.get_mut(&owner) {
+                    input.divide_columns(&scales);
+                }
+            }
+            folded.add(&fold, &scales);
+        }
+        Ok(folded)
+    }
+
+    /// A head that this leaves out is quantized without calibration when the engine is written.
+    fn quantize_head(
+        &self,
+        streams: ResidualStreams,
+        forms: &HashMap<Role, Form>,
+        notes: &mut Notes,
+    ) -> Result<()> {
+        let model = self.weights.description();
+        let Some(form) = forms.get(&model.head()) else { return Ok(()) };
+        let quantizer = BlockQuantizer::new(self, self.weights, forms, HashMap::new(), None);
+        match self.method {
+            Method::Rtn | Method::Smoothquant if form.plain.is_some() => {
+                quantizer.finish(std::iter::once(model.head()), std::iter::empty(), notes)
+            }
+            Method::Gptq | Method::Awq if model.embedding.is_none() && form.rounds() => {
+                let reference = Reference::new(self.weights);
+                let original = reference.final_norm(streams.original)?;
+                let quantized = streams.quantized.map(|x| reference.final_norm(x)).transpose()?;
+                quantizer.quantize_head(original, quantized, notes)
+            }
+            _ => Ok(()),
+        }
+    }
+}

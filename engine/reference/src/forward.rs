@@ -1,0 +1,144 @@
+//! The forward pass, from token ids to logits or to an embedding vector.
+
+use enginery_model::text::ROBERTA_PADDING;
+use enginery_model::{NormPlace, Problem, Result, Role};
+
+use crate::block::Block;
+use crate::matrix::{Matrix, add_into};
+use crate::reference::{Reference, soft_cap};
+use crate::{attention, feed_forward, pooling};
+
+impl Reference<'_> {
+    /// The final hidden states of each window: `tokens × hidden` values. `progress` gets the number of finished layers.
+    pub fn states(&self, windows: &[&[u32]], progress: &mut dyn FnMut(usize)) -> Result<Vec<Vec<f32>>> {
+        let model = self.weights.description();
+        let mut x = self.embed(windows)?;
+        for layer in 0..model.layers {
+            x = self.block(layer, Block::Attention, x, windows)?;
+            x = self.block(layer, Block::FeedForward, x, windows)?;
+            progress(layer + 1);
+        }
+        let mut values = self.final_norm(x)?.values.into_iter();
+        let mut states = Vec::new();
+        for ids in windows {
+            let token_values = values.by_ref().skip(model.soft_prompt * model.hidden);
+            states.push(token_values.take(ids.len() * model.hidden).collect());
+        }
+        Ok(states)
+    }
+
+    /// Turns the last layer's output into the head's input. A model with norms after its blocks has no final one.
+    pub fn final_norm(&self, x: Matrix) -> Result<Matrix> {
+        match self.weights.description().norm_place {
+            NormPlace::After => Ok(x),
+            _ => self.norm(x, Role::FinalNorm),
+        }
+    }
+
+    /// Names the first part of the model that gives NaN or infinity for these tokens.
+    pub fn first_overflow(&self, ids: &[u32]) -> Result<String> {
+        let mut x = self.embed(&[ids])?;
+        let mut place = "the embedding".to_owned();
+        for layer in 0..self.weights.description().layers {
+            for block in Block::BOTH {
+                if !x.is_finite() {
+                    return Ok(place);
+                }
+                x = self.block(layer, block, x, &[ids])?;
+                place = format!("the {block} of layer {layer}");
+            }
+        }
+        Ok(if x.is_finite() { "the head".into() } else { place })
+    }
+
+    /// `tokens × vocabulary` logits, from rows of [`Self::states`].
+    pub fn logits(&self, states: &[f32]) -> Result<Vec<f32>> {
+        let model = self.weights.description();
+        let x = Matrix { values: states.to_vec(), columns: model.hidden };
+        let logits = self.matmul(&x.scaled(1.0 / model.scales.logits.unwrap_or(1.0)), model.head(), None)?;
+        Ok(logits.change_rows(|_, row| soft_cap(row, model.caps.logits)).values)
+    }
+
+    /// An embedding model's vector, from one window of [`Self::states`].
+    // RENAME: embedding_vector
+    pub fn vector(&self, states: &[f32]) -> Vec<f32> {
+        let model = self.weights.description();
+        pooling::pool(
+            &Matrix { values: states.to_vec(), columns: model.hidden },
+            &model.embedding.clone().unwrap_or_default(),
+        )
+    }
+
+    /// The first layer's input, with a row for each position of each window.
+    pub fn embed(&self, windows: &[&[u32]]) -> Result<Matrix> {
+        let model = self.weights.description();
+        let mut x = Matrix::zeros(0, model.hidden);
+        for ids in windows {
+            x.values.extend(self.embed_window(ids)?);
+        }
+        let x = x.scaled(model.scales.embedding.unwrap_or(1.0));
+        if model.embedding_norm { self.norm(x, Role::EmbeddingNorm) } else { Ok(x) }
+    }
+
+    fn embed_window(&self, ids: &[u32]) -> Result<Vec<f32>> {
+        let model = self.weights.description();
+        // `transformers` gives this token a position embedding that no engine has.
+        if model.family == "xlm-roberta" && ids.contains(&ROBERTA_PADDING) {
+            return Err(Problem::new("a text holds the padding token", "leave it out").into());
+        }
+        let mut tokens = Matrix::zeros(ids.len(), model.hidden);
+        for (row, id) in tokens.values.chunks_mut(model.hidden).zip(ids) {
+            self.weights.read(Role::Embedding, *id as usize, row)?;
+        }
+        let mut window = vec![0.0; model.soft_prompt * model.hidden];
+        if model.soft_prompt > 0 {
+            self.weights.read(Role::SoftPrompt, 0, &mut window)?;
+        }
+        window.extend(tokens.scaled(model.scales.lookup.unwrap_or(1.0)).values);
+
+        let mut addend = vec![0.0; model.hidden];
+        if model.token_types > 0 {
+            // Every token is of the first type.
+            self.weights.read(Role::TokenTypes, 0, &mut addend)?;
+            for row in window.chunks_mut(model.hidden) {
+                add_into(row, &addend);
+            }
+        }
+        if model.learned_positions {
+            for (row, position) in window.chunks_mut(model.hidden).zip(self.row_positions(ids.len())) {
+                self.weights.read(Role::Positions, position, &mut addend)?;
+                add_into(row, &addend);
+            }
+        }
+        Ok(window)
+    }
+
+    /// Runs one block of a layer, with its norms and its residual connection.
+    pub fn block(&self, layer: usize, block: Block, x: Matrix, windows: &[&[u32]]) -> Result<Matrix> {
+        let model = self.weights.description();
+        let [before, after] = block.norms(layer);
+        let forward = |input: &Matrix| self.sublayer(layer, block, input, windows);
+        let residual = model.scales.residual.unwrap_or(1.0) as f32;
+        let update = match model.norm_place {
+            NormPlace::Before => forward(&self.norm(x.clone(), before)?)?,
+            NormPlace::Around => self.norm(forward(&self.norm(x.clone(), before)?)?, after)?,
+            NormPlace::After => forward(&x)?,
+        };
+        let sum = x.zip_with(&update, |x, update| x + residual * update);
+        if model.norm_place == NormPlace::After { self.norm(sum, after) } else { Ok(sum) }
+    }
+
+    /// Runs the attention or the feed-forward network alone.
+    pub(crate) fn sublayer(
+        &self,
+        layer: usize,
+        block: Block,
+        input: &Matrix,
+        windows: &[&[u32]],
+    ) -> Result<Matrix> {
+        match block {
+            Block::Attention => attention::forward(self, layer, input, windows),
+            Block::FeedForward => feed_forward::forward(self, layer, input),
+        }
+    }
+}
