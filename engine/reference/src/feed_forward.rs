@@ -153,7 +153,7 @@ impl Mlp<'_> {
 }
 
 fn gather_routed(x: &Matrix, routed: &[Route]) -> Matrix {
-    Matrix::of_gather_routed(x.columns, routed.iter().map(|route| x.row(route.token)))
+    Matrix::of_rows(x.columns, routed.iter().map(|route| x.row(route.token)))
 }
 
 fn weight_by_routes(x: Matrix, routed: &[Route]) -> Matrix {

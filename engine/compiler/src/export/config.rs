@@ -1,12 +1,12 @@
 //! The `config.json` of `transformers` for an artifact.
 
 use enginery_model::files::WEIGHTS_KEY;
-use enginery_model::{Description, RopeScaling};
+use enginery_model::{Description, Rope, RopeScaling};
 use serde_json::{Map, Value, json};
 
-use super::Artifact;
+use super::artifact::Artifact;
 
-/// Rotary positions get their older spelling, which every version reads: one that meets the newer takes its defaults.
+/// The checkpoint's config, changed to describe the artifact to any version of `transformers`.
 pub fn portable(
     original: &Map<String, Value>,
     model: &Description,
@@ -16,45 +16,53 @@ pub fn portable(
     for key in ["quantization_config", "compression_config", "auto_map", WEIGHTS_KEY] {
         config.shift_remove(key);
     }
-    let size = if model.family == "chatglm" { "padded_vocab_size" } else { "vocab_size" };
-    let mut set = |key: &str, value: Value| config.insert(key.into(), value);
-    set("dtype", json!(artifact.scheme.dtype));
-    set("torch_dtype", json!(artifact.scheme.dtype));
-    set("tie_word_embeddings", artifact.split.shares_head.into());
-    set(size, model.vocabulary.into());
+    let vocabulary_key = if model.family == "chatglm" { "padded_vocab_size" } else { "vocab_size" };
+    config.insert("dtype".into(), json!(artifact.scheme.dtype));
+    config.insert("torch_dtype".into(), json!(artifact.scheme.dtype));
+    config.insert("tie_word_embeddings".into(), artifact.split.shares_head.into());
+    config.insert(vocabulary_key.into(), model.vocabulary.into());
     if let Some(rope) = &model.rope {
-        set("rope_theta", rope.base.into());
-        if rope.features < model.head_size {
-            set("partial_rotary_factor", (rope.features as f64 / model.head_size as f64).into());
-        }
-        if let Some(base) = model.window.as_ref().and_then(|window| window.rope_base) {
-            set("rope_local_base_freq", base.into());
-        }
-        let listed = || {
-            let own =
-                ["rope_scaling", "rope_parameters"].iter().find_map(|key| original.get(*key)?.as_object());
-            let factors = |key: &str| own.and_then(|own| own.get(key)).cloned();
-            let mut all = json!({ "type": "longrope" });
-            for key in ["short_factor", "long_factor", "factor", "attention_factor"] {
-                factors(key).into_iter().for_each(|value| all[key] = value);
-            }
-            all
-        };
-        if let RopeScaling::LongRope { original_positions, .. } = rope.scaling {
-            set("original_max_position_embeddings", (original_positions as usize).into());
-        }
-        set("rope_scaling", scaling(&rope.scaling).unwrap_or_else(listed));
-        config.shift_remove("rope_parameters");
+        set_rope_keys(&mut config, model, rope);
     }
-    // Meta's folders name none.
+    // Meta's own checkpoints name no architecture.
     if model.family == "llama" && !config.get("architectures").is_some_and(Value::is_array) {
         config.insert("architectures".into(), json!(["LlamaForCausalLM"]));
     }
     config
 }
 
-/// `None` for LongRoPE, of whose two sets of factors a description has only one.
-pub fn scaling(scaling: &RopeScaling) -> Option<Value> {
+/// Uses the older spelling, which every version reads. An old version that met the newer would take its defaults.
+fn set_rope_keys(config: &mut Map<String, Value>, model: &Description, rope: &Rope) {
+    let scaling = rope_scaling(&rope.scaling).unwrap_or_else(|| long_rope_scaling(config));
+    let mut set = |key: &str, value: Value| config.insert(key.into(), value);
+    set("rope_theta", rope.base.into());
+    if rope.features < model.head_size {
+        set("partial_rotary_factor", (rope.features as f64 / model.head_size as f64).into());
+    }
+    if let Some(base) = model.window.as_ref().and_then(|window| window.rope_base) {
+        set("rope_local_base_freq", base.into());
+    }
+    if let RopeScaling::LongRope { original_positions, .. } = rope.scaling {
+        set("original_max_position_embeddings", (original_positions as usize).into());
+    }
+    set("rope_scaling", scaling);
+    config.shift_remove("rope_parameters");
+}
+
+/// Copies LongRoPE's factors from the checkpoint's config.
+fn long_rope_scaling(config: &Map<String, Value>) -> Value {
+    let original = ["rope_scaling", "rope_parameters"].iter().find_map(|key| config.get(*key)?.as_object());
+    let mut scaling = json!({ "type": "longrope" });
+    for key in ["short_factor", "long_factor", "factor", "attention_factor"] {
+        if let Some(value) = original.and_then(|original| original.get(key)) {
+            scaling[key] = value.clone();
+        }
+    }
+    scaling
+}
+
+/// Returns `None` for LongRoPE, because a description may have only one of its two sets of factors.
+pub fn rope_scaling(scaling: &RopeScaling) -> Option<Value> {
     Some(match *scaling {
         RopeScaling::None => Value::Null,
         RopeScaling::Linear { factor } => {

@@ -14,20 +14,22 @@ use enginery_model::{Error, Result};
 use rawzip::ZipArchiveWriter;
 use serde_json::{Value, json};
 
-use super::Source;
+use super::source::Source;
 use super::tensor::Tensor;
 
+/// A file of an export. Its tensors are computed only when it is written.
+// RENAME: ExportFile
 pub struct File {
-    /// Within the engine's folder.
+    /// The path within the engine's folder.
     pub name: String,
     contents: Contents,
 }
 
 enum Contents {
     Text(String),
-    /// With its header.
+    /// The header, and the tensors that follow it.
     Safetensors(Vec<u8>, Vec<Tensor>),
-    /// What `torch.save` writes, with its pickle. Each tensor is a storage, named by its index.
+    /// The pickle and the tensors of `torch.save`'s zip archive. Each tensor is a storage, named by its index.
     Torch(Vec<u8>, Vec<Tensor>),
 }
 
@@ -41,9 +43,10 @@ impl File {
     }
 
     pub(super) fn safetensors(name: String, mut tensors: Vec<Tensor>) -> Self {
-        // So that each is aligned.
+        // With the widest types first, every tensor is aligned.
         tensors.sort_by_key(|tensor| std::cmp::Reverse(tensor.dtype.bitsize()));
-        let (mut table, mut end) = (json!({ "__metadata__": { "format": "pt" } }), 0);
+        let mut table = json!({ "__metadata__": { "format": "pt" } });
+        let mut end = 0;
         for tensor in &tensors {
             let offsets = [end, end + tensor.bytes()];
             table[&tensor.name] =
@@ -60,7 +63,7 @@ impl File {
         Self { name, contents: Contents::Torch(pickle, tensors) }
     }
 
-    /// Without a zip archive's own records, and none for a text.
+    /// The file's size without a zip archive's own records. It is zero for a text file.
     pub fn weight_bytes(&self) -> u64 {
         match &self.contents {
             Contents::Text(_) => 0,
@@ -70,60 +73,72 @@ impl File {
         }
     }
 
-    /// Returns its digest.
+    /// Writes the file, and returns its digest.
     fn write(&self, source: &Source, path: &Path, written: &AtomicU64) -> Result<String> {
-        let created = fs::create_dir_all(path.with_file_name("")).and_then(|()| fs::File::create_new(path));
-        let file = BufWriter::new(created.map_err(Error::io(path))?);
-        let (mut out, failed) = (Digested { file, digest: Running::default(), written }, Error::io(path));
-        let fill = |tensor: &Tensor, out: &mut dyn Write| {
-            let mut count = 0;
-            (tensor.fill)(source, &mut |bytes| {
-                count += bytes.len() as u64;
-                out.write_all(bytes).map_err(&failed)
-            })?;
-            assert_eq!(count, tensor.bytes(), "`{}` fills its shape", tensor.name);
-            Ok(())
-        };
+        fs::create_dir_all(path.with_file_name("")).map_err(Error::io(path))?;
+        let file = BufWriter::new(fs::File::create_new(path).map_err(Error::io(path))?);
+        let mut out = DigestingWriter { file, digest: Running::default(), written };
         match &self.contents {
-            Contents::Text(text) => out.write_all(text.as_bytes()).map_err(&failed)?,
+            Contents::Text(text) => out.write_all(text.as_bytes()).map_err(Error::io(path))?,
             Contents::Safetensors(header, tensors) => {
-                out.write_all(header).map_err(&failed)?;
-                tensors.iter().try_for_each(|tensor| fill(tensor, &mut out))?;
-            }
-            Contents::Torch(pickle, tensors) => {
-                let (mut zip, broken) =
-                    (ZipArchiveWriter::new(&mut out), |cause| failed(io::Error::other(cause)));
-                let mut add = |name: &str, fill: &dyn Fn(&mut dyn Write) -> Result<()>| -> Result<()> {
-                    let name = format!("archive/{name}");
-                    let (mut entry, config) = zip.new_file(name.as_str()).start().map_err(broken)?;
-                    let mut data = config.wrap(&mut entry);
-                    fill(&mut data)?;
-                    let (_, descriptor) = data.finish().map_err(broken)?;
-                    entry.finish(descriptor).map(drop).map_err(broken)
-                };
-                for (name, bytes) in
-                    [("data.pkl", &pickle[..]), ("byteorder", b"little"), ("version", b"3\n")]
-                {
-                    add(name, &|out| out.write_all(bytes).map_err(&failed))?;
+                out.write_all(header).map_err(Error::io(path))?;
+                for tensor in tensors {
+                    write_tensor(tensor, source, &mut out, path)?;
                 }
-                for (index, tensor) in tensors.iter().enumerate() {
-                    add(&format!("data/{index}"), &|out| fill(tensor, out))?;
-                }
-                zip.finish().map_err(broken)?;
             }
+            Contents::Torch(pickle, tensors) => write_torch_archive(pickle, tensors, source, &mut out, path)?,
         }
-        out.flush().map_err(&failed)?;
+        out.flush().map_err(Error::io(path))?;
         Ok(out.digest.finish())
     }
 }
 
-struct Digested<'a> {
+fn write_tensor(tensor: &Tensor, source: &Source, out: &mut dyn Write, path: &Path) -> Result<()> {
+    let mut count = 0;
+    (tensor.fill)(source, &mut |bytes| {
+        count += bytes.len() as u64;
+        out.write_all(bytes).map_err(Error::io(path))
+    })?;
+    assert_eq!(count, tensor.bytes(), "`{}` fills its shape", tensor.name);
+    Ok(())
+}
+
+fn write_torch_archive(
+    pickle: &[u8],
+    tensors: &[Tensor],
+    source: &Source,
+    out: impl Write,
+    path: &Path,
+) -> Result<()> {
+    let mut zip = ZipArchiveWriter::new(out);
+    let zip_error = |cause| Error::io(path)(io::Error::other(cause));
+    let mut add_entry = |name: &str, fill: &dyn Fn(&mut dyn Write) -> Result<()>| -> Result<()> {
+        let name = format!("archive/{name}");
+        let (mut entry, config) = zip.new_file(name.as_str()).start().map_err(zip_error)?;
+        let mut data = config.wrap(&mut entry);
+        fill(&mut data)?;
+        let (_, descriptor) = data.finish().map_err(zip_error)?;
+        entry.finish(descriptor).map_err(zip_error)?;
+        Ok(())
+    };
+    for (name, bytes) in [("data.pkl", pickle), ("byteorder", b"little"), ("version", b"3\n")] {
+        add_entry(name, &|out| out.write_all(bytes).map_err(Error::io(path)))?;
+    }
+    for (index, tensor) in tensors.iter().enumerate() {
+        add_entry(&format!("data/{index}"), &|out| write_tensor(tensor, source, out, path))?;
+    }
+    zip.finish().map_err(zip_error)?;
+    Ok(())
+}
+
+/// Hashes and counts the bytes on their way to a file.
+struct DigestingWriter<'a> {
     file: BufWriter<fs::File>,
     digest: Running,
     written: &'a AtomicU64,
 }
 
-impl Write for Digested<'_> {
+impl Write for DigestingWriter<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let count = self.file.write(bytes)?;
         self.digest.update(&bytes[..count]);
@@ -136,7 +151,7 @@ impl Write for Digested<'_> {
     }
 }
 
-/// Writes `workers` files at a time, and returns their digests. `progress` hears the bytes written so far.
+/// Writes `workers` files at a time, and returns their digests. `progress` gets the bytes written so far.
 pub fn write(
     files: &[File],
     source: &Source,
@@ -144,23 +159,28 @@ pub fn write(
     workers: usize,
     progress: &mut dyn FnMut(u64),
 ) -> Result<BTreeMap<String, String>> {
-    let (open, written, (sender, results)) = (&Mutex::new(files.iter()), &AtomicU64::new(0), channel());
+    let queue = &Mutex::new(files.iter());
+    let written = &AtomicU64::new(0);
     std::thread::scope(|scope| {
+        let (sender, results) = channel();
         for sender in vec![sender; workers.clamp(1, files.len())] {
             scope.spawn(move || {
-                let next = || open.lock().unwrap().next();
-                let done = std::iter::from_fn(next).map(|file| {
-                    file.write(source, &folder.join(&file.name), written)
-                        .map(|digest| (file.name.clone(), digest))
-                });
-                // Nobody listens after an error.
-                let _ = { done }.try_for_each(|result| sender.send(result));
+                let next_file = || queue.lock().unwrap().next();
+                while let Some(file) = next_file() {
+                    let digest = file.write(source, &folder.join(&file.name), written);
+                    // The receiver is dropped at the first error, which stops the other workers.
+                    if sender.send((file.name.clone(), digest)).is_err() {
+                        break;
+                    }
+                }
             });
         }
-        let (mut digests, results) = (BTreeMap::new(), results);
+        let mut digests = BTreeMap::new();
         loop {
             match results.recv_timeout(Duration::from_millis(200)) {
-                Ok(result) => digests.extend([result?]),
+                Ok((name, digest)) => {
+                    digests.insert(name, digest?);
+                }
                 Err(RecvTimeoutError::Timeout) => progress(written.load(Ordering::Relaxed)),
                 Err(RecvTimeoutError::Disconnected) => return Ok(digests),
             }

@@ -4,33 +4,41 @@ use enginery_model::files::CONFIG;
 use enginery_model::{Description, Pairs, Part, Role, RopeScaling};
 use serde_json::{Map, Value, json};
 
+use super::artifact::{Artifact, Writer, unsupported_family};
+use super::file::File;
 use super::pickle::Pickle;
+use super::scheme::Float;
 use super::tensor::{Shares, Tensor, rows};
-use super::{Artifact, File, Float, Writer, other_family};
-use crate::shard::{Rank, Share};
+use crate::shard::{Rank, Share, Split};
 
-pub(super) fn misfit(model: &Description) -> Option<String> {
-    let scaling = model.rope.as_ref().map(|rope| &rope.scaling);
-    other_family(model, &["llama", "mistral", "mixtral", "qwen2", "qwen3", "chatglm", "glm"]).or_else(|| {
-        if model.output_bias || model.feed_forward_bias {
-            Some("the model has biases beyond those of its queries, keys and values".into())
-        } else {
-            let is_known = matches!(scaling, Some(RopeScaling::None | RopeScaling::Llama3 { .. }));
-            (!is_known).then(|| "the model scales its positions otherwise than Llama 3".into())
-        }
-    })
+const FAMILIES: [&str; 7] = ["llama", "mistral", "mixtral", "qwen2", "qwen3", "chatglm", "glm"];
+
+pub(super) fn incompatibility(model: &Description) -> Option<String> {
+    if let Some(cause) = unsupported_family(model, &FAMILIES) {
+        return Some(cause);
+    }
+    if model.output_bias || model.feed_forward_bias {
+        return Some("the model has biases beyond those of its queries, keys and values".into());
+    }
+    match model.rope.as_ref().map(|rope| &rope.scaling) {
+        Some(RopeScaling::None | RopeScaling::Llama3 { .. }) => None,
+        _ => Some("the model scales its positions by a method other than Llama 3's".into()),
+    }
 }
 
 /// The arguments that describe the model and its split. `true` stands for a flag without a value.
 pub fn arguments(artifact: &Artifact, model: &Description) -> Map<String, Value> {
-    let (split, rope) = (&artifact.split, model.rope.as_ref().expect("its families have one"));
+    let split = &artifact.split;
+    let rope = model.rope.as_ref().expect("all of its families have rotary positions");
     let Writer::Megatron { grouped_gemm, transformer_engine } = artifact.writer else {
         unreachable!("only Megatron has such arguments")
     };
-    let (sizes, groups) = (split.stage_sizes(model.layers), split.kv_heads(model));
-    let list = |all: &[usize]| all.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
-    let whole = |number: f64| if number.fract() == 0.0 { json!(number as u64) } else { json!(number) };
-    let mut all = json!({
+    let sizes = split.stage_sizes(model.layers);
+    let groups = split.kv_heads(model);
+    let list = |numbers: &[usize]| numbers.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
+    let integer_if_whole =
+        |number: f64| if number.fract() == 0.0 { json!(number as u64) } else { json!(number) };
+    let mut arguments = json!({
         "use-mcore-models": true,
         "transformer-impl": if transformer_engine { "transformer_engine" } else { "local" },
         "ckpt-format": "torch",
@@ -58,7 +66,7 @@ pub fn arguments(artifact: &Artifact, model: &Description) -> Map<String, Value>
         "add-qkv-bias": model.attention_bias,
         "qk-layernorm": model.head_norms,
         "position-embedding-type": "rope",
-        "rotary-base": whole(rope.base),
+        "rotary-base": integer_if_whole(rope.base),
         "rotary-percent": (rope.features < model.head_size).then(|| rope.features as f64 / model.head_size as f64),
         "use-glm-rope": rope.pairs == Pairs::Neighbours,
         "fp16": artifact.scheme.dtype == Float::Float16,
@@ -67,7 +75,7 @@ pub fn arguments(artifact: &Artifact, model: &Description) -> Map<String, Value>
     .as_object()
     .cloned()
     .unwrap_or_default();
-    let mut add = |more: Value| all.extend(more.as_object().cloned().unwrap_or_default());
+    let mut add = |more: Value| arguments.extend(more.as_object().cloned().unwrap_or_default());
     if let RopeScaling::Llama3 { factor, low, high, original_positions } = rope.scaling {
         add(json!({
             "rope-scaling-type": "llama3", "rope-scaling-factor": factor, "low-freq-factor": low,
@@ -83,55 +91,70 @@ pub fn arguments(artifact: &Artifact, model: &Description) -> Map<String, Value>
             "sequence-parallel": split.tensor > 1 && split.expert > 1,
         }));
     }
-    all.retain(|_, value| !value.is_null() && *value != false);
-    all
+    // A null stands for an argument that is left out.
+    arguments.retain(|_, value| !value.is_null() && *value != false);
+    arguments
 }
 
 pub(super) fn files(artifact: &Artifact, model: &Description, config: Map<String, Value>) -> Vec<File> {
     let split = &artifact.split;
     let mut args: Map<_, _> =
         arguments(artifact, model).into_iter().map(|(key, value)| (key.replace('-', "_"), value)).collect();
-    // A load compares these with its own too.
+    // Megatron also compares these with its own arguments when it loads.
     args.extend([
         ("add_position_embedding".into(), json!(true)),
         ("tokenizer_type".into(), json!("PretrainedFromHF")),
     ]);
-    let ranks = split.ranks().map(|rank| {
-        let number =
-            |count: usize, index: usize| if count > 1 { format!("_{index:03}") } else { String::new() };
-        let (stage, expert) = (number(split.pipeline, rank.stage), number(split.expert, rank.expert));
-        let name = format!("iter_0000001/mp_rank_{:02}{stage}{expert}/model_optim_rng.pt", rank.tensor);
-        let runs = Own { artifact, model, rank }.runs();
-        let pickle = Pickle::of(|pickle| {
-            pickle.dictionary(|all| {
-                all.text("args").namespace(&args).text("checkpoint_version").scalar(&json!(3.0));
-                all.text("iteration").scalar(&json!(1));
-                let mut storages = 0..;
-                for (index, run) in runs.iter().enumerate() {
-                    let key = if runs.len() > 1 { format!("model{index}") } else { "model".into() };
-                    all.text(&key).dictionary(|own| {
-                        for (tensor, storage) in run.iter().zip(&mut storages) {
-                            own.text(&tensor.name).tensor(tensor, storage);
-                        }
-                    });
-                }
-            });
-        });
-        File::torch(name, pickle, runs.into_iter().flatten().collect())
-    });
-    let small =
-        [File::text("latest_checkpointed_iteration.txt", "1".into()), File::json(CONFIG, config.into())];
-    ranks.chain(small).collect()
+    let mut files = Vec::new();
+    for rank in split.ranks() {
+        let chunks = RankTensors { artifact, model, rank }.chunks();
+        let pickle = checkpoint_pickle(&args, &chunks);
+        files.push(File::torch(file_name(split, rank), pickle, chunks.into_iter().flatten().collect()));
+    }
+    files.push(File::text("latest_checkpointed_iteration.txt", "1".into()));
+    files.push(File::json(CONFIG, config.into()));
+    files
 }
 
-/// What one rank holds.
-struct Own<'a> {
+fn file_name(split: &Split, rank: Rank) -> String {
+    let mut folder = format!("mp_rank_{:02}", rank.tensor);
+    if split.pipeline > 1 {
+        folder += &format!("_{:03}", rank.stage);
+    }
+    if split.expert > 1 {
+        folder += &format!("_{:03}", rank.expert);
+    }
+    format!("iter_0000001/{folder}/model_optim_rng.pt")
+}
+
+/// `chunks` has the tensors of each of the rank's virtual stages.
+fn checkpoint_pickle(args: &Map<String, Value>, chunks: &[Vec<Tensor>]) -> Vec<u8> {
+    Pickle::build(|pickle| {
+        pickle.dictionary(|checkpoint| {
+            checkpoint.text("args").namespace(args);
+            checkpoint.text("checkpoint_version").scalar(&json!(3.0));
+            checkpoint.text("iteration").scalar(&json!(1));
+            let mut storages = 0..;
+            for (index, chunk) in chunks.iter().enumerate() {
+                let key = if chunks.len() > 1 { format!("model{index}") } else { "model".into() };
+                checkpoint.text(&key).dictionary(|state| {
+                    for (tensor, storage) in chunk.iter().zip(&mut storages) {
+                        state.text(&tensor.name).tensor(tensor, storage);
+                    }
+                });
+            }
+        });
+    })
+}
+
+/// Lists the tensors that one rank holds.
+struct RankTensors<'a> {
     artifact: &'a Artifact,
     model: &'a Description,
     rank: Rank,
 }
 
-impl Own<'_> {
+impl RankTensors<'_> {
     fn share(&self, role: Role) -> Share {
         self.artifact.split.share(self.model, role, self.rank)
     }
@@ -140,97 +163,116 @@ impl Own<'_> {
         Tensor::floats(name.into(), self.artifact.scheme.dtype, matrix)
     }
 
-    /// Megatron keeps the logits of its padding, and those of zero rows would often be the largest.
+    /// Pads the vocabulary with copies of its last row. Megatron keeps the logits of the padding, and those of zero rows
+    /// would often be the largest.
     fn padded(&self, role: Role) -> Shares {
-        let (share, end) = (self.share(role), self.model.vocabulary);
+        let share = self.share(role);
+        let end = self.model.vocabulary;
         let real = Share { rows: share.rows.start.min(end)..share.rows.end.min(end), ..share.clone() };
-        let more = vec![Share { rows: end - 1..end, ..share.clone() }; share.rows.len() - real.rows.len()];
-        [real].into_iter().chain(more).collect()
+        let padding = vec![Share { rows: end - 1..end, ..share.clone() }; share.rows.len() - real.rows.len()];
+        [real].into_iter().chain(padding).collect()
     }
 
-    fn runs(&self) -> Vec<Vec<Tensor>> {
+    /// The tensors of each of the rank's virtual stages.
+    fn chunks(&self) -> Vec<Vec<Tensor>> {
         let split = &self.artifact.split;
-        let layers = |run: Vec<(usize, usize)>| {
-            run.into_iter()
-                .flat_map(|(index, layer)| self.layer(&format!("decoder.layers.{index}"), layer))
-                .collect()
-        };
-        let mut runs: Vec<Vec<Tensor>> =
-            split.runs(self.model.layers, self.rank.stage).into_iter().map(layers).collect();
+        let mut chunks = Vec::new();
+        for layers in split.runs(self.model.layers, self.rank.stage) {
+            let mut tensors = Vec::new();
+            for (index, layer) in layers {
+                tensors.extend(self.layer(&format!("decoder.layers.{index}"), layer));
+            }
+            chunks.push(tensors);
+        }
         if self.rank.stage == 0 {
-            runs[0].insert(0, self.tensor("embedding.word_embeddings.weight", self.padded(Role::Embedding)));
+            chunks[0]
+                .insert(0, self.tensor("embedding.word_embeddings.weight", self.padded(Role::Embedding)));
         }
         if self.rank.stage + 1 == split.pipeline {
-            let last = &mut runs[split.virtual_pipeline - 1];
+            let last = &mut chunks[split.virtual_pipeline - 1];
             last.push(self.tensor("decoder.final_layernorm.weight", vec![self.share(Role::FinalNorm)]));
-            last.extend(
-                split.has_own_head().then(|| self.tensor("output_layer.weight", self.padded(Role::Head))),
-            );
+            if split.has_own_head() {
+                last.push(self.tensor("output_layer.weight", self.padded(Role::Head)));
+            }
         }
-        runs
+        chunks
     }
 
     fn layer(&self, prefix: &str, layer: usize) -> Vec<Tensor> {
-        let (model, split) = (self.model, &self.artifact.split);
-        let fuses = matches!(self.artifact.writer, Writer::Megatron { transformer_engine: true, .. });
-        let of = |parts: &[Part]| {
-            parts.iter().map(|&part| self.share(Role::Weight { layer, part })).collect::<Shares>()
+        let model = self.model;
+        // Transformer Engine fuses a norm into the linear module that follows it.
+        let fuses_norms = matches!(self.artifact.writer, Writer::Megatron { transformer_engine: true, .. });
+        let weights = |parts: &[Part]| -> Shares {
+            parts.iter().map(|&part| self.share(Role::Weight { layer, part })).collect()
         };
-        let groups = split.kv_heads(model) / split.tensor;
-        let by_group = |role: &dyn Fn(Part) -> Role| -> Shares {
-            (0..groups)
-                .flat_map(|group| Part::PROJECTIONS.map(|part| self.share(role(part)).run(group, groups)))
-                .collect()
+        let mut tensors = Vec::new();
+        let mut add = |name: &str, matrix| tensors.push(self.tensor(format!("{prefix}.{name}"), matrix));
+
+        let attention_norm = if fuses_norms {
+            "self_attention.linear_qkv.layer_norm_weight"
+        } else {
+            "input_layernorm.weight"
         };
-        let first =
-            if fuses { "self_attention.linear_qkv.layer_norm_weight" } else { "input_layernorm.weight" };
+        add(attention_norm, weights(&[Part::AttentionNorm]));
+        add("self_attention.linear_qkv.weight", self.qkv_by_group(|part| Role::Weight { layer, part }));
+        if model.attention_bias {
+            add("self_attention.linear_qkv.bias", self.qkv_by_group(|part| Role::Bias { layer, part }));
+        }
+        if model.head_norms {
+            add("self_attention.q_layernorm.weight", weights(&[Part::QueryNorm]));
+            add("self_attention.k_layernorm.weight", weights(&[Part::KeyNorm]));
+        }
+        add("self_attention.linear_proj.weight", weights(&[Part::Output]));
+
         let is_dense = model.experts.is_none();
-        let second =
-            if fuses && is_dense { "mlp.linear_fc1.layer_norm_weight" } else { "pre_mlp_layernorm.weight" };
-        let all = [
-            (true, first, of(&[Part::AttentionNorm])),
-            (true, "self_attention.linear_qkv.weight", by_group(&|part| Role::Weight { layer, part })),
-            (
-                model.attention_bias,
-                "self_attention.linear_qkv.bias",
-                by_group(&|part| Role::Bias { layer, part }),
-            ),
-            (model.head_norms, "self_attention.q_layernorm.weight", of(&[Part::QueryNorm])),
-            (model.head_norms, "self_attention.k_layernorm.weight", of(&[Part::KeyNorm])),
-            (true, "self_attention.linear_proj.weight", of(&[Part::Output])),
-            (true, second, of(&[Part::FeedForwardNorm])),
-            (is_dense, "mlp.linear_fc1.weight", of(&[Part::Gate, Part::Up])),
-            (is_dense, "mlp.linear_fc2.weight", of(&[Part::Down])),
-            (!is_dense, "mlp.router.weight", of(&[Part::Router])),
-        ];
-        let held = all.into_iter().filter(|(is_held, ..)| *is_held);
-        let tensors = held.map(|(_, name, matrix)| self.tensor(format!("{prefix}.{name}"), matrix));
-        tensors.chain(self.experts(prefix, layer)).collect()
+        let mlp_norm = if fuses_norms && is_dense {
+            "mlp.linear_fc1.layer_norm_weight"
+        } else {
+            "pre_mlp_layernorm.weight"
+        };
+        add(mlp_norm, weights(&[Part::FeedForwardNorm]));
+        if is_dense {
+            add("mlp.linear_fc1.weight", weights(&[Part::Gate, Part::Up]));
+            add("mlp.linear_fc2.weight", weights(&[Part::Down]));
+        } else {
+            add("mlp.router.weight", weights(&[Part::Router]));
+            tensors.extend(self.experts(prefix, layer));
+        }
+        tensors
+    }
+
+    /// Megatron stores the queries, keys and values of one KV head together.
+    fn qkv_by_group(&self, role: impl Fn(Part) -> Role) -> Shares {
+        let split = &self.artifact.split;
+        let groups = split.kv_heads(self.model) / split.tensor;
+        (0..groups)
+            .flat_map(|group| Part::PROJECTIONS.map(|part| self.share(role(part)).run(group, groups)))
+            .collect()
     }
 
     fn experts(&self, prefix: &str, layer: usize) -> Vec<Tensor> {
-        let (mut all, hidden) = (Vec::new(), self.model.hidden);
+        let hidden = self.model.hidden;
+        let mut tensors = Vec::new();
         for (number, parts) in [(1, &[Part::Gate, Part::Up][..]), (2, &[Part::Down])] {
-            let each =
+            let expert_matrix =
                 |expert| parts.iter().map(|&part| self.share(Role::Expert { layer, part, expert })).collect();
             let matrices: Vec<Shares> =
-                self.artifact.split.experts(self.model, self.rank).map(each).collect();
-            if let (Writer::Megatron { grouped_gemm: true, .. }, [first, ..]) =
-                (self.artifact.writer, &matrices[..])
+                self.artifact.split.experts(self.model, self.rank).map(expert_matrix).collect();
+            if let Writer::Megatron { grouped_gemm: true, .. } = self.artifact.writer
+                && let Some(first) = matrices.first()
             {
-                let other = matrices.len() * rows(first) * first[0].columns.len() / hidden;
-                let shape = if number == 1 { vec![hidden, other] } else { vec![other, hidden] };
+                // Grouped GEMM keeps all of the rank's experts in one tensor, each transposed.
+                let width = matrices.len() * rows(first) * first[0].columns.len() / hidden;
+                let shape = if number == 1 { vec![hidden, width] } else { vec![width, hidden] };
                 let name = format!("{prefix}.mlp.experts.weight{number}");
-                all.push(Tensor::transposed(name, self.artifact.scheme.dtype, shape, matrices));
-                continue;
+                tensors.push(Tensor::transposed(name, self.artifact.scheme.dtype, shape, matrices));
+            } else {
+                for (index, matrix) in matrices.into_iter().enumerate() {
+                    let name = format!("{prefix}.mlp.experts.local_experts.{index}.linear_fc{number}.weight");
+                    tensors.push(self.tensor(name, matrix));
+                }
             }
-            all.extend(matrices.into_iter().enumerate().map(|(index, matrix)| {
-                self.tensor(
-                    format!("{prefix}.mlp.experts.local_experts.{index}.linear_fc{number}.weight"),
-                    matrix,
-                )
-            }));
         }
-        all
+        tensors
     }
 }

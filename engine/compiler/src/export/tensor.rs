@@ -1,9 +1,11 @@
-//! A tensor of a file: its place in the header is known at once, and its bytes are made when its turn comes.
+//! A tensor of a file: its place in the header is known at once, and its bytes are computed while it is written.
 
 use enginery_model::{Problem, Result};
 use safetensors::Dtype;
 
-use super::{Float, Source};
+use super::packing::transpose;
+use super::scheme::Float;
+use super::source::Source;
 use crate::quantize::{Codes, encode};
 use crate::shard::Share;
 
@@ -14,19 +16,20 @@ pub struct Tensor {
     pub name: String,
     pub dtype: Dtype,
     pub shape: Vec<usize>,
+    /// Computes the tensor's bytes, and gives them to the sink in order.
     pub fill: Fill,
 }
 
-/// Shares that lie one below the other.
+/// A matrix that is made of shares, stacked one below the other.
 pub type Shares = Vec<Share>;
 
 pub fn rows(matrix: &[Share]) -> usize {
     matrix.iter().map(|share| share.rows.len()).sum()
 }
 
-/// Of a matrix, or of a vector.
+/// A vector's shape has one axis.
 pub fn shape(matrix: &[Share]) -> Vec<usize> {
-    [rows(matrix)].into_iter().chain((!matrix[0].role.is_vector()).then(|| matrix[0].columns.len())).collect()
+    if matrix[0].role.is_vector() { vec![rows(matrix)] } else { vec![rows(matrix), matrix[0].columns.len()] }
 }
 
 impl Float {
@@ -55,34 +58,35 @@ impl Tensor {
         Self::shifted(name, float, matrix, 0.0)
     }
 
-    /// With `offset` taken from each value.
+    /// Holds floats, with `offset` subtracted from each.
     pub fn shifted(name: String, float: Float, matrix: Shares, offset: f32) -> Self {
         let shape = shape(&matrix);
         let fill = move |source: &Source, sink: Sink| {
-            matrix.iter().try_for_each(|share| source.floats(share, (float.format(), offset), sink))
+            matrix.iter().try_for_each(|share| source.write_floats(share, float.format(), offset, sink))
         };
         Self { name, dtype: float.dtype(), shape, fill: Box::new(fill) }
     }
 
-    /// Each matrix with its axes swapped, one after another.
+    /// Holds each matrix with its axes swapped, one after another.
     pub fn transposed(name: String, float: Float, shape: Vec<usize>, matrices: Vec<Shares>) -> Self {
         let fill = move |source: &Source, sink: Sink| {
-            matrices.iter().try_for_each(|matrix| {
+            for matrix in &matrices {
                 let mut bytes = Vec::new();
                 for share in matrix {
-                    source.floats(share, (float.format(), 0.0), &mut |more| {
-                        bytes.extend(more);
+                    source.write_floats(share, float.format(), 0.0, &mut |band| {
+                        bytes.extend(band);
                         Ok(())
                     })?;
                 }
                 let values: Vec<&[u8]> = bytes.chunks(float.format().bytes(1)).collect();
-                sink(&transpose(&values, matrix[0].columns.len()).concat())
-            })
+                sink(&transpose(&values, matrix[0].columns.len()).concat())?;
+            }
+            Ok(())
         };
         Self { name, dtype: float.dtype(), shape, fill: Box::new(fill) }
     }
 
-    /// What `pack` makes of each quantized matrix, one after another.
+    /// Holds what `pack` makes of each quantized matrix, one after another.
     pub fn packed(
         name: String,
         (dtype, shape): (Dtype, Vec<usize>),
@@ -95,7 +99,7 @@ impl Tensor {
         Self { name, dtype, shape, fill: Box::new(fill) }
     }
 
-    /// The same for scales.
+    /// Holds the scales that `take` picks from each quantized matrix, one after another.
     pub fn scales(
         name: String,
         (float, shape): (Float, Vec<usize>),
@@ -104,19 +108,21 @@ impl Tensor {
     ) -> Self {
         let label = name.clone();
         let fill = move |source: &Source, sink: Sink| {
-            let each = |matrix: &Shares| sink(&float.encode(&label, &take(source, source.codes(matrix)?))?);
-            matrices.iter().try_for_each(each)
+            let write_scales =
+                |matrix: &Shares| sink(&float.encode(&label, &take(source, source.codes(matrix)?))?);
+            matrices.iter().try_for_each(write_scales)
         };
         Self { name, dtype: float.dtype(), shape, fill: Box::new(fill) }
     }
 
-    /// With one value everywhere.
+    /// Holds one value everywhere.
     pub fn filled(
         name: String,
         (float, shape): (Float, Vec<usize>),
         value: impl Fn(&Source) -> f32 + Sync + 'static,
     ) -> Self {
-        let (label, count) = (name.clone(), shape.iter().product());
+        let label = name.clone();
+        let count = shape.iter().product();
         let fill =
             move |source: &Source, sink: Sink| sink(&float.encode(&label, &vec![value(source); count])?);
         Self { name, dtype: float.dtype(), shape, fill: Box::new(fill) }
@@ -133,31 +139,4 @@ impl Tensor {
     pub fn reshaped(self, shape: Vec<usize>) -> Self {
         Self { shape, ..self }
     }
-}
-
-pub fn transpose<T: Copy>(values: &[T], columns: usize) -> Vec<T> {
-    // A few columns at a time, so that each cache line is read once.
-    const BAND: usize = 32;
-    let (rows, mut out) = (values.len() / columns, values.to_vec());
-    for (index, band) in out.chunks_mut(BAND * rows).enumerate() {
-        for (row, own) in values.chunks(columns).enumerate() {
-            band[row..].iter_mut().step_by(rows).zip(&own[BAND * index..]).for_each(|(to, from)| *to = *from);
-        }
-    }
-    out
-}
-
-/// The bytes of signed numbers, from codes that have their zero in the middle.
-pub fn signed(codes: &[u8], bits: usize) -> Vec<u8> {
-    codes.iter().map(|code| code ^ (1 << (bits - 1))).collect()
-}
-
-/// Words that the codes fill from their low bits.
-pub fn words(codes: &[u8], bits: usize) -> Vec<u32> {
-    let word = |fields: &[u8]| fields.iter().rev().fold(0, |word, field| word << bits | u32::from(*field));
-    codes.chunks(32 / bits).map(word).collect()
-}
-
-pub fn word_bytes(words: Vec<u32>) -> Vec<u8> {
-    words.into_iter().flat_map(u32::to_le_bytes).collect()
 }

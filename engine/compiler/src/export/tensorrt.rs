@@ -6,33 +6,38 @@ use enginery_reference::Numbers;
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
-use super::tensor::{Shares, Tensor, shape, signed, transpose};
-use super::{Activations, Artifact, File, Float, Source, Writer, config, other_family};
+use super::artifact::{Artifact, Writer, unsupported_family};
+use super::config;
+use super::file::File;
+use super::packing::{to_signed, transpose};
+use super::scheme::{Activations, Float};
+use super::source::Source;
+use super::tensor::{Shares, Tensor, shape};
 use crate::quantize::{Codes, Plain, Span};
 use crate::shard::{Axis, Rank};
 
 const F32: Float = Float::Float32;
 
-pub fn misfit(artifact: &Artifact, model: &Description) -> Option<String> {
+pub fn incompatibility(artifact: &Artifact, model: &Description) -> Option<String> {
+    if let Some(cause) = unsupported_family(model, &["llama", "mistral", "mixtral"]) {
+        return Some(cause);
+    }
+    if model.attention_bias || model.feed_forward_bias {
+        return Some("the model has biases".into());
+    }
     let scaling = model.rope.as_ref().map(|rope| &rope.scaling);
-    let algorithm = algorithm(artifact).unwrap_or_default();
-    let has_no_experts =
-        algorithm.starts_with("W8A8") || artifact.writer == Writer::TensorRt { weight_only_plugin: false };
-    let causes = [
-        (model.attention_bias || model.feed_forward_bias, "the model has biases"),
-        (
-            matches!(scaling, Some(RopeScaling::Yarn { .. } | RopeScaling::LongRope { .. })),
-            "the model scales its positions by YaRN or LongRoPE",
-        ),
-        (
-            model.experts.is_some() && has_no_experts,
-            "experts have no SmoothQuant there, and need the weight-only plugin",
-        ),
-    ];
-    let cause = || causes.into_iter().find(|(holds, _)| *holds).map(|(_, cause)| cause.into());
-    other_family(model, &["llama", "mistral", "mixtral"]).or_else(cause)
+    if matches!(scaling, Some(RopeScaling::Yarn { .. } | RopeScaling::LongRope { .. })) {
+        return Some("the model scales its positions by YaRN or LongRoPE".into());
+    }
+    let is_smoothquant = algorithm(artifact).is_some_and(|name| name.starts_with("W8A8"));
+    let lacks_plugin = artifact.writer == Writer::TensorRt { weight_only_plugin: false };
+    if model.experts.is_some() && (is_smoothquant || lacks_plugin) {
+        return Some("experts have no SmoothQuant there, and need the weight-only plugin".into());
+    }
+    None
 }
 
+/// TensorRT-LLM's name for the quantization of the weights.
 fn algorithm(artifact: &Artifact) -> Option<&'static str> {
     let Plain { numbers, span, .. } = artifact.scheme.weights?;
     Some(match (numbers, span, artifact.scheme.activations.map(|activations| activations.per_token)) {
@@ -49,26 +54,27 @@ fn algorithm(artifact: &Artifact) -> Option<&'static str> {
 
 pub fn files(artifact: &Artifact, model: &Description) -> Vec<File> {
     let ranks = artifact.split.ranks().enumerate().map(|(index, rank)| {
-        File::safetensors(format!("rank{index}.safetensors"), Own { artifact, model, rank }.tensors())
+        File::safetensors(format!("rank{index}.safetensors"), RankTensors { artifact, model, rank }.tensors())
     });
-    ranks.chain([File::json(CONFIG, settings(artifact, model))]).collect()
+    ranks.chain([File::json(CONFIG, checkpoint_config(artifact, model))]).collect()
 }
 
-fn settings(artifact: &Artifact, model: &Description) -> Value {
-    let (Artifact { scheme, split, .. }, rope) =
-        (artifact, model.rope.as_ref().expect("its families have one"));
+fn checkpoint_config(artifact: &Artifact, model: &Description) -> Value {
+    let Artifact { scheme, split, .. } = artifact;
+    let rope = model.rope.as_ref().expect("all of its families have rotary positions");
     let mut quantization = json!({
         "quant_algo": algorithm(artifact),
         "kv_cache_quant_algo": scheme.kv_cache.map(|numbers| if numbers == Numbers::Fp8 { "FP8" } else { "INT8" }),
     });
     if let Some(Span::Group(size)) = scheme.weights.map(|plain| plain.span) {
         quantization["group_size"] = size.into();
-        (quantization["has_zero_point"], quantization["pre_quant_scale"]) = (false.into(), true.into());
+        quantization["has_zero_point"] = false.into();
+        quantization["pre_quant_scale"] = true.into();
     }
     if scheme.head {
         quantization["exclude_modules"] = json!(["*router", "*vocab_embedding"]);
     }
-    let mut all = json!({
+    let mut settings = json!({
         "architecture": if model.experts.is_some() { "MixtralForCausalLM" } else { "LlamaForCausalLM" },
         "dtype": scheme.dtype,
         "logits_dtype": "float32",
@@ -84,7 +90,7 @@ fn settings(artifact: &Artifact, model: &Description) -> Value {
         "norm_epsilon": model.norm_epsilon,
         "position_embedding_type": "rope_gpt_neox",
         "rotary_base": rope.base,
-        "rotary_scaling": config::scaling(&rope.scaling),
+        "rotary_scaling": config::rope_scaling(&rope.scaling),
         "tie_word_embeddings": split.shares_head,
         "use_parallel_embedding": split.embedding.is_some(),
         "embedding_sharding_dim": usize::from(split.embedding == Some(Axis::Hidden)),
@@ -96,47 +102,49 @@ fn settings(artifact: &Artifact, model: &Description) -> Value {
         "quantization": quantization,
     });
     if let Some(experts) = model.experts {
-        all["moe"] = json!({ "num_experts": experts.count, "top_k": experts.used, "normalization_mode": 1 });
+        settings["moe"] =
+            json!({ "num_experts": experts.count, "top_k": experts.used, "normalization_mode": 1 });
     }
-    all
+    settings
 }
 
-/// What one rank holds.
-struct Own<'a> {
+/// Lists the tensors that one rank holds.
+struct RankTensors<'a> {
     artifact: &'a Artifact,
     model: &'a Description,
     rank: Rank,
 }
 
-impl Own<'_> {
+impl RankTensors<'_> {
     fn matrix(&self, roles: impl IntoIterator<Item = Role>) -> Shares {
         roles.into_iter().map(|role| self.artifact.split.share(self.model, role, self.rank)).collect()
     }
 
     fn tensors(&self) -> Vec<Tensor> {
-        let (split, mut all) = (&self.artifact.split, Vec::new());
-        let whole = |name: &str, role| self.module(name, vec![self.matrix([role])]);
+        let split = &self.artifact.split;
+        let module = |name: &str, role| self.module(name, vec![self.matrix([role])]);
+        let mut tensors = Vec::new();
         if self.rank.stage == 0 {
-            all.extend(whole("transformer.vocab_embedding", Role::Embedding));
+            tensors.extend(module("transformer.vocab_embedding", Role::Embedding));
         }
         for (index, layer) in split.layers(self.model.layers, self.rank.stage).enumerate() {
-            all.extend(self.layer(&format!("transformer.layers.{index}"), layer));
+            tensors.extend(self.layer(&format!("transformer.layers.{index}"), layer));
         }
-        // The builder shares a head that equals the embedding by itself.
         if self.rank.stage + 1 == split.pipeline {
-            all.extend(
-                whole("transformer.ln_f", Role::FinalNorm).into_iter().chain(whole("lm_head", Role::Head)),
-            );
+            tensors.extend(module("transformer.ln_f", Role::FinalNorm));
+            // The head is always written. TensorRT-LLM's builder shares one that equals the embedding by itself.
+            tensors.extend(module("lm_head", Role::Head));
         }
-        all
+        tensors
     }
 
     fn layer(&self, prefix: &str, layer: usize) -> Vec<Tensor> {
         let dense =
             |parts: &[Part]| vec![self.matrix(parts.iter().map(|&part| Role::Weight { layer, part }))];
         let experts = |parts: &[Part]| -> Vec<Shares> {
-            let each = |expert| self.matrix(parts.iter().map(|&part| Role::Expert { layer, part, expert }));
-            self.artifact.split.experts(self.model, self.rank).map(each).collect()
+            let expert_matrix =
+                |expert| self.matrix(parts.iter().map(|&part| Role::Expert { layer, part, expert }));
+            self.artifact.split.experts(self.model, self.rank).map(expert_matrix).collect()
         };
         let mut modules = vec![
             ("input_layernorm", dense(&[Part::AttentionNorm])),
@@ -156,101 +164,170 @@ impl Own<'_> {
                 ("mlp.proj", experts(&[Part::Down])),
             ],
         });
-        let modules =
-            modules.into_iter().flat_map(|(name, all)| self.module(&format!("{prefix}.{name}"), all));
-        let (mut all, scheme): (Vec<_>, _) = (modules.collect(), self.artifact.scheme);
-        if let Some(Activations { numbers: Numbers::Int8, per_token }) = scheme.activations {
-            let inputs = [
-                ("input_layernorm.scale_to_int", Part::Query),
-                ("post_layernorm.scale_to_int", Part::Up),
-                ("attention.quantization_scaling_factor", Part::Output),
-                ("mlp.quantization_scaling_factor", Part::Down),
-            ];
-            all.extend(inputs.into_iter().take(if per_token { 2 } else { 4 }).map(|(name, part)| {
-                Tensor::filled(format!("{prefix}.{name}"), (F32, vec![1]), move |source| {
-                    if per_token { 1.0 } else { source.input_scale(Role::Weight { layer, part }).recip() }
-                })
-            }));
+        let mut tensors = Vec::new();
+        for (name, matrices) in modules {
+            tensors.extend(self.module(&format!("{prefix}.{name}"), matrices));
         }
-        all.extend(scheme.kv_cache.map(|_| {
-            let scale = move |source: &Source| source.cache_scale(layer, &[Part::Key, Part::Value]);
-            Tensor::filled(format!("{prefix}.attention.kv_cache_scaling_factor"), (F32, vec![1]), scale)
-        }));
-        all
+        tensors.extend(self.activation_scales(prefix, layer));
+        tensors
     }
 
-    /// `matrices` are one, or one for each of the rank's experts.
-    fn module(&self, module: &str, matrices: Vec<Shares>) -> Vec<Tensor> {
-        let (scheme, role, sizes) = (self.artifact.scheme, matrices[0][0].role, shape(&matrices[0]));
-        let experts = matches!(role, Role::Expert { .. }).then_some(matrices.len());
-        let stacked = |shape: &[usize]| experts.iter().chain(shape).copied().collect::<Vec<_>>();
-        let (name, all) = (|field: &str| format!("{module}.{field}"), || matrices.clone());
-        let Some(plain) = scheme.form(role).filter(|_| !self.artifact.is_rounded_at_load()) else {
-            let float = if role.part() == Some(Part::Router) { F32 } else { scheme.dtype };
-            return vec![Tensor::floats(name("weight"), float, matrices.concat()).reshaped(stacked(&sizes))];
-        };
-        let (rows, columns) = (sizes[0], sizes[1]);
-        match (plain.numbers, scheme.activations) {
-            (Numbers::Fp8, _) => vec![
-                Tensor::packed(name("weight"), (Dtype::F8_E4M3, stacked(&sizes)), all(), |own| own.codes),
-                Tensor::scales(name("weights_scaling_factor"), (F32, stacked(&[1])), all(), |_, own| {
-                    vec![own.scales[0]]
-                }),
-                Tensor::filled(name("activation_scaling_factor"), (F32, vec![1]), move |source| {
-                    source.input_scale(role)
-                }),
-            ],
-            (Numbers::Int4, _) => vec![
-                Tensor::packed(
-                    name("weight"),
-                    (Dtype::I8, stacked(&[rows / 2, columns])),
-                    all(),
-                    paired_rows,
-                ),
-                Tensor::scales(
-                    name("weights_scaling_factor"),
-                    (F32, stacked(&[rows, columns / plain.group(columns)])),
-                    all(),
-                    |_, own| own.scales,
-                ),
-                // AWQ's scales are in the neighbouring tensors already.
-                Tensor::filled(name("prequant_scaling_factor"), (scheme.dtype, stacked(&[columns])), |_| 1.0),
-            ],
-            // Only the plugin takes integers as interleaved.
-            (Numbers::Int8, None) => vec![
-                Tensor::packed(name("weight"), (Dtype::I8, vec![columns, rows]), all(), |own| {
-                    transpose(&signed(&own.codes, 8), own.columns)
-                }),
-                Tensor::scales(name("per_channel_scale"), (scheme.dtype, vec![rows]), all(), |_, own| {
-                    own.scales
-                }),
-            ],
-            (Numbers::Int8, Some(Activations { per_token, .. })) => {
-                let count =
-                    if plain.span == Span::Channel || role.part() == Some(Part::Query) { rows } else { 1 };
-                let scales = move |source: &Source, own: Codes| {
-                    let input = if per_token { 1.0 } else { source.input_scale(role) };
-                    own.scales[..count].iter().map(|scale| input * scale).collect()
-                };
-                // The output's scale cancels out, and the smoothing is in the neighbouring tensors.
-                let ones = |field, width| Tensor::filled(name(field), (F32, vec![1, width]), |_| 1.0);
-                let is_last = matches!(role.part(), Some(Part::Output | Part::Down));
-                [
-                    Tensor::packed(name("weight"), (Dtype::I8, sizes), all(), |own| signed(&own.codes, 8)),
-                    Tensor::scales(name("per_channel_scale"), (F32, vec![1, count]), all(), scales),
-                ]
-                .into_iter()
-                .chain((!per_token).then(|| ones("act_scale", 1)))
-                .chain(is_last.then(|| ones("smoother", columns)))
-                .collect()
+    /// The scales of a layer's int8 inputs and of its KV cache.
+    fn activation_scales(&self, prefix: &str, layer: usize) -> Vec<Tensor> {
+        let scheme = self.artifact.scheme;
+        let mut tensors = Vec::new();
+        if let Some(Activations { numbers: Numbers::Int8, per_token }) = scheme.activations {
+            let mut inputs = vec![
+                ("input_layernorm.scale_to_int", Part::Query),
+                ("post_layernorm.scale_to_int", Part::Up),
+            ];
+            if !per_token {
+                inputs.push(("attention.quantization_scaling_factor", Part::Output));
+                inputs.push(("mlp.quantization_scaling_factor", Part::Down));
             }
+            for (name, part) in inputs {
+                let scale = move |source: &Source| {
+                    if per_token { 1.0 } else { source.input_scale(Role::Weight { layer, part }).recip() }
+                };
+                tensors.push(Tensor::filled(format!("{prefix}.{name}"), (F32, vec![1]), scale));
+            }
+        }
+        if scheme.kv_cache.is_some() {
+            let scale = move |source: &Source| source.cache_scale(layer, &[Part::Key, Part::Value]);
+            tensors.push(Tensor::filled(
+                format!("{prefix}.attention.kv_cache_scaling_factor"),
+                (F32, vec![1]),
+                scale,
+            ));
+        }
+        tensors
+    }
+
+    fn module(&self, name: &str, matrices: Vec<Shares>) -> Vec<Tensor> {
+        let scheme = self.artifact.scheme;
+        let role = matrices[0][0].role;
+        let module = Module { name, role, shape: shape(&matrices[0]), matrices };
+        let plain = match scheme.form(role) {
+            Some(plain) if !self.artifact.is_rounded_at_load() => plain,
+            _ if role.part() == Some(Part::Router) => return module.floats(F32),
+            _ => return module.floats(scheme.dtype),
+        };
+        match (plain.numbers, scheme.activations) {
+            (Numbers::Fp8, _) => module.fp8(),
+            (Numbers::Int4, _) => module.int4(plain, scheme.dtype),
+            (Numbers::Int8, None) => module.int8_weight_only(scheme.dtype),
+            (Numbers::Int8, Some(activations)) => module.smoothquant(plain, activations),
         }
     }
 }
 
-/// Signed nibbles, with each even row in the low ones.
-fn paired_rows(own: Codes) -> Vec<u8> {
-    let nibbles = signed(&own.codes, 4);
-    let pairs = nibbles.chunks(2 * own.columns).map(|pair| pair.split_at(own.columns));
+/// A norm, an embedding or a linear module. Each of its methods gives its tensors in one quantization.
+struct Module<'a> {
+    name: &'a str,
+    role: Role,
+    /// The shape of one of `matrices`.
+    shape: Vec<usize>,
+    /// There is one, or one for each of the rank's experts.
+    matrices: Vec<Shares>,
+}
+
+impl Module<'_> {
+    fn field(&self, field: &str) -> String {
+        format!("{}.{field}", self.name)
+    }
+
+    /// Experts get a leading axis.
+    fn stacked(&self, shape: &[usize]) -> Vec<usize> {
+        match self.role {
+            Role::Expert { .. } => [&[self.matrices.len()], shape].concat(),
+            _ => shape.to_vec(),
+        }
+    }
+
+    fn weight(&self, dtype: Dtype, shape: Vec<usize>, pack: fn(Codes) -> Vec<u8>) -> Tensor {
+        Tensor::packed(self.field("weight"), (dtype, shape), self.matrices.clone(), pack)
+    }
+
+    fn scales(
+        &self,
+        field: &str,
+        float: Float,
+        shape: Vec<usize>,
+        take: impl Fn(&Source, Codes) -> Vec<f32> + Sync + 'static,
+    ) -> Tensor {
+        Tensor::scales(self.field(field), (float, shape), self.matrices.clone(), take)
+    }
+
+    fn ones(&self, field: &str, float: Float, shape: Vec<usize>) -> Tensor {
+        Tensor::filled(self.field(field), (float, shape), |_| 1.0)
+    }
+
+    fn floats(&self, float: Float) -> Vec<Tensor> {
+        vec![
+            Tensor::floats(self.field("weight"), float, self.matrices.concat())
+                .reshaped(self.stacked(&self.shape)),
+        ]
+    }
+
+    fn fp8(&self) -> Vec<Tensor> {
+        let role = self.role;
+        let input_scale = move |source: &Source| source.input_scale(role);
+        vec![
+            self.weight(Dtype::F8_E4M3, self.stacked(&self.shape), |codes| codes.codes),
+            self.scales("weights_scaling_factor", F32, self.stacked(&[1]), |_, codes| vec![codes.scales[0]]),
+            Tensor::filled(self.field("activation_scaling_factor"), (F32, vec![1]), input_scale),
+        ]
+    }
+
+    fn int4(&self, plain: Plain, dtype: Float) -> Vec<Tensor> {
+        let (rows, columns) = (self.shape[0], self.shape[1]);
+        let scale_shape = self.stacked(&[rows, columns / plain.group(columns)]);
+        vec![
+            self.weight(Dtype::I8, self.stacked(&[rows / 2, columns]), pack_row_pairs),
+            self.scales("weights_scaling_factor", F32, scale_shape, |_, codes| codes.scales),
+            // AWQ's scales are folded into the neighbouring tensors already.
+            self.ones("prequant_scaling_factor", dtype, self.stacked(&[columns])),
+        ]
+    }
+
+    /// The integers are only transposed, because only the plugin wants them interleaved.
+    fn int8_weight_only(&self, dtype: Float) -> Vec<Tensor> {
+        let (rows, columns) = (self.shape[0], self.shape[1]);
+        vec![
+            self.weight(Dtype::I8, vec![columns, rows], |codes| {
+                transpose(&to_signed(&codes.codes, 8), codes.columns)
+            }),
+            self.scales("per_channel_scale", dtype, vec![rows], |_, codes| codes.scales),
+        ]
+    }
+
+    fn smoothquant(&self, plain: Plain, Activations { per_token, .. }: Activations) -> Vec<Tensor> {
+        let role = self.role;
+        let (rows, columns) = (self.shape[0], self.shape[1]);
+        let scale_count =
+            if plain.span == Span::Channel || role.part() == Some(Part::Query) { rows } else { 1 };
+        let scales = move |source: &Source, codes: Codes| {
+            let input_scale = if per_token { 1.0 } else { source.input_scale(role) };
+            codes.scales[..scale_count].iter().map(|scale| input_scale * scale).collect()
+        };
+        let mut tensors = vec![
+            self.weight(Dtype::I8, self.shape.clone(), |codes| to_signed(&codes.codes, 8)),
+            self.scales("per_channel_scale", F32, vec![1, scale_count], scales),
+        ];
+        // The output's scale cancels out, and the smoothing is folded into the neighbouring tensors.
+        if !per_token {
+            tensors.push(self.ones("act_scale", F32, vec![1, 1]));
+        }
+        if matches!(role.part(), Some(Part::Output | Part::Down)) {
+            tensors.push(self.ones("smoother", F32, vec![1, columns]));
+        }
+        tensors
+    }
+}
+
+/// Packs two rows of signed nibbles into one row of bytes, with the even row in the low halves.
+fn pack_row_pairs(codes: Codes) -> Vec<u8> {
+    let nibbles = to_signed(&codes.codes, 4);
+    let pairs = nibbles.chunks(2 * codes.columns).map(|pair| pair.split_at(codes.columns));
     pairs.flat_map(|(low, high)| low.iter().zip(high).map(|(low, high)| low | high << 4)).collect()
 }

@@ -1,8 +1,8 @@
 //! Which rank holds which part of a model. Each writer only names and packs what this gives it.
 
-mod misfits;
 #[cfg(test)]
 mod tests;
+mod validate;
 
 use std::ops::Range;
 
@@ -10,7 +10,7 @@ use enginery_model::{Description, Part, Role};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use self::misfits::{Misfit, Units};
+pub use self::validate::{Misfit, Units};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Split {

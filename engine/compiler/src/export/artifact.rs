@@ -1,0 +1,83 @@
+//! The description of an exported engine's weight files.
+
+use std::collections::HashMap;
+
+use enginery_model::{Description, Role};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::scheme::Scheme;
+use crate::Format;
+use crate::quantize::{Form, Span};
+use crate::shard::{Split, Units};
+
+/// Everything that shapes the weights' files, besides the checkpoint and the calibration.
+// RENAME: ExportLayout
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Artifact {
+    pub writer: Writer,
+    pub scheme: Scheme,
+    /// It has a single rank if the runtime splits the model as it loads it.
+    pub split: Split,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Writer {
+    HuggingFace(Packing),
+    TensorRt { weight_only_plugin: bool },
+    Megatron { grouped_gemm: bool, transformer_engine: bool },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum Packing {
+    CompressedTensors,
+    Awq,
+    Gptq,
+}
+
+impl Artifact {
+    /// TensorRT-LLM's own form of such weights depends on the GPU, so it gets floats, and rounds them itself.
+    pub fn is_rounded_at_load(&self) -> bool {
+        self.writer == (Writer::TensorRt { weight_only_plugin: true })
+            && self.scheme.activations.is_none()
+            && self.scheme.weights.is_some_and(|plain| plain.span == Span::Channel)
+    }
+
+    /// The roles that a calibration must quantize, with their targets.
+    pub fn forms(&self, model: &Description) -> HashMap<Role, Form> {
+        if self.scheme.as_stored || self.is_rounded_at_load() {
+            return HashMap::new();
+        }
+        let mut forms = HashMap::new();
+        for role in model.roles() {
+            if let Some(plain) = self.scheme.form(role) {
+                forms.insert(role, Form { format: Format::F32, plain: Some(plain) });
+            }
+        }
+        forms
+    }
+
+    /// The multiples that each rank's part of a quantized matrix must have.
+    // RENAME: shard_alignment
+    pub fn units(&self) -> Units {
+        let Some(plain) = self.scheme.weights else { return Units::ANY };
+        let multiple = match (self.writer, self.scheme.activations) {
+            (Writer::TensorRt { .. }, None) => 64,
+            (Writer::TensorRt { .. }, Some(_)) => 16,
+            // The codes must fill whole 32-bit words.
+            (_, None) => 8,
+            (_, Some(_)) => 1,
+        };
+        Units { rows: multiple, columns: plain.group(multiple).max(multiple) }
+    }
+}
+
+/// Says why a format that knows only these `families` cannot hold the model.
+pub fn unsupported_family(model: &Description, families: &[&str]) -> Option<String> {
+    if families.contains(&model.family) {
+        return None;
+    }
+    Some(format!("it takes {}, but this is a {} model", families.join(", "), model.family))
+}
