@@ -19,11 +19,13 @@ const TYPES: [(Format, f64); 10] = [
     (Format::F16, 1.0),
 ];
 
+// RENAME: candidate_formats
 pub fn formats() -> Vec<Format> {
     TYPES.map(|(format, _)| format).into()
 }
 
 /// The smallest type on offer for rows of this length.
+// RENAME: smallest_format
 pub fn smallest(columns: usize) -> Format {
     Format::Q3K.fitting(columns)
 }
@@ -33,38 +35,53 @@ struct Choice {
     format: Format,
     bytes: u64,
     loss: f64,
-    /// The loss, with the handicap.
+    /// The loss times the type's handicap.
     cost: f64,
 }
 
-/// A type for each of `stacks`, within `room` bytes for them all. It stops once their losses add up to `enough` or less.
-pub fn allocate(stacks: &[&Stack], losses: &Losses, room: u64, enough: f64) -> Vec<Format> {
-    let choices = stacks.iter().map(|stack| {
-        let types = TYPES.iter().filter(|(format, _)| stack.columns.is_multiple_of(format.block_weights()));
-        let choices = types.map(|&(format, handicap)| {
-            let loss = stack.loss(losses, format);
-            Choice { format, bytes: stack.bytes(format), loss, cost: loss * handicap }
-        });
-        choices.collect()
-    });
-    pick(&choices.collect::<Vec<_>>(), room, enough).into_iter().map(|choice| choice.format).collect()
+/// Picks a type for each of `stacks`, within `budget` bytes for them all. It stops once their losses add up to at most
+/// `target_loss`.
+pub fn allocate(stacks: &[&Stack], losses: &Losses, budget: u64, target_loss: f64) -> Vec<Format> {
+    let choices: Vec<Vec<Choice>> = stacks.iter().map(|stack| choices_for(stack, losses)).collect();
+    pick(&choices, budget, target_loss).into_iter().map(|choice| choice.format).collect()
 }
 
-/// From the smallest, takes the step that gains most for its bytes, again and again.
-fn pick(choices: &[Vec<Choice>], room: u64, enough: f64) -> Vec<Choice> {
-    let least = |all: &Vec<Choice>| {
-        all.iter().copied().min_by(|a, b| a.bytes.cmp(&b.bytes).then(a.cost.total_cmp(&b.cost)))
+fn choices_for(stack: &Stack, losses: &Losses) -> Vec<Choice> {
+    let mut choices = Vec::new();
+    for (format, handicap) in TYPES {
+        if stack.columns.is_multiple_of(format.block_weights()) {
+            let loss = stack.loss(losses, format);
+            choices.push(Choice { format, bytes: stack.bytes(format), loss, cost: loss * handicap });
+        }
+    }
+    choices
+}
+
+/// Starts from the smallest types, and repeatedly takes the upgrade that gains most per byte.
+fn pick(choices: &[Vec<Choice>], budget: u64, target_loss: f64) -> Vec<Choice> {
+    let smallest = |choices: &Vec<Choice>| {
+        choices.iter().copied().min_by(|a, b| a.bytes.cmp(&b.bytes).then(a.cost.total_cmp(&b.cost)))
     };
-    let mut picked: Vec<Choice> = choices.iter().filter_map(least).collect();
-    while picked.iter().map(|choice| choice.loss).sum::<f64>() > enough {
-        let left = room.saturating_sub(picked.iter().map(|choice| choice.bytes).sum());
-        let steps = choices.iter().zip(&picked).enumerate().flat_map(|(index, (all, now))| {
-            let better = all.iter().filter(move |next| {
-                next.cost < now.cost && (now.bytes + 1..=now.bytes.saturating_add(left)).contains(&next.bytes)
-            });
-            better.map(move |next| ((now.cost - next.cost) / (next.bytes - now.bytes) as f64, index, *next))
-        });
-        let Some((_, index, next)) = steps.max_by(|a, b| a.0.total_cmp(&b.0)) else { break };
+    let mut picked: Vec<Choice> = choices.iter().filter_map(smallest).collect();
+    while picked.iter().map(|choice| choice.loss).sum::<f64>() > target_loss {
+        let spare_bytes = budget.saturating_sub(picked.iter().map(|choice| choice.bytes).sum());
+        let mut best_gain = f64::NEG_INFINITY;
+        let mut best_upgrade = None;
+        for (index, (candidates, current)) in choices.iter().zip(&picked).enumerate() {
+            for next in candidates {
+                if next.cost < current.cost
+                    && next.bytes > current.bytes
+                    && next.bytes - current.bytes <= spare_bytes
+                {
+                    let gain = (current.cost - next.cost) / (next.bytes - current.bytes) as f64;
+                    if gain >= best_gain {
+                        best_gain = gain;
+                        best_upgrade = Some((index, *next));
+                    }
+                }
+            }
+        }
+        let Some((index, next)) = best_upgrade else { break };
         picked[index] = next;
     }
     picked
@@ -84,8 +101,8 @@ mod tests {
         choices.into()
     }
 
-    fn formats(room: u64, enough: f64) -> Vec<Format> {
-        pick(&[tensor(1.0), tensor(20.0)], room, enough).iter().map(|choice| choice.format).collect()
+    fn formats(budget: u64, enough: f64) -> Vec<Format> {
+        pick(&[tensor(1.0), tensor(20.0)], budget, enough).iter().map(|choice| choice.format).collect()
     }
 
     #[test]

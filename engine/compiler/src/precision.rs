@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Format {
-    // From the finest to the coarsest: `min` and `max` rely on that.
+    // The variants are ordered from the finest to the coarsest: `min` and `max` rely on that.
     F32,
     F16,
     Bf16,
@@ -32,7 +32,7 @@ pub enum Format {
     Q3K,
 }
 
-struct Facts {
+struct FormatInfo {
     name: &'static str,
     ggml_type: u32,
     /// llama.cpp's label for a file that is mostly of this type.
@@ -42,9 +42,10 @@ struct Facts {
 }
 
 impl Format {
-    const HOLDERS: [Self; 4] = [Self::Q4_0, Self::Q4_1, Self::Q5_0, Self::Q8_0];
+    /// The types that can take over a quantized checkpoint's integers, from the smallest.
+    const LOSSLESS_CANDIDATES: [Self; 4] = [Self::Q4_0, Self::Q4_1, Self::Q5_0, Self::Q8_0];
 
-    fn facts(self) -> Facts {
+    fn info(self) -> FormatInfo {
         let (name, ggml_type, file_type, block_weights, block_bytes) = match self {
             Self::F32 => ("f32", 0, 0, 1, 4),
             Self::F16 => ("f16", 1, 1, 1, 2),
@@ -60,23 +61,23 @@ impl Format {
             Self::Iq4Xs => ("iq4_xs", 23, 30, 256, 136),
             Self::Q3K => ("q3_k", 11, 11, 256, 110),
         };
-        Facts { name, ggml_type, file_type, block_weights, block_bytes }
+        FormatInfo { name, ggml_type, file_type, block_weights, block_bytes }
     }
 
     pub fn ggml_type(self) -> u32 {
-        self.facts().ggml_type
+        self.info().ggml_type
     }
 
     pub(crate) fn file_type(self) -> u32 {
-        self.facts().file_type
+        self.info().file_type
     }
 
     pub fn block_weights(self) -> usize {
-        self.facts().block_weights
+        self.info().block_weights
     }
 
     pub fn bytes(self, weights: usize) -> usize {
-        weights / self.block_weights() * self.facts().block_bytes
+        weights / self.block_weights() * self.info().block_bytes
     }
 
     /// Whole bits per weight, without the scales.
@@ -85,6 +86,7 @@ impl Format {
     }
 
     /// Whether its blocks can take these integers as they are.
+    // RENAME: stores_losslessly
     pub fn holds(self, storage: Storage) -> bool {
         let Storage::Integers { bits, symmetric } = storage else { return false };
         match self {
@@ -96,8 +98,8 @@ impl Format {
     }
 
     /// The smallest type that holds a tensor, or else one with four more significant bits than it has.
-    fn keeping(storage: Storage) -> Self {
-        Self::HOLDERS.into_iter().find(|format| format.holds(storage)).unwrap_or(match storage {
+    fn preserving(storage: Storage) -> Self {
+        Self::LOSSLESS_CANDIDATES.into_iter().find(|format| format.holds(storage)).unwrap_or(match storage {
             Storage::Float32 => Self::F32,
             Storage::Bfloat16 => Self::Bf16,
             Storage::Fp8 | Storage::Scattered { bits: ..=4 } => Self::Q8_0,
@@ -106,6 +108,7 @@ impl Format {
     }
 
     /// This type, or the nearest with no fewer bits whose blocks divide a row.
+    // RENAME: fallback_for_row
     pub fn fitting(self, columns: usize) -> Self {
         if columns.is_multiple_of(self.block_weights()) {
             return self;
@@ -122,23 +125,25 @@ impl Format {
 
 impl fmt::Display for Format {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.facts().name)
+        f.write_str(self.info().name)
     }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Precision {
     pub weights: Format,
-    /// Of the output head, and of an embedding that is tied to it.
+    /// The type of the output head, and of an embedding that is tied to it.
     pub head: Format,
-    /// Each tensor of a quantized checkpoint gets the type that keeps it. `weights` is that of most.
+    /// Each tensor of a quantized checkpoint gets the type that keeps it. `weights` is then the commonest type.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub as_stored: bool,
 }
 
 /// What a spec says of the weights.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+// RENAME: PrecisionRequest
 pub enum Request {
+    // RENAME: Unspecified
     Nothing,
     /// This type, or another of as many bits.
     Bits(Format),
@@ -156,17 +161,21 @@ impl Precision {
         match (request, stored) {
             (Request::Nothing, None) => Self::new(Format::Q8_0),
             (Request::Nothing, Some(stored)) => {
-                Self { weights: Format::keeping(stored), head: Format::keeping(head), as_stored: true }
+                Self { weights: Format::preserving(stored), head: Format::preserving(head), as_stored: true }
             }
-            (Request::Bits(usual), Some(stored)) => {
-                let mut holders = Format::HOLDERS.into_iter().filter(|format| format.holds(stored));
-                Self::new(holders.find(|format| format.bits() == usual.bits()).unwrap_or(usual))
+            (Request::Bits(default_format), Some(stored)) => {
+                let mut lossless =
+                    Format::LOSSLESS_CANDIDATES.into_iter().filter(|format| format.holds(stored));
+                Self::new(
+                    lossless.find(|format| format.bits() == default_format.bits()).unwrap_or(default_format),
+                )
             }
             (Request::Bits(format) | Request::Exactly(format), _) => Self::new(format),
         }
     }
 
-    /// With a head that suits the model.
+    /// Raises the head to f16 if the architecture needs a float head.
+    // RENAME: with_head_for
     pub fn suiting(self, model: &Description) -> Self {
         let is_too_coarse = model.gguf.float_head && self.head.bits() < 16 && !self.as_stored;
         if is_too_coarse { Self { head: Format::F16, ..self } } else { self }
@@ -178,10 +187,11 @@ impl Precision {
             || matches!(role, Role::Weight { part: Part::Router, .. } | Role::Positions | Role::TokenTypes)
     }
 
+    /// The type for a role, before the length of its rows is considered.
     pub(crate) fn wanted(self, model: &Description, role: Role, storage: Storage) -> Format {
         match role {
             _ if Self::stays_f32(role) => Format::F32,
-            _ if self.as_stored => Format::keeping(storage),
+            _ if self.as_stored => Format::preserving(storage),
             _ if role == model.head() => self.head,
             _ => self.weights,
         }

@@ -179,7 +179,6 @@ fn add_tile_product<S: Simd, const PANELS: usize>(
 #[cfg(test)]
 pub mod tests {
     use super::*;
-    use crate::matmul::matmul_transposed;
 
     /// Small whole numbers, so that every order of summing is exact.
     pub fn matrix(rows: usize, columns: usize, seed: usize) -> Matrix {
@@ -187,6 +186,11 @@ pub mod tests {
             values: (0..rows * columns).map(|index| (index * seed % 23) as f32 - 11.0).collect(),
             columns,
         }
+    }
+
+    fn matmul_transposed(x: &Matrix, w: &Matrix) -> Matrix {
+        let Ok(result) = matmul(x, w.rows(), w.row_reader());
+        result
     }
 
     fn dot(a: &[f32], b: &[f32]) -> f32 {

@@ -2,18 +2,19 @@
 
 use enginery_model::{Checkpoint, Factors, Result, Role, Weights};
 
-use super::Types;
 use super::header::{ALIGNMENT, Metadata};
-use super::tensors::{self, Source, Tensor};
+use super::tensors::{self, Source, Tensor, Types};
 use super::write::{interleave, is_reordered};
 use crate::{Format, Precision};
 
 /// `factors` gives a role's change as the engine needs it. Returns the file's bytes.
+// RENAME: lora_adapter_file
 pub fn adapter(
     checkpoint: &Checkpoint,
     factors: &dyn Fn(Role) -> Result<Option<Factors>>,
 ) -> Result<Vec<u8>> {
-    let (model, mut all) = (checkpoint.description(), Vec::new());
+    let model = checkpoint.description();
+    let mut lora_tensors = Vec::new();
     let types = (Precision::new(Format::F32), &Types::new());
     for Tensor { name, dimensions, source, .. } in
         tensors::list(model, types, &|role| checkpoint.storage(role))
@@ -27,10 +28,11 @@ pub fn adapter(
         // Parts that the runtime fuses each get ranks of their own.
         let (mut left, mut right) = (Vec::new(), Vec::<f32>::new());
         for ((role, _), part) in roles.iter().zip(parts) {
-            let (mut block, first) = (vec![0f32; model.shape(*role).0 * rank], right.len() / columns);
+            let mut block = vec![0f32; model.shape(*role).0 * rank];
+            let first_rank = right.len() / columns;
             if let Some(part) = part {
-                for (row, own) in block.chunks_mut(rank).zip(part.left.chunks(part.rank)) {
-                    row[first..first + part.rank].copy_from_slice(own);
+                for (row, values) in block.chunks_mut(rank).zip(part.left.chunks(part.rank)) {
+                    row[first_rank..first_rank + part.rank].copy_from_slice(values);
                 }
                 right.extend(part.right);
             }
@@ -40,16 +42,17 @@ pub fn adapter(
             left.extend(block);
         }
         for (side, dimensions, values) in [("a", vec![columns, rank], right), ("b", vec![rank, rows], left)] {
-            let (name, source) = (format!("{name}.lora_{side}"), Source::Computed(values));
-            all.push(Tensor { name, dimensions, wanted: Format::F32, format: Format::F32, source });
+            let name = format!("{name}.lora_{side}");
+            let source = Source::Computed(values);
+            lora_tensors.push(Tensor { name, dimensions, wanted: Format::F32, format: Format::F32, source });
         }
     }
     let mut metadata = Metadata::default();
     metadata.set("general.architecture", model.gguf.name);
     metadata.set("general.type", "adapter");
     metadata.set("adapter.type", "lora");
-    let mut file = metadata.into_header(&tensors::entries(&all), ALIGNMENT);
-    for tensor in all {
+    let mut file = metadata.into_header(&tensors::entries(&lora_tensors), ALIGNMENT);
+    for tensor in lora_tensors {
         if let Source::Computed(values) = tensor.source {
             file.extend(bytemuck::cast_slice(&values));
             file.resize(file.len().next_multiple_of(ALIGNMENT), 0);

@@ -3,7 +3,7 @@
 use enginery_model::header::gguf::Tensor as Entry;
 
 pub const ALIGNMENT: usize = 32;
-/// The magic, the version and two counts.
+/// The size of the magic, the version and two counts.
 const START_BYTES: usize = 24;
 
 pub trait Field {
@@ -62,7 +62,9 @@ impl<T: Field> Field for Vec<T> {
     fn write(&self, out: &mut Vec<u8>) {
         T::TYPE.write(out);
         (self.len() as u64).write(out);
-        self.iter().for_each(|item| item.write(out));
+        for item in self {
+            item.write(out);
+        }
     }
 }
 
@@ -80,7 +82,7 @@ impl Metadata {
         value.write(&mut self.bytes);
     }
 
-    /// A key as another file has it.
+    /// Adds a key with its value, as another file has encoded them.
     pub fn copy(&mut self, bytes: &[u8]) {
         self.count += 1;
         self.bytes.extend(bytes);
@@ -101,7 +103,9 @@ impl Metadata {
         for tensor in tensors {
             tensor.name.write(&mut out);
             (tensor.dimensions.len() as u32).write(&mut out);
-            tensor.dimensions.iter().for_each(|size| size.write(&mut out));
+            for size in &tensor.dimensions {
+                size.write(&mut out);
+            }
             tensor.ggml_type.write(&mut out);
             tensor.offset.write(&mut out);
         }

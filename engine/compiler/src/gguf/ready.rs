@@ -11,6 +11,7 @@ use enginery_model::{Error, Problem, Result};
 use super::header::Metadata;
 
 /// The headers of a file's parts, in their order.
+// RENAME: PrebuiltGguf
 pub struct Ready<'a>(pub Vec<&'a Table>);
 
 impl Ready<'_> {
@@ -18,36 +19,42 @@ impl Ready<'_> {
     pub fn bytes(&self) -> u64 {
         match self.0[..] {
             [only] => only.data.end,
-            _ => self.header().len() as u64 + self.0.iter().map(|part| self.padded(part)).sum::<u64>(),
+            _ => {
+                self.joined_header().len() as u64
+                    + self.0.iter().map(|part| self.padded_data_bytes(part)).sum::<u64>()
+            }
         }
     }
 
-    fn padded(&self, part: &Table) -> u64 {
+    fn padded_data_bytes(&self, part: &Table) -> u64 {
         (part.data.end - part.data.start).next_multiple_of(self.0[0].alignment)
     }
 
-    fn header(&self) -> Vec<u8> {
-        let (mut metadata, mut tensors, mut start) = (Metadata::default(), Vec::new(), 0);
-        self.0[0]
-            .keys
-            .iter()
-            .filter(|key| !key.name.starts_with("split."))
-            .for_each(|key| metadata.copy(&key.bytes));
+    fn joined_header(&self) -> Vec<u8> {
+        let mut metadata = Metadata::default();
+        for key in &self.0[0].keys {
+            if !key.name.starts_with("split.") {
+                metadata.copy(&key.bytes);
+            }
+        }
+        let mut tensors = Vec::new();
+        let mut part_start = 0;
         for part in &self.0 {
-            tensors.extend(
-                part.tensors
-                    .iter()
-                    .map(|tensor| Tensor { offset: tensor.offset.saturating_add(start), ..tensor.clone() }),
-            );
-            start += self.padded(part);
+            for tensor in &part.tensors {
+                tensors.push(Tensor { offset: tensor.offset.saturating_add(part_start), ..tensor.clone() });
+            }
+            part_start += self.padded_data_bytes(part);
         }
         metadata.into_header(&tensors, self.0[0].alignment as usize)
     }
 
     /// Writes the file from the parts at `paths`, and returns its digest.
     pub fn write(&self, paths: &[&Path], path: &Path, progress: &mut dyn FnMut(u64)) -> Result<String> {
-        let (mut file, mut digest) = (File::create_new(path).map_err(Error::io(path))?, Running::default());
-        let (mut written, mut buffer, is_split) = (0, vec![0; 8 << 20], self.0.len() > 1);
+        let mut file = File::create_new(path).map_err(Error::io(path))?;
+        let mut digest = Running::default();
+        let mut written = 0;
+        let mut buffer = vec![0; 8 << 20];
+        let is_split = self.0.len() > 1;
         let mut write = |bytes: &[u8]| {
             digest.update(bytes);
             written += bytes.len() as u64;
@@ -55,36 +62,39 @@ impl Ready<'_> {
             file.write_all(bytes).map_err(Error::io(path))
         };
         if is_split {
-            write(&self.header())?;
+            write(&self.joined_header())?;
         }
         for (part, from) in self.0.iter().zip(paths) {
-            let (mut source, start) =
-                (File::open(from).map_err(Error::io(from))?, if is_split { part.data.start } else { 0 });
+            let mut source = File::open(from).map_err(Error::io(from))?;
+            let start = if is_split { part.data.start } else { 0 };
             source.seek(SeekFrom::Start(start)).map_err(Error::io(from))?;
-            for at in (start..part.data.end).step_by(buffer.len()) {
-                let count = buffer.len().min((part.data.end - at) as usize);
+            for offset in (start..part.data.end).step_by(buffer.len()) {
+                let count = buffer.len().min((part.data.end - offset) as usize);
                 source.read_exact(&mut buffer[..count]).map_err(Error::io(from))?;
                 write(&buffer[..count])?;
             }
             if is_split {
-                write(&vec![0; (self.padded(part) - (part.data.end - start)) as usize])?;
+                write(&vec![0; (self.padded_data_bytes(part) - (part.data.end - start)) as usize])?;
             }
         }
         Ok(digest.finish())
     }
 
-    /// Are these all the parts of one file?
+    /// Checks that these are all the parts of one file, in order.
     pub fn check_parts(&self) -> Result<(), Problem> {
         let number = |part: &Table, key: &str| part.get(&format!("split.{key}")).as_u64();
-        let (count, tensors) =
-            (self.0.len() as u64, self.0.iter().map(|part| part.tensors.len() as u64).sum());
+        let count = self.0.len() as u64;
+        let tensors = self.0.iter().map(|part| part.tensors.len() as u64).sum();
         let fits = self.0.iter().zip(0..).all(|(part, index)| {
             number(part, "no").unwrap_or(0) == index
                 && number(part, "count").unwrap_or(1).max(1) == count
                 && number(part, "tensors.count").unwrap_or(tensors) == tensors
         });
         let hint = "get all parts of one file, under the names that their publisher gave them";
-        fits.then_some(()).ok_or(Problem::new(
+        if fits {
+            return Ok(());
+        }
+        Err(Problem::new(
             format!("`model.file`: the GGUF is split, and its {count} files here are not its parts"),
             hint,
         ))

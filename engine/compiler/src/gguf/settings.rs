@@ -12,7 +12,8 @@ pub fn describe(model: &Description, precision: Precision, metadata: &mut Metada
     metadata.set("general.file_type", precision.weights.fitting(model.hidden).file_type());
     metadata.set("general.quantization_version", 2u32);
 
-    let (rope, window) = (model.rope.as_ref(), model.window.as_ref());
+    let rope = model.rope.as_ref();
+    let window = model.window.as_ref();
     let sizes = [
         ("vocab_size", Some(model.vocabulary)),
         ("context_length", Some(model.ignored_window().unwrap_or(model.positions))),
@@ -30,7 +31,9 @@ pub fn describe(model: &Description, precision: Precision, metadata: &mut Metada
         ("attention.sliding_window", window.map(|window| window.size)),
     ];
     for (name, size) in sizes {
-        size.inspect(|size| metadata.set(&key(name), *size as u32));
+        if let Some(size) = size {
+            metadata.set(&key(name), size as u32);
+        }
     }
     let epsilon = if model.norm == Norm::Rms {
         "attention.layer_norm_rms_epsilon"
@@ -49,13 +52,26 @@ pub fn describe(model: &Description, precision: Precision, metadata: &mut Metada
         ("final_logit_softcapping", model.caps.logits),
     ];
     for (name, number) in numbers {
-        number.inspect(|number| metadata.set(&key(name), *number as f32));
+        if let Some(number) = number {
+            metadata.set(&key(name), number as f32);
+        }
     }
     // llama.cpp aborts on a pattern without a window.
-    if let Some(window) = window.filter(|own| model.gguf.applies_window && own.layers.contains(&true)) {
+    if let Some(window) = window
+        && model.gguf.applies_window
+        && window.layers.contains(&true)
+    {
         metadata.set(&key("attention.sliding_window_pattern"), window.layers.clone());
     }
-    match rope.map(|rope| &rope.scaling) {
+    describe_rope_scaling(model, metadata);
+    if let Some(embedding) = &model.embedding {
+        describe_embedding(model, embedding, metadata);
+    }
+}
+
+fn describe_rope_scaling(model: &Description, metadata: &mut Metadata) {
+    let key = |name: &str| format!("{}.{name}", model.gguf.name);
+    match model.rope.as_ref().map(|rope| &rope.scaling) {
         Some(&RopeScaling::Linear { factor }) => {
             metadata.set(&key("rope.scaling.type"), "linear");
             metadata.set(&key("rope.scaling.factor"), factor as f32);
@@ -80,16 +96,18 @@ pub fn describe(model: &Description, precision: Precision, metadata: &mut Metada
         // Llama 3's scaling travels as a tensor.
         Some(RopeScaling::None | RopeScaling::Llama3 { .. }) | None => {}
     }
-    if let Some(embedding) = &model.embedding {
-        let pooling: u32 = match embedding.pooling {
-            Pooling::Max => 0,
-            Pooling::Mean | Pooling::MeanSqrtLenTokens => 1,
-            Pooling::Cls => 2,
-            Pooling::Last => 3,
-        };
-        metadata.set(&key("attention.causal"), false);
-        metadata.set(&key("pooling_type"), pooling);
-        metadata.set("tokenizer.ggml.token_type_count", model.token_types as u32);
-        metadata.set(Embedding::KEY, serde_json::json!(embedding).to_string());
-    }
+}
+
+fn describe_embedding(model: &Description, embedding: &Embedding, metadata: &mut Metadata) {
+    let key = |name: &str| format!("{}.{name}", model.gguf.name);
+    let pooling: u32 = match embedding.pooling {
+        Pooling::Max => 0,
+        Pooling::Mean | Pooling::MeanSqrtLenTokens => 1,
+        Pooling::Cls => 2,
+        Pooling::Last => 3,
+    };
+    metadata.set(&key("attention.causal"), false);
+    metadata.set(&key("pooling_type"), pooling);
+    metadata.set("tokenizer.ggml.token_type_count", model.token_types as u32);
+    metadata.set(Embedding::KEY, serde_json::json!(embedding).to_string());
 }

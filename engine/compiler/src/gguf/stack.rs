@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use enginery_model::Role;
 
-use super::Blueprint;
+use super::blueprint::Blueprint;
 use super::header::ALIGNMENT;
 use super::tensors::Source;
 use crate::calibrate::Losses;
@@ -12,6 +12,7 @@ use crate::{Format, Precision};
 
 /// One matrix, or several that the file holds as one tensor and so in one type.
 #[derive(Debug, Clone)]
+// RENAME: QuantizableTensor
 pub struct Stack {
     pub name: String,
     pub roles: Vec<Role>,
@@ -21,7 +22,7 @@ pub struct Stack {
 }
 
 impl Stack {
-    /// What it takes of the file in this type.
+    /// The bytes that it takes in the file in this type.
     pub fn bytes(&self, format: Format) -> u64 {
         format.bytes(self.weights).next_multiple_of(ALIGNMENT) as u64
     }
@@ -34,11 +35,12 @@ impl Stack {
 impl Blueprint {
     /// The type that was asked for the role, whether or not its rows fit that.
     pub fn wanted(&self, role: Role) -> Option<Format> {
-        let has = |source: &Source| matches!(source, Source::Roles(roles) if roles.iter().any(|(other, _)| *other == role));
-        self.tensors.iter().find(|tensor| has(&tensor.source)).map(|tensor| tensor.wanted)
+        let has_role = |source: &Source| matches!(source, Source::Roles(roles) if roles.iter().any(|(member, _)| *member == role));
+        self.tensors.iter().find(|tensor| has_role(&tensor.source)).map(|tensor| tensor.wanted)
     }
 
     /// The type that was asked for most of the layers' weights.
+    // RENAME: dominant_format
     pub fn most_wanted(&self) -> Option<Format> {
         let mut weights = BTreeMap::<Format, usize>::new();
         for tensor in &self.tensors {
@@ -49,6 +51,7 @@ impl Blueprint {
         weights.into_iter().max_by_key(|(_, count)| *count).map(|(format, _)| format)
     }
 
+    // RENAME: quantizable_tensors
     pub fn stacks(&self) -> Vec<Stack> {
         let stacks = self.tensors.iter().filter_map(|tensor| match &tensor.source {
             Source::Roles(roles) if !Precision::stays_f32(roles[0].0) => Some(Stack {

@@ -1,19 +1,23 @@
 //! The file's tensors: their names, types and sources.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::f64::consts::TAU;
 
 use enginery_model::header::gguf::Tensor as Entry;
 use enginery_model::{Description, NormPlace, Part, Role, RopeScaling, Storage};
 
-use super::Types;
 use super::header::ALIGNMENT;
 use crate::{Format, Precision};
+
+/// Types that override the precision, by the name of a tensor in the file.
+// RENAME: TypeOverrides
+pub type Types = BTreeMap<String, Format>;
 
 pub struct Tensor {
     pub name: String,
     /// The row length comes first, as in ggml.
     pub dimensions: Vec<usize>,
+    /// The type that was asked for. `format` differs if this type's blocks do not divide a row.
     pub wanted: Format,
     pub format: Format,
     pub source: Source,
@@ -40,54 +44,67 @@ pub fn list(
     (precision, types): (Precision, &Types),
     storage: &dyn Fn(Role) -> Storage,
 ) -> Vec<Tensor> {
-    let (mut stacks, mut places): (Vec<Vec<_>>, _) = (Vec::new(), HashMap::new());
+    // Roles with the same name in the file are stacked into one tensor.
+    let mut stacks: Vec<Vec<(Role, Storage)>> = Vec::new();
+    let mut index_by_name = HashMap::new();
     for role in model.roles().filter(|role| *role != Role::SoftPrompt) {
-        let place = *places.entry(name(model, role)).or_insert(stacks.len());
-        stacks.resize(places.len(), Vec::new());
-        stacks[place].push((role, storage(role)));
-    }
-    let stacks = stacks.into_iter().map(|roles| {
-        let (first, (rows, columns)) = (roles[0].0, model.shape(roles[0].0));
-        let shapes = roles.iter().map(|(role, _)| model.shape(*role));
-        let dimensions = match first {
-            Role::Expert { .. } => vec![columns, rows, roles.len()],
-            _ if first.is_vector() => vec![shapes.map(|shape| shape.1).sum()],
-            _ => vec![columns, shapes.map(|shape| shape.0).sum()],
-        };
-        // The types are ordered from the widest.
-        let wanted = roles
-            .iter()
-            .map(|(role, stored)| precision.wanted(model, *role, *stored))
-            .min()
-            .unwrap_or(Format::F32);
-        let wanted = types.get(&name(model, first)).copied().unwrap_or(wanted);
-        Tensor {
-            name: name(model, first),
-            dimensions,
-            wanted,
-            format: wanted.fitting(columns),
-            source: Source::Roles(roles),
+        let index = *index_by_name.entry(name(model, role)).or_insert(stacks.len());
+        if index == stacks.len() {
+            stacks.push(Vec::new());
         }
-    });
-    rope_divisors(model).into_iter().chain(stacks).collect()
+        stacks[index].push((role, storage(role)));
+    }
+    let mut tensors = rope_divisors(model);
+    tensors.extend(stacks.into_iter().map(|roles| stacked_tensor(model, precision, types, roles)));
+    tensors
 }
 
+fn stacked_tensor(
+    model: &Description,
+    precision: Precision,
+    types: &Types,
+    roles: Vec<(Role, Storage)>,
+) -> Tensor {
+    let (first, _) = roles[0];
+    let (rows, columns) = model.shape(first);
+    let shapes = roles.iter().map(|(role, _)| model.shape(*role));
+    let dimensions = match first {
+        Role::Expert { .. } => vec![columns, rows, roles.len()],
+        _ if first.is_vector() => vec![shapes.map(|(_, columns)| columns).sum()],
+        _ => vec![columns, shapes.map(|(rows, _)| rows).sum()],
+    };
+    let name = name(model, first);
+    // The tensor gets the finest type that any of its roles wants, which is the least in their order.
+    let finest = roles.iter().map(|(role, stored)| precision.wanted(model, *role, *stored)).min();
+    let wanted = types.get(&name).copied().or(finest).unwrap_or(Format::F32);
+    Tensor { name, dimensions, wanted, format: wanted.fitting(columns), source: Source::Roles(roles) }
+}
+
+/// The header's entries for these tensors, whose data follows in the same order.
 pub fn entries(tensors: &[Tensor]) -> Vec<Entry> {
-    let entries = tensors.iter().scan(0, |end, tensor| {
-        let offset = std::mem::replace(end, *end + tensor.bytes().next_multiple_of(ALIGNMENT)) as u64;
+    let mut entries = Vec::new();
+    let mut offset = 0;
+    for tensor in tensors {
         let dimensions = tensor.dimensions.iter().map(|size| *size as u64).collect();
-        Some(Entry { name: tensor.name.clone(), dimensions, ggml_type: tensor.format.ggml_type(), offset })
-    });
-    entries.collect()
+        entries.push(Entry {
+            name: tensor.name.clone(),
+            dimensions,
+            ggml_type: tensor.format.ggml_type(),
+            offset,
+        });
+        offset += tensor.bytes().next_multiple_of(ALIGNMENT) as u64;
+    }
+    entries
 }
 
+/// llama.cpp's name for the tensor that holds the role.
 fn name(model: &Description, role: Role) -> String {
-    let is_after = model.norm_place == NormPlace::After;
+    let is_post_norm = model.norm_place == NormPlace::After;
     let stem = |part| match part {
         Part::Query | Part::Key | Part::Value if model.gguf.fuses_attention => "attn_qkv",
         Part::Gate if model.gguf.fuses_gate => "ffn_up",
-        Part::PostAttentionNorm if is_after => "attn_output_norm",
-        Part::PostFeedForwardNorm if is_after => "layer_output_norm",
+        Part::PostAttentionNorm if is_post_norm => "attn_output_norm",
+        Part::PostFeedForwardNorm if is_post_norm => "layer_output_norm",
         Part::AttentionNorm => "attn_norm",
         Part::Query => "attn_q",
         Part::Key => "attn_k",
@@ -126,15 +143,15 @@ fn rope_divisors(model: &Description) -> Vec<Tensor> {
         format: Format::F32,
         source: Source::Computed(divisors),
     };
-    let narrowed = |factors: &[f64]| factors.iter().map(|factor| *factor as f32).collect();
+    let to_f32 = |factors: &[f64]| factors.iter().map(|factor| *factor as f32).collect();
     let divisors: Vec<f32> = match rope.scaling {
         RopeScaling::LongRope { ref factors, long_factors: Some(ref long_factors), .. } => {
             return vec![
-                tensor("rope_factors_long", narrowed(long_factors)),
-                tensor("rope_factors_short", narrowed(factors)),
+                tensor("rope_factors_long", to_f32(long_factors)),
+                tensor("rope_factors_short", to_f32(factors)),
             ];
         }
-        RopeScaling::LongRope { ref factors, .. } => narrowed(factors),
+        RopeScaling::LongRope { ref factors, .. } => to_f32(factors),
         RopeScaling::Llama3 { factor, low, high, original_positions } => {
             let divisors = (0..rope.features).step_by(2).map(|feature| {
                 let wavelength = TAU * rope.base.powf(feature as f64 / rope.features as f64);

@@ -35,8 +35,22 @@ pub fn describe(model: &Description, text: &Text, metadata: &mut Metadata) -> Re
             "check that the tokenizer belongs to these weights",
         ));
     }
-    let mut seen = HashSet::new();
-    let (tokens, types): (Vec<String>, Vec<i32>) = (0..model.vocabulary as u32)
+    let (tokens, types) = token_list(tokenizer, model.vocabulary);
+    describe_algorithm(tokenizer, &tokens, metadata)?;
+    metadata.set("tokenizer.ggml.tokens", tokens);
+    metadata.set("tokenizer.ggml.token_type", types);
+
+    describe_special_tokens(model, text, metadata);
+    if let Some(template) = &text.template {
+        metadata.set("tokenizer.chat_template", template.source.as_str());
+    }
+    Ok(())
+}
+
+/// The spelling and the type of each of the embedding's rows. Rows without a usable token become padding.
+fn token_list(tokenizer: &Tokenizer, rows: usize) -> (Vec<String>, Vec<i32>) {
+    let mut spellings = HashSet::new();
+    (0..rows as u32)
         .map(|id| {
             let token = tokenizer.piece(id).map(|piece| match piece.kind {
                 // llama.cpp marks the start of a word, where WordPiece marks the rest.
@@ -51,24 +65,24 @@ pub fn describe(model: &Description, text: &Text, metadata: &mut Metadata) -> Re
             // llama.cpp reads a spelling up to a NUL, and aborts on one that it has had.
             let mut is_new = |spelling: &str| match spelling.split('\0').next() {
                 None | Some("") => true,
-                Some(read) => seen.insert(read.to_owned()),
+                Some(read) => spellings.insert(read.to_owned()),
             };
             token.filter(|(spelling, _)| is_new(spelling)).unwrap_or_else(|| (format!("[PAD{id}]"), UNUSED))
         })
-        .unzip();
-    algorithm(tokenizer, &tokens, metadata)?;
-    metadata.set("tokenizer.ggml.tokens", tokens);
-    metadata.set("tokenizer.ggml.token_type", types);
+        .unzip()
+}
 
+fn describe_special_tokens(model: &Description, text: &Text, metadata: &mut Metadata) {
+    let tokenizer = &text.tokenizer;
     let named = [
         ("bos", tokenizer.prefix().first().copied().or(tokenizer.named_id("bos_token"))),
         ("unknown", tokenizer.named_id("unk_token")),
         ("padding", tokenizer.named_id("pad_token")),
     ];
-    let last = tokenizer.suffix().last().copied().filter(|_| model.embedding.is_some());
+    let last = if model.embedding.is_some() { tokenizer.suffix().last().copied() } else { None };
     let ends = last.map_or(text.ends.stored(), |last| vec![last]);
     let ends = ["eos", "eot", "eom"].into_iter().zip(ends.into_iter().map(Some));
-    // The key is spelt so.
+    // llama.cpp misspells "separator" in its key.
     for (name, id) in named.into_iter().chain(ends).chain([("seperator", last)]) {
         if let Some(id) = id.filter(|id| (*id as usize) < model.vocabulary) {
             metadata.set(&format!("tokenizer.ggml.{name}_token_id"), id);
@@ -77,18 +91,18 @@ pub fn describe(model: &Description, text: &Text, metadata: &mut Metadata) -> Re
     // llama.cpp cannot start a prompt with two tokens, as GLM does. Its chat template writes them.
     metadata.set("tokenizer.ggml.add_bos_token", tokenizer.prefix().len() == 1);
     metadata.set("tokenizer.ggml.add_eos_token", last.is_some());
-    if let Some(template) = &text.template {
-        metadata.set("tokenizer.chat_template", template.source.as_str());
-    }
-    Ok(())
 }
 
 /// llama.cpp knows splitting rules by name only, so ours must be exactly one of them.
-fn algorithm(tokenizer: &Tokenizer, tokens: &[String], metadata: &mut Metadata) -> Result<(), Problem> {
+fn describe_algorithm(
+    tokenizer: &Tokenizer,
+    tokens: &[String],
+    metadata: &mut Metadata,
+) -> Result<(), Problem> {
     let Rules { normalizer, pre_tokenizer, merges, scores, subword_prefix } = tokenizer.rules();
     let mut steps = Vec::new();
-    outline(&normalizer, &mut steps);
-    outline(&pre_tokenizer, &mut steps);
+    name_steps(&normalizer, &mut steps);
+    name_steps(&pre_tokenizer, &mut steps);
     let steps: Vec<&str> = steps.iter().map(String::as_str).collect();
     let unknown = || {
         Problem::new(
@@ -134,23 +148,23 @@ fn algorithm(tokenizer: &Tokenizer, tokens: &[String], metadata: &mut Metadata) 
             metadata.set("tokenizer.ggml.add_space_prefix", space_prefix);
         }
         Alphabet::WordPiece => {
-            (subword_prefix.as_deref() == Some("##") && steps == ["BertNormalizer", "BertPreTokenizer"])
-                .then_some(())
-                .ok_or_else(unknown)?;
-            let lowers = normalizer["lowercase"] == true;
+            if subword_prefix.as_deref() != Some("##") || steps != ["BertNormalizer", "BertPreTokenizer"] {
+                return Err(unknown());
+            }
+            let lowercases = normalizer["lowercase"] == true;
             metadata.set("tokenizer.ggml.model", "bert");
             metadata.set("tokenizer.ggml.pre", "default");
-            metadata.set("tokenizer.ggml.normalizer.lowercase", lowers);
+            metadata.set("tokenizer.ggml.normalizer.lowercase", lowercases);
             metadata.set(
                 "tokenizer.ggml.normalizer.strip_accents",
-                normalizer["strip_accents"].as_bool().unwrap_or(lowers),
+                normalizer["strip_accents"].as_bool().unwrap_or(lowercases),
             );
         }
         Alphabet::Unigram => {
             let known = ["Precompiled", "WhitespaceSplit", "Strip", "single spaces", "words"];
-            (steps.last() == Some(&"words") && steps.iter().all(|step| known.contains(step)))
-                .then_some(())
-                .ok_or_else(unknown)?;
+            if steps.last() != Some(&"words") || !steps.iter().all(|step| known.contains(step)) {
+                return Err(unknown());
+            }
             let scores = (0..tokens.len()).map(|id| scores.get(id).copied().unwrap_or(-1e4) as f32);
             let normalizers = normalizer["normalizers"].as_array().into_iter().flatten();
             let table =
@@ -173,13 +187,13 @@ fn algorithm(tokenizer: &Tokenizer, tokens: &[String], metadata: &mut Metadata) 
     Ok(())
 }
 
-/// Names each step that is known to the letter; any other stands as its JSON, and matches nothing.
-fn outline(step: &Value, steps: &mut Vec<String>) {
+/// Appends a short name for each step that is known exactly. Any other step appears as its JSON, which matches no rule.
+fn name_steps(step: &Value, steps: &mut Vec<String>) {
     let names: &[&str] = match step["type"].as_str() {
         None => &[],
         Some("Sequence") => {
             let inner = step["normalizers"].as_array().or(step["pretokenizers"].as_array());
-            return inner.into_iter().flatten().for_each(|step| outline(step, steps));
+            return inner.into_iter().flatten().for_each(|step| name_steps(step, steps));
         }
         Some("ByteLevel") if step["add_prefix_space"] == false => {
             if step["use_regex"] == true {

@@ -8,25 +8,32 @@ use enginery_model::digest::Running;
 use enginery_model::{BLOCK, Description, Error, Part, Result, Role, Weights};
 use rayon::prelude::*;
 
-use super::Blueprint;
+use super::blueprint::Blueprint;
 use super::header::ALIGNMENT;
 use super::tensors::Source;
 use crate::Format;
 use crate::calibrate::Work;
 use crate::quantize::{encode, repack};
 
-/// Weights per task: few enough to stay in a core's cache.
+/// A task has few enough weights to stay in a core's cache.
 const TASK_WEIGHTS: usize = 1 << 16;
-/// Tasks that are rounded while those before them are written. This bounds the memory.
+/// This many tasks are encoded while those before them are written. This bounds the memory.
 const BATCH_TASKS: usize = 256;
 
 enum Task<'a> {
     Copy(&'a [u8]),
-    Round { role: Role, format: Format, first_row: usize, rows: usize, keeps: bool },
+    /// With `repacks`, the checkpoint's own integers are taken over.
+    Encode {
+        role: Role,
+        format: Format,
+        first_row: usize,
+        rows: usize,
+        repacks: bool,
+    },
 }
 
 impl Blueprint {
-    /// Writes the file and returns its digest. `progress` hears the bytes written so far.
+    /// Writes the file and returns its digest. `progress` gets the bytes written so far.
     /// A role that a calibration has left in `work` is taken from there.
     pub fn write(
         &self,
@@ -38,16 +45,17 @@ impl Blueprint {
         let mut file = File::create_new(path).map_err(Error::io(path))?;
         let mut digest = Running::default();
         let mut written = 0;
-        let mut rounded: Vec<Vec<u8>> = Vec::new();
-        let header = self.filled_header(weights)?;
+        let mut encoded: Vec<Vec<u8>> = Vec::new();
+        let header = self.header_with_soft_prompt(weights)?;
         // The empty batch at the end writes out the last one.
         for batch in self.tasks(&header, weights).chunks(BATCH_TASKS).chain([&[][..]]) {
             let (stored, next) = rayon::join(
-                || {
-                    rounded
-                        .iter()
-                        .inspect(|bytes| digest.update(bytes))
-                        .try_for_each(|bytes| file.write_all(bytes))
+                || -> std::io::Result<()> {
+                    for bytes in &encoded {
+                        digest.update(bytes);
+                        file.write_all(bytes)?;
+                    }
+                    Ok(())
                 },
                 || {
                     batch
@@ -57,15 +65,15 @@ impl Blueprint {
                 },
             );
             stored.map_err(Error::io(path))?;
-            written += rounded.iter().map(|bytes| bytes.len() as u64).sum::<u64>();
+            written += encoded.iter().map(|bytes| bytes.len() as u64).sum::<u64>();
             progress(written);
-            // In order, so that the first damaged tensor is the one named, whichever thread was faster.
-            rounded = next.into_iter().collect::<Result<_>>()?;
+            // The results are checked in order, so that the first damaged tensor is the one named, whichever thread was faster.
+            encoded = next.into_iter().collect::<Result<_>>()?;
         }
         Ok(digest.finish())
     }
 
-    fn filled_header(&self, weights: &dyn Weights) -> Result<Vec<u8>> {
+    fn header_with_soft_prompt(&self, weights: &dyn Weights) -> Result<Vec<u8>> {
         let (model, mut header) = (weights.description(), self.header.clone());
         if model.soft_prompt > 0 {
             let scale = model.scales.lookup.filter(|_| model.gguf.scales_vectors).unwrap_or(1.0) as f32;
@@ -86,15 +94,15 @@ impl Blueprint {
                 Source::Roles(roles) => {
                     for &(role, stored) in roles {
                         let (rows, columns) = model.shape(role);
-                        // Whole heads, so that a task can reorder its rows.
+                        // A task gets whole heads, so that it can reorder its rows.
                         let unit = if is_reordered(model, role) { model.head_size } else { 1 };
                         let step = TASK_WEIGHTS.div_ceil(columns).next_multiple_of(unit);
-                        tasks.extend((0..rows).step_by(step).map(|first_row| Task::Round {
+                        tasks.extend((0..rows).step_by(step).map(|first_row| Task::Encode {
                             role,
                             format: tensor.format,
                             first_row,
                             rows: step.min(rows - first_row),
-                            keeps: tensor.format.holds(stored),
+                            repacks: tensor.format.holds(stored),
                         }));
                     }
                 }
@@ -109,24 +117,30 @@ impl Blueprint {
 
 impl Task<'_> {
     fn run(&self, weights: &dyn Weights, work: Option<&Work>, values: &mut Vec<f32>) -> Result<Vec<u8>> {
-        let (role, format, first_row, rows, keeps) = match *self {
+        let (role, format, first_row, rows, repacks) = match *self {
             Self::Copy(bytes) => return Ok(bytes.to_vec()),
-            Self::Round { role, format, first_row, rows, keeps } => (role, format, first_row, rows, keeps),
+            Self::Encode { role, format, first_row, rows, repacks } => {
+                (role, format, first_row, rows, repacks)
+            }
         };
         let model = weights.description();
         let columns = model.shape(role).1;
         let mut bytes = vec![0; format.bytes(rows * columns)];
-        if !work.map_or(Ok(false), |work| work.read(role, format.bytes(first_row * columns), &mut bytes))? {
+        let is_calibrated = match work {
+            Some(work) => work.read(role, format.bytes(first_row * columns), &mut bytes)?,
+            None => false,
+        };
+        if !is_calibrated {
             values.resize(rows * columns, 0.0);
             weights.read(role, first_row, values)?;
-            let fitted = if keeps {
+            let result = if repacks {
                 let mut scales = vec![0.0; values.len() / BLOCK];
                 weights.read_scales(role, first_row, &mut scales)?;
                 repack(format, values, &scales, &mut bytes)
             } else {
                 encode(format, values, &mut bytes)
             };
-            fitted.map_err(|weight| weight.into_problem(&weights.name(role), format))?;
+            result.map_err(|weight| weight.into_problem(&weights.name(role), format))?;
         }
         if is_reordered(model, role) {
             interleave(&mut bytes, model.head_size, format.bytes(if role.is_bias() { 1 } else { columns }));
@@ -135,6 +149,7 @@ impl Task<'_> {
     }
 }
 
+/// Whether the role's rows need [`interleave`].
 pub(super) fn is_reordered(model: &Description, role: Role) -> bool {
     matches!(role.part(), Some(Part::Query | Part::Key)) && model.pairs_differ()
 }
@@ -145,6 +160,8 @@ pub(super) fn interleave(values: &mut [u8], head_size: usize, width: usize) {
         let original = head.to_vec();
         let (first, second) = original.split_at(original.len() / 2);
         let rows = first.chunks(width).zip(second.chunks(width)).flat_map(|(a, b)| [a, b]);
-        head.chunks_mut(width).zip(rows).for_each(|(to, from)| to.copy_from_slice(from));
+        for (out, row) in head.chunks_mut(width).zip(rows) {
+            out.copy_from_slice(row);
+        }
     }
 }

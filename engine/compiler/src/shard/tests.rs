@@ -1,5 +1,8 @@
+//! Random valid splits of random models must cover every weight the right number of times.
+
 use std::collections::HashMap;
 
+use enginery_model::{Description, Part, Role};
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
@@ -22,9 +25,9 @@ fn model(random: &mut StdRng) -> Description {
 
 fn split(random: &mut StdRng, model: &Description) -> Split {
     let pipeline = random.random_range(1..=4);
-    let list = |random: &mut StdRng, count, most| -> Vec<usize> {
+    let list = |random: &mut StdRng, count, max| -> Vec<usize> {
         let is_given = random.random_bool(0.3);
-        (0..count).filter(|_| is_given).map(|_| random.random_range(0..=most)).collect()
+        (0..count).filter(|_| is_given).map(|_| random.random_range(0..=max)).collect()
     };
     Split {
         tensor: random.random_range(1..=4),
@@ -40,7 +43,7 @@ fn split(random: &mut StdRng, model: &Description) -> Split {
     }
 }
 
-fn sound_splits() -> impl Iterator<Item = (Description, Split, Units)> {
+fn valid_splits() -> impl Iterator<Item = (Description, Split, Units)> {
     let mut random = StdRng::seed_from_u64(7);
     let all = std::iter::repeat_with(move || {
         let (model, units) = (model(&mut random), Units { rows: 1, columns: random.random_range(1..=2) });
@@ -53,14 +56,14 @@ fn sound_splits() -> impl Iterator<Item = (Description, Split, Units)> {
 #[test]
 fn the_ranks_shares_join_to_the_whole_model() {
     let mut kinds = [0; 5];
-    for (model, split, units) in sound_splits() {
-        let mut holders = HashMap::<(Role, usize, usize), usize>::new();
+    for (model, split, units) in valid_splits() {
+        let mut copies_by_cell = HashMap::<(Role, usize, usize), usize>::new();
         for Share { role, rows, columns } in split.ranks().flat_map(|rank| split.shares(&model, rank)) {
             if !role.is_vector() && role.layer().is_some() {
                 assert!(columns.start % units.columns == 0 && columns.end % units.columns == 0, "{split:?}");
             }
             for cell in rows.flat_map(|row| columns.clone().map(move |column| (role, row, column))) {
-                *holders.entry(cell).or_default() += 1;
+                *copies_by_cell.entry(cell).or_default() += 1;
             }
         }
         let copies = split.world() / split.pipeline / split.tensor;
@@ -79,10 +82,10 @@ fn the_ranks_shares_join_to_the_whole_model() {
                 rows.end = rows.end.next_multiple_of(split.tensor * split.vocabulary_multiple);
             }
             for cell in rows.flat_map(|row| columns.clone().map(move |column| (role, row, column))) {
-                assert_eq!(holders.remove(&cell), Some(expected), "{cell:?} of {split:?}");
+                assert_eq!(copies_by_cell.remove(&cell), Some(expected), "{cell:?} of {split:?}");
             }
         }
-        assert!(holders.is_empty(), "{split:?}");
+        assert!(copies_by_cell.is_empty(), "{split:?}");
         let has = [
             split.virtual_pipeline > 1,
             !split.noop_layers.is_empty(),
@@ -97,7 +100,7 @@ fn the_ranks_shares_join_to_the_whole_model() {
 
 #[test]
 fn each_query_head_has_its_own_kv_head_on_its_rank_and_layers_stay_in_order() {
-    for (model, split, _) in sound_splits() {
+    for (model, split, _) in valid_splits() {
         for rank in split.ranks() {
             let share = |part| split.share(&model, Role::Weight { layer: 0, part }, rank);
             for head in share(Part::Query).rows.step_by(2).map(|row| row / 2) {

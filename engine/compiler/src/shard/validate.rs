@@ -1,10 +1,11 @@
-//! Splits that a model cannot have.
+//! Checks that a model can be split as asked.
 
 use enginery_model::Description;
 
-use super::{Axis, Split};
+use super::split::{Axis, Split};
 
 /// What a rank's part of a quantized matrix must be a multiple of, so that no group or tile straddles two ranks.
+// RENAME: ShardAlignment
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Units {
     pub rows: usize,
@@ -12,8 +13,9 @@ pub struct Units {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
+// RENAME: SplitError
 pub struct Misfit {
-    /// The field of [`Split`] that is to change.
+    /// The field of [`Split`] that must change.
     pub field: &'static str,
     pub cause: String,
 }
@@ -23,17 +25,24 @@ impl Units {
 }
 
 impl Split {
-    /// Without any, every rank's share is well defined.
+    /// Lists what is wrong with the split. If nothing is, every rank's share is well defined.
+    // RENAME: validate
     pub fn misfits(&self, model: &Description, units: Units) -> Vec<Misfit> {
-        let of_experts = self.expert_misfit(model).map(|cause| Misfit { field: "expert", cause });
-        let of_tensor = self.tensor_misfit(model, units, of_experts.is_none());
-        let of_tensor = of_tensor.map(|cause| Misfit { field: "tensor", cause });
-        of_tensor.into_iter().chain(of_experts).chain(self.stage_misfit(model.layers)).collect()
+        let expert_cause = self.expert_error(model);
+        let mut errors = Vec::new();
+        if let Some(cause) = self.tensor_error(model, units, expert_cause.is_none()) {
+            errors.push(Misfit { field: "tensor", cause });
+        }
+        if let Some(cause) = expert_cause {
+            errors.push(Misfit { field: "expert", cause });
+        }
+        errors.extend(self.stage_misfit(model.layers));
+        errors
     }
 
-    fn tensor_misfit(&self, model: &Description, units: Units, has_sound_experts: bool) -> Option<String> {
-        let (ranks, Description { heads, kv_heads, hidden, head_size, feed_forward, .. }) =
-            (self.tensor, model.clone());
+    fn tensor_error(&self, model: &Description, units: Units, experts_are_valid: bool) -> Option<String> {
+        let ranks = self.tensor;
+        let Description { heads, kv_heads, hidden, head_size, feed_forward, .. } = *model;
         if !heads.is_multiple_of(ranks) {
             return Some(format!("{heads} heads do not divide by {ranks}"));
         }
@@ -44,16 +53,16 @@ impl Split {
             return Some(format!("the embedding's width of {hidden} does not divide by {ranks}"));
         }
         let parts = match model.experts {
-            Some(_) if has_sound_experts => self.expert_tensor(),
+            Some(_) if experts_are_valid => self.expert_tensor(),
             Some(_) => 1,
             None => ranks,
         };
-        let both = units.rows.max(units.columns);
+        let row_and_column_unit = units.rows.max(units.columns);
         let widths = [
-            ("the heads' width", heads * head_size, ranks, both),
+            ("the heads' width", heads * head_size, ranks, row_and_column_unit),
             ("the KV heads' width", self.kv_heads(model) * head_size, ranks, units.rows),
-            ("the feed-forward width", feed_forward, parts, both),
-            ("the hidden width", hidden, 1, both),
+            ("the feed-forward width", feed_forward, parts, row_and_column_unit),
+            ("the hidden width", hidden, 1, row_and_column_unit),
         ];
         let (what, width, parts, unit) =
             widths.into_iter().find(|(_, width, parts, unit)| !width.is_multiple_of(parts * unit))?;
@@ -67,7 +76,7 @@ impl Split {
         })
     }
 
-    fn expert_misfit(&self, model: &Description) -> Option<String> {
+    fn expert_error(&self, model: &Description) -> Option<String> {
         let ranks = self.expert;
         match model.experts.map(|experts| experts.count) {
             None if ranks > 1 => Some("the model has no experts".into()),
@@ -82,10 +91,12 @@ impl Split {
         }
     }
 
-    /// Needs no more of the model than its number of layers.
+    /// Checks the pipeline stages, for which the number of layers is enough.
+    // RENAME: validate_stages
     pub fn stage_misfit(&self, layers: usize) -> Option<Misfit> {
         let Self { pipeline, virtual_pipeline, layers_per_stage: listed, noop_layers: noops, .. } = self;
-        let (places, sum) = (layers + noops.len(), listed.iter().sum::<usize>());
+        let places = layers + noops.len();
+        let sum: usize = listed.iter().sum();
         let stack = match noops.len() {
             0 => format!("{layers} layers"),
             count => format!("{layers} layers and {count} no-op layers"),

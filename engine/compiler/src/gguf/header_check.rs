@@ -1,4 +1,4 @@
-//! What no sound GGUF has in its header. llama.cpp would abort on some of it, and compute nonsense with the rest.
+//! Finds faults in the header of a ready GGUF. llama.cpp would abort on some of them, and compute nonsense with the rest.
 
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use enginery_model::{Problem, Summary};
 use serde_json::Value;
 
-use super::Ready;
+use super::ready::Ready;
 
 const HINT: &str = "the GGUF is damaged or was converted wrongly; get it again, or choose another";
 const SCALING_TYPES: [&str; 4] = ["none", "linear", "yarn", "longrope"];
@@ -63,8 +63,11 @@ impl Ready<'_> {
         for (name, range) in RANGES {
             match value(name) {
                 Some(Value::Null) => return fault(name, "is NaN or infinite".into()),
-                Some(found) if found.as_f64().is_some_and(|number| !range.contains(&number)) => {
-                    return fault(name, format!("is {found}, not from {} to {}", range.start(), range.end()));
+                Some(actual) if actual.as_f64().is_some_and(|number| !range.contains(&number)) => {
+                    return fault(
+                        name,
+                        format!("is {actual}, not from {} to {}", range.start(), range.end()),
+                    );
                 }
                 _ => {}
             }
@@ -79,12 +82,12 @@ impl Ready<'_> {
         }
         // A size that is listed for each layer is left to the runtime.
         let size = |name: &str| value(name).and_then(Value::as_u64).filter(|size| *size > 0);
-        if let (Some(heads), Some(shared)) = (size("attention.head_count"), size("attention.head_count_kv"))
-            && !heads.is_multiple_of(shared)
+        if let (Some(heads), Some(kv_heads)) = (size("attention.head_count"), size("attention.head_count_kv"))
+            && !heads.is_multiple_of(kv_heads)
         {
             return fault(
                 "attention.head_count_kv",
-                format!("is {shared}, which does not divide {heads} heads"),
+                format!("is {kv_heads}, which does not divide {heads} heads"),
             );
         }
         if let (Some(_), Some(features)) = (size("attention.head_count"), size("rope.dimension_count"))

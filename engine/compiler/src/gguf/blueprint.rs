@@ -1,0 +1,129 @@
+//! The plan of a GGUF file: its header and its tensors, without any weights.
+
+use enginery_model::text::Text;
+use enginery_model::{Description, Problem, Role, SOFT_PROMPT_KEY, Storage};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::header::{ALIGNMENT, Metadata};
+use super::tensors::{self, Source, Tensor, Types};
+use super::{settings, vocabulary};
+use crate::{Format, Precision};
+
+/// All of the file that is known without the weights.
+pub struct Blueprint {
+    pub(super) header: Vec<u8>,
+    /// Where the header has room for the soft prompt.
+    pub(super) soft_prompt: std::ops::Range<usize>,
+    pub(super) tensors: Vec<Tensor>,
+}
+
+/// Tensors whose rows the wanted type's blocks do not divide.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Fallback {
+    pub wanted: Format,
+    pub used: Format,
+    pub row_length: usize,
+    pub tensors: Vec<String>,
+}
+
+impl Blueprint {
+    pub fn new(model: &Description, text: &Text, precision: Precision) -> Result<Self, Problem> {
+        Self::of(model, text, (precision, &Types::new()), &|_| Storage::Float32)
+    }
+
+    /// The entries of `types` override the precision. `storage` tells how the checkpoint holds each role.
+    // RENAME: with_overrides
+    pub fn of(
+        model: &Description,
+        text: &Text,
+        (precision, types): (Precision, &Types),
+        storage: &dyn Fn(Role) -> Storage,
+    ) -> Result<Self, Problem> {
+        let mut metadata = Metadata::default();
+        settings::describe(model, precision, &mut metadata);
+        vocabulary::describe(model, text, &mut metadata)?;
+        // llama.cpp refuses a tensor that it does not know, but not a key.
+        let values = model.soft_prompt * model.hidden;
+        if values > 0 {
+            metadata.set(SOFT_PROMPT_KEY, vec![0f32; values]);
+        }
+        let soft_prompt = metadata.end() - 4 * values..metadata.end();
+        let tensors = tensors::list(model, (precision, types), storage);
+        Ok(Self {
+            header: metadata.into_header(&tensors::entries(&tensors), ALIGNMENT),
+            soft_prompt,
+            tensors,
+        })
+    }
+
+    /// How many tensors of a quantized checkpoint are rounded again, and the coarsest type that they get.
+    // RENAME: requantized_tensors
+    pub fn rounded_twice(&self) -> Option<(usize, Format)> {
+        let mut formats = Vec::new();
+        for tensor in &self.tensors {
+            let Source::Roles(roles) = &tensor.source else { continue };
+            let is_lossy =
+                roles.iter().any(|(_, stored)| stored.is_quantized() && !tensor.format.holds(*stored));
+            if is_lossy && tensor.format != Format::F32 {
+                formats.push(tensor.format);
+            }
+        }
+        let coarsest = *formats.iter().max()?;
+        Some((formats.len(), coarsest))
+    }
+
+    /// The size of the finished file.
+    pub fn bytes(&self) -> u64 {
+        let data = self.tensors.iter().map(|tensor| tensor.bytes().next_multiple_of(ALIGNMENT));
+        (self.header.len() + data.sum::<usize>()) as u64
+    }
+
+    pub fn bits_per_weight(&self) -> f64 {
+        let bytes: usize = self.tensors.iter().map(Tensor::bytes).sum();
+        8.0 * bytes as f64 / self.weights()
+    }
+
+    /// The bits that a weight could take in a file of this size.
+    // RENAME: bits_for_size
+    pub fn bits_within(&self, bytes: u64) -> f64 {
+        8.0 * bytes.saturating_sub(self.header.len() as u64) as f64 / self.weights()
+    }
+
+    /// The file's size with these bits for each weight.
+    // RENAME: size_for_bits
+    pub fn bytes_with(&self, bits: f64) -> u64 {
+        self.header.len() as u64 + (bits * self.weights() / 8.0) as u64
+    }
+
+    fn weights(&self) -> f64 {
+        self.tensors.iter().map(Tensor::weights).sum::<usize>() as f64
+    }
+
+    pub fn fallbacks(&self) -> Vec<Fallback> {
+        let mut fallbacks: Vec<Fallback> = Vec::new();
+        for tensor in self.tensors.iter().filter(|tensor| tensor.format != tensor.wanted) {
+            let Tensor { wanted, format: used, .. } = *tensor;
+            let row_length = tensor.dimensions[0];
+            match fallbacks.iter_mut().find(|known| (known.wanted, known.row_length) == (wanted, row_length))
+            {
+                Some(fallback) => fallback.tensors.push(tensor.name.clone()),
+                None => {
+                    fallbacks.push(Fallback { wanted, used, row_length, tensors: vec![tensor.name.clone()] })
+                }
+            }
+        }
+        fallbacks
+    }
+}
+
+impl std::fmt::Display for Fallback {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { wanted, used, row_length, tensors } = self;
+        match tensors.as_slice() {
+            [only] => write!(f, "{only} is")?,
+            _ => write!(f, "{} tensors are", tensors.len())?,
+        }
+        write!(f, " {used}, not {wanted}: rows of {row_length} do not divide by {}", wanted.block_weights())
+    }
+}

@@ -1,0 +1,216 @@
+//! A split of a model over ranks, and the share of each tensor that a rank gets.
+
+use std::ops::Range;
+
+use enginery_model::{Description, Part, Role};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Split {
+    pub tensor: usize,
+    pub pipeline: usize,
+    pub expert: usize,
+    /// The number of virtual stages, each a run of layers, that each stage has.
+    pub virtual_pipeline: usize,
+    /// If empty, the first stages take what an even split leaves over.
+    pub layers_per_stage: Vec<usize>,
+    /// Places in the stack that hold no layer.
+    pub noop_layers: Vec<usize>,
+    /// If true, each group of experts has tensor ranks of its own. If false, the experts are divided among the tensor ranks.
+    pub experts_apart: bool,
+    /// The axis along which the embedding is split. Null if each rank of the first stage has all of the embedding.
+    pub embedding: Option<Axis>,
+    /// A stage that has the embedding uses it as the head.
+    pub shares_head: bool,
+    /// Each rank's part of the vocabulary is padded to a multiple of this.
+    pub vocabulary_multiple: usize,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Axis {
+    Vocabulary,
+    Hidden,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Rank {
+    pub stage: usize,
+    pub tensor: usize,
+    pub expert: usize,
+}
+
+/// A part of a role. A vector's values count as its rows. Rows past the role's end are padding.
+#[derive(Debug, Clone, PartialEq, Eq)]
+// RENAME: TensorShard
+pub struct Share {
+    pub role: Role,
+    pub rows: Range<usize>,
+    pub columns: Range<usize>,
+}
+
+impl Share {
+    pub fn whole(model: &Description, role: Role) -> Self {
+        let (rows, columns) = model.shape(role);
+        let (rows, columns) = if role.is_vector() { (columns, 1) } else { (rows, columns) };
+        Self { role, rows: 0..rows, columns: 0..columns }
+    }
+
+    pub fn weights(&self) -> usize {
+        self.rows.len() * self.columns.len()
+    }
+
+    /// One of `count` equal runs of its rows.
+    // RENAME: row_slice
+    pub fn run(&self, index: usize, count: usize) -> Self {
+        Self { rows: nth_slice(&self.rows, index, count), ..self.clone() }
+    }
+}
+
+fn nth_slice(range: &Range<usize>, index: usize, count: usize) -> Range<usize> {
+    let size = range.len() / count;
+    range.start + index * size..range.start + (index + 1) * size
+}
+
+impl Default for Split {
+    fn default() -> Self {
+        Self {
+            tensor: 1,
+            pipeline: 1,
+            expert: 1,
+            virtual_pipeline: 1,
+            layers_per_stage: Vec::new(),
+            noop_layers: Vec::new(),
+            experts_apart: false,
+            embedding: None,
+            shares_head: false,
+            vocabulary_multiple: 1,
+        }
+    }
+}
+
+impl Split {
+    /// Checks the sizes of a split that was read from a file.
+    pub fn is_in_range(&self) -> bool {
+        [self.tensor, self.pipeline, self.expert, self.virtual_pipeline]
+            .iter()
+            .all(|size| (1..=256).contains(size))
+    }
+
+    /// The number of ranks.
+    // RENAME: world_size
+    pub fn world(&self) -> usize {
+        self.tensor * self.pipeline * if self.experts_apart { self.expert } else { 1 }
+    }
+
+    /// Lists the ranks stage by stage, with the tensor ranks as neighbours.
+    pub fn ranks(&self) -> impl Iterator<Item = Rank> {
+        let per_stage = self.world() / self.pipeline;
+        (0..self.world()).map(move |index| {
+            let stage = index / per_stage;
+            let tensor = index % self.tensor;
+            let expert =
+                if self.experts_apart { index % per_stage / self.tensor } else { tensor % self.expert };
+            Rank { stage, tensor, expert }
+        })
+    }
+
+    /// How many places of the stack each stage has.
+    pub fn stage_sizes(&self, layers: usize) -> Vec<usize> {
+        if !self.layers_per_stage.is_empty() {
+            return self.layers_per_stage.clone();
+        }
+        let places = layers + self.noop_layers.len();
+        (0..self.pipeline)
+            .map(|stage| places / self.pipeline + usize::from(stage < places % self.pipeline))
+            .collect()
+    }
+
+    /// The layers of each of a stage's virtual stages, as pairs of the index within it and the index in the model.
+    // RENAME: virtual_stages
+    pub fn runs(&self, layers: usize, stage: usize) -> Vec<Vec<(usize, usize)>> {
+        let sizes = self.stage_sizes(layers);
+        let size = sizes[stage] / self.virtual_pipeline;
+        let run = |index: usize| {
+            let first = match self.virtual_pipeline {
+                1 => sizes[..stage].iter().sum(),
+                _ => (index * self.pipeline + stage) * size,
+            };
+            let places = (first..first + size).filter(|place| !self.noop_layers.contains(place));
+            let noops_before = |place: usize| self.noop_layers.iter().filter(|noop| **noop < place).count();
+            places.map(|place| (place - first, place - noops_before(place))).collect()
+        };
+        (0..self.virtual_pipeline).map(run).collect()
+    }
+
+    pub fn layers(&self, layers: usize, stage: usize) -> impl Iterator<Item = usize> {
+        self.runs(layers, stage).into_iter().flatten().map(|(_, layer)| layer)
+    }
+
+    pub fn experts(&self, model: &Description, rank: Rank) -> Range<usize> {
+        nth_slice(&(0..model.experts.map_or(0, |experts| experts.count)), rank.expert, self.expert)
+    }
+
+    /// Over how many ranks one expert is split.
+    pub fn expert_tensor(&self) -> usize {
+        if self.experts_apart { self.tensor } else { self.tensor / self.expert }
+    }
+
+    /// The number of KV heads on all tensor ranks together. They are repeated until each rank has one.
+    pub fn kv_heads(&self, model: &Description) -> usize {
+        model.kv_heads.max(self.tensor)
+    }
+
+    pub fn padded_vocabulary(&self, model: &Description) -> usize {
+        model.vocabulary.next_multiple_of(self.tensor * self.vocabulary_multiple)
+    }
+
+    /// Whether the last stage has a head apart from the embedding.
+    pub fn has_own_head(&self) -> bool {
+        !self.shares_head || self.pipeline > 1
+    }
+
+    /// The rank's part of a role. [`Role::Head`] stands for a tied_head_copy of the embedding where the model ties the two.
+    pub fn share(&self, model: &Description, role: Role, rank: Rank) -> Share {
+        let whole = Share::whole(model, role);
+        let (index, count) = match role {
+            Role::Expert { .. } if !self.experts_apart => (rank.tensor / self.expert, self.expert_tensor()),
+            _ => (rank.tensor, self.tensor),
+        };
+        let by_columns = || Share { columns: nth_slice(&whole.columns, index, count), ..whole.clone() };
+        match (role, role.part(), self.embedding) {
+            (Role::Head, ..) | (Role::Embedding, _, Some(Axis::Vocabulary)) => {
+                Share { rows: 0..self.padded_vocabulary(model), ..whole }.run(index, count)
+            }
+            (Role::Embedding, _, Some(Axis::Hidden)) => by_columns(),
+            (_, Some(Part::Key | Part::Value), _) if model.kv_heads < count => {
+                whole.run(index * model.kv_heads / count, model.kv_heads)
+            }
+            (_, Some(Part::Query | Part::Key | Part::Value | Part::Gate | Part::Up), _) => {
+                whole.run(index, count)
+            }
+            (_, Some(Part::Output | Part::Down), _) if !role.is_bias() => by_columns(),
+            _ => whole,
+        }
+    }
+
+    /// The shares of all roles that a rank holds.
+    pub fn shares(&self, model: &Description, rank: Rank) -> Vec<Share> {
+        let layers: Vec<usize> = self.layers(model.layers, rank.stage).collect();
+        let experts = self.experts(model, rank);
+        let is_held = |role: &Role| match (role, role.layer()) {
+            (Role::Expert { expert, .. }, _) if !experts.contains(expert) => false,
+            (_, Some(layer)) => layers.contains(&layer),
+            (Role::FinalNorm | Role::FinalNormBias | Role::Head, _) => rank.stage + 1 == self.pipeline,
+            _ => rank.stage == 0,
+        };
+        let tied_head_copy = (model.tied_head && self.has_own_head()).then_some(Role::Head);
+        model
+            .roles()
+            .chain(tied_head_copy)
+            .filter(is_held)
+            .map(|role| self.share(model, role, rank))
+            .collect()
+    }
+}
