@@ -11,7 +11,9 @@ use enginery_executor::kubernetes::{self, Site, Targets};
 use enginery_spec::yaml;
 use serde_json::json;
 
-use super::{Outcome, Workshop, local, print, progress};
+use super::local::{self, NamedJob};
+use super::progress::{self, StepTimes};
+use super::{Outcome, Workshop, print};
 
 #[derive(Args, Default, PartialEq)]
 pub struct ClusterOptions {
@@ -19,11 +21,12 @@ pub struct ClusterOptions {
     #[arg(long, value_name = "FILE")]
     pods: Option<PathBuf>,
     /// The namespace of the objects [default for the daemon: that of its pod or its kubeconfig]
-    #[arg(long, value_parser = namespace, value_name = "NAME")]
+    #[arg(long, value_parser = parse_namespace, value_name = "NAME")]
     namespace: Option<String>,
 }
 
 #[derive(Args)]
+// RENAME: RenderCommand
 pub struct Render {
     /// Spec files, or folders of them
     #[arg(required = true, value_name = "SPEC")]
@@ -34,16 +37,21 @@ pub struct Render {
     cluster: ClusterOptions,
 }
 
-fn namespace(text: &str) -> Result<String, &'static str> {
+fn parse_namespace(text: &str) -> Result<String, &'static str> {
     let is_plain =
         text.bytes().all(|byte| byte == b'-' || byte.is_ascii_lowercase() || byte.is_ascii_digit());
     let is_valid = is_plain && (1..=63).contains(&text.len()) && text.trim_matches('-') == text;
-    is_valid.then(|| text.into()).ok_or("it has up to 63 small letters, digits and hyphens")
+    if !is_valid {
+        return Err("it has up to 63 small letters, digits and hyphens");
+    }
+    Ok(text.into())
 }
 
 impl ClusterOptions {
-    /// It takes the config's tools: those are in the images, and not on this host.
-    pub fn site(&self, config: &mut BuildConfig) -> Result<Site> {
+    /// Returns the settings for pods, and marks the config as using pods.
+    ///
+    /// The tools move out of the config, since they are in the images and not on this host.
+    pub fn pod_settings(&self, config: &mut BuildConfig) -> Result<Site> {
         let pods = self.pods.as_ref().ok_or_else(|| {
             Error::usage(
                 "pods need an image",
@@ -70,15 +78,19 @@ impl ClusterOptions {
 impl Render {
     /// Prints all or nothing: what is left out of a commit would be pruned from the cluster.
     pub async fn run(mut self, json: bool) -> Outcome {
-        if let Some(pods) =
-            self.cluster.pods.as_ref().filter(|pods| super::config::has_mapping(pods, "tools"))
+        // The file of `--pods` may hold the tools as well.
+        if let Some(pods) = &self.cluster.pods
+            && super::config::has_mapping(pods, "tools")
         {
             self.workshop.tools.get_or_insert(pods.clone());
         }
         let mut config = self.workshop.build_config()?;
-        let (site, config) = (&self.cluster.site(&mut config)?, &config);
-        let (mut objects, mut errors, mut names) = (Vec::new(), Vec::new(), Vec::new());
-        for (name, job) in local::jobs(&self.specs, &self.workshop.select)? {
+        let pod_settings = &self.cluster.pod_settings(&mut config)?;
+        let config = &config;
+        let mut objects = Vec::new();
+        let mut errors = Vec::new();
+        let mut names = Vec::new();
+        for NamedJob { name, job } in local::read_jobs(&self.specs, &self.workshop.select)? {
             if names.contains(&name) {
                 errors.push(Error::stall(
                     format!("two specs have the name `{name}`"),
@@ -88,27 +100,32 @@ impl Render {
             names.push(name);
             let work = |journal| async move {
                 let job = job?;
-                kubernetes::render(site, config, &job, &journal).await.map_err(|error| job.place.blame(error))
+                kubernetes::render(pod_settings, config, &job, &journal)
+                    .await
+                    .map_err(|error| job.place.blame(error))
             };
-            match Journal::keep(work, |events| progress::follow(events, false)).await {
-                Ok(own) => objects.extend(own),
+            match Journal::keep(work, |events| progress::follow(events, StepTimes::Hidden)).await {
+                Ok(job_objects) => objects.extend(job_objects),
                 Err(error) => errors.push(error),
             }
         }
-        if let Some(class) = errors.iter().min_by_key(|error| error.exit_code()).map(|error| error.class) {
-            return Err(Error {
-                class,
-                problems: errors.into_iter().flat_map(|error| error.problems).collect(),
-            });
-        } else if json {
+        // The error with the lowest exit code decides, so a wrong spec wins over an unreachable Hub.
+        if let Some(deciding_error) = errors.iter().min_by_key(|error| error.exit_code()) {
+            let class = deciding_error.class;
+            let problems = errors.into_iter().flat_map(|error| error.problems).collect();
+            return Err(Error { class, problems });
+        }
+        if json {
             print::json(&json!({ "apiVersion": "v1", "kind": "List", "items": objects }));
             return Ok(ExitCode::SUCCESS);
         }
-        let texts = objects.iter().map(|object| yaml::to_string(object).map(|text| format!("---\n{text}")));
-        let text = texts.collect::<Result<String, _>>();
-        print::raw(
-            &text.map_err(|cause| Error::stall(format!("no YAML can be written: {cause}"), "use --json"))?,
-        );
+        let mut text = String::new();
+        for object in &objects {
+            let document = yaml::to_string(object)
+                .map_err(|cause| Error::stall(format!("no YAML can be written: {cause}"), "use --json"))?;
+            text += &format!("---\n{document}");
+        }
+        print::raw(&text);
         Ok(ExitCode::SUCCESS)
     }
 }

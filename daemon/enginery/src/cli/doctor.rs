@@ -1,6 +1,7 @@
 //! `enginery doctor`: what this machine and this binary can do.
 
 use std::path::Path;
+use std::process::ExitCode;
 use std::time::Duration;
 
 use bytesize::ByteSize;
@@ -21,34 +22,48 @@ use super::remote::Remote;
 use super::{Outcome, StateFolder, print};
 use crate::api::Jobs;
 
-/// A public model that mirrors tend to have.
-const PROBE: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
-const REINSTALL: &str = if cfg!(feature = "portable") {
+/// The Hub is checked with this public model, which most mirrors have.
+const PROBE_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+const REINSTALL_HINT: &str = if cfg!(feature = "portable") {
     "build for this processor, as docs/install.md says"
 } else {
     "use the release archive, or build as docs/install.md says"
 };
 
 #[derive(Args)]
+// RENAME: DoctorCommand
 pub struct Doctor {
     #[command(flatten)]
     state: StateFolder,
 }
 
+/// The result of one check.
 #[derive(Serialize)]
 struct Finding {
     name: &'static str,
-    /// `ok`, `warning` or `error`.
+    /// This is `ok`, `warning` or `error`.
     status: &'static str,
     detail: String,
     hint: Option<String>,
 }
 
-fn finding(name: &'static str, if_failed: &'static str, found: Result<String>) -> Finding {
-    match found {
-        Ok(detail) => Finding { name, status: "ok", detail, hint: None },
-        Err(error) => {
-            Finding { name, status: if_failed, detail: error.to_string(), hint: Some(error.hint()) }
+impl Finding {
+    /// Records a check whose failure makes the command fail.
+    fn required(name: &'static str, result: Result<String>) -> Self {
+        Self::new(name, "error", result)
+    }
+
+    /// Records a check whose failure is only a warning.
+    fn optional(name: &'static str, result: Result<String>) -> Self {
+        Self::new(name, "warning", result)
+    }
+
+    fn new(name: &'static str, failure_status: &'static str, result: Result<String>) -> Self {
+        match result {
+            Ok(detail) => Self { name, status: "ok", detail, hint: None },
+            Err(error) => {
+                Self { name, status: failure_status, detail: error.to_string(), hint: Some(error.hint()) }
+            }
         }
     }
 }
@@ -58,26 +73,23 @@ impl Doctor {
         let config = BuildConfig::open(self.state.open()?, None, Catalog::load(None)?)?;
         let jobs = daemon.ask::<Jobs>(daemon.jobs(Method::GET, &[])).await;
         let findings = [
-            finding(
+            Finding::required(
                 "runtime",
-                "error",
                 llama::require_kernels().map(|()| runtime_identity().0).map_err(Error::from),
             ),
-            finding("kernels", "warning", kernels()),
-            finding("devices", "warning", devices()),
-            finding("quantizers", "error", Ok(quantize::instruction_set().into())),
-            finding("build device", "warning", device::open().map(|kind| kind.unwrap_or("CPU").into())),
-            finding(
+            Finding::optional("kernels", check_kernels()),
+            Finding::optional("devices", check_devices()),
+            Finding::required("quantizers", Ok(quantize::instruction_set().into())),
+            Finding::optional("build device", device::open().map(|kind| kind.unwrap_or("CPU").into())),
+            Finding::required(
                 "host",
-                "error",
                 Ok(format!("{} threads, {} of memory", host::threads(), ByteSize(host::memory()))),
             ),
-            finding("state", "error", folder(config.state.path())),
-            finding("cache", "warning", folder(config.hub.cache.path())),
-            finding("hub", "warning", hub(&config.hub).await),
-            finding(
+            Finding::required("state", check_folder(config.state.path())),
+            Finding::optional("cache", check_folder(config.hub.cache.path())),
+            Finding::optional("hub", check_hub(&config.hub).await),
+            Finding::optional(
                 "daemon",
-                "warning",
                 jobs.map(|Jobs { jobs, .. }| format!("{}; jobs: {}", daemon.address(), jobs.len())),
             ),
         ];
@@ -88,36 +100,42 @@ impl Doctor {
                 &serde_json::json!({ "ok": ok, "kernels": kernels, "threads": host::threads(), "checks": findings }),
             );
         } else {
-            let rows = findings.into_iter().flat_map(|Finding { name, status, detail, hint }| {
-                let hint = hint.map(|hint| [String::new(), String::new(), format!("hint: {hint}")]);
-                [[name.into(), status.into(), detail]].into_iter().chain(hint)
-            });
-            print::line(&table(&rows.collect::<Vec<_>>()));
+            let mut rows: Vec<[String; 3]> = Vec::new();
+            for Finding { name, status, detail, hint } in findings {
+                rows.push([name.into(), status.into(), detail]);
+                if let Some(hint) = hint {
+                    rows.push([String::new(), String::new(), format!("hint: {hint}")]);
+                }
+            }
+            print::line(&table(&rows));
         }
-        Ok(u8::from(!ok).into())
+        Ok(if ok { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }
 }
 
-fn devices() -> Result<String> {
+/// Lists the devices, and fails if this binary cannot split an engine on the CPU.
+fn check_devices() -> Result<String> {
     let gpus = llama::gpus().into_iter().map(|gpu| format!("{} ({}), ", gpu.backend(), gpu.name()));
-    let all = gpus.collect::<String>() + "cpu";
+    let devices = gpus.collect::<String>() + "cpu";
     if llama::has_ranks() {
-        return Ok(all);
+        return Ok(devices);
     }
-    Err(Error::stall(format!("{all}; an engine cannot be split on the CPU"), REINSTALL))
+    Err(Error::stall(format!("{devices}; an engine cannot be split on the CPU"), REINSTALL_HINT))
 }
 
-fn kernels() -> Result<String> {
+/// Lists the kernels in use, and fails if the processor could run better ones.
+fn check_kernels() -> Result<String> {
     let built = llama::kernels();
-    let unused = unused(built, offered());
+    let unused = unused_instruction_sets(built, processor_instruction_sets());
     if unused.is_empty() {
         return Ok(built.into());
     }
-    Err(Error::stall(format!("{built}; the processor also has {}", unused.join(" ")), REINSTALL))
+    Err(Error::stall(format!("{built}; the processor also has {}", unused.join(" ")), REINSTALL_HINT))
 }
 
-fn unused<'a>(built: &str, mut offered: Vec<&'a str>) -> Vec<&'a str> {
-    let is_built = |name: &str| built.split(' ').any(|on| on == name);
+/// Returns the instruction sets that the processor offers and the built kernels leave unused.
+fn unused_instruction_sets<'a>(built: &str, mut offered: Vec<&'a str>) -> Vec<&'a str> {
+    let is_built = |name: &str| built.split(' ').any(|built_name| built_name == name);
     // llama.cpp prefers the AVX-512 form wherever it has both, and none of the archive's variants has both.
     offered.retain(|name| !(is_built(name) || *name == "AVX_VNNI" && is_built("AVX512_VNNI")));
     offered
@@ -125,9 +143,9 @@ fn unused<'a>(built: &str, mut offered: Vec<&'a str>) -> Vec<&'a str> {
 
 /// The processor's instruction sets that llama.cpp has kernels for, by its names.
 #[cfg(target_arch = "x86_64")]
-fn offered() -> Vec<&'static str> {
+fn processor_instruction_sets() -> Vec<&'static str> {
     use std::arch::is_x86_feature_detected as has;
-    let all = [
+    let sets = [
         ("AVX2", has!("avx2")),
         ("AVX_VNNI", has!("avxvnni")),
         ("AVX512", has!("avx512f")),
@@ -135,42 +153,46 @@ fn offered() -> Vec<&'static str> {
         ("AVX512_VNNI", has!("avx512vnni")),
         ("AVX512_BF16", has!("avx512bf16")),
     ];
-    all.into_iter().filter(|(_, has)| *has).map(|(name, _)| name).collect()
+    sets.into_iter().filter(|(_, is_present)| *is_present).map(|(name, _)| name).collect()
 }
 
 #[cfg(target_arch = "aarch64")]
-fn offered() -> Vec<&'static str> {
+fn processor_instruction_sets() -> Vec<&'static str> {
     use std::arch::is_aarch64_feature_detected as has;
-    let all = [("NEON", has!("neon")), ("DOTPROD", has!("dotprod")), ("MATMUL_INT8", has!("i8mm"))];
-    all.into_iter().filter(|(_, has)| *has).map(|(name, _)| name).collect()
+    let sets = [("NEON", has!("neon")), ("DOTPROD", has!("dotprod")), ("MATMUL_INT8", has!("i8mm"))];
+    sets.into_iter().filter(|(_, is_present)| *is_present).map(|(name, _)| name).collect()
 }
 
-fn folder(path: &Path) -> Result<String> {
+/// Checks that files can be written in the folder, or in the nearest one above it that exists.
+fn check_folder(path: &Path) -> Result<String> {
     let existing = path.ancestors().find(|path| path.exists()).unwrap_or(path);
     tempfile::tempfile_in(existing).map_err(Error::io(existing))?;
-    Ok(format!("{}, {} free", path.display(), ByteSize(host::disk(path).map_or(0, |disk| disk.free))))
+    let free_bytes = host::disk(path).map_or(0, |disk| disk.free);
+    Ok(format!("{}, {} free", path.display(), ByteSize(free_bytes)))
 }
 
-async fn hub(hub: &Hub) -> Result<String> {
+async fn check_hub(hub: &Hub) -> Result<String> {
     if !hub.offline {
-        let probe =
-            Journal::keep(|journal| async move { hub.resolve(PROBE, "main", &journal).await }, |_| async {});
-        let late =
+        let probe = Journal::keep(
+            |journal| async move { hub.resolve(PROBE_MODEL, "main", &journal).await },
+            |_| async {},
+        );
+        let timeout_error =
             |_| Error::stall(format!("{}: no answer within 10 s", hub.describe()), "check the network");
-        tokio::time::timeout(Duration::from_secs(10), probe).await.map_err(late)??;
+        tokio::time::timeout(Duration::from_secs(10), probe).await.map_err(timeout_error)??;
     }
     Ok(hub.describe())
 }
 
 #[cfg(test)]
 mod tests {
-    use super::unused;
+    use super::unused_instruction_sets;
 
     #[test]
     fn an_instruction_set_is_not_missed_where_a_better_one_does_its_work() {
         let offered = || vec!["AVX2", "AVX_VNNI", "AVX512", "AVX512_VNNI"];
-        assert_eq!(unused("AVX AVX2 AVX512 AVX512_VNNI", offered()), [""; 0]);
-        assert_eq!(unused("AVX AVX2 AVX512", offered()), ["AVX_VNNI", "AVX512_VNNI"]);
-        assert_eq!(unused("AVX AVX2 AVX_VNNI", offered()), ["AVX512", "AVX512_VNNI"]);
+        assert_eq!(unused_instruction_sets("AVX AVX2 AVX512 AVX512_VNNI", offered()), [""; 0]);
+        assert_eq!(unused_instruction_sets("AVX AVX2 AVX512", offered()), ["AVX_VNNI", "AVX512_VNNI"]);
+        assert_eq!(unused_instruction_sets("AVX AVX2 AVX_VNNI", offered()), ["AVX512", "AVX512_VNNI"]);
     }
 }

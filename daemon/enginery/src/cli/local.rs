@@ -17,9 +17,14 @@ use enginery_spec::{Job, Selector, is_hub_id, is_revision};
 use serde_json::{Value, json};
 
 use super::against::{self, Format};
-use super::{Outcome, Workshop, print, progress};
+use super::progress::{self, StepTimes};
+use super::{Outcome, Workshop, exit_code_after, print};
+
+/// `EX_TEMPFAIL`, which lets a Kubernetes Job decide by itself what to try again.
+const TEMPORARY_FAILURE_EXIT: u8 = 75;
 
 #[derive(Args)]
+// RENAME: PlanCommand
 pub struct PlanSpecs {
     /// Spec files, or folders of them [default with --against: jobs]
     #[arg(required_unless_present = "against", value_name = "SPEC")]
@@ -35,6 +40,7 @@ pub struct PlanSpecs {
 }
 
 #[derive(Args)]
+// RENAME: FetchCommand
 pub struct Fetch {
     /// Spec files, folders of them, or Hub ids (owner/name, or owner/name@revision)
     #[arg(required = true, value_name = "SPEC")]
@@ -44,6 +50,7 @@ pub struct Fetch {
 }
 
 #[derive(Args)]
+// RENAME: BuildCommand
 pub struct Build {
     #[arg(required_unless_present = "order")]
     spec: Option<PathBuf>,
@@ -60,28 +67,49 @@ pub struct Build {
     workshop: Workshop,
 }
 
-/// `owner/name` or `owner/name@revision`.
-pub fn hub_job(text: &str) -> Option<Job> {
-    let (repo, revision) =
-        text.split_once('@').map_or((text, None), |(repo, revision)| (repo, Some(revision)));
-    let valid = repo.contains('/') && is_hub_id(repo) && revision.is_none_or(is_revision);
-    (valid && !repo.ends_with(".yaml") && !repo.ends_with(".yml")).then(|| Job::of_hub_model(repo, revision))
+/// A job's name with the job, or with what is wrong with its spec.
+pub struct NamedJob {
+    pub name: String,
+    pub job: Result<Job>,
 }
 
-/// The jobs of each argument, as a daemon that watched only it would see them.
-pub fn jobs(arguments: &[PathBuf], selectors: &[Selector]) -> Result<Vec<(String, Result<Job>)>> {
+/// What a command prints about one job.
+struct JobOutput {
+    /// These join the job's entry in the JSON output.
+    fields: Value,
+    /// This follows the job's name in the text output.
+    text: String,
+}
+
+/// Returns a job with default settings if the text is `owner/name` or `owner/name@revision`.
+pub fn hub_job(text: &str) -> Option<Job> {
+    let (repo, revision) = match text.split_once('@') {
+        Some((repo, revision)) => (repo, Some(revision)),
+        None => (text, None),
+    };
+    let is_valid = repo.contains('/') && is_hub_id(repo) && revision.is_none_or(is_revision);
+    let is_spec_file = repo.ends_with(".yaml") || repo.ends_with(".yml");
+    if !is_valid || is_spec_file {
+        return None;
+    }
+    Some(Job::of_hub_model(repo, revision))
+}
+
+/// Reads the jobs of each argument, as a daemon that watched only that argument would see them.
+pub fn read_jobs(arguments: &[PathBuf], selectors: &[Selector]) -> Result<Vec<NamedJob>> {
     let mut jobs = Vec::new();
     for path in arguments {
         let label = path.display().to_string();
         let snapshot = if path.is_dir() {
             Snapshot::read(path)
         } else if path.exists() {
-            Snapshot {
-                files: BTreeMap::from([(label.clone(), enginery_spec::read(path, &label, None))]),
-                ..Snapshot::default()
-            }
-        } else if let Some(job) = hub_job(&label).filter(|_| !path.parent().is_some_and(Path::is_dir)) {
-            jobs.push((job.name.clone(), Ok(job)));
+            let files = BTreeMap::from([(label.clone(), enginery_spec::read(path, &label, None))]);
+            Snapshot { files, ..Snapshot::default() }
+        } else if let Some(job) = hub_job(&label)
+            && !path.parent().is_some_and(Path::is_dir)
+        {
+            // Where `owner` is a folder, `owner/name` is more likely a mistyped path than a Hub id.
+            jobs.push(NamedJob { name: job.name.clone(), job: Ok(job) });
             continue;
         } else {
             return Err(Error::usage(
@@ -89,66 +117,74 @@ pub fn jobs(arguments: &[PathBuf], selectors: &[Selector]) -> Result<Vec<(String
                 "name a spec file, or a folder of them",
             ));
         };
-        let (wanted, stray) = settle(&snapshot.select(selectors, &[]), &[]);
-        if wanted.is_empty() && stray.is_empty() {
-            jobs.push((
-                label.clone(),
-                Err(Error::stall(
-                    format!(
-                        "{label}: there is no spec in it{}",
-                        if selectors.is_empty() { "" } else { " that --select matches" }
-                    ),
-                    if selectors.is_empty() {
-                        "the shortest spec is `model: owner/name`"
-                    } else {
-                        "check the specs' `labels`"
-                    },
-                )),
-            ));
+        let (specs, file_problems) = settle(&snapshot.select(selectors, &[]), &[]);
+        if specs.is_empty() && file_problems.is_empty() {
+            jobs.push(NamedJob { name: label.clone(), job: Err(no_spec_error(&label, selectors)) });
         }
-        jobs.extend(wanted.into_iter().filter_map(|(name, wanted)| match wanted {
-            Wanted::Valid(job) => Some((name, Ok(*job))),
-            Wanted::Broken { problems, .. } => Some((name, Err(problems.into()))),
-            Wanted::Unchanged => None,
-        }));
-        jobs.extend((!stray.is_empty()).then(|| (label, Err(stray.into()))));
+        for (name, spec) in specs {
+            match spec {
+                Wanted::Valid(job) => jobs.push(NamedJob { name, job: Ok(*job) }),
+                Wanted::Broken { problems, .. } => jobs.push(NamedJob { name, job: Err(problems.into()) }),
+                Wanted::Unchanged => {}
+            }
+        }
+        if !file_problems.is_empty() {
+            jobs.push(NamedJob { name: label, job: Err(file_problems.into()) });
+        }
     }
     Ok(jobs)
 }
 
-/// Runs `work` on every job, and goes on past those that fail. It gives a JSON object and a text.
-async fn each(
-    jobs: Vec<(String, Result<Job>)>,
+fn no_spec_error(label: &str, selectors: &[Selector]) -> Error {
+    if selectors.is_empty() {
+        Error::stall(format!("{label}: there is no spec in it"), "the shortest spec is `model: owner/name`")
+    } else {
+        Error::stall(
+            format!("{label}: there is no spec in it that --select matches"),
+            "check the specs' `labels`",
+        )
+    }
+}
+
+/// Runs `work` on every job and prints the results. A job that fails does not stop the others.
+async fn run_for_each_job(
+    jobs: Vec<NamedJob>,
     json: bool,
-    work: impl AsyncFn(&Job, &Journal) -> Result<(Value, String)>,
+    work: impl AsyncFn(&Job, &Journal) -> Result<JobOutput>,
 ) -> Outcome {
-    let (mut all, mut code) = (Vec::new(), 0);
-    for (name, job) in jobs {
+    let mut entries = Vec::new();
+    let mut exit_code = 0;
+    for NamedJob { name, job } in jobs {
         let place = job.as_ref().ok().map(|job| job.place.clone());
         let work = |journal| async {
+            // The future owns the journal, but only borrows `work`.
             let journal = journal;
             work(&job?, &journal).await
         };
         let mut entry = json!({ "name": name, "ok": true, "problems": [] });
-        match Journal::keep(work, |events| progress::follow(events, false)).await {
-            Ok((Value::Object(fields), _)) if json => {
-                fields.into_iter().for_each(|(key, value)| entry[key] = value)
+        match Journal::keep(work, |events| progress::follow(events, StepTimes::Hidden)).await {
+            Ok(JobOutput { fields: Value::Object(fields), .. }) if json => {
+                for (key, value) in fields {
+                    entry[key] = value;
+                }
             }
-            Ok((_, text)) => print::line(&format!("{name}{text}")),
-            Err(error) => {
-                let error = place.iter().fold(error, |error, place| place.blame(error));
+            Ok(JobOutput { text, .. }) => print::line(&format!("{name}{text}")),
+            Err(mut error) => {
+                if let Some(place) = &place {
+                    error = place.blame(error);
+                }
                 print::error(&error);
-                // A wrong spec stays wrong when the Hub is back, so it decides.
-                code = if code == 1 { 1 } else { error.exit_code() };
-                (entry["ok"], entry["problems"]) = (false.into(), json!(error.problems));
+                exit_code = exit_code_after(exit_code, &error);
+                entry["ok"] = false.into();
+                entry["problems"] = json!(error.problems);
             }
         }
-        all.push(entry);
+        entries.push(entry);
     }
     if json {
-        print::json(&json!({ "ok": code == 0, "jobs": all }));
+        print::json(&json!({ "ok": exit_code == 0, "jobs": entries }));
     }
-    Ok(code.into())
+    Ok(exit_code.into())
 }
 
 impl PlanSpecs {
@@ -160,9 +196,10 @@ impl PlanSpecs {
             let specs = if self.specs.is_empty() { vec!["jobs".into()] } else { self.specs };
             return against::run(&specs, base, &self.workshop.select, &builder, format).await;
         }
-        each(jobs(&self.specs, &self.workshop.select)?, json, async |job, journal| {
+        let jobs = read_jobs(&self.specs, &self.workshop.select)?;
+        run_for_each_job(jobs, json, async |job, journal| {
             let (_, plan) = builder.plan(job, &History::default(), &Claims::default(), journal).await?;
-            Ok((json!(plan), format!(" ({})\n{}", job.place, show::plan(&plan))))
+            Ok(JobOutput { fields: json!(plan), text: format!(" ({})\n{}", job.place, show::plan(&plan)) })
         })
         .await
     }
@@ -172,20 +209,25 @@ impl Fetch {
     pub async fn run(self, json: bool) -> Outcome {
         let config = self.workshop.build_config()?;
         let builder = Builder::new(config.clone(), 1);
-        each(jobs(&self.specs, &self.workshop.select)?, json, async |job, journal| {
+        let jobs = read_jobs(&self.specs, &self.workshop.select)?;
+        run_for_each_job(jobs, json, async |job, journal| {
             let (mut input, plan) = builder.plan(job, &History::default(), &Claims::default(), journal).await?;
             builder.fetch_only(&mut input, &plan, journal).await?;
             if let Some(draft) = job.draft_job() {
                 let (mut input, plan) = builder.plan(&draft, &History::default(), &Claims::default(), journal).await?;
                 builder.fetch_only(&mut input, &plan, journal).await?;
             }
-            let Some(pin) = input.input.checkpoint().and_then(|checkpoint| checkpoint.pin.as_ref()) else {
-                let place = input.input.checkpoint().map_or(": the engine is in the state folder", |_| ": the checkpoint is local");
-                return Ok((json!({ "model": job.origin.to_string() }), place.into()));
-            };
-            let (folder, bytes) = (config.hub.cache.snapshot(pin), pin.files.values().map(|entry| entry.size).sum());
-            let fields = json!({ "model": job.origin.to_string(), "commit": pin.commit, "bytes": bytes, "folder": folder.to_string_lossy() });
-            Ok((fields, format!(": {} is in {}", ByteSize(bytes), folder.display())))
+let model = job.origin.to_string();
+let Some(checkpoint) = input.input.checkpoint() else {
+    return Ok(JobOutput { fields: json!({ "model": model }), text: ": the engine is in the state folder".into() });
+};
+let Some(pin) = checkpoint.pin.as_ref() else {
+    return Ok(JobOutput { fields: json!({ "model": model }), text: ": the checkpoint is local".into() });
+};
+let folder = config.hub.cache.snapshot(pin);
+let bytes = pin.files.values().map(|entry| entry.size).sum();
+let fields = json!({ "model": model, "commit": pin.commit, "bytes": bytes, "folder": folder.to_string_lossy() });
+Ok(JobOutput { fields, text: format!(": {} is in {}", ByteSize(bytes), folder.display()) })
         })
         .await
     }
@@ -194,25 +236,11 @@ impl Fetch {
 impl Build {
     pub async fn run(self, json: bool) -> Outcome {
         let (Some(spec), Some(out)) = (&self.spec, &self.out) else {
-            return in_pod(self.workshop.build_config()?, &self.order.unwrap_or_default()).await;
+            return build_in_pod(self.workshop.build_config()?, &self.order.unwrap_or_default()).await;
         };
         out::check(out)?;
-        let mut jobs = jobs(std::slice::from_ref(spec), &self.workshop.select)?;
-        let names = jobs.iter().map(|(name, _)| name.as_str()).collect::<Vec<_>>().join(", ");
-        jobs.retain(|(name, _)| self.job.as_ref().is_none_or(|wanted| wanted == name));
-        let broken = jobs.iter().filter_map(|(_, job)| job.clone().err()).flat_map(|error| error.problems);
-        let broken: Vec<_> = broken.collect();
-        let job = match &jobs[..] {
-            _ if !broken.is_empty() => Err(Error::from(broken)),
-            [(_, job)] => job.clone(),
-            _ => {
-                return Err(Error::usage(
-                    format!("{} has the jobs {names}", spec.display()),
-                    "choose one with --job NAME",
-                ));
-            }
-        };
-        let (job, config) = (job?, self.workshop.build_config()?);
+        let job = self.choose_job(spec)?;
+        let config = self.workshop.build_config()?;
         let claims = Claims::default();
         let report = Report {
             defaults: job.spec.serve.clone().map(|serve| serve.defaults),
@@ -224,32 +252,64 @@ impl Build {
             print::json(&report)
         } else {
             print::line(&show::report(&report));
-            let left = report.left_in(out).into_iter().filter(|_| report.verdict.passed);
-            left.for_each(|script| print::line(&format!("left to run: {script}")));
+            if report.verdict.passed {
+                for script in report.left_in(out) {
+                    print::line(&format!("left to run: {script}"));
+                }
+            }
         }
-        Ok(report.verdict.refusal().map_or(ExitCode::SUCCESS, |problem| print::error(&problem.into())))
+        match report.verdict.refusal() {
+            Some(problem) => Ok(print::error(&problem.into())),
+            None => Ok(ExitCode::SUCCESS),
+        }
+    }
+
+    /// Returns the job that `--job` names, or else the only one in the file.
+    fn choose_job(&self, spec: &Path) -> Result<Job> {
+        let mut jobs = read_jobs(&[spec.to_path_buf()], &self.workshop.select)?;
+        let names = jobs.iter().map(|job| job.name.as_str()).collect::<Vec<_>>().join(", ");
+        if let Some(chosen_name) = &self.job {
+            jobs.retain(|job| job.name == *chosen_name);
+        }
+        let errors = jobs.iter().filter_map(|named| named.job.clone().err());
+        let problems: Vec<_> = errors.flat_map(|error| error.problems).collect();
+        if !problems.is_empty() {
+            return Err(Error::from(problems));
+        }
+        match &jobs[..] {
+            [named] => named.job.clone(),
+            _ => Err(Error::usage(
+                format!("{} has the jobs {names}", spec.display()),
+                "choose one with --job NAME",
+            )),
+        }
     }
 }
 
-async fn in_pod(config: BuildConfig, order: &str) -> Outcome {
+/// Runs the build that `--order` describes, as the first process of a Kubernetes pod.
+async fn build_in_pod(config: BuildConfig, order: &str) -> Outcome {
     // A container's first process ignores the signals that it does not listen for.
     let signals = Signals::listen()?;
     let Some(report) = signals.first.run_until_cancelled(inside::build(config, order)).await else {
         return Ok(ExitCode::from(128 + libc::SIGTERM as u8));
     };
     match report {
-        // EX_TEMPFAIL, for a Job that decides by itself what to try again.
         Err(error) if [Class::Retry, Class::Wait].contains(&error.class) => {
             inside::leave(&error);
             print::error(&error);
-            Ok(ExitCode::from(75))
+            Ok(ExitCode::from(TEMPORARY_FAILURE_EXIT))
         }
-        report => report?.verdict.refusal().map_or(Ok(ExitCode::SUCCESS), |problem| Err(problem.into())),
+        Err(error) => Err(error),
+        Ok(report) => match report.verdict.refusal() {
+            Some(problem) => Err(problem.into()),
+            None => Ok(ExitCode::SUCCESS),
+        },
     }
 }
 
+/// Builds a job on this machine and shows its progress.
 pub async fn build(config: &BuildConfig, job: &Job, claims: &Claims) -> Result<Report> {
     let builder = Builder::new(config.clone(), 1);
     let work = |journal| async move { builder.build(job, History::default(), claims, &journal).await };
-    Journal::keep(work, |events| progress::follow(events, true)).await
+    Journal::keep(work, |events| progress::follow(events, StepTimes::Shown)).await
 }

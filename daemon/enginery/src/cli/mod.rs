@@ -1,4 +1,4 @@
-//! The command line.
+//! The command line: the list of commands, the options that they share, and the start of the process.
 
 mod actions;
 mod against;
@@ -144,6 +144,7 @@ impl StateFolder {
 
 /// What the commands that build have in common.
 #[derive(Args)]
+// RENAME: BuildOptions
 struct Workshop {
     #[command(flatten)]
     state: StateFolder,
@@ -163,49 +164,37 @@ struct Workshop {
 impl Workshop {
     fn build_config(&self) -> Result<BuildConfig> {
         let store = self.store.as_deref().filter(|store| !store.is_empty());
-        let mut config = BuildConfig::open(
-            self.state.open()?,
-            store.map(Artifacts::new).transpose()?,
-            self.devices.catalog()?,
-        )?;
-        config.tools = self.tools.as_deref().map(Tools::load).transpose()?.unwrap_or_default();
+        let state = self.state.open()?;
+        let artifacts = store.map(Artifacts::new).transpose()?;
+        let mut config = BuildConfig::open(state, artifacts, self.devices.catalog()?)?;
+        config.tools = match &self.tools {
+            Some(file) => Tools::load(file)?,
+            None => Tools::default(),
+        };
         Ok(config)
     }
 }
 
-/// How a command that has printed its result ends.
+/// The exit code of a command that has printed its result, or an error that is still to be printed.
+// RENAME: CommandResult
 type Outcome = Result<ExitCode>;
 
+/// Returns the exit code of a command on several jobs, after one more of them has failed.
+///
+/// A wrong spec (code 1) stays wrong when the Hub is back, so no other code replaces it.
+fn exit_code_after(previous_code: u8, error: &Error) -> u8 {
+    if previous_code == 1 { 1 } else { error.exit_code() }
+}
+
 pub fn main() -> ExitCode {
-    let json = std::env::args_os().any(|argument| argument == "--json");
-    let arguments = match config::arguments(Cli::command()) {
-        Ok(arguments) => arguments,
-        Err(error) => return fail(&error, json),
+    // Errors in the arguments must respect the flag too, so it is read before they are parsed.
+    let has_json_flag = std::env::args_os().any(|argument| argument == "--json");
+    let cli = match parse_arguments(has_json_flag) {
+        Ok(cli) => cli,
+        Err(error) => return report_error(&error, has_json_flag),
     };
-    let cli = Cli::try_parse_from(arguments).unwrap_or_else(|error| {
-        if error.use_stderr() && json {
-            let message = error.to_string();
-            let message = message.trim_start_matches("error: ").split("\n\n").next();
-            print::json(&serde_json::json!({ "error": message, "hint": "see `enginery --help`" }));
-        }
-        error.exit()
-    });
-    match cli.command {
-        Command::Serve(_) => enginery_base::host::tune(),
-        Command::Worker => {}
-        _ => template::keep_apart(),
-    }
-    if let Command::Run(_) = cli.command {
-        // Each plan loads a tokenizer, on whichever thread is free.
-        enginery_runtime::limit_heaps(enginery_base::host::readers());
-    }
+    cli.command.prepare_process();
     let json = cli.json;
-    logging::start(if let Command::Run(run) = &cli.command { run.log_format } else { logging::Format::Text });
-
-    if cli.command.outlives_sighup() {
-        enginery_runtime::ignore_sighup();
-    }
-
     let outcome = match cli.command {
         Command::Worker => enginery_build::worker::main().map(|()| ExitCode::SUCCESS),
         Command::Template => template::main().map(|()| ExitCode::SUCCESS),
@@ -220,10 +209,45 @@ pub fn main() -> ExitCode {
         },
         _ => block_on(dispatch(cli)),
     };
-    outcome.unwrap_or_else(|error| fail(&error, json))
+    outcome.unwrap_or_else(|error| report_error(&error, json))
+}
+
+/// Parses the command line together with the config file. On wrong usage, it ends the process.
+fn parse_arguments(json: bool) -> Result<Cli> {
+    let arguments = config::arguments(Cli::command())?;
+    let error = match Cli::try_parse_from(arguments) {
+        Ok(cli) => return Ok(cli),
+        Err(error) => error,
+    };
+    // `--help` and `--version` arrive as errors too, but go to standard output.
+    if error.use_stderr() && json {
+        let text = error.to_string();
+        let first_paragraph = text.trim_start_matches("error: ").split("\n\n").next();
+        print::json(&serde_json::json!({ "error": first_paragraph, "hint": "see `enginery --help`" }));
+    }
+    error.exit()
 }
 
 impl Command {
+    /// Makes the process-wide settings that this command needs, before any thread starts.
+    fn prepare_process(&self) {
+        match self {
+            Self::Serve(_) => enginery_base::host::tune(),
+            Self::Worker => {}
+            _ => template::keep_apart(),
+        }
+        let mut log_format = logging::Format::Text;
+        if let Self::Run(run) = self {
+            // Each plan loads a tokenizer, on whichever thread is free.
+            enginery_runtime::limit_heaps(enginery_base::host::readers());
+            log_format = run.log_format;
+        }
+        logging::start(log_format);
+        if self.outlives_sighup() {
+            enginery_runtime::ignore_sighup();
+        }
+    }
+
     /// Servers reload their secrets on SIGHUP. `pkill` and service managers send it to their children too.
     fn outlives_sighup(&self) -> bool {
         matches!(
@@ -233,6 +257,7 @@ impl Command {
     }
 }
 
+/// Runs a command to its end on a new async runtime.
 fn block_on(command: impl Future<Output = Outcome>) -> Outcome {
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .enable_all()
@@ -244,7 +269,8 @@ fn block_on(command: impl Future<Output = Outcome>) -> Outcome {
     outcome
 }
 
-fn fail(error: &Error, json: bool) -> ExitCode {
+/// Prints an error in the form that the user chose, and returns its exit code.
+fn report_error(error: &Error, json: bool) -> ExitCode {
     enginery_executor::kubernetes::inside::leave(error);
     if json {
         print::json(&serde_json::json!({ "error": error.to_string(), "hint": error.hint() }));
@@ -256,6 +282,7 @@ fn fail(error: &Error, json: bool) -> ExitCode {
     print::error(error)
 }
 
+/// Runs a command that needs the async runtime. Those that ask a daemon come first.
 async fn dispatch(Cli { command, json, url }: Cli) -> Outcome {
     let daemon = || remote::Remote::new(url.as_deref());
     match command {

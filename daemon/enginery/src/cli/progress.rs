@@ -1,4 +1,4 @@
-//! A bar on a terminal; elsewhere, a line for each step.
+//! Shows progress on standard error: a bar on a terminal, and elsewhere only a line for each step.
 
 use std::time::Duration;
 
@@ -10,38 +10,52 @@ use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::{print, show};
 
+/// The number of positions that a bar can take.
 const RESOLUTION: f64 = 1000.0;
+const SPINNER_INTERVAL: Duration = Duration::from_millis(120);
 
+/// A line of progress, which disappears when it is dropped.
+// RENAME: ProgressLine
 pub struct Bar(ProgressBar);
 
 impl Bar {
     pub fn new() -> Self {
         let bar = ProgressBar::new(RESOLUTION as u64).with_finish(ProgressFinish::AndClear);
-        bar.enable_steady_tick(Duration::from_millis(120));
+        bar.enable_steady_tick(SPINNER_INTERVAL);
         let bar = Self(bar);
         bar.show("", None, String::new());
         bar
     }
 
-    pub fn show(&self, step: &str, share: Option<f64>, detail: String) {
-        let template = match share {
+    /// Shows a step, with a bar if it is known how much of it is done.
+    pub fn show(&self, step: &str, fraction_done: Option<f64>, detail: String) {
+        let template = match fraction_done {
             Some(_) => "{spinner} {prefix:10} [{bar:30}] {percent:>3}% {msg}",
             None => "{spinner} {prefix:10} {msg}",
         };
-        self.0.set_style(ProgressStyle::with_template(template).expect("it is valid").progress_chars("=> "));
+        let style = ProgressStyle::with_template(template).expect("both templates are valid");
+        self.0.set_style(style.progress_chars("=> "));
         self.0.set_prefix(plain(step));
         self.0.set_message(detail);
-        self.0.set_position((share.unwrap_or(0.0) * RESOLUTION) as u64);
+        self.0.set_position((fraction_done.unwrap_or(0.0) * RESOLUTION) as u64);
     }
 
+    /// Prints a line that stays, above the bar.
     pub fn note(&self, line: &str) {
         self.0.suspend(|| print::note(line));
     }
 }
 
-/// Shows a build's events, with each step's time if `timed`.
-pub async fn follow(mut events: UnboundedReceiver<Event>, timed: bool) {
-    let (bar, mut step) = (Bar::new(), String::new());
+#[derive(Clone, Copy, PartialEq)]
+pub enum StepTimes {
+    Shown,
+    Hidden,
+}
+
+/// Shows a build's events until it ends.
+pub async fn follow(mut events: UnboundedReceiver<Event>, step_times: StepTimes) {
+    let bar = Bar::new();
+    let mut step = String::new();
     while let Some(event) = events.recv().await {
         match event {
             Event::Began(name) => {
@@ -49,15 +63,17 @@ pub async fn follow(mut events: UnboundedReceiver<Event>, timed: bool) {
                 bar.show(&step, None, String::new());
             }
             Event::Progress(Progress { done, total, seconds_left }) => {
-                let in_bytes = ["fetch", "compile"].contains(&step.as_str());
-                let detail = if in_bytes {
+                let counts_bytes = ["fetch", "compile"].contains(&step.as_str());
+                let detail = if counts_bytes {
                     format!("{} of {}", ByteSize(done), ByteSize(total))
                 } else {
                     show::time_left(seconds_left)
                 };
                 bar.show(&step, Some(done as f64 / total.max(1) as f64), detail);
             }
-            Event::Ended(step) if timed => bar.note(&format!("{} took {:.1} s", step.name, step.seconds)),
+            Event::Ended(step) if step_times == StepTimes::Shown => {
+                bar.note(&format!("{} took {:.1} s", step.name, step.seconds))
+            }
             Event::Log(line) => bar.note(&line),
             Event::Ended(_) | Event::Pinned(_) | Event::Misread { .. } => {}
         }

@@ -30,9 +30,14 @@ use super::remote::DEFAULT_ADDRESS;
 use super::{Outcome, Workshop, print};
 use crate::{api, gateway, hooks, web};
 
-const MIN_POLL: Duration = Duration::from_millis(100);
+const MIN_GIT_POLL: Duration = Duration::from_millis(100);
+const DEFAULT_LOCAL_BUILDS: u16 = 1;
+const DEFAULT_CLUSTER_BUILDS: u16 = 32;
+/// No replica fits into less, so a smaller `--memory` must lack its unit.
+const MIN_MEMORY: ByteSize = ByteSize::mib(64);
 
 #[derive(Args)]
+// RENAME: RunCommand
 pub struct Run {
     /// The folder of specs to watch, or a git repository's address
     #[arg(default_value = "jobs", value_name = "FOLDER_OR_GIT_URL")]
@@ -47,18 +52,18 @@ pub struct Run {
     poll: Duration,
     /// What runs the builds and the replicas
     #[arg(long, value_enum, default_value = "local", ignore_case = true, value_name = "KIND")]
-    executor: Kind,
+    executor: ExecutorKind,
     /// How many builds may compile and validate at once [default: 1, or 32 in Kubernetes]
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..=256), value_name = "N")]
     builds: Option<u16>,
     /// The memory for all loaded models together, such as 16GiB [default: the machine's]
-    #[arg(long, value_parser = memory, value_name = "SIZE")]
+    #[arg(long, value_parser = parse_memory, value_name = "SIZE")]
     memory: Option<ByteSize>,
     /// How long engines and downloads that no job needs are kept
     #[arg(long, default_value = "7d", value_parser = duration, value_name = "TIME")]
     retain: Duration,
     /// This daemon's name in commit statuses and webhooks, such as staging
-    #[arg(long, value_parser = daemon_name)]
+    #[arg(long, value_parser = parse_daemon_name)]
     name: Option<String>,
     /// Where people reach the status page, for links to it
     #[arg(long, value_parser = http::web_url, value_name = "URL")]
@@ -75,7 +80,7 @@ pub struct Run {
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Kind {
+enum ExecutorKind {
     Local,
     Kubernetes,
 }
@@ -100,6 +105,7 @@ struct GitOptions {
 }
 
 #[derive(Args)]
+// RENAME: ListenOptions
 pub struct Port {
     /// The address to serve on; port 0 takes a free one
     #[arg(long, default_value = DEFAULT_ADDRESS, value_name = "ADDR")]
@@ -117,43 +123,47 @@ pub struct Port {
     pub access: Access,
 }
 
-/// No replica fits into less, so such a size lacks its unit.
-fn memory(text: &str) -> Result<ByteSize, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|size| *size >= ByteSize::mib(64))
-        .ok_or("write a size of at least 64MiB, such as 48GiB")
+fn parse_memory(text: &str) -> Result<ByteSize, &'static str> {
+    match text.parse::<ByteSize>() {
+        Ok(size) if size >= MIN_MEMORY => Ok(size),
+        _ => Err("write a size of at least 64MiB, such as 48GiB"),
+    }
 }
 
-fn daemon_name(text: &str) -> Result<String, &'static str> {
-    enginery_spec::is_name(text).then(|| text.into()).ok_or(enginery_spec::NAME_RULE)
+fn parse_daemon_name(text: &str) -> Result<String, &'static str> {
+    if !enginery_spec::is_name(text) {
+        return Err(enginery_spec::NAME_RULE);
+    }
+    Ok(text.into())
 }
 
 impl Port {
+    /// Opens the port, and returns its listener and its actual address.
     pub fn bind(&self) -> Result<(impl Listener<Addr = SocketAddr> + use<>, SocketAddr)> {
         self.listen_on(self.open()?)
     }
 
-    /// Needs no async runtime.
+    /// Opens the socket alone, which needs no async runtime.
     pub fn open(&self) -> Result<TcpListener> {
         http::open_port(&self.listen)
     }
 
+    /// Turns an open socket into a listener, with TLS if there is a certificate.
     pub fn listen_on(
         &self,
         socket: TcpListener,
     ) -> Result<(impl Listener<Addr = SocketAddr> + use<>, SocketAddr)> {
-        let tls = self
-            .tls_cert
-            .clone()
-            .zip(self.tls_key.clone())
-            .map(|(certificate, key)| Tls::load(certificate, key));
-        http::listen(socket, tls.transpose()?)
+        let tls = match (&self.tls_cert, &self.tls_key) {
+            (Some(certificate), Some(key)) => Some(Tls::load(certificate.clone(), key.clone())?),
+            _ => None,
+        };
+        http::listen(socket, tls)
     }
 
-    /// With `--json`, a program that chose port 0 learns the address from standard output.
+    /// Logs the URL. With `--json`, a program that chose port 0 learns the address from standard output.
     pub fn announce(&self, address: SocketAddr, json: bool) {
-        let url = format!("{}://{address}", if self.tls_cert.is_some() { "https" } else { "http" });
+        let scheme = if self.tls_cert.is_some() { "https" } else { "http" };
+        let url = format!("{scheme}://{address}");
         tracing::info!("listening on {url}");
         if json {
             print::json_line(&serde_json::json!({ "url": url }));
@@ -168,38 +178,36 @@ impl Run {
         let mut config = self.workshop.build_config()?;
         let signals = Signals::listen()?;
         config.setting = Setting::Daemon;
-        let site = self.site(&mut config)?;
+        let pod_settings = self.pod_settings(&mut config)?;
         Store::refuse_newer(&config.state).await?;
         let source = self.source(&config.state).await?;
-        let forge = source.repository().map(|git| {
-            Forge::new(&git.address, &git.reference, self.git.commit_status, self.git.git_api.clone())
-        });
-        let outbox = Outbox::new(
-            Identity { name: self.name, url: self.public_url.clone() },
-            forge.transpose()?.flatten(),
-        )?;
+        let outbox = self.outbox(&source)?;
         let hooks = hooks::router(Secret::from_environment(WEBHOOK_SECRET)?);
 
         let _lock = config.state.lock()?;
-        let ((listener, address), mut access) = (self.port.bind()?, self.port.access.clone());
-        access.allow_host.extend(self.public_url.as_ref().and_then(Url::host_str).map(String::from));
-        let guard = Guard::new(access, address)?.with_page(web::page);
-        if guard.refuses_all_changes() {
-            tracing::warn!(
-                "{ADMIN_KEY} is not set, so `rollback`, `rebuild` and all other changes will be refused"
-            );
+        let (listener, address) = self.port.bind()?;
+        let guard = self.guard(address)?;
+        if let Some(file) = &self.config {
+            tracing::info!("read the options in {}", file.display());
         }
-        self.config.iter().for_each(|file| tracing::info!("read the options in {}", file.display()));
         tracing::info!("watching {}; the state is in {}", source.name(), config.state.path().display());
-        let own = Some(host::memory()).filter(|all| *all > 0 && site.is_none());
-        let memory = self.memory.map(|size| size.0).or(own).unwrap_or(u64::MAX);
-        let cluster = match site {
-            Some(site) => Some(Cluster::join(config.clone(), site, self.builds.unwrap_or(32).into()).await?),
+        let memory = self.memory_limit();
+        let cluster = match pod_settings {
+            Some(pod_settings) => Some(
+                Cluster::join(
+                    config.clone(),
+                    pod_settings,
+                    self.builds.unwrap_or(DEFAULT_CLUSTER_BUILDS).into(),
+                )
+                .await?,
+            ),
             None => None,
         };
         let executor = match &cluster {
             Some(cluster) => Executor::new(cluster.clone()),
-            None => Executor::new(Local::new(config.clone(), self.builds.unwrap_or(1).into()).into()),
+            None => Executor::new(
+                Local::new(config.clone(), self.builds.unwrap_or(DEFAULT_LOCAL_BUILDS).into()).into(),
+            ),
         };
         let setup = Setup {
             state: config.state.clone(),
@@ -214,7 +222,7 @@ impl Run {
             retain: self.retain,
         };
         let daemon = Daemon::start(setup).await?;
-        // It ends first, so that pods outlive the daemon.
+        // The sweep of unused pods ends at the first signal, before the daemon stops, so that pods outlive it.
         if let Some(cluster) = cluster {
             tokio::spawn(signals.first.clone().run_until_cancelled_owned(cluster.sweep()));
         }
@@ -233,54 +241,96 @@ impl Run {
         Ok(ExitCode::SUCCESS)
     }
 
-    fn site(&self, config: &mut BuildConfig) -> Result<Option<Site>> {
+    /// Sets up the commit statuses and the webhooks that the daemon sends.
+    fn outbox(&self, source: &Source) -> Result<Outbox> {
+        let forge = match source.repository() {
+            Some(git) => {
+                Forge::new(&git.address, &git.reference, self.git.commit_status, self.git.git_api.clone())?
+            }
+            None => None,
+        };
+        Outbox::new(Identity { name: self.name.clone(), url: self.public_url.clone() }, forge)
+    }
+
+    /// Sets up the access checks, which also accept the host of `--public-url`.
+    fn guard(&self, address: SocketAddr) -> Result<Guard> {
+        let mut access = self.port.access.clone();
+        if let Some(public_host) = self.public_url.as_ref().and_then(Url::host_str) {
+            access.allow_host.push(public_host.into());
+        }
+        let guard = Guard::new(access, address)?.with_page(web::page);
+        if guard.refuses_all_changes() {
+            tracing::warn!(
+                "{ADMIN_KEY} is not set, so `rollback`, `rebuild` and all other changes will be refused"
+            );
+        }
+        Ok(guard)
+    }
+
+    /// Returns the bytes that all loaded models may take together.
+    fn memory_limit(&self) -> u64 {
+        let host_memory = host::memory();
+        match self.memory {
+            Some(size) => size.0,
+            None if self.executor == ExecutorKind::Local && host_memory > 0 => host_memory,
+            // Pods do not use this machine's memory, and a size of 0 means that it is not known.
+            None => u64::MAX,
+        }
+    }
+
+    /// Checks that the options fit the executor, and returns the settings for pods if that is Kubernetes.
+    fn pod_settings(&self, config: &mut BuildConfig) -> Result<Option<Site>> {
         match self.executor {
-            Kind::Local if self.cluster != ClusterOptions::default() => Err(Error::usage(
+            ExecutorKind::Local if self.cluster != ClusterOptions::default() => Err(Error::usage(
                 "--pods and --namespace have no effect on this machine",
                 "leave them out, or add --executor kubernetes",
             )),
-            Kind::Local => Ok(None),
-            Kind::Kubernetes if self.memory.is_some() => Err(Error::usage(
+            ExecutorKind::Local => Ok(None),
+            ExecutorKind::Kubernetes if self.memory.is_some() => Err(Error::usage(
                 "--memory has no effect in Kubernetes",
                 "leave it out; a ResourceQuota limits the namespace",
             )),
-            Kind::Kubernetes => self.cluster.site(config).map(Some),
+            ExecutorKind::Kubernetes => self.cluster.pod_settings(config).map(Some),
         }
     }
 
     async fn source(&self, state: &State) -> Result<Source> {
-        if !Address::is_one(&self.source) {
-            let folder = Path::new(&self.source);
-            if folder.is_file() {
-                return Err(Error::usage(
-                    "the source must be a folder or a git repository",
-                    "name the folder that holds the specs",
-                ));
-            }
-            if self.git != GitOptions::default() {
-                let message =
-                    "--branch, --tag, --path, --commit-status and --git-api have no effect on a folder";
-                return Err(Error::usage(
-                    message,
-                    "leave them out, or name the repository as file:///its/path",
-                ));
-            }
-            let folder = std::path::absolute(folder).map_err(Error::io(folder))?;
-            return Ok(Source::Folder(Watcher::new(folder, self.poll)));
+        if Address::is_one(&self.source) { self.git_source(state).await } else { self.folder_source() }
+    }
+
+    fn folder_source(&self) -> Result<Source> {
+        let folder = Path::new(&self.source);
+        if folder.is_file() {
+            return Err(Error::usage(
+                "the source must be a folder or a git repository",
+                "name the folder that holds the specs",
+            ));
         }
-        if self.poll < MIN_POLL {
+        if self.git != GitOptions::default() {
+            let message = "--branch, --tag, --path, --commit-status and --git-api have no effect on a folder";
+            return Err(Error::usage(message, "leave them out, or name the repository as file:///its/path"));
+        }
+        let folder = std::path::absolute(folder).map_err(Error::io(folder))?;
+        Ok(Source::Folder(Watcher::new(folder, self.poll)))
+    }
+
+    async fn git_source(&self, state: &State) -> Result<Source> {
+        if self.poll < MIN_GIT_POLL {
             return Err(Error::usage(
                 "--poll is too short for a repository",
                 "use 1m, and a webhook for speed",
             ));
         }
+        // This reports a missing `git` at the start, and not at the first poll.
         Git::new().run(&["version"]).await?;
-        let (branch, tag) = (self.git.branch.as_ref(), self.git.tag.as_ref());
-        let reference =
-            branch.map(|name| format!("refs/heads/{name}")).or(tag.map(|name| format!("refs/tags/{name}")));
+        let reference = match (&self.git.branch, &self.git.tag) {
+            (Some(branch), _) => format!("refs/heads/{branch}"),
+            (None, Some(tag)) => format!("refs/tags/{tag}"),
+            (None, None) => "HEAD".into(),
+        };
         let repository = Repository {
             address: Address::new(&self.source)?,
-            reference: reference.unwrap_or_else(|| "HEAD".into()),
+            reference,
             subfolder: self.git.path.clone().unwrap_or_default(),
             folder: state.git(),
         };

@@ -1,5 +1,6 @@
 //! The model that `chat` and `generate` talk to, and its replies on the terminal.
 
+use std::io::Write;
 use std::sync::Arc;
 
 use enginery_artifact::Launch;
@@ -11,6 +12,7 @@ use enginery_build::BuildConfig;
 use enginery_executor::supervisor::{Owner, Replica};
 use enginery_server::openai::wire::{Choice, Said};
 use enginery_server::wire::Models;
+use enginery_spec::Job;
 use enginery_targets::devices::Catalog;
 use reqwest::Method;
 use serde_json::Value;
@@ -18,90 +20,149 @@ use serde_json::Value;
 use super::remote::{Remote, refusal};
 use super::{StateFolder, local, print};
 
+/// A server's choices with a higher index are dropped, so that it cannot make the list grow without bound.
+const MAX_CHOICE_INDEX: usize = 1000;
+
+/// A model's name and the server that answers for it.
+// RENAME: ModelClient
 pub struct Talk {
     pub server: Remote,
     pub model: String,
-    _own: Option<Arc<Replica>>,
+    /// A replica that was started for this command runs as long as this is held.
+    _local_replica: Option<Arc<Replica>>,
 }
 
 impl Talk {
-    /// A job of the daemon's, or a Hub id that is built and run here.
+    /// Connects to a job of the daemon, or builds and starts a model from the Hub on this machine.
     pub async fn open(daemon: Remote, model: Option<String>, state: &StateFolder) -> Result<Self> {
-        let served = async || daemon.ask::<Models>(daemon.request(Method::GET, &["v1", "models"])).await;
         let Some(model) = model else {
-            return Ok(Self { model: only(served().await?)?, server: daemon, _own: None });
+            let model = default_model(served_models(&daemon).await?)?;
+            return Ok(Self { server: daemon, model, _local_replica: None });
         };
-        match local::hub_job(&model) {
+        if let Some(job) = local::hub_job(&model) {
             // An alias may look like a Hub id.
-            Some(job) if !served().await.is_ok_and(|models| models.named(&model).is_ok()) => {
-                let config = BuildConfig::open(state.open()?, None, Catalog::load(None)?)?;
-                let claims = Claims::default();
-                let report = local::build(&config, &job, &claims).await?;
-                report.verdict.refusal().map_or(Ok(()), Err)?;
-                let launch = Launch::new(&report, Default::default(), Default::default());
-                let replica =
-                    Replica::start(&config.state, &config.tools, launch, None, Arc::new(Terminal)).await?;
-                Ok(Self { server: Remote::of_replica(&replica), model, _own: Some(replica) })
+            let is_served = served_models(&daemon).await.is_ok_and(|models| models.named(&model).is_ok());
+            if !is_served {
+                return Self::build_and_start(&job, model, state).await;
             }
-            None if model.starts_with(['.', '/']) => {
-                let hint =
-                    "for an engine's folder, run `enginery serve`; for a checkpoint's, name it in a spec";
-                Err(Error::usage(format!("`{model}` is a path, not a job or a Hub id"), hint))
-            }
-            _ => Ok(Self { server: daemon, model, _own: None }),
+        } else if model.starts_with(['.', '/']) {
+            let hint = "for an engine's folder, run `enginery serve`; for a checkpoint's, name it in a spec";
+            return Err(Error::usage(format!("`{model}` is a path, not a job or a Hub id"), hint));
         }
+        Ok(Self { server: daemon, model, _local_replica: None })
     }
 
-    /// Prints the first choice as it comes and any others after it, and returns the first.
+    async fn build_and_start(job: &Job, model: String, state: &StateFolder) -> Result<Self> {
+        let config = BuildConfig::open(state.open()?, None, Catalog::load(None)?)?;
+        let claims = Claims::default();
+        let report = local::build(&config, job, &claims).await?;
+        if let Some(problem) = report.verdict.refusal() {
+            return Err(problem.into());
+        }
+        let launch = Launch::new(&report, Default::default(), Default::default());
+        let replica = Replica::start(&config.state, &config.tools, launch, None, Arc::new(Terminal)).await?;
+        Ok(Self { server: Remote::of_replica(&replica), model, _local_replica: Some(replica) })
+    }
+
+    /// Sends a request, prints the first choice as it comes and any others after it, and returns the first.
     pub async fn reply(&self, mut body: Value, json: bool) -> Result<String> {
-        (body["model"], body["stream"]) = (self.model.as_str().into(), (!json).into());
+        body["model"] = self.model.as_str().into();
+        body["stream"] = (!json).into();
         // Not every runtime's server takes null for a field that is left out.
-        body.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
+        if let Some(fields) = body.as_object_mut() {
+            fields.retain(|_, value| !value.is_null());
+        }
         let path: &[&str] =
             if body["messages"].is_null() { &["v1", "completions"] } else { &["v1", "chat", "completions"] };
         let server = &self.server;
         let mut response = server.send(server.request(Method::POST, path).json(&body)).await?;
         if json {
-            let whole: Value = response.json().await.map_err(|cause| server.unreachable(cause))?;
-            print::json_line(&whole);
-            return Ok(whole["choices"][0]["message"]["content"].as_str().unwrap_or_default().into());
+            let completion: Value = response.json().await.map_err(|cause| server.unreachable(cause))?;
+            print::json_line(&completion);
+            return Ok(completion["choices"][0]["message"]["content"].as_str().unwrap_or_default().into());
         }
-        let (mut replies, mut lines, mut is_reasoning) = (vec![String::new()], Lines::default(), false);
+        let mut printer = ReplyPrinter { replies: vec![String::new()], is_reasoning: false };
+        let mut lines = Lines::default();
         while let Some(bytes) = response.chunk().await.map_err(|cause| server.unreachable(cause))? {
             for data in lines.complete(&bytes).lines().filter_map(|line| line.strip_prefix("data: ")) {
-                let mut chunk: Value = data.parse().unwrap_or_default();
-                if let Some(error) = refusal(&chunk) {
-                    print::raw("\n");
-                    return Err(error);
-                }
-                let choices =
-                    chunk.get_mut("choices").map(|all| serde_json::from_value::<Vec<Choice>>(all.take()));
-                for choice in choices.into_iter().flatten().flatten() {
-                    let (text, reasoning) = match choice.said {
-                        Said::Text(text) => (text, None),
-                        Said::Message(words) | Said::Delta(words) => {
-                            (words.content.unwrap_or_default(), words.reasoning_content)
-                        }
-                    };
-                    if choice.index == 0 {
-                        // Reasoning goes to standard error, so that a pipe gets the answer alone.
-                        let was_reasoning = std::mem::replace(&mut is_reasoning, reasoning.is_some());
-                        let aside = reasoning.or(was_reasoning.then(|| "\n".into())).unwrap_or_default();
-                        let _ = std::io::Write::write_all(&mut std::io::stderr(), plain(&aside).as_bytes());
-                        print::raw(&plain(&text));
-                    }
-                    replies.resize(replies.len().max(choice.index.min(1000) + 1), String::new());
-                    replies.get_mut(choice.index).into_iter().for_each(|reply| *reply += &text);
-                }
+                printer.add_event(data)?;
             }
         }
-        replies[1..].iter().for_each(|reply| print::raw(&format!("\n---\n{}", plain(reply))));
-        print::raw("\n");
-        Ok(replies.swap_remove(0))
+        Ok(printer.finish())
     }
 }
 
-fn only(models: Models) -> Result<String> {
+/// Collects the choices of a streamed response, and prints the first as it arrives.
+struct ReplyPrinter {
+    /// This holds each choice's text so far, and is never empty.
+    replies: Vec<String>,
+    /// Whether the first choice's latest piece had reasoning.
+    is_reasoning: bool,
+}
+
+impl ReplyPrinter {
+    /// Takes the data of one server-sent event. Events without choices, such as `[DONE]`, are skipped.
+    fn add_event(&mut self, data: &str) -> Result<()> {
+        let mut chunk: Value = data.parse().unwrap_or_default();
+        if let Some(error) = refusal(&chunk) {
+            print::raw("\n");
+            return Err(error);
+        }
+        if let Some(choices) = chunk.get_mut("choices") {
+            for choice in serde_json::from_value::<Vec<Choice>>(choices.take()).unwrap_or_default() {
+                self.add_choice(choice);
+            }
+        }
+        Ok(())
+    }
+
+    fn add_choice(&mut self, choice: Choice) {
+        let (text, reasoning) = match choice.said {
+            Said::Text(text) => (text, None),
+            Said::Message(message) | Said::Delta(message) => {
+                (message.content.unwrap_or_default(), message.reasoning_content)
+            }
+        };
+        if choice.index == 0 {
+            self.print_reasoning(reasoning);
+            print::raw(&plain(&text));
+        }
+        let choice_count = choice.index.min(MAX_CHOICE_INDEX) + 1;
+        if self.replies.len() < choice_count {
+            self.replies.resize(choice_count, String::new());
+        }
+        if let Some(reply) = self.replies.get_mut(choice.index) {
+            reply.push_str(&text);
+        }
+    }
+
+    /// Prints reasoning to standard error, so that a pipe gets the answer alone. A line break ends it.
+    fn print_reasoning(&mut self, reasoning: Option<String>) {
+        let was_reasoning = std::mem::replace(&mut self.is_reasoning, reasoning.is_some());
+        let text = match reasoning {
+            Some(text) => text,
+            None if was_reasoning => "\n".into(),
+            None => return,
+        };
+        let _ = std::io::stderr().write_all(plain(&text).as_bytes());
+    }
+
+    /// Prints the other choices, and returns the first.
+    fn finish(mut self) -> String {
+        for reply in &self.replies[1..] {
+            print::raw(&format!("\n---\n{}", plain(reply)));
+        }
+        print::raw("\n");
+        self.replies.swap_remove(0)
+    }
+}
+
+async fn served_models(daemon: &Remote) -> Result<Models> {
+    daemon.ask::<Models>(daemon.request(Method::GET, &["v1", "models"])).await
+}
+
+/// Chooses the model named `default`, or else the daemon's only job.
+fn default_model(models: Models) -> Result<String> {
     let names: Vec<&str> = models.data.iter().map(|model| model.id.as_str()).collect();
     match &models.data[..] {
         [] => Err(Error::stall("the daemon serves no model yet", "see `enginery status`")),
@@ -113,6 +174,7 @@ fn only(models: Models) -> Result<String> {
     }
 }
 
+/// Prints a local replica's log on standard error.
 struct Terminal;
 
 impl Owner for Terminal {

@@ -19,10 +19,12 @@ use serde::Serialize;
 use serde_json::Value;
 
 use self::base::Base;
-use super::{Outcome, print, progress};
+use super::progress::{self, StepTimes};
+use super::{Outcome, exit_code_after, print};
 use crate::api::Outlined;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
+// RENAME: ComparisonFormat
 pub enum Format {
     Text,
     Json,
@@ -30,6 +32,7 @@ pub enum Format {
     Markdown,
 }
 
+/// What a daemon would do to a job.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
 enum Action {
@@ -47,16 +50,18 @@ enum Action {
     Unchanged,
 }
 
+/// The command's whole result.
 #[derive(Serialize)]
 struct Comparison {
     ok: bool,
     against: String,
     jobs: Vec<Entry>,
-    /// Those that belong to no job.
+    /// These problems belong to no job.
     problems: Vec<Problem>,
     warnings: Vec<String>,
 }
 
+/// What would happen to one job.
 #[derive(Serialize)]
 struct Entry {
     name: String,
@@ -64,10 +69,11 @@ struct Entry {
     action: Action,
     changes: Vec<Change>,
     problems: Vec<Problem>,
-    /// Of a job that would change.
+    /// Only a job that would change has a plan.
     plan: Option<Plan>,
 }
 
+/// A key of a spec with its old and its new value.
 #[derive(Serialize)]
 struct Change {
     key: String,
@@ -75,6 +81,7 @@ struct Change {
     to: Option<Value>,
 }
 
+/// Compares the specs at `paths` with those of a git ref, a repository or a daemon, and prints the result.
 pub async fn run(
     paths: &[PathBuf],
     against: &str,
@@ -84,7 +91,10 @@ pub async fn run(
 ) -> Outcome {
     let Base { specs: mut before, selectors, now } =
         base::find(against, paths, selectors, &builder.digests).await?;
-    if let Some(missing) = paths.iter().find(|path| !path.exists()).filter(|_| before.is_empty()) {
+    // A missing path that had specs before was removed by the change, which is no error.
+    if before.is_empty()
+        && let Some(missing) = paths.iter().find(|path| !path.exists())
+    {
         return Err(Error::usage(
             format!("{}: there is no such file", missing.display()),
             "name the folder of specs",
@@ -105,10 +115,15 @@ pub async fn run(
             "check the folder, and --select against the specs' `labels`",
         ));
     }
-    let mut found =
-        Comparison { ok: true, against: shown(against), jobs: Vec::new(), problems, warnings: Vec::new() };
-    let mut code = u8::from(!found.problems.is_empty());
-    let is_emptied = !before.is_empty() && wanted.is_empty();
+    let mut comparison = Comparison {
+        ok: true,
+        against: without_credentials(against),
+        jobs: Vec::new(),
+        problems,
+        warnings: Vec::new(),
+    };
+    let mut exit_code = u8::from(!comparison.problems.is_empty());
+    let removes_every_job = !before.is_empty() && wanted.is_empty();
     let mut old_names = old_names(&before, &wanted, builder).await;
     for (name, wanted) in wanted {
         let mut old = before.remove(&name).map(|spec| spec.keys);
@@ -118,73 +133,96 @@ pub async fn run(
         }
         let mut entry = Entry::new(name, Action::Fail);
         let planned = match wanted {
-            Wanted::Valid(job) => entry.fill(&job, old, builder, &mut found.warnings).await,
+            Wanted::Valid(job) => entry.compare_and_plan(&job, old, builder, &mut comparison.warnings).await,
             Wanted::Broken { problems, .. } => Err(problems.into()),
             Wanted::Unchanged => continue,
         };
         if let Err(error) = planned {
-            // A wrong spec stays wrong when the Hub is back, so it decides.
-            code = if code == 1 { 1 } else { error.exit_code() };
-            (entry.ok, entry.problems) = (false, error.problems);
+            exit_code = exit_code_after(exit_code, &error);
+            entry.ok = false;
+            entry.problems = error.problems;
         }
         if let Some(old_name) = old_name {
             entry.add_rename(old_name);
         }
-        found.jobs.push(entry);
+        comparison.jobs.push(entry);
     }
-    found.jobs.extend(before.into_keys().map(|name| Entry::new(name, Action::Remove)));
-    found.warnings.extend(
-        is_emptied.then(|| "this removes every job, so a daemon waits for `enginery confirm`".into()),
-    );
-    found.ok = code == 0;
+    comparison.jobs.extend(before.into_keys().map(|name| Entry::new(name, Action::Remove)));
+    if removes_every_job {
+        comparison.warnings.push("this removes every job, so a daemon waits for `enginery confirm`".into());
+    }
+    comparison.ok = exit_code == 0;
     match format {
-        Format::Json => print::json(&found),
-        Format::Text => print::line(&show::text(&found)),
-        Format::Markdown => print::line(&show::markdown(&found)),
+        Format::Json => print::json(&comparison),
+        Format::Text => print::line(&show::text(&comparison)),
+        Format::Markdown => print::line(&show::markdown(&comparison)),
     }
-    let problems = found.jobs.into_iter().flat_map(|job| job.problems).chain(found.problems).collect();
+    let problems =
+        comparison.jobs.into_iter().flat_map(|job| job.problems).chain(comparison.problems).collect();
     print::error(&Error { class: Class::Stall, problems });
-    Ok(code.into())
+    Ok(exit_code.into())
 }
 
-/// The names that the daemon's jobs have now, by the new names of the specs that would continue them.
+/// Finds the renamed jobs, and returns each one's old name by its new name.
 async fn old_names(
     before: &BTreeMap<String, Outlined>,
     wanted: &BTreeMap<String, Wanted>,
     builder: &Builder,
 ) -> BTreeMap<String, String> {
     let was_valid = |name: &String| before.get(name).is_some_and(|spec| spec.keys != Outline::default());
-    let mut gone = Vec::new();
+    let mut removed = Vec::new();
     for (name, spec) in before {
         if was_valid(name) && !wanted.contains_key(name) {
-            gone.push((name, spec.keys.traits(name, &spec.file)));
+            removed.push((name, spec.keys.traits(name, &spec.file)));
         }
     }
-    let mut newcomers = Vec::new();
+    let mut added = Vec::new();
     for (name, wanted) in wanted {
         // A file that cannot be read is reported with the spec's own entry.
         if let Wanted::Valid(job) = wanted
             && !was_valid(name)
             && let Ok(outline) = Outline::of(job, &builder.digests).await
         {
-            newcomers.push((name, outline.traits(name, &job.place.file)));
+            added.push((name, outline.traits(name, &job.place.file)));
         }
     }
-    likeness::pair(&gone, &newcomers).into_iter().map(|(old, new)| (new.clone(), old.clone())).collect()
+    likeness::pair(&removed, &added).into_iter().map(|(old, new)| (new.clone(), old.clone())).collect()
 }
 
-/// A spec's 0.2 is an f32, which as an f64 has many more digits.
-fn as_typed(value: &Value) -> Value {
-    let narrow = value.as_f64().filter(|wide| value.is_f64() && f64::from(*wide as f32) == *wide);
-    narrow.and_then(|wide| format!("{:?}", wide as f32).parse().ok()).unwrap_or_else(|| value.clone())
+/// Returns a number as it was typed. A spec's 0.2 is an f32, which has many more digits as an f64.
+fn shorten_f32(value: &Value) -> Value {
+    if value.is_f64()
+        && let Some(number) = value.as_f64()
+        && f64::from(number as f32) == number
+        && let Ok(shortened) = format!("{:?}", number as f32).parse::<Value>()
+    {
+        return shortened;
+    }
+    value.clone()
 }
 
-/// Without any password.
-fn shown(against: &str) -> String {
-    reqwest::Url::parse(against)
-        .ok()
-        .filter(|url| url.scheme().starts_with("http"))
-        .map_or(against.into(), |url| url.origin().ascii_serialization() + url.path().trim_end_matches('/'))
+/// Returns the argument of `--against` for printing, without any password in a web address.
+fn without_credentials(against: &str) -> String {
+    match reqwest::Url::parse(against) {
+        Ok(url) if url.scheme().starts_with("http") => {
+            url.origin().ascii_serialization() + url.path().trim_end_matches('/')
+        }
+        _ => against.into(),
+    }
+}
+
+/// Says which of a job's inputs is out of reach here, as the subject of "is not checked".
+///
+/// Engines and absolute folders are the daemon's, and a pull request is seldom checked on its machine.
+fn unreachable_input(job: &Job, builder: &Builder) -> Option<&'static str> {
+    let is_absolute = job.spec.model.path.as_deref().is_some_and(|path| !enginery_spec::is_relative(path));
+    match &job.origin {
+        Origin::Engine(_) if builder.artifacts.is_none() => Some("without --store, its engine"),
+        Origin::Folder { path, .. } if is_absolute && !path.exists() => {
+            Some("its folder is not on this machine, so that")
+        }
+        _ => None,
+    }
 }
 
 impl Entry {
@@ -192,7 +230,8 @@ impl Entry {
         Self { name, ok: true, action, changes: Vec::new(), problems: Vec::new(), plan: None }
     }
 
-    async fn fill(
+    /// Compares a job with its old spec, and plans it if it would change.
+    async fn compare_and_plan(
         &mut self,
         job: &Job,
         old: Option<Outline>,
@@ -210,34 +249,18 @@ impl Entry {
         if job.spec.suspend {
             warnings.push(format!("{} has `suspend: true`, so this waits until that is removed", job.name));
         }
-        // These are the daemon's, and a pull request is seldom checked on its machine.
-        let unseen = match &job.origin {
-            Origin::Engine(_) if builder.artifacts.is_none() => Some("without --store, its engine"),
-            Origin::Folder { path, .. }
-                if !path.exists()
-                    && job
-                        .spec
-                        .model
-                        .path
-                        .as_deref()
-                        .is_some_and(|path| !enginery_spec::is_relative(path)) =>
-            {
-                Some("its folder is not on this machine, so that")
-            }
-            _ => None,
-        };
-        if let Some(what) = unseen {
-            warnings.push(format!("{}: {what} is not checked", job.name));
+        if let Some(input) = unreachable_input(job, builder) {
+            warnings.push(format!("{}: {input} is not checked", job.name));
             return Ok(());
         }
         let plan = |journal| async move {
             builder.plan(job, &History::default(), &Claims::default(), &journal).await
         };
-        let (_, plan) = Journal::keep(plan, |events| progress::follow(events, false)).await?;
+        let (_, plan) = Journal::keep(plan, |events| progress::follow(events, StepTimes::Hidden)).await?;
         let checkpoint = checkpoint_kind(&plan);
         self.compare(old.as_ref(), &new, checkpoint);
-        let is_repinned = self.changes.iter().any(|change| change.key == "model.engine");
-        if checkpoint == CheckpointKind::Embedding && (self.action == Action::Rebuild || is_repinned) {
+        let engine_changes = self.changes.iter().any(|change| change.key == "model.engine");
+        if checkpoint == CheckpointKind::Embedding && (self.action == Action::Rebuild || engine_changes) {
             warnings.push(format!(
                 "{} is an embedding model, and its vectors will change: embed your index again",
                 job.name
@@ -279,8 +302,8 @@ impl Entry {
         };
         let changes = changes.into_iter().map(|(key, from, to, _)| Change {
             key: key.into(),
-            from: from.map(as_typed),
-            to: to.map(as_typed),
+            from: from.map(shorten_f32),
+            to: to.map(shorten_f32),
         });
         self.changes = changes.collect();
     }
@@ -299,6 +322,6 @@ fn checkpoint_kind(plan: &Plan) -> CheckpointKind {
 #[test]
 fn a_number_is_shown_as_it_was_typed() {
     let shown =
-        [0.2f32.into(), 0.1234567891.into(), 16_777_216.into()].map(|value| as_typed(&value).to_string());
+        [0.2f32.into(), 0.1234567891.into(), 16_777_216.into()].map(|value| shorten_f32(&value).to_string());
     assert_eq!(shown, ["0.2", "0.1234567891", "16777216"]);
 }
