@@ -40,7 +40,7 @@ pub use self::labels::{Labels, Selector};
 pub use self::location::{LineProblem, Place, excerpt};
 pub use self::names::{NAME_RULE, default_name, is_hub_id, is_name, is_revision};
 pub use self::origin::{DATASETS, EnginePin, Origin};
-pub use self::outline::{Effect, Outline};
+pub use self::outline::{Effect, KeyChange, Outline};
 pub use self::schema::schema;
 pub use self::sdk::Requirement;
 pub use self::text_file::{MAX_SPEC_BYTES, text_of};

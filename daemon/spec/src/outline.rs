@@ -43,6 +43,14 @@ pub enum Effect {
     Rebuild,
 }
 
+/// A dotted key that differs between two outlines. A value is `None` where the key is not set.
+pub struct KeyChange<'a> {
+    pub key: &'a str,
+    pub old_value: Option<&'a Value>,
+    pub new_value: Option<&'a Value>,
+    pub effect: Effect,
+}
+
 impl Outline {
     // RENAME: from_job
     pub async fn of(job: &Job, digests: &Digests) -> Result<Self> {
@@ -110,18 +118,15 @@ impl Outline {
         Self(values)
     }
 
-    /// Returns each key that differs, with its old value, its new value and the effect of the change.
-    pub fn changes<'a>(
-        &'a self,
-        new: &'a Self,
-    ) -> Vec<(&'a str, Option<&'a Value>, Option<&'a Value>, Effect)> {
+    /// Returns the keys whose values differ in `new`, in alphabetical order.
+    pub fn changes<'a>(&'a self, new: &'a Self) -> Vec<KeyChange<'a>> {
         let keys: BTreeSet<&str> = self.0.keys().chain(new.0.keys()).map(String::as_str).collect();
         let mut changes = Vec::new();
         for key in keys {
             let old_value = self.0.get(key);
             let new_value = new.0.get(key);
             if old_value != new_value {
-                changes.push((key, old_value, new_value, new.effect_of_changing(key)));
+                changes.push(KeyChange { key, old_value, new_value, effect: new.effect_of_changing(key) });
             }
         }
         changes

@@ -293,17 +293,17 @@ impl Entry {
         };
         let (old, new) = (old.with_defaults(checkpoint), new.with_defaults(checkpoint));
         let changes = old.changes(&new);
-        self.action = match changes.iter().map(|(.., effect)| *effect).max() {
+        self.action = match changes.iter().map(|change| change.effect).max() {
             Some(Effect::Rebuild) => Action::Rebuild,
             Some(Effect::Revalidate) => Action::Revalidate,
             Some(Effect::Reload) => Action::Reload,
             Some(Effect::Update) => Action::Update,
             None => Action::Unchanged,
         };
-        let changes = changes.into_iter().map(|(key, from, to, _)| Change {
-            key: key.into(),
-            from: from.map(shorten_f32),
-            to: to.map(shorten_f32),
+        let changes = changes.into_iter().map(|change| Change {
+            key: change.key.into(),
+            from: change.old_value.map(shorten_f32),
+            to: change.new_value.map(shorten_f32),
         });
         self.changes = changes.collect();
     }
