@@ -21,12 +21,19 @@ pub fn load<T: JsonSchema + DeserializeOwned>(path: &Path, section: Option<&str>
     let file = path.display().to_string();
     let text = text_of(path, MAX_SPEC_BYTES)
         .map_err(|problem| usage_error(&file, vec![LineProblem { line: 0, problem }]))?;
-    read(&file, &text, section)
+    parse_checked(&file, &text, section)
 }
 
-/// Does the same as [`load`] for a text in memory. `file` names it in errors.
-// RENAME: parse
-pub fn read<T: JsonSchema + DeserializeOwned>(
+/// Reads a mapping that is compiled into the binary. Users cannot edit it, so its entries need no lines.
+pub fn parse_built_in<T: DeserializeOwned>(file: &str, text: &str) -> Result<Entries<T>> {
+    let entries: BTreeMap<String, T> = serde_yaml::from_str(text).map_err(|cause| {
+        Error::stall(format!("{file}: {cause}"), "this is a fault in Enginery; report it")
+    })?;
+    let location = Place { file: file.into(), line: 0 };
+    Ok(entries.into_iter().map(|(name, entry)| (name.to_lowercase(), (entry, location.clone()))).collect())
+}
+
+fn parse_checked<T: JsonSchema + DeserializeOwned>(
     file: &str,
     text: &str,
     section: Option<&str>,

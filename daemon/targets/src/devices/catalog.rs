@@ -37,7 +37,7 @@ pub struct Catalog(pub BTreeMap<String, Device>);
 impl Catalog {
     /// Loads the built-in devices, and then those of the user's file, which win.
     pub fn load(user_file: Option<&Path>) -> Result<Self> {
-        let mut entries = table::read::<Device>("catalog.yaml", include_str!("catalog.yaml"), None)?;
+        let mut entries = table::parse_built_in::<Device>("catalog.yaml", include_str!("catalog.yaml"))?;
         if let Some(path) = user_file {
             entries.extend(table::load(path, None)?);
         }
