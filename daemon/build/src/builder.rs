@@ -22,9 +22,6 @@ use crate::report_cache::ReportCache;
 const PARALLEL_DOWNLOADS: usize = 4;
 
 pub struct Builder {
-    /// `plan --against` reads these two copies from the config.
-    pub digests: enginery_base::digests::Digests,
-    pub artifacts: Option<enginery_artifact::Artifacts>,
     config: BuildConfig,
     capacity: Capacity,
     download_permits: Semaphore,
@@ -37,8 +34,6 @@ impl Builder {
     pub fn new(config: BuildConfig, parallel_builds: usize) -> Self {
         Self {
             capacity: Capacity::new(config.hub.cache.path(), config.state.path()),
-            digests: config.digests.clone(),
-            artifacts: config.artifacts.clone(),
             config,
             download_permits: Semaphore::new(PARALLEL_DOWNLOADS),
             reader_permits: Semaphore::new(host::readers()),

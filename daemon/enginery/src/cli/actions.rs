@@ -12,10 +12,11 @@ use enginery_controller::retention::{self, Collected};
 use enginery_controller::store::{BuildState, Store};
 use reqwest::Method;
 
+use super::exit::Outcome;
 use super::queries::Named;
 use super::remote::Remote;
 use super::wait::Wait;
-use super::{Outcome, print, show};
+use super::{print, show};
 use crate::api::actions;
 
 #[derive(Args)]

@@ -10,10 +10,12 @@ use reqwest::Method;
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, BufReader};
 
+use super::exit::Outcome;
+use super::options::StateFolder;
+use super::print;
 use super::remote::Remote;
 use super::settings::Settings;
 use super::talk::Talk;
-use super::{Outcome, StateFolder, print};
 
 const COMMANDS: &str = "/reset forgets the conversation; /exit or Ctrl-D ends it.";
 

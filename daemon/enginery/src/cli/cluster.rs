@@ -11,9 +11,11 @@ use enginery_executor::kubernetes::{self, Site, Targets};
 use enginery_spec::yaml;
 use serde_json::json;
 
+use super::exit::Outcome;
 use super::local::{self, NamedJob};
+use super::options::Workshop;
+use super::print;
 use super::progress::{self, StepTimes};
-use super::{Outcome, Workshop, print};
 
 #[derive(Args, Default, PartialEq)]
 pub struct ClusterOptions {

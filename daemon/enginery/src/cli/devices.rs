@@ -7,7 +7,8 @@ use enginery_base::error::Result;
 use enginery_base::terminal::table;
 use enginery_targets::devices::Catalog;
 
-use super::{Outcome, print};
+use super::exit::Outcome;
+use super::print;
 
 #[derive(Args)]
 // RENAME: DevicesCommand

@@ -18,8 +18,10 @@ use enginery_targets::devices::Catalog;
 use reqwest::Method;
 use serde::Serialize;
 
+use super::exit::Outcome;
+use super::options::StateFolder;
+use super::print;
 use super::remote::Remote;
-use super::{Outcome, StateFolder, print};
 use crate::api::Jobs;
 
 /// The Hub is checked with this public model, which most mirrors have.

@@ -13,7 +13,9 @@ use enginery_base::{engine_files, host};
 use enginery_controller::store::Store;
 use serde_json::json;
 
-use super::{Outcome, StateFolder, print};
+use super::exit::Outcome;
+use super::options::StateFolder;
+use super::print;
 
 const STARTER_SPEC: &str = include_str!("../../../../jobs/smollm2.yaml");
 /// Editors find the schema beside the spec, by a comment in its first line.

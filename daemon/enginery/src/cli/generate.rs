@@ -9,10 +9,11 @@ use enginery_model::text::Message;
 use serde_json::json;
 use tokio::io::AsyncReadExt;
 
+use super::exit::Outcome;
+use super::options::StateFolder;
 use super::remote::Remote;
 use super::settings::Settings;
 use super::talk::Talk;
-use super::{Outcome, StateFolder};
 
 /// This is one byte more than a request may have, so that the server reports the limit.
 const MAX_INPUT_BYTES: u64 = (4 << 20) + 1;

@@ -16,9 +16,11 @@ use enginery_executor::kubernetes::inside;
 use enginery_spec::{Job, Selector, is_hub_id, is_revision};
 use serde_json::{Value, json};
 
-use super::against::{self, Format};
+use super::against::{self, OutputFormat};
+use super::exit::{Outcome, exit_code_after};
+use super::options::Workshop;
+use super::print;
 use super::progress::{self, StepTimes};
-use super::{Outcome, Workshop, exit_code_after, print};
 
 /// `EX_TEMPFAIL`, which lets a Kubernetes Job decide by itself what to try again.
 const TEMPORARY_FAILURE_EXIT: u8 = 75;
@@ -34,7 +36,7 @@ pub struct PlanSpecs {
     against: Option<String>,
     /// How to print that
     #[arg(long, value_enum, requires = "against", conflicts_with = "json")]
-    format: Option<Format>,
+    format: Option<OutputFormat>,
     #[command(flatten)]
     workshop: Workshop,
 }
@@ -190,12 +192,12 @@ async fn run_for_each_job(
 impl PlanSpecs {
     pub async fn run(self, json: bool) -> Outcome {
         let config = self.workshop.build_config()?;
-        let builder = Builder::new(config.clone(), 1);
         if let Some(base) = &self.against {
-            let format = if json { Format::Json } else { self.format.unwrap_or(Format::Text) };
+            let format = if json { OutputFormat::Json } else { self.format.unwrap_or(OutputFormat::Text) };
             let specs = if self.specs.is_empty() { vec!["jobs".into()] } else { self.specs };
-            return against::run(&specs, base, &self.workshop.select, &builder, format).await;
+            return against::run(&specs, base, &self.workshop.select, &config, format).await;
         }
+        let builder = Builder::new(config, 1);
         let jobs = read_jobs(&self.specs, &self.workshop.select)?;
         run_for_each_job(jobs, json, async |job, journal| {
             let (_, plan) = builder.plan(job, &History::default(), &Claims::default(), journal).await?;

@@ -1,4 +1,4 @@
-//! The command line: the list of commands, the options that they share, and the start of the process.
+//! The command line: the list of commands, and the start of the process.
 
 mod actions;
 mod against;
@@ -7,9 +7,11 @@ mod cluster;
 mod config;
 mod devices;
 mod doctor;
+mod exit;
 mod folders;
 mod generate;
 mod local;
+mod options;
 mod print;
 mod progress;
 mod queries;
@@ -21,17 +23,14 @@ mod show;
 mod talk;
 mod wait;
 
-use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
-use enginery_artifact::Artifacts;
+use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
 use enginery_base::error::{Error, Result};
 use enginery_base::logging;
-use enginery_base::state::State;
-use enginery_build::{BuildConfig, template};
-use enginery_spec::Selector;
-use enginery_targets::tools::Tools;
+use enginery_build::template;
+
+use self::exit::Outcome;
 
 #[derive(Parser)]
 #[command(
@@ -127,63 +126,6 @@ enum Command {
 enum Schema {
     Job,
     Openapi,
-}
-
-#[derive(Args)]
-struct StateFolder {
-    /// The folder for engines and the database [default: `enginery` in the user's data folder]
-    #[arg(long, value_name = "DIR", env = "ENGINERY_STATE")]
-    state: Option<PathBuf>,
-}
-
-impl StateFolder {
-    fn open(&self) -> Result<State> {
-        State::new(self.state.as_deref())
-    }
-}
-
-/// What the commands that build have in common.
-#[derive(Args)]
-// RENAME: BuildOptions
-struct Workshop {
-    #[command(flatten)]
-    state: StateFolder,
-    /// The artifact store that daemons share: a folder, or s3://BUCKET/PREFIX
-    #[arg(long, value_name = "STORE", env = "ENGINERY_STORE")]
-    store: Option<String>,
-    /// Only the specs whose labels match: name=value, name!=value, name or !name
-    #[arg(long, value_name = "LABEL", value_delimiter = ',')]
-    select: Vec<Selector>,
-    /// A YAML file whose key `tools` says how the other runtimes' programs are run
-    #[arg(long, value_name = "FILE", env = "ENGINERY_TOOLS_FILE")]
-    tools: Option<PathBuf>,
-    #[command(flatten)]
-    devices: devices::Devices,
-}
-
-impl Workshop {
-    fn build_config(&self) -> Result<BuildConfig> {
-        let store = self.store.as_deref().filter(|store| !store.is_empty());
-        let state = self.state.open()?;
-        let artifacts = store.map(Artifacts::new).transpose()?;
-        let mut config = BuildConfig::open(state, artifacts, self.devices.catalog()?)?;
-        config.tools = match &self.tools {
-            Some(file) => Tools::load(file)?,
-            None => Tools::default(),
-        };
-        Ok(config)
-    }
-}
-
-/// The exit code of a command that has printed its result, or an error that is still to be printed.
-// RENAME: CommandResult
-type Outcome = Result<ExitCode>;
-
-/// Returns the exit code of a command on several jobs, after one more of them has failed.
-///
-/// A wrong spec (code 1) stays wrong when the Hub is back, so no other code replaces it.
-fn exit_code_after(previous_code: u8, error: &Error) -> u8 {
-    if previous_code == 1 { 1 } else { error.exit_code() }
 }
 
 pub fn main() -> ExitCode {

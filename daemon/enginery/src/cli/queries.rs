@@ -12,9 +12,10 @@ use reqwest::Method;
 use serde_json::Value;
 use tokio::time::sleep;
 
+use super::exit::Outcome;
 use super::progress::Bar;
 use super::remote::Remote;
-use super::{Outcome, print, show};
+use super::{print, show};
 use crate::api::report::JobReport;
 use crate::api::{self, Jobs};
 

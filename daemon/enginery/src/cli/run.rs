@@ -26,8 +26,10 @@ use enginery_executor::{Executor, Local};
 use reqwest::Url;
 
 use super::cluster::ClusterOptions;
+use super::exit::Outcome;
+use super::options::Workshop;
+use super::print;
 use super::remote::DEFAULT_ADDRESS;
-use super::{Outcome, Workshop, print};
 use crate::{api, gateway, hooks, web};
 
 const MIN_GIT_POLL: Duration = Duration::from_millis(100);

@@ -23,7 +23,7 @@ use enginery_server::{Loaded, Order, VendorChats, proxy};
 use enginery_targets::network;
 use tokio::net::UnixListener;
 
-use super::Outcome;
+use super::exit::Outcome;
 use super::run::Port;
 
 #[derive(Args)]

@@ -17,8 +17,9 @@ use enginery_targets::devices::Catalog;
 use reqwest::Method;
 use serde_json::Value;
 
+use super::options::StateFolder;
 use super::remote::{Remote, refusal};
-use super::{StateFolder, local, print};
+use super::{local, print};
 
 /// A server's choices with a higher index are dropped, so that it cannot make the list grow without bound.
 const MAX_CHOICE_INDEX: usize = 1000;

@@ -10,10 +10,11 @@ use enginery_controller::reconcile::{JobStatus, Phase};
 use reqwest::Method;
 use tokio::time::sleep;
 
+use super::exit::Outcome;
 use super::progress::Bar;
 use super::queries::POLL_INTERVAL;
 use super::remote::Remote;
-use super::{Outcome, print, show};
+use super::{print, show};
 use crate::api::Source;
 
 /// A daemon may be unreachable for this long, since it may be starting or restarting.

@@ -1,6 +1,7 @@
 //! `enginery plan --against`: what a change to the specs would do, for a pull request.
 
 mod base;
+mod comparison;
 mod show;
 
 use std::collections::BTreeMap;
@@ -9,76 +10,27 @@ use std::path::PathBuf;
 use enginery_artifact::Journal;
 use enginery_base::error::{Class, Error, Result};
 use enginery_base::state::claims::Claims;
-use enginery_build::{Builder, History};
+use enginery_build::{BuildConfig, Builder, History};
 use enginery_controller::source::{Known, Wanted, settle};
 use enginery_model::Problem;
 use enginery_plan::Plan;
 use enginery_spec::quantization::CheckpointKind;
 use enginery_spec::{Effect, Job, Origin, Outline, Selector, likeness};
-use serde::Serialize;
 use serde_json::Value;
 
 use self::base::Base;
+use self::comparison::{Action, Change, Comparison, Entry};
+use super::exit::{Outcome, exit_code_after};
+use super::print;
 use super::progress::{self, StepTimes};
-use super::{Outcome, exit_code_after, print};
 use crate::api::Outlined;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-// RENAME: ComparisonFormat
-pub enum Format {
+pub enum OutputFormat {
     Text,
     Json,
     #[value(alias = "md")]
     Markdown,
-}
-
-/// What a daemon would do to a job.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Action {
-    /// The job is new.
-    Build,
-    Rebuild,
-    Revalidate,
-    Reload,
-    Update,
-    /// Only its name changes, and what `Update` covers.
-    Rename,
-    Remove,
-    /// The spec is broken, so the job would fail and keep its release.
-    Fail,
-    Unchanged,
-}
-
-/// The command's whole result.
-#[derive(Serialize)]
-struct Comparison {
-    ok: bool,
-    against: String,
-    jobs: Vec<Entry>,
-    /// These problems belong to no job.
-    problems: Vec<Problem>,
-    warnings: Vec<String>,
-}
-
-/// What would happen to one job.
-#[derive(Serialize)]
-struct Entry {
-    name: String,
-    ok: bool,
-    action: Action,
-    changes: Vec<Change>,
-    problems: Vec<Problem>,
-    /// Only a job that would change has a plan.
-    plan: Option<Plan>,
-}
-
-/// A key of a spec with its old and its new value.
-#[derive(Serialize)]
-struct Change {
-    key: String,
-    from: Option<Value>,
-    to: Option<Value>,
 }
 
 /// Compares the specs at `paths` with those of a git ref, a repository or a daemon, and prints the result.
@@ -86,11 +38,11 @@ pub async fn run(
     paths: &[PathBuf],
     against: &str,
     selectors: &[Selector],
-    builder: &Builder,
-    format: Format,
+    config: &BuildConfig,
+    format: OutputFormat,
 ) -> Outcome {
     let Base { specs: mut before, selectors, now } =
-        base::find(against, paths, selectors, &builder.digests).await?;
+        base::find(against, paths, selectors, &config.digests).await?;
     // A missing path that had specs before was removed by the change, which is no error.
     if before.is_empty()
         && let Some(missing) = paths.iter().find(|path| !path.exists())
@@ -124,7 +76,8 @@ pub async fn run(
     };
     let mut exit_code = u8::from(!comparison.problems.is_empty());
     let removes_every_job = !before.is_empty() && wanted.is_empty();
-    let mut old_names = old_names(&before, &wanted, builder).await;
+    let mut old_names = old_names(&before, &wanted, config).await;
+    let builder = Builder::new(config.clone(), 1);
     for (name, wanted) in wanted {
         let mut old = before.remove(&name).map(|spec| spec.keys);
         let old_name = old_names.remove(&name);
@@ -133,7 +86,9 @@ pub async fn run(
         }
         let mut entry = Entry::new(name, Action::Fail);
         let planned = match wanted {
-            Wanted::Valid(job) => entry.compare_and_plan(&job, old, builder, &mut comparison.warnings).await,
+            Wanted::Valid(job) => {
+                entry.compare_and_plan(&job, old, config, &builder, &mut comparison.warnings).await
+            }
             Wanted::Broken { problems, .. } => Err(problems.into()),
             Wanted::Unchanged => continue,
         };
@@ -153,9 +108,9 @@ pub async fn run(
     }
     comparison.ok = exit_code == 0;
     match format {
-        Format::Json => print::json(&comparison),
-        Format::Text => print::line(&show::text(&comparison)),
-        Format::Markdown => print::line(&show::markdown(&comparison)),
+        OutputFormat::Json => print::json(&comparison),
+        OutputFormat::Text => print::line(&show::text(&comparison)),
+        OutputFormat::Markdown => print::line(&show::markdown(&comparison)),
     }
     let problems =
         comparison.jobs.into_iter().flat_map(|job| job.problems).chain(comparison.problems).collect();
@@ -167,7 +122,7 @@ pub async fn run(
 async fn old_names(
     before: &BTreeMap<String, Outlined>,
     wanted: &BTreeMap<String, Wanted>,
-    builder: &Builder,
+    config: &BuildConfig,
 ) -> BTreeMap<String, String> {
     let was_valid = |name: &String| before.get(name).is_some_and(|spec| spec.keys != Outline::default());
     let mut removed = Vec::new();
@@ -181,7 +136,7 @@ async fn old_names(
         // A file that cannot be read is reported with the spec's own entry.
         if let Wanted::Valid(job) = wanted
             && !was_valid(name)
-            && let Ok(outline) = Outline::of(job, &builder.digests).await
+            && let Ok(outline) = Outline::of(job, &config.digests).await
         {
             added.push((name, outline.traits(name, &job.place.file)));
         }
@@ -214,10 +169,10 @@ fn without_credentials(against: &str) -> String {
 /// Says which of a job's inputs is out of reach here, as the subject of "is not checked".
 ///
 /// Engines and absolute folders are the daemon's, and a pull request is seldom checked on its machine.
-fn unreachable_input(job: &Job, builder: &Builder) -> Option<&'static str> {
+fn unreachable_input(job: &Job, config: &BuildConfig) -> Option<&'static str> {
     let is_absolute = job.spec.model.path.as_deref().is_some_and(|path| !enginery_spec::is_relative(path));
     match &job.origin {
-        Origin::Engine(_) if builder.artifacts.is_none() => Some("without --store, its engine"),
+        Origin::Engine(_) if config.artifacts.is_none() => Some("without --store, its engine"),
         Origin::Folder { path, .. } if is_absolute && !path.exists() => {
             Some("its folder is not on this machine, so that")
         }
@@ -235,10 +190,11 @@ impl Entry {
         &mut self,
         job: &Job,
         old: Option<Outline>,
+        config: &BuildConfig,
         builder: &Builder,
         warnings: &mut Vec<String>,
     ) -> Result<()> {
-        let new = Outline::of(job, &builder.digests).await?;
+        let new = Outline::of(job, &config.digests).await?;
         let old = old.filter(|old| *old != Outline::default());
         // Most checkpoints are of this kind, and only a plan can tell otherwise.
         self.compare(old.as_ref(), &new, CheckpointKind::Floats);
@@ -249,7 +205,7 @@ impl Entry {
         if job.spec.suspend {
             warnings.push(format!("{} has `suspend: true`, so this waits until that is removed", job.name));
         }
-        if let Some(input) = unreachable_input(job, builder) {
+        if let Some(input) = unreachable_input(job, config) {
             warnings.push(format!("{}: {input} is not checked", job.name));
             return Ok(());
         }

@@ -4,7 +4,7 @@ use bytesize::ByteSize;
 use enginery_base::terminal::table;
 use serde_json::Value;
 
-use super::{Action, Change, Comparison, Entry};
+use super::comparison::{Action, Change, Comparison, Entry};
 
 fn action_label(job: &Entry) -> String {
     let action = format!("{:?}", job.action).to_lowercase();
