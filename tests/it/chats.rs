@@ -6,9 +6,7 @@ use enginery_gate::{Limits, Metric, Prompt};
 use enginery_model::Files;
 use enginery_model::text::{Chat, ChatEncoder, Text};
 use enginery_runtime::KvCache;
-use rand::rngs::StdRng;
-use rand::seq::IndexedRandom;
-use rand::{Rng, SeedableRng};
+use proptest::{collection, sample};
 
 use crate::support::tokenizer::{BOS, END_OF_TURN, EOS, THINK};
 use crate::support::*;
@@ -132,7 +130,6 @@ fn a_control_token_is_text_under_a_gguf_s_own_vocabulary_too() {
 
 #[test]
 fn what_a_template_writes_gets_the_library_s_ids_under_every_tokenizer() {
-    let mut random = StdRng::seed_from_u64(24);
     for group in ["families", "chats", "embeddings"] {
         for name in names(cases_folder().join(group)) {
             let files = Files::in_folder(&cases_folder().join(group).join(&name).join("model")).unwrap();
@@ -144,13 +141,13 @@ fn what_a_template_writes_gets_the_library_s_ids_under_every_tokenizer() {
             parts.extend(
                 list(&definition["added_tokens"]).iter().take(12).map(|token| text(&token["content"])),
             );
-            for _ in 0..50 {
-                let count = random.random_range(0..12);
-                let prompt: String = (0..count).map(|_| *parts.choose(&mut random).unwrap()).collect();
+            let parts: Vec<String> = parts.into_iter().map(String::from).collect();
+            for_all(50, collection::vec(sample::select(parts), 0..12), |chosen| {
+                let prompt = chosen.concat();
                 let written = encoder.write(&Chat::default(), |_| Ok(prompt.clone())).unwrap();
                 let ours = encoder.encode(&written).unwrap().ids;
                 assert_eq!(ours, words.tokenizer.encode(&prompt).unwrap(), "{group}/{name}: {prompt:?}");
-            }
+            });
         }
     }
 }

@@ -1,10 +1,10 @@
 //! Weight files whose tables of tensors are cut off, too large or at odds with themselves.
 
+use std::cell::Cell;
 use std::fs;
 
 use enginery_model::Header;
-use rand::rngs::StdRng;
-use rand::{Rng, SeedableRng};
+use proptest::prelude::{Just, any, prop_oneof};
 
 use crate::support::*;
 
@@ -129,17 +129,20 @@ fn a_pickle_that_asks_for_code_is_refused_and_nothing_runs() {
 
 #[test]
 fn no_changed_byte_makes_a_reader_panic() {
-    let mut rng = StdRng::seed_from_u64(4);
     for (name, file, _) in FILES {
-        let mut bytes = fs::read(cases_folder().join(name).join("model").join(file)).unwrap();
-        let (size, mut refused) = (bytes.len(), 0);
-        for _ in 0..1500 {
-            // The tables lie at the two ends.
-            let at = (size + rng.random_range(0..5000) - 2000) % size;
-            let old = std::mem::replace(&mut bytes[at], [0, 255, rng.random()][rng.random_range(0..3)]);
-            refused += usize::from(Header::of(file, &&bytes[..]).is_err());
-            bytes[at] = old;
-        }
+        let original = fs::read(cases_folder().join(name).join("model").join(file)).unwrap();
+        let refused = Cell::new(0);
+        // The tables lie at the two ends. A negative offset counts from the last byte.
+        let offsets = -2000..3000_isize;
+        let values = prop_oneof![Just(0), Just(255), any::<u8>()];
+        for_all(1500, (offsets, values), |(offset, value)| {
+            let mut bytes = original.clone();
+            bytes[offset.rem_euclid(original.len() as isize) as usize] = value;
+            if Header::of(file, &&bytes[..]).is_err() {
+                refused.set(refused.get() + 1);
+            }
+        });
+        let refused = refused.get();
         assert!(refused > 20, "{name}: {refused}");
     }
 }

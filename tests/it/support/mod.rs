@@ -20,6 +20,9 @@ pub mod xet;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use proptest::strategy::Strategy;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+
 pub use case::{Case, cases_folder};
 pub use checkpoint::Tiny;
 pub use cluster::Cluster;
@@ -77,6 +80,20 @@ pub fn until<T: std::fmt::Debug>(mut look: impl FnMut() -> T, right: impl Fn(&T)
         }
         assert!(start.elapsed() < PATIENCE, "it stayed at {seen:?}");
         std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// Checks a property on generated cases, which are the same in every run. A failing case is shrunk before it is shown.
+#[track_caller]
+pub fn for_all<S: Strategy>(cases: u32, strategy: S, property: impl Fn(S::Value)) {
+    let config =
+        Config { cases, rng_seed: RngSeed::Fixed(4), failure_persistence: None, ..Config::default() };
+    let outcome = TestRunner::new(config).run(&strategy, |case| {
+        property(case);
+        Ok(())
+    });
+    if let Err(failure) = outcome {
+        panic!("{failure}");
     }
 }
 
