@@ -23,7 +23,9 @@ fn loaded(daemon: &Daemon) -> Vec<String> {
 #[test]
 fn an_idle_job_is_unloaded_and_a_request_loads_it() {
     let home = Home::with_parrot("serve: {idle_unload: 1s}\ntarget: {sequence_length: 65536}");
+    home.spec("slower.yaml", "serve: {idle_unload: 2s}");
     let daemon = home.daemon();
+    daemon.ready("slower");
     daemon.ready("tiny");
     let resting = daemon.sees("tiny", |job| job["replica"].is_null());
     assert_eq!(
@@ -37,7 +39,9 @@ fn an_idle_job_is_unloaded_and_a_request_loads_it() {
     let mut stream = daemon.stream_completion("a", json!({}));
     stream.next().unwrap();
     let replica = daemon.status("tiny")["replica"].take();
-    std::thread::sleep(std::time::Duration::from_millis(1500));
+    // Once a job with a later request and a longer limit is unloaded, this one's limit has passed too.
+    daemon.chat("slower").ok();
+    daemon.sees("slower", |job| job["replica"].is_null());
     assert!(replica.is_u64() && daemon.status("tiny")["replica"] == replica);
     drop(stream);
     until(|| daemon.children(), Vec::is_empty);
@@ -111,23 +115,37 @@ fn a_job_that_a_pinned_one_has_pushed_out_for_good_is_failed_and_does_not_spin()
     assert_eq!(daemon.chat("small").said(), "HI!");
 }
 
+/// Starts a daemon that has the jobs `tiny` and `other`, and room for one of them.
+fn daemon_with_room_for_one(home: &Home) -> Daemon<'_> {
+    for file in ["tiny.yaml", "other.yaml"] {
+        home.spec(file, "target: {sequence_length: 65536}");
+    }
+    let daemon = Daemon::start(home, &["run", "--memory", &budget(home, 1.0)]);
+    daemon.ready("other");
+    daemon.ready("tiny");
+    daemon
+}
+
 #[test]
 fn a_client_that_stops_reading_loses_its_reply_only_once_another_job_needs_the_memory() {
     // Each token comes with so many others that the sockets' buffers soon fill.
     let endless = json!({ "logprobs": 20 });
-    let spec = "target: {sequence_length: 65536}";
-    let home = Home::with_parrot(spec);
-    home.spec("other.yaml", spec);
-    let daemon = Daemon::start(&home, &["run", "--memory", &budget(&home, 1.0)]);
-    daemon.ready("other");
-    daemon.ready("tiny");
-    let mut stream = daemon.stream_completion("a", endless);
+    let quiet_home = Home::with_parrot("");
+    let quiet = daemon_with_room_for_one(&quiet_home);
+    let mut earlier_stream = quiet.stream_completion("a", endless.clone());
+    earlier_stream.next().unwrap();
+
+    let busy_home = Home::with_parrot("");
+    let busy = daemon_with_room_for_one(&busy_home);
+    let mut stream = busy.stream_completion("a", endless);
     stream.next().unwrap();
-    // This is longer than the limit for a replica that is to stop.
-    std::thread::sleep(std::time::Duration::from_secs(20));
-    assert!(!daemon.log().contains("cut off"));
-    assert_eq!(daemon.chat("other").said(), "HI!");
-    assert_eq!(loaded(&daemon), ["other"]);
+    assert_eq!(busy.chat("other").said(), "HI!");
+    assert_eq!(loaded(&busy), ["other"]);
     let error = stream.find(|event| event["error"].is_object()).unwrap();
     assert_has(error, &["cut off", "read none of it"]);
+    assert_has(busy.log(), &["cut off"]);
+
+    // The first client has not read for even longer, but no job has asked for its memory.
+    assert!(!quiet.log().contains("cut off"));
+    assert_eq!(loaded(&quiet), ["tiny"]);
 }

@@ -157,6 +157,7 @@ fn kills_at_one_moment_after_another_converge() {
     let home = on_hub(&hub);
     for pause in (0..).map(|round| std::time::Duration::from_millis(round * round * 5)) {
         let daemon = home.daemon();
+        // The pause picks the moment of the kill. The test holds for any length of it.
         std::thread::sleep(pause);
         if daemon.status("tiny")["phase"] == "ready" {
             assert_eq!(daemon.chat("tiny").said(), "HI!");

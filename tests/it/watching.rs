@@ -219,9 +219,7 @@ fn a_spec_that_is_deleted_and_written_elsewhere_as_git_does_it_stays_the_same_jo
     let home = Home::with_parrot("");
     let daemon = home.daemon();
     let before = daemon.ready("tiny");
-    fs::remove_file(home.path("jobs/tiny.yaml")).unwrap();
-    // Between the two readings that the deletion sets off.
-    std::thread::sleep(std::time::Duration::from_millis(30));
+    home.remove_spec_until_first_reading("tiny.yaml");
     home.spec("team/tiny.yaml", "");
     assert_eq!(daemon.sees("tiny", |job| job["file"] == "team/tiny.yaml")["replica"], before["replica"]);
 }

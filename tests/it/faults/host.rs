@@ -1,7 +1,6 @@
 //! A disk that fills up or turns read-only, and a clock that jumps. The daemon recovers without a restart.
 
 use std::sync::atomic::{AtomicI64, Ordering};
-use std::time::Duration;
 
 use libc::{ENOSPC, EROFS};
 use rustix::process::Signal;
@@ -39,7 +38,8 @@ impl Upgrades<'_> {
         shim.fail_after(writes, error);
         let answer = daemon.hub_push("acme/tiny", "refs/heads/main", &commit).status;
         until(|| shim.failures() > 0 || daemon.status("tiny")["revision"] == commit, |is_over| *is_over);
-        std::thread::sleep(Duration::from_millis(300));
+        // The fault lasts through a whole reading of the specs, so that more than its first write meets it.
+        daemon.look();
         assert!(daemon.chat("tiny").said().ends_with('!'), "{fault:?}");
         let taken = (shim.writes() - before, shim.failures() > 0);
         shim.heal();

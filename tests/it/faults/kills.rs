@@ -68,6 +68,7 @@ fn kill_under_edits_and_load(kills: usize) {
             home.write("jobs/tiny.yaml", format!("model: acme/tiny\nquantization: {weights}\n{GATE}"));
             let greeting = ["HI!", "JO!", "PQ!", REFUSED][random.random_range(0..4)];
             let commit = push(&hub, &daemon, greeting, round);
+            // The pause picks the moment of the kill. The test holds for any length of it.
             std::thread::sleep(Duration::from_millis(random.random_range(0..30u64).pow(2)));
             drop(daemon);
             if round % 4 == 0 {

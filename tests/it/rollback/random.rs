@@ -198,6 +198,7 @@ fn live_through(seed: u64, acts: usize) -> usize {
         let disturbance = *["none", "none", "gc", "restart"].choose(&mut random).unwrap();
         println!("seed {seed}, act {number}: {kind}, {disturbance}; the spec is {:?}", spec.replies());
         if disturbance != "none" {
+            // The pause picks the moment of the disturbance. The test holds for any length of it.
             std::thread::sleep(Duration::from_millis(random.random_range(0..30u64).pow(2)));
         }
         if disturbance == "gc" {

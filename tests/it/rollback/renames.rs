@@ -86,9 +86,7 @@ fn a_rename_in_parts_fails_no_request() {
     roll_back(&home, &daemon, ALIAS);
     let load = Load::on(&daemon, &["default"]);
 
-    // Between the two readings that the deletion sets off.
-    fs::remove_file(home.path("jobs/chat.yaml")).unwrap();
-    std::thread::sleep(std::time::Duration::from_millis(30));
+    home.remove_spec_until_first_reading("chat.yaml");
     home.write("jobs/written.yaml", spec("b", ALIAS));
     daemon.sees("written", |job| job["phase"] == "suspended");
     assert_holds(&daemon, "written");

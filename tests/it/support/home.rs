@@ -3,15 +3,17 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::io::{Read, Write};
-use std::path::PathBuf;
+use std::mem::MaybeUninit;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use rustix::fs::inotify;
 use rustix::pty;
 use tempfile::TempDir;
 use tokio::net::TcpSocket;
 
 use super::hub::Hub;
-use super::{Daemon, Tiny, Value, assert_has, parrot};
+use super::{Daemon, Tiny, Value, assert_has, parrot, until};
 
 pub struct Home {
     folder: TempDir,
@@ -147,6 +149,40 @@ impl Home {
 
     pub fn spec(&self, file: &str, more: &str) {
         self.write(&format!("jobs/{file}"), self.spec_text(more));
+    }
+
+    /// Deletes a file in `jobs/`, and returns as soon as the daemon has listed that folder without it. The daemon acts
+    /// only on a second reading, so what the caller does next falls between the two.
+    pub fn remove_spec_until_first_reading(&self, file: &str) {
+        let watcher = inotify::init(inotify::CreateFlags::NONBLOCK | inotify::CreateFlags::CLOEXEC).unwrap();
+        let flags = inotify::WatchFlags::DELETE | inotify::WatchFlags::CLOSE_NOWRITE;
+        inotify::add_watch(&watcher, self.path("jobs"), flags).unwrap();
+        fs::remove_file(self.path("jobs").join(file)).unwrap();
+
+        let mut buffer = [MaybeUninit::uninit(); 4096];
+        let mut events = inotify::Reader::new(&watcher, &mut buffer);
+        let mut is_deleted = false;
+        let has_been_listed = || {
+            while let Ok(event) = events.next() {
+                is_deleted |= event.events().contains(inotify::ReadFlags::DELETE);
+                // An event without a name is about the folder itself.
+                if is_deleted && event.file_name().is_none() {
+                    return true;
+                }
+            }
+            false
+        };
+        until(has_been_listed, |is_listed| *is_listed);
+    }
+
+    /// A script that finds `enginery` on its PATH, and ends at the first command that fails.
+    pub fn shell(&self, script: &str) -> Command {
+        let programs = Path::new(env!("CARGO_BIN_EXE_enginery")).parent().unwrap();
+        let mut shell = Command::new("bash");
+        shell.args(["-e", "-o", "pipefail", "-c", script]).current_dir(self.folder.path());
+        shell.env_clear().envs(&self.variables);
+        shell.env("PATH", format!("{}:{}", programs.display(), self.variables["PATH"]));
+        shell
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
