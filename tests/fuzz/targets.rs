@@ -6,14 +6,14 @@ use std::time::Duration;
 
 use axum::body::Body;
 use axum::http::{HeaderMap, Request};
-use enginery_artifact::{Journal, Launch, Report};
+use enginery_artifact::{Journal, LaunchSettings, Report};
 use enginery_base::secrets::Secret;
-use enginery_base::state::State;
+use enginery_base::state::StateFolder;
 use enginery_base::state::claims::Claims;
-use enginery_build::{BuildConfig, Builder, History};
+use enginery_build::{BuildConfig, BuildHistory, Builder};
 use enginery_controller::webhooks::{self, SENDERS};
-use enginery_server::Loaded;
-use enginery_targets::devices::Catalog;
+use enginery_server::LoadedEngine;
+use enginery_targets::devices::DeviceCatalog;
 use hyper::service::Service;
 use hyper_util::service::TowerToHyperService;
 use serde_json::Value;
@@ -27,7 +27,7 @@ pub fn target(name: &str, work: PathBuf) -> Target {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().expect("a runtime");
     match name {
         "spec" | "checkpoint" | "tokenizer" => plan(runtime, work),
-        "header" => Box::new(|file, bytes| _ = enginery_model::Header::of(file, &bytes)),
+        "header" => Box::new(|file, bytes| _ = enginery_model::Header::parse(file, &bytes)),
         "webhook" => Box::new(move |sender, bytes| runtime.block_on(webhook(sender, bytes))),
         "request" => request(runtime, &work.join("engine")),
         _ => panic!("there is no target `{name}`"),
@@ -36,8 +36,9 @@ pub fn target(name: &str, work: PathBuf) -> Target {
 
 /// The input stands in for one file of a case, `CASE/jobs/tiny.yaml` or `CASE/model/NAME`, which is then planned.
 fn plan(runtime: Runtime, work: PathBuf) -> Target {
-    let state = State::new(Some(&work.join("state"))).expect("a state folder");
-    let config = BuildConfig::open(state, None, Catalog::load(None).expect("a catalog")).expect("a config");
+    let state = StateFolder::new(Some(&work.join("state"))).expect("a state folder");
+    let config =
+        BuildConfig::open(state, None, DeviceCatalog::load(None).expect("a catalog")).expect("a config");
     let builder = Builder::new(config, 1);
     Box::new(move |place, bytes| {
         let (case, path) = (
@@ -46,11 +47,11 @@ fn plan(runtime: Runtime, work: PathBuf) -> Target {
         );
         let original = fs::read(work.join("originals").join(place)).expect("the file of a seed");
         fs::write(&path, bytes).expect("room");
-        let documents = enginery_spec::read(&case.join("jobs/tiny.yaml"), "tiny.yaml", Some(&case));
+        let documents = enginery_spec::read_spec_file(&case.join("jobs/tiny.yaml"), "tiny.yaml", Some(&case));
         for job in documents.into_iter().filter_map(|document| document.job.ok()).take(2) {
-            let (history, claims, builder) = (History::default(), Claims::default(), &builder);
+            let (history, claims, builder) = (BuildHistory::default(), Claims::default(), &builder);
             let plan = async move |journal| builder.plan(&job, &history, &claims, &journal).await;
-            let planned = runtime.block_on(Journal::keep(plan, |_| async {}));
+            let planned = runtime.block_on(Journal::run(plan, |_| async {}));
             planned.iter().for_each(|(_, plan)| _ = enginery_build::show::plan(plan));
         }
         fs::write(&path, original).expect("room");
@@ -66,17 +67,19 @@ async fn webhook(sender: &str, bytes: &[u8]) {
         .collect();
     let body = sent["body"].as_str().map_or_else(|| sent["body"].to_string(), String::from);
     for (_, sender) in SENDERS.into_iter().filter(|(name, _)| *name == sender) {
-        let _ = webhooks::read(sender, Secret::new("", "secret").ok(), &headers, body.clone().into()).await;
+        let _ =
+            webhooks::read_delivery(sender, Secret::new("", "secret").ok(), &headers, body.clone().into())
+                .await;
     }
 }
 
 /// A real engine answers, so the input reaches the template, the grammar and the scheduler.
 fn request(runtime: Runtime, engine: &Path) -> Target {
     let report = Report::read(engine).ok().flatten().expect("an engine");
-    let launch = Launch::new(&report, Default::default(), Default::default());
-    let models = enginery_server::wire::Models::of(&["tiny".into()], &launch, None);
+    let launch = LaunchSettings::new(&report, Default::default(), Default::default());
+    let models = enginery_server::wire::ModelList::for_engine(&["tiny".into()], &launch, None);
     let service = TowerToHyperService::new(
-        Loaded::embedded(engine, launch, Some(models), None).expect("it loads").router,
+        LoadedEngine::embedded(engine, launch, Some(models), None).expect("it loads").router,
     );
     Box::new(move |route, bytes| {
         let request = Request::post(route).body(Body::from(bytes.to_vec())).expect("the route of a seed");

@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use enginery_model::Weights;
-use enginery_reference::{Effect, Quantizing, Reference};
+use enginery_reference::{FakeQuantization, QuantizerEffect, Reference};
 use safetensors::Dtype;
 
 use crate::reference::{logits, open};
@@ -50,7 +50,8 @@ fn the_reference_rounds_as_transformers_does_and_the_gate_refuses_more_than_nois
         let theirs: Vec<f32> = bytes.as_chunks().0.iter().map(|bytes| f32::from_ne_bytes(*bytes)).collect();
         let checkpoint = open(&folder);
         let quantizing =
-            Quantizing::new(&checkpoint, checkpoint.quantizers().unwrap(), Effect::Rounding).unwrap();
+            FakeQuantization::new(&checkpoint, checkpoint.quantizers().unwrap(), QuantizerEffect::Rounding)
+                .unwrap();
         let reference = Reference::probed(&checkpoint, &quantizing);
         let ours = reference.logits(&reference.states(&[ids], &mut |_| ()).unwrap()[0]).unwrap();
         // A last bit can send a value to the next level, and all later positions then round otherwise. Other

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use enginery_compiler::Format;
-use enginery_compiler::calibrate::{Calibration, Method, Work};
+use enginery_compiler::calibrate::{Calibration, Method, WorkFolder};
 use enginery_model::{Checkpoint, Files, Weights};
 
 use crate::support::*;
@@ -120,12 +120,15 @@ fn a_survey_that_stops_anywhere_goes_on_from_there_to_the_same_losses() {
     // The checkpoint seems to change after so many records of progress.
     let survey = |folder: &str, records: usize| {
         let (count, mut first) = (AtomicUsize::new(0), None);
-        let work = &Work::open(&home.path(folder), move || count.fetch_add(1, Relaxed) < records).unwrap();
+        let work =
+            &WorkFolder::open(&home.path(folder), move || count.fetch_add(1, Relaxed) < records).unwrap();
         let windows = &[&Vec::from_iter(0..64)[..]];
         let calibration =
             Calibration { weights, method: Method::Gptq, alpha: 0.0, corrects_drift: true, windows, work };
-        let losses = calibration.survey(&[Format::Q4_0], &mut |done| first = first.or(Some(done))).ok()?;
-        let losses = weights.description().roles().map(|role| losses.of(role, Format::Q4_0) as f32);
+        let losses = calibration
+            .measure_sensitivity(&[Format::Q4_0], &mut |done| first = first.or(Some(done)))
+            .ok()?;
+        let losses = weights.description().roles().map(|role| losses.get(role, Format::Q4_0) as f32);
         Some((losses.collect::<Vec<_>>(), first.unwrap()))
     };
     let (whole, _) = survey("whole", usize::MAX).unwrap();

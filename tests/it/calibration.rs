@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use enginery_runtime::ggml::{Gguf, Type};
+use enginery_runtime::ggml::{GgmlType, Gguf};
 
 use crate::support::*;
 
@@ -96,7 +96,7 @@ fn the_head_the_embedding_and_rules_get_their_types() {
         ("blk.1.ffn_up", 20, "iq4_nl"),
     ] {
         let name = format!("{name}.weight");
-        assert!(file.tensor(&name).unwrap().storage == Type::new(number).unwrap(), "{name}");
+        assert!(file.tensor(&name).unwrap().storage == GgmlType::new(number).unwrap(), "{name}");
         assert!(
             list(&report["quantization"]["tensors"])
                 .iter()

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use enginery_gate::{Limits, Metric, Prompt};
+use enginery_gate::{Limits, Metric, PromptCheck};
 use enginery_model::Files;
-use enginery_model::text::{Chat, ChatEncoder, Text};
+use enginery_model::text::{Chat, ChatEncoder, TextProcessor};
 use enginery_runtime::KvCache;
 use proptest::{collection, sample};
 
@@ -45,7 +45,7 @@ fn a_control_token_that_a_client_spells_is_text_and_parse_needs_only_a_reload() 
 fn the_gate_tokenizes_a_user_s_cases_as_the_server_does() {
     for name in names(cases_folder().join("chats")) {
         let folder = cases_folder().join("chats").join(&name);
-        let words = Text::load(&Files::in_folder(&folder.join("model")).unwrap(), None).unwrap();
+        let words = TextProcessor::load(&Files::in_folder(&folder.join("model")).unwrap(), None).unwrap();
         let expected = read_json(folder.join("expected.json"));
         let plain = ["ordinary", "user", "system", "after reasoning", "three messages", "name in brackets"];
         for label in plain {
@@ -56,12 +56,12 @@ fn the_gate_tokenizes_a_user_s_cases_as_the_server_does() {
             for mode in ["text", "parse"] {
                 let usual = Limits::defaults(&Default::default(), 8, KvCache::Float16);
                 let limits = Limits { parses_special_tokens: mode == "parse", ..usual };
-                let (found, _) = case.ids(&limits.chat_encoder(&words).unwrap(), Metric::Exact).unwrap();
+                let (found, _) = case.encode(&limits.chat_encoder(&words).unwrap(), Metric::Exact).unwrap();
                 assert_eq!(found, ids(&chat[mode]), "{name}, {mode}: {label}");
                 if label == "user" {
                     let prompt = json!({ "chat": messages[0]["content"], "contains": "a" });
-                    let prompt: Prompt = serde_json::from_value(prompt).unwrap();
-                    assert_eq!(prompt.ids(&words, &limits).unwrap(), ids(&chat[mode]), "{name}, {mode}");
+                    let prompt: PromptCheck = serde_json::from_value(prompt).unwrap();
+                    assert_eq!(prompt.encode(&words, &limits).unwrap(), ids(&chat[mode]), "{name}, {mode}");
                 }
             }
         }
@@ -133,9 +133,9 @@ fn what_a_template_writes_gets_the_library_s_ids_under_every_tokenizer() {
     for group in ["families", "chats", "embeddings"] {
         for name in names(cases_folder().join(group)) {
             let files = Files::in_folder(&cases_folder().join(group).join(&name).join("model")).unwrap();
-            let words = Arc::new(Text::load(&files, None).unwrap());
+            let words = Arc::new(TextProcessor::load(&files, None).unwrap());
             let encoder = ChatEncoder::new(words.clone()).unwrap();
-            let definition = words.tokenizer.definition();
+            let definition = words.tokenizer.to_json();
             let mut parts =
                 vec![" ", "  ", "\n", "The town", "a", "12", "é", "e\u{301}", "日本", "🙂", "<", ">"];
             parts.extend(
@@ -144,7 +144,7 @@ fn what_a_template_writes_gets_the_library_s_ids_under_every_tokenizer() {
             let parts: Vec<String> = parts.into_iter().map(String::from).collect();
             for_all(50, collection::vec(sample::select(parts), 0..12), |chosen| {
                 let prompt = chosen.concat();
-                let written = encoder.write(&Chat::default(), |_| Ok(prompt.clone())).unwrap();
+                let written = encoder.render(&Chat::default(), |_| Ok(prompt.clone())).unwrap();
                 let ours = encoder.encode(&written).unwrap().ids;
                 assert_eq!(ours, words.tokenizer.encode(&prompt).unwrap(), "{group}/{name}: {prompt:?}");
             });
@@ -235,10 +235,10 @@ fn a_control_token_is_text_where_merges_or_a_normalizer_would_make_it_and_where_
     let home = Home::new();
     model.save(home.path("model"));
     let files = Files::in_folder(&home.path("model")).unwrap();
-    let encoder = ChatEncoder::new(Arc::new(Text::load(&files, None).unwrap())).unwrap();
+    let encoder = ChatEncoder::new(Arc::new(TextProcessor::load(&files, None).unwrap())).unwrap();
     let encode = |content: &str| {
         let chat = Chat::default().with_messages(messages(&[&format!("user={content}")]));
-        let written = encoder.write(&chat, |chat| Ok(format!("<s>{}", text(&chat.messages[0]["content"]))));
+        let written = encoder.render(&chat, |chat| Ok(format!("<s>{}", text(&chat.messages[0]["content"]))));
         encoder.encode(&written.unwrap()).unwrap().ids
     };
     assert_eq!([encode("<s>"), encode("＜s＞")], [[BOS, 256, 257]; 2]);

@@ -3,9 +3,9 @@
 use std::fs;
 use std::path::Path;
 
-use enginery_runtime::ggml::{Gguf, Type};
-use enginery_runtime::llama::{Context, Model};
-use enginery_runtime::{Backend, Entry, KvCache, Load};
+use enginery_runtime::ggml::{GgmlType, Gguf};
+use enginery_runtime::llama::{LlamaContext, LlamaModel};
+use enginery_runtime::{Backend, BatchEntry, KvCache, Load};
 use safetensors::Dtype;
 
 use crate::reference::{distance, variants};
@@ -21,9 +21,13 @@ fn gguf(model: &Tiny, spec: &str) -> Vec<u8> {
 
 pub fn runtime_logits(gguf: &Path, ids: &[u32]) -> Vec<f32> {
     let load = Load::new(1, ids.len(), KvCache::Float32);
-    let mut context = Context::new(&Model::load(gguf).unwrap(), load, 1).unwrap();
-    let entry =
-        |(position, token): (usize, &u32)| Entry { token: *token, position, slot: 0, wants_logits: true };
+    let mut context = LlamaContext::new(&LlamaModel::load(gguf).unwrap(), load, 1).unwrap();
+    let entry = |(position, token): (usize, &u32)| BatchEntry {
+        token: *token,
+        position,
+        slot: 0,
+        wants_logits: true,
+    };
     context.decode(&ids.iter().enumerate().map(entry).collect::<Vec<_>>()).unwrap();
     (0..ids.len()).flat_map(|index| context.logits(index).unwrap().to_vec()).collect()
 }
@@ -67,7 +71,7 @@ fn every_type_passes_the_gate_and_is_what_the_file_holds() {
         assert_eq!(home.build().json()["fallbacks"], json!([]), "{name}");
         let stored =
             Gguf::open(&home.path("out/model.gguf")).unwrap().tensor("blk.1.ffn_up_exps.weight").unwrap();
-        assert!(stored.storage == Type::new(number).unwrap(), "{name}");
+        assert!(stored.storage == GgmlType::new(number).unwrap(), "{name}");
     }
 }
 
@@ -146,7 +150,7 @@ fn the_gguf_tokenizes_as_a_sentence_piece_model_does() {
     model.companions.insert("tokenizer.json".into(), tokenizer::sentence_piece().to_string());
     let home = Home::with(&model, SHORT_GATE);
     assert_eq!(check(&home.build().json(), "tokenizer")["passed"], true);
-    let ids = Model::load(&home.path("out/model.gguf")).unwrap().tokenize("a aé");
+    let ids = LlamaModel::load(&home.path("out/model.gguf")).unwrap().tokenize("a aé");
     assert_eq!(ids, [tokenizer::BOS, 258, 258, 0xc3, 0xa9]);
 }
 

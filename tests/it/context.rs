@@ -5,11 +5,11 @@ mod long_rope;
 use std::fs;
 
 use enginery_compiler::Format;
-use enginery_gate::{Name, Skip, Verdict};
-use enginery_model::{Changes, Checkpoint, Description, Files, RopeScaling, Weights, Window};
+use enginery_gate::{CheckName, Skip, Verdict};
+use enginery_model::{Checkpoint, Description, Files, ModelChanges, RopeScaling, SlidingWindow, Weights};
 use enginery_runtime::ggml::Gguf;
-use enginery_runtime::llama::{self, Model};
-use enginery_runtime::{Entry, KvCache, Load};
+use enginery_runtime::llama::{self, LlamaModel};
+use enginery_runtime::{BatchEntry, KvCache, Load};
 
 use crate::gate::{SMALL, assert_refused};
 use crate::golden::tolerance;
@@ -18,12 +18,16 @@ use crate::reference::{distance, logits};
 use crate::support::*;
 
 fn engine_logits(case: &Case, ids: &[u32]) -> Vec<f32> {
-    let model = Model::load(&case.home.path("out/model.gguf")).unwrap();
-    let mut backend = llama::backend(&model, Load::new(1, 2048, KvCache::Float32), 1).unwrap();
+    let model = LlamaModel::load(&case.home.path("out/model.gguf")).unwrap();
+    let mut backend = llama::create_backend(&model, Load::new(1, 2048, KvCache::Float32), 1).unwrap();
     backend.prepare(0, ids.len());
-    let entry =
-        |(position, token): (usize, &u32)| Entry { token: *token, position, slot: 0, wants_logits: true };
-    let entries: Vec<Entry> = ids.iter().enumerate().map(entry).collect();
+    let entry = |(position, token): (usize, &u32)| BatchEntry {
+        token: *token,
+        position,
+        slot: 0,
+        wants_logits: true,
+    };
+    let entries: Vec<BatchEntry> = ids.iter().enumerate().map(entry).collect();
     let mut all = Vec::new();
     for step in entries.chunks(backend.max_entries()) {
         backend.decode(step).unwrap();
@@ -37,7 +41,10 @@ fn every_window_and_rotary_scaling_agrees_with_transformers_at_position_1400() {
     Case::each("long", "quantization: float32", |case| {
         let (expected, tokens) = (&case.expected, ids(&case.expected["ids"]));
         let files = Files::in_folder(&case.home.path("model")).unwrap();
-        let checkpoint = Checkpoint::changed(&files, &Changes { long_context: true, ..Changes::default() });
+        let checkpoint = Checkpoint::open_with_changes(
+            &files,
+            &ModelChanges { long_context: true, ..ModelChanges::default() },
+        );
         // Angles in float32 lose digits as positions grow.
         let reference = distance(&logits(&checkpoint.unwrap(), &tokens), expected);
         assert!(reference < 1e-3, "the reference is off by {reference}");
@@ -87,10 +94,10 @@ fn judge_misread(
 /// `settings` names the key, and `context` finds the fault by itself. No check on short texts sees it.
 #[track_caller]
 fn assert_only_far_checks_refuse(verdict: &Verdict, key: &str) {
-    assert_refused(verdict, Name::Settings, &[key, "spread over 4096 positions"]);
+    assert_refused(verdict, CheckName::Settings, &[key, "spread over 4096 positions"]);
     assert_eq!(
         verdict.failures().map(|check| check.name).collect::<Vec<_>>(),
-        [Name::Settings, Name::Context]
+        [CheckName::Settings, CheckName::Context]
     );
 }
 
@@ -102,7 +109,7 @@ fn set_scaling(model: &mut Description, scaling: RopeScaling) {
 fn an_ignored_window_is_refused_at_four_bits() {
     for size in [1024, 4000] {
         let slide = |model: &mut Description| {
-            model.window = Some(Window { size, layers: vec![true; model.layers], rope_base: None })
+            model.window = Some(SlidingWindow { size, layers: vec![true; model.layers], rope_base: None })
         };
         let verdict = judge_misread(slide, |model| model.window = None, &[]);
         assert_only_far_checks_refuse(&verdict, "`llama.attention.sliding_window` is not applied");

@@ -1,6 +1,6 @@
 //! Embedding models, against `sentence-transformers`.
 
-use enginery_model::text::Text;
+use enginery_model::text::TextProcessor;
 use enginery_model::{Files, Weights};
 use enginery_reference::Reference;
 
@@ -31,12 +31,12 @@ fn distance(ours: &[Vec<f32>], theirs: &[Vec<f32>]) -> f32 {
 fn every_pooling_gives_the_vectors_of_sentence_transformers() {
     Case::each("embeddings", "quantization: float32", |case| {
         let (checkpoint, expected) = (open(&case.home.path("model")), vectors(&case.expected["vectors"]));
-        let words = Text::load(&Files::in_folder(&case.home.path("model")).unwrap(), None).unwrap();
+        let words = TextProcessor::load(&Files::in_folder(&case.home.path("model")).unwrap(), None).unwrap();
         let (reference, embedding) =
             (Reference::new(&checkpoint), checkpoint.description().embedding.as_ref().unwrap());
         let ours = list(&case.expected["texts"]).iter().map(|sample| {
-            let ids = words.tokenizer.encode_whole(&embedding.prepare(text(sample)), 200).unwrap();
-            reference.vector(&reference.states(&[&ids], &mut |_| ()).unwrap()[0])
+            let ids = words.tokenizer.encode_for_embedding(&embedding.prepare(text(sample)), 200).unwrap();
+            reference.embedding_vector(&reference.states(&[&ids], &mut |_| ()).unwrap()[0])
         });
         let off = distance(&ours.collect::<Vec<_>>(), &expected);
         assert!(off < 1e-5, "the reference is off by {off}");
@@ -104,11 +104,12 @@ fn roberta_s_padding_token_is_plain_text_in_an_input() {
     case.home.build().ok();
     let definition = std::fs::read_to_string(case.home.path("model/tokenizer.json")).unwrap();
     case.home.write("renamed/tokenizer.json", definition.replace("\"<pad>\"", "\"<never spelt>\""));
-    let renamed = Text::load(&Files::in_folder(&case.home.path("renamed")).unwrap(), None).unwrap();
-    let right = texts.map(|text| renamed.tokenizer.encode_whole(text, 200).unwrap());
+    let renamed = TextProcessor::load(&Files::in_folder(&case.home.path("renamed")).unwrap(), None).unwrap();
+    let right = texts.map(|text| renamed.tokenizer.encode_for_embedding(text, 200).unwrap());
     let checkpoint = open(&case.home.path("model"));
     let reference = Reference::new(&checkpoint);
-    let vector = |ids: &Vec<u32>| reference.vector(&reference.states(&[ids], &mut |_| ()).unwrap()[0]);
+    let vector =
+        |ids: &Vec<u32>| reference.embedding_vector(&reference.states(&[ids], &mut |_| ()).unwrap()[0]);
     let expected: Vec<Vec<f32>> = right.iter().map(vector).collect();
     assert!(reference.states(&[&[0, 1, 2]], &mut |_| ()).is_err());
 

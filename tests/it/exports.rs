@@ -3,7 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use enginery_gate::{Export, Gate, Known, Leeway, Limits, Name, Observer, Trial};
+use enginery_gate::{
+    CheckName, ExportFormat, Gate, GateSetup, Limits, ProgressObserver, ReferenceWeights, WeightTransforms,
+};
 use enginery_model::Weights;
 use enginery_runtime::{KvCache, Serving};
 
@@ -319,19 +321,19 @@ fn optimum_neuron_s_parsers_take_the_commands() {
 
 struct Deaf;
 
-impl Observer for Deaf {
+impl ProgressObserver for Deaf {
     fn step(&mut self, _: &'static str) {}
 
     fn progress(&mut self, _: u64, _: u64) {}
 }
 
 /// Why the gate refuses a folder, which may be damaged.
-fn refusal(case: &Case, folder: &Path, format: &Export) -> Option<(Name, String)> {
+fn refusal(case: &Case, folder: &Path, format: &ExportFormat) -> Option<(CheckName, String)> {
     let weights = &crate::reference::open(&case.home.path("model"));
     let limits =
         &Limits { tokens: Some(64), ..Limits::defaults(&weights.description().into(), 32, KvCache::Float32) };
     let load = enginery_runtime::Load::new(1, 64, KvCache::Float32);
-    let trial = Trial {
+    let trial = GateSetup {
         engine: folder,
         devices: &Default::default(),
         load,
@@ -340,13 +342,20 @@ fn refusal(case: &Case, folder: &Path, format: &Export) -> Option<(Name, String)
         limits,
         eval: None,
     };
-    let (checkpoint, cache) = (Some(Known { weights, id: "a" }), &case.home.path("cache"));
-    let gate = Gate { checkpoint, leeway: Leeway::default(), original: None, text: None, trial, cache };
+    let (checkpoint, cache) = (Some(ReferenceWeights { weights, id: "a" }), &case.home.path("cache"));
+    let gate = Gate {
+        checkpoint,
+        transforms: WeightTransforms::default(),
+        original: None,
+        text: None,
+        setup: trial,
+        cache,
+    };
     let verdict = gate.simulate(format, None, &mut Deaf).unwrap().finish(format, None, &mut Deaf).unwrap();
     let failed = verdict
         .checks
         .into_iter()
-        .find(|check| check.passed == Some(false) && check.name != Name::Generation);
+        .find(|check| check.passed == Some(false) && check.name != CheckName::Generation);
     failed.map(|check| (check.name, check.detail))
 }
 
@@ -355,10 +364,10 @@ fn the_gate_refuses_ranks_that_are_swapped_missing_unequal_or_launched_otherwise
     let case = Case::new("wide/llama", "");
     let damaged = |damage: &dyn Fn(&str), words: &str| {
         let out = export(&case, "target: {runtime: tensorrt-llm}\nparallelism: {tensor: 2}");
-        assert_eq!(refusal(&case, &out, &Export::TensorRt), None);
+        assert_eq!(refusal(&case, &out, &ExportFormat::TensorRt), None);
         damage(out.to_str().unwrap());
-        let (name, detail) = refusal(&case, &out, &Export::TensorRt).expect(words);
-        assert!(name == Name::Weights && detail.contains(words), "{name}: {detail}");
+        let (name, detail) = refusal(&case, &out, &ExportFormat::TensorRt).expect(words);
+        assert!(name == CheckName::Weights && detail.contains(words), "{name}: {detail}");
     };
     let edit = |out: &str, change: &dyn Fn(&mut case::Tensors)| {
         case.edit_tensors(&format!("{out}/rank1.safetensors"), change)
@@ -384,11 +393,14 @@ fn the_gate_refuses_ranks_that_are_swapped_missing_unequal_or_launched_otherwise
     let out = export(&case, "target: {hardware: ascend}\nparallelism: {tensor: 2}");
     let words: Vec<String> =
         serde_json::from_value(read_json(out.join("launch.json"))["launch"].take()).unwrap();
-    assert_eq!(refusal(&case, &out, &Export::Megatron { arguments: words.clone() }), None);
+    assert_eq!(refusal(&case, &out, &ExportFormat::Megatron { arguments: words.clone() }), None);
     for flag in ["--tensor-model-parallel-size", "--num-query-groups", "--rotary-base"] {
         let mut arguments = words.clone();
         arguments[words.iter().position(|word| word == flag).unwrap() + 1] = "1".into();
-        assert_eq!(refusal(&case, &out, &Export::Megatron { arguments }).expect(flag).0, Name::Weights);
+        assert_eq!(
+            refusal(&case, &out, &ExportFormat::Megatron { arguments }).expect(flag).0,
+            CheckName::Weights
+        );
     }
 }
 

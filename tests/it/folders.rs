@@ -3,7 +3,7 @@
 use std::fs;
 
 use enginery_model::Files;
-use enginery_model::text::{Chat, Date, Text};
+use enginery_model::text::{Chat, TemplateDate, TextProcessor};
 
 use crate::compile::runtime_logits;
 use crate::reference::distance;
@@ -15,20 +15,24 @@ const OTHER_TEMPLATE: &str = "{% for m in messages %}[{{ m.content }}]{% endfor 
 const FOR_TOOLS: &str = "{{ tools[0].function.name }}? {{ messages[0].content }}";
 const EXPORT: &str = "target: {runtime: vllm, hardware: cuda, device: l4}";
 
-fn text_in(home: &Home, folder: &str) -> Text {
-    Text::load(&Files::in_folder(&home.path(folder)).unwrap(), None).unwrap()
+fn text_in(home: &Home, folder: &str) -> TextProcessor {
+    TextProcessor::load(&Files::in_folder(&home.path(folder)).unwrap(), None).unwrap()
 }
 
 fn assert_reads_as_transformers(case: &Case, folder: &str) {
     let own = text_in(&case.home, folder);
     for sample in list(&case.expected["texts"]) {
         let words = text(&sample["text"]);
-        assert_eq!(own.tokenizer.encode_whole(words, usize::MAX).unwrap(), ids(&sample["ids"]), "{words:?}");
+        assert_eq!(
+            own.tokenizer.encode_for_embedding(words, usize::MAX).unwrap(),
+            ids(&sample["ids"]),
+            "{words:?}"
+        );
     }
     for sample in list(&case.expected["chats"]) {
         let (messages, tools) = (sample["messages"].clone(), sample["tools"].clone());
         let chat = Chat { messages, tools, generation_prompt: true, ..Chat::default() };
-        assert_eq!(own.chat_ids(&chat, Date::Fixed).unwrap(), ids(&sample["ids"]), "{sample}");
+        assert_eq!(own.chat_ids(&chat, TemplateDate::Fixed).unwrap(), ids(&sample["ids"]), "{sample}");
     }
 }
 

@@ -7,9 +7,9 @@ use std::sync::LazyLock;
 
 use enginery_compiler::gguf::Blueprint;
 use enginery_compiler::{Format, Precision};
-use enginery_gate::{Gate, Known, Limits, Name, Observer, Skip, Trial, Verdict};
+use enginery_gate::{CheckName, Gate, GateSetup, Limits, ProgressObserver, ReferenceWeights, Skip, Verdict};
 use enginery_model::files::{COMPANIONS, GGUF};
-use enginery_model::text::Text;
+use enginery_model::text::TextProcessor;
 use enginery_model::{Checkpoint, Description, Files, Part, Result, Role, Weights};
 use enginery_runtime::ggml::Gguf;
 use enginery_runtime::{KvCache, Load};
@@ -22,7 +22,7 @@ use crate::support::*;
 pub struct Subject {
     files: Files,
     pub checkpoint: Checkpoint,
-    text: Text,
+    text: TextProcessor,
 }
 
 /// The checkpoint as a faulty reader or converter would see it.
@@ -48,7 +48,7 @@ impl<Read: Fn(Role, usize, &mut [f32]) -> Result<()> + Sync> Weights for Bent<'_
 
 struct Silent;
 
-impl Observer for Silent {
+impl ProgressObserver for Silent {
     fn step(&mut self, _: &'static str) {}
     fn progress(&mut self, _: u64, _: u64) {}
 }
@@ -56,7 +56,7 @@ impl Observer for Silent {
 impl Subject {
     pub fn new(folder: PathBuf) -> Self {
         let files = Files::in_folder(&folder).unwrap();
-        Self { text: Text::load(&files, None).unwrap(), files, checkpoint: open(&folder) }
+        Self { text: TextProcessor::load(&files, None).unwrap(), files, checkpoint: open(&folder) }
     }
 
     pub fn bent<Read>(&self, read: Read) -> Bent<'_, Read>
@@ -91,11 +91,11 @@ impl Subject {
         let load = Load::new(1, 4096.min(reference.description().positions), KvCache::Float16);
         let limits = Limits::defaults(&reference.description().into(), format.bits(), load.kv_cache);
         let gate = Gate {
-            checkpoint: Some(Known { weights: reference, id: "" }),
-            leeway: Default::default(),
+            checkpoint: Some(ReferenceWeights { weights: reference, id: "" }),
+            transforms: Default::default(),
             original: None,
             text: Some(&self.text),
-            trial: Trial {
+            setup: GateSetup {
                 devices: &Default::default(),
                 engine: engine.path(),
                 load,
@@ -137,7 +137,7 @@ pub static SMALL: LazyLock<Subject> = LazyLock::new(|| Subject::new(Home::online
 
 /// The first check that fails is this one, and the refusal has these words and advice.
 #[track_caller]
-pub fn assert_refused(verdict: &Verdict, check: Name, words: &[&str]) {
+pub fn assert_refused(verdict: &Verdict, check: CheckName, words: &[&str]) {
     let refusal = verdict.refusal().unwrap_or_else(|| panic!("it passed: {verdict:#?}"));
     println!("{refusal}");
     assert_eq!(verdict.failures().next().unwrap().name, check, "{refusal}");
@@ -163,7 +163,11 @@ fn a_missing_rotary_permutation_is_refused() {
             SMALL.checkpoint.read(role, row - within + 2 * (within % (size / 2)) + within / (size / 2), out)
         })
     });
-    assert_refused(&SMALL.judge_converter(&unpermuted), Name::Weights, &["blk.0.attn_q.weight", "is off by"]);
+    assert_refused(
+        &SMALL.judge_converter(&unpermuted),
+        CheckName::Weights,
+        &["blk.0.attn_q.weight", "is off by"],
+    );
 }
 
 #[test]
@@ -172,7 +176,7 @@ fn a_wrong_rotary_base_is_refused() {
     for base in [1e4, 1e6] {
         assert_refused(
             &SMALL.with_rotary_base(base),
-            Name::Conversion,
+            CheckName::Conversion,
             &["times the limit", "rounding does not explain"],
         );
     }
@@ -182,7 +186,7 @@ fn a_wrong_rotary_base_is_refused() {
 fn swapped_experts_are_refused() {
     let home = Home::with(&Tiny::granite(), "");
     let verdict = Subject::new(home.path("model")).with_swapped_experts();
-    assert_refused(&verdict, Name::Weights, &["expert 2 in `blk.1.ffn_gate_exps.weight`"]);
+    assert_refused(&verdict, CheckName::Weights, &["expert 2 in `blk.1.ffn_gate_exps.weight`"]);
 }
 
 #[test]
@@ -199,7 +203,7 @@ fn one_nan_is_refused_even_where_no_text_would_meet_it() {
         .write_all_at(&half::f16::NAN.to_le_bytes(), at)
         .unwrap();
     let verdict = SMALL.judge(&SMALL.checkpoint, &engine, Format::Q8_0);
-    assert_refused(&verdict, Name::Weights, &["row 49151 of `token_embd.weight` holds NaN"]);
+    assert_refused(&verdict, CheckName::Weights, &["row 49151 of `token_embd.weight` holds NaN"]);
 }
 
 #[test]
@@ -213,7 +217,7 @@ fn a_zeroed_tensor_is_refused() {
     });
     assert_refused(
         &SMALL.judge_converter(&zeroed),
-        Name::Weights,
+        CheckName::Weights,
         &["`blk.15.attn_output.weight` is off by 1 "],
     );
 }
@@ -229,7 +233,7 @@ fn a_fault_in_the_reader_that_both_sides_share_is_refused() {
         SMALL.checkpoint.read(role, first, out)
     });
     let verdict = SMALL.judge(&misread, &SMALL.compile(&misread, Format::Q8_0), Format::Q8_0);
-    assert_refused(&verdict, Name::Perplexity, &["the limit of 200", "damaged or misread"]);
+    assert_refused(&verdict, CheckName::Perplexity, &["the limit of 200", "damaged or misread"]);
 }
 
 #[test]

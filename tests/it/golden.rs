@@ -1,8 +1,8 @@
 //! Every family and form against `transformers` and `peft`.
 
-use enginery_model::text::{Chat, Date, Message, Template, Text};
-use enginery_model::{Changes, Checkpoint, Files};
-use enginery_runtime::llama::Model;
+use enginery_model::text::{Chat, Message, Template, TemplateDate, TextProcessor};
+use enginery_model::{Checkpoint, Files, ModelChanges};
+use enginery_runtime::llama::LlamaModel;
 
 use crate::compile::runtime_logits;
 use crate::reference::{distance, logits};
@@ -14,15 +14,15 @@ fn open(case: &Case) -> Checkpoint {
     let (model, file) = (&spec["model"], spec["model"]["file"].as_str());
     let files = |source: &Value| Files::in_folder(&case.home.path(text(&source["path"]))).unwrap();
     let lora = model["lora"].as_array().into_iter().flatten();
-    let changes = Changes {
+    let changes = ModelChanges {
         overrides: model["overrides"].as_object().cloned().unwrap_or_default(),
         lora: lora.map(|lora| (files(lora), lora["scale"].as_f64().unwrap_or(1.0))).collect(),
         prompt_tuning: model.get("prompt_tuning").map(files),
         long_context: spec.get("target").is_some(),
     };
-    let mut files = Files::around(&case.home.path("model"), file).unwrap();
+    let mut files = Files::in_folder_and_beside(&case.home.path("model"), file).unwrap();
     files.0.retain(|name, _| file.is_none() || !name.ends_with(".safetensors"));
-    Checkpoint::changed(&files, &changes).unwrap()
+    Checkpoint::open_with_changes(&files, &changes).unwrap()
 }
 
 /// ggml looks GELU up in a table of float16.
@@ -40,8 +40,8 @@ fn assert_agrees(case: &Case) {
     assert!(engine < tolerance(case), "the engine is off by {engine}");
 
     let (model, own) = (
-        Model::load(&gguf).unwrap(),
-        Text::load(&Files::in_folder(&case.home.path("out")).unwrap(), None).unwrap(),
+        LlamaModel::load(&gguf).unwrap(),
+        TextProcessor::load(&Files::in_folder(&case.home.path("out")).unwrap(), None).unwrap(),
     );
     for sample in list(&expected["texts"]) {
         let (words, ids) = (text(&sample["text"]), ids(&sample["ids"]));
@@ -91,8 +91,8 @@ fn every_adapter_agrees_with_peft() {
 #[test]
 fn a_chatglm3_chat_has_its_special_tokens_and_ends_at_the_next_turn() {
     let case = Case::new("families/chatglm3", "");
-    let text = Text::load(&Files::in_folder(&case.home.path("model")).unwrap(), None).unwrap();
-    let mut ids = text.chat_prompt(&[Message::new("user", "People")], Date::Fixed).unwrap();
+    let text = TextProcessor::load(&Files::in_folder(&case.home.path("model")).unwrap(), None).unwrap();
+    let mut ids = text.chat_prompt(&[Message::new("user", "People")], TemplateDate::Fixed).unwrap();
     ids.retain(|id| *id >= 520);
     assert_eq!(ids, [521, 523, 526, 527]);
     assert!(text.generation.end_tokens.ends_with(&[526, 528]));
@@ -102,8 +102,10 @@ fn a_chatglm3_chat_has_its_special_tokens_and_ends_at_the_next_turn() {
 #[test]
 fn a_special_token_without_weights_is_refused_only_in_a_text() {
     let case = Case::new("families/gemma3", "");
-    let size =
-        Text::load(&Files::in_folder(&case.home.path("model")).unwrap(), None).unwrap().tokenizer.size();
+    let size = TextProcessor::load(&Files::in_folder(&case.home.path("model")).unwrap(), None)
+        .unwrap()
+        .tokenizer
+        .size();
     let add = |special: bool| {
         let tokens = (size..=544)
             .map(|id| (id.to_string(), json!({ "content": format!("<image{id}>"), "special": special })));
@@ -142,7 +144,7 @@ pub fn misrendered(folder: &std::path::Path) -> Vec<String> {
         let template = Template::load(&Files::default(), case["template"].as_str(), &named)
             .map_err(|error| error.to_string());
         let ours = template.and_then(|template| {
-            template.unwrap().render_chat(&chat, Date::Fixed).map_err(|problem| problem.message)
+            template.unwrap().render_chat(&chat, TemplateDate::Fixed).map_err(|problem| problem.message)
         });
         let (ours, theirs) = (ours.unwrap_or_else(|error| error), text(&case["text"]));
         if let Some(same) =

@@ -138,7 +138,7 @@ fn no_changed_byte_makes_a_reader_panic() {
         for_all(1500, (offsets, values), |(offset, value)| {
             let mut bytes = original.clone();
             bytes[offset.rem_euclid(original.len() as isize) as usize] = value;
-            if Header::of(file, &&bytes[..]).is_err() {
+            if Header::parse(file, &&bytes[..]).is_err() {
                 refused.set(refused.get() + 1);
             }
         });

@@ -1,7 +1,7 @@
 //! Numbers keep Python's spelling and arithmetic from a request's JSON to the prompt.
 
 use enginery_model::exact_json;
-use enginery_model::text::{Chat, Date, Definition, jinja};
+use enginery_model::text::{Chat, TemplateDate, TemplateDefinition, jinja};
 use reqwest::Method;
 
 use crate::support::*;
@@ -52,10 +52,10 @@ fn a_long_integer_in_a_models_call_keeps_its_digits() {
 
 /// `variables` is a JSON object, as a client writes it.
 fn render(source: &str, variables: &str) -> Result<String, String> {
-    let definition = Definition { source: source.into(), for_tools: None, named: Default::default() };
+    let definition = TemplateDefinition { source: source.into(), for_tools: None, named: Default::default() };
     let variables = exact_json::parse(variables).unwrap().as_object().unwrap().clone();
     let render = jinja::compile(&definition).map_err(|problem| problem.message)?;
-    render(&Chat { variables, ..Chat::default() }, Date::Fixed).map_err(|problem| problem.message)
+    render(&Chat { variables, ..Chat::default() }, TemplateDate::Fixed).map_err(|problem| problem.message)
 }
 
 #[test]

@@ -55,7 +55,7 @@ fn a_precision_takes_the_type_that_holds_the_integers_and_a_named_type_is_obeyed
         assert_eq!(case.plan()["precision"]["weights"], weights);
         case.home.build().ok();
         let file = Gguf::open(&case.home.path("out/model.gguf")).unwrap();
-        assert!(file.tensor("token_embd.weight").unwrap().storage.precision() <= 8);
+        assert!(file.tensor("token_embd.weight").unwrap().storage.significant_bits() <= 8);
         assert!(second_rounding(&case) <= if asked == "int4" { 0.0003 } else { 0.0 });
     }
     let plan = Case::new("quantized/awq", "quantization: q4_0").plan();

@@ -1,18 +1,20 @@
 //! The reference in forms that the embedded runtime lacks, and in reverse.
 
-use enginery_compiler::Numbers;
-use enginery_compiler::calibrate::{Calibration, Method, Work};
-use enginery_compiler::export::{Activations, Artifact, Float, Packing, Scheme, Source, Writer};
-use enginery_compiler::quantize::{Plain, Span};
-use enginery_compiler::shard::{Share, Split};
+use enginery_compiler::NumberType;
+use enginery_compiler::calibrate::{Calibration, Method, WorkFolder};
+use enginery_compiler::export::{
+    ActivationScheme, ExportLayout, ExportWeights, FloatType, Packing, Scheme, Writer,
+};
+use enginery_compiler::quantize::{Granularity, PlainQuant};
+use enginery_compiler::shard::{Split, TensorShard};
 use enginery_model::{Checkpoint, Description, Part, Result, Role, Weights};
-use enginery_reference::{Block, Kernels, Matrix, Reference, Rounding, Scale};
+use enginery_reference::{ActivationScale, Block, Kernels, Matrix, Reference, Rounding};
 
 use crate::reference::{distance, open};
 use crate::support::*;
 
 /// What the writers would get, in any form, and with the KV cache's own.
-struct Simulated<'a>(Source<'a>, Option<Activations>);
+struct Simulated<'a>(ExportWeights<'a>, Option<ActivationScheme>);
 
 impl Weights for Simulated<'_> {
     fn description(&self) -> &Description {
@@ -24,32 +26,33 @@ impl Weights for Simulated<'_> {
     }
 
     fn read(&self, role: Role, first_row: usize, out: &mut [f32]) -> Result<()> {
-        let Some(plain) = self.0.scheme.form(role) else {
+        let Some(plain) = self.0.scheme.quantization_for(role) else {
             return self.0.read(role, first_row, out);
         };
-        let whole = Share::whole(self.description(), role);
-        let all = self
-            .0
-            .codes(&[Share { rows: first_row..first_row + out.len() / whole.columns.len(), ..whole }])?;
+        let whole = TensorShard::whole(self.description(), role);
+        let all = self.0.codes(&[TensorShard {
+            rows: first_row..first_row + out.len() / whole.columns.len(),
+            ..whole
+        }])?;
         for (index, (weight, code)) in out.iter_mut().zip(all.codes).enumerate() {
-            let group = index / (all.columns / all.groups);
+            let group = index / (all.columns / all.groups_per_row);
             let e4m3 = 256.0
                 * half::f16::from_bits(u16::from(code & 0x80) << 8 | u16::from(code & 0x7f) << 7).to_f32();
             *weight = all.scales[group]
-                * if plain.numbers == Numbers::Fp8 {
+                * if plain.numbers == NumberType::Fp8 {
                     e4m3
                 } else {
-                    f32::from(code) - f32::from(all.zeros[group])
+                    f32::from(code) - f32::from(all.zero_points[group])
                 };
         }
         Ok(())
     }
 }
 
-fn rounding(form: Option<Activations>, peak: Option<f32>) -> Option<Rounding> {
-    form.map(|Activations { numbers, per_token }| Rounding {
+fn rounding(form: Option<ActivationScheme>, peak: Option<f32>) -> Option<Rounding> {
+    form.map(|ActivationScheme { numbers, per_token }| Rounding {
         numbers,
-        scale: if per_token { Scale::Token } else { Scale::Static(peak.unwrap()) },
+        scale: if per_token { ActivationScale::Token } else { ActivationScale::Static(peak.unwrap()) },
     })
 }
 
@@ -57,7 +60,7 @@ impl Kernels for Simulated<'_> {
     fn input(&self, role: Role) -> Option<Rounding> {
         self.0
             .scheme
-            .form(role)
+            .quantization_for(role)
             .and_then(|_| rounding(self.0.scheme.activations, self.0.calibrated?.1.input_peak(role)))
     }
 
@@ -71,14 +74,17 @@ fn simulate(
     checkpoint: &Checkpoint,
     tokens: &[u32],
     method: Method,
-    plain: Plain,
-    [activations, kv_cache]: [Option<Activations>; 2],
+    plain: PlainQuant,
+    [activations, kv_cache]: [Option<ActivationScheme>; 2],
 ) -> Vec<f32> {
-    let scheme = Scheme { weights: Some(plain), activations, ..Scheme::floats(Float::Float32) };
-    let artifact =
-        Artifact { writer: Writer::HuggingFace(Packing::CompressedTensors), scheme, split: Split::default() };
+    let scheme = Scheme { weights: Some(plain), activations, ..Scheme::unquantized(FloatType::Float32) };
+    let artifact = ExportLayout {
+        writer: Writer::HuggingFace(Packing::CompressedTensors),
+        scheme,
+        split: Split::default(),
+    };
     let folder = tempfile::tempdir().unwrap();
-    let work = &Work::open(folder.path(), || true).unwrap();
+    let work = &WorkFolder::open(folder.path(), || true).unwrap();
     let calibration = Calibration {
         weights: checkpoint,
         method,
@@ -88,7 +94,8 @@ fn simulate(
         work,
     };
     let notes = calibration.run(&artifact.forms(checkpoint.description()), &mut |_| ()).unwrap();
-    let simulated = Simulated(Source { checkpoint, scheme, calibrated: Some((work, &notes)) }, kv_cache);
+    let simulated =
+        Simulated(ExportWeights { checkpoint, scheme, calibrated: Some((work, &notes)) }, kv_cache);
     let reference = Reference::simulating(&simulated);
     reference.logits(&reference.states(&[tokens], &mut |_| ()).unwrap()[0]).unwrap()
 }
@@ -99,7 +106,7 @@ fn every_form_gives_the_logits_of_its_simulation_in_torch() {
         let (expected, checkpoint) = (&case.expected, open(&case.home.path("model")));
         let rounded = ["activations", "kv_cache"].map(|key| {
             let (numbers, per_token) = serde_json::from_value::<Option<_>>(expected[key].clone()).unwrap()?;
-            Some(Activations { numbers, per_token })
+            Some(ActivationScheme { numbers, per_token })
         });
         let (tokens, plain) =
             (ids(&expected["ids"]), serde_json::from_value(expected["weights"].clone()).unwrap());
@@ -121,11 +128,11 @@ fn smoothquant_makes_static_scales_work_where_a_feature_is_far_larger_than_the_r
     }
     let home = Home::with(&model, "");
     let (checkpoint, tokens) = (open(&home.path("model")), Vec::from_iter(0..200));
-    let (numbers, truth) = (Numbers::Int8, crate::reference::logits(&checkpoint, &tokens));
+    let (numbers, truth) = (NumberType::Int8, crate::reference::logits(&checkpoint, &tokens));
     let [plain, smooth] = [Method::Rtn, Method::Smoothquant].map(|method| {
         let (form, inputs) = (
-            Plain { numbers, span: Span::Tensor, symmetric: true },
-            Activations { numbers, per_token: false },
+            PlainQuant { numbers, granularity: Granularity::Tensor, symmetric: true },
+            ActivationScheme { numbers, per_token: false },
         );
         let logits = simulate(&checkpoint, &tokens, method, form, [Some(inputs), None]);
         logits.iter().zip(&truth).map(|(a, b)| (a - b).powi(2)).sum::<f32>()
@@ -137,11 +144,11 @@ fn smoothquant_makes_static_scales_work_where_a_feature_is_far_larger_than_the_r
 fn the_way_back_gives_the_slopes_of_the_way_forward_in_every_family() {
     let check = |case: &Case| {
         let spec = read_json(case.home.path("_spec.yaml"));
-        let changes = enginery_model::Changes {
+        let changes = enginery_model::ModelChanges {
             overrides: spec["model"]["overrides"].as_object().cloned().unwrap_or_default(),
             ..Default::default()
         };
-        let checkpoint = Checkpoint::changed(
+        let checkpoint = Checkpoint::open_with_changes(
             &enginery_model::Files::in_folder(&case.home.path("model")).unwrap(),
             &changes,
         )
@@ -157,8 +164,9 @@ fn the_way_back_gives_the_slopes_of_the_way_forward_in_every_family() {
             a.values.iter().zip(&b.values).map(|(a, b)| f64::from(a * b)).sum::<f64>()
         };
         for block in Block::BOTH {
-            let gradient =
-                reference.block_back((0, block), (&x, windows), pattern(101), &mut |_, _| Ok(())).unwrap();
+            let gradient = reference
+                .block_backward((0, block), (&x, windows), pattern(101), &mut |_, _| Ok(()))
+                .unwrap();
             // Along the gradient itself a small step will do, which sends no token to another expert.
             let step = 1e-3 * (dot(&x, &x) / dot(&gradient, &gradient)).sqrt();
             let [above, below] = [step, -step].map(|step| {

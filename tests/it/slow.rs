@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
-use enginery_gate::Name;
+use enginery_gate::CheckName;
 
 use crate::exports::assert_transformers_agrees;
 use crate::gate::{Subject, assert_refused};
@@ -103,8 +103,8 @@ fn granite_calls_a_tool_and_answers_from_its_result() {
 #[ignore = "slow"]
 fn faults_in_a_real_mixture_of_experts_are_refused() {
     let granite = Subject::new(Home::online().fetch(GRANITE));
-    assert_refused(&granite.with_swapped_experts(), Name::Weights, &["expert 2 in `blk.1."]);
-    assert_refused(&granite.with_rotary_base(1e4), Name::Conversion, &["times the limit"]);
+    assert_refused(&granite.with_swapped_experts(), CheckName::Weights, &["expert 2 in `blk.1."]);
+    assert_refused(&granite.with_rotary_base(1e4), CheckName::Conversion, &["times the limit"]);
 }
 
 #[test]

@@ -11,9 +11,12 @@ const GIB: f64 = (1u64 << 30) as f64;
 /// With a model of tests/configs in `model/`, and a hole in the file where its weights would be.
 fn hollow(name: &str) -> Home {
     let (home, config) = (Home::new(), read_json(project(&format!("tests/configs/{name}.json"))));
-    let model = Description::of_config(config.as_object().unwrap().clone()).unwrap();
-    let shapes: std::collections::BTreeMap<_, _> =
-        model.roles().map(|role| model.place(role)).map(|place| (place.tensor, place.shape)).collect();
+    let model = Description::from_config(config.as_object().unwrap().clone()).unwrap();
+    let shapes: std::collections::BTreeMap<_, _> = model
+        .roles()
+        .map(|role| model.standard_location(role))
+        .map(|place| (place.tensor, place.shape))
+        .collect();
     let dtype = if config["torch_dtype"] == "float16" { "F16" } else { "BF16" };
     Tiny { config, ..Tiny::llama() }.save(home.path("model"));
     checkpoint::write_hollow(shapes, dtype, &home.path("model"));

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use enginery_gate::turns;
 use enginery_model::Files;
-use enginery_model::text::Text;
-use enginery_runtime::llama::{Context, Model};
-use enginery_runtime::{KvCache, Load, Server, Setup};
+use enginery_model::text::TextProcessor;
+use enginery_runtime::llama::{LlamaContext, LlamaModel};
+use enginery_runtime::{InferenceServer, KvCache, Load, ServerSetup};
 
 use crate::support::tokenizer::{EOS, THINK};
 use crate::support::*;
@@ -150,8 +150,8 @@ fn an_export_s_files_name_the_end_of_a_turn_and_the_gate_reads_them() {
     assert_eq!(read_json(home.path("out/manifest.json"))["recipe"]["derives_text"], true);
 
     home.write("out/generation_config.json", json!({ "eos_token_id": EOS }).to_string());
-    let text = Text::load(&Files::in_folder(&home.path("out")).unwrap(), None).unwrap();
-    assert_eq!(turns::exported(&text, &home.path("out")).unwrap().passed, Some(false));
+    let text = TextProcessor::load(&Files::in_folder(&home.path("out")).unwrap(), None).unwrap();
+    assert_eq!(turns::check_export(&text, &home.path("out")).unwrap().passed, Some(false));
 }
 
 #[test]
@@ -159,13 +159,16 @@ fn the_gate_refuses_an_engine_whose_replies_run_on() {
     for end in [END, "\nNext:"] {
         let home = Home::with(&rambler(END, &ending_with(end), true), "");
         home.build().ok();
-        let mut text = Text::load(&Files::in_folder(&home.path("out")).unwrap(), None).unwrap();
+        let mut text = TextProcessor::load(&Files::in_folder(&home.path("out")).unwrap(), None).unwrap();
         text.generation.end_tokens = vec![EOS];
         text.ends.texts.clear();
         let load = Load::new(1, 64, KvCache::Float16);
-        let context = Context::new(&Model::load(&home.path("out/model.gguf")).unwrap(), load, 1).unwrap();
-        let server = Server::start(Box::new(context), None, Arc::new(text), Setup::plain(load)).unwrap();
-        let check = turns::served(&server).unwrap();
+        let context =
+            LlamaContext::new(&LlamaModel::load(&home.path("out/model.gguf")).unwrap(), load, 1).unwrap();
+        let server =
+            InferenceServer::start(Box::new(context), None, Arc::new(text), ServerSetup::plain(load))
+                .unwrap();
+        let check = turns::check_server(&server).unwrap();
         assert_eq!(check.passed, Some(false));
         assert_has(check.detail, &["after an answer, a reply would run on"]);
     }
@@ -188,7 +191,7 @@ fn the_gate_refuses_an_engine_whose_replies_end_before_the_answer() {
 }
 
 /// A folder whose tokenizer has these as further tokens. Those that look like XML are not marked special.
-fn folder_with(template: &str, tokens: &[&str], change: impl FnOnce(&mut Tiny)) -> (Home, Text) {
+fn folder_with(template: &str, tokens: &[&str], change: impl FnOnce(&mut Tiny)) -> (Home, TextProcessor) {
     let mut model = Tiny::llama();
     model.edit("tokenizer_config.json", |config| {
         let added = tokens.iter().zip(THINK + 1..).map(|(token, id)| {
@@ -201,12 +204,12 @@ fn folder_with(template: &str, tokens: &[&str], change: impl FnOnce(&mut Tiny)) 
     model.edit("generation_config.json", |config| config["eos_token_id"] = EOS.into());
     change(&mut model);
     let home = Home::with(&model, "");
-    let text = Text::load(&Files::in_folder(&home.path("model")).unwrap(), None).unwrap();
+    let text = TextProcessor::load(&Files::in_folder(&home.path("model")).unwrap(), None).unwrap();
     (home, text)
 }
 
 /// The tokens and texts that end a reply, but for `</s>`.
-fn further_ends(text: &Text) -> Vec<String> {
+fn further_ends(text: &TextProcessor) -> Vec<String> {
     let tokens = text.generation.end_tokens.iter().filter(|id| **id != EOS);
     tokens
         .map(|id| text.tokenizer.piece(*id).unwrap().spelling.clone())
@@ -298,8 +301,11 @@ fn turns_end_under_the_templates_that_come_with_llama_cpp() {
         tokens.dedup();
         tokens.retain(|token| !["<s>", "</s>", "<think>"].contains(token));
         let (home, text) = folder_with(&source, &tokens, |_| ());
-        home.write("model/generation_config.json", json!({ "eos_token_id": text.ends.stored() }).to_string());
-        let check = turns::exported(&text, &home.path("model")).unwrap();
+        home.write(
+            "model/generation_config.json",
+            json!({ "eos_token_id": text.ends.tokens_to_store() }).to_string(),
+        );
+        let check = turns::check_export(&text, &home.path("model")).unwrap();
         println!("{name}: {:?}; {}", further_ends(&text), check.detail);
         assert_ne!(check.passed, Some(false), "{name}");
         found.insert(name.to_owned(), further_ends(&text));

@@ -8,13 +8,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// The subfolder that holds the adapters and the draft, in a folder that `enginery build` wrote.
-// RENAME: ATTACHMENTS_FOLDER
-pub const ATTACHED: &str = "attached";
+pub const ATTACHMENTS_FOLDER: &str = "attached";
 
 /// The folder of an adapter or a draft model.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-// RENAME: Attachment
-pub struct Attached {
+pub struct Attachment {
     /// The name of its folder.
     pub id: String,
     /// The digest of the weights that were gated.
@@ -23,10 +21,9 @@ pub struct Attached {
 
 /// The draft model for speculative decoding.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-// RENAME: DraftAttachment
-pub struct Draft {
+pub struct DraftAttachment {
     #[serde(flatten)]
-    pub files: Attached,
+    pub files: Attachment,
     pub model: String,
     pub load: Load,
     /// The time of one of its tokens, as a share of the engine's.
@@ -38,12 +35,12 @@ pub struct Draft {
 #[serde(default)]
 pub struct Attachments {
     /// The adapters, by the names that the spec gives them.
-    pub adapters: BTreeMap<String, Attached>,
-    pub draft: Option<Draft>,
+    pub adapters: BTreeMap<String, Attachment>,
+    pub draft: Option<DraftAttachment>,
 }
 
 impl Attachments {
-    pub fn all(&self) -> impl Iterator<Item = &Attached> {
+    pub fn all(&self) -> impl Iterator<Item = &Attachment> {
         self.adapters.values().chain(self.draft.iter().map(|draft| &draft.files))
     }
 }

@@ -1,62 +1,59 @@
 //! What an engine holds.
 
 use enginery_compiler::Precision;
-use enginery_compiler::gguf::{self, Blueprint, Fallback};
+use enginery_compiler::gguf::{self, Blueprint, TypeFallback};
 use enginery_model::{Description, Summary};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::quantization::Account;
+use crate::quantization::QuantizationReport;
 
 /// The model and the types that an engine holds. Its manifest keeps this, as a plan without the checkpoint could not
 /// derive it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-// RENAME: EngineContents
-pub struct Contents {
+pub struct EngineContents {
     pub summary: Summary,
     /// As much of the model's description as is known.
     pub architecture: Value,
-    pub precision: Types,
+    pub precision: TypeNames,
     pub bits_per_weight: f64,
     /// The tensors that could not have the wanted type.
-    pub fallbacks: Vec<Fallback>,
+    pub fallbacks: Vec<TypeFallback>,
     pub bytes: u64,
     /// Whether most weights are a quantized checkpoint's own integers.
     pub keeps_integers: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub quantization: Option<Account>,
+    pub quantization: Option<QuantizationReport>,
 }
 
 /// The names of an engine's main types. They are ggml's, or those of an export's forms.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-// RENAME: TypeNames
-pub struct Types {
+pub struct TypeNames {
     /// The type of most weights.
     pub weights: String,
     /// The type of the output head, and of an embedding that is tied to it.
     pub head: String,
 }
 
-impl Contents {
+impl EngineContents {
     /// Describes the GGUF of a blueprint. `types` are the tensors that have a type of their own.
-    // RENAME: from_blueprint
-    pub fn compiled(
+    pub fn from_blueprint(
         model: &Description,
-        (precision, types): (Precision, &gguf::Types),
+        (precision, types): (Precision, &gguf::TypeOverrides),
         blueprint: &Blueprint,
     ) -> Self {
         let mut weights_format = precision.weights;
         let mut head_format = precision.head;
         if !types.is_empty() {
-            weights_format = blueprint.most_wanted().unwrap_or(weights_format);
+            weights_format = blueprint.dominant_format().unwrap_or(weights_format);
             head_format = blueprint.wanted(model.head()).unwrap_or(head_format);
         }
         Self {
             summary: model.into(),
             architecture: json!(model),
-            precision: Types { weights: weights_format.to_string(), head: head_format.to_string() },
-            bits_per_weight: hundredths(blueprint.bits_per_weight()),
+            precision: TypeNames { weights: weights_format.to_string(), head: head_format.to_string() },
+            bits_per_weight: round_to_hundredths(blueprint.bits_per_weight()),
             fallbacks: blueprint.fallbacks(),
             bytes: blueprint.bytes(),
             keeps_integers: false,
@@ -65,7 +62,6 @@ impl Contents {
     }
 }
 
-// RENAME: round_to_hundredths
-pub fn hundredths(value: f64) -> f64 {
+pub fn round_to_hundredths(value: f64) -> f64 {
     (value * 100.0).round() / 100.0
 }

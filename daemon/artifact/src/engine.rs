@@ -5,9 +5,9 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use enginery_base::engine_files::{MANIFEST, names_within};
-use enginery_base::error::{Class, Error, Result};
-use enginery_base::state::{State, sync};
+use enginery_base::engine_files::{MANIFEST, list_file_names};
+use enginery_base::error::{Error, ErrorClass, Result};
+use enginery_base::state::{StateFolder, sync_to_disk};
 use enginery_model::files::{
     CHAT_TEMPLATE, COMPANIONS, FOLDED_TEMPLATES, GGUF, MAX_COMPANION_BYTES, TOKENIZER_CONFIG,
     TOKENIZER_MODELS, is_used, is_weights, read_limited,
@@ -16,11 +16,11 @@ use enginery_model::text::StoredTemplates;
 use enginery_model::{Files, digest};
 use enginery_spec::EnginePin;
 
-use crate::attached::Attached;
-use crate::contents::Contents;
-use crate::export::Export;
+use crate::attached::Attachment;
+use crate::contents::EngineContents;
+use crate::export::ExportRecipe;
 use crate::export::commands::{BUILD_SCRIPT, LAUNCH_SCRIPT};
-pub use crate::manifest::{MAX_MANIFEST_BYTES, Manifest, file_names};
+pub use crate::manifest::{MAX_MANIFEST_BYTES, Manifest, embedded_file_names};
 use crate::recipe::{EngineKind, Recipe};
 
 /// Tells an engine's folder from a checkpoint's, which may have a manifest of another tool.
@@ -33,17 +33,15 @@ pub fn is_engine(files: &Files) -> bool {
 }
 
 /// Reads an engine's manifest, and returns it with the pin that names exactly these bytes.
-// RENAME: read_pin
-pub fn pin(folder: &Path) -> Result<(EnginePin, Manifest)> {
+pub fn read_pin(folder: &Path) -> Result<(EnginePin, Manifest)> {
     let manifest = Manifest::read(folder)?;
     let pin = EnginePin { id: manifest.engine.clone(), digest: digest::of_file(&folder.join(MANIFEST))? };
     Ok((pin, manifest))
 }
 
 /// Chooses an engine's folder name in the state folder. That is its id, unless an engine of other bytes has the id.
-// RENAME: choose_folder_name
-pub fn name_for(wanted: &EnginePin, state: &State) -> String {
-    let is_id_taken = pin(&state.engine(&wanted.id)).is_ok_and(|(installed, _)| installed != *wanted);
+pub fn choose_folder_name(wanted: &EnginePin, state: &StateFolder) -> String {
+    let is_id_taken = read_pin(&state.engine(&wanted.id)).is_ok_and(|(installed, _)| installed != *wanted);
     let long_name = format!("{}-{:.8}", wanted.id, wanted.digest);
     if is_id_taken || state.engine(&long_name).exists() { long_name } else { wanted.id.clone() }
 }
@@ -59,7 +57,7 @@ pub fn verify(folder: &Path, gated_sha256: Option<&str>) -> Result<Manifest> {
             return Err(damage_error(folder, &format!("{name} is not as {MANIFEST} describes it")));
         }
     }
-    if gated_sha256.is_some_and(|gated| gated != manifest.sha256()) {
+    if gated_sha256.is_some_and(|gated| gated != manifest.weights_sha256()) {
         let name = match manifest.recipe.kind() {
             EngineKind::Embedded => GGUF,
             EngineKind::Export(_) => MANIFEST,
@@ -69,10 +67,9 @@ pub fn verify(folder: &Path, gated_sha256: Option<&str>) -> Result<Manifest> {
     Ok(manifest)
 }
 
-impl Attached {
+impl Attachment {
     /// Verifies the attachment's folder within `engines`, and returns the path of its weights. It blocks.
-    // RENAME: verified_path
-    pub fn verified(&self, engines: &Path) -> Result<PathBuf> {
+    pub fn verified_path(&self, engines: &Path) -> Result<PathBuf> {
         let folder = engines.join(&self.id);
         verify(&folder, Some(&self.sha256))?;
         Ok(folder.join(GGUF))
@@ -84,13 +81,15 @@ impl Attached {
 fn names_to_verify(manifest: &Manifest, folder: &Path) -> BTreeSet<String> {
     match manifest.recipe.kind() {
         EngineKind::Embedded => {
-            let names = file_names().filter(|name| *name != MANIFEST);
+            let names = embedded_file_names().filter(|name| *name != MANIFEST);
             names.chain(FOLDED_TEMPLATES).map(String::from).collect()
         }
         EngineKind::Export(export) => {
             let mut names: BTreeSet<String> = manifest.files.keys().cloned().collect();
             names.extend(
-                names_within(folder).into_iter().filter(|name| is_used(name) || is_tool_output(export, name)),
+                list_file_names(folder)
+                    .into_iter()
+                    .filter(|name| is_used(name) || is_tool_output(export, name)),
             );
             names
         }
@@ -98,8 +97,9 @@ fn names_to_verify(manifest: &Manifest, folder: &Path) -> BTreeSet<String> {
 }
 
 /// If no tool had a part in the engine, the user may run one in its folder. What that writes is no damage.
-fn is_tool_output(export: &Export, name: &str) -> bool {
-    export.tool.is_some() && export.output().is_some_and(|(folder, _)| Path::new(name).starts_with(folder))
+fn is_tool_output(export: &ExportRecipe, name: &str) -> bool {
+    export.tool.is_some()
+        && export.tool_output().is_some_and(|(folder, _)| Path::new(name).starts_with(folder))
 }
 
 fn damage_error(folder: &Path, damage: &str) -> Error {
@@ -110,21 +110,19 @@ fn damage_error(folder: &Path, damage: &str) -> Error {
 }
 
 /// Renames a damaged engine's manifest, so that its job builds it again. Returns whether it did. It blocks.
-// RENAME: invalidate_if_damaged
-pub fn disown_if_damaged(folder: &Path) -> bool {
+pub fn invalidate_if_damaged(folder: &Path) -> bool {
     let manifest_path = folder.join(MANIFEST);
     // A file that only cannot be read at the moment is not damaged.
     let is_damaged = fs::read(&manifest_path).is_ok()
-        && verify(folder, None).is_err_and(|error| error.class == Class::Stall);
+        && verify(folder, None).is_err_and(|error| error.class == ErrorClass::Stall);
     is_damaged && fs::rename(&manifest_path, folder.join("manifest.damaged")).is_ok()
 }
 
 /// Adds the tokenizer, the other small files and the manifest to a folder that holds the GGUF. It blocks.
-// RENAME: write_metadata
-pub fn complete(
+pub fn write_metadata(
     folder: &Path,
     recipe: &Recipe,
-    contents: &Contents,
+    contents: &EngineContents,
     gguf_sha256: String,
     source: &Files,
     template: Option<&str>,
@@ -138,7 +136,7 @@ pub fn complete(
             digests.insert(name.into(), digest::of_bytes(&bytes));
         }
     }
-    Manifest::write(folder, recipe, digests, Some(contents.clone()))
+    Manifest::write(folder, recipe, digests, contents.clone())
 }
 
 /// Returns what one of the engine's small files holds, or `None` if the engine has no such file.
@@ -165,8 +163,7 @@ fn companion_bytes(name: &str, source: &Files, templates: &StoredTemplates) -> R
 /// Moves a staged engine into the state folder, so that a crash leaves the whole engine or none. It blocks.
 ///
 /// Returns the manifest of the engine that then has the name, which is another build's if that was quicker.
-// RENAME: install
-pub fn publish(staged: &Path, manifest: Manifest, name: &str, state: &State) -> Result<Manifest> {
+pub fn install(staged: &Path, manifest: Manifest, name: &str, state: &StateFolder) -> Result<Manifest> {
     set_modes_and_sync(staged)?;
     let engines = state.engines();
     fs::create_dir_all(&engines).map_err(Error::io(&engines))?;
@@ -176,11 +173,11 @@ pub fn publish(staged: &Path, manifest: Manifest, name: &str, state: &State) -> 
             return Ok(installed);
         }
         // A damaged engine is in the way. It is moved and not overwritten, as a replica may still have its files open.
-        let trash = state.stage()?;
+        let trash = state.create_staging()?;
         fs::rename(&target, trash.folder.path().join("damaged")).map_err(Error::io(&target))?;
         fs::rename(staged, &target).map_err(Error::io(&target))?;
     }
-    sync(&engines)?;
+    sync_to_disk(&engines)?;
     Ok(manifest)
 }
 
@@ -191,7 +188,7 @@ fn set_modes_and_sync(folder: &Path) -> Result<()> {
         if path == folder || scripts.iter().any(|script| script == path) {
             fs::set_permissions(path, fs::Permissions::from_mode(0o755)).map_err(Error::io(path))?;
         }
-        sync(path)?;
+        sync_to_disk(path)?;
     }
     Ok(())
 }

@@ -8,15 +8,14 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
-use crate::pin::Pin;
+use crate::pin::HubPin;
 
 /// Progress is reported at most this often.
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
 /// A step of a build that has ended.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-// RENAME: BuildStep
-pub struct Step {
+pub struct BuildStep {
     pub name: String,
     pub seconds: f64,
     /// The peak of the process that ran the step, with its mapped files. This is null where the system does not tell.
@@ -26,15 +25,14 @@ pub struct Step {
 /// Something that happened in a build. A pod writes these into its log, for the daemon to read.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-// RENAME: BuildEvent
-pub enum Event {
+pub enum BuildEvent {
     /// The step of this name has begun.
     Began(String),
-    Ended(Step),
+    Ended(BuildStep),
     Progress(Progress),
     Log(String),
     /// A revision on the Hub has been resolved. Later builds of the job keep to it.
-    Pinned(Pin),
+    Pinned(HubPin),
     /// An earlier version compiled the engine with this id and digest from a misread config, so it is a wrong model.
     Misread {
         engine: String,
@@ -54,13 +52,13 @@ pub struct Progress {
 /// The sending end of a build's events. It also times the steps.
 #[derive(Clone)]
 pub struct Journal {
-    events: UnboundedSender<Event>,
+    events: UnboundedSender<BuildEvent>,
     steps: Arc<Mutex<StepTimer>>,
 }
 
 #[derive(Default)]
 struct StepTimer {
-    ended: Vec<Step>,
+    ended: Vec<BuildStep>,
     current: Option<RunningStep>,
     /// The current step's peak memory, if a child process has reported one.
     child_peak_bytes: Option<u64>,
@@ -93,43 +91,40 @@ impl ProgressSample {
 impl Journal {
     /// Runs `work` with a new journal, and `consume` with that journal's events. The result is returned only once
     /// `consume` has had them all.
-    // RENAME: run
-    pub async fn keep<Work: Future, Consumer: Future<Output = ()>>(
+    pub async fn run<Work: Future, Consumer: Future<Output = ()>>(
         work: impl FnOnce(Self) -> Work,
-        consume: impl FnOnce(UnboundedReceiver<Event>) -> Consumer,
+        consume: impl FnOnce(UnboundedReceiver<BuildEvent>) -> Consumer,
     ) -> Work::Output {
         let (sender, receiver) = unbounded_channel();
         let journal = Self { events: sender, steps: Arc::default() };
         let work = async move {
             let result = work(journal.clone()).await;
-            journal.finish();
+            journal.end_step();
             result
         };
         let (result, ()) = tokio::join!(work, consume(receiver));
         result
     }
 
-    pub fn send(&self, event: Event) {
+    pub fn send(&self, event: BuildEvent) {
         // A consumer may have left. The build goes on, as its result has all that matters.
         let _ = self.events.send(event);
     }
 
     pub fn log(&self, line: impl Into<String>) {
-        self.send(Event::Log(line.into()));
+        self.send(BuildEvent::Log(line.into()));
     }
 
     /// Ends the current step, and begins the one of this name.
-    // RENAME: begin_step
-    pub fn step(&self, name: &str) {
-        self.finish();
+    pub fn begin_step(&self, name: &str) {
+        self.end_step();
         self.steps.lock().unwrap().current =
             Some(RunningStep { name: name.into(), began_at: Instant::now() });
-        self.send(Event::Began(name.into()));
+        self.send(BuildEvent::Began(name.into()));
     }
 
     /// Records the current step's peak memory, where a child process ran it.
-    // RENAME: set_peak_memory
-    pub fn peak(&self, bytes: Option<u64>) {
+    pub fn set_peak_memory(&self, bytes: Option<u64>) {
         self.steps.lock().unwrap().child_peak_bytes = bytes;
     }
 
@@ -145,7 +140,7 @@ impl Journal {
         let is_due = steps.last_progress_at.is_none_or(|last| last.elapsed() >= PROGRESS_INTERVAL);
         if is_due || done == total {
             steps.last_progress_at = Some(Instant::now());
-            self.send(Event::Progress(Progress {
+            self.send(BuildEvent::Progress(Progress {
                 done,
                 total,
                 seconds_left: first.estimate_seconds_left(done),
@@ -154,16 +149,18 @@ impl Journal {
     }
 
     /// Ends the current step, and returns all steps so far.
-    // RENAME: end_step
-    pub fn finish(&self) -> Vec<Step> {
+    pub fn end_step(&self) -> Vec<BuildStep> {
         let mut steps = self.steps.lock().unwrap();
         steps.first_progress = None;
         if let Some(RunningStep { name, began_at }) = steps.current.take() {
             let peak_memory_bytes = steps.child_peak_bytes.take().or_else(host::take_peak_memory);
-            let step =
-                Step { name, seconds: began_at.elapsed().as_millis() as f64 / 1000.0, peak_memory_bytes };
+            let step = BuildStep {
+                name,
+                seconds: began_at.elapsed().as_millis() as f64 / 1000.0,
+                peak_memory_bytes,
+            };
             steps.ended.push(step.clone());
-            self.send(Event::Ended(step));
+            self.send(BuildEvent::Ended(step));
         }
         steps.ended.clone()
     }

@@ -6,13 +6,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::attached::Attachments;
 use crate::placement::Placement;
-use crate::pod::InPod;
+use crate::pod::PodReport;
 use crate::report::Report;
 
 /// All that a replica depends on. Releases with equal settings share a replica.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-// RENAME: LaunchSettings
-pub struct Launch {
+pub struct LaunchSettings {
     /// The name of the engine's folder.
     pub engine: String,
     /// The digest of the weights that were gated.
@@ -30,10 +29,10 @@ pub struct Launch {
     #[serde(default)]
     pub placement: Placement,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub pod: Option<InPod>,
+    pub pod: Option<PodReport>,
 }
 
-impl Launch {
+impl LaunchSettings {
     /// `defaults` and `tokenization` come from the spec, as they can change without a new gate.
     pub fn new(report: &Report, defaults: Generation, tokenization: Tokenization) -> Self {
         Self {

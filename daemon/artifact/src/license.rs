@@ -4,18 +4,15 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use enginery_model::files::read_limited;
-use enginery_spec::is_name;
+use enginery_spec::is_job_name;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-// RENAME: MODEL_CARD
-pub const CARD: &str = "README.md";
+pub const MODEL_CARD: &str = "README.md";
 
-// RENAME: MAX_LICENSE_BYTES
-pub const MAX_TEXT_BYTES: usize = 1 << 20;
+pub const MAX_LICENSE_BYTES: usize = 1 << 20;
 
-// RENAME: LICENSE_FILES
-pub const FILE_NAMES: [&str; 5] = ["LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "USE_POLICY.md"];
+pub const LICENSE_FILES: [&str; 5] = ["LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "USE_POLICY.md"];
 
 /// Where a model's licence can be found without its checkpoint.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -39,9 +36,9 @@ pub struct License {
 impl License {
     pub(crate) fn in_folder(folder: &Path) -> Self {
         let mut license = Self::default();
-        for name in FILE_NAMES.into_iter().chain([CARD]) {
-            if let Ok(bytes) = read_limited(&folder.join(name), name, MAX_TEXT_BYTES as u64) {
-                license.add(name, &bytes);
+        for name in LICENSE_FILES.into_iter().chain([MODEL_CARD]) {
+            if let Ok(bytes) = read_limited(&folder.join(name), name, MAX_LICENSE_BYTES as u64) {
+                license.add_file(name, &bytes);
             }
         }
         license
@@ -50,16 +47,15 @@ impl License {
     /// Drops names that no licence has. A report may come from elsewhere, and the names become paths.
     pub fn sanitized(&self) -> Self {
         let mut license = self.clone();
-        license.files.retain(|name, _| FILE_NAMES.contains(&name.as_str()));
-        license.name = license.name.filter(|name| is_name(name));
+        license.files.retain(|name, _| LICENSE_FILES.contains(&name.as_str()));
+        license.name = license.name.filter(|name| is_job_name(name));
         license
     }
 
     /// Takes in one of the licence files, or the name that the model card gives.
-    // RENAME: add_file
-    pub fn add(&mut self, file_name: &str, bytes: &[u8]) {
+    pub fn add_file(&mut self, file_name: &str, bytes: &[u8]) {
         let text = String::from_utf8_lossy(bytes).into_owned();
-        if file_name == CARD {
+        if file_name == MODEL_CARD {
             self.name = name_in_card(&text);
         } else {
             self.files.insert(file_name.into(), text);
@@ -72,5 +68,5 @@ fn name_in_card(card: &str) -> Option<String> {
     front_matter
         .filter_map(|line| line.strip_prefix("license:"))
         .map(|name| name.trim().trim_matches(['"', '\'']).to_owned())
-        .find(|name| is_name(name))
+        .find(|name| is_job_name(name))
 }

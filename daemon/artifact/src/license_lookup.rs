@@ -10,8 +10,7 @@ use crate::report::Report;
 impl LicenseSource {
     /// `prebuilt_report` is the report of an engine that was built elsewhere. Licence files beside such an engine win
     /// over what its report says.
-    // RENAME: find
-    pub fn of(origin: &Origin, commit: Option<&str>, prebuilt_report: Option<&Report>) -> Option<Self> {
+    pub fn find(origin: &Origin, commit: Option<&str>, prebuilt_report: Option<&Report>) -> Option<Self> {
         let inherited = || prebuilt_report.and_then(Self::from_report);
         match origin {
             Origin::Hub { repo, revision, .. } => Some(Self::Hub {

@@ -5,8 +5,8 @@ use std::fmt::Display;
 use std::fs;
 use std::path::Path;
 
-use enginery_base::engine_files::{MANIFEST, REPORT, is_file_name};
-use enginery_base::error::{Class, Error, Result};
+use enginery_base::engine_files::{MANIFEST, REPORT, is_engine_file_name};
+use enginery_base::error::{Error, ErrorClass, Result};
 use enginery_compiler::export::Writer;
 use enginery_model::digest;
 use enginery_model::files::{COMPANIONS, GGUF, read_text};
@@ -14,7 +14,7 @@ use enginery_spec::Runtime;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::contents::Contents;
+use crate::contents::EngineContents;
 use crate::recipe::{EngineKind, Recipe};
 
 const EMBEDDED_FORMAT: u32 = 1;
@@ -32,13 +32,11 @@ pub struct Manifest {
     /// The SHA-256 of every other file, by name.
     pub files: BTreeMap<String, String>,
     /// A plan reads this where there is no checkpoint to derive it from.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub contents: Option<Contents>,
+    pub contents: EngineContents,
 }
 
 /// Lists every name that a file of an engine for the embedded runtime can have.
-// RENAME: embedded_file_names
-pub fn file_names() -> impl Iterator<Item = &'static str> {
+pub fn embedded_file_names() -> impl Iterator<Item = &'static str> {
     [GGUF].into_iter().chain(COMPANIONS).chain([MANIFEST])
 }
 
@@ -72,7 +70,7 @@ impl Manifest {
             Ok(manifest) => Ok(manifest),
             Err(_) if has_newer_format(&text) => {
                 let message = format!("{} was written by a newer Enginery", folder.display());
-                Err(Error::new(Class::Denied, message, "upgrade Enginery"))
+                Err(Error::new(ErrorClass::Denied, message, "upgrade Enginery"))
             }
             Err(cause) => Err(not_an_engine(folder, cause)),
         }
@@ -93,8 +91,8 @@ impl Manifest {
     /// The id and the files' names become paths, so they must not lead out of a folder.
     fn has_safe_names(&self) -> bool {
         let is_allowed = |name: &String| match self.recipe.kind() {
-            EngineKind::Embedded => file_names().any(|known| known == name),
-            EngineKind::Export(_) => is_file_name(name) && name != REPORT,
+            EngineKind::Embedded => embedded_file_names().any(|known| known == name),
+            EngineKind::Export(_) => is_engine_file_name(name) && name != REPORT,
         };
         digest::is_hex(&self.engine, &[16])
             && self.files.keys().all(|name| name != MANIFEST && is_allowed(name))
@@ -106,9 +104,7 @@ impl Manifest {
         }
         match self.recipe.kind() {
             EngineKind::Embedded => true,
-            EngineKind::Export(export) => {
-                export.is_in_range() && self.contents.is_some() && self.engine == self.recipe.id()
-            }
+            EngineKind::Export(export) => export.is_in_range() && self.engine == self.recipe.id(),
         }
     }
 
@@ -117,7 +113,7 @@ impl Manifest {
         folder: &Path,
         recipe: &Recipe,
         files: BTreeMap<String, String>,
-        contents: Option<Contents>,
+        contents: EngineContents,
     ) -> Result<Self> {
         let manifest =
             Self { format: format_for(recipe), engine: recipe.id(), recipe: recipe.clone(), files, contents };
@@ -128,14 +124,11 @@ impl Manifest {
 
     /// Returns the name of the type that most weights have.
     pub fn weights_type(&self) -> String {
-        let of_recipe =
-            || self.recipe.precision.map(|precision| precision.weights.to_string()).unwrap_or_default();
-        self.contents.as_ref().map_or_else(of_recipe, |contents| contents.precision.weights.clone())
+        self.contents.precision.weights.clone()
     }
 
     /// Returns the digest by which a report names what was gated: that of the GGUF, or one over all files of an export.
-    // RENAME: weights_sha256
-    pub fn sha256(&self) -> String {
+    pub fn weights_sha256(&self) -> String {
         match self.recipe.kind() {
             EngineKind::Embedded => self.files.get(GGUF).cloned().unwrap_or_default(),
             EngineKind::Export(_) => digest::of_value(&self.files),

@@ -7,12 +7,11 @@ use serde::{Deserialize, Serialize};
 
 /// A revision of a repository, pinned to the digests of the files that a build may read.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-// RENAME: HubPin
-pub struct Pin {
+pub struct HubPin {
     pub repo: String,
     pub revision: String,
     pub commit: String,
-    pub files: BTreeMap<String, Entry>,
+    pub files: BTreeMap<String, PinnedFile>,
     /// The spec's `model.file`, for which the files were chosen.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub file: Option<String>,
@@ -21,7 +20,7 @@ pub struct Pin {
     pub selection: u32,
 }
 
-impl Pin {
+impl HubPin {
     /// Returns the key under which a job keeps this pin.
     pub fn origin(&self) -> String {
         Origin::hub(&self.repo, Some(&self.revision), self.file.as_deref()).to_string()
@@ -34,8 +33,7 @@ impl Pin {
     }
 
     /// Keeps only the files of the published engine in `folder`.
-    // RENAME: restricted_to
-    pub fn within(mut self, folder: &str) -> Self {
+    pub fn restricted_to(mut self, folder: &str) -> Self {
         self.files.retain(|name, _| name.starts_with(folder));
         self
     }
@@ -43,8 +41,7 @@ impl Pin {
 
 /// One file of a pinned revision.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-// RENAME: PinnedFile
-pub struct Entry {
+pub struct PinnedFile {
     pub size: u64,
     /// This is the SHA-256 of a large file, and git's blob id of a small one.
     pub digest: String,

@@ -16,7 +16,7 @@ pub struct Placement {
 impl Placement {
     /// Whether the embedded runtime starts a process for each rank.
     pub fn has_cpu_ranks(&self) -> bool {
-        self.runtime.is_embedded() && self.hardware == Hardware::Cpu && self.parallelism.world() > 1
+        self.runtime.is_embedded() && self.hardware == Hardware::Cpu && self.parallelism.world_size() > 1
     }
 
     /// Whether a replica starts ranks or a vendor's server, which listen without a key.
@@ -28,8 +28,7 @@ impl Placement {
 /// A family of AWS instances with Neuron devices.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-// RENAME: NeuronFamily
-pub enum Family {
+pub enum NeuronFamily {
     Inf2,
     Trn1,
     Trn1n,

@@ -5,10 +5,9 @@ use serde::{Deserialize, Serialize};
 
 /// Where in a cluster an engine was gated. Its replicas run under the same conditions.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-// RENAME: PodReport
-pub struct InPod {
+pub struct PodReport {
     #[serde(flatten)]
-    pub conditions: Conditions,
+    pub conditions: PodConditions,
     /// The spec's `target.device`.
     pub device: Option<String>,
     /// The SHA-256 of what the pod has left in the artifact store.
@@ -19,8 +18,7 @@ pub struct InPod {
 
 /// The parts of the daemon's config that a gate's verdict depends on.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-// RENAME: PodConditions
-pub struct Conditions {
+pub struct PodConditions {
     pub image: String,
     /// How many nodes one replica spans.
     pub nodes: usize,

@@ -4,15 +4,14 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use enginery_compiler::Format;
-use enginery_compiler::calibrate::{Losses, Method};
-use enginery_compiler::gguf::Stack;
+use enginery_compiler::calibrate::{Method, QuantizationLosses};
+use enginery_compiler::gguf::QuantizableTensor;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// How the weights were quantized.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-// RENAME: QuantizationReport
-pub struct Account {
+pub struct QuantizationReport {
     pub method: Method,
     /// The length of the calibration text.
     pub tokens: usize,
@@ -49,10 +48,10 @@ pub struct TypeUsage {
     pub bytes: u64,
 }
 
-impl Account {
+impl QuantizationReport {
     /// Fills in each matrix's type and, given the sensitivity analysis in `losses`, the loss of each matrix and layer.
-    pub fn with_tensors(self, stacks: &[Stack], losses: Option<&Losses>) -> Self {
-        let describe = |stack: &Stack| TensorReport {
+    pub fn with_tensors(self, stacks: &[QuantizableTensor], losses: Option<&QuantizationLosses>) -> Self {
+        let describe = |stack: &QuantizableTensor| TensorReport {
             name: stack.name.clone(),
             format: stack.format,
             bytes: stack.bytes(stack.format),
@@ -75,10 +74,6 @@ impl Account {
         let mut usages: Vec<_> = by_type.into_values().collect();
         usages.sort_by_key(|usage| Reverse(usage.bytes));
         usages
-    }
-
-    pub fn types(&self) -> Vec<(Format, usize, u64)> {
-        self.usage_by_type().into_iter().map(|usage| (usage.format, usage.tensors, usage.bytes)).collect()
     }
 }
 

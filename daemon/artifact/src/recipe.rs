@@ -5,15 +5,15 @@ use std::collections::BTreeMap;
 use enginery_base::error::{Error, Result};
 use enginery_compiler::Precision;
 use enginery_compiler::calibrate::Method;
-use enginery_compiler::gguf::Types;
-use enginery_compiler::quantize::Plain;
-use enginery_gate::Name;
-use enginery_model::{Changes, digest};
+use enginery_compiler::gguf::TypeOverrides;
+use enginery_compiler::quantize::PlainQuant;
+use enginery_gate::CheckName;
+use enginery_model::{ModelChanges, digest};
 use serde::{Deserialize, Serialize};
 
-use crate::export::Export;
+use crate::export::ExportRecipe;
 use crate::report::Report;
-use crate::versions::Versions;
+use crate::versions::ToolVersions;
 
 /// Raise it when the same inputs would give other bytes.
 const VERSION: u32 = 1;
@@ -38,16 +38,15 @@ pub struct Recipe {
     pub precision: Option<Precision>,
     method: String,
     /// The merged adapters and the overrides. An adapter is given by the digests of its files.
-    #[serde(default, skip_serializing_if = "Changes::is_empty")]
-    pub changes: Changes<BTreeMap<String, String>>,
+    #[serde(default, skip_serializing_if = "ModelChanges::is_empty")]
+    pub changes: ModelChanges<BTreeMap<String, String>>,
     /// The tensors that the spec gives a type of their own.
-    #[serde(default, skip_serializing_if = "Types::is_empty")]
-    pub types: Types,
+    #[serde(default, skip_serializing_if = "TypeOverrides::is_empty")]
+    pub types: TypeOverrides,
     #[serde(rename = "tuning", default, skip_serializing_if = "Option::is_none")]
-    // RENAME: rounding
-    pub tuning: Option<Tuning>,
+    pub rounding: Option<RoundingRecipe>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub export: Option<Export>,
+    pub export: Option<ExportRecipe>,
     /// Whether the engine's tokenizer, templates or end tokens are worked out from its source's, and not just copied.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub derives_text: bool,
@@ -59,30 +58,28 @@ pub enum EngineKind<'a> {
     /// A GGUF that the built-in llama.cpp runs.
     Embedded,
     /// Files for a vendor's runtime.
-    Export(&'a Export),
+    Export(&'a ExportRecipe),
 }
 
 /// How weights are rounded, where that is more than taking the nearest value in ggml's blocks.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-// RENAME: RoundingRecipe
-pub struct Tuning {
+pub struct RoundingRecipe {
     pub method: Method,
     /// The grid of an export's weights, where ggml's blocks are not used.
-    pub plain: Option<Plain>,
+    pub plain: Option<PlainQuant>,
     /// SmoothQuant's migration strength.
     pub alpha: Option<f32>,
     /// Whether a layer's rounding also makes up for the error of the layers before it.
     pub corrects_drift: bool,
     /// The digest of the calibration's token ids.
     pub text: Option<String>,
-    pub goal: Option<Goal>,
+    pub goal: Option<AutoGoal>,
 }
 
 /// What `weights: auto` chooses the types for.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-// RENAME: AutoGoal
-pub enum Goal {
+pub enum AutoGoal {
     /// The closest engine whose file has at most this size.
     Size(u64),
     /// The smallest engine that passes the gate whose settings have this digest.
@@ -104,16 +101,15 @@ impl Recipe {
             chat_template: template.map(|source| digest::of_bytes(source.as_bytes())),
             precision,
             method: method.into(),
-            changes: Changes::default(),
-            types: Types::new(),
-            tuning: None,
+            changes: ModelChanges::default(),
+            types: TypeOverrides::new(),
+            rounding: None,
             export: None,
             derives_text: false,
         }
     }
 
-    // RENAME: with_changes
-    pub fn with(mut self, changes: Changes<BTreeMap<String, String>>) -> Self {
+    pub fn with_changes(mut self, changes: ModelChanges<BTreeMap<String, String>>) -> Self {
         if changes.long_context && self.precision.is_some() {
             self.version = self.version.max(BOTH_FACTORS_VERSION);
         }
@@ -121,18 +117,16 @@ impl Recipe {
         self
     }
 
-    // RENAME: with_rounding
-    pub fn tuned(mut self, types: Types, rounding: Option<Tuning>) -> Self {
+    pub fn with_rounding(mut self, types: TypeOverrides, rounding: Option<RoundingRecipe>) -> Self {
         if let Some(rounding) = &rounding {
             self.method = rounding.method.to_string();
         }
         self.types = types;
-        self.tuning = rounding;
+        self.rounding = rounding;
         self
     }
 
-    // RENAME: with_export
-    pub fn exported(mut self, export: Option<Export>) -> Self {
+    pub fn with_export(mut self, export: Option<ExportRecipe>) -> Self {
         if let Some(export) = export {
             self.runtime = export.runtime.to_string();
             self.method = self.method().to_string();
@@ -141,20 +135,18 @@ impl Recipe {
         self
     }
 
-    // RENAME: with_derived_text
-    pub fn deriving_text(self, derives_text: bool) -> Self {
+    pub fn with_derived_text(self, derives_text: bool) -> Self {
         Self { derives_text, ..self }
     }
 
     /// Returns the same recipe under another id, so that an engine of the usual id is not reused.
-    // RENAME: with_fresh_id
-    pub fn compiled_afresh(self) -> Self {
+    pub fn with_fresh_id(self) -> Self {
         Self { version: self.version.max(AFRESH_VERSION), ..self }
     }
 
     /// Returns the recipe of the engine that a vendor's tool of these versions makes, or with `None` that of the files
     /// which the tool starts from.
-    pub fn with_tool(&self, tool: Option<Versions>) -> Self {
+    pub fn with_tool(&self, tool: Option<ToolVersions>) -> Self {
         let mut recipe = self.clone();
         if let Some(export) = &mut recipe.export {
             export.tool = tool;
@@ -163,8 +155,7 @@ impl Recipe {
     }
 
     /// Returns the recipe of an adapter that is served beside this engine.
-    // RENAME: for_adapter
-    pub fn of_adapter(&self, adapter_files: BTreeMap<String, String>) -> Self {
+    pub fn for_adapter(&self, adapter_files: BTreeMap<String, String>) -> Self {
         let mut recipe = Self { method: "adapter".into(), ..self.clone() };
         recipe.changes.lora.push((adapter_files, 1.0));
         recipe
@@ -183,7 +174,7 @@ impl Recipe {
     }
 
     pub fn method(&self) -> Method {
-        self.tuning.as_ref().map_or(Method::Rtn, |rounding| rounding.method)
+        self.rounding.as_ref().map_or(Method::Rtn, |rounding| rounding.method)
     }
 
     /// Refuses an engine that gives LongRoPE's long factors to short prompts, unless its gate has measured that error.
@@ -191,7 +182,7 @@ impl Recipe {
         let has_only_long_factors =
             self.changes.long_context && self.is_compiled() && self.version < BOTH_FACTORS_VERSION;
         let is_measured = report
-            .is_some_and(|report| report.verdict.checks.iter().any(|check| check.name == Name::Context));
+            .is_some_and(|report| report.verdict.checks.iter().any(|check| check.name == CheckName::Context));
         if has_only_long_factors && !is_measured {
             return Err(Error::stall(
                 format!(

@@ -5,9 +5,9 @@ use std::path::Path;
 
 use enginery_base::engine_files::REPORT;
 use enginery_base::error::{Error, Result};
-use enginery_base::state::write_whole;
-use enginery_compiler::gguf::Fallback;
-use enginery_gate::{Choices, Limits, Name, Ran, Verdict};
+use enginery_base::state::write_atomically;
+use enginery_compiler::gguf::TypeFallback;
+use enginery_gate::{CheckName, Limits, NextTokenProbes, Ran, Verdict};
 use enginery_model::digest;
 use enginery_model::files::read_text;
 use enginery_runtime::{Generation, KvCache, Load, Serving, Tuning, llama};
@@ -15,14 +15,14 @@ use enginery_spec::Tokenization;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::attached::{Attached, Attachments, Draft};
-use crate::contents::Types;
-use crate::export::Exported;
-use crate::journal::Step;
+use crate::attached::{Attachment, Attachments, DraftAttachment};
+use crate::contents::TypeNames;
+use crate::export::ExportSummary;
+use crate::journal::BuildStep;
 use crate::license::LicenseSource;
 use crate::placement::Placement;
-use crate::pod::InPod;
-use crate::quantization::Account;
+use crate::pod::PodReport;
+use crate::quantization::QuantizationReport;
 
 const MAX_REPORT_BYTES: u64 = 16 << 20;
 const MAX_MICRO_BATCH: usize = 4096;
@@ -52,16 +52,16 @@ pub struct Report {
     /// The size of the weights' file.
     pub bytes: u64,
     pub bits_per_weight: f64,
-    pub precision: Types,
+    pub precision: TypeNames,
     /// The tensors that could not have the wanted type.
-    pub fallbacks: Vec<Fallback>,
+    pub fallbacks: Vec<TypeFallback>,
     /// This is null where weights were only rounded to their nearest values, or came ready.
-    pub quantization: Option<Account>,
+    pub quantization: Option<QuantizationReport>,
     /// How many devices the engine is split over.
     pub ranks: usize,
     pub placement: Placement,
     /// This is null for the embedded runtime.
-    pub export: Option<Exported>,
+    pub export: Option<ExportSummary>,
     /// Where `publish` has put the engine.
     pub published: Option<Published>,
     pub load: Load,
@@ -70,8 +70,8 @@ pub struct Report {
     pub tuning: Option<Tuning>,
     #[serde(flatten)]
     pub attached: Attachments,
-    /// The plan's estimate for all replicas, with every slot full.
-    pub serve_memory_bytes: Option<u64>,
+    /// The plan's estimate for all replicas, with every slot full. This is what they count for in the memory budget.
+    pub serve_memory_bytes: u64,
     pub limits: Limits,
     /// The SHA-256 of `validate.file`.
     pub text_sha256: Option<String>,
@@ -87,12 +87,12 @@ pub struct Report {
     pub device: String,
     /// Only a build in Kubernetes has this.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub pod: Option<InPod>,
-    pub steps: Vec<Step>,
+    pub pod: Option<PodReport>,
+    pub steps: Vec<BuildStep>,
     pub created_at: String,
     /// What the gate has yet to ask of a server that spans nodes. The leader's pod does that once the server is up.
     #[serde(skip)]
-    pub choices: Option<Choices>,
+    pub choices: Option<NextTokenProbes>,
 }
 
 /// The place on the Hub where an engine was published.
@@ -118,15 +118,14 @@ impl Report {
         };
         let text = read_text(&path, REPORT, MAX_REPORT_BYTES)?;
         let report: Self = serde_json::from_str(&text).map_err(|cause| unusable(&cause))?;
-        match report.fault() {
+        match report.find_invalid_value() {
             Some(fault) => Err(unusable(&fault)),
             None => Ok(Some(report)),
         }
     }
 
     /// Checks a report that comes from elsewhere, and says which of its values no build would write.
-    // RENAME: find_invalid_value
-    pub fn fault(&self) -> Option<&'static str> {
+    pub fn find_invalid_value(&self) -> Option<&'static str> {
         let is_load_valid = (1..=Load::MAX_BATCH_SIZE).contains(&self.load.batch_size)
             && (1..=Load::MAX_CELLS).contains(&self.load.sequence_length);
         if !is_load_valid {
@@ -148,8 +147,7 @@ impl Report {
     }
 
     /// Drops the tuning that was measured on another machine, if the gate ran on one.
-    // RENAME: adapted_to_this_host
-    pub fn for_this_host(mut self) -> Self {
+    pub fn adapted_to_this_host(mut self) -> Self {
         let (runtime, device) = runtime_identity();
         if self.runtime == runtime && self.device == device {
             return self;
@@ -157,7 +155,7 @@ impl Report {
         tracing::warn!("the engine was gated elsewhere: {} on {}", self.runtime, self.device);
         if let Some(tuning) = &mut self.tuning {
             // The kind of attention stays, since the gate has run with it.
-            *tuning = Tuning { flash_attention: tuning.flash_attention, ..Tuning::usual(usize::MAX) };
+            *tuning = Tuning { flash_attention: tuning.flash_attention, ..Tuning::unmeasured(usize::MAX) };
         }
         self
     }
@@ -169,8 +167,7 @@ impl Report {
 
     /// Saves the report in the engine's folder, so that a copy of the folder shows whether the engine ever passed a gate.
     /// A passing report that is there already stays.
-    // RENAME: save_with_engine
-    pub fn keep_beside(&self, engine_folder: &Path) -> Result<()> {
+    pub fn save_with_engine(&self, engine_folder: &Path) -> Result<()> {
         if let Ok(Some(saved)) = Self::read(engine_folder)
             && saved.verdict.passed
         {
@@ -179,22 +176,21 @@ impl Report {
         // Adapters and drafts belong to a job, and other jobs may share the engine. So they are left out, and a failed
         // adapter does not count against the engine.
         let first_failure = self.verdict.checks.iter().find(|check| check.passed == Some(false));
-        if first_failure.is_some_and(|check| check.name == Name::Adapter) {
+        if first_failure.is_some_and(|check| check.name == CheckName::Adapter) {
             return Ok(());
         }
         let report = Self { attached: Attachments::default(), ..self.clone() };
-        write_whole(&engine_folder.join(REPORT), format!("{:#}\n", serde_json::json!(report)).as_bytes())
+        write_atomically(&engine_folder.join(REPORT), format!("{:#}\n", serde_json::json!(report)).as_bytes())
     }
 
     /// Returns the name that a report has in the artifact store. Jobs that share an engine may gate it with another KV
     /// cache or on another text, and each such gate has its own report.
-    // RENAME: stored_name_for
-    pub fn file_name(kv_cache: KvCache, text_sha256: Option<&str>) -> String {
+    pub fn stored_name_for(kv_cache: KvCache, text_sha256: Option<&str>) -> String {
         format!("report-{kv_cache}-{:.16}.json", text_sha256.unwrap_or("built-in"))
     }
 
     pub fn stored_name(&self) -> String {
-        Self::file_name(self.load.kv_cache, self.text_sha256.as_deref())
+        Self::stored_name_for(self.load.kv_cache, self.text_sha256.as_deref())
     }
 
     /// Whether the engine was built elsewhere, so that its weights were not compared with a checkpoint here.
@@ -212,30 +208,23 @@ impl Report {
     }
 
     /// Lists the scripts in an export's folder that the user has yet to run.
-    // RENAME: pending_scripts
-    pub fn left(&self) -> &[String] {
+    pub fn pending_scripts(&self) -> &[String] {
         self.export.as_ref().map_or(&[], |export| &export.left)
     }
 
-    // RENAME: pending_script_paths
-    pub fn left_in(&self, engine_folder: &Path) -> Vec<String> {
-        self.left().iter().map(|script| engine_folder.join(script).display().to_string()).collect()
-    }
-
-    /// What its replicas count for in the memory budget.
-    pub fn memory(&self) -> u64 {
-        self.serve_memory_bytes.unwrap_or(self.bytes + self.bytes / 2)
+    pub fn pending_script_paths(&self, engine_folder: &Path) -> Vec<String> {
+        self.pending_scripts().iter().map(|script| engine_folder.join(script).display().to_string()).collect()
     }
 
     /// Describes this report's engine as the draft model of the engine in `target`.
-    pub fn to_draft_for(&self, target: &Self) -> Draft {
+    pub fn to_draft_for(&self, target: &Self) -> DraftAttachment {
         let cost = match (self.step_seconds(), target.step_seconds()) {
             (Some(draft_seconds), Some(target_seconds)) => draft_seconds / target_seconds,
             // Decoding is bound by memory bandwidth, so the sizes stand in for the times.
             _ => self.bytes as f64 / target.bytes as f64,
         };
-        Draft {
-            files: Attached { id: self.engine.clone(), sha256: self.engine_sha256.clone() },
+        DraftAttachment {
+            files: Attachment { id: self.engine.clone(), sha256: self.engine_sha256.clone() },
             model: self.model.clone(),
             load: self.load,
             cost: cost as f32,
@@ -244,12 +233,6 @@ impl Report {
 
     fn step_seconds(&self) -> Option<f64> {
         self.tuning.as_ref()?.step_seconds
-    }
-}
-
-impl Draft {
-    pub fn new(own: &Report, main: &Report) -> Self {
-        own.to_draft_for(main)
     }
 }
 

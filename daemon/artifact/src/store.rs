@@ -9,8 +9,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use enginery_base::engine_files::{MANIFEST, REPORT};
-use enginery_base::error::{Class, Error, Result, root_cause};
-use enginery_base::secrets::variable;
+use enginery_base::error::{Error, ErrorClass, Result, root_cause};
+use enginery_base::secrets::env_var;
 use enginery_base::state::private;
 use enginery_spec::EnginePin;
 use futures_util::StreamExt;
@@ -34,18 +34,16 @@ const MAX_CAUSE_CHARS: usize = 300;
 
 /// A handle to the artifact store.
 #[derive(Clone)]
-// RENAME: ArtifactStore
-pub struct Artifacts {
+pub struct ArtifactStore {
     store: Arc<dyn ObjectStore>,
     prefix: Key,
     /// The location as the user wrote it.
-    // RENAME: location
-    pub name: String,
+    pub location: String,
     /// The store's folder, or `None` for a bucket.
     pub folder: Option<PathBuf>,
 }
 
-impl Artifacts {
+impl ArtifactStore {
     /// `location` is `s3://bucket/prefix`, `file:///folder`, or a folder. Nothing is read or created yet.
     pub fn new(location: &str) -> Result<Self> {
         match location.split_once("://") {
@@ -62,7 +60,7 @@ impl Artifacts {
         Ok(Self {
             store: Arc::new(store),
             prefix: Key::parse(prefix).map_err(unusable_location)?,
-            name: location.into(),
+            location: location.into(),
             folder: None,
         })
     }
@@ -75,7 +73,7 @@ impl Artifacts {
         Ok(Self {
             store: Arc::new(LocalFileSystem::new()),
             prefix: Key::parse(folder.to_string_lossy()).map_err(unusable_location)?,
-            name: location.into(),
+            location: location.into(),
             folder: Some(folder),
         })
     }
@@ -97,10 +95,9 @@ impl Artifacts {
     }
 
     /// Uploads an engine with its report. Files that the store has already are sent again only if `overwrite` is set.
-    // RENAME: put_engine
-    pub async fn put(&self, folder: &Path, report: &Report, overwrite: bool) -> Result<()> {
+    pub async fn put_engine(&self, folder: &Path, report: &Report, overwrite: bool) -> Result<()> {
         self.create_folder()?;
-        let (pin, _) = engine::pin(folder)?;
+        let (pin, _) = engine::read_pin(folder)?;
         let is_stored = match self.store.head(&self.engine_file_key(&pin, MANIFEST)).await {
             Ok(_) => true,
             Err(object_store::Error::NotFound { .. }) => false,
@@ -123,7 +120,7 @@ impl Artifacts {
 
     /// Uploads an engine's files, after checking that its weights are the gated ones.
     pub async fn put_files(&self, folder: &Path, gated_sha256: &str) -> Result<()> {
-        let (pin, manifest) = engine::pin(folder)?;
+        let (pin, manifest) = engine::read_pin(folder)?;
         let owned_folder = folder.to_owned();
         let gated_sha256 = gated_sha256.to_owned();
         tokio::task::spawn_blocking(move || engine::verify(&owned_folder, Some(&gated_sha256))).await??;
@@ -156,8 +153,7 @@ impl Artifacts {
 
     /// Copies one file of an engine into `folder`. Returns false if the store has no file of that name.
     /// `progress` is called with the bytes so far and the total.
-    // RENAME: download
-    pub async fn get(
+    pub async fn download(
         &self,
         pin: &EnginePin,
         name: &str,
@@ -177,7 +173,7 @@ impl Artifacts {
             let chunk = chunk.map_err(|cause| self.store_error(&cause))?;
             received_bytes += chunk.len() as u64;
             if received_bytes.max(total_bytes) > max_bytes {
-                return Err(self.damaged(pin, &format!("{name} is larger than it can be")));
+                return Err(self.damage_error(pin, &format!("{name} is larger than it can be")));
             }
             file.write_all(&chunk).await.map_err(Error::io(&path))?;
             progress(received_bytes, total_bytes);
@@ -196,8 +192,7 @@ impl Artifacts {
     }
 
     /// Lists the stored engines of one recipe. There may be several, as processors can round differently.
-    // RENAME: list_engines
-    pub async fn pins_of(&self, id: &str) -> Result<Vec<EnginePin>> {
+    pub async fn list_engines(&self, id: &str) -> Result<Vec<EnginePin>> {
         let prefix = self.key(&format!("engines/{id}"));
         let listing =
             self.store.list_with_delimiter(Some(&prefix)).await.map_err(|cause| self.store_error(&cause))?;
@@ -206,43 +201,38 @@ impl Artifacts {
     }
 
     /// Returns the address at which a user finds an engine's files.
-    // RENAME: engine_location
-    pub fn folder_of(&self, pin: &EnginePin) -> String {
-        format!("{}/engines/{}/{}", self.name.trim_end_matches('/'), pin.id, pin.digest)
+    pub fn engine_location(&self, pin: &EnginePin) -> String {
+        format!("{}/engines/{}/{}", self.location.trim_end_matches('/'), pin.id, pin.digest)
     }
 
-    // RENAME: read_note
-    pub async fn read(&self, name: &str) -> Result<Option<String>> {
+    pub async fn read_note(&self, name: &str) -> Result<Option<String>> {
         let Some(object) = self.open(&self.key(name)).await? else {
             return Ok(None);
         };
         if object.meta.size > MAX_NOTE_BYTES {
-            let message = format!("{}/{name} is larger than the limit of 256 MiB", self.name);
+            let message = format!("{}/{name} is larger than the limit of 256 MiB", self.location);
             return Err(Error::stall(message, "remove it"));
         }
         let bytes = object.bytes().await.map_err(|cause| self.store_error(&cause))?;
         Ok(Some(String::from_utf8_lossy(&bytes).into()))
     }
 
-    // RENAME: write_note
-    pub async fn write(&self, name: &str, text: String) -> Result<()> {
+    pub async fn write_note(&self, name: &str, text: String) -> Result<()> {
         self.create_folder()?;
         self.store.put(&self.key(name), text.into()).await.map_err(|cause| self.store_error(&cause))?;
         Ok(())
     }
 
-    // RENAME: remove_note
-    pub async fn remove(&self, name: &str) -> Result<()> {
+    pub async fn remove_note(&self, name: &str) -> Result<()> {
         match self.store.delete(&self.key(name)).await {
             Ok(()) | Err(object_store::Error::NotFound { .. }) => Ok(()),
             Err(cause) => Err(self.store_error(&cause)),
         }
     }
 
-    // RENAME: damage_error
-    pub fn damaged(&self, pin: &EnginePin, damage: &str) -> Error {
+    pub fn damage_error(&self, pin: &EnginePin, damage: &str) -> Error {
         Error::stall(
-            format!("the engine {} in {} is damaged: {damage}", pin.id, self.name),
+            format!("the engine {} in {} is damaged: {damage}", pin.id, self.location),
             "`enginery rebuild` sends it again on the daemon that built it, and fetches it again on this one",
         )
     }
@@ -252,8 +242,8 @@ impl Artifacts {
         // S3 repeats the request's keys in the XML body of a refusal, so that part is cut off.
         let cause = cause.split(['<', '\n']).next().unwrap_or_default().trim_end_matches([' ', ':']);
         Error::new(
-            Class::Unreachable,
-            format!("the artifact store {} failed: {cause}", self.name),
+            ErrorClass::Unreachable,
+            format!("the artifact store {} failed: {cause}", self.location),
             "check --store, its permissions, and for S3 the AWS_ variables",
         )
     }
@@ -267,8 +257,8 @@ fn unusable_location(cause: impl Display) -> Error {
 }
 
 fn s3_builder(bucket: &str) -> AmazonS3Builder {
-    enginery_base::http::install_cryptography();
-    let endpoint = ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"].into_iter().find_map(variable);
+    enginery_base::http::install_crypto_provider();
+    let endpoint = ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"].into_iter().find_map(env_var);
     let is_plain_http = endpoint.is_some_and(|endpoint| endpoint.starts_with("http://"));
     // A large engine may take any time, so only silence ends a transfer.
     let options = ClientOptions::new()

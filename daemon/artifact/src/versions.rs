@@ -8,18 +8,16 @@ use serde::{Deserialize, Serialize};
 
 /// The installed versions of a vendor's tool.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-// RENAME: ToolVersions
-pub struct Versions {
+pub struct ToolVersions {
     /// The version that `target.sdk` is about.
     pub sdk: String,
     /// The versions of its Python packages, by name.
     pub packages: BTreeMap<String, String>,
 }
 
-impl Versions {
+impl ToolVersions {
     /// Whether this installation has an OpenAI server.
-    // RENAME: has_server
-    pub fn serves(&self, runtime: Runtime) -> bool {
+    pub fn has_server(&self, runtime: Runtime) -> bool {
         match runtime {
             Runtime::OptimumNeuron => self.packages.contains_key("vllm"),
             Runtime::Mindspeed => false,
@@ -28,7 +26,7 @@ impl Versions {
     }
 }
 
-impl std::fmt::Display for Versions {
+impl std::fmt::Display for ToolVersions {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let packages: Vec<_> =
             self.packages.iter().map(|(name, version)| format!("{name} {version}")).collect();

@@ -16,15 +16,14 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{ChildStderr, ChildStdin, ChildStdout, Command};
 use tokio::task::JoinHandle;
 
-use crate::error::{Class, Error, Result};
+use crate::error::{Error, ErrorClass, Result};
 use crate::{host, secrets};
 
 /// How many of the last lines of standard error are kept to explain a crash.
 const STDERR_TAIL_LINES: usize = 5;
 
 /// The parent's handle on a child. Dropping it kills the child.
-// RENAME: ChildProcess
-pub struct Child {
+pub struct ChildProcess {
     role: &'static str,
     process: tokio::process::Child,
     /// The child ends when this pipe closes.
@@ -33,7 +32,7 @@ pub struct Child {
     stderr_tail: JoinHandle<VecDeque<String>>,
 }
 
-impl Child {
+impl ChildProcess {
     /// Runs `enginery ARGUMENTS` and sends it `request`. Errors call the child by its `role`, and `on_log_line` gets each
     /// line of its standard error.
     pub async fn start(
@@ -42,7 +41,7 @@ impl Child {
         request: &impl Serialize,
         on_log_line: impl Fn(&str) + Send + 'static,
     ) -> Result<Self> {
-        let mut command = Command::from(own_command());
+        let mut command = Command::from(self_command());
         command.args(arguments).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
         let mut process = command.spawn().map_err(Error::io(command.as_std().get_program().as_ref()))?;
         let mut stdin = process.stdin.take().expect("standard input is piped");
@@ -101,12 +100,11 @@ fn unexpected_exit(role: &str, status: Option<ExitStatus>, stderr_tail: Vec<Stri
     };
     let status = status.map_or("no status".into(), |status| status.to_string());
     let message = format!("the {role} ended unexpectedly ({status}) {}", stderr_tail.join(" | "));
-    Error::new(Class::Retry, message.trim_end(), hint)
+    Error::new(ErrorClass::Retry, message.trim_end(), hint)
 }
 
 /// Returns a command that runs this binary as a child, with a piped standard input and without the secrets.
-// RENAME: self_command
-pub fn own_command() -> std::process::Command {
+pub fn self_command() -> std::process::Command {
     // After an upgrade has replaced the binary, only the link in `/proc` still leads to the running version.
     let program = match std::env::current_exe() {
         Ok(path) if path.exists() => path,
@@ -114,8 +112,8 @@ pub fn own_command() -> std::process::Command {
     };
     let mut command = std::process::Command::new(program);
     // In its own process group, the child does not get the terminal's Ctrl-C while the parent is still draining.
-    command.stdin(Stdio::piped()).process_group(0).envs(host::missing_tuning());
-    secrets::withhold(&mut command);
+    command.stdin(Stdio::piped()).process_group(0).envs(host::missing_tuning_variables());
+    secrets::remove_from_environment(&mut command);
     command
 }
 
@@ -133,7 +131,7 @@ pub fn start_blocking(
     request: &impl Serialize,
     stdout: Stdio,
 ) -> Result<(std::process::Child, std::process::ChildStdin)> {
-    let mut command = own_command();
+    let mut command = self_command();
     command.arg(subcommand).stdout(stdout);
     let mut process = command.spawn().map_err(Error::io(command.get_program().as_ref()))?;
     let mut stdin = process.stdin.take().expect("standard input is piped");
@@ -143,8 +141,7 @@ pub fn start_blocking(
 }
 
 /// In the child, reads the parent's request. The caller must then watch for the parent's end itself.
-// RENAME: read_request
-pub fn read_order<T: DeserializeOwned>() -> Result<T> {
+pub fn read_request<T: DeserializeOwned>() -> Result<T> {
     let line = io::stdin().lines().next().and_then(|line| line.ok()).unwrap_or_default();
     serde_json::from_str(&line).map_err(|cause| {
         Error::usage(
@@ -155,32 +152,28 @@ pub fn read_order<T: DeserializeOwned>() -> Result<T> {
 }
 
 /// In the child, reads the parent's request and makes this process end when the parent does.
-// RENAME: read_request_and_watch_parent
-pub fn receive_order<T: DeserializeOwned>() -> Result<T> {
-    let request = read_order()?;
-    end_with_parent();
+pub fn read_request_and_watch_parent<T: DeserializeOwned>() -> Result<T> {
+    let request = read_request()?;
+    exit_with_parent();
     Ok(request)
 }
 
 /// In the child, starts a thread that ends this process when the parent ends. The request must have been read first.
-// RENAME: exit_with_parent
-pub fn end_with_parent() {
+pub fn exit_with_parent() {
     std::thread::spawn(|| {
         // This returns when standard input closes.
         let _ = io::copy(&mut io::stdin(), &mut io::sink());
-        end();
+        kill_self();
     });
 }
 
 /// Ends this process with SIGKILL. `exit` would run llama.cpp's destructors while its threads are still working.
-// RENAME: kill_self
-pub fn end() {
+pub fn kill_self() {
     let _ = rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL);
 }
 
 /// In the child, sends a message to the parent.
-// RENAME: send_to_parent
-pub fn send(message: &impl Serialize) {
+pub fn send_to_parent(message: &impl Serialize) {
     // This fails only if the parent has ended, and then this process is about to end too.
     let _ = writeln!(io::stdout(), "{}", serde_json::json!(message));
 }

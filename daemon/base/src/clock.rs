@@ -14,8 +14,7 @@ pub fn rfc3339(milliseconds: i64) -> String {
 }
 
 /// Parses a duration such as `90s` or `1m 30s`. A bare number counts seconds.
-// RENAME: parse_duration
-pub fn duration(text: &str) -> Result<Duration, String> {
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
     if let Ok(seconds) = text.parse()
         && let Ok(duration) = Duration::try_from_secs_f64(seconds)
     {
@@ -31,10 +30,10 @@ mod tests {
     #[test]
     fn a_duration_is_seconds_or_has_units() {
         for text in ["90", "90.0", "90s", "1m 30s"] {
-            assert_eq!(duration(text), Ok(Duration::from_secs(90)), "{text}");
+            assert_eq!(parse_duration(text), Ok(Duration::from_secs(90)), "{text}");
         }
         for text in ["", "-1", "NaN", "soon"] {
-            assert!(duration(text).is_err(), "{text}");
+            assert!(parse_duration(text).is_err(), "{text}");
         }
     }
 }

@@ -7,26 +7,25 @@ use enginery_model::digest;
 
 use crate::error::{Error, Result};
 use crate::host;
-use crate::state::write_whole;
+use crate::state::write_atomically;
 
 /// A smaller file is quick to hash again, so its digest is not cached.
 const MIN_CACHED_BYTES: u64 = 32 << 20;
 const SHA256_HEX_LENGTH: usize = 64;
 
 /// A cache of digests on disk. Each entry is a file that holds a SHA-256 and the stamp of the hashed file.
-// RENAME: DigestCache
 #[derive(Clone)]
-pub struct Digests {
+pub struct DigestCache {
     folder: PathBuf,
 }
 
-impl Digests {
+impl DigestCache {
     pub fn new(folder: PathBuf) -> Self {
         Self { folder }
     }
 
     pub async fn sha256(&self, path: &Path) -> Result<String> {
-        let stamp = host::stamp(path).map_err(Error::io(path))?;
+        let stamp = host::file_stamp(path).map_err(Error::io(path))?;
         let entry = fs::read_to_string(self.entry_path(path)).unwrap_or_default();
         if let Some((cached_digest, cached_stamp)) = entry.split_once(' ')
             && cached_stamp == stamp
@@ -35,7 +34,7 @@ impl Digests {
         }
         let digest = hash_on_blocking_thread(digest::of_file, path).await?;
         // The file may have changed while it was being read.
-        if host::stamp(path).is_ok_and(|new_stamp| new_stamp == stamp) {
+        if host::file_stamp(path).is_ok_and(|new_stamp| new_stamp == stamp) {
             self.remember(path, &digest);
         }
         Ok(digest)
@@ -56,10 +55,10 @@ impl Digests {
         let is_large = path.metadata().is_ok_and(|metadata| metadata.len() >= MIN_CACHED_BYTES);
         if is_large
             && digest.len() == SHA256_HEX_LENGTH
-            && let Ok(stamp) = host::stamp(path)
+            && let Ok(stamp) = host::file_stamp(path)
         {
             // If the entry cannot be written, the file is just hashed again.
-            let _ = write_whole(&self.entry_path(path), format!("{digest} {stamp}").as_bytes());
+            let _ = write_atomically(&self.entry_path(path), format!("{digest} {stamp}").as_bytes());
         }
     }
 

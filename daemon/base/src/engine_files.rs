@@ -14,8 +14,7 @@ const MAX_DEPTH: usize = 6;
 
 /// Whether an exported file can have this relative path. It must stay inside the engine's folder, and must not be a
 /// module that Python could import.
-// RENAME: is_engine_file_name
-pub fn is_file_name(name: &str) -> bool {
+pub fn is_engine_file_name(name: &str) -> bool {
     let is_safe_part = |part: &str| {
         (1..=200).contains(&part.len())
             && !part.starts_with('.')
@@ -25,8 +24,7 @@ pub fn is_file_name(name: &str) -> bool {
 }
 
 /// Returns the relative paths of all files in a folder, at any depth.
-// RENAME: list_file_names
-pub fn names_within(folder: &Path) -> Vec<String> {
+pub fn list_file_names(folder: &Path) -> Vec<String> {
     let mut names = Vec::new();
     for entry in walkdir::WalkDir::new(folder).into_iter().flatten() {
         if !entry.file_type().is_dir()
@@ -45,7 +43,6 @@ pub fn published_folder(name: &str) -> Option<&str> {
 }
 
 /// Whether a folder among a state folder's engines can have this name.
-// RENAME: is_engine_folder_name
-pub fn is_name(name: &str) -> bool {
+pub fn is_engine_folder_name(name: &str) -> bool {
     name.split('-').all(|part| digest::is_hex(part, &[8, 16]))
 }

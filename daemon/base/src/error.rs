@@ -13,10 +13,9 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 const SQLITE_DISK_CODES: [u32; 4] = [8, 10, 13, 14];
 
 /// Decides whether a failed step is retried, and the exit code of a command.
-// RENAME: ErrorClass
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Class {
+pub enum ErrorClass {
     /// The same spec would fail again, so the step is not retried.
     Stall,
     /// A token or a setting of the process is wrong, so a restart may help.
@@ -31,10 +30,9 @@ pub enum Class {
     Usage,
 }
 
-impl Class {
+impl ErrorClass {
     /// Whether the cause lies outside the job, so that waiting can end it.
-    // RENAME: is_transient
-    pub fn passes(self) -> bool {
+    pub fn is_transient(self) -> bool {
         matches!(self, Self::Wait | Self::Unreachable)
     }
 }
@@ -42,21 +40,21 @@ impl Class {
 /// One or more problems, each with a message and a hint.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Error {
-    pub class: Class,
+    pub class: ErrorClass,
     pub problems: Vec<Problem>,
 }
 
 impl Error {
-    pub fn new(class: Class, message: impl Into<String>, hint: impl Into<String>) -> Self {
+    pub fn new(class: ErrorClass, message: impl Into<String>, hint: impl Into<String>) -> Self {
         Self { class, problems: vec![Problem::new(message, hint)] }
     }
 
     pub fn stall(message: impl Into<String>, hint: impl Into<String>) -> Self {
-        Self::new(Class::Stall, message, hint)
+        Self::new(ErrorClass::Stall, message, hint)
     }
 
     pub fn usage(message: impl Into<String>, hint: impl Into<String>) -> Self {
-        Self::new(Class::Usage, message, hint)
+        Self::new(ErrorClass::Usage, message, hint)
     }
 
     /// Returns a function for `map_err` that classifies an I/O error and names the file that it is about.
@@ -64,11 +62,11 @@ impl Error {
         move |cause| {
             use io::ErrorKind::*;
             let (class, hint) = match cause.kind() {
-                StorageFull | QuotaExceeded => (Class::Wait, "free some disk space"),
-                NotFound | NotADirectory | IsADirectory => (Class::Retry, "check the path"),
-                PermissionDenied => (Class::Wait, "check the permissions"),
-                ReadOnlyFilesystem => (Class::Wait, "mount it for writing, or choose another folder"),
-                _ => (Class::Retry, "if this repeats, check the disk"),
+                StorageFull | QuotaExceeded => (ErrorClass::Wait, "free some disk space"),
+                NotFound | NotADirectory | IsADirectory => (ErrorClass::Retry, "check the path"),
+                PermissionDenied => (ErrorClass::Wait, "check the permissions"),
+                ReadOnlyFilesystem => (ErrorClass::Wait, "mount it for writing, or choose another folder"),
+                _ => (ErrorClass::Retry, "if this repeats, check the disk"),
             };
             Self::new(class, format!("{}: {cause}", path.display()), hint)
         }
@@ -83,9 +81,9 @@ impl Error {
 
     pub fn exit_code(&self) -> u8 {
         match self.class {
-            Class::Stall | Class::Denied | Class::Retry | Class::Wait => 1,
-            Class::Usage => 2,
-            Class::Unreachable => 3,
+            ErrorClass::Stall | ErrorClass::Denied | ErrorClass::Retry | ErrorClass::Wait => 1,
+            ErrorClass::Usage => 2,
+            ErrorClass::Unreachable => 3,
         }
     }
 }
@@ -99,7 +97,7 @@ impl fmt::Display for Error {
 
 impl From<Vec<Problem>> for Error {
     fn from(problems: Vec<Problem>) -> Self {
-        Self { class: Class::Stall, problems }
+        Self { class: ErrorClass::Stall, problems }
     }
 }
 
@@ -124,14 +122,14 @@ impl From<sqlx::Error> for Error {
         let extended_code = cause.as_database_error().and_then(|cause| cause.code()?.parse::<u32>().ok());
         // The low byte of an extended code is the primary code.
         let is_disk_error = extended_code.is_some_and(|code| SQLITE_DISK_CODES.contains(&(code & 0xff)));
-        let class = if is_disk_error { Class::Wait } else { Class::Retry };
+        let class = if is_disk_error { ErrorClass::Wait } else { ErrorClass::Retry };
         Self::new(class, format!("the database failed: {cause}"), hint)
     }
 }
 
 impl From<tokio::task::JoinError> for Error {
     fn from(cause: tokio::task::JoinError) -> Self {
-        Self::new(Class::Retry, cause.to_string(), "this is a fault in Enginery; report it")
+        Self::new(ErrorClass::Retry, cause.to_string(), "this is a fault in Enginery; report it")
     }
 }
 

@@ -21,21 +21,18 @@ pub fn threads() -> usize {
 }
 
 /// Divides the threads among replicas. If each took all of them, they would wait for each other at every step.
-// RENAME: threads_per_replica
-pub fn threads_of_one(replicas: usize) -> usize {
+pub fn threads_per_replica(replicas: usize) -> usize {
     (threads() / replicas.max(1)).max(1)
 }
 
 /// Returns how many plans and digests one process works on at once.
-// RENAME: max_concurrent_reads
-pub fn readers() -> usize {
+pub fn max_concurrent_reads() -> usize {
     threads().clamp(2, 8)
 }
 
 /// Returns the environment variables that speed up an engine and that the user has not set. Libraries read them before
 /// `main`, so they only take effect in a new process.
-// RENAME: missing_tuning_variables
-pub fn missing_tuning() -> Vec<(&'static str, &'static str)> {
+pub fn missing_tuning_variables() -> Vec<(&'static str, &'static str)> {
     let tuning = [
         // llama.cpp's threads spin while they wait for each other. With OpenMP's default count, two
         // engines that share the processors are each over twenty times slower than one alone.
@@ -47,9 +44,8 @@ pub fn missing_tuning() -> Vec<(&'static str, &'static str)> {
 }
 
 /// Executes this program again with the missing tuning variables set. If that fails, the process goes on without them.
-// RENAME: reexec_with_tuning
-pub fn tune() {
-    let variables = missing_tuning();
+pub fn reexec_with_tuning() {
+    let variables = missing_tuning_variables();
     if !variables.is_empty()
         && let Ok(program) = std::env::current_exe()
     {
@@ -58,8 +54,7 @@ pub fn tune() {
 }
 
 /// Returns the machine's memory in bytes, or the container's limit if that is lower.
-// RENAME: total_memory
-pub fn memory() -> u64 {
+pub fn total_memory() -> u64 {
     let mut system = System::new();
     system.refresh_memory();
     let total = system.total_memory();
@@ -67,8 +62,7 @@ pub fn memory() -> u64 {
 }
 
 /// Replaces a leading `~/` with the user's home folder.
-// RENAME: expand_home
-pub fn expand(path: &str) -> PathBuf {
+pub fn expand_home(path: &str) -> PathBuf {
     if let Some(rest) = path.strip_prefix("~/")
         && let Some(home) = dirs::home_dir()
     {
@@ -78,11 +72,10 @@ pub fn expand(path: &str) -> PathBuf {
 }
 
 /// Resolves a path that is written in `file`. A relative path starts at that file's folder.
-// RENAME: resolve_relative_to_file
-pub fn beside(file: &Path, path: &str) -> PathBuf {
+pub fn resolve_relative_to_file(file: &Path, path: &str) -> PathBuf {
     let file = std::path::absolute(file).unwrap_or_else(|_| file.into());
     let folder = file.with_file_name("");
-    folder.join(expand(path))
+    folder.join(expand_home(path))
 }
 
 /// A file system.
@@ -103,8 +96,7 @@ pub fn disk(path: &Path) -> Option<Disk> {
 }
 
 /// Returns the size in bytes of a file, or of all the files in a folder.
-// RENAME: total_file_size
-pub fn size(path: &Path) -> u64 {
+pub fn total_file_size(path: &Path) -> u64 {
     let entries = walkdir::WalkDir::new(path).into_iter().flatten();
     let metadata = entries.filter_map(|entry| entry.metadata().ok());
     metadata.filter(fs::Metadata::is_file).map(|file| file.len()).sum()
@@ -121,16 +113,14 @@ pub fn take_peak_memory() -> Option<u64> {
 
 /// Returns a text that changes whenever the file's contents may have changed. It includes the status change time, which
 /// catches a write whose modification time was set back.
-// RENAME: file_stamp
-pub fn stamp(path: &Path) -> std::io::Result<String> {
+pub fn file_stamp(path: &Path) -> std::io::Result<String> {
     let metadata = path.metadata()?;
     let times = [metadata.mtime(), metadata.mtime_nsec(), metadata.ctime(), metadata.ctime_nsec()];
     Ok(format!("{} {} {times:?}", metadata.ino(), metadata.len()))
 }
 
 /// Raises the soft limit on open files. It is usually 1,024, and each build and replica holds some.
-// RENAME: raise_open_file_limit
-pub fn allow_more_files() {
+pub fn raise_open_file_limit() {
     let mut limit = getrlimit(Resource::Nofile);
     let wanted = limit.maximum.unwrap_or(u64::MAX).min(MAX_OPEN_FILES);
     limit.current = limit.current.map(|current| current.max(wanted));

@@ -56,24 +56,23 @@ struct SecretFile {
 impl Secret {
     /// Reads the variable `name`, or else the file that `{name}_FILE` names.
     pub fn from_environment(name: &str) -> Result<Option<Self>> {
-        Self::checked(name, Box::new(|_, _| Ok(())))
+        Self::validated_from_environment(name, Box::new(|_, _| Ok(())))
     }
 
     /// Reads a key that clients send, which must be a single word.
     pub fn key_from_environment(name: &str) -> Result<Option<Self>> {
-        Self::checked(name, Box::new(require_one_key))
+        Self::validated_from_environment(name, Box::new(require_one_key))
     }
 
     /// Does the same as [`Self::from_environment`], but the value must pass `validate`, now and at each reload.
-    // RENAME: validated_from_environment
-    pub fn checked(name: &str, validate: Validator) -> Result<Option<Self>> {
-        if let Some(value) = variable(name) {
+    pub fn validated_from_environment(name: &str, validate: Validator) -> Result<Option<Self>> {
+        if let Some(value) = env_var(name) {
             let secret = Self::new(name, &value)?;
             validate(name, &secret.expose())?;
             return Ok(Some(secret));
         }
         let file_variable = format!("{name}_FILE");
-        let Some(path) = variable(&file_variable).map(PathBuf::from) else { return Ok(None) };
+        let Some(path) = env_var(&file_variable).map(PathBuf::from) else { return Ok(None) };
         let secret = Self::from_file(&file_variable, &path)?;
         validate(&file_variable, &secret.expose())?;
         let value = Arc::downgrade(&secret.0);
@@ -161,21 +160,18 @@ fn reload_all_files() {
     tracing::info!("read the secrets' files again; changed: {changed}");
 }
 
-// RENAME: is_secret_variable
-pub fn is_one(name: &str) -> bool {
+pub fn is_secret_variable(name: &str) -> bool {
     SECRET_VARIABLES.contains(&name)
 }
 
 /// Removes all secrets from the environment that the command inherits.
-// RENAME: remove_from_environment
-pub fn withhold(command: &mut std::process::Command) {
+pub fn remove_from_environment(command: &mut std::process::Command) {
     for name in SECRET_VARIABLES {
         command.env_remove(name).env_remove(format!("{name}_FILE"));
     }
 }
 
 /// Reads an environment variable. An empty one counts as unset.
-// RENAME: env_var
-pub fn variable(name: &str) -> Option<String> {
+pub fn env_var(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.trim().is_empty())
 }

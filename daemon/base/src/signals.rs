@@ -6,21 +6,19 @@ use tokio_util::sync::CancellationToken;
 use crate::error::{Error, Result};
 
 /// Tracks SIGTERM and SIGINT. The first signal asks the server to drain, and a second one to stop at once.
-// RENAME: ShutdownSignals
-pub struct Signals {
+pub struct ShutdownSignals {
     /// Is cancelled at the first signal.
-    // RENAME: drain
-    pub first: CancellationToken,
+    pub drain: CancellationToken,
     /// Is cancelled at the second signal.
     pub(crate) force_stop: CancellationToken,
 }
 
-impl Signals {
+impl ShutdownSignals {
     pub fn listen() -> Result<Self> {
         let mut terminate = subscribe(SignalKind::terminate())?;
         let mut interrupt = subscribe(SignalKind::interrupt())?;
-        let signals = Self { first: CancellationToken::new(), force_stop: CancellationToken::new() };
-        let tokens_in_order = [signals.first.clone(), signals.force_stop.clone()];
+        let signals = Self { drain: CancellationToken::new(), force_stop: CancellationToken::new() };
+        let tokens_in_order = [signals.drain.clone(), signals.force_stop.clone()];
         tokio::spawn(async move {
             for token in tokens_in_order {
                 tokio::select! {

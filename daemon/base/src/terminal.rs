@@ -1,8 +1,7 @@
 //! Formats text for a terminal.
 
 /// Replaces control characters, so that text from models, specs and servers cannot send commands to the terminal.
-// RENAME: sanitize
-pub fn plain(text: &str) -> String {
+pub fn sanitize(text: &str) -> String {
     let mut sanitized = String::with_capacity(text.len());
     for c in text.chars() {
         match c {
@@ -16,8 +15,7 @@ pub fn plain(text: &str) -> String {
 }
 
 /// Escapes the control characters that remain in JSON text. A JSON writer escapes only the first 32.
-// RENAME: sanitize_json
-pub fn plain_json(json: &str) -> String {
+pub fn sanitize_json(json: &str) -> String {
     let mut escaped = String::with_capacity(json.len());
     for c in json.chars() {
         match c {
@@ -49,8 +47,7 @@ pub fn table<const COLUMNS: usize>(rows: &[[String; COLUMNS]]) -> String {
 }
 
 /// Lays labels and values out as an indented table. A value may have several lines, and an empty one gets no row.
-// RENAME: field_table
-pub fn fields(labeled_values: impl IntoIterator<Item = (&'static str, String)>) -> String {
+pub fn field_table(labeled_values: impl IntoIterator<Item = (&'static str, String)>) -> String {
     let mut rows = Vec::new();
     for (label, value) in labeled_values {
         for (index, line) in value.lines().enumerate() {
@@ -62,8 +59,7 @@ pub fn fields(labeled_values: impl IntoIterator<Item = (&'static str, String)>) 
 }
 
 /// Formats a duration in one rounded unit, such as `3 min`.
-// RENAME: approximate_duration
-pub fn roughly(seconds: u64) -> String {
+pub fn approximate_duration(seconds: u64) -> String {
     match seconds {
         ..90 => format!("{seconds} s"),
         90..5400 => format!("{} min", (seconds + 30) / 60),
@@ -77,13 +73,13 @@ mod tests {
 
     #[test]
     fn control_characters_do_not_reach_the_terminal() {
-        assert_eq!(plain("a\x1b[2J\r\n\tb"), "a\u{fffd}[2J\n\tb");
-        assert_eq!(plain_json("\"\u{9b}\""), r#""\u009b""#);
+        assert_eq!(sanitize("a\x1b[2J\r\n\tb"), "a\u{fffd}[2J\n\tb");
+        assert_eq!(sanitize_json("\"\u{9b}\""), r#""\u009b""#);
     }
 
     #[test]
     fn fields_are_aligned_and_empty_ones_are_left_out() {
-        let text = fields([("é", "1\n2".into()), ("empty", String::new()), ("abc", "3".into())]);
+        let text = field_table([("é", "1\n2".into()), ("empty", String::new()), ("abc", "3".into())]);
         assert_eq!(text, "  é    1\n       2\n  abc  3");
     }
 

@@ -12,7 +12,7 @@ use crate::capacity::{Capacity, DiskNeeds};
 use crate::config::BuildConfig;
 use crate::engine_builder::EngineBuilder;
 use crate::fetcher::Fetcher;
-use crate::history::History;
+use crate::history::BuildHistory;
 use crate::new_request::RequestBuilder;
 use crate::planner::{LocatedInput, Planner};
 use crate::publish::Publisher;
@@ -36,7 +36,7 @@ impl Builder {
             capacity: Capacity::new(config.hub.cache.path(), config.state.path()),
             config,
             download_permits: Semaphore::new(PARALLEL_DOWNLOADS),
-            reader_permits: Semaphore::new(host::readers()),
+            reader_permits: Semaphore::new(host::max_concurrent_reads()),
             worker_permits: Semaphore::new(parallel_builds),
         }
     }
@@ -45,7 +45,7 @@ impl Builder {
     pub async fn plan(
         &self,
         job: &Job,
-        history: &History,
+        history: &BuildHistory,
         claims: &Claims,
         journal: &Journal,
     ) -> Result<(LocatedInput, Plan)> {
@@ -63,12 +63,12 @@ impl Builder {
     pub async fn build(
         &self,
         job: &Job,
-        history: History,
+        history: BuildHistory,
         claims: &Claims,
         journal: &Journal,
     ) -> Result<Report> {
         if job.spec.publish.is_some() {
-            self.config.hub.may_upload()?;
+            self.config.hub.check_can_upload()?;
         }
         let mut report = self.engine_builder().build(job, &history, claims, journal).await?;
         report.published = None;
@@ -80,7 +80,7 @@ impl Builder {
             report.published = Some(publisher.publish(&report).await?);
             // A reused report may have the step of an earlier upload.
             report.steps.retain(|step| step.name != "publish");
-            report.steps.extend(journal.finish().pop());
+            report.steps.extend(journal.end_step().pop());
         }
         Ok(report)
     }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use bytesize::ByteSize;
-use enginery_base::error::{Class, Error, Result};
+use enginery_base::error::{Error, ErrorClass, Result};
 use enginery_base::host;
 use enginery_plan::{Plan, PlanInput, PlannedKind};
 
@@ -54,7 +54,7 @@ impl Capacity {
         if !shortages.is_empty() {
             let hint = "make room (`enginery gc`), or choose fewer bits, a lower `target.batch_size` \
                 or a shorter `target.sequence_length`";
-            return Err(Error::new(Class::Wait, shortages.join("; "), hint));
+            return Err(Error::new(ErrorClass::Wait, shortages.join("; "), hint));
         }
         for (disk, bytes) in &bytes {
             *reserved.entry(*disk).or_default() += bytes;
@@ -88,7 +88,7 @@ impl Capacity {
             *needed_on_disk += bytes;
         }
         // The host's memory is given as zero where it is unknown.
-        let host_bytes = host::memory();
+        let host_bytes = host::total_memory();
         if host_bytes > 0 && memory_bytes > host_bytes {
             shortages.push(format!(
                 "the engine needs {} of memory, but this host has {}",
@@ -152,7 +152,7 @@ mod tests {
         let (capacity, state_bytes) = two_thirds_of_the_disk();
         let needs = DiskNeeds { hub_cache_bytes: 0, state_bytes };
         let first = capacity.reserve(needs, 0).unwrap();
-        assert_eq!(capacity.reserve(needs, 0).err().unwrap().class, Class::Wait);
+        assert_eq!(capacity.reserve(needs, 0).err().unwrap().class, ErrorClass::Wait);
         drop(first);
         assert!(capacity.reserve(needs, 0).is_ok());
     }

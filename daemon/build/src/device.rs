@@ -15,8 +15,7 @@ pub(crate) fn is_gpu_allowed() -> Result<bool> {
 }
 
 /// Makes this process use the GPU from now on, if it has one and may. Returns the GPU's kind.
-// RENAME: open_gpu
-pub fn open() -> Result<Option<&'static str>> {
+pub fn open_gpu() -> Result<Option<&'static str>> {
     if !is_gpu_allowed()? {
         return Ok(None);
     }

@@ -1,9 +1,9 @@
 //! Takes a job from its spec to a report. It reuses an earlier report where one holds, and else runs a worker.
 
-use enginery_artifact::{Artifacts, Draft, Event, Journal, Report};
-use enginery_base::child::Child;
+use enginery_artifact::{ArtifactStore, BuildEvent, Journal, Report};
+use enginery_base::child::ChildProcess;
 use enginery_base::error::Result;
-use enginery_base::state::State;
+use enginery_base::state::StateFolder;
 use enginery_base::state::claims::Claims;
 use enginery_plan::{Plan, PlanInput, prefix_with_key};
 use enginery_spec::Job;
@@ -11,19 +11,19 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::capacity::{Capacity, DiskNeeds, Reservation};
 use crate::fetcher::Fetcher;
-use crate::history::History;
+use crate::history::BuildHistory;
 use crate::new_report::new_report;
 use crate::new_request::{RequestBuilder, add_fetched_files};
 use crate::planner::Planner;
 use crate::prebuilt::stored;
 use crate::protocol::{WorkerMessage, WorkerRequest, WorkerResult};
 use crate::report_cache::ReportCache;
-use crate::setting::Setting;
+use crate::setting::BuildSetting;
 
 pub struct EngineBuilder<'a> {
-    pub state: &'a State,
-    pub artifacts: Option<&'a Artifacts>,
-    pub setting: Setting,
+    pub state: &'a StateFolder,
+    pub artifacts: Option<&'a ArtifactStore>,
+    pub setting: BuildSetting,
     pub capacity: &'a Capacity,
     pub worker_permits: &'a Semaphore,
     pub planner: Planner<'a>,
@@ -37,7 +37,7 @@ impl EngineBuilder<'_> {
     pub async fn build(
         &self,
         job: &Job,
-        history: &History,
+        history: &BuildHistory,
         claims: &Claims,
         journal: &Journal,
     ) -> Result<Report> {
@@ -50,8 +50,8 @@ impl EngineBuilder<'_> {
         {
             let built = self.build_draft(&draft_job, history, claims, journal).await;
             let draft_report = built.map_err(prefix_with_key("serve.draft"))?;
-            report.attached.draft = Some(Draft::new(&draft_report, &report));
-            report.steps.extend(journal.finish().pop());
+            report.attached.draft = Some(draft_report.to_draft_for(&report));
+            report.steps.extend(journal.end_step().pop());
         }
         Ok(report)
     }
@@ -60,7 +60,7 @@ impl EngineBuilder<'_> {
     async fn reuse_passed_build(
         &self,
         job: &Job,
-        history: &History,
+        history: &BuildHistory,
         claims: &Claims,
         journal: &Journal,
     ) -> Option<Report> {
@@ -69,7 +69,7 @@ impl EngineBuilder<'_> {
         if job.cases.is_some() || !job.runtime().is_embedded() {
             return None;
         }
-        journal.step("plan");
+        journal.begin_step("plan");
         for name in report.folders() {
             claims.add(self.state, name).await;
         }
@@ -87,7 +87,7 @@ impl EngineBuilder<'_> {
     async fn build_engine(
         &self,
         job: &Job,
-        history: &History,
+        history: &BuildHistory,
         claims: &Claims,
         journal: &Journal,
     ) -> Result<Report> {
@@ -96,7 +96,7 @@ impl EngineBuilder<'_> {
             regate.adjust_plan(job, &mut plan)?;
         }
         // One node of several is not expected to have all the devices.
-        if self.setting != Setting::SpanningPod
+        if self.setting != BuildSetting::MultiNodePod
             && let Some(problem) = &plan.host_problem
         {
             return Err(problem.clone().into());
@@ -106,7 +106,7 @@ impl EngineBuilder<'_> {
         request.needs_private_network = self.planner.needs_private_network(&plan);
         // The commits are pinned only now, or a plan that failed could never see a corrected model.
         for pin in located.input.pins() {
-            journal.send(Event::Pinned(pin));
+            journal.send(BuildEvent::Pinned(pin));
         }
 
         let report_key = request.report_key();
@@ -128,9 +128,9 @@ impl EngineBuilder<'_> {
         let result = run_worker(&request, journal).await;
         // A checkpoint that changed explains the worker's error better than that error does.
         located.input.confirm_unchanged()?;
-        let report = new_report(job, plan, result?, journal.finish());
+        let report = new_report(job, plan, result?, journal.end_step());
         if !report.is_adopted() {
-            report.keep_beside(&self.state.engine(&report.engine))?;
+            report.save_with_engine(&self.state.engine(&report.engine))?;
         }
         if report.verdict.passed {
             self.reports.store(&report_key, &report)?;
@@ -142,24 +142,27 @@ impl EngineBuilder<'_> {
     async fn build_draft(
         &self,
         draft: &Job,
-        history: &History,
+        history: &BuildHistory,
         claims: &Claims,
         journal: &Journal,
     ) -> Result<Report> {
-        journal.step("draft");
-        let history =
-            History { pins: history.pins.clone(), rebuilt_at: history.rebuilt_at, ..History::default() };
+        journal.begin_step("draft");
+        let history = BuildHistory {
+            pins: history.pins.clone(),
+            rebuilt_at: history.rebuilt_at,
+            ..BuildHistory::default()
+        };
         let build = |draft_journal: Journal| async move {
             self.build_engine(draft, &history, claims, &draft_journal).await
         };
-        let report = Journal::keep(build, |mut events| async move {
+        let report = Journal::run(build, |mut events| async move {
             while let Some(event) = events.recv().await {
                 match event {
-                    Event::Log(line) => journal.log(format!("draft: {line}")),
-                    Event::Pinned(_) | Event::Progress(_) => journal.send(event),
-                    Event::Began(_) | Event::Ended(_) => {}
+                    BuildEvent::Log(line) => journal.log(format!("draft: {line}")),
+                    BuildEvent::Pinned(_) | BuildEvent::Progress(_) => journal.send(event),
+                    BuildEvent::Began(_) | BuildEvent::Ended(_) => {}
                     // A draft cannot change a reply, so a misread one ends no release.
-                    Event::Misread { .. } => {}
+                    BuildEvent::Misread { .. } => {}
                 }
             }
         })
@@ -176,10 +179,10 @@ impl EngineBuilder<'_> {
         request: &WorkerRequest,
         input: &PlanInput,
         plan: &Plan,
-        history: &History,
+        history: &BuildHistory,
         journal: &Journal,
     ) -> Result<()> {
-        let (Setting::Pod | Setting::SpanningPod, Some(store), PlanInput::Sources(_)) =
+        let (BuildSetting::Pod | BuildSetting::MultiNodePod, Some(store), PlanInput::Sources(_)) =
             (self.setting, self.artifacts, input)
         else {
             return Ok(());
@@ -196,7 +199,7 @@ impl EngineBuilder<'_> {
         input: &PlanInput,
         plan: &Plan,
     ) -> Result<Reservation<'_>> {
-        let is_served_here = self.setting == Setting::Daemon && job.spec.serve.is_some();
+        let is_served_here = self.setting == BuildSetting::Daemon && job.spec.serve.is_some();
         let memory_bytes =
             if is_served_here { plan.memory.peak_bytes() } else { plan.memory.least_build_bytes };
         let mut disk_needs = DiskNeeds::for_build(input, plan);
@@ -210,7 +213,7 @@ impl EngineBuilder<'_> {
         if let Ok(permit) = self.worker_permits.try_acquire() {
             return permit;
         }
-        journal.step("queue");
+        journal.begin_step("queue");
         self.worker_permits.acquire().await.expect("the semaphore is never closed")
     }
 }
@@ -227,11 +230,12 @@ fn log_plan(plan: &Plan, journal: &Journal) {
 async fn run_worker(request: &WorkerRequest, journal: &Journal) -> Result<WorkerResult> {
     let stderr_journal = journal.clone();
     let mut child =
-        Child::start("build", &["worker".as_ref()], request, move |line| stderr_journal.log(line)).await?;
+        ChildProcess::start("build", &["worker".as_ref()], request, move |line| stderr_journal.log(line))
+            .await?;
     loop {
         match child.receive().await? {
-            WorkerMessage::Step(name) => journal.step(&name),
-            WorkerMessage::PeakMemory(bytes) => journal.peak(bytes),
+            WorkerMessage::Step(name) => journal.begin_step(&name),
+            WorkerMessage::PeakMemory(bytes) => journal.set_peak_memory(bytes),
             WorkerMessage::Progress { done, total } => journal.progress(done, total),
             WorkerMessage::Log(line) => journal.log(line),
             WorkerMessage::End(result) => {

@@ -7,20 +7,24 @@ use std::time::Duration;
 use enginery_artifact::Report;
 use enginery_artifact::engine::Manifest;
 use enginery_base::error::{Error, Result, root_cause};
-use enginery_gate::{Choices, Endpoint, Reply, Trial};
+use enginery_gate::{EndpointReply, GateSetup, NextTokenProbes, RuntimeEndpoint};
 use enginery_model::Problem;
-use enginery_targets::tools::Server;
+use enginery_targets::tools::VendorServer;
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(1200);
 
 /// Checks a server that the build of this report could not start against the simulation's `choices`. This blocks.
-// RENAME: check_server
-pub fn hold(server: Arc<Server>, engine: &Path, report: &Report, choices: &Choices) -> Result<()> {
+pub fn check_server(
+    server: Arc<VendorServer>,
+    engine: &Path,
+    report: &Report,
+    choices: &NextTokenProbes,
+) -> Result<()> {
     let client = VendorClient { server, runtime: new_runtime(engine)? };
-    let contents = Manifest::read(engine)?.contents.expect("an export's manifest has its contents");
-    let trial = Trial {
+    let contents = Manifest::read(engine)?.contents;
+    let trial = GateSetup {
         engine,
         devices: &Default::default(),
         load: report.load,
@@ -29,7 +33,7 @@ pub fn hold(server: Arc<Server>, engine: &Path, report: &Report, choices: &Choic
         limits: &report.limits,
         eval: None,
     };
-    let refusal = choices.hold(&client, trial, contents.summary.vocabulary)?;
+    let refusal = choices.verify_server(&client, trial, contents.summary.vocabulary)?;
     client.require_alive()?;
     match refusal {
         Some(problem) => Err(problem.into()),
@@ -44,13 +48,13 @@ fn new_runtime(context: &Path) -> Result<Runtime> {
 
 /// A blocking client of a vendor's OpenAI-compatible server.
 pub(crate) struct VendorClient {
-    server: Arc<Server>,
+    server: Arc<VendorServer>,
     runtime: Runtime,
 }
 
 impl VendorClient {
     /// Runs `start`, which starts a server that writes to `log`, and blocks until the server is ready.
-    pub fn start(start: impl Future<Output = Result<Server>>, log: &Path) -> Result<Self> {
+    pub fn start(start: impl Future<Output = Result<VendorServer>>, log: &Path) -> Result<Self> {
         let runtime = new_runtime(log)?;
         let server = Arc::new(runtime.block_on(start)?);
         Ok(Self { server, runtime })
@@ -58,14 +62,14 @@ impl VendorClient {
 
     /// Fails if the server has died. Its missing replies then say nothing about the engine.
     pub fn require_alive(&self) -> Result<()> {
-        match self.server.death() {
+        match self.server.exit_error() {
             Some(error) => Err(error),
             None => Ok(()),
         }
     }
 
     /// Asks for a greedy reply. `text_pointer` is the JSON pointer to its text in the response.
-    fn request(&self, path: &str, mut body: Value, text_pointer: &str) -> Result<Reply, Problem> {
+    fn request(&self, path: &str, mut body: Value, text_pointer: &str) -> Result<EndpointReply, Problem> {
         body["model"] = self.server.model.clone().into();
         body["temperature"] = 0.into();
         // The simulation has no penalty, whatever the model's own defaults say.
@@ -83,9 +87,9 @@ impl VendorClient {
     }
 }
 
-fn parse_reply(response: &str, text_pointer: &str) -> Option<Reply> {
+fn parse_reply(response: &str, text_pointer: &str) -> Option<EndpointReply> {
     let response: Value = response.parse().ok()?;
-    Some(Reply {
+    Some(EndpointReply {
         text: response.pointer(text_pointer)?.as_str().unwrap_or_default().into(),
         prompt_tokens: response["usage"]["prompt_tokens"].as_u64()? as usize,
         completion_tokens: response["usage"]["completion_tokens"].as_u64()? as usize,
@@ -96,13 +100,13 @@ fn server_problem(what_happened: &str) -> Problem {
     Problem::new(format!("the runtime's server {what_happened:.300}"), "see its output in the job's log")
 }
 
-impl Endpoint for VendorClient {
-    fn complete(&self, prompt: &[u32], tokens: u32, ignore_eos: bool) -> Result<Reply, Problem> {
+impl RuntimeEndpoint for VendorClient {
+    fn complete(&self, prompt: &[u32], tokens: u32, ignore_eos: bool) -> Result<EndpointReply, Problem> {
         let body = json!({ "prompt": prompt, "max_tokens": tokens, "ignore_eos": ignore_eos });
         self.request("/v1/completions", body, "/choices/0/text")
     }
 
-    fn chat(&self, question: &str, tokens: u32) -> Result<Reply, Problem> {
+    fn chat(&self, question: &str, tokens: u32) -> Result<EndpointReply, Problem> {
         let body = json!({ "messages": [{ "role": "user", "content": question }], "max_tokens": tokens });
         self.request("/v1/chat/completions", body, "/choices/0/message/content")
     }

@@ -2,7 +2,7 @@
 
 use enginery_artifact::Journal;
 use enginery_base::error::Result;
-use enginery_base::state::State;
+use enginery_base::state::StateFolder;
 use enginery_hub::Hub;
 use enginery_plan::{Plan, PlanInput};
 use tokio::sync::Semaphore;
@@ -11,14 +11,14 @@ use crate::planner::LocatedInput;
 use crate::{checkpoint, prebuilt};
 
 pub struct Fetcher<'a> {
-    pub state: &'a State,
+    pub state: &'a StateFolder,
     pub hub: &'a Hub,
     pub download_permits: &'a Semaphore,
 }
 
 impl Fetcher<'_> {
     pub async fn fetch(&self, located: &mut LocatedInput, plan: &Plan, journal: &Journal) -> Result<()> {
-        journal.step("fetch");
+        journal.begin_step("fetch");
         let _permit = self.download_permits.acquire().await;
         match &mut located.input {
             PlanInput::Sources(sources) => {

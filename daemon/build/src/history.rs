@@ -3,15 +3,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use enginery_artifact::{Pin, Report};
+use enginery_artifact::{HubPin, Report};
 
 use crate::regate::Regate;
 
-// RENAME: BuildHistory
 #[derive(Default)]
-pub struct History {
+pub struct BuildHistory {
     /// The commits that earlier builds resolved, by the origin that the spec names.
-    pub pins: BTreeMap<String, Pin>,
+    pub pins: BTreeMap<String, HubPin>,
     /// When a rebuild was last requested. No report from before then is used again.
     pub rebuilt_at: Option<i64>,
     /// The report of the current release, which `validate.eval` compares with.

@@ -2,17 +2,20 @@
 
 use std::sync::Arc;
 
-use enginery_artifact::Versions;
+use enginery_artifact::ToolVersions;
 use enginery_base::host;
 use enginery_model::Problem;
 use enginery_plan::{HostDevice, HostInfo};
 use enginery_runtime::llama;
 use enginery_spec::{Hardware, Job, Runtime};
-use enginery_targets::devices::{self, Catalog};
-use enginery_targets::tools::Tool;
+use enginery_targets::devices::{self, DeviceCatalog};
+use enginery_targets::tools::VendorTool;
 
 /// Runs the vendor's tool to ask for its versions.
-pub async fn tool_versions(tool: Option<&Tool>, runtime: Runtime) -> Option<Result<Versions, Problem>> {
+pub async fn tool_versions(
+    tool: Option<&VendorTool>,
+    runtime: Runtime,
+) -> Option<Result<ToolVersions, Problem>> {
     let versions = tool?.versions(runtime).await;
     Some(versions.map_err(|error| Problem::new(error.to_string(), error.hint())))
 }
@@ -20,9 +23,9 @@ pub async fn tool_versions(tool: Option<&Tool>, runtime: Runtime) -> Option<Resu
 /// This blocks while it asks the drivers for their devices.
 pub fn gather_host_info(
     job: &Job,
-    catalog: Arc<Catalog>,
-    tool: Option<Tool>,
-    tool_versions: Option<Result<Versions, Problem>>,
+    catalog: Arc<DeviceCatalog>,
+    tool: Option<VendorTool>,
+    tool_versions: Option<Result<ToolVersions, Problem>>,
 ) -> HostInfo {
     let devices = match job.runtime() {
         // A job for the CPU has no reason to wake a GPU's driver.
@@ -35,14 +38,14 @@ pub fn gather_host_info(
         threads: host::threads(),
         devices,
         tool_versions,
-        has_cpu_ranks: llama::has_ranks(),
-        knows_architecture: llama::Model::knows,
+        has_cpu_ranks: llama::supports_ranks(),
+        knows_architecture: llama::LlamaModel::supports_architecture,
     }
 }
 
 fn embedded_devices() -> Vec<HostDevice> {
     let mut host_devices = Vec::new();
-    for &hardware in Runtime::Embedded.hardware() {
+    for &hardware in Runtime::Embedded.supported_hardware() {
         for gpu in devices::gpus(hardware) {
             host_devices.push(HostDevice { hardware, memory_bytes: Some(gpu.memory()) });
         }
@@ -50,9 +53,9 @@ fn embedded_devices() -> Vec<HostDevice> {
     host_devices
 }
 
-fn vendor_devices(runtime: Runtime, tool: &Tool) -> Vec<HostDevice> {
+fn vendor_devices(runtime: Runtime, tool: &VendorTool) -> Vec<HostDevice> {
     let mut host_devices = Vec::new();
-    for &hardware in runtime.hardware() {
+    for &hardware in runtime.supported_hardware() {
         for _ in tool.devices(hardware) {
             host_devices.push(HostDevice { hardware, memory_bytes: None });
         }

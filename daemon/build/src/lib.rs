@@ -28,7 +28,7 @@ pub mod worker;
 
 pub use self::builder::Builder;
 pub use self::config::BuildConfig;
-pub use self::history::History;
+pub use self::history::BuildHistory;
 pub use self::planner::LocatedInput;
 pub use self::regate::Regate;
-pub use self::setting::Setting;
+pub use self::setting::BuildSetting;

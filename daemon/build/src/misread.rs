@@ -1,19 +1,24 @@
 //! Recognizes engines that an earlier version compiled from a misread config. They have the ids of sound engines.
 
 use enginery_artifact::engine::Manifest;
-use enginery_artifact::{Contents, Event, Journal, Recipe};
-use enginery_base::state::State;
+use enginery_artifact::{BuildEvent, EngineContents, Journal, Recipe};
+use enginery_base::state::StateFolder;
 use serde_json::Value;
 
 /// The last digit of a float may not survive JSON.
 const RELATIVE_TOLERANCE: f64 = 1e-12;
 
 /// Returns the recipe to build. It gets another id if a misread engine has its own, so that the two are not confused.
-pub fn avoid_misread_engine(recipe: Recipe, planned: &Contents, state: &State, journal: &Journal) -> Recipe {
+pub fn avoid_misread_engine(
+    recipe: Recipe,
+    planned: &EngineContents,
+    state: &StateFolder,
+    journal: &Journal,
+) -> Recipe {
     if !recipe.is_compiled() {
         return recipe;
     }
-    let recompiled = recipe.clone().compiled_afresh();
+    let recompiled = recipe.clone().with_fresh_id();
     if let Ok(manifest) = Manifest::read(&state.engine(&recipe.id()))
         && is_misread(&manifest, planned)
     {
@@ -26,12 +31,12 @@ pub fn avoid_misread_engine(recipe: Recipe, planned: &Contents, state: &State, j
 
 /// Tells the daemon, which then stops serving the engine without waiting for its replacement.
 pub fn report_misread(engine: &str, manifest: &Manifest, journal: &Journal) {
-    journal.send(Event::Misread { engine: engine.into(), sha256: manifest.sha256() });
+    journal.send(BuildEvent::Misread { engine: engine.into(), sha256: manifest.weights_sha256() });
 }
 
 /// Whether an engine of the planned recipe describes another model than the plan does.
-pub fn is_misread(manifest: &Manifest, planned: &Contents) -> bool {
-    let Some(contents) = &manifest.contents else { return false };
+pub fn is_misread(manifest: &Manifest, planned: &EngineContents) -> bool {
+    let contents = &manifest.contents;
     manifest.recipe.is_compiled() && contradicts(&contents.architecture, &planned.architecture)
 }
 

@@ -1,16 +1,16 @@
 //! Assembles the report of a build that has just ended.
 
-use enginery_artifact::{Attachments, Report, Step, runtime_identity};
+use enginery_artifact::{Attachments, BuildStep, Report, runtime_identity};
 use enginery_base::clock;
 use enginery_plan::Plan;
 use enginery_spec::{Job, Tokenization};
 
 use crate::protocol::WorkerResult;
 
-pub fn new_report(job: &Job, plan: Plan, result: WorkerResult, steps: Vec<Step>) -> Report {
+pub fn new_report(job: &Job, plan: Plan, result: WorkerResult, steps: Vec<BuildStep>) -> Report {
     let (runtime, device) = runtime_identity();
-    let contents = result.contents.unwrap_or_else(|| plan.contents.clone());
-    let serve_memory_bytes = Some(plan.serve_memory_for(contents.bytes));
+    let contents = result.contents;
+    let serve_memory_bytes = plan.serve_memory_for(contents.bytes);
     Report {
         job: job.name.clone(),
         model: plan.provenance.model,
@@ -27,7 +27,7 @@ pub fn new_report(job: &Job, plan: Plan, result: WorkerResult, steps: Vec<Step>)
         precision: contents.precision,
         fallbacks: contents.fallbacks,
         quantization: contents.quantization,
-        ranks: plan.placement.parallelism.world(),
+        ranks: plan.placement.parallelism.world_size(),
         placement: plan.placement,
         export: plan.kind.export_summary().cloned(),
         published: None,
@@ -37,7 +37,7 @@ pub fn new_report(job: &Job, plan: Plan, result: WorkerResult, steps: Vec<Step>)
         attached: Attachments { adapters: result.adapters, draft: None },
         serve_memory_bytes,
         limits: plan.limits,
-        text_sha256: job.text_sha256(),
+        text_sha256: job.gate_text_sha256(),
         defaults: None,
         tokenization: Tokenization::default(),
         runtime,

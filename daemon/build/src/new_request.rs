@@ -2,35 +2,35 @@
 
 use std::collections::BTreeMap;
 
-use enginery_artifact::{EngineKind, Goal, Journal, Recipe};
-use enginery_base::digests::Digests;
+use enginery_artifact::{AutoGoal, EngineKind, Journal, Recipe};
+use enginery_base::digests::DigestCache;
 use enginery_base::error::Result;
-use enginery_base::state::State;
+use enginery_base::state::StateFolder;
 use enginery_base::state::claims::Claims;
-use enginery_compiler::gguf::Types;
-use enginery_gate::{Baseline, Eval, Limits, Skip, WINDOW};
+use enginery_compiler::gguf::TypeOverrides;
+use enginery_gate::{Baseline, Eval, Limits, Skip, WINDOW_TOKENS};
 use enginery_model::files::is_weights;
-use enginery_model::{Changes, Files, digest};
+use enginery_model::{Files, ModelChanges, digest};
 use enginery_plan::{CheckpointMetadata, CompileOutput, Plan, PlanInput, Sources};
 use enginery_spec::Job;
-use enginery_targets::tools::Tools;
+use enginery_targets::tools::VendorTools;
 
 use crate::checkpoint;
-use crate::history::History;
+use crate::history::BuildHistory;
 use crate::misread::avoid_misread_engine;
 use crate::protocol::{
     CompileSource, ExportRequest, RequestedKind, ServedAdapter, ServerCheck, WorkerRequest, WorkerTask,
 };
-use crate::setting::Setting;
+use crate::setting::BuildSetting;
 
 /// The digest of each file of a checkpoint, by the file's name.
 type FileDigests = BTreeMap<String, String>;
 
 pub struct RequestBuilder<'a> {
-    pub state: &'a State,
-    pub digests: &'a Digests,
-    pub tools: &'a Tools,
-    pub setting: Setting,
+    pub state: &'a StateFolder,
+    pub digests: &'a DigestCache,
+    pub tools: &'a VendorTools,
+    pub setting: BuildSetting,
 }
 
 /// The engine that a request is for.
@@ -49,7 +49,7 @@ impl RequestBuilder<'_> {
         job: &Job,
         input: &PlanInput,
         plan: &Plan,
-        history: &History,
+        history: &BuildHistory,
         claims: &Claims,
         journal: &Journal,
     ) -> Result<WorkerRequest> {
@@ -95,7 +95,7 @@ impl RequestBuilder<'_> {
         job: &Job,
         input: &PlanInput,
         plan: &Plan,
-        history: &History,
+        history: &BuildHistory,
         claims: &Claims,
         journal: &Journal,
     ) -> Result<RequestedEngine> {
@@ -129,7 +129,7 @@ impl RequestBuilder<'_> {
         job: &Job,
         sources: &Sources,
         plan: &Plan,
-        history: &History,
+        history: &BuildHistory,
         claims: &Claims,
         journal: &Journal,
     ) -> Result<CompileSource> {
@@ -152,7 +152,7 @@ impl RequestBuilder<'_> {
 
         let mut served_adapters = Vec::new();
         for (name, adapter) in &sources.adapters {
-            let adapter_recipe = recipe.of_adapter(self.digest_and_claim(adapter, claims).await?);
+            let adapter_recipe = recipe.for_adapter(self.digest_and_claim(adapter, claims).await?);
             claims.add(self.state, &adapter_recipe.id()).await;
             served_adapters.push(ServedAdapter {
                 name: name.clone(),
@@ -165,7 +165,7 @@ impl RequestBuilder<'_> {
             recipe,
             contents: plan.contents.clone(),
             files: Files::default(),
-            merged_adapters: Changes::default(),
+            merged_adapters: ModelChanges::default(),
             served_adapters,
             reference: None,
             folders: sources.all().into_iter().filter_map(|checkpoint| checkpoint.folder.clone()).collect(),
@@ -192,7 +192,7 @@ impl RequestBuilder<'_> {
     fn server_check(&self, plan: &Plan) -> ServerCheck {
         if !plan.kind.export_summary().is_some_and(|export| export.served) {
             ServerCheck::Skipped
-        } else if self.setting == Setting::SpanningPod {
+        } else if self.setting == BuildSetting::MultiNodePod {
             ServerCheck::OnLeader
         } else {
             ServerCheck::InWorker
@@ -200,7 +200,7 @@ impl RequestBuilder<'_> {
     }
 
     /// The current release is the baseline, unless it is an export, which the worker cannot run.
-    async fn eval_with_baseline(&self, job: &Job, history: &History, claims: &Claims) -> Option<Eval> {
+    async fn eval_with_baseline(&self, job: &Job, history: &BuildHistory, claims: &Claims) -> Option<Eval> {
         let mut eval = enginery_plan::eval(job)?;
         if let Some(release) = &history.release
             && release.export.is_none()
@@ -227,22 +227,23 @@ fn planned_recipe(
 ) -> Recipe {
     let choices = &plan.choices;
     let (precision, types, export) = match &choices.output {
-        CompileOutput::Unchanged => (None, Types::new(), None),
+        CompileOutput::Unchanged => (None, TypeOverrides::new(), None),
         CompileOutput::Gguf { precision, types } => (Some(*precision), types.clone(), None),
-        CompileOutput::Export { export, .. } => (None, Types::new(), Some((**export).clone())),
+        CompileOutput::Export { export, .. } => (None, TypeOverrides::new(), Some((**export).clone())),
     };
     let mut tuning = choices.tuning.clone();
     if let Some(tuning) = &mut tuning
-        && let Some(Goal::Gate(digest)) = &mut tuning.goal
+        && let Some(AutoGoal::Gate(digest)) = &mut tuning.goal
     {
         *digest = gate_goal_digest(job, plan, reference);
     }
-    let changes = Changes { long_context: choices.long_context, ..job.changes.with(merged_adapters) };
+    let changes =
+        ModelChanges { long_context: choices.long_context, ..job.changes.with_adapters(merged_adapters) };
     Recipe::new(model, job.template.as_deref(), precision)
-        .with(changes)
-        .tuned(types, tuning)
-        .exported(export)
-        .deriving_text(choices.derives_text)
+        .with_changes(changes)
+        .with_rounding(types, tuning)
+        .with_export(export)
+        .with_derived_text(choices.derives_text)
         .with_tool(None)
 }
 
@@ -250,7 +251,7 @@ fn planned_recipe(
 fn gate_goal_digest(job: &Job, plan: &Plan, reference: Option<&FileDigests>) -> String {
     let Limits { max_kl, max_kl_p99, min_top1, tokens, .. } = &plan.limits;
     let min_top1 = if plan.limits.applies(Skip::Top1) { Some(min_top1) } else { None };
-    let text = (&job.gate_text, tokens, plan.load.sequence_length.min(WINDOW));
+    let text = (&job.gate_text, tokens, plan.load.sequence_length.min(WINDOW_TOKENS));
     digest::of_value(&(max_kl, max_kl_p99, min_top1, text, plan.load.kv_cache, reference))
 }
 

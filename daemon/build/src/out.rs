@@ -4,12 +4,12 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::{fs, io};
 
-use enginery_artifact::engine::{Manifest, file_names};
-use enginery_artifact::export::Export;
-use enginery_artifact::{ATTACHED, Report};
+use enginery_artifact::engine::{Manifest, embedded_file_names};
+use enginery_artifact::export::ExportRecipe;
+use enginery_artifact::{ATTACHMENTS_FOLDER, Report};
 use enginery_base::engine_files::{MANIFEST, REPORT};
 use enginery_base::error::{Error, Result};
-use enginery_base::state::{private, write_whole};
+use enginery_base::state::{private, write_atomically};
 use enginery_spec::{Job, Origin};
 use serde_json::Value;
 
@@ -23,7 +23,7 @@ pub fn check(out: &Path) -> Result<()> {
         return Err(Error::usage(format!("{} is not a folder", out.display()), "name a folder with --out"));
     }
     let old_manifest = Manifest::read(out).ok();
-    for name in file_names() {
+    for name in embedded_file_names() {
         let is_ours =
             old_manifest.as_ref().is_some_and(|old| name == MANIFEST || old.files.contains_key(name));
         if !is_ours {
@@ -49,10 +49,14 @@ pub fn write(out: &Path, engines: &Path, job: &Job, report: &Report) -> Result<(
         let mode_mask = if job.origins().any(is_private_folder) { OWNER_ONLY } else { EVERYONE };
         copy_engine(&engine, out, mode_mask)?;
         for attached in report.attached.all() {
-            copy_engine(&engines.join(&attached.id), &out.join(ATTACHED).join(&attached.id), mode_mask)?;
+            copy_engine(
+                &engines.join(&attached.id),
+                &out.join(ATTACHMENTS_FOLDER).join(&attached.id),
+                mode_mask,
+            )?;
         }
     }
-    write_whole(&out.join(REPORT), format!("{:#}\n", serde_json::json!(report)).as_bytes())
+    write_atomically(&out.join(REPORT), format!("{:#}\n", serde_json::json!(report)).as_bytes())
 }
 
 /// This looks at two keys only, so that it also knows the report of another version.
@@ -80,7 +84,7 @@ fn check_export_files(out: &Path, manifest: &Manifest) -> Result<()> {
         }
     }
     // What the user's own run of a tool made of another engine would be launched in place of this one.
-    let Some((output_name, _)) = manifest.recipe.export.as_ref().and_then(Export::output) else {
+    let Some((output_name, _)) = manifest.recipe.export.as_ref().and_then(ExportRecipe::tool_output) else {
         return Ok(());
     };
     let output = out.join(output_name);
@@ -98,9 +102,9 @@ fn remove_earlier_build(out: &Path) -> Result<()> {
     check(out)?;
     if let Ok(Some(old_report)) = Report::read(out) {
         for attached in old_report.attached.all() {
-            let folder = out.join(ATTACHED).join(&attached.id);
+            let folder = out.join(ATTACHMENTS_FOLDER).join(&attached.id);
             remove_earlier_build(&folder)?;
-            let _ = fs::remove_dir(&folder).and_then(|()| fs::remove_dir(out.join(ATTACHED)));
+            let _ = fs::remove_dir(&folder).and_then(|()| fs::remove_dir(out.join(ATTACHMENTS_FOLDER)));
         }
     }
     let old_files = Manifest::read(out).map(|old| old.files).unwrap_or_default();
@@ -108,7 +112,7 @@ fn remove_earlier_build(out: &Path) -> Result<()> {
     for name in old_files.keys() {
         remove_file_and_empty_parents(out, name)?;
     }
-    for name in file_names() {
+    for name in embedded_file_names() {
         remove_file_and_empty_parents(out, name)?;
     }
     Ok(())
@@ -133,7 +137,7 @@ fn remove_file_and_empty_parents(out: &Path, name: &str) -> Result<()> {
 fn is_private_folder(origin: &Origin) -> bool {
     let Origin::Folder { path, file, .. } = origin else { return false };
     let files = Origin::used_files(path, file.as_deref());
-    private::is_closed(path) || files.0.values().any(|file| private::is_closed(file))
+    private::is_private(path) || files.0.values().any(|file| private::is_private(file))
 }
 
 fn copy_engine(engine: &Path, out: &Path, mode_mask: u32) -> Result<()> {

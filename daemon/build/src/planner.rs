@@ -3,18 +3,18 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use enginery_artifact::{Artifacts, Journal, Pin, engine};
+use enginery_artifact::{ArtifactStore, HubPin, Journal, engine};
 use enginery_base::error::Result;
 use enginery_base::host;
-use enginery_base::state::State;
+use enginery_base::state::StateFolder;
 use enginery_base::state::claims::Claims;
 use enginery_hub::Hub;
 use enginery_model::Files;
 use enginery_plan::{Plan, PlanInput, PlannedKind, prefix_with_key};
 use enginery_spec::{EnginePin, Job, Origin};
-use enginery_targets::devices::Catalog;
+use enginery_targets::devices::DeviceCatalog;
 use enginery_targets::network;
-use enginery_targets::tools::Tools;
+use enginery_targets::tools::VendorTools;
 use tokio::sync::Semaphore;
 
 use crate::capacity::Capacity;
@@ -23,11 +23,11 @@ use crate::prebuilt::{self, EngineLocation, PendingCopy};
 use crate::sources::SourceLocator;
 
 pub struct Planner<'a> {
-    pub state: &'a State,
+    pub state: &'a StateFolder,
     pub hub: &'a Arc<Hub>,
-    pub artifacts: Option<&'a Artifacts>,
-    pub tools: &'a Tools,
-    pub catalog: &'a Arc<Catalog>,
+    pub artifacts: Option<&'a ArtifactStore>,
+    pub tools: &'a VendorTools,
+    pub catalog: &'a Arc<DeviceCatalog>,
     pub uses_pods: bool,
     pub capacity: &'a Capacity,
     pub download_permits: &'a Semaphore,
@@ -46,11 +46,11 @@ impl Planner<'_> {
     pub async fn plan(
         &self,
         job: &Job,
-        pins: &BTreeMap<String, Pin>,
+        pins: &BTreeMap<String, HubPin>,
         claims: &Claims,
         journal: &Journal,
     ) -> Result<(LocatedInput, Plan)> {
-        journal.step("plan");
+        journal.begin_step("plan");
         let (located, mut plan) = self.plan_engine(job, pins, claims, journal).await?;
         if let Some(draft_job) = job.draft_job() {
             let planned = self.plan_engine(&draft_job, pins, claims, journal).await;
@@ -62,7 +62,7 @@ impl Planner<'_> {
         }
         let shortages = self.capacity.shortages(&located.input, &plan);
         plan.warnings.extend(shortages);
-        if (plan.memory.least_build_bytes..plan.memory.peak_bytes()).contains(&host::memory()) {
+        if (plan.memory.least_build_bytes..plan.memory.peak_bytes()).contains(&host::total_memory()) {
             let warning = "this host can still build it, with `enginery build` or `serve: false`: \
                 the gate then reads the engine from disk as it runs";
             plan.warnings.push(warning.into());
@@ -86,7 +86,7 @@ impl Planner<'_> {
     async fn plan_engine(
         &self,
         job: &Job,
-        pins: &BTreeMap<String, Pin>,
+        pins: &BTreeMap<String, HubPin>,
         claims: &Claims,
         journal: &Journal,
     ) -> Result<(LocatedInput, Plan)> {
@@ -107,7 +107,7 @@ impl Planner<'_> {
     async fn locate(
         &self,
         job: &Job,
-        mut pins: BTreeMap<String, Pin>,
+        mut pins: BTreeMap<String, HubPin>,
         claims: &Claims,
         journal: &Journal,
     ) -> Result<LocatedInput> {
@@ -125,7 +125,7 @@ impl Planner<'_> {
     async fn find_prebuilt(
         &self,
         job: &Job,
-        pins: &mut BTreeMap<String, Pin>,
+        pins: &mut BTreeMap<String, HubPin>,
         journal: &Journal,
     ) -> Result<Option<(EnginePin, EngineLocation)>> {
         match &job.origin {
@@ -133,7 +133,7 @@ impl Planner<'_> {
                 if file.is_some() || !Files::in_folder(path).is_ok_and(|files| engine::is_engine(&files)) {
                     return Ok(None);
                 }
-                let (pin, manifest) = engine::pin(path)?;
+                let (pin, manifest) = engine::read_pin(path)?;
                 if manifest.is_checkpoint_for(job.runtime()) {
                     return Ok(None);
                 }

@@ -2,21 +2,21 @@
 
 use std::collections::BTreeMap;
 
-use enginery_artifact::export::Export;
-use enginery_artifact::{Attached, Contents, Placement, Recipe, runtime_identity};
+use enginery_artifact::export::ExportRecipe;
+use enginery_artifact::{Attachment, EngineContents, Placement, Recipe, runtime_identity};
 use enginery_base::error::Result;
-use enginery_base::state::State;
-use enginery_gate::{Choices, Eval, Limits, Verdict};
-use enginery_model::{Changes, Files, digest};
+use enginery_base::state::StateFolder;
+use enginery_gate::{Eval, Limits, NextTokenProbes, Verdict};
+use enginery_model::{Files, ModelChanges, digest};
 use enginery_plan::StampedFolder;
 use enginery_runtime::{Load, Serving, Tuning};
-use enginery_targets::tools::Tool;
+use enginery_targets::tools::VendorTool;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 #[derive(Serialize, Deserialize)]
 pub struct WorkerRequest {
-    pub state: State,
+    pub state: StateFolder,
     /// The name of the engine's folder in the state folder.
     pub engine: String,
     pub task: WorkerTask,
@@ -55,8 +55,8 @@ pub struct ExportRequest {
     /// The recipe of the engine that the request names.
     pub recipe: Recipe,
     /// The export in that recipe.
-    pub export: Export,
-    pub tool: Option<Tool>,
+    pub export: ExportRecipe,
+    pub tool: Option<VendorTool>,
     pub server_check: ServerCheck,
 }
 
@@ -74,9 +74,9 @@ pub enum ServerCheck {
 #[derive(Serialize, Deserialize)]
 pub struct CompileSource {
     pub recipe: Recipe,
-    pub contents: Contents,
+    pub contents: EngineContents,
     pub files: Files,
-    pub merged_adapters: Changes<Files>,
+    pub merged_adapters: ModelChanges<Files>,
     pub served_adapters: Vec<ServedAdapter>,
     pub reference: Option<Files>,
     /// Identifies the reference's weights in the cache of its results.
@@ -118,11 +118,11 @@ pub struct WorkerResult {
     pub sha256: String,
     pub verdict: Verdict,
     /// What the engine's manifest says that it holds.
-    pub contents: Option<Contents>,
+    pub contents: EngineContents,
     pub tuning: Option<Tuning>,
-    pub adapters: BTreeMap<String, Attached>,
+    pub adapters: BTreeMap<String, Attachment>,
     /// What the simulation chose, for a server that is checked on its leader.
-    pub choices: Option<Choices>,
+    pub choices: Option<NextTokenProbes>,
 }
 
 impl WorkerRequest {
@@ -171,8 +171,8 @@ impl WorkerTask {
 
 impl CompileSource {
     /// Returns what is merged into the checkpoint as it is read.
-    pub fn changes(&self) -> Changes<Files> {
-        Changes { long_context: self.recipe.changes.long_context, ..self.merged_adapters.clone() }
+    pub fn changes(&self) -> ModelChanges<Files> {
+        ModelChanges { long_context: self.recipe.changes.long_context, ..self.merged_adapters.clone() }
     }
 
     /// Returns the engine id of each served adapter, by the adapter's name.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use enginery_artifact::{Recipe, Report};
 use enginery_base::error::{Error, Result};
 use enginery_gate::Limits;
-use enginery_model::Changes;
+use enginery_model::ModelChanges;
 use enginery_plan::{CheckpointMetadata, Plan};
 use enginery_spec::Job;
 use serde::{Deserialize, Serialize};
@@ -49,7 +49,7 @@ impl Regate {
         let keeps_files = released.files.iter().all(|(name, digest)| planned.files.get(name) == Some(digest));
         // This version may read more files of the same commit. In a folder, they may have been added since.
         let adds_no_files = model.pin.is_some() || released.files.len() == planned.files.len();
-        let changes = |recipe: &Recipe| Changes { long_context: false, ..recipe.changes.clone() };
+        let changes = |recipe: &Recipe| ModelChanges { long_context: false, ..recipe.changes.clone() };
         let has_same_sources = keeps_files
             && adds_no_files
             && changes(&released) == changes(planned)

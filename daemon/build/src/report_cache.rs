@@ -4,13 +4,13 @@ use std::path::{Path, PathBuf};
 
 use enginery_artifact::{Journal, Report, engine};
 use enginery_base::error::Result;
-use enginery_base::state::{State, write_whole};
+use enginery_base::state::{StateFolder, write_atomically};
 use enginery_plan::Plan;
 use enginery_spec::Job;
 use tokio::sync::Semaphore;
 
 pub struct ReportCache<'a> {
-    pub state: &'a State,
+    pub state: &'a StateFolder,
     pub reader_permits: &'a Semaphore,
 }
 
@@ -31,16 +31,16 @@ impl ReportCache<'_> {
             reference: provenance.reference,
             changes: provenance.changes,
             license: provenance.license,
-            serve_memory_bytes: Some(plan.serve_memory_for(report.bytes)),
+            serve_memory_bytes: plan.serve_memory_for(report.bytes),
             serving: plan.serving,
             export: plan.kind.export_summary().cloned(),
-            text_sha256: job.text_sha256(),
+            text_sha256: job.gate_text_sha256(),
             ..report
         })
     }
 
     pub fn store(&self, key: &str, report: &Report) -> Result<()> {
-        write_whole(&self.path(key), serde_json::json!(report).to_string().as_bytes())
+        write_atomically(&self.path(key), serde_json::json!(report).to_string().as_bytes())
     }
 
     /// Whether the report's engine, adapters and draft still have the bytes that were gated.
@@ -64,7 +64,7 @@ impl ReportCache<'_> {
 fn verify_engines(engines: &Path, report: &Report) -> Result<()> {
     engine::verify(&engines.join(&report.engine), Some(&report.engine_sha256))?;
     for attached in report.attached.all() {
-        attached.verified(engines)?;
+        attached.verified_path(engines)?;
     }
     Ok(())
 }

@@ -1,8 +1,7 @@
 //! The kinds of process that a build can run in.
 
-// RENAME: BuildSetting
 #[derive(Clone, Copy, PartialEq)]
-pub enum Setting {
+pub enum BuildSetting {
     /// A command of the CLI.
     Command,
     /// The daemon, which then serves the engine on the same host.
@@ -10,6 +9,5 @@ pub enum Setting {
     /// A Kubernetes pod. Its state folder starts empty, and earlier engines are in the artifact store.
     Pod,
     /// A pod that builds an engine which needs several nodes to run.
-    // RENAME: MultiNodePod
-    SpanningPod,
+    MultiNodePod,
 }

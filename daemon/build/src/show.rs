@@ -1,8 +1,8 @@
 //! Formats plans and reports for people. A field whose text is empty is left out.
 
 use bytesize::ByteSize;
-use enginery_artifact::{Account, Placement, Report};
-use enginery_base::terminal::{fields, roughly, table};
+use enginery_artifact::{Placement, QuantizationReport, Report, TypeUsage};
+use enginery_base::terminal::{approximate_duration, field_table, table};
 use enginery_gate::Ran;
 use enginery_plan::{Download, HostMemory, Plan, PlannedKind};
 use enginery_runtime::Tuning;
@@ -23,7 +23,7 @@ pub fn plan(plan: &Plan) -> String {
         .iter()
         .map(|(key, value)| format!("{key}: {}", value.to_string().trim_matches('"')))
         .collect();
-    fields([
+    field_table([
         ("model", at_commit(&provenance.model, provenance.commit.as_deref())),
         ("changes", provenance.changes.join("\n")),
         ("architecture", summary.to_string()),
@@ -66,7 +66,7 @@ pub fn report(report: &Report) -> String {
     let tool = report.export.as_ref().and_then(|export| export.tool.as_ref());
     let published =
         report.published.as_ref().map(|published| at_commit(&published.hub, Some(&published.commit)));
-    let details = fields([
+    let details = field_table([
         ("model", at_commit(&report.model, report.commit.as_deref())),
         ("changes", report.changes.join("\n")),
         ("reference", report.reference.clone().unwrap_or_default()),
@@ -169,7 +169,7 @@ fn describe_calibration(plan: &Plan) -> String {
     let (Some(calibration), Some(method)) = (&plan.calibration, plan.choices.method()) else {
         return String::new();
     };
-    let duration = roughly(calibration.seconds);
+    let duration = approximate_duration(calibration.seconds);
     let mut text =
         format!("{method} on {} tokens of {}, about {duration}", calibration.tokens, calibration.text);
     if calibration.engines > 1 {
@@ -218,15 +218,15 @@ fn describe_tuning(tuning: &Tuning) -> String {
     format!("{threads} threads, micro-batch {micro_batch}, flash attention {flash_attention}\n{steps}")
 }
 
-fn types_table(quantization: &Account) -> String {
+fn types_table(quantization: &QuantizationReport) -> String {
     let mut rows = Vec::new();
-    for (format, count, bytes) in quantization.types() {
+    for TypeUsage { format, tensors: count, bytes } in quantization.usage_by_type() {
         rows.push([format.to_string(), format!("{count} tensors"), ByteSize(bytes).to_string()]);
     }
     table(&rows)
 }
 
-fn worst_layers_table(quantization: &Account) -> String {
+fn worst_layers_table(quantization: &QuantizationReport) -> String {
     let layers = quantization.layers.iter().take(WORST_LAYERS);
     let rows: Vec<_> = layers.map(|layer| [layer.name.clone(), format!("KL {:.5}", layer.kl)]).collect();
     table(&rows)

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use enginery_artifact::{Journal, Pin};
+use enginery_artifact::{HubPin, Journal};
 use enginery_base::error::{Error, Result};
-use enginery_compiler::calibrate::Sample;
+use enginery_compiler::calibrate::CalibrationSample;
 use enginery_hub::Hub;
 use enginery_model::Problem;
-use enginery_model::files::Wanted;
+use enginery_model::files::FolderKind;
 use enginery_plan::{CheckpointMetadata, Sources, prefix_with_key};
 use enginery_spec::quantization::samples;
 use enginery_spec::{Job, Origin};
@@ -20,7 +20,7 @@ const MAX_FILES_IN_HINT: usize = 10;
 pub struct SourceLocator<'a> {
     pub hub: &'a Hub,
     /// The commits that are resolved already, by origin.
-    pub pins: &'a BTreeMap<String, Pin>,
+    pub pins: &'a BTreeMap<String, HubPin>,
     pub journal: &'a Journal,
 }
 
@@ -49,27 +49,35 @@ impl SourceLocator<'_> {
         }
 
         let mut dataset = None;
-        if let Some(origin) = job.dataset() {
+        if let Some(origin) = job.calibration_dataset() {
             dataset =
                 Some(self.fetch_dataset(&origin).await.map_err(prefix_with_key("quantization.calibration"))?);
         }
-        Ok(Sources { model, changes: job.changes.with(merged_adapters), reference, adapters, dataset })
+        Ok(Sources {
+            model,
+            changes: job.changes.with_adapters(merged_adapters),
+            reference,
+            adapters,
+            dataset,
+        })
     }
 
     /// Returns the pin of an origin on the Hub. Its revision is resolved only if no earlier build has done so.
-    pub async fn pin(&self, origin: &Origin) -> Result<Pin> {
+    pub async fn pin(&self, origin: &Origin) -> Result<HubPin> {
         let Origin::Hub { repo, revision, file } = origin else { unreachable!("only the Hub has revisions") };
         match self.pins.get(&origin.to_string()) {
-            Some(pin) => Ok(self.hub.complete(pin, self.journal).await),
-            None => Ok(Pin { file: file.clone(), ..self.hub.resolve(repo, revision, self.journal).await? }),
+            Some(pin) => Ok(self.hub.complete_pin(pin, self.journal).await),
+            None => {
+                Ok(HubPin { file: file.clone(), ..self.hub.resolve(repo, revision, self.journal).await? })
+            }
         }
     }
 
     /// `key` is the spec key that names the origin.
-    async fn locate(&self, origin: &Origin, wanted: Wanted<'_>, key: &str) -> Result<CheckpointMetadata> {
+    async fn locate(&self, origin: &Origin, wanted: FolderKind<'_>, key: &str) -> Result<CheckpointMetadata> {
         match origin {
             Origin::Hub { .. } => {
-                checkpoint::on_hub(self.pin(origin).await?, wanted, self.hub, self.journal).await
+                checkpoint::locate_on_hub(self.pin(origin).await?, wanted, self.hub, self.journal).await
             }
             Origin::Folder { path, .. } => checkpoint::locate_in_folder(path.clone(), wanted, key).await,
             Origin::Engine(_) => unreachable!("an engine is not a source"),
@@ -77,11 +85,11 @@ impl SourceLocator<'_> {
     }
 
     async fn locate_adapter(&self, origin: &Origin, key: &str) -> Result<CheckpointMetadata> {
-        self.locate(origin, Wanted::Adapter, key).await.map_err(prefix_with_key(key))
+        self.locate(origin, FolderKind::Adapter, key).await.map_err(prefix_with_key(key))
     }
 
     /// Downloads and reads the calibration file that the origin names.
-    async fn fetch_dataset(&self, origin: &Origin) -> Result<(Pin, Vec<Sample>)> {
+    async fn fetch_dataset(&self, origin: &Origin) -> Result<(HubPin, Vec<CalibrationSample>)> {
         let mut pin = self.pin(origin).await?;
         let name = origin.file().unwrap_or_default().to_owned();
         let Some(size) = pin.files.get(&name).map(|entry| entry.size) else {
@@ -97,9 +105,10 @@ impl SourceLocator<'_> {
         }
         pin.files.retain(|file, _| *file == name);
         let journal = self.journal;
-        let path = self.hub.file(&pin, &name, journal, &move |bytes| journal.progress(bytes, size)).await?;
+        let path =
+            self.hub.fetch_file(&pin, &name, journal, &move |bytes| journal.progress(bytes, size)).await?;
         // Only offline builds need the revision's mark, so a failure to write it is ignored.
-        let _ = self.hub.cache.mark(&pin);
+        let _ = self.hub.cache.write_ref(&pin);
         let read_samples = move || {
             samples::read(&path, &name)
                 .map_err(|Problem { message, hint }| Problem::new(format!("{name}: {message}"), hint))
@@ -109,10 +118,10 @@ impl SourceLocator<'_> {
 }
 
 /// A folder that holds both a model and an adapter is read only if the spec says what to do with the adapter.
-fn wanted_model<'a>(job: &Job, origin: &'a Origin) -> Wanted<'a> {
+fn wanted_model<'a>(job: &Job, origin: &'a Origin) -> FolderKind<'a> {
     let is_adapter_too = job.changes.adapters().chain(job.adapters.values()).any(|adapter| adapter == origin);
     match origin.file() {
-        None if is_adapter_too => Wanted::Base,
-        file => Wanted::model(file),
+        None if is_adapter_too => FolderKind::Base,
+        file => FolderKind::model(file),
     }
 }

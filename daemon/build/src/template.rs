@@ -8,7 +8,7 @@ use std::process::{Child, ChildStdout, Stdio};
 use std::sync::Mutex;
 
 use enginery_base::child;
-use enginery_model::text::{COMPILER, Chat, Date, Definition, Render, jinja};
+use enginery_model::text::{COMPILER, Chat, RenderFn, TemplateDate, TemplateDefinition, jinja};
 use enginery_model::{Error, Problem};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::Serialize;
@@ -20,13 +20,12 @@ const MAX_SECONDS: u64 = 10;
 const MAX_MEMORY_BYTES: u64 = 1 << 30;
 
 /// Makes this process render every chat template in a child from now on.
-// RENAME: render_in_child_processes
-pub fn keep_apart() {
+pub fn render_in_child_processes() {
     COMPILER.get_or_init(|| compile_in_child);
 }
 
-fn compile_in_child(definition: &Definition) -> Result<Render, Error> {
-    let mut command = child::own_command();
+fn compile_in_child(definition: &TemplateDefinition) -> Result<RenderFn, Error> {
+    let mut command = child::self_command();
     command.arg("template").stdout(Stdio::piped()).stderr(Stdio::null());
     let mut process = command.spawn().map_err(Error::io(command.get_program().as_ref()))?;
     let responses = BufReader::new(process.stdout.take().expect("stdout is piped"));
@@ -68,17 +67,17 @@ pub fn main() -> enginery_base::error::Result<()> {
     lower_limit(Resource::Cpu, MAX_SECONDS);
     lower_limit(Resource::Data, MAX_MEMORY_BYTES);
     lower_limit(Resource::Core, 0);
-    let compiled = jinja::compile(&child::read_order()?);
-    child::send(&compiled.as_ref().map(drop));
+    let compiled = jinja::compile(&child::read_request()?);
+    child::send_to_parent(&compiled.as_ref().map(drop));
     let render = compiled?;
     for line in io::stdin().lines().map_while(Result::ok) {
-        let response = match serde_json::from_str::<(Chat, Date)>(&line) {
+        let response = match serde_json::from_str::<(Chat, TemplateDate)>(&line) {
             Ok((chat, date)) => render(&chat, date),
             Err(cause) => {
                 Err(Problem::new(format!("the messages cannot be read: {cause}"), "nest them less"))
             }
         };
-        child::send(&response);
+        child::send_to_parent(&response);
     }
     Ok(())
 }

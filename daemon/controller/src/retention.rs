@@ -8,19 +8,18 @@ use std::{fmt, fs, io};
 
 use enginery_base::engine_files::MANIFEST;
 use enginery_base::error::{Error, Result};
-use enginery_base::host::size;
-use enginery_base::state::State;
-use enginery_base::state::claims::{self, unclaimed};
-use enginery_hub::Ledger;
+use enginery_base::host::total_file_size;
+use enginery_base::state::StateFolder;
+use enginery_base::state::claims::{self, lock_if_unclaimed};
+use enginery_hub::DownloadLedger;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::store::{BuildState, PinnedSpec, Recorded, Store};
+use crate::store::{BuildState, JobRows, PinnedSpec, Store};
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[schemars(rename = "Collected")]
-// RENAME: GcReport
-pub struct Collected {
+pub struct GcReport {
     /// If this is true, the items were only listed.
     pub dry_run: bool,
     pub removed: Vec<RemovedItem>,
@@ -46,11 +45,15 @@ pub enum ItemKind {
 }
 
 /// Removes what is not needed, and has not been for at least `min_age`.
-// RENAME: collect_garbage
-pub async fn collect(state: &State, store: &Store, min_age: Duration, dry_run: bool) -> Result<Collected> {
-    let ledger = Ledger::new(state);
+pub async fn collect_garbage(
+    state: &StateFolder,
+    store: &Store,
+    min_age: Duration,
+    dry_run: bool,
+) -> Result<GcReport> {
+    let ledger = DownloadLedger::new(state);
     let engines = state.engine_names();
-    let downloads = ledger.files();
+    let downloads = ledger.removable_files();
     let names: Vec<&String> = engines.iter().chain(downloads.iter().map(|file| &file.digest)).collect();
 
     // The database is asked before and after the claims are, because a build whose claim ends in between has left a
@@ -59,7 +62,7 @@ pub async fn collect(state: &State, store: &Store, min_age: Duration, dry_run: b
     let mut garbage = HashMap::new();
     for &name in &names {
         if !needed_before.contains(name)
-            && let Some(guard) = unclaimed(state, name)
+            && let Some(guard) = lock_if_unclaimed(state, name)
         {
             garbage.insert(name, guard);
         }
@@ -73,10 +76,10 @@ pub async fn collect(state: &State, store: &Store, min_age: Duration, dry_run: b
         }
     }
 
-    let mut collected = Collected { dry_run, ..Collected::default() };
+    let mut collected = GcReport { dry_run, ..GcReport::default() };
     for name in engines.iter().filter(|name| garbage.contains_key(name)) {
         let folder = state.engine(name);
-        collected.add(ItemKind::Engine, name, size(&folder));
+        collected.add(ItemKind::Engine, name, total_file_size(&folder));
         if !dry_run {
             // The manifest goes first, so that what a crash leaves behind is not taken for an engine.
             let _ = fs::remove_file(folder.join(MANIFEST));
@@ -84,7 +87,7 @@ pub async fn collect(state: &State, store: &Store, min_age: Duration, dry_run: b
         }
     }
     for file in downloads.iter().filter(|file| garbage.contains_key(&file.digest)) {
-        collected.add(ItemKind::Download, &file.label, size(&file.blob));
+        collected.add(ItemKind::Download, &file.label, total_file_size(&file.blob));
         if !dry_run {
             ledger.remove(file)?;
         }
@@ -92,17 +95,17 @@ pub async fn collect(state: &State, store: &Store, min_age: Duration, dry_run: b
     collect_caches(state, min_age, &mut collected)?;
     if !dry_run {
         // Whatever cannot be removed now is removed by the next sweep.
-        let _ = state.sweep();
-        state.sweep_asides(downloads.iter().map(|file| file.repo().refs()).collect::<HashSet<_>>());
+        let _ = state.clean_staging();
+        state.clean_temporary_files(downloads.iter().map(|file| file.repo().refs()).collect::<HashSet<_>>());
     }
     Ok(collected)
 }
 
 /// Returns the ids of the engines, and the digests of the downloads, that some job needs. A job needs its release,
 /// what `rollback` and `resume` would release, and the downloads that its spec and its release are built from.
-async fn needed_names(state: &State, store: &Store) -> Result<HashSet<String>> {
+async fn needed_names(state: &StateFolder, store: &Store) -> Result<HashSet<String>> {
     let mut needed = HashSet::new();
-    for Recorded { job, build, release, .. } in store.all_recorded().await? {
+    for JobRows { job, build, release, .. } in store.all_job_rows().await? {
         let mut reports = Vec::new();
         let mut specs = vec![store.spec_of_job(job.id).await?];
         if let Some(build) = build.filter(|build| build.state == BuildState::Passed) {
@@ -120,7 +123,7 @@ async fn needed_names(state: &State, store: &Store) -> Result<HashSet<String>> {
     Ok(needed)
 }
 
-fn collect_caches(state: &State, min_age: Duration, collected: &mut Collected) -> Result<()> {
+fn collect_caches(state: &StateFolder, min_age: Duration, collected: &mut GcReport) -> Result<()> {
     let references = state.cache("reference");
     let bytes = remove_old_files(&references, min_age, collected.dry_run).map_err(Error::io(&references))?;
     if bytes > 0 {
@@ -165,14 +168,14 @@ fn remove_abandoned_folder(folder: &Path, min_age: Duration, dry_run: bool) -> O
             return None;
         }
     }
-    let bytes = size(folder);
+    let bytes = total_file_size(folder);
     if !dry_run {
         fs::remove_dir_all(folder).ok()?;
     }
     Some(bytes)
 }
 
-impl Collected {
+impl GcReport {
     fn add(&mut self, kind: ItemKind, name: &str, bytes: u64) {
         self.removed.push(RemovedItem { kind, name: name.into(), bytes });
         self.bytes += bytes;

@@ -12,8 +12,8 @@ use enginery_base::error::Error;
 use enginery_base::http::Rejection;
 use enginery_base::secrets::Secret;
 use enginery_controller::reconcile::Daemon;
-use enginery_controller::store::Push;
-use enginery_controller::webhooks::{self, SENDERS, Sender};
+use enginery_controller::store::HubPush;
+use enginery_controller::webhooks::{self, SENDERS, WebhookSender};
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -30,7 +30,7 @@ pub struct WebhookReceipt {
 #[derive(Clone)]
 struct Endpoint {
     name: &'static str,
-    sender: Sender,
+    sender: WebhookSender,
     secret: Option<Secret>,
 }
 
@@ -40,7 +40,7 @@ pub fn router(secret: Option<Secret>) -> Router<Arc<Daemon>> {
         let endpoint = Endpoint { name, sender, secret: secret.clone() };
         let handler = async move |State(daemon): State<Arc<Daemon>>, headers: HeaderMap, body: Body| {
             let response = receive(&daemon, endpoint, &headers, body).await.into_response();
-            daemon.metrics.delivery(name, response.status());
+            daemon.metrics.count_delivery(name, response.status());
             response
         };
         router = router.route(&format!("/hooks/{name}"), post(handler));
@@ -54,7 +54,8 @@ async fn receive(
     headers: &HeaderMap,
     body: Body,
 ) -> Result<Json<WebhookReceipt>, Rejection> {
-    let Some((delivery_id, push)) = webhooks::read(endpoint.sender, endpoint.secret, headers, body).await?
+    let Some((delivery_id, push)) =
+        webhooks::read_delivery(endpoint.sender, endpoint.secret, headers, body).await?
     else {
         return Ok(Json(WebhookReceipt { repeat: false, detail: "this event changes no job".into() }));
     };
@@ -64,7 +65,7 @@ async fn receive(
         tokio::spawn(async move { record_and_apply(&daemon, endpoint.name, &delivery_id, push).await });
     match task.await.map_err(Error::from)? {
         Ok(receipt) => Ok(Json(receipt)),
-        Err(error) => Err(Rejection::from(error).status(StatusCode::SERVICE_UNAVAILABLE)),
+        Err(error) => Err(Rejection::from(error).with_status(StatusCode::SERVICE_UNAVAILABLE)),
     }
 }
 
@@ -76,21 +77,21 @@ async fn record_and_apply(
     daemon: &Daemon,
     sender: &str,
     delivery_id: &str,
-    push: Option<Push>,
+    push: Option<HubPush>,
 ) -> Result<WebhookReceipt, Error> {
-    let recorded = daemon.store.deliver(sender, delivery_id, push.as_ref()).await;
+    let recorded = daemon.store.record_delivery(sender, delivery_id, push.as_ref()).await;
     if recorded.is_err() {
         // The disk may be full, and the sender will try again.
-        daemon.state.trim_ballast();
+        daemon.state.update_ballast();
     }
     let Some(following_jobs) = recorded? else {
         return Ok(WebhookReceipt { repeat: true, detail: "nothing is done again".into() });
     };
     let detail = if push.is_some() {
-        daemon.upstream.notify_one();
+        daemon.upstream_wake.notify_one();
         format!("jobs that follow this revision: {following_jobs}")
     } else {
-        daemon.reading.look_again();
+        daemon.source.request_reading();
         "the source is read again".into()
     };
     Ok(WebhookReceipt { repeat: false, detail })

@@ -2,32 +2,31 @@
 
 use std::sync::Arc;
 
-use enginery_artifact::{Journal, Launch, Report};
+use enginery_artifact::{Journal, LaunchSettings, Report};
 use enginery_base::error::Result;
 use enginery_base::state::claims::Claims;
-use enginery_build::History;
+use enginery_build::BuildHistory;
 use enginery_spec::Job;
 use futures_util::future::BoxFuture;
 
-use crate::supervisor::{Lease, Owner, Pool};
+use crate::supervisor::{MemoryLease, ReplicaListener, ReplicaPool};
 
 /// A job's row in the database. It stays the same when the job is renamed.
 pub type JobId = i64;
 
 #[derive(Clone)]
 pub struct Executor {
-    pub builds: Arc<dyn Builds>,
-    pub replicas: Arc<dyn Replicas>,
+    pub builds: Arc<dyn BuildRunner>,
+    pub replicas: Arc<dyn ReplicaRunner>,
 }
 
 impl Executor {
-    pub fn new(runner: Arc<impl Builds + Replicas + 'static>) -> Self {
+    pub fn new(runner: Arc<impl BuildRunner + ReplicaRunner + 'static>) -> Self {
         Self { builds: runner.clone(), replicas: runner }
     }
 }
 
-// RENAME: BuildRunner
-pub trait Builds: Send + Sync {
+pub trait BuildRunner: Send + Sync {
     /// Builds and gates a job's engine. A refused engine gives a report; an error means that there is none.
     ///
     /// `goal` is the digest of all that the build depends on. If an earlier call has left work on the same goal running,
@@ -36,7 +35,7 @@ pub trait Builds: Send + Sync {
         &'a self,
         job: &'a Job,
         goal: &'a str,
-        history: History,
+        history: BuildHistory,
         claims: &'a Claims,
         journal: &'a Journal,
     ) -> BoxFuture<'a, Result<Report>>;
@@ -57,18 +56,17 @@ pub trait Builds: Send + Sync {
     fn keep(&self, _job: JobId, _name: &str, _goal: Option<&str>) {}
 }
 
-// RENAME: ReplicaRunner
-pub trait Replicas: Send + Sync {
+pub trait ReplicaRunner: Send + Sync {
     /// Starts a release's replicas. Returns once they take requests, or fails at a deadline. Dropping the future
     /// cancels the start.
-    fn start<'a>(&'a self, request: Start<'a>) -> BoxFuture<'a, Result<Arc<Pool>>>;
+    fn start<'a>(&'a self, request: StartRequest<'a>) -> BoxFuture<'a, Result<Arc<ReplicaPool>>>;
 
     /// Starts a replica in place of the pool's member of this index, which has died while others serve.
     fn replace<'a>(
         &'a self,
-        pool: &'a Pool,
+        pool: &'a ReplicaPool,
         member: usize,
-        owner: Arc<dyn Owner>,
+        owner: Arc<dyn ReplicaListener>,
     ) -> BoxFuture<'a, Result<()>>;
 
     /// Whether such replicas have outlived their pool and take requests, so that a start would return at once.
@@ -81,13 +79,12 @@ pub trait Replicas: Send + Sync {
 }
 
 /// A request to start the replicas of a release.
-// RENAME: StartRequest
-pub struct Start<'a> {
+pub struct StartRequest<'a> {
     /// The job's name when the release was built. A rename must not give its replicas another.
     pub job: &'a str,
-    pub launch: Launch,
-    pub lease: Lease,
-    pub owner: Arc<dyn Owner>,
+    pub launch: LaunchSettings,
+    pub lease: MemoryLease,
+    pub owner: Arc<dyn ReplicaListener>,
     /// Whether requests already wait for this release. The start then returns as soon as one replica is ready.
     pub is_urgent: bool,
 }
@@ -96,5 +93,5 @@ pub struct Start<'a> {
 pub struct ReplicaSet {
     /// The job's name when the release was built.
     pub job: String,
-    pub launch: Launch,
+    pub launch: LaunchSettings,
 }

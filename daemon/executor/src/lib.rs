@@ -5,5 +5,5 @@ pub mod kubernetes;
 mod local;
 pub mod supervisor;
 
-pub use self::interface::{Builds, Executor, JobId, ReplicaSet, Replicas, Start};
-pub use self::local::Local;
+pub use self::interface::{BuildRunner, Executor, JobId, ReplicaRunner, ReplicaSet, StartRequest};
+pub use self::local::LocalExecutor;

@@ -3,18 +3,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use enginery_artifact::{Journal, Launch, Report, engine};
-use enginery_base::error::{Class, Error, Result};
+use enginery_artifact::{Journal, LaunchSettings, Report, engine};
+use enginery_base::error::{Error, ErrorClass, Result};
 use enginery_base::host;
-use enginery_base::state::State;
+use enginery_base::state::StateFolder;
 use enginery_base::state::claims::Claims;
-use enginery_build::{BuildConfig, Builder, History};
+use enginery_build::{BuildConfig, BuildHistory, Builder};
 use enginery_spec::{Hardware, Job};
-use enginery_targets::tools::Tools;
+use enginery_targets::tools::VendorTools;
 use futures_util::future::{BoxFuture, try_join_all};
 
-use crate::interface::{Builds, Replicas, Start};
-use crate::supervisor::{Lease, Owner, Pool, Replica};
+use crate::interface::{BuildRunner, ReplicaRunner, StartRequest};
+use crate::supervisor::{MemoryLease, Replica, ReplicaListener, ReplicaPool};
 
 const BASE_START_SECONDS: u64 = 90;
 /// This is enough to read the files twice, for the check and the load, at about 20 MB a second.
@@ -23,14 +23,13 @@ const START_SECONDS_PER_GB: u64 = 120;
 const GPU_WARM_UP_SECONDS: u64 = 600;
 const VENDOR_WARM_UP_SECONDS: u64 = 3600;
 
-// RENAME: LocalExecutor
-pub struct Local {
+pub struct LocalExecutor {
     builder: Builder,
-    state: State,
-    tools: Tools,
+    state: StateFolder,
+    tools: VendorTools,
 }
 
-impl Local {
+impl LocalExecutor {
     pub fn new(config: BuildConfig, parallel_builds: usize) -> Self {
         Self {
             state: config.state.clone(),
@@ -40,42 +39,42 @@ impl Local {
     }
 }
 
-impl Local {
-    async fn start_pool(&self, request: Start<'_>) -> Result<Arc<Pool>> {
-        let Start { launch, lease, owner, .. } = request;
+impl LocalExecutor {
+    async fn start_pool(&self, request: StartRequest<'_>) -> Result<Arc<ReplicaPool>> {
+        let StartRequest { launch, lease, owner, .. } = request;
         if launch.pod.is_some() {
             let message = format!("the engine {} was gated in a pod, and not on this host", launch.engine);
-            return Err(Error::new(Class::Wait, message, "wait for the job's build here"));
+            return Err(Error::new(ErrorClass::Wait, message, "wait for the job's build here"));
         }
         let lease = Arc::new(lease);
         let count = launch.serving.replicas.max(1);
         let starts = (0..count).map(|_| self.start_replica(&launch, &lease, owner.clone()));
         match try_join_all(starts).await {
-            Ok(members) => Ok(Pool::new(launch, lease, members)),
+            Ok(members) => Ok(ReplicaPool::new(launch, lease, members)),
             Err(error) => Err(self.check_for_damage(&launch, error).await),
         }
     }
 
     async fn start_replica(
         &self,
-        launch: &Launch,
-        lease: &Arc<Lease>,
-        owner: Arc<dyn Owner>,
+        launch: &LaunchSettings,
+        lease: &Arc<MemoryLease>,
+        owner: Arc<dyn ReplicaListener>,
     ) -> Result<Arc<Replica>> {
         let timeout = self.start_timeout(launch);
         let start = Replica::start(&self.state, &self.tools, launch.clone(), Some(lease.clone()), owner);
         match tokio::time::timeout(timeout, start).await {
             Ok(outcome) => outcome,
             Err(_) => Err(Error::new(
-                Class::Retry,
+                ErrorClass::Retry,
                 format!("the replica has not started in {} seconds, and was killed", timeout.as_secs()),
                 "check the disk, the devices, and the host's memory and swap",
             )),
         }
     }
 
-    fn start_timeout(&self, launch: &Launch) -> Duration {
-        let bytes: u64 = launch.folders().map(|name| host::size(&self.state.engine(name))).sum();
+    fn start_timeout(&self, launch: &LaunchSettings) -> Duration {
+        let bytes: u64 = launch.folders().map(|name| host::total_file_size(&self.state.engine(name))).sum();
         let replicas = launch.serving.replicas.max(1) as u64;
         let load_seconds = START_SECONDS_PER_GB * replicas * bytes / 1_000_000_000;
         let warm_up_seconds = if !launch.placement.runtime.is_embedded() {
@@ -90,12 +89,13 @@ impl Local {
 
     /// Looks whether damaged files are why a replica refused to start. Those are marked, so that they are built again.
     /// Returns the error to report.
-    async fn check_for_damage(&self, launch: &Launch, error: Error) -> Error {
-        if error.class != Class::Stall {
+    async fn check_for_damage(&self, launch: &LaunchSettings, error: Error) -> Error {
+        if error.class != ErrorClass::Stall {
             return error;
         }
         let folders: Vec<_> = launch.folders().map(|name| self.state.engine(name)).collect();
-        let count_damaged = move || folders.iter().filter(|folder| engine::disown_if_damaged(folder)).count();
+        let count_damaged =
+            move || folders.iter().filter(|folder| engine::invalidate_if_damaged(folder)).count();
         match tokio::task::spawn_blocking(count_damaged).await {
             Ok(0) | Err(_) => error,
             Ok(_) => {
@@ -105,12 +105,12 @@ impl Local {
     }
 }
 
-impl Builds for Local {
+impl BuildRunner for LocalExecutor {
     fn build<'a>(
         &'a self,
         job: &'a Job,
         _goal: &'a str,
-        history: History,
+        history: BuildHistory,
         claims: &'a Claims,
         journal: &'a Journal,
     ) -> BoxFuture<'a, Result<Report>> {
@@ -127,16 +127,16 @@ impl Builds for Local {
     }
 }
 
-impl Replicas for Local {
-    fn start<'a>(&'a self, request: Start<'a>) -> BoxFuture<'a, Result<Arc<Pool>>> {
+impl ReplicaRunner for LocalExecutor {
+    fn start<'a>(&'a self, request: StartRequest<'a>) -> BoxFuture<'a, Result<Arc<ReplicaPool>>> {
         Box::pin(self.start_pool(request))
     }
 
     fn replace<'a>(
         &'a self,
-        pool: &'a Pool,
+        pool: &'a ReplicaPool,
         member: usize,
-        owner: Arc<dyn Owner>,
+        owner: Arc<dyn ReplicaListener>,
     ) -> BoxFuture<'a, Result<()>> {
         Box::pin(async move {
             match self.start_replica(&pool.launch, &pool.lease, owner).await {

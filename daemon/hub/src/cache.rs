@@ -7,19 +7,18 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use enginery_artifact::{Entry, Pin};
-use enginery_base::digests::Digests;
-use enginery_base::engine_files::names_within;
+use enginery_artifact::{HubPin, PinnedFile};
+use enginery_base::digests::DigestCache;
+use enginery_base::engine_files::list_file_names;
 use enginery_base::error::{Error, Result};
-use enginery_base::state::write_whole;
+use enginery_base::state::write_atomically;
 use enginery_model::digest::is_hex;
-use enginery_spec::DATASETS;
+use enginery_spec::DATASET_PREFIX;
 
 use crate::selection::{FileSelection, SELECTION_VERSION};
 use crate::xet_hash;
 
-// RENAME: HubCache
-pub struct Cache {
+pub struct HubCache {
     root: PathBuf,
 }
 
@@ -44,7 +43,7 @@ impl RepoFolder {
     }
 }
 
-impl Cache {
+impl HubCache {
     pub(crate) fn new(root: PathBuf) -> Self {
         Self { root }
     }
@@ -58,23 +57,22 @@ impl Cache {
     }
 
     /// The folder that shows the pin's files under their names.
-    pub fn snapshot(&self, pin: &Pin) -> PathBuf {
+    pub fn snapshot(&self, pin: &HubPin) -> PathBuf {
         self.repo_folder(&pin.repo).snapshots().join(&pin.commit)
     }
 
-    pub(crate) fn blob_path(&self, pin: &Pin, name: &str) -> PathBuf {
+    pub(crate) fn blob_path(&self, pin: &HubPin, name: &str) -> PathBuf {
         self.repo_folder(&pin.repo).blobs().join(&pin.files[name].digest)
     }
 
     /// The lock file that `huggingface_hub` also takes while it downloads the same blob.
-    pub(crate) fn lock_path(&self, pin: &Pin, name: &str) -> PathBuf {
+    pub(crate) fn lock_path(&self, pin: &HubPin, name: &str) -> PathBuf {
         let locks = self.root.join(".locks").join(folder_name(&pin.repo));
         locks.join(format!("{}.lock", pin.files[name].digest))
     }
 
     /// Finds a cached copy of a file that has the right size. Its digest is not checked.
-    // RENAME: find_unverified
-    pub fn find(&self, pin: &Pin, name: &str) -> Option<PathBuf> {
+    pub fn find_unverified(&self, pin: &HubPin, name: &str) -> Option<PathBuf> {
         let entry = pin.files.get(name)?;
         let has_right_size =
             |path: &PathBuf| path.metadata().is_ok_and(|file| file.is_file() && file.len() == entry.size);
@@ -84,7 +82,7 @@ impl Cache {
 
     /// Links a blob into the snapshot, where other clients look for it. Failures are ignored, because a cache may be
     /// read-only or on a file system without links, and builds read the blob itself.
-    pub(crate) fn link_into_snapshot(&self, pin: &Pin, name: &str) {
+    pub(crate) fn link_into_snapshot(&self, pin: &HubPin, name: &str) {
         let link = self.snapshot(pin).join(name);
         let depth_below_repo = 2 + name.matches('/').count();
         let target = Path::new(&"../".repeat(depth_below_repo)).join("blobs").join(&pin.files[name].digest);
@@ -98,7 +96,7 @@ impl Cache {
 
     /// Gives a verified Xet-only file that another client has cached a second name, which is ours. An offline build
     /// takes a file's digest from its blob's name, and the other client's name does not tell that it is a Xet hash.
-    pub(crate) fn adopt_snapshot_file(&self, pin: &Pin, name: &str) {
+    pub(crate) fn adopt_snapshot_file(&self, pin: &HubPin, name: &str) {
         let link = self.snapshot(pin).join(name);
         if link.is_symlink()
             && let Ok(foreign_blob) = link.canonicalize()
@@ -110,8 +108,7 @@ impl Cache {
 
     /// Records the pin's commit as that of its revision. Offline clients take this to mean that the snapshot is
     /// complete, so call it after the last file has been downloaded.
-    // RENAME: write_ref
-    pub fn mark(&self, pin: &Pin) -> Result<()> {
+    pub fn write_ref(&self, pin: &HubPin) -> Result<()> {
         if pin.revision == pin.commit {
             return Ok(());
         }
@@ -119,7 +116,7 @@ impl Cache {
         if fs::read_to_string(&ref_path).is_ok_and(|commit| commit == pin.commit) {
             return Ok(());
         }
-        write_whole(&ref_path, pin.commit.as_bytes())
+        write_atomically(&ref_path, pin.commit.as_bytes())
     }
 
     /// Pins a revision from the cache alone. Returns `None` if the cache does not have it, or has lost a file of it.
@@ -127,8 +124,8 @@ impl Cache {
         &self,
         repo: &str,
         revision: &str,
-        digests: &Digests,
-    ) -> Result<Option<Pin>> {
+        digests: &DigestCache,
+    ) -> Result<Option<HubPin>> {
         let repo_folder = self.repo_folder(repo);
         let commit = match fs::read_to_string(repo_folder.refs().join(revision)) {
             Ok(commit) => commit.trim().to_owned(),
@@ -138,7 +135,7 @@ impl Cache {
         if !is_hex(&commit, &[40, 64]) || !snapshot.is_dir() {
             return Ok(None);
         }
-        let names = names_within(&snapshot);
+        let names = list_file_names(&snapshot);
         let selection = FileSelection::new(repo, names.iter().map(String::as_str));
         let mut files = BTreeMap::new();
         for name in names {
@@ -155,9 +152,9 @@ impl Cache {
                 None => digests.sha256(&path).await?,
             };
             let size = path.metadata().map_err(Error::io(&path))?.len();
-            files.insert(name, Entry { size, digest });
+            files.insert(name, PinnedFile { size, digest });
         }
-        Ok(Some(Pin {
+        Ok(Some(HubPin {
             repo: repo.into(),
             revision: revision.into(),
             commit,
@@ -170,7 +167,7 @@ impl Cache {
 
 /// Gives `models--OWNER--NAME` or `datasets--OWNER--NAME`. The id of a dataset already starts with its kind.
 fn folder_name(repo: &str) -> String {
-    let kind_prefix = if repo.starts_with(DATASETS) { "" } else { "models--" };
+    let kind_prefix = if repo.starts_with(DATASET_PREFIX) { "" } else { "models--" };
     format!("{kind_prefix}{}", repo.replace('/', "--"))
 }
 

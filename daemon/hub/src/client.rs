@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use enginery_artifact::Journal;
-use enginery_base::error::{Class, Error, Result, root_cause};
+use enginery_base::error::{Error, ErrorClass, Result, root_cause};
 use enginery_base::http;
-use enginery_base::secrets::{Secret, variable};
-use enginery_spec::DATASETS;
+use enginery_base::secrets::{Secret, env_var};
+use enginery_spec::DATASET_PREFIX;
 use hf_hub::HFClient;
 use reqwest::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_TYPE, RANGE};
 use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
@@ -85,9 +85,9 @@ impl TransientFailure {
 
 impl Client {
     pub fn new(environment_token: Option<Secret>, login_token_file: PathBuf) -> Result<Self> {
-        let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| DEFAULT_ENDPOINT.into());
+        let endpoint = env_var("HF_ENDPOINT").unwrap_or_else(|| DEFAULT_ENDPOINT.into());
         let endpoint =
-            http::web_url(&endpoint).map_err(|hint| Error::usage("HF_ENDPOINT is not a URL", hint))?;
+            http::parse_http_url(&endpoint).map_err(|hint| Error::usage("HF_ENDPOINT is not a URL", hint))?;
         let idle_timeout = idle_timeout_from_environment()?;
         Ok(Self {
             endpoint,
@@ -126,7 +126,7 @@ impl Client {
     pub fn api_url(&self, repo: &str, route: &str, revision: &str) -> Url {
         let mut segments = vec!["api"];
         // The id of a dataset already starts with its kind.
-        if !repo.starts_with(DATASETS) {
+        if !repo.starts_with(DATASET_PREFIX) {
             segments.push("models");
         }
         segments.extend(repo.split('/'));
@@ -235,7 +235,7 @@ impl Client {
             let delay = failure.requested_delay.unwrap_or(backoff);
             if attempts >= failure.max_attempts || delay > MAX_RETRY_DELAY {
                 return Err(RequestError::Other(Error::new(
-                    Class::Unreachable,
+                    ErrorClass::Unreachable,
                     failure.message,
                     failure.hint,
                 )));
@@ -277,12 +277,12 @@ impl Client {
             (Some("RepoNotFound"), _) => self.missing_repo_error(repo),
             (_, StatusCode::NOT_FOUND) => return RequestError::NotFound,
             (_, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) => Error::new(
-                Class::Denied,
+                ErrorClass::Denied,
                 format!("the Hub refuses `{repo}` ({status})"),
                 format!("check the spelling, and {}", self.token_hint()),
             ),
             _ => Error::new(
-                Class::Retry,
+                ErrorClass::Retry,
                 format!("the Hub answered {status} for `{repo}`"),
                 "if this repeats, check HF_ENDPOINT and any proxy",
             ),
@@ -296,11 +296,11 @@ impl Client {
             self.endpoint(),
             self.token_hint()
         );
-        Error::new(Class::Denied, format!("`{repo}` is gated, and access has not been granted"), hint)
+        Error::new(ErrorClass::Denied, format!("`{repo}` is gated, and access has not been granted"), hint)
     }
 
     fn missing_repo_error(&self, repo: &str) -> Error {
-        let message = match repo.strip_prefix(DATASETS) {
+        let message = match repo.strip_prefix(DATASET_PREFIX) {
             Some(dataset) => format!("the Hub has no dataset `{dataset}`, or it is private"),
             None => format!("the Hub has no model `{repo}`, or it is private"),
         };
@@ -308,7 +308,7 @@ impl Client {
             "check the spelling (a folder starts with ./ or /); if it is private, {}",
             self.token_hint()
         );
-        Error::new(Class::Denied, message, hint)
+        Error::new(ErrorClass::Denied, message, hint)
     }
 
     /// What to do about a token that was refused, which depends on where it came from.
@@ -327,7 +327,7 @@ impl RequestError {
     /// The error to report when the request was part of an upload, where a refusal means that we may not write.
     pub fn for_write(self, repo: &str) -> Error {
         match self {
-            Self::Other(error) if error.class != Class::Denied => error,
+            Self::Other(error) if error.class != ErrorClass::Denied => error,
             Self::Other(_) | Self::NotFound => write_denied(repo),
         }
     }
@@ -343,7 +343,7 @@ fn build_http_client(connect_timeout: Duration, read_timeout: Duration) -> Resul
 }
 
 fn idle_timeout_from_environment() -> Result<Duration> {
-    let Some(text) = variable("HF_HUB_DOWNLOAD_TIMEOUT") else { return Ok(DEFAULT_IDLE_TIMEOUT) };
+    let Some(text) = env_var("HF_HUB_DOWNLOAD_TIMEOUT") else { return Ok(DEFAULT_IDLE_TIMEOUT) };
     match text.parse::<f64>() {
         Ok(seconds) if VALID_IDLE_SECONDS.contains(&seconds) => Ok(Duration::from_secs_f64(seconds)),
         _ => Err(Error::usage(

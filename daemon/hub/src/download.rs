@@ -6,9 +6,9 @@ use std::fs::TryLockError;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use enginery_artifact::{Journal, Pin};
-use enginery_base::error::{Class, Error, Result};
-use enginery_base::state::open_lock;
+use enginery_artifact::{HubPin, Journal};
+use enginery_base::error::{Error, ErrorClass, Result};
+use enginery_base::state::open_lock_file;
 use enginery_model::files::is_weights;
 use reqwest::Response;
 use tokio::fs;
@@ -25,10 +25,9 @@ const LOCK_POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 impl Hub {
     /// Returns the path of a verified copy of one of the pin's files, which it downloads if the cache has none.
-    // RENAME: fetch_file
-    pub async fn file(
+    pub async fn fetch_file(
         &self,
-        pin: &Pin,
+        pin: &HubPin,
         name: &str,
         journal: &Journal,
         on_progress: OnProgress<'_>,
@@ -58,8 +57,8 @@ impl Hub {
         Ok(path)
     }
 
-    async fn find_verified(&self, pin: &Pin, name: &str) -> Result<Option<PathBuf>> {
-        if let Some(path) = self.cache.find(pin, name)
+    async fn find_verified(&self, pin: &HubPin, name: &str) -> Result<Option<PathBuf>> {
+        if let Some(path) = self.cache.find_unverified(pin, name)
             && self.has_digest(&path, &pin.files[name].digest).await?
         {
             return Ok(Some(path));
@@ -75,9 +74,9 @@ impl Hub {
     }
 
     /// Waits until no other download writes the same blob. The lock is held until the returned file is dropped.
-    async fn lock_blob(&self, pin: &Pin, name: &str, journal: &Journal) -> Result<std::fs::File> {
+    async fn lock_blob(&self, pin: &HubPin, name: &str, journal: &Journal) -> Result<std::fs::File> {
         let lock_path = self.cache.lock_path(pin, name);
-        let lock = open_lock(&lock_path)?;
+        let lock = open_lock_file(&lock_path)?;
         let mut has_logged = false;
         loop {
             match lock.try_lock() {
@@ -96,7 +95,7 @@ impl Hub {
     /// Downloads a file beside its blob, verifies it and renames it. The caller holds the blob's lock.
     async fn download(
         &self,
-        pin: &Pin,
+        pin: &HubPin,
         name: &str,
         journal: &Journal,
         on_progress: OnProgress<'_>,
@@ -141,7 +140,7 @@ impl Hub {
     /// may lack Xet and a firewall may block its hosts, and the Hub serves the same bytes over plain HTTP.
     async fn download_over_xet(
         &self,
-        pin: &Pin,
+        pin: &HubPin,
         name: &str,
         hash: &str,
         partial: &mut PartialFile<'_>,
@@ -165,7 +164,7 @@ impl Hub {
     /// Requests what the file still lacks, until it has its full size.
     async fn download_over_http(
         &self,
-        pin: &Pin,
+        pin: &HubPin,
         name: &str,
         partial: &mut PartialFile<'_>,
         journal: &Journal,
@@ -185,7 +184,7 @@ impl Hub {
             }
             longest_length = longest_length.max(partial.length());
             if let Err(error) = result {
-                if error.class != Class::Unreachable
+                if error.class != ErrorClass::Unreachable
                     || attempts_without_progress >= MAX_ATTEMPTS_WITHOUT_PROGRESS
                 {
                     return Err(error);
@@ -199,7 +198,7 @@ impl Hub {
     /// Requests one of the pin's files, or a range of it, over plain HTTP.
     pub(crate) async fn request_file(
         &self,
-        pin: &Pin,
+        pin: &HubPin,
         name: &str,
         byte_range: Option<&str>,
         journal: &Journal,
@@ -220,7 +219,7 @@ impl Hub {
         ))
     }
 
-    fn require_online(&self, pin: &Pin, name: &str) -> Result<()> {
+    fn require_online(&self, pin: &HubPin, name: &str) -> Result<()> {
         if self.offline {
             return Err(not_cached(&pin.repo, &format!("an intact copy of {name}")));
         }

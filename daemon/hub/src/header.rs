@@ -8,10 +8,10 @@ use std::io;
 use std::ops::Range;
 use std::sync::Mutex;
 
-use enginery_artifact::{Journal, Pin};
+use enginery_artifact::{HubPin, Journal};
 use enginery_base::error::{Error, Result};
 use enginery_model::Header;
-use enginery_model::header::Bytes;
+use enginery_model::header::ByteSource;
 use reqwest::StatusCode;
 
 use crate::errors::bad_download;
@@ -36,7 +36,7 @@ struct SparseFile {
     missing: Mutex<Option<Range<u64>>>,
 }
 
-impl Bytes for SparseFile {
+impl ByteSource for SparseFile {
     fn size(&self) -> u64 {
         self.size
     }
@@ -90,10 +90,9 @@ impl SparseFile {
 
 impl Hub {
     /// Reads the header of one of the pin's weights files, from the cache if the file is there.
-    // RENAME: read_header
-    pub async fn header(&self, pin: &Pin, name: &str, journal: &Journal) -> Result<Header> {
+    pub async fn read_header(&self, pin: &HubPin, name: &str, journal: &Journal) -> Result<Header> {
         // A damaged copy must not fail the plan, since the download will replace it.
-        if let Some(path) = self.cache.find(pin, name)
+        if let Some(path) = self.cache.find_unverified(pin, name)
             && let Ok(header) = Header::read(name, &path)
         {
             return Ok(header);
@@ -101,7 +100,7 @@ impl Hub {
         let mut file = SparseFile { size: pin.files[name].size, ..SparseFile::default() };
         let mut fetched_bytes = 0;
         for _ in 0..MAX_REQUESTS {
-            let header = tokio::task::block_in_place(|| Header::of(name, &file));
+            let header = tokio::task::block_in_place(|| Header::parse(name, &file));
             let Some(missing) = file.missing.get_mut().unwrap().take() else { return Ok(header?) };
 
             let mut range = file.range_to_request(missing);

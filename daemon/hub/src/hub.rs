@@ -5,24 +5,24 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use enginery_artifact::Pin;
-use enginery_base::digests::Digests;
-use enginery_base::error::{Class, Error, Result};
+use enginery_artifact::HubPin;
+use enginery_base::digests::DigestCache;
+use enginery_base::error::{Error, ErrorClass, Result};
 use enginery_base::host;
-use enginery_base::secrets::{self, Secret, variable};
+use enginery_base::secrets::{self, Secret, env_var};
 
-use crate::cache::Cache;
+use crate::cache::HubCache;
 use crate::client::Client;
-use crate::ledger::Ledger;
+use crate::ledger::DownloadLedger;
 
 /// The Hub that `HF_ENDPOINT` names, with this machine's cache of its files.
 pub struct Hub {
-    pub cache: Cache,
+    pub cache: HubCache,
     /// Whether `HF_HUB_OFFLINE` is set, so that only the cache may be used.
     pub offline: bool,
-    pub ledger: Ledger,
+    pub ledger: DownloadLedger,
     pub(crate) client: Client,
-    pub(crate) digests: Digests,
+    pub(crate) digests: DigestCache,
     /// The latest resolution of each repository and revision.
     pub(crate) resolutions: Mutex<HashMap<(String, String), SharedResolution>>,
 }
@@ -33,19 +33,19 @@ pub(crate) type SharedResolution = Arc<tokio::sync::Mutex<Option<Resolution>>>;
 /// The result of resolving a revision.
 pub(crate) struct Resolution {
     pub started_at: Instant,
-    pub result: Result<Pin>,
+    pub result: Result<HubPin>,
 }
 
 impl Hub {
     /// Reads the same variables as `huggingface_hub` does.
-    pub fn from_environment(digests: Digests, ledger: Ledger) -> Result<Self> {
+    pub fn from_environment(digests: DigestCache, ledger: DownloadLedger) -> Result<Self> {
         let hf_home = hf_home()?;
         let cache_root = path_variable("HF_HUB_CACHE").unwrap_or_else(|| hf_home.join("hub"));
         let login_token_file = path_variable("HF_TOKEN_PATH").unwrap_or_else(|| hf_home.join("token"));
         let client = Client::new(Secret::from_environment(secrets::HUB_TOKEN)?, login_token_file)?;
         let cache_root = std::path::absolute(&cache_root).map_err(Error::io(&cache_root))?;
         Ok(Self {
-            cache: Cache::new(cache_root),
+            cache: HubCache::new(cache_root),
             offline: is_offline(),
             ledger,
             client,
@@ -69,22 +69,21 @@ impl Hub {
     }
 
     /// Fails if an upload cannot succeed, so that a build can stop before it compiles anything.
-    // RENAME: check_can_upload
-    pub fn may_upload(&self) -> Result<()> {
+    pub fn check_can_upload(&self) -> Result<()> {
         if self.offline {
             let message = "`publish` needs the Hub, but HF_HUB_OFFLINE is set";
-            return Err(Error::new(Class::Denied, message, "unset it, or remove the key"));
+            return Err(Error::new(ErrorClass::Denied, message, "unset it, or remove the key"));
         }
         if self.token().is_none() {
             let message = "`publish` needs a token of the Hub";
-            return Err(Error::new(Class::Denied, message, "set HF_TOKEN to one that may write"));
+            return Err(Error::new(ErrorClass::Denied, message, "set HF_TOKEN to one that may write"));
         }
         Ok(())
     }
 }
 
 fn path_variable(name: &str) -> Option<PathBuf> {
-    variable(name).map(|path| host::expand(&path))
+    env_var(name).map(|path| host::expand_home(&path))
 }
 
 /// The folder in which the Hub's clients keep their cache and their token by default.
@@ -102,6 +101,6 @@ fn hf_home() -> Result<PathBuf> {
 }
 
 fn is_offline() -> bool {
-    let value = variable("HF_HUB_OFFLINE").unwrap_or_default().to_lowercase();
+    let value = env_var("HF_HUB_OFFLINE").unwrap_or_default().to_lowercase();
     matches!(value.as_str(), "1" | "true" | "yes" | "on")
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use enginery_base::error::{Error, Result};
 use enginery_base::host;
-use enginery_base::state::{State, open_lock, write_whole};
+use enginery_base::state::{StateFolder, open_lock_file, write_atomically};
 use enginery_model::digest;
 use serde::{Deserialize, Serialize};
 use walkdir::WalkDir;
@@ -14,8 +14,7 @@ use crate::cache::RepoFolder;
 
 /// A folder in the state folder, with one JSON record for each downloaded file.
 #[derive(Clone)]
-// RENAME: DownloadLedger
-pub struct Ledger {
+pub struct DownloadLedger {
     folder: PathBuf,
 }
 
@@ -41,16 +40,16 @@ impl DownloadRecord {
     /// Whether the file is still the one that Enginery downloaded, and no download is writing to it.
     fn is_removable(&self) -> bool {
         match &self.lock {
-            None => host::stamp(&self.blob).is_ok_and(|stamp| stamp == self.stamp),
+            None => host::file_stamp(&self.blob).is_ok_and(|stamp| stamp == self.stamp),
             Some(lock_path) => {
-                self.blob.exists() && open_lock(lock_path).is_ok_and(|lock| lock.try_lock().is_ok())
+                self.blob.exists() && open_lock_file(lock_path).is_ok_and(|lock| lock.try_lock().is_ok())
             }
         }
     }
 }
 
-impl Ledger {
-    pub fn new(state: &State) -> Self {
+impl DownloadLedger {
+    pub fn new(state: &StateFolder) -> Self {
         Self { folder: state.path().join("fetched") }
     }
 
@@ -71,7 +70,7 @@ impl Ledger {
     }
 
     pub(crate) fn record_complete(&self, blob: &Path, digest: &str, label: String) {
-        if let Ok(stamp) = host::stamp(blob) {
+        if let Ok(stamp) = host::file_stamp(blob) {
             self.write_record(&DownloadRecord {
                 blob: blob.into(),
                 digest: digest.into(),
@@ -88,8 +87,7 @@ impl Ledger {
     }
 
     /// The recorded files that `gc` may remove once no job needs them.
-    // RENAME: removable_files
-    pub fn files(&self) -> Vec<DownloadRecord> {
+    pub fn removable_files(&self) -> Vec<DownloadRecord> {
         let Ok(entries) = fs::read_dir(&self.folder) else { return Vec::new() };
         let records = entries.flatten().filter_map(|entry| read_record(&entry.path()));
         records.filter(DownloadRecord::is_removable).collect()
@@ -111,7 +109,7 @@ impl Ledger {
     /// A failure is ignored: without its record, a file is only kept for longer.
     fn write_record(&self, record: &DownloadRecord) {
         if let Ok(json) = serde_json::to_vec(record) {
-            let _ = write_whole(&self.record_path(&record.blob), &json);
+            let _ = write_atomically(&self.record_path(&record.blob), &json);
         }
     }
 

@@ -24,7 +24,7 @@ mod upload;
 mod xet_hash;
 mod xet_transfer;
 
-pub use self::cache::Cache;
+pub use self::cache::HubCache;
 pub use self::hub::Hub;
-pub use self::ledger::Ledger;
-pub use self::upload::{Local, Upload};
+pub use self::ledger::DownloadLedger;
+pub use self::upload::{Upload, UploadFile};

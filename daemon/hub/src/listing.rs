@@ -6,8 +6,8 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 
-use enginery_artifact::{Entry, Journal, Pin};
-use enginery_base::error::{Class, Error, Result};
+use enginery_artifact::{HubPin, Journal, PinnedFile};
+use enginery_base::error::{Error, ErrorClass, Result};
 use enginery_model::digest::is_hex;
 use hf_hub::repository::RepoTreeEntry;
 use reqwest::{Response, Url};
@@ -50,7 +50,7 @@ enum ListedDigest {
 }
 
 /// Pins the files that a build may read, as `revision` has them now.
-pub async fn pin_revision(client: &Client, repo: &str, revision: &str, journal: &Journal) -> Result<Pin> {
+pub async fn pin_revision(client: &Client, repo: &str, revision: &str, journal: &Journal) -> Result<HubPin> {
     let commit = fetch_commit(client, repo, revision, journal).await?;
     let listed_files = list_files(client, repo, revision, &commit, journal).await?;
     let selection = FileSelection::new(repo, listed_files.iter().map(|file| file.name.as_str()));
@@ -65,7 +65,7 @@ pub async fn pin_revision(client: &Client, repo: &str, revision: &str, journal: 
         let entry = file.to_entry()?;
         files.insert(file.name, entry);
     }
-    Ok(Pin {
+    Ok(HubPin {
         repo: repo.into(),
         revision: revision.into(),
         commit,
@@ -139,7 +139,7 @@ impl ListedFile {
     }
 
     /// Checks the digest, which becomes a file name in the cache, and the size.
-    fn to_entry(&self) -> Result<Entry> {
+    fn to_entry(&self) -> Result<PinnedFile> {
         let invalid = || malformed_listing(format!("`{}` has no valid digest and size", self.name));
         let digest = match &self.digest {
             ListedDigest::Sha256(hex) | ListedDigest::GitBlobId(hex) if is_hex(hex, &[40, 64]) => hex.clone(),
@@ -149,7 +149,7 @@ impl ListedFile {
         if self.size > MAX_FILE_BYTES {
             return Err(invalid());
         }
-        Ok(Entry { size: self.size, digest })
+        Ok(PinnedFile { size: self.size, digest })
     }
 }
 
@@ -185,7 +185,7 @@ fn explain_request_error(error: RequestError, repo: &str, revision: &str) -> Err
 
 fn malformed_listing(cause: impl Display) -> Error {
     let hint = "check HF_ENDPOINT, and that no proxy answers in the Hub's place";
-    Error::new(Class::Unreachable, format!("the Hub's reply cannot be read: {cause}"), hint)
+    Error::new(ErrorClass::Unreachable, format!("the Hub's reply cannot be read: {cause}"), hint)
 }
 
 #[cfg(test)]

@@ -11,8 +11,7 @@ use crate::reply::{read_body, read_json};
 impl Hub {
     /// The Hub's description of a model, with keys such as `sha`, `private` and `cardData`. It is null if the revision
     /// does not exist.
-    // RENAME: model_info
-    pub async fn facts(&self, repo: &str, revision: &str, journal: &Journal) -> Result<Value> {
+    pub async fn model_info(&self, repo: &str, revision: &str, journal: &Journal) -> Result<Value> {
         let url = self.client.api_url(repo, "revision", revision);
         match self.client.get(&url, None, repo, journal).await {
             Ok(reply) => read_json(reply, "a question about the model").await,
@@ -22,8 +21,7 @@ impl Hub {
     }
 
     /// Reads the first `limit` bytes of a file from the Hub. Returns `None` if there is no file of that name.
-    // RENAME: read_file_start
-    pub async fn glance(
+    pub async fn read_file_start(
         &self,
         (repo, revision): (&str, &str),
         name: &str,

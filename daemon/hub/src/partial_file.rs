@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use enginery_base::error::{Class, Error, Result};
+use enginery_base::error::{Error, ErrorClass, Result};
 use reqwest::{Response, StatusCode};
 use tokio::fs::File;
 use tokio::io::AsyncWriteExt;
@@ -93,7 +93,7 @@ impl<'a> PartialFile<'a> {
     pub fn require_length(&self, expected_length: u64) -> Result<()> {
         if self.length < expected_length {
             let error = bad_download(self.name, "is shorter than the Hub says");
-            return Err(Error { class: Class::Unreachable, ..error });
+            return Err(Error { class: ErrorClass::Unreachable, ..error });
         }
         Ok(())
     }

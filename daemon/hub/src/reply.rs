@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use enginery_base::error::{Class, Error, Result, root_cause};
+use enginery_base::error::{Error, ErrorClass, Result, root_cause};
 use reqwest::header::HeaderMap;
 use reqwest::{Response, StatusCode};
 use serde::de::DeserializeOwned;
@@ -43,7 +43,7 @@ pub fn describe_network_error(error: reqwest::Error) -> String {
 pub fn body_broke_off(error: reqwest::Error) -> Error {
     let message = format!("the Hub's reply broke off: {}", describe_network_error(error));
     let hint = "if this repeats, check the network; HF_HUB_DOWNLOAD_TIMEOUT sets the time limit";
-    Error::new(Class::Unreachable, message, hint)
+    Error::new(ErrorClass::Unreachable, message, hint)
 }
 
 /// How long the Hub asks us to wait before the next request, if it says so.

@@ -2,9 +2,9 @@
 
 use std::time::Instant;
 
-use enginery_artifact::{Journal, Pin};
+use enginery_artifact::{HubPin, Journal};
 use enginery_base::engine_files::published_folder;
-use enginery_base::error::{Class, Result};
+use enginery_base::error::{ErrorClass, Result};
 use enginery_model::files::{CONFIG, GENERATION_CONFIG, MODULES, TOKENIZER_CONFIG};
 
 use crate::errors::not_cached;
@@ -15,7 +15,7 @@ use crate::selection::SELECTION_VERSION;
 impl Hub {
     /// Pins a revision as it is now. Jobs that ask at the same time share one request, which spares the Hub's quota,
     /// but a caller never gets the result of a request that started before its call.
-    pub async fn resolve(&self, repo: &str, revision: &str, journal: &Journal) -> Result<Pin> {
+    pub async fn resolve(&self, repo: &str, revision: &str, journal: &Journal) -> Result<HubPin> {
         let called_at = Instant::now();
         let shared_resolution = self.shared_resolution(repo, revision);
         let mut latest = shared_resolution.lock().await;
@@ -36,8 +36,7 @@ impl Hub {
 
     /// Adds to a pin the files of its commit that builds read now, but did not read when it was made. A pin that
     /// cannot be listed again is returned unchanged, since a release must not depend on the Hub.
-    // RENAME: complete_pin
-    pub async fn complete(&self, pin: &Pin, journal: &Journal) -> Pin {
+    pub async fn complete_pin(&self, pin: &HubPin, journal: &Journal) -> HubPin {
         // A published engine's manifest names all its files, so none can be missing.
         let is_published_engine = pin.files.keys().any(|name| published_folder(name).is_some());
         if pin.selection >= SELECTION_VERSION || self.offline || is_published_engine {
@@ -47,9 +46,9 @@ impl Hub {
         for revision in [&pin.commit, &pin.revision] {
             match self.resolve(&pin.repo, revision, journal).await {
                 Ok(listed) if pin.is_part_of(&listed) => {
-                    return Pin { files: listed.files, selection: SELECTION_VERSION, ..pin.clone() };
+                    return HubPin { files: listed.files, selection: SELECTION_VERSION, ..pin.clone() };
                 }
-                Err(error) if error.class == Class::Unreachable => break,
+                Err(error) if error.class == ErrorClass::Unreachable => break,
                 _ => {}
             }
         }
@@ -61,7 +60,7 @@ impl Hub {
         resolutions.entry((repo.into(), revision.into())).or_default().clone()
     }
 
-    async fn resolve_from_cache(&self, repo: &str, revision: &str, journal: &Journal) -> Result<Pin> {
+    async fn resolve_from_cache(&self, repo: &str, revision: &str, journal: &Journal) -> Result<HubPin> {
         let Some(pin) = self.cache.pin_revision(repo, revision, &self.digests).await? else {
             return Err(not_cached(repo, "this revision"));
         };
@@ -71,7 +70,7 @@ impl Hub {
 }
 
 /// Another client may have cached only a part of the model. This warns of the files that nearly every model has.
-fn warn_of_missing_configs(pin: &Pin, journal: &Journal) {
+fn warn_of_missing_configs(pin: &HubPin, journal: &Journal) {
     if !pin.files.contains_key(CONFIG) {
         return;
     }

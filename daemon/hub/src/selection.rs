@@ -1,8 +1,8 @@
 //! Which files of a repository go into a pin.
 
-use enginery_base::engine_files::{is_file_name, published_folder};
+use enginery_base::engine_files::{is_engine_file_name, published_folder};
 use enginery_model::files;
-use enginery_spec::DATASETS;
+use enginery_spec::DATASET_PREFIX;
 use enginery_spec::quantization::samples;
 
 /// The version of the rule in [`FileSelection`], which each pin records. Raise it when builds start to read files of
@@ -21,18 +21,19 @@ pub enum FileSelection {
 impl FileSelection {
     /// The rule for a repository that has files of these names.
     pub fn new<'a>(repo: &str, names: impl Iterator<Item = &'a str>) -> Self {
-        if repo.starts_with(DATASETS) {
+        if repo.starts_with(DATASET_PREFIX) {
             return Self::Dataset;
         }
-        let valid_names = names.filter(|name| is_file_name(name));
+        let valid_names = names.filter(|name| is_engine_file_name(name));
         Self::Model { engine_folders: valid_names.filter_map(published_folder).map(String::from).collect() }
     }
 
     pub fn includes(&self, name: &str) -> bool {
         match self {
-            Self::Dataset => samples::is_in_dataset(name),
+            Self::Dataset => samples::is_dataset_file_name(name),
             Self::Model { engine_folders } => {
-                let is_in_folder = |folder: &String| name.strip_prefix(folder).is_some_and(is_file_name);
+                let is_in_folder =
+                    |folder: &String| name.strip_prefix(folder).is_some_and(is_engine_file_name);
                 files::is_used(name)
                     || files::is_nested_companion(name)
                     || engine_folders.iter().any(is_in_folder)

@@ -9,8 +9,8 @@
 use std::path::Path;
 use std::time::Duration;
 
-use enginery_artifact::{Journal, Pin};
-use enginery_base::error::{Class, Error, Result};
+use enginery_artifact::{HubPin, Journal};
+use enginery_base::error::{Error, ErrorClass, Result};
 use enginery_base::http;
 use reqwest::Url;
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
@@ -49,10 +49,12 @@ impl XetAccess {
         Self::request(client, token_url, repo, journal).await.map_err(|error| error.for_write(repo))
     }
 
-    async fn for_reading(client: &Client, pin: &Pin, journal: &Journal) -> Result<Self> {
+    async fn for_reading(client: &Client, pin: &HubPin, journal: &Journal) -> Result<Self> {
         let token_url = client.api_url(&pin.repo, "xet-read-token", &pin.commit);
         Self::request(client, token_url, &pin.repo, journal).await.map_err(|error| match error {
-            RequestError::NotFound => Error::new(Class::Retry, "the Hub offers no Xet", "check HF_ENDPOINT"),
+            RequestError::NotFound => {
+                Error::new(ErrorClass::Retry, "the Hub offers no Xet", "check HF_ENDPOINT")
+            }
             RequestError::Other(error) => error,
         })
     }
@@ -67,7 +69,7 @@ impl XetAccess {
         let reply = client.get(&token_url, None, repo, journal).await?;
         let mut access: Self = read_json(reply, REQUEST).await.map_err(RequestError::Other)?;
         // `hf-xet` would take an address such as `local://PATH` for a folder on this machine.
-        if http::web_url(&access.cas_url).is_err() {
+        if http::parse_http_url(&access.cas_url).is_err() {
             return Err(RequestError::Other(unreadable_reply(REQUEST)));
         }
         // `hf-xet` may log the URL, so it does not get a password that `HF_ENDPOINT` holds.
@@ -90,7 +92,7 @@ struct CancellableSession(XetSession);
 impl CancellableSession {
     /// `hf-xet` keeps what it knows about stored chunks in `work_folder`.
     fn start(work_folder: &Path, connect_timeout: Duration, read_timeout: Duration) -> Result<Self> {
-        http::install_cryptography();
+        http::install_crypto_provider();
         let mut config = XetConfig::new();
         config.telemetry.enabled = false;
         config.client.connect_timeout = connect_timeout;
@@ -115,7 +117,7 @@ impl Drop for CancellableSession {
 /// Appends to `partial` what it still lacks of the pin's file `name`. The caller verifies the content.
 pub async fn download(
     client: &Client,
-    pin: &Pin,
+    pin: &HubPin,
     name: &str,
     hash: &str,
     partial: &mut PartialFile<'_>,
@@ -178,13 +180,13 @@ pub async fn upload(
 fn transfer_error(error: XetError) -> Error {
     let class = match error {
         XetError::Network(_) | XetError::Timeout(_) | XetError::RateLimited(_) | XetError::ServerError(_) => {
-            Class::Unreachable
+            ErrorClass::Unreachable
         }
         // The token could not be renewed. The next attempt asks the Hub itself, and reports a refusal properly.
-        XetError::Authentication(_) => Class::Unreachable,
+        XetError::Authentication(_) => ErrorClass::Unreachable,
         // A background task failed, of which `hf-xet` keeps only the message. These tasks send the requests.
-        XetError::TaskError(_) | XetError::PreviousTaskError(_) => Class::Unreachable,
-        _ => Class::Retry,
+        XetError::TaskError(_) | XetError::PreviousTaskError(_) => ErrorClass::Unreachable,
+        _ => ErrorClass::Retry,
     };
     let message = format!("the transfer over Xet failed: {:.300}", error.to_string());
     Error::new(class, message, "check the network, and that it allows the hosts of the Hub's Xet storage")

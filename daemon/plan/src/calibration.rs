@@ -1,7 +1,7 @@
 //! Estimates the time, the memory and the disk that a calibration takes.
 
-use enginery_artifact::Goal;
-use enginery_compiler::calibrate::Cost;
+use enginery_artifact::AutoGoal;
+use enginery_compiler::calibrate::CalibrationCost;
 use enginery_spec::Job;
 use serde::Serialize;
 
@@ -40,12 +40,12 @@ pub fn estimate_calibration(
         return None;
     }
     let engines = match tuning.goal {
-        Some(Goal::Gate(_)) => MAX_SEARCH_ROUNDS,
-        Some(Goal::Size(_)) | None => 1,
+        Some(AutoGoal::Gate(_)) => MAX_SEARCH_ROUNDS,
+        Some(AutoGoal::Size(_)) | None => 1,
     };
     let measures_sensitivity = tuning.goal.is_some();
     let method = (tuning.method, tuning.corrects_drift);
-    let cost = Cost::of(&contents.summary, method, tokens, measures_sensitivity, engines);
+    let cost = CalibrationCost::estimate(&contents.summary, method, tokens, measures_sensitivity, engines);
     let rounded_weights_bytes = match choices.output {
         // An export's rounded weights are kept as floats until they are packed.
         CompileOutput::Export { .. } => FLOAT_BYTES * contents.summary.parameters,
@@ -62,7 +62,7 @@ pub fn estimate_calibration(
 }
 
 fn text_origin(job: &Job) -> String {
-    if let Some(dataset) = job.dataset() {
+    if let Some(dataset) = job.calibration_dataset() {
         return dataset.to_string();
     }
     let calibration = job.spec.quantization.calibration.as_ref();

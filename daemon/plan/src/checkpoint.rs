@@ -2,18 +2,18 @@
 
 use std::path::PathBuf;
 
-use enginery_artifact::Pin;
-use enginery_base::error::{Class, Error, Result};
-use enginery_model::Parts;
+use enginery_artifact::HubPin;
+use enginery_base::error::{Error, ErrorClass, Result};
+use enginery_model::WeightsMetadata;
 use enginery_spec::Origin;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone)]
 pub struct CheckpointMetadata {
     /// The files that the build uses. Weights from the Hub are added once they are fetched.
-    pub parts: Parts,
+    pub parts: WeightsMetadata,
     /// Set for a checkpoint on the Hub. It lists only the files that the build uses.
-    pub pin: Option<Pin>,
+    pub pin: Option<HubPin>,
     /// Set for a local checkpoint.
     pub folder: Option<StampedFolder>,
     /// The size of the weights that are not in the cache yet.
@@ -49,6 +49,6 @@ impl StampedFolder {
             return Ok(());
         }
         let message = format!("the files in {} changed during the build", self.path.display());
-        Err(Error::new(Class::Retry, message, "build again once they are complete"))
+        Err(Error::new(ErrorClass::Retry, message, "build again once they are complete"))
     }
 }

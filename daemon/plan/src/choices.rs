@@ -1,10 +1,10 @@
 //! What a plan has decided about the compile. These choices go into the recipe.
 
-use enginery_artifact::export::Export;
-use enginery_artifact::{Goal, Tuning};
+use enginery_artifact::export::ExportRecipe;
+use enginery_artifact::{AutoGoal, RoundingRecipe};
 use enginery_compiler::Precision;
 use enginery_compiler::calibrate::Method;
-use enginery_compiler::gguf::Types;
+use enginery_compiler::gguf::TypeOverrides;
 
 use crate::split::PlannedRank;
 
@@ -17,7 +17,7 @@ pub struct CompileChoices {
     pub long_context: bool,
     /// Whether the engine's files say more about text than its source's do. See [`crate::derived_text`].
     pub derives_text: bool,
-    pub tuning: Option<Tuning>,
+    pub tuning: Option<RoundingRecipe>,
     /// The token ids of the calibration text.
     pub windows: Vec<Vec<u32>>,
 }
@@ -29,9 +29,9 @@ pub enum CompileOutput {
     #[default]
     Unchanged,
     /// A GGUF for the embedded runtime. `types` has the tensors whose type the spec sets.
-    Gguf { precision: Precision, types: Types },
+    Gguf { precision: Precision, types: TypeOverrides },
     /// The files for a vendor's runtime.
-    Export { export: Box<Export>, ranks: Vec<PlannedRank> },
+    Export { export: Box<ExportRecipe>, ranks: Vec<PlannedRank> },
 }
 
 impl CompileChoices {
@@ -51,7 +51,7 @@ impl CompileChoices {
     }
 
     /// Returns what `weights: auto` optimizes for.
-    pub fn goal(&self) -> Option<&Goal> {
+    pub fn goal(&self) -> Option<&AutoGoal> {
         self.tuning.as_ref()?.goal.as_ref()
     }
 

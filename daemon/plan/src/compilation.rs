@@ -1,10 +1,10 @@
 //! A checkpoint that is to be compiled, and the calibration choices that GGUFs and exports have in common.
 
-use enginery_artifact::{Goal, Tuning};
-use enginery_compiler::calibrate::{self, Method, Sample};
-use enginery_compiler::quantize::Plain;
-use enginery_model::text::Text;
-use enginery_model::{Layout, Problem, Storage, digest};
+use enginery_artifact::{AutoGoal, RoundingRecipe};
+use enginery_compiler::calibrate::{self, CalibrationSample, Method};
+use enginery_compiler::quantize::PlainQuant;
+use enginery_model::text::TextProcessor;
+use enginery_model::{ModelLayout, Problem, Storage, digest};
 use enginery_spec::Job;
 
 use crate::target::ResolvedTarget;
@@ -17,25 +17,25 @@ const FEW_TOKENS: usize = 512;
 pub struct Compilation<'a> {
     pub job: &'a Job,
     pub target: &'a ResolvedTarget<'a>,
-    pub layout: &'a Layout,
-    pub text: &'a Text,
+    pub layout: &'a ModelLayout,
+    pub text: &'a TextProcessor,
     /// How most of the weights are stored, if the checkpoint is quantized.
     pub quantized_storage: Option<Storage>,
     /// The spec's calibration text, which replaces the built-in one.
-    pub samples: Option<&'a [Sample]>,
+    pub samples: Option<&'a [CalibrationSample]>,
 }
 
 impl Compilation<'_> {
     pub fn tuning(
         &self,
         method: Method,
-        plain: Option<Plain>,
+        plain: Option<PlainQuant>,
         windows: &[Vec<u32>],
-        goal: Option<Goal>,
-    ) -> Tuning {
+        goal: Option<AutoGoal>,
+    ) -> RoundingRecipe {
         let quantization = &self.job.spec.quantization;
         let alpha = quantization.alpha.unwrap_or(DEFAULT_SMOOTHQUANT_ALPHA);
-        Tuning {
+        RoundingRecipe {
             method,
             plain,
             alpha: if method == Method::Smoothquant { Some(alpha) } else { None },
@@ -50,16 +50,16 @@ impl Compilation<'_> {
         let model = &self.layout.description;
         let samples = match self.samples {
             Some(samples) => samples,
-            None => &calibrate::built_in(self.text),
+            None => &calibrate::built_in_samples(self.text),
         };
         let calibration = self.job.spec.quantization.calibration.as_ref();
         let requested_tokens = calibration.and_then(|calibration| calibration.tokens);
         let positions = model.positions.saturating_sub(model.soft_prompt);
         let is_embedding = model.embedding.is_some();
-        let windows = calibrate::windows(self.text, samples, requested_tokens, positions, is_embedding);
+        let windows = calibrate::token_windows(self.text, samples, requested_tokens, positions, is_embedding);
         let windows = windows.map_err(|Problem { message, hint }| {
             let cause = format!("names a text that cannot be used: {message}");
-            vec![self.job.refusal("quantization.calibration", &cause, &hint)]
+            vec![self.job.key_problem("quantization.calibration", &cause, &hint)]
         })?;
 
         let tokens: usize = windows.iter().map(Vec::len).sum();
@@ -89,6 +89,8 @@ impl Compilation<'_> {
             return true;
         }
         let samples = self.samples.unwrap_or_default();
-        samples.iter().any(|sample| matches!(sample, Sample::Text(text) if text.contains(gate_text)))
+        samples
+            .iter()
+            .any(|sample| matches!(sample, CalibrationSample::Text(text) if text.contains(gate_text)))
     }
 }

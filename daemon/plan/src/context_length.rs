@@ -28,7 +28,7 @@ pub fn limit_to_gated_length(job: &Job, prebuilt: &Prebuilt, summary: &mut Summa
             format!("is more than the {gated} that this GGUF was gated for, and its reference is not here");
         let hint =
             format!("set it to {gated} or less, or gate the GGUF for this length and take that engine");
-        return Err(job.refusal("target.sequence_length", &cause, &hint).into());
+        return Err(job.key_problem("target.sequence_length", &cause, &hint).into());
     }
     summary.positions = summary.positions.min(gated + summary.soft_prompt);
     Ok(())

@@ -5,7 +5,7 @@
 use bytesize::ByteSize;
 use enginery_compiler::calibrate::Method;
 use enginery_compiler::export::Scheme;
-use enginery_compiler::quantize::{Plain, Span};
+use enginery_compiler::quantize::{Granularity, PlainQuant};
 use enginery_spec::{Hardware, Job, Origin};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
@@ -119,7 +119,8 @@ impl Defaults<'_> {
                 let weights = scheme.weights.map_or(json!(scheme.dtype), |plain| json!(plain.numbers));
                 self.add_if_unset("quantization.weights", &spec.weights, weights);
                 rounds_weights = scheme.weights.is_some();
-                if let Some(plain @ Plain { span: Span::Group(size), .. }) = scheme.weights {
+                if let Some(plain @ PlainQuant { granularity: Granularity::Group(size), .. }) = scheme.weights
+                {
                     self.add_if_unset("quantization.group_size", &spec.group_size, size);
                     symmetric = Some(plain.symmetric);
                 }

@@ -3,7 +3,7 @@
 //! The recipe records this, so that such an engine does not share its id with one that was built without it.
 
 use enginery_model::files::{ADDED_TOKENS, TOKENIZER, TOKENIZER_CONFIG};
-use enginery_model::text::{Templates, Text};
+use enginery_model::text::{TemplateSources, TextProcessor};
 use enginery_model::{Files, Result};
 use enginery_spec::Job;
 
@@ -28,11 +28,11 @@ pub(crate) fn derives_text(job: &Job, sources: &Sources, inspection: &Inspection
 }
 
 fn has_template_for_tools(files: &Files) -> Result<bool> {
-    Ok(Templates::find(files)?.is_some_and(|templates| templates.for_tools.is_some()))
+    Ok(TemplateSources::find(files)?.is_some_and(|templates| templates.for_tools.is_some()))
 }
 
 /// Whether an export needs settings merged into its `tokenizer.json`, because it does not get the files that have them.
-pub fn rewrites_tokenizer(files: &Files, text: &Text) -> Result<bool> {
+pub fn rewrites_tokenizer(files: &Files, text: &TextProcessor) -> Result<bool> {
     let is_amended = text.amendments.splitting || text.amendments.tokens;
     let loses_settings = files.has(ADDED_TOKENS) || files.object(TOKENIZER_CONFIG)?.contains_key("auto_map");
     Ok(files.has(TOKENIZER) && is_amended && loses_settings)

@@ -2,21 +2,21 @@
 
 use std::sync::Arc;
 
-use enginery_artifact::Versions;
+use enginery_artifact::ToolVersions;
 use enginery_model::Problem;
 use enginery_spec::Hardware;
-use enginery_targets::devices::Catalog;
+use enginery_targets::devices::DeviceCatalog;
 
 /// What a host offers to the runtime of one job.
 pub struct HostInfo {
     /// The devices that `target.device` can name.
-    pub catalog: Arc<Catalog>,
+    pub catalog: Arc<DeviceCatalog>,
     /// How many threads a build uses.
     pub threads: usize,
     /// The accelerators that the job's runtime can use here.
     pub devices: Vec<HostDevice>,
     /// The versions of the runtime's tool, or why it does not work. It is `None` if the config names no tool.
-    pub tool_versions: Option<Result<Versions, Problem>>,
+    pub tool_versions: Option<Result<ToolVersions, Problem>>,
     /// Whether ggml's RPC backend is built in, which ranks on a CPU need.
     pub has_cpu_ranks: bool,
     /// Says whether the embedded runtime can load a GGUF of the named architecture.

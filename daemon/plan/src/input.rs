@@ -1,6 +1,6 @@
 //! The metadata of a model that a plan starts from.
 
-use enginery_artifact::Pin;
+use enginery_artifact::HubPin;
 use enginery_base::error::Result;
 use enginery_model::Files;
 
@@ -47,7 +47,7 @@ impl PlanInput {
     }
 
     /// Returns the pins of everything that comes from the Hub.
-    pub fn pins(&self) -> Vec<Pin> {
+    pub fn pins(&self) -> Vec<HubPin> {
         match self {
             Self::Sources(sources) => sources.pins(),
             Self::Prebuilt(prebuilt) => prebuilt.hub_pin.iter().cloned().collect(),

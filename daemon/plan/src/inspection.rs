@@ -1,16 +1,16 @@
 //! What a plan learns about an engine by inspecting its input.
 
-use enginery_artifact::Contents;
+use enginery_artifact::EngineContents;
 use enginery_model::Summary;
-use enginery_model::text::Text;
+use enginery_model::text::TextProcessor;
 
 use crate::choices::CompileChoices;
 
 pub struct Inspection {
-    pub contents: Contents,
+    pub contents: EngineContents,
     pub choices: CompileChoices,
     /// The tokenizer and the chat template. It is `None` if only the runtime can read them.
-    pub text: Option<Text>,
+    pub text: Option<TextProcessor>,
     pub bits: RoundingBits,
     /// The model that `validate.reference` names.
     pub reference: Option<Summary>,

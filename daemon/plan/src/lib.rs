@@ -40,7 +40,7 @@ pub use self::choices::{CompileChoices, CompileOutput};
 pub use self::host_info::{HostDevice, HostInfo};
 pub use self::input::PlanInput;
 pub use self::limits::eval;
-pub use self::plan::{Download, Plan, Provenance};
+pub use self::plan::{Download, ModelProvenance, Plan};
 pub use self::planner::plan;
 pub use self::prebuilt::Prebuilt;
 pub use self::problems::prefix_with_key;

@@ -1,11 +1,11 @@
 //! The plan of one engine, and its JSON.
 
 use bytesize::ByteSize;
-use enginery_artifact::export::Exported;
-use enginery_artifact::{Contents, Goal, LicenseSource, Pin, Placement, Types};
+use enginery_artifact::export::ExportSummary;
+use enginery_artifact::{AutoGoal, EngineContents, HubPin, LicenseSource, Placement, TypeNames};
 use enginery_base::error::Result;
 use enginery_compiler::calibrate::Method;
-use enginery_compiler::gguf::Fallback;
+use enginery_compiler::gguf::TypeFallback;
 use enginery_gate::Limits;
 use enginery_model::Problem;
 use enginery_runtime::{Load, Serving};
@@ -20,10 +20,10 @@ use crate::split::PlannedRank;
 
 #[derive(Debug, Clone)]
 pub struct Plan {
-    pub provenance: Provenance,
+    pub provenance: ModelProvenance,
     pub download: Download,
     /// What the engine will hold.
-    pub contents: Contents,
+    pub contents: EngineContents,
     pub choices: CompileChoices,
     pub calibration: Option<CalibrationEstimate>,
     pub kind: PlannedKind,
@@ -45,7 +45,7 @@ pub struct Plan {
 
 /// Where an engine's weights come from.
 #[derive(Debug, Clone)]
-pub struct Provenance {
+pub struct ModelProvenance {
     pub model: String,
     pub commit: Option<String>,
     /// The spec's `validate.reference`.
@@ -62,7 +62,7 @@ pub struct Download {
     /// The part of the total that is not in the cache yet.
     pub missing_bytes: u64,
     /// The pins of everything that comes from the Hub.
-    pub pins: Vec<Pin>,
+    pub pins: Vec<HubPin>,
 }
 
 impl Plan {
@@ -79,8 +79,8 @@ impl Plan {
     pub fn describe_size(&self) -> String {
         let size = ByteSize(self.contents.bytes);
         match self.choices.goal() {
-            Some(Goal::Size(_)) => format!("at most {size}, in types that the build chooses"),
-            Some(Goal::Gate(_)) => format!("about {size}, in types that the build chooses"),
+            Some(AutoGoal::Size(_)) => format!("at most {size}, in types that the build chooses"),
+            Some(AutoGoal::Gate(_)) => format!("about {size}, in types that the build chooses"),
             None => format!("{size} in {}", self.contents.precision.weights),
         }
     }
@@ -113,7 +113,7 @@ impl Plan {
             let message =
                 format!("`serve.draft`: {} does not have the model's vocabulary", draft.provenance.model);
             let hint = "name a smaller model of the same family";
-            return Err(job.place_of("serve.draft").problem(message, hint).into());
+            return Err(job.location_of("serve.draft").problem(message, hint).into());
         }
         if 3 * draft.contents.bytes > self.contents.bytes {
             let warning = "`serve.draft` is over a third of the engine's size, and will seldom pay";
@@ -134,7 +134,7 @@ impl Plan {
         }
         let limit_key = if job.spec.target.memory.is_some() { "target.memory" } else { "target.device" };
         let cause = format!("leaves no room for `{attachment_key}`");
-        Err(job.refusal(limit_key, &cause, "raise it, or set `quantization.max_size`").into())
+        Err(job.key_problem(limit_key, &cause, "raise it, or set `quantization.max_size`").into())
     }
 }
 
@@ -147,16 +147,16 @@ struct PlanJson<'a> {
     parameters: u64,
     download_bytes: u64,
     missing_bytes: u64,
-    precision: &'a Types,
+    precision: &'a TypeNames,
     bits_per_weight: f64,
-    fallbacks: &'a [Fallback],
+    fallbacks: &'a [TypeFallback],
     engine_bytes: u64,
     build_memory_bytes: u64,
     least_memory_bytes: u64,
     serve_memory_bytes: u64,
     placement: &'a Placement,
     ranks: &'a [PlannedRank],
-    export: Option<&'a Exported>,
+    export: Option<&'a ExportSummary>,
     tool: Option<ToolNeeds>,
     load: Load,
     serving: Serving,

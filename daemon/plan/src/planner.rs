@@ -3,7 +3,7 @@
 use enginery_artifact::{EngineKind, LicenseSource, Recipe};
 use enginery_base::error::Result;
 use enginery_gate::{Corpus, Limits};
-use enginery_model::text::{PieceKind, Text};
+use enginery_model::text::{PieceKind, TextProcessor};
 use enginery_model::{Problem, digest};
 use enginery_runtime::Load;
 use enginery_spec::{Job, Origin};
@@ -17,7 +17,7 @@ use crate::inspection::Inspection;
 use crate::limits::choose_limits;
 use crate::load::choose_load;
 use crate::memory::FLOAT_BYTES;
-use crate::plan::{Download, Plan, Provenance};
+use crate::plan::{Download, ModelProvenance, Plan};
 use crate::resources::{HostMemory, PlannedKind, Resources};
 use crate::serving::{embedded_serving, replicas_only};
 use crate::target::ResolvedTarget;
@@ -36,7 +36,7 @@ pub fn plan(job: &Job, input: &PlanInput, host: &HostInfo) -> Result<Plan> {
         EngineKind::Embedded => {
             choose_load(job, &contents.summary, &contents.precision.weights, &mut warnings)
         }
-        EngineKind::Export(export) => export.load(),
+        EngineKind::Export(export) => export.load_settings(),
     };
     let limits = choose_limits(job, input, &inspection, load);
 
@@ -108,7 +108,7 @@ fn count_gate_tokens(
     limits: &Limits,
 ) -> Result<Option<usize>, Problem> {
     match (input, &inspection.text) {
-        (PlanInput::Sources(_), Some(text)) => Ok(Some(Corpus::new(text, load, limits)?.tokens())),
+        (PlanInput::Sources(_), Some(text)) => Ok(Some(Corpus::new(text, load, limits)?.scored_tokens())),
         _ => Ok(None),
     }
 }
@@ -127,23 +127,23 @@ fn add_warnings(job: &Job, inspection: &Inspection, resources: &Resources, warni
 }
 
 /// A prebuilt engine keeps the provenance that its report gives.
-fn provenance(job: &Job, input: &PlanInput) -> Provenance {
+fn provenance(job: &Job, input: &PlanInput) -> ModelProvenance {
     let (pin, report) = match input {
         PlanInput::Sources(sources) => (sources.model.pin.as_ref(), None),
         PlanInput::Prebuilt(prebuilt) => (prebuilt.hub_pin.as_ref(), prebuilt.report.as_ref()),
     };
     let model = job.origin.to_string();
     let commit = pin.map(|pin| pin.commit.clone());
-    let license = LicenseSource::of(&job.origin, commit.as_deref(), report);
+    let license = LicenseSource::find(&job.origin, commit.as_deref(), report);
     match report {
-        Some(report) => Provenance {
+        Some(report) => ModelProvenance {
             model,
             commit: commit.or(report.commit.clone()),
             reference: report.reference.clone(),
             changes: report.changes.clone(),
             license,
         },
-        None => Provenance {
+        None => ModelProvenance {
             model,
             commit,
             reference: job.reference.as_ref().map(Origin::to_string),
@@ -212,12 +212,12 @@ fn host_memory(
 fn served_adapter_bytes(input: &PlanInput) -> u64 {
     let PlanInput::Sources(sources) = input else { return 0 };
     let headers = sources.adapters.values().flat_map(|adapter| &adapter.parts.headers);
-    headers.map(|header| FLOAT_BYTES * header.weights()).sum()
+    headers.map(|header| FLOAT_BYTES * header.weight_count()).sum()
 }
 
 /// The digest is equal for models that split text alike, although their special tokens may differ. It takes time, so
 /// a job that can have no draft gets none.
-fn vocabulary_digest(job: &Job, text: Option<&Text>) -> Option<String> {
+fn vocabulary_digest(job: &Job, text: Option<&TextProcessor>) -> Option<String> {
     if job.spec.serve.as_ref()?.gated_keys().is_empty() {
         return None;
     }

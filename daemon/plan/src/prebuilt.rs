@@ -1,7 +1,7 @@
 //! What is known of an engine that was built elsewhere, before its weights are fetched.
 
 use enginery_artifact::engine::Manifest;
-use enginery_artifact::{Pin, Recipe, Report, Versions};
+use enginery_artifact::{HubPin, Recipe, Report, ToolVersions};
 use enginery_gate::Limits;
 use enginery_model::Files;
 use enginery_spec::EnginePin;
@@ -16,7 +16,7 @@ pub struct Prebuilt {
     /// The small files that a plan reads.
     pub files: Files,
     /// Set for an engine that was published on the Hub.
-    pub hub_pin: Option<Pin>,
+    pub hub_pin: Option<HubPin>,
     /// Whether some of its files are not in the state folder yet.
     pub is_missing: bool,
 }
@@ -30,7 +30,7 @@ impl Prebuilt {
 
     /// Returns the recipe of the engine that a vendor's tool of these versions makes of this one. The files that a
     /// tool writes work only with its own version.
-    pub fn recipe_for_tool(&self, tool: Option<&Versions>) -> Recipe {
+    pub fn recipe_for_tool(&self, tool: Option<&ToolVersions>) -> Recipe {
         match tool {
             Some(versions) => self.manifest.recipe.with_tool(Some(versions.clone())),
             None => self.manifest.recipe.clone(),

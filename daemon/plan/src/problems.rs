@@ -18,17 +18,17 @@ impl<'a> SpecProblems<'a> {
 
     /// Adds "`key` predicate". If the spec leaves the key out, the problem points at the enclosing key.
     pub fn refuse(&mut self, key: &str, predicate: &str, hint: &str) {
-        self.problems.push(self.job.refusal(key, predicate, hint));
+        self.problems.push(self.job.key_problem(key, predicate, hint));
     }
 
     /// Adds "`key` predicate" at the key's own line.
     pub fn refuse_at_key(&mut self, key: &str, predicate: &str, hint: &str) {
-        self.problems.push(self.job.place_of(key).problem(format!("`{key}` {predicate}"), hint));
+        self.problems.push(self.job.location_of(key).problem(format!("`{key}` {predicate}"), hint));
     }
 
     /// Adds "`key`: explanation" at the key's own line.
     pub fn explain(&mut self, key: &str, explanation: &str, hint: &str) {
-        self.problems.push(self.job.place_of(key).problem(format!("`{key}`: {explanation}"), hint));
+        self.problems.push(self.job.location_of(key).problem(format!("`{key}`: {explanation}"), hint));
     }
 
     pub fn into_vec(self) -> Vec<Problem> {

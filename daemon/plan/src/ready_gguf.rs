@@ -1,25 +1,25 @@
 //! Reads the headers and the chat template of a ready GGUF, which is a model that comes as a GGUF already.
 
 use enginery_base::error::Result;
-use enginery_model::Parts;
-use enginery_model::header::gguf::Table;
-use enginery_model::text::Templates;
+use enginery_model::WeightsMetadata;
+use enginery_model::header::gguf::GgufMetadata;
+use enginery_model::text::TemplateSources;
 
 /// Returns the header of each part of a ready GGUF. A checkpoint has none.
-pub fn tables(parts: &Parts) -> Vec<&Table> {
+pub fn tables(parts: &WeightsMetadata) -> Vec<&GgufMetadata> {
     parts.headers.iter().filter_map(|header| header.gguf.as_deref()).collect()
 }
 
 /// Returns the engine's one chat template: the spec's, else that of the files beside the GGUF, else that inside it.
 /// It is `None` if there is none, or if the files have two, which the engine then takes from them.
-pub fn chat_template(spec_template: Option<&str>, parts: &Parts) -> Result<Option<String>> {
+pub fn chat_template(spec_template: Option<&str>, parts: &WeightsMetadata) -> Result<Option<String>> {
     if let Some(template) = spec_template {
         return Ok(Some(template.into()));
     }
     let metadata_text = |key: &str| Some(tables(parts).first()?.get(key).as_str()?.to_owned());
-    Ok(match Templates::find(&parts.files)? {
-        Some(Templates { for_tools: Some(_), .. }) => None,
+    Ok(match TemplateSources::find(&parts.files)? {
+        Some(TemplateSources { for_tools: Some(_), .. }) => None,
         Some(templates) => Some(templates.default),
-        None => Templates::of_gguf(metadata_text).map(|templates| templates.default),
+        None => TemplateSources::from_gguf(metadata_text).map(|templates| templates.default),
     })
 }

@@ -1,8 +1,8 @@
 //! Where an engine will run, and what it needs of the host.
 
 use enginery_artifact::export::commands::{BUILD_SCRIPT, LAUNCH_SCRIPT};
-use enginery_artifact::export::{Export, Exported};
-use enginery_artifact::{Contents, Placement};
+use enginery_artifact::export::{ExportRecipe, ExportSummary};
+use enginery_artifact::{EngineContents, Placement};
 use enginery_compiler::shard::Split;
 use enginery_model::{Problem, Summary};
 use enginery_runtime::{KvCache, Load};
@@ -28,7 +28,7 @@ pub enum PlannedKind {
 #[derive(Debug, Clone)]
 pub struct PlannedExport {
     /// What this host does with the export, as plans and reports show it.
-    pub summary: Exported,
+    pub summary: ExportSummary,
     /// It is `None` unless the runtime has a tool that compiles.
     pub tool_needs: Option<ToolNeeds>,
     /// What a host would need if it had the runtime's tool.
@@ -80,7 +80,7 @@ pub struct Resources {
 }
 
 impl PlannedKind {
-    pub fn export_summary(&self) -> Option<&Exported> {
+    pub fn export_summary(&self) -> Option<&ExportSummary> {
         match self {
             Self::Embedded => None,
             Self::Export(export) => Some(&export.summary),
@@ -105,7 +105,7 @@ impl Resources {
     pub fn for_embedded(
         job: &Job,
         target: &ResolvedTarget,
-        contents: &Contents,
+        contents: &EngineContents,
         load: Load,
         warnings: &mut Vec<String>,
     ) -> Result<Self, Vec<Problem>> {
@@ -113,13 +113,18 @@ impl Resources {
         Ok(Self {
             kind: PlannedKind::Embedded,
             ranks,
-            memory: embedded_memory(job, target.hardware, contents, load, split.world()),
-            host_problem: target.embedded_shortage(job, split.world()),
+            memory: embedded_memory(job, target.hardware, contents, load, split.world_size()),
+            host_problem: target.embedded_shortage(job, split.world_size()),
             placement: placement(target, split),
         })
     }
 
-    pub fn for_export(job: &Job, target: &ResolvedTarget, inspection: &Inspection, export: &Export) -> Self {
+    pub fn for_export(
+        job: &Job,
+        target: &ResolvedTarget,
+        inspection: &Inspection,
+        export: &ExportRecipe,
+    ) -> Self {
         let ranks = match &inspection.choices.output {
             CompileOutput::Export { ranks, .. } => ranks.clone(),
             CompileOutput::Unchanged | CompileOutput::Gguf { .. } => Vec::new(),
@@ -130,7 +135,7 @@ impl Resources {
         let tool_needs = estimate_tool_needs(export, engine_bytes);
 
         let tool_bytes = tool_needs.map_or(0, |needs| needs.memory_bytes);
-        let process_bytes = split.world() as u64 * RUNTIME_BYTES;
+        let process_bytes = split.world_size() as u64 * RUNTIME_BYTES;
         let server_bytes = if job.spec.serve.is_none() {
             0
         } else if target.hardware == Hardware::Cpu {
@@ -146,11 +151,11 @@ impl Resources {
         }
 
         let host_problem = if summary.served {
-            target.vendor_shortage(job, split.world())
+            target.vendor_shortage(job, split.world_size())
         } else if job.spec.validate.min_tokens_per_second.is_some() {
             let hint =
                 "remove it; or name the runtime under `tools` in the daemon's config, and serve the job";
-            Some(job.refusal("validate.min_tokens_per_second", "needs the runtime's server", hint))
+            Some(job.key_problem("validate.min_tokens_per_second", "needs the runtime's server", hint))
         } else {
             None
         };
@@ -173,7 +178,7 @@ fn placement(target: &ResolvedTarget, parallelism: Split) -> Placement {
 fn embedded_memory(
     job: &Job,
     hardware: Hardware,
-    contents: &Contents,
+    contents: &EngineContents,
     load: Load,
     ranks: usize,
 ) -> EngineMemory {
@@ -202,32 +207,32 @@ fn embedded_memory(
 
 /// Returns the gate's memory when the engine itself takes no main memory.
 fn gate_only_memory(model: &Summary) -> u64 {
-    estimate_memory(model, 0, Load::new(1, enginery_gate::WINDOW, KvCache::Float16)).build_bytes
+    estimate_memory(model, 0, Load::new(1, enginery_gate::WINDOW_TOKENS, KvCache::Float16)).build_bytes
 }
 
 /// Says what this host does with the export, and which of its scripts are left for the user to run.
-fn summarize_export(export: &Export, job: &Job, target: &ResolvedTarget) -> Exported {
+fn summarize_export(export: &ExportRecipe, job: &Job, target: &ResolvedTarget) -> ExportSummary {
     let wants_server = job.spec.serve.is_some();
     let tool = target.tool_versions.cloned();
-    let served = wants_server && tool.as_ref().is_some_and(|tool| tool.serves(export.runtime));
+    let served = wants_server && tool.as_ref().is_some_and(|tool| tool.has_server(export.runtime));
     let mut left = Vec::new();
-    if export.output().is_some() && export.tool.is_none() {
+    if export.tool_output().is_some() && export.tool.is_none() {
         left.push(BUILD_SCRIPT.into());
     }
     if !served && (wants_server || tool.is_none()) {
         left.push(LAUNCH_SCRIPT.into());
     }
-    Exported { form: export.artifact.scheme.to_string(), tool, served, left }
+    ExportSummary { form: export.artifact.scheme.to_string(), tool, served, left }
 }
 
 /// Returns `None` if the runtime has no tool that compiles.
-fn estimate_tool_needs(export: &Export, weights_bytes: u64) -> Option<ToolNeeds> {
-    export.output()?;
+fn estimate_tool_needs(export: &ExportRecipe, weights_bytes: u64) -> Option<ToolNeeds> {
+    export.tool_output()?;
     if export.runtime == Runtime::OptimumNeuron {
         // Its compiler holds the whole model twice, and saves a sharded copy beside its own work.
         let memory_bytes = 2 * weights_bytes + RUNTIME_BYTES;
         return Some(ToolNeeds { memory_bytes, disk_bytes: 3 * weights_bytes });
     }
-    let memory_bytes = 2 * weights_bytes / export.launch.split.world() as u64 + RUNTIME_BYTES;
+    let memory_bytes = 2 * weights_bytes / export.launch.split.world_size() as u64 + RUNTIME_BYTES;
     Some(ToolNeeds { memory_bytes, disk_bytes: weights_bytes })
 }

@@ -3,7 +3,7 @@
 use enginery_model::Summary;
 use enginery_runtime::{Load, Serving};
 use enginery_spec::Job;
-use enginery_spec::quantization::size;
+use enginery_spec::quantization::parse_size;
 
 use crate::memory::{FLOAT_BYTES, kv_cache_bytes};
 
@@ -25,7 +25,7 @@ pub fn embedded_serving(job: &Job, model: &Summary, load: Load) -> Serving {
     // The prefix cache and prompt lookup both cut a sequence's cache back to an earlier token.
     let can_truncate_cache = use_cache && !model.has_own_caches;
     let prefix_cache_bytes = match serve.prefix_cache.as_deref() {
-        Some(text) => size(text).unwrap_or(0),
+        Some(text) => parse_size(text).unwrap_or(0),
         // All of `target.memory` goes to the weights, the KV cache and the buffers.
         None if !can_truncate_cache || job.spec.target.memory.is_some() => 0,
         None => default_prefix_cache_bytes(model, load),

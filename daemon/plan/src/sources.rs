@@ -2,27 +2,27 @@
 
 use std::collections::BTreeMap;
 
-use enginery_artifact::Pin;
-use enginery_compiler::calibrate::Sample;
-use enginery_model::{Changes, Files};
+use enginery_artifact::HubPin;
+use enginery_compiler::calibrate::CalibrationSample;
+use enginery_model::{Files, ModelChanges};
 
 use crate::checkpoint::CheckpointMetadata;
 
 pub struct Sources {
     pub model: CheckpointMetadata,
     /// The adapters that are merged into the model, and the overrides of its config.
-    pub changes: Changes<CheckpointMetadata>,
+    pub changes: ModelChanges<CheckpointMetadata>,
     /// The spec's `validate.reference`.
     pub reference: Option<CheckpointMetadata>,
     /// The spec's `serve.adapters`, which are served beside the engine and not merged.
     pub adapters: BTreeMap<String, CheckpointMetadata>,
     /// A calibration file on the Hub. The recipe depends on its text, so it is fetched before planning.
-    pub dataset: Option<(Pin, Vec<Sample>)>,
+    pub dataset: Option<(HubPin, Vec<CalibrationSample>)>,
 }
 
 impl Sources {
-    pub fn pins(&self) -> Vec<Pin> {
-        let mut pins: Vec<Pin> =
+    pub fn pins(&self) -> Vec<HubPin> {
+        let mut pins: Vec<HubPin> =
             self.all().into_iter().filter_map(|checkpoint| checkpoint.pin.clone()).collect();
         if let Some((pin, _)) = &self.dataset {
             pins.push(pin.clone());
@@ -48,12 +48,15 @@ impl Sources {
     }
 
     /// Returns the changes, with each merged adapter replaced by its files.
-    pub fn merged_adapter_files(&self) -> Changes<Files> {
-        self.changes.with(self.changes.adapters().map(|adapter| adapter.parts.files.clone()))
+    pub fn merged_adapter_files(&self) -> ModelChanges<Files> {
+        self.changes.with_adapters(self.changes.adapters().map(|adapter| adapter.parts.files.clone()))
     }
 
     /// Returns the model's files, with the tokenizer and the chat template of a merged adapter that has its own.
     pub(crate) fn engine_text_files(&self) -> Files {
-        self.model.parts.files.with_text_of(self.changes.adapters().map(|adapter| &adapter.parts.files))
+        self.model
+            .parts
+            .files
+            .with_adapter_text_files(self.changes.adapters().map(|adapter| &adapter.parts.files))
     }
 }

@@ -1,7 +1,7 @@
 //! Chooses how an engine is split over devices, and explains a split that does not work.
 
 use bytesize::ByteSize;
-use enginery_compiler::shard::{Misfit, Split};
+use enginery_compiler::shard::{Split, SplitError};
 use enginery_model::Problem;
 use enginery_spec::{Hardware, Job};
 use serde::Serialize;
@@ -48,7 +48,7 @@ pub struct ChosenSplit {
 /// What one runtime allows of a split, and how much memory it takes for it.
 pub trait SplitRules {
     /// Lists why the runtime cannot run this split.
-    fn violations(&self, split: &Split) -> Vec<Misfit>;
+    fn violations(&self, split: &Split) -> Vec<SplitError>;
 
     /// Returns the memory of one rank of each pipeline stage.
     fn stage_memory(&self, split: &Split) -> Vec<RankMemory>;
@@ -98,7 +98,7 @@ impl SplitPlanner<'_> {
             return Ok(requested);
         }
         let cause = "is `auto`, but the devices' memory is not known";
-        Err(self.job.refusal("parallelism", cause, "give `target.device` or `target.memory`"))
+        Err(self.job.key_problem("parallelism", cause, "give `target.device` or `target.memory`"))
     }
 
     fn plan_ranks(&self, split: &Split) -> Vec<PlannedRank> {
@@ -118,15 +118,15 @@ impl SplitPlanner<'_> {
     }
 
     /// Returns the runtime's objections, or else that the named machine has too few devices.
-    fn violations(&self, split: &Split) -> Vec<Misfit> {
+    fn violations(&self, split: &Split) -> Vec<SplitError> {
         let mut violations = self.rules.violations(split);
-        let needed = split.world() * self.job.replicas();
+        let needed = split.world_size() * self.job.replicas();
         if violations.is_empty()
             && let Some((name, device)) = self.target.device
             && let Some(count) = device.count
             && needed > count
         {
-            let field = if split.world() <= count {
+            let field = if split.world_size() <= count {
                 "data"
             } else if split.tensor > 1 {
                 "tensor"
@@ -138,7 +138,7 @@ impl SplitPlanner<'_> {
                 "data"
             };
             let cause = format!("that takes {needed} devices, and {name} has {count}");
-            violations.push(Misfit { field, cause });
+            violations.push(SplitError { field, cause });
         }
         violations
     }
@@ -168,11 +168,15 @@ impl SplitPlanner<'_> {
     }
 
     /// Turns a violation into a problem whose hint names the nearest sizes that work.
-    fn explain(&self, split: &Split, violation: &Misfit) -> Problem {
-        let Misfit { field, cause } = violation;
+    fn explain(&self, split: &Split, violation: &SplitError) -> Problem {
+        let SplitError { field, cause } = violation;
         if *field == "pipeline" && !split.layers_per_stage.is_empty() {
             let cause = format!("has {} stages, but {cause}", split.pipeline);
-            return self.job.refusal("parallelism.layers_per_stage", &cause, "list fewer, or remove the key");
+            return self.job.key_problem(
+                "parallelism.layers_per_stage",
+                &cause,
+                "list fewer, or remove the key",
+            );
         }
         let Some(size) = size_field(&mut split.clone(), field).copied() else {
             return self.explain_other_key(split, violation);
@@ -188,21 +192,23 @@ impl SplitPlanner<'_> {
             fixes.push("no size works here: choose another `quantization`, or another runtime".into());
         }
         let cause = format!("is {size}, but {cause}");
-        self.job.refusal(&format!("parallelism.{field}"), &cause, &fixes.join("; or "))
+        self.job.key_problem(&format!("parallelism.{field}"), &cause, &fixes.join("; or "))
     }
 
     /// Explains a violation by a key that is not one of the split's sizes.
-    fn explain_other_key(&self, split: &Split, violation: &Misfit) -> Problem {
+    fn explain_other_key(&self, split: &Split, violation: &SplitError) -> Problem {
         let cause = format!("does not work: {}", violation.cause);
         match violation.field {
-            "noop_layers" => {
-                self.job.refusal("target.options.noop_layers", &cause, "change the list, or remove the key")
-            }
-            "data" => self.job.refusal("parallelism.data", &cause, "lower it"),
+            "noop_layers" => self.job.key_problem(
+                "target.options.noop_layers",
+                &cause,
+                "change the list, or remove the key",
+            ),
+            "data" => self.job.key_problem("parallelism.data", &cause, "lower it"),
             _ => {
                 let even = Split { layers_per_stage: Vec::new(), noop_layers: Vec::new(), ..split.clone() };
                 let hint = format!("remove the key, which gives {:?}", even.stage_sizes(self.layers));
-                self.job.refusal("parallelism.layers_per_stage", &cause, &hint)
+                self.job.key_problem("parallelism.layers_per_stage", &cause, &hint)
             }
         }
     }
@@ -235,7 +241,7 @@ impl SplitPlanner<'_> {
             (None, Some((name, _))) => ("target.device", format!("{name}, with {capacity_text} a device")),
             (None, None) => ("parallelism", format!("for devices of {capacity_text}")),
         };
-        let subject = if split.world() == 1 { "serving" } else { "a rank" };
+        let subject = if split.world_size() == 1 { "serving" } else { "a rank" };
         let cause = format!(
             "is {value}, but {subject} needs about {}, with {} of weights and {} of KV cache",
             ByteSize(needed.total()),
@@ -258,7 +264,7 @@ impl SplitPlanner<'_> {
         if can_use_auto || needed.total() - needed.kv_cache_bytes < capacity {
             fixes.push(SMALLER_CACHE_HINT.into());
         }
-        Some(self.job.refusal(key, &cause, &fixes.join(", or ")))
+        Some(self.job.key_problem(key, &cause, &fixes.join(", or ")))
     }
 }
 

@@ -1,11 +1,11 @@
 //! Resolves a spec's `target` against the device catalog and the host.
 
-use enginery_artifact::Versions;
-use enginery_compiler::export::{Float, Scheme};
+use enginery_artifact::ToolVersions;
+use enginery_compiler::export::{FloatType, Scheme};
 use enginery_model::{Problem, nearest};
-use enginery_reference::Numbers;
-use enginery_spec::quantization::size;
-use enginery_spec::{Hardware, Job, Requirement, Runtime, excerpt};
+use enginery_reference::NumberType;
+use enginery_spec::quantization::parse_size;
+use enginery_spec::{Hardware, Job, Runtime, VersionRequirement, excerpt};
 use enginery_targets::devices::Device;
 
 use crate::host_info::HostInfo;
@@ -19,10 +19,10 @@ pub struct ResolvedTarget<'a> {
     /// The memory of one device, if it is known.
     pub device_memory: Option<u64>,
     /// The versions of the runtime's tool, if the host has one that the job can use.
-    pub tool_versions: Option<&'a Versions>,
+    pub tool_versions: Option<&'a ToolVersions>,
     /// Why the job cannot use the tool that the config names.
     pub tool_problem: Option<Problem>,
-    sdk: Option<Requirement>,
+    sdk: Option<VersionRequirement>,
 }
 
 /// A number format that a scheme needs and the target device does not have.
@@ -42,12 +42,12 @@ impl<'a> ResolvedTarget<'a> {
         }
 
         let catalog_memory = device.map(|(_, device)| device.memory.as_str());
-        let mut device_memory = job.spec.target.memory.as_deref().or(catalog_memory).and_then(size);
+        let mut device_memory = job.spec.target.memory.as_deref().or(catalog_memory).and_then(parse_size);
         if device_memory.is_none() && job.spec.parallelism.layout.is_some() {
             device_memory = host.smallest_device_memory(hardware);
         }
 
-        let sdk: Option<Requirement> = job.spec.target.sdk.as_ref().and_then(|sdk| sdk.parse().ok());
+        let sdk: Option<VersionRequirement> = job.spec.target.sdk.as_ref().and_then(|sdk| sdk.parse().ok());
         let (tool_versions, tool_problem) = match usable_tool(job, host, sdk.as_ref()) {
             Ok(versions) => (versions, None),
             Err(problem) => (None, Some(problem)),
@@ -60,9 +60,9 @@ impl<'a> ResolvedTarget<'a> {
     pub fn lacks_trtllm_build(&self) -> bool {
         match (self.tool_versions, &self.sdk) {
             (Some(versions), _) => {
-                !"<1.3".parse::<Requirement>().is_ok_and(|older| older.allows(&versions.sdk))
+                !"<1.3".parse::<VersionRequirement>().is_ok_and(|older| older.allows(&versions.sdk))
             }
-            (None, Some(sdk)) => !sdk.allows_one_before([1, 3]),
+            (None, Some(sdk)) => !sdk.allows_version_before([1, 3]),
             (None, None) => false,
         }
     }
@@ -70,7 +70,7 @@ impl<'a> ResolvedTarget<'a> {
     pub fn unsupported_formats(&self, scheme: Scheme) -> Vec<UnsupportedFormat> {
         let mut formats = Vec::new();
         let Some((name, device)) = self.device else { return formats };
-        let is_fp8 = scheme.weights.is_some_and(|plain| plain.numbers == Numbers::Fp8);
+        let is_fp8 = scheme.weights.is_some_and(|plain| plain.numbers == NumberType::Fp8);
         if is_fp8 && device.fp8 != Some(true) {
             formats.push(UnsupportedFormat {
                 key: "quantization.weights",
@@ -78,7 +78,7 @@ impl<'a> ResolvedTarget<'a> {
                 hint: "the nearest form is `method: smoothquant`, in int8",
             });
         }
-        if scheme.dtype == Float::Bfloat16 && device.bfloat16 == Some(false) {
+        if scheme.dtype == FloatType::Bfloat16 && device.bfloat16 == Some(false) {
             formats.push(UnsupportedFormat {
                 key: "target.dtype",
                 cause: format!("calls for bfloat16, which {name} lacks"),
@@ -100,7 +100,7 @@ impl<'a> ResolvedTarget<'a> {
         if ranks > 1 && !self.host.has_cpu_ranks {
             let cause = "needs ggml's RPC backend on a CPU, and this build has none";
             let hint = "build Enginery with scripts/enginery, or with GGML_RPC=ON";
-            return Some(job.refusal("parallelism", cause, hint));
+            return Some(job.key_problem("parallelism", cause, hint));
         }
         None
     }
@@ -123,9 +123,13 @@ impl<'a> ResolvedTarget<'a> {
         let plural = if needed == 1 { "" } else { "s" };
         let cause = format!("calls for {needed} {hardware} device{plural}, but this host has {available}");
         if available == 0 {
-            Some(job.refusal("target.hardware", &cause, no_device_hint))
+            Some(job.key_problem("target.hardware", &cause, no_device_hint))
         } else {
-            Some(job.refusal("parallelism", &cause, &format!("split it over at most {available} devices")))
+            Some(job.key_problem(
+                "parallelism",
+                &cause,
+                &format!("split it over at most {available} devices"),
+            ))
         }
     }
 }
@@ -143,7 +147,7 @@ fn find_device<'a>(job: &Job, host: &'a HostInfo) -> Result<Option<(&'a str, &'a
         None => String::new(),
     };
     hint += "`enginery devices` lists the known ones, and --devices adds your own; or give `target.memory`";
-    Err(job.refusal("target.device", &format!("cannot be `{}`", excerpt(spelling)), &hint))
+    Err(job.key_problem("target.device", &format!("cannot be `{}`", excerpt(spelling)), &hint))
 }
 
 /// Takes the spec's hardware, else the named device's, else the first kind that the host has for the runtime.
@@ -156,22 +160,22 @@ fn choose_hardware(job: &Job, host: &HostInfo, device: Option<&Device>) -> Hardw
     if let Some(device) = device {
         return device.hardware;
     }
-    let supported = job.runtime().hardware();
+    let supported = job.runtime().supported_hardware();
     let present = supported.iter().copied().find(|hardware| host.device_count(*hardware) > 0);
     present.unwrap_or(supported[0])
 }
 
 fn check_device_hardware(job: &Job, name: &str, kind: Hardware, chosen: Hardware) -> Result<(), Problem> {
     let runtime = job.runtime();
-    if !runtime.hardware().contains(&kind) {
+    if !runtime.supported_hardware().contains(&kind) {
         let cause = format!("is {name}, a {kind} device, on which {runtime} does not run");
-        let hint = format!("set `target.runtime` to {}", kind.runtimes());
-        return Err(job.refusal("target.device", &cause, &hint));
+        let hint = format!("set `target.runtime` to {}", kind.runtime_choices());
+        return Err(job.key_problem("target.device", &cause, &hint));
     }
     let is_gpu_under_vulkan = chosen == Hardware::Vulkan && matches!(kind, Hardware::Cuda | Hardware::Rocm);
     if kind != chosen && !is_gpu_under_vulkan {
         let cause = format!("is {name}, a {kind} device, but `target.hardware` is {chosen}");
-        return Err(job.refusal("target.device", &cause, "remove one of the two"));
+        return Err(job.key_problem("target.device", &cause, "remove one of the two"));
     }
     Ok(())
 }
@@ -180,8 +184,8 @@ fn check_device_hardware(job: &Job, name: &str, kind: Hardware, chosen: Hardware
 fn usable_tool<'a>(
     job: &Job,
     host: &'a HostInfo,
-    sdk: Option<&Requirement>,
-) -> Result<Option<&'a Versions>, Problem> {
+    sdk: Option<&VersionRequirement>,
+) -> Result<Option<&'a ToolVersions>, Problem> {
     let versions = match &host.tool_versions {
         None => return Ok(None),
         Some(Err(problem)) => return Err(problem.clone()),
@@ -194,7 +198,7 @@ fn usable_tool<'a>(
             "install such a version where `tools.{}` of the daemon's config points, or change the key",
             job.runtime()
         );
-        return Err(job.refusal("target.sdk", &cause, &hint));
+        return Err(job.key_problem("target.sdk", &cause, &hint));
     }
     Ok(Some(versions))
 }

@@ -4,11 +4,11 @@ use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
-use enginery_artifact::Versions;
+use enginery_artifact::ToolVersions;
 use enginery_base::error::Result;
-use enginery_model::{Changes, Files, Header, Parts};
+use enginery_model::{Files, Header, ModelChanges, WeightsMetadata};
 use enginery_spec::Hardware;
-use enginery_targets::devices::Catalog;
+use enginery_targets::devices::DeviceCatalog;
 use serde_json::{Map, json};
 
 use crate::{CheckpointMetadata, HostDevice, HostInfo, Plan, PlanInput, PlannedKind, Sources};
@@ -72,7 +72,7 @@ fn write_zero_weights(path: &Path) {
 
 fn cpu_host() -> HostInfo {
     HostInfo {
-        catalog: Arc::new(Catalog::load(None).unwrap()),
+        catalog: Arc::new(DeviceCatalog::load(None).unwrap()),
         threads: 4,
         devices: Vec::new(),
         tool_versions: None,
@@ -97,14 +97,14 @@ fn plan(keys: &str, host: &HostInfo) -> Result<Plan> {
     write_zero_weights(&weights);
     let spec = root.path().join("tiny.yaml");
     fs::write(&spec, format!("model: {{path: {}}}\n{keys}\n", json!(folder))).unwrap();
-    let job = enginery_spec::read(&spec, "tiny.yaml", None).remove(0).job.unwrap();
+    let job = enginery_spec::read_spec_file(&spec, "tiny.yaml", None).remove(0).job.unwrap();
 
     let headers = vec![Header::read("model.safetensors", &weights).unwrap()];
-    let parts = Parts { files: Files::in_folder(&folder).unwrap(), headers };
+    let parts = WeightsMetadata { files: Files::in_folder(&folder).unwrap(), headers };
     let model = CheckpointMetadata { parts, pin: None, folder: None, missing_bytes: 0 };
     let sources = Sources {
         model,
-        changes: Changes::default(),
+        changes: ModelChanges::default(),
         reference: None,
         adapters: Default::default(),
         dataset: None,
@@ -158,7 +158,8 @@ fn the_hosts_threads_change_nothing_but_the_time_of_a_calibration() {
 fn an_export_leaves_its_launch_to_the_user_unless_the_host_has_the_tool() {
     let keys = "target: {runtime: vllm, hardware: cpu, sdk: \">=0.30\"}";
     let with_vllm = |version: &str| {
-        let versions = Versions { sdk: version.into(), packages: [("vllm".into(), version.into())].into() };
+        let versions =
+            ToolVersions { sdk: version.into(), packages: [("vllm".into(), version.into())].into() };
         HostInfo { tool_versions: Some(Ok(versions)), ..cpu_host() }
     };
     let is_served = |host| match plan(keys, &host).unwrap().kind {

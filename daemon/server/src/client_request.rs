@@ -1,9 +1,9 @@
 //! A request for text in a form that all APIs share, and how it becomes a request to the runtime.
 
 use enginery_base::http::Rejection;
-use enginery_model::text::marks::{Calls, Thoughts};
+use enginery_model::text::marks::{ReasoningTags, ToolCallFormat};
 use enginery_model::text::{Chat, Template, Tokenizer};
-use enginery_runtime::{Budget, Request};
+use enginery_runtime::{ReasoningBudget, Request};
 use serde_json::Value;
 
 use crate::fields::invalid_field;
@@ -92,8 +92,8 @@ impl ClientRequest {
             boundaries: prompt.boundaries,
             is_chat: template.is_some(),
             grammar,
-            spelled: shape.tag_tokens(tokenizer),
-            budget: self.reasoning_budget(&shape, tokenizer)?,
+            visible_special_tokens: shape.tag_tokens(tokenizer),
+            reasoning_budget: self.reasoning_budget(&shape, tokenizer)?,
             ..self.request.clone()
         };
         // A chat reply is a text of its own, so it loses the space that the tokenizer puts before a text.
@@ -119,13 +119,13 @@ impl ClientRequest {
             }
             _ => None,
         };
-        let reasoning_tags = template.and_then(|template| Thoughts::of(&template.source));
+        let reasoning_tags = template.and_then(|template| ReasoningTags::detect(&template.source));
         Ok(ReplyShape {
             starts_in_reasoning: reasoning_tags
                 .is_some_and(|tags| prompt_text.trim_end().ends_with(tags.open)),
             is_one_call: self.is_one_call
                 || names_a_tool
-                || call_syntax.is_some_and(|syntax| syntax.are_single()),
+                || call_syntax.is_some_and(|syntax| syntax.allows_only_one_call()),
             format: self.format.take(),
             reasoning_tags,
             call_syntax,
@@ -139,12 +139,12 @@ impl ClientRequest {
         &self,
         shape: &ReplyShape,
         tokenizer: &Tokenizer,
-    ) -> Result<Option<Budget>, Rejection> {
+    ) -> Result<Option<ReasoningBudget>, Rejection> {
         let Some(tokens) = self.reasoning_tokens else { return Ok(None) };
         match shape.reasoning_tags.and_then(|tags| tokenizer.id(tags.open).zip(tokenizer.id(tags.close))) {
             Some((open, close)) => {
                 let open = if shape.starts_in_reasoning { None } else { Some(open) };
-                Ok(Some(Budget { tokens, open, close }))
+                Ok(Some(ReasoningBudget { tokens, open, close }))
             }
             None if tokens == 0 => Ok(None),
             None => Err(invalid_field("thinking", "needs a model that reasons").hint("leave it out")),
@@ -158,16 +158,16 @@ fn find_call_syntax(
     tools: &[Tool],
     prompt_text: &str,
     must_call: bool,
-) -> Result<Calls, Rejection> {
+) -> Result<ToolCallFormat, Rejection> {
     let prompt_has_tools =
         template.tools_source.contains("tools") && tools.iter().all(|tool| prompt_text.contains(&tool.name));
     if !prompt_has_tools {
         let hint = "set the spec's `model.chat_template` to one that writes them, or use `response_format`";
         return Err(invalid_field("tools", "has no place in this model's chat template").hint(hint));
     }
-    match Calls::of(&template.tools_source) {
+    match ToolCallFormat::detect(&template.tools_source) {
         Some(syntax) => Ok(syntax),
-        None if must_call => Ok(Calls::BARE),
+        None if must_call => Ok(ToolCallFormat::BARE),
         None => {
             let cause = "cannot be left to this model: its way to write a call is not known";
             Err(invalid_field("tools", cause).hint("require a call with `tool_choice`"))

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use axum::http::StatusCode;
 use enginery_base::error::Error;
 use enginery_base::http::Rejection;
-use enginery_model::text::Text;
+use enginery_model::text::TextProcessor;
 use enginery_model::{Embedding, Problem};
-use enginery_runtime::llama::{Embedder, Model};
-use enginery_runtime::{Load, Pulse};
+use enginery_runtime::llama::{Embedder, LlamaModel};
+use enginery_runtime::{Heartbeat, Load};
 use tokio::sync::{Mutex, Semaphore};
 
 const MAX_WAITING: usize = 256;
@@ -18,12 +18,12 @@ pub struct EmbeddingService {
     /// Requests take the lock for one step at a time, so a query need not wait for a whole batch of documents.
     embedder: Arc<Mutex<Embedder>>,
     queue_places: Semaphore,
-    pub heartbeat: Pulse,
+    pub heartbeat: Heartbeat,
 }
 
 impl EmbeddingService {
     pub fn new(
-        model: &Arc<Model>,
+        model: &Arc<LlamaModel>,
         embedding: Embedding,
         load: Load,
         threads: usize,
@@ -33,12 +33,17 @@ impl EmbeddingService {
             embedding,
             embedder,
             queue_places: Semaphore::new(MAX_WAITING),
-            heartbeat: Pulse::default(),
+            heartbeat: Heartbeat::default(),
         })
     }
 
-    pub fn tokenize(&self, text: &Text, input: &str, max_tokens: usize) -> Result<Vec<u32>, Problem> {
-        text.tokenizer.encode_whole(&self.embedding.prepare(input), max_tokens)
+    pub fn tokenize(
+        &self,
+        text: &TextProcessor,
+        input: &str,
+        max_tokens: usize,
+    ) -> Result<Vec<u32>, Problem> {
+        text.tokenizer.encode_for_embedding(&self.embedding.prepare(input), max_tokens)
     }
 
     /// Returns a vector for each text, or refuses the request if too many are waiting.
@@ -57,9 +62,10 @@ impl EmbeddingService {
             let step =
                 tokio::task::spawn_blocking(move || heartbeat.step(|| embedder.step(&texts[next_text..])));
             let result = step.await.map_err(Error::from)?;
-            vectors.extend(
-                result.map_err(|problem| Rejection::problem(StatusCode::INTERNAL_SERVER_ERROR, problem))?,
-            );
+            vectors
+                .extend(result.map_err(|problem| {
+                    Rejection::from_problem(StatusCode::INTERNAL_SERVER_ERROR, problem)
+                })?);
         }
         if let Some(index) = vectors.iter().position(|vector| vector.iter().any(|value| !value.is_finite())) {
             let message = format!("the engine gave NaN or infinity for `input[{index}]`");

@@ -20,7 +20,7 @@ use crate::embedding_service::EmbeddingService;
 use crate::engine::Engine;
 use crate::fields::{Fields, invalid_field, parse_value, unsupported_field, user_for_log};
 use crate::openai_ids;
-use crate::supervised::Served;
+use crate::supervised::ReplyStats;
 
 /// OpenAI has the same limit.
 const MAX_INPUTS: usize = 2048;
@@ -171,7 +171,7 @@ fn input_ids(
     let encode = |texts: &[String]| {
         let encoded: Result<_, _> =
             texts.iter().map(|text| service.tokenize(&engine.text, text, max_tokens)).collect();
-        encoded.map_err(|problem| Rejection::problem(StatusCode::BAD_REQUEST, problem))
+        encoded.map_err(|problem| Rejection::from_problem(StatusCode::BAD_REQUEST, problem))
     };
     let id_lists = match input {
         Inputs::Text(text) => return encode(std::slice::from_ref(text)),
@@ -228,7 +228,7 @@ pub(super) async fn embed(
     }
     if engine.is_behind_gateway() {
         let first_token_seconds = arrived.elapsed().as_secs_f64();
-        Served { prompt_tokens: tokens, completion_tokens: 0, first_token_seconds, decode_seconds: 0.0 }
+        ReplyStats { prompt_tokens: tokens, completion_tokens: 0, first_token_seconds, decode_seconds: 0.0 }
             .publish();
     }
     let data = vectors.into_iter().enumerate().map(|(index, vector)| Embedded {

@@ -5,15 +5,15 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use axum::http::StatusCode;
-use enginery_artifact::{ATTACHED, Launch, engine};
+use enginery_artifact::{ATTACHMENTS_FOLDER, LaunchSettings, engine};
 use enginery_base::error::{Error, Result};
 use enginery_base::host;
 use enginery_base::http::{Rejection, read_body};
 use enginery_model::Files;
 use enginery_model::files::GGUF;
-use enginery_model::text::Text;
-use enginery_runtime::llama::{self, Context, Devices, Model};
-use enginery_runtime::{Draft, Generation, Load, Pulse, Server, Setup, Tuning};
+use enginery_model::text::TextProcessor;
+use enginery_runtime::llama::{self, Devices, LlamaContext, LlamaModel};
+use enginery_runtime::{DraftModel, Generation, Heartbeat, InferenceServer, Load, ServerSetup, Tuning};
 use enginery_spec::TokenIds;
 use enginery_targets::devices;
 
@@ -22,24 +22,24 @@ use crate::client_request::{ClientRequest, PromptInput};
 use crate::embedding_service::EmbeddingService;
 use crate::prompt::PromptBuilder;
 use crate::watchdog::POLL_INTERVAL;
-use crate::wire::Models;
+use crate::wire::ModelList;
 
 pub struct Engine {
     pub id: String,
-    pub text: Arc<Text>,
+    pub text: Arc<TextProcessor>,
     pub prompt_builder: PromptBuilder,
     /// Whose token ids an embedding model takes.
     pub token_ids: Option<TokenIds>,
     pub load: Load,
     pub defaults: Generation,
     /// The names under which the engine is served. It is `None` behind the gateway, which has matched the name already.
-    pub models: Option<Models>,
+    pub models: Option<ModelList>,
     service: EngineService,
     adapter_names: Vec<String>,
 }
 
 enum EngineService {
-    Generation(Box<Server>),
+    Generation(Box<InferenceServer>),
     Embeddings(EmbeddingService),
 }
 
@@ -47,34 +47,39 @@ impl Engine {
     /// Loads the engine, and blocks meanwhile. llama.cpp sees no file before that file's digest is checked.
     pub fn load(
         folder: &Path,
-        launch: Launch,
-        models: Option<Models>,
+        launch: LaunchSettings,
+        models: Option<ModelList>,
         device_leases: Option<&Path>,
     ) -> Result<Self> {
         let files = Files::in_folder(folder)?;
         let attachments = attachments_folder(folder);
         let mut adapter_files = Vec::new();
         for adapter in launch.attached.adapters.values() {
-            adapter_files.push(adapter.verified(&attachments)?);
+            adapter_files.push(adapter.verified_path(&attachments)?);
         }
-        let max_threads = host::threads_of_one(launch.serving.replicas);
-        let devices = devices::open(&launch.placement, max_threads, device_leases)?;
+        let max_threads = host::threads_per_replica(launch.serving.replicas);
+        let devices = devices::open_devices(&launch.placement, max_threads, device_leases)?;
         let (model, text) = load_weights_and_text(folder, &files, &launch, &devices, &adapter_files)?;
-        if let Some((key, range)) = launch.defaults.fault(text.tokenizer.size()) {
+        if let Some((key, range)) = launch.defaults.find_invalid_setting(text.tokenizer.size()) {
             return Err(Error::stall(format!("`serve.defaults.{key}` must be {range}"), "correct the spec"));
         }
 
-        let tuning = launch.tuning.clone().unwrap_or_else(|| Tuning::usual(max_threads));
+        let tuning = launch.tuning.clone().unwrap_or_else(|| Tuning::unmeasured(max_threads));
         let load =
             Load { flash_attention: tuning.flash_attention.or(launch.load.flash_attention), ..launch.load };
         let threads = tuning.threads.min(max_threads);
         let service = if let Some(embedding) = model.embedding() {
             EngineService::Embeddings(EmbeddingService::new(&model, embedding, load, threads)?)
         } else {
-            let backend = llama::backend(&model, load, threads)?;
+            let backend = llama::create_backend(&model, load, threads)?;
             let draft_model = load_draft_model(&launch, &attachments, &devices, threads)?;
-            let setup = Setup { load, serving: launch.serving, tuning };
-            EngineService::Generation(Box::new(Server::start(backend, draft_model, text.clone(), setup)?))
+            let setup = ServerSetup { load, serving: launch.serving, tuning };
+            EngineService::Generation(Box::new(InferenceServer::start(
+                backend,
+                draft_model,
+                text.clone(),
+                setup,
+            )?))
         };
         Ok(Self {
             id: launch.engine,
@@ -97,11 +102,11 @@ impl Engine {
     /// gateway it returns `None`, because a header selects the adapter there.
     pub fn resolve_model_name(&self, name: &str) -> Result<Option<usize>, Rejection> {
         let Some(models) = &self.models else { return Ok(None) };
-        let Some(adapter) = models.named(name)?.adapter else { return Ok(None) };
+        let Some(adapter) = models.find(name)?.adapter else { return Ok(None) };
         Ok(self.adapter_names.iter().position(|name| *name == adapter))
     }
 
-    pub fn generation_server(&self) -> Result<&Server, Rejection> {
+    pub fn generation_server(&self) -> Result<&InferenceServer, Rejection> {
         match &self.service {
             EngineService::Generation(server) => Ok(server),
             EngineService::Embeddings(_) => {
@@ -123,16 +128,16 @@ impl Engine {
         }
     }
 
-    pub fn heartbeat(&self) -> Pulse {
+    pub fn heartbeat(&self) -> Heartbeat {
         match &self.service {
-            EngineService::Generation(server) => server.pulse.clone(),
+            EngineService::Generation(server) => server.heartbeat.clone(),
             EngineService::Embeddings(service) => service.heartbeat.clone(),
         }
     }
 
     /// Returns if the scheduler's thread has ended, which only a fault can cause.
     pub async fn wait_for_failure(&self) -> Error {
-        while self.generation_server().map_or(true, Server::is_running) {
+        while self.generation_server().map_or(true, InferenceServer::is_running) {
             tokio::time::sleep(POLL_INTERVAL).await;
         }
         Error::stall("the engine stopped decoding", "this is a fault in Enginery; report it")
@@ -157,7 +162,7 @@ impl Engine {
         {
             return service
                 .tokenize(&self.text, input, usize::MAX)
-                .map_err(|problem| Rejection::problem(StatusCode::BAD_REQUEST, problem));
+                .map_err(|problem| Rejection::from_problem(StatusCode::BAD_REQUEST, problem));
         }
         self.generation_server()?;
         Ok(request.build_prompt(&self.prompt_builder)?.ids)
@@ -166,7 +171,7 @@ impl Engine {
 
 /// The folder with an engine's adapters and draft model. In a state folder, they lie beside the engines.
 fn attachments_folder(engine_folder: &Path) -> PathBuf {
-    let inside = engine_folder.join(ATTACHED);
+    let inside = engine_folder.join(ATTACHMENTS_FOLDER);
     if inside.is_dir() { inside } else { engine_folder.join("..") }
 }
 
@@ -174,14 +179,15 @@ fn attachments_folder(engine_folder: &Path) -> PathBuf {
 fn load_weights_and_text(
     folder: &Path,
     files: &Files,
-    launch: &Launch,
+    launch: &LaunchSettings,
     devices: &Devices,
     adapter_files: &[PathBuf],
-) -> Result<(Arc<Model>, Arc<Text>)> {
-    let load_text = || if files.has_tokenizer() { Text::load(files, None).map(Some) } else { Ok(None) };
-    let load_weights = || -> Result<Arc<Model>> {
+) -> Result<(Arc<LlamaModel>, Arc<TextProcessor>)> {
+    let load_text =
+        || if files.has_tokenizer() { TextProcessor::load(files, None).map(Some) } else { Ok(None) };
+    let load_weights = || -> Result<Arc<LlamaModel>> {
         engine::verify(folder, Some(&launch.sha256))?;
-        Ok(Model::on(devices, &folder.join(GGUF), adapter_files, launch.load.batch_size)?)
+        Ok(LlamaModel::load_on(devices, &folder.join(GGUF), adapter_files, launch.load.batch_size)?)
     };
     let (model, text) = std::thread::scope(|scope| {
         let text_thread = scope.spawn(load_text);
@@ -195,15 +201,16 @@ fn load_weights_and_text(
 }
 
 fn load_draft_model(
-    launch: &Launch,
+    launch: &LaunchSettings,
     attachments: &Path,
     devices: &Devices,
     threads: usize,
-) -> Result<Option<Draft>> {
+) -> Result<Option<DraftModel>> {
     let Some(draft) = &launch.attached.draft else { return Ok(None) };
     let batch_size = launch.load.batch_size;
     let sequence_length = draft.load.sequence_length.min(launch.load.sequence_length);
-    let model = Model::on(&devices.first_gpu(), &draft.files.verified(attachments)?, &[], batch_size)?;
-    let context = Context::new(&model, Load { batch_size, sequence_length, ..draft.load }, threads)?;
-    Ok(Some(Draft::new(Box::new(context), model.vocabulary(), sequence_length, draft.cost)))
+    let model =
+        LlamaModel::load_on(&devices.first_gpu(), &draft.files.verified_path(attachments)?, &[], batch_size)?;
+    let context = LlamaContext::new(&model, Load { batch_size, sequence_length, ..draft.load }, threads)?;
+    Ok(Some(DraftModel::new(Box::new(context), model.vocabulary_size(), sequence_length, draft.cost)))
 }

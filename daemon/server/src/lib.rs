@@ -28,7 +28,7 @@ mod watchdog;
 mod weights_guard;
 pub mod wire;
 
-pub use self::headers::{ADAPTER, WAITED};
-pub use self::loaded::Loaded;
-pub use self::supervised::{Order, Served};
-pub use self::vendor_chats::VendorChats;
+pub use self::headers::{ADAPTER_HEADER, WAITED_HEADER};
+pub use self::loaded::LoadedEngine;
+pub use self::supervised::{ReplicaRequest, ReplyStats};
+pub use self::vendor_chats::VendorChatChecker;

@@ -10,29 +10,29 @@ use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::post;
-use enginery_artifact::{Launch, engine};
+use enginery_artifact::{LaunchSettings, engine};
 use enginery_base::error::{Error, Result, root_cause};
-use enginery_base::http::{Lines, Rejection, read_body};
+use enginery_base::http::{LineBuffer, Rejection, read_body};
 use enginery_model::exact_json;
-use enginery_targets::tools::{Nodes, Server, Tool};
+use enginery_targets::tools::{NodeGroup, VendorServer, VendorTool};
 use futures_util::stream;
 use serde_json::{Map, Value};
 
 use crate::blocking::run_blocking;
-use crate::headers::{self, WAITED};
+use crate::headers::{self, WAITED_HEADER};
 use crate::routes::metadata_routes;
-use crate::supervised::Served;
-use crate::vendor_chats::VendorChats;
-use crate::wire::Models;
+use crate::supervised::ReplyStats;
+use crate::vendor_chats::VendorChatChecker;
+use crate::wire::ModelList;
 
 /// Checks the engine and the tool's version, starts the vendor's server, and returns once that takes requests.
 pub async fn start(
     folder: &Path,
-    launch: &Launch,
-    tool: Option<&Tool>,
+    launch: &LaunchSettings,
+    tool: Option<&VendorTool>,
     device_leases: &Path,
-    nodes: Option<Nodes>,
-) -> Result<Arc<Server>> {
+    nodes: Option<NodeGroup>,
+) -> Result<Arc<VendorServer>> {
     let runtime = launch.placement.runtime;
     let owned_folder = folder.to_owned();
     let sha256 = launch.sha256.clone();
@@ -50,19 +50,23 @@ pub async fn start(
         return Err(Error::stall(message, "run `enginery rebuild`"));
     }
     Ok(Arc::new(
-        Server::start(tool, (&export, folder), (launch.placement.hardware, device_leases), nodes, None)
+        VendorServer::start(tool, (&export, folder), (launch.placement.hardware, device_leases), nodes, None)
             .await?,
     ))
 }
 
 #[derive(Clone)]
 struct ProxyState {
-    server: Arc<Server>,
-    chats: Arc<VendorChats>,
-    models: Option<Models>,
+    server: Arc<VendorServer>,
+    chats: Arc<VendorChatChecker>,
+    models: Option<ModelList>,
 }
 
-pub(super) fn router(server: Arc<Server>, chats: VendorChats, models: Option<Models>) -> Router {
+pub(super) fn router(
+    server: Arc<VendorServer>,
+    chats: VendorChatChecker,
+    models: Option<ModelList>,
+) -> Router {
     let state = ProxyState { server, chats: Arc::new(chats), models: models.clone() };
     metadata_routes(models).fallback(post(forward)).with_state(state)
 }
@@ -73,7 +77,7 @@ async fn forward(
     headers: HeaderMap,
     body: Body,
 ) -> Result<Response, Rejection> {
-    let waited = Duration::from_micros(headers::parse_number(&headers, WAITED).unwrap_or(0));
+    let waited = Duration::from_micros(headers::parse_number(&headers, WAITED_HEADER).unwrap_or(0));
     let arrived = Instant::now().checked_sub(waited).unwrap_or_else(Instant::now);
     let body = read_body(body).await?;
     let text = std::str::from_utf8(&body).map_err(|cause| Rejection::invalid(cause.to_string()))?;
@@ -82,7 +86,7 @@ async fn forward(
         .map_err(|cause| Rejection::invalid(cause.to_string()))?;
     let requested_model = request.insert("model".into(), server.model.clone().into()).unwrap_or_default();
     if let Some(models) = models {
-        models.named(requested_model.as_str().unwrap_or_default())?;
+        models.find(requested_model.as_str().unwrap_or_default())?;
     }
     let route = uri.path().to_owned();
     let request = run_blocking(move || {
@@ -107,7 +111,7 @@ async fn forward(
     let status = reply.status();
     let relay = Relay {
         reply,
-        pending: Lines::default(),
+        pending: LineBuffer::default(),
         server_model_json: format!("\"{}\"", server.model),
         client_model_json: requested_model.to_string(),
         arrived,
@@ -121,7 +125,7 @@ async fn forward(
 /// counts and times when it is dropped.
 struct Relay {
     reply: reqwest::Response,
-    pending: Lines,
+    pending: LineBuffer,
     server_model_json: String,
     client_model_json: String,
     arrived: Instant,
@@ -138,8 +142,8 @@ struct TokenCounts {
 impl Relay {
     async fn next(mut self) -> reqwest::Result<Option<(String, Self)>> {
         let lines = match self.reply.chunk().await? {
-            Some(chunk) => Some(self.pending.complete(&chunk)),
-            None => self.pending.rest(),
+            Some(chunk) => Some(self.pending.push_chunk(&chunk)),
+            None => self.pending.take_remainder(),
         };
         let Some(lines) = lines else { return Ok(None) };
         self.first_chunk.get_or_insert_with(Instant::now);
@@ -165,7 +169,7 @@ impl Drop for Relay {
         if let Some(counts) = self.token_counts
             && let Some(first_chunk) = self.first_chunk
         {
-            let stats = Served {
+            let stats = ReplyStats {
                 prompt_tokens: counts.prompt,
                 completion_tokens: counts.completion,
                 first_token_seconds: (first_chunk - self.arrived).as_secs_f64(),

@@ -8,16 +8,18 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use enginery_base::http::Rejection;
-use enginery_runtime::{Event, Finish, Refusal, Scored, Ticket, Usage, no_token};
+use enginery_runtime::{
+    FinishReason, ReplyEvent, RequestHandle, SubmitError, TokenLogprobs, Usage, no_token_allowed,
+};
 use futures_util::{StreamExt, stream};
 use tokio::sync::mpsc::{Receiver, channel};
 
 use crate::client_request::ClientRequest;
 use crate::engine::Engine;
 use crate::fields::user_for_log;
-use crate::headers::{self, ADAPTER, WAITED};
+use crate::headers::{self, ADAPTER_HEADER, WAITED_HEADER};
 use crate::markup::{ReplyParser, Segment};
-use crate::supervised::Served;
+use crate::supervised::ReplyStats;
 
 /// A reply may be endless, so a client that falls this many tokens behind loses it. A client without a stream reads
 /// nothing before the end, so its reply can be at most this long.
@@ -30,16 +32,21 @@ pub struct Reply {
     pub prompt: Vec<u32>,
     /// There is one parser for each choice.
     pub parsers: Vec<ReplyParser>,
-    events: Receiver<Event>,
+    events: Receiver<ReplyEvent>,
     /// Only the first choice is counted, because a request with several has no endless reply.
     first_choice_tokens: usize,
-    _handle: Ticket,
+    _handle: RequestHandle,
 }
 
 /// An event of the runtime, with its text parsed.
 pub enum ParsedEvent {
-    PromptLogprobs(Vec<Scored>),
-    Token { choice: usize, segments: Vec<Segment>, logprobs: Option<Scored>, finish: Option<Finish> },
+    PromptLogprobs(Vec<TokenLogprobs>),
+    Token {
+        choice: usize,
+        segments: Vec<Segment>,
+        logprobs: Option<TokenLogprobs>,
+        finish: Option<FinishReason>,
+    },
     End(Usage),
 }
 
@@ -56,13 +63,13 @@ impl Reply {
         let mut arrived_at_gateway = None;
         // Without a gateway, these headers would come from the client, so they are ignored.
         if engine.is_behind_gateway() {
-            adapter = headers::parse_number(headers, ADAPTER).map(|index| index as usize);
-            let waited = headers::parse_number(headers, WAITED).map(Duration::from_micros);
+            adapter = headers::parse_number(headers, ADAPTER_HEADER).map(|index| index as usize);
+            let waited = headers::parse_number(headers, WAITED_HEADER).map(Duration::from_micros);
             arrived_at_gateway = waited.and_then(|waited| arrived.checked_sub(waited));
         }
         let server = engine.generation_server()?;
         let (mut request, parser) = client_request.prepare(&engine.prompt_builder)?;
-        request.settings = request.settings.over(&engine.defaults);
+        request.settings = request.settings.with_defaults(&engine.defaults);
         request.adapter = adapter;
         let prompt = request.prompt.clone();
         let choices = request.choices.unwrap_or(1);
@@ -92,13 +99,13 @@ impl Reply {
     }
 
     pub async fn next(&mut self) -> Result<ParsedEvent, Rejection> {
-        match self.events.recv().await.ok_or_else(|| to_rejection(Refusal::Stopped))? {
-            Event::Prompt(logprobs) => Ok(ParsedEvent::PromptLogprobs(logprobs)),
-            Event::Part(_) if self.first_choice_tokens == MAX_UNREAD && !self.client_request.stream => {
+        match self.events.recv().await.ok_or_else(|| to_rejection(SubmitError::Stopped))? {
+            ReplyEvent::Prompt(logprobs) => Ok(ParsedEvent::PromptLogprobs(logprobs)),
+            ReplyEvent::Part(_) if self.first_choice_tokens == MAX_UNREAD && !self.client_request.stream => {
                 Err(Rejection::invalid(format!("the reply has not ended in {MAX_UNREAD} tokens"))
                     .hint("send a lower `max_tokens`, or ask for a stream"))
             }
-            Event::Part(part) => {
+            ReplyEvent::Part(part) => {
                 if part.choice == 0 {
                     self.first_choice_tokens += 1;
                 }
@@ -106,15 +113,17 @@ impl Reply {
                 Ok(ParsedEvent::Token {
                     choice: part.choice,
                     segments,
-                    logprobs: part.scored,
+                    logprobs: part.logprobs,
                     finish: part.finish,
                 })
             }
-            Event::Done(usage) => Ok(ParsedEvent::End(usage)),
-            Event::Failed(problem) if problem == no_token() => {
-                Err(Rejection::problem(StatusCode::BAD_REQUEST, problem))
+            ReplyEvent::Done(usage) => Ok(ParsedEvent::End(usage)),
+            ReplyEvent::Failed(problem) if problem == no_token_allowed() => {
+                Err(Rejection::from_problem(StatusCode::BAD_REQUEST, problem))
             }
-            Event::Failed(problem) => Err(Rejection::problem(StatusCode::INTERNAL_SERVER_ERROR, problem)),
+            ReplyEvent::Failed(problem) => {
+                Err(Rejection::from_problem(StatusCode::INTERNAL_SERVER_ERROR, problem))
+            }
         }
     }
 
@@ -145,36 +154,36 @@ struct ReplyTimer {
 }
 
 impl ReplyTimer {
-    fn record(&mut self, event: &Event) {
+    fn record(&mut self, event: &ReplyEvent) {
         let first_event = *self.first_event.get_or_insert_with(Instant::now);
-        if let Event::Done(usage) = event
+        if let ReplyEvent::Done(usage) = event
             && let Some(arrived) = self.arrived_at_gateway
         {
-            let stats = Served {
+            let stats = ReplyStats {
                 prompt_tokens: usage.prompt,
                 completion_tokens: usage.completion,
                 first_token_seconds: (first_event - arrived).as_secs_f64(),
-                decode_seconds: if usage.searched { 0.0 } else { first_event.elapsed().as_secs_f64() },
+                decode_seconds: if usage.is_beam_search { 0.0 } else { first_event.elapsed().as_secs_f64() },
             };
             stats.publish();
         }
     }
 }
 
-fn to_rejection(error: Refusal) -> Rejection {
+fn to_rejection(error: SubmitError) -> Rejection {
     let message = error.to_string();
     match error {
-        Refusal::TooLong { .. } => Rejection::invalid(message)
+        SubmitError::TooLong { .. } => Rejection::invalid(message)
             .code("context_length_exceeded")
             .hint("shorten the prompt, or raise the spec's `target.sequence_length`"),
-        Refusal::Invalid { field, .. } => Rejection::invalid(message).param(field).hint(match field {
+        SubmitError::Invalid { field, .. } => Rejection::invalid(message).param(field).hint(match field {
             "max_length" => "send a larger one, or `max_tokens`; if you sent none, it is the spec's default",
             _ => "send a value in that range",
         }),
-        Refusal::Grammar(_) => {
+        SubmitError::Grammar(_) => {
             Rejection::invalid(message).hint("correct that keyword, or take it out of the schema")
         }
-        Refusal::Busy => Rejection::new(StatusCode::TOO_MANY_REQUESTS, message).hint("try again shortly"),
-        Refusal::Stopped => Rejection::new(StatusCode::SERVICE_UNAVAILABLE, message),
+        SubmitError::Busy => Rejection::new(StatusCode::TOO_MANY_REQUESTS, message).hint("try again shortly"),
+        SubmitError::Stopped => Rejection::new(StatusCode::SERVICE_UNAVAILABLE, message),
     }
 }

@@ -9,14 +9,14 @@ use axum::{Json, Router};
 use enginery_base::http::{Rejection, with_fallbacks};
 
 use crate::engine::Engine;
-use crate::wire::{Health, Models, Tokens};
+use crate::wire::{Health, ModelList, Tokens};
 use crate::{anthropic, embeddings, openai};
 
 /// The routes that need no engine: the probes and the list of models.
-pub fn metadata_routes<S: Clone + Send + Sync + 'static>(models: Option<Models>) -> Router<S> {
+pub fn metadata_routes<S: Clone + Send + Sync + 'static>(models: Option<ModelList>) -> Router<S> {
     let models = models.unwrap_or_default();
     let list_models = Json(models.clone());
-    let get_model = async move |Path(name): Path<String>| models.named(&name).map(Json);
+    let get_model = async move |Path(name): Path<String>| models.find(&name).map(Json);
     Router::new()
         .route("/healthz", get(Json(Health::OK)))
         .route("/readyz", get(Json(Health::OK)))

@@ -3,29 +3,26 @@
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
-use enginery_artifact::Launch;
+use enginery_artifact::LaunchSettings;
 use enginery_base::child;
-use enginery_targets::tools::Tool;
+use enginery_targets::tools::VendorTool;
 use serde::{Deserialize, Serialize};
 use tokio::sync::broadcast;
 
 /// What a supervised `enginery serve` reads from its standard input. It answers with a `Result<()>`.
 #[derive(Serialize, Deserialize)]
-// RENAME: ReplicaConfig
-pub struct Order {
-    pub launch: Launch,
+pub struct ReplicaRequest {
+    pub launch: LaunchSettings,
     pub socket: PathBuf,
     /// The folder with the locks by which processes lease GPUs.
-    // RENAME: device_leases
-    pub seats: PathBuf,
+    pub device_leases: PathBuf,
     /// The vendor's tool, if the engine is for another runtime.
-    pub tool: Option<Tool>,
+    pub tool: Option<VendorTool>,
 }
 
 /// The counts and times that a replica reports for each finished reply.
 #[derive(Clone, Serialize, Deserialize)]
-// RENAME: ReplyStats
-pub struct Served {
+pub struct ReplyStats {
     pub prompt_tokens: usize,
     pub completion_tokens: usize,
     /// The time from the request's arrival at the gateway to the first token.
@@ -34,12 +31,11 @@ pub struct Served {
     pub decode_seconds: f64,
 }
 
-static LISTENERS: OnceLock<broadcast::Sender<Served>> = OnceLock::new();
+static LISTENERS: OnceLock<broadcast::Sender<ReplyStats>> = OnceLock::new();
 
-impl Served {
+impl ReplyStats {
     /// Sends all later reports to the returned channel, for a replica whose gateway is not its parent process.
-    // RENAME: redirect_to_channel
-    pub fn listen() -> broadcast::Sender<Self> {
+    pub fn redirect_to_channel() -> broadcast::Sender<Self> {
         LISTENERS.get_or_init(|| broadcast::Sender::new(4096)).clone()
     }
 
@@ -47,7 +43,7 @@ impl Served {
     pub(crate) fn publish(self) {
         match LISTENERS.get() {
             Some(listeners) => _ = listeners.send(self),
-            None => child::send(&self),
+            None => child::send_to_parent(&self),
         }
     }
 }

@@ -6,10 +6,10 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use enginery_artifact::Launch;
+use enginery_artifact::LaunchSettings;
 use enginery_base::error::Result;
 use enginery_base::http::Rejection;
-use enginery_model::text::{Chat, Text};
+use enginery_model::text::{Chat, TextProcessor};
 use enginery_model::{Files, exact_json};
 use serde_json::{Map, Value, json};
 
@@ -21,16 +21,15 @@ use crate::prompt::PromptBuilder;
 
 type RequestBody = Map<String, Value>;
 
-// RENAME: VendorChatChecker
-pub struct VendorChats {
+pub struct VendorChatChecker {
     prompt_builder: PromptBuilder,
 }
 
-impl VendorChats {
+impl VendorChatChecker {
     /// Loads the export's tokenizer and template, which its server uses too. The call blocks.
-    pub fn load(folder: &Path, launch: &Launch) -> Result<Self> {
+    pub fn load(folder: &Path, launch: &LaunchSettings) -> Result<Self> {
         let files = Files::in_folder(folder)?;
-        let text = Arc::new(Text::load(&files, None)?);
+        let text = Arc::new(TextProcessor::load(&files, None)?);
         Ok(Self { prompt_builder: PromptBuilder::new(text, launch.tokenization.special_tokens)? })
     }
 

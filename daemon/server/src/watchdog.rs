@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use enginery_base::error::{Class, Error};
-use enginery_runtime::Pulse;
+use enginery_base::error::{Error, ErrorClass};
+use enginery_runtime::Heartbeat;
 
 /// How often a replica checks for faults that raise no event. Each check costs an idle host a wake-up.
 pub const POLL_INTERVAL: Duration = Duration::from_secs(5);
@@ -15,12 +15,12 @@ pub fn step_timeout_seconds(weights_bytes: u64, sequence_length: usize) -> u64 {
 
 /// Returns once a single step has run for `timeout_seconds`. It counts polls and reads no clock, so that suspending the
 /// machine does not look like a hang.
-pub async fn wait_for_hang(heartbeat: Pulse, timeout_seconds: u64) -> Error {
+pub async fn wait_for_hang(heartbeat: Heartbeat, timeout_seconds: u64) -> Error {
     let mut previous_step = None;
     let mut polls_in_same_step = 0;
     while polls_in_same_step * POLL_INTERVAL.as_secs() < timeout_seconds {
         tokio::time::sleep(POLL_INTERVAL).await;
-        let step = heartbeat.under_way();
+        let step = heartbeat.current_step();
         if step.is_some() && step == previous_step {
             polls_in_same_step += 1;
         } else {
@@ -29,5 +29,5 @@ pub async fn wait_for_hang(heartbeat: Pulse, timeout_seconds: u64) -> Error {
         previous_step = step;
     }
     let message = format!("one step of the engine has not ended in {timeout_seconds} seconds");
-    Error::new(Class::Retry, message, "check the devices, and the host's memory and swap")
+    Error::new(ErrorClass::Retry, message, "check the devices, and the host's memory and swap")
 }

@@ -9,7 +9,7 @@ use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::middleware::Next;
 use axum::response::Response;
-use enginery_base::error::{Class, Error, Result};
+use enginery_base::error::{Error, ErrorClass, Result};
 use enginery_base::http::is_event_stream;
 use futures_util::StreamExt;
 use tokio::sync::Notify;
@@ -78,7 +78,7 @@ impl WeightsGuard {
             }
         }
         Error::new(
-            Class::Retry,
+            ErrorClass::Retry,
             format!("{} was written to while it was served", self.path.display()),
             "leave an engine's files as they are",
         )

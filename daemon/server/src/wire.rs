@@ -1,6 +1,6 @@
 //! The responses of the routes that run no model: the probes, the list of models and `/tokenize`.
 
-use enginery_artifact::Launch;
+use enginery_artifact::LaunchSettings;
 use enginery_base::http::Rejection;
 use enginery_runtime::Load;
 use schemars::JsonSchema;
@@ -17,16 +17,14 @@ impl Health {
 
 #[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[schemars(rename = "Models")]
-// RENAME: ModelList
-pub struct Models {
+pub struct ModelList {
     object: String,
-    pub data: Vec<Model>,
+    pub data: Vec<ModelCard>,
 }
 
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
 #[schemars(rename = "Model")]
-// RENAME: ModelCard
-pub struct Model {
+pub struct ModelCard {
     /// A job's name or alias, or `JOB:ADAPTER`.
     pub id: String,
     /// The job's name.
@@ -53,7 +51,7 @@ pub struct Model {
     pub adapter: Option<String>,
 }
 
-impl Model {
+impl ModelCard {
     pub fn new(name: &str, job: &str, engine: &str, load: Load, gated_at: Option<&str>) -> Self {
         let gate_time = gated_at.and_then(|text| humantime::parse_rfc3339(text).ok());
         let since_epoch = gate_time.and_then(|time| time.duration_since(std::time::UNIX_EPOCH).ok());
@@ -78,17 +76,16 @@ impl Model {
     }
 }
 
-impl Models {
-    pub fn new(data: Vec<Model>) -> Self {
+impl ModelList {
+    pub fn new(data: Vec<ModelCard>) -> Self {
         Self { object: "list".into(), data }
     }
 
     /// The list for one engine that is served without a gateway. The first of `names` is its job's.
-    // RENAME: for_engine
-    pub fn of(names: &[String], launch: &Launch, gated_at: Option<&str>) -> Self {
+    pub fn for_engine(names: &[String], launch: &LaunchSettings, gated_at: Option<&str>) -> Self {
         let job = &names[0];
-        let card = |name: &String| Model::new(name, job, &launch.engine, launch.load, gated_at);
-        let mut cards: Vec<Model> = names.iter().map(card).collect();
+        let card = |name: &String| ModelCard::new(name, job, &launch.engine, launch.load, gated_at);
+        let mut cards: Vec<ModelCard> = names.iter().map(card).collect();
         for adapter in launch.attached.adapters.keys() {
             cards.push(card(job).with_adapter(format!("{job}:{adapter}"), adapter));
             cards.push(card(job).with_adapter(adapter.clone(), adapter));
@@ -97,11 +94,10 @@ impl Models {
     }
 
     /// The model with this name, or an error that lists the known names.
-    // RENAME: find
-    pub fn named(&self, name: &str) -> Result<Model, Rejection> {
+    pub fn find(&self, name: &str) -> Result<ModelCard, Rejection> {
         self.data.iter().find(|model| model.id == name).cloned().ok_or_else(|| {
             let names: Vec<String> = self.data.iter().map(|model| model.id.clone()).collect();
-            Rejection::unknown("model", name, &names).param("model")
+            Rejection::unknown_name("model", name, &names).param("model")
         })
     }
 }

@@ -8,7 +8,7 @@ use crate::inputs::SpecInputs;
 use crate::location::{LineProblem, excerpt};
 use crate::quantization::DETAIL_KEYS;
 use crate::text_file::MAX_SPEC_BYTES;
-use crate::yaml::{self, Kind, Node, Pair};
+use crate::yaml::{self, MapEntry, NodeKind, YamlNode};
 use crate::{check, short_forms};
 
 const MAX_BASES: usize = 8;
@@ -33,7 +33,7 @@ const REMOVABLE_KEYS: [&str; 5] = [OVERRIDES, ADAPTERS, "quantization.activation
 const ORIGIN_KEYS: [&str; 3] = ["hub", "path", "engine"];
 
 /// Merges a spec over its chain of bases. Everything that comes from a base gets the line of the `extends` key.
-pub fn merge_bases(spec: Node, inputs: &mut SpecInputs) -> Result<Node, Vec<LineProblem>> {
+pub fn merge_bases(spec: YamlNode, inputs: &mut SpecInputs) -> Result<YamlNode, Vec<LineProblem>> {
     let mut chain = BaseChain { inputs, visited: Vec::new() };
     chain.inherit(spec, Path::new(""))
 }
@@ -46,7 +46,7 @@ struct BaseChain<'a, 'b> {
 
 impl BaseChain<'_, '_> {
     /// Merges `spec` over its bases. `folder` holds the file of `spec`, and is relative to the first spec's folder.
-    fn inherit(&mut self, mut spec: Node, folder: &Path) -> Result<Node, Vec<LineProblem>> {
+    fn inherit(&mut self, mut spec: YamlNode, folder: &Path) -> Result<YamlNode, Vec<LineProblem>> {
         let Some(extends) = spec.entry("extends") else { return Ok(spec) };
         // The schema check reports a value that is not text.
         let Some(written_path) = extends.value.as_text() else { return Ok(spec) };
@@ -72,7 +72,7 @@ impl BaseChain<'_, '_> {
     }
 
     /// Reads the one document of a base's file. The outer error is about the file, and the inner one about its syntax.
-    fn read_base(&mut self, base_file: &str) -> Result<Result<Node, LineProblem>, Problem> {
+    fn read_base(&mut self, base_file: &str) -> Result<Result<YamlNode, LineProblem>, Problem> {
         let path = self.inputs.resolve_file(base_file)?;
         let path = path.canonicalize().unwrap_or(path);
         if self.visited.contains(&path) || self.visited.len() >= MAX_BASES {
@@ -82,7 +82,7 @@ impl BaseChain<'_, '_> {
         self.visited.push(path);
 
         let text = self.inputs.read_text(base_file, MAX_SPEC_BYTES)?;
-        let mut documents = yaml::documents(&text);
+        let mut documents = yaml::parse_documents(&text);
         if documents.len() != 1 {
             return Err(Problem::new("a base must hold exactly one spec", "give it a file of its own"));
         }
@@ -90,7 +90,7 @@ impl BaseChain<'_, '_> {
     }
 
     /// Merges a base over its own bases, and checks the result.
-    fn prepare_base(&mut self, mut base: Node, base_file: &str) -> Result<Node, Vec<LineProblem>> {
+    fn prepare_base(&mut self, mut base: YamlNode, base_file: &str) -> Result<YamlNode, Vec<LineProblem>> {
         let base_folder = Path::new(base_file).with_file_name("");
         expand_short_forms(&mut base);
         rebase_paths(&mut base, &base_folder);
@@ -115,9 +115,9 @@ fn join_path(folder: &Path, path: &str) -> String {
 }
 
 /// Makes the paths in a base, which are relative to the base's folder, relative to the first spec's folder.
-fn rebase_paths(base: &mut Node, base_folder: &Path) {
-    let rebase = |parent: &mut Node, key: &str| {
-        if let Some(Node { kind: Kind::Scalar { text, .. }, .. }) = parent.get_mut(key) {
+fn rebase_paths(base: &mut YamlNode, base_folder: &Path) {
+    let rebase = |parent: &mut YamlNode, key: &str| {
+        if let Some(YamlNode { kind: NodeKind::Scalar { text, .. }, .. }) = parent.get_mut(key) {
             *text = join_path(base_folder, text);
         }
     };
@@ -128,7 +128,7 @@ fn rebase_paths(base: &mut Node, base_folder: &Path) {
     for key in PATH_KEYS {
         rebase(base, key);
     }
-    if let Some(Node { kind: Kind::List(adapters), .. }) = base.get_mut("model.lora") {
+    if let Some(YamlNode { kind: NodeKind::List(adapters), .. }) = base.get_mut("model.lora") {
         for adapter in adapters {
             rebase(adapter, "path");
         }
@@ -141,30 +141,30 @@ fn rebase_paths(base: &mut Node, base_folder: &Path) {
 }
 
 /// Turns short forms into mappings, so that they merge key by key.
-fn expand_short_forms(spec: &mut Node) {
-    let Kind::Map(sections) = &mut spec.kind else { return };
+fn expand_short_forms(spec: &mut YamlNode) {
+    let NodeKind::Map(sections) = &mut spec.kind else { return };
     for section in sections {
         if let Some(text) = section.value.as_text()
             && let Some(key) = short_forms::implied_key(&section.key, text)
         {
-            let entry = Pair { key: key.into(), line: section.line, value: section.value.clone() };
-            section.value.kind = Kind::Map(vec![entry]);
+            let entry = MapEntry { key: key.into(), line: section.line, value: section.value.clone() };
+            section.value.kind = NodeKind::Map(vec![entry]);
         }
     }
 }
 
 /// Returns the one of [`ORIGIN_KEYS`] that the spec's `model` has, and its value.
-fn model_origin(spec: &Node) -> Option<(&'static str, &str)> {
+fn model_origin(spec: &YamlNode) -> Option<(&'static str, &str)> {
     let model = spec.get("model")?;
     ORIGIN_KEYS.into_iter().find_map(|key| Some((key, model.get(key)?.as_text()?)))
 }
 
-fn has_origin(source: &Node) -> bool {
+fn has_origin(source: &YamlNode) -> bool {
     ORIGIN_KEYS.iter().any(|key| source.entry(key).is_some())
 }
 
 /// If the spec names a model, drops the base's keys that only make sense for the base's model, such as its revision.
-fn drop_replaced_model(base: &mut Node, spec: &Node) {
+fn drop_replaced_model(base: &mut YamlNode, spec: &YamlNode) {
     let Some(new_origin) = model_origin(spec) else { return };
     let is_other_model = model_origin(base).is_some_and(|old_origin| old_origin != new_origin);
     let (origin_key, _) = new_origin;
@@ -180,7 +180,7 @@ fn drop_replaced_model(base: &mut Node, spec: &Node) {
 }
 
 /// Drops the base's values that the spec replaces as a whole, so that the two are not merged key by key.
-fn drop_replaced_values(base: &mut Node, spec: &Node) {
+fn drop_replaced_values(base: &mut YamlNode, spec: &YamlNode) {
     for key in SOURCE_KEYS {
         if spec.get(key).is_some_and(has_origin)
             && let Some(entries) = base.entries_mut(key)
@@ -214,9 +214,9 @@ fn drop_replaced_values(base: &mut Node, spec: &Node) {
 }
 
 /// Removes from both trees the mappings and adapters that the spec sets to null.
-fn apply_removals(base: &mut Node, spec: &mut Node) {
+fn apply_removals(base: &mut YamlNode, spec: &mut YamlNode) {
     for dotted_key in SOURCE_KEYS.into_iter().chain(REMOVABLE_KEYS) {
-        if spec.get(dotted_key).is_some_and(Node::is_null) {
+        if spec.get(dotted_key).is_some_and(YamlNode::is_null) {
             let (section, key) = dotted_key.split_once('.').unwrap_or(("", dotted_key));
             remove_key(base, section, key);
             remove_key(spec, section, key);
@@ -230,22 +230,22 @@ fn apply_removals(base: &mut Node, spec: &mut Node) {
 }
 
 /// Removes `key` from the mapping at the dotted key `section`, which is empty for the top level.
-fn remove_key(root: &mut Node, section: &str, key: &str) {
+fn remove_key(root: &mut YamlNode, section: &str, key: &str) {
     let parent = if section.is_empty() { Some(root) } else { root.get_mut(section) };
-    if let Some(Node { kind: Kind::Map(entries), .. }) = parent {
+    if let Some(YamlNode { kind: NodeKind::Map(entries), .. }) = parent {
         entries.retain(|entry| entry.key != key);
     }
 }
 
 /// Merges mappings key by key. Any other value in the spec replaces the base's, and null removes it.
-fn merge(base: Node, spec: Node) -> Node {
-    let Kind::Map(mut merged) = base.kind else { return spec };
+fn merge(base: YamlNode, spec: YamlNode) -> YamlNode {
+    let NodeKind::Map(mut merged) = base.kind else { return spec };
     let spec_entries = match spec.kind {
-        Kind::Map(entries) => entries,
+        NodeKind::Map(entries) => entries,
         // A section whose lines are all commented out must not drop the base's limits.
-        Kind::Null => Vec::new(),
+        NodeKind::Null => Vec::new(),
         // `serve: true` keeps the base's settings too.
-        Kind::Scalar { ref text, .. } if check::parse_boolean(text) == Some(true) => Vec::new(),
+        NodeKind::Scalar { ref text, .. } if check::parse_boolean(text) == Some(true) => Vec::new(),
         _ => return spec,
     };
     for mut entry in spec_entries {
@@ -258,5 +258,5 @@ fn merge(base: Node, spec: Node) -> Node {
         }
         merged.push(entry);
     }
-    Node { line: spec.line, kind: Kind::Map(merged) }
+    YamlNode { line: spec.line, kind: NodeKind::Map(merged) }
 }

@@ -9,21 +9,19 @@ use crate::inputs::SpecInputs;
 use crate::job::Job;
 use crate::job_reader::JobReader;
 use crate::labels::Labels;
-use crate::location::{LineProblem, Place};
-use crate::text_file::{MAX_SPEC_BYTES, text_of};
-use crate::yaml::{self, Kind, Node};
+use crate::location::{LineProblem, SpecLocation};
+use crate::text_file::{MAX_SPEC_BYTES, read_text_file};
+use crate::yaml::{self, NodeKind, YamlNode};
 
 const MAX_DOCUMENTS: usize = 1000;
 
 /// One spec of a file, valid or not. Of an invalid spec it keeps what can still be read, so that the daemon knows
 /// which job is broken.
-// RENAME: SpecDocument
 #[derive(Debug, Clone, PartialEq)]
-pub struct Document {
+pub struct SpecDocument {
     /// The job's name, or `None` if a problem hides it.
     pub name: Option<String>,
-    // RENAME: location
-    pub place: Place,
+    pub location: SpecLocation,
     /// The job's labels, or `None` if a problem may hide them.
     pub labels: Option<Labels>,
     /// Those of `serve.aliases` that can be read.
@@ -35,8 +33,7 @@ pub struct Document {
 
 /// Reads every spec in the file at `path`, which errors call `display_name`. A spec from git cannot name files outside
 /// `commit_folder`.
-// RENAME: read_spec_file
-pub fn read(path: &Path, display_name: &str, commit_folder: Option<&Path>) -> Vec<Document> {
+pub fn read_spec_file(path: &Path, display_name: &str, commit_folder: Option<&Path>) -> Vec<SpecDocument> {
     let roots = match parse_file(path) {
         Ok(roots) => roots,
         Err(problem) => return vec![unreadable_document(display_name, LineProblem { line: 1, problem })],
@@ -48,13 +45,13 @@ pub fn read(path: &Path, display_name: &str, commit_folder: Option<&Path>) -> Ve
     documents.collect()
 }
 
-fn parse_file(path: &Path) -> Result<Vec<Result<Node, LineProblem>>, Problem> {
-    let text = text_of(path, MAX_SPEC_BYTES)?;
+fn parse_file(path: &Path) -> Result<Vec<Result<YamlNode, LineProblem>>, Problem> {
+    let text = read_text_file(path, MAX_SPEC_BYTES)?;
     // Editors truncate a file before they write it, so an empty file must not remove its jobs.
     if text.trim().is_empty() {
         return Err(Problem::new("the file is empty", "write a spec into it, or delete it"));
     }
-    let roots = yaml::documents(&text);
+    let roots = yaml::parse_documents(&text);
     if roots.len() > MAX_DOCUMENTS {
         return Err(Problem::new(
             format!("the file has more than the limit of {MAX_DOCUMENTS} specs"),
@@ -64,10 +61,10 @@ fn parse_file(path: &Path) -> Result<Vec<Result<Node, LineProblem>>, Problem> {
     Ok(roots)
 }
 
-fn unreadable_document(display_name: &str, problem: LineProblem) -> Document {
-    Document {
+fn unreadable_document(display_name: &str, problem: LineProblem) -> SpecDocument {
+    SpecDocument {
         name: None,
-        place: Place { file: display_name.into(), line: problem.line },
+        location: SpecLocation { file: display_name.into(), line: problem.line },
         labels: None,
         aliases: Vec::new(),
         job: Err(vec![problem.in_file(display_name)]),
@@ -75,8 +72,13 @@ fn unreadable_document(display_name: &str, problem: LineProblem) -> Document {
     }
 }
 
-fn read_document(root: Node, path: &Path, display_name: &str, commit_folder: Option<&Path>) -> Document {
-    let location = Place { file: display_name.into(), line: root.line };
+fn read_document(
+    root: YamlNode,
+    path: &Path,
+    display_name: &str,
+    commit_folder: Option<&Path>,
+) -> SpecDocument {
+    let location = SpecLocation { file: display_name.into(), line: root.line };
     let mut inputs = SpecInputs::new(path, commit_folder);
     let (root, mut problems) = match extends::merge_bases(root.clone(), &mut inputs) {
         Ok(merged) => (merged, Vec::new()),
@@ -94,9 +96,9 @@ fn read_document(root: Node, path: &Path, display_name: &str, commit_folder: Opt
     let labels_are_known = job.is_some() || (has_all_bases && !labels.is_empty());
 
     problems.sort_by_key(|problem| problem.line);
-    Document {
+    SpecDocument {
         name,
-        place: location,
+        location: location,
         labels: if labels_are_known { Some(labels) } else { None },
         aliases: readable_aliases(&root),
         job: job.ok_or_else(|| problems.into_iter().map(|problem| problem.in_file(display_name)).collect()),
@@ -105,7 +107,7 @@ fn read_document(root: Node, path: &Path, display_name: &str, commit_folder: Opt
 }
 
 /// Returns the labels of a spec that may be invalid.
-fn readable_labels(root: &Node) -> Labels {
+fn readable_labels(root: &YamlNode) -> Labels {
     let mut labels = Labels::new();
     let Some(mapping) = root.get("labels") else { return labels };
     for entry in mapping.entries() {
@@ -117,11 +119,11 @@ fn readable_labels(root: &Node) -> Labels {
 }
 
 /// Returns the aliases of a spec that may be invalid. A single alias without a list counts too.
-fn readable_aliases(root: &Node) -> Vec<String> {
+fn readable_aliases(root: &YamlNode) -> Vec<String> {
     let Some(aliases) = root.get("serve.aliases") else { return Vec::new() };
     let items = match &aliases.kind {
-        Kind::List(items) => items.as_slice(),
+        NodeKind::List(items) => items.as_slice(),
         _ => std::slice::from_ref(aliases),
     };
-    items.iter().filter_map(Node::as_text).map(String::from).collect()
+    items.iter().filter_map(YamlNode::as_text).map(String::from).collect()
 }

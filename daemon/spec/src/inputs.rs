@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use enginery_base::host;
 use enginery_model::{Files, Problem};
 
-use crate::text_file::text_of;
+use crate::text_file::read_text_file;
 
 /// Resolves the paths in one spec, and records them so that the daemon can watch them.
 pub struct SpecInputs<'a> {
@@ -28,14 +28,14 @@ impl<'a> SpecInputs<'a> {
         if self.commit_folder.is_some() && !is_relative(written_path) {
             return Err(leaves_commit());
         }
-        confine(&path, self.commit_folder)?;
+        require_inside_commit(&path, self.commit_folder)?;
         Ok(path)
     }
 
     /// Reads a text file of at most `limit` bytes, which must not be empty.
     pub fn read_text(&mut self, written_path: &str, limit: u64) -> Result<String, Problem> {
         let path = self.resolve_file(written_path)?;
-        let text = text_of(&path, limit)?;
+        let text = read_text_file(&path, limit)?;
         if text.trim().is_empty() {
             return Err(Problem::new("the file is empty", "fill it, or remove the key"));
         }
@@ -47,10 +47,10 @@ impl<'a> SpecInputs<'a> {
     pub fn resolve_folder(&mut self, written_path: &str, file: Option<&str>) -> Result<PathBuf, Problem> {
         let folder = self.resolve(written_path);
         if self.commit_folder.is_some() && is_relative(written_path) {
-            confine(&folder, self.commit_folder)?;
-            let files = Files::around(&folder, file).unwrap_or_default();
+            require_inside_commit(&folder, self.commit_folder)?;
+            let files = Files::in_folder_and_beside(&folder, file).unwrap_or_default();
             for path in files.0.values() {
-                confine(path, self.commit_folder)?;
+                require_inside_commit(path, self.commit_folder)?;
             }
         }
         if let Some(file) = file {
@@ -60,7 +60,7 @@ impl<'a> SpecInputs<'a> {
     }
 
     fn resolve(&mut self, written_path: &str) -> PathBuf {
-        let path = host::beside(self.spec_file, written_path);
+        let path = host::resolve_relative_to_file(self.spec_file, written_path);
         let path = std::path::absolute(&path).unwrap_or(path);
         self.paths.push(path.clone());
         path
@@ -74,8 +74,7 @@ pub fn is_relative(written_path: &str) -> bool {
 
 /// Refuses a path that leads out of the commit's folder, if there is one. Every ancestor of the path must stay inside
 /// too, so that the answer reveals nothing about the files outside.
-// RENAME: require_inside_commit
-pub fn confine(path: &Path, commit_folder: Option<&Path>) -> Result<(), Problem> {
+pub fn require_inside_commit(path: &Path, commit_folder: Option<&Path>) -> Result<(), Problem> {
     let Some(commit_folder) = commit_folder else { return Ok(()) };
     for ancestor in path.ancestors().take_while(|ancestor| *ancestor != commit_folder) {
         let leads_outside = match ancestor.canonicalize() {

@@ -2,37 +2,36 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use enginery_base::digests::Digests;
+use enginery_base::digests::DigestCache;
 use enginery_base::error::Error;
-use enginery_compiler::calibrate::Sample;
+use enginery_compiler::calibrate::CalibrationSample;
 use enginery_compiler::shard::Split;
-use enginery_compiler::{Format, Request};
-use enginery_gate::{Case, Skip, WINDOW};
-use enginery_model::{Changes, Problem, digest};
+use enginery_compiler::{Format, PrecisionRequest};
+use enginery_gate::{Case, Skip, WINDOW_TOKENS};
+use enginery_model::{ModelChanges, Problem, digest};
 use enginery_runtime::KvCache;
 use serde::{Deserialize, Serialize};
 
 use crate::keys::Spec;
 use crate::keys::serve::{Serve, SpecialTokens};
 use crate::keys::target::Runtime;
-use crate::location::Place;
-use crate::origin::{DATASETS, Origin};
-use crate::quantization::Weights;
+use crate::location::SpecLocation;
+use crate::origin::{DATASET_PREFIX, Origin};
+use crate::quantization::WeightsSetting;
 
 /// A valid spec, with the contents or the origin of everything that it names.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Job {
     pub name: String,
     #[serde(rename = "place")]
-    // RENAME: location
-    pub place: Place,
+    pub location: SpecLocation,
     /// The line of each key that the spec gives.
     pub(crate) lines: BTreeMap<String, usize>,
     pub spec: Spec,
     pub origin: Origin,
     /// The changes to the checkpoint: `model.overrides` and the merged adapters.
     #[serde(default)]
-    pub changes: Changes<Origin>,
+    pub changes: ModelChanges<Origin>,
     /// The origin of `validate.reference`.
     #[serde(default)]
     pub reference: Option<Origin>,
@@ -44,7 +43,7 @@ pub struct Job {
     pub cases: Option<Vec<Case>>,
     /// The contents of `quantization.calibration.file`, unless that is on the Hub.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub samples: Option<Vec<Sample>>,
+    pub samples: Option<Vec<CalibrationSample>>,
     /// The origins of `serve.adapters`, by name.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub adapters: BTreeMap<String, Origin>,
@@ -55,15 +54,14 @@ pub struct Job {
 
 impl Job {
     /// Makes the job of a spec that only names a model on the Hub.
-    // RENAME: from_hub_model
-    pub fn of_hub_model(repo: &str, revision: Option<&str>) -> Self {
+    pub fn from_hub_model(repo: &str, revision: Option<&str>) -> Self {
         Self {
             name: repo.rsplit('/').next().unwrap_or(repo).into(),
-            place: Place { file: repo.into(), line: 0 },
+            location: SpecLocation { file: repo.into(), line: 0 },
             lines: BTreeMap::new(),
             spec: Spec::default(),
             origin: Origin::hub(repo, revision, None),
-            changes: Changes::default(),
+            changes: ModelChanges::default(),
             reference: None,
             template: None,
             gate_text: None,
@@ -82,13 +80,13 @@ impl Job {
         spec.target.batch_size = self.spec.target.batch_size;
         spec.serve = Some(Serve { prefix_cache: Some("0".into()), ..Serve::default() });
         // A draft model cannot change a reply, so a short gate is enough.
-        spec.validate.tokens = Some(WINDOW);
+        spec.validate.tokens = Some(WINDOW_TOKENS);
         spec.validate.skip = vec![Skip::Tokenizer, Skip::Turns, Skip::Generation];
         Some(Self {
-            place: self.place_of("serve.draft"),
+            location: self.location_of("serve.draft"),
             origin,
             spec,
-            ..Self::of_hub_model(&self.name, None)
+            ..Self::from_hub_model(&self.name, None)
         })
     }
 
@@ -112,7 +110,7 @@ impl Job {
     }
 
     /// Replaces the stamp of each local folder with a digest of its files' contents, which is the same on every machine.
-    pub async fn stamp_by_contents(&mut self, digests: &Digests) -> Result<(), Error> {
+    pub async fn stamp_by_contents(&mut self, digests: &DigestCache) -> Result<(), Error> {
         for origin in self.origins_mut() {
             let Origin::Folder { path, stamp, file } = origin else { continue };
             let mut file_digests = Vec::new();
@@ -161,26 +159,23 @@ impl Job {
     }
 
     /// Returns the origin of the calibration file, if that is in a dataset on the Hub.
-    // RENAME: calibration_dataset
-    pub fn dataset(&self) -> Option<Origin> {
+    pub fn calibration_dataset(&self) -> Option<Origin> {
         let calibration = self.spec.quantization.calibration.as_ref()?;
-        let repo = format!("{DATASETS}{}", calibration.hub.as_ref()?);
+        let repo = format!("{DATASET_PREFIX}{}", calibration.hub.as_ref()?);
         Some(Origin::hub(&repo, calibration.revision.as_deref(), calibration.file.as_deref()))
     }
 
     /// Returns the ggml type that the weights of an unquantized checkpoint get.
-    // RENAME: weights_format
-    pub fn format(&self) -> Format {
-        self.spec.quantization.weights.map_or(Format::Q8_0, Weights::format)
+    pub fn weights_format(&self) -> Format {
+        self.spec.quantization.weights.map_or(Format::Q8_0, WeightsSetting::format)
     }
 
     /// Returns what `quantization.weights` asks of the compiler: nothing, an exact ggml type, or a precision.
-    // RENAME: weights_request
-    pub fn request(&self) -> Request {
+    pub fn weights_request(&self) -> PrecisionRequest {
         match self.spec.quantization.weights {
-            None => Request::Nothing,
-            Some(Weights::Ggml(format)) => Request::Exactly(format),
-            Some(precision) => Request::Bits(precision.format()),
+            None => PrecisionRequest::Unspecified,
+            Some(WeightsSetting::Ggml(format)) => PrecisionRequest::Exactly(format),
+            Some(precision) => PrecisionRequest::Bits(precision.format()),
         }
     }
 
@@ -195,24 +190,21 @@ impl Job {
     }
 
     /// Returns the SHA-256 of the text in `validate.file`.
-    // RENAME: gate_text_sha256
-    pub fn text_sha256(&self) -> Option<String> {
+    pub fn gate_text_sha256(&self) -> Option<String> {
         self.gate_text.as_ref().map(|text| digest::of_bytes(text.as_bytes()))
     }
 
     /// Returns the location of a dotted key, or that of the spec if the key is not given.
-    // RENAME: location_of
-    pub fn place_of(&self, key: &str) -> Place {
-        let line = self.lines.get(key).copied().unwrap_or(self.place.line);
-        Place { file: self.place.file.clone(), line }
+    pub fn location_of(&self, key: &str) -> SpecLocation {
+        let line = self.lines.get(key).copied().unwrap_or(self.location.line);
+        SpecLocation { file: self.location.file.clone(), line }
     }
 
     /// Makes the problem "`KEY` PREDICATE" at the line of the key, or at that of its section if the key is not given.
-    // RENAME: key_problem
-    pub fn refusal(&self, key: &str, predicate: &str, hint: &str) -> Problem {
+    pub fn key_problem(&self, key: &str, predicate: &str, hint: &str) -> Problem {
         let location = match key.rsplit_once('.') {
-            Some((section, _)) if !self.lines.contains_key(key) => self.place_of(section),
-            _ => self.place_of(key),
+            Some((section, _)) if !self.lines.contains_key(key) => self.location_of(section),
+            _ => self.location_of(key),
         };
         location.problem(format!("`{key}` {predicate}"), hint)
     }

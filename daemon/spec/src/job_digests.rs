@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use enginery_base::clock;
 use enginery_compiler::calibrate::Method;
-use enginery_gate::{Skip, WINDOW};
+use enginery_gate::{Skip, WINDOW_TOKENS};
 use enginery_model::digest;
 use enginery_runtime::Generation;
 use serde::{Deserialize, Serialize};
@@ -21,9 +21,8 @@ use crate::origin::Origin;
 use crate::quantization::{self, Quantization};
 
 /// What the daemon stores about a spec, besides the digest of its inputs and `serve`.
-// RENAME: JobSettings
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Settings {
+pub struct JobSettings {
     pub labels: Labels,
     pub suspend: bool,
     /// The interval of `model.follow`, in milliseconds.
@@ -38,8 +37,7 @@ pub struct Settings {
 impl Job {
     /// Returns a digest of all that a build depends on. Names, locations and the keys under `serve` that only need a
     /// reload are not part of it.
-    // RENAME: inputs_digest
-    pub fn inputs(&self) -> String {
+    pub fn inputs_digest(&self) -> String {
         let Spec { target, parallelism, publish, serve, .. } = &self.spec;
         let mut inputs = digest::of_value(&(
             &self.origin,
@@ -53,7 +51,7 @@ impl Job {
             inputs = digest::of_value(&(inputs, &self.changes, &self.reference));
         }
         let is_exported = !self.runtime().is_embedded();
-        if is_exported || publish.is_some() || !parallelism.splits().is_empty() {
+        if is_exported || publish.is_some() || !parallelism.splitting_keys().is_empty() {
             let launch_defaults = if is_exported { self.generation_defaults() } else { None };
             inputs = digest::of_value(&(inputs, (parallelism, publish, launch_defaults)));
         }
@@ -74,9 +72,10 @@ impl Job {
         inputs
     }
 
-    pub fn settings(&self) -> Settings {
-        let follow = self.spec.model.follow.as_ref().and_then(|interval| clock::duration(interval).ok());
-        Settings {
+    pub fn settings(&self) -> JobSettings {
+        let follow =
+            self.spec.model.follow.as_ref().and_then(|interval| clock::parse_duration(interval).ok());
+        JobSettings {
             labels: self.spec.labels.clone(),
             suspend: self.spec.suspend,
             follow: follow.map(|interval| interval.as_millis() as i64),
@@ -85,14 +84,14 @@ impl Job {
         }
     }
 
-    /// Computes [`Settings::shape`]. Origins go in by name, so that a change to their files does not show.
+    /// Computes [`JobSettings::shape`]. Origins go in by name, so that a change to their files does not show.
     fn shape_digest(&self) -> String {
-        let mut shape = digest::of_value(&(self.origin.to_string(), &self.template, self.format()));
+        let mut shape = digest::of_value(&(self.origin.to_string(), &self.template, self.weights_format()));
 
         let quantization = Quantization { kv_cache: None, ..self.quantization_without_paths() };
         let method = quantization.method(true);
         let goal = self.auto_weights_goal(self.reference.as_ref().map(Origin::to_string));
-        if !quantization.details().is_empty() || method != Method::Rtn || goal.is_some() {
+        if !quantization.detail_keys().is_empty() || method != Method::Rtn || goal.is_some() {
             shape = digest::of_value(&(shape, method, Quantization { method: None, ..quantization }, goal));
         }
         // An export's folder holds its launch command, which has all of these.
@@ -105,7 +104,7 @@ impl Job {
                 self.quantization_without_paths(),
             ));
         }
-        let changes = self.changes.with(self.changes.adapters().map(Origin::to_string));
+        let changes = self.changes.with_adapters(self.changes.adapters().map(Origin::to_string));
         if !changes.is_empty() {
             shape = digest::of_value(&(shape, changes));
         }
@@ -122,9 +121,9 @@ impl Job {
         // The search has not chosen a type for the weights yet.
         let kv_cache = self.kv_cache("");
         if let Some(memory) = &target.memory {
-            let bytes = quantization::size(memory);
+            let bytes = quantization::parse_size(memory);
             let memory_goal = digest::of_value(&(bytes, target.batch_size, target.sequence_length, kv_cache));
-            if parallelism.splits().is_empty() {
+            if parallelism.splitting_keys().is_empty() {
                 return Some(memory_goal);
             }
             return Some(digest::of_value(&(memory_goal, parallelism)));
@@ -133,7 +132,7 @@ impl Job {
             return Some("size".into());
         }
         let top1_limit = (validate.skip.contains(&Skip::Top1), validate.min_top1);
-        let window = target.sequence_length.map_or(WINDOW, |length| length.min(WINDOW));
+        let window = target.sequence_length.map_or(WINDOW_TOKENS, |length| length.min(WINDOW_TOKENS));
         let compared_text = (&self.gate_text, validate.tokens, window);
         Some(digest::of_value(&(
             validate.max_kl,

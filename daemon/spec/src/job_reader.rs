@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use enginery_compiler::calibrate::Sample;
+use enginery_compiler::calibrate::CalibrationSample;
 use enginery_gate::Case;
-use enginery_model::{Changes, Problem};
+use enginery_model::{ModelChanges, Problem};
 
 use crate::cases::parse_cases;
 use crate::inputs::SpecInputs;
@@ -13,11 +13,11 @@ use crate::job::Job;
 use crate::keys::Spec;
 use crate::keys::model::Model;
 use crate::keys::source::CheckpointSource;
-use crate::location::{LineProblem, Place, excerpt};
-use crate::names::{NAME_RULE, default_name, is_name, is_weights_file};
+use crate::location::{LineProblem, SpecLocation, excerpt};
+use crate::names::{NAME_RULE, default_job_name, is_job_name, is_weights_file};
 use crate::origin::Origin;
 use crate::quantization::samples;
-use crate::yaml::Node;
+use crate::yaml::YamlNode;
 use crate::{check, rules};
 
 const MAX_TEMPLATE_BYTES: u64 = 1 << 20;
@@ -28,7 +28,7 @@ const MAX_TEXT_BYTES: u64 = 4 << 20;
 /// the user sees all problems at once.
 pub struct JobReader<'a, 'b> {
     /// The spec, merged with its bases.
-    pub root: &'a Node,
+    pub root: &'a YamlNode,
     pub inputs: &'a mut SpecInputs<'b>,
     pub problems: &'a mut Vec<LineProblem>,
 }
@@ -39,9 +39,9 @@ impl JobReader<'_, '_> {
         let (name, hint) = match self.root.get("name") {
             // The schema check reports a name that is not text.
             Some(node) => (node.as_text()?.to_owned(), NAME_RULE.to_owned()),
-            None => (default_name(spec_file), format!("add a `name`, or rename the file; {NAME_RULE}")),
+            None => (default_job_name(spec_file), format!("add a `name`, or rename the file; {NAME_RULE}")),
         };
-        if !is_name(&name) {
+        if !is_job_name(&name) {
             let message = format!("`{}` cannot be a job's `name`", excerpt(&name));
             self.problems.push(LineProblem::new(self.root.line_of("name"), message, hint));
             return None;
@@ -50,7 +50,7 @@ impl JobReader<'_, '_> {
     }
 
     /// Returns the job, or `None` if the spec has any problem.
-    pub fn read_job(&mut self, name: Option<String>, location: Place) -> Option<Job> {
+    pub fn read_job(&mut self, name: Option<String>, location: SpecLocation) -> Option<Job> {
         let spec = match check::deserialize_spec(self.root) {
             Ok(spec) => spec,
             Err(problems) => {
@@ -80,7 +80,7 @@ impl JobReader<'_, '_> {
         }
         Some(Job {
             name: name?,
-            place: location,
+            location: location,
             lines: self.root.lines_by_path(),
             origin: origin?,
             changes: checkpoint_changes(&spec.model, merged_adapters?),
@@ -108,7 +108,7 @@ impl JobReader<'_, '_> {
     }
 
     /// Reads the calibration file, unless it is in a dataset on the Hub. The build fetches such a file.
-    fn read_local_samples(&mut self, spec: &Spec) -> Option<Vec<Sample>> {
+    fn read_local_samples(&mut self, spec: &Spec) -> Option<Vec<CalibrationSample>> {
         let calibration = spec.quantization.calibration.as_ref()?;
         if calibration.hub.is_some() {
             return None;
@@ -179,7 +179,7 @@ impl JobReader<'_, '_> {
 }
 
 /// Returns what the spec changes in the checkpoint. `adapters` are in the order of [`Model::adapters`].
-fn checkpoint_changes(model: &Model, adapters: Vec<Origin>) -> Changes<Origin> {
+fn checkpoint_changes(model: &Model, adapters: Vec<Origin>) -> ModelChanges<Origin> {
     // The order in which the user wrote the keys must not change a digest.
     let mut overrides = model.overrides.clone();
     overrides.sort_keys();
@@ -187,5 +187,5 @@ fn checkpoint_changes(model: &Model, adapters: Vec<Origin>) -> Changes<Origin> {
         value.sort_all_objects();
     }
     let scales = model.lora.iter().map(|lora| ((), lora.scale.unwrap_or(1.0))).collect();
-    Changes { overrides, lora: scales, ..Changes::default() }.with(adapters)
+    ModelChanges { overrides, lora: scales, ..ModelChanges::default() }.with_adapters(adapters)
 }

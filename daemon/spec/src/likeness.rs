@@ -5,8 +5,7 @@ use std::collections::BTreeSet;
 use crate::job::Job;
 
 /// The facts by which two specs are compared. Both must come from jobs, or both from outlines, as the digests differ.
-// RENAME: SpecTraits
-pub struct Traits {
+pub struct SpecTraits {
     /// A digest of all that a build depends on.
     pub inputs: String,
     /// A digest of what the spec says of the recipe.
@@ -21,16 +20,15 @@ pub struct Traits {
     pub was_removed: bool,
 }
 
-impl Traits {
-    // RENAME: from_job
-    pub fn of(job: &Job) -> Self {
+impl SpecTraits {
+    pub fn from_job(job: &Job) -> Self {
         Self {
-            inputs: job.inputs(),
+            inputs: job.inputs_digest(),
             shape: Some(job.settings().shape),
             model: Some(job.origin.to_string()),
             names: job.names(),
-            file: job.place.file.clone(),
-            line: job.place.line,
+            file: job.location.file.clone(),
+            line: job.location.line,
             was_removed: false,
         }
     }
@@ -52,7 +50,7 @@ struct Likeness {
 }
 
 impl Likeness {
-    fn between(old: &Traits, new: &Traits) -> Self {
+    fn between(old: &SpecTraits, new: &SpecTraits) -> Self {
         Self {
             same_inputs: old.inputs == new.inputs,
             shares_a_name: !old.names.is_disjoint(&new.names),
@@ -63,7 +61,7 @@ impl Likeness {
         }
     }
 
-    fn suggests_rename_of(&self, old: &Traits) -> bool {
+    fn suggests_rename_of(&self, old: &SpecTraits) -> bool {
         let is_same_spec = self.same_inputs || self.same_recipe;
         // A job that was removed earlier is less likely to be meant than one that goes in the same edit.
         is_same_spec || (!old.was_removed && (self.shares_a_name || self.same_model))
@@ -79,10 +77,9 @@ struct Candidate {
 
 /// Pairs jobs that have lost their specs with specs that have no job yet. The most alike are paired first, and each
 /// job and spec is used at most once.
-// RENAME: find_renames
-pub fn pair<Old: Copy, New: Copy>(
-    old_jobs: &[(Old, Traits)],
-    new_specs: &[(New, Traits)],
+pub fn find_renames<Old: Copy, New: Copy>(
+    old_jobs: &[(Old, SpecTraits)],
+    new_specs: &[(New, SpecTraits)],
 ) -> Vec<(Old, New)> {
     let mut candidates = Vec::new();
     for (new_index, (_, new)) in new_specs.iter().enumerate() {

@@ -10,19 +10,17 @@ use serde::{Deserialize, Serialize};
 const MAX_EXCERPT_CHARS: usize = 100;
 
 /// A file and a line in it, shown as `FILE:LINE`.
-// RENAME: SpecLocation
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Place {
+pub struct SpecLocation {
     pub file: String,
     /// The line, counted from 1. It is 0 where there is none, as for a job without a file.
     pub line: usize,
 }
 
-impl Place {
+impl SpecLocation {
     /// Puts this location before each problem of the error that does not start with the file's name yet. This tells
     /// the user which spec a problem with a checkpoint belongs to.
-    // RENAME: prefix_error
-    pub fn blame(&self, mut error: Error) -> Error {
+    pub fn prefix_error(&self, mut error: Error) -> Error {
         let file_prefix = format!("{}:", self.file);
         for problem in &mut error.problems {
             if !problem.message.starts_with(&file_prefix) {
@@ -38,7 +36,7 @@ impl Place {
     }
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for SpecLocation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.line == 0 { f.write_str(&self.file) } else { write!(f, "{}:{}", self.file, self.line) }
     }
@@ -58,7 +56,7 @@ impl LineProblem {
 
     /// Returns the problem with `FILE:LINE` before its message.
     pub fn in_file(self, file: &str) -> Problem {
-        let location = Place { file: file.into(), line: self.line };
+        let location = SpecLocation { file: file.into(), line: self.line };
         location.problem(self.problem.message, self.problem.hint)
     }
 }

@@ -8,16 +8,14 @@ pub const NAME_RULE: &str =
     "a name has 1 to 100 letters, digits, `.`, `_` or `-`, and starts with a letter or a digit";
 
 /// Whether a job or an adapter can have this name.
-// RENAME: is_job_name
-pub fn is_name(name: &str) -> bool {
+pub fn is_job_name(name: &str) -> bool {
     name.chars().count() <= 100
         && name.starts_with(char::is_alphanumeric)
         && name.chars().all(|c| c.is_alphanumeric() || "._-".contains(c))
 }
 
 /// Returns the name of the job in a spec file that gives no `name`.
-// RENAME: default_job_name
-pub fn default_name(file: impl AsRef<Path>) -> String {
+pub fn default_job_name(file: impl AsRef<Path>) -> String {
     file.as_ref().file_stem().unwrap_or_default().to_string_lossy().into()
 }
 

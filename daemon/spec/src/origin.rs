@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use enginery_base::engine_files::{MANIFEST, REPORT};
 use enginery_base::host;
-use enginery_model::files::{GGUF, Wanted, is_weights};
+use enginery_model::files::{FolderKind, GGUF, is_weights};
 use enginery_model::{Files, digest};
 use serde::{Deserialize, Serialize};
 
@@ -65,15 +65,15 @@ impl Origin {
     pub fn stamp(folder: &Path, file: Option<&str>) -> String {
         let mut stamps = Vec::new();
         for (name, path) in Self::used_files(folder, file).0 {
-            stamps.push((name, host::stamp(&path).ok()));
+            stamps.push((name, host::file_stamp(&path).ok()));
         }
         digest::of_value(&stamps)
     }
 
     /// Returns the files in a local folder that a build would read.
     pub fn used_files(folder: &Path, file: Option<&str>) -> Files {
-        let folder_files = Files::around(folder, file).unwrap_or_default();
-        let mut used_names = Wanted::model(file).candidates(&folder_files.names());
+        let folder_files = Files::in_folder_and_beside(folder, file).unwrap_or_default();
+        let mut used_names = FolderKind::model(file).candidates(&folder_files.names());
         if may_be_engine(&folder_files) {
             used_names.extend([GGUF, MANIFEST, REPORT]);
         }
@@ -119,8 +119,7 @@ impl fmt::Display for EnginePin {
 }
 
 /// The prefix that marks a repository id as a dataset's, as in the Hub's URLs. No model's id can start with it.
-// RENAME: DATASET_PREFIX
-pub const DATASETS: &str = "datasets/";
+pub const DATASET_PREFIX: &str = "datasets/";
 
 /// Whether the folder's manifest and report can matter to a build. A checkpoint may have a manifest of another tool.
 fn may_be_engine(files: &Files) -> bool {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use enginery_base::digests::Digests;
+use enginery_base::digests::DigestCache;
 use enginery_base::error::Result;
 use enginery_compiler::calibrate::Method;
 use enginery_model::digest;
@@ -13,9 +13,9 @@ use serde_json::{Value, json};
 use crate::inputs::is_relative;
 use crate::job::Job;
 use crate::keys::serve::Serve;
-use crate::likeness::Traits;
+use crate::likeness::SpecTraits;
 use crate::origin::Origin;
-use crate::quantization::{CheckpointKind, Quantization, Weights};
+use crate::quantization::{CheckpointKind, Quantization, WeightsSetting};
 use crate::yaml::join_key;
 
 const WEIGHTS: &str = "quantization.weights";
@@ -30,9 +30,8 @@ type ValuesByKey = BTreeMap<String, Value>;
 pub struct Outline(ValuesByKey);
 
 /// The work that a change to a key causes, ordered from the cheapest.
-// RENAME: ChangeEffect
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Effect {
+pub enum ChangeEffect {
     /// Only the daemon's record of the job changes.
     Update,
     /// The release is loaded again.
@@ -48,12 +47,11 @@ pub struct KeyChange<'a> {
     pub key: &'a str,
     pub old_value: Option<&'a Value>,
     pub new_value: Option<&'a Value>,
-    pub effect: Effect,
+    pub effect: ChangeEffect,
 }
 
 impl Outline {
-    // RENAME: from_job
-    pub async fn of(job: &Job, digests: &Digests) -> Result<Self> {
+    pub async fn from_job(job: &Job, digests: &DigestCache) -> Result<Self> {
         let mut values = ValuesByKey::new();
         flatten("", json!(job.spec), &mut values);
         values.retain(|key, value| !has_no_effect(key, value));
@@ -94,7 +92,7 @@ impl Outline {
         if values.contains_key(RUNTIME) || values.contains_key(PINNED_ENGINE) {
             return Self(values);
         }
-        let weights = values.get(WEIGHTS).and_then(|value| Weights::deserialize(value).ok());
+        let weights = values.get(WEIGHTS).and_then(|value| WeightsSetting::deserialize(value).ok());
         if !values.contains_key(METHOD) {
             let quantization = Quantization { weights, ..Quantization::default() };
             values.insert(METHOD.into(), json!(quantization.method(checkpoint == CheckpointKind::Floats)));
@@ -106,12 +104,12 @@ impl Outline {
         // checkpoint, which keeps its integers where it can.
         if checkpoint != CheckpointKind::Quantized {
             match weights {
-                Some(Weights::Auto) => {}
+                Some(WeightsSetting::Auto) => {}
                 Some(weights) => {
                     values.insert(WEIGHTS.into(), json!(weights.format()));
                 }
                 None => {
-                    values.entry(WEIGHTS.into()).or_insert(json!(Weights::Int8.format()));
+                    values.entry(WEIGHTS.into()).or_insert(json!(WeightsSetting::Int8.format()));
                 }
             }
         }
@@ -134,9 +132,9 @@ impl Outline {
 
     /// Returns the traits that detect renames, for a spec of this name in this file. A job's own traits cannot be
     /// compared across checkouts, because they hold the checkout's path.
-    pub fn traits(&self, name: &str, file: &str) -> Traits {
+    pub fn traits(&self, name: &str, file: &str) -> SpecTraits {
         let values = self.with_defaults(CheckpointKind::Floats).0;
-        let digest_of_keys_costing = |least_effect: Effect| {
+        let digest_of_keys_costing = |least_effect: ChangeEffect| {
             let entries: Vec<_> =
                 values.iter().filter(|(key, _)| self.effect_of_changing(key) >= least_effect).collect();
             digest::of_value(&entries)
@@ -148,9 +146,9 @@ impl Outline {
         if let Some(Value::Array(aliases)) = values.get("serve.aliases") {
             names.extend(aliases.iter().filter_map(Value::as_str).map(String::from));
         }
-        Traits {
-            inputs: digest_of_keys_costing(Effect::Revalidate),
-            shape: Some(digest::of_value(&(&model, digest_of_keys_costing(Effect::Rebuild)))),
+        SpecTraits {
+            inputs: digest_of_keys_costing(ChangeEffect::Revalidate),
+            shape: Some(digest::of_value(&(&model, digest_of_keys_costing(ChangeEffect::Rebuild)))),
             model: Some(model),
             names,
             file: file.into(),
@@ -159,28 +157,28 @@ impl Outline {
         }
     }
 
-    fn effect_of_changing(&self, key: &str) -> Effect {
+    fn effect_of_changing(&self, key: &str) -> ChangeEffect {
         let is_pinned = self.0.contains_key(PINNED_ENGINE);
         // An export's folder holds its launch command, so a key in that command needs a new export.
         let is_exported = self.0.contains_key(RUNTIME) && !is_pinned;
-        let launch_effect = if is_exported { Effect::Rebuild } else { Effect::Revalidate };
+        let launch_effect = if is_exported { ChangeEffect::Rebuild } else { ChangeEffect::Revalidate };
         let has_cases = self.0.contains_key("validate.prompts") || self.0.contains_key("validate.eval.file");
 
         let mut parts = key.split('.');
         let section = parts.next().unwrap_or_default();
         let subkey = parts.next().unwrap_or_default();
         match (section, subkey) {
-            ("model", "follow") | ("labels" | "suspend", _) => Effect::Update,
-            ("parallelism", "data") | ("publish" | "validate", _) => Effect::Revalidate,
-            ("target", "runtime") => Effect::Rebuild,
+            ("model", "follow") | ("labels" | "suspend", _) => ChangeEffect::Update,
+            ("parallelism", "data") | ("publish" | "validate", _) => ChangeEffect::Revalidate,
+            ("target", "runtime") => ChangeEffect::Rebuild,
             ("quantization", "kv_cache") | ("target" | "parallelism", _) => launch_effect,
-            ("serve", "defaults") if is_exported => Effect::Rebuild,
-            ("serve", "special_tokens") if has_cases => Effect::Revalidate,
-            ("serve", _) if Serve::GATED.contains(&subkey) => Effect::Revalidate,
-            ("serve", _) => Effect::Reload,
+            ("serve", "defaults") if is_exported => ChangeEffect::Rebuild,
+            ("serve", "special_tokens") if has_cases => ChangeEffect::Revalidate,
+            ("serve", _) if Serve::GATED.contains(&subkey) => ChangeEffect::Revalidate,
+            ("serve", _) => ChangeEffect::Reload,
             // A pinned engine is never compiled. It is fetched and checked.
-            _ if is_pinned => Effect::Revalidate,
-            _ => Effect::Rebuild,
+            _ if is_pinned => ChangeEffect::Revalidate,
+            _ => ChangeEffect::Rebuild,
         }
     }
 }
@@ -221,7 +219,11 @@ fn has_no_effect(key: &str, value: &Value) -> bool {
 }
 
 /// Replaces the path of each file, and each relative path of a folder, with a digest of the contents.
-async fn replace_paths_with_digests(job: &Job, digests: &Digests, values: &mut ValuesByKey) -> Result<()> {
+async fn replace_paths_with_digests(
+    job: &Job,
+    digests: &DigestCache,
+    values: &mut ValuesByKey,
+) -> Result<()> {
     let mut set_contents = |key: &str, contents: Value| {
         if !contents.is_null() {
             values.insert(key.into(), format!("contents {:.12}", digest::of_value(&contents)).into());

@@ -7,8 +7,7 @@ use serde_json::{Value, json};
 use crate::keys::Spec;
 
 /// Returns the contents of `schemas/job.schema.json`.
-// RENAME: job_schema
-pub fn schema() -> Value {
+pub fn job_schema() -> Value {
     let mut schema = schema_for::<Spec>();
     // An editor does not see the base of a spec, so it must accept `extends` in place of `model`.
     if let Some(keywords) = schema.as_object_mut() {

@@ -5,11 +5,10 @@ use std::str::FromStr;
 use pep440_rs::{Version, VersionSpecifiers};
 
 /// A version requirement as pip reads it. A bare version such as `1.2` allows every version that starts with it.
-// RENAME: VersionRequirement
 #[derive(Clone)]
-pub struct Requirement(VersionSpecifiers);
+pub struct VersionRequirement(VersionSpecifiers);
 
-impl FromStr for Requirement {
+impl FromStr for VersionRequirement {
     type Err = ();
 
     fn from_str(text: &str) -> Result<Self, ()> {
@@ -23,7 +22,7 @@ impl FromStr for Requirement {
     }
 }
 
-impl Requirement {
+impl VersionRequirement {
     /// Whether the version meets the requirement. A release candidate or a vendor's own build counts as its release.
     pub fn allows(&self, version: &str) -> bool {
         let Ok(version) = version.parse::<Version>() else { return false };
@@ -35,8 +34,7 @@ impl Requirement {
     }
 
     /// Whether any version before `release`, given as major and minor number, meets the requirement.
-    // RENAME: allows_version_before
-    pub fn allows_one_before(&self, release: [u64; 2]) -> bool {
+    pub fn allows_version_before(&self, release: [u64; 2]) -> bool {
         let release = Version::new(release);
         // The lowest allowed version is zero, a version that the requirement names, or one just above those.
         let mut bounds: Vec<Version> = self.0.iter().map(|specifier| specifier.version().clone()).collect();
@@ -59,7 +57,7 @@ mod tests {
 
     #[test]
     fn versions_are_compared_by_their_numbers() {
-        let allows = |wanted: &str, version| wanted.parse::<Requirement>().unwrap().allows(version);
+        let allows = |wanted: &str, version| wanted.parse::<VersionRequirement>().unwrap().allows(version);
         assert!(
             allows(">=2.16", "2.100.1")
                 && allows("1.2", "1.2.1")
@@ -67,9 +65,10 @@ mod tests {
                 && allows(">=1.3", "1.3.0rc4")
         );
         assert!(!allows(">=2.16", "2.9") && !allows("1.2", "1.20") && !allows(">=1.2, <1.3", "1.3.0rc4"));
-        let is_old = |wanted: &&str| wanted.parse::<Requirement>().unwrap().allows_one_before([1, 3]);
+        let is_old =
+            |wanted: &&str| wanted.parse::<VersionRequirement>().unwrap().allows_version_before([1, 3]);
         assert!(["1", "<2", ">1.2", "==1.2.0rc5", "~=0.21", "!=1.2"].iter().all(is_old));
         assert!(![">=1.3", "1.3", "==1.3.0rc4", ">1.3"].iter().any(is_old));
-        assert!(["new", " ", ">=", "1.2; rm"].iter().all(|text| text.parse::<Requirement>().is_err()));
+        assert!(["new", " ", ">=", "1.2; rm"].iter().all(|text| text.parse::<VersionRequirement>().is_err()));
     }
 }

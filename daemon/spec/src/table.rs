@@ -3,23 +3,23 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use enginery_base::error::{Class, Error, Result};
+use enginery_base::error::{Error, ErrorClass, Result};
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 
 use crate::check;
-use crate::location::{LineProblem, Place};
+use crate::location::{LineProblem, SpecLocation};
 use crate::schema::schema_for;
-use crate::text_file::{MAX_SPEC_BYTES, text_of};
-use crate::yaml::{self, Kind, Node};
+use crate::text_file::{MAX_SPEC_BYTES, read_text_file};
+use crate::yaml::{self, NodeKind, YamlNode};
 
 /// The entries of a file by their names in lower case, each with its location.
-type Entries<T> = BTreeMap<String, (T, Place)>;
+type Entries<T> = BTreeMap<String, (T, SpecLocation)>;
 
 /// Reads the mapping under the key `section` of a file, or the whole file if there is no section.
 pub fn load<T: JsonSchema + DeserializeOwned>(path: &Path, section: Option<&str>) -> Result<Entries<T>> {
     let file = path.display().to_string();
-    let text = text_of(path, MAX_SPEC_BYTES)
+    let text = read_text_file(path, MAX_SPEC_BYTES)
         .map_err(|problem| usage_error(&file, vec![LineProblem { line: 0, problem }]))?;
     parse_checked(&file, &text, section)
 }
@@ -29,7 +29,7 @@ pub fn parse_built_in<T: DeserializeOwned>(file: &str, text: &str) -> Result<Ent
     let entries: BTreeMap<String, T> = serde_yaml::from_str(text).map_err(|cause| {
         Error::stall(format!("{file}: {cause}"), "this is a fault in Enginery; report it")
     })?;
-    let location = Place { file: file.into(), line: 0 };
+    let location = SpecLocation { file: file.into(), line: 0 };
     Ok(entries.into_iter().map(|(name, entry)| (name.to_lowercase(), (entry, location.clone()))).collect())
 }
 
@@ -44,21 +44,21 @@ fn parse_checked<T: JsonSchema + DeserializeOwned>(
     for entry in mapping.entries() {
         let settings =
             check::deserialize_entry(entry, &schema).map_err(|problems| usage_error(file, problems))?;
-        let location = Place { file: file.into(), line: entry.line };
+        let location = SpecLocation { file: file.into(), line: entry.line };
         entries.insert(entry.key.to_lowercase(), (settings, location));
     }
     Ok(entries)
 }
 
-fn find_mapping(text: &str, section: Option<&str>) -> Result<Node, LineProblem> {
-    let mut documents = yaml::documents(text);
+fn find_mapping(text: &str, section: Option<&str>) -> Result<YamlNode, LineProblem> {
+    let mut documents = yaml::parse_documents(text);
     let root = documents.pop().transpose()?;
     let is_only_document = documents.is_empty();
     let node = match section {
         Some(key) => root.as_ref().and_then(|root| root.get(key)),
         None => root.as_ref(),
     };
-    if let Some(mapping @ Node { kind: Kind::Map(_), .. }) = node
+    if let Some(mapping @ YamlNode { kind: NodeKind::Map(_), .. }) = node
         && is_only_document
     {
         return Ok(mapping.clone());
@@ -75,7 +75,7 @@ fn find_mapping(text: &str, section: Option<&str>) -> Result<Node, LineProblem> 
 
 fn usage_error(file: &str, problems: Vec<LineProblem>) -> Error {
     Error {
-        class: Class::Usage,
+        class: ErrorClass::Usage,
         problems: problems.into_iter().map(|problem| problem.in_file(file)).collect(),
     }
 }

@@ -19,8 +19,7 @@ pub struct TextPrefix {
 }
 
 /// Reads a UTF-8 or UTF-16 file of at most `limit` bytes, and turns its line ends into `\n`.
-// RENAME: read_text_file
-pub fn text_of(path: &Path, limit: u64) -> Result<String, Problem> {
+pub fn read_text_file(path: &Path, limit: u64) -> Result<String, Problem> {
     let bytes = read_limited(path, "cannot be read", limit).map_err(|error| match error {
         enginery_model::Error::Problem(problem) => problem,
         enginery_model::Error::Io { source, .. } => unreadable(source),
@@ -32,7 +31,7 @@ pub fn text_of(path: &Path, limit: u64) -> Result<String, Problem> {
 pub fn read_text_prefix(path: &Path, limit: u64) -> Result<TextPrefix, Problem> {
     let is_truncated = path.metadata().is_ok_and(|metadata| metadata.is_file() && metadata.len() > limit);
     if !is_truncated {
-        return Ok(TextPrefix { text: text_of(path, limit)?, is_truncated });
+        return Ok(TextPrefix { text: read_text_file(path, limit)?, is_truncated });
     }
     let file = File::open(path).map_err(unreadable)?;
     let mut bytes = Vec::new();

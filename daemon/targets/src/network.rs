@@ -7,7 +7,7 @@
 use std::process::Stdio;
 
 use enginery_base::child;
-use enginery_base::error::{Class, Error, Result};
+use enginery_base::error::{Error, ErrorClass, Result};
 use tokio::sync::OnceCell;
 
 /// The hidden command that tries [`enter_private`].
@@ -26,12 +26,12 @@ pub async fn require_private() -> Result<()> {
 }
 
 async fn probe_in_child() -> Result<()> {
-    let mut command = tokio::process::Command::from(child::own_command());
+    let mut command = tokio::process::Command::from(child::self_command());
     command.arg(PROBE_COMMAND).stdin(Stdio::null()).kill_on_drop(true);
     let output = command.output().await.map_err(Error::io(command.as_std().get_program().as_ref()))?;
     serde_json::from_slice(&output.stdout).unwrap_or_else(|_| {
         Err(Error::new(
-            Class::Retry,
+            ErrorClass::Retry,
             format!("the check for network namespaces ended unexpectedly ({})", output.status),
             "if this repeats, report it with the output of `enginery doctor`",
         ))
@@ -40,7 +40,7 @@ async fn probe_in_child() -> Result<()> {
 
 fn unavailable(cause: &str) -> Error {
     Error::new(
-        Class::Denied,
+        ErrorClass::Denied,
         format!(
             "CPU ranks and the vendors' programs listen without a key, so they need a network namespace of their own, \
              but this host gives none: {cause}"

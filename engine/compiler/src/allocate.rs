@@ -1,8 +1,8 @@
 //! Picks a type for each tensor: the closest engine that fits, or the smallest that is close enough.
 
 use crate::Format;
-use crate::calibrate::Losses;
-use crate::gguf::Stack;
+use crate::calibrate::QuantizationLosses;
+use crate::gguf::QuantizableTensor;
 
 /// The types on offer, each with a handicap for slower kernels: in decoding (`bench/run kernels`), or for q3_k and
 /// iq4_xs in prompts, as ggml cannot repack them.
@@ -19,15 +19,13 @@ const TYPES: [(Format, f64); 10] = [
     (Format::F16, 1.0),
 ];
 
-// RENAME: candidate_formats
-pub fn formats() -> Vec<Format> {
+pub fn candidate_formats() -> Vec<Format> {
     TYPES.map(|(format, _)| format).into()
 }
 
 /// The smallest type on offer for rows of this length.
-// RENAME: smallest_format
-pub fn smallest(columns: usize) -> Format {
-    Format::Q3K.fitting(columns)
+pub fn smallest_format(columns: usize) -> Format {
+    Format::Q3K.fallback_for_row(columns)
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -41,12 +39,17 @@ struct Choice {
 
 /// Picks a type for each of `stacks`, within `budget` bytes for them all. It stops once their losses add up to at most
 /// `target_loss`.
-pub fn allocate(stacks: &[&Stack], losses: &Losses, budget: u64, target_loss: f64) -> Vec<Format> {
+pub fn allocate(
+    stacks: &[&QuantizableTensor],
+    losses: &QuantizationLosses,
+    budget: u64,
+    target_loss: f64,
+) -> Vec<Format> {
     let choices: Vec<Vec<Choice>> = stacks.iter().map(|stack| choices_for(stack, losses)).collect();
     pick(&choices, budget, target_loss).into_iter().map(|choice| choice.format).collect()
 }
 
-fn choices_for(stack: &Stack, losses: &Losses) -> Vec<Choice> {
+fn choices_for(stack: &QuantizableTensor, losses: &QuantizationLosses) -> Vec<Choice> {
     let mut choices = Vec::new();
     for (format, handicap) in TYPES {
         if stack.columns.is_multiple_of(format.block_weights()) {

@@ -8,5 +8,5 @@ mod precision;
 pub mod quantize;
 pub mod shard;
 
-pub use enginery_reference::Numbers;
-pub use precision::{Format, Precision, Request};
+pub use enginery_reference::NumberType;
+pub use precision::{Format, Precision, PrecisionRequest};

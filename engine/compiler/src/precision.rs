@@ -86,8 +86,7 @@ impl Format {
     }
 
     /// Whether its blocks can take these integers as they are.
-    // RENAME: stores_losslessly
-    pub fn holds(self, storage: Storage) -> bool {
+    pub fn stores_losslessly(self, storage: Storage) -> bool {
         let Storage::Integers { bits, symmetric } = storage else { return false };
         match self {
             Self::Q4_0 => bits == 4 && symmetric,
@@ -99,17 +98,18 @@ impl Format {
 
     /// The smallest type that holds a tensor, or else one with four more significant bits than it has.
     fn preserving(storage: Storage) -> Self {
-        Self::LOSSLESS_CANDIDATES.into_iter().find(|format| format.holds(storage)).unwrap_or(match storage {
-            Storage::Float32 => Self::F32,
-            Storage::Bfloat16 => Self::Bf16,
-            Storage::Fp8 | Storage::Scattered { bits: ..=4 } => Self::Q8_0,
-            _ => Self::F16,
-        })
+        Self::LOSSLESS_CANDIDATES.into_iter().find(|format| format.stores_losslessly(storage)).unwrap_or(
+            match storage {
+                Storage::Float32 => Self::F32,
+                Storage::Bfloat16 => Self::Bf16,
+                Storage::Fp8 | Storage::Scattered { bits: ..=4 } => Self::Q8_0,
+                _ => Self::F16,
+            },
+        )
     }
 
     /// This type, or the nearest with no fewer bits whose blocks divide a row.
-    // RENAME: fallback_for_row
-    pub fn fitting(self, columns: usize) -> Self {
+    pub fn fallback_for_row(self, columns: usize) -> Self {
         if columns.is_multiple_of(self.block_weights()) {
             return self;
         }
@@ -119,7 +119,7 @@ impl Format {
             Self::Q6K => Self::Q8_0,
             _ => Self::F16,
         };
-        next.fitting(columns)
+        next.fallback_for_row(columns)
     }
 }
 
@@ -141,10 +141,8 @@ pub struct Precision {
 
 /// What a spec says of the weights.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-// RENAME: PrecisionRequest
-pub enum Request {
-    // RENAME: Unspecified
-    Nothing,
+pub enum PrecisionRequest {
+    Unspecified,
     /// This type, or another of as many bits.
     Bits(Format),
     Exactly(Format),
@@ -157,26 +155,25 @@ impl Precision {
     }
 
     /// `stored` is how most of a quantized checkpoint is held, and `head` how its head is.
-    pub fn choose(request: Request, stored: Option<Storage>, head: Storage) -> Self {
+    pub fn choose(request: PrecisionRequest, stored: Option<Storage>, head: Storage) -> Self {
         match (request, stored) {
-            (Request::Nothing, None) => Self::new(Format::Q8_0),
-            (Request::Nothing, Some(stored)) => {
+            (PrecisionRequest::Unspecified, None) => Self::new(Format::Q8_0),
+            (PrecisionRequest::Unspecified, Some(stored)) => {
                 Self { weights: Format::preserving(stored), head: Format::preserving(head), as_stored: true }
             }
-            (Request::Bits(default_format), Some(stored)) => {
+            (PrecisionRequest::Bits(default_format), Some(stored)) => {
                 let mut lossless =
-                    Format::LOSSLESS_CANDIDATES.into_iter().filter(|format| format.holds(stored));
+                    Format::LOSSLESS_CANDIDATES.into_iter().filter(|format| format.stores_losslessly(stored));
                 Self::new(
                     lossless.find(|format| format.bits() == default_format.bits()).unwrap_or(default_format),
                 )
             }
-            (Request::Bits(format) | Request::Exactly(format), _) => Self::new(format),
+            (PrecisionRequest::Bits(format) | PrecisionRequest::Exactly(format), _) => Self::new(format),
         }
     }
 
     /// Raises the head to f16 if the architecture needs a float head.
-    // RENAME: with_head_for
-    pub fn suiting(self, model: &Description) -> Self {
+    pub fn with_head_for(self, model: &Description) -> Self {
         let is_too_coarse = model.gguf.float_head && self.head.bits() < 16 && !self.as_stored;
         if is_too_coarse { Self { head: Format::F16, ..self } } else { self }
     }

@@ -4,9 +4,9 @@
 //! mere noise, so the reference runs once with it and once without it.
 
 use enginery_model::{Quantizers, Result, Scaling, Weights};
-use enginery_reference::{Effect, Quantizing, Reference};
+use enginery_reference::{FakeQuantization, QuantizerEffect, Reference};
 
-use crate::check::{Check, Name, three_digits};
+use crate::check::{Check, CheckName, three_digits};
 use crate::corpus::Corpus;
 use crate::gate::Gate;
 use crate::limits::Skip;
@@ -18,7 +18,7 @@ const HINT: &str = "the engine would answer otherwise than the checkpoint. Name 
 
 /// One effect of the quantizers, and how far it may move the outputs.
 struct EffectLimit {
-    effect: Effect,
+    effect: QuantizerEffect,
     noun: &'static str,
     max_kl: f64,
     /// An embedding model has this limit in place of `max_kl`.
@@ -27,18 +27,18 @@ struct EffectLimit {
 
 /// Clipping changes the function that the model computes, so it may cost only what weights of eight bits may.
 const CLIPPING: EffectLimit =
-    EffectLimit { effect: Effect::Clipping, noun: "clipping", max_kl: 0.02, min_cosine: 0.998 };
+    EffectLimit { effect: QuantizerEffect::Clipping, noun: "clipping", max_kl: 0.02, min_cosine: 0.998 };
 /// Rounding that costs more than weights of four bits may is no longer noise.
 const ROUNDING: EffectLimit =
-    EffectLimit { effect: Effect::Rounding, noun: "rounding", max_kl: 0.45, min_cosine: 0.95 };
+    EffectLimit { effect: QuantizerEffect::Rounding, noun: "rounding", max_kl: 0.45, min_cosine: 0.95 };
 
 /// Adds the check, unless the checkpoint leaves its activations as they are.
 pub fn add_check(gate: &Gate, corpus: &Corpus, verdict: &mut Verdict) -> Result<()> {
     let Some(checkpoint) = gate.checkpoint else { return Ok(()) };
     let weights = checkpoint.weights;
     let Some(quantizers) = weights.quantizers() else { return Ok(()) };
-    if !gate.trial.limits.applies(Skip::Activations) {
-        verdict.add(Check::skipped_by_spec(Name::Activations));
+    if !gate.setup.limits.applies(Skip::Activations) {
+        verdict.add(Check::skipped_by_spec(CheckName::Activations));
         return Ok(());
     }
     let ids = corpus.conversion_ids();
@@ -80,20 +80,20 @@ struct ActivationComparison<'a> {
 impl ActivationComparison<'_> {
     /// Runs the reference with one effect of the quantizers, and checks how far that moves the outputs.
     fn measure(&self, limit: EffectLimit) -> Result<Check> {
-        let quantizing = Quantizing::new(self.weights, self.quantizers, limit.effect)?;
+        let quantizing = FakeQuantization::new(self.weights, self.quantizers, limit.effect)?;
         let outputs = compute_outputs(self.weights, Reference::probed(self.weights, &quantizing), self.ids)?;
         let cause = format!("the checkpoint's {} of activations, which the engine leaves out,", limit.noun);
         let mut check = if self.weights.description().embedding.is_some() {
             let subject = format!("the cosine similarity with and without {cause}");
             let similarity = statistics::vector_similarity(&outputs, &self.unquantized_outputs);
-            Check::at_least(Name::Activations, &subject, similarity, limit.min_cosine, HINT)
+            Check::at_least(CheckName::Activations, &subject, similarity, limit.min_cosine, HINT)
         } else {
             let scores = statistics::compare_logits(&outputs, &self.unquantized_outputs, self.ids);
             let subject = format!("mean KL from {cause}");
-            Check::at_most(Name::Activations, &subject, statistics::mean_kl(&scores), limit.max_kl, HINT)
+            Check::at_most(CheckName::Activations, &subject, statistics::mean_kl(&scores), limit.max_kl, HINT)
         };
         if check.has_failed() {
-            check.detail += &format!("; `{}` changes them most", quantizing.worst());
+            check.detail += &format!("; `{}` changes them most", quantizing.worst_quantizer());
         }
         Ok(check.with_reach(self.ids.len()).in_simulation())
     }
@@ -103,7 +103,7 @@ impl ActivationComparison<'_> {
 fn compute_outputs(weights: &dyn Weights, reference: Reference, ids: &[u32]) -> Result<Vec<f32>> {
     let states = reference.states(&[ids], &mut |_| ())?.concat();
     if weights.description().embedding.is_some() {
-        Ok(reference.vector(&states))
+        Ok(reference.embedding_vector(&states))
     } else {
         reference.logits(&states)
     }

@@ -4,31 +4,31 @@ use std::path::Path;
 
 use enginery_model::Result;
 use enginery_model::files::GGUF;
-use enginery_runtime::llama::Model;
+use enginery_runtime::llama::LlamaModel;
 
-use crate::check::{Check, Name, three_digits};
+use crate::check::{Check, CheckName, three_digits};
 use crate::corpus::Corpus;
 use crate::gate::Gate;
 use crate::logits;
-use crate::observer::Observer;
+use crate::observer::ProgressObserver;
 use crate::reference_states::ReferenceStates;
 use crate::verdict::Verdict;
 
 impl Gate<'_> {
     /// Adds the check of the adapter in `file` to the engine's finished verdict. This gate's `original` must have
     /// the adapter merged, and it must have no `checkpoint`.
-    // RENAME: check_adapter
-    pub fn adapter(
+    pub fn check_adapter(
         &self,
         name: &str,
         file: &Path,
         verdict: &mut Verdict,
-        observer: &mut dyn Observer,
+        observer: &mut dyn ProgressObserver,
     ) -> Result<()> {
         let text = self.text.expect("a checkpoint has a tokenizer");
-        let corpus = Corpus::new(text, self.trial.load, self.trial.limits)?;
+        let corpus = Corpus::new(text, self.setup.load, self.setup.limits)?;
         let states = ReferenceStates::compute(self, None, &corpus, observer)?;
-        let model = Model::on(self.trial.devices, &self.trial.engine.join(GGUF), &[file.into()], 1)?;
+        let model =
+            LlamaModel::load_on(self.setup.devices, &self.setup.engine.join(GGUF), &[file.into()], 1)?;
         let mut adapter_verdict = Verdict::default();
         logits::add_checks(self, &model, None, &corpus, &states, &mut adapter_verdict, observer)?;
 
@@ -43,9 +43,9 @@ impl Gate<'_> {
             "the checks that are not skipped pass".into()
         };
         let hint = "check that it was trained on this model; use more bits, or merge it with `model.lora`";
-        let mut check = Check::new(Name::Adapter, passed, format!("with `{name}`, {detail}"), hint);
+        let mut check = Check::new(CheckName::Adapter, passed, format!("with `{name}`, {detail}"), hint);
         if let Some(kl) = mean_kl {
-            check = check.with_value(kl, Some(self.trial.limits.max_kl));
+            check = check.with_value(kl, Some(self.setup.limits.max_kl));
         }
         verdict.add(check);
         verdict.passed &= passed;

@@ -4,48 +4,52 @@
 
 use enginery_model::Result;
 
-use crate::check::{Check, Name, Ran};
+use crate::check::{Check, CheckName, Ran};
 use crate::context::without_reference;
 use crate::engine_file::EngineFile;
 use crate::limits::{Limits, Skip};
-use crate::observer::Observer;
-use crate::setup::{Trial, Tuned};
+use crate::observer::ProgressObserver;
+use crate::setup::{GateSetup, TunedEngine};
 use crate::verdict::{Figures, Verdict};
 use crate::{damage, serving};
 
 /// These checks need the checkpoint or the reference, so they are taken from the machine that built the engine.
-const CARRIED_CHECKS: [Name; 10] = [
-    Name::Weights,
-    Name::Tokenizer,
-    Name::Settings,
-    Name::Conversion,
-    Name::Perplexity,
-    Name::Context,
-    Name::Kl,
-    Name::KlP99,
-    Name::Top1,
-    Name::Cosine,
+const CARRIED_CHECKS: [CheckName; 10] = [
+    CheckName::Weights,
+    CheckName::Tokenizer,
+    CheckName::Settings,
+    CheckName::Conversion,
+    CheckName::Perplexity,
+    CheckName::Context,
+    CheckName::Kl,
+    CheckName::KlP99,
+    CheckName::Top1,
+    CheckName::Cosine,
 ];
 
 /// What is known of an engine that was built elsewhere.
 #[derive(Clone, Copy)]
-// RENAME: AdoptedEngine
-pub struct Adopted<'a> {
+pub struct AdoptedEngine<'a> {
     /// The verdict on the same bytes where they were built. Its figures must meet the limits that apply here.
     pub verdict: Option<&'a Verdict>,
     /// False for a ready GGUF, whose weights were never compared with a checkpoint.
     pub is_compiled: bool,
 }
 
-impl Trial<'_> {
+impl GateSetup<'_> {
     /// Runs the checks that need no checkpoint, and carries the others over from the engine's own verdict.
-    pub fn adopt(&self, adopted: Adopted, tuned: Tuned, observer: &mut dyn Observer) -> Result<Verdict> {
+    pub fn adopt(
+        &self,
+        adopted: AdoptedEngine,
+        tuned: TunedEngine,
+        observer: &mut dyn ProgressObserver,
+    ) -> Result<Verdict> {
         let setup = self.with_tuning(&tuned);
         let mut verdict = carry_over_verdict(adopted.verdict, self.limits);
         let file = EngineFile::open(self.engine)?;
 
         // A gate from before the check `context` looked at a ready GGUF's weights only for NaN.
-        let was_scanned = adopted.verdict.is_some_and(|earlier| earlier.has(Name::Context));
+        let was_scanned = adopted.verdict.is_some_and(|earlier| earlier.has(CheckName::Context));
         if !adopted.is_compiled && !was_scanned {
             observer.step("weights");
             let check = damage::check(&file, None, observer)?;
@@ -59,7 +63,7 @@ impl Trial<'_> {
         let engine = self.load_engine(tuned)?;
         verdict.add(without_reference::check_finite(&setup, &engine)?);
 
-        let proven_length = verdict.find(Name::Context).and_then(|check| check.reach).unwrap_or(0);
+        let proven_length = verdict.find(CheckName::Context).and_then(|check| check.reach).unwrap_or(0);
         if self.limits.applies(Skip::Context) && proven_length < file.served_length(self) {
             let mut check = without_reference::check_context(&setup, &file, &engine)?;
             if let Some(compared) = verdict.figures.reach {
@@ -91,7 +95,7 @@ pub(crate) fn carry_over_verdict(earlier: Option<&Verdict>, limits: &Limits) -> 
         });
     }
     // Only some checkpoints have this check, so it is not reported as skipped where it is absent.
-    if let Some(check) = earlier.find(Name::Activations) {
+    if let Some(check) = earlier.find(CheckName::Activations) {
         verdict.add(carry_over_check(check, limits));
     }
     verdict.figures = Figures { tokens_per_second: None, ..earlier.figures.clone() };
@@ -104,11 +108,11 @@ fn carry_over_check(check: &Check, limits: &Limits) -> Check {
         return Check::skipped(check.name, "skipped where the engine was built");
     }
     let local_limit = match check.name {
-        Name::Kl => Some(limits.max_kl),
-        Name::KlP99 => Some(limits.max_kl_p99),
-        Name::Top1 => Some(limits.min_top1),
-        Name::Perplexity => limits.max_perplexity,
-        Name::Cosine => limits.min_cosine,
+        CheckName::Kl => Some(limits.max_kl),
+        CheckName::KlP99 => Some(limits.max_kl_p99),
+        CheckName::Top1 => Some(limits.min_top1),
+        CheckName::Perplexity => limits.max_perplexity,
+        CheckName::Cosine => limits.min_cosine,
         _ => None,
     };
     let carried = match (check.value, local_limit) {
@@ -116,7 +120,9 @@ fn carry_over_check(check: &Check, limits: &Limits) -> Check {
             let subject = "the figure of the engine's own gate";
             let hint = "pin an engine with more bits, or loosen the limit in `validate`";
             match check.name {
-                Name::Top1 | Name::Cosine => Check::at_least(check.name, subject, value, limit, hint),
+                CheckName::Top1 | CheckName::Cosine => {
+                    Check::at_least(check.name, subject, value, limit, hint)
+                }
                 _ => Check::at_most(check.name, subject, value, limit, hint),
             }
         }
@@ -135,13 +141,13 @@ mod tests {
     fn a_figure_from_elsewhere_must_meet_the_local_limit() {
         let limits = Limits::defaults(&Default::default(), 8, KvCache::Float16);
         let mut earlier = Verdict::default();
-        earlier.add(Check::at_most(Name::Kl, "KL", 0.1, 0.45, ""));
-        earlier.add(Check::at_least(Name::Top1, "top-1", 0.95, 0.62, ""));
+        earlier.add(Check::at_most(CheckName::Kl, "KL", 0.1, 0.45, ""));
+        earlier.add(Check::at_least(CheckName::Top1, "top-1", 0.95, 0.62, ""));
 
         let verdict = carry_over_verdict(Some(&earlier), &limits);
-        assert!(verdict.has_failed(Name::Kl));
-        let top1 = verdict.find(Name::Top1).unwrap();
+        assert!(verdict.has_failed(CheckName::Kl));
+        let top1 = verdict.find(CheckName::Top1).unwrap();
         assert_eq!((top1.passed, top1.limit, top1.ran), (Some(true), Some(0.9), Ran::Elsewhere));
-        assert_eq!(verdict.find(Name::Context).unwrap().ran, Ran::Skipped);
+        assert_eq!(verdict.find(CheckName::Context).unwrap().ran, Ran::Skipped);
     }
 }

@@ -8,8 +8,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[schemars(rename = "Name")]
-// RENAME: CheckName
-pub enum Name {
+pub enum CheckName {
     Weights,
     Finite,
     Tokenizer,
@@ -30,7 +29,7 @@ pub enum Name {
     Adapter,
 }
 
-impl std::fmt::Display for Name {
+impl std::fmt::Display for CheckName {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.pad(serde_json::json!(self).as_str().unwrap_or_default())
     }
@@ -51,7 +50,7 @@ pub enum Ran {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Check {
-    pub name: Name,
+    pub name: CheckName,
     pub ran: Ran,
     /// It is null if the check was skipped.
     pub passed: Option<bool>,
@@ -67,7 +66,7 @@ pub struct Check {
 
 impl Check {
     /// Makes a check that ran on the runtime. The hint is kept only if it failed.
-    pub(crate) fn new(name: Name, passed: bool, detail: impl Into<String>, hint: &str) -> Self {
+    pub(crate) fn new(name: CheckName, passed: bool, detail: impl Into<String>, hint: &str) -> Self {
         Self {
             name,
             ran: Ran::Runtime,
@@ -80,29 +79,29 @@ impl Check {
         }
     }
 
-    pub(crate) fn passed(name: Name, detail: impl Into<String>) -> Self {
+    pub(crate) fn passed(name: CheckName, detail: impl Into<String>) -> Self {
         Self::new(name, true, detail, "")
     }
 
-    pub(crate) fn failed(name: Name, detail: impl Into<String>, hint: &str) -> Self {
+    pub(crate) fn failed(name: CheckName, detail: impl Into<String>, hint: &str) -> Self {
         Self::new(name, false, detail, hint)
     }
 
-    pub(crate) fn skipped(name: Name, reason: &str) -> Self {
+    pub(crate) fn skipped(name: CheckName, reason: &str) -> Self {
         Self { ran: Ran::Skipped, passed: None, ..Self::passed(name, reason) }
     }
 
-    pub(crate) fn skipped_by_spec(name: Name) -> Self {
+    pub(crate) fn skipped_by_spec(name: CheckName) -> Self {
         Self::skipped(name, "named in `validate.skip`")
     }
 
     /// Returns the check, or a failed one with the problem that kept it from running.
-    pub(crate) fn or_failed(name: Name, result: Result<Self, Problem>) -> Self {
+    pub(crate) fn or_failed(name: CheckName, result: Result<Self, Problem>) -> Self {
         result.unwrap_or_else(|problem| Self::failed(name, problem.message, &problem.hint))
     }
 
     /// Makes a check that passes if `value` is at most `limit`. Its detail starts with `subject`.
-    pub(crate) fn at_most(name: Name, subject: &str, value: f64, limit: f64, hint: &str) -> Self {
+    pub(crate) fn at_most(name: CheckName, subject: &str, value: f64, limit: f64, hint: &str) -> Self {
         // The comparison has this form so that NaN fails.
         let passed = value <= limit;
         let relation = if passed {
@@ -118,7 +117,7 @@ impl Check {
     }
 
     /// Makes a check that passes if `value` is at least `limit`. Its detail starts with `subject`.
-    pub(crate) fn at_least(name: Name, subject: &str, value: f64, limit: f64, hint: &str) -> Self {
+    pub(crate) fn at_least(name: CheckName, subject: &str, value: f64, limit: f64, hint: &str) -> Self {
         // The comparison has this form so that NaN fails.
         let passed = value >= limit;
         let relation =
@@ -168,15 +167,15 @@ mod tests {
 
     #[test]
     fn nan_meets_no_limit() {
-        assert!(Check::at_most(Name::Kl, "KL", f64::NAN, 1.0, "").has_failed());
-        assert!(Check::at_least(Name::Top1, "top-1", f64::NAN, 0.0, "").has_failed());
+        assert!(Check::at_most(CheckName::Kl, "KL", f64::NAN, 1.0, "").has_failed());
+        assert!(Check::at_least(CheckName::Top1, "top-1", f64::NAN, 0.0, "").has_failed());
     }
 
     #[test]
     fn a_failed_check_says_by_how_much() {
-        let too_high = Check::at_most(Name::Kl, "KL", 0.123456, 0.02, "");
+        let too_high = Check::at_most(CheckName::Kl, "KL", 0.123456, 0.02, "");
         assert_eq!(too_high.detail, "KL is 0.123, 6.17 times the limit of 0.02");
-        let too_low = Check::at_least(Name::Top1, "top-1", 0.75, 0.9, "");
+        let too_low = Check::at_least(CheckName::Top1, "top-1", 0.75, 0.9, "");
         assert_eq!(too_low.detail, "top-1 is 0.75, 0.15 below the minimum of 0.9");
     }
 }

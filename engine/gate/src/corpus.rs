@@ -1,10 +1,10 @@
 //! The windows of tokens on which the engine and the reference are compared.
 
 use enginery_model::Problem;
-use enginery_model::text::{Chat, Date, Message, Text};
+use enginery_model::text::{Chat, Message, TemplateDate, TextProcessor};
 use enginery_runtime::Load;
 
-use crate::check::Name;
+use crate::check::CheckName;
 use crate::limits::Limits;
 use crate::verdict::Verdict;
 
@@ -15,8 +15,7 @@ pub const CODE: &str = include_str!("../text/code.txt");
 const CHAT: &str = include_str!("../text/chat.txt");
 
 /// The most tokens that the gate runs as one text.
-// RENAME: WINDOW_TOKENS
-pub const WINDOW: usize = 512;
+pub const WINDOW_TOKENS: usize = 512;
 const DEFAULT_TOKENS: usize = 2048;
 /// Fewer tokens say nothing about a model.
 const MIN_TOKENS: usize = 16;
@@ -37,8 +36,8 @@ pub struct Corpus {
 }
 
 impl Corpus {
-    pub fn new(text: &Text, load: Load, limits: &Limits) -> Result<Self, Problem> {
-        let window_size = WINDOW.min(load.sequence_length);
+    pub fn new(text: &TextProcessor, load: Load, limits: &Limits) -> Result<Self, Problem> {
+        let window_size = WINDOW_TOKENS.min(load.sequence_length);
         if limits.is_for_embedding_model() {
             Self::for_embedding(text, window_size, limits)
         } else {
@@ -46,7 +45,7 @@ impl Corpus {
         }
     }
 
-    fn for_generation(text: &Text, window_size: usize, limits: &Limits) -> Result<Self, Problem> {
+    fn for_generation(text: &TextProcessor, window_size: usize, limits: &Limits) -> Result<Self, Problem> {
         let tokenizer = &text.tokenizer;
         let split = |ids: Vec<u32>| tokenizer.windows(&ids, window_size);
         let english = split(tokenizer.encode(ENGLISH)?);
@@ -80,7 +79,7 @@ impl Corpus {
     }
 
     /// For an embedding model, a window is one line, one sentence or one block of code.
-    fn for_embedding(text: &Text, window_size: usize, limits: &Limits) -> Result<Self, Problem> {
+    fn for_embedding(text: &TextProcessor, window_size: usize, limits: &Limits) -> Result<Self, Problem> {
         let sections: Vec<Vec<&str>> = match &limits.text {
             Some(user_text) => vec![user_text.lines().collect()],
             None => vec![
@@ -95,7 +94,7 @@ impl Corpus {
         let mut corpus = Self { windows: Vec::new() };
         let mut remaining = limits.tokens.unwrap_or(DEFAULT_TOKENS);
         for passage in interleave(&sections).filter(|passage| !passage.trim().is_empty()) {
-            let ids = text.tokenizer.encode_whole(passage, window_size.min(remaining))?;
+            let ids = text.tokenizer.encode_for_embedding(passage, window_size.min(remaining))?;
             remaining = remaining.saturating_sub(ids.len());
             if !ids.is_empty() {
                 corpus.windows.push(CorpusWindow { ids, is_scored: true });
@@ -109,7 +108,7 @@ impl Corpus {
     }
 
     fn require_enough_tokens(&self, limits: &Limits) -> Result<(), Problem> {
-        let available = self.tokens();
+        let available = self.scored_tokens();
         let needed = limits.tokens.unwrap_or(MIN_TOKENS);
         if available < needed {
             return Err(Problem::new(
@@ -121,8 +120,7 @@ impl Corpus {
     }
 
     /// Returns how many positions count towards KL and top-1.
-    // RENAME: scored_tokens
-    pub fn tokens(&self) -> usize {
+    pub fn scored_tokens(&self) -> usize {
         self.scored_windows().map(|window| window.ids.len()).sum()
     }
 
@@ -144,10 +142,13 @@ impl Corpus {
     pub(crate) fn record_reach(&self, verdict: &mut Verdict) {
         let longest = self.windows.iter().map(|window| window.ids.len()).max().unwrap_or(0);
         let longest_scored = self.scored_windows().map(|window| window.ids.len()).max().unwrap_or(0);
-        verdict.set_reach(&[Name::Finite], longest);
-        verdict.set_reach(&[Name::Conversion], self.conversion_ids().len());
-        verdict.set_reach(&[Name::Perplexity], self.windows[0].ids.len());
-        verdict.set_reach(&[Name::Kl, Name::KlP99, Name::Top1, Name::Cosine], longest_scored);
+        verdict.set_reach(&[CheckName::Finite], longest);
+        verdict.set_reach(&[CheckName::Conversion], self.conversion_ids().len());
+        verdict.set_reach(&[CheckName::Perplexity], self.windows[0].ids.len());
+        verdict.set_reach(
+            &[CheckName::Kl, CheckName::KlP99, CheckName::Top1, CheckName::Cosine],
+            longest_scored,
+        );
     }
 }
 
@@ -166,7 +167,7 @@ fn nonempty_lines(text: &str) -> Vec<&str> {
 }
 
 /// Tokenizes the built-in chat through the model's template, or as plain text if it has none.
-fn encode_chat(text: &Text, limits: &Limits) -> Result<Vec<u32>, Problem> {
+fn encode_chat(text: &TextProcessor, limits: &Limits) -> Result<Vec<u32>, Problem> {
     let Some(template) = &text.template else { return text.tokenizer.encode(CHAT) };
     let roles = ["user", "assistant"].into_iter().cycle();
     let paragraphs = CHAT.trim().split("\n\n");
@@ -174,7 +175,7 @@ fn encode_chat(text: &Text, limits: &Limits) -> Result<Vec<u32>, Problem> {
         roles.zip(paragraphs).map(|(role, content)| Message::new(role, content)).collect();
     let chat = Chat::default().with_messages(serde_json::json!(messages));
     let encoder = limits.chat_encoder(text)?;
-    let rendered = encoder.write(&chat, |chat| template.render_chat(chat, Date::Fixed))?;
+    let rendered = encoder.render(&chat, |chat| template.render_chat(chat, TemplateDate::Fixed))?;
     Ok(encoder.encode(&rendered)?.ids)
 }
 

@@ -1,7 +1,7 @@
 //! Runs a given text through the engine, without sampling.
 
 use enginery_model::Problem;
-use enginery_runtime::{Backend, Entry};
+use enginery_runtime::{Backend, BatchEntry};
 
 /// Decodes `ids` as a new sequence. `on_logits` is called for each position from `first_output` on, with its logits.
 pub fn decode_sequence(
@@ -10,10 +10,15 @@ pub fn decode_sequence(
     first_output: usize,
     on_logits: &mut dyn FnMut(usize, &[f32]),
 ) -> Result<(), Problem> {
-    let entries: Vec<Entry> = ids
+    let entries: Vec<BatchEntry> = ids
         .iter()
         .enumerate()
-        .map(|(position, &token)| Entry { token, position, slot: 0, wants_logits: position >= first_output })
+        .map(|(position, &token)| BatchEntry {
+            token,
+            position,
+            slot: 0,
+            wants_logits: position >= first_output,
+        })
         .collect();
     backend.clear_slot(0);
     backend.prepare(0, ids.len());

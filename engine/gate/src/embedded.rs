@@ -3,17 +3,17 @@
 use enginery_model::files::GGUF;
 use enginery_model::{Description, Error, Problem, Result};
 
-use crate::check::{Check, Name};
+use crate::check::{Check, CheckName};
 use crate::context::with_reference::{ContextComparison, ContextReference};
 use crate::context::without_reference;
 use crate::corpus::Corpus;
 use crate::damage::original::OriginalModel;
 use crate::engine_file::EngineFile;
-use crate::gate::{Gate, Known};
+use crate::gate::{Gate, ReferenceWeights};
 use crate::limits::Skip;
-use crate::observer::Observer;
+use crate::observer::ProgressObserver;
 use crate::reference_states::ReferenceStates;
-use crate::setup::{LoadedEngine, Tuned};
+use crate::setup::{EngineUnderTest, TunedEngine};
 use crate::verdict::Verdict;
 use crate::weights::gguf::GgufWeights;
 use crate::weights::rounding;
@@ -30,32 +30,32 @@ struct ReferenceResults<'a> {
 
 impl<'a> Gate<'a> {
     /// Runs all checks. A refused engine gives a verdict too; an error means that no verdict was reached.
-    pub fn run(&self, observer: &mut dyn Observer) -> Result<Verdict> {
-        self.run_tuned(|_| Tuned::default(), observer)
+    pub fn run(&self, observer: &mut dyn ProgressObserver) -> Result<Verdict> {
+        self.run_tuned(|_| TunedEngine::default(), observer)
     }
 
     /// Like [`Self::run`], but calls `tune` just before the engine first runs, so that one load serves both.
     pub fn run_tuned(
         &self,
-        tune: impl FnOnce(&mut dyn Observer) -> Tuned,
-        observer: &mut dyn Observer,
+        tune: impl FnOnce(&mut dyn ProgressObserver) -> TunedEngine,
+        observer: &mut dyn ProgressObserver,
     ) -> Result<Verdict> {
-        let mut verdict = Verdict::new(self.trial.limits);
+        let mut verdict = Verdict::new(self.setup.limits);
         self.run_checks(tune, &mut verdict, observer)?;
-        Ok(verdict.finalize(self.trial.limits))
+        Ok(verdict.finalize(self.setup.limits))
     }
 
     fn run_checks(
         &self,
-        tune: impl FnOnce(&mut dyn Observer) -> Tuned,
+        tune: impl FnOnce(&mut dyn ProgressObserver) -> TunedEngine,
         verdict: &mut Verdict,
-        observer: &mut dyn Observer,
+        observer: &mut dyn ProgressObserver,
     ) -> Result<()> {
         observer.step("weights");
-        let Some(file) = self.refuse_if_unreadable(EngineFile::open(self.trial.engine), verdict)? else {
+        let Some(file) = self.refuse_if_unreadable(EngineFile::open(self.setup.engine), verdict)? else {
             return Ok(());
         };
-        let served_length = file.served_length(&self.trial);
+        let served_length = file.served_length(&self.setup);
         let source_model =
             self.source().map(|source| self.describe_as_stored(source.weights.description(), &file));
         let engine_weights = match &source_model {
@@ -70,7 +70,7 @@ impl<'a> Gate<'a> {
             return Ok(());
         }
         if let Some(model) = &source_model
-            && self.trial.limits.applies(Skip::Settings)
+            && self.setup.limits.applies(Skip::Settings)
         {
             verdict.add(settings::check(&file, model, served_length, self.checkpoint.is_some())?);
         }
@@ -80,7 +80,7 @@ impl<'a> Gate<'a> {
         let results = self.run_reference(engine_weights.as_ref(), served_length, verdict, observer)?;
 
         let tuned = tune(observer);
-        let tuned_gate = Self { trial: self.trial.with_tuning(&tuned), ..*self };
+        let tuned_gate = Self { setup: self.setup.with_tuning(&tuned), ..*self };
 
         observer.step("compare");
         let Some(engine) = self.refuse_if_unreadable(self.load_comparable_engine(tuned), verdict)? else {
@@ -89,12 +89,12 @@ impl<'a> Gate<'a> {
         tuned_gate.compare(&engine, &file, engine_weights.as_ref(), results, verdict, observer)?;
 
         observer.step("generate");
-        serving::add_checks(&tuned_gate.trial, engine, verdict, observer)
+        serving::add_checks(&tuned_gate.setup, engine, verdict, observer)
     }
 
     /// Returns the model whose weights and settings the engine must have. For a compiled engine that is its
     /// checkpoint, even where its predictions are compared with another model's.
-    fn source(&self) -> Option<Known<'a>> {
+    fn source(&self) -> Option<ReferenceWeights<'a>> {
         self.checkpoint.or(self.original)
     }
 
@@ -105,7 +105,7 @@ impl<'a> Gate<'a> {
         match result {
             Ok(value) => Ok(Some(value)),
             Err(Error::Problem(problem)) if self.checkpoint.is_none() => {
-                verdict.replace(Check::failed(Name::Weights, problem.message, &problem.hint));
+                verdict.replace(Check::failed(CheckName::Weights, problem.message, &problem.hint));
                 Ok(None)
             }
             Err(error) => Err(error),
@@ -126,7 +126,7 @@ impl<'a> Gate<'a> {
         model: &'m Description,
         file: &EngineFile,
     ) -> Result<Option<GgufWeights<'m>>> {
-        let weights = GgufWeights::open(&self.trial.engine.join(GGUF), model)?;
+        let weights = GgufWeights::open(&self.setup.engine.join(GGUF), model)?;
         if self.checkpoint.is_some() || weights.has_expected_layout(file) {
             Ok(Some(weights))
         } else {
@@ -139,11 +139,11 @@ impl<'a> Gate<'a> {
         &self,
         file: &EngineFile,
         engine_weights: Option<&GgufWeights>,
-        observer: &mut dyn Observer,
+        observer: &mut dyn ProgressObserver,
     ) -> Result<Check> {
         match (engine_weights, self.checkpoint, self.original) {
             (Some(engine), Some(checkpoint), _) => {
-                Ok(rounding::check(engine, checkpoint.weights, self.leeway, observer))
+                Ok(rounding::check(engine, checkpoint.weights, self.transforms, observer))
             }
             (Some(engine), None, Some(original)) => {
                 let original = OriginalModel { gguf: engine, weights: original.weights };
@@ -155,14 +155,15 @@ impl<'a> Gate<'a> {
 
     fn skip_checks_without_inputs(&self, verdict: &mut Verdict) {
         if self.text.is_none() {
-            verdict.skip_missing(&[Name::Tokenizer], "the GGUF's own tokenizer is all that there is");
+            verdict.skip_missing(&[CheckName::Tokenizer], "the GGUF's own tokenizer is all that there is");
         }
         if self.reference().is_none() {
-            let names = [Name::Settings, Name::Kl, Name::KlP99, Name::Top1, Name::Cosine];
+            let names =
+                [CheckName::Settings, CheckName::Kl, CheckName::KlP99, CheckName::Top1, CheckName::Cosine];
             verdict.skip_missing(&names, "there was no reference");
         }
         if self.checkpoint.is_none() {
-            verdict.skip_missing(&[Name::Conversion], "the GGUF came ready");
+            verdict.skip_missing(&[CheckName::Conversion], "the GGUF came ready");
         }
     }
 
@@ -177,17 +178,17 @@ impl<'a> Gate<'a> {
         engine_weights: Option<&'w GgufWeights<'w>>,
         served_length: usize,
         verdict: &mut Verdict,
-        observer: &mut dyn Observer,
+        observer: &mut dyn ProgressObserver,
     ) -> Result<ReferenceResults<'w>> {
         let Some(text) = self.text else { return Ok(ReferenceResults::default()) };
-        let corpus = Corpus::new(text, self.trial.load, self.trial.limits)?;
+        let corpus = Corpus::new(text, self.setup.load, self.setup.limits)?;
         let states =
             ReferenceStates::compute(self, self.compiled_weights(engine_weights), &corpus, observer)?;
         activations::add_check(self, &corpus, verdict)?;
 
         let mut context = None;
         if let Some(source) = self.source()
-            && self.trial.limits.applies(Skip::Context)
+            && self.setup.limits.applies(Skip::Context)
         {
             let reference = match engine_weights {
                 Some(weights) => ContextReference::Rounded(weights),
@@ -200,10 +201,10 @@ impl<'a> Gate<'a> {
     }
 
     /// Loads the engine, and requires that its logits can be compared with the reference's.
-    fn load_comparable_engine(&self, tuned: Tuned) -> Result<LoadedEngine> {
-        let engine = self.trial.load_engine(tuned)?;
+    fn load_comparable_engine(&self, tuned: TunedEngine) -> Result<EngineUnderTest> {
+        let engine = self.setup.load_engine(tuned)?;
         if let Some(reference) = self.reference() {
-            let engine_tokens = engine.model.vocabulary();
+            let engine_tokens = engine.model.vocabulary_size();
             let reference_tokens = reference.weights.description().vocabulary;
             if engine_tokens != reference_tokens {
                 let message =
@@ -217,14 +218,14 @@ impl<'a> Gate<'a> {
     /// Runs the engine on the texts that the reference has run, and adds the checks that compare the two.
     fn compare(
         &self,
-        engine: &LoadedEngine,
+        engine: &EngineUnderTest,
         file: &EngineFile,
         engine_weights: Option<&GgufWeights>,
         results: ReferenceResults,
         verdict: &mut Verdict,
-        observer: &mut dyn Observer,
+        observer: &mut dyn ProgressObserver,
     ) -> Result<()> {
-        let limits = self.trial.limits;
+        let limits = self.setup.limits;
         if let Some(text) = self.text
             && limits.applies(Skip::Tokenizer)
         {
@@ -233,7 +234,7 @@ impl<'a> Gate<'a> {
 
         let corpus = match results.corpus {
             Some(corpus) => corpus,
-            None => Corpus::new(&engine.text, self.trial.load, limits)?,
+            None => Corpus::new(&engine.text, self.setup.load, limits)?,
         };
         if limits.is_for_embedding_model() {
             embeddings::add_checks(self, &engine.model, &corpus, &results.states, verdict)?;
@@ -243,10 +244,10 @@ impl<'a> Gate<'a> {
         }
         corpus.record_reach(verdict);
 
-        if limits.applies(Skip::Context) && !verdict.has_failed(Name::Finite) {
+        if limits.applies(Skip::Context) && !verdict.has_failed(CheckName::Finite) {
             match results.context {
-                Some(comparison) => comparison.add_check(&self.trial, &engine.model, verdict)?,
-                None => verdict.add(without_reference::check_context(&self.trial, file, engine)?),
+                Some(comparison) => comparison.add_check(&self.setup, &engine.model, verdict)?,
+                None => verdict.add(without_reference::check_context(&self.setup, file, engine)?),
             }
         }
         Ok(())

@@ -5,15 +5,15 @@ use std::time::Instant;
 
 use enginery_model::{Problem, Result};
 use enginery_reference::Reference;
-use enginery_runtime::llama::{Embedder, Model};
+use enginery_runtime::llama::{Embedder, LlamaModel};
 
-use crate::check::{Check, Name};
+use crate::check::{Check, CheckName};
 use crate::corpus::{Corpus, ENGLISH};
 use crate::finite::{self, NonFiniteOutputs, OutputKind};
 use crate::gate::Gate;
 use crate::limits::Skip;
 use crate::reference_states::ReferenceStates;
-use crate::setup::{LoadedEngine, Trial};
+use crate::setup::{EngineUnderTest, GateSetup};
 use crate::speed;
 use crate::statistics::{dot, vector_similarity};
 use crate::verdict::Verdict;
@@ -21,7 +21,7 @@ use crate::verdict::Verdict;
 /// The most tokens of the text that `generation` and `speed` embed.
 const SAMPLE_TOKENS: usize = 128;
 
-pub fn open_embedder(setup: &Trial, model: &Arc<Model>) -> Result<Embedder, Problem> {
+pub fn open_embedder(setup: &GateSetup, model: &Arc<LlamaModel>) -> Result<Embedder, Problem> {
     let Some(embedding) = model.embedding() else {
         return Err(Problem::new("the engine gives no embeddings", "build it again"));
     };
@@ -31,17 +31,17 @@ pub fn open_embedder(setup: &Trial, model: &Arc<Model>) -> Result<Embedder, Prob
 /// Embeds each text of the corpus, and adds `finite` and `cosine`.
 pub fn add_checks(
     gate: &Gate,
-    model: &Arc<Model>,
+    model: &Arc<LlamaModel>,
     corpus: &Corpus,
     states: &ReferenceStates,
     verdict: &mut Verdict,
 ) -> Result<()> {
     let texts: Vec<Vec<u32>> = corpus.windows.iter().map(|window| window.ids.clone()).collect();
-    let engine_vectors = open_embedder(&gate.trial, model)?.embed(&texts)?;
+    let engine_vectors = open_embedder(&gate.setup, model)?.embed(&texts)?;
     let reference_vectors: Vec<Vec<f32>> = match gate.reference() {
         Some(reference) => {
             let reference = Reference::new(reference.weights);
-            states.windows.iter().map(|states| reference.vector(states)).collect()
+            states.windows.iter().map(|states| reference.embedding_vector(states)).collect()
         }
         None => Vec::new(),
     };
@@ -49,13 +49,13 @@ pub fn add_checks(
     let in_reference = count_non_finite(&reference_vectors, &texts);
     let in_engine = count_non_finite(&engine_vectors, &texts);
     verdict.add(finite::check(gate, model, in_reference, in_engine, OutputKind::Vectors)?);
-    if gate.reference().is_none() || verdict.has_failed(Name::Finite) {
+    if gate.reference().is_none() || verdict.has_failed(CheckName::Finite) {
         return Ok(());
     }
 
-    let Some(limit) = gate.trial.limits.min_cosine else { return Ok(()) };
-    verdict.figures.tokens = corpus.tokens();
-    if gate.trial.limits.applies(Skip::Cosine) {
+    let Some(limit) = gate.setup.limits.min_cosine else { return Ok(()) };
+    verdict.figures.tokens = corpus.scored_tokens();
+    if gate.setup.limits.applies(Skip::Cosine) {
         let lowest = lowest_similarity(&engine_vectors, &reference_vectors);
         verdict.add(check_cosine(lowest, limit, texts.len()));
         verdict.figures.cosine = Some(lowest);
@@ -96,13 +96,15 @@ fn check_cosine(lowest: f64, limit: f64, text_count: usize) -> Check {
         "the lowest cosine similarity with the reference over {text_count} texts is {lowest:.6}, {relation} the minimum of {limit}"
     );
     let hint = "the rounding is too coarse: use more bits in `quantization`, or loosen `validate.min_cosine`";
-    Check::new(Name::Cosine, passed, detail, hint).with_value(lowest, Some(limit))
+    Check::new(CheckName::Cosine, passed, detail, hint).with_value(lowest, Some(limit))
 }
 
 /// Adds `generation` and `speed`. For an embedding model, both embed one text through the serving path.
-pub fn add_serving_checks(setup: &Trial, engine: &LoadedEngine, verdict: &mut Verdict) -> Result<()> {
-    let texts =
-        [engine.text.tokenizer.encode_whole(ENGLISH, setup.load.sequence_length.min(SAMPLE_TOKENS))?];
+pub fn add_serving_checks(setup: &GateSetup, engine: &EngineUnderTest, verdict: &mut Verdict) -> Result<()> {
+    let texts = [engine
+        .text
+        .tokenizer
+        .encode_for_embedding(ENGLISH, setup.load.sequence_length.min(SAMPLE_TOKENS))?];
     let mut embedder = open_embedder(setup, &engine.model)?;
     let vector = embedder.embed(&texts)?.concat();
     if setup.limits.applies(Skip::Generation) {
@@ -113,7 +115,7 @@ pub fn add_serving_checks(setup: &Trial, engine: &LoadedEngine, verdict: &mut Ve
             squared_norm.sqrt()
         );
         verdict.add(Check::new(
-            Name::Generation,
+            CheckName::Generation,
             squared_norm.is_normal(),
             detail,
             "check the model's pooling",

@@ -3,11 +3,11 @@
 use std::path::Path;
 
 use enginery_model::files::GGUF;
-use enginery_model::header::gguf::Table;
+use enginery_model::header::gguf::GgufMetadata;
 use enginery_model::{Result, Summary};
 use enginery_runtime::ggml::Gguf;
 
-use crate::setup::Trial;
+use crate::setup::GateSetup;
 
 /// The tensor that holds a model's learned position embeddings.
 pub const POSITION_EMBEDDING: &str = "position_embd.weight";
@@ -15,7 +15,7 @@ pub const POSITION_EMBEDDING: &str = "position_embd.weight";
 pub struct EngineFile {
     /// The tensors, as ggml reads them.
     pub data: Gguf,
-    pub header: Table,
+    pub header: GgufMetadata,
     pub summary: Summary,
 }
 
@@ -23,8 +23,8 @@ impl EngineFile {
     pub fn open(engine: &Path) -> Result<Self> {
         let path = engine.join(GGUF);
         let data = Gguf::open(&path)?;
-        let header = Table::open(&path)?;
-        let summary = Summary::of_gguf(GGUF, &[&header])?;
+        let header = GgufMetadata::open(&path)?;
+        let summary = Summary::from_gguf(GGUF, &[&header])?;
         Ok(Self { data, header, summary })
     }
 
@@ -33,7 +33,7 @@ impl EngineFile {
     }
 
     /// Returns the most tokens that one text can have when the engine is served.
-    pub fn served_length(&self, setup: &Trial) -> usize {
+    pub fn served_length(&self, setup: &GateSetup) -> usize {
         if setup.serving.attention_sinks.is_none() {
             return setup.load.sequence_length;
         }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use enginery_model::Result;
 use enginery_reference::Reference;
 use enginery_runtime::Load;
-use enginery_runtime::llama::{Model, first_overflow};
+use enginery_runtime::llama::{LlamaModel, first_overflow};
 
-use crate::check::{Check, Name};
+use crate::check::{Check, CheckName};
 use crate::gate::Gate;
 
 pub const BAD_CHECKPOINT_HINT: &str = "get it again, or go back to an earlier revision";
@@ -56,7 +56,7 @@ impl<'a> NonFiniteOutputs<'a> {
 /// to find the layer.
 pub fn check(
     gate: &Gate,
-    model: &Arc<Model>,
+    model: &Arc<LlamaModel>,
     in_reference: NonFiniteOutputs,
     in_engine: NonFiniteOutputs,
     kind: OutputKind,
@@ -66,20 +66,20 @@ pub fn check(
     {
         let origin = Reference::new(reference.weights).first_overflow(ids)?;
         let detail = describe_overflow("the checkpoint itself", kind, in_reference.count, Some(origin));
-        return Ok(Check::failed(Name::Finite, detail, BAD_CHECKPOINT_HINT));
+        return Ok(Check::failed(CheckName::Finite, detail, BAD_CHECKPOINT_HINT));
     }
     let Some(ids) = in_engine.first_window else {
-        return Ok(Check::passed(Name::Finite, format!("all {} are finite", kind.noun())));
+        return Ok(Check::passed(CheckName::Finite, format!("all {} are finite", kind.noun())));
     };
-    let load = Load { batch_size: 1, sequence_length: ids.len(), ..gate.trial.load };
-    let origin = first_overflow(model, load, gate.trial.threads, ids)?;
+    let load = Load { batch_size: 1, sequence_length: ids.len(), ..gate.setup.load };
+    let origin = first_overflow(model, load, gate.setup.threads, ids)?;
     let hint = if gate.checkpoint.is_some() {
         // The kernels of q4_1 keep sums of activations in float16.
         "its activations overflow; try `weights: bfloat16` with `kv_cache: float32`, or in place of q4_1 `quantization: int5`"
     } else {
         "its activations overflow; try `kv_cache: float32`, or another GGUF"
     };
-    Ok(Check::failed(Name::Finite, describe_overflow("the engine", kind, in_engine.count, origin), hint))
+    Ok(Check::failed(CheckName::Finite, describe_overflow("the engine", kind, in_engine.count, origin), hint))
 }
 
 fn describe_overflow(side: &str, kind: OutputKind, count: usize, origin: Option<String>) -> String {

@@ -6,8 +6,8 @@
 //! |---|---|---|
 //! | `embedded` | [`Gate::run`] | a GGUF engine, on the embedded runtime |
 //! | `export` | [`Gate::simulate`] | an engine for another runtime |
-//! | `adapter` | [`Gate::adapter`] | a LoRA adapter that is served beside an engine |
-//! | `adopted` | [`Trial::adopt`] | an engine that was built elsewhere |
+//! | `adapter` | [`Gate::check_adapter`] | a LoRA adapter that is served beside an engine |
+//! | `adopted` | [`GateSetup::adopt`] | an engine that was built elsewhere |
 //!
 //! The other modules hold the single checks, which docs/gate.md describes, and the types that they share.
 
@@ -41,16 +41,16 @@ pub mod turns;
 mod verdict;
 mod weights;
 
-pub use self::adopted::Adopted;
-pub use self::check::{Check, Name, Ran};
-pub use self::corpus::{Corpus, WINDOW};
+pub use self::adopted::AdoptedEngine;
+pub use self::check::{Check, CheckName, Ran};
+pub use self::corpus::{Corpus, WINDOW_TOKENS};
 pub use self::eval::cases::{Baseline, Case, Eval, Metric};
 pub use self::eval::evaluation::Evaluation;
-pub use self::export::{Choices, Endpoint, Export, Reply, Simulated};
-pub use self::gate::{Gate, Known};
-pub use self::limits::{Limits, Prompt, Skip};
-pub use self::observer::Observer;
-pub use self::setup::{Trial, Tuned};
+pub use self::export::{EndpointReply, ExportFormat, NextTokenProbes, RuntimeEndpoint, SimulatedVerdict};
+pub use self::gate::{Gate, ReferenceWeights};
+pub use self::limits::{Limits, PromptCheck, Skip};
+pub use self::observer::ProgressObserver;
+pub use self::setup::{GateSetup, TunedEngine};
 pub use self::verdict::{Figures, Verdict};
-pub use self::weights::folds::Folds;
-pub use self::weights::rounding::Leeway;
+pub use self::weights::folds::FoldedScales;
+pub use self::weights::rounding::WeightTransforms;

@@ -1,6 +1,6 @@
 //! What an engine must meet, and the defaults that suit a model and a precision.
 
-use enginery_model::text::{ChatEncoder, Date, Message, Text};
+use enginery_model::text::{ChatEncoder, Message, TemplateDate, TextProcessor};
 use enginery_model::{Problem, Summary};
 use enginery_runtime::KvCache;
 use schemars::JsonSchema;
@@ -36,7 +36,7 @@ pub enum Skip {
 /// A question, and a text that the greedy reply must contain.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Prompt {
+pub struct PromptCheck {
     /// A user's message, sent through the chat template.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub chat: Option<String>,
@@ -52,17 +52,16 @@ pub struct Prompt {
     pub max_new_tokens: Option<u32>,
 }
 
-impl Prompt {
+impl PromptCheck {
     pub(crate) fn max_reply_tokens(&self) -> u32 {
         self.max_new_tokens.unwrap_or(DEFAULT_MAX_NEW_TOKENS)
     }
 
     /// Returns the token ids that a server would give the model for this prompt.
-    // RENAME: encode
-    pub fn ids(&self, text: &Text, limits: &Limits) -> Result<Vec<u32>, Problem> {
+    pub fn encode(&self, text: &TextProcessor, limits: &Limits) -> Result<Vec<u32>, Problem> {
         match &self.chat {
             Some(question) => {
-                limits.chat_encoder(text)?.served_ids(&[Message::new("user", question)], Date::Fixed)
+                limits.chat_encoder(text)?.served_ids(&[Message::new("user", question)], TemplateDate::Fixed)
             }
             None => text.tokenizer.encode_prompt(self.prompt.as_deref().unwrap_or_default()),
         }
@@ -84,7 +83,7 @@ pub struct Limits {
     pub min_tokens_per_second: Option<f64>,
     /// How many tokens to compare. The default is 2,048, or the whole text if that is shorter.
     pub tokens: Option<usize>,
-    pub prompts: Vec<Prompt>,
+    pub prompts: Vec<PromptCheck>,
     pub skip: Vec<Skip>,
     /// Whether a special token's spelling in one of the user's chats becomes that token, as with
     /// `serve.special_tokens: parse`.
@@ -126,12 +125,11 @@ impl Limits {
 
     /// Whether the check must run: this kind of model has it, and the spec does not skip it.
     pub fn applies(&self, check: Skip) -> bool {
-        !self.skip.contains(&check) && self.concerns(check)
+        !self.skip.contains(&check) && self.model_has_check(check)
     }
 
     /// Whether a model of this kind has the check at all.
-    // RENAME: model_has_check
-    pub fn concerns(&self, check: Skip) -> bool {
+    pub fn model_has_check(&self, check: Skip) -> bool {
         match check {
             Skip::Conversion | Skip::Perplexity | Skip::Kl | Skip::Top1 | Skip::Turns => {
                 !self.is_for_embedding_model()
@@ -151,7 +149,10 @@ impl Limits {
     }
 
     /// Returns an encoder that tokenizes chats as the engine's server will.
-    pub fn chat_encoder<'a>(&self, text: &'a Text) -> Result<ChatEncoder<&'a Text>, Problem> {
+    pub fn chat_encoder<'a>(
+        &self,
+        text: &'a TextProcessor,
+    ) -> Result<ChatEncoder<&'a TextProcessor>, Problem> {
         Ok(ChatEncoder::new(text)?.trusting_clients(self.parses_special_tokens))
     }
 }

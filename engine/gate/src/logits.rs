@@ -4,18 +4,18 @@ use std::sync::Arc;
 
 use enginery_model::{Problem, Result};
 use enginery_reference::Reference;
-use enginery_runtime::llama::{self, Model};
+use enginery_runtime::llama::{self, LlamaModel};
 use enginery_runtime::{Backend, KvCache, Load};
 
-use crate::check::{Check, Name, three_digits};
-use crate::corpus::{Corpus, WINDOW};
+use crate::check::{Check, CheckName, three_digits};
+use crate::corpus::{Corpus, WINDOW_TOKENS};
 use crate::decode::decode_sequence;
 use crate::finite::{self, NonFiniteOutputs, OutputKind};
 use crate::gate::Gate;
 use crate::limits::{Limits, Skip};
-use crate::observer::Observer;
+use crate::observer::ProgressObserver;
 use crate::reference_states::ReferenceStates;
-use crate::setup::Trial;
+use crate::setup::GateSetup;
 use crate::statistics::{self, PositionScore};
 use crate::verdict::Verdict;
 use crate::weights::gguf::GgufWeights;
@@ -36,21 +36,21 @@ struct CorpusScores<'a> {
 /// Runs the engine over the corpus, and adds this module's checks. `conversion` needs the `engine_weights`.
 pub fn add_checks(
     gate: &Gate,
-    model: &Arc<Model>,
+    model: &Arc<LlamaModel>,
     engine_weights: Option<&GgufWeights>,
     corpus: &Corpus,
     states: &ReferenceStates,
     verdict: &mut Verdict,
-    observer: &mut dyn Observer,
+    observer: &mut dyn ProgressObserver,
 ) -> Result<()> {
-    let setup = &gate.trial;
+    let setup = &gate.setup;
     let has_reference = gate.reference().is_some();
     let mut backend = open_backend(setup, model, setup.load.kv_cache)?;
     let scores = score_corpus(gate, &mut *backend, corpus, states, observer)?;
     let in_reference = scores.non_finite_in_reference;
     let in_engine = scores.non_finite_in_engine;
     verdict.add(finite::check(gate, model, in_reference, in_engine, OutputKind::Logits)?);
-    if verdict.has_failed(Name::Finite) {
+    if verdict.has_failed(CheckName::Finite) {
         return Ok(());
     }
 
@@ -72,9 +72,13 @@ pub fn add_checks(
 }
 
 /// Opens a backend for one window at a time. If the model was loaded with an adapter, the backend applies it.
-fn open_backend(setup: &Trial, model: &Arc<Model>, kv_cache: KvCache) -> Result<Box<dyn Backend>, Problem> {
-    let load = Load { batch_size: 1, sequence_length: WINDOW, kv_cache, ..setup.load };
-    let mut backend = llama::backend(model, load, setup.threads)?;
+fn open_backend(
+    setup: &GateSetup,
+    model: &Arc<LlamaModel>,
+    kv_cache: KvCache,
+) -> Result<Box<dyn Backend>, Problem> {
+    let load = Load { batch_size: 1, sequence_length: WINDOW_TOKENS, kv_cache, ..setup.load };
+    let mut backend = llama::create_backend(model, load, setup.threads)?;
     backend.set_adapter(model.has_adapters().then_some(0))?;
     Ok(backend)
 }
@@ -90,7 +94,7 @@ fn score_corpus<'a>(
     backend: &mut dyn Backend,
     corpus: &'a Corpus,
     states: &ReferenceStates,
-    observer: &mut dyn Observer,
+    observer: &mut dyn ProgressObserver,
 ) -> Result<CorpusScores<'a>> {
     let mut scores = CorpusScores::default();
     let mut logits = Vec::new();
@@ -130,8 +134,8 @@ fn is_reference_broken(verdict: &Verdict, limits: &Limits) -> bool {
 
 /// Compares the runtime with the reference when both have the engine's rounded weights.
 fn check_conversion(
-    setup: &Trial,
-    model: &Arc<Model>,
+    setup: &GateSetup,
+    model: &Arc<LlamaModel>,
     engine_weights: &GgufWeights,
     rounded_states: &[f32],
     ids: &[u32],
@@ -145,7 +149,7 @@ fn check_conversion(
     let reference_logits = Reference::simulating(engine_weights).logits(rounded_states)?;
     let scores = statistics::compare_logits(&reference_logits, &engine_logits, ids);
     Ok(Check::at_most(
-        Name::Conversion,
+        CheckName::Conversion,
         "mean KL from the reference with the same rounded weights",
         statistics::mean_kl(&scores),
         setup.limits.max_conversion_kl,
@@ -173,7 +177,7 @@ pub fn add_perplexity_check(
     let Some(limit) = limits.max_perplexity else {
         let detail =
             format!("{subject} is {}; a model this small has no ceiling by default", three_digits(engine));
-        verdict.add(Check::passed(Name::Perplexity, detail).with_value(engine, None));
+        verdict.add(Check::passed(CheckName::Perplexity, detail).with_value(engine, None));
         return;
     };
     let hint = if !has_reference {
@@ -184,10 +188,10 @@ pub fn add_perplexity_check(
         "the reference fails too, so the checkpoint is damaged or misread: check its config.json and tokenizer. \
          If the model is not meant to know English, raise `validate.max_perplexity`"
     };
-    verdict.add(Check::at_most(Name::Perplexity, &subject, engine, limit, hint));
+    verdict.add(Check::at_most(CheckName::Perplexity, &subject, engine, limit, hint));
 }
 
-pub fn add_kl_and_top1_checks(scores: &[PositionScore], setup: &Trial, verdict: &mut Verdict) {
+pub fn add_kl_and_top1_checks(scores: &[PositionScore], setup: &GateSetup, verdict: &mut Verdict) {
     let limits = setup.limits;
     let cache_advice = if setup.load.kv_cache.is_quantized() { " or in its `kv_cache`" } else { "" };
     let hint = |key: &str| {
@@ -201,16 +205,22 @@ pub fn add_kl_and_top1_checks(scores: &[PositionScore], setup: &Trial, verdict: 
         let mean = statistics::mean_kl(scores);
         verdict.figures.kl_mean = Some(mean);
         let subject = "mean KL from the reference";
-        verdict.add(Check::at_most(Name::Kl, subject, mean, limits.max_kl, &hint("max_kl")));
+        verdict.add(Check::at_most(CheckName::Kl, subject, mean, limits.max_kl, &hint("max_kl")));
 
         let p99 = statistics::kl_p99(scores);
         verdict.figures.kl_p99 = Some(p99);
         let subject = "the 99th percentile of KL";
-        verdict.add(Check::at_most(Name::KlP99, subject, p99, limits.max_kl_p99, &hint("max_kl_p99")));
+        verdict.add(Check::at_most(CheckName::KlP99, subject, p99, limits.max_kl_p99, &hint("max_kl_p99")));
     }
     if limits.applies(Skip::Top1) {
         let top1 = statistics::top1_agreement(scores);
         verdict.figures.top1 = Some(top1);
-        verdict.add(Check::at_least(Name::Top1, "top-1 agreement", top1, limits.min_top1, &hint("min_top1")));
+        verdict.add(Check::at_least(
+            CheckName::Top1,
+            "top-1 agreement",
+            top1,
+            limits.min_top1,
+            &hint("min_top1"),
+        ));
     }
 }

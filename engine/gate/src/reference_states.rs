@@ -10,9 +10,9 @@ use enginery_model::{Error, Result, digest};
 use enginery_reference::Reference;
 
 use crate::corpus::Corpus;
-use crate::gate::{Gate, Known};
+use crate::gate::{Gate, ReferenceWeights};
 use crate::limits::Skip;
-use crate::observer::Observer;
+use crate::observer::ProgressObserver;
 use crate::weights::gguf::GgufWeights;
 
 /// Raise this when the reference's results change.
@@ -37,14 +37,14 @@ impl ReferenceStates {
         gate: &Gate,
         engine_weights: Option<&GgufWeights>,
         corpus: &Corpus,
-        observer: &mut dyn Observer,
+        observer: &mut dyn ProgressObserver,
     ) -> Result<Self> {
         let Some(reference) = gate.reference() else { return Ok(Self::default()) };
         let cache = StateCache { folder: gate.cache, reference };
         let windows = corpus.window_ids();
         let mut states: Vec<Option<Vec<f32>>> = windows.iter().map(|ids| cache.read(ids)).collect();
         let missing: Vec<usize> = (0..windows.len()).filter(|&index| states[index].is_none()).collect();
-        let rounded_weights = if gate.trial.limits.applies(Skip::Conversion) { engine_weights } else { None };
+        let rounded_weights = if gate.setup.limits.applies(Skip::Conversion) { engine_weights } else { None };
 
         let mut tokens: usize = missing.iter().map(|&index| windows[index].len()).sum();
         if rounded_weights.is_some() {
@@ -81,7 +81,7 @@ pub fn windows_per_pass(windows: &[&[u32]]) -> usize {
 struct ForwardPasses<'a> {
     done: u64,
     total: u64,
-    observer: &'a mut dyn Observer,
+    observer: &'a mut dyn ProgressObserver,
 }
 
 impl ForwardPasses<'_> {
@@ -97,7 +97,7 @@ impl ForwardPasses<'_> {
 /// The cached states of one reference, with a file for each window.
 struct StateCache<'a> {
     folder: &'a Path,
-    reference: Known<'a>,
+    reference: ReferenceWeights<'a>,
 }
 
 impl StateCache<'_> {

@@ -1,11 +1,11 @@
 //! The checks on greedy replies: `generation` wants any reply, and `prompt` wants one that contains the user's text.
 
 use enginery_model::Problem;
-use enginery_model::text::Text;
-use enginery_runtime::{Generation, Load, Request, Server};
+use enginery_model::text::TextProcessor;
+use enginery_runtime::{Generation, InferenceServer, Load, Request};
 
-use crate::check::{Check, Name};
-use crate::limits::{Limits, Prompt};
+use crate::check::{Check, CheckName};
+use crate::limits::{Limits, PromptCheck};
 
 const GREETING: &str = "Say hello.";
 /// A text to continue, where no chat can be sent.
@@ -25,8 +25,8 @@ pub fn greedy_request(prompt: Vec<u32>, max_new_tokens: u32) -> Request {
 }
 
 /// Returns the prompt of the check `generation`: a chat if the model can take one, and otherwise a plain text.
-pub fn generation_prompt(text: &Text, sequence_length: usize, limits: &Limits) -> Prompt {
-    let chat = Prompt {
+pub fn generation_prompt(text: &TextProcessor, sequence_length: usize, limits: &Limits) -> PromptCheck {
+    let chat = PromptCheck {
         chat: Some(GREETING.into()),
         prompt: None,
         contains: String::new(),
@@ -34,25 +34,33 @@ pub fn generation_prompt(text: &Text, sequence_length: usize, limits: &Limits) -
     };
     // A chat that the template refuses is sent all the same, so that the check fails with that error.
     let is_too_long = |ids: Vec<u32>| ids.len() + MIN_REPLY_TOKENS > sequence_length;
-    if text.template.is_none() || chat.ids(text, limits).is_ok_and(is_too_long) {
-        return Prompt { chat: None, prompt: Some(PLAIN_PROMPT.into()), ..chat };
+    if text.template.is_none() || chat.encode(text, limits).is_ok_and(is_too_long) {
+        return PromptCheck { chat: None, prompt: Some(PLAIN_PROMPT.into()), ..chat };
     }
     chat
 }
 
-pub fn check_generation(server: &Server, limits: &Limits) -> Result<Check, Problem> {
+pub fn check_generation(server: &InferenceServer, limits: &Limits) -> Result<Check, Problem> {
     let prompt = generation_prompt(&server.text, server.load.sequence_length, limits);
     let reply = generate_reply(server, &prompt, limits)?;
     Ok(check_reply_is_not_blank(&reply, server.load))
 }
 
-pub fn check_prompt(server: &Server, prompt: &Prompt, limits: &Limits) -> Result<Check, Problem> {
+pub fn check_prompt(
+    server: &InferenceServer,
+    prompt: &PromptCheck,
+    limits: &Limits,
+) -> Result<Check, Problem> {
     let reply = generate_reply(server, prompt, limits)?;
     Ok(check_reply_contains(prompt, &reply))
 }
 
-fn generate_reply(server: &Server, prompt: &Prompt, limits: &Limits) -> Result<String, Problem> {
-    let request = greedy_request(prompt.ids(&server.text, limits)?, prompt.max_reply_tokens());
+fn generate_reply(
+    server: &InferenceServer,
+    prompt: &PromptCheck,
+    limits: &Limits,
+) -> Result<String, Problem> {
+    let request = greedy_request(prompt.encode(&server.text, limits)?, prompt.max_reply_tokens());
     let (reply, _) = server.generate(Request { is_chat: prompt.chat.is_some(), ..request })?;
     Ok(reply)
 }
@@ -60,13 +68,18 @@ fn generate_reply(server: &Server, prompt: &Prompt, limits: &Limits) -> Result<S
 pub fn check_reply_is_not_blank(reply: &str, load: Load) -> Check {
     let hint = "the model ends at once or says nothing: check its chat template and its end tokens";
     let detail = format!("with the {} KV cache, the reply is {reply:?}", load.kv_cache);
-    Check::new(Name::Generation, !reply.trim().is_empty(), detail, hint)
+    Check::new(CheckName::Generation, !reply.trim().is_empty(), detail, hint)
 }
 
-pub fn check_reply_contains(prompt: &Prompt, reply: &str) -> Check {
+pub fn check_reply_contains(prompt: &PromptCheck, reply: &str) -> Check {
     let passed = reply.contains(&prompt.contains);
     let question = prompt.chat.as_deref().or(prompt.prompt.as_deref()).unwrap_or_default();
     let verb = if passed { "contains" } else { "lacks" };
     let detail = format!("the reply to {question:?} {verb} {:?}: {reply:?}", prompt.contains);
-    Check::new(Name::Prompt, passed, detail, "use more bits in `quantization`, or correct `validate.prompts`")
+    Check::new(
+        CheckName::Prompt,
+        passed,
+        detail,
+        "use more bits in `quantization`, or correct `validate.prompts`",
+    )
 }

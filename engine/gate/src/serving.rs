@@ -1,21 +1,21 @@
 //! The last checks of the gate. They send requests through the serving path, and need no checkpoint.
 
 use enginery_model::Result;
-use enginery_runtime::{Server, Serving, Setup, llama};
+use enginery_runtime::{InferenceServer, ServerSetup, Serving, llama};
 
-use crate::check::{Check, Name};
+use crate::check::{Check, CheckName};
 use crate::limits::Skip;
-use crate::observer::Observer;
-use crate::setup::{LoadedEngine, Trial};
+use crate::observer::ProgressObserver;
+use crate::setup::{EngineUnderTest, GateSetup};
 use crate::verdict::Verdict;
 use crate::{embeddings, eval, replies, speed, turns};
 
 /// Adds `generation`, `turns`, `prompt`, `speed` and `eval`. It takes the engine so that `eval` can free it.
 pub fn add_checks(
-    setup: &Trial,
-    engine: LoadedEngine,
+    setup: &GateSetup,
+    engine: EngineUnderTest,
     verdict: &mut Verdict,
-    observer: &mut dyn Observer,
+    observer: &mut dyn ProgressObserver,
 ) -> Result<()> {
     let limits = setup.limits;
     if limits.is_for_embedding_model() {
@@ -24,20 +24,20 @@ pub fn add_checks(
 
     let server = start_server(setup, &engine)?;
     if limits.applies(Skip::Generation) {
-        verdict.add(Check::or_failed(Name::Generation, replies::check_generation(&server, limits)));
+        verdict.add(Check::or_failed(CheckName::Generation, replies::check_generation(&server, limits)));
     }
-    turns::add_check(&server.text, limits, verdict, || turns::served(&server));
+    turns::add_check(&server.text, limits, verdict, || turns::check_server(&server));
     for prompt in &limits.prompts {
-        verdict.add(Check::or_failed(Name::Prompt, replies::check_prompt(&server, prompt, limits)));
+        verdict.add(Check::or_failed(CheckName::Prompt, replies::check_prompt(&server, prompt, limits)));
     }
     if limits.applies(Skip::Speed) {
-        verdict.add_speed(Check::or_failed(Name::Speed, speed::check_server(&server, limits)));
+        verdict.add_speed(Check::or_failed(CheckName::Speed, speed::check_server(&server, limits)));
     }
     server.stop();
 
     if let Some(cases) = setup.eval {
         if verdict.has_failure() {
-            verdict.add(Check::skipped(Name::Eval, "not reached"));
+            verdict.add(Check::skipped(CheckName::Eval, "not reached"));
         } else {
             eval::add_check(cases, engine, setup, verdict, observer)?;
         }
@@ -45,9 +45,14 @@ pub fn add_checks(
     Ok(())
 }
 
-fn start_server(setup: &Trial, engine: &LoadedEngine) -> Result<Server> {
-    let backend = llama::backend(&engine.model, setup.load, setup.threads)?;
+fn start_server(setup: &GateSetup, engine: &EngineUnderTest) -> Result<InferenceServer> {
+    let backend = llama::create_backend(&engine.model, setup.load, setup.threads)?;
     // Draft tokens would make a reply depend on the tuning.
     let serving = Serving { lookup: false, prefix_cache_bytes: 0, ..setup.serving };
-    Ok(Server::start(backend, None, engine.text.clone(), Setup { serving, ..Setup::plain(setup.load) })?)
+    Ok(InferenceServer::start(
+        backend,
+        None,
+        engine.text.clone(),
+        ServerSetup { serving, ..ServerSetup::plain(setup.load) },
+    )?)
 }

@@ -6,10 +6,10 @@
 use std::fmt::Display;
 
 use enginery_model::{Description, Norm, Result, Rope, RopeScaling, Summary};
-use enginery_reference::frequency;
+use enginery_reference::rope_frequency;
 use serde_json::Value;
 
-use crate::check::{Check, Name};
+use crate::check::{Check, CheckName};
 use crate::engine_file::EngineFile;
 
 /// The relative difference that is allowed. Converters compute some values in float32, and store others rounded.
@@ -37,14 +37,14 @@ pub fn check(
     }
     if comparison.differences.is_empty() {
         let detail = "the GGUF's sizes, scales, window and rotary settings are the model's";
-        return Ok(Check::passed(Name::Settings, detail));
+        return Ok(Check::passed(CheckName::Settings, detail));
     }
     let hint = if is_compiled {
         "the engine's file was written wrongly; report this"
     } else {
         "choose a GGUF that was converted rightly, or name the model that this one was made from"
     };
-    Ok(Check::failed(Name::Settings, comparison.differences.join(", and "), hint))
+    Ok(Check::failed(CheckName::Settings, comparison.differences.join(", and "), hint))
 }
 
 fn is_close(a: f64, b: f64) -> bool {
@@ -269,7 +269,7 @@ impl<'a> SettingsComparison<'a> {
         let unscaled = Rope { scaling: RopeScaling::None, ..rope.clone() };
         for (pair, &actual) in divisors.iter().enumerate().take(pairs) {
             let expected = if has_divisors(rope) {
-                frequency(&unscaled, pair, 0) / frequency(rope, pair, text_length)
+                rope_frequency(&unscaled, pair, 0) / rope_frequency(rope, pair, text_length)
             } else {
                 1.0
             };

@@ -4,8 +4,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use enginery_model::Result;
-use enginery_model::text::Text;
-use enginery_runtime::llama::{Devices, Model};
+use enginery_model::text::TextProcessor;
+use enginery_runtime::llama::{Devices, LlamaModel};
 use enginery_runtime::{Load, Serving};
 
 use crate::eval::cases::Eval;
@@ -13,8 +13,7 @@ use crate::limits::Limits;
 
 /// An engine, the settings with which it will be served, and the limits that it must meet.
 #[derive(Clone, Copy)]
-// RENAME: GateSetup
-pub struct Trial<'a> {
+pub struct GateSetup<'a> {
     /// The engine's folder.
     pub engine: &'a Path,
     pub devices: &'a Devices,
@@ -27,32 +26,31 @@ pub struct Trial<'a> {
 
 /// What the checks take over from the tuning of the runtime.
 #[derive(Default)]
-// RENAME: TunedEngine
-pub struct Tuned {
+pub struct TunedEngine {
     pub flash_attention: Option<bool>,
     /// The loaded engine, if the tuning had to load it.
-    pub model: Option<Arc<Model>>,
+    pub model: Option<Arc<LlamaModel>>,
 }
 
 /// An engine's weights in the runtime, with the engine's copy of the tokenizer and template.
-pub(crate) struct LoadedEngine {
-    pub model: Arc<Model>,
-    pub text: Arc<Text>,
+pub(crate) struct EngineUnderTest {
+    pub model: Arc<LlamaModel>,
+    pub text: Arc<TextProcessor>,
 }
 
-impl Trial<'_> {
+impl GateSetup<'_> {
     /// Returns this setup with the settings that the tuning chose.
-    pub(crate) fn with_tuning(self, tuned: &Tuned) -> Self {
+    pub(crate) fn with_tuning(self, tuned: &TunedEngine) -> Self {
         let flash_attention = tuned.flash_attention.or(self.load.flash_attention);
         Self { load: Load { flash_attention, ..self.load }, ..self }
     }
 
     /// Loads the engine, unless the tuning has done so already.
-    pub(crate) fn load_engine(&self, tuned: Tuned) -> Result<LoadedEngine> {
+    pub(crate) fn load_engine(&self, tuned: TunedEngine) -> Result<EngineUnderTest> {
         let (model, text) = match tuned.model {
             Some(model) => model.with_text(self.engine)?,
-            None => Model::open(self.engine, self.devices, self.load.batch_size)?,
+            None => LlamaModel::open(self.engine, self.devices, self.load.batch_size)?,
         };
-        Ok(LoadedEngine { model, text })
+        Ok(EngineUnderTest { model, text })
     }
 }

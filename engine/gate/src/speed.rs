@@ -3,9 +3,9 @@
 use std::time::{Duration, Instant};
 
 use enginery_model::Problem;
-use enginery_runtime::{Request, Server};
+use enginery_runtime::{InferenceServer, Request};
 
-use crate::check::{Check, Name, three_digits};
+use crate::check::{Check, CheckName, three_digits};
 use crate::limits::Limits;
 use crate::replies::{PLAIN_PROMPT, greedy_request};
 
@@ -13,7 +13,7 @@ use crate::replies::{PLAIN_PROMPT, greedy_request};
 pub const TIMED_TOKENS: u32 = 32;
 const WARMUP_TOKENS: u32 = 2;
 
-pub fn check_server(server: &Server, limits: &Limits) -> Result<Check, Problem> {
+pub fn check_server(server: &InferenceServer, limits: &Limits) -> Result<Check, Problem> {
     // The prompt has one token, so that all the time is spent on decoding.
     let mut prompt = server.text.tokenizer.encode_prompt(PLAIN_PROMPT)?;
     prompt.truncate(1);
@@ -30,8 +30,8 @@ pub fn check_rate(tokens: usize, elapsed: Duration, limits: &Limits) -> Check {
     let rate = tokens as f64 / elapsed.as_secs_f64();
     let hint = "use fewer bits in `quantization`, or lower `validate.min_tokens_per_second`; other load on the machine counts too";
     match limits.min_tokens_per_second {
-        Some(minimum) => Check::at_least(Name::Speed, "tokens a second", rate, minimum, hint),
-        None => Check::passed(Name::Speed, format!("{} tokens a second", three_digits(rate)))
+        Some(minimum) => Check::at_least(CheckName::Speed, "tokens a second", rate, minimum, hint),
+        None => Check::passed(CheckName::Speed, format!("{} tokens a second", three_digits(rate)))
             .with_value(rate, None),
     }
 }

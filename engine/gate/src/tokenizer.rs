@@ -1,10 +1,10 @@
 //! The check `tokenizer`: the engine's copy of the tokenizer and a GGUF's own vocabulary give the checkpoint's ids.
 
 use enginery_model::Problem;
-use enginery_model::text::{Alphabet, Text};
-use enginery_runtime::llama::Model;
+use enginery_model::text::{Alphabet, TextProcessor};
+use enginery_runtime::llama::LlamaModel;
 
-use crate::check::{Check, Name};
+use crate::check::{Check, CheckName};
 use crate::corpus::{CODE, ENGLISH, LANGUAGES};
 
 /// This text has what tokenizers most often disagree on.
@@ -15,9 +15,9 @@ const SHOWN_TOKENS: usize = 3;
 
 /// Tokenizes sample texts with each tokenizer. `gguf` is the loaded engine; an export has none.
 pub fn check(
-    checkpoint: &Text,
-    engine: &Text,
-    gguf: Option<&Model>,
+    checkpoint: &TextProcessor,
+    engine: &TextProcessor,
+    gguf: Option<&LlamaModel>,
     user_text: Option<&str>,
 ) -> Result<Check, Problem> {
     let mut samples = vec![EDGE_CASES, ENGLISH, LANGUAGES, CODE];
@@ -27,7 +27,7 @@ pub fn check(
         samples.push(start.trim_start_matches(' '));
     }
 
-    let is_embedding_model = gguf.and_then(Model::embedding).is_some();
+    let is_embedding_model = gguf.and_then(LlamaModel::embedding).is_some();
     let encode = if is_embedding_model { encode_for_embedding } else { encode_for_generation };
     let mut compared_ids = 0;
     for sample in samples {
@@ -46,37 +46,37 @@ pub fn check(
         compared_ids += expected.len();
     }
     Ok(Check::passed(
-        Name::Tokenizer,
+        CheckName::Tokenizer,
         format!("{compared_ids} ids equal those of the checkpoint's tokenizer"),
     ))
 }
 
 /// Leaves out Korean syllables for WordPiece. llama.cpp keeps only their first letter, which no file can change.
-fn comparable_text(sample: &str, checkpoint: &Text) -> String {
+fn comparable_text(sample: &str, checkpoint: &TextProcessor) -> String {
     if checkpoint.tokenizer.alphabet != Alphabet::WordPiece {
         return sample.to_owned();
     }
     sample.chars().filter(|character| !('가'..='힣').contains(character)).collect()
 }
 
-fn encode_for_generation(text: &Text, sample: &str) -> Result<Vec<u32>, Problem> {
+fn encode_for_generation(text: &TextProcessor, sample: &str) -> Result<Vec<u32>, Problem> {
     text.tokenizer.encode_prompt(sample)
 }
 
 /// Tokenizes as llama.cpp does, which parses the padding token where a server does not.
-fn encode_for_embedding(text: &Text, sample: &str) -> Result<Vec<u32>, Problem> {
+fn encode_for_embedding(text: &TextProcessor, sample: &str) -> Result<Vec<u32>, Problem> {
     let tokenizer = &text.tokenizer;
     Ok([tokenizer.prefix(), &tokenizer.encode(sample)?, tokenizer.suffix()].concat())
 }
 
-fn encode_with_gguf(model: &Model, sample: &str, checkpoint: &Text) -> Vec<u32> {
+fn encode_with_gguf(model: &LlamaModel, sample: &str, checkpoint: &TextProcessor) -> Vec<u32> {
     let ids = model.tokenize(sample);
     // A GGUF can start a prompt with one token only. A longer prefix is left to the chat template.
     let prefix = checkpoint.tokenizer.prefix();
     if prefix.len() > 1 && !ids.starts_with(prefix) { [prefix, &ids].concat() } else { ids }
 }
 
-fn report_mismatch(side: &str, actual: &[u32], expected: &[u32], checkpoint: &Text) -> Check {
+fn report_mismatch(side: &str, actual: &[u32], expected: &[u32], checkpoint: &TextProcessor) -> Check {
     let equal_count = actual.iter().zip(expected).take_while(|(a, b)| a == b).count();
     let spell = |ids: &[u32]| -> Vec<String> {
         let shown = ids.iter().skip(equal_count).take(SHOWN_TOKENS);
@@ -85,5 +85,5 @@ fn report_mismatch(side: &str, actual: &[u32], expected: &[u32], checkpoint: &Te
     let detail = format!("{side} gives {:?} where the checkpoint gives {:?}", spell(actual), spell(expected));
     let hint = "stock llama.cpp would split text wrongly. Enginery serves with the model's own \
                 tokenizer, so if only it will read the engine, add `tokenizer` to `validate.skip`";
-    Check::failed(Name::Tokenizer, detail, hint)
+    Check::failed(CheckName::Tokenizer, detail, hint)
 }

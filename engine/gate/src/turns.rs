@@ -6,11 +6,11 @@
 use std::path::Path;
 
 use enginery_model::files::GENERATION_CONFIG;
-use enginery_model::text::{Text, Turn, TurnKind, token_ids};
+use enginery_model::text::{SampleTurn, TextProcessor, TurnKind, token_ids};
 use enginery_model::{Files, Problem, Result};
-use enginery_runtime::Server;
+use enginery_runtime::InferenceServer;
 
-use crate::check::{Check, Name, into_problem};
+use crate::check::{Check, CheckName, into_problem};
 use crate::limits::{Limits, Skip};
 use crate::verdict::Verdict;
 
@@ -28,7 +28,7 @@ enum TurnEnd {
 
 /// Adds the result of `run_check`. A model without a chat template has no turns, and so no such check.
 pub(crate) fn add_check(
-    text: &Text,
+    text: &TextProcessor,
     limits: &Limits,
     verdict: &mut Verdict,
     run_check: impl FnOnce() -> Result<Check>,
@@ -37,21 +37,19 @@ pub(crate) fn add_check(
         return;
     }
     if limits.applies(Skip::Turns) {
-        verdict.add(Check::or_failed(Name::Turns, run_check().map_err(into_problem)));
+        verdict.add(Check::or_failed(CheckName::Turns, run_check().map_err(into_problem)));
     } else {
-        verdict.add(Check::skipped_by_spec(Name::Turns));
+        verdict.add(Check::skipped_by_spec(CheckName::Turns));
     }
 }
 
 /// Checks the stopping rules of the embedded server.
-// RENAME: check_server
-pub fn served(server: &Server) -> Result<Check> {
-    Ok(check_sample_turns(&server.text, &|reply| server.ends_within(reply))?)
+pub fn check_server(server: &InferenceServer) -> Result<Check> {
+    Ok(check_sample_turns(&server.text, &|reply| server.would_end_chat_reply(reply))?)
 }
 
 /// Checks the end tokens that another runtime finds in an export's files.
-// RENAME: check_export
-pub fn exported(text: &Text, folder: &Path) -> Result<Check> {
+pub fn check_export(text: &TextProcessor, folder: &Path) -> Result<Check> {
     let generation_config = Files::in_folder(folder)?.object(GENERATION_CONFIG)?;
     let mut end_tokens: Vec<u32> = generation_config.get("eos_token_id").map(token_ids).unwrap_or_default();
     end_tokens.extend(text.tokenizer.named_id("eos_token"));
@@ -60,12 +58,12 @@ pub fn exported(text: &Text, folder: &Path) -> Result<Check> {
         && let Some(end_text) = text.ends.texts.first()
     {
         let reason = format!("turns end with the text {end_text:?}, which an export's files cannot say");
-        return Ok(Check::skipped(Name::Turns, &reason));
+        return Ok(Check::skipped(CheckName::Turns, &reason));
     }
     Ok(check.in_simulation())
 }
 
-fn check_sample_turns(text: &Text, stops: StopRule) -> Result<Check, Problem> {
+fn check_sample_turns(text: &TextProcessor, stops: StopRule) -> Result<Check, Problem> {
     let turns = text.template.as_ref().map(|template| template.sample_turns()).unwrap_or_default();
     let mut stopped_kinds = Vec::new();
     for turn in &turns {
@@ -85,14 +83,14 @@ fn check_sample_turns(text: &Text, stops: StopRule) -> Result<Check, Problem> {
                 let detail =
                     format!("a reply would end between its reasoning and its answer, in {body:.200}");
                 let hint = "take that token out of `eos_token_id`, or name the right template in `model.chat_template`";
-                return Ok(Check::failed(Name::Turns, detail, hint));
+                return Ok(Check::failed(CheckName::Turns, detail, hint));
             }
             TurnEnd::RunsIntoNextTurn => {
                 let gap = format!("{:?}", turn.gap);
                 let detail =
                     format!("after {kind}, a reply would run on through {gap:.200} into the next turn");
                 let hint = "build the engine again; if that does not help, add the turn's last token to `eos_token_id` in generation_config.json";
-                return Ok(Check::failed(Name::Turns, detail, hint));
+                return Ok(Check::failed(CheckName::Turns, detail, hint));
             }
         }
     }
@@ -101,12 +99,12 @@ fn check_sample_turns(text: &Text, stops: StopRule) -> Result<Check, Problem> {
     } else {
         format!("a reply ends where the template ends {}", stopped_kinds.join(" or "))
     };
-    Ok(Check::passed(Name::Turns, detail))
+    Ok(Check::passed(CheckName::Turns, detail))
 }
 
 /// Applies the stopping rules to the parts of a turn: its body, the gap between it and the next turn, and the
 /// ending that it gets as a chat's last turn.
-fn find_turn_end(turn: &Turn, text: &Text, stops: StopRule) -> Result<TurnEnd, Problem> {
+fn find_turn_end(turn: &SampleTurn, text: &TextProcessor, stops: StopRule) -> Result<TurnEnd, Problem> {
     let tokenizer = &text.tokenizer;
     let stops_in = |part: &str| stops(&tokenizer.encode(part)?);
     let body_markers = tokenizer.markers(&turn.body);

@@ -4,26 +4,26 @@ use enginery_model::Problem;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::check::{Check, Name, Ran};
+use crate::check::{Check, CheckName, Ran};
 use crate::eval::evaluation::Evaluation;
 use crate::limits::{Limits, Skip};
 
 /// The checks that a verdict must account for, each with the word in `validate.skip` that leaves it out. Only some
 /// models and specs have the others: `activations`, `turns`, `prompt`, `eval` and `adapter`.
-const REQUIRED_CHECKS: [(Name, Option<Skip>); 13] = [
-    (Name::Weights, None),
-    (Name::Finite, None),
-    (Name::Tokenizer, Some(Skip::Tokenizer)),
-    (Name::Settings, Some(Skip::Settings)),
-    (Name::Conversion, Some(Skip::Conversion)),
-    (Name::Perplexity, Some(Skip::Perplexity)),
-    (Name::Context, Some(Skip::Context)),
-    (Name::Kl, Some(Skip::Kl)),
-    (Name::KlP99, Some(Skip::Kl)),
-    (Name::Top1, Some(Skip::Top1)),
-    (Name::Cosine, Some(Skip::Cosine)),
-    (Name::Generation, Some(Skip::Generation)),
-    (Name::Speed, Some(Skip::Speed)),
+const REQUIRED_CHECKS: [(CheckName, Option<Skip>); 13] = [
+    (CheckName::Weights, None),
+    (CheckName::Finite, None),
+    (CheckName::Tokenizer, Some(Skip::Tokenizer)),
+    (CheckName::Settings, Some(Skip::Settings)),
+    (CheckName::Conversion, Some(Skip::Conversion)),
+    (CheckName::Perplexity, Some(Skip::Perplexity)),
+    (CheckName::Context, Some(Skip::Context)),
+    (CheckName::Kl, Some(Skip::Kl)),
+    (CheckName::KlP99, Some(Skip::Kl)),
+    (CheckName::Top1, Some(Skip::Top1)),
+    (CheckName::Cosine, Some(Skip::Cosine)),
+    (CheckName::Generation, Some(Skip::Generation)),
+    (CheckName::Speed, Some(Skip::Speed)),
 ];
 
 /// The main figures of a report. A figure is null if its check did not run.
@@ -86,12 +86,12 @@ impl Verdict {
         self.add(check);
     }
 
-    fn remove(&mut self, name: Name) {
+    fn remove(&mut self, name: CheckName) {
         self.checks.retain(|check| check.name != name);
     }
 
     /// Marks those of the checks as skipped that the verdict does not have yet.
-    pub(crate) fn skip_missing(&mut self, names: &[Name], reason: &str) {
+    pub(crate) fn skip_missing(&mut self, names: &[CheckName], reason: &str) {
         for &name in names {
             if !self.has(name) {
                 self.add(Check::skipped(name, reason));
@@ -99,16 +99,16 @@ impl Verdict {
         }
     }
 
-    pub(crate) fn find(&self, name: Name) -> Option<&Check> {
+    pub(crate) fn find(&self, name: CheckName) -> Option<&Check> {
         self.checks.iter().find(|check| check.name == name)
     }
 
-    pub(crate) fn has(&self, name: Name) -> bool {
+    pub(crate) fn has(&self, name: CheckName) -> bool {
         self.find(name).is_some()
     }
 
     /// Records how many positions these checks looked at. Checks that were skipped or ran elsewhere are left alone.
-    pub(crate) fn set_reach(&mut self, names: &[Name], positions: usize) {
+    pub(crate) fn set_reach(&mut self, names: &[CheckName], positions: usize) {
         for check in &mut self.checks {
             if names.contains(&check.name) && check.ran == Ran::Runtime {
                 check.reach = Some(positions);
@@ -116,7 +116,7 @@ impl Verdict {
         }
     }
 
-    pub(crate) fn has_failed(&self, name: Name) -> bool {
+    pub(crate) fn has_failed(&self, name: CheckName) -> bool {
         self.failures().any(|check| check.name == name)
     }
 
@@ -129,7 +129,7 @@ impl Verdict {
     pub(crate) fn finalize(mut self, limits: &Limits) -> Self {
         self.passed = !self.has_failure();
         for (name, skip) in REQUIRED_CHECKS {
-            if skip.is_some_and(|skip| !limits.concerns(skip)) {
+            if skip.is_some_and(|skip| !limits.model_has_check(skip)) {
                 self.remove(name);
             } else if !self.has(name) {
                 self.add(Check::skipped(name, "not reached"));

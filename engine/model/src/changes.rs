@@ -5,8 +5,7 @@ use serde_json::{Map, Value};
 
 /// What a spec changes in a checkpoint. `T` stands for an adapter: its source, its files or its metadata.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-// RENAME: ModelChanges
-pub struct Changes<T> {
+pub struct ModelChanges<T> {
     /// Values that replace those of `config.json`.
     pub overrides: Map<String, Value>,
     /// Each LoRA with its scale, in the order of merging.
@@ -16,13 +15,13 @@ pub struct Changes<T> {
     pub long_context: bool,
 }
 
-impl<T> Default for Changes<T> {
+impl<T> Default for ModelChanges<T> {
     fn default() -> Self {
         Self { overrides: Map::new(), lora: Vec::new(), prompt_tuning: None, long_context: false }
     }
 }
 
-impl<T> Changes<T> {
+impl<T> ModelChanges<T> {
     pub fn is_empty(&self) -> bool {
         self.overrides.is_empty() && self.adapters().next().is_none() && !self.long_context
     }
@@ -37,12 +36,11 @@ impl<T> Changes<T> {
     }
 
     /// The same changes with other values in place of [`Self::adapters`], given in the same order.
-    // RENAME: with_adapters
-    pub fn with<U>(&self, adapters: impl IntoIterator<Item = U>) -> Changes<U> {
+    pub fn with_adapters<U>(&self, adapters: impl IntoIterator<Item = U>) -> ModelChanges<U> {
         let mut adapters = adapters.into_iter();
         let lora =
             self.lora.iter().zip(adapters.by_ref()).map(|((_, scale), adapter)| (adapter, *scale)).collect();
-        Changes {
+        ModelChanges {
             overrides: self.overrides.clone(),
             lora,
             prompt_tuning: adapters.next(),

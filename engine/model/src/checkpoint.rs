@@ -5,13 +5,13 @@ use serde_json::{Map, Value};
 use crate::files::is_weights;
 use crate::tensor::{Plane, Tensor, rows_and_columns};
 use crate::{
-    Changes, Description, Files, Header, Layout, Parts, Problem, Quantizers, Result, Role, Storage, Weights,
+    Description, Files, Header, ModelChanges, ModelLayout, Problem, Quantizers, Result, Role, Storage,
+    Weights, WeightsMetadata,
 };
 
 /// What a LoRA adds to a role: the product of `left`, which is the role's rows by `rank`, and `right`, which is
 /// `rank` by its columns.
-// RENAME: LoraFactors
-pub struct Factors {
+pub struct LoraFactors {
     pub rank: usize,
     pub left: Vec<f32>,
     pub right: Vec<f32>,
@@ -19,22 +19,21 @@ pub struct Factors {
 
 /// A model's weights, read from their files on demand, with adapters merged in.
 pub struct Checkpoint {
-    layout: Layout,
+    layout: ModelLayout,
 }
 
 impl Checkpoint {
     /// Opens every weights file among `files`.
     pub fn open(files: &Files) -> Result<Self> {
-        Self::changed(files, &Changes::default())
+        Self::open_with_changes(files, &ModelChanges::default())
     }
 
     /// Opens a checkpoint and its adapters. Of several problems, only the first is returned.
-    // RENAME: open_with_changes
-    pub fn changed(files: &Files, changes: &Changes<Files>) -> Result<Self> {
+    pub fn open_with_changes(files: &Files, changes: &ModelChanges<Files>) -> Result<Self> {
         let adapters = changes.adapters().map(open_weights_files).collect::<Result<Vec<_>>>()?;
         let base = open_weights_files(files)?;
-        let layout =
-            Layout::of(&base, &changes.with(&adapters)).map_err(|mut problems| problems.swap_remove(0))?;
+        let layout = ModelLayout::resolve(&base, &changes.with_adapters(&adapters))
+            .map_err(|mut problems| problems.swap_remove(0))?;
         let checkpoint = Self { layout };
         // A plan has no weights, so it had to take these two on trust.
         checkpoint.check_extra_biases()?;
@@ -52,8 +51,7 @@ impl Checkpoint {
     }
 
     /// The update of the last LoRA that changes the role. Its scale is multiplied into `left`.
-    // RENAME: lora_factors
-    pub fn factors(&self, role: Role) -> Result<Option<Factors>> {
+    pub fn lora_factors(&self, role: Role) -> Result<Option<LoraFactors>> {
         let (location, tensor) = self.layout.find(role);
         let Some(update) = tensor.lora_update() else { return Ok(None) };
         let rank = update.right.shape[0];
@@ -66,7 +64,7 @@ impl Checkpoint {
             left.extend(stored_row.iter().map(|value| value * update.scale));
         }
         let right = update.right.read_values(0, update.right.count())?;
-        Ok(Some(Factors { rank, left, right }))
+        Ok(Some(LoraFactors { rank, left, right }))
     }
 
     fn check_extra_biases(&self) -> Result<()> {
@@ -115,10 +113,10 @@ impl Checkpoint {
     }
 }
 
-fn open_weights_files(files: &Files) -> Result<Parts> {
+fn open_weights_files(files: &Files) -> Result<WeightsMetadata> {
     let weights_files = files.0.iter().filter(|(name, _)| is_weights(name));
     let headers = weights_files.map(|(name, path)| Header::open(name, path)).collect::<Result<_>>()?;
-    Ok(Parts { files: files.clone(), headers })
+    Ok(WeightsMetadata { files: files.clone(), headers })
 }
 
 impl Weights for Checkpoint {

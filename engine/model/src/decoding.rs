@@ -42,7 +42,7 @@ pub struct Decoding {
     pub applied: Vec<&'static str>,
     /// Keys that have no effect here, though they should. A plan refuses them. Loading does not, since an engine that
     /// was released with one must keep serving.
-    pub unapplied: Vec<Unapplied>,
+    pub unapplied: Vec<UnappliedKey>,
 }
 
 /// The rules that drop unlikely tokens. They act on the probabilities, after the temperature.
@@ -58,8 +58,7 @@ pub struct Cutoffs {
 
 /// A key that is set but cannot be followed.
 #[derive(Debug, Clone, PartialEq)]
-// RENAME: UnappliedKey
-pub struct Unapplied {
+pub struct UnappliedKey {
     pub key: &'static str,
     /// The rest of a sentence that starts with the key, such as "is not supported".
     pub cause: String,
@@ -102,12 +101,12 @@ enum OneOrMany<T> {
 struct KeyReader<'a> {
     values: &'a Value,
     applied: Vec<&'static str>,
-    unapplied: Vec<Unapplied>,
+    unapplied: Vec<UnappliedKey>,
 }
 
 impl KeyReader<'_> {
     fn refuse(&mut self, key: &'static str, cause: impl Into<String>) {
-        self.unapplied.push(Unapplied { key, cause: cause.into() });
+        self.unapplied.push(UnappliedKey { key, cause: cause.into() });
     }
 
     /// Returns the key's value if it is valid and `has_effect` holds for it.

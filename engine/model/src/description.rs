@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::{Embedding, Pairs, Rope, RopeScaling};
+use crate::{Embedding, Rope, RopePairing, RopeScaling};
 
 /// The sizes and features of a model: all that its forward pass depends on, apart from the weights.
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -11,7 +11,7 @@ pub struct Description {
     pub family: &'static str,
     /// How llama.cpp runs it.
     #[serde(skip)]
-    pub gguf: Architecture,
+    pub gguf: GgufArchitecture,
     pub vocabulary: usize,
     pub hidden: usize,
     pub layers: usize,
@@ -34,7 +34,7 @@ pub struct Description {
     /// The rows of the token type embedding, or 0 if the model has none.
     pub token_types: usize,
     pub alibi: bool,
-    pub window: Option<Window>,
+    pub window: Option<SlidingWindow>,
     pub activation: Activation,
     /// Whether the activation is applied to a gate projection, which then multiplies the up projection.
     pub gated: bool,
@@ -47,7 +47,7 @@ pub struct Description {
     pub output_bias: bool,
     pub feed_forward_bias: bool,
     pub scales: Scales,
-    pub caps: Caps,
+    pub caps: SoftCaps,
     /// How many learned vectors come before every prompt.
     pub soft_prompt: usize,
     /// This is set for an embedding model, which sees a whole text at once and gives a vector in place of logits.
@@ -56,11 +56,10 @@ pub struct Description {
 
 /// What llama.cpp calls an architecture, and how it computes it.
 #[derive(Debug, Clone, Copy, PartialEq)]
-// RENAME: GgufArchitecture
-pub struct Architecture {
+pub struct GgufArchitecture {
     pub name: &'static str,
     /// Which features its rotary positions pair.
-    pub pairs: Pairs,
+    pub pairs: RopePairing,
     /// The names of the tensors by which it divides the rotary frequencies.
     pub divisors: &'static [&'static str],
     /// Whether query, key and value are one tensor.
@@ -107,8 +106,7 @@ pub enum Activation {
 
 /// In some layers a token attends only to the last `size` tokens, itself included.
 #[derive(Debug, Clone, PartialEq, Serialize)]
-// RENAME: SlidingWindow
-pub struct Window {
+pub struct SlidingWindow {
     pub size: usize,
     /// For each layer, whether it has the window.
     pub layers: Vec<bool>,
@@ -140,18 +138,17 @@ pub struct Scales {
 
 /// Soft caps on attention scores and logits: a value `x` becomes `cap * tanh(x / cap)`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
-// RENAME: SoftCaps
-pub struct Caps {
+pub struct SoftCaps {
     pub attention: Option<f64>,
     pub logits: Option<f64>,
 }
 
-impl Architecture {
+impl GgufArchitecture {
     /// An architecture with the most common behaviour.
     pub(crate) const fn named(name: &'static str) -> Self {
         Self {
             name,
-            pairs: Pairs::Halves,
+            pairs: RopePairing::Halves,
             divisors: &[],
             fuses_attention: false,
             fuses_gate: false,

@@ -12,16 +12,15 @@ use crate::{Error, Result};
 const READ_BUFFER_BYTES: usize = 256 << 10;
 
 /// Computes the SHA-256 digest of bytes that arrive in parts.
-// RENAME: Hasher
-pub struct Running(Context);
+pub struct Hasher(Context);
 
-impl Default for Running {
+impl Default for Hasher {
     fn default() -> Self {
         Self(Context::new(&SHA256))
     }
 }
 
-impl Running {
+impl Hasher {
     pub fn update(&mut self, bytes: &[u8]) {
         self.0.update(bytes);
     }
@@ -41,13 +40,13 @@ pub fn of_value(value: &impl Serialize) -> String {
 }
 
 pub fn of_file(path: &Path) -> Result<String> {
-    hash_file(Running::default(), path)
+    hash_file(Hasher::default(), path)
 }
 
 /// The id that git gives the file. The Hub names small files by it.
 pub fn git_blob_id(path: &Path) -> Result<String> {
     let size = path.metadata().map_err(Error::io(path))?.len();
-    let mut hasher = Running(Context::new(&SHA1_FOR_LEGACY_USE_ONLY));
+    let mut hasher = Hasher(Context::new(&SHA1_FOR_LEGACY_USE_ONLY));
     hasher.update(format!("blob {size}\0").as_bytes());
     hash_file(hasher, path)
 }
@@ -58,7 +57,7 @@ pub fn is_hex(text: &str, lengths: &[usize]) -> bool {
     lengths.contains(&text.len()) && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 
-fn hash_file(mut hasher: Running, path: &Path) -> Result<String> {
+fn hash_file(mut hasher: Hasher, path: &Path) -> Result<String> {
     let mut file = File::open(path).map_err(Error::io(path))?;
     let mut buffer = vec![0; READ_BUFFER_BYTES];
     loop {

@@ -87,8 +87,7 @@ impl Embedding {
     }
 
     /// Reads the settings from a GGUF's header, whose keys `get` looks up. Returns `None` if it is no embedding model.
-    // RENAME: from_gguf
-    pub fn of_gguf(get: impl Fn(&str) -> Value) -> Option<Self> {
+    pub fn from_gguf(get: impl Fn(&str) -> Value) -> Option<Self> {
         let stored = get(Self::KEY);
         let stored = stored.as_str().and_then(|json| json.parse().ok()).unwrap_or(stored);
         if let Ok(embedding) = Self::deserialize(stored) {

@@ -29,21 +29,21 @@ pub mod text;
 mod weights;
 
 pub use adapter::SOFT_PROMPT_KEY;
-pub use changes::Changes;
-pub use checkpoint::{Checkpoint, Factors};
+pub use changes::ModelChanges;
+pub use checkpoint::{Checkpoint, LoraFactors};
 pub use description::{
-    Activation, Architecture, Caps, Description, Experts, Norm, NormPlace, Scales, Window,
+    Activation, Description, Experts, GgufArchitecture, Norm, NormPlace, Scales, SlidingWindow, SoftCaps,
 };
 pub use embedding::{Embedding, Pooling};
 pub use error::{Error, Problem, Result, nearest};
-pub use family::Place;
+pub use family::TensorLocation;
 pub use files::Files;
 pub use header::Header;
-pub use layout::Layout;
-pub use metadata::Parts;
-pub use quantizer::{Levels, Quantizer, Quantizers, Scaling, Site, StaticScales};
+pub use layout::ModelLayout;
+pub use metadata::WeightsMetadata;
+pub use quantizer::{ActivationPoint, Levels, Quantizer, Quantizers, Scaling, StaticScales};
 pub use role::{Part, Role};
-pub use rope::{Pairs, Rope, RopeScaling};
-pub use summary::{ROTATE_KEYS, Summary};
+pub use rope::{Rope, RopePairing, RopeScaling};
+pub use summary::{SHIFTABLE_ARCHITECTURES, Summary};
 pub use tensor::{BLOCK, Storage};
 pub use weights::Weights;

@@ -2,15 +2,14 @@
 
 use std::collections::HashMap;
 
-use crate::tensor::{Stored, Tensor};
+use crate::tensor::{StoredTensor, Tensor};
 use crate::{Part, Result, Role};
 
-pub type Quantizers = HashMap<Site, Quantizer>;
+pub type Quantizers = HashMap<ActivationPoint, Quantizer>;
 
 /// A point in the forward pass at which activations can be quantized.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-// RENAME: ActivationPoint
-pub enum Site {
+pub enum ActivationPoint {
     /// The input of a matrix.
     Input(Role),
     /// The output of a matrix, with its bias added.
@@ -52,8 +51,8 @@ pub enum Scaling {
 
 /// Calibrated scales. Each covers an equal share of a token's values.
 pub struct StaticScales {
-    pub(crate) scales: Stored,
-    pub(crate) zero_points: Option<Stored>,
+    pub(crate) scales: StoredTensor,
+    pub(crate) zero_points: Option<StoredTensor>,
 }
 
 impl StaticScales {

@@ -9,14 +9,13 @@ pub struct Rope {
     pub scaling: RopeScaling,
     /// How many of a head's features are rotated, counted from its first.
     pub features: usize,
-    pub pairs: Pairs,
+    pub pairs: RopePairing,
 }
 
 /// Which two features of a head are rotated together.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-// RENAME: RopePairing
-pub enum Pairs {
+pub enum RopePairing {
     /// Each feature of the first half is paired with its counterpart in the second half, as in `transformers`.
     Halves,
     /// Each even feature is paired with the next one.

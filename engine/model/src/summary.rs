@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::{MAX_COUNT, MAX_POSITIONS, MAX_WIDTH};
 use crate::files::CONFIG;
-use crate::header::gguf::Table;
+use crate::header::gguf::GgufMetadata;
 use crate::{Description, Embedding, Files, Problem, SOFT_PROMPT_KEY};
 
 /// The limit for a GGUF's head size, and for its numbers of heads and experts.
@@ -22,8 +22,7 @@ const WINDOWED_ARCHITECTURES: &str = "afmoe cohere2 cohere2moe deepseek4 dflash 
     modern-bert muse-glimmer olmo2 plamo3 smallthinker spark2_5 step35";
 /// The architectures whose KV cache can be shifted, because in every layer the rotation is the last step before a
 /// key is cached. llama.cpp also shifts others, such as SmolLM3, but gets them wrong.
-// RENAME: SHIFTABLE_ARCHITECTURES
-pub const ROTATE_KEYS: &[&str] = &[
+pub const SHIFTABLE_ARCHITECTURES: &[&str] = &[
     "apertus",
     "arcee",
     "chatglm",
@@ -126,7 +125,7 @@ impl Summary {
     /// Like [`Self::lost_window`], for a `config.json` beside the GGUF. In a shared folder that may be another
     /// model's, so the sizes must match.
     pub fn lost_window_beside(&self, files: &Files) -> Option<usize> {
-        let original = Description::of_config(files.object(CONFIG).ok()?).ok()?;
+        let original = Description::from_config(files.object(CONFIG).ok()?).ok()?;
         if original.layers != self.layers || original.hidden != self.hidden {
             return None;
         }
@@ -134,8 +133,7 @@ impl Summary {
     }
 
     /// Reads the summary from the headers of a GGUF's parts, of which the first has the keys. `file` names it in errors.
-    // RENAME: from_gguf
-    pub fn of_gguf(file: &str, parts: &[&Table]) -> Result<Self, Problem> {
+    pub fn from_gguf(file: &str, parts: &[&GgufMetadata]) -> Result<Self, Problem> {
         let keys = GgufKeys::new(file, parts[0])?;
         let tensors = || parts.iter().flat_map(|part| &part.tensors);
         let is_reranker = tensors().any(|tensor| tensor.name.starts_with("cls.output"))
@@ -148,7 +146,7 @@ impl Summary {
         let heads = keys.size("attention.head_count", MAX_SMALL_SIZE).unwrap_or(0);
         let mut positions = keys.required_size("context_length", u32::MAX as usize)?.min(MAX_POSITIONS);
         let soft_prompt = keys.list_length(SOFT_PROMPT_KEY) / hidden;
-        let embedding = Embedding::of_gguf(|key| keys.header.get(key).clone());
+        let embedding = Embedding::from_gguf(|key| keys.header.get(key).clone());
 
         // An engine that ends at the original length has the short factors twice, and does not name that length.
         let mut short_rope_positions = None;
@@ -180,7 +178,7 @@ impl Summary {
                 .or(keys.size("feed_forward_length", MAX_WIDTH))
                 .unwrap_or(0),
             positions,
-            parameters: tensors().map(|tensor| tensor.weights()).fold(0, u64::saturating_add),
+            parameters: tensors().map(|tensor| tensor.weight_count()).fold(0, u64::saturating_add),
             expert_count: keys.size("expert_count", MAX_SMALL_SIZE),
             experts_used: keys.size("expert_used_count", MAX_SMALL_SIZE),
             ignored_window: window.filter(|size| !applies_window && *size < positions),
@@ -215,12 +213,12 @@ impl fmt::Display for Summary {
 /// Reads a GGUF's sizes, whose keys start with the name of its architecture.
 struct GgufKeys<'a> {
     file: &'a str,
-    header: &'a Table,
+    header: &'a GgufMetadata,
     architecture: &'a str,
 }
 
 impl<'a> GgufKeys<'a> {
-    fn new(file: &'a str, header: &'a Table) -> Result<Self, Problem> {
+    fn new(file: &'a str, header: &'a GgufMetadata) -> Result<Self, Problem> {
         // A GGUF may also hold an adapter or a vision projector.
         let is_model = header.get("general.type").as_str().is_none_or(|name| name == "model");
         match header.get("general.architecture").as_str() {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use enginery_model::{Description, Part, Result, Role, Window};
+use enginery_model::{Description, Part, Result, Role, SlidingWindow};
 use rayon::prelude::*;
 
 use crate::gradient::OnGradients;
@@ -98,7 +98,7 @@ impl<'a> Attention<'a> {
         Ok(attention)
     }
 
-    fn sliding_window(&self) -> Option<&Window> {
+    fn sliding_window(&self) -> Option<&SlidingWindow> {
         self.model.window.as_ref().filter(|window| window.layers[self.layer])
     }
 
@@ -111,7 +111,7 @@ impl<'a> Attention<'a> {
     }
 
     fn rotated(&self, x: Matrix, rotations: &[Rotations]) -> Matrix {
-        x.change_rows(|index, row| {
+        x.map_rows(|index, row| {
             let window = self.windows.partition_point(|tokens| tokens.end <= index);
             let token = index - self.windows[window].start;
             for head in row.chunks_mut(self.model.head_size) {
@@ -123,7 +123,7 @@ impl<'a> Attention<'a> {
     /// One head's part of these rows of `matrix`.
     fn head(&self, matrix: &Matrix, tokens: Range<usize>, head: usize) -> Matrix {
         let size = self.model.head_size;
-        Matrix::of_rows(size, tokens.map(|token| &matrix.row(token)[head * size..][..size]))
+        Matrix::from_rows(size, tokens.map(|token| &matrix.row(token)[head * size..][..size]))
     }
 
     /// Calls `compute` in parallel with every window's rows, every query head, and the KV head that it reads.
@@ -158,7 +158,7 @@ impl<'a> Attention<'a> {
         // A bridge follows a gap in the positions. It sees only itself, and only the next token sees it.
         let is_bridge = |token: usize| token > 0 && positions[token - 1] + 1 < positions[token];
         let bridges: Vec<usize> = (0..positions.len()).filter(|token| is_bridge(*token)).collect();
-        scores.change_rows(|row, scores| {
+        scores.map_rows(|row, scores| {
             let token = first + row;
             let query_position = positions[token];
             let end = if model.embedding.is_some() { scores.len() } else { token + 1 };
@@ -203,7 +203,7 @@ impl<'a> Attention<'a> {
                     head,
                 );
                 let value_rows = values.values.chunks(tokens.len()).map(|row| &row[..visible.len()]);
-                let visible_values = Matrix::of_rows(visible.len(), value_rows);
+                let visible_values = Matrix::from_rows(visible.len(), value_rows);
                 attended.values.extend(matmul_transposed(&probabilities, &visible_values).values);
             }
             attended
@@ -220,7 +220,7 @@ impl<'a> Attention<'a> {
             let gradient = self.head(gradient, tokens.clone(), head);
             let scores = matmul_transposed(&queries, &keys);
             let probabilities = self.probabilities(scores.clone(), tokens, 0, head);
-            let mut score_gradient = matmul_transposed(&gradient, &values).change_rows(|index, row| {
+            let mut score_gradient = matmul_transposed(&gradient, &values).map_rows(|index, row| {
                 let probabilities = probabilities.row(index);
                 let mean: f32 = row.iter().zip(probabilities).map(|(x, probability)| x * probability).sum();
                 for (x, probability) in row.iter_mut().zip(probabilities) {

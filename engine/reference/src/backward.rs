@@ -10,8 +10,7 @@ use crate::{attention, feed_forward};
 
 impl Reference<'_> {
     /// The gradient of `x`, from that of what [`Self::block`] gives for it.
-    // RENAME: block_backward
-    pub fn block_back(
+    pub fn block_backward(
         &self,
         (layer, block): (usize, Block),
         (x, windows): (&Matrix, &[&[u32]]),

@@ -3,17 +3,16 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Mutex;
 
-use enginery_model::{Levels, Part, Quantizers, Result, Role, Scaling, Site, Weights};
+use enginery_model::{ActivationPoint, Levels, Part, Quantizers, Result, Role, Scaling, Weights};
 
 use crate::matmul::matmul_by_role;
 use crate::matrix::Matrix;
 use crate::probe::{Probe, Routed};
-use crate::simulation::Numbers;
+use crate::simulation::NumberType;
 
 /// How much of a quantizer is applied.
-// RENAME: QuantizerEffect
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Effect {
+pub enum QuantizerEffect {
     Rounding,
     /// Only the limits of the range: values within it stay as they are.
     Clipping,
@@ -22,19 +21,22 @@ pub enum Effect {
 /// A probe that applies the checkpoint's quantizers to the activations.
 ///
 /// A dynamic scale for a whole tensor spans all windows of a pass, as it spans a batch in `transformers`.
-// RENAME: FakeQuantization
-pub struct Quantizing<'a> {
+pub struct FakeQuantization<'a> {
     weights: &'a dyn Weights,
     quantizers: &'a Quantizers,
-    effect: Effect,
+    effect: QuantizerEffect,
     /// Each entry is a scale with its zero point.
-    static_scales: HashMap<Site, Vec<(f32, f32)>>,
+    static_scales: HashMap<ActivationPoint, Vec<(f32, f32)>>,
     /// For each quantizer's name, the largest squared error so far, relative to the values.
     errors: Mutex<BTreeMap<&'a str, f64>>,
 }
 
-impl<'a> Quantizing<'a> {
-    pub fn new(weights: &'a dyn Weights, quantizers: &'a Quantizers, effect: Effect) -> Result<Self> {
+impl<'a> FakeQuantization<'a> {
+    pub fn new(
+        weights: &'a dyn Weights,
+        quantizers: &'a Quantizers,
+        effect: QuantizerEffect,
+    ) -> Result<Self> {
         let mut static_scales = HashMap::new();
         for (site, quantizer) in quantizers {
             if let Scaling::Static(scales) = &quantizer.scaling {
@@ -45,14 +47,13 @@ impl<'a> Quantizing<'a> {
     }
 
     /// The name of the quantizer that has changed its values most.
-    // RENAME: worst_quantizer
-    pub fn worst(&self) -> &'a str {
+    pub fn worst_quantizer(&self) -> &'a str {
         let errors = self.errors.lock().expect("no holder panics");
         errors.iter().max_by(|a, b| a.1.total_cmp(b.1)).map_or("", |(name, _)| name)
     }
 
     /// Returns `None` if the checkpoint has no quantizer at this site.
-    fn apply(&self, site: Site, x: &Matrix) -> Option<Matrix> {
+    fn apply(&self, site: ActivationPoint, x: &Matrix) -> Option<Matrix> {
         let quantizer = self.quantizers.get(&site)?;
         let levels = quantizer.levels;
         let mut result = x.clone();
@@ -71,7 +72,7 @@ impl<'a> Quantizing<'a> {
                         *value = value.min(bound).max(-bound);
                     }
                 }
-                if self.effect == Effect::Rounding {
+                if self.effect == QuantizerEffect::Rounding {
                     for values in result.values.chunks_mut(group.unwrap_or(x.values.len().max(1))) {
                         let scale = dynamic_scale(values, levels, symmetric);
                         self.quantize(values, levels, scale);
@@ -88,9 +89,9 @@ impl<'a> Quantizing<'a> {
         for value in values {
             let clipped = (*value / scale + zero_point).clamp(lowest, highest);
             let level = match (self.effect, levels) {
-                (Effect::Clipping, _) => clipped,
-                (Effect::Rounding, Levels::Integers { .. }) => clipped.round_ties_even(),
-                (Effect::Rounding, Levels::Fp8) => Numbers::Fp8.nearest(clipped),
+                (QuantizerEffect::Clipping, _) => clipped,
+                (QuantizerEffect::Rounding, Levels::Integers { .. }) => clipped.round_ties_even(),
+                (QuantizerEffect::Rounding, Levels::Fp8) => NumberType::Fp8.nearest(clipped),
             };
             *value = (level - zero_point) * scale;
         }
@@ -110,11 +111,11 @@ impl<'a> Quantizing<'a> {
     }
 }
 
-impl Probe for Quantizing<'_> {
+impl Probe for FakeQuantization<'_> {
     fn product(&self, role: Role, x: &Matrix, _: Routed) -> Result<Matrix> {
-        let rounded = self.apply(Site::Input(role), x);
+        let rounded = self.apply(ActivationPoint::Input(role), x);
         let product = matmul_by_role(self.weights, role, rounded.as_ref().unwrap_or(x))?;
-        if !self.quantizers.contains_key(&Site::Output(role)) {
+        if !self.quantizers.contains_key(&ActivationPoint::Output(role)) {
             return Ok(product);
         }
         // The output is rounded with its bias, which the caller then adds again.
@@ -123,13 +124,13 @@ impl Probe for Quantizing<'_> {
             None => Vec::new(),
         };
         let output = product.plus_row(&bias);
-        let rounded = self.apply(Site::Output(role), &output).unwrap_or(output);
+        let rounded = self.apply(ActivationPoint::Output(role), &output).unwrap_or(output);
         let negated_bias: Vec<f32> = bias.iter().map(|value| -value).collect();
         Ok(rounded.plus_row(&negated_bias))
     }
 
     fn cached(&self, layer: usize, part: Part, values: Matrix) -> Matrix {
-        self.apply(Site::Cache { layer, part }, &values).unwrap_or(values)
+        self.apply(ActivationPoint::Cache { layer, part }, &values).unwrap_or(values)
     }
 }
 
@@ -139,7 +140,7 @@ fn level_range(levels: Levels) -> (f32, f32) {
             let half = (1 << (bits - 1)) as f32;
             (-half, half - 1.0)
         }
-        Levels::Fp8 => (-Numbers::Fp8.largest(), Numbers::Fp8.largest()),
+        Levels::Fp8 => (-NumberType::Fp8.largest(), NumberType::Fp8.largest()),
     }
 }
 

@@ -6,7 +6,7 @@ use enginery_model::{Activation, Experts, Part, Result, Role};
 
 use crate::gradient::OnGradients;
 use crate::matrix::{Matrix, add_into};
-use crate::probe::{Route, Routed};
+use crate::probe::{ExpertRoute, Routed};
 use crate::reference::Reference;
 
 /// `down(activation(gate(x)) * up(x))`, or without a gate `down(activation(up(x)))`.
@@ -60,7 +60,7 @@ pub fn backward(
     let totals: Vec<f32> =
         score_gradient.values.chunks(experts.count).map(|gains| gains.iter().sum()).collect();
     for (expert, routed) in routes.iter().enumerate() {
-        for Route { token, weight } in routed {
+        for ExpertRoute { token, weight } in routed {
             score_gradient.values[token * experts.count + expert] -= weight * totals[*token];
         }
     }
@@ -101,7 +101,7 @@ impl Mlp<'_> {
         let activate = self.activation();
         match gate {
             Some(gate) => up.zip_with(gate, |up, gate| activate(gate) * up),
-            None => up.change_rows(|_, row| row.iter_mut().for_each(|value| *value = activate(*value))),
+            None => up.map_rows(|_, row| row.iter_mut().for_each(|value| *value = activate(*value))),
         }
     }
 
@@ -152,23 +152,23 @@ impl Mlp<'_> {
     }
 }
 
-fn gather_routed(x: &Matrix, routed: &[Route]) -> Matrix {
-    Matrix::of_rows(x.columns, routed.iter().map(|route| x.row(route.token)))
+fn gather_routed(x: &Matrix, routed: &[ExpertRoute]) -> Matrix {
+    Matrix::from_rows(x.columns, routed.iter().map(|route| x.row(route.token)))
 }
 
-fn weight_by_routes(x: Matrix, routed: &[Route]) -> Matrix {
+fn weight_by_routes(x: Matrix, routed: &[ExpertRoute]) -> Matrix {
     x.scale_rows(|row| routed[row].weight)
 }
 
 /// Adds each of an expert's rows to its token's row of `sum`.
-fn scatter_add(expert_rows: &Matrix, routed: &[Route], sum: &mut Matrix) {
+fn scatter_add(expert_rows: &Matrix, routed: &[ExpertRoute], sum: &mut Matrix) {
     for (route, row) in routed.iter().zip(expert_rows.values.chunks(expert_rows.columns)) {
         add_into(&mut sum.values[route.token * expert_rows.columns..], row);
     }
 }
 
 /// Sends each token to its top experts, with a softmax over their scores. Returns each expert's routes.
-fn route(scores: &Matrix, experts: Experts) -> Vec<Vec<Route>> {
+fn route(scores: &Matrix, experts: Experts) -> Vec<Vec<ExpertRoute>> {
     let mut routed = vec![Vec::new(); experts.count];
     for (token, scores) in scores.values.chunks(experts.count).enumerate() {
         let mut chosen: Vec<usize> = (0..experts.count).collect();
@@ -177,7 +177,7 @@ fn route(scores: &Matrix, experts: Experts) -> Vec<Vec<Route>> {
         let weight = |expert: usize| (scores[expert] - scores[chosen[0]]).exp();
         let total: f32 = chosen.iter().map(|expert| weight(*expert)).sum();
         for &expert in &chosen {
-            routed[expert].push(Route { token, weight: weight(expert) / total });
+            routed[expert].push(ExpertRoute { token, weight: weight(expert) / total });
         }
     }
     routed

@@ -56,12 +56,11 @@ impl Reference<'_> {
         let model = self.weights.description();
         let x = Matrix { values: states.to_vec(), columns: model.hidden };
         let logits = self.matmul(&x.scaled(1.0 / model.scales.logits.unwrap_or(1.0)), model.head(), None)?;
-        Ok(logits.change_rows(|_, row| soft_cap(row, model.caps.logits)).values)
+        Ok(logits.map_rows(|_, row| soft_cap(row, model.caps.logits)).values)
     }
 
     /// An embedding model's vector, from one window of [`Self::states`].
-    // RENAME: embedding_vector
-    pub fn vector(&self, states: &[f32]) -> Vec<f32> {
+    pub fn embedding_vector(&self, states: &[f32]) -> Vec<f32> {
         let model = self.weights.description();
         pooling::pool(
             &Matrix { values: states.to_vec(), columns: model.hidden },

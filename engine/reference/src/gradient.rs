@@ -25,7 +25,7 @@ impl Reference<'_> {
             for first in (0..gradient.columns).step_by(ROWS_AT_ONCE) {
                 let rows = first..gradient.columns.min(first + ROWS_AT_ONCE);
                 let gradient_rows = gradient.values.chunks(gradient.columns).map(|row| &row[rows.clone()]);
-                let gradient_part = Matrix::of_rows(rows.len(), gradient_rows);
+                let gradient_part = Matrix::from_rows(rows.len(), gradient_rows);
                 let weights = Matrix::read(self.weights, *role, rows)?;
                 sum = sum.plus(&matmul_transposed(&gradient_part, &weights.transposed()));
             }
@@ -41,7 +41,7 @@ impl Reference<'_> {
         // An RMS norm subtracts no mean.
         let mean =
             |values: &[f32]| if model.norm == Norm::Layer { values.iter().sum::<f32>() / size } else { 0.0 };
-        Ok(gradient.change_rows(|token, row| {
+        Ok(gradient.map_rows(|token, row| {
             for (gradient, x) in row.chunks_mut(weights.len()).zip(x.row(token).chunks(weights.len())) {
                 for (value, weight) in gradient.iter_mut().zip(&weights) {
                     *value *= weight;

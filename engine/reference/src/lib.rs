@@ -22,12 +22,12 @@ mod rope;
 mod simulation;
 
 pub use self::block::Block;
-pub use self::fake_quantization::{Effect, Quantizing};
+pub use self::fake_quantization::{FakeQuantization, QuantizerEffect};
 pub use self::gradient::OnGradients;
-pub use self::matmul::{matmul_by_role, matmul_transposed, product};
+pub use self::matmul::{matmul_by_role, matmul_streamed, matmul_transposed};
 pub use self::matrix::Matrix;
 pub use self::moments::second_moments;
-pub use self::probe::{Probe, Route, Routed};
+pub use self::probe::{ExpertRoute, Probe, Routed};
 pub use self::reference::Reference;
-pub use self::rope::frequency;
-pub use self::simulation::{Kernels, Numbers, Rounding, Scale};
+pub use self::rope::rope_frequency;
+pub use self::simulation::{ActivationScale, Kernels, NumberType, Rounding};

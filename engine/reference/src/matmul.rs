@@ -6,8 +6,7 @@ use crate::matrix::Matrix;
 use crate::{cpu_matmul, device};
 
 /// Computes `x · wᵀ` for a `w` with `outputs` rows. `read` fills a buffer with rows of `w`, from the given one on.
-// RENAME: matmul_streamed
-pub fn product<E: Send>(
+pub fn matmul_streamed<E: Send>(
     x: &Matrix,
     outputs: usize,
     read: impl Fn(usize, &mut [f32]) -> Result<(), E> + Sync,
@@ -22,12 +21,12 @@ pub fn product<E: Send>(
 
 /// Computes `x · wᵀ` for a `w` that is in memory.
 pub fn matmul_transposed(x: &Matrix, w: &Matrix) -> Matrix {
-    let Ok(result) = product(x, w.rows(), w.row_reader());
+    let Ok(result) = matmul_streamed(x, w.rows(), w.row_reader());
     result
 }
 
 /// Multiplies `x` by the transpose of the role's matrix.
 pub fn matmul_by_role(weights: &dyn Weights, role: Role, x: &Matrix) -> enginery_model::Result<Matrix> {
     let (outputs, _) = weights.description().shape(role);
-    product(x, outputs, |first_row, out| weights.read(role, first_row, out))
+    matmul_streamed(x, outputs, |first_row, out| weights.read(role, first_row, out))
 }

@@ -18,8 +18,7 @@ impl Matrix {
         Self { values: vec![0.0; rows * columns], columns }
     }
 
-    // RENAME: from_rows
-    pub fn of_rows<'a>(columns: usize, rows: impl Iterator<Item = &'a [f32]>) -> Self {
+    pub fn from_rows<'a>(columns: usize, rows: impl Iterator<Item = &'a [f32]>) -> Self {
         Self { values: rows.collect::<Vec<_>>().concat(), columns }
     }
 
@@ -72,8 +71,7 @@ impl Matrix {
     }
 
     /// `change` gets each row with its index, on all threads.
-    // RENAME: map_rows
-    pub fn change_rows(mut self, change: impl Fn(usize, &mut [f32]) + Sync) -> Self {
+    pub fn map_rows(mut self, change: impl Fn(usize, &mut [f32]) + Sync) -> Self {
         let rows = self.values.par_chunks_mut(self.columns).enumerate();
         rows.with_min_len(16).for_each(|(index, row)| change(index, row));
         self
@@ -81,7 +79,7 @@ impl Matrix {
 
     /// Combines each value with the one at the same place in `rhs`.
     pub(crate) fn zip_with(self, rhs: &Self, combine: impl Fn(f32, f32) -> f32 + Sync) -> Self {
-        self.change_rows(|index, row| {
+        self.map_rows(|index, row| {
             for (value, rhs) in row.iter_mut().zip(rhs.row(index)) {
                 *value = combine(*value, *rhs);
             }
@@ -98,7 +96,7 @@ impl Matrix {
 
     /// Adds `addend` to every row.
     pub(crate) fn plus_row(self, addend: &[f32]) -> Self {
-        self.change_rows(|_, row| add_into(row, addend))
+        self.map_rows(|_, row| add_into(row, addend))
     }
 
     pub fn scaled(self, factor: f64) -> Self {
@@ -107,7 +105,7 @@ impl Matrix {
 
     /// Multiplies each row by the factor for its index.
     pub fn scale_rows(self, factor: impl Fn(usize) -> f32 + Sync) -> Self {
-        self.change_rows(|index, row| {
+        self.map_rows(|index, row| {
             let factor = factor(index);
             for value in row {
                 *value *= factor;

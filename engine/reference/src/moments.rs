@@ -33,7 +33,7 @@ pub fn second_moments(a: &Matrix, b: &Matrix, row_weights: &[f32]) -> Matrix {
             Arch::new().dispatch(Task { tiles, rows, depth, first_column: index * BLOCK, panels, sums });
         });
     }
-    Matrix::zeros(a.columns, b.columns).change_rows(|row, out| {
+    Matrix::zeros(a.columns, b.columns).map_rows(|row, out| {
         for (column, value) in out.iter_mut().enumerate() {
             let (i, j) = if is_symmetric && column > row { (column, row) } else { (row, column) };
             *value = blocks[j / BLOCK][i * BLOCK + j % BLOCK];
@@ -57,7 +57,7 @@ fn fill_tiles(tiles: &mut [[f32; TILE_ROWS]], a: &Matrix, first_row: usize, row_
 }
 
 fn moments_by_matmul(a: &Matrix, b: &Matrix, row_weights: &[f32]) -> Matrix {
-    let weighted = a.transposed().change_rows(|_, column| {
+    let weighted = a.transposed().map_rows(|_, column| {
         for (value, weight) in column.iter_mut().zip(row_weights) {
             *value *= weight;
         }

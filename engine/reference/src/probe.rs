@@ -6,14 +6,14 @@ use crate::matrix::Matrix;
 
 /// A token that the router sends to an expert.
 #[derive(Debug, Clone, Copy)]
-pub struct Route {
+pub struct ExpertRoute {
     pub token: usize,
     /// The expert's share of the token's output.
     pub weight: f32,
 }
 
 /// For an expert, the route of each row of its input, with the tokens in rising order.
-pub type Routed<'a> = Option<&'a [Route]>;
+pub type Routed<'a> = Option<&'a [ExpertRoute]>;
 
 pub trait Probe: Sync {
     /// Replaces the multiplication of `x` by the role's matrix. Roles come in the order of the forward pass.

@@ -30,8 +30,7 @@ impl<'a> Reference<'a> {
 
     /// Puts a window's tokens at these rising positions, which do not count a soft prompt. A token that follows a gap
     /// is a bridge, which a runtime needs to skip positions: it sees only itself, and only the next token sees it.
-    // RENAME: with_positions
-    pub fn at(self, positions: &'a [usize]) -> Self {
+    pub fn with_positions(self, positions: &'a [usize]) -> Self {
         Self { positions: Some(positions), ..self }
     }
 
@@ -51,7 +50,7 @@ impl<'a> Reference<'a> {
     pub(crate) fn norm(&self, x: Matrix, role: Role) -> Result<Matrix> {
         let model = self.weights.description();
         let weights = self.weights.read_all(role)?;
-        let x = x.change_rows(|_, row| {
+        let x = x.map_rows(|_, row| {
             for values in row.chunks_mut(weights.len()) {
                 if model.norm == Norm::Layer {
                     let mean = mean_of_powers(values, 1) as f32;

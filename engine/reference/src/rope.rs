@@ -2,12 +2,12 @@
 
 use std::f64::consts::TAU;
 
-use enginery_model::{Description, Pairs, Rope, RopeScaling};
+use enginery_model::{Description, Rope, RopePairing, RopeScaling};
 
 /// For each token and each pair of features, the sine and the cosine of its angle.
 pub struct Rotations {
     angles: Vec<Vec<(f32, f32)>>,
-    pairs: Pairs,
+    pairs: RopePairing,
 }
 
 impl Rotations {
@@ -15,7 +15,7 @@ impl Rotations {
     /// model without rotary positions, nothing is rotated.
     pub fn new(model: &Description, local_base: Option<f64>, positions: &[usize]) -> Self {
         let Some(rope) = model.rope.clone() else {
-            return Self { angles: vec![Vec::new(); positions.len()], pairs: Pairs::Halves };
+            return Self { angles: vec![Vec::new(); positions.len()], pairs: RopePairing::Halves };
         };
         let rope = local_base.map_or(rope.clone(), |base| Rope { base, scaling: RopeScaling::None, ..rope });
         let magnitude = match rope.scaling {
@@ -26,7 +26,7 @@ impl Rotations {
         };
         let text_length = positions.last().map_or(0, |last| last + 1);
         let frequencies: Vec<f32> =
-            (0..rope.features / 2).map(|pair| frequency(&rope, pair, text_length) as f32).collect();
+            (0..rope.features / 2).map(|pair| rope_frequency(&rope, pair, text_length) as f32).collect();
         let sin_cos = |angle: f32| (magnitude * angle.sin(), magnitude * angle.cos());
         let angles = positions.iter().map(|position| {
             frequencies.iter().map(|frequency| sin_cos(*position as f32 * frequency)).collect()
@@ -45,7 +45,7 @@ impl Rotations {
     pub fn rotate(&self, token: usize, head: &mut [f32]) {
         let angles = &self.angles[token];
         for (pair, (sin, cos)) in angles.iter().enumerate() {
-            let (a, b) = if self.pairs == Pairs::Halves {
+            let (a, b) = if self.pairs == RopePairing::Halves {
                 (pair, pair + angles.len())
             } else {
                 (2 * pair, 2 * pair + 1)
@@ -56,8 +56,7 @@ impl Rotations {
 }
 
 /// The angle by which a pair of features turns from one position to the next, in a text of this length.
-// RENAME: rope_frequency
-pub fn frequency(rope: &Rope, pair: usize, text_length: usize) -> f64 {
+pub fn rope_frequency(rope: &Rope, pair: usize, text_length: usize) -> f64 {
     let features = rope.features as f64;
     let unscaled = rope.base.powf(-2.0 * pair as f64 / features);
     // Blends the unscaled frequency, of which the share `kept` stays, with the fully scaled one.

@@ -20,15 +20,14 @@ pub trait Kernels: Weights {
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Rounding {
-    pub numbers: Numbers,
-    pub scale: Scale,
+    pub numbers: NumberType,
+    pub scale: ActivationScale,
 }
 
 /// A number type of low precision.
-// RENAME: NumberType
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Numbers {
+pub enum NumberType {
     Int4,
     Int8,
     /// E4M3.
@@ -36,9 +35,8 @@ pub enum Numbers {
 }
 
 /// Which magnitude is mapped to the largest number of the type.
-// RENAME: ActivationScale
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Scale {
+pub enum ActivationScale {
     /// The largest in each run of this many values.
     Block(usize),
     /// The largest of each token.
@@ -47,7 +45,7 @@ pub enum Scale {
     Static(f32),
 }
 
-impl Numbers {
+impl NumberType {
     pub fn largest(self) -> f32 {
         match self {
             Self::Int4 => 7.0,
@@ -70,11 +68,11 @@ impl Numbers {
 
 impl Rounding {
     pub fn apply(self, x: Matrix) -> Matrix {
-        let group_size = if let Scale::Block(length) = self.scale { length } else { x.columns };
-        x.change_rows(|_, row| {
+        let group_size = if let ActivationScale::Block(length) = self.scale { length } else { x.columns };
+        x.map_rows(|_, row| {
             for values in row.chunks_mut(group_size) {
                 let peak = match self.scale {
-                    Scale::Static(peak) => peak,
+                    ActivationScale::Static(peak) => peak,
                     _ => values.iter().fold(0.0, |peak: f32, value| peak.max(value.abs())),
                 };
                 let step = peak.max(f32::MIN_POSITIVE) / self.numbers.largest();

@@ -8,8 +8,7 @@ use enginery_model::Problem;
 
 /// One token of a batch.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-// RENAME: BatchEntry
-pub struct Entry {
+pub struct BatchEntry {
     pub token: u32,
     pub position: usize,
     pub slot: usize,
@@ -61,7 +60,7 @@ pub trait Backend: Send {
     }
 
     /// Runs the model on one batch, and adds the batch's tokens to their slots.
-    fn decode(&mut self, entries: &[Entry]) -> Result<(), Problem>;
+    fn decode(&mut self, entries: &[BatchEntry]) -> Result<(), Problem>;
 
     /// The logits after the entry with this index in the last `decode`. The entry must have asked for them.
     fn logits(&mut self, index: usize) -> Result<&[f32], Problem>;

@@ -103,8 +103,7 @@ impl Generation {
     pub const MAX_BEAMS: usize = 16;
 
     /// These settings, with the unset ones taken from `defaults`.
-    // RENAME: with_defaults
-    pub fn over(self, defaults: &Self) -> Self {
+    pub fn with_defaults(self, defaults: &Self) -> Self {
         // A positive temperature asks for sampling, so a default of `do_sample: false` must not cancel it.
         let has_temperature = self.temperature.is_some_and(|temperature| temperature > 0.0);
         let default_do_sample = if has_temperature { None } else { defaults.do_sample };
@@ -153,7 +152,7 @@ impl Generation {
             cutoffs: config.decoding.cutoffs,
             ..Self::default()
         };
-        Self { temperature: Some(temperature), ..self }.over(&defaults)
+        Self { temperature: Some(temperature), ..self }.with_defaults(&defaults)
     }
 
     pub fn beams(&self) -> usize {
@@ -166,8 +165,7 @@ impl Generation {
     }
 
     /// The name of the first setting that is out of range, and a description of its range.
-    // RENAME: find_invalid_setting
-    pub fn fault(&self, vocabulary_size: usize) -> Option<(&'static str, String)> {
+    pub fn find_invalid_setting(&self, vocabulary_size: usize) -> Option<(&'static str, String)> {
         let ranges: [(&str, Option<f32>, RangeInclusive<f32>); 8] = [
             ("temperature", self.temperature, 0.0..=100.0),
             ("top_p", self.top_p, 0.0..=1.0),

@@ -14,15 +14,14 @@ use crate::llama::{c_path, init, last_failure, string_from_c};
 
 /// A storage type that ggml can turn into f32.
 #[derive(Clone, Copy)]
-// RENAME: GgmlType
-pub struct Type {
+pub struct GgmlType {
     id: sys::ggml_type,
     block_weights: usize,
     block_bytes: usize,
     to_float: sys::ggml_to_float_t,
 }
 
-impl PartialEq for Type {
+impl PartialEq for GgmlType {
     fn eq(&self, other: &Self) -> bool {
         self.id == other.id
     }
@@ -38,7 +37,7 @@ fn type_traits(id: u32) -> Option<&'static sys::ggml_type_traits> {
     Some(unsafe { &*sys::ggml_get_type_traits(id) })
 }
 
-impl Type {
+impl GgmlType {
     /// Returns `None` unless ggml can decode the type with this id.
     pub fn new(id: u32) -> Option<Self> {
         let traits = type_traits(id)?;
@@ -55,8 +54,7 @@ impl Type {
 
     /// The name of any type that a file may have, and the size in bytes of this many weights. Returns `None` if the
     /// type is unknown, or if a row is not a whole number of its blocks.
-    // RENAME: name_and_size
-    pub fn measure(id: u32, weights: u64, row_length: u64) -> Option<(String, u64)> {
+    pub fn name_and_size(id: u32, weights: u64, row_length: u64) -> Option<(String, u64)> {
         let traits = type_traits(id)?;
         let block_weights = traits.blck_size as u64;
         if block_weights == 0 || !row_length.is_multiple_of(block_weights) {
@@ -68,8 +66,7 @@ impl Type {
     }
 
     /// The significant bits of a stored weight.
-    // RENAME: significant_bits
-    pub fn precision(self) -> i32 {
+    pub fn significant_bits(self) -> i32 {
         match self.id {
             sys::GGML_TYPE_F32 => 24,
             sys::GGML_TYPE_F16 => 11,
@@ -125,9 +122,8 @@ impl Type {
 
 /// Where and how a GGUF file stores a tensor.
 #[derive(Clone, Copy)]
-// RENAME: GgufTensor
-pub struct Tensor {
-    pub storage: Type,
+pub struct GgufTensor {
+    pub storage: GgmlType,
     /// The distance in bytes from the start of the file.
     pub offset: u64,
     pub weights: usize,
@@ -137,7 +133,7 @@ pub struct Tensor {
 pub struct Gguf {
     path: PathBuf,
     file: File,
-    tensors: BTreeMap<String, Tensor>,
+    tensors: BTreeMap<String, GgufTensor>,
     /// The soft prompt's vectors, one after the other. It is empty if the engine has none.
     pub soft_prompt: Vec<f32>,
 }
@@ -157,17 +153,17 @@ impl GgufHeader {
         Ok(Self(context))
     }
 
-    fn decodable_tensors(&self) -> BTreeMap<String, Tensor> {
+    fn decodable_tensors(&self) -> BTreeMap<String, GgufTensor> {
         let mut tensors = BTreeMap::new();
         // SAFETY: The context is alive, and each index is below its count of tensors.
         unsafe {
             for index in 0..sys::gguf_get_n_tensors(self.0) {
-                let Some(storage) = Type::new(sys::gguf_get_tensor_type(self.0, index)) else { continue };
+                let Some(storage) = GgmlType::new(sys::gguf_get_tensor_type(self.0, index)) else { continue };
                 let offset = sys::gguf_get_data_offset(self.0) + sys::gguf_get_tensor_offset(self.0, index);
                 let blocks = sys::gguf_get_tensor_size(self.0, index) / storage.block_bytes;
                 let name = string_from_c(sys::gguf_get_tensor_name(self.0, index));
                 let weights = blocks * storage.block_weights;
-                tensors.insert(name, Tensor { storage, offset: offset as u64, weights });
+                tensors.insert(name, GgufTensor { storage, offset: offset as u64, weights });
             }
         }
         tensors
@@ -232,11 +228,11 @@ impl Gguf {
     }
 
     /// The tensors whose type ggml can decode.
-    pub fn tensors(&self) -> impl Iterator<Item = (&str, Tensor)> {
+    pub fn tensors(&self) -> impl Iterator<Item = (&str, GgufTensor)> {
         self.tensors.iter().map(|(name, tensor)| (name.as_str(), *tensor))
     }
 
-    pub fn tensor(&self, name: &str) -> Result<Tensor, Problem> {
+    pub fn tensor(&self, name: &str) -> Result<GgufTensor, Problem> {
         let missing = || Problem::new(format!("the engine has no tensor `{name}`"), "build the engine again");
         self.tensors.get(name).copied().ok_or_else(missing)
     }
@@ -250,7 +246,7 @@ impl Gguf {
 
     /// Reads `count` of the tensor's weights as they are stored, starting at the index `first`.
     pub fn read_bytes(&self, name: &str, first: usize, count: usize) -> Result<Vec<u8>> {
-        let Tensor { storage, offset, weights } = self.tensor(name)?;
+        let GgufTensor { storage, offset, weights } = self.tensor(name)?;
         let is_whole_blocks = |count: usize| count.is_multiple_of(storage.block_weights);
         if first + count > weights || !is_whole_blocks(first) || !is_whole_blocks(count) {
             let message = format!("the engine's tensor `{name}` has the wrong shape");

@@ -5,12 +5,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 /// Keeps a request alive. Dropping it stops the generation and frees the request's slots.
 #[must_use]
-// RENAME: RequestHandle
-pub struct Ticket {
+pub struct RequestHandle {
     is_cancelled: Arc<AtomicBool>,
 }
 
-impl Drop for Ticket {
+impl Drop for RequestHandle {
     fn drop(&mut self) {
         self.is_cancelled.store(true, Ordering::Relaxed);
     }
@@ -23,8 +22,8 @@ pub struct RequestPermit {
 }
 
 impl RequestPermit {
-    pub fn handle(&self) -> Ticket {
-        Ticket { is_cancelled: self.is_cancelled.clone() }
+    pub fn handle(&self) -> RequestHandle {
+        RequestHandle { is_cancelled: self.is_cancelled.clone() }
     }
 
     pub fn cancel(&self) {

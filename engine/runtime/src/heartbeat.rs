@@ -6,8 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 /// Lets another thread tell a step that never ends from an engine that is idle or busy. The counter goes up when a step
 /// starts and again when it ends, so it is odd during a step.
 #[derive(Clone, Default)]
-// RENAME: Heartbeat
-pub struct Pulse(Arc<AtomicU64>);
+pub struct Heartbeat(Arc<AtomicU64>);
 
 /// Counts the end of a step when it is dropped, so that a step that panics ends too.
 struct StepGuard<'a>(&'a AtomicU64);
@@ -18,7 +17,7 @@ impl Drop for StepGuard<'_> {
     }
 }
 
-impl Pulse {
+impl Heartbeat {
     /// Runs `work` as one step. Steps must not overlap.
     pub fn step<T>(&self, work: impl FnOnce() -> T) -> T {
         self.0.fetch_add(1, Ordering::Relaxed);
@@ -27,8 +26,7 @@ impl Pulse {
     }
 
     /// A number that identifies the step in progress, or `None` between steps.
-    // RENAME: current_step
-    pub fn under_way(&self) -> Option<u64> {
+    pub fn current_step(&self) -> Option<u64> {
         let count = self.0.load(Ordering::Relaxed);
         if count % 2 == 1 { Some(count) } else { None }
     }
@@ -36,8 +34,8 @@ impl Pulse {
 
 #[test]
 fn a_step_that_panics_has_ended() {
-    let heartbeat = Pulse::default();
+    let heartbeat = Heartbeat::default();
     assert!(std::panic::catch_unwind(|| heartbeat.step(|| panic!())).is_err());
-    assert_eq!(heartbeat.under_way(), None);
-    assert!(heartbeat.step(|| heartbeat.under_way()).is_some());
+    assert_eq!(heartbeat.current_step(), None);
+    assert!(heartbeat.step(|| heartbeat.current_step()).is_some());
 }

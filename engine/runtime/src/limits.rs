@@ -2,8 +2,8 @@
 
 use enginery_model::text::GenerationConfig;
 
-use crate::quota::{KvQuota, Reservation};
-use crate::{Capabilities, Generation, Load, Refusal, Request, Serving};
+use crate::quota::{KvQuota, KvReservation};
+use crate::{Capabilities, Generation, Load, Request, Serving, SubmitError};
 
 const MAX_CHOICES: usize = 128;
 /// The most log-probabilities that one response may hold.
@@ -19,16 +19,20 @@ pub struct RequestLimits {
 /// The length of a request's longest reply, and what the request takes if all its replies get that long.
 pub struct RequestSize {
     pub max_new_tokens: usize,
-    pub reservation: Reservation,
+    pub reservation: KvReservation,
 }
 
-fn invalid(field: &'static str, range: impl Into<String>) -> Refusal {
-    Refusal::Invalid { field, range: range.into() }
+fn invalid(field: &'static str, range: impl Into<String>) -> SubmitError {
+    SubmitError::Invalid { field, range: range.into() }
 }
 
 impl RequestLimits {
     /// Fills in the request's unset settings from the checkpoint, and checks the result.
-    pub fn resolve(&self, request: &mut Request, config: &GenerationConfig) -> Result<RequestSize, Refusal> {
+    pub fn resolve(
+        &self,
+        request: &mut Request,
+        config: &GenerationConfig,
+    ) -> Result<RequestSize, SubmitError> {
         // A reply of no tokens is valid only with `echo`, so that setting bypasses the check.
         let only_echoes = request.echo && request.settings.max_new_tokens == Some(0);
         if only_echoes {
@@ -65,9 +69,9 @@ impl RequestLimits {
         }
     }
 
-    fn validate(&self, request: &Request) -> Result<(), Refusal> {
+    fn validate(&self, request: &Request) -> Result<(), SubmitError> {
         let vocabulary_size = self.vocabulary_size;
-        if let Some((field, range)) = request.settings.fault(vocabulary_size) {
+        if let Some((field, range)) = request.settings.find_invalid_setting(vocabulary_size) {
             return Err(invalid(field, range));
         }
         if request.prompt.is_empty() {
@@ -91,7 +95,7 @@ impl RequestLimits {
         Ok(())
     }
 
-    fn size(&self, request: &Request) -> Result<RequestSize, Refusal> {
+    fn size(&self, request: &Request) -> Result<RequestSize, SubmitError> {
         let prompt_length = request.prompt.len();
         let requested_length = requested_reply_length(request)?;
         // With attention sinks, a single reply can outgrow the context, and its prompt may fill the whole KV cache.
@@ -105,7 +109,7 @@ impl RequestLimits {
         };
         let shortest_reply = if requested_length == Some(0) { 0 } else { 1 };
         if prompt_length + shortest_reply > context_length {
-            return Err(Refusal::TooLong { prompt: prompt_length, limit: context_length });
+            return Err(SubmitError::TooLong { prompt: prompt_length, limit: context_length });
         }
         if !can_outgrow_context {
             return self.fit_into_cache(request, requested_length, context_length - prompt_length);
@@ -113,7 +117,7 @@ impl RequestLimits {
         let cells_per_share = self.load.cells() / self.load.batch_size;
         Ok(RequestSize {
             max_new_tokens: requested_length.unwrap_or(usize::MAX),
-            reservation: Reservation { slots: 1, kv_shares: prompt_length.div_ceil(cells_per_share) },
+            reservation: KvReservation { slots: 1, kv_shares: prompt_length.div_ceil(cells_per_share) },
         })
     }
 
@@ -124,7 +128,7 @@ impl RequestLimits {
         request: &Request,
         requested_length: Option<usize>,
         context_left: usize,
-    ) -> Result<RequestSize, Refusal> {
+    ) -> Result<RequestSize, SubmitError> {
         let beams = request.settings.beams();
         let quota = KvQuota {
             load: self.load,
@@ -147,11 +151,11 @@ impl RequestLimits {
                 return Err(invalid("num_beams", format!("at most {max_lanes} for this length: {capacity}")));
             }
         }
-        let reservation = Reservation { slots, kv_shares: quota.shares(slots, reply_length) };
+        let reservation = KvReservation { slots, kv_shares: quota.shares(slots, reply_length) };
         Ok(RequestSize { max_new_tokens: reply_length, reservation })
     }
 
-    fn check_logprob_count(&self, request: &Request, max_new_tokens: usize) -> Result<(), Refusal> {
+    fn check_logprob_count(&self, request: &Request, max_new_tokens: usize) -> Result<(), SubmitError> {
         let Some(top_count) = request.logprobs else { return Ok(()) };
         let echoed = if request.echo { request.prompt.len() } else { 0 };
         let positions = echoed + max_new_tokens.min(self.load.cells());
@@ -164,7 +168,7 @@ impl RequestLimits {
 }
 
 /// The reply length that `max_new_tokens`, or else `max_length`, asks for.
-fn requested_reply_length(request: &Request) -> Result<Option<usize>, Refusal> {
+fn requested_reply_length(request: &Request) -> Result<Option<usize>, SubmitError> {
     if let Some(count) = request.settings.max_new_tokens {
         return Ok(Some(count as usize));
     }

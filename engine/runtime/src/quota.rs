@@ -4,7 +4,7 @@ use crate::{Capabilities, Load};
 
 /// What a request holds while it runs.
 #[derive(Clone, Copy)]
-pub struct Reservation {
+pub struct KvReservation {
     pub slots: usize,
     /// The KV cache is divided into `batch_size` equal shares. The request holds this many of them.
     pub kv_shares: usize,

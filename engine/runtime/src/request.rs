@@ -26,10 +26,8 @@ pub struct Request {
     pub echo: bool,
     pub grammar: Option<Grammar>,
     /// The special tokens that appear in the reply's text by their spelling. Other special tokens add no text.
-    // RENAME: visible_special_tokens
-    pub spelled: Vec<u32>,
-    // RENAME: reasoning_budget
-    pub budget: Option<Budget>,
+    pub visible_special_tokens: Vec<u32>,
+    pub reasoning_budget: Option<ReasoningBudget>,
     /// The index of the LoRA adapter to apply.
     pub adapter: Option<usize>,
     /// The ascending lengths at which the prompt has only whole messages. Reuse of a cached prefix may end there.
@@ -56,8 +54,7 @@ impl CacheSalt {
 
 /// Forces the model to end its reasoning once the reply has this many `tokens`.
 #[derive(Debug, Clone, Copy)]
-// RENAME: ReasoningBudget
-pub struct Budget {
+pub struct ReasoningBudget {
     pub tokens: usize,
     /// The token that starts the reasoning, or `None` if the prompt has started it.
     pub open: Option<u32>,
@@ -65,7 +62,7 @@ pub struct Budget {
     pub close: u32,
 }
 
-impl Budget {
+impl ReasoningBudget {
     /// Whether the reply is still reasoning, and has used up its tokens.
     pub(crate) fn is_spent(&self, reply: &[u32]) -> bool {
         reply.len() >= self.tokens
@@ -76,10 +73,9 @@ impl Budget {
 
 /// What a server sends while it works on a request. `Done` or `Failed` comes last.
 #[derive(Debug, Clone, PartialEq)]
-// RENAME: ReplyEvent
-pub enum Event {
+pub enum ReplyEvent {
     /// The log-probabilities of all the prompt's tokens but the first, for a request with `echo` and `logprobs`.
-    Prompt(Vec<Scored>),
+    Prompt(Vec<TokenLogprobs>),
     Part(ReplyPart),
     Done(Usage),
     Failed(Problem),
@@ -91,26 +87,22 @@ pub struct ReplyPart {
     /// The index of the reply among those of the request.
     pub choice: usize,
     pub text: String,
-    // RENAME: logprobs
-    pub scored: Option<Scored>,
-    pub finish: Option<Finish>,
+    pub logprobs: Option<TokenLogprobs>,
+    pub finish: Option<FinishReason>,
 }
 
 /// The log-probabilities at one position. They are the model's own, before any sampling setting is applied.
 #[derive(Debug, Clone, PartialEq)]
-// RENAME: TokenLogprobs
-pub struct Scored {
+pub struct TokenLogprobs {
     pub token: u32,
     pub logprob: f32,
     /// The likeliest tokens with their log-probabilities, in descending order.
-    // RENAME: top_logprobs
-    pub likeliest: Vec<(u32, f32)>,
+    pub top_logprobs: Vec<(u32, f32)>,
 }
 
 /// Why a reply ended.
 #[derive(Debug, Clone, PartialEq, Eq)]
-// RENAME: FinishReason
-pub enum Finish {
+pub enum FinishReason {
     EndToken,
     /// The reply reached this stop string of the request.
     StopText(String),
@@ -125,24 +117,20 @@ pub struct Usage {
     pub cached: usize,
     pub completion: usize,
     /// How many draft tokens the model checked.
-    // RENAME: drafted
-    pub guessed: usize,
+    pub drafted: usize,
     /// How many of the draft tokens were accepted.
-    // RENAME: drafts_accepted
-    pub guessed_right: usize,
+    pub drafts_accepted: usize,
     /// The reply came all at once, at the end of a beam search.
-    // RENAME: is_beam_search
-    pub searched: bool,
+    pub is_beam_search: bool,
 }
 
 /// Receives a request's events, and cancels the request by returning false. It runs on the scheduler's thread, so it
 /// must not block.
-pub type EventSink = Box<dyn FnMut(Event) -> bool + Send>;
+pub type EventSink = Box<dyn FnMut(ReplyEvent) -> bool + Send>;
 
 /// Why a server did not accept a request.
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
-// RENAME: SubmitError
-pub enum Refusal {
+pub enum SubmitError {
     // Anthropic's clients look for the words "prompt is too long".
     #[error("the prompt is too long: its {prompt} tokens leave no room for a reply in a context of {limit}")]
     TooLong { prompt: usize, limit: usize },

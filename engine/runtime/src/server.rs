@@ -4,22 +4,23 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 
 use enginery_model::Problem;
-use enginery_model::text::Text;
+use enginery_model::text::TextProcessor;
 
 use crate::handle::RequestCounter;
 use crate::limits::RequestLimits;
 use crate::request::MAX_WAITING;
 use crate::schedule::{Scheduler, Task};
-use crate::search::{Choice, GrammarCompiler, ReplyRules, VocabularyMask};
-use crate::{Backend, Draft, Event, EventSink, Load, Pulse, Refusal, Request, Setup, Ticket, Usage};
+use crate::search::{GrammarCompiler, Hypothesis, ReplyRules, VocabularyMask};
+use crate::{
+    Backend, DraftModel, EventSink, Heartbeat, Load, ReplyEvent, Request, RequestHandle, ServerSetup,
+    SubmitError, Usage,
+};
 
 /// Checks requests, and queues them for a scheduler that runs on a thread of its own.
-// RENAME: InferenceServer
-pub struct Server {
-    pub text: Arc<Text>,
+pub struct InferenceServer {
+    pub text: Arc<TextProcessor>,
     pub load: Load,
-    // RENAME: heartbeat
-    pub pulse: Pulse,
+    pub heartbeat: Heartbeat,
     limits: RequestLimits,
     vocabulary: Arc<VocabularyMask>,
     grammar_compiler: GrammarCompiler,
@@ -28,14 +29,14 @@ pub struct Server {
     scheduler: JoinHandle<()>,
 }
 
-impl Server {
+impl InferenceServer {
     pub fn start(
         backend: Box<dyn Backend>,
-        draft: Option<Draft>,
-        text: Arc<Text>,
-        setup: Setup,
+        draft: Option<DraftModel>,
+        text: Arc<TextProcessor>,
+        setup: ServerSetup,
     ) -> Result<Self, Problem> {
-        let Setup { load, serving, .. } = setup;
+        let ServerSetup { load, serving, .. } = setup;
         let capabilities = backend.capabilities();
         if let Some(sinks) = serving.attention_sinks
             && (!capabilities.can_shift || 2 * sinks > load.sequence_length)
@@ -47,14 +48,14 @@ impl Server {
         }
         let (queue, arrivals) = mpsc::channel();
         let scheduler = Scheduler::new(backend, draft, setup);
-        let heartbeat = Pulse::default();
+        let heartbeat = Heartbeat::default();
         Ok(Self {
             limits: RequestLimits { load, serving, capabilities, vocabulary_size: text.tokenizer.size() },
             vocabulary: Arc::new(VocabularyMask::new(&text.tokenizer)),
             grammar_compiler: GrammarCompiler::default(),
             text,
             load,
-            pulse: heartbeat.clone(),
+            heartbeat: heartbeat.clone(),
             queue,
             unfinished_requests: RequestCounter::default(),
             scheduler: thread::spawn(move || scheduler.run(arrivals, heartbeat)),
@@ -73,20 +74,24 @@ impl Server {
     }
 
     /// Queues a request, whose events then go to `sink`. This blocks while the request's grammar is compiled.
-    pub fn submit(&self, mut request: Request, sink: EventSink) -> Result<Ticket, Refusal> {
+    pub fn submit(&self, mut request: Request, sink: EventSink) -> Result<RequestHandle, SubmitError> {
         let size = self.limits.resolve(&mut request, &self.text.generation)?;
-        let permit =
-            self.unfinished_requests.try_acquire(self.load.batch_size + MAX_WAITING).ok_or(Refusal::Busy)?;
+        let permit = self
+            .unfinished_requests
+            .try_acquire(self.load.batch_size + MAX_WAITING)
+            .ok_or(SubmitError::Busy)?;
         let rules = self.reply_rules(request, size.max_new_tokens)?;
         let handle = permit.handle();
-        self.queue.send(Task::new(rules, size.reservation, sink, permit)).map_err(|_| Refusal::Stopped)?;
+        self.queue
+            .send(Task::new(rules, size.reservation, sink, permit))
+            .map_err(|_| SubmitError::Stopped)?;
         Ok(handle)
     }
 
-    fn reply_rules(&self, request: Request, max_new_tokens: usize) -> Result<ReplyRules, Refusal> {
+    fn reply_rules(&self, request: Request, max_new_tokens: usize) -> Result<ReplyRules, SubmitError> {
         let matcher = match &request.grammar {
             Some(grammar) => {
-                Some(self.grammar_compiler.compile(&self.text, grammar).map_err(Refusal::Grammar)?)
+                Some(self.grammar_compiler.compile(&self.text, grammar).map_err(SubmitError::Grammar)?)
             }
             None => None,
         };
@@ -105,11 +110,10 @@ impl Server {
     }
 
     /// Whether the reply to a chat would end if the model chose these tokens. The model does not run.
-    // RENAME: would_end_chat_reply
-    pub fn ends_within(&self, reply: &[u32]) -> Result<bool, Problem> {
+    pub fn would_end_chat_reply(&self, reply: &[u32]) -> Result<bool, Problem> {
         let request = Request { is_chat: true, ..Request::default() };
         let rules = self.reply_rules(request, usize::MAX).expect("only a grammar can be refused");
-        let mut choice = Choice::new(&rules);
+        let mut choice = Hypothesis::new(&rules);
         for token in reply {
             if choice.push(&rules, *token, None)?.finish.is_some() {
                 return Ok(true);
@@ -120,7 +124,7 @@ impl Server {
 
     /// Submits a request, and blocks until it has the whole reply.
     pub fn generate(&self, request: Request) -> Result<(String, Usage), Problem> {
-        let to_problem = |error: Refusal| {
+        let to_problem = |error: SubmitError| {
             Problem::new(error.to_string(), "shorten the prompt, or raise `target.sequence_length`")
         };
         let (sender, events) = mpsc::channel();
@@ -129,12 +133,12 @@ impl Server {
         let mut reply = String::new();
         for event in events {
             match event {
-                Event::Prompt(_) => {}
-                Event::Part(part) => reply.push_str(&part.text),
-                Event::Done(usage) => return Ok((reply, usage)),
-                Event::Failed(problem) => return Err(problem),
+                ReplyEvent::Prompt(_) => {}
+                ReplyEvent::Part(part) => reply.push_str(&part.text),
+                ReplyEvent::Done(usage) => return Ok((reply, usage)),
+                ReplyEvent::Failed(problem) => return Err(problem),
             }
         }
-        Err(to_problem(Refusal::Stopped))
+        Err(to_problem(SubmitError::Stopped))
     }
 }

@@ -67,8 +67,7 @@ impl Load {
 
     /// The setting of flash attention that the KV cache's type requires, if it requires one. Flash attention would
     /// round a float32 cache as it reads it, and nothing else can read a quantized one.
-    // RENAME: required_flash_attention
-    pub fn flash_attention_needed(&self) -> Option<bool> {
+    pub fn required_flash_attention(&self) -> Option<bool> {
         match self.kv_cache {
             KvCache::Float16 => None,
             kv_cache => Some(kv_cache.is_quantized()),
@@ -76,9 +75,8 @@ impl Load {
     }
 
     /// The setting of flash attention that the spec or the KV cache fixes, or `None` if the tuning may choose.
-    // RENAME: fixed_flash_attention
-    pub fn flash_attention_fixed(&self) -> Option<bool> {
-        self.flash_attention.or(self.flash_attention_needed())
+    pub fn fixed_flash_attention(&self) -> Option<bool> {
+        self.flash_attention.or(self.required_flash_attention())
     }
 
     /// How many tokens the KV cache holds, with each slot rounded up.

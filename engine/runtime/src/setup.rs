@@ -3,16 +3,15 @@
 use crate::{Load, Serving, Tuning};
 
 #[derive(Clone)]
-// RENAME: ServerSetup
-pub struct Setup {
+pub struct ServerSetup {
     pub load: Load,
     pub serving: Serving,
     pub tuning: Tuning,
 }
 
-impl Setup {
+impl ServerSetup {
     /// A setup without speculation and without a prefix cache.
     pub fn plain(load: Load) -> Self {
-        Self { load, serving: Serving::default(), tuning: Tuning::usual(1) }
+        Self { load, serving: Serving::default(), tuning: Tuning::unmeasured(1) }
     }
 }

@@ -85,7 +85,7 @@ impl XetServer {
 
     /// Uploads a file as another user's client would, and returns its hash.
     pub fn store(&self, content: &[u8]) -> String {
-        enginery_base::http::install_cryptography();
+        enginery_base::http::install_crypto_provider();
         let work_folder = tempfile::tempdir().unwrap();
         let mut config = XetConfig::new();
         config.telemetry.enabled = false;

@@ -5,31 +5,29 @@ use std::path::Path;
 
 use enginery_compiler::export::{Writer, megatron};
 use enginery_model::Description;
-use enginery_model::text::Text;
-use enginery_reference::Numbers;
+use enginery_model::text::TextProcessor;
+use enginery_reference::NumberType;
 use enginery_runtime::Generation;
 use enginery_spec::Runtime;
 use serde_json::{Value, json};
 
-use super::settings::{Export, LaunchOptions};
-pub use super::shell::line;
+use super::settings::{ExportRecipe, LaunchOptions};
+pub use super::shell::quote_command;
 use super::shell::{self, ENGINE_FOLDER, command_with_flags, resolve_engine_folder};
 
 /// The file that has the commands in a form for programs.
-// RENAME: LAUNCH_FILE
-pub const LAUNCH: &str = "launch.json";
+pub const LAUNCH_FILE: &str = "launch.json";
 pub const BUILD_SCRIPT: &str = "build.sh";
 pub const LAUNCH_SCRIPT: &str = "launch.sh";
 /// The most tokens that one step takes. This is TensorRT-LLM's own default.
 pub const STEP_TOKENS: usize = 8192;
 
-impl Export {
+impl ExportRecipe {
     /// Returns the subfolder that the vendor's tool writes, and the files that must then be in it. Returns `None` for a
     /// runtime that needs no tool.
-    // RENAME: tool_output
-    pub fn output(&self) -> Option<(&'static str, Vec<String>)> {
+    pub fn tool_output(&self) -> Option<(&'static str, Vec<String>)> {
         if let Writer::TensorRt { .. } = self.artifact.writer {
-            let ranks = 0..self.launch.split.world();
+            let ranks = 0..self.launch.split.world_size();
             let mut files: Vec<_> = ranks.map(|rank| format!("rank{rank}.engine")).collect();
             files.push("config.json".into());
             return Some(("engine", files));
@@ -41,7 +39,7 @@ impl Export {
     }
 
     fn tool_output_path(&self) -> Option<String> {
-        let (folder, _) = self.output()?;
+        let (folder, _) = self.tool_output()?;
         Some(format!("{ENGINE_FOLDER}/{folder}"))
     }
 
@@ -60,20 +58,17 @@ impl Export {
     }
 
     /// Returns the command that runs the vendor's compiler on the engine in `folder`, if the runtime has one.
-    // RENAME: build_command_in
-    pub fn build_in(&self, folder: &Path) -> Option<Vec<String>> {
+    pub fn build_command_in(&self, folder: &Path) -> Option<Vec<String>> {
         Some(resolve_engine_folder(self.build_command()?, folder))
     }
 
     /// Returns the command that serves the engine in `folder`. The runtime must have a server.
-    // RENAME: server_command_in
-    pub fn launch_in(&self, folder: &Path) -> Vec<String> {
+    pub fn server_command_in(&self, folder: &Path) -> Vec<String> {
         resolve_engine_folder(self.server_command(), folder)
     }
 
     /// Returns the names and contents of the files that hold the commands: scripts for people, and JSON for programs.
-    // RENAME: command_files
-    pub fn scripts(&self, model: &Description, text: &Text) -> Vec<(&'static str, String)> {
+    pub fn command_files(&self, model: &Description, text: &TextProcessor) -> Vec<(&'static str, String)> {
         let environment = self.environment();
         let build = self.build_command();
         let launch = if self.runtime == Runtime::Mindspeed {
@@ -89,7 +84,7 @@ impl Export {
         files.push((LAUNCH_SCRIPT, shell::script(&launch, &environment)));
         let commands =
             json!({ "runtime": self.runtime, "env": environment, "build": build, "launch": launch });
-        files.push((LAUNCH, format!("{commands:#}\n")));
+        files.push((LAUNCH_FILE, format!("{commands:#}\n")));
         files
     }
 
@@ -144,7 +139,7 @@ impl Export {
     fn tensorrt_build_command(&self, output: String) -> Vec<String> {
         let LaunchOptions { batch_size, sequence_length, options, .. } = &self.launch;
         let switch = |is_on| if is_on { "enable" } else { "disable" };
-        let is_fp8 = self.artifact.scheme.weights.is_some_and(|weights| weights.numbers == Numbers::Fp8);
+        let is_fp8 = self.artifact.scheme.weights.is_some_and(|weights| weights.numbers == NumberType::Fp8);
         let gemm_plugin = if is_fp8 { None } else { Some("auto") };
         let flags = json!({
             "checkpoint_dir": ENGINE_FOLDER,
@@ -200,7 +195,7 @@ impl Export {
     }
 
     /// MindSpeed has no server, so its launch command runs the inference script.
-    fn mindspeed_inference_command(&self, model: &Description, text: &Text) -> Vec<String> {
+    fn mindspeed_inference_command(&self, model: &Description, text: &TextProcessor) -> Vec<String> {
         let launch = &self.launch;
         let end_tokens = self.extra_end_tokens(text);
         let end_tokens = if end_tokens.is_empty() { None } else { Some(end_tokens) };
@@ -236,14 +231,14 @@ impl Export {
                 }
             }
         }
-        let processes = launch.split.world().to_string();
+        let processes = launch.split.world_size().to_string();
         command_with_flags(&["torchrun", "--nproc_per_node", &processes, "inference.py"], flags.into())
     }
 
     /// Spells the tokens that end a reply, but for the tokenizer's `eos_token`, at which MindSpeed stops anyway.
-    fn extra_end_tokens(&self, text: &Text) -> Vec<String> {
+    fn extra_end_tokens(&self, text: &TextProcessor) -> Vec<String> {
         let eos_id = text.tokenizer.named_id("eos_token");
-        let model_ids = text.ends.stored();
+        let model_ids = text.ends.tokens_to_store();
         let spec_ids = self.launch.defaults.stop_token_ids.iter().flatten();
         let ids = model_ids.iter().chain(spec_ids).filter(|id| Some(**id) != eos_id);
         ids.filter_map(|id| Some(text.tokenizer.piece(*id)?.spelling.clone())).collect()

@@ -4,4 +4,4 @@ pub mod commands;
 mod settings;
 mod shell;
 
-pub use self::settings::{Export, Exported, LaunchOptions};
+pub use self::settings::{ExportRecipe, ExportSummary, LaunchOptions};

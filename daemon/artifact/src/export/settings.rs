@@ -1,27 +1,26 @@
 //! What a recipe and a report say of an engine for another runtime.
 
-use enginery_compiler::export::Artifact;
+use enginery_compiler::export::ExportLayout;
 use enginery_compiler::shard::Split;
-use enginery_reference::Numbers;
+use enginery_reference::NumberType;
 use enginery_runtime::{Generation, KvCache, Load};
-use enginery_spec::{Options, Runtime};
+use enginery_spec::{Runtime, RuntimeOptions};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::placement::Family;
-use crate::versions::Versions;
+use crate::placement::NeuronFamily;
+use crate::versions::ToolVersions;
 
 /// The part of a recipe that is for another runtime.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-// RENAME: ExportRecipe
-pub struct Export {
+pub struct ExportRecipe {
     pub runtime: Runtime,
     /// The layout and the quantization of the files.
-    pub artifact: Artifact,
+    pub artifact: ExportLayout,
     pub launch: LaunchOptions,
     /// The versions of the vendor's tool, if it has compiled the files.
-    pub tool: Option<Versions>,
+    pub tool: Option<ToolVersions>,
 }
 
 /// The settings that go into the commands, and that the weights do not depend on.
@@ -30,9 +29,9 @@ pub struct LaunchOptions {
     pub split: Split,
     pub batch_size: usize,
     pub sequence_length: usize,
-    pub options: Options,
+    pub options: RuntimeOptions,
     /// The kind of instance that AWS's Neuron compiler targets.
-    pub family: Option<Family>,
+    pub family: Option<NeuronFamily>,
     pub defaults: Generation,
     /// Whether the runtime keeps a KV cache.
     pub use_cache: bool,
@@ -41,19 +40,18 @@ pub struct LaunchOptions {
 
 /// What a plan and a report say about an export.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-// RENAME: ExportSummary
-pub struct Exported {
+pub struct ExportSummary {
     /// How the weights and the activations are quantized.
     pub form: String,
     /// The versions of the vendor's tool on this host.
-    pub tool: Option<Versions>,
+    pub tool: Option<ToolVersions>,
     /// Whether the tool has a server, which runs the gate's prompts and then the release.
     pub served: bool,
     /// The scripts in the engine's folder that are left to run, in order.
     pub left: Vec<String>,
 }
 
-impl Export {
+impl ExportRecipe {
     /// Checks the numbers of an export that comes from elsewhere.
     pub fn is_in_range(&self) -> bool {
         let LaunchOptions { split, batch_size, sequence_length, .. } = &self.launch;
@@ -65,8 +63,7 @@ impl Export {
     }
 
     /// Returns the batch size, the sequence length and the KV cache that the export is served with.
-    // RENAME: load_settings
-    pub fn load(&self) -> Load {
+    pub fn load_settings(&self) -> Load {
         // These enums are different types, but spell their variants as `KvCache` does.
         let kv_cache_name = match self.artifact.scheme.kv_cache {
             Some(numbers) => json!(numbers),
@@ -78,11 +75,10 @@ impl Export {
 
     /// Returns the bits per weight whose default limits suit the export. Rounding activations costs more than rounding
     /// weights does, so it counts as fewer than eight bits.
-    // RENAME: bits_for_limits
-    pub fn bits(&self) -> u32 {
+    pub fn bits_for_limits(&self) -> u32 {
         let scheme = self.artifact.scheme;
         match (scheme.weights, scheme.activations.map(|activations| activations.numbers)) {
-            (_, Some(Numbers::Fp8)) => 6,
+            (_, Some(NumberType::Fp8)) => 6,
             (_, Some(_)) => 5,
             (Some(weights), None) => weights.bits() as u32,
             (None, None) => scheme.dtype.format().bits(),

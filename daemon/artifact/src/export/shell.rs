@@ -54,8 +54,7 @@ fn quote(word: &str) -> String {
 }
 
 /// Writes a command on one line, as a shell would take it.
-// RENAME: quote_command
-pub fn line(words: &[String]) -> String {
+pub fn quote_command(words: &[String]) -> String {
     words.iter().map(|word| quote(word)).collect::<Vec<_>>().join(" ")
 }
 
@@ -96,7 +95,7 @@ mod tests {
     #[test]
     fn a_shell_reads_every_word_back() {
         let words = ["printf", "<%s>", "", "it's", "$HOME `id`", "a\nb", "*"].map(String::from);
-        let output = Command::new("sh").args(["-c", &line(&words)]).output().unwrap();
+        let output = Command::new("sh").args(["-c", &quote_command(&words)]).output().unwrap();
         assert_eq!(String::from_utf8(output.stdout).unwrap(), "<><it's><$HOME `id`><a\nb><*>");
     }
 }

@@ -21,13 +21,12 @@ pub fn is_event_stream(headers: &HeaderMap) -> bool {
 /// Reads a whole body into memory.
 pub async fn read_body(body: Body) -> Result<Bytes, Rejection> {
     let mut bytes = Vec::new();
-    read_parts(body, MAX_BODY_BYTES, |chunk| bytes.extend(chunk)).await?;
+    read_chunks(body, MAX_BODY_BYTES, |chunk| bytes.extend(chunk)).await?;
     Ok(bytes.into())
 }
 
 /// Passes each chunk of a body of at most `max_bytes` to `on_chunk`.
-// RENAME: read_chunks
-pub async fn read_parts(
+pub async fn read_chunks(
     body: Body,
     max_bytes: usize,
     mut on_chunk: impl FnMut(&[u8]),

@@ -1,13 +1,13 @@
 //! Sets up HTTP clients.
 
-use super::tls::install_cryptography;
+use super::tls::install_crypto_provider;
 use crate::error::{Error, Result, root_cause};
 
 /// Builds a client with Enginery's user agent, and with the settings that `configure` adds.
 pub fn client(
     configure: impl FnOnce(reqwest::ClientBuilder) -> reqwest::ClientBuilder,
 ) -> Result<reqwest::Client> {
-    install_cryptography();
+    install_crypto_provider();
     let builder = reqwest::Client::builder().user_agent(concat!("enginery/", env!("CARGO_PKG_VERSION")));
     configure(builder).build().map_err(|cause| {
         let hint = "install the system's CA certificates, and check the proxy variables";
@@ -21,8 +21,7 @@ pub fn without_tls(builder: reqwest::ClientBuilder) -> reqwest::ClientBuilder {
 }
 
 /// Parses an `http` or `https` URL. It also serves as a value parser for clap.
-// RENAME: parse_http_url
-pub fn web_url(text: &str) -> Result<reqwest::Url, &'static str> {
+pub fn parse_http_url(text: &str) -> Result<reqwest::Url, &'static str> {
     match reqwest::Url::parse(text) {
         Ok(url) if matches!(url.scheme(), "http" | "https") => Ok(url),
         _ => Err("write it as https://host"),

@@ -14,9 +14,8 @@ use super::rejection::{Rejection, translate_anthropic_errors};
 use crate::error::{Error, Result};
 use crate::secrets::{ADMIN_KEY, API_KEY, Secret, WEBHOOK_SECRET};
 
-// RENAME: AccessOptions
 #[derive(Debug, Clone, Default, clap::Args)]
-pub struct Access {
+pub struct AccessOptions {
     /// A further name by which clients reach this server, or * for any
     #[arg(long, value_name = "NAME", env = "ENGINERY_ALLOW_HOST", value_delimiter = ',')]
     pub allow_host: Vec<String>,
@@ -26,9 +25,8 @@ pub struct Access {
 }
 
 /// The access rules of one server.
-// RENAME: AccessGuard
-pub struct Guard {
-    access: Access,
+pub struct AccessGuard {
+    access: AccessOptions,
     api_key: Option<Secret>,
     admin_key: Option<Secret>,
     /// Whether the server listens only on a loopback address.
@@ -39,9 +37,9 @@ pub struct Guard {
     login_page: Option<fn() -> Response>,
 }
 
-impl Guard {
+impl AccessGuard {
     /// Reads the keys from the environment. It refuses an address that other machines can reach if no key is set.
-    pub fn new(mut access: Access, address: SocketAddr) -> Result<Self> {
+    pub fn new(mut access: AccessOptions, address: SocketAddr) -> Result<Self> {
         let api_key = Secret::key_from_environment(API_KEY)?;
         let admin_key = Secret::key_from_environment(ADMIN_KEY)?;
         let is_loopback = address.ip().to_canonical().is_loopback();
@@ -67,8 +65,7 @@ impl Guard {
     }
 
     /// Sets the page that asks a browser for the key. It is served without a key, so it must hold no data.
-    // RENAME: with_login_page
-    pub fn with_page(self, page: fn() -> Response) -> Self {
+    pub fn with_login_page(self, page: fn() -> Response) -> Self {
         Self { login_page: Some(page), ..self }
     }
 
@@ -146,7 +143,7 @@ impl Guard {
 
 /// The middleware that applies a guard.
 async fn check_request(
-    State(guard): State<Arc<Guard>>,
+    State(guard): State<Arc<AccessGuard>>,
     request: Request,
     next: Next,
 ) -> Result<Response, Rejection> {

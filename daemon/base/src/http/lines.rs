@@ -1,16 +1,14 @@
 //! Reassembles lines from a stream whose chunks may end anywhere, even inside a character.
 
 /// Holds the bytes after the last line feed until more arrive.
-// RENAME: LineBuffer
 #[derive(Default)]
-pub struct Lines {
+pub struct LineBuffer {
     pending: Vec<u8>,
 }
 
-impl Lines {
+impl LineBuffer {
     /// Adds a chunk, and returns the lines that it completes, with their line feeds.
-    // RENAME: push_chunk
-    pub fn complete(&mut self, chunk: &[u8]) -> String {
+    pub fn push_chunk(&mut self, chunk: &[u8]) -> String {
         let chunk_start = self.pending.len();
         self.pending.extend_from_slice(chunk);
         let Some(last_line_feed) = chunk.iter().rposition(|byte| *byte == b'\n') else {
@@ -21,8 +19,7 @@ impl Lines {
     }
 
     /// Takes the text after the last line feed, if there is any.
-    // RENAME: take_remainder
-    pub fn rest(&mut self) -> Option<String> {
+    pub fn take_remainder(&mut self) -> Option<String> {
         if self.pending.is_empty() {
             return None;
         }
@@ -38,11 +35,11 @@ mod tests {
     #[test]
     fn a_line_is_held_until_its_line_feed_arrives() {
         let bytes = "a\né\nb".as_bytes();
-        let mut lines = Lines::default();
-        assert_eq!(lines.complete(&bytes[..3]), "a\n");
-        assert_eq!(lines.complete(&bytes[3..4]), "");
-        assert_eq!(lines.complete(&bytes[4..]), "é\n");
-        assert_eq!(lines.rest(), Some("b".into()));
-        assert_eq!(lines.rest(), None);
+        let mut lines = LineBuffer::default();
+        assert_eq!(lines.push_chunk(&bytes[..3]), "a\n");
+        assert_eq!(lines.push_chunk(&bytes[3..4]), "");
+        assert_eq!(lines.push_chunk(&bytes[4..]), "é\n");
+        assert_eq!(lines.take_remainder(), Some("b".into()));
+        assert_eq!(lines.take_remainder(), None);
     }
 }

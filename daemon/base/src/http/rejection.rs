@@ -58,14 +58,12 @@ impl Rejection {
         Self::new(StatusCode::BAD_REQUEST, message)
     }
 
-    // RENAME: from_problem
-    pub fn problem(status: StatusCode, problem: Problem) -> Self {
+    pub fn from_problem(status: StatusCode, problem: Problem) -> Self {
         Self::new(status, problem.message).hint(problem.hint)
     }
 
     /// Makes a 404 response for an unknown name, with the known ones in its hint. `noun` is "model" or "job".
-    // RENAME: unknown_name
-    pub fn unknown(noun: &str, name: &str, known_names: &[String]) -> Self {
+    pub fn unknown_name(noun: &str, name: &str, known_names: &[String]) -> Self {
         let hint = if let Some(intended_name) = nearest(name, known_names.iter().map(String::as_str)) {
             format!("did you mean `{intended_name}`?")
         } else if known_names.is_empty() {
@@ -95,8 +93,7 @@ impl Rejection {
     }
 
     /// Returns the body in Anthropic's form.
-    // RENAME: anthropic_body
-    pub fn for_anthropic(&self) -> Value {
+    pub fn anthropic_body(&self) -> Value {
         let kind = match self.status {
             StatusCode::NOT_FOUND => "not_found_error",
             StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
@@ -110,8 +107,7 @@ impl Rejection {
     }
 
     /// Changes the status, and with it the error's type.
-    // RENAME: with_status
-    pub fn status(mut self, status: StatusCode) -> Self {
+    pub fn with_status(mut self, status: StatusCode) -> Self {
         self.status = status;
         self.body.error.kind = openai_error_type(status).into();
         self
@@ -151,14 +147,13 @@ impl IntoResponse for Rejection {
     }
 }
 
-// RENAME: is_anthropic_route
-pub fn is_anthropic(path: &str) -> bool {
+pub fn is_anthropic_route(path: &str) -> bool {
     path.starts_with("/v1/messages")
 }
 
 /// A middleware that rewrites the errors of Anthropic's routes into Anthropic's form, whichever layer made them.
 pub async fn translate_anthropic_errors(request: Request, next: Next) -> Response {
-    let is_anthropic = is_anthropic(request.uri().path());
+    let is_anthropic = is_anthropic_route(request.uri().path());
     let response = next.run(request).await;
     if !is_anthropic || response.status().is_success() {
         return response;
@@ -166,7 +161,7 @@ pub async fn translate_anthropic_errors(request: Request, next: Next) -> Respons
     let (mut parts, body) = response.into_parts();
     let bytes = axum::body::to_bytes(body, MAX_TRANSLATED_BODY_BYTES).await.unwrap_or_default();
     let Ok(body) = serde_json::from_slice(&bytes) else { return (parts, bytes).into_response() };
-    let body = Json(Rejection { status: parts.status, body }.for_anthropic());
+    let body = Json(Rejection { status: parts.status, body }.anthropic_body());
     parts.headers.remove(header::CONTENT_LENGTH);
     (parts, body).into_response()
 }

@@ -8,13 +8,18 @@ use axum::serve::Listener;
 
 use super::connections::{HEADER_TIMEOUT, serve_connections};
 use super::rejection::Rejection;
-use crate::signals::Signals;
+use crate::signals::ShutdownSignals;
 
 /// Serves until a signal comes. Requests in flight then have until `drain_timeout`, or a second signal, to finish.
-pub async fn serve(listener: impl Listener, router: Router, signals: &Signals, drain_timeout: Duration) {
-    let server = serve_connections(listener, router, &signals.first, HEADER_TIMEOUT);
+pub async fn serve(
+    listener: impl Listener,
+    router: Router,
+    signals: &ShutdownSignals,
+    drain_timeout: Duration,
+) {
+    let server = serve_connections(listener, router, &signals.drain, HEADER_TIMEOUT);
     let drain_deadline = async {
-        signals.first.cancelled().await;
+        signals.drain.cancelled().await;
         let _ = tokio::time::timeout(drain_timeout, signals.force_stop.cancelled()).await;
     };
     tokio::select! {

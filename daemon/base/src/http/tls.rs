@@ -29,7 +29,7 @@ struct FileStamps {
 
 impl FileStamps {
     fn read(certificate_file: &Path, key_file: &Path) -> Self {
-        Self { certificate: host::stamp(certificate_file).ok(), key: host::stamp(key_file).ok() }
+        Self { certificate: host::file_stamp(certificate_file).ok(), key: host::file_stamp(key_file).ok() }
     }
 }
 
@@ -78,8 +78,7 @@ fn crypto_provider() -> rustls::crypto::CryptoProvider {
 }
 
 /// Makes ring the default cryptography of rustls in this process.
-// RENAME: install_crypto_provider
-pub fn install_cryptography() {
+pub fn install_crypto_provider() {
     // This fails only if a provider is installed already.
     let _ = crypto_provider().install_default();
 }

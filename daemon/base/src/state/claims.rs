@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
-use super::files::open_lock;
-use super::folder::State;
+use super::files::open_lock_file;
+use super::folder::StateFolder;
 
 /// A set of claims, which are held until the last clone is dropped.
 #[derive(Clone, Default)]
@@ -25,7 +25,7 @@ pub struct Unclaimed {
 impl Claims {
     /// Claims an engine by its id, or a file by its digest. A failure is ignored, because a full disk must not stop a
     /// replica.
-    pub async fn add(&self, state: &State, name: &str) {
+    pub async fn add(&self, state: &StateFolder, name: &str) {
         let path = claim_path(state, name);
         if let Ok(Some(claim)) = tokio::task::spawn_blocking(move || take_claim(&path)).await {
             self.0.lock().unwrap().push(claim);
@@ -34,24 +34,23 @@ impl Claims {
 }
 
 fn take_claim(path: &Path) -> Option<File> {
-    let file = open_lock(path).ok()?;
+    let file = open_lock_file(path).ok()?;
     let _ = file.set_modified(SystemTime::now());
     file.lock_shared().ok()?;
     Some(file)
 }
 
 /// Records a use of the item. Retention counts from the last use.
-pub fn touch(state: &State, name: &str) {
-    if let Ok(file) = open_lock(&claim_path(state, name)) {
+pub fn touch(state: &StateFolder, name: &str) {
+    if let Ok(file) = open_lock_file(&claim_path(state, name)) {
         let _ = file.set_modified(SystemTime::now());
     }
 }
 
 /// Locks an item against new claims, so that it can be deleted. Returns `None` if it has a claim.
-// RENAME: lock_if_unclaimed
-pub fn unclaimed(state: &State, name: &str) -> Option<Unclaimed> {
+pub fn lock_if_unclaimed(state: &StateFolder, name: &str) -> Option<Unclaimed> {
     // If the lock file cannot be created, it did not exist, so no process holds it.
-    let Ok(file) = open_lock(&claim_path(state, name)) else {
+    let Ok(file) = open_lock_file(&claim_path(state, name)) else {
         return Some(Unclaimed { age: Duration::ZERO, _lock: None });
     };
     file.try_lock().ok()?;
@@ -62,6 +61,6 @@ pub fn unclaimed(state: &State, name: &str) -> Option<Unclaimed> {
     Some(Unclaimed { age, _lock: Some(file) })
 }
 
-fn claim_path(state: &State, name: &str) -> PathBuf {
+fn claim_path(state: &StateFolder, name: &str) -> PathBuf {
     state.path().join("claims").join(name)
 }

@@ -11,16 +11,14 @@ use crate::error::{Error, Result};
 pub(super) const TEMPORARY_PREFIX: &str = ".aside-";
 
 /// Opens a file that serves as a lock, without locking it. The file and its folder are created if they are missing.
-// RENAME: open_lock_file
-pub fn open_lock(path: &Path) -> Result<File> {
+pub fn open_lock_file(path: &Path) -> Result<File> {
     let parent = path.parent().unwrap_or(path);
     fs::create_dir_all(parent).map_err(Error::io(parent))?;
     File::options().create(true).write(true).truncate(false).open(path).map_err(Error::io(path))
 }
 
 /// Replaces a file by a rename, so that readers see the old contents or the new, but never a part.
-// RENAME: write_atomically
-pub fn write_whole(path: &Path, contents: &[u8]) -> Result<()> {
+pub fn write_atomically(path: &Path, contents: &[u8]) -> Result<()> {
     let parent = path.parent().unwrap_or(path);
     fs::create_dir_all(parent).map_err(Error::io(parent))?;
     let mut temporary = tempfile::Builder::new()
@@ -38,7 +36,6 @@ pub fn write_whole(path: &Path, contents: &[u8]) -> Result<()> {
 }
 
 /// Flushes a file's contents, or the names in a folder, to the disk.
-// RENAME: sync_to_disk
-pub fn sync(path: &Path) -> Result<()> {
+pub fn sync_to_disk(path: &Path) -> Result<()> {
     File::open(path).and_then(|file| file.sync_all()).map_err(Error::io(path))
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::files::open_lock;
+use super::files::open_lock_file;
 use crate::error::{Error, Result};
 use crate::{engine_files, host};
 
@@ -15,11 +15,10 @@ use crate::{engine_files, host};
 const BALLAST_BYTES: u64 = 8 << 20;
 
 /// The absolute path of a state folder.
-// RENAME: StateFolder
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct State(PathBuf);
+pub struct StateFolder(PathBuf);
 
-impl State {
+impl StateFolder {
     /// Uses the given path, or else `enginery` in the user's data folder. It creates nothing yet.
     pub fn new(path: Option<&Path>) -> Result<Self> {
         let path = match (path, dirs::data_dir()) {
@@ -56,7 +55,7 @@ impl State {
         for entry in entries.flatten() {
             if entry.path().is_dir()
                 && let Ok(name) = entry.file_name().into_string()
-                && engine_files::is_name(&name)
+                && engine_files::is_engine_folder_name(&name)
             {
                 names.insert(name);
             }
@@ -75,8 +74,7 @@ impl State {
     }
 
     /// Returns the folder of the lock files by which processes lease devices.
-    // RENAME: device_leases
-    pub fn seats(&self) -> PathBuf {
+    pub fn device_leases(&self) -> PathBuf {
         self.0.join("seats")
     }
 
@@ -92,7 +90,7 @@ impl State {
     /// Takes the lock that a daemon holds while it runs. The kernel releases it no matter how the daemon ends.
     pub fn lock(&self) -> Result<File> {
         let path = self.0.join("daemon.lock");
-        let mut file = open_lock(&path)?;
+        let mut file = open_lock_file(&path)?;
         match file.try_lock() {
             Ok(()) => {}
             Err(TryLockError::Error(cause)) => return Err(Error::io(&path)(cause)),
@@ -104,7 +102,7 @@ impl State {
                 ));
             }
         }
-        self.trim_ballast();
+        self.update_ballast();
         // The process id only serves the message above, so a full disk is no error here.
         let _ = file.set_len(0).and_then(|()| write!(file, "{}", std::process::id()));
         Ok(file)
@@ -112,8 +110,7 @@ impl State {
 
     /// Reserves some disk space in a file while there is plenty. When the disk is full, deletes that file so that the
     /// database can still be written.
-    // RENAME: update_ballast
-    pub fn trim_ballast(&self) {
+    pub fn update_ballast(&self) {
         let Some(disk) = host::disk(&self.0) else { return };
         let path = self.0.join("ballast");
         if disk.free < BALLAST_BYTES / 4 {

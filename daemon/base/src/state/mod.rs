@@ -6,6 +6,6 @@ mod folder;
 pub mod private;
 mod staging;
 
-pub use self::files::{open_lock, sync, write_whole};
-pub use self::folder::State;
+pub use self::files::{open_lock_file, sync_to_disk, write_atomically};
+pub use self::folder::StateFolder;
 pub use self::staging::Staging;

@@ -6,8 +6,8 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
 use super::files::TEMPORARY_PREFIX;
-use super::folder::State;
-use crate::error::{Class, Error, Result};
+use super::folder::StateFolder;
+use crate::error::{Error, ErrorClass, Result};
 
 /// The permission bits of the group and of all others.
 const SHARED_BITS: u32 = 0o077;
@@ -18,7 +18,7 @@ const FOLDERS: [&str; 8] = ["engines", "cache", "git", "fetched", "staging", "so
 const FILES: [&str; 6] =
     ["enginery.db", "enginery.db-wal", "enginery.db-shm", "replicas.key", "daemon.lock", "ballast"];
 
-impl State {
+impl StateFolder {
     /// Creates the folder if it is missing, and removes other users' access to it.
     pub fn make_private(&self) -> Result<()> {
         // Some commands work without the folder, and the others report the cause at their first write.
@@ -26,9 +26,9 @@ impl State {
             return Ok(());
         }
         for name in FOLDERS.into_iter().chain(FILES) {
-            close(&self.path().join(name))?;
+            restrict_to_owner(&self.path().join(name))?;
         }
-        if self.holds_only_enginery_files() && close(self.path()).is_ok() {
+        if self.holds_only_enginery_files() && restrict_to_owner(self.path()).is_ok() {
             return Ok(());
         }
         // The folder itself must keep its mode, because it has other uses or is a volume that root owns. Its
@@ -75,14 +75,12 @@ pub fn temporary_folder() -> Result<tempfile::TempDir> {
 }
 
 /// Whether the file exists and users outside the owner's group cannot read it.
-// RENAME: is_private
-pub fn is_closed(path: &Path) -> bool {
+pub fn is_private(path: &Path) -> bool {
     path.metadata().is_ok_and(|metadata| metadata.permissions().mode() & WORLD_READABLE_BIT == 0)
 }
 
 /// Takes all permissions from the group and from others. A missing file is no error.
-// RENAME: restrict_to_owner
-pub fn close(path: &Path) -> Result<()> {
+pub fn restrict_to_owner(path: &Path) -> Result<()> {
     let Ok(metadata) = path.metadata() else { return Ok(()) };
     let mode = metadata.permissions().mode();
     if mode & SHARED_BITS == 0 {
@@ -93,7 +91,7 @@ pub fn close(path: &Path) -> Result<()> {
         // Nothing new can be put on a read-only disk, and SQLite removes its log as it closes.
         Err(cause) if matches!(cause.kind(), ErrorKind::ReadOnlyFilesystem | ErrorKind::NotFound) => Ok(()),
         Err(cause) => Err(Error::new(
-            Class::Denied,
+            ErrorClass::Denied,
             format!("other users can open {}, and that cannot be changed: {cause}", path.display()),
             "run Enginery as the owner of that file, or choose a folder of your own",
         )),

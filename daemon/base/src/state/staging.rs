@@ -7,7 +7,7 @@ use tempfile::TempDir;
 use walkdir::WalkDir;
 
 use super::files::TEMPORARY_PREFIX;
-use super::folder::State;
+use super::folder::StateFolder;
 use crate::error::{Error, Result};
 
 /// A folder in which an engine is assembled. It is locked while in use, so that a cleanup spares it.
@@ -16,12 +16,11 @@ pub struct Staging {
     _lock: File,
 }
 
-impl State {
+impl StateFolder {
     /// Creates and locks a new staging folder.
-    // RENAME: create_staging
-    pub fn stage(&self) -> Result<Staging> {
+    pub fn create_staging(&self) -> Result<Staging> {
         // Without this lock, another process could remove the new folder before it is locked.
-        let _staging_lock = self.sweep()?;
+        let _staging_lock = self.clean_staging()?;
         let parent = self.staging_parent();
         let folder = tempfile::tempdir_in(&parent).map_err(Error::io(&parent))?;
         let lock = lock_folder(folder.path())?;
@@ -30,8 +29,7 @@ impl State {
 
     /// Removes the staging folders of killed builds. Returns a lock that keeps other processes from creating or
     /// removing staging folders.
-    // RENAME: clean_staging
-    pub fn sweep(&self) -> Result<File> {
+    pub fn clean_staging(&self) -> Result<File> {
         let parent = self.staging_parent();
         fs::create_dir_all(&parent).map_err(Error::io(&parent))?;
         let staging_lock = lock_folder(&parent)?;
@@ -45,8 +43,7 @@ impl State {
     }
 
     /// Removes the temporary files of killed processes from the state folder and from `other_folders`.
-    // RENAME: clean_temporary_files
-    pub fn sweep_asides(&self, other_folders: impl IntoIterator<Item = PathBuf>) {
+    pub fn clean_temporary_files(&self, other_folders: impl IntoIterator<Item = PathBuf>) {
         let state_entries = WalkDir::new(self.path())
             .max_depth(3)
             .into_iter()

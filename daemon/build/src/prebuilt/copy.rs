@@ -6,8 +6,8 @@ use std::path::Path;
 use enginery_artifact::engine::{self, Manifest};
 use enginery_artifact::{EngineKind, Journal, Report};
 use enginery_base::engine_files::{MANIFEST, REPORT};
-use enginery_base::error::{Class, Error, Result};
-use enginery_base::state::{Staging, State};
+use enginery_base::error::{Error, ErrorClass, Result};
+use enginery_base::state::{Staging, StateFolder};
 use enginery_model::digest;
 use enginery_model::files::MAX_COMPANION_BYTES;
 use enginery_spec::EnginePin;
@@ -40,7 +40,7 @@ impl EngineCopier<'_> {
 
     /// Reads the manifest in this folder, which must have the pinned digest.
     pub fn read_pinned_manifest(&self, folder: &Path) -> Result<Manifest> {
-        match engine::pin(folder) {
+        match engine::read_pin(folder) {
             Ok((actual, manifest)) if actual == *self.pin => Ok(manifest),
             Ok(_) => Err(self.damage_error(&format!("{MANIFEST} does not have the pinned digest"))),
             Err(_) => Err(self.damage_error(&format!("{MANIFEST} cannot be read"))),
@@ -117,7 +117,7 @@ impl EngineCopier<'_> {
         let origin = match self.location {
             EngineLocation::NoStore => return Ok(false),
             EngineLocation::Store(store) => {
-                return store.get(self.pin, name, self.destination, max_bytes, progress).await;
+                return store.download(self.pin, name, self.destination, max_bytes, progress).await;
             }
             EngineLocation::Folder(folder) => folder.join(name),
             EngineLocation::Hub { hub, pin, prefix, journal } => {
@@ -126,7 +126,7 @@ impl EngineCopier<'_> {
                 if entry.size > max_bytes {
                     return Err(too_large());
                 }
-                hub.file(pin, &hub_name, journal, &|done| progress(done, entry.size)).await?
+                hub.fetch_file(pin, &hub_name, journal, &|done| progress(done, entry.size)).await?
             }
         };
         let Some(metadata) = origin.metadata().ok().filter(fs::Metadata::is_file) else { return Ok(false) };
@@ -139,15 +139,20 @@ impl EngineCopier<'_> {
 }
 
 /// Moves a complete copy to its name in the state folder.
-pub async fn install_copy(staging: Staging, manifest: Manifest, name: &str, state: &State) -> Result<()> {
+pub async fn install_copy(
+    staging: Staging,
+    manifest: Manifest,
+    name: &str,
+    state: &StateFolder,
+) -> Result<()> {
     let expected_files = manifest.files.clone();
     let owned_name = name.to_owned();
     let state = state.clone();
-    let install = move || engine::publish(staging.folder.path(), manifest, &owned_name, &state);
+    let install = move || engine::install(staging.folder.path(), manifest, &owned_name, &state);
     let installed = tokio::task::spawn_blocking(install).await??;
     if installed.files != expected_files {
         return Err(Error::new(
-            Class::Retry,
+            ErrorClass::Retry,
             format!("another build has just taken the name {name}"),
             "build again",
         ));

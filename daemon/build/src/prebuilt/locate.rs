@@ -5,7 +5,7 @@ use enginery_artifact::{EngineKind, Journal, Report};
 use enginery_base::engine_files::REPORT;
 use enginery_base::error::Result;
 use enginery_base::state::claims::Claims;
-use enginery_base::state::{Staging, State};
+use enginery_base::state::{Staging, StateFolder};
 use enginery_model::Files;
 use enginery_model::files::COMPANIONS;
 use enginery_plan::Prebuilt;
@@ -25,12 +25,12 @@ pub async fn locate(
     pin: EnginePin,
     location: EngineLocation,
     job: &Job,
-    state: &State,
+    state: &StateFolder,
     claims: &Claims,
 ) -> Result<(Prebuilt, Option<PendingCopy>)> {
-    let name = engine::name_for(&pin, state);
+    let name = engine::choose_folder_name(&pin, state);
     claims.add(state, &name).await;
-    let staging = state.stage()?;
+    let staging = state.create_staging()?;
     let copier = EngineCopier { location: &location, pin: &pin, destination: staging.folder.path() };
 
     let local_folder = state.engine(&name);
@@ -47,7 +47,7 @@ pub async fn locate(
         if let Some(refusal) = report.verdict.refusal() {
             return Err(refusal.into());
         }
-        if report.engine_sha256 != manifest.sha256() {
+        if report.engine_sha256 != manifest.weights_sha256() {
             return Err(copier.damage_error(&format!("{REPORT} is about other weights")));
         }
     }
@@ -82,7 +82,7 @@ fn require_same_runtime(job: &Job, pin: &EnginePin, manifest: &Manifest) -> Resu
     }
     let cause = format!("is {}, but the engine {} is for {built_for}", job.runtime(), pin.id);
     let hint = format!("set it to {built_for}, or name the checkpoint as the model");
-    Err(job.refusal("target.runtime", &cause, &hint).into())
+    Err(job.key_problem("target.runtime", &cause, &hint).into())
 }
 
 /// A store may have several reports of one engine. The one for this job's KV cache and gate text is preferred.
@@ -98,9 +98,9 @@ async fn choose_report(
         EngineLocation::Store(_) => {
             let kv_cache = match manifest.recipe.kind() {
                 EngineKind::Embedded => job.kv_cache(&manifest.weights_type()),
-                EngineKind::Export(export) => export.load().kv_cache,
+                EngineKind::Export(export) => export.load_settings().kv_cache,
             };
-            let preferred_name = Report::file_name(kv_cache, job.text_sha256().as_deref());
+            let preferred_name = Report::stored_name_for(kv_cache, job.gate_text_sha256().as_deref());
             if local_report
                 .as_ref()
                 .is_some_and(|report| report.verdict.passed && report.stored_name() == preferred_name)
@@ -120,7 +120,7 @@ pub async fn fetch_weights(
     prebuilt: &Prebuilt,
     copy: PendingCopy,
     weights_bytes: u64,
-    state: &State,
+    state: &StateFolder,
     journal: &Journal,
 ) -> Result<()> {
     let PendingCopy { location, staging } = copy;

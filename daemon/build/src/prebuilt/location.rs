@@ -4,9 +4,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use enginery_artifact::engine::{MAX_MANIFEST_BYTES, Manifest};
-use enginery_artifact::{Artifacts, Journal, Pin};
+use enginery_artifact::{ArtifactStore, HubPin, Journal};
 use enginery_base::engine_files::{MANIFEST, published_folder};
-use enginery_base::error::{Class, Error, Result};
+use enginery_base::error::{Error, ErrorClass, Result};
 use enginery_hub::Hub;
 use enginery_model::digest;
 use enginery_model::files::read_text;
@@ -14,12 +14,12 @@ use enginery_spec::{EnginePin, Job};
 
 pub enum EngineLocation {
     Folder(PathBuf),
-    Store(Artifacts),
+    Store(ArtifactStore),
     /// The spec pins an engine, but there is no artifact store. So only the state folder can have it.
     NoStore,
     Hub {
         hub: Arc<Hub>,
-        pin: Pin,
+        pin: HubPin,
         /// The names of the engine's files in the repository start with this.
         prefix: String,
         journal: Journal,
@@ -29,7 +29,7 @@ pub enum EngineLocation {
 impl EngineLocation {
     /// Returns `None` if the job's model is a checkpoint, which may have a `manifest.json` of another tool.
     pub async fn find_on_hub(
-        pin: Pin,
+        pin: HubPin,
         job: &Job,
         hub: &Arc<Hub>,
         journal: &Journal,
@@ -42,14 +42,16 @@ impl EngineLocation {
                 return Ok(None);
             }
             let cause = format!("is {name}, but {} has no engine there that this version can read", pin.repo);
-            return Err(job.refusal("model.file", &cause, "its model card shows the line to write").into());
+            return Err(job
+                .key_problem("model.file", &cause, "its model card shows the line to write")
+                .into());
         };
         if spec_file.is_none() && manifest.is_checkpoint_for(job.runtime()) {
             return Ok(None);
         }
-        let pin = pin.within(prefix);
+        let pin = pin.restricted_to(prefix);
         // Only offline builds need the revision's mark, so a failure to write it is ignored.
-        let _ = hub.cache.mark(&pin);
+        let _ = hub.cache.write_ref(&pin);
         let location = Self::Hub { hub: hub.clone(), pin, prefix: prefix.into(), journal: journal.clone() };
         Ok(Some((EnginePin { id: manifest.engine, digest }, location)))
     }
@@ -58,12 +60,12 @@ impl EngineLocation {
         match self {
             // The engine may still be on its way into the store.
             Self::Store(store) => Error::new(
-                Class::Wait,
-                format!("the artifact store {} has no engine {engine}", store.name),
+                ErrorClass::Wait,
+                format!("the artifact store {} has no engine {engine}", store.location),
                 "run `enginery pin JOB` on the daemon that built it, and check that both have the same --store",
             ),
             Self::NoStore => Error::new(
-                Class::Denied,
+                ErrorClass::Denied,
                 format!("the engine {} is not here, and there is no artifact store", engine.id),
                 "name the store that has it with --store",
             ),
@@ -75,7 +77,7 @@ impl EngineLocation {
 
     pub(super) fn damage_error(&self, engine: &EnginePin, damage: &str) -> Error {
         match self {
-            Self::Store(store) => store.damaged(engine, damage),
+            Self::Store(store) => store.damage_error(engine, damage),
             Self::NoStore => Error::stall(
                 format!("the engine {} is damaged: {damage}", engine.id),
                 "name a store with --store",
@@ -93,7 +95,7 @@ impl EngineLocation {
 
 /// Returns the manifest and its digest, or `None` if the file is missing or is no manifest of Enginery's.
 async fn download_manifest(
-    pin: &Pin,
+    pin: &HubPin,
     name: &str,
     hub: &Hub,
     journal: &Journal,
@@ -101,7 +103,7 @@ async fn download_manifest(
     if pin.files.get(name).is_none_or(|entry| entry.size > MAX_MANIFEST_BYTES) {
         return Ok(None);
     }
-    let path = hub.file(pin, name, journal, &|_| ()).await?;
+    let path = hub.fetch_file(pin, name, journal, &|_| ()).await?;
     let Ok(text) = read_text(&path, name, MAX_MANIFEST_BYTES) else { return Ok(None) };
     let Ok(manifest) = Manifest::parse(&text) else { return Ok(None) };
     Ok(Some((manifest, digest::of_bytes(text.as_bytes()))))

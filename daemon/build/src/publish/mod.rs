@@ -7,11 +7,11 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use enginery_artifact::engine::{self, MAX_MANIFEST_BYTES, Manifest};
-use enginery_artifact::{Attachments, CARD, Journal, MAX_TEXT_BYTES, Published, Report};
+use enginery_artifact::{Attachments, Journal, MAX_LICENSE_BYTES, MODEL_CARD, Published, Report};
 use enginery_base::engine_files::{MANIFEST, REPORT};
-use enginery_base::error::{Class, Error, Result};
-use enginery_base::state::State;
-use enginery_hub::{Hub, Local, Upload};
+use enginery_base::error::{Error, ErrorClass, Result};
+use enginery_base::state::StateFolder;
+use enginery_hub::{Hub, Upload, UploadFile};
 use enginery_model::digest;
 use enginery_spec::{Job, Publish};
 use serde_json::json;
@@ -20,10 +20,10 @@ use self::card::{is_same_but_for_report, model_card};
 use self::license::fetch_license;
 
 /// The files that are published with every engine, although its manifest does not list them.
-const UNLISTED_FILES: [&str; 3] = [CARD, REPORT, MANIFEST];
+const UNLISTED_FILES: [&str; 3] = [MODEL_CARD, REPORT, MANIFEST];
 
 pub struct Publisher<'a> {
-    pub state: &'a State,
+    pub state: &'a StateFolder,
     pub hub: &'a Hub,
     pub job: &'a Job,
     /// The spec's `publish`.
@@ -34,11 +34,11 @@ pub struct Publisher<'a> {
 impl Publisher<'_> {
     pub async fn publish(&self, report: &Report) -> Result<Published> {
         let Self { state, hub, job, destination, journal } = *self;
-        journal.step("publish");
+        journal.begin_step("publish");
         let repo = destination.hub.as_str();
-        let upload = Upload { hub, repo, notes: state.cache("uploads"), journal };
+        let upload = Upload { hub, repo, resume_folder: state.cache("uploads"), journal };
         let wants_private = destination.private != Some(false);
-        let (parent_commit, is_private) = upload.open(wants_private).await?;
+        let (parent_commit, is_private) = upload.ensure_repo(wants_private).await?;
         if is_private != wants_private {
             return Err(self.visibility_error(is_private));
         }
@@ -49,11 +49,11 @@ impl Publisher<'_> {
         let sha256 = report.engine_sha256.clone();
         let manifest =
             tokio::task::spawn_blocking(move || engine::verify(&verified_folder, Some(&sha256))).await??;
-        let (pin, _) = engine::pin(&folder)?;
+        let (pin, _) = engine::read_pin(&folder)?;
         let old_manifest = self.read_remote(revision, MANIFEST, MAX_MANIFEST_BYTES as usize).await?;
         let license = fetch_license(report.license.as_ref(), hub, journal).await?;
         let card = model_card(job, destination, report, &self.license_name(license.name));
-        let old_card = self.read_remote(revision, CARD, MAX_TEXT_BYTES).await?;
+        let old_card = self.read_remote(revision, MODEL_CARD, MAX_LICENSE_BYTES).await?;
 
         let mut texts = BTreeMap::new();
         for (name, text) in &license.files {
@@ -75,9 +75,9 @@ impl Publisher<'_> {
 
         // The adapters and the draft are not published.
         let engine_report = Report { attached: Attachments::default(), published: None, ..report.clone() };
-        texts.insert(CARD, card);
+        texts.insert(MODEL_CARD, card);
         texts.insert(REPORT, format!("{:#}\n", json!(engine_report)));
-        let staging = state.stage()?;
+        let staging = state.create_staging()?;
         let mut files = self.engine_files(&folder, &manifest, pin.digest)?;
         files.extend(self.stage_texts(staging.folder.path(), texts)?);
         let stale_paths = self.stale_paths(revision, &manifest, old_manifest.as_ref()).await?;
@@ -96,10 +96,10 @@ impl Publisher<'_> {
         let repo = &self.destination.hub;
         let problem = if is_private {
             let hint = "make it public on the Hub, or remove the key";
-            self.job.refusal("publish.private", &format!("is false, but {repo} is private"), hint)
+            self.job.key_problem("publish.private", &format!("is false, but {repo} is private"), hint)
         } else {
             let hint = "set `publish.private: false`, or make it private";
-            self.job.refusal("publish.hub", &format!("is {repo}, which is public"), hint)
+            self.job.key_problem("publish.hub", &format!("is {repo}, which is public"), hint)
         };
         problem.into()
     }
@@ -116,7 +116,9 @@ impl Publisher<'_> {
 
     /// A licence file that the repository has already is never replaced.
     async fn lacks_license_file(&self, revision: &str, name: &str, text: &str) -> Result<bool> {
-        let Some(remote) = self.read_remote(revision, name, MAX_TEXT_BYTES).await? else { return Ok(true) };
+        let Some(remote) = self.read_remote(revision, name, MAX_LICENSE_BYTES).await? else {
+            return Ok(true);
+        };
         if remote != text.as_bytes() {
             let repo = &self.destination.hub;
             let path = self.remote_path(name);
@@ -143,7 +145,7 @@ impl Publisher<'_> {
                     self.remote_path(name)
                 );
                 return Err(Error::new(
-                    Class::Denied,
+                    ErrorClass::Denied,
                     message,
                     "name another repository, or a folder in `publish.path`",
                 ));
@@ -174,7 +176,7 @@ impl Publisher<'_> {
         folder: &Path,
         manifest: &Manifest,
         manifest_digest: String,
-    ) -> Result<Vec<Local>> {
+    ) -> Result<Vec<UploadFile>> {
         let mut files = Vec::new();
         for (name, sha256) in &manifest.files {
             files.push(self.upload_file(folder, name, sha256.clone())?);
@@ -184,7 +186,7 @@ impl Publisher<'_> {
     }
 
     /// Writes the texts into a folder, since only files can be uploaded.
-    fn stage_texts(&self, folder: &Path, texts: BTreeMap<&str, String>) -> Result<Vec<Local>> {
+    fn stage_texts(&self, folder: &Path, texts: BTreeMap<&str, String>) -> Result<Vec<UploadFile>> {
         let mut files = Vec::new();
         for (name, text) in texts {
             std::fs::write(folder.join(name), &text).map_err(Error::io(folder))?;
@@ -193,10 +195,10 @@ impl Publisher<'_> {
         Ok(files)
     }
 
-    fn upload_file(&self, folder: &Path, name: &str, sha256: String) -> Result<Local> {
+    fn upload_file(&self, folder: &Path, name: &str, sha256: String) -> Result<UploadFile> {
         let path = folder.join(name);
         let size = path.metadata().map_err(Error::io(&path))?.len();
-        Ok(Local { name: self.remote_path(name), size, path, sha256 })
+        Ok(UploadFile { name: self.remote_path(name), size, path, sha256 })
     }
 
     /// Returns where a file of the engine goes in the repository.
@@ -210,7 +212,7 @@ impl Publisher<'_> {
     /// Returns the start of a file in the repository, if it exists.
     async fn read_remote(&self, revision: &str, name: &str, max_bytes: usize) -> Result<Option<Vec<u8>>> {
         let repo = self.destination.hub.as_str();
-        self.hub.glance((repo, revision), &self.remote_path(name), max_bytes, self.journal).await
+        self.hub.read_file_start((repo, revision), &self.remote_path(name), max_bytes, self.journal).await
     }
 
     async fn exists_remotely(&self, revision: &str, name: &str) -> Result<bool> {

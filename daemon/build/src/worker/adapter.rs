@@ -3,14 +3,14 @@
 use std::fs;
 use std::path::Path;
 
-use enginery_artifact::Attached;
+use enginery_artifact::Attachment;
 use enginery_artifact::engine::{self, Manifest};
 use enginery_base::error::{Error, Result};
-use enginery_base::state::State;
+use enginery_base::state::StateFolder;
 use enginery_compiler::calibrate::Method;
-use enginery_gate::{Folds, Gate, Known, Observer, Trial, Verdict};
+use enginery_gate::{FoldedScales, Gate, GateSetup, ProgressObserver, ReferenceWeights, Verdict};
 use enginery_model::files::GGUF;
-use enginery_model::{Changes, Checkpoint, Files, digest};
+use enginery_model::{Checkpoint, Files, ModelChanges, digest};
 
 use super::opened::OpenSource;
 use crate::protocol::ServedAdapter;
@@ -19,11 +19,11 @@ use crate::protocol::ServedAdapter;
 pub fn build_adapter(
     adapter: &ServedAdapter,
     opened: &OpenSource,
-    state: &State,
-    trial: Trial,
+    state: &StateFolder,
+    trial: GateSetup,
     verdict: &mut Verdict,
-    observer: &mut dyn Observer,
-) -> Result<Attached> {
+    observer: &mut dyn ProgressObserver,
+) -> Result<Attachment> {
     let source = opened.source;
     let id = adapter.recipe.id();
     let folder = state.engine(&id);
@@ -34,53 +34,56 @@ pub fn build_adapter(
 
     let mut changes = source.changes();
     changes.lora.push((adapter.files.clone(), 1.0));
-    let merged = Checkpoint::changed(source.reference.as_ref().unwrap_or(&source.files), &changes)?;
+    let merged = Checkpoint::open_with_changes(source.reference.as_ref().unwrap_or(&source.files), &changes)?;
     let merged_id =
         digest::of_value(&(adapter.recipe.weights_id(&adapter.recipe.files), &source.reference_id));
     let gate = Gate {
         checkpoint: None,
-        leeway: opened.allowed_deviation(),
-        original: Some(Known { weights: &merged, id: &merged_id }),
+        transforms: opened.allowed_deviation(),
+        original: Some(ReferenceWeights { weights: &merged, id: &merged_id }),
         text: opened.text.as_ref(),
-        trial,
+        setup: trial,
         cache: &state.cache("reference"),
     };
-    gate.adapter(&adapter.name, &folder.join(GGUF), verdict, observer)?;
-    Ok(Attached { id, sha256: manifest.sha256() })
+    gate.check_adapter(&adapter.name, &folder.join(GGUF), verdict, observer)?;
+    Ok(Attachment { id, sha256: manifest.weights_sha256() })
 }
 
 /// Writes the adapter as a GGUF for the engine in `engine_folder`.
 fn write_adapter(
     adapter: &ServedAdapter,
     opened: &OpenSource,
-    state: &State,
+    state: &StateFolder,
     engine_folder: &Path,
 ) -> Result<Manifest> {
     let source = opened.source;
     let base = opened.checkpoint().expect("the plan refuses adapters without a checkpoint");
     let only_this_adapter =
-        Changes { lora: vec![(adapter.files.clone(), 1.0)], prompt_tuning: None, ..source.changes() };
-    let adapted = Checkpoint::changed(&source.files, &only_this_adapter)?;
+        ModelChanges { lora: vec![(adapter.files.clone(), 1.0)], prompt_tuning: None, ..source.changes() };
+    let adapted = Checkpoint::open_with_changes(&source.files, &only_this_adapter)?;
     // A calibration folds channel scales into the engine's weights, so the adapter's factors need them too.
-    let folds =
-        if source.recipe.method() == Method::Rtn { None } else { Some(Folds::read(engine_folder, base)?) };
-    let bytes = enginery_compiler::gguf::adapter(base, &|role| {
+    let folds = if source.recipe.method() == Method::Rtn {
+        None
+    } else {
+        Some(FoldedScales::read(engine_folder, base)?)
+    };
+    let bytes = enginery_compiler::gguf::lora_adapter_file(base, &|role| {
         if role.layer().is_none() {
             return Ok(None);
         }
-        let mut factors = adapted.factors(role)?;
+        let mut factors = adapted.lora_factors(role)?;
         if let (Some(folds), Some(factors)) = (&folds, &mut factors) {
             folds.apply(role, factors);
         }
         Ok(factors)
     })?;
 
-    let staging = state.stage()?;
+    let staging = state.create_staging()?;
     let folder = staging.folder.path();
     let sha256 = digest::of_bytes(&bytes);
     fs::write(folder.join(GGUF), bytes).map_err(Error::io(folder))?;
     let manifest =
-        engine::complete(folder, &adapter.recipe, &source.contents, sha256, &Files::default(), None)?;
+        engine::write_metadata(folder, &adapter.recipe, &source.contents, sha256, &Files::default(), None)?;
     source.confirm_unchanged()?;
-    engine::publish(folder, manifest, &adapter.recipe.id(), state)
+    engine::install(folder, manifest, &adapter.recipe.id(), state)
 }

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use enginery_artifact::engine::{self, Manifest};
-use enginery_base::error::{Class, Error, Result};
-use enginery_gate::{Adopted, Observer, Trial};
+use enginery_base::error::{Error, ErrorClass, Result};
+use enginery_gate::{AdoptedEngine, GateSetup, ProgressObserver};
 use enginery_runtime::Load;
 
 use super::adapter::build_adapter;
@@ -18,15 +18,15 @@ use crate::protocol::{WorkerRequest, WorkerResult};
 pub fn build(
     request: &WorkerRequest,
     source: Option<&OpenSource>,
-    trial: Trial,
-    observer: &mut dyn Observer,
+    trial: GateSetup,
+    observer: &mut dyn ProgressObserver,
 ) -> Result<WorkerResult> {
     let state = &request.state;
     let manifest = verify_or_compile(request, source, trial, observer)?;
     verify_baseline(trial)?;
 
     let mut tuning = None;
-    let mut run_tuning = |observer: &mut dyn Observer| {
+    let mut run_tuning = |observer: &mut dyn ProgressObserver| {
         let (measured, tuned) = tune(request, &manifest, trial.devices, observer);
         tuning = measured;
         tuned
@@ -34,7 +34,7 @@ pub fn build(
     let verdict = match source {
         Some(source) => source.gate(trial, &state.cache("reference")).run_tuned(run_tuning, observer),
         None => {
-            let adopted = Adopted {
+            let adopted = AdoptedEngine {
                 verdict: request.task.earlier_verdict(),
                 is_compiled: manifest.recipe.is_compiled(),
             };
@@ -53,13 +53,13 @@ pub fn build(
         let load = Load { flash_attention: tuned_attention.or(request.load.flash_attention), ..request.load };
         for adapter in &opened.source.served_adapters {
             let attached =
-                build_adapter(adapter, opened, state, Trial { load, ..trial }, &mut verdict, observer)?;
+                build_adapter(adapter, opened, state, GateSetup { load, ..trial }, &mut verdict, observer)?;
             adapters.insert(adapter.name.clone(), attached);
         }
     }
     Ok(WorkerResult {
         engine: request.engine.clone(),
-        sha256: manifest.sha256(),
+        sha256: manifest.weights_sha256(),
         verdict,
         contents: manifest.contents,
         tuning,
@@ -72,8 +72,8 @@ pub fn build(
 fn verify_or_compile(
     request: &WorkerRequest,
     source: Option<&OpenSource>,
-    trial: Trial,
-    observer: &mut dyn Observer,
+    trial: GateSetup,
+    observer: &mut dyn ProgressObserver,
 ) -> Result<Manifest> {
     let damage = match engine::verify(trial.engine, None) {
         Ok(manifest) => return Ok(manifest),
@@ -86,7 +86,7 @@ fn verify_or_compile(
     compile_engine(source, &request.state, trial, observer)
 }
 
-fn verify_baseline(trial: Trial) -> Result<()> {
+fn verify_baseline(trial: GateSetup) -> Result<()> {
     let Some(baseline) = trial.eval.and_then(|eval| eval.baseline.as_ref()) else { return Ok(()) };
     match engine::verify(&baseline.folder, Some(&baseline.sha256)) {
         Ok(_) => Ok(()),
@@ -99,5 +99,5 @@ fn verify_baseline(trial: Trial) -> Result<()> {
 
 /// The plan has seen what a spec can get wrong, so a gate that cannot run is the host's fault: memory, most often.
 fn as_retryable(error: Error) -> Error {
-    if error.class == Class::Stall { Error { class: Class::Retry, ..error } } else { error }
+    if error.class == ErrorClass::Stall { Error { class: ErrorClass::Retry, ..error } } else { error }
 }

@@ -8,10 +8,10 @@ mod opened;
 mod progress;
 mod tune;
 
-use enginery_base::child::{end_with_parent, read_order, send};
+use enginery_base::child::{exit_with_parent, read_request, send_to_parent};
 use enginery_base::error::Result;
 use enginery_base::host;
-use enginery_gate::{Limits, Observer, Trial};
+use enginery_gate::{GateSetup, Limits, ProgressObserver};
 use enginery_targets::{devices, network};
 
 use self::opened::OpenSource;
@@ -24,24 +24,24 @@ const NICENESS: i32 = 10;
 
 pub fn main() -> Result<()> {
     configure_process();
-    let request: WorkerRequest = read_order()?;
+    let request: WorkerRequest = read_request()?;
     if request.needs_private_network
         && let Err(error) = network::enter_private()
     {
-        send(&WorkerMessage::End(Err(error)));
+        send_to_parent(&WorkerMessage::End(Err(error)));
         return Ok(());
     }
-    end_with_parent();
+    exit_with_parent();
     if runs_reference(&request.task) {
-        match device::open() {
+        match device::open_gpu() {
             Ok(None) => {}
             Ok(Some(kind)) => log(format!("the reference and the solver use {kind}")),
             Err(error) => log(error.to_string()),
         }
     }
     let result = run(&request, &mut ProgressReporter::default());
-    send(&WorkerMessage::PeakMemory(host::take_peak_memory()));
-    send(&WorkerMessage::End(result.map(Box::new)));
+    send_to_parent(&WorkerMessage::PeakMemory(host::take_peak_memory()));
+    send_to_parent(&WorkerMessage::End(result.map(Box::new)));
     Ok(())
 }
 
@@ -51,9 +51,9 @@ fn configure_process() {
     let _ = rustix::process::nice(NICENESS);
     let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
     enginery_runtime::map_large_blocks();
-    let memory = host::memory();
+    let memory = host::total_memory();
     if memory > 0 {
-        enginery_runtime::llama::fit_into(memory);
+        enginery_runtime::llama::set_memory_limit(memory);
     }
 }
 
@@ -64,16 +64,16 @@ fn runs_reference(task: &WorkerTask) -> bool {
     }
 }
 
-fn run(request: &WorkerRequest, observer: &mut dyn Observer) -> Result<WorkerResult> {
+fn run(request: &WorkerRequest, observer: &mut dyn ProgressObserver) -> Result<WorkerResult> {
     let folder = request.state.engine(&request.engine);
     let limits = Limits { text: request.gate_text.clone(), ..request.limits.clone() };
     let devices = match request.kind {
         RequestedKind::Embedded => {
-            devices::open(&request.placement, host::threads(), Some(&request.state.seats()))?
+            devices::open_devices(&request.placement, host::threads(), Some(&request.state.device_leases()))?
         }
         RequestedKind::Export(_) => Default::default(),
     };
-    let trial = Trial {
+    let trial = GateSetup {
         engine: &folder,
         devices: &devices,
         load: request.load,

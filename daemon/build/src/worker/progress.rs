@@ -1,13 +1,13 @@
 //! Reports the worker's steps, progress and log lines to its parent.
 
-use enginery_base::child::send;
+use enginery_base::child::send_to_parent;
 use enginery_base::host;
-use enginery_gate::Observer;
+use enginery_gate::ProgressObserver;
 
 use crate::protocol::WorkerMessage;
 
 pub fn log(line: String) {
-    send(&WorkerMessage::Log(line));
+    send_to_parent(&WorkerMessage::Log(line));
 }
 
 #[derive(Default)]
@@ -15,27 +15,27 @@ pub struct ProgressReporter {
     has_begun_step: bool,
 }
 
-impl Observer for ProgressReporter {
+impl ProgressObserver for ProgressReporter {
     fn step(&mut self, name: &'static str) {
         // What one step has freed must not add to the next one's peak.
         enginery_runtime::trim_heaps();
         let peak_bytes = host::take_peak_memory();
         if self.has_begun_step {
-            send(&WorkerMessage::PeakMemory(peak_bytes));
+            send_to_parent(&WorkerMessage::PeakMemory(peak_bytes));
         }
         self.has_begun_step = true;
-        send(&WorkerMessage::Step(name.into()));
+        send_to_parent(&WorkerMessage::Step(name.into()));
     }
 
     fn progress(&mut self, done: u64, total: u64) {
-        send(&WorkerMessage::Progress { done, total });
+        send_to_parent(&WorkerMessage::Progress { done, total });
     }
 }
 
 /// Passes on progress but no steps, for work that repeats its steps within one step of the build.
-pub struct WithoutSteps<'a>(pub &'a mut dyn Observer);
+pub struct WithoutSteps<'a>(pub &'a mut dyn ProgressObserver);
 
-impl Observer for WithoutSteps<'_> {
+impl ProgressObserver for WithoutSteps<'_> {
     fn step(&mut self, _name: &'static str) {}
 
     fn progress(&mut self, done: u64, total: u64) {

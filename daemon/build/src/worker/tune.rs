@@ -4,13 +4,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use enginery_artifact::engine::Manifest;
-use enginery_artifact::{Goal, runtime_identity};
+use enginery_artifact::{AutoGoal, runtime_identity};
 use enginery_base::host;
-use enginery_base::state::write_whole;
-use enginery_gate::{Observer, Skip, Tuned};
+use enginery_base::state::write_atomically;
+use enginery_gate::{ProgressObserver, Skip, TunedEngine};
 use enginery_model::digest;
 use enginery_model::files::GGUF;
-use enginery_runtime::llama::{Devices, Model};
+use enginery_runtime::llama::{Devices, LlamaModel};
 use enginery_runtime::{Load, Tuning};
 
 use super::progress::log;
@@ -25,40 +25,45 @@ pub fn tune(
     request: &WorkerRequest,
     manifest: &Manifest,
     devices: &Devices,
-    observer: &mut dyn Observer,
-) -> (Option<Tuning>, Tuned) {
+    observer: &mut dyn ProgressObserver,
+) -> (Option<Tuning>, TunedEngine) {
     let is_embedding = request.limits.min_cosine.is_some();
     if is_embedding || request.limits.skip.contains(&Skip::Speed) {
         return Default::default();
     }
     let load = Load { flash_attention: fixed_flash_attention(request, manifest), ..request.load };
-    let threads = host::threads_of_one(request.serving.replicas);
+    let threads = host::threads_per_replica(request.serving.replicas);
     let cache_file = cache_file(request, manifest, load, threads);
 
     let mut tuning = read_cached(&cache_file);
     let mut model = None;
     if tuning.is_none() {
         observer.step("tune");
-        model =
-            Model::on(devices, &request.state.engine(&request.engine).join(GGUF), &[], load.batch_size).ok();
+        model = LlamaModel::load_on(
+            devices,
+            &request.state.engine(&request.engine).join(GGUF),
+            &[],
+            load.batch_size,
+        )
+        .ok();
         if let Some(model) = &model {
             tuning = measure(model, load, threads, &cache_file);
         }
     }
     let flash_attention = tuning.as_ref().and_then(|tuning| tuning.flash_attention);
-    (tuning, Tuned { flash_attention, model })
+    (tuning, TunedEngine { flash_attention, model })
 }
 
 /// Returns `None` if the tuning is free to choose.
 fn fixed_flash_attention(request: &WorkerRequest, manifest: &Manifest) -> Option<bool> {
-    if let Some(fixed) = request.load.flash_attention_fixed() {
+    if let Some(fixed) = request.load.fixed_flash_attention() {
         return Some(fixed);
     }
     // The smallest engine that passes was found with flash attention, and may not pass without it.
-    let goal = manifest.recipe.tuning.as_ref().and_then(|tuning| tuning.goal.as_ref());
-    let barely_passes = matches!(goal, Some(Goal::Gate(_)));
+    let goal = manifest.recipe.rounding.as_ref().and_then(|tuning| tuning.goal.as_ref());
+    let barely_passes = matches!(goal, Some(AutoGoal::Gate(_)));
     // A comparison takes two contexts, and a rank that frees one forgets the other's graph.
-    let is_split = request.placement.parallelism.world() > 1;
+    let is_split = request.placement.parallelism.world_size() > 1;
     if barely_passes || is_split { Some(true) } else { None }
 }
 
@@ -71,14 +76,18 @@ fn cache_file(request: &WorkerRequest, manifest: &Manifest, load: Load, threads:
         runtime_identity(),
         &request.placement,
     );
-    request.state.cache("tuning").join(digest::of_value(&(manifest.sha256(), conditions, request.rebuilt_at)))
+    request.state.cache("tuning").join(digest::of_value(&(
+        manifest.weights_sha256(),
+        conditions,
+        request.rebuilt_at,
+    )))
 }
 
 fn read_cached(cache_file: &Path) -> Option<Tuning> {
     serde_json::from_slice(&std::fs::read(cache_file).ok()?).ok()
 }
 
-fn measure(model: &Arc<Model>, load: Load, threads: usize, cache_file: &Path) -> Option<Tuning> {
+fn measure(model: &Arc<LlamaModel>, load: Load, threads: usize, cache_file: &Path) -> Option<Tuning> {
     let tuning = match Tuning::measure(model, load, threads) {
         Ok(tuning) => tuning,
         Err(problem) => {
@@ -90,6 +99,6 @@ fn measure(model: &Arc<Model>, load: Load, threads: usize, cache_file: &Path) ->
         log("the machine was too busy to tune the engine, so it has the usual settings; a rebuild tries again".into());
     }
     // If the file cannot be written, the next build only measures again.
-    let _ = write_whole(cache_file, serde_json::json!(tuning).to_string().as_bytes());
+    let _ = write_atomically(cache_file, serde_json::json!(tuning).to_string().as_bytes());
     Some(tuning)
 }

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::Mutex;
 
 use axum::http::StatusCode;
-use enginery_artifact::Step;
-use enginery_server::Served;
+use enginery_artifact::BuildStep;
+use enginery_server::ReplyStats;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
@@ -16,19 +16,19 @@ use crate::store::BuildState;
 /// The label for a job's name. It is not `job`, because Prometheus gives that label to the scraped target.
 pub(super) const JOB_LABEL: &str = "model";
 
-pub(super) type Labels = Vec<(&'static str, String)>;
+pub(super) type MetricLabels = Vec<(&'static str, String)>;
 
 pub struct Metrics {
-    builds: Family<Labels, Counter>,
-    requests: Family<Labels, Counter>,
-    tokens: Family<Labels, Counter>,
-    crashes: Family<Labels, Counter>,
-    deliveries: Family<Labels, Counter>,
-    step_seconds: Family<Labels, Histogram>,
-    first_token_seconds: Family<Labels, Histogram>,
-    tokens_per_second: Family<Labels, Histogram>,
+    builds: Family<MetricLabels, Counter>,
+    requests: Family<MetricLabels, Counter>,
+    tokens: Family<MetricLabels, Counter>,
+    crashes: Family<MetricLabels, Counter>,
+    deliveries: Family<MetricLabels, Counter>,
+    step_seconds: Family<MetricLabels, Histogram>,
+    first_token_seconds: Family<MetricLabels, Histogram>,
+    tokens_per_second: Family<MetricLabels, Histogram>,
     /// Every set of labels that names a job, so that a job's series can be removed with it. The job's label is first.
-    job_series: Mutex<BTreeSet<Labels>>,
+    job_series: Mutex<BTreeSet<MetricLabels>>,
 }
 
 impl Default for Metrics {
@@ -56,12 +56,11 @@ impl Metrics {
         self.builds.get_or_create(&self.job_labels(job, Some(("result", &state.to_string())))).inc();
     }
 
-    pub fn record_step(&self, step: &Step) {
+    pub fn record_step(&self, step: &BuildStep) {
         self.step_seconds.get_or_create(&vec![("step", step.name.clone())]).observe(step.seconds);
     }
 
-    // RENAME: count_request
-    pub fn request(&self, job: &str, status: StatusCode) {
+    pub fn count_request(&self, job: &str, status: StatusCode) {
         self.requests.get_or_create(&self.job_labels(job, Some(("status", status.as_str())))).inc();
     }
 
@@ -70,14 +69,13 @@ impl Metrics {
     }
 
     /// Counts an incoming webhook.
-    // RENAME: count_delivery
-    pub fn delivery(&self, sender: &str, status: StatusCode) {
+    pub fn count_delivery(&self, sender: &str, status: StatusCode) {
         self.deliveries
             .get_or_create(&vec![("sender", sender.into()), ("status", status.as_str().into())])
             .inc();
     }
 
-    pub fn record_reply(&self, job: &str, reply: &Served) {
+    pub fn record_reply(&self, job: &str, reply: &ReplyStats) {
         for (kind, count) in [("prompt", reply.prompt_tokens), ("completion", reply.completion_tokens)] {
             self.tokens.get_or_create(&self.job_labels(job, Some(("kind", kind)))).inc_by(count as u64);
         }
@@ -102,7 +100,7 @@ impl Metrics {
     }
 
     /// Returns the labels of one of a job's series, and remembers them for [`Self::remove_job`].
-    fn job_labels(&self, job: &str, extra: Option<(&'static str, &str)>) -> Labels {
+    fn job_labels(&self, job: &str, extra: Option<(&'static str, &str)>) -> MetricLabels {
         let mut labels = vec![(JOB_LABEL, job.to_owned())];
         if let Some((name, value)) = extra {
             labels.push((name, value.to_owned()));

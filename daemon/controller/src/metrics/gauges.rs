@@ -13,7 +13,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
-use super::counters::{JOB_LABEL, Labels};
+use super::counters::{JOB_LABEL, MetricLabels};
 use crate::reconcile::{Daemon, JobStatus, Phase};
 use crate::store::BuildState;
 
@@ -65,7 +65,7 @@ const REPORT_GAUGES: [ReportGauge; 7] = [
 ];
 
 /// The series of one gauge, for a single scrape.
-struct GaugeFamily(Family<Labels, Gauge<f64, AtomicU64>>);
+struct GaugeFamily(Family<MetricLabels, Gauge<f64, AtomicU64>>);
 
 impl GaugeFamily {
     fn register(registry: &mut Registry, name: &str, help: &str) -> Self {
@@ -75,7 +75,7 @@ impl GaugeFamily {
     }
 
     fn set(&self, labels: &[(&'static str, &str)], value: f64) {
-        let labels: Labels = labels.iter().map(|&(name, value)| (name, value.to_owned())).collect();
+        let labels: MetricLabels = labels.iter().map(|&(name, value)| (name, value.to_owned())).collect();
         self.0.get_or_create(&labels).set(value);
     }
 }
@@ -89,16 +89,16 @@ pub async fn scrape(State(daemon): State<Arc<Daemon>>) -> Result<Response, Rejec
     let mut registry = Registry::with_prefix("enginery");
     daemon.metrics.register(&mut registry);
     let mut jobs = Vec::new();
-    for recorded in daemon.store.all_recorded().await? {
+    for recorded in daemon.store.all_job_rows().await? {
         let report = recorded.release.as_ref().map(|(release, _)| release.report.clone());
-        jobs.push(ScrapedJob { status: daemon.status_of(recorded), release_report: report });
+        jobs.push(ScrapedJob { status: daemon.status_from_rows(recorded), release_report: report });
     }
     add_job_gauges(&mut registry, &jobs);
     add_totals(&mut registry, &jobs);
     add_serving_gauges(&mut registry, &daemon);
 
-    let source = daemon.reading.status();
-    let is_up = source.error.is_none() && source.unconfirmed.is_none() && daemon.reading.has_read();
+    let source = daemon.source.status();
+    let is_up = source.error.is_none() && source.unconfirmed.is_none() && daemon.source.has_read();
     add_gauge(
         &mut registry,
         "source_up",
@@ -166,7 +166,7 @@ fn add_serving_gauges(registry: &mut Registry, daemon: &Daemon) {
         // A request that has a replica but no slot in it counts as queued.
         let dispatched = route.demand.running();
         let queued = route.demand.waiting() + dispatched.saturating_sub(slots);
-        loaded.set(&[job], f64::from(route.live().is_some()));
+        loaded.set(&[job], f64::from(route.live_pool().is_some()));
         requests.set(&[job, ("state", "running")], dispatched.min(slots) as f64);
         requests.set(&[job, ("state", "queued")], queued as f64);
     }

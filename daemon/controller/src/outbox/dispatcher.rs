@@ -8,7 +8,7 @@ use enginery_base::error::{Result, root_cause};
 use reqwest::StatusCode;
 use reqwest::header::{HeaderMap, RETRY_AFTER};
 
-use super::target::Target;
+use super::target::NotificationTarget;
 use crate::store::{QueuedMessage, Store};
 
 const DELAY_AFTER_STORE_ERROR: Duration = Duration::from_secs(5);
@@ -22,7 +22,7 @@ const ATTEMPTS_FOR_REJECTED_STATUS: u32 = 3;
 const MAX_STATUS_AGE_MILLISECONDS: i64 = 86_400_000;
 
 pub struct Dispatcher {
-    target: Arc<Target>,
+    target: Arc<NotificationTarget>,
     store: Store,
     /// This keeps a message that cannot be deleted, as on a full disk, from being sent again.
     last_finished_id: Option<i64>,
@@ -36,7 +36,7 @@ struct DeliveryFailure {
 }
 
 impl Dispatcher {
-    pub fn new(target: Arc<Target>, store: Store) -> Self {
+    pub fn new(target: Arc<NotificationTarget>, store: Store) -> Self {
         Self { target, store, last_finished_id: None }
     }
 

@@ -6,16 +6,15 @@ use reqwest::header::HeaderValue;
 use reqwest::{Client, RequestBuilder, Url};
 use serde_json::json;
 
-use super::identity::Identity;
+use super::identity::DaemonIdentity;
 use crate::commit_status::{CommitState, CommitStatus};
-use crate::source::git::{Address, WebLocation};
+use crate::source::git::{GitAddress, WebLocation};
 
 /// This is GitHub's limit. The other hosts allow more.
 const MAX_DESCRIPTION_CHARACTERS: usize = 140;
 
 #[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum)]
-// RENAME: GitHost
-pub enum Host {
+pub enum GitHost {
     Github,
     Gitlab,
     #[value(alias = "forgejo")]
@@ -25,7 +24,7 @@ pub enum Host {
 
 /// The commit status API of one repository.
 pub struct Forge {
-    host: Host,
+    host: GitHost,
     /// The endpoint, which lacks only the commit at its end.
     url: Url,
     token: Secret,
@@ -37,13 +36,13 @@ impl Forge {
     /// Returns `None` if no statuses are to be posted. `named_host` and `api_root` are the user's options. Without
     /// `named_host`, only the public hosts are recognized.
     pub fn new(
-        address: &Address,
+        address: &GitAddress,
         reference: &str,
-        named_host: Option<Host>,
+        named_host: Option<GitHost>,
         api_root: Option<Url>,
     ) -> Result<Option<Self>> {
-        let host = named_host.or(public_host(&address.web_location())).unwrap_or(Host::Off);
-        if host == Host::Off {
+        let host = named_host.or(public_host(&address.web_location())).unwrap_or(GitHost::Off);
+        if host == GitHost::Off {
             if api_root.is_some() {
                 return Err(Error::usage(
                     "--git-api has no effect without commit statuses",
@@ -73,14 +72,14 @@ impl Forge {
         &self,
         client: &Client,
         status: &CommitStatus,
-        identity: &Identity,
+        identity: &DaemonIdentity,
     ) -> RequestBuilder {
         let state = match (status.outcome, self.host) {
             (CommitState::Pending, _) => "pending",
             (CommitState::Success, _) => "success",
-            (CommitState::Failure, Host::Gitlab) => "failed",
+            (CommitState::Failure, GitHost::Gitlab) => "failed",
             (CommitState::Failure, _) => "failure",
-            (CommitState::Cancelled, Host::Gitlab) => "canceled",
+            (CommitState::Cancelled, GitHost::Gitlab) => "canceled",
             (CommitState::Cancelled, _) => "error",
         };
         let mut context = vec!["enginery"];
@@ -92,12 +91,12 @@ impl Forge {
             body["target_url"] = page.into();
         }
         // Without `ref`, GitLab takes the commit's newest pipeline, which may be another branch's.
-        if let (Host::Gitlab, Some(followed)) = (self.host, &self.followed) {
+        if let (GitHost::Gitlab, Some(followed)) = (self.host, &self.followed) {
             body["ref"] = followed.as_str().into();
         }
         let (header, scheme) = match self.host {
-            Host::Gitlab => ("private-token", ""),
-            Host::Gitea => ("authorization", "token "),
+            GitHost::Gitlab => ("private-token", ""),
+            GitHost::Gitea => ("authorization", "token "),
             _ => ("authorization", "Bearer "),
         };
         let mut token =
@@ -107,38 +106,38 @@ impl Forge {
     }
 }
 
-fn public_host(location: &WebLocation) -> Option<Host> {
+fn public_host(location: &WebLocation) -> Option<GitHost> {
     match location.origin.as_deref() {
-        Some("https://github.com") => Some(Host::Github),
-        Some("https://gitlab.com") => Some(Host::Gitlab),
-        Some("https://codeberg.org" | "https://gitea.com") => Some(Host::Gitea),
+        Some("https://github.com") => Some(GitHost::Github),
+        Some("https://gitlab.com") => Some(GitHost::Gitlab),
+        Some("https://codeberg.org" | "https://gitea.com") => Some(GitHost::Gitea),
         _ => None,
     }
 }
 
 /// Returns the endpoint for a repository's statuses, or `None` if its location does not tell.
-fn statuses_url(host: Host, location: &WebLocation, api_root: Option<Url>) -> Option<Url> {
+fn statuses_url(host: GitHost, location: &WebLocation, api_root: Option<Url>) -> Option<Url> {
     // Only GitLab has nested groups. Elsewhere, the segments before `owner/repo` are the folder that the host is under.
-    let prefix_length = if host == Host::Gitlab { 0 } else { location.path.len().checked_sub(2)? };
+    let prefix_length = if host == GitHost::Gitlab { 0 } else { location.path.len().checked_sub(2)? };
     let (prefix, repo) = location.path.split_at(prefix_length);
     let mut url = match api_root {
         Some(url) => url,
         None => default_api_root(host, location, prefix)?,
     };
     let project = match host {
-        Host::Gitlab => vec!["projects".into(), repo.join("/")],
+        GitHost::Gitlab => vec!["projects".into(), repo.join("/")],
         _ => [&["repos".into()], repo].concat(),
     };
     url.path_segments_mut().ok()?.pop_if_empty().extend(project).push("statuses");
     Some(url)
 }
 
-fn default_api_root(host: Host, location: &WebLocation, prefix: &[String]) -> Option<Url> {
+fn default_api_root(host: GitHost, location: &WebLocation, prefix: &[String]) -> Option<Url> {
     let origin = location.origin.clone()?;
     let root = match host {
-        Host::Github if public_host(location).is_some() => "https://api.github.com".into(),
-        Host::Github => format!("{origin}/api/v3"),
-        Host::Gitlab => format!("{origin}/api/v4"),
+        GitHost::Github if public_host(location).is_some() => "https://api.github.com".into(),
+        GitHost::Github => format!("{origin}/api/v3"),
+        GitHost::Gitlab => format!("{origin}/api/v4"),
         _ => [&[origin], prefix, &["api/v1".into()]].concat().join("/"),
     };
     root.parse().ok()
@@ -161,7 +160,7 @@ mod tests {
     #[test]
     fn the_api_follows_from_the_repository_s_address() {
         let api = |text: &str, host| {
-            let mut address = Address::new(text).unwrap();
+            let mut address = GitAddress::new(text).unwrap();
             address.token = Secret::new("", "t").ok();
             Forge::new(&address, "HEAD", host, None)
                 .unwrap()
@@ -177,11 +176,11 @@ mod tests {
             "https://gitlab.com/api/v4/projects/a%2Fb%2Fc/statuses"
         );
         assert_eq!(
-            api("ssh://git@git.test:2222/a/b", Some(Host::Github)),
+            api("ssh://git@git.test:2222/a/b", Some(GitHost::Github)),
             "https://git.test/api/v3/repos/a/b/statuses"
         );
         assert_eq!(
-            api("http://git.test:3000/tea/a/b.git/", Some(Host::Gitea)),
+            api("http://git.test:3000/tea/a/b.git/", Some(GitHost::Gitea)),
             "http://git.test:3000/tea/api/v1/repos/a/b/statuses"
         );
         assert_eq!(api("https://git.test/a/b.git", None), "");

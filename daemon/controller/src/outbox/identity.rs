@@ -3,14 +3,13 @@
 use reqwest::Url;
 
 #[derive(Clone)]
-// RENAME: DaemonIdentity
-pub struct Identity {
+pub struct DaemonIdentity {
     pub name: Option<String>,
     /// The address of its status page.
     pub url: Option<Url>,
 }
 
-impl Identity {
+impl DaemonIdentity {
     /// Returns a link to the status page, or to one job on it.
     pub(super) fn page_url(&self, job: Option<&str>) -> Option<String> {
         let mut url = self.url.clone()?;

@@ -17,18 +17,18 @@ use enginery_base::secrets::{NOTIFY_SECRET, NOTIFY_URL, SLACK_URL, Secret};
 use serde_json::{Value, json};
 
 use self::dispatcher::Dispatcher;
-pub use self::forge::{Forge, Host};
-pub use self::identity::Identity;
+pub use self::forge::{Forge, GitHost};
+pub use self::identity::DaemonIdentity;
 use self::secret_url::SecretUrl;
-use self::target::{Target, TargetKind};
+use self::target::{NotificationTarget, TargetKind};
 use crate::commit_status::CommitStatus;
-use crate::store::{Cause, OutboxMessage, Provenance, Release, Store};
+use crate::store::{OutboxMessage, Provenance, Release, ReleaseCause, Store};
 
 const MAX_SLACK_CHARACTERS: usize = 2000;
 
 pub struct Outbox {
-    identity: Identity,
-    targets: Vec<Arc<Target>>,
+    identity: DaemonIdentity,
+    targets: Vec<Arc<NotificationTarget>>,
 }
 
 /// What a notification says about a job that has failed.
@@ -46,24 +46,24 @@ pub(crate) struct JobFailure<'a> {
 
 impl Outbox {
     /// The URLs of webhooks and of Slack come from the environment, because whoever has one can post to it.
-    pub fn new(identity: Identity, forge: Option<Forge>) -> Result<Self> {
+    pub fn new(identity: DaemonIdentity, forge: Option<Forge>) -> Result<Self> {
         let mut targets = Vec::new();
         for (index, url) in SecretUrl::from_environment(NOTIFY_URL)?.into_iter().enumerate() {
             let Some(signing_secret) = Secret::from_environment(NOTIFY_SECRET)? else {
                 let message = format!("{NOTIFY_URL} is set, but nothing to sign with");
                 return Err(Error::usage(message, format!("set {NOTIFY_SECRET}")));
             };
-            targets.push(Target::new(
+            targets.push(NotificationTarget::new(
                 numbered_name("webhook", index),
                 TargetKind::Webhook { url, signing_secret },
             )?);
         }
         for (index, url) in SecretUrl::from_environment(SLACK_URL)?.into_iter().enumerate() {
-            targets.push(Target::new(numbered_name("slack", index), TargetKind::Slack(url))?);
+            targets.push(NotificationTarget::new(numbered_name("slack", index), TargetKind::Slack(url))?);
         }
         if let Some(forge) = forge {
             let kind = TargetKind::CommitStatuses(forge.into(), identity.clone());
-            targets.push(Target::new("commit-status".into(), kind)?);
+            targets.push(NotificationTarget::new("commit-status".into(), kind)?);
         }
         Ok(Self { identity, targets: targets.into_iter().map(Arc::new).collect() })
     }
@@ -94,10 +94,12 @@ impl Outbox {
         let report = &release.report;
         let figures = &report.verdict.figures;
         let verb = match provenance.cause {
-            Cause::Spec => "released",
-            Cause::Rollback => "was rolled back to",
-            Cause::Fallback if provenance.reason.is_some() => "could not serve its release, and fell back to",
-            Cause::Fallback => "kept crashing, and fell back to",
+            ReleaseCause::Spec => "released",
+            ReleaseCause::Rollback => "was rolled back to",
+            ReleaseCause::Fallback if provenance.reason.is_some() => {
+                "could not serve its release, and fell back to"
+            }
+            ReleaseCause::Fallback => "kept crashing, and fell back to",
         };
         let fields = json!({
             "engine": report.engine, "cause": provenance.cause, "commit": provenance.commit, "model": report.model,
@@ -161,7 +163,7 @@ fn numbered_name(kind: &str, index: usize) -> String {
     if index == 0 { kind.into() } else { format!("{kind}-{}", index + 1) }
 }
 
-fn message_for(target: &Target, stream: &str, body: &Value) -> OutboxMessage {
+fn message_for(target: &NotificationTarget, stream: &str, body: &Value) -> OutboxMessage {
     OutboxMessage { target: target.name.clone(), stream: stream.into(), body: body.to_string() }
 }
 

@@ -28,7 +28,9 @@ impl SecretUrl {
             }
             Ok(())
         };
-        let Some(list) = Secret::checked(variable, Box::new(check))? else { return Ok(Vec::new()) };
+        let Some(list) = Secret::validated_from_environment(variable, Box::new(check))? else {
+            return Ok(Vec::new());
+        };
         let count = parse(variable, &list.expose())?.len();
         Ok((0..count).map(|index| Self { list: list.clone(), index }).collect())
     }
@@ -46,5 +48,5 @@ fn parse(name: &str, list: &str) -> Result<Vec<Url>> {
             "write https://host/path, with spaces between several",
         )
     };
-    list.split_whitespace().map(|url| http::web_url(url).map_err(invalid)).collect()
+    list.split_whitespace().map(|url| http::parse_http_url(url).map_err(invalid)).collect()
 }

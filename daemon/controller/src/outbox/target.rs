@@ -15,13 +15,13 @@ use serde_json::Value;
 use tokio::sync::Notify;
 
 use super::forge::Forge;
-use super::identity::Identity;
+use super::identity::DaemonIdentity;
 use super::secret_url::SecretUrl;
 use crate::webhooks::signature::standard_signer;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
 
-pub struct Target {
+pub struct NotificationTarget {
     /// Messages are queued under this name and not under the URL, so those that wait follow a corrected URL.
     pub name: String,
     pub kind: TargetKind,
@@ -33,10 +33,10 @@ pub struct Target {
 pub enum TargetKind {
     Webhook { url: SecretUrl, signing_secret: Secret },
     Slack(SecretUrl),
-    CommitStatuses(Box<Forge>, Identity),
+    CommitStatuses(Box<Forge>, DaemonIdentity),
 }
 
-impl Target {
+impl NotificationTarget {
     pub fn new(name: String, kind: TargetKind) -> Result<Self> {
         let client =
             http::client(|builder| builder.redirect(Policy::custom(redirect)).timeout(REQUEST_TIMEOUT))?;

@@ -91,7 +91,7 @@ impl Announcer {
         if self.outbox.is_off() {
             return Ok(jobs);
         }
-        for recorded in self.store.all_recorded().await? {
+        for recorded in self.store.all_job_rows().await? {
             let observed = observer.observe_rows(recorded);
             let status = JobStatus::new(&observed, None, &[]);
             if commit_status("", &status, &observed).outcome != CommitState::Success && !observed.job.leaving

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use enginery_artifact::Artifacts;
-use enginery_base::digests::Digests;
+use enginery_artifact::ArtifactStore;
+use enginery_base::digests::DigestCache;
 use enginery_base::error::Result;
-use enginery_base::state::State;
-use enginery_executor::supervisor::{Budget, sweep_sockets};
+use enginery_base::state::StateFolder;
+use enginery_executor::supervisor::{MemoryBudget, sweep_sockets};
 use enginery_executor::{Executor, JobId};
 use enginery_hub::Hub;
 use enginery_spec::Selector;
@@ -30,19 +30,18 @@ use super::upstream::UpstreamWatcher;
 use crate::metrics::counters::Metrics;
 use crate::outbox::Outbox;
 use crate::routes::Routes;
-use crate::source::Source;
-use crate::store::{Recorded, Store};
+use crate::source::SpecSource;
+use crate::store::{JobRows, Store};
 
 /// What a [`Daemon`] is started with.
-// RENAME: DaemonSetup
-pub struct Setup {
-    pub state: State,
+pub struct DaemonSetup {
+    pub state: StateFolder,
     pub hub: Arc<Hub>,
     /// The artifact store that released engines are uploaded to, if there is one.
-    pub artifacts: Option<Artifacts>,
-    pub digests: Digests,
+    pub artifacts: Option<ArtifactStore>,
+    pub digests: DigestCache,
     pub executor: Executor,
-    pub source: Source,
+    pub source: SpecSource,
     /// Only the specs whose labels match all of these become jobs.
     pub selectors: Vec<Selector>,
     pub outbox: Outbox,
@@ -56,34 +55,41 @@ pub struct Setup {
 pub struct Daemon {
     pub store: Store,
     pub routes: Arc<Routes>,
-    pub state: State,
-    pub artifacts: Option<Artifacts>,
-    pub digests: Digests,
+    pub state: StateFolder,
+    pub artifacts: Option<ArtifactStore>,
+    pub digests: DigestCache,
     pub metrics: Arc<Metrics>,
-    pub budget: Arc<Budget>,
-    // RENAME: source
-    pub reading: Arc<SourceHandle>,
-    // RENAME: uploads
-    pub sharing: Arc<Uploads>,
+    pub budget: Arc<MemoryBudget>,
+    pub source: Arc<SourceHandle>,
+    pub uploads: Arc<Uploads>,
     /// Notifying it makes the daemon run the checks for newer commits on the Hub that are due.
-    // RENAME: upstream_wake
-    pub upstream: Arc<Notify>,
+    pub upstream_wake: Arc<Notify>,
     services: Arc<Services>,
 }
 
 impl Daemon {
     /// Returns once every release has its route, and the executor knows which builds and replicas to keep. A folder
     /// of specs has been read by then, but a git remote is not waited for.
-    pub async fn start(setup: Setup) -> Result<Arc<Self>> {
-        let Setup { state, hub, artifacts, digests, executor, source, selectors, outbox, memory, retain } =
-            setup;
+    pub async fn start(setup: DaemonSetup) -> Result<Arc<Self>> {
+        let DaemonSetup {
+            state,
+            hub,
+            artifacts,
+            digests,
+            executor,
+            source,
+            selectors,
+            outbox,
+            memory,
+            retain,
+        } = setup;
         let store = Store::open(&state).await?;
         clean_up_last_run(&store, &state, &executor).await;
         let recorded_commit = store.source_commit().await?;
         let (source_handle, read_requests) = SourceHandle::new(&source, &selectors, recorded_commit);
 
         let routes = Arc::new(Routes::default());
-        let budget = Arc::new(Budget::new(memory));
+        let budget = Arc::new(MemoryBudget::new(memory));
         let upstream_wake = Arc::new(Notify::new());
         let tasks = BackgroundTasks::default();
         let outbox = Arc::new(outbox);
@@ -130,7 +136,7 @@ impl Daemon {
         let has_read = is_folder && reader.read_and_apply().await.is_ok();
         registry.wake_all().await?;
         if !has_read {
-            source_handle.look_again();
+            source_handle.request_reading();
         }
         tasks.spawn(reader.run(read_requests));
 
@@ -153,9 +159,9 @@ impl Daemon {
             digests,
             metrics: services.metrics.clone(),
             budget,
-            reading: source_handle,
-            sharing: services.uploads.clone(),
-            upstream: upstream_wake,
+            source: source_handle,
+            uploads: services.uploads.clone(),
+            upstream_wake: upstream_wake,
             services,
         }))
     }
@@ -165,7 +171,7 @@ impl Daemon {
         self.services.tasks.stop().await;
         // No task is left to start a replica, so requests must not wait for one.
         for route in self.routes.all() {
-            if route.live().is_none() {
+            if route.live_pool().is_none() {
                 self.routes.fail(route.job, daemon_stopping());
             }
         }
@@ -178,7 +184,7 @@ impl Daemon {
         }
         self.store.close().await;
         // Whatever cannot be removed now is removed at the next start.
-        let _ = self.state.sweep();
+        let _ = self.state.clean_staging();
     }
 
     /// Makes the job's controller observe the job again.
@@ -187,9 +193,8 @@ impl Daemon {
     }
 
     /// See [`SourceHandle::read_now`].
-    // RENAME: read_source_now
-    pub async fn read_again(&self, job: Option<&str>) -> Result<bool> {
-        self.reading.read_now(&self.store, job).await
+    pub async fn read_source_now(&self, job: Option<&str>) -> Result<bool> {
+        self.source.read_now(&self.store, job).await
     }
 
     /// Lifts the job's suspension, unblocks all of its engines, and forgets its replicas' failures.
@@ -205,7 +210,7 @@ impl Daemon {
     /// Rolls the job back to the engine whose id starts with `engine`, or else to its previous release. Returns once
     /// requests go to that release.
     pub async fn roll_back(&self, job: JobId, engine: Option<String>) -> Result<()> {
-        let current = self.store.recorded(job).await?.release;
+        let current = self.store.job_rows(job).await?.release;
         let request = RollbackRequest { from: current.map(|(release, _)| release.content), to: engine };
         let reply = self.services.registry.get_or_start(job).rollback.submit(request);
         self.wake(job);
@@ -221,12 +226,11 @@ impl Daemon {
     }
 
     pub async fn status(&self, job: JobId) -> Result<JobStatus> {
-        Ok(self.status_of(self.store.recorded(job).await?))
+        Ok(self.status_from_rows(self.store.job_rows(job).await?))
     }
 
     /// Returns the status of a job whose rows the caller has read already.
-    // RENAME: status_from_rows
-    pub fn status_of(&self, recorded: Recorded) -> JobStatus {
+    pub fn status_from_rows(&self, recorded: JobRows) -> JobStatus {
         self.services.observer.status(recorded)
     }
 
@@ -238,18 +242,18 @@ impl Daemon {
 
 /// Retries what failed in the last run, and removes the temporary files that it left. A failure is only logged,
 /// because the releases must be served even if nothing can be written.
-async fn clean_up_last_run(store: &Store, state: &State, executor: &Executor) {
+async fn clean_up_last_run(store: &Store, state: &StateFolder, executor: &Executor) {
     let retried = store.retry_failures_after_restart(executor.builds.is_reconfigured()).await;
-    if let Err(error) = retried.and_then(|()| state.sweep().map(drop)) {
+    if let Err(error) = retried.and_then(|()| state.clean_staging().map(drop)) {
         tracing::warn!("{error}");
     }
-    state.sweep_asides([]);
+    state.clean_temporary_files([]);
     sweep_sockets(state);
 }
 
 /// Gives each recorded release a route without replicas, so that its requests wait and are not refused.
 async fn restore_routes(services: &Services) -> Result<()> {
-    for recorded in services.store.all_recorded().await? {
+    for recorded in services.store.all_job_rows().await? {
         let observed = services.observer.observe_rows(recorded);
         services.retain_needed_work(&observed);
         let Some(release) = &observed.release else { continue };

@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytesize::ByteSize;
-use enginery_base::error::{Class, Error, Result};
+use enginery_base::error::{Error, ErrorClass, Result};
 use enginery_executor::JobId;
-use enginery_executor::supervisor::{Budget, Lease};
+use enginery_executor::supervisor::{MemoryBudget, MemoryLease};
 
 use crate::routes::Routes;
 use crate::store::Store;
@@ -16,7 +16,7 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(100);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 pub struct MemoryAdmission {
-    budget: Arc<Budget>,
+    budget: Arc<MemoryBudget>,
     routes: Arc<Routes>,
     store: Store,
     /// Starts are admitted one at a time and in order, so that none starves.
@@ -46,12 +46,12 @@ enum Eviction {
 }
 
 impl MemoryAdmission {
-    pub fn new(budget: Arc<Budget>, routes: Arc<Routes>, store: Store) -> Self {
+    pub fn new(budget: Arc<MemoryBudget>, routes: Arc<Routes>, store: Store) -> Self {
         Self { budget, routes, store, queue: Default::default() }
     }
 
     /// Leases `bytes` for the replicas of the job with this id and name, and unloads jobs if it has to.
-    pub async fn acquire(&self, job: JobId, name: &str, bytes: u64) -> Result<Lease> {
+    pub async fn acquire(&self, job: JobId, name: &str, bytes: u64) -> Result<MemoryLease> {
         let _queue_head = self.queue.lock().await;
         let started = Instant::now();
         let mut draining = Vec::new();
@@ -64,7 +64,7 @@ impl MemoryAdmission {
                 Eviction::Impossible { pinned_bytes } => return Err(self.does_not_fit(bytes, pinned_bytes)),
                 Eviction::Unload(evicted) => {
                     let Some(route) = self.routes.get(evicted) else { continue };
-                    if let Some(pool) = route.live() {
+                    if let Some(pool) = route.live_pool() {
                         draining.push((evicted, Arc::downgrade(pool)));
                     }
                     let evicted_name = route.name.clone();
@@ -110,10 +110,10 @@ impl MemoryAdmission {
     fn loaded_jobs(&self) -> Vec<LoadedJob> {
         let mut loaded = Vec::new();
         for route in self.routes.all() {
-            let Some(pool) = route.live() else { continue };
+            let Some(pool) = route.live_pool() else { continue };
             loaded.push(LoadedJob {
                 job: route.job,
-                bytes: pool.bytes(),
+                bytes: pool.leased_bytes(),
                 is_pinned: route.release.is_pinned(),
                 idle_for: route.demand.idle_for(),
                 is_awaited: route.demand.waiting() > 0,
@@ -134,7 +134,7 @@ impl MemoryAdmission {
     fn shortage(&self, bytes: u64, detail: &str, hint: &str) -> Error {
         let total = ByteSize(self.budget.total);
         let message = format!("a replica needs {} of the memory budget of {total}{detail}", ByteSize(bytes));
-        Error::new(Class::Wait, message, hint)
+        Error::new(ErrorClass::Wait, message, hint)
     }
 }
 

@@ -21,7 +21,7 @@ mod upkeep;
 mod uploads;
 mod upstream;
 
-pub use self::daemon::{Daemon, Setup};
+pub use self::daemon::{Daemon, DaemonSetup};
 pub use self::phase::Phase;
 pub use self::source_state::SourceStatus;
 pub use self::status::JobStatus;

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use enginery_artifact::runtime_identity;
 use enginery_base::clock::now;
 use enginery_base::error::Result;
-use enginery_base::state::State;
+use enginery_base::state::StateFolder;
 use enginery_executor::{Executor, JobId};
 
 use super::policy::{Fault, Observed, Residency, UnusableRelease};
 use super::registry::JobRegistry;
 use super::status::JobStatus;
 use crate::routes::{Route, Routes};
-use crate::store::{BuildRecord, NameClaim, Recorded, Release, Store, has_engine};
+use crate::store::{BuildRecord, JobRows, NameClaim, Release, Store, has_engine};
 
 /// The file that [`enginery_artifact::engine::disown_if_damaged`] leaves in place of a manifest.
 const DAMAGED_MANIFEST: &str = "manifest.damaged";
@@ -20,7 +20,7 @@ const DAMAGED_MANIFEST: &str = "manifest.damaged";
 #[derive(Clone)]
 pub struct Observer {
     pub store: Store,
-    pub state: State,
+    pub state: StateFolder,
     pub routes: Arc<Routes>,
     pub executor: Executor,
     pub registry: Arc<JobRegistry>,
@@ -29,7 +29,7 @@ pub struct Observer {
 impl Observer {
     /// Returns everything that the job's next step can depend on.
     pub async fn observe(&self, job: JobId) -> Result<Observed> {
-        let mut observed = self.observe_rows(self.store.recorded(job).await?);
+        let mut observed = self.observe_rows(self.store.job_rows(job).await?);
         if observed.needs_past_releases() {
             observed.past_releases = self.store.past_releases(job, &self.state).await?;
         }
@@ -37,7 +37,7 @@ impl Observer {
     }
 
     /// Adds to a job's rows what the database does not know. It leaves [`Observed::past_releases`] empty.
-    pub fn observe_rows(&self, recorded: Recorded) -> Observed {
+    pub fn observe_rows(&self, recorded: JobRows) -> Observed {
         let route = self.routes.get(recorded.job.id);
         let transient = self.registry.get(recorded.job.id).unwrap_or_default();
         let mut observed = Observed { goal: recorded.job.goal(), job: recorded.job, ..Observed::default() };
@@ -62,11 +62,11 @@ impl Observer {
             observed.has_misnamed_route = !route.has_names_of(&observed.job);
             observed.residency = residency(&route);
             // An unloaded job whose engine is gone has nothing to load.
-            let can_load = route.rests && observed.release.is_some();
-            if route.live().is_some() || can_load {
+            let can_load = route.is_unloaded && observed.release.is_some();
+            if route.live_pool().is_some() || can_load {
                 observed.serving = Some(route.release.clone());
             }
-            let has_dead_replica = route.live().is_some_and(|pool| !pool.losses().is_empty());
+            let has_dead_replica = route.live_pool().is_some_and(|pool| !pool.failed_members().is_empty());
             if has_dead_replica {
                 observed.replace_at = Some(transient.replacements.lock().unwrap().next_at(now()));
             }
@@ -80,18 +80,18 @@ impl Observer {
         observed
     }
 
-    pub fn status(&self, recorded: Recorded) -> JobStatus {
+    pub fn status(&self, recorded: JobRows) -> JobStatus {
         let job = recorded.job.id;
         let progress = self.registry.get(job).and_then(|transient| *transient.progress.lock().unwrap());
-        let pool = self.routes.get(job).and_then(|route| route.live().cloned());
-        let replicas = pool.map(|pool| pool.living()).unwrap_or_default();
+        let pool = self.routes.get(job).and_then(|route| route.live_pool().cloned());
+        let replicas = pool.map(|pool| pool.running_members()).unwrap_or_default();
         let observed = self.observe_rows(recorded);
         let mut status = JobStatus::new(&observed, progress, &replicas);
         if let Some(Release { report, .. }) = &observed.release
-            && !report.left().is_empty()
+            && !report.pending_scripts().is_empty()
         {
             let folder = self.executor.builds.folder(&report.engine);
-            status.left.extend(report.left_in(folder.as_ref()));
+            status.left.extend(report.pending_script_paths(folder.as_ref()));
         }
         status
     }
@@ -158,7 +158,7 @@ fn needs_regate(release: &Release, regated_on: Option<&str>) -> bool {
 }
 
 fn residency(route: &Route) -> Residency {
-    if !route.rests {
+    if !route.is_unloaded {
         Residency::Loaded
     } else if route.is_in_demand() {
         Residency::ReloadRequested

@@ -189,7 +189,7 @@ fn candidate_condition(observed: &Observed, candidate: &Release) -> Condition {
     if observed.release.as_ref() == Some(candidate) && observed.is_served(candidate) {
         return Condition::new(if candidate.serve.is_some() {
             Phase::Ready
-        } else if candidate.report.left().is_empty() {
+        } else if candidate.report.pending_scripts().is_empty() {
             Phase::Built
         } else {
             Phase::Exported

@@ -89,7 +89,7 @@ impl JobRegistry {
     }
 
     pub async fn wake_all(&self) -> Result<()> {
-        for job in self.store.jobs().await?.into_values() {
+        for job in self.store.job_ids().await?.into_values() {
             self.wake(job);
         }
         Ok(())

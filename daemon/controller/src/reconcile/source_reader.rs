@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use enginery_base::clock::{now, rfc3339};
 use enginery_base::error::Result;
-use enginery_base::state::State;
-use enginery_base::terminal::plain;
+use enginery_base::state::StateFolder;
+use enginery_base::terminal::sanitize;
 use enginery_model::Problem;
 use enginery_spec::Selector;
 use tokio::sync::mpsc;
@@ -16,7 +16,7 @@ use super::announce::{Announcer, NewCommit};
 use super::observer::Observer;
 use super::registry::JobRegistry;
 use super::source_state::{ReadRequest, SourceHandle};
-use crate::source::{Known, Snapshot, Source, Wanted, settle};
+use crate::source::{DesiredJob, KnownJob, SourceSnapshot, SpecSource, resolve_jobs};
 use crate::store::Store;
 
 /// How many more readings a rename gets that was caught halfway.
@@ -24,13 +24,13 @@ const MAX_REREADINGS: usize = 2;
 const DELAY_AFTER_ERROR: Duration = Duration::from_secs(1);
 
 pub struct SourceReader {
-    pub source: Source,
+    pub source: SpecSource,
     pub selectors: Vec<Selector>,
     pub handle: Arc<SourceHandle>,
     /// The jobs of the last reading that was applied, by name.
-    pub last_applied: BTreeMap<String, Wanted>,
+    pub last_applied: BTreeMap<String, DesiredJob>,
     pub store: Store,
-    pub state: State,
+    pub state: StateFolder,
     pub registry: Arc<JobRegistry>,
     pub observer: Observer,
     pub announcer: Announcer,
@@ -50,9 +50,9 @@ impl SourceReader {
             if let Err(error) = &outcome {
                 tracing::error!("{error}");
                 // The cause may be a full disk.
-                self.state.trim_ballast();
+                self.state.update_ballast();
                 tokio::time::sleep(DELAY_AFTER_ERROR).await;
-                self.handle.look_again();
+                self.handle.request_reading();
             }
             for request in waiting {
                 let _ = request.send(outcome.clone());
@@ -60,10 +60,10 @@ impl SourceReader {
         }
     }
 
-    pub async fn read_and_apply(&mut self) -> Result<Snapshot> {
-        let known = self.store.known().await?;
+    pub async fn read_and_apply(&mut self) -> Result<SourceSnapshot> {
+        let known = self.store.known_jobs().await?;
         let mut snapshot = self.read_whole_edit(&known).await?;
-        let (wanted, mut problems) = settle(&snapshot, &known);
+        let (wanted, mut problems) = resolve_jobs(&snapshot, &known);
         let commit = snapshot.commit.clone();
         let previous = self.handle.status();
         let mut status = previous.clone();
@@ -76,7 +76,7 @@ impl SourceReader {
         {
             let problem = needs_confirmation(commit);
             problems.insert(0, problem.clone());
-            snapshot = Snapshot::unreadable(problem);
+            snapshot = SourceSnapshot::unreadable(problem);
             status.unconfirmed = Some(commit.clone());
         } else if status.error.is_none() {
             has_job_statuses = self.apply(wanted, commit.as_deref()).await?;
@@ -104,20 +104,20 @@ impl SourceReader {
         }
         let logged_before = self.handle.publish(status, problems.clone());
         for problem in problems.iter().filter(|problem| !logged_before.contains(problem)) {
-            tracing::error!("{} (hint: {})", plain(&problem.message), problem.hint);
+            tracing::error!("{} (hint: {})", sanitize(&problem.message), problem.hint);
         }
         Ok(snapshot)
     }
 
     /// Reads the source, and reads it again if a job appears or disappears while other files are still changing.
     /// That may be one half of a rename, as when git deletes one file and then writes another.
-    async fn read_whole_edit(&mut self, known: &[Known]) -> Result<Snapshot> {
+    async fn read_whole_edit(&mut self, known: &[KnownJob]) -> Result<SourceSnapshot> {
         let mut snapshot = self.source.read().await?.select(&self.selectors, known);
         for _ in 0..MAX_REREADINGS {
             if snapshot.is_stable() {
                 break;
             }
-            let (wanted, _) = settle(&snapshot, known);
+            let (wanted, _) = resolve_jobs(&snapshot, known);
             if wanted.len() == known.len() && known.iter().all(|job| wanted.contains_key(&job.name)) {
                 break;
             }
@@ -127,7 +127,7 @@ impl SourceReader {
     }
 
     /// Records the jobs, and wakes those that changed. Returns whether any job was added or edited.
-    async fn apply(&mut self, wanted: BTreeMap<String, Wanted>, commit: Option<&str>) -> Result<bool> {
+    async fn apply(&mut self, wanted: BTreeMap<String, DesiredJob>, commit: Option<&str>) -> Result<bool> {
         let changes = self.store.apply_specs(&wanted, &self.last_applied, commit).await?;
         for change in &changes {
             self.store.log(change.job, &change.name, None, &change.description).await;
@@ -141,10 +141,10 @@ impl SourceReader {
 
 /// Whether there are jobs, and none would be left. YAML files that were never valid specs, such as a `mkdocs.yml`, do
 /// not count as jobs.
-fn removes_every_job(wanted: &BTreeMap<String, Wanted>, known: &[Known]) -> bool {
+fn removes_every_job(wanted: &BTreeMap<String, DesiredJob>, known: &[KnownJob]) -> bool {
     let has_jobs = known.iter().any(|job| job.was_valid);
     let keeps_a_job = known.iter().any(|job| job.was_valid && wanted.contains_key(&job.name));
-    let has_valid_spec = wanted.values().any(|job| matches!(job, Wanted::Valid(_)));
+    let has_valid_spec = wanted.values().any(|job| matches!(job, DesiredJob::Valid(_)));
     has_jobs && !keeps_a_job && !has_valid_spec
 }
 

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, mpsc, oneshot};
 
 use crate::source::git::Repository;
-use crate::source::{Snapshot, Source};
+use crate::source::{SourceSnapshot, SpecSource};
 use crate::store::Store;
 
 /// After this many readings, a caller stops waiting for files that keep changing.
@@ -21,7 +21,7 @@ const READ_TIMEOUT: Duration = Duration::from_secs(20);
 const MAX_QUEUED_REQUESTS: usize = 256;
 
 /// A request for a reading, which is answered on this channel.
-pub type ReadRequest = oneshot::Sender<Result<Arc<Snapshot>>>;
+pub type ReadRequest = oneshot::Sender<Result<Arc<SourceSnapshot>>>;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 pub struct SourceStatus {
@@ -59,7 +59,7 @@ struct LastReading {
 impl SourceHandle {
     /// `commit` is the one that the recorded jobs are from. The returned channel is for the reader.
     pub(super) fn new(
-        source: &Source,
+        source: &SpecSource,
         selectors: &[Selector],
         commit: Option<String>,
     ) -> (Arc<Self>, mpsc::Receiver<ReadRequest>) {
@@ -92,8 +92,7 @@ impl SourceHandle {
     }
 
     /// Asks for a reading without waiting for it. Any number of calls during a reading cause one more.
-    // RENAME: request_reading
-    pub fn look_again(&self) {
+    pub fn request_reading(&self) {
         self.wake.notify_one();
     }
 
@@ -114,7 +113,7 @@ impl SourceHandle {
             // If the reader has ended, the request is dropped, and the reply says so.
             let _ = self.requests.send(request).await;
             let snapshot = reply.await.map_err(|_| daemon_stopping())??;
-            let job = store.known().await?.into_iter().find(|job| Some(job.name.as_str()) == name);
+            let job = store.known_jobs().await?.into_iter().find(|job| Some(job.name.as_str()) == name);
             if let Some(problem) = snapshot.read_failure(job.as_ref().map_or("", |job| &job.file)) {
                 return Err(problem.clone().into());
             }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytesize::ByteSize;
-use enginery_base::state::State;
+use enginery_base::state::StateFolder;
 
 use super::registry::JobRegistry;
 use crate::retention;
@@ -16,7 +16,7 @@ const MAX_COLLECTION_INTERVAL: Duration = Duration::from_secs(3600);
 
 pub struct Upkeep {
     pub store: Store,
-    pub state: State,
+    pub state: StateFolder,
     pub registry: Arc<JobRegistry>,
     /// How long engines and downloads that no job needs are kept.
     pub retain: Duration,
@@ -30,7 +30,7 @@ impl Upkeep {
         let mut collected_at = Instant::now();
         loop {
             tokio::time::sleep(CHECK_INTERVAL.min(collection_interval)).await;
-            self.state.trim_ballast();
+            self.state.update_ballast();
             // An engine that is deleted by hand raises no event, so the jobs must be woken to notice it.
             let previous_engines = std::mem::replace(&mut engines, self.state.engine_names());
             if !previous_engines.is_subset(&engines)
@@ -46,7 +46,7 @@ impl Upkeep {
     }
 
     async fn collect_garbage(&self) {
-        match retention::collect(&self.state, &self.store, self.retain, false).await {
+        match retention::collect_garbage(&self.state, &self.store, self.retain, false).await {
             Ok(collected) => {
                 for item in collected.removed {
                     tracing::info!(

@@ -4,15 +4,15 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use enginery_artifact::Artifacts;
+use enginery_artifact::ArtifactStore;
 use enginery_base::error::Result;
-use enginery_base::state::State;
+use enginery_base::state::StateFolder;
 use enginery_base::state::claims::Claims;
 use enginery_executor::JobId;
 use tokio::sync::Notify;
 
 use super::policy::backoff;
-use crate::store::{JobRecord, Recorded, Release, Store, has_engine};
+use crate::store::{JobRecord, JobRows, Release, Store, has_engine};
 
 /// The state of the uploads. It is not recorded, so a restart checks the artifact store again.
 #[derive(Default)]
@@ -36,16 +36,15 @@ impl Uploads {
 
     /// Makes the job's next upload replace the artifact store's copy. A user may have asked for a rebuild because
     /// that copy is damaged.
-    // RENAME: overwrite_next_upload
-    pub fn mend(&self, job: JobId) {
+    pub fn overwrite_next_upload(&self, job: JobId) {
         self.jobs_to_overwrite.lock().unwrap().insert(job);
     }
 }
 
 pub struct Uploader {
     pub store: Store,
-    pub state: State,
-    pub artifacts: Artifacts,
+    pub state: StateFolder,
+    pub artifacts: ArtifactStore,
     pub uploads: Arc<Uploads>,
 }
 
@@ -68,7 +67,7 @@ impl Uploader {
     /// Tries every release that is not uploaded yet, and returns the first failure.
     async fn upload_all(&self) -> Result<()> {
         let mut result = Ok(());
-        for Recorded { job, release, .. } in self.store.all_recorded().await? {
+        for JobRows { job, release, .. } in self.store.all_job_rows().await? {
             let Some((release, _)) = release else { continue };
             let is_sound = release.refutation.is_none() && has_engine(&self.state, &release.report.engine);
             if is_sound && self.uploads.outcome(release.build) != Some(Ok(())) {
@@ -87,7 +86,7 @@ impl Uploader {
         // Only an engine that was built here may replace the stored one. A pod replaces its own.
         let is_built_here = !report.is_adopted() && report.pod.is_none();
         let overwrite = is_built_here && self.uploads.jobs_to_overwrite.lock().unwrap().contains(&job.id);
-        let outcome = self.artifacts.put(&self.state.engine(&report.engine), report, overwrite).await;
+        let outcome = self.artifacts.put_engine(&self.state.engine(&report.engine), report, overwrite).await;
         match &outcome {
             Ok(()) => {
                 self.uploads.jobs_to_overwrite.lock().unwrap().remove(&job.id);

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use enginery_artifact::{Journal, Pin};
+use enginery_artifact::{HubPin, Journal};
 use enginery_base::clock::now;
 use enginery_base::engine_files::{MANIFEST, published_folder};
-use enginery_base::error::{Class, Result};
+use enginery_base::error::{ErrorClass, Result};
 use enginery_build::checkpoint;
 use enginery_hub::Hub;
-use enginery_model::files::Wanted;
+use enginery_model::files::FolderKind;
 use enginery_spec::Origin;
 use futures_util::future::join_all;
 use tokio::sync::Notify;
@@ -58,7 +58,7 @@ impl UpstreamWatcher {
 
     async fn run_check(&self, check: &UpstreamCheck) -> Result<()> {
         let find = |journal| async move { self.find_newer_pin(check, &journal).await };
-        match Journal::keep(find, |_| async {}).await {
+        match Journal::run(find, |_| async {}).await {
             Ok(Some(pin)) => self.move_to_pin(check, &pin).await,
             Ok(None) => self.store.finish_upstream_check(check, CheckResult::Unchanged).await.map(drop),
             Err(error) => {
@@ -70,7 +70,7 @@ impl UpstreamWatcher {
     }
 
     /// Pins the job to a newer commit. That causes a build only if a file that the job uses has changed.
-    async fn move_to_pin(&self, check: &UpstreamCheck, pin: &Pin) -> Result<()> {
+    async fn move_to_pin(&self, check: &UpstreamCheck, pin: &HubPin) -> Result<()> {
         let (result, effect) = match first_changed_file(check.pin.as_ref(), pin) {
             Some(name) => (CheckResult::NewFiles(pin), format!("{name} has changed")),
             None => (CheckResult::SameFiles(pin), "no file that the job uses has changed".into()),
@@ -88,9 +88,9 @@ impl UpstreamWatcher {
 
     /// Returns the Hub's newest commit, if the job should move to it. The pin lists only the files that a build would
     /// use.
-    async fn find_newer_pin(&self, check: &UpstreamCheck, journal: &Journal) -> Result<Option<Pin>> {
+    async fn find_newer_pin(&self, check: &UpstreamCheck, journal: &Journal) -> Result<Option<HubPin>> {
         let Origin::Hub { repo, revision, file } = &check.origin else { return Ok(None) };
-        let recorded = self.store.recorded(check.job).await?;
+        let recorded = self.store.job_rows(check.job).await?;
         if recorded.release.is_some_and(|(release, _)| release.is_embedding_model()) {
             let line = "an embedding model stays at its commit, as new weights would not match your index; `enginery rebuild` takes the newest";
             self.log(check, line).await;
@@ -103,8 +103,8 @@ impl UpstreamWatcher {
             return Ok(None);
         }
 
-        let pin = Pin { file: file.clone(), ..self.hub.resolve(repo, revision, journal).await? };
-        let is_known = |old: &Pin| {
+        let pin = HubPin { file: file.clone(), ..self.hub.resolve(repo, revision, journal).await? };
+        let is_known = |old: &HubPin| {
             old.commit == pin.commit && old.files.iter().all(|(name, file)| pin.files.get(name) == Some(file))
         };
         if check.pin.as_ref().is_some_and(is_known) {
@@ -116,12 +116,14 @@ impl UpstreamWatcher {
         if (was_engine || file.is_some())
             && let Some(folder) = published_folder(manifest)
         {
-            return Ok(Some(pin.within(folder)));
+            return Ok(Some(pin.restricted_to(folder)));
         }
-        match checkpoint::on_hub(pin.clone(), Wanted::model(file.as_deref()), &self.hub, journal).await {
+        match checkpoint::locate_on_hub(pin.clone(), FolderKind::model(file.as_deref()), &self.hub, journal)
+            .await
+        {
             Ok(checkpoint) => Ok(checkpoint.pin),
             // The build will fail in the same way, where the user can see it.
-            Err(error) if error.class == Class::Stall => Ok(Some(pin)),
+            Err(error) if error.class == ErrorClass::Stall => Ok(Some(pin)),
             Err(error) => Err(error),
         }
     }
@@ -132,7 +134,7 @@ impl UpstreamWatcher {
 }
 
 /// Returns a file that was added, changed or removed between the two pins.
-fn first_changed_file<'a>(old: Option<&'a Pin>, new: &'a Pin) -> Option<&'a String> {
+fn first_changed_file<'a>(old: Option<&'a HubPin>, new: &'a HubPin) -> Option<&'a String> {
     let Some(old) = old else { return new.files.keys().next() };
     let mut names = new.files.keys().chain(old.files.keys());
     names.find(|name| old.files.get(*name) != new.files.get(*name))

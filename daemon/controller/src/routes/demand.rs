@@ -12,8 +12,7 @@ pub struct Demand {
 }
 
 /// Counts one request in its job's [`Demand`], from its arrival until this is dropped after its last byte.
-// RENAME: RequestGuard
-pub struct Visit {
+pub struct RequestGuard {
     demand: Arc<Demand>,
     is_running: bool,
 }
@@ -38,10 +37,9 @@ impl Demand {
     }
 
     /// Counts a new request as waiting.
-    // RENAME: begin_request
-    pub fn visit(self: &Arc<Self>) -> Visit {
+    pub fn begin_request(self: &Arc<Self>) -> RequestGuard {
         self.waiting.fetch_add(1, Ordering::SeqCst);
-        Visit { demand: self.clone(), is_running: false }
+        RequestGuard { demand: self.clone(), is_running: false }
     }
 
     pub(super) fn reset_idle_time(&self) {
@@ -55,10 +53,9 @@ impl Default for Demand {
     }
 }
 
-impl Visit {
+impl RequestGuard {
     /// Counts the request as running, now that it has a replica.
-    // RENAME: mark_running
-    pub fn run(mut self) -> Self {
+    pub fn mark_running(mut self) -> Self {
         // In this order, the job never seems idle in between.
         self.demand.running.fetch_add(1, Ordering::SeqCst);
         self.demand.waiting.fetch_sub(1, Ordering::SeqCst);
@@ -67,7 +64,7 @@ impl Visit {
     }
 }
 
-impl Drop for Visit {
+impl Drop for RequestGuard {
     fn drop(&mut self) {
         self.demand.reset_idle_time();
         let count = if self.is_running { &self.demand.running } else { &self.demand.waiting };

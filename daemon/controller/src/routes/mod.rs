@@ -7,10 +7,10 @@ use std::sync::Arc;
 
 use enginery_base::error::Error;
 use enginery_executor::JobId;
-use enginery_executor::supervisor::Pool;
+use enginery_executor::supervisor::ReplicaPool;
 use tokio::sync::watch;
 
-pub use self::demand::{Demand, Visit};
+pub use self::demand::{Demand, RequestGuard};
 use crate::store::{JobRecord, Release};
 
 /// Where one job's requests go.
@@ -24,20 +24,18 @@ pub struct Route {
     claimed_names: Vec<String>,
     pub release: Release,
     /// The replicas. This is `None` while they are starting, and while the job is unloaded.
-    pub pool: Option<Arc<Pool>>,
+    pub pool: Option<Arc<ReplicaPool>>,
     /// Why no replica could be started.
     pub failure: Option<Error>,
     /// Whether the replicas were stopped on purpose, so that the next request starts them.
-    // RENAME: is_unloaded
-    pub rests: bool,
+    pub is_unloaded: bool,
     pub demand: Arc<Demand>,
 }
 
 impl Route {
     /// Returns the replicas, unless there are none or all have died.
-    // RENAME: live_pool
-    pub fn live(&self) -> Option<&Arc<Pool>> {
-        self.pool.as_ref().filter(|pool| pool.death().is_none())
+    pub fn live_pool(&self) -> Option<&Arc<ReplicaPool>> {
+        self.pool.as_ref().filter(|pool| pool.failure().is_none())
     }
 
     /// Whether the job should be loaded, because it is pinned or a request is waiting for it.
@@ -46,9 +44,8 @@ impl Route {
     }
 
     /// Whether a request would be answered, if necessary after a load.
-    // RENAME: can_answer
-    pub fn answers(&self) -> bool {
-        self.rests || self.live().is_some()
+    pub fn can_answer(&self) -> bool {
+        self.is_unloaded || self.live_pool().is_some()
     }
 
     fn adapter_index(&self, name: &str) -> Option<usize> {
@@ -82,7 +79,7 @@ pub struct Routes(watch::Sender<BTreeMap<JobId, Arc<Route>>>);
 
 impl Routes {
     /// Routes the job to `release` and its replicas. For a release that is not served, it removes the route.
-    pub fn set(&self, job: &JobRecord, release: &Release, pool: Option<Arc<Pool>>) {
+    pub fn set(&self, job: &JobRecord, release: &Release, pool: Option<Arc<ReplicaPool>>) {
         if release.serve.is_none() {
             return self.remove(job.id);
         }
@@ -97,7 +94,7 @@ impl Routes {
                 release: release.clone(),
                 pool,
                 failure: None,
-                rests: false,
+                is_unloaded: false,
                 demand,
             };
             routes.insert(job.id, Arc::new(route));
@@ -124,7 +121,7 @@ impl Routes {
     pub fn fail(&self, job: JobId, error: Error) {
         self.modify(job, |route| {
             route.failure = Some(error);
-            route.rests = false;
+            route.is_unloaded = false;
         });
     }
 
@@ -134,16 +131,16 @@ impl Routes {
         self.modify(job, |route| {
             route.pool = None;
             route.failure = None;
-            route.rests = true;
+            route.is_unloaded = true;
         });
     }
 
     /// Puts replicas that are still running back on their route, unless the job has moved on.
-    pub fn undo_unload(&self, job: JobId, pool: Arc<Pool>) {
+    pub fn undo_unload(&self, job: JobId, pool: Arc<ReplicaPool>) {
         self.modify(job, |route| {
-            if route.rests && route.release.launch().as_ref() == Some(&pool.launch) {
+            if route.is_unloaded && route.release.launch().as_ref() == Some(&pool.launch) {
                 route.pool = Some(pool);
-                route.rests = false;
+                route.is_unloaded = false;
             }
         });
     }
@@ -194,7 +191,7 @@ impl Routes {
         let routes = self.0.borrow();
         let matching = routes.values().filter(|route| route.answers_to(model));
         let is_claimed = |route: &Route| route.claimed_names.iter().any(|name| name == model);
-        matching.max_by_key(|route| (is_claimed(route), route.answers(), route.release.build)).cloned()
+        matching.max_by_key(|route| (is_claimed(route), route.can_answer(), route.release.build)).cloned()
     }
 
     /// Makes waiting requests read the routes again, as when a pool has come back to life.
@@ -203,8 +200,7 @@ impl Routes {
     }
 
     /// Returns a receiver that is notified of every change.
-    // RENAME: subscribe
-    pub fn changes(&self) -> watch::Receiver<BTreeMap<JobId, Arc<Route>>> {
+    pub fn subscribe(&self) -> watch::Receiver<BTreeMap<JobId, Arc<Route>>> {
         self.0.subscribe()
     }
 }

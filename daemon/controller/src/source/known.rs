@@ -1,8 +1,7 @@
 //! What the reading of specs needs to know about the jobs that exist already.
 
 /// A job as it was last recorded.
-// RENAME: KnownJob
-pub struct Known {
+pub struct KnownJob {
     pub name: String,
     pub file: String,
     pub aliases: Vec<String>,

@@ -12,17 +12,16 @@ use enginery_base::error::Result;
 use enginery_model::Problem;
 
 use self::git::Repository;
-pub use self::known::Known;
-pub use self::resolve::{Wanted, settle};
-pub use self::snapshot::Snapshot;
-pub use self::watch::Watcher;
+pub use self::known::KnownJob;
+pub use self::resolve::{DesiredJob, resolve_jobs};
+pub use self::snapshot::SourceSnapshot;
+pub use self::watch::FolderWatcher;
 
 const FIRST_RETRY_DELAY: Duration = Duration::from_secs(1);
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(60);
 
-// RENAME: SpecSource
-pub enum Source {
-    Folder(Watcher),
+pub enum SpecSource {
+    Folder(FolderWatcher),
     Git {
         repository: Repository,
         /// How often to fetch even without a webhook.
@@ -32,9 +31,9 @@ pub enum Source {
     },
 }
 
-impl Source {
+impl SpecSource {
     /// Reads all specs. A repository that cannot be fetched gives an unreadable snapshot, not an error.
-    pub async fn read(&mut self) -> Result<Snapshot> {
+    pub async fn read(&mut self) -> Result<SourceSnapshot> {
         match self {
             Self::Folder(watcher) => watcher.read().await,
             Self::Git { repository, retry, .. } => match repository.read().await {
@@ -44,7 +43,7 @@ impl Source {
                 }
                 Err(error) => {
                     *retry = Some(retry.map_or(FIRST_RETRY_DELAY, |last| (2 * last).min(MAX_RETRY_DELAY)));
-                    Ok(Snapshot::unreadable(Problem::new(error.to_string(), error.hint())))
+                    Ok(SourceSnapshot::unreadable(Problem::new(error.to_string(), error.hint())))
                 }
             },
         }

@@ -3,19 +3,18 @@
 use std::collections::{BTreeMap, HashMap};
 
 use enginery_model::Problem;
-use enginery_spec::{Document, Job, Place};
+use enginery_spec::{Job, SpecDocument, SpecLocation};
 
-use super::known::Known;
-use super::snapshot::Snapshot;
+use super::known::KnownJob;
+use super::snapshot::SourceSnapshot;
 
 /// What a reading says about one job. A job that the reading does not mention is removed.
 #[derive(Debug, PartialEq)]
-// RENAME: DesiredJob
-pub enum Wanted {
+pub enum DesiredJob {
     Valid(Box<Job>),
     /// The spec has errors. The job keeps its release.
     Broken {
-        place: Place,
+        place: SpecLocation,
         problems: Vec<Problem>,
         /// The aliases that the spec seems to give. A job that has one of them answers to it until the spec is fixed.
         aliases: Vec<String>,
@@ -25,14 +24,16 @@ pub enum Wanted {
 }
 
 /// Returns the jobs by name, and the problems that belong to no job.
-// RENAME: resolve_jobs
-pub fn settle(snapshot: &Snapshot, known: &[Known]) -> (BTreeMap<String, Wanted>, Vec<Problem>) {
+pub fn resolve_jobs(
+    snapshot: &SourceSnapshot,
+    known: &[KnownJob],
+) -> (BTreeMap<String, DesiredJob>, Vec<Problem>) {
     let mut wanted = named_jobs(snapshot);
     let mut stray_problems: Vec<Problem> =
-        snapshot.unreadable.values().chain(&snapshot.stray).cloned().collect();
+        snapshot.unreadable.values().chain(&snapshot.stray_problems).cloned().collect();
     for job in known {
         if snapshot.is_inconclusive_for(job) {
-            wanted.entry(job.name.clone()).or_insert(Wanted::Unchanged);
+            wanted.entry(job.name.clone()).or_insert(DesiredJob::Unchanged);
         }
     }
     for (file, documents) in &snapshot.files {
@@ -43,8 +44,8 @@ pub fn settle(snapshot: &Snapshot, known: &[Known]) -> (BTreeMap<String, Wanted>
 }
 
 /// Returns a job for each name that a document has.
-fn named_jobs(snapshot: &Snapshot) -> BTreeMap<String, Wanted> {
-    let mut by_name: BTreeMap<&str, Vec<&Document>> = BTreeMap::new();
+fn named_jobs(snapshot: &SourceSnapshot) -> BTreeMap<String, DesiredJob> {
+    let mut by_name: BTreeMap<&str, Vec<&SpecDocument>> = BTreeMap::new();
     for document in snapshot.files.values().flatten() {
         if let Some(name) = &document.name {
             by_name.entry(name).or_default().push(document);
@@ -53,7 +54,7 @@ fn named_jobs(snapshot: &Snapshot) -> BTreeMap<String, Wanted> {
     let mut wanted = BTreeMap::new();
     for (name, documents) in by_name {
         let job = match documents[..] {
-            [Document { job: Ok(job), .. }] => Wanted::Valid(Box::new(job.clone())),
+            [SpecDocument { job: Ok(job), .. }] => DesiredJob::Valid(Box::new(job.clone())),
             [document] => broken_job(document),
             _ => duplicate_job(name, &documents),
         };
@@ -65,11 +66,11 @@ fn named_jobs(snapshot: &Snapshot) -> BTreeMap<String, Wanted> {
 /// Finds jobs for a file's broken documents, whose names may be unreadable. Returns the problems of those that get none.
 fn assign_broken_documents(
     file: &str,
-    documents: &[Document],
-    known: &[Known],
-    wanted: &mut BTreeMap<String, Wanted>,
+    documents: &[SpecDocument],
+    known: &[KnownJob],
+    wanted: &mut BTreeMap<String, DesiredJob>,
 ) -> Vec<Problem> {
-    let mut broken: Vec<&Document> = documents.iter().filter(|document| document.job.is_err()).collect();
+    let mut broken: Vec<&SpecDocument> = documents.iter().filter(|document| document.job.is_err()).collect();
     // Documents without a name come first.
     broken.sort_by_key(|document| document.name.is_some());
     let Some(first) = broken.first() else { return Vec::new() };
@@ -83,7 +84,7 @@ fn assign_broken_documents(
         }
     }
     let unassigned = if is_first_assigned { &broken[1..] } else { &broken[..] };
-    let default_name = enginery_spec::default_name(file);
+    let default_name = enginery_spec::default_job_name(file);
     let mut stray_problems = Vec::new();
     for document in unassigned.iter().filter(|document| document.name.is_none()) {
         if wanted.contains_key(&default_name) {
@@ -95,42 +96,42 @@ fn assign_broken_documents(
     stray_problems
 }
 
-fn problems_of(document: &Document) -> Vec<Problem> {
+fn problems_of(document: &SpecDocument) -> Vec<Problem> {
     document.job.as_ref().err().cloned().unwrap_or_default()
 }
 
-fn broken_job(document: &Document) -> Wanted {
-    Wanted::Broken {
-        place: document.place.clone(),
+fn broken_job(document: &SpecDocument) -> DesiredJob {
+    DesiredJob::Broken {
+        place: document.location.clone(),
         problems: problems_of(document),
         aliases: document.aliases.clone(),
     }
 }
 
 /// Returns the broken job for a name that several documents have.
-fn duplicate_job(name: &str, documents: &[&Document]) -> Wanted {
-    let first = &documents[0].place;
+fn duplicate_job(name: &str, documents: &[&SpecDocument]) -> DesiredJob {
+    let first = &documents[0].location;
     let hint = "give each spec a `name` of its own, or choose one by its labels with --select; without a `name`, a job is named after its file";
     let mut problems = Vec::new();
     for document in &documents[1..] {
         let message = format!("duplicate `name`: the job `{name}` is also defined at {first}");
-        problems.push(document.place.problem(message, hint));
+        problems.push(document.location.problem(message, hint));
     }
     problems.extend(documents.iter().flat_map(|document| problems_of(document)));
     let aliases = documents.iter().flat_map(|document| document.aliases.clone()).collect();
-    Wanted::Broken { place: first.clone(), problems, aliases }
+    DesiredJob::Broken { place: first.clone(), problems, aliases }
 }
 
 /// Marks a spec as broken if one of its aliases leads to another job. A job's name beats an alias, and a job that has
 /// an alias keeps it against a newcomer.
-fn refuse_taken_aliases(wanted: &mut BTreeMap<String, Wanted>, known: &[Known]) {
+fn refuse_taken_aliases(wanted: &mut BTreeMap<String, DesiredJob>, known: &[KnownJob]) {
     let mut owners: HashMap<String, String> =
         wanted.keys().map(|name| (name.clone(), name.clone())).collect();
     for job in known {
         for alias in &job.aliases {
             let keeps = match wanted.get(&job.name) {
-                Some(Wanted::Valid(spec)) => spec.aliases().contains(alias),
-                Some(Wanted::Broken { .. } | Wanted::Unchanged) => true,
+                Some(DesiredJob::Valid(spec)) => spec.aliases().contains(alias),
+                Some(DesiredJob::Broken { .. } | DesiredJob::Unchanged) => true,
                 None => false,
             };
             if keeps {
@@ -139,17 +140,18 @@ fn refuse_taken_aliases(wanted: &mut BTreeMap<String, Wanted>, known: &[Known]) 
         }
     }
     for (name, entry) in wanted {
-        let Wanted::Valid(job) = entry else { continue };
+        let DesiredJob::Valid(job) = entry else { continue };
         let mut problems = Vec::new();
         for alias in job.aliases() {
             let owner = owners.entry(alias.clone()).or_insert_with(|| name.clone());
             if owner != name {
                 let message = format!("`{alias}` in `serve.aliases` already names the job `{owner}`");
-                problems.push(job.place.problem(message, "a name or an alias can lead to one job only"));
+                problems.push(job.location.problem(message, "a name or an alias can lead to one job only"));
             }
         }
         if !problems.is_empty() {
-            *entry = Wanted::Broken { place: job.place.clone(), problems, aliases: job.aliases().to_vec() };
+            *entry =
+                DesiredJob::Broken { place: job.location.clone(), problems, aliases: job.aliases().to_vec() };
         }
     }
 }

@@ -5,19 +5,18 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use enginery_model::Problem;
-use enginery_spec::{Document, Selector};
+use enginery_spec::{Selector, SpecDocument};
 use walkdir::WalkDir;
 
-use super::known::Known;
+use super::known::KnownJob;
 
 const MAX_DEPTH: usize = 16;
 const MAX_ENTRIES: usize = 100_000;
 
 /// Files are named by their paths within the folder, and the folder itself is `""`.
 #[derive(Debug, Default)]
-// RENAME: SourceSnapshot
-pub struct Snapshot {
-    pub files: BTreeMap<String, Vec<Document>>,
+pub struct SourceSnapshot {
+    pub files: BTreeMap<String, Vec<SpecDocument>>,
     /// Files and folders that could not be read. The jobs that came from them are left as they are.
     pub unreadable: BTreeMap<String, Problem>,
     /// Files that were still changing. Their jobs are left as they are too.
@@ -29,11 +28,10 @@ pub struct Snapshot {
     /// The git commit that was read, if the source is a repository.
     pub commit: Option<String>,
     /// Problems that belong to no job, such as those of broken specs that may be meant for another daemon.
-    // RENAME: stray_problems
-    pub stray: Vec<Problem>,
+    pub stray_problems: Vec<Problem>,
 }
 
-impl Snapshot {
+impl SourceSnapshot {
     /// Reads the specs in the folder `root`. This blocks.
     pub fn read(root: &Path) -> Self {
         Self::walk(root, None)
@@ -41,14 +39,13 @@ impl Snapshot {
 
     /// Reads the specs in `root`, which lies in the canonical path `checkout`. No link may lead out of the checkout.
     /// This blocks.
-    // RENAME: read_checkout
-    pub fn of_commit(root: &Path, checkout: &Path) -> Self {
+    pub fn read_checkout(root: &Path, checkout: &Path) -> Self {
         // Git has no empty folders, so the folder disappears with its last spec.
         if root.symlink_metadata().is_err() {
             let message =
                 format!("the commit has no folder {}", root.strip_prefix(checkout).unwrap_or(root).display());
             return Self {
-                stray: vec![Problem::new(message, "check --path, or commit a spec there")],
+                stray_problems: vec![Problem::new(message, "check --path, or commit a spec there")],
                 ..Self::default()
             };
         }
@@ -90,16 +87,17 @@ impl Snapshot {
             let path = entry.path();
             let is_root = entry.depth() == 0;
             let is_folder = entry.file_type().is_dir();
-            let refusal =
-                if (is_root || entry.path_is_symlink()) && enginery_spec::confine(path, checkout).is_err() {
-                    Some("the link leaves the commit".into())
-                } else if is_folder && entry.depth() > MAX_DEPTH {
-                    Some(format!("folders are nested deeper than the limit of {MAX_DEPTH}"))
-                } else if is_root && !is_folder {
-                    Some("this is not a folder".into())
-                } else {
-                    None
-                };
+            let refusal = if (is_root || entry.path_is_symlink())
+                && enginery_spec::require_inside_commit(path, checkout).is_err()
+            {
+                Some("the link leaves the commit".into())
+            } else if is_folder && entry.depth() > MAX_DEPTH {
+                Some(format!("folders are nested deeper than the limit of {MAX_DEPTH}"))
+            } else if is_root && !is_folder {
+                Some("this is not a folder".into())
+            } else {
+                None
+            };
             if let Some(cause) = refusal {
                 snapshot.unreadable.extend([unreadable(path, &cause)]);
                 if is_folder {
@@ -115,7 +113,7 @@ impl Snapshot {
     }
 
     fn read_file(&mut self, path: &Path, name: String, checkout: Option<&Path>) {
-        let documents = enginery_spec::read(path, &name, checkout);
+        let documents = enginery_spec::read_spec_file(path, &name, checkout);
         let inputs = documents.iter().flat_map(|document| &document.inputs).map(PathBuf::as_path);
         for input in inputs.chain([path]) {
             self.add_folders_of(input);
@@ -145,7 +143,7 @@ impl Snapshot {
         for (file, documents) in self.files.extract_if(.., |name, _| self.changing_files.contains(name)) {
             for document in documents {
                 self.changing_jobs
-                    .insert(document.name.unwrap_or_else(|| enginery_spec::default_name(&file)));
+                    .insert(document.name.unwrap_or_else(|| enginery_spec::default_job_name(&file)));
             }
         }
         // The earlier reading cannot confirm that anything is gone from a place that it could not read.
@@ -159,7 +157,7 @@ impl Snapshot {
 
     /// Keeps only the specs that every selector matches. A broken spec whose labels cannot be read is kept if its
     /// file had a job, so that the job is not removed.
-    pub fn select(mut self, selectors: &[Selector], known: &[Known]) -> Self {
+    pub fn select(mut self, selectors: &[Selector], known: &[KnownJob]) -> Self {
         if selectors.is_empty() {
             return self;
         }
@@ -168,7 +166,7 @@ impl Snapshot {
                 Some(labels) => selectors.iter().all(|selector| selector.matches(labels)),
                 None if known.iter().any(|job| job.file == *file) => true,
                 None => {
-                    self.stray.extend(document.job.clone().err().unwrap_or_default());
+                    self.stray_problems.extend(document.job.clone().err().unwrap_or_default());
                     false
                 }
             });
@@ -182,7 +180,7 @@ impl Snapshot {
     }
 
     /// Whether this reading says nothing about the job, because its file is unreadable or still changing.
-    pub fn is_inconclusive_for(&self, job: &Known) -> bool {
+    pub fn is_inconclusive_for(&self, job: &KnownJob) -> bool {
         self.read_failure(&job.file).is_some()
             || self.changing_files.iter().any(|path| Path::new(&job.file).starts_with(path))
             || self.changing_jobs.contains(&job.name)

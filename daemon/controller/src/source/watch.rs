@@ -9,15 +9,14 @@ use enginery_base::error::Result;
 use notify::{EventKind, RecommendedWatcher, RecursiveMode, Watcher as _};
 use tokio::sync::Notify;
 
-use super::snapshot::Snapshot;
+use super::snapshot::SourceSnapshot;
 
 /// The time between the two readings that must agree.
 const CONFIRMATION_DELAY: Duration = Duration::from_millis(250);
 /// The time between readings when no file event can be expected.
 const POLL_WITHOUT_EVENTS: Duration = Duration::from_secs(1);
 
-// RENAME: FolderWatcher
-pub struct Watcher {
+pub struct FolderWatcher {
     pub(super) root: PathBuf,
     /// How often to read even without an event.
     poll: Duration,
@@ -28,7 +27,7 @@ pub struct Watcher {
     next_reading_in: Duration,
 }
 
-impl Watcher {
+impl FolderWatcher {
     pub fn new(root: PathBuf, poll: Duration) -> Self {
         let changed = Arc::new(Notify::new());
         let wake = changed.clone();
@@ -44,7 +43,7 @@ impl Watcher {
 
     /// Reads the folder twice, and returns what both readings agree on. The watches are set between the two, so every
     /// change is either in the second reading or raises an event.
-    pub async fn read(&mut self) -> Result<Snapshot> {
+    pub async fn read(&mut self) -> Result<SourceSnapshot> {
         let first = self.read_once().await?;
         let is_watching_all = self.watch(&first.folders);
         tokio::time::sleep(CONFIRMATION_DELAY).await;
@@ -64,9 +63,9 @@ impl Watcher {
         let _ = tokio::time::timeout(self.next_reading_in, self.changed.notified()).await;
     }
 
-    async fn read_once(&self) -> Result<Snapshot> {
+    async fn read_once(&self) -> Result<SourceSnapshot> {
         let root = self.root.clone();
-        Ok(tokio::task::spawn_blocking(move || Snapshot::read(&root)).await?)
+        Ok(tokio::task::spawn_blocking(move || SourceSnapshot::read(&root)).await?)
     }
 
     /// Replaces all watches, and returns whether every folder got one. Setting them anew each time follows a folder

@@ -13,7 +13,7 @@ use super::database::Store;
 use super::job_record::JobRecord;
 use super::renames::{self, Rename};
 use super::{job_update, jobs};
-use crate::source::Wanted;
+use crate::source::DesiredJob;
 
 /// A job that a reading has changed.
 pub struct JobChange {
@@ -47,8 +47,8 @@ impl Store {
     /// `last_applied` are skipped.
     pub async fn apply_specs(
         &self,
-        wanted: &BTreeMap<String, Wanted>,
-        last_applied: &BTreeMap<String, Wanted>,
+        wanted: &BTreeMap<String, DesiredJob>,
+        last_applied: &BTreeMap<String, DesiredJob>,
         commit: Option<&str>,
     ) -> Result<Vec<JobChange>> {
         let is_new_commit = self.source_commit().await?.as_deref() != commit;
@@ -90,7 +90,7 @@ impl Store {
                 Some(rename) => rename.old.clone(),
                 None => jobs::record(connection, job).await?,
             };
-            if let Wanted::Valid(new) = spec {
+            if let DesiredJob::Valid(new) = spec {
                 renames::inherit_holds(connection, &old, new, &held, wanted).await?;
             }
             if let Some(description) = job_update::update_job(connection, job, spec, commit).await? {
@@ -120,14 +120,14 @@ impl Store {
 /// 3. a removed job among those `held` by a rollback.
 async fn find_renames<'a>(
     connection: &mut SqliteConnection,
-    edited: &[(&String, &'a Wanted)],
+    edited: &[(&String, &'a DesiredJob)],
     gone: &[JobRecord],
     held: &[JobRecord],
     existing: &mut BTreeMap<String, JobId>,
 ) -> Result<Vec<Rename<'a>>> {
     let mut newcomers: Vec<&Job> = Vec::new();
     for &(name, wanted) in edited {
-        let Wanted::Valid(job) = wanted else { continue };
+        let DesiredJob::Valid(job) = wanted else { continue };
         let was_valid = match existing.get(name) {
             Some(&job) => jobs::record(connection, job).await?.inputs.is_some(),
             None => false,
@@ -209,8 +209,8 @@ async fn remove(connection: &mut SqliteConnection, job: JobId) -> Result<()> {
 
 /// Restores the last removed job of this name, if it has state that must survive the deletion and return of its spec:
 /// a blocked release, a suspension, or the release that `validate.eval` compares with.
-async fn revive(connection: &mut SqliteConnection, name: &str, wanted: &Wanted) -> Result<Option<JobId>> {
-    let has_eval = matches!(wanted, Wanted::Valid(job) if job.cases.is_some());
+async fn revive(connection: &mut SqliteConnection, name: &str, wanted: &DesiredJob) -> Result<Option<JobId>> {
+    let has_eval = matches!(wanted, DesiredJob::Valid(job) if job.cases.is_some());
     // A list of problems, even an empty one, makes any spec count as a change.
     let sql = "UPDATE jobs SET removed_at = NULL, problems = '[]' \
                WHERE id = (SELECT id FROM jobs WHERE name = ? ORDER BY removed_at DESC, id DESC) \

@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use enginery_artifact::Launch;
+use enginery_artifact::LaunchSettings;
 use enginery_executor::JobId;
-use enginery_spec::Settings;
+use enginery_spec::JobSettings;
 use serde::{Deserialize, Serialize};
 
 use super::content::ReleaseContent;
@@ -16,7 +16,7 @@ pub enum Blocker {
     /// A user has rolled back.
     Rollback(Box<RollbackHold>),
     /// Replicas with these launch settings kept crashing, the last time with this error.
-    Crash { launch: Box<Launch>, error: String },
+    Crash { launch: Box<LaunchSettings>, error: String },
 }
 
 /// Blocks the bytes that the abandoned release of a rollback has, and its target does not.
@@ -37,7 +37,7 @@ pub struct RollbackHold {
 /// otherwise undo the rollback unnoticed.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct HoldSources {
-    /// See [`Settings::shape`].
+    /// See [`JobSettings::shape`].
     pub shape: Option<String>,
     /// The origins of adapters, by the adapters' names.
     pub adapters: BTreeMap<String, String>,
@@ -85,7 +85,7 @@ impl RollbackHold {
     pub fn blocks_update(
         &self,
         content: &ReleaseContent,
-        settings: &Settings,
+        settings: &JobSettings,
         released: Option<&ReleaseContent>,
     ) -> bool {
         let released = released.map(ReleaseContent::parts).unwrap_or_default();

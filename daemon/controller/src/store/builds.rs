@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use enginery_artifact::{Pin, Recipe, Report, Step};
+use enginery_artifact::{BuildStep, HubPin, Recipe, Report};
 use enginery_base::clock::now;
 use enginery_base::error::{Error, Result};
-use enginery_build::History;
+use enginery_build::BuildHistory;
 use enginery_executor::JobId;
 use enginery_spec::Job;
 use schemars::JsonSchema;
@@ -77,20 +77,20 @@ pub struct BuildRecord {
 pub struct NewBuild {
     pub id: i64,
     pub spec: Job,
-    pub history: History,
+    pub history: BuildHistory,
 }
 
 /// A spec, with the commits on the Hub that it was resolved to.
 pub struct PinnedSpec {
     pub job: Job,
     /// The pins by origin. Some may be for origins that the spec no longer has.
-    pub pins: BTreeMap<String, Pin>,
+    pub pins: BTreeMap<String, HubPin>,
 }
 
 impl PinnedSpec {
     /// Returns the digests of the files that a build of the spec downloads from the Hub.
     pub fn downloads(&self) -> Vec<String> {
-        let dataset = self.job.dataset();
+        let dataset = self.job.calibration_dataset();
         let origins = self.job.origins().chain(&dataset);
         let pins = origins.filter_map(|origin| self.pins.get(&origin.to_string()));
         pins.flat_map(|pin| pin.files.values()).map(|file| file.digest.clone()).collect()
@@ -130,7 +130,7 @@ impl Store {
         Ok(())
     }
 
-    pub async fn end_step(&self, build: i64, step: &Step) -> Result<()> {
+    pub async fn end_step(&self, build: i64, step: &BuildStep) -> Result<()> {
         let sql = "UPDATE steps SET seconds = ?, peak_memory_bytes = ? WHERE build = ? AND name = ?";
         let peak = step.peak_memory_bytes.map(|bytes| bytes as i64);
         query(sql).bind(step.seconds).bind(peak).bind(build).bind(&step.name).execute(&self.writer).await?;
@@ -192,8 +192,7 @@ impl Store {
     }
 
     /// Marks the latest build as cancelled, if it is running or due for a retry. Returns whether it was.
-    // RENAME: cancel_build
-    pub async fn cancel(&self, job: JobId) -> Result<bool> {
+    pub async fn cancel_build(&self, job: JobId) -> Result<bool> {
         let sql = "UPDATE builds SET state = 'cancelled', retry_at = NULL, ended_at = coalesce(ended_at, ?) \
                    WHERE id = (SELECT max(id) FROM builds WHERE job = ?) AND (state = 'running' OR retry_at NOT NULL)";
         Ok(query(sql).bind(now()).bind(job).execute(&self.writer).await?.rows_affected() > 0)

@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use enginery_artifact::engine::Manifest;
 use enginery_artifact::{Recipe, Report};
-use enginery_base::state::State;
+use enginery_base::state::StateFolder;
 use enginery_model::files::is_weights;
-use enginery_model::{Changes, digest};
+use enginery_model::{ModelChanges, digest};
 use serde::{Deserialize, Serialize};
 
 /// These files and the weights say which model a checkpoint is. The list is fixed, because a later version may read
@@ -38,9 +38,9 @@ pub struct ReleaseContent {
 
 impl ReleaseContent {
     /// Reads the manifests that the state folder still has. This blocks.
-    pub fn read(report: &Report, recipe: &Recipe, state: &State) -> Self {
+    pub fn read(report: &Report, recipe: &Recipe, state: &StateFolder) -> Self {
         let manifest_of = |id: &str, sha256: &str| {
-            Manifest::read(&state.engine(id)).ok().filter(|manifest| manifest.sha256() == sha256)
+            Manifest::read(&state.engine(id)).ok().filter(|manifest| manifest.weights_sha256() == sha256)
         };
         let sha256 = report.engine_sha256.clone();
         let (model, files) = match manifest_of(&report.engine, &sha256) {
@@ -120,8 +120,8 @@ fn source_digest(report: &Report, recipe: &Recipe) -> Option<String> {
     let mut files = recipe.files.clone();
     files.retain(|name, _| is_weights(name) || DEFINING_FILES.contains(&name.as_str()));
     // `long_context` follows from `sequence_length`, and does not make it another model.
-    let changes = Changes { long_context: false, ..recipe.changes.clone() };
-    let types = (&report.precision, report.bits_per_weight, &recipe.tuning);
+    let changes = ModelChanges { long_context: false, ..recipe.changes.clone() };
+    let types = (&report.precision, report.bits_per_weight, &recipe.rounding);
     Some(digest::of_value(&(files, &recipe.chat_template, changes, types)))
 }
 
@@ -133,14 +133,14 @@ fn model_digest(manifest: &Manifest) -> String {
         let mut files = manifest.files.clone();
         files.retain(|name, _| is_weights(name) || is_template(name));
         if !files.keys().any(|name| is_weights(name)) {
-            return manifest.sha256();
+            return manifest.weights_sha256();
         }
         return digest::of_value(&files);
     }
     // The compiler writes the template into the GGUF. A ready GGUF is copied, and may have one beside it.
     let templates: Vec<_> = manifest.files.iter().filter(|(name, _)| is_template(name)).collect();
     if manifest.recipe.is_compiled() || templates.is_empty() {
-        return manifest.sha256();
+        return manifest.weights_sha256();
     }
-    digest::of_value(&(manifest.sha256(), templates))
+    digest::of_value(&(manifest.weights_sha256(), templates))
 }

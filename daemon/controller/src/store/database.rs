@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use enginery_artifact::Report;
 use enginery_base::error::{Error, Result};
-use enginery_base::state::State;
+use enginery_base::state::StateFolder;
 use sqlx::migrate::{MigrateError, Migrator};
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
 use sqlx::{ConnectOptions, Connection, Sqlite, SqlitePool, Transaction};
@@ -27,7 +27,7 @@ pub struct Store {
 
 impl Store {
     /// Opens the database, and creates or migrates it if necessary. The caller must hold the state folder's lock.
-    pub async fn open(state: &State) -> Result<Self> {
+    pub async fn open(state: &StateFolder) -> Result<Self> {
         let path = state.database();
         let unusable = |cause: &dyn std::fmt::Display| {
             let hint =
@@ -54,7 +54,7 @@ impl Store {
 
     /// Fails if a newer version has migrated the database. It writes nothing, so it can run before the state folder
     /// is locked. All other faults are left for [`Self::open`] to report.
-    pub async fn refuse_newer(state: &State) -> Result<()> {
+    pub async fn refuse_newer(state: &StateFolder) -> Result<()> {
         // Without `immutable`, SQLite would create the write-ahead log if there is none.
         let has_log = state.database().with_extension("db-wal").exists();
         let Ok(mut database) = read_only(state).immutable(!has_log).connect().await else { return Ok(()) };
@@ -68,7 +68,7 @@ impl Store {
     }
 
     /// Writes a consistent copy of the database, also while a daemon is writing to it.
-    pub async fn copy(state: &State, to: &Path) -> Result<()> {
+    pub async fn copy(state: &StateFolder, to: &Path) -> Result<()> {
         let mut database = read_only(state).connect().await?;
         sqlx::query("VACUUM INTO ?").bind(to.to_string_lossy()).execute(&mut database).await?;
         Ok(database.close().await?)
@@ -85,11 +85,11 @@ impl Store {
     }
 }
 
-fn read_only(state: &State) -> SqliteConnectOptions {
+fn read_only(state: &StateFolder) -> SqliteConnectOptions {
     SqliteConnectOptions::new().filename(state.database()).read_only(true)
 }
 
-fn written_by_newer_version(state: &State) -> Error {
+fn written_by_newer_version(state: &StateFolder) -> Error {
     Error::stall(
         format!("{} was written by a newer Enginery", state.database().display()),
         "upgrade Enginery, or restore a backup",

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use enginery_base::error::Result;
-use enginery_base::state::State;
+use enginery_base::state::StateFolder;
 use enginery_executor::JobId;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -12,12 +12,11 @@ use sqlx::{FromRow, query_as};
 use super::builds::BuildState;
 use super::database::Store;
 use super::job_record::JobRecord;
-use super::release::Cause;
+use super::release::ReleaseCause;
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[schemars(rename = "Past")]
-// RENAME: JobHistory
-pub struct Past {
+pub struct JobHistory {
     /// The last 100 releases, newest first. The first is the current one.
     pub releases: Vec<PastRelease>,
     /// The last 100 builds, newest first.
@@ -28,7 +27,7 @@ pub struct Past {
 pub struct PastRelease {
     pub engine: String,
     pub build: i64,
-    pub cause: Cause,
+    pub cause: ReleaseCause,
     /// The git commit that its spec is from.
     pub commit: Option<String>,
     /// The model's commit on the Hub.
@@ -71,8 +70,7 @@ pub struct PastBuild {
 
 impl Store {
     /// Returns the history as far as the rows have it. Each release's `adapters` and flags are left unset.
-    // RENAME: history_rows
-    pub async fn past(&self, job: JobId) -> Result<Past> {
+    pub async fn history_rows(&self, job: JobId) -> Result<JobHistory> {
         let releases = "SELECT engine, build, cause, r.spec_commit AS \"commit\", report ->> 'commit' AS revision, \
                         strftime('%Y-%m-%dT%H:%M:%SZ', created_at / 1000, 'unixepoch') AS created_at \
                         FROM releases r JOIN builds ON builds.id = build WHERE r.job = ? ORDER BY r.id DESC LIMIT 100";
@@ -82,15 +80,15 @@ impl Store {
                       error ->> '$.problems[0].message' AS error, (ended_at - started_at) / 1000.0 AS seconds, \
                       strftime('%Y-%m-%dT%H:%M:%SZ', started_at / 1000, 'unixepoch') AS started_at \
                       FROM builds WHERE job = ? ORDER BY id DESC LIMIT 100";
-        Ok(Past {
+        Ok(JobHistory {
             releases: query_as(releases).bind(job).fetch_all(&self.readers).await?,
             builds: query_as(builds).bind(job).fetch_all(&self.readers).await?,
         })
     }
 
     /// Returns the complete history, which also takes the state folder and the job's blockers.
-    pub async fn history(&self, job: &JobRecord, state: &State) -> Result<Past> {
-        let mut past = self.past(job.id).await?;
+    pub async fn history(&self, job: &JobRecord, state: &StateFolder) -> Result<JobHistory> {
+        let mut past = self.history_rows(job.id).await?;
         for earlier in self.past_releases(job.id, state).await? {
             let release = &earlier.release;
             for row in past.releases.iter_mut().filter(|row| row.build == release.build) {

@@ -3,7 +3,7 @@
 use enginery_artifact::runtime_identity;
 use enginery_executor::JobId;
 use enginery_model::{Problem, digest};
-use enginery_spec::{Serve, Settings};
+use enginery_spec::{JobSettings, Serve};
 use sqlx::FromRow;
 
 use super::blocker::{Blocker, RollbackHold};
@@ -30,7 +30,7 @@ pub struct JobRecord {
     pub rebuilt_at: Option<i64>,
     pub removed_at: Option<i64>,
     #[sqlx(json(nullable))]
-    pub settings: Option<Settings>,
+    pub settings: Option<JobSettings>,
     /// The git commit that last changed the spec.
     pub spec_commit: Option<String>,
     /// Whether `enginery suspend` has suspended the job. See also [`Self::is_suspended`].

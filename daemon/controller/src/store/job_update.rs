@@ -4,13 +4,13 @@ use enginery_base::clock::now;
 use enginery_base::error::{Error, Result};
 use enginery_executor::JobId;
 use enginery_model::Problem;
-use enginery_spec::{Job, Place, Settings};
+use enginery_spec::{Job, JobSettings, SpecLocation};
 use sqlx::types::Json;
 use sqlx::{SqliteConnection, query};
 
 use super::job_record::JobRecord;
 use super::jobs;
-use crate::source::Wanted;
+use crate::source::DesiredJob;
 
 /// A spec that goes and comes back under another name within this time keeps its pin.
 const RENAME_MILLISECONDS: i64 = 60_000;
@@ -19,23 +19,23 @@ const RENAME_MILLISECONDS: i64 = 60_000;
 pub(super) async fn update_job(
     connection: &mut SqliteConnection,
     job: JobId,
-    wanted: &Wanted,
+    wanted: &DesiredJob,
     commit: Option<&str>,
 ) -> Result<Option<String>> {
     let old = jobs::record(connection, job).await?;
     match wanted {
-        Wanted::Unchanged => Ok(None),
-        Wanted::Broken { place, problems, aliases } => {
+        DesiredJob::Unchanged => Ok(None),
+        DesiredJob::Broken { place, problems, aliases } => {
             record_broken_spec(connection, &old, place, problems, aliases).await
         }
-        Wanted::Valid(new) => record_valid_spec(connection, &old, new, commit).await,
+        DesiredJob::Valid(new) => record_valid_spec(connection, &old, new, commit).await,
     }
 }
 
 async fn record_broken_spec(
     connection: &mut SqliteConnection,
     old: &JobRecord,
-    place: &Place,
+    place: &SpecLocation,
     problems: &[Problem],
     aliases: &[String],
 ) -> Result<Option<String>> {
@@ -62,7 +62,7 @@ async fn record_valid_spec(
     new: &Job,
     commit: Option<&str>,
 ) -> Result<Option<String>> {
-    let inputs = new.inputs();
+    let inputs = new.inputs_digest();
     let settings = new.settings();
     let is_same_spec = old.inputs.as_ref() == Some(&inputs)
         && old.serve == new.spec.serve
@@ -70,15 +70,15 @@ async fn record_valid_spec(
         && old.spec_commit.is_some() == commit.is_some()
         && old.problems.is_none()
         && !old.leaving;
-    let has_moved = old.file != new.place.file || old.line != new.place.line as i64;
+    let has_moved = old.file != new.location.file || old.line != new.location.line as i64;
     if is_same_spec && !has_moved {
         return Ok(None);
     }
     let sql = "UPDATE jobs SET file = ?, line = ?, model = ?, definition = ?, inputs = ?, serve = ?, \
                        settings = ?, problems = NULL, leaving = 0 WHERE id = ?";
     query(sql)
-        .bind(&new.place.file)
-        .bind(new.place.line as i64)
+        .bind(&new.location.file)
+        .bind(new.location.line as i64)
         .bind(new.origin.to_string())
         .bind(Json(new))
         .bind(&inputs)
@@ -107,7 +107,7 @@ async fn record_valid_spec(
         return Ok(None);
     }
     let of_commit = commit.map(|commit| format!(" of commit {commit:.12}")).unwrap_or_default();
-    Ok(Some(format!("read the spec at {}{of_commit}", new.place)))
+    Ok(Some(format!("read the spec at {}{of_commit}", new.location)))
 }
 
 /// Schedules the next check of the Hub as `model.follow` asks, or drops one that no longer applies.
@@ -115,7 +115,7 @@ async fn schedule_upstream_check(
     connection: &mut SqliteConnection,
     old: &JobRecord,
     new: &Job,
-    settings: &Settings,
+    settings: &JobSettings,
 ) -> Result<()> {
     let was_following = old.settings.as_ref().is_some_and(|settings| settings.follow.is_some());
     if let Some(interval) = settings.follow {

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use enginery_artifact::Pin;
+use enginery_artifact::HubPin;
 use enginery_base::clock::now;
 use enginery_base::error::Result;
-use enginery_build::History;
+use enginery_build::BuildHistory;
 use enginery_executor::JobId;
 use enginery_spec::{Job, Serve};
 use sqlx::types::Json;
@@ -13,22 +13,20 @@ use sqlx::{SqliteConnection, query, query_as, query_scalar};
 
 use super::database::Store;
 use super::job_record::JobRecord;
-use crate::source::Known;
+use crate::source::KnownJob;
 
 impl Store {
     /// Returns the ids of the jobs that are not removed, by name.
-    // RENAME: job_ids
-    pub async fn jobs(&self) -> Result<BTreeMap<String, JobId>> {
+    pub async fn job_ids(&self) -> Result<BTreeMap<String, JobId>> {
         ids(&mut *self.readers.acquire().await?).await
     }
 
     /// Returns the jobs that are not removed, oldest first.
-    // RENAME: known_jobs
-    pub async fn known(&self) -> Result<Vec<Known>> {
+    pub async fn known_jobs(&self) -> Result<Vec<KnownJob>> {
         let sql = "SELECT name, file, serve, inputs NOT NULL FROM jobs WHERE removed_at IS NULL ORDER BY id";
         let rows: Vec<(String, String, Option<Json<Serve>>, bool)> =
             query_as(sql).fetch_all(&self.readers).await?;
-        let known = rows.into_iter().map(|(name, file, serve, was_valid)| Known {
+        let known = rows.into_iter().map(|(name, file, serve, was_valid)| KnownJob {
             was_valid,
             name,
             file,
@@ -74,7 +72,7 @@ impl Store {
 
     /// Records the commit that a build has resolved an origin to, unless the origin has a pin already. `rebuilt_at`
     /// is from when the build began, so a build from before the last rebuild or upstream update pins nothing.
-    pub async fn record_pin(&self, job: JobId, pin: &Pin, rebuilt_at: Option<i64>) -> Result<()> {
+    pub async fn record_pin(&self, job: JobId, pin: &HubPin, rebuilt_at: Option<i64>) -> Result<()> {
         let sql =
             "UPDATE jobs SET pins = json_patch(?, coalesce(pins, '{}')) WHERE id = ? AND rebuilt_at IS ?";
         query(sql)
@@ -100,9 +98,9 @@ pub(super) async fn record(connection: &mut SqliteConnection, job: JobId) -> Res
 }
 
 /// Returns the job's last valid spec, and its pins.
-pub(super) async fn definition(connection: &mut SqliteConnection, job: JobId) -> Result<(Job, History)> {
+pub(super) async fn definition(connection: &mut SqliteConnection, job: JobId) -> Result<(Job, BuildHistory)> {
     let sql = "SELECT definition, coalesce(pins, '{}'), rebuilt_at FROM jobs WHERE id = ?";
-    let (Json(definition), Json(pins), rebuilt_at): (Json<Job>, Json<BTreeMap<String, Pin>>, _) =
+    let (Json(definition), Json(pins), rebuilt_at): (Json<Job>, Json<BTreeMap<String, HubPin>>, _) =
         query_as(sql).bind(job).fetch_one(connection).await?;
-    Ok((definition, History { pins, rebuilt_at, ..History::default() }))
+    Ok((definition, BuildHistory { pins, rebuilt_at, ..BuildHistory::default() }))
 }

@@ -29,7 +29,7 @@ impl Store {
     /// be stored causes only a warning.
     pub async fn log(&self, job: JobId, name: &str, build: Option<i64>, text: &str) {
         for line in text.lines() {
-            logging::of_job(name, build, line);
+            logging::log_job_line(name, build, line);
             if let Err(error) = self.insert_log_line(job, build, line).await {
                 tracing::warn!("{error}");
             }

@@ -18,8 +18,7 @@ use super::release::{Provenance, Release};
 
 const MAX_CACHED_REPORTS: usize = 20_000;
 
-// RENAME: JobRows
-pub struct Recorded {
+pub struct JobRows {
     pub job: JobRecord,
     /// The job's latest build.
     pub build: Option<BuildRecord>,
@@ -55,15 +54,13 @@ macro_rules! select {
 }
 
 impl Store {
-    // RENAME: job_rows
-    pub async fn recorded(&self, job: JobId) -> Result<Recorded> {
+    pub async fn job_rows(&self, job: JobId) -> Result<JobRows> {
         let row = query(select!("WHERE j.id = ?")).bind(job).fetch_one(&self.readers).await?;
         self.decode_job(&row).await
     }
 
     /// Returns all jobs that are not removed, sorted by name.
-    // RENAME: all_job_rows
-    pub async fn all_recorded(&self) -> Result<Vec<Recorded>> {
+    pub async fn all_job_rows(&self) -> Result<Vec<JobRows>> {
         let rows =
             query(select!("WHERE j.removed_at IS NULL ORDER BY j.name")).fetch_all(&self.readers).await?;
         let mut jobs = Vec::new();
@@ -73,7 +70,7 @@ impl Store {
         Ok(jobs)
     }
 
-    async fn decode_job(&self, row: &SqliteRow) -> Result<Recorded> {
+    async fn decode_job(&self, row: &SqliteRow) -> Result<JobRows> {
         let job = JobRecord::from_row(row)?;
         let build = self.decode_build(row).await?;
         let release = self.decode_release(row).await?;
@@ -81,7 +78,7 @@ impl Store {
             Some((release, _)) => self.claims_against(&job, release).await?,
             None => Vec::new(),
         };
-        Ok(Recorded { job, build, release, regated_on: row.try_get("regated_on")?, claims })
+        Ok(JobRows { job, build, release, regated_on: row.try_get("regated_on")?, claims })
     }
 
     async fn decode_build(&self, row: &SqliteRow) -> Result<Option<BuildRecord>> {

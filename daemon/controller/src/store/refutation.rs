@@ -5,7 +5,7 @@
 use enginery_artifact::{Report, runtime_identity};
 use enginery_base::error::{Error, Result};
 use enginery_executor::JobId;
-use enginery_gate::{Check, Name};
+use enginery_gate::{Check, CheckName};
 use sqlx::types::Json;
 use sqlx::{FromRow, SqliteConnection, query, query_as, query_scalar};
 
@@ -86,7 +86,7 @@ impl<'a> Refutation<'a> {
             return None;
         }
         let refusal = report.verdict.refusal()?.into();
-        let only_adapters = faults.iter().all(|check| check.name == Name::Adapter);
+        let only_adapters = faults.iter().all(|check| check.name == CheckName::Adapter);
         Some(Self { refusal, content, only_adapters })
     }
 
@@ -149,14 +149,14 @@ pub(super) async fn refute_earlier_builds(
 fn proves_wrong_model(check: &Check, report: &Report) -> bool {
     match check.name {
         // These judge the machine or the model's merit.
-        Name::Speed | Name::Eval => false,
+        CheckName::Speed | CheckName::Eval => false,
         // Other kernels can flip a near tie between two tokens.
-        Name::Prompt | Name::Top1 => false,
+        CheckName::Prompt | CheckName::Top1 => false,
         // This check is about the GGUF's own vocabulary, which only other programs read.
-        Name::Tokenizer => false,
+        CheckName::Tokenizer => false,
         // A ready GGUF also fails this check if it cannot be loaded for the comparison, which a lack of memory can cause.
-        Name::Weights => report.steps.iter().all(|step| step.name != "compare"),
-        Name::Finite | Name::Generation => true,
+        CheckName::Weights => report.steps.iter().all(|step| step.name != "compare"),
+        CheckName::Finite | CheckName::Generation => true,
         _ => match (check.value, check.limit) {
             (Some(value), Some(limit)) => misses_clearly(value, limit, report.limits.min_cosine.is_some()),
             _ => true,

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use enginery_artifact::{Launch, Report};
+use enginery_artifact::{LaunchSettings, Report};
 use enginery_base::engine_files::MANIFEST;
 use enginery_base::error::Error;
-use enginery_base::state::State;
+use enginery_base::state::StateFolder;
 use enginery_executor::ReplicaSet;
 use enginery_spec::Serve;
 use schemars::JsonSchema;
@@ -43,7 +43,7 @@ pub struct EarlierRelease {
 pub struct Provenance {
     /// The git commit that its spec is from.
     pub commit: Option<String>,
-    pub cause: Cause,
+    pub cause: ReleaseCause,
     /// Why a fallback abandoned a damaged or wrong release. A fallback after crashes records a blocker instead.
     pub reason: Option<String>,
 }
@@ -52,8 +52,7 @@ pub struct Provenance {
 #[serde(rename_all = "lowercase")]
 #[sqlx(rename_all = "lowercase")]
 #[schemars(rename = "Cause")]
-// RENAME: ReleaseCause
-pub enum Cause {
+pub enum ReleaseCause {
     /// The spec asks for it.
     Spec,
     Rollback,
@@ -67,9 +66,9 @@ impl Release {
     }
 
     /// Returns the settings that its replicas start with, or `None` if it is not served.
-    pub fn launch(&self) -> Option<Launch> {
+    pub fn launch(&self) -> Option<LaunchSettings> {
         let serve = self.serve.as_ref()?;
-        Some(Launch::new(&self.report, serve.defaults.clone(), serve.tokenization()))
+        Some(LaunchSettings::new(&self.report, serve.defaults.clone(), serve.tokenization()))
     }
 
     /// Returns how an executor identifies its replicas, or `None` if it is not served.
@@ -101,6 +100,6 @@ impl EarlierRelease {
 
 /// Whether the state folder has the engine, adapter or draft with this id. The disk outranks the rows that describe
 /// it, and an engine that is found damaged loses its manifest.
-pub fn has_engine(state: &State, id: &str) -> bool {
+pub fn has_engine(state: &StateFolder, id: &str) -> bool {
     state.engine(id).join(MANIFEST).exists()
 }

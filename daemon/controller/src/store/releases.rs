@@ -2,7 +2,7 @@
 
 use enginery_base::clock::now;
 use enginery_base::error::{Error, Result};
-use enginery_base::state::State;
+use enginery_base::state::StateFolder;
 use enginery_executor::JobId;
 use enginery_spec::Serve;
 use sqlx::types::Json;
@@ -13,7 +13,7 @@ use super::content::ReleaseContent;
 use super::database::Store;
 use super::job_record::JobRecord;
 use super::outbox::{self, OutboxMessage};
-use super::release::{Cause, EarlierRelease, Provenance, Release, has_engine};
+use super::release::{EarlierRelease, Provenance, Release, ReleaseCause, has_engine};
 use super::{holds, jobs};
 
 #[derive(FromRow)]
@@ -72,7 +72,7 @@ impl Store {
             return Ok(false);
         }
         let mut blockers = job.blockers().to_vec();
-        if provenance.cause == Cause::Rollback {
+        if provenance.cause == ReleaseCause::Rollback {
             blockers.retain_mut(|blocker| blocker.unblock(release));
             activate_new_name(&mut transaction, job.id).await?;
         }
@@ -84,7 +84,7 @@ impl Store {
     }
 
     /// Returns the latest release of each build that was released, newest first. The first is the current release.
-    pub async fn past_releases(&self, job: JobId, state: &State) -> Result<Vec<EarlierRelease>> {
+    pub async fn past_releases(&self, job: JobId, state: &StateFolder) -> Result<Vec<EarlierRelease>> {
         let sql = "SELECT build, goal, content, refutation, serve, r.spec_commit FROM releases r JOIN builds ON builds.id = build \
                    WHERE r.id IN (SELECT max(id) FROM releases WHERE job = ? GROUP BY build) ORDER BY r.id DESC LIMIT 1000";
         let rows: Vec<ReleaseRow> = query_as(sql).bind(job).fetch_all(&self.readers).await?;

@@ -4,14 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use enginery_base::error::Result;
 use enginery_executor::JobId;
-use enginery_spec::likeness::{self, Traits};
+use enginery_spec::likeness::{self, SpecTraits};
 use enginery_spec::{Job, Origin};
 use sqlx::{SqliteConnection, query, query_scalar};
 
 use super::blocker::{Blocker, RollbackHold};
 use super::job_record::JobRecord;
 use super::{holds, jobs};
-use crate::source::Wanted;
+use crate::source::DesiredJob;
 
 /// The spec `new` continues the job `old` under another name.
 pub(super) struct Rename<'a> {
@@ -20,8 +20,8 @@ pub(super) struct Rename<'a> {
 }
 
 /// Returns what a job is compared by, or `None` if it has never had a valid spec.
-fn job_traits(job: &JobRecord) -> Option<Traits> {
-    Some(Traits {
+fn job_traits(job: &JobRecord) -> Option<SpecTraits> {
+    Some(SpecTraits {
         inputs: job.inputs.clone()?,
         shape: job.settings.as_ref().map(|settings| settings.shape.clone()),
         model: job.model.clone(),
@@ -34,7 +34,7 @@ fn job_traits(job: &JobRecord) -> Option<Traits> {
 
 /// Whether two specs name the same checkpoint, merged adapters, overrides and template, at whatever precision.
 fn is_same_model(first: &Job, second: &Job) -> bool {
-    let changes = |job: &Job| job.changes.with(job.changes.adapters().map(Origin::to_string));
+    let changes = |job: &Job| job.changes.with_adapters(job.changes.adapters().map(Origin::to_string));
     first.origin.to_string() == second.origin.to_string()
         && changes(first) == changes(second)
         && first.template == second.template
@@ -46,8 +46,11 @@ pub(super) fn pair<'a>(gone: &[JobRecord], specs: &[&'a Job]) -> Vec<Rename<'a>>
         return Vec::new();
     }
     let gone: Vec<_> = gone.iter().filter_map(|job| Some((job, job_traits(job)?))).collect();
-    let newcomers: Vec<_> = specs.iter().map(|&job| (job, Traits::of(job))).collect();
-    likeness::pair(&gone, &newcomers).into_iter().map(|(old, new)| Rename { old: old.clone(), new }).collect()
+    let newcomers: Vec<_> = specs.iter().map(|&job| (job, SpecTraits::from_job(job))).collect();
+    likeness::find_renames(&gone, &newcomers)
+        .into_iter()
+        .map(|(old, new)| Rename { old: old.clone(), new })
+        .collect()
 }
 
 impl Rename<'_> {
@@ -96,7 +99,7 @@ pub(super) async fn inherit_holds(
     old: &JobRecord,
     new: &Job,
     held: &[JobRecord],
-    wanted: &BTreeMap<String, Wanted>,
+    wanted: &BTreeMap<String, DesiredJob>,
 ) -> Result<()> {
     if held.is_empty() {
         return Ok(());
@@ -155,15 +158,20 @@ fn holds_mut(blockers: &mut [Blocker]) -> impl Iterator<Item = &mut RollbackHold
 
 /// Whether the job `old` has taken over the spec that `other` had, as when one file is moved over another, or two files
 /// swap their names.
-fn has_taken_spec(old: &JobRecord, new: &Job, other: &JobRecord, wanted: &BTreeMap<String, Wanted>) -> bool {
+fn has_taken_spec(
+    old: &JobRecord,
+    new: &Job,
+    other: &JobRecord,
+    wanted: &BTreeMap<String, DesiredJob>,
+) -> bool {
     let shape = new.settings().shape;
     let had_shape = |job: &JobRecord| job.settings.as_ref().is_some_and(|settings| settings.shape == shape);
     if had_shape(old) || !had_shape(other) || other.removed_at.is_some() {
         return false;
     }
     match wanted.get(&other.name) {
-        Some(Wanted::Valid(job)) => job.settings().shape != shape,
-        Some(Wanted::Broken { .. } | Wanted::Unchanged) => false,
+        Some(DesiredJob::Valid(job)) => job.settings().shape != shape,
+        Some(DesiredJob::Broken { .. } | DesiredJob::Unchanged) => false,
         None => true,
     }
 }

@@ -3,7 +3,7 @@
 
 use enginery_artifact::{Recipe, Report, runtime_identity};
 use enginery_base::error::Result;
-use enginery_base::state::State;
+use enginery_base::state::StateFolder;
 use enginery_executor::JobId;
 use enginery_model::{Files, digest};
 use enginery_plan::require_followed_config;
@@ -55,7 +55,7 @@ struct OldHold {
 impl Store {
     /// Fills in the content of old builds, and converts old holds. It writes nothing once that has been done: a job
     /// with a hold has passed builds, and one transaction does both.
-    pub(super) async fn complete_migration(&self, state: &State) -> Result<()> {
+    pub(super) async fn complete_migration(&self, state: &StateFolder) -> Result<()> {
         let sql = "SELECT id FROM builds WHERE state = 'passed' AND content IS NULL";
         let builds: Vec<i64> = query_scalar(sql).fetch_all(&self.readers).await?;
         if builds.is_empty() {
@@ -75,7 +75,7 @@ impl Store {
 }
 
 /// Gives a passed build its content, its refutation if it has a known fault, and its spec if that is still the job's.
-async fn complete_build(connection: &mut SqliteConnection, build: i64, state: &State) -> Result<()> {
+async fn complete_build(connection: &mut SqliteConnection, build: i64, state: &StateFolder) -> Result<()> {
     let sql = "SELECT goal, report, recipe, jobs.inputs, rebuilt_at FROM builds \
                JOIN jobs ON jobs.id = job JOIN engines ON engines.id = engine WHERE builds.id = ?";
     let old: OldBuild = query_as(sql).bind(build).fetch_one(&mut *connection).await?;
@@ -93,7 +93,7 @@ async fn complete_build(connection: &mut SqliteConnection, build: i64, state: &S
 
 /// Fails for the faults that show without a gate and without the checkpoint, so that such a release is not served even
 /// for a moment.
-fn require_no_known_fault(build: &OldBuild, state: &State) -> Result<()> {
+fn require_no_known_fault(build: &OldBuild, state: &StateFolder) -> Result<()> {
     if build.report.export.is_some() {
         return Ok(());
     }

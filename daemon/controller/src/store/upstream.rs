@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use enginery_artifact::Pin;
+use enginery_artifact::HubPin;
 use enginery_base::clock::now;
 use enginery_base::error::Result;
 use enginery_executor::JobId;
@@ -16,8 +16,7 @@ use super::database::Store;
 const REMEMBERED_MILLISECONDS: i64 = 7 * 86_400_000;
 
 /// A push to a model on the Hub.
-// RENAME: HubPush
-pub struct Push {
+pub struct HubPush {
     pub repo: String,
     /// Each name by which a spec could follow what was pushed, or `None` if the sender does not say.
     pub revisions: Option<Vec<String>>,
@@ -34,7 +33,7 @@ pub struct UpstreamCheck {
     pub origin: Origin,
     /// The commit that the job uses now.
     #[sqlx(json(nullable))]
-    pub pin: Option<Pin>,
+    pub pin: Option<HubPin>,
     /// The interval of `model.follow`.
     follow: Option<i64>,
     /// This field and the next two show whether the job has changed during the check.
@@ -47,16 +46,20 @@ pub struct UpstreamCheck {
 pub enum CheckResult<'a> {
     Unchanged,
     /// There is a newer commit, in which the files that the job uses are the same.
-    SameFiles(&'a Pin),
+    SameFiles(&'a HubPin),
     /// There is a newer commit that needs a build.
-    NewFiles(&'a Pin),
+    NewFiles(&'a HubPin),
 }
 
 impl Store {
     /// Records a webhook delivery, and schedules a check for each job that follows what was pushed. Returns the number
     /// of those jobs, or `None` if the delivery has come before.
-    // RENAME: record_delivery
-    pub async fn deliver(&self, sender: &str, id: &str, push: Option<&Push>) -> Result<Option<u64>> {
+    pub async fn record_delivery(
+        &self,
+        sender: &str,
+        id: &str,
+        push: Option<&HubPush>,
+    ) -> Result<Option<u64>> {
         let mut transaction = self.write().await?;
         let delete =
             query("DELETE FROM deliveries WHERE received_at < ?").bind(now() - REMEMBERED_MILLISECONDS);
@@ -67,7 +70,7 @@ impl Store {
             return Ok(None);
         }
         let mut jobs = 0;
-        if let Some(Push { repo, revisions }) = push {
+        if let Some(HubPush { repo, revisions }) = push {
             let sql = "UPDATE jobs SET look_at = 0, pushes = pushes + 1 WHERE removed_at IS NULL \
                        AND lower(definition ->> '$.origin.hub.repo') = lower(?1) \
                        AND (?2 IS NULL OR definition ->> '$.origin.hub.revision' IN (SELECT value FROM json_each(?2)))";

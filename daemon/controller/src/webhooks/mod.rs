@@ -5,14 +5,14 @@ pub(crate) mod signature;
 
 use axum::body::Body;
 use axum::http::{HeaderMap, StatusCode};
-use enginery_base::http::{Rejection, read_parts};
+use enginery_base::http::{Rejection, read_chunks};
 use enginery_base::secrets::{Secret, WEBHOOK_SECRET};
 use enginery_model::digest;
 use serde_json::Value;
 
-pub use self::sender::{SENDERS, Sender};
+pub use self::sender::{SENDERS, WebhookSender};
 use self::signature::{Verifier, header};
-use crate::store::Push;
+use crate::store::HubPush;
 
 /// This is GitHub's own limit. A git host's payload is verified as it streams in, and is not kept.
 const MAX_GIT_BYTES: usize = 25 << 20;
@@ -28,23 +28,22 @@ const REF_EVENTS: [&str; 4] = ["push", "create", "delete", "system hook"];
 
 /// Verifies a delivery. Returns its id and, if it is from the Hub, what was pushed. Returns `None` for an event that
 /// changes no job.
-// RENAME: read_delivery
-pub async fn read(
-    sender: Sender,
+pub async fn read_delivery(
+    sender: WebhookSender,
     secret: Option<Secret>,
     headers: &HeaderMap,
     body: Body,
-) -> Result<Option<(String, Option<Push>)>, Rejection> {
+) -> Result<Option<(String, Option<HubPush>)>, Rejection> {
     let Some(secret) = secret else {
         let rejection = Rejection::new(StatusCode::NOT_FOUND, "webhooks are off");
         return Err(rejection.hint(format!("start the daemon with {WEBHOOK_SECRET}")));
     };
     let mut verifier = Verifier::from_headers(sender, headers, &secret).ok_or_else(unauthorized)?;
-    let is_hub = sender == Sender::Huggingface;
+    let is_hub = sender == WebhookSender::Huggingface;
     let max_bytes = if is_hub { MAX_HUB_BYTES } else { MAX_GIT_BYTES };
-    let mut body_digest = digest::Running::default();
+    let mut body_digest = digest::Hasher::default();
     let mut hub_payload = Vec::new();
-    read_parts(body, max_bytes, |part| {
+    read_chunks(body, max_bytes, |part| {
         verifier.update(part);
         body_digest.update(part);
         if is_hub {
@@ -83,7 +82,7 @@ fn first_header<'a>(headers: &'a HeaderMap, names: &[&str]) -> Option<&'a str> {
 }
 
 /// Returns `None` for an event that is not a commit to a model.
-fn parse_hub_push(payload: &[u8]) -> Result<Option<Push>, Rejection> {
+fn parse_hub_push(payload: &[u8]) -> Result<Option<HubPush>, Rejection> {
     let malformed =
         || Rejection::invalid("the body is not a webhook of the Hub").hint("it needs `repo.name`, in JSON");
     let payload: Value = serde_json::from_slice(payload).map_err(|_| malformed())?;
@@ -95,7 +94,7 @@ fn parse_hub_push(payload: &[u8]) -> Result<Option<Push>, Rejection> {
         return Ok(None);
     }
     let revisions = payload["updatedRefs"].as_array().map(|refs| pushed_revisions(refs));
-    Ok(Some(Push { repo, revisions }))
+    Ok(Some(HubPush { repo, revisions }))
 }
 
 /// Returns the full and the short name of each ref that was pushed to.

@@ -1,17 +1,16 @@
 //! The services that can send webhooks.
 
 /// Each sender, with the last segment of its route's path.
-pub const SENDERS: [(&str, Sender); 5] = [
-    ("github", Sender::Github),
-    ("gitlab", Sender::Gitlab),
-    ("gitea", Sender::Gitea),
-    ("forgejo", Sender::Gitea),
-    ("huggingface", Sender::Huggingface),
+pub const SENDERS: [(&str, WebhookSender); 5] = [
+    ("github", WebhookSender::Github),
+    ("gitlab", WebhookSender::Gitlab),
+    ("gitea", WebhookSender::Gitea),
+    ("forgejo", WebhookSender::Gitea),
+    ("huggingface", WebhookSender::Huggingface),
 ];
 
 #[derive(Clone, Copy, PartialEq)]
-// RENAME: WebhookSender
-pub enum Sender {
+pub enum WebhookSender {
     Github,
     Gitlab,
     Gitea,

@@ -9,7 +9,7 @@ use enginery_base::secrets::Secret;
 use ring::hmac;
 use subtle::ConstantTimeEq;
 
-use super::sender::Sender;
+use super::sender::WebhookSender;
 
 /// How far a signed time may be from ours, as the Standard Webhooks specification advises.
 const MAX_SKEW_SECONDS: u64 = 300;
@@ -28,18 +28,18 @@ pub fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
 
 impl Verifier {
     /// Returns `None` if the headers alone show that the webhook is not authentic.
-    pub fn from_headers(sender: Sender, headers: &HeaderMap, secret: &Secret) -> Option<Self> {
+    pub fn from_headers(sender: WebhookSender, headers: &HeaderMap, secret: &Secret) -> Option<Self> {
         match sender {
-            Sender::Github => Self::from_github_signature(headers, secret),
-            Sender::Gitea => {
+            WebhookSender::Github => Self::from_github_signature(headers, secret),
+            WebhookSender::Gitea => {
                 match header(headers, "x-forgejo-signature").or(header(headers, "x-gitea-signature")) {
                     Some(signature) => Self::from_hex_signature(signature, secret),
                     None => Self::from_github_signature(headers, secret),
                 }
             }
-            Sender::Gitlab => Self::from_plain_secret(headers, "x-gitlab-token", secret)
+            WebhookSender::Gitlab => Self::from_plain_secret(headers, "x-gitlab-token", secret)
                 .or_else(|| Self::from_standard_signature(headers, secret)),
-            Sender::Huggingface => Self::from_plain_secret(headers, "x-webhook-secret", secret),
+            WebhookSender::Huggingface => Self::from_plain_secret(headers, "x-webhook-secret", secret),
         }
     }
 

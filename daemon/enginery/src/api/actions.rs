@@ -10,7 +10,7 @@ use enginery_base::clock;
 use enginery_base::error::Error;
 use enginery_base::http::{Rejection, read_body};
 use enginery_controller::reconcile::{JobStatus, SourceStatus};
-use enginery_controller::retention::{self, Collected};
+use enginery_controller::retention::{self, GcReport};
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -19,8 +19,7 @@ use super::handler::{DaemonState, JsonReply, conflict, find_job};
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-// RENAME: RollbackOptions
-pub struct Rollback {
+pub struct RollbackOptions {
     /// The id of the engine to go back to, or the start of it. Default: the release before the current one, which may be
     /// the same engine with its earlier adapters.
     pub engine: Option<String>,
@@ -28,16 +27,14 @@ pub struct Rollback {
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-// RENAME: ConfirmOptions
-pub struct Confirm {
+pub struct ConfirmOptions {
     /// The commit that waits for a confirmation, or the start of it. Default: whichever commit waits.
     pub commit: Option<String>,
 }
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-// RENAME: GcOptions
-pub struct Gc {
+pub struct GcOptions {
     /// Whether to list what would be removed, and remove nothing.
     #[serde(default)]
     pub dry_run: bool,
@@ -59,9 +56,9 @@ async fn read_options<T: DeserializeOwned + Default>(body: Body) -> Result<T, Re
 
 pub async fn rebuild(State(daemon): DaemonState, Path(name): Path<String>) -> JsonReply<JobStatus> {
     // If the source cannot be read, the last spec is rebuilt.
-    let _ = daemon.read_again(Some(&name)).await;
+    let _ = daemon.read_source_now(Some(&name)).await;
     let id = find_job(&daemon, &name).await?;
-    let job = daemon.store.recorded(id).await?.job;
+    let job = daemon.store.job_rows(id).await?.job;
     if job.is_suspended() {
         let hint = format!("run `enginery resume {name}`, or remove `suspend` from the spec");
         return Err(conflict(Error::stall(format!("`{name}` is suspended"), hint)));
@@ -70,14 +67,14 @@ pub async fn rebuild(State(daemon): DaemonState, Path(name): Path<String>) -> Js
         return Err(conflict(problems.into()));
     }
     daemon.store.rebuild(id).await?;
-    daemon.sharing.mend(id);
+    daemon.uploads.overwrite_next_upload(id);
     daemon.wake(id);
     Ok(Json(daemon.status(id).await?))
 }
 
 pub async fn cancel(State(daemon): DaemonState, Path(name): Path<String>) -> JsonReply<JobStatus> {
     let job = find_job(&daemon, &name).await?;
-    if !daemon.cancel_rollback(job) && !daemon.store.cancel(job).await? {
+    if !daemon.cancel_rollback(job) && !daemon.store.cancel_build(job).await? {
         let rejection =
             Rejection::new(StatusCode::CONFLICT, format!("`{name}` has no build to cancel, and no rollback"));
         return Err(rejection.hint("to stop a job, delete its spec or set `serve: false`"));
@@ -91,7 +88,7 @@ pub async fn rollback(
     Path(name): Path<String>,
     body: Body,
 ) -> JsonReply<JobStatus> {
-    let options: Rollback = read_options(body).await?;
+    let options: RollbackOptions = read_options(body).await?;
     let job = find_job(&daemon, &name).await?;
     let engine = options.engine.as_deref().map(parse_engine_prefix).transpose()?;
     daemon.roll_back(job, engine).await.map_err(conflict)?;
@@ -119,7 +116,7 @@ pub async fn suspend(State(daemon): DaemonState, Path(name): Path<String>) -> Js
 pub async fn resume(State(daemon): DaemonState, Path(name): Path<String>) -> JsonReply<JobStatus> {
     // The source is read first. Otherwise the blocked engine would be released for a moment, although its spec has been
     // corrected.
-    let _ = daemon.read_again(Some(&name)).await;
+    let _ = daemon.read_source_now(Some(&name)).await;
     let job = find_job(&daemon, &name).await?;
     daemon.resume(job).await?;
     daemon.log(job, &name, None, "resumed").await;
@@ -128,13 +125,13 @@ pub async fn resume(State(daemon): DaemonState, Path(name): Path<String>) -> Jso
 
 /// Applies a commit that would remove every job, which the daemon does not do unasked.
 pub async fn confirm(State(daemon): DaemonState, body: Body) -> JsonReply<SourceStatus> {
-    let options: Confirm = read_options(body).await?;
+    let options: ConfirmOptions = read_options(body).await?;
     let prefix = options.commit.unwrap_or_default().to_ascii_lowercase();
     // If no commit is named, the source is not read first. That could bring a commit that the user has not seen.
     if !prefix.is_empty() {
-        let _ = daemon.read_again(None).await;
+        let _ = daemon.read_source_now(None).await;
     }
-    let waiting = match daemon.reading.status().unconfirmed {
+    let waiting = match daemon.source.status().unconfirmed {
         Some(commit) if commit.starts_with(&prefix) => commit,
         _ => {
             let message = if prefix.is_empty() {
@@ -145,18 +142,20 @@ pub async fn confirm(State(daemon): DaemonState, body: Body) -> JsonReply<Source
             return Err(conflict(Error::stall(message, "`enginery status` names a commit that does")));
         }
     };
-    daemon.reading.confirm(&waiting);
-    daemon.read_again(None).await.map_err(conflict)?;
-    Ok(Json(daemon.reading.status()))
+    daemon.source.confirm(&waiting);
+    daemon.read_source_now(None).await.map_err(conflict)?;
+    Ok(Json(daemon.source.status()))
 }
 
-pub async fn gc(State(daemon): DaemonState, body: Body) -> JsonReply<Collected> {
-    let options: Gc = read_options(body).await?;
+pub async fn gc(State(daemon): DaemonState, body: Body) -> JsonReply<GcReport> {
+    let options: GcOptions = read_options(body).await?;
     let min_unused_time = match &options.older_than {
-        Some(text) => clock::duration(text).map_err(|hint| {
+        Some(text) => clock::parse_duration(text).map_err(|hint| {
             Rejection::invalid("`older_than` is not a time").param("older_than").hint(hint)
         })?,
         None => Duration::ZERO,
     };
-    Ok(Json(retention::collect(&daemon.state, &daemon.store, min_unused_time, options.dry_run).await?))
+    Ok(Json(
+        retention::collect_garbage(&daemon.state, &daemon.store, min_unused_time, options.dry_run).await?,
+    ))
 }

@@ -26,18 +26,18 @@ pub fn parse_query<T>(query: RawQuery<T>) -> Result<T, Rejection> {
 
 /// Refuses a request that is well-formed, but does not suit the state that the daemon is in.
 pub fn conflict(error: Error) -> Rejection {
-    Rejection::from(error).status(StatusCode::CONFLICT)
+    Rejection::from(error).with_status(StatusCode::CONFLICT)
 }
 
 /// Finds a job by its name. If there is none, the error tries to say why.
 pub async fn find_job(daemon: &Daemon, name: &str) -> Result<JobId, Rejection> {
-    let jobs = daemon.store.jobs().await?;
+    let jobs = daemon.store.job_ids().await?;
     if let Some(id) = jobs.get(name) {
         return Ok(*id);
     }
     let names: Vec<_> = jobs.into_keys().collect();
-    let rejection = Rejection::unknown("job", name, &names);
-    for job in daemon.store.known().await? {
+    let rejection = Rejection::unknown_name("job", name, &names);
+    for job in daemon.store.known_jobs().await? {
         if job.aliases.iter().any(|alias| alias == name) {
             return Err(rejection.hint(format!("it is an alias; its job is `{}`", job.name)));
         }
@@ -51,8 +51,8 @@ pub async fn find_job(daemon: &Daemon, name: &str) -> Result<JobId, Rejection> {
 
 /// A spec that has never been parsed goes by its file's name, so it may be the job that a user asks for.
 async fn first_unreadable_spec(daemon: &Daemon) -> Result<Option<Problem>, Rejection> {
-    let mut problems = daemon.reading.problems();
-    for recorded in daemon.store.all_recorded().await? {
+    let mut problems = daemon.source.problems();
+    for recorded in daemon.store.all_job_rows().await? {
         if recorded.job.inputs.is_none() {
             problems.extend(recorded.job.problems.unwrap_or_default());
         }

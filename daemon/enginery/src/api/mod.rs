@@ -13,7 +13,7 @@ use axum::routing::{get, post};
 use enginery_controller::metrics;
 use enginery_controller::reconcile::Daemon;
 
-pub use self::queries::{Jobs, Logs, Outlined, Pinned, Source, Specs};
+pub use self::queries::{JobList, LogPage, OutlinedSpec, PinReply, SourceReply, SpecList};
 
 pub fn router() -> Router<Arc<Daemon>> {
     Router::new()

@@ -2,22 +2,22 @@
 
 use enginery_base::http::ErrorBody;
 use enginery_controller::reconcile::{JobStatus, SourceStatus};
-use enginery_controller::retention::Collected;
-use enginery_controller::store::Past;
+use enginery_controller::retention::GcReport;
+use enginery_controller::store::JobHistory;
 use enginery_controller::webhooks::SENDERS;
 use enginery_runtime::Generation;
 use enginery_server::anthropic::{Counted, MessagesReply, MessagesRequest};
 use enginery_server::embeddings::{EmbeddingRequest, Embeddings};
-use enginery_server::openai::messages::Message;
-use enginery_server::openai::request::{Options, Prompt, idle_fields};
+use enginery_server::openai::messages::OpenAiMessage;
+use enginery_server::openai::request::{Options, PromptField, default_only_fields};
 use enginery_server::openai::wire::Completion;
-use enginery_server::wire::{Health, Model, Models, Tokens};
+use enginery_server::wire::{Health, ModelCard, ModelList, Tokens};
 use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, SchemaGenerator};
 use serde_json::{Map, Value, json};
 
-use super::actions::{Confirm, Gc, Rollback};
-use super::queries::{Jobs, Logs, Pinned, Source, Specs};
+use super::actions::{ConfirmOptions, GcOptions, RollbackOptions};
+use super::queries::{JobList, LogPage, PinReply, SourceReply, SpecList};
 use super::report::JobReport;
 use crate::hooks::WebhookReceipt;
 
@@ -86,7 +86,7 @@ impl Document {
         if is_chat {
             fields.extend(chat_fields());
         }
-        for (name, default_value) in idle_fields(is_chat) {
+        for (name, default_value) in default_only_fields(is_chat) {
             fields.insert(name.into(), json!({ "enum": [default_value, null] }));
         }
         self.post::<Completion>(path, summary)
@@ -143,11 +143,11 @@ fn chat_fields() -> [(String, Value); 2] {
 fn add_model_routes(api: &mut Document) {
     api.get::<Health>("/healthz", "Whether the daemon runs").without_key();
     api.get::<Health>("/readyz", "Whether a model is served, or none is meant to be").without_key();
-    api.get::<Models>("/v1/models", "The names that requests can give as `model`");
-    api.get::<Model>("/v1/models/{model}", "One of those models");
+    api.get::<ModelList>("/v1/models", "The names that requests can give as `model`");
+    api.get::<ModelCard>("/v1/models/{model}", "One of those models");
 
-    let messages = api.schema::<Vec<Message>>();
-    let prompt = api.schema::<Prompt>();
+    let messages = api.schema::<Vec<OpenAiMessage>>();
+    let prompt = api.schema::<PromptField>();
     api.add_completion_route(
         "/v1/chat/completions",
         "The next message of a chat",
@@ -177,9 +177,9 @@ fn add_model_routes(api: &mut Document) {
 }
 
 fn add_job_routes(api: &mut Document) {
-    api.get::<Jobs>("/api/v1/jobs", "Every job's status").with_query("fresh", "boolean", FRESH);
+    api.get::<JobList>("/api/v1/jobs", "Every job's status").with_query("fresh", "boolean", FRESH);
     api.get::<JobStatus>("/api/v1/jobs/{name}", "A job's status").with_query("fresh", "boolean", FRESH);
-    api.get::<Logs>("/api/v1/jobs/{name}/logs", "A job's log").with_query(
+    api.get::<LogPage>("/api/v1/jobs/{name}/logs", "A job's log").with_query(
         "after",
         "integer",
         "Only lines after this id",
@@ -190,14 +190,14 @@ fn add_job_routes(api: &mut Document) {
     )
     .with_query("build", "integer", "The report of this build instead")
     .with_query("latest", "boolean", "The report of the latest build that reached the gate instead");
-    api.get::<Past>("/api/v1/jobs/{name}/history", "A job's releases and builds");
-    api.get::<Pinned>(
+    api.get::<JobHistory>("/api/v1/jobs/{name}/history", "A job's releases and builds");
+    api.get::<PinReply>(
         "/api/v1/jobs/{name}/pin",
         "The value of `model.engine` that names exactly the release's engine",
     );
     api.post::<JobStatus>("/api/v1/jobs/{name}/rebuild", "Resolves the revision anew, and builds");
     api.post::<JobStatus>("/api/v1/jobs/{name}/cancel", "Cancels the build");
-    api.add_action::<Rollback, JobStatus>(
+    api.add_action::<RollbackOptions, JobStatus>(
         "/api/v1/jobs/{name}/rollback",
         "Releases an earlier engine, and blocks the current one",
     );
@@ -206,15 +206,15 @@ fn add_job_routes(api: &mut Document) {
 }
 
 fn add_daemon_routes(api: &mut Document) {
-    api.get::<Source>("/api/v1/source", "The folder or repository, and its commit")
+    api.get::<SourceReply>("/api/v1/source", "The folder or repository, and its commit")
         .with_query("fresh", "boolean", FRESH)
         .with_query("contains", "string", "A commit's hash, or the start of it");
-    api.add_action::<Confirm, SourceStatus>(
+    api.add_action::<ConfirmOptions, SourceStatus>(
         "/api/v1/source/confirm",
         "Applies a commit that removes every job",
     );
-    api.get::<Specs>("/api/v1/specs", "What `plan --against` compares with");
-    api.add_action::<Gc, Collected>("/api/v1/gc", "Removes what no job needs");
+    api.get::<SpecList>("/api/v1/specs", "What `plan --against` compares with");
+    api.add_action::<GcOptions, GcReport>("/api/v1/gc", "Removes what no job needs");
     api.add_text_route("/metrics", "Metrics for Prometheus", enginery_controller::metrics::CONTENT_TYPE);
     api.add_text_route("/", "The status page", "text/html");
     for (name, _) in SENDERS {

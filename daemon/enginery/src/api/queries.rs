@@ -8,7 +8,7 @@ use enginery_artifact::engine;
 use enginery_base::error::Error;
 use enginery_base::http::Rejection;
 use enginery_controller::reconcile::{JobStatus, Phase, SourceStatus};
-use enginery_controller::store::{Backlog, LogLine, Past};
+use enginery_controller::store::{Backlog, JobHistory, LogLine};
 use enginery_model::{Problem, digest};
 use enginery_spec::Outline;
 use schemars::JsonSchema;
@@ -18,8 +18,7 @@ use super::handler::{DaemonState, JsonReply, RawQuery, conflict, find_job, parse
 
 /// The status of every job, and of the daemon.
 #[derive(Serialize, Deserialize, JsonSchema)]
-// RENAME: JobList
-pub struct Jobs {
+pub struct JobList {
     pub jobs: Vec<JobStatus>,
     /// The problems of the source that belong to no job.
     pub problems: Vec<Problem>,
@@ -38,8 +37,7 @@ pub struct MemoryUse {
 
 /// The folder or repository that the specs come from.
 #[derive(Serialize, Deserialize, JsonSchema)]
-// RENAME: SourceReply
-pub struct Source {
+pub struct SourceReply {
     #[serde(flatten)]
     pub status: SourceStatus,
     /// If the query names a commit in `contains`, this says whether the jobs are from that commit or from a later one.
@@ -48,16 +46,14 @@ pub struct Source {
 
 /// The specs that the daemon follows, in the form that `plan --against` compares with.
 #[derive(Serialize, Deserialize, JsonSchema)]
-// RENAME: SpecList
-pub struct Specs {
+pub struct SpecList {
     /// The specs, by their jobs' names.
-    pub specs: BTreeMap<String, Outlined>,
+    pub specs: BTreeMap<String, OutlinedSpec>,
     pub source: SourceStatus,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]
-// RENAME: OutlinedSpec
-pub struct Outlined {
+pub struct OutlinedSpec {
     pub file: String,
     /// The keys of the job's last valid spec. They are empty if it has had none.
     pub keys: Outline,
@@ -65,8 +61,7 @@ pub struct Outlined {
 
 /// What another spec needs to name exactly a release's engine.
 #[derive(Serialize, Deserialize, JsonSchema)]
-// RENAME: PinReply
-pub struct Pinned {
+pub struct PinReply {
     /// The value for `model.engine`.
     pub engine: String,
     /// The daemon's artifact store, if it has one.
@@ -76,8 +71,7 @@ pub struct Pinned {
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]
-// RENAME: LogPage
-pub struct Logs {
+pub struct LogPage {
     pub lines: Vec<LogLine>,
 }
 
@@ -105,15 +99,15 @@ pub struct SourceQuery {
     contains: Option<String>,
 }
 
-pub async fn list_jobs(State(daemon): DaemonState, query: RawQuery<StatusQuery>) -> JsonReply<Jobs> {
+pub async fn list_jobs(State(daemon): DaemonState, query: RawQuery<StatusQuery>) -> JsonReply<JobList> {
     if parse_query(query)?.fresh {
-        daemon.read_again(None).await.map_err(conflict)?;
+        daemon.read_source_now(None).await.map_err(conflict)?;
     }
-    let recorded_jobs = daemon.store.all_recorded().await?;
-    Ok(Json(Jobs {
-        jobs: recorded_jobs.into_iter().map(|recorded| daemon.status_of(recorded)).collect(),
-        problems: daemon.reading.problems(),
-        source: daemon.reading.status(),
+    let recorded_jobs = daemon.store.all_job_rows().await?;
+    Ok(Json(JobList {
+        jobs: recorded_jobs.into_iter().map(|recorded| daemon.status_from_rows(recorded)).collect(),
+        problems: daemon.source.problems(),
+        source: daemon.source.status(),
         outbox: daemon.store.backlog().await?,
         memory: MemoryUse { budget_bytes: daemon.budget.total, used_bytes: daemon.budget.used() },
     }))
@@ -126,7 +120,7 @@ pub async fn job_status(
 ) -> JsonReply<JobStatus> {
     let mut is_settled = true;
     if parse_query(query)?.fresh {
-        is_settled = daemon.read_again(Some(&name)).await.map_err(conflict)?;
+        is_settled = daemon.read_source_now(Some(&name)).await.map_err(conflict)?;
     }
     let id = find_job(&daemon, &name).await?;
     let status = daemon.status(id).await?;
@@ -148,53 +142,56 @@ pub async fn job_logs(
     State(daemon): DaemonState,
     Path(name): Path<String>,
     query: RawQuery<LogQuery>,
-) -> JsonReply<Logs> {
+) -> JsonReply<LogPage> {
     let id = find_job(&daemon, &name).await?;
     let lines = daemon.store.logs(id, parse_query(query)?.after).await?;
-    Ok(Json(Logs { lines }))
+    Ok(Json(LogPage { lines }))
 }
 
-pub async fn job_history(State(daemon): DaemonState, Path(name): Path<String>) -> JsonReply<Past> {
+pub async fn job_history(State(daemon): DaemonState, Path(name): Path<String>) -> JsonReply<JobHistory> {
     let id = find_job(&daemon, &name).await?;
-    let job = daemon.store.recorded(id).await?.job;
+    let job = daemon.store.job_rows(id).await?.job;
     Ok(Json(daemon.store.history(&job, &daemon.state).await?))
 }
 
-pub async fn job_pin(State(daemon): DaemonState, Path(name): Path<String>) -> JsonReply<Pinned> {
+pub async fn job_pin(State(daemon): DaemonState, Path(name): Path<String>) -> JsonReply<PinReply> {
     let id = find_job(&daemon, &name).await?;
-    let Some((release, _)) = daemon.store.recorded(id).await?.release else {
+    let Some((release, _)) = daemon.store.job_rows(id).await?.release else {
         let hint = format!("wait for one with `enginery wait {name}`");
         return Err(conflict(Error::stall(format!("`{name}` has no release"), hint)));
     };
     if let Some(refutation) = release.refutation {
         return Err(conflict(refutation));
     }
-    let (pin, manifest) = engine::pin(&daemon.state.engine(&release.report.engine)).map_err(conflict)?;
-    if manifest.sha256() != release.report.engine_sha256 {
+    let (pin, manifest) = engine::read_pin(&daemon.state.engine(&release.report.engine)).map_err(conflict)?;
+    if manifest.weights_sha256() != release.report.engine_sha256 {
         let hint = format!("run `enginery rebuild {name}`");
         return Err(conflict(Error::stall("the engine is not the one that was gated", hint)));
     }
-    let stored = match daemon.sharing.outcome(release.build) {
+    let stored = match daemon.uploads.outcome(release.build) {
         None => false,
         Some(Ok(_)) => true,
         Some(Err(error)) => return Err(conflict(error)),
     };
-    let store = daemon.artifacts.as_ref().map(|store| store.name.clone());
-    Ok(Json(Pinned { engine: pin.to_string(), store, stored }))
+    let store = daemon.artifacts.as_ref().map(|store| store.location.clone());
+    Ok(Json(PinReply { engine: pin.to_string(), store, stored }))
 }
 
-pub async fn source_status(State(daemon): DaemonState, query: RawQuery<SourceQuery>) -> JsonReply<Source> {
+pub async fn source_status(
+    State(daemon): DaemonState,
+    query: RawQuery<SourceQuery>,
+) -> JsonReply<SourceReply> {
     let query = parse_query(query)?;
     let wanted_commit = query.contains.as_deref().map(parse_commit).transpose()?;
     if query.fresh {
         // If the reading fails, the status says so.
-        let _ = daemon.read_again(None).await;
+        let _ = daemon.read_source_now(None).await;
     }
-    let status = daemon.reading.status();
+    let status = daemon.source.status();
     let Some(wanted_commit) = wanted_commit else {
-        return Ok(Json(Source { status, contains: None }));
+        return Ok(Json(SourceReply { status, contains: None }));
     };
-    let Some(repository) = &daemon.reading.repository else {
+    let Some(repository) = &daemon.source.repository else {
         return Err(conflict(Error::stall(
             "the daemon watches a folder, which has no commits",
             "leave out --commit",
@@ -204,7 +201,7 @@ pub async fn source_status(State(daemon): DaemonState, query: RawQuery<SourceQue
         Some(head) => repository.contains(head, &wanted_commit).await,
         None => false,
     };
-    Ok(Json(Source { status, contains: Some(contains) }))
+    Ok(Json(SourceReply { status, contains: Some(contains) }))
 }
 
 /// Takes a commit's hash, or the start of it. It goes to git, so nothing else may pass.
@@ -218,15 +215,15 @@ fn parse_commit(text: &str) -> Result<String, Rejection> {
         .hint("`git rev-parse HEAD` prints it"))
 }
 
-pub async fn list_specs(State(daemon): DaemonState) -> JsonReply<Specs> {
+pub async fn list_specs(State(daemon): DaemonState) -> JsonReply<SpecList> {
     let mut specs = BTreeMap::new();
-    for job in daemon.store.known().await? {
-        specs.insert(job.name, Outlined { file: job.file, keys: Outline::default() });
+    for job in daemon.store.known_jobs().await? {
+        specs.insert(job.name, OutlinedSpec { file: job.file, keys: Outline::default() });
     }
     for job in daemon.store.definitions().await? {
         if let Some(spec) = specs.get_mut(&job.name) {
-            spec.keys = Outline::of(&job, &daemon.digests).await?;
+            spec.keys = Outline::from_job(&job, &daemon.digests).await?;
         }
     }
-    Ok(Json(Specs { specs, source: daemon.reading.status() }))
+    Ok(Json(SpecList { specs, source: daemon.source.status() }))
 }

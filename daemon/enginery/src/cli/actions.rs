@@ -4,24 +4,23 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use enginery_base::clock::duration;
-use enginery_base::error::{Class, Error, Result};
-use enginery_base::state::State;
+use enginery_base::clock::parse_duration;
+use enginery_base::error::{Error, ErrorClass, Result};
+use enginery_base::state::StateFolder;
 use enginery_controller::reconcile::{JobStatus, SourceStatus};
-use enginery_controller::retention::{self, Collected};
+use enginery_controller::retention::{self, GcReport};
 use enginery_controller::store::{BuildState, Store};
 use reqwest::Method;
 
-use super::exit::Outcome;
-use super::queries::Named;
-use super::remote::Remote;
-use super::wait::Wait;
+use super::daemon_client::DaemonClient;
+use super::exit::CommandResult;
+use super::queries::JobArgument;
+use super::wait::WaitCommand;
 use super::{print, show};
 use crate::api::actions;
 
 #[derive(Args)]
-// RENAME: RebuildCommand
-pub struct Rebuild {
+pub struct RebuildCommand {
     job: String,
     /// Wait for the result, as `enginery wait` does
     #[arg(long)]
@@ -29,43 +28,40 @@ pub struct Rebuild {
 }
 
 #[derive(Args)]
-// RENAME: RollbackCommand
-pub struct Rollback {
+pub struct RollbackCommand {
     job: String,
     /// An engine from `enginery history`, or the start of its id [default: the previous release]
     engine: Option<String>,
 }
 
 #[derive(Args)]
-// RENAME: ConfirmCommand
-pub struct Confirm {
+pub struct ConfirmCommand {
     /// The commit that `enginery status` names [default: the one that waits]
     commit: Option<String>,
 }
 
 #[derive(Args)]
-// RENAME: GcCommand
-pub struct Gc {
+pub struct GcCommand {
     /// Only say what would be removed
     #[arg(long, short = 'n')]
     dry_run: bool,
     /// Only what has not been needed for this long, such as 7d
-    #[arg(long, value_parser = duration, value_name = "TIME")]
+    #[arg(long, value_parser = parse_duration, value_name = "TIME")]
     older_than: Option<Duration>,
     /// Work on this state folder, whose daemon is not running
     #[arg(long, value_name = "DIR", conflicts_with = "url")]
     state: Option<PathBuf>,
 }
 
-async fn post_action(daemon: &Remote, job: &str, action: &str) -> Result<JobStatus> {
-    daemon.ask(daemon.jobs(Method::POST, &[job, action])).await
+async fn post_action(daemon: &DaemonClient, job: &str, action: &str) -> Result<JobStatus> {
+    daemon.fetch_json(daemon.jobs_request(Method::POST, &[job, action])).await
 }
 
-impl Rebuild {
-    pub async fn run(self, daemon: &Remote, json: bool) -> Outcome {
+impl RebuildCommand {
+    pub async fn run(self, daemon: &DaemonClient, json: bool) -> CommandResult {
         let job = post_action(daemon, &self.job, "rebuild").await?;
         if self.wait {
-            return Wait::for_job(self.job).run(daemon, json).await;
+            return WaitCommand::for_job(self.job).run(daemon, json).await;
         }
         let hold =
             if job.barred.is_empty() { "" } else { ", but its rollback holds until `enginery resume`" };
@@ -74,20 +70,20 @@ impl Rebuild {
     }
 }
 
-pub async fn cancel(daemon: &Remote, named: &Named, json: bool) -> Outcome {
+pub async fn cancel(daemon: &DaemonClient, named: &JobArgument, json: bool) -> CommandResult {
     let job = post_action(daemon, &named.job, "cancel").await?;
     let was_build = job.build.as_ref().is_some_and(|build| build.state == BuildState::Cancelled);
     let cancelled = if was_build { "build" } else { "rollback" };
     Ok(print::result(json, &job, &format!("the {cancelled} of {} is cancelled", job.name)))
 }
 
-pub async fn suspend(daemon: &Remote, named: &Named, json: bool) -> Outcome {
+pub async fn suspend(daemon: &DaemonClient, named: &JobArgument, json: bool) -> CommandResult {
     let job = post_action(daemon, &named.job, "suspend").await?;
     let text = format!("{0} is suspended until `enginery resume {0}`; its release serves on", job.name);
     Ok(print::result(json, &job, &text))
 }
 
-pub async fn resume(daemon: &Remote, named: &Named, json: bool) -> Outcome {
+pub async fn resume(daemon: &DaemonClient, named: &JobArgument, json: bool) -> CommandResult {
     let job = post_action(daemon, &named.job, "resume").await?;
     // The spec's own `suspend` cannot be lifted by a command.
     if let Some(hold) = &job.hold {
@@ -100,11 +96,11 @@ pub async fn resume(daemon: &Remote, named: &Named, json: bool) -> Outcome {
     Ok(print::result(json, &job, &text))
 }
 
-impl Rollback {
-    pub async fn run(self, daemon: &Remote, json: bool) -> Outcome {
-        let options = actions::Rollback { engine: self.engine };
-        let request = daemon.jobs(Method::POST, &[&self.job, "rollback"]).json(&options);
-        let job: JobStatus = daemon.ask_at_length(request).await?;
+impl RollbackCommand {
+    pub async fn run(self, daemon: &DaemonClient, json: bool) -> CommandResult {
+        let options = actions::RollbackOptions { engine: self.engine };
+        let request = daemon.jobs_request(Method::POST, &[&self.job, "rollback"]).json(&options);
+        let job: JobStatus = daemon.fetch_json_without_timeout(request).await?;
         let name = &job.name;
         let engine = job.release.as_deref().unwrap_or_default();
         let blocked = job.barred.join(", ");
@@ -115,31 +111,32 @@ impl Rollback {
     }
 }
 
-impl Confirm {
-    pub async fn run(self, daemon: &Remote, json: bool) -> Outcome {
-        let options = actions::Confirm { commit: self.commit };
-        let request = daemon.api(Method::POST, &["source", "confirm"]).json(&options);
-        let source: SourceStatus = daemon.ask_at_length(request).await?;
+impl ConfirmCommand {
+    pub async fn run(self, daemon: &DaemonClient, json: bool) -> CommandResult {
+        let options = actions::ConfirmOptions { commit: self.commit };
+        let request = daemon.api_request(Method::POST, &["source", "confirm"]).json(&options);
+        let source: SourceStatus = daemon.fetch_json_without_timeout(request).await?;
         let commit = source.commit.as_deref().unwrap_or_default();
         Ok(print::result(json, &source, &format!("the jobs are now those of commit {commit:.12}")))
     }
 }
 
-impl Gc {
-    pub async fn run(self, daemon: &Remote, json: bool) -> Outcome {
+impl GcCommand {
+    pub async fn run(self, daemon: &DaemonClient, json: bool) -> CommandResult {
         let collected = match &self.state {
-            Some(folder) => self.collect_in_folder(&State::new(Some(folder))?).await?,
+            Some(folder) => self.collect_in_folder(&StateFolder::new(Some(folder))?).await?,
             None => self.collect_through_daemon(daemon).await?,
         };
         Ok(print::result(json, &collected, &show::collected(&collected)))
     }
 
-    async fn collect_through_daemon(&self, daemon: &Remote) -> Result<Collected> {
+    async fn collect_through_daemon(&self, daemon: &DaemonClient) -> Result<GcReport> {
         let older_than = self.older_than.map(|time| time.as_secs_f64().to_string());
-        let request =
-            daemon.api(Method::POST, &["gc"]).json(&actions::Gc { dry_run: self.dry_run, older_than });
-        match daemon.ask_at_length(request).await {
-            Err(error) if error.class == Class::Unreachable => {
+        let request = daemon
+            .api_request(Method::POST, &["gc"])
+            .json(&actions::GcOptions { dry_run: self.dry_run, older_than });
+        match daemon.fetch_json_without_timeout(request).await {
+            Err(error) if error.class == ErrorClass::Unreachable => {
                 let hint = "name its address with --url; without a daemon, name the folder with --state";
                 Err(Error::new(error.class, error.to_string(), hint))
             }
@@ -147,7 +144,7 @@ impl Gc {
         }
     }
 
-    async fn collect_in_folder(&self, state: &State) -> Result<Collected> {
+    async fn collect_in_folder(&self, state: &StateFolder) -> Result<GcReport> {
         if !state.database().exists() && !state.engines().exists() {
             return Err(Error::usage(
                 format!("{} is not a state folder", state.path().display()),
@@ -160,7 +157,8 @@ impl Gc {
             .map_err(|error| Error::stall(error.to_string(), "leave out --state, and the daemon does it"))?;
         let store = Store::open(state).await?;
         let collected =
-            retention::collect(state, &store, self.older_than.unwrap_or_default(), self.dry_run).await;
+            retention::collect_garbage(state, &store, self.older_than.unwrap_or_default(), self.dry_run)
+                .await;
         store.close().await;
         collected
     }

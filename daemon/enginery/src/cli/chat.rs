@@ -10,18 +10,17 @@ use reqwest::Method;
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, BufReader};
 
-use super::exit::Outcome;
-use super::options::StateFolder;
+use super::daemon_client::DaemonClient;
+use super::exit::CommandResult;
+use super::model_client::ModelClient;
+use super::options::StateOption;
 use super::print;
-use super::remote::Remote;
-use super::settings::Settings;
-use super::talk::Talk;
+use super::settings::GenerationFlags;
 
 const COMMANDS: &str = "/reset forgets the conversation; /exit or Ctrl-D ends it.";
 
 #[derive(Args)]
-// RENAME: ChatCommand
-pub struct Chat {
+pub struct ChatCommand {
     /// A job's name or alias, or a Hub id (owner/name) to build and run here [default: `default`, or the only job]
     model: Option<String>,
     /// Send this one message, print the reply and end
@@ -31,17 +30,17 @@ pub struct Chat {
     #[arg(long, value_name = "TEXT")]
     system: Option<String>,
     #[command(flatten)]
-    state: StateFolder,
+    state: StateOption,
     #[command(flatten)]
-    settings: Settings,
+    settings: GenerationFlags,
 }
 
-impl Chat {
-    pub async fn run(self, daemon: Remote, json: bool) -> Outcome {
-        let request_fields = self.settings.fields()?;
-        let talk = Talk::open(daemon, self.model, &self.state).await?;
+impl ChatCommand {
+    pub async fn run(self, daemon: DaemonClient, json: bool) -> CommandResult {
+        let request_fields = self.settings.to_request_fields()?;
+        let client = ModelClient::open(daemon, self.model, &self.state).await?;
         let messages = self.system.iter().map(|text| Message::new("system", text)).collect();
-        let mut conversation = Conversation { talk, request_fields, messages, json };
+        let mut conversation = Conversation { client, request_fields, messages, json };
         match &self.message {
             Some(text) => conversation.send(text).await?,
             None => conversation.read_from_stdin().await?,
@@ -51,7 +50,7 @@ impl Chat {
 }
 
 struct Conversation {
-    talk: Talk,
+    client: ModelClient,
     /// The fields that every request has beside its messages.
     request_fields: Value,
     messages: Vec<Message>,
@@ -65,7 +64,7 @@ impl Conversation {
         messages.push(Message::new("user", text));
         let mut body = self.request_fields.clone();
         body["messages"] = json!(messages);
-        let reply = self.talk.reply(body, self.json).await?;
+        let reply = self.client.reply(body, self.json).await?;
         messages.push(Message::new("assistant", &reply));
         self.messages = messages;
         Ok(())
@@ -76,7 +75,7 @@ impl Conversation {
         self.check_model().await?;
         let is_interactive = std::io::stdin().is_terminal();
         if is_interactive {
-            print::note(&format!("Talking to {}. {COMMANDS}", self.talk.model));
+            print::note(&format!("Talking to {}. {COMMANDS}", self.client.model));
         }
         let first_messages = self.messages.clone();
         let mut lines = BufReader::new(tokio::io::stdin()).split(b'\n');
@@ -103,8 +102,8 @@ impl Conversation {
 
     /// Reports a wrong name or a missing template before the user has typed anything.
     async fn check_model(&self) -> Result<()> {
-        let server = &self.talk.server;
-        let probe = json!({ "model": self.talk.model, "messages": [Message::new("user", "Hello")] });
+        let server = &self.client.server;
+        let probe = json!({ "model": self.client.model, "messages": [Message::new("user", "Hello")] });
         server.send(server.request(Method::POST, &["tokenize"]).json(&probe)).await?;
         Ok(())
     }

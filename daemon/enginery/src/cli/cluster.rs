@@ -7,13 +7,13 @@ use clap::Args;
 use enginery_artifact::Journal;
 use enginery_base::error::{Error, Result};
 use enginery_build::BuildConfig;
-use enginery_executor::kubernetes::{self, Site, Targets};
+use enginery_executor::kubernetes::{self, ClusterConfig, PodConfigs};
 use enginery_spec::yaml;
 use serde_json::json;
 
-use super::exit::Outcome;
+use super::exit::CommandResult;
 use super::local::{self, NamedJob};
-use super::options::Workshop;
+use super::options::BuildOptions;
 use super::print;
 use super::progress::{self, StepTimes};
 
@@ -28,13 +28,12 @@ pub struct ClusterOptions {
 }
 
 #[derive(Args)]
-// RENAME: RenderCommand
-pub struct Render {
+pub struct RenderCommand {
     /// Spec files, or folders of them
     #[arg(required = true, value_name = "SPEC")]
     specs: Vec<PathBuf>,
     #[command(flatten)]
-    workshop: Workshop,
+    build_options: BuildOptions,
     #[command(flatten)]
     cluster: ClusterOptions,
 }
@@ -53,7 +52,7 @@ impl ClusterOptions {
     /// Returns the settings for pods, and marks the config as using pods.
     ///
     /// The tools move out of the config, since they are in the images and not on this host.
-    pub fn pod_settings(&self, config: &mut BuildConfig) -> Result<Site> {
+    pub fn pod_settings(&self, config: &mut BuildConfig) -> Result<ClusterConfig> {
         let pods = self.pods.as_ref().ok_or_else(|| {
             Error::usage(
                 "pods need an image",
@@ -67,9 +66,9 @@ impl ClusterOptions {
             )
         })?;
         config.uses_pods = true;
-        Ok(Site {
+        Ok(ClusterConfig {
             namespace: self.namespace.clone(),
-            targets: Targets::load(pods, &config.catalog)?,
+            pods: PodConfigs::load(pods, &config.catalog)?,
             tools: std::mem::take(&mut config.tools),
             owner: None,
             store,
@@ -77,22 +76,22 @@ impl ClusterOptions {
     }
 }
 
-impl Render {
+impl RenderCommand {
     /// Prints all or nothing: what is left out of a commit would be pruned from the cluster.
-    pub async fn run(mut self, json: bool) -> Outcome {
+    pub async fn run(mut self, json: bool) -> CommandResult {
         // The file of `--pods` may hold the tools as well.
         if let Some(pods) = &self.cluster.pods
             && super::config::has_mapping(pods, "tools")
         {
-            self.workshop.tools.get_or_insert(pods.clone());
+            self.build_options.tools.get_or_insert(pods.clone());
         }
-        let mut config = self.workshop.build_config()?;
+        let mut config = self.build_options.build_config()?;
         let pod_settings = &self.cluster.pod_settings(&mut config)?;
         let config = &config;
         let mut objects = Vec::new();
         let mut errors = Vec::new();
         let mut names = Vec::new();
-        for NamedJob { name, job } in local::read_jobs(&self.specs, &self.workshop.select)? {
+        for NamedJob { name, job } in local::read_jobs(&self.specs, &self.build_options.select)? {
             if names.contains(&name) {
                 errors.push(Error::stall(
                     format!("two specs have the name `{name}`"),
@@ -104,9 +103,9 @@ impl Render {
                 let job = job?;
                 kubernetes::render(pod_settings, config, &job, &journal)
                     .await
-                    .map_err(|error| job.place.blame(error))
+                    .map_err(|error| job.location.prefix_error(error))
             };
-            match Journal::keep(work, |events| progress::follow(events, StepTimes::Hidden)).await {
+            match Journal::run(work, |events| progress::follow(events, StepTimes::Hidden)).await {
                 Ok(job_objects) => objects.extend(job_objects),
                 Err(error) => errors.push(error),
             }

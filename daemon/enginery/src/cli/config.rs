@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Command};
-use enginery_base::error::{Class, Error, Result};
+use enginery_base::error::{Error, ErrorClass, Result};
 use enginery_base::host;
-use enginery_controller::source::git::Address;
+use enginery_controller::source::git::GitAddress;
 use enginery_model::{Problem, nearest};
-use enginery_spec::yaml::{self, Kind, Node, Pair};
-use enginery_spec::{MAX_SPEC_BYTES, Place, text_of};
+use enginery_spec::yaml::{self, MapEntry, NodeKind, YamlNode};
+use enginery_spec::{MAX_SPEC_BYTES, SpecLocation, read_text_file};
 
 /// These keys hold paths, which are relative to the config file.
 const PATH_KEYS: [&str; 8] = ["source", "state", "store", "tools", "pods", "devices", "tls_cert", "tls_key"];
@@ -35,7 +35,7 @@ pub fn arguments(command: Command) -> Result<Vec<OsString>> {
         && !file.as_os_str().is_empty()
     {
         let from_file = arguments_from_file(file, run_command, given);
-        arguments.extend(from_file.map_err(|problems| Error { class: Class::Usage, problems })?);
+        arguments.extend(from_file.map_err(|problems| Error { class: ErrorClass::Usage, problems })?);
     }
     Ok(arguments)
 }
@@ -52,7 +52,7 @@ fn arguments_from_file(
         .collect();
     let mut arguments = Vec::new();
     let mut problems = Vec::new();
-    for Pair { key, line, value } in read_entries(file).map_err(|problem| vec![problem])? {
+    for MapEntry { key, line, value } in read_entries(file).map_err(|problem| vec![problem])? {
         let id = key.replace('-', "_");
         let converted = match options.iter().find(|option| option.get_id() == &id) {
             Some(option) => entry_to_arguments(option, &value, file),
@@ -83,15 +83,15 @@ fn is_overridden(id: &str, given: &ArgMatches) -> bool {
 /// Whether the file has this key, with a mapping as its value.
 pub fn has_mapping(file: &Path, key: &str) -> bool {
     let entries = read_entries(file).unwrap_or_default();
-    entries.iter().any(|entry| entry.key == key && matches!(entry.value.kind, Kind::Map(_)))
+    entries.iter().any(|entry| entry.key == key && matches!(entry.value.kind, NodeKind::Map(_)))
 }
 
-fn read_entries(file: &Path) -> Result<Vec<Pair>, Problem> {
-    let text = text_of(file, MAX_SPEC_BYTES).map_err(|problem| locate(file, 0, problem))?;
-    let mut documents = yaml::documents(&text);
+fn read_entries(file: &Path) -> Result<Vec<MapEntry>, Problem> {
+    let text = read_text_file(file, MAX_SPEC_BYTES).map_err(|problem| locate(file, 0, problem))?;
+    let mut documents = yaml::parse_documents(&text);
     match documents.pop() {
         None => Ok(Vec::new()),
-        Some(Ok(Node { kind: Kind::Map(entries), .. })) if documents.is_empty() => Ok(entries),
+        Some(Ok(YamlNode { kind: NodeKind::Map(entries), .. })) if documents.is_empty() => Ok(entries),
         Some(Err(fault)) => Err(locate(file, fault.line, fault.problem)),
         Some(Ok(_)) => {
             let hint = "write lines such as `listen: 127.0.0.1:8642`";
@@ -102,7 +102,7 @@ fn read_entries(file: &Path) -> Result<Vec<Pair>, Problem> {
 
 /// Puts the file and the line before a problem's message. Line 0 stands for the whole file.
 fn locate(file: &Path, line: usize, problem: Problem) -> Problem {
-    Place { file: file.display().to_string(), line }.problem(problem.message, problem.hint)
+    SpecLocation { file: file.display().to_string(), line }.problem(problem.message, problem.hint)
 }
 
 fn unknown_key_problem(id: &str, options: &[&Arg]) -> Problem {
@@ -117,17 +117,19 @@ fn unknown_key_problem(id: &str, options: &[&Arg]) -> Problem {
     Problem::new("is not a key", hint)
 }
 
-fn entry_to_arguments(option: &Arg, value: &Node, file: &Path) -> Result<Vec<OsString>, Problem> {
+fn entry_to_arguments(option: &Arg, value: &YamlNode, file: &Path) -> Result<Vec<OsString>, Problem> {
     let id = option.get_id().as_str();
     let takes_list = matches!(option.get_action(), ArgAction::Append);
     let items = match &value.kind {
-        Kind::Map(_) if INLINE_KEYS.contains(&id) => return Ok(vec![format!("--{id}").into(), file.into()]),
-        Kind::List(items) if takes_list => &items[..],
+        NodeKind::Map(_) if INLINE_KEYS.contains(&id) => {
+            return Ok(vec![format!("--{id}").into(), file.into()]);
+        }
+        NodeKind::List(items) if takes_list => &items[..],
         _ => std::slice::from_ref(value),
     };
     let mut arguments = Vec::new();
     for item in items {
-        let Kind::Scalar { text, .. } = &item.kind else {
+        let NodeKind::Scalar { text, .. } = &item.kind else {
             let message = if takes_list { "must be a value or a list" } else { "must be one value" };
             return Err(Problem::new(message, help_text(option)));
         };
@@ -135,8 +137,8 @@ fn entry_to_arguments(option: &Arg, value: &Node, file: &Path) -> Result<Vec<OsS
         // A positional argument has no flag.
         let mut argument =
             OsString::from(option.get_long().map(|long| format!("--{long}=")).unwrap_or_default());
-        if PATH_KEYS.contains(&id) && !Address::is_one(text) {
-            argument.push(host::beside(file, text));
+        if PATH_KEYS.contains(&id) && !GitAddress::is_git_address(text) {
+            argument.push(host::resolve_relative_to_file(file, text));
         } else {
             argument.push(text);
         }

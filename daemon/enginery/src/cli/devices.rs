@@ -5,25 +5,24 @@ use std::path::PathBuf;
 use clap::Args;
 use enginery_base::error::Result;
 use enginery_base::terminal::table;
-use enginery_targets::devices::Catalog;
+use enginery_targets::devices::DeviceCatalog;
 
-use super::exit::Outcome;
+use super::exit::CommandResult;
 use super::print;
 
 #[derive(Args)]
-// RENAME: DevicesCommand
-pub struct Devices {
+pub struct DevicesCommand {
     /// A YAML file of further devices that `target.device` can name
     #[arg(long, value_name = "FILE", env = "ENGINERY_DEVICES_FILE")]
     devices: Option<PathBuf>,
 }
 
-impl Devices {
-    pub fn catalog(&self) -> Result<Catalog> {
-        Catalog::load(self.devices.as_deref())
+impl DevicesCommand {
+    pub fn catalog(&self) -> Result<DeviceCatalog> {
+        DeviceCatalog::load(self.devices.as_deref())
     }
 
-    pub fn run(self, json: bool) -> Outcome {
+    pub fn run(self, json: bool) -> CommandResult {
         let catalog = self.catalog()?;
         let mut rows = vec![["DEVICE", "HARDWARE", "MEMORY", "COUNT", "BFLOAT16", "FP8"].map(String::from)];
         for (name, device) in &catalog.0 {

@@ -14,15 +14,15 @@ use enginery_build::{BuildConfig, device};
 use enginery_compiler::quantize;
 use enginery_hub::Hub;
 use enginery_runtime::llama;
-use enginery_targets::devices::Catalog;
+use enginery_targets::devices::DeviceCatalog;
 use reqwest::Method;
 use serde::Serialize;
 
-use super::exit::Outcome;
-use super::options::StateFolder;
+use super::daemon_client::DaemonClient;
+use super::exit::CommandResult;
+use super::options::StateOption;
 use super::print;
-use super::remote::Remote;
-use crate::api::Jobs;
+use crate::api::JobList;
 
 /// The Hub is checked with this public model, which most mirrors have.
 const PROBE_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
@@ -33,10 +33,9 @@ const REINSTALL_HINT: &str = if cfg!(feature = "portable") {
 };
 
 #[derive(Args)]
-// RENAME: DoctorCommand
-pub struct Doctor {
+pub struct DoctorCommand {
     #[command(flatten)]
-    state: StateFolder,
+    state: StateOption,
 }
 
 /// The result of one check.
@@ -70,10 +69,10 @@ impl Finding {
     }
 }
 
-impl Doctor {
-    pub async fn run(self, daemon: &Remote, json: bool) -> Outcome {
-        let config = BuildConfig::open(self.state.open()?, None, Catalog::load(None)?)?;
-        let jobs = daemon.ask::<Jobs>(daemon.jobs(Method::GET, &[])).await;
+impl DoctorCommand {
+    pub async fn run(self, daemon: &DaemonClient, json: bool) -> CommandResult {
+        let config = BuildConfig::open(self.state.open()?, None, DeviceCatalog::load(None)?)?;
+        let jobs = daemon.fetch_json::<JobList>(daemon.jobs_request(Method::GET, &[])).await;
         let findings = [
             Finding::required(
                 "runtime",
@@ -82,17 +81,17 @@ impl Doctor {
             Finding::optional("kernels", check_kernels()),
             Finding::optional("devices", check_devices()),
             Finding::required("quantizers", Ok(quantize::instruction_set().into())),
-            Finding::optional("build device", device::open().map(|kind| kind.unwrap_or("CPU").into())),
+            Finding::optional("build device", device::open_gpu().map(|kind| kind.unwrap_or("CPU").into())),
             Finding::required(
                 "host",
-                Ok(format!("{} threads, {} of memory", host::threads(), ByteSize(host::memory()))),
+                Ok(format!("{} threads, {} of memory", host::threads(), ByteSize(host::total_memory()))),
             ),
             Finding::required("state", check_folder(config.state.path())),
             Finding::optional("cache", check_folder(config.hub.cache.path())),
             Finding::optional("hub", check_hub(&config.hub).await),
             Finding::optional(
                 "daemon",
-                jobs.map(|Jobs { jobs, .. }| format!("{}; jobs: {}", daemon.address(), jobs.len())),
+                jobs.map(|JobList { jobs, .. }| format!("{}; jobs: {}", daemon.address(), jobs.len())),
             ),
         ];
         let ok = findings.iter().all(|finding| finding.status != "error");
@@ -119,7 +118,7 @@ impl Doctor {
 fn check_devices() -> Result<String> {
     let gpus = llama::gpus().into_iter().map(|gpu| format!("{} ({}), ", gpu.backend(), gpu.name()));
     let devices = gpus.collect::<String>() + "cpu";
-    if llama::has_ranks() {
+    if llama::supports_ranks() {
         return Ok(devices);
     }
     Err(Error::stall(format!("{devices}; an engine cannot be split on the CPU"), REINSTALL_HINT))
@@ -175,7 +174,7 @@ fn check_folder(path: &Path) -> Result<String> {
 
 async fn check_hub(hub: &Hub) -> Result<String> {
     if !hub.offline {
-        let probe = Journal::keep(
+        let probe = Journal::run(
             |journal| async move { hub.resolve(PROBE_MODEL, "main", &journal).await },
             |_| async {},
         );

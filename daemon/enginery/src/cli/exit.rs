@@ -5,8 +5,7 @@ use std::process::ExitCode;
 use enginery_base::error::{Error, Result};
 
 /// The exit code of a command that has printed its result, or an error that is still to be printed.
-// RENAME: CommandResult
-pub type Outcome = Result<ExitCode>;
+pub type CommandResult = Result<ExitCode>;
 
 /// Returns the exit code of a command on several jobs, after one more of them has failed.
 ///

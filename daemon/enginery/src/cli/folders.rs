@@ -8,13 +8,13 @@ use bytesize::ByteSize;
 use clap::Args;
 use enginery_base::error::{Error, Result};
 use enginery_base::state::claims::Claims;
-use enginery_base::state::{State, private, sync, write_whole};
+use enginery_base::state::{StateFolder, private, sync_to_disk, write_atomically};
 use enginery_base::{engine_files, host};
 use enginery_controller::store::Store;
 use serde_json::json;
 
-use super::exit::Outcome;
-use super::options::StateFolder;
+use super::exit::CommandResult;
+use super::options::StateOption;
 use super::print;
 
 const STARTER_SPEC: &str = include_str!("../../../../jobs/smollm2.yaml");
@@ -22,24 +22,22 @@ const STARTER_SPEC: &str = include_str!("../../../../jobs/smollm2.yaml");
 const SCHEMA_FILE: &str = ".job.schema.json";
 
 #[derive(Args)]
-// RENAME: InitCommand
-pub struct Init {
+pub struct InitCommand {
     #[arg(default_value = "jobs")]
     folder: PathBuf,
 }
 
 #[derive(Args)]
-// RENAME: BackupCommand
-pub struct Backup {
+pub struct BackupCommand {
     /// A new folder, which can later be a daemon's --state
     #[arg(value_name = "DIR")]
     to: PathBuf,
     #[command(flatten)]
-    state: StateFolder,
+    state: StateOption,
 }
 
-impl Init {
-    pub fn run(self, json: bool) -> Outcome {
+impl InitCommand {
+    pub fn run(self, json: bool) -> CommandResult {
         let spec_path = self.folder.join("smollm2.yaml");
         if spec_path.symlink_metadata().is_ok() {
             return Err(Error::usage(
@@ -47,8 +45,14 @@ impl Init {
                 "name another folder",
             ));
         }
-        write_whole(&self.folder.join(SCHEMA_FILE), format!("{:#}\n", enginery_spec::schema()).as_bytes())?;
-        write_whole(&spec_path, STARTER_SPEC.replace("../schemas/job.schema.json", SCHEMA_FILE).as_bytes())?;
+        write_atomically(
+            &self.folder.join(SCHEMA_FILE),
+            format!("{:#}\n", enginery_spec::job_schema()).as_bytes(),
+        )?;
+        write_atomically(
+            &spec_path,
+            STARTER_SPEC.replace("../schemas/job.schema.json", SCHEMA_FILE).as_bytes(),
+        )?;
         let text = format!(
             "wrote {}; start `enginery run {}`, and then `enginery wait smollm2` and `enginery chat`",
             spec_path.display(),
@@ -58,10 +62,10 @@ impl Init {
     }
 }
 
-impl Backup {
-    pub async fn run(self, json: bool) -> Outcome {
+impl BackupCommand {
+    pub async fn run(self, json: bool) -> CommandResult {
         let source = self.state.open()?;
-        let backup = State::new(Some(&self.to))?;
+        let backup = StateFolder::new(Some(&self.to))?;
         if !source.database().exists() {
             let message = format!("{} is not a daemon's state folder", source.path().display());
             return Err(Error::usage(message, "check --state"));
@@ -70,7 +74,7 @@ impl Backup {
             return Err(Error::usage(format!("{} is not empty", self.to.display()), "name a new folder"));
         }
         let engines = copy_state(&source, &backup).await?;
-        let bytes = host::size(backup.path());
+        let bytes = host::total_file_size(backup.path());
         let text = format!(
             "{} has the database and {} engines, {}",
             self.to.display(),
@@ -82,7 +86,7 @@ impl Backup {
 }
 
 /// Copies the database, the engines and the pods' key, while a daemon may be running. Returns the engines' names.
-async fn copy_state(source: &State, backup: &State) -> Result<BTreeSet<String>> {
+async fn copy_state(source: &StateFolder, backup: &StateFolder) -> Result<BTreeSet<String>> {
     // The claims keep `gc` from removing an engine before it is copied.
     let claims = Claims::default();
     for name in source.engine_names() {
@@ -92,13 +96,13 @@ async fn copy_state(source: &State, backup: &State) -> Result<BTreeSet<String>> 
     backup.make_private()?;
     let partial_database = backup.database().with_extension("partial");
     Store::copy(source, &partial_database).await?;
-    private::close(&partial_database)?;
+    private::restrict_to_owner(&partial_database)?;
 
     // An engine is on disk before a row names it. So listing them after the database is copied finds all that it names.
     let engines = source.engine_names();
     for name in &engines {
         let folder = source.engine(name);
-        for file in engine_files::names_within(&folder) {
+        for file in engine_files::list_file_names(&folder) {
             copy_file(&folder.join(&file), &backup.engine(name).join(&file))?;
         }
     }
@@ -106,11 +110,11 @@ async fn copy_state(source: &State, backup: &State) -> Result<BTreeSet<String>> 
         copy_file(&source.replicas_key(), &backup.replicas_key())?;
     }
     for entry in walkdir::WalkDir::new(backup.path()).into_iter().flatten() {
-        sync(entry.path())?;
+        sync_to_disk(entry.path())?;
     }
     // The database gets its name last, so that only a complete backup has one.
     fs::rename(&partial_database, backup.database()).map_err(Error::io(&partial_database))?;
-    sync(backup.path())?;
+    sync_to_disk(backup.path())?;
     Ok(engines)
 }
 

@@ -9,18 +9,17 @@ use enginery_model::text::Message;
 use serde_json::json;
 use tokio::io::AsyncReadExt;
 
-use super::exit::Outcome;
-use super::options::StateFolder;
-use super::remote::Remote;
-use super::settings::Settings;
-use super::talk::Talk;
+use super::daemon_client::DaemonClient;
+use super::exit::CommandResult;
+use super::model_client::ModelClient;
+use super::options::StateOption;
+use super::settings::GenerationFlags;
 
 /// This is one byte more than a request may have, so that the server reports the limit.
 const MAX_INPUT_BYTES: u64 = (4 << 20) + 1;
 
 #[derive(Args)]
-// RENAME: GenerateCommand
-pub struct Generate {
+pub struct GenerateCommand {
     /// A job's name or alias, or a Hub id (owner/name) to build and run here [default: `default`, or the only job]
     model: Option<String>,
     /// The text to continue [default: standard input]
@@ -48,17 +47,17 @@ pub struct Generate {
     #[arg(long, value_name = "N")]
     logprobs: Option<u32>,
     #[command(flatten)]
-    state: StateFolder,
+    state: StateOption,
     #[command(flatten)]
-    settings: Settings,
+    settings: GenerationFlags,
 }
 
-impl Generate {
-    pub async fn run(self, daemon: Remote, json: bool) -> Outcome {
+impl GenerateCommand {
+    pub async fn run(self, daemon: DaemonClient, json: bool) -> CommandResult {
         if self.logprobs.is_some() && !json {
             return Err(Error::usage("--logprobs shows only in JSON", "add --json"));
         }
-        let mut body = self.settings.fields()?;
+        let mut body = self.settings.to_request_fields()?;
         body["n"] = json!(self.n);
         body["echo"] = json!(self.echo);
         body["logprobs"] = json!(self.logprobs);
@@ -71,8 +70,8 @@ impl Generate {
         } else {
             body["prompt"] = json!(self.prompt_text().await?);
         }
-        let talk = Talk::open(daemon, self.model, &self.state).await?;
-        talk.reply(body, json).await?;
+        let client = ModelClient::open(daemon, self.model, &self.state).await?;
+        client.reply(body, json).await?;
         Ok(ExitCode::SUCCESS)
     }
 

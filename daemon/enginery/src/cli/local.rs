@@ -7,18 +7,18 @@ use std::process::ExitCode;
 use bytesize::ByteSize;
 use clap::Args;
 use enginery_artifact::{Journal, Report};
-use enginery_base::error::{Class, Error, Result};
-use enginery_base::http::Signals;
+use enginery_base::error::{Error, ErrorClass, Result};
+use enginery_base::http::ShutdownSignals;
 use enginery_base::state::claims::Claims;
-use enginery_build::{BuildConfig, Builder, History, out, show};
-use enginery_controller::source::{Snapshot, Wanted, settle};
+use enginery_build::{BuildConfig, BuildHistory, Builder, out, show};
+use enginery_controller::source::{DesiredJob, SourceSnapshot, resolve_jobs};
 use enginery_executor::kubernetes::inside;
 use enginery_spec::{Job, Selector, is_hub_id, is_revision};
 use serde_json::{Value, json};
 
 use super::against::{self, OutputFormat};
-use super::exit::{Outcome, exit_code_after};
-use super::options::Workshop;
+use super::exit::{CommandResult, exit_code_after};
+use super::options::BuildOptions;
 use super::print;
 use super::progress::{self, StepTimes};
 
@@ -26,8 +26,7 @@ use super::progress::{self, StepTimes};
 const TEMPORARY_FAILURE_EXIT: u8 = 75;
 
 #[derive(Args)]
-// RENAME: PlanCommand
-pub struct PlanSpecs {
+pub struct PlanCommand {
     /// Spec files, or folders of them [default with --against: jobs]
     #[arg(required_unless_present = "against", value_name = "SPEC")]
     specs: Vec<PathBuf>,
@@ -38,22 +37,20 @@ pub struct PlanSpecs {
     #[arg(long, value_enum, requires = "against", conflicts_with = "json")]
     format: Option<OutputFormat>,
     #[command(flatten)]
-    workshop: Workshop,
+    build_options: BuildOptions,
 }
 
 #[derive(Args)]
-// RENAME: FetchCommand
-pub struct Fetch {
+pub struct FetchCommand {
     /// Spec files, folders of them, or Hub ids (owner/name, or owner/name@revision)
     #[arg(required = true, value_name = "SPEC")]
     specs: Vec<PathBuf>,
     #[command(flatten)]
-    workshop: Workshop,
+    build_options: BuildOptions,
 }
 
 #[derive(Args)]
-// RENAME: BuildCommand
-pub struct Build {
+pub struct BuildCommand {
     #[arg(required_unless_present = "order")]
     spec: Option<PathBuf>,
     /// Gets report.json and, only if the gate passed, the engine
@@ -66,7 +63,7 @@ pub struct Build {
     #[arg(long, value_name = "NAME")]
     job: Option<String>,
     #[command(flatten)]
-    workshop: Workshop,
+    build_options: BuildOptions,
 }
 
 /// A job's name with the job, or with what is wrong with its spec.
@@ -94,7 +91,7 @@ pub fn hub_job(text: &str) -> Option<Job> {
     if !is_valid || is_spec_file {
         return None;
     }
-    Some(Job::of_hub_model(repo, revision))
+    Some(Job::from_hub_model(repo, revision))
 }
 
 /// Reads the jobs of each argument, as a daemon that watched only that argument would see them.
@@ -103,10 +100,10 @@ pub fn read_jobs(arguments: &[PathBuf], selectors: &[Selector]) -> Result<Vec<Na
     for path in arguments {
         let label = path.display().to_string();
         let snapshot = if path.is_dir() {
-            Snapshot::read(path)
+            SourceSnapshot::read(path)
         } else if path.exists() {
-            let files = BTreeMap::from([(label.clone(), enginery_spec::read(path, &label, None))]);
-            Snapshot { files, ..Snapshot::default() }
+            let files = BTreeMap::from([(label.clone(), enginery_spec::read_spec_file(path, &label, None))]);
+            SourceSnapshot { files, ..SourceSnapshot::default() }
         } else if let Some(job) = hub_job(&label)
             && !path.parent().is_some_and(Path::is_dir)
         {
@@ -119,15 +116,17 @@ pub fn read_jobs(arguments: &[PathBuf], selectors: &[Selector]) -> Result<Vec<Na
                 "name a spec file, or a folder of them",
             ));
         };
-        let (specs, file_problems) = settle(&snapshot.select(selectors, &[]), &[]);
+        let (specs, file_problems) = resolve_jobs(&snapshot.select(selectors, &[]), &[]);
         if specs.is_empty() && file_problems.is_empty() {
             jobs.push(NamedJob { name: label.clone(), job: Err(no_spec_error(&label, selectors)) });
         }
         for (name, spec) in specs {
             match spec {
-                Wanted::Valid(job) => jobs.push(NamedJob { name, job: Ok(*job) }),
-                Wanted::Broken { problems, .. } => jobs.push(NamedJob { name, job: Err(problems.into()) }),
-                Wanted::Unchanged => {}
+                DesiredJob::Valid(job) => jobs.push(NamedJob { name, job: Ok(*job) }),
+                DesiredJob::Broken { problems, .. } => {
+                    jobs.push(NamedJob { name, job: Err(problems.into()) })
+                }
+                DesiredJob::Unchanged => {}
             }
         }
         if !file_problems.is_empty() {
@@ -153,18 +152,18 @@ async fn run_for_each_job(
     jobs: Vec<NamedJob>,
     json: bool,
     work: impl AsyncFn(&Job, &Journal) -> Result<JobOutput>,
-) -> Outcome {
+) -> CommandResult {
     let mut entries = Vec::new();
     let mut exit_code = 0;
     for NamedJob { name, job } in jobs {
-        let place = job.as_ref().ok().map(|job| job.place.clone());
+        let place = job.as_ref().ok().map(|job| job.location.clone());
         let work = |journal| async {
             // The future owns the journal, but only borrows `work`.
             let journal = journal;
             work(&job?, &journal).await
         };
         let mut entry = json!({ "name": name, "ok": true, "problems": [] });
-        match Journal::keep(work, |events| progress::follow(events, StepTimes::Hidden)).await {
+        match Journal::run(work, |events| progress::follow(events, StepTimes::Hidden)).await {
             Ok(JobOutput { fields: Value::Object(fields), .. }) if json => {
                 for (key, value) in fields {
                     entry[key] = value;
@@ -173,7 +172,7 @@ async fn run_for_each_job(
             Ok(JobOutput { text, .. }) => print::line(&format!("{name}{text}")),
             Err(mut error) => {
                 if let Some(place) = &place {
-                    error = place.blame(error);
+                    error = place.prefix_error(error);
                 }
                 print::error(&error);
                 exit_code = exit_code_after(exit_code, &error);
@@ -189,34 +188,34 @@ async fn run_for_each_job(
     Ok(exit_code.into())
 }
 
-impl PlanSpecs {
-    pub async fn run(self, json: bool) -> Outcome {
-        let config = self.workshop.build_config()?;
+impl PlanCommand {
+    pub async fn run(self, json: bool) -> CommandResult {
+        let config = self.build_options.build_config()?;
         if let Some(base) = &self.against {
             let format = if json { OutputFormat::Json } else { self.format.unwrap_or(OutputFormat::Text) };
             let specs = if self.specs.is_empty() { vec!["jobs".into()] } else { self.specs };
-            return against::run(&specs, base, &self.workshop.select, &config, format).await;
+            return against::run(&specs, base, &self.build_options.select, &config, format).await;
         }
         let builder = Builder::new(config, 1);
-        let jobs = read_jobs(&self.specs, &self.workshop.select)?;
+        let jobs = read_jobs(&self.specs, &self.build_options.select)?;
         run_for_each_job(jobs, json, async |job, journal| {
-            let (_, plan) = builder.plan(job, &History::default(), &Claims::default(), journal).await?;
-            Ok(JobOutput { fields: json!(plan), text: format!(" ({})\n{}", job.place, show::plan(&plan)) })
+            let (_, plan) = builder.plan(job, &BuildHistory::default(), &Claims::default(), journal).await?;
+            Ok(JobOutput { fields: json!(plan), text: format!(" ({})\n{}", job.location, show::plan(&plan)) })
         })
         .await
     }
 }
 
-impl Fetch {
-    pub async fn run(self, json: bool) -> Outcome {
-        let config = self.workshop.build_config()?;
+impl FetchCommand {
+    pub async fn run(self, json: bool) -> CommandResult {
+        let config = self.build_options.build_config()?;
         let builder = Builder::new(config.clone(), 1);
-        let jobs = read_jobs(&self.specs, &self.workshop.select)?;
+        let jobs = read_jobs(&self.specs, &self.build_options.select)?;
         run_for_each_job(jobs, json, async |job, journal| {
-            let (mut input, plan) = builder.plan(job, &History::default(), &Claims::default(), journal).await?;
+            let (mut input, plan) = builder.plan(job, &BuildHistory::default(), &Claims::default(), journal).await?;
             builder.fetch_only(&mut input, &plan, journal).await?;
             if let Some(draft) = job.draft_job() {
-                let (mut input, plan) = builder.plan(&draft, &History::default(), &Claims::default(), journal).await?;
+                let (mut input, plan) = builder.plan(&draft, &BuildHistory::default(), &Claims::default(), journal).await?;
                 builder.fetch_only(&mut input, &plan, journal).await?;
             }
 let model = job.origin.to_string();
@@ -235,14 +234,14 @@ Ok(JobOutput { fields, text: format!(": {} is in {}", ByteSize(bytes), folder.di
     }
 }
 
-impl Build {
-    pub async fn run(self, json: bool) -> Outcome {
+impl BuildCommand {
+    pub async fn run(self, json: bool) -> CommandResult {
         let (Some(spec), Some(out)) = (&self.spec, &self.out) else {
-            return build_in_pod(self.workshop.build_config()?, &self.order.unwrap_or_default()).await;
+            return build_in_pod(self.build_options.build_config()?, &self.order.unwrap_or_default()).await;
         };
         out::check(out)?;
         let job = self.choose_job(spec)?;
-        let config = self.workshop.build_config()?;
+        let config = self.build_options.build_config()?;
         let claims = Claims::default();
         let report = Report {
             defaults: job.spec.serve.clone().map(|serve| serve.defaults),
@@ -255,7 +254,7 @@ impl Build {
         } else {
             print::line(&show::report(&report));
             if report.verdict.passed {
-                for script in report.left_in(out) {
+                for script in report.pending_script_paths(out) {
                     print::line(&format!("left to run: {script}"));
                 }
             }
@@ -268,7 +267,7 @@ impl Build {
 
     /// Returns the job that `--job` names, or else the only one in the file.
     fn choose_job(&self, spec: &Path) -> Result<Job> {
-        let mut jobs = read_jobs(&[spec.to_path_buf()], &self.workshop.select)?;
+        let mut jobs = read_jobs(&[spec.to_path_buf()], &self.build_options.select)?;
         let names = jobs.iter().map(|job| job.name.as_str()).collect::<Vec<_>>().join(", ");
         if let Some(chosen_name) = &self.job {
             jobs.retain(|job| job.name == *chosen_name);
@@ -289,15 +288,15 @@ impl Build {
 }
 
 /// Runs the build that `--order` describes, as the first process of a Kubernetes pod.
-async fn build_in_pod(config: BuildConfig, order: &str) -> Outcome {
+async fn build_in_pod(config: BuildConfig, order: &str) -> CommandResult {
     // A container's first process ignores the signals that it does not listen for.
-    let signals = Signals::listen()?;
-    let Some(report) = signals.first.run_until_cancelled(inside::build(config, order)).await else {
+    let signals = ShutdownSignals::listen()?;
+    let Some(report) = signals.drain.run_until_cancelled(inside::run_build(config, order)).await else {
         return Ok(ExitCode::from(128 + libc::SIGTERM as u8));
     };
     match report {
-        Err(error) if [Class::Retry, Class::Wait].contains(&error.class) => {
-            inside::leave(&error);
+        Err(error) if [ErrorClass::Retry, ErrorClass::Wait].contains(&error.class) => {
+            inside::write_termination_message(&error);
             print::error(&error);
             Ok(ExitCode::from(TEMPORARY_FAILURE_EXIT))
         }
@@ -312,6 +311,6 @@ async fn build_in_pod(config: BuildConfig, order: &str) -> Outcome {
 /// Builds a job on this machine and shows its progress.
 pub async fn build(config: &BuildConfig, job: &Job, claims: &Claims) -> Result<Report> {
     let builder = Builder::new(config.clone(), 1);
-    let work = |journal| async move { builder.build(job, History::default(), claims, &journal).await };
-    Journal::keep(work, |events| progress::follow(events, StepTimes::Shown)).await
+    let work = |journal| async move { builder.build(job, BuildHistory::default(), claims, &journal).await };
+    Journal::run(work, |events| progress::follow(events, StepTimes::Shown)).await
 }

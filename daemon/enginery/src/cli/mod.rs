@@ -5,22 +5,22 @@ mod against;
 mod chat;
 mod cluster;
 mod config;
+mod daemon_client;
 mod devices;
 mod doctor;
 mod exit;
 mod folders;
 mod generate;
 mod local;
+mod model_client;
 mod options;
 mod print;
 mod progress;
 mod queries;
-mod remote;
 mod run;
 mod serve;
 mod settings;
 mod show;
-mod talk;
 mod wait;
 
 use std::process::ExitCode;
@@ -30,7 +30,7 @@ use enginery_base::error::{Error, Result};
 use enginery_base::logging;
 use enginery_build::template;
 
-use self::exit::Outcome;
+use self::exit::CommandResult;
 
 #[derive(Parser)]
 #[command(
@@ -54,55 +54,55 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Write a folder with a starter spec
-    Init(folders::Init),
+    Init(folders::InitCommand),
     /// Run the daemon: build, prove and serve every spec in a folder or a git repository
-    Run(Box<run::Run>),
+    Run(Box<run::RunCommand>),
     /// Check specs and estimate their sizes, without weights or a daemon
-    Plan(local::PlanSpecs),
+    Plan(local::PlanCommand),
     /// Build one spec into a folder, without a daemon
-    Build(local::Build),
+    Build(local::BuildCommand),
     /// Print the Kubernetes objects that build and serve specs without a daemon
-    Render(cluster::Render),
+    Render(cluster::RenderCommand),
     /// Download what specs need, to build them offline later
-    Fetch(local::Fetch),
+    Fetch(local::FetchCommand),
     /// Show every job, or one in detail
-    Status(queries::Status),
+    Status(queries::StatusCommand),
     /// Wait until a job's current spec is ready, built, exported, failed or suspended
-    Wait(wait::Wait),
+    Wait(wait::WaitCommand),
     /// Show a job's log
-    Logs(queries::Logs),
+    Logs(queries::LogsCommand),
     /// Show the gate's report on a job's release, or on another build
-    Report(queries::Report),
+    Report(queries::ReportCommand),
     /// Show a job's releases and builds
-    History(queries::Named),
+    History(queries::JobArgument),
     /// Print the `model.engine` line that names exactly a job's release
-    Pin(queries::Named),
+    Pin(queries::JobArgument),
     /// Resolve a job's revision anew, and build and gate it again
-    Rebuild(actions::Rebuild),
+    Rebuild(actions::RebuildCommand),
     /// Cancel a job's build; its release stays
-    Cancel(queries::Named),
+    Cancel(queries::JobArgument),
     /// Release a job's previous engine, or a named one, and bar the one that is left
-    Rollback(actions::Rollback),
+    Rollback(actions::RollbackCommand),
     /// Stop a job's builds and new releases; its release serves on
-    Suspend(queries::Named),
+    Suspend(queries::JobArgument),
     /// End a suspension or a rollback, so that the job follows its spec again
-    Resume(queries::Named),
+    Resume(queries::JobArgument),
     /// Apply a commit that removes every job
-    Confirm(actions::Confirm),
+    Confirm(actions::ConfirmCommand),
     /// Remove the engines and downloads that no job needs
-    Gc(actions::Gc),
+    Gc(actions::GcCommand),
     /// Copy a state folder's database and engines, also while its daemon runs
-    Backup(folders::Backup),
+    Backup(folders::BackupCommand),
     /// Serve one engine's folder, without a daemon
-    Serve(serve::Serve),
+    Serve(serve::ServeCommand),
     /// Talk to a job, or to a model from the Hub without a daemon
-    Chat(chat::Chat),
+    Chat(chat::ChatCommand),
     /// Get one reply to a prompt, from a job or from a model on the Hub
-    Generate(generate::Generate),
+    Generate(generate::GenerateCommand),
     /// List the devices and instance types that `target.device` can name
-    Devices(devices::Devices),
+    Devices(devices::DevicesCommand),
     /// Check this machine, and name the kernels in use
-    Doctor(doctor::Doctor),
+    Doctor(doctor::DoctorCommand),
     /// Print the JSON Schema of specs, or the OpenAPI document
     Schema {
         #[arg(value_enum, default_value = "job")]
@@ -141,7 +141,7 @@ pub fn main() -> ExitCode {
         Command::Worker => enginery_build::worker::main().map(|()| ExitCode::SUCCESS),
         Command::Template => template::main().map(|()| ExitCode::SUCCESS),
         Command::ProbeNetwork => {
-            enginery_base::child::send(&enginery_targets::network::enter_private());
+            enginery_base::child::send_to_parent(&enginery_targets::network::enter_private());
             Ok(ExitCode::SUCCESS)
         }
         Command::Serve(serve) if cli.url.is_none() => match serve.prepare() {
@@ -174,14 +174,14 @@ impl Command {
     /// Makes the process-wide settings that this command needs, before any thread starts.
     fn prepare_process(&self) {
         match self {
-            Self::Serve(_) => enginery_base::host::tune(),
+            Self::Serve(_) => enginery_base::host::reexec_with_tuning(),
             Self::Worker => {}
-            _ => template::keep_apart(),
+            _ => template::render_in_child_processes(),
         }
-        let mut log_format = logging::Format::Text;
+        let mut log_format = logging::LogFormat::Text;
         if let Self::Run(run) = self {
             // Each plan loads a tokenizer, on whichever thread is free.
-            enginery_runtime::limit_heaps(enginery_base::host::readers());
+            enginery_runtime::limit_heaps(enginery_base::host::max_concurrent_reads());
             log_format = run.log_format;
         }
         logging::start(log_format);
@@ -200,7 +200,7 @@ impl Command {
 }
 
 /// Runs a command to its end on a new async runtime.
-fn block_on(command: impl Future<Output = Outcome>) -> Outcome {
+fn block_on(command: impl Future<Output = CommandResult>) -> CommandResult {
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .enable_all()
         .build()
@@ -213,7 +213,7 @@ fn block_on(command: impl Future<Output = Outcome>) -> Outcome {
 
 /// Prints an error in the form that the user chose, and returns its exit code.
 fn report_error(error: &Error, json: bool) -> ExitCode {
-    enginery_executor::kubernetes::inside::leave(error);
+    enginery_executor::kubernetes::inside::write_termination_message(error);
     if json {
         print::json(&serde_json::json!({ "error": error.to_string(), "hint": error.hint() }));
     }
@@ -225,8 +225,8 @@ fn report_error(error: &Error, json: bool) -> ExitCode {
 }
 
 /// Runs a command that needs the async runtime. Those that ask a daemon come first.
-async fn dispatch(Cli { command, json, url }: Cli) -> Outcome {
-    let daemon = || remote::Remote::new(url.as_deref());
+async fn dispatch(Cli { command, json, url }: Cli) -> CommandResult {
+    let daemon = || daemon_client::DaemonClient::new(url.as_deref());
     match command {
         Command::Status(status) => status.run(&daemon()?, json).await,
         Command::Wait(wait) => wait.run(&daemon()?, json).await,
@@ -257,7 +257,7 @@ async fn dispatch(Cli { command, json, url }: Cli) -> Outcome {
         Command::Tool => enginery_targets::tools::supervise().await,
         Command::Schema { which } => {
             print::json(&match which {
-                Schema::Job => enginery_spec::schema(),
+                Schema::Job => enginery_spec::job_schema(),
                 Schema::Openapi => crate::api::openapi::document(),
             });
             Ok(ExitCode::SUCCESS)

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use enginery_base::error::Error;
-use enginery_base::terminal::{plain, plain_json};
+use enginery_base::terminal::{sanitize, sanitize_json};
 use serde::Serialize;
 
 /// The exit code of a process that SIGPIPE has ended.
@@ -21,16 +21,16 @@ pub fn raw(text: &str) {
 
 /// Prints a result, without the control characters that could steer a terminal.
 pub fn line(text: &str) {
-    raw(&(plain(text) + "\n"));
+    raw(&(sanitize(text) + "\n"));
 }
 
 pub fn json(value: &impl Serialize) {
-    raw(&(plain_json(&serde_json::to_string_pretty(value).unwrap_or_default()) + "\n"));
+    raw(&(sanitize_json(&serde_json::to_string_pretty(value).unwrap_or_default()) + "\n"));
 }
 
 /// Prints JSON on one line, for commands that print again and again.
 pub fn json_line(value: &impl Serialize) {
-    raw(&(plain_json(&serde_json::to_string(value).unwrap_or_default()) + "\n"));
+    raw(&(sanitize_json(&serde_json::to_string(value).unwrap_or_default()) + "\n"));
 }
 
 /// Prints a command's result as JSON or as text, and returns the exit code for success.
@@ -45,7 +45,7 @@ pub fn result(as_json: bool, value: &impl Serialize, text: &str) -> ExitCode {
 
 /// Prints a line that is not part of the result.
 pub fn note(text: &str) {
-    let _ = writeln!(io::stderr(), "{}", plain(text));
+    let _ = writeln!(io::stderr(), "{}", sanitize(text));
 }
 
 /// Prints each problem with its hint, and returns the exit code for the error.

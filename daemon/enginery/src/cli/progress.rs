@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use enginery_artifact::{Event, Progress};
-use enginery_base::terminal::plain;
+use enginery_artifact::{BuildEvent, Progress};
+use enginery_base::terminal::sanitize;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tokio::sync::mpsc::UnboundedReceiver;
 
@@ -15,10 +15,9 @@ const RESOLUTION: f64 = 1000.0;
 const SPINNER_INTERVAL: Duration = Duration::from_millis(120);
 
 /// A line of progress, which disappears when it is dropped.
-// RENAME: ProgressLine
-pub struct Bar(ProgressBar);
+pub struct ProgressLine(ProgressBar);
 
-impl Bar {
+impl ProgressLine {
     pub fn new() -> Self {
         let bar = ProgressBar::new(RESOLUTION as u64).with_finish(ProgressFinish::AndClear);
         bar.enable_steady_tick(SPINNER_INTERVAL);
@@ -35,7 +34,7 @@ impl Bar {
         };
         let style = ProgressStyle::with_template(template).expect("both templates are valid");
         self.0.set_style(style.progress_chars("=> "));
-        self.0.set_prefix(plain(step));
+        self.0.set_prefix(sanitize(step));
         self.0.set_message(detail);
         self.0.set_position((fraction_done.unwrap_or(0.0) * RESOLUTION) as u64);
     }
@@ -53,16 +52,16 @@ pub enum StepTimes {
 }
 
 /// Shows a build's events until it ends.
-pub async fn follow(mut events: UnboundedReceiver<Event>, step_times: StepTimes) {
-    let bar = Bar::new();
+pub async fn follow(mut events: UnboundedReceiver<BuildEvent>, step_times: StepTimes) {
+    let bar = ProgressLine::new();
     let mut step = String::new();
     while let Some(event) = events.recv().await {
         match event {
-            Event::Began(name) => {
+            BuildEvent::Began(name) => {
                 step = name;
                 bar.show(&step, None, String::new());
             }
-            Event::Progress(Progress { done, total, seconds_left }) => {
+            BuildEvent::Progress(Progress { done, total, seconds_left }) => {
                 let counts_bytes = ["fetch", "compile"].contains(&step.as_str());
                 let detail = if counts_bytes {
                     format!("{} of {}", ByteSize(done), ByteSize(total))
@@ -71,11 +70,11 @@ pub async fn follow(mut events: UnboundedReceiver<Event>, step_times: StepTimes)
                 };
                 bar.show(&step, Some(done as f64 / total.max(1) as f64), detail);
             }
-            Event::Ended(step) if step_times == StepTimes::Shown => {
+            BuildEvent::Ended(step) if step_times == StepTimes::Shown => {
                 bar.note(&format!("{} took {:.1} s", step.name, step.seconds))
             }
-            Event::Log(line) => bar.note(&line),
-            Event::Ended(_) | Event::Pinned(_) | Event::Misread { .. } => {}
+            BuildEvent::Log(line) => bar.note(&line),
+            BuildEvent::Ended(_) | BuildEvent::Pinned(_) | BuildEvent::Misread { .. } => {}
         }
     }
 }

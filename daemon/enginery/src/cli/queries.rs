@@ -6,18 +6,18 @@ use std::time::Duration;
 
 use clap::Args;
 use enginery_base::error::Result;
-use enginery_base::terminal::plain;
+use enginery_base::terminal::sanitize;
 use enginery_controller::reconcile::JobStatus;
 use reqwest::Method;
 use serde_json::Value;
 use tokio::time::sleep;
 
-use super::exit::Outcome;
-use super::progress::Bar;
-use super::remote::Remote;
+use super::daemon_client::DaemonClient;
+use super::exit::CommandResult;
+use super::progress::ProgressLine;
 use super::{print, show};
 use crate::api::report::JobReport;
-use crate::api::{self, Jobs};
+use crate::api::{self, JobList};
 
 /// How often a command that waits for something asks the daemon.
 pub const POLL_INTERVAL: Duration = Duration::from_millis(200);
@@ -26,14 +26,12 @@ const WATCH_INTERVAL: Duration = Duration::from_millis(400);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
 #[derive(Args)]
-// RENAME: JobArgument
-pub struct Named {
+pub struct JobArgument {
     pub job: String,
 }
 
 #[derive(Args)]
-// RENAME: StatusCommand
-pub struct Status {
+pub struct StatusCommand {
     job: Option<String>,
     /// Print again at every change
     #[arg(long, short)]
@@ -41,8 +39,7 @@ pub struct Status {
 }
 
 #[derive(Args)]
-// RENAME: LogsCommand
-pub struct Logs {
+pub struct LogsCommand {
     job: String,
     /// Go on printing new lines
     #[arg(long, short)]
@@ -50,8 +47,7 @@ pub struct Logs {
 }
 
 #[derive(Args)]
-// RENAME: ReportCommand
-pub struct Report {
+pub struct ReportCommand {
     job: String,
     /// Show the report of this build, as `enginery history` numbers them
     #[arg(long, value_name = "ID")]
@@ -61,8 +57,8 @@ pub struct Report {
     latest: bool,
 }
 
-impl Status {
-    pub async fn run(self, daemon: &Remote, json: bool) -> Outcome {
+impl StatusCommand {
+    pub async fn run(self, daemon: &DaemonClient, json: bool) -> CommandResult {
         if !self.watch {
             let (value, text) = self.fetch(daemon).await?;
             return Ok(print::result(json, &value, &text));
@@ -79,14 +75,14 @@ impl Status {
     }
 
     /// Returns the status of one job or of all, both as JSON and as text.
-    async fn fetch(&self, daemon: &Remote) -> Result<(Value, String)> {
+    async fn fetch(&self, daemon: &DaemonClient) -> Result<(Value, String)> {
         match &self.job {
             Some(name) => {
-                let job: JobStatus = daemon.ask(daemon.jobs(Method::GET, &[name])).await?;
+                let job: JobStatus = daemon.fetch_json(daemon.jobs_request(Method::GET, &[name])).await?;
                 Ok((serde_json::json!(job), show::job(&job)))
             }
             None => {
-                let jobs: Jobs = daemon.ask(daemon.jobs(Method::GET, &[])).await?;
+                let jobs: JobList = daemon.fetch_json(daemon.jobs_request(Method::GET, &[])).await?;
                 Ok((serde_json::json!(jobs), show::jobs(&jobs)))
             }
         }
@@ -97,18 +93,18 @@ fn print_update(json: bool, value: &Value, text: &str) {
     if json {
         print::json_line(value);
     } else if std::io::stdout().is_terminal() {
-        print::raw(&format!("{CLEAR_SCREEN}{}\n", plain(text)));
+        print::raw(&format!("{CLEAR_SCREEN}{}\n", sanitize(text)));
     } else {
         print::line(text);
     }
 }
 
-impl Logs {
-    pub async fn run(self, daemon: &Remote, json: bool) -> Outcome {
+impl LogsCommand {
+    pub async fn run(self, daemon: &DaemonClient, json: bool) -> CommandResult {
         let mut last_id = 0;
         loop {
-            let request = daemon.jobs(Method::GET, &[&self.job, "logs"]).query(&[("after", last_id)]);
-            let page: api::Logs = daemon.ask(request).await?;
+            let request = daemon.jobs_request(Method::GET, &[&self.job, "logs"]).query(&[("after", last_id)]);
+            let page: api::LogPage = daemon.fetch_json(request).await?;
             if json && !self.follow {
                 print::json(&page);
                 return Ok(ExitCode::SUCCESS);
@@ -129,13 +125,13 @@ impl Logs {
     }
 }
 
-impl Report {
-    pub async fn run(self, daemon: &Remote, json: bool) -> Outcome {
+impl ReportCommand {
+    pub async fn run(self, daemon: &DaemonClient, json: bool) -> CommandResult {
         let request = daemon
-            .jobs(Method::GET, &[&self.job, "report"])
+            .jobs_request(Method::GET, &[&self.job, "report"])
             .query(&[("build", self.build)])
             .query(&[("latest", self.latest)]);
-        let reply: JobReport = daemon.ask(request).await?;
+        let reply: JobReport = daemon.fetch_json(request).await?;
         let report_text = enginery_build::show::report(&reply.report);
         let text = format!("{report_text}\n{}", relation_to_release(&self.job, &reply));
         Ok(print::result(json, &reply, &text))
@@ -158,19 +154,20 @@ fn relation_to_release(job: &str, reply: &JobReport) -> String {
     }
 }
 
-pub async fn history(daemon: &Remote, named: &Named, json: bool) -> Outcome {
-    let history = daemon.ask(daemon.jobs(Method::GET, &[&named.job, "history"])).await?;
+pub async fn history(daemon: &DaemonClient, named: &JobArgument, json: bool) -> CommandResult {
+    let history = daemon.fetch_json(daemon.jobs_request(Method::GET, &[&named.job, "history"])).await?;
     Ok(print::result(json, &history, &show::history(&history)))
 }
 
 /// Prints the line for a spec that takes the job's engine. It waits for the engine's upload to the artifact store, so
 /// that the line works as soon as it is committed.
-pub async fn pin(daemon: &Remote, named: &Named, json: bool) -> Outcome {
-    let bar = Bar::new();
+pub async fn pin(daemon: &DaemonClient, named: &JobArgument, json: bool) -> CommandResult {
+    let bar = ProgressLine::new();
     let pinned = loop {
-        let pinned: api::Pinned = daemon.ask(daemon.jobs(Method::GET, &[&named.job, "pin"])).await?;
+        let pinned: api::PinReply =
+            daemon.fetch_json(daemon.jobs_request(Method::GET, &[&named.job, "pin"])).await?;
         match &pinned.store {
-            Some(store) if !pinned.stored => bar.show("upload", None, plain(store)),
+            Some(store) if !pinned.stored => bar.show("upload", None, sanitize(store)),
             _ => break pinned,
         }
         sleep(POLL_INTERVAL).await;

@@ -9,27 +9,27 @@ use axum::routing::get;
 use axum::serve::Listener;
 use bytesize::ByteSize;
 use clap::Args;
-use enginery_base::clock::duration;
+use enginery_base::clock::parse_duration;
 use enginery_base::error::{Error, Result};
-use enginery_base::http::{self, Access, Guard, Signals, Tls};
+use enginery_base::http::{self, AccessGuard, AccessOptions, ShutdownSignals, Tls};
 use enginery_base::secrets::{self, ADMIN_KEY, Secret, WEBHOOK_SECRET};
-use enginery_base::state::State;
+use enginery_base::state::StateFolder;
 use enginery_base::{host, logging};
-use enginery_build::{BuildConfig, Setting};
-use enginery_controller::outbox::{Forge, Host, Identity, Outbox};
-use enginery_controller::reconcile::{Daemon, Setup};
-use enginery_controller::source::git::{self, Address, Git, Repository};
-use enginery_controller::source::{Source, Watcher};
+use enginery_build::{BuildConfig, BuildSetting};
+use enginery_controller::outbox::{DaemonIdentity, Forge, GitHost, Outbox};
+use enginery_controller::reconcile::{Daemon, DaemonSetup};
+use enginery_controller::source::git::{self, GitAddress, GitCommand, Repository};
+use enginery_controller::source::{FolderWatcher, SpecSource};
 use enginery_controller::store::Store;
-use enginery_executor::kubernetes::{Cluster, Site};
-use enginery_executor::{Executor, Local};
+use enginery_executor::kubernetes::{Cluster, ClusterConfig};
+use enginery_executor::{Executor, LocalExecutor};
 use reqwest::Url;
 
 use super::cluster::ClusterOptions;
-use super::exit::Outcome;
-use super::options::Workshop;
+use super::daemon_client::DEFAULT_ADDRESS;
+use super::exit::CommandResult;
+use super::options::BuildOptions;
 use super::print;
-use super::remote::DEFAULT_ADDRESS;
 use crate::{api, gateway, hooks, web};
 
 const MIN_GIT_POLL: Duration = Duration::from_millis(100);
@@ -39,8 +39,7 @@ const DEFAULT_CLUSTER_BUILDS: u16 = 32;
 const MIN_MEMORY: ByteSize = ByteSize::mib(64);
 
 #[derive(Args)]
-// RENAME: RunCommand
-pub struct Run {
+pub struct RunCommand {
     /// The folder of specs to watch, or a git repository's address
     #[arg(default_value = "jobs", value_name = "FOLDER_OR_GIT_URL")]
     source: String,
@@ -48,9 +47,9 @@ pub struct Run {
     #[arg(long, value_name = "FILE", env = "ENGINERY_CONFIG")]
     config: Option<PathBuf>,
     #[command(flatten)]
-    workshop: Workshop,
+    build_options: BuildOptions,
     /// How often to read the source even without a file event or a webhook
-    #[arg(long, default_value = "1m", value_parser = duration, value_name = "TIME")]
+    #[arg(long, default_value = "1m", value_parser = parse_duration, value_name = "TIME")]
     poll: Duration,
     /// What runs the builds and the replicas
     #[arg(long, value_enum, default_value = "local", ignore_case = true, value_name = "KIND")]
@@ -62,19 +61,19 @@ pub struct Run {
     #[arg(long, value_parser = parse_memory, value_name = "SIZE")]
     memory: Option<ByteSize>,
     /// How long engines and downloads that no job needs are kept
-    #[arg(long, default_value = "7d", value_parser = duration, value_name = "TIME")]
+    #[arg(long, default_value = "7d", value_parser = parse_duration, value_name = "TIME")]
     retain: Duration,
     /// This daemon's name in commit statuses and webhooks, such as staging
     #[arg(long, value_parser = parse_daemon_name)]
     name: Option<String>,
     /// Where people reach the status page, for links to it
-    #[arg(long, value_parser = http::web_url, value_name = "URL")]
+    #[arg(long, value_parser = http::parse_http_url, value_name = "URL")]
     public_url: Option<Url>,
     /// The form of the log on standard error
     #[arg(long, value_enum, default_value = "text", env = "ENGINERY_LOG_FORMAT", value_name = "FORMAT")]
-    pub log_format: logging::Format,
+    pub log_format: logging::LogFormat,
     #[command(flatten)]
-    port: Port,
+    port: ListenOptions,
     #[command(flatten, next_help_heading = "For a git repository")]
     git: GitOptions,
     #[command(flatten, next_help_heading = "For Kubernetes")]
@@ -90,25 +89,24 @@ enum ExecutorKind {
 #[derive(Args, Default, PartialEq)]
 struct GitOptions {
     /// The branch to follow [default: the repository's own default]
-    #[arg(long, value_parser = git::reference_name, conflicts_with = "tag")]
+    #[arg(long, value_parser = git::parse_reference_name, conflicts_with = "tag")]
     branch: Option<String>,
     /// A tag to follow instead
-    #[arg(long, value_parser = git::reference_name)]
+    #[arg(long, value_parser = git::parse_reference_name)]
     tag: Option<String>,
     /// The folder of specs within the repository [default: all of it]
-    #[arg(long, value_parser = git::subfolder, value_name = "SUBFOLDER")]
+    #[arg(long, value_parser = git::parse_subfolder, value_name = "SUBFOLDER")]
     path: Option<PathBuf>,
     /// The kind of host to post commit statuses to [default: that of a public host, if there is a token]
     #[arg(long, value_enum, ignore_case = true, value_name = "HOST")]
-    commit_status: Option<Host>,
+    commit_status: Option<GitHost>,
     /// The root of that host's API, if the repository's address does not tell
-    #[arg(long, value_parser = http::web_url, value_name = "URL")]
+    #[arg(long, value_parser = http::parse_http_url, value_name = "URL")]
     git_api: Option<Url>,
 }
 
 #[derive(Args)]
-// RENAME: ListenOptions
-pub struct Port {
+pub struct ListenOptions {
     /// The address to serve on; port 0 takes a free one
     #[arg(long, default_value = DEFAULT_ADDRESS, value_name = "ADDR")]
     listen: String,
@@ -119,10 +117,10 @@ pub struct Port {
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     tls_key: Option<PathBuf>,
     /// How long requests may take to finish after SIGTERM
-    #[arg(long, default_value = "60s", value_parser = duration, value_name = "TIME")]
+    #[arg(long, default_value = "60s", value_parser = parse_duration, value_name = "TIME")]
     pub drain: Duration,
     #[command(flatten)]
-    pub access: Access,
+    pub access: AccessOptions,
 }
 
 fn parse_memory(text: &str) -> Result<ByteSize, &'static str> {
@@ -133,13 +131,13 @@ fn parse_memory(text: &str) -> Result<ByteSize, &'static str> {
 }
 
 fn parse_daemon_name(text: &str) -> Result<String, &'static str> {
-    if !enginery_spec::is_name(text) {
+    if !enginery_spec::is_job_name(text) {
         return Err(enginery_spec::NAME_RULE);
     }
     Ok(text.into())
 }
 
-impl Port {
+impl ListenOptions {
     /// Opens the port, and returns its listener and its actual address.
     pub fn bind(&self) -> Result<(impl Listener<Addr = SocketAddr> + use<>, SocketAddr)> {
         self.listen_on(self.open()?)
@@ -173,13 +171,13 @@ impl Port {
     }
 }
 
-impl Run {
-    pub async fn run(self, json: bool) -> Outcome {
-        host::allow_more_files();
+impl RunCommand {
+    pub async fn run(self, json: bool) -> CommandResult {
+        host::raise_open_file_limit();
         secrets::reload_on_sighup()?;
-        let mut config = self.workshop.build_config()?;
-        let signals = Signals::listen()?;
-        config.setting = Setting::Daemon;
+        let mut config = self.build_options.build_config()?;
+        let signals = ShutdownSignals::listen()?;
+        config.setting = BuildSetting::Daemon;
         let pod_settings = self.pod_settings(&mut config)?;
         Store::refuse_newer(&config.state).await?;
         let source = self.source(&config.state).await?;
@@ -208,17 +206,17 @@ impl Run {
         let executor = match &cluster {
             Some(cluster) => Executor::new(cluster.clone()),
             None => Executor::new(
-                Local::new(config.clone(), self.builds.unwrap_or(DEFAULT_LOCAL_BUILDS).into()).into(),
+                LocalExecutor::new(config.clone(), self.builds.unwrap_or(DEFAULT_LOCAL_BUILDS).into()).into(),
             ),
         };
-        let setup = Setup {
+        let setup = DaemonSetup {
             state: config.state.clone(),
             hub: config.hub.clone(),
             artifacts: config.artifacts.clone(),
             digests: config.digests.clone(),
             executor,
             source,
-            selectors: self.workshop.select,
+            selectors: self.build_options.select,
             outbox,
             memory,
             retain: self.retain,
@@ -226,7 +224,7 @@ impl Run {
         let daemon = Daemon::start(setup).await?;
         // The sweep of unused pods ends at the first signal, before the daemon stops, so that pods outlive it.
         if let Some(cluster) = cluster {
-            tokio::spawn(signals.first.clone().run_until_cancelled_owned(cluster.sweep()));
+            tokio::spawn(signals.drain.clone().run_until_cancelled_owned(cluster.sweep()));
         }
 
         let routes =
@@ -234,7 +232,7 @@ impl Run {
         let router = guard.protect(http::with_fallbacks(routes.with_state(daemon.clone())));
         self.port.announce(address, json);
         let stop = async {
-            signals.first.cancelled().await;
+            signals.drain.cancelled().await;
             tracing::info!("stopping; requests under way are finished first");
             daemon.stop().await;
         };
@@ -244,23 +242,23 @@ impl Run {
     }
 
     /// Sets up the commit statuses and the webhooks that the daemon sends.
-    fn outbox(&self, source: &Source) -> Result<Outbox> {
+    fn outbox(&self, source: &SpecSource) -> Result<Outbox> {
         let forge = match source.repository() {
             Some(git) => {
                 Forge::new(&git.address, &git.reference, self.git.commit_status, self.git.git_api.clone())?
             }
             None => None,
         };
-        Outbox::new(Identity { name: self.name.clone(), url: self.public_url.clone() }, forge)
+        Outbox::new(DaemonIdentity { name: self.name.clone(), url: self.public_url.clone() }, forge)
     }
 
     /// Sets up the access checks, which also accept the host of `--public-url`.
-    fn guard(&self, address: SocketAddr) -> Result<Guard> {
+    fn guard(&self, address: SocketAddr) -> Result<AccessGuard> {
         let mut access = self.port.access.clone();
         if let Some(public_host) = self.public_url.as_ref().and_then(Url::host_str) {
             access.allow_host.push(public_host.into());
         }
-        let guard = Guard::new(access, address)?.with_page(web::page);
+        let guard = AccessGuard::new(access, address)?.with_login_page(web::page);
         if guard.refuses_all_changes() {
             tracing::warn!(
                 "{ADMIN_KEY} is not set, so `rollback`, `rebuild` and all other changes will be refused"
@@ -271,7 +269,7 @@ impl Run {
 
     /// Returns the bytes that all loaded models may take together.
     fn memory_limit(&self) -> u64 {
-        let host_memory = host::memory();
+        let host_memory = host::total_memory();
         match self.memory {
             Some(size) => size.0,
             None if self.executor == ExecutorKind::Local && host_memory > 0 => host_memory,
@@ -281,7 +279,7 @@ impl Run {
     }
 
     /// Checks that the options fit the executor, and returns the settings for pods if that is Kubernetes.
-    fn pod_settings(&self, config: &mut BuildConfig) -> Result<Option<Site>> {
+    fn pod_settings(&self, config: &mut BuildConfig) -> Result<Option<ClusterConfig>> {
         match self.executor {
             ExecutorKind::Local if self.cluster != ClusterOptions::default() => Err(Error::usage(
                 "--pods and --namespace have no effect on this machine",
@@ -296,11 +294,15 @@ impl Run {
         }
     }
 
-    async fn source(&self, state: &State) -> Result<Source> {
-        if Address::is_one(&self.source) { self.git_source(state).await } else { self.folder_source() }
+    async fn source(&self, state: &StateFolder) -> Result<SpecSource> {
+        if GitAddress::is_git_address(&self.source) {
+            self.git_source(state).await
+        } else {
+            self.folder_source()
+        }
     }
 
-    fn folder_source(&self) -> Result<Source> {
+    fn folder_source(&self) -> Result<SpecSource> {
         let folder = Path::new(&self.source);
         if folder.is_file() {
             return Err(Error::usage(
@@ -313,10 +315,10 @@ impl Run {
             return Err(Error::usage(message, "leave them out, or name the repository as file:///its/path"));
         }
         let folder = std::path::absolute(folder).map_err(Error::io(folder))?;
-        Ok(Source::Folder(Watcher::new(folder, self.poll)))
+        Ok(SpecSource::Folder(FolderWatcher::new(folder, self.poll)))
     }
 
-    async fn git_source(&self, state: &State) -> Result<Source> {
+    async fn git_source(&self, state: &StateFolder) -> Result<SpecSource> {
         if self.poll < MIN_GIT_POLL {
             return Err(Error::usage(
                 "--poll is too short for a repository",
@@ -324,18 +326,18 @@ impl Run {
             ));
         }
         // This reports a missing `git` at the start, and not at the first poll.
-        Git::new().run(&["version"]).await?;
+        GitCommand::new().run(&["version"]).await?;
         let reference = match (&self.git.branch, &self.git.tag) {
             (Some(branch), _) => format!("refs/heads/{branch}"),
             (None, Some(tag)) => format!("refs/tags/{tag}"),
             (None, None) => "HEAD".into(),
         };
         let repository = Repository {
-            address: Address::new(&self.source)?,
+            address: GitAddress::new(&self.source)?,
             reference,
             subfolder: self.git.path.clone().unwrap_or_default(),
             folder: state.git(),
         };
-        Ok(Source::Git { repository, poll: self.poll, retry: None })
+        Ok(SpecSource::Git { repository, poll: self.poll, retry: None })
     }
 }

@@ -8,27 +8,25 @@ use axum::serve::Listener;
 use clap::Args;
 use enginery_artifact::engine::Manifest;
 use enginery_artifact::export::commands::LAUNCH_SCRIPT;
-use enginery_artifact::{Artifacts, EngineKind, Launch, Report};
+use enginery_artifact::{ArtifactStore, EngineKind, LaunchSettings, Report};
 use enginery_base::child;
 use enginery_base::engine_files::REPORT;
 use enginery_base::error::{Error, Result};
-use enginery_base::http::{self, Guard, Signals};
-use enginery_base::secrets::{self, variable};
-use enginery_base::state::State;
+use enginery_base::http::{self, AccessGuard, ShutdownSignals};
+use enginery_base::secrets::{self, env_var};
+use enginery_base::state::StateFolder;
 use enginery_executor::kubernetes::inside;
-use enginery_model::files::CONFIG;
 use enginery_runtime::{KvCache, Load};
-use enginery_server::wire::Models;
-use enginery_server::{Loaded, Order, VendorChats, proxy};
+use enginery_server::wire::ModelList;
+use enginery_server::{LoadedEngine, ReplicaRequest, VendorChatChecker, proxy};
 use enginery_targets::network;
 use tokio::net::UnixListener;
 
-use super::exit::Outcome;
-use super::run::Port;
+use super::exit::CommandResult;
+use super::run::ListenOptions;
 
 #[derive(Args)]
-// RENAME: ServeCommand
-pub struct Serve {
+pub struct ServeCommand {
     /// A folder that `enginery build` wrote
     #[arg(value_name = "ENGINE_DIR")]
     folder: PathBuf,
@@ -39,7 +37,7 @@ pub struct Serve {
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..=Load::MAX_BATCH_SIZE as i64), value_name = "N")]
     batch_size: Option<u16>,
     #[command(flatten)]
-    port: Port,
+    port: ListenOptions,
     /// Takes its settings from the daemon, on standard input
     #[arg(long, hide = true)]
     supervised: bool,
@@ -54,51 +52,50 @@ const UNGATED_BATCH_SIZE: usize = 4;
 const UNGATED_MAX_POSITIONS: usize = 4096;
 
 /// How this process serves.
-// RENAME: ServeRole
-pub enum Role {
+pub enum ServeRole {
     /// It is the daemon's child, and has been sent this request.
-    Replica(Box<Order>),
+    Replica(Box<ReplicaRequest>),
     /// It runs in a pod, and takes its engine from this artifact store.
     Pod(String),
     /// A user has started it, to listen on this socket.
     Alone(TcpListener),
 }
 
-impl Serve {
+impl ServeCommand {
     /// Does what must happen before the process has a second thread, such as entering a private network. Returns `None`
     /// after a failure that the daemon has been told of.
-    pub fn prepare(&self) -> Result<Option<Role>> {
+    pub fn prepare(&self) -> Result<Option<ServeRole>> {
         if self.supervised {
-            let request: Order = child::read_order()?;
+            let request: ReplicaRequest = child::read_request()?;
             if request.launch.placement.needs_private_network()
                 && let Err(error) = network::enter_private()
             {
-                child::send(&Err::<(), _>(error));
+                child::send_to_parent(&Err::<(), _>(error));
                 return Ok(None);
             }
-            child::end_with_parent();
-            return Ok(Some(Role::Replica(request.into())));
+            child::exit_with_parent();
+            return Ok(Some(ServeRole::Replica(request.into())));
         }
         if let Some(store) = &self.store {
-            return Ok(Some(Role::Pod(store.clone())));
+            return Ok(Some(ServeRole::Pod(store.clone())));
         }
         // The port is opened first, so that it stays in the host's network.
         let socket = self.port.open()?;
         if Report::read(&self.folder)?.is_some_and(|report| report.placement.has_cpu_ranks()) {
             network::enter_private()?;
         }
-        Ok(Some(Role::Alone(socket)))
+        Ok(Some(ServeRole::Alone(socket)))
     }
 
-    pub async fn run(self, role: Role, json: bool) -> Outcome {
+    pub async fn run(self, role: ServeRole, json: bool) -> CommandResult {
         match role {
-            Role::Replica(request) => serve_for_daemon(&self.folder, &request).await,
-            Role::Pod(store) => self.serve_in_pod(&store, json).await,
-            Role::Alone(socket) => self.serve_alone(socket, json).await,
+            ServeRole::Replica(request) => serve_for_daemon(&self.folder, &request).await,
+            ServeRole::Pod(store) => self.serve_in_pod(&store, json).await,
+            ServeRole::Alone(socket) => self.serve_alone(socket, json).await,
         }
     }
 
-    async fn serve_alone(self, socket: TcpListener, json: bool) -> Outcome {
+    async fn serve_alone(self, socket: TcpListener, json: bool) -> CommandResult {
         secrets::reload_on_sighup()?;
         let report = read_passing_report(&self.folder)?;
         let manifest = Manifest::read(&self.folder)?;
@@ -111,34 +108,34 @@ impl Serve {
             ));
         }
         manifest.recipe.require_short_factors(report.as_ref())?;
-        let launch = self.launch_settings(&manifest, report.as_ref())?;
+        let launch = self.launch_settings(&manifest, report.as_ref());
         let name = match (&self.name, &report) {
             (Some(name), _) => name.clone(),
             (None, Some(report)) => report.job.clone(),
             (None, None) => manifest.engine,
         };
         let created_at = report.as_ref().map(|report| report.created_at.as_str());
-        let models = Models::of(std::slice::from_ref(&name), &launch, created_at);
+        let models = ModelList::for_engine(std::slice::from_ref(&name), &launch, created_at);
 
         let (listener, address) = self.port.listen_on(socket)?;
-        let guard = Guard::new(self.port.access.clone(), address)?;
-        let loaded = Loaded::embedded(&self.folder, launch, Some(models), None)?;
+        let guard = AccessGuard::new(self.port.access.clone(), address)?;
+        let loaded = LoadedEngine::embedded(&self.folder, launch, Some(models), None)?;
         tracing::info!("serving the model `{name}`");
-        let signals = Signals::listen()?;
+        let signals = ShutdownSignals::listen()?;
         self.port.announce(address, json);
         self.serve_until_stopped(loaded, listener, guard, &signals).await
     }
 
-    fn launch_settings(&self, manifest: &Manifest, report: Option<&Report>) -> Result<Launch> {
+    fn launch_settings(&self, manifest: &Manifest, report: Option<&Report>) -> LaunchSettings {
         let mut launch = match report {
             Some(report) => {
-                Launch::new(report, report.defaults.clone().unwrap_or_default(), report.tokenization)
+                LaunchSettings::new(report, report.defaults.clone().unwrap_or_default(), report.tokenization)
             }
             None => {
                 tracing::warn!(
                     "the folder has no {REPORT}, so nothing shows that this engine passed the gate"
                 );
-                launch_without_report(manifest, &self.folder)?
+                launch_without_report(manifest)
             }
         };
         if let Some(batch_size) = self.batch_size {
@@ -151,24 +148,25 @@ impl Serve {
             tuning.threads = usize::MAX;
         }
         launch.serving.replicas = 1;
-        Ok(launch)
+        launch
     }
 
     /// The port is opened only once the engine is loaded, since that is what the readiness probe goes by.
-    async fn serve_in_pod(self, store: &str, json: bool) -> Outcome {
-        let Some(config_json) = variable(inside::POST) else {
+    async fn serve_in_pod(self, store: &str, json: bool) -> CommandResult {
+        let Some(config_json) = env_var(inside::REPLICA_CONFIG_VARIABLE) else {
             return Err(Error::usage("--store is for pods", "leave it out"));
         };
-        let signals = Signals::listen()?;
-        let store = Artifacts::new(store)?;
-        let state = State::new(variable("ENGINERY_STATE").as_deref().map(Path::new))?;
+        let signals = ShutdownSignals::listen()?;
+        let store = ArtifactStore::new(store)?;
+        let state = StateFolder::new(env_var("ENGINERY_STATE").as_deref().map(Path::new))?;
         let delivery_name = self.folder.to_string_lossy();
-        let loading = inside::open(&delivery_name, &config_json, &store, &state, signals.first.clone());
-        let Some(loaded) = signals.first.run_until_cancelled(loading).await.transpose()? else {
+        let loading =
+            inside::load_replica(&delivery_name, &config_json, &store, &state, signals.drain.clone());
+        let Some(loaded) = signals.drain.run_until_cancelled(loading).await.transpose()? else {
             return Ok(ExitCode::SUCCESS);
         };
         let (listener, address) = self.port.bind()?;
-        let guard = Guard::new(self.port.access.clone(), address)?;
+        let guard = AccessGuard::new(self.port.access.clone(), address)?;
         self.port.announce(address, json);
         self.serve_until_stopped(loaded, listener, guard, &signals).await
     }
@@ -176,12 +174,12 @@ impl Serve {
     /// Serves until a signal comes and the requests have drained, or until the engine fails.
     async fn serve_until_stopped(
         &self,
-        loaded: Loaded,
+        loaded: LoadedEngine,
         listener: impl Listener<Addr = SocketAddr>,
-        guard: Guard,
-        signals: &Signals,
-    ) -> Outcome {
-        let Loaded { router, stopped } = loaded;
+        guard: AccessGuard,
+        signals: &ShutdownSignals,
+    ) -> CommandResult {
+        let LoadedEngine { router, stopped } = loaded;
         tokio::select! {
             () = http::serve(listener, guard.protect(router), signals, self.port.drain) => Ok(ExitCode::SUCCESS),
             error = stopped => Err(error),
@@ -197,25 +195,16 @@ fn read_passing_report(folder: &Path) -> Result<Option<Report>> {
     if let Some(refusal) = report.verdict.refusal() {
         return Err(refusal.into());
     }
-    Ok(Some(report.for_this_host()))
+    Ok(Some(report.adapted_to_this_host()))
 }
 
 /// Chooses cautious settings for an engine that has come without the report that would give them.
-fn launch_without_report(manifest: &Manifest, folder: &Path) -> Result<Launch> {
-    let positions = match &manifest.contents {
-        Some(contents) => {
-            let model = &contents.summary;
-            model.ignored_window.unwrap_or(model.positions).saturating_sub(model.soft_prompt)
-        }
-        None => {
-            let config = enginery_model::Files::in_folder(folder)?.object(CONFIG)?;
-            config.get("max_position_embeddings").and_then(|positions| positions.as_u64()).unwrap_or(2048)
-                as usize
-        }
-    };
-    Ok(Launch {
+fn launch_without_report(manifest: &Manifest) -> LaunchSettings {
+    let model = &manifest.contents.summary;
+    let positions = model.ignored_window.unwrap_or(model.positions).saturating_sub(model.soft_prompt);
+    LaunchSettings {
         engine: manifest.engine.clone(),
-        sha256: manifest.sha256(),
+        sha256: manifest.weights_sha256(),
         load: Load::new(UNGATED_BATCH_SIZE, positions.clamp(2, UNGATED_MAX_POSITIONS), KvCache::Float16),
         defaults: Default::default(),
         tokenization: Default::default(),
@@ -224,16 +213,16 @@ fn launch_without_report(manifest: &Manifest, folder: &Path) -> Result<Launch> {
         attached: Default::default(),
         placement: Default::default(),
         pod: None,
-    })
+    }
 }
 
-async fn serve_for_daemon(folder: &Path, request: &Order) -> Outcome {
+async fn serve_for_daemon(folder: &Path, request: &ReplicaRequest) -> CommandResult {
     // A service manager signals every process at once. This one ignores that: the daemon drains first, and then ends it.
-    let _ignored = Signals::listen()?;
+    let _ignored = ShutdownSignals::listen()?;
     let started = load_and_bind(folder, request).await;
     // The daemon waits for this message, and reports an error in it.
-    child::send(&started.as_ref().map(|_| ()));
-    let Ok((Loaded { router, stopped }, listener)) = started else {
+    child::send_to_parent(&started.as_ref().map(|_| ()));
+    let Ok((LoadedEngine { router, stopped }, listener)) = started else {
         return Ok(ExitCode::FAILURE);
     };
     tokio::select! {
@@ -242,13 +231,13 @@ async fn serve_for_daemon(folder: &Path, request: &Order) -> Outcome {
     }
 }
 
-async fn load_and_bind(folder: &Path, request: &Order) -> Result<(Loaded, UnixListener)> {
-    let Order { launch, socket, seats: leases_folder, tool } = request;
+async fn load_and_bind(folder: &Path, request: &ReplicaRequest) -> Result<(LoadedEngine, UnixListener)> {
+    let ReplicaRequest { launch, socket, device_leases: leases_folder, tool } = request;
     let loaded = if launch.placement.runtime.is_embedded() {
-        Loaded::embedded(folder, launch.clone(), None, Some(leases_folder))?
+        LoadedEngine::embedded(folder, launch.clone(), None, Some(leases_folder))?
     } else {
         let server = proxy::start(folder, launch, tool.as_ref(), leases_folder, None).await?;
-        Loaded::vendors(server, VendorChats::load(folder, launch)?, None)
+        LoadedEngine::proxied(server, VendorChatChecker::load(folder, launch)?, None)
     };
     let listener = UnixListener::bind(socket).map_err(Error::io(socket))?;
     Ok((loaded, listener))

@@ -4,14 +4,13 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use enginery_base::error::{Error, Result};
-use enginery_spec::{MAX_SPEC_BYTES, text_of};
+use enginery_spec::{MAX_SPEC_BYTES, read_text_file};
 use serde::Serialize;
 use serde_json::{Value, json};
 
 #[derive(Args, Serialize)]
 #[command(next_help_heading = "Generation")]
-// RENAME: GenerationFlags
-pub struct Settings {
+pub struct GenerationFlags {
     /// 0 is greedy
     #[arg(long, value_name = "T", value_parser = parse_finite)]
     temperature: Option<f64>,
@@ -96,10 +95,9 @@ fn parse_logit_bias(text: &str) -> Result<(u32, f64), &'static str> {
     Err("write a token id, `=` and a number, such as 50256=-100")
 }
 
-impl Settings {
+impl GenerationFlags {
     /// Returns the flags as the fields of a request.
-    // RENAME: to_request_fields
-    pub fn fields(&self) -> Result<Value> {
+    pub fn to_request_fields(&self) -> Result<Value> {
         let mut fields = json!(self);
         fields["early_stopping"] = match self.early_stopping.as_deref() {
             None => Value::Null,
@@ -122,6 +120,6 @@ fn read_schema(path: &Path) -> Result<Value> {
     let unreadable = |cause: &dyn std::fmt::Display| {
         Error::usage(format!("{}: {cause}", path.display()), "name a JSON Schema")
     };
-    let text = text_of(path, MAX_SPEC_BYTES).map_err(|problem| unreadable(&problem))?;
+    let text = read_text_file(path, MAX_SPEC_BYTES).map_err(|problem| unreadable(&problem))?;
     text.parse().map_err(|cause| unreadable(&cause))
 }

@@ -1,19 +1,19 @@
 //! Statuses and histories as people read them.
 
 use bytesize::ByteSize;
-use enginery_base::terminal::{fields, roughly, table};
+use enginery_base::terminal::{approximate_duration, field_table, table};
 use enginery_controller::reconcile::{JobStatus, SourceStatus};
-use enginery_controller::retention::Collected;
-use enginery_controller::store::{BuildState, Cause, Past};
+use enginery_controller::retention::GcReport;
+use enginery_controller::store::{BuildState, JobHistory, ReleaseCause};
 use enginery_spec::{EnginePin, excerpt};
 
-use crate::api::Jobs;
+use crate::api::JobList;
 
 /// A cell without a value shows this.
 const NO_VALUE: &str = "-";
 
 pub fn time_left(seconds: Option<u64>) -> String {
-    seconds.map_or(String::new(), |seconds| format!("({} left)", roughly(seconds)))
+    seconds.map_or(String::new(), |seconds| format!("({} left)", approximate_duration(seconds)))
 }
 
 /// Says what a job's build is doing, or when it is tried again. It is empty if there is neither.
@@ -43,7 +43,7 @@ pub fn job(job: &JobStatus) -> String {
         "unloaded until a request comes"
     };
     let labels: Vec<_> = job.labels.iter().map(|(name, value)| format!("{name}={value}")).collect();
-    let details = fields([
+    let details = field_table([
         ("spec", format!("{}:{}", job.file, job.line)),
         ("model", job.model.clone().unwrap_or_default()),
         ("spec names", job.spec_model.clone().unwrap_or_default()),
@@ -65,7 +65,7 @@ pub fn job(job: &JobStatus) -> String {
 }
 
 /// Shows a table of all jobs, and below it all that needs a user's attention.
-pub fn jobs(list: &Jobs) -> String {
+pub fn jobs(list: &JobList) -> String {
     let source = &list.source;
     let mut lines = vec![if list.jobs.is_empty() { no_jobs_message(source) } else { job_table(&list.jobs) }];
     if let Some(commit) = &source.commit {
@@ -140,11 +140,11 @@ fn commit_cell(commit: Option<&String>) -> String {
     cell(commit.map(|commit| format!("{commit:.12}")))
 }
 
-pub fn history(history: &Past) -> String {
+pub fn history(history: &JobHistory) -> String {
     format!("{}\n\n{}", release_table(history), build_table(history))
 }
 
-fn release_table(history: &Past) -> String {
+fn release_table(history: &JobHistory) -> String {
     if history.releases.is_empty() {
         return "There is no release yet.".into();
     }
@@ -155,9 +155,9 @@ fn release_table(history: &Past) -> String {
         if index == 0 {
             notes.push("current".into());
         }
-        if release.cause == Cause::Rollback {
+        if release.cause == ReleaseCause::Rollback {
             notes.push("rollback".into());
-        } else if release.cause == Cause::Fallback {
+        } else if release.cause == ReleaseCause::Fallback {
             notes.push("fallback".into());
         }
         if release.barred {
@@ -182,7 +182,7 @@ fn release_table(history: &Past) -> String {
     table(&rows)
 }
 
-fn build_table(history: &Past) -> String {
+fn build_table(history: &JobHistory) -> String {
     if history.builds.is_empty() {
         return "There is no build yet.".into();
     }
@@ -207,7 +207,7 @@ fn build_table(history: &Past) -> String {
 }
 
 /// Shows what `gc` has removed, or would remove.
-pub fn collected(collected: &Collected) -> String {
+pub fn collected(collected: &GcReport) -> String {
     if collected.removed.is_empty() {
         return "There is nothing to remove.".into();
     }

@@ -4,18 +4,18 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use clap::Args;
-use enginery_base::clock::duration;
-use enginery_base::error::{Class, Error, Result};
+use enginery_base::clock::parse_duration;
+use enginery_base::error::{Error, ErrorClass, Result};
 use enginery_controller::reconcile::{JobStatus, Phase};
 use reqwest::Method;
 use tokio::time::sleep;
 
-use super::exit::Outcome;
-use super::progress::Bar;
+use super::daemon_client::DaemonClient;
+use super::exit::CommandResult;
+use super::progress::ProgressLine;
 use super::queries::POLL_INTERVAL;
-use super::remote::Remote;
 use super::{print, show};
-use crate::api::Source;
+use crate::api::SourceReply;
 
 /// A daemon may be unreachable for this long, since it may be starting or restarting.
 const UNREACHABLE_GRACE: Duration = Duration::from_secs(5);
@@ -23,11 +23,10 @@ const UNREACHABLE_GRACE: Duration = Duration::from_secs(5);
 const COMMIT_POLL_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Args, Default)]
-// RENAME: WaitCommand
-pub struct Wait {
+pub struct WaitCommand {
     job: String,
     /// Give up after this long, such as 10m [default: never]
-    #[arg(long, value_parser = duration, value_name = "TIME")]
+    #[arg(long, value_parser = parse_duration, value_name = "TIME")]
     timeout: Option<Duration>,
     /// First wait until the daemon has this git commit, or one after it
     #[arg(long, value_parser = parse_hash, value_name = "HASH")]
@@ -55,15 +54,15 @@ fn parse_hash(text: &str) -> Result<String, &'static str> {
 }
 
 fn is_within_grace(error: &Error, last_contact: Instant) -> bool {
-    error.class == Class::Unreachable && last_contact.elapsed() < UNREACHABLE_GRACE
+    error.class == ErrorClass::Unreachable && last_contact.elapsed() < UNREACHABLE_GRACE
 }
 
-impl Wait {
+impl WaitCommand {
     pub fn for_job(job: String) -> Self {
         Self { job, ..Self::default() }
     }
 
-    pub async fn run(self, daemon: &Remote, json: bool) -> Outcome {
+    pub async fn run(self, daemon: &DaemonClient, json: bool) -> CommandResult {
         let timeout = self.timeout.unwrap_or(Duration::MAX);
         let mut observations = Observations::default();
         let waiting = async {
@@ -84,7 +83,7 @@ impl Wait {
         }
         let Some(last_reply) = observations.last_reply else {
             let message = format!("the daemon has not answered {after_timeout}");
-            return Err(Error::new(Class::Unreachable, message, "give it a longer --timeout"));
+            return Err(Error::new(ErrorClass::Unreachable, message, "give it a longer --timeout"));
         };
         let job = last_reply?;
         if json {
@@ -148,8 +147,8 @@ impl Wait {
         job.phase.is_final() && job.revision.as_ref().is_some_and(|released| released.starts_with(wanted))
     }
 
-    async fn wait_for_outcome(&self, daemon: &Remote, observations: &mut Observations) -> Result<()> {
-        let bar = Bar::new();
+    async fn wait_for_outcome(&self, daemon: &DaemonClient, observations: &mut Observations) -> Result<()> {
+        let bar = ProgressLine::new();
         let mut last_contact = Instant::now();
         let mut last_note = String::new();
         loop {
@@ -158,8 +157,8 @@ impl Wait {
                 Some(Ok(job)) => job.unsettled,
                 Some(Err(_)) | None => true,
             };
-            let request = daemon.jobs(Method::GET, &[&self.job]).query(&[("fresh", needs_reading)]);
-            let reply = daemon.ask(request).await;
+            let request = daemon.jobs_request(Method::GET, &[&self.job]).query(&[("fresh", needs_reading)]);
+            let reply = daemon.fetch_json(request).await;
             match observations.last_reply.insert(reply) {
                 Err(error) if is_within_grace(error, last_contact) => {}
                 Err(error) => return Err(error.clone()),
@@ -182,15 +181,16 @@ impl Wait {
     }
 }
 
-async fn wait_for_commit(daemon: &Remote, commit: &str, observations: &mut Observations) -> Result<()> {
-    let bar = Bar::new();
+async fn wait_for_commit(daemon: &DaemonClient, commit: &str, observations: &mut Observations) -> Result<()> {
+    let bar = ProgressLine::new();
     let mut last_contact = Instant::now();
     loop {
-        let request = daemon.api(Method::GET, &["source"]).query(&[("fresh", "true"), ("contains", commit)]);
-        match daemon.ask(request).await {
+        let request =
+            daemon.api_request(Method::GET, &["source"]).query(&[("fresh", "true"), ("contains", commit)]);
+        match daemon.fetch_json(request).await {
             Err(error) if is_within_grace(&error, last_contact) => {}
             Err(error) => return Err(error),
-            Ok(Source { status, contains }) => {
+            Ok(SourceReply { status, contains }) => {
                 // A commit that waits for a confirmation counts as there. The question about the job then reports that.
                 let is_unconfirmed = status.unconfirmed.as_ref().is_some_and(|held| held.starts_with(commit));
                 if contains == Some(true) || is_unconfirmed {
@@ -210,7 +210,7 @@ async fn wait_for_commit(daemon: &Remote, commit: &str, observations: &mut Obser
     }
 }
 
-fn show_progress(bar: &Bar, job: &JobStatus) {
+fn show_progress(bar: &ProgressLine, job: &JobStatus) {
     let phase = job.phase.to_string();
     match &job.build {
         // The build of a pending job is an earlier one.

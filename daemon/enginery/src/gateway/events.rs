@@ -4,7 +4,7 @@
 use std::convert::Infallible;
 
 use axum::body::Bytes;
-use enginery_base::http::{Rejection, is_anthropic};
+use enginery_base::http::{Rejection, is_anthropic_route};
 use futures_util::{Stream, StreamExt};
 use serde_json::json;
 
@@ -15,8 +15,11 @@ pub fn relay_events<S: Stream<Item = Result<Bytes, Rejection>>>(
     chunks: S,
     path: &str,
 ) -> impl Stream<Item = Result<Vec<u8>, Infallible>> + use<S> {
-    let mut relay =
-        EventRelay { is_anthropic: is_anthropic(path), incomplete_event: Vec::new(), has_failed: false };
+    let mut relay = EventRelay {
+        is_anthropic: is_anthropic_route(path),
+        incomplete_event: Vec::new(),
+        has_failed: false,
+    };
     chunks.scan((), move |(), chunk| std::future::ready(relay.next_bytes(chunk).map(Ok)))
 }
 
@@ -52,7 +55,7 @@ impl EventRelay {
 
     fn error_event(&self, failure: &Rejection) -> String {
         if self.is_anthropic {
-            format!("event: error\ndata: {}\n\n", failure.for_anthropic())
+            format!("event: error\ndata: {}\n\n", failure.anthropic_body())
         } else {
             format!("data: {}\n\n", json!(failure.body))
         }

@@ -10,9 +10,9 @@ use axum::response::{IntoResponse, Response};
 use enginery_base::error::root_cause;
 use enginery_base::http::{Rejection, is_event_stream, read_body};
 use enginery_controller::reconcile::Daemon;
-use enginery_controller::routes::Visit;
-use enginery_executor::supervisor::{Pool, Seat};
-use enginery_server::{ADAPTER, WAITED};
+use enginery_controller::routes::RequestGuard;
+use enginery_executor::supervisor::{Assignment, ReplicaPool};
+use enginery_server::{ADAPTER_HEADER, WAITED_HEADER};
 use futures_util::TryStreamExt;
 use serde::Deserialize;
 
@@ -37,15 +37,15 @@ struct ClientRequest<'a> {
 /// Keeps a replica running, and its job from counting as idle, until a reply has ended.
 struct OpenRequest {
     daemon: Arc<Daemon>,
-    pool: Arc<Pool>,
-    assignment: Seat,
-    _visit: Visit,
+    pool: Arc<ReplicaPool>,
+    assignment: Assignment,
+    _visit: RequestGuard,
 }
 
 impl ReplicaGuard for OpenRequest {
     fn is_draining(&self) -> bool {
         let routes = self.daemon.routes.all();
-        !routes.iter().any(|route| route.live().is_some_and(|pool| Arc::ptr_eq(pool, &self.pool)))
+        !routes.iter().any(|route| route.live_pool().is_some_and(|pool| Arc::ptr_eq(pool, &self.pool)))
     }
 }
 
@@ -62,7 +62,7 @@ pub async fn forward(State(daemon): State<Arc<Daemon>>, uri: Uri, body: Body) ->
     let request = ClientRequest { model: &model, path: uri.path(), body, arrived_at: Instant::now() };
     let response = send_with_one_retry(&daemon, &request).await.into_response();
     if let Some(job_name) = job_name {
-        daemon.metrics.request(&job_name, response.status());
+        daemon.metrics.count_request(&job_name, response.status());
     }
     Ok(response)
 }
@@ -79,7 +79,7 @@ async fn send_with_one_retry(
             find_destination(daemon, request.model, failed_replica.as_ref()).await?;
         // With one replica there is no choice, so the body need not be parsed.
         let prefix = if pool.launch.serving.replicas > 1 { prefix_hash(&request.body) } else { 0 };
-        let assignment = pool.seat(prefix, failed_replica.as_ref());
+        let assignment = pool.assign(prefix, failed_replica.as_ref());
         let replica = assignment.replica.clone();
         let open_request = OpenRequest { daemon: daemon.clone(), pool, assignment, _visit: visit };
         match send(request, adapter_index, open_request).await {
@@ -99,9 +99,9 @@ async fn send(
     let replica = &open_request.assignment.replica;
     let waited_micros = request.arrived_at.elapsed().as_micros() as u64;
     let mut upstream =
-        replica.client.post(format!("{}{}", replica.url, request.path)).header(WAITED, waited_micros);
+        replica.client.post(format!("{}{}", replica.url, request.path)).header(WAITED_HEADER, waited_micros);
     if let Some(index) = adapter_index {
-        upstream = upstream.header(ADAPTER, index);
+        upstream = upstream.header(ADAPTER_HEADER, index);
     }
     let reply = upstream.body(request.body.clone()).send().await?;
     let status = reply.status();

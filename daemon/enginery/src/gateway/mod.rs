@@ -15,7 +15,7 @@ use axum::routing::{get, post};
 use axum::{Json, Router};
 use enginery_base::http::Rejection;
 use enginery_controller::reconcile::Daemon;
-use enginery_controller::store::Recorded;
+use enginery_controller::store::JobRows;
 use enginery_server::wire::Health;
 
 use self::forward::forward;
@@ -37,18 +37,18 @@ pub fn router() -> Router<Arc<Daemon>> {
 /// The daemon is ready once any model is served, or if none is meant to be. One failing job must not take the others
 /// out of a load balancer.
 async fn readiness(State(daemon): State<Arc<Daemon>>) -> Result<Json<Health>, Rejection> {
-    if daemon.routes.all().iter().any(|route| route.answers()) {
+    if daemon.routes.all().iter().any(|route| route.can_answer()) {
         return Ok(Json(Health::OK));
     }
-    let jobs = daemon.store.all_recorded().await?;
-    let awaits_first_reading = jobs.is_empty() && !daemon.reading.has_read();
+    let jobs = daemon.store.all_job_rows().await?;
+    let awaits_first_reading = jobs.is_empty() && !daemon.source.has_read();
     if awaits_first_reading || jobs.iter().any(is_meant_to_be_served) {
         return Err(Rejection::new(StatusCode::SERVICE_UNAVAILABLE, "no model is being served yet"));
     }
     Ok(Json(Health::OK))
 }
 
-fn is_meant_to_be_served(recorded: &Recorded) -> bool {
+fn is_meant_to_be_served(recorded: &JobRows) -> bool {
     // Nothing is known of a spec that has never been valid, and by default a job is served.
     if recorded.job.inputs.is_none() {
         return true;

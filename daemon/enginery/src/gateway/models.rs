@@ -7,21 +7,21 @@ use axum::Json;
 use axum::extract::{Path, State};
 use enginery_base::http::Rejection;
 use enginery_controller::reconcile::Daemon;
-use enginery_server::wire::{Model, Models};
+use enginery_server::wire::{ModelCard, ModelList};
 
-pub async fn list_models(State(daemon): State<Arc<Daemon>>) -> Json<Models> {
-    Json(Models::new(served_models(&daemon)))
+pub async fn list_models(State(daemon): State<Arc<Daemon>>) -> Json<ModelList> {
+    Json(ModelList::new(served_models(&daemon)))
 }
 
 pub async fn show_model(
     State(daemon): State<Arc<Daemon>>,
     Path(name): Path<String>,
-) -> Result<Json<Model>, Rejection> {
-    Models::new(served_models(&daemon)).named(&name).map(Json)
+) -> Result<Json<ModelCard>, Rejection> {
+    ModelList::new(served_models(&daemon)).find(&name).map(Json)
 }
 
 /// Lists each job by its name and its aliases, and each adapter as `JOB:ADAPTER` and by its own name.
-pub fn served_models(daemon: &Daemon) -> Vec<Model> {
+pub fn served_models(daemon: &Daemon) -> Vec<ModelCard> {
     let mut names = BTreeSet::new();
     for route in daemon.routes.all() {
         names.insert(route.name.clone());
@@ -35,10 +35,10 @@ pub fn served_models(daemon: &Daemon) -> Vec<Model> {
 }
 
 /// Returns `None` for a name that leads nowhere, such as that of an adapter which two jobs have.
-fn describe_model(daemon: &Daemon, name: &str) -> Option<Model> {
+fn describe_model(daemon: &Daemon, name: &str) -> Option<ModelCard> {
     let (route, adapter_index) = daemon.routes.find(name)?;
     let report = &route.release.report;
-    let mut model = Model::new(name, &route.name, &report.engine, report.load, Some(&report.created_at));
+    let mut model = ModelCard::new(name, &route.name, &report.engine, report.load, Some(&report.created_at));
     model.adapter = adapter_index.and_then(|index| report.attached.adapters.keys().nth(index).cloned());
     Some(model)
 }

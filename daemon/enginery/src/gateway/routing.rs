@@ -6,8 +6,8 @@ use std::time::Duration;
 use axum::http::StatusCode;
 use enginery_base::http::Rejection;
 use enginery_controller::reconcile::Daemon;
-use enginery_controller::routes::Visit;
-use enginery_executor::supervisor::{Pool, Replica};
+use enginery_controller::routes::RequestGuard;
+use enginery_executor::supervisor::{Replica, ReplicaPool};
 
 use super::models::served_models;
 
@@ -18,11 +18,11 @@ const FAILURE_NOTICE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Where a request goes.
 pub struct Destination {
-    pub pool: Arc<Pool>,
+    pub pool: Arc<ReplicaPool>,
     /// The place of the wanted adapter among the release's.
     pub adapter_index: Option<usize>,
     /// This keeps the job from counting as idle.
-    pub visit: Visit,
+    pub visit: RequestGuard,
 }
 
 /// Finds a model's replicas, and waits for them if they are starting or unloaded. `failed` is a replica that has just
@@ -45,9 +45,9 @@ async fn wait_for_pool(
     model: &str,
     failed: Option<&Arc<Replica>>,
 ) -> Result<Destination, Rejection> {
-    let mut route_changes = daemon.routes.changes();
+    let mut route_changes = daemon.routes.subscribe();
     // A replica that has failed a request is probably about to be reported dead. If it is not, it gets another try.
-    if failed.is_some_and(|replica| replica.death().is_none()) {
+    if failed.is_some_and(|replica| replica.failure().is_none()) {
         let _ = tokio::time::timeout(FAILURE_NOTICE_TIMEOUT, route_changes.changed()).await;
     }
     // While this is held, the reconciler sees that a request waits for the job.
@@ -62,15 +62,15 @@ async fn wait_for_pool(
             return Err(explain_missing_model(daemon, model).await?);
         }
 
-        let visit = route.demand.visit();
-        if let Some(pool) = route.live() {
-            return Ok(Destination { pool: pool.clone(), adapter_index, visit: visit.run() });
+        let visit = route.demand.begin_request();
+        if let Some(pool) = route.live_pool() {
+            return Ok(Destination { pool: pool.clone(), adapter_index, visit: visit.mark_running() });
         }
         if let Some(error) = &route.failure {
-            return Err(Rejection::from(error.clone()).status(StatusCode::SERVICE_UNAVAILABLE));
+            return Err(Rejection::from(error.clone()).with_status(StatusCode::SERVICE_UNAVAILABLE));
         }
         _waiting_visit = Some(visit);
-        if route.rests {
+        if route.is_unloaded {
             daemon.wake(route.job);
         }
         // This cannot fail, as the sender lives as long as the daemon.
@@ -80,7 +80,7 @@ async fn wait_for_pool(
 
 /// Finds the job that has this name or alias, whether it is served or not.
 async fn find_job_name(daemon: &Daemon, model: &str) -> Result<Option<String>, Rejection> {
-    let jobs = daemon.store.known().await?;
+    let jobs = daemon.store.known_jobs().await?;
     let job =
         jobs.into_iter().find(|job| job.name == model || job.aliases.iter().any(|alias| alias == model));
     Ok(job.map(|job| job.name))
@@ -96,13 +96,13 @@ async fn explain_missing_model(daemon: &Daemon, model: &str) -> Result<Rejection
     {
         job_name = find_job_name(daemon, job).await?;
     }
-    let job_ids = daemon.store.jobs().await?;
+    let job_ids = daemon.store.job_ids().await?;
     let Some(&id) = job_name.and_then(|name| job_ids.get(&name)) else {
         let names: Vec<String> = served_models(daemon).into_iter().map(|model| model.id).collect();
-        return Ok(Rejection::unknown("model", model, &names).param("model"));
+        return Ok(Rejection::unknown_name("model", model, &names).param("model"));
     };
 
-    let job = daemon.store.recorded(id).await?.job;
+    let job = daemon.store.job_rows(id).await?.job;
     let status = daemon.status(id).await?;
     let not_found = |message: String| Rejection::new(StatusCode::NOT_FOUND, message).code("model_not_found");
     if job.inputs.is_some() && job.serve.is_none() {

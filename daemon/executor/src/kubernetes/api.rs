@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use enginery_base::error::{Class, Error, Result, root_cause};
+use enginery_base::error::{Error, ErrorClass, Result, root_cause};
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{DeleteParams, DynamicObject, Patch, PatchParams, Preconditions};
 use kube::{Api, Client};
@@ -23,7 +23,7 @@ pub struct ApiClient {
 impl ApiClient {
     /// Finds the cluster as kubectl does, or by the service account of the daemon's pod.
     pub async fn connect(namespace: Option<String>) -> Result<Self> {
-        enginery_base::http::install_cryptography();
+        enginery_base::http::install_crypto_provider();
         let config = kube::Config::infer().await.map_err(|cause| no_cluster_error(&cause))?;
         let namespace = namespace.unwrap_or_else(|| config.default_namespace.clone());
         let client = Client::try_from(config).map_err(|cause| no_cluster_error(&cause))?;
@@ -100,12 +100,12 @@ pub fn request_error(cause: kube::Error) -> Error {
         return unreachable_error(&root_cause(&cause));
     };
     let (class, hint) = match status.code {
-        403 if status.message.contains("quota") => (Class::Wait, "raise the namespace's ResourceQuota"),
+        403 if status.message.contains("quota") => (ErrorClass::Wait, "raise the namespace's ResourceQuota"),
         401 | 403 => {
-            (Class::Denied, "give the daemon the Role in deploy/kubernetes/rbac.yaml, in this namespace")
+            (ErrorClass::Denied, "give the daemon the Role in deploy/kubernetes/rbac.yaml, in this namespace")
         }
-        404 => (Class::Denied, "create the namespace, or name another with --namespace"),
-        400 | 422 => (Class::Denied, "correct `pods` in the daemon's config"),
+        404 => (ErrorClass::Denied, "create the namespace, or name another with --namespace"),
+        400 | 422 => (ErrorClass::Denied, "correct `pods` in the daemon's config"),
         _ => return unreachable_error(&status.message),
     };
     Error::new(class, format!("Kubernetes refuses: {:.1000}", status.message), hint)
@@ -113,7 +113,7 @@ pub fn request_error(cause: kube::Error) -> Error {
 
 pub fn unreachable_error(cause: &str) -> Error {
     Error::new(
-        Class::Unreachable,
+        ErrorClass::Unreachable,
         format!("Kubernetes cannot be asked: {cause:.500}"),
         "check its API server, and the network between it and the daemon",
     )

@@ -3,18 +3,18 @@
 use std::sync::Arc;
 
 use enginery_artifact::{Journal, Report, engine};
-use enginery_base::error::{Class, Error, Result};
-use enginery_base::state::State;
+use enginery_base::error::{Error, ErrorClass, Result};
+use enginery_base::state::StateFolder;
 use enginery_base::state::claims::Claims;
-use enginery_build::{BuildConfig, Builder, History};
+use enginery_build::{BuildConfig, BuildHistory, Builder};
 use enginery_model::Problem;
 use enginery_plan::Plan;
 use enginery_spec::{EnginePin, Hardware, Job, Origin, Runtime};
 
 use super::build_request::{BuildRequest, VERSION};
+use super::cluster_config::ClusterConfig;
 use super::pod_config::PodConfig;
 use super::pod_template::PodNeeds;
-use super::site::Site;
 
 pub struct PlannedBuild {
     pub request: BuildRequest,
@@ -25,11 +25,11 @@ pub struct PlannedBuild {
 
 /// Plans the job here, from metadata, and checks that the cluster's config can build it.
 pub async fn plan_build(
-    site: &Site,
+    cluster_config: &ClusterConfig,
     config: &BuildConfig,
     builder: &Builder,
     job: &Job,
-    history: &History,
+    history: &BuildHistory,
     journal: &Journal,
 ) -> Result<PlannedBuild> {
     let mut job = job.clone();
@@ -38,7 +38,7 @@ pub async fn plan_build(
     let target = &job.spec.target;
     let leaves_hardware_open =
         target.device.is_none() && matches!(target.hardware, None | Some(Hardware::Auto));
-    if leaves_hardware_open && let Some(hardware) = site.targets.first_accelerator(job.runtime()) {
+    if leaves_hardware_open && let Some(hardware) = cluster_config.pods.first_accelerator(job.runtime()) {
         job.spec.target.hardware = Some(hardware);
     }
     let (_, plan) = builder.plan(&job, history, &Claims::default(), journal).await?;
@@ -47,11 +47,11 @@ pub async fn plan_build(
     job.stamp_by_contents(&config.digests).await?;
 
     let device = job.spec.target.device_key().and_then(|key| config.catalog.0.get_key_value(&key));
-    let pods = site.targets.resolve(&plan.placement, device.map(|(name, _)| name.as_str()));
-    let mut problems = check_pod_config(site, &job, &plan, &pods);
-    problems.extend(check_multi_node(site, &job, &plan, &pods));
+    let pods = cluster_config.pods.resolve(&plan.placement, device.map(|(name, _)| name.as_str()));
+    let mut problems = check_pod_config(cluster_config, &job, &plan, &pods);
+    problems.extend(check_multi_node(cluster_config, &job, &plan, &pods));
     if !problems.is_empty() {
-        return Err(Error { class: Class::Denied, problems });
+        return Err(Error { class: ErrorClass::Denied, problems });
     }
 
     let request = BuildRequest {
@@ -60,8 +60,10 @@ pub async fn plan_build(
         rebuilt_at: history.rebuilt_at,
         baseline: eval_baseline(&job, history, &config.state)?,
         regate: history.regate.clone(),
-        conditions: site.gate_conditions(&plan.placement, &pods).expect("a missing image is refused above"),
-        tool: site.tools.get(job.runtime()).cloned(),
+        conditions: cluster_config
+            .gate_conditions(&plan.placement, &pods)
+            .expect("a missing image is refused above"),
+        tool: cluster_config.tools.get(job.runtime()).cloned(),
         device: device.map(|(name, device)| (name.clone(), device.clone())),
         job,
     };
@@ -70,10 +72,14 @@ pub async fn plan_build(
 }
 
 /// Returns the release that `validate.eval` compares with. The gate can run only an embedded engine for that.
-fn eval_baseline(job: &Job, history: &History, state: &State) -> Result<Option<(Arc<Report>, EnginePin)>> {
+fn eval_baseline(
+    job: &Job,
+    history: &BuildHistory,
+    state: &StateFolder,
+) -> Result<Option<(Arc<Report>, EnginePin)>> {
     match &history.release {
         Some(release) if job.cases.is_some() && release.export.is_none() => {
-            let (pin, _) = engine::pin(&state.engine(&release.engine))?;
+            let (pin, _) = engine::read_pin(&state.engine(&release.engine))?;
             Ok(Some((release.clone(), pin)))
         }
         _ => Ok(None),
@@ -81,11 +87,16 @@ fn eval_baseline(job: &Job, history: &History, state: &State) -> Result<Option<(
 }
 
 /// Checks that `pods` gives the build an image, its devices, and a way to its files.
-fn check_pod_config(site: &Site, job: &Job, plan: &Plan, pods: &PodConfig) -> Vec<Problem> {
+fn check_pod_config(
+    cluster_config: &ClusterConfig,
+    job: &Job,
+    plan: &Plan,
+    pods: &PodConfig,
+) -> Vec<Problem> {
     let runtime = job.runtime();
     let hardware = plan.placement.hardware;
     let missing_key = |key: &str, example: &str| {
-        job.place.problem(
+        job.location.problem(
             format!("`pods` gives no `{key}` for {runtime} on {hardware}"),
             format!("add `{runtime}/{hardware}: {{{key}: {example}}}` under `pods` in the daemon's config"),
         )
@@ -97,10 +108,10 @@ fn check_pod_config(site: &Site, job: &Job, plan: &Plan, pods: &PodConfig) -> Ve
     if hardware != Hardware::Cpu && pods.device_resource(hardware).is_none() {
         problems.push(missing_key("resource", "VENDOR/gpu"));
     }
-    if let Some(folder) = &site.store.folder
+    if let Some(folder) = &cluster_config.store.folder
         && !pods.mounts(folder)
     {
-        problems.push(job.place.problem(
+        problems.push(job.location.problem(
             format!("pods cannot reach the artifact store {}", folder.display()),
             "use s3://BUCKET, or name its volume under `pods.default.volumes`",
         ));
@@ -109,7 +120,7 @@ fn check_pod_config(site: &Site, job: &Job, plan: &Plan, pods: &PodConfig) -> Ve
         if let Origin::Folder { path, .. } = origin
             && !pods.mounts(path)
         {
-            problems.push(job.place.problem(
+            problems.push(job.location.problem(
                 format!("pods cannot reach the folder {}", path.display()),
                 "put it on the Hub, or on a volume that the daemon has at the same path as `pods.default.volumes` gives",
             ));
@@ -119,22 +130,27 @@ fn check_pod_config(site: &Site, job: &Job, plan: &Plan, pods: &PodConfig) -> Ve
 }
 
 /// Refuses what cannot be done for a model that needs more devices than one node has.
-fn check_multi_node(site: &Site, job: &Job, plan: &Plan, pods: &PodConfig) -> Vec<Problem> {
+fn check_multi_node(
+    cluster_config: &ClusterConfig,
+    job: &Job,
+    plan: &Plan,
+    pods: &PodConfig,
+) -> Vec<Problem> {
     let mut problems = Vec::new();
     if pods.nodes_per_replica(&plan.placement) <= 1 {
         return problems;
     }
-    if job.runtime() != Runtime::Vllm && site.runs_engine(job) {
-        let ranks = plan.placement.parallelism.world();
+    if job.runtime() != Runtime::Vllm && cluster_config.runs_engine(job) {
+        let ranks = plan.placement.parallelism.world_size();
         let per_node = pods.devices_per_node.unwrap_or_default();
-        problems.push(job.refusal(
+        problems.push(job.key_problem(
             "parallelism",
             &format!("calls for {ranks} devices, but a node has {per_node}, and only vllm spans nodes"),
             &format!("split it over at most {per_node}, or set `target.runtime: vllm`"),
         ));
     }
     if job.spec.validate.min_tokens_per_second.is_some() {
-        problems.push(job.refusal(
+        problems.push(job.key_problem(
             "validate.min_tokens_per_second",
             "cannot be measured in the build of a model that spans nodes",
             "remove it",
@@ -146,7 +162,7 @@ fn check_multi_node(site: &Site, job: &Job, plan: &Plan, pods: &PodConfig) -> Ve
 fn build_pod_needs(request: &BuildRequest, plan: &Plan) -> PodNeeds {
     let has_tool = request.tool.is_some();
     let compiler_needs = if has_tool { plan.kind.tool_needs() } else { None };
-    let ranks = plan.placement.parallelism.world();
+    let ranks = plan.placement.parallelism.world_size();
     let runtime = request.job.runtime();
     let devices = match runtime {
         Runtime::Embedded => ranks,

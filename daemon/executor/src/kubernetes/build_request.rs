@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use enginery_artifact::{Conditions, Pin, Report};
+use enginery_artifact::{HubPin, PodConditions, Report};
 use enginery_build::Regate;
 use enginery_model::digest;
 use enginery_spec::{EnginePin, Job};
 use enginery_targets::devices::Device;
-use enginery_targets::tools::Tool;
+use enginery_targets::tools::VendorTool;
 use serde::{Deserialize, Serialize};
 
 /// A pod takes only requests from its own version of Enginery.
@@ -22,15 +22,15 @@ pub struct BuildRequest {
     /// The job, reduced to one replica and fixed to the hardware that was planned for.
     pub job: Job,
     /// The revisions on the Hub that the plan has resolved, by origin.
-    pub pins: BTreeMap<String, Pin>,
+    pub pins: BTreeMap<String, HubPin>,
     /// When a rebuild was last asked for.
     pub rebuilt_at: Option<i64>,
     /// The report and the engine of the release that `validate.eval` compares with.
     pub baseline: Option<(Arc<Report>, EnginePin)>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub regate: Option<Regate>,
-    pub conditions: Conditions,
-    pub tool: Option<Tool>,
+    pub conditions: PodConditions,
+    pub tool: Option<VendorTool>,
     /// The name and the catalog's entry of `target.device`, since the pod lacks the operator's own catalog.
     pub device: Option<(String, Device)>,
 }
@@ -45,7 +45,7 @@ impl BuildRequest {
         let baseline = baseline.as_ref().map(|(report, pin)| (pin, report.load.kv_cache));
         let key = digest::of_value(&(
             version,
-            job.inputs(),
+            job.inputs_digest(),
             pins,
             rebuilt_at,
             baseline,

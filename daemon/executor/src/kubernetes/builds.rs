@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use enginery_artifact::{Event, Journal, Report, engine};
-use enginery_base::error::{Class, Error, Result};
+use enginery_artifact::{BuildEvent, Journal, Report, engine};
+use enginery_base::error::{Error, ErrorClass, Result};
 use enginery_base::state::claims::Claims;
-use enginery_build::History;
+use enginery_build::BuildHistory;
 use enginery_model::digest;
 use enginery_spec::Job;
 use futures_util::future::BoxFuture;
@@ -25,17 +25,17 @@ use super::object::Object;
 use super::objects::{build_job, finalize};
 use super::pod_status::{MIN_POD_CREATION_TIME, RECHECK_INTERVAL, START_TIMEOUT, start_timeout_error};
 use super::sweep::Purpose;
-use crate::interface::{Builds, JobId};
+use crate::interface::{BuildRunner, JobId};
 
 /// After a pod has ended, the rest of its log is read for at most this long.
 const LOG_DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
 
-impl Builds for Cluster {
+impl BuildRunner for Cluster {
     fn build<'a>(
         &'a self,
         job: &'a Job,
         goal: &'a str,
-        history: History,
+        history: BuildHistory,
         claims: &'a Claims,
         journal: &'a Journal,
     ) -> BoxFuture<'a, Result<Report>> {
@@ -53,8 +53,8 @@ impl Builds for Cluster {
     }
 
     fn folder(&self, name: &str) -> String {
-        match engine::pin(&self.config.state.engine(name)) {
-            Ok((pin, _)) => self.site.store.folder_of(&pin),
+        match engine::read_pin(&self.config.state.engine(name)) {
+            Ok((pin, _)) => self.cluster_config.store.engine_location(&pin),
             Err(_) => name.into(),
         }
     }
@@ -75,7 +75,7 @@ impl Cluster {
         &self,
         job: &Job,
         goal: &str,
-        history: &History,
+        history: &BuildHistory,
         journal: &Journal,
     ) -> Result<StoredDelivery> {
         let mut group = self.sweeper.open_group(group_name("build", &job.name, &goal)).await;
@@ -91,14 +91,14 @@ impl Cluster {
         if let Some(stored) = self.find_passed(&delivery_name, journal).await? {
             return Ok(stored);
         }
-        journal.step("queue");
+        journal.begin_step("queue");
         let _slot = self.build_slots.acquire().await.ok();
         // Another job may have built the same meanwhile.
         if let Some(stored) = self.find_passed(&delivery_name, journal).await? {
             return Ok(stored);
         }
         // An earlier refusal must not be mistaken for the new Job's result.
-        self.site.store.remove(&delivery_name).await?;
+        self.cluster_config.store.remove_note(&delivery_name).await?;
         self.refresh_builds_secret().await?;
         self.submit(&mut group, &build).await?;
         journal.log(format!("the Job {} runs it on {}", group.name, build.request.conditions.image));
@@ -114,39 +114,40 @@ impl Cluster {
         };
         let has_started =
             snapshot.all(Kind::Pod).iter().any(|pod| pod.is_owned_by(job.uid()) && pod.has_started());
-        if has_started || job.annotation(CONFIG_ANNOTATION) == Some(&self.site.config_digest()) {
+        if has_started || job.annotation(CONFIG_ANNOTATION) == Some(&self.cluster_config.config_digest()) {
             return Ok(true);
         }
         self.sweeper.delete(group, Kind::Job, &job).await?;
         Ok(false)
     }
 
-    async fn plan(&self, job: &Job, history: &History, journal: &Journal) -> Result<PlannedBuild> {
-        let build = plan_build(&self.site, &self.config, &self.builder, job, history, journal).await?;
-        let spans_nodes = build.request.conditions.nodes > 1 && self.site.runs_engine(job);
+    async fn plan(&self, job: &Job, history: &BuildHistory, journal: &Journal) -> Result<PlannedBuild> {
+        let build =
+            plan_build(&self.cluster_config, &self.config, &self.builder, job, history, journal).await?;
+        let spans_nodes = build.request.conditions.nodes > 1 && self.cluster_config.runs_engine(job);
         if spans_nodes && !self.mirror.has_leader_worker_sets() {
-            let problem = job.refusal(
+            let problem = job.key_problem(
                 "parallelism",
                 "spans nodes, but the cluster has no LeaderWorkerSets for the daemon",
                 "install LeaderWorkerSet and restart the daemon, or split the model over fewer devices",
             );
-            return Err(Error { class: Class::Denied, problems: vec![problem] });
+            return Err(Error { class: ErrorClass::Denied, problems: vec![problem] });
         }
         for pin in &build.plan.download.pins {
-            journal.send(Event::Pinned(pin.clone()));
+            journal.send(BuildEvent::Pinned(pin.clone()));
         }
         Ok(build)
     }
 
     /// Looks for a delivery that has passed its gate. A damaged one counts as none, so that it is built anew.
     async fn find_passed(&self, name: &str, journal: &Journal) -> Result<Option<StoredDelivery>> {
-        match StoredDelivery::load(&self.site.store, name).await {
+        match StoredDelivery::load(&self.cluster_config.store, name).await {
             Ok(Some(stored)) if stored.delivery.report.verdict.passed => {
                 journal
                     .log(format!("the engine {} has passed this gate before", stored.delivery.report.engine));
                 Ok(Some(stored))
             }
-            Err(error) if error.class == Class::Unreachable => Err(error),
+            Err(error) if error.class == ErrorClass::Unreachable => Err(error),
             _ => Ok(None),
         }
     }
@@ -155,12 +156,12 @@ impl Cluster {
     async fn submit(&self, group: &mut GroupHandle, build: &PlannedBuild) -> Result<()> {
         let request_json = json!(build.request).to_string();
         let request_name = format!("{REQUESTS_FOLDER}{}", digest::of_bytes(request_json.as_bytes()));
-        self.site.store.write(&request_name, request_json).await?;
-        let mut job = build_job(&self.site, &group.name, build, &request_name);
+        self.cluster_config.store.write_note(&request_name, request_json).await?;
+        let mut job = build_job(&self.cluster_config, &group.name, build, &request_name);
         job["metadata"]["annotations"] = json!({
             REQUEST_ANNOTATION: request_name,
             KEY_ANNOTATION: build.request.key(),
-            CONFIG_ANNOTATION: self.site.config_digest(),
+            CONFIG_ANNOTATION: self.cluster_config.config_digest(),
             PATIENCE_ANNOTATION: build.pods.scheduling_timeout().as_secs().to_string(),
         });
         group.ensure(Kind::Job, &finalize(job)).await
@@ -171,10 +172,10 @@ impl Cluster {
         let Some(job) = group.snapshot().applied(Kind::Job) else {
             return Err(deleted_error("Job", &group.name));
         };
-        journal.step("queue");
+        journal.begin_step("queue");
         let error_without_delivery = match wait_for_pod_start(group, &job, journal).await? {
             Some(pod) => {
-                journal.finish();
+                journal.end_step();
                 let pod = self.follow_pod(group, pod, journal).await;
                 pod.crash_error().or(pod.eviction_error()).unwrap_or_else(|| deleted_error("pod", pod.name()))
             }
@@ -182,9 +183,9 @@ impl Cluster {
         };
 
         let delivery_name = delivery::name_by_key(job.annotation(KEY_ANNOTATION).unwrap_or_default());
-        let stored = StoredDelivery::load(&self.site.store, &delivery_name).await;
+        let stored = StoredDelivery::load(&self.cluster_config.store, &delivery_name).await;
         // While the store cannot be reached the Job stays, so that the next attempt need not build again.
-        let is_store_down = stored.as_ref().is_err_and(|error| error.class == Class::Unreachable);
+        let is_store_down = stored.as_ref().is_err_and(|error| error.class == ErrorClass::Unreachable);
         if !is_store_down {
             self.sweeper.delete(group, Kind::Job, &job).await?;
         }
@@ -273,7 +274,7 @@ async fn wait_for_pod_end(group: &mut GroupHandle, pod: &Arc<Object>) -> Arc<Obj
 
 fn deleted_error(kind: &str, name: &str) -> Error {
     Error::new(
-        Class::Retry,
+        ErrorClass::Retry,
         format!("the {kind} {name} was deleted before it had finished"),
         "to end a build, use `enginery cancel`",
     )

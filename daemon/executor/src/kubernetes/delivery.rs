@@ -6,11 +6,11 @@
 use std::collections::BTreeMap;
 
 use enginery_artifact::engine::{self, Manifest};
-use enginery_artifact::{Artifacts, Conditions, InPod, Report};
+use enginery_artifact::{ArtifactStore, PodConditions, PodReport, Report};
 use enginery_base::engine_files::{self, MANIFEST};
-use enginery_base::error::{Class, Error, Result};
-use enginery_base::state::{State, write_whole};
-use enginery_gate::Choices;
+use enginery_base::error::{Error, ErrorClass, Result};
+use enginery_base::state::{StateFolder, write_atomically};
+use enginery_gate::NextTokenProbes;
 use enginery_model::digest;
 use enginery_spec::{EnginePin, Job};
 use serde::{Deserialize, Serialize};
@@ -24,9 +24,9 @@ pub struct Delivery {
     pub manifests: BTreeMap<String, String>,
     /// The size of all those folders.
     pub bytes: u64,
-    pub conditions: Conditions,
+    pub conditions: PodConditions,
     /// What the gate has yet to ask of a server that spans nodes. No build can start that, so its leader's pod asks.
-    pub choices: Option<Choices>,
+    pub choices: Option<NextTokenProbes>,
 }
 
 /// A delivery that was read from the store and checked.
@@ -45,21 +45,22 @@ pub fn name_by_digest(digest: &str) -> String {
 
 impl Delivery {
     /// Stores the delivery, and makes it the latest for this key.
-    pub async fn save(&self, store: &Artifacts, key: &str) -> Result<()> {
+    pub async fn save(&self, store: &ArtifactStore, key: &str) -> Result<()> {
         let text = serde_json::json!(self).to_string();
         let digest = digest::of_bytes(text.as_bytes());
-        store.write(&name_by_digest(&digest), text).await?;
-        store.write(&name_by_key(key), digest).await
+        store.write_note(&name_by_digest(&digest), text).await?;
+        store.write_note(&name_by_key(key), digest).await
     }
 
     /// Whether the report is valid, each of its folders has a valid manifest, and the engine is the gated one.
     fn is_consistent(&self) -> bool {
-        let has_manifest = |name: &String| engine_files::is_name(name) && self.manifest(name).is_some();
-        self.report.fault().is_none()
+        let has_manifest =
+            |name: &String| engine_files::is_engine_folder_name(name) && self.manifest(name).is_some();
+        self.report.find_invalid_value().is_none()
             && self.report.folders().all(has_manifest)
             && self
                 .manifest(&self.report.engine)
-                .is_some_and(|manifest| manifest.sha256() == self.report.engine_sha256)
+                .is_some_and(|manifest| manifest.weights_sha256() == self.report.engine_sha256)
     }
 
     fn manifest(&self, folder_name: &str) -> Option<Manifest> {
@@ -77,15 +78,15 @@ impl Delivery {
 
 impl StoredDelivery {
     /// Reads a delivery by either of its names. Returns `None` if the store has none.
-    pub async fn load(store: &Artifacts, name: &str) -> Result<Option<Self>> {
+    pub async fn load(store: &ArtifactStore, name: &str) -> Result<Option<Self>> {
         let digest = match name.strip_prefix(DELIVERIES_FOLDER) {
             Some(digest) => digest.to_owned(),
-            None => store.read(name).await?.unwrap_or_default(),
+            None => store.read_note(name).await?.unwrap_or_default(),
         };
         if !digest::is_hex(&digest, &[64]) {
             return Ok(None);
         }
-        let Some(text) = store.read(&name_by_digest(&digest)).await? else {
+        let Some(text) = store.read_note(&name_by_digest(&digest)).await? else {
             return Ok(None);
         };
         if digest::of_bytes(text.as_bytes()) == digest
@@ -94,28 +95,28 @@ impl StoredDelivery {
         {
             return Ok(Some(Self { digest, delivery }));
         }
-        let message = format!("{}/{} is damaged", store.name, name_by_digest(&digest));
-        Err(Error::new(Class::Denied, message, "run `enginery rebuild`"))
+        let message = format!("{}/{} is damaged", store.location, name_by_digest(&digest));
+        Err(Error::new(ErrorClass::Denied, message, "run `enginery rebuild`"))
     }
 
     /// Saves the manifests in the state folder, and returns the report as that of this job. The build may have been for
     /// another job, and was for one replica.
-    pub fn adopt(self, job: &Job, state: &State) -> Result<Report> {
+    pub fn adopt(self, job: &Job, state: &StateFolder) -> Result<Report> {
         let Self { digest, delivery } = self;
-        let engine_name = engine::name_for(&delivery.pin(&delivery.report.engine), state);
+        let engine_name = engine::choose_folder_name(&delivery.pin(&delivery.report.engine), state);
         for name in delivery.report.folders() {
             let local_name = if *name == delivery.report.engine { &engine_name } else { name };
             let path = state.engine(local_name).join(MANIFEST);
             if !path.exists() {
-                write_whole(&path, delivery.manifests[name].as_bytes())?;
+                write_atomically(&path, delivery.manifests[name].as_bytes())?;
             }
         }
         let mut report = delivery.report;
         report.job = job.name.clone();
         report.engine = engine_name;
-        report.serve_memory_bytes = Some(report.memory().saturating_mul(job.replicas() as u64));
+        report.serve_memory_bytes = report.serve_memory_bytes.saturating_mul(job.replicas() as u64);
         report.serving.replicas = job.replicas();
-        report.pod = Some(InPod {
+        report.pod = Some(PodReport {
             conditions: delivery.conditions,
             device: job.spec.target.device_key(),
             delivery: digest,

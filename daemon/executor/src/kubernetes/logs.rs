@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use enginery_artifact::{Event, Journal};
+use enginery_artifact::{BuildEvent, Journal};
 use enginery_base::error::root_cause;
 use futures_util::{AsyncBufReadExt, TryStreamExt};
 use kube::api::LogParams;
@@ -69,7 +69,7 @@ async fn read_log(
         }
         match serde_json::from_str(text) {
             // The daemon has resolved the pins itself, and takes none from a log.
-            Ok(Event::Pinned(_)) => {}
+            Ok(BuildEvent::Pinned(_)) => {}
             Ok(event) => journal.send(event),
             Err(_) => journal.log(text),
         }

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use enginery_base::error::{Class, Error};
+use enginery_base::error::{Error, ErrorClass};
 use enginery_base::http;
 use tokio_util::sync::CancellationToken;
 
@@ -15,7 +15,7 @@ use super::labels::{COMPONENT_LABEL, REPLICA_COMPONENT};
 use super::mirror::GroupHandle;
 use super::object::{Group, Object};
 use super::objects::{REPLICA_PORT, ReleaseObjects};
-use crate::supervisor::{Owner, Pool, Replica};
+use crate::supervisor::{Replica, ReplicaListener, ReplicaPool};
 
 /// The clocks of the API servers that give objects their times may differ by this much.
 const CLOCK_SKEW: Duration = Duration::from_secs(5);
@@ -53,7 +53,7 @@ pub fn ready_pods(group: &Group) -> Vec<ReadyPod> {
 
 pub fn no_ready_pod_error(group: &str) -> Error {
     Error::new(
-        Class::Wait,
+        ErrorClass::Wait,
         format!("no pod of {group} is ready"),
         "they are started again; `kubectl get events` may say why they went",
     )
@@ -62,7 +62,7 @@ pub fn no_ready_pod_error(group: &str) -> Error {
 pub struct MemberTracker {
     group: GroupHandle,
     client: reqwest::Client,
-    owner: Arc<dyn Owner>,
+    owner: Arc<dyn ReplicaListener>,
     replicas: HashMap<ReadyPod, Arc<Replica>>,
     /// Each pod's exit count when it was last ready, by uid. A pod's status keeps its last exit for ever, so this tells a
     /// new crash from an old one.
@@ -73,7 +73,7 @@ pub struct MemberTracker {
 }
 
 impl MemberTracker {
-    pub fn new(group: GroupHandle, client: reqwest::Client, owner: Arc<dyn Owner>) -> Self {
+    pub fn new(group: GroupHandle, client: reqwest::Client, owner: Arc<dyn ReplicaListener>) -> Self {
         Self {
             group,
             client,
@@ -87,7 +87,7 @@ impl MemberTracker {
 
     /// Updates the pool at each change in the group, until the pool is gone. If `enforced` is given, others' edits to its
     /// workload, such as another image, are undone.
-    pub async fn run(mut self, pool: Weak<Pool>, enforced: Option<ReleaseObjects>) {
+    pub async fn run(mut self, pool: Weak<ReplicaPool>, enforced: Option<ReleaseObjects>) {
         loop {
             if let Some(objects) = &enforced {
                 self.restore_if_edited(objects).await;
@@ -96,9 +96,9 @@ impl MemberTracker {
             let Some(pool) = pool.upgrade() else {
                 return;
             };
-            let was_down = pool.death().is_some();
+            let was_down = pool.failure().is_some();
             pool.set_members(members);
-            if was_down != pool.death().is_some() {
+            if was_down != pool.failure().is_some() {
                 self.owner.changed();
             }
             // Holding the pool while waiting would keep it alive.
@@ -169,7 +169,7 @@ impl MemberTracker {
         }
         match snapshot.pods_with_last_deleted().iter().find_map(|pod| pod.eviction_error()) {
             // An eviction is no fault of the release, so the job must wait and not fall back.
-            Some(error) => Error { class: Class::Wait, ..error },
+            Some(error) => Error { class: ErrorClass::Wait, ..error },
             None => no_ready_pod_error(&self.group.name),
         }
     }
@@ -190,13 +190,13 @@ impl MemberTracker {
 }
 
 /// Passes the figures of a pod's finished replies on, for the metrics. It connects again whenever the stream ends.
-async fn forward_reply_stats(client: reqwest::Client, url: String, owner: Arc<dyn Owner>) {
+async fn forward_reply_stats(client: reqwest::Client, url: String, owner: Arc<dyn ReplicaListener>) {
     let mut pause = Duration::from_secs(1);
     loop {
         if let Ok(mut response) = client.get(&url).send().await {
-            let mut lines = http::Lines::default();
+            let mut lines = http::LineBuffer::default();
             while let Ok(Some(chunk)) = response.chunk().await {
-                let complete_lines = lines.complete(&chunk);
+                let complete_lines = lines.push_chunk(&chunk);
                 for reply in
                     serde_json::Deserializer::from_str(&complete_lines).into_iter().map_while(Result::ok)
                 {

@@ -5,12 +5,12 @@ use enginery_model::digest;
 use serde_json::{Value, json};
 
 use super::build_plan::PlannedBuild;
+use super::cluster_config::{ClusterConfig, Membership};
 use super::inside::ReplicaConfig;
 use super::kind::Kind;
 use super::labels::{COMPONENT_LABEL, DIGEST_ANNOTATION, GROUP_LABEL, REPLICA_COMPONENT};
 use super::pod_config::PodConfig;
 use super::pod_template::{PodNeeds, PodRole, PodTemplate};
-use super::site::{Membership, Site};
 
 /// The port on which a replica's pod listens.
 pub const REPLICA_PORT: u16 = 8642;
@@ -62,11 +62,16 @@ fn remove_empty_fields(value: &mut Value) {
 }
 
 /// Makes a build's Job. `request_location` is the request's name in the artifact store, or a file in the pod.
-pub fn build_job(site: &Site, name: &str, build: &PlannedBuild, request_location: &str) -> Value {
+pub fn build_job(
+    cluster_config: &ClusterConfig,
+    name: &str,
+    build: &PlannedBuild,
+    request_location: &str,
+) -> Value {
     let membership = Membership { group: name, job: &build.request.job.name };
-    let mut job = site.new_group_object(Kind::Job, membership, "build");
+    let mut job = cluster_config.new_group_object(Kind::Job, membership, "build");
     let pod = PodTemplate {
-        site,
+        cluster_config,
         role: PodRole::Build,
         image: &build.request.conditions.image,
         pods: &build.pods,
@@ -81,15 +86,15 @@ pub fn build_job(site: &Site, name: &str, build: &PlannedBuild, request_location
 }
 
 /// Makes the finalized objects that serve a release.
-pub fn release_objects(site: &Site, release: &ReleaseSettings) -> ReleaseObjects {
+pub fn release_objects(cluster_config: &ClusterConfig, release: &ReleaseSettings) -> ReleaseObjects {
     let config = &release.replica_config;
     let membership = Membership { group: &config.group, job: release.job };
     let workload_kind = if config.nodes > 1 { Kind::LeaderWorkerSet } else { Kind::Deployment };
-    let mut workload = site.new_group_object(workload_kind, membership, REPLICA_COMPONENT);
+    let mut workload = cluster_config.new_group_object(workload_kind, membership, REPLICA_COMPONENT);
 
     let listen = format!("0.0.0.0:{REPLICA_PORT}");
     let pod = PodTemplate {
-        site,
+        cluster_config,
         role: PodRole::Replica(config),
         image: release.image,
         pods: release.pods,
@@ -97,7 +102,7 @@ pub fn release_objects(site: &Site, release: &ReleaseSettings) -> ReleaseObjects
             hardware: release.placement.hardware,
             memory_bytes: release.memory_bytes.div_ceil(config.nodes as u64),
             disk_bytes: release.disk_bytes,
-            devices: release.placement.parallelism.world() / config.nodes,
+            devices: release.placement.parallelism.world_size() / config.nodes,
             has_tool: config.tool.is_some(),
         },
         arguments: &["serve", &release.delivery, "--listen", &listen, "--allow-host", "*"],
@@ -106,7 +111,7 @@ pub fn release_objects(site: &Site, release: &ReleaseSettings) -> ReleaseObjects
     add_port_and_probe(&mut leader["spec"]["containers"][0]);
 
     let selector = json!({ GROUP_LABEL: config.group, COMPONENT_LABEL: REPLICA_COMPONENT });
-    let mut service = site.new_group_object(Kind::Service, membership, REPLICA_COMPONENT);
+    let mut service = cluster_config.new_group_object(Kind::Service, membership, REPLICA_COMPONENT);
     service["spec"] =
         json!({ "selector": selector, "ports": [{ "name": "http", "port": 80, "targetPort": "http" }] });
 
@@ -123,7 +128,7 @@ pub fn release_objects(site: &Site, release: &ReleaseSettings) -> ReleaseObjects
     } else {
         // The LeaderWorkerSet's controller makes a Service with the group's name, so ours needs another.
         service["metadata"]["name"] = format!("{}-api", config.group).into();
-        let worker = pod.render(&site.new_group_object(workload_kind, membership, "worker"));
+        let worker = pod.render(&cluster_config.new_group_object(workload_kind, membership, "worker"));
         workload["spec"] = json!({
             "replicas": release.replicas,
             "rolloutStrategy": { "type": "RollingUpdate", "rollingUpdateConfiguration": rolling_update },

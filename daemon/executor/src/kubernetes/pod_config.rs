@@ -5,11 +5,11 @@ use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
 use enginery_artifact::Placement;
-use enginery_base::error::{Class, Error, Result};
+use enginery_base::error::{Error, ErrorClass, Result};
 use enginery_base::{clock, secrets};
 use enginery_model::{Problem, nearest};
 use enginery_spec::{Hardware, Runtime, table};
-use enginery_targets::devices::Catalog;
+use enginery_targets::devices::DeviceCatalog;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -68,12 +68,11 @@ pub struct Toleration {
 
 /// The entries of `pods`, by target. A target is `default`, a kind of hardware, a runtime, RUNTIME/HARDWARE or a device.
 #[derive(Serialize)]
-// RENAME: PodConfigs
-pub struct Targets(BTreeMap<String, PodConfig>);
+pub struct PodConfigs(BTreeMap<String, PodConfig>);
 
-impl Targets {
+impl PodConfigs {
     /// Reads the key `pods` of a config file. An error has the first problem of each entry.
-    pub fn load(file: &Path, catalog: &Catalog) -> Result<Self> {
+    pub fn load(file: &Path, catalog: &DeviceCatalog) -> Result<Self> {
         let known_targets = known_targets(catalog);
         let mut configs = BTreeMap::new();
         let mut problems = Vec::new();
@@ -85,7 +84,7 @@ impl Targets {
             configs.insert(target, config);
         }
         if !problems.is_empty() {
-            return Err(Error { class: Class::Usage, problems });
+            return Err(Error { class: ErrorClass::Usage, problems });
         }
         Ok(Self(configs))
     }
@@ -96,7 +95,12 @@ impl Targets {
             self.0.contains_key(&hardware.to_string())
                 || self.0.contains_key(&format!("{runtime}/{hardware}"))
         };
-        runtime.hardware().iter().copied().filter(|hardware| *hardware != Hardware::Cpu).find(has_entry)
+        runtime
+            .supported_hardware()
+            .iter()
+            .copied()
+            .filter(|hardware| *hardware != Hardware::Cpu)
+            .find(has_entry)
     }
 
     /// Merges all entries that apply to a placement. A more specific entry wins over a less specific one.
@@ -114,11 +118,11 @@ fn target_names(runtime: Runtime, hardware: Hardware) -> [String; 3] {
     [hardware.to_string(), runtime.to_string(), format!("{runtime}/{hardware}")]
 }
 
-fn known_targets(catalog: &Catalog) -> Vec<String> {
+fn known_targets(catalog: &DeviceCatalog) -> Vec<String> {
     let mut targets: Vec<String> = catalog.0.keys().cloned().collect();
     targets.push(DEFAULT_TARGET.into());
-    for runtime in Runtime::OTHERS.into_iter().chain([Runtime::Embedded]) {
-        for hardware in runtime.hardware() {
+    for runtime in Runtime::EXPORTED.into_iter().chain([Runtime::Embedded]) {
+        for hardware in runtime.supported_hardware() {
             targets.extend(target_names(runtime, *hardware));
         }
     }
@@ -163,12 +167,12 @@ impl PodConfig {
     /// Checks what the schema cannot.
     fn check(&self, target: &str) -> Result<(), Problem> {
         if let Some(patience) = &self.patience
-            && let Err(hint) = clock::duration(patience)
+            && let Err(hint) = clock::parse_duration(patience)
         {
             return Err(Problem::new(format!("`{target}.patience` is not a time"), hint));
         }
         // Whoever can read a pod's spec can read its `env`.
-        if let Some(name) = self.env.keys().find(|name| secrets::is_one(name)) {
+        if let Some(name) = self.env.keys().find(|name| secrets::is_secret_variable(name)) {
             let hint = "set it for the daemon, which passes it on in a Secret";
             return Err(Problem::new(format!("`{target}.env` has {name}"), hint));
         }
@@ -181,7 +185,7 @@ impl PodConfig {
 
     /// Returns how long a pod may wait for a node, which is the key `patience`.
     pub fn scheduling_timeout(&self) -> Duration {
-        let configured = self.patience.as_ref().and_then(|time| clock::duration(time).ok());
+        let configured = self.patience.as_ref().and_then(|time| clock::parse_duration(time).ok());
         configured.unwrap_or(DEFAULT_SCHEDULING_TIMEOUT)
     }
 
@@ -201,7 +205,7 @@ impl PodConfig {
 
     /// Returns the fewest nodes that can hold one replica, with the same number of ranks on each.
     pub fn nodes_per_replica(&self, placement: &Placement) -> usize {
-        let ranks = placement.parallelism.world();
+        let ranks = placement.parallelism.world_size();
         let max_ranks_per_node = match self.devices_per_node {
             Some(devices) if placement.hardware != Hardware::Cpu => devices,
             _ => ranks,

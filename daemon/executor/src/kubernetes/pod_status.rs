@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use enginery_base::error::{Class, Error};
+use enginery_base::error::{Error, ErrorClass};
 use serde_json::Value;
 
 use super::kind::Kind;
@@ -75,7 +75,7 @@ impl Object {
     pub fn scheduling_error(&self) -> Option<Error> {
         let cause = as_text(&self.condition("PodScheduled", "False")?["message"]);
         Some(Error::new(
-            Class::Wait,
+            ErrorClass::Wait,
             format!("no node can take the pod {}: {cause:.1000}", self.name()),
             "it starts once a node has room; check `node_selector`, `tolerations` and `cpu` under `pods`, or free some devices",
         ))
@@ -90,13 +90,13 @@ impl Object {
         let cause = as_text(&waiting["message"]);
         match as_text(&waiting["reason"]) {
             "ErrImagePull" | "ImagePullBackOff" | "RegistryUnavailable" => {
-                Some(self.pull_error(Class::Unreachable, cause))
+                Some(self.pull_error(ErrorClass::Unreachable, cause))
             }
-            "InvalidImageName" | "ErrImageNeverPull" => Some(self.pull_error(Class::Denied, cause)),
+            "InvalidImageName" | "ErrImageNeverPull" => Some(self.pull_error(ErrorClass::Denied, cause)),
             "CreateContainerConfigError" | "CreateContainerError"
                 if self.age() >= scheduling_timeout.min(CONTAINER_CREATION_TIME) =>
             {
-                Some(self.container_error(Class::Wait, cause))
+                Some(self.container_error(ErrorClass::Wait, cause))
             }
             // Its next crash may be five minutes away, so the last one is reported now.
             "CrashLoopBackOff" if self.exit_count() > 2 => self.crash_error(),
@@ -104,7 +104,7 @@ impl Object {
         }
     }
 
-    fn pull_error(&self, class: Class, cause: &str) -> Error {
+    fn pull_error(&self, class: ErrorClass, cause: &str) -> Error {
         let image = as_text(&self.container()["image"]);
         Error::new(
             class,
@@ -113,7 +113,7 @@ impl Object {
         )
     }
 
-    fn container_error(&self, class: Class, cause: &str) -> Error {
+    fn container_error(&self, class: ErrorClass, cause: &str) -> Error {
         Error::new(
             class,
             format!("the pod {} cannot start: {cause:.1000}", self.name()),
@@ -135,7 +135,7 @@ impl Object {
             return None;
         };
         Some(Error::new(
-            Class::Retry,
+            ErrorClass::Retry,
             format!("the pod {} was evicted: {cause:.1000}", self.name()),
             "if this repeats, look at the node's memory and disk, or set `priority_class` under `pods`",
         ))
@@ -150,13 +150,13 @@ impl Object {
         if reason == "OOMKilled" {
             // It is not tried again, as the same limit would end it again.
             return Some(Error::new(
-                Class::Denied,
+                ErrorClass::Denied,
                 format!("the pod {} ran out of memory", self.name()),
                 "raise `memory_factor` under `pods` in the daemon's config, and restart the daemon",
             ));
         }
         if ["StartError", "ContainerCannotRun"].contains(&reason) {
-            return Some(self.container_error(Class::Denied, termination_message));
+            return Some(self.container_error(ErrorClass::Denied, termination_message));
         }
         if exit_code == 0 || NODE_LOST_REASONS.contains(&reason) || self.eviction_error().is_some() {
             return None;
@@ -180,7 +180,7 @@ impl Object {
         } else {
             "if nobody killed it, see its log"
         };
-        Error::new(Class::Retry, message.trim_end_matches([' ', ':']), hint)
+        Error::new(ErrorClass::Retry, message.trim_end_matches([' ', ':']), hint)
     }
 
     /// The error for a Job, a Deployment or a LeaderWorkerSet that has had no pod for too long.
@@ -190,13 +190,13 @@ impl Object {
             message.push_str(&format!(": {:.1000}", as_text(&failure["message"])));
         }
         let hint = format!("`kubectl describe {kind} {}` says why, as with a quota or a policy", self.name());
-        Error::new(Class::Wait, message, hint)
+        Error::new(ErrorClass::Wait, message, hint)
     }
 }
 
 pub fn start_timeout_error(group: &str) -> Error {
     let hint = format!("see `kubectl describe pods -l {GROUP_LABEL}={group}`");
-    Error::new(Class::Wait, format!("the pods of {group} have not started within an hour"), hint)
+    Error::new(ErrorClass::Wait, format!("the pods of {group} have not started within an hour"), hint)
 }
 
 #[cfg(test)]

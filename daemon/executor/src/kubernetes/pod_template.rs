@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use enginery_spec::Hardware;
 use serde_json::{Value, json};
 
-use super::inside::{POST, ReplicaConfig, TERMINATION_LOG_VARIABLE};
+use super::cluster_config::ClusterConfig;
+use super::inside::{REPLICA_CONFIG_VARIABLE, ReplicaConfig, TERMINATION_LOG_VARIABLE};
 use super::labels::CONTAINER;
 use super::pod_config::PodConfig;
 use super::secrets::{BUILDS_SECRET, REPLICAS_SECRET};
-use super::site::Site;
 
 const WORK_FOLDER: &str = "/work";
 const DEFAULT_CORES: u32 = 4;
@@ -40,7 +40,7 @@ pub enum PodRole<'a> {
 }
 
 pub struct PodTemplate<'a> {
-    pub site: &'a Site,
+    pub cluster_config: &'a ClusterConfig,
     pub role: PodRole<'a>,
     pub image: &'a str,
     pub pods: &'a PodConfig,
@@ -88,9 +88,9 @@ impl PodTemplate<'_> {
     }
 
     fn container(&self, mounts: &[Value]) -> Value {
-        let store = match &self.site.store.folder {
+        let store = match &self.cluster_config.store.folder {
             Some(folder) => folder.display().to_string(),
-            None => self.site.store.name.clone(),
+            None => self.cluster_config.store.location.clone(),
         };
         let arguments = [self.arguments, &["--store", &store]].concat();
         let secret = match self.role {
@@ -124,7 +124,7 @@ impl PodTemplate<'_> {
         }
         if let PodRole::Replica(config) = self.role {
             // Dollars are escaped, or Kubernetes would put a secret's value in place of a `$(NAME)` in a spec's text.
-            variables.insert(POST, json!(config).to_string().replace('$', r"\u0024"));
+            variables.insert(REPLICA_CONFIG_VARIABLE, json!(config).to_string().replace('$', r"\u0024"));
         }
         variables.iter().map(|(name, value)| json!({ "name": name, "value": value })).collect()
     }
@@ -138,7 +138,8 @@ impl PodTemplate<'_> {
         let is_replica = matches!(self.role, PodRole::Replica(_));
         for (path, claim) in &self.pods.volumes {
             // A replica only reads, and only from the artifact store.
-            let holds_store = self.site.store.folder.as_ref().is_some_and(|folder| folder.starts_with(path));
+            let holds_store =
+                self.cluster_config.store.folder.as_ref().is_some_and(|folder| folder.starts_with(path));
             if holds_store || !is_replica {
                 volumes.mount(
                     path,

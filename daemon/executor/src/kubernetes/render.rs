@@ -5,17 +5,17 @@
 use bytesize::ByteSize;
 use enginery_artifact::Journal;
 use enginery_base::error::Result;
-use enginery_build::{BuildConfig, Builder, History};
+use enginery_build::{BuildConfig, BuildHistory, Builder};
 use enginery_spec::{Job, Serve};
 use serde_json::{Value, json};
 
 use super::build_plan::{PlannedBuild, plan_build};
+use super::cluster_config::{ClusterConfig, Membership};
 use super::delivery;
 use super::inside::ReplicaConfig;
 use super::kind::Kind;
 use super::labels::{CONTAINER, group_name, slug};
 use super::objects::{ReleaseObjects, ReleaseSettings, build_job, finalize, release_objects};
-use super::site::{Membership, Site};
 
 /// A ConfigMap holds 1 MiB, with its metadata.
 const MAX_REQUEST_BYTES: u64 = 1000 << 10;
@@ -23,15 +23,20 @@ const MAX_REQUEST_BYTES: u64 = 1000 << 10;
 const MAX_PLAIN_NAME_LENGTH: usize = 35;
 
 /// Returns the objects that build the job and, if a pod can run its engine, those that serve it.
-pub async fn render(site: &Site, config: &BuildConfig, job: &Job, journal: &Journal) -> Result<Vec<Value>> {
+pub async fn render(
+    cluster_config: &ClusterConfig,
+    config: &BuildConfig,
+    job: &Job,
+    journal: &Journal,
+) -> Result<Vec<Value>> {
     refuse_daemon_keys(job)?;
     let builder = Builder::new(config.clone(), 1);
-    let build = plan_build(site, config, &builder, job, &History::default(), journal).await?;
-    let mut objects = build_objects(site, job, &build)?;
+    let build = plan_build(cluster_config, config, &builder, job, &BuildHistory::default(), journal).await?;
+    let mut objects = build_objects(cluster_config, job, &build)?;
     if let Some(serve) = &job.spec.serve
-        && site.runs_engine(job)
+        && cluster_config.runs_engine(job)
     {
-        let release = serving_objects(site, job, serve, &build);
+        let release = serving_objects(cluster_config, job, serve, &build);
         objects.extend([release.service, release.workload]);
     }
     Ok(objects)
@@ -55,31 +60,35 @@ fn refuse_daemon_keys(job: &Job) -> Result<()> {
     if keys.is_empty() {
         return Ok(());
     }
-    let refuse = |key| job.refusal(key, "has no effect without a daemon", "remove it, or use `enginery run`");
+    let refuse =
+        |key| job.key_problem(key, "has no effect without a daemon", "remove it, or use `enginery run`");
     Err(keys.into_iter().map(refuse).collect::<Vec<_>>().into())
 }
 
 /// Makes the ConfigMap that holds the build request, and the Job that reads it.
-fn build_objects(site: &Site, job: &Job, build: &PlannedBuild) -> Result<Vec<Value>> {
+fn build_objects(cluster_config: &ClusterConfig, job: &Job, build: &PlannedBuild) -> Result<Vec<Value>> {
     let request_json = json!(build.request).to_string();
     let request_bytes = request_json.len() as u64;
     if request_bytes > MAX_REQUEST_BYTES {
         let message =
             format!("the spec and its texts take {}, more than a ConfigMap holds", ByteSize(request_bytes));
         let hint = "shorten `validate.file`, or take the calibration's text from the Hub";
-        return Err(job.place.problem(message, hint).into());
+        return Err(job.location.problem(message, hint).into());
     }
     // A Job cannot be edited, so its name depends on all that is in it. Any change then gives a new Job.
-    let unnamed_job = build_job(site, "", build, "");
+    let unnamed_job = build_job(cluster_config, "", build, "");
     let name = group_name("build", &job.name, &(build.request.key(), unnamed_job));
 
-    let mut config_map =
-        site.new_group_object(Kind::ConfigMap, Membership { group: &name, job: &job.name }, "build");
+    let mut config_map = cluster_config.new_group_object(
+        Kind::ConfigMap,
+        Membership { group: &name, job: &job.name },
+        "build",
+    );
     config_map["data"] = json!({ "order.json": request_json });
     // A client-side apply would copy the object into an annotation, which holds only 256 KiB.
     config_map["metadata"]["annotations"]["argocd.argoproj.io/sync-options"] = "ServerSideApply=true".into();
 
-    let mut kubernetes_job = build_job(site, &name, build, "/order/order.json");
+    let mut kubernetes_job = build_job(cluster_config, &name, build, "/order/order.json");
     let job_spec = &mut kubernetes_job["spec"];
     let pod = &mut job_spec["template"]["spec"];
     append(&mut pod["volumes"], json!({ "name": "order", "configMap": { "name": name } }));
@@ -93,7 +102,12 @@ fn build_objects(site: &Site, job: &Job, build: &PlannedBuild) -> Result<Vec<Val
     Ok(vec![finalize(config_map), finalize(kubernetes_job)])
 }
 
-fn serving_objects(site: &Site, job: &Job, serve: &Serve, build: &PlannedBuild) -> ReleaseObjects {
+fn serving_objects(
+    cluster_config: &ClusterConfig,
+    job: &Job,
+    serve: &Serve,
+    build: &PlannedBuild,
+) -> ReleaseObjects {
     let PlannedBuild { request, plan, pods, .. } = build;
     // The name must stay the same from build to build, since clients address the Service by it.
     let group = if slug(&job.name, MAX_PLAIN_NAME_LENGTH) == job.name {
@@ -120,7 +134,7 @@ fn serving_objects(site: &Site, job: &Job, serve: &Serve, build: &PlannedBuild) 
             nodes: request.conditions.nodes,
         },
     };
-    let mut objects = release_objects(site, &settings);
+    let mut objects = release_objects(cluster_config, &settings);
     // Argo CD applies this after the build, or the waiting pods could take the devices that their build needs.
     objects.workload["metadata"]["annotations"]["argocd.argoproj.io/sync-wave"] = "1".into();
     // The Service goes on sending connections for a moment after a pod is told to stop, so the pod waits.

@@ -7,8 +7,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use enginery_artifact::Launch;
-use enginery_base::error::{Class, Error, Result};
+use enginery_artifact::LaunchSettings;
+use enginery_base::error::{Error, ErrorClass, Result};
 use enginery_base::http;
 use futures_util::future::BoxFuture;
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
@@ -23,14 +23,14 @@ use super::mirror::GroupHandle;
 use super::objects::{ReleaseSettings, release_objects};
 use super::pod_status::{MIN_POD_CREATION_TIME, RECHECK_INTERVAL, START_TIMEOUT, start_timeout_error};
 use super::sweep::Purpose;
-use crate::interface::{JobId, ReplicaSet, Replicas, Start};
-use crate::supervisor::{Owner, Pool};
+use crate::interface::{JobId, ReplicaRunner, ReplicaSet, StartRequest};
+use crate::supervisor::{ReplicaListener, ReplicaPool};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Names a release's group, or returns `None` if its engine was not gated in a pod. The name depends only on what an
 /// upgrade cannot change, so that a new daemon finds the old one's pods.
-fn release_group_name(job: &str, launch: &Launch) -> Option<String> {
+fn release_group_name(job: &str, launch: &LaunchSettings) -> Option<String> {
     let identity = (&launch.pod.as_ref()?.delivery, &launch.defaults, launch.serving.replicas);
     if launch.tokenization.is_default() {
         Some(group_name("serve", job, &identity))
@@ -39,13 +39,18 @@ fn release_group_name(job: &str, launch: &Launch) -> Option<String> {
     }
 }
 
-impl Replicas for Cluster {
-    fn start<'a>(&'a self, request: Start<'a>) -> BoxFuture<'a, Result<Arc<Pool>>> {
+impl ReplicaRunner for Cluster {
+    fn start<'a>(&'a self, request: StartRequest<'a>) -> BoxFuture<'a, Result<Arc<ReplicaPool>>> {
         Box::pin(self.start_pool(request))
     }
 
     /// There is nothing to do: Kubernetes replaces a pod, and a pod that is not ready is no member of the pool.
-    fn replace<'a>(&'a self, _: &'a Pool, _: usize, _: Arc<dyn Owner>) -> BoxFuture<'a, Result<()>> {
+    fn replace<'a>(
+        &'a self,
+        _: &'a ReplicaPool,
+        _: usize,
+        _: Arc<dyn ReplicaListener>,
+    ) -> BoxFuture<'a, Result<()>> {
         Box::pin(async { Ok(()) })
     }
 
@@ -64,16 +69,16 @@ impl Replicas for Cluster {
 }
 
 impl Cluster {
-    async fn start_pool(&self, request: Start<'_>) -> Result<Arc<Pool>> {
-        let Start { job, launch, lease, owner, is_urgent } = request;
+    async fn start_pool(&self, request: StartRequest<'_>) -> Result<Arc<ReplicaPool>> {
+        let StartRequest { job, launch, lease, owner, is_urgent } = request;
         let (Some(gated_in), Some(group_name)) = (&launch.pod, release_group_name(job, &launch)) else {
             let message =
                 format!("the engine {} was gated on the daemon's host, and not in a pod", launch.engine);
-            return Err(Error::new(Class::Wait, message, "wait for the job's build in the cluster"));
+            return Err(Error::new(ErrorClass::Wait, message, "wait for the job's build in the cluster"));
         };
         let placement = &launch.placement;
         let replicas = launch.serving.replicas.max(1);
-        let pods = self.site.targets.resolve(placement, gated_in.device.as_deref());
+        let pods = self.cluster_config.pods.resolve(placement, gated_in.device.as_deref());
         let settings = ReleaseSettings {
             job,
             delivery: delivery::name_by_digest(&gated_in.delivery),
@@ -88,11 +93,11 @@ impl Cluster {
                 names: Vec::new(),
                 defaults: launch.defaults.clone(),
                 tokenization: launch.tokenization,
-                tool: self.site.tools.get(placement.runtime).cloned(),
+                tool: self.cluster_config.tools.get(placement.runtime).cloned(),
                 nodes: gated_in.conditions.nodes,
             },
         };
-        let objects = release_objects(&self.site, &settings);
+        let objects = release_objects(&self.cluster_config, &settings);
 
         let mut group = self.sweeper.open_group(group_name).await;
         if group.snapshot().applied(objects.workload_kind).is_none() {
@@ -112,7 +117,7 @@ impl Cluster {
 
         let client = self.pod_client(&group.name)?;
         let mut tracker = MemberTracker::new(group, client, owner);
-        let pool = Pool::new(launch, lease.into(), tracker.current_members());
+        let pool = ReplicaPool::new(launch, lease.into(), tracker.current_members());
         let enforced = if may_update { Some(objects) } else { None };
         tokio::spawn(pool.closed().run_until_cancelled_owned(tracker.run(Arc::downgrade(&pool), enforced)));
         Ok(pool)
@@ -137,7 +142,7 @@ async fn wait_until_ready(
     workload_kind: Kind,
     min_ready: usize,
     scheduling_timeout: Duration,
-    owner: &dyn Owner,
+    owner: &dyn ReplicaListener,
 ) -> Result<()> {
     // Kubernetes pauses between restarts, so a crash that an earlier call has reported may still show. Only new ones count.
     let earlier_exits: HashMap<String, u64> = group

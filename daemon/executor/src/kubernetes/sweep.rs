@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use enginery_artifact::Artifacts;
+use enginery_artifact::ArtifactStore;
 use enginery_base::error::Result;
 
 use super::build_request::REQUESTS_FOLDER;
@@ -27,7 +27,7 @@ pub enum Purpose {
 
 pub struct Sweeper {
     mirror: Arc<Mirror>,
-    store: Artifacts,
+    store: ArtifactStore,
     /// Only objects that this owns are deleted.
     owner_uid: String,
     wanted_groups: Mutex<HashMap<(JobId, Purpose), Vec<String>>>,
@@ -36,7 +36,7 @@ pub struct Sweeper {
 }
 
 impl Sweeper {
-    pub fn new(mirror: Arc<Mirror>, store: Artifacts, owner_uid: String) -> Self {
+    pub fn new(mirror: Arc<Mirror>, store: ArtifactStore, owner_uid: String) -> Self {
         Self { mirror, store, owner_uid, wanted_groups: Mutex::default(), deleting: Default::default() }
     }
 
@@ -97,7 +97,7 @@ impl Sweeper {
             && request_name.starts_with(REQUESTS_FOLDER)
         {
             // A request that cannot be removed only takes a few kilobytes.
-            let _ = self.store.remove(request_name).await;
+            let _ = self.store.remove_note(request_name).await;
         }
         Ok(())
     }

@@ -3,20 +3,18 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-// RENAME: MemoryBudget
-pub struct Budget {
+pub struct MemoryBudget {
     pub total: u64,
     used: Arc<AtomicU64>,
 }
 
 /// A share of the budget, which goes back when this is dropped.
-// RENAME: MemoryLease
-pub struct Lease {
+pub struct MemoryLease {
     bytes: u64,
     used: Arc<AtomicU64>,
 }
 
-impl Budget {
+impl MemoryBudget {
     pub fn new(total: u64) -> Self {
         Self { total, used: Arc::default() }
     }
@@ -27,20 +25,20 @@ impl Budget {
     }
 
     /// Returns `None` if the budget has not that much left.
-    pub fn lease(&self, bytes: u64) -> Option<Lease> {
+    pub fn lease(&self, bytes: u64) -> Option<MemoryLease> {
         let add_if_it_fits = |used: u64| used.checked_add(bytes).filter(|after| *after <= self.total);
         self.used.fetch_update(Ordering::SeqCst, Ordering::SeqCst, add_if_it_fits).ok()?;
-        Some(Lease { bytes, used: self.used.clone() })
+        Some(MemoryLease { bytes, used: self.used.clone() })
     }
 }
 
-impl Lease {
+impl MemoryLease {
     pub fn bytes(&self) -> u64 {
         self.bytes
     }
 }
 
-impl Drop for Lease {
+impl Drop for MemoryLease {
     fn drop(&mut self) {
         self.used.fetch_sub(self.bytes, Ordering::SeqCst);
     }

@@ -5,7 +5,7 @@ mod pool;
 mod replica;
 mod sockets;
 
-pub use self::budget::{Budget, Lease};
-pub use self::pool::{Pool, Seat};
-pub use self::replica::{Owner, Replica};
+pub use self::budget::{MemoryBudget, MemoryLease};
+pub use self::pool::{Assignment, ReplicaPool};
+pub use self::replica::{Replica, ReplicaListener};
 pub use self::sockets::sweep_sockets;

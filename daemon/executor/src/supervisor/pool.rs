@@ -3,29 +3,27 @@
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, RwLock};
 
-use enginery_artifact::Launch;
+use enginery_artifact::LaunchSettings;
 use enginery_base::error::Error;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::budget::Lease;
+use super::budget::MemoryLease;
 use super::replica::Replica;
 
 /// The replicas of one release. Each request holds a clone of the pool's `Arc`, so the replicas stop only once the pool
 /// has no route and its last request has ended.
-// RENAME: ReplicaPool
-pub struct Pool {
-    pub launch: Launch,
-    pub lease: Arc<Lease>,
+pub struct ReplicaPool {
+    pub launch: LaunchSettings,
+    pub lease: Arc<MemoryLease>,
     /// This is never empty.
     members: RwLock<Vec<Arc<Replica>>>,
     cancel_on_drop: DropGuard,
 }
 
 /// The replica that a request was given. The request counts towards that replica's load until this is dropped.
-// RENAME: Assignment
-pub struct Seat {
+pub struct Assignment {
     pub replica: Arc<Replica>,
-    _pool: Arc<Pool>,
+    _pool: Arc<ReplicaPool>,
 }
 
 /// How badly a replica suits a request. The fields are compared in this order, and the lowest rank wins.
@@ -36,8 +34,8 @@ struct Rank {
     lacks_prefix: bool,
 }
 
-impl Pool {
-    pub fn new(launch: Launch, lease: Arc<Lease>, members: Vec<Arc<Replica>>) -> Arc<Self> {
+impl ReplicaPool {
+    pub fn new(launch: LaunchSettings, lease: Arc<MemoryLease>, members: Vec<Arc<Replica>>) -> Arc<Self> {
         let cancel_on_drop = CancellationToken::new().drop_guard();
         Arc::new(Self { launch, lease, members: members.into(), cancel_on_drop })
     }
@@ -60,14 +58,12 @@ impl Pool {
     }
 
     /// Returns its share of the memory budget.
-    // RENAME: leased_bytes
-    pub fn bytes(&self) -> u64 {
+    pub fn leased_bytes(&self) -> u64 {
         self.lease.bytes()
     }
 
-    // RENAME: running_members
-    pub fn living(&self) -> Vec<Arc<Replica>> {
-        self.members().into_iter().filter(|replica| replica.death().is_none()).collect()
+    pub fn running_members(&self) -> Vec<Arc<Replica>> {
+        self.members().into_iter().filter(|replica| replica.failure().is_none()).collect()
     }
 
     /// Whether every member's weights are still those that it has checked.
@@ -76,28 +72,25 @@ impl Pool {
     }
 
     /// Lists the index of each member that has ended, with the cause.
-    // RENAME: failed_members
-    pub fn losses(&self) -> Vec<(usize, Error)> {
+    pub fn failed_members(&self) -> Vec<(usize, Error)> {
         let members = self.members().into_iter().enumerate();
-        members.filter_map(|(index, member)| Some((index, member.death()?.clone()))).collect()
+        members.filter_map(|(index, member)| Some((index, member.failure()?.clone()))).collect()
     }
 
     /// If every member has ended, returns the cause of the last one.
-    // RENAME: failure
-    pub fn death(&self) -> Option<Error> {
+    pub fn failure(&self) -> Option<Error> {
         let members = self.members();
-        if members.iter().any(|member| member.death().is_none()) {
+        if members.iter().any(|member| member.failure().is_none()) {
             return None;
         }
-        members.last()?.death().cloned()
+        members.last()?.failure().cloned()
     }
 
     /// Chooses a replica for a request.
     ///
     /// Requests with the same `prefix_hash` go to the same replica, which has their prefix in its cache, unless that one
     /// is clearly busier than another. A replica that has ended, or has `failed` this very request, comes last.
-    // RENAME: assign
-    pub fn seat(self: &Arc<Self>, prefix_hash: u64, failed: Option<&Arc<Replica>>) -> Seat {
+    pub fn assign(self: &Arc<Self>, prefix_hash: u64, failed: Option<&Arc<Replica>>) -> Assignment {
         let members = self.members();
         let preferred = prefix_hash as usize % members.len();
         let rank = |index: usize, replica: &Arc<Replica>| {
@@ -105,7 +98,7 @@ impl Pool {
             // The preferred replica may have one request more than the others, as long as it has a free slot.
             let has_advantage = index == preferred && requests < self.launch.load.batch_size;
             Rank {
-                has_failed: replica.death().is_some()
+                has_failed: replica.failure().is_some()
                     || failed.is_some_and(|failed| Arc::ptr_eq(failed, replica)),
                 load: if has_advantage { requests } else { requests + 1 },
                 lacks_prefix: index != preferred,
@@ -114,11 +107,11 @@ impl Pool {
         let best = members.into_iter().enumerate().min_by_key(|(index, replica)| rank(*index, replica));
         let (_, replica) = best.expect("a pool has a member");
         replica.open_requests.fetch_add(1, Ordering::SeqCst);
-        Seat { replica, _pool: self.clone() }
+        Assignment { replica, _pool: self.clone() }
     }
 }
 
-impl Drop for Seat {
+impl Drop for Assignment {
     fn drop(&mut self) {
         self.replica.open_requests.fetch_sub(1, Ordering::SeqCst);
     }

@@ -5,18 +5,18 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use enginery_artifact::Launch;
-use enginery_base::child::Child;
-use enginery_base::error::{Class, Error, Result};
-use enginery_base::state::State;
+use enginery_artifact::LaunchSettings;
+use enginery_base::child::ChildProcess;
+use enginery_base::error::{Error, ErrorClass, Result};
+use enginery_base::state::StateFolder;
 use enginery_base::state::claims::Claims;
 use enginery_base::{host, http};
 use enginery_model::files::GGUF;
-use enginery_server::{Order, Served};
-use enginery_targets::tools::Tools;
+use enginery_server::{ReplicaRequest, ReplyStats};
+use enginery_targets::tools::VendorTools;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::budget::Lease;
+use super::budget::MemoryLease;
 use super::sockets::{SOCKET_NAME, create_socket_folder};
 
 /// A replica counts as hung once it has missed this many probes in a row. One that is only swapped out answers sooner.
@@ -25,11 +25,10 @@ const MAX_MISSED_PROBES: usize = 9;
 const PROBE_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Is told what happens to a release's replicas.
-// RENAME: ReplicaListener
-pub trait Owner: Send + Sync + 'static {
+pub trait ReplicaListener: Send + Sync + 'static {
     fn log(&self, line: &str);
     /// A replica has finished a reply.
-    fn served(&self, _reply: Served) {}
+    fn served(&self, _reply: ReplyStats) {}
     /// A replica has ended by itself, or a pod has come back.
     fn changed(&self) {}
 }
@@ -57,11 +56,11 @@ struct WeightsFile {
 impl Replica {
     /// Starts a child, and returns once it takes requests. The lease is held until the child's memory is free again.
     pub async fn start(
-        state: &State,
-        tools: &Tools,
-        launch: Launch,
-        lease: Option<Arc<Lease>>,
-        owner: Arc<dyn Owner>,
+        state: &StateFolder,
+        tools: &VendorTools,
+        launch: LaunchSettings,
+        lease: Option<Arc<MemoryLease>>,
+        owner: Arc<dyn ReplicaListener>,
     ) -> Result<Arc<Self>> {
         let claims = Claims::default();
         for name in launch.folders() {
@@ -71,14 +70,15 @@ impl Replica {
         let socket = socket_folder.path().join(SOCKET_NAME);
         let engine_folder = state.engine(&launch.engine);
         let weights_path = engine_folder.join(GGUF);
-        let weights = WeightsFile { stamp: host::stamp(&weights_path).ok(), path: weights_path };
+        let weights = WeightsFile { stamp: host::file_stamp(&weights_path).ok(), path: weights_path };
 
         let tool = tools.get(launch.placement.runtime).cloned();
-        let request = Order { launch, socket: socket.clone(), seats: state.seats(), tool };
+        let request =
+            ReplicaRequest { launch, socket: socket.clone(), device_leases: state.device_leases(), tool };
         let arguments = ["serve".as_ref(), engine_folder.as_os_str(), "--supervised".as_ref()];
         let log_owner = owner.clone();
         let mut child =
-            Child::start("replica", &arguments, &request, move |line| log_owner.log(line)).await?;
+            ChildProcess::start("replica", &arguments, &request, move |line| log_owner.log(line)).await?;
         // The child's first message says whether the engine has loaded.
         child.receive::<Result<()>>().await??;
 
@@ -135,18 +135,17 @@ impl Replica {
 
     /// Whether the weights' file is still the one that the child has checked and mapped.
     pub fn is_intact(&self) -> bool {
-        self.weights.as_ref().is_none_or(|weights| host::stamp(&weights.path).ok() == weights.stamp)
+        self.weights.as_ref().is_none_or(|weights| host::file_stamp(&weights.path).ok() == weights.stamp)
     }
 
     /// Says why the replica has ended, if it has.
-    // RENAME: failure
-    pub fn death(&self) -> Option<&Error> {
+    pub fn failure(&self) -> Option<&Error> {
         self.failure.get()
     }
 }
 
 /// Passes the figures of each finished reply on, until the child ends. Returns how it ended.
-async fn forward_reply_stats(child: &mut Child, owner: &dyn Owner) -> Error {
+async fn forward_reply_stats(child: &mut ChildProcess, owner: &dyn ReplicaListener) -> Error {
     loop {
         match child.receive().await {
             Ok(reply) => owner.served(reply),
@@ -167,7 +166,7 @@ async fn wait_for_hang(client: reqwest::Client, url: String) -> Error {
         }
     }
     Error::new(
-        Class::Retry,
+        ErrorClass::Retry,
         "the replica has not answered for 90 seconds, and was killed",
         "check the host's memory and swap",
     )

@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use enginery_base::error::{Error, Result};
-use enginery_base::state::State;
+use enginery_base::state::StateFolder;
 use tempfile::TempDir;
 
 pub const SOCKET_NAME: &str = "socket";
@@ -15,7 +15,7 @@ pub const SOCKET_NAME: &str = "socket";
 const MAX_PARENT_PATH_BYTES: usize = 75;
 
 /// Creates a private folder for one socket, in the state folder if that is possible.
-pub fn create_socket_folder(state: &State) -> Result<TempDir> {
+pub fn create_socket_folder(state: &StateFolder) -> Result<TempDir> {
     let preferred = state.sockets();
     if preferred.as_os_str().len() <= MAX_PARENT_PATH_BYTES
         && let Ok(folder) = create_private_folder_in(&preferred)
@@ -39,7 +39,7 @@ fn create_private_folder_in(parent: &Path) -> Result<TempDir> {
 }
 
 /// Removes the sockets that killed replicas have left.
-pub fn sweep_sockets(state: &State) {
+pub fn sweep_sockets(state: &StateFolder) {
     let Ok(entries) = fs::read_dir(state.sockets()) else {
         return;
     };

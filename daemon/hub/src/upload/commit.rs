@@ -9,7 +9,7 @@ use hf_hub::repository::{CommitInfo, CommitOperation};
 use serde_json::{Value, json};
 use tokio::io::AsyncReadExt;
 
-use super::destination::{BRANCH, Local, Upload};
+use super::destination::{BRANCH, Upload, UploadFile};
 use super::hf_hub_writes::{self, CommitRequest};
 use crate::errors::unreadable_reply;
 use crate::partial_file::OnProgress;
@@ -35,7 +35,7 @@ enum UploadMode {
 /// The mode of each file, by its name.
 type UploadModes = BTreeMap<String, UploadMode>;
 
-fn upload_mode(upload_modes: &UploadModes, file: &Local) -> UploadMode {
+fn upload_mode(upload_modes: &UploadModes, file: &UploadFile) -> UploadMode {
     upload_modes.get(&file.name).copied().unwrap_or(UploadMode::Inline)
 }
 
@@ -44,7 +44,7 @@ impl Upload<'_> {
     /// branch has moved on from `parent`.
     pub async fn commit(
         &self,
-        files: &[Local],
+        files: &[UploadFile],
         deleted_names: &[String],
         summary: &str,
         parent: Option<&str>,
@@ -69,7 +69,7 @@ impl Upload<'_> {
     }
 
     /// Whether `hf-hub` would send every large file over Xet, and not inside the commit.
-    async fn can_commit_with_hf_hub(&self, files: &[Local], upload_modes: &UploadModes) -> Result<bool> {
+    async fn can_commit_with_hf_hub(&self, files: &[UploadFile], upload_modes: &UploadModes) -> Result<bool> {
         // `hf-hub` describes all files in one request, for which the Hub has a limit.
         if files.len() > FILES_PER_PREUPLOAD_REQUEST {
             return Ok(false);
@@ -93,7 +93,7 @@ impl Upload<'_> {
 
     async fn commit_with_own_client(
         &self,
-        files: &[Local],
+        files: &[UploadFile],
         upload_modes: &UploadModes,
         deleted_names: &[String],
         summary: &str,
@@ -125,7 +125,12 @@ impl Upload<'_> {
     }
 
     /// Uploads a file unless it goes inside the commit. Returns the operation that adds it to the repository.
-    async fn stage_file(&self, file: &Local, mode: UploadMode, on_progress: OnProgress<'_>) -> Result<Value> {
+    async fn stage_file(
+        &self,
+        file: &UploadFile,
+        mode: UploadMode,
+        on_progress: OnProgress<'_>,
+    ) -> Result<Value> {
         match mode {
             UploadMode::Inline => inline_file_operation(file).await,
             UploadMode::Lfs => {
@@ -139,7 +144,7 @@ impl Upload<'_> {
         }
     }
 
-    async fn fetch_upload_modes(&self, files: &[Local]) -> Result<UploadModes> {
+    async fn fetch_upload_modes(&self, files: &[UploadFile]) -> Result<UploadModes> {
         let url = self.hub.client.api_url(self.repo, "preupload", BRANCH);
         let mut upload_modes = BTreeMap::new();
         for batch in files.chunks(FILES_PER_PREUPLOAD_REQUEST) {
@@ -172,7 +177,7 @@ async fn read_sample(path: &Path) -> Result<Vec<u8>> {
     Ok(sample)
 }
 
-async fn inline_file_operation(file: &Local) -> Result<Value> {
+async fn inline_file_operation(file: &UploadFile) -> Result<Value> {
     if file.size > MAX_INLINE_BYTES {
         return Err(unreadable_reply("the list of files"));
     }
@@ -182,7 +187,7 @@ async fn inline_file_operation(file: &Local) -> Result<Value> {
 }
 
 /// The operation is called `lfsFile` also for a file that was uploaded over Xet.
-fn large_file_operation(file: &Local, hash_algorithm: &str, hash: &str) -> Value {
+fn large_file_operation(file: &UploadFile, hash_algorithm: &str, hash: &str) -> Value {
     let pointer = json!({ "path": file.name, "algo": hash_algorithm, "oid": hash, "size": file.size });
     json!({ "key": "lfsFile", "value": pointer })
 }

@@ -5,7 +5,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 
 use enginery_artifact::Journal;
-use enginery_base::error::{Class, Error, Result};
+use enginery_base::error::{Error, ErrorClass, Result};
 use enginery_model::digest;
 use reqwest::{Response, Url};
 use serde_json::Value;
@@ -17,8 +17,7 @@ use crate::hub::Hub;
 pub const BRANCH: &str = "main";
 
 /// A file on this machine that is to be uploaded.
-// RENAME: UploadFile
-pub struct Local {
+pub struct UploadFile {
     /// Its path within the repository.
     pub name: String,
     pub path: PathBuf,
@@ -31,24 +30,22 @@ pub struct Upload<'a> {
     pub hub: &'a Hub,
     pub repo: &'a str,
     /// The folder that keeps the state of unfinished uploads, from which they resume.
-    // RENAME: resume_folder
-    pub notes: PathBuf,
+    pub resume_folder: PathBuf,
     pub journal: &'a Journal,
 }
 
 impl Upload<'_> {
     /// Creates the repository unless it exists. Returns the commit of its branch, and whether it is private.
-    // RENAME: ensure_repo
-    pub async fn open(&self, private: bool) -> Result<(Option<String>, bool)> {
-        let existing_info = match self.hub.facts(self.repo, BRANCH, self.journal).await {
+    pub async fn ensure_repo(&self, private: bool) -> Result<(Option<String>, bool)> {
+        let existing_info = match self.hub.model_info(self.repo, BRANCH, self.journal).await {
             Ok(info) => info,
             // The Hub refuses a repository that does not exist as it refuses one that we may not see.
-            Err(error) if error.class == Class::Denied => Value::Null,
+            Err(error) if error.class == ErrorClass::Denied => Value::Null,
             Err(error) => return Err(error),
         };
         let info = if existing_info.is_null() {
             hf_hub_writes::create_repo(&self.hub.client, self.repo, private).await?;
-            self.hub.facts(self.repo, BRANCH, self.journal).await?
+            self.hub.model_info(self.repo, BRANCH, self.journal).await?
         } else {
             existing_info
         };
@@ -62,12 +59,16 @@ impl Upload<'_> {
     }
 
     /// Where the state of this file's upload to this repository is kept.
-    pub(super) fn resume_path(&self, file: &Local) -> PathBuf {
-        self.notes.join(digest::of_value(&(self.hub.client.endpoint(), self.repo, &file.sha256)))
+    pub(super) fn resume_path(&self, file: &UploadFile) -> PathBuf {
+        self.resume_folder.join(digest::of_value(&(self.hub.client.endpoint(), self.repo, &file.sha256)))
     }
 
     /// The folder is private to its owner, because it holds signed URLs.
     pub(super) fn create_resume_folder(&self) -> Result<()> {
-        DirBuilder::new().recursive(true).mode(0o700).create(&self.notes).map_err(Error::io(&self.notes))
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&self.resume_folder)
+            .map_err(Error::io(&self.resume_folder))
     }
 }

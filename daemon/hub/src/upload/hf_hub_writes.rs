@@ -1,7 +1,7 @@
 //! The writes that `hf-hub` makes: it creates repositories, and commits where the Hub takes LFS files over Xet.
 
 use enginery_artifact::Journal;
-use enginery_base::error::{Class, Error, Result};
+use enginery_base::error::{Error, ErrorClass, Result};
 use hf_hub::progress::{ProgressEvent, ProgressHandler, UploadEvent};
 use hf_hub::repository::CommitOperation;
 use hf_hub::{HFError, RepoTypeModel};
@@ -60,7 +60,7 @@ impl CancellableRuntime {
     fn start() -> Result<Self> {
         let runtime = Builder::new_multi_thread().enable_all().build().map_err(|cause| {
             let message = format!("no threads can be started for the upload: {cause}");
-            Error::new(Class::Retry, message, "check the limits on threads and open files")
+            Error::new(ErrorClass::Retry, message, "check the limits on threads and open files")
         })?;
         Ok(Self(Some(runtime)))
     }
@@ -93,13 +93,13 @@ impl ProgressHandler for JournalProgress {
 /// Gives an error of `hf-hub` a class and a hint. Its own messages for HTTP errors quote URLs and the Hub's replies.
 fn explain_error(error: HFError, repo: &str) -> Error {
     let outage =
-        |message: String| Error::new(Class::Unreachable, message, "check the network and HF_ENDPOINT");
+        |message: String| Error::new(ErrorClass::Unreachable, message, "check the network and HF_ENDPOINT");
     match error {
         HFError::AuthRequired { .. } | HFError::Forbidden { .. } | HFError::RepoNotFound { .. } => {
             write_denied(repo)
         }
         HFError::RateLimited { .. } => {
-            Error::new(Class::Unreachable, "the Hub limits our rate (429)", "try again later")
+            Error::new(ErrorClass::Unreachable, "the Hub limits our rate (429)", "try again later")
         }
         HFError::Http { context } | HFError::Conflict { context } => {
             let message = format!("the Hub answered {} for `{repo}`", context.status);
@@ -108,7 +108,7 @@ fn explain_error(error: HFError, repo: &str) -> Error {
             } else if context.status.is_server_error() || context.status == StatusCode::REQUEST_TIMEOUT {
                 outage(message)
             } else {
-                Error::new(Class::Retry, message, "if this repeats, check HF_ENDPOINT and any proxy")
+                Error::new(ErrorClass::Retry, message, "if this repeats, check HF_ENDPOINT and any proxy")
             }
         }
         HFError::Request { source, .. } if !source.is_decode() => {
@@ -118,7 +118,7 @@ fn explain_error(error: HFError, repo: &str) -> Error {
             outage(format!("the transfer over Xet failed: {:.300}", source.to_string()))
         }
         HFError::Io(cause) => Error::new(
-            Class::Retry,
+            ErrorClass::Retry,
             format!("a file cannot be uploaded: {cause}"),
             "if this repeats, check the disk",
         ),

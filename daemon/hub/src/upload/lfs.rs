@@ -5,9 +5,9 @@ use std::io::{self, SeekFrom};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use enginery_base::error::{Class, Error, Result};
-use enginery_base::http::web_url;
-use enginery_base::state::write_whole;
+use enginery_base::error::{Error, ErrorClass, Result};
+use enginery_base::http::parse_http_url;
+use enginery_base::state::write_atomically;
 use futures_util::{Stream, TryStreamExt, stream};
 use reqwest::header::CONTENT_LENGTH;
 use reqwest::{Body, Method, RequestBuilder, Response, Url};
@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use tokio::fs::File;
 use tokio::io::{AsyncReadExt, AsyncSeekExt, Take};
 
-use super::destination::{BRANCH, Local, Upload};
+use super::destination::{BRANCH, Upload, UploadFile};
 use crate::errors::unreadable_reply;
 use crate::partial_file::OnProgress;
 use crate::reply::{header_text, read_json};
@@ -65,7 +65,7 @@ impl LfsUploadState {
 }
 
 impl Upload<'_> {
-    pub(super) async fn upload_over_lfs(&self, file: &Local, on_progress: OnProgress<'_>) -> Result<()> {
+    pub(super) async fn upload_over_lfs(&self, file: &UploadFile, on_progress: OnProgress<'_>) -> Result<()> {
         let resume_path = self.resume_path(file);
         if let Some(state) = LfsUploadState::load(&resume_path) {
             self.journal.log(format!(
@@ -75,7 +75,7 @@ impl Upload<'_> {
             ));
             match self.send_file(file, state, on_progress).await {
                 Ok(()) => return Ok(()),
-                Err(error) if error.class == Class::Unreachable => return Err(error),
+                Err(error) if error.class == ErrorClass::Unreachable => return Err(error),
                 // The signed URLs have expired, so the upload starts again with new ones.
                 Err(_) => {
                     let _ = std::fs::remove_file(&resume_path);
@@ -89,13 +89,13 @@ impl Upload<'_> {
     }
 
     /// Whether the Hub would take these LFS files over Xet.
-    pub(super) async fn hub_prefers_xet(&self, files: &[&Local]) -> Result<bool> {
+    pub(super) async fn hub_prefers_xet(&self, files: &[&UploadFile]) -> Result<bool> {
         let reply = self.request_batch(files, &["basic", "multipart", "xet"]).await?;
         Ok(reply["transfer"] == "xet")
     }
 
     /// Announces files through Git LFS's batch API. The Hub picks one of the `transfers`.
-    async fn request_batch(&self, files: &[&Local], transfers: &[&str]) -> Result<Value> {
+    async fn request_batch(&self, files: &[&UploadFile], transfers: &[&str]) -> Result<Value> {
         let git_repo = format!("{}.git", self.repo);
         let url = self.hub.client.url(git_repo.split('/').chain(["info", "lfs", "objects", "batch"]));
         let objects: Vec<Value> =
@@ -112,13 +112,13 @@ impl Upload<'_> {
     }
 
     /// Asks the Hub where to send the file. Returns `None` if the Hub has its content already.
-    async fn start_lfs_upload(&self, file: &Local) -> Result<Option<LfsUploadState>> {
+    async fn start_lfs_upload(&self, file: &UploadFile) -> Result<Option<LfsUploadState>> {
         let reply = self.request_batch(&[file], &["basic", "multipart"]).await?;
         let object = reply.pointer("/objects/0").ok_or_else(|| unreadable_reply(REQUEST_NAME))?;
         if object["error"].is_object() {
             let reason = object["error"]["message"].to_string();
             return Err(Error::new(
-                Class::Denied,
+                ErrorClass::Denied,
                 format!("the Hub refuses {}: {reason:.200}", file.name),
                 "check the account's storage, and the Hub's limit on a file's size",
             ));
@@ -132,7 +132,7 @@ impl Upload<'_> {
     /// Sends what the Hub still lacks of the file, and has it verified if the Hub asks for that.
     async fn send_file(
         &self,
-        file: &Local,
+        file: &UploadFile,
         mut state: LfsUploadState,
         on_progress: OnProgress<'_>,
     ) -> Result<()> {
@@ -154,7 +154,7 @@ impl Upload<'_> {
 
     async fn send_parts(
         &self,
-        file: &Local,
+        file: &UploadFile,
         state: &mut LfsUploadState,
         part_size: u64,
         on_progress: OnProgress<'_>,
@@ -176,7 +176,12 @@ impl Upload<'_> {
     }
 
     /// Tells the Hub that all parts are stored, so that it puts the file together.
-    async fn join_parts(&self, file: &Local, state: &LfsUploadState, completion_url: &Url) -> Result<()> {
+    async fn join_parts(
+        &self,
+        file: &UploadFile,
+        state: &LfsUploadState,
+        completion_url: &Url,
+    ) -> Result<()> {
         let mut parts = Vec::new();
         for (part_index, etag) in state.part_etags.iter().enumerate() {
             parts.push(json!({ "partNumber": part_index + 1, "etag": etag }));
@@ -194,14 +199,14 @@ impl Upload<'_> {
         self.hub.client.write(Method::PUT, url, &add_body, self.repo, self.journal).await
     }
 
-    fn save_state(&self, file: &Local, state: &LfsUploadState) -> Result<()> {
+    fn save_state(&self, file: &UploadFile, state: &LfsUploadState) -> Result<()> {
         self.create_resume_folder()?;
-        write_whole(&self.resume_path(file), json!(state).to_string().as_bytes())
+        write_atomically(&self.resume_path(file), json!(state).to_string().as_bytes())
     }
 }
 
 fn parse_url(value: &Value) -> Result<Url> {
-    let url = value.as_str().and_then(|text| web_url(text).ok());
+    let url = value.as_str().and_then(|text| parse_http_url(text).ok());
     url.ok_or_else(|| unreadable_reply(REQUEST_NAME))
 }
 

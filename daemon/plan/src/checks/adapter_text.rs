@@ -1,7 +1,7 @@
 //! Checks that a served adapter was trained with the engine's tokenizer and chat template, since it gets the engine's
 //! prompts.
 
-use enginery_model::text::{Date, Message, Text};
+use enginery_model::text::{Message, TemplateDate, TextProcessor};
 use enginery_model::{Files, Problem};
 use enginery_spec::Job;
 
@@ -14,16 +14,16 @@ const MERGE_HINT: &str = "merge it with `model.lora`, in a job of its own";
 pub fn check_adapter_text(
     job: &Job,
     sources: &Sources,
-    engine: &Text,
+    engine: &TextProcessor,
     adapter_files: &Files,
 ) -> Result<(), Problem> {
     let engine_files = sources.engine_text_files();
-    let files = engine_files.with_text_of([adapter_files].into_iter());
+    let files = engine_files.with_adapter_text_files([adapter_files].into_iter());
     if files == engine_files {
         return Ok(());
     }
-    let adapter =
-        Text::load(&files, job.template.as_deref()).map_err(|error| Vec::from(error).swap_remove(0))?;
+    let adapter = TextProcessor::load(&files, job.template.as_deref())
+        .map_err(|error| Vec::from(error).swap_remove(0))?;
     if let Some(id) = first_different_token(engine, &adapter) {
         let message = format!("its tokenizer has another token than the model's at the id {id}");
         return Err(Problem::new(message, MERGE_HINT));
@@ -40,8 +40,9 @@ pub fn check_adapter_text(
     Ok(())
 }
 
-fn first_different_token(engine: &Text, adapter: &Text) -> Option<u32> {
-    let spelling = |text: &Text, id: u32| text.tokenizer.piece(id).map(|piece| piece.spelling.clone());
+fn first_different_token(engine: &TextProcessor, adapter: &TextProcessor) -> Option<u32> {
+    let spelling =
+        |text: &TextProcessor, id: u32| text.tokenizer.piece(id).map(|piece| piece.spelling.clone());
     // Training tools add a token for padding, which no prompt has.
     let padding = adapter.tokenizer.named_id("pad_token");
     let mut ids = (0..engine.tokenizer.size() as u32).filter(|id| Some(*id) != padding);
@@ -49,7 +50,7 @@ fn first_different_token(engine: &Text, adapter: &Text) -> Option<u32> {
 }
 
 /// Returns the token ids of two sample chats, or `None` for one that the template refuses.
-fn sample_prompts(text: &Text) -> [Option<Vec<u32>>; 2] {
+fn sample_prompts(text: &TextProcessor) -> [Option<Vec<u32>>; 2] {
     let first_question = vec![Message::new("user", "Name a colour.")];
     let follow_up = vec![
         Message::new("system", "Be brief."),
@@ -57,5 +58,5 @@ fn sample_prompts(text: &Text) -> [Option<Vec<u32>>; 2] {
         Message::new("assistant", "Blue."),
         Message::new("user", "Why?"),
     ];
-    [first_question, follow_up].map(|messages| text.chat_prompt(&messages, Date::Fixed).ok())
+    [first_question, follow_up].map(|messages| text.chat_prompt(&messages, TemplateDate::Fixed).ok())
 }

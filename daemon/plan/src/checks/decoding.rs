@@ -2,7 +2,7 @@
 
 use enginery_artifact::EngineKind;
 use enginery_base::error::Result;
-use enginery_model::decoding::{Decoding, Unapplied, generation_keys};
+use enginery_model::decoding::{Decoding, UnappliedKey, generation_keys};
 use enginery_model::{Files, Problem};
 use enginery_spec::Job;
 
@@ -18,9 +18,9 @@ pub fn check_generation_settings(job: &Job, files: &Files, kind: EngineKind) -> 
     let unapplied = unapplied_settings(Decoding::read(&generation_keys(files)?.into()), kind);
     let unapplied_keys: Vec<&str> = unapplied.iter().map(|setting| setting.key).collect();
     let mut problems = Vec::new();
-    for Unapplied { key, cause } in &unapplied {
+    for UnappliedKey { key, cause } in &unapplied {
         if !ignored_keys.iter().any(|ignored| ignored == key) {
-            problems.push(job.place_of("model").problem(
+            problems.push(job.location_of("model").problem(
                 format!("the checkpoint's generation setting `{key}` {cause}"),
                 format!("to serve the model without it, set `{SPEC_KEY}: [{}]`", unapplied_keys.join(", ")),
             ));
@@ -28,7 +28,7 @@ pub fn check_generation_settings(job: &Job, files: &Files, kind: EngineKind) -> 
     }
     for ignored in ignored_keys {
         if !unapplied_keys.contains(&ignored.as_str()) {
-            problems.push(job.place_of(SPEC_KEY).problem(
+            problems.push(job.location_of(SPEC_KEY).problem(
                 format!("`{SPEC_KEY}`: `{ignored:.100}` is not a setting that would be refused"),
                 "remove it. `serve.defaults` changes the settings that a request can have",
             ));
@@ -37,14 +37,14 @@ pub fn check_generation_settings(job: &Job, files: &Files, kind: EngineKind) -> 
     Ok(problems)
 }
 
-fn unapplied_settings(decoding: Decoding, kind: EngineKind) -> Vec<Unapplied> {
+fn unapplied_settings(decoding: Decoding, kind: EngineKind) -> Vec<UnappliedKey> {
     let mut unapplied = decoding.unapplied;
     match kind {
         EngineKind::Embedded => {}
         // A vendor's server generates by itself, and reads none of these from the model's files.
         EngineKind::Export(export) => {
             let cause = format!("is not applied by {}", export.runtime);
-            unapplied.extend(decoding.applied.iter().map(|key| Unapplied { key, cause: cause.clone() }));
+            unapplied.extend(decoding.applied.iter().map(|key| UnappliedKey { key, cause: cause.clone() }));
         }
     }
     unapplied

@@ -23,7 +23,7 @@ pub fn require_followed_config(recipe: &Recipe, files: &Files) -> Result<()> {
         text_config.extend(overrides.clone());
     }
     config.extend(overrides.clone());
-    let mut problems = Description::of_config(config).err().unwrap_or_default();
+    let mut problems = Description::from_config(config).err().unwrap_or_default();
     problems.retain(|problem| DECISIVE_KEYS.iter().any(|key| problem.message.contains(&format!("`{key}`"))));
     if problems.is_empty() { Ok(()) } else { Err(problems.into()) }
 }

@@ -127,7 +127,7 @@ fn refuse_comparisons(job: &Job, model: &Summary, problems: &mut SpecProblems) {
 
 fn check_reference(model: &Summary, reference: &Summary, load: Load, problems: &mut SpecProblems) {
     let embedding_size = |summary: &Summary| summary.embedding.as_ref().map(|_| summary.hidden);
-    let compared_tokens = load.sequence_length.min(enginery_gate::WINDOW);
+    let compared_tokens = load.sequence_length.min(enginery_gate::WINDOW_TOKENS);
     let compared_positions = (compared_tokens + model.soft_prompt).min(model.positions);
     let is_comparable = reference.vocabulary == model.vocabulary
         && embedding_size(reference) == embedding_size(model)
@@ -142,7 +142,7 @@ fn check_vocabulary(job: &Job, inspection: &Inspection, problems: &mut SpecProbl
     let model_tokens = inspection.contents.summary.vocabulary;
     let tokenizer_tokens = inspection.text.as_ref().map_or(model_tokens, |text| text.tokenizer.size());
     if let Some(serve) = &job.spec.serve
-        && let Some((key, range)) = serve.defaults.fault(tokenizer_tokens)
+        && let Some((key, range)) = serve.defaults.find_invalid_setting(tokenizer_tokens)
     {
         let hint = "correct it, or remove the key";
         problems.refuse_at_key(&format!("serve.defaults.{key}"), &format!("must be {range}"), hint);

@@ -3,13 +3,13 @@
 //! The spec may be shared with the daemon that built the engine. So it may describe the engine, but cannot change it.
 
 use enginery_artifact::EngineKind;
-use enginery_artifact::export::Export;
-use enginery_compiler::Request;
+use enginery_artifact::export::ExportRecipe;
+use enginery_compiler::PrecisionRequest;
 use enginery_compiler::export::Writer;
-use enginery_gate::{Name, Skip};
+use enginery_gate::{CheckName, Skip};
 use enginery_model::{Problem, digest};
 use enginery_spec::Job;
-use enginery_spec::quantization::size;
+use enginery_spec::quantization::parse_size;
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -66,8 +66,8 @@ impl PrebuiltCheck<'_> {
         if spec.method.is_some_and(|method| method != recipe.method()) {
             self.conflict("quantization.method", &format!("built with {}", recipe.method()));
         }
-        let engine_bytes = manifest.contents.as_ref().map_or(0, |contents| contents.bytes);
-        if spec.max_size.as_deref().and_then(size).is_some_and(|limit| engine_bytes > limit) {
+        let engine_bytes = manifest.contents.bytes;
+        if spec.max_size.as_deref().and_then(parse_size).is_some_and(|limit| engine_bytes > limit) {
             self.conflict("quantization.max_size", BUILT_WITHOUT);
         }
         if self.asks_for_other_weights() {
@@ -87,7 +87,7 @@ impl PrebuiltCheck<'_> {
         {
             self.conflict("model.chat_template", BUILT_WITHOUT);
         }
-        for key in spec.details() {
+        for key in spec.detail_keys() {
             self.conflict(&format!("quantization.{key}"), BUILT_ELSEWHERE);
         }
     }
@@ -95,26 +95,27 @@ impl PrebuiltCheck<'_> {
     fn asks_for_other_weights(&self) -> bool {
         let manifest = &self.prebuilt.manifest;
         let recipe = &manifest.recipe;
-        let request = self.job.request();
+        let request = self.job.weights_request();
         // An export's weights are compared with its launch keys.
-        if matches!(request, Request::Nothing) || matches!(recipe.kind(), EngineKind::Export(_)) {
+        if matches!(request, PrecisionRequest::Unspecified) || matches!(recipe.kind(), EngineKind::Export(_))
+        {
             return false;
         }
         let asks_for_auto = self.job.spec.quantization.is_auto();
-        let was_auto = recipe.tuning.as_ref().is_some_and(|tuning| tuning.goal.is_some());
+        let was_auto = recipe.rounding.as_ref().is_some_and(|tuning| tuning.goal.is_some());
         if asks_for_auto || was_auto {
             return asks_for_auto != was_auto;
         }
         let Some(built) = recipe.precision.map(|precision| precision.weights) else { return true };
-        if let Request::Bits(format) = request
+        if let PrecisionRequest::Bits(format) = request
             && built != format
         {
             // Plain groups, or the integers of a quantized checkpoint, may have needed another type of that width.
-            let has_plain_groups = recipe.tuning.as_ref().is_some_and(|tuning| tuning.plain.is_some());
-            let keeps_integers = manifest.contents.as_ref().is_some_and(|contents| contents.keeps_integers);
+            let has_plain_groups = recipe.rounding.as_ref().is_some_and(|tuning| tuning.plain.is_some());
+            let keeps_integers = manifest.contents.keeps_integers;
             return built.bits() != format.bits() || !(has_plain_groups || keeps_integers);
         }
-        built != self.job.format()
+        built != self.job.weights_format()
     }
 
     fn kv_cache(&mut self) {
@@ -130,7 +131,7 @@ impl PrebuiltCheck<'_> {
         let validate = &job.spec.validate;
         let report = self.prebuilt.report.as_ref();
         if job.gate_text.is_some()
-            && job.text_sha256() != report.and_then(|report| report.text_sha256.clone())
+            && job.gate_text_sha256() != report.and_then(|report| report.text_sha256.clone())
         {
             self.conflict("validate.file", GATED_WITHOUT);
         }
@@ -138,20 +139,20 @@ impl PrebuiltCheck<'_> {
         {
             self.conflict("validate.tokens", GATED_WITHOUT);
         }
-        self.require_figure("validate.max_kl", validate.max_kl, Name::Kl);
-        self.require_figure("validate.max_kl_p99", validate.max_kl_p99, Name::KlP99);
-        self.require_figure("validate.min_top1", validate.min_top1, Name::Top1);
-        self.require_figure("validate.min_cosine", validate.min_cosine, Name::Cosine);
+        self.require_figure("validate.max_kl", validate.max_kl, CheckName::Kl);
+        self.require_figure("validate.max_kl_p99", validate.max_kl_p99, CheckName::KlP99);
+        self.require_figure("validate.min_top1", validate.min_top1, CheckName::Top1);
+        self.require_figure("validate.min_cosine", validate.min_cosine, CheckName::Cosine);
         if let Some(origin) = &job.reference
             && report.and_then(|report| report.reference.clone()) != Some(origin.to_string())
         {
             self.conflict("validate.reference", GATED_WITHOUT);
         }
-        self.require_figure("validate.max_perplexity", validate.max_perplexity, Name::Perplexity);
+        self.require_figure("validate.max_perplexity", validate.max_perplexity, CheckName::Perplexity);
     }
 
     /// A limit can only be applied to a figure that the engine's own gate measured.
-    fn require_figure(&mut self, key: &str, limit: Option<f64>, name: Name) {
+    fn require_figure(&mut self, key: &str, limit: Option<f64>, name: CheckName) {
         let mut checks = self.prebuilt.report.iter().flat_map(|report| &report.verdict.checks);
         if limit.is_some() && !checks.any(|check| check.name == name && check.value.is_some()) {
             self.conflict(key, GATED_WITHOUT);
@@ -159,7 +160,7 @@ impl PrebuiltCheck<'_> {
     }
 
     /// Checks the keys that an export has fixed in its files and its commands.
-    fn launch_keys(&mut self, export: &Export) {
+    fn launch_keys(&mut self, export: &ExportRecipe) {
         let spec = &self.job.spec;
         let target = &spec.target;
         let parallelism = &spec.parallelism;
@@ -192,7 +193,11 @@ impl PrebuiltCheck<'_> {
         }
         let weights = scheme.weights.map_or(json!(scheme.dtype), |plain| json!(plain.numbers));
         self.require_equal("quantization.weights", spec.quantization.weights, weights);
-        self.require_equal("quantization.kv_cache", spec.quantization.kv_cache, export.load().kv_cache);
+        self.require_equal(
+            "quantization.kv_cache",
+            spec.quantization.kv_cache,
+            export.load_settings().kv_cache,
+        );
         if let Some(serve) = &spec.serve {
             if serve.defaults != Default::default() {
                 self.require_equal("serve.defaults", Some(&serve.defaults), &launch.defaults);
@@ -212,8 +217,8 @@ impl PrebuiltCheck<'_> {
     }
 
     /// Checks that the spec's device and tool can run the export.
-    fn export_target(&mut self, export: &Export, target: &ResolvedTarget) {
-        let needed = export.launch.split.world() * self.job.replicas();
+    fn export_target(&mut self, export: &ExportRecipe, target: &ResolvedTarget) {
+        let needed = export.launch.split.world_size() * self.job.replicas();
         let mut refuse = |key: &str, reason: &str| {
             let hint = "name the checkpoint as the model, or take an engine that was built for this target";
             self.problems.refuse(key, &format!("does not suit the engine: {reason}"), hint);

@@ -1,6 +1,6 @@
 //! Checks a spec's `serve` against what the embedded runtime can do with the model.
 
-use enginery_model::{Changes, Layout, Problem, ROTATE_KEYS, Summary};
+use enginery_model::{ModelChanges, ModelLayout, Problem, SHIFTABLE_ARCHITECTURES, Summary};
 use enginery_runtime::{Generation, Load};
 use enginery_spec::Job;
 use serde_json::Value;
@@ -25,7 +25,7 @@ pub fn check_serve(
         }
         return;
     }
-    if let (Some(requested), Some(needed)) = (load.flash_attention, load.flash_attention_needed())
+    if let (Some(requested), Some(needed)) = (load.flash_attention, load.required_flash_attention())
         && requested != needed
     {
         let cause = format!("cannot be {requested} with the {} KV cache", load.kv_cache);
@@ -36,7 +36,7 @@ pub fn check_serve(
         );
     }
     if model.has_own_caches {
-        for key in serve.cached_keys() {
+        for key in serve.keys_needing_kv_cache() {
             let cause = "has no effect with recurrent layers, or with a soft prompt under a sliding window";
             problems.refuse_at_key(key, cause, REMOVE_IT);
         }
@@ -92,7 +92,7 @@ fn check_attention_sinks(sinks: usize, inspection: &Inspection, load: Load, prob
         problems.refuse_at_key(KEY, &cause, "4 are usually enough");
     } else if rope.is_some_and(Value::is_null) || model.family.starts_with("gemma") {
         problems.refuse_at_key(KEY, "needs rotary positions, and no sliding window", REMOVE_IT);
-    } else if rope.is_none() && !ROTATE_KEYS.contains(&&*model.family) {
+    } else if rope.is_none() && !SHIFTABLE_ARCHITECTURES.contains(&&*model.family) {
         let cause = format!("is not known to shift the keys of `{}` rightly", model.family);
         problems.refuse_at_key(KEY, &cause, REMOVE_IT);
     } else if model.short_rope_positions.is_some() || matches!(scaling, Some("yarn" | "long_rope")) {
@@ -120,8 +120,8 @@ fn check_adapters(job: &Job, input: &PlanInput, inspection: &Inspection, problem
         }
     };
     for (name, adapter) in &sources.adapters {
-        let changes = Changes { overrides: job.changes.overrides.clone(), ..Changes::default() };
-        let shape_check = Layout::check_unmerged(&sources.model.parts, changes, &adapter.parts);
+        let changes = ModelChanges { overrides: job.changes.overrides.clone(), ..ModelChanges::default() };
+        let shape_check = ModelLayout::check_unmerged(&sources.model.parts, changes, &adapter.parts);
         let mut adapter_problems = shape_check.err().unwrap_or_default();
         if let Some(text) = &inspection.text {
             adapter_problems.extend(check_adapter_text(job, sources, text, &adapter.parts.files).err());

@@ -2,7 +2,7 @@
 
 use enginery_gate::{Eval, Limits};
 use enginery_model::Problem;
-use enginery_model::text::Text;
+use enginery_model::text::TextProcessor;
 use enginery_spec::Job;
 
 use crate::limits::eval;
@@ -12,7 +12,7 @@ const TOO_LONG_HINT: &str = "change it, or raise `target.sequence_length`";
 
 pub fn check_texts(
     job: &Job,
-    text: &Text,
+    text: &TextProcessor,
     sequence_length: usize,
     limits: &Limits,
     problems: &mut SpecProblems,
@@ -20,7 +20,7 @@ pub fn check_texts(
     check_template(job, text, problems);
     for (index, prompt) in job.spec.validate.prompts.iter().enumerate() {
         let key = format!("validate.prompts[{index}]");
-        match prompt.ids(text, limits) {
+        match prompt.encode(text, limits) {
             Err(Problem { message, hint }) => problems.explain(&key, &message, &hint),
             Ok(ids) if ids.is_empty() || ids.len() >= sequence_length => {
                 let cause = format!("has {} tokens, not 1 to {}", ids.len(), sequence_length - 1);
@@ -36,7 +36,7 @@ pub fn check_texts(
     }
 }
 
-fn check_template(job: &Job, text: &Text, problems: &mut SpecProblems) {
+fn check_template(job: &Job, text: &TextProcessor, problems: &mut SpecProblems) {
     let sets_special_tokens = job.spec.serve.as_ref().is_some_and(|serve| serve.special_tokens.is_some());
     match &text.template {
         None if sets_special_tokens => {
@@ -56,14 +56,14 @@ fn check_template(job: &Job, text: &Text, problems: &mut SpecProblems) {
 /// Fails at the first case that cannot be run.
 fn check_eval_cases(
     eval: &Eval,
-    text: &Text,
+    text: &TextProcessor,
     sequence_length: usize,
     limits: &Limits,
 ) -> Result<(), Problem> {
     let encoder = limits.chat_encoder(text)?;
     for case in eval.cases.iter() {
         let (prompt, expected) = case
-            .ids(&encoder, eval.metric)
+            .encode(&encoder, eval.metric)
             .map_err(|Problem { message, hint }| Problem::new(format!("{}: {message}", case.id), hint))?;
         if prompt.is_empty() || prompt.len() + expected.len().max(1) > sequence_length {
             let tokens = prompt.len() + expected.len();

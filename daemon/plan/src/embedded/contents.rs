@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use enginery_artifact::{Contents, Goal, Types, hundredths};
-use enginery_compiler::gguf::{Blueprint, Stack};
-use enginery_compiler::{Format, Request};
+use enginery_artifact::{AutoGoal, EngineContents, TypeNames, round_to_hundredths};
+use enginery_compiler::gguf::{Blueprint, QuantizableTensor};
+use enginery_compiler::{Format, PrecisionRequest};
 use enginery_gate::Limits;
 use enginery_model::{Problem, Summary};
 use enginery_spec::Job;
@@ -22,19 +22,20 @@ pub fn plan_gguf(compilation: &Compilation, mut warnings: Vec<String>) -> Result
     let GgufQuantization { precision, types, tuning, windows, blueprint } =
         choose_quantization(compilation, &mut warnings)?;
     if tuning.is_none()
-        && let Some((count, format)) = blueprint.rounded_twice()
+        && let Some((count, format)) = blueprint.requantized_tensors()
     {
-        let reason = match job.request() {
-            Request::Nothing => "no ggml type holds them as they are stored",
+        let reason = match job.weights_request() {
+            PrecisionRequest::Unspecified => "no ggml type holds them as they are stored",
             _ => "without `quantization` they would lose least",
         };
         warnings.push(format!("{count} quantized tensors are rounded a second time, to {format}: {reason}"));
     }
 
-    let mut contents = Contents::compiled(&compilation.layout.description, (precision, &types), &blueprint);
-    contents.keeps_integers =
-        tuning.is_none() && quantized_storage.is_some_and(|storage| precision.weights.holds(storage));
-    let stacks = blueprint.stacks();
+    let mut contents =
+        EngineContents::from_blueprint(&compilation.layout.description, (precision, &types), &blueprint);
+    contents.keeps_integers = tuning.is_none()
+        && quantized_storage.is_some_and(|storage| precision.weights.stores_losslessly(storage));
+    let stacks = blueprint.quantizable_tensors();
     let engine_bits = match tuning.as_ref().and_then(|tuning| tuning.goal.as_ref()) {
         Some(goal) => predict_auto_result(&mut contents, goal, job, &blueprint),
         None if !types.is_empty() => mixed_bits(&stacks, |_| true),
@@ -63,7 +64,7 @@ pub fn plan_gguf(compilation: &Compilation, mut warnings: Vec<String>) -> Result
 
 /// Returns the bit width whose default limits suit a mix of types. A type that holds a sixteenth of the weights
 /// counts as one bit wider, and so on: its errors may cost several times its share, but hardly sixteen times.
-fn mixed_bits(stacks: &[Stack], is_rounded: impl Fn(&Stack) -> bool) -> u32 {
+fn mixed_bits(stacks: &[QuantizableTensor], is_rounded: impl Fn(&QuantizableTensor) -> bool) -> u32 {
     let mut weights_by_bits = BTreeMap::<u32, usize>::new();
     for stack in stacks.iter().filter(|stack| is_rounded(stack)) {
         *weights_by_bits.entry(stack.format.bits()).or_default() += stack.weights;
@@ -81,18 +82,23 @@ fn mixed_bits(stacks: &[Stack], is_rounded: impl Fn(&Stack) -> bool) -> u32 {
 
 /// Changes `contents` from the largest engine that `weights: auto` could choose to the one that the goal suggests.
 /// Returns the bit width whose default limits suit that engine.
-fn predict_auto_result(contents: &mut Contents, goal: &Goal, job: &Job, largest: &Blueprint) -> u32 {
-    contents.precision = Types { weights: "auto".into(), head: "auto".into() };
+fn predict_auto_result(
+    contents: &mut EngineContents,
+    goal: &AutoGoal,
+    job: &Job,
+    largest: &Blueprint,
+) -> u32 {
+    contents.precision = TypeNames { weights: "auto".into(), head: "auto".into() };
     let (bits, bytes) = match goal {
-        Goal::Size(budget) => ((largest.bits_within(*budget) - SCALE_BITS) as u32, *budget),
-        Goal::Gate(_) => {
+        AutoGoal::Size(budget) => ((largest.bits_for_size(*budget) - SCALE_BITS) as u32, *budget),
+        AutoGoal::Gate(_) => {
             let bits = bits_for_max_kl(job, &contents.summary);
-            (bits, largest.bytes_with(f64::from(bits) + SCALE_BITS))
+            (bits, largest.size_for_bits(f64::from(bits) + SCALE_BITS))
         }
     };
     if bytes < contents.bytes {
         contents.bytes = bytes;
-        contents.bits_per_weight = hundredths(largest.bits_within(bytes));
+        contents.bits_per_weight = round_to_hundredths(largest.bits_for_size(bytes));
     }
     bits.clamp(3, 8)
 }

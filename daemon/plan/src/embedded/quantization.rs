@@ -1,13 +1,13 @@
 //! Turns a spec's `quantization` into the types and the method of a GGUF.
 
 use bytesize::ByteSize;
-use enginery_artifact::{Goal, Tuning};
+use enginery_artifact::{AutoGoal, RoundingRecipe};
 use enginery_compiler::calibrate::Method;
-use enginery_compiler::gguf::{Blueprint, Stack, Types};
-use enginery_compiler::quantize::{Plain, Span};
+use enginery_compiler::gguf::{Blueprint, QuantizableTensor, TypeOverrides};
+use enginery_compiler::quantize::{Granularity, PlainQuant};
 use enginery_compiler::{Format, Precision, allocate};
 use enginery_model::{Problem, Role, Summary};
-use enginery_spec::quantization::size;
+use enginery_spec::quantization::parse_size;
 
 use super::split::{device_memory_for, largest_weights_within};
 use super::tensor_types::assign_types;
@@ -17,8 +17,8 @@ use crate::memory::SMALLER_CACHE_HINT;
 pub struct GgufQuantization {
     pub precision: Precision,
     /// The tensors whose type the spec sets.
-    pub types: Types,
-    pub tuning: Option<Tuning>,
+    pub types: TypeOverrides,
+    pub tuning: Option<RoundingRecipe>,
     pub windows: Vec<Vec<u32>>,
     /// With `weights: auto`, this is the largest engine that the build may choose.
     pub blueprint: Blueprint,
@@ -43,32 +43,32 @@ pub fn choose_quantization(
     let model = &layout.description;
     let spec = &job.spec.quantization;
     let method = spec.method(quantized_storage.is_none() && model.embedding.is_none());
-    let plain = spec.plain();
+    let plain = spec.plain_scheme();
     let is_tuned = method != Method::Rtn || plain.is_some() || spec.is_auto();
     let precision = choose_precision(compilation, plain, is_tuned);
-    let blueprint_with = |types: &Types| {
-        Blueprint::of(model, text, (precision, types), &|role| layout.storage(role))
+    let blueprint_with = |types: &TypeOverrides| {
+        Blueprint::with_overrides(model, text, (precision, types), &|role| layout.storage(role))
             .map_err(|problem| vec![problem])
     };
 
-    let mut blueprint = blueprint_with(&Types::new())?;
-    let stacks = blueprint.stacks();
+    let mut blueprint = blueprint_with(&TypeOverrides::new())?;
+    let stacks = blueprint.quantizable_tensors();
     let types = assign_types(compilation, &stacks, warnings)?;
     if plain.is_some() && !stacks.iter().any(|stack| can_have_plain_groups(stack, &types)) {
         let cause = "has plain groups or channels, but no matrix of a layer is left for them";
         let hint = "`rules` give ggml's own blocks, and rows must divide by 32";
-        return Err(vec![job.refusal("quantization", cause, hint)]);
+        return Err(vec![job.key_problem("quantization", cause, hint)]);
     }
 
     let mut goal = None;
     if spec.is_auto() {
         if let Some(budget) = weight_budget(compilation) {
-            let smallest = fill_types(&stacks, &types, |stack| allocate::smallest(stack.columns));
+            let smallest = fill_types(&stacks, &types, |stack| allocate::smallest_format(stack.columns));
             check_budget(compilation, &budget, blueprint_with(&smallest)?.bytes())?;
-            goal = Some(Goal::Size(budget.bytes));
+            goal = Some(AutoGoal::Size(budget.bytes));
         } else {
             // The build fills in the digest of the gate's limits.
-            goal = Some(Goal::Gate(String::new()));
+            goal = Some(AutoGoal::Gate(String::new()));
         }
         blueprint = blueprint_with(&fill_types(&stacks, &types, |_| Format::F16))?;
     } else if !types.is_empty() {
@@ -87,25 +87,30 @@ pub fn choose_quantization(
     Ok(GgufQuantization { precision, types, tuning, windows, blueprint })
 }
 
-fn choose_precision(compilation: &Compilation, plain: Option<Plain>, is_tuned: bool) -> Precision {
+fn choose_precision(compilation: &Compilation, plain: Option<PlainQuant>, is_tuned: bool) -> Precision {
     let model = &compilation.layout.description;
-    if let Some(holder) = plain.and_then(Plain::holder) {
-        return Precision::new(holder).suiting(model);
+    if let Some(holder) = plain.and_then(PlainQuant::ggml_format) {
+        return Precision::new(holder).with_head_for(model);
     }
     let head = if model.embedding.is_some() { Role::Embedding } else { model.head() };
     // Tuned weights are rounded anew, so the checkpoint's own integers cannot be kept.
     let storage_to_keep = if is_tuned { None } else { compilation.quantized_storage };
-    Precision::choose(compilation.job.request(), storage_to_keep, compilation.layout.storage(head))
-        .suiting(model)
+    Precision::choose(compilation.job.weights_request(), storage_to_keep, compilation.layout.storage(head))
+        .with_head_for(model)
 }
 
-fn can_have_plain_groups(stack: &Stack, fixed_types: &Types) -> bool {
+fn can_have_plain_groups(stack: &QuantizableTensor, fixed_types: &TypeOverrides) -> bool {
     stack.roles[0].layer().is_some() && stack.format.bits() < 16 && !fixed_types.contains_key(&stack.name)
 }
 
 /// Gives a type to each tensor that the spec leaves open.
-fn fill_types(stacks: &[Stack], fixed_types: &Types, format_for: impl Fn(&Stack) -> Format) -> Types {
-    let mut types: Types = stacks.iter().map(|stack| (stack.name.clone(), format_for(stack))).collect();
+fn fill_types(
+    stacks: &[QuantizableTensor],
+    fixed_types: &TypeOverrides,
+    format_for: impl Fn(&QuantizableTensor) -> Format,
+) -> TypeOverrides {
+    let mut types: TypeOverrides =
+        stacks.iter().map(|stack| (stack.name.clone(), format_for(stack))).collect();
     types.extend(fixed_types.clone());
     types
 }
@@ -114,10 +119,10 @@ fn fill_types(stacks: &[Stack], fixed_types: &Types, format_for: impl Fn(&Stack)
 fn weight_budget(compilation: &Compilation) -> Option<WeightBudget> {
     let Compilation { job, target, layout, .. } = *compilation;
     let mut budgets = Vec::new();
-    if let Some(bytes) = job.spec.quantization.max_size.as_deref().and_then(size) {
+    if let Some(bytes) = job.spec.quantization.max_size.as_deref().and_then(parse_size) {
         budgets.push(WeightBudget { bytes, limited_by: BudgetKey::MaxSize });
     }
-    if let Some(memory) = job.spec.target.memory.as_deref().and_then(size) {
+    if let Some(memory) = job.spec.target.memory.as_deref().and_then(parse_size) {
         let bytes = largest_weights_within(job, target.hardware, &Summary::from(&layout.description), memory);
         budgets.push(WeightBudget { bytes, limited_by: BudgetKey::TargetMemory });
     }
@@ -140,27 +145,31 @@ fn check_budget(
     );
     let raise_to = |bytes: u64| format!("set it to {}MiB or more", bytes.div_ceil(1 << 20));
     let problem = match budget.limited_by {
-        BudgetKey::MaxSize => job.refusal("quantization.max_size", &cause, &raise_to(smallest_bytes)),
+        BudgetKey::MaxSize => job.key_problem("quantization.max_size", &cause, &raise_to(smallest_bytes)),
         BudgetKey::TargetMemory => {
             let model = Summary::from(&layout.description);
             let needed = device_memory_for(job, target.hardware, &model, smallest_bytes);
-            job.refusal("target.memory", &cause, &format!("{}, or {SMALLER_CACHE_HINT}", raise_to(needed)))
+            job.key_problem(
+                "target.memory",
+                &cause,
+                &format!("{}, or {SMALLER_CACHE_HINT}", raise_to(needed)),
+            )
         }
     };
     Err(vec![problem])
 }
 
 /// Warns where ggml's formats differ from the plain form that the spec describes.
-fn add_rounding_warnings(compilation: &Compilation, plain: Option<Plain>, warnings: &mut Vec<String>) {
+fn add_rounding_warnings(compilation: &Compilation, plain: Option<PlainQuant>, warnings: &mut Vec<String>) {
     if let Some(plain) = plain
-        && plain.span != Span::Group(32)
-        && let Some(holder) = plain.holder()
+        && plain.granularity != Granularity::Group(32)
+        && let Some(holder) = plain.ggml_format()
     {
         warnings.push(format!(
             "the groups are stored in {holder}, which repeats their scale every 32 weights: the file is no smaller for them"
         ));
     }
-    if compilation.job.spec.quantization.rounds_activations() {
+    if compilation.job.spec.quantization.quantizes_activations() {
         let warning = "the embedded runtime scales each 32 activations of a token apart, which is finer than `per_token`";
         warnings.push(warning.into());
     }

@@ -1,8 +1,8 @@
 //! The splits that ggml can run, and the memory that they take.
 
-use enginery_artifact::Contents;
+use enginery_artifact::EngineContents;
 use enginery_compiler::Format;
-use enginery_compiler::shard::{Misfit, Split};
+use enginery_compiler::shard::{Split, SplitError};
 use enginery_model::{Problem, Summary};
 use enginery_runtime::Load;
 use enginery_runtime::llama::MAX_RANKS;
@@ -44,7 +44,7 @@ const TENSOR_SPLIT_FAMILIES: [&str; 17] = [
 pub fn choose_split(
     job: &Job,
     target: &ResolvedTarget,
-    contents: &Contents,
+    contents: &EngineContents,
     load: Load,
     warnings: &mut Vec<String>,
 ) -> Result<ChosenSplit, Vec<Problem>> {
@@ -55,7 +55,7 @@ pub fn choose_split(
         warnings.push(format!("the split will only be slower than one device: {reason}"));
     }
     let uses_flash_attention =
-        load.flash_attention_fixed() != Some(false) && has_flash_attention(target.hardware, model.head_size);
+        load.fixed_flash_attention() != Some(false) && has_flash_attention(target.hardware, model.head_size);
     let has_prefix_cache = embedded_serving(job, model, load).prefix_cache_bytes > 0;
     if target.hardware != Hardware::Cpu && has_prefix_cache && !uses_flash_attention {
         let cause =
@@ -127,7 +127,7 @@ fn has_flash_attention(hardware: Hardware, head_size: usize) -> bool {
 struct GgmlRules<'a> {
     job: &'a Job,
     hardware: Hardware,
-    contents: &'a Contents,
+    contents: &'a EngineContents,
     load: Load,
 }
 
@@ -136,7 +136,7 @@ impl GgmlRules<'_> {
     fn slowdown_reason(&self, split: &Split, device_memory: Option<u64>) -> Option<&'static str> {
         let unsplit_bytes = self.stage_memory(&Split::default())[0].total();
         let fits_one_device = device_memory.is_some_and(|capacity| unsplit_bytes <= capacity);
-        if split.world() == 1 {
+        if split.world_size() == 1 {
             None
         } else if self.hardware == Hardware::Cpu {
             Some("on a CPU, the ranks share the same processors and memory, and talk over loopback")
@@ -161,7 +161,7 @@ impl GgmlRules<'_> {
             Some(format!("some rows are a single block of {type_name}, which ggml cannot split"))
         } else if !self.job.adapters.is_empty() {
             Some("`serve.adapters` cannot be split by tensor".into())
-        } else if self.load.flash_attention_fixed() == Some(false) {
+        } else if self.load.fixed_flash_attention() == Some(false) {
             Some(
                 "that needs flash attention, which `serve.flash_attention` or a float32 KV cache rules out"
                     .into(),
@@ -178,13 +178,13 @@ impl GgmlRules<'_> {
 }
 
 impl SplitRules for GgmlRules<'_> {
-    fn violations(&self, split: &Split) -> Vec<Misfit> {
+    fn violations(&self, split: &Split) -> Vec<SplitError> {
         let model = &self.contents.summary;
         let splits_tensors = split.tensor > 1;
         let main_field = if splits_tensors { "tensor" } else { "pipeline" };
         let mut violations = Vec::new();
         let mut add =
-            |field: &'static str, cause: &str| violations.push(Misfit { field, cause: cause.into() });
+            |field: &'static str, cause: &str| violations.push(SplitError { field, cause: cause.into() });
         if splits_tensors && model.embedding.is_none() && !TENSOR_SPLIT_FAMILIES.contains(&&*model.family) {
             add("tensor", &format!("the tensors of a {} model are not known to split rightly", model.family));
         }
@@ -200,7 +200,7 @@ impl SplitRules for GgmlRules<'_> {
         if split.tensor.max(split.pipeline) > MAX_RANKS {
             add(main_field, &format!("the embedded runtime has at most {MAX_RANKS} ranks"));
         }
-        if split.world() > 1 && model.embedding.is_some() {
+        if split.world_size() > 1 && model.embedding.is_some() {
             add(main_field, "an embedding model is not split");
         }
         if splits_tensors && let Some(cause) = self.tensor_violation(split.tensor) {
@@ -208,7 +208,7 @@ impl SplitRules for GgmlRules<'_> {
         }
         violations.dedup_by_key(|violation| violation.field);
         if violations.is_empty() {
-            violations.extend(split.stage_misfit(model.layers));
+            violations.extend(split.validate_stages(model.layers));
         }
         violations
     }

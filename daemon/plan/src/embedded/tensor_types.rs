@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use enginery_compiler::Format;
-use enginery_compiler::gguf::{Stack, Types};
-use enginery_model::{Layout, Problem, Role};
+use enginery_compiler::gguf::{QuantizableTensor, TypeOverrides};
+use enginery_model::{ModelLayout, Problem, Role};
 use enginery_spec::{Job, excerpt};
 use wildmatch::WildMatch;
 
@@ -14,9 +14,9 @@ use crate::problems::{REMOVE_IT, SpecProblems};
 /// Returns the type of each tensor that the spec names.
 pub fn assign_types(
     compilation: &Compilation,
-    stacks: &[Stack],
+    stacks: &[QuantizableTensor],
     warnings: &mut Vec<String>,
-) -> Result<Types, Vec<Problem>> {
+) -> Result<TypeOverrides, Vec<Problem>> {
     let Compilation { job, layout, .. } = *compilation;
     let mut assigner =
         TypeAssigner { job, layout, stacks, assigned: BTreeMap::new(), problems: SpecProblems::new(job) };
@@ -33,8 +33,8 @@ pub fn assign_types(
 
 struct TypeAssigner<'a> {
     job: &'a Job,
-    layout: &'a Layout,
-    stacks: &'a [Stack],
+    layout: &'a ModelLayout,
+    stacks: &'a [QuantizableTensor],
     /// The assignments so far, by the GGUF's tensor name.
     assigned: BTreeMap<String, Assignment>,
     problems: SpecProblems<'a>,
@@ -59,11 +59,11 @@ impl<'a> TypeAssigner<'a> {
         }
     }
 
-    fn stack_of(&self, role: Role) -> Option<&'a Stack> {
+    fn stack_of(&self, role: Role) -> Option<&'a QuantizableTensor> {
         self.stacks.iter().find(|stack| stack.roles == [role])
     }
 
-    fn assign_one(&mut self, key: &str, stack: Option<&Stack>, format: Format) {
+    fn assign_one(&mut self, key: &str, stack: Option<&QuantizableTensor>, format: Format) {
         let Some(stack) = stack else {
             return self.problems.refuse(key, "has no effect on an embedding model", REMOVE_IT);
         };

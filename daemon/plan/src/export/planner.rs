@@ -1,12 +1,12 @@
 //! The steps that plan an export.
 
-use enginery_artifact::export::{Export, LaunchOptions};
-use enginery_artifact::{Contents, Family, Types};
+use enginery_artifact::export::{ExportRecipe, LaunchOptions};
+use enginery_artifact::{EngineContents, NeuronFamily, TypeNames};
 use enginery_compiler::calibrate::Method;
-use enginery_compiler::export::{Artifact, Float, Scheme, Writer};
+use enginery_compiler::export::{ExportLayout, FloatType, Scheme, Writer};
 use enginery_compiler::shard::{Axis, Split};
-use enginery_model::{Layout, Problem, Summary};
-use enginery_reference::Numbers;
+use enginery_model::{ModelLayout, Problem, Summary};
+use enginery_reference::NumberType;
 use enginery_runtime::Load;
 use enginery_spec::Runtime;
 use serde_json::json;
@@ -29,9 +29,9 @@ pub fn plan_export(compilation: &Compilation, mut warnings: Vec<String>) -> Resu
     let (scheme, scheme_problems) = match choose_scheme(compilation, writer) {
         Ok(scheme) => (scheme, Vec::new()),
         // The other checks go on with a stand-in, so that one error shows all problems.
-        Err(problems) => (Scheme::floats(Float::Float16), problems),
+        Err(problems) => (Scheme::unquantized(FloatType::Float16), problems),
     };
-    let unsplit = Artifact { writer, scheme, split: single_rank_split(compilation, writer) };
+    let unsplit = ExportLayout { writer, scheme, split: single_rank_split(compilation, writer) };
     check_runtime_takes_model(compilation, &unsplit)?;
 
     let summary = Summary { ignored_window: ignored_window(compilation), ..model.into() };
@@ -55,7 +55,8 @@ pub fn plan_export(compilation: &Compilation, mut warnings: Vec<String>) -> Resu
         artifact.split = Split { shares_head: split.shares_head, ..Split::default() };
     }
     let launch = launch_options(compilation, split, load);
-    let export = Export { runtime: target.runtime, artifact, launch, tool: target.tool_versions.cloned() };
+    let export =
+        ExportRecipe { runtime: target.runtime, artifact, launch, tool: target.tool_versions.cloned() };
     let mut choices = choose_calibration(compilation, &export.artifact, &mut warnings)?;
     add_target_warnings(compilation, &export, &mut warnings);
 
@@ -80,18 +81,18 @@ fn single_rank_split(compilation: &Compilation, writer: Writer) -> Split {
     }
 }
 
-fn check_runtime_takes_model(compilation: &Compilation, artifact: &Artifact) -> Result<(), Vec<Problem>> {
+fn check_runtime_takes_model(compilation: &Compilation, artifact: &ExportLayout) -> Result<(), Vec<Problem>> {
     let model = &compilation.layout.description;
     let runtime = compilation.target.runtime;
     let reason = if runtime == Runtime::OptimumNeuron && !NEURON_FAMILIES.contains(&model.family) {
         Some(format!("it takes {}, but this is a {} model", NEURON_FAMILIES.join(", "), model.family))
     } else {
-        artifact.misfit(model)
+        artifact.incompatibility(model)
     };
     let Some(reason) = reason else { return Ok(()) };
     let cause = format!("is {runtime}, which cannot take this model: {reason}");
     let hint = "choose another runtime or `quantization`; docs/targets.md lists what each takes";
-    Err(vec![compilation.job.refusal("target.runtime", &cause, hint)])
+    Err(vec![compilation.job.key_problem("target.runtime", &cause, hint)])
 }
 
 /// Returns the model's sliding window if the runtime does not apply it. vLLM applies every one, and the others none.
@@ -104,7 +105,7 @@ fn ignored_window(compilation: &Compilation) -> Option<usize> {
 /// `split` is `None` if the spec's split has problems of its own.
 fn check_options(
     compilation: &Compilation,
-    artifact: &Artifact,
+    artifact: &ExportLayout,
     load: Load,
     split: Option<&Split>,
 ) -> Vec<Problem> {
@@ -121,7 +122,7 @@ fn check_options(
             problems.refuse(key, "is true, but no rank would have the same part of both", hint);
         }
     }
-    if artifact.scheme.head && !model.vocabulary.is_multiple_of(artifact.units().rows) {
+    if artifact.scheme.head && !model.vocabulary.is_multiple_of(artifact.shard_alignment().rows) {
         let cause = "cannot be packed, as the model's vocabulary does not fill whole words";
         problems.refuse("quantization.lm_head", cause, REMOVE_IT);
     }
@@ -147,7 +148,7 @@ fn launch_options(compilation: &Compilation, split: Split, load: Load) -> Launch
     let serve = job.spec.serve.clone().unwrap_or_default();
     let mut family = None;
     if target.runtime == Runtime::OptimumNeuron {
-        family = Some(target.device.and_then(|(_, device)| device.family).unwrap_or(Family::Inf2));
+        family = Some(target.device.and_then(|(_, device)| device.family).unwrap_or(NeuronFamily::Inf2));
     }
     LaunchOptions {
         split,
@@ -164,7 +165,7 @@ fn launch_options(compilation: &Compilation, split: Split, load: Load) -> Launch
 /// Returns choices that have only the tuning and the calibration text set.
 fn choose_calibration(
     compilation: &Compilation,
-    artifact: &Artifact,
+    artifact: &ExportLayout,
     warnings: &mut Vec<String>,
 ) -> Result<CompileChoices, Vec<Problem>> {
     let Compilation { job, layout, quantized_storage, .. } = *compilation;
@@ -172,7 +173,7 @@ fn choose_calibration(
     let scheme = artifact.scheme;
     let rounds_weights = !artifact.forms(&layout.description).is_empty();
     let is_fresh_int4 =
-        scheme.weights.is_some_and(|plain| plain.numbers == Numbers::Int4) && quantized_storage.is_none();
+        scheme.weights.is_some_and(|plain| plain.numbers == NumberType::Int4) && quantized_storage.is_none();
     // Static scales use a calibration text too. Without those, the spec's text can only be meant for the weights.
     let has_text_for_weights = spec.calibration.is_some() && !scheme.has_static_scales();
     let wants_gptq = is_fresh_int4 || spec.correct_drift.is_some() || has_text_for_weights;
@@ -182,7 +183,7 @@ fn choose_calibration(
     if artifact.is_rounded_at_load() && wants_calibration {
         let cause =
             "calls for calibration, but TensorRT-LLM rounds weights per channel itself, as it loads them";
-        return Err(vec![job.refusal(
+        return Err(vec![job.key_problem(
             "quantization",
             cause,
             "use `method: rtn`, or `weights: int4` in groups",
@@ -190,7 +191,7 @@ fn choose_calibration(
     }
     if has_text_for_weights && method == Method::Rtn {
         let cause = "has no effect on `method: rtn`";
-        return Err(vec![job.refusal("quantization.calibration", cause, "remove one of the two")]);
+        return Err(vec![job.key_problem("quantization.calibration", cause, "remove one of the two")]);
     }
 
     let mut choices = CompileChoices::default();
@@ -206,7 +207,7 @@ fn choose_calibration(
     Ok(choices)
 }
 
-fn add_target_warnings(compilation: &Compilation, export: &Export, warnings: &mut Vec<String>) {
+fn add_target_warnings(compilation: &Compilation, export: &ExportRecipe, warnings: &mut Vec<String>) {
     if export.runtime == Runtime::OptimumNeuron && compilation.target.device.is_none() {
         warnings.push("it is compiled for inf2; `target.device` names another instance type".into());
     }
@@ -218,7 +219,7 @@ fn add_target_warnings(compilation: &Compilation, export: &Export, warnings: &mu
     }
 }
 
-fn predict_contents(layout: &Layout, artifact: &Artifact, summary: Summary) -> Contents {
+fn predict_contents(layout: &ModelLayout, artifact: &ExportLayout, summary: Summary) -> EngineContents {
     let model = &layout.description;
     let scheme = artifact.scheme;
     let file_bytes = artifact.files(model, &layout.config).iter().map(|file| file.weight_bytes()).sum();
@@ -227,9 +228,9 @@ fn predict_contents(layout: &Layout, artifact: &Artifact, summary: Summary) -> C
     let shares = unsplit.ranks().flat_map(|rank| unsplit.shares(model, rank));
     let unsplit_bytes: u64 = shares.map(|share| scheme.bytes(&share)).sum();
     let head = if scheme.head { scheme.to_string() } else { scheme.dtype.to_string() };
-    Contents {
+    EngineContents {
         architecture: json!(model),
-        precision: Types { weights: scheme.to_string(), head },
+        precision: TypeNames { weights: scheme.to_string(), head },
         bits_per_weight: bits_per_weight(unsplit_bytes, summary.parameters),
         fallbacks: Vec::new(),
         bytes: file_bytes,
@@ -240,13 +241,13 @@ fn predict_contents(layout: &Layout, artifact: &Artifact, summary: Summary) -> C
 }
 
 /// Returns the width of the coarsest rounding between the reference and the export.
-fn rounding_bits(compilation: &Compilation, export: &Export) -> u32 {
+fn rounding_bits(compilation: &Compilation, export: &ExportRecipe) -> u32 {
     if compilation.job.reference.is_none() {
         // Integers that are kept lose nothing against their own checkpoint.
-        return if export.artifact.scheme.as_stored { 8 } else { export.bits() };
+        return if export.artifact.scheme.as_stored { 8 } else { export.bits_for_limits() };
     }
     match compilation.quantized_storage {
-        Some(storage) => export.bits().min(storage.bits()),
-        None => export.bits(),
+        Some(storage) => export.bits_for_limits().min(storage.bits()),
+        None => export.bits_for_limits(),
     }
 }

@@ -4,12 +4,12 @@
 
 use std::collections::HashSet;
 
-use enginery_compiler::export::{Activations, Float, Packing, Scheme, Writer};
-use enginery_compiler::quantize::{Plain, Span};
-use enginery_model::{Layout, Problem, Role, Storage};
-use enginery_reference::Numbers;
+use enginery_compiler::export::{ActivationScheme, FloatType, Packing, Scheme, Writer};
+use enginery_compiler::quantize::{Granularity, PlainQuant};
+use enginery_model::{ModelLayout, Problem, Role, Storage};
+use enginery_reference::NumberType;
 use enginery_runtime::KvCache;
-use enginery_spec::quantization::{ActivationType, Weights};
+use enginery_spec::quantization::{ActivationType, WeightsSetting};
 use enginery_spec::{Hardware, Runtime};
 
 use super::unsupported::refuse_unsupported_forms;
@@ -59,7 +59,7 @@ fn packing_to_keep(compilation: &Compilation) -> Option<Packing> {
 /// Groups whose size the spec leaves open get the first of [`GROUP_SIZES`], until the split is known.
 pub fn choose_scheme(compilation: &Compilation, writer: Writer) -> Result<Scheme, Vec<Problem>> {
     let spec = &compilation.job.spec.quantization;
-    let mut scheme = Scheme::floats(choose_dtype(compilation));
+    let mut scheme = Scheme::unquantized(choose_dtype(compilation));
     if let Some(numbers) = requested_numbers(compilation)? {
         set_rounding(&mut scheme, compilation, writer, numbers);
     } else if spec.weights.is_none() {
@@ -67,9 +67,9 @@ pub fn choose_scheme(compilation: &Compilation, writer: Writer) -> Result<Scheme
         scheme.as_stored = scheme.weights.is_some();
     }
     scheme.kv_cache = match spec.kv_cache {
-        Some(KvCache::Fp8) => Some(Numbers::Fp8),
-        Some(KvCache::Int8) => Some(Numbers::Int8),
-        Some(KvCache::Int4) => Some(Numbers::Int4),
+        Some(KvCache::Fp8) => Some(NumberType::Fp8),
+        Some(KvCache::Int8) => Some(NumberType::Int8),
+        Some(KvCache::Int4) => Some(NumberType::Int4),
         _ => None,
     };
     let problems = check_scheme(compilation, scheme, writer);
@@ -77,93 +77,98 @@ pub fn choose_scheme(compilation: &Compilation, writer: Writer) -> Result<Scheme
 }
 
 /// Returns the number format that the spec has the weights rounded to, if any.
-fn requested_numbers(compilation: &Compilation) -> Result<Option<Numbers>, Vec<Problem>> {
+fn requested_numbers(compilation: &Compilation) -> Result<Option<NumberType>, Vec<Problem>> {
     let spec = &compilation.job.spec.quantization;
     let activation_type = spec.activations.and_then(|activations| activations.kind);
     match spec.weights {
-        Some(Weights::Fp8) => Ok(Some(Numbers::Fp8)),
-        Some(Weights::Int8) => Ok(Some(Numbers::Int8)),
-        Some(Weights::Int4) => Ok(Some(Numbers::Int4)),
-        None if activation_type == Some(ActivationType::Fp8) => Ok(Some(Numbers::Fp8)),
-        None if spec.rounds_activations() => Ok(Some(Numbers::Int8)),
-        None | Some(Weights::Float32 | Weights::Bfloat16 | Weights::Float16) => Ok(None),
+        Some(WeightsSetting::Fp8) => Ok(Some(NumberType::Fp8)),
+        Some(WeightsSetting::Int8) => Ok(Some(NumberType::Int8)),
+        Some(WeightsSetting::Int4) => Ok(Some(NumberType::Int4)),
+        None if activation_type == Some(ActivationType::Fp8) => Ok(Some(NumberType::Fp8)),
+        None if spec.quantizes_activations() => Ok(Some(NumberType::Int8)),
+        None | Some(WeightsSetting::Float32 | WeightsSetting::Bfloat16 | WeightsSetting::Float16) => Ok(None),
         Some(_) => {
             let cause = format!("is a type that {} lacks", compilation.target.runtime);
             let hint = "the nearest forms are `int4` and `int8`; only the embedded runtime has ggml's types and `auto`";
-            Err(vec![compilation.job.refusal("quantization.weights", &cause, hint)])
+            Err(vec![compilation.job.key_problem("quantization.weights", &cause, hint)])
         }
     }
 }
 
 /// Sets how the weights, the head and the activations are rounded.
-fn set_rounding(scheme: &mut Scheme, compilation: &Compilation, writer: Writer, numbers: Numbers) {
+fn set_rounding(scheme: &mut Scheme, compilation: &Compilation, writer: Writer, numbers: NumberType) {
     let spec = &compilation.job.spec.quantization;
     let is_tensorrt = matches!(writer, Writer::TensorRt { .. });
-    let is_fp8 = numbers == Numbers::Fp8;
+    let is_fp8 = numbers == NumberType::Fp8;
     // TensorRT-LLM's FP8 has one scale for the weights, and one for the activations.
     let fine_by_default = !(is_tensorrt && is_fp8);
     let per_token = spec.activations.and_then(|activations| activations.per_token).unwrap_or(fine_by_default);
     let per_channel =
         spec.activations.and_then(|activations| activations.per_channel).unwrap_or(fine_by_default);
-    let rounds_activations = is_fp8 || spec.rounds_activations();
+    let rounds_activations = is_fp8 || spec.quantizes_activations();
 
     let span = if let Some(size) = spec.group_size {
         // A negative size stands for a whole row.
-        usize::try_from(size).map_or(Span::Channel, Span::Group)
+        usize::try_from(size).map_or(Granularity::Channel, Granularity::Group)
     } else if !per_channel {
         let shares_scale = is_fp8 || (!is_tensorrt && fuses_matrices(compilation.layout));
-        if shares_scale { Span::Fused } else { Span::Tensor }
-    } else if !rounds_activations && (numbers == Numbers::Int4 || !is_tensorrt) {
-        Span::Group(GROUP_SIZES[0])
+        if shares_scale { Granularity::Fused } else { Granularity::Tensor }
+    } else if !rounds_activations && (numbers == NumberType::Int4 || !is_tensorrt) {
+        Granularity::Group(GROUP_SIZES[0])
     } else {
-        Span::Channel
+        Granularity::Channel
     };
     let symmetric = spec.symmetric.unwrap_or(writer != Writer::HuggingFace(Packing::Awq));
-    scheme.weights = Some(Plain { numbers, span, symmetric });
+    scheme.weights = Some(PlainQuant { numbers, granularity: span, symmetric });
     scheme.head = spec.lm_head.is_some_and(|head| head.float().is_none());
     if rounds_activations {
-        scheme.activations = Some(Activations { numbers, per_token });
+        scheme.activations = Some(ActivationScheme { numbers, per_token });
     }
 }
 
 /// Whether the family has several matrices in one tensor, which can have only one scale.
-fn fuses_matrices(layout: &Layout) -> bool {
+fn fuses_matrices(layout: &ModelLayout) -> bool {
     let model = &layout.description;
     let mut tensors = HashSet::new();
-    !model.layer_weights(0).all(|role| tensors.insert(model.place(role).tensor))
+    !model.layer_weights(0).all(|role| tensors.insert(model.standard_location(role).tensor))
 }
 
 /// Takes the spec's float type, else the checkpoint's where the device and the runtime have it.
-fn choose_dtype(compilation: &Compilation) -> Float {
+fn choose_dtype(compilation: &Compilation) -> FloatType {
     let Compilation { job, target, layout, .. } = *compilation;
     let spec = &job.spec.quantization;
-    if let Some(dtype) = job.spec.target.dtype.or(spec.weights.and_then(Weights::float)) {
+    if let Some(dtype) = job.spec.target.dtype.or(spec.weights.and_then(WeightsSetting::float)) {
         return dtype;
     }
     let has_bfloat16 = target.device.is_none_or(|(_, device)| device.bfloat16 != Some(false));
     let is_quantized =
-        compilation.quantized_storage.is_some() || spec.weights.is_some() || spec.rounds_activations();
+        compilation.quantized_storage.is_some() || spec.weights.is_some() || spec.quantizes_activations();
     let lacks_float16 = target.runtime == Runtime::Vllm && !vllm::takes_float16(&layout.description);
     match layout.storage(Role::Embedding) {
-        Storage::Bfloat16 if has_bfloat16 => Float::Bfloat16,
+        Storage::Bfloat16 if has_bfloat16 => FloatType::Bfloat16,
         // The kernels for quantized weights take 16 bits.
-        Storage::Float32 if !is_quantized => Float::Float32,
-        _ if lacks_float16 && has_bfloat16 => Float::Bfloat16,
-        _ if lacks_float16 && !is_quantized => Float::Float32,
-        _ => Float::Float16,
+        Storage::Float32 if !is_quantized => FloatType::Float32,
+        _ if lacks_float16 && has_bfloat16 => FloatType::Bfloat16,
+        _ if lacks_float16 && !is_quantized => FloatType::Float32,
+        _ => FloatType::Float16,
     }
 }
 
 /// Returns the form that all matrices of a quantized checkpoint share, or `None` if it is not quantized.
-fn stored_form(compilation: &Compilation) -> Result<Option<Plain>, Vec<Problem>> {
+fn stored_form(compilation: &Compilation) -> Result<Option<PlainQuant>, Vec<Problem>> {
     let Compilation { job, layout, .. } = *compilation;
     let model = &layout.description;
     // Any quantized scheme tells which tensors an export rounds.
     let any_quantized = Scheme {
-        weights: Some(Plain { numbers: Numbers::Int8, span: Span::Channel, symmetric: true }),
-        ..Scheme::floats(Float::Float16)
+        weights: Some(PlainQuant {
+            numbers: NumberType::Int8,
+            granularity: Granularity::Channel,
+            symmetric: true,
+        }),
+        ..Scheme::unquantized(FloatType::Float16)
     };
-    let matrices: Vec<Role> = model.roles().filter(|role| any_quantized.form(*role).is_some()).collect();
+    let matrices: Vec<Role> =
+        model.roles().filter(|role| any_quantized.quantization_for(*role).is_some()).collect();
     if matrices.iter().all(|role| !layout.storage(*role).is_quantized()) {
         return Ok(None);
     }
@@ -182,28 +187,33 @@ fn stored_form(compilation: &Compilation) -> Result<Option<Plain>, Vec<Problem>>
     };
     let hint =
         "name its unquantized original; or give `quantization`, which rounds a second time, or `float16`";
-    Err(vec![job.refusal("quantization", cause, hint)])
+    Err(vec![job.key_problem("quantization", cause, hint)])
 }
 
 /// Returns `None` unless the matrix is stored as integers in groups.
-fn matrix_form(layout: &Layout, role: Role) -> Option<Plain> {
+fn matrix_form(layout: &ModelLayout, role: Role) -> Option<PlainQuant> {
     let Storage::Integers { bits, symmetric } = layout.storage(role) else { return None };
-    let group_size = layout.group(role)?;
+    let group_size = layout.group_size(role)?;
     let (_, columns) = layout.description.shape(role);
-    Some(Plain {
-        numbers: if bits == 4 { Numbers::Int4 } else { Numbers::Int8 },
-        span: if group_size >= columns { Span::Channel } else { Span::Group(group_size) },
+    Some(PlainQuant {
+        numbers: if bits == 4 { NumberType::Int4 } else { NumberType::Int8 },
+        granularity: if group_size >= columns {
+            Granularity::Channel
+        } else {
+            Granularity::Group(group_size)
+        },
         symmetric,
     })
 }
 
-fn has_form(layout: &Layout, role: Role, expected: Plain) -> bool {
+fn has_form(layout: &ModelLayout, role: Role, expected: PlainQuant) -> bool {
     let Some(form) = matrix_form(layout, role) else { return false };
     let (_, columns) = layout.description.shape(role);
-    form.group(columns) == expected.group(columns) && Plain { span: expected.span, ..form } == expected
+    form.group_size(columns) == expected.group_size(columns)
+        && PlainQuant { granularity: expected.granularity, ..form } == expected
 }
 
-fn rounds_own_activations(layout: &Layout) -> bool {
+fn rounds_own_activations(layout: &ModelLayout) -> bool {
     let groups =
         layout.config.get("quantization_config").and_then(|config| config["config_groups"].as_object());
     groups.is_some_and(|groups| groups.values().any(|group| group["input_activations"].is_object()))

@@ -1,9 +1,9 @@
 //! The splits that the vendors' runtimes can run, and the memory that they take.
 
 use enginery_artifact::export::commands::STEP_TOKENS;
-use enginery_compiler::export::{Artifact, Scheme, Writer};
-use enginery_compiler::quantize::Span;
-use enginery_compiler::shard::{Misfit, Split};
+use enginery_compiler::export::{ExportLayout, Scheme, Writer};
+use enginery_compiler::quantize::Granularity;
+use enginery_compiler::shard::{Split, SplitError};
 use enginery_model::Description;
 use enginery_runtime::Load;
 use enginery_spec::{Job, Runtime};
@@ -24,22 +24,22 @@ pub struct VendorRules<'a> {
 
 impl VendorRules<'_> {
     /// Returns the artifact for this split. If the spec leaves the group size open, it gets the largest that works.
-    pub fn artifact(&self, split: &Split) -> Artifact {
+    pub fn artifact(&self, split: &Split) -> ExportLayout {
         if self.job.spec.quantization.group_size.is_some() || self.scheme.as_stored {
-            return Artifact { writer: self.writer, scheme: self.scheme, split: split.clone() };
+            return ExportLayout { writer: self.writer, scheme: self.scheme, split: split.clone() };
         }
         let size = self.largest_group_size(split).unwrap_or(self.min_group_size());
         self.artifact_with_group_size(split, size)
     }
 
-    fn artifact_with_group_size(&self, split: &Split, size: usize) -> Artifact {
+    fn artifact_with_group_size(&self, split: &Split, size: usize) -> ExportLayout {
         let mut scheme = self.scheme;
         if let Some(weights) = &mut scheme.weights
-            && let Span::Group(_) = weights.span
+            && let Granularity::Group(_) = weights.granularity
         {
-            weights.span = Span::Group(size);
+            weights.granularity = Granularity::Group(size);
         }
-        Artifact { writer: self.writer, scheme, split: split.clone() }
+        ExportLayout { writer: self.writer, scheme, split: split.clone() }
     }
 
     fn min_group_size(&self) -> usize {
@@ -53,7 +53,9 @@ impl VendorRules<'_> {
     fn largest_group_size(&self, split: &Split) -> Option<usize> {
         let mut sizes = GROUP_SIZES.into_iter().filter(|size| *size >= self.min_group_size());
         sizes.find(|size| {
-            split.misfits(self.model, self.artifact_with_group_size(split, *size).units()).is_empty()
+            split
+                .validate(self.model, self.artifact_with_group_size(split, *size).shard_alignment())
+                .is_empty()
         })
     }
 
@@ -64,11 +66,11 @@ impl VendorRules<'_> {
 }
 
 impl SplitRules for VendorRules<'_> {
-    fn violations(&self, split: &Split) -> Vec<Misfit> {
+    fn violations(&self, split: &Split) -> Vec<SplitError> {
         let runtime = self.job.runtime();
-        let units = self.artifact(split).units();
+        let units = self.artifact(split).shard_alignment();
         let mut violations = Vec::new();
-        let mut add = |field: &'static str, cause: String| violations.push(Misfit { field, cause });
+        let mut add = |field: &'static str, cause: String| violations.push(SplitError { field, cause });
         if runtime == Runtime::OptimumNeuron && split.pipeline > 1 {
             add("pipeline", format!("{runtime} has no pipeline stages"));
         }
@@ -93,7 +95,7 @@ impl SplitRules for VendorRules<'_> {
             add("tensor", format!("a quantized head's {vocabulary} rows do not divide by {head_rows}"));
         }
 
-        let mut shape_violations = split.misfits(self.model, units);
+        let mut shape_violations = split.validate(self.model, units);
         shape_violations.retain(|shape| violations.iter().all(|violation| violation.field != shape.field));
         violations.extend(shape_violations);
         violations
@@ -113,7 +115,7 @@ impl SplitRules for VendorRules<'_> {
             2 * split.kv_heads(model) / split.tensor * model.head_size * kv_value_bytes;
 
         let mut stages = Vec::new();
-        for rank in split.ranks().step_by(split.world() / split.pipeline) {
+        for rank in split.ranks().step_by(split.world_size() / split.pipeline) {
             let layers = split.layers(model.layers, rank.stage).count();
             stages.push(RankMemory {
                 weights_bytes: split.shares(model, rank).iter().map(|share| scheme.bytes(share)).sum(),
@@ -127,8 +129,9 @@ impl SplitRules for VendorRules<'_> {
     /// Another group size may divide where the spec's does not.
     fn alternative(&self, split: &Split) -> Option<String> {
         let artifact = self.artifact(split);
-        let can_regroup = matches!(self.scheme.weights?.span, Span::Group(_)) && !self.scheme.as_stored;
-        if !can_regroup || split.misfits(self.model, artifact.units()).is_empty() {
+        let can_regroup =
+            matches!(self.scheme.weights?.granularity, Granularity::Group(_)) && !self.scheme.as_stored;
+        if !can_regroup || split.validate(self.model, artifact.shard_alignment()).is_empty() {
             return None;
         }
         let size = self.largest_group_size(split)?;

@@ -1,8 +1,8 @@
 //! The quantized forms that a vendor's runtime, or its file format, does not have.
 
-use enginery_compiler::export::{Float, Packing, Scheme, Writer};
-use enginery_compiler::quantize::{Plain, Span};
-use enginery_reference::Numbers;
+use enginery_compiler::export::{FloatType, Packing, Scheme, Writer};
+use enginery_compiler::quantize::{Granularity, PlainQuant};
+use enginery_reference::NumberType;
 use enginery_spec::Runtime;
 
 use crate::problems::{REMOVE_IT, SpecProblems};
@@ -33,12 +33,12 @@ pub fn refuse_unsupported_forms(
 fn unsupported_kv_cache(runtime: Runtime, scheme: Scheme, writer: Writer) -> Option<UnsupportedForm> {
     const KEY: &str = "quantization.kv_cache";
     match (runtime, writer, scheme.kv_cache?) {
-        (Runtime::Vllm, Writer::HuggingFace(Packing::CompressedTensors), Numbers::Fp8) => None,
-        (Runtime::Vllm, _, Numbers::Fp8) => {
+        (Runtime::Vllm, Writer::HuggingFace(Packing::CompressedTensors), NumberType::Fp8) => None,
+        (Runtime::Vllm, _, NumberType::Fp8) => {
             unsupported(KEY, "KV scales in this packing", "set `target.options.packing: compressed-tensors`")
         }
         (Runtime::Vllm, ..) => unsupported(KEY, "a KV cache of integers", "the nearest form is `fp8`"),
-        (_, Writer::TensorRt { .. }, Numbers::Fp8 | Numbers::Int8) => None,
+        (_, Writer::TensorRt { .. }, NumberType::Fp8 | NumberType::Int8) => None,
         (_, Writer::TensorRt { .. }, _) => {
             unsupported(KEY, "a KV cache of four bits", "the nearest form is `int8`")
         }
@@ -50,7 +50,8 @@ fn unsupported_weights(runtime: Runtime, scheme: Scheme, writer: Writer) -> Opti
     let weights = scheme.weights?;
     let key = if scheme.as_stored { "quantization" } else { "quantization.weights" };
     let per_token = scheme.activations.is_some_and(|activations| activations.per_token);
-    let is_dynamic_fp8 = weights.numbers == Numbers::Fp8 && weights.span == Span::Channel && per_token;
+    let is_dynamic_fp8 =
+        weights.numbers == NumberType::Fp8 && weights.granularity == Granularity::Channel && per_token;
     let form = match (runtime, writer) {
         (Runtime::Mindspeed | Runtime::OptimumNeuron, _) => {
             let hint = "set `quantization: bfloat16` or `float16`; vllm has quantized forms";
@@ -60,7 +61,7 @@ fn unsupported_weights(runtime: Runtime, scheme: Scheme, writer: Writer) -> Opti
             let hint = "the nearest form is `fp8`; `target.sdk: \"1.2\"` has this one";
             unsupported(key, &format!("{scheme} from 1.3 on"), hint)
         }
-        (_, Writer::HuggingFace(Packing::Awq)) if weights.numbers != Numbers::Int4 || scheme.head => {
+        (_, Writer::HuggingFace(Packing::Awq)) if weights.numbers != NumberType::Int4 || scheme.head => {
             unsupported(
                 "target.options.packing",
                 "AWQ's packing of anything but the layers' four bits",
@@ -73,14 +74,18 @@ fn unsupported_weights(runtime: Runtime, scheme: Scheme, writer: Writer) -> Opti
         (_, Writer::TensorRt { .. }) => unsupported_by_trtllm_build(key, scheme, weights),
         _ => None,
     };
-    if form.is_none() && scheme.dtype == Float::Float32 {
+    if form.is_none() && scheme.dtype == FloatType::Float32 {
         return unsupported("target.dtype", "quantized weights beside float32", "use float16 or bfloat16");
     }
     form
 }
 
-fn unsupported_by_trtllm_build(key: &'static str, scheme: Scheme, weights: Plain) -> Option<UnsupportedForm> {
-    let Plain { numbers, span, symmetric } = weights;
+fn unsupported_by_trtllm_build(
+    key: &'static str,
+    scheme: Scheme,
+    weights: PlainQuant,
+) -> Option<UnsupportedForm> {
+    let PlainQuant { numbers, granularity: span, symmetric } = weights;
     let per_token = scheme.activations.is_some_and(|activations| activations.per_token);
     // No key of the spec can change the form of weights that stay as they are stored.
     let hint = |for_rounded_weights: &'static str| {
@@ -91,8 +96,8 @@ fn unsupported_by_trtllm_build(key: &'static str, scheme: Scheme, weights: Plain
         }
     };
     let has_other_groups = match span {
-        Span::Group(size) => size != 64 && size != 128,
-        Span::Channel => scheme.as_stored,
+        Granularity::Group(size) => size != 64 && size != 128,
+        Granularity::Channel => scheme.as_stored,
         _ => false,
     };
     if !symmetric {
@@ -101,10 +106,10 @@ fn unsupported_by_trtllm_build(key: &'static str, scheme: Scheme, weights: Plain
             "zero points in a form that suits every GPU",
             hint("the nearest form is `symmetric: true`"),
         )
-    } else if numbers == Numbers::Fp8 && (span != Span::Fused || per_token) {
+    } else if numbers == NumberType::Fp8 && (span != Granularity::Fused || per_token) {
         let hint = "remove it: the nearest form has one scale for each";
         unsupported("quantization.activations", "FP8 per token or per channel", hint)
-    } else if numbers == Numbers::Int8 && matches!(span, Span::Group(_)) {
+    } else if numbers == NumberType::Int8 && matches!(span, Granularity::Group(_)) {
         unsupported(key, "int8 in groups", hint("the nearest form is per channel: remove `group_size`"))
     } else if has_other_groups {
         unsupported(key, "groups of other than 64 or 128", hint("set `group_size` to one of those"))

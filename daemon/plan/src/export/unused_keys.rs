@@ -1,10 +1,10 @@
 //! Refuses spec keys that would have no effect on an export, or that contradict its scheme.
 
 use enginery_compiler::export::{Scheme, Writer};
-use enginery_compiler::quantize::Span;
-use enginery_reference::Numbers;
+use enginery_compiler::quantize::Granularity;
+use enginery_reference::NumberType;
 use enginery_spec::Job;
-use enginery_spec::quantization::{ActivationType, Weights};
+use enginery_spec::quantization::{ActivationType, WeightsSetting};
 
 use crate::compilation::Compilation;
 use crate::problems::{REMOVE_IT, SpecProblems};
@@ -52,8 +52,8 @@ fn refuse_other_floats(job: &Job, scheme: Scheme, problems: &mut SpecProblems) {
     const CAUSE: &str = "differs from `target.dtype`, and this runtime has one float type";
     const USE_DTYPE: &str = "remove it, and set `target.dtype`";
     let spec = &job.spec.quantization;
-    let is_other_float = |weights: Option<Weights>| {
-        weights.and_then(Weights::float).is_some_and(|float| float != scheme.dtype)
+    let is_other_float = |weights: Option<WeightsSetting>| {
+        weights.and_then(WeightsSetting::float).is_some_and(|float| float != scheme.dtype)
     };
     if is_other_float(spec.weights) {
         problems.refuse("quantization.weights", CAUSE, "remove one of the two");
@@ -71,7 +71,7 @@ fn refuse_other_floats(job: &Job, scheme: Scheme, problems: &mut SpecProblems) {
 
 fn refuse_contradictions(compilation: &Compilation, scheme: Scheme, problems: &mut SpecProblems) {
     let spec = &compilation.job.spec.quantization;
-    let is_grouped = scheme.weights.is_some_and(|plain| matches!(plain.span, Span::Group(_)));
+    let is_grouped = scheme.weights.is_some_and(|plain| matches!(plain.granularity, Granularity::Group(_)));
     if let Some(head) = spec.lm_head
         && head.float().is_none()
         && (Some(head) != spec.weights || !is_grouped || compilation.layout.description.tied_head)
@@ -80,7 +80,7 @@ fn refuse_contradictions(compilation: &Compilation, scheme: Scheme, problems: &m
         problems.refuse("quantization.lm_head", cause, REMOVE_IT);
     }
     if let Some(kind) = spec.activations.and_then(|activations| activations.kind) {
-        let numbers = if kind == ActivationType::Fp8 { Numbers::Fp8 } else { Numbers::Int8 };
+        let numbers = if kind == ActivationType::Fp8 { NumberType::Fp8 } else { NumberType::Int8 };
         if scheme.weights.is_none_or(|plain| plain.numbers != numbers) {
             problems.refuse("quantization.activations.type", "must be that of the weights", REMOVE_IT);
         }
@@ -98,7 +98,7 @@ fn refuse_runtime_options(compilation: &Compilation, scheme: Scheme, problems: &
     let has_experts = compilation.layout.description.experts.is_some();
     if let Some(uses_plugin) = options.weight_only_plugin {
         let is_possible = scheme.activations.is_none()
-            && scheme.weights.is_some_and(|plain| uses_plugin || plain.numbers == Numbers::Int8);
+            && scheme.weights.is_some_and(|plain| uses_plugin || plain.numbers == NumberType::Int8);
         if !is_possible {
             let cause = "is for weight-only quantization, and only int8 does without the plugin";
             problems.refuse("target.options.weight_only_plugin", cause, REMOVE_IT);

@@ -1,9 +1,9 @@
 //! What vLLM refuses to load, although the files' format can hold it. The rules are those of its version 0.36.
 
-use enginery_compiler::export::{Float, Packing, Scheme, Writer};
-use enginery_compiler::quantize::{Plain, Span};
+use enginery_compiler::export::{FloatType, Packing, Scheme, Writer};
+use enginery_compiler::quantize::{Granularity, PlainQuant};
 use enginery_model::{Description, Problem};
-use enginery_reference::Numbers;
+use enginery_reference::NumberType;
 use enginery_spec::{Hardware, Job};
 
 /// The activations of these families overflow float16.
@@ -26,7 +26,7 @@ pub struct VllmExport<'a> {
 impl VllmExport<'_> {
     pub fn problems(&self) -> Vec<Problem> {
         let mut problems = Vec::new();
-        if self.scheme.dtype == Float::Float16 && !takes_float16(self.model) {
+        if self.scheme.dtype == FloatType::Float16 && !takes_float16(self.model) {
             let key = if self.job.spec.target.dtype.is_some() { "target.dtype" } else { "quantization" };
             let form = format!("float16 for {}", self.model.family);
             problems.push(self.refusal(key, &form, "use bfloat16, on a device that has it, or float32"));
@@ -40,8 +40,8 @@ impl VllmExport<'_> {
         problems
     }
 
-    fn weight_only_problem(&self, weights: Plain) -> Option<Problem> {
-        let is_int8 = weights.numbers == Numbers::Int8;
+    fn weight_only_problem(&self, weights: PlainQuant) -> Option<Problem> {
+        let is_int8 = weights.numbers == NumberType::Int8;
         if self.writer == Writer::HuggingFace(Packing::Gptq) && !weights.symmetric {
             let hint = "remove it: the default packing, compressed-tensors, has zero points";
             return Some(self.refusal("target.options.packing", "GPTQ's packing with zero points", hint));
@@ -56,7 +56,7 @@ impl VllmExport<'_> {
         }
         // Only vLLM's kernel for CUDA takes experts without groups.
         if self.model.experts.is_some()
-            && weights.span == Span::Channel
+            && weights.granularity == Granularity::Channel
             && let Some(hardware @ (Hardware::Cpu | Hardware::Rocm)) = self.hardware
         {
             let form = format!("experts with a scale for each channel on {hardware}");
@@ -65,10 +65,10 @@ impl VllmExport<'_> {
         None
     }
 
-    fn experts_problem(&self, weights: Plain, per_token: bool) -> Option<Problem> {
-        let per_channel = weights.span == Span::Channel;
+    fn experts_problem(&self, weights: PlainQuant, per_token: bool) -> Option<Problem> {
+        let per_channel = weights.granularity == Granularity::Channel;
         let is_loadable = match weights.numbers {
-            Numbers::Fp8 => per_channel == per_token,
+            NumberType::Fp8 => per_channel == per_token,
             _ => per_channel && per_token,
         };
         if is_loadable || self.model.experts.is_none() {
@@ -79,6 +79,6 @@ impl VllmExport<'_> {
     }
 
     fn refusal(&self, key: &str, form: &str, hint: &str) -> Problem {
-        self.job.refusal(key, &format!("calls for {form}, which vllm does not load"), hint)
+        self.job.key_problem(key, &format!("calls for {form}, which vllm does not load"), hint)
     }
 }

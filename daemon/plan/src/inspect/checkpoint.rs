@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use enginery_base::error::Result;
-use enginery_model::text::Text;
-use enginery_model::{Changes, Layout, Parts, Problem, RopeScaling, Storage};
+use enginery_model::text::TextProcessor;
+use enginery_model::{ModelChanges, ModelLayout, Problem, RopeScaling, Storage, WeightsMetadata};
 use enginery_spec::{Job, Runtime};
 
 use crate::compilation::Compilation;
@@ -17,12 +17,12 @@ pub fn inspect_checkpoint(
     job: &Job,
     target: &ResolvedTarget,
     sources: &Sources,
-    changes: &mut Changes<&Parts>,
+    changes: &mut ModelChanges<&WeightsMetadata>,
 ) -> Result<Inspection> {
     let parts = &sources.model.parts;
     let layout = layout_for_length(job.spec.target.sequence_length, parts, changes);
     let text_files = sources.engine_text_files();
-    let text = Text::load(&text_files, job.template.as_deref());
+    let text = TextProcessor::load(&text_files, job.template.as_deref());
     let layout = match layout {
         Ok(layout) => layout,
         Err(mut problems) => {
@@ -32,7 +32,7 @@ pub fn inspect_checkpoint(
             return Err(problems.into());
         }
     };
-    let text = text?.fitted(layout.description.vocabulary);
+    let text = text?.truncated_to_embedding(layout.description.vocabulary);
 
     let mut warnings = layout.warnings.clone();
     if text_files != parts.files {
@@ -65,22 +65,22 @@ pub fn inspect_checkpoint(
 /// Reads the checkpoint's layout. If sequences of this length need LongRoPE's long factors, `changes` gets them.
 pub fn layout_for_length(
     length: Option<usize>,
-    parts: &Parts,
-    changes: &mut Changes<&Parts>,
-) -> Result<Layout, Vec<Problem>> {
-    let layout = Layout::of(parts, changes)?;
+    parts: &WeightsMetadata,
+    changes: &mut ModelChanges<&WeightsMetadata>,
+) -> Result<ModelLayout, Vec<Problem>> {
+    let layout = ModelLayout::resolve(parts, changes)?;
     let model = &layout.description;
     let has_long_rope =
         model.rope.as_ref().is_some_and(|rope| matches!(rope.scaling, RopeScaling::LongRope { .. }));
     if has_long_rope && length.is_some_and(|length| length + model.soft_prompt > model.positions) {
         changes.long_context = true;
-        return Layout::of(parts, changes);
+        return ModelLayout::resolve(parts, changes);
     }
     Ok(layout)
 }
 
 /// Returns how most of the quantized weights are stored, if any are quantized.
-fn main_quantized_storage(layout: &Layout) -> Option<Storage> {
+fn main_quantized_storage(layout: &ModelLayout) -> Option<Storage> {
     let model = &layout.description;
     let mut weight_counts = BTreeMap::<Storage, usize>::new();
     for role in model.roles() {

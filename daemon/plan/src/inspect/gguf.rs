@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use enginery_artifact::{Contents, Types};
+use enginery_artifact::{EngineContents, TypeNames};
 use enginery_base::error::{Error, Result};
-use enginery_compiler::gguf::Ready;
-use enginery_model::header::gguf::Table;
-use enginery_model::text::{Template, Text};
-use enginery_model::{Parts, Problem, Summary};
-use enginery_runtime::ggml::Type;
+use enginery_compiler::gguf::PrebuiltGguf;
+use enginery_model::header::gguf::GgufMetadata;
+use enginery_model::text::{Template, TextProcessor};
+use enginery_model::{Problem, Summary, WeightsMetadata};
+use enginery_runtime::ggml::GgmlType;
 use enginery_spec::Job;
 use serde_json::json;
 
@@ -17,11 +17,16 @@ use crate::host_info::HostInfo;
 use crate::inspection::{Inspection, RoundingBits, bits_per_weight};
 use crate::ready_gguf;
 
-pub fn inspect_gguf(job: &Job, host: &HostInfo, parts: &Parts, tables: &[&Table]) -> Result<Inspection> {
+pub fn inspect_gguf(
+    job: &Job,
+    host: &HostInfo,
+    parts: &WeightsMetadata,
+    tables: &[&GgufMetadata],
+) -> Result<Inspection> {
     let file = &parts.headers[0].file;
-    let ready = Ready(tables.into());
+    let ready = PrebuiltGguf(tables.into());
     ready.check_parts()?;
-    let mut summary = Summary::of_gguf(file, tables)?;
+    let mut summary = Summary::from_gguf(file, tables)?;
     summary.ignored_window = summary.lost_window_beside(&parts.files).or(summary.ignored_window);
     ready.check_header(file, &summary)?;
     if !(host.knows_architecture)(&summary.family) {
@@ -35,7 +40,10 @@ pub fn inspect_gguf(job: &Job, host: &HostInfo, parts: &Parts, tables: &[&Table]
     Template::load(&parts.files, template.as_deref(), &BTreeMap::new())?;
     let mut text = None;
     if parts.files.has_tokenizer() {
-        text = Some(Text::load(&parts.files, template.as_deref())?.fitted(summary.vocabulary));
+        text = Some(
+            TextProcessor::load(&parts.files, template.as_deref())?
+                .truncated_to_embedding(summary.vocabulary),
+        );
     }
     let mut warnings = Vec::new();
     if job.reference.is_none() {
@@ -44,7 +52,7 @@ pub fn inspect_gguf(job: &Job, host: &HostInfo, parts: &Parts, tables: &[&Table]
         warnings.push(warning.into());
     }
     let data_bytes: u64 = tables.iter().map(|table| table.data.end - table.data.start).sum();
-    let contents = Contents {
+    let contents = EngineContents {
         architecture: json!(summary),
         precision,
         bits_per_weight: bits_per_weight(data_bytes, summary.parameters),
@@ -67,7 +75,7 @@ struct TypeShare {
 
 /// Checks that each tensor lies within its file. Returns the types of the head and of most weights, and the bit
 /// width of the latter.
-fn measure_precision(parts: &Parts, tables: &[&Table]) -> Result<(Types, u32)> {
+fn measure_precision(parts: &WeightsMetadata, tables: &[&GgufMetadata]) -> Result<(TypeNames, u32)> {
     let mut shares = BTreeMap::<String, TypeShare>::new();
     let mut head_type = None;
     for (header, table) in parts.headers.iter().zip(tables) {
@@ -75,7 +83,7 @@ fn measure_precision(parts: &Parts, tables: &[&Table]) -> Result<(Types, u32)> {
             let malformed =
                 |cause| Problem::malformed(&header.file, format!("`{:.100}` {cause}", tensor.name));
             let Some((type_name, bytes)) =
-                Type::measure(tensor.ggml_type, tensor.weights(), tensor.dimensions[0])
+                GgmlType::name_and_size(tensor.ggml_type, tensor.weight_count(), tensor.dimensions[0])
             else {
                 return Err(malformed("has a type that the runtime lacks, or rows that do not fit it").into());
             };
@@ -88,7 +96,7 @@ fn measure_precision(parts: &Parts, tables: &[&Table]) -> Result<(Types, u32)> {
             let share = shares.entry(type_name).or_default();
             // Only the layers count, because a small model's embedding would outweigh them.
             if tensor.name.starts_with("blk.") {
-                share.weights = share.weights.saturating_add(tensor.weights());
+                share.weights = share.weights.saturating_add(tensor.weight_count());
                 share.bytes = share.bytes.saturating_add(bytes);
             }
         }
@@ -99,5 +107,5 @@ fn measure_precision(parts: &Parts, tables: &[&Table]) -> Result<(Types, u32)> {
     let stored_bits = (share.bytes.saturating_mul(8) / share.weights.max(1)) as u32;
     // Types such as q4_1 spend a whole bit of each weight on a scale and a minimum.
     let bits = stored_bits - u32::from(main_type.ends_with("_1"));
-    Ok((Types { head: head_type.unwrap_or(main_type.clone()), weights: main_type }, bits))
+    Ok((TypeNames { head: head_type.unwrap_or(main_type.clone()), weights: main_type }, bits))
 }

@@ -5,8 +5,8 @@ mod gguf;
 mod prebuilt;
 
 use enginery_base::error::Result;
-use enginery_model::text::Text;
-use enginery_model::{Changes, Parts, Problem};
+use enginery_model::text::TextProcessor;
+use enginery_model::{ModelChanges, Problem, WeightsMetadata};
 use enginery_spec::Job;
 
 use self::checkpoint::{inspect_checkpoint, layout_for_length};
@@ -28,7 +28,7 @@ pub fn inspect(job: &Job, target: &ResolvedTarget, input: &PlanInput) -> Result<
 }
 
 fn inspect_sources(job: &Job, target: &ResolvedTarget, sources: &Sources) -> Result<Inspection> {
-    let mut changes = sources.changes.with(sources.changes.adapters().map(|adapter| &adapter.parts));
+    let mut changes = sources.changes.with_adapters(sources.changes.adapters().map(|adapter| &adapter.parts));
     let tables = ready_gguf::tables(&sources.model.parts);
     let mut inspection = if tables.is_empty() {
         inspect_checkpoint(job, target, sources, &mut changes)?
@@ -45,9 +45,9 @@ fn inspect_sources(job: &Job, target: &ResolvedTarget, sources: &Sources) -> Res
 /// Adds what `validate.reference` tells about the model.
 fn add_reference(
     job: &Job,
-    model: &Parts,
-    reference: &Parts,
-    changes: &mut Changes<&Parts>,
+    model: &WeightsMetadata,
+    reference: &WeightsMetadata,
+    changes: &mut ModelChanges<&WeightsMetadata>,
     inspection: &mut Inspection,
 ) -> Result<()> {
     let name_key = prefix_with_key("validate.reference");
@@ -65,9 +65,9 @@ fn add_reference(
     inspection.reference = Some((&original).into());
     if inspection.text.is_none() {
         let template = ready_gguf::chat_template(job.template.as_deref(), model)?;
-        let text =
-            Text::load(&reference.files, template.as_deref()).map_err(|error| name_key(error.into()))?;
-        inspection.text = Some(text.fitted(summary.vocabulary));
+        let text = TextProcessor::load(&reference.files, template.as_deref())
+            .map_err(|error| name_key(error.into()))?;
+        inspection.text = Some(text.truncated_to_embedding(summary.vocabulary));
     }
     Ok(())
 }

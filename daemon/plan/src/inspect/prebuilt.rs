@@ -1,8 +1,8 @@
 //! Inspects an engine that was built elsewhere.
 
-use enginery_artifact::{Contents, EngineKind, Recipe};
-use enginery_base::error::{Error, Result};
-use enginery_model::text::Text;
+use enginery_artifact::{EngineContents, EngineKind, Recipe};
+use enginery_base::error::Result;
+use enginery_model::text::TextProcessor;
 use enginery_spec::Job;
 
 use crate::checks::require_followed_config;
@@ -13,13 +13,9 @@ use crate::prebuilt::Prebuilt;
 
 pub fn inspect_prebuilt(job: &Job, prebuilt: &Prebuilt) -> Result<Inspection> {
     let Prebuilt { files, manifest, report, .. } = prebuilt;
-    let text = if files.has_tokenizer() { Some(Text::load(files, job.template.as_deref())?) } else { None };
-    let Some(mut contents) = manifest.contents.clone() else {
-        return Err(Error::stall(
-            "the engine's manifest does not say what it holds",
-            "build the engine again",
-        ));
-    };
+    let text =
+        if files.has_tokenizer() { Some(TextProcessor::load(files, job.template.as_deref())?) } else { None };
+    let mut contents = manifest.contents.clone();
     manifest.recipe.require_short_factors(report.as_ref())?;
     require_followed_config(&manifest.recipe, files)?;
     context_length::limit_to_gated_length(job, prebuilt, &mut contents.summary)?;
@@ -29,7 +25,7 @@ pub fn inspect_prebuilt(job: &Job, prebuilt: &Prebuilt) -> Result<Inspection> {
         warnings.push("no report came with the engine, so nothing shows that it passed a gate".into());
     }
     Ok(Inspection {
-        text: text.map(|text| text.fitted(contents.summary.vocabulary)),
+        text: text.map(|text| text.truncated_to_embedding(contents.summary.vocabulary)),
         bits: RoundingBits::uniform(weight_bits(&manifest.recipe, &contents)),
         contents,
         choices: CompileChoices::default(),
@@ -38,10 +34,10 @@ pub fn inspect_prebuilt(job: &Job, prebuilt: &Prebuilt) -> Result<Inspection> {
     })
 }
 
-fn weight_bits(recipe: &Recipe, contents: &Contents) -> u32 {
-    let is_auto = recipe.tuning.as_ref().is_some_and(|tuning| tuning.goal.is_some());
+fn weight_bits(recipe: &Recipe, contents: &EngineContents) -> u32 {
+    let is_auto = recipe.rounding.as_ref().is_some_and(|tuning| tuning.goal.is_some());
     match (recipe.kind(), recipe.precision) {
-        (EngineKind::Export(export), _) => export.bits(),
+        (EngineKind::Export(export), _) => export.bits_for_limits(),
         (EngineKind::Embedded, Some(precision)) if !is_auto => precision.weights.bits(),
         (EngineKind::Embedded, _) => contents.bits_per_weight as u32,
     }

@@ -49,7 +49,7 @@ pub async fn messages(
         let opening = named_event(json!({ "type": "message_start", "message": writer.message }));
         return Ok(reply.stream(vec![opening], move |reply, event| match event {
             Ok(event) => writer.write(reply, event).into_iter().map(named_event).collect(),
-            Err(rejection) => vec![named_event(rejection.for_anthropic())],
+            Err(rejection) => vec![named_event(rejection.anthropic_body())],
         }));
     }
     loop {

@@ -1,7 +1,7 @@
 //! Turns a reply's events into Anthropic's message, and into the events of its stream.
 
 use enginery_model::exact_json;
-use enginery_runtime::{Finish, Usage};
+use enginery_runtime::{FinishReason, Usage};
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -90,15 +90,15 @@ impl MessageWriter {
         events
     }
 
-    fn set_stop_reason(&mut self, reply: &Reply, finish: Finish) {
+    fn set_stop_reason(&mut self, reply: &Reply, finish: FinishReason) {
         let reason = match finish {
-            Finish::Length => "max_tokens",
-            Finish::StopText(text) => {
+            FinishReason::Length => "max_tokens",
+            FinishReason::StopText(text) => {
                 self.message.stop_sequence = Some(text);
                 "stop_sequence"
             }
-            Finish::EndToken if reply.parsers[0].has_called() => "tool_use",
-            Finish::EndToken => "end_turn",
+            FinishReason::EndToken if reply.parsers[0].has_called() => "tool_use",
+            FinishReason::EndToken => "end_turn",
         };
         self.message.stop_reason = Some(reason);
     }

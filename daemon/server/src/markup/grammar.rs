@@ -1,6 +1,6 @@
 //! The grammar of a reply whose shape is enforced. Users' text enters it only as JSON.
 
-use enginery_model::text::marks::{ARGUMENTS, Calls, Layout};
+use enginery_model::text::marks::{ARGUMENTS, ToolCallFormat, ToolCallLayout};
 use enginery_model::text::{PieceKind, Tokenizer};
 use enginery_runtime::Grammar;
 use serde_json::{Value, json};
@@ -33,7 +33,7 @@ pub fn build_grammar(shape: &ReplyShape, tokenizer: &Tokenizer) -> Option<Gramma
     }
     if let Some(syntax) = shape.call_syntax {
         let calls = builder.calls(shape, syntax);
-        if syntax.layout == Layout::Bare {
+        if syntax.layout == ToolCallLayout::Bare {
             answers.push(calls);
             if allows_text {
                 answers.push(TEXT_WITHOUT_BRACE.into());
@@ -94,25 +94,27 @@ impl GrammarBuilder<'_> {
     }
 
     /// Matches one call of this tool, without the tags around it.
-    fn call(&mut self, tool: &Tool, syntax: Calls) -> String {
+    fn call(&mut self, tool: &Tool, syntax: ToolCallFormat) -> String {
         let arguments = self.json(&arguments_schema(tool));
         let name = json!(tool.name);
-        if syntax.layout == Layout::Named {
+        if syntax.layout == ToolCallLayout::Named {
             return format!("{name} {} {arguments}", self.tag(ARGUMENTS));
         }
-        let object_start = json!(format!(r#"{{"name": {name}, "{}": "#, syntax.key));
+        let object_start = json!(format!(r#"{{"name": {name}, "{}": "#, syntax.arguments_key));
         format!(r#"{object_start} {arguments} "}}""#)
     }
 
     /// Matches all calls of a reply, starting after the first opening tag.
-    fn calls(&mut self, shape: &ReplyShape, syntax: Calls) -> String {
+    fn calls(&mut self, shape: &ReplyShape, syntax: ToolCallFormat) -> String {
         let alternatives: Vec<String> = shape.tools.iter().map(|tool| self.call(tool, syntax)).collect();
         let call = self.rule("", alternatives.join(" | "));
         let open = self.tag(syntax.open());
         let repeated = |next: String| if shape.is_one_call { String::new() } else { format!("({next})*") };
         match (syntax.layout, syntax.close) {
-            (Layout::Bare, _) => call,
-            (Layout::List, _) => format!(r#"" "? "[" {call} {} "]""#, repeated(format!(r#"", " {call}"#))),
+            (ToolCallLayout::Bare, _) => call,
+            (ToolCallLayout::List, _) => {
+                format!(r#"" "? "[" {call} {} "]""#, repeated(format!(r#"", " {call}"#)))
+            }
             (_, Some(close)) => {
                 let closed_call = format!(r#""\n" {call} "\n" {}"#, self.tag(close));
                 format!("{closed_call} {}", repeated(format!(r#""\n" {open} {closed_call}"#)))

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use enginery_model::exact_json;
-use enginery_model::text::marks::{ARGUMENTS, Calls, Layout};
+use enginery_model::text::marks::{ARGUMENTS, ToolCallFormat, ToolCallLayout};
 use serde_json::Value;
 
 use super::shape::ReplyShape;
@@ -167,7 +167,7 @@ impl ReplyParser {
                 if tag.is_some() { Some(State::BeforeAnswer) } else { None }
             }
             State::BeforeAnswer => {
-                let has_bare_calls = call_syntax.is_some_and(|syntax| syntax.layout == Layout::Bare);
+                let has_bare_calls = call_syntax.is_some_and(|syntax| syntax.layout == ToolCallLayout::Bare);
                 if self.has_reasoned {
                     self.buffer = self.buffer.trim_start().into();
                 }
@@ -195,7 +195,7 @@ impl ReplyParser {
                 if end.is_none() {
                     self.state = State::Arguments(scanner);
                     None
-                } else if call_syntax?.layout == Layout::Named {
+                } else if call_syntax?.layout == ToolCallLayout::Named {
                     Some(State::BetweenCalls)
                 } else {
                     Some(State::AfterArguments(JsonScanner { depth: 1, ..scanner }))
@@ -212,7 +212,7 @@ impl ReplyParser {
 
     fn parse_between_calls(
         &mut self,
-        syntax: Calls,
+        syntax: ToolCallFormat,
         is_last: bool,
         segments: &mut Vec<Segment>,
     ) -> Option<State> {
@@ -229,7 +229,7 @@ impl ReplyParser {
         }
 
         // Arguments are streamed only once it is certain that they belong to a call.
-        let starts_with_name = syntax.layout == Layout::Named;
+        let starts_with_name = syntax.layout == ToolCallLayout::Named;
         let header = if starts_with_name {
             self.buffer.split_once(ARGUMENTS)
         } else {
@@ -303,7 +303,7 @@ fn split_call_header(text: &str) -> Option<(&str, &str)> {
 
 #[cfg(test)]
 mod tests {
-    use enginery_model::text::marks::Thoughts;
+    use enginery_model::text::marks::ReasoningTags;
 
     use super::*;
     use crate::tools::Tool;
@@ -311,8 +311,8 @@ mod tests {
     /// Parses a reply in chunks of this many characters. The result has reasoning in capitals, and `@` before a call.
     fn parse_in_chunks(template: &str, reply: &str, chunk_size: usize) -> String {
         let shape = ReplyShape {
-            reasoning_tags: Thoughts::of(template),
-            call_syntax: Calls::of(template),
+            reasoning_tags: ReasoningTags::detect(template),
+            call_syntax: ToolCallFormat::detect(template),
             tools: vec![Tool { name: "rain".into(), parameters: Value::Null, is_strict: false }],
             ..ReplyShape::default()
         };
@@ -363,7 +363,7 @@ mod tests {
     fn calls_are_written_as_they_are_read() {
         let call = serde_json::json!({ "function": { "name": "rain", "arguments": { "in": "Oslo" } } });
         for template in ["<tool_call>", "<|tool_call|>", "[TOOL_CALLS]", "[TOOL_CALLS][ARGS]", "ipython"] {
-            let written = Calls::of(template).unwrap().write(&[call.clone(), call.clone()]);
+            let written = ToolCallFormat::detect(template).unwrap().write(&[call.clone(), call.clone()]);
             assert_eq!(parse(template, &written), r#"@rain{"in":"Oslo"}"#.repeat(2));
         }
     }

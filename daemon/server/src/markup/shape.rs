@@ -1,7 +1,7 @@
 //! What a reply may hold, given the model's template and the request.
 
 use enginery_model::text::Tokenizer;
-use enginery_model::text::marks::{ARGUMENTS, Calls, Thoughts};
+use enginery_model::text::marks::{ARGUMENTS, ReasoningTags, ToolCallFormat};
 use rand::distr::{Alphanumeric, SampleString};
 use serde_json::Value;
 
@@ -9,11 +9,11 @@ use crate::tools::Tool;
 
 #[derive(Clone, Default)]
 pub struct ReplyShape {
-    pub reasoning_tags: Option<Thoughts>,
+    pub reasoning_tags: Option<ReasoningTags>,
     /// Whether the prompt has opened the reasoning.
     pub starts_in_reasoning: bool,
     /// How the model writes a tool call. It is `None` if the request has no tools.
-    pub call_syntax: Option<Calls>,
+    pub call_syntax: Option<ToolCallFormat>,
     pub tools: Vec<Tool>,
     pub must_call: bool,
     pub is_one_call: bool,

@@ -14,7 +14,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::request::{Endpoint, parse_completion};
-use super::wire::{Choice, Completion};
+use super::wire::{Completion, CompletionChoice};
 use super::writer::DeltaWriter;
 use crate::engine::Engine;
 use crate::reply::{ParsedEvent, Reply};
@@ -108,7 +108,7 @@ async fn collect_reply(
     loop {
         let event = reply.next().await?;
         if let ParsedEvent::End(usage) = event {
-            let choices = choices.into_iter().map(Choice::into_final).collect();
+            let choices = choices.into_iter().map(CompletionChoice::into_final).collect();
             return Ok(Json(Completion { choices, usage: Some(usage.into()), ..envelope }).into_response());
         }
         for delta in writer.deltas(&reply, event) {

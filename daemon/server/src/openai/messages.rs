@@ -16,7 +16,7 @@ const KEYS: [&str; 7] =
 const RESERVED: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
 
 #[derive(Deserialize, JsonSchema)]
-pub struct Message {
+pub struct OpenAiMessage {
     role: Role,
     /// It may be null beside `tool_calls` or `reasoning_content`.
     content: Option<Content>,
@@ -86,7 +86,7 @@ fn parse_message(mut fields: Map<String, Value>, path: &str) -> Result<Value, Re
     if let Some(key) = fields.keys().find(|key| !KEYS.contains(&key.as_str())) {
         return Err(unsupported_field(key, &format!("{path}."), &KEYS));
     }
-    let Message { role, content, name, tool_calls, tool_call_id, reasoning_content } =
+    let OpenAiMessage { role, content, name, tool_calls, tool_call_id, reasoning_content } =
         parse_value(fields.into(), path)?;
     let role = match role {
         Role::System | Role::Developer => "system",

@@ -26,7 +26,7 @@ pub(crate) enum Endpoint {
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "expected a text or token ids, or a list that holds one of them")]
-pub enum Prompt {
+pub enum PromptField {
     Text(String),
     Ids(Vec<u32>),
     Texts([String; 1]),
@@ -119,8 +119,7 @@ struct StreamOptions {
 }
 
 /// The fields that a route accepts only at their default values, with those values.
-// RENAME: default_only_fields
-pub fn idle_fields(is_chat: bool) -> Vec<(&'static str, Value)> {
+pub fn default_only_fields(is_chat: bool) -> Vec<(&'static str, Value)> {
     let route_specific = if is_chat { ("echo", json!(false)) } else { ("tools", json!([])) };
     vec![("best_of", json!(1)), ("suffix", json!("")), ("store", json!(false)), route_specific]
 }
@@ -141,7 +140,7 @@ pub(crate) fn parse_completion(body: &[u8], endpoint: Endpoint) -> Result<(Clien
             *value = json!(number as i64);
         }
     }
-    for (key, default) in idle_fields(endpoint == Endpoint::Chat) {
+    for (key, default) in default_only_fields(endpoint == Endpoint::Chat) {
         if fields.0.shift_remove(key).is_some_and(|value| value != default) {
             let cause = format!("is not supported here, so it can only be {default}");
             return Err(invalid_field(key, &cause).code("unsupported_value").hint("leave it out"));
@@ -192,8 +191,8 @@ fn take_input(fields: &mut Fields, endpoint: Endpoint) -> Result<PromptInput, Re
         return Ok(PromptInput::Chat(messages::take_chat(fields)?));
     }
     Ok(match fields.take_required("prompt")? {
-        Prompt::Text(text) | Prompt::Texts([text]) => PromptInput::Text(text),
-        Prompt::Ids(ids) | Prompt::Lists([ids]) => PromptInput::Ids(ids),
+        PromptField::Text(text) | PromptField::Texts([text]) => PromptInput::Text(text),
+        PromptField::Ids(ids) | PromptField::Lists([ids]) => PromptInput::Ids(ids),
     })
 }
 

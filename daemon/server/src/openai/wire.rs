@@ -1,7 +1,7 @@
 //! The JSON of OpenAI's completions.
 
 use enginery_model::text::Tokenizer;
-use enginery_runtime::Scored;
+use enginery_runtime::TokenLogprobs;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -15,17 +15,16 @@ pub struct Completion {
     pub model: String,
     /// The id of the engine that replied.
     pub system_fingerprint: String,
-    pub choices: Vec<Choice>,
+    pub choices: Vec<CompletionChoice>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub usage: Option<Usage>,
+    pub usage: Option<CompletionUsage>,
 }
 
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
-pub struct Choice {
+pub struct CompletionChoice {
     pub index: usize,
     #[serde(flatten)]
-    // RENAME: content
-    pub said: Said,
+    pub content: ChoiceContent,
     pub logprobs: Option<Logprobs>,
     /// `stop`, `length` or `tool_calls`; null in all but a choice's last chunk.
     pub finish_reason: Option<String>,
@@ -33,8 +32,7 @@ pub struct Choice {
 
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-// RENAME: ChoiceContent
-pub enum Said {
+pub enum ChoiceContent {
     /// A plain completion has this.
     Text(String),
     /// A whole chat reply has this.
@@ -111,7 +109,7 @@ pub struct Token {
 }
 
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
-pub struct Usage {
+pub struct CompletionUsage {
     pub prompt_tokens: usize,
     pub completion_tokens: usize,
     pub total_tokens: usize,
@@ -136,7 +134,7 @@ struct CompletionTokensDetails {
     rejected_prediction_tokens: usize,
 }
 
-impl From<enginery_runtime::Usage> for Usage {
+impl From<enginery_runtime::Usage> for CompletionUsage {
     fn from(usage: enginery_runtime::Usage) -> Self {
         Self {
             prompt_tokens: usage.prompt,
@@ -144,20 +142,20 @@ impl From<enginery_runtime::Usage> for Usage {
             total_tokens: usage.prompt + usage.completion,
             prompt_tokens_details: (usage.cached > 0)
                 .then_some(PromptTokensDetails { cached_tokens: usage.cached }),
-            completion_tokens_details: (usage.guessed > 0).then_some(CompletionTokensDetails {
-                accepted_prediction_tokens: usage.guessed_right,
-                rejected_prediction_tokens: usage.guessed - usage.guessed_right,
+            completion_tokens_details: (usage.drafted > 0).then_some(CompletionTokensDetails {
+                accepted_prediction_tokens: usage.drafts_accepted,
+                rejected_prediction_tokens: usage.drafted - usage.drafts_accepted,
             }),
         }
     }
 }
 
-impl Choice {
+impl CompletionChoice {
     /// Appends a later chunk of the same choice.
     pub fn append(&mut self, delta: Self) {
-        match (&mut self.said, delta.said) {
-            (Said::Text(text), Said::Text(more)) => *text += &more,
-            (Said::Delta(message), Said::Delta(more)) => message.append(more),
+        match (&mut self.content, delta.content) {
+            (ChoiceContent::Text(text), ChoiceContent::Text(more)) => *text += &more,
+            (ChoiceContent::Delta(message), ChoiceContent::Delta(more)) => message.append(more),
             _ => unreachable!("a reply has one kind of chunk"),
         }
         if let Some(more) = delta.logprobs {
@@ -171,11 +169,11 @@ impl Choice {
 
     /// Turns the sum of a chat's chunks into a whole message. One with calls and no text has null as its content.
     pub fn into_final(self) -> Self {
-        let Said::Delta(mut message) = self.said else { return self };
+        let ChoiceContent::Delta(mut message) = self.content else { return self };
         if message.content.as_deref() == Some("") && !message.tool_calls.is_empty() {
             message.content = None;
         }
-        Self { said: Said::Message(message), ..self }
+        Self { content: ChoiceContent::Message(message), ..self }
     }
 }
 
@@ -211,21 +209,21 @@ impl Token {
 }
 
 impl Logprobs {
-    pub fn for_chat(tokenizer: &Tokenizer, scores: &[Scored]) -> Self {
+    pub fn for_chat(tokenizer: &Tokenizer, scores: &[TokenLogprobs]) -> Self {
         let content = scores.iter().map(|scored| Token {
-            top_logprobs: Some(scored.likeliest.iter().map(|top| Token::new(tokenizer, *top)).collect()),
+            top_logprobs: Some(scored.top_logprobs.iter().map(|top| Token::new(tokenizer, *top)).collect()),
             ..Token::new(tokenizer, (scored.token, scored.logprob))
         });
         Self::Chat { content: content.collect() }
     }
 
     /// `offset` is the number of characters so far, and is advanced past these tokens.
-    pub fn for_plain(tokenizer: &Tokenizer, scores: &[Scored], offset: &mut usize) -> Self {
+    pub fn for_plain(tokenizer: &Tokenizer, scores: &[TokenLogprobs], offset: &mut usize) -> Self {
         let mut tokens = Vec::new();
         let mut token_logprobs = Vec::new();
         let mut top_logprobs = Vec::new();
         let mut text_offset = Vec::new();
-        for Scored { token, logprob, likeliest } in scores {
+        for TokenLogprobs { token, logprob, top_logprobs: likeliest } in scores {
             let chosen = Token::new(tokenizer, (*token, *logprob));
             if logprob.is_nan() {
                 token_logprobs.push(None);

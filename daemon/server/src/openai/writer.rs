@@ -1,9 +1,9 @@
 //! Turns a reply's events into the deltas of OpenAI's stream. A reply without a stream is the sum of its deltas.
 
-use enginery_runtime::{Finish, Scored};
+use enginery_runtime::{FinishReason, TokenLogprobs};
 
 use super::request::Endpoint;
-use super::wire::{AssistantMessage, Call, Choice, Function, Logprobs, Said};
+use super::wire::{AssistantMessage, Call, ChoiceContent, CompletionChoice, Function, Logprobs};
 use crate::client_request::PromptInput;
 use crate::markup::Segment;
 use crate::reply::{ParsedEvent, Reply};
@@ -25,45 +25,47 @@ impl DeltaWriter {
         Self { endpoint, progress: vec![ChoiceProgress::default(); choices] }
     }
 
-    pub fn empty_delta(&self, index: usize) -> Choice {
+    pub fn empty_delta(&self, index: usize) -> CompletionChoice {
         let content = match self.endpoint {
-            Endpoint::Chat => Said::Delta(AssistantMessage::default()),
-            Endpoint::Plain => Said::Text(String::new()),
+            Endpoint::Chat => ChoiceContent::Delta(AssistantMessage::default()),
+            Endpoint::Plain => ChoiceContent::Text(String::new()),
         };
-        Choice { index, said: content, logprobs: None, finish_reason: None }
+        CompletionChoice { index, content: content, logprobs: None, finish_reason: None }
     }
 
     /// The deltas that come before the first token. Each choice gets a chat's role, or the prompt that it is to echo.
-    pub fn opening_deltas(&self, reply: &Reply) -> Vec<Choice> {
+    pub fn opening_deltas(&self, reply: &Reply) -> Vec<CompletionChoice> {
         let content = match &reply.client_request.input {
-            PromptInput::Chat(_) => Said::Delta(AssistantMessage {
+            PromptInput::Chat(_) => ChoiceContent::Delta(AssistantMessage {
                 role: Some("assistant".into()),
                 content: Some(String::new()),
                 ..AssistantMessage::default()
             }),
             _ if !reply.client_request.request.echo => return Vec::new(),
-            PromptInput::Text(text) => Said::Text(text.clone()),
+            PromptInput::Text(text) => ChoiceContent::Text(text.clone()),
             PromptInput::Ids(_) => {
                 let pieces = reply.prompt.iter().filter_map(|id| reply.engine.text.tokenizer.piece(*id));
                 let bytes: Vec<u8> = pieces.flat_map(|piece| piece.bytes.iter().copied()).collect();
-                Said::Text(String::from_utf8_lossy(&bytes).into())
+                ChoiceContent::Text(String::from_utf8_lossy(&bytes).into())
             }
         };
         (0..self.progress.len())
-            .map(|index| Choice { said: content.clone(), ..self.empty_delta(index) })
+            .map(|index| CompletionChoice { content: content.clone(), ..self.empty_delta(index) })
             .collect()
     }
 
-    pub fn deltas(&mut self, reply: &Reply, event: ParsedEvent) -> Vec<Choice> {
+    pub fn deltas(&mut self, reply: &Reply, event: ParsedEvent) -> Vec<CompletionChoice> {
         let mut deltas = Vec::new();
         match event {
             ParsedEvent::End(_) => {}
             ParsedEvent::PromptLogprobs(mut logprobs) => {
                 // Nothing precedes the first token, so it has no log-probability.
-                logprobs
-                    .insert(0, Scored { token: reply.prompt[0], logprob: f32::NAN, likeliest: Vec::new() });
+                logprobs.insert(
+                    0,
+                    TokenLogprobs { token: reply.prompt[0], logprob: f32::NAN, top_logprobs: Vec::new() },
+                );
                 for index in 0..self.progress.len() {
-                    deltas.push(Choice {
+                    deltas.push(CompletionChoice {
                         logprobs: Some(self.logprobs(reply, index, &logprobs)),
                         ..self.empty_delta(index)
                     });
@@ -71,33 +73,39 @@ impl DeltaWriter {
             }
             ParsedEvent::Token { choice: index, segments, logprobs, finish } => {
                 for segment in segments {
-                    deltas.push(Choice {
-                        said: self.content(reply, index, segment),
+                    deltas.push(CompletionChoice {
+                        content: self.content(reply, index, segment),
                         ..self.empty_delta(index)
                     });
                 }
                 if let Some(logprobs) = logprobs {
                     let last = deltas.pop().unwrap_or_else(|| self.empty_delta(index));
-                    deltas.push(Choice { logprobs: Some(self.logprobs(reply, index, &[logprobs])), ..last });
+                    deltas.push(CompletionChoice {
+                        logprobs: Some(self.logprobs(reply, index, &[logprobs])),
+                        ..last
+                    });
                 }
                 if let Some(finish) = finish {
                     let reason = match finish {
-                        Finish::Length => "length",
+                        FinishReason::Length => "length",
                         _ if reply.parsers[index].has_called() => "tool_calls",
                         _ => "stop",
                     };
-                    deltas.push(Choice { finish_reason: Some(reason.into()), ..self.empty_delta(index) });
+                    deltas.push(CompletionChoice {
+                        finish_reason: Some(reason.into()),
+                        ..self.empty_delta(index)
+                    });
                 }
             }
         }
         deltas
     }
 
-    fn content(&mut self, reply: &Reply, index: usize, segment: Segment) -> Said {
+    fn content(&mut self, reply: &Reply, index: usize, segment: Segment) -> ChoiceContent {
         let calls = &mut self.progress[index].calls;
         let mut message = AssistantMessage::default();
         match segment {
-            Segment::Text(text) if self.endpoint == Endpoint::Plain => return Said::Text(text),
+            Segment::Text(text) if self.endpoint == Endpoint::Plain => return ChoiceContent::Text(text),
             Segment::Text(text) => message.content = Some(text),
             Segment::Reasoning(text) => message.reasoning_content = Some(text),
             Segment::Call(name) => {
@@ -116,10 +124,10 @@ impl DeltaWriter {
                 message.tool_calls.push(Call { index: Some(*calls - 1), id: None, kind: None, function });
             }
         }
-        Said::Delta(message)
+        ChoiceContent::Delta(message)
     }
 
-    fn logprobs(&mut self, reply: &Reply, index: usize, logprobs: &[Scored]) -> Logprobs {
+    fn logprobs(&mut self, reply: &Reply, index: usize, logprobs: &[TokenLogprobs]) -> Logprobs {
         let tokenizer = &reply.engine.text.tokenizer;
         match self.endpoint {
             Endpoint::Chat => Logprobs::for_chat(tokenizer, logprobs),

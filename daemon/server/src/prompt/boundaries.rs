@@ -5,8 +5,8 @@
 
 use std::collections::BTreeSet;
 
-use enginery_model::text::prompt::{Place, Trace, content, has_role};
-use enginery_model::text::{ChatEncoder, Encoded};
+use enginery_model::text::prompt::{PromptTrace, TagPosition, content, has_role};
+use enginery_model::text::{ChatEncoder, EncodedPrompt};
 use serde_json::Value;
 
 /// What a template writes before the first message is no whole message, unless it is at least this long.
@@ -22,8 +22,8 @@ pub fn at_turn_markers(ids: &[u32], encoder: &ChatEncoder) -> BTreeSet<usize> {
 pub struct ChatLayout<'a> {
     pub messages: &'a [Value],
     pub text: &'a str,
-    pub encoded: &'a Encoded,
-    pub trace: &'a Trace,
+    pub encoded: &'a EncodedPrompt,
+    pub trace: &'a PromptTrace,
 }
 
 impl ChatLayout<'_> {
@@ -35,13 +35,13 @@ impl ChatLayout<'_> {
             let message = &self.messages[tag.message];
             let length = self.encoded.tokens_before(*offset);
             match tag.place {
-                Place::Call => {}
-                Place::Start if tag.message == 0 => {
+                TagPosition::Call => {}
+                TagPosition::Start if tag.message == 0 => {
                     if !has_role(message, "system") && length >= MIN_PREAMBLE_TOKENS {
                         boundaries.push(length);
                     }
                 }
-                Place::End if has_role(message, "assistant") => {
+                TagPosition::End if has_role(message, "assistant") => {
                     let reply = content(message);
                     let spaces = &reply[reply.trim_end().len()..];
                     let kept_spaces =
@@ -50,7 +50,7 @@ impl ChatLayout<'_> {
                     // The last token of a reply that `max_tokens` ended was never computed.
                     boundaries.extend([length, length_with_spaces, length_with_spaces.saturating_sub(1)]);
                 }
-                Place::Start | Place::End => boundaries.push(length),
+                TagPosition::Start | TagPosition::End => boundaries.push(length),
             }
         }
         boundaries
@@ -60,11 +60,11 @@ impl ChatLayout<'_> {
     pub fn at_departure(&self, other_prompt: &str) -> Option<usize> {
         let departure = common_prefix_bytes(self.text, other_prompt);
         let previous_tag = self.trace.tags.iter().rfind(|(tag, offset)| match tag.place {
-            Place::Start => *offset < departure,
-            Place::End | Place::Call => *offset <= departure,
+            TagPosition::Start => *offset < departure,
+            TagPosition::End | TagPosition::Call => *offset <= departure,
         });
         let (tag, _) = previous_tag?;
-        if tag.place == Place::Start { None } else { Some(self.encoded.tokens_before(departure)) }
+        if tag.place == TagPosition::Start { None } else { Some(self.encoded.tokens_before(departure)) }
     }
 }
 

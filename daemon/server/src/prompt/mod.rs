@@ -8,8 +8,8 @@ use axum::http::StatusCode;
 use enginery_base::error::Result;
 use enginery_base::http::Rejection;
 use enginery_model::Problem;
-use enginery_model::text::prompt::{Trace, Unfit, Writer, content, messages_of};
-use enginery_model::text::{Chat, ChatEncoder, Date, Text};
+use enginery_model::text::prompt::{PromptRenderer, PromptTrace, RenderFailure, content, messages_of};
+use enginery_model::text::{Chat, ChatEncoder, TemplateDate, TextProcessor};
 use enginery_spec::{SpecialTokens, excerpt};
 use serde_json::{Value, json};
 
@@ -25,12 +25,12 @@ pub struct Prompt {
 }
 
 pub struct PromptBuilder {
-    pub text: Arc<Text>,
+    pub text: Arc<TextProcessor>,
     encoder: ChatEncoder,
 }
 
 impl PromptBuilder {
-    pub fn new(text: Arc<Text>, special_tokens: SpecialTokens) -> Result<Self> {
+    pub fn new(text: Arc<TextProcessor>, special_tokens: SpecialTokens) -> Result<Self> {
         let encoder =
             ChatEncoder::new(text.clone())?.trusting_clients(special_tokens == SpecialTokens::Parse);
         Ok(Self { text, encoder })
@@ -50,14 +50,14 @@ impl PromptBuilder {
     pub fn chat_prompt(&self, chat: &Chat, prefill: &str) -> Result<Prompt, Rejection> {
         let messages = with_prefill(chat, prefill);
         let (writer, trace) = self.fitted_writer(chat, &messages, !prefill.is_empty())?;
-        let written = writer.written(&self.encoder, chat, &messages).map_err(bad_request)?;
+        let written = writer.render_prompt(&self.encoder, chat, &messages).map_err(bad_request)?;
         let encoded = self.encoder.encode(&written).map_err(bad_request)?;
 
         let layout =
             ChatLayout { messages: &messages, text: &written.text, encoded: &encoded, trace: &trace };
         let mut boundaries = boundaries::at_turn_markers(&encoded.ids, &self.encoder);
         boundaries.extend(layout.at_messages());
-        for other_prompt in writer.other_turns(chat, &messages) {
+        for other_prompt in writer.neighbouring_prompts(chat, &messages) {
             boundaries.extend(layout.at_departure(&other_prompt));
         }
         Ok(Prompt { ids: encoded.ids, text: written.text, boundaries: boundaries.into_iter().collect() })
@@ -67,7 +67,7 @@ impl PromptBuilder {
     pub fn messages_for_vendor(&self, chat: &Chat, prefill: &str) -> Result<Value, Rejection> {
         let messages = with_prefill(chat, prefill);
         let (writer, _) = self.fitted_writer(chat, &messages, !prefill.is_empty())?;
-        let written = writer.written(&self.encoder, chat, &messages).map_err(bad_request)?;
+        let written = writer.render_prompt(&self.encoder, chat, &messages).map_err(bad_request)?;
         if let Some(token) = self.encoder.spelled_by_client(&written) {
             let message = format!(
                 "the chat spells the special token `{token}`, which this runtime cannot take as text: remove it, or \
@@ -75,7 +75,7 @@ impl PromptBuilder {
             );
             return Err(Rejection::invalid(message).param("messages").hint("remove it from the text"));
         }
-        Ok(writer.fitted(chat, messages_of(chat)).messages)
+        Ok(writer.rewritten_chat(chat, messages_of(chat)).messages)
     }
 
     /// Finds a way to render the chat in which the template leaves out no message.
@@ -84,11 +84,13 @@ impl PromptBuilder {
         chat: &Chat,
         messages: &[Value],
         has_prefill: bool,
-    ) -> Result<(Writer<'_>, Trace), Rejection> {
-        Writer::fitted_to(&self.text, chat, messages, has_prefill, Date::Today).map_err(|unfit| match unfit {
-            Unfit::LeftOut(index) => left_out_error(&messages[index]),
-            Unfit::Refused(problem) => bad_request(problem),
-        })
+    ) -> Result<(PromptRenderer<'_>, PromptTrace), Rejection> {
+        PromptRenderer::for_chat(&self.text, chat, messages, has_prefill, TemplateDate::Today).map_err(
+            |unfit| match unfit {
+                RenderFailure::LeftOut(index) => left_out_error(&messages[index]),
+                RenderFailure::Refused(problem) => bad_request(problem),
+            },
+        )
     }
 }
 
@@ -102,7 +104,7 @@ fn with_prefill(chat: &Chat, prefill: &str) -> Vec<Value> {
 }
 
 fn bad_request(problem: Problem) -> Rejection {
-    Rejection::problem(StatusCode::BAD_REQUEST, problem)
+    Rejection::from_problem(StatusCode::BAD_REQUEST, problem)
 }
 
 fn left_out_error(message: &Value) -> Rejection {

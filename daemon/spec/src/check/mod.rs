@@ -21,7 +21,7 @@ use crate::keys::Spec;
 use crate::location::{LineProblem, excerpt};
 use crate::schema::schema_for;
 use crate::short_forms;
-use crate::yaml::{Kind, Node, Pair, join_key};
+use crate::yaml::{MapEntry, NodeKind, YamlNode, join_key};
 
 static SPEC_SCHEMA: LazyLock<Schema> = LazyLock::new(schema_for::<Spec>);
 
@@ -29,7 +29,7 @@ static SPEC_SCHEMA: LazyLock<Schema> = LazyLock::new(schema_for::<Spec>);
 const MAX_PROBLEMS: usize = 20;
 
 /// Checks and deserializes a spec that is already merged with its bases.
-pub fn deserialize_spec(root: &Node) -> Result<Spec, Vec<LineProblem>> {
+pub fn deserialize_spec(root: &YamlNode) -> Result<Spec, Vec<LineProblem>> {
     let mut value = SchemaChecker::run(root, &SPEC_SCHEMA, "", MissingKeys::Refused)?;
     short_forms::expand(&mut value);
     serde_yaml::from_value(value)
@@ -37,13 +37,16 @@ pub fn deserialize_spec(root: &Node) -> Result<Spec, Vec<LineProblem>> {
 }
 
 /// Checks the base of a spec. A base may leave any key to the spec that extends it.
-pub fn check_base(root: &Node) -> Result<(), Vec<LineProblem>> {
+pub fn check_base(root: &YamlNode) -> Result<(), Vec<LineProblem>> {
     SchemaChecker::run(root, &SPEC_SCHEMA, "", MissingKeys::Allowed)?;
     Ok(())
 }
 
 /// Checks and deserializes one entry of an operator's file, such as a device or a tool.
-pub fn deserialize_entry<T: DeserializeOwned>(entry: &Pair, schema: &Schema) -> Result<T, Vec<LineProblem>> {
+pub fn deserialize_entry<T: DeserializeOwned>(
+    entry: &MapEntry,
+    schema: &Schema,
+) -> Result<T, Vec<LineProblem>> {
     let node = &entry.value;
     let value = SchemaChecker::run(node, schema, &excerpt(&entry.key), MissingKeys::Refused)?;
     serde_yaml::from_value(value).map_err(|cause| {
@@ -68,7 +71,7 @@ struct SchemaChecker<'a> {
 
 impl<'a> SchemaChecker<'a> {
     fn run(
-        node: &Node,
+        node: &YamlNode,
         schema: &'a Schema,
         path: &str,
         missing_keys: MissingKeys,
@@ -84,30 +87,30 @@ impl<'a> SchemaChecker<'a> {
         }
     }
 
-    fn check_node(&mut self, node: &Node, key_schema: &Schema, path: &str, line: usize) -> Value {
+    fn check_node(&mut self, node: &YamlNode, key_schema: &Schema, path: &str, line: usize) -> Value {
         let schema = schema_of_written_form(key_schema, node);
         let expected_type = schema["type"].as_str().unwrap_or_default();
         let value = match (&node.kind, expected_type) {
-            (Kind::Map(entries), "object") if schema["additionalProperties"] == true => {
+            (NodeKind::Map(entries), "object") if schema["additionalProperties"] == true => {
                 if is_within(entries.len() as f64, &schema["minProperties"], &schema["maxProperties"]) {
                     Some(inferred_value(node))
                 } else {
                     None
                 }
             }
-            (Kind::Map(entries), "object") => Some(self.check_map(entries, schema, path, line)),
+            (NodeKind::Map(entries), "object") => Some(self.check_map(entries, schema, path, line)),
             // A section or a list is null when all its lines are commented out.
-            (Kind::Null, "object") => Some(self.check_map(&[], schema, path, line)),
-            (Kind::Null, "array") => Some(Value::Sequence(Vec::new())),
-            (Kind::List(items), "array")
+            (NodeKind::Null, "object") => Some(self.check_map(&[], schema, path, line)),
+            (NodeKind::Null, "array") => Some(Value::Sequence(Vec::new())),
+            (NodeKind::List(items), "array")
                 if is_within(items.len() as f64, &schema["minItems"], &schema["maxItems"]) =>
             {
                 Some(self.check_list(items, &schema["items"], path))
             }
-            (Kind::Scalar { text, .. }, _) if schema["enum"].is_array() => {
+            (NodeKind::Scalar { text, .. }, _) if schema["enum"].is_array() => {
                 Some(self.check_word(text, schema, path, line))
             }
-            (Kind::Scalar { text, .. }, _) => typed_value(text, schema),
+            (NodeKind::Scalar { text, .. }, _) => typed_value(text, schema),
             _ => None,
         };
         if value.is_none() {
@@ -116,13 +119,13 @@ impl<'a> SchemaChecker<'a> {
         value.unwrap_or(Value::Null)
     }
 
-    fn report_mismatch(&mut self, node: &Node, schema: &Schema, path: &str, line: usize) {
+    fn report_mismatch(&mut self, node: &YamlNode, schema: &Schema, path: &str, line: usize) {
         let subject = if path.is_empty() { "a spec".into() } else { format!("`{path}`") };
         let actual = match &node.kind {
-            Kind::Null => "empty".into(),
-            Kind::List(items) => format!("a list of {}", items.len()),
-            Kind::Map(_) => "a mapping".into(),
-            Kind::Scalar { text, .. } => format!("`{}`", excerpt(text)),
+            NodeKind::Null => "empty".into(),
+            NodeKind::List(items) => format!("a list of {}", items.len()),
+            NodeKind::Map(_) => "a mapping".into(),
+            NodeKind::Scalar { text, .. } => format!("`{}`", excerpt(text)),
         };
         let hint = if path.is_empty() {
             "the shortest spec is `model: owner/name`".into()
@@ -134,7 +137,7 @@ impl<'a> SchemaChecker<'a> {
         self.report(line, format!("{subject} must be {}, but it is {actual}", allowed_values(schema)), hint);
     }
 
-    fn check_list(&mut self, items: &[Node], item_schema: &Schema, path: &str) -> Value {
+    fn check_list(&mut self, items: &[YamlNode], item_schema: &Schema, path: &str) -> Value {
         let mut values = Vec::new();
         for (index, item) in items.iter().enumerate() {
             values.push(self.check_node(item, item_schema, &format!("{path}[{index}]"), item.line));
@@ -142,7 +145,7 @@ impl<'a> SchemaChecker<'a> {
         Value::Sequence(values)
     }
 
-    fn check_map(&mut self, entries: &[Pair], schema: &Schema, path: &str, line: usize) -> Value {
+    fn check_map(&mut self, entries: &[MapEntry], schema: &Schema, path: &str, line: usize) -> Value {
         let mut mapping = Mapping::new();
         let mut misspelled_keys = Vec::new();
         for entry in entries {
@@ -167,7 +170,12 @@ impl<'a> SchemaChecker<'a> {
     }
 
     /// Reports a key that the mapping's schema lacks. If it looks like a typo, returns the key that was meant.
-    fn report_unknown_key<'s>(&mut self, entry: &Pair, schema: &'s Schema, path: &str) -> Option<&'s str> {
+    fn report_unknown_key<'s>(
+        &mut self,
+        entry: &MapEntry,
+        schema: &'s Schema,
+        path: &str,
+    ) -> Option<&'s str> {
         let valid_keys: Vec<&str> = match schema["properties"].as_object() {
             Some(properties) => properties.keys().map(String::as_str).collect(),
             None => Vec::new(),
@@ -213,11 +221,11 @@ impl<'a> SchemaChecker<'a> {
 }
 
 /// For a key with a short and a long form, returns the schema of the form that the node has.
-fn schema_of_written_form<'s>(schema: &'s Schema, node: &Node) -> &'s Schema {
+fn schema_of_written_form<'s>(schema: &'s Schema, node: &YamlNode) -> &'s Schema {
     let Some(forms) = schema.get("anyOf") else { return schema };
     match node.kind {
-        Kind::Scalar { .. } | Kind::List(_) => &forms[0],
-        Kind::Map(_) | Kind::Null => &forms[1],
+        NodeKind::Scalar { .. } | NodeKind::List(_) => &forms[0],
+        NodeKind::Map(_) | NodeKind::Null => &forms[1],
     }
 }
 
@@ -238,10 +246,10 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::yaml::documents;
+    use crate::yaml::parse_documents;
 
     fn parse_spec(text: &str) -> Result<Spec, Vec<LineProblem>> {
-        deserialize_spec(&documents(text).remove(0).unwrap())
+        deserialize_spec(&parse_documents(text).remove(0).unwrap())
     }
 
     #[test]

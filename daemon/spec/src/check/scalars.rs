@@ -3,7 +3,7 @@
 use serde_json::Value as Schema;
 use serde_yaml::Value;
 
-use crate::yaml::{Kind, Node};
+use crate::yaml::{NodeKind, YamlNode};
 
 /// Converts the text to the schema's type. Returns `None` if it is not of that type or is out of range.
 pub fn typed_value(text: &str, schema: &Schema) -> Option<Value> {
@@ -22,16 +22,16 @@ pub fn typed_value(text: &str, schema: &Schema) -> Option<Value> {
 
 /// Converts a node that the schema says nothing about, as in `model.overrides`. Each scalar gets the first type that
 /// fits: integer, number, boolean or text.
-pub fn inferred_value(node: &Node) -> Value {
+pub fn inferred_value(node: &YamlNode) -> Value {
     match &node.kind {
-        Kind::Null => Value::Null,
-        Kind::List(items) => items.iter().map(inferred_value).collect(),
-        Kind::Map(entries) => {
+        NodeKind::Null => Value::Null,
+        NodeKind::List(items) => items.iter().map(inferred_value).collect(),
+        NodeKind::Map(entries) => {
             let entries =
                 entries.iter().map(|entry| (entry.key.as_str().into(), inferred_value(&entry.value)));
             Value::Mapping(entries.collect())
         }
-        Kind::Scalar { text, .. } => {
+        NodeKind::Scalar { text, .. } => {
             if let Ok(integer) = text.parse::<i64>() {
                 integer.into()
             } else if let Ok(number) = text.parse::<f64>()

@@ -18,7 +18,7 @@ use self::serve::Serve;
 use self::target::{Auto, Parallelism, Target};
 use self::validate::Validate;
 use crate::labels::Labels;
-use crate::quantization::{Quantization, Weights};
+use crate::quantization::{Quantization, WeightsSetting};
 use crate::short_forms::ShortOrLong;
 
 /// A model, and how Enginery is to compile, prove and serve it.
@@ -51,7 +51,7 @@ pub struct Spec {
     pub parallelism: Parallelism,
     /// How the weights are stored: a type such as `int4`, or a mapping. Default: int8, or as a quantized checkpoint has them.
     #[serde(default)]
-    #[schemars(with = "ShortOrLong<Weights, Quantization>")]
+    #[schemars(with = "ShortOrLong<WeightsSetting, Quantization>")]
     pub quantization: Quantization,
     /// The gate's limits. The defaults suit the model and the precision.
     #[serde(default)]

@@ -36,14 +36,14 @@ pub struct Model {
     /// LoRA adapters, merged into the weights in this order, such as `[{path: ./adapter}]`.
     #[serde(default)]
     #[schemars(length(max = 16))]
-    pub lora: Vec<Lora>,
+    pub lora: Vec<LoraKeys>,
     /// A soft prompt from `peft`, put before every prompt, such as `{path: ./soft-prompt}`.
     pub prompt_tuning: Option<CheckpointSource>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[schemars(deny_unknown_fields)]
-pub struct Lora {
+pub struct LoraKeys {
     #[serde(flatten)]
     pub source: CheckpointSource,
     /// Multiplies the adapter's change of the weights. Default: 1.

@@ -100,7 +100,7 @@ impl Serve {
 
     /// Returns `idle_unload` as a duration.
     pub fn idle_time(&self) -> Option<Duration> {
-        clock::duration(self.idle_unload.as_ref()?).ok()
+        clock::parse_duration(self.idle_unload.as_ref()?).ok()
     }
 
     /// Returns the size of the prefix cache as it was typed, unless the key is unset or turns the cache off.
@@ -109,8 +109,7 @@ impl Serve {
     }
 
     /// Returns the dotted keys that are set and that work by truncating or saving the KV cache.
-    // RENAME: keys_needing_kv_cache
-    pub fn cached_keys(&self) -> impl Iterator<Item = &'static str> {
+    pub fn keys_needing_kv_cache(&self) -> impl Iterator<Item = &'static str> {
         let mut keys = Vec::new();
         if self.prefix_cache_size().is_some() {
             keys.push("serve.prefix_cache");

@@ -4,7 +4,7 @@
 
 use std::fmt;
 
-use enginery_compiler::export::{Float, Packing};
+use enginery_compiler::export::{FloatType, Packing};
 use enginery_compiler::shard::Axis;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -36,10 +36,10 @@ pub struct Target {
     pub sdk: Option<String>,
     /// For the other runtimes, the type of what stays unquantized. Default: the checkpoint's.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub dtype: Option<Float>,
+    pub dtype: Option<FloatType>,
     /// Settings that only some runtimes have.
-    #[serde(default, skip_serializing_if = "Options::is_empty")]
-    pub options: Options,
+    #[serde(default, skip_serializing_if = "RuntimeOptions::is_empty")]
+    pub options: RuntimeOptions,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -69,8 +69,7 @@ pub enum Runtime {
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-// RENAME: RuntimeOptions
-pub struct Options {
+pub struct RuntimeOptions {
     /// How many files are written at once, and how many ranks trtllm-build compiles at once. Default: one for each thread; one.
     #[schemars(range(min = 1, max = 256))]
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -190,7 +189,7 @@ impl Target {
     }
 }
 
-impl Options {
+impl RuntimeOptions {
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
     }
@@ -198,8 +197,7 @@ impl Options {
 
 impl Parallelism {
     /// Returns the keys that split the engine over devices. A key that is unset or 1 splits nothing.
-    // RENAME: splitting_keys
-    pub fn splits(&self) -> Vec<&'static str> {
+    pub fn splitting_keys(&self) -> Vec<&'static str> {
         let values = json!(self);
         let keys = ["tensor", "pipeline", "expert", "virtual_pipeline", "layers_per_stage", "layout"];
         keys.into_iter().filter(|key| values.get(key).is_some_and(|value| value != 1)).collect()
@@ -208,15 +206,13 @@ impl Parallelism {
 
 impl Runtime {
     /// The runtimes that get an exported engine, which are all but the embedded one.
-    // RENAME: EXPORTED
-    pub const OTHERS: [Self; 4] = [Self::Vllm, Self::TensorrtLlm, Self::Mindspeed, Self::OptimumNeuron];
+    pub const EXPORTED: [Self; 4] = [Self::Vllm, Self::TensorrtLlm, Self::Mindspeed, Self::OptimumNeuron];
 
     pub fn is_embedded(self) -> bool {
         self == Self::Embedded
     }
 
-    // RENAME: supported_hardware
-    pub fn hardware(self) -> &'static [Hardware] {
+    pub fn supported_hardware(self) -> &'static [Hardware] {
         use Hardware::*;
         match self {
             Self::Embedded => &[Cpu, Cuda, Metal, Vulkan, Rocm],
@@ -230,11 +226,10 @@ impl Runtime {
 
 impl Hardware {
     /// Lists the runtimes that run on this hardware for a hint, as in "embedded or vllm".
-    // RENAME: runtime_choices
-    pub fn runtimes(self) -> String {
+    pub fn runtime_choices(self) -> String {
         let mut names = Vec::new();
-        for runtime in [Runtime::Embedded].into_iter().chain(Runtime::OTHERS) {
-            if runtime.hardware().contains(&self) {
+        for runtime in [Runtime::Embedded].into_iter().chain(Runtime::EXPORTED) {
+            if runtime.supported_hardware().contains(&self) {
                 names.push(runtime.to_string());
             }
         }

@@ -2,7 +2,7 @@
 //!
 //! The doc comments of the keys are the help text that editors show.
 
-use enginery_gate::{Metric, Prompt, Skip};
+use enginery_gate::{Metric, PromptCheck, Skip};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -41,18 +41,18 @@ pub struct Validate {
     /// Questions, each with a text that the greedy reply must contain.
     #[serde(default)]
     #[schemars(length(max = 256))]
-    pub prompts: Vec<Prompt>,
+    pub prompts: Vec<PromptCheck>,
     /// Checks to leave out. The report names them as skipped.
     #[serde(default)]
     pub skip: Vec<Skip>,
     /// Your own cases, scored on the new engine and on the current release.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub eval: Option<Eval>,
+    pub eval: Option<EvalKeys>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Eval {
+pub struct EvalKeys {
     /// JSON Lines: each case has `expected`, and `chat`, `messages` or `prompt`; relative to the spec.
     pub file: String,
     /// `contains` and `exact` judge the greedy reply; `loss` is that of `expected`. Default: contains.

@@ -4,9 +4,9 @@ pub mod samples;
 
 use bytesize::ByteSize;
 use enginery_compiler::calibrate::Method;
-use enginery_compiler::export::Float;
-use enginery_compiler::quantize::{Plain, Span};
-use enginery_compiler::{Format, Numbers};
+use enginery_compiler::export::FloatType;
+use enginery_compiler::quantize::{Granularity, PlainQuant};
+use enginery_compiler::{Format, NumberType};
 use enginery_runtime::KvCache;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -40,7 +40,7 @@ pub enum CheckpointKind {
 #[serde(deny_unknown_fields)]
 pub struct Quantization {
     /// The type of the weights: a precision such as `int4`, a ggml type such as `q4_0`, or `auto`. Default: as stored, but int8 for floats on the embedded runtime.
-    pub weights: Option<Weights>,
+    pub weights: Option<WeightsSetting>,
     /// How weights are rounded. All but `rtn` calibrate. Default: gptq for int3, int4, int5 and auto, else rtn.
     pub method: Option<Method>,
     /// The type of the KV cache. Default: float16, or float32 with float32 weights.
@@ -54,7 +54,7 @@ pub struct Quantization {
     pub symmetric: Option<bool>,
     /// Also quantizes the activations, such as `{type: int8}`.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub activations: Option<Activations>,
+    pub activations: Option<ActivationKeys>,
     /// How much of the activations' outliers `smoothquant` moves into the weights. Default: 0.5.
     #[schemars(range(min = 0, max = 1))]
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -64,10 +64,10 @@ pub struct Quantization {
     pub correct_drift: Option<bool>,
     /// The type of the output head. Default: that of the weights, but at least six bits.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub lm_head: Option<Weights>,
+    pub lm_head: Option<WeightsSetting>,
     /// The type of the embedding. Default: that of the weights, or of the head if it is tied to that.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub embedding: Option<Weights>,
+    pub embedding: Option<WeightsSetting>,
     /// Other types for some tensors, such as `[{match: "*.down_proj", weights: int6}]`. The first that matches counts.
     #[schemars(length(max = 256))]
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -77,12 +77,12 @@ pub struct Quantization {
     pub max_size: Option<String>,
     /// The text to calibrate on, such as `{file: ./sample.txt}`. Default: a built-in mixture.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub calibration: Option<Calibration>,
+    pub calibration: Option<CalibrationKeys>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-pub enum Weights {
+pub enum WeightsSetting {
     Float32,
     Bfloat16,
     Float16,
@@ -99,7 +99,7 @@ pub enum Weights {
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Activations {
+pub struct ActivationKeys {
     /// Default: that of the weights.
     #[serde(rename = "type")]
     pub kind: Option<ActivationType>,
@@ -124,12 +124,12 @@ pub struct TensorRule {
     #[schemars(length(min = 1, max = 200))]
     pub pattern: String,
     /// A precision such as `int6`, or a ggml type.
-    pub weights: Weights,
+    pub weights: WeightsSetting,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Calibration {
+pub struct CalibrationKeys {
     /// Plain text, or JSON Lines (`.jsonl`) of `text` or `messages`; relative to the spec, or within `hub`.
     pub file: Option<String>,
     /// A dataset on the Hugging Face Hub, as `owner/name`.
@@ -141,10 +141,10 @@ pub struct Calibration {
     pub tokens: Option<usize>,
 }
 
-impl Weights {
+impl WeightsSetting {
     /// Returns the float type, or `None` for a quantized type.
-    pub fn float(self) -> Option<Float> {
-        [Float::Float32, Float::Bfloat16, Float::Float16]
+    pub fn float(self) -> Option<FloatType> {
+        [FloatType::Float32, FloatType::Bfloat16, FloatType::Float16]
             .into_iter()
             .find(|float| float.format() == self.format())
     }
@@ -167,12 +167,11 @@ impl Weights {
 
 impl Quantization {
     pub fn is_auto(&self) -> bool {
-        self.weights == Some(Weights::Auto)
+        self.weights == Some(WeightsSetting::Auto)
     }
 
     /// Returns those of [`DETAIL_KEYS`] that the spec sets.
-    // RENAME: detail_keys
-    pub fn details(&self) -> Vec<&'static str> {
+    pub fn detail_keys(&self) -> Vec<&'static str> {
         let values = serde_json::json!(self);
         DETAIL_KEYS.into_iter().filter(|key| values.get(key).is_some()).collect()
     }
@@ -185,7 +184,8 @@ impl Quantization {
         if let Some(method) = self.method {
             return method;
         }
-        let is_low_precision = matches!(self.weights, Some(Weights::Int3 | Weights::Int4 | Weights::Int5));
+        let is_low_precision =
+            matches!(self.weights, Some(WeightsSetting::Int3 | WeightsSetting::Int4 | WeightsSetting::Int5));
         let needs_calibration = (is_float_generator && is_low_precision)
             || self.is_auto()
             || self.calibration.is_some()
@@ -193,28 +193,27 @@ impl Quantization {
         if needs_calibration { Method::Gptq } else { Method::Rtn }
     }
 
-    // RENAME: quantizes_activations
-    pub fn rounds_activations(&self) -> bool {
+    pub fn quantizes_activations(&self) -> bool {
         self.activations.is_some() || self.method == Some(Method::Smoothquant)
     }
 
     /// Returns the integer scheme of the layers' matrices, or `None` if they use one of ggml's block types.
-    // RENAME: plain_scheme
-    pub fn plain(&self) -> Option<Plain> {
+    pub fn plain_scheme(&self) -> Option<PlainQuant> {
         let per_channel = self.activations.and_then(|activations| activations.per_channel);
         let span = match self.group_size {
             // The group size -1 means one scale for each channel.
-            Some(size) => usize::try_from(size).map_or(Span::Channel, Span::Group),
-            None if !self.rounds_activations() => return None,
-            None if per_channel == Some(false) => Span::Tensor,
-            None => Span::Channel,
+            Some(size) => usize::try_from(size).map_or(Granularity::Channel, Granularity::Group),
+            None if !self.quantizes_activations() => return None,
+            None if per_channel == Some(false) => Granularity::Tensor,
+            None => Granularity::Channel,
         };
-        let numbers = if self.weights == Some(Weights::Int4) { Numbers::Int4 } else { Numbers::Int8 };
-        Some(Plain { numbers, span, symmetric: self.symmetric.unwrap_or(true) })
+        let numbers =
+            if self.weights == Some(WeightsSetting::Int4) { NumberType::Int4 } else { NumberType::Int8 };
+        Some(PlainQuant { numbers, granularity: span, symmetric: self.symmetric.unwrap_or(true) })
     }
 
     /// Returns the types that the spec gives to single tensors, each with its dotted key.
-    pub(crate) fn tensor_types(&self) -> Vec<(String, Weights)> {
+    pub(crate) fn tensor_types(&self) -> Vec<(String, WeightsSetting)> {
         let mut types = Vec::new();
         if let Some(weights) = self.lm_head {
             types.push(("quantization.lm_head".into(), weights));
@@ -230,8 +229,7 @@ impl Quantization {
 }
 
 /// Parses a size such as `900MiB` or `8GB` into bytes.
-// RENAME: parse_size
-pub fn size(text: &str) -> Option<u64> {
+pub fn parse_size(text: &str) -> Option<u64> {
     let ByteSize(bytes) = text.trim().parse().ok()?;
     if VALID_SIZES.contains(&bytes) { Some(bytes) } else { None }
 }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use enginery_compiler::calibrate::Sample;
+use enginery_compiler::calibrate::CalibrationSample;
 use enginery_model::Problem;
 use enginery_model::text::Message;
 use serde_json::Value;
@@ -18,8 +18,7 @@ const FORMAT_HINT: &str =
     r#"a sample is one line such as {"text": "..."} or {"messages": [{"role": "user", "content": "..."}]}"#;
 
 /// Whether this can name a calibration file within a dataset on the Hub.
-// RENAME: is_dataset_file_name
-pub fn is_in_dataset(name: &str) -> bool {
+pub fn is_dataset_file_name(name: &str) -> bool {
     let is_safe_part =
         |part: &str| !part.is_empty() && !part.starts_with('.') && !part.contains(['\\', '\0']);
     name.len() <= 500 && name.split('/').all(is_safe_part) && (is_json_lines(name) || name.ends_with(".txt"))
@@ -30,7 +29,7 @@ fn is_json_lines(name: &str) -> bool {
 }
 
 /// Reads the samples at `path`. The format follows from `name`, the file's name in the spec.
-pub fn read(path: &Path, name: &str) -> Result<Vec<Sample>, Problem> {
+pub fn read(path: &Path, name: &str) -> Result<Vec<CalibrationSample>, Problem> {
     let prefix = read_text_prefix(path, MAX_READ_BYTES).map_err(|mut problem| {
         if path.is_file()
             && let Some(hint) = hint_for_binary_file(name)
@@ -39,11 +38,14 @@ pub fn read(path: &Path, name: &str) -> Result<Vec<Sample>, Problem> {
         }
         problem
     })?;
-    let mut samples =
-        if is_json_lines(name) { parse_json_lines(&prefix)? } else { vec![Sample::Text(prefix.text)] };
+    let mut samples = if is_json_lines(name) {
+        parse_json_lines(&prefix)?
+    } else {
+        vec![CalibrationSample::Text(prefix.text)]
+    };
     samples.retain(|sample| match sample {
-        Sample::Text(text) => !text.trim().is_empty(),
-        Sample::Messages(messages) => !messages.is_empty(),
+        CalibrationSample::Text(text) => !text.trim().is_empty(),
+        CalibrationSample::Messages(messages) => !messages.is_empty(),
     });
     if samples.is_empty() {
         return Err(Problem::new("the file has no text", "fill it, or remove the key"));
@@ -61,7 +63,7 @@ fn hint_for_binary_file(name: &str) -> Option<&'static str> {
     }
 }
 
-fn parse_json_lines(prefix: &TextPrefix) -> Result<Vec<Sample>, Problem> {
+fn parse_json_lines(prefix: &TextPrefix) -> Result<Vec<CalibrationSample>, Problem> {
     let mut text = prefix.text.as_str();
     if prefix.is_truncated {
         let Some((complete_lines, _)) = text.rsplit_once('\n') else {
@@ -83,18 +85,18 @@ fn parse_json_lines(prefix: &TextPrefix) -> Result<Vec<Sample>, Problem> {
 }
 
 /// Parses one line. Fields other than `messages` and `text` are ignored, as most datasets have some.
-fn parse_sample(line: &str) -> Result<Sample, &'static str> {
+fn parse_sample(line: &str) -> Result<CalibrationSample, &'static str> {
     let Ok(fields @ Value::Object(_)) = serde_json::from_str(line) else {
         return Err("this is not a JSON object on one line");
     };
     if let Some(messages) = fields["messages"].as_array() {
         let messages: Option<Vec<Message>> = messages.iter().map(parse_message).collect();
         return messages
-            .map(Sample::Messages)
+            .map(CalibrationSample::Messages)
             .ok_or("each message needs a `role` and a `content` that are text");
     }
     match fields["text"].as_str() {
-        Some(text) => Ok(Sample::Text(text.into())),
+        Some(text) => Ok(CalibrationSample::Text(text.into())),
         None => Err("it has neither `text` nor `messages`"),
     }
 }

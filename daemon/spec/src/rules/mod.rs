@@ -11,21 +11,21 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use enginery_base::clock;
-use enginery_base::engine_files::is_file_name;
+use enginery_base::engine_files::is_engine_file_name;
 
 use self::violations::{HUB_ID_HINT, REMOVE_ONE, Violations};
 use crate::keys::Spec;
 use crate::keys::publish::Publish;
 use crate::labels::{LABEL_RULE, Labels, is_label_text};
 use crate::location::{LineProblem, excerpt};
-use crate::names::{is_hub_id, is_name};
-use crate::yaml::Node;
+use crate::names::{is_hub_id, is_job_name};
+use crate::yaml::YamlNode;
 
 const MAX_LABELS: usize = 64;
 const VALID_INTERVALS: RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_secs(366 * 86_400);
 
 /// Returns a problem for each rule that the spec breaks. `root` is the spec's tree, which has the lines.
-pub fn check_rules(spec: &Spec, root: &Node) -> Vec<LineProblem> {
+pub fn check_rules(spec: &Spec, root: &YamlNode) -> Vec<LineProblem> {
     let mut violations = Violations::new(root);
     model::check(spec, &mut violations);
     check_intervals(spec, &mut violations);
@@ -58,7 +58,7 @@ fn check_intervals(spec: &Spec, violations: &mut Violations) {
 }
 
 fn check_interval(key: &str, text: &str, violations: &mut Violations) {
-    if !clock::duration(text).is_ok_and(|interval| VALID_INTERVALS.contains(&interval)) {
+    if !clock::parse_duration(text).is_ok_and(|interval| VALID_INTERVALS.contains(&interval)) {
         violations.add_wrong_form(key, "a time from a second to a year", text, "write it as 30s, 10m or 6h");
     }
 }
@@ -82,12 +82,12 @@ fn check_publish(publish: &Publish, violations: &mut Violations) {
         violations.add_invalid_value("publish.hub", &publish.hub, HUB_ID_HINT);
     }
     if let Some(path) = &publish.path
-        && !is_file_name(path)
+        && !is_engine_file_name(path)
     {
         violations.add_invalid_value("publish.path", path, "write a plain folder's name, such as `q4`");
     }
     if let Some(license) = &publish.license
-        && !is_name(license)
+        && !is_job_name(license)
     {
         violations.add_invalid_value("publish.license", license, "write it as the Hub does, such as `mit`");
     }

@@ -1,6 +1,6 @@
 //! The rules for `model`, and for the other checkpoints that a spec names.
 
-use enginery_base::engine_files::{is_file_name, published_folder};
+use enginery_base::engine_files::{is_engine_file_name, published_folder};
 
 use super::violations::{HUB_ID_HINT, REMOVE_IT, REVISION_HINT, Violations};
 use crate::keys::Spec;
@@ -78,7 +78,8 @@ fn refuse_hub_keys(model: &Model, origin: &str, violations: &mut Violations) {
 fn check_file(spec: &Spec, violations: &mut Violations) {
     let model = &spec.model;
     let Some(file) = model.named_file() else { return };
-    let is_published_manifest = model.hub.is_some() && is_file_name(file) && published_folder(file).is_some();
+    let is_published_manifest =
+        model.hub.is_some() && is_engine_file_name(file) && published_folder(file).is_some();
     if !is_weights_file(file) && !is_published_manifest {
         let hint =
             "name a .gguf or an .npz among the model's files, or the manifest.json of an engine on the Hub";
@@ -112,7 +113,7 @@ fn check_file(spec: &Spec, violations: &mut Violations) {
     if spec.quantization.method.is_some() {
         refuse("quantization.method");
     }
-    for key in spec.quantization.details() {
+    for key in spec.quantization.detail_keys() {
         refuse(&format!("quantization.{key}"));
     }
 }

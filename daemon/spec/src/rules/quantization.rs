@@ -5,7 +5,7 @@ use enginery_compiler::calibrate::Method;
 use super::violations::{HUB_ID_HINT, REMOVE_IT, REMOVE_ONE, REVISION_HINT, Violations};
 use crate::keys::Spec;
 use crate::names::{is_hub_id, is_revision};
-use crate::quantization::{Calibration, Quantization, Weights, samples, size};
+use crate::quantization::{CalibrationKeys, Quantization, WeightsSetting, parse_size, samples};
 
 pub fn check(spec: &Spec, violations: &mut Violations) {
     check_size("quantization.max_size", spec.quantization.max_size.as_deref(), violations);
@@ -15,7 +15,7 @@ pub fn check(spec: &Spec, violations: &mut Violations) {
     check_groups(spec, violations);
     check_activations(spec, violations);
     for (key, weights) in spec.quantization.tensor_types() {
-        if weights == Weights::Auto {
+        if weights == WeightsSetting::Auto {
             let hint = "name a type; `weights: auto` chooses for every tensor that has none";
             violations.add(&key, "cannot be `auto`", hint);
         }
@@ -27,7 +27,7 @@ pub fn check(spec: &Spec, violations: &mut Violations) {
 
 fn check_size(key: &str, text: Option<&str>, violations: &mut Violations) {
     if let Some(text) = text
-        && size(text).is_none()
+        && parse_size(text).is_none()
     {
         violations.add_wrong_form(key, "a size", text, "write it as 900MiB or 8GB");
     }
@@ -35,7 +35,7 @@ fn check_size(key: &str, text: Option<&str>, violations: &mut Violations) {
 
 /// Whether every matrix that a method could round stays a float.
 fn has_only_float_matrices(quantization: &Quantization) -> bool {
-    let is_float = |weights: Weights| weights.format().bits() >= 16;
+    let is_float = |weights: WeightsSetting| weights.format().bits() >= 16;
     quantization.weights.is_some_and(is_float)
         && quantization.lm_head.is_none_or(is_float)
         && quantization.rules.iter().all(|rule| is_float(rule.weights))
@@ -43,7 +43,7 @@ fn has_only_float_matrices(quantization: &Quantization) -> bool {
 
 /// Whether the weights are int8, which is also the default.
 fn is_int8(quantization: &Quantization) -> bool {
-    matches!(quantization.weights, None | Some(Weights::Int8))
+    matches!(quantization.weights, None | Some(WeightsSetting::Int8))
 }
 
 fn check_method(spec: &Spec, violations: &mut Violations) {
@@ -95,7 +95,7 @@ fn check_groups(spec: &Spec, violations: &mut Violations) {
             let hint = "-1 gives each channel one scale";
             violations.add("quantization.group_size", "must be 32, 64, 128, 256 or -1", hint);
         }
-        if !is_int8(quantization) && quantization.weights != Some(Weights::Int4) {
+        if !is_int8(quantization) && quantization.weights != Some(WeightsSetting::Int4) {
             let hint = "remove it: the other types have blocks of their own";
             violations.add("quantization.group_size", "is for `weights: int4` or `int8`", hint);
         }
@@ -118,9 +118,9 @@ fn check_groups(spec: &Spec, violations: &mut Violations) {
 
 fn check_activations(spec: &Spec, violations: &mut Violations) {
     let quantization = &spec.quantization;
-    if quantization.rounds_activations()
+    if quantization.quantizes_activations()
         && !is_int8(quantization)
-        && quantization.weights != Some(Weights::Fp8)
+        && quantization.weights != Some(WeightsSetting::Fp8)
     {
         let key = if quantization.activations.is_some() {
             "quantization.activations"
@@ -147,7 +147,7 @@ fn check_activations(spec: &Spec, violations: &mut Violations) {
     }
 }
 
-fn check_calibration_dataset(calibration: &Calibration, violations: &mut Violations) {
+fn check_calibration_dataset(calibration: &CalibrationKeys, violations: &mut Violations) {
     let Some(dataset) = &calibration.hub else {
         if calibration.revision.is_some() {
             violations.add("quantization.calibration.revision", "has no effect without `hub`", REMOVE_IT);
@@ -158,7 +158,7 @@ fn check_calibration_dataset(calibration: &Calibration, violations: &mut Violati
         violations.add("quantization.calibration.hub", "is not the id of a dataset on the Hub", HUB_ID_HINT);
     } else if !calibration.revision.as_deref().is_none_or(is_revision) {
         violations.add("quantization.calibration.revision", "is not a valid revision", REVISION_HINT);
-    } else if !calibration.file.as_deref().is_some_and(samples::is_in_dataset) {
+    } else if !calibration.file.as_deref().is_some_and(samples::is_dataset_file_name) {
         let predicate = "must name a .txt, .jsonl or .json file within the dataset";
         violations.add("quantization.calibration.file", predicate, samples::BINARY_FORMAT_HINT);
     }

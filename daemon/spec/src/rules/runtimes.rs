@@ -9,8 +9,8 @@ use crate::keys::Spec;
 use crate::keys::serve::Serve;
 use crate::keys::target::{Hardware, Parallelism, Runtime, Target};
 use crate::location::excerpt;
-use crate::quantization::{ActivationType, Weights};
-use crate::sdk::Requirement;
+use crate::quantization::{ActivationType, WeightsSetting};
+use crate::sdk::VersionRequirement;
 
 const EMBEDDED_ONLY_HINT: &str = "remove it: only the embedded runtime has it";
 
@@ -28,13 +28,13 @@ fn check_target(target: &Target, violations: &mut Violations) {
     let runtime = target.runtime();
     if let Some(hardware) = target.hardware
         && hardware != Hardware::Auto
-        && !runtime.hardware().contains(&hardware)
+        && !runtime.supported_hardware().contains(&hardware)
     {
-        let hint = format!("set `target.runtime` to {}", hardware.runtimes());
+        let hint = format!("set `target.runtime` to {}", hardware.runtime_choices());
         violations.add("target.hardware", &format!("is {hardware}, on which {runtime} does not run"), &hint);
     }
     if let Some(sdk) = &target.sdk
-        && sdk.parse::<Requirement>().is_err()
+        && sdk.parse::<VersionRequirement>().is_err()
     {
         let predicate = format!("must name versions, but it is `{}`", excerpt(sdk));
         violations.add("target.sdk", &predicate, "write it as \">=2.16\", \">=1.2,<1.3\" or \"1.2\"");
@@ -52,7 +52,7 @@ fn check_target(target: &Target, violations: &mut Violations) {
 /// Returns the runtimes that have this key under `target.options`.
 fn runtimes_with_option(option: &str) -> &'static [Runtime] {
     match option {
-        "workers" | "shared_head" => &Runtime::OTHERS,
+        "workers" | "shared_head" => &Runtime::EXPORTED,
         "packing" => &[Runtime::Vllm],
         "noop_layers" | "vocabulary_multiple" | "grouped_gemm" | "transformer_engine" | "task" => {
             &[Runtime::Mindspeed]
@@ -65,7 +65,7 @@ fn check_auto_layout(parallelism: &Parallelism, violations: &mut Violations) {
     if parallelism.layout.is_none() {
         return;
     }
-    for key in parallelism.splits() {
+    for key in parallelism.splitting_keys() {
         if key != "layout" {
             violations.add(&format!("parallelism.{key}"), "has no effect beside `layout: auto`", REMOVE_ONE);
         }
@@ -90,11 +90,11 @@ fn check_embedded(spec: &Spec, violations: &mut Violations) {
         let hint = "the nearest form is `int8`; the runtimes vllm and tensorrt-llm have FP8";
         violations.add(key, "is `fp8`, but the embedded runtime has no FP8", hint);
     };
-    if quantization.weights == Some(Weights::Fp8) {
+    if quantization.weights == Some(WeightsSetting::Fp8) {
         refuse_fp8("quantization.weights");
     }
     for (key, weights) in quantization.tensor_types() {
-        if weights == Weights::Fp8 {
+        if weights == WeightsSetting::Fp8 {
             refuse_fp8(&key);
         }
     }

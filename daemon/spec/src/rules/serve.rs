@@ -3,8 +3,8 @@
 use super::violations::{REMOVE_IT, REMOVE_ONE, Violations};
 use crate::keys::Spec;
 use crate::location::excerpt;
-use crate::names::{NAME_RULE, is_name};
-use crate::quantization::size;
+use crate::names::{NAME_RULE, is_job_name};
+use crate::quantization::parse_size;
 
 const MAX_ADAPTERS: usize = 64;
 
@@ -16,12 +16,12 @@ pub fn check(spec: &Spec, violations: &mut Violations) {
         return;
     };
     if let Some(text) = serve.prefix_cache_size()
-        && size(text).is_none()
+        && parse_size(text).is_none()
     {
         violations.add_wrong_form("serve.prefix_cache", "a size", text, "write it as 512MiB or 2GB, or as 0");
     }
     if serve.use_cache == Some(false) {
-        for key in serve.cached_keys() {
+        for key in serve.keys_needing_kv_cache() {
             violations.add(key, "needs the KV cache, and `serve.use_cache` is false", REMOVE_ONE);
         }
     }
@@ -33,7 +33,7 @@ pub fn check(spec: &Spec, violations: &mut Violations) {
         );
     }
     for name in serve.adapters.keys() {
-        if !is_name(name) {
+        if !is_job_name(name) {
             let message = format!("`{}` cannot be an adapter's name", excerpt(name));
             violations.add_message(&format!("serve.adapters.{name}"), message, NAME_RULE);
         }

@@ -3,7 +3,7 @@
 use enginery_gate::{Metric, Skip};
 
 use super::violations::{REMOVE_IT, REMOVE_ONE, Violations};
-use crate::keys::validate::{Eval, Validate};
+use crate::keys::validate::{EvalKeys, Validate};
 
 pub fn check(validate: &Validate, violations: &mut Violations) {
     let mut refuse_if_skipped = |key: &str, limit: Option<f64>, check: Skip| {
@@ -30,7 +30,7 @@ pub fn check(validate: &Validate, violations: &mut Violations) {
     }
 }
 
-fn check_eval(eval: &Eval, violations: &mut Violations) {
+fn check_eval(eval: &EvalKeys, violations: &mut Violations) {
     let measures_loss = eval.metric == Some(Metric::Loss);
     if measures_loss && eval.max_new_tokens.is_some() {
         violations.add("validate.eval.max_new_tokens", "has no effect on `loss`", REMOVE_IT);

@@ -1,7 +1,7 @@
 //! Collects the rules that a spec breaks.
 
 use crate::location::{LineProblem, excerpt};
-use crate::yaml::Node;
+use crate::yaml::YamlNode;
 
 pub const REMOVE_IT: &str = "remove it";
 pub const REMOVE_ONE: &str = "remove one of the two";
@@ -10,12 +10,12 @@ pub const REVISION_HINT: &str = "name a branch, a tag or a commit";
 
 /// The problems of one spec so far, each at the line of its dotted key.
 pub struct Violations<'a> {
-    root: &'a Node,
+    root: &'a YamlNode,
     pub problems: Vec<LineProblem>,
 }
 
 impl<'a> Violations<'a> {
-    pub fn new(root: &'a Node) -> Self {
+    pub fn new(root: &'a YamlNode) -> Self {
         Self { root, problems: Vec::new() }
     }
 

@@ -1,7 +1,7 @@
 //! Reads and writes YAML.
 //!
 //! `serde_yaml` writes all YAML, reads the built-in files, and deserializes the users' files once they are checked.
-//! Those files are first parsed into a [`Node`] tree by `saphyr-parser`, for what `serde_yaml` cannot give:
+//! Those files are first parsed into a [`YamlNode`] tree by `saphyr-parser`, for what `serde_yaml` cannot give:
 //!
 //! - the line of every key, which must survive `extends` and lets all errors be reported at once;
 //! - each scalar as it was typed before its type is known, so that the revision `1e3` stays text;
@@ -13,6 +13,6 @@ mod parse;
 mod write;
 
 pub(crate) use self::node::join_key;
-pub use self::node::{Kind, Node, Pair};
-pub use self::parse::documents;
+pub use self::node::{MapEntry, NodeKind, YamlNode};
+pub use self::parse::parse_documents;
 pub use self::write::to_string;

@@ -3,57 +3,54 @@
 use std::collections::BTreeMap;
 
 /// A YAML value and the line on which it starts.
-// RENAME: YamlNode
 #[derive(Debug, Clone)]
-pub struct Node {
+pub struct YamlNode {
     pub line: usize,
-    pub kind: Kind,
+    pub kind: NodeKind,
 }
 
-// RENAME: NodeKind
 #[derive(Debug, Clone)]
-pub enum Kind {
+pub enum NodeKind {
     Null,
     Scalar {
         text: String,
         /// Whether the scalar has neither quotes nor a tag.
         is_plain: bool,
     },
-    List(Vec<Node>),
-    Map(Vec<Pair>),
+    List(Vec<YamlNode>),
+    Map(Vec<MapEntry>),
 }
 
 /// A key of a mapping, the key's line, and its value.
-// RENAME: MapEntry
 #[derive(Debug, Clone)]
-pub struct Pair {
+pub struct MapEntry {
     pub key: String,
     pub line: usize,
-    pub value: Node,
+    pub value: YamlNode,
 }
 
-impl Node {
+impl YamlNode {
     pub fn is_null(&self) -> bool {
-        matches!(self.kind, Kind::Null)
+        matches!(self.kind, NodeKind::Null)
     }
 
     /// Returns the text of a scalar.
     pub fn as_text(&self) -> Option<&str> {
         match &self.kind {
-            Kind::Scalar { text, .. } => Some(text),
+            NodeKind::Scalar { text, .. } => Some(text),
             _ => None,
         }
     }
 
     /// Returns the entries of a mapping. Any other node has none.
-    pub fn entries(&self) -> &[Pair] {
+    pub fn entries(&self) -> &[MapEntry] {
         match &self.kind {
-            Kind::Map(entries) => entries,
+            NodeKind::Map(entries) => entries,
             _ => &[],
         }
     }
 
-    pub fn entry(&self, key: &str) -> Option<&Pair> {
+    pub fn entry(&self, key: &str) -> Option<&MapEntry> {
         self.entries().iter().find(|entry| entry.key == key)
     }
 
@@ -69,16 +66,16 @@ impl Node {
     pub fn get_mut(&mut self, dotted_key: &str) -> Option<&mut Self> {
         let mut node = self;
         for key in dotted_key.split('.') {
-            let Kind::Map(entries) = &mut node.kind else { return None };
+            let NodeKind::Map(entries) = &mut node.kind else { return None };
             node = &mut entries.iter_mut().find(|entry| entry.key == key)?.value;
         }
         Some(node)
     }
 
     /// Returns the entries of the mapping at a dotted key.
-    pub fn entries_mut(&mut self, dotted_key: &str) -> Option<&mut Vec<Pair>> {
+    pub fn entries_mut(&mut self, dotted_key: &str) -> Option<&mut Vec<MapEntry>> {
         match &mut self.get_mut(dotted_key)?.kind {
-            Kind::Map(entries) => Some(entries),
+            NodeKind::Map(entries) => Some(entries),
             _ => None,
         }
     }
@@ -86,9 +83,9 @@ impl Node {
     /// Returns how many levels lie below this node.
     pub(super) fn height(&self) -> usize {
         let tallest_child = match &self.kind {
-            Kind::Map(entries) => entries.iter().map(|entry| entry.value.height()).max(),
-            Kind::List(items) => items.iter().map(Self::height).max(),
-            Kind::Null | Kind::Scalar { .. } => None,
+            NodeKind::Map(entries) => entries.iter().map(|entry| entry.value.height()).max(),
+            NodeKind::List(items) => items.iter().map(Self::height).max(),
+            NodeKind::Null | NodeKind::Scalar { .. } => None,
         };
         tallest_child.map_or(0, |height| height + 1)
     }
@@ -97,18 +94,18 @@ impl Node {
     pub fn set_all_lines(&mut self, line: usize) {
         self.line = line;
         match &mut self.kind {
-            Kind::Map(entries) => {
+            NodeKind::Map(entries) => {
                 for entry in entries {
                     entry.line = line;
                     entry.value.set_all_lines(line);
                 }
             }
-            Kind::List(items) => {
+            NodeKind::List(items) => {
                 for item in items {
                     item.set_all_lines(line);
                 }
             }
-            Kind::Null | Kind::Scalar { .. } => {}
+            NodeKind::Null | NodeKind::Scalar { .. } => {}
         }
     }
 
@@ -121,21 +118,21 @@ impl Node {
 
     fn collect_lines(&self, path: &str, lines: &mut BTreeMap<String, usize>) {
         match &self.kind {
-            Kind::Map(entries) => {
+            NodeKind::Map(entries) => {
                 for entry in entries {
                     let entry_path = join_key(path, &entry.key);
                     entry.value.collect_lines(&entry_path, lines);
                     lines.insert(entry_path, entry.line);
                 }
             }
-            Kind::List(items) => {
+            NodeKind::List(items) => {
                 for (index, item) in items.iter().enumerate() {
                     let item_path = format!("{path}[{index}]");
                     item.collect_lines(&item_path, lines);
                     lines.insert(item_path, item.line);
                 }
             }
-            Kind::Null | Kind::Scalar { .. } => {}
+            NodeKind::Null | NodeKind::Scalar { .. } => {}
         }
     }
 
@@ -144,7 +141,7 @@ impl Node {
         let mut node = self;
         let mut line = self.line;
         for part in dotted_key.split('.') {
-            if let Kind::List(items) = &node.kind {
+            if let NodeKind::List(items) = &node.kind {
                 let Some(item) = part.parse().ok().and_then(|index: usize| items.get(index)) else { break };
                 node = item;
                 line = item.line;

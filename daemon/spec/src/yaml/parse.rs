@@ -1,10 +1,10 @@
-//! Parses YAML text into trees of [`Node`]s, with aliases and merge keys expanded.
+//! Parses YAML text into trees of [`YamlNode`]s, with aliases and merge keys expanded.
 
 use std::collections::{HashMap, HashSet};
 
 use saphyr_parser::{Event, Parser, ScalarStyle, ScanError, StrInput};
 
-use super::node::{Kind, Node, Pair};
+use super::node::{MapEntry, NodeKind, YamlNode};
 use crate::location::LineProblem;
 
 const MAX_DEPTH: usize = 16;
@@ -15,8 +15,7 @@ const NODE_OVERHEAD_BYTES: usize = 64;
 const NO_ANCHOR: usize = 0;
 
 /// Parses every document that is not empty. Each is parsed alone, so that a syntax error in one spares the others.
-// RENAME: parse_documents
-pub fn documents(text: &str) -> Vec<Result<Node, LineProblem>> {
+pub fn parse_documents(text: &str) -> Vec<Result<YamlNode, LineProblem>> {
     let file_lines: Vec<&str> = text.lines().collect();
     let mut documents = Vec::new();
     let mut lines_before = 0;
@@ -55,7 +54,7 @@ fn has_content(line: &str) -> bool {
 
 #[derive(Clone)]
 struct AnchoredNode {
-    node: Node,
+    node: YamlNode,
     expanded_bytes: usize,
 }
 
@@ -71,8 +70,8 @@ struct DocumentParser<'a> {
 
 impl<'a> DocumentParser<'a> {
     /// Returns the document's root, or `None` if the document is empty.
-    fn parse_document(&mut self) -> Result<Option<Node>, LineProblem> {
-        let mut root: Option<Node> = None;
+    fn parse_document(&mut self) -> Result<Option<YamlNode>, LineProblem> {
+        let mut root: Option<YamlNode> = None;
         loop {
             let (event, line) = self.next_event()?;
             match event {
@@ -126,7 +125,7 @@ impl<'a> DocumentParser<'a> {
     }
 
     /// Parses the node that starts with `event`.
-    fn parse_node(&mut self, event: Event<'a>, line: usize, depth: usize) -> Result<Node, LineProblem> {
+    fn parse_node(&mut self, event: Event<'a>, line: usize, depth: usize) -> Result<YamlNode, LineProblem> {
         check_depth(depth, line)?;
         let remaining_before = *self.remaining_bytes;
         self.count_bytes(NODE_OVERHEAD_BYTES, line)?;
@@ -136,9 +135,9 @@ impl<'a> DocumentParser<'a> {
                 self.count_bytes(text.len(), line)?;
                 let is_plain = style == ScalarStyle::Plain && tag.is_none();
                 if is_plain && matches!(&*text, "" | "~" | "null" | "Null" | "NULL") {
-                    (Kind::Null, anchor)
+                    (NodeKind::Null, anchor)
                 } else {
-                    (Kind::Scalar { text: text.into_owned(), is_plain }, anchor)
+                    (NodeKind::Scalar { text: text.into_owned(), is_plain }, anchor)
                 }
             }
             Event::SequenceStart(anchor, None) => (self.parse_list(depth)?, anchor),
@@ -148,7 +147,7 @@ impl<'a> DocumentParser<'a> {
                 return Err(LineProblem::new(line, "YAML tags are not supported", hint));
             }
         };
-        let node = Node { line, kind };
+        let node = YamlNode { line, kind };
         if anchor != NO_ANCHOR {
             let expanded_bytes = remaining_before - *self.remaining_bytes;
             self.anchors.insert(anchor, AnchoredNode { node: node.clone(), expanded_bytes });
@@ -156,7 +155,7 @@ impl<'a> DocumentParser<'a> {
         Ok(node)
     }
 
-    fn expand_alias(&mut self, anchor: usize, line: usize, depth: usize) -> Result<Kind, LineProblem> {
+    fn expand_alias(&mut self, anchor: usize, line: usize, depth: usize) -> Result<NodeKind, LineProblem> {
         // The parser refuses unknown anchors, so a missing one belongs to a node that is not finished yet.
         let Some(anchored) = self.anchors.get(&anchor).cloned() else {
             return Err(LineProblem::new(line, "this alias is inside its own anchor", "write the value out"));
@@ -166,17 +165,17 @@ impl<'a> DocumentParser<'a> {
         Ok(anchored.node.kind)
     }
 
-    fn parse_list(&mut self, depth: usize) -> Result<Kind, LineProblem> {
+    fn parse_list(&mut self, depth: usize) -> Result<NodeKind, LineProblem> {
         let mut items = Vec::new();
         loop {
             match self.next_event()? {
-                (Event::SequenceEnd, _) => return Ok(Kind::List(items)),
+                (Event::SequenceEnd, _) => return Ok(NodeKind::List(items)),
                 (event, line) => items.push(self.parse_node(event, line, depth + 1)?),
             }
         }
     }
 
-    fn parse_map(&mut self, depth: usize) -> Result<Kind, LineProblem> {
+    fn parse_map(&mut self, depth: usize) -> Result<NodeKind, LineProblem> {
         let mut entries = Vec::new();
         let mut merged_entries = Vec::new();
         let mut key_lines = HashMap::new();
@@ -185,7 +184,7 @@ impl<'a> DocumentParser<'a> {
             if matches!(key_event, Event::MappingEnd) {
                 break;
             }
-            let Kind::Scalar { text: key, is_plain } = self.parse_node(key_event, line, depth + 1)?.kind
+            let NodeKind::Scalar { text: key, is_plain } = self.parse_node(key_event, line, depth + 1)?.kind
             else {
                 return Err(LineProblem::new(line, "this key is not a word", "write `key: value`"));
             };
@@ -198,7 +197,7 @@ impl<'a> DocumentParser<'a> {
             if key == "<<" && is_plain {
                 merged_entries = entries_to_merge(value)?;
             } else {
-                entries.push(Pair { key, line, value });
+                entries.push(MapEntry { key, line, value });
             }
         }
         // The mapping's own keys win over merged ones, and an earlier merged mapping wins over a later one.
@@ -208,7 +207,7 @@ impl<'a> DocumentParser<'a> {
                 entries.push(entry);
             }
         }
-        Ok(Kind::Map(entries))
+        Ok(NodeKind::Map(entries))
     }
 }
 
@@ -234,10 +233,10 @@ fn find_stray_character(text: &str, line: usize) -> Option<LineProblem> {
 }
 
 /// Returns the entries that the value of a merge key brings in. That value is a mapping or a list of mappings.
-fn entries_to_merge(value: Node) -> Result<Vec<Pair>, LineProblem> {
+fn entries_to_merge(value: YamlNode) -> Result<Vec<MapEntry>, LineProblem> {
     match value.kind {
-        Kind::Map(entries) => Ok(entries),
-        Kind::List(items) => {
+        NodeKind::Map(entries) => Ok(entries),
+        NodeKind::List(items) => {
             let mut entries = Vec::new();
             for item in items {
                 entries.extend(entries_to_merge(item)?);
@@ -254,7 +253,7 @@ mod tests {
 
     #[test]
     fn a_broken_document_spares_the_next_and_lines_count_from_the_start_of_the_file() {
-        let parsed = documents("a: [\n---\n# nothing\n---\nb:\n  c: 1\n");
+        let parsed = parse_documents("a: [\n---\n# nothing\n---\nb:\n  c: 1\n");
         let [Err(_), Ok(second)] = &parsed[..] else { panic!("{parsed:?}") };
         assert_eq!(second.line_of("b.c"), 6);
     }
@@ -262,7 +261,7 @@ mod tests {
     #[test]
     fn an_alias_takes_the_latest_anchor_of_its_name() {
         let text = "a: &x first\nb: &x second\nc: *x\nd: &y third\n";
-        let root = documents(text).remove(0).unwrap();
+        let root = parse_documents(text).remove(0).unwrap();
         assert_eq!(root.get("c").unwrap().as_text(), Some("second"));
 
         // This is one reason for the second parser.
@@ -276,7 +275,7 @@ mod tests {
         for level in 1..8 {
             text += &format!("k{level}: &k{level} [{}]\n", format!("*k{}, ", level - 1).repeat(8));
         }
-        let error = documents(&text).remove(0).unwrap_err();
+        let error = parse_documents(&text).remove(0).unwrap_err();
         assert!(error.problem.message.contains("16 MiB"), "{error:?}");
     }
 }

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use enginery_artifact::Family;
-use enginery_base::error::{Class, Error, Result};
-use enginery_spec::quantization::size;
+use enginery_artifact::NeuronFamily;
+use enginery_base::error::{Error, ErrorClass, Result};
+use enginery_spec::quantization::parse_size;
 use enginery_spec::{Hardware, table};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -26,15 +26,14 @@ pub struct Device {
     /// Whether it computes in FP8. Default: false.
     pub fp8: Option<bool>,
     /// What AWS's compiler calls it.
-    pub family: Option<Family>,
+    pub family: Option<NeuronFamily>,
 }
 
 /// The known devices, by name.
 #[derive(Debug, Clone, Serialize)]
-// RENAME: DeviceCatalog
-pub struct Catalog(pub BTreeMap<String, Device>);
+pub struct DeviceCatalog(pub BTreeMap<String, Device>);
 
-impl Catalog {
+impl DeviceCatalog {
     /// Loads the built-in devices, and then those of the user's file, which win.
     pub fn load(user_file: Option<&Path>) -> Result<Self> {
         let mut entries = table::parse_built_in::<Device>("catalog.yaml", include_str!("catalog.yaml"))?;
@@ -43,10 +42,10 @@ impl Catalog {
         }
         let mut devices = BTreeMap::new();
         for (name, (device, place)) in entries {
-            if device.hardware == Hardware::Auto || size(&device.memory).is_none() {
+            if device.hardware == Hardware::Auto || parse_size(&device.memory).is_none() {
                 let message = format!("`{name}` needs a kind of `hardware`, and a size as its `memory`");
                 let problem = place.problem(message, "write `{hardware: cuda, memory: 24GiB}`");
-                return Err(Error { class: Class::Usage, problems: vec![problem] });
+                return Err(Error { class: ErrorClass::Usage, problems: vec![problem] });
             }
             devices.insert(name, device);
         }

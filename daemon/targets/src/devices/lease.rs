@@ -6,8 +6,8 @@
 use std::fs::File;
 use std::path::Path;
 
-use enginery_base::error::{Class, Error, Result};
-use enginery_base::state::open_lock;
+use enginery_base::error::{Error, ErrorClass, Result};
+use enginery_base::state::open_lock_file;
 use enginery_model::digest;
 use enginery_spec::Hardware;
 
@@ -46,7 +46,7 @@ impl DeviceLease {
         sharing: Sharing,
     ) -> Result<Self> {
         // Without this lock, two processes that start together could each get half of what they need.
-        let choosing = open_lock(&folder.join("turn"))?;
+        let choosing = open_lock_file(&folder.join("turn"))?;
         choosing.lock().map_err(Error::io(folder))?;
 
         let mut candidates = Vec::new();
@@ -60,7 +60,7 @@ impl DeviceLease {
         }
         if candidates.len() < count {
             return Err(Error::new(
-                Class::Wait,
+                ErrorClass::Wait,
                 format!(
                     "it needs {count} {hardware} devices, but {} of {} are free",
                     candidates.len(),
@@ -89,7 +89,7 @@ fn lock_device(folder: &Path, file_prefix: &str, index: usize) -> Result<Option<
         if held_lock.is_some() && !path.exists() {
             break;
         }
-        let file = open_lock(&path)?;
+        let file = open_lock_file(&path)?;
         if file.try_lock().is_err() {
             other_users += 1;
         } else if held_lock.is_none() {

@@ -5,7 +5,7 @@ mod discovery;
 mod lease;
 mod ranks;
 
-pub use self::catalog::{Catalog, Device};
+pub use self::catalog::{Device, DeviceCatalog};
 pub use self::discovery::{gpus, visibility_variable, visible_device_names};
 pub use self::lease::{DeviceLease, Sharing};
-pub use self::ranks::{free_port, open, serve_rank};
+pub use self::ranks::{free_port, open_devices, serve_rank};

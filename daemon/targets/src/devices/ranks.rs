@@ -9,9 +9,9 @@ use std::time::Duration;
 
 use enginery_artifact::Placement;
 use enginery_base::child;
-use enginery_base::error::{Class, Error, Result};
-use enginery_base::http::Signals;
-use enginery_runtime::llama::{self, Cut, Devices};
+use enginery_base::error::{Error, ErrorClass, Result};
+use enginery_base::http::ShutdownSignals;
+use enginery_runtime::llama::{self, DeviceSplit, Devices};
 use enginery_spec::Hardware;
 use serde::{Deserialize, Serialize};
 
@@ -31,10 +31,9 @@ struct RankRequest {
 ///
 /// They belong to this process until it ends, and it ends if one of its ranks does. `leases_folder` is where a daemon's
 /// processes share the GPUs out; without it, the first GPUs are used.
-// RENAME: open_devices
-pub fn open(placement: &Placement, threads: usize, leases_folder: Option<&Path>) -> Result<Devices> {
+pub fn open_devices(placement: &Placement, threads: usize, leases_folder: Option<&Path>) -> Result<Devices> {
     let split = &placement.parallelism;
-    let rank_count = split.world();
+    let rank_count = split.world_size();
     let lacks_stages = split.pipeline > 1 && split.layers_per_stage.len() != rank_count;
     if !(1..=llama::MAX_RANKS).contains(&rank_count) || lacks_stages {
         return Err(Error::stall("the report has a split that cannot be", "build the engine again"));
@@ -42,9 +41,9 @@ pub fn open(placement: &Placement, threads: usize, leases_folder: Option<&Path>)
     let cut = if rank_count == 1 {
         None
     } else if split.tensor > 1 {
-        Some(Cut::Tensor)
+        Some(DeviceSplit::Tensor)
     } else {
-        Some(Cut::Layers(split.layers_per_stage.clone()))
+        Some(DeviceSplit::Layers(split.layers_per_stage.clone()))
     };
 
     if placement.hardware != Hardware::Cpu {
@@ -62,7 +61,7 @@ pub fn open(placement: &Placement, threads: usize, leases_folder: Option<&Path>)
 fn open_gpus(
     hardware: Hardware,
     count: usize,
-    cut: Option<Cut>,
+    cut: Option<DeviceSplit>,
     leases_folder: Option<&Path>,
 ) -> Result<Devices> {
     let available = gpus(hardware);
@@ -109,14 +108,14 @@ fn start_rank(rank: usize, threads: usize) -> Result<u16> {
             Ok(status) => eprintln!("rank {rank} ended ({status})"),
             Err(cause) => eprintln!("rank {rank} ended ({cause})"),
         }
-        child::end();
+        child::kill_self();
     });
     Ok(port)
 }
 
 fn start_error(rank: usize, cause: impl Display) -> Error {
     Error::new(
-        Class::Retry,
+        ErrorClass::Retry,
         format!("rank {rank} did not start: {cause}"),
         "check the free memory, and that Enginery was built by its scripts, which switch ggml's RPC on",
     )
@@ -124,9 +123,9 @@ fn start_error(rank: usize, cause: impl Display) -> Error {
 
 /// The main function of a rank's process. It returns only if it cannot listen.
 pub async fn serve_rank() -> Result<()> {
-    let RankRequest { port, threads } = child::receive_order()?;
+    let RankRequest { port, threads } = child::read_request_and_watch_parent()?;
     // A service manager signals every process at once. The rank ignores that, so that its replica can drain first.
-    let _ignored = Signals::listen()?;
+    let _ignored = ShutdownSignals::listen()?;
     tokio::task::spawn_blocking(move || llama::serve_rank(port, threads)).await?;
     Err(Error::stall(format!("the port {port} cannot be served"), "try again"))
 }

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use enginery_base::error::{Class, Error, Result};
-use enginery_base::host::beside;
+use enginery_base::error::{Error, ErrorClass, Result};
+use enginery_base::host::resolve_relative_to_file;
 use enginery_spec::{Hardware, Runtime, table};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -18,8 +18,7 @@ const SOURCE_THEN_EXEC: &str = r#"words=("$@"); set --; source "$0" && exec "${w
 /// How a runtime's programs are started. With none of the keys, they are looked for on the PATH.
 #[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-// RENAME: VendorTool
-pub struct Tool {
+pub struct VendorTool {
     /// A virtual environment that holds the programs.
     venv: Option<PathBuf>,
     /// A script that bash sources before each program, such as Ascend's set_env.sh.
@@ -34,21 +33,20 @@ pub struct Tool {
 
 /// The configured tools, by runtime.
 #[derive(Clone, Default, Serialize)]
-// RENAME: VendorTools
-pub struct Tools(BTreeMap<Runtime, Tool>);
+pub struct VendorTools(BTreeMap<Runtime, VendorTool>);
 
-impl Tools {
+impl VendorTools {
     /// Reads the key `tools` of a config file. Its paths are relative to that file.
     pub fn load(file: &Path) -> Result<Self> {
-        let resolve = |path: PathBuf| beside(file, &path.to_string_lossy());
+        let resolve = |path: PathBuf| resolve_relative_to_file(file, &path.to_string_lossy());
         let mut tools = BTreeMap::new();
-        for (name, (mut tool, place)) in table::load::<Tool>(file, Some("tools"))? {
-            let Some(runtime) = Runtime::OTHERS.into_iter().find(|runtime| runtime.to_string() == name)
+        for (name, (mut tool, place)) in table::load::<VendorTool>(file, Some("tools"))? {
+            let Some(runtime) = Runtime::EXPORTED.into_iter().find(|runtime| runtime.to_string() == name)
             else {
-                let known = Runtime::OTHERS.map(|runtime| runtime.to_string()).join(", ");
+                let known = Runtime::EXPORTED.map(|runtime| runtime.to_string()).join(", ");
                 let hint = format!("the runtimes with a tool are {known}");
                 let problem = place.problem(format!("unknown tool `{name:.100}`"), hint);
-                return Err(Error { class: Class::Usage, problems: vec![problem] });
+                return Err(Error { class: ErrorClass::Usage, problems: vec![problem] });
             };
             tool.venv = tool.venv.map(resolve);
             tool.source = tool.source.map(resolve);
@@ -58,19 +56,19 @@ impl Tools {
     }
 
     /// Holds the tool of one runtime, or nothing.
-    pub fn only(runtime: Runtime, tool: Option<Tool>) -> Self {
+    pub fn only(runtime: Runtime, tool: Option<VendorTool>) -> Self {
         match tool {
             Some(tool) => Self([(runtime, tool)].into()),
             None => Self::default(),
         }
     }
 
-    pub fn get(&self, runtime: Runtime) -> Option<&Tool> {
+    pub fn get(&self, runtime: Runtime) -> Option<&VendorTool> {
         self.0.get(&runtime)
     }
 }
 
-impl Tool {
+impl VendorTool {
     /// Returns the value of an environment variable as the programs would see it, before any `source` script.
     pub fn variable(&self, name: &str) -> Option<String> {
         self.env.get(name).cloned().or_else(|| std::env::var(name).ok())
@@ -85,8 +83,7 @@ impl Tool {
     /// Wraps a command so that it runs in the tool's environment. `extra_env` wins over the tool's own variables.
     ///
     /// No shell parses the command's words. If there is a shell, it only reads the operator's script.
-    // RENAME: invocation
-    pub fn invoke(
+    pub fn invocation(
         &self,
         command: Vec<String>,
         extra_env: BTreeMap<String, String>,

@@ -5,6 +5,6 @@ mod process;
 mod server;
 mod version;
 
-pub use self::config::{Tool, Tools};
-pub use self::process::{Invocation, Running, supervise};
-pub use self::server::{Nodes, Server};
+pub use self::config::{VendorTool, VendorTools};
+pub use self::process::{Invocation, ToolProcess, supervise};
+pub use self::server::{NodeGroup, VendorServer};

@@ -11,8 +11,8 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use enginery_base::child;
-use enginery_base::error::{Class, Error, Result};
-use enginery_base::http::Signals;
+use enginery_base::error::{Error, ErrorClass, Result};
+use enginery_base::http::ShutdownSignals;
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde::{Deserialize, Serialize};
 
@@ -45,8 +45,7 @@ impl Invocation {
 }
 
 /// A vendor's program that has been started. Dropping this ends the program, and waits for that.
-// RENAME: ToolProcess
-pub struct Running {
+pub struct ToolProcess {
     name: String,
     supervisor: Child,
     /// The supervisor ends the program when this closes.
@@ -56,7 +55,7 @@ pub struct Running {
     output_relay: Option<JoinHandle<VecDeque<String>>>,
 }
 
-impl Running {
+impl ToolProcess {
     /// Starts the program. Its output goes to this process's log, and to the end of the file at `log_path`.
     pub fn start(name: &str, invocation: &Invocation, log_path: Option<&Path>) -> Result<Self> {
         let log_file = log_path.map(open_log).transpose()?;
@@ -101,7 +100,7 @@ impl Running {
         let log = self.log_path.as_ref().map_or("the job's log".into(), |path| path.display().to_string());
         if code == Some(SIGNAL_EXIT_BASE + libc::SIGKILL) {
             Error::new(
-                Class::Retry,
+                ErrorClass::Retry,
                 message,
                 format!("if nobody killed it, memory ran out; its output is in {log}"),
             )
@@ -111,7 +110,7 @@ impl Running {
     }
 }
 
-impl Drop for Running {
+impl Drop for ToolProcess {
     fn drop(&mut self) {
         drop(self.supervisor_stdin.take());
         let _ = self.supervisor.wait();
@@ -156,9 +155,9 @@ fn relay_output(output: ChildStdout, label: &str, mut log_file: Option<File>) ->
 
 /// The supervisor's main function. It returns the program's exit code.
 pub async fn supervise() -> Result<ExitCode> {
-    let invocation: Invocation = child::read_order()?;
+    let invocation: Invocation = child::read_request()?;
     // A service manager signals every process at once. The supervisor ignores that, and leaves the stop to its parent.
-    let _ignored = Signals::listen()?;
+    let _ignored = ShutdownSignals::listen()?;
     let mut command = invocation.command();
     command.stdin(Stdio::null()).stderr(io::stdout()).process_group(0);
     let mut program = match command.spawn() {

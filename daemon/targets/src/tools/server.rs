@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use enginery_artifact::export::Export;
+use enginery_artifact::export::ExportRecipe;
 use enginery_base::error::{Error, Result};
 use enginery_base::http;
 use enginery_base::state::private;
@@ -12,8 +12,8 @@ use enginery_spec::{Hardware, Runtime};
 use serde_json::json;
 use tempfile::TempDir;
 
-use super::config::Tool;
-use super::process::Running;
+use super::config::VendorTool;
+use super::process::ToolProcess;
 use crate::devices::{DeviceLease, Sharing, free_port, visibility_variable};
 
 /// Large models load, compile and warm up for many minutes.
@@ -22,29 +22,27 @@ const POLL_INTERVAL: Duration = Duration::from_millis(200);
 const HEALTH_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A running server of a vendor. Dropping it ends the server, and then frees its devices.
-// RENAME: VendorServer
-pub struct Server {
+pub struct VendorServer {
     /// The name under which it serves the model. It is random, so that no reply contains it by chance.
     pub model: String,
     url: String,
     api_key: String,
     client: reqwest::Client,
     // Fields are dropped in this order, so the process ends before what it uses is released.
-    process: Mutex<Running>,
+    process: Mutex<ToolProcess>,
     _lease: Option<DeviceLease>,
     _working_folder: TempDir,
 }
 
 /// The place of this node among those that one vLLM server spans.
-// RENAME: NodeGroup
-pub struct Nodes {
+pub struct NodeGroup {
     pub count: usize,
     pub rank: usize,
     /// The address of the node with rank 0.
     pub leader: String,
 }
 
-impl Nodes {
+impl NodeGroup {
     /// Only the leader takes requests.
     fn is_headless(&self) -> bool {
         self.rank > 0
@@ -61,21 +59,21 @@ impl Nodes {
     }
 }
 
-impl Server {
+impl VendorServer {
     /// Starts the server, and returns once it takes requests. A node that is not the leader returns when it has ended.
     ///
     /// The command comes from the recipe's settings, never from a file of the engine.
     pub async fn start(
-        tool: &Tool,
-        (export, engine_folder): (&Export, &Path),
+        tool: &VendorTool,
+        (export, engine_folder): (&ExportRecipe, &Path),
         (hardware, leases_folder): (Hardware, &Path),
-        nodes: Option<Nodes>,
+        nodes: Option<NodeGroup>,
         log_path: Option<&Path>,
     ) -> Result<Self> {
         let model = random_name();
         let api_key = random_name();
         let port = free_port().map_err(Error::io(engine_folder))?;
-        let mut words = export.launch_in(engine_folder);
+        let mut words = export.server_command_in(engine_folder);
         let mut env = export.environment();
         words.extend(["--host", "127.0.0.1", "--port", &port.to_string()].map(String::from));
         // The other runtimes' servers are vLLM.
@@ -85,7 +83,7 @@ impl Server {
             env.insert("VLLM_NO_USAGE_STATS".into(), "1".into());
         }
 
-        let mut local_ranks = export.launch.split.world();
+        let mut local_ranks = export.launch.split.world_size();
         if let Some(nodes) = &nodes {
             local_ranks /= nodes.count;
             words.extend(nodes.flags());
@@ -106,7 +104,8 @@ impl Server {
         let program = words[0].clone();
         let working_folder = private::temporary_folder()?;
         words.extend(prefix_cache_flags(export, hardware, working_folder.path())?);
-        let process = Running::start(&program, &tool.invoke(words, env, working_folder.path()), log_path)?;
+        let process =
+            ToolProcess::start(&program, &tool.invocation(words, env, working_folder.path()), log_path)?;
         let server = Self {
             model,
             url: format!("http://127.0.0.1:{port}"),
@@ -119,7 +118,7 @@ impl Server {
         let is_headless = nodes.is_some_and(|nodes| nodes.is_headless());
         tokio::select! {
             outcome = server.wait_until_healthy(&program), if !is_headless => outcome?,
-            error = server.stopped() => return Err(error),
+            error = server.wait_for_exit() => return Err(error),
         }
         Ok(server)
     }
@@ -143,16 +142,14 @@ impl Server {
     }
 
     /// Says why the server has ended, if it has.
-    // RENAME: exit_error
-    pub fn death(&self) -> Option<Error> {
+    pub fn exit_error(&self) -> Option<Error> {
         self.process.lock().unwrap().unexpected_exit()
     }
 
     /// Waits until the server ends, and says why it did.
-    // RENAME: wait_for_exit
-    pub async fn stopped(&self) -> Error {
+    pub async fn wait_for_exit(&self) -> Error {
         loop {
-            if let Some(error) = self.death() {
+            if let Some(error) = self.exit_error() {
                 return error;
             }
             tokio::time::sleep(POLL_INTERVAL).await;
@@ -166,7 +163,7 @@ fn random_name() -> String {
 
 /// Returns flags that make the server reuse a prompt only in whole blocks of 64 tokens or more. Otherwise its timing
 /// would let one client read another's prompt piece by piece. It may write a file into `folder`.
-fn prefix_cache_flags(export: &Export, hardware: Hardware, folder: &Path) -> Result<Vec<String>> {
+fn prefix_cache_flags(export: &ExportRecipe, hardware: Hardware, folder: &Path) -> Result<Vec<String>> {
     const BLOCK_TOKENS: usize = 64;
     match export.runtime {
         // On the other hardware, its blocks have 128 tokens or more.
@@ -174,7 +171,7 @@ fn prefix_cache_flags(export: &Export, hardware: Hardware, folder: &Path) -> Res
             Ok(vec!["--block-size".into(), BLOCK_TOKENS.to_string()])
         }
         Runtime::TensorrtLlm => {
-            let cache = match export.output() {
+            let cache = match export.tool_output() {
                 // trtllm-build has compiled blocks of 32 tokens into the engine.
                 Some(_) => json!({ "enable_block_reuse": false }),
                 None => json!({ "enable_partial_reuse": false, "tokens_per_block": BLOCK_TOKENS }),

@@ -5,12 +5,12 @@ use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
-use enginery_artifact::Versions;
-use enginery_base::error::{Class, Error, Result};
+use enginery_artifact::ToolVersions;
+use enginery_base::error::{Error, ErrorClass, Result};
 use enginery_base::secrets;
 use enginery_spec::Runtime;
 
-use super::config::Tool;
+use super::config::VendorTool;
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(60);
 /// Prints the versions of the packages that its arguments name. It imports none of them, which would take long and may
@@ -59,9 +59,9 @@ fn packages_of(runtime: Runtime) -> Packages {
     }
 }
 
-impl Tool {
+impl VendorTool {
     /// Asks the tool's Python which versions it has.
-    pub async fn versions(&self, runtime: Runtime) -> Result<Versions> {
+    pub async fn versions(&self, runtime: Runtime) -> Result<ToolVersions> {
         self.check_venv(runtime)?;
         let wanted = packages_of(runtime);
         let names = [wanted.sdk, wanted.required, wanted.optional].concat();
@@ -75,14 +75,14 @@ impl Tool {
         let Some(sdk) = wanted.sdk.iter().find_map(|name| packages.get(*name)) else {
             return Err(missing(wanted.sdk[0]));
         };
-        Ok(Versions { sdk: sdk.clone(), packages })
+        Ok(ToolVersions { sdk: sdk.clone(), packages })
     }
 
     /// Returns the version of each of these packages that is installed. An error is a cause, in words.
     async fn installed_versions(&self, names: &[&str]) -> Result<BTreeMap<String, String>, String> {
         let words = ["python3", "-c", PROBE].iter().chain(names).map(ToString::to_string).collect();
-        let mut command = self.invoke(words, BTreeMap::new(), Path::new("/")).command();
-        secrets::withhold(command.as_std_mut());
+        let mut command = self.invocation(words, BTreeMap::new(), Path::new("/")).command();
+        secrets::remove_from_environment(command.as_std_mut());
         // A secret that the operator has given the tool in its config is set again.
         command.envs(&self.env).stdin(Stdio::null());
         let output = match tokio::time::timeout(PROBE_TIMEOUT, command.output()).await {
@@ -102,7 +102,7 @@ fn last_line(output: &[u8]) -> String {
 
 fn unusable_tool(runtime: Runtime, cause: &str) -> Error {
     Error::new(
-        Class::Denied,
+        ErrorClass::Denied,
         format!("the tool of {runtime} cannot be used: {cause:.500}"),
         format!(
             "correct `tools.{runtime}` in the daemon's config; without that key, the job ends as `exported`"

@@ -7,7 +7,7 @@ use enginery_reference::{Block, Matrix};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::work::Work;
+use super::work::WorkFolder;
 use crate::Format;
 use crate::quantize::UnrepresentableWeight;
 
@@ -35,7 +35,7 @@ pub struct Calibration<'a> {
     pub corrects_drift: bool,
     /// The calibration text. Without any, `rtn` still rounds to plain integers or FP8.
     pub windows: &'a [&'a [u32]],
-    pub work: &'a Work,
+    pub work: &'a WorkFolder,
 }
 
 impl Calibration<'_> {

@@ -9,9 +9,8 @@ use crate::quantize::instruction_set;
 const GATE_TOKENS: f64 = 2048.0;
 const F32_BYTES: f64 = 4.0;
 
-// RENAME: CalibrationCost
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Cost {
+pub struct CalibrationCost {
     /// The number of multiply-adds. Other work counts as the number that takes as long.
     operations: f64,
     pub memory_bytes: u64,
@@ -19,10 +18,9 @@ pub struct Cost {
     pub disk_bytes: u64,
 }
 
-impl Cost {
+impl CalibrationCost {
     /// `engines` is how many engines the build may try. If that is more than one, each is also gated.
-    // RENAME: estimate
-    pub fn of(
+    pub fn estimate(
         model: &Summary,
         (method, corrects_drift): (Method, bool),
         tokens: usize,

@@ -3,8 +3,8 @@
 use enginery_reference::{Matrix, matmul_transposed, second_moments};
 
 use super::inputs::{Hessian, dot};
-use super::observer::Activations;
-use crate::quantize::Metric;
+use super::observer::ActivationStatistics;
+use crate::quantize::ErrorMetric;
 
 /// Drift correction moves no row by more than this share of its length. The gate relies on that.
 const MAX_RELATIVE_MOVE: f32 = 0.25;
@@ -12,7 +12,7 @@ const MAX_RELATIVE_MOVE: f32 = 0.25;
 const CORRECTED_SHARE: f32 = 0.8;
 
 pub struct Guidance {
-    pub metric: Metric,
+    pub metric: ErrorMetric,
     /// Whether the metric comes from a singular Hessian.
     pub is_singular: bool,
     correction: Option<DriftCorrection>,
@@ -26,8 +26,8 @@ enum DriftCorrection {
     TowardOutputs { target_moments: Matrix, hessian: Matrix },
 }
 
-impl From<Metric> for Guidance {
-    fn from(metric: Metric) -> Self {
+impl From<ErrorMetric> for Guidance {
+    fn from(metric: ErrorMetric) -> Self {
         Self { metric, is_singular: false, correction: None }
     }
 }
@@ -40,13 +40,13 @@ impl From<Hessian> for Guidance {
 
 impl Guidance {
     /// `x` is the input in the quantized model, and `target` comes from the original model.
-    pub fn with_drift_correction(x: &Matrix, row_weights: &[f32], target: &Activations) -> Self {
+    pub fn with_drift_correction(x: &Matrix, row_weights: &[f32], target: &ActivationStatistics) -> Self {
         let Hessian { moments: hessian, metric, is_singular } = Hessian::new(x, row_weights);
         let correction = match target {
-            Activations::Input(input) => {
+            ActivationStatistics::Input(input) => {
                 DriftCorrection::TowardInputs(second_moments(x, input, row_weights).minus(&hessian))
             }
-            Activations::Output(output) => DriftCorrection::TowardOutputs {
+            ActivationStatistics::Output(output) => DriftCorrection::TowardOutputs {
                 target_moments: second_moments(output, x, row_weights),
                 hessian,
             },
@@ -60,7 +60,7 @@ impl Guidance {
             None => return weights,
             Some(DriftCorrection::TowardInputs(difference)) => matmul_transposed(&weights, difference),
             Some(DriftCorrection::TowardOutputs { target_moments, hessian }) => {
-                matmul_transposed(&weights, hessian).change_rows(|row, values| {
+                matmul_transposed(&weights, hessian).map_rows(|row, values| {
                     for (value, target) in values.iter_mut().zip(target_moments.row(first_row + row)) {
                         *value = target - *value;
                     }
@@ -68,7 +68,7 @@ impl Guidance {
             }
         };
         self.metric.solve(&mut changes);
-        weights.change_rows(|row, values| {
+        weights.map_rows(|row, values| {
             let change = changes.row(row);
             let share =
                 (MAX_RELATIVE_MOVE * (dot(values, values) / dot(change, change)).sqrt()).min(CORRECTED_SHARE);

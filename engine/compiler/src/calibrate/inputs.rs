@@ -4,7 +4,7 @@ use enginery_reference::{Matrix, Routed, second_moments};
 use rayon::prelude::*;
 
 use super::calibration::Method;
-use crate::quantize::Metric;
+use crate::quantize::ErrorMetric;
 
 /// No token counts for more than this many median ones. The first token of a text may be a million times as large.
 const MAX_TOKEN_WEIGHT: f32 = 8.0;
@@ -100,7 +100,7 @@ impl InputStats {
         if method == Method::Awq {
             // An odd step meets every position of a window.
             let step = (x.rows() / SAMPLE_TOKENS) | 1;
-            let sample = Matrix::of_rows(x.columns, x.values.chunks(x.columns).step_by(step));
+            let sample = Matrix::from_rows(x.columns, x.values.chunks(x.columns).step_by(step));
             stats.sample = sample.scale_rows(|row| row_weights[row * step].sqrt());
         }
         stats
@@ -156,7 +156,7 @@ fn typical_square(squares: &[f32]) -> f32 {
 /// The second moments of an input, and the metric that they give after damping.
 pub struct Hessian {
     pub moments: Matrix,
-    pub metric: Metric,
+    pub metric: ErrorMetric,
     /// Whether the tokens leave most directions of the input unexplored.
     pub is_singular: bool,
 }
@@ -171,7 +171,7 @@ impl Hessian {
         let absolute_damping = (DAMPING + columns_per_token) * typical_square(&diagonal);
         let damping: Vec<f32> =
             diagonal.iter().map(|square| relative_damping * square + absolute_damping).collect();
-        let metric = Metric::from_hessian(&moments, &damping);
+        let metric = ErrorMetric::from_hessian(&moments, &damping);
         // An input that spans only a handful of directions leaves this little unexplained.
         let is_singular = metric.median_unexplained_share(&damping, &diagonal) < 8.0 / x.columns as f32;
         Self { moments, metric, is_singular }

@@ -9,14 +9,12 @@ use super::roles::label;
 use crate::Format;
 
 /// For each role and each type that fits its rows, the mean KL divergence that quantizing to it adds.
-// RENAME: QuantizationLosses
 #[derive(Default, Serialize, Deserialize)]
-pub struct Losses(BTreeMap<String, BTreeMap<Format, f64>>);
+pub struct QuantizationLosses(BTreeMap<String, BTreeMap<Format, f64>>);
 
-impl Losses {
+impl QuantizationLosses {
     /// The loss is zero for an expert that no token reached.
-    // RENAME: get
-    pub fn of(&self, role: Role, format: Format) -> f64 {
+    pub fn get(&self, role: Role, format: Format) -> f64 {
         self.0.get(&label(role)).and_then(|losses| losses.get(&format)).copied().unwrap_or(0.0)
     }
 

@@ -21,8 +21,8 @@ mod sensitivity_meter;
 mod work;
 
 pub use self::calibration::{Calibration, Method};
-pub use self::cost::Cost;
-pub use self::losses::Losses;
-pub use self::notes::Notes;
-pub use self::samples::{Sample, built_in, windows};
-pub use self::work::Work;
+pub use self::cost::CalibrationCost;
+pub use self::losses::QuantizationLosses;
+pub use self::notes::CalibrationFindings;
+pub use self::samples::{CalibrationSample, built_in_samples, token_windows};
+pub use self::work::WorkFolder;

@@ -9,9 +9,8 @@ use super::roles::{input_owner, label};
 
 const MAX_NAMED_TENSORS: usize = 3;
 
-// RENAME: CalibrationFindings
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Notes {
+pub struct CalibrationFindings {
     /// The tensors that each warning is about.
     tensors: BTreeMap<WarningKind, BTreeSet<String>>,
     /// The largest magnitude of each input of a matrix, and of each layer's keys and values.
@@ -30,7 +29,7 @@ fn cache_label(role: Role) -> String {
     format!("cache-{}", label(role))
 }
 
-impl Notes {
+impl CalibrationFindings {
     /// The largest magnitude of the role's input. An expert that got no tokens has none.
     pub fn input_peak(&self, role: Role) -> Option<f32> {
         self.peaks.get(&label(input_owner(role))).copied()

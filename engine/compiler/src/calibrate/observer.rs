@@ -27,12 +27,12 @@ pub struct Observations {
 pub struct ObservedInput {
     pub stats: InputStats,
     /// Only `gptq` keeps whole activations.
-    pub activations: Option<Activations>,
+    pub activations: Option<ActivationStatistics>,
     /// For an expert, the token that each row belongs to.
     pub routed_tokens: Option<Vec<usize>>,
 }
 
-pub enum Activations {
+pub enum ActivationStatistics {
     Input(Matrix),
     /// Drift correction steers a block's last matrix toward its original output, which is narrower than its input.
     Output(Matrix),
@@ -59,9 +59,9 @@ impl Probe for ActivationObserver<'_> {
         let activations = if method != Method::Gptq || role.part() == Some(Part::Router) {
             None
         } else if self.corrects_drift && ends_block(role) {
-            Some(Activations::Output(output.clone()))
+            Some(ActivationStatistics::Output(output.clone()))
         } else {
-            Some(Activations::Input(x.clone()))
+            Some(ActivationStatistics::Input(x.clone()))
         };
         let routed_tokens = routed.map(|routed| routed.iter().map(|route| route.token).collect());
         self.observations
@@ -83,7 +83,7 @@ impl ObservedInput {
     /// Makes this what would have been observed with `scales` folded in.
     pub fn divide_columns(&mut self, scales: &[f32]) {
         self.stats.divide_columns(scales);
-        if let Some(Activations::Input(input)) = &mut self.activations {
+        if let Some(ActivationStatistics::Input(input)) = &mut self.activations {
             divide_columns(input, scales);
         }
     }

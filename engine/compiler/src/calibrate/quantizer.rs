@@ -13,11 +13,11 @@ use enginery_reference::{Matrix, Probe, Routed, matmul_by_role, matmul_transpose
 use super::calibration::{Calibration, Method};
 use super::guidance::Guidance;
 use super::inputs::{Hessian, InputStats, token_weights};
-use super::notes::{Notes, WarningKind};
-use super::observer::{Activations, ObservedInput};
+use super::notes::{CalibrationFindings, WarningKind};
+use super::observer::{ActivationStatistics, ObservedInput};
 use super::roles::{ends_block, input_owner, label};
 use crate::Format;
-use crate::quantize::{Form, Metric, ScaleChoice, Span, quantize_with_peak};
+use crate::quantize::{ErrorMetric, Granularity, QuantTarget, ScaleChoice, quantize_with_peak};
 
 const ROWS_AT_ONCE: usize = 2048;
 /// An expert that gets fewer tokens causes a warning.
@@ -26,7 +26,7 @@ const MIN_EXPERT_TOKENS: usize = 32;
 pub struct BlockQuantizer<'a> {
     calibration: &'a Calibration<'a>,
     weights: &'a dyn Weights,
-    forms: &'a HashMap<Role, Form>,
+    forms: &'a HashMap<Role, QuantTarget>,
     /// The original's residual stream minus the quantized model's, in units of the block's output.
     drift: Option<Matrix>,
     state: Mutex<State>,
@@ -67,7 +67,7 @@ impl<'a> BlockQuantizer<'a> {
     pub fn new(
         calibration: &'a Calibration,
         weights: &'a dyn Weights,
-        forms: &'a HashMap<Role, Form>,
+        forms: &'a HashMap<Role, QuantTarget>,
         inputs: HashMap<Role, ObservedInput>,
         drift: Option<Matrix>,
     ) -> Self {
@@ -79,7 +79,7 @@ impl<'a> BlockQuantizer<'a> {
         &self,
         roles: impl Iterator<Item = Role>,
         rescaled: impl Iterator<Item = Role>,
-        notes: &mut Notes,
+        notes: &mut CalibrationFindings,
     ) -> Result<()> {
         let state = &mut *self.state.lock().unwrap();
         let mut targeted: Vec<Role> = roles.filter(|role| self.forms.contains_key(role)).collect();
@@ -103,19 +103,19 @@ impl<'a> BlockQuantizer<'a> {
         &self,
         original: Matrix,
         quantized: Option<Matrix>,
-        notes: &mut Notes,
+        notes: &mut CalibrationFindings,
     ) -> Result<()> {
         let model = self.weights.description();
         let row_weights = token_weights(&original, None);
         let guidance = match &quantized {
             // A tied head is also the embedding, and so must stay near its own values.
             Some(x) if !model.tied_head => {
-                Guidance::with_drift_correction(x, &row_weights, &Activations::Input(original))
+                Guidance::with_drift_correction(x, &row_weights, &ActivationStatistics::Input(original))
             }
             _ if self.calibration.method == Method::Gptq => {
                 Hessian::new(quantized.as_ref().unwrap_or(&original), &row_weights).into()
             }
-            _ => Metric::diagonal(InputStats::new(&original, &row_weights).column_costs()).into(),
+            _ => ErrorMetric::diagonal(InputStats::new(&original, &row_weights).column_costs()).into(),
         };
         let mut warnings = Vec::new();
         self.write_role(model.head(), &guidance, &mut warnings, &mut drop)?;
@@ -133,12 +133,12 @@ impl<'a> BlockQuantizer<'a> {
         let guidance = match (method, input) {
             (Method::Rtn | Method::Smoothquant, _) | (_, None) => {
                 let (_, columns) = self.weights.description().shape(role);
-                Metric::uniform(columns).into()
+                ErrorMetric::uniform(columns).into()
             }
-            (_, Some(ObservedInput { activations: Some(Activations::Input(x)), .. })) => {
+            (_, Some(ObservedInput { activations: Some(ActivationStatistics::Input(x)), .. })) => {
                 Hessian::new(&x, &token_weights(&x, None)).into()
             }
-            (_, Some(input)) => Metric::diagonal(input.stats.column_costs()).into(),
+            (_, Some(input)) => ErrorMetric::diagonal(input.stats.column_costs()).into(),
         };
         state.warn_if_singular(role, &guidance);
         guidance
@@ -150,7 +150,7 @@ impl<'a> BlockQuantizer<'a> {
         let width = if ends_block(role) { self.weights.description().hidden } else { x.columns };
         let (mut target, original_tokens) = match state.inputs.remove(&input_owner(role)) {
             Some(ObservedInput {
-                activations: Some(Activations::Input(target) | Activations::Output(target)),
+                activations: Some(ActivationStatistics::Input(target) | ActivationStatistics::Output(target)),
                 routed_tokens,
                 ..
             }) => (target, routed_tokens.unwrap_or_default()),
@@ -168,9 +168,9 @@ impl<'a> BlockQuantizer<'a> {
             target = aligned;
         }
         let target = if ends_block(role) {
-            Activations::Output(self.add_drift(target, routed))
+            ActivationStatistics::Output(self.add_drift(target, routed))
         } else {
-            Activations::Input(target)
+            ActivationStatistics::Input(target)
         };
         let guidance = Guidance::with_drift_correction(x, &row_weights, &target);
         state.warn_of_few_tokens(role, x.rows());
@@ -181,7 +181,7 @@ impl<'a> BlockQuantizer<'a> {
     /// Makes the block's wanted `output` also undo the drift of the stream that it is added to.
     fn add_drift(&self, output: Matrix, routed: Routed) -> Matrix {
         let Some(drift) = &self.drift else { return output };
-        output.change_rows(|row, values| {
+        output.map_rows(|row, values| {
             let token = routed.map_or(row, |routed| routed[row].token);
             for (value, drift) in values.iter_mut().zip(drift.row(token)) {
                 *value += drift;
@@ -216,13 +216,13 @@ impl<'a> BlockQuantizer<'a> {
         };
         let (rows, _) = self.weights.description().shape(role);
         let (path, mut file) = self.calibration.work.create_role_file(role)?;
-        let span = form.plain.map(|plain| plain.span);
-        let step = if span == Some(Span::Tensor) { rows } else { ROWS_AT_ONCE };
-        let shared_peak = if span == Some(Span::Fused) { Some(self.fused_peak(role)?) } else { None };
+        let span = form.plain.map(|plain| plain.granularity);
+        let step = if span == Some(Granularity::Tensor) { rows } else { ROWS_AT_ONCE };
+        let shared_peak = if span == Some(Granularity::Fused) { Some(self.fused_peak(role)?) } else { None };
         for first_row in (0..rows).step_by(step) {
             let mut weights = Matrix::read(self.weights, role, first_row..rows.min(first_row + step))?;
             // Floats are only encoded, so the layers that follow must see them unchanged.
-            if form.rounds() {
+            if form.is_quantized() {
                 if weights.values.chunks(32).any(|group| group.iter().all(|weight| *weight == 0.0)) {
                     warnings.push((WarningKind::Zeros, role));
                 }

@@ -7,22 +7,28 @@ use enginery_reference::{Block, Matrix, Reference};
 
 use super::calibration::{Calibration, Method};
 use super::fold::{Fold, FoldedWeights};
-use super::notes::Notes;
+use super::notes::CalibrationFindings;
 use super::observer::{ActivationObserver, Observations, ObservedInput};
 use super::quantizer::BlockQuantizer;
 use super::roles::{block_roles, input_owner};
 use super::work::{ResidualStreams, ResumePoint};
-use crate::quantize::Form;
+use crate::quantize::QuantTarget;
 
 impl Calibration<'_> {
     /// Writes to the work folder the bytes of each role that it quantizes or rescales. It resumes after the last layer
     /// that the folder has. `progress` gets the number of finished layers, at the start too.
-    pub fn run(&self, forms: &HashMap<Role, Form>, progress: &mut dyn FnMut(usize)) -> Result<Notes> {
+    pub fn run(
+        &self,
+        forms: &HashMap<Role, QuantTarget>,
+        progress: &mut dyn FnMut(usize),
+    ) -> Result<CalibrationFindings> {
         let ResumePoint { finished_layers, mut streams, mut notes } = match self.work.load_progress()? {
             Some(resume_point) => resume_point,
-            None => {
-                ResumePoint { finished_layers: 0, streams: self.embed_windows()?, notes: Notes::default() }
-            }
+            None => ResumePoint {
+                finished_layers: 0,
+                streams: self.embed_windows()?,
+                notes: CalibrationFindings::default(),
+            },
         };
         progress(finished_layers);
         for layer in finished_layers..self.weights.description().layers {
@@ -49,8 +55,8 @@ impl Calibration<'_> {
         layer: usize,
         block: Block,
         streams: ResidualStreams,
-        forms: &HashMap<Role, Form>,
-        notes: &mut Notes,
+        forms: &HashMap<Role, QuantTarget>,
+        notes: &mut CalibrationFindings,
     ) -> Result<ResidualStreams> {
         let drift = self.correctable_drift(&streams);
         let ResidualStreams { mut original, mut quantized } = streams;
@@ -104,7 +110,7 @@ impl Calibration<'_> {
         layer: usize,
         block: Block,
         inputs: &mut HashMap<Role, ObservedInput>,
-        forms: &HashMap<Role, Form>,
+        forms: &HashMap<Role, QuantTarget>,
     ) -> Result<FoldedWeights<'_>> {
         let mut folded = FoldedWeights::new(self.weights);
         for fold in Fold::all_in_block(self.weights.description(), layer, block) {
@@ -125,8 +131,8 @@ impl Calibration<'_> {
     fn quantize_head(
         &self,
         streams: ResidualStreams,
-        forms: &HashMap<Role, Form>,
-        notes: &mut Notes,
+        forms: &HashMap<Role, QuantTarget>,
+        notes: &mut CalibrationFindings,
     ) -> Result<()> {
         let model = self.weights.description();
         let Some(form) = forms.get(&model.head()) else { return Ok(()) };
@@ -135,7 +141,7 @@ impl Calibration<'_> {
             Method::Rtn | Method::Smoothquant if form.plain.is_some() => {
                 quantizer.finish(std::iter::once(model.head()), std::iter::empty(), notes)
             }
-            Method::Gptq | Method::Awq if model.embedding.is_none() && form.rounds() => {
+            Method::Gptq | Method::Awq if model.embedding.is_none() && form.is_quantized() => {
                 let reference = Reference::new(self.weights);
                 let original = reference.final_norm(streams.original)?;
                 let quantized = streams.quantized.map(|x| reference.final_norm(x)).transpose()?;

@@ -1,7 +1,7 @@
 //! The windows of tokens that a model is calibrated on.
 
 use enginery_model::Problem;
-use enginery_model::text::{Date, Message, Text};
+use enginery_model::text::{Message, TemplateDate, TextProcessor};
 use serde::{Deserialize, Serialize};
 
 /// No sentence of these is in the gate's text.
@@ -21,20 +21,20 @@ const DEFAULT_TOKENS: usize = 8192;
 const MIN_TOKENS: usize = 16;
 
 /// One piece of calibration text.
-// RENAME: CalibrationSample
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Sample {
+pub enum CalibrationSample {
     Text(String),
     Messages(Vec<Message>),
 }
 
 /// The built-in calibration text. Its kinds are interleaved, so that any stretch of it has them all.
-// RENAME: built_in_samples
-pub fn built_in(text: &Text) -> Vec<Sample> {
-    let mut kinds: Vec<Vec<Sample>> = Vec::new();
+pub fn built_in_samples(text: &TextProcessor) -> Vec<CalibrationSample> {
+    let mut kinds: Vec<Vec<CalibrationSample>> = Vec::new();
     for file in PASSAGES {
-        kinds.push(file.split(PASSAGE_END).map(|passage| Sample::Text(passage.trim().into())).collect());
+        kinds.push(
+            file.split(PASSAGE_END).map(|passage| CalibrationSample::Text(passage.trim().into())).collect(),
+        );
     }
     kinds.push(CHATS.split(PASSAGE_END).map(|passage| chat_sample(text, passage)).collect());
 
@@ -51,23 +51,22 @@ pub fn built_in(text: &Text) -> Vec<Sample> {
 }
 
 /// A chat becomes plain text if the model has no template that can render it.
-fn chat_sample(text: &Text, passage: &str) -> Sample {
+fn chat_sample(text: &TextProcessor, passage: &str) -> CalibrationSample {
     let turns = passage.split(MESSAGE_END).zip(["user", "assistant"].into_iter().cycle());
     let messages: Vec<_> = turns.map(|(content, role)| Message::new(role, content.trim())).collect();
     match &text.template {
-        Some(template) if template.render(&messages, false, Date::Fixed).is_ok() => {
-            Sample::Messages(messages)
+        Some(template) if template.render(&messages, false, TemplateDate::Fixed).is_ok() => {
+            CalibrationSample::Messages(messages)
         }
-        _ => Sample::Text(passage.replace(MESSAGE_END, "\n\n")),
+        _ => CalibrationSample::Text(passage.replace(MESSAGE_END, "\n\n")),
     }
 }
 
 /// Tokenizes the samples into windows of at most `positions` tokens. It keeps `tokens` in all, by default 8,192, from
 /// evenly spaced places. An embedding model gets each line as a window of its own.
-// RENAME: token_windows
-pub fn windows(
-    text: &Text,
-    samples: &[Sample],
+pub fn token_windows(
+    text: &TextProcessor,
+    samples: &[CalibrationSample],
     tokens: Option<usize>,
     positions: usize,
     is_embedding_model: bool,
@@ -80,13 +79,13 @@ pub fn windows(
         let mut rendered = render(text, sample)?;
         if is_embedding_model {
             for line in rendered.lines().filter(|line| !line.trim().is_empty()) {
-                windows.push(tokenizer.encode_whole(line, window_size)?);
+                windows.push(tokenizer.encode_for_embedding(line, window_size)?);
             }
         } else {
             if !rendered.ends_with('\n') {
                 rendered += "\n\n";
             }
-            stream.extend(tokenizer.body(&tokenizer.encode(&rendered)?));
+            stream.extend(tokenizer.strip_prefix(&tokenizer.encode(&rendered)?));
         }
     }
     windows.extend(tokenizer.windows(&stream, window_size));
@@ -98,11 +97,13 @@ pub fn windows(
     Ok(take_evenly(windows, tokens.unwrap_or(DEFAULT_TOKENS).min(available), available))
 }
 
-fn render(text: &Text, sample: &Sample) -> Result<String, Problem> {
+fn render(text: &TextProcessor, sample: &CalibrationSample) -> Result<String, Problem> {
     match (sample, &text.template) {
-        (Sample::Text(content), _) => Ok(content.clone()),
-        (Sample::Messages(messages), Some(template)) => template.render(messages, false, Date::Fixed),
-        (Sample::Messages(_), None) => Err(Problem::new(
+        (CalibrationSample::Text(content), _) => Ok(content.clone()),
+        (CalibrationSample::Messages(messages), Some(template)) => {
+            template.render(messages, false, TemplateDate::Fixed)
+        }
+        (CalibrationSample::Messages(_), None) => Err(Problem::new(
             "it has `messages`, but the model has no chat template",
             "give `text`, or name a template in `model.chat_template`",
         )),

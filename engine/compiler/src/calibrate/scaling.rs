@@ -8,7 +8,7 @@ use enginery_reference::{Matrix, matmul_transposed};
 use super::calibration::{Calibration, Method};
 use super::fold::Fold;
 use super::inputs::{InputStats, divide_columns, dot, median, multiply_columns};
-use crate::quantize::{Form, Metric, ScaleChoice, quantize};
+use crate::quantize::{ErrorMetric, QuantTarget, ScaleChoice, quantize};
 
 /// `awq` and `gptq` scale no column up or down by more than this.
 const MAX_SCALE: f32 = 8.0;
@@ -25,9 +25,9 @@ impl Calibration<'_> {
         &self,
         fold: &Fold,
         input: &InputStats,
-        forms: &HashMap<Role, Form>,
+        forms: &HashMap<Role, QuantTarget>,
     ) -> Result<Option<Vec<f32>>> {
-        let is_quantized = |role: &Role| forms.get(role).is_some_and(|form| form.rounds());
+        let is_quantized = |role: &Role| forms.get(role).is_some_and(|form| form.is_quantized());
         let readers: Vec<Role> = fold.readers.iter().copied().filter(is_quantized).collect();
         if self.method == Method::Rtn || readers.is_empty() {
             return Ok(None);
@@ -89,7 +89,7 @@ impl Calibration<'_> {
         candidates: &[Vec<f32>],
         readers: &[Role],
         input: &InputStats,
-        forms: &HashMap<Role, Form>,
+        forms: &HashMap<Role, QuantTarget>,
     ) -> Result<Vec<f32>> {
         let mut losses = vec![0.0; candidates.len()];
         // Of many experts, about five will do. An odd step meets both their gates and their up projections.
@@ -112,11 +112,11 @@ impl Calibration<'_> {
 }
 
 /// The squared error of the outputs on the input's sample, if `rows` are quantized with these scales.
-fn output_error(rows: &Matrix, scales: &[f32], input: &InputStats, form: Form) -> f32 {
+fn output_error(rows: &Matrix, scales: &[f32], input: &InputStats, form: QuantTarget) -> f32 {
     let mut quantized = rows.clone();
     multiply_columns(&mut quantized.values, scales);
     let costs = input.column_costs().iter().zip(scales).map(|(cost, scale)| cost / (scale * scale)).collect();
-    if quantize(form, &Metric::diagonal(costs), ScaleChoice::Search, &mut quantized).is_err() {
+    if quantize(form, &ErrorMetric::diagonal(costs), ScaleChoice::Search, &mut quantized).is_err() {
         return f32::INFINITY;
     }
     divide_columns(&mut quantized, scales);

@@ -9,7 +9,7 @@ use enginery_reference::{Block, Matrix, Reference};
 use super::calibration::Calibration;
 use super::fold::Fold;
 use super::inputs::dot;
-use super::losses::Losses;
+use super::losses::QuantizationLosses;
 use super::sensitivity_meter::{GradientSquares, SensitivityMeter};
 use crate::Format;
 
@@ -24,8 +24,11 @@ const BACKWARD_FILE: &str = "back";
 impl Calibration<'_> {
     /// Runs the analysis, or resumes it from the work folder. `progress` counts eight units for each layer: two in the
     /// forward pass, and six in the backward pass.
-    // RENAME: measure_sensitivity
-    pub fn survey(&self, formats: &[Format], progress: &mut dyn FnMut(usize)) -> Result<Losses> {
+    pub fn measure_sensitivity(
+        &self,
+        formats: &[Format],
+        progress: &mut dyn FnMut(usize),
+    ) -> Result<QuantizationLosses> {
         if let Some((losses, _)) = self.work.load(RESULT_FILE)? {
             return Ok(losses);
         }
@@ -35,7 +38,8 @@ impl Calibration<'_> {
         let windows: Vec<&[u32]> =
             self.windows.iter().copied().step_by(all_tokens.div_ceil(SENSITIVITY_TOKENS)).collect();
         let tokens = windows.iter().map(|ids| model.soft_prompt + ids.len()).sum();
-        let mut meter = SensitivityMeter { calibration: self, formats, tokens, losses: Losses::default() };
+        let mut meter =
+            SensitivityMeter { calibration: self, formats, tokens, losses: QuantizationLosses::default() };
 
         let block_count = 2 * model.layers;
         let (blocks_left, mut gradient) = match self.resume_backward_pass(&mut meter.losses)? {
@@ -59,9 +63,9 @@ impl Calibration<'_> {
     }
 
     /// If a backward pass can go on, restores its `losses`, and returns the number of blocks left and its gradient.
-    fn resume_backward_pass(&self, losses: &mut Losses) -> Result<Option<(usize, Matrix)>> {
+    fn resume_backward_pass(&self, losses: &mut QuantizationLosses) -> Result<Option<(usize, Matrix)>> {
         if let Some(((blocks_left, saved_losses), mut matrices)) =
-            self.work.load::<(usize, Losses)>(BACKWARD_FILE)?
+            self.work.load::<(usize, QuantizationLosses)>(BACKWARD_FILE)?
             && (0..blocks_left).all(|index| self.work.has(&input_file(index)))
             && let Some(gradient) = matrices.pop()
         {
@@ -100,7 +104,7 @@ impl Calibration<'_> {
         let model = self.weights.description();
         if model.embedding.is_some() {
             // An embedding model has no head. Its loss is the squared error of a state of length one.
-            return Ok(states.clone().change_rows(|token, row| {
+            return Ok(states.clone().map_rows(|token, row| {
                 let inverse_length = dot(row, row).max(1e-30).sqrt().recip();
                 for (column, value) in row.iter_mut().enumerate() {
                     *value = inverse_length * random_sign(token, column);
@@ -114,7 +118,7 @@ impl Calibration<'_> {
             let first_token = gradient.rows();
             let logits = Matrix { values: reference.logits(batch)?, columns: model.vocabulary };
             let noise =
-                logits.change_rows(|token, row| fisher_noise(first_token + token, row, model.caps.logits));
+                logits.map_rows(|token, row| fisher_noise(first_token + token, row, model.caps.logits));
             let noise = noise.scaled(1.0 / model.scales.logits.unwrap_or(1.0));
             squares.add(&noise);
             let batch = Matrix { values: batch.to_vec(), columns: states.columns };
@@ -140,7 +144,7 @@ impl Calibration<'_> {
         };
         let (layer, block) = block_at(index);
         let folds = Fold::all_in_block(self.weights.description(), layer, block);
-        Reference::new(self.weights).block_back(
+        Reference::new(self.weights).block_backward(
             (layer, block),
             (&block_input, windows),
             gradient,

@@ -3,14 +3,14 @@
 use std::collections::HashMap;
 
 use enginery_model::{Part, Problem, Result, Role};
-use enginery_reference::{Matrix, Numbers, Reference, Rounding, Scale, matmul_transposed};
+use enginery_reference::{ActivationScale, Matrix, NumberType, Reference, Rounding, matmul_transposed};
 
 use super::calibration::{Calibration, Method};
 use super::fold::Fold;
 use super::inputs::{Hessian, InputStats, divide_columns, dot, multiply_columns, token_weights};
-use super::losses::Losses;
+use super::losses::QuantizationLosses;
 use crate::Format;
-use crate::quantize::{Metric, ScaleChoice, quantize};
+use crate::quantize::{ErrorMetric, ScaleChoice, quantize};
 
 const SAMPLED_ROWS: usize = 32;
 const ROWS_READ_AT_ONCE: usize = 4096;
@@ -63,7 +63,7 @@ pub struct SensitivityMeter<'a> {
     pub calibration: &'a Calibration<'a>,
     pub formats: &'a [Format],
     pub tokens: usize,
-    pub losses: Losses,
+    pub losses: QuantizationLosses,
 }
 
 impl SensitivityMeter<'_> {
@@ -82,7 +82,7 @@ impl SensitivityMeter<'_> {
         let mut scales = None;
         if let Some(fold) = fold {
             // The types are still unknown, so the scales are chosen for four bits.
-            let form = Format::Iq4Nl.fitting(x.columns).into();
+            let form = Format::Iq4Nl.fallback_for_row(x.columns).into();
             let forms = readers.iter().map(|(role, _)| (*role, form)).collect();
             scales = self.calibration.channel_scales(fold, &stats, &forms)?;
         }
@@ -108,7 +108,8 @@ impl SensitivityMeter<'_> {
                 // ggml's kernels also round the input of a quantized matrix.
                 let block_size = format.block_weights();
                 if block_size > 1 {
-                    let rounding = Rounding { numbers: Numbers::Int8, scale: Scale::Block(block_size) };
+                    let rounding =
+                        Rounding { numbers: NumberType::Int8, scale: ActivationScale::Block(block_size) };
                     let input_error =
                         input_errors.entry(block_size).or_insert_with(|| rounding.apply(x.clone()).minus(&x));
                     output_errors = output_errors.plus(&matmul_transposed(input_error, &quantized));
@@ -130,7 +131,8 @@ impl SensitivityMeter<'_> {
         let rows = self.sample_rows(Role::Embedding, &vec![1.0; model.vocabulary])?.rows;
         let errors_as_head = self.losses.take_embedding_errors();
         for format in self.formats_fitting(model.hidden) {
-            let quantized = self.quantized(Role::Embedding, &rows, format, &Metric::uniform(model.hidden))?;
+            let quantized =
+                self.quantized(Role::Embedding, &rows, format, &ErrorMetric::uniform(model.hidden))?;
             let uncalibrated_error = relative_squared_error(&quantized.minus(&rows), &rows);
             let error = errors_as_head.get(&format).copied().unwrap_or(uncalibrated_error);
             self.record(Role::Embedding, format, cost * error)?;
@@ -142,20 +144,20 @@ impl SensitivityMeter<'_> {
         self.formats.iter().copied().filter(|format| columns.is_multiple_of(format.block_weights())).collect()
     }
 
-    fn metric(&self, x: &Matrix, stats: &InputStats) -> Metric {
+    fn metric(&self, x: &Matrix, stats: &InputStats) -> ErrorMetric {
         match self.calibration.method {
             Method::Gptq => {
                 // Every other run of 64 tokens is held out, so that the gain of error feedback is not overrated.
                 let fitted_tokens = (0..x.rows()).filter(|token| token / 64 % 2 == 0);
-                let fitted = Matrix::of_rows(x.columns, fitted_tokens.map(|token| x.row(token)));
+                let fitted = Matrix::from_rows(x.columns, fitted_tokens.map(|token| x.row(token)));
                 Hessian::new(&fitted, &token_weights(&fitted, None)).metric
             }
-            Method::Awq => Metric::diagonal(stats.column_costs()),
-            Method::Rtn | Method::Smoothquant => Metric::uniform(x.columns),
+            Method::Awq => ErrorMetric::diagonal(stats.column_costs()),
+            Method::Rtn | Method::Smoothquant => ErrorMetric::uniform(x.columns),
         }
     }
 
-    fn quantized(&self, role: Role, rows: &Matrix, format: Format, metric: &Metric) -> Result<Matrix> {
+    fn quantized(&self, role: Role, rows: &Matrix, format: Format, metric: &ErrorMetric) -> Result<Matrix> {
         let mut quantized = rows.clone();
         quantize(format.into(), metric, ScaleChoice::Search, &mut quantized)
             .map_err(|weight| weight.into_problem(&self.calibration.weights.name(role), format))?;

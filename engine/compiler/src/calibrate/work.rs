@@ -12,7 +12,7 @@ use enginery_reference::Matrix;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::notes::Notes;
+use super::notes::CalibrationFindings;
 use super::roles::label;
 
 const PROGRESS_FILE: &str = "reached";
@@ -20,8 +20,7 @@ const PROGRESS_FILE: &str = "reached";
 const TEMPORARY_FILE: &str = "aside";
 
 /// A folder belongs to one calibration of one checkpoint to one set of targets.
-// RENAME: WorkFolder
-pub struct Work {
+pub struct WorkFolder {
     folder: PathBuf,
     is_unchanged: Box<dyn Fn() -> bool + Sync>,
     /// The names of the roles' files. One that is lost must not pass for a role that needs none.
@@ -38,18 +37,18 @@ pub(super) struct ResidualStreams {
 pub(super) struct ResumePoint {
     pub finished_layers: usize,
     pub streams: ResidualStreams,
-    pub notes: Notes,
+    pub notes: CalibrationFindings,
 }
 
 #[derive(Serialize, Deserialize)]
 struct SavedProgress {
     layers: usize,
-    notes: Notes,
+    notes: CalibrationFindings,
     /// The size of each file. A role that lost its file would lack the scales that its neighbour has folded in.
     files: BTreeMap<String, u64>,
 }
 
-impl Work {
+impl WorkFolder {
     /// No progress is recorded unless the checkpoint `is_unchanged`: a later build would mix two models.
     pub fn open(folder: &Path, is_unchanged: impl Fn() -> bool + Sync + 'static) -> Result<Self> {
         fs::create_dir_all(folder).map_err(Error::io(folder))?;
@@ -79,7 +78,7 @@ impl Work {
         &self,
         layers: usize,
         streams: &ResidualStreams,
-        notes: &Notes,
+        notes: &CalibrationFindings,
     ) -> Result<()> {
         let files = self.file_sizes()?;
         if let Some(lost) = self.written.lock().unwrap().iter().find(|name| !files.contains_key(*name)) {
@@ -180,16 +179,16 @@ fn read_snapshot<T: DeserializeOwned>(path: &Path) -> io::Result<(T, Vec<Matrix>
 #[test]
 fn a_file_that_is_lost_is_an_error_also_after_a_resumption() {
     let folder = tempfile::tempdir().unwrap();
-    let first = Work::open(folder.path(), || true).unwrap();
-    let resumed = Work::open(folder.path(), || true).unwrap();
+    let first = WorkFolder::open(folder.path(), || true).unwrap();
+    let resumed = WorkFolder::open(folder.path(), || true).unwrap();
     let (path, _) = first.create_role_file(Role::Embedding).unwrap();
     let streams = ResidualStreams { original: Matrix::zeros(1, 1), quantized: None };
-    first.save_progress(1, &streams, &Notes::default()).unwrap();
+    first.save_progress(1, &streams, &CalibrationFindings::default()).unwrap();
     assert!(resumed.load_progress().unwrap().is_some());
     fs::remove_file(path).unwrap();
     for work in [first, resumed] {
         assert!(work.read(Role::Embedding, 0, &mut []).is_err());
-        assert!(work.save_progress(2, &streams, &Notes::default()).is_err());
+        assert!(work.save_progress(2, &streams, &CalibrationFindings::default()).is_err());
         assert!(!work.read(Role::FinalNorm, 0, &mut []).unwrap());
     }
 }

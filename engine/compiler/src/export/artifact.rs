@@ -8,13 +8,12 @@ use serde::{Deserialize, Serialize};
 
 use super::scheme::Scheme;
 use crate::Format;
-use crate::quantize::{Form, Span};
-use crate::shard::{Split, Units};
+use crate::quantize::{Granularity, QuantTarget};
+use crate::shard::{ShardAlignment, Split};
 
 /// Everything that shapes the weights' files, besides the checkpoint and the calibration.
-// RENAME: ExportLayout
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Artifact {
+pub struct ExportLayout {
     pub writer: Writer,
     pub scheme: Scheme,
     /// It has a single rank if the runtime splits the model as it loads it.
@@ -37,32 +36,31 @@ pub enum Packing {
     Gptq,
 }
 
-impl Artifact {
+impl ExportLayout {
     /// TensorRT-LLM's own form of such weights depends on the GPU, so it gets floats, and rounds them itself.
     pub fn is_rounded_at_load(&self) -> bool {
         self.writer == (Writer::TensorRt { weight_only_plugin: true })
             && self.scheme.activations.is_none()
-            && self.scheme.weights.is_some_and(|plain| plain.span == Span::Channel)
+            && self.scheme.weights.is_some_and(|plain| plain.granularity == Granularity::Channel)
     }
 
     /// The roles that a calibration must quantize, with their targets.
-    pub fn forms(&self, model: &Description) -> HashMap<Role, Form> {
+    pub fn forms(&self, model: &Description) -> HashMap<Role, QuantTarget> {
         if self.scheme.as_stored || self.is_rounded_at_load() {
             return HashMap::new();
         }
         let mut forms = HashMap::new();
         for role in model.roles() {
-            if let Some(plain) = self.scheme.form(role) {
-                forms.insert(role, Form { format: Format::F32, plain: Some(plain) });
+            if let Some(plain) = self.scheme.quantization_for(role) {
+                forms.insert(role, QuantTarget { format: Format::F32, plain: Some(plain) });
             }
         }
         forms
     }
 
     /// The multiples that each rank's part of a quantized matrix must have.
-    // RENAME: shard_alignment
-    pub fn units(&self) -> Units {
-        let Some(plain) = self.scheme.weights else { return Units::ANY };
+    pub fn shard_alignment(&self) -> ShardAlignment {
+        let Some(plain) = self.scheme.weights else { return ShardAlignment::ANY };
         let multiple = match (self.writer, self.scheme.activations) {
             (Writer::TensorRt { .. }, None) => 64,
             (Writer::TensorRt { .. }, Some(_)) => 16,
@@ -70,7 +68,7 @@ impl Artifact {
             (_, None) => 8,
             (_, Some(_)) => 1,
         };
-        Units { rows: multiple, columns: plain.group(multiple).max(multiple) }
+        ShardAlignment { rows: multiple, columns: plain.group_size(multiple).max(multiple) }
     }
 }
 

@@ -4,13 +4,13 @@ use enginery_model::files::WEIGHTS_KEY;
 use enginery_model::{Description, Rope, RopeScaling};
 use serde_json::{Map, Value, json};
 
-use super::artifact::Artifact;
+use super::artifact::ExportLayout;
 
 /// The checkpoint's config, changed to describe the artifact to any version of `transformers`.
 pub fn portable(
     original: &Map<String, Value>,
     model: &Description,
-    artifact: &Artifact,
+    artifact: &ExportLayout,
 ) -> Map<String, Value> {
     let mut config = original.clone();
     for key in ["quantization_config", "compression_config", "auto_map", WEIGHTS_KEY] {

@@ -9,17 +9,16 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
-use enginery_model::digest::Running;
+use enginery_model::digest::Hasher;
 use enginery_model::{Error, Result};
 use rawzip::ZipArchiveWriter;
 use serde_json::{Value, json};
 
-use super::source::Source;
-use super::tensor::Tensor;
+use super::source::ExportWeights;
+use super::tensor::ExportTensor;
 
 /// A file of an export. Its tensors are computed only when it is written.
-// RENAME: ExportFile
-pub struct File {
+pub struct ExportFile {
     /// The path within the engine's folder.
     pub name: String,
     contents: Contents,
@@ -28,12 +27,12 @@ pub struct File {
 enum Contents {
     Text(String),
     /// The header, and the tensors that follow it.
-    Safetensors(Vec<u8>, Vec<Tensor>),
+    Safetensors(Vec<u8>, Vec<ExportTensor>),
     /// The pickle and the tensors of `torch.save`'s zip archive. Each tensor is a storage, named by its index.
-    Torch(Vec<u8>, Vec<Tensor>),
+    Torch(Vec<u8>, Vec<ExportTensor>),
 }
 
-impl File {
+impl ExportFile {
     pub(super) fn text(name: &str, text: String) -> Self {
         Self { name: name.into(), contents: Contents::Text(text) }
     }
@@ -42,7 +41,7 @@ impl File {
         Self::text(name, format!("{value:#}\n"))
     }
 
-    pub(super) fn safetensors(name: String, mut tensors: Vec<Tensor>) -> Self {
+    pub(super) fn safetensors(name: String, mut tensors: Vec<ExportTensor>) -> Self {
         // With the widest types first, every tensor is aligned.
         tensors.sort_by_key(|tensor| std::cmp::Reverse(tensor.dtype.bitsize()));
         let mut table = json!({ "__metadata__": { "format": "pt" } });
@@ -59,7 +58,7 @@ impl File {
         Self { name, contents: Contents::Safetensors(header, tensors) }
     }
 
-    pub(super) fn torch(name: String, pickle: Vec<u8>, tensors: Vec<Tensor>) -> Self {
+    pub(super) fn torch(name: String, pickle: Vec<u8>, tensors: Vec<ExportTensor>) -> Self {
         Self { name, contents: Contents::Torch(pickle, tensors) }
     }
 
@@ -68,16 +67,16 @@ impl File {
         match &self.contents {
             Contents::Text(_) => 0,
             Contents::Safetensors(start, tensors) | Contents::Torch(start, tensors) => {
-                start.len() as u64 + tensors.iter().map(Tensor::bytes).sum::<u64>()
+                start.len() as u64 + tensors.iter().map(ExportTensor::bytes).sum::<u64>()
             }
         }
     }
 
     /// Writes the file, and returns its digest.
-    fn write(&self, source: &Source, path: &Path, written: &AtomicU64) -> Result<String> {
+    fn write(&self, source: &ExportWeights, path: &Path, written: &AtomicU64) -> Result<String> {
         fs::create_dir_all(path.with_file_name("")).map_err(Error::io(path))?;
         let file = BufWriter::new(fs::File::create_new(path).map_err(Error::io(path))?);
-        let mut out = DigestingWriter { file, digest: Running::default(), written };
+        let mut out = DigestingWriter { file, digest: Hasher::default(), written };
         match &self.contents {
             Contents::Text(text) => out.write_all(text.as_bytes()).map_err(Error::io(path))?,
             Contents::Safetensors(header, tensors) => {
@@ -93,7 +92,12 @@ impl File {
     }
 }
 
-fn write_tensor(tensor: &Tensor, source: &Source, out: &mut dyn Write, path: &Path) -> Result<()> {
+fn write_tensor(
+    tensor: &ExportTensor,
+    source: &ExportWeights,
+    out: &mut dyn Write,
+    path: &Path,
+) -> Result<()> {
     let mut count = 0;
     (tensor.fill)(source, &mut |bytes| {
         count += bytes.len() as u64;
@@ -105,8 +109,8 @@ fn write_tensor(tensor: &Tensor, source: &Source, out: &mut dyn Write, path: &Pa
 
 fn write_torch_archive(
     pickle: &[u8],
-    tensors: &[Tensor],
-    source: &Source,
+    tensors: &[ExportTensor],
+    source: &ExportWeights,
     out: impl Write,
     path: &Path,
 ) -> Result<()> {
@@ -134,7 +138,7 @@ fn write_torch_archive(
 /// Hashes and counts the bytes on their way to a file.
 struct DigestingWriter<'a> {
     file: BufWriter<fs::File>,
-    digest: Running,
+    digest: Hasher,
     written: &'a AtomicU64,
 }
 
@@ -153,8 +157,8 @@ impl Write for DigestingWriter<'_> {
 
 /// Writes `workers` files at a time, and returns their digests. `progress` gets the bytes written so far.
 pub fn write(
-    files: &[File],
-    source: &Source,
+    files: &[ExportFile],
+    source: &ExportWeights,
     folder: &Path,
     workers: usize,
     progress: &mut dyn FnMut(u64),

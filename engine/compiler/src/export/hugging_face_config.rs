@@ -1,11 +1,11 @@
 //! The `quantization_config` in the `config.json` of a quantized Hugging Face folder.
 
-use enginery_reference::Numbers;
+use enginery_reference::NumberType;
 use serde_json::{Value, json};
 
 use super::artifact::Packing;
 use super::scheme::Scheme;
-use crate::quantize::{Plain, Span};
+use crate::quantize::{Granularity, PlainQuant};
 
 /// `float_modules` are the linear modules that stay as they are. Returns `None` if nothing is quantized.
 pub fn quantization_config(scheme: Scheme, packing: Packing, float_modules: Vec<String>) -> Option<Value> {
@@ -27,7 +27,7 @@ pub fn quantization_config(scheme: Scheme, packing: Packing, float_modules: Vec<
         }
         (Some(plain), Packing::CompressedTensors) => {
             let format = match (plain.numbers, scheme.activations) {
-                (Numbers::Fp8, _) => "float-quantized",
+                (NumberType::Fp8, _) => "float-quantized",
                 (_, Some(_)) => "int-quantized",
                 (_, None) => "pack-quantized",
             };
@@ -41,11 +41,11 @@ pub fn quantization_config(scheme: Scheme, packing: Packing, float_modules: Vec<
     }))
 }
 
-fn config_group(scheme: Scheme, plain: Plain, format: &str) -> Value {
-    let strategy = match plain.span {
-        Span::Group(_) => "group",
-        Span::Channel => "channel",
-        Span::Tensor | Span::Fused => "tensor",
+fn config_group(scheme: Scheme, plain: PlainQuant, format: &str) -> Value {
+    let strategy = match plain.granularity {
+        Granularity::Group(_) => "group",
+        Granularity::Channel => "channel",
+        Granularity::Tensor | Granularity::Fused => "tensor",
     };
     let mut weights = quantization_args(plain.numbers, strategy);
     weights["symmetric"] = plain.symmetric.into();
@@ -60,13 +60,13 @@ fn config_group(scheme: Scheme, plain: Plain, format: &str) -> Value {
     json!({ "targets": targets, "format": format, "weights": weights, "input_activations": inputs })
 }
 
-fn quantization_args(numbers: Numbers, strategy: &str) -> Value {
-    let kind = if numbers == Numbers::Fp8 { "float" } else { "int" };
-    let bits = if numbers == Numbers::Int4 { 4 } else { 8 };
+fn quantization_args(numbers: NumberType, strategy: &str) -> Value {
+    let kind = if numbers == NumberType::Fp8 { "float" } else { "int" };
+    let bits = if numbers == NumberType::Int4 { 4 } else { 8 };
     let is_dynamic = strategy == "token";
     json!({ "type": kind, "num_bits": bits, "strategy": strategy, "symmetric": true, "dynamic": is_dynamic })
 }
 
-fn group_size(plain: Plain) -> Option<i64> {
-    if let Span::Group(size) = plain.span { Some(size as i64) } else { None }
+fn group_size(plain: PlainQuant) -> Option<i64> {
+    if let Granularity::Group(size) = plain.granularity { Some(size as i64) } else { None }
 }

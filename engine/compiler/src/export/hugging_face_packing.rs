@@ -1,13 +1,13 @@
 //! The tensors of one quantized linear module, in compressed-tensors, AWQ or GPTQ.
 
-use enginery_reference::Numbers;
+use enginery_reference::NumberType;
 use safetensors::Dtype;
 
 use super::artifact::Packing;
 use super::packing::{pack_words, to_signed, transpose, words_to_bytes};
-use super::scheme::{Activations, Float, Scheme};
-use super::tensor::{Shares, Tensor, rows};
-use crate::quantize::{Codes, Plain, Span};
+use super::scheme::{ActivationScheme, FloatType, Scheme};
+use super::tensor::{ExportTensor, Shares, rows};
+use crate::quantize::{Codes, Granularity, PlainQuant};
 
 /// The output that each field of an AWQ word holds.
 const AWQ_ORDER: [usize; 8] = [0, 2, 4, 6, 1, 3, 5, 7];
@@ -15,11 +15,11 @@ const AWQ_ORDER: [usize; 8] = [0, 2, 4, 6, 1, 3, 5, 7];
 pub struct QuantizedModule {
     pub name: String,
     pub matrix: Shares,
-    pub plain: Plain,
+    pub plain: PlainQuant,
 }
 
 impl QuantizedModule {
-    pub fn tensors(&self, packing: Packing, scheme: Scheme) -> Vec<Tensor> {
+    pub fn tensors(&self, packing: Packing, scheme: Scheme) -> Vec<ExportTensor> {
         match (packing, scheme.activations) {
             (Packing::CompressedTensors, Some(activations)) => self.compressed_with_activations(activations),
             (Packing::CompressedTensors, None) => self.compressed_weight_only(scheme.dtype),
@@ -37,7 +37,7 @@ impl QuantizedModule {
     }
 
     fn groups(&self) -> usize {
-        self.columns() / self.plain.group(self.columns())
+        self.columns() / self.plain.group_size(self.columns())
     }
 
     /// The number of 32-bit words that hold this many codes.
@@ -54,8 +54,8 @@ impl QuantizedModule {
         field: &str,
         shape: [usize; 2],
         pack: impl Fn(Codes) -> Vec<u32> + Sync + 'static,
-    ) -> Tensor {
-        Tensor::packed(
+    ) -> ExportTensor {
+        ExportTensor::packed(
             self.field(field),
             (Dtype::I32, shape.into()),
             vec![self.matrix.clone()],
@@ -66,45 +66,46 @@ impl QuantizedModule {
     fn scale_tensor(
         &self,
         field: &str,
-        float: Float,
+        float: FloatType,
         shape: Vec<usize>,
         take: impl Fn(Codes) -> Vec<f32> + Sync + 'static,
-    ) -> Tensor {
-        Tensor::scales(self.field(field), (float, shape), vec![self.matrix.clone()], move |_, codes| {
+    ) -> ExportTensor {
+        ExportTensor::scales(self.field(field), (float, shape), vec![self.matrix.clone()], move |_, codes| {
             take(codes)
         })
     }
 
     /// With quantized activations, each weight takes one byte.
-    fn compressed_with_activations(&self, activations: Activations) -> Vec<Tensor> {
-        let is_fp8 = self.plain.numbers == Numbers::Fp8;
+    fn compressed_with_activations(&self, activations: ActivationScheme) -> Vec<ExportTensor> {
+        let is_fp8 = self.plain.numbers == NumberType::Fp8;
         let dtype = if is_fp8 { Dtype::F8_E4M3 } else { Dtype::I8 };
         let pack = move |codes: Codes| if is_fp8 { codes.codes } else { to_signed(&codes.codes, 8) };
-        let scale_shape = if self.plain.span == Span::Channel { vec![self.rows(), 1] } else { vec![1] };
+        let scale_shape =
+            if self.plain.granularity == Granularity::Channel { vec![self.rows(), 1] } else { vec![1] };
         let scale_count = scale_shape[0];
         let mut tensors = vec![
-            Tensor::packed(
+            ExportTensor::packed(
                 self.field("weight"),
                 (dtype, vec![self.rows(), self.columns()]),
                 vec![self.matrix.clone()],
                 pack,
             ),
-            self.scale_tensor("weight_scale", Float::Float32, scale_shape, move |codes| {
+            self.scale_tensor("weight_scale", FloatType::Float32, scale_shape, move |codes| {
                 codes.scales[..scale_count].into()
             }),
         ];
         if !activations.per_token {
             let role = self.matrix[0].role;
-            tensors.push(Tensor::filled(
+            tensors.push(ExportTensor::filled(
                 self.field("input_scale"),
-                (Float::Float32, vec![1]),
+                (FloatType::Float32, vec![1]),
                 move |source| source.input_scale(role),
             ));
         }
         tensors
     }
 
-    fn compressed_weight_only(&self, dtype: Float) -> Vec<Tensor> {
+    fn compressed_weight_only(&self, dtype: FloatType) -> Vec<ExportTensor> {
         let bits = self.plain.bits();
         let shape = [self.rows(), self.columns()];
         let shape_bytes = move || shape.map(|size| (size as u64).to_le_bytes()).concat();
@@ -113,13 +114,16 @@ impl QuantizedModule {
                 pack_words(&codes.codes, bits)
             }),
             self.scale_tensor("weight_scale", dtype, vec![self.rows(), self.groups()], |codes| codes.scales),
-            Tensor::constant(self.field("weight_shape"), (Dtype::I64, vec![2]), shape_bytes),
+            ExportTensor::constant(self.field("weight_shape"), (Dtype::I64, vec![2]), shape_bytes),
         ];
         if !self.plain.symmetric {
             // The zero points are packed down the columns.
             let column_words = self.words_for(self.rows());
             let pack = move |codes: Codes| {
-                transpose(&pack_words(&transpose(&codes.zeros, codes.groups), bits), column_words)
+                transpose(
+                    &pack_words(&transpose(&codes.zero_points, codes.groups_per_row), bits),
+                    column_words,
+                )
             };
             tensors.push(self.word_tensor("weight_zero_point", [column_words, self.groups()], pack));
         }
@@ -127,43 +131,44 @@ impl QuantizedModule {
     }
 
     /// AWQ and GPTQ store a matrix as inputs by outputs.
-    fn transposed_scales(&self) -> Tensor {
-        self.scale_tensor("scales", Float::Float16, vec![self.groups(), self.rows()], |codes| {
-            transpose(&codes.scales, codes.groups)
+    fn transposed_scales(&self) -> ExportTensor {
+        self.scale_tensor("scales", FloatType::Float16, vec![self.groups(), self.rows()], |codes| {
+            transpose(&codes.scales, codes.groups_per_row)
         })
     }
 
-    fn awq(&self) -> Vec<Tensor> {
+    fn awq(&self) -> Vec<ExportTensor> {
         let output_words = self.words_for(self.rows());
         vec![
             self.word_tensor("qweight", [self.columns(), output_words], |codes| {
                 awq_words(&codes.codes, codes.columns)
             }),
             self.word_tensor("qzeros", [self.groups(), output_words], |codes| {
-                awq_words(&codes.zeros, codes.groups)
+                awq_words(&codes.zero_points, codes.groups_per_row)
             }),
             self.transposed_scales(),
         ]
     }
 
-    fn gptq(&self) -> Vec<Tensor> {
+    fn gptq(&self) -> Vec<ExportTensor> {
         let plain = self.plain;
         let columns = self.columns();
         let input_words = self.words_for(columns);
         let pack_codes = move |codes: Codes| transpose(&pack_words(&codes.codes, plain.bits()), input_words);
         // Version 1 of the format stores each zero point minus one, which is always possible only for symmetric weights.
         let pack_zero_points = move |codes: Codes| {
-            let stored: Vec<u8> = codes.zeros.iter().map(|zero| zero - u8::from(plain.symmetric)).collect();
-            pack_words(&transpose(&stored, codes.groups), plain.bits())
+            let stored: Vec<u8> =
+                codes.zero_points.iter().map(|zero| zero - u8::from(plain.symmetric)).collect();
+            pack_words(&transpose(&stored, codes.groups_per_row), plain.bits())
         };
         let group_indices = move || {
-            words_to_bytes((0..columns).map(|column| (column / plain.group(columns)) as u32).collect())
+            words_to_bytes((0..columns).map(|column| (column / plain.group_size(columns)) as u32).collect())
         };
         vec![
             self.word_tensor("qweight", [input_words, self.rows()], pack_codes),
             self.word_tensor("qzeros", [self.groups(), self.words_for(self.rows())], pack_zero_points),
             self.transposed_scales(),
-            Tensor::constant(self.field("g_idx"), (Dtype::I32, vec![columns]), group_indices),
+            ExportTensor::constant(self.field("g_idx"), (Dtype::I32, vec![columns]), group_indices),
         ]
     }
 }

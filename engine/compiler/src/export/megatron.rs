@@ -1,15 +1,15 @@
 //! Megatron's `torch` checkpoint, as MindSpeed-LLM loads it.
 
 use enginery_model::files::CONFIG;
-use enginery_model::{Description, Pairs, Part, Role, RopeScaling};
+use enginery_model::{Description, Part, Role, RopePairing, RopeScaling};
 use serde_json::{Map, Value, json};
 
-use super::artifact::{Artifact, Writer, unsupported_family};
-use super::file::File;
-use super::pickle::Pickle;
-use super::scheme::Float;
-use super::tensor::{Shares, Tensor, rows};
-use crate::shard::{Rank, Share, Split};
+use super::artifact::{ExportLayout, Writer, unsupported_family};
+use super::file::ExportFile;
+use super::pickle::PickleWriter;
+use super::scheme::FloatType;
+use super::tensor::{ExportTensor, Shares, rows};
+use crate::shard::{Rank, Split, TensorShard};
 
 const FAMILIES: [&str; 7] = ["llama", "mistral", "mixtral", "qwen2", "qwen3", "chatglm", "glm"];
 
@@ -27,7 +27,7 @@ pub(super) fn incompatibility(model: &Description) -> Option<String> {
 }
 
 /// The arguments that describe the model and its split. `true` stands for a flag without a value.
-pub fn arguments(artifact: &Artifact, model: &Description) -> Map<String, Value> {
+pub fn arguments(artifact: &ExportLayout, model: &Description) -> Map<String, Value> {
     let split = &artifact.split;
     let rope = model.rope.as_ref().expect("all of its families have rotary positions");
     let Writer::Megatron { grouped_gemm, transformer_engine } = artifact.writer else {
@@ -68,9 +68,9 @@ pub fn arguments(artifact: &Artifact, model: &Description) -> Map<String, Value>
         "position-embedding-type": "rope",
         "rotary-base": integer_if_whole(rope.base),
         "rotary-percent": (rope.features < model.head_size).then(|| rope.features as f64 / model.head_size as f64),
-        "use-glm-rope": rope.pairs == Pairs::Neighbours,
-        "fp16": artifact.scheme.dtype == Float::Float16,
-        "bf16": artifact.scheme.dtype == Float::Bfloat16,
+        "use-glm-rope": rope.pairs == RopePairing::Neighbours,
+        "fp16": artifact.scheme.dtype == FloatType::Float16,
+        "bf16": artifact.scheme.dtype == FloatType::Bfloat16,
     })
     .as_object()
     .cloned()
@@ -96,7 +96,11 @@ pub fn arguments(artifact: &Artifact, model: &Description) -> Map<String, Value>
     arguments
 }
 
-pub(super) fn files(artifact: &Artifact, model: &Description, config: Map<String, Value>) -> Vec<File> {
+pub(super) fn files(
+    artifact: &ExportLayout,
+    model: &Description,
+    config: Map<String, Value>,
+) -> Vec<ExportFile> {
     let split = &artifact.split;
     let mut args: Map<_, _> =
         arguments(artifact, model).into_iter().map(|(key, value)| (key.replace('-', "_"), value)).collect();
@@ -109,10 +113,10 @@ pub(super) fn files(artifact: &Artifact, model: &Description, config: Map<String
     for rank in split.ranks() {
         let chunks = RankTensors { artifact, model, rank }.chunks();
         let pickle = checkpoint_pickle(&args, &chunks);
-        files.push(File::torch(file_name(split, rank), pickle, chunks.into_iter().flatten().collect()));
+        files.push(ExportFile::torch(file_name(split, rank), pickle, chunks.into_iter().flatten().collect()));
     }
-    files.push(File::text("latest_checkpointed_iteration.txt", "1".into()));
-    files.push(File::json(CONFIG, config.into()));
+    files.push(ExportFile::text("latest_checkpointed_iteration.txt", "1".into()));
+    files.push(ExportFile::json(CONFIG, config.into()));
     files
 }
 
@@ -128,8 +132,8 @@ fn file_name(split: &Split, rank: Rank) -> String {
 }
 
 /// `chunks` has the tensors of each of the rank's virtual stages.
-fn checkpoint_pickle(args: &Map<String, Value>, chunks: &[Vec<Tensor>]) -> Vec<u8> {
-    Pickle::build(|pickle| {
+fn checkpoint_pickle(args: &Map<String, Value>, chunks: &[Vec<ExportTensor>]) -> Vec<u8> {
+    PickleWriter::build(|pickle| {
         pickle.dictionary(|checkpoint| {
             checkpoint.text("args").namespace(args);
             checkpoint.text("checkpoint_version").scalar(&json!(3.0));
@@ -149,18 +153,18 @@ fn checkpoint_pickle(args: &Map<String, Value>, chunks: &[Vec<Tensor>]) -> Vec<u
 
 /// Lists the tensors that one rank holds.
 struct RankTensors<'a> {
-    artifact: &'a Artifact,
+    artifact: &'a ExportLayout,
     model: &'a Description,
     rank: Rank,
 }
 
 impl RankTensors<'_> {
-    fn share(&self, role: Role) -> Share {
+    fn share(&self, role: Role) -> TensorShard {
         self.artifact.split.share(self.model, role, self.rank)
     }
 
-    fn tensor(&self, name: impl Into<String>, matrix: Shares) -> Tensor {
-        Tensor::floats(name.into(), self.artifact.scheme.dtype, matrix)
+    fn tensor(&self, name: impl Into<String>, matrix: Shares) -> ExportTensor {
+        ExportTensor::floats(name.into(), self.artifact.scheme.dtype, matrix)
     }
 
     /// Pads the vocabulary with copies of its last row. Megatron keeps the logits of the padding, and those of zero rows
@@ -168,16 +172,17 @@ impl RankTensors<'_> {
     fn padded(&self, role: Role) -> Shares {
         let share = self.share(role);
         let end = self.model.vocabulary;
-        let real = Share { rows: share.rows.start.min(end)..share.rows.end.min(end), ..share.clone() };
-        let padding = vec![Share { rows: end - 1..end, ..share.clone() }; share.rows.len() - real.rows.len()];
+        let real = TensorShard { rows: share.rows.start.min(end)..share.rows.end.min(end), ..share.clone() };
+        let padding =
+            vec![TensorShard { rows: end - 1..end, ..share.clone() }; share.rows.len() - real.rows.len()];
         [real].into_iter().chain(padding).collect()
     }
 
     /// The tensors of each of the rank's virtual stages.
-    fn chunks(&self) -> Vec<Vec<Tensor>> {
+    fn chunks(&self) -> Vec<Vec<ExportTensor>> {
         let split = &self.artifact.split;
         let mut chunks = Vec::new();
-        for layers in split.runs(self.model.layers, self.rank.stage) {
+        for layers in split.virtual_stages(self.model.layers, self.rank.stage) {
             let mut tensors = Vec::new();
             for (index, layer) in layers {
                 tensors.extend(self.layer(&format!("decoder.layers.{index}"), layer));
@@ -198,7 +203,7 @@ impl RankTensors<'_> {
         chunks
     }
 
-    fn layer(&self, prefix: &str, layer: usize) -> Vec<Tensor> {
+    fn layer(&self, prefix: &str, layer: usize) -> Vec<ExportTensor> {
         let model = self.model;
         // Transformer Engine fuses a norm into the linear module that follows it.
         let fuses_norms = matches!(self.artifact.writer, Writer::Megatron { transformer_engine: true, .. });
@@ -246,11 +251,11 @@ impl RankTensors<'_> {
         let split = &self.artifact.split;
         let groups = split.kv_heads(self.model) / split.tensor;
         (0..groups)
-            .flat_map(|group| Part::PROJECTIONS.map(|part| self.share(role(part)).run(group, groups)))
+            .flat_map(|group| Part::PROJECTIONS.map(|part| self.share(role(part)).row_slice(group, groups)))
             .collect()
     }
 
-    fn experts(&self, prefix: &str, layer: usize) -> Vec<Tensor> {
+    fn experts(&self, prefix: &str, layer: usize) -> Vec<ExportTensor> {
         let hidden = self.model.hidden;
         let mut tensors = Vec::new();
         for (number, parts) in [(1, &[Part::Gate, Part::Up][..]), (2, &[Part::Down])] {
@@ -265,7 +270,7 @@ impl RankTensors<'_> {
                 let width = matrices.len() * rows(first) * first[0].columns.len() / hidden;
                 let shape = if number == 1 { vec![hidden, width] } else { vec![width, hidden] };
                 let name = format!("{prefix}.mlp.experts.weight{number}");
-                tensors.push(Tensor::transposed(name, self.artifact.scheme.dtype, shape, matrices));
+                tensors.push(ExportTensor::transposed(name, self.artifact.scheme.dtype, shape, matrices));
             } else {
                 for (index, matrix) in matrices.into_iter().enumerate() {
                     let name = format!("{prefix}.mlp.experts.local_experts.{index}.linear_fc{number}.weight");

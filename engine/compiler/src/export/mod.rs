@@ -17,15 +17,14 @@ mod tensorrt;
 use enginery_model::Description;
 use serde_json::{Map, Value};
 
-pub use self::artifact::{Artifact, Packing, Writer};
-pub use self::file::{File, write};
-pub use self::scheme::{Activations, Float, Scheme};
-pub use self::source::Source;
+pub use self::artifact::{ExportLayout, Packing, Writer};
+pub use self::file::{ExportFile, write};
+pub use self::scheme::{ActivationScheme, FloatType, Scheme};
+pub use self::source::ExportWeights;
 
-impl Artifact {
+impl ExportLayout {
     /// Why the format cannot hold this model.
-    // RENAME: incompatibility
-    pub fn misfit(&self, model: &Description) -> Option<String> {
+    pub fn incompatibility(&self, model: &Description) -> Option<String> {
         match self.writer {
             Writer::HuggingFace(_) => hugging_face::incompatibility(self, model),
             Writer::TensorRt { .. } => tensorrt::incompatibility(self, model),
@@ -34,7 +33,7 @@ impl Artifact {
     }
 
     /// The weights' files and `config.json`. `config` is the checkpoint's, with its overrides. No weight is read yet.
-    pub fn files(&self, model: &Description, config: &Map<String, Value>) -> Vec<File> {
+    pub fn files(&self, model: &Description, config: &Map<String, Value>) -> Vec<ExportFile> {
         let config = config::portable(config, model, self);
         match self.writer {
             Writer::HuggingFace(packing) => hugging_face::files(self, packing, model, config),

@@ -3,7 +3,7 @@
 use safetensors::Dtype;
 use serde_json::{Map, Value};
 
-use super::tensor::Tensor;
+use super::tensor::ExportTensor;
 
 // These are pickle's opcodes, under the names that Python's `pickletools` gives them.
 const PROTO_2: &[u8] = b"\x80\x02";
@@ -24,9 +24,9 @@ const BUILD: &[u8] = b"b";
 const BINPERSID: &[u8] = b"Q";
 const REDUCE: &[u8] = b"R";
 
-pub struct Pickle(Vec<u8>);
+pub struct PickleWriter(Vec<u8>);
 
-impl Pickle {
+impl PickleWriter {
     /// Returns the whole pickle of the value that `write` adds.
     pub fn build(write: impl FnOnce(&mut Self)) -> Vec<u8> {
         let mut pickle = Self(PROTO_2.to_vec());
@@ -88,7 +88,7 @@ impl Pickle {
     }
 
     /// A tensor of floats that fills the storage with this index.
-    pub fn tensor(&mut self, Tensor { dtype, shape, .. }: &Tensor, storage: usize) -> &mut Self {
+    pub fn tensor(&mut self, ExportTensor { dtype, shape, .. }: &ExportTensor, storage: usize) -> &mut Self {
         let kind = match dtype {
             Dtype::F16 => "HalfStorage",
             Dtype::BF16 => "BFloat16Storage",

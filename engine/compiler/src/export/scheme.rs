@@ -1,18 +1,17 @@
 //! What an export quantizes, and how.
 
 use enginery_model::{Part, Role};
-use enginery_reference::Numbers;
+use enginery_reference::NumberType;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::Format;
-use crate::quantize::{Plain, Span};
-use crate::shard::Share;
+use crate::quantize::{Granularity, PlainQuant};
+use crate::shard::TensorShard;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-// RENAME: FloatType
-pub enum Float {
+pub enum FloatType {
     Float32,
     Bfloat16,
     Float16,
@@ -22,26 +21,26 @@ pub enum Float {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Scheme {
     /// The type of everything that is not quantized.
-    pub dtype: Float,
+    pub dtype: FloatType,
     /// How the layers' matrices are quantized. Routers never are.
-    pub weights: Option<Plain>,
+    pub weights: Option<PlainQuant>,
     /// Whether the head is quantized like them.
     pub head: bool,
     /// Whether `weights` are a quantized checkpoint's own integers.
     pub as_stored: bool,
-    pub activations: Option<Activations>,
+    pub activations: Option<ActivationScheme>,
     /// The type of the KV cache, whose scale comes from calibration.
-    pub kv_cache: Option<Numbers>,
+    pub kv_cache: Option<NumberType>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Activations {
-    pub numbers: Numbers,
+pub struct ActivationScheme {
+    pub numbers: NumberType,
     /// If false, one scale from calibration serves all tokens.
     pub per_token: bool,
 }
 
-impl Float {
+impl FloatType {
     pub fn format(self) -> Format {
         match self {
             Self::Float32 => Format::F32,
@@ -51,21 +50,19 @@ impl Float {
     }
 }
 
-impl std::fmt::Display for Float {
+impl std::fmt::Display for FloatType {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(&format!("{self:?}").to_lowercase())
     }
 }
 
 impl Scheme {
-    // RENAME: unquantized
-    pub fn floats(dtype: Float) -> Self {
+    pub fn unquantized(dtype: FloatType) -> Self {
         Self { dtype, weights: None, head: false, as_stored: false, activations: None, kv_cache: None }
     }
 
     /// How the role is quantized, or `None` if it stays a float.
-    // RENAME: quantization_for
-    pub fn form(&self, role: Role) -> Option<Plain> {
+    pub fn quantization_for(&self, role: Role) -> Option<PlainQuant> {
         let is_layer_matrix = !role.is_vector() && role.part().is_some_and(|part| part != Part::Router);
         let is_quantized_head = role == Role::Head && self.head;
         if is_layer_matrix || is_quantized_head { self.weights } else { None }
@@ -76,11 +73,13 @@ impl Scheme {
     }
 
     /// The bytes that a share takes on a device.
-    pub fn bytes(&self, share: &Share) -> u64 {
+    pub fn bytes(&self, share: &TensorShard) -> u64 {
         let float_bytes = self.dtype.format().bytes(1);
-        let Some(plain) = self.form(share.role) else { return (float_bytes * share.weights()) as u64 };
+        let Some(plain) = self.quantization_for(share.role) else {
+            return (float_bytes * share.weights()) as u64;
+        };
         let columns = share.columns.len();
-        let groups = share.rows.len() * columns.div_ceil(plain.group(columns));
+        let groups = share.rows.len() * columns.div_ceil(plain.group_size(columns));
         let zero_points = if plain.symmetric { 0 } else { groups };
         ((share.weights() + zero_points) * plain.bits() / 8 + float_bytes * groups) as u64
     }
@@ -91,21 +90,21 @@ impl std::fmt::Display for Scheme {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let Some(plain) = self.weights else { return write!(f, "{}", self.dtype) };
         match (plain.numbers, self.activations) {
-            (Numbers::Fp8, _) => write!(f, "FP8"),
+            (NumberType::Fp8, _) => write!(f, "FP8"),
             (_, Some(_)) => write!(f, "W8A8"),
             (_, None) => write!(f, "W{}A{}", plain.bits(), self.dtype.format().bits()),
         }?;
-        match plain.span {
-            Span::Group(size) => write!(f, " in groups of {size}"),
-            Span::Channel => write!(f, " per channel"),
-            Span::Tensor | Span::Fused => write!(f, " per tensor"),
+        match plain.granularity {
+            Granularity::Group(size) => write!(f, " in groups of {size}"),
+            Granularity::Channel => write!(f, " per channel"),
+            Granularity::Tensor | Granularity::Fused => write!(f, " per tensor"),
         }?;
         if !plain.symmetric {
             write!(f, " with zero points")?;
         }
         match self.activations {
-            Some(Activations { per_token: true, .. }) => write!(f, ", activations per token"),
-            Some(Activations { per_token: false, .. }) => write!(f, ", activations static"),
+            Some(ActivationScheme { per_token: true, .. }) => write!(f, ", activations per token"),
+            Some(ActivationScheme { per_token: false, .. }) => write!(f, ", activations static"),
             None => Ok(()),
         }
     }

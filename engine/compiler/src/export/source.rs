@@ -3,34 +3,33 @@
 use std::ops::Range;
 
 use enginery_model::{BLOCK, Description, Part, Problem, Result, Role, Weights};
-use enginery_reference::Numbers;
+use enginery_reference::NumberType;
 
 use super::scheme::Scheme;
 use crate::Format;
-use crate::calibrate::{Notes, Work};
-use crate::quantize::{Codes, Plain, UnrepresentableWeight, encode};
-use crate::shard::Share;
+use crate::calibrate::{CalibrationFindings, WorkFolder};
+use crate::quantize::{Codes, PlainQuant, UnrepresentableWeight, encode};
+use crate::shard::TensorShard;
 
 /// The number of weights that are read at once.
 const BAND_WEIGHTS: usize = 1 << 20;
 /// FP8 loses nothing by headroom, and later positions rotate keys to larger values than a calibration sees.
 const FP8_CACHE_HEADROOM: f32 = 2.0;
 
-// RENAME: ExportWeights
-pub struct Source<'a> {
+pub struct ExportWeights<'a> {
     pub checkpoint: &'a dyn Weights,
     pub scheme: Scheme,
-    pub calibrated: Option<(&'a Work, &'a Notes)>,
+    pub calibrated: Option<(&'a WorkFolder, &'a CalibrationFindings)>,
 }
 
-impl Source<'_> {
+impl ExportWeights<'_> {
     fn model(&self) -> &Description {
         self.checkpoint.description()
     }
 
     /// Splits the share's rows into runs that are read at once.
-    fn bands(&self, share: &Share) -> impl Iterator<Item = Range<usize>> + use<> {
-        let step = BAND_WEIGHTS.div_ceil(Share::whole(self.model(), share.role).columns.end);
+    fn bands(&self, share: &TensorShard) -> impl Iterator<Item = Range<usize>> + use<> {
+        let step = BAND_WEIGHTS.div_ceil(TensorShard::whole(self.model(), share.role).columns.end);
         let end = share.rows.end;
         share.rows.clone().step_by(step).map(move |first| first..end.min(first + step))
     }
@@ -55,13 +54,13 @@ impl Source<'_> {
     /// Subtracts `offset` from the share, and gives it to `sink` in `format`, a few rows at a time. Padding is zero.
     pub(super) fn write_floats(
         &self,
-        share: &Share,
+        share: &TensorShard,
         format: Format,
         offset: f32,
         sink: &mut dyn FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
         let role = if share.role == Role::Head { self.model().head() } else { share.role };
-        let whole = Share::whole(self.model(), role);
+        let whole = TensorShard::whole(self.model(), role);
         let height = whole.rows.end;
         let width = whole.columns.end;
         for rows in self.bands(share) {
@@ -90,11 +89,11 @@ impl Source<'_> {
     }
 
     /// The codes of the shares, stacked one below the other.
-    pub fn codes(&self, shares: &[Share]) -> Result<Codes> {
+    pub fn codes(&self, shares: &[TensorShard]) -> Result<Codes> {
         let mut codes = Codes::default();
         for share in shares {
             let (_, width) = self.model().shape(share.role);
-            let plain = self.scheme.form(share.role).expect("only quantized roles have codes");
+            let plain = self.scheme.quantization_for(share.role).expect("only quantized roles have codes");
             for rows in self.bands(share) {
                 let stored = if self.scheme.as_stored {
                     self.prequantized_rows(share.role, plain, rows)?
@@ -108,7 +107,7 @@ impl Source<'_> {
     }
 
     /// Stored rows with a quantized checkpoint's own integers.
-    fn prequantized_rows(&self, role: Role, plain: Plain, rows: Range<usize>) -> Result<Vec<u8>> {
+    fn prequantized_rows(&self, role: Role, plain: PlainQuant, rows: Range<usize>) -> Result<Vec<u8>> {
         let (_, width) = self.model().shape(role);
         let mut weights = vec![0.0; rows.len() * width];
         let mut block_scales = vec![0.0; weights.len() / BLOCK];
@@ -117,11 +116,12 @@ impl Source<'_> {
         if let Some(value) = weights.iter().find(|value| !value.is_finite()) {
             return Err(self.weight_problem(UnrepresentableWeight(*value), role, Format::F32).into());
         }
-        let group_scales: Vec<f32> = block_scales.into_iter().step_by(plain.group(width) / BLOCK).collect();
+        let group_scales: Vec<f32> =
+            block_scales.into_iter().step_by(plain.group_size(width) / BLOCK).collect();
         Ok(plain.store_prequantized_rows(&weights, &group_scales, width))
     }
 
-    fn calibrated_rows(&self, role: Role, plain: Plain, rows: Range<usize>) -> Result<Vec<u8>> {
+    fn calibrated_rows(&self, role: Role, plain: PlainQuant, rows: Range<usize>) -> Result<Vec<u8>> {
         let (_, width) = self.model().shape(role);
         let row_bytes = plain.stored_row_bytes(width);
         let mut stored = vec![0; rows.len() * row_bytes];
@@ -150,12 +150,12 @@ impl Source<'_> {
     /// The static scale for a layer's keys, its values, or both.
     pub fn cache_scale(&self, layer: usize, parts: &[Part]) -> f32 {
         let peaks = parts.iter().filter_map(|part| self.calibrated?.1.cache_peak(layer, *part));
-        let headroom = if self.scheme.kv_cache == Some(Numbers::Fp8) { FP8_CACHE_HEADROOM } else { 1.0 };
+        let headroom = if self.scheme.kv_cache == Some(NumberType::Fp8) { FP8_CACHE_HEADROOM } else { 1.0 };
         static_scale(headroom * peaks.fold(0.0, f32::max), self.scheme.kv_cache)
     }
 }
 
 /// The result has a floor, because runtimes divide by it, and some keep it in 16 bits.
-fn static_scale(peak: f32, numbers: Option<Numbers>) -> f32 {
-    (peak / numbers.map_or(1.0, Numbers::largest)).max(1e-7)
+fn static_scale(peak: f32, numbers: Option<NumberType>) -> f32 {
+    (peak / numbers.map_or(1.0, NumberType::largest)).max(1e-7)
 }

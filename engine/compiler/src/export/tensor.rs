@@ -4,15 +4,15 @@ use enginery_model::{Problem, Result};
 use safetensors::Dtype;
 
 use super::packing::transpose;
-use super::scheme::Float;
-use super::source::Source;
+use super::scheme::FloatType;
+use super::source::ExportWeights;
 use crate::quantize::{Codes, encode};
-use crate::shard::Share;
+use crate::shard::TensorShard;
 
 pub type Sink<'a> = &'a mut dyn FnMut(&[u8]) -> Result<()>;
-type Fill = Box<dyn Fn(&Source, Sink) -> Result<()> + Sync>;
+type Fill = Box<dyn Fn(&ExportWeights, Sink) -> Result<()> + Sync>;
 
-pub struct Tensor {
+pub struct ExportTensor {
     pub name: String,
     pub dtype: Dtype,
     pub shape: Vec<usize>,
@@ -21,18 +21,18 @@ pub struct Tensor {
 }
 
 /// A matrix that is made of shares, stacked one below the other.
-pub type Shares = Vec<Share>;
+pub type Shares = Vec<TensorShard>;
 
-pub fn rows(matrix: &[Share]) -> usize {
+pub fn rows(matrix: &[TensorShard]) -> usize {
     matrix.iter().map(|share| share.rows.len()).sum()
 }
 
 /// A vector's shape has one axis.
-pub fn shape(matrix: &[Share]) -> Vec<usize> {
+pub fn shape(matrix: &[TensorShard]) -> Vec<usize> {
     if matrix[0].role.is_vector() { vec![rows(matrix)] } else { vec![rows(matrix), matrix[0].columns.len()] }
 }
 
-impl Float {
+impl FloatType {
     fn dtype(self) -> Dtype {
         match self {
             Self::Float32 => Dtype::F32,
@@ -49,27 +49,27 @@ impl Float {
     }
 }
 
-impl Tensor {
+impl ExportTensor {
     pub fn bytes(&self) -> u64 {
         (self.shape.iter().product::<usize>() * self.dtype.bitsize() / 8) as u64
     }
 
-    pub fn floats(name: String, float: Float, matrix: Shares) -> Self {
+    pub fn floats(name: String, float: FloatType, matrix: Shares) -> Self {
         Self::shifted(name, float, matrix, 0.0)
     }
 
     /// Holds floats, with `offset` subtracted from each.
-    pub fn shifted(name: String, float: Float, matrix: Shares, offset: f32) -> Self {
+    pub fn shifted(name: String, float: FloatType, matrix: Shares, offset: f32) -> Self {
         let shape = shape(&matrix);
-        let fill = move |source: &Source, sink: Sink| {
+        let fill = move |source: &ExportWeights, sink: Sink| {
             matrix.iter().try_for_each(|share| source.write_floats(share, float.format(), offset, sink))
         };
         Self { name, dtype: float.dtype(), shape, fill: Box::new(fill) }
     }
 
     /// Holds each matrix with its axes swapped, one after another.
-    pub fn transposed(name: String, float: Float, shape: Vec<usize>, matrices: Vec<Shares>) -> Self {
-        let fill = move |source: &Source, sink: Sink| {
+    pub fn transposed(name: String, float: FloatType, shape: Vec<usize>, matrices: Vec<Shares>) -> Self {
+        let fill = move |source: &ExportWeights, sink: Sink| {
             for matrix in &matrices {
                 let mut bytes = Vec::new();
                 for share in matrix {
@@ -93,7 +93,7 @@ impl Tensor {
         matrices: Vec<Shares>,
         pack: impl Fn(Codes) -> Vec<u8> + Sync + 'static,
     ) -> Self {
-        let fill = move |source: &Source, sink: Sink| {
+        let fill = move |source: &ExportWeights, sink: Sink| {
             matrices.iter().try_for_each(|matrix| sink(&pack(source.codes(matrix)?)))
         };
         Self { name, dtype, shape, fill: Box::new(fill) }
@@ -102,12 +102,12 @@ impl Tensor {
     /// Holds the scales that `take` picks from each quantized matrix, one after another.
     pub fn scales(
         name: String,
-        (float, shape): (Float, Vec<usize>),
+        (float, shape): (FloatType, Vec<usize>),
         matrices: Vec<Shares>,
-        take: impl Fn(&Source, Codes) -> Vec<f32> + Sync + 'static,
+        take: impl Fn(&ExportWeights, Codes) -> Vec<f32> + Sync + 'static,
     ) -> Self {
         let label = name.clone();
-        let fill = move |source: &Source, sink: Sink| {
+        let fill = move |source: &ExportWeights, sink: Sink| {
             let write_scales =
                 |matrix: &Shares| sink(&float.encode(&label, &take(source, source.codes(matrix)?))?);
             matrices.iter().try_for_each(write_scales)
@@ -118,13 +118,14 @@ impl Tensor {
     /// Holds one value everywhere.
     pub fn filled(
         name: String,
-        (float, shape): (Float, Vec<usize>),
-        value: impl Fn(&Source) -> f32 + Sync + 'static,
+        (float, shape): (FloatType, Vec<usize>),
+        value: impl Fn(&ExportWeights) -> f32 + Sync + 'static,
     ) -> Self {
         let label = name.clone();
         let count = shape.iter().product();
-        let fill =
-            move |source: &Source, sink: Sink| sink(&float.encode(&label, &vec![value(source); count])?);
+        let fill = move |source: &ExportWeights, sink: Sink| {
+            sink(&float.encode(&label, &vec![value(source); count])?)
+        };
         Self { name, dtype: float.dtype(), shape, fill: Box::new(fill) }
     }
 

@@ -2,23 +2,23 @@
 
 use enginery_model::files::CONFIG;
 use enginery_model::{Description, Part, Role, RopeScaling};
-use enginery_reference::Numbers;
+use enginery_reference::NumberType;
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
-use super::artifact::{Artifact, Writer, unsupported_family};
+use super::artifact::{ExportLayout, Writer, unsupported_family};
 use super::config;
-use super::file::File;
+use super::file::ExportFile;
 use super::packing::{to_signed, transpose};
-use super::scheme::{Activations, Float};
-use super::source::Source;
-use super::tensor::{Shares, Tensor, shape};
-use crate::quantize::{Codes, Plain, Span};
+use super::scheme::{ActivationScheme, FloatType};
+use super::source::ExportWeights;
+use super::tensor::{ExportTensor, Shares, shape};
+use crate::quantize::{Codes, Granularity, PlainQuant};
 use crate::shard::{Axis, Rank};
 
-const F32: Float = Float::Float32;
+const F32: FloatType = FloatType::Float32;
 
-pub fn incompatibility(artifact: &Artifact, model: &Description) -> Option<String> {
+pub fn incompatibility(artifact: &ExportLayout, model: &Description) -> Option<String> {
     if let Some(cause) = unsupported_family(model, &["llama", "mistral", "mixtral"]) {
         return Some(cause);
     }
@@ -38,35 +38,38 @@ pub fn incompatibility(artifact: &Artifact, model: &Description) -> Option<Strin
 }
 
 /// TensorRT-LLM's name for the quantization of the weights.
-fn algorithm(artifact: &Artifact) -> Option<&'static str> {
-    let Plain { numbers, span, .. } = artifact.scheme.weights?;
+fn algorithm(artifact: &ExportLayout) -> Option<&'static str> {
+    let PlainQuant { numbers, granularity: span, .. } = artifact.scheme.weights?;
     Some(match (numbers, span, artifact.scheme.activations.map(|activations| activations.per_token)) {
-        (Numbers::Fp8, ..) => "FP8",
-        (Numbers::Int4, Span::Group(_), _) => "W4A16_AWQ",
-        (Numbers::Int4, ..) => "W4A16",
+        (NumberType::Fp8, ..) => "FP8",
+        (NumberType::Int4, Granularity::Group(_), _) => "W4A16_AWQ",
+        (NumberType::Int4, ..) => "W4A16",
         (_, _, None) => "W8A16",
-        (_, Span::Channel, Some(true)) => "W8A8_SQ_PER_CHANNEL_PER_TOKEN_PLUGIN",
-        (_, Span::Channel, Some(false)) => "W8A8_SQ_PER_CHANNEL_PER_TENSOR_PLUGIN",
+        (_, Granularity::Channel, Some(true)) => "W8A8_SQ_PER_CHANNEL_PER_TOKEN_PLUGIN",
+        (_, Granularity::Channel, Some(false)) => "W8A8_SQ_PER_CHANNEL_PER_TENSOR_PLUGIN",
         (_, _, Some(true)) => "W8A8_SQ_PER_TENSOR_PER_TOKEN_PLUGIN",
         (_, _, Some(false)) => "W8A8_SQ_PER_TENSOR_PLUGIN",
     })
 }
 
-pub fn files(artifact: &Artifact, model: &Description) -> Vec<File> {
+pub fn files(artifact: &ExportLayout, model: &Description) -> Vec<ExportFile> {
     let ranks = artifact.split.ranks().enumerate().map(|(index, rank)| {
-        File::safetensors(format!("rank{index}.safetensors"), RankTensors { artifact, model, rank }.tensors())
+        ExportFile::safetensors(
+            format!("rank{index}.safetensors"),
+            RankTensors { artifact, model, rank }.tensors(),
+        )
     });
-    ranks.chain([File::json(CONFIG, checkpoint_config(artifact, model))]).collect()
+    ranks.chain([ExportFile::json(CONFIG, checkpoint_config(artifact, model))]).collect()
 }
 
-fn checkpoint_config(artifact: &Artifact, model: &Description) -> Value {
-    let Artifact { scheme, split, .. } = artifact;
+fn checkpoint_config(artifact: &ExportLayout, model: &Description) -> Value {
+    let ExportLayout { scheme, split, .. } = artifact;
     let rope = model.rope.as_ref().expect("all of its families have rotary positions");
     let mut quantization = json!({
         "quant_algo": algorithm(artifact),
-        "kv_cache_quant_algo": scheme.kv_cache.map(|numbers| if numbers == Numbers::Fp8 { "FP8" } else { "INT8" }),
+        "kv_cache_quant_algo": scheme.kv_cache.map(|numbers| if numbers == NumberType::Fp8 { "FP8" } else { "INT8" }),
     });
-    if let Some(Span::Group(size)) = scheme.weights.map(|plain| plain.span) {
+    if let Some(Granularity::Group(size)) = scheme.weights.map(|plain| plain.granularity) {
         quantization["group_size"] = size.into();
         quantization["has_zero_point"] = false.into();
         quantization["pre_quant_scale"] = true.into();
@@ -96,7 +99,7 @@ fn checkpoint_config(artifact: &Artifact, model: &Description) -> Value {
         "embedding_sharding_dim": usize::from(split.embedding == Some(Axis::Hidden)),
         "disable_weight_only_quant_plugin": artifact.writer == Writer::TensorRt { weight_only_plugin: false },
         "mapping": {
-            "world_size": split.world(), "tp_size": split.tensor, "pp_size": split.pipeline, "gpus_per_node": 8,
+            "world_size": split.world_size(), "tp_size": split.tensor, "pp_size": split.pipeline, "gpus_per_node": 8,
             "moe_tp_size": split.expert_tensor(), "moe_ep_size": split.expert,
         },
         "quantization": quantization,
@@ -110,7 +113,7 @@ fn checkpoint_config(artifact: &Artifact, model: &Description) -> Value {
 
 /// Lists the tensors that one rank holds.
 struct RankTensors<'a> {
-    artifact: &'a Artifact,
+    artifact: &'a ExportLayout,
     model: &'a Description,
     rank: Rank,
 }
@@ -120,7 +123,7 @@ impl RankTensors<'_> {
         roles.into_iter().map(|role| self.artifact.split.share(self.model, role, self.rank)).collect()
     }
 
-    fn tensors(&self) -> Vec<Tensor> {
+    fn tensors(&self) -> Vec<ExportTensor> {
         let split = &self.artifact.split;
         let module = |name: &str, role| self.module(name, vec![self.matrix([role])]);
         let mut tensors = Vec::new();
@@ -138,7 +141,7 @@ impl RankTensors<'_> {
         tensors
     }
 
-    fn layer(&self, prefix: &str, layer: usize) -> Vec<Tensor> {
+    fn layer(&self, prefix: &str, layer: usize) -> Vec<ExportTensor> {
         let dense =
             |parts: &[Part]| vec![self.matrix(parts.iter().map(|&part| Role::Weight { layer, part }))];
         let experts = |parts: &[Part]| -> Vec<Shares> {
@@ -173,10 +176,10 @@ impl RankTensors<'_> {
     }
 
     /// The scales of a layer's int8 inputs and of its KV cache.
-    fn activation_scales(&self, prefix: &str, layer: usize) -> Vec<Tensor> {
+    fn activation_scales(&self, prefix: &str, layer: usize) -> Vec<ExportTensor> {
         let scheme = self.artifact.scheme;
         let mut tensors = Vec::new();
-        if let Some(Activations { numbers: Numbers::Int8, per_token }) = scheme.activations {
+        if let Some(ActivationScheme { numbers: NumberType::Int8, per_token }) = scheme.activations {
             let mut inputs = vec![
                 ("input_layernorm.scale_to_int", Part::Query),
                 ("post_layernorm.scale_to_int", Part::Up),
@@ -186,15 +189,15 @@ impl RankTensors<'_> {
                 inputs.push(("mlp.quantization_scaling_factor", Part::Down));
             }
             for (name, part) in inputs {
-                let scale = move |source: &Source| {
+                let scale = move |source: &ExportWeights| {
                     if per_token { 1.0 } else { source.input_scale(Role::Weight { layer, part }).recip() }
                 };
-                tensors.push(Tensor::filled(format!("{prefix}.{name}"), (F32, vec![1]), scale));
+                tensors.push(ExportTensor::filled(format!("{prefix}.{name}"), (F32, vec![1]), scale));
             }
         }
         if scheme.kv_cache.is_some() {
-            let scale = move |source: &Source| source.cache_scale(layer, &[Part::Key, Part::Value]);
-            tensors.push(Tensor::filled(
+            let scale = move |source: &ExportWeights| source.cache_scale(layer, &[Part::Key, Part::Value]);
+            tensors.push(ExportTensor::filled(
                 format!("{prefix}.attention.kv_cache_scaling_factor"),
                 (F32, vec![1]),
                 scale,
@@ -203,20 +206,20 @@ impl RankTensors<'_> {
         tensors
     }
 
-    fn module(&self, name: &str, matrices: Vec<Shares>) -> Vec<Tensor> {
+    fn module(&self, name: &str, matrices: Vec<Shares>) -> Vec<ExportTensor> {
         let scheme = self.artifact.scheme;
         let role = matrices[0][0].role;
         let module = Module { name, role, shape: shape(&matrices[0]), matrices };
-        let plain = match scheme.form(role) {
+        let plain = match scheme.quantization_for(role) {
             Some(plain) if !self.artifact.is_rounded_at_load() => plain,
             _ if role.part() == Some(Part::Router) => return module.floats(F32),
             _ => return module.floats(scheme.dtype),
         };
         match (plain.numbers, scheme.activations) {
-            (Numbers::Fp8, _) => module.fp8(),
-            (Numbers::Int4, _) => module.int4(plain, scheme.dtype),
-            (Numbers::Int8, None) => module.int8_weight_only(scheme.dtype),
-            (Numbers::Int8, Some(activations)) => module.smoothquant(plain, activations),
+            (NumberType::Fp8, _) => module.fp8(),
+            (NumberType::Int4, _) => module.int4(plain, scheme.dtype),
+            (NumberType::Int8, None) => module.int8_weight_only(scheme.dtype),
+            (NumberType::Int8, Some(activations)) => module.smoothquant(plain, activations),
         }
     }
 }
@@ -244,44 +247,44 @@ impl Module<'_> {
         }
     }
 
-    fn weight(&self, dtype: Dtype, shape: Vec<usize>, pack: fn(Codes) -> Vec<u8>) -> Tensor {
-        Tensor::packed(self.field("weight"), (dtype, shape), self.matrices.clone(), pack)
+    fn weight(&self, dtype: Dtype, shape: Vec<usize>, pack: fn(Codes) -> Vec<u8>) -> ExportTensor {
+        ExportTensor::packed(self.field("weight"), (dtype, shape), self.matrices.clone(), pack)
     }
 
     fn scales(
         &self,
         field: &str,
-        float: Float,
+        float: FloatType,
         shape: Vec<usize>,
-        take: impl Fn(&Source, Codes) -> Vec<f32> + Sync + 'static,
-    ) -> Tensor {
-        Tensor::scales(self.field(field), (float, shape), self.matrices.clone(), take)
+        take: impl Fn(&ExportWeights, Codes) -> Vec<f32> + Sync + 'static,
+    ) -> ExportTensor {
+        ExportTensor::scales(self.field(field), (float, shape), self.matrices.clone(), take)
     }
 
-    fn ones(&self, field: &str, float: Float, shape: Vec<usize>) -> Tensor {
-        Tensor::filled(self.field(field), (float, shape), |_| 1.0)
+    fn ones(&self, field: &str, float: FloatType, shape: Vec<usize>) -> ExportTensor {
+        ExportTensor::filled(self.field(field), (float, shape), |_| 1.0)
     }
 
-    fn floats(&self, float: Float) -> Vec<Tensor> {
+    fn floats(&self, float: FloatType) -> Vec<ExportTensor> {
         vec![
-            Tensor::floats(self.field("weight"), float, self.matrices.concat())
+            ExportTensor::floats(self.field("weight"), float, self.matrices.concat())
                 .reshaped(self.stacked(&self.shape)),
         ]
     }
 
-    fn fp8(&self) -> Vec<Tensor> {
+    fn fp8(&self) -> Vec<ExportTensor> {
         let role = self.role;
-        let input_scale = move |source: &Source| source.input_scale(role);
+        let input_scale = move |source: &ExportWeights| source.input_scale(role);
         vec![
             self.weight(Dtype::F8_E4M3, self.stacked(&self.shape), |codes| codes.codes),
             self.scales("weights_scaling_factor", F32, self.stacked(&[1]), |_, codes| vec![codes.scales[0]]),
-            Tensor::filled(self.field("activation_scaling_factor"), (F32, vec![1]), input_scale),
+            ExportTensor::filled(self.field("activation_scaling_factor"), (F32, vec![1]), input_scale),
         ]
     }
 
-    fn int4(&self, plain: Plain, dtype: Float) -> Vec<Tensor> {
+    fn int4(&self, plain: PlainQuant, dtype: FloatType) -> Vec<ExportTensor> {
         let (rows, columns) = (self.shape[0], self.shape[1]);
-        let scale_shape = self.stacked(&[rows, columns / plain.group(columns)]);
+        let scale_shape = self.stacked(&[rows, columns / plain.group_size(columns)]);
         vec![
             self.weight(Dtype::I8, self.stacked(&[rows / 2, columns]), pack_row_pairs),
             self.scales("weights_scaling_factor", F32, scale_shape, |_, codes| codes.scales),
@@ -291,7 +294,7 @@ impl Module<'_> {
     }
 
     /// The integers are only transposed, because only the plugin wants them interleaved.
-    fn int8_weight_only(&self, dtype: Float) -> Vec<Tensor> {
+    fn int8_weight_only(&self, dtype: FloatType) -> Vec<ExportTensor> {
         let (rows, columns) = (self.shape[0], self.shape[1]);
         vec![
             self.weight(Dtype::I8, vec![columns, rows], |codes| {
@@ -301,12 +304,19 @@ impl Module<'_> {
         ]
     }
 
-    fn smoothquant(&self, plain: Plain, Activations { per_token, .. }: Activations) -> Vec<Tensor> {
+    fn smoothquant(
+        &self,
+        plain: PlainQuant,
+        ActivationScheme { per_token, .. }: ActivationScheme,
+    ) -> Vec<ExportTensor> {
         let role = self.role;
         let (rows, columns) = (self.shape[0], self.shape[1]);
-        let scale_count =
-            if plain.span == Span::Channel || role.part() == Some(Part::Query) { rows } else { 1 };
-        let scales = move |source: &Source, codes: Codes| {
+        let scale_count = if plain.granularity == Granularity::Channel || role.part() == Some(Part::Query) {
+            rows
+        } else {
+            1
+        };
+        let scales = move |source: &ExportWeights, codes: Codes| {
             let input_scale = if per_token { 1.0 } else { source.input_scale(role) };
             codes.scales[..scale_count].iter().map(|scale| input_scale * scale).collect()
         };

@@ -1,22 +1,21 @@
 //! A LoRA adapter as a file of its own, which llama.cpp applies beside the engine.
 
-use enginery_model::{Checkpoint, Factors, Result, Role, Weights};
+use enginery_model::{Checkpoint, LoraFactors, Result, Role, Weights};
 
 use super::header::{ALIGNMENT, Metadata};
-use super::tensors::{self, Source, Tensor, Types};
+use super::tensors::{self, GgufTensor, Source, TypeOverrides};
 use super::write::{interleave, is_reordered};
 use crate::{Format, Precision};
 
 /// `factors` gives a role's change as the engine needs it. Returns the file's bytes.
-// RENAME: lora_adapter_file
-pub fn adapter(
+pub fn lora_adapter_file(
     checkpoint: &Checkpoint,
-    factors: &dyn Fn(Role) -> Result<Option<Factors>>,
+    factors: &dyn Fn(Role) -> Result<Option<LoraFactors>>,
 ) -> Result<Vec<u8>> {
     let model = checkpoint.description();
     let mut lora_tensors = Vec::new();
-    let types = (Precision::new(Format::F32), &Types::new());
-    for Tensor { name, dimensions, source, .. } in
+    let types = (Precision::new(Format::F32), &TypeOverrides::new());
+    for GgufTensor { name, dimensions, source, .. } in
         tensors::list(model, types, &|role| checkpoint.storage(role))
     {
         let (Source::Roles(roles), &[columns, rows]) = (source, &dimensions[..]) else { continue };
@@ -44,7 +43,13 @@ pub fn adapter(
         for (side, dimensions, values) in [("a", vec![columns, rank], right), ("b", vec![rank, rows], left)] {
             let name = format!("{name}.lora_{side}");
             let source = Source::Computed(values);
-            lora_tensors.push(Tensor { name, dimensions, wanted: Format::F32, format: Format::F32, source });
+            lora_tensors.push(GgufTensor {
+                name,
+                dimensions,
+                wanted: Format::F32,
+                format: Format::F32,
+                source,
+            });
         }
     }
     let mut metadata = Metadata::default();

@@ -1,12 +1,12 @@
 //! The plan of a GGUF file: its header and its tensors, without any weights.
 
-use enginery_model::text::Text;
+use enginery_model::text::TextProcessor;
 use enginery_model::{Description, Problem, Role, SOFT_PROMPT_KEY, Storage};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::header::{ALIGNMENT, Metadata};
-use super::tensors::{self, Source, Tensor, Types};
+use super::tensors::{self, GgufTensor, Source, TypeOverrides};
 use super::{settings, vocabulary};
 use crate::{Format, Precision};
 
@@ -15,12 +15,12 @@ pub struct Blueprint {
     pub(super) header: Vec<u8>,
     /// Where the header has room for the soft prompt.
     pub(super) soft_prompt: std::ops::Range<usize>,
-    pub(super) tensors: Vec<Tensor>,
+    pub(super) tensors: Vec<GgufTensor>,
 }
 
 /// Tensors whose rows the wanted type's blocks do not divide.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub struct Fallback {
+pub struct TypeFallback {
     pub wanted: Format,
     pub used: Format,
     pub row_length: usize,
@@ -28,16 +28,15 @@ pub struct Fallback {
 }
 
 impl Blueprint {
-    pub fn new(model: &Description, text: &Text, precision: Precision) -> Result<Self, Problem> {
-        Self::of(model, text, (precision, &Types::new()), &|_| Storage::Float32)
+    pub fn new(model: &Description, text: &TextProcessor, precision: Precision) -> Result<Self, Problem> {
+        Self::with_overrides(model, text, (precision, &TypeOverrides::new()), &|_| Storage::Float32)
     }
 
     /// The entries of `types` override the precision. `storage` tells how the checkpoint holds each role.
-    // RENAME: with_overrides
-    pub fn of(
+    pub fn with_overrides(
         model: &Description,
-        text: &Text,
-        (precision, types): (Precision, &Types),
+        text: &TextProcessor,
+        (precision, types): (Precision, &TypeOverrides),
         storage: &dyn Fn(Role) -> Storage,
     ) -> Result<Self, Problem> {
         let mut metadata = Metadata::default();
@@ -58,13 +57,13 @@ impl Blueprint {
     }
 
     /// How many tensors of a quantized checkpoint are rounded again, and the coarsest type that they get.
-    // RENAME: requantized_tensors
-    pub fn rounded_twice(&self) -> Option<(usize, Format)> {
+    pub fn requantized_tensors(&self) -> Option<(usize, Format)> {
         let mut formats = Vec::new();
         for tensor in &self.tensors {
             let Source::Roles(roles) = &tensor.source else { continue };
-            let is_lossy =
-                roles.iter().any(|(_, stored)| stored.is_quantized() && !tensor.format.holds(*stored));
+            let is_lossy = roles
+                .iter()
+                .any(|(_, stored)| stored.is_quantized() && !tensor.format.stores_losslessly(*stored));
             if is_lossy && tensor.format != Format::F32 {
                 formats.push(tensor.format);
             }
@@ -80,44 +79,45 @@ impl Blueprint {
     }
 
     pub fn bits_per_weight(&self) -> f64 {
-        let bytes: usize = self.tensors.iter().map(Tensor::bytes).sum();
+        let bytes: usize = self.tensors.iter().map(GgufTensor::bytes).sum();
         8.0 * bytes as f64 / self.weights()
     }
 
     /// The bits that a weight could take in a file of this size.
-    // RENAME: bits_for_size
-    pub fn bits_within(&self, bytes: u64) -> f64 {
+    pub fn bits_for_size(&self, bytes: u64) -> f64 {
         8.0 * bytes.saturating_sub(self.header.len() as u64) as f64 / self.weights()
     }
 
     /// The file's size with these bits for each weight.
-    // RENAME: size_for_bits
-    pub fn bytes_with(&self, bits: f64) -> u64 {
+    pub fn size_for_bits(&self, bits: f64) -> u64 {
         self.header.len() as u64 + (bits * self.weights() / 8.0) as u64
     }
 
     fn weights(&self) -> f64 {
-        self.tensors.iter().map(Tensor::weights).sum::<usize>() as f64
+        self.tensors.iter().map(GgufTensor::weights).sum::<usize>() as f64
     }
 
-    pub fn fallbacks(&self) -> Vec<Fallback> {
-        let mut fallbacks: Vec<Fallback> = Vec::new();
+    pub fn fallbacks(&self) -> Vec<TypeFallback> {
+        let mut fallbacks: Vec<TypeFallback> = Vec::new();
         for tensor in self.tensors.iter().filter(|tensor| tensor.format != tensor.wanted) {
-            let Tensor { wanted, format: used, .. } = *tensor;
+            let GgufTensor { wanted, format: used, .. } = *tensor;
             let row_length = tensor.dimensions[0];
             match fallbacks.iter_mut().find(|known| (known.wanted, known.row_length) == (wanted, row_length))
             {
                 Some(fallback) => fallback.tensors.push(tensor.name.clone()),
-                None => {
-                    fallbacks.push(Fallback { wanted, used, row_length, tensors: vec![tensor.name.clone()] })
-                }
+                None => fallbacks.push(TypeFallback {
+                    wanted,
+                    used,
+                    row_length,
+                    tensors: vec![tensor.name.clone()],
+                }),
             }
         }
         fallbacks
     }
 }
 
-impl std::fmt::Display for Fallback {
+impl std::fmt::Display for TypeFallback {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let Self { wanted, used, row_length, tensors } = self;
         match tensors.as_slice() {

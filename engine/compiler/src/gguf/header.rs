@@ -1,6 +1,6 @@
 //! The byte layout of a GGUF header, version 3.
 
-use enginery_model::header::gguf::Tensor as Entry;
+use enginery_model::header::gguf::GgufTensorInfo as Entry;
 
 pub const ALIGNMENT: usize = 32;
 /// The size of the magic, the version and two counts.

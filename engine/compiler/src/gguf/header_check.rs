@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use enginery_model::{Problem, Summary};
 use serde_json::Value;
 
-use super::ready::Ready;
+use super::ready::PrebuiltGguf;
 
 const HINT: &str = "the GGUF is damaged or was converted wrongly; get it again, or choose another";
 const SCALING_TYPES: [&str; 4] = ["none", "linear", "yarn", "longrope"];
@@ -26,7 +26,7 @@ const RANGES: [(&str, RangeInclusive<f64>); 12] = [
     ("logit_scale", 0.0..=1e6),
 ];
 
-impl Ready<'_> {
+impl PrebuiltGguf<'_> {
     /// `file` names the GGUF in the error.
     pub fn check_header(&self, file: &str, model: &Summary) -> Result<(), Problem> {
         match self.tensor_fault().or_else(|| self.setting_fault(model)) {
@@ -43,7 +43,7 @@ impl Ready<'_> {
                 return Some(format!("it has two tensors named `{:.100}`", second.name));
             }
             for pair in part.tensors.windows(2) {
-                if pair[0].weights() > 0 && pair[1].offset <= pair[0].offset {
+                if pair[0].weight_count() > 0 && pair[1].offset <= pair[0].offset {
                     let (first, second) = (&pair[0].name, &pair[1].name);
                     return Some(format!(
                         "the data of `{second:.100}` does not follow that of `{first:.100}`"

@@ -11,8 +11,8 @@ mod tensors;
 mod vocabulary;
 mod write;
 
-pub use self::adapter::adapter;
-pub use self::blueprint::{Blueprint, Fallback};
-pub use self::ready::Ready;
-pub use self::stack::Stack;
-pub use self::tensors::Types;
+pub use self::adapter::lora_adapter_file;
+pub use self::blueprint::{Blueprint, TypeFallback};
+pub use self::ready::PrebuiltGguf;
+pub use self::stack::QuantizableTensor;
+pub use self::tensors::TypeOverrides;

@@ -4,17 +4,16 @@ use std::fs::File;
 use std::io::{Read, Seek, SeekFrom, Write};
 use std::path::Path;
 
-use enginery_model::digest::Running;
-use enginery_model::header::gguf::{Table, Tensor};
+use enginery_model::digest::Hasher;
+use enginery_model::header::gguf::{GgufMetadata, GgufTensorInfo};
 use enginery_model::{Error, Problem, Result};
 
 use super::header::Metadata;
 
 /// The headers of a file's parts, in their order.
-// RENAME: PrebuiltGguf
-pub struct Ready<'a>(pub Vec<&'a Table>);
+pub struct PrebuiltGguf<'a>(pub Vec<&'a GgufMetadata>);
 
-impl Ready<'_> {
+impl PrebuiltGguf<'_> {
     /// The size of the finished file.
     pub fn bytes(&self) -> u64 {
         match self.0[..] {
@@ -26,7 +25,7 @@ impl Ready<'_> {
         }
     }
 
-    fn padded_data_bytes(&self, part: &Table) -> u64 {
+    fn padded_data_bytes(&self, part: &GgufMetadata) -> u64 {
         (part.data.end - part.data.start).next_multiple_of(self.0[0].alignment)
     }
 
@@ -41,7 +40,10 @@ impl Ready<'_> {
         let mut part_start = 0;
         for part in &self.0 {
             for tensor in &part.tensors {
-                tensors.push(Tensor { offset: tensor.offset.saturating_add(part_start), ..tensor.clone() });
+                tensors.push(GgufTensorInfo {
+                    offset: tensor.offset.saturating_add(part_start),
+                    ..tensor.clone()
+                });
             }
             part_start += self.padded_data_bytes(part);
         }
@@ -51,7 +53,7 @@ impl Ready<'_> {
     /// Writes the file from the parts at `paths`, and returns its digest.
     pub fn write(&self, paths: &[&Path], path: &Path, progress: &mut dyn FnMut(u64)) -> Result<String> {
         let mut file = File::create_new(path).map_err(Error::io(path))?;
-        let mut digest = Running::default();
+        let mut digest = Hasher::default();
         let mut written = 0;
         let mut buffer = vec![0; 8 << 20];
         let is_split = self.0.len() > 1;
@@ -82,7 +84,7 @@ impl Ready<'_> {
 
     /// Checks that these are all the parts of one file, in order.
     pub fn check_parts(&self) -> Result<(), Problem> {
-        let number = |part: &Table, key: &str| part.get(&format!("split.{key}")).as_u64();
+        let number = |part: &GgufMetadata, key: &str| part.get(&format!("split.{key}")).as_u64();
         let count = self.0.len() as u64;
         let tensors = self.0.iter().map(|part| part.tensors.len() as u64).sum();
         let fits = self.0.iter().zip(0..).all(|(part, index)| {

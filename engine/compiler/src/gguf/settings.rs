@@ -9,7 +9,7 @@ pub fn describe(model: &Description, precision: Precision, metadata: &mut Metada
     let key = |name: &str| format!("{}.{name}", model.gguf.name);
     metadata.set("general.architecture", model.gguf.name);
     metadata.set("general.type", "model");
-    metadata.set("general.file_type", precision.weights.fitting(model.hidden).file_type());
+    metadata.set("general.file_type", precision.weights.fallback_for_row(model.hidden).file_type());
     metadata.set("general.quantization_version", 2u32);
 
     let rope = model.rope.as_ref();

@@ -7,13 +7,12 @@ use enginery_model::Role;
 use super::blueprint::Blueprint;
 use super::header::ALIGNMENT;
 use super::tensors::Source;
-use crate::calibrate::Losses;
+use crate::calibrate::QuantizationLosses;
 use crate::{Format, Precision};
 
 /// One matrix, or several that the file holds as one tensor and so in one type.
 #[derive(Debug, Clone)]
-// RENAME: QuantizableTensor
-pub struct Stack {
+pub struct QuantizableTensor {
     pub name: String,
     pub roles: Vec<Role>,
     pub format: Format,
@@ -21,14 +20,14 @@ pub struct Stack {
     pub weights: usize,
 }
 
-impl Stack {
+impl QuantizableTensor {
     /// The bytes that it takes in the file in this type.
     pub fn bytes(&self, format: Format) -> u64 {
         format.bytes(self.weights).next_multiple_of(ALIGNMENT) as u64
     }
 
-    pub fn loss(&self, losses: &Losses, format: Format) -> f64 {
-        self.roles.iter().map(|role| losses.of(*role, format)).sum()
+    pub fn loss(&self, losses: &QuantizationLosses, format: Format) -> f64 {
+        self.roles.iter().map(|role| losses.get(*role, format)).sum()
     }
 }
 
@@ -40,8 +39,7 @@ impl Blueprint {
     }
 
     /// The type that was asked for most of the layers' weights.
-    // RENAME: dominant_format
-    pub fn most_wanted(&self) -> Option<Format> {
+    pub fn dominant_format(&self) -> Option<Format> {
         let mut weights = BTreeMap::<Format, usize>::new();
         for tensor in &self.tensors {
             if matches!(&tensor.source, Source::Roles(roles) if roles[0].0.layer().is_some()) {
@@ -51,10 +49,9 @@ impl Blueprint {
         weights.into_iter().max_by_key(|(_, count)| *count).map(|(format, _)| format)
     }
 
-    // RENAME: quantizable_tensors
-    pub fn stacks(&self) -> Vec<Stack> {
+    pub fn quantizable_tensors(&self) -> Vec<QuantizableTensor> {
         let stacks = self.tensors.iter().filter_map(|tensor| match &tensor.source {
-            Source::Roles(roles) if !Precision::stays_f32(roles[0].0) => Some(Stack {
+            Source::Roles(roles) if !Precision::stays_f32(roles[0].0) => Some(QuantizableTensor {
                 name: tensor.name.clone(),
                 roles: roles.iter().map(|(role, _)| *role).collect(),
                 format: tensor.format,

@@ -3,17 +3,16 @@
 use std::collections::{BTreeMap, HashMap};
 use std::f64::consts::TAU;
 
-use enginery_model::header::gguf::Tensor as Entry;
+use enginery_model::header::gguf::GgufTensorInfo as Entry;
 use enginery_model::{Description, NormPlace, Part, Role, RopeScaling, Storage};
 
 use super::header::ALIGNMENT;
 use crate::{Format, Precision};
 
 /// Types that override the precision, by the name of a tensor in the file.
-// RENAME: TypeOverrides
-pub type Types = BTreeMap<String, Format>;
+pub type TypeOverrides = BTreeMap<String, Format>;
 
-pub struct Tensor {
+pub struct GgufTensor {
     pub name: String,
     /// The row length comes first, as in ggml.
     pub dimensions: Vec<usize>,
@@ -29,7 +28,7 @@ pub enum Source {
     Computed(Vec<f32>),
 }
 
-impl Tensor {
+impl GgufTensor {
     pub fn weights(&self) -> usize {
         self.dimensions.iter().product()
     }
@@ -41,9 +40,9 @@ impl Tensor {
 
 pub fn list(
     model: &Description,
-    (precision, types): (Precision, &Types),
+    (precision, types): (Precision, &TypeOverrides),
     storage: &dyn Fn(Role) -> Storage,
-) -> Vec<Tensor> {
+) -> Vec<GgufTensor> {
     // Roles with the same name in the file are stacked into one tensor.
     let mut stacks: Vec<Vec<(Role, Storage)>> = Vec::new();
     let mut index_by_name = HashMap::new();
@@ -62,9 +61,9 @@ pub fn list(
 fn stacked_tensor(
     model: &Description,
     precision: Precision,
-    types: &Types,
+    types: &TypeOverrides,
     roles: Vec<(Role, Storage)>,
-) -> Tensor {
+) -> GgufTensor {
     let (first, _) = roles[0];
     let (rows, columns) = model.shape(first);
     let shapes = roles.iter().map(|(role, _)| model.shape(*role));
@@ -77,11 +76,17 @@ fn stacked_tensor(
     // The tensor gets the finest type that any of its roles wants, which is the least in their order.
     let finest = roles.iter().map(|(role, stored)| precision.wanted(model, *role, *stored)).min();
     let wanted = types.get(&name).copied().or(finest).unwrap_or(Format::F32);
-    Tensor { name, dimensions, wanted, format: wanted.fitting(columns), source: Source::Roles(roles) }
+    GgufTensor {
+        name,
+        dimensions,
+        wanted,
+        format: wanted.fallback_for_row(columns),
+        source: Source::Roles(roles),
+    }
 }
 
 /// The header's entries for these tensors, whose data follows in the same order.
-pub fn entries(tensors: &[Tensor]) -> Vec<Entry> {
+pub fn entries(tensors: &[GgufTensor]) -> Vec<Entry> {
     let mut entries = Vec::new();
     let mut offset = 0;
     for tensor in tensors {
@@ -134,9 +139,9 @@ fn name(model: &Description, role: Role) -> String {
 }
 
 /// What llama.cpp divides each rotary frequency by. An engine that needs one set has it under every name.
-fn rope_divisors(model: &Description) -> Vec<Tensor> {
+fn rope_divisors(model: &Description) -> Vec<GgufTensor> {
     let Some(rope) = &model.rope else { return Vec::new() };
-    let tensor = |name: &str, divisors: Vec<f32>| Tensor {
+    let tensor = |name: &str, divisors: Vec<f32>| GgufTensor {
         name: format!("{name}.weight"),
         dimensions: vec![divisors.len()],
         wanted: Format::F32,

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use base64::Engine;
 use enginery_model::files::TOKENIZER;
 use enginery_model::text::{
-    Alphabet, LLAMA3_SPLIT, PieceKind, Rules, TEKKEN_SPLIT, Text, Tokenizer, require_bytes,
+    Alphabet, LLAMA3_SPLIT, PieceKind, TEKKEN_SPLIT, TextProcessor, Tokenizer, TokenizerRules, require_bytes,
 };
 use enginery_model::{Description, Problem};
 use serde_json::Value;
@@ -23,7 +23,7 @@ const USER_DEFINED: i32 = 4;
 const UNUSED: i32 = 5;
 const BYTE: i32 = 6;
 
-pub fn describe(model: &Description, text: &Text, metadata: &mut Metadata) -> Result<(), Problem> {
+pub fn describe(model: &Description, text: &TextProcessor, metadata: &mut Metadata) -> Result<(), Problem> {
     let tokenizer = &text.tokenizer;
     if tokenizer.size() > model.vocabulary {
         return Err(Problem::new(
@@ -72,7 +72,7 @@ fn token_list(tokenizer: &Tokenizer, rows: usize) -> (Vec<String>, Vec<i32>) {
         .unzip()
 }
 
-fn describe_special_tokens(model: &Description, text: &Text, metadata: &mut Metadata) {
+fn describe_special_tokens(model: &Description, text: &TextProcessor, metadata: &mut Metadata) {
     let tokenizer = &text.tokenizer;
     let named = [
         ("bos", tokenizer.prefix().first().copied().or(tokenizer.named_id("bos_token"))),
@@ -80,7 +80,7 @@ fn describe_special_tokens(model: &Description, text: &Text, metadata: &mut Meta
         ("padding", tokenizer.named_id("pad_token")),
     ];
     let last = if model.embedding.is_some() { tokenizer.suffix().last().copied() } else { None };
-    let ends = last.map_or(text.ends.stored(), |last| vec![last]);
+    let ends = last.map_or(text.ends.tokens_to_store(), |last| vec![last]);
     let ends = ["eos", "eot", "eom"].into_iter().zip(ends.into_iter().map(Some));
     // llama.cpp misspells "separator" in its key.
     for (name, id) in named.into_iter().chain(ends).chain([("seperator", last)]) {
@@ -99,7 +99,7 @@ fn describe_algorithm(
     tokens: &[String],
     metadata: &mut Metadata,
 ) -> Result<(), Problem> {
-    let Rules { normalizer, pre_tokenizer, merges, scores, subword_prefix } = tokenizer.rules();
+    let TokenizerRules { normalizer, pre_tokenizer, merges, scores, subword_prefix } = tokenizer.rules();
     let mut steps = Vec::new();
     name_steps(&normalizer, &mut steps);
     name_steps(&pre_tokenizer, &mut steps);

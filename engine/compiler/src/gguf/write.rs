@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 
-use enginery_model::digest::Running;
+use enginery_model::digest::Hasher;
 use enginery_model::{BLOCK, Description, Error, Part, Result, Role, Weights};
 use rayon::prelude::*;
 
@@ -12,7 +12,7 @@ use super::blueprint::Blueprint;
 use super::header::ALIGNMENT;
 use super::tensors::Source;
 use crate::Format;
-use crate::calibrate::Work;
+use crate::calibrate::WorkFolder;
 use crate::quantize::{encode, repack};
 
 /// A task has few enough weights to stay in a core's cache.
@@ -38,12 +38,12 @@ impl Blueprint {
     pub fn write(
         &self,
         weights: &dyn Weights,
-        work: Option<&Work>,
+        work: Option<&WorkFolder>,
         path: &Path,
         progress: &mut dyn FnMut(u64),
     ) -> Result<String> {
         let mut file = File::create_new(path).map_err(Error::io(path))?;
-        let mut digest = Running::default();
+        let mut digest = Hasher::default();
         let mut written = 0;
         let mut encoded: Vec<Vec<u8>> = Vec::new();
         let header = self.header_with_soft_prompt(weights)?;
@@ -102,7 +102,7 @@ impl Blueprint {
                             format: tensor.format,
                             first_row,
                             rows: step.min(rows - first_row),
-                            repacks: tensor.format.holds(stored),
+                            repacks: tensor.format.stores_losslessly(stored),
                         }));
                     }
                 }
@@ -116,7 +116,12 @@ impl Blueprint {
 }
 
 impl Task<'_> {
-    fn run(&self, weights: &dyn Weights, work: Option<&Work>, values: &mut Vec<f32>) -> Result<Vec<u8>> {
+    fn run(
+        &self,
+        weights: &dyn Weights,
+        work: Option<&WorkFolder>,
+        values: &mut Vec<f32>,
+    ) -> Result<Vec<u8>> {
         let (role, format, first_row, rows, repacks) = match *self {
             Self::Copy(bytes) => return Ok(bytes.to_vec()),
             Self::Encode { role, format, first_row, rows, repacks } => {

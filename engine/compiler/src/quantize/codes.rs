@@ -5,10 +5,10 @@
 
 use std::ops::Range;
 
-use enginery_reference::Numbers;
+use enginery_reference::NumberType;
 use half::f16;
 
-use super::form::Plain;
+use super::form::PlainQuant;
 
 const SCALE_BYTES: usize = size_of::<f32>();
 /// The size of a stored scale with its zero point.
@@ -18,26 +18,24 @@ const GROUP_BYTES: usize = SCALE_BYTES + 1;
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Codes {
     pub columns: usize,
-    // RENAME: groups_per_row
-    pub groups: usize,
+    pub groups_per_row: usize,
     pub codes: Vec<u8>,
     pub scales: Vec<f32>,
-    // RENAME: zero_points
-    pub zeros: Vec<u8>,
+    pub zero_points: Vec<u8>,
 }
 
 impl Codes {
     /// Reads `columns` out of stored rows of `width` columns. A group that reaches beyond `columns` keeps its scale.
-    pub fn from_stored_rows(plain: Plain, stored: &[u8], width: usize, columns: Range<usize>) -> Self {
-        let group_size = plain.group(width);
+    pub fn from_stored_rows(plain: PlainQuant, stored: &[u8], width: usize, columns: Range<usize>) -> Self {
+        let group_size = plain.group_size(width);
         let groups = columns.start / group_size..columns.end.div_ceil(group_size);
-        let mut result = Self { columns: columns.len(), groups: groups.len(), ..Self::default() };
+        let mut result = Self { columns: columns.len(), groups_per_row: groups.len(), ..Self::default() };
         for row in stored.chunks(plain.stored_row_bytes(width)) {
             result.codes.extend(&row[columns.clone()]);
             let (stored_groups, _) = row[width..].as_chunks::<GROUP_BYTES>();
             for &[scale @ .., zero_point] in &stored_groups[groups.clone()] {
                 result.scales.push(f32::from_le_bytes(scale));
-                result.zeros.push(zero_point);
+                result.zero_points.push(zero_point);
             }
         }
         result
@@ -45,10 +43,10 @@ impl Codes {
 
     pub fn append_rows(&mut self, rows: Self) {
         self.columns = rows.columns;
-        self.groups = rows.groups;
+        self.groups_per_row = rows.groups_per_row;
         self.codes.extend(rows.codes);
         self.scales.extend(rows.scales);
-        self.zeros.extend(rows.zeros);
+        self.zero_points.extend(rows.zero_points);
     }
 }
 
@@ -58,14 +56,14 @@ pub struct GroupFit {
     pub offset: f32,
 }
 
-impl Plain {
+impl PlainQuant {
     pub(crate) fn stored_row_bytes(self, columns: usize) -> usize {
-        columns + GROUP_BYTES * columns.div_ceil(self.group(columns))
+        columns + GROUP_BYTES * columns.div_ceil(self.group_size(columns))
     }
 
     /// What is added to a level to give its code. Only symmetric integers have negative levels.
     fn code_bias(self) -> u8 {
-        if self.symmetric && self.numbers != Numbers::Fp8 { 1 << (self.bits() - 1) } else { 0 }
+        if self.symmetric && self.numbers != NumberType::Fp8 { 1 << (self.bits() - 1) } else { 0 }
     }
 
     /// Writes one stored row from the solver's levels and the fits of its groups.
@@ -78,8 +76,8 @@ impl Plain {
         let (codes, groups) = out.split_at_mut(levels.len());
         for (code, level) in codes.iter_mut().zip(levels) {
             *code = match self.numbers {
-                Numbers::Fp8 => encode_e4m3(level),
-                Numbers::Int4 | Numbers::Int8 => (level + f32::from(self.code_bias())) as u8,
+                NumberType::Fp8 => encode_e4m3(level),
+                NumberType::Int4 | NumberType::Int8 => (level + f32::from(self.code_bias())) as u8,
             };
         }
         for (group, fit) in groups.chunks_mut(GROUP_BYTES).zip(fits) {
@@ -93,7 +91,7 @@ impl Plain {
     pub(crate) fn store_prequantized_rows(self, weights: &[f32], scales: &[f32], width: usize) -> Vec<u8> {
         let row_bytes = self.stored_row_bytes(width);
         let mut stored = vec![0; weights.len() / width * row_bytes];
-        let rows = weights.chunks(width).zip(scales.chunks(width / self.group(width)));
+        let rows = weights.chunks(width).zip(scales.chunks(width / self.group_size(width)));
         for ((weights, scales), out) in rows.zip(stored.chunks_mut(row_bytes)) {
             self.store_prequantized_row(weights, scales, out);
         }
@@ -101,7 +99,7 @@ impl Plain {
     }
 
     fn store_prequantized_row(self, weights: &[f32], scales: &[f32], out: &mut [u8]) {
-        let group_size = self.group(weights.len());
+        let group_size = self.group_size(weights.len());
         // With a scale of zero, the cast turns the NaN into 0.
         let level = |(column, weight): (usize, &f32)| (weight / scales[column / group_size]).round() as i16;
         let levels: Vec<i16> = weights.iter().enumerate().map(level).collect();

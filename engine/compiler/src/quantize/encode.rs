@@ -4,7 +4,7 @@ use enginery_reference::Matrix;
 use pulp::{Arch, Simd, WithSimd};
 
 use super::floats::encode_floats;
-use super::metric::Metric;
+use super::metric::ErrorMetric;
 use super::solver::{ScaleChoice, quantize};
 use super::unrepresentable::{UnrepresentableWeight, check_representable};
 use super::{k_quants, small_blocks};
@@ -58,8 +58,12 @@ impl WithSimd for EncodeTask<'_> {
             Format::Iq4Xs | Format::Q3K => {
                 let columns = format.block_weights();
                 let mut blocks = Matrix { values: weights.to_vec(), columns };
-                let bytes =
-                    quantize(format.into(), &Metric::uniform(columns), ScaleChoice::Search, &mut blocks)?;
+                let bytes = quantize(
+                    format.into(),
+                    &ErrorMetric::uniform(columns),
+                    ScaleChoice::Search,
+                    &mut blocks,
+                )?;
                 out.copy_from_slice(&bytes);
             }
         }

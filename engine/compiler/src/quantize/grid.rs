@@ -1,6 +1,6 @@
 //! Grids: the levels that a weight may take, in units of its group's scale.
 
-use enginery_reference::Numbers;
+use enginery_reference::NumberType;
 
 use super::lanes::{Lanes, splat};
 
@@ -64,7 +64,7 @@ impl Grid for AnyGrid {
         match self {
             Self::Integers(grid) => grid.nearest(x),
             Self::NonLinear => NonLinearGrid.nearest(x),
-            Self::Fp8 => Lanes(x.0.map(|x| Numbers::Fp8.nearest(x))),
+            Self::Fp8 => Lanes(x.0.map(|x| NumberType::Fp8.nearest(x))),
         }
     }
 }

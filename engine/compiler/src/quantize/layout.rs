@@ -1,9 +1,9 @@
 //! What the solver needs to know of a target: its grid, its groups, and which scales it can store.
 
-use enginery_reference::Numbers;
+use enginery_reference::NumberType;
 use half::f16;
 
-use super::form::{Form, Plain, Span};
+use super::form::{Granularity, PlainQuant, QuantTarget};
 use super::grid::{AnyGrid, Grid, IntegerGrid};
 use super::k_quants::{MAX_MULTIPLE, covering_step};
 use super::lanes::{Lanes, ZERO, splat};
@@ -68,27 +68,27 @@ fn search(below: f32, above: f32) -> SearchRange {
 
 impl Layout {
     /// Returns `None` for floats. `peak` gives the matrix's largest magnitude, and is called only if that is needed.
-    pub fn new(form: Form, columns: usize, peak: impl Fn() -> f32) -> Option<Self> {
+    pub fn new(form: QuantTarget, columns: usize, peak: impl Fn() -> f32) -> Option<Self> {
         match form.plain {
             Some(plain) => Some(Self::for_plain(plain, columns, peak)),
             None => Self::for_ggml(form.format),
         }
     }
 
-    fn for_plain(plain: Plain, columns: usize, peak: impl Fn() -> f32) -> Self {
+    fn for_plain(plain: PlainQuant, columns: usize, peak: impl Fn() -> f32) -> Self {
         use ScaleKind::{PerTensor, Positive, WithZeroPoint};
         let (grid, peak_level, group_scales, search) = match (plain.numbers, plain.symmetric) {
-            (Numbers::Int4, true) => (integers(-8.0, 7.0), 7.5, Positive, search(0.07, 0.5)),
-            (Numbers::Int4, false) => (integers(0.0, 15.0), 15.0, WithZeroPoint, search(0.02, 0.4)),
-            (Numbers::Int8, true) => (integers(-127.0, 127.0), 127.0, Positive, search(0.03, 0.05)),
-            (Numbers::Int8, false) => (integers(0.0, 255.0), 255.0, WithZeroPoint, search(0.02, 0.03)),
-            (Numbers::Fp8, _) => (AnyGrid::Fp8, 448.0, Positive, search(0.4, 0.03)),
+            (NumberType::Int4, true) => (integers(-8.0, 7.0), 7.5, Positive, search(0.07, 0.5)),
+            (NumberType::Int4, false) => (integers(0.0, 15.0), 15.0, WithZeroPoint, search(0.02, 0.4)),
+            (NumberType::Int8, true) => (integers(-127.0, 127.0), 127.0, Positive, search(0.03, 0.05)),
+            (NumberType::Int8, false) => (integers(0.0, 255.0), 255.0, WithZeroPoint, search(0.02, 0.03)),
+            (NumberType::Fp8, _) => (AnyGrid::Fp8, 448.0, Positive, search(0.4, 0.03)),
         };
-        let scales = match plain.span {
-            Span::Tensor | Span::Fused => PerTensor { peak: peak() },
-            Span::Group(_) | Span::Channel => group_scales,
+        let scales = match plain.granularity {
+            Granularity::Tensor | Granularity::Fused => PerTensor { peak: peak() },
+            Granularity::Group(_) | Granularity::Channel => group_scales,
         };
-        let group_size = plain.group(columns);
+        let group_size = plain.group_size(columns);
         Self { grid, group_size, block_size: group_size, peak_level, search, scales }
     }
 

@@ -10,7 +10,7 @@ use std::convert::Infallible;
 use std::ops::Range;
 use std::sync::atomic::{Ordering, compiler_fence};
 
-use enginery_reference::{Matrix, product};
+use enginery_reference::{Matrix, matmul_streamed};
 use rayon::prelude::*;
 
 use super::lanes::{LANES, Lanes, gather_tiles, scatter_tile, splat, vectorized};
@@ -26,7 +26,7 @@ pub const BAND_ROWS: usize = 32 * LANES;
 /// Every group and block of every target has one of these sizes, so each stays contiguous in the metric's order.
 const NESTED_SIZES: [usize; 6] = [256, 128, 64, 32, 16, 1];
 
-pub struct Metric {
+pub struct ErrorMetric {
     /// The matrix's columns, from the least important to the most. The other fields are in this order.
     pub(super) order: Vec<usize>,
     /// The diagonal of `D`.
@@ -35,7 +35,7 @@ pub struct Metric {
     factor: Vec<f32>,
 }
 
-impl Metric {
+impl ErrorMetric {
     /// The plain squared error.
     pub fn uniform(columns: usize) -> Self {
         Self::diagonal(vec![1.0; columns])
@@ -52,7 +52,7 @@ impl Metric {
         let diagonal: Vec<f32> =
             (0..size).map(|column| hessian.row(column)[column] + damping[column]).collect();
         let order = order_by_importance(0..size, &NESTED_SIZES, &diagonal);
-        let lower_triangle = Matrix::zeros(size, size).change_rows(|row, out| {
+        let lower_triangle = Matrix::zeros(size, size).map_rows(|row, out| {
             let hessian_row = hessian.row(order[row]);
             for (value, column) in out[..row].iter_mut().zip(&order) {
                 *value = hessian_row[*column];
@@ -212,17 +212,18 @@ impl Metric {
         if self.factor.is_empty() || finished.is_empty() || pending.is_empty() {
             return;
         }
-        let finished_values = Matrix::zeros(LANES * tiles.len(), finished.len()).change_rows(|row, out| {
+        let finished_values = Matrix::zeros(LANES * tiles.len(), finished.len()).map_rows(|row, out| {
             for (value, x) in out.iter_mut().zip(&tiles[row / LANES][finished.clone()]) {
                 *value = x.0[row % LANES];
             }
         });
-        let Ok(corrections) = product::<Infallible>(&finished_values, pending.len(), |first_row, out| {
-            for (out, row) in out.chunks_mut(finished.len()).zip(pending.start + first_row..) {
-                out.copy_from_slice(&self.factor[row * self.order.len()..][finished.clone()]);
-            }
-            Ok(())
-        });
+        let Ok(corrections) =
+            matmul_streamed::<Infallible>(&finished_values, pending.len(), |first_row, out| {
+                for (out, row) in out.chunks_mut(finished.len()).zip(pending.start + first_row..) {
+                    out.copy_from_slice(&self.factor[row * self.order.len()..][finished.clone()]);
+                }
+                Ok(())
+            });
         let tile_corrections = corrections.values.par_chunks(LANES * pending.len());
         tiles.par_iter_mut().zip(tile_corrections).for_each(|(tile, rows)| {
             for (column, x) in tile[pending.clone()].iter_mut().enumerate() {

@@ -30,8 +30,8 @@ mod unrepresentable;
 
 pub use self::codes::Codes;
 pub use self::encode::{encode, instruction_set};
-pub use self::form::{Form, Plain, Span};
-pub(crate) use self::metric::Metric;
+pub use self::form::{Granularity, PlainQuant, QuantTarget};
+pub(crate) use self::metric::ErrorMetric;
 pub(crate) use self::repack::repack;
 pub(crate) use self::solver::{ScaleChoice, quantize, quantize_with_peak};
 pub use self::unrepresentable::UnrepresentableWeight;

@@ -3,7 +3,7 @@
 use half::f16;
 
 use super::codes::GroupFit;
-use super::form::Plain;
+use super::form::PlainQuant;
 use super::lanes::{Lanes, ZERO};
 use super::layout::Layout;
 use super::pack::QuantizedBlock;
@@ -35,7 +35,7 @@ impl Solution {
     }
 
     /// Writes the rows as the unpacked codes that an export reads.
-    pub fn store_codes(&self, plain: Plain, out: &mut [u8]) {
+    pub fn store_codes(&self, plain: PlainQuant, out: &mut [u8]) {
         for (lane, row) in out.chunks_mut(plain.stored_row_bytes(self.levels.len())).enumerate() {
             let levels = self.levels.iter().map(|level| level.0[lane]);
             let group_fit = |fit: &Fit| GroupFit { scale: fit.scale.0[lane], offset: fit.offset.0[lane] };

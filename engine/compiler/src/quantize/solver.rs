@@ -13,11 +13,11 @@ use enginery_reference::Matrix;
 use rayon::prelude::*;
 
 use super::floats::encode_floats;
-use super::form::Form;
+use super::form::QuantTarget;
 use super::grid::Grid;
 use super::lanes::{LANES, Lanes, ZERO, gather_tiles, scatter_tile, splat, vectorized};
 use super::layout::Layout;
-use super::metric::{BAND_ROWS, Metric, PANEL_COLUMNS};
+use super::metric::{BAND_ROWS, ErrorMetric, PANEL_COLUMNS};
 use super::solution::Solution;
 use super::tile::{BestFit, Bounds, Fit};
 use super::unrepresentable::{UnrepresentableWeight, check_representable};
@@ -36,8 +36,8 @@ pub enum ScaleChoice {
 
 /// Replaces the weights with their rounded values and returns their bytes. Floats are encoded but not replaced.
 pub fn quantize(
-    form: Form,
-    metric: &Metric,
+    form: QuantTarget,
+    metric: &ErrorMetric,
     scale_choice: ScaleChoice,
     weights: &mut Matrix,
 ) -> Result<Vec<u8>, UnrepresentableWeight> {
@@ -46,8 +46,8 @@ pub fn quantize(
 
 /// Like [`quantize`]. If other weights share a scale with these, `shared_peak` is the largest magnitude of them all.
 pub fn quantize_with_peak(
-    form: Form,
-    metric: &Metric,
+    form: QuantTarget,
+    metric: &ErrorMetric,
     scale_choice: ScaleChoice,
     weights: &mut Matrix,
     shared_peak: Option<f32>,
@@ -97,7 +97,7 @@ pub fn quantize_with_peak(
 
 struct Solver<'a> {
     layout: Layout,
-    metric: &'a Metric,
+    metric: &'a ErrorMetric,
     /// How many fits are tried for each group.
     candidates: usize,
 }

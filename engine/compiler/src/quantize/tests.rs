@@ -1,6 +1,6 @@
 //! Tests of the quantizers. ggml decodes what we encode, and our error must not exceed that of its own quantizers.
 
-use enginery_reference::{Matrix, Numbers, matmul_transposed, second_moments};
+use enginery_reference::{Matrix, NumberType, matmul_transposed, second_moments};
 use enginery_runtime::ggml;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
@@ -29,7 +29,7 @@ fn encoded(format: Format, weights: &[f32]) -> Vec<u8> {
 
 fn decoded(format: Format, bytes: &[u8], count: usize) -> Vec<f32> {
     let mut out = vec![f32::NAN; count];
-    ggml::Type::new(format.ggml_type()).unwrap().decode(bytes, &mut out);
+    ggml::GgmlType::new(format.ggml_type()).unwrap().decode(bytes, &mut out);
     out
 }
 
@@ -72,7 +72,7 @@ fn the_error_is_no_larger_than_ggmls_own() {
     let mut worse = Vec::new();
     for (kind, weights) in samples() {
         for format in QUANTIZED {
-            let ggml_bytes = ggml::Type::new(format.ggml_type()).unwrap().encode(&weights);
+            let ggml_bytes = ggml::GgmlType::new(format.ggml_type()).unwrap().encode(&weights);
             let ratio = error_norm(format, &encoded(format, &weights), &weights)
                 / error_norm(format, &ggml_bytes, &weights);
             println!("{kind:12} {:7} {ratio:.3}", format.to_string());
@@ -88,7 +88,7 @@ fn the_error_is_no_larger_than_ggmls_own() {
 fn floats_are_the_bytes_that_ggml_writes() {
     for format in [Format::F32, Format::F16, Format::Bf16] {
         let weights = &heavy_tailed_weights();
-        assert!(encoded(format, weights) == ggml::Type::new(format.ggml_type()).unwrap().encode(weights));
+        assert!(encoded(format, weights) == ggml::GgmlType::new(format.ggml_type()).unwrap().encode(weights));
     }
 }
 
@@ -159,21 +159,24 @@ fn hessian(inputs: &Matrix) -> Matrix {
 }
 
 /// The metric of these inputs, with a damping of one.
-fn damped_metric(inputs: &Matrix) -> Metric {
-    Metric::from_hessian(&hessian(inputs), &vec![1.0; inputs.columns])
+fn damped_metric(inputs: &Matrix) -> ErrorMetric {
+    ErrorMetric::from_hessian(&hessian(inputs), &vec![1.0; inputs.columns])
 }
 
-fn all_forms() -> Vec<Form> {
-    let mut forms = Vec::from(QUANTIZED.map(Form::from));
-    for span in [Span::Group(128), Span::Channel, Span::Tensor] {
-        for numbers in [Numbers::Int4, Numbers::Int8, Numbers::Fp8] {
-            let symmetric = Plain { numbers, span, symmetric: true };
+fn all_forms() -> Vec<QuantTarget> {
+    let mut forms = Vec::from(QUANTIZED.map(QuantTarget::from));
+    for span in [Granularity::Group(128), Granularity::Channel, Granularity::Tensor] {
+        for numbers in [NumberType::Int4, NumberType::Int8, NumberType::Fp8] {
+            let symmetric = PlainQuant { numbers, granularity: span, symmetric: true };
             let mut variants = vec![symmetric];
-            if numbers != Numbers::Fp8 && span != Span::Tensor {
-                variants.push(Plain { symmetric: false, ..symmetric });
+            if numbers != NumberType::Fp8 && span != Granularity::Tensor {
+                variants.push(PlainQuant { symmetric: false, ..symmetric });
             }
             for plain in variants {
-                forms.push(Form { format: plain.holder().unwrap_or(Format::F32), plain: Some(plain) });
+                forms.push(QuantTarget {
+                    format: plain.ggml_format().unwrap_or(Format::F32),
+                    plain: Some(plain),
+                });
             }
         }
     }
@@ -188,15 +191,15 @@ fn decode_e4m3(code: u8) -> f32 {
 }
 
 /// Decodes the bytes of `matrix`. ggml does that, unless they are unpacked codes.
-fn read_back(form: Form, bytes: &[u8], matrix: &Matrix) -> Vec<f32> {
+fn read_back(form: QuantTarget, bytes: &[u8], matrix: &Matrix) -> Vec<f32> {
     let Some(plain) = form.stored_as_codes() else { return decoded(form.format, bytes, matrix.values.len()) };
     let columns = matrix.columns;
     let codes = Codes::from_stored_rows(plain, bytes, columns, 0..columns);
     let weight = |(index, &code): (usize, &u8)| {
-        let group = index / columns * codes.groups + index % columns / plain.group(columns);
+        let group = index / columns * codes.groups_per_row + index % columns / plain.group_size(columns);
         let level = match plain.numbers {
-            Numbers::Fp8 => decode_e4m3(code),
-            _ => f32::from(code) - f32::from(codes.zeros[group]),
+            NumberType::Fp8 => decode_e4m3(code),
+            _ => f32::from(code) - f32::from(codes.zero_points[group]),
         };
         codes.scales[group] * level
     };
@@ -221,7 +224,7 @@ fn feedback_lowers_the_error_of_the_outputs_and_ggml_decodes_what_the_solver_cho
         let columns = if form.format.block_weights() == 256 { 768 } else { 576 };
         let inputs = correlated_inputs(columns);
         let weights = normal_matrix(21, columns);
-        let output_error = |metric: Metric| {
+        let output_error = |metric: ErrorMetric| {
             let mut rounded = weights.clone();
             let bytes = quantize(form, &metric, ScaleChoice::Search, &mut rounded).unwrap();
             let read = read_back(form, &bytes, &rounded);
@@ -229,7 +232,7 @@ fn feedback_lowers_the_error_of_the_outputs_and_ggml_decodes_what_the_solver_cho
             let errors = matmul_transposed(&inputs, &rounded.minus(&weights));
             errors.values.iter().map(|error| error * error).sum::<f32>()
         };
-        let without_feedback = output_error(Metric::uniform(columns));
+        let without_feedback = output_error(ErrorMetric::uniform(columns));
         let with_feedback = output_error(damped_metric(&inputs));
         assert!(
             with_feedback < 0.2 * without_feedback,

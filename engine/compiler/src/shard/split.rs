@@ -43,14 +43,13 @@ pub struct Rank {
 
 /// A part of a role. A vector's values count as its rows. Rows past the role's end are padding.
 #[derive(Debug, Clone, PartialEq, Eq)]
-// RENAME: TensorShard
-pub struct Share {
+pub struct TensorShard {
     pub role: Role,
     pub rows: Range<usize>,
     pub columns: Range<usize>,
 }
 
-impl Share {
+impl TensorShard {
     pub fn whole(model: &Description, role: Role) -> Self {
         let (rows, columns) = model.shape(role);
         let (rows, columns) = if role.is_vector() { (columns, 1) } else { (rows, columns) };
@@ -62,8 +61,7 @@ impl Share {
     }
 
     /// One of `count` equal runs of its rows.
-    // RENAME: row_slice
-    pub fn run(&self, index: usize, count: usize) -> Self {
+    pub fn row_slice(&self, index: usize, count: usize) -> Self {
         Self { rows: nth_slice(&self.rows, index, count), ..self.clone() }
     }
 }
@@ -99,15 +97,14 @@ impl Split {
     }
 
     /// The number of ranks.
-    // RENAME: world_size
-    pub fn world(&self) -> usize {
+    pub fn world_size(&self) -> usize {
         self.tensor * self.pipeline * if self.experts_apart { self.expert } else { 1 }
     }
 
     /// Lists the ranks stage by stage, with the tensor ranks as neighbours.
     pub fn ranks(&self) -> impl Iterator<Item = Rank> {
-        let per_stage = self.world() / self.pipeline;
-        (0..self.world()).map(move |index| {
+        let per_stage = self.world_size() / self.pipeline;
+        (0..self.world_size()).map(move |index| {
             let stage = index / per_stage;
             let tensor = index % self.tensor;
             let expert =
@@ -128,8 +125,7 @@ impl Split {
     }
 
     /// The layers of each of a stage's virtual stages, as pairs of the index within it and the index in the model.
-    // RENAME: virtual_stages
-    pub fn runs(&self, layers: usize, stage: usize) -> Vec<Vec<(usize, usize)>> {
+    pub fn virtual_stages(&self, layers: usize, stage: usize) -> Vec<Vec<(usize, usize)>> {
         let sizes = self.stage_sizes(layers);
         let size = sizes[stage] / self.virtual_pipeline;
         let run = |index: usize| {
@@ -145,7 +141,7 @@ impl Split {
     }
 
     pub fn layers(&self, layers: usize, stage: usize) -> impl Iterator<Item = usize> {
-        self.runs(layers, stage).into_iter().flatten().map(|(_, layer)| layer)
+        self.virtual_stages(layers, stage).into_iter().flatten().map(|(_, layer)| layer)
     }
 
     pub fn experts(&self, model: &Description, rank: Rank) -> Range<usize> {
@@ -172,23 +168,23 @@ impl Split {
     }
 
     /// The rank's part of a role. [`Role::Head`] stands for a tied_head_copy of the embedding where the model ties the two.
-    pub fn share(&self, model: &Description, role: Role, rank: Rank) -> Share {
-        let whole = Share::whole(model, role);
+    pub fn share(&self, model: &Description, role: Role, rank: Rank) -> TensorShard {
+        let whole = TensorShard::whole(model, role);
         let (index, count) = match role {
             Role::Expert { .. } if !self.experts_apart => (rank.tensor / self.expert, self.expert_tensor()),
             _ => (rank.tensor, self.tensor),
         };
-        let by_columns = || Share { columns: nth_slice(&whole.columns, index, count), ..whole.clone() };
+        let by_columns = || TensorShard { columns: nth_slice(&whole.columns, index, count), ..whole.clone() };
         match (role, role.part(), self.embedding) {
             (Role::Head, ..) | (Role::Embedding, _, Some(Axis::Vocabulary)) => {
-                Share { rows: 0..self.padded_vocabulary(model), ..whole }.run(index, count)
+                TensorShard { rows: 0..self.padded_vocabulary(model), ..whole }.row_slice(index, count)
             }
             (Role::Embedding, _, Some(Axis::Hidden)) => by_columns(),
             (_, Some(Part::Key | Part::Value), _) if model.kv_heads < count => {
-                whole.run(index * model.kv_heads / count, model.kv_heads)
+                whole.row_slice(index * model.kv_heads / count, model.kv_heads)
             }
             (_, Some(Part::Query | Part::Key | Part::Value | Part::Gate | Part::Up), _) => {
-                whole.run(index, count)
+                whole.row_slice(index, count)
             }
             (_, Some(Part::Output | Part::Down), _) if !role.is_bias() => by_columns(),
             _ => whole,
@@ -196,7 +192,7 @@ impl Split {
     }
 
     /// The shares of all roles that a rank holds.
-    pub fn shares(&self, model: &Description, rank: Rank) -> Vec<Share> {
+    pub fn shares(&self, model: &Description, rank: Rank) -> Vec<TensorShard> {
         let layers: Vec<usize> = self.layers(model.layers, rank.stage).collect();
         let experts = self.experts(model, rank);
         let is_held = |role: &Role| match (role, role.layer()) {

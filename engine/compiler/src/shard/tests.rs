@@ -20,7 +20,7 @@ fn model(random: &mut StdRng) -> Description {
         "num_key_value_heads": kv_heads, "head_dim": 2, "tie_word_embeddings": pick(&[0, 1]) == 1,
         "num_local_experts": experts, "num_experts_per_tok": 2,
     });
-    Description::of_config(config.as_object().unwrap().clone()).unwrap()
+    Description::from_config(config.as_object().unwrap().clone()).unwrap()
 }
 
 fn split(random: &mut StdRng, model: &Description) -> Split {
@@ -43,14 +43,15 @@ fn split(random: &mut StdRng, model: &Description) -> Split {
     }
 }
 
-fn valid_splits() -> impl Iterator<Item = (Description, Split, Units)> {
+fn valid_splits() -> impl Iterator<Item = (Description, Split, ShardAlignment)> {
     let mut random = StdRng::seed_from_u64(7);
     let all = std::iter::repeat_with(move || {
-        let (model, units) = (model(&mut random), Units { rows: 1, columns: random.random_range(1..=2) });
+        let (model, units) =
+            (model(&mut random), ShardAlignment { rows: 1, columns: random.random_range(1..=2) });
         let split = split(&mut random, &model);
         (model, split, units)
     });
-    all.filter(|(model, split, units)| split.misfits(model, *units).is_empty()).take(1500)
+    all.filter(|(model, split, units)| split.validate(model, *units).is_empty()).take(1500)
 }
 
 #[test]
@@ -58,7 +59,7 @@ fn the_ranks_shares_join_to_the_whole_model() {
     let mut kinds = [0; 5];
     for (model, split, units) in valid_splits() {
         let mut copies_by_cell = HashMap::<(Role, usize, usize), usize>::new();
-        for Share { role, rows, columns } in split.ranks().flat_map(|rank| split.shares(&model, rank)) {
+        for TensorShard { role, rows, columns } in split.ranks().flat_map(|rank| split.shares(&model, rank)) {
             if !role.is_vector() && role.layer().is_some() {
                 assert!(columns.start % units.columns == 0 && columns.end % units.columns == 0, "{split:?}");
             }
@@ -66,9 +67,9 @@ fn the_ranks_shares_join_to_the_whole_model() {
                 *copies_by_cell.entry(cell).or_default() += 1;
             }
         }
-        let copies = split.world() / split.pipeline / split.tensor;
+        let copies = split.world_size() / split.pipeline / split.tensor;
         for role in model.roles().chain((model.tied_head && split.has_own_head()).then_some(Role::Head)) {
-            let Share { mut rows, columns, .. } = Share::whole(&model, role);
+            let TensorShard { mut rows, columns, .. } = TensorShard::whole(&model, role);
             let expected = match (role, role.part()) {
                 (Role::Expert { .. }, _) => 1,
                 (Role::Head, _) => copies,
@@ -111,7 +112,8 @@ fn each_query_head_has_its_own_kv_head_on_its_rank_and_layers_stay_in_order() {
         }
         let stages =
             (0..split.virtual_pipeline).flat_map(|run| (0..split.pipeline).map(move |stage| (run, stage)));
-        let layers = stages.flat_map(|(run, stage)| split.runs(model.layers, stage).swap_remove(run));
+        let layers =
+            stages.flat_map(|(run, stage)| split.virtual_stages(model.layers, stage).swap_remove(run));
         assert!(layers.map(|(_, layer)| layer).eq(0..model.layers), "{split:?}");
     }
 }
@@ -119,7 +121,7 @@ fn each_query_head_has_its_own_kv_head_on_its_rank_and_layers_stay_in_order() {
 #[test]
 fn virtual_stages_interleave_and_no_op_layers_leave_gaps() {
     let split = Split { pipeline: 2, virtual_pipeline: 2, noop_layers: vec![1, 6], ..Split::default() };
-    assert_eq!(split.runs(6, 0), [vec![(0, 0)], vec![(0, 3), (1, 4)]]);
-    assert_eq!(split.runs(6, 1), [vec![(0, 1), (1, 2)], vec![(1, 5)]]);
+    assert_eq!(split.virtual_stages(6, 0), [vec![(0, 0)], vec![(0, 3), (1, 4)]]);
+    assert_eq!(split.virtual_stages(6, 1), [vec![(0, 1), (1, 2)], vec![(1, 5)]]);
     assert_eq!(Split { pipeline: 4, ..Split::default() }.stage_sizes(30), [8, 8, 7, 7]);
 }

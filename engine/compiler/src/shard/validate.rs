@@ -5,42 +5,44 @@ use enginery_model::Description;
 use super::split::{Axis, Split};
 
 /// What a rank's part of a quantized matrix must be a multiple of, so that no group or tile straddles two ranks.
-// RENAME: ShardAlignment
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Units {
+pub struct ShardAlignment {
     pub rows: usize,
     pub columns: usize,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-// RENAME: SplitError
-pub struct Misfit {
+pub struct SplitError {
     /// The field of [`Split`] that must change.
     pub field: &'static str,
     pub cause: String,
 }
 
-impl Units {
+impl ShardAlignment {
     pub const ANY: Self = Self { rows: 1, columns: 1 };
 }
 
 impl Split {
     /// Lists what is wrong with the split. If nothing is, every rank's share is well defined.
-    // RENAME: validate
-    pub fn misfits(&self, model: &Description, units: Units) -> Vec<Misfit> {
+    pub fn validate(&self, model: &Description, units: ShardAlignment) -> Vec<SplitError> {
         let expert_cause = self.expert_error(model);
         let mut errors = Vec::new();
         if let Some(cause) = self.tensor_error(model, units, expert_cause.is_none()) {
-            errors.push(Misfit { field: "tensor", cause });
+            errors.push(SplitError { field: "tensor", cause });
         }
         if let Some(cause) = expert_cause {
-            errors.push(Misfit { field: "expert", cause });
+            errors.push(SplitError { field: "expert", cause });
         }
-        errors.extend(self.stage_misfit(model.layers));
+        errors.extend(self.validate_stages(model.layers));
         errors
     }
 
-    fn tensor_error(&self, model: &Description, units: Units, experts_are_valid: bool) -> Option<String> {
+    fn tensor_error(
+        &self,
+        model: &Description,
+        units: ShardAlignment,
+        experts_are_valid: bool,
+    ) -> Option<String> {
         let ranks = self.tensor;
         let Description { heads, kv_heads, hidden, head_size, feed_forward, .. } = *model;
         if !heads.is_multiple_of(ranks) {
@@ -92,8 +94,7 @@ impl Split {
     }
 
     /// Checks the pipeline stages, for which the number of layers is enough.
-    // RENAME: validate_stages
-    pub fn stage_misfit(&self, layers: usize) -> Option<Misfit> {
+    pub fn validate_stages(&self, layers: usize) -> Option<SplitError> {
         let Self { pipeline, virtual_pipeline, layers_per_stage: listed, noop_layers: noops, .. } = self;
         let places = layers + noops.len();
         let sum: usize = listed.iter().sum();
@@ -123,6 +124,6 @@ impl Split {
         } else {
             return None;
         };
-        Some(Misfit { field, cause })
+        Some(SplitError { field, cause })
     }
 }

@@ -3,11 +3,11 @@
 
 use std::sync::Arc;
 
-use enginery_model::text::Text;
+use enginery_model::text::TextProcessor;
 use enginery_model::{Problem, Result};
 use enginery_reference::Reference;
-use enginery_runtime::llama::{Context, Model};
-use enginery_runtime::{Backend, Entry, Load};
+use enginery_runtime::llama::{LlamaContext, LlamaModel};
+use enginery_runtime::{Backend, BatchEntry, Load};
 
 use crate::corpus::{ENGLISH, no_english_tokens};
 use crate::statistics::{self, PositionScore};
@@ -39,7 +39,7 @@ pub struct SpreadText {
 impl SpreadText {
     /// Makes a text that starts at the first of `length` positions and ends at the last. Each gap is half as wide as
     /// the one before, so the last run sees the others at many distances.
-    pub fn with_gaps(text: &Text, length: usize) -> Result<Self, Problem> {
+    pub fn with_gaps(text: &TextProcessor, length: usize) -> Result<Self, Problem> {
         let mut spread = Self::without_gaps(text, length)?;
         let run_count = spread.ids.len() / spread.run_tokens;
         let total_gap = length.saturating_sub(spread.ids.len());
@@ -54,7 +54,7 @@ impl SpreadText {
     }
 
     /// Makes a text of the same tokens as [`Self::with_gaps`], at consecutive positions.
-    pub fn without_gaps(text: &Text, length: usize) -> Result<Self, Problem> {
+    pub fn without_gaps(text: &TextProcessor, length: usize) -> Result<Self, Problem> {
         let english = text.tokenizer.encode_prompt(ENGLISH)?;
         let first_token = *english.first().ok_or_else(no_english_tokens)?;
         let run_count = (length / 2).clamp(1, RUN_PASSAGES.len());
@@ -76,13 +76,13 @@ impl SpreadText {
 
     /// Returns the reference's last hidden states for the text.
     pub fn reference_states(&self, reference: Reference) -> Result<Vec<f32>> {
-        Ok(reference.at(&self.positions).states(&[&self.ids], &mut |_| ())?.concat())
+        Ok(reference.with_positions(&self.positions).states(&[&self.ids], &mut |_| ())?.concat())
     }
 
     /// Returns the runtime's logits, with a row for each token.
     pub fn engine_logits(
         &self,
-        model: &Arc<Model>,
+        model: &Arc<LlamaModel>,
         load: Load,
         threads: usize,
         bridge: BridgeToken,
@@ -90,15 +90,15 @@ impl SpreadText {
         let load = Load { batch_size: 1, sequence_length: self.span(), ..load };
         let has_gaps = self.span() > self.ids.len();
         let mut context = if has_gaps {
-            Context::with_gaps(model, load, threads)?
+            LlamaContext::with_gaps(model, load, threads)?
         } else {
-            Context::new(model, load, threads)?
+            LlamaContext::new(model, load, threads)?
         };
-        let entries: Vec<Entry> = self
+        let entries: Vec<BatchEntry> = self
             .ids
             .iter()
             .zip(&self.positions)
-            .map(|(&token, &position)| Entry { token, position, slot: 0, wants_logits: true })
+            .map(|(&token, &position)| BatchEntry { token, position, slot: 0, wants_logits: true })
             .collect();
 
         let mut logits = Vec::new();
@@ -137,7 +137,11 @@ impl SpreadText {
 }
 
 /// Decodes the entries, and appends each one's logits.
-fn decode_entries(context: &mut Context, entries: &[Entry], logits: &mut Vec<f32>) -> Result<(), Problem> {
+fn decode_entries(
+    context: &mut LlamaContext,
+    entries: &[BatchEntry],
+    logits: &mut Vec<f32>,
+) -> Result<(), Problem> {
     for batch in entries.chunks(context.max_entries()) {
         context.decode(batch)?;
         for index in 0..batch.len() {

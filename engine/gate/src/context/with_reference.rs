@@ -5,17 +5,17 @@
 
 use std::sync::Arc;
 
-use enginery_model::text::Text;
+use enginery_model::text::TextProcessor;
 use enginery_model::{Description, Result, Weights};
 use enginery_reference::Reference;
-use enginery_runtime::llama::Model;
+use enginery_runtime::llama::LlamaModel;
 use enginery_runtime::{KvCache, Load};
 
 use super::shared::{SHORTEN_HINT, first_failure_or_first, lengths_to_test};
 use super::spread_text::{BridgeToken, SpreadText};
 use super::tail_text::TailText;
-use crate::check::{Check, Name};
-use crate::setup::Trial;
+use crate::check::{Check, CheckName};
+use crate::setup::GateSetup;
 use crate::statistics::{compare_logits, mean_kl, vector_similarity};
 use crate::verdict::Verdict;
 use crate::weights::gguf::GgufWeights;
@@ -98,7 +98,7 @@ pub struct ContextComparison<'a> {
 impl<'a> ContextComparison<'a> {
     pub fn prepare(
         reference: ContextReference<'a>,
-        text: &Text,
+        text: &TextProcessor,
         served_length: usize,
         has_conversion_check: bool,
     ) -> Result<Self> {
@@ -122,14 +122,14 @@ impl<'a> ContextComparison<'a> {
     }
 
     /// Runs the engine on the prepared texts, and adds the check.
-    pub fn add_check(&self, setup: &Trial, model: &Arc<Model>, verdict: &mut Verdict) -> Result<()> {
+    pub fn add_check(&self, setup: &GateSetup, model: &Arc<LlamaModel>, verdict: &mut Verdict) -> Result<()> {
         let runner = SampleRunner { reference: self.reference, setup, model };
         let check = match &self.expected {
             ExpectedOutputs::Vector { text, vector } => runner.check_vector(text, vector)?,
             ExpectedOutputs::Logits { without_gaps, with_gaps } => {
                 let kl_without_gaps = match without_gaps {
                     Some(sample) => runner.measure_kl(sample, runner.unquantized_kv_cache())?,
-                    None => verdict.find(Name::Conversion).and_then(|check| check.value).unwrap_or(0.0),
+                    None => verdict.find(CheckName::Conversion).and_then(|check| check.value).unwrap_or(0.0),
                 };
                 runner.check_logits(with_gaps, kl_without_gaps)?
             }
@@ -143,8 +143,8 @@ impl<'a> ContextComparison<'a> {
 /// Runs texts on the engine, and compares the results with the reference's.
 struct SampleRunner<'a> {
     reference: ContextReference<'a>,
-    setup: &'a Trial<'a>,
-    model: &'a Arc<Model>,
+    setup: &'a GateSetup<'a>,
+    model: &'a Arc<LlamaModel>,
 }
 
 impl SampleRunner<'_> {
@@ -195,7 +195,7 @@ impl SampleRunner<'_> {
                 "the runtime's sliding window or rotary scaling is not the model's: {SHORTEN_HINT}, or report it"
             )
         };
-        Ok(Check::at_most(Name::Context, &subject, kl, limit, &hint).with_reach(span))
+        Ok(Check::at_most(CheckName::Context, &subject, kl, limit, &hint).with_reach(span))
     }
 
     fn measure_kl(&self, sample: &Sample, kv_cache: KvCache) -> Result<f64> {
@@ -227,6 +227,7 @@ impl SampleRunner<'_> {
         let similarity = vector_similarity(&text.engine_vector(self.setup, self.model)?, reference_vector);
         let subject = format!("{}, the cosine similarity with {}", text.describe(), self.reference.name());
         let hint = format!("the runtime's last positions are not the model's: {SHORTEN_HINT}, or report it");
-        Ok(Check::at_least(Name::Context, &subject, similarity, limit, &hint).with_reach(text.end_position()))
+        Ok(Check::at_least(CheckName::Context, &subject, similarity, limit, &hint)
+            .with_reach(text.end_position()))
     }
 }

@@ -5,16 +5,16 @@ use enginery_model::Result;
 use super::shared::{SHORTEN_HINT, first_failure_or_first, lengths_to_test};
 use super::spread_text::{BridgeToken, MAX_TEXT_TOKENS, SpreadText};
 use super::tail_text::TailText;
-use crate::check::{Check, Name, three_digits};
+use crate::check::{Check, CheckName, three_digits};
 use crate::engine_file::{EngineFile, POSITION_EMBEDDING};
-use crate::setup::{LoadedEngine, Trial};
+use crate::setup::{EngineUnderTest, GateSetup};
 use crate::statistics::{self, PositionScore};
 
 /// Past the positions that a model has learned, its perplexity grows by far more than this factor.
 const MAX_PERPLEXITY_GROWTH: f64 = 4.0;
 
 /// Runs the check `finite` on one short text.
-pub fn check_finite(setup: &Trial, engine: &LoadedEngine) -> Result<Check> {
+pub fn check_finite(setup: &GateSetup, engine: &EngineUnderTest) -> Result<Check> {
     let length = setup.load.sequence_length.min(MAX_TEXT_TOKENS);
     let is_embedding_model = setup.limits.is_for_embedding_model();
     let is_finite = if is_embedding_model {
@@ -32,26 +32,26 @@ pub fn check_finite(setup: &Trial, engine: &LoadedEngine) -> Result<Check> {
         format!("the engine gives NaN or infinite {outputs}")
     };
     let hint = "its activations overflow on this machine; take an engine with a wider type or KV cache";
-    Ok(Check::new(Name::Finite, is_finite, detail, hint).with_reach(length))
+    Ok(Check::new(CheckName::Finite, is_finite, detail, hint).with_reach(length))
 }
 
 /// Checks that the outputs stay finite up to the last served position, and that the perplexity does not explode.
-pub fn check_context(setup: &Trial, file: &EngineFile, engine: &LoadedEngine) -> Result<Check> {
+pub fn check_context(setup: &GateSetup, file: &EngineFile, engine: &EngineUnderTest) -> Result<Check> {
     let served_length = file.served_length(setup);
     if setup.limits.is_for_embedding_model() {
         return check_vector_is_finite(setup, engine, served_length);
     }
     if engine.model.is_recurrent() {
-        return Ok(Check::skipped(Name::Context, "recurrent layers cannot skip positions"));
+        return Ok(Check::skipped(CheckName::Context, "recurrent layers cannot skip positions"));
     }
     let summary = &file.summary;
-    let max_length = engine.model.positions().saturating_sub(summary.soft_prompt);
+    let max_length = engine.model.max_positions().saturating_sub(summary.soft_prompt);
     if served_length > max_length {
         let detail = format!(
             "the runtime does not apply the sliding window, so only {max_length} positions are right"
         );
         let hint = format!("set `target.sequence_length` to {max_length} or less");
-        return Ok(Check::failed(Name::Context, detail, &hint));
+        return Ok(Check::failed(CheckName::Context, detail, &hint));
     }
 
     let lengths = lengths_to_test(served_length, summary.short_rope_positions, summary.soft_prompt);
@@ -65,19 +65,19 @@ pub fn check_context(setup: &Trial, file: &EngineFile, engine: &LoadedEngine) ->
     Ok(first_failure_or_first(checks))
 }
 
-fn check_vector_is_finite(setup: &Trial, engine: &LoadedEngine, length: usize) -> Result<Check> {
+fn check_vector_is_finite(setup: &GateSetup, engine: &EngineUnderTest, length: usize) -> Result<Check> {
     let text = TailText::new(&engine.text, length)?;
     let is_finite = statistics::all_finite(&text.engine_vector(setup, &engine.model)?);
     let state = if is_finite { "finite" } else { "NaN or infinite" };
     let detail = format!("{}, the vector is {state}; it was compared with no reference", text.describe());
-    Ok(Check::new(Name::Context, is_finite, detail, SHORTEN_HINT).with_reach(length))
+    Ok(Check::new(CheckName::Context, is_finite, detail, SHORTEN_HINT).with_reach(length))
 }
 
 /// Compares the perplexity of a text that spans `length` positions with that of the same text without gaps.
 fn check_perplexity_growth(
-    setup: &Trial,
+    setup: &GateSetup,
     file: &EngineFile,
-    engine: &LoadedEngine,
+    engine: &EngineUnderTest,
     length: usize,
     plain_perplexity: f64,
 ) -> Result<Check> {
@@ -86,12 +86,19 @@ fn check_perplexity_growth(
     let on_text = format!("on {} tokens spread over {length} positions", text.ids.len());
     let hint = format!("the model does not hold up at this length: {SHORTEN_HINT}");
     if !scores.iter().all(|score| score.is_engine_finite) {
-        return Ok(Check::failed(Name::Context, format!("{on_text}, logits are NaN or infinite"), &hint));
+        return Ok(Check::failed(
+            CheckName::Context,
+            format!("{on_text}, logits are NaN or infinite"),
+            &hint,
+        ));
     }
     // A model with learned positions has never seen one without those before it, so gaps raise its perplexity anyway.
     // It cannot be served past its training length, since its table of positions ends there.
     if file.has_tensor(POSITION_EMBEDDING) {
-        return Ok(Check::passed(Name::Context, format!("with no reference, {on_text}, logits are finite")));
+        return Ok(Check::passed(
+            CheckName::Context,
+            format!("with no reference, {on_text}, logits are finite"),
+        ));
     }
     let perplexity = text.engine_perplexity(&scores);
     let subject = format!(
@@ -99,10 +106,16 @@ fn check_perplexity_growth(
         three_digits(plain_perplexity),
         three_digits(perplexity)
     );
-    Ok(Check::at_most(Name::Context, &subject, perplexity / plain_perplexity, MAX_PERPLEXITY_GROWTH, &hint))
+    Ok(Check::at_most(
+        CheckName::Context,
+        &subject,
+        perplexity / plain_perplexity,
+        MAX_PERPLEXITY_GROWTH,
+        &hint,
+    ))
 }
 
-fn score_text(setup: &Trial, engine: &LoadedEngine, text: &SpreadText) -> Result<Vec<PositionScore>> {
+fn score_text(setup: &GateSetup, engine: &EngineUnderTest, text: &SpreadText) -> Result<Vec<PositionScore>> {
     let logits = text.engine_logits(&engine.model, setup.load, setup.threads, BridgeToken::Visible)?;
     Ok(statistics::score_without_reference(&logits, &text.ids))
 }

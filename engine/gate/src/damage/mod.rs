@@ -12,15 +12,15 @@ mod zero_runs;
 use std::collections::BTreeMap;
 
 use enginery_model::Result;
-use enginery_model::header::gguf::Tensor;
+use enginery_model::header::gguf::GgufTensorInfo;
 
 use self::original::OriginalModel;
 use self::scan::{RowKind, TensorScan};
 use self::tensors::{is_key_or_value, is_norm, is_projection, is_trained_matrix, is_vocabulary};
 use self::zero_runs::{find_zero_runs, unexplained_runs};
-use crate::check::{Check, Name};
+use crate::check::{Check, CheckName};
 use crate::engine_file::{EngineFile, POSITION_EMBEDDING};
-use crate::observer::Observer;
+use crate::observer::ProgressObserver;
 
 /// The check's detail names this many damaged tensors, and counts the rest.
 const MAX_NAMED_TENSORS: usize = 24;
@@ -48,7 +48,7 @@ impl<'a> Finding<'a> {
 pub fn check(
     file: &EngineFile,
     original: Option<OriginalModel>,
-    observer: &mut dyn Observer,
+    observer: &mut dyn ProgressObserver,
 ) -> Result<Check> {
     let mut findings = Vec::new();
     let mut done = 0;
@@ -62,7 +62,7 @@ pub fn check(
                 findings.push(finding);
             }
         }
-        done += layer_tensors.iter().map(|tensor| tensor.weights()).sum::<u64>();
+        done += layer_tensors.iter().map(|tensor| tensor.weight_count()).sum::<u64>();
         observer.progress(done, file.summary.parameters);
     }
     // Only a long text would meet the last learned positions, and `context` takes them from this file on both sides.
@@ -77,20 +77,20 @@ pub fn check(
     if findings.is_empty() {
         let detail =
             "every weight is finite, and no tensor is blank, filled, torn or a copy of its neighbour";
-        return Ok(Check::passed(Name::Weights, detail));
+        return Ok(Check::passed(CheckName::Weights, detail));
     }
     let mut hint = "the GGUF is damaged; get it again, or choose another".to_owned();
     if original.is_none() && findings.iter().all(|finding| finding.may_be_intended) {
         hint += ". If the model is meant to be so, name its original in `validate.reference`";
     }
-    Ok(Check::failed(Name::Weights, describe_findings(&findings), &hint))
+    Ok(Check::failed(CheckName::Weights, describe_findings(&findings), &hint))
 }
 
 /// Groups the tensors that ggml can read by their layer. Those outside all layers form one more group.
-fn tensors_by_layer(file: &EngineFile) -> BTreeMap<Option<usize>, Vec<&Tensor>> {
-    let mut layers = BTreeMap::<Option<usize>, Vec<&Tensor>>::new();
+fn tensors_by_layer(file: &EngineFile) -> BTreeMap<Option<usize>, Vec<&GgufTensorInfo>> {
+    let mut layers = BTreeMap::<Option<usize>, Vec<&GgufTensorInfo>>::new();
     for tensor in &file.header.tensors {
-        if tensor.weights() > 0 && file.has_tensor(&tensor.name) {
+        if tensor.weight_count() > 0 && file.has_tensor(&tensor.name) {
             layers.entry(tensors::layer_index(tensor)).or_default().push(tensor);
         }
     }
@@ -111,7 +111,7 @@ fn describe_findings(findings: &[Finding]) -> String {
 }
 
 /// Returns at most one finding for each tensor of a layer.
-fn inspect_layer<'a>(file: &EngineFile, layer_tensors: &[&'a Tensor]) -> Result<Vec<Finding<'a>>> {
+fn inspect_layer<'a>(file: &EngineFile, layer_tensors: &[&'a GgufTensorInfo]) -> Result<Vec<Finding<'a>>> {
     let mut findings = Vec::new();
     let mut zero_runs = Vec::new();
     for (index, &tensor) in layer_tensors.iter().enumerate() {
@@ -123,7 +123,7 @@ fn inspect_layer<'a>(file: &EngineFile, layer_tensors: &[&'a Tensor]) -> Result<
         }
     }
     for run in unexplained_runs(&zero_runs) {
-        let tensor: &'a Tensor = run.tensor;
+        let tensor: &'a GgufTensorInfo = run.tensor;
         if findings.iter().all(|finding| finding.tensor != tensor.name) {
             let fault = format!("has only zeros in rows {} to {}", run.rows.start, run.rows.end - 1);
             findings.push(Finding::suspected(&tensor.name, fault));
@@ -135,9 +135,9 @@ fn inspect_layer<'a>(file: &EngineFile, layer_tensors: &[&'a Tensor]) -> Result<
 /// Looks for every kind of damage except runs of zero rows, which are judged for a whole layer.
 fn inspect_tensor<'a>(
     file: &EngineFile,
-    tensor: &'a Tensor,
+    tensor: &'a GgufTensorInfo,
     scan: &TensorScan,
-    earlier_tensors: &[&Tensor],
+    earlier_tensors: &[&GgufTensorInfo],
 ) -> Result<Option<Finding<'a>>> {
     let name = &tensor.name;
     if scan.has_non_finite {
@@ -166,15 +166,15 @@ fn inspect_tensor<'a>(
 /// layer. Some models use their keys as values; no other two matrices of a layer are equal.
 fn find_equal_matrix<'a>(
     file: &EngineFile,
-    tensor: &Tensor,
-    candidates: &[&'a Tensor],
-) -> Result<Option<&'a Tensor>> {
+    tensor: &GgufTensorInfo,
+    candidates: &[&'a GgufTensorInfo],
+) -> Result<Option<&'a GgufTensorInfo>> {
     if !is_projection(tensor) {
         return Ok(None);
     }
     for &candidate in candidates {
         let has_same_format =
-            candidate.ggml_type == tensor.ggml_type && candidate.weights() == tensor.weights();
+            candidate.ggml_type == tensor.ggml_type && candidate.weight_count() == tensor.weight_count();
         let may_be_equal = is_key_or_value(tensor) && is_key_or_value(candidate);
         if has_same_format && !may_be_equal && have_equal_bytes(file, tensor, candidate)? {
             return Ok(Some(candidate));
@@ -184,9 +184,9 @@ fn find_equal_matrix<'a>(
 }
 
 /// Compares row by row, so that two different matrices cost only one row.
-fn have_equal_bytes(file: &EngineFile, a: &Tensor, b: &Tensor) -> Result<bool> {
+fn have_equal_bytes(file: &EngineFile, a: &GgufTensorInfo, b: &GgufTensorInfo) -> Result<bool> {
     let columns = tensors::column_count(a);
-    for first in (0..a.weights() as usize).step_by(columns) {
+    for first in (0..a.weight_count() as usize).step_by(columns) {
         if file.data.read_bytes(&a.name, first, columns)? != file.data.read_bytes(&b.name, first, columns)? {
             return Ok(false);
         }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use enginery_model::header::gguf::Tensor;
+use enginery_model::header::gguf::GgufTensorInfo;
 
 use super::scan::RowKind;
 use super::tensors::{is_vocabulary, rows_per_matrix};
@@ -20,7 +20,7 @@ const NORMAL_TOKEN_TYPE: i32 = 1;
 
 /// Two or more consecutive rows that hold only zeros.
 pub struct ZeroRun<'a> {
-    pub tensor: &'a Tensor,
+    pub tensor: &'a GgufTensorInfo,
     pub rows: Range<usize>,
     /// Whether it is too long to be dead neurons or unused tokens that happen to be neighbours.
     is_improbable: bool,
@@ -53,7 +53,11 @@ pub fn unexplained_runs<'r, 'a>(runs: &'r [ZeroRun<'a>]) -> Vec<&'r ZeroRun<'a>>
     indices.map(|index| &runs[index]).collect()
 }
 
-pub fn find_zero_runs<'a>(file: &EngineFile, tensor: &'a Tensor, rows: &[RowKind]) -> Vec<ZeroRun<'a>> {
+pub fn find_zero_runs<'a>(
+    file: &EngineFile,
+    tensor: &'a GgufTensorInfo,
+    rows: &[RowKind],
+) -> Vec<ZeroRun<'a>> {
     let matrix_rows = rows_per_matrix(tensor);
     let dead_rows_by_matrix: Vec<usize> =
         rows.chunks(matrix_rows).map(|matrix| matrix.iter().filter(|row| row.is_dead()).count()).collect();

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use enginery_model::Problem;
-use enginery_model::text::{ChatEncoder, Date, Message, Text};
+use enginery_model::text::{ChatEncoder, Message, TemplateDate, TextProcessor};
 use enginery_runtime::KvCache;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -29,13 +29,16 @@ pub struct Case {
 
 impl Case {
     /// Returns the ids of the prompt, and those of `expected`. The second are empty unless the metric is the loss.
-    // RENAME: encode
-    pub fn ids(&self, encoder: &ChatEncoder<&Text>, metric: Metric) -> Result<(Vec<u32>, Vec<u32>), Problem> {
+    pub fn encode(
+        &self,
+        encoder: &ChatEncoder<&TextProcessor>,
+        metric: Metric,
+    ) -> Result<(Vec<u32>, Vec<u32>), Problem> {
         let tokenizer = &encoder.text().tokenizer;
         let prompt = if let Some(question) = &self.chat {
-            encoder.served_ids(&[Message::new("user", question)], Date::Fixed)?
+            encoder.served_ids(&[Message::new("user", question)], TemplateDate::Fixed)?
         } else if let Some(messages) = &self.messages {
-            encoder.served_ids(messages, Date::Fixed)?
+            encoder.served_ids(messages, TemplateDate::Fixed)?
         } else {
             tokenizer.encode_prompt(self.prompt.as_deref().unwrap_or_default())?
         };

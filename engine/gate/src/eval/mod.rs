@@ -7,14 +7,14 @@ pub mod evaluation;
 mod scoring;
 
 use enginery_model::{Problem, Result};
-use enginery_runtime::llama::{self, Model};
+use enginery_runtime::llama::{self, LlamaModel};
 use enginery_runtime::{KvCache, Load};
 
 use self::cases::{Baseline, Eval, Metric};
 use self::evaluation::{CaseScore, Evaluation};
-use crate::check::{Check, Name, three_digits};
-use crate::observer::Observer;
-use crate::setup::{LoadedEngine, Trial};
+use crate::check::{Check, CheckName, three_digits};
+use crate::observer::ProgressObserver;
+use crate::setup::{EngineUnderTest, GateSetup};
 use crate::verdict::Verdict;
 
 /// The check's detail names this many of the cases that got worse.
@@ -28,10 +28,10 @@ type Scores = Result<Vec<CaseScore>, Problem>;
 /// Scores the engine and then the baseline. It takes the engine in order to free it before the baseline is loaded.
 pub fn add_check(
     eval: &Eval,
-    engine: LoadedEngine,
-    setup: &Trial,
+    engine: EngineUnderTest,
+    setup: &GateSetup,
     verdict: &mut Verdict,
-    observer: &mut dyn Observer,
+    observer: &mut dyn ProgressObserver,
 ) -> Result<()> {
     observer.step("eval");
     let engine_count = if eval.baseline.is_some() { 2 } else { 1 };
@@ -42,7 +42,7 @@ pub fn add_check(
         Ok(scores) => scores,
         Err(problem) => {
             let detail = format!("the engine cannot be scored: {problem}");
-            verdict.add(Check::failed(Name::Eval, detail, &problem.hint));
+            verdict.add(Check::failed(CheckName::Eval, detail, &problem.hint));
             return Ok(());
         }
     };
@@ -52,7 +52,7 @@ pub fn add_check(
             Ok(scores) => baseline_scores = Some(scores),
             Err(problem) => {
                 let detail = format!("the current release cannot be scored: {problem}");
-                verdict.add(Check::failed(Name::Eval, detail, UNUSABLE_BASELINE_HINT));
+                verdict.add(Check::failed(CheckName::Eval, detail, UNUSABLE_BASELINE_HINT));
                 return Ok(());
             }
         }
@@ -67,19 +67,19 @@ pub fn add_check(
 /// Scores one engine after the other, and reports their joint progress in cases.
 struct EngineScorer<'a> {
     eval: &'a Eval,
-    setup: &'a Trial<'a>,
-    observer: &'a mut dyn Observer,
+    setup: &'a GateSetup<'a>,
+    observer: &'a mut dyn ProgressObserver,
     done: u64,
     total: u64,
 }
 
 impl EngineScorer<'_> {
-    fn score(&mut self, engine: LoadedEngine, kv_cache: KvCache) -> Result<Scores> {
+    fn score(&mut self, engine: EngineUnderTest, kv_cache: KvCache) -> Result<Scores> {
         let served = self.setup.load;
         // The choice of flash attention was made for the served type of KV cache, and may not suit another.
         let flash_attention = if kv_cache == served.kv_cache { served.flash_attention } else { None };
         let load = Load { batch_size: 1, kv_cache, flash_attention, ..served };
-        let backend = llama::backend(&engine.model, load, self.setup.threads)?;
+        let backend = llama::create_backend(&engine.model, load, self.setup.threads)?;
         Ok(scoring::score_cases(self.eval, backend, engine.text, load, self.setup.limits, &mut || {
             self.done += 1;
             self.observer.progress(self.done, self.total);
@@ -87,11 +87,11 @@ impl EngineScorer<'_> {
     }
 
     fn score_baseline(&mut self, baseline: &Baseline) -> Result<Scores> {
-        let (model, text) = Model::open(&baseline.folder, self.setup.devices, 1)?;
+        let (model, text) = LlamaModel::open(&baseline.folder, self.setup.devices, 1)?;
         if model.embedding().is_some() {
             return Ok(Err(Problem::new("it is an embedding model", UNUSABLE_BASELINE_HINT)));
         }
-        self.score(LoadedEngine { model, text }, baseline.kv_cache)
+        self.score(EngineUnderTest { model, text }, baseline.kv_cache)
     }
 }
 
@@ -99,12 +99,12 @@ fn check_regression(evaluation: &Evaluation, max_regression: f64) -> Check {
     let metric = if evaluation.metric == Metric::Loss { "the loss" } else { "the share of right replies" };
     let summary = format!("{metric} on {} cases is {}", evaluation.cases, three_digits(evaluation.score));
     let (Some(baseline_score), Some(regression)) = (evaluation.baseline_score, evaluation.regression) else {
-        return Check::passed(Name::Eval, format!("{summary}; there is no release to compare with"));
+        return Check::passed(CheckName::Eval, format!("{summary}; there is no release to compare with"));
     };
 
     let subject = format!("{summary}, and the release's is {}: the regression", three_digits(baseline_score));
     let hint = "`enginery report JOB --latest` lists the cases that flipped; if the change is meant, raise `validate.eval.max_regression`";
-    let mut check = Check::at_most(Name::Eval, &subject, regression, max_regression, hint);
+    let mut check = Check::at_most(CheckName::Eval, &subject, regression, max_regression, hint);
     let worse_flips = evaluation.flipped.iter().filter(|flip| flip.worse);
     let worse_cases: Vec<&str> = worse_flips.take(MAX_NAMED_CASES).map(|flip| flip.case.as_str()).collect();
     if !worse_cases.is_empty() {

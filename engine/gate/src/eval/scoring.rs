@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use enginery_model::Problem;
-use enginery_model::text::{ChatEncoder, Text};
-use enginery_runtime::{Backend, Load, Request, Server, Setup};
+use enginery_model::text::{ChatEncoder, TextProcessor};
+use enginery_runtime::{Backend, InferenceServer, Load, Request, ServerSetup};
 
 use super::cases::{Case, Eval, Metric};
 use super::evaluation::CaseScore;
@@ -17,7 +17,7 @@ use crate::statistics::token_loss;
 pub fn score_cases(
     eval: &Eval,
     mut backend: Box<dyn Backend>,
-    text: Arc<Text>,
+    text: Arc<TextProcessor>,
     load: Load,
     limits: &Limits,
     on_case_done: &mut dyn FnMut(),
@@ -27,7 +27,7 @@ pub fn score_cases(
         return score_each(&eval.cases, on_case_done, |case| score_loss(case, &encoder, &mut *backend, load));
     }
     // The cases are sent one at a time, since other requests in a batch would shift the logits.
-    let server = Server::start(backend, None, text.clone(), Setup::plain(load))?;
+    let server = InferenceServer::start(backend, None, text.clone(), ServerSetup::plain(load))?;
     let scores = score_each(&eval.cases, on_case_done, |case| score_reply(case, &encoder, &server, eval));
     server.stop();
     scores
@@ -54,11 +54,11 @@ fn score_each(
 
 fn score_reply(
     case: &Case,
-    encoder: &ChatEncoder<&Text>,
-    server: &Server,
+    encoder: &ChatEncoder<&TextProcessor>,
+    server: &InferenceServer,
     eval: &Eval,
 ) -> Result<CaseScore, Problem> {
-    let (prompt, _) = case.ids(encoder, eval.metric)?;
+    let (prompt, _) = case.encode(encoder, eval.metric)?;
     let request = Request { is_chat: case.prompt.is_none(), ..greedy_request(prompt, eval.max_new_tokens) };
     let (reply, _) = server.generate(request)?;
     let is_right = if eval.metric == Metric::Exact {
@@ -72,11 +72,11 @@ fn score_reply(
 /// Computes the negative log-probability of the case's `expected` after its prompt.
 fn score_loss(
     case: &Case,
-    encoder: &ChatEncoder<&Text>,
+    encoder: &ChatEncoder<&TextProcessor>,
     backend: &mut dyn Backend,
     load: Load,
 ) -> Result<CaseScore, Problem> {
-    let (prompt, expected) = case.ids(encoder, Metric::Loss)?;
+    let (prompt, expected) = case.encode(encoder, Metric::Loss)?;
     let ids = [prompt.as_slice(), expected.as_slice()].concat();
     if prompt.is_empty() || expected.is_empty() || ids.len() > load.sequence_length {
         let message = format!("the case has {} tokens, and the limit is {}", ids.len(), load.sequence_length);

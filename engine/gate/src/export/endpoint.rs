@@ -3,14 +3,12 @@
 use enginery_model::Problem;
 
 /// A runtime's OpenAI-compatible server. Every reply is greedy, and has at most `tokens` tokens.
-// RENAME: RuntimeEndpoint
-pub trait Endpoint {
-    fn complete(&self, prompt: &[u32], tokens: u32, ignore_eos: bool) -> Result<Reply, Problem>;
-    fn chat(&self, question: &str, tokens: u32) -> Result<Reply, Problem>;
+pub trait RuntimeEndpoint {
+    fn complete(&self, prompt: &[u32], tokens: u32, ignore_eos: bool) -> Result<EndpointReply, Problem>;
+    fn chat(&self, question: &str, tokens: u32) -> Result<EndpointReply, Problem>;
 }
 
-// RENAME: EndpointReply
-pub struct Reply {
+pub struct EndpointReply {
     pub text: String,
     pub prompt_tokens: usize,
     pub completion_tokens: usize,

@@ -8,8 +8,7 @@ use super::ranks::Ranks;
 use super::{context, hugging_face, megatron, tensorrt};
 
 /// The format of an engine's files, with the settings that its runtime gets from elsewhere than those files.
-// RENAME: ExportFormat
-pub enum Export {
+pub enum ExportFormat {
     HuggingFace {
         /// The number of tensor-parallel ranks over which the runtime splits the model as it loads it.
         tensor: usize,
@@ -24,7 +23,7 @@ pub enum Export {
     },
 }
 
-impl Export {
+impl ExportFormat {
     /// Reads the engine in `folder` as its runtime would load it.
     pub(super) fn read_ranks(&self, folder: &Path) -> Result<Ranks> {
         let mut ranks = match self {

@@ -5,8 +5,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use enginery_model::files::{CONFIG, is_weights};
-use enginery_model::{Changes, Checkpoint, Files, Part, Result, Role, Storage, Weights, header};
-use enginery_reference::{Numbers, Rounding, Scale};
+use enginery_model::{Checkpoint, Files, ModelChanges, Part, Result, Role, Storage, Weights, header};
+use enginery_reference::{ActivationScale, NumberType, Rounding};
 use serde_json::Value;
 
 use super::rank_file::{FP8_BITS, RankTensor, damaged, parse_float_type};
@@ -15,13 +15,16 @@ use super::ranks::Ranks;
 /// The files are not split, but the runtime splits the model over `tensor_ranks` as it loads it.
 pub fn read(folder: &Path, tensor_ranks: usize, long_context: bool) -> Result<Ranks> {
     let files = Files::in_folder(folder)?;
-    let checkpoint = Arc::new(Checkpoint::changed(&files, &Changes { long_context, ..Changes::default() })?);
+    let checkpoint = Arc::new(Checkpoint::open_with_changes(
+        &files,
+        &ModelChanges { long_context, ..ModelChanges::default() },
+    )?);
     let model = checkpoint.description();
     let config = Value::from(files.object(CONFIG)?);
     let mut ranks = Ranks::new(model.clone(), parse_float_type(&config["dtype"])?);
-    let mut tensors = header::Table::new();
+    let mut tensors = header::TensorTable::new();
     for (name, path) in files.0.iter().filter(|(name, _)| is_weights(name)) {
-        tensors.extend(header::tensors(name, path)?);
+        tensors.extend(header::open_tensors(name, path)?);
     }
 
     let input_scheme = &config["quantization_config"]["config_groups"]["group_0"]["input_activations"];
@@ -34,7 +37,7 @@ pub fn read(folder: &Path, tensor_ranks: usize, long_context: bool) -> Result<Ra
                 let is_input_split = matches!(role, Role::Weight { part: Part::Output | Part::Down, .. });
                 let (_, columns) = model.shape(role);
                 let block = if is_input_split { columns / tensor_ranks } else { columns };
-                Some(Rounding { numbers: number_format(input_scheme), scale: Scale::Block(block) })
+                Some(Rounding { numbers: number_format(input_scheme), scale: ActivationScale::Block(block) })
             }
             Some(false) if bits.is_some() => {
                 Some(static_rounding(&tensors, input_scheme, &name.replace(".weight", ".input_scale"))?)
@@ -71,17 +74,17 @@ fn quantized_bits(storage: Storage) -> Option<i32> {
 }
 
 /// Returns the numbers to which a scheme of `compressed-tensors` rounds.
-fn number_format(scheme: &Value) -> Numbers {
-    if scheme["type"] == "float" { Numbers::Fp8 } else { Numbers::Int8 }
+fn number_format(scheme: &Value) -> NumberType {
+    if scheme["type"] == "float" { NumberType::Fp8 } else { NumberType::Int8 }
 }
 
 /// Returns the rounding of a scheme whose scale is stored in the tensor `scale_name`.
-fn static_rounding(tensors: &header::Table, scheme: &Value, scale_name: &str) -> Result<Rounding> {
+fn static_rounding(tensors: &header::TensorTable, scheme: &Value, scale_name: &str) -> Result<Rounding> {
     let Some(stored) = tensors.get(scale_name).filter(|stored| stored.count() == 1 && stored.is_float())
     else {
         return Err(damaged(format!("`{scale_name}` is missing")).into());
     };
-    let scale = stored.rows(0, 1)?[0];
+    let scale = stored.read_rows(0, 1)?[0];
     let numbers = number_format(scheme);
-    Ok(Rounding { numbers, scale: Scale::Static(scale * numbers.largest()) })
+    Ok(Rounding { numbers, scale: ActivationScale::Static(scale * numbers.largest()) })
 }

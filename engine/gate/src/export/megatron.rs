@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use enginery_model::header::Stored;
+use enginery_model::header::StoredTensor;
 use enginery_model::{Part, Result, Role};
 use safetensors::Dtype;
 
@@ -262,7 +262,7 @@ impl RankReader<'_> {
 
 /// Returns one expert's matrix from a tensor for grouped GEMM. Whatever that tensor's shape says, it holds the experts'
 /// matrices one after the other, each transposed to inputs by outputs.
-fn grouped_matrix(group: &Stored, index: usize, inputs: usize, outputs: usize) -> Stored {
+fn grouped_matrix(group: &StoredTensor, index: usize, inputs: usize, outputs: usize) -> StoredTensor {
     let offset = group.offset + (index * inputs * outputs * group.dtype.bitsize() / 8) as u64;
-    Stored { shape: vec![inputs, outputs], offset, ..group.clone() }.flipped()
+    StoredTensor { shape: vec![inputs, outputs], offset, ..group.clone() }.transpose()
 }

@@ -18,7 +18,7 @@ mod tensorrt;
 mod tensorrt_linear;
 mod weights;
 
-pub use self::endpoint::{Endpoint, Reply};
-pub use self::format::Export;
-pub use self::probes::Choices;
-pub use self::simulation::Simulated;
+pub use self::endpoint::{EndpointReply, RuntimeEndpoint};
+pub use self::format::ExportFormat;
+pub use self::probes::NextTokenProbes;
+pub use self::simulation::SimulatedVerdict;

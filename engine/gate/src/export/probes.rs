@@ -1,11 +1,11 @@
 //! The check `conversion` for an export: its runtime's server predicts the next tokens that the simulation does.
 
 use enginery_model::Problem;
-use enginery_model::text::{PieceKind, Text};
+use enginery_model::text::{PieceKind, TextProcessor};
 use serde::{Deserialize, Serialize};
 
-use super::endpoint::Endpoint;
-use crate::check::{Check, Name};
+use super::endpoint::RuntimeEndpoint;
+use crate::check::{Check, CheckName};
 
 /// The server is asked for the next token after this many prefixes of a text.
 const PROBE_COUNT: usize = 32;
@@ -17,10 +17,9 @@ const MIN_AGREEMENT: f64 = 0.9;
 
 /// Pairs of a prompt and the tokens that are accepted after it. Reports store them in this form.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-// RENAME: NextTokenProbes
-pub struct Choices(Vec<(Vec<u32>, Vec<u32>)>);
+pub struct NextTokenProbes(Vec<(Vec<u32>, Vec<u32>)>);
 
-impl Choices {
+impl NextTokenProbes {
     /// Makes probes of evenly spaced prefixes of `ids`. `logits` has the simulation's row for each of `ids`.
     pub(super) fn from_logits(logits: &[f32], ids: &[u32]) -> Self {
         let vocabulary = logits.len() / ids.len();
@@ -35,7 +34,11 @@ impl Choices {
         Self(probes)
     }
 
-    pub(super) fn check_conversion(&self, server: &dyn Endpoint, text: &Text) -> Result<Check, Problem> {
+    pub(super) fn check_conversion(
+        &self,
+        server: &dyn RuntimeEndpoint,
+        text: &TextProcessor,
+    ) -> Result<Check, Problem> {
         let mut agreed = 0;
         for (prompt, accepted) in &self.0 {
             let reply = normalize(&server.complete(prompt, 1, false)?.text);
@@ -44,7 +47,7 @@ impl Choices {
             }
         }
         Ok(Check::at_least(
-            Name::Conversion,
+            CheckName::Conversion,
             "the share of the runtime's next tokens that are among the simulation's likeliest",
             f64::from(agreed) / self.0.len() as f64,
             MIN_AGREEMENT,
@@ -67,7 +70,7 @@ pub fn likeliest_tokens(logits: &[f32], count: usize) -> Vec<u32> {
 }
 
 /// Returns the text that a server shows for these tokens, which leaves out special ones.
-pub fn detokenize(text: &Text, ids: &[u32]) -> String {
+pub fn detokenize(text: &TextProcessor, ids: &[u32]) -> String {
     let pieces = ids.iter().filter_map(|id| text.tokenizer.piece(*id));
     let shown_pieces = pieces.filter(|piece| piece.kind != PieceKind::Special);
     let bytes: Vec<u8> = shown_pieces.flat_map(|piece| piece.bytes.clone()).collect();
@@ -83,7 +86,7 @@ mod tests {
     #[test]
     fn a_probe_accepts_the_tokens_near_the_likeliest_and_is_stored_as_a_pair() {
         let logits = [[0.0, 5.0, 4.5], [9.0, 0.0, 0.0], [0.0, 0.0, 0.0]].concat();
-        let probes = Choices::from_logits(&logits, &[2, 1, 0]);
+        let probes = NextTokenProbes::from_logits(&logits, &[2, 1, 0]);
         assert_eq!(json!(probes), json!([[[2], [1, 2]], [[2, 1], [0]]]));
     }
 }

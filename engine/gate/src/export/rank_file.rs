@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use enginery_model::header::{self, Stored};
+use enginery_model::header::{self, StoredTensor};
 use enginery_model::{Description, Problem, Result};
 use enginery_reference::Rounding;
 use safetensors::Dtype;
@@ -31,7 +31,7 @@ pub fn parse_float_type(name: &Value) -> Result<Dtype, Problem> {
 /// Describes the model of a `transformers` config, into which an export's own settings were translated.
 pub fn describe_config(config: Value) -> Result<Description, Problem> {
     let keys = config.as_object().cloned().unwrap_or_default();
-    Description::of_config(keys).map_err(|mut problems| problems.swap_remove(0))
+    Description::from_config(keys).map_err(|mut problems| problems.swap_remove(0))
 }
 
 /// Fills its slice with whole rows, from the given row on.
@@ -86,7 +86,7 @@ impl RankTensor {
 /// none may be left over.
 pub struct RankFile {
     name: String,
-    remaining: header::Table,
+    remaining: header::TensorTable,
 }
 
 impl RankFile {
@@ -95,10 +95,15 @@ impl RankFile {
         if !path.is_file() {
             return Err(damaged(format!("{name} is missing")).into());
         }
-        Ok(Self { name: name.into(), remaining: header::tensors(name, &path)? })
+        Ok(Self { name: name.into(), remaining: header::open_tensors(name, &path)? })
     }
 
-    pub fn take_stored(&mut self, name: &str, dtype: Dtype, shape: &[usize]) -> Result<Stored, Problem> {
+    pub fn take_stored(
+        &mut self,
+        name: &str,
+        dtype: Dtype,
+        shape: &[usize],
+    ) -> Result<StoredTensor, Problem> {
         let Some(stored) = self.remaining.remove(name) else {
             return Err(damaged(format!("{} lacks `{name}`", self.name)));
         };
@@ -114,7 +119,7 @@ impl RankFile {
     /// Takes a small tensor, and reads all its values.
     pub fn take_values(&mut self, name: &str, dtype: Dtype, shape: &[usize]) -> Result<Vec<f32>> {
         let stored = self.take_stored(name, dtype, shape)?;
-        stored.rows(0, stored.count())
+        stored.read_rows(0, stored.count())
     }
 
     /// Takes a tensor that holds one float32.
@@ -128,9 +133,9 @@ impl RankFile {
     }
 
     /// Makes a tensor that reads the stored values as they are.
-    pub fn wrap(&self, name: &str, stored: Stored) -> RankTensor {
+    pub fn wrap(&self, name: &str, stored: StoredTensor) -> RankTensor {
         let read_rows = move |first_row, out: &mut [f32]| {
-            out.copy_from_slice(&stored.rows(first_row, out.len())?);
+            out.copy_from_slice(&stored.read_rows(first_row, out.len())?);
             Ok(())
         };
         RankTensor {

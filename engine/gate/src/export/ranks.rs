@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use enginery_model::{Description, Part, Problem, Result, Role, Weights};
-use enginery_reference::{Matrix, Probe, Reference, Rounding, Routed, product};
+use enginery_reference::{Matrix, Probe, Reference, Rounding, Routed, matmul_streamed};
 use safetensors::Dtype;
 
 use super::rank_file::{RankTensor, damaged};
@@ -262,14 +262,14 @@ impl Probe for Ranks {
         let mut output = Matrix::zeros(input.rows(), output_width);
         for Shard { tensor, first_tensor_row, rows, columns } in &self.shards[&role] {
             let input_rows = input.values.chunks(input.columns).map(|row| &row[columns.clone()]);
-            let mut shard_input = Matrix::of_rows(columns.len(), input_rows);
+            let mut shard_input = Matrix::from_rows(columns.len(), input_rows);
             if let Some(rounding) = tensor.input_rounding {
                 shard_input = rounding.apply(shard_input);
             }
-            let partial = product(&shard_input, rows.len(), |row, out| {
+            let partial = matmul_streamed(&shard_input, rows.len(), |row, out| {
                 (tensor.read_rows)(first_tensor_row + row, out)
             })?;
-            output = output.change_rows(|token, sums| {
+            output = output.map_rows(|token, sums| {
                 for (sum, value) in sums[rows.clone()].iter_mut().zip(partial.row(token)) {
                     *sum += value;
                 }
@@ -278,7 +278,7 @@ impl Probe for Ranks {
 
         // The runtime keeps a matrix's input and output in its float type, where they can overflow.
         let largest = if self.dtype == Dtype::F16 { FLOAT16_MAX } else { f32::INFINITY };
-        Ok(output.change_rows(|token, sums| {
+        Ok(output.map_rows(|token, sums| {
             // Unlike `any`, a fold without an early exit vectorizes.
             let values = sums.iter().chain(input.row(token));
             let overflows = values.fold(false, |overflows, value| overflows | (value.abs() > largest));

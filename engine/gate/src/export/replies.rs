@@ -2,28 +2,33 @@
 
 use std::time::Instant;
 
-use enginery_model::text::{Date, Message, Text};
+use enginery_model::text::{Message, TemplateDate, TextProcessor};
 use enginery_model::{Files, Problem, Result};
 
-use super::endpoint::Endpoint;
-use super::probes::{Choices, detokenize, likeliest_tokens};
+use super::endpoint::RuntimeEndpoint;
+use super::probes::{NextTokenProbes, detokenize, likeliest_tokens};
 use super::ranks::Ranks;
-use crate::check::{Check, Name, into_problem};
-use crate::limits::{Limits, Prompt, Skip};
+use crate::check::{Check, CheckName, into_problem};
+use crate::limits::{Limits, PromptCheck, Skip};
 use crate::replies::{PLAIN_PROMPT, check_reply_contains, check_reply_is_not_blank, generation_prompt};
-use crate::setup::Trial;
+use crate::setup::GateSetup;
 use crate::verdict::Verdict;
 use crate::{speed, turns};
 
 /// Gives the reply to a prompt, of at most so many tokens.
-type Generate<'a> = &'a dyn Fn(&Prompt, u32) -> Result<String, Problem>;
+type Generate<'a> = &'a dyn Fn(&PromptCheck, u32) -> Result<String, Problem>;
 
-impl Choices {
+impl NextTokenProbes {
     /// Runs the checks that need the runtime's server, for an engine that has passed all others. Returns the refusal
     /// if one fails.
-    // RENAME: verify_server
-    pub fn hold(&self, server: &dyn Endpoint, setup: Trial, vocabulary: usize) -> Result<Option<Problem>> {
-        let text = Text::load(&Files::in_folder(setup.engine)?, None)?.fitted(vocabulary);
+    pub fn verify_server(
+        &self,
+        server: &dyn RuntimeEndpoint,
+        setup: GateSetup,
+        vocabulary: usize,
+    ) -> Result<Option<Problem>> {
+        let text =
+            TextProcessor::load(&Files::in_folder(setup.engine)?, None)?.truncated_to_embedding(vocabulary);
         let mut verdict = Verdict::new(setup.limits);
         add_server_checks(server, &text, self, &setup, &mut verdict);
         verdict.passed = !verdict.has_failure();
@@ -33,52 +38,52 @@ impl Choices {
 
 /// Adds `conversion`, `generation`, `prompt`, `turns` and `speed`, with replies from the runtime's server.
 pub fn add_server_checks(
-    server: &dyn Endpoint,
-    text: &Text,
-    probes: &Choices,
-    setup: &Trial,
+    server: &dyn RuntimeEndpoint,
+    text: &TextProcessor,
+    probes: &NextTokenProbes,
+    setup: &GateSetup,
     verdict: &mut Verdict,
 ) {
     let limits = setup.limits;
     if limits.applies(Skip::Conversion) {
-        verdict.replace(Check::or_failed(Name::Conversion, probes.check_conversion(server, text)));
+        verdict.replace(Check::or_failed(CheckName::Conversion, probes.check_conversion(server, text)));
     }
-    let generate = |prompt: &Prompt, max_tokens| request_reply(server, text, limits, prompt, max_tokens);
+    let generate = |prompt: &PromptCheck, max_tokens| request_reply(server, text, limits, prompt, max_tokens);
     for check in check_replies(text, setup, &generate) {
         verdict.add(check);
     }
-    turns::add_check(text, limits, verdict, || turns::exported(text, setup.engine));
+    turns::add_check(text, limits, verdict, || turns::check_export(text, setup.engine));
     if limits.applies(Skip::Speed) {
-        verdict.add_speed(Check::or_failed(Name::Speed, check_speed(server, text, setup)));
+        verdict.add_speed(Check::or_failed(CheckName::Speed, check_speed(server, text, setup)));
     }
 }
 
 /// Adds `generation`, `prompt` and `turns`, with replies from the simulation. The other checks need a server.
-pub fn add_simulated_checks(ranks: &Ranks, text: &Text, setup: &Trial, verdict: &mut Verdict) {
+pub fn add_simulated_checks(ranks: &Ranks, text: &TextProcessor, setup: &GateSetup, verdict: &mut Verdict) {
     let limits = setup.limits;
-    let generate = |prompt: &Prompt, max_tokens| {
+    let generate = |prompt: &PromptCheck, max_tokens| {
         simulate_reply(ranks, text, limits, prompt, max_tokens).map_err(into_problem)
     };
     for check in check_replies(text, setup, &generate) {
         verdict.add(check.in_simulation());
     }
-    turns::add_check(text, limits, verdict, || turns::exported(text, setup.engine));
+    turns::add_check(text, limits, verdict, || turns::check_export(text, setup.engine));
 
     let reason = "the runtime's server has not run the engine";
     if limits.min_tokens_per_second.is_some() {
         let hint = "name the runtime under `tools` in the daemon's config, or remove `validate.min_tokens_per_second`";
-        verdict.add(Check::failed(Name::Speed, reason, hint).in_simulation());
+        verdict.add(Check::failed(CheckName::Speed, reason, hint).in_simulation());
     }
-    verdict.skip_missing(&[Name::Conversion, Name::Speed], reason);
+    verdict.skip_missing(&[CheckName::Conversion, CheckName::Speed], reason);
 }
 
 /// Makes the check `generation`, and a check `prompt` for each of the spec's prompts.
-fn check_replies(text: &Text, setup: &Trial, generate: Generate) -> Vec<Check> {
+fn check_replies(text: &TextProcessor, setup: &GateSetup, generate: Generate) -> Vec<Check> {
     let limits = setup.limits;
     let sequence_length = setup.load.sequence_length;
-    let reply_to = |prompt: &Prompt| {
+    let reply_to = |prompt: &PromptCheck| {
         require_no_special_token(prompt, text, limits)?;
-        let free_positions = sequence_length.saturating_sub(prompt.ids(text, limits)?.len());
+        let free_positions = sequence_length.saturating_sub(prompt.encode(text, limits)?.len());
         generate(prompt, prompt.max_reply_tokens().min(free_positions as u32))
     };
 
@@ -86,20 +91,24 @@ fn check_replies(text: &Text, setup: &Trial, generate: Generate) -> Vec<Check> {
     if limits.applies(Skip::Generation) {
         let reply = reply_to(&generation_prompt(text, sequence_length, limits));
         let check = reply.map(|reply| check_reply_is_not_blank(&reply, setup.load));
-        checks.push(Check::or_failed(Name::Generation, check));
+        checks.push(Check::or_failed(CheckName::Generation, check));
     }
     for prompt in &limits.prompts {
         let check = reply_to(prompt).map(|reply| check_reply_contains(prompt, &reply));
-        checks.push(Check::or_failed(Name::Prompt, check));
+        checks.push(Check::or_failed(CheckName::Prompt, check));
     }
     checks
 }
 
 /// A vendor's server cannot take a special token's spelling as text, so the daemon refuses such a chat.
-fn require_no_special_token(prompt: &Prompt, text: &Text, limits: &Limits) -> Result<(), Problem> {
+fn require_no_special_token(
+    prompt: &PromptCheck,
+    text: &TextProcessor,
+    limits: &Limits,
+) -> Result<(), Problem> {
     let Some(question) = &prompt.chat else { return Ok(()) };
     let encoder = limits.chat_encoder(text)?;
-    let rendered = encoder.write_served(&[Message::new("user", question)], Date::Fixed)?;
+    let rendered = encoder.render_served(&[Message::new("user", question)], TemplateDate::Fixed)?;
     let Some(token) = encoder.spelled_by_client(&rendered) else { return Ok(()) };
     Err(Problem::new(
         format!(
@@ -111,16 +120,16 @@ fn require_no_special_token(prompt: &Prompt, text: &Text, limits: &Limits) -> Re
 
 /// Gets a reply from the server. For a chat, the server must make as many tokens of it as the model's template does.
 fn request_reply(
-    server: &dyn Endpoint,
-    text: &Text,
+    server: &dyn RuntimeEndpoint,
+    text: &TextProcessor,
     limits: &Limits,
-    prompt: &Prompt,
+    prompt: &PromptCheck,
     max_tokens: u32,
 ) -> Result<String, Problem> {
     let Some(question) = &prompt.chat else {
-        return Ok(server.complete(&prompt.ids(text, limits)?, max_tokens, false)?.text);
+        return Ok(server.complete(&prompt.encode(text, limits)?, max_tokens, false)?.text);
     };
-    let expected_tokens = text.chat_prompt(&[Message::new("user", question)], Date::Today)?.len();
+    let expected_tokens = text.chat_prompt(&[Message::new("user", question)], TemplateDate::Today)?.len();
     let reply = server.chat(question, max_tokens)?;
     if reply.prompt_tokens != expected_tokens {
         return Err(Problem::new(
@@ -137,13 +146,13 @@ fn request_reply(
 /// Generates a greedy reply on the reference.
 fn simulate_reply(
     ranks: &Ranks,
-    text: &Text,
+    text: &TextProcessor,
     limits: &Limits,
-    prompt: &Prompt,
+    prompt: &PromptCheck,
     max_tokens: u32,
 ) -> Result<String> {
     let simulation = ranks.simulation();
-    let mut ids = prompt.ids(text, limits)?;
+    let mut ids = prompt.encode(text, limits)?;
     let prompt_length = ids.len();
     let mut reply = String::new();
     for _ in 0..max_tokens {
@@ -164,7 +173,11 @@ fn simulate_reply(
     Ok(reply)
 }
 
-fn check_speed(server: &dyn Endpoint, text: &Text, setup: &Trial) -> Result<Check, Problem> {
+fn check_speed(
+    server: &dyn RuntimeEndpoint,
+    text: &TextProcessor,
+    setup: &GateSetup,
+) -> Result<Check, Problem> {
     let prompt = text.tokenizer.encode_prompt(PLAIN_PROMPT)?;
     let max_tokens = speed::TIMED_TOKENS.min(setup.load.sequence_length as u32 - 1);
     let start = Instant::now();

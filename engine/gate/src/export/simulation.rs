@@ -1,32 +1,31 @@
 //! Runs the checks of an export in order: first those that simulate its runtime, then those that need replies.
 
-use enginery_model::text::Text;
+use enginery_model::text::TextProcessor;
 use enginery_model::{Error, Files, Result};
 use enginery_reference::Reference;
 
-use super::endpoint::Endpoint;
-use super::format::Export;
-use super::probes::Choices;
+use super::endpoint::RuntimeEndpoint;
+use super::format::ExportFormat;
+use super::probes::NextTokenProbes;
 use super::rank_file::DAMAGED_HINT;
 use super::ranks::Ranks;
 use super::{context, replies, weights};
 use crate::adopted::carry_over_verdict;
-use crate::check::{Check, Name, Ran};
+use crate::check::{Check, CheckName, Ran};
 use crate::corpus::Corpus;
 use crate::finite::BAD_CHECKPOINT_HINT;
 use crate::gate::Gate;
 use crate::limits::Skip;
-use crate::observer::Observer;
+use crate::observer::ProgressObserver;
 use crate::reference_states::{ReferenceStates, windows_per_pass};
-use crate::setup::Trial;
+use crate::setup::GateSetup;
 use crate::statistics::{self, PositionScore};
 use crate::verdict::Verdict;
 use crate::{activations, logits, tokenizer};
 
 /// A verdict on an export that still lacks the checks on replies. [`Self::finish`] adds them.
-// RENAME: SimulatedVerdict
-pub struct Simulated<'a> {
-    setup: Trial<'a>,
+pub struct SimulatedVerdict<'a> {
+    setup: GateSetup<'a>,
     verdict: Verdict,
     /// It is missing if the simulation stopped early at a failed check.
     reply_inputs: Option<ReplyInputs>,
@@ -35,27 +34,26 @@ pub struct Simulated<'a> {
 /// What the checks on replies take over from the simulation.
 struct ReplyInputs {
     /// The engine's own tokenizer and template.
-    text: Text,
-    probes: Choices,
+    text: TextProcessor,
+    probes: NextTokenProbes,
 }
 
-impl Simulated<'_> {
+impl SimulatedVerdict<'_> {
     pub fn has_failure(&self) -> bool {
         self.verdict.has_failure()
     }
 
     /// Returns the probes with which a server that starts only later can be verified.
-    // RENAME: probes
-    pub fn choices(&self) -> Option<Choices> {
+    pub fn probes(&self) -> Option<NextTokenProbes> {
         self.reply_inputs.as_ref().map(|inputs| inputs.probes.clone())
     }
 
     /// Adds the checks on replies. Without the runtime's server, the replies are simulated too.
     pub fn finish(
         mut self,
-        export: &Export,
-        server: Option<&dyn Endpoint>,
-        observer: &mut dyn Observer,
+        export: &ExportFormat,
+        server: Option<&dyn RuntimeEndpoint>,
+        observer: &mut dyn ProgressObserver,
     ) -> Result<Verdict> {
         let setup = &self.setup;
         if let Some(ReplyInputs { text, probes }) = &self.reply_inputs
@@ -79,11 +77,11 @@ impl<'a> Gate<'a> {
     /// `earlier` verdict, which was reached on the same bytes where they were built.
     pub fn simulate(
         &self,
-        export: &Export,
+        export: &ExportFormat,
         earlier: Option<&Verdict>,
-        observer: &mut dyn Observer,
-    ) -> Result<Simulated<'a>> {
-        let setup = self.trial;
+        observer: &mut dyn ProgressObserver,
+    ) -> Result<SimulatedVerdict<'a>> {
+        let setup = self.setup;
         let mut verdict = match self.checkpoint {
             Some(_) => Verdict::new(setup.limits),
             None => carry_over_verdict(earlier, setup.limits),
@@ -92,7 +90,7 @@ impl<'a> Gate<'a> {
         let reply_inputs = match export.read_ranks(setup.engine) {
             Ok(ranks) => self.check_ranks(export, &ranks, &mut verdict, observer)?,
             Err(Error::Problem(problem)) => {
-                verdict.replace(Check::failed(Name::Weights, problem.message, DAMAGED_HINT));
+                verdict.replace(Check::failed(CheckName::Weights, problem.message, DAMAGED_HINT));
                 None
             }
             Err(error) => return Err(error),
@@ -103,17 +101,17 @@ impl<'a> Gate<'a> {
                 check.ran = Ran::Simulation;
             }
         }
-        Ok(Simulated { setup, verdict, reply_inputs })
+        Ok(SimulatedVerdict { setup, verdict, reply_inputs })
     }
 
     fn check_ranks(
         &self,
-        export: &Export,
+        export: &ExportFormat,
         ranks: &Ranks,
         verdict: &mut Verdict,
-        observer: &mut dyn Observer,
+        observer: &mut dyn ProgressObserver,
     ) -> Result<Option<ReplyInputs>> {
-        let Trial { engine, load, limits, .. } = self.trial;
+        let GateSetup { engine, load, limits, .. } = self.setup;
         if let Some(checkpoint) = self.checkpoint {
             verdict.add(weights::check(self, ranks, checkpoint.weights, observer)?);
         }
@@ -122,9 +120,10 @@ impl<'a> Gate<'a> {
         }
         // The check `weights` has compared the settings.
         if self.checkpoint.is_some() && limits.applies(Skip::Settings) {
-            verdict.add(Check::passed(Name::Settings, "the engine's settings are the checkpoint's"));
+            verdict.add(Check::passed(CheckName::Settings, "the engine's settings are the checkpoint's"));
         }
-        let engine_text = Text::load(&Files::in_folder(engine)?, None)?.fitted(ranks.model.vocabulary);
+        let engine_text = TextProcessor::load(&Files::in_folder(engine)?, None)?
+            .truncated_to_embedding(ranks.model.vocabulary);
         let corpus = Corpus::new(self.text.unwrap_or(&engine_text), load, limits)?;
         if let Some(text) = self.text
             && limits.applies(Skip::Tokenizer)
@@ -145,7 +144,7 @@ impl<'a> Gate<'a> {
         let english = corpus.conversion_ids();
         let english_logits =
             ranks.simulation().logits(&engine_states[0][..english.len() * ranks.model.hidden])?;
-        let probes = Choices::from_logits(&english_logits, english);
+        let probes = NextTokenProbes::from_logits(&english_logits, english);
 
         let Some(reference) = self.reference() else {
             let scores = statistics::score_without_reference(&english_logits, english);
@@ -160,11 +159,11 @@ impl<'a> Gate<'a> {
             scores.push(statistics::compare_logits(&reference_logits, &engine_logits, ids));
         }
         verdict.add(check_both_are_finite(&forward_pass, ranks, &scores, &windows)?);
-        if verdict.has_failed(Name::Finite) {
+        if verdict.has_failed(CheckName::Finite) {
             return Ok(None);
         }
 
-        add_prediction_checks(&self.trial, &corpus, &scores, verdict);
+        add_prediction_checks(&self.setup, &corpus, &scores, verdict);
         if let Some(short_positions) = reference.weights.description().short_rope_positions() {
             context::add_long_rope_hints(short_positions, verdict);
         }
@@ -178,7 +177,11 @@ impl<'a> Gate<'a> {
 }
 
 /// Returns the simulated engine's last hidden states for each window.
-fn simulate_states(ranks: &Ranks, windows: &[&[u32]], observer: &mut dyn Observer) -> Result<Vec<Vec<f32>>> {
+fn simulate_states(
+    ranks: &Ranks,
+    windows: &[&[u32]],
+    observer: &mut dyn ProgressObserver,
+) -> Result<Vec<Vec<f32>>> {
     let layers = ranks.model.layers;
     let total = (windows.len() * layers) as u64;
     let mut states = Vec::new();
@@ -193,7 +196,7 @@ fn simulate_states(ranks: &Ranks, windows: &[&[u32]], observer: &mut dyn Observe
 
 /// Adds `perplexity`, `kl`, `kl_p99` and `top1`, from the scores of each window of the corpus.
 fn add_prediction_checks(
-    setup: &Trial,
+    setup: &GateSetup,
     corpus: &Corpus,
     scores: &[Vec<PositionScore>],
     verdict: &mut Verdict,
@@ -231,12 +234,16 @@ fn check_engine_is_finite(ranks: &Ranks, scores: &[Vec<PositionScore>], windows:
     let hint = "its activations overflow; set `target.dtype: bfloat16`";
     match scores.iter().position(|window| window.iter().any(|score| !score.is_engine_finite)) {
         Some(index) => report_overflow("the engine", &ranks.simulation(), windows[index], hint),
-        None => Ok(Check::passed(Name::Finite, "all logits are finite")),
+        None => Ok(Check::passed(CheckName::Finite, "all logits are finite")),
     }
 }
 
 /// Runs the window again to find where it first overflows.
 fn report_overflow(side: &str, forward_pass: &Reference, ids: &[u32], hint: &str) -> Result<Check> {
     let origin = forward_pass.first_overflow(ids)?;
-    Ok(Check::failed(Name::Finite, format!("{side} gives NaN or infinite logits, first in {origin}"), hint))
+    Ok(Check::failed(
+        CheckName::Finite,
+        format!("{side} gives NaN or infinite logits, first in {origin}"),
+        hint,
+    ))
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use enginery_model::files::CONFIG;
 use enginery_model::{Files, Part, Result, Role};
-use enginery_reference::{Numbers, Rounding, Scale};
+use enginery_reference::{ActivationScale, NumberType, Rounding};
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
@@ -198,9 +198,9 @@ impl RankReader<'_> {
         let Some(algorithm) = self.config["quantization"]["kv_cache_quant_algo"].as_str() else {
             return Ok(());
         };
-        let numbers = if algorithm == "FP8" { Numbers::Fp8 } else { Numbers::Int8 };
+        let numbers = if algorithm == "FP8" { NumberType::Fp8 } else { NumberType::Int8 };
         let scale = self.file.take_scalar(&format!("{prefix}.attention.kv_cache_scaling_factor"))?;
-        let rounding = Rounding { numbers, scale: Scale::Static(scale * numbers.largest()) };
+        let rounding = Rounding { numbers, scale: ActivationScale::Static(scale * numbers.largest()) };
         self.ranks.set_kv_cache_rounding(layer, Part::Key, rounding)?;
         self.ranks.set_kv_cache_rounding(layer, Part::Value, rounding)?;
         Ok(())

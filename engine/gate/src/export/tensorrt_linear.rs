@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use enginery_model::Result;
 use enginery_model::files::CONFIG;
-use enginery_model::header::Stored;
-use enginery_reference::{Numbers, Rounding, Scale};
+use enginery_model::header::StoredTensor;
+use enginery_reference::{ActivationScale, NumberType, Rounding};
 use safetensors::Dtype::{self, F8_E4M3, F32, I8};
 use serde_json::Value;
 
@@ -100,7 +100,7 @@ impl<'a> LinearReader<'a> {
     /// Without the weight-only plugin, the file has the integers, transposed, and a scale for each row.
     fn take_int8(&mut self, module: &str, shape: LinearShape) -> Result<RankTensor> {
         let name = format!("{module}.weight");
-        let integers = self.file.take_stored(&name, I8, &[shape.columns, shape.rows])?.flipped();
+        let integers = self.file.take_stored(&name, I8, &[shape.columns, shape.rows])?.transpose();
         let scales =
             self.file.take_values(&format!("{module}.per_channel_scale"), self.dtype, &[shape.rows])?;
         let tensor = self.file.wrap(&name, integers).scale_rows(shape.columns, move |row| scales[row]);
@@ -152,7 +152,8 @@ impl<'a> LinearReader<'a> {
         let scales =
             self.file.take_values(&format!("{module}.weights_scaling_factor"), F32, &shape.stacked(&[1]))?;
         let input_scale = self.file.take_scalar(&format!("{module}.activation_scaling_factor"))?;
-        let input_rounding = Rounding { numbers: Numbers::Fp8, scale: Scale::Static(FP8_MAX * input_scale) };
+        let input_rounding =
+            Rounding { numbers: NumberType::Fp8, scale: ActivationScale::Static(FP8_MAX * input_scale) };
         let tensor = unscaled.scale_rows(shape.columns, move |row| scales[row / shape.rows]);
         Ok(RankTensor { bits: Some(FP8_BITS), input_rounding: Some(input_rounding), ..tensor })
     }
@@ -164,11 +165,11 @@ impl<'a> LinearReader<'a> {
             if scale_name.ends_with("scale_to_int") {
                 self.file.take_scalar(scale_name)?;
             }
-            Scale::Token
+            ActivationScale::Token
         } else {
-            Scale::Static(INT8_MAX / self.file.take_scalar(scale_name)?)
+            ActivationScale::Static(INT8_MAX / self.file.take_scalar(scale_name)?)
         };
-        Ok(Rounding { numbers: Numbers::Int8, scale })
+        Ok(Rounding { numbers: NumberType::Int8, scale })
     }
 
     fn take_smoothquant(
@@ -183,7 +184,7 @@ impl<'a> LinearReader<'a> {
         let scales = self.file.take_values(&format!("{module}.per_channel_scale"), F32, &[1, scale_count])?;
         // With a static input scale, the stored scales include the input's and lack the output's.
         let correction = match input_rounding.scale {
-            Scale::Static(input_max) => {
+            ActivationScale::Static(input_max) => {
                 let output_scale = self.file.take_values(&format!("{module}.act_scale"), F32, &[1, 1])?[0];
                 output_scale * INT8_MAX / input_max
             }
@@ -211,9 +212,9 @@ impl<'a> LinearReader<'a> {
 /// A matrix of four-bit integers, or a stack of experts' matrices.
 struct AwqMatrix {
     /// Each byte holds one column of two rows: the even row in its low bits, and the odd row in its high bits.
-    packed: Stored,
+    packed: StoredTensor,
     /// Each row has a scale for each group of columns.
-    group_scales: Stored,
+    group_scales: StoredTensor,
     /// The runtime multiplies the input by these, which is the same as multiplying the columns. Only the first expert's
     /// are used.
     input_scales: Vec<f32>,
@@ -228,8 +229,8 @@ impl AwqMatrix {
         let row_count = out.len() / columns;
         let first_packed_row = first_row / 2;
         let packed_row_count = (first_row + row_count).div_ceil(2) - first_packed_row;
-        let packed = self.packed.rows(first_packed_row, packed_row_count * columns)?;
-        let group_scales = self.group_scales.rows(first_row, row_count * groups)?;
+        let packed = self.packed.read_rows(first_packed_row, packed_row_count * columns)?;
+        let group_scales = self.group_scales.read_rows(first_row, row_count * groups)?;
 
         let rows = out.chunks_mut(columns).zip(group_scales.chunks(groups));
         for (row, (values, row_scales)) in (first_row..).zip(rows) {

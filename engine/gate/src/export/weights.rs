@@ -6,27 +6,27 @@ use serde_json::{Value, json};
 use super::context::describe_as_served;
 use super::rank_file::DAMAGED_HINT;
 use super::ranks::Ranks;
-use crate::check::{Check, Name};
+use crate::check::{Check, CheckName};
 use crate::gate::Gate;
-use crate::observer::Observer;
+use crate::observer::ProgressObserver;
 use crate::weights::rounding;
 
 pub fn check(
     gate: &Gate,
     ranks: &Ranks,
     checkpoint: &dyn Weights,
-    observer: &mut dyn Observer,
+    observer: &mut dyn ProgressObserver,
 ) -> Result<Check> {
     let checkpoint_model = describe_as_served(checkpoint.description());
-    let served_length = gate.trial.load.sequence_length;
+    let served_length = gate.setup.load.sequence_length;
     if let Some(detail) = find_settings_difference(&ranks.model, &checkpoint_model, served_length) {
-        return Ok(Check::failed(Name::Weights, detail, DAMAGED_HINT));
+        return Ok(Check::failed(CheckName::Weights, detail, DAMAGED_HINT));
     }
     if let Some(detail) = ranks.find_unequal_copy()? {
-        return Ok(Check::failed(Name::Weights, detail, DAMAGED_HINT));
+        return Ok(Check::failed(CheckName::Weights, detail, DAMAGED_HINT));
     }
     let expected = ExpandedCheckpoint { checkpoint, model: &ranks.model };
-    Ok(rounding::check(ranks, &expected, gate.leeway, observer))
+    Ok(rounding::check(ranks, &expected, gate.transforms, observer))
 }
 
 /// Describes the first setting by which the engine's model differs from the checkpoint's, for texts of at most

@@ -9,7 +9,7 @@ use std::ops::{Range, RangeInclusive};
 use std::path::Path;
 
 use enginery_model::files::GGUF;
-use enginery_model::{Description, Factors, NormPlace, Part, Result, Role, Weights};
+use enginery_model::{Description, LoraFactors, NormPlace, Part, Result, Role, Weights};
 use enginery_reference::{Block, Matrix};
 
 use super::gguf::GgufWeights;
@@ -21,12 +21,11 @@ const MAX_SCALE_FROM_COLUMN: f32 = 256.0;
 const ROWS_PER_READ: usize = 1024;
 
 /// The scales that are folded into each layer of an engine. An adapter for that engine must have them too.
-// RENAME: FoldedScales
-pub struct Folds<'a> {
+pub struct FoldedScales<'a> {
     layers: Vec<FoldedLayer<'a>>,
 }
 
-impl<'a> Folds<'a> {
+impl<'a> FoldedScales<'a> {
     pub fn read(engine: &Path, checkpoint: &'a dyn Weights) -> Result<Self> {
         let model = checkpoint.description();
         let engine_weights = GgufWeights::open(&engine.join(GGUF), model)?;
@@ -35,7 +34,7 @@ impl<'a> Folds<'a> {
     }
 
     /// Folds the role's scales into a LoRA's factors for that role.
-    pub fn apply(&self, role: Role, factors: &mut Factors) {
+    pub fn apply(&self, role: Role, factors: &mut LoraFactors) {
         if let Some(layer) = role.layer() {
             self.layers[layer].scale_lora(role, factors);
         }
@@ -143,7 +142,7 @@ impl<'a> FoldedLayer<'a> {
         Ok(scales)
     }
 
-    fn scale_lora(&self, role: Role, factors: &mut Factors) {
+    fn scale_lora(&self, role: Role, factors: &mut LoraFactors) {
         if let Some(scales) = self.row_scales.get(&role) {
             for (row, &scale) in factors.left.chunks_mut(factors.rank).zip(scales) {
                 multiply(row, scale);

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use enginery_model::{Description, NormPlace, Part, Result, Role, SOFT_PROMPT_KEY, Weights};
-use enginery_reference::{Kernels, Numbers, Rounding, Scale};
+use enginery_reference::{ActivationScale, Kernels, NumberType, Rounding};
 use enginery_runtime::ggml::Gguf;
 
 use super::stored::{FLOAT32_BITS, StoredWeights};
@@ -114,7 +114,7 @@ impl StoredWeights for GgufWeights<'_> {
         if role == Role::SoftPrompt {
             return Ok(FLOAT32_BITS);
         }
-        Ok(self.file.tensor(&self.name(role))?.storage.precision())
+        Ok(self.file.tensor(&self.name(role))?.storage.significant_bits())
     }
 
     fn is_quantized(&self, role: Role) -> bool {
@@ -127,7 +127,7 @@ impl Kernels for GgufWeights<'_> {
     fn input(&self, role: Role) -> Option<Rounding> {
         let tensor = self.file.tensor(&self.name(role)).ok()?;
         let block = tensor.storage.input_block()?;
-        Some(Rounding { numbers: Numbers::Int8, scale: Scale::Block(block) })
+        Some(Rounding { numbers: NumberType::Int8, scale: ActivationScale::Block(block) })
     }
 }
 

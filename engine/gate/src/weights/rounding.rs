@@ -9,8 +9,8 @@ use rayon::prelude::*;
 
 use super::folds::{FoldedLayer, fit_columns};
 use super::stored::StoredWeights;
-use crate::check::{Check, Name, three_digits};
-use crate::observer::Observer;
+use crate::check::{Check, CheckName, three_digits};
+use crate::observer::ProgressObserver;
 use crate::statistics::max_abs;
 
 /// Rounding to `b` bits may move a row by this much over 2^b. A block with one outlier reaches about 3.3.
@@ -33,14 +33,11 @@ const WEIGHTS_PER_TASK: usize = 1 << 16;
 
 /// What the compiler did to the weights beyond rounding each block by itself. Each widens the allowed error.
 #[derive(Debug, Clone, Copy, Default)]
-// RENAME: WeightTransforms
-pub struct Leeway {
+pub struct WeightTransforms {
     /// Channel scales were moved between neighbouring tensors.
-    // RENAME: folds_scales
-    pub is_folded: bool,
+    pub folds_scales: bool,
     /// Weights were clipped, or changed to make up for the rounding of others.
-    // RENAME: adjusts_weights
-    pub is_moved: bool,
+    pub adjusts_weights: bool,
     /// One scale serves a larger group, a row, or at eight bits a whole matrix.
     pub shares_scales: bool,
 }
@@ -56,8 +53,8 @@ struct Deviation {
 pub fn check(
     engine: &dyn StoredWeights,
     checkpoint: &dyn Weights,
-    transforms: Leeway,
-    observer: &mut dyn Observer,
+    transforms: WeightTransforms,
+    observer: &mut dyn ProgressObserver,
 ) -> Check {
     let hint =
         "the engine's file is damaged or was written wrongly; rebuild it, and report this if it repeats";
@@ -69,10 +66,10 @@ pub fn check(
     for role in model.roles() {
         let deviation = match comparison.compare_role(role) {
             Ok(deviation) => deviation,
-            Err(error) => return Check::failed(Name::Weights, error.to_string(), hint),
+            Err(error) => return Check::failed(CheckName::Weights, error.to_string(), hint),
         };
         if deviation.error_ratio > 1.0 {
-            let check = Check::failed(Name::Weights, deviation.detail, hint);
+            let check = Check::failed(CheckName::Weights, deviation.detail, hint);
             return check.with_value(deviation.error_ratio, Some(1.0));
         }
         largest_ratio = largest_ratio.max(deviation.error_ratio);
@@ -81,13 +78,13 @@ pub fn check(
         observer.progress(done, total);
     }
     let detail = "every row is finite, and within rounding of the checkpoint's";
-    Check::passed(Name::Weights, detail).with_value(largest_ratio, Some(1.0))
+    Check::passed(CheckName::Weights, detail).with_value(largest_ratio, Some(1.0))
 }
 
 struct WeightComparison<'a> {
     engine: &'a dyn StoredWeights,
     checkpoint: &'a dyn Weights,
-    transforms: Leeway,
+    transforms: WeightTransforms,
     /// Roles come layer by layer, so the scales of the latest layer are kept.
     folded_layer: Option<FoldedLayer<'a>>,
 }
@@ -95,7 +92,7 @@ struct WeightComparison<'a> {
 impl WeightComparison<'_> {
     fn compare_role(&mut self, role: Role) -> Result<Deviation> {
         let layer = match role.layer() {
-            Some(layer) if self.transforms.is_folded => layer,
+            Some(layer) if self.transforms.folds_scales => layer,
             _ => return self.compare_rows(self.checkpoint, role),
         };
         let expected = match self.folded_layer.take() {
@@ -169,16 +166,16 @@ impl WeightComparison<'_> {
             matches!(role.part(), Some(Part::Value | Part::Up | Part::Output | Part::Down));
 
         let rounding_error = ROUNDING_ERROR / 2f64.powi(bits);
-        let relative_error = if self.transforms.is_moved && (is_quantized_projection || has_estimated_scales)
-        {
-            (rounding_error + CALIBRATION_ERROR).min(MAX_CALIBRATED_ERROR)
-        } else if self.transforms.is_folded && has_estimated_scales {
-            rounding_error + FOLDED_SCALE_ERROR
-        } else if self.transforms.is_folded {
-            rounding_error.max(MIN_FOLDED_ERROR)
-        } else {
-            rounding_error
-        };
+        let relative_error =
+            if self.transforms.adjusts_weights && (is_quantized_projection || has_estimated_scales) {
+                (rounding_error + CALIBRATION_ERROR).min(MAX_CALIBRATED_ERROR)
+            } else if self.transforms.folds_scales && has_estimated_scales {
+                rounding_error + FOLDED_SCALE_ERROR
+            } else if self.transforms.folds_scales {
+                rounding_error.max(MIN_FOLDED_ERROR)
+            } else {
+                rounding_error
+            };
 
         let shares_scales = self.transforms.shares_scales && is_quantized_projection && is_in_layer;
         let matrix_max = if shares_scales && bits == 8 { max_abs(&expected.read_all(role)?) } else { 0.0 };

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use super::merged::{LoraMerged, ReplacedRows};
 use super::settings::LoraSettings;
-use crate::family::{Family, Place};
+use crate::family::{Family, TensorLocation};
 use crate::form::{TensorError, take_float};
-use crate::tensor::{LoraUpdate, SharedTensor, Stored, TensorTable, rows_and_columns};
-use crate::{Parts, Problem, Result};
+use crate::tensor::{LoraUpdate, SharedTensor, StoredTensor, TensorTable, rows_and_columns};
+use crate::{Problem, Result, WeightsMetadata};
 
 /// A LoRA adapter. Its tensors are taken out as they are applied, so that unused ones can be reported.
 pub struct Lora {
@@ -23,13 +23,13 @@ pub struct Lora {
 
 /// A whole tensor that an adapter brings in place of the checkpoint's.
 pub struct SavedTensor {
-    pub stored: Stored,
+    pub stored: StoredTensor,
     /// Whether `modules_to_save` made it a separate copy, which its module has alone even if embedding and head were tied.
     pub is_copy: bool,
 }
 
 impl Lora {
-    pub fn new(adapter: &Parts, scale: f64, family: Family) -> Result<Self> {
+    pub fn new(adapter: &WeightsMetadata, scale: f64, family: Family) -> Result<Self> {
         let mut table = TensorTable::new();
         let mut adapter_names = BTreeMap::new();
         for (stored_name, stored) in adapter.tensors() {
@@ -78,7 +78,7 @@ impl Lora {
     /// Replaces the rows of the tokens that the adapter trained, if it has any for this tensor.
     pub fn replace_token_rows(
         &mut self,
-        location: &Place,
+        location: &TensorLocation,
         base: SharedTensor,
     ) -> Result<SharedTensor, TensorError> {
         let module = module_of(&location.tensor);
@@ -98,7 +98,11 @@ impl Lora {
     }
 
     /// Merges the adapter's low-rank update into a matrix, if it has one for it.
-    pub fn merge(&mut self, location: &Place, base: SharedTensor) -> Result<SharedTensor, TensorError> {
+    pub fn merge(
+        &mut self,
+        location: &TensorLocation,
+        base: SharedTensor,
+    ) -> Result<SharedTensor, TensorError> {
         let module = module_of(&location.tensor);
         let [rows, columns] = location.shape[..] else { return Ok(base) };
         let Some(adapter_name) = self.adapter_names.get(module) else { return Ok(base) };
@@ -112,7 +116,7 @@ impl Lora {
         let update = if is_embedding {
             let left = take("lora_embedding_A", &[rank, rows]);
             let right = take("lora_embedding_B", &[columns, rank]);
-            LoraUpdate { left: left?.flipped(), right: right?.flipped(), scale }
+            LoraUpdate { left: left?.transpose(), right: right?.transpose(), scale }
         } else {
             let left = take("lora_B.weight", &[rows, rank]);
             let right = take("lora_A.weight", &[rank, columns]);

@@ -1,14 +1,14 @@
 //! Tensors with an adapter's change, which is computed row by row as they are read.
 
 use crate::Result;
-use crate::tensor::{LoraUpdate, Plane, SharedTensor, Storage, Stored, Tensor};
+use crate::tensor::{LoraUpdate, Plane, SharedTensor, Storage, StoredTensor, Tensor};
 
 /// A matrix with a LoRA merged into it.
 pub struct LoraMerged {
     pub base: SharedTensor,
     pub update: LoraUpdate,
     /// With DoRA, each merged row is scaled to the length that this vector gives for it.
-    pub magnitudes: Option<Stored>,
+    pub magnitudes: Option<StoredTensor>,
 }
 
 /// An embedding or a head in which the rows of some tokens were trained.
@@ -16,7 +16,7 @@ pub struct ReplacedRows {
     pub base: SharedTensor,
     pub token_ids: Vec<usize>,
     /// It has one row for each of the ids.
-    pub rows: Stored,
+    pub rows: StoredTensor,
 }
 
 /// After a change, the weights of a block are no longer multiples of one scale.

@@ -3,8 +3,8 @@
 use super::keys;
 use super::settings::read_adapter_config;
 use crate::files::ADAPTER_CONFIG;
-use crate::tensor::Stored;
-use crate::{Parts, Problem, Result};
+use crate::tensor::StoredTensor;
+use crate::{Problem, Result, WeightsMetadata};
 
 /// The GGUF key that holds a soft prompt's vectors, as the runtime takes them.
 pub const SOFT_PROMPT_KEY: &str = "enginery.soft_prompt";
@@ -12,7 +12,7 @@ pub const SOFT_PROMPT_KEY: &str = "enginery.soft_prompt";
 pub const SOFT_PROMPT_TENSOR: &str = "prompt_embeddings";
 
 /// Returns the vectors, one in each row. `hidden` is the width that the model needs.
-pub fn read_soft_prompt(adapter: &Parts, hidden: usize) -> Result<Stored> {
+pub fn read_soft_prompt(adapter: &WeightsMetadata, hidden: usize) -> Result<StoredTensor> {
     let config = read_adapter_config(&adapter.files, "PROMPT_TUNING", "model.prompt_tuning")?;
     if let Some(key) = keys::first_unknown(&config, keys::PROMPT_TUNING) {
         let message = format!("{ADAPTER_CONFIG}: a soft prompt with `{key:.100}` cannot be served");
@@ -32,11 +32,11 @@ pub fn read_soft_prompt(adapter: &Parts, hidden: usize) -> Result<Stored> {
     Ok(vectors.clone())
 }
 
-fn holds_vectors(stored: &Stored, hidden: usize) -> bool {
+fn holds_vectors(stored: &StoredTensor, hidden: usize) -> bool {
     stored.is_float() && matches!(stored.shape[..], [count, width] if count > 0 && width == hidden)
 }
 
-fn wrong_tensors(adapter: &Parts, hidden: usize) -> Problem {
+fn wrong_tensors(adapter: &WeightsMetadata, hidden: usize) -> Problem {
     let examples: Vec<String> =
         adapter.tensors().take(3).map(|(name, stored)| format!("`{name:.100}` {:?}", stored.shape)).collect();
     let message = format!(

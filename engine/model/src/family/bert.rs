@@ -2,9 +2,9 @@
 
 use serde_json::json;
 
-use super::{Family, Place, common};
+use super::{Family, TensorLocation, common};
 use crate::config::{Config, MAX_COUNT};
-use crate::{Architecture, Description, Embedding, NormPlace, Part, Role};
+use crate::{Description, Embedding, GgufArchitecture, NormPlace, Part, Role};
 
 /// RoBERTa counts positions from after its padding token.
 const ROBERTA_SKIPPED_POSITIONS: usize = 2;
@@ -31,7 +31,7 @@ fn describe(config: &mut Config) -> Description {
         tied_head: false,
         token_types: config.size("type_vocab_size", Some(2), MAX_COUNT),
         embedding: Some(Embedding::default()),
-        ..common::layer_norm_transformer(config, Architecture::named("bert"))
+        ..common::layer_norm_transformer(config, GgufArchitecture::named("bert"))
     }
 }
 
@@ -41,7 +41,7 @@ fn describe_roberta(config: &mut Config) -> Description {
     Description { positions: model.positions.saturating_sub(ROBERTA_SKIPPED_POSITIONS).max(1), ..model }
 }
 
-fn locate(model: &Description, role: Role) -> Place {
+fn locate(model: &Description, role: Role) -> TensorLocation {
     let module = match role.weight() {
         Role::Embedding => "embeddings.word_embeddings".into(),
         Role::Positions => "embeddings.position_embeddings".into(),
@@ -49,7 +49,7 @@ fn locate(model: &Description, role: Role) -> Place {
         Role::Weight { layer, part } => format!("encoder.layer.{layer}.{}", module_name(part)),
         _ => "embeddings.LayerNorm".to_owned(),
     };
-    let mut location = Place::whole(model, role, module);
+    let mut location = TensorLocation::whole(model, role, module);
     if role == Role::Positions && model.family != "bert" {
         location.first_row = ROBERTA_SKIPPED_POSITIONS;
         location.shape[0] = model.positions + ROBERTA_SKIPPED_POSITIONS;

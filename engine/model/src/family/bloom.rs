@@ -3,9 +3,9 @@
 use serde_json::{Value, json};
 
 use super::location::InterleavedRuns;
-use super::{Family, Place, common};
+use super::{Family, TensorLocation, common};
 use crate::config::Config;
-use crate::{Architecture, Description, Part, Role};
+use crate::{Description, GgufArchitecture, Part, Role};
 
 pub const FAMILIES: &[Family] = &[Family {
     canonical_name: |name| Some(name.trim_start_matches("transformer.").into()),
@@ -27,17 +27,17 @@ fn describe(config: &mut Config) -> Description {
             "set `model.overrides: {slow_but_exact: false}`",
         );
     }
-    let gguf = Architecture { fuses_attention: true, ..Architecture::named("bloom") };
+    let gguf = GgufArchitecture { fuses_attention: true, ..GgufArchitecture::named("bloom") };
     Description { alibi: true, embedding_norm: true, ..common::layer_norm_transformer(config, gguf) }
 }
 
-fn locate(model: &Description, role: Role) -> Place {
+fn locate(model: &Description, role: Role) -> TensorLocation {
     let (layer, part) = match role.weight() {
         Role::Weight { layer, part } => (layer, part),
-        Role::Embedding => return Place::whole(model, role, "word_embeddings"),
-        Role::EmbeddingNorm => return Place::whole(model, role, "word_embeddings_layernorm"),
-        Role::FinalNorm => return Place::whole(model, role, "ln_f"),
-        _ => return Place::whole(model, role, "lm_head"),
+        Role::Embedding => return TensorLocation::whole(model, role, "word_embeddings"),
+        Role::EmbeddingNorm => return TensorLocation::whole(model, role, "word_embeddings_layernorm"),
+        Role::FinalNorm => return TensorLocation::whole(model, role, "ln_f"),
+        _ => return TensorLocation::whole(model, role, "lm_head"),
     };
     let module = match part {
         Part::AttentionNorm => "input_layernorm",
@@ -47,13 +47,13 @@ fn locate(model: &Description, role: Role) -> Place {
         Part::Down => "mlp.dense_4h_to_h",
         _ => return locate_projection(model, role, layer),
     };
-    Place::whole(model, role, format!("h.{layer}.{module}"))
+    TensorLocation::whole(model, role, format!("h.{layer}.{module}"))
 }
 
 /// Query, key and value are one tensor, in which each head has its rows of all three together.
-fn locate_projection(model: &Description, role: Role, layer: usize) -> Place {
+fn locate_projection(model: &Description, role: Role, layer: usize) -> TensorLocation {
     let module = format!("h.{layer}.self_attention.query_key_value");
-    let fused = Place::fused(model, role, module, &Part::PROJECTIONS);
+    let fused = TensorLocation::fused(model, role, module, &Part::PROJECTIONS);
     let runs = InterleavedRuns { length: model.head_size, stride: 3 * model.head_size };
-    Place { first_row: fused.first_row / model.heads, runs: Some(runs), ..fused }
+    TensorLocation { first_row: fused.first_row / model.heads, runs: Some(runs), ..fused }
 }

@@ -4,12 +4,14 @@ use serde_json::{Value, json};
 
 use super::rope_config::{RotatedShare, with_rope};
 use crate::config::{Config, MAX_COUNT, MAX_POSITIONS, MAX_WIDTH};
-use crate::{Activation, Architecture, Description, Experts, Norm, NormPlace, Pairs, Window};
+use crate::{
+    Activation, Description, Experts, GgufArchitecture, Norm, NormPlace, RopePairing, SlidingWindow,
+};
 
 const MAX_HEAD_SIZE: usize = 1024;
 
 /// Reads the sizes under Llama's keys, and describes Llama's layers without any position encoding.
-pub fn base_description(config: &mut Config, gguf: Architecture) -> Description {
+pub fn base_description(config: &mut Config, gguf: GgufArchitecture) -> Description {
     let hidden = config.size("hidden_size", None, MAX_WIDTH);
     let heads = config.size("num_attention_heads", None, MAX_COUNT);
     Description {
@@ -48,14 +50,14 @@ pub fn base_description(config: &mut Config, gguf: Architecture) -> Description 
 }
 
 /// Describes a model like Llama: SiLU, and rotary positions on whole heads.
-pub fn rotary_decoder(config: &mut Config, gguf: Architecture) -> Description {
+pub fn rotary_decoder(config: &mut Config, gguf: GgufArchitecture) -> Description {
     require_silu(config);
     let model = base_description(config, gguf);
-    with_rope(model, config, RotatedShare::Whole, Pairs::Halves)
+    with_rope(model, config, RotatedShare::Whole, RopePairing::Halves)
 }
 
 /// Describes a model like GPT-2 or BERT: GELU without a gate, layer norms, and a bias everywhere.
-pub fn layer_norm_transformer(config: &mut Config, gguf: Architecture) -> Description {
+pub fn layer_norm_transformer(config: &mut Config, gguf: GgufArchitecture) -> Description {
     config.discard(&["num_key_value_heads", "head_dim"]);
     let model = Description {
         norm: Norm::Layer,
@@ -112,11 +114,11 @@ pub fn read_experts(config: &mut Config) -> Option<Experts> {
 }
 
 /// The sliding window, if the config has one and any of the `layers` uses it.
-pub fn read_window(config: &mut Config, layers: Vec<bool>) -> Option<Window> {
+pub fn read_window(config: &mut Config, layers: Vec<bool>) -> Option<SlidingWindow> {
     if config.get("sliding_window").is_none() || !layers.contains(&true) {
         return None;
     }
-    Some(Window { size: config.size("sliding_window", None, MAX_POSITIONS), layers, rope_base: None })
+    Some(SlidingWindow { size: config.size("sliding_window", None, MAX_POSITIONS), layers, rope_base: None })
 }
 
 /// For each layer, whether it has the sliding window: as `layer_types` lists it, or else as `by_default` says.

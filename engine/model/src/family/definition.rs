@@ -1,11 +1,11 @@
 //! What each model family must define.
 
-use super::location::Place;
+use super::location::TensorLocation;
 use crate::config::Config;
 use crate::{Description, Role};
 
 /// A naming scheme: it tells where a checkpoint has the tensor for a role.
-pub type Locate = fn(&Description, Role) -> Place;
+pub type Locate = fn(&Description, Role) -> TensorLocation;
 
 /// The models that share a `model_type` in `config.json`.
 #[derive(Clone, Copy)]

@@ -3,9 +3,12 @@
 use serde_json::json;
 
 use super::rope_config::{RotatedShare, with_rope};
-use super::{Family, Place, common, llama};
+use super::{Family, TensorLocation, common, llama};
 use crate::config::{Config, MAX_COUNT};
-use crate::{Architecture, Caps, Description, NormPlace, Pairs, Part, Role, RopeScaling, Scales, Window};
+use crate::{
+    Description, GgufArchitecture, NormPlace, Part, Role, RopePairing, RopeScaling, Scales, SlidingWindow,
+    SoftCaps,
+};
 
 pub const FAMILIES: &[Family] = &[
     Family::new("gemma2", describe_gemma2, &[locate]),
@@ -23,7 +26,7 @@ const GEMMA3_27B_LAYERS: usize = 62;
 /// Reads what both versions share. Of every `window_period` layers, the last has no sliding window.
 fn describe(
     config: &mut Config,
-    gguf: Architecture,
+    gguf: GgufArchitecture,
     window_period: usize,
     layers_of_27b: usize,
 ) -> Description {
@@ -39,8 +42,8 @@ fn describe(
     config.alias("hidden_act", "hidden_activation");
     config.require("attention_bias", json!(false));
     config.require("use_bidirectional_attention", json!(false));
-    let model = common::base_description(config, Architecture { applies_window: true, ..gguf });
-    let model = with_rope(model, config, RotatedShare::Whole, Pairs::Halves);
+    let model = common::base_description(config, GgufArchitecture { applies_window: true, ..gguf });
+    let model = with_rope(model, config, RotatedShare::Whole, RopePairing::Halves);
 
     let query_scalar =
         if model.layers == layers_of_27b { model.hidden / model.heads } else { model.head_size };
@@ -56,7 +59,7 @@ fn describe(
             attention: Some((query_scalar as f64).powf(-0.5)),
             ..Scales::default()
         },
-        caps: Caps { attention: None, logits: config.number("final_logit_softcapping") },
+        caps: SoftCaps { attention: None, logits: config.number("final_logit_softcapping") },
         ..model
     }
 }
@@ -73,13 +76,14 @@ fn describe_gemma2(config: &mut Config) -> Description {
             config.refuse_ignored(key, &json!(null), &json!("its default"));
         }
     }
-    let gguf = Architecture { ties_head: true, scales_vectors: true, ..Architecture::named("gemma2") };
+    let gguf =
+        GgufArchitecture { ties_head: true, scales_vectors: true, ..GgufArchitecture::named("gemma2") };
     let mut model = describe(config, gguf, 2, GEMMA2_27B_LAYERS);
     model.caps.attention = config.number("attn_logit_softcapping");
     // llama.cpp always has a window here, so the file must give it one that hides nothing.
     if model.window.is_none() {
         model.window =
-            Some(Window { size: model.positions, layers: vec![false; model.layers], rope_base: None });
+            Some(SlidingWindow { size: model.positions, layers: vec![false; model.layers], rope_base: None });
     }
     model
 }
@@ -90,7 +94,7 @@ fn describe_gemma3(config: &mut Config) -> Description {
     );
     config.require("attn_logit_softcapping", json!(null));
     let window_period = config.size("sliding_window_pattern", Some(6), MAX_COUNT);
-    let mut model = describe(config, Architecture::named("gemma3"), window_period, GEMMA3_27B_LAYERS);
+    let mut model = describe(config, GgufArchitecture::named("gemma3"), window_period, GEMMA3_27B_LAYERS);
     let rope_base = read_window_rope_base(config, &model);
     if let Some(window) = &mut model.window {
         window.rope_base = Some(rope_base);
@@ -122,8 +126,9 @@ fn describe_gemma3_with_vision(config: &mut Config) -> Description {
     describe_gemma3(config)
 }
 
-fn locate(model: &Description, role: Role) -> Place {
-    let in_layer = |layer, module| Place::whole(model, role, format!("model.layers.{layer}.{module}"));
+fn locate(model: &Description, role: Role) -> TensorLocation {
+    let in_layer =
+        |layer, module| TensorLocation::whole(model, role, format!("model.layers.{layer}.{module}"));
     let location = match role {
         Role::Weight { layer, part: Part::PostAttentionNorm } => in_layer(layer, "post_attention_layernorm"),
         Role::Weight { layer, part: Part::FeedForwardNorm } => in_layer(layer, "pre_feedforward_layernorm"),
@@ -133,7 +138,7 @@ fn locate(model: &Description, role: Role) -> Place {
         _ => llama::locate(model, role),
     };
     // Gemma stores each weight of a norm less one.
-    Place { offset: if role.is_norm() { 1.0 } else { 0.0 }, ..location }
+    TensorLocation { offset: if role.is_norm() { 1.0 } else { 0.0 }, ..location }
 }
 
 /// Drops the tensors for images, and takes the prefix off those of the language model.

@@ -3,9 +3,9 @@
 use serde_json::json;
 
 use super::rope_config::{RotatedShare, with_rope};
-use super::{Family, Place, common, llama};
+use super::{Family, TensorLocation, common, llama};
 use crate::config::Config;
-use crate::{Architecture, Description, NormPlace, Pairs, Part, Role};
+use crate::{Description, GgufArchitecture, NormPlace, Part, Role, RopePairing};
 
 pub const FAMILIES: &[Family] = &[
     Family::new("glm", describe_glm, &[locate]),
@@ -30,9 +30,14 @@ fn describe(config: &mut Config, gguf_name: &'static str) -> Description {
         "attention_bias": true,
     }));
     common::require_silu(config);
-    let gguf = Architecture { pairs: Pairs::Neighbours, fuses_gate: true, ..Architecture::named(gguf_name) };
+    let gguf = GgufArchitecture {
+        pairs: RopePairing::Neighbours,
+        fuses_gate: true,
+        ..GgufArchitecture::named(gguf_name)
+    };
     let model = common::base_description(config, gguf);
-    let model = with_rope(model, config, RotatedShare::Configurable { default: 0.5 }, Pairs::Neighbours);
+    let model =
+        with_rope(model, config, RotatedShare::Configurable { default: 0.5 }, RopePairing::Neighbours);
     if gguf_name == "chatglm" {
         common::require_plain_heads(config, &model);
     }
@@ -70,9 +75,9 @@ fn describe_chatglm(config: &mut Config) -> Description {
 }
 
 /// Llama's names, with the gate and the up projection fused.
-pub fn locate(model: &Description, role: Role) -> Place {
+pub fn locate(model: &Description, role: Role) -> TensorLocation {
     match role {
-        Role::Weight { layer, part: Part::Gate | Part::Up } => Place::fused(
+        Role::Weight { layer, part: Part::Gate | Part::Up } => TensorLocation::fused(
             model,
             role,
             format!("model.layers.{layer}.mlp.gate_up_proj"),
@@ -82,24 +87,26 @@ pub fn locate(model: &Description, role: Role) -> Place {
     }
 }
 
-fn locate_chatglm(model: &Description, role: Role) -> Place {
+fn locate_chatglm(model: &Description, role: Role) -> TensorLocation {
     let (layer, part) = match role.weight() {
         Role::Weight { layer, part } => (layer, part),
-        Role::Embedding => return Place::whole(model, role, "transformer.embedding.word_embeddings"),
-        Role::FinalNorm => return Place::whole(model, role, "transformer.encoder.final_layernorm"),
-        _ => return Place::whole(model, role, "transformer.output_layer"),
+        Role::Embedding => {
+            return TensorLocation::whole(model, role, "transformer.embedding.word_embeddings");
+        }
+        Role::FinalNorm => return TensorLocation::whole(model, role, "transformer.encoder.final_layernorm"),
+        _ => return TensorLocation::whole(model, role, "transformer.output_layer"),
     };
     let in_layer = |module: &str| format!("transformer.encoder.layers.{layer}.{module}");
     match part {
-        Part::AttentionNorm => Place::whole(model, role, in_layer("input_layernorm")),
+        Part::AttentionNorm => TensorLocation::whole(model, role, in_layer("input_layernorm")),
         Part::Query | Part::Key | Part::Value => {
-            Place::fused(model, role, in_layer("self_attention.query_key_value"), &Part::PROJECTIONS)
+            TensorLocation::fused(model, role, in_layer("self_attention.query_key_value"), &Part::PROJECTIONS)
         }
-        Part::Output => Place::whole(model, role, in_layer("self_attention.dense")),
-        Part::FeedForwardNorm => Place::whole(model, role, in_layer("post_attention_layernorm")),
+        Part::Output => TensorLocation::whole(model, role, in_layer("self_attention.dense")),
+        Part::FeedForwardNorm => TensorLocation::whole(model, role, in_layer("post_attention_layernorm")),
         Part::Gate | Part::Up => {
-            Place::fused(model, role, in_layer("mlp.dense_h_to_4h"), &[Part::Gate, Part::Up])
+            TensorLocation::fused(model, role, in_layer("mlp.dense_h_to_4h"), &[Part::Gate, Part::Up])
         }
-        _ => Place::whole(model, role, in_layer("mlp.dense_4h_to_h")),
+        _ => TensorLocation::whole(model, role, in_layer("mlp.dense_4h_to_h")),
     }
 }

@@ -2,9 +2,9 @@
 
 use serde_json::json;
 
-use super::{Family, Place, common};
+use super::{Family, TensorLocation, common};
 use crate::config::Config;
-use crate::{Architecture, Description, Part, Role};
+use crate::{Description, GgufArchitecture, Part, Role};
 
 pub const FAMILIES: &[Family] = &[Family { canonical_name, ..Family::new("gpt2", describe, &[locate]) }];
 
@@ -24,30 +24,31 @@ fn describe(config: &mut Config) -> Description {
     }));
     config.require_on("scale_attn_weights");
     config.require("scale_attn_by_inverse_layer_idx", json!(false));
-    let gguf = Architecture { fuses_attention: true, float_head: true, ..Architecture::named("gpt2") };
+    let gguf =
+        GgufArchitecture { fuses_attention: true, float_head: true, ..GgufArchitecture::named("gpt2") };
     Description { learned_positions: true, ..common::layer_norm_transformer(config, gguf) }
 }
 
-fn locate(model: &Description, role: Role) -> Place {
+fn locate(model: &Description, role: Role) -> TensorLocation {
     let (layer, part) = match role.weight() {
         Role::Weight { layer, part } => (layer, part),
-        Role::Embedding => return Place::whole(model, role, "wte"),
-        Role::Positions => return Place::whole(model, role, "wpe"),
-        Role::FinalNorm => return Place::whole(model, role, "ln_f"),
-        _ => return Place::whole(model, role, "lm_head"),
+        Role::Embedding => return TensorLocation::whole(model, role, "wte"),
+        Role::Positions => return TensorLocation::whole(model, role, "wpe"),
+        Role::FinalNorm => return TensorLocation::whole(model, role, "ln_f"),
+        _ => return TensorLocation::whole(model, role, "lm_head"),
     };
     let in_layer = |module: &str| format!("h.{layer}.{module}");
     let location = match part {
-        Part::AttentionNorm => Place::whole(model, role, in_layer("ln_1")),
+        Part::AttentionNorm => TensorLocation::whole(model, role, in_layer("ln_1")),
         Part::Query | Part::Key | Part::Value => {
-            Place::fused(model, role, in_layer("attn.c_attn"), &Part::PROJECTIONS)
+            TensorLocation::fused(model, role, in_layer("attn.c_attn"), &Part::PROJECTIONS)
         }
-        Part::Output => Place::whole(model, role, in_layer("attn.c_proj")),
-        Part::FeedForwardNorm => Place::whole(model, role, in_layer("ln_2")),
-        Part::Up => Place::whole(model, role, in_layer("mlp.c_fc")),
-        _ => Place::whole(model, role, in_layer("mlp.c_proj")),
+        Part::Output => TensorLocation::whole(model, role, in_layer("attn.c_proj")),
+        Part::FeedForwardNorm => TensorLocation::whole(model, role, in_layer("ln_2")),
+        Part::Up => TensorLocation::whole(model, role, in_layer("mlp.c_fc")),
+        _ => TensorLocation::whole(model, role, in_layer("mlp.c_proj")),
     };
-    Place { transposed: !role.is_vector(), ..location }
+    TensorLocation { transposed: !role.is_vector(), ..location }
 }
 
 /// Drops the attention masks that old checkpoints store, and the prefix that only some have.

@@ -2,9 +2,9 @@
 
 use serde_json::json;
 
-use super::{Family, Place, common, llama};
+use super::{Family, TensorLocation, common, llama};
 use crate::config::Config;
-use crate::{Architecture, Description, Part, Role, Scales};
+use crate::{Description, GgufArchitecture, Part, Role, Scales};
 
 pub const FAMILIES: &[Family] = &[
     Family::new("granite", |config| describe(config, "granite"), &[llama::locate]),
@@ -20,7 +20,7 @@ fn describe(config: &mut Config, gguf_name: &'static str) -> Description {
             residual: Some(config.number("residual_multiplier").unwrap_or(1.0)),
             logits: Some(config.number("logits_scaling").unwrap_or(1.0)),
         },
-        ..llama::describe(config, Architecture { name: gguf_name, ..llama::GGUF })
+        ..llama::describe(config, GgufArchitecture { name: gguf_name, ..llama::GGUF })
     }
 }
 
@@ -35,13 +35,13 @@ fn describe_moe(config: &mut Config) -> Description {
     }
 }
 
-fn locate_experts(model: &Description, role: Role) -> Place {
+fn locate_experts(model: &Description, role: Role) -> TensorLocation {
     let in_block = |layer, name| format!("model.layers.{layer}.block_sparse_moe.{name}");
     match role {
         Role::Weight { layer, part: Part::Router } => {
-            Place::whole(model, role, in_block(layer, "router.layer"))
+            TensorLocation::whole(model, role, in_block(layer, "router.layer"))
         }
-        Role::Expert { layer, .. } => Place::stacked(
+        Role::Expert { layer, .. } => TensorLocation::stacked(
             model,
             role,
             in_block(layer, "input_linear.weight"),

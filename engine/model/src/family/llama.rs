@@ -2,15 +2,18 @@
 
 use serde_json::json;
 
-use super::{Family, Place, common};
+use super::{Family, TensorLocation, common};
 use crate::config::Config;
-use crate::{Architecture, Description, Pairs, Part, Role};
+use crate::{Description, GgufArchitecture, Part, Role, RopePairing};
 
 pub const FAMILIES: &[Family] = &[Family::new("llama", |config| describe(config, GGUF), &[locate])];
-pub const GGUF: Architecture =
-    Architecture { pairs: Pairs::Neighbours, divisors: &["rope_freqs"], ..Architecture::named("llama") };
+pub const GGUF: GgufArchitecture = GgufArchitecture {
+    pairs: RopePairing::Neighbours,
+    divisors: &["rope_freqs"],
+    ..GgufArchitecture::named("llama")
+};
 
-pub fn describe(config: &mut Config, gguf: Architecture) -> Description {
+pub fn describe(config: &mut Config, gguf: GgufArchitecture) -> Description {
     config.require("rope_interleaved", json!(false));
     let attention_bias = config.flag("attention_bias");
     Description {
@@ -21,7 +24,7 @@ pub fn describe(config: &mut Config, gguf: Architecture) -> Description {
     }
 }
 
-pub fn locate(model: &Description, role: Role) -> Place {
+pub fn locate(model: &Description, role: Role) -> TensorLocation {
     let module = match role.weight() {
         Role::Embedding => "model.embed_tokens".into(),
         Role::FinalNorm => "model.norm".into(),
@@ -32,14 +35,14 @@ pub fn locate(model: &Description, role: Role) -> Place {
         }
         _ => "lm_head".into(),
     };
-    Place::whole(model, role, module)
+    TensorLocation::whole(model, role, module)
 }
 
 /// Finds a mixture of experts as `transformers` 5 holds it in memory, with all of a layer's experts in two tensors.
-pub fn locate_stacked(model: &Description, role: Role) -> Place {
+pub fn locate_stacked(model: &Description, role: Role) -> TensorLocation {
     let Role::Expert { layer, .. } = role else { return locate(model, role) };
     let experts = format!("model.layers.{layer}.mlp.experts");
-    Place::stacked(model, role, format!("{experts}.gate_up_proj"), format!("{experts}.down_proj"))
+    TensorLocation::stacked(model, role, format!("{experts}.gate_up_proj"), format!("{experts}.down_proj"))
 }
 
 fn module_name(part: Part) -> &'static str {

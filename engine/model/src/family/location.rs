@@ -6,8 +6,7 @@ use crate::tensor::RowRun;
 use crate::{Description, Part, Role};
 
 /// The rows of one stored tensor that make up a role. A vector's values count as its rows.
-// RENAME: TensorLocation
-pub struct Place {
+pub struct TensorLocation {
     /// The name of the stored tensor.
     pub tensor: String,
     /// The shape of the whole stored tensor, with the outputs first.
@@ -28,7 +27,7 @@ pub struct InterleavedRuns {
     pub stride: usize,
 }
 
-impl Place {
+impl TensorLocation {
     /// All of a module's weight, or of its bias.
     pub fn whole(model: &Description, role: Role, module: impl Display) -> Self {
         let (rows, columns) = model.shape(role);
@@ -96,12 +95,12 @@ mod tests {
             "num_hidden_layers": 1,
             "vocab_size": 10,
         });
-        Description::of_config(config.as_object().unwrap().clone()).unwrap()
+        Description::from_config(config.as_object().unwrap().clone()).unwrap()
     }
 
     #[test]
     fn a_fused_role_starts_after_the_parts_before_it() {
-        let location = describe("phi3").place(Role::Weight { layer: 0, part: Part::Value });
+        let location = describe("phi3").standard_location(Role::Weight { layer: 0, part: Part::Value });
         assert_eq!(location.tensor, "model.layers.0.self_attn.qkv_proj.weight");
         assert_eq!(location.shape, [96, 32]);
         assert_eq!(location.stored_rows(1).first, 65);
@@ -110,7 +109,7 @@ mod tests {
     /// Each head of 8 has 24 stored rows: its queries, its keys and its values.
     #[test]
     fn blooms_keys_lie_between_the_queries_and_values_of_each_head() {
-        let location = describe("bloom").place(Role::Weight { layer: 0, part: Part::Key });
+        let location = describe("bloom").standard_location(Role::Weight { layer: 0, part: Part::Key });
         let run = location.stored_rows(10);
         assert_eq!((run.first, run.count), (24 + 8 + 2, 6));
     }

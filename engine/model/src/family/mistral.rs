@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{Family, Place, common, llama};
+use super::{Family, TensorLocation, common, llama};
 use crate::config::Config;
 use crate::{Description, Part, Role};
 
@@ -29,7 +29,7 @@ fn describe_mixtral(config: &mut Config) -> Description {
     Description { experts: common::read_experts(config), ..describe_mistral(config) }
 }
 
-fn locate_experts(model: &Description, role: Role) -> Place {
+fn locate_experts(model: &Description, role: Role) -> TensorLocation {
     let (layer, module) = match role {
         Role::Weight { layer, part: Part::Router } => (layer, "gate".into()),
         Role::Expert { layer, part: Part::Gate, expert } => (layer, format!("experts.{expert}.w1")),
@@ -37,5 +37,5 @@ fn locate_experts(model: &Description, role: Role) -> Place {
         Role::Expert { layer, expert, .. } => (layer, format!("experts.{expert}.w3")),
         _ => return llama::locate(model, role),
     };
-    Place::whole(model, role, format!("model.layers.{layer}.block_sparse_moe.{module}"))
+    TensorLocation::whole(model, role, format!("model.layers.{layer}.block_sparse_moe.{module}"))
 }

@@ -17,7 +17,7 @@ mod qwen;
 mod rope_config;
 
 pub use definition::{Family, Locate};
-pub use location::Place;
+pub use location::TensorLocation;
 use serde_json::Value;
 
 use crate::Problem;

@@ -3,9 +3,9 @@
 use serde_json::json;
 
 use super::rope_config::{RotatedShare, with_rope};
-use super::{Family, Place, common, glm};
+use super::{Family, TensorLocation, common, glm};
 use crate::config::Config;
-use crate::{Architecture, Description, Pairs, Part, Role};
+use crate::{Description, GgufArchitecture, Part, Role, RopePairing};
 
 pub const FAMILIES: &[Family] = &[Family::new("phi3", describe, &[locate])];
 
@@ -17,19 +17,26 @@ fn describe(config: &mut Config) -> Description {
     }));
     common::require_silu(config);
     let divisors = &["rope_factors_long", "rope_factors_short"];
-    let gguf =
-        Architecture { divisors, fuses_attention: true, fuses_gate: true, ..Architecture::named("phi3") };
+    let gguf = GgufArchitecture {
+        divisors,
+        fuses_attention: true,
+        fuses_gate: true,
+        ..GgufArchitecture::named("phi3")
+    };
     let model = common::base_description(config, gguf);
-    let model = with_rope(model, config, RotatedShare::Configurable { default: 1.0 }, Pairs::Halves);
+    let model = with_rope(model, config, RotatedShare::Configurable { default: 1.0 }, RopePairing::Halves);
     common::require_plain_heads(config, &model);
     Description { window: common::read_window(config, vec![true; model.layers]), ..model }
 }
 
-fn locate(model: &Description, role: Role) -> Place {
+fn locate(model: &Description, role: Role) -> TensorLocation {
     match role {
-        Role::Weight { layer, part: Part::Query | Part::Key | Part::Value } => {
-            Place::fused(model, role, format!("model.layers.{layer}.self_attn.qkv_proj"), &Part::PROJECTIONS)
-        }
+        Role::Weight { layer, part: Part::Query | Part::Key | Part::Value } => TensorLocation::fused(
+            model,
+            role,
+            format!("model.layers.{layer}.self_attn.qkv_proj"),
+            &Part::PROJECTIONS,
+        ),
         _ => glm::locate(model, role),
     }
 }

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::{Family, common, llama};
 use crate::config::Config;
-use crate::{Architecture, Description};
+use crate::{Description, GgufArchitecture};
 
 pub const FAMILIES: &[Family] = &[
     Family::new("qwen2", describe_qwen2, &[llama::locate]),
@@ -18,7 +18,7 @@ fn describe(config: &mut Config, gguf_name: &'static str) -> Description {
         "max_position_embeddings": 32_768,
         "sliding_window": 4096,
     }));
-    let model = common::rotary_decoder(config, Architecture::named(gguf_name));
+    let model = common::rotary_decoder(config, GgufArchitecture::named(gguf_name));
     if !config.flag("use_sliding_window") {
         return model;
     }

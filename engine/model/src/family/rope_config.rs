@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use crate::config::{Config, unknown_key_hint};
-use crate::{Description, Pairs, Rope, RopeScaling};
+use crate::{Description, Rope, RopePairing, RopeScaling};
 
 const OLD_KEY: &str = "rope_scaling";
 const NEW_KEY: &str = "rope_parameters";
@@ -26,7 +26,7 @@ pub fn with_rope(
     model: Description,
     config: &mut Config,
     rotated: RotatedShare,
-    pairs: Pairs,
+    pairs: RopePairing,
 ) -> Description {
     if model.gguf.name == "gemma3" {
         refuse_unread_layer_settings(config);

@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 use super::companions::SmallFile;
 use super::listing::{Files, missing_file};
 use super::names::*;
-use super::selection::Wanted;
+use super::selection::FolderKind;
 use crate::{Problem, Result};
 
 /// The key of `config.json` that names the weights, or their index.
@@ -24,7 +24,7 @@ static GGUF_PART: LazyLock<Regex> =
 static NVIDIA_RANK: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"^(.*_tp([0-9]{1,3})_rank)[0-9]+\.npz$").expect("it is valid"));
 
-impl Wanted<'_> {
+impl FolderKind<'_> {
     /// An index of weights that only `config.json` points to. It must be added to `files` before the weights are chosen.
     pub fn named_index(self, files: &Files, available: &[&str]) -> Result<Option<SmallFile>> {
         if !matches!(self, Self::Checkpoint | Self::Base) {
@@ -35,8 +35,7 @@ impl Wanted<'_> {
     }
 
     /// Chooses the weights files as `transformers` would. `files` holds the small files.
-    // RENAME: choose_weights
-    pub fn weights(self, files: &Files, available: &[&str]) -> Result<Vec<String>> {
+    pub fn choose_weights(self, files: &Files, available: &[&str]) -> Result<Vec<String>> {
         let names = match self {
             Self::Adapter => vec![adapter_weights(available)?.into()],
             Self::File(name) if !available.contains(&name) => {
@@ -46,7 +45,7 @@ impl Wanted<'_> {
             Self::File(name) => all_parts(name, available),
             Self::Checkpoint | Self::Base => checkpoint_weights(files, available)?,
         };
-        let needs_config = self != Self::Adapter && !self.is_gguf() && !is_meta(&names[0]);
+        let needs_config = self != Self::Adapter && !self.is_gguf() && !is_meta_shard(&names[0]);
         if needs_config {
             files.require(CONFIG)?;
         }
@@ -124,7 +123,7 @@ fn checkpoint_weights(files: &Files, available: &[&str]) -> Result<Vec<String>> 
     if let Some(name) = configured.as_deref().or(standard_weights(available)) {
         return if is_weights(name) { Ok(vec![name.into()]) } else { shards_in_index(files, name) };
     }
-    let meta_ranks = available.iter().filter(|name| is_meta(name)).count();
+    let meta_ranks = available.iter().filter(|name| is_meta_shard(name)).count();
     if meta_ranks > 0 {
         return Ok((0..meta_ranks).map(|rank| format!("consolidated.{rank:02}.pth")).collect());
     }

@@ -1,7 +1,7 @@
 //! Picks the small files that a build reads, as far as their names tell.
 
 use super::names::*;
-use super::selection::Wanted;
+use super::selection::FolderKind;
 
 /// One of a model's files other than its weights.
 #[derive(Debug, Clone, PartialEq)]
@@ -12,7 +12,7 @@ pub struct SmallFile {
     pub source: String,
 }
 
-impl Wanted<'_> {
+impl FolderKind<'_> {
     /// The files other than weights that may matter. Those that [`Self::drop_redundant`] leaves are part of the recipe.
     pub fn small_files(self, available: &[&str]) -> Vec<SmallFile> {
         let mut names = vec![TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE];

@@ -39,8 +39,7 @@ impl Files {
     }
 
     /// Like [`Self::in_folder`], but if `file` lies in a subfolder, it also lists the files of that subfolder.
-    // RENAME: in_folder_and_beside
-    pub fn around(folder: &Path, file: Option<&str>) -> Result<Self> {
+    pub fn in_folder_and_beside(folder: &Path, file: Option<&str>) -> Result<Self> {
         let mut files = Self::in_folder(folder)?;
         if let Some((subfolder, _)) = file.and_then(|file| file.rsplit_once('/')) {
             for (name, path) in Self::in_folder(&folder.join(subfolder)).unwrap_or_default().0 {
@@ -91,8 +90,7 @@ impl Files {
 
     /// These files, with the tokenizer, its settings and the templates each taken from the last adapter that brings
     /// them.
-    // RENAME: with_adapter_text_files
-    pub fn with_text_of<'a>(&self, adapters: impl Iterator<Item = &'a Self>) -> Self {
+    pub fn with_adapter_text_files<'a>(&self, adapters: impl Iterator<Item = &'a Self>) -> Self {
         let templates = [&[CHAT_TEMPLATE][..], &FOLDED_TEMPLATES].concat();
         let settings = [&templates[..], &TOKENIZER_SETTINGS].concat();
         let text_files = [&settings[..], &[TOKENIZER], &TOKENIZER_MODELS].concat();

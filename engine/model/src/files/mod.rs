@@ -16,4 +16,4 @@ pub use self::decoding::decode_text;
 pub use self::listing::{Files, MAX_COMPANION_BYTES};
 pub use self::names::*;
 pub use self::reading::{read_limited, read_text};
-pub use self::selection::Wanted;
+pub use self::selection::FolderKind;

@@ -78,15 +78,14 @@ pub(super) const UNREAD_TOKENIZERS: [&str; 5] =
     ["tekken.json", "vocab.json", "vocab.txt", "tiktoken.model", "spiece.model"];
 
 /// Whether a file is one rank of a checkpoint in Meta's form.
-// RENAME: is_meta_shard
-pub fn is_meta(name: &str) -> bool {
+pub fn is_meta_shard(name: &str) -> bool {
     name.starts_with("consolidated.") && name.ends_with(".pth")
 }
 
 pub fn is_weights(name: &str) -> bool {
     let is_torch =
         name.ends_with(".bin") && (name.starts_with("pytorch_model") || name == ADAPTER_WEIGHTS[1]);
-    is_torch || is_meta(name) || name.ends_with(".safetensors") || is_selectable_weights(name)
+    is_torch || is_meta_shard(name) || name.ends_with(".safetensors") || is_selectable_weights(name)
 }
 
 /// Whether a spec can select the file in `model.file`: a ready GGUF, or NVIDIA's `.npz`.

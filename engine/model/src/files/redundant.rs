@@ -5,10 +5,10 @@ use serde_json::Value;
 
 use super::listing::Files;
 use super::names::*;
-use super::selection::Wanted;
+use super::selection::FolderKind;
 use crate::embedding::normalizes;
-use crate::header::gguf::Table;
-use crate::text::{END_KEYS, Templates, TokenizerSettings, config_end_tokens, is_tag, token_ids};
+use crate::header::gguf::GgufMetadata;
+use crate::text::{END_KEYS, TemplateSources, TokenizerSettings, config_end_tokens, is_tag, token_ids};
 use crate::{Header, Problem, Result, Summary};
 
 /// llama.cpp stops at these by their spelling, whichever tokens the GGUF's keys name.
@@ -25,10 +25,9 @@ const LLAMA_CPP_END_TOKENS: [&str; 10] = [
     "</s>",
 ];
 
-impl Wanted<'_> {
+impl FolderKind<'_> {
     /// Removes the small files that have no effect. `headers` are those of the weights.
-    // RENAME: drop_redundant
-    pub fn drop_idle(self, files: &mut Files, headers: &[Header]) -> Result<()> {
+    pub fn drop_redundant(self, files: &mut Files, headers: &[Header]) -> Result<()> {
         if files.has(TOKENIZER) && files.has(ADDED_TOKENS) && !adds_tokens(files)? {
             files.0.remove(ADDED_TOKENS);
         }
@@ -38,7 +37,7 @@ impl Wanted<'_> {
         }
         let gguf = headers.first().and_then(|header| header.gguf.as_deref());
         let gguf_templates =
-            gguf.and_then(|gguf| Templates::of_gguf(|key| gguf.get(key).as_str().map(String::from)));
+            gguf.and_then(|gguf| TemplateSources::from_gguf(|key| gguf.get(key).as_str().map(String::from)));
         drop_unused_processor_files(files, gguf_templates.as_ref())?;
         if let Some(gguf) = gguf {
             drop_configs_that_match_gguf(files, &headers[0].file, gguf, gguf_templates)?;
@@ -51,8 +50,8 @@ impl Wanted<'_> {
 fn drop_configs_that_match_gguf(
     files: &mut Files,
     gguf_name: &str,
-    gguf: &Table,
-    gguf_templates: Option<Templates>,
+    gguf: &GgufMetadata,
+    gguf_templates: Option<TemplateSources>,
 ) -> Result<()> {
     // An empty placeholder is not valid JSON, but a GGUF needs no config.
     if files.text(CONFIG)?.is_some_and(|text| text.trim().is_empty()) {
@@ -61,7 +60,7 @@ fn drop_configs_that_match_gguf(
     let vocabulary = GgufVocabulary::new(gguf, files)?;
     let config = Value::Object(files.object(CONFIG)?);
     let names_new_end = config_end_tokens(&config).into_iter().any(|id| vocabulary.is_new_end(id));
-    let summary = Summary::of_gguf(gguf_name, &[gguf]);
+    let summary = Summary::from_gguf(gguf_name, &[gguf]);
     let names_lost_window = summary.is_ok_and(|summary| summary.lost_window_beside(files).is_some());
     if !names_new_end && !names_lost_window {
         files.0.remove(CONFIG);
@@ -97,14 +96,14 @@ fn adds_tokens(files: &Files) -> Result<bool> {
 }
 
 /// A processor's template counts only for a model that has no other.
-fn drop_unused_processor_files(files: &mut Files, gguf_templates: Option<&Templates>) -> Result<()> {
+fn drop_unused_processor_files(files: &mut Files, gguf_templates: Option<&TemplateSources>) -> Result<()> {
     for name in PROCESSOR_TEMPLATES {
         if !files.has(name) {
             continue;
         }
         if gguf_templates.is_some()
-            || Templates::in_tokenizer_files(files)?.is_some()
-            || Templates::in_json(files, name)?.is_none()
+            || TemplateSources::in_tokenizer_files(files)?.is_some()
+            || TemplateSources::in_json(files, name)?.is_none()
         {
             files.0.remove(name);
         }
@@ -113,11 +112,11 @@ fn drop_unused_processor_files(files: &mut Files, gguf_templates: Option<&Templa
 }
 
 /// Whether `tokenizer_config.json` has a template that takes effect, and that differs from the GGUF's.
-fn brings_template(files: &Files, gguf_templates: Option<Templates>) -> Result<bool> {
+fn brings_template(files: &Files, gguf_templates: Option<TemplateSources>) -> Result<bool> {
     if files.has(CHAT_TEMPLATE) || files.has(DEFAULT_TEMPLATE) {
         return Ok(false);
     }
-    let Some(configured) = Templates::in_json(files, TOKENIZER_CONFIG)? else { return Ok(false) };
+    let Some(configured) = TemplateSources::in_json(files, TOKENIZER_CONFIG)? else { return Ok(false) };
     let matches_gguf = gguf_templates.is_some_and(|in_gguf| {
         in_gguf.default == configured.default
             && (configured.for_tools.is_none() || configured.for_tools == in_gguf.for_tools)
@@ -127,14 +126,14 @@ fn brings_template(files: &Files, gguf_templates: Option<Templates>) -> Result<b
 
 /// A ready GGUF's tokens.
 struct GgufVocabulary<'a> {
-    header: &'a Table,
+    header: &'a GgufMetadata,
     tokens: Vec<&'a [u8]>,
     /// The tokens that end a reply even without `config.json` and the tokenizer's settings.
     end_tokens: Vec<u32>,
 }
 
 impl<'a> GgufVocabulary<'a> {
-    fn new(header: &'a Table, files: &Files) -> Result<Self> {
+    fn new(header: &'a GgufMetadata, files: &Files) -> Result<Self> {
         let tokens = header.token_spellings();
         let mut end_tokens: Vec<u32> = END_KEYS.iter().flat_map(|key| token_ids(header.get(key))).collect();
         end_tokens

@@ -4,8 +4,8 @@ use serde_json::Value;
 
 use super::listing::Files;
 use super::names::*;
-use super::selection::Wanted;
-use crate::text::Templates;
+use super::selection::FolderKind;
+use crate::text::TemplateSources;
 use crate::{Problem, Result};
 
 /// Flags of `tokenizer_config.json`, each with what it does.
@@ -17,7 +17,7 @@ const REFUSED_FLAGS: [(&str, &str); 2] = [
     ),
 ];
 
-impl Wanted<'_> {
+impl FolderKind<'_> {
     /// Refuses a model whose small files ask for something that is not supported. `files` holds the small files
     /// among those that are `available`.
     pub fn check_companions(self, files: &Files, available: &[&str]) -> Result<()> {
@@ -34,7 +34,7 @@ impl Wanted<'_> {
         }
         if self != Self::Adapter
             && files.has(TOOLS_TEMPLATE)
-            && Templates::in_tokenizer_files(files)?.is_none()
+            && TemplateSources::in_tokenizer_files(files)?.is_none()
         {
             let message = format!("{TOOLS_TEMPLATE}: there is no template for chats without tools beside it");
             return Err(Problem::new(message, format!("add a {CHAT_TEMPLATE}")).into());

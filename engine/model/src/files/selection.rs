@@ -5,8 +5,7 @@
 
 /// What a folder or a repository is expected to hold, which decides which of its files are read.
 #[derive(Debug, Clone, Copy, PartialEq)]
-// RENAME: FolderKind
-pub enum Wanted<'a> {
+pub enum FolderKind<'a> {
     Checkpoint,
     /// A checkpoint that the spec also names as an adapter, as it holds both.
     Base,
@@ -15,7 +14,7 @@ pub enum Wanted<'a> {
     Adapter,
 }
 
-impl<'a> Wanted<'a> {
+impl<'a> FolderKind<'a> {
     /// The selection for a model, given the spec's `model.file`.
     pub fn model(file: Option<&'a str>) -> Self {
         file.map_or(Self::Checkpoint, Self::File)

@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 use super::TensorError;
 use super::quantization_config::QuantizationConfig;
 use crate::family::Locate;
-use crate::quantizer::{Levels, Quantizer, Quantizers, Scaling, Site, StaticScales};
-use crate::tensor::{Stored, TensorTable};
+use crate::quantizer::{ActivationPoint, Levels, Quantizer, Quantizers, Scaling, StaticScales};
+use crate::tensor::{StoredTensor, TensorTable};
 use crate::{Description, Part, Role};
 
 const INPUTS: &str = "input_activations";
@@ -75,7 +75,7 @@ impl QuantizerReader<'_> {
         for (role, module) in self.matrices() {
             let Some(scheme) = self.scheme_for(&module, &schemes, &ignored)? else { continue };
             if scheme[INPUTS].is_object() {
-                let point = Site::Input(role);
+                let point = ActivationPoint::Input(role);
                 let name = format!("{module}.input_scale");
                 quantizers.insert(point, self.quantizer(point, INPUTS, &scheme[INPUTS], &name)?);
             }
@@ -85,7 +85,7 @@ impl QuantizerReader<'_> {
                 && matches!(role.part(), Some(Part::Key | Part::Value))
                 && !self.table.contains_key(&name);
             if scheme[OUTPUTS].is_object() && !describes_cache {
-                let point = Site::Output(role);
+                let point = ActivationPoint::Output(role);
                 quantizers.insert(point, self.quantizer(point, OUTPUTS, &scheme[OUTPUTS], &name)?);
             }
         }
@@ -108,7 +108,7 @@ impl QuantizerReader<'_> {
         for (role, module) in
             self.matrices().filter(|(_, module)| self.quantized_modules.contains(module.as_str()))
         {
-            let point = Site::Input(role);
+            let point = ActivationPoint::Input(role);
             let names = ["input_scale", "act_scale"].map(|field| format!("{module}.{field}"));
             if let Some(name) = self.first_stored(&names) {
                 quantizers.insert(point, self.quantizer(point, INPUTS, &arguments, name)?);
@@ -180,7 +180,7 @@ impl QuantizerReader<'_> {
 
     /// The point where each layer's keys and values enter the KV cache, with the names that tools give to its
     /// scale.
-    fn cache_points(&self) -> Vec<(Site, [String; 4])> {
+    fn cache_points(&self) -> Vec<(ActivationPoint, [String; 4])> {
         let mut points = Vec::new();
         let layers = if self.model.embedding.is_some() { 0 } else { self.model.layers };
         for layer in 0..layers {
@@ -193,7 +193,7 @@ impl QuantizerReader<'_> {
                     format!("{projection}.{field}"),
                     format!("{projection}.output_scale"),
                 ];
-                points.push((Site::Cache { layer, part }, names));
+                points.push((ActivationPoint::Cache { layer, part }, names));
             }
         }
         points
@@ -205,18 +205,18 @@ impl QuantizerReader<'_> {
     }
 
     /// The last dimension of the activations that `transformers` has at this point.
-    fn width_at(&self, point: Site) -> usize {
+    fn width_at(&self, point: ActivationPoint) -> usize {
         match point {
-            Site::Input(role) => self.model.shape(role).1,
-            Site::Output(role) => self.model.shape(role).0,
-            Site::Cache { .. } => self.model.head_size,
+            ActivationPoint::Input(role) => self.model.shape(role).1,
+            ActivationPoint::Output(role) => self.model.shape(role).0,
+            ActivationPoint::Cache { .. } => self.model.head_size,
         }
     }
 
     /// Builds a quantizer from the `arguments` under the config's `key`. Static scales are in the tensor `scales_name`.
     fn quantizer(
         &self,
-        point: Site,
+        point: ActivationPoint,
         key: &str,
         arguments: &Value,
         scales_name: &str,
@@ -239,7 +239,7 @@ impl QuantizerReader<'_> {
         }
         let scale_count = match (strategy.as_str(), point) {
             ("tensor", _) => 1,
-            ("attn_head", Site::Cache { .. }) => self.model.kv_heads,
+            ("attn_head", ActivationPoint::Cache { .. }) => self.model.kv_heads,
             _ => return Err(unsupported(key, &format!("static scales by the strategy `{strategy}`"))),
         };
         let scales = self.static_tensor(key, scales_name, scale_count)?;
@@ -251,7 +251,7 @@ impl QuantizerReader<'_> {
     }
 
     /// Finds the `count` scales or zero points that the config's `key` calls for.
-    fn static_tensor(&self, key: &str, name: &str, count: usize) -> Result<Stored, TensorError> {
+    fn static_tensor(&self, key: &str, name: &str, count: usize) -> Result<StoredTensor, TensorError> {
         match self.table.get(name) {
             None => Err(TensorError::Missing(format!("`{name}`, which `{key}` calls for"))),
             Some(stored) if stored.count() != count => {

@@ -1,6 +1,6 @@
 //! What can be wrong with one tensor of a checkpoint or an adapter.
 
-use crate::tensor::{Stored, TensorTable};
+use crate::tensor::{StoredTensor, TensorTable};
 
 /// Each text names the tensor. Errors of one kind are later listed together in one message.
 pub enum TensorError {
@@ -18,7 +18,7 @@ impl TensorError {
         Self::WrongShape(format!("`{name}` is {actual:?}, not {expected:?}"))
     }
 
-    pub fn wrong_dtype(name: &str, stored: &Stored) -> Self {
+    pub fn wrong_dtype(name: &str, stored: &StoredTensor) -> Self {
         Self::Unreadable(format!("`{name}` is {:?}", stored.dtype))
     }
 }
@@ -28,7 +28,7 @@ pub fn take_float(
     table: &mut TensorTable,
     name: &str,
     expected_shape: Option<&[usize]>,
-) -> Result<Stored, TensorError> {
+) -> Result<StoredTensor, TensorError> {
     let stored = table.remove(name).ok_or_else(|| TensorError::missing(name))?;
     if let Some(expected) = expected_shape
         && stored.shape != expected

@@ -1,26 +1,26 @@
 //! The trait that every form of checkpoint implements.
 
 use super::TensorError;
-use crate::family::{Locate, Place};
-use crate::tensor::{SharedTensor, Stored};
+use crate::family::{Locate, TensorLocation};
+use crate::tensor::{SharedTensor, StoredTensor};
 use crate::{Description, Quantizers, Role};
 
 /// The tensors of a checkpoint. Each is taken out as its role is filled, so that unused ones can be reported.
 pub trait Form {
     /// Whether the checkpoint has weights for the module of this location.
-    fn has_module(&self, _location: &Place) -> bool {
+    fn has_module(&self, _location: &TensorLocation) -> bool {
         true
     }
 
     /// Drops `alias` if it is only a second name for `original`, which is how PyTorch stores a tied head.
-    fn drop_alias(&mut self, _alias: &Place, _original: &Place) {}
+    fn drop_alias(&mut self, _alias: &TensorLocation, _original: &TensorLocation) {}
 
     /// Takes the whole tensor at this location. The stored tensors that it is made of count as used.
     fn take(
         &mut self,
         model: &Description,
         role: Role,
-        location: &Place,
+        location: &TensorLocation,
     ) -> Result<SharedTensor, TensorError>;
 
     /// How the checkpoint quantizes activations. This is called once every role has its tensor.
@@ -37,7 +37,7 @@ pub struct Leftovers {
     /// The names of tensors that have no role.
     pub unused: Vec<String>,
     /// Biases that have no role, by name. They may be left out if they are all zero.
-    pub extra_biases: Vec<(String, Stored)>,
+    pub extra_biases: Vec<(String, StoredTensor)>,
     /// Whether there are scales for quantizing activations that [`Form::quantizers`] does not return.
     pub has_unread_scales: bool,
 }

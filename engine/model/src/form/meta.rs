@@ -6,10 +6,10 @@ use serde_json::{Map, Value, json};
 
 use super::ranks::{RankShard, join_shards};
 use super::{Form, Leftovers, TensorError, take_float};
-use crate::family::Place;
+use crate::family::TensorLocation;
 use crate::files::PARAMS;
 use crate::tensor::{RowRun, RowSelection, SharedTensor, TensorTable};
-use crate::{Description, Part, Parts, Problem, Result, Role};
+use crate::{Description, Part, Problem, Result, Role, WeightsMetadata};
 
 const UNSUPPORTED_KEYS: [&str; 4] = ["quantization_args", "moe", "moe_args", "sliding_window"];
 
@@ -18,7 +18,7 @@ pub struct MetaForm {
 }
 
 impl MetaForm {
-    pub fn new(checkpoint: &Parts) -> Self {
+    pub fn new(checkpoint: &WeightsMetadata) -> Self {
         Self { ranks: checkpoint.headers.iter().map(|header| header.tensors.clone()).collect() }
     }
 }
@@ -28,7 +28,7 @@ impl Form for MetaForm {
         &mut self,
         model: &Description,
         role: Role,
-        location: &Place,
+        location: &TensorLocation,
     ) -> Result<SharedTensor, TensorError> {
         let field = if role.is_bias() { "bias" } else { "weight" };
         let name = format!("{}.{field}", module_name(role.weight()));
@@ -85,7 +85,7 @@ fn module_name(role: Role) -> String {
 }
 
 /// Turns `params.json` into the config that the converter of `transformers` would write.
-pub fn convert_params(checkpoint: &Parts) -> Result<Map<String, Value>> {
+pub fn convert_params(checkpoint: &WeightsMetadata) -> Result<Map<String, Value>> {
     checkpoint.files.require(PARAMS)?;
     let params = Value::from(checkpoint.files.object(PARAMS)?);
     if let Some(key) = UNSUPPORTED_KEYS.iter().find(|key| !params[key].is_null()) {
@@ -113,7 +113,7 @@ pub fn convert_params(checkpoint: &Parts) -> Result<Map<String, Value>> {
 }
 
 /// The rows of a tensor on all ranks together.
-fn total_rows(checkpoint: &Parts, name: &str) -> usize {
+fn total_rows(checkpoint: &WeightsMetadata, name: &str) -> usize {
     let rows_per_rank =
         checkpoint.headers.iter().filter_map(|header| header.tensors.get(name)?.shape.first());
     rows_per_rank.copied().fold(0, usize::saturating_add)

@@ -16,12 +16,12 @@ use serde_json::{Map, Value};
 pub use self::error::{TensorError, take_float};
 pub use self::interface::{Form, Leftovers};
 use crate::family::Family;
-use crate::files::{CONFIG, is_meta};
-use crate::{Parts, Result};
+use crate::files::{CONFIG, is_meta_shard};
+use crate::{Result, WeightsMetadata};
 
 /// The contents of `config.json`, or for Meta's form the config that is equivalent to its `params.json`.
-pub fn read_config(checkpoint: &Parts) -> Result<Map<String, Value>> {
-    if checkpoint.headers.iter().any(|header| is_meta(&header.file)) {
+pub fn read_config(checkpoint: &WeightsMetadata) -> Result<Map<String, Value>> {
+    if checkpoint.headers.iter().any(|header| is_meta_shard(&header.file)) {
         meta::convert_params(checkpoint)
     } else {
         checkpoint.files.object(CONFIG)
@@ -29,9 +29,9 @@ pub fn read_config(checkpoint: &Parts) -> Result<Map<String, Value>> {
 }
 
 /// Picks the form by the name of the first weights file.
-pub fn detect(checkpoint: &Parts, family: Family) -> Result<Box<dyn Form>> {
+pub fn detect(checkpoint: &WeightsMetadata, family: Family) -> Result<Box<dyn Form>> {
     let first_file = checkpoint.headers.first().map_or("", |header| &header.file);
-    Ok(if is_meta(first_file) {
+    Ok(if is_meta_shard(first_file) {
         Box::new(meta::MetaForm::new(checkpoint))
     } else if first_file.ends_with(".npz") {
         Box::new(nvidia::NvidiaForm::new(checkpoint))

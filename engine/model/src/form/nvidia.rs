@@ -4,12 +4,12 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::nvidia_module::{Matrix, take_weights};
+use super::nvidia_module::{NvidiaMatrix, take_weights};
 use super::ranks::{RankShard, join_shards};
 use super::{Form, Leftovers, TensorError, take_float};
-use crate::family::Place;
+use crate::family::TensorLocation;
 use crate::tensor::{RowRun, RowSelection, SharedTensor, TensorTable, rows_and_columns};
-use crate::{Description, Part, Parts, Role};
+use crate::{Description, Part, Role, WeightsMetadata};
 
 /// With AWQ, the vocabulary is padded to a multiple of this on each rank.
 const VOCABULARY_PADDING: usize = 64;
@@ -21,7 +21,7 @@ pub struct NvidiaForm {
 struct Rank {
     table: TensorTable,
     /// What was already taken out of `table`, by name. Several roles may lie in one module.
-    taken: HashMap<String, Matrix>,
+    taken: HashMap<String, NvidiaMatrix>,
 }
 
 /// The rows that one role has in a module that holds several roles.
@@ -32,13 +32,13 @@ struct FusedRows {
 }
 
 impl NvidiaForm {
-    pub fn new(checkpoint: &Parts) -> Self {
+    pub fn new(checkpoint: &WeightsMetadata) -> Self {
         Self { ranks: checkpoint.headers.iter().map(|header| Rank::new(&header.tensors)).collect() }
     }
 }
 
 impl Form for NvidiaForm {
-    fn has_module(&self, location: &Place) -> bool {
+    fn has_module(&self, location: &TensorLocation) -> bool {
         !location.tensor.starts_with("lm_head") || self.ranks.iter().any(|rank| rank.has_module("lm_head"))
     }
 
@@ -46,7 +46,7 @@ impl Form for NvidiaForm {
         &mut self,
         model: &Description,
         role: Role,
-        location: &Place,
+        location: &TensorLocation,
     ) -> Result<SharedTensor, TensorError> {
         require_plain_location(model, role, location)?;
         let rank_count = self.ranks.len();
@@ -76,7 +76,11 @@ impl Form for NvidiaForm {
 }
 
 /// This form finds tensors by their roles, so it cannot serve a family that fuses, shifts or transposes them.
-fn require_plain_location(model: &Description, role: Role, location: &Place) -> Result<(), TensorError> {
+fn require_plain_location(
+    model: &Description,
+    role: Role,
+    location: &TensorLocation,
+) -> Result<(), TensorError> {
     let (rows, columns) = model.shape(role);
     let (stored_rows, stored_columns) = rows_and_columns(&location.shape);
     if rows * columns == stored_rows * stored_columns && location.offset == 0.0 && !location.transposed {
@@ -114,7 +118,7 @@ impl Rank {
         model: &Description,
         role: Role,
         rank_count: usize,
-    ) -> Result<Matrix, TensorError> {
+    ) -> Result<NvidiaMatrix, TensorError> {
         let (layer, part) = match role.weight() {
             Role::Weight { layer, part } | Role::Expert { layer, part, .. } => (layer, part),
             Role::Embedding => return self.take_float("vocab_embedding"),
@@ -145,18 +149,18 @@ impl Rank {
         let first_row = rows.start;
         let source_rows = Box::new(move |row| RowRun::starting_at(first_row + row));
         let selection = RowSelection { source: matrix.tensor, columns: matrix.columns, source_rows };
-        Ok(Matrix { tensor: Arc::new(selection), rows: rows.len(), columns: matrix.columns })
+        Ok(NvidiaMatrix { tensor: Arc::new(selection), rows: rows.len(), columns: matrix.columns })
     }
 
     fn has_module(&self, module: &str) -> bool {
         self.taken.contains_key(module) || self.table.contains_key(&format!("{module}:weight"))
     }
 
-    fn take_float(&mut self, name: &str) -> Result<Matrix, TensorError> {
-        self.take_once(name, |table| take_float(table, name, None).map(Matrix::from))
+    fn take_float(&mut self, name: &str) -> Result<NvidiaMatrix, TensorError> {
+        self.take_once(name, |table| take_float(table, name, None).map(NvidiaMatrix::from))
     }
 
-    fn take_weights(&mut self, module: &str) -> Result<Matrix, TensorError> {
+    fn take_weights(&mut self, module: &str) -> Result<NvidiaMatrix, TensorError> {
         self.take_once(module, |table| take_weights(table, module))
     }
 
@@ -164,8 +168,8 @@ impl Rank {
     fn take_once(
         &mut self,
         name: &str,
-        take: impl FnOnce(&mut TensorTable) -> Result<Matrix, TensorError>,
-    ) -> Result<Matrix, TensorError> {
+        take: impl FnOnce(&mut TensorTable) -> Result<NvidiaMatrix, TensorError>,
+    ) -> Result<NvidiaMatrix, TensorError> {
         if !self.taken.contains_key(name) {
             self.taken.insert(name.into(), take(&mut self.table)?);
         }

@@ -6,20 +6,20 @@ use safetensors::Dtype;
 
 use super::{TensorError, take_float};
 use crate::tensor::{
-    ColumnGroups, PackedAcrossRows, QuantizedTensor, RowConcat, RowRun, RowSelection, SharedTensor, Stored,
-    TensorTable, rows_and_columns,
+    ColumnGroups, PackedAcrossRows, QuantizedTensor, RowConcat, RowRun, RowSelection, SharedTensor,
+    StoredTensor, TensorTable, rows_and_columns,
 };
 
 /// A tensor with its size.
 #[derive(Clone)]
-pub struct Matrix {
+pub struct NvidiaMatrix {
     pub tensor: SharedTensor,
     pub rows: usize,
     pub columns: usize,
 }
 
-impl From<Stored> for Matrix {
-    fn from(stored: Stored) -> Self {
+impl From<StoredTensor> for NvidiaMatrix {
+    fn from(stored: StoredTensor) -> Self {
         let (rows, columns) = rows_and_columns(&stored.shape);
         Self { tensor: Arc::new(stored), rows, columns }
     }
@@ -27,11 +27,11 @@ impl From<Stored> for Matrix {
 
 /// The stored tensors of a quantized module, with their names for messages.
 struct QuantizedModule {
-    weights: Stored,
+    weights: StoredTensor,
     weights_name: String,
-    scales: Stored,
+    scales: StoredTensor,
     scales_name: String,
-    input_scales: Option<Stored>,
+    input_scales: Option<StoredTensor>,
     input_scales_name: String,
 }
 
@@ -49,12 +49,12 @@ struct ModuleFormat {
 }
 
 /// Takes a module's weights and scales out of the table. If it holds several experts, they come one below the other.
-pub fn take_weights(table: &mut TensorTable, module: &str) -> Result<Matrix, TensorError> {
+pub fn take_weights(table: &mut TensorTable, module: &str) -> Result<NvidiaMatrix, TensorError> {
     let weights_name = format!("{module}:weight");
     let scales_name = format!("{module}:weights_scaling_factor");
     let input_scales_name = format!("{module}:prequant_scaling_factor");
     if !table.contains_key(&scales_name) {
-        return take_float(table, &weights_name, None).map(Matrix::from);
+        return take_float(table, &weights_name, None).map(NvidiaMatrix::from);
     }
     let weights = table.remove(&weights_name).ok_or_else(|| TensorError::missing(&weights_name))?;
     let scales = take_float(table, &scales_name, None)?;
@@ -67,7 +67,7 @@ pub fn take_weights(table: &mut TensorTable, module: &str) -> Result<Matrix, Ten
 }
 
 impl QuantizedModule {
-    fn into_matrix(self) -> Result<Matrix, TensorError> {
+    fn into_matrix(self) -> Result<NvidiaMatrix, TensorError> {
         let format = self.format()?;
         let ModuleFormat { experts, rows_per_expert, columns, bits, is_packed } = format;
         let rows = experts * rows_per_expert;
@@ -108,7 +108,7 @@ impl QuantizedModule {
             let source_rows = Box::new(move |row| RowRun::starting_at(expert * rows_per_expert + row));
             parts.push(Arc::new(RowSelection { source, columns, source_rows }));
         }
-        Ok(Matrix {
+        Ok(NvidiaMatrix {
             tensor: Arc::new(RowConcat { parts, rows_per_part: rows_per_expert, columns }),
             rows,
             columns,
@@ -137,7 +137,7 @@ impl QuantizedModule {
     }
 
     /// The scales with one column for each group. Integers have a row of them for each row of weights.
-    fn scales_in_rows(&self, format: ModuleFormat) -> Result<Stored, TensorError> {
+    fn scales_in_rows(&self, format: ModuleFormat) -> Result<StoredTensor, TensorError> {
         let mut scales = self.scales.clone();
         // ModelOpt stores the scales of queries, keys and values group by group.
         if self.scales_name.contains("qkv")
@@ -145,7 +145,7 @@ impl QuantizedModule {
             && row_count == format.rows_per_expert
             && group_count != format.rows_per_expert
         {
-            scales = scales.flipped();
+            scales = scales.transpose();
         }
         // FP8 has one scale for the whole module, or one for each expert.
         let scale_rows = match format.bits {
@@ -153,7 +153,7 @@ impl QuantizedModule {
             None if scales.count() == 1 => 1,
             None => format.experts,
         };
-        match scales.clone().in_rows(scale_rows) {
+        match scales.clone().reshape_to_rows(scale_rows) {
             Some(reshaped) if format.columns.is_multiple_of(reshaped.shape[1]) => Ok(reshaped),
             _ => Err(TensorError::WrongShape(format!(
                 "`{}` is {:?}, for weights of {:?}",
@@ -183,22 +183,22 @@ fn infer_bits(scale_count: usize, experts: usize, rows: usize) -> Option<u32> {
 }
 
 /// Gives stored bytes the type that the method calls for. Float weights are rounded later, as they are read.
-fn as_levels(weights: Stored, bits: Option<u32>) -> SharedTensor {
+fn as_levels(weights: StoredTensor, bits: Option<u32>) -> SharedTensor {
     if weights.is_float() {
         return Arc::new(weights);
     }
     match bits {
-        None => Arc::new(Stored { dtype: Dtype::F8_E4M3, ..weights }),
+        None => Arc::new(StoredTensor { dtype: Dtype::F8_E4M3, ..weights }),
         Some(4) => {
             Arc::new(PackedAcrossRows { words: weights, bits: 4, field_order: &[0, 1], word_offset: 0 })
         }
-        Some(_) => Arc::new(Stored { dtype: Dtype::I8, ..weights }),
+        Some(_) => Arc::new(StoredTensor { dtype: Dtype::I8, ..weights }),
     }
 }
 
 /// The experts either share one vector of input scales, or have one each.
-fn input_scales_of_expert(stored: Stored, expert: usize, columns: usize) -> Stored {
+fn input_scales_of_expert(stored: StoredTensor, expert: usize, columns: usize) -> StoredTensor {
     let skipped_values = if stored.count() > columns { expert * columns } else { 0 };
     let offset = stored.offset + (skipped_values * stored.dtype.bitsize() / 8) as u64;
-    Stored { shape: vec![columns], offset, ..stored }
+    StoredTensor { shape: vec![columns], offset, ..stored }
 }

@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::quantization_config::QuantizationConfig;
 use super::{TensorError, take_float};
 use crate::tensor::{
-    ColumnGroups, PackedAcrossRows, PackedAlongRows, QuantizedTensor, SharedTensor, Stored, TensorTable,
+    ColumnGroups, PackedAcrossRows, PackedAlongRows, QuantizedTensor, SharedTensor, StoredTensor, TensorTable,
 };
 
 /// For each of the eight outputs that share a word, the field that holds it.
@@ -106,7 +106,7 @@ impl ModuleReader<'_> {
     }
 
     fn take_awq_packed(&mut self, field: &str, columns: usize) -> Result<SharedTensor, TensorError> {
-        let words = self.take_words(field, [columns, self.rows.div_ceil(8)])?.flipped();
+        let words = self.take_words(field, [columns, self.rows.div_ceil(8)])?.transpose();
         Ok(Arc::new(PackedAcrossRows { words, bits: 4, field_order: &AWQ_FIELD_ORDER, word_offset: 0 }))
     }
 
@@ -117,7 +117,7 @@ impl ModuleReader<'_> {
         let bits = self.infer_bits("qweight", 0);
         let values_per_word = 32 / bits as usize;
         let words =
-            self.take_words("qweight", [self.columns.div_ceil(values_per_word), self.rows])?.flipped();
+            self.take_words("qweight", [self.columns.div_ceil(values_per_word), self.rows])?.transpose();
         let levels = Arc::new(PackedAlongRows { words, bits, columns: self.columns });
         let scales = self.take_scales("scales", ScaleAxes::GroupsByRows)?;
         let group_count = scales.shape[1];
@@ -126,7 +126,7 @@ impl ModuleReader<'_> {
         let is_first_format = self.config.gptq_format().is_none_or(|format| format == "gptq");
         let one_in_each_field = u32::MAX / ((1 << bits) - 1);
         let zero_points = PackedAcrossRows {
-            words: self.take_words("qzeros", [group_count, self.rows.div_ceil(values_per_word)])?.flipped(),
+            words: self.take_words("qzeros", [group_count, self.rows.div_ceil(values_per_word)])?.transpose(),
             bits,
             field_order: &PLAIN_FIELD_ORDER[..values_per_word],
             word_offset: if is_first_format { one_in_each_field } else { 0 },
@@ -230,7 +230,7 @@ impl ModuleReader<'_> {
     }
 
     /// A tensor with equal groups in the order of the columns, and no zero point yet.
-    fn base_tensor(&self, bits: Option<u32>, levels: SharedTensor, scales: Stored) -> QuantizedTensor {
+    fn base_tensor(&self, bits: Option<u32>, levels: SharedTensor, scales: StoredTensor) -> QuantizedTensor {
         QuantizedTensor {
             name: self.name.into(),
             columns: self.columns,
@@ -258,7 +258,7 @@ impl ModuleReader<'_> {
         self.table.contains_key(&self.tensor_name(field))
     }
 
-    fn take(&mut self, field: &str, shape: &[usize], dtypes: &[Dtype]) -> Result<Stored, TensorError> {
+    fn take(&mut self, field: &str, shape: &[usize], dtypes: &[Dtype]) -> Result<StoredTensor, TensorError> {
         let name = self.tensor_name(field);
         let stored = self.table.remove(&name).ok_or_else(|| TensorError::missing(&name))?;
         if stored.shape != shape {
@@ -270,7 +270,7 @@ impl ModuleReader<'_> {
         Ok(stored)
     }
 
-    fn take_words(&mut self, field: &str, shape: [usize; 2]) -> Result<Stored, TensorError> {
+    fn take_words(&mut self, field: &str, shape: [usize; 2]) -> Result<StoredTensor, TensorError> {
         self.take(field, &shape, &[Dtype::I32])
     }
 
@@ -280,7 +280,7 @@ impl ModuleReader<'_> {
         if words == Some(&self.columns.div_ceil(4)) { 8 } else { 4 }
     }
 
-    fn take_group_indices(&mut self, field: &str) -> Result<Option<Stored>, TensorError> {
+    fn take_group_indices(&mut self, field: &str) -> Result<Option<StoredTensor>, TensorError> {
         if !self.has(field) {
             return Ok(None);
         }
@@ -294,12 +294,12 @@ impl ModuleReader<'_> {
     }
 
     /// Returns the scales as rows by groups, whichever way they are stored.
-    fn take_scales(&mut self, field: &str, axes: ScaleAxes) -> Result<Stored, TensorError> {
+    fn take_scales(&mut self, field: &str, axes: ScaleAxes) -> Result<StoredTensor, TensorError> {
         let name = self.tensor_name(field);
         let stored = take_float(self.table, &name, None)?;
         let scales = match axes {
             ScaleAxes::RowsByGroups => stored.clone(),
-            ScaleAxes::GroupsByRows => stored.clone().flipped(),
+            ScaleAxes::GroupsByRows => stored.clone().transpose(),
         };
         match scales.shape[..] {
             [rows, groups] if rows == self.rows && (1..=self.columns).contains(&groups) => Ok(scales),
@@ -310,7 +310,7 @@ impl ModuleReader<'_> {
         }
     }
 
-    fn require_equal_groups(&self, field: &str, scales: &Stored) -> Result<(), TensorError> {
+    fn require_equal_groups(&self, field: &str, scales: &StoredTensor) -> Result<(), TensorError> {
         let group_count = scales.shape[1];
         if self.columns.is_multiple_of(group_count) {
             return Ok(());
@@ -329,8 +329,12 @@ fn middle_level(bits: u32) -> f32 {
 }
 
 /// Checks that there is one int8 zero point for each scale, and gives them the shape of the scales.
-fn byte_zero_points(name: &str, stored: Stored, scales_shape: &[usize]) -> Result<SharedTensor, TensorError> {
-    match stored.clone().in_rows(scales_shape[0]) {
+fn byte_zero_points(
+    name: &str,
+    stored: StoredTensor,
+    scales_shape: &[usize],
+) -> Result<SharedTensor, TensorError> {
+    match stored.clone().reshape_to_rows(scales_shape[0]) {
         Some(reshaped) if reshaped.dtype == Dtype::I8 && reshaped.shape == scales_shape => {
             Ok(Arc::new(reshaped))
         }

@@ -7,9 +7,9 @@ use super::activations::QuantizerReader;
 use super::quantization_config::QuantizationConfig;
 use super::quantized_module::ModuleReader;
 use super::{Form, Leftovers, TensorError, take_float};
-use crate::family::{Family, Locate, Place};
+use crate::family::{Family, Locate, TensorLocation};
 use crate::tensor::{SharedTensor, TensorTable};
-use crate::{Description, Parts, Problem, Quantizers, Result, Role};
+use crate::{Description, Problem, Quantizers, Result, Role, WeightsMetadata};
 
 /// The fields that hold scales for quantizing activations or the KV cache. As in `transformers`, one that the
 /// method has no use for is dropped.
@@ -43,7 +43,7 @@ struct TensorStart {
 }
 
 impl StandardForm {
-    pub fn new(checkpoint: &Parts, family: Family) -> Result<Self> {
+    pub fn new(checkpoint: &WeightsMetadata, family: Family) -> Result<Self> {
         let mut table = TensorTable::new();
         let mut starts = HashMap::new();
         for (file_index, header) in checkpoint.headers.iter().enumerate() {
@@ -68,18 +68,23 @@ impl StandardForm {
 }
 
 impl Form for StandardForm {
-    fn has_module(&self, location: &Place) -> bool {
+    fn has_module(&self, location: &TensorLocation) -> bool {
         let has_field = |field: &str| self.table.contains_key(&format!("{}.{field}", location.module()));
         self.table.contains_key(&location.tensor) || has_field("qweight") || has_field("weight_packed")
     }
 
-    fn drop_alias(&mut self, alias: &Place, original: &Place) {
+    fn drop_alias(&mut self, alias: &TensorLocation, original: &TensorLocation) {
         if self.starts.get(&alias.tensor) == self.starts.get(&original.tensor) {
             self.table.remove(&alias.tensor);
         }
     }
 
-    fn take(&mut self, _: &Description, _: Role, location: &Place) -> Result<SharedTensor, TensorError> {
+    fn take(
+        &mut self,
+        _: &Description,
+        _: Role,
+        location: &TensorLocation,
+    ) -> Result<SharedTensor, TensorError> {
         if let [rows, columns] = location.shape[..] {
             let name = location.module();
             let reader =
@@ -95,7 +100,7 @@ impl Form for StandardForm {
             stored_shape.reverse();
         }
         let stored = take_float(&mut self.table, &location.tensor, Some(&stored_shape))?;
-        Ok(Arc::new(if location.transposed { stored.flipped() } else { stored }))
+        Ok(Arc::new(if location.transposed { stored.transpose() } else { stored }))
     }
 
     fn quantizers(&self, model: &Description, locate: Locate) -> Result<Quantizers, TensorError> {

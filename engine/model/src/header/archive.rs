@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use rawzip::{CompressionMethod, ReaderAt, ZipArchive, ZipArchiveEntryWayfinder, ZipLocator};
 
-use super::Bytes;
+use super::ByteSource;
 
 const MAX_ENTRIES: usize = 1 << 18;
 
@@ -24,7 +24,7 @@ pub struct Entry {
 }
 
 /// Lets the zip library read from a [`ByteSource`].
-struct ZipReader<'a>(&'a dyn Bytes);
+struct ZipReader<'a>(&'a dyn ByteSource);
 
 impl ReaderAt for ZipReader<'_> {
     fn read_at(&self, out: &mut [u8], offset: u64) -> io::Result<usize> {
@@ -41,7 +41,7 @@ fn damaged(cause: rawzip::Error) -> String {
 }
 
 impl<'a> Archive<'a> {
-    pub fn open(bytes: &'a dyn Bytes) -> Result<Self, String> {
+    pub fn open(bytes: &'a dyn ByteSource) -> Result<Self, String> {
         let mut buffer = vec![0; rawzip::RECOMMENDED_BUFFER_SIZE];
         let located = ZipLocator::new().locate_in_reader(ZipReader(bytes), &mut buffer, bytes.size());
         let zip = located.map_err(|(_, cause)| damaged(cause))?;

@@ -2,14 +2,14 @@
 
 use std::ops::Range;
 
-use super::source::{Bytes, MAX_HEADER_BYTES};
+use super::source::{ByteSource, MAX_HEADER_BYTES};
 
 /// The buffer grows by at least this much, so that a remote file takes few requests.
 const READ_AHEAD_BYTES: u64 = 64 << 10;
 
 /// A buffered reader over a range of a file. No length in the file can make it take more than [`MAX_HEADER_BYTES`].
 pub struct Cursor<'a> {
-    source: &'a dyn Bytes,
+    source: &'a dyn ByteSource,
     start: u64,
     end: u64,
     /// All bytes that were fetched, from `start` on.
@@ -19,7 +19,7 @@ pub struct Cursor<'a> {
 }
 
 impl<'a> Cursor<'a> {
-    pub fn new(source: &'a dyn Bytes, range: Range<u64>) -> Self {
+    pub fn new(source: &'a dyn ByteSource, range: Range<u64>) -> Self {
         Self {
             source,
             start: range.start,

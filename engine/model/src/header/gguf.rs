@@ -6,7 +6,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::Bytes;
+use super::ByteSource;
 use super::cursor::Cursor;
 use crate::{Error, Problem};
 
@@ -37,10 +37,9 @@ mod value_type {
 }
 
 /// The metadata and the list of tensors with which a GGUF starts.
-// RENAME: GgufMetadata
-pub struct Table {
+pub struct GgufMetadata {
     pub keys: Vec<Key>,
-    pub tensors: Vec<Tensor>,
+    pub tensors: Vec<GgufTensorInfo>,
     pub alignment: u64,
     /// Where the tensors' data starts, and where the file ends.
     pub data: std::ops::Range<u64>,
@@ -57,8 +56,7 @@ pub struct Key {
 
 /// The entry of one tensor.
 #[derive(Clone)]
-// RENAME: GgufTensorInfo
-pub struct Tensor {
+pub struct GgufTensorInfo {
     pub name: String,
     /// The row length comes first.
     pub dimensions: Vec<u64>,
@@ -67,13 +65,13 @@ pub struct Tensor {
     pub offset: u64,
 }
 
-impl Table {
+impl GgufMetadata {
     pub fn open(path: &Path) -> crate::Result<Self> {
         let file = File::open(path).map_err(Error::io(path))?;
         Ok(Self::read(&file).map_err(|cause| Problem::malformed(&path.display().to_string(), cause))?)
     }
 
-    pub(super) fn read(source: &dyn Bytes) -> Result<Self, String> {
+    pub(super) fn read(source: &dyn ByteSource) -> Result<Self, String> {
         let mut cursor = Cursor::new(source, 0..source.size());
         if cursor.take(4) != Ok(b"GGUF") || !(2..=3).contains(&cursor.read_uint(4)?) {
             return Err("this is not a GGUF file of version 2 or 3".into());
@@ -125,9 +123,8 @@ impl Table {
     }
 }
 
-impl Tensor {
-    // RENAME: weight_count
-    pub fn weights(&self) -> u64 {
+impl GgufTensorInfo {
+    pub fn weight_count(&self) -> u64 {
         self.dimensions.iter().product()
     }
 }
@@ -175,7 +172,7 @@ fn read_scalar(cursor: &mut Cursor, scalar_type: u64) -> Result<Value, String> {
     })
 }
 
-fn read_tensor(cursor: &mut Cursor) -> Result<Tensor, String> {
+fn read_tensor(cursor: &mut Cursor) -> Result<GgufTensorInfo, String> {
     let name = cursor.read_string(8)?;
     let dimension_count = cursor.read_uint(4)?;
     let mut dimensions = Vec::new();
@@ -190,5 +187,5 @@ fn read_tensor(cursor: &mut Cursor) -> Result<Tensor, String> {
     }
     let ggml_type = cursor.read_uint(4)? as u32;
     let offset = cursor.read_uint(8)?;
-    Ok(Tensor { name, dimensions, ggml_type, offset })
+    Ok(GgufTensorInfo { name, dimensions, ggml_type, offset })
 }

@@ -13,9 +13,9 @@ use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
 
-pub use self::source::Bytes;
+pub use self::source::ByteSource;
 use crate::tensor::Shard;
-pub use crate::tensor::{Stored, TensorTable, TensorTable as Table};
+pub use crate::tensor::{StoredTensor, TensorTable};
 use crate::{Error, Problem, Result};
 
 /// The header of one weights file.
@@ -25,25 +25,22 @@ pub struct Header {
     pub file: String,
     /// This is empty for a GGUF, whose tensors only the runtime reads.
     pub(crate) tensors: TensorTable,
-    pub gguf: Option<Arc<gguf::Table>>,
+    pub gguf: Option<Arc<gguf::GgufMetadata>>,
 }
 
 /// Opens a weights file, and returns its tensors ready for reading.
-// RENAME: open_tensors
-pub fn tensors(name: &str, path: &Path) -> Result<TensorTable> {
+pub fn open_tensors(name: &str, path: &Path) -> Result<TensorTable> {
     Ok(Header::open(name, path)?.tensors)
 }
 
 impl Header {
     /// The number of values in all its tensors.
-    // RENAME: weight_count
-    pub fn weights(&self) -> u64 {
+    pub fn weight_count(&self) -> u64 {
         self.tensors.values().map(|stored| stored.count() as u64).sum()
     }
 
     /// Parses a header in the format that the extension of `file` names.
-    // RENAME: parse
-    pub fn of(file: &str, source: &dyn Bytes) -> Result<Self, Problem> {
+    pub fn parse(file: &str, source: &dyn ByteSource) -> Result<Self, Problem> {
         let mut first_bytes = [0; 8];
         if source.size() >= 8 && source.fill(0, &mut first_bytes).is_ok() && first_bytes == *b"version " {
             let message = format!("{file} is a Git LFS pointer, not the weights");
@@ -52,7 +49,7 @@ impl Header {
         let malformed = |cause| Problem::malformed(file, cause);
         let tensors = match file.rsplit('.').next() {
             Some("gguf") => {
-                let gguf = gguf::Table::read(source).map_err(malformed)?;
+                let gguf = gguf::GgufMetadata::read(source).map_err(malformed)?;
                 return Ok(Self {
                     file: file.into(),
                     tensors: TensorTable::new(),
@@ -70,13 +67,13 @@ impl Header {
     /// Reads the header of a local file, and closes the file again.
     pub fn read(name: &str, path: &Path) -> Result<Self> {
         let file = File::open(path).map_err(Error::io(path))?;
-        Ok(Self::of(name, &file)?)
+        Ok(Self::parse(name, &file)?)
     }
 
     /// Reads the header of a local file, and keeps the file open so that the tensors can be read.
     pub(crate) fn open(name: &str, path: &Path) -> Result<Self> {
         let file = File::open(path).map_err(Error::io(path))?;
-        let mut header = Self::of(name, &file)?;
+        let mut header = Self::parse(name, &file)?;
         let shard = Arc::new(Shard::new(path.into(), file));
         for stored in header.tensors.values_mut() {
             stored.shard = Some(shard.clone());

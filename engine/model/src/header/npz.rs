@@ -5,10 +5,10 @@ use std::sync::LazyLock;
 use regex::Regex;
 use safetensors::Dtype;
 
-use super::Bytes;
+use super::ByteSource;
 use super::archive::Archive;
 use super::cursor::Cursor;
-use crate::tensor::{Stored, TensorTable};
+use crate::tensor::{StoredTensor, TensorTable};
 
 const MAX_ARRAY_HEADER_BYTES: u64 = 1024;
 
@@ -18,7 +18,7 @@ static ARRAY_HEADER: LazyLock<Regex> = LazyLock::new(|| {
         .expect("the pattern is valid")
 });
 
-pub fn read(source: &dyn Bytes) -> Result<TensorTable, String> {
+pub fn read(source: &dyn ByteSource) -> Result<TensorTable, String> {
     let archive = Archive::open(source)?;
     let mut tensors = TensorTable::new();
     for (name, entry) in &archive.entries {
@@ -31,7 +31,7 @@ pub fn read(source: &dyn Bytes) -> Result<TensorTable, String> {
 }
 
 /// Reads the header of one `.npy` entry, whose values end at the offset `data_end`.
-fn read_array(mut cursor: Cursor, data_end: u64) -> Result<Stored, String> {
+fn read_array(mut cursor: Cursor, data_end: u64) -> Result<StoredTensor, String> {
     // The magic string is followed by the version. In version 1 the header's length has only two bytes.
     let length_bytes = match cursor.take(8)? {
         [0x93, b'N', b'U', b'M', b'P', b'Y', 1, _] => 2,
@@ -45,11 +45,13 @@ fn read_array(mut cursor: Cursor, data_end: u64) -> Result<Stored, String> {
     let sizes = shape.split(',').map(str::trim).filter(|size| !size.is_empty());
     let shape = sizes.map(str::parse).collect::<Result<_, _>>().map_err(|_| "its shape cannot be read")?;
 
-    let mut stored = Stored::new(dtype, shape, cursor.position());
+    let mut stored = StoredTensor::new(dtype, shape, cursor.position());
     // With only one axis longer than 1, both orders are the same.
     let long_axes = stored.shape.iter().filter(|size| **size > 1).count();
     stored.transposed = fortran_order == "True" && long_axes > 1;
-    if stored.bytes() != Some(data_end - cursor.position()) || (stored.transposed && stored.shape.len() > 2) {
+    if stored.byte_size() != Some(data_end - cursor.position())
+        || (stored.transposed && stored.shape.len() > 2)
+    {
         return Err(format!("its bytes do not make the shape {:?}", stored.shape));
     }
     Ok(stored)

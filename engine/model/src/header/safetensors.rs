@@ -2,13 +2,13 @@
 
 use safetensors::tensor::Metadata;
 
-use super::source::{Bytes, MAX_HEADER_BYTES};
-use crate::tensor::{Stored, TensorTable};
+use super::source::{ByteSource, MAX_HEADER_BYTES};
+use crate::tensor::{StoredTensor, TensorTable};
 
 const LENGTH_BYTES: u64 = 8;
 
 /// `json_length` is the number with which the file starts.
-pub fn read(source: &dyn Bytes, json_length: u64) -> Result<TensorTable, String> {
+pub fn read(source: &dyn ByteSource, json_length: u64) -> Result<TensorTable, String> {
     let file_size = source.size();
     if !(2..=MAX_HEADER_BYTES).contains(&json_length) || LENGTH_BYTES + json_length > file_size {
         return Err("this is not a safetensors file, or its header is cut off".into());
@@ -26,7 +26,7 @@ pub fn read(source: &dyn Bytes, json_length: u64) -> Result<TensorTable, String>
     let mut tensors = TensorTable::new();
     for (name, info) in metadata.tensors() {
         let offset = data_start + info.data_offsets.0 as u64;
-        tensors.insert(name, Stored::new(info.dtype, info.shape.clone(), offset));
+        tensors.insert(name, StoredTensor::new(info.dtype, info.shape.clone(), offset));
     }
     Ok(tensors)
 }

@@ -8,8 +8,7 @@ use std::os::unix::fs::FileExt;
 pub const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 /// Random access to a file, which may be local or on a server.
-// RENAME: ByteSource
-pub trait Bytes {
+pub trait ByteSource {
     fn size(&self) -> u64;
 
     /// Fills `out` with the bytes from `offset` on.
@@ -19,7 +18,7 @@ pub trait Bytes {
     fn is_local(&self) -> bool;
 }
 
-impl Bytes for File {
+impl ByteSource for File {
     fn size(&self) -> u64 {
         self.metadata().map_or(0, |file| file.len())
     }
@@ -33,7 +32,7 @@ impl Bytes for File {
     }
 }
 
-impl Bytes for &[u8] {
+impl ByteSource for &[u8] {
     fn size(&self) -> u64 {
         self.len() as u64
     }

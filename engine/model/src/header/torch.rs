@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use safetensors::Dtype;
 
-use super::Bytes;
+use super::ByteSource;
 use super::archive::Archive;
 use super::cursor::Cursor;
 use super::pickle::{Pickle, PickleValue, ValueId};
-use crate::tensor::{Stored, TensorTable};
+use crate::tensor::{StoredTensor, TensorTable};
 
 const MAX_NAME_BYTES: usize = 512;
 const MAX_DIMENSIONS: usize = 8;
@@ -17,7 +17,7 @@ const MISSING_STORAGE: &str = "a storage is missing";
 /// A tensor as a view into one of PyTorch's storages, whose position in the file is not known yet.
 struct View<'a> {
     /// Its offset counts from the start of the storage.
-    stored: Stored,
+    stored: StoredTensor,
     storage_key: &'a str,
     storage_bytes: u64,
 }
@@ -31,7 +31,7 @@ struct StorageLocation {
     size: u64,
 }
 
-pub fn read(source: &dyn Bytes) -> Result<TensorTable, String> {
+pub fn read(source: &dyn ByteSource) -> Result<TensorTable, String> {
     match Cursor::new(source, 0..2).take(2) {
         Ok(b"PK") => read_zip(source, state_dict_views),
         Ok([0x80, _]) => read_legacy(source),
@@ -39,13 +39,13 @@ pub fn read(source: &dyn Bytes) -> Result<TensorTable, String> {
     }
 }
 
-pub fn read_megatron(source: &dyn Bytes) -> Result<TensorTable, String> {
+pub fn read_megatron(source: &dyn ByteSource) -> Result<TensorTable, String> {
     read_zip(source, megatron_views)
 }
 
 /// Reads the zip format. `find_views` picks the tensors out of the archive's pickle.
 fn read_zip(
-    source: &dyn Bytes,
+    source: &dyn ByteSource,
     find_views: fn(&Pickle) -> Result<Views<'_>, String>,
 ) -> Result<TensorTable, String> {
     let archive = Archive::open(source)?;
@@ -70,7 +70,7 @@ fn read_zip(
 }
 
 /// Reads the format before PyTorch 1.6: five pickles, and then the storages.
-fn read_legacy(source: &dyn Bytes) -> Result<TensorTable, String> {
+fn read_legacy(source: &dyn ByteSource) -> Result<TensorTable, String> {
     let mut cursor = Cursor::new(source, 0..source.size());
     // The first three hold a magic number, a version, and facts about the machine.
     for _ in 0..3 {
@@ -107,7 +107,7 @@ fn resolve_views(
     for (name, View { mut stored, storage_key, .. }) in views {
         let StorageLocation { offset, size } =
             locate_storage(storage_key).map_err(|cause| format!("`{name}`: {cause}"))?;
-        let end = stored.bytes().and_then(|bytes| bytes.checked_add(stored.offset));
+        let end = stored.byte_size().and_then(|bytes| bytes.checked_add(stored.offset));
         if end.is_none_or(|end| end > size) {
             return Err(format!("`{name}` is {:?}, which is more than its {size} bytes hold", stored.shape));
         }
@@ -181,9 +181,9 @@ fn parse_view(pickle: &Pickle, tensor: ValueId) -> Option<View<'_>> {
         _ => return None,
     };
     let offset = byte_size(pickle.as_usize(first_value)?, dtype)?;
-    let mut stored = Stored::new(dtype, as_sizes(pickle, shape)?, offset);
+    let mut stored = StoredTensor::new(dtype, as_sizes(pickle, shape)?, offset);
     let strides = as_sizes(pickle, strides)?;
-    if stored.bytes().is_none() || strides.len() != stored.shape.len() {
+    if stored.byte_size().is_none() || strides.len() != stored.shape.len() {
         return None;
     }
     let axes = stored.shape.iter().zip(&strides);

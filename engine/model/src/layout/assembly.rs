@@ -6,15 +6,15 @@ use std::sync::Arc;
 use super::errors::{TensorOwner, summarize};
 use crate::adapter::{Lora, SavedTensor};
 use crate::config::MAX_WIDTH;
-use crate::family::{Locate, Place};
+use crate::family::{Locate, TensorLocation};
 use crate::form::{Form, TensorError};
-use crate::tensor::{SharedTensor, Stored};
+use crate::tensor::{SharedTensor, StoredTensor};
 use crate::{Description, Problem, Quantizers, Role};
 
 /// The fields are those of `ModelLayout` and `Leftovers`.
 pub struct Assembled {
     pub tensors: HashMap<String, SharedTensor>,
-    pub extra_biases: Vec<(String, Stored)>,
+    pub extra_biases: Vec<(String, StoredTensor)>,
     pub redundant_head: Option<SharedTensor>,
     pub quantizers: Quantizers,
     pub has_unread_scales: bool,
@@ -183,7 +183,12 @@ impl Assembler {
     }
 
     /// Adds the embedding or the head. An adapter that resizes the vocabulary must bring both.
-    fn add_vocabulary_tensor(&mut self, location: Place, tensor: Option<SharedTensor>, is_resized: bool) {
+    fn add_vocabulary_tensor(
+        &mut self,
+        location: TensorLocation,
+        tensor: Option<SharedTensor>,
+        is_resized: bool,
+    ) {
         if let Some(tensor) = tensor {
             self.tensors.insert(location.tensor, tensor);
         } else if is_resized {
@@ -192,12 +197,17 @@ impl Assembler {
         }
     }
 
-    fn take_base(&mut self, model: &Description, role: Role, location: &Place) -> Option<SharedTensor> {
+    fn take_base(
+        &mut self,
+        model: &Description,
+        role: Role,
+        location: &TensorLocation,
+    ) -> Option<SharedTensor> {
         record_error(self.form.take(model, role, location), &mut self.checkpoint_errors)
     }
 
     /// Takes the whole tensor that an adapter brings for this location. At most one adapter may.
-    fn take_saved(&mut self, location: &Place) -> Option<SavedTensor> {
+    fn take_saved(&mut self, location: &TensorLocation) -> Option<SavedTensor> {
         let name = &location.tensor;
         let mut saved: Vec<SavedTensor> =
             self.adapters.iter_mut().filter_map(|lora| lora.take_saved(name)).collect();
@@ -209,9 +219,9 @@ impl Assembler {
     }
 
     /// Checks that an adapter's tensor is of floats and has the location's shape.
-    fn check_saved(&mut self, saved: Option<SavedTensor>, location: &Place) -> Replacement {
+    fn check_saved(&mut self, saved: Option<SavedTensor>, location: &TensorLocation) -> Replacement {
         let Some(SavedTensor { stored, is_copy }) = saved else { return Replacement::default() };
-        let stored = if location.transposed { stored.flipped() } else { stored };
+        let stored = if location.transposed { stored.transpose() } else { stored };
         if stored.shape != location.shape || !stored.is_float() {
             self.adapter_errors.push(TensorError::wrong_shape(
                 &location.tensor,
@@ -223,7 +233,7 @@ impl Assembler {
         Replacement { tensor: Some(Arc::new(stored)), is_copy }
     }
 
-    fn merge_loras(&mut self, location: &Place, base: Option<SharedTensor>) -> Option<SharedTensor> {
+    fn merge_loras(&mut self, location: &TensorLocation, base: Option<SharedTensor>) -> Option<SharedTensor> {
         let mut tensor = base?;
         for lora in &mut self.adapters {
             tensor = record_error(lora.merge(location, tensor), &mut self.adapter_errors)?;
@@ -231,7 +241,11 @@ impl Assembler {
         Some(tensor)
     }
 
-    fn replace_token_rows(&mut self, location: &Place, base: Option<SharedTensor>) -> Option<SharedTensor> {
+    fn replace_token_rows(
+        &mut self,
+        location: &TensorLocation,
+        base: Option<SharedTensor>,
+    ) -> Option<SharedTensor> {
         let mut tensor = base?;
         for lora in &mut self.adapters {
             tensor = record_error(lora.replace_token_rows(location, tensor), &mut self.adapter_errors)?;

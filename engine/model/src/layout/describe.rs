@@ -3,7 +3,7 @@
 use serde_json::{Map, Value};
 
 use crate::config::Config;
-use crate::family::{self, Family, Place};
+use crate::family::{self, Family, TensorLocation};
 use crate::{Description, Problem, Role};
 
 /// This is far more than any real model has, and few enough to list.
@@ -11,15 +11,13 @@ const MAX_ROLES: usize = 1 << 17;
 
 impl Description {
     /// Where `save_pretrained` of this family puts the role.
-    // RENAME: standard_location
-    pub fn place(&self, role: Role) -> Place {
+    pub fn standard_location(&self, role: Role) -> TensorLocation {
         let family = family::find(self.family).expect("a description comes from a family");
         family.namings[0](self, role)
     }
 
     /// Describes a model by its config alone, as for an engine, which has no checkpoint.
-    // RENAME: from_config
-    pub fn of_config(values: Map<String, Value>) -> Result<Self, Vec<Problem>> {
+    pub fn from_config(values: Map<String, Value>) -> Result<Self, Vec<Problem>> {
         let mut config = Config::new(values, &Map::new(), false);
         let (_, description) = describe(&mut config)?;
         if config.problems.is_empty() { Ok(description) } else { Err(config.problems) }

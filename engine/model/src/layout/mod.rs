@@ -13,19 +13,21 @@ use self::assembly::{Assembled, Assembler};
 use self::describe::describe;
 use crate::adapter::{Lora, SOFT_PROMPT_TENSOR, read_soft_prompt};
 use crate::config::Config;
-use crate::family::{Family, Locate, Place};
+use crate::family::{Family, Locate, TensorLocation};
 use crate::files::MODULES;
 use crate::form::{self, Form};
-use crate::tensor::{SharedTensor, Stored};
-use crate::{Changes, Description, Embedding, Files, Parts, Problem, Quantizers, Role, Storage, embedding};
+use crate::tensor::{SharedTensor, StoredTensor};
+use crate::{
+    Description, Embedding, Files, ModelChanges, Problem, Quantizers, Role, Storage, WeightsMetadata,
+    embedding,
+};
 
 const MAX_SOFT_PROMPT_VECTORS: usize = 1024;
 /// This many roles are enough to tell a family's naming schemes apart.
 const NAMING_SAMPLE_ROLES: usize = 64;
 
 /// A model's description, with the tensor for each of its roles.
-// RENAME: ModelLayout
-pub struct Layout {
+pub struct ModelLayout {
     pub description: Description,
     /// The ways in which the engine will differ from what the checkpoint asks for.
     pub warnings: Vec<String>,
@@ -35,16 +37,18 @@ pub struct Layout {
     /// The tensors by their names in [`TensorLocation::tensor`].
     tensors: HashMap<String, SharedTensor>,
     /// Biases that are left out, and so must be zero.
-    pub(crate) extra_biases: Vec<(String, Stored)>,
+    pub(crate) extra_biases: Vec<(String, StoredTensor)>,
     /// A stored head that is left out, and so must equal the embedding.
     pub(crate) redundant_head: Option<SharedTensor>,
     pub(crate) quantizers: Quantizers,
 }
 
-impl Layout {
+impl ModelLayout {
     /// Reads the config, finds every role's tensor and applies the changes. On failure it lists all problems it found.
-    // RENAME: resolve
-    pub fn of(checkpoint: &Parts, changes: &Changes<&Parts>) -> Result<Self, Vec<Problem>> {
+    pub fn resolve(
+        checkpoint: &WeightsMetadata,
+        changes: &ModelChanges<&WeightsMetadata>,
+    ) -> Result<Self, Vec<Problem>> {
         let mut config_values = form::read_config(checkpoint)?;
         let mut config = Config::new(config_values.clone(), &changes.overrides, changes.long_context);
         config_values.extend(changes.overrides.clone());
@@ -92,9 +96,9 @@ impl Layout {
 
     /// Checks that an adapter can be served without merging: it fits, and has only plain LoRA on the layers' matrices.
     pub fn check_unmerged(
-        checkpoint: &Parts,
-        changes: Changes<&Parts>,
-        adapter: &Parts,
+        checkpoint: &WeightsMetadata,
+        changes: ModelChanges<&WeightsMetadata>,
+        adapter: &WeightsMetadata,
     ) -> Result<(), Vec<Problem>> {
         let cannot_stay_unmerged = |name: &str| {
             let message = format!(
@@ -102,7 +106,7 @@ impl Layout {
             );
             vec![Problem::new(message, "merge it with `model.lora`, in a job of its own")]
         };
-        let layout = Self::of(checkpoint, &Changes { lora: vec![(adapter, 1.0)], ..changes })?;
+        let layout = Self::resolve(checkpoint, &ModelChanges { lora: vec![(adapter, 1.0)], ..changes })?;
         for (name, _) in adapter.tensors() {
             if !name.ends_with(".lora_A.weight") && !name.ends_with(".lora_B.weight") {
                 return Err(cannot_stay_unmerged(name));
@@ -117,7 +121,7 @@ impl Layout {
         Ok(())
     }
 
-    fn add_soft_prompt(&mut self, vectors: Stored) -> Result<(), Vec<Problem>> {
+    fn add_soft_prompt(&mut self, vectors: StoredTensor) -> Result<(), Vec<Problem>> {
         let refusal =
             |cause: &str| vec![Problem::new(format!("`model.prompt_tuning`: {cause}"), "remove the key")];
         let model = &mut self.description;
@@ -148,18 +152,18 @@ impl Layout {
     }
 
     /// How many columns share a scale, if the role is stored as [`Storage::Integers`].
-    // RENAME: group_size
-    pub fn group(&self, role: Role) -> Option<usize> {
+    pub fn group_size(&self, role: Role) -> Option<usize> {
         let (_, tensor) = self.find(role);
         tensor.group_size()
     }
 
     /// The location and the tensor of a role, which must be one of the description's.
-    pub(crate) fn find(&self, role: Role) -> (Place, &SharedTensor) {
+    pub(crate) fn find(&self, role: Role) -> (TensorLocation, &SharedTensor) {
         let location = match role {
-            Role::SoftPrompt => {
-                Place { tensor: SOFT_PROMPT_TENSOR.into(), ..Place::whole(&self.description, role, "") }
-            }
+            Role::SoftPrompt => TensorLocation {
+                tensor: SOFT_PROMPT_TENSOR.into(),
+                ..TensorLocation::whole(&self.description, role, "")
+            },
             _ => (self.locate)(&self.description, role),
         };
         let tensor = &self.tensors[&location.tensor];

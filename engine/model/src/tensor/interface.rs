@@ -5,7 +5,7 @@ use std::sync::Arc;
 use safetensors::Dtype;
 
 use super::storage::{BLOCK, Storage};
-use super::stored::{Stored, rows_and_columns};
+use super::stored::{StoredTensor, rows_and_columns};
 use super::transposed;
 use crate::Result;
 
@@ -57,13 +57,13 @@ pub type SharedTensor = Arc<dyn Tensor>;
 /// What a LoRA adds to a matrix: `scale * left · right`.
 pub struct LoraUpdate {
     /// Its shape is the matrix's rows by the rank.
-    pub left: Stored,
+    pub left: StoredTensor,
     /// Its shape is the rank by the matrix's columns.
-    pub right: Stored,
+    pub right: StoredTensor,
     pub scale: f32,
 }
 
-impl Tensor for Stored {
+impl Tensor for StoredTensor {
     fn storage(&self) -> Storage {
         match self.dtype {
             Dtype::F16 => Storage::Float16,
@@ -79,16 +79,14 @@ impl Tensor for Stored {
     }
 }
 
-impl Stored {
+impl StoredTensor {
     /// Reads `count` values, starting at `first_row`.
-    // RENAME: read_rows
-    pub fn rows(&self, first_row: usize, count: usize) -> Result<Vec<f32>> {
+    pub fn read_rows(&self, first_row: usize, count: usize) -> Result<Vec<f32>> {
         self.read_values(first_row, count)
     }
 
     /// Reads `count` values of a tensor of 32-bit integers, starting at `first_row`.
-    // RENAME: read_words
-    pub fn words(&self, first_row: usize, count: usize) -> Result<Vec<u32>> {
+    pub fn read_words(&self, first_row: usize, count: usize) -> Result<Vec<u32>> {
         Ok(self.read_values(first_row, count)?.into_iter().map(f32::to_bits).collect())
     }
 }

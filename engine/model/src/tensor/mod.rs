@@ -12,5 +12,5 @@ pub use interface::{LoraUpdate, Plane, SharedTensor, Tensor};
 pub use packed::{PackedAcrossRows, PackedAlongRows};
 pub use quantized::{ColumnGroups, QuantizedTensor};
 pub use storage::{BLOCK, Storage};
-pub use stored::{Shard, Stored, TensorTable, rows_and_columns};
+pub use stored::{Shard, StoredTensor, TensorTable, rows_and_columns};
 pub use views::{ColumnConcat, RowConcat, RowRun, RowSelection};

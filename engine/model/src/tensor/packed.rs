@@ -1,11 +1,11 @@
 //! Unpacks small integers that share a word. A word's fields are counted from its low bits up.
 
-use super::{Plane, Storage, Stored, Tensor, rows_and_columns};
+use super::{Plane, Storage, StoredTensor, Tensor, rows_and_columns};
 use crate::Result;
 
 /// Each word holds neighbouring values of one row.
 pub struct PackedAlongRows {
-    pub words: Stored,
+    pub words: StoredTensor,
     pub bits: u32,
     /// The length of an unpacked row.
     pub columns: usize,
@@ -13,7 +13,7 @@ pub struct PackedAlongRows {
 
 /// Each word holds neighbouring values of one column. A word has 32 bits, or is a byte with two signed values.
 pub struct PackedAcrossRows {
-    pub words: Stored,
+    pub words: StoredTensor,
     pub bits: u32,
     /// For each of the rows that share a word, the field that holds its value.
     pub field_order: &'static [u32],
@@ -30,7 +30,7 @@ impl Tensor for PackedAlongRows {
         let words_per_row = self.words.shape[1];
         let fields_per_word = 32 / self.bits as usize;
         let mask = (1 << self.bits) - 1;
-        let words = self.words.words(first_row, out.len() / self.columns * words_per_row)?;
+        let words = self.words.read_words(first_row, out.len() / self.columns * words_per_row)?;
         for (row, row_words) in out.chunks_mut(self.columns).zip(words.chunks(words_per_row)) {
             for (levels, word) in row.chunks_mut(fields_per_word).zip(row_words) {
                 for (level, field) in levels.iter_mut().zip(0..) {
@@ -46,7 +46,7 @@ impl PackedAcrossRows {
     /// Reads `count` words, and widens them to 32 bits if they are bytes.
     fn read_words(&self, first_word_row: usize, count: usize) -> Result<Vec<u32>> {
         if self.words.dtype.bitsize() == 32 {
-            return self.words.words(first_word_row, count);
+            return self.words.read_words(first_word_row, count);
         }
         let bytes = self.words.read_values(first_word_row, count)?;
         Ok(bytes.iter().map(|byte| *byte as i32 as u32).collect())

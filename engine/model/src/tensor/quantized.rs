@@ -1,6 +1,6 @@
 //! Dequantizes a matrix of a quantized checkpoint as its rows are read.
 
-use super::{BLOCK, Plane, SharedTensor, Storage, Stored, Tensor, rows_and_columns};
+use super::{BLOCK, Plane, SharedTensor, Storage, StoredTensor, Tensor, rows_and_columns};
 use crate::{Error, Problem, Result};
 
 /// A quantized matrix. A weight is `(level - zero point) * scale`, with a zero point and a scale for each group.
@@ -14,7 +14,7 @@ pub struct QuantizedTensor {
     /// Whether `levels` still holds float weights, which must be rounded to signed integers first.
     pub needs_rounding: bool,
     /// It has one column for each group.
-    pub scales: Stored,
+    pub scales: StoredTensor,
     /// How many rows of weights share one row of scales and zero points.
     pub rows_per_scale: usize,
     pub zero_points: Option<SharedTensor>,
@@ -22,14 +22,14 @@ pub struct QuantizedTensor {
     pub symmetric_zero: Option<f32>,
     pub groups: ColumnGroups,
     /// One factor for each column, which is multiplied into the weights.
-    pub input_scales: Option<Stored>,
+    pub input_scales: Option<StoredTensor>,
 }
 
 /// Which columns share a scale.
 pub struct ColumnGroups {
     pub size: usize,
     /// The group of each column (`g_idx`). Without it, every `size` neighbouring columns are a group.
-    pub indices: Option<Stored>,
+    pub indices: Option<StoredTensor>,
     /// Whether the config says that neighbouring columns are a group, even if there are `indices`.
     pub in_order: bool,
 }
@@ -42,7 +42,7 @@ impl QuantizedTensor {
             return Ok((0..self.columns).map(|column| column / group_size).collect());
         };
         let groups: Vec<usize> =
-            indices.words(0, self.columns)?.into_iter().map(|group| group as usize).collect();
+            indices.read_words(0, self.columns)?.into_iter().map(|group| group as usize).collect();
         if let Some(&highest) = groups.iter().max()
             && highest >= group_count
         {

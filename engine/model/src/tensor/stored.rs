@@ -14,7 +14,7 @@ use safetensors::Dtype;
 use crate::{Error, Problem, Result};
 
 /// Stored tensors by name.
-pub type TensorTable = BTreeMap<String, Stored>;
+pub type TensorTable = BTreeMap<String, StoredTensor>;
 
 /// This many values stay in the processor's cache between being read and being converted.
 const CHUNK_VALUES: usize = 1 << 15;
@@ -37,8 +37,7 @@ impl Shard {
 /// A tensor as it lies in a file. Integers of 8 bits are read as their values. Wider ones are passed on as bit
 /// patterns, for [`Self::read_words`].
 #[derive(Clone)]
-// RENAME: StoredTensor
-pub struct Stored {
+pub struct StoredTensor {
     pub dtype: Dtype,
     pub shape: Vec<usize>,
     /// The offset of its first byte in the file.
@@ -49,14 +48,13 @@ pub struct Stored {
     pub shard: Option<Arc<Shard>>,
 }
 
-impl Stored {
+impl StoredTensor {
     pub fn new(dtype: Dtype, shape: Vec<usize>, offset: u64) -> Self {
         Self { dtype, shape, offset, transposed: false, shard: None }
     }
 
     /// The size in the file, or `None` if that overflows.
-    // RENAME: byte_size
-    pub fn bytes(&self) -> Option<u64> {
+    pub fn byte_size(&self) -> Option<u64> {
         let value_bytes = self.dtype.bitsize() as u64 / 8;
         self.shape.iter().try_fold(value_bytes, |bytes, size| bytes.checked_mul(*size as u64))
     }
@@ -71,8 +69,7 @@ impl Stored {
     }
 
     /// Swaps the axes of a matrix. Any other tensor stays as it is.
-    // RENAME: transpose
-    pub fn flipped(mut self) -> Self {
+    pub fn transpose(mut self) -> Self {
         if let [rows, columns] = self.shape[..] {
             self.shape = vec![columns, rows];
             self.transposed = !self.transposed;
@@ -81,8 +78,7 @@ impl Stored {
     }
 
     /// Reshapes the tensor to a matrix with this many rows, if its values can be read that way.
-    // RENAME: reshape_to_rows
-    pub fn in_rows(mut self, rows: usize) -> Option<Self> {
+    pub fn reshape_to_rows(mut self, rows: usize) -> Option<Self> {
         let count = self.count();
         if count == 0 || !count.is_multiple_of(rows) || (self.transposed && self.shape[0] != rows) {
             return None;

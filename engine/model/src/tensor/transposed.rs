@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use memmap2::MmapMut;
 
-use super::stored::{Stored, rows_and_columns};
+use super::stored::{StoredTensor, rows_and_columns};
 use crate::{Error, Result};
 
 /// The cache always has space for this many tensors: all parts of the two modules that threads may share at one time.
@@ -36,14 +36,14 @@ type CacheSlot = Arc<Mutex<Option<Arc<MmapMut>>>>;
 static CACHE: Mutex<VecDeque<(CacheKey, CacheSlot)>> = Mutex::new(VecDeque::new());
 
 /// Fills `out` in row-major order, starting at the value with the index `first`.
-pub fn read(stored: &Stored, first: usize, out: &mut [f32]) -> Result<()> {
+pub fn read(stored: &StoredTensor, first: usize, out: &mut [f32]) -> Result<()> {
     let mapping = cached_transpose(stored)?;
     let values: &[f32] = bytemuck::cast_slice(&mapping[..]);
     out.copy_from_slice(&values[first..][..out.len()]);
     Ok(())
 }
 
-fn cached_transpose(stored: &Stored) -> Result<Arc<MmapMut>> {
+fn cached_transpose(stored: &StoredTensor) -> Result<Arc<MmapMut>> {
     let (rows, columns) = rows_and_columns(&stored.shape);
     let slot = cache_slot(CacheKey { shard_id: stored.shard()?.id, offset: stored.offset, rows, columns });
     let mut slot = slot.lock().unwrap();
@@ -72,7 +72,7 @@ fn cached_values(cache: &VecDeque<(CacheKey, CacheSlot)>) -> usize {
 }
 
 /// Reads the whole tensor into memory, in row-major order.
-fn transpose(stored: &Stored) -> Result<MmapMut> {
+fn transpose(stored: &StoredTensor) -> Result<MmapMut> {
     let (rows, columns) = rows_and_columns(&stored.shape);
     let bytes = rows * columns * size_of::<f32>();
     let mut mapping = MmapMut::map_anon(bytes).map_err(Error::io(&stored.shard()?.path))?;

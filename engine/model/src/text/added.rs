@@ -41,7 +41,7 @@ pub(super) enum MatchDecision {
 }
 
 /// A part of a text: an added token with its id, or the text between two of them.
-pub(super) struct Segment {
+pub(super) struct TextSegment {
     pub range: Range<usize>,
     pub id: Option<u32>,
 }
@@ -87,7 +87,7 @@ impl TokenMatcher {
     }
 
     /// Cuts the text at the spellings that `decide` takes for tokens.
-    pub fn split(&self, text: &str, decide: impl Fn(&TokenMatch) -> MatchDecision) -> Vec<Segment> {
+    pub fn split(&self, text: &str, decide: impl Fn(&TokenMatch) -> MatchDecision) -> Vec<TextSegment> {
         let mut segments = Vec::new();
         let mut consumed = 0;
         for TokenMatch { token, mut range } in self.find(text, decide) {
@@ -104,13 +104,13 @@ impl TokenMatcher {
                 range.end = text.len() - after.trim_start().len();
             }
             if consumed < range.start {
-                segments.push(Segment { range: consumed..range.start, id: None });
+                segments.push(TextSegment { range: consumed..range.start, id: None });
             }
             consumed = range.end;
-            segments.push(Segment { range, id: Some(token.id) });
+            segments.push(TextSegment { range, id: Some(token.id) });
         }
         if consumed < text.len() {
-            segments.push(Segment { range: consumed..text.len(), id: None });
+            segments.push(TextSegment { range: consumed..text.len(), id: None });
         }
         segments
     }

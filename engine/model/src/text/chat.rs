@@ -21,8 +21,7 @@ impl Message {
 
 /// The date that a template's `strftime_now` gives.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-// RENAME: TemplateDate
-pub enum Date {
+pub enum TemplateDate {
     Today,
     /// Always 15 January 2025, so that a gate's tokens do not change overnight.
     Fixed,

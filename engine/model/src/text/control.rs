@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::added::{AddedToken, MatchDecision, TokenMatcher};
 use super::settings::ControlTokenSettings;
-use super::{Chat, Date, PieceKind, Text, Tokenizer};
+use super::{Chat, PieceKind, TemplateDate, TextProcessor, Tokenizer};
 use crate::Problem;
 
 pub(super) struct ControlTokens {
@@ -28,7 +28,7 @@ struct ControlToken {
 impl ControlTokens {
     /// The control tokens are the special tokens, those that the tokenizer's config names, and the turn markers, which
     /// some tokenizers do not flag as special. `reasoning_tags` lie within a turn, so they are no turn markers.
-    pub fn new(text: &Text, added: &[AddedToken], reasoning_tags: &[&str]) -> Result<Self, Problem> {
+    pub fn new(text: &TextProcessor, added: &[AddedToken], reasoning_tags: &[&str]) -> Result<Self, Problem> {
         let turn_markers = find_turn_markers(text, added)?;
         let is_control = |token: &&AddedToken| {
             let marks_turn = turn_markers.contains(&token.id) && !reasoning_tags.contains(&&*token.spelling);
@@ -94,7 +94,7 @@ impl ControlTokens {
 }
 
 /// The end tokens, and the added tokens that the template writes around the messages of each role.
-fn find_turn_markers(text: &Text, added: &[AddedToken]) -> Result<HashSet<u32>, Problem> {
+fn find_turn_markers(text: &TextProcessor, added: &[AddedToken]) -> Result<HashSet<u32>, Problem> {
     // A vocabulary may also have added tokens for words and for runs of white space.
     let is_markup = |token: &&AddedToken| {
         token.is_special || (token.spelling.starts_with(is_bracket) && token.spelling.ends_with(is_bracket))
@@ -106,7 +106,7 @@ fn find_turn_markers(text: &Text, added: &[AddedToken]) -> Result<HashSet<u32>, 
             roles.iter().map(|role| json!({ "role": role, "content": "a", "tool_call_id": "aaaaaaaaa" }));
         let chat = Chat { messages: messages.collect(), generation_prompt: true, ..Chat::default() };
         // A template that refuses a role has no marker for it.
-        if let Ok(prompt) = text.chat_text(&chat, Date::Fixed) {
+        if let Ok(prompt) = text.chat_text(&chat, TemplateDate::Fixed) {
             markers.extend(
                 matcher.find(&prompt, |_| MatchDecision::Token).iter().map(|spelling| spelling.token.id),
             );
@@ -121,7 +121,7 @@ pub(super) fn is_bracket(character: char) -> bool {
 }
 
 /// Whether the tokenizer's config makes `transformers` keep this token out of a chat's input.
-fn is_configured_as_control(token: &AddedToken, text: &Text) -> bool {
+fn is_configured_as_control(token: &AddedToken, text: &TextProcessor) -> bool {
     match &text.control_settings {
         ControlTokenSettings::Unset => false,
         ControlTokenSettings::Listed(spellings) => {

@@ -12,17 +12,17 @@ use tokenizers::{
     Token,
 };
 
-use super::added::{AddedToken, MatchDecision, Segment, TokenMatch, TokenMatcher};
+use super::added::{AddedToken, MatchDecision, TextSegment, TokenMatch, TokenMatcher};
 use super::control::ControlTokens;
-use super::literal::{self, TemplateKeywords, Written};
-use super::marks::Thoughts;
-use super::tokenizer::{Backend, EncodeFn, catch_panics};
-use super::{Chat, Text};
+use super::literal::{self, RenderedPrompt, TemplateKeywords};
+use super::marks::ReasoningTags;
+use super::tokenizer::{EncodeFn, TokenizerBackend, catch_panics};
+use super::{Chat, TextProcessor};
 use crate::files::TOKENIZER;
 use crate::{Problem, Result};
 
 /// Tokenizes prompts so that only the template can write control tokens. `T` is an `Arc` or a reference.
-pub struct ChatEncoder<T = Arc<Text>> {
+pub struct ChatEncoder<T = Arc<TextProcessor>> {
     text: T,
     controls: ControlTokens,
     keywords: TemplateKeywords,
@@ -36,14 +36,13 @@ pub struct ChatEncoder<T = Arc<Text>> {
 
 /// The tokens of a prompt, with their positions in its text.
 #[derive(Default)]
-// RENAME: EncodedPrompt
-pub struct Encoded {
+pub struct EncodedPrompt {
     pub ids: Vec<u32>,
     /// For each token, the offset in the text at which it ends.
     ends: Vec<usize>,
 }
 
-impl Encoded {
+impl EncodedPrompt {
     /// How many tokens lie wholly before this offset in the text.
     pub fn tokens_before(&self, offset: usize) -> usize {
         self.ends.partition_point(|end| *end <= offset)
@@ -55,17 +54,17 @@ impl Encoded {
     }
 }
 
-impl<T: Deref<Target = Text>> ChatEncoder<T> {
+impl<T: Deref<Target = TextProcessor>> ChatEncoder<T> {
     pub fn new(text: T) -> Result<Self, Problem> {
-        let reasoning_tags = match text.template.as_ref().and_then(|template| Thoughts::of(&template.source))
-        {
-            Some(tags) => vec![tags.open, tags.close],
-            None => Vec::new(),
-        };
+        let reasoning_tags =
+            match text.template.as_ref().and_then(|template| ReasoningTags::detect(&template.source)) {
+                Some(tags) => vec![tags.open, tags.close],
+                None => Vec::new(),
+            };
         let added = text.tokenizer.added_tokens();
         let mut normalized = Vec::new();
         let mut raw = Vec::new();
-        if let Backend::Library(library) = &text.tokenizer.backend {
+        if let TokenizerBackend::Library(library) = &text.tokenizer.backend {
             for token in &added {
                 // With this setting, the library reads the spelling of a special token as plain text.
                 if token.is_special && library.get_encode_special_tokens() {
@@ -93,7 +92,7 @@ impl<T: Deref<Target = Text>> ChatEncoder<T> {
         Self { trusts_clients, ..self }
     }
 
-    pub fn text(&self) -> &Text {
+    pub fn text(&self) -> &TextProcessor {
         &self.text
     }
 
@@ -104,31 +103,30 @@ impl<T: Deref<Target = Text>> ChatEncoder<T> {
 
     /// Renders a chat, and finds out which parts of the prompt a client wrote. All strings in `chat` are a
     /// client's, and all that `render` adds to them is trusted.
-    // RENAME: render
-    pub fn write(
+    pub fn render(
         &self,
         chat: &Chat,
         render: impl Fn(&Chat) -> Result<String, Problem>,
-    ) -> Result<Written, Problem> {
+    ) -> Result<RenderedPrompt, Problem> {
         if self.trusts_clients {
-            return Ok(Written::trusted(render(chat)?));
+            return Ok(RenderedPrompt::trusted(render(chat)?));
         }
         literal::render_with_origins(chat, &self.controls, &self.keywords, render)
     }
 
     /// The first control token of which a client has written a part.
-    pub fn spelled_by_client(&self, prompt: &Written) -> Option<&str> {
+    pub fn spelled_by_client(&self, prompt: &RenderedPrompt) -> Option<&str> {
         let matches = self.controls.matcher.find(&prompt.text, |_| MatchDecision::Token);
         let spelled =
             matches.into_iter().find(|candidate| prompt.last_client_offset(&candidate.range).is_some())?;
         Some(&spelled.token.spelling)
     }
 
-    pub fn encode(&self, prompt: &Written) -> Result<Encoded, Problem> {
+    pub fn encode(&self, prompt: &RenderedPrompt) -> Result<EncodedPrompt, Problem> {
         let encoded = match &self.text.tokenizer.backend {
-            Backend::Library(library) => catch_panics(|| self.encode_with_library(library, prompt))
+            TokenizerBackend::Library(library) => catch_panics(|| self.encode_with_library(library, prompt))
                 .map_err(|cause| Problem::malformed(TOKENIZER, cause))?,
-            Backend::Runtime(runtime) => self.encode_with_runtime(&runtime.encode_plain, prompt),
+            TokenizerBackend::Runtime(runtime) => self.encode_with_runtime(&runtime.encode_plain, prompt),
         };
         self.text.tokenizer.require_weights(&encoded.ids)?;
         Ok(encoded)
@@ -139,8 +137,8 @@ impl<T: Deref<Target = Text>> ChatEncoder<T> {
     fn encode_with_library(
         &self,
         library: &tokenizers::Tokenizer,
-        prompt: &Written,
-    ) -> tokenizers::Result<Encoded> {
+        prompt: &RenderedPrompt,
+    ) -> tokenizers::Result<EncodedPrompt> {
         let mut splits = PreTokenizedString::from(prompt.text.as_str());
         splits.split(|_, whole| {
             let segments = self.raw.split(whole.get(), |candidate| self.decide_raw(candidate, prompt));
@@ -154,7 +152,7 @@ impl<T: Deref<Target = Text>> ChatEncoder<T> {
                 .normalized
                 .split(text.get(), |candidate| self.decide_normalized(candidate, &text, prompt));
             // Most texts have no such token, and need not be copied.
-            if let [Segment { id: None, .. }] = segments[..] {
+            if let [TextSegment { id: None, .. }] = segments[..] {
                 return Ok(vec![(text, None)]);
             }
             into_splits(&text, segments)
@@ -164,7 +162,7 @@ impl<T: Deref<Target = Text>> ChatEncoder<T> {
         }
         splits.tokenize(|word| self.tokenize_word(library, word))?;
 
-        let mut encoded = Encoded::default();
+        let mut encoded = EncodedPrompt::default();
         for (_, _, tokens) in splits.get_splits(OffsetReferential::Original, OffsetType::None) {
             for token in tokens.iter().flatten() {
                 let (_, end) = token.offsets;
@@ -187,7 +185,7 @@ impl<T: Deref<Target = Text>> ChatEncoder<T> {
         Ok(tokens)
     }
 
-    fn decide_raw(&self, candidate: &TokenMatch, prompt: &Written) -> MatchDecision {
+    fn decide_raw(&self, candidate: &TokenMatch, prompt: &RenderedPrompt) -> MatchDecision {
         if self.is_protected(candidate.token.id) { prompt.decide(candidate) } else { MatchDecision::Token }
     }
 
@@ -196,7 +194,7 @@ impl<T: Deref<Target = Text>> ChatEncoder<T> {
         &self,
         candidate: &TokenMatch,
         segment: &NormalizedString,
-        prompt: &Written,
+        prompt: &RenderedPrompt,
     ) -> MatchDecision {
         if !self.is_protected(candidate.token.id) {
             return MatchDecision::Token;
@@ -212,9 +210,9 @@ impl<T: Deref<Target = Text>> ChatEncoder<T> {
     }
 
     /// llama.cpp treats the text between two control tokens as a text of its own, so it can be given each by itself.
-    fn encode_with_runtime(&self, encode_plain: &EncodeFn, prompt: &Written) -> Encoded {
-        let mut encoded = Encoded::default();
-        for Segment { range, id } in
+    fn encode_with_runtime(&self, encode_plain: &EncodeFn, prompt: &RenderedPrompt) -> EncodedPrompt {
+        let mut encoded = EncodedPrompt::default();
+        for TextSegment { range, id } in
             self.controls.matcher.split(&prompt.text, |candidate| prompt.decide(candidate))
         {
             if let Some(id) = id {
@@ -266,10 +264,10 @@ fn normalized_spelling(library: &tokenizers::Tokenizer, token: &AddedToken) -> R
 /// Converts segments into the library's splits: an added token has its id, and the text between has no tokens yet.
 pub(super) fn into_splits(
     segment: &NormalizedString,
-    segments: Vec<Segment>,
+    segments: Vec<TextSegment>,
 ) -> tokenizers::Result<Vec<(NormalizedString, Option<Vec<Token>>)>> {
     let mut splits = Vec::new();
-    for Segment { range, id } in segments {
+    for TextSegment { range, id } in segments {
         let slice =
             segment.slice(Offsets::Normalized(range.clone())).ok_or("a token ends inside a character")?;
         splits.push((slice, id.map(|id| vec![token_at(id, &original_range(segment, range))])));

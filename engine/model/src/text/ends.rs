@@ -3,15 +3,14 @@
 use serde_json::Value;
 
 use super::settings::TokenizerSettings;
-use super::turns::{Turn, TurnKind, is_tag};
+use super::turns::{SampleTurn, TurnKind, is_tag};
 use super::{PieceKind, Template, Tokenizer};
 use crate::files::{CONFIG, GENERATION_CONFIG};
 use crate::{Files, Result};
 
 /// The tokens and the texts that end a reply.
 #[derive(Debug, Clone, Default)]
-// RENAME: StopConditions
-pub struct Ends {
+pub struct StopConditions {
     /// The tokens at which `transformers` stops, and the tokenizer's own end token.
     named: Vec<u32>,
     /// The tokens that only an overruled file names, such as `config.json` beside `generation_config.json`.
@@ -24,7 +23,7 @@ pub struct Ends {
     pub texts: Vec<String>,
 }
 
-impl Ends {
+impl StopConditions {
     /// Reads the tokens that the files name. [`Self::infer_from_template`] adds those of the template.
     pub(super) fn read(files: &Files, settings: &TokenizerSettings, tokenizer: &Tokenizer) -> Result<Self> {
         let generation = Value::Object(files.object(GENERATION_CONFIG)?);
@@ -86,7 +85,7 @@ impl Ends {
     }
 
     /// Adds the token or the text that ends an answer. `inner_markers` occur within answers, and so cannot end one.
-    fn add_answer_end(&mut self, turn: &Turn, inner_markers: &[u32], tokenizer: &Tokenizer) {
+    fn add_answer_end(&mut self, turn: &SampleTurn, inner_markers: &[u32], tokenizer: &Tokenizer) {
         let outer_markers = |text: &str| -> Vec<u32> {
             tokenizer.markers(text).into_iter().filter(|id| !inner_markers.contains(id)).collect()
         };
@@ -120,7 +119,7 @@ impl Ends {
     }
 
     /// Adds the token that hands a turn over to a tool.
-    fn add_call_end(&mut self, turn: &Turn, inner_markers: &[u32], tokenizer: &Tokenizer) {
+    fn add_call_end(&mut self, turn: &SampleTurn, inner_markers: &[u32], tokenizer: &Tokenizer) {
         let between_calls = tokenizer.markers(&turn.body);
         let can_end = |id: &u32| {
             tokenizer.can_end_a_call(*id) && !inner_markers.contains(id) && !between_calls.contains(id)
@@ -147,8 +146,7 @@ impl Ends {
     }
 
     /// The tokens that another runtime must be told of, the most important first. A GGUF holds only the first three.
-    // RENAME: tokens_to_store
-    pub fn stored(&self) -> Vec<u32> {
+    pub fn tokens_to_store(&self) -> Vec<u32> {
         let (first_named, other_named) = self.named.split_at(self.named.len().min(1));
         deduplicated([first_named, &self.required, other_named].concat())
     }
@@ -171,7 +169,7 @@ pub(crate) fn config_end_tokens(config: &Value) -> Vec<u32> {
 }
 
 /// The markers that stand between the reasoning and the answer. A reply must not stop at them.
-fn markers_within_answers(turns: &[Turn], tokenizer: &Tokenizer) -> Vec<u32> {
+fn markers_within_answers(turns: &[SampleTurn], tokenizer: &Tokenizer) -> Vec<u32> {
     let answers = turns.iter().filter(|turn| turn.kind == TurnKind::Answer);
     let mut inner_markers: Vec<u32> = answers.flat_map(|turn| tokenizer.markers(&turn.body)).collect();
     // A gpt-oss model reasons in a message of its own, even under a template that leaves reasoning out.
@@ -192,7 +190,7 @@ fn closes_one_of(openers: &[u32], id: u32, tokenizer: &Tokenizer) -> bool {
 }
 
 /// The tag with which every answer closes, such as `<|im_end|>`.
-fn closing_tag(turn: &Turn) -> Option<&str> {
+fn closing_tag(turn: &SampleTurn) -> Option<&str> {
     let gap = turn.gap.trim_start();
     let tag = &gap[..=gap.find(['>', ']'])?];
     let closes_answers = turn.ending.trim_start().starts_with(tag) && !turn.body.contains(tag);

@@ -1,14 +1,14 @@
 //! Combines what a GGUF's header says about text with what the files beside it say.
 
 use super::settings::TokenizerSettings;
-use super::{Foreign, Template, Templates, Text};
+use super::{RuntimeVocabulary, Template, TemplateSources, TextProcessor};
 use crate::{Files, Result};
 
 /// The keys that name a GGUF's end tokens.
 pub(crate) const END_KEYS: [&str; 3] =
     ["tokenizer.ggml.eos_token_id", "tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id"];
 
-impl Text {
+impl TextProcessor {
     /// Adds the GGUF's end tokens, and its template for tools if its default template is the one in use.
     /// `get` gives a value of the header as text, and `more_ends` are end tokens that the runtime knows of.
     pub fn with_gguf(mut self, get: impl Fn(&str) -> Option<String>, more_ends: &[u32]) -> Result<Self> {
@@ -17,7 +17,7 @@ impl Text {
         ends.retain(|id| self.tokenizer.piece(*id).is_some());
         let mut is_changed = self.ends.add_named(&ends);
 
-        if let (Some(current), Some(in_gguf)) = (&self.template, Templates::of_gguf(get))
+        if let (Some(current), Some(in_gguf)) = (&self.template, TemplateSources::from_gguf(get))
             && in_gguf.for_tools.is_some()
             && current.source == in_gguf.default
             && current.tools_source == current.source
@@ -32,7 +32,7 @@ impl Text {
     }
 }
 
-impl Foreign {
+impl RuntimeVocabulary {
     /// Applies the tokenizer's settings that lie beside a GGUF without a `tokenizer.json`.
     pub fn with_settings(mut self, files: &Files) -> Result<Self> {
         let settings = TokenizerSettings::read(files)?;

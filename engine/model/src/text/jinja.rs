@@ -8,7 +8,7 @@ use minijinja::Environment;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::chat::{Chat, Date};
+use super::chat::{Chat, TemplateDate};
 use super::python::{self, MAX_TEXT_BYTES, Operators};
 use super::template_files::TOOL_USE;
 use crate::Problem;
@@ -20,8 +20,7 @@ const MAX_SOURCE_BYTES: usize = 1 << 20;
 
 /// All that a template is compiled from.
 #[derive(Clone, Serialize, Deserialize)]
-// RENAME: TemplateDefinition
-pub struct Definition {
+pub struct TemplateDefinition {
     pub source: String,
     /// The source of a separate template for chats with tools.
     pub for_tools: Option<String>,
@@ -30,8 +29,7 @@ pub struct Definition {
 }
 
 /// A compiled template.
-// RENAME: RenderFn
-pub type Render = Box<dyn Fn(&Chat, Date) -> Result<String, Problem> + Send + Sync>;
+pub type RenderFn = Box<dyn Fn(&Chat, TemplateDate) -> Result<String, Problem> + Send + Sync>;
 
 /// A definition's templates, ready to run.
 struct Compiled {
@@ -40,8 +38,8 @@ struct Compiled {
     tools_error: Option<Problem>,
 }
 
-pub fn compile(definition: &Definition) -> Result<Render, Problem> {
-    let Definition { source, for_tools, .. } = definition;
+pub fn compile(definition: &TemplateDefinition) -> Result<RenderFn, Problem> {
+    let TemplateDefinition { source, for_tools, .. } = definition;
     if source.len().max(for_tools.as_ref().map_or(0, String::len)) > MAX_SOURCE_BYTES {
         return Err(unreadable("it is larger than the limit of 1 MiB"));
     }
@@ -64,7 +62,7 @@ fn unreadable(cause: impl Display) -> Problem {
 }
 
 impl Compiled {
-    fn new(definition: &Definition, operators: Operators) -> Result<Self, Problem> {
+    fn new(definition: &TemplateDefinition, operators: Operators) -> Result<Self, Problem> {
         let mut environment = python::environment().map_err(unreadable)?;
         for (name, token) in &definition.named {
             environment.add_global(name.clone(), token.clone());
@@ -78,7 +76,7 @@ impl Compiled {
         Ok(Self { environment, tools_error })
     }
 
-    fn render(&self, chat: &Chat, date: Date) -> Result<String, Problem> {
+    fn render(&self, chat: &Chat, date: TemplateDate) -> Result<String, Problem> {
         if let Some(error) = &self.tools_error
             && !chat.tools.is_null()
         {
@@ -93,10 +91,10 @@ impl Compiled {
     }
 }
 
-fn render(mut environment: Environment, chat: &Chat, date: Date) -> Result<String, minijinja::Error> {
+fn render(mut environment: Environment, chat: &Chat, date: TemplateDate) -> Result<String, minijinja::Error> {
     let now = match date {
-        Date::Today => jiff::Zoned::now().datetime(),
-        Date::Fixed => jiff::civil::date(2025, 1, 15).at(12, 0, 0, 0),
+        TemplateDate::Today => jiff::Zoned::now().datetime(),
+        TemplateDate::Fixed => jiff::civil::date(2025, 1, 15).at(12, 0, 0, 0),
     };
     environment.add_function("strftime_now", move |format: String| {
         jiff::fmt::strtime::format(format, now).map_err(|cause| python::invalid(cause.to_string()))

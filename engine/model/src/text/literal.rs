@@ -21,14 +21,13 @@ const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
 const CALL_KEYS: [&str; 3] = ["function", "name", "arguments"];
 
 /// A rendered prompt, which knows where a client's text could be taken for a control token.
-// RENAME: RenderedPrompt
-pub struct Written {
+pub struct RenderedPrompt {
     pub text: String,
     /// The offsets of the client's characters that no control token may include, in order.
     client_offsets: Vec<usize>,
 }
 
-impl Written {
+impl RenderedPrompt {
     /// A prompt in which every spelling of a control token is that token.
     pub(super) fn trusted(text: String) -> Self {
         Self { text, client_offsets: Vec::new() }
@@ -99,14 +98,14 @@ pub(super) fn render_with_origins(
     controls: &ControlTokens,
     keywords: &TemplateKeywords,
     render: impl Fn(&Chat) -> Result<String, Problem>,
-) -> Result<Written, Problem> {
-    let plain = Written::trusted(render(chat)?);
+) -> Result<RenderedPrompt, Problem> {
+    let plain = RenderedPrompt::trusted(render(chat)?);
     let mut inserter = NonceInserter::new(&plain.text, controls, keywords);
     let marked = inserter.mark_chat(chat);
     if !inserter.has_marked {
         return Ok(plain);
     }
-    let traced = Written::from_marked(&render(&marked)?, &inserter.nonce);
+    let traced = RenderedPrompt::from_marked(&render(&marked)?, &inserter.nonce);
     // The two differ if the template acts on markup in a message. Its rendering of the chat as it was sent is
     // right as long as that has only the template's own control tokens.
     if traced.text != plain.text && traced.control_ids(controls) == plain.control_ids(controls) {

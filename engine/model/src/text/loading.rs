@@ -8,7 +8,7 @@ use super::conversion::{TokenizerSource, read_or_convert};
 use super::parsing::parse;
 use super::pieces::{detect_alphabet, read_pieces};
 use super::settings::TokenizerSettings;
-use super::tokenizer::{Backend, Tokenizer, catch_panics};
+use super::tokenizer::{Tokenizer, TokenizerBackend, catch_panics};
 use super::{special, splitting};
 use crate::files::TOKENIZER;
 use crate::{Files, Problem, Result};
@@ -25,8 +25,7 @@ const MAX_GROWTH: usize = 1024;
 
 /// How a tokenizer's settings have changed what its `tokenizer.json` says.
 #[derive(Debug, Clone, Copy, Default)]
-// RENAME: TokenizerAmendments
-pub struct Amendments {
+pub struct TokenizerAmendments {
     /// Whether it splits plain text by other rules.
     pub splitting: bool,
     /// Whether it has other added tokens.
@@ -34,13 +33,13 @@ pub struct Amendments {
 }
 
 impl Tokenizer {
-    pub(super) fn load(files: &Files, settings: &TokenizerSettings) -> Result<(Self, Amendments)> {
+    pub(super) fn load(files: &Files, settings: &TokenizerSettings) -> Result<(Self, TokenizerAmendments)> {
         let TokenizerSource { file, json } = read_or_convert(files, &settings.values)?;
         let malformed = |cause| Problem::malformed(file, cause);
         let mut library = parse_checked(&json).map_err(malformed)?;
 
         let is_converted = file != TOKENIZER;
-        let mut amendments = Amendments::default();
+        let mut amendments = TokenizerAmendments::default();
         // A conversion has already followed the settings.
         if !is_converted {
             amendments.splitting =
@@ -59,7 +58,7 @@ impl Tokenizer {
             prefix.extend(named.get("bos_token").and_then(|bos| library.token_to_id(bos)));
         }
         let tokenizer = Self {
-            backend: Backend::Library(library.into()),
+            backend: TokenizerBackend::Library(library.into()),
             alphabet,
             strips_first_space: decoder_json.contains("\"Strip\""),
             pieces,

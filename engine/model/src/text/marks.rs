@@ -6,29 +6,25 @@ use crate::exact_json;
 
 /// The tags between which a model writes its reasoning.
 #[derive(Clone, Copy)]
-// RENAME: ReasoningTags
-pub struct Thoughts {
+pub struct ReasoningTags {
     pub open: &'static str,
     pub close: &'static str,
 }
 
 /// How a model writes its tool calls.
 #[derive(Clone, Copy)]
-// RENAME: ToolCallFormat
-pub struct Calls {
+pub struct ToolCallFormat {
     /// The tags that can open a call. The first is the one that the template writes.
     pub opens: &'static [&'static str],
     pub close: Option<&'static str>,
-    pub layout: Layout,
+    pub layout: ToolCallLayout,
     /// The key under which a call's JSON has the arguments.
-    // RENAME: arguments_key
-    pub key: &'static str,
+    pub arguments_key: &'static str,
 }
 
 /// What stands between the tags of tool calls.
 #[derive(Clone, Copy, PartialEq)]
-// RENAME: ToolCallLayout
-pub enum Layout {
+pub enum ToolCallLayout {
     /// Each call is a JSON object between tags of its own.
     Objects,
     /// All calls are one list of JSON objects.
@@ -42,29 +38,29 @@ pub enum Layout {
 /// Mistral's tag between a function's name and its arguments.
 pub const ARGUMENTS: &str = "[ARGS]";
 
-impl Thoughts {
+impl ReasoningTags {
     /// The tags that a template's source or a prompt uses, if any.
-    // RENAME: detect
-    pub fn of(text: &str) -> Option<Self> {
+    pub fn detect(text: &str) -> Option<Self> {
         let known =
             [Self { open: "<think>", close: "</think>" }, Self { open: "[THINK]", close: "[/THINK]" }];
         known.into_iter().find(|tags| text.contains(tags.open) || text.contains(tags.close))
     }
 }
 
-impl Calls {
+impl ToolCallFormat {
     /// A JSON object without any tags.
-    pub const BARE: Self = Self { opens: &[], close: None, layout: Layout::Bare, key: "arguments" };
+    pub const BARE: Self =
+        Self { opens: &[], close: None, layout: ToolCallLayout::Bare, arguments_key: "arguments" };
 
     /// The format that a template's source teaches, if it is one that can be parsed.
-    // RENAME: detect
-    pub fn of(template: &str) -> Option<Self> {
+    pub fn detect(template: &str) -> Option<Self> {
         if template.contains("<|tool_call|>") {
             // This is Granite 3, which often leaves out the vertical bars.
             let opens = &["<|tool_call|>", "<tool_call>"];
-            Some(Self { opens, close: Some("</tool_call>"), layout: Layout::List, ..Self::BARE })
+            Some(Self { opens, close: Some("</tool_call>"), layout: ToolCallLayout::List, ..Self::BARE })
         } else if template.contains("[TOOL_CALLS]") {
-            let layout = if template.contains(ARGUMENTS) { Layout::Named } else { Layout::List };
+            let layout =
+                if template.contains(ARGUMENTS) { ToolCallLayout::Named } else { ToolCallLayout::List };
             Some(Self { opens: &["[TOOL_CALLS]"], layout, ..Self::BARE })
         } else if template.contains("<function=") || template.contains("<arg_key>") {
             // These models put XML between Qwen's tags.
@@ -73,11 +69,11 @@ impl Calls {
             Some(Self {
                 opens: &["<tool_call>"],
                 close: Some("</tool_call>"),
-                layout: Layout::Objects,
+                layout: ToolCallLayout::Objects,
                 ..Self::BARE
             })
         } else if template.contains("ipython") {
-            Some(Self { opens: &["<|python_tag|>"], key: "parameters", ..Self::BARE })
+            Some(Self { opens: &["<|python_tag|>"], arguments_key: "parameters", ..Self::BARE })
         } else {
             None
         }
@@ -89,15 +85,14 @@ impl Calls {
     }
 
     /// Whether a turn can have only one call. Llama 3's templates refuse a turn with several.
-    // RENAME: allows_only_one_call
-    pub fn are_single(&self) -> bool {
-        self.layout == Layout::Bare
+    pub fn allows_only_one_call(&self) -> bool {
+        self.layout == ToolCallLayout::Bare
     }
 
     /// Writes calls in OpenAI's format as the model would have written them.
     pub fn write(&self, calls: &[Value]) -> String {
         let texts: Vec<String> = calls.iter().map(|call| self.write_call(call)).collect();
-        if self.layout == Layout::List {
+        if self.layout == ToolCallLayout::List {
             format!("{}[{}]", self.open(), texts.join(", "))
         } else {
             texts.join("\n")
@@ -108,11 +103,13 @@ impl Calls {
         let open = self.open();
         let name = &call["function"]["name"];
         let arguments = exact_json::to_string(&call["function"]["arguments"]);
-        let object = format!(r#"{{"name": {name}, "{}": {arguments}}}"#, self.key);
+        let object = format!(r#"{{"name": {name}, "{}": {arguments}}}"#, self.arguments_key);
         match self.layout {
-            Layout::Objects => format!("{open}\n{object}\n{}", self.close.unwrap_or_default()),
-            Layout::Named => format!("{open}{}{ARGUMENTS}{arguments}", name.as_str().unwrap_or_default()),
-            Layout::List | Layout::Bare => object,
+            ToolCallLayout::Objects => format!("{open}\n{object}\n{}", self.close.unwrap_or_default()),
+            ToolCallLayout::Named => {
+                format!("{open}{}{ARGUMENTS}{arguments}", name.as_str().unwrap_or_default())
+            }
+            ToolCallLayout::List | ToolCallLayout::Bare => object,
         }
     }
 }

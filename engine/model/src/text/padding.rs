@@ -6,9 +6,9 @@
 use tokenizers::{Model, Normalizer, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, Token};
 
 use super::Tokenizer;
-use super::added::{MatchDecision, Segment, TokenMatcher};
+use super::added::{MatchDecision, TextSegment, TokenMatcher};
 use super::encoder::into_splits;
-use super::tokenizer::{Backend, catch_panics};
+use super::tokenizer::{TokenizerBackend, catch_panics};
 use crate::Problem;
 use crate::files::TOKENIZER;
 
@@ -29,13 +29,13 @@ impl Tokenizer {
         let added = self.added_tokens();
         let other_tokens = TokenMatcher::from_spellings(added.iter().filter(|token| token.id != padding))?;
         let ids = match &self.backend {
-            Backend::Library(library) => {
+            TokenizerBackend::Library(library) => {
                 catch_panics(|| encode_with_added_tokens(library, text, &other_tokens))
                     .map_err(|cause| Problem::malformed(TOKENIZER, cause))?
             }
-            Backend::Runtime(runtime) => {
+            TokenizerBackend::Runtime(runtime) => {
                 let mut ids = Vec::new();
-                for Segment { range, id } in other_tokens.split(text, |_| MatchDecision::Token) {
+                for TextSegment { range, id } in other_tokens.split(text, |_| MatchDecision::Token) {
                     match id {
                         Some(id) => ids.push(id),
                         None => ids.extend((runtime.encode_plain)(&text[range])),

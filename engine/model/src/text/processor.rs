@@ -1,45 +1,46 @@
 //! Ties a model's tokenizer, chat template and generation defaults together.
 
 use super::settings::{ControlTokenSettings, TokenizerSettings};
-use super::{Amendments, Chat, Date, Ends, GenerationConfig, Message, PieceKind, Template, Tokenizer};
+use super::{
+    Chat, GenerationConfig, Message, PieceKind, StopConditions, Template, TemplateDate, Tokenizer,
+    TokenizerAmendments,
+};
 use crate::{Files, Problem, Result};
 
 /// If a tokenizer has more tokens than this beyond the embedding's rows, it is another model's.
 const MAX_SURPLUS_TOKENS: usize = 16;
 
 /// All that is needed to turn text into a model's token ids. Checkpoints and engines hold the same files for it.
-// RENAME: TextProcessor
-pub struct Text {
+pub struct TextProcessor {
     pub tokenizer: Tokenizer,
     pub template: Option<Template>,
     pub generation: GenerationConfig,
-    pub ends: Ends,
-    pub amendments: Amendments,
+    pub ends: StopConditions,
+    pub amendments: TokenizerAmendments,
     pub(super) control_settings: ControlTokenSettings,
 }
 
-impl Text {
+impl TextProcessor {
     /// Loads everything from a model's files. `template` replaces the model's own chat template.
     pub fn load(files: &Files, template: Option<&str>) -> Result<Self> {
         let settings = TokenizerSettings::read(files)?;
         let (tokenizer, amendments) = Tokenizer::load(files, &settings)?;
-        Ok(Self { amendments, ..Self::with(tokenizer, files, template)? })
+        Ok(Self { amendments, ..Self::with_tokenizer(tokenizer, files, template)? })
     }
 
     /// Like [`Self::load`], with a tokenizer that comes from elsewhere.
-    // RENAME: with_tokenizer
-    pub fn with(tokenizer: Tokenizer, files: &Files, template: Option<&str>) -> Result<Self> {
+    pub fn with_tokenizer(tokenizer: Tokenizer, files: &Files, template: Option<&str>) -> Result<Self> {
         let settings = TokenizerSettings::read(files)?;
         let template = load_template(files, template, &tokenizer, &settings)?;
         let generation = GenerationConfig::load(files)?;
-        let ends = Ends::read(files, &settings, &tokenizer)?;
+        let ends = StopConditions::read(files, &settings, &tokenizer)?;
         let control_settings = settings.control_tokens();
         let mut text = Self {
             tokenizer,
             template,
             generation,
             ends,
-            amendments: Amendments::default(),
+            amendments: TokenizerAmendments::default(),
             control_settings,
         };
         text.update_end_tokens();
@@ -54,8 +55,7 @@ impl Text {
 
     /// Drops the tokens beyond an embedding of this many rows, if none of them is needed. Some text models have the
     /// tokenizer of a sibling that sees images, with special tokens for which they have no weights.
-    // RENAME: truncated_to_embedding
-    pub fn fitted(mut self, rows: usize) -> Self {
+    pub fn truncated_to_embedding(mut self, rows: usize) -> Self {
         let size = self.tokenizer.size();
         if size <= rows + MAX_SURPLUS_TOKENS && (rows as u32..size as u32).all(|id| self.is_unused_token(id))
         {
@@ -76,18 +76,18 @@ impl Text {
 
     /// The ids that ask the model for the next message, as `transformers` and the vendors' servers give them.
     /// Our own server gives [`ChatEncoder::served_ids`](super::ChatEncoder::served_ids).
-    pub fn chat_prompt(&self, messages: &[Message], date: Date) -> Result<Vec<u32>, Problem> {
+    pub fn chat_prompt(&self, messages: &[Message], date: TemplateDate) -> Result<Vec<u32>, Problem> {
         let chat = Chat { messages: serde_json::json!(messages), generation_prompt: true, ..Chat::default() };
         self.chat_ids(&chat, date)
     }
 
     /// Renders a chat and tokenizes it. No BOS is added, since the template writes the special tokens that a chat needs.
-    pub fn chat_ids(&self, chat: &Chat, date: Date) -> Result<Vec<u32>, Problem> {
+    pub fn chat_ids(&self, chat: &Chat, date: TemplateDate) -> Result<Vec<u32>, Problem> {
         self.tokenizer.encode(&self.chat_text(chat, date)?)
     }
 
     /// Renders a chat with the model's template.
-    pub fn chat_text(&self, chat: &Chat, date: Date) -> Result<String, Problem> {
+    pub fn chat_text(&self, chat: &Chat, date: TemplateDate) -> Result<String, Problem> {
         let Some(template) = &self.template else {
             let hint = "use plain completions, or name a template in the spec's `model.chat_template`";
             return Err(Problem::new("this model has no chat template", hint));

@@ -6,8 +6,7 @@ use tokenizers::ModelWrapper;
 
 /// The rules of a tokenizer that a GGUF must reproduce.
 #[derive(Default)]
-// RENAME: TokenizerRules
-pub struct Rules {
+pub struct TokenizerRules {
     /// The normalizer, as `tokenizer.json` has it.
     pub normalizer: Value,
     /// The pre-tokenizer, as `tokenizer.json` has it.
@@ -20,7 +19,7 @@ pub struct Rules {
     pub subword_prefix: Option<String>,
 }
 
-impl Rules {
+impl TokenizerRules {
     pub(super) fn from_library(library: &tokenizers::Tokenizer) -> Self {
         #[derive(Deserialize)]
         struct Bpe {

@@ -15,13 +15,12 @@ pub(super) const TOOL_USE: &str = "tool_use";
 /// The sources of the templates that a request can reach. `transformers` uses others only if they are asked for by
 /// name.
 #[derive(Debug, Clone, PartialEq)]
-// RENAME: TemplateSources
-pub struct Templates {
+pub struct TemplateSources {
     pub default: String,
     pub for_tools: Option<String>,
 }
 
-impl Templates {
+impl TemplateSources {
     /// The tokenizer's templates, or else the processor's.
     pub fn find(files: &Files) -> Result<Option<Self>> {
         if let Some(templates) = Self::in_tokenizer_files(files)? {
@@ -57,8 +56,7 @@ impl Templates {
     }
 
     /// Reads the templates in a GGUF's header, whose strings `get` looks up.
-    // RENAME: from_gguf
-    pub fn of_gguf(get: impl Fn(&str) -> Option<String>) -> Option<Self> {
+    pub fn from_gguf(get: impl Fn(&str) -> Option<String>) -> Option<Self> {
         let default = get("tokenizer.chat_template")?;
         Some(Self { default, for_tools: get("tokenizer.chat_template.tool_use") })
     }
@@ -84,10 +82,10 @@ impl StoredTemplates {
         if !FOLDED_TEMPLATES.iter().any(|name| files.has(name)) {
             return Ok(files.text(CHAT_TEMPLATE)?.map_or(Self::Unchanged, Self::File));
         }
-        Ok(match Templates::find(files)? {
+        Ok(match TemplateSources::find(files)? {
             None => Self::Unchanged,
-            Some(Templates { default, for_tools: None }) => Self::File(default),
-            Some(Templates { default, for_tools: Some(for_tools) }) => Self::Listed(json!([
+            Some(TemplateSources { default, for_tools: None }) => Self::File(default),
+            Some(TemplateSources { default, for_tools: Some(for_tools) }) => Self::Listed(json!([
                 { "name": DEFAULT, "template": default },
                 { "name": TOOL_USE, "template": for_tools },
             ])),

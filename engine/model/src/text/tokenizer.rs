@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::{AddedToken, Alphabet, Piece, PieceKind, Rules};
+use super::{AddedToken, Alphabet, Piece, PieceKind, TokenizerRules};
 use crate::files::TOKENIZER;
 use crate::{Problem, Result};
 
 /// Turns a text into token ids, and tells what each id stands for.
 pub struct Tokenizer {
-    pub(super) backend: Backend,
+    pub(super) backend: TokenizerBackend,
     pub alphabet: Alphabet,
     /// Whether decoding drops the space before a text's first word.
     pub strips_first_space: bool,
@@ -25,7 +25,7 @@ pub struct Tokenizer {
 }
 
 /// What applies the vocabulary: the `tokenizers` library, or llama.cpp.
-pub(super) enum Backend {
+pub(super) enum TokenizerBackend {
     Library(Box<tokenizers::Tokenizer>),
     Runtime(RuntimeBackend),
 }
@@ -42,14 +42,11 @@ pub type EncodeFn = Box<dyn Fn(&str) -> Vec<u32> + Send + Sync>;
 
 /// A vocabulary that only the runtime can apply: the one inside a ready GGUF. Its last five fields are those of
 /// [`Tokenizer`].
-// RENAME: RuntimeVocabulary
-pub struct Foreign {
+pub struct RuntimeVocabulary {
     /// It reads the spelling of a special token as that token.
-    // RENAME: encode
-    pub split: EncodeFn,
+    pub encode: EncodeFn,
     /// It reads the spelling of a special token as plain text.
-    // RENAME: encode_plain
-    pub split_plain: EncodeFn,
+    pub encode_plain: EncodeFn,
     pub added: Vec<AddedToken>,
     pub alphabet: Alphabet,
     pub pieces: Vec<Option<Piece>>,
@@ -58,15 +55,15 @@ pub struct Foreign {
     pub suffix: Vec<u32>,
 }
 
-impl From<Foreign> for Tokenizer {
-    fn from(vocabulary: Foreign) -> Self {
+impl From<RuntimeVocabulary> for Tokenizer {
+    fn from(vocabulary: RuntimeVocabulary) -> Self {
         let backend = RuntimeBackend {
-            encode: vocabulary.split,
-            encode_plain: vocabulary.split_plain,
+            encode: vocabulary.encode,
+            encode_plain: vocabulary.encode_plain,
             added_tokens: vocabulary.added,
         };
         Self {
-            backend: Backend::Runtime(backend),
+            backend: TokenizerBackend::Runtime(backend),
             alphabet: vocabulary.alphabet,
             strips_first_space: vocabulary.alphabet != Alphabet::ByteLevel,
             pieces: vocabulary.pieces,
@@ -81,8 +78,8 @@ impl Tokenizer {
     /// The ids of a text, with no special tokens added around them.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, Problem> {
         let ids = match &self.backend {
-            Backend::Runtime(runtime) => (runtime.encode)(text),
-            Backend::Library(library) => catch_panics(|| library.encode_fast(text, false))
+            TokenizerBackend::Runtime(runtime) => (runtime.encode)(text),
+            TokenizerBackend::Library(library) => catch_panics(|| library.encode_fast(text, false))
                 .map_err(|cause| Problem::malformed(TOKENIZER, cause))?
                 .get_ids()
                 .to_vec(),
@@ -93,7 +90,7 @@ impl Tokenizer {
 
     /// Refuses the ids that [`Self::truncate`] has dropped.
     pub(super) fn require_weights(&self, ids: &[u32]) -> Result<(), Problem> {
-        let Backend::Library(library) = &self.backend else { return Ok(()) };
+        let TokenizerBackend::Library(library) = &self.backend else { return Ok(()) };
         let Some(id) = ids.iter().find(|id| **id as usize >= self.size()) else { return Ok(()) };
         let spelling = library.id_to_token(*id).unwrap_or_default();
         Err(Problem::new(
@@ -104,8 +101,8 @@ impl Tokenizer {
 
     pub(super) fn added_tokens(&self) -> Vec<AddedToken> {
         let library = match &self.backend {
-            Backend::Runtime(runtime) => return runtime.added_tokens.clone(),
-            Backend::Library(library) => library,
+            TokenizerBackend::Runtime(runtime) => return runtime.added_tokens.clone(),
+            TokenizerBackend::Library(library) => library,
         };
         let tokens = library.get_added_tokens_decoder().into_iter().map(|(id, token)| AddedToken {
             id,
@@ -122,13 +119,12 @@ impl Tokenizer {
     /// Cuts ids into windows of at most `size`. Each starts with the prefix, since a model that wants a BOS is
     /// erratic without it.
     pub fn windows(&self, ids: &[u32], size: usize) -> Vec<Vec<u32>> {
-        let chunks = self.body(ids).chunks(size.saturating_sub(self.prefix.len()).max(1));
+        let chunks = self.strip_prefix(ids).chunks(size.saturating_sub(self.prefix.len()).max(1));
         chunks.map(|chunk| [&self.prefix, chunk].concat()).collect()
     }
 
     /// The ids without the prefix, if they start with it.
-    // RENAME: strip_prefix
-    pub fn body<'a>(&self, ids: &'a [u32]) -> &'a [u32] {
+    pub fn strip_prefix<'a>(&self, ids: &'a [u32]) -> &'a [u32] {
         ids.strip_prefix(&self.prefix[..]).unwrap_or(ids)
     }
 
@@ -139,8 +135,7 @@ impl Tokenizer {
     }
 
     /// Encodes a text for an embedding model. It is cut to at most `limit` tokens, prefix and suffix included.
-    // RENAME: encode_for_embedding
-    pub fn encode_whole(&self, text: &str, limit: usize) -> Result<Vec<u32>, Problem> {
+    pub fn encode_for_embedding(&self, text: &str, limit: usize) -> Result<Vec<u32>, Problem> {
         let mut ids = self.encode(text)?;
         if let Some(padding) = self.roberta_padding()
             && ids.contains(&padding)
@@ -167,8 +162,8 @@ impl Tokenizer {
     /// The id of the token with exactly this spelling.
     pub fn id(&self, spelling: &str) -> Option<u32> {
         match &self.backend {
-            Backend::Library(library) => library.token_to_id(spelling),
-            Backend::Runtime(_) => (0..self.size() as u32)
+            TokenizerBackend::Library(library) => library.token_to_id(spelling),
+            TokenizerBackend::Runtime(_) => (0..self.size() as u32)
                 .find(|id| self.piece(*id).is_some_and(|piece| piece.spelling == spelling)),
         }
     }
@@ -189,18 +184,17 @@ impl Tokenizer {
     }
 
     /// The contents of `tokenizer.json`, as the library writes it today. It is null for a runtime's vocabulary.
-    // RENAME: to_json
-    pub fn definition(&self) -> Value {
+    pub fn to_json(&self) -> Value {
         match &self.backend {
-            Backend::Library(library) => serde_json::to_value(library).unwrap_or_default(),
-            Backend::Runtime(_) => Value::Null,
+            TokenizerBackend::Library(library) => serde_json::to_value(library).unwrap_or_default(),
+            TokenizerBackend::Runtime(_) => Value::Null,
         }
     }
 
-    pub fn rules(&self) -> Rules {
+    pub fn rules(&self) -> TokenizerRules {
         match &self.backend {
-            Backend::Library(library) => Rules::from_library(library),
-            Backend::Runtime(_) => Rules::default(),
+            TokenizerBackend::Library(library) => TokenizerRules::from_library(library),
+            TokenizerBackend::Runtime(_) => TokenizerRules::default(),
         }
     }
 }

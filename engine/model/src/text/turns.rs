@@ -4,7 +4,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Chat, Date, PieceKind, Template, Tokenizer};
+use super::{Chat, PieceKind, Template, TemplateDate, Tokenizer};
 
 const QUESTION: &str = "zebrafinch";
 const THOUGHT: &str = "nuthatch";
@@ -20,8 +20,7 @@ pub enum TurnKind {
 
 /// What a template writes within and after one sample turn of the assistant.
 #[derive(Debug)]
-// RENAME: SampleTurn
-pub struct Turn {
+pub struct SampleTurn {
     pub kind: TurnKind,
     /// The text from the assistant's first word to its last: the reasoning and the answer, or two calls.
     pub body: String,
@@ -36,7 +35,7 @@ pub struct Turn {
 impl Template {
     /// Renders an answer without tools, an answer with tools on offer, and a tool call. Those that the template
     /// cannot write are left out.
-    pub fn sample_turns(&self) -> Vec<Turn> {
+    pub fn sample_turns(&self) -> Vec<SampleTurn> {
         let mut turns = Vec::from_iter(self.sample_answer(&Value::Null));
         if self.tools_source.contains("tool") {
             let parameters = json!({
@@ -55,7 +54,7 @@ impl Template {
         turns
     }
 
-    fn sample_answer(&self, tools: &Value) -> Option<Turn> {
+    fn sample_answer(&self, tools: &Value) -> Option<SampleTurn> {
         let plain = json!({ "role": "assistant", "content": ANSWER });
         let mut reasoned = plain.clone();
         for key in ["reasoning_content", "reasoning", "thinking"] {
@@ -81,7 +80,7 @@ impl Template {
             Some(middle) => format!("{THOUGHT}{middle}{ANSWER}"),
             None => ANSWER.into(),
         };
-        Some(Turn {
+        Some(SampleTurn {
             kind: TurnKind::Answer,
             body,
             gap: gap.into(),
@@ -91,7 +90,7 @@ impl Template {
     }
 
     /// Renders a turn with one call for each of the `arguments`.
-    fn sample_calls(&self, tools: &Value, arguments: &[&str]) -> Option<Turn> {
+    fn sample_calls(&self, tools: &Value, arguments: &[&str]) -> Option<SampleTurn> {
         let mut calls = Vec::new();
         let mut results = Vec::new();
         for (index, bird) in arguments.iter().enumerate() {
@@ -115,7 +114,7 @@ impl Template {
             Some(middle) => format!("{first}{middle}{last}"),
             None => last.to_string(),
         };
-        Some(Turn {
+        Some(SampleTurn {
             kind: TurnKind::ToolCall,
             body,
             gap: between(&continued, last, NEXT_MESSAGE)?.into(),
@@ -126,11 +125,11 @@ impl Template {
 
     fn render_sample(&self, messages: Value, tools: &Value, generation_prompt: bool) -> Option<String> {
         let chat = Chat { messages, tools: tools.clone(), generation_prompt, ..Chat::default() };
-        self.render_chat(&chat, Date::Fixed).ok()
+        self.render_chat(&chat, TemplateDate::Fixed).ok()
     }
 }
 
-impl Turn {
+impl SampleTurn {
     /// The gap as a text to stop at, if it names the next speaker, as `\nUser:` does. A separator alone or a
     /// bare word would also occur within replies.
     pub fn role_label(&self) -> Option<&str> {

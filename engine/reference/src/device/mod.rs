@@ -20,9 +20,9 @@ const MIN_OPERATIONS: usize = 1 << 27;
 /// The device holds at most this many values of the weights at once, and as many of the result.
 const MAX_VALUES: usize = 1 << 26;
 
-static CHOSEN: OnceLock<Device> = OnceLock::new();
+static CHOSEN: OnceLock<MatmulDevice> = OnceLock::new();
 
-pub(crate) struct Device {
+pub(crate) struct MatmulDevice {
     name: &'static str,
     multiply: Box<Multiply>,
     has_failed: AtomicBool,
@@ -34,17 +34,17 @@ pub fn open() -> Result<Option<&'static str>, String> {
     let gpu = gpu::first()?;
     #[cfg(not(feature = "candle"))]
     let gpu = None;
-    let device = gpu.map(|(name, multiply)| Device::verified(name, multiply)).transpose()?;
+    let device = gpu.map(|(name, multiply)| MatmulDevice::verified(name, multiply)).transpose()?;
     Ok(device.map(|device| CHOSEN.get_or_init(|| device).name))
 }
 
 /// The device, if there is one and a product of these sizes is worth sending to it.
-pub(crate) fn for_sizes(sizes: [usize; 3]) -> Option<&'static Device> {
+pub(crate) fn for_sizes(sizes: [usize; 3]) -> Option<&'static MatmulDevice> {
     let is_large = sizes.into_iter().fold(1, usize::saturating_mul) >= MIN_OPERATIONS;
     CHOSEN.get().filter(|device| is_large && !device.has_failed.load(Relaxed))
 }
 
-impl Device {
+impl MatmulDevice {
     /// Tests the device against the CPU, because GPU libraries can be set to multiply with fewer bits than float32.
     fn verified(name: &'static str, multiply: Box<Multiply>) -> Result<Self, String> {
         let waves = |rows: usize, step: f32| Matrix {
@@ -88,7 +88,7 @@ impl Device {
             match (self.multiply)(x, &w) {
                 Ok(sums) => {
                     result = result
-                        .change_rows(|row, out| out[first..][..sums.columns].copy_from_slice(sums.row(row)));
+                        .map_rows(|row, out| out[first..][..sums.columns].copy_from_slice(sums.row(row)));
                 }
                 Err(cause) => {
                     self.has_failed.store(true, Relaxed);

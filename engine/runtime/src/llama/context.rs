@@ -8,9 +8,9 @@ use enginery_model::Problem;
 use llama_cpp_sys_2 as sys;
 
 use super::log::{self, last_failure};
-use super::model::Model;
+use super::model::LlamaModel;
 use super::waiting;
-use crate::{Backend, Capabilities, Entry, Generation, KvCache, Load};
+use crate::{Backend, BatchEntry, Capabilities, Generation, KvCache, Load};
 
 /// The most tokens in one step, which bounds the size of the compute buffers.
 const MAX_ENTRIES: usize = 512;
@@ -30,10 +30,9 @@ enum CacheLayout {
 
 /// A KV cache and the buffers to decode with it. A pooled cache has one spare slot after those that
 /// [`Capabilities::slots`] counts, through which parts of the others are saved and restored.
-// RENAME: LlamaContext
-pub struct Context {
+pub struct LlamaContext {
     context: NonNull<sys::llama_context>,
-    model: Arc<Model>,
+    model: Arc<LlamaModel>,
     max_entries: usize,
     /// Which entries of the last decode have logits. llama.cpp may abort on any other index.
     with_logits: Vec<i8>,
@@ -44,23 +43,23 @@ pub struct Context {
 }
 
 // SAFETY: A context has no tie to a thread, and `&mut self` keeps its use exclusive.
-unsafe impl Send for Context {}
+unsafe impl Send for LlamaContext {}
 
-impl Context {
+impl LlamaContext {
     /// With LongRoPE, the context has only the factors for a text of the whole `sequence_length`. [`super::backend`]
     /// serves both sets.
-    pub fn new(model: &Arc<Model>, load: Load, threads: usize) -> Result<Self, Problem> {
+    pub fn new(model: &Arc<LlamaModel>, load: Load, threads: usize) -> Result<Self, Problem> {
         let layout = if model.can_pool_cache() { CacheLayout::Pooled } else { CacheLayout::PerSlot };
         Self::for_generation(model, load, threads, layout)
     }
 
     /// Creates a context for one text that [skips positions](Self::decode_after_gap). The model must not be recurrent.
-    pub fn with_gaps(model: &Arc<Model>, load: Load, threads: usize) -> Result<Self, Problem> {
+    pub fn with_gaps(model: &Arc<LlamaModel>, load: Load, threads: usize) -> Result<Self, Problem> {
         Self::for_generation(model, Load { batch_size: 1, ..load }, threads, CacheLayout::Pooled)
     }
 
     fn for_generation(
-        model: &Arc<Model>,
+        model: &Arc<LlamaModel>,
         load: Load,
         threads: usize,
         layout: CacheLayout,
@@ -71,7 +70,7 @@ impl Context {
             let slots = load.batch_size.max(Generation::MAX_BEAMS) + 1;
             parameters.n_seq_max = slots.min(Load::MAX_BATCH_SIZE) as u32;
         }
-        if load.flash_attention_fixed() == Some(false) {
+        if load.fixed_flash_attention() == Some(false) {
             let scores_per_token = (parameters.n_ctx as usize * model.attention_heads()).max(1);
             let max_entries = (MAX_ATTENTION_SCORES / scores_per_token).max(MIN_ENTRIES);
             parameters.n_batch = parameters.n_batch.min(max_entries as u32);
@@ -81,7 +80,7 @@ impl Context {
 
     /// Creates a context in which each slot has cells of its own. `adjust` can change llama.cpp's parameters.
     pub(super) fn unpooled(
-        model: &Arc<Model>,
+        model: &Arc<LlamaModel>,
         load: Load,
         threads: usize,
         adjust: impl FnOnce(&mut sys::llama_context_params),
@@ -92,7 +91,7 @@ impl Context {
     }
 
     fn from_parameters(
-        model: &Arc<Model>,
+        model: &Arc<LlamaModel>,
         kv_cache: KvCache,
         mut parameters: sys::llama_context_params,
     ) -> Result<Self, Problem> {
@@ -117,7 +116,7 @@ impl Context {
         };
         let capabilities = Capabilities {
             slots: parameters.n_seq_max as usize - spare_slots,
-            max_positions: model.positions().saturating_sub(soft_prompt_length),
+            max_positions: model.max_positions().saturating_sub(soft_prompt_length),
             max_savable_length,
             is_pooled,
             can_shift: is_pooled
@@ -143,15 +142,16 @@ impl Context {
     }
 
     /// Puts the soft prompt at the start of every slot. In a pool, the slots share one copy.
-    fn decode_soft_prompt(&mut self, model: &Model) -> Result<(), Problem> {
+    fn decode_soft_prompt(&mut self, model: &LlamaModel) -> Result<(), Problem> {
         let length = self.soft_prompt_length;
         for slot in 0..self.capabilities.slots {
             if self.capabilities.is_pooled && slot > 0 {
                 self.copy(0, slot, 0..length);
                 continue;
             }
-            let entries: Vec<Entry> =
-                (0..length).map(|position| Entry { token: 0, position, slot, wants_logits: false }).collect();
+            let entries: Vec<BatchEntry> = (0..length)
+                .map(|position| BatchEntry { token: 0, position, slot, wants_logits: false })
+                .collect();
             let vectors = model.soft_prompt.chunks(self.max_entries * model.input_width().max(1));
             for (entries, vectors) in entries.chunks(self.max_entries).zip(vectors) {
                 self.run(entries, Some(vectors))?;
@@ -162,10 +162,10 @@ impl Context {
 
     /// Adds a token at any position past the last that its slot holds. It sees only itself, but later tokens see it
     /// and all before it. llama.cpp lets only an empty slot start where it likes, so this uses the spare slot.
-    pub fn decode_after_gap(&mut self, entry: Entry) -> Result<(), Problem> {
+    pub fn decode_after_gap(&mut self, entry: BatchEntry) -> Result<(), Problem> {
         assert!(self.capabilities.is_pooled, "only a pooled cache has a spare slot");
         let spare = self.capabilities.slots;
-        self.run(&[Entry { slot: spare, ..entry }], None)?;
+        self.run(&[BatchEntry { slot: spare, ..entry }], None)?;
         self.copy(spare, entry.slot, ALL);
         self.remove(spare, ALL);
         Ok(())
@@ -211,13 +211,13 @@ impl Context {
     }
 
     /// Decodes one batch. With `vectors`, it is a part of the soft prompt, and has a vector in place of each token.
-    fn run(&mut self, entries: &[Entry], vectors: Option<&[f32]>) -> Result<(), Problem> {
+    fn run(&mut self, entries: &[BatchEntry], vectors: Option<&[f32]>) -> Result<(), Problem> {
         assert!(entries.len() <= self.max_entries, "the caller splits long inputs");
         self.with_logits.clear();
         if entries.is_empty() {
             return Ok(());
         }
-        let column = |field: &dyn Fn(&Entry) -> usize| {
+        let column = |field: &dyn Fn(&BatchEntry) -> usize| {
             entries.iter().map(|entry| field(entry) as i32).collect::<Vec<_>>()
         };
         let mut tokens = column(&|entry| entry.token as usize);
@@ -263,12 +263,12 @@ impl Context {
     }
 }
 
-impl Backend for Context {
+impl Backend for LlamaContext {
     fn max_entries(&self) -> usize {
         self.max_entries
     }
 
-    fn decode(&mut self, entries: &[Entry]) -> Result<(), Problem> {
+    fn decode(&mut self, entries: &[BatchEntry]) -> Result<(), Problem> {
         self.run(entries, None)
     }
 
@@ -278,7 +278,7 @@ impl Backend for Context {
         let logits = NonNull::new(unsafe { sys::llama_get_logits_ith(self.context.as_ptr(), index as i32) });
         let logits = logits.ok_or_else(|| last_failure("give logits", "check the free memory"))?;
         // SAFETY: A row has one float per token, and lasts until the next decode, which needs `&mut self`.
-        Ok(unsafe { std::slice::from_raw_parts(logits.as_ptr(), self.model.vocabulary()) })
+        Ok(unsafe { std::slice::from_raw_parts(logits.as_ptr(), self.model.vocabulary_size()) })
     }
 
     fn clear_slot(&mut self, slot: usize) {
@@ -366,7 +366,7 @@ fn llama_bounds(positions: Range<usize>) -> (i32, i32) {
 
 /// Translates a load into llama.cpp's parameters.
 fn context_parameters(
-    model: &Model,
+    model: &LlamaModel,
     load: Load,
     threads: usize,
     layout: CacheLayout,
@@ -398,7 +398,7 @@ fn context_parameters(
         }
     };
     parameters.type_v = parameters.type_k;
-    parameters.flash_attn_type = match load.flash_attention_fixed() {
+    parameters.flash_attn_type = match load.fixed_flash_attention() {
         _ if model.splits_tensors => sys::LLAMA_FLASH_ATTN_TYPE_ENABLED,
         Some(true) => sys::LLAMA_FLASH_ATTN_TYPE_ENABLED,
         Some(false) => sys::LLAMA_FLASH_ATTN_TYPE_DISABLED,
@@ -407,7 +407,7 @@ fn context_parameters(
     Ok(parameters)
 }
 
-impl Drop for Context {
+impl Drop for LlamaContext {
     fn drop(&mut self) {
         // SAFETY: This is the only owner.
         unsafe { sys::llama_free(self.context.as_ptr()) }

@@ -14,8 +14,7 @@ pub const MAX_RANKS: usize = 16;
 
 /// How a model is split over several devices.
 #[derive(Debug, Clone, PartialEq)]
-// RENAME: DeviceSplit
-pub enum Cut {
+pub enum DeviceSplit {
     /// Each matrix is split, as evenly as its heads and blocks allow.
     Tensor,
     /// Each device gets this many whole layers.
@@ -26,7 +25,7 @@ pub enum Cut {
 #[derive(Clone, Default)]
 pub struct Devices {
     devices: Vec<sys::ggml_backend_dev_t>,
-    split: Option<Cut>,
+    split: Option<DeviceSplit>,
 }
 
 // SAFETY: ggml never frees or changes a device.
@@ -91,8 +90,7 @@ fn rpc_function(name: &CStr) -> Option<*mut c_void> {
 }
 
 /// Whether this build can split a model over processes.
-// RENAME: supports_ranks
-pub fn has_ranks() -> bool {
+pub fn supports_ranks() -> bool {
     rpc_function(c"ggml_backend_rpc_add_server").is_some()
 }
 
@@ -121,12 +119,12 @@ pub fn serve_rank(port: u16, threads: usize) {
 
 impl Devices {
     /// A `split` is needed only for more than one GPU.
-    pub fn gpus(gpus: &[Gpu], split: Option<Cut>) -> Self {
+    pub fn gpus(gpus: &[Gpu], split: Option<DeviceSplit>) -> Self {
         Self { devices: gpus.iter().map(|gpu| gpu.0).collect(), split }
     }
 
     /// Connects to the processes that run [`serve_rank`] on these ports.
-    pub fn ranks(ports: &[u16], split: Cut) -> Result<Self, Problem> {
+    pub fn ranks(ports: &[u16], split: DeviceSplit) -> Result<Self, Problem> {
         type Add = unsafe extern "C" fn(*const c_char) -> sys::ggml_backend_reg_t;
         let connect = |port: &u16| {
             let add = rpc_function(c"ggml_backend_rpc_add_server")?;
@@ -158,13 +156,13 @@ impl Devices {
     }
 
     pub(super) fn splits_tensors(&self) -> bool {
-        self.split == Some(Cut::Tensor)
+        self.split == Some(DeviceSplit::Tensor)
     }
 
     /// The proportions in which llama.cpp divides the model among the devices.
     fn proportions(&self) -> [f32; MAX_RANKS] {
         let mut proportions = [0.0; MAX_RANKS];
-        if let Some(Cut::Layers(layer_counts)) = &self.split {
+        if let Some(DeviceSplit::Layers(layer_counts)) = &self.split {
             for (proportion, count) in proportions.iter_mut().zip(layer_counts) {
                 *proportion = *count as f32;
             }

@@ -6,28 +6,28 @@ use std::sync::Arc;
 use enginery_model::{Embedding, Pooling, Problem};
 use llama_cpp_sys_2 as sys;
 
-use super::context::Context;
-use super::model::Model;
-use crate::{Backend, Entry, Load};
+use super::context::LlamaContext;
+use super::model::LlamaModel;
+use crate::{Backend, BatchEntry, Load};
 
 /// Texts share a step up to this many tokens. Attention costs the square of a step's length.
 const MAX_SHARED_STEP_TOKENS: usize = 128;
 
 /// An embedding model, ready to turn texts into vectors.
 pub struct Embedder {
-    context: Context,
+    context: LlamaContext,
     embedding: Embedding,
     load: Load,
 }
 
 impl Embedder {
     pub fn new(
-        model: &Arc<Model>,
+        model: &Arc<LlamaModel>,
         embedding: Embedding,
         load: Load,
         threads: usize,
     ) -> Result<Self, Problem> {
-        let context = Context::unpooled(model, load, threads, |parameters| {
+        let context = LlamaContext::unpooled(model, load, threads, |parameters| {
             // Every token attends to its whole text, so one step must hold the longest text.
             parameters.n_batch = load.sequence_length.max(MAX_SHARED_STEP_TOKENS) as u32;
             parameters.embeddings = true;
@@ -52,7 +52,7 @@ impl Embedder {
                 break;
             }
             self.context.clear_slot(slot);
-            entries.extend(ids.iter().zip(start..).map(|(token, position)| Entry {
+            entries.extend(ids.iter().zip(start..).map(|(token, position)| BatchEntry {
                 token: *token,
                 position,
                 slot,

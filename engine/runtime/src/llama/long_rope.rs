@@ -9,21 +9,24 @@ use std::sync::Arc;
 
 use enginery_model::Problem;
 
-use super::context::Context;
-use super::model::Model;
-use crate::{Backend, Capabilities, Entry, Load};
+use super::context::LlamaContext;
+use super::model::LlamaModel;
+use crate::{Backend, BatchEntry, Capabilities, Load};
 
 /// Creates the backend for texts of any length up to the load's. It is a single context unless texts can get either set
 /// of LongRoPE's factors.
-// RENAME: create_backend
-pub fn backend(model: &Arc<Model>, load: Load, threads: usize) -> Result<Box<dyn Backend>, Problem> {
-    let full_length = Context::new(model, load, threads)?;
+pub fn create_backend(
+    model: &Arc<LlamaModel>,
+    load: Load,
+    threads: usize,
+) -> Result<Box<dyn Backend>, Problem> {
+    let full_length = LlamaContext::new(model, load, threads)?;
     let short_positions = model.long_rope.map_or(0, |threshold| threshold.positions);
     let short_length = short_positions.saturating_sub(model.soft_prompt_length());
     if !(1..load.sequence_length).contains(&short_length) {
         return Ok(Box::new(full_length));
     }
-    let short = Context::new(model, Load { sequence_length: short_length, ..load }, threads)?;
+    let short = LlamaContext::new(model, Load { sequence_length: short_length, ..load }, threads)?;
     let slot_factors = vec![Factors::Short; full_length.capabilities().slots];
     Ok(Box::new(LongRopeBackend {
         short,
@@ -41,8 +44,8 @@ enum Factors {
 }
 
 struct LongRopeBackend {
-    short: Context,
-    long: Context,
+    short: LlamaContext,
+    long: LlamaContext,
     /// The most tokens of a text that gets the short factors.
     short_length: usize,
     /// Which context holds each slot's text.
@@ -52,14 +55,14 @@ struct LongRopeBackend {
 }
 
 impl LongRopeBackend {
-    fn context(&mut self, factors: Factors) -> &mut Context {
+    fn context(&mut self, factors: Factors) -> &mut LlamaContext {
         match factors {
             Factors::Short => &mut self.short,
             Factors::Long => &mut self.long,
         }
     }
 
-    fn context_of_slot(&mut self, slot: usize) -> &mut Context {
+    fn context_of_slot(&mut self, slot: usize) -> &mut LlamaContext {
         self.context(self.slot_factors[slot])
     }
 
@@ -83,7 +86,7 @@ impl Backend for LongRopeBackend {
         self.assign(slot, if text_length > self.short_length { Factors::Long } else { Factors::Short })
     }
 
-    fn decode(&mut self, entries: &[Entry]) -> Result<(), Problem> {
+    fn decode(&mut self, entries: &[BatchEntry]) -> Result<(), Problem> {
         let mut short_batch = Vec::new();
         let mut long_batch = Vec::new();
         self.entry_locations.clear();

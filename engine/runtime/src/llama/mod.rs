@@ -13,13 +13,13 @@ mod rope_threshold;
 mod vocabulary;
 mod waiting;
 
-pub use context::Context;
-pub use devices::{Cut, Devices, Gpu, MAX_RANKS, gpus, has_ranks, serve_rank};
+pub use context::LlamaContext;
+pub use devices::{DeviceSplit, Devices, Gpu, MAX_RANKS, gpus, serve_rank, supports_ranks};
 pub use embedder::Embedder;
 pub(crate) use ffi::{c_path, string_from_c};
 pub(crate) use library::init;
 pub use library::{kernels, require_kernels, version};
 pub(crate) use log::last_failure;
-pub use long_rope::backend;
-pub use model::{Model, fit_into};
+pub use long_rope::create_backend;
+pub use model::{LlamaModel, set_memory_limit};
 pub use overflow::first_overflow;

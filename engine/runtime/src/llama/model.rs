@@ -6,7 +6,7 @@ use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use enginery_model::{Embedding, Problem, ROTATE_KEYS};
+use enginery_model::{Embedding, Problem, SHIFTABLE_ARCHITECTURES};
 use llama_cpp_sys_2 as sys;
 use serde_json::Value;
 
@@ -21,14 +21,12 @@ static MEMORY_LIMIT: AtomicU64 = AtomicU64::new(u64::MAX);
 
 /// Sets this process's memory in bytes. An engine that takes over half of it is not repacked but stays mapped, so that
 /// it can be read from disk as it runs.
-// RENAME: set_memory_limit
-pub fn fit_into(memory: u64) {
+pub fn set_memory_limit(memory: u64) {
     MEMORY_LIMIT.store(memory, Ordering::Relaxed);
 }
 
 /// Loaded weights, which any number of contexts can share.
-// RENAME: LlamaModel
-pub struct Model {
+pub struct LlamaModel {
     model: NonNull<sys::llama_model>,
     pub(super) soft_prompt: Vec<f32>,
     /// llama.cpp frees the adapters with the model.
@@ -41,20 +39,19 @@ pub struct Model {
 }
 
 // SAFETY: llama.cpp only reads a model once it is loaded.
-unsafe impl Send for Model {}
+unsafe impl Send for LlamaModel {}
 // SAFETY: A loaded model is never changed, so threads can share it.
-unsafe impl Sync for Model {}
+unsafe impl Sync for LlamaModel {}
 
-impl Model {
+impl LlamaModel {
     /// Loads a model on the CPU, for a `batch_size` of 1.
     pub fn load(gguf: &Path) -> Result<Arc<Self>, Problem> {
-        Self::on(&Devices::default(), gguf, &[], 1)
+        Self::load_on(&Devices::default(), gguf, &[], 1)
     }
 
     /// Loads a model and its LoRA `adapters`, of which a context applies one at a time, by its index. `batch_size` must
     /// be the largest of any context's, because with LongRoPE the size of the pool for short texts is fixed here.
-    // RENAME: load_on
-    pub fn on(
+    pub fn load_on(
         devices: &Devices,
         gguf: &Path,
         adapters: &[PathBuf],
@@ -98,8 +95,7 @@ impl Model {
 
     /// Whether llama.cpp has this architecture. This loads a model that has nothing but the architecture's name, which
     /// always fails, and looks at whether the error is about the architecture.
-    // RENAME: supports_architecture
-    pub fn knows(architecture: &str) -> bool {
+    pub fn supports_architecture(architecture: &str) -> bool {
         init();
         let Ok(name) = CString::new(architecture) else { return false };
         // SAFETY: The strings outlive the calls, and all that is made is freed. No tensor is reached, so none is set.
@@ -119,8 +115,7 @@ impl Model {
         self.model.as_ptr()
     }
 
-    // RENAME: vocabulary_size
-    pub fn vocabulary(&self) -> usize {
+    pub fn vocabulary_size(&self) -> usize {
         // SAFETY: The model is alive, and owns its vocabulary.
         unsafe { sys::llama_vocab_n_tokens(sys::llama_model_get_vocab(self.as_ptr())) as usize }
     }
@@ -154,8 +149,7 @@ impl Model {
 
     /// The most tokens that the model can attend to. If the file names a sliding window that llama.cpp does not apply,
     /// this is at most that window, because past it llama.cpp would compute another model.
-    // RENAME: max_positions
-    pub fn positions(&self) -> usize {
+    pub fn max_positions(&self) -> usize {
         // SAFETY: The model is alive.
         let trained_length = unsafe { sys::llama_model_n_ctx_train(self.as_ptr()) as usize };
         let named_window =
@@ -180,7 +174,9 @@ impl Model {
             || self.architecture_metadata("rope.scaling.attn_factor").is_some()
             || self.long_rope.is_some();
         !scales_keys
-            && self.metadata("general.architecture").is_some_and(|name| ROTATE_KEYS.contains(&&*name))
+            && self
+                .metadata("general.architecture")
+                .is_some_and(|name| SHIFTABLE_ARCHITECTURES.contains(&&*name))
     }
 
     /// The length of a token's vector where it enters the model.
@@ -197,7 +193,7 @@ impl Model {
 
     /// The settings of an embedding model, or `None` for a model that generates text.
     pub fn embedding(&self) -> Option<Embedding> {
-        Embedding::of_gguf(|key| {
+        Embedding::from_gguf(|key| {
             self.metadata(key).map_or(Value::Null, |text| text.parse().unwrap_or(text.into()))
         })
     }
@@ -230,7 +226,7 @@ fn benefits_from_repacking(file: &Gguf) -> bool {
     !(has_feature("AVX2") && !has_feature("AVX512") && file.is_dense_q4_k())
 }
 
-impl Drop for Model {
+impl Drop for LlamaModel {
     fn drop(&mut self) {
         // SAFETY: Every context holds an `Arc` of its model, so none is left.
         unsafe { sys::llama_model_free(self.as_ptr()) }

@@ -6,27 +6,27 @@ use std::sync::Arc;
 use enginery_model::Problem;
 use llama_cpp_sys_2 as sys;
 
-use super::context::Context;
+use super::context::LlamaContext;
 use super::ffi::string_from_c;
-use super::model::Model;
-use crate::{Backend, Entry, Load};
+use super::model::LlamaModel;
+use crate::{Backend, BatchEntry, Load};
 
 /// Decodes the tokens, and names the first operation that gives NaN or infinity, by llama.cpp's name for it.
 pub fn first_overflow(
-    model: &Arc<Model>,
+    model: &Arc<LlamaModel>,
     load: Load,
     threads: usize,
     ids: &[u32],
 ) -> Result<Option<String>, Problem> {
     let mut first_bad_tensor: Option<String> = None;
-    let mut context = Context::unpooled(model, load, threads, |parameters| {
+    let mut context = LlamaContext::unpooled(model, load, threads, |parameters| {
         parameters.cb_eval = Some(inspect_tensor);
         parameters.cb_eval_user_data = (&raw mut first_bad_tensor).cast();
     })?;
-    let entries: Vec<Entry> = ids
+    let entries: Vec<BatchEntry> = ids
         .iter()
         .zip(0..)
-        .map(|(&token, position)| Entry { token, position, slot: 0, wants_logits: true })
+        .map(|(&token, position)| BatchEntry { token, position, slot: 0, wants_logits: true })
         .collect();
     for batch in entries.chunks(context.max_entries()) {
         context.decode(batch)?;

@@ -4,7 +4,7 @@
 use std::ffi::c_char;
 use std::path::Path;
 
-use enginery_model::header::gguf::Table;
+use enginery_model::header::gguf::GgufMetadata;
 use enginery_model::{Problem, Summary};
 use llama_cpp_sys_2 as sys;
 
@@ -24,8 +24,8 @@ pub(super) struct RopeThreshold {
 
 impl RopeThreshold {
     pub fn read(gguf: &Path, batch_size: usize) -> Result<Self, Problem> {
-        let table = Table::open(gguf).map_err(|error| Vec::from(error).swap_remove(0))?;
-        let summary = Summary::of_gguf("the engine", &[&table])?;
+        let table = GgufMetadata::open(gguf).map_err(|error| Vec::from(error).swap_remove(0))?;
+        let summary = Summary::from_gguf("the engine", &[&table])?;
         let positions = summary.short_rope_positions.unwrap_or(summary.positions);
         let slots = if summary.has_own_caches { 1 } else { batch_size };
         let cells = slots.saturating_mul(positions.next_multiple_of(Load::CELL_STEP)).min(Load::MAX_CELLS);

@@ -4,13 +4,15 @@ use std::path::Path;
 use std::sync::Arc;
 
 use enginery_model::files::GGUF;
-use enginery_model::text::{AddedToken, Alphabet, Foreign, Piece, PieceKind, Text, require_bytes};
+use enginery_model::text::{
+    AddedToken, Alphabet, Piece, PieceKind, RuntimeVocabulary, TextProcessor, require_bytes,
+};
 use enginery_model::{Files, Problem, Result};
 use llama_cpp_sys_2 as sys;
 
 use super::devices::Devices;
 use super::ffi::string_from_c;
-use super::model::Model;
+use super::model::LlamaModel;
 
 /// What llama.cpp does about special tokens as it splits a text.
 #[derive(Clone, Copy, PartialEq)]
@@ -23,36 +25,40 @@ enum SpecialTokens {
     AsText,
 }
 
-impl Model {
+impl LlamaModel {
     /// Loads an engine's weights, and its tokenizer, chat template and generation defaults.
-    pub fn open(engine: &Path, devices: &Devices, batch_size: usize) -> Result<(Arc<Self>, Arc<Text>)> {
-        Self::on(devices, &engine.join(GGUF), &[], batch_size)?.with_text(engine)
+    pub fn open(
+        engine: &Path,
+        devices: &Devices,
+        batch_size: usize,
+    ) -> Result<(Arc<Self>, Arc<TextProcessor>)> {
+        Self::load_on(devices, &engine.join(GGUF), &[], batch_size)?.with_text(engine)
     }
 
     /// Like [`Self::open`], for weights that are already loaded.
-    pub fn with_text(self: Arc<Self>, engine: &Path) -> Result<(Arc<Self>, Arc<Text>)> {
+    pub fn with_text(self: Arc<Self>, engine: &Path) -> Result<(Arc<Self>, Arc<TextProcessor>)> {
         let files = Files::in_folder(engine)?;
-        let loaded = if files.has_tokenizer() { Some(Text::load(&files, None)?) } else { None };
+        let loaded = if files.has_tokenizer() { Some(TextProcessor::load(&files, None)?) } else { None };
         let text = self.text(loaded, &files)?;
         Ok((self, Arc::new(text)))
     }
 
     /// Combines what the engine's `files` and the GGUF say about text. `loaded` is the result of loading the files, if
     /// they have a tokenizer.
-    pub fn text(self: &Arc<Self>, loaded: Option<Text>, files: &Files) -> Result<Text> {
+    pub fn text(self: &Arc<Self>, loaded: Option<TextProcessor>, files: &Files) -> Result<TextProcessor> {
         let metadata = |key: &str| self.metadata(key);
         let text = match loaded {
             Some(text) => text.with_gguf(metadata, &[])?,
             None => self.text_from_gguf(files)?.with_gguf(metadata, &self.end_tokens())?,
         };
-        Ok(text.fitted(self.vocabulary()))
+        Ok(text.truncated_to_embedding(self.vocabulary_size()))
     }
 
     /// The tokens at which llama.cpp stops. It recognizes some of them by their spelling.
     fn end_tokens(&self) -> Vec<u32> {
         // SAFETY: The vocabulary is alive, and the ids are its tokens'.
         let is_end = |id: &u32| unsafe { sys::llama_vocab_is_eog(self.raw_vocabulary(), *id as i32) };
-        (0..self.vocabulary() as u32).filter(is_end).collect()
+        (0..self.vocabulary_size() as u32).filter(is_end).collect()
     }
 
     /// The ids that stock llama.cpp gives a plain prompt, from the vocabulary inside the GGUF.
@@ -90,9 +96,9 @@ impl Model {
     }
 
     /// Builds a tokenizer on the GGUF's vocabulary, for an engine that has none among its `files`.
-    fn text_from_gguf(self: &Arc<Self>, files: &Files) -> Result<Text> {
+    fn text_from_gguf(self: &Arc<Self>, files: &Files) -> Result<TextProcessor> {
         let vocabulary = self.raw_vocabulary();
-        let ids = 0..self.vocabulary() as i32;
+        let ids = 0..self.vocabulary_size() as i32;
         // SAFETY: The vocabulary is alive.
         let vocabulary_type = unsafe { sys::llama_vocab_type(vocabulary) };
         let alphabet = match vocabulary_type {
@@ -136,8 +142,17 @@ impl Model {
         let split = splitter(SpecialTokens::Parse);
         let split_plain = splitter(SpecialTokens::AsText);
         let added = ids.clone().filter_map(|id| self.added_token(id)).collect();
-        let foreign = Foreign { split, split_plain, added, alphabet, pieces, named, prefix, suffix };
-        Text::with(foreign.with_settings(files)?.into(), files, None)
+        let foreign = RuntimeVocabulary {
+            encode: split,
+            encode_plain: split_plain,
+            added,
+            alphabet,
+            pieces,
+            named,
+            prefix,
+            suffix,
+        };
+        TextProcessor::with_tokenizer(foreign.with_settings(files)?.into(), files, None)
     }
 
     /// The id must be below the vocabulary's size, here and in the functions that follow.

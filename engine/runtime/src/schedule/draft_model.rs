@@ -5,7 +5,7 @@ use enginery_model::Problem;
 use super::sequence::common_prefix_length;
 use super::speculation::{DraftSource, DraftToken};
 use crate::search::token_logprobs;
-use crate::{Backend, Entry, Tuning};
+use crate::{Backend, BatchEntry, Tuning};
 
 /// A draft model that does not pay still drafts once in this many steps, as the text may have become easier.
 const PROBE_INTERVAL: usize = 48;
@@ -19,8 +19,7 @@ const MAX_PREFILL_TOKENS: usize = 256;
 /// A sliding window that has moved can be rewound by only this many tokens.
 const MAX_WINDOW_REWIND: usize = 8;
 
-// RENAME: DraftModel
-pub struct Draft {
+pub struct DraftModel {
     backend: Box<dyn Backend>,
     vocabulary_size: usize,
     /// The longest text for which the model drafts.
@@ -37,7 +36,7 @@ struct DraftSlot {
     steps_since_draft: usize,
 }
 
-impl Draft {
+impl DraftModel {
     pub fn new(
         backend: Box<dyn Backend>,
         vocabulary_size: usize,
@@ -112,7 +111,7 @@ impl Draft {
             let start = state.cached_tokens.len();
             let end = start + input.len();
             let has_caught_up = end >= text.len();
-            let entries = input.iter().zip(start..).map(|(token, position)| Entry {
+            let entries = input.iter().zip(start..).map(|(token, position)| BatchEntry {
                 // The engine may have a few tokens that the draft model lacks.
                 token: if (*token as usize) < self.vocabulary_size { *token } else { 0 },
                 position,
@@ -125,7 +124,7 @@ impl Draft {
                 return Ok(draft);
             }
             let logits = self.backend.logits(input.len() - 1)?;
-            let (token, logprob) = token_logprobs(logits, 0, 1)?.likeliest[0];
+            let (token, logprob) = token_logprobs(logits, 0, 1)?.top_logprobs[0];
             draft.push(DraftToken { token, source: DraftSource::Model });
             state.steps_since_draft = 0;
             if draft.len() == length || logprob.exp() < MIN_CONFIDENCE {

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use enginery_model::Problem;
 
-use crate::{Backend, Capabilities, Entry};
+use crate::{Backend, BatchEntry, Capabilities};
 
 pub const VOCABULARY_SIZE: usize = 200;
 pub const MAX_ENTRIES: usize = 100;
@@ -20,7 +20,7 @@ pub type FakeModel = fn(&[u32]) -> u32;
 pub struct FakeState {
     pub slots: Vec<Vec<u32>>,
     /// All batches so far, except the empty ones.
-    pub batches: Vec<Vec<Entry>>,
+    pub batches: Vec<Vec<BatchEntry>>,
 }
 
 pub struct FakeBackend {
@@ -41,7 +41,7 @@ impl Backend for FakeBackend {
         MAX_ENTRIES
     }
 
-    fn decode(&mut self, entries: &[Entry]) -> Result<(), Problem> {
+    fn decode(&mut self, entries: &[BatchEntry]) -> Result<(), Problem> {
         assert!(entries.len() <= MAX_ENTRIES);
         assert!(entries.is_sorted_by_key(|entry| entry.slot));
         if entries.iter().any(|entry| entry.token == FAILING_TOKEN) {

@@ -1,7 +1,7 @@
 //! One sequence of a task, and the slot of the KV cache that it runs in.
 
 use super::speculation::DraftToken;
-use crate::search::{Choice, Sampler};
+use crate::search::{Hypothesis, Sampler};
 
 pub struct Lane {
     pub slot: usize,
@@ -21,7 +21,7 @@ pub struct Lane {
 pub struct SampledReply {
     /// The index of the reply among those of the request.
     pub index: usize,
-    pub choice: Choice,
+    pub choice: Hypothesis,
     pub sampler: Sampler,
 }
 

@@ -16,6 +16,6 @@ mod task;
 #[cfg(test)]
 mod tests;
 
-pub use draft_model::Draft;
+pub use draft_model::DraftModel;
 pub use scheduler::Scheduler;
 pub use task::Task;

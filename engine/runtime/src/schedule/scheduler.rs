@@ -5,12 +5,12 @@ use std::sync::mpsc::Receiver;
 
 use enginery_model::Problem;
 
-use super::draft_model::Draft;
+use super::draft_model::DraftModel;
 use super::prefix_cache::{CHUNK_TOKENS, PrefixCache};
 use super::sequence::Sequence;
 use super::speculation::{self, DraftSource, DraftToken, MAX_LOOKUP_TOKENS};
-use super::task::{BatchSpan, Phase, Task};
-use crate::{Backend, Entry, Event, Pulse, Setup};
+use super::task::{BatchSpan, Task, TaskPhase};
+use crate::{Backend, BatchEntry, Heartbeat, ReplyEvent, ServerSetup};
 
 /// How many more steps an adapter keeps before the next one runs. A switch costs about as much as a small step.
 const STEPS_PER_ADAPTER: usize = 8;
@@ -39,8 +39,8 @@ struct TaskFailure {
 
 pub struct Scheduler {
     backend: Box<dyn Backend>,
-    draft_model: Option<Draft>,
-    setup: Setup,
+    draft_model: Option<DraftModel>,
+    setup: ServerSetup,
     prefix_cache: PrefixCache,
     waiting: VecDeque<Task>,
     running: Vec<Task>,
@@ -50,7 +50,7 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(backend: Box<dyn Backend>, draft_model: Option<Draft>, setup: Setup) -> Self {
+    pub fn new(backend: Box<dyn Backend>, draft_model: Option<DraftModel>, setup: ServerSetup) -> Self {
         let can_cache_prefixes = setup.serving.use_cache && backend.capabilities().is_pooled;
         let capacity_bytes = if can_cache_prefixes { setup.serving.prefix_cache_bytes } else { 0 };
         Self {
@@ -66,7 +66,7 @@ impl Scheduler {
     }
 
     /// Runs until the sender is dropped and every task has ended.
-    pub fn run(mut self, arrivals: Receiver<Task>, heartbeat: Pulse) {
+    pub fn run(mut self, arrivals: Receiver<Task>, heartbeat: Heartbeat) {
         loop {
             if self.is_idle() {
                 let Ok(task) = arrivals.recv() else { return };
@@ -116,7 +116,7 @@ impl Scheduler {
         let mut failures = Vec::new();
         for task_index in 0..self.running.len() {
             let task = &self.running[task_index];
-            if task.phase != Phase::Admitted || self.should_wait_for_prefix(task) {
+            if task.phase != TaskPhase::Admitted || self.should_wait_for_prefix(task) {
                 continue;
             }
             let task = &mut self.running[task_index];
@@ -140,7 +140,7 @@ impl Scheduler {
             let leader_prompt = Sequence::prompt(&leader.rules.request);
             let leader_length = leader_prompt.tokens.len();
             let worthwhile_length = (leader.usage.cached + CHUNK_TOKENS).max(leader_length / 2);
-            leader.phase == Phase::Prefill
+            leader.phase == TaskPhase::Prefill
                 && leader_length <= capabilities.max_savable_length
                 && prompt.reusable_length(leader_prompt, capabilities) >= worthwhile_length
         })
@@ -157,7 +157,8 @@ impl Scheduler {
         }
         // llama.cpp computes slots together only if they come in order.
         batch.sort_by_key(|scheduled| scheduled.slot);
-        let entries: Vec<Entry> = batch.iter().flat_map(|scheduled| self.batch_entries(*scheduled)).collect();
+        let entries: Vec<BatchEntry> =
+            batch.iter().flat_map(|scheduled| self.batch_entries(*scheduled)).collect();
         if let Err(problem) = self.backend.set_adapter(adapter).and_then(|()| self.backend.decode(&entries)) {
             return batch
                 .iter()
@@ -190,7 +191,7 @@ impl Scheduler {
     fn drop_unwanted_cells(&mut self) {
         let window = self.setup.load.sequence_length;
         let serving = self.setup.serving;
-        for task in self.running.iter_mut().filter(|task| task.phase == Phase::Decode) {
+        for task in self.running.iter_mut().filter(|task| task.phase == TaskPhase::Decode) {
             for lane in task.lanes.iter_mut().filter(|lane| lane.pending_tokens() == 1) {
                 if let Some(sinks) = serving.attention_sinks
                     && lane.tokens.len() > window
@@ -273,7 +274,7 @@ impl Scheduler {
     /// get at least half of one.
     fn token_budget(&self, batch: &[ScheduledLane]) -> usize {
         let max_entries = self.backend.max_entries();
-        if !self.running.iter().any(|task| task.phase == Phase::Decode) {
+        if !self.running.iter().any(|task| task.phase == TaskPhase::Decode) {
             return max_entries;
         }
         let replies = batch.iter().filter(|scheduled| scheduled.tokens == 1).count();
@@ -346,13 +347,13 @@ impl Scheduler {
         draft
     }
 
-    fn batch_entries(&self, scheduled: ScheduledLane) -> impl Iterator<Item = Entry> {
+    fn batch_entries(&self, scheduled: ScheduledLane) -> impl Iterator<Item = BatchEntry> {
         let task = &self.running[scheduled.task_index];
         let lane = &task.lanes[scheduled.lane_index];
         let is_scoring_prompt = task.is_scoring_prompt();
         let pending = lane.tokens[lane.cached_length..][..scheduled.tokens].iter().copied();
         let drafted = lane.draft[..scheduled.draft_tokens].iter().map(|drafted| drafted.token);
-        pending.chain(drafted).zip(lane.cached_length..).map(move |(token, position)| Entry {
+        pending.chain(drafted).zip(lane.cached_length..).map(move |(token, position)| BatchEntry {
             token,
             position,
             slot: lane.slot,
@@ -367,14 +368,14 @@ impl Scheduler {
             if task.permit.is_cancelled() {
                 self.end_task(task_index, None);
             } else if let Some(failure) = failures.iter().find(|failure| failure.task_index == task_index) {
-                self.end_task(task_index, Some(Event::Failed(failure.problem.clone())));
+                self.end_task(task_index, Some(ReplyEvent::Failed(failure.problem.clone())));
             } else if task.is_finished() {
-                self.end_task(task_index, Some(Event::Done(task.usage)));
+                self.end_task(task_index, Some(ReplyEvent::Done(task.usage)));
             }
         }
     }
 
-    fn end_task(&mut self, task_index: usize, last_event: Option<Event>) {
+    fn end_task(&mut self, task_index: usize, last_event: Option<ReplyEvent>) {
         let Task { mut sink, permit, slots, .. } = self.running.remove(task_index);
         for slot in slots {
             self.backend.clear_slot(slot);

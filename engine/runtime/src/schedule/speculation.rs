@@ -200,7 +200,7 @@ mod tests {
     use super::*;
 
     fn tuning(step_costs: &[f64]) -> Tuning {
-        Tuning { step_costs: step_costs.into(), ..Tuning::usual(1) }
+        Tuning { step_costs: step_costs.into(), ..Tuning::unmeasured(1) }
     }
 
     #[test]

@@ -9,12 +9,12 @@ use super::prefix_cache::{PrefixCache, RestoredPrefix};
 use super::sequence::Sequence;
 use super::speculation::AcceptanceRates;
 use crate::handle::RequestPermit;
-use crate::quota::Reservation;
-use crate::search::{BeamSearch, BeamStep, Choice, Continuation, ReplyRules, Sampler, token_logprobs};
-use crate::{Backend, Event, EventSink, Finish, ReplyPart, Scored, Usage};
+use crate::quota::KvReservation;
+use crate::search::{BeamSearch, BeamStep, Continuation, Hypothesis, ReplyRules, Sampler, token_logprobs};
+use crate::{Backend, EventSink, FinishReason, ReplyEvent, ReplyPart, TokenLogprobs, Usage};
 
 #[derive(PartialEq, Eq)]
-pub enum Phase {
+pub enum TaskPhase {
     /// The task has its slots, but has not yet looked into the prefix cache.
     Admitted,
     /// The model is reading the prompt.
@@ -43,11 +43,11 @@ impl BatchSpan {
 
 pub struct Task {
     pub rules: ReplyRules,
-    pub reservation: Reservation,
+    pub reservation: KvReservation,
     pub permit: RequestPermit,
     pub sink: EventSink,
     pub usage: Usage,
-    pub phase: Phase,
+    pub phase: TaskPhase,
     /// The slots that the task got when it was admitted.
     pub slots: Vec<usize>,
     pub lanes: Vec<Lane>,
@@ -57,22 +57,31 @@ pub struct Task {
     /// The logits after the prompt, from which each reply starts.
     prompt_logits: Vec<f32>,
     /// The log-probabilities of the prompt's tokens so far, if the request asks for them.
-    prompt_logprobs: Vec<Scored>,
+    prompt_logprobs: Vec<TokenLogprobs>,
     started_replies: usize,
     beam_search: Option<BeamSearch>,
 }
 
 impl Task {
-    pub fn new(rules: ReplyRules, reservation: Reservation, sink: EventSink, permit: RequestPermit) -> Self {
+    pub fn new(
+        rules: ReplyRules,
+        reservation: KvReservation,
+        sink: EventSink,
+        permit: RequestPermit,
+    ) -> Self {
         let is_beam_search = rules.request.settings.beams() > 1;
         Self {
-            usage: Usage { prompt: rules.request.prompt.len(), searched: is_beam_search, ..Usage::default() },
+            usage: Usage {
+                prompt: rules.request.prompt.len(),
+                is_beam_search: is_beam_search,
+                ..Usage::default()
+            },
             beam_search: if is_beam_search { Some(BeamSearch::new(&rules)) } else { None },
             rules,
             reservation,
             permit,
             sink,
-            phase: Phase::Admitted,
+            phase: TaskPhase::Admitted,
             slots: Vec::new(),
             lanes: Vec::new(),
             acceptance_rates: AcceptanceRates::default(),
@@ -84,12 +93,12 @@ impl Task {
     }
 
     pub fn is_finished(&self) -> bool {
-        self.phase == Phase::Decode && self.lanes.is_empty()
+        self.phase == TaskPhase::Decode && self.lanes.is_empty()
     }
 
     /// Whether the prompt is still being read, and the request asks for its log-probabilities.
     pub fn is_scoring_prompt(&self) -> bool {
-        self.phase != Phase::Decode && self.rules.request.echo && self.rules.request.logprobs.is_some()
+        self.phase != TaskPhase::Decode && self.rules.request.echo && self.rules.request.logprobs.is_some()
     }
 
     /// A cached prefix has no logits for its tokens. It was also computed in other batches, which changes logits
@@ -122,7 +131,7 @@ impl Task {
             RestoredPrefix::default()
         };
         self.lanes = vec![Lane::new(slot, request.prompt.clone(), restored.length)];
-        self.phase = Phase::Prefill;
+        self.phase = TaskPhase::Prefill;
         self.usage.cached = restored.length;
         match restored.logits {
             Some(logits) => self.finish_prefill(backend, cache, logits),
@@ -153,7 +162,7 @@ impl Task {
         if lane.pending_tokens() > 0 {
             return Ok(());
         }
-        if self.phase == Phase::Prefill {
+        if self.phase == TaskPhase::Prefill {
             let logits = backend.logits(span.last_token_entry())?.to_vec();
             return self.finish_prefill(backend, cache, logits);
         }
@@ -179,18 +188,18 @@ impl Task {
     ) -> Result<(), Problem> {
         if self.is_scoring_prompt() {
             let logprobs = std::mem::take(&mut self.prompt_logprobs);
-            self.send(Event::Prompt(logprobs));
+            self.send(ReplyEvent::Prompt(logprobs));
         }
         cache.insert(backend, self.slots[0], Sequence::prompt(&self.rules.request), &logits);
-        self.phase = Phase::Decode;
+        self.phase = TaskPhase::Decode;
         self.prompt_logits = logits;
 
         if self.rules.max_new_tokens == 0 {
             self.lanes.clear();
             for choice in 0..self.rules.request.choice_count() {
-                self.send(Event::Part(ReplyPart {
+                self.send(ReplyEvent::Part(ReplyPart {
                     choice,
-                    finish: Some(Finish::Length),
+                    finish: Some(FinishReason::Length),
                     ..ReplyPart::default()
                 }));
             }
@@ -226,11 +235,11 @@ impl Task {
 
     fn send_token(&mut self, part: ReplyPart) {
         self.usage.completion += 1;
-        self.send(Event::Part(part));
+        self.send(ReplyEvent::Part(part));
     }
 
     /// Cancels the task if the sink does not take the event. Nothing follows a lost event, so no reply has a gap.
-    fn send(&mut self, event: Event) {
+    fn send(&mut self, event: ReplyEvent) {
         if self.permit.is_cancelled() {
             return;
         }
@@ -260,7 +269,7 @@ impl Task {
     fn sample_first_token(&mut self) -> Result<Option<SampledReply>, Problem> {
         while self.started_replies < self.rules.request.choice_count() {
             let index = self.started_replies;
-            let mut choice = Choice::new(&self.rules);
+            let mut choice = Hypothesis::new(&self.rules);
             let mut sampler = Sampler::new(&self.rules.request.settings, index);
             let part = choice.sample(&self.rules, &mut sampler, &self.prompt_logits)?;
             let has_ended = part.finish.is_some();
@@ -283,7 +292,7 @@ impl Task {
     ) -> Result<bool, Problem> {
         let draft = std::mem::take(&mut self.lanes[lane_index].draft);
         let decoded_draft = &draft[..span.draft_tokens];
-        self.usage.guessed += decoded_draft.iter().filter(|drafted| !drafted.is_padding()).count();
+        self.usage.drafted += decoded_draft.iter().filter(|drafted| !drafted.is_padding()).count();
         let mut accepted = 0;
         loop {
             let lane = &mut self.lanes[lane_index];
@@ -302,7 +311,7 @@ impl Task {
             match decoded_draft.get(accepted) {
                 Some(drafted) if !has_ended && drafted.token == token => {
                     if !drafted.is_padding() {
-                        self.usage.guessed_right += 1;
+                        self.usage.drafts_accepted += 1;
                     }
                     lane.cached_length += 1;
                     accepted += 1;

@@ -4,14 +4,17 @@ use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Mutex};
 
 use enginery_model::Files;
-use enginery_model::text::{Alphabet, Foreign, Piece, PieceKind, Text};
+use enginery_model::text::{Alphabet, Piece, PieceKind, RuntimeVocabulary, TextProcessor};
 
 use super::fake_backend::{FAILING_TOKEN, FakeBackend, FakeModel, FakeState, VOCABULARY_SIZE};
-use super::{Draft, Scheduler, Task};
+use super::{DraftModel, Scheduler, Task};
 use crate::handle::RequestCounter;
 use crate::limits::RequestLimits;
 use crate::search::{ReplyRules, VocabularyMask};
-use crate::{Backend, CacheSalt, Event, Generation, KvCache, Load, Request, Serving, Setup, Ticket, Usage};
+use crate::{
+    Backend, CacheSalt, Generation, KvCache, Load, ReplyEvent, Request, RequestHandle, ServerSetup, Serving,
+    Usage,
+};
 
 const SLOTS: usize = 4;
 
@@ -35,14 +38,14 @@ fn expected_reply(model: FakeModel, prompt: &[u32], length: usize) -> Vec<u32> {
 }
 
 /// A vocabulary in which each token's text is its id and a space.
-fn numbered_vocabulary() -> Text {
+fn numbered_vocabulary() -> TextProcessor {
     let piece = |id| {
         let spelling = format!("{id} ");
         Some(Piece { bytes: spelling.clone().into(), spelling, kind: PieceKind::Normal })
     };
-    let vocabulary = Foreign {
-        split: Box::new(|_| Vec::new()),
-        split_plain: Box::new(|_| Vec::new()),
+    let vocabulary = RuntimeVocabulary {
+        encode: Box::new(|_| Vec::new()),
+        encode_plain: Box::new(|_| Vec::new()),
         added: Vec::new(),
         alphabet: Alphabet::ByteLevel,
         pieces: (0..VOCABULARY_SIZE).map(piece).collect(),
@@ -50,7 +53,7 @@ fn numbered_vocabulary() -> Text {
         prefix: Vec::new(),
         suffix: Vec::new(),
     };
-    Text::with(vocabulary.into(), &Files::default(), None).unwrap()
+    TextProcessor::with_tokenizer(vocabulary.into(), &Files::default(), None).unwrap()
 }
 
 fn request(prompt: &[u32], reply_length: u32) -> Request {
@@ -64,8 +67,8 @@ fn long_prompt(length: u32) -> Vec<u32> {
 
 /// A client's view of a submitted request.
 struct Client {
-    handle: Ticket,
-    events: Receiver<Event>,
+    handle: RequestHandle,
+    events: Receiver<ReplyEvent>,
 }
 
 /// The events that a client has received.
@@ -81,10 +84,10 @@ impl Client {
         let mut received = Received::default();
         for event in self.events.try_iter() {
             match event {
-                Event::Prompt(_) => {}
-                Event::Part(part) => received.tokens.push(part.text.trim().parse().unwrap()),
-                Event::Done(usage) => received.usage = Some(usage),
-                Event::Failed(_) => received.has_failed = true,
+                ReplyEvent::Prompt(_) => {}
+                ReplyEvent::Part(part) => received.tokens.push(part.text.trim().parse().unwrap()),
+                ReplyEvent::Done(usage) => received.usage = Some(usage),
+                ReplyEvent::Failed(_) => received.has_failed = true,
             }
         }
         received
@@ -95,7 +98,7 @@ struct Harness {
     scheduler: Scheduler,
     backend: Arc<Mutex<FakeState>>,
     limits: RequestLimits,
-    text: Arc<Text>,
+    text: Arc<TextProcessor>,
 }
 
 impl Harness {
@@ -103,14 +106,15 @@ impl Harness {
         let backend = FakeBackend::new(model, SLOTS);
         let load = Load::new(batch_size, 512, KvCache::Float16);
         let capabilities = backend.capabilities();
-        let draft_model = draft_model
-            .map(|model| Draft::new(Box::new(FakeBackend::new(model, SLOTS)), VOCABULARY_SIZE, 512, 0.01));
+        let draft_model = draft_model.map(|model| {
+            DraftModel::new(Box::new(FakeBackend::new(model, SLOTS)), VOCABULARY_SIZE, 512, 0.01)
+        });
         Self {
             backend: backend.state.clone(),
             scheduler: Scheduler::new(
                 Box::new(backend),
                 draft_model,
-                Setup { serving, ..Setup::plain(load) },
+                ServerSetup { serving, ..ServerSetup::plain(load) },
             ),
             limits: RequestLimits { load, serving, capabilities, vocabulary_size: VOCABULARY_SIZE },
             text: Arc::new(numbered_vocabulary()),
@@ -235,7 +239,7 @@ fn cancelled_requests_make_way_for_the_next_at_once() {
     drop(waiting.handle);
     harness.run_until_idle();
     assert_eq!(harness.batch_shapes(), [[1, 0, 0, 0], [3, 0, 0, 0]]);
-    assert!(matches!(running.events.try_iter().collect::<Vec<_>>()[..], [Event::Part(_)]));
+    assert!(matches!(running.events.try_iter().collect::<Vec<_>>()[..], [ReplyEvent::Part(_)]));
     assert_eq!(waiting.events.try_iter().count(), 0);
     assert_eq!(next.receive().tokens, expected_reply(hashing_model, &[4, 5, 6], 1));
 }
@@ -311,17 +315,17 @@ fn accepted_lookups_save_steps() {
     let mut harness = Harness::new(counting_model, 1, Serving { lookup: true, ..Serving::default() }, None);
     let prompt: Vec<u32> = (0..30).map(|position| position % 10).collect();
     let usage = harness.run_and_check(counting_model, request(&prompt, 40));
-    assert!(usage.guessed_right > 20, "{usage:?}");
-    assert_eq!(usage.guessed, usage.guessed_right);
-    assert_eq!(harness.batch_shapes().len(), 40 - usage.guessed_right);
+    assert!(usage.drafts_accepted > 20, "{usage:?}");
+    assert_eq!(usage.drafted, usage.drafts_accepted);
+    assert_eq!(harness.batch_shapes().len(), 40 - usage.drafts_accepted);
 }
 
 #[test]
 fn a_draft_model_that_agrees_has_all_its_tokens_accepted() {
     let mut harness = Harness::new(hashing_model, 1, Serving::default(), Some(hashing_model));
     let usage = harness.run_and_check(hashing_model, request(&[1, 2, 3], 40));
-    assert!(usage.guessed_right > 20, "{usage:?}");
-    assert_eq!(usage.guessed, usage.guessed_right);
+    assert!(usage.drafts_accepted > 20, "{usage:?}");
+    assert_eq!(usage.drafted, usage.drafts_accepted);
 }
 
 #[test]
@@ -329,5 +333,5 @@ fn rejected_draft_tokens_leave_no_trace_in_the_reply() {
     let sometimes_wrong = |text: &[u32]| hashing_model(text) + u32::from(text.len().is_multiple_of(5));
     let mut harness = Harness::new(hashing_model, 1, Serving::default(), Some(sometimes_wrong));
     let usage = harness.run_and_check(hashing_model, request(&[1, 2, 3], 40));
-    assert!((1..usage.guessed).contains(&usage.guessed_right), "{usage:?}");
+    assert!((1..usage.drafted).contains(&usage.drafts_accepted), "{usage:?}");
 }

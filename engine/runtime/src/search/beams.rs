@@ -2,17 +2,17 @@
 
 use enginery_model::Problem;
 
-use super::choice::{Choice, no_token};
+use super::choice::{Hypothesis, no_token_allowed};
 use super::rules::ReplyRules;
 use super::sampling::Sampler;
 use super::scores::token_logprobs;
-use crate::{EarlyStopping, ReplyPart, Scored};
+use crate::{EarlyStopping, ReplyPart, TokenLogprobs};
 
 #[derive(Clone)]
 struct Beam {
     /// The sum of the tokens' scores. That of a finished beam has the length penalty too.
     score: f32,
-    choice: Choice,
+    choice: Hypothesis,
     parts: Vec<ReplyPart>,
 }
 
@@ -29,7 +29,7 @@ struct Proposal {
     score: f32,
     /// The score, plus noise if the search samples.
     selection_key: f32,
-    logprobs: Option<Scored>,
+    logprobs: Option<TokenLogprobs>,
 }
 
 pub enum BeamStep {
@@ -55,7 +55,7 @@ impl BeamSearch {
     pub fn new(rules: &ReplyRules) -> Self {
         Self {
             sampler: Sampler::new(&rules.request.settings, 0),
-            running: vec![Beam { score: 0.0, choice: Choice::new(rules), parts: Vec::new() }],
+            running: vec![Beam { score: 0.0, choice: Hypothesis::new(rules), parts: Vec::new() }],
             finished: Vec::new(),
             proposals: Vec::new(),
             beams_with_logits: 0,
@@ -86,7 +86,7 @@ impl BeamSearch {
                 continuation: Continuation { parent, token },
                 score: beam.score + candidate.score,
                 selection_key: beam.score + candidate.selection_key,
-                logprobs: base_logprobs.clone().map(|base| Scored {
+                logprobs: base_logprobs.clone().map(|base| TokenLogprobs {
                     token,
                     logprob: base.logprob + difference,
                     ..base
@@ -132,7 +132,7 @@ impl BeamSearch {
         self.beams_with_logits = 0;
 
         if self.running.is_empty() && self.finished.is_empty() {
-            return Err(no_token());
+            return Err(no_token_allowed());
         }
         if self.may_improve(rules) {
             return Ok(BeamStep::Continue(continuations));

@@ -9,17 +9,17 @@ use super::rules::ReplyRules;
 use super::sampling::Sampler;
 use super::scores::{log_sum_exp, require_finite, token_logprobs};
 use super::text_stream::TextStream;
-use crate::{Finish, ReplyPart, Request, Scored};
+use crate::{FinishReason, ReplyPart, Request, TokenLogprobs};
 
 /// One of a request's replies, or one beam.
 #[derive(Clone)]
-pub struct Choice {
+pub struct Hypothesis {
     pub tokens: Vec<u32>,
     text: TextStream,
     matcher: Option<GrammarMatcher>,
 }
 
-impl Choice {
+impl Hypothesis {
     pub fn new(rules: &ReplyRules) -> Self {
         let mut stops = rules.request.settings.stop.clone().unwrap_or_default();
         stops.extend_from_slice(rules.checkpoint_stop_strings());
@@ -45,7 +45,7 @@ impl Choice {
         state.apply_before_penalties(&mut scores);
         penalties::apply(settings, prompt, &self.tokens, &mut scores);
         state.apply_after_penalties(&mut scores);
-        if let Some(budget) = rules.request.budget
+        if let Some(budget) = rules.request.reasoning_budget
             && budget.is_spent(&self.tokens)
         {
             scores.fill(f32::NEG_INFINITY);
@@ -66,7 +66,7 @@ impl Choice {
         logits: &[f32],
     ) -> Result<ReplyPart, Problem> {
         let scores = self.next_token_scores(rules, logits)?;
-        let token = sampler.choose(&scores).ok_or_else(no_token)?;
+        let token = sampler.choose(&scores).ok_or_else(no_token_allowed)?;
         let logprobs = match rules.request.logprobs {
             Some(top_count) => Some(token_logprobs(logits, token, top_count)?),
             None => None,
@@ -79,49 +79,52 @@ impl Choice {
         &mut self,
         rules: &ReplyRules,
         token: u32,
-        logprobs: Option<Scored>,
+        logprobs: Option<TokenLogprobs>,
     ) -> Result<ReplyPart, Problem> {
         let is_forced_end = DecodingState { rules, reply: &self.tokens }.must_end_now();
         self.tokens.push(token);
         let is_end_token = rules.end_tokens.contains(&token);
         let mut text = String::new();
         if !is_end_token && let Some(piece) = rules.text.tokenizer.piece(token) {
-            let shows_spelling = rules.request.spelled.contains(&token);
+            let shows_spelling = rules.request.visible_special_tokens.contains(&token);
             text = self.text.push(if shows_spelling { piece.spelling.as_bytes() } else { &piece.bytes });
             if let Some(matcher) = &mut self.matcher {
                 matcher.advance(token)?;
             }
         }
         let finish =
-            if is_forced_end { Some(Finish::Length) } else { self.finish_reason(rules, is_end_token) };
+            if is_forced_end { Some(FinishReason::Length) } else { self.finish_reason(rules, is_end_token) };
         if finish.is_some() {
             text += &self.text.flush();
         }
-        Ok(ReplyPart { choice: 0, text, scored: logprobs, finish })
+        Ok(ReplyPart { choice: 0, text, logprobs: logprobs, finish })
     }
 
     /// Why the reply ends with its last token, if it does.
-    fn finish_reason(&self, rules: &ReplyRules, is_end_token: bool) -> Option<Finish> {
+    fn finish_reason(&self, rules: &ReplyRules, is_end_token: bool) -> Option<FinishReason> {
         if is_end_token || self.matcher.as_ref().is_some_and(GrammarMatcher::is_complete) {
-            return Some(Finish::EndToken);
+            return Some(FinishReason::EndToken);
         }
         if let Some(stop) = &self.text.matched_stop {
             // To a client, a stop string of the checkpoint or its template is the model's own end.
             let is_from_request =
                 rules.request.settings.stop.as_ref().is_some_and(|stops| stops.contains(stop));
-            return Some(if is_from_request { Finish::StopText(stop.clone()) } else { Finish::EndToken });
+            return Some(if is_from_request {
+                FinishReason::StopText(stop.clone())
+            } else {
+                FinishReason::EndToken
+            });
         }
         let state = DecodingState { rules, reply: &self.tokens };
         if state.completes_stop_string() {
-            return Some(Finish::EndToken);
+            return Some(FinishReason::EndToken);
         }
-        if self.tokens.len() >= rules.max_new_tokens { Some(Finish::Length) } else { None }
+        if self.tokens.len() >= rules.max_new_tokens { Some(FinishReason::Length) } else { None }
     }
 }
 
 /// The error for settings that ban every token. It is the only failure of a reply that is the request's fault.
-// RENAME: no_token_allowed
-pub fn no_token() -> Problem {
+pub fn no_token_allowed() -> Problem {
     Problem::new(
         "the settings allow no further token",
         "leave out `no_repeat_ngram_size` or the output's format",

@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 use std::thread;
 
 use enginery_model::Problem;
-use enginery_model::text::{PieceKind, Text};
+use enginery_model::text::{PieceKind, TextProcessor};
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
@@ -27,7 +27,7 @@ pub struct GrammarMatcher(Matcher);
 
 impl GrammarCompiler {
     /// Blocks until the grammar is compiled, which happens on a thread with a large stack.
-    pub fn compile(&self, text: &Text, grammar: &Grammar) -> Result<GrammarMatcher, String> {
+    pub fn compile(&self, text: &TextProcessor, grammar: &Grammar) -> Result<GrammarMatcher, String> {
         let factory = self.0.get_or_init(|| build_parser_factory(text)).as_ref()?;
         let compile = || {
             let mut matcher =
@@ -42,7 +42,7 @@ impl GrammarCompiler {
     }
 }
 
-fn build_parser_factory(text: &Text) -> Result<ParserFactory, String> {
+fn build_parser_factory(text: &TextProcessor) -> Result<ParserFactory, String> {
     let size = text.tokenizer.size() as u32;
     let token_bytes = |id| match text.tokenizer.piece(id) {
         Some(piece) if piece.kind != PieceKind::Special && !text.generation.end_tokens.contains(&id) => {

@@ -12,7 +12,7 @@ mod scores;
 mod text_stream;
 
 pub use beams::{BeamSearch, BeamStep, Continuation};
-pub use choice::{Choice, no_token};
+pub use choice::{Hypothesis, no_token_allowed};
 pub use grammar::{Grammar, GrammarCompiler};
 pub use rules::ReplyRules;
 pub use sampling::Sampler;

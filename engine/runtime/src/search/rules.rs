@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use enginery_model::decoding::Decoding;
-use enginery_model::text::Text;
+use enginery_model::text::TextProcessor;
 
 use super::grammar::GrammarMatcher;
 use super::scores::VocabularyMask;
@@ -16,7 +16,7 @@ pub struct ReplyRules {
     pub end_tokens: Vec<u32>,
     /// The request's grammar at its start. Each reply works on a copy.
     pub matcher: Option<GrammarMatcher>,
-    pub text: Arc<Text>,
+    pub text: Arc<TextProcessor>,
     pub vocabulary: Arc<VocabularyMask>,
 }
 

@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use enginery_model::Problem;
 use enginery_model::text::Tokenizer;
 
-use crate::Scored;
+use crate::TokenLogprobs;
 
 const SIMD_LANES: usize = 16;
 /// A million tokens whose logits are this far below the highest hold less probability than f32 can add to its own.
@@ -107,15 +107,18 @@ fn keep_best(candidates: &mut Vec<Candidate>, count: usize) -> f32 {
 }
 
 /// The log-probabilities of `token`, and of the `top_count` likeliest tokens.
-pub fn token_logprobs(logits: &[f32], token: u32, top_count: usize) -> Result<Scored, Problem> {
+pub fn token_logprobs(logits: &[f32], token: u32, top_count: usize) -> Result<TokenLogprobs, Problem> {
     require_finite(logits)?;
     let normalizer = log_sum_exp(logits);
     let mut top = top_candidates(logits, top_count, f32::NEG_INFINITY);
     top.sort_unstable_by(likeliest_first);
-    Ok(Scored {
+    Ok(TokenLogprobs {
         token,
         logprob: logits.get(token as usize).map_or(f32::MIN, |logit| logit - normalizer),
-        likeliest: top.into_iter().map(|candidate| (candidate.token, candidate.value - normalizer)).collect(),
+        top_logprobs: top
+            .into_iter()
+            .map(|candidate| (candidate.token, candidate.value - normalizer))
+            .collect(),
     })
 }
 
@@ -155,7 +158,7 @@ mod tests {
         let logits = [0.1f32, 0.6, 0.3].map(|probability| probability.ln() + 7.0);
         let logprobs = token_logprobs(&logits, 0, 2).unwrap();
         assert!((logprobs.logprob - 0.1f32.ln()).abs() < 1e-5);
-        let [(1, _), (2, second_logprob)] = logprobs.likeliest[..] else { panic!("{logprobs:?}") };
+        let [(1, _), (2, second_logprob)] = logprobs.top_logprobs[..] else { panic!("{logprobs:?}") };
         assert!((second_logprob - 0.3f32.ln()).abs() < 1e-5);
         assert!(token_logprobs(&[1.0, f32::NAN], 0, 0).is_err());
     }

@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use enginery_model::Problem;
 
-use crate::llama::{Context, Model};
-use crate::{Backend, Entry, Load};
+use crate::llama::{LlamaContext, LlamaModel};
+use crate::{Backend, BatchEntry, Load};
 
 /// The sizes of the steps in which the benchmark's prompt is read. Each is a micro-batch that could be chosen.
 pub const MICRO_BATCHES: [usize; 3] = [128, 64, 32];
@@ -31,7 +31,7 @@ enum StepKind {
 
 /// A context in which a few slots hold a short prompt.
 pub struct Benchmark {
-    context: Context,
+    context: LlamaContext,
     vocabulary_size: usize,
     slots: usize,
     /// The position at which the next timed step starts.
@@ -40,10 +40,10 @@ pub struct Benchmark {
 }
 
 impl Benchmark {
-    pub fn new(model: &Arc<Model>, load: Load, threads: usize) -> Result<Self, Problem> {
+    pub fn new(model: &Arc<LlamaModel>, load: Load, threads: usize) -> Result<Self, Problem> {
         let slots = load.batch_size.min(MAX_SLOTS);
         let load = Load { batch_size: slots, sequence_length: SEQUENCE_LENGTH, ..load };
-        let context = Context::new(model, load, threads)?;
+        let context = LlamaContext::new(model, load, threads)?;
         // llama.cpp aborts past the last learned position.
         if context.capabilities().max_positions < 2 * MEASURED_STEP_SIZES {
             return Err(Problem::new(
@@ -53,7 +53,7 @@ impl Benchmark {
         }
         let mut benchmark = Self {
             context,
-            vocabulary_size: model.vocabulary(),
+            vocabulary_size: model.vocabulary_size(),
             slots,
             prompt_length: 0,
             is_offloaded: model.is_offloaded,
@@ -137,7 +137,7 @@ impl Benchmark {
             for position in self.prompt_length..self.prompt_length + tokens {
                 // Two primes scatter the tokens, so that they reach different experts.
                 let token = ((position + 1) * 7919 + slot * 104_729) % self.vocabulary_size.min(8192);
-                entries.push(Entry {
+                entries.push(BatchEntry {
                     token: token as u32,
                     position,
                     slot,

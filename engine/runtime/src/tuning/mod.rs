@@ -11,7 +11,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::Load;
-use crate::llama::Model;
+use crate::llama::LlamaModel;
 
 /// llama.cpp's kernels take the rows of a batch this many at a time.
 const ROW_GROUP: usize = 4;
@@ -40,8 +40,7 @@ pub struct Tuning {
 
 impl Tuning {
     /// The settings to use without a measurement.
-    // RENAME: unmeasured
-    pub fn usual(threads: usize) -> Self {
+    pub fn unmeasured(threads: usize) -> Self {
         let step_costs =
             (0..MEASURED_STEP_SIZES).map(|extra_tokens| (10 + 4 * extra_tokens) as f64 / 10.0).collect();
         Self { threads, flash_attention: None, micro_batch: 64, step_costs, step_seconds: None }
@@ -62,11 +61,11 @@ impl Tuning {
 
     /// Times the model, and blocks meanwhile. Other work on the machine would distort the times, so on a busy machine
     /// this returns the unmeasured settings.
-    pub fn measure(model: &Arc<Model>, load: Load, threads: usize) -> Result<Self, Problem> {
+    pub fn measure(model: &Arc<LlamaModel>, load: Load, threads: usize) -> Result<Self, Problem> {
         let start = Instant::now();
         let waited_before = seconds_waited_for_processor();
 
-        let fixed_flash_attention = load.flash_attention_fixed();
+        let fixed_flash_attention = load.fixed_flash_attention();
         let mut flash_attention = fixed_flash_attention.unwrap_or(true);
         let mut benchmark =
             Benchmark::new(model, Load { flash_attention: Some(flash_attention), ..load }, threads)?;
@@ -90,7 +89,7 @@ impl Tuning {
 
         let waited = seconds_waited_for_processor() - waited_before;
         if waited > MAX_WAITING_SHARE * threads as f64 * start.elapsed().as_secs_f64() {
-            return Ok(Self::usual(threads));
+            return Ok(Self::unmeasured(threads));
         }
         let one_token = step_times[0];
         Ok(Self {
@@ -155,6 +154,6 @@ fn seconds_waited_for_processor() -> f64 {
 
 #[test]
 fn the_cost_of_a_large_step_repeats_the_last_measured_group() {
-    let tuning = Tuning { step_costs: vec![1.0, 2.0, 3.0, 1.5, 2.5, 3.5, 4.5, 3.0], ..Tuning::usual(1) };
+    let tuning = Tuning { step_costs: vec![1.0, 2.0, 3.0, 1.5, 2.5, 3.5, 4.5, 3.0], ..Tuning::unmeasured(1) };
     assert_eq!([1, 8, 9, 12, 13].map(|tokens| tuning.step_cost(tokens)), [1.0, 3.0, 4.0, 4.5, 5.5]);
 }

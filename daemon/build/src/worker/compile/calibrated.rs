@@ -3,14 +3,16 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use enginery_artifact::export::Export;
-use enginery_artifact::{Contents, Tuning};
+use enginery_artifact::export::ExportRecipe;
+use enginery_artifact::{EngineContents, RoundingRecipe};
 use enginery_base::error::Result;
 use enginery_compiler::allocate;
-use enginery_compiler::calibrate::{Calibration, Losses, Method, Notes, Work};
-use enginery_compiler::gguf::{Stack, Types};
-use enginery_compiler::quantize::Form;
-use enginery_gate::Observer;
+use enginery_compiler::calibrate::{
+    Calibration, CalibrationFindings, Method, QuantizationLosses, WorkFolder,
+};
+use enginery_compiler::gguf::{QuantizableTensor, TypeOverrides};
+use enginery_compiler::quantize::QuantTarget;
+use enginery_gate::ProgressObserver;
 use enginery_model::files::GGUF;
 use enginery_model::{Checkpoint, Role, Weights, digest};
 
@@ -25,7 +27,7 @@ const SENSITIVITY_STEPS_PER_LAYER: u64 = 8;
 pub struct CalibratedCompiler<'a> {
     pub writer: &'a EngineWriter<'a>,
     pub checkpoint: &'a Checkpoint,
-    pub tuning: &'a Tuning,
+    pub tuning: &'a RoundingRecipe,
     /// The token ids of the calibration text.
     pub windows: &'a [&'a [u32]],
     /// The folder in the cache that keeps the finished layers.
@@ -34,19 +36,23 @@ pub struct CalibratedCompiler<'a> {
 
 impl CalibratedCompiler<'_> {
     /// Estimates what each matrix would lose in each type. The result stays in the cache, since it suits any goal.
-    pub fn measure_sensitivity(&self, observer: &mut dyn Observer) -> Result<Losses> {
+    pub fn measure_sensitivity(&self, observer: &mut dyn ProgressObserver) -> Result<QuantizationLosses> {
         let recipe = &self.writer.opened.source.recipe;
-        let Tuning { method, text, .. } = self.tuning;
+        let RoundingRecipe { method, text, .. } = self.tuning;
         let key = digest::of_value(&(recipe.version, recipe.weights_id(&recipe.files), method, text));
         let folder = self.work_folder.with_file_name(format!("survey-{key:.16}"));
         let _lock = lock_folder(&folder)?;
         let work = self.open_work(&folder)?;
         let total_steps = SENSITIVITY_STEPS_PER_LAYER * self.checkpoint.description().layers as u64;
         let mut progress = |done| observer.progress(done as u64, total_steps);
-        Ok(self.calibration(&work).survey(&allocate::formats(), &mut progress)?)
+        Ok(self.calibration(&work).measure_sensitivity(&allocate::candidate_formats(), &mut progress)?)
     }
 
-    pub fn write_export(&self, export: &Export, observer: &mut dyn Observer) -> Result<StagedEngine> {
+    pub fn write_export(
+        &self,
+        export: &ExportRecipe,
+        observer: &mut dyn ProgressObserver,
+    ) -> Result<StagedEngine> {
         let work = self.open_work(self.work_folder)?;
         let forms = export.artifact.forms(self.checkpoint.description());
         let notes = self.run_calibration(self.calibration(&work), &forms, observer)?;
@@ -58,12 +64,12 @@ impl CalibratedCompiler<'_> {
     /// `types` overrides the recipe's precision for some tensors. `losses` go into the manifest.
     pub fn write_gguf(
         &self,
-        types: &Types,
-        losses: Option<&Losses>,
-        observer: &mut dyn Observer,
+        types: &TypeOverrides,
+        losses: Option<&QuantizationLosses>,
+        observer: &mut dyn ProgressObserver,
     ) -> Result<StagedEngine> {
         let blueprint = self.writer.blueprint(self.checkpoint, types)?;
-        let stacks = blueprint.stacks();
+        let stacks = blueprint.quantizable_tensors();
         let work = self.open_work(&self.work_folder.join(digest::of_value(types)))?;
         let mut calibration = self.calibration(&work);
         if self.tuning.method == Method::Rtn {
@@ -72,7 +78,7 @@ impl CalibratedCompiler<'_> {
         }
         let notes = self.run_calibration(calibration, &self.forms(&stacks, types), observer)?;
 
-        let staging = self.writer.state.stage()?;
+        let staging = self.writer.state.create_staging()?;
         let mut progress = |done| observer.progress(done, blueprint.bytes());
         let sha256 = blueprint.write(
             self.checkpoint,
@@ -81,22 +87,25 @@ impl CalibratedCompiler<'_> {
             &mut progress,
         )?;
 
-        let mut contents =
-            Contents::compiled(self.checkpoint.description(), (self.writer.precision(), types), &blueprint);
+        let mut contents = EngineContents::from_blueprint(
+            self.checkpoint.description(),
+            (self.writer.precision(), types),
+            &blueprint,
+        );
         // The manifest lists the tensors only if their types are mixed.
-        let listed_stacks: &[Stack] = if types.is_empty() { &[] } else { &stacks };
+        let listed_stacks: &[QuantizableTensor] = if types.is_empty() { &[] } else { &stacks };
         let summary = self.writer.quantization_summary(notes.warnings());
         contents.quantization = Some(summary.with_tensors(listed_stacks, losses));
         self.writer.complete(staging, &contents, sha256)
     }
 
     /// Work is only saved in the folder while the local checkpoints are unchanged.
-    fn open_work(&self, folder: &Path) -> Result<Work> {
+    fn open_work(&self, folder: &Path) -> Result<WorkFolder> {
         let sources = self.writer.opened.source.folders.clone();
-        Ok(Work::open(folder, move || sources.iter().all(|source| source.confirm_unchanged().is_ok()))?)
+        Ok(WorkFolder::open(folder, move || sources.iter().all(|source| source.confirm_unchanged().is_ok()))?)
     }
 
-    fn calibration<'a>(&'a self, work: &'a Work) -> Calibration<'a> {
+    fn calibration<'a>(&'a self, work: &'a WorkFolder) -> Calibration<'a> {
         Calibration {
             weights: self.checkpoint,
             method: self.tuning.method,
@@ -111,9 +120,9 @@ impl CalibratedCompiler<'_> {
     fn run_calibration(
         &self,
         calibration: Calibration,
-        forms: &HashMap<Role, Form>,
-        observer: &mut dyn Observer,
-    ) -> Result<Notes> {
+        forms: &HashMap<Role, QuantTarget>,
+        observer: &mut dyn ProgressObserver,
+    ) -> Result<CalibrationFindings> {
         let layers = self.checkpoint.description().layers;
         let mut is_first_report = true;
         let notes = calibration.run(forms, &mut |layer| {
@@ -132,16 +141,16 @@ impl CalibratedCompiler<'_> {
 
     /// Returns the form that each matrix is rounded to. Plain groups are for the layers' matrices that have no type of
     /// their own.
-    fn forms(&self, stacks: &[Stack], types: &Types) -> HashMap<Role, Form> {
+    fn forms(&self, stacks: &[QuantizableTensor], types: &TypeOverrides) -> HashMap<Role, QuantTarget> {
         let mut forms = HashMap::new();
         for stack in stacks {
             let takes_plain_groups = stack.roles[0].layer().is_some() && !types.contains_key(&stack.name);
             let plain = match self.tuning.plain {
-                Some(plain) if takes_plain_groups && plain.holder() == Some(stack.format) => Some(plain),
+                Some(plain) if takes_plain_groups && plain.ggml_format() == Some(stack.format) => Some(plain),
                 _ => None,
             };
             for role in &stack.roles {
-                forms.insert(*role, Form { format: stack.format, plain });
+                forms.insert(*role, QuantTarget { format: stack.format, plain });
             }
         }
         forms

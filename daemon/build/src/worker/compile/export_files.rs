@@ -4,17 +4,17 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use enginery_artifact::Contents;
+use enginery_artifact::EngineContents;
 use enginery_artifact::engine::Manifest;
-use enginery_artifact::export::Export;
+use enginery_artifact::export::ExportRecipe;
 use enginery_base::error::{Error, Result};
 use enginery_base::host;
-use enginery_compiler::calibrate::{Notes, Work};
-use enginery_compiler::export::{self, Source};
-use enginery_gate::Observer;
+use enginery_compiler::calibrate::{CalibrationFindings, WorkFolder};
+use enginery_compiler::export::{self, ExportWeights};
+use enginery_gate::ProgressObserver;
 use enginery_model::decoding::generation_keys;
 use enginery_model::files::{CHAT_TEMPLATE, GENERATION_CONFIG, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG};
-use enginery_model::text::{StoredTemplates, Text};
+use enginery_model::text::{StoredTemplates, TextProcessor};
 use enginery_model::{Checkpoint, Weights, digest};
 use enginery_plan::derived_text::rewrites_tokenizer;
 use serde_json::{Value, json};
@@ -27,23 +27,23 @@ const GENERIC_TOKENIZER_KEYS: [&str; 3] = ["chat_template", "model_max_length", 
 
 pub fn write_export(
     writer: &EngineWriter,
-    export: &Export,
+    export: &ExportRecipe,
     checkpoint: &Checkpoint,
-    calibrated: Option<(&Work, &Notes)>,
-    contents: &Contents,
-    observer: &mut dyn Observer,
+    calibrated: Option<(&WorkFolder, &CalibrationFindings)>,
+    contents: &EngineContents,
+    observer: &mut dyn ProgressObserver,
 ) -> Result<StagedEngine> {
-    let staging = writer.state.stage()?;
+    let staging = writer.state.create_staging()?;
     let folder = staging.folder.path();
     let model = checkpoint.description();
-    let weights = Source { checkpoint, scheme: export.artifact.scheme, calibrated };
+    let weights = ExportWeights { checkpoint, scheme: export.artifact.scheme, calibrated };
     let threads = export.launch.options.workers.unwrap_or(host::threads());
     let mut progress = |done| observer.progress(done, contents.bytes);
     let planned_files = export.artifact.files(model, checkpoint.config());
     let mut digests = export::write(&planned_files, &weights, folder, threads, &mut progress)?;
     write_text_files(folder, tokenizer_files(writer.opened, writer.text())?, &mut digests)?;
-    write_text_files(folder, export.scripts(model, writer.text()), &mut digests)?;
-    let manifest = Manifest::write(folder, &writer.opened.source.recipe, digests, Some(contents.clone()))?;
+    write_text_files(folder, export.command_files(model, writer.text()), &mut digests)?;
+    let manifest = Manifest::write(folder, &writer.opened.source.recipe, digests, contents.clone())?;
     Ok(StagedEngine { staging, manifest })
 }
 
@@ -65,7 +65,7 @@ pub fn write_text_files(
 
 /// Returns the tokenizer, the chat template and the generation config, in forms that `transformers` reads without
 /// code from the checkpoint.
-fn tokenizer_files(opened: &OpenSource, text: &Text) -> Result<Vec<(&'static str, String)>> {
+fn tokenizer_files(opened: &OpenSource, text: &TextProcessor) -> Result<Vec<(&'static str, String)>> {
     let companions = &opened.companions;
     let mut config = companions.object(TOKENIZER_CONFIG)?;
     let mut generation = generation_keys(companions)?;
@@ -86,10 +86,10 @@ fn tokenizer_files(opened: &OpenSource, text: &Text) -> Result<Vec<(&'static str
     if let Some(chat_template) = chat_template {
         config.insert("chat_template".into(), chat_template);
     }
-    generation.insert("eos_token_id".into(), json!(text.ends.stored()));
+    generation.insert("eos_token_id".into(), json!(text.ends.tokens_to_store()));
 
     let mut files = vec![
-        (TOKENIZER, original_tokenizer.unwrap_or_else(|| text.tokenizer.definition().to_string())),
+        (TOKENIZER, original_tokenizer.unwrap_or_else(|| text.tokenizer.to_json().to_string())),
         (TOKENIZER_CONFIG, format!("{:#}\n", Value::from(config))),
         (GENERATION_CONFIG, format!("{:#}\n", Value::from(generation))),
     ];

@@ -9,10 +9,10 @@ mod staged;
 use std::fs;
 
 use enginery_artifact::engine::{self, Manifest};
-use enginery_artifact::{EngineKind, Tuning};
+use enginery_artifact::{EngineKind, RoundingRecipe};
 use enginery_base::error::Result;
-use enginery_base::state::State;
-use enginery_gate::{Observer, Trial};
+use enginery_base::state::StateFolder;
+use enginery_gate::{GateSetup, ProgressObserver};
 use enginery_model::Checkpoint;
 
 use self::calibrated::CalibratedCompiler;
@@ -24,13 +24,13 @@ use super::opened::{OpenSource, OpenWeights};
 /// Compiles the source's recipe into the state folder. With `weights: auto`, candidates are gated as `trial` says.
 pub fn compile_engine(
     opened: &OpenSource,
-    state: &State,
-    trial: Trial,
-    observer: &mut dyn Observer,
+    state: &StateFolder,
+    trial: GateSetup,
+    observer: &mut dyn ProgressObserver,
 ) -> Result<Manifest> {
     let writer = EngineWriter { opened, state };
     let source = opened.source;
-    if let (Some(tuning), Some(checkpoint)) = (&source.recipe.tuning, opened.checkpoint()) {
+    if let (Some(tuning), Some(checkpoint)) = (&source.recipe.rounding, opened.checkpoint()) {
         return compile_calibrated(&writer, checkpoint, tuning, trial, observer);
     }
     observer.step("compile");
@@ -50,9 +50,9 @@ pub fn compile_engine(
 fn compile_calibrated(
     writer: &EngineWriter,
     checkpoint: &Checkpoint,
-    tuning: &Tuning,
-    trial: Trial,
-    observer: &mut dyn Observer,
+    tuning: &RoundingRecipe,
+    trial: GateSetup,
+    observer: &mut dyn ProgressObserver,
 ) -> Result<Manifest> {
     let source = writer.opened.source;
     let id = source.recipe.id();

@@ -1,12 +1,12 @@
 //! Chooses each tensor's type for `weights: auto`: the best engine of a size, or the smallest that passes the gate.
 
 use bytesize::ByteSize;
-use enginery_artifact::Goal;
+use enginery_artifact::AutoGoal;
 use enginery_base::error::Result;
 use enginery_compiler::allocate::allocate;
-use enginery_compiler::calibrate::Losses;
-use enginery_compiler::gguf::{Stack, Types};
-use enginery_gate::{Limits, Name, Observer, Skip, Trial};
+use enginery_compiler::calibrate::QuantizationLosses;
+use enginery_compiler::gguf::{QuantizableTensor, TypeOverrides};
+use enginery_gate::{CheckName, GateSetup, Limits, ProgressObserver, Skip};
 use enginery_plan::MAX_SEARCH_ROUNDS;
 
 use super::calibrated::CalibratedCompiler;
@@ -30,39 +30,39 @@ const SKIPPED_CHECKS: [Skip; 6] =
 
 pub fn compile_for_goal(
     compiler: &CalibratedCompiler,
-    goal: &Goal,
-    trial: Trial,
-    observer: &mut dyn Observer,
+    goal: &AutoGoal,
+    trial: GateSetup,
+    observer: &mut dyn ProgressObserver,
 ) -> Result<StagedEngine> {
     let losses = &compiler.measure_sensitivity(observer)?;
     observer.step("calibrate");
     let fixed_types = &compiler.writer.opened.source.recipe.types;
     let blueprint = compiler.writer.blueprint(compiler.checkpoint, fixed_types)?;
-    let stacks = blueprint.stacks();
-    let free_stacks: Vec<&Stack> =
+    let stacks = blueprint.quantizable_tensors();
+    let free_stacks: Vec<&QuantizableTensor> =
         stacks.iter().filter(|stack| !fixed_types.contains_key(&stack.name)).collect();
     let free_bytes: u64 = free_stacks.iter().map(|stack| stack.bytes(stack.format)).sum();
     let allocator =
         TypeAllocator { free_stacks, fixed_types, fixed_bytes: blueprint.bytes() - free_bytes, losses };
     match goal {
-        Goal::Size(max_bytes) => {
+        AutoGoal::Size(max_bytes) => {
             compiler.write_gguf(&allocator.allocate(*max_bytes, 0.0).types, Some(losses), observer)
         }
-        Goal::Gate(_) => smallest_passing(compiler, &allocator, trial, &mut WithoutSteps(observer)),
+        AutoGoal::Gate(_) => smallest_passing(compiler, &allocator, trial, &mut WithoutSteps(observer)),
     }
 }
 
 struct TypeAllocator<'a> {
     /// The tensors whose type the spec leaves open.
-    free_stacks: Vec<&'a Stack>,
-    fixed_types: &'a Types,
+    free_stacks: Vec<&'a QuantizableTensor>,
+    fixed_types: &'a TypeOverrides,
     /// The size of the rest of the GGUF.
     fixed_bytes: u64,
-    losses: &'a Losses,
+    losses: &'a QuantizationLosses,
 }
 
 struct Allocation {
-    types: Types,
+    types: TypeOverrides,
     /// The KL that the sensitivity analysis predicts for the free tensors.
     expected_loss: f64,
 }
@@ -103,8 +103,8 @@ impl Measurement {
 fn smallest_passing(
     compiler: &CalibratedCompiler,
     allocator: &TypeAllocator,
-    trial: Trial,
-    observer: &mut dyn Observer,
+    trial: GateSetup,
+    observer: &mut dyn ProgressObserver,
 ) -> Result<StagedEngine> {
     let mut target_loss = TARGET_USAGE * trial.limits.max_kl;
     let mut tried = Vec::new();
@@ -138,25 +138,25 @@ fn smallest_passing(
 fn measure(
     writer: &EngineWriter,
     staged: &StagedEngine,
-    trial: Trial,
-    observer: &mut dyn Observer,
+    trial: GateSetup,
+    observer: &mut dyn ProgressObserver,
 ) -> Result<Measurement> {
     let mut limits = Limits { prompts: Vec::new(), ..trial.limits.clone() };
     limits.skip.extend(SKIPPED_CHECKS);
-    let trial = Trial { engine: staged.staging.folder.path(), limits: &limits, eval: None, ..trial };
+    let trial = GateSetup { engine: staged.staging.folder.path(), limits: &limits, eval: None, ..trial };
     let verdict = writer.opened.gate(trial, &writer.state.cache("reference")).run(observer)?;
 
     let mut usage: f64 = if verdict.passed { 0.0 } else { FAILED_USAGE };
     for check in &verdict.checks {
         let (Some(value), Some(limit)) = (check.value, check.limit) else { continue };
         match check.name {
-            Name::Kl | Name::KlP99 => usage = usage.max(value / limit),
+            CheckName::Kl | CheckName::KlP99 => usage = usage.max(value / limit),
             // Disagreement on the top token grows with the square root of KL.
-            Name::Top1 => usage = usage.max(((1.0 - value) / (1.0 - limit)).powi(2)),
+            CheckName::Top1 => usage = usage.max(((1.0 - value) / (1.0 - limit)).powi(2)),
             _ => {}
         }
     }
-    let bytes = staged.manifest.contents.as_ref().map_or(0, |contents| contents.bytes);
+    let bytes = staged.manifest.contents.bytes;
     Ok(Measurement { bytes, usage: usage.min(MAX_USAGE) })
 }
 

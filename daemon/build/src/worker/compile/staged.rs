@@ -1,15 +1,15 @@
 //! Writes a GGUF engine into a staging folder, and installs a staged engine in the state folder.
 
 use enginery_artifact::engine::{self, Manifest};
-use enginery_artifact::{Account, Contents};
+use enginery_artifact::{EngineContents, QuantizationReport};
 use enginery_base::error::Result;
-use enginery_base::state::{Staging, State};
+use enginery_base::state::{Staging, StateFolder};
 use enginery_compiler::Precision;
-use enginery_compiler::gguf::{Blueprint, Ready, Types};
-use enginery_gate::Observer;
+use enginery_compiler::gguf::{Blueprint, PrebuiltGguf, TypeOverrides};
+use enginery_gate::ProgressObserver;
 use enginery_model::files::GGUF;
-use enginery_model::text::Text;
-use enginery_model::{Checkpoint, Parts, Weights};
+use enginery_model::text::TextProcessor;
+use enginery_model::{Checkpoint, Weights, WeightsMetadata};
 use enginery_plan::ready_gguf;
 
 use crate::worker::opened::OpenSource;
@@ -22,19 +22,24 @@ pub struct StagedEngine {
 
 pub struct EngineWriter<'a> {
     pub opened: &'a OpenSource<'a>,
-    pub state: &'a State,
+    pub state: &'a StateFolder,
 }
 
 impl EngineWriter<'_> {
     /// Rounds each weight to the nearest value of its type, without a calibration.
-    pub fn write_gguf(&self, checkpoint: &Checkpoint, observer: &mut dyn Observer) -> Result<StagedEngine> {
+    pub fn write_gguf(
+        &self,
+        checkpoint: &Checkpoint,
+        observer: &mut dyn ProgressObserver,
+    ) -> Result<StagedEngine> {
         let source = self.opened.source;
-        let staging = self.state.stage()?;
+        let staging = self.state.create_staging()?;
         let blueprint = self.blueprint(checkpoint, &source.recipe.types)?;
         let mut contents = source.contents.clone();
         if !source.recipe.types.is_empty() {
-            contents.quantization =
-                Some(self.quantization_summary(Vec::new()).with_tensors(&blueprint.stacks(), None));
+            contents.quantization = Some(
+                self.quantization_summary(Vec::new()).with_tensors(&blueprint.quantizable_tensors(), None),
+            );
         }
         let mut progress = |done| observer.progress(done, source.contents.bytes);
         let sha256 = blueprint.write(checkpoint, None, &staging.folder.path().join(GGUF), &mut progress)?;
@@ -42,23 +47,32 @@ impl EngineWriter<'_> {
     }
 
     /// Copies a ready GGUF, and joins its parts into one file.
-    pub fn copy_ready_gguf(&self, parts: &Parts, observer: &mut dyn Observer) -> Result<StagedEngine> {
+    pub fn copy_ready_gguf(
+        &self,
+        parts: &WeightsMetadata,
+        observer: &mut dyn ProgressObserver,
+    ) -> Result<StagedEngine> {
         let source = self.opened.source;
-        let staging = self.state.stage()?;
+        let staging = self.state.create_staging()?;
         let part_paths: Vec<_> =
             parts.headers.iter().map(|header| source.files.0[&header.file].as_path()).collect();
         let mut progress = |done| observer.progress(done, source.contents.bytes);
         let path = staging.folder.path().join(GGUF);
-        let sha256 = Ready(ready_gguf::tables(parts)).write(&part_paths, &path, &mut progress)?;
+        let sha256 = PrebuiltGguf(ready_gguf::tables(parts)).write(&part_paths, &path, &mut progress)?;
         self.complete(staging, &source.contents, sha256)
     }
 
-    pub fn blueprint(&self, checkpoint: &Checkpoint, types: &Types) -> Result<Blueprint> {
+    pub fn blueprint(&self, checkpoint: &Checkpoint, types: &TypeOverrides) -> Result<Blueprint> {
         let storage = |role| checkpoint.storage(role);
-        Ok(Blueprint::of(checkpoint.description(), self.text(), (self.precision(), types), &storage)?)
+        Ok(Blueprint::with_overrides(
+            checkpoint.description(),
+            self.text(),
+            (self.precision(), types),
+            &storage,
+        )?)
     }
 
-    pub fn text(&self) -> &Text {
+    pub fn text(&self) -> &TextProcessor {
         self.opened.text.as_ref().expect("a checkpoint has a tokenizer")
     }
 
@@ -67,18 +81,35 @@ impl EngineWriter<'_> {
     }
 
     /// Describes the quantization for the manifest, without its tensors yet.
-    pub fn quantization_summary(&self, warnings: Vec<String>) -> Account {
+    pub fn quantization_summary(&self, warnings: Vec<String>) -> QuantizationReport {
         let source = self.opened.source;
         let tokens = source.windows.iter().map(Vec::len).sum();
-        Account { method: source.recipe.method(), tokens, warnings, tensors: Vec::new(), layers: Vec::new() }
+        QuantizationReport {
+            method: source.recipe.method(),
+            tokens,
+            warnings,
+            tensors: Vec::new(),
+            layers: Vec::new(),
+        }
     }
 
     /// Adds the small files and the manifest to a folder that holds the GGUF with this digest.
-    pub fn complete(&self, staging: Staging, contents: &Contents, sha256: String) -> Result<StagedEngine> {
+    pub fn complete(
+        &self,
+        staging: Staging,
+        contents: &EngineContents,
+        sha256: String,
+    ) -> Result<StagedEngine> {
         let OpenSource { source, companions, template, .. } = self.opened;
         let folder = staging.folder.path();
-        let manifest =
-            engine::complete(folder, &source.recipe, contents, sha256, companions, template.as_deref())?;
+        let manifest = engine::write_metadata(
+            folder,
+            &source.recipe,
+            contents,
+            sha256,
+            companions,
+            template.as_deref(),
+        )?;
         Ok(StagedEngine { staging, manifest })
     }
 
@@ -86,6 +117,6 @@ impl EngineWriter<'_> {
     pub fn install(&self, staged: StagedEngine) -> Result<Manifest> {
         let source = self.opened.source;
         source.confirm_unchanged()?;
-        engine::publish(staged.staging.folder.path(), staged.manifest, &source.recipe.id(), self.state)
+        engine::install(staged.staging.folder.path(), staged.manifest, &source.recipe.id(), self.state)
     }
 }

@@ -8,13 +8,13 @@ mod derive;
 use std::path::Path;
 
 use enginery_artifact::engine::{self, Manifest};
-use enginery_artifact::export::commands::LAUNCH;
+use enginery_artifact::export::commands::LAUNCH_FILE;
 use enginery_base::error::Result;
 use enginery_compiler::export::Writer;
-use enginery_gate::{Endpoint, Export as ExportFormat, Gate, Observer, Trial};
+use enginery_gate::{ExportFormat, Gate, GateSetup, ProgressObserver, RuntimeEndpoint};
 use enginery_model::Files;
 use enginery_spec::Runtime;
-use enginery_targets::tools::Server;
+use enginery_targets::tools::VendorServer;
 
 use super::compile::compile_engine;
 use super::opened::OpenSource;
@@ -26,8 +26,8 @@ pub fn build(
     request: &WorkerRequest,
     export_request: &ExportRequest,
     source: Option<&OpenSource>,
-    trial: Trial,
-    observer: &mut dyn Observer,
+    trial: GateSetup,
+    observer: &mut dyn ProgressObserver,
 ) -> Result<WorkerResult> {
     let state = &request.state;
     let (mut engine_name, mut manifest) = find_or_compile(request, export_request, source, trial, observer)?;
@@ -35,15 +35,15 @@ pub fn build(
     let gated_folder = state.engine(&engine_name);
     let cache = state.cache("reference");
     let format = export_format(export_request, &gated_folder)?;
-    let trial = Trial { engine: &gated_folder, ..trial };
+    let trial = GateSetup { engine: &gated_folder, ..trial };
     let gate = match source {
         Some(source) => source.gate(trial, &cache),
         None => Gate {
             checkpoint: None,
-            leeway: Default::default(),
+            transforms: Default::default(),
             original: None,
             text: None,
-            trial,
+            setup: trial,
             cache: &cache,
         },
     };
@@ -63,25 +63,25 @@ pub fn build(
         if export_request.server_check == ServerCheck::InWorker {
             observer.step("launch");
             let folder = state.engine(&engine_name);
-            let leases = state.seats();
+            let leases = state.device_leases();
             let devices = (request.placement.hardware, &*leases);
             let start =
-                Server::start(tool, (&export_request.export, &folder), devices, None, Some(&log_file));
+                VendorServer::start(tool, (&export_request.export, &folder), devices, None, Some(&log_file));
             client = Some(VendorClient::start(start, &log_file)?);
         }
     }
     let choices = match export_request.server_check {
-        ServerCheck::OnLeader => simulated.choices(),
+        ServerCheck::OnLeader => simulated.probes(),
         ServerCheck::InWorker | ServerCheck::Skipped => None,
     };
-    let endpoint = client.as_ref().map(|client| client as &dyn Endpoint);
+    let endpoint = client.as_ref().map(|client| client as &dyn RuntimeEndpoint);
     let verdict = simulated.finish(&format, endpoint, observer)?;
     if let Some(client) = &client {
         client.require_alive()?;
     }
     Ok(WorkerResult {
         engine: engine_name,
-        sha256: manifest.sha256(),
+        sha256: manifest.weights_sha256(),
         verdict,
         contents: manifest.contents,
         tuning: None,
@@ -95,8 +95,8 @@ fn find_or_compile(
     request: &WorkerRequest,
     export_request: &ExportRequest,
     source: Option<&OpenSource>,
-    trial: Trial,
-    observer: &mut dyn Observer,
+    trial: GateSetup,
+    observer: &mut dyn ProgressObserver,
 ) -> Result<(String, Manifest)> {
     let state = &request.state;
     let base_name = export_request.base_engine.clone();
@@ -127,7 +127,8 @@ fn export_format(export_request: &ExportRequest, folder: &Path) -> Result<Export
         },
         Writer::TensorRt { .. } => ExportFormat::TensorRt,
         Writer::Megatron { .. } => {
-            let arguments = Files::in_folder(folder)?.object(LAUNCH)?.remove("launch").unwrap_or_default();
+            let arguments =
+                Files::in_folder(folder)?.object(LAUNCH_FILE)?.remove("launch").unwrap_or_default();
             ExportFormat::Megatron { arguments: serde_json::from_value(arguments).unwrap_or_default() }
         }
     })

@@ -1,7 +1,7 @@
 //! Runs the build of a job's spec, and records its events and its end.
 
 use enginery_artifact::engine::Manifest;
-use enginery_artifact::{Event, Journal, Report};
+use enginery_artifact::{BuildEvent, Journal, Report};
 use enginery_base::clock::now;
 use enginery_base::error::{Error, Result};
 use enginery_base::state::claims::Claims;
@@ -15,7 +15,7 @@ use crate::store::{BuildState, NewBuild, ReleaseContent};
 
 /// Owns the one build that a job can have running.
 #[derive(Default)]
-pub struct BuildRunner {
+pub struct JobBuilds {
     running: Option<RunningBuild>,
 }
 
@@ -27,7 +27,7 @@ struct RunningBuild {
     claims: Claims,
 }
 
-impl BuildRunner {
+impl JobBuilds {
     pub fn running_id(&self) -> Option<i64> {
         self.running.as_ref().map(|running| running.id)
     }
@@ -57,7 +57,7 @@ impl BuildRunner {
         history.passed.take_if(|report| !executor.is_current(report));
         let claims = Claims::default();
         let task_claims = claims.clone();
-        let task = tokio::spawn(Journal::keep(
+        let task = tokio::spawn(Journal::run(
             |journal| async move { executor.build(&spec, &goal, history, &task_claims, &journal).await },
             |events| recorder.record_all(events),
         ));
@@ -132,8 +132,11 @@ async fn record_failure(job: &JobContext, build: i64, attempt: u32, error: &Erro
     let store = &job.services.store;
     job.services.sweep_soon();
     // Attempts that only met an outage must not use up the few retries that a crash gets.
-    let counted_attempts =
-        if error.class.passes() { attempt } else { store.count_crashed_attempts(job.id, attempt).await? + 1 };
+    let counted_attempts = if error.class.is_transient() {
+        attempt
+    } else {
+        store.count_crashed_attempts(job.id, attempt).await? + 1
+    };
     let delay = retry_delay(error.class, counted_attempts);
     let retry_at = delay.map(|delay| now() + delay);
     store.end_build(build, BuildState::Failed, Some(error), retry_at).await?;
@@ -154,7 +157,7 @@ struct EventRecorder {
 }
 
 impl EventRecorder {
-    async fn record_all(self, mut events: UnboundedReceiver<Event>) {
+    async fn record_all(self, mut events: UnboundedReceiver<BuildEvent>) {
         while let Some(event) = events.recv().await {
             if let Err(error) = self.record(event).await {
                 tracing::warn!("{}: {error}", self.job.name());
@@ -162,26 +165,26 @@ impl EventRecorder {
         }
     }
 
-    async fn record(&self, event: Event) -> Result<()> {
+    async fn record(&self, event: BuildEvent) -> Result<()> {
         let job = &self.job;
         let store = &job.services.store;
         match event {
-            Event::Progress(progress) => *job.transient.progress.lock().unwrap() = Some(progress),
-            Event::Began(step) => {
+            BuildEvent::Progress(progress) => *job.transient.progress.lock().unwrap() = Some(progress),
+            BuildEvent::Began(step) => {
                 *job.transient.progress.lock().unwrap() = None;
                 crash::point("before", &step);
                 store.begin_step(self.build, &step).await?;
                 crash::point("during", &step);
             }
-            Event::Ended(step) => {
+            BuildEvent::Ended(step) => {
                 job.log(Some(self.build), &format!("{} took {:.1} s", step.name, step.seconds)).await;
                 job.services.metrics.record_step(&step);
                 store.end_step(self.build, &step).await?;
                 crash::point("after", &step.name);
             }
-            Event::Log(line) => job.log(Some(self.build), &line).await,
-            Event::Pinned(pin) => store.record_pin(job.id, &pin, self.rebuilt_at).await?,
-            Event::Misread { engine, sha256 } => {
+            BuildEvent::Log(line) => job.log(Some(self.build), &line).await,
+            BuildEvent::Pinned(pin) => store.record_pin(job.id, &pin, self.rebuilt_at).await?,
+            BuildEvent::Misread { engine, sha256 } => {
                 // Other jobs may have released the same engine.
                 if store.refute_misread_engine(&engine, &sha256).await? {
                     let line = format!(

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use enginery_base::error::Error;
-use enginery_base::state::State;
+use enginery_base::state::StateFolder;
 use enginery_executor::{Executor, JobId};
 
 use crate::metrics::counters::Metrics;
@@ -25,7 +25,7 @@ const SWEEP_DELAY: Duration = Duration::from_secs(1);
 /// Handles to the parts of the daemon that the controllers of all jobs share.
 pub struct Services {
     pub store: Store,
-    pub state: State,
+    pub state: StateFolder,
     pub routes: Arc<Routes>,
     pub executor: Executor,
     pub metrics: Arc<Metrics>,
@@ -53,7 +53,7 @@ impl Services {
         let state = self.state.clone();
         self.tasks.spawn(async move {
             tokio::time::sleep(SWEEP_DELAY).await;
-            let _ = tokio::task::spawn_blocking(move || state.sweep().map(drop)).await;
+            let _ = tokio::task::spawn_blocking(move || state.clean_staging().map(drop)).await;
         });
     }
 }

@@ -17,7 +17,7 @@ use enginery_base::error::Result;
 use enginery_base::state::claims;
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use self::builds::BuildRunner;
+use self::builds::JobBuilds;
 use self::context::JobContext;
 pub use self::context::Services;
 use self::regate::RegateRunner;
@@ -37,7 +37,7 @@ pub async fn spawn_controllers(services: Arc<Services>, mut new_jobs: UnboundedR
     while let Some(NewJob { id, transient }) = new_jobs.recv().await {
         let controller = JobController {
             job: JobContext { services: services.clone(), id, record: JobRecord::default(), transient },
-            builds: BuildRunner::default(),
+            builds: JobBuilds::default(),
             repair: RepairRunner::default(),
             regate: RegateRunner::default(),
         };
@@ -47,7 +47,7 @@ pub async fn spawn_controllers(services: Arc<Services>, mut new_jobs: UnboundedR
 
 struct JobController {
     job: JobContext,
-    builds: BuildRunner,
+    builds: JobBuilds,
     repair: RepairRunner,
     regate: RegateRunner,
 }
@@ -239,7 +239,7 @@ impl JobController {
         job.transient.rollback.cancel("the job's spec is gone");
         job.log(None, "stopped; its engines are kept").await;
         // If the spec came back a moment ago, its wake has reached this controller and would be lost.
-        let recorded = services.store.recorded(job.id).await;
+        let recorded = services.store.job_rows(job.id).await;
         if recorded.is_ok_and(|recorded| recorded.job.removed_at.is_none()) {
             services.registry.wake(job.id);
         }
@@ -248,7 +248,7 @@ impl JobController {
     /// Starts the replicas that the current release lacks. A step that cannot be recorded, as on a full disk, must
     /// not keep the release from being served.
     async fn serve_despite_error(&mut self) {
-        self.job.services.state.trim_ballast();
+        self.job.services.state.update_ballast();
         let Ok(observed) = self.job.services.observer.observe(self.job.id).await else { return };
         let should_abandon = |latest: &Observed| latest.job.removed_at.is_some() || latest.rollback.is_some();
         if should_abandon(&observed) {

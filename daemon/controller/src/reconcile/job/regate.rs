@@ -6,7 +6,7 @@ use enginery_artifact::engine::Manifest;
 use enginery_base::clock::now;
 use enginery_base::error::{Error, Result};
 use enginery_base::state::claims::Claims;
-use enginery_build::{History, Regate};
+use enginery_build::{BuildHistory, Regate};
 use enginery_spec::Origin;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -81,7 +81,7 @@ async fn gate_again(job: &JobContext, release: &Release) -> Result<()> {
     spec.draft = None;
 
     let goal = format!("gate of {}", release.build);
-    let history = History { pins, regate: Some(regate), ..History::default() };
+    let history = BuildHistory { pins, regate: Some(regate), ..BuildHistory::default() };
     let claims = Claims::default();
     let report = side_build::run(job, &spec, &goal, history, &claims).await?;
     let refusal = report.verdict.refusal().map(Error::from);

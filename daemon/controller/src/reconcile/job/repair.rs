@@ -6,7 +6,7 @@ use enginery_artifact::engine::Manifest;
 use enginery_base::clock::now;
 use enginery_base::error::{Error, Result};
 use enginery_base::state::claims::Claims;
-use enginery_build::History;
+use enginery_build::BuildHistory;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::context::JobContext;
@@ -68,7 +68,7 @@ async fn build_again(job: &JobContext, release: &Release) -> Result<()> {
     // The engine must not be published again, as the repository may hold a newer one by now.
     spec.spec.publish = None;
     let goal = format!("repair of {}", release.build);
-    let history = History { pins, ..History::default() };
+    let history = BuildHistory { pins, ..BuildHistory::default() };
     let claims = Claims::default();
     let report = side_build::run(job, &spec, &goal, history, &claims).await?;
 

@@ -3,22 +3,22 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use enginery_artifact::Launch;
+use enginery_artifact::LaunchSettings;
 use enginery_base::clock::now;
 use enginery_base::error::{Error, Result};
 use enginery_base::logging;
-use enginery_executor::Start;
-use enginery_executor::supervisor::{Owner, Pool};
-use enginery_server::Served;
+use enginery_executor::StartRequest;
+use enginery_executor::supervisor::{ReplicaListener, ReplicaPool};
+use enginery_server::ReplyStats;
 
 use super::context::JobContext;
 use crate::reconcile::policy::{FailureKind, ReplicaFailure};
 use crate::store::Release;
 
 /// Passes the events of a job's replicas on to the log, the metrics and the job's controller.
-struct ReplicaListener(JobContext);
+struct JobReplicaListener(JobContext);
 
-impl ReplicaListener {
+impl JobReplicaListener {
     /// Reads the name from the route if it can, because a replica outlasts a rename of its job.
     fn job_name(&self) -> String {
         match self.0.route() {
@@ -28,12 +28,12 @@ impl ReplicaListener {
     }
 }
 
-impl Owner for ReplicaListener {
+impl ReplicaListener for JobReplicaListener {
     fn log(&self, line: &str) {
-        logging::of_job(&self.job_name(), None, &format!("replica: {line}"));
+        logging::log_job_line(&self.job_name(), None, &format!("replica: {line}"));
     }
 
-    fn served(&self, reply: Served) {
+    fn served(&self, reply: ReplyStats) {
         self.0.services.metrics.record_reply(&self.job_name(), &reply);
     }
 
@@ -46,7 +46,7 @@ impl Owner for ReplicaListener {
 /// Starts the current release's replicas, and routes to them.
 pub async fn serve(job: &JobContext, release: &Release) {
     let services = &job.services;
-    let bytes = release.report.memory();
+    let bytes = release.report.serve_memory_bytes;
     let is_in_demand = job.route().is_none_or(|route| route.is_in_demand());
     let needs_eviction = !services.memory.fits_now(bytes) && services.memory.could_fit(job.id, bytes);
     // No other job is unloaded for one that nobody has asked for, as after a restart. It loads on demand instead.
@@ -62,13 +62,13 @@ pub async fn serve(job: &JobContext, release: &Release) {
 }
 
 /// Sends the job's requests to `pool`, and wakes the other jobs that this can affect.
-pub fn route_to(job: &JobContext, release: &Release, pool: Option<Arc<Pool>>) {
+pub fn route_to(job: &JobContext, release: &Release, pool: Option<Arc<ReplicaPool>>) {
     let services = &job.services;
     services.routes.set(&job.record, release, pool);
     // Beside a pinned job, an unloaded one may no longer fit.
     if release.is_pinned() {
         for route in services.routes.all() {
-            if route.rests {
+            if route.is_unloaded {
                 services.registry.wake(route.job);
             }
         }
@@ -86,7 +86,7 @@ pub fn withdraw(job: &JobContext) {
 /// Fails the waiting requests if the current release needs the same replicas as `release`, which did not start.
 pub fn fail_requests_waiting_for(job: &JobContext, release: &Release, error: Error) {
     if let Some(route) = job.route()
-        && route.live().is_none()
+        && route.live_pool().is_none()
         && route.release.launch() == release.launch()
     {
         job.services.routes.fail(job.id, error);
@@ -97,8 +97,8 @@ pub fn fail_requests_waiting_for(job: &JobContext, release: &Release, error: Err
 /// so that the job does not seem ready.
 pub fn cancel_unload_if_too_large(job: &JobContext) {
     if let Some(route) = job.route()
-        && route.rests
-        && !job.services.memory.could_fit(job.id, route.release.report.memory())
+        && route.is_unloaded
+        && !job.services.memory.could_fit(job.id, route.release.report.serve_memory_bytes)
     {
         job.route_without_replicas(&route.release);
     }
@@ -124,19 +124,19 @@ struct IdleTimer {
 
 /// Returns `None` unless the job has live replicas and `serve.idle_unload`.
 fn idle_timer(job: &JobContext) -> Option<IdleTimer> {
-    let route = job.route().filter(|route| route.live().is_some())?;
+    let route = job.route().filter(|route| route.live_pool().is_some())?;
     let limit = route.release.serve.as_ref()?.idle_time()?;
     Some(IdleTimer { elapsed: route.demand.idle_for(), limit })
 }
 
 /// Returns ready replicas for the release: the current ones if they match, or else new ones. A release that is not
 /// served gets `None`. A failure is recorded before it is returned.
-pub async fn ensure_pool(job: &JobContext, release: &Release) -> Result<Option<Arc<Pool>>> {
+pub async fn ensure_pool(job: &JobContext, release: &Release) -> Result<Option<Arc<ReplicaPool>>> {
     let Some(launch) = release.launch() else { return Ok(None) };
     // The route must be dropped before the start. It keeps the old replicas alive, and their memory may be needed.
     let mut is_released = false;
     if let Some(route) = job.route() {
-        if let Some(pool) = route.live()
+        if let Some(pool) = route.live_pool()
             && pool.launch == launch
             && pool.is_intact()
         {
@@ -146,12 +146,13 @@ pub async fn ensure_pool(job: &JobContext, release: &Release) -> Result<Option<A
     }
     let began_at = now();
     let started = async {
-        let lease = job.services.memory.acquire(job.id, job.name(), release.report.memory()).await?;
-        let start = Start {
+        let lease =
+            job.services.memory.acquire(job.id, job.name(), release.report.serve_memory_bytes).await?;
+        let start = StartRequest {
             job: &release.report.job,
             launch: launch.clone(),
             lease,
-            owner: Arc::new(ReplicaListener(job.clone())),
+            owner: Arc::new(JobReplicaListener(job.clone())),
             is_urgent: is_released,
         };
         job.services.executor.replicas.start(start).await
@@ -167,7 +168,7 @@ pub async fn ensure_pool(job: &JobContext, release: &Release) -> Result<Option<A
 pub async fn reap_dead_pool(job: &JobContext) {
     let Some(route) = job.route() else { return };
     let Some(pool) = &route.pool else { return };
-    let Some(error) = pool.death() else { return };
+    let Some(error) = pool.failure() else { return };
     job.services.metrics.count_crash(job.name());
     record_failure(job, pool.launch.clone(), error, FailureKind::Crash).await;
     job.route_without_replicas(&route.release);
@@ -175,12 +176,12 @@ pub async fn reap_dead_pool(job: &JobContext) {
 
 /// Replaces the replicas that have died while others serve.
 pub async fn replace_dead(job: &JobContext) {
-    let Some(pool) = job.route().and_then(|route| route.live().cloned()) else { return };
+    let Some(pool) = job.route().and_then(|route| route.live_pool().cloned()) else { return };
     let began_at = now();
-    for (member, error) in pool.losses() {
+    for (member, error) in pool.failed_members() {
         job.services.metrics.count_crash(job.name());
         job.log(None, &format!("error: {error}\nthe other replicas serve on, and it starts again")).await;
-        let listener = Arc::new(ReplicaListener(job.clone()));
+        let listener = Arc::new(JobReplicaListener(job.clone()));
         if let Err(error) = job.services.executor.replicas.replace(&pool, member, listener).await {
             job.log_error(&error).await;
         }
@@ -188,7 +189,7 @@ pub async fn replace_dead(job: &JobContext) {
     job.transient.replacements.lock().unwrap().record(began_at, now());
 }
 
-async fn record_failure(job: &JobContext, launch: Launch, error: Error, kind: FailureKind) {
+async fn record_failure(job: &JobContext, launch: LaunchSettings, error: Error, kind: FailureKind) {
     job.log_error(&error).await;
     let mut failures = job.transient.replica_failures.lock().unwrap();
     ReplicaFailure::record(&mut failures, launch, error, kind, now());

@@ -4,22 +4,22 @@ use std::path::Path;
 
 use enginery_artifact::{Recipe, Report, engine};
 use enginery_base::error::{Error, Result};
-use enginery_base::state::State;
+use enginery_base::state::StateFolder;
 use enginery_build::Regate;
 use enginery_compiler::calibrate::Method;
 use enginery_model::files::CHAT_TEMPLATE;
 use enginery_model::{Files, digest};
-use enginery_spec::quantization::{Quantization, Weights};
+use enginery_spec::quantization::{Quantization, WeightsSetting};
 use enginery_spec::{Job, Origin};
 
 /// Overwrites `job`, the last spec, with what the release's report and recipe say. A wrong reconstruction does no
 /// harm, because the build checks the files that it finds against the recipe.
-pub fn restore_spec(mut job: Job, regate: &Regate, state: &State) -> Result<Job> {
+pub fn restore_spec(mut job: Job, regate: &Regate, state: &StateFolder) -> Result<Job> {
     let Regate { report, recipe } = regate;
     let engine_folder = state.engine(&report.engine);
     if report.text_sha256.is_none() {
         job.gate_text = None;
-    } else if report.text_sha256 != job.text_sha256() {
+    } else if report.text_sha256 != job.gate_text_sha256() {
         return Err(Error::stall("the text that it was gated on is gone", "restore it in `validate.file`"));
     }
     // The gate's limits come from the report. Nothing records which files the reference and the served adapters had.
@@ -32,7 +32,7 @@ pub fn restore_spec(mut job: Job, regate: &Regate, state: &State) -> Result<Job>
         restore_embedded_target(&mut job, report);
     }
     if report.is_adopted() {
-        job.origin = Origin::Engine(engine::pin(&engine_folder)?.0);
+        job.origin = Origin::Engine(engine::read_pin(&engine_folder)?.0);
         job.changes = Default::default();
         job.template = None;
         job.spec.quantization.kv_cache = Some(report.load.kv_cache);
@@ -42,7 +42,7 @@ pub fn restore_spec(mut job: Job, regate: &Regate, state: &State) -> Result<Job>
     job.origin = restore_origin(report, recipe);
     if let Some(precision) = recipe.precision {
         // Nothing is compiled, so these only size the plan.
-        job.spec.quantization.weights = Some(Weights::Ggml(precision.weights));
+        job.spec.quantization.weights = Some(WeightsSetting::Ggml(precision.weights));
         job.spec.quantization.method = Some(Method::Rtn);
     }
     restore_changes(&mut job, recipe);

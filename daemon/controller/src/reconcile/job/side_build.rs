@@ -3,7 +3,7 @@
 use enginery_artifact::{Journal, Report};
 use enginery_base::error::Result;
 use enginery_base::state::claims::Claims;
-use enginery_build::History;
+use enginery_build::BuildHistory;
 use enginery_spec::Job;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -14,12 +14,12 @@ pub async fn run(
     job: &JobContext,
     spec: &Job,
     goal: &str,
-    history: History,
+    history: BuildHistory,
     claims: &Claims,
 ) -> Result<Report> {
     let executor = &job.services.executor.builds;
     let build = |journal| async move { executor.build(spec, goal, history, claims, &journal).await };
-    Journal::keep(build, |_| async {}).await
+    Journal::run(build, |_| async {}).await
 }
 
 /// Stops the task, if there is one, and waits until it has ended.

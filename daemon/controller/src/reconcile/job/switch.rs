@@ -6,26 +6,26 @@
 use std::sync::Arc;
 
 use enginery_base::error::Result;
-use enginery_executor::supervisor::Pool;
+use enginery_executor::supervisor::ReplicaPool;
 
 use super::context::JobContext;
 use super::{crash, replicas};
 use crate::reconcile::policy::{Fallback, Observed, Rollback};
 use crate::reconcile::rollback_slot::rollback_cancelled;
-use crate::store::{Blocker, Cause, Provenance, Release};
+use crate::store::{Blocker, Provenance, Release, ReleaseCause};
 
 /// Switches to a release that the spec asks for, unless the job has changed since it was observed.
 pub async fn release(
     job: &JobContext,
     release: &Release,
-    pool: Option<Arc<Pool>>,
+    pool: Option<Arc<ReplicaPool>>,
     observed: &Observed,
 ) -> Result<()> {
     let is_candidate = observed.candidate().as_ref() == Some(release);
     let provenance = match &observed.provenance {
         // The current release with fewer names still comes from its old commit, and may still be a rollback.
         Some(current) if !is_candidate => current.clone(),
-        _ => Provenance { commit: observed.job.spec_commit.clone(), cause: Cause::Spec, reason: None },
+        _ => Provenance { commit: observed.job.spec_commit.clone(), cause: ReleaseCause::Spec, reason: None },
     };
     // A change to `serve` alone is not announced.
     let is_same_build = observed.release.as_ref().is_some_and(|current| current.build == release.build);
@@ -45,7 +45,11 @@ pub async fn release(
 
 /// Completes a rollback and answers the users who wait for it, unless it has been cancelled. `started` is the outcome
 /// of starting the target's replicas.
-pub async fn finish_rollback(job: &JobContext, rollback: &Rollback, started: Result<Option<Arc<Pool>>>) {
+pub async fn finish_rollback(
+    job: &JobContext,
+    rollback: &Rollback,
+    started: Result<Option<Arc<ReplicaPool>>>,
+) {
     let Some(pending) = job.transient.rollback.take(&rollback.request) else { return };
     let outcome = match started {
         Ok(pool) => roll_back(job, rollback, pool).await,
@@ -54,7 +58,7 @@ pub async fn finish_rollback(job: &JobContext, rollback: &Rollback, started: Res
     pending.reply(outcome);
 }
 
-async fn roll_back(job: &JobContext, rollback: &Rollback, pool: Option<Arc<Pool>>) -> Result<()> {
+async fn roll_back(job: &JobContext, rollback: &Rollback, pool: Option<Arc<ReplicaPool>>) -> Result<()> {
     let Rollback { target, provenance, abandoned, .. } = rollback;
     let store = &job.services.store;
     // A damaged release can be replaced by an intact copy of the same bytes, which must not be blocked.
@@ -66,7 +70,7 @@ async fn roll_back(job: &JobContext, rollback: &Rollback, pool: Option<Arc<Pool>
     };
     let messages = job.services.outbox.release_messages(job.name(), target, provenance);
     // A rollback must work on a full disk too.
-    job.services.state.trim_ballast();
+    job.services.state.update_ballast();
     if !store.record_earlier_release(&job.record, target, provenance, blocker, &messages).await? {
         return Err(rollback_cancelled("the job has just been renamed or removed"));
     }
@@ -83,7 +87,7 @@ async fn roll_back(job: &JobContext, rollback: &Rollback, pool: Option<Arc<Pool>
     Ok(())
 }
 
-pub async fn fall_back(job: &JobContext, fallback: &Fallback, pool: Option<Arc<Pool>>) -> Result<()> {
+pub async fn fall_back(job: &JobContext, fallback: &Fallback, pool: Option<Arc<ReplicaPool>>) -> Result<()> {
     let Fallback { target, provenance, blocker, explanation } = fallback;
     let messages = job.services.outbox.release_messages(job.name(), target, provenance);
     let store = &job.services.store;
@@ -95,7 +99,7 @@ pub async fn fall_back(job: &JobContext, fallback: &Fallback, pool: Option<Arc<P
 }
 
 /// Routes to a release that has just been recorded, and has it announced and uploaded.
-async fn activate(job: &JobContext, release: &Release, pool: Option<Arc<Pool>>, log_line: &str) {
+async fn activate(job: &JobContext, release: &Release, pool: Option<Arc<ReplicaPool>>, log_line: &str) {
     crash::point("during", "release");
     replicas::route_to(job, release, pool);
     crash::point("after", "release");

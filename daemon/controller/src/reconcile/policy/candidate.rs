@@ -122,6 +122,6 @@ impl Observed {
             return false;
         }
         let Some(failure) = self.replica_failure(candidate) else { return false };
-        failure.count > MAX_ATTEMPTS && !failure.error.class.passes()
+        failure.count > MAX_ATTEMPTS && !failure.error.class.is_transient()
     }
 }

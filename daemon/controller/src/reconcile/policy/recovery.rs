@@ -6,7 +6,7 @@ use enginery_spec::Serve;
 use super::observed::{Observed, RollbackRequest, UnusableRelease};
 use super::retry::ReplicaFailure;
 use super::step::{Fallback, JobStep, Rollback};
-use crate::store::{Blocker, BuildState, Cause, EarlierRelease, Provenance, Release};
+use crate::store::{Blocker, BuildState, EarlierRelease, Provenance, Release, ReleaseCause};
 
 /// After this many crashes in a row, the job falls back to an earlier release.
 const CRASHES_BEFORE_FALLBACK: u32 = 3;
@@ -63,7 +63,11 @@ impl Observed {
         Ok(Rollback {
             request: request.clone(),
             target: self.with_current_serve(target),
-            provenance: Provenance { commit: target.commit.clone(), cause: Cause::Rollback, reason: None },
+            provenance: Provenance {
+                commit: target.commit.clone(),
+                cause: ReleaseCause::Rollback,
+                reason: None,
+            },
             abandoned: abandoned.clone(),
         })
     }
@@ -142,7 +146,7 @@ impl Observed {
         let reason = Some(explanation.clone());
         Some(Fallback {
             target: self.with_current_serve(target),
-            provenance: Provenance { commit: target.commit.clone(), cause: Cause::Fallback, reason },
+            provenance: Provenance { commit: target.commit.clone(), cause: ReleaseCause::Fallback, reason },
             blocker: None,
             explanation,
         })
@@ -156,7 +160,11 @@ impl Observed {
             .find(|earlier| self.with_current_serve(earlier).launch().as_ref() != Some(launch))?;
         Some(Fallback {
             target: self.with_current_serve(target),
-            provenance: Provenance { commit: target.commit.clone(), cause: Cause::Fallback, reason: None },
+            provenance: Provenance {
+                commit: target.commit.clone(),
+                cause: ReleaseCause::Fallback,
+                reason: None,
+            },
             blocker: Some(Blocker::Crash { launch: launch.clone().into(), error: error.to_string() }),
             explanation: format!("the engine {} kept failing", launch.engine),
         })
@@ -170,11 +178,11 @@ impl Observed {
     /// Returns the failure of a release that crashes so often that the job should fall back. A release that is a
     /// fallback itself is exempt: the fault is then the host's, and no older release would do better.
     fn crash_loop(&self) -> Option<&ReplicaFailure> {
-        if self.is_unloaded() || self.provenance.as_ref()?.cause == Cause::Fallback {
+        if self.is_unloaded() || self.provenance.as_ref()?.cause == ReleaseCause::Fallback {
             return None;
         }
         let failure = self.replica_failure(self.release.as_ref()?)?;
-        let is_loop = failure.count >= CRASHES_BEFORE_FALLBACK && !failure.error.class.passes();
+        let is_loop = failure.count >= CRASHES_BEFORE_FALLBACK && !failure.error.class.is_transient();
         is_loop.then_some(failure)
     }
 

@@ -1,7 +1,7 @@
 //! Counts failures, and says when to try again. All times and delays are in milliseconds.
 
-use enginery_artifact::Launch;
-use enginery_base::error::{Class, Error};
+use enginery_artifact::LaunchSettings;
+use enginery_base::error::{Error, ErrorClass};
 
 /// After this many failed attempts, a job shows as failed.
 pub const MAX_ATTEMPTS: u32 = 5;
@@ -15,11 +15,11 @@ pub fn backoff(failures: u32) -> i64 {
 }
 
 /// Returns how long after a failed attempt the next one starts, or `None` if there is to be no other.
-pub fn retry_delay(class: Class, attempt: u32) -> Option<i64> {
+pub fn retry_delay(class: ErrorClass, attempt: u32) -> Option<i64> {
     match class {
-        Class::Stall | Class::Denied | Class::Usage => None,
-        Class::Retry if attempt >= MAX_ATTEMPTS => None,
-        Class::Retry | Class::Wait | Class::Unreachable => Some(backoff(attempt)),
+        ErrorClass::Stall | ErrorClass::Denied | ErrorClass::Usage => None,
+        ErrorClass::Retry if attempt >= MAX_ATTEMPTS => None,
+        ErrorClass::Retry | ErrorClass::Wait | ErrorClass::Unreachable => Some(backoff(attempt)),
     }
 }
 
@@ -31,7 +31,7 @@ fn is_recent(time: i64, since: i64, now: i64) -> bool {
 /// The recent failures of replicas with the same launch settings.
 #[derive(Debug, Clone)]
 pub struct ReplicaFailure {
-    pub launch: Launch,
+    pub launch: LaunchSettings,
     /// The error of the last failure.
     pub error: Error,
     /// A count of 1 is a single crash: the replica restarts at once, and the job does not show as failed.
@@ -50,7 +50,13 @@ pub enum FailureKind {
 
 impl ReplicaFailure {
     /// Adds a failure to `failures`, and drops those that are no longer recent.
-    pub fn record(failures: &mut Vec<Self>, launch: Launch, error: Error, kind: FailureKind, now: i64) {
+    pub fn record(
+        failures: &mut Vec<Self>,
+        launch: LaunchSettings,
+        error: Error,
+        kind: FailureKind,
+        now: i64,
+    ) {
         let (min_count, failing_since) = match kind {
             FailureKind::Crash => (1, now),
             // However long the start took, that time does not count as time without a failure.
@@ -60,7 +66,9 @@ impl ReplicaFailure {
         let previous = failures.extract_if(.., |failure| failure.launch == launch).next();
         // A lack of memory or of a node is not the release's fault, so it does not add to the count of crashes.
         let previous_count = match previous {
-            Some(previous) if previous.error.class.passes() == error.class.passes() => previous.count,
+            Some(previous) if previous.error.class.is_transient() == error.class.is_transient() => {
+                previous.count
+            }
             _ => 0,
         };
         let count = (previous_count + 1).max(min_count);
@@ -143,15 +151,15 @@ pub fn next_attempt_at(attempts: Option<&Attempts>) -> Option<i64> {
 mod tests {
     use super::*;
 
-    fn delays_in_seconds(class: Class) -> Vec<i64> {
+    fn delays_in_seconds(class: ErrorClass) -> Vec<i64> {
         (1..=8).map(|attempt| retry_delay(class, attempt).unwrap_or(0) / 1000).collect()
     }
 
     #[test]
     fn only_transient_faults_are_retried_without_end() {
-        assert_eq!(delays_in_seconds(Class::Stall), [0; 8]);
-        assert_eq!(delays_in_seconds(Class::Retry), [1, 2, 4, 8, 0, 0, 0, 0]);
-        assert_eq!(delays_in_seconds(Class::Unreachable), [1, 2, 4, 8, 16, 32, 60, 60]);
+        assert_eq!(delays_in_seconds(ErrorClass::Stall), [0; 8]);
+        assert_eq!(delays_in_seconds(ErrorClass::Retry), [1, 2, 4, 8, 0, 0, 0, 0]);
+        assert_eq!(delays_in_seconds(ErrorClass::Unreachable), [1, 2, 4, 8, 16, 32, 60, 60]);
     }
 
     #[test]

@@ -9,8 +9,7 @@ use reqwest::Url;
 const TOKEN_USER: &str = "x-access-token";
 
 #[derive(Clone)]
-// RENAME: GitAddress
-pub struct Address {
+pub struct GitAddress {
     /// The address without credentials, so that it can be shown and passed as an argument.
     pub url: String,
     /// The user name of an HTTP address. It may be a token itself, so it is never shown.
@@ -34,10 +33,9 @@ pub struct WebLocation {
     pub path: Vec<String>,
 }
 
-impl Address {
+impl GitAddress {
     /// Whether `text` names a repository and not a folder: `scheme://…`, or ssh's `user@host:path`.
-    // RENAME: is_git_address
-    pub fn is_one(text: &str) -> bool {
+    pub fn is_git_address(text: &str) -> bool {
         let is_scp_style =
             text.split_once(':').is_some_and(|(host, _)| !host.contains('/') && host.contains(['@', '.']));
         text.contains("://") || (is_scp_style && !std::path::Path::new(text).exists())

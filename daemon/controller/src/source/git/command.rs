@@ -5,12 +5,12 @@ use std::ffi::OsStr;
 use std::process::Stdio;
 use std::time::Duration;
 
-use enginery_base::error::{Class, Error, Result};
+use enginery_base::error::{Error, ErrorClass, Result};
 use enginery_base::secrets;
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::process::Command;
 
-use super::address::Address;
+use super::address::GitAddress;
 
 const TIME_LIMIT: Duration = Duration::from_secs(300);
 /// An error quotes at most this much of git's standard error.
@@ -30,22 +30,21 @@ const SETTINGS: [&str; 7] = [
 const HOOK_VARIABLES: [&str; 5] =
     ["GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_COMMON_DIR"];
 
-// RENAME: GitCommand
-pub struct Git(Command);
+pub struct GitCommand(Command);
 
 /// Kills a process group when it is dropped, which ends ssh and git's other helpers too.
 struct KillGroupOnDrop(Option<Pid>);
 
-impl Default for Git {
+impl Default for GitCommand {
     fn default() -> Self {
         Self::new()
     }
 }
 
-impl Git {
+impl GitCommand {
     pub fn new() -> Self {
         let mut command = Command::new("git");
-        secrets::withhold(command.as_std_mut());
+        secrets::remove_from_environment(command.as_std_mut());
         for name in HOOK_VARIABLES {
             command.env_remove(name);
         }
@@ -64,7 +63,7 @@ impl Git {
         Self(command)
     }
 
-    pub(super) fn with_credentials(mut self, address: &Address) -> Self {
+    pub(super) fn with_credentials(mut self, address: &GitAddress) -> Self {
         let credentials = address.credentials();
         for setting in &credentials.settings {
             self.0.args(["-c", setting]);
@@ -74,8 +73,7 @@ impl Git {
     }
 
     /// Ignores the user's and the system's git config, so that a commit's attributes find no filter to run.
-    // RENAME: without_user_config
-    pub fn unconfigured(mut self) -> Self {
+    pub fn without_user_config(mut self) -> Self {
         self.0.envs([("GIT_CONFIG_NOSYSTEM", "1"), ("GIT_CONFIG_GLOBAL", "/dev/null")]);
         self
     }
@@ -96,7 +94,7 @@ impl Git {
         self.0.args(arguments).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let child = self.0.process_group(0).kill_on_drop(true).spawn().map_err(|cause| {
             Error::new(
-                Class::Usage,
+                ErrorClass::Usage,
                 format!("git cannot be run: {cause}"),
                 "install git, and put it on the PATH",
             )
@@ -104,7 +102,7 @@ impl Git {
         let mut group = KillGroupOnDrop(child.id().and_then(|id| Pid::from_raw(id as i32)));
         let failed = |cause: &str| {
             Error::new(
-                Class::Retry,
+                ErrorClass::Retry,
                 format!("git {}: {cause}", arguments[0]),
                 "if this repeats, check the disk",
             )

@@ -6,12 +6,12 @@ mod command;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use enginery_base::error::{Class, Error, Result};
+use enginery_base::error::{Error, ErrorClass, Result};
 use enginery_base::secrets::GIT_TOKEN;
 
-pub use self::address::{Address, WebLocation};
-pub use self::command::Git;
-use super::snapshot::Snapshot;
+pub use self::address::{GitAddress, WebLocation};
+pub use self::command::GitCommand;
+use super::snapshot::SourceSnapshot;
 
 /// The ref in the clone that the followed branch or tag is fetched into.
 const FETCHED_REF: &str = "refs/enginery/source";
@@ -21,7 +21,7 @@ const SHA256_HEX_DIGITS: usize = 64;
 
 #[derive(Clone)]
 pub struct Repository {
-    pub address: Address,
+    pub address: GitAddress,
     /// The ref to follow, such as `HEAD`, `refs/heads/main` or `refs/tags/v1`.
     pub reference: String,
     /// The folder of specs within the commit.
@@ -32,12 +32,13 @@ pub struct Repository {
 
 impl Repository {
     /// Returns the specs of the commit that the remote has now.
-    pub async fn read(&self) -> Result<Snapshot> {
+    pub async fn read(&self) -> Result<SourceSnapshot> {
         let commit = self.update_or_clone_anew().await?;
-        let files = self.files().canonicalize().map_err(Error::io(&self.files()))?;
+        let files = self.checkout_folder().canonicalize().map_err(Error::io(&self.checkout_folder()))?;
         let root = files.join(&self.subfolder);
-        let snapshot = tokio::task::spawn_blocking(move || Snapshot::of_commit(&root, &files)).await?;
-        Ok(Snapshot { commit: Some(commit), ..snapshot })
+        let snapshot =
+            tokio::task::spawn_blocking(move || SourceSnapshot::read_checkout(&root, &files)).await?;
+        Ok(SourceSnapshot { commit: Some(commit), ..snapshot })
     }
 
     /// Whether `head` is `commit` or a descendant of it. `commit` may be abbreviated.
@@ -49,13 +50,15 @@ impl Repository {
     /// Updates the clone, and replaces it if it seems broken. Returns the commit that is checked out.
     async fn update_or_clone_anew(&self) -> Result<String> {
         match self.update().await {
-            Err(error) if error.class == Class::Retry => {}
+            Err(error) if error.class == ErrorClass::Retry => {}
             outcome => return outcome,
         }
         // A clone is thrown away only if the remote can give it again, and the failure repeats.
         self.remote_head().await?;
         match self.update().await {
-            Err(error) if error.class == Class::Retry => tracing::warn!("the clone is made anew: {error}"),
+            Err(error) if error.class == ErrorClass::Retry => {
+                tracing::warn!("the clone is made anew: {error}")
+            }
             outcome => return outcome,
         }
         if fs::remove_dir_all(self.clone_folder()).is_err() {
@@ -73,7 +76,7 @@ impl Repository {
         let refspec = format!("+{}:{FETCHED_REF}", self.reference);
         let fetch =
             ["fetch", "--quiet", "--no-tags", "--no-recurse-submodules", "--", &self.address.url, &refspec];
-        Git::new().with_credentials(&self.address).option("--git-dir", &clone).run(&fetch).await?;
+        GitCommand::new().with_credentials(&self.address).option("--git-dir", &clone).run(&fetch).await?;
         let commit =
             self.local_git().run(&["rev-parse", "--verify", &format!("{FETCHED_REF}^{{commit}}")]).await?;
         self.check_out(&commit).await?;
@@ -95,9 +98,12 @@ impl Repository {
     /// also undoes whatever was done to the files by hand.
     async fn check_out(&self, commit: &str) -> Result<()> {
         self.check_size(commit).await?;
-        fs::create_dir_all(self.files()).map_err(Error::io(&self.files()))?;
-        let git_in_checkout =
-            || self.local_git().option("--work-tree", self.files()).option("-C", self.files());
+        fs::create_dir_all(self.checkout_folder()).map_err(Error::io(&self.checkout_folder()))?;
+        let git_in_checkout = || {
+            self.local_git()
+                .option("--work-tree", self.checkout_folder())
+                .option("-C", self.checkout_folder())
+        };
         git_in_checkout().run(&["read-tree", "--reset", "-u", commit]).await?;
         git_in_checkout().run(&["clean", "-ffdxq"]).await.map(drop)
     }
@@ -126,11 +132,11 @@ impl Repository {
             "check the address, the network, and {GIT_TOKEN} or the ssh key and known hosts; no job is removed meanwhile"
         );
         let listing =
-            Git::new().with_credentials(&self.address).run(&["ls-remote", "--", url, reference]).await;
+            GitCommand::new().with_credentials(&self.address).run(&["ls-remote", "--", url, reference]).await;
         let listing = listing.map_err(|error| {
             let cause = error.to_string();
             Error::new(
-                Class::Unreachable,
+                ErrorClass::Unreachable,
                 format!("{url} cannot be read: {}", cause.trim_start_matches("git ls-remote: ")),
                 hint,
             )
@@ -141,8 +147,8 @@ impl Repository {
     }
 
     /// Returns a git command that works on the clone, and does not reach the remote.
-    fn local_git(&self) -> Git {
-        Git::new().unconfigured().option("--git-dir", self.clone_folder())
+    fn local_git(&self) -> GitCommand {
+        GitCommand::new().without_user_config().option("--git-dir", self.clone_folder())
     }
 
     fn clone_folder(&self) -> PathBuf {
@@ -150,15 +156,13 @@ impl Repository {
     }
 
     /// Returns the folder that the commit is checked out in.
-    // RENAME: checkout_folder
-    pub fn files(&self) -> PathBuf {
+    pub fn checkout_folder(&self) -> PathBuf {
         self.folder.join("files")
     }
 }
 
 /// Parses the option that names a folder within a commit.
-// RENAME: parse_subfolder
-pub fn subfolder(text: &str) -> Result<PathBuf, String> {
+pub fn parse_subfolder(text: &str) -> Result<PathBuf, String> {
     use std::path::Component::{CurDir, Normal};
     let parts = Path::new(text).components().filter(|part| *part != CurDir);
     if parts.clone().all(|part| matches!(part, Normal(_))) {
@@ -169,8 +173,7 @@ pub fn subfolder(text: &str) -> Result<PathBuf, String> {
 }
 
 /// Parses an option that names a branch or a tag.
-// RENAME: parse_reference_name
-pub fn reference_name(text: &str) -> Result<String, String> {
+pub fn parse_reference_name(text: &str) -> Result<String, String> {
     let is_name = enginery_spec::is_revision(text)
         && !text.contains([':', '*', '?', '[', '^', '~'])
         && !text.contains("..");

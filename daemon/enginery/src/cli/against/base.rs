@@ -3,27 +3,24 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use enginery_base::digests::Digests;
-use enginery_base::error::{Class, Error, Result};
+use enginery_base::digests::DigestCache;
+use enginery_base::error::{Error, ErrorClass, Result};
 use enginery_base::state::private;
-use enginery_controller::source::git::{Address, Git, Repository};
-use enginery_controller::source::{Snapshot, Wanted, settle};
+use enginery_controller::source::git::{GitAddress, GitCommand, Repository};
+use enginery_controller::source::{DesiredJob, SourceSnapshot, resolve_jobs};
 use enginery_spec::{Outline, Selector};
 use reqwest::Method;
 
-use crate::api::{Outlined, Specs};
-use crate::cli::remote::Remote;
+use crate::api::{OutlinedSpec, SpecList};
+use crate::cli::daemon_client::DaemonClient;
 
 /// The two sides of a comparison.
-// RENAME: ComparisonInput
-pub struct Base {
+pub struct ComparisonInput {
     /// The specs to compare with, by their jobs' names.
-    // RENAME: old_specs
-    pub specs: BTreeMap<String, Outlined>,
+    pub old_specs: BTreeMap<String, OutlinedSpec>,
     pub selectors: Vec<Selector>,
     /// The specs as they are now, before any is selected.
-    // RENAME: new_specs
-    pub now: Snapshot,
+    pub new_specs: SourceSnapshot,
 }
 
 /// The git work tree that holds the specs.
@@ -49,7 +46,7 @@ impl WorkTree {
     }
 
     /// Reads the specs at the same paths in `checkout`, which is this work tree or another commit's files.
-    fn read_specs_in(&self, checkout: &Path) -> Snapshot {
+    fn read_specs_in(&self, checkout: &Path) -> SourceSnapshot {
         let paths: Vec<_> = self.spec_paths.iter().map(|path| checkout.join(path)).collect();
         read_specs(&paths, Some(checkout))
     }
@@ -57,8 +54,8 @@ impl WorkTree {
 
 /// Reads the specs in files and folders, as one daemon would see them. With a `checkout`, they may name no file outside
 /// of it, as with a git source.
-fn read_specs(paths: &[PathBuf], checkout: Option<&Path>) -> Snapshot {
-    let mut merged = Snapshot::default();
+fn read_specs(paths: &[PathBuf], checkout: Option<&Path>) -> SourceSnapshot {
+    let mut merged = SourceSnapshot::default();
     for (index, path) in paths.iter().enumerate() {
         if !path.exists() {
             continue;
@@ -69,20 +66,20 @@ fn read_specs(paths: &[PathBuf], checkout: Option<&Path>) -> Snapshot {
         for (file, specs) in snapshot.files {
             merged.files.insert(format!("{prefix}{file}"), specs);
         }
-        merged.stray.extend(snapshot.unreadable.into_values());
+        merged.stray_problems.extend(snapshot.unreadable.into_values());
     }
     merged
 }
 
-fn read_path(path: &Path, checkout: Option<&Path>) -> Snapshot {
+fn read_path(path: &Path, checkout: Option<&Path>) -> SourceSnapshot {
     if !path.is_dir() {
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        let specs = enginery_spec::read(path, &name, checkout);
-        return Snapshot { files: [(name, specs)].into(), ..Snapshot::default() };
+        let specs = enginery_spec::read_spec_file(path, &name, checkout);
+        return SourceSnapshot { files: [(name, specs)].into(), ..SourceSnapshot::default() };
     }
     match checkout {
-        Some(checkout) => Snapshot::of_commit(path, checkout),
-        None => Snapshot::read(path),
+        Some(checkout) => SourceSnapshot::read_checkout(path, checkout),
+        None => SourceSnapshot::read(path),
     }
 }
 
@@ -97,12 +94,13 @@ async fn locate_in_work_tree(path: &Path) -> Result<(PathBuf, PathBuf)> {
     };
     // The path need not exist: removing the last spec may have removed its folder too.
     let existing_folder = path.ancestors().find(|folder| folder.is_dir()).unwrap_or(&path);
-    let root = match Git::new().option("-C", existing_folder).run(&["rev-parse", "--show-toplevel"]).await {
-        Ok(root) => Path::new(&root).canonicalize().map_err(|_| not_in_git())?,
-        // This is the error for a machine without git.
-        Err(error) if error.class == Class::Usage => return Err(error),
-        Err(_) => return Err(not_in_git()),
-    };
+    let root =
+        match GitCommand::new().option("-C", existing_folder).run(&["rev-parse", "--show-toplevel"]).await {
+            Ok(root) => Path::new(&root).canonicalize().map_err(|_| not_in_git())?,
+            // This is the error for a machine without git.
+            Err(error) if error.class == ErrorClass::Usage => return Err(error),
+            Err(_) => return Err(not_in_git()),
+        };
     let rest = path.strip_prefix(existing_folder).unwrap_or(&path);
     let real_path = existing_folder.canonicalize().map_err(Error::io(existing_folder))?.join(rest);
     let relative_path = real_path.strip_prefix(&root).map_err(|_| not_in_git())?.components().collect();
@@ -110,19 +108,18 @@ async fn locate_in_work_tree(path: &Path) -> Result<(PathBuf, PathBuf)> {
 }
 
 /// Reads both sides. `against` is a daemon's URL, a repository's address, or a reference in the specs' own repository.
-// RENAME: read_both_sides
-pub async fn find(
+pub async fn read_both_sides(
     against: &str,
     paths: &[PathBuf],
     selectors: &[Selector],
-    digests: &Digests,
-) -> Result<Base> {
+    digests: &DigestCache,
+) -> Result<ComparisonInput> {
     let work_tree = WorkTree::find(paths).await;
     let may_be_daemon = against.starts_with("http")
         && against.contains("://")
         && !against.trim_end_matches('/').ends_with(".git");
     if may_be_daemon {
-        let daemon = Remote::new(Some(against))?;
+        let daemon = DaemonClient::new(Some(against))?;
         // The address may also be a git host's, which must not be sent the daemon's key.
         if daemon.is_daemon().await? {
             return compare_with_daemon(&daemon, paths, work_tree.ok(), selectors).await;
@@ -132,12 +129,13 @@ pub async fn find(
 }
 
 async fn compare_with_daemon(
-    daemon: &Remote,
+    daemon: &DaemonClient,
     paths: &[PathBuf],
     work_tree: Option<WorkTree>,
     selectors: &[Selector],
-) -> Result<Base> {
-    let Specs { specs, source } = daemon.ask_at_length(daemon.api(Method::GET, &["specs"])).await?;
+) -> Result<ComparisonInput> {
+    let SpecList { specs, source } =
+        daemon.fetch_json_without_timeout(daemon.api_request(Method::GET, &["specs"])).await?;
     let selectors = if selectors.is_empty() {
         source.select.iter().filter_map(|selector| selector.parse().ok()).collect()
     } else {
@@ -148,51 +146,57 @@ async fn compare_with_daemon(
         Some(work_tree) if daemon_follows_git => work_tree.read_specs_in(&work_tree.root),
         _ => read_specs(paths, None),
     };
-    Ok(Base { specs, selectors, now })
+    Ok(ComparisonInput { old_specs: specs, selectors, new_specs: now })
 }
 
 async fn compare_with_commit(
     against: &str,
     work_tree: &WorkTree,
     selectors: &[Selector],
-    digests: &Digests,
-) -> Result<Base> {
+    digests: &DigestCache,
+) -> Result<ComparisonInput> {
     let temporary = private::temporary_folder()?;
     let folder = temporary.path().canonicalize().map_err(Error::io(temporary.path()))?;
-    let is_repository = against.contains("://") || (against.contains('@') && Address::is_one(against));
+    let is_repository =
+        against.contains("://") || (against.contains('@') && GitAddress::is_git_address(against));
     let old_checkout = if is_repository {
         let repository = Repository {
-            address: Address::new(against)?,
+            address: GitAddress::new(against)?,
             reference: "HEAD".into(),
             subfolder: PathBuf::new(),
             folder,
         };
         repository.read().await?;
-        repository.files()
+        repository.checkout_folder()
     } else {
         check_out_aside(&work_tree.root, against, &folder).await?
     };
 
     let old_snapshot = work_tree.read_specs_in(&old_checkout).select(selectors, &[]);
-    let (old_jobs, _) = settle(&old_snapshot, &[]);
+    let (old_jobs, _) = resolve_jobs(&old_snapshot, &[]);
     let mut specs = BTreeMap::new();
     for (name, wanted) in old_jobs {
         let spec = match wanted {
-            Wanted::Valid(job) => {
-                Outlined { file: job.place.file.clone(), keys: Outline::of(&job, digests).await? }
-            }
-            Wanted::Broken { place, .. } => Outlined { file: place.file, keys: Outline::default() },
-            Wanted::Unchanged => continue,
+            DesiredJob::Valid(job) => OutlinedSpec {
+                file: job.location.file.clone(),
+                keys: Outline::from_job(&job, digests).await?,
+            },
+            DesiredJob::Broken { place, .. } => OutlinedSpec { file: place.file, keys: Outline::default() },
+            DesiredJob::Unchanged => continue,
         };
         specs.insert(name, spec);
     }
-    Ok(Base { specs, selectors: selectors.to_vec(), now: work_tree.read_specs_in(&work_tree.root) })
+    Ok(ComparisonInput {
+        old_specs: specs,
+        selectors: selectors.to_vec(),
+        new_specs: work_tree.read_specs_in(&work_tree.root),
+    })
 }
 
 /// Writes a commit's files into `folder`, and returns where they are. It uses an index of its own, so the user's checkout
 /// is not touched.
 async fn check_out_aside(repository: &Path, reference: &str, folder: &Path) -> Result<PathBuf> {
-    let git = || Git::new().option("-C", repository);
+    let git = || GitCommand::new().option("-C", repository);
     let revision = format!("{reference}^{{commit}}");
     let Ok(commit) = git().run(&["rev-parse", "--verify", "--quiet", "--end-of-options", &revision]).await
     else {

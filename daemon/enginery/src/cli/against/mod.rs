@@ -8,22 +8,22 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use enginery_artifact::Journal;
-use enginery_base::error::{Class, Error, Result};
+use enginery_base::error::{Error, ErrorClass, Result};
 use enginery_base::state::claims::Claims;
-use enginery_build::{BuildConfig, Builder, History};
-use enginery_controller::source::{Known, Wanted, settle};
+use enginery_build::{BuildConfig, BuildHistory, Builder};
+use enginery_controller::source::{DesiredJob, KnownJob, resolve_jobs};
 use enginery_model::Problem;
 use enginery_plan::Plan;
 use enginery_spec::quantization::CheckpointKind;
-use enginery_spec::{Effect, Job, Origin, Outline, Selector, likeness};
+use enginery_spec::{ChangeEffect, Job, Origin, Outline, Selector, likeness};
 use serde_json::Value;
 
-use self::base::Base;
+use self::base::ComparisonInput;
 use self::comparison::{Action, Change, Comparison, Entry};
-use super::exit::{Outcome, exit_code_after};
+use super::exit::{CommandResult, exit_code_after};
 use super::print;
 use super::progress::{self, StepTimes};
-use crate::api::Outlined;
+use crate::api::OutlinedSpec;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum OutputFormat {
@@ -40,9 +40,9 @@ pub async fn run(
     selectors: &[Selector],
     config: &BuildConfig,
     format: OutputFormat,
-) -> Outcome {
-    let Base { specs: mut before, selectors, now } =
-        base::find(against, paths, selectors, &config.digests).await?;
+) -> CommandResult {
+    let ComparisonInput { old_specs: mut before, selectors, new_specs: now } =
+        base::read_both_sides(against, paths, selectors, &config.digests).await?;
     // A missing path that had specs before was removed by the change, which is no error.
     if before.is_empty()
         && let Some(missing) = paths.iter().find(|path| !path.exists())
@@ -53,14 +53,14 @@ pub async fn run(
         ));
     }
     // As on a daemon, a broken file holds the jobs that it had.
-    let known = before.iter().map(|(name, spec)| Known {
+    let known = before.iter().map(|(name, spec)| KnownJob {
         name: name.clone(),
         file: spec.file.clone(),
         aliases: Vec::new(),
         was_valid: true,
     });
-    let known: Vec<Known> = known.collect();
-    let (wanted, mut problems) = settle(&now.select(&selectors, &known), &known);
+    let known: Vec<KnownJob> = known.collect();
+    let (wanted, mut problems) = resolve_jobs(&now.select(&selectors, &known), &known);
     if before.is_empty() && wanted.is_empty() && problems.is_empty() {
         problems.push(Problem::new(
             "there is no spec on either side",
@@ -86,11 +86,11 @@ pub async fn run(
         }
         let mut entry = Entry::new(name, Action::Fail);
         let planned = match wanted {
-            Wanted::Valid(job) => {
+            DesiredJob::Valid(job) => {
                 entry.compare_and_plan(&job, old, config, &builder, &mut comparison.warnings).await
             }
-            Wanted::Broken { problems, .. } => Err(problems.into()),
-            Wanted::Unchanged => continue,
+            DesiredJob::Broken { problems, .. } => Err(problems.into()),
+            DesiredJob::Unchanged => continue,
         };
         if let Err(error) = planned {
             exit_code = exit_code_after(exit_code, &error);
@@ -114,14 +114,14 @@ pub async fn run(
     }
     let problems =
         comparison.jobs.into_iter().flat_map(|job| job.problems).chain(comparison.problems).collect();
-    print::error(&Error { class: Class::Stall, problems });
+    print::error(&Error { class: ErrorClass::Stall, problems });
     Ok(exit_code.into())
 }
 
 /// Finds the renamed jobs, and returns each one's old name by its new name.
 async fn old_names(
-    before: &BTreeMap<String, Outlined>,
-    wanted: &BTreeMap<String, Wanted>,
+    before: &BTreeMap<String, OutlinedSpec>,
+    wanted: &BTreeMap<String, DesiredJob>,
     config: &BuildConfig,
 ) -> BTreeMap<String, String> {
     let was_valid = |name: &String| before.get(name).is_some_and(|spec| spec.keys != Outline::default());
@@ -134,14 +134,17 @@ async fn old_names(
     let mut added = Vec::new();
     for (name, wanted) in wanted {
         // A file that cannot be read is reported with the spec's own entry.
-        if let Wanted::Valid(job) = wanted
+        if let DesiredJob::Valid(job) = wanted
             && !was_valid(name)
-            && let Ok(outline) = Outline::of(job, &config.digests).await
+            && let Ok(outline) = Outline::from_job(job, &config.digests).await
         {
-            added.push((name, outline.traits(name, &job.place.file)));
+            added.push((name, outline.traits(name, &job.location.file)));
         }
     }
-    likeness::pair(&removed, &added).into_iter().map(|(old, new)| (new.clone(), old.clone())).collect()
+    likeness::find_renames(&removed, &added)
+        .into_iter()
+        .map(|(old, new)| (new.clone(), old.clone()))
+        .collect()
 }
 
 /// Returns a number as it was typed. A spec's 0.2 is an f32, which has many more digits as an f64.
@@ -194,7 +197,7 @@ impl Entry {
         builder: &Builder,
         warnings: &mut Vec<String>,
     ) -> Result<()> {
-        let new = Outline::of(job, &config.digests).await?;
+        let new = Outline::from_job(job, &config.digests).await?;
         let old = old.filter(|old| *old != Outline::default());
         // Most checkpoints are of this kind, and only a plan can tell otherwise.
         self.compare(old.as_ref(), &new, CheckpointKind::Floats);
@@ -210,9 +213,9 @@ impl Entry {
             return Ok(());
         }
         let plan = |journal| async move {
-            builder.plan(job, &History::default(), &Claims::default(), &journal).await
+            builder.plan(job, &BuildHistory::default(), &Claims::default(), &journal).await
         };
-        let (_, plan) = Journal::keep(plan, |events| progress::follow(events, StepTimes::Hidden)).await?;
+        let (_, plan) = Journal::run(plan, |events| progress::follow(events, StepTimes::Hidden)).await?;
         let checkpoint = checkpoint_kind(&plan);
         self.compare(old.as_ref(), &new, checkpoint);
         let engine_changes = self.changes.iter().any(|change| change.key == "model.engine");
@@ -250,10 +253,10 @@ impl Entry {
         let (old, new) = (old.with_defaults(checkpoint), new.with_defaults(checkpoint));
         let changes = old.changes(&new);
         self.action = match changes.iter().map(|change| change.effect).max() {
-            Some(Effect::Rebuild) => Action::Rebuild,
-            Some(Effect::Revalidate) => Action::Revalidate,
-            Some(Effect::Reload) => Action::Reload,
-            Some(Effect::Update) => Action::Update,
+            Some(ChangeEffect::Rebuild) => Action::Rebuild,
+            Some(ChangeEffect::Revalidate) => Action::Revalidate,
+            Some(ChangeEffect::Reload) => Action::Reload,
+            Some(ChangeEffect::Update) => Action::Update,
             None => Action::Unchanged,
         };
         let changes = changes.into_iter().map(|change| Change {

@@ -2,13 +2,12 @@
 
 use enginery_runtime::Generation;
 use enginery_spec::Tokenization;
-use enginery_targets::tools::Tool;
+use enginery_targets::tools::VendorTool;
 use reqwest::header::HeaderName;
 use serde::{Deserialize, Serialize};
 
 /// The environment variable that holds a [`ReplicaConfig`] as JSON.
-// RENAME: REPLICA_CONFIG_VARIABLE
-pub const POST: &str = "ENGINERY_POST";
+pub const REPLICA_CONFIG_VARIABLE: &str = "ENGINERY_POST";
 /// The header in which the gateway says which group's pod it means to reach.
 pub const GROUP_HEADER: HeaderName = HeaderName::from_static("x-enginery-group");
 /// The route on which a pod streams the figures of each reply that it has finished.
@@ -23,7 +22,7 @@ pub struct ReplicaConfig {
     pub defaults: Generation,
     #[serde(default, skip_serializing_if = "Tokenization::is_default")]
     pub tokenization: Tokenization,
-    pub tool: Option<Tool>,
+    pub tool: Option<VendorTool>,
     /// How many nodes one replica spans.
     pub nodes: usize,
 }

@@ -10,35 +10,35 @@ use axum::http::StatusCode;
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
-use enginery_artifact::{Artifacts, Journal, Launch};
-use enginery_base::error::{Class, Error, Result};
+use enginery_artifact::{ArtifactStore, Journal, LaunchSettings};
+use enginery_base::error::{Error, ErrorClass, Result};
 use enginery_base::http::Rejection;
-use enginery_base::secrets::variable;
-use enginery_base::state::State;
+use enginery_base::secrets::env_var;
+use enginery_base::state::StateFolder;
 use enginery_build::prebuilt::stored;
-use enginery_server::wire::Models;
-use enginery_server::{Loaded, Served, VendorChats, proxy};
-use enginery_targets::tools::Nodes;
+use enginery_server::wire::ModelList;
+use enginery_server::{LoadedEngine, ReplyStats, VendorChatChecker, proxy};
+use enginery_targets::tools::NodeGroup;
 use futures_util::{StreamExt, stream};
 use tokio_util::sync::CancellationToken;
 
-use super::config::{GROUP_HEADER, POST, REPLY_STATS_ROUTE, ReplicaConfig};
+use super::config::{GROUP_HEADER, REPLICA_CONFIG_VARIABLE, REPLY_STATS_ROUTE, ReplicaConfig};
 use crate::kubernetes::delivery::{DELIVERIES_FOLDER, Delivery, StoredDelivery};
 
 const DELIVERY_POLL_INTERVAL: Duration = Duration::from_secs(2);
 
 /// Fetches, checks and loads the engine of a delivery. `config_json` is the pod's [`ReplicaConfig`]. The stream of
 /// replies' figures ends with `stopping`, so that it does not hold up the drain.
-// RENAME: load_replica
-pub async fn open(
+pub async fn load_replica(
     delivery_name: &str,
     config_json: &str,
-    store: &Artifacts,
-    state: &State,
+    store: &ArtifactStore,
+    state: &StateFolder,
     stopping: CancellationToken,
-) -> Result<Loaded> {
-    let config: ReplicaConfig = serde_json::from_str(config_json)
-        .map_err(|cause| Error::usage(format!("{POST} cannot be read: {cause}"), "leave it to the daemon"))?;
+) -> Result<LoadedEngine> {
+    let config: ReplicaConfig = serde_json::from_str(config_json).map_err(|cause| {
+        Error::usage(format!("{REPLICA_CONFIG_VARIABLE} cannot be read: {cause}"), "leave it to the daemon")
+    })?;
     let delivery = wait_for_delivery(store, delivery_name).await?;
     if let Some(refusal) = delivery.report.verdict.refusal() {
         return Err(refusal.into());
@@ -47,7 +47,7 @@ pub async fn open(
         let pin = delivery.pin(name);
         tracing::info!("fetching the engine {pin}");
         let fetch = |journal| async move { stored::fetch(store, &pin, name, state, &journal).await };
-        Journal::keep(fetch, |_events| async {}).await?;
+        Journal::run(fetch, |_events| async {}).await?;
     }
 
     let mut loaded = load_engine(delivery, &config, state).await?;
@@ -57,7 +57,7 @@ pub async fn open(
 }
 
 /// Without a daemon, pods start at the same time as their build, so the delivery may not be there yet.
-async fn wait_for_delivery(store: &Artifacts, name: &str) -> Result<Delivery> {
+async fn wait_for_delivery(store: &ArtifactStore, name: &str) -> Result<Delivery> {
     let mut has_logged = false;
     loop {
         if let Some(stored) = StoredDelivery::load(store, name).await? {
@@ -65,8 +65,8 @@ async fn wait_for_delivery(store: &Artifacts, name: &str) -> Result<Delivery> {
         }
         // A delivery that is named by its digest has existed, so waiting would not bring it.
         if name.starts_with(DELIVERIES_FOLDER) {
-            let message = format!("the artifact store {} has no {name}", store.name);
-            return Err(Error::new(Class::Retry, message, "run `enginery rebuild`"));
+            let message = format!("the artifact store {} has no {name}", store.location);
+            return Err(Error::new(ErrorClass::Retry, message, "run `enginery rebuild`"));
         }
         if !has_logged {
             tracing::info!("waiting for the build");
@@ -76,40 +76,47 @@ async fn wait_for_delivery(store: &Artifacts, name: &str) -> Result<Delivery> {
     }
 }
 
-async fn load_engine(delivery: Delivery, config: &ReplicaConfig, state: &State) -> Result<Loaded> {
-    let report = delivery.report.for_this_host();
+async fn load_engine(
+    delivery: Delivery,
+    config: &ReplicaConfig,
+    state: &StateFolder,
+) -> Result<LoadedEngine> {
+    let report = delivery.report.adapted_to_this_host();
     let folder = state.engine(&report.engine);
-    let launch = Launch::new(&report, config.defaults.clone(), config.tokenization);
+    let launch = LaunchSettings::new(&report, config.defaults.clone(), config.tokenization);
     let models = if config.names.is_empty() {
         None
     } else {
-        Some(Models::of(&config.names, &launch, Some(&report.created_at)))
+        Some(ModelList::for_engine(&config.names, &launch, Some(&report.created_at)))
     };
     if launch.placement.runtime.is_embedded() {
-        return tokio::task::spawn_blocking(move || Loaded::embedded(&folder, launch, models, None)).await?;
+        return tokio::task::spawn_blocking(move || LoadedEngine::embedded(&folder, launch, models, None))
+            .await?;
     }
 
     let nodes = if config.nodes > 1 { Some(node_group_from_environment(config.nodes)?) } else { None };
-    let server = proxy::start(&folder, &launch, config.tool.as_ref(), &state.seats(), nodes).await?;
-    let chats = VendorChats::load(&folder, &launch)?;
+    let server = proxy::start(&folder, &launch, config.tool.as_ref(), &state.device_leases(), nodes).await?;
+    let chats = VendorChatChecker::load(&folder, &launch)?;
     // The build could not start a server that spans nodes, so that part of the gate runs here.
     if let Some(choices) = delivery.choices {
         let server = server.clone();
-        tokio::task::spawn_blocking(move || enginery_build::export::hold(server, &folder, &report, &choices))
-            .await??;
+        tokio::task::spawn_blocking(move || {
+            enginery_build::export::check_server(server, &folder, &report, &choices)
+        })
+        .await??;
         tracing::info!("the runtime's server has passed the gate's questions");
     }
-    Ok(Loaded::vendors(server, chats, models))
+    Ok(LoadedEngine::proxied(server, chats, models))
 }
 
 /// Reads the variables that LeaderWorkerSet gives its pods.
-fn node_group_from_environment(count: usize) -> Result<Nodes> {
-    let rank = variable("LWS_WORKER_INDEX").and_then(|index| index.parse().ok());
-    let leader = variable("LWS_LEADER_ADDRESS");
+fn node_group_from_environment(count: usize) -> Result<NodeGroup> {
+    let rank = env_var("LWS_WORKER_INDEX").and_then(|index| index.parse().ok());
+    let leader = env_var("LWS_LEADER_ADDRESS");
     match (rank, leader) {
-        (Some(rank), Some(leader)) => Ok(Nodes { count, rank, leader }),
+        (Some(rank), Some(leader)) => Ok(NodeGroup { count, rank, leader }),
         _ => Err(Error::new(
-            Class::Denied,
+            ErrorClass::Denied,
             "the pod has no LWS_WORKER_INDEX or LWS_LEADER_ADDRESS",
             "install LeaderWorkerSet 0.6 or newer",
         )),
@@ -118,7 +125,7 @@ fn node_group_from_environment(count: usize) -> Result<Nodes> {
 
 /// Adds the route on which the daemon reads one line of JSON for each finished reply.
 fn add_reply_stats_route(router: Router, stopping: CancellationToken) -> Router {
-    let replies = Served::listen();
+    let replies = ReplyStats::redirect_to_channel();
     let stream_lines = move || {
         let lines = stream::unfold(replies.subscribe(), async |mut receiver| {
             let reply = receiver.recv().await.ok()?;

@@ -1,7 +1,7 @@
 //! Passes a pod's error to the daemon, by way of Kubernetes' termination message.
 
 use enginery_base::error::Error;
-use enginery_base::secrets::variable;
+use enginery_base::secrets::env_var;
 use enginery_model::Problem;
 
 /// The environment variable that names the file from which Kubernetes takes the message.
@@ -11,9 +11,8 @@ const MAX_MESSAGE_BYTES: usize = 4096;
 const MAX_PROBLEMS: usize = 3;
 
 /// Writes the error, with its class, where the daemon finds it. Outside a pod it does nothing.
-// RENAME: write_termination_message
-pub fn leave(error: &Error) {
-    let Some(path) = variable(TERMINATION_LOG_VARIABLE) else {
+pub fn write_termination_message(error: &Error) {
+    let Some(path) = env_var(TERMINATION_LOG_VARIABLE) else {
         return;
     };
     for max_chars in [2000, 500, 100] {

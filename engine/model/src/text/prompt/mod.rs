@@ -11,14 +11,13 @@ use serde_json::{Value, json};
 pub use self::messages::{content, has_role, messages_of};
 use self::rewrite::ChatRewrite;
 use self::trace::TaggedMessages;
-pub use self::trace::{Place, Tag, Trace};
-use super::marks::Thoughts;
-use super::{Chat, ChatEncoder, Date, Message, Text, Written};
+pub use self::trace::{MessageTag, PromptTrace, TagPosition};
+use super::marks::ReasoningTags;
+use super::{Chat, ChatEncoder, Message, RenderedPrompt, TemplateDate, TextProcessor};
 use crate::{Problem, Result};
 
 /// Why no rewrite lets the template render a chat.
-// RENAME: RenderFailure
-pub enum Unfit {
+pub enum RenderFailure {
     /// The template leaves out the message with this index.
     LeftOut(usize),
     /// The template raises an error.
@@ -27,33 +26,31 @@ pub enum Unfit {
 
 /// Renders messages with one rewrite. Its methods take the tools and variables from `chat`, and the messages
 /// separately.
-// RENAME: PromptRenderer
-pub struct Writer<'a> {
-    text: &'a Text,
+pub struct PromptRenderer<'a> {
+    text: &'a TextProcessor,
     rewrite: ChatRewrite,
     /// Whether the last message is the start of the answer.
     has_prefill: bool,
-    date: Date,
+    date: TemplateDate,
 }
 
-impl<'a> Writer<'a> {
+impl<'a> PromptRenderer<'a> {
     /// Finds a rewrite under which the template shows every message, and traces where it shows them.
-    // RENAME: for_chat
-    pub fn fitted_to(
-        text: &'a Text,
+    pub fn for_chat(
+        text: &'a TextProcessor,
         chat: &Chat,
         messages: &[Value],
         has_prefill: bool,
-        date: Date,
-    ) -> Result<(Self, Trace), Unfit> {
+        date: TemplateDate,
+    ) -> Result<(Self, PromptTrace), RenderFailure> {
         let writer = |rewrite| Self { text, rewrite, has_prefill, date };
         let preferred = writer(text.template.as_ref().map(ChatRewrite::preferred).unwrap_or_default());
         let failure = match preferred.trace(chat, messages) {
-            Ok(Trace { missing: Some(index), .. }) => Unfit::LeftOut(index),
+            Ok(PromptTrace { missing: Some(index), .. }) => RenderFailure::LeftOut(index),
             Ok(trace) => return Ok((preferred, trace)),
             // The template's error may quote a message, so it is rendered again without the tags.
             Err(problem) => {
-                Unfit::Refused(preferred.render_with_prefill(chat, messages).err().unwrap_or(problem))
+                RenderFailure::Refused(preferred.render_with_prefill(chat, messages).err().unwrap_or(problem))
             }
         };
         let attempt = |rewrite, messages: &[Value]| {
@@ -64,14 +61,14 @@ impl<'a> Writer<'a> {
     }
 
     /// Renders the prompt, and notes which parts of it are a client's.
-    // RENAME: render_prompt
-    pub fn written(
+    pub fn render_prompt(
         &self,
-        encoder: &ChatEncoder<impl Deref<Target = Text>>,
+        encoder: &ChatEncoder<impl Deref<Target = TextProcessor>>,
         chat: &Chat,
         messages: &[Value],
-    ) -> Result<Written, Problem> {
-        encoder.write(&chat.with_messages(messages), |chat| self.render_with_prefill(chat, messages_of(chat)))
+    ) -> Result<RenderedPrompt, Problem> {
+        encoder
+            .render(&chat.with_messages(messages), |chat| self.render_with_prefill(chat, messages_of(chat)))
     }
 
     fn render_with_prefill(&self, chat: &Chat, messages: &[Value]) -> Result<String, Problem> {
@@ -81,7 +78,7 @@ impl<'a> Writer<'a> {
         };
         let mut prompt = self.render(chat, earlier)?;
         // A prefilled answer must not land inside a reasoning block that the template opened.
-        if let Some(tags) = Thoughts::of(&prompt)
+        if let Some(tags) = ReasoningTags::detect(&prompt)
             && prompt.trim_end().ends_with(tags.open)
         {
             prompt.push_str(tags.close);
@@ -90,27 +87,25 @@ impl<'a> Writer<'a> {
     }
 
     fn render(&self, chat: &Chat, messages: &[Value]) -> Result<String, Problem> {
-        self.text.chat_text(&self.fitted(chat, messages), self.date)
+        self.text.chat_text(&self.rewritten_chat(chat, messages), self.date)
     }
 
     /// The chat as the template gets it.
-    // RENAME: rewritten_chat
-    pub fn fitted(&self, chat: &Chat, messages: &[Value]) -> Chat {
+    pub fn rewritten_chat(&self, chat: &Chat, messages: &[Value]) -> Chat {
         match &self.text.template {
             Some(template) => self.rewrite.apply(chat, messages, template),
             None => chat.with_messages(messages),
         }
     }
 
-    fn trace(&self, chat: &Chat, messages: &[Value]) -> Result<Trace, Problem> {
+    fn trace(&self, chat: &Chat, messages: &[Value]) -> Result<PromptTrace, Problem> {
         let tagged = TaggedMessages::new(messages);
         Ok(tagged.read(&self.render_with_prefill(chat, &tagged.messages)?))
     }
 
     /// The prompts of the neighbouring requests in this conversation: the one that got the assistant's last
     /// message, and one that follows this one.
-    // RENAME: neighbouring_prompts
-    pub fn other_turns(&self, chat: &Chat, messages: &[Value]) -> Vec<String> {
+    pub fn neighbouring_prompts(&self, chat: &Chat, messages: &[Value]) -> Vec<String> {
         let messages = &messages[..messages.len() - usize::from(self.has_prefill)];
         let mut prompts = Vec::new();
         if let Some(last_reply) = messages.iter().rposition(|message| has_role(message, "assistant")) {
@@ -122,15 +117,14 @@ impl<'a> Writer<'a> {
     }
 }
 
-impl<T: Deref<Target = Text>> ChatEncoder<T> {
+impl<T: Deref<Target = TextProcessor>> ChatEncoder<T> {
     /// The prompt that our server renders for these messages.
-    // RENAME: render_served
-    pub fn write_served(&self, messages: &[Message], date: Date) -> Result<Written, Problem> {
+    pub fn render_served(&self, messages: &[Message], date: TemplateDate) -> Result<RenderedPrompt, Problem> {
         let chat = Chat { messages: json!(messages), generation_prompt: true, ..Chat::default() };
-        match Writer::fitted_to(self.text(), &chat, messages_of(&chat), false, date) {
-            Ok((writer, _)) => writer.written(self, &chat, messages_of(&chat)),
-            Err(Unfit::Refused(problem)) => Err(problem),
-            Err(Unfit::LeftOut(index)) => Err(Problem::new(
+        match PromptRenderer::for_chat(self.text(), &chat, messages_of(&chat), false, date) {
+            Ok((writer, _)) => writer.render_prompt(self, &chat, messages_of(&chat)),
+            Err(RenderFailure::Refused(problem)) => Err(problem),
+            Err(RenderFailure::LeftOut(index)) => Err(Problem::new(
                 format!("the chat template would leave out message {} of the chat", index + 1),
                 "remove that message, or name another template in `model.chat_template`",
             )),
@@ -138,7 +132,7 @@ impl<T: Deref<Target = Text>> ChatEncoder<T> {
     }
 
     /// The ids that a server gives the model for these messages.
-    pub fn served_ids(&self, messages: &[Message], date: Date) -> Result<Vec<u32>, Problem> {
-        Ok(self.encode(&self.write_served(messages, date)?)?.ids)
+    pub fn served_ids(&self, messages: &[Message], date: TemplateDate) -> Result<Vec<u32>, Problem> {
+        Ok(self.encode(&self.render_served(messages, date)?)?.ids)
     }
 }

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::messages::{content, has_calls, has_role};
 use crate::digest;
-use crate::text::marks::Calls;
+use crate::text::marks::ToolCallFormat;
 use crate::text::{Chat, Template};
 
 /// This stands between the texts of messages that become one.
@@ -174,7 +174,8 @@ impl ChatRewrite {
             CallForm::AsText => {
                 let calls = message.as_object_mut().and_then(|fields| fields.shift_remove("tool_calls"));
                 let calls = calls.as_ref().and_then(Value::as_array).map_or(&[][..], Vec::as_slice);
-                let call_format = Calls::of(&template.tools_source).unwrap_or(Calls::BARE);
+                let call_format =
+                    ToolCallFormat::detect(&template.tools_source).unwrap_or(ToolCallFormat::BARE);
                 message["content"] = format!("{}{}", content(&message), call_format.write(calls)).into();
             }
         }

@@ -12,8 +12,7 @@ const NUMBER_DIGITS: usize = 7;
 
 /// Where in a message a tag is put.
 #[derive(Clone, Copy, PartialEq)]
-// RENAME: TagPosition
-pub enum Place {
+pub enum TagPosition {
     /// Before a message's first character that is no white space.
     Start,
     /// After a message's last character that is no white space.
@@ -24,28 +23,26 @@ pub enum Place {
 
 /// A mark in a message, by which its place in the prompt is found.
 #[derive(Clone, Copy)]
-// RENAME: MessageTag
-pub struct Tag {
+pub struct MessageTag {
     /// The message's index.
     pub message: usize,
-    pub place: Place,
+    pub place: TagPosition,
 }
 
 /// Messages with tags in their texts.
 pub struct TaggedMessages {
     pub messages: Vec<Value>,
     nonce: Nonce,
-    tags: Vec<Tag>,
+    tags: Vec<MessageTag>,
 }
 
 /// A rendering of tagged messages, which shows where each of them went.
-// RENAME: PromptTrace
-pub struct Trace {
+pub struct PromptTrace {
     /// The rendering without the tags. It is the true prompt, except where a tag has changed what the template
     /// does.
     pub text: String,
     /// The tags that it had, in order, each with its offset in `text`.
-    pub tags: Vec<(Tag, usize)>,
+    pub tags: Vec<(MessageTag, usize)>,
     /// The index of the first message of which the text or a call is missing.
     pub missing: Option<usize>,
 }
@@ -67,30 +64,30 @@ impl TaggedMessages {
         if !trimmed.is_empty() {
             let before = &text[..text.len() - text.trim_start().len()];
             let after = &text[text.trim_end().len()..];
-            let start = self.new_tag(index, Place::Start);
-            let end = self.new_tag(index, Place::End);
+            let start = self.new_tag(index, TagPosition::Start);
+            let end = self.new_tag(index, TagPosition::End);
             message["content"] = [before, &start, trimmed, &end, after].concat().into();
         } else if has_role(original, "tool") {
             // A command without output has still run, and the model must learn that.
-            let start = self.new_tag(index, Place::Start);
-            let end = self.new_tag(index, Place::End);
+            let start = self.new_tag(index, TagPosition::Start);
+            let end = self.new_tag(index, TagPosition::End);
             message["content"] = [text, &start, &end].concat().into();
         }
         for call in message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten() {
             if let Some(Value::String(name)) = call.pointer_mut("/function/name") {
-                name.push_str(&self.new_tag(index, Place::Call));
+                name.push_str(&self.new_tag(index, TagPosition::Call));
             }
         }
         message
     }
 
-    fn new_tag(&mut self, message: usize, place: Place) -> String {
-        self.tags.push(Tag { message, place });
+    fn new_tag(&mut self, message: usize, place: TagPosition) -> String {
+        self.tags.push(MessageTag { message, place });
         format!("{}{:0NUMBER_DIGITS$}", self.nonce.as_str(), self.tags.len() - 1)
     }
 
     /// Finds the tags in a rendering of the messages, and takes them out.
-    pub fn read(&self, rendering: &str) -> Trace {
+    pub fn read(&self, rendering: &str) -> PromptTrace {
         let mut parts = rendering.split(self.nonce.as_str());
         let mut text = parts.next().unwrap_or_default().to_owned();
         let mut tags = Vec::new();
@@ -105,7 +102,7 @@ impl TaggedMessages {
             }
             text.push_str(rest);
         }
-        Trace { text, tags, missing: self.first_missing_message(&rendered_numbers) }
+        PromptTrace { text, tags, missing: self.first_missing_message(&rendered_numbers) }
     }
 
     fn first_missing_message(&self, rendered_numbers: &HashSet<usize>) -> Option<usize> {
@@ -113,10 +110,10 @@ impl TaggedMessages {
             let is_reply = has_role(&self.messages[tag.message], "assistant");
             let is_shown = match tag.place {
                 // Templates cut an assistant's earlier reasoning out on purpose, so one end of its text is enough.
-                Place::Start if is_reply => {
+                TagPosition::Start if is_reply => {
                     rendered_numbers.contains(&number) || rendered_numbers.contains(&(number + 1))
                 }
-                Place::End if is_reply => true,
+                TagPosition::End if is_reply => true,
                 _ => rendered_numbers.contains(&number),
             };
             if !is_shown {

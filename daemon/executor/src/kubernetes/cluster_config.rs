@@ -1,26 +1,24 @@
 //! The settings that all objects in a cluster have in common.
 
-use enginery_artifact::{Artifacts, Conditions, Placement};
+use enginery_artifact::{ArtifactStore, Placement, PodConditions};
 use enginery_model::digest;
 use enginery_spec::{Job, Runtime};
-use enginery_targets::tools::Tools;
+use enginery_targets::tools::VendorTools;
 use serde_json::{Value, json};
 
 use super::kind::Kind;
 use super::labels::{COMPONENT_LABEL, GROUP_LABEL, JOB_LABEL, MANAGED_BY_LABEL, MANAGER, slug};
-use super::pod_config::{PodConfig, Targets};
+use super::pod_config::{PodConfig, PodConfigs};
 
 const MAX_LABEL_LENGTH: usize = 63;
 
 /// The settings from which the daemon, or `enginery render`, makes a cluster's objects.
-// RENAME: ClusterConfig
-pub struct Site {
+pub struct ClusterConfig {
     pub namespace: Option<String>,
-    // RENAME: pods
-    pub targets: Targets,
-    pub store: Artifacts,
+    pub pods: PodConfigs,
+    pub store: ArtifactStore,
     /// The vendors' tools, as they are installed in the images.
-    pub tools: Tools,
+    pub tools: VendorTools,
     /// The owner reference that every object gets. It is `None` for objects that are rendered for others to apply.
     pub owner: Option<Value>,
 }
@@ -32,10 +30,10 @@ pub struct Membership<'a> {
     pub job: &'a str,
 }
 
-impl Site {
+impl ClusterConfig {
     /// Returns a digest of the config's `pods` and `tools`.
     pub(super) fn config_digest(&self) -> String {
-        digest::of_value(&(&self.targets, &self.tools))
+        digest::of_value(&(&self.pods, &self.tools))
     }
 
     /// Begins an object: its kind and its metadata.
@@ -62,12 +60,12 @@ impl Site {
     }
 
     /// Returns the conditions under which an engine would be gated now, or `None` if no image is configured.
-    pub(super) fn gate_conditions(&self, placement: &Placement, pods: &PodConfig) -> Option<Conditions> {
+    pub(super) fn gate_conditions(&self, placement: &Placement, pods: &PodConfig) -> Option<PodConditions> {
         let PodConfig { node_selector, cpu, env, runtime_class, .. } = pods;
         let resource = pods.device_resource(placement.hardware);
         let tool = self.tools.get(placement.runtime);
         let settings = digest::of_value(&(node_selector, cpu, env, runtime_class, resource, tool));
-        Some(Conditions { image: pods.image.clone()?, nodes: pods.nodes_per_replica(placement), settings })
+        Some(PodConditions { image: pods.image.clone()?, nodes: pods.nodes_per_replica(placement), settings })
     }
 
     /// Whether a pod would run the job's engine itself, in its gate or as a replica.
