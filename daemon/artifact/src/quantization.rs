@@ -50,14 +50,14 @@ pub struct TypeUsage {
 
 impl QuantizationReport {
     /// Fills in each matrix's type and, given the sensitivity analysis in `losses`, the loss of each matrix and layer.
-    pub fn with_tensors(self, stacks: &[QuantizableTensor], losses: Option<&QuantizationLosses>) -> Self {
-        let describe = |stack: &QuantizableTensor| TensorReport {
-            name: stack.name.clone(),
-            format: stack.format,
-            bytes: stack.bytes(stack.format),
-            kl: losses.map(|losses| round_kl(stack.loss(losses, stack.format))),
+    pub fn with_tensors(self, matrices: &[QuantizableTensor], losses: Option<&QuantizationLosses>) -> Self {
+        let describe = |matrix: &QuantizableTensor| TensorReport {
+            name: matrix.name.clone(),
+            format: matrix.format,
+            bytes: matrix.bytes(matrix.format),
+            kl: losses.map(|losses| round_kl(matrix.loss(losses, matrix.format))),
         };
-        let tensors: Vec<_> = stacks.iter().map(describe).collect();
+        let tensors: Vec<_> = matrices.iter().map(describe).collect();
         let layers = sum_by_layer(&tensors);
         Self { tensors, layers, ..self }
     }

@@ -1,11 +1,13 @@
-//! Picks a type for each tensor: the closest engine that fits, or the smallest that is close enough.
+//! Picks a type for each tensor under `weights: auto`: for the least estimated KL divergence from the original within a
+//! size, or for the smallest size within a KL divergence.
 
 use crate::Format;
 use crate::calibrate::QuantizationLosses;
 use crate::gguf::QuantizableTensor;
 
-/// The types on offer, each with a handicap for slower kernels: in decoding (`bench/run kernels`), or for q3_k and
-/// iq4_xs in prompts, as ggml cannot repack them.
+/// The types on offer. Each has a handicap by which its loss is multiplied, so that a slower type wins only if it is
+/// clearly better. Most handicaps are for slower decoding (`bench/run kernels`). Those of q3_k and iq4_xs are for slower
+/// prompts, as ggml cannot repack these types.
 const TYPES: [(Format, f64); 10] = [
     (Format::Q3K, 1.05),
     (Format::Iq4Xs, 1.05),
@@ -37,24 +39,24 @@ struct Choice {
     cost: f64,
 }
 
-/// Picks a type for each of `stacks`, within `budget` bytes for them all. It stops once their losses add up to at most
+/// Picks a type for each of `tensors`, within `budget` bytes for them all. It stops once their losses add up to at most
 /// `target_loss`.
 pub fn allocate(
-    stacks: &[&QuantizableTensor],
+    tensors: &[&QuantizableTensor],
     losses: &QuantizationLosses,
     budget: u64,
     target_loss: f64,
 ) -> Vec<Format> {
-    let choices: Vec<Vec<Choice>> = stacks.iter().map(|stack| choices_for(stack, losses)).collect();
+    let choices: Vec<Vec<Choice>> = tensors.iter().map(|tensor| choices_for(tensor, losses)).collect();
     pick(&choices, budget, target_loss).into_iter().map(|choice| choice.format).collect()
 }
 
-fn choices_for(stack: &QuantizableTensor, losses: &QuantizationLosses) -> Vec<Choice> {
+fn choices_for(tensor: &QuantizableTensor, losses: &QuantizationLosses) -> Vec<Choice> {
     let mut choices = Vec::new();
     for (format, handicap) in TYPES {
-        if stack.columns.is_multiple_of(format.block_weights()) {
-            let loss = stack.loss(losses, format);
-            choices.push(Choice { format, bytes: stack.bytes(format), loss, cost: loss * handicap });
+        if tensor.columns.is_multiple_of(format.block_weights()) {
+            let loss = tensor.loss(losses, format);
+            choices.push(Choice { format, bytes: tensor.bytes(format), loss, cost: loss * handicap });
         }
     }
     choices
@@ -94,14 +96,19 @@ fn pick(choices: &[Vec<Choice>], budget: u64, target_loss: f64) -> Vec<Choice> {
 mod tests {
     use super::*;
 
-    /// Each bit leaves a quarter of the loss.
+    /// Makes the choices for a tensor of 256 weights. As in real rounding, each further bit per weight divides its loss by four.
     fn tensor(sensitivity: f64) -> Vec<Choice> {
         let choices = TYPES.map(|(format, handicap)| {
-            let (bytes, loss) =
-                (format.bytes(256) as u64, sensitivity / 4f64.powf(format.bytes(256) as f64 / 32.0));
+            let bytes = size_of_tensor(format);
+            let bits_per_weight = 8.0 * bytes as f64 / 256.0;
+            let loss = sensitivity / 4f64.powf(bits_per_weight);
             Choice { format, bytes, loss, cost: loss * handicap }
         });
         choices.into()
+    }
+
+    fn size_of_tensor(format: Format) -> u64 {
+        format.bytes(256) as u64
     }
 
     fn formats(budget: u64, enough: f64) -> Vec<Format> {
@@ -111,8 +118,14 @@ mod tests {
     #[test]
     fn the_sensitive_tensor_gets_the_bits_and_the_faster_of_equal_types_wins() {
         assert_eq!(formats(0, 0.0), [Format::Q3K; 2]);
-        assert_eq!(formats(110 + 176, 0.0), [Format::Q3K, Format::Q5K]);
-        assert_eq!(formats(144 + 210, 0.0), [Format::Q4K, Format::Q6K]);
+        assert_eq!(
+            formats(size_of_tensor(Format::Q3K) + size_of_tensor(Format::Q5K), 0.0),
+            [Format::Q3K, Format::Q5K]
+        );
+        assert_eq!(
+            formats(size_of_tensor(Format::Q4K) + size_of_tensor(Format::Q6K), 0.0),
+            [Format::Q4K, Format::Q6K]
+        );
         assert_eq!(formats(u64::MAX, 0.0), [Format::F16; 2]);
     }
 

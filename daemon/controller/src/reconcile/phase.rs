@@ -233,19 +233,19 @@ fn held_condition(observed: &Observed, candidate: &Release) -> Condition {
         // The job has inherited the hold, and served these bytes before.
         Some(release) if release.content.is_same(&candidate.content) => {
             format!(
-                "a rollback holds against the spec's engine {engine}, so the job takes no new name or setting"
+                "a rollback holds, and blocks the spec's engine {engine}, so the job takes no new name or setting"
             )
         }
         Some(release) if release.report.engine == *engine => {
-            format!("a rollback to the earlier adapters of the engine {engine} holds against the spec's")
+            format!("a rollback holds the engine {engine} at its earlier adapters, and blocks the spec's")
         }
         Some(release) => {
             format!(
-                "a rollback holds against the spec's engine {engine}; the release stays {}",
+                "a rollback holds, and blocks the spec's engine {engine}; the release stays {}",
                 release.report.engine
             )
         }
-        None => format!("a rollback holds against the spec's engine {engine}"),
+        None => format!("a rollback holds, and blocks the spec's engine {engine}"),
     };
     let hint = format!("give the spec other weights, or run `enginery resume {}`", observed.job.name);
     Condition::suspended(message, hint)

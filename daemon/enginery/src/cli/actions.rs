@@ -105,7 +105,7 @@ impl RollbackCommand {
         let engine = job.release.as_deref().unwrap_or_default();
         let blocked = job.barred.join(", ");
         let text = format!(
-            "{name} is back on the engine {engine}; barred until `enginery resume {name}`: {blocked}"
+            "{name} is back on the engine {engine}; blocked until `enginery resume {name}`: {blocked}"
         );
         Ok(print::result(json, &job, &text))
     }

@@ -35,11 +35,11 @@ pub fn plan_gguf(compilation: &Compilation, mut warnings: Vec<String>) -> Result
         EngineContents::from_blueprint(&compilation.layout.description, (precision, &types), &blueprint);
     contents.keeps_integers = tuning.is_none()
         && quantized_storage.is_some_and(|storage| precision.weights.stores_losslessly(storage));
-    let stacks = blueprint.quantizable_tensors();
+    let matrices = blueprint.quantizable_tensors();
     let engine_bits = match tuning.as_ref().and_then(|tuning| tuning.goal.as_ref()) {
         Some(goal) => predict_auto_result(&mut contents, goal, job, &blueprint),
-        None if !types.is_empty() => mixed_bits(&stacks, |_| true),
-        None if stacks.iter().any(|stack| stack.format.bits() < 4) => precision.weights.bits(),
+        None if !types.is_empty() => mixed_bits(&matrices, |_| true),
+        None if matrices.iter().any(|matrix| matrix.format.bits() < 4) => precision.weights.bits(),
         None => precision.weights.bits().max(4),
     };
     let coarsest_bits = match quantized_storage {
@@ -47,7 +47,7 @@ pub fn plan_gguf(compilation: &Compilation, mut warnings: Vec<String>) -> Result
         // Where the integers are kept, only the kernels' rounding of activations is left. The conversion check
         // allows more for that than the limits of int8 would.
         Some(_) if engine_bits < 8 && precision.as_stored => {
-            mixed_bits(&stacks, |stack| types.contains_key(&stack.name)).min(Format::Q6K.bits())
+            mixed_bits(&matrices, |matrix| types.contains_key(&matrix.name)).min(Format::Q6K.bits())
         }
         _ => engine_bits,
     };
@@ -64,12 +64,12 @@ pub fn plan_gguf(compilation: &Compilation, mut warnings: Vec<String>) -> Result
 
 /// Returns the bit width whose default limits suit a mix of types. A type that holds a sixteenth of the weights
 /// counts as one bit wider, and so on: its errors may cost several times its share, but hardly sixteen times.
-fn mixed_bits(stacks: &[QuantizableTensor], is_rounded: impl Fn(&QuantizableTensor) -> bool) -> u32 {
+fn mixed_bits(matrices: &[QuantizableTensor], is_rounded: impl Fn(&QuantizableTensor) -> bool) -> u32 {
     let mut weights_by_bits = BTreeMap::<u32, usize>::new();
-    for stack in stacks.iter().filter(|stack| is_rounded(stack)) {
-        *weights_by_bits.entry(stack.format.bits()).or_default() += stack.weights;
+    for matrix in matrices.iter().filter(|matrix| is_rounded(matrix)) {
+        *weights_by_bits.entry(matrix.format.bits()).or_default() += matrix.weights;
     }
-    let total_weights: usize = stacks.iter().map(|stack| stack.weights).sum();
+    let total_weights: usize = matrices.iter().map(|matrix| matrix.weights).sum();
     let mut weights_at_most_this_wide = 0;
     let mut effective_bits = Vec::new();
     for (bits, weights) in weights_by_bits {

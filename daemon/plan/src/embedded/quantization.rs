@@ -52,9 +52,9 @@ pub fn choose_quantization(
     };
 
     let mut blueprint = blueprint_with(&TypeOverrides::new())?;
-    let stacks = blueprint.quantizable_tensors();
-    let types = assign_types(compilation, &stacks, warnings)?;
-    if plain.is_some() && !stacks.iter().any(|stack| can_have_plain_groups(stack, &types)) {
+    let matrices = blueprint.quantizable_tensors();
+    let types = assign_types(compilation, &matrices, warnings)?;
+    if plain.is_some() && !matrices.iter().any(|matrix| can_have_plain_groups(matrix, &types)) {
         let cause = "has plain groups or channels, but no matrix of a layer is left for them";
         let hint = "`rules` give ggml's own blocks, and rows must divide by 32";
         return Err(vec![job.key_problem("quantization", cause, hint)]);
@@ -63,14 +63,14 @@ pub fn choose_quantization(
     let mut goal = None;
     if spec.is_auto() {
         if let Some(budget) = weight_budget(compilation) {
-            let smallest = fill_types(&stacks, &types, |stack| allocate::smallest_format(stack.columns));
+            let smallest = fill_types(&matrices, &types, |matrix| allocate::smallest_format(matrix.columns));
             check_budget(compilation, &budget, blueprint_with(&smallest)?.bytes())?;
             goal = Some(AutoGoal::Size(budget.bytes));
         } else {
             // The build fills in the digest of the gate's limits.
             goal = Some(AutoGoal::Gate(String::new()));
         }
-        blueprint = blueprint_with(&fill_types(&stacks, &types, |_| Format::F16))?;
+        blueprint = blueprint_with(&fill_types(&matrices, &types, |_| Format::F16))?;
     } else if !types.is_empty() {
         blueprint = blueprint_with(&types)?;
     }
@@ -99,18 +99,18 @@ fn choose_precision(compilation: &Compilation, plain: Option<PlainQuant>, is_tun
         .with_head_for(model)
 }
 
-fn can_have_plain_groups(stack: &QuantizableTensor, fixed_types: &TypeOverrides) -> bool {
-    stack.roles[0].layer().is_some() && stack.format.bits() < 16 && !fixed_types.contains_key(&stack.name)
+fn can_have_plain_groups(matrix: &QuantizableTensor, fixed_types: &TypeOverrides) -> bool {
+    matrix.roles[0].layer().is_some() && matrix.format.bits() < 16 && !fixed_types.contains_key(&matrix.name)
 }
 
 /// Gives a type to each tensor that the spec leaves open.
 fn fill_types(
-    stacks: &[QuantizableTensor],
+    matrices: &[QuantizableTensor],
     fixed_types: &TypeOverrides,
     format_for: impl Fn(&QuantizableTensor) -> Format,
 ) -> TypeOverrides {
     let mut types: TypeOverrides =
-        stacks.iter().map(|stack| (stack.name.clone(), format_for(stack))).collect();
+        matrices.iter().map(|matrix| (matrix.name.clone(), format_for(matrix))).collect();
     types.extend(fixed_types.clone());
     types
 }

@@ -14,12 +14,12 @@ use crate::problems::{REMOVE_IT, SpecProblems};
 /// Returns the type of each tensor that the spec names.
 pub fn assign_types(
     compilation: &Compilation,
-    stacks: &[QuantizableTensor],
+    matrices: &[QuantizableTensor],
     warnings: &mut Vec<String>,
 ) -> Result<TypeOverrides, Vec<Problem>> {
     let Compilation { job, layout, .. } = *compilation;
     let mut assigner =
-        TypeAssigner { job, layout, stacks, assigned: BTreeMap::new(), problems: SpecProblems::new(job) };
+        TypeAssigner { job, layout, matrices, assigned: BTreeMap::new(), problems: SpecProblems::new(job) };
     assigner.assign_head_and_embedding();
     for index in 0..job.spec.quantization.rules.len() {
         assigner.apply_rule(index, warnings);
@@ -34,7 +34,7 @@ pub fn assign_types(
 struct TypeAssigner<'a> {
     job: &'a Job,
     layout: &'a ModelLayout,
-    stacks: &'a [QuantizableTensor],
+    matrices: &'a [QuantizableTensor],
     /// The assignments so far, by the GGUF's tensor name.
     assigned: BTreeMap<String, Assignment>,
     problems: SpecProblems<'a>,
@@ -60,14 +60,14 @@ impl<'a> TypeAssigner<'a> {
     }
 
     fn stack_of(&self, role: Role) -> Option<&'a QuantizableTensor> {
-        self.stacks.iter().find(|stack| stack.roles == [role])
+        self.matrices.iter().find(|matrix| matrix.roles == [role])
     }
 
-    fn assign_one(&mut self, key: &str, stack: Option<&QuantizableTensor>, format: Format) {
-        let Some(stack) = stack else {
+    fn assign_one(&mut self, key: &str, matrix: Option<&QuantizableTensor>, format: Format) {
+        let Some(matrix) = matrix else {
             return self.problems.refuse(key, "has no effect on an embedding model", REMOVE_IT);
         };
-        let earlier = self.assigned.insert(stack.name.clone(), Assignment { format, key: key.into() });
+        let earlier = self.assigned.insert(matrix.name.clone(), Assignment { format, key: key.into() });
         if earlier.is_some_and(|earlier| earlier.format != format) {
             let cause = "differs from `lm_head`, but this model has one tensor for both";
             self.problems.refuse(key, cause, "remove one of the two");
@@ -89,21 +89,21 @@ impl<'a> TypeAssigner<'a> {
         let mut has_effect = false;
         let mut shadowing_key = None;
         let mut partly_matched = None;
-        for stack in self.stacks {
+        for matrix in self.matrices {
             let matched_roles =
-                stack.roles.iter().filter(|role| matches_name(&stack.name) || matches_role(**role)).count();
+                matrix.roles.iter().filter(|role| matches_name(&matrix.name) || matches_role(**role)).count();
             if matched_roles == 0 {
                 continue;
             }
-            if let Some(earlier) = self.assigned.get(&stack.name) {
+            if let Some(earlier) = self.assigned.get(&matrix.name) {
                 shadowing_key = Some(earlier.key.clone());
                 continue;
             }
             let assignment = Assignment { format: rule.weights.format(), key: key.clone() };
-            self.assigned.insert(stack.name.clone(), assignment);
+            self.assigned.insert(matrix.name.clone(), assignment);
             has_effect = true;
-            if partly_matched.is_none() && matched_roles < stack.roles.len() {
-                partly_matched = Some(&stack.name);
+            if partly_matched.is_none() && matched_roles < matrix.roles.len() {
+                partly_matched = Some(&matrix.name);
             }
         }
         if let Some(tensor) = partly_matched {
@@ -129,9 +129,9 @@ impl<'a> TypeAssigner<'a> {
 
     fn pattern_hint(&self) -> String {
         let mut examples = Vec::new();
-        for stack in self.stacks.iter().filter(|stack| stack.roles[0].layer() == Some(0)) {
-            let checkpoint_name = self.layout.name(stack.roles[0]);
-            examples.push(format!("{} or {}", module_name(&checkpoint_name), module_name(&stack.name)));
+        for matrix in self.matrices.iter().filter(|matrix| matrix.roles[0].layer() == Some(0)) {
+            let checkpoint_name = self.layout.name(matrix.roles[0]);
+            examples.push(format!("{} or {}", module_name(&checkpoint_name), module_name(&matrix.name)));
         }
         format!(
             "a pattern must match a whole name, with `*` for any text and `?` for one character; the first layer has {}",

@@ -1,4 +1,4 @@
-//! Devices: those that a plan knows by name, those that this host has, and which process has which.
+//! Devices: those that a plan knows by name, those that this host has, and the leases by which processes share them.
 
 mod catalog;
 mod discovery;

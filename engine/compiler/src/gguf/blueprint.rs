@@ -18,7 +18,7 @@ pub struct Blueprint {
     pub(super) tensors: Vec<GgufTensor>,
 }
 
-/// Tensors whose rows the wanted type's blocks do not divide.
+/// Tensors that got another type than the wanted one, because their row length is no multiple of its block size.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct TypeFallback {
     pub wanted: Format,
@@ -32,7 +32,8 @@ impl Blueprint {
         Self::with_overrides(model, text, (precision, &TypeOverrides::new()), &|_| Storage::Float32)
     }
 
-    /// The entries of `types` override the precision. `storage` tells how the checkpoint holds each role.
+    /// The entries of `types` override the precision. `storage` gives the type in which the checkpoint holds a tensor,
+    /// which is named by its role in the model.
     pub fn with_overrides(
         model: &Description,
         text: &TextProcessor,
@@ -42,12 +43,13 @@ impl Blueprint {
         let mut metadata = Metadata::default();
         settings::describe(model, precision, &mut metadata);
         vocabulary::describe(model, text, &mut metadata)?;
-        // llama.cpp refuses a tensor that it does not know, but not a key.
-        let values = model.soft_prompt * model.hidden;
-        if values > 0 {
-            metadata.set(SOFT_PROMPT_KEY, vec![0f32; values]);
+        // The soft prompt is stored as metadata, since llama.cpp refuses unknown tensors but ignores unknown keys.
+        let value_count = model.soft_prompt * model.hidden;
+        if value_count > 0 {
+            metadata.set(SOFT_PROMPT_KEY, vec![0f32; value_count]);
         }
-        let soft_prompt = metadata.end() - 4 * values..metadata.end();
+        // Its key was set last, so its bytes end where the metadata does. The writer fills them in.
+        let soft_prompt = metadata.end() - size_of::<f32>() * value_count..metadata.end();
         let tensors = tensors::list(model, (precision, types), storage);
         Ok(Self {
             header: metadata.into_header(&tensors::entries(&tensors), ALIGNMENT),
@@ -68,6 +70,7 @@ impl Blueprint {
                 formats.push(tensor.format);
             }
         }
+        // The variants of `Format` go from the finest to the coarsest.
         let coarsest = *formats.iter().max()?;
         Some((formats.len(), coarsest))
     }
@@ -80,20 +83,20 @@ impl Blueprint {
 
     pub fn bits_per_weight(&self) -> f64 {
         let bytes: usize = self.tensors.iter().map(GgufTensor::bytes).sum();
-        8.0 * bytes as f64 / self.weights()
+        8.0 * bytes as f64 / self.weight_count()
     }
 
     /// The bits that a weight could take in a file of this size.
     pub fn bits_for_size(&self, bytes: u64) -> f64 {
-        8.0 * bytes.saturating_sub(self.header.len() as u64) as f64 / self.weights()
+        8.0 * bytes.saturating_sub(self.header.len() as u64) as f64 / self.weight_count()
     }
 
     /// The file's size with these bits for each weight.
     pub fn size_for_bits(&self, bits: f64) -> u64 {
-        self.header.len() as u64 + (bits * self.weights() / 8.0) as u64
+        self.header.len() as u64 + (bits * self.weight_count() / 8.0) as u64
     }
 
-    fn weights(&self) -> f64 {
+    fn weight_count(&self) -> f64 {
         self.tensors.iter().map(GgufTensor::weights).sum::<usize>() as f64
     }
 

@@ -11,7 +11,8 @@ use serde_json::Value;
 
 pub const DAMAGED_HINT: &str =
     "the engine's files are damaged or were written wrongly; rebuild it, and report this if it repeats";
-/// FP8 counts as this many bits. It has four significant ones, but errs by less than a grid of as many would.
+/// For its allowed error, FP8 is treated like an integer grid of this many bits. It has only four significant bits, but
+/// its steps shrink with a value's size, so it errs far less than a grid of four bits would.
 pub const FP8_BITS: i32 = 6;
 
 pub fn damaged(message: impl Into<String>) -> Problem {
@@ -28,7 +29,8 @@ pub fn parse_float_type(name: &Value) -> Result<Dtype, Problem> {
     }
 }
 
-/// Describes the model of a `transformers` config, into which an export's own settings were translated.
+/// Parses a config in the form of `transformers`. The reader of each export format builds one from that format's own
+/// settings. Only the first problem is reported, since any one shows that the export is damaged.
 pub fn describe_config(config: Value) -> Result<Description, Problem> {
     let keys = config.as_object().cloned().unwrap_or_default();
     Description::from_config(keys).map_err(|mut problems| problems.swap_remove(0))
@@ -45,7 +47,7 @@ pub struct RankTensor {
     pub read_rows: RowReader,
     /// The bits of a quantized weight. A tensor of floats has none.
     pub bits: Option<i32>,
-    /// How the runtime's kernel rounds what the matrix multiplies.
+    /// How the runtime's kernel rounds the activations that go into this matrix.
     pub input_rounding: Option<Rounding>,
 }
 

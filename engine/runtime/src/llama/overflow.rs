@@ -44,7 +44,8 @@ fn split_off_layer(name: &str) -> Option<(&str, usize)> {
     Some((operation, layer.parse().ok()?))
 }
 
-/// llama.cpp calls this with `is_query` to ask whether it wants to see a tensor, and if so again with the values.
+/// llama.cpp calls this twice for a tensor: with `is_query` to ask whether this callback wants to see it, and if the
+/// answer is yes, again once its values are computed.
 unsafe extern "C" fn inspect_tensor(
     tensor: *mut sys::ggml_tensor,
     is_query: bool,

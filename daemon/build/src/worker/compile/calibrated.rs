@@ -69,14 +69,14 @@ impl CalibratedCompiler<'_> {
         observer: &mut dyn ProgressObserver,
     ) -> Result<StagedEngine> {
         let blueprint = self.writer.blueprint(self.checkpoint, types)?;
-        let stacks = blueprint.quantizable_tensors();
+        let matrices = blueprint.quantizable_tensors();
         let work = self.open_work(&self.work_folder.join(digest::of_value(types)))?;
         let mut calibration = self.calibration(&work);
         if self.tuning.method == Method::Rtn {
             // With this method, the text is only for the sensitivity analysis.
             calibration.windows = &[];
         }
-        let notes = self.run_calibration(calibration, &self.forms(&stacks, types), observer)?;
+        let notes = self.run_calibration(calibration, &self.forms(&matrices, types), observer)?;
 
         let staging = self.writer.state.create_staging()?;
         let mut progress = |done| observer.progress(done, blueprint.bytes());
@@ -93,7 +93,7 @@ impl CalibratedCompiler<'_> {
             &blueprint,
         );
         // The manifest lists the tensors only if their types are mixed.
-        let listed_stacks: &[QuantizableTensor] = if types.is_empty() { &[] } else { &stacks };
+        let listed_stacks: &[QuantizableTensor] = if types.is_empty() { &[] } else { &matrices };
         let summary = self.writer.quantization_summary(notes.warnings());
         contents.quantization = Some(summary.with_tensors(listed_stacks, losses));
         self.writer.complete(staging, &contents, sha256)
@@ -141,16 +141,18 @@ impl CalibratedCompiler<'_> {
 
     /// Returns the form that each matrix is rounded to. Plain groups are for the layers' matrices that have no type of
     /// their own.
-    fn forms(&self, stacks: &[QuantizableTensor], types: &TypeOverrides) -> HashMap<Role, QuantTarget> {
+    fn forms(&self, matrices: &[QuantizableTensor], types: &TypeOverrides) -> HashMap<Role, QuantTarget> {
         let mut forms = HashMap::new();
-        for stack in stacks {
-            let takes_plain_groups = stack.roles[0].layer().is_some() && !types.contains_key(&stack.name);
+        for matrix in matrices {
+            let takes_plain_groups = matrix.roles[0].layer().is_some() && !types.contains_key(&matrix.name);
             let plain = match self.tuning.plain {
-                Some(plain) if takes_plain_groups && plain.ggml_format() == Some(stack.format) => Some(plain),
+                Some(plain) if takes_plain_groups && plain.ggml_format() == Some(matrix.format) => {
+                    Some(plain)
+                }
                 _ => None,
             };
-            for role in &stack.roles {
-                forms.insert(*role, QuantTarget { format: stack.format, plain });
+            for role in &matrix.roles {
+                forms.insert(*role, QuantTarget { format: matrix.format, plain });
             }
         }
         forms

@@ -38,10 +38,10 @@ pub fn compile_for_goal(
     observer.step("calibrate");
     let fixed_types = &compiler.writer.opened.source.recipe.types;
     let blueprint = compiler.writer.blueprint(compiler.checkpoint, fixed_types)?;
-    let stacks = blueprint.quantizable_tensors();
+    let matrices = blueprint.quantizable_tensors();
     let free_stacks: Vec<&QuantizableTensor> =
-        stacks.iter().filter(|stack| !fixed_types.contains_key(&stack.name)).collect();
-    let free_bytes: u64 = free_stacks.iter().map(|stack| stack.bytes(stack.format)).sum();
+        matrices.iter().filter(|matrix| !fixed_types.contains_key(&matrix.name)).collect();
+    let free_bytes: u64 = free_stacks.iter().map(|matrix| matrix.bytes(matrix.format)).sum();
     let allocator =
         TypeAllocator { free_stacks, fixed_types, fixed_bytes: blueprint.bytes() - free_bytes, losses };
     match goal {
@@ -73,9 +73,9 @@ impl TypeAllocator<'_> {
         let budget = max_bytes.saturating_sub(self.fixed_bytes);
         let formats = allocate(&self.free_stacks, self.losses, budget, target_loss);
         let mut allocation = Allocation { types: self.fixed_types.clone(), expected_loss: 0.0 };
-        for (stack, format) in self.free_stacks.iter().zip(formats) {
-            allocation.types.insert(stack.name.clone(), format);
-            allocation.expected_loss += stack.loss(self.losses, format);
+        for (matrix, format) in self.free_stacks.iter().zip(formats) {
+            allocation.types.insert(matrix.name.clone(), format);
+            allocation.expected_loss += matrix.loss(self.losses, format);
         }
         allocation
     }

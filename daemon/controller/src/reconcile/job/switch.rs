@@ -78,10 +78,10 @@ async fn roll_back(job: &JobContext, rollback: &Rollback, pool: Option<Arc<Repli
     let abandoned_engine = &abandoned.report.engine;
     let line = if engine == abandoned_engine {
         format!(
-            "rolled back to the earlier adapters of the engine {engine}; the others are barred until `enginery resume`"
+            "rolled back to the earlier adapters of the engine {engine}; the others are blocked until `enginery resume`"
         )
     } else {
-        format!("rolled back to the engine {engine}; {abandoned_engine} is barred until `enginery resume`")
+        format!("rolled back to the engine {engine}; {abandoned_engine} is blocked until `enginery resume`")
     };
     activate(job, target, pool, &line).await;
     Ok(())

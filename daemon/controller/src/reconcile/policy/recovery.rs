@@ -56,7 +56,7 @@ impl Observed {
             }
             (None, None) => {
                 let message =
-                    format!("`{name}` has no earlier engine to go back to that is kept and not barred");
+                    format!("`{name}` has no earlier engine to go back to that is kept and not blocked");
                 return Err(self.rollback_refusal(message));
             }
         };

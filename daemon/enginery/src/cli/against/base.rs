@@ -142,11 +142,11 @@ async fn compare_with_daemon(
         selectors.to_vec()
     };
     let daemon_follows_git = source.reference.is_some();
-    let now = match work_tree {
+    let new_specs = match work_tree {
         Some(work_tree) if daemon_follows_git => work_tree.read_specs_in(&work_tree.root),
         _ => read_specs(paths, None),
     };
-    Ok(ComparisonInput { old_specs: specs, selectors, new_specs: now })
+    Ok(ComparisonInput { old_specs: specs, selectors, new_specs })
 }
 
 async fn compare_with_commit(
@@ -169,9 +169,10 @@ async fn compare_with_commit(
         repository.read().await?;
         repository.checkout_folder()
     } else {
-        check_out_aside(&work_tree.root, against, &folder).await?
+        check_out_copy(&work_tree.root, against, &folder).await?
     };
 
+    // The old commit is read as a daemon without any earlier jobs would read it. Its own problems do not matter here.
     let old_snapshot = work_tree.read_specs_in(&old_checkout).select(selectors, &[]);
     let (old_jobs, _) = resolve_jobs(&old_snapshot, &[]);
     let mut specs = BTreeMap::new();
@@ -182,6 +183,7 @@ async fn compare_with_commit(
                 keys: Outline::from_job(&job, digests).await?,
             },
             DesiredJob::Broken { place, .. } => OutlinedSpec { file: place.file, keys: Outline::default() },
+            // Only a job that was known before can be unchanged.
             DesiredJob::Unchanged => continue,
         };
         specs.insert(name, spec);
@@ -195,7 +197,7 @@ async fn compare_with_commit(
 
 /// Writes a commit's files into `folder`, and returns where they are. It uses an index of its own, so the user's checkout
 /// is not touched.
-async fn check_out_aside(repository: &Path, reference: &str, folder: &Path) -> Result<PathBuf> {
+async fn check_out_copy(repository: &Path, reference: &str, folder: &Path) -> Result<PathBuf> {
     let git = || GitCommand::new().option("-C", repository);
     let revision = format!("{reference}^{{commit}}");
     let Ok(commit) = git().run(&["rev-parse", "--verify", "--quiet", "--end-of-options", &revision]).await
