@@ -30,7 +30,7 @@ pub fn gather_host_info(
     let devices = match job.runtime() {
         // A job for the CPU has no reason to wake a GPU's driver.
         Runtime::Embedded if job.spec.target.hardware == Some(Hardware::Cpu) => Vec::new(),
-        Runtime::Embedded => embedded_devices(),
+        Runtime::Embedded => embedded_devices(job),
         vendor => vendor_devices(vendor, &tool.unwrap_or_default()),
     };
     HostInfo {
@@ -43,11 +43,17 @@ pub fn gather_host_info(
     }
 }
 
-fn embedded_devices() -> Vec<HostDevice> {
+fn embedded_devices(job: &Job) -> Vec<HostDevice> {
+    // Asking a CUDA device for its memory leaves a context on it for as long as this process lives. So it is asked only
+    // for `parallelism: auto`, and only if the spec does not say how much there is.
+    let target = &job.spec.target;
+    let needs_memory =
+        job.spec.parallelism.layout.is_some() && target.memory.is_none() && target.device.is_none();
     let mut host_devices = Vec::new();
     for &hardware in Runtime::Embedded.supported_hardware() {
         for gpu in devices::gpus(hardware) {
-            host_devices.push(HostDevice { hardware, memory_bytes: Some(gpu.memory()) });
+            let memory_bytes = if needs_memory { Some(gpu.memory()) } else { None };
+            host_devices.push(HostDevice { hardware, memory_bytes });
         }
     }
     host_devices

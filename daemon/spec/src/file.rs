@@ -98,7 +98,7 @@ fn read_document(
     problems.sort_by_key(|problem| problem.line);
     SpecDocument {
         name,
-        location: location,
+        location,
         labels: if labels_are_known { Some(labels) } else { None },
         aliases: readable_aliases(&root),
         job: job.ok_or_else(|| problems.into_iter().map(|problem| problem.in_file(display_name)).collect()),

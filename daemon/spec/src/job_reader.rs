@@ -80,7 +80,7 @@ impl JobReader<'_, '_> {
         }
         Some(Job {
             name: name?,
-            location: location,
+            location,
             lines: self.root.lines_by_path(),
             origin: origin?,
             changes: checkpoint_changes(&spec.model, merged_adapters?),

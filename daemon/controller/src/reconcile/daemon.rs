@@ -161,7 +161,7 @@ impl Daemon {
             budget,
             source: source_handle,
             uploads: services.uploads.clone(),
-            upstream_wake: upstream_wake,
+            upstream_wake,
             services,
         }))
     }

@@ -30,7 +30,7 @@ impl DeltaWriter {
             Endpoint::Chat => ChoiceContent::Delta(AssistantMessage::default()),
             Endpoint::Plain => ChoiceContent::Text(String::new()),
         };
-        CompletionChoice { index, content: content, logprobs: None, finish_reason: None }
+        CompletionChoice { index, content, logprobs: None, finish_reason: None }
     }
 
     /// The deltas that come before the first token. Each choice gets a chat's role, or the prompt that it is to echo.

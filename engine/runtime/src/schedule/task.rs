@@ -71,11 +71,7 @@ impl Task {
     ) -> Self {
         let is_beam_search = rules.request.settings.beams() > 1;
         Self {
-            usage: Usage {
-                prompt: rules.request.prompt.len(),
-                is_beam_search: is_beam_search,
-                ..Usage::default()
-            },
+            usage: Usage { prompt: rules.request.prompt.len(), is_beam_search, ..Usage::default() },
             beam_search: if is_beam_search { Some(BeamSearch::new(&rules)) } else { None },
             rules,
             reservation,

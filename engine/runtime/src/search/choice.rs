@@ -97,7 +97,7 @@ impl Hypothesis {
         if finish.is_some() {
             text += &self.text.flush();
         }
-        Ok(ReplyPart { choice: 0, text, logprobs: logprobs, finish })
+        Ok(ReplyPart { choice: 0, text, logprobs, finish })
     }
 
     /// Why the reply ends with its last token, if it does.
