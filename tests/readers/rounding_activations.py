@@ -1,7 +1,8 @@
 """Gives a checkpoint of compressed-tensors rounded activations, and runs it in `transformers` on the CPU.
 
-Arguments: a checkpoint, a folder for its variants, and a JSON list of token ids. The last line is JSON: for each variant,
-the mean KL between its predictions and the checkpoint's. Its logits lie beside its weights, as `logits.f32`.
+Arguments: a checkpoint, a folder for its variants, and a JSON list of token ids. The last line is JSON: for
+each variant, the mean KL between its predictions and the checkpoint's. Its logits lie beside its weights, as
+`logits.f32`.
 """
 
 import json
