@@ -35,7 +35,7 @@ impl Checkpoint {
         let layout = ModelLayout::resolve(&base, &changes.with_adapters(&adapters))
             .map_err(|mut problems| problems.swap_remove(0))?;
         let checkpoint = Self { layout };
-        // A plan has no weights, so it had to take these two on trust.
+        // These checks need the weights, so a plan, which reads only headers, could not make them.
         checkpoint.check_extra_biases()?;
         checkpoint.check_redundant_head()?;
         Ok(checkpoint)

@@ -58,7 +58,8 @@ impl Config {
         }
     }
 
-    /// Like [`Self::alias`], for a key that `transformers` reads under both names. There Llama's name wins.
+    /// Like [`Self::alias`], for a key that `transformers` reads under both names. If a config has both, Llama's name
+    /// wins.
     pub fn synonym(&mut self, llama_key: &str, family_key: &str) {
         if !self.is_overridden(family_key)
             && let Some(value) = self.peek(llama_key).cloned()
@@ -219,7 +220,8 @@ fn language_model_keys(mut outer: Map<String, Value>) -> Map<String, Value> {
     }
 }
 
-/// Whether Python takes the value as true. Libraries also save the options that are off.
+/// Whether Python takes the value as true. Libraries also save the options that are off, so a key's presence alone
+/// means nothing.
 pub fn is_truthy(value: &Value) -> bool {
     match value {
         Value::Null => false,

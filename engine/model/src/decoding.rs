@@ -12,7 +12,8 @@ const MAX_TOKEN_IDS: usize = 1 << 20;
 const MAX_STOP_STRINGS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 
-/// Ways of decoding that need more than one row of logits, a key or a clock. Each is on whenever it is set.
+/// These keys select ways of decoding that need more than a row of logits, such as further rows, a secret key or a
+/// clock. Any value that Python takes as true turns one on.
 const UNSUPPORTED: [&str; 6] =
     ["constraints", "dola_layers", "force_words_ids", "max_time", "token_healing", "watermarking_config"];
 
@@ -73,7 +74,7 @@ pub fn generation_keys(files: &Files) -> Result<Map<String, Value>> {
     let mut keys = Map::new();
     for key in IN_MODEL_CONFIG.split_whitespace().chain(UNSUPPORTED) {
         let value = if config[key].is_null() { &config["text_config"][key] } else { &config[key] };
-        // Old configs list every default of the library. These two are not the defaults of a server.
+        // Old configs list every default of the library. These two defaults do not suit a server, so they are ignored.
         let is_library_default = (key == "max_length" && *value == 20) || (key == "top_k" && *value == 50);
         if !value.is_null() && !is_library_default {
             keys.insert(key.into(), value.clone());

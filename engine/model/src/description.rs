@@ -9,7 +9,7 @@ use crate::{Embedding, Rope, RopePairing, RopeScaling};
 pub struct Description {
     /// The config's `model_type`.
     pub family: &'static str,
-    /// How llama.cpp runs it.
+    /// How llama.cpp runs the model.
     #[serde(skip)]
     pub gguf: GgufArchitecture,
     pub vocabulary: usize,
@@ -58,19 +58,19 @@ pub struct Description {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct GgufArchitecture {
     pub name: &'static str,
-    /// Which features its rotary positions pair.
+    /// Which features llama.cpp's rotary positions pair.
     pub pairs: RopePairing,
-    /// The names of the tensors by which it divides the rotary frequencies.
+    /// The names of the tensors by which llama.cpp divides the rotary frequencies.
     pub divisors: &'static [&'static str],
     /// Whether query, key and value are one tensor.
     pub fuses_attention: bool,
     /// Whether the gate and the up projection are one tensor.
     pub fuses_gate: bool,
-    /// Whether it applies a sliding window.
+    /// Whether llama.cpp applies a sliding window.
     pub applies_window: bool,
-    /// Whether it always uses the embedding as the head, and reads no separate one.
+    /// Whether llama.cpp always uses the embedding as the head, and reads no separate one.
     pub ties_head: bool,
-    /// Whether it applies [`Scales::lookup`] to a soft prompt too.
+    /// Whether llama.cpp applies [`Scales::lookup`] to a soft prompt too.
     pub scales_vectors: bool,
     /// Whether the head must stay in floats. A few of its inputs are so large that even eight bits change the
     /// predictions.
@@ -124,15 +124,15 @@ pub struct Experts {
 /// Constants that some families put into the forward pass. `None` is Llama's behaviour.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
 pub struct Scales {
-    /// It multiplies the embedding's rows, and so not a soft prompt.
+    /// This multiplies the rows that are looked up in the embedding, and so does not apply to a soft prompt.
     pub lookup: Option<f64>,
-    /// It multiplies all that enters the first layer.
+    /// This multiplies all that enters the first layer.
     pub embedding: Option<f64>,
-    /// It takes the place of `1 / sqrt(head_size)`.
+    /// This multiplies the attention scores, in place of `1 / sqrt(head_size)`.
     pub attention: Option<f64>,
-    /// It multiplies each block's output before that is added to the residual stream.
+    /// This multiplies each block's output before that is added to the residual stream.
     pub residual: Option<f64>,
-    /// The logits are divided by it.
+    /// The logits are divided by this.
     pub logits: Option<f64>,
 }
 

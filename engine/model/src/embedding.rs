@@ -48,7 +48,7 @@ impl Embedding {
     /// The GGUF key that holds these settings as JSON. llama.cpp's own keys can express only some of them.
     pub const KEY: &str = "enginery.embedding";
 
-    /// Without `modules.json` the vector is the plain mean of the tokens', as in `sentence-transformers`.
+    /// Without `modules.json` the vector is the plain mean of the tokens' hidden states, as in `sentence-transformers`.
     pub(crate) fn load(files: &Files) -> Result<Self> {
         let transformer_config = files.object(SENTENCE_CONFIG)?;
         let tokenizer_config = files.object(TOKENIZER_CONFIG)?;
@@ -189,7 +189,7 @@ fn changes_vectors(key: &str, value: &Value) -> bool {
         ["trust_remote_code", "add_pooling_layer", "attn_implementation", "dtype", "torch_dtype"];
     match key {
         "max_seq_length" | "do_lower_case" | "unpad_inputs" | "backend" => false,
-        // A request names no task, and these hold for one task each.
+        // A request names no task, and these limits apply only to the tasks of queries and of documents.
         "query_length" | "document_length" => false,
         "transformer_task" => value != "feature-extraction",
         "module_output_name" => value != "token_embeddings",

@@ -29,7 +29,7 @@ impl Problem {
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// The same input would fail again.
+    /// The input is at fault, so a retry would fail again.
     #[error(transparent)]
     Problem(#[from] Problem),
     #[error("{}: {source}", path.display())]
@@ -73,7 +73,7 @@ pub fn nearest<'a>(word: &str, valid: impl IntoIterator<Item = &'a str>) -> Opti
 /// Edit distance finds typos, and Jaro-Winkler finds words with the same start. Edit distance also breaks ties.
 fn similarity(word: &str, candidate: &str) -> f64 {
     let by_edits = strsim::normalized_damerau_levenshtein(word, candidate);
-    // Jaro-Winkler rates even unrelated words highly.
+    // Jaro-Winkler rates even unrelated words highly, so its score is lowered.
     let by_prefix = strsim::jaro_winkler(word, candidate) - 0.3;
     by_edits.max(by_prefix) + by_edits / 100.0
 }

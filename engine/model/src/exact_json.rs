@@ -1,7 +1,8 @@
 //! JSON as Python reads it: integers keep all their digits, and a float need not be finite.
 //!
-//! `serde_json` makes a float of an integer past 64 bits. Its feature against that changes how every type in the
-//! program is read, so such an integer travels as an object with one reserved key instead.
+//! `serde_json` makes a float of an integer past 64 bits. Its `arbitrary_precision` feature would prevent that, but
+//! changes how every type in the program is read, so such an integer travels as an object with one reserved key
+//! instead.
 
 use std::borrow::Cow;
 use std::sync::LazyLock;
@@ -9,15 +10,15 @@ use std::sync::LazyLock;
 use regex::{Captures, Regex};
 use serde_json::Value;
 
-/// The reserved key. It is too long to be a part of a special token, so the code that guards a client's text
-/// against those leaves it alone.
+/// The reserved key. It is too long to be a part of a special token, so the code that guards a client's text against
+/// special tokens leaves the key alone.
 const WRAPPER_KEY: &str = "$enginery::integer_with_all_its_digits";
 
 /// A string is matched whole, so that no number is looked for inside it.
 static STRING_OR_NUMBER: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r#"(?s)"(?:[^"\\]|\\.)*"|-?[0-9]+(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?"#).expect("it is valid")
 });
-/// Every integer of up to 18 digits fits, so most texts need no closer look.
+/// Every integer of up to 18 digits fits into 64 bits, so most texts need no closer look.
 static LONG_DIGITS: LazyLock<Regex> = LazyLock::new(|| Regex::new("[0-9]{19}").expect("it is valid"));
 /// Quotes inside a string are escaped, so this matches only a whole object.
 static WRAPPED_INTEGER: LazyLock<Regex> = LazyLock::new(|| {

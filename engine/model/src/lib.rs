@@ -1,7 +1,8 @@
 //! Reads checkpoints: what a model is, where its weights lie, and how it turns text into tokens and back.
 //!
-//! A `family` turns a config into a [`Description`], which lists the [`Role`] of every tensor that the model needs. A
-//! `form` finds those tensors in the weights files, and a layout joins the two from headers alone. A [`Checkpoint`]
+//! A `family` turns a config into a [`Description`], which lists every tensor that the model needs by its [`Role`],
+//! that is, by what it does in the model. A `form` is one way to store a checkpoint, and finds those tensors in the
+//! weights files. A [`ModelLayout`] matches each role with its tensor, from the files' headers alone. A [`Checkpoint`]
 //! then reads the weights. The tokenizer and the chat template are in [`text`].
 
 mod adapter;

@@ -6,9 +6,9 @@ use crate::{Files, Header};
 /// The small files and the headers of a checkpoint or an adapter. A plan needs no more.
 #[derive(Clone, Default)]
 pub struct WeightsMetadata {
-    /// It has at least the files that are not weights.
+    /// This lists at least the files that are not weights.
     pub files: Files,
-    /// There is one for each weights file.
+    /// There is one header for each weights file.
     pub headers: Vec<Header>,
 }
 

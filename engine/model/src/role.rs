@@ -1,4 +1,5 @@
-//! The role of each matrix and vector in a model, and which roles a description calls for.
+//! The role of each matrix and vector in a model, and which roles a description calls for. A role names a tensor by
+//! what it does, such as the query projection of layer 3, whatever a file calls it.
 
 use crate::{Description, Norm, NormPlace};
 
@@ -122,7 +123,8 @@ impl Role {
 }
 
 impl Description {
-    /// Every role, in the order of the forward pass. The experts of one part are neighbours.
+    /// Every role, in the order of the forward pass. All experts of one part, such as a layer's up projections, follow
+    /// each other.
     pub fn roles(&self) -> impl Iterator<Item = Role> {
         use Role::*;
         let inputs = [Embedding, Positions, TokenTypes, SoftPrompt, EmbeddingNorm];

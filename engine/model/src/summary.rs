@@ -52,7 +52,7 @@ pub const SHIFTABLE_ARCHITECTURES: &[&str] = &[
     "stablelm",
     "starcoder2",
 ];
-/// A model with recurrent layers has one of these keys, or is of one of the families below.
+/// A model with recurrent layers has one of these keys, or has one of the [`OTHER_RECURRENT_ARCHITECTURES`].
 const RECURRENT_STATE_KEYS: [&str; 3] = ["ssm.conv_kernel", "wkv.head_size", "shortconv.l_cache"];
 const OTHER_RECURRENT_ARCHITECTURES: [&str; 2] = ["minimax-01", "deepseek4"];
 
@@ -71,7 +71,7 @@ pub struct Summary {
     pub parameters: u64,
     pub expert_count: Option<usize>,
     pub experts_used: Option<usize>,
-    /// A sliding window that the runtime would not apply.
+    /// The size of a sliding window that the runtime would not apply.
     pub ignored_window: Option<usize>,
     pub soft_prompt: usize,
     /// Whether the runtime gives each sequence a KV cache of its own, which it can neither cut nor save.
@@ -148,7 +148,8 @@ impl Summary {
         let soft_prompt = keys.list_length(SOFT_PROMPT_KEY) / hidden;
         let embedding = Embedding::from_gguf(|key| keys.header.get(key).clone());
 
-        // An engine that ends at the original length has the short factors twice, and does not name that length.
+        // If an engine's context ends at LongRoPE's original length, the file stores the short factors as the long ones
+        // too, and lacks the key for that length.
         let mut short_rope_positions = None;
         if tensors().any(|tensor| tensor.name == "rope_factors_long.weight") {
             short_rope_positions = keys.size("rope.scaling.original_context_length", usize::MAX);

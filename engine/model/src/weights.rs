@@ -9,8 +9,8 @@ pub trait Weights: Sync {
     /// The name under which a user finds the role's tensor.
     fn name(&self, role: Role) -> String;
 
-    /// Names the role for a message. It adds the expert's number, since one tensor may hold all of a layer's
-    /// experts.
+    /// Names the role for a message. For an expert, the text includes the expert's number, since one tensor may hold
+    /// all of a layer's experts.
     fn place(&self, role: Role) -> String {
         match role {
             Role::Expert { expert, .. } => format!("expert {expert} in `{}`", self.name(role)),

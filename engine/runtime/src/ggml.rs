@@ -76,8 +76,8 @@ impl GgmlType {
         }
     }
 
-    /// The length of the blocks in which ggml's CPU kernels round a quantized matrix's input to eight bits. It is that
-    /// of the matrix's own blocks. The input of a float matrix is not rounded in blocks.
+    /// The length of the blocks in which ggml's CPU kernels round a quantized matrix's input to eight bits. It equals
+    /// the length of the matrix's own blocks. The input of a float matrix is not rounded in blocks.
     pub fn input_block(self) -> Option<usize> {
         if self.block_weights > 1 { Some(self.block_weights) } else { None }
     }

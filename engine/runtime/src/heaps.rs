@@ -23,8 +23,8 @@ pub fn map_large_blocks() {
     unsafe {
         const LARGE_BYTES: libc::c_int = 4 << 20;
         libc::mallopt(libc::M_MMAP_THRESHOLD, LARGE_BYTES);
-        // glibc now stops raising the trim threshold too. At its initial 128 kB, a heap would shrink and grow again
-        // for most blocks.
+        // A fixed mmap threshold also stops glibc from raising the trim threshold, so that is set too. At its initial
+        // 128 kB, a heap would shrink and grow again for most blocks.
         libc::mallopt(libc::M_TRIM_THRESHOLD, 2 * LARGE_BYTES);
     }
 }

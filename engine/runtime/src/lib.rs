@@ -1,7 +1,8 @@
-//! llama.cpp behind a narrow trait, and the batching and sampling on top of it.
+//! Puts llama.cpp behind a narrow trait, and builds batching and sampling on top of it.
 //!
-//! A [`InferenceServer`] checks each [`Request`] and passes it to the scheduler's thread. The scheduler batches the tokens of
-//! all requests and runs them on a [`Backend`], and the `search` module turns the logits into tokens and text.
+//! An [`InferenceServer`] checks each [`Request`] and passes it to the scheduler's thread. The scheduler batches the
+//! tokens of all requests and runs them on a [`Backend`], and the `search` module turns the logits into tokens and
+//! text.
 
 mod backend;
 mod generation;

@@ -121,8 +121,8 @@ impl RequestLimits {
         })
     }
 
-    /// Replies that do not fit side by side run one after the other. Beams cannot, so their replies are shortened,
-    /// unless the request has asked for a length.
+    /// Replies that do not fit side by side run one after the other. Beams must run together, so their replies are
+    /// shortened instead. If the request has asked for a length, it is refused.
     fn fit_into_cache(
         &self,
         request: &Request,

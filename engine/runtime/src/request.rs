@@ -30,7 +30,8 @@ pub struct Request {
     pub reasoning_budget: Option<ReasoningBudget>,
     /// The index of the LoRA adapter to apply.
     pub adapter: Option<usize>,
-    /// The ascending lengths at which the prompt has only whole messages. Reuse of a cached prefix may end there.
+    /// The lengths, in ascending order, at which a prefix of the prompt consists of whole messages. Reuse of a cached
+    /// prefix may end there.
     pub boundaries: Vec<usize>,
     /// Only requests with the same salt, or with none, share cached prefixes.
     pub cache_salt: Option<CacheSalt>,

@@ -66,7 +66,7 @@ impl Load {
     }
 
     /// The setting of flash attention that the KV cache's type requires, if it requires one. Flash attention would
-    /// round a float32 cache as it reads it, and nothing else can read a quantized one.
+    /// round a float32 cache as it reads it, and only flash attention can read a quantized one.
     pub fn required_flash_attention(&self) -> Option<bool> {
         match self.kv_cache {
             KvCache::Float16 => None,

@@ -15,7 +15,7 @@ pub struct LoraMerged {
 pub struct ReplacedRows {
     pub base: SharedTensor,
     pub token_ids: Vec<usize>,
-    /// It has one row for each of the ids.
+    /// The trained rows, one for each of the ids.
     pub rows: StoredTensor,
 }
 

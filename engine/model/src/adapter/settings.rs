@@ -13,7 +13,7 @@ const MAX_PATTERNS: usize = 4096;
 const MAX_COMPILED_PATTERN_BYTES: usize = 1 << 17;
 /// The other values of `init_lora_weights` take a part out of the base model's weights.
 const MERGEABLE_INITIALIZATIONS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
-/// What `peft` uses if the config leaves them out.
+/// `peft` uses this rank, and the alpha below, if the config gives none.
 const DEFAULT_RANK: usize = 8;
 const DEFAULT_ALPHA: f64 = 8.0;
 
@@ -89,7 +89,7 @@ impl LoraSettings {
 
     /// Refuses a LoRA that `peft` would not load. `module` is its name in the adapter.
     pub fn require_target(&self, module: &str) -> Result<(), Problem> {
-        // To keep the two tied, peft adds the embedding or the head to the targets by itself.
+        // To keep the embedding and the head tied, peft adds either of them to the targets by itself.
         let is_in_a_layer = module.split('.').any(|part| part.parse::<usize>().is_ok());
         if self.ensure_weight_tying && !is_in_a_layer {
             return Ok(());

@@ -76,8 +76,8 @@ pub fn require_silu(config: &mut Config) {
     config.require("hidden_act", json!(["silu", "swish"]));
 }
 
-/// Reads which form of GELU the model has. llama.cpp has only the tanh form, which is within 0.0005 of the exact
-/// one. The reference computes either.
+/// Reads which form of GELU the model has. llama.cpp has only the tanh form, which is within 0.0005 of the exact one.
+/// The reference, our own forward pass, can compute either form.
 pub fn read_gelu(config: &mut Config) -> Activation {
     const TANH: [&str; 5] =
         ["gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_python_tanh", "gelu_accurate"];

@@ -137,7 +137,7 @@ fn locate(model: &Description, role: Role) -> TensorLocation {
         }
         _ => llama::locate(model, role),
     };
-    // Gemma stores each weight of a norm less one.
+    // Gemma stores each weight of a norm minus one, so the one is added back.
     TensorLocation { offset: if role.is_norm() { 1.0 } else { 0.0 }, ..location }
 }
 

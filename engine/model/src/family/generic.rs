@@ -17,7 +17,7 @@ const UNSUPPORTED: [(&str, &str); 5] = [
 /// The endings of classes whose output is a label or a score.
 const TASK_HEADS: [&str; 4] = ["Classification", "QuestionAnswering", "MultipleChoice", "RewardModel"];
 
-/// What follows the family's name in the classes that compute what the reference does.
+/// What follows the family's name in the classes that compute the same as the reference, our own forward pass.
 const STANDARD_CLASSES: [&str; 5] =
     ["model", "forcausallm", "lmheadmodel", "forconditionalgeneration", "formaskedlm"];
 

@@ -67,7 +67,8 @@ fn describe_chatglm(config: &mut Config) -> Description {
     for key in ["add_bias_linear", "apply_residual_connection_post_layernorm"] {
         config.require(key, json!(false));
     }
-    // ChatGLM2's code divides positions by the ratio, and only its name tells it from its successors.
+    // ChatGLM2's code divides positions by the ratio, which is not supported. Only the model's name tells ChatGLM2 from
+    // its successors.
     if config.peek("_name_or_path").is_some_and(|name| name.to_string().to_lowercase().contains("chatglm2")) {
         config.require("rope_ratio", json!(1));
     }

@@ -1,4 +1,5 @@
-//! Reads rotary positions from a config. `transformers` 4 calls their settings `rope_scaling`, and 5 `rope_parameters`.
+//! Reads rotary positions from a config. `transformers` 4 calls their settings `rope_scaling`, and version 5 calls them
+//! `rope_parameters`.
 
 use serde_json::{Map, Value, json};
 
@@ -93,7 +94,7 @@ fn refuse_ambiguous_settings(config: &mut Config) {
     }
 }
 
-/// The same for a family with a setting for each layer type.
+/// Like [`refuse_ambiguous_settings`], for a family with a setting for each layer type.
 fn refuse_unread_layer_settings(config: &mut Config) {
     if config.is_overridden(OLD_KEY) || config.is_overridden(NEW_KEY) {
         return;
@@ -193,7 +194,7 @@ impl<'a> RopeSettings<'a> {
         let mut values = if uses_old { old } else { new.clone() };
         values.retain(|key, value| !value.is_null() && !config.is_overridden(key));
 
-        // These two may also be in `rope_parameters` when that has lost, or at the top level.
+        // These two keys may also come from the top level, or from `rope_parameters` even where `rope_scaling` is used.
         for key in [BASE, ROTATED_SHARE] {
             let top_level = config.get(key);
             let fallback =
@@ -294,7 +295,7 @@ impl<'a> RopeSettings<'a> {
         let factors = self.factor_list("short_factor", features / 2);
         let long_factors =
             if self.config.long_context { Some(self.factor_list("long_factor", features / 2)) } else { None };
-        // Its logarithm is a divisor below, and so must not be zero.
+        // The length is at least 2, because the code below divides by its logarithm.
         let original_positions = self.original_positions(model).max(2.0);
         let factor = self.optional_number("factor").unwrap_or(model.positions as f64 / original_positions);
         let default_attention_factor = (1.0 + factor.max(1.0).ln() / original_positions.ln()).sqrt();

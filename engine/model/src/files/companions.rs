@@ -13,7 +13,8 @@ pub struct SmallFile {
 }
 
 impl FolderKind<'_> {
-    /// The files other than weights that may matter. Those that [`Self::drop_redundant`] leaves are part of the recipe.
+    /// The files other than weights that may matter. Those that [`Self::drop_redundant`] leaves are part of the recipe,
+    /// from which the engine's id is computed.
     pub fn small_files(self, available: &[&str]) -> Vec<SmallFile> {
         let mut names = vec![TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE];
         names.extend(FOLDED_TEMPLATES);

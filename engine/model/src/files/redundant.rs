@@ -1,4 +1,5 @@
-//! Leaves out the files that change nothing. Each file that stays is part of the recipe, and so of the engine's id.
+//! Leaves out the files that change nothing. Each file that stays is part of the recipe, which lists all that an engine
+//! is built from, and so affects the engine's id.
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -31,7 +32,7 @@ impl FolderKind<'_> {
         if files.has(TOKENIZER) && files.has(ADDED_TOKENS) && !adds_tokens(files)? {
             files.0.remove(ADDED_TOKENS);
         }
-        // A Normalize module without a config normalizes too.
+        // A Normalize module without a config normalizes too, so a config that says the same can go.
         if files.has(NORMALIZE) && normalizes(files)? {
             files.0.remove(NORMALIZE);
         }

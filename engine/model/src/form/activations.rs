@@ -92,8 +92,8 @@ impl QuantizerReader<'_> {
         Ok(quantizers)
     }
 
-    /// Reads the FP8 methods. On a CPU, `transformers` quantizes no activations for them, but what their kernels
-    /// clip on a GPU still counts.
+    /// Reads the FP8 methods. On a CPU, `transformers` quantizes no activations for them, but their GPU kernels clip
+    /// activations, so the quantizers are read all the same.
     fn read_fp8(&self) -> Result<Quantizers, TensorError> {
         let mut quantizers = Quantizers::new();
         if self.quantized_modules.is_empty() {
@@ -157,7 +157,8 @@ impl QuantizerReader<'_> {
         }
         for (target, scheme) in schemes {
             if target.matches(module)? {
-                // Weights that are stored as floats show that the tool left the module out, under whichever name.
+                // Weights that are stored as floats show that the tool left the module out, even if `ignore` does not
+                // list it under this name.
                 let is_left_out = scheme["weights"].is_object() && !is_quantized;
                 return Ok(if is_left_out { None } else { Some(scheme) });
             }

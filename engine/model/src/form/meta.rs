@@ -119,7 +119,8 @@ fn total_rows(checkpoint: &WeightsMetadata, name: &str) -> usize {
     rows_per_rank.copied().fold(0, usize::saturating_add)
 }
 
-/// The file does not give the context length, so it is that of the release which the other values point to.
+/// The file does not give the context length, so the Llama release is guessed from the other values, and that release's
+/// length is used.
 fn context_length(params: &Value, rope_base: f64) -> usize {
     if params["use_scaled_rope"] == true {
         131_072 // Llama 3.1

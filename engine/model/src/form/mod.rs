@@ -1,4 +1,5 @@
-//! The forms in which checkpoints come. Each form hands out tensors as `transformers` would hold them.
+//! The forms in which checkpoints are stored: that of `transformers`, Meta's and NVIDIA's. Each form hands out tensors
+//! as `transformers` would hold them.
 
 mod activations;
 mod error;

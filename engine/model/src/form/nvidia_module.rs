@@ -136,7 +136,7 @@ impl QuantizedModule {
         Ok(ModuleFormat { experts, rows_per_expert, columns, bits, is_packed })
     }
 
-    /// The scales with one column for each group. Integers have a row of them for each row of weights.
+    /// The scales with one column for each group. Integer weights have one row of scales for each row of weights.
     fn scales_in_rows(&self, format: ModuleFormat) -> Result<StoredTensor, TensorError> {
         let mut scales = self.scales.clone();
         // ModelOpt stores the scales of queries, keys and values group by group.

@@ -122,7 +122,8 @@ impl ModuleReader<'_> {
         let scales = self.take_scales("scales", ScaleAxes::GroupsByRows)?;
         let group_count = scales.shape[1];
 
-        // The first format stores each zero point less one, and subtracts those ones from the whole word.
+        // GPTQ's first format stores each zero point minus one. It subtracts the ones from the packed word as a whole,
+        // so they must be added back before unpacking.
         let is_first_format = self.config.gptq_format().is_none_or(|format| format == "gptq");
         let one_in_each_field = u32::MAX / ((1 << bits) - 1);
         let zero_points = PackedAcrossRows {
@@ -157,7 +158,8 @@ impl ModuleReader<'_> {
         let values_per_word = 32 / bits as usize;
         let words = self.take_words("weight_packed", [self.rows, self.columns.div_ceil(values_per_word)])?;
         let levels = Arc::new(PackedAlongRows { words, bits, columns: self.columns });
-        // The shape follows from the config.
+        // The stored shape is not needed, since the config gives it. It is removed so that it is not reported as
+        // unused.
         self.table.remove(&self.tensor_name("weight_shape"));
         let scales = self.take_scales("weight_scale", ScaleAxes::RowsByGroups)?;
         self.require_equal_groups("weight_scale", &scales)?;

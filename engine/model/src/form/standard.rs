@@ -11,8 +11,8 @@ use crate::family::{Family, Locate, TensorLocation};
 use crate::tensor::{SharedTensor, TensorTable};
 use crate::{Description, Problem, Quantizers, Result, Role, WeightsMetadata};
 
-/// The fields that hold scales for quantizing activations or the KV cache. As in `transformers`, one that the
-/// method has no use for is dropped.
+/// The fields that hold scales for quantizing activations or the KV cache. As in `transformers`, a scale that the
+/// quantization method has no use for is dropped.
 const ACTIVATION_SCALES: [&str; 10] = [
     "input_scale",
     "input_zero_point",

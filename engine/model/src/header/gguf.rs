@@ -1,4 +1,4 @@
-//! Reads the header of a GGUF. ggml does not do it for us, because a plan has only the start of the file and must
+//! Reads the header of a GGUF. ggml's own reader is not used, because a plan has only the start of the file and must
 //! survive any contents.
 
 use std::fs::File;

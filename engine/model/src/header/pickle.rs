@@ -132,6 +132,7 @@ impl StackMachine {
     fn execute(&mut self, code: u8, cursor: &mut Cursor) -> Result<(), String> {
         use opcode::*;
         match code {
+            // The protocol's version and a frame's length are skipped, since parsing needs neither.
             PROTO => _ = cursor.take(1)?,
             FRAME => _ = cursor.take(8)?,
             MARK => self.marks.push(self.stack.len()),

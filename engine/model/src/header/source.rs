@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
-/// The limit of safetensors, which is applied to the header of every format.
+/// The limit that safetensors sets on a header's size, which is applied to the header of every format.
 pub const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 /// Random access to a file, which may be local or on a server.

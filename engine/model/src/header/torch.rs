@@ -1,4 +1,5 @@
-//! Reads what `torch.save` writes for a dictionary of tensors: a zip archive, or before PyTorch 1.6 a row of pickles.
+//! Reads what `torch.save` writes for a dictionary of tensors: a zip archive, or before PyTorch 1.6 a sequence of
+//! pickles.
 
 use std::collections::BTreeMap;
 

@@ -20,7 +20,8 @@ pub struct Assembled {
     pub has_unread_scales: bool,
 }
 
-/// It goes on after an error, to report them all. A method that returns no tensor has recorded why.
+/// Finds the tensor for each role. It goes on after an error, so that all errors can be reported. A method that returns
+/// no tensor has recorded why.
 pub struct Assembler {
     form: Box<dyn Form>,
     adapters: Vec<Lora>,

@@ -1,4 +1,4 @@
-//! Sums up the errors of single tensors in a few messages for the user.
+//! Summarizes the errors of single tensors in a few messages for the user.
 
 use crate::Problem;
 use crate::form::TensorError;

@@ -36,7 +36,7 @@ pub struct ModelLayout {
     locate: Locate,
     /// The tensors by their names in [`TensorLocation::tensor`].
     tensors: HashMap<String, SharedTensor>,
-    /// Biases that are left out, and so must be zero.
+    /// Stored biases that the architecture has no place for. The engine leaves them out, so they must be zero.
     pub(crate) extra_biases: Vec<(String, StoredTensor)>,
     /// A stored head that is left out, and so must equal the embedding.
     pub(crate) redundant_head: Option<SharedTensor>,
@@ -160,6 +160,7 @@ impl ModelLayout {
     /// The location and the tensor of a role, which must be one of the description's.
     pub(crate) fn find(&self, role: Role) -> (TensorLocation, &SharedTensor) {
         let location = match role {
+            // The module's name is empty because the tensor's name is replaced.
             Role::SoftPrompt => TensorLocation {
                 tensor: SOFT_PROMPT_TENSOR.into(),
                 ..TensorLocation::whole(&self.description, role, "")

@@ -5,7 +5,7 @@ use crate::{Error, Problem, Result};
 
 /// A quantized matrix. A weight is `(level - zero point) * scale`, with a zero point and a scale for each group.
 pub struct QuantizedTensor {
-    /// What error messages call it.
+    /// The matrix's name in error messages.
     pub name: String,
     pub columns: usize,
     /// The width of its integers, or `None` for FP8.
@@ -13,7 +13,7 @@ pub struct QuantizedTensor {
     pub levels: SharedTensor,
     /// Whether `levels` still holds float weights, which must be rounded to signed integers first.
     pub needs_rounding: bool,
-    /// It has one column for each group.
+    /// The scales have one column for each group.
     pub scales: StoredTensor,
     /// How many rows of weights share one row of scales and zero points.
     pub rows_per_scale: usize,

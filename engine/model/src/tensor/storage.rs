@@ -28,7 +28,8 @@ impl Storage {
         self < Self::Float16
     }
 
-    /// The bit width whose default gate limits suit this format's rounding error. FP8 is as coarse as six bits.
+    /// The bit width by which the gate, which checks an engine's accuracy, picks its default limits for this format.
+    /// FP8 counts as six bits, because its rounding error is like that of six-bit integers.
     pub fn bits(self) -> u32 {
         match self {
             Self::Integers { bits, .. } | Self::Scattered { bits } => bits,

@@ -19,7 +19,7 @@ pub type TensorTable = BTreeMap<String, StoredTensor>;
 /// This many values stay in the processor's cache between being read and being converted.
 const CHUNK_VALUES: usize = 1 << 15;
 
-/// An open weights file. It is read, not mapped, so a file that shrinks causes an error and not a crash.
+/// An open weights file. The file is read, not mapped, so a file that shrinks causes an error and not a crash.
 pub struct Shard {
     pub(super) path: PathBuf,
     file: File,
@@ -126,7 +126,8 @@ fn widen<T: bytemuck::Pod>(bytes: &[u8], out: &mut [f32], convert: impl Fn(T) ->
     }
 }
 
-/// E4M3's bits fit into an f16, where the exponent comes out eight too low. It has no infinity, and one NaN.
+/// Converts FP8 by moving its bits into an f16. The exponent's bias is eight higher there, so the result is multiplied
+/// by 256. E4M3 has no infinity, and only the highest magnitude stands for NaN.
 fn e4m3_to_f32(byte: u8) -> f32 {
     let half = f16::from_bits(u16::from(byte & 0x80) << 8 | u16::from(byte & 0x7f) << 7);
     if byte & 0x7f == 0x7f { f32::NAN } else { 256.0 * half.to_f32() }
@@ -144,7 +145,7 @@ pub fn rows_and_columns(shape: &[usize]) -> (usize, usize) {
 mod tests {
     use super::*;
 
-    /// The right sides are those of the OCP specification of FP8.
+    /// The expected values are those of the OCP specification of FP8.
     #[test]
     fn e4m3_has_its_specified_extremes() {
         assert_eq!(e4m3_to_f32(0x7e), 448.0);

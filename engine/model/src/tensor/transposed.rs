@@ -13,7 +13,8 @@ use crate::{Error, Result};
 
 /// The cache always has space for this many tensors: all parts of the two modules that threads may share at one time.
 const MIN_CACHED_TENSORS: usize = 12;
-/// More tensors stay while they have no more than this many values together, since each thread may be reading another.
+/// More tensors stay while they have no more than this many values together, since each thread may be reading a
+/// different tensor.
 const MAX_CACHED_VALUES: usize = 1 << 22;
 /// The values in a memory page, which even the smallest tensor takes.
 const PAGE_VALUES: usize = 1 << 10;
@@ -28,8 +29,8 @@ struct CacheKey {
     columns: usize,
 }
 
-/// Holds a tensor once the first thread has transposed it. Each has its own memory mapping, which goes back to the
-/// system. The allocator would keep freed tensors, and more of them with each layer.
+/// Holds a tensor once the first thread has transposed it. Each tensor has its own memory mapping, which goes back to
+/// the system when it is dropped. The allocator would keep freed tensors, and more of them with each layer.
 type CacheSlot = Arc<Mutex<Option<Arc<MmapMut>>>>;
 
 /// The oldest entry comes first.

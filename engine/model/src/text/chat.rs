@@ -23,7 +23,7 @@ impl Message {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum TemplateDate {
     Today,
-    /// Always 15 January 2025, so that a gate's tokens do not change overnight.
+    /// The date is always 15 January 2025, so that the prompts of the accuracy gate are the same on every day.
     Fixed,
 }
 

@@ -11,7 +11,7 @@ use super::{Chat, PieceKind, TemplateDate, TextProcessor, Tokenizer};
 use crate::Problem;
 
 pub(super) struct ControlTokens {
-    /// It finds their spellings in a text.
+    /// Finds the spellings of the control tokens in a text.
     pub matcher: TokenMatcher,
     tokens: HashMap<u32, ControlToken>,
     /// The added tokens that stand between messages, whether or not they are control tokens.

@@ -6,7 +6,8 @@ use super::{sentence_piece, tiktoken};
 use crate::files::{TOKENIZER, TOKENIZER_MODELS, read_limited};
 use crate::{Files, Problem, Result};
 
-/// The largest real files have under 6 MiB. A token takes far more memory than it takes in the file.
+/// The largest real files have under 6 MiB. The limit is low, because a token takes far more memory once it is loaded
+/// than it takes in the file.
 const MAX_MODEL_FILE_BYTES: u64 = 16 << 20;
 
 /// A tokenizer in the format of `tokenizer.json`.

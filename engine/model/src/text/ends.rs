@@ -33,7 +33,7 @@ impl StopConditions {
         };
         named.extend(tokenizer.named_id("eos_token"));
         if !files.has(CONFIG) {
-            // Meta's folders have no config that would name Llama 3's.
+            // Meta's folders have no config that would name Llama 3's end tokens.
             named.extend(["<|eot_id|>", "<|eom_id|>"].into_iter().filter_map(|token| tokenizer.id(token)));
         }
         if tokenizer.id("[gMASK]").is_some() {

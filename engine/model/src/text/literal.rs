@@ -106,8 +106,8 @@ pub(super) fn render_with_origins(
         return Ok(plain);
     }
     let traced = RenderedPrompt::from_marked(&render(&marked)?, &inserter.nonce);
-    // The two differ if the template acts on markup in a message. Its rendering of the chat as it was sent is
-    // right as long as that has only the template's own control tokens.
+    // The two differ if the template acts on markup in a message. The rendering without nonces is then the right one,
+    // as long as it has only the template's own control tokens.
     if traced.text != plain.text && traced.control_ids(controls) == plain.control_ids(controls) {
         return Ok(plain);
     }
@@ -119,8 +119,8 @@ struct NonceInserter<'a> {
     controls: &'a ControlTokens,
     keywords: &'a TemplateKeywords,
     nonce: Nonce,
-    /// The first and last characters of the prompt's control tokens. A spelling that starts or ends in one of the
-    /// client's strings has one of these from there.
+    /// The first and last characters of the prompt's control tokens. If a spelling starts or ends in one of the
+    /// client's strings, that string holds one of these characters.
     brackets: Vec<char>,
     /// The suffixes of those tokens in lower case, to find the strings that could lie wholly inside one.
     suffixes: BTreeSet<String>,
@@ -160,7 +160,7 @@ impl<'a> NonceInserter<'a> {
             let is_assistant = message.get("role").is_some_and(|role| role == "assistant");
             for (key, value) in message {
                 match (key.as_str(), value) {
-                    // Templates make turn markers of these.
+                    // Templates build turn markers from the standard roles, so these get no nonce.
                     ("role", Value::String(role)) if ROLES.contains(&role.as_str()) => {}
                     ("content", Value::String(text)) if is_assistant => *text = self.mark_reply(text),
                     (_, Value::String(text)) => *text = self.mark_text(text),

@@ -26,9 +26,9 @@ const MAX_GROWTH: usize = 1024;
 /// How a tokenizer's settings have changed what its `tokenizer.json` says.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct TokenizerAmendments {
-    /// Whether it splits plain text by other rules.
+    /// Whether the tokenizer splits plain text by other rules.
     pub splitting: bool,
-    /// Whether it has other added tokens.
+    /// Whether the tokenizer has other added tokens.
     pub tokens: bool,
 }
 
@@ -100,7 +100,7 @@ struct Affixes {
     suffix: Vec<u32>,
 }
 
-/// Finds them by encoding a sample text.
+/// Finds the prefix and the suffix by encoding a sample text.
 fn find_affixes(library: &tokenizers::Tokenizer) -> tokenizers::Result<Affixes> {
     let sample = catch_panics(|| library.encode("a", true))?;
     let ids = sample.get_ids();

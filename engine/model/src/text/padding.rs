@@ -1,7 +1,8 @@
 //! Keeps RoBERTa's padding token out of a text for an embedding model.
 //!
-//! In `transformers` that token has a position of its own, and the tokens after it close up. llama.cpp numbers a
-//! text's tokens without gaps or repeats, so it cannot do the same. The token's spelling is therefore plain text.
+//! In `transformers` that token has a position of its own, and is not counted in the positions of the tokens after it.
+//! llama.cpp numbers a text's tokens without gaps or repeats, so it cannot do the same. The token's spelling is
+//! therefore plain text.
 
 use tokenizers::{Model, Normalizer, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, Token};
 
@@ -74,8 +75,8 @@ fn encode_with_added_tokens(
     Ok(words.into_iter().flat_map(|(_, _, tokens)| tokens.iter().flatten()).map(|token| token.id).collect())
 }
 
-/// A unigram vocabulary has the spelling among its pieces too, so the word is cut after each opening bracket of it.
-/// SentencePiece makes no other piece of a bracket and a letter.
+/// A unigram vocabulary has the spelling among its pieces too, so the word is cut after the `<` of each `<pad>`. That
+/// breaks up no other piece, since SentencePiece makes none from a bracket and a letter.
 fn tokenize_word(library: &tokenizers::Tokenizer, word: &str) -> tokenizers::Result<Vec<Token>> {
     let ends = word.match_indices(SPELLING).map(|(start, _)| start + 1).chain([word.len()]);
     let mut tokens = Vec::new();

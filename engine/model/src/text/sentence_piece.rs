@@ -17,8 +17,8 @@ const BYTE: i32 = 6;
 // These are its training algorithms.
 const UNIGRAM: i32 = 1;
 const BPE: i32 = 2;
-/// ChatGLM3's code puts these after the model's own pieces. It has no brackets around `sop` and `eop`,
-/// which would then match within words.
+/// ChatGLM3's code puts these after the model's own pieces. That code has no brackets around `sop` and `eop`. They are
+/// added here, since the bare spellings would match within words.
 const CHATGLM_TOKENS: [&str; 9] = [
     "[MASK]",
     "[gMASK]",

@@ -10,7 +10,8 @@ use crate::{Files, Result};
 const ADDED_TOKENS_KEY: &str = "added_tokens_decoder";
 /// The keys that list special tokens without a name. The second may also be a map of named ones.
 const LIST_KEYS: [&str; 2] = ["additional_special_tokens", "extra_special_tokens"];
-/// In the order in which `transformers` gives ids to those that the vocabulary lacks.
+/// The names of the standard special tokens, in the order in which `transformers` gives ids to those that the
+/// vocabulary lacks.
 const STANDARD_NAMES: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
 
@@ -23,7 +24,7 @@ pub enum TokenizerClass {
     Llama,
     Qwen2,
     XlmRoberta,
-    /// It takes `tokenizer.json` as it is.
+    /// This class takes `tokenizer.json` as it is.
     Generic,
 }
 

@@ -11,7 +11,7 @@ use crate::files::{ADDED_TOKENS, TOKENIZER, TOKENIZER_CONFIG};
 use crate::{Files, Problem, Result};
 
 /// Adds first the tokens that the settings give ids to, and then the remaining special ones. Returns whether the
-/// tokenizer has changed. `is_converted` says that it comes from a `tokenizer.model`.
+/// tokenizer has changed. `is_converted` says that the tokenizer comes from a `tokenizer.model`.
 pub fn add_tokens(
     tokenizer: &mut Tokenizer,
     settings: &TokenizerSettings,

@@ -12,7 +12,8 @@ use super::{TEKKEN_SPLIT, sentence_piece};
 /// `fix_mistral_regex` counts only for a vocabulary that is larger than this.
 const MIN_MISTRAL_VOCABULARY: usize = 100_000;
 
-/// Returns whether it made a change that a GGUF's keys would show. So does each of the steps below.
+/// Applies the settings, and returns whether that made a change that a GGUF's keys would show. The functions that it
+/// calls return the same for their own changes.
 pub fn apply_settings(tokenizer: &mut Tokenizer, settings: &TokenizerSettings) -> Result<bool> {
     let is_changed = match settings.class {
         TokenizerClass::Bert => set_bert_options(tokenizer, &settings.values)?,

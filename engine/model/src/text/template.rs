@@ -19,7 +19,7 @@ pub struct Template {
     render: RenderFn,
     /// The source for a chat with tools. Most often it equals `source`.
     pub tools_source: String,
-    /// The special tokens that it may write.
+    /// The special tokens that the template may write.
     pub(super) named: BTreeMap<String, String>,
 }
 

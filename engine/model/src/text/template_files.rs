@@ -36,7 +36,7 @@ impl TemplateSources {
 
     pub(crate) fn in_tokenizer_files(files: &Files) -> Result<Option<Self>> {
         let for_tools = files.text(TOOLS_TEMPLATE)?;
-        // Files of their own replace all of the config's templates.
+        // Templates in separate files replace all of the config's templates.
         if let Some(default) = files.text(DEFAULT_TEMPLATE)?.or(files.text(CHAT_TEMPLATE)?) {
             return Ok(Some(Self { default, for_tools }));
         }
@@ -62,7 +62,7 @@ impl TemplateSources {
     }
 }
 
-/// How an engine stores its templates. It has no folder of templates and no processor files, so what those hold
+/// How an engine stores its templates. An engine has no folder of templates and no processor files, so what those hold
 /// goes into its other files.
 pub enum StoredTemplates {
     /// The engine's `tokenizer_config.json` already says all that there is.

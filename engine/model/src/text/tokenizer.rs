@@ -43,9 +43,9 @@ pub type EncodeFn = Box<dyn Fn(&str) -> Vec<u32> + Send + Sync>;
 /// A vocabulary that only the runtime can apply: the one inside a ready GGUF. Its last five fields are those of
 /// [`Tokenizer`].
 pub struct RuntimeVocabulary {
-    /// It reads the spelling of a special token as that token.
+    /// This encoder reads the spelling of a special token as that token.
     pub encode: EncodeFn,
-    /// It reads the spelling of a special token as plain text.
+    /// This encoder reads the spelling of a special token as plain text.
     pub encode_plain: EncodeFn,
     pub added: Vec<AddedToken>,
     pub alphabet: Alphabet,

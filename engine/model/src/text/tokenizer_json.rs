@@ -4,9 +4,9 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
-/// In no real vocabulary does a longer token come from a merge.
+/// Longer tokens get no merges, since in real vocabularies no merge makes one.
 const MAX_MERGED_TOKEN_BYTES: usize = 512;
-/// The limit for all merges together, each counted with its overhead. Llama 3's come to a sixth of this.
+/// The limit for all merges together, each counted with its overhead. Llama 3's merges come to a sixth of this.
 const MAX_MERGES_BYTES: usize = 64 << 20;
 const MERGE_OVERHEAD_BYTES: usize = 32;
 

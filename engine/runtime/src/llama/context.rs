@@ -14,10 +14,12 @@ use crate::{Backend, BatchEntry, Capabilities, Generation, KvCache, Load};
 
 /// The most tokens in one step, which bounds the size of the compute buffers.
 const MAX_ENTRIES: usize = 512;
-/// Without flash attention, a step holds a score for each of its tokens, each head and each cell. This bounds them.
+/// Without flash attention, a step holds a score for each of its tokens, each head and each cell. This is the limit on
+/// the number of those scores.
 const MAX_ATTENTION_SCORES: usize = 1 << 24;
 /// The bound on attention scores never makes a step smaller than this.
 const MIN_ENTRIES: usize = 64;
+/// The range that covers all positions of a slot.
 const ALL: Range<usize> = 0..usize::MAX;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -36,7 +38,7 @@ pub struct LlamaContext {
     max_entries: usize,
     /// Which entries of the last decode have logits. llama.cpp may abort on any other index.
     with_logits: Vec<i8>,
-    /// How many positions of each slot the soft prompt takes. It is decoded once, and stays.
+    /// How many positions of each slot the soft prompt takes. The soft prompt is decoded once, and stays in the cache.
     soft_prompt_length: usize,
     capabilities: Capabilities,
     adapter: Option<usize>,
@@ -46,8 +48,8 @@ pub struct LlamaContext {
 unsafe impl Send for LlamaContext {}
 
 impl LlamaContext {
-    /// With LongRoPE, the context has only the factors for a text of the whole `sequence_length`. [`super::backend`]
-    /// serves both sets.
+    /// With LongRoPE, the context has only the factors for a text of the whole `sequence_length`.
+    /// [`super::create_backend`] serves both sets.
     pub fn new(model: &Arc<LlamaModel>, load: Load, threads: usize) -> Result<Self, Problem> {
         let layout = if model.can_pool_cache() { CacheLayout::Pooled } else { CacheLayout::PerSlot };
         Self::for_generation(model, load, threads, layout)
@@ -149,6 +151,7 @@ impl LlamaContext {
                 self.copy(0, slot, 0..length);
                 continue;
             }
+            // The token is a placeholder, since `run` passes the soft prompt's vectors in its place.
             let entries: Vec<BatchEntry> = (0..length)
                 .map(|position| BatchEntry { token: 0, position, slot, wants_logits: false })
                 .collect();
@@ -160,8 +163,9 @@ impl LlamaContext {
         Ok(())
     }
 
-    /// Adds a token at any position past the last that its slot holds. It sees only itself, but later tokens see it
-    /// and all before it. llama.cpp lets only an empty slot start where it likes, so this uses the spare slot.
+    /// Adds a token at any position past the last that its slot holds. The token attends only to itself, but later
+    /// tokens attend to it and to all before it. llama.cpp allows a skip in positions only at the start of an empty
+    /// slot, so the token is decoded in the spare slot and then copied.
     pub fn decode_after_gap(&mut self, entry: BatchEntry) -> Result<(), Problem> {
         assert!(self.capabilities.is_pooled, "only a pooled cache has a spare slot");
         let spare = self.capabilities.slots;
@@ -171,7 +175,7 @@ impl LlamaContext {
         Ok(())
     }
 
-    /// Hides one token from all that are decoded from now on. It must not be the slot's last.
+    /// Hides one token from all that are decoded from now on. The token must not be the slot's last.
     pub fn hide(&mut self, slot: usize, position: usize) {
         self.remove(slot, self.soft_prompt_length + position..self.soft_prompt_length + position + 1);
     }
@@ -196,7 +200,8 @@ impl LlamaContext {
         unsafe { sys::llama_get_memory(self.context.as_ptr()) }
     }
 
-    /// Here and in `remove`, the positions are llama.cpp's, which include the soft prompt.
+    /// Copies these positions to another slot. Here and in `remove`, the positions are llama.cpp's, which include the
+    /// soft prompt.
     fn copy(&mut self, from: usize, to: usize, positions: Range<usize>) {
         assert!(from.max(to) < self.capabilities.slots + usize::from(self.capabilities.is_pooled));
         let (first, end) = llama_bounds(positions);
@@ -210,7 +215,8 @@ impl LlamaContext {
         unsafe { sys::llama_memory_seq_rm(self.memory(), slot as i32, first, end) };
     }
 
-    /// Decodes one batch. With `vectors`, it is a part of the soft prompt, and has a vector in place of each token.
+    /// Decodes one batch. With `vectors`, the batch is a part of the soft prompt, and has a vector in place of each
+    /// token.
     fn run(&mut self, entries: &[BatchEntry], vectors: Option<&[f32]>) -> Result<(), Problem> {
         assert!(entries.len() <= self.max_entries, "the caller splits long inputs");
         self.with_logits.clear();
@@ -241,7 +247,7 @@ impl LlamaContext {
         // SAFETY: Each array has `n_tokens` items, outlives the call and is only read; llama.cpp checks their values.
         match unsafe { sys::llama_decode(self.context.as_ptr(), batch) } {
             0 => {}
-            // llama.cpp logs no error for this.
+            // Status 1 means that the cache is full, for which llama.cpp logs no error.
             1 => {
                 return Err(Problem::new("the KV cache has no room for a step", "raise `target.batch_size`"));
             }
@@ -378,7 +384,8 @@ fn context_parameters(
     if let Some(threshold) = &model.long_rope {
         let pools = if layout == CacheLayout::Pooled { 1 } else { load.batch_size };
         cells = pools * threshold.cells_for(load.sequence_length, cells / pools)?;
-        // The weights were loaded with an altered original length, which only the choice of factors may go by.
+        // The weights were loaded with a false original length, to steer the choice of factors (see `RopeThreshold`).
+        // Everything else must use the true length.
         parameters.yarn_orig_ctx = threshold.positions as u32;
     }
     parameters.n_ctx = cells.try_into().unwrap_or(u32::MAX);

@@ -67,7 +67,8 @@ impl Gpu {
         unsafe { string_from_c(sys::ggml_backend_dev_description(self.0)) }
     }
 
-    /// The GPU's total memory in bytes. Asking allocates some of it for as long as this process lives.
+    /// The GPU's total memory in bytes. The query itself allocates some GPU memory, which stays allocated for as long
+    /// as this process lives.
     pub fn memory(self) -> u64 {
         let (mut free, mut total) = (0, 0);
         // SAFETY: Both numbers outlive the call.
@@ -166,7 +167,8 @@ impl Devices {
             for (proportion, count) in proportions.iter_mut().zip(layer_counts) {
                 *proportion = *count as f32;
             }
-            // The head counts as one more layer. Each border moves back by half a layer, where rounding cannot matter.
+            // llama.cpp counts the output head as one more layer, which goes to the last device. Each border between
+            // devices moves back by half a layer, so that a rounding error cannot put a layer on the wrong device.
             proportions[0] -= 0.5;
             proportions[layer_counts.len() - 1] += 1.5;
         } else {

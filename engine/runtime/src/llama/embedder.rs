@@ -45,7 +45,8 @@ impl Embedder {
     /// a text that fills all of them.
     pub fn step_from(&mut self, start: usize, texts: &[Vec<u32>]) -> Result<Vec<Vec<f32>>, Problem> {
         let mut entries = Vec::new();
-        // With a KV cache, llama.cpp cuts a step's texts at the shortest, and no part sees the parts after it.
+        // With a KV cache, llama.cpp cuts a step's texts into parts at the length of the shortest, and a part cannot
+        // attend to later parts. So such a model gets one text in each step.
         let max_texts = if self.context.has_cache() { 1 } else { self.load.batch_size };
         for (slot, ids) in texts.iter().enumerate().take(max_texts) {
             if slot > 0 && entries.len() + ids.len() > MAX_SHARED_STEP_TOKENS {

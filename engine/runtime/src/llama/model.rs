@@ -19,8 +19,8 @@ use crate::ggml::Gguf;
 
 static MEMORY_LIMIT: AtomicU64 = AtomicU64::new(u64::MAX);
 
-/// Sets this process's memory in bytes. An engine that takes over half of it is not repacked but stays mapped, so that
-/// it can be read from disk as it runs.
+/// Declares how many bytes of memory this process has. If an engine takes over half of that, llama.cpp does not repack
+/// (copy) its weights. They stay mapped, so that they can be read from disk as the engine runs.
 pub fn set_memory_limit(memory: u64) {
     MEMORY_LIMIT.store(memory, Ordering::Relaxed);
 }
@@ -34,7 +34,8 @@ pub struct LlamaModel {
     /// This is set if the file has two sets of LongRoPE's factors.
     pub(super) long_rope: Option<RopeThreshold>,
     pub(super) splits_tensors: bool,
-    /// Whether the model is on GPUs or ranks, where each copy to or from the KV cache is a round trip.
+    /// Whether the model is on GPUs or ranks (processes that each hold a part of it), where each copy to or from the KV
+    /// cache is a round trip.
     pub(crate) is_offloaded: bool,
 }
 
@@ -108,6 +109,7 @@ impl LlamaModel {
             sys::llama_model_free(sys::llama_model_init_from_user(metadata, None, null_mut(), parameters));
             sys::gguf_free(metadata);
         }
+        // Only the logged cause matters, so the action and the hint are empty.
         !last_failure("", "").message.contains("model architecture")
     }
 
@@ -148,7 +150,8 @@ impl LlamaModel {
     }
 
     /// The most tokens that the model can attend to. If the file names a sliding window that llama.cpp does not apply,
-    /// this is at most that window, because past it llama.cpp would compute another model.
+    /// this is at most that window, because on a longer text llama.cpp would attend to tokens that the model should not
+    /// see.
     pub fn max_positions(&self) -> usize {
         // SAFETY: The model is alive.
         let trained_length = unsafe { sys::llama_model_n_ctx_train(self.as_ptr()) as usize };
@@ -219,8 +222,9 @@ impl LlamaModel {
     }
 }
 
-/// llama.cpp copies some types into another order, for kernels of their own. For a dense q4_k model with AVX2 alone,
-/// those decode a fifth slower than the plain ones, and read a prompt no faster.
+/// Whether llama.cpp should repack the weights, which copies some types into another order for special kernels. For a
+/// dense q4_k model on a CPU with AVX2 but no AVX-512, those kernels decode a fifth slower than the plain ones, and
+/// read a prompt no faster.
 fn benefits_from_repacking(file: &Gguf) -> bool {
     let has_feature = |name| kernels().split(' ').any(|kernel| kernel == name);
     !(has_feature("AVX2") && !has_feature("AVX512") && file.is_dense_q4_k())

@@ -56,7 +56,8 @@ unsafe extern "C" fn inspect_tensor(
         let first_bad_tensor = &mut *user_data.cast::<Option<String>>();
         let name = string_from_c(sys::ggml_get_name(tensor));
         if is_query {
-            // Masks hold infinity on purpose, and their names have no layer.
+            // Masks hold infinity on purpose, so they are skipped. They are recognized by having no layer in their
+            // names.
             let is_activation = name.starts_with("result") || split_off_layer(&name).is_some();
             return first_bad_tensor.is_none()
                 && is_activation

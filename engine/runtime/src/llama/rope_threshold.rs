@@ -1,5 +1,6 @@
-//! Makes llama.cpp choose the right set of LongRoPE's factors. It chooses by the number of cells that a slot can use,
-//! which in a pooled cache is all of them, so the model is loaded with a threshold in cells.
+//! Makes llama.cpp choose the right set of LongRoPE's factors. llama.cpp compares the model's original length with the
+//! number of cells that a slot can use, which in a pooled cache is all cells. So the model is loaded with a number of
+//! cells in place of its original length.
 
 use std::ffi::c_char;
 use std::path::Path;

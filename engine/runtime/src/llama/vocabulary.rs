@@ -17,11 +17,11 @@ use super::model::LlamaModel;
 /// What llama.cpp does about special tokens as it splits a text.
 #[derive(Clone, Copy, PartialEq)]
 enum SpecialTokens {
-    /// It parses their spellings, and adds those that start and end a text.
+    /// llama.cpp reads their spellings as tokens, and adds the special tokens that start and end a text.
     AddAndParse,
-    /// It parses their spellings.
+    /// llama.cpp reads their spellings as tokens.
     Parse,
-    /// It treats their spellings as plain text.
+    /// llama.cpp treats their spellings as plain text.
     AsText,
 }
 
@@ -32,6 +32,7 @@ impl LlamaModel {
         devices: &Devices,
         batch_size: usize,
     ) -> Result<(Arc<Self>, Arc<TextProcessor>)> {
+        // No LoRA adapters are loaded.
         Self::load_on(devices, &engine.join(GGUF), &[], batch_size)?.with_text(engine)
     }
 
@@ -48,6 +49,7 @@ impl LlamaModel {
     pub fn text(self: &Arc<Self>, loaded: Option<TextProcessor>, files: &Files) -> Result<TextProcessor> {
         let metadata = |key: &str| self.metadata(key);
         let text = match loaded {
+            // llama.cpp's own end tokens are added only if its vocabulary is the one in use.
             Some(text) => text.with_gguf(metadata, &[])?,
             None => self.text_from_gguf(files)?.with_gguf(metadata, &self.end_tokens())?,
         };
@@ -155,7 +157,7 @@ impl LlamaModel {
         TextProcessor::with_tokenizer(foreign.with_settings(files)?.into(), files, None)
     }
 
-    /// The id must be below the vocabulary's size, here and in the functions that follow.
+    /// A token's spelling. The id must be below the vocabulary's size, here and in the functions that follow.
     fn spelling(&self, id: i32) -> String {
         // SAFETY: The vocabulary is alive, and has a token with this id.
         unsafe { string_from_c(sys::llama_vocab_get_text(self.raw_vocabulary(), id)) }

@@ -1,8 +1,8 @@
 //! How llama.cpp's threads wait for each other at a barrier, which they do hundreds of times in a step.
 //!
-//! Sleeping each time is slow, and spinning is far slower where processors are shared. OpenMP fixes its own choice
-//! before `main`, so it is told to sleep early. The threads spin here first, until that has timed out a few times in a
-//! step.
+//! Sleeping each time is slow, and spinning is far slower where processors are shared. OpenMP fixes its choice between
+//! the two before `main` runs, so it is told to sleep early. The threads spin here before they enter OpenMP's barrier.
+//! Once spinning has timed out a few times in a step, they stop spinning for the rest of that step.
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,7 +15,7 @@ struct BarrierCounts {
     timeouts: AtomicUsize,
 }
 
-/// Two steps at once in one process mix their counts up, which costs no more than their wasted spins.
+/// Two steps that run at once in one process share these counts and disturb them. At worst, that wastes some spinning.
 static COUNTS: BarrierCounts = BarrierCounts::new();
 
 impl BarrierCounts {
@@ -67,8 +67,8 @@ mod openmp {
         }
     }
 
-    /// The linker gives ggml this function in place of OpenMP's. It only delays the call of OpenMP's, so no result
-    /// depends on it.
+    /// The linker gives ggml this function in place of OpenMP's barrier. It spins and then calls the real barrier, so
+    /// it affects only timing, and no result.
     #[unsafe(no_mangle)]
     extern "C" fn GOMP_barrier() {
         // SAFETY: The name is a C string. OpenMP's function has this type, and null becomes `None`.

@@ -7,7 +7,8 @@ use super::speculation::{DraftSource, DraftToken};
 use crate::search::token_logprobs;
 use crate::{Backend, BatchEntry, Tuning};
 
-/// A draft model that does not pay still drafts once in this many steps, as the text may have become easier.
+/// A draft model that is not expected to save time still drafts once in this many steps, as the text may have become
+/// easier.
 const PROBE_INTERVAL: usize = 48;
 /// A draft ends after a token to which the draft model gives a lower probability.
 const MIN_CONFIDENCE: f32 = 0.35;
@@ -24,7 +25,7 @@ pub struct DraftModel {
     vocabulary_size: usize,
     /// The longest text for which the model drafts.
     context_length: usize,
-    /// The time of one of its tokens, as a share of the time of one of the engine's.
+    /// The time that the draft model takes for a token, as a share of the time that the engine takes.
     relative_cost: f32,
     /// The slots have the same numbers as the engine's. There are none if the cache cannot be truncated.
     slots: Vec<DraftSlot>,
@@ -112,7 +113,8 @@ impl DraftModel {
             let end = start + input.len();
             let has_caught_up = end >= text.len();
             let entries = input.iter().zip(start..).map(|(token, position)| BatchEntry {
-                // The engine may have a few tokens that the draft model lacks.
+                // The engine may have a few tokens that the draft model lacks. Token 0 stands in for them, which can
+                // only make the draft worse.
                 token: if (*token as usize) < self.vocabulary_size { *token } else { 0 },
                 position,
                 slot,
@@ -124,6 +126,7 @@ impl DraftModel {
                 return Ok(draft);
             }
             let logits = self.backend.logits(input.len() - 1)?;
+            // Only the likeliest token is wanted, so the 0 is an arbitrary token whose own result is not used.
             let (token, logprob) = token_logprobs(logits, 0, 1)?.top_logprobs[0];
             draft.push(DraftToken { token, source: DraftSource::Model });
             state.steps_since_draft = 0;

@@ -1,5 +1,5 @@
-//! The keys and values of earlier texts, in a tree of chunks. They are kept outside the KV cache, where attention would
-//! have to pass over them.
+//! The keys and values of earlier texts, in a tree of chunks. They are kept outside the KV cache, because inside it
+//! attention would have to pass over them.
 
 use std::cmp::Reverse;
 use std::collections::btree_map::Entry;
@@ -94,8 +94,8 @@ impl PrefixCache {
     /// Finds the child from which the prompt can reuse the most of these positions, and returns it with that count.
     /// Ties go to an exact match, and then to the newest chunk.
     ///
-    /// No partial match past the count may sway the choice, because the chosen chunk stays in the cache longer, and a
-    /// client can observe that.
+    /// Tokens that match beyond that count must not sway the choice. The chosen chunk stays in the cache longer, so a
+    /// client could observe the choice, and learn from it about another client's text.
     fn best_child(
         &self,
         parent: &Parent,

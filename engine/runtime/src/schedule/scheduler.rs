@@ -12,7 +12,8 @@ use super::speculation::{self, DraftSource, DraftToken, MAX_LOOKUP_TOKENS};
 use super::task::{BatchSpan, Task, TaskPhase};
 use crate::{Backend, BatchEntry, Heartbeat, ReplyEvent, ServerSetup};
 
-/// How many more steps an adapter keeps before the next one runs. A switch costs about as much as a small step.
+/// For how many steps after its first an adapter keeps running, before the next adapter gets its turn. A switch costs
+/// about as much as a small step.
 const STEPS_PER_ADAPTER: usize = 8;
 /// The most tokens of a prompt in one step if the request asks for their log-probabilities, since each needs logits.
 const MAX_SCORED_PROMPT_TOKENS: usize = 64;
@@ -87,6 +88,7 @@ impl Scheduler {
 
     pub(super) fn step(&mut self) {
         self.waiting.retain(|task| !task.permit.is_cancelled());
+        // Nothing has failed in this step yet, so this only frees the slots of cancelled tasks.
         self.remove_ended_tasks(&[]);
         self.admit_waiting_tasks();
         let failures = self.start_prefills();

@@ -1,15 +1,16 @@
 //! How much of one request's work another may reuse.
 //!
-//! If reuse could end at any token, a client could read another's prompt by guessing one token at a time, and
-//! watching the count of cached tokens or the time. So it ends only at a boundary that both requests have: with the
-//! earlier one's alone, a client could leave guesses in the cache and see which of them another's request uses.
+//! If reuse could end at any token, a client could read another's prompt by guessing one token at a time, and watching
+//! the count of cached tokens or the time. So reuse ends only at a boundary that both requests have. If a boundary of
+//! the earlier request were enough, a client could leave guesses in the cache and see which of them another's request
+//! uses.
 
 use crate::{CacheSalt, Capabilities, Request};
 
 /// Within a message, reuse ends at a multiple of this many tokens.
 pub const BLOCK_TOKENS: usize = 64;
 
-/// Requests share nothing unless this is equal.
+/// Two requests share cached prefixes only if their scopes are equal.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct CacheScope {
     adapter: Option<usize>,

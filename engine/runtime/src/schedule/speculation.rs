@@ -11,7 +11,7 @@ use crate::Tuning;
 pub const MAX_LOOKUP_TOKENS: usize = 15;
 /// How many tokens back a lookup searches.
 const LOOKUP_WINDOW: usize = 1 << 15;
-/// A lookup does not tell longer matches apart.
+/// A lookup treats all matches of this length or more as equally good.
 const MAX_MATCH_LENGTH: usize = 12;
 /// After a match of this length, the model is taken to be copying earlier text.
 const MIN_COPY_LENGTH: usize = 6;
@@ -55,6 +55,7 @@ pub struct AcceptanceRates {
 
 impl Default for AcceptanceRates {
     fn default() -> Self {
+        // These are the rates that are assumed before any of the request's draft tokens has been checked.
         Self { lookup: [0.1, 0.25, 0.5, 0.75, 0.9], model: 0.65 }
     }
 }
@@ -145,7 +146,8 @@ fn longest_match(text: &[u32], ends: Range<usize>) -> SuffixMatch {
     best
 }
 
-/// Finds a match just past the place where a recent copy broke off. However short, it counts as part of that copy.
+/// Finds a match just past the place where a recent copy broke off. However short the match is, it counts as part of
+/// that copy, so its length is raised by [`MIN_COPY_LENGTH`].
 fn match_after_edit(text: &[u32]) -> Option<SuffixMatch> {
     let recent_lengths = (0..text.len()).rev().take(MAX_EDIT_LENGTH);
     let copy = recent_lengths

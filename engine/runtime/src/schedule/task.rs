@@ -97,8 +97,9 @@ impl Task {
         self.phase != TaskPhase::Decode && self.rules.request.echo && self.rules.request.logprobs.is_some()
     }
 
-    /// A cached prefix has no logits for its tokens. It was also computed in other batches, which changes logits
-    /// slightly, so a request with a seed would not be repeatable with it.
+    /// A cached prefix has no logits for its tokens, so a prompt that is being scored cannot use it. The prefix was
+    /// also computed in other batches, which changes logits slightly, so a request with a seed would not be repeatable
+    /// with it.
     pub fn may_use_prefix_cache(&self) -> bool {
         !self.is_scoring_prompt() && self.rules.request.settings.seed.is_none()
     }
@@ -200,6 +201,7 @@ impl Task {
                 }));
             }
         } else if let Some(search) = &mut self.beam_search {
+            // The search starts with a single beam, which has the index 0.
             let step = search.add_logits(&self.rules, 0, &self.prompt_logits)?;
             self.apply_beam_step(backend, step);
         } else {
@@ -224,6 +226,7 @@ impl Task {
         let lane = self.lanes.remove(lane_index);
         if !self.is_shifted && self.started_replies == 1 {
             let sequence = Sequence::with_reply(&self.rules.request, &lane.tokens[..lane.cached_length]);
+            // No logits are cached, since the cache keeps only those that follow a prompt.
             cache.insert(backend, lane.slot, sequence, &[]);
         }
         self.start_next_reply(backend, lane)
@@ -234,7 +237,8 @@ impl Task {
         self.send(ReplyEvent::Part(part));
     }
 
-    /// Cancels the task if the sink does not take the event. Nothing follows a lost event, so no reply has a gap.
+    /// Cancels the task if the sink does not take the event. No event is sent after a lost one, so a client never gets
+    /// a reply with a gap.
     fn send(&mut self, event: ReplyEvent) {
         if self.permit.is_cancelled() {
             return;
@@ -338,7 +342,7 @@ impl Task {
     }
 
     /// Replaces the lanes by one for each new beam. A beam's first child takes over its slot, and further children get
-    /// a copy in the slot of a beam that has none.
+    /// a copy in the slot of a beam that has no children.
     fn fork_lanes(&mut self, backend: &mut dyn Backend, continuations: &[Continuation]) {
         let parents = std::mem::take(&mut self.lanes);
         let is_free = |slot: &usize| continuations.iter().all(|child| parents[child.parent].slot != *slot);

@@ -10,7 +10,7 @@ use crate::{EarlyStopping, ReplyPart, TokenLogprobs};
 
 #[derive(Clone)]
 struct Beam {
-    /// The sum of the tokens' scores. That of a finished beam has the length penalty too.
+    /// The sum of the tokens' scores. For a finished beam, the length penalty has been applied to the sum.
     score: f32,
     choice: Hypothesis,
     parts: Vec<ReplyPart>,
@@ -62,7 +62,8 @@ impl BeamSearch {
         }
     }
 
-    /// Takes the logits after the running beam with the index `parent`. Once all have theirs, the search advances.
+    /// Takes the logits after the running beam with the index `parent`. Once every running beam has had its logits, the
+    /// search advances.
     pub fn add_logits(
         &mut self,
         rules: &ReplyRules,
@@ -72,7 +73,8 @@ impl BeamSearch {
         // With this many tokens for each beam, the search can go on even if every beam's best tokens end it.
         let min_tokens = 1 + rules.end_tokens.len().max(1);
         let max_proposals = min_tokens * rules.request.settings.beams();
-        // The log-probabilities are computed once, for token 0. Any other token's differs as its logit does.
+        // The log-probabilities are computed once, for token 0. Another token's log-probability follows from that by
+        // adding the difference between the two logits.
         let base_logprobs = match rules.request.logprobs {
             Some(top_count) => Some(token_logprobs(logits, 0, top_count)?),
             None => None,

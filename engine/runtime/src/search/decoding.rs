@@ -144,7 +144,7 @@ fn ban(ids: &[u32], scores: &mut [f32]) {
     set_scores(ids, f32::NEG_INFINITY, scores);
 }
 
-/// Bans all other tokens, unless none of these exists.
+/// Bans all tokens but `ids`. It does nothing if none of the `ids` is in the vocabulary.
 fn force(ids: &[u32], scores: &mut [f32]) {
     if ids.iter().any(|id| (*id as usize) < scores.len()) {
         scores.fill(f32::NEG_INFINITY);

@@ -9,7 +9,8 @@ use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 
-/// llguidance recurses for each `$ref` and each property. Only the used part of the stack takes memory.
+/// The stack for compiling a grammar is large, because llguidance recurses for each `$ref` and each property. Only the
+/// used part of the stack takes memory.
 const STACK_BYTES: usize = 128 << 20;
 const MAX_MESSAGE_CHARACTERS: usize = 300;
 
@@ -79,6 +80,7 @@ impl GrammarMatcher {
     /// Bans the tokens that the grammar does not allow next.
     pub fn mask(&mut self, scores: &mut [f32], end_tokens: &[u32]) -> Result<(), Problem> {
         let allowed = self.0.compute_mask_or_eos().map_err(matcher_failure)?;
+        // The id just past the vocabulary stands for the end; see `build_parser_factory`.
         let may_end = allowed.is_allowed(scores.len() as u32);
         for (score, id) in scores.iter_mut().zip(0..) {
             let is_allowed = if end_tokens.contains(&id) { may_end } else { allowed.is_allowed(id) };

@@ -26,7 +26,7 @@ impl ReplyRules {
         &self.text.generation.decoding
     }
 
-    /// The checkpoint's stop strings count as the model's own ends, so `ignore_eos` goes past them.
+    /// The checkpoint's stop strings. They count as the model's own end tokens do, so there are none with `ignore_eos`.
     pub(super) fn checkpoint_stop_strings(&self) -> &[String] {
         if self.request.ignore_eos { &[] } else { &self.decoding().stop_strings }
     }

@@ -137,7 +137,8 @@ impl Sampler {
 /// Keeps the smallest set of the likeliest candidates that holds `top_p` of the weight.
 fn keep_nucleus(candidates: &mut Vec<Candidate>, top_p: f32) {
     let total = total_weight(candidates);
-    // The candidates below this weight together hold less than what is cut, so they can go without being sorted.
+    // The candidates below this weight together hold less than the share `1 - top_p` that is cut anyway, so they can be
+    // dropped before the sort.
     let min_weight = ((1.0 - f64::from(top_p)) * total / candidates.len() as f64) as f32;
     candidates.retain(|candidate| candidate.value >= min_weight.min(1.0));
     candidates.sort_unstable_by(likeliest_first);

@@ -8,7 +8,8 @@ use enginery_model::text::Tokenizer;
 use crate::TokenLogprobs;
 
 const SIMD_LANES: usize = 16;
-/// A million tokens whose logits are this far below the highest hold less probability than f32 can add to its own.
+/// A million tokens whose logits are this far below the highest together hold too little probability to change the
+/// likeliest token's in an f32.
 pub const NEGLIGIBLE_LOGIT_GAP: f32 = 32.0;
 
 /// A token that may be chosen.
@@ -19,7 +20,7 @@ pub struct Candidate {
     pub token: u32,
 }
 
-/// Rules out the ids that only pad the embedding.
+/// Rules out the ids that have a row in the model's embedding, but no token in the tokenizer.
 pub struct VocabularyMask {
     size: usize,
     /// The ids below `size` that have no token.
@@ -98,7 +99,7 @@ pub fn top_candidates(scores: &[f32], count: usize, mut floor: f32) -> Vec<Candi
     candidates
 }
 
-/// Keeps the best `count` of more candidates, and returns the highest value that it dropped.
+/// Keeps the best `count` candidates, and returns the highest value that it dropped. There must be more than `count`.
 fn keep_best(candidates: &mut Vec<Candidate>, count: usize) -> f32 {
     let (_, best_dropped, _) = candidates.select_nth_unstable_by(count, likeliest_first);
     let value = best_dropped.value;

@@ -16,7 +16,8 @@ const REPEATS: usize = 3;
 const MAX_SLOTS: usize = 4;
 const SEQUENCE_LENGTH: usize = 256;
 
-/// Whether a time beats the baseline by more than noise. Where it makes no difference, the default setting stays.
+/// Whether a time beats the baseline by more than noise, which is taken to be 4% plus a millisecond. Within that
+/// margin, the caller keeps the default setting.
 pub fn is_clearly_quicker(seconds: f64, baseline: f64) -> bool {
     1.04 * seconds + 1e-3 < baseline
 }
@@ -102,7 +103,8 @@ impl Benchmark {
         Ok(())
     }
 
-    /// Leaves this many copies of the first slot's cells in each slot. Slots that cannot get them are no longer used.
+    /// Leaves this many copies of the first slot's cells in each slot. The benchmark stops using the slots that cannot
+    /// get these copies.
     fn copy_first_slot(&mut self, copies: usize) {
         let capabilities = self.context.capabilities();
         // Without flash attention, llama.cpp restores each channel of each layer by itself. That takes minutes on a
@@ -172,7 +174,8 @@ impl Benchmark {
         Ok(best)
     }
 
-    /// Compares steps for one reply and for several. Every repeat must be quicker, so a slow moment decides nothing.
+    /// Whether this context beats `baseline`, in steps for one reply and for several. Every repeat must be quicker, so
+    /// that one slow moment of the machine cannot decide the result.
     pub fn is_always_quicker_than(&mut self, baseline: &mut Self) -> Result<bool, Problem> {
         for slots in [1, self.slots.min(baseline.slots)].repeat(REPEATS) {
             if !is_clearly_quicker(self.time_step(slots, 1)?, baseline.time_step(slots, 1)?) {
@@ -182,7 +185,8 @@ impl Benchmark {
         Ok(true)
     }
 
-    /// The shortest time for each step size. The sizes alternate, so that a slow moment does not fall on one of them.
+    /// The shortest time for each step size. The sizes alternate, so that a slow moment of the machine does not hit all
+    /// repeats of one size.
     pub fn time_all_step_sizes(&mut self) -> Result<[f64; MEASURED_STEP_SIZES], Problem> {
         let mut best_times = [f64::INFINITY; MEASURED_STEP_SIZES];
         for _ in 0..REPEATS {

@@ -21,7 +21,8 @@ const MIN_ROW_GROUP_COST: f64 = 0.2;
 const MAX_WAITING_SHARE: f64 = 0.1;
 /// Once fewer threads make a step slower by this factor, still fewer are not tried.
 const MAX_THREAD_SLOWDOWN: f64 = 1.25;
-/// A smaller micro-batch stalls replies less, so it is preferred unless it is slower by this factor.
+/// A micro-batch is the most tokens in a step that reads prompts while replies wait. A smaller one stalls replies less,
+/// so it is preferred unless it is slower by this factor.
 const MAX_MICRO_BATCH_SLOWDOWN: f64 = 1.1;
 
 /// The settings that are quickest for an engine on one machine.
@@ -41,6 +42,7 @@ pub struct Tuning {
 impl Tuning {
     /// The settings to use without a measurement.
     pub fn unmeasured(threads: usize) -> Self {
+        // Each further token is assumed to cost 0.4 of a step with one token.
         let step_costs =
             (0..MEASURED_STEP_SIZES).map(|extra_tokens| (10 + 4 * extra_tokens) as f64 / 10.0).collect();
         Self { threads, flash_attention: None, micro_batch: 64, step_costs, step_seconds: None }
@@ -105,7 +107,8 @@ impl Tuning {
     }
 }
 
-/// Compares `max_threads`, which gave `step_times`, with smaller counts, by the smallest and the largest step.
+/// Finds the quickest number of threads. It compares `max_threads`, which gave `step_times`, with smaller counts, by
+/// the summed time of the smallest and the largest step.
 fn quickest_thread_count(
     benchmark: &mut Benchmark,
     max_threads: usize,
@@ -147,6 +150,7 @@ fn seconds_waited_for_processor() -> f64 {
     let Ok(threads) = std::fs::read_dir("/proc/self/task") else { return 0.0 };
     let nanoseconds = threads.flatten().filter_map(|thread| {
         let statistics = std::fs::read_to_string(thread.path().join("schedstat")).ok()?;
+        // The second field is the time that the thread has waited to run, in nanoseconds.
         statistics.split(' ').nth(1)?.parse::<f64>().ok()
     });
     nanoseconds.sum::<f64>() / 1e9

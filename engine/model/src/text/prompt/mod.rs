@@ -1,4 +1,5 @@
-//! Renders a chat so that every message reaches the prompt. The server and the gate both do that here.
+//! Renders a chat so that every message reaches the prompt. Both the server and the gate, which checks an engine's
+//! accuracy, render their chats here.
 
 mod messages;
 mod rewrite;

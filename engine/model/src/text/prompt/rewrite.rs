@@ -1,7 +1,8 @@
 //! Rewrites a chat for a template that would leave out, or refuse, some of its messages.
 //!
-//! A template says nothing when it skips a message, so each way to write the chat is tried by a rendering in which
-//! the messages carry tags. The first way that shows all tags is taken, and they are ordered by how little they change.
+//! A template says nothing when it skips a message, so each way to write the chat is tried by a rendering in which the
+//! messages carry tags. The first way that shows all tags is taken. The ways that change the chat least are tried
+//! first.
 
 use serde_json::{Value, json};
 
@@ -44,13 +45,14 @@ enum SystemForm {
     AsSent,
     /// System messages in a row become one.
     Joined,
-    /// Those that start the chat become one, and later ones the user's text in their place.
+    /// The system messages that start the chat become one. Each later one becomes a user's text in its place.
     LaterAsUser,
-    /// All become one, at the start. This comes late, since a new one then changes the whole prompt's prefix.
+    /// All become one, at the start. This form is tried late, since a new system message then changes the whole
+    /// prompt's prefix.
     AllFirst,
     /// Each becomes the user's text in its place.
     AllAsUser,
-    /// All become the user's text at the start, for a template that takes nothing of the user's after a result.
+    /// All become the user's text at the start, for a template that accepts no user's message after a tool's result.
     AllFirstAsUser,
 }
 
@@ -63,8 +65,8 @@ enum CallForm {
     Apart,
     /// Likewise, and the message with the calls has null as its content.
     ApartWithNull,
-    /// For a template that takes one text of the assistant's for each of the user's: a text beside calls joins
-    /// the assistant's next, and only the last stands apart.
+    /// This is for a template that accepts only one text of the assistant for each message of the user. A text that
+    /// comes with calls is moved into the assistant's next text, so only the last text becomes a message of its own.
     Gathered,
     /// Calls are written into their message's text, as the model would write them.
     AsText,

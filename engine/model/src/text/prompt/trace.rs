@@ -41,7 +41,7 @@ pub struct PromptTrace {
     /// The rendering without the tags. It is the true prompt, except where a tag has changed what the template
     /// does.
     pub text: String,
-    /// The tags that it had, in order, each with its offset in `text`.
+    /// The tags that the rendering had, in order, each with its offset in `text`.
     pub tags: Vec<(MessageTag, usize)>,
     /// The index of the first message of which the text or a call is missing.
     pub missing: Option<usize>,

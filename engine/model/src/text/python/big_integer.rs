@@ -11,9 +11,9 @@ use num_bigint::BigInt;
 use super::limits::invalid;
 use crate::exact_json;
 
-/// Python refuses to read or print a longer integer too.
+/// The most digits of an integer. Python also refuses to read or print a longer one.
 const MAX_DIGITS: usize = 4300;
-/// This is enough for that many digits.
+/// This many bits are enough for [`MAX_DIGITS`] digits.
 pub const MAX_BITS: u64 = 14_285;
 
 /// An integer that does not fit into 128 bits.

@@ -1,7 +1,7 @@
 //! Operators, filters and tests that work on integers past 128 bits.
 //!
-//! minijinja's operators take no object for a number. So for a request with such an integer, a template's
-//! operators are [rewritten](super::rewrite) as calls of [`operate`].
+//! Such an integer is a custom object, which minijinja's operators do not accept as a number. So for a request with
+//! such an integer, a template's operators are [rewritten](super::rewrite) as calls of [`operate`].
 
 use std::cmp::Ordering;
 use std::sync::LazyLock;
@@ -47,7 +47,8 @@ fn to_float(value: &Value) -> Result<Value, Error> {
     }
 }
 
-/// The exact order of two values. `None` for NaN, and for a big integer beside what is no number.
+/// The exact order of two values. `None` for NaN, and for a big integer that is compared with something other than a
+/// number.
 fn order(left: &Value, right: &Value) -> Option<Ordering> {
     if !is_big(left) && !is_big(right) {
         return Some(left.cmp(right));
@@ -127,7 +128,7 @@ fn operate_natively(left: Value, operator: &str, right: Value) -> Result<Value, 
         environment.set_fuel(Some(FUEL));
         environment
     });
-    // A template can call this by its name, with any text.
+    // A template can call this by its name, with any text, so the operator is checked before it is compiled.
     if !["+", "-", "*", "/", "//", "%", "**", "~"].contains(&operator) {
         return Err(invalid("the operator is unknown"));
     }

@@ -56,7 +56,8 @@ struct SumChain {
     start: usize,
     /// The position of each `+`.
     pluses: Vec<usize>,
-    /// Whether it subtracts or tests. Then it is about numbers, and stays as it is.
+    /// Whether the chain has a `-` or an `is` test. Such a chain is taken to compute with numbers, and is not
+    /// rewritten.
     is_arithmetic: bool,
 }
 

@@ -52,7 +52,7 @@ pub fn environment() -> Result<Environment<'static>, Error> {
 pub fn rewrite_source(source: &str, operators: Operators) -> Result<String, Error> {
     // Jinja reads every kind of line end as a newline.
     let source = source.replace("\r\n", "\n");
-    // A `with` block writes nothing either, and minijinja knows it.
+    // minijinja lacks the `generation` tags, so they become `with` tags, which also write nothing themselves.
     let source = GENERATION_TAG.replace_all(&source, "{%${1} ${2}with ${3}%}");
     let source = markup::rewrite_sums(&source);
     Ok(rewrite::rewrite(&source, syntax()?, operators))

@@ -72,7 +72,7 @@ pub fn as_json(value: &Value) -> Option<String> {
 
 /// Returns a value that prints as this one does in Python. It is good for nothing but printing.
 pub fn printable(value: &Value) -> Result<Value, Error> {
-    // Each item prints as a byte or more.
+    // Each item prints as at least one byte, so the limit on a text's bytes also limits the items.
     let mut items_left = MAX_TEXT_BYTES;
     Ok(replace_floats(value, 0, &mut items_left)?.unwrap_or_else(|| value.clone()))
 }

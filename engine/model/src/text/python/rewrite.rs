@@ -20,10 +20,10 @@ const TEXT_FILTERS: [&str; 11] =
 /// What becomes of a template's operators.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Operators {
-    /// They stay minijinja's own, which is faster: `a ~ b` becomes `a|__spelled ~ b|__spelled`.
+    /// The operators stay minijinja's own, which is faster: `a ~ b` becomes `a|__spelled ~ b|__spelled`.
     Native,
-    /// They take integers of any length: `a + b` becomes `a|__operate('+', b)`. A filter binds more tightly than
-    /// any operator, so the order of operations stays only because all are rewritten.
+    /// The operators take integers of any length: `a + b` becomes `a|__operate('+', b)`. A filter binds more tightly
+    /// than any operator, so the order of operations stays only because all are rewritten.
     Exact,
 }
 

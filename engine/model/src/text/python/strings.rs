@@ -101,7 +101,7 @@ fn indent(
 
 #[cfg(test)]
 mod tests {
-    /// The right sides are what Python gives.
+    /// The expected values are what Python gives.
     #[test]
     fn strings_are_split_and_indented_as_in_python() {
         let mut environment = minijinja::Environment::new();

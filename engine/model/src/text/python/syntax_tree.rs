@@ -43,7 +43,7 @@ fn children<'a, 's>(statement: &'a Stmt<'s>) -> (Vec<&'a Expr<'s>>, Vec<&'a Vec<
         }
         Stmt::Do(node) => (call_operands(&node.call), vec![]),
         Stmt::EmitRaw(_) | Stmt::Continue(_) | Stmt::Break(_) => (vec![], vec![]),
-        // A chat template has no others to name.
+        // These statements refer to other templates, which a chat template cannot reach.
         Stmt::Import(_) | Stmt::FromImport(_) | Stmt::Extends(_) | Stmt::Include(_) => (vec![], vec![]),
     }
 }

@@ -136,7 +136,7 @@ fn scalar_json(value: &Value) -> Result<String, Error> {
 
 #[cfg(test)]
 mod tests {
-    /// The right sides are what `json.dumps` prints.
+    /// The expected values are what `json.dumps` prints.
     #[test]
     fn it_writes_as_python_does() {
         let mut environment = minijinja::Environment::new();
