@@ -5,9 +5,9 @@ use crate::Format;
 use crate::calibrate::QuantizationLosses;
 use crate::gguf::QuantizableTensor;
 
-/// The types on offer. Each has a handicap by which its loss is multiplied, so that a slower type wins only if it is
-/// clearly better. Most handicaps are for slower decoding (`bench/run kernels`). Those of q3_k and iq4_xs are for slower
-/// prompts, as ggml cannot repack these types.
+/// The types that `weights: auto` chooses from. Each has a handicap by which its loss is multiplied, so that a slower
+/// type wins only if it is clearly better. Most handicaps are for slower decoding (`bench/run kernels`). Those of q3_k
+/// and iq4_xs are for slower prompts, as ggml cannot repack these types.
 const TYPES: [(Format, f64); 10] = [
     (Format::Q3K, 1.05),
     (Format::Iq4Xs, 1.05),
@@ -25,7 +25,7 @@ pub fn candidate_formats() -> Vec<Format> {
     TYPES.map(|(format, _)| format).into()
 }
 
-/// The smallest type on offer for rows of this length.
+/// Returns the smallest of the candidate types that can hold rows of this length.
 pub fn smallest_format(columns: usize) -> Format {
     Format::Q3K.fallback_for_row(columns)
 }

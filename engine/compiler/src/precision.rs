@@ -96,7 +96,8 @@ impl Format {
         }
     }
 
-    /// The smallest type that holds a tensor, or else one with four more significant bits than it has.
+    /// Returns the smallest type that holds a tensor of this storage without loss. If there is none, it returns a type
+    /// with four more significant bits than the storage has.
     fn preserving(storage: Storage) -> Self {
         Self::LOSSLESS_CANDIDATES.into_iter().find(|format| format.stores_losslessly(storage)).unwrap_or(
             match storage {
@@ -108,7 +109,8 @@ impl Format {
         )
     }
 
-    /// This type, or the nearest with no fewer bits whose blocks divide a row.
+    /// Returns this type if `columns` is a multiple of its block size. Otherwise it falls back to the nearest type that
+    /// has no fewer bits and whose block size does fit.
     pub fn fallback_for_row(self, columns: usize) -> Self {
         if columns.is_multiple_of(self.block_weights()) {
             return self;
@@ -149,7 +151,8 @@ pub enum PrecisionRequest {
 }
 
 impl Precision {
-    /// The head's rounding lands on the logits directly, so it keeps at least six bits.
+    /// Chooses the head's type to go with `weights`. The head keeps at least six bits, because its rounding errors go
+    /// straight into the logits.
     pub fn new(weights: Format) -> Self {
         Self { weights, head: if weights.bits() < 6 { Format::Q6K } else { weights }, as_stored: false }
     }
@@ -178,7 +181,8 @@ impl Precision {
         if is_too_coarse { Self { head: Format::F16, ..self } } else { self }
     }
 
-    /// Norms, biases, routers and positions are small and sensitive.
+    /// Whether the role is kept in f32. Norms, biases, routers and the embeddings of positions and token types are,
+    /// because they are small and sensitive to rounding.
     pub(crate) fn stays_f32(role: Role) -> bool {
         role.is_vector()
             || matches!(role, Role::Weight { part: Part::Router, .. } | Role::Positions | Role::TokenTypes)

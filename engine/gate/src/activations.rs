@@ -1,7 +1,7 @@
 //! The check `activations`, for a checkpoint that quantizes its activations.
 //!
-//! No engine takes that quantization over, and the other checks leave it out too. That is right only while it is
-//! mere noise, so the reference runs once with it and once without it.
+//! No engine quantizes its activations as the checkpoint asks, and the other checks leave that out too. This is
+//! harmless only if the quantization adds mere noise, so this check runs the reference once with it and once without.
 
 use enginery_model::{Quantizers, Result, Scaling, Weights};
 use enginery_reference::{FakeQuantization, QuantizerEffect, Reference};
@@ -25,10 +25,10 @@ struct EffectLimit {
     min_cosine: f64,
 }
 
-/// Clipping changes the function that the model computes, so it may cost only what weights of eight bits may.
+/// Clipping changes the function that the model computes, so it gets the tight limits of eight-bit weights.
 const CLIPPING: EffectLimit =
     EffectLimit { effect: QuantizerEffect::Clipping, noun: "clipping", max_kl: 0.02, min_cosine: 0.998 };
-/// Rounding that costs more than weights of four bits may is no longer noise.
+/// Rounding gets the limits of four-bit weights. If it moves the outputs further, it is no longer mere noise.
 const ROUNDING: EffectLimit =
     EffectLimit { effect: QuantizerEffect::Rounding, noun: "rounding", max_kl: 0.45, min_cosine: 0.95 };
 
@@ -43,7 +43,7 @@ pub fn add_check(gate: &Gate, corpus: &Corpus, verdict: &mut Verdict) -> Result<
     }
     let ids = corpus.conversion_ids();
     let unquantized_outputs = compute_outputs(weights, Reference::new(weights), ids)?;
-    // If the checkpoint overflows even so, the check `finite` explains it.
+    // If the checkpoint overflows even without quantized activations, the check `finite` reports that.
     if !statistics::all_finite(&unquantized_outputs) {
         return Ok(());
     }
@@ -65,7 +65,7 @@ pub fn add_check(gate: &Gate, corpus: &Corpus, verdict: &mut Verdict) -> Result<
     Ok(())
 }
 
-/// Only a dynamic scale without a bound always covers its values.
+/// Whether any quantizer can clip its values. Only one with a dynamic scale and no bound never does.
 fn can_clip(quantizers: &Quantizers) -> bool {
     quantizers.values().any(|quantizer| !matches!(quantizer.scaling, Scaling::Dynamic { bound: None, .. }))
 }

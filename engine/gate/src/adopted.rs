@@ -48,7 +48,8 @@ impl GateSetup<'_> {
         let mut verdict = carry_over_verdict(adopted.verdict, self.limits);
         let file = EngineFile::open(self.engine)?;
 
-        // A gate from before the check `context` looked at a ready GGUF's weights only for NaN.
+        // Gates that predate the check `context` searched a ready GGUF's weights only for NaN. So a verdict without
+        // that check means that the full scan for damage must still run.
         let was_scanned = adopted.verdict.is_some_and(|earlier| earlier.has(CheckName::Context));
         if !adopted.is_compiled && !was_scanned {
             observer.step("weights");

@@ -11,7 +11,7 @@ use crate::verdict::Verdict;
 pub const ENGLISH: &str = include_str!("../text/english.txt");
 pub const LANGUAGES: &str = include_str!("../text/languages.txt");
 pub const CODE: &str = include_str!("../text/code.txt");
-/// Its paragraphs alternate between the user and the assistant.
+/// A sample chat, whose paragraphs alternate between the user and the assistant.
 const CHAT: &str = include_str!("../text/chat.txt");
 
 /// The most tokens that the gate runs as one text.
@@ -19,7 +19,7 @@ pub const WINDOW_TOKENS: usize = 512;
 const DEFAULT_TOKENS: usize = 2048;
 /// Fewer tokens say nothing about a model.
 const MIN_TOKENS: usize = 16;
-/// This is long enough for a wrong rotary base to show.
+/// The check `conversion` runs on this many tokens, which is enough for a wrong rotary base to show.
 const CONVERSION_TOKENS: usize = 256;
 
 /// Tokens that run through the model as one text.

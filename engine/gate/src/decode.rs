@@ -10,6 +10,7 @@ pub fn decode_sequence(
     first_output: usize,
     on_logits: &mut dyn FnMut(usize, &[f32]),
 ) -> Result<(), Problem> {
+    // There is only one sequence, so it always takes slot 0.
     let entries: Vec<BatchEntry> = ids
         .iter()
         .enumerate()

@@ -19,7 +19,8 @@ use crate::weights::gguf::GgufWeights;
 use crate::weights::rounding;
 use crate::{activations, damage, embeddings, logits, serving, settings, tokenizer};
 
-/// All that the reference computes. It does so before the engine is loaded, so that their memory does not add up.
+/// Everything that the reference computes. The reference runs before the engine is loaded, so that the two do not need
+/// memory at the same time.
 #[derive(Default)]
 struct ReferenceResults<'a> {
     /// A ready GGUF without a tokenizer of the model's own has no corpus until it is loaded.
@@ -100,7 +101,7 @@ impl<'a> Gate<'a> {
 
     /// Turns a failure to read a ready GGUF into a failed `weights` check, and returns `None` for it.
     ///
-    /// The plan has not seen all of another tool's file. One that cannot be read is refused, and not tried again.
+    /// Planning reads only a part of such a file. If the rest is unreadable, the engine is refused and not tried again.
     fn refuse_if_unreadable<T>(&self, result: Result<T>, verdict: &mut Verdict) -> Result<Option<T>> {
         match result {
             Ok(value) => Ok(Some(value)),

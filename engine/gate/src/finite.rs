@@ -74,7 +74,7 @@ pub fn check(
     let load = Load { batch_size: 1, sequence_length: ids.len(), ..gate.setup.load };
     let origin = first_overflow(model, load, gate.setup.threads, ids)?;
     let hint = if gate.checkpoint.is_some() {
-        // The kernels of q4_1 keep sums of activations in float16.
+        // The hint names q4_1 because its kernels keep sums of activations in float16, where they can overflow.
         "its activations overflow; try `weights: bfloat16` with `kv_cache: float32`, or in place of q4_1 `quantization: int5`"
     } else {
         "its activations overflow; try `kv_cache: float32`, or another GGUF"

@@ -10,6 +10,9 @@
 //! | `adopted` | [`GateSetup::adopt`] | an engine that was built elsewhere |
 //!
 //! The other modules hold the single checks, which docs/gate.md describes, and the types that they share.
+//!
+//! A *role* names a tensor by its place in the model, such as the query matrix of layer 3. A *ready* GGUF is one that
+//! another tool made, so there is no checkpoint that it was compiled from.
 
 mod activations;
 mod adapter;

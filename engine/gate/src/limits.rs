@@ -6,11 +6,13 @@ use enginery_runtime::KvCache;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// Smaller models are toys, and need not know English.
+/// Only larger models get a default limit on perplexity. Smaller ones are toys, and need not know English.
 const MIN_PARAMETERS_FOR_PERPLEXITY: u64 = 50_000_000;
-/// Smaller models lose more to rounding. So do mixtures of experts, where it can send a token to another expert.
+/// Models with fewer parameters get looser limits, because they lose more to rounding. So do mixtures of experts, where
+/// rounding can send a token to another expert.
 const SMALL_MODEL_PARAMETERS: u64 = 500_000_000;
-/// The 99th percentile of a sound engine's KL is about ten times its mean.
+/// The limit on the 99th percentile of KL is this many times the limit on the mean. In a sound engine the ratio is
+/// about ten.
 const P99_TO_MEAN_RATIO: f64 = 12.0;
 const DEFAULT_MAX_PERPLEXITY: f64 = 200.0;
 const DEFAULT_MAX_NEW_TOKENS: u32 = 128;

@@ -132,7 +132,8 @@ fn is_reference_broken(verdict: &Verdict, limits: &Limits) -> bool {
     }
 }
 
-/// Compares the runtime with the reference when both have the engine's rounded weights.
+/// Compares the runtime with the reference when both have the engine's rounded weights. `rounded_states` are the
+/// reference's last hidden states for `ids`, computed with those weights.
 fn check_conversion(
     setup: &GateSetup,
     model: &Arc<LlamaModel>,

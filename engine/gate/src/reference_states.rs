@@ -1,6 +1,7 @@
 //! The reference's last hidden states for the corpus, and their cache on disk.
 //!
-//! The states are a twentieth of the size of the logits, which one product with the head gives back.
+//! The states are cached in place of the logits because they are a twentieth of the size. One product with the head
+//! turns them into the logits.
 
 use std::fs;
 use std::io::Write;

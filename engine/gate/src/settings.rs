@@ -161,13 +161,14 @@ impl<'a> SettingsComparison<'a> {
         if let Some(base) = window.rope_base {
             self.expect_number("rope.freq_base_swa", DEFAULT_ROPE_BASE, base);
         }
-        // A window that no layer has is as wide as the model, and so hides nothing wherever it is applied.
+        // If no layer uses the window, it spans all of the model's positions. It then hides nothing, so it does not
+        // matter to which layers the GGUF applies it.
         if window.layers.contains(&true) {
             self.compare_window_pattern(&window.layers);
         }
     }
 
-    /// Reports the first layer that has a window on one side only.
+    /// Reports the first layer that has a window in the GGUF but not in the model's config, or the reverse.
     fn compare_window_pattern(&mut self, expected_layers: &[bool]) {
         let describe = |has_window: bool| if has_window { "a window" } else { "no window" };
         for (layer, &expected) in expected_layers.iter().enumerate() {

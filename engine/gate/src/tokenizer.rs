@@ -63,7 +63,8 @@ fn encode_for_generation(text: &TextProcessor, sample: &str) -> Result<Vec<u32>,
     text.tokenizer.encode_prompt(sample)
 }
 
-/// Tokenizes as llama.cpp does, which parses the padding token where a server does not.
+/// Tokenizes a text for an embedding model as llama.cpp does. Unlike a server, llama.cpp turns the padding token's
+/// spelling into that token.
 fn encode_for_embedding(text: &TextProcessor, sample: &str) -> Result<Vec<u32>, Problem> {
     let tokenizer = &text.tokenizer;
     Ok([tokenizer.prefix(), &tokenizer.encode(sample)?, tokenizer.suffix()].concat())

@@ -256,7 +256,8 @@ fn softmax(scores: &mut [f32]) {
     }
 }
 
-/// The slopes are a geometric series over a power of two of the heads, whose gaps the remaining heads fill.
+/// Returns a head's ALiBi slope. The first heads, as many as the largest power of two that fits, get a geometric
+/// series. The remaining heads get the slopes that lie halfway between its terms.
 fn alibi_slope(model: &Description, head: usize) -> f32 {
     let power_of_two = 1usize << model.heads.ilog2();
     let step = if head < power_of_two { head as f32 + 1.0 } else { (head - power_of_two) as f32 + 0.5 };

@@ -13,7 +13,7 @@ pub enum Block {
 impl Block {
     pub const BOTH: [Self; 2] = [Self::Attention, Self::FeedForward];
 
-    /// The norms before and after it, of which a model has one or both.
+    /// Returns the norms before and after this block, of which a model has one or both.
     pub fn norms(self, layer: usize) -> [Role; 2] {
         match self {
             Self::Attention => [Part::AttentionNorm, Part::PostAttentionNorm],

@@ -1,7 +1,7 @@
 //! The CPU's `x · wᵀ` in f32, which is nearly all of the reference's time.
 //!
-//! A matrix library wants all of `w` widened in memory first. Here each thread reads a block of it
-//! and multiplies while that is in its cache. Each sum has one order, whatever the threads.
+//! A matrix library would need all of `w` converted to f32 in memory first. Here each thread reads a block of `w`, and
+//! multiplies while that block is in its cache. Each sum is added up in the same order at any thread count.
 
 use pulp::{Arch, Simd, WithSimd};
 use rayon::prelude::*;
@@ -14,7 +14,8 @@ pub const TILE_ROWS: usize = 6;
 pub const DEPTH: usize = 512;
 /// A block has this many rows of `w`, so that one step of two blocks stays in the L2 cache.
 pub const BLOCK_ROWS: usize = 64;
-/// Each task streams all of `x`, so it takes two blocks where every thread still gets this many tasks.
+/// Each task streams all of `x`, so larger tasks are cheaper. A task takes two blocks in place of one if every thread
+/// then still gets this many tasks.
 const MIN_TASKS_PER_THREAD: usize = 4;
 pub const CACHE_LINE: usize = 64;
 
@@ -215,7 +216,7 @@ pub mod tests {
         }
     }
 
-    /// The test above meets only this processor's width.
+    /// The test above runs only with this processor's vector width, so this one tries others.
     #[test]
     fn every_vector_width_gives_the_same_sums() {
         fn sums(simd: impl Simd) -> Vec<f32> {

@@ -56,7 +56,8 @@ pub fn backward(
             score_gradient.values[route.token * experts.count + expert] = gain;
         }
     }
-    // The router's softmax takes from all experts what one of them gains.
+    // This is the gradient of the router's softmax. The experts' weights add up to one, so each expert's score loses
+    // its share of the token's total gain.
     let totals: Vec<f32> =
         score_gradient.values.chunks(experts.count).map(|gains| gains.iter().sum()).collect();
     for (expert, routed) in routes.iter().enumerate() {

@@ -81,7 +81,7 @@ impl Reference<'_> {
 
     fn embed_window(&self, ids: &[u32]) -> Result<Vec<f32>> {
         let model = self.weights.description();
-        // `transformers` gives this token a position embedding that no engine has.
+        // `transformers` gives the padding token a special position embedding, which no engine reproduces.
         if model.family == "xlm-roberta" && ids.contains(&ROBERTA_PADDING) {
             return Err(Problem::new("a text holds the padding token", "leave it out").into());
         }

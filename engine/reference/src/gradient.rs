@@ -8,7 +8,7 @@ use crate::reference::Reference;
 
 const ROWS_AT_ONCE: usize = 4096;
 
-/// Is called for each set of matrices that read one input, with the gradient of each one's output, and that input.
+/// A callback for each set of matrices that read one input. It gets the gradient of each one's output, and that input.
 pub type OnGradients<'a> = &'a mut dyn FnMut(&[(Role, &Matrix)], &Matrix) -> Result<()>;
 
 impl Reference<'_> {

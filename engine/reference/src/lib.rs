@@ -1,7 +1,8 @@
 //! The checkpoint, run in f32 by code that shares nothing with the runtime.
 //!
-//! All windows pass through one layer before the next is read, so memory holds the activations and
-//! a few rows of weights, whatever the model's size.
+//! A *window* is the tokens of one text, and a *role* names a tensor by its place in the model. All windows pass
+//! through one layer before the next is read, so memory holds the activations and a few rows of weights, whatever the
+//! model's size.
 
 mod attention;
 mod backward;

@@ -1,4 +1,4 @@
-//! A way into the forward pass, for calibration and simulation.
+//! Hooks through which calibration and simulation observe or replace steps of the forward pass.
 
 use enginery_model::{Part, Result, Role};
 

@@ -11,8 +11,8 @@ pub struct Rotations {
 }
 
 impl Rotations {
-    /// Covers one text, with a token at each of `positions`. A sliding layer's `local_base` comes without scaling. For a
-    /// model without rotary positions, nothing is rotated.
+    /// Computes the rotations for one text, with a token at each of `positions`. A sliding layer's `local_base`
+    /// replaces the model's base, and turns its scaling off. For a model without rotary positions, nothing is rotated.
     pub fn new(model: &Description, local_base: Option<f64>, positions: &[usize]) -> Self {
         let Some(rope) = model.rope.clone() else {
             return Self { angles: vec![Vec::new(); positions.len()], pairs: RopePairing::Halves };
@@ -34,7 +34,7 @@ impl Rotations {
         Self { angles: angles.collect(), pairs: rope.pairs }
     }
 
-    /// The transpose, which takes gradients back.
+    /// Returns the transposed rotations, which carry gradients backward.
     pub fn reversed(mut self) -> Self {
         for (sin, _) in self.angles.iter_mut().flatten() {
             *sin = -*sin;

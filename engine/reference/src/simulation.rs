@@ -41,7 +41,7 @@ pub enum ActivationScale {
     Block(usize),
     /// The largest of each token.
     Token,
-    /// This one, from calibration. Larger ones are clipped.
+    /// A fixed magnitude from calibration. Larger values are clipped.
     Static(f32),
 }
 

@@ -11,10 +11,10 @@ const F32_BYTES: f64 = 4.0;
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct CalibrationCost {
-    /// The number of multiply-adds. Other work counts as the number that takes as long.
+    /// The number of multiply-adds. Other work is counted as the multiply-adds that would take the same time.
     operations: f64,
     pub memory_bytes: u64,
-    /// What the work folder takes besides the quantized weights.
+    /// The disk space that the work folder needs besides the quantized weights.
     pub disk_bytes: u64,
 }
 

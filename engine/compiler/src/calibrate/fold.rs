@@ -13,7 +13,7 @@ use super::roles::block_roles;
 pub struct Fold {
     /// The norm or the matrix that produces the input.
     pub source: Role,
-    /// The matrices that read it.
+    /// The matrices that read the source's output.
     pub readers: Vec<Role>,
 }
 
@@ -39,7 +39,8 @@ impl Fold {
         folds
     }
 
-    /// The source's feature that a column of the readers gets. Several query heads may share one head of values.
+    /// Returns which output feature of the source feeds this column of the readers. The two indices differ where
+    /// several query heads share one head of values.
     pub fn source_feature(&self, model: &Description, column: usize) -> usize {
         if self.source.part() != Some(Part::Value) {
             return column;
@@ -53,7 +54,7 @@ impl Fold {
 pub struct FoldedWeights<'a> {
     checkpoint: &'a dyn Weights,
     row_factors: HashMap<Role, Vec<f32>>,
-    /// A vector counts as one row, so its factors are here.
+    /// A norm or a bias counts as one row, so its factors are among these.
     column_factors: HashMap<Role, Vec<f32>>,
 }
 

@@ -6,9 +6,11 @@ use super::inputs::{Hessian, dot};
 use super::observer::ActivationStatistics;
 use crate::quantize::ErrorMetric;
 
-/// Drift correction moves no row by more than this share of its length. The gate relies on that.
+/// Drift correction moves no row by more than this share of its length. The tolerance of the gate's check `weights`
+/// relies on this bound.
 const MAX_RELATIVE_MOVE: f32 = 0.25;
-/// The share of the drift that is corrected. The rest is more likely to be noise of this text.
+/// The share of the drift that is corrected. The rest is more likely to be noise that is peculiar to the calibration
+/// text.
 const CORRECTED_SHARE: f32 = 0.8;
 
 pub struct Guidance {

@@ -6,13 +6,15 @@ use rayon::prelude::*;
 use super::calibration::Method;
 use crate::quantize::ErrorMetric;
 
-/// No token counts for more than this many median ones. The first token of a text may be a million times as large.
+/// No token counts for more than this many tokens of median squared length. Without the cap, the first token of a text
+/// would dominate, as it may be a million times as large.
 const MAX_TOKEN_WEIGHT: f32 = 8.0;
 const SAMPLE_TOKENS: usize = 1024;
 const TOKENS_PER_TASK: usize = 256;
 /// The least cost of a column, in units of a typical column's mean square.
 const COST_FLOOR: f32 = 0.6;
-/// This is far more than GPTQ's usual 0.01, which gains 5% on text like the calibration's and loses a third on other text.
+/// The damping of the Hessian's diagonal, in units of a typical column's mean square. It is far more than GPTQ's
+/// usual 0.01, which does 5% better on text like the calibration's, but a third worse on other text.
 const DAMPING: f32 = 1.3;
 
 /// How much each row of `x` counts. The weights add up to one.
@@ -98,7 +100,7 @@ impl InputStats {
     pub fn for_method(method: Method, x: &Matrix, row_weights: &[f32]) -> Self {
         let mut stats = Self::new(x, row_weights);
         if method == Method::Awq {
-            // An odd step meets every position of a window.
+            // The step is odd, so that the sample does not take the same few positions from every window.
             let step = (x.rows() / SAMPLE_TOKENS) | 1;
             let sample = Matrix::from_rows(x.columns, x.values.chunks(x.columns).step_by(step));
             stats.sample = sample.scale_rows(|row| row_weights[row * step].sqrt());
@@ -140,14 +142,15 @@ impl InputStats {
         self.peaks.iter().copied().fold(0.0, f32::max)
     }
 
-    /// The mean squares plus a floor, because a column that this text leaves idle may be busy in another.
+    /// Returns what an error costs in each column: its mean square plus a floor. The floor is there because a column
+    /// that is near zero on this text may be large on another. It is higher if there were few tokens.
     pub fn column_costs(&self) -> Vec<f32> {
         let floor = (COST_FLOOR + 8.0 / self.tokens as f32) * typical_square(&self.mean_squares);
         self.mean_squares.iter().map(|square| square + floor).collect()
     }
 }
 
-/// A positive value near the median, which a few outliers do not move.
+/// Returns a positive value near the median of `squares`, so that a few outliers hardly move it.
 fn typical_square(squares: &[f32]) -> f32 {
     let typical = median(squares) + 0.01 * squares.iter().sum::<f32>() / squares.len() as f32;
     if typical > 1e-30 { typical } else { 1.0 }
@@ -172,7 +175,8 @@ impl Hessian {
         let damping: Vec<f32> =
             diagonal.iter().map(|square| relative_damping * square + absolute_damping).collect();
         let metric = ErrorMetric::from_hessian(&moments, &damping);
-        // An input that spans only a handful of directions leaves this little unexplained.
+        // If the input spans only a handful of directions, most columns are nearly combinations of the others, and the
+        // share of their variance that the others do not explain falls below this bound.
         let is_singular = metric.median_unexplained_share(&damping, &diagonal) < 8.0 / x.columns as f32;
         Self { moments, metric, is_singular }
     }

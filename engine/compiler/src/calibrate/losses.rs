@@ -22,8 +22,9 @@ impl QuantizationLosses {
         *self.0.entry(label(role)).or_default().entry(format).or_default() += loss;
     }
 
-    /// Keeps a tied embedding's relative squared error until its lookups are measured. It is kept here so that it is
-    /// saved with the progress.
+    /// Keeps the relative squared error that a tied embedding got when it was quantized as the head, until the cost of
+    /// that error for token lookups is measured. The error is kept among the losses so that it is saved with the
+    /// progress.
     pub(super) fn set_embedding_error(&mut self, format: Format, error: f64) {
         self.0.entry(embedding_error_key()).or_default().insert(format, error);
     }

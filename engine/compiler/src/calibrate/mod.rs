@@ -1,7 +1,10 @@
 //! Calibrated quantization: runs sample text through the model, and uses its activations to round the weights.
 //!
-//! [`Calibration::run`] quantizes half a layer at a time. [`Calibration::survey`] measures what each type would cost
-//! each matrix, for `weights: auto`.
+//! [`Calibration::run`] quantizes one *block* at a time: the attention or the feed-forward half of a layer.
+//! [`Calibration::measure_sensitivity`] measures what each type would cost each matrix, for `weights: auto`.
+//!
+//! A *role* names a tensor by its place in the model, such as the query matrix of layer 3. *Drift* is the difference
+//! between the quantized model's activations and the original's, which the rounding of earlier blocks has caused.
 
 mod calibration;
 mod cost;

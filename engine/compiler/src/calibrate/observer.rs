@@ -18,7 +18,7 @@ pub struct ActivationObserver<'a> {
 
 #[derive(Default)]
 pub struct Observations {
-    /// The key is the input's owner.
+    /// Each input is stored under its [`input_owner`], which stands for all matrices that read it.
     pub inputs: HashMap<Role, ObservedInput>,
     /// The largest magnitude of each feature of the keys and the values that went into the KV cache.
     pub cache_peaks: HashMap<Role, Vec<f32>>,
@@ -73,6 +73,7 @@ impl Probe for ActivationObserver<'_> {
     }
 
     fn cached(&self, layer: usize, part: Part, values: Matrix) -> Matrix {
+        // Only the peaks are needed, and they ignore the rows' weights, so those can be zeros.
         let peaks = InputStats::new(&values, &vec![0.0; values.rows()]).peaks;
         self.observations.lock().unwrap().cache_peaks.insert(Role::Weight { layer, part }, peaks);
         values
@@ -80,7 +81,7 @@ impl Probe for ActivationObserver<'_> {
 }
 
 impl ObservedInput {
-    /// Makes this what would have been observed with `scales` folded in.
+    /// Rescales the observation to what it would have been with `scales` folded into the model.
     pub fn divide_columns(&mut self, scales: &[f32]) {
         self.stats.divide_columns(scales);
         if let Some(ActivationStatistics::Input(input)) = &mut self.activations {

@@ -1,7 +1,7 @@
 //! Quantizes the matrices of one block, and writes them to the work folder.
 //!
-//! To correct drift, it is a probe in the quantized model's forward pass: each matrix is quantized when the pass reaches
-//! it, for the input that it really gets.
+//! To correct drift, the quantizer acts as a probe in the quantized model's forward pass: each matrix is quantized when
+//! the pass reaches it, for the input that it really gets.
 
 use std::collections::{HashMap, HashSet};
 use std::io::Write;
@@ -20,7 +20,7 @@ use crate::Format;
 use crate::quantize::{ErrorMetric, Granularity, QuantTarget, ScaleChoice, quantize_with_peak};
 
 const ROWS_AT_ONCE: usize = 2048;
-/// An expert that gets fewer tokens causes a warning.
+/// An expert that gets fewer calibration tokens than this causes a warning.
 const MIN_EXPERT_TOKENS: usize = 32;
 
 pub struct BlockQuantizer<'a> {
@@ -55,7 +55,7 @@ impl State {
         }
     }
 
-    /// Experts are left out, because they have the warning for too few tokens.
+    /// Warns of a singular Hessian. Experts are left out, because they get the warning about too few tokens instead.
     fn warn_if_singular(&mut self, role: Role, guidance: &Guidance) {
         if guidance.is_singular && !matches!(role, Role::Expert { .. }) {
             self.warnings.push((WarningKind::Singular, role));
@@ -91,6 +91,7 @@ impl<'a> BlockQuantizer<'a> {
             }
             let guidance =
                 state.take_guidance_for(role).unwrap_or_else(|| self.guidance_from_original(role, state));
+            // No forward pass runs this role, so its rounded rows are dropped.
             self.write_role(role, &guidance, &mut state.warnings, &mut drop)?;
             state.latest_guidance = Some((input_owner(role), guidance));
         }

@@ -3,7 +3,8 @@
 use enginery_model::{Description, Part, Role};
 use enginery_reference::Block;
 
-/// The role under which this role's input is recorded: the first of the matrices that read that input.
+/// Returns the *owner* of this role's input: the one role under which that input is recorded for all matrices that read
+/// it. The query matrix stands for the keys and values, and the up projection for the gate.
 pub fn input_owner(role: Role) -> Role {
     match role {
         Role::Weight { layer, part: Part::Key | Part::Value } => Role::Weight { layer, part: Part::Query },

@@ -15,8 +15,9 @@ use super::work::{ResidualStreams, ResumePoint};
 use crate::quantize::QuantTarget;
 
 impl Calibration<'_> {
-    /// Writes to the work folder the bytes of each role that it quantizes or rescales. It resumes after the last layer
-    /// that the folder has. `progress` gets the number of finished layers, at the start too.
+    /// Runs the calibration, and writes to the work folder the bytes of each role that is quantized or rescaled. It
+    /// resumes after the last layer that the folder has. `progress` gets the number of finished layers, at the start
+    /// too.
     pub fn run(
         &self,
         forms: &HashMap<Role, QuantTarget>,
@@ -127,7 +128,8 @@ impl Calibration<'_> {
         Ok(folded)
     }
 
-    /// A head that this leaves out is quantized without calibration when the engine is written.
+    /// Quantizes the head, if the method calibrates it. Otherwise the head is quantized without calibration when the
+    /// engine is written.
     fn quantize_head(
         &self,
         streams: ResidualStreams,

@@ -4,7 +4,7 @@ use enginery_model::Problem;
 use enginery_model::text::{Message, TemplateDate, TextProcessor};
 use serde::{Deserialize, Serialize};
 
-/// No sentence of these is in the gate's text.
+/// The built-in calibration texts. They share no sentence with the gate's text, so the gate tests on unseen text.
 const PASSAGES: [&str; 4] = [
     include_str!("../../text/prose.txt"),
     include_str!("../../text/code.txt"),

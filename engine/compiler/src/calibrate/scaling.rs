@@ -13,7 +13,8 @@ use crate::quantize::{ErrorMetric, QuantTarget, ScaleChoice, quantize};
 /// `awq` and `gptq` scale no column up or down by more than this.
 const MAX_SCALE: f32 = 8.0;
 const MAX_SMOOTHQUANT_SCALE: f32 = 256.0;
-/// 0.25 would be right without error feedback, which does a part of the same work.
+/// The exponent with which `gptq` balances a column's cost against its weights. Without error feedback 0.25 would be
+/// right, but the feedback already does a part of the scaling's work.
 const GPTQ_EXPONENT: f32 = 0.15;
 const AWQ_EXPONENTS: [f32; 9] = [0.0, 0.15, 0.25, 0.35, 0.45, 0.55, 0.65, 0.8, 1.0];
 /// The number of rows on which `awq` tries its exponents.
@@ -50,7 +51,8 @@ impl Calibration<'_> {
             }
         };
         if fold.source.is_vector() {
-            // The gate recovers the scales from the norm, where a weight of zero would hide one.
+            // The gate recovers each scale by dividing the engine's norm weight by the checkpoint's. That is impossible
+            // for a weight of zero, so its column is not scaled.
             for (scale, weight) in scales.iter_mut().zip(self.weights.read_all(fold.source)?) {
                 if weight.abs() < 1e-20 {
                     *scale = 1.0;
@@ -70,7 +72,8 @@ impl Calibration<'_> {
         (0..values.len()).map(|column| pooled[feature(column)]).collect()
     }
 
-    /// Statistics of the readers' columns. In the squares, every row has the same length, as it has once it is scaled.
+    /// Returns statistics of the readers' columns. For the mean squares each row is normalized to length one, since
+    /// quantization gives each row scales of its own.
     fn column_stats(&self, readers: &[Role]) -> Result<InputStats> {
         let (_, columns) = self.weights.description().shape(readers[0]);
         let mut stats = InputStats::empty(columns);
@@ -92,7 +95,8 @@ impl Calibration<'_> {
         forms: &HashMap<Role, QuantTarget>,
     ) -> Result<Vec<f32>> {
         let mut losses = vec![0.0; candidates.len()];
-        // Of many experts, about five will do. An odd step meets both their gates and their up projections.
+        // If the readers are many experts, about five matrices are enough for the trial. Gates and up projections
+        // alternate in the list, so an odd step takes some of both.
         let trial_roles: Vec<Role> = readers.iter().copied().step_by((readers.len() / 5) | 1).collect();
         for &role in &trial_roles {
             let (row_count, columns) = self.weights.description().shape(role);

@@ -158,7 +158,7 @@ impl Calibration<'_> {
     }
 }
 
-/// The layer and the half of the block with this index in the whole model.
+/// Returns the layer of a block and which half of it the block is. `index` counts the blocks of the whole model.
 fn block_at(index: usize) -> (usize, Block) {
     (index / 2, Block::BOTH[index % 2])
 }

@@ -74,7 +74,7 @@ impl SensitivityMeter<'_> {
         x: &Matrix,
         fold: Option<&Fold>,
     ) -> Result<()> {
-        // Routers stay f32.
+        // Routers are never quantized, so they have no loss to measure.
         if readers[0].0.part() == Some(Part::Router) {
             return Ok(());
         }
@@ -100,7 +100,8 @@ impl SensitivityMeter<'_> {
                 let quantized = self.quantized(*role, &sample.rows, format, &metric)?;
                 let weight_errors = quantized.clone().minus(&sample.rows);
                 if *role == Role::Embedding {
-                    // Error feedback raises the errors of the weights themselves, which the lookups will see.
+                    // The embedding is measured here as the tied head. Error feedback lowers the error of the outputs
+                    // but raises that of the weights themselves, and token lookups will see the latter.
                     self.losses
                         .set_embedding_error(format, relative_squared_error(&weight_errors, &sample.rows));
                 }
@@ -189,7 +190,8 @@ impl SensitivityMeter<'_> {
         Ok(sample)
     }
 
-    /// The KL divergence is half of the Fisher matrix's quadratic form, which `summed_loss` has for all tokens.
+    /// Records a loss as a mean KL divergence. `summed_loss` is the Fisher matrix's quadratic form, summed over all
+    /// tokens, and the KL divergence is half of that form.
     fn record(&mut self, role: Role, format: Format, summed_loss: f64) -> Result<()> {
         if !summed_loss.is_finite() {
             let place = self.calibration.weights.place(role);

@@ -23,7 +23,8 @@ const TEMPORARY_FILE: &str = "aside";
 pub struct WorkFolder {
     folder: PathBuf,
     is_unchanged: Box<dyn Fn() -> bool + Sync>,
-    /// The names of the roles' files. One that is lost must not pass for a role that needs none.
+    /// The names of the files that were written for roles. They tell a file that was lost from one that was never
+    /// written, because the calibration left its role unchanged.
     written: Mutex<BTreeSet<String>>,
 }
 
@@ -44,12 +45,14 @@ pub(super) struct ResumePoint {
 struct SavedProgress {
     layers: usize,
     notes: CalibrationFindings,
-    /// The size of each file. A role that lost its file would lack the scales that its neighbour has folded in.
+    /// The size of each file, so that a lost or cut one is noticed on resuming. A role that fell back to the
+    /// checkpoint's weights would lack the scales that are folded into its neighbour.
     files: BTreeMap<String, u64>,
 }
 
 impl WorkFolder {
-    /// No progress is recorded unless the checkpoint `is_unchanged`: a later build would mix two models.
+    /// Opens the folder, and creates it if needed. Progress is saved only while `is_unchanged` says that the checkpoint
+    /// has not changed, since a later build would otherwise resume with a mix of two models.
     pub fn open(folder: &Path, is_unchanged: impl Fn() -> bool + Sync + 'static) -> Result<Self> {
         fs::create_dir_all(folder).map_err(Error::io(folder))?;
         Ok(Self { folder: folder.into(), is_unchanged: Box::new(is_unchanged), written: Mutex::default() })

@@ -16,7 +16,7 @@ use crate::shard::{ShardAlignment, Split};
 pub struct ExportLayout {
     pub writer: Writer,
     pub scheme: Scheme,
-    /// It has a single rank if the runtime splits the model as it loads it.
+    /// How the files are split over ranks. There is a single rank if the runtime splits the model as it loads it.
     pub split: Split,
 }
 
@@ -37,7 +37,8 @@ pub enum Packing {
 }
 
 impl ExportLayout {
-    /// TensorRT-LLM's own form of such weights depends on the GPU, so it gets floats, and rounds them itself.
+    /// Whether the files hold floats that the runtime rounds as it loads them. That is so for per-channel weights under
+    /// TensorRT-LLM's weight-only plugin, whose packed form depends on the GPU.
     pub fn is_rounded_at_load(&self) -> bool {
         self.writer == (Writer::TensorRt { weight_only_plugin: true })
             && self.scheme.activations.is_none()

@@ -31,7 +31,8 @@ pub fn portable(
     config
 }
 
-/// Uses the older spelling, which every version reads. An old version that met the newer would take its defaults.
+/// Writes the rotary settings under their older keys, which every version of `transformers` reads. An old version would
+/// ignore the newer `rope_parameters`, and take its defaults.
 fn set_rope_keys(config: &mut Map<String, Value>, model: &Description, rope: &Rope) {
     let scaling = rope_scaling(&rope.scaling).unwrap_or_else(|| long_rope_scaling(config));
     let mut set = |key: &str, value: Value| config.insert(key.into(), value);
@@ -61,7 +62,8 @@ fn long_rope_scaling(config: &Map<String, Value>) -> Value {
     scaling
 }
 
-/// Returns `None` for LongRoPE, because a description may have only one of its two sets of factors.
+/// Returns the config's value for `rope_scaling`. It is `None` for LongRoPE, because a description may have only one of
+/// LongRoPE's two sets of factors.
 pub fn rope_scaling(scaling: &RopeScaling) -> Option<Value> {
     Some(match *scaling {
         RopeScaling::None => Value::Null,

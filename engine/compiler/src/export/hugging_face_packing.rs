@@ -155,7 +155,8 @@ impl QuantizedModule {
         let columns = self.columns();
         let input_words = self.words_for(columns);
         let pack_codes = move |codes: Codes| transpose(&pack_words(&codes.codes, plain.bits()), input_words);
-        // Version 1 of the format stores each zero point minus one, which is always possible only for symmetric weights.
+        // Version 1 of the format stores each zero point minus one, so it cannot hold a zero point of 0. Only symmetric
+        // weights never have one, so asymmetric weights are written as version 2, which subtracts nothing.
         let pack_zero_points = move |codes: Codes| {
             let stored: Vec<u8> =
                 codes.zero_points.iter().map(|zero| zero - u8::from(plain.symmetric)).collect();

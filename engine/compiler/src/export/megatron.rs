@@ -87,7 +87,7 @@ pub fn arguments(artifact: &ExportLayout, model: &Description) -> Map<String, Va
             "num-experts": experts.count, "moe-router-topk": experts.used, "expert-model-parallel-size": split.expert,
             "moe-grouped-gemm": grouped_gemm, "moe-layer-freq": -1, "first-k-dense-replace": -1,
             "moe-token-dispatcher-type": "allgather",
-            // Megatron refuses experts under both splits without it.
+            // Megatron requires this flag when a model with experts has both tensor and expert parallelism.
             "sequence-parallel": split.tensor > 1 && split.expert > 1,
         }));
     }

@@ -1,4 +1,5 @@
-//! The writers for runtimes other than the embedded one. Each maps the ranks' shares onto its format's names and packing.
+//! The writers for runtimes other than the embedded one. A rank's *share* of a tensor is the part that the rank holds.
+//! Each writer maps those shares onto its format's names and packing.
 
 mod artifact;
 mod config;
@@ -23,7 +24,7 @@ pub use self::scheme::{ActivationScheme, FloatType, Scheme};
 pub use self::source::ExportWeights;
 
 impl ExportLayout {
-    /// Why the format cannot hold this model.
+    /// Says why the format cannot hold this model, or returns `None` if it can.
     pub fn incompatibility(&self, model: &Description) -> Option<String> {
         match self.writer {
             Writer::HuggingFace(_) => hugging_face::incompatibility(self, model),

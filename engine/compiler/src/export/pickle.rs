@@ -1,4 +1,4 @@
-//! The few values that a checkpoint of `torch.save` is made of, in protocol 2.
+//! Writes the few kinds of value that a checkpoint of `torch.save` is made of, in Python's pickle protocol 2.
 
 use safetensors::Dtype;
 use serde_json::{Map, Value};
@@ -45,6 +45,7 @@ impl PickleWriter {
     }
 
     fn integer(&mut self, number: usize) -> &mut Self {
+        // The opcode is followed by the integer's length in bytes.
         self.add(LONG1).add(&[8]).add(&(number as u64).to_le_bytes())
     }
 

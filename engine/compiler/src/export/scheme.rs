@@ -24,7 +24,7 @@ pub struct Scheme {
     pub dtype: FloatType,
     /// How the layers' matrices are quantized. Routers never are.
     pub weights: Option<PlainQuant>,
-    /// Whether the head is quantized like them.
+    /// Whether the head is quantized like the layers' matrices.
     pub head: bool,
     /// Whether `weights` are a quantized checkpoint's own integers.
     pub as_stored: bool,

@@ -1,4 +1,4 @@
-//! What the writers read: the checkpoint, and over it what a calibration has left.
+//! The weights that the writers read: a calibration's result where there is one, and otherwise the checkpoint's.
 
 use std::ops::Range;
 
@@ -13,7 +13,8 @@ use crate::shard::TensorShard;
 
 /// The number of weights that are read at once.
 const BAND_WEIGHTS: usize = 1 << 20;
-/// FP8 loses nothing by headroom, and later positions rotate keys to larger values than a calibration sees.
+/// An FP8 cache gets this many times the range that the calibration saw, because later positions can rotate keys to
+/// larger values. FP8 is a float type, so the wider range costs it no precision.
 const FP8_CACHE_HEADROOM: f32 = 2.0;
 
 pub struct ExportWeights<'a> {
@@ -106,7 +107,7 @@ impl ExportWeights<'_> {
         Ok(codes)
     }
 
-    /// Stored rows with a quantized checkpoint's own integers.
+    /// Returns a quantized checkpoint's own integers for these rows, in the layout in which a calibration stores codes.
     fn prequantized_rows(&self, role: Role, plain: PlainQuant, rows: Range<usize>) -> Result<Vec<u8>> {
         let (_, width) = self.model().shape(role);
         let mut weights = vec![0.0; rows.len() * width];
@@ -155,7 +156,8 @@ impl ExportWeights<'_> {
     }
 }
 
-/// The result has a floor, because runtimes divide by it, and some keep it in 16 bits.
+/// Returns the scale that maps `peak` to the type's largest number. The scale has a floor, because runtimes divide by
+/// it, and some keep it in 16 bits.
 fn static_scale(peak: f32, numbers: Option<NumberType>) -> f32 {
     (peak / numbers.map_or(1.0, NumberType::largest)).max(1e-7)
 }

@@ -135,7 +135,8 @@ impl RankTensors<'_> {
         }
         if self.rank.stage + 1 == split.pipeline {
             tensors.extend(module("transformer.ln_f", Role::FinalNorm));
-            // The head is always written. TensorRT-LLM's builder shares one that equals the embedding by itself.
+            // The head is written even if it is tied. TensorRT-LLM's builder notices when it equals the embedding, and
+            // then shares the two.
             tensors.extend(module("lm_head", Role::Head));
         }
         tensors
@@ -230,7 +231,7 @@ struct Module<'a> {
     role: Role,
     /// The shape of one of `matrices`.
     shape: Vec<usize>,
-    /// There is one, or one for each of the rank's experts.
+    /// The module's one matrix, or a matrix for each of the rank's experts.
     matrices: Vec<Shares>,
 }
 
@@ -239,7 +240,7 @@ impl Module<'_> {
         format!("{}.{field}", self.name)
     }
 
-    /// Experts get a leading axis.
+    /// Returns `shape`, with a leading axis for the experts if the module holds experts.
     fn stacked(&self, shape: &[usize]) -> Vec<usize> {
         match self.role {
             Role::Expert { .. } => [&[self.matrices.len()], shape].concat(),
@@ -288,7 +289,7 @@ impl Module<'_> {
         vec![
             self.weight(Dtype::I8, self.stacked(&[rows / 2, columns]), pack_row_pairs),
             self.scales("weights_scaling_factor", F32, scale_shape, |_, codes| codes.scales),
-            // AWQ's scales are folded into the neighbouring tensors already.
+            // AWQ's scales are folded into the neighbouring tensors already, so the runtime's own factors are all one.
             self.ones("prequant_scaling_factor", dtype, self.stacked(&[columns])),
         ]
     }
@@ -324,7 +325,8 @@ impl Module<'_> {
             self.weight(Dtype::I8, self.shape.clone(), |codes| to_signed(&codes.codes, 8)),
             self.scales("per_channel_scale", F32, vec![1, scale_count], scales),
         ];
-        // The output's scale cancels out, and the smoothing is folded into the neighbouring tensors.
+        // These factors are all one: the output's scale cancels out, and the smoothing is folded into the neighbouring
+        // tensors.
         if !per_token {
             tensors.push(self.ones("act_scale", F32, vec![1, 1]));
         }

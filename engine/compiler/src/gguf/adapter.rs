@@ -24,7 +24,8 @@ pub fn lora_adapter_file(
         if rank == 0 {
             continue;
         }
-        // Parts that the runtime fuses each get ranks of their own.
+        // Where the runtime fuses several matrices into one tensor, their factors are joined block-diagonally: each
+        // matrix uses its own range of the LoRA rank, and has zeros in the rest.
         let (mut left, mut right) = (Vec::new(), Vec::<f32>::new());
         for ((role, _), part) in roles.iter().zip(parts) {
             let mut block = vec![0f32; model.shape(*role).0 * rank];

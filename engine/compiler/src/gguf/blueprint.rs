@@ -48,7 +48,7 @@ impl Blueprint {
         if value_count > 0 {
             metadata.set(SOFT_PROMPT_KEY, vec![0f32; value_count]);
         }
-        // Its key was set last, so its bytes end where the metadata does. The writer fills them in.
+        // The soft prompt's key was set last, so its bytes end where the metadata does. The writer fills them in.
         let soft_prompt = metadata.end() - size_of::<f32>() * value_count..metadata.end();
         let tensors = tensors::list(model, (precision, types), storage);
         Ok(Self {

@@ -35,7 +35,8 @@ impl PrebuiltGguf<'_> {
         }
     }
 
-    /// ggml refuses a partial overlap too, as it wants each tensor to start where the one before ends.
+    /// Finds two tensors with one name, or a tensor whose data does not start after that of the one before. A partial
+    /// overlap is left to ggml, which requires each tensor to start where the one before ends.
     fn tensor_fault(&self) -> Option<String> {
         let mut names = BTreeSet::new();
         for part in &self.0 {

@@ -93,7 +93,7 @@ fn describe_rope_scaling(model: &Description, metadata: &mut Metadata) {
                 metadata.set(&key("rope.scaling.original_context_length"), positions as u32);
             }
         }
-        // Llama 3's scaling travels as a tensor.
+        // Llama 3's scaling needs no key, because it is stored as a tensor of divisors.
         Some(RopeScaling::None | RopeScaling::Llama3 { .. }) | None => {}
     }
 }

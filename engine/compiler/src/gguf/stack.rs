@@ -32,7 +32,7 @@ impl QuantizableTensor {
 }
 
 impl Blueprint {
-    /// The type that was asked for the role, whether or not its rows fit that.
+    /// Returns the type that was requested for the role, even if its row length forced a fallback to another type.
     pub fn wanted(&self, role: Role) -> Option<Format> {
         let has_role = |source: &Source| matches!(source, Source::Roles(roles) if roles.iter().any(|(member, _)| *member == role));
         self.tensors.iter().find(|tensor| has_role(&tensor.source)).map(|tensor| tensor.wanted)

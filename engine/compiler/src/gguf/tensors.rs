@@ -16,7 +16,8 @@ pub struct GgufTensor {
     pub name: String,
     /// The row length comes first, as in ggml.
     pub dimensions: Vec<usize>,
-    /// The type that was asked for. `format` differs if this type's blocks do not divide a row.
+    /// The type that was asked for. `format` differs from it if the row length is no multiple of this type's block
+    /// size.
     pub wanted: Format,
     pub format: Format,
     pub source: Source,
@@ -73,7 +74,7 @@ fn stacked_tensor(
         _ => vec![columns, shapes.map(|(rows, _)| rows).sum()],
     };
     let name = name(model, first);
-    // The tensor gets the finest type that any of its roles wants, which is the least in their order.
+    // The tensor gets the finest type that any of its roles wants. `Format` is ordered from the finest, hence `min`.
     let finest = roles.iter().map(|(role, stored)| precision.wanted(model, *role, *stored)).min();
     let wanted = types.get(&name).copied().or(finest).unwrap_or(Format::F32);
     GgufTensor {
@@ -138,7 +139,8 @@ fn name(model: &Description, role: Role) -> String {
     module + if role.is_bias() { ".bias" } else { ".weight" }
 }
 
-/// What llama.cpp divides each rotary frequency by. An engine that needs one set has it under every name.
+/// Returns the tensors by which llama.cpp divides the rotary frequencies. If the model has only one set of divisors,
+/// that set is written under each name that the architecture reads.
 fn rope_divisors(model: &Description) -> Vec<GgufTensor> {
     let Some(rope) = &model.rope else { return Vec::new() };
     let tensor = |name: &str, divisors: Vec<f32>| GgufTensor {

@@ -53,7 +53,8 @@ fn token_list(tokenizer: &Tokenizer, rows: usize) -> (Vec<String>, Vec<i32>) {
     (0..rows as u32)
         .map(|id| {
             let token = tokenizer.piece(id).map(|piece| match piece.kind {
-                // llama.cpp marks the start of a word, where WordPiece marks the rest.
+                // llama.cpp marks the piece that starts a word with `▁`, whereas WordPiece marks the later pieces with
+                // `##`.
                 PieceKind::Normal if tokenizer.alphabet == Alphabet::WordPiece => {
                     (String::from_utf8_lossy(&piece.bytes).replace(' ', "▁"), NORMAL)
                 }
@@ -62,7 +63,8 @@ fn token_list(tokenizer: &Tokenizer, rows: usize) -> (Vec<String>, Vec<i32>) {
                 PieceKind::Added => (String::from_utf8_lossy(&piece.bytes).into(), USER_DEFINED),
                 PieceKind::Special => (piece.spelling.clone(), CONTROL),
             });
-            // llama.cpp reads a spelling up to a NUL, and aborts on one that it has had.
+            // llama.cpp reads a spelling only up to its first NUL, and aborts if two tokens then have the same
+            // spelling.
             let mut is_new = |spelling: &str| match spelling.split('\0').next() {
                 None | Some("") => true,
                 Some(read) => spellings.insert(read.to_owned()),
@@ -93,7 +95,8 @@ fn describe_special_tokens(model: &Description, text: &TextProcessor, metadata: 
     metadata.set("tokenizer.ggml.add_eos_token", last.is_some());
 }
 
-/// llama.cpp knows splitting rules by name only, so ours must be exactly one of them.
+/// Writes the keys that say how text is split. llama.cpp knows splitting rules only by name, so the tokenizer's rules
+/// must match one of those exactly.
 fn describe_algorithm(
     tokenizer: &Tokenizer,
     tokens: &[String],

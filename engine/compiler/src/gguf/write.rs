@@ -47,7 +47,7 @@ impl Blueprint {
         let mut written = 0;
         let mut encoded: Vec<Vec<u8>> = Vec::new();
         let header = self.header_with_soft_prompt(weights)?;
-        // The empty batch at the end writes out the last one.
+        // Each round writes the batch that the round before encoded, so an empty batch is added to write the last one.
         for batch in self.tasks(&header, weights).chunks(BATCH_TASKS).chain([&[][..]]) {
             let (stored, next) = rayon::join(
                 || -> std::io::Result<()> {
@@ -159,7 +159,8 @@ pub(super) fn is_reordered(model: &Description, role: Role) -> bool {
     matches!(role.part(), Some(Part::Query | Part::Key)) && model.pairs_differ()
 }
 
-/// llama.cpp rotates neighbouring features of a head; checkpoints pair its two halves.
+/// Interleaves the two halves of each head, whose features have `width` bytes each. Checkpoints rotate a feature with
+/// its counterpart in the other half, whereas llama.cpp rotates neighbouring features.
 pub(super) fn interleave(values: &mut [u8], head_size: usize, width: usize) {
     for head in values.chunks_mut(head_size * width) {
         let original = head.to_vec();

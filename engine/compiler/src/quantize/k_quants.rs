@@ -12,7 +12,7 @@ const BLOCK_SIZE: usize = 256;
 /// `q4_k` and `q5_k` store each scale and each offset in six bits.
 pub const MAX_MULTIPLE: f32 = 63.0;
 
-/// The step of which `multiples` cover the value of largest magnitude.
+/// Returns the f16 step that, multiplied by `multiples`, reaches the value of largest magnitude.
 #[inline(always)]
 pub fn covering_step(values: &[f32], multiples: f32) -> f16 {
     let peak = values.iter().fold(0.0f32, |peak, value| if value.abs() > peak.abs() { *value } else { peak });

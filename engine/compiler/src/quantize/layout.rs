@@ -12,8 +12,8 @@ use crate::Format;
 
 /// Multiples of this number, modulo one, spread evenly over 0..1 however many are taken.
 const GOLDEN_RATIO_FRACTION: f32 = 0.618_034;
-/// A block's largest scale takes this share of the multiples. The rest is headroom, because a group whose weights are
-/// of similar size does best on a wider grid.
+/// A block's largest scale uses only this share of the largest multiple that can be stored. The rest is headroom for
+/// the search, because a group whose weights are of similar size does best with a larger scale.
 const LARGEST_SCALE_SHARE: f32 = 0.875;
 
 #[derive(Clone, Copy)]
@@ -191,7 +191,7 @@ impl Layout {
     #[inline(always)]
     fn nearest_storable(&self, exact: Fit, block_steps: Fit) -> Fit {
         match self.scales {
-            // FP8 has f32 scales.
+            // FP8's scales are stored as f32, so they need no rounding.
             ScaleKind::Positive | ScaleKind::PerTensor { .. } if matches!(self.grid, AnyGrid::Fp8) => exact,
             ScaleKind::Signed | ScaleKind::Positive | ScaleKind::PerTensor { .. } => {
                 Fit::without_offset(nearest_f16(exact.scale))

@@ -2,7 +2,7 @@
 //!
 //! There are three ways in:
 //! - [`encode`] quantizes each block of a ggml type by itself, for the least squared error.
-//! - [`quantize`] quantizes whole rows for the least error under a [`Metric`], as GPTQ does.
+//! - [`quantize`] quantizes whole rows for the least error under an [`ErrorMetric`], as GPTQ does.
 //! - [`repack`] takes over the integers of a checkpoint that is quantized already.
 //!
 //! A weight is stored as a *level*, which is a value of the type's grid. A *group* of weights shares a scale, and in

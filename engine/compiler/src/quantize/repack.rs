@@ -21,7 +21,8 @@ pub fn repack(
         }
         // With a scale of zero, the cast turns the NaN into 0.
         let levels = weights.map(|weight| (weight / scale).round() as i8);
-        // For q4_1, any sixteen levels that cover the block will do. Those nearest zero round the offset least.
+        // For q4_1, any sixteen consecutive levels that cover the block will do. Those nearest zero are taken, since
+        // the smallest offset loses least when it is rounded to f16.
         let lowest = if format == Format::Q4_1 { levels.iter().copied().fold(0, i8::min) } else { 0 };
         let offset = f16::from_f32(f32::from(lowest) * scale);
         let levels = levels.map(|level| level.wrapping_sub(lowest));

@@ -23,7 +23,8 @@ use super::tile::{BestFit, Bounds, Fit};
 use super::unrepresentable::{UnrepresentableWeight, check_representable};
 use crate::Format;
 
-/// In a longer group, trying each scale with error feedback would take longer than everything else together.
+/// Scales are tried with error feedback only in groups of at most this many columns. In a longer group that would take
+/// longer than everything else together.
 const MAX_GROUP_SEARCHED_WITH_FEEDBACK: usize = 256;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -41,7 +41,8 @@ pub struct Rank {
     pub expert: usize,
 }
 
-/// A part of a role. A vector's values count as its rows. Rows past the role's end are padding.
+/// A rank's *share* of a role: a range of the rows and of the columns of that tensor. A vector's values count as its
+/// rows. Rows past the tensor's end are padding.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct TensorShard {
     pub role: Role,
@@ -167,7 +168,7 @@ impl Split {
         !self.shares_head || self.pipeline > 1
     }
 
-    /// The rank's part of a role. [`Role::Head`] stands for a tied_head_copy of the embedding where the model ties the two.
+    /// The rank's part of a role. [`Role::Head`] stands for a copy of the embedding where the model ties the two.
     pub fn share(&self, model: &Description, role: Role, rank: Rank) -> TensorShard {
         let whole = TensorShard::whole(model, role);
         let (index, count) = match role {

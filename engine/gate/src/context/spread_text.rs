@@ -62,7 +62,8 @@ impl SpreadText {
         let passage_tokens = run_tokens - 1;
         let mut ids = Vec::new();
         for passage in &RUN_PASSAGES[..run_count] {
-            // The token after a gap sees only itself, so each run starts with the token that does so in any text.
+            // The token after a gap attends only to itself, as the first token of a text does. So each run starts with
+            // the text's first token.
             ids.push(first_token);
             ids.extend(english.iter().cycle().skip(1 + passage * passage_tokens).take(passage_tokens));
         }

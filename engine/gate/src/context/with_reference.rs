@@ -22,7 +22,8 @@ use crate::weights::gguf::GgufWeights;
 
 /// A text with gaps is noisier than a plain one, so its KL may be this many times the limit of `conversion`.
 const CONVERSION_LIMIT_FACTOR: f64 = 2.0;
-/// If that is more, its KL may be this many times a KL that rounding alone is seen to cause.
+/// The KL of a text with gaps may also be this many times the KL that rounding alone is seen to cause, if that gives a
+/// higher limit.
 const NOISE_FACTOR: f64 = 4.0;
 /// Rotary angles are products in float32, so two sound programs drift apart as positions grow. This much KL is
 /// allowed for that at [`ANGLE_DRIFT_POSITIONS`], and the allowance grows with the square of the length.
@@ -177,10 +178,12 @@ impl SampleRunner<'_> {
         if kv_cache.is_quantized() {
             limit += NOISE_FACTOR * self.setup.limits.max_kl;
         }
-        // Measuring the noise takes another pass, which few sound engines need.
+        // Measuring the noise takes another forward pass, so it is done only if the engine would otherwise fail. Few
+        // sound engines need it.
         if kl > limit {
             limit = limit.max(NOISE_FACTOR * self.measure_rounding_noise(sample)?);
         }
+        // The limit appears in the report, so it is rounded to five decimals.
         let limit = (limit * 1e5).round() / 1e5;
 
         let subject = format!(

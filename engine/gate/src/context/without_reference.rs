@@ -92,8 +92,8 @@ fn check_perplexity_growth(
             &hint,
         ));
     }
-    // A model with learned positions has never seen one without those before it, so gaps raise its perplexity anyway.
-    // It cannot be served past its training length, since its table of positions ends there.
+    // A model with learned positions was never trained on texts with gaps, so gaps raise its perplexity even if it is
+    // sound. It needs no such test: it cannot be served past its training length, where its table of positions ends.
     if file.has_tensor(POSITION_EMBEDDING) {
         return Ok(Check::passed(
             CheckName::Context,

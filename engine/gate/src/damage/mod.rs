@@ -30,7 +30,7 @@ struct Finding<'a> {
     tensor: &'a str,
     /// What is wrong, as the rest of a sentence whose subject is the tensor.
     fault: String,
-    /// Whether a model can be made so on purpose. Its original then has the same weights.
+    /// Whether a sound model could have this fault on purpose. If so, the original model has the same weights.
     may_be_intended: bool,
 }
 
@@ -65,7 +65,8 @@ pub fn check(
         done += layer_tensors.iter().map(|tensor| tensor.weight_count()).sum::<u64>();
         observer.progress(done, file.summary.parameters);
     }
-    // Only a long text would meet the last learned positions, and `context` takes them from this file on both sides.
+    // No other check would notice damage to the last learned positions: only a long text reaches them, and in `context`
+    // both the engine and the reference read them from this file. So they are compared with the original's here.
     if let Some(original) = original
         && original.weights.description().learned_positions
         && findings.is_empty()

@@ -4,7 +4,8 @@ use enginery_model::{Result, Role, Weights};
 
 use crate::weights::gguf::GgufWeights;
 
-/// A row's squared error may be this share of its squared length. A blank row has 1, and an unrelated row more.
+/// A row's squared error may be this share of its squared length. For a blank row the share is 1, and for an unrelated
+/// row it is higher.
 const MAX_SQUARED_ERROR: f32 = 0.8;
 /// Each weight may add this much squared error, so that a row of nearly zeros may be rounded to zeros.
 const NEGLIGIBLE_SQUARED_ERROR: f32 = 1e-8;

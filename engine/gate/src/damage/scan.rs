@@ -11,7 +11,7 @@ use crate::statistics::{all_finite, max_abs};
 /// This many equal bytes cover a whole block of any type, with its scale. Trained weights never give such a run,
 /// except of zeros.
 const MIN_RUN_BYTES: usize = 256;
-/// A run of zeros that reaches this many bytes into a row is no chance.
+/// A run of zeros that covers this many bytes of a row is too long to be chance, and counts as a hole in the row.
 const MIN_HOLE_BYTES: usize = 32;
 /// A neighbour's own run of zeros may start or end a few bytes apart, since a weight's bytes can be zero too.
 const HOLE_MARGIN_BYTES: usize = MIN_HOLE_BYTES / 4;

@@ -2,7 +2,7 @@
 
 use enginery_model::header::gguf::GgufTensorInfo;
 
-/// Narrower tensors are convolutions and the like, of which little can be said.
+/// Tensors with fewer columns are convolutions and the like, whose zeros say little about damage.
 const MIN_MATRIX_COLUMNS: usize = 32;
 
 pub fn layer_index(tensor: &GgufTensorInfo) -> Option<usize> {

@@ -13,7 +13,8 @@ const MAX_CHANCE: f64 = 1e-9;
 /// A vocabulary has stretches of tokens that no text holds, such as the bytes that UTF-8 never uses. So a run must
 /// cover this many ordinary tokens to be damage.
 const MIN_ZERO_TOKENS: usize = 64;
-/// A run at the end of a vocabulary is padding if fewer than one in this many of all tokens are ordinary and in it.
+/// A run at the end of a vocabulary is padding if it covers fewer ordinary tokens than the vocabulary's size divided by
+/// this number.
 const PADDING_DIVISOR: usize = 16;
 /// GGUF's type of a token that is neither special nor unused.
 const NORMAL_TOKEN_TYPE: i32 = 1;

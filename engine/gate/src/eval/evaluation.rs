@@ -44,7 +44,7 @@ pub struct CaseScore {
     pub cost: f64,
     /// How much the case counts in the mean: the tokens of `expected` for the loss, and otherwise 1.
     pub weight: f64,
-    /// The loss generates no reply.
+    /// The generated reply. It is `None` if the metric is the loss, which generates nothing.
     pub reply: Option<String>,
 }
 
@@ -92,7 +92,7 @@ fn find_flips(eval: &Eval, engine: &[CaseScore], baseline: &[CaseScore]) -> Vec<
     flips_with_regression.into_iter().take(MAX_FLIPS).map(|(flip, _)| flip).collect()
 }
 
-/// Returns the start of the reply, or the loss for each of `tokens`.
+/// Returns the start of the reply, or else the loss per token, given the number of `tokens`.
 fn describe_score(score: &CaseScore, tokens: f64) -> String {
     match &score.reply {
         Some(reply) => reply.chars().take(SHOWN_REPLY_CHARACTERS).collect(),

@@ -56,7 +56,8 @@ impl NextTokenProbes {
     }
 }
 
-/// Removes what servers differ in: a leading space, and what they make of a part of a character.
+/// Removes the parts of a token's text in which servers differ: surrounding spaces, and the replacement character for
+/// an incomplete UTF-8 sequence.
 fn normalize(token_text: &str) -> String {
     token_text.replace(char::REPLACEMENT_CHARACTER, "").trim().to_owned()
 }

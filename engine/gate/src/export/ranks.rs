@@ -241,8 +241,8 @@ impl Weights for Ranks {
 
 impl StoredWeights for Ranks {
     fn significant_bits(&self, role: Role) -> Result<i32> {
-        // Every float tensor counts as the runtime's type. That includes a router of float32, which has the scales of
-        // a norm of that type.
+        // Every float tensor is taken to have the precision of the runtime's type. That holds even for a router that is
+        // stored as float32, because the scales folded into it are read off a norm of the runtime's type.
         let float_bits = match self.dtype {
             Dtype::BF16 => 8,
             Dtype::F16 => 11,

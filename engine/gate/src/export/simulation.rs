@@ -27,7 +27,7 @@ use crate::{activations, logits, tokenizer};
 pub struct SimulatedVerdict<'a> {
     setup: GateSetup<'a>,
     verdict: Verdict,
-    /// It is missing if the simulation stopped early at a failed check.
+    /// These inputs are `None` if the simulation stopped early at a failed check.
     reply_inputs: Option<ReplyInputs>,
 }
 
@@ -95,7 +95,8 @@ impl<'a> Gate<'a> {
             }
             Err(error) => return Err(error),
         };
-        // The checks that exports share with embedded engines assume that they ran on the runtime.
+        // The checks that exports share with embedded engines mark themselves as run on the runtime, but here they ran
+        // in the simulation.
         for check in &mut verdict.checks {
             if check.ran == Ran::Runtime {
                 check.ran = Ran::Simulation;

@@ -161,7 +161,8 @@ impl<'a> LinearReader<'a> {
     /// Returns how SmoothQuant rounds a layer's input. The tensor `scale_name` multiplies it into the range of int8.
     fn take_smoothquant_input(&mut self, scale_name: &str) -> Result<Rounding> {
         let scale = if self.algorithm().contains("PER_TOKEN") {
-            // A norm stores its static scale even then, although the runtime does not use it.
+            // A norm stores a static scale even with per-token scaling, although the runtime does not use it. It is
+            // taken and discarded, so that it does not count as a leftover tensor.
             if scale_name.ends_with("scale_to_int") {
                 self.file.take_scalar(scale_name)?;
             }

@@ -13,7 +13,7 @@ use crate::check::{Check, CheckName, three_digits};
 use crate::observer::ProgressObserver;
 use crate::statistics::max_abs;
 
-/// Rounding to `b` bits may move a row by this much over 2^b. A block with one outlier reaches about 3.3.
+/// Rounding to `b` bits may move a row by this number divided by 2^b. A block with one outlier needs about 3.3.
 const ROUNDING_ERROR: f64 = 6.0;
 /// Calibration moves a row on purpose, by up to a quarter of its length, and its error feedback adds to that.
 const CALIBRATION_ERROR: f64 = 0.4;
@@ -22,10 +22,10 @@ const MAX_CALIBRATED_ERROR: f64 = 0.8;
 const FOLDED_SCALE_ERROR: f64 = 0.15;
 /// Folding a scale into floats rounds them once more.
 const MIN_FOLDED_ERROR: f64 = 1e-5;
-/// No row of fewer than eight bits may be off by more. With one scale for a whole row of four bits, an outlier leaves
-/// little of the rest.
+/// No row of fewer than eight bits may be off by more than this. The cap is so high because a four-bit row with a
+/// single scale loses most of its other weights to one outlier.
 const MAX_LOW_BIT_ERROR: f64 = 0.9;
-/// By how much a column may be larger or smaller than the scale in the tensor before it calls for.
+/// A column's size may differ by this share from what the scale folded into the preceding tensor implies.
 const COLUMN_SCALE_ERROR: f64 = 0.5;
 /// Every weight may be off by this absolute amount, which is below what an f16 scale can resolve.
 const NEGLIGIBLE_WEIGHT: f64 = 2e-6;

@@ -1,11 +1,11 @@
-//! candle's products, which share no kernel with the runtime's.
+//! Matrix products on a GPU through candle, which shares no kernel with the runtime.
 
 use candle_core::{Device, Tensor, utils};
 
 use super::multiply::Multiply;
 use crate::matrix::Matrix;
 
-/// Opens the first GPU, and returns its kind with its product.
+/// Opens the first GPU, and returns its kind (CUDA or Metal) with a function that multiplies on it.
 pub fn first() -> Result<Option<(&'static str, Box<Multiply>)>, String> {
     let (name, device) = if utils::cuda_is_available() {
         ("CUDA", Device::new_cuda(0))

@@ -15,7 +15,7 @@ use self::multiply::Multiply;
 use crate::cpu_matmul::{self, BLOCK_ROWS};
 use crate::matrix::Matrix;
 
-/// With fewer multiplications, the copies take longer than the CPU would.
+/// A product with fewer multiplications stays on the CPU, since copying it to the GPU and back would take longer.
 const MIN_OPERATIONS: usize = 1 << 27;
 /// The device holds at most this many values of the weights at once, and as many of the result.
 const MAX_VALUES: usize = 1 << 26;
@@ -28,7 +28,8 @@ pub(crate) struct MatmulDevice {
     has_failed: AtomicBool,
 }
 
-/// From now on this process uses the first GPU, whose kind is returned. `None` if the build has no feature for one.
+/// Makes this process use the first GPU from now on, and returns the GPU's kind. Returns `None` if the build has no GPU
+/// support.
 pub fn open() -> Result<Option<&'static str>, String> {
     #[cfg(feature = "candle")]
     let gpu = gpu::first()?;
