@@ -25,7 +25,8 @@ pub struct Builder {
     config: BuildConfig,
     capacity: Capacity,
     download_permits: Semaphore,
-    /// These limit the plans and digests in this process, because a thousand at once would take all memory.
+    /// These permits limit how many plans and digests this process computes at once, because a thousand would take all
+    /// memory.
     reader_permits: Semaphore,
     worker_permits: Semaphore,
 }
@@ -54,12 +55,14 @@ impl Builder {
 
     /// Fetches the weights for a later build.
     pub async fn fetch_only(&self, located: &mut LocatedInput, plan: &Plan, journal: &Journal) -> Result<()> {
+        // A fetch needs disk space, but no memory to speak of.
         let _reservation = self.capacity.reserve(DiskNeeds::for_fetch(&located.input, plan), 0)?;
         self.fetcher().prefetch(located, plan, journal).await
     }
 
     /// Builds and gates the job's engine, and publishes it if the spec says so. An engine that the gate refuses still
-    /// gives a report; an error means that there is none. `claims` gets what the build uses and what it makes.
+    /// gives a report; an error means that there is none. What the build uses and makes is added to `claims`, which
+    /// keeps `gc` from removing it.
     pub async fn build(
         &self,
         job: &Job,

@@ -21,7 +21,8 @@ pub(crate) async fn locate_in_folder(
     wanted: FolderKind<'_>,
     key: &str,
 ) -> Result<CheckpointMetadata> {
-    // A borrowed file name cannot move to another thread, so it travels in the folder.
+    // A borrowed file name cannot move to another thread. So it is copied into the `StampedFolder`, and `read_folder`
+    // takes it from there.
     let (wanted_without_file, file) = match wanted {
         FolderKind::File(file) => (FolderKind::Checkpoint, Some(file.to_owned())),
         FolderKind::Checkpoint => (FolderKind::Checkpoint, None),

@@ -33,7 +33,7 @@ impl BuildConfig {
         artifacts: Option<ArtifactStore>,
         catalog: DeviceCatalog,
     ) -> Result<Self> {
-        // A bad value of the variable fails here, and not in each build.
+        // The result is not needed yet. The call makes a bad `ENGINERY_BUILD_DEVICE` fail here, and not in each build.
         device::is_gpu_allowed()?;
         state.make_private()?;
         let digests = DigestCache::new(state.cache("digests"));

@@ -1,4 +1,4 @@
-//! Takes a job from its spec to a report. It reuses an earlier report where one holds, and else runs a worker.
+//! Takes a job from its spec to a report. It reuses an earlier report if one is still valid, and else runs a worker.
 
 use enginery_artifact::{ArtifactStore, BuildEvent, Journal, Report};
 use enginery_base::child::ChildProcess;
@@ -56,7 +56,8 @@ impl EngineBuilder<'_> {
         Ok(report)
     }
 
-    /// Returns the report of an earlier build of the same goal, if its engines are intact. This needs no checkpoint.
+    /// Returns the report of an earlier build of the same spec and sources, if its engines are intact. This needs no
+    /// checkpoint.
     async fn reuse_passed_build(
         &self,
         job: &Job,
@@ -65,7 +66,8 @@ impl EngineBuilder<'_> {
         journal: &Journal,
     ) -> Option<Report> {
         let report = history.passed.as_ref()?;
-        // `validate.eval` is relative to a release, and an export to a tool. Either may have changed since.
+        // The result of `validate.eval` depends on the current release, and that of an export on the vendor's tool.
+        // Either may have changed since the earlier build.
         if job.cases.is_some() || !job.runtime().is_embedded() {
             return None;
         }
@@ -95,7 +97,7 @@ impl EngineBuilder<'_> {
         if let Some(regate) = &history.regate {
             regate.adjust_plan(job, &mut plan)?;
         }
-        // One node of several is not expected to have all the devices.
+        // If the engine spans several nodes, this one is not expected to have all the devices.
         if self.setting != BuildSetting::MultiNodePod
             && let Some(problem) = &plan.host_problem
         {
@@ -104,7 +106,8 @@ impl EngineBuilder<'_> {
         log_plan(&plan, journal);
         let mut request = self.requests.build(job, &located.input, &plan, history, claims, journal).await?;
         request.needs_private_network = self.planner.needs_private_network(&plan);
-        // The commits are pinned only now, or a plan that failed could never see a corrected model.
+        // The commits are pinned only after the plan has succeeded. Otherwise a job whose plan failed would stay on the
+        // faulty commit, and never see a corrected model.
         for pin in located.input.pins() {
             journal.send(BuildEvent::Pinned(pin));
         }
@@ -126,7 +129,7 @@ impl EngineBuilder<'_> {
 
         add_fetched_files(&mut request, &located.input);
         let result = run_worker(&request, journal).await;
-        // A checkpoint that changed explains the worker's error better than that error does.
+        // If a checkpoint has changed, that is the likely cause of any error of the worker's, so it is reported first.
         located.input.confirm_unchanged()?;
         let report = new_report(job, plan, result?, journal.end_step());
         if !report.is_adopted() {
@@ -161,7 +164,7 @@ impl EngineBuilder<'_> {
                     BuildEvent::Log(line) => journal.log(format!("draft: {line}")),
                     BuildEvent::Pinned(_) | BuildEvent::Progress(_) => journal.send(event),
                     BuildEvent::Began(_) | BuildEvent::Ended(_) => {}
-                    // A draft cannot change a reply, so a misread one ends no release.
+                    // A draft model cannot change a reply, so a misread one is no reason to stop serving a release.
                     BuildEvent::Misread { .. } => {}
                 }
             }
@@ -187,7 +190,7 @@ impl EngineBuilder<'_> {
         else {
             return Ok(());
         };
-        // A release is gated as it is, however its config was read.
+        // When a release is gated again, its engine is taken even if it was compiled from a misread config.
         let expected = if history.regate.is_some() { None } else { Some(&plan.contents) };
         stored::fetch_by_id(store, &request.engine, expected, self.state, journal).await
     }

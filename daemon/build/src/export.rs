@@ -15,7 +15,8 @@ use tokio::runtime::Runtime;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(1200);
 
-/// Checks a server that the build of this report could not start against the simulation's `choices`. This blocks.
+/// Checks a server that the build could not start, by comparing its next tokens with `choices`, which the gate's
+/// simulation made. The call blocks.
 pub fn check_server(
     server: Arc<VendorServer>,
     engine: &Path,
@@ -72,7 +73,7 @@ impl VendorClient {
     fn request(&self, path: &str, mut body: Value, text_pointer: &str) -> Result<EndpointReply, Problem> {
         body["model"] = self.server.model.clone().into();
         body["temperature"] = 0.into();
-        // The simulation has no penalty, whatever the model's own defaults say.
+        // A penalty of 1 is none. The gate's simulation applies none, whatever the model's own defaults say.
         body["repetition_penalty"] = 1.into();
         let response = self.runtime.block_on(async {
             let response = self.server.post(path).json(&body).timeout(REQUEST_TIMEOUT).send().await?;

@@ -15,7 +15,8 @@ pub struct BuildHistory {
     pub rebuilt_at: Option<i64>,
     /// The report of the current release, which `validate.eval` compares with.
     pub release: Option<Arc<Report>>,
-    /// The report of an earlier build of the same goal that passed, as when a commit is reverted.
+    /// The report of an earlier build of the same spec and sources that passed, as when a commit is reverted.
     pub passed: Option<Report>,
+    /// Set if the build is only to gate a release's engine again.
     pub regate: Option<Regate>,
 }

@@ -1,14 +1,16 @@
-//! Recognizes engines that an earlier version compiled from a misread config. They have the ids of sound engines.
+//! Recognizes engines that an earlier version compiled from a misread config. Such an engine has the same id as a
+//! correct build of its recipe.
 
 use enginery_artifact::engine::Manifest;
 use enginery_artifact::{BuildEvent, EngineContents, Journal, Recipe};
 use enginery_base::state::StateFolder;
 use serde_json::Value;
 
-/// The last digit of a float may not survive JSON.
+/// Floats are compared with this tolerance, because their last digit may not survive JSON.
 const RELATIVE_TOLERANCE: f64 = 1e-12;
 
-/// Returns the recipe to build. It gets another id if a misread engine has its own, so that the two are not confused.
+/// Returns the recipe to build. If a misread engine has the recipe's id, the recipe gets another id, so that the two
+/// engines are not confused.
 pub fn avoid_misread_engine(
     recipe: Recipe,
     planned: &EngineContents,
@@ -29,7 +31,7 @@ pub fn avoid_misread_engine(
     if state.engine(&recompiled.id()).exists() { recompiled } else { recipe }
 }
 
-/// Tells the daemon, which then stops serving the engine without waiting for its replacement.
+/// Tells the daemon that this engine is misread. The daemon then stops serving it without waiting for its replacement.
 pub fn report_misread(engine: &str, manifest: &Manifest, journal: &Journal) {
     journal.send(BuildEvent::Misread { engine: engine.into(), sha256: manifest.weights_sha256() });
 }

@@ -37,7 +37,7 @@ pub struct RequestBuilder<'a> {
 struct RequestedEngine {
     name: String,
     recipe: Recipe,
-    /// Its name before this host's tool has run.
+    /// The engine's name before this host's vendor tool has run on it.
     base_name: String,
     task: WorkerTask,
 }
@@ -247,7 +247,8 @@ fn planned_recipe(
         .with_tool(None)
 }
 
-/// Digests what decides which engine is the smallest that passes the gate. Engine ids depend on this very tuple.
+/// Digests what decides which engine is the smallest that passes the gate. Engine ids depend on the digest, so any
+/// change to the tuple changes them.
 fn gate_goal_digest(job: &Job, plan: &Plan, reference: Option<&FileDigests>) -> String {
     let Limits { max_kl, max_kl_p99, min_top1, tokens, .. } = &plan.limits;
     let min_top1 = if plan.limits.applies(Skip::Top1) { Some(min_top1) } else { None };

@@ -59,7 +59,8 @@ pub fn write(out: &Path, engines: &Path, job: &Job, report: &Report) -> Result<(
     write_atomically(&out.join(REPORT), format!("{:#}\n", serde_json::json!(report)).as_bytes())
 }
 
-/// This looks at two keys only, so that it also knows the report of another version.
+/// Whether the file is a report of Enginery's. Only two keys are checked, so that the report of another version is
+/// recognized too.
 fn looks_like_report(path: &Path) -> bool {
     let Ok(bytes) = fs::read(path) else { return false };
     let Ok(report) = serde_json::from_slice::<Value>(&bytes) else { return false };
@@ -75,7 +76,8 @@ fn require_absent(path: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Checks the names that [`check`] could not know before the build, which an export has.
+/// Refuses to replace the user's files with an export's. [`check`] cannot do so, because the names of an export's files
+/// are known only after the build.
 fn check_export_files(out: &Path, manifest: &Manifest) -> Result<()> {
     let old_files = Manifest::read(out).map(|old| old.files).unwrap_or_default();
     for name in manifest.files.keys() {
@@ -83,7 +85,8 @@ fn check_export_files(out: &Path, manifest: &Manifest) -> Result<()> {
             require_absent(&out.join(name))?;
         }
     }
-    // What the user's own run of a tool made of another engine would be launched in place of this one.
+    // The user may have run the vendor's tool on an earlier engine in this folder. That output would be launched in
+    // place of this engine.
     let Some((output_name, _)) = manifest.recipe.export.as_ref().and_then(ExportRecipe::tool_output) else {
         return Ok(());
     };
@@ -104,6 +107,7 @@ fn remove_earlier_build(out: &Path) -> Result<()> {
         for attached in old_report.attached.all() {
             let folder = out.join(ATTACHMENTS_FOLDER).join(&attached.id);
             remove_earlier_build(&folder)?;
+            // This fails for a folder that is not empty, which then stays.
             let _ = fs::remove_dir(&folder).and_then(|()| fs::remove_dir(out.join(ATTACHMENTS_FOLDER)));
         }
     }
@@ -127,13 +131,15 @@ fn remove_file_and_empty_parents(out: &Path, name: &str) -> Result<()> {
     }
     for parent in Path::new(name).ancestors().skip(1) {
         if parent != Path::new("") {
+            // This fails for a folder that is not empty, which then stays.
             let _ = fs::remove_dir(out.join(parent));
         }
     }
     Ok(())
 }
 
-/// Whether it is a local folder whose weights other users cannot read. They must not get them from `--out` either.
+/// Whether the origin is a local folder whose weights other users cannot read. Those users must not get the weights
+/// from `--out` either.
 fn is_private_folder(origin: &Origin) -> bool {
     let Origin::Folder { path, file, .. } = origin else { return false };
     let files = Origin::used_files(path, file.as_deref());

@@ -70,7 +70,8 @@ impl Planner<'_> {
         Ok((located, plan))
     }
 
-    /// Whether the build starts ranks or a vendor's program outside a pod. Those listen without a key.
+    /// Whether the build starts ranks or a vendor's program outside a pod. Those programs accept connections without an
+    /// API key, so they need a private network.
     pub fn needs_private_network(&self, plan: &Plan) -> bool {
         let starts_listener = match &plan.kind {
             PlannedKind::Embedded => plan.placement.has_cpu_ranks(),

@@ -22,7 +22,7 @@ pub struct WorkerRequest {
     pub task: WorkerTask,
     pub kind: RequestedKind,
     pub placement: Placement,
-    /// This is the text of `limits`, which their own JSON leaves out.
+    /// The text on which the gate compares. It belongs to `limits`, but their JSON leaves it out.
     pub gate_text: Option<String>,
     pub limits: Limits,
     pub load: Load,
@@ -30,14 +30,14 @@ pub struct WorkerRequest {
     pub eval: Option<Eval>,
     /// Nothing that was measured before this time is used again.
     pub rebuilt_at: Option<i64>,
-    /// Whether the build starts programs that listen without a key.
+    /// Whether the build starts programs that accept connections without an API key.
     pub needs_private_network: bool,
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum WorkerTask {
     Compile(Box<CompileSource>),
-    /// Checks an engine from elsewhere. It holds the verdict that the engine got there.
+    /// Checks an engine from elsewhere. The value is the verdict that the engine got where it was built.
     Adopt(Option<Box<Verdict>>),
 }
 
@@ -121,12 +121,14 @@ pub struct WorkerResult {
     pub contents: EngineContents,
     pub tuning: Option<Tuning>,
     pub adapters: BTreeMap<String, Attachment>,
-    /// What the simulation chose, for a server that is checked on its leader.
+    /// The next tokens that the gate's simulation of the export chose. A server that spans several nodes is checked
+    /// against them when its leader starts.
     pub choices: Option<NextTokenProbes>,
 }
 
 impl WorkerRequest {
-    /// Returns a digest of everything that the report depends on. An adoption never has the key of a whole gate.
+    /// Returns a digest of everything that the report depends on. An engine from elsewhere gets fewer checks, so its
+    /// key always differs from that of a full gate.
     pub fn report_key(&self) -> String {
         let task = match &self.task {
             WorkerTask::Compile(source) => {
@@ -180,7 +182,8 @@ impl CompileSource {
         self.served_adapters.iter().map(|adapter| (adapter.name.clone(), adapter.recipe.id())).collect()
     }
 
-    /// Fails if a local checkpoint has changed, because the recipe would then name bytes that other files gave.
+    /// Fails if a local checkpoint has changed, because the engine would then not be made of the files that its recipe
+    /// names.
     pub fn confirm_unchanged(&self) -> Result<()> {
         self.folders.iter().try_for_each(StampedFolder::confirm_unchanged)
     }

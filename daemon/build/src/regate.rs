@@ -26,7 +26,7 @@ impl Regate {
     pub(crate) fn adjust_plan(&self, job: &Job, plan: &mut Plan) -> Result<()> {
         let served_length = self.report.load.sequence_length;
         let planned_length = plan.load.sequence_length;
-        // Only a reference would let the gate see a fault past the planned length.
+        // Without a reference, the gate could not see a fault at the served positions past the planned length.
         if planned_length < served_length && job.reference.is_none() {
             let message =
                 format!("it serves {served_length} positions, and a plan now allows {planned_length}");
@@ -42,12 +42,13 @@ impl Regate {
         Ok(())
     }
 
-    /// Returns the engine's own recipe, if `planned` has the same sources. A refusal by a comparison with any other
-    /// files would prove nothing.
+    /// Returns the engine's own recipe, if `planned` has the same sources. If the engine were compared with other files
+    /// than it was made from, a refusal would prove nothing.
     pub(crate) fn released_recipe(&self, planned: &Recipe, model: &CheckpointMetadata) -> Result<Recipe> {
         let released = self.recipe.with_tool(None);
         let keeps_files = released.files.iter().all(|(name, digest)| planned.files.get(name) == Some(digest));
-        // This version may read more files of the same commit. In a folder, they may have been added since.
+        // A commit cannot change, so extra files only mean that this version reads more of it. In a local folder, extra
+        // files may have been added since the release.
         let adds_no_files = model.pin.is_some() || released.files.len() == planned.files.len();
         let changes = |recipe: &Recipe| ModelChanges { long_context: false, ..recipe.changes.clone() };
         let has_same_sources = keeps_files
@@ -58,7 +59,8 @@ impl Regate {
         if has_same_sources { Ok(released) } else { Err(Self::changed_sources()) }
     }
 
-    /// `adapter_ids` are the engine ids that the build would give the served adapters, by their names.
+    /// Fails unless the build would gate the release's own engine and adapters. `adapter_ids` are the engine ids that
+    /// the build would give the served adapters, by their names.
     pub(crate) fn require_same_engine(
         &self,
         recipe: &Recipe,

@@ -108,7 +108,7 @@ fn at_commit(model: &str, commit: Option<&str>) -> String {
     }
 }
 
-/// Returns nothing for the embedded runtime on one CPU.
+/// Returns an empty text for the default placement, which is the embedded runtime on one CPU.
 fn describe_placement(placement: &Placement) -> String {
     if *placement == Placement::default() {
         return String::new();

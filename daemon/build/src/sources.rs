@@ -107,7 +107,7 @@ impl SourceLocator<'_> {
         let journal = self.journal;
         let path =
             self.hub.fetch_file(&pin, &name, journal, &move |bytes| journal.progress(bytes, size)).await?;
-        // Only offline builds need the revision's mark, so a failure to write it is ignored.
+        // Only offline builds need the cache's record of the revision's commit, so a failure to write it is ignored.
         let _ = self.hub.cache.write_ref(&pin);
         let read_samples = move || {
             samples::read(&path, &name)

@@ -1,7 +1,7 @@
 //! Runs a checkpoint's chat template in a child process with resource limits.
 //!
-//! minijinja's fuel does not stop a template that nests values without end. While a job is planned, such a template
-//! would take down the daemon and all its jobs.
+//! minijinja's limit on instructions (its fuel) does not stop a template that nests values without end. While a job is
+//! planned, such a template would take down the daemon and all its jobs.
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Stdio};
@@ -58,6 +58,7 @@ impl RendererProcess {
 
 impl Drop for RendererProcess {
     fn drop(&mut self) {
+        // The child may have ended already.
         let _ = self.process.kill().and_then(|()| self.process.wait());
     }
 }
@@ -66,6 +67,7 @@ impl Drop for RendererProcess {
 pub fn main() -> enginery_base::error::Result<()> {
     lower_limit(Resource::Cpu, MAX_SECONDS);
     lower_limit(Resource::Data, MAX_MEMORY_BYTES);
+    // A child that exceeds a limit must leave no core dump.
     lower_limit(Resource::Core, 0);
     let compiled = jinja::compile(&child::read_request()?);
     child::send_to_parent(&compiled.as_ref().map(drop));

@@ -84,6 +84,7 @@ impl HubCache {
     /// read-only or on a file system without links, and builds read the blob itself.
     pub(crate) fn link_into_snapshot(&self, pin: &HubPin, name: &str) {
         let link = self.snapshot(pin).join(name);
+        // The 2 stands for the folders `snapshots/COMMIT`.
         let depth_below_repo = 2 + name.matches('/').count();
         let target = Path::new(&"../".repeat(depth_below_repo)).join("blobs").join(&pin.files[name].digest);
         if link.read_link().is_ok_and(|old_target| old_target != target) {
@@ -94,8 +95,9 @@ impl HubCache {
         }
     }
 
-    /// Gives a verified Xet-only file that another client has cached a second name, which is ours. An offline build
-    /// takes a file's digest from its blob's name, and the other client's name does not tell that it is a Xet hash.
+    /// Hard-links a verified Xet-only file that another client has cached to our blob name, `xet-HASH`. An offline
+    /// build takes a file's digest from its blob's name, and the other client's name does not tell that it is a Xet
+    /// hash.
     pub(crate) fn adopt_snapshot_file(&self, pin: &HubPin, name: &str) {
         let link = self.snapshot(pin).join(name);
         if link.is_symlink()
@@ -132,6 +134,7 @@ impl HubCache {
             Err(_) => revision.to_owned(),
         };
         let snapshot = repo_folder.snapshots().join(&commit);
+        // A commit's id is a SHA-1 or a SHA-256, with 40 or 64 hex digits.
         if !is_hex(&commit, &[40, 64]) || !snapshot.is_dir() {
             return Ok(None);
         }

@@ -23,7 +23,7 @@ pub const MAX_ATTEMPTS: u32 = 3;
 const MAX_RATE_LIMITED_ATTEMPTS: u32 = 5;
 /// Unless the Hub names a delay, this one is doubled for each failed attempt.
 const BASE_RETRY_DELAY: Duration = Duration::from_millis(250);
-/// The Hub's quotas renew every five minutes, so no longer delay is waited for.
+/// The Hub's quotas renew every five minutes, so a request fails at once if the Hub asks for a longer delay than this.
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(330);
 const DEFAULT_IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 const VALID_IDLE_SECONDS: RangeInclusive<f64> = 0.1..=86_400.0;
@@ -36,7 +36,7 @@ pub struct Client {
     /// How long a connection may be silent.
     idle_timeout: Duration,
     download_client: reqwest::Client,
-    /// This one is made on first use, since most processes upload nothing.
+    /// The client for uploads is made on first use, since most processes upload nothing.
     upload_client: OnceCell<reqwest::Client>,
     /// The value of `HF_TOKEN`, which takes precedence over a login.
     environment_token: Option<Secret>,
@@ -211,7 +211,8 @@ impl Client {
         request
     }
 
-    /// Repeats `attempt` while it fails for a transient cause. An attempt that gets no reply returns why as text.
+    /// Repeats `attempt` while it fails for a transient cause. An attempt that gets no reply returns the reason as its
+    /// error.
     async fn with_retries<Attempt: Future<Output = Result<Response, String>>>(
         &self,
         attempt: impl Fn() -> Attempt,

@@ -128,7 +128,8 @@ impl Hub {
 
         fs::rename(&partial_path, &blob).await.map_err(Error::io(&blob))?;
         self.digests.remember(&blob, &entry.digest);
-        // Only weights are left to `gc`. A snapshot without one of its small files would pass for a model that has none.
+        // Only weights are recorded for `gc` to remove. If `gc` removed a small file, the snapshot would look like that
+        // of a model without that file.
         if is_weights(name) {
             self.ledger.record_complete(&blob, &entry.digest, label);
         }
@@ -169,7 +170,8 @@ impl Hub {
         partial: &mut PartialFile<'_>,
         journal: &Journal,
     ) -> Result<()> {
-        // A server that ignores ranges starts the file again, so progress is measured against the longest it has been.
+        // A server that ignores ranges starts the file again, so progress is measured against the greatest length that
+        // the file has had.
         let mut longest_length = partial.length();
         let mut attempts_without_progress = 0;
         while !partial.is_complete() {

@@ -18,7 +18,7 @@ use crate::errors::bad_download;
 use crate::hub::Hub;
 use crate::reply::read_body;
 
-/// The header of most shards fits into this, which spares a second request.
+/// The header of most shards fits into a first read of this size, which spares a second request.
 const INITIAL_READ_AHEAD_BYTES: u64 = 64 << 10;
 const MAX_READ_AHEAD_BYTES: u64 = 16 << 20;
 /// The limit on requests for one file is high, because NVIDIA's archives take a request for each array.

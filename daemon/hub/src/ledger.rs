@@ -25,7 +25,7 @@ pub struct DownloadRecord {
     pub digest: String,
     /// The name for users, as `owner/name/file`.
     pub label: String,
-    /// The file's [`host::stamp`] after the download. If it differs now, another program has replaced the file.
+    /// The file's [`host::file_stamp`] after the download. If it differs now, another program has replaced the file.
     stamp: String,
     /// An unfinished download has this in place of a stamp: the lock file that is held by whoever appends to it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -83,6 +83,7 @@ impl DownloadLedger {
 
     /// Drops a file's record, so that `gc` leaves the file to the user from now on.
     pub fn disown(&self, blob: &Path) {
+        // The file may have no record.
         let _ = fs::remove_file(self.record_path(blob));
     }
 

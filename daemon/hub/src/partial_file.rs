@@ -13,7 +13,7 @@ use crate::reply::{body_broke_off, header_text};
 /// The Hub's network sends no more than 50 GB in one reply, so larger files are requested in parts.
 const MAX_REQUEST_BYTES: u64 = 20_000_000_000;
 
-/// Is called with the number of a file's bytes that have been transferred so far.
+/// A callback that gets the number of a file's bytes that have been transferred so far.
 pub type OnProgress<'a> = &'a (dyn Fn(u64) + Sync);
 
 /// An unfinished download, which outlives the process so that a later one can resume it.

@@ -68,6 +68,7 @@ fn parse_delay(text: &str) -> Option<Duration> {
     }
     let end = httpdate::parse_http_date(text).ok()?;
     let remaining = end.duration_since(SystemTime::now()).ok()?;
+    // The fraction of a second is rounded up, so that the next request is not early.
     Some(Duration::from_secs(remaining.as_secs() + 1))
 }
 

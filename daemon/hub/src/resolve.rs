@@ -1,4 +1,5 @@
-//! Turns a revision into a pin: from the Hub's listing, or from the cache when offline.
+//! Turns a revision into a pin, which is its commit with the sizes and digests of its files. The pin comes from the
+//! Hub's listing, or from the cache when offline.
 
 use std::time::Instant;
 
@@ -34,8 +35,8 @@ impl Hub {
         result
     }
 
-    /// Adds to a pin the files of its commit that builds read now, but did not read when it was made. A pin that
-    /// cannot be listed again is returned unchanged, since a release must not depend on the Hub.
+    /// Updates a pin that an older version made, by adding the files of its commit that builds did not read then. A pin
+    /// that cannot be listed again is returned unchanged, since a release must not depend on the Hub.
     pub async fn complete_pin(&self, pin: &HubPin, journal: &Journal) -> HubPin {
         // A published engine's manifest names all its files, so none can be missing.
         let is_published_engine = pin.files.keys().any(|name| published_folder(name).is_some());

@@ -110,6 +110,7 @@ impl CancellableSession {
 
 impl Drop for CancellableSession {
     fn drop(&mut self) {
+        // A drop has no way to report a failure.
         let _ = self.0.abort();
     }
 }
@@ -184,7 +185,8 @@ fn transfer_error(error: XetError) -> Error {
         }
         // The token could not be renewed. The next attempt asks the Hub itself, and reports a refusal properly.
         XetError::Authentication(_) => ErrorClass::Unreachable,
-        // A background task failed, of which `hf-xet` keeps only the message. These tasks send the requests.
+        // A background task failed, of which `hf-xet` keeps only the message. These tasks send the requests, so the
+        // network is the likely cause.
         XetError::TaskError(_) | XetError::PreviousTaskError(_) => ErrorClass::Unreachable,
         _ => ErrorClass::Retry,
     };

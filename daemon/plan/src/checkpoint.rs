@@ -34,7 +34,8 @@ impl CheckpointMetadata {
     }
 }
 
-/// The folder of a local checkpoint, with the stamp that its files had when the build began.
+/// The folder of a local checkpoint, with the stamp that its files had when the build began. The stamp changes when the
+/// files do.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct StampedFolder {
     pub path: PathBuf,

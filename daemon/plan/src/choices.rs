@@ -15,10 +15,12 @@ pub struct CompileChoices {
     pub from_quantized: bool,
     /// Whether LongRoPE's long factors are used.
     pub long_context: bool,
-    /// Whether the engine's files say more about text than its source's do. See [`crate::derived_text`].
+    /// Whether the engine's tokenizer, template or end tokens differ from a plain copy of the source's files. See
+    /// [`crate::derived_text`].
     pub derives_text: bool,
+    /// How the weights are rounded. It is `None` if they need no calibration and no special scheme.
     pub tuning: Option<RoundingRecipe>,
-    /// The token ids of the calibration text.
+    /// The token ids of the calibration text, cut into the windows that the model reads one at a time.
     pub windows: Vec<Vec<u32>>,
 }
 

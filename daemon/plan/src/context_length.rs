@@ -6,7 +6,7 @@ use enginery_spec::Job;
 
 use crate::prebuilt::Prebuilt;
 
-/// Ends a ready GGUF's context where that of its original model ends.
+/// Limits a ready GGUF's context length to that of the model that it was converted from.
 pub fn limit_to_original(gguf: &mut Summary, original: &Description) {
     gguf.ignored_window = gguf.lost_window(original).or(gguf.ignored_window);
     // Only a RoPE scaling defines what the model computes past the positions of its config.
@@ -15,8 +15,8 @@ pub fn limit_to_original(gguf: &mut Summary, original: &Description) {
     }
 }
 
-/// Ends the context of a prebuilt ready GGUF at the length that it was gated for. Its reference may have had a
-/// sliding window or fewer positions, and the file does not record those.
+/// Limits the context of a prebuilt engine that holds a ready GGUF to the length that it was gated for. The reference
+/// of that gate may have had a sliding window or fewer positions, and the GGUF records neither.
 pub fn limit_to_gated_length(job: &Job, prebuilt: &Prebuilt, summary: &mut Summary) -> Result<()> {
     let Some(report) = &prebuilt.report else { return Ok(()) };
     if prebuilt.manifest.recipe.is_compiled() || report.reference.is_none() {

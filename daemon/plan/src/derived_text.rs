@@ -1,6 +1,6 @@
-//! Finds out whether an engine's files say more about text than a plain copy of its source's files would.
+//! Finds out whether an engine's tokenizer, chat template or end tokens differ from a plain copy of its source's files.
 //!
-//! The recipe records this, so that such an engine does not share its id with one that was built without it.
+//! The recipe records this, so that such an engine does not share its id with one that was built from the plain copy.
 
 use enginery_model::files::{ADDED_TOKENS, TOKENIZER, TOKENIZER_CONFIG};
 use enginery_model::text::{TemplateSources, TextProcessor};
@@ -20,7 +20,8 @@ pub(crate) fn derives_text(job: &Job, sources: &Sources, inspection: &Inspection
         }
         _ if has_partial_tokenizer => Ok(true),
         (CompileOutput::Gguf { .. }, Some(text)) => Ok(text.amendments.splitting),
-        // The embedded runtime works out the end of a turn as it loads. Other runtimes read it from the files.
+        // The embedded runtime works out which tokens end a turn as it loads. Other runtimes read them from the files,
+        // so an export must add those that the configs lack.
         (CompileOutput::Export { .. }, Some(text)) => {
             Ok(text.ends.has_missing() || rewrites_tokenizer(&sources.engine_text_files(), text)?)
         }
@@ -31,7 +32,8 @@ fn has_template_for_tools(files: &Files) -> Result<bool> {
     Ok(TemplateSources::find(files)?.is_some_and(|templates| templates.for_tools.is_some()))
 }
 
-/// Whether an export needs settings merged into its `tokenizer.json`, because it does not get the files that have them.
+/// Whether an export needs settings merged into its `tokenizer.json`, because the export leaves out the files that hold
+/// those settings.
 pub fn rewrites_tokenizer(files: &Files, text: &TextProcessor) -> Result<bool> {
     let is_amended = text.amendments.splitting || text.amendments.tokens;
     let loses_settings = files.has(ADDED_TOKENS) || files.object(TOKENIZER_CONFIG)?.contains_key("auto_map");

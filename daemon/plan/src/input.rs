@@ -46,7 +46,7 @@ impl PlanInput {
         }
     }
 
-    /// Returns the pins of everything that comes from the Hub.
+    /// Returns the pin (the commit and the files' digests) of everything that comes from the Hub.
     pub fn pins(&self) -> Vec<HubPin> {
         match self {
             Self::Sources(sources) => sources.pins(),

@@ -22,7 +22,7 @@ pub struct Inspection {
 pub struct RoundingBits {
     /// The width of the engine's weights.
     pub engine: u32,
-    /// The width of the coarsest rounding between the reference and the engine.
+    /// The bit width of the coarsest rounding that lies between the gate's reference and the engine.
     pub coarsest: u32,
 }
 
@@ -32,7 +32,7 @@ impl RoundingBits {
     }
 }
 
-/// Rounds to two decimals.
+/// Returns the average number of bits that a weight takes, rounded to two decimals.
 pub fn bits_per_weight(bytes: u64, weights: u64) -> f64 {
     (800.0 * bytes as f64 / weights.max(1) as f64).round() / 100.0
 }

@@ -51,5 +51,7 @@ fn default_limits(inspection: &Inspection, load: Load) -> Limits {
     let model = &inspection.contents.summary;
     let for_engine = Limits::defaults(model, inspection.bits.engine, load.kv_cache);
     let for_coarsest = Limits::defaults(model, inspection.bits.coarsest, load.kv_cache);
+    // In the conversion check, the reference runs the engine's own rounded weights. So that limit depends only on the
+    // engine's width, and not on an earlier rounding.
     Limits { max_conversion_kl: for_engine.max_conversion_kl, ..for_coarsest }
 }

@@ -13,7 +13,8 @@ pub const SMALLER_CACHE_HINT: &str =
 const STEP_TOKENS: u64 = 512;
 /// How many tokens the reference computes at once.
 const REFERENCE_TOKENS: u64 = 2048;
-/// The gate holds a window's logits five times: twice in llama.cpp, once for each side, and once for the first window.
+/// The gate holds a window's logits five times: twice in llama.cpp, once each for the engine and the reference, and
+/// once for the first window.
 const LOGIT_COPIES: u64 = 5;
 
 /// The peak memory of one process, with every slot full.
@@ -32,6 +33,7 @@ pub fn estimate_memory(model: &Summary, engine_bytes: u64, load: Load) -> Memory
     let hidden = model.hidden as u64;
     let width = model.feed_forward as u64;
     let active_width = width * model.experts_used.unwrap_or(1) as u64;
+    // Each token of a step is estimated to hold three feed-forward vectors and eight hidden ones.
     let activations = FLOAT_BYTES * STEP_TOKENS * (3 * active_width + 8 * hidden);
     let without_cache = PROCESS_BYTES + engine_bytes + activations;
     let reference =
@@ -50,7 +52,8 @@ pub fn estimate_memory(model: &Summary, engine_bytes: u64, load: Load) -> Memory
     let comparison = without_cache + cache_bytes(STEP_TOKENS as usize) + logits;
     let mut build_bytes = reference.max(comparison).max(serve_bytes);
     if cells.short > 0 && load.kv_cache.is_quantized() {
-        // The check `context` also runs with a float16 cache, which must exceed the short one to get the long factors.
+        // The gate's check `context` also runs with a float16 cache. That cache must be larger than the one for short
+        // texts, or llama.cpp would not use LongRoPE's long factors.
         let float16 = kv_cache_bytes(model, KvCache::Float16, cells.short.saturating_add(Load::CELL_STEP));
         build_bytes = build_bytes.max(without_cache.saturating_add(float16));
     }
@@ -66,7 +69,7 @@ fn embedding_buffer_bytes(model: &Summary, load: Load) -> u64 {
     cache.saturating_add(floats_per_token.saturating_mul(FLOAT_BYTES * tokens))
 }
 
-/// The cells of a replica's KV caches.
+/// The sizes of a replica's KV caches in cells. A cell holds the keys and values of one token.
 #[derive(Debug, PartialEq)]
 struct ServedCells {
     main: usize,
@@ -81,7 +84,7 @@ fn served_cells(model: &Summary, load: Load) -> ServedCells {
         return ServedCells { main, short: 0 };
     };
     let short = Load { sequence_length: short_length, ..load }.cells();
-    // llama.cpp picks the factors by a cache's size, so the one for long texts must be the larger.
+    // llama.cpp picks LongRoPE's factors by a cache's size, so the cache for long texts must be the larger one.
     let pools = if model.has_own_caches { load.batch_size } else { 1 };
     ServedCells { main: main.max(short.saturating_add(pools * Load::CELL_STEP)), short }
 }
@@ -92,7 +95,7 @@ mod tests {
 
     const MIB: u64 = 1 << 20;
 
-    /// The attention of Llama 3 8B has 32 such layers, and that of Qwen2.5 32B has 64.
+    /// Returns a model with the KV heads of Llama 3 8B, which has 32 layers, and of Qwen2.5 32B, which has 64.
     fn model_with_layers(layers: usize) -> Summary {
         Summary { layers, kv_heads: 8, head_size: 128, ..Summary::default() }
     }

@@ -85,7 +85,8 @@ impl Plan {
         }
     }
 
-    /// Returns the memory that a pod needs. Unlike this host, its image may have the runtime's tool.
+    /// Returns the memory that a pod needs. `has_tool` says whether the pod's image has the runtime's tool, which this
+    /// host may lack.
     pub fn pod_memory(&self, has_tool: bool) -> PodMemory {
         let build_bytes = self.memory.build_bytes;
         match &self.kind {

@@ -194,7 +194,7 @@ fn host_memory(
     let serve_bytes = replica_bytes.saturating_mul(job.replicas() as u64);
     let calibration_bytes = calibration.map_or(0, |calibration| calibration.memory_bytes);
     let build_bytes = match (input, &resources.kind) {
-        // Such an engine is only run here, without a reference.
+        // A prebuilt engine is only run here, and not compared with a reference, so its build needs what serving does.
         (PlanInput::Prebuilt(_), PlannedKind::Embedded) => serve_bytes,
         (PlanInput::Prebuilt(_), PlannedKind::Export(_)) | (PlanInput::Sources(_), _) => {
             engine.build_bytes.max(calibration_bytes)
@@ -215,8 +215,8 @@ fn served_adapter_bytes(input: &PlanInput) -> u64 {
     headers.map(|header| FLOAT_BYTES * header.weight_count()).sum()
 }
 
-/// The digest is equal for models that split text alike, although their special tokens may differ. It takes time, so
-/// a job that can have no draft gets none.
+/// Returns a digest of the ordinary tokens, by which a model and its draft model are compared. Their special tokens may
+/// differ. The digest takes time to compute, so a job that can have no draft gets none.
 fn vocabulary_digest(job: &Job, text: Option<&TextProcessor>) -> Option<String> {
     if job.spec.serve.as_ref()?.gated_keys().is_empty() {
         return None;

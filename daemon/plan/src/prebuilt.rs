@@ -9,7 +9,7 @@ use enginery_spec::EnginePin;
 pub struct Prebuilt {
     pub pin: EnginePin,
     pub manifest: Manifest,
-    /// Its name in the state folder. That is its id, unless an engine with other bytes has the id already.
+    /// The engine's name in the state folder. That is its id, unless an engine with other bytes has the id already.
     pub name: String,
     /// The report of the gate that it passed where it was built.
     pub report: Option<Report>,
@@ -28,8 +28,8 @@ impl Prebuilt {
         Some(Limits { tokens: None, ..limits })
     }
 
-    /// Returns the recipe of the engine that a vendor's tool of these versions makes of this one. The files that a
-    /// tool writes work only with its own version.
+    /// Returns the recipe of the engine that results when a vendor's tool of these versions compiles this prebuilt
+    /// engine. The files that a tool writes work only with its own version.
     pub fn recipe_for_tool(&self, tool: Option<&ToolVersions>) -> Recipe {
         match tool {
             Some(versions) => self.manifest.recipe.with_tool(Some(versions.clone())),

@@ -16,17 +16,18 @@ impl<'a> SpecProblems<'a> {
         Self { job, problems: Vec::new() }
     }
 
-    /// Adds "`key` predicate". If the spec leaves the key out, the problem points at the enclosing key.
+    /// Adds a problem whose message is the key followed by `predicate`. If the spec leaves the key out, the problem
+    /// points at the enclosing key.
     pub fn refuse(&mut self, key: &str, predicate: &str, hint: &str) {
         self.problems.push(self.job.key_problem(key, predicate, hint));
     }
 
-    /// Adds "`key` predicate" at the key's own line.
+    /// Adds a problem whose message is the key followed by `predicate`, at the key's own line.
     pub fn refuse_at_key(&mut self, key: &str, predicate: &str, hint: &str) {
         self.problems.push(self.job.location_of(key).problem(format!("`{key}` {predicate}"), hint));
     }
 
-    /// Adds "`key`: explanation" at the key's own line.
+    /// Adds a problem whose message is the key, a colon and `explanation`, at the key's own line.
     pub fn explain(&mut self, key: &str, explanation: &str, hint: &str) {
         self.problems.push(self.job.location_of(key).problem(format!("`{key}`: {explanation}"), hint));
     }

@@ -10,8 +10,9 @@ pub fn tables(parts: &WeightsMetadata) -> Vec<&GgufMetadata> {
     parts.headers.iter().filter_map(|header| header.gguf.as_deref()).collect()
 }
 
-/// Returns the engine's one chat template: the spec's, else that of the files beside the GGUF, else that inside it.
-/// It is `None` if there is none, or if the files have two, which the engine then takes from them.
+/// Returns the engine's one chat template: the spec's, else that of the files beside the GGUF, else that inside it. It
+/// is `None` if there is none, or if the files also have a template for tools. The engine then takes both templates
+/// from the files.
 pub fn chat_template(spec_template: Option<&str>, parts: &WeightsMetadata) -> Result<Option<String>> {
     if let Some(template) = spec_template {
         return Ok(Some(template.into()));

@@ -31,7 +31,7 @@ pub struct PlannedExport {
     pub summary: ExportSummary,
     /// It is `None` unless the runtime has a tool that compiles.
     pub tool_needs: Option<ToolNeeds>,
-    /// What a host would need if it had the runtime's tool.
+    /// The memory that a host would need if it had the runtime's tool.
     pub(crate) memory_with_tool: PodMemory,
 }
 
@@ -46,7 +46,7 @@ pub struct ToolNeeds {
 #[derive(Debug, Clone, Copy)]
 pub struct HostMemory {
     pub build_bytes: u64,
-    /// A build works with this much too, but the gate then reads the engine from disk as it runs.
+    /// The least memory that a build can work with. The gate then reads the engine from disk as it runs.
     pub least_build_bytes: u64,
     /// This covers all replicas, with their adapters and their draft.
     pub serve_bytes: u64,
@@ -72,7 +72,7 @@ pub struct EngineMemory {
 pub struct Resources {
     pub kind: PlannedKind,
     pub placement: Placement,
-    /// It is empty for an export that was built elsewhere.
+    /// What each rank needs. The list is empty for an export that was built elsewhere.
     pub ranks: Vec<PlannedRank>,
     pub memory: EngineMemory,
     /// Why this host cannot build the engine.
@@ -192,6 +192,7 @@ fn embedded_memory(
     let estimate = estimate_memory(model, contents.bytes, load);
     let replica_bytes = estimate.serve_bytes.saturating_add(prefix_cache_bytes);
     if ranks == 1 {
+        // The weights count as 0 bytes here, because they are mapped and can stay on disk.
         let least_build_bytes = estimate_memory(model, 0, load).build_bytes;
         return EngineMemory { build_bytes: estimate.build_bytes, least_build_bytes, replica_bytes };
     }
@@ -229,7 +230,7 @@ fn summarize_export(export: &ExportRecipe, job: &Job, target: &ResolvedTarget) -
 fn estimate_tool_needs(export: &ExportRecipe, weights_bytes: u64) -> Option<ToolNeeds> {
     export.tool_output()?;
     if export.runtime == Runtime::OptimumNeuron {
-        // Its compiler holds the whole model twice, and saves a sharded copy beside its own work.
+        // Neuron's compiler holds the whole model in memory twice, and saves a sharded copy beside its own output.
         let memory_bytes = 2 * weights_bytes + RUNTIME_BYTES;
         return Some(ToolNeeds { memory_bytes, disk_bytes: 3 * weights_bytes });
     }

@@ -7,7 +7,8 @@ use enginery_spec::quantization::parse_size;
 
 use crate::memory::{FLOAT_BYTES, kv_cache_bytes};
 
-/// By default the prefix cache holds one whole sequence, within these bounds.
+/// By default the prefix cache holds one whole sequence, but at least this many tokens, and at most
+/// `MAX_DEFAULT_PREFIX_BYTES`.
 const MIN_DEFAULT_PREFIX_TOKENS: usize = 1024;
 const MAX_DEFAULT_PREFIX_BYTES: u64 = 1 << 30;
 
@@ -26,7 +27,8 @@ pub fn embedded_serving(job: &Job, model: &Summary, load: Load) -> Serving {
     let can_truncate_cache = use_cache && !model.has_own_caches;
     let prefix_cache_bytes = match serve.prefix_cache.as_deref() {
         Some(text) => parse_size(text).unwrap_or(0),
-        // All of `target.memory` goes to the weights, the KV cache and the buffers.
+        // With `target.memory`, the default is no prefix cache, because all of that memory goes to the weights, the KV
+        // cache and the buffers.
         None if !can_truncate_cache || job.spec.target.memory.is_some() => 0,
         None => default_prefix_cache_bytes(model, load),
     };
@@ -41,6 +43,7 @@ pub fn embedded_serving(job: &Job, model: &Summary, load: Load) -> Serving {
 
 fn default_prefix_cache_bytes(model: &Summary, load: Load) -> u64 {
     let cache = kv_cache_bytes(model, load.kv_cache, load.sequence_length.max(MIN_DEFAULT_PREFIX_TOKENS));
+    // This leaves room for four rows of logits beside the keys and values.
     let logits = 4 * FLOAT_BYTES * model.vocabulary as u64;
     (cache + logits).min(MAX_DEFAULT_PREFIX_BYTES)
 }

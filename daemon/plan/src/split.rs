@@ -11,7 +11,8 @@ use crate::target::ResolvedTarget;
 
 /// The most ranks that `parallelism: auto` or a hint tries.
 const MAX_RANKS: usize = 64;
-/// Beyond the fast links of one machine, pipeline stages do better than more tensor ranks.
+/// Tensor ranks need the fast links within one machine, which usually has this many devices. Beyond that, pipeline
+/// stages do better.
 const PREFERRED_TENSOR_RANKS: usize = 8;
 
 /// The memory that one rank takes on its device.
@@ -68,7 +69,8 @@ pub struct SplitPlanner<'a> {
 }
 
 impl SplitPlanner<'_> {
-    /// `single_rank` is the split that the runtime has if the spec gives no `parallelism`.
+    /// Returns the split that the spec asks for, or the smallest that fits with `parallelism: auto`. `single_rank` is
+    /// the split that the runtime has if the spec gives no `parallelism`.
     pub fn choose(&self, single_rank: Split) -> Result<ChosenSplit, Vec<Problem>> {
         let mut split = self.job.split(single_rank);
         if self.job.spec.parallelism.layout.is_some() {
@@ -93,7 +95,7 @@ impl SplitPlanner<'_> {
         if self.target.device_memory.is_some() {
             return Ok(self.smallest_fitting(&requested).unwrap_or(requested));
         }
-        // More ranks on one CPU have no more memory.
+        // Ranks on a CPU share the same memory, so a split would not help the engine fit.
         if self.target.hardware == Hardware::Cpu {
             return Ok(requested);
         }
@@ -117,7 +119,8 @@ impl SplitPlanner<'_> {
         ranks
     }
 
-    /// Returns the runtime's objections, or else that the named machine has too few devices.
+    /// Returns the runtime's objections to the split. If there are none, it checks that the machine in `target.device`
+    /// has enough devices.
     fn violations(&self, split: &Split) -> Vec<SplitError> {
         let mut violations = self.rules.violations(split);
         let needed = split.world_size() * self.job.replicas();
@@ -215,7 +218,8 @@ impl SplitPlanner<'_> {
 
     /// Returns the next smaller and the next larger size of this field that work.
     fn nearest_working_sizes(&self, split: &Split, field: &str, current: usize) -> Vec<usize> {
-        // The violations by other keys have hints of their own, but the change must not add to them.
+        // A size works if it mends this field's violation and adds no other. Violations by other keys may remain, since
+        // they get hints of their own.
         let other_violations = self.violations(split).len() - 1;
         let works = |size: &usize| {
             let mut candidate = split.clone();
@@ -268,7 +272,8 @@ impl SplitPlanner<'_> {
     }
 }
 
-/// Returns the divisors of `ranks`: first those up to the preferred size from the largest, then the larger ones.
+/// Returns the divisors of `ranks`: first those up to `PREFERRED_TENSOR_RANKS` in descending order, and then the larger
+/// ones in ascending order.
 fn tensor_sizes_by_preference(ranks: usize) -> impl Iterator<Item = usize> {
     let within_machine = (1..=PREFERRED_TENSOR_RANKS).rev();
     let across_machines = PREFERRED_TENSOR_RANKS + 1..=ranks;

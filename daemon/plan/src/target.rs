@@ -88,7 +88,8 @@ impl<'a> ResolvedTarget<'a> {
         formats
     }
 
-    /// Says why this host cannot run an embedded engine of so many ranks. Its replicas can share devices.
+    /// Says why this host cannot run an embedded engine of so many ranks. The replicas are not counted, because they
+    /// can share devices.
     pub fn embedded_shortage(&self, job: &Job, ranks: usize) -> Option<Problem> {
         let hardware = self.hardware;
         if hardware != Hardware::Cpu {

@@ -1,4 +1,4 @@
-//! Plans a tiny Llama checkpoint for hosts that are described, and not real.
+//! Plans a tiny Llama checkpoint for imaginary hosts, which each test describes.
 
 use std::fs;
 use std::path::Path;
@@ -30,6 +30,7 @@ fn write_config(folder: &Path) {
 
 /// Writes a byte-level tokenizer that has one token for each byte.
 fn write_tokenizer(folder: &Path) {
+    // Byte-level BPE spells a printable byte as itself, and the other 68 bytes as the characters from 256 on.
     let printable = (33..=126).chain(161..=172).chain(174..=255);
     let symbols = printable.chain(256..324).map(|code| char::from_u32(code).unwrap().to_string());
     let vocabulary: Map<_, _> = symbols.enumerate().map(|(id, symbol)| (symbol, json!(id))).collect();

@@ -7,7 +7,7 @@ use enginery_base::host;
 use enginery_base::http::Rejection;
 use tokio::sync::Semaphore;
 
-/// Each blocking thread has a heap of its own, so a burst of requests must not start hundreds.
+/// Limits the blocking threads. Each has a heap of its own, so a burst of requests must not start hundreds.
 static THREADS: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(host::threads().clamp(4, 16)));
 
 /// Runs `work` on a blocking thread, as soon as few enough others are running.

@@ -134,7 +134,8 @@ impl ClientRequest {
         })
     }
 
-    /// A budget needs a model whose reasoning tags are single tokens. Any other model meets a budget of 0 by itself.
+    /// Returns the limit on the tokens of reasoning. Enforcing one needs a model whose reasoning tags are single
+    /// tokens. Any other model is taken not to reason, so only a budget of 0 is accepted for it.
     fn reasoning_budget(
         &self,
         shape: &ReplyShape,

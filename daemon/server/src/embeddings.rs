@@ -121,6 +121,7 @@ fn truncation_length(
     tokenizer: &Tokenizer,
     limit: usize,
 ) -> Result<usize, Rejection> {
+    // The tokens that the tokenizer adds must fit, with one token of the text.
     let shortest = tokenizer.prefix().len() + tokenizer.suffix().len() + 1;
     match requested {
         None => Ok(usize::MAX),
@@ -185,8 +186,8 @@ fn input_ids(
             .iter()
             .map(|ids| truncated(ids, max_tokens, engine.text.tokenizer.suffix()))
             .collect()),
-        // Any tokenizer's ids would give a vector, and nothing would show that it is wrong. Clients show
-        // only the message, so that has the remedy.
+        // The ids of a wrong tokenizer would still give a vector, and nothing would show that it is wrong. Clients show
+        // only an error's message and not its hint, so the remedy is in the message.
         None => {
             let remedy = "send text (in LangChain, set check_embedding_ctx_length=False), or set the spec's \
                     `serve.token_ids` to `openai` for OpenAI's ids, which LangChain sends, or to `model` for this \
@@ -197,7 +198,8 @@ fn input_ids(
     }
 }
 
-/// The first `limit` ids, but with the tokens that end a text, at which some models take its vector.
+/// Cuts the ids to `limit`, but keeps `suffix`, the tokens that end a text. Some models take the text's vector at those
+/// tokens.
 fn truncated(ids: &[u32], limit: usize, suffix: &[u32]) -> Vec<u32> {
     if ids.len() <= limit {
         return ids.to_vec();

@@ -28,7 +28,7 @@ pub struct Engine {
     pub id: String,
     pub text: Arc<TextProcessor>,
     pub prompt_builder: PromptBuilder,
-    /// Whose token ids an embedding model takes.
+    /// Which tokenizer made the token ids that clients send to an embedding model: OpenAI's or the model's own.
     pub token_ids: Option<TokenIds>,
     pub load: Load,
     pub defaults: Generation,
@@ -135,7 +135,8 @@ impl Engine {
         }
     }
 
-    /// Returns if the scheduler's thread has ended, which only a fault can cause.
+    /// Waits until the scheduler's thread has ended, which only a fault can cause. For an embedding model it waits
+    /// forever.
     pub async fn wait_for_failure(&self) -> Error {
         while self.generation_server().map_or(true, InferenceServer::is_running) {
             tokio::time::sleep(POLL_INTERVAL).await;
@@ -164,18 +165,21 @@ impl Engine {
                 .tokenize(&self.text, input, usize::MAX)
                 .map_err(|problem| Rejection::from_problem(StatusCode::BAD_REQUEST, problem));
         }
+        // The call only refuses an embedding model, which takes no other input than a text.
         self.generation_server()?;
         Ok(request.build_prompt(&self.prompt_builder)?.ids)
     }
 }
 
-/// The folder with an engine's adapters and draft model. In a state folder, they lie beside the engines.
+/// The folder with an engine's adapters and draft model. It is inside the folder that `build --out` writes. In a state
+/// folder, they lie beside the engine.
 fn attachments_folder(engine_folder: &Path) -> PathBuf {
     let inside = engine_folder.join(ATTACHMENTS_FOLDER);
     if inside.is_dir() { inside } else { engine_folder.join("..") }
 }
 
-/// Loads both at once, because requests may be waiting, and the tokenizer takes as long as a small model's weights.
+/// Loads the weights and the tokenizer in parallel, because requests may be waiting, and the tokenizer takes as long as
+/// a small model's weights.
 fn load_weights_and_text(
     folder: &Path,
     files: &Files,
@@ -209,6 +213,7 @@ fn load_draft_model(
     let Some(draft) = &launch.attached.draft else { return Ok(None) };
     let batch_size = launch.load.batch_size;
     let sequence_length = draft.load.sequence_length.min(launch.load.sequence_length);
+    // A draft model is not split, and has no adapters.
     let model =
         LlamaModel::load_on(&devices.first_gpu(), &draft.files.verified_path(attachments)?, &[], batch_size)?;
     let context = LlamaContext::new(&model, Load { batch_size, sequence_length, ..draft.load }, threads)?;

@@ -77,8 +77,8 @@ impl<const VALUE: bool> JsonSchema for Only<VALUE> {
     }
 }
 
-/// Deserializes a tagged enum inside an untagged one by its variant's name only. Otherwise serde would accept a number
-/// as the index of a variant.
+/// Deserializes a tagged enum that is nested in an untagged one, and accepts only a variant's name as the tag.
+/// Otherwise serde would also accept a number, as the index of a variant.
 pub fn deserialize_by_name<'de, T: DeserializeOwned, D: Deserializer<'de>>(
     deserializer: D,
 ) -> Result<T, D::Error> {

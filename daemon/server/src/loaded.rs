@@ -32,7 +32,8 @@ impl LoadedEngine {
         device_leases: Option<&Path>,
     ) -> Result<Self> {
         let weights = folder.join(GGUF);
-        // The guard must see the file before its digest is checked, but the load has the better error for a missing one.
+        // The guard must open the file before the load checks its digest. The guard's error is held back, because the
+        // load explains a missing file better.
         let guard = WeightsGuard::new(&weights);
         let engine = Arc::new(Engine::load(folder, launch, models, device_leases)?);
         let guard = guard?;

@@ -33,8 +33,10 @@ pub struct Reply {
     /// There is one parser for each choice.
     pub parsers: Vec<ReplyParser>,
     events: Receiver<ReplyEvent>,
-    /// Only the first choice is counted, because a request with several has no endless reply.
+    /// The tokens so far of the first choice. The others are not counted, because a request with several choices has no
+    /// endless reply.
     first_choice_tokens: usize,
+    /// Dropping this cancels the request in the runtime.
     _handle: RequestHandle,
 }
 

@@ -9,7 +9,7 @@ use enginery_targets::tools::VendorTool;
 use serde::{Deserialize, Serialize};
 use tokio::sync::broadcast;
 
-/// What a supervised `enginery serve` reads from its standard input. It answers with a `Result<()>`.
+/// What a supervised `enginery serve` reads from its standard input. The replica answers with a `Result<()>`.
 #[derive(Serialize, Deserialize)]
 pub struct ReplicaRequest {
     pub launch: LaunchSettings,
@@ -42,6 +42,7 @@ impl ReplyStats {
     /// Sends this report to the channel if there is one, or else to the parent process.
     pub(crate) fn publish(self) {
         match LISTENERS.get() {
+            // Sending fails only if nobody listens.
             Some(listeners) => _ = listeners.send(self),
             None => child::send_to_parent(&self),
         }

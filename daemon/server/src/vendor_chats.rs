@@ -1,7 +1,7 @@
-//! Checks a chat before it goes to another runtime's server, which renders and tokenizes it by itself.
+//! Checks a chat before it goes to another runtime's server, which renders and tokenizes the chat by itself.
 //!
-//! Such a server cannot be told that a spelling is text, so a chat with one is refused. A chat of which the
-//! template would leave out a message is rewritten, as for the embedded runtime.
+//! Such a server takes any text that spells a special token for that token, so a chat with such a text is refused. If
+//! the template would leave out a message, the chat is rewritten, as for the embedded runtime.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -46,7 +46,8 @@ impl VendorChatChecker {
         }
     }
 
-    /// An export's files can name only tokens. So a text that ends a turn goes into each request's stop strings.
+    /// An export's files can name only single tokens as the end of a turn. So a text that ends a turn goes into each
+    /// request's stop strings.
     fn add_turn_ends(&self, request: &mut RequestBody, field: &str) {
         let texts = &self.prompt_builder.text.ends.texts;
         if texts.is_empty() || request.get("ignore_eos") == Some(&Value::Bool(true)) {
@@ -73,14 +74,15 @@ impl VendorChatChecker {
         if let Some(documents) = request.get("documents") {
             variables.insert("documents".into(), documents.clone());
         }
-        // The server takes these from the request's own fields.
+        // The server takes `messages` and `tools` from the request's own fields.
         variables.retain(|key, _| key != "messages" && key != "tools");
         let tools = request.get("tools").filter(|tools| **tools != json!([])).cloned().unwrap_or_default();
         let chat =
             Chat { messages: template_messages("\n")?.into(), tools, generation_prompt: true, variables };
         let fitted = self.prompt_builder.messages_for_vendor(&chat, "")?;
 
-        // Some servers hand a message's parts to the template, which may write them with nothing between.
+        // Some servers hand a message's parts to the template, which may write them with nothing between. Joined like
+        // that, they could spell a special token, so that form is checked too.
         let unseparated = chat.with_messages(template_messages("")?);
         if unseparated.messages != chat.messages {
             self.prompt_builder.messages_for_vendor(&unseparated, "")?;

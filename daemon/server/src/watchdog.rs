@@ -10,6 +10,7 @@ pub const POLL_INTERVAL: Duration = Duration::from_secs(5);
 
 /// The time after which a step counts as hung. It is far more than one slow core needs for a step of 512 tokens.
 pub fn step_timeout_seconds(weights_bytes: u64, sequence_length: usize) -> u64 {
+    // This allows two minutes, plus five minutes for each GB of weights, plus a second for every 32 positions.
     120 + 300 * weights_bytes / 1_000_000_000 + sequence_length as u64 / 32
 }
 

@@ -1,4 +1,5 @@
-//! Stops serving if the weights change on disk. They are mapped, so a write to their file would reach the replies.
+//! Stops serving if the weights change on disk. They are mapped into memory, so a write to their file would reach the
+//! replies.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -57,7 +58,8 @@ impl WeightsGuard {
         value
     }
 
-    /// Checks before a response and before each part of a stream, so nothing that was computed after a write gets out.
+    /// Checks the weights before a response and before each part of a stream, so nothing that was computed after a
+    /// write gets out.
     async fn guard_response(self: Arc<Self>, response: Response) -> Response {
         let response = self.clone().pass_if_unchanged(response).await;
         if !is_event_stream(response.headers()) {

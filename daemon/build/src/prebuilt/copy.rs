@@ -14,14 +14,14 @@ use enginery_spec::EnginePin;
 
 use super::location::EngineLocation;
 
-/// A copy may be this many times as large as the weights that its manifest describes. An export has more, because a
-/// vendor's tool adds copies of its own.
+/// A copy may be this many times as large as the weights that its manifest describes. An export is allowed more,
+/// because a vendor's tool adds copies of its own.
 const MAX_GROWTH_OF_GGUF: u64 = 2;
 const MAX_GROWTH_OF_EXPORT: u64 = 8;
-/// A copy may have this much in small files too.
+/// A copy may also have this many bytes of small files, such as the tokenizer.
 const SMALL_FILES_BYTES: u64 = 8 * MAX_COMPANION_BYTES;
 
-/// Takes the bytes that are done and the total.
+/// A callback that gets the number of bytes copied so far, and the total.
 type OnProgress<'a> = &'a (dyn Fn(u64, u64) + Sync);
 
 pub struct EngineCopier<'a> {
@@ -64,7 +64,8 @@ impl EngineCopier<'_> {
         self.copy_verified(manifest, name, MAX_COMPANION_BYTES, &|_, _| ()).await
     }
 
-    /// Copies the named files of an engine whose weights have about `weights_bytes`, which limits their total size.
+    /// Copies the named files of an engine whose weights have about `weights_bytes`. A limit on the files' total size
+    /// is derived from that number.
     pub async fn copy_files(
         &self,
         manifest: &Manifest,

@@ -20,7 +20,7 @@ pub struct PendingCopy {
     staging: Staging,
 }
 
-/// There is no pending copy if the state folder has the engine already.
+/// Reads what a plan needs of the engine. There is no pending copy if the state folder has the engine already.
 pub async fn locate(
     pin: EnginePin,
     location: EngineLocation,

@@ -50,7 +50,7 @@ impl EngineLocation {
             return Ok(None);
         }
         let pin = pin.restricted_to(prefix);
-        // Only offline builds need the revision's mark, so a failure to write it is ignored.
+        // Only offline builds need the cache's record of the revision's commit, so a failure to write it is ignored.
         let _ = hub.cache.write_ref(&pin);
         let location = Self::Hub { hub: hub.clone(), pin, prefix: prefix.into(), journal: journal.clone() };
         Ok(Some((EnginePin { id: manifest.engine, digest }, location)))

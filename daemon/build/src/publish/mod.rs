@@ -61,7 +61,7 @@ impl Publisher<'_> {
                 texts.insert(name.as_str(), text.clone());
             }
         }
-        // A gate that only ran again is not worth a commit.
+        // If only the report differs, because the gate ran again, no commit is made.
         let is_up_to_date = texts.is_empty()
             && old_manifest.as_ref().is_some_and(|bytes| digest::of_bytes(bytes) == pin.digest)
             && old_card.is_some_and(|old_card| is_same_but_for_report(&old_card, &card));
@@ -114,7 +114,8 @@ impl Publisher<'_> {
         "unknown".into()
     }
 
-    /// A licence file that the repository has already is never replaced.
+    /// Whether the repository lacks this licence file. One that is there already is never replaced, and gets a warning
+    /// if its text differs.
     async fn lacks_license_file(&self, revision: &str, name: &str, text: &str) -> Result<bool> {
         let Some(remote) = self.read_remote(revision, name, MAX_LICENSE_BYTES).await? else {
             return Ok(true);
@@ -154,7 +155,7 @@ impl Publisher<'_> {
         Ok(())
     }
 
-    /// Returns the files of the engine that was published before which the new one does not have.
+    /// Returns the paths that the previously published engine has in the repository and the new engine does not have.
     async fn stale_paths(
         &self,
         revision: &str,

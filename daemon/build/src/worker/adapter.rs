@@ -15,7 +15,8 @@ use enginery_model::{Checkpoint, Files, ModelChanges, digest};
 use super::opened::OpenSource;
 use crate::protocol::ServedAdapter;
 
-/// Adds the adapter's check to the engine's verdict. Its reference is the checkpoint with the adapter merged in.
+/// Adds the adapter's check to the engine's verdict. The reference for that check is the checkpoint with the adapter
+/// merged in.
 pub fn build_adapter(
     adapter: &ServedAdapter,
     opened: &OpenSource,
@@ -33,6 +34,7 @@ pub fn build_adapter(
     };
 
     let mut changes = source.changes();
+    // A served adapter is applied at its full scale of 1.
     changes.lora.push((adapter.files.clone(), 1.0));
     let merged = Checkpoint::open_with_changes(source.reference.as_ref().unwrap_or(&source.files), &changes)?;
     let merged_id =

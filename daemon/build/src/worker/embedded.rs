@@ -14,7 +14,8 @@ use super::progress::log;
 use super::tune::tune;
 use crate::protocol::{WorkerRequest, WorkerResult};
 
-/// `source` is `None` for an engine that is adopted.
+/// Builds and gates the engine. `source` is `None` for an engine that is adopted, which means that it was built
+/// elsewhere.
 pub fn build(
     request: &WorkerRequest,
     source: Option<&OpenSource>,
@@ -97,7 +98,8 @@ fn verify_baseline(trial: GateSetup) -> Result<()> {
     }
 }
 
-/// The plan has seen what a spec can get wrong, so a gate that cannot run is the host's fault: memory, most often.
+/// Makes an error of the gate one that is retried. The plan has already caught the mistakes of a spec, so a gate that
+/// cannot run is the host's fault, and most often a lack of memory.
 fn as_retryable(error: Error) -> Error {
     if error.class == ErrorClass::Stall { Error { class: ErrorClass::Retry, ..error } } else { error }
 }

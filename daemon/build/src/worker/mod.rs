@@ -45,13 +45,15 @@ pub fn main() -> Result<()> {
     Ok(())
 }
 
-/// This must run before any thread starts, because each inherits the priority.
+/// This must run before any thread starts, because a thread inherits its priority when it starts.
 fn configure_process() {
-    // Neither the priority nor the OOM score is needed for a right result.
+    // The highest OOM score makes the kernel end this process first when memory runs out. Failures are ignored, since
+    // neither the priority nor the score affects the result.
     let _ = rustix::process::nice(NICENESS);
     let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
     enginery_runtime::map_large_blocks();
     let memory = host::total_memory();
+    // The host's memory is given as zero where it is unknown.
     if memory > 0 {
         enginery_runtime::llama::set_memory_limit(memory);
     }

@@ -85,7 +85,8 @@ impl<'a> OpenSource<'a> {
         }
     }
 
-    /// Tells the gate in which ways the recipe makes the weights differ from a plain rounding.
+    /// Tells the gate in which ways the recipe makes the weights differ from the checkpoint's weights rounded to the
+    /// nearest value.
     pub fn allowed_deviation(&self) -> WeightTransforms {
         let recipe = &self.source.recipe;
         let has_plain_groups = recipe.rounding.as_ref().is_some_and(|tuning| tuning.plain.is_some());

@@ -17,7 +17,7 @@ pub struct ProgressReporter {
 
 impl ProgressObserver for ProgressReporter {
     fn step(&mut self, name: &'static str) {
-        // What one step has freed must not add to the next one's peak.
+        // Freed memory goes back to the system, so that it does not count towards the next step's peak.
         enginery_runtime::trim_heaps();
         let peak_bytes = host::take_peak_memory();
         if self.has_begun_step {

@@ -27,6 +27,7 @@ pub fn tune(
     devices: &Devices,
     observer: &mut dyn ProgressObserver,
 ) -> (Option<Tuning>, TunedEngine) {
+    // Only an embedding model has a limit on the cosine.
     let is_embedding = request.limits.min_cosine.is_some();
     if is_embedding || request.limits.skip.contains(&Skip::Speed) {
         return Default::default();
@@ -39,6 +40,7 @@ pub fn tune(
     let mut model = None;
     if tuning.is_none() {
         observer.step("tune");
+        // The tuning loads no adapters. A failure to load is left for the gate to report.
         model = LlamaModel::load_on(
             devices,
             &request.state.engine(&request.engine).join(GGUF),
@@ -54,7 +56,7 @@ pub fn tune(
     (tuning, TunedEngine { flash_attention, model })
 }
 
-/// Returns `None` if the tuning is free to choose.
+/// Returns whether flash attention must be on or off, or `None` if the tuning is free to choose.
 fn fixed_flash_attention(request: &WorkerRequest, manifest: &Manifest) -> Option<bool> {
     if let Some(fixed) = request.load.fixed_flash_attention() {
         return Some(fixed);
@@ -62,7 +64,8 @@ fn fixed_flash_attention(request: &WorkerRequest, manifest: &Manifest) -> Option
     // The smallest engine that passes was found with flash attention, and may not pass without it.
     let goal = manifest.recipe.rounding.as_ref().and_then(|tuning| tuning.goal.as_ref());
     let barely_passes = matches!(goal, Some(AutoGoal::Gate(_)));
-    // A comparison takes two contexts, and a rank that frees one forgets the other's graph.
+    // A split engine is not timed both ways, because that takes two llama.cpp contexts, and a rank that frees one
+    // context forgets the other's graph.
     let is_split = request.placement.parallelism.world_size() > 1;
     if barely_passes || is_split { Some(true) } else { None }
 }

@@ -80,7 +80,7 @@ impl Upload<'_> {
                 UploadMode::Xet => return Ok(false),
                 UploadMode::Inline if file.size > MAX_INLINE_BYTES => return Ok(false),
                 UploadMode::Inline => {}
-                // An upload through Git LFS that broke off is resumed there.
+                // If an upload through Git LFS broke off, our own client resumes it.
                 UploadMode::Lfs if self.resume_path(file).exists() => return Ok(false),
                 UploadMode::Lfs => lfs_files.push(file),
             }

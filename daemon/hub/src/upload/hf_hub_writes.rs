@@ -90,7 +90,8 @@ impl ProgressHandler for JournalProgress {
     }
 }
 
-/// Gives an error of `hf-hub` a class and a hint. Its own messages for HTTP errors quote URLs and the Hub's replies.
+/// Gives an error of `hf-hub` a class and a hint. The library's own messages for HTTP errors are not used, because they
+/// quote URLs and the Hub's replies.
 fn explain_error(error: HFError, repo: &str) -> Error {
     let outage =
         |message: String| Error::new(ErrorClass::Unreachable, message, "check the network and HF_ENDPOINT");

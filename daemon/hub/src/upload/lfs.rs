@@ -1,4 +1,5 @@
-//! Uploads a large file through Git LFS. The Hub may ask for it in parts, and an upload resumes after its last part.
+//! Uploads a large file through Git LFS. The Hub may ask for it in parts, and an upload that broke off resumes after
+//! the last part that was stored.
 
 use std::collections::BTreeMap;
 use std::io::{self, SeekFrom};
@@ -76,7 +77,7 @@ impl Upload<'_> {
             match self.send_file(file, state, on_progress).await {
                 Ok(()) => return Ok(()),
                 Err(error) if error.class == ErrorClass::Unreachable => return Err(error),
-                // The signed URLs have expired, so the upload starts again with new ones.
+                // The signed URLs have most likely expired, so the upload starts again with new ones.
                 Err(_) => {
                     let _ = std::fs::remove_file(&resume_path);
                 }

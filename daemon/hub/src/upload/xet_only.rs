@@ -27,7 +27,8 @@ impl Upload<'_> {
             let _ = tokio::fs::remove_dir_all(&work_folder).await;
         }
         let uploaded = result?;
-        // Under Git LFS the Hub compares the content with the SHA-256. Here it is told none, so we compare.
+        // Under Git LFS, the Hub checks the content against its SHA-256. Over Xet the Hub is given no SHA-256, so we
+        // check it here.
         if uploaded.sha256() != Some(file.sha256.as_str()) {
             let message = format!("{} changed while it was uploaded", file.path.display());
             return Err(Error::new(ErrorClass::Retry, message, "if this repeats, check the disk"));

@@ -10,7 +10,7 @@ use crate::sources::Sources;
 const MERGE_HINT: &str = "merge it with `model.lora`, in a job of its own";
 
 /// Training tools save a copy of the tokenizer and the template with every adapter, often rewritten. So the adapter's
-/// are compared with the engine's by what they do, and not by their bytes.
+/// copies are compared with the engine's by what they do, and not by their bytes.
 pub fn check_adapter_text(
     job: &Job,
     sources: &Sources,

@@ -41,7 +41,8 @@ fn unapplied_settings(decoding: Decoding, kind: EngineKind) -> Vec<UnappliedKey>
     let mut unapplied = decoding.unapplied;
     match kind {
         EngineKind::Embedded => {}
-        // A vendor's server generates by itself, and reads none of these from the model's files.
+        // A vendor's server generates by itself, and reads none of the settings that Enginery would apply from the
+        // model's files.
         EngineKind::Export(export) => {
             let cause = format!("is not applied by {}", export.runtime);
             unapplied.extend(decoding.applied.iter().map(|key| UnappliedKey { key, cause: cause.clone() }));

@@ -6,14 +6,15 @@ use enginery_model::files::CONFIG;
 use enginery_model::{Description, Files};
 use serde_json::Value;
 
-/// Keys that 0.1.0 ignored, and with which `transformers` is certain to compute something else. Other refusals, such
-/// as that of `auto_map`, only say that nobody can tell.
+/// Release 0.1.0 ignored these keys, although they certainly change what `transformers` computes. Other keys that a
+/// config is refused for, such as `auto_map`, only make the computation unknown, so an existing engine may keep them.
 const DECISIVE_KEYS: [&str; 4] = ["is_causal", "norm_topk_prob", "scale_attn_weights", "slow_but_exact"];
 
-/// Refuses an engine whose own `config.json` asks for a computation that it does not do. `files` are the engine's, so
-/// no later edit of a spec or a checkpoint can cause this.
+/// Refuses an engine whose own `config.json` asks for a computation that the engine does not do. `files` are the
+/// engine's, so no later edit of a spec or a checkpoint can cause this refusal.
 pub fn require_followed_config(recipe: &Recipe, files: &Files) -> Result<()> {
-    // A ready GGUF was not made from that file, and a vendor's runtime reads it by itself.
+    // Only a compiled GGUF has a precision. A ready GGUF was not made from `config.json`, and a vendor's runtime reads
+    // that file by itself.
     if recipe.precision.is_none() {
         return Ok(());
     }

@@ -9,7 +9,7 @@ use crate::input::PlanInput;
 use crate::inspection::Inspection;
 use crate::problems::{REMOVE_IT, SpecProblems};
 
-/// ggml quantizes a KV cache in blocks of this many values, which must not span two heads.
+/// ggml quantizes a KV cache in blocks of this many values, and a block must not span two heads.
 const KV_BLOCK_SIZE: usize = 32;
 
 pub fn check_model(
@@ -107,7 +107,7 @@ fn refuse_embedding_keys(job: &Job, problems: &mut SpecProblems) {
     }
 }
 
-/// Refuses the limits on a comparison, for a model that has no reference.
+/// Refuses the limits that compare the engine with a reference. It is called for a model that has no reference.
 fn refuse_comparisons(job: &Job, model: &Summary, problems: &mut SpecProblems) {
     let validate = &job.spec.validate;
     let mut refuse_if = |is_set: bool, key: &str| {

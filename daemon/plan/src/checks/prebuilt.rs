@@ -1,6 +1,7 @@
 //! Checks a spec against the prebuilt engine that it names.
 //!
-//! The spec may be shared with the daemon that built the engine. So it may describe the engine, but cannot change it.
+//! The spec may be shared with the daemon that built the engine. So its keys may describe the engine, but cannot change
+//! it.
 
 use enginery_artifact::EngineKind;
 use enginery_artifact::export::ExportRecipe;
@@ -96,7 +97,7 @@ impl PrebuiltCheck<'_> {
         let manifest = &self.prebuilt.manifest;
         let recipe = &manifest.recipe;
         let request = self.job.weights_request();
-        // An export's weights are compared with its launch keys.
+        // For an export, `launch_keys` checks the type of the weights.
         if matches!(request, PrecisionRequest::Unspecified) || matches!(recipe.kind(), EngineKind::Export(_))
         {
             return false;
@@ -125,7 +126,7 @@ impl PrebuiltCheck<'_> {
         }
     }
 
-    /// Checks the keys that need the reference, which is not here.
+    /// Checks the keys that would need a new comparison with the reference, which this host does not have.
     fn gate_keys(&mut self) {
         let job = self.job;
         let validate = &job.spec.validate;
@@ -207,7 +208,8 @@ impl PrebuiltCheck<'_> {
         self.require_equal("serve.flash_attention", self.job.flash_attention(), launch.flash_attention);
     }
 
-    /// Compares the two as JSON, since a spec and an export have different types for some values.
+    /// Refuses the key if the spec sets it to another value than the export was built with. The values are compared as
+    /// JSON, since a spec and an export have different types for some of them.
     fn require_equal(&mut self, key: &str, requested: Option<impl Serialize>, built: impl Serialize) {
         let Some(requested) = requested else { return };
         let built: Value = json!(built);

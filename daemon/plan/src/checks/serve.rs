@@ -83,7 +83,7 @@ fn check_beams(defaults: &Generation, model: &Summary, load: Load, problems: &mu
 fn check_attention_sinks(sinks: usize, inspection: &Inspection, load: Load, problems: &mut SpecProblems) {
     const KEY: &str = "serve.attention_sinks";
     let model = &inspection.contents.summary;
-    // A ready GGUF's architecture has no such key. A model without rotary positions has it as null.
+    // The key `rope` is missing from a ready GGUF's architecture, and null for a model without rotary positions.
     let rope = inspection.contents.architecture.get("rope");
     let scaling = rope.and_then(|rope| rope["scaling"]["type"].as_str());
     if 2 * sinks > load.sequence_length {

@@ -43,7 +43,8 @@ fn check_template(job: &Job, text: &TextProcessor, problems: &mut SpecProblems) 
             let cause = "has no effect on a model without a chat template";
             problems.refuse_at_key("serve.special_tokens", cause, REMOVE_IT);
         }
-        // The gate would miss this: the engine and the reference share the template, and both would still reply.
+        // The gate would not notice a template that drops messages: the engine and the reference share the template,
+        // and both would still reply.
         Some(template) if template.drops_messages() => {
             let cause = "the template leaves the user's message out of the prompt";
             let hint = "the template must write each `message.content`; correct it, or name another";

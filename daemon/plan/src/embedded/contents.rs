@@ -14,7 +14,7 @@ use crate::choices::{CompileChoices, CompileOutput};
 use crate::compilation::Compilation;
 use crate::inspection::{Inspection, RoundingBits};
 
-/// What the scales of a quantized type add to each weight, roughly.
+/// Roughly how many bits the block scales of a quantized type add to each weight.
 const SCALE_BITS: f64 = 0.5;
 
 pub fn plan_gguf(compilation: &Compilation, mut warnings: Vec<String>) -> Result<Inspection, Vec<Problem>> {
@@ -44,8 +44,9 @@ pub fn plan_gguf(compilation: &Compilation, mut warnings: Vec<String>) -> Result
     };
     let coarsest_bits = match quantized_storage {
         Some(storage) if job.reference.is_some() => engine_bits.min(storage.bits()),
-        // Where the integers are kept, only the kernels' rounding of activations is left. The conversion check
-        // allows more for that than the limits of int8 would.
+        // Where the checkpoint's integers are kept, the only error left is the kernels' rounding of activations. The
+        // conversion check allows more for that error than the limits of int8 would, so the width is capped at that of
+        // q6_k.
         Some(_) if engine_bits < 8 && precision.as_stored => {
             mixed_bits(&matrices, |matrix| types.contains_key(&matrix.name)).min(Format::Q6K.bits())
         }
@@ -62,8 +63,9 @@ pub fn plan_gguf(compilation: &Compilation, mut warnings: Vec<String>) -> Result
     Ok(Inspection { contents, choices, text: None, bits, reference: None, warnings })
 }
 
-/// Returns the bit width whose default limits suit a mix of types. A type that holds a sixteenth of the weights
-/// counts as one bit wider, and so on: its errors may cost several times its share, but hardly sixteen times.
+/// Returns the bit width whose default gate limits suit a mix of types. This is the narrowest width, except that rare
+/// types count as wider: by one bit if they hold at most 1/16 of the weights, by two at 1/256, and so on. A rare type
+/// may cause several times its share of the error, but hardly sixteen times.
 fn mixed_bits(matrices: &[QuantizableTensor], is_rounded: impl Fn(&QuantizableTensor) -> bool) -> u32 {
     let mut weights_by_bits = BTreeMap::<u32, usize>::new();
     for matrix in matrices.iter().filter(|matrix| is_rounded(matrix)) {
@@ -77,6 +79,7 @@ fn mixed_bits(matrices: &[QuantizableTensor], is_rounded: impl Fn(&QuantizableTe
         let rarity = total_weights / weights_at_most_this_wide.max(1);
         effective_bits.push(bits + rarity.max(1).ilog(16));
     }
+    // If no matrix is rounded, the weights count as float32.
     effective_bits.into_iter().min().unwrap_or(32)
 }
 
@@ -103,9 +106,10 @@ fn predict_auto_result(
     bits.clamp(3, 8)
 }
 
-/// Returns the widest type whose default limit on KL is no stricter than the spec's.
+/// Returns the largest bit width whose default limit on KL divergence is no stricter than the spec's `max_kl`.
 fn bits_for_max_kl(job: &Job, model: &Summary) -> u32 {
     for bits in [16, 8, 6, 5, 4] {
+        // The type of the weights is not chosen yet, so its name is empty.
         let default_max_kl = Limits::defaults(model, bits, job.kv_cache("")).max_kl;
         if job.spec.validate.max_kl.is_none_or(|max_kl| default_max_kl >= max_kl) {
             return bits;

@@ -89,11 +89,14 @@ pub fn choose_quantization(
 
 fn choose_precision(compilation: &Compilation, plain: Option<PlainQuant>, is_tuned: bool) -> Precision {
     let model = &compilation.layout.description;
+    // A plain scheme has integers with a scale for each group or channel, as other runtimes do. A GGUF stores it in a
+    // ggml type that can hold the same numbers.
     if let Some(holder) = plain.and_then(PlainQuant::ggml_format) {
         return Precision::new(holder).with_head_for(model);
     }
     let head = if model.embedding.is_some() { Role::Embedding } else { model.head() };
-    // Tuned weights are rounded anew, so the checkpoint's own integers cannot be kept.
+    // A calibration, a plain scheme or `weights: auto` rounds the weights anew, so the checkpoint's own integers cannot
+    // be kept.
     let storage_to_keep = if is_tuned { None } else { compilation.quantized_storage };
     Precision::choose(compilation.job.weights_request(), storage_to_keep, compilation.layout.storage(head))
         .with_head_for(model)
@@ -159,7 +162,7 @@ fn check_budget(
     Err(vec![problem])
 }
 
-/// Warns where ggml's formats differ from the plain form that the spec describes.
+/// Warns where ggml's formats differ from the groups and the activation scales that the spec asks for.
 fn add_rounding_warnings(compilation: &Compilation, plain: Option<PlainQuant>, warnings: &mut Vec<String>) {
     if let Some(plain) = plain
         && plain.granularity != Granularity::Group(32)

@@ -16,11 +16,11 @@ use crate::target::ResolvedTarget;
 
 /// What the driver takes of a GPU's memory.
 const DRIVER_BYTES: u64 = 512 << 20;
-/// Below this size, the ranks of a tensor split spend most of their time waiting for each other.
+/// If an engine is smaller than this, the ranks of a tensor split spend most of their time waiting for each other.
 const MIN_TENSOR_SPLIT_BYTES: u64 = 2 << 30;
 
 /// The families whose tensor split is tested, as configs and as GGUFs name them. A ready GGUF may have no reference
-/// that would reveal a wrong split, and BLOOM's does give wrong logits.
+/// that would reveal a wrong split, and a tensor split of BLOOM does give wrong logits.
 const TENSOR_SPLIT_FAMILIES: [&str; 17] = [
     "llama",
     "mistral",
@@ -67,6 +67,8 @@ pub fn choose_split(
 
 /// Returns the memory that each device needs for weights of this size, under the spec's own split.
 pub fn device_memory_for(job: &Job, hardware: Hardware, model: &Summary, weights_bytes: u64) -> u64 {
+    // The type of the weights is not chosen yet, so its name is empty. The warnings are dropped, because the plan
+    // chooses the load again.
     let load = choose_load(job, model, "", &mut Vec::new());
     let stages = stage_memory(job, hardware, model, load, &job.split(Split::default()), weights_bytes);
     stages.into_iter().map(RankMemory::total).max().unwrap_or_default()
@@ -95,6 +97,7 @@ fn stage_memory(
 ) -> Vec<RankMemory> {
     let cache_bytes =
         if model.embedding.is_some() { 0 } else { kv_cache_bytes(model, load.kv_cache, load.cells()) };
+    // Without the weights and the KV cache, the estimate leaves the buffers that each rank needs in full.
     let compute_bytes = estimate_memory(model, 0, load).serve_bytes.saturating_sub(cache_bytes);
     let overhead_bytes = match hardware {
         Hardware::Cpu => embedded_serving(job, model, load).prefix_cache_bytes,
@@ -115,7 +118,8 @@ fn stage_memory(
 }
 
 /// Whether ggml has a flash attention kernel for heads of this size. Without one, attention falls back to the CPU, and
-/// a tensor split aborts. Sizes past 256 have further conditions. Metal's sizes do not matter, as a Mac has one GPU.
+/// a tensor split aborts. Sizes past 256 are left out for CUDA and ROCm, because their kernels have further conditions.
+/// Metal's sizes do not matter, as a Mac has one GPU.
 fn has_flash_attention(hardware: Hardware, head_size: usize) -> bool {
     match hardware {
         Hardware::Cuda | Hardware::Rocm => [40, 64, 72, 80, 96, 112, 128, 256].contains(&head_size),
@@ -132,7 +136,7 @@ struct GgmlRules<'a> {
 }
 
 impl GgmlRules<'_> {
-    /// Says why a split that works is of no use.
+    /// Says why a valid split would only be slower than one device, or returns `None` if it may help.
     fn slowdown_reason(&self, split: &Split, device_memory: Option<u64>) -> Option<&'static str> {
         let unsplit_bytes = self.stage_memory(&Split::default())[0].total();
         let fits_one_device = device_memory.is_some_and(|capacity| unsplit_bytes <= capacity);
@@ -217,7 +221,7 @@ impl SplitRules for GgmlRules<'_> {
         stage_memory(self.job, self.hardware, &self.contents.summary, self.load, split, self.contents.bytes)
     }
 
-    /// A pipeline of as many stages may work where a tensor split does not.
+    /// Suggests a pipeline with the same number of ranks, which may work where a tensor split does not.
     fn alternative(&self, split: &Split) -> Option<String> {
         let by_layers = Split { pipeline: split.tensor * split.pipeline * split.expert, ..Split::default() };
         if split.tensor > 1 && self.violations(&by_layers).is_empty() {

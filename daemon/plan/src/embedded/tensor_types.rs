@@ -42,7 +42,7 @@ struct TypeAssigner<'a> {
 
 struct Assignment {
     format: Format,
-    /// The spec key that made it.
+    /// The spec key that gave the tensor this type.
     key: String,
 }
 
@@ -59,6 +59,8 @@ impl<'a> TypeAssigner<'a> {
         }
     }
 
+    /// Finds the GGUF tensor that holds only the matrix with this role. A role says which weight of the model a matrix
+    /// is, such as the embedding, whatever a file calls it.
     fn stack_of(&self, role: Role) -> Option<&'a QuantizableTensor> {
         self.matrices.iter().find(|matrix| matrix.roles == [role])
     }

@@ -28,13 +28,14 @@ pub fn plan_export(compilation: &Compilation, mut warnings: Vec<String>) -> Resu
     let writer = choose_writer(compilation);
     let (scheme, scheme_problems) = match choose_scheme(compilation, writer) {
         Ok(scheme) => (scheme, Vec::new()),
-        // The other checks go on with a stand-in, so that one error shows all problems.
+        // The other checks go on with an unquantized scheme as a stand-in, so that one error shows all problems.
         Err(problems) => (Scheme::unquantized(FloatType::Float16), problems),
     };
     let unsplit = ExportLayout { writer, scheme, split: single_rank_split(compilation, writer) };
     check_runtime_takes_model(compilation, &unsplit)?;
 
     let summary = Summary { ignored_window: ignored_window(compilation), ..model.into() };
+    // An export has no ggml type, so the name of that type is empty.
     let load = choose_load(job, &summary, "", &mut warnings);
     let rules = VendorRules { job, model, writer, scheme, load };
     let chosen =
@@ -95,14 +96,15 @@ fn check_runtime_takes_model(compilation: &Compilation, artifact: &ExportLayout)
     Err(vec![compilation.job.key_problem("target.runtime", &cause, hint)])
 }
 
-/// Returns the model's sliding window if the runtime does not apply it. vLLM applies every one, and the others none.
+/// Returns the model's sliding window if the runtime does not apply it. Only vLLM applies sliding windows.
 fn ignored_window(compilation: &Compilation) -> Option<usize> {
     let model = &compilation.layout.description;
     let size = model.window.as_ref()?.size;
     if compilation.target.runtime != Runtime::Vllm && size < model.positions { Some(size) } else { None }
 }
 
-/// `split` is `None` if the spec's split has problems of its own.
+/// Checks the options that depend on the model, the split or the load. `split` is `None` if the spec's split has
+/// problems of its own.
 fn check_options(
     compilation: &Compilation,
     artifact: &ExportLayout,
@@ -133,7 +135,8 @@ fn check_options(
     problems.into_vec()
 }
 
-/// TensorRT-LLM shares the head with the embedding only where a rank has equal tensors for the two.
+/// Whether the head and the embedding can be one tensor. TensorRT-LLM allows that only where each rank has the same
+/// part of both.
 fn can_share_head(writer: Writer, split: &Split) -> bool {
     match writer {
         Writer::TensorRt { .. } => {
@@ -174,7 +177,8 @@ fn choose_calibration(
     let rounds_weights = !artifact.forms(&layout.description).is_empty();
     let is_fresh_int4 =
         scheme.weights.is_some_and(|plain| plain.numbers == NumberType::Int4) && quantized_storage.is_none();
-    // Static scales use a calibration text too. Without those, the spec's text can only be meant for the weights.
+    // Static scales use a calibration text too. If the scheme has no static scales, the spec's text can only be meant
+    // for the weights.
     let has_text_for_weights = spec.calibration.is_some() && !scheme.has_static_scales();
     let wants_gptq = is_fresh_int4 || spec.correct_drift.is_some() || has_text_for_weights;
     let method = spec.method.unwrap_or(if rounds_weights && wants_gptq { Method::Gptq } else { Method::Rtn });
@@ -240,10 +244,11 @@ fn predict_contents(layout: &ModelLayout, artifact: &ExportLayout, summary: Summ
     }
 }
 
-/// Returns the width of the coarsest rounding between the reference and the export.
+/// Returns the bit width of the coarsest rounding between the gate's reference and the export.
 fn rounding_bits(compilation: &Compilation, export: &ExportRecipe) -> u32 {
     if compilation.job.reference.is_none() {
-        // Integers that are kept lose nothing against their own checkpoint.
+        // Integers that are kept as stored lose nothing against their own checkpoint, so they get the limits of 8 bits
+        // whatever their width.
         return if export.artifact.scheme.as_stored { 8 } else { export.bits_for_limits() };
     }
     match compilation.quantized_storage {

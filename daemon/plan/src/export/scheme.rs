@@ -1,6 +1,7 @@
 //! Turns a spec's `quantization` into an export's file format and number formats.
 //!
-//! A form that the runtime does not have is refused. No other form is ever put in its place.
+//! A form is one way to quantize: a number type, and which weights share a scale. A form that the runtime does not have
+//! is refused. No other form is ever put in its place.
 
 use std::collections::HashSet;
 
@@ -56,7 +57,8 @@ fn packing_to_keep(compilation: &Compilation) -> Option<Packing> {
     }
 }
 
-/// Groups whose size the spec leaves open get the first of [`GROUP_SIZES`], until the split is known.
+/// Chooses the number formats of the weights, the activations and the KV cache. If the spec leaves the group size open,
+/// the scheme has the first of [`GROUP_SIZES`] until the split is known.
 pub fn choose_scheme(compilation: &Compilation, writer: Writer) -> Result<Scheme, Vec<Problem>> {
     let spec = &compilation.job.spec.quantization;
     let mut scheme = Scheme::unquantized(choose_dtype(compilation));
@@ -100,7 +102,8 @@ fn set_rounding(scheme: &mut Scheme, compilation: &Compilation, writer: Writer, 
     let spec = &compilation.job.spec.quantization;
     let is_tensorrt = matches!(writer, Writer::TensorRt { .. });
     let is_fp8 = numbers == NumberType::Fp8;
-    // TensorRT-LLM's FP8 has one scale for the weights, and one for the activations.
+    // Scales are per token and per channel by default, except in TensorRT-LLM's FP8, which has one scale for a tensor's
+    // weights and one for its activations.
     let fine_by_default = !(is_tensorrt && is_fp8);
     let per_token = spec.activations.and_then(|activations| activations.per_token).unwrap_or(fine_by_default);
     let per_channel =
@@ -146,7 +149,7 @@ fn choose_dtype(compilation: &Compilation) -> FloatType {
     let lacks_float16 = target.runtime == Runtime::Vllm && !vllm::takes_float16(&layout.description);
     match layout.storage(Role::Embedding) {
         Storage::Bfloat16 if has_bfloat16 => FloatType::Bfloat16,
-        // The kernels for quantized weights take 16 bits.
+        // The kernels for quantized weights need 16-bit floats, so only an unquantized export keeps float32.
         Storage::Float32 if !is_quantized => FloatType::Float32,
         _ if lacks_float16 && has_bfloat16 => FloatType::Bfloat16,
         _ if lacks_float16 && !is_quantized => FloatType::Float32,
@@ -158,7 +161,7 @@ fn choose_dtype(compilation: &Compilation) -> FloatType {
 fn stored_form(compilation: &Compilation) -> Result<Option<PlainQuant>, Vec<Problem>> {
     let Compilation { job, layout, .. } = *compilation;
     let model = &layout.description;
-    // Any quantized scheme tells which tensors an export rounds.
+    // Every quantized scheme rounds the same matrices of the layers, so an arbitrary one serves to list them.
     let any_quantized = Scheme {
         weights: Some(PlainQuant {
             numbers: NumberType::Int8,
@@ -172,7 +175,8 @@ fn stored_form(compilation: &Compilation) -> Result<Option<PlainQuant>, Vec<Prob
     if matrices.iter().all(|role| !layout.storage(*role).is_quantized()) {
         return Ok(None);
     }
-    // The widest matrix decides, because a group as long as the rows of a narrow matrix is still a group.
+    // The matrix with the longest rows decides the form. In a narrower one, a group may fill a whole row, and would be
+    // mistaken for a scale per channel.
     let widest = matrices.iter().copied().max_by_key(|role| model.shape(*role).1);
     if let Some(form) = widest.and_then(|role| matrix_form(layout, role))
         && matrices.iter().all(|role| has_form(layout, *role, form))

@@ -23,7 +23,8 @@ pub struct VendorRules<'a> {
 }
 
 impl VendorRules<'_> {
-    /// Returns the artifact for this split. If the spec leaves the group size open, it gets the largest that works.
+    /// Returns the layout of the export's files for this split. If the spec leaves the group size open, the layout has
+    /// the largest size that works.
     pub fn artifact(&self, split: &Split) -> ExportLayout {
         if self.job.spec.quantization.group_size.is_some() || self.scheme.as_stored {
             return ExportLayout { writer: self.writer, scheme: self.scheme, split: split.clone() };
@@ -108,9 +109,11 @@ impl SplitRules for VendorRules<'_> {
         let cells = load.batch_size.saturating_mul(load.sequence_length);
         let active_width =
             model.feed_forward * model.experts.map_or(1, |experts| experts.used) / split.tensor;
+        // Each token of a step is estimated to hold three feed-forward vectors and eight hidden ones.
         let activation_bytes = float_bytes * cells.min(STEP_TOKENS) * (3 * active_width + 8 * model.hidden);
         let logit_bytes = 8 * load.batch_size * model.vocabulary;
         let kv_value_bytes = if scheme.kv_cache.is_some() { 1 } else { float_bytes };
+        // A cell holds one token's key and value.
         let cell_bytes_per_layer =
             2 * split.kv_heads(model) / split.tensor * model.head_size * kv_value_bytes;
 
@@ -126,7 +129,7 @@ impl SplitRules for VendorRules<'_> {
         stages
     }
 
-    /// Another group size may divide where the spec's does not.
+    /// Suggests another group size, if the split would cut through groups of the spec's size.
     fn alternative(&self, split: &Split) -> Option<String> {
         let artifact = self.artifact(split);
         let can_regroup =

@@ -1,4 +1,4 @@
-//! What vLLM refuses to load, although the files' format can hold it. The rules are those of its version 0.36.
+//! What vLLM refuses to load, although the files' format can hold it. The rules are those of vLLM 0.36.
 
 use enginery_compiler::export::{FloatType, Packing, Scheme, Writer};
 use enginery_compiler::quantize::{Granularity, PlainQuant};
@@ -54,7 +54,7 @@ impl VllmExport<'_> {
             let hint = "the nearest form is `{weights: int8, symmetric: true}`";
             return Some(self.refusal("quantization", "int8 with zero points on ROCm", hint));
         }
-        // Only vLLM's kernel for CUDA takes experts without groups.
+        // Only vLLM's CUDA kernel takes experts that have a scale for each channel instead of each group.
         if self.model.experts.is_some()
             && weights.granularity == Granularity::Channel
             && let Some(hardware @ (Hardware::Cpu | Hardware::Rocm)) = self.hardware

@@ -62,7 +62,8 @@ pub fn inspect_checkpoint(
     Ok(inspection)
 }
 
-/// Reads the checkpoint's layout. If sequences of this length need LongRoPE's long factors, `changes` gets them.
+/// Reads the checkpoint's layout. If sequences of this length need LongRoPE's long factors, it sets
+/// `changes.long_context`, and the layout has those factors.
 pub fn layout_for_length(
     length: Option<usize>,
     parts: &WeightsMetadata,

@@ -105,7 +105,8 @@ fn measure_precision(parts: &WeightsMetadata, tables: &[&GgufMetadata]) -> Resul
         return Err(Problem::malformed(&parts.headers[0].file, "it has no tensors").into());
     };
     let stored_bits = (share.bytes.saturating_mul(8) / share.weights.max(1)) as u32;
-    // Types such as q4_1 spend a whole bit of each weight on a scale and a minimum.
+    // The division drops the fraction of a bit that scales add to each weight. Types such as q4_1 add a whole bit, for
+    // a scale and a minimum, so that bit is subtracted.
     let bits = stored_bits - u32::from(main_type.ends_with("_1"));
     Ok((TypeNames { head: head_type.unwrap_or(main_type.clone()), weights: main_type }, bits))
 }

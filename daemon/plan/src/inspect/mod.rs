@@ -72,7 +72,8 @@ fn add_reference(
     Ok(())
 }
 
-/// A ready GGUF can replace an unsupported model, but not an unsupported reference.
+/// Corrects the hints for an unsupported reference. They suggest a ready GGUF, which can replace a model but not a
+/// reference.
 fn with_reference_hints(mut problems: Vec<Problem>) -> Vec<Problem> {
     for Problem { hint, .. } in &mut problems {
         *hint = hint.replace("name a ready GGUF of it in `model.file`", "remove `validate.reference`");

@@ -245,6 +245,7 @@ impl Turn {
 pub fn parse(body: &[u8]) -> Result<ClientRequest, Rejection> {
     static KEYS: LazyLock<Vec<String>> = LazyLock::new(field_names::<MessagesRequest>);
     let mut fields = Fields::parse(body)?;
+    // The field is accepted and ignored, since prefixes are cached anyway.
     fields.0.shift_remove("cache_control");
     let known = fields.take_group(&KEYS)?;
     fields.refuse_remaining(&*KEYS)?;

@@ -47,7 +47,7 @@ pub struct ReplyParser {
     state: State,
     /// The text whose kind is not known yet.
     buffer: String,
-    /// The tags and separators since the last text or call. They are text after all if no call follows.
+    /// The tags and separators since the last text or call. If no call follows, they turn out to be ordinary text.
     skipped: String,
     has_reasoned: bool,
 }
@@ -198,6 +198,7 @@ impl ReplyParser {
                 } else if call_syntax?.layout == ToolCallLayout::Named {
                     Some(State::BetweenCalls)
                 } else {
+                    // The scanner starts inside the object that holds the call.
                     Some(State::AfterArguments(JsonScanner { depth: 1, ..scanner }))
                 }
             }

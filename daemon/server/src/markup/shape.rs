@@ -36,7 +36,8 @@ impl ReplyShape {
         tags.into_iter().filter_map(|tag| tokenizer.id(tag)).collect()
     }
 
-    /// A random id for a call. Mistral's templates accept only nine letters and digits, so those get no prefix.
+    /// A random id for a call. Mistral's templates accept only nine letters and digits, so the ids for such a model get
+    /// no prefix.
     pub fn new_call_id(&self, prefix: &str) -> Option<String> {
         let random_text = |length| Alphanumeric.sample_string(&mut rand::rng(), length);
         let is_mistral = self.call_syntax?.opens == ["[TOOL_CALLS]"];

@@ -74,12 +74,13 @@ pub(crate) fn take_chat(fields: &mut Fields) -> Result<Chat, Rejection> {
 }
 
 fn parse_message(mut fields: Map<String, Value>, path: &str) -> Result<Value, Rejection> {
-    // Clients send a reply back as they got it, with their library's empty fields and its copy of the content.
+    // Clients send a reply back as they got it, with their library's empty fields and `parsed`, which is the library's
+    // copy of the content.
     fields.retain(|key, value| {
         let is_empty = value.is_null() || (*value == json!([]) && key != "content");
         !is_empty && key != "parsed"
     });
-    // Some servers send the same text under both names.
+    // Some servers send the reasoning under both names, and clients send both back.
     if fields.get("reasoning") == fields.get("reasoning_content") {
         fields.shift_remove("reasoning");
     }
@@ -111,8 +112,8 @@ fn parse_message(mut fields: Map<String, Value>, path: &str) -> Result<Value, Re
     Ok(message)
 }
 
-/// OpenAI sends a call's arguments as JSON in a text, and templates expect the object. What a model has
-/// left unfinished stays a text.
+/// OpenAI sends a call's arguments as JSON in a text, and templates expect the object. Arguments that are not valid
+/// JSON, as when a model left them unfinished, stay a text.
 pub fn parse_calls(mut calls: Vec<Map<String, Value>>) -> Value {
     for arguments in calls.iter_mut().filter_map(|call| call.get_mut("function")?.get_mut("arguments")) {
         if let Some(parsed) = arguments.as_str().and_then(|text| exact_json::parse(text).ok()) {

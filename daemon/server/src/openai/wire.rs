@@ -195,7 +195,8 @@ impl AssistantMessage {
 }
 
 impl Token {
-    /// A special token has no bytes, and a part of a character has no text: both are spelt out.
+    /// Describes a token. A special token has no bytes, so it is shown by its spelling. A part of a character is not
+    /// valid UTF-8, so it is shown as `bytes:` with hex escapes.
     fn new(tokenizer: &Tokenizer, (id, logprob): (u32, f32)) -> Self {
         let (bytes, spelling) =
             tokenizer.piece(id).map_or((&[][..], ""), |piece| (&piece.bytes, &piece.spelling));

@@ -59,7 +59,8 @@ impl DeltaWriter {
         match event {
             ParsedEvent::End(_) => {}
             ParsedEvent::PromptLogprobs(mut logprobs) => {
-                // Nothing precedes the first token, so it has no log-probability.
+                // Nothing precedes the first token, so it has no log-probability. NaN marks that, and is written as
+                // null.
                 logprobs.insert(
                     0,
                     TokenLogprobs { token: reply.prompt[0], logprob: f32::NAN, top_logprobs: Vec::new() },

@@ -1,7 +1,8 @@
-//! Where a prompt has only whole messages, so that the prefix cache may end its reuse there.
+//! Finds a prompt's boundaries: the token positions that have only whole messages before them. The prefix cache may end
+//! its reuse only at a boundary.
 //!
-//! Reuse needs a boundary in both requests. So a chat also gets the boundaries that its previous and its next
-//! request have, or a growing chat would compute some tokens twice.
+//! The cached request and the new one must both have that boundary. So a chat also gets the boundaries that its
+//! previous and its next request have, or a growing chat would compute some tokens twice.
 
 use std::collections::BTreeSet;
 
@@ -9,7 +10,8 @@ use enginery_model::text::prompt::{PromptTrace, TagPosition, content, has_role};
 use enginery_model::text::{ChatEncoder, EncodedPrompt};
 use serde_json::Value;
 
-/// What a template writes before the first message is no whole message, unless it is at least this long.
+/// The text that a template writes before the first message ends in a boundary only if it has at least this many
+/// tokens.
 const MIN_PREAMBLE_TOKENS: usize = 16;
 
 /// The boundaries before and after each token that stands between messages. This works for a raw prompt too.
@@ -47,7 +49,8 @@ impl ChatLayout<'_> {
                     let kept_spaces =
                         common_prefix_bytes(self.text.get(*offset..).unwrap_or_default(), spaces);
                     let length_with_spaces = self.encoded.tokens_before(offset + kept_spaces);
-                    // The last token of a reply that `max_tokens` ended was never computed.
+                    // The last token of a reply that `max_tokens` ended was never fed back to the model, so the cache
+                    // ends one token earlier.
                     boundaries.extend([length, length_with_spaces, length_with_spaces.saturating_sub(1)]);
                 }
                 TagPosition::Start | TagPosition::End => boundaries.push(length),

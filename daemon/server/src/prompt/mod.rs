@@ -41,7 +41,7 @@ impl PromptBuilder {
         Prompt { ids, text: String::new(), boundaries }
     }
 
-    /// A raw prompt is the client's to structure, so its special tokens are parsed.
+    /// Tokenizes a raw prompt. The client writes all of its structure, so special tokens in it are parsed.
     pub fn text_prompt(&self, text: &str) -> Result<Prompt, Rejection> {
         Ok(self.ids_prompt(self.text.tokenizer.encode_prompt(text).map_err(bad_request)?))
     }

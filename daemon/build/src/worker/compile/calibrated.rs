@@ -35,7 +35,8 @@ pub struct CalibratedCompiler<'a> {
 }
 
 impl CalibratedCompiler<'_> {
-    /// Estimates what each matrix would lose in each type. The result stays in the cache, since it suits any goal.
+    /// Estimates what each matrix would lose in each type. The result stays in the cache, since it does not depend on
+    /// the size or the limits that `weights: auto` aims at.
     pub fn measure_sensitivity(&self, observer: &mut dyn ProgressObserver) -> Result<QuantizationLosses> {
         let recipe = &self.writer.opened.source.recipe;
         let RoundingRecipe { method, text, .. } = self.tuning;
@@ -73,7 +74,7 @@ impl CalibratedCompiler<'_> {
         let work = self.open_work(&self.work_folder.join(digest::of_value(types)))?;
         let mut calibration = self.calibration(&work);
         if self.tuning.method == Method::Rtn {
-            // With this method, the text is only for the sensitivity analysis.
+            // Rounding to nearest needs no calibration text. The recipe has one only for the sensitivity analysis.
             calibration.windows = &[];
         }
         let notes = self.run_calibration(calibration, &self.forms(&matrices, types), observer)?;
@@ -99,7 +100,7 @@ impl CalibratedCompiler<'_> {
         self.writer.complete(staging, &contents, sha256)
     }
 
-    /// Work is only saved in the folder while the local checkpoints are unchanged.
+    /// Opens the folder for a calibration's results. They are saved only while the local checkpoints are unchanged.
     fn open_work(&self, folder: &Path) -> Result<WorkFolder> {
         let sources = self.writer.opened.source.folders.clone();
         Ok(WorkFolder::open(folder, move || sources.iter().all(|source| source.confirm_unchanged().is_ok()))?)
@@ -139,8 +140,8 @@ impl CalibratedCompiler<'_> {
         Ok(notes)
     }
 
-    /// Returns the form that each matrix is rounded to. Plain groups are for the layers' matrices that have no type of
-    /// their own.
+    /// Returns what each matrix is rounded to, by its role, which says which weight of the model it is. The spec's own
+    /// groups or channels (`plain`) apply only to the layers' matrices that have no entry in `types`.
     fn forms(&self, matrices: &[QuantizableTensor], types: &TypeOverrides) -> HashMap<Role, QuantTarget> {
         let mut forms = HashMap::new();
         for matrix in matrices {

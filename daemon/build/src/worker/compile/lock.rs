@@ -12,7 +12,8 @@ pub fn lock_folder(folder: &Path) -> Result<File> {
     let inode = |metadata: io::Result<Metadata>| metadata.ok().map(|metadata| metadata.ino());
     loop {
         let lock = open_and_lock(folder).map_err(Error::io(folder))?;
-        // The build that had the lock may have removed the folder.
+        // The build that had the lock may have removed the folder. The lock is then on a deleted folder, and must be
+        // taken again.
         if inode(lock.metadata()) == inode(folder.metadata()) {
             return Ok(lock);
         }

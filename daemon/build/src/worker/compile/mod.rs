@@ -72,7 +72,8 @@ fn compile_calibrated(
         writer.install(staged)
     });
     if result.is_ok() || source.confirm_unchanged().is_err() {
-        // The work is of no further use. `gc` removes what cannot be removed now.
+        // The saved work is of no further use once the engine exists or the checkpoint has changed. `gc` removes what
+        // cannot be removed now.
         let _ = fs::remove_dir_all(&work_folder);
     }
     result

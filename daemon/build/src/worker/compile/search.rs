@@ -15,9 +15,9 @@ use crate::worker::progress::{WithoutSteps, log};
 
 /// Each round aims at this share of the gate's limits.
 const TARGET_USAGE: f64 = 0.9;
-/// The last round aims this low if no engine has passed yet.
+/// The last round aims at this share of the gate's limits if no engine has passed yet.
 const SAFE_USAGE: f64 = 0.25;
-/// An engine that passes and uses this share of the limits ends the search.
+/// An engine that passes and uses at least this share of the gate's limits ends the search.
 const GOOD_USAGE: f64 = 0.8;
 /// A measured share is taken to be within these bounds, so that the next target stays sensible.
 const MIN_USAGE: f64 = 0.1;
@@ -46,6 +46,7 @@ pub fn compile_for_goal(
         TypeAllocator { free_stacks, fixed_types, fixed_bytes: blueprint.bytes() - free_bytes, losses };
     match goal {
         AutoGoal::Size(max_bytes) => {
+            // A target loss of 0 is never reached, so only the size limits the choice.
             compiler.write_gguf(&allocator.allocate(*max_bytes, 0.0).types, Some(losses), observer)
         }
         AutoGoal::Gate(_) => smallest_passing(compiler, &allocator, trial, &mut WithoutSteps(observer)),
@@ -63,12 +64,13 @@ struct TypeAllocator<'a> {
 
 struct Allocation {
     types: TypeOverrides,
-    /// The KL that the sensitivity analysis predicts for the free tensors.
+    /// The KL divergence that the sensitivity analysis predicts for the tensors whose type the spec leaves open.
     expected_loss: f64,
 }
 
 impl TypeAllocator<'_> {
-    /// Spends bytes until the engine has `max_bytes`, or until the expected loss is down to `target_loss`.
+    /// Gives the tensors wider types until the engine has `max_bytes`, or until the expected loss is down to
+    /// `target_loss`.
     fn allocate(&self, max_bytes: u64, target_loss: f64) -> Allocation {
         let budget = max_bytes.saturating_sub(self.fixed_bytes);
         let formats = allocate(&self.free_stacks, self.losses, budget, target_loss);
@@ -84,7 +86,7 @@ impl TypeAllocator<'_> {
 #[derive(Clone, Copy)]
 struct Measurement {
     bytes: u64,
-    /// The engine's share of the tightest limit. Above 1, it fails.
+    /// The largest share of any of the gate's limits that the engine uses. Above 1, the engine fails the gate.
     usage: f64,
 }
 
@@ -99,7 +101,8 @@ impl Measurement {
     }
 }
 
-/// The predicted losses are estimates, so each engine is measured, and the measurement corrects the next target.
+/// Searches for the smallest engine that passes the gate. The predicted losses are estimates, so each engine is
+/// measured, and the measurement corrects the next target.
 fn smallest_passing(
     compiler: &CalibratedCompiler,
     allocator: &TypeAllocator,
@@ -151,7 +154,7 @@ fn measure(
         let (Some(value), Some(limit)) = (check.value, check.limit) else { continue };
         match check.name {
             CheckName::Kl | CheckName::KlP99 => usage = usage.max(value / limit),
-            // Disagreement on the top token grows with the square root of KL.
+            // Disagreement on the top token grows with the square root of KL, so its share is squared to be comparable.
             CheckName::Top1 => usage = usage.max(((1.0 - value) / (1.0 - limit)).powi(2)),
             _ => {}
         }

@@ -23,8 +23,8 @@ use crate::worker::progress::log;
 /// The digest of each file of an engine, by the file's name.
 type FileDigests = BTreeMap<String, String>;
 
-/// Makes the source's engine from one whose recipe differs only in its commands. Returns `None` if there is no such
-/// engine, or if anything fails, since a compile can still succeed.
+/// Makes the source's engine by reusing the weights of one whose recipe differs only in its commands. Returns `None` if
+/// there is no such engine, or if anything fails, since a full compile can still succeed.
 pub fn reuse_weights(
     opened: &OpenSource,
     state: &StateFolder,

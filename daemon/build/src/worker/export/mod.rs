@@ -21,7 +21,8 @@ use super::opened::OpenSource;
 use crate::export::VendorClient;
 use crate::protocol::{ExportRequest, ServerCheck, WorkerRequest, WorkerResult};
 
-/// `source` is `None` for an engine that is adopted.
+/// Builds and gates the export. `source` is `None` for an engine that is adopted, which means that it was built
+/// elsewhere.
 pub fn build(
     request: &WorkerRequest,
     export_request: &ExportRequest,
@@ -54,7 +55,7 @@ pub fn build(
         && !simulated.has_failure()
     {
         let log_file = state.cache("tools").join(format!("{}.log", request.engine));
-        // Each build starts a new log.
+        // Each build starts a new log. There may be no old one to remove.
         let _ = std::fs::remove_file(&log_file);
         if engine_name != request.engine {
             manifest = derive::run_tool(request, export_request, tool, manifest, &log_file, observer)?;
