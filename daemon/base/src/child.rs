@@ -33,8 +33,8 @@ pub struct ChildProcess {
 }
 
 impl ChildProcess {
-    /// Runs `enginery ARGUMENTS` and sends it `request`. Errors call the child by its `role`, and `on_log_line` gets each
-    /// line of its standard error.
+    /// Runs `enginery ARGUMENTS` and sends it `request`. `role` is what errors call the child, such as "build", and
+    /// `on_log_line` gets each line of its standard error.
     pub async fn start(
         role: &'static str,
         arguments: &[&OsStr],
@@ -124,8 +124,8 @@ fn to_json_line(request: &impl Serialize) -> Result<String> {
     }
 }
 
-/// Starts a child without tokio, as a child does for its own children. The new process logs where its parent does, and
-/// lives until the returned standard input is dropped.
+/// Starts a child without tokio, which is how a child process starts children of its own. The new process logs where
+/// its parent does, and lives until the returned standard input is dropped.
 pub fn start_blocking(
     subcommand: &str,
     request: &impl Serialize,
@@ -169,6 +169,7 @@ pub fn exit_with_parent() {
 
 /// Ends this process with SIGKILL. `exit` would run llama.cpp's destructors while its threads are still working.
 pub fn kill_self() {
+    // A process may always signal itself, so there is no error to handle.
     let _ = rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL);
 }
 

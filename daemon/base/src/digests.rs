@@ -13,7 +13,7 @@ use crate::state::write_atomically;
 const MIN_CACHED_BYTES: u64 = 32 << 20;
 const SHA256_HEX_LENGTH: usize = 64;
 
-/// A cache of digests on disk. Each entry is a file that holds a SHA-256 and the stamp of the hashed file.
+/// A cache of digests on disk. Each entry is a file that holds a SHA-256 and the hashed file's [`host::file_stamp`].
 #[derive(Clone)]
 pub struct DigestCache {
     folder: PathBuf,

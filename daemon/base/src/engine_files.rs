@@ -42,7 +42,7 @@ pub fn published_folder(name: &str) -> Option<&str> {
     name.strip_suffix(MANIFEST).filter(|folder| folder.is_empty() || folder.ends_with('/'))
 }
 
-/// Whether a folder among a state folder's engines can have this name.
+/// Whether a folder under `engines/` can have this name: groups of 8 or 16 hex digits, joined by `-`.
 pub fn is_engine_folder_name(name: &str) -> bool {
     name.split('-').all(|part| digest::is_hex(part, &[8, 16]))
 }

@@ -16,7 +16,8 @@ const MAX_OPEN_FILES: u64 = 1 << 16;
 /// gains nothing from a core's second thread.
 pub fn threads() -> usize {
     let allowed = std::thread::available_parallelism().map_or(1, usize::from);
-    // Small virtual machines show two processors as one core, yet gain from both.
+    // Small virtual machines show two processors as one core, yet gain from both. So up to four processors are used
+    // whatever the number of cores.
     System::physical_core_count().map_or(allowed, |cores| cores.max(4).min(allowed))
 }
 

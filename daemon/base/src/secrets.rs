@@ -113,7 +113,8 @@ impl Secret {
     }
 }
 
-/// Refuses a list of keys, which other servers accept here. Splitting would turn a key that happens to hold a comma into weaker ones.
+/// Refuses a list of keys, although other servers accept one in their API key setting. Splitting the value would turn a
+/// key that happens to hold a comma into weaker ones.
 fn require_one_key(name: &str, value: &str) -> Result<()> {
     if value.contains([',', ' ']) {
         return Err(Error::usage(
@@ -140,7 +141,7 @@ pub fn reload_on_sighup() -> Result<()> {
     let mut hangups = signals::subscribe(SignalKind::hangup())?;
     tokio::spawn(async move {
         while hangups.recv().await.is_some() {
-            // A file may lie on a slow mount.
+            // A file may lie on a slow mount, so the reading gets a thread that may block.
             let _ = tokio::task::spawn_blocking(reload_all_files).await;
         }
     });

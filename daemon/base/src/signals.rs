@@ -7,9 +7,9 @@ use crate::error::{Error, Result};
 
 /// Tracks SIGTERM and SIGINT. The first signal asks the server to drain, and a second one to stop at once.
 pub struct ShutdownSignals {
-    /// Is cancelled at the first signal.
+    /// This token is cancelled at the first signal.
     pub drain: CancellationToken,
-    /// Is cancelled at the second signal.
+    /// This token is cancelled at the second signal.
     pub(crate) force_stop: CancellationToken,
 }
 

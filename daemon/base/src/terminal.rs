@@ -14,7 +14,7 @@ pub fn sanitize(text: &str) -> String {
     sanitized
 }
 
-/// Escapes the control characters that remain in JSON text. A JSON writer escapes only the first 32.
+/// Escapes the control characters that remain in JSON text. A JSON writer escapes only those below U+0020.
 pub fn sanitize_json(json: &str) -> String {
     let mut escaped = String::with_capacity(json.len());
     for c in json.chars() {

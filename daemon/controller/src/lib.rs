@@ -1,4 +1,4 @@
-//! Keeps every job true to its spec.
+//! Makes every job build and serve what its spec asks for.
 //!
 //! [`source`] reads the specs, [`store`] records them in SQLite, and [`reconcile`] builds, releases and serves what
 //! they ask for. [`routes`] tells the gateway where to send requests, and [`outbox`] notifies the outside world.

@@ -56,8 +56,8 @@ pub async fn collect_garbage(
     let downloads = ledger.removable_files();
     let names: Vec<&String> = engines.iter().chain(downloads.iter().map(|file| &file.digest)).collect();
 
-    // The database is asked before and after the claims are, because a build whose claim ends in between has left a
-    // row by the second time.
+    // The database is read both before and after the claims are checked. A build that gives up its claim in between has
+    // recorded its engine by the second reading.
     let needed_before = needed_names(state, store).await?;
     let mut garbage = HashMap::new();
     for &name in &names {

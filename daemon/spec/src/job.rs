@@ -150,8 +150,8 @@ impl Job {
         self.spec.serve.as_ref()?.flash_attention.as_ref()?.as_bool()
     }
 
-    /// Whether the gate parses special tokens. Only the user's own cases could spell one, so without those
-    /// `serve.special_tokens` needs no new gate.
+    /// Whether the gate parses special tokens. Only the user's own prompts and cases could contain a special token, so
+    /// without those `serve.special_tokens` needs no new gate.
     pub fn gate_parses_special_tokens(&self) -> bool {
         let Spec { serve, validate, .. } = &self.spec;
         let has_cases = !validate.prompts.is_empty() || validate.eval.is_some();

@@ -89,12 +89,13 @@ impl Job {
         let mut shape = digest::of_value(&(self.origin.to_string(), &self.template, self.weights_format()));
 
         let quantization = Quantization { kv_cache: None, ..self.quantization_without_paths() };
+        // The checkpoint is not known here, so the default method is that for a text generator with float weights.
         let method = quantization.method(true);
         let goal = self.auto_weights_goal(self.reference.as_ref().map(Origin::to_string));
         if !quantization.detail_keys().is_empty() || method != Method::Rtn || goal.is_some() {
             shape = digest::of_value(&(shape, method, Quantization { method: None, ..quantization }, goal));
         }
-        // An export's folder holds its launch command, which has all of these.
+        // An export's folder holds its launch command, which depends on all of these keys.
         if !self.runtime().is_embedded() {
             shape = digest::of_value(&(
                 shape,
@@ -111,14 +112,14 @@ impl Job {
         shape
     }
 
-    /// For `weights: auto`, returns a digest of the goal that the search must meet besides `max_size`. The caller
-    /// chooses what `reference` hashes in place of `validate.reference`.
+    /// For `weights: auto`, returns a digest of the goal that the search must meet besides `max_size`. `reference` is
+    /// the value that stands for `validate.reference` in the digest.
     pub(crate) fn auto_weights_goal(&self, reference: impl Serialize) -> Option<String> {
         let Spec { target, parallelism, quantization, validate, .. } = &self.spec;
         if !quantization.is_auto() {
             return None;
         }
-        // The search has not chosen a type for the weights yet.
+        // The search has not chosen a type for the weights yet, so the type's name is empty.
         let kv_cache = self.kv_cache("");
         if let Some(memory) = &target.memory {
             let bytes = quantization::parse_size(memory);

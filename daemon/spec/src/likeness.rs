@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use crate::job::Job;
 
-/// The facts by which two specs are compared. Both must come from jobs, or both from outlines, as the digests differ.
+/// The facts by which two specs are compared. The traits of both specs must come from jobs, or both from outlines,
+/// because the two compute their digests differently.
 pub struct SpecTraits {
     /// A digest of all that a build depends on.
     pub inputs: String,
@@ -38,7 +39,8 @@ impl SpecTraits {
     }
 }
 
-/// The evidence that a spec continues a job. The fields are ordered from the strongest, which the derived `Ord` uses.
+/// The evidence that a spec continues a job. The fields are ordered from the strongest evidence to the weakest, because
+/// the derived `Ord` compares them in that order.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Likeness {
     same_inputs: bool,

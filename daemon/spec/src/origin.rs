@@ -36,7 +36,7 @@ pub enum Origin {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct EnginePin {
     pub id: String,
-    /// The SHA-256 of the manifest, which holds that of every other file.
+    /// The SHA-256 of the manifest, which in turn lists the SHA-256 of every other file.
     pub digest: String,
 }
 

@@ -81,7 +81,8 @@ impl Outline {
         Ok(Self(values))
     }
 
-    /// Whether it depends on the kind of checkpoint if the two outlines give the same engine.
+    /// Whether the outlines differ in the weights' type or the method. The defaults of those keys depend on the kind of
+    /// checkpoint, so only a plan can then tell whether both give the same engine.
     pub fn differs_by_checkpoint(&self, other: &Self) -> bool {
         [WEIGHTS, METHOD].into_iter().any(|key| self.0.get(key) != other.0.get(key))
     }
@@ -274,6 +275,7 @@ fn origins_with_relative_paths(job: &Job) -> Vec<(String, &Origin)> {
 /// Adds the method and the goal of `weights: auto` as far as they follow from other keys. The defaults that depend on
 /// the checkpoint are left to [`Outline::with_defaults`].
 fn add_implied_quantization(job: &Job, values: &mut ValuesByKey) {
+    // `false` leaves out the default that applies only to a text generator with float weights.
     let method = job.spec.quantization.method(false);
     if method != Method::Rtn {
         values.insert(METHOD.into(), json!(method));

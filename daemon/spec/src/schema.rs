@@ -39,7 +39,7 @@ fn simplify(schema: &mut Value) {
             _ => {}
         }
     }
-    // The help text names the real defaults, which depend on the model.
+    // `default` is dropped because the real defaults depend on the model. The help text names them.
     keywords.retain(|keyword, _| keyword != "format" && keyword != "default");
 
     if let Some(Value::Array(alternatives)) = keywords.get("anyOf")

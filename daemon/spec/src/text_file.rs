@@ -9,7 +9,7 @@ use enginery_model::files::{decode_text, read_limited};
 
 pub const MAX_SPEC_BYTES: u64 = 1 << 20;
 
-/// The longest character in UTF-8 and in UTF-16.
+/// The most bytes that one character takes, in UTF-8 and in UTF-16.
 const MAX_CHARACTER_BYTES: usize = 4;
 
 /// The start of a file that may be longer.

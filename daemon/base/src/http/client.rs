@@ -15,7 +15,8 @@ pub fn client(
     })
 }
 
-/// Configures a client for plain HTTP. It then does not read the system's certificates, which a small container may not have.
+/// Configures a client for plain HTTP. The client then does not read the system's certificates, which a small container
+/// may not have.
 pub fn without_tls(builder: reqwest::ClientBuilder) -> reqwest::ClientBuilder {
     builder.tls_certs_only([])
 }

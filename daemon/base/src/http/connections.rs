@@ -21,8 +21,8 @@ use hyper_util::service::TowerToHyperService;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-/// The time that a client has to send a request's headers, which also limits how long a connection can be idle. It is
-/// longer than proxies keep theirs, so that the proxy closes first.
+/// The time that a client has to send a request's headers, which also limits how long a connection can be idle. Proxies
+/// keep idle connections for less time than this, so the proxy is the one that closes.
 pub const HEADER_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Accepts connections until `stop` is cancelled, and returns once the requests in flight are answered.

@@ -76,8 +76,8 @@ impl AccessGuard {
             .layer(middleware::from_fn(translate_anthropic_errors))
     }
 
-    /// Guards against DNS rebinding. A web page can point its own domain at this machine, so only listed names pass. It
-    /// cannot do that with an IP address.
+    /// Guards against DNS rebinding. A web page can point its own domain at this machine, so only listed names pass. An
+    /// IP address always passes, because a page cannot rebind one.
     fn check_host(&self, host: &str) -> Result<(), Rejection> {
         let name = host.parse::<Authority>().map(|host| host.host().to_lowercase()).unwrap_or_default();
         let name = name.trim_matches(['[', ']']).trim_end_matches('.');
@@ -147,7 +147,7 @@ async fn check_request(
     request: Request,
     next: Next,
 ) -> Result<Response, Rejection> {
-    // Probes need no key. A webhook has its own signature, and comes through a tunnel under any host name.
+    // Health probes need no key. A webhook has its own signature, and comes through a tunnel under any host name.
     let path = request.uri().path();
     if path == "/healthz" || path == "/readyz" || path.starts_with("/hooks/") {
         return Ok(next.run(request).await);

@@ -20,6 +20,7 @@ pub async fn serve(
     let server = serve_connections(listener, router, &signals.drain, HEADER_TIMEOUT);
     let drain_deadline = async {
         signals.drain.cancelled().await;
+        // The time-out and a second signal both end the wait, so it does not matter which came.
         let _ = tokio::time::timeout(drain_timeout, signals.force_stop.cancelled()).await;
     };
     tokio::select! {

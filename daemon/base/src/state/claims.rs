@@ -15,7 +15,7 @@ use super::folder::StateFolder;
 #[derive(Clone, Default)]
 pub struct Claims(Arc<Mutex<Vec<File>>>);
 
-/// Proof that an item has no claim. No process can claim it while this value lives.
+/// Proof that an engine or a downloaded file has no claim. No process can claim it while this value lives.
 pub struct Unclaimed {
     /// The time since the last claim or [`touch`].
     pub age: Duration,
@@ -35,6 +35,7 @@ impl Claims {
 
 fn take_claim(path: &Path) -> Option<File> {
     let file = open_lock_file(path).ok()?;
+    // If the time cannot be set, the item only seems to have been unused for longer.
     let _ = file.set_modified(SystemTime::now());
     file.lock_shared().ok()?;
     Some(file)
@@ -43,6 +44,7 @@ fn take_claim(path: &Path) -> Option<File> {
 /// Records a use of the item. Retention counts from the last use.
 pub fn touch(state: &StateFolder, name: &str) {
     if let Ok(file) = open_lock_file(&claim_path(state, name)) {
+        // If the time cannot be set, the item only seems to have been unused for longer.
         let _ = file.set_modified(SystemTime::now());
     }
 }

@@ -23,11 +23,11 @@ pub fn write_atomically(path: &Path, contents: &[u8]) -> Result<()> {
     fs::create_dir_all(parent).map_err(Error::io(parent))?;
     let mut temporary = tempfile::Builder::new()
         .prefix(TEMPORARY_PREFIX)
-        // The umask decides, as for any new file.
+        // With this mode the umask decides the permissions, as for any new file.
         .permissions(Permissions::from_mode(0o666))
         .tempfile_in(parent)
         .map_err(Error::io(parent))?;
-    // Not every file system has locks.
+    // Not every file system has locks, so a failure to lock is ignored.
     let _ = temporary.as_file().try_lock();
     temporary.write_all(contents).map_err(Error::io(path))?;
     temporary.as_file().sync_all().map_err(Error::io(path))?;

@@ -11,7 +11,8 @@ use super::files::open_lock_file;
 use crate::error::{Error, Result};
 use crate::{engine_files, host};
 
-/// The disk space that is reserved for the database. It is twice what SQLite's log grows to.
+/// The size of the ballast, a file that reserves disk space for the database. It is twice what SQLite's write-ahead log
+/// grows to.
 const BALLAST_BYTES: u64 = 8 << 20;
 
 /// The absolute path of a state folder.
@@ -113,6 +114,8 @@ impl StateFolder {
     pub fn update_ballast(&self) {
         let Some(disk) = host::disk(&self.0) else { return };
         let path = self.0.join("ballast");
+        // The gap between the two limits keeps the file from being deleted and written in turn. A failure is ignored,
+        // because the ballast is only a precaution.
         if disk.free < BALLAST_BYTES / 4 {
             let _ = fs::remove_file(path);
         } else if disk.free > 4 * BALLAST_BYTES && !path.exists() {

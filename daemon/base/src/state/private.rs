@@ -88,7 +88,8 @@ pub fn restrict_to_owner(path: &Path) -> Result<()> {
     }
     match fs::set_permissions(path, Permissions::from_mode(mode & !SHARED_BITS)) {
         Ok(()) => Ok(()),
-        // Nothing new can be put on a read-only disk, and SQLite removes its log as it closes.
+        // A read-only disk gets no new data to protect. A file can also vanish meanwhile, as SQLite removes its log
+        // when it closes.
         Err(cause) if matches!(cause.kind(), ErrorKind::ReadOnlyFilesystem | ErrorKind::NotFound) => Ok(()),
         Err(cause) => Err(Error::new(
             ErrorClass::Denied,

@@ -52,6 +52,7 @@ impl StateFolder {
         for entry in state_entries.chain(other_entries).flatten() {
             if entry.file_name().to_string_lossy().starts_with(TEMPORARY_PREFIX) && is_unlocked(entry.path())
             {
+                // If this fails, the next cleanup tries again.
                 let _ = fs::remove_file(entry.path());
             }
         }

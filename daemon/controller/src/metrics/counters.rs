@@ -82,6 +82,7 @@ impl Metrics {
         self.first_token_seconds
             .get_or_create(&self.job_labels(job, None))
             .observe(reply.first_token_seconds);
+        // The first token is timed above, so the rate counts only the tokens after it.
         if reply.completion_tokens > 1 && reply.decode_seconds > 0.0 {
             let rate = (reply.completion_tokens - 1) as f64 / reply.decode_seconds;
             self.tokens_per_second.get_or_create(&self.job_labels(job, None)).observe(rate);

@@ -1,4 +1,4 @@
-//! Answers a scrape, for which it reads the gauges from the daemon's current state.
+//! Answers a Prometheus scrape. The gauges are read from the daemon's current state each time.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;

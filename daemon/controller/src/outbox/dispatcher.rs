@@ -24,7 +24,8 @@ const MAX_STATUS_AGE_MILLISECONDS: i64 = 86_400_000;
 pub struct Dispatcher {
     target: Arc<NotificationTarget>,
     store: Store,
-    /// This keeps a message that cannot be deleted, as on a full disk, from being sent again.
+    /// The id of the last message that was delivered or given up. If that message cannot be deleted, as on a full disk,
+    /// this keeps it from being sent again.
     last_finished_id: Option<i64>,
 }
 
@@ -40,7 +41,7 @@ impl Dispatcher {
         Self { target, store, last_finished_id: None }
     }
 
-    /// Never returns.
+    /// Delivers messages as they become due. It never returns.
     pub async fn run(mut self) {
         loop {
             let delay = self.dispatch_next().await.unwrap_or_else(|error| {
@@ -112,7 +113,7 @@ impl Dispatcher {
         let delay = requested_delay.unwrap_or(0).clamp(backoff, MAX_DELAY_MILLISECONDS);
         tracing::warn!("{}: {cause}; trying again in {} s", self.target.name, delay / 1000);
         self.store.postpone_message(message.id, now() + delay, cause).await?;
-        // The other streams go to the same host and would meet the same rate limit, so they wait too.
+        // The target's other messages would meet the same rate limit, so the whole dispatcher waits.
         if requested_delay.is_some() || *status == Some(StatusCode::TOO_MANY_REQUESTS) {
             tokio::time::sleep(Duration::from_millis(delay as u64)).await;
         }

@@ -115,9 +115,10 @@ fn public_host(location: &WebLocation) -> Option<GitHost> {
     }
 }
 
-/// Returns the endpoint for a repository's statuses, or `None` if its location does not tell.
+/// Returns the endpoint for a repository's statuses, or `None` if it cannot be derived from the location.
 fn statuses_url(host: GitHost, location: &WebLocation, api_root: Option<Url>) -> Option<Url> {
-    // Only GitLab has nested groups. Elsewhere, the segments before `owner/repo` are the folder that the host is under.
+    // Only GitLab has nested groups. Elsewhere, the segments before `owner/repo` are the path prefix under which the
+    // git host is served.
     let prefix_length = if host == GitHost::Gitlab { 0 } else { location.path.len().checked_sub(2)? };
     let (prefix, repo) = location.path.split_at(prefix_length);
     let mut url = match api_root {
@@ -143,7 +144,8 @@ fn default_api_root(host: GitHost, location: &WebLocation, prefix: &[String]) ->
     root.parse().ok()
 }
 
-/// Cuts a description to GitHub's limit, and blanks out control characters and those of four bytes, which it refuses.
+/// Cuts a description to GitHub's limit, and replaces control characters with spaces. Characters that take four bytes
+/// in UTF-8 are replaced too, because GitHub refuses them.
 fn fit_description(text: &str) -> String {
     let text: Vec<char> =
         text.chars().map(|c| if c.is_control() || c.len_utf8() > 3 { ' ' } else { c }).collect();

@@ -45,7 +45,8 @@ pub(crate) struct JobFailure<'a> {
 }
 
 impl Outbox {
-    /// The URLs of webhooks and of Slack come from the environment, because whoever has one can post to it.
+    /// Sets up the targets. The URLs of webhooks and of Slack come from the environment, because whoever has one can
+    /// post to it.
     pub fn new(identity: DaemonIdentity, forge: Option<Forge>) -> Result<Self> {
         let mut targets = Vec::new();
         for (index, url) in SecretUrl::from_environment(NOTIFY_URL)?.into_iter().enumerate() {
@@ -145,7 +146,7 @@ impl Outbox {
         }
         let slack_body = json!({ "text": slack_text });
 
-        // All events share one stream, so they arrive in order.
+        // All events share the stream with the empty name, so they arrive in order.
         let mut messages = Vec::new();
         for target in &self.targets {
             match target.kind {

@@ -14,7 +14,7 @@ pub struct SecretUrl {
 }
 
 impl SecretUrl {
-    /// Returns the URLs in the secret with this variable's name.
+    /// Returns the URLs that the environment variable, or its file, lists.
     pub fn from_environment(variable: &str) -> Result<Vec<Self>> {
         // Each URL has a queue and a task, which are made only at the start. So a reload must keep their number.
         let first_count = OnceLock::new();

@@ -44,6 +44,7 @@ impl Announcer {
             return Ok(());
         }
         let job = &observed.job;
+        // An announcement mentions neither the build's progress nor the replicas, so none are passed.
         let status = JobStatus::new(observed, None, &[]);
         let is_removed = job.removed_at.is_some() || job.leaving;
         let before = job.announced.clone().unwrap_or_default();
@@ -85,7 +86,7 @@ impl Announcer {
         Ok(())
     }
 
-    /// Returns the jobs that are not as their specs ask. Each of them must say so on every new commit.
+    /// Returns the jobs that are not as their specs ask. Each of them must post its status on every new commit.
     pub async fn unsettled_jobs(&self, observer: &Observer) -> Result<Vec<JobId>> {
         let mut jobs = Vec::new();
         if self.outbox.is_off() {
@@ -93,6 +94,7 @@ impl Announcer {
         }
         for recorded in self.store.all_job_rows().await? {
             let observed = observer.observe_rows(recorded);
+            // Only the outcome is needed, which does not depend on the progress, the replicas or the commit.
             let status = JobStatus::new(&observed, None, &[]);
             if commit_status("", &status, &observed).outcome != CommitState::Success && !observed.job.leaving
             {
@@ -102,8 +104,8 @@ impl Announcer {
         Ok(jobs)
     }
 
-    /// Posts the status of a commit as a whole. If jobs post theirs, it is posted only when something is wrong,
-    /// because an early success would let the commit pass before its builds have begun.
+    /// Posts the status of a commit as a whole. If jobs post statuses of their own, this one is posted only when
+    /// something is wrong, because an early success would let the commit pass before its builds have begun.
     pub async fn announce_commit(&self, new: NewCommit<'_>) {
         let commit = new.commit;
         let mut statuses = Vec::new();
@@ -149,7 +151,8 @@ impl Announcer {
 /// Returns the statuses to post for a job, and notes them in `announced`. `current` is the job's status on the newest
 /// commit, or `None` if its spec is gone.
 ///
-/// A job that is not as its spec asks says so on every new commit. Otherwise that commit would pass for good.
+/// A job that is not as its spec asks posts its status on every new commit. Otherwise the new commit would look
+/// successful.
 fn statuses_to_post(
     announced: &mut Announced,
     spec_commit: Option<&String>,
@@ -166,7 +169,7 @@ fn statuses_to_post(
     if let Some(previous) = announced.status.take()
         && previous.outcome == CommitState::Pending
     {
-        // All pending commits but the newest stay open until there is a final status to give them.
+        // Older commits that are still pending are kept in `open`, until there is a final status to give them.
         let head = current.as_ref().map(|current| &current.commit);
         announced.open.retain(|commit| Some(commit) != head);
         if Some(&previous.commit) != head {

@@ -62,7 +62,7 @@ pub struct Daemon {
     pub budget: Arc<MemoryBudget>,
     pub source: Arc<SourceHandle>,
     pub uploads: Arc<Uploads>,
-    /// Notifying it makes the daemon run the checks for newer commits on the Hub that are due.
+    /// Wakes the task that checks the Hub for newer commits, which then runs the checks that are due.
     pub upstream_wake: Arc<Notify>,
     services: Arc<Services>,
 }
@@ -247,6 +247,7 @@ async fn clean_up_last_run(store: &Store, state: &StateFolder, executor: &Execut
     if let Err(error) = retried.and_then(|()| state.clean_staging().map(drop)) {
         tracing::warn!("{error}");
     }
+    // The empty list means that no folder outside the state folder is cleaned.
     state.clean_temporary_files([]);
     sweep_sockets(state);
 }

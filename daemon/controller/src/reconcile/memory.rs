@@ -138,7 +138,7 @@ impl MemoryAdmission {
     }
 }
 
-/// Chooses whom to unload so that `job` gets `bytes`. The least recently used other job goes first. The job's own
+/// Chooses which job to unload so that `job` gets `bytes`. The least recently used other job goes first. The job's own
 /// replicas go only if unloading all others would not be enough.
 fn choose_eviction(job: JobId, bytes: u64, budget: u64, loaded: &[LoadedJob]) -> Eviction {
     let mut own_bytes = 0;

@@ -1,4 +1,4 @@
-//! Keeps every job true to its spec.
+//! Makes every job build and serve what its spec asks for.
 //!
 //! The design is level-triggered: an event only wakes a job's controller. That task ([`job`]) observes the job
 //! ([`observer`]), lets a pure function pick the next step ([`policy`]), carries the step out, and observes again.

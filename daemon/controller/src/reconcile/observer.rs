@@ -14,7 +14,7 @@ use super::status::JobStatus;
 use crate::routes::{Route, Routes};
 use crate::store::{BuildRecord, JobRows, NameClaim, Release, Store, has_engine};
 
-/// The file that [`enginery_artifact::engine::disown_if_damaged`] leaves in place of a manifest.
+/// The file that [`enginery_artifact::engine::invalidate_if_damaged`] leaves in place of a manifest.
 const DAMAGED_MANIFEST: &str = "manifest.damaged";
 
 #[derive(Clone)]
@@ -113,7 +113,8 @@ impl Observer {
         release.replica_set().is_some_and(|replicas| self.executor.replicas.are_ready(&replicas))
     }
 
-    /// Returns the ids of those two builds whose engines the executor would not run as their gates did.
+    /// Checks the latest build and the release's build. Returns the ids of those whose engine the executor would now
+    /// run differently than in its gate, as after a change of pod image.
     fn outdated_builds(&self, latest: Option<&BuildRecord>, release: Option<&Release>) -> Vec<i64> {
         let mut outdated = Vec::new();
         if let Some(BuildRecord { id, report: Some(report), .. }) = latest
@@ -139,7 +140,7 @@ impl Observer {
         report.verdict.passed && report.folders().any(|id| !has_engine(&self.state, id))
     }
 
-    /// Returns the claims to those names that none of their claimants answers to yet.
+    /// Returns the claims that are still open, because no job that claims the name answers to it yet.
     fn unmet_claims(&self, claims: &[NameClaim]) -> Vec<NameClaim> {
         let mut taken_over = Vec::new();
         for claim in claims {

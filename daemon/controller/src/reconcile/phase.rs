@@ -76,7 +76,8 @@ impl Condition {
 
 /// Combines how far the job's spec has come with the health of its release.
 pub fn job_condition(observed: &Observed) -> Condition {
-    // Whoever sees a final phase must find the requests routed accordingly.
+    // The phase stays pending while the route is out of date, so that a client that sees a final phase can rely on the
+    // routing.
     let is_withdrawing = observed.has_route && observed.has_wrong_model();
     if observed.has_misnamed_route || is_withdrawing {
         return Condition::new(Phase::Pending);
@@ -85,7 +86,8 @@ pub fn job_condition(observed: &Observed) -> Condition {
     let Some(mut loss) = lost_release_error(observed) else { return condition };
     match condition.phase {
         Phase::Ready | Phase::Built | Phase::Exported => condition,
-        // A hold's hint says to resume, which would release what the user has rolled back from.
+        // The suspension's own hint is dropped. It says to resume, which would release what the user has rolled back
+        // from.
         Phase::Suspended => Condition::failed(loss),
         Phase::Failed => {
             let loss_text = loss.to_string();
@@ -199,7 +201,7 @@ fn candidate_condition(observed: &Observed, candidate: &Release) -> Condition {
     match observed.replica_failure(candidate) {
         Some(failure) if failure.count > 1 => Condition::failed(failure.error.clone()),
         Some(failure) => Condition { phase: Phase::Pending, error: Some(failure.error.clone()) },
-        // Its first replica is checking the engine's files.
+        // The candidate's first replica is starting, and checks the engine's files as it does.
         None if is_new_build => Condition::new(Phase::Validating),
         None => Condition::new(Phase::Pending),
     }
@@ -230,7 +232,7 @@ fn held_condition(observed: &Observed, candidate: &Release) -> Condition {
     }
     let engine = &candidate.report.engine;
     let message = match &observed.release {
-        // The job has inherited the hold, and served these bytes before.
+        // The job has inherited the hold from another job, while its own release already had the blocked bytes.
         Some(release) if release.content.is_same(&candidate.content) => {
             format!(
                 "a rollback holds, and blocks the spec's engine {engine}, so the job takes no new name or setting"

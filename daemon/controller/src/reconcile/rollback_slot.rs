@@ -21,7 +21,8 @@ pub struct PendingRollback {
 impl PendingRollback {
     pub fn reply(self, outcome: Result<()>) {
         for waiter in self.waiters {
-            // A rollback goes on when its user disconnects, as a proxy may not wait for a large engine to load.
+            // Sending fails if the user has disconnected, as when a proxy does not wait for a large engine to load. The
+            // rollback goes on regardless.
             let _ = waiter.send(outcome.clone());
         }
     }

@@ -19,7 +19,7 @@ use super::source_state::{ReadRequest, SourceHandle};
 use crate::source::{DesiredJob, KnownJob, SourceSnapshot, SpecSource, resolve_jobs};
 use crate::store::Store;
 
-/// How many more readings a rename gets that was caught halfway.
+/// How many more times the source is read if a reading may have caught a rename halfway.
 const MAX_REREADINGS: usize = 2;
 const DELAY_AFTER_ERROR: Duration = Duration::from_secs(1);
 
@@ -49,12 +49,13 @@ impl SourceReader {
             let outcome = self.read_and_apply().await.map(Arc::new);
             if let Err(error) = &outcome {
                 tracing::error!("{error}");
-                // The cause may be a full disk.
+                // The cause may be a full disk, so the space reserved for the database is freed if necessary.
                 self.state.update_ballast();
                 tokio::time::sleep(DELAY_AFTER_ERROR).await;
                 self.handle.request_reading();
             }
             for request in waiting {
+                // Sending fails only if the caller has stopped waiting.
                 let _ = request.send(outcome.clone());
             }
         }
@@ -67,6 +68,7 @@ impl SourceReader {
         let commit = snapshot.commit.clone();
         let previous = self.handle.status();
         let mut status = previous.clone();
+        // The empty path stands for the source as a whole.
         status.error = snapshot.read_failure("").map(ToString::to_string);
 
         let mut has_job_statuses = false;

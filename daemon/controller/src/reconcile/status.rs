@@ -134,7 +134,7 @@ impl JobStatus {
 
 impl BuildStatus {
     fn new(build: &BuildRecord, progress: Option<Progress>) -> Self {
-        // The last step's progress outlives its build.
+        // The last step's progress stays in memory after its build has ended, and must not be shown then.
         let progress = progress.filter(|progress| build.state == BuildState::Running && progress.total > 0);
         Self {
             id: build.id,

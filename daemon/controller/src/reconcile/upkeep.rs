@@ -1,4 +1,5 @@
-//! Periodic housekeeping that belongs to no job: the disk's ballast, deleted engines, and garbage collection.
+//! Periodic housekeeping that belongs to no job: reserving disk space for the database, noticing deleted engines, and
+//! collecting garbage.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -23,7 +24,7 @@ pub struct Upkeep {
 }
 
 impl Upkeep {
-    /// Never returns.
+    /// Does the housekeeping at regular intervals. It never returns.
     pub async fn run(self) {
         let collection_interval = (self.retain / 2).clamp(MIN_COLLECTION_INTERVAL, MAX_COLLECTION_INTERVAL);
         let mut engines = self.state.engine_names();

@@ -83,7 +83,8 @@ impl Uploader {
         let previous_outcome = self.uploads.outcome(release.build);
         let claims = Claims::default();
         claims.add(&self.state, &report.engine).await;
-        // Only an engine that was built here may replace the stored one. A pod replaces its own.
+        // Only an engine that was built here may replace the stored one. A build pod does that itself for the engine
+        // that it builds.
         let is_built_here = !report.is_adopted() && report.pod.is_none();
         let overwrite = is_built_here && self.uploads.jobs_to_overwrite.lock().unwrap().contains(&job.id);
         let outcome = self.artifacts.put_engine(&self.state.engine(&report.engine), report, overwrite).await;

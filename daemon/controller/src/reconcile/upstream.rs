@@ -110,7 +110,7 @@ impl UpstreamWatcher {
         if check.pin.as_ref().is_some_and(is_known) {
             return Ok(None);
         }
-        // The origin may be an engine that Enginery has published, in place of a checkpoint.
+        // The origin may be an engine that Enginery has published, rather than a checkpoint.
         let manifest = file.as_deref().unwrap_or(MANIFEST);
         let was_engine = check.pin.as_ref().is_some_and(|old| old.files.contains_key(manifest));
         if (was_engine || file.is_some())

@@ -60,12 +60,12 @@ impl Route {
         (self.name == model && !self.name_waits) || self.aliases().iter().any(|alias| alias == model)
     }
 
-    /// Whether it still has a name that its spec has given up.
+    /// Whether the route still has a name that the job's spec has given up.
     pub fn has_unclaimed_name(&self) -> bool {
         self.aliases().iter().chain([&self.name]).any(|name| !self.claimed_names.contains(name))
     }
 
-    /// Whether it has the job's names as they are now.
+    /// Whether the route has the job's names as they are now.
     pub fn has_names_of(&self, job: &JobRecord) -> bool {
         self.name == job.name
             && self.name_waits == job.name_waits

@@ -75,7 +75,8 @@ fn assign_broken_documents(
     broken.sort_by_key(|document| document.name.is_some());
     let Some(first) = broken.first() else { return Vec::new() };
 
-    // The first one may be any job that the file had and that no other spec claims, so none of those is removed.
+    // The first broken document could be the spec of any job that the file had and that no other spec defines. All
+    // those jobs are marked as broken, so that none is removed.
     let mut is_first_assigned = false;
     for job in known {
         if job.file == file && !wanted.contains_key(&job.name) {

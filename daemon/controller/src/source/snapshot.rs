@@ -13,7 +13,7 @@ use super::known::KnownJob;
 const MAX_DEPTH: usize = 16;
 const MAX_ENTRIES: usize = 100_000;
 
-/// Files are named by their paths within the folder, and the folder itself is `""`.
+/// What one reading has found. Files are named by their paths within the folder, and the folder itself is `""`.
 #[derive(Debug, Default)]
 pub struct SourceSnapshot {
     pub files: BTreeMap<String, Vec<SpecDocument>>,
@@ -117,7 +117,7 @@ impl SourceSnapshot {
         let inputs = documents.iter().flat_map(|document| &document.inputs).map(PathBuf::as_path);
         for input in inputs.chain([path]) {
             self.add_folders_of(input);
-            // Behind a link, the file changes in another folder than the link does.
+            // If the path is a link, an edit shows in the target's folder, so that folder is watched too.
             if let Ok(target) = input.canonicalize() {
                 self.add_folders_of(&target);
             }
@@ -125,7 +125,8 @@ impl SourceSnapshot {
         self.files.insert(name, documents);
     }
 
-    /// Notes the folders in which a change to `path` shows: the nearest one above it that exists, and itself.
+    /// Notes the folders in which a change to `path` shows: the nearest one above it that exists, and `path` itself if
+    /// it is a folder.
     fn add_folders_of(&mut self, path: &Path) {
         if let Some(parent) = path.ancestors().skip(1).find(|ancestor| ancestor.is_dir()) {
             self.folders.insert(parent.to_owned());
@@ -192,7 +193,8 @@ impl SourceSnapshot {
     }
 }
 
-/// A link back to a folder above leads to nothing new, and editors lock files with hidden, dangling links.
+/// Whether the error can be ignored. A link back to a folder above leads to nothing new, and editors lock files with
+/// hidden, dangling links.
 fn is_harmless(error: &walkdir::Error) -> bool {
     error.loop_ancestor().is_some() || (error.depth() > 0 && error.path().is_some_and(is_hidden))
 }

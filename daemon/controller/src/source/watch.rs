@@ -32,7 +32,7 @@ impl FolderWatcher {
         let changed = Arc::new(Notify::new());
         let wake = changed.clone();
         let events = notify::recommended_watcher(move |event: notify::Result<notify::Event>| {
-            // Our own readings raise access events.
+            // Our own readings raise access events, which must not cause another reading.
             if !event.is_ok_and(|event| matches!(event.kind, EventKind::Access(_))) {
                 wake.notify_one();
             }
@@ -76,7 +76,8 @@ impl FolderWatcher {
             // This fails only if the folder is gone, and its watch with it.
             let _ = events.unwatch(&folder);
         }
-        // A root behind a link changes when the link is repointed.
+        // If the root's path has a link in it, repointing the link changes the specs. So the link's folder is watched
+        // too.
         let link_parents =
             self.root.ancestors().filter(|path| path.is_symlink()).filter_map(|link| link.parent());
         self.watched = folders

@@ -72,7 +72,7 @@ impl Store {
         for rename in &renames {
             let job = rename.old.id;
             let name = &rename.new.name;
-            // A job may have the new name already, if its spec has never been valid.
+            // Another job may have the new name already, if its spec has never been valid. The renamed job replaces it.
             if let Some(placeholder) = existing.insert(name.clone(), job) {
                 remove(connection, placeholder).await?;
                 changes.push(JobChange::removal(placeholder, name, "its spec continues another job"));
@@ -167,7 +167,7 @@ pub(super) async fn claims_to(connection: &mut SqliteConnection, names: &[String
 }
 
 /// Removes the jobs whose specs are gone. If another spec has taken a job's name or alias, the job is only marked as
-/// leaving, and answers on until that spec's job does.
+/// leaving, and keeps answering to that name until the other spec's job does.
 async fn remove_or_hand_over(
     connection: &mut SqliteConnection,
     gone: &[JobRecord],

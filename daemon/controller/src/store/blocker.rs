@@ -19,7 +19,8 @@ pub enum Blocker {
     Crash { launch: Box<LaunchSettings>, error: String },
 }
 
-/// Blocks the bytes that the abandoned release of a rollback has, and its target does not.
+/// The lasting effect of a rollback, called its hold. It blocks the bytes that the abandoned release has and the
+/// rollback's target does not.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct RollbackHold {
     /// The job that was rolled back. Another job can inherit the hold.
@@ -66,7 +67,7 @@ impl RollbackHold {
             abandoned.content.adapters.get(name).is_some_and(|part| blocked.contains_key(part))
         };
         sources.adapters.retain(|name, _| is_blocked_adapter(name));
-        // The two may differ only in how their parts are combined, so the combination is blocked as well.
+        // The two releases may differ only in how their parts are combined, so the combination is blocked as well.
         if !abandoned.content.is_same(target) {
             let id = blocked.values().next().unwrap_or(&abandoned.report.engine).clone();
             blocked.insert(abandoned.content.combined_digest(), id);

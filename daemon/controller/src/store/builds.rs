@@ -223,8 +223,8 @@ impl Store {
         Ok(row.map(|(Json(job), Json(pins))| PinnedSpec { job, pins }))
     }
 
-    /// Makes due at once what a restart may have helped: undelivered messages, and failed builds whose spec was not
-    /// at fault. If the executor `is_reconfigured`, any failed build may pass now, so all are retried.
+    /// Schedules an immediate retry of what a restart may have fixed: undelivered messages, and failed builds whose
+    /// spec was not at fault. If the executor `is_reconfigured`, any failed build may pass now, so all are retried.
     pub async fn retry_failures_after_restart(&self, is_reconfigured: bool) -> Result<()> {
         let sql = "UPDATE builds SET state = 'interrupted', attempt = 1, retry_at = NULL \
                    WHERE id IN (SELECT max(id) FROM builds GROUP BY job) AND state = 'failed' AND (? OR error ->> 'class' != 'stall')";

@@ -26,7 +26,7 @@ const DEFINING_FILES: [&str; 6] = [
 pub struct ReleaseContent {
     /// The digest of the weights together with the chat template.
     pub model: String,
-    /// The digest of all the engine's files. It is unknown if 0.1.0 built the engine, and the engine is gone.
+    /// The digest of all the engine's files. It is `None` for an engine that 0.1.0 built and that is no longer on disk.
     pub files: Option<String>,
     /// The digest of the checkpoint and the precision. It stays the same when an upgrade compiles other bytes.
     pub source: Option<String>,

@@ -60,6 +60,7 @@ impl Store {
         let Ok(mut database) = read_only(state).immutable(!has_log).connect().await else { return Ok(()) };
         let latest =
             sqlx::query_scalar("SELECT max(version) FROM _sqlx_migrations").fetch_one(&mut database).await;
+        // Nothing was written, so a failure to close loses nothing.
         let _ = database.close().await;
         match latest {
             Ok(latest) if !MIGRATOR.version_exists(latest) => Err(written_by_newer_version(state)),

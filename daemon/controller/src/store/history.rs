@@ -86,7 +86,7 @@ impl Store {
         })
     }
 
-    /// Returns the complete history, which also takes the state folder and the job's blockers.
+    /// Returns the complete history, with the fields that depend on the state folder and on the job's blockers.
     pub async fn history(&self, job: &JobRecord, state: &StateFolder) -> Result<JobHistory> {
         let mut past = self.history_rows(job.id).await?;
         for earlier in self.past_releases(job.id, state).await? {

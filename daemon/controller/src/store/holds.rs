@@ -24,7 +24,7 @@ impl Store {
         let sql = "SELECT shape, inputs, definition FROM builds WHERE id = ?";
         let (shape, inputs, definition): (Option<String>, Option<String>, Option<Json<Job>>) =
             query_as(sql).bind(abandoned.build).fetch_one(&self.readers).await?;
-        // A build may have lost its spec. The job's current one serves as well if it has the same inputs.
+        // An old build's spec may have been pruned. The job's current spec stands in for it if it has the same inputs.
         let settings = match definition {
             Some(definition) => Some(definition.settings()),
             None if inputs.is_some() && inputs == job.inputs => job.settings.clone(),

@@ -10,7 +10,7 @@ use super::blocker::{Blocker, RollbackHold};
 use super::outbox::Announced;
 use super::release::{EarlierRelease, Release};
 
-/// The fields that come from the spec are those of the last valid one.
+/// A row of the table `jobs`. The fields that come from the spec are those of the last valid spec.
 #[derive(Debug, Clone, Default, FromRow)]
 pub struct JobRecord {
     pub id: JobId,
@@ -39,9 +39,10 @@ pub struct JobRecord {
     blockers: Option<Vec<Blocker>>,
     #[sqlx(rename = "told", json(nullable))]
     pub announced: Option<Announced>,
-    /// Whether its spec is gone, but it answers on until other jobs have taken over its names.
+    /// Whether the job's spec is gone, but the job keeps answering until other jobs have taken over its names.
     pub leaving: bool,
-    /// Whether it was renamed together with a change of model. It answers to the new name only once that is released.
+    /// Whether the job was renamed together with a change of model. It answers to the new name only once the new model
+    /// is released.
     pub name_waits: bool,
     /// The commit on the Hub that the model is pinned to.
     #[sqlx(default)]
@@ -52,7 +53,8 @@ pub struct JobRecord {
 }
 
 impl JobRecord {
-    /// Returns a digest of what the job's release should have been built from. It changes whenever a build is due.
+    /// Returns the job's goal: a digest of what its release should have been built from. It changes whenever a build is
+    /// due.
     pub fn goal(&self) -> Option<String> {
         Some(digest::of_value(&(self.inputs.as_ref()?, self.rebuilt_at, runtime_identity())))
     }
@@ -72,7 +74,7 @@ impl JobRecord {
         [&self.name].into_iter().chain(aliases).cloned().collect()
     }
 
-    /// Returns the names that it has a right to. A job whose spec is gone has none.
+    /// Returns the names that the job's spec claims. A job whose spec is gone has none.
     pub fn claimed_names(&self) -> Vec<String> {
         if self.leaving || self.removed_at.is_some() { Vec::new() } else { self.spec_names() }
     }

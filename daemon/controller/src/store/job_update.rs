@@ -12,7 +12,7 @@ use super::job_record::JobRecord;
 use super::jobs;
 use crate::source::DesiredJob;
 
-/// A spec that goes and comes back under another name within this time keeps its pin.
+/// A spec that goes and comes back under another name within this time keeps the Hub commits that it was pinned to.
 const RENAME_MILLISECONDS: i64 = 60_000;
 
 /// Returns a line for the job's log, or `None` if nothing has changed that matters.

@@ -36,7 +36,7 @@ pub struct QueuedMessage {
 /// What has been announced about a job, so that nothing is announced twice.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Announced {
-    /// A digest of the failure that was announced last, until the job succeeds.
+    /// A digest of the failure that was announced last. It is cleared when the job succeeds.
     pub failure: Option<String>,
     /// The commit status that was posted last.
     pub status: Option<CommitStatus>,

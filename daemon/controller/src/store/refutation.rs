@@ -1,4 +1,5 @@
-//! Marks builds as refuted when a later gate shows that their engine is a wrong model. Their releases then end.
+//! Marks builds as refuted when a later gate shows that their engine is a wrong model, which means that it does not
+//! answer as its checkpoint does. Their releases then end.
 //!
 //! That can cause an outage, so a refusal counts only if no noise, host or edit can explain it.
 
@@ -13,9 +14,11 @@ use super::content::ReleaseContent;
 use super::database::Store;
 use super::release::Release;
 
-/// Another processor or another text moves a figure a little, so it must miss its limit by this factor.
+/// Another processor or another text moves a figure a little, so a figure proves a wrong model only if it misses its
+/// limit by this factor.
 const MARGIN: f64 = 2.0;
-/// Correct kernels differ by up to this much, however tight a spec's limit is.
+/// Correct kernels can be this far from the reference, so a smaller distance proves nothing, however tight a spec's
+/// limit is.
 const NOISE: f64 = 0.005;
 
 #[derive(FromRow)]
@@ -148,7 +151,7 @@ pub(super) async fn refute_earlier_builds(
 /// Whether a failed check shows that the engine answers as another model would.
 fn proves_wrong_model(check: &Check, report: &Report) -> bool {
     match check.name {
-        // These judge the machine or the model's merit.
+        // These measure the machine's speed or the model's quality, not whether the engine is faithful to the model.
         CheckName::Speed | CheckName::Eval => false,
         // Other kernels can flip a near tie between two tokens.
         CheckName::Prompt | CheckName::Top1 => false,

@@ -98,8 +98,8 @@ impl EarlierRelease {
     }
 }
 
-/// Whether the state folder has the engine, adapter or draft with this id. The disk outranks the rows that describe
-/// it, and an engine that is found damaged loses its manifest.
+/// Whether the state folder has the engine, adapter or draft with this id. This asks the disk and not the database. An
+/// engine that is found damaged loses its manifest, and so counts as absent.
 pub fn has_engine(state: &StateFolder, id: &str) -> bool {
     state.engine(id).join(MANIFEST).exists()
 }

@@ -1,4 +1,5 @@
-//! Decides which job a spec continues when names change, and passes rollback holds on with names and specs.
+//! Decides which job a spec continues when names change, and passes a job's rollback holds on to a job that takes over
+//! its name or its spec.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -113,7 +114,7 @@ pub(super) async fn inherit_holds(
     let mut blockers = before.clone();
     for other in held.iter().filter(|other| other.id != old.id) {
         let took_spec = has_taken_spec(old, new, other, wanted);
-        // The job's own holds do not come back to it, as it may have been resumed since.
+        // A hold that began with this job is not inherited back, as the job may have been resumed since.
         for hold in other.holds().filter(|hold| hold.job != old.id) {
             let is_known =
                 blockers.iter().filter_map(Blocker::hold).any(|known| known.blocks_same_bytes(hold));
@@ -136,7 +137,7 @@ pub(super) async fn inherit_holds(
     Ok(())
 }
 
-/// Takes names that have moved to another job out of this job's holds, so that they pass a hold on only once.
+/// Takes names that have moved to another job out of this job's holds, so that each name passes a hold on only once.
 async fn remove_names_from_holds(
     connection: &mut SqliteConnection,
     job: JobId,

@@ -118,7 +118,7 @@ async fn convert_blockers(
     job: JobId,
     old_blockers: Vec<Value>,
 ) -> Result<()> {
-    // The job's row cannot be read while it has the old form.
+    // The job's row cannot be read while its blockers have the old form, so they are cleared first.
     holds::save_blockers(connection, job, &[]).await?;
     let record = jobs::record(connection, job).await?;
     let mut blockers = Vec::new();

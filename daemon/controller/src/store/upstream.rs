@@ -86,7 +86,8 @@ impl Store {
     }
 
     /// Returns the scheduled checks, soonest first. A suspended job's check waits until it is resumed. A check that is
-    /// further off than `model.follow` plus `slack` counts as due, because the clock was set back.
+    /// further off than `model.follow` plus `slack` counts as due, because the clock was set back. Its `due_at` is then
+    /// 1, since 0 marks a check after a push.
     pub async fn upstream_checks(&self, slack: i64) -> Result<Vec<UpstreamCheck>> {
         let sql = "SELECT id AS job, name, iif(look_at > ? + coalesce(settings ->> 'follow', 0), 1, look_at) AS due_at, \
                    definition -> 'origin' AS origin, pushes, model, rebuilt_at, \

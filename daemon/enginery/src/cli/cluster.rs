@@ -77,7 +77,8 @@ impl ClusterOptions {
 }
 
 impl RenderCommand {
-    /// Prints all or nothing: what is left out of a commit would be pruned from the cluster.
+    /// Prints the objects of all jobs, or none if any job fails. If partial output were committed, the missing objects
+    /// would be pruned from the cluster.
     pub async fn run(mut self, json: bool) -> CommandResult {
         // The file of `--pods` may hold the tools as well.
         if let Some(pods) = &self.cluster.pods

@@ -1,5 +1,5 @@
-//! The daemon's config file. Its keys are the options of `enginery run`, and become arguments, so
-//! that the two cannot differ.
+//! The daemon's config file. Its keys are the options of `enginery run`, and become arguments, so that the file and the
+//! command line always accept the same settings.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};

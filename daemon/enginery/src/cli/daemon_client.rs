@@ -14,7 +14,8 @@ pub const DEFAULT_ADDRESS: &str = "127.0.0.1:8642";
 const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Reads the error in a reply, if it has one. Another runtime's server shares only its `message` with ours.
+/// Reads the error in a reply, if it has one. The errors of another runtime's server have a `message` as ours do, but
+/// no `hint`.
 pub fn error_in_reply(reply: &serde_json::Value) -> Option<Error> {
     let error = &reply["error"];
     Some(Error::stall(error["message"].as_str()?, error["hint"].as_str().unwrap_or_default()))
@@ -22,7 +23,7 @@ pub fn error_in_reply(reply: &serde_json::Value) -> Option<Error> {
 
 /// Takes a URL, or a host with its port.
 fn parse_address(address: &str) -> Result<Url> {
-    // OpenAI's clients are given the same address with this ending, so users may pass that too.
+    // OpenAI's clients are given the same address with `/v1` at its end, so users may pass that too.
     let address = address.trim_end_matches('/').trim_end_matches("/v1");
     let url = if address.contains("://") { address.to_owned() } else { format!("http://{address}") };
     http::parse_http_url(&url).map_err(|_| {
@@ -115,7 +116,8 @@ impl DaemonClient {
         self.fetch_json_without_timeout(request.timeout(REPLY_TIMEOUT)).await
     }
 
-    /// This has no time-out, for requests that last as long as an engine takes to load or to be read.
+    /// Sends a request and parses its reply without a time-out. This is for requests that last as long as an engine
+    /// takes to load or to be read.
     pub async fn fetch_json_without_timeout<T: DeserializeOwned>(
         &self,
         request: RequestBuilder,

@@ -137,7 +137,8 @@ fn check_kernels() -> Result<String> {
 /// Returns the instruction sets that the processor offers and the built kernels leave unused.
 fn unused_instruction_sets<'a>(built: &str, mut offered: Vec<&'a str>) -> Vec<&'a str> {
     let is_built = |name: &str| built.split(' ').any(|built_name| built_name == name);
-    // llama.cpp prefers the AVX-512 form wherever it has both, and none of the archive's variants has both.
+    // AVX_VNNI is not missed if AVX512_VNNI is built: llama.cpp prefers the latter, and no variant in the release
+    // archive has both.
     offered.retain(|name| !(is_built(name) || *name == "AVX_VNNI" && is_built("AVX512_VNNI")));
     offered
 }

@@ -98,7 +98,8 @@ async fn copy_state(source: &StateFolder, backup: &StateFolder) -> Result<BTreeS
     Store::copy(source, &partial_database).await?;
     private::restrict_to_owner(&partial_database)?;
 
-    // An engine is on disk before a row names it. So listing them after the database is copied finds all that it names.
+    // An engine is on disk before a row names it. So listing the engines after the database is copied finds every
+    // engine that the copy names.
     let engines = source.engine_names();
     for name in &engines {
         let folder = source.engine(name);

@@ -22,7 +22,7 @@ use super::options::BuildOptions;
 use super::print;
 use super::progress::{self, StepTimes};
 
-/// `EX_TEMPFAIL`, which lets a Kubernetes Job decide by itself what to try again.
+/// The exit code `EX_TEMPFAIL`, by which a Kubernetes Job can tell that a failed build is worth another try.
 const TEMPORARY_FAILURE_EXIT: u8 = 75;
 
 #[derive(Args)]
@@ -116,6 +116,7 @@ pub fn read_jobs(arguments: &[PathBuf], selectors: &[Selector]) -> Result<Vec<Na
                 "name a spec file, or a folder of them",
             ));
         };
+        // Without a daemon there are no known jobs, hence the empty lists.
         let (specs, file_problems) = resolve_jobs(&snapshot.select(selectors, &[]), &[]);
         if specs.is_empty() && file_problems.is_empty() {
             jobs.push(NamedJob { name: label.clone(), job: Err(no_spec_error(&label, selectors)) });
@@ -196,6 +197,7 @@ impl PlanCommand {
             let specs = if self.specs.is_empty() { vec!["jobs".into()] } else { self.specs };
             return against::run(&specs, base, &self.build_options.select, &config, format).await;
         }
+        // The number limits how many builds run at once. This command works on one job at a time.
         let builder = Builder::new(config, 1);
         let jobs = read_jobs(&self.specs, &self.build_options.select)?;
         run_for_each_job(jobs, json, async |job, journal| {
@@ -209,6 +211,7 @@ impl PlanCommand {
 impl FetchCommand {
     pub async fn run(self, json: bool) -> CommandResult {
         let config = self.build_options.build_config()?;
+        // The number limits how many builds run at once. This command works on one job at a time.
         let builder = Builder::new(config.clone(), 1);
         let jobs = read_jobs(&self.specs, &self.build_options.select)?;
         run_for_each_job(jobs, json, async |job, journal| {
@@ -292,6 +295,7 @@ async fn build_in_pod(config: BuildConfig, order: &str) -> CommandResult {
     // A container's first process ignores the signals that it does not listen for.
     let signals = ShutdownSignals::listen()?;
     let Some(report) = signals.drain.run_until_cancelled(inside::run_build(config, order)).await else {
+        // By convention, a process that a signal has ended exits with 128 plus the signal's number.
         return Ok(ExitCode::from(128 + libc::SIGTERM as u8));
     };
     match report {
@@ -310,6 +314,7 @@ async fn build_in_pod(config: BuildConfig, order: &str) -> CommandResult {
 
 /// Builds a job on this machine and shows its progress.
 pub async fn build(config: &BuildConfig, job: &Job, claims: &Claims) -> Result<Report> {
+    // The number limits how many builds run at once. This command works on one job at a time.
     let builder = Builder::new(config.clone(), 1);
     let work = |journal| async move { builder.build(job, BuildHistory::default(), claims, &journal).await };
     Journal::run(work, |events| progress::follow(events, StepTimes::Shown)).await

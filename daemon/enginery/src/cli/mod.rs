@@ -180,7 +180,8 @@ impl Command {
         }
         let mut log_format = logging::LogFormat::Text;
         if let Self::Run(run) = self {
-            // Each plan loads a tokenizer, on whichever thread is free.
+            // Each plan loads a tokenizer, on whichever thread is free. The number of heaps is limited, so that not
+            // every thread keeps that memory.
             enginery_runtime::limit_heaps(enginery_base::host::max_concurrent_reads());
             log_format = run.log_format;
         }
@@ -190,7 +191,8 @@ impl Command {
         }
     }
 
-    /// Servers reload their secrets on SIGHUP. `pkill` and service managers send it to their children too.
+    /// Whether the process must survive SIGHUP. Servers reload their secrets on that signal, and `pkill` and service
+    /// managers send it to the servers' child processes too.
     fn outlives_sighup(&self) -> bool {
         matches!(
             self,
@@ -206,7 +208,8 @@ fn block_on(command: impl Future<Output = CommandResult>) -> CommandResult {
         .build()
         .map_err(|cause| Error::stall(format!("no threads can be started: {cause}"), "check the limits"))?;
     let outcome = runtime.block_on(command);
-    // A digest or a read of the terminal may be under way, and is of no use any more.
+    // A digest or a read of the terminal may be under way, and is of no use any more. So the shutdown waits only
+    // briefly for such tasks.
     runtime.shutdown_timeout(std::time::Duration::from_millis(200));
     outcome
 }

@@ -10,7 +10,7 @@ use serde::Serialize;
 /// The exit code of a process that SIGPIPE has ended.
 const BROKEN_PIPE_EXIT: i32 = 141;
 
-/// Prints text as it is, with any control characters. It must not come from a model or a spec.
+/// Prints text as it is, with any control characters. The text must not come from a model or a spec.
 pub fn raw(text: &str) {
     let mut out = io::stdout().lock();
     if out.write_all(text.as_bytes()).and_then(|()| out.flush()).is_err() {
@@ -45,6 +45,7 @@ pub fn result(as_json: bool, value: &impl Serialize, text: &str) -> ExitCode {
 
 /// Prints a line that is not part of the result.
 pub fn note(text: &str) {
+    // If standard error is closed, there is nowhere left to report that.
     let _ = writeln!(io::stderr(), "{}", sanitize(text));
 }
 

@@ -35,7 +35,7 @@ use crate::{api, gateway, hooks, web};
 const MIN_GIT_POLL: Duration = Duration::from_millis(100);
 const DEFAULT_LOCAL_BUILDS: u16 = 1;
 const DEFAULT_CLUSTER_BUILDS: u16 = 32;
-/// No replica fits into less, so a smaller `--memory` must lack its unit.
+/// No replica fits into less, so a smaller `--memory` means that the user forgot the unit.
 const MIN_MEMORY: ByteSize = ByteSize::mib(64);
 
 #[derive(Args)]
@@ -273,7 +273,8 @@ impl RunCommand {
         match self.memory {
             Some(size) => size.0,
             None if self.executor == ExecutorKind::Local && host_memory > 0 => host_memory,
-            // Pods do not use this machine's memory, and a size of 0 means that it is not known.
+            // There is no limit for pods, which do not use this machine's memory, nor if the machine's memory is
+            // unknown and so reads as 0.
             None => u64::MAX,
         }
     }

@@ -141,7 +141,8 @@ impl ServeCommand {
         if let Some(batch_size) = self.batch_size {
             launch.load.batch_size = batch_size.into();
         }
-        // The engine may have been tuned to share the machine with other replicas. Here it can have all threads.
+        // The engine may have been tuned to share the machine with other replicas. Here it is alone, so its limit on
+        // threads is lifted.
         if launch.serving.replicas > 1
             && let Some(tuning) = &mut launch.tuning
         {
@@ -217,10 +218,11 @@ fn launch_without_report(manifest: &Manifest) -> LaunchSettings {
 }
 
 async fn serve_for_daemon(folder: &Path, request: &ReplicaRequest) -> CommandResult {
-    // A service manager signals every process at once. This one ignores that: the daemon drains first, and then ends it.
+    // A service manager signals every process at once. A replica ignores the signal, because the daemon drains the
+    // requests first and then ends the replica.
     let _ignored = ShutdownSignals::listen()?;
     let started = load_and_bind(folder, request).await;
-    // The daemon waits for this message, and reports an error in it.
+    // The daemon waits for this message, and reports the error if the message holds one.
     child::send_to_parent(&started.as_ref().map(|_| ()));
     let Ok((LoadedEngine { router, stopped }, listener)) = started else {
         return Ok(ExitCode::FAILURE);

@@ -124,7 +124,7 @@ fn job_notices(job: &JobStatus) -> Vec<String> {
     notices
 }
 
-/// A pin's whole digest would push the other columns off the screen.
+/// Shortens the digest of a pinned engine, which in full would push the other columns off the screen.
 fn shorten_pin(model: &str) -> String {
     match model.parse::<EnginePin>() {
         Ok(pin) => format!("{}@{:.8}…", pin.id, pin.digest),

@@ -191,7 +191,8 @@ async fn wait_for_commit(daemon: &DaemonClient, commit: &str, observations: &mut
             Err(error) if is_within_grace(&error, last_contact) => {}
             Err(error) => return Err(error),
             Ok(SourceReply { status, contains }) => {
-                // A commit that waits for a confirmation counts as there. The question about the job then reports that.
+                // A commit that waits for a confirmation counts as arrived. The request for the job's status then
+                // reports that the commit is unconfirmed.
                 let is_unconfirmed = status.unconfirmed.as_ref().is_some_and(|held| held.starts_with(commit));
                 if contains == Some(true) || is_unconfirmed {
                     observations.missing_commit = None;
@@ -213,7 +214,7 @@ async fn wait_for_commit(daemon: &DaemonClient, commit: &str, observations: &mut
 fn show_progress(bar: &ProgressLine, job: &JobStatus) {
     let phase = job.phase.to_string();
     match &job.build {
-        // The build of a pending job is an earlier one.
+        // A pending job's latest build is an earlier one, so its step is not shown.
         Some(build) if job.phase != Phase::Pending => {
             let step = build.step.as_deref().unwrap_or_default();
             bar.show(&phase, build.progress, format!("{step} {}", show::time_left(build.seconds_left)));

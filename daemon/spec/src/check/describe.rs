@@ -40,6 +40,7 @@ pub fn help_text(schema: &Schema) -> String {
 
 /// Searches the schema for a key of this name, and returns its dotted key. This shows where a misplaced key belongs.
 pub fn find_dotted_key(schema: &Schema, key: &str) -> Option<String> {
+    // Of a key with two forms, the second is the mapping. See `ShortOrLong`.
     let long_form = schema.get("anyOf").map_or(schema, |forms| &forms[1]);
     let properties = long_form["properties"].as_object()?;
     if properties.contains_key(key) {

@@ -220,7 +220,8 @@ impl<'a> SchemaChecker<'a> {
     }
 }
 
-/// For a key with a short and a long form, returns the schema of the form that the node has.
+/// For a key with a short and a long form, returns the schema of the form that the node has. The schema lists the short
+/// form first.
 fn schema_of_written_form<'s>(schema: &'s Schema, node: &YamlNode) -> &'s Schema {
     let Some(forms) = schema.get("anyOf") else { return schema };
     match node.kind {

@@ -149,7 +149,8 @@ impl WeightsSetting {
             .find(|float| float.format() == self.format())
     }
 
-    /// Returns the ggml type. For `auto` that is the type in the file's label, and for `fp8` the nearest type.
+    /// Returns the ggml type. `auto` mixes types, and gets the one that the file is labelled with. ggml has no `fp8`,
+    /// which gets the nearest type.
     pub fn format(self) -> Format {
         match self {
             Self::Float32 => Format::F32,

@@ -48,13 +48,15 @@ fn is_int8(quantization: &Quantization) -> bool {
 
 fn check_method(spec: &Spec, violations: &mut Violations) {
     let quantization = &spec.quantization;
+    // The checkpoint is not known here, so the default method is that for a text generator with float weights.
     let method = quantization.method(true);
     let is_float = has_only_float_matrices(quantization);
     let float_hint = "remove it, or choose an integer type";
     if is_float && quantization.method.is_some() {
         violations.add("quantization.method", "has no effect on float weights", float_hint);
     }
-    // On the other runtimes, static activation scales need a text with any method. Their plan checks that.
+    // On the other runtimes, static activation scales need a calibration text whatever the method is, so the plan
+    // checks this key there.
     if quantization.calibration.is_some() && spec.target.runtime().is_embedded() {
         if is_float {
             violations.add("quantization.calibration", "has no effect on float weights", float_hint);

@@ -201,7 +201,7 @@ fn check_exported_serve(serve: &Serve, runtime: Runtime, violations: &mut Violat
 /// Returns the keys of `serve.defaults` that the runtime's launch command can carry.
 fn defaults_in_launch_command(runtime: Runtime) -> &'static [&'static str] {
     match runtime {
-        // vLLM would take `max_new_tokens` as a limit for all requests.
+        // `max_new_tokens` is left out, because vLLM would take it as a limit for all requests and not as a default.
         Runtime::Vllm => &["temperature", "top_k", "top_p", "min_p", "repetition_penalty"],
         Runtime::Mindspeed => {
             &["temperature", "top_k", "top_p", "seed", "max_new_tokens", "max_length", "stop_token_ids"]

@@ -264,7 +264,7 @@ mod tests {
         let root = parse_documents(text).remove(0).unwrap();
         assert_eq!(root.get("c").unwrap().as_text(), Some("second"));
 
-        // This is one reason for the second parser.
+        // `serde_yaml` gets this wrong, which is one reason why specs are parsed with `saphyr-parser`.
         let misread: serde_yaml::Value = serde_yaml::from_str(text).unwrap();
         assert_eq!(misread["c"], "third");
     }

@@ -23,7 +23,7 @@ struct RunningBuild {
     id: i64,
     attempt: u32,
     task: AbortOnDropHandle<Result<Report>>,
-    /// These keep garbage collection away from the engine until it has its row.
+    /// These keep garbage collection away from the engine until the database records it.
     claims: Claims,
 }
 
@@ -69,6 +69,7 @@ impl JobBuilds {
     pub async fn abort(&mut self, job: &JobContext, build: i64, state: BuildState) -> Result<()> {
         if let Some(running) = self.running.take() {
             running.task.abort();
+            // This only waits until the task is gone. An aborted build's outcome is of no use.
             let _ = running.task.await;
         }
         job.services.store.end_build(build, state, None, None).await?;

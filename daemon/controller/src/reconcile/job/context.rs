@@ -48,11 +48,12 @@ impl Services {
         self.executor.replicas.keep(job.id, &replica_sets);
     }
 
-    /// Has the half-written files of builds that have ended removed in the background.
+    /// Starts a background task that removes the half-written files of builds that have ended.
     pub fn sweep_soon(&self) {
         let state = self.state.clone();
         self.tasks.spawn(async move {
             tokio::time::sleep(SWEEP_DELAY).await;
+            // Whatever cannot be removed now is removed by the next sweep.
             let _ = tokio::task::spawn_blocking(move || state.clean_staging().map(drop)).await;
         });
     }

@@ -28,7 +28,8 @@ use crate::store::JobRecord;
 
 /// A job is observed at least this often, which bounds the delay that a lost event causes.
 const RESCAN_INTERVAL: Duration = Duration::from_secs(900);
-/// A job whose replicas are starting is observed this often, because pods that have no pool yet raise no event.
+/// A job whose replicas are starting is observed this often, because pods raise no event until they belong to a replica
+/// pool.
 const RESCAN_INTERVAL_DURING_START: Duration = Duration::from_secs(2);
 const DELAY_AFTER_ERROR: Duration = Duration::from_secs(2);
 
@@ -109,7 +110,7 @@ impl JobController {
         }
         services.retain_needed_work(&observed);
         let step = next_step(&observed, self.builds.running_id());
-        // An announcement needs a write, which must not hold up these steps on a full disk.
+        // An announcement writes to the database, which fails on a full disk. These steps must not be held up by that.
         let is_emergency = matches!(
             step,
             JobStep::Withdraw | JobStep::RollBack(_) | JobStep::RefuseRollback(..) | JobStep::FallBack(_)
@@ -152,7 +153,8 @@ impl JobController {
 
     /// Carries out a step that waits for replicas to start. If it is superseded meanwhile, it changes nothing.
     async fn carry_out_with_replicas(&self, step: &JobStep, observed: &Observed) -> Result<AfterStep> {
-        // The step may have been superseded by the end of a build, and only a wait records that.
+        // The step may have been superseded by the end of a build, which only `wait_for_event` records. So the
+        // controller waits, but for no time.
         const SUPERSEDED: AfterStep = AfterStep::Wait(Duration::ZERO);
         let job = &self.job;
         let yields_to_build = !matches!(step, JobStep::Release(_) | JobStep::RollBack(_));
@@ -238,7 +240,8 @@ impl JobController {
         services.registry.remove(job.id);
         job.transient.rollback.cancel("the job's spec is gone");
         job.log(None, "stopped; its engines are kept").await;
-        // If the spec came back a moment ago, its wake has reached this controller and would be lost.
+        // If the spec came back a moment ago, its wake went to this ending controller and would be lost. Waking the job
+        // again starts a new controller.
         let recorded = services.store.job_rows(job.id).await;
         if recorded.is_ok_and(|recorded| recorded.job.removed_at.is_none()) {
             services.registry.wake(job.id);

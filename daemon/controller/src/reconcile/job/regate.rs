@@ -1,4 +1,5 @@
-//! Gates a release from before an upgrade again when the job's own builds do not, as after a rollback.
+//! Runs a regate: this version's gate on a release that an earlier version of Enginery built. That is needed when the
+//! job's own builds do not replace the release, as after a rollback.
 //!
 //! The release serves meanwhile. It ends only if the gate shows it to be a wrong model.
 
@@ -68,14 +69,15 @@ async fn gate_again(job: &JobContext, release: &Release) -> Result<()> {
     let recipe = Manifest::read(&job.services.state.engine(&release.report.engine))?.recipe;
     let regate = Regate { report: release.report.clone(), recipe };
     let PinnedSpec { job: mut spec, pins } = spec_of_release(job, release, &regate).await?;
-    // No recipe has the digests of the reference, so only its stamp shows that it is still the same model.
+    // A recipe does not record the digests of the reference model. Only the folder's stamp shows that the reference is
+    // still the same.
     if let Some(Origin::Folder { path, stamp, file }) = &spec.reference
         && Origin::stamp(path, file.as_deref()) != *stamp
     {
         return Err(Regate::changed_sources());
     }
     spec.name = job.name().to_owned();
-    // These are left out because none of them can show a wrong model.
+    // These are left out because none of them helps to prove that the engine is a wrong model.
     spec.spec.publish = None;
     spec.cases = None;
     spec.draft = None;
@@ -96,7 +98,8 @@ async fn gate_again(job: &JobContext, release: &Release) -> Result<()> {
     }
 }
 
-/// Returns the spec that the release was built from. If that was not recorded, it is restored from the job's last one.
+/// Returns the spec that the release was built from. If that was not recorded, it is reconstructed from the job's last
+/// spec.
 async fn spec_of_release(job: &JobContext, release: &Release, regate: &Regate) -> Result<PinnedSpec> {
     let store = &job.services.store;
     if let Some(recorded) = store.spec_of_build(release.build).await? {

@@ -65,7 +65,7 @@ pub async fn serve(job: &JobContext, release: &Release) {
 pub fn route_to(job: &JobContext, release: &Release, pool: Option<Arc<ReplicaPool>>) {
     let services = &job.services;
     services.routes.set(&job.record, release, pool);
-    // Beside a pinned job, an unloaded one may no longer fit.
+    // A pinned job never gives up its memory, so an unloaded job may no longer fit and must check that.
     if release.is_pinned() {
         for route in services.routes.all() {
             if route.is_unloaded {
@@ -164,7 +164,8 @@ pub async fn ensure_pool(job: &JobContext, release: &Release) -> Result<Option<A
     started.map(Some)
 }
 
-/// If the job's last replica has died, records that and takes the pool off the route, so that it counts once.
+/// If the job's last replica has died, records that and takes the pool off the route, so that the crash is counted only
+/// once.
 pub async fn reap_dead_pool(job: &JobContext) {
     let Some(route) = job.route() else { return };
     let Some(pool) = &route.pool else { return };

@@ -41,7 +41,7 @@ pub fn restore_spec(mut job: Job, regate: &Regate, state: &StateFolder) -> Resul
 
     job.origin = restore_origin(report, recipe);
     if let Some(precision) = recipe.precision {
-        // Nothing is compiled, so these only size the plan.
+        // Nothing is compiled, so these two keys only affect the plan's size estimates.
         job.spec.quantization.weights = Some(WeightsSetting::Ggml(precision.weights));
         job.spec.quantization.method = Some(Method::Rtn);
     }

@@ -1,4 +1,5 @@
-//! What a repair and a regate share. Each runs a build beside the job's own, with no row and no logged steps.
+//! What a repair and a regate share. Each runs a build beside the job's own, which gets no row in the database and
+//! whose steps are not logged.
 
 use enginery_artifact::{Journal, Report};
 use enginery_base::error::Result;
@@ -26,6 +27,7 @@ pub async fn run(
 pub async fn abort(task: Option<AbortOnDropHandle<()>>) {
     if let Some(task) = task {
         task.abort();
+        // The result is normally the cancellation that was just asked for.
         let _ = task.await;
     }
 }

@@ -23,7 +23,8 @@ pub async fn release(
 ) -> Result<()> {
     let is_candidate = observed.candidate().as_ref() == Some(release);
     let provenance = match &observed.provenance {
-        // The current release with fewer names still comes from its old commit, and may still be a rollback.
+        // This is the current release with edits to `serve`, such as fewer aliases. It keeps its commit and its cause,
+        // which may be a rollback.
         Some(current) if !is_candidate => current.clone(),
         _ => Provenance { commit: observed.job.spec_commit.clone(), cause: ReleaseCause::Spec, reason: None },
     };
@@ -69,7 +70,7 @@ async fn roll_back(job: &JobContext, rollback: &Rollback, pool: Option<Arc<Repli
         Some(Blocker::Rollback(hold.into()))
     };
     let messages = job.services.outbox.release_messages(job.name(), target, provenance);
-    // A rollback must work on a full disk too.
+    // A rollback must work on a full disk too, so the space reserved for the database is freed if necessary.
     job.services.state.update_ballast();
     if !store.record_earlier_release(&job.record, target, provenance, blocker, &messages).await? {
         return Err(rollback_cancelled("the job has just been renamed or removed"));

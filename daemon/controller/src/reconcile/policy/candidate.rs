@@ -19,7 +19,7 @@ impl Observed {
         let is_outdated = self.outdated_builds.contains(&candidate.build);
         let needs_new_gate = match self.blocker_for(&candidate) {
             Some(Blocker::Rollback(_)) => false,
-            // An engine that crashed may well run on another image.
+            // An engine that crashed may well run on another pod image, so it gets a new gate if the image has changed.
             Some(Blocker::Crash { .. }) => is_outdated,
             None => is_outdated || self.has_stale_baseline(&candidate),
         };
@@ -48,8 +48,8 @@ impl Observed {
         })
     }
 
-    /// Returns the current release with the edits to `serve` that do not wait for a build, which may never pass.
-    /// New aliases and defaults do wait, because they may be meant for the new model.
+    /// Returns the current release with those edits to `serve` that apply at once, since the spec's build may never
+    /// pass. New aliases and defaults do wait for the build, because they may be meant for the new model.
     pub(super) fn release_with_immediate_edits(&self) -> Option<Release> {
         self.active_goal()?;
         let mut release = self.release.clone()?;

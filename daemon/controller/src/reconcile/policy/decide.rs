@@ -7,7 +7,7 @@ use super::retry::next_attempt_at;
 use super::step::JobStep;
 use crate::store::{BuildState, Release};
 
-/// A step, with the time from which it may be taken.
+/// A step, with the time from which it may be taken. A time of 0 means at once.
 struct ScheduledStep {
     due_at: i64,
     step: JobStep,
@@ -130,7 +130,7 @@ fn end_build_step(observed: &Observed, running_build: Option<i64>) -> Option<Job
     match (recorded_as_running, running_build) {
         (Some(build), None) => Some(JobStep::EndBuild(build.id, BuildState::Interrupted)),
         (Some(build), Some(_)) if is_unwanted => Some(JobStep::EndBuild(build.id, BuildState::Outdated)),
-        // `enginery cancel` changes only the row.
+        // `enginery cancel` only marks the build's row, so the task must be stopped here.
         (None, Some(id)) => Some(JobStep::EndBuild(id, BuildState::Cancelled)),
         _ => None,
     }
@@ -167,7 +167,8 @@ fn scheduled_steps(observed: &Observed, running_build: Option<i64>) -> Vec<Sched
     {
         steps.push(ScheduledStep { due_at, step: JobStep::ReplaceReplicas });
     }
-    // A regate comes last and waits for the spec's own build, because that most often replaces the release.
+    // A regate comes last and waits for the spec's own build, because that build usually replaces the release and makes
+    // the regate needless.
     if running_build.is_none() {
         steps.extend(regate_step(observed));
     }

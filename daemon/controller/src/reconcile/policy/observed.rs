@@ -148,14 +148,16 @@ impl Observed {
         needs_start.then_some(release)
     }
 
-    /// Returns the time from which the release's replicas may be started. Recent failures postpone it.
+    /// Returns the time from which the release's replicas may be started. Recent failures postpone it, and 0 means at
+    /// once.
     pub fn earliest_start(&self, release: &Release) -> i64 {
         let Some(launch) = release.launch() else { return 0 };
         let failure = self.replica_failures.iter().find(|failure| failure.launch == launch);
         failure.map_or(0, |failure| failure.retry_at)
     }
 
-    /// Whether this time has come. One that is further off than any backoff counts too, as the clock was set back.
+    /// Whether this time has come. A time that is further off than any backoff counts too, because it means that the
+    /// clock was set back.
     pub fn is_due(&self, time: i64) -> bool {
         time <= self.now || time > self.now + MAX_BACKOFF_MILLISECONDS
     }

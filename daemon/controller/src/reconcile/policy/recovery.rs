@@ -32,7 +32,8 @@ impl Observed {
             return Err(self.rollback_refusal(format!("`{name}` has no release")));
         };
         let engine = &current.report.engine;
-        // If the release has changed since the request, "the previous release" is the one that the user wants to leave.
+        // If the release has changed since the request, "the previous release" now means the one that the user wants to
+        // leave, so the request is refused.
         let has_changed = !request.from.as_ref().is_some_and(|from| from.is_same(&current.content));
         if request.to.is_none() && has_changed {
             let hint = format!("see `enginery history {name}`, and name the engine to go back to");
@@ -49,7 +50,8 @@ impl Observed {
         };
         let (target, abandoned) = match (requested, self.release_abandoned_by_fallback()) {
             (Some(target), _) if !is_released_already(target) => (target, current),
-            // The job has fallen back by itself before the user could ask. The rollback keeps it on that release.
+            // The job has fallen back by itself before the user could ask. The rollback keeps it on the current
+            // release, which is the first of the list.
             (_, Some(abandoned)) => (&self.past_releases[0], abandoned),
             (Some(_), None) => {
                 return Err(self.rollback_refusal(format!("the engine {engine} is the release already")));
@@ -106,6 +108,7 @@ impl Observed {
     fn release_abandoned_by_fallback(&self) -> Option<&Release> {
         // Only such a fallback records a reason.
         self.provenance.as_ref()?.reason.as_ref()?;
+        // The list is newest first, so the second entry is the release before the current one.
         Some(&self.past_releases.get(1)?.release)
     }
 

@@ -57,6 +57,7 @@ impl ReplicaFailure {
         kind: FailureKind,
         now: i64,
     ) {
+        // A failed start counts as at least two failures, so that it gets a backoff and shows as failed at once.
         let (min_count, failing_since) = match kind {
             FailureKind::Crash => (1, now),
             // However long the start took, that time does not count as time without a failure.
@@ -86,7 +87,7 @@ pub struct ReplacementBackoff {
 }
 
 impl ReplacementBackoff {
-    /// Returns the time from which the next replacement may start.
+    /// Returns the time from which the next replacement may start, or 0 if it need not wait.
     pub fn next_at(&self, now: i64) -> i64 {
         if is_recent(self.last_at, now, now) { self.last_at + backoff(self.count) } else { 0 }
     }
@@ -132,13 +133,14 @@ impl Attempts {
         self.error = Some(error);
     }
 
-    /// Whether they still count for the release of `build`, now that the job has this `goal`.
+    /// Whether these attempts still count for the release of `build`, now that the job has this `goal`.
     pub fn apply_to(&self, build: i64, goal: &Option<String>) -> bool {
         self.build == build && (self.is_running || self.goal == *goal)
     }
 }
 
-/// Returns the time from which an attempt may start after these, or `None` if none is to start.
+/// Returns the time from which an attempt may start after these, or `None` if none is to start. The first attempt gets
+/// 0, which means at once.
 pub fn next_attempt_at(attempts: Option<&Attempts>) -> Option<i64> {
     match attempts {
         None => Some(0),

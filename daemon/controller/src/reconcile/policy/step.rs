@@ -13,7 +13,7 @@ pub enum JobStep {
     },
     /// Stops the build with this id, and records the state unless its row has ended already.
     EndBuild(i64, BuildState),
-    /// Marks a job as removed whose spec is gone, now that other jobs have taken over its names.
+    /// Marks the job as removed. Its spec is gone, and other jobs have now taken over its names.
     Remove,
     /// Stops a removed job's replicas and its controller.
     Retire,

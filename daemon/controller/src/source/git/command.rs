@@ -109,6 +109,7 @@ impl GitCommand {
         };
         let timed_out = |_| failed(&format!("no end within the limit of {} s", TIME_LIMIT.as_secs()));
         let output = tokio::time::timeout(TIME_LIMIT, child.wait_with_output()).await.map_err(timed_out)?;
+        // Git has ended, so its group's id may be reused and must not be signalled.
         group.0 = None;
         let output = output.map_err(|cause| failed(&cause.to_string()))?;
         if !output.status.success() {
@@ -128,6 +129,7 @@ fn summarize_stderr(stderr: &[u8]) -> String {
 impl Drop for KillGroupOnDrop {
     fn drop(&mut self) {
         if let Some(group) = self.0 {
+            // This fails if the group has ended already, and then nothing is left to kill.
             let _ = kill_process_group(group, Signal::KILL);
         }
     }

@@ -61,6 +61,7 @@ impl Repository {
             }
             outcome => return outcome,
         }
+        // A file may lie where the folder should be. If that cannot be removed either, the update reports it.
         if fs::remove_dir_all(self.clone_folder()).is_err() {
             let _ = fs::remove_file(self.clone_folder());
         }

@@ -183,7 +183,7 @@ async fn compare_with_commit(
                 keys: Outline::from_job(&job, digests).await?,
             },
             DesiredJob::Broken { place, .. } => OutlinedSpec { file: place.file, keys: Outline::default() },
-            // Only a job that was known before can be unchanged.
+            // This cannot happen: only a known job can be unchanged, and none was passed.
             DesiredJob::Unchanged => continue,
         };
         specs.insert(name, spec);

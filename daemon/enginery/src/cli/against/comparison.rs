@@ -15,7 +15,7 @@ pub enum Action {
     Revalidate,
     Reload,
     Update,
-    /// Only its name changes, and what `Update` covers.
+    /// The job's name changes, and any other change is no more than an `Update`.
     Rename,
     Remove,
     /// The spec is broken, so the job would fail and keep its release.

@@ -52,7 +52,7 @@ pub async fn run(
             "name the folder of specs",
         ));
     }
-    // As on a daemon, a broken file holds the jobs that it had.
+    // As on a daemon, the jobs of a file that has become broken are kept and not removed.
     let known = before.iter().map(|(name, spec)| KnownJob {
         name: name.clone(),
         file: spec.file.clone(),
@@ -77,6 +77,7 @@ pub async fn run(
     let mut exit_code = u8::from(!comparison.problems.is_empty());
     let removes_every_job = !before.is_empty() && wanted.is_empty();
     let mut old_names = old_names(&before, &wanted, config).await;
+    // The number limits how many builds run at once, and this command only plans.
     let builder = Builder::new(config.clone(), 1);
     for (name, wanted) in wanted {
         let mut old = before.remove(&name).map(|spec| spec.keys);
@@ -171,7 +172,7 @@ fn without_credentials(against: &str) -> String {
 
 /// Says which of a job's inputs is out of reach here, as the subject of "is not checked".
 ///
-/// Engines and absolute folders are the daemon's, and a pull request is seldom checked on its machine.
+/// Pinned engines and absolute folders lie on the daemon's machine, and a pull request is seldom checked there.
 fn unreachable_input(job: &Job, config: &BuildConfig) -> Option<&'static str> {
     let is_absolute = job.spec.model.path.as_deref().is_some_and(|path| !enginery_spec::is_relative(path));
     match &job.origin {
@@ -199,7 +200,7 @@ impl Entry {
     ) -> Result<()> {
         let new = Outline::from_job(job, &config.digests).await?;
         let old = old.filter(|old| *old != Outline::default());
-        // Most checkpoints are of this kind, and only a plan can tell otherwise.
+        // The first comparison assumes float weights, as most checkpoints have. Only a plan can tell the real kind.
         self.compare(old.as_ref(), &new, CheckpointKind::Floats);
         let may_differ = old.as_ref().is_some_and(|old| old.differs_by_checkpoint(&new));
         if !self.needs_plan() && !may_differ {
