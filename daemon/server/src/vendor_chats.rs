@@ -62,9 +62,12 @@ impl VendorChatChecker {
         request.insert(field.into(), stops.into());
     }
 
+    /// Checks an OpenAI chat as the server's template will see it. If the template would leave out or refuse a message,
+    /// the request's messages are replaced by ones that fit it.
     fn prepare_openai(&self, request: &mut RequestBody) -> Result<(), Rejection> {
         let sent = request["messages"].as_array().cloned().unwrap_or_default();
         let template = self.prompt_builder.text.template.as_ref();
+        // A template that never spells this role cannot treat it specially.
         let knows_developer = template.is_some_and(|template| template.source.contains("developer"));
         let template_messages = |separator| -> Result<Vec<Value>, Rejection> {
             sent.iter().map(|message| as_template_sees(message, separator, knows_developer)).collect()
@@ -79,6 +82,7 @@ impl VendorChatChecker {
         let tools = request.get("tools").filter(|tools| **tools != json!([])).cloned().unwrap_or_default();
         let chat =
             Chat { messages: template_messages("\n")?.into(), tools, generation_prompt: true, variables };
+        // This fails if a message spells a special token. The empty text is the prefill, which these chats do not have.
         let fitted = self.prompt_builder.messages_for_vendor(&chat, "")?;
 
         // Some servers hand a message's parts to the template, which may write them with nothing between. Joined like
@@ -113,11 +117,13 @@ impl VendorChatChecker {
             .hint("use /v1/chat/completions, where the chat is fitted to the template"))
     }
 
-    /// Whether the template renders the chat as it is, without leaving out a message.
+    /// Whether the template renders the chat as it is, without leaving out a message. It fails for a malformed request,
+    /// and for one that spells a special token.
     fn is_written_whole(&self, request: &RequestBody) -> Result<bool, Rejection> {
-        let mut texts = request.clone();
-        texts.retain(|key, _| ["model", "system", "messages", "tools"].contains(&key.as_str()));
-        let parsed = anthropic::request::parse(exact_json::to_string(&texts.into()).as_bytes())?;
+        // Only the fields that make up the prompt are parsed, since the server may know others that our parser refuses.
+        let mut prompt_fields = request.clone();
+        prompt_fields.retain(|key, _| ["model", "system", "messages", "tools"].contains(&key.as_str()));
+        let parsed = anthropic::request::parse(exact_json::to_string(&prompt_fields.into()).as_bytes())?;
         let PromptInput::Chat(chat) = &parsed.input else { return Ok(true) };
         Ok(self.prompt_builder.messages_for_vendor(chat, &parsed.prefill)? == chat.messages)
     }

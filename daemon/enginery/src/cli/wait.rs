@@ -71,11 +71,12 @@ impl WaitCommand {
             }
             self.wait_for_outcome(daemon, &mut observations).await
         };
-        // After a time-out, the observations say what to report.
+        // Unless the wait itself fails, the observations say what to report, both after an outcome and after a time-out.
         if let Ok(Err(error)) = tokio::time::timeout(timeout, waiting).await {
             return Err(error);
         }
 
+        // Only the messages for a time-out use this.
         let after_timeout = format!("after {}", humantime::format_duration(timeout));
         if let Some(message) = observations.missing_commit {
             let hint = "push it to the branch that the daemon follows; see `enginery status`";
@@ -132,18 +133,20 @@ impl WaitCommand {
         }
     }
 
-    /// Whether `--revision` gives no reason to wait on: it is not given, or the job has that revision, or the job has
-    /// failed or is suspended without any revision and so will get none.
+    /// Whether the wait for `--revision` is over. Without that flag, it always is.
     fn is_revision_decided(&self, job: &JobStatus) -> bool {
         let Some(wanted) = &self.revision else {
             return true;
         };
+        // `upstream` is the Hub's commit that the job's builds are pinned to now.
         if let Some(upstream) = &job.upstream {
             return upstream.starts_with(wanted);
         }
+        // A job that has stopped without any commit will get none by waiting.
         if matches!(job.phase, Phase::Failed | Phase::Suspended) {
             return true;
         }
+        // `revision` is the release's commit. While a build is under way, that may still change.
         job.phase.is_final() && job.revision.as_ref().is_some_and(|released| released.starts_with(wanted))
     }
 
