@@ -5,6 +5,7 @@
 //! text.
 
 mod backend;
+mod environment;
 mod generation;
 pub mod ggml;
 mod handle;
@@ -23,6 +24,7 @@ mod setup;
 mod tuning;
 
 pub use backend::{Backend, BatchEntry, Capabilities};
+pub use environment::set_default_variable;
 pub use generation::{EarlyStopping, Generation};
 pub use handle::RequestHandle;
 pub use heaps::{limit_heaps, map_large_blocks, trim_heaps};
