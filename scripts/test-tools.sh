@@ -62,7 +62,9 @@ ENGINERY_TEST_CHECKPOINTS=$TOOLS/checkpoints/made-$made
 if [ ! -d "$ENGINERY_TEST_CHECKPOINTS" ]; then
     echo "Making the tests' checkpoints in $ENGINERY_TEST_CHECKPOINTS" >&2
     aside=$(mktemp -d "$TOOLS/checkpoints/making-XXXXXX")
-    "$ENGINERY_TEST_MAKER" -B "$ROOT/tests/checkpoints/make.py" "$aside" >&2 || missing "the checkpoints could not be made" "see above"
+    cache=$TOOLS/checkpoints/groups-$(cksum <"$TOOLS/checkpoints/installed" | cut -d' ' -f1)
+    "$ENGINERY_TEST_MAKER" -B "$ROOT/tests/checkpoints/make.py" "$aside" --cache "$cache" >&2 ||
+        missing "the checkpoints could not be made" "see above"
     mv "$aside" "$ENGINERY_TEST_CHECKPOINTS"
 fi
 export ENGINERY_TEST_CHROMIUM ENGINERY_TEST_SERVERS ENGINERY_TEST_CHECKPOINTS
