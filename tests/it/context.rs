@@ -109,7 +109,10 @@ fn set_scaling(model: &mut Description, scaling: RopeScaling) {
 fn an_ignored_window_is_refused_at_four_bits() {
     for size in [1024, 4000] {
         let slide = |model: &mut Description| {
-            model.window = Some(SlidingWindow { size, layers: vec![true; model.layers], rope_base: None })
+            model.window = Some(SlidingWindow { size, rope: None });
+            for layer in &mut model.layers {
+                layer.attention_mut().unwrap().is_windowed = true;
+            }
         };
         let verdict = judge_misread(slide, |model| model.window = None, &[]);
         assert_only_far_checks_refuse(&verdict, "`llama.attention.sliding_window` is not applied");

@@ -152,7 +152,7 @@ fn the_engine_in_which_faults_are_planted_is_sound() {
 #[test]
 fn a_missing_rotary_permutation_is_refused() {
     let model = SMALL.checkpoint.description();
-    let (size, width) = (model.head_size, model.hidden);
+    let (size, width) = (model.attention().head_size, model.hidden);
     // Undoes beforehand what the compiler is about to do.
     let unpermuted = SMALL.bent(|role, first, out| {
         let Role::Weight { part: Part::Query | Part::Key, .. } = role else {

@@ -8,7 +8,7 @@ use enginery_compiler::export::{
 use enginery_compiler::quantize::{Granularity, PlainQuant};
 use enginery_compiler::shard::{Split, TensorShard};
 use enginery_model::{Checkpoint, Description, Part, Result, Role, Weights};
-use enginery_reference::{ActivationScale, Block, Kernels, Matrix, Reference, Rounding};
+use enginery_reference::{ActivationScale, Kernels, Matrix, Reference, Rounding, Stream};
 
 use crate::reference::{distance, open};
 use crate::support::*;
@@ -58,10 +58,9 @@ fn rounding(form: Option<ActivationScheme>, peak: Option<f32>) -> Option<Roundin
 
 impl Kernels for Simulated<'_> {
     fn input(&self, role: Role) -> Option<Rounding> {
-        self.0
-            .scheme
-            .quantization_for(role)
-            .and_then(|_| rounding(self.0.scheme.activations, self.0.calibrated?.1.input_peak(role)))
+        self.0.scheme.quantization_for(role).and_then(|_| {
+            rounding(self.0.scheme.activations, self.0.calibrated?.1.input_peak(self.description(), role))
+        })
     }
 
     fn cache(&self, layer: usize, part: Part) -> Option<Rounding> {
@@ -163,15 +162,15 @@ fn the_way_back_gives_the_slopes_of_the_way_forward_in_every_family() {
         let dot = |a: &Matrix, b: &Matrix| {
             a.values.iter().zip(&b.values).map(|(a, b)| f64::from(a * b)).sum::<f64>()
         };
-        for block in Block::BOTH {
+        for block in checkpoint.description().blocks_of_layer(0) {
             let gradient = reference
-                .block_backward((0, block), (&x, windows), pattern(101), &mut |_, _| Ok(()))
+                .block_backward(block, &Stream::new(x.clone()), windows, pattern(101), &mut |_, _| Ok(()))
                 .unwrap();
             // Along the gradient itself a small step will do, which sends no token to another expert.
             let step = 1e-3 * (dot(&x, &x) / dot(&gradient, &gradient)).sqrt();
             let [above, below] = [step, -step].map(|step| {
                 let moved = gradient.clone().scaled(step).plus(&x);
-                dot(&reference.block(0, block, moved, windows).unwrap(), &pattern(101))
+                dot(&reference.block(block, Stream::new(moved), windows).unwrap().hidden, &pattern(101))
             });
             let ratio = (above - below) / (2.0 * step) / dot(&gradient, &gradient);
             assert!((ratio - 1.0).abs() < 0.003, "{block:?}: {ratio}");

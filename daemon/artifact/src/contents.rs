@@ -40,7 +40,8 @@ impl EngineContents {
     /// Describes the GGUF of a blueprint. `types` are the tensors that have a type of their own.
     pub fn from_blueprint(
         model: &Description,
-        (precision, types): (Precision, &gguf::TypeOverrides),
+        precision: Precision,
+        types: &gguf::TypeOverrides,
         blueprint: &Blueprint,
     ) -> Self {
         let mut weights_format = precision.weights;

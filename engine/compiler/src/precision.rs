@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use enginery_model::{Description, Part, Role, Storage};
+use enginery_model::{Description, Role, Storage};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -181,17 +181,10 @@ impl Precision {
         if is_too_coarse { Self { head: Format::F16, ..self } } else { self }
     }
 
-    /// Whether the role is kept in f32. Norms, biases, routers and the embeddings of positions and token types are,
-    /// because they are small and sensitive to rounding.
-    pub(crate) fn stays_f32(role: Role) -> bool {
-        role.is_vector()
-            || matches!(role, Role::Weight { part: Part::Router, .. } | Role::Positions | Role::TokenTypes)
-    }
-
     /// The type for a role, before the length of its rows is considered.
     pub(crate) fn wanted(self, model: &Description, role: Role, storage: Storage) -> Format {
         match role {
-            _ if Self::stays_f32(role) => Format::F32,
+            _ if !role.is_quantizable() => Format::F32,
             _ if self.as_stored => Format::preserving(storage),
             _ if role == model.head() => self.head,
             _ => self.weights,

@@ -3,6 +3,7 @@
 use enginery_model::files::GGUF;
 use enginery_model::{Description, Error, Problem, Result};
 
+use crate::architectures;
 use crate::check::{Check, CheckName};
 use crate::context::with_reference::{ContextComparison, ContextReference};
 use crate::context::without_reference;
@@ -13,6 +14,7 @@ use crate::gate::{Gate, ReferenceWeights};
 use crate::limits::Skip;
 use crate::observer::ProgressObserver;
 use crate::reference_states::ReferenceStates;
+use crate::settings::SettingsComparison;
 use crate::setup::{EngineUnderTest, TunedEngine};
 use crate::verdict::Verdict;
 use crate::weights::gguf::GgufWeights;
@@ -73,7 +75,11 @@ impl<'a> Gate<'a> {
         if let Some(model) = &source_model
             && self.setup.limits.applies(Skip::Settings)
         {
-            verdict.add(settings::check(&file, model, served_length, self.checkpoint.is_some())?);
+            let is_compiled = self.checkpoint.is_some();
+            let own_keys = |comparison: &mut SettingsComparison| {
+                architectures::of(model).compare_keys(model, comparison)
+            };
+            verdict.add(settings::check(&file, model, served_length, is_compiled, own_keys)?);
         }
         self.skip_checks_without_inputs(verdict);
 

@@ -17,6 +17,8 @@
 mod activations;
 mod adapter;
 mod adopted;
+mod architecture;
+mod architectures;
 mod check;
 mod context;
 mod corpus;

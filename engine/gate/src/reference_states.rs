@@ -51,7 +51,7 @@ impl ReferenceStates {
         if rounded_weights.is_some() {
             tokens += corpus.conversion_ids().len();
         }
-        let total = (tokens * reference.weights.description().layers) as u64;
+        let total = (tokens * reference.weights.description().layers.len()) as u64;
         let mut passes = ForwardPasses { done: 0, total, observer };
 
         for indices in missing.chunks(windows_per_pass(&windows)) {

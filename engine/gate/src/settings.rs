@@ -3,6 +3,7 @@
 //! Keys and defaults are stated here a second time, on purpose. If they were taken from the compiler, a mistake there
 //! would cancel itself out.
 
+use std::collections::HashSet;
 use std::fmt::Display;
 
 use enginery_model::{Description, Norm, Result, Rope, RopeScaling, Summary};
@@ -20,14 +21,18 @@ const DEFAULT_ROPE_BASE: f64 = 10_000.0;
 const WINDOW_SIZE_KEY: &str = "attention.sliding_window";
 const WINDOW_PATTERN_KEY: &str = "attention.sliding_window_pattern";
 
-/// `served_length` is the length of the longest text that the engine will be given.
+/// `served_length` is the length of the longest text that the engine will be given. `compare_own_keys`
+/// compares the keys that are peculiar to the architecture.
 pub fn check(
     file: &EngineFile,
     model: &Description,
     served_length: usize,
     is_compiled: bool,
+    compare_own_keys: impl FnOnce(&mut SettingsComparison) -> Result<()>,
 ) -> Result<Check> {
-    let mut comparison = SettingsComparison { file, model, differences: Vec::new() };
+    let mut comparison =
+        SettingsComparison { file, model, differences: Vec::new(), settled_keys: HashSet::new() };
+    compare_own_keys(&mut comparison)?;
     comparison.compare_sizes();
     comparison.compare_scales();
     comparison.compare_window(served_length + model.soft_prompt);
@@ -52,10 +57,12 @@ fn is_close(a: f64, b: f64) -> bool {
 }
 
 /// Collects the differences between a GGUF and a model. Keys are named without their architecture's prefix.
-struct SettingsComparison<'a> {
+pub struct SettingsComparison<'a> {
     file: &'a EngineFile,
     model: &'a Description,
     differences: Vec<String>,
+    /// The first comparison of a key is the one that counts.
+    settled_keys: HashSet<String>,
 }
 
 impl<'a> SettingsComparison<'a> {
@@ -64,18 +71,26 @@ impl<'a> SettingsComparison<'a> {
     }
 
     /// Returns the key's value, which is null if the GGUF lacks it.
-    fn value(&self, key: &str) -> &'a Value {
+    pub fn value(&self, key: &str) -> &'a Value {
         self.file.header.get(&format!("{}.{key}", self.architecture()))
     }
 
     /// `actual` continues a sentence whose subject is the key, as in "is 4096".
-    fn add_difference(&mut self, key: &str, actual: String, expected: impl Display) {
+    pub fn add_difference(&mut self, key: &str, actual: String, expected: impl Display) {
         let full_key = format!("{}.{key}", self.architecture());
         self.differences.push(format!("`{full_key}` {actual}, but the model's config gives {expected}"));
     }
 
+    /// Keeps later comparisons from looking at the key. Returns false if an earlier one has done so.
+    pub fn settle(&mut self, key: &str) -> bool {
+        self.settled_keys.insert(key.into())
+    }
+
     /// Compares a number, or each of a list with one for each layer. llama.cpp takes `default` for a missing key.
-    fn expect_number(&mut self, key: &str, default: f64, expected: f64) {
+    pub fn expect_number(&mut self, key: &str, default: f64, expected: f64) {
+        if !self.settle(key) {
+            return;
+        }
         let value = self.value(key);
         let values = match value {
             Value::Array(per_layer) => per_layer.as_slice(),
@@ -89,34 +104,37 @@ impl<'a> SettingsComparison<'a> {
     }
 
     /// Compares a factor for which llama.cpp reads zero like a missing key, that is as `default`.
-    fn expect_factor(&mut self, key: &str, default: f64, expected: Option<f64>) {
+    pub fn expect_factor(&mut self, key: &str, default: f64, expected: Option<f64>) {
         let expected = expected.unwrap_or(default);
         let is_zero = self.value(key).as_f64() == Some(0.0);
         if is_zero && is_close(expected, default) {
+            self.settle(key);
             return;
         }
         self.expect_number(key, default, expected);
     }
 
-    fn expect_size(&mut self, key: &str, default: usize, expected: usize) {
+    pub fn expect_size(&mut self, key: &str, default: usize, expected: usize) {
         self.expect_number(key, default as f64, expected as f64);
     }
 
     fn compare_sizes(&mut self) {
         let model = self.model;
-        let default_head_size = model.hidden / model.heads;
-        self.expect_size("block_count", 0, model.layers);
+        let attention = model.attention();
+        let default_head_size = model.hidden / attention.heads.max(1);
+        self.expect_size("block_count", 0, model.layers.len());
         self.expect_size("embedding_length", 0, model.hidden);
-        self.expect_size("attention.head_count", 0, model.heads);
-        self.expect_size("attention.head_count_kv", model.heads, model.kv_heads);
-        self.expect_size("attention.key_length", default_head_size, model.head_size);
-        self.expect_size("attention.value_length", default_head_size, model.head_size);
-        self.expect_size("expert_count", 0, model.experts.map_or(0, |experts| experts.count));
-        self.expect_size("expert_used_count", 0, model.experts.map_or(0, |experts| experts.used));
+        self.expect_size("attention.head_count", 0, attention.heads);
+        self.expect_size("attention.head_count_kv", attention.heads, attention.kv_heads);
+        self.expect_size("attention.key_length", default_head_size, attention.head_size);
+        self.expect_size("attention.value_length", default_head_size, attention.head_size);
+        self.expect_size("expert_count", 0, model.experts().map_or(0, |experts| experts.count));
+        self.expect_size("expert_used_count", 0, model.experts().map_or(0, |experts| experts.used));
     }
 
     fn compare_scales(&mut self) {
-        let Description { scales, caps, head_size, norm, norm_epsilon, .. } = *self.model;
+        let Description { scales, logit_cap, norm, norm_epsilon, .. } = *self.model;
+        let attention = self.model.attention();
         let epsilon_key = match norm {
             Norm::Rms => "attention.layer_norm_rms_epsilon",
             Norm::Layer => "attention.layer_norm_epsilon",
@@ -125,17 +143,21 @@ impl<'a> SettingsComparison<'a> {
         self.expect_factor("embedding_scale", 1.0, scales.embedding);
         self.expect_factor("residual_scale", 1.0, scales.residual);
         self.expect_factor("logit_scale", 1.0, scales.logits);
-        self.expect_factor("expert_weights_scale", 1.0, None);
+        self.expect_factor("expert_weights_scale", 1.0, self.model.experts().map(|moe| moe.routing.scale));
         // For Gemma, llama.cpp works out the attention scale by itself.
         if !self.architecture().starts_with("gemma") {
-            self.expect_factor("attention.scale", (head_size as f64).powf(-0.5), scales.attention);
+            self.expect_factor("attention.scale", (attention.head_size as f64).powf(-0.5), attention.scale);
         }
 
         let is_gemma2 = self.architecture() == "gemma2";
         let default_attention_cap = if is_gemma2 { 50.0 } else { 0.0 };
         let default_logits_cap = if is_gemma2 { 30.0 } else { 0.0 };
-        self.expect_number("attn_logit_softcapping", default_attention_cap, caps.attention.unwrap_or(0.0));
-        self.expect_number("final_logit_softcapping", default_logits_cap, caps.logits.unwrap_or(0.0));
+        self.expect_number(
+            "attn_logit_softcapping",
+            default_attention_cap,
+            attention.score_cap.unwrap_or(0.0),
+        );
+        self.expect_number("final_logit_softcapping", default_logits_cap, logit_cap.unwrap_or(0.0));
     }
 
     fn compare_window(&mut self, served_positions: usize) {
@@ -158,13 +180,14 @@ impl<'a> SettingsComparison<'a> {
 
         let default_size = if self.architecture() == "gemma2" { 4096 } else { 0 };
         self.expect_size(WINDOW_SIZE_KEY, default_size, window.size);
-        if let Some(base) = window.rope_base {
-            self.expect_number("rope.freq_base_swa", DEFAULT_ROPE_BASE, base);
+        if let Some(rope) = &window.rope {
+            self.expect_number("rope.freq_base_swa", DEFAULT_ROPE_BASE, rope.base);
         }
         // If no layer uses the window, it spans all of the model's positions. It then hides nothing, so it does not
         // matter to which layers the GGUF applies it.
-        if window.layers.contains(&true) {
-            self.compare_window_pattern(&window.layers);
+        let windowed_layers = self.model.windowed_layers();
+        if windowed_layers.contains(&true) && self.settle(WINDOW_PATTERN_KEY) {
+            self.compare_window_pattern(&windowed_layers);
         }
     }
 
@@ -194,7 +217,7 @@ impl<'a> SettingsComparison<'a> {
 
     fn compare_rope_keys(&mut self, rope: &Rope) {
         self.expect_number("rope.freq_base", DEFAULT_ROPE_BASE, rope.base);
-        self.expect_size("rope.dimension_count", self.model.head_size, rope.features);
+        self.expect_size("rope.dimension_count", self.model.attention().head_size, rope.features);
 
         let attention_factor = match rope.scaling {
             // llama.cpp applies YaRN's standard factor by itself, so the key holds only what is left.

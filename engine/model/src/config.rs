@@ -18,6 +18,8 @@ pub const MAX_POSITIONS: usize = 1 << 26;
 const OVERRIDES: &str = "`model.overrides`";
 /// The keys that `transformers` reads at the top level of a config that has a `text_config`.
 const OUTER_KEYS: [&str; 4] = ["model_type", "architectures", "auto_map", "tie_word_embeddings"];
+/// The key under which a multimodal config gives the `model_type` of its language model.
+pub const TEXT_MODEL_TYPE: &str = "text_model_type";
 
 /// A model's config. A getter that meets a bad value records a problem and returns a harmless stand-in, so that
 /// reading can go on. All families read their sizes under Llama's names for the keys.
@@ -32,11 +34,26 @@ pub struct Config {
 }
 
 impl Config {
-    pub fn new(values: Map<String, Value>, overrides: &Map<String, Value>, long_context: bool) -> Self {
-        let mut values = language_model_keys(values);
+    pub fn new(mut values: Map<String, Value>, overrides: &Map<String, Value>, long_context: bool) -> Self {
         values.extend(overrides.clone());
         let overridden_keys = overrides.keys().cloned().collect();
         Self { values, overridden_keys, read_keys: BTreeSet::new(), long_context, problems: Vec::new() }
+    }
+
+    /// Replaces the keys of a multimodal model with those of its language model, which are in `text_config`.
+    pub fn enter_text_config(&mut self) {
+        let Some(Value::Object(mut text_config)) = self.values.remove("text_config") else { return };
+        if let Some(model_type) = text_config.remove("model_type") {
+            text_config.insert(TEXT_MODEL_TYPE.into(), model_type);
+        }
+        for key in OUTER_KEYS.into_iter().chain(self.overridden_keys.iter().map(String::as_str)) {
+            if let Some(value) = self.values.get(key) {
+                text_config.insert(key.into(), value.clone());
+            } else {
+                text_config.remove(key);
+            }
+        }
+        self.values = text_config;
     }
 
     /// Fills in the keys that are absent. A null stays, since it turns a feature off.
@@ -202,21 +219,6 @@ impl Config {
             let message = format!("{OVERRIDES}: `{key:.100}` has no effect on a {family} model");
             self.problems.push(Problem::new(message, unknown_key_hint(key, &known_keys)));
         }
-    }
-}
-
-/// Gemma 3 also sees images, and keeps its language model's keys in `text_config`. No other family reads that key.
-fn language_model_keys(mut outer: Map<String, Value>) -> Map<String, Value> {
-    let is_multimodal = outer.get("model_type").is_some_and(|name| name == "gemma3");
-    match outer.remove("text_config") {
-        Some(Value::Object(mut text_config)) if is_multimodal => {
-            for key in OUTER_KEYS {
-                text_config.remove(key);
-                text_config.extend(outer.remove_entry(key));
-            }
-            text_config
-        }
-        _ => outer,
     }
 }
 

@@ -2,52 +2,36 @@
 
 use serde::Serialize;
 
-use crate::{Embedding, Rope, RopePairing, RopeScaling};
+use crate::{Attention, Block, BlockId, Embedding, Layer, Rope, RopePairing, RopeScaling};
 
 /// The sizes and features of a model: all that its forward pass depends on, apart from the weights.
-#[derive(Debug, Clone, PartialEq, Serialize)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Description {
     /// The config's `model_type`.
     pub family: &'static str,
     /// How llama.cpp runs the model.
-    #[serde(skip)]
     pub gguf: GgufArchitecture,
     pub vocabulary: usize,
     pub hidden: usize,
-    pub layers: usize,
-    pub heads: usize,
-    pub kv_heads: usize,
-    pub head_size: usize,
-    /// The width of the feed-forward block, or of one expert.
-    pub feed_forward: usize,
+    pub layers: Vec<Layer>,
     /// The longest context, in tokens.
     pub positions: usize,
     pub norm: Norm,
-    pub norm_place: NormPlace,
     pub norm_epsilon: f64,
-    /// Whether each head's query and key are normalized.
-    pub head_norms: bool,
     /// Whether a norm follows the embedding.
     pub embedding_norm: bool,
+    /// Whether a norm follows the last layer.
+    pub final_norm: bool,
     pub rope: Option<Rope>,
     pub learned_positions: bool,
     /// The rows of the token type embedding, or 0 if the model has none.
     pub token_types: usize,
-    pub alibi: bool,
     pub window: Option<SlidingWindow>,
-    pub activation: Activation,
-    /// Whether the activation is applied to a gate projection, which then multiplies the up projection.
-    pub gated: bool,
-    pub experts: Option<Experts>,
     /// Whether the output head is the embedding matrix.
     pub tied_head: bool,
-    /// Whether the query, key and value projections have a bias.
-    pub attention_bias: bool,
-    /// Whether the attention's output projection has a bias.
-    pub output_bias: bool,
-    pub feed_forward_bias: bool,
     pub scales: Scales,
-    pub caps: SoftCaps,
+    /// With this cap, a logit `x` becomes `cap * tanh(x / cap)`.
+    pub logit_cap: Option<f64>,
     /// How many learned vectors come before every prompt.
     pub soft_prompt: usize,
     /// This is set for an embedding model, which sees a whole text at once and gives a vector in place of logits.
@@ -85,61 +69,24 @@ pub enum Norm {
     Layer,
 }
 
-/// Where the attention and the feed-forward block have their norms.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum NormPlace {
-    Before,
-    /// There is one norm on the block's input, and one on its output.
-    Around,
-    /// The norm is applied to the sum of the block's input and output. Such a model has no final norm.
-    After,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Activation {
-    Silu,
-    Gelu,
-    GeluTanh,
-}
-
-/// In some layers a token attends only to the last `size` tokens, itself included.
-#[derive(Debug, Clone, PartialEq, Serialize)]
+/// In a layer whose attention is windowed, a token attends only to the last `size` tokens, itself included.
+#[derive(Debug, Clone, PartialEq)]
 pub struct SlidingWindow {
     pub size: usize,
-    /// For each layer, whether it has the window.
-    pub layers: Vec<bool>,
-    /// The rotary base of those layers, if they have their own. They then have no rotary scaling.
-    pub rope_base: Option<f64>,
-}
-
-/// A mixture of experts. The router takes a softmax over the `used` best of them.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
-pub struct Experts {
-    pub count: usize,
-    pub used: usize,
+    /// The rotary positions of those layers, if they have their own.
+    pub rope: Option<Rope>,
 }
 
 /// Constants that some families put into the forward pass. `None` is Llama's behaviour.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Scales {
     /// This multiplies the rows that are looked up in the embedding, and so does not apply to a soft prompt.
     pub lookup: Option<f64>,
     /// This multiplies all that enters the first layer.
     pub embedding: Option<f64>,
-    /// This multiplies the attention scores, in place of `1 / sqrt(head_size)`.
-    pub attention: Option<f64>,
     /// This multiplies each block's output before that is added to the residual stream.
     pub residual: Option<f64>,
     /// The logits are divided by this.
-    pub logits: Option<f64>,
-}
-
-/// Soft caps on attention scores and logits: a value `x` becomes `cap * tanh(x / cap)`.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize)]
-pub struct SoftCaps {
-    pub attention: Option<f64>,
     pub logits: Option<f64>,
 }
 
@@ -161,6 +108,35 @@ impl GgufArchitecture {
 }
 
 impl Description {
+    pub fn block(&self, id: BlockId) -> &Block {
+        &self.layers[id.layer].blocks[id.index]
+    }
+
+    pub fn blocks_of_layer(&self, layer: usize) -> impl Iterator<Item = BlockId> + use<> {
+        (0..self.layers[layer].blocks.len()).map(move |index| BlockId { layer, index })
+    }
+
+    /// Every block, in the order of the forward pass.
+    pub fn blocks(&self) -> impl Iterator<Item = BlockId> {
+        (0..self.layers.len()).flat_map(|layer| self.blocks_of_layer(layer))
+    }
+
+    /// Names a block for a message, as in "the attention of layer 3".
+    pub fn block_name(&self, id: BlockId) -> String {
+        format!("the {} of layer {}", self.block(id).op.spec().name(), id.layer)
+    }
+
+    /// The rotary positions that a layer with this attention applies.
+    pub fn rope_of(&self, attention: &Attention) -> Option<&Rope> {
+        if attention.skips_rope {
+            return None;
+        }
+        match &self.window {
+            Some(SlidingWindow { rope: Some(rope), .. }) if attention.is_windowed => Some(rope),
+            _ => self.rope.as_ref(),
+        }
+    }
+
     /// The size of a sliding window that llama.cpp would ignore. Texts up to that size are still computed correctly.
     pub fn ignored_window(&self) -> Option<usize> {
         let size = self.window.as_ref()?.size;

@@ -1,7 +1,7 @@
 //! Reads checkpoints: what a model is, where its weights lie, and how it turns text into tokens and back.
 //!
-//! A `family` turns a config into a [`Description`], which lists every tensor that the model needs by its [`Role`],
-//! that is, by what it does in the model. A `form` is one way to store a checkpoint, and finds those tensors in the
+//! A `family` turns a config into a [`Description`]: a list of layers, whose blocks each apply an [`Op`]. From the ops
+//! follows every tensor that the model needs, named by its [`Role`], that is, by what it does in the model. A `form` is one way to store a checkpoint, and finds those tensors in the
 //! weights files. A [`ModelLayout`] matches each role with its tensor, from the files' headers alone. A [`Checkpoint`]
 //! then reads the weights. The tokenizer and the chat template are in [`text`].
 
@@ -17,10 +17,15 @@ mod error;
 pub mod exact_json;
 mod family;
 pub mod files;
+mod fold;
 mod form;
 pub mod header;
+mod layer;
 mod layout;
 mod metadata;
+mod op;
+mod outline;
+mod part;
 mod quantizer;
 mod role;
 mod rope;
@@ -32,18 +37,20 @@ mod weights;
 pub use adapter::SOFT_PROMPT_KEY;
 pub use changes::ModelChanges;
 pub use checkpoint::{Checkpoint, LoraFactors};
-pub use description::{
-    Activation, Description, Experts, GgufArchitecture, Norm, NormPlace, Scales, SlidingWindow, SoftCaps,
-};
+pub use description::{Description, GgufArchitecture, Norm, Scales, SlidingWindow};
 pub use embedding::{Embedding, Pooling};
 pub use error::{Error, Problem, Result, nearest};
 pub use family::TensorLocation;
 pub use files::Files;
+pub use fold::Fold;
 pub use header::Header;
+pub use layer::{Block, BlockId, Layer, NormPlace, Norms};
 pub use layout::ModelLayout;
 pub use metadata::WeightsMetadata;
+pub use op::*;
+pub use part::{Part, TensorKind};
 pub use quantizer::{ActivationPoint, Levels, Quantizer, Quantizers, Scaling, StaticScales};
-pub use role::{Part, Role};
+pub use role::Role;
 pub use rope::{Rope, RopePairing, RopeScaling};
 pub use summary::{SHIFTABLE_ARCHITECTURES, Summary};
 pub use tensor::{BLOCK, Storage};

@@ -1,7 +1,8 @@
 //! The role of each matrix and vector in a model, and which roles a description calls for. A role names a tensor by
 //! what it does, such as the query projection of layer 3, whatever a file calls it.
 
-use crate::{Description, Norm, NormPlace};
+use crate::op::TensorSpec;
+use crate::{BlockId, Description, Norm, Part, TensorKind};
 
 /// What a matrix or a vector does in the model.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -32,49 +33,11 @@ pub enum Role {
         part: Part,
         expert: usize,
     },
-}
-
-/// What a matrix or a norm does within its layer.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Part {
-    AttentionNorm,
-    Query,
-    Key,
-    Value,
-    /// The norm that is applied to each head's query.
-    QueryNorm,
-    KeyNorm,
-    /// The attention's output projection.
-    Output,
-    PostAttentionNorm,
-    FeedForwardNorm,
-    Router,
-    Gate,
-    Up,
-    Down,
-    PostFeedForwardNorm,
-}
-
-impl Part {
-    const IN_FORWARD_ORDER: [Self; 14] = [
-        Self::AttentionNorm,
-        Self::Query,
-        Self::Key,
-        Self::Value,
-        Self::QueryNorm,
-        Self::KeyNorm,
-        Self::Output,
-        Self::PostAttentionNorm,
-        Self::FeedForwardNorm,
-        Self::Router,
-        Self::Gate,
-        Self::Up,
-        Self::Down,
-        Self::PostFeedForwardNorm,
-    ];
-    /// The attention's input projections, in the order in which fused tensors hold them.
-    pub const PROJECTIONS: [Self; 3] = [Self::Query, Self::Key, Self::Value];
-    pub const FEED_FORWARD: [Self; 3] = [Self::Gate, Self::Up, Self::Down];
+    ExpertBias {
+        layer: usize,
+        part: Part,
+        expert: usize,
+    },
 }
 
 impl Role {
@@ -84,41 +47,74 @@ impl Role {
             Self::EmbeddingNormBias => Self::EmbeddingNorm,
             Self::FinalNormBias => Self::FinalNorm,
             Self::Bias { layer, part } => Self::Weight { layer, part },
+            Self::ExpertBias { layer, part, expert } => Self::Expert { layer, part, expert },
             _ => self,
         }
     }
 
     pub fn layer(self) -> Option<usize> {
-        match self {
-            Self::Weight { layer, .. } | Self::Bias { layer, .. } | Self::Expert { layer, .. } => Some(layer),
+        match self.weight() {
+            Self::Weight { layer, .. } | Self::Expert { layer, .. } => Some(layer),
             _ => None,
         }
     }
 
     /// The role's part of its layer. For a bias, it is the part that the bias belongs to.
     pub fn part(self) -> Option<Part> {
-        match self {
-            Self::Weight { part, .. } | Self::Bias { part, .. } | Self::Expert { part, .. } => Some(part),
+        match self.weight() {
+            Self::Weight { part, .. } | Self::Expert { part, .. } => Some(part),
             _ => None,
         }
+    }
+
+    /// The role of another part in the same layer, and in the same expert. A role outside the layers stays as it is.
+    pub fn with_part(mut self, new_part: Part) -> Self {
+        if let Self::Weight { part, .. }
+        | Self::Bias { part, .. }
+        | Self::Expert { part, .. }
+        | Self::ExpertBias { part, .. } = &mut self
+        {
+            *part = new_part;
+        }
+        self
     }
 
     pub fn is_bias(self) -> bool {
         self.weight() != self
     }
 
-    pub fn is_norm(self) -> bool {
-        use Part::*;
+    pub fn kind(self) -> TensorKind {
         match self {
-            Self::Weight { part, .. } => {
-                !matches!(part, Query | Key | Value | Output | Router | Gate | Up | Down)
-            }
-            _ => matches!(self, Self::EmbeddingNorm | Self::FinalNorm),
+            Self::Embedding | Self::SoftPrompt | Self::Head => TensorKind::Matrix,
+            Self::Positions | Self::TokenTypes => TensorKind::FloatMatrix,
+            Self::EmbeddingNorm | Self::FinalNorm => TensorKind::Norm,
+            Self::EmbeddingNormBias | Self::FinalNormBias => TensorKind::Vector,
+            Self::Bias { .. } | Self::ExpertBias { .. } => TensorKind::Vector,
+            Self::Weight { part, .. } | Self::Expert { part, .. } => part.kind(),
         }
     }
 
+    pub fn is_norm(self) -> bool {
+        self.kind() == TensorKind::Norm
+    }
+
     pub fn is_vector(self) -> bool {
-        self.is_bias() || self.is_norm()
+        matches!(self.kind(), TensorKind::Norm | TensorKind::Vector)
+    }
+
+    pub fn is_quantizable(self) -> bool {
+        self.kind() == TensorKind::Matrix
+    }
+}
+
+impl TensorSpec {
+    /// The tensor's role in a layer, or that of each expert.
+    pub fn roles(self, layer: usize) -> Vec<Role> {
+        let part = self.part;
+        match self.experts {
+            Some(count) => (0..count).map(|expert| Role::Expert { layer, part, expert }).collect(),
+            None => vec![Role::Weight { layer, part }],
+        }
     }
 }
 
@@ -128,7 +124,7 @@ impl Description {
     pub fn roles(&self) -> impl Iterator<Item = Role> {
         use Role::*;
         let inputs = [Embedding, Positions, TokenTypes, SoftPrompt, EmbeddingNorm];
-        let layers = (0..self.layers).flat_map(|layer| self.layer_weights(layer));
+        let layers = (0..self.layers.len()).flat_map(|layer| self.layer_weights(layer));
         let weights =
             inputs.into_iter().chain(layers).chain([FinalNorm, Head]).filter(|role| self.has_role(*role));
         weights.flat_map(|role| std::iter::once(role).chain(self.bias(role)))
@@ -141,7 +137,7 @@ impl Description {
             Role::TokenTypes => self.token_types > 0,
             Role::SoftPrompt => self.soft_prompt > 0,
             Role::EmbeddingNorm => self.embedding_norm,
-            Role::FinalNorm => self.norm_place != NormPlace::After,
+            Role::FinalNorm => self.final_norm,
             Role::Head => !self.tied_head && self.embedding.is_none(),
             _ => true,
         }
@@ -149,42 +145,47 @@ impl Description {
 
     /// All roles of a layer but its biases.
     pub fn layer_weights(&self, layer: usize) -> impl Iterator<Item = Role> {
-        let parts = Part::IN_FORWARD_ORDER.into_iter().filter(|part| self.has_part(*part));
-        parts.flat_map(move |part| match self.experts {
-            Some(experts) if Part::FEED_FORWARD.contains(&part) => {
-                (0..experts.count).map(|expert| Role::Expert { layer, part, expert }).collect()
-            }
-            _ => vec![Role::Weight { layer, part }],
-        })
+        self.blocks_of_layer(layer).flat_map(|id| self.block_weights(id))
     }
 
-    fn has_part(&self, part: Part) -> bool {
-        match part {
-            Part::Query | Part::Key | Part::Value | Part::Output | Part::Up | Part::Down => true,
-            Part::AttentionNorm | Part::FeedForwardNorm => self.norm_place != NormPlace::After,
-            Part::PostAttentionNorm | Part::PostFeedForwardNorm => self.norm_place != NormPlace::Before,
-            Part::QueryNorm | Part::KeyNorm => self.head_norms,
-            Part::Router => self.experts.is_some(),
-            Part::Gate => self.gated,
-        }
+    /// All roles of a block but its biases.
+    pub fn block_weights(&self, id: BlockId) -> impl Iterator<Item = Role> + use<> {
+        self.block(id).tensors(self.hidden).into_iter().flat_map(move |tensor| tensor.roles(id.layer))
+    }
+
+    /// What its op states about a role, or about the role that a bias belongs to. It is `None` if no layer has the role.
+    pub fn tensor_spec(&self, role: Role) -> Option<TensorSpec> {
+        let part = role.part()?;
+        let is_expert = matches!(role.weight(), Role::Expert { .. });
+        let blocks = &self.layers.get(role.layer()?)?.blocks;
+        let mut tensors = blocks.iter().flat_map(|block| block.tensors(self.hidden));
+        tensors.find(|tensor| tensor.part == part && tensor.experts.is_some() == is_expert)
+    }
+
+    /// Returns the *owner* of this role's input: the one role that stands for all matrices that read the same rows. For
+    /// example, the query matrix stands for the keys and values.
+    pub fn input_owner(&self, role: Role) -> Role {
+        self.tensor_spec(role).map_or(role, |tensor| role.with_part(tensor.input_owner))
+    }
+
+    /// See [`TensorSpec::ends_block`].
+    pub fn ends_block(&self, role: Role) -> bool {
+        self.tensor_spec(role).is_some_and(|tensor| tensor.ends_block)
     }
 
     /// The bias that is added to this role's output, if the model has one.
     pub fn bias(&self, role: Role) -> Option<Role> {
-        let norms_have_bias = self.norm == Norm::Layer;
+        let has_bias = if role.is_norm() {
+            self.norm == Norm::Layer
+        } else {
+            self.tensor_spec(role).is_some_and(|tensor| tensor.has_bias)
+        };
         match role {
-            Role::EmbeddingNorm => norms_have_bias.then_some(Role::EmbeddingNormBias),
-            Role::FinalNorm => norms_have_bias.then_some(Role::FinalNormBias),
-            Role::Weight { layer, part } => {
-                let has_bias = match part {
-                    Part::Query | Part::Key | Part::Value => self.attention_bias,
-                    Part::Output => self.output_bias,
-                    Part::Gate | Part::Up | Part::Down => self.feed_forward_bias,
-                    Part::Router => false,
-                    _ => norms_have_bias,
-                };
-                has_bias.then_some(Role::Bias { layer, part })
-            }
+            _ if !has_bias => None,
+            Role::EmbeddingNorm => Some(Role::EmbeddingNormBias),
+            Role::FinalNorm => Some(Role::FinalNormBias),
+            Role::Weight { layer, part } => Some(Role::Bias { layer, part }),
+            Role::Expert { layer, part, expert } => Some(Role::ExpertBias { layer, part, expert }),
             _ => None,
         }
     }
@@ -194,25 +195,23 @@ impl Description {
         if self.tied_head { Role::Embedding } else { Role::Head }
     }
 
-    /// The rows and columns of a role, which are its outputs and inputs. A vector is one row.
+    /// The rows and columns of a role, which are its outputs and inputs. A vector is one row. A part that its
+    /// layer lacks has no rows.
     pub fn shape(&self, role: Role) -> (usize, usize) {
         match role {
             Role::Embedding | Role::Head => (self.vocabulary, self.hidden),
             Role::Positions => (self.positions, self.hidden),
             Role::TokenTypes => (self.token_types, self.hidden),
             Role::SoftPrompt => (self.soft_prompt, self.hidden),
-            Role::Bias { .. } if !role.weight().is_norm() => (1, self.shape(role.weight()).0),
-            Role::Weight { part, .. } | Role::Bias { part, .. } | Role::Expert { part, .. } => match part {
-                Part::Query => (self.heads * self.head_size, self.hidden),
-                Part::Key | Part::Value => (self.kv_heads * self.head_size, self.hidden),
-                Part::QueryNorm | Part::KeyNorm => (1, self.head_size),
-                Part::Output => (self.hidden, self.heads * self.head_size),
-                Part::Router => (self.experts.map_or(0, |experts| experts.count), self.hidden),
-                Part::Gate | Part::Up => (self.feed_forward, self.hidden),
-                Part::Down => (self.hidden, self.feed_forward),
-                _ => (1, self.hidden),
-            },
-            _ => (1, self.hidden),
+            Role::EmbeddingNorm | Role::EmbeddingNormBias => (1, self.hidden),
+            Role::FinalNorm | Role::FinalNormBias => (1, self.hidden),
+            Role::Weight { .. } | Role::Expert { .. } => {
+                self.tensor_spec(role).map_or((0, self.hidden), |tensor| (tensor.rows, tensor.columns))
+            }
+            Role::Bias { .. } | Role::ExpertBias { .. } => {
+                let (rows, columns) = self.shape(role.weight());
+                if role.weight().is_norm() { (1, columns) } else { (1, rows) }
+            }
         }
     }
 

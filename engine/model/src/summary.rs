@@ -85,19 +85,20 @@ pub struct Summary {
 
 impl From<&Description> for Summary {
     fn from(model: &Description) -> Self {
+        let attention = model.attention();
         Self {
             family: model.family.into(),
             vocabulary: model.vocabulary,
             hidden: model.hidden,
-            layers: model.layers,
-            heads: model.heads,
-            kv_heads: model.kv_heads,
-            head_size: model.head_size,
-            feed_forward: model.feed_forward,
+            layers: model.layers.len(),
+            heads: attention.heads,
+            kv_heads: attention.kv_heads,
+            head_size: attention.head_size,
+            feed_forward: model.mlp().width,
             positions: model.positions,
             parameters: model.parameters(),
-            expert_count: model.experts.map(|experts| experts.count),
-            experts_used: model.experts.map(|experts| experts.used),
+            expert_count: model.experts().map(|experts| experts.count),
+            experts_used: model.experts().map(|experts| experts.used),
             ignored_window: model.ignored_window(),
             soft_prompt: model.soft_prompt,
             has_own_caches: model.soft_prompt > 0 && model.window.is_some() && model.gguf.applies_window,
@@ -126,7 +127,7 @@ impl Summary {
     /// model's, so the sizes must match.
     pub fn lost_window_beside(&self, files: &Files) -> Option<usize> {
         let original = Description::from_config(files.object(CONFIG).ok()?).ok()?;
-        if original.layers != self.layers || original.hidden != self.hidden {
+        if original.layers.len() != self.layers || original.hidden != self.hidden {
             return None;
         }
         self.lost_window(&original)

@@ -1,57 +1,59 @@
 //! The backward pass through whole blocks. It tells how much a change of each matrix's output matters.
 
-use enginery_model::{NormPlace, Result, Role};
+use enginery_model::{BlockId, Result, Role};
 
-use crate::block::Block;
 use crate::gradient::OnGradients;
 use crate::matrix::Matrix;
+use crate::op_input::OpInput;
 use crate::reference::Reference;
-use crate::{attention, feed_forward};
+use crate::stream::Stream;
+use crate::{estimated_gradients, op};
 
 impl Reference<'_> {
-    /// The gradient of `x`, from that of what [`Self::block`] gives for it.
+    /// The gradient of the stream that enters a block, from that of what [`Self::block`] gives for it. If the op has no
+    /// backward pass, the gradients of its matrices are estimates, and only the residual connection carries one on.
     pub fn block_backward(
         &self,
-        (layer, block): (usize, Block),
-        (x, windows): (&Matrix, &[&[u32]]),
+        id: BlockId,
+        stream: &Stream,
+        windows: &[&[u32]],
         gradient: Matrix,
         on_gradients: OnGradients,
     ) -> Result<Matrix> {
         let model = self.weights.description();
-        let [before, after] = block.norms(layer);
+        let block = model.block(id);
         let residual = model.scales.residual.unwrap_or(1.0);
-        let is_post_norm = model.norm_place == NormPlace::After;
-        let input = if is_post_norm { x.clone() } else { self.norm(x.clone(), before)? };
+        let x = self.block_norm(stream.hidden.clone(), id, block.norms.input)?;
+        let input = OpInput { reference: self, layer: id.layer, x: &x, windows };
+        let op_output = || op::forward(&block.op, input, &mut stream.shared.clone());
 
         let mut sum_gradient = gradient;
-        if is_post_norm {
-            let sum = self.sublayer(layer, block, &input, windows)?.scaled(residual).plus(x);
-            sum_gradient = self.norm_backward(&sum, after, sum_gradient)?;
+        if let Some(norm) = block.norms.sum {
+            let update = self.block_norm(op_output()?, id, block.norms.output)?;
+            let sum = update.scaled(residual).plus(&stream.hidden);
+            sum_gradient = self.norm_backward(&sum, input.role(norm), sum_gradient)?;
         }
-        let mut update_gradient = sum_gradient.clone().scaled(residual);
-        if model.norm_place == NormPlace::Around {
-            let update = self.sublayer(layer, block, &input, windows)?;
-            update_gradient = self.norm_backward(&update, after, update_gradient)?;
+        let mut output_gradient = sum_gradient.clone().scaled(residual);
+        if let Some(norm) = block.norms.output {
+            output_gradient = self.norm_backward(&op_output()?, input.role(norm), output_gradient)?;
         }
-        let mut input_gradient = match block {
-            Block::Attention => {
-                attention::backward(self, layer, &input, windows, &update_gradient, on_gradients)?
-            }
-            Block::FeedForward => {
-                feed_forward::backward(self, layer, &input, &update_gradient, on_gradients)?
-            }
+        let Some(input_gradient) = op::backward(&block.op, input, &output_gradient, on_gradients) else {
+            estimated_gradients::report(&block.op, input, &stream.shared, &output_gradient, on_gradients)?;
+            return Ok(sum_gradient);
         };
-        if !is_post_norm {
-            input_gradient = self.norm_backward(x, before, input_gradient)?;
+        let mut input_gradient = input_gradient?;
+        if let Some(norm) = block.norms.input {
+            input_gradient = self.norm_backward(&stream.hidden, input.role(norm), input_gradient)?;
         }
         Ok(sum_gradient.plus(&input_gradient))
     }
 
     /// The gradient of `x`, from that of what [`Self::final_norm`] gives for it.
     pub fn final_norm_backward(&self, x: &Matrix, gradient: Matrix) -> Result<Matrix> {
-        match self.weights.description().norm_place {
-            NormPlace::After => Ok(gradient),
-            _ => self.norm_backward(x, Role::FinalNorm, gradient),
+        if self.weights.description().final_norm {
+            self.norm_backward(x, Role::FinalNorm, gradient)
+        } else {
+            Ok(gradient)
         }
     }
 }

@@ -1,24 +1,26 @@
 //! The forward pass, from token ids to logits or to an embedding vector.
 
 use enginery_model::text::ROBERTA_PADDING;
-use enginery_model::{NormPlace, Problem, Result, Role};
+use enginery_model::{BlockId, Part, Problem, Result, Role};
 
-use crate::block::Block;
 use crate::matrix::{Matrix, add_into};
+use crate::op_input::OpInput;
 use crate::reference::{Reference, soft_cap};
-use crate::{attention, feed_forward, pooling};
+use crate::stream::Stream;
+use crate::{op, pooling};
 
 impl Reference<'_> {
     /// The final hidden states of each window: `tokens × hidden` values. `progress` gets the number of finished layers.
     pub fn states(&self, windows: &[&[u32]], progress: &mut dyn FnMut(usize)) -> Result<Vec<Vec<f32>>> {
         let model = self.weights.description();
-        let mut x = self.embed(windows)?;
-        for layer in 0..model.layers {
-            x = self.block(layer, Block::Attention, x, windows)?;
-            x = self.block(layer, Block::FeedForward, x, windows)?;
+        let mut stream = Stream::new(self.embed(windows)?);
+        for layer in 0..model.layers.len() {
+            for block in model.blocks_of_layer(layer) {
+                stream = self.block(block, stream, windows)?;
+            }
             progress(layer + 1);
         }
-        let mut values = self.final_norm(x)?.values.into_iter();
+        let mut values = self.final_norm(stream.hidden)?.values.into_iter();
         let mut states = Vec::new();
         for ids in windows {
             let token_values = values.by_ref().skip(model.soft_prompt * model.hidden);
@@ -27,28 +29,24 @@ impl Reference<'_> {
         Ok(states)
     }
 
-    /// Turns the last layer's output into the head's input. A model with norms after its blocks has no final one.
+    /// Turns the last layer's output into the head's input.
     pub fn final_norm(&self, x: Matrix) -> Result<Matrix> {
-        match self.weights.description().norm_place {
-            NormPlace::After => Ok(x),
-            _ => self.norm(x, Role::FinalNorm),
-        }
+        if self.weights.description().final_norm { self.norm(x, Role::FinalNorm) } else { Ok(x) }
     }
 
     /// Names the first part of the model that gives NaN or infinity for these tokens.
     pub fn first_overflow(&self, ids: &[u32]) -> Result<String> {
-        let mut x = self.embed(&[ids])?;
+        let model = self.weights.description();
+        let mut stream = Stream::new(self.embed(&[ids])?);
         let mut place = "the embedding".to_owned();
-        for layer in 0..self.weights.description().layers {
-            for block in Block::BOTH {
-                if !x.is_finite() {
-                    return Ok(place);
-                }
-                x = self.block(layer, block, x, &[ids])?;
-                place = format!("the {block} of layer {layer}");
+        for block in model.blocks() {
+            if !stream.hidden.is_finite() {
+                return Ok(place);
             }
+            stream = self.block(block, stream, &[ids])?;
+            place = model.block_name(block);
         }
-        Ok(if x.is_finite() { "the head".into() } else { place })
+        Ok(if stream.hidden.is_finite() { "the head".into() } else { place })
     }
 
     /// `tokens × vocabulary` logits, from rows of [`Self::states`].
@@ -56,7 +54,7 @@ impl Reference<'_> {
         let model = self.weights.description();
         let x = Matrix { values: states.to_vec(), columns: model.hidden };
         let logits = self.matmul(&x.scaled(1.0 / model.scales.logits.unwrap_or(1.0)), model.head(), None)?;
-        Ok(logits.map_rows(|_, row| soft_cap(row, model.caps.logits)).values)
+        Ok(logits.map_rows(|_, row| soft_cap(row, model.logit_cap)).values)
     }
 
     /// An embedding model's vector, from one window of [`Self::states`].
@@ -113,31 +111,23 @@ impl Reference<'_> {
     }
 
     /// Runs one block of a layer, with its norms and its residual connection.
-    pub fn block(&self, layer: usize, block: Block, x: Matrix, windows: &[&[u32]]) -> Result<Matrix> {
+    pub fn block(&self, id: BlockId, stream: Stream, windows: &[&[u32]]) -> Result<Stream> {
         let model = self.weights.description();
-        let [before, after] = block.norms(layer);
-        let forward = |input: &Matrix| self.sublayer(layer, block, input, windows);
+        let block = model.block(id);
+        let Stream { hidden, mut shared } = stream;
+        let x = self.block_norm(hidden.clone(), id, block.norms.input)?;
+        let input = OpInput { reference: self, layer: id.layer, x: &x, windows };
+        let update = self.block_norm(op::forward(&block.op, input, &mut shared)?, id, block.norms.output)?;
         let residual = model.scales.residual.unwrap_or(1.0) as f32;
-        let update = match model.norm_place {
-            NormPlace::Before => forward(&self.norm(x.clone(), before)?)?,
-            NormPlace::Around => self.norm(forward(&self.norm(x.clone(), before)?)?, after)?,
-            NormPlace::After => forward(&x)?,
-        };
-        let sum = x.zip_with(&update, |x, update| x + residual * update);
-        if model.norm_place == NormPlace::After { self.norm(sum, after) } else { Ok(sum) }
+        let sum = hidden.zip_with(&update, |hidden, update| hidden + residual * update);
+        Ok(Stream { hidden: self.block_norm(sum, id, block.norms.sum)?, shared })
     }
 
-    /// Runs the attention or the feed-forward network alone.
-    pub(crate) fn sublayer(
-        &self,
-        layer: usize,
-        block: Block,
-        input: &Matrix,
-        windows: &[&[u32]],
-    ) -> Result<Matrix> {
-        match block {
-            Block::Attention => attention::forward(self, layer, input, windows),
-            Block::FeedForward => feed_forward::forward(self, layer, input),
+    /// Applies one of a block's norms, if the block has it.
+    pub(crate) fn block_norm(&self, x: Matrix, id: BlockId, norm: Option<Part>) -> Result<Matrix> {
+        match norm {
+            Some(part) => self.norm(x, Role::Weight { layer: id.layer, part }),
+            None => Ok(x),
         }
     }
 }

@@ -4,25 +4,28 @@
 //! through one layer before the next is read, so memory holds the activations and a few rows of weights, whatever the
 //! model's size.
 
-mod attention;
+mod activation;
 mod backward;
-mod block;
 mod cpu_matmul;
 pub mod device;
+mod estimated_gradients;
 mod fake_quantization;
-mod feed_forward;
 mod forward;
 mod gradient;
+mod heads;
 mod matmul;
 mod matrix;
 mod moments;
+mod op;
+mod op_input;
 mod pooling;
 mod probe;
 mod reference;
 mod rope;
 mod simulation;
+mod stream;
+mod token_rows;
 
-pub use self::block::Block;
 pub use self::fake_quantization::{FakeQuantization, QuantizerEffect};
 pub use self::gradient::OnGradients;
 pub use self::matmul::{matmul_by_role, matmul_streamed, matmul_transposed};
@@ -32,3 +35,4 @@ pub use self::probe::{ExpertRoute, Probe, Routed};
 pub use self::reference::Reference;
 pub use self::rope::rope_frequency;
 pub use self::simulation::{ActivationScale, Kernels, NumberType, Rounding};
+pub use self::stream::Stream;

@@ -34,6 +34,11 @@ impl<'a> Reference<'a> {
         Self { positions: Some(positions), ..self }
     }
 
+    /// The same model at the same positions, with another probe.
+    pub(crate) fn with_probe(&self, probe: &'a dyn Probe) -> Self {
+        Self { probe: Some(probe), ..*self }
+    }
+
     /// The position of each row of a window with this many tokens. The soft prompt's rows come first.
     pub(crate) fn row_positions(&self, tokens: usize) -> Vec<usize> {
         let prompt_rows = self.weights.description().soft_prompt;
@@ -48,9 +53,13 @@ impl<'a> Reference<'a> {
 
     /// Applies the role's norm. A norm that is narrower than a row applies to each head.
     pub(crate) fn norm(&self, x: Matrix, role: Role) -> Result<Matrix> {
+        self.add_bias(self.norm_by(x, &self.weights.read_all(role)?), role)
+    }
+
+    /// Applies a norm with these weights and no bias, to each run of as many values.
+    pub(crate) fn norm_by(&self, x: Matrix, weights: &[f32]) -> Matrix {
         let model = self.weights.description();
-        let weights = self.weights.read_all(role)?;
-        let x = x.map_rows(|_, row| {
+        x.map_rows(|_, row| {
             for values in row.chunks_mut(weights.len()) {
                 if model.norm == Norm::Layer {
                     let mean = mean_of_powers(values, 1) as f32;
@@ -59,12 +68,11 @@ impl<'a> Reference<'a> {
                     }
                 }
                 let scale = (mean_of_powers(values, 2) + model.norm_epsilon).sqrt().recip() as f32;
-                for (value, weight) in values.iter_mut().zip(&weights) {
+                for (value, weight) in values.iter_mut().zip(weights) {
                     *value *= scale * weight;
                 }
             }
-        });
-        self.add_bias(x, role)
+        })
     }
 
     /// Multiplies by the role's matrix, through the probe if there is one.
@@ -75,9 +83,16 @@ impl<'a> Reference<'a> {
         }
     }
 
-    pub(crate) fn linear(&self, x: &Matrix, layer: usize, part: Part) -> Result<Matrix> {
-        let role = Role::Weight { layer, part };
-        self.add_bias(self.matmul(x, role, None)?, role)
+    pub(crate) fn linear(&self, x: &Matrix, role: Role, routed: Routed) -> Result<Matrix> {
+        self.add_bias(self.matmul(x, role, routed)?, role)
+    }
+
+    /// What attention reads back of the keys or the values that go into the KV cache.
+    pub(crate) fn through_cache(&self, layer: usize, part: Part, values: Matrix) -> Matrix {
+        match self.probe {
+            Some(probe) => probe.cached(layer, part, values),
+            None => values,
+        }
     }
 
     /// Adds the bias that belongs to `role`, if the model has one.

@@ -2,7 +2,7 @@
 
 use std::f64::consts::TAU;
 
-use enginery_model::{Description, Rope, RopePairing, RopeScaling};
+use enginery_model::{Rope, RopePairing, RopeScaling};
 
 /// For each token and each pair of features, the sine and the cosine of its angle.
 pub struct Rotations {
@@ -11,13 +11,11 @@ pub struct Rotations {
 }
 
 impl Rotations {
-    /// Computes the rotations for one text, with a token at each of `positions`. A sliding layer's `local_base`
-    /// replaces the model's base, and turns its scaling off. For a model without rotary positions, nothing is rotated.
-    pub fn new(model: &Description, local_base: Option<f64>, positions: &[usize]) -> Self {
-        let Some(rope) = model.rope.clone() else {
+    /// Computes the rotations for one text, with a token at each of `positions`. Without a `rope`, nothing is rotated.
+    pub fn new(rope: Option<&Rope>, positions: &[usize]) -> Self {
+        let Some(rope) = rope else {
             return Self { angles: vec![Vec::new(); positions.len()], pairs: RopePairing::Halves };
         };
-        let rope = local_base.map_or(rope.clone(), |base| Rope { base, scaling: RopeScaling::None, ..rope });
         let magnitude = match rope.scaling {
             RopeScaling::Yarn { attention_factor, .. } | RopeScaling::LongRope { attention_factor, .. } => {
                 attention_factor as f32
@@ -26,7 +24,7 @@ impl Rotations {
         };
         let text_length = positions.last().map_or(0, |last| last + 1);
         let frequencies: Vec<f32> =
-            (0..rope.features / 2).map(|pair| rope_frequency(&rope, pair, text_length) as f32).collect();
+            (0..rope.features / 2).map(|pair| rope_frequency(rope, pair, text_length) as f32).collect();
         let sin_cos = |angle: f32| (magnitude * angle.sin(), magnitude * angle.cos());
         let angles = positions.iter().map(|position| {
             frequencies.iter().map(|frequency| sin_cos(*position as f32 * frequency)).collect()

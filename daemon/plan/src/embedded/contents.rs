@@ -32,7 +32,7 @@ pub fn plan_gguf(compilation: &Compilation, mut warnings: Vec<String>) -> Result
     }
 
     let mut contents =
-        EngineContents::from_blueprint(&compilation.layout.description, (precision, &types), &blueprint);
+        EngineContents::from_blueprint(&compilation.layout.description, precision, &types, &blueprint);
     contents.keeps_integers = tuning.is_none()
         && quantized_storage.is_some_and(|storage| precision.weights.stores_losslessly(storage));
     let matrices = blueprint.quantizable_tensors();

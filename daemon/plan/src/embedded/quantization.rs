@@ -47,7 +47,7 @@ pub fn choose_quantization(
     let is_tuned = method != Method::Rtn || plain.is_some() || spec.is_auto();
     let precision = choose_precision(compilation, plain, is_tuned);
     let blueprint_with = |types: &TypeOverrides| {
-        Blueprint::with_overrides(model, text, (precision, types), &|role| layout.storage(role))
+        Blueprint::with_overrides(model, text, precision, types, &|role| layout.storage(role))
             .map_err(|problem| vec![problem])
     };
 

@@ -39,7 +39,7 @@ pub fn plan_export(compilation: &Compilation, mut warnings: Vec<String>) -> Resu
     let load = choose_load(job, &summary, "", &mut warnings);
     let rules = VendorRules { job, model, writer, scheme, load };
     let chosen =
-        SplitPlanner { job, target, layers: model.layers, rules: &rules }.choose(unsplit.split.clone());
+        SplitPlanner { job, target, layers: model.layers.len(), rules: &rules }.choose(unsplit.split.clone());
     let mut problems =
         check_options(compilation, &unsplit, load, chosen.as_ref().ok().map(|chosen| &chosen.split));
     problems.extend(scheme_problems);
@@ -87,6 +87,8 @@ fn check_runtime_takes_model(compilation: &Compilation, artifact: &ExportLayout)
     let runtime = compilation.target.runtime;
     let reason = if runtime == Runtime::OptimumNeuron && !NEURON_FAMILIES.contains(&model.family) {
         Some(format!("it takes {}, but this is a {} model", NEURON_FAMILIES.join(", "), model.family))
+    } else if !model.is_uniform() {
+        Some(format!("the layers of a {} model are not exported", model.family))
     } else {
         artifact.incompatibility(model)
     };
@@ -215,7 +217,7 @@ fn add_target_warnings(compilation: &Compilation, export: &ExportRecipe, warning
     if export.runtime == Runtime::OptimumNeuron && compilation.target.device.is_none() {
         warnings.push("it is compiled for inf2; `target.device` names another instance type".into());
     }
-    let kv_heads = compilation.layout.description.kv_heads;
+    let kv_heads = compilation.layout.description.attention().kv_heads;
     if export.launch.split.tensor > kv_heads {
         warnings.push(format!(
             "the {kv_heads} KV heads are repeated, so more tensor ranks do not shrink a rank's KV cache"

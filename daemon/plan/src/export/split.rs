@@ -62,7 +62,7 @@ impl VendorRules<'_> {
 
     fn has_uneven_stages(&self, split: &Split) -> bool {
         let even = Split { layers_per_stage: Vec::new(), ..split.clone() };
-        split.stage_sizes(self.model.layers) != even.stage_sizes(self.model.layers)
+        split.stage_sizes(self.model.layers.len()) != even.stage_sizes(self.model.layers.len())
     }
 }
 
@@ -108,18 +108,18 @@ impl SplitRules for VendorRules<'_> {
         let float_bytes = scheme.dtype.format().bytes(1);
         let cells = load.batch_size.saturating_mul(load.sequence_length);
         let active_width =
-            model.feed_forward * model.experts.map_or(1, |experts| experts.used) / split.tensor;
+            model.mlp().width * model.experts().map_or(1, |experts| experts.used) / split.tensor;
         // Each token of a step is estimated to hold three feed-forward vectors and eight hidden ones.
         let activation_bytes = float_bytes * cells.min(STEP_TOKENS) * (3 * active_width + 8 * model.hidden);
         let logit_bytes = 8 * load.batch_size * model.vocabulary;
         let kv_value_bytes = if scheme.kv_cache.is_some() { 1 } else { float_bytes };
         // A cell holds one token's key and value.
         let cell_bytes_per_layer =
-            2 * split.kv_heads(model) / split.tensor * model.head_size * kv_value_bytes;
+            2 * split.kv_heads(model) / split.tensor * model.attention().head_size * kv_value_bytes;
 
         let mut stages = Vec::new();
         for rank in split.ranks().step_by(split.world_size() / split.pipeline) {
-            let layers = split.layers(model.layers, rank.stage).count();
+            let layers = split.layers(model.layers.len(), rank.stage).count();
             stages.push(RankMemory {
                 weights_bytes: split.shares(model, rank).iter().map(|share| scheme.bytes(share)).sum(),
                 kv_cache_bytes: ((cell_bytes_per_layer * layers) as u64).saturating_mul(cells as u64),

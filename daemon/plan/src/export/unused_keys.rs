@@ -95,7 +95,7 @@ fn refuse_contradictions(compilation: &Compilation, scheme: Scheme, problems: &m
 
 fn refuse_runtime_options(compilation: &Compilation, scheme: Scheme, problems: &mut SpecProblems) {
     let options = &compilation.job.spec.target.options;
-    let has_experts = compilation.layout.description.experts.is_some();
+    let has_experts = compilation.layout.description.experts().is_some();
     if let Some(uses_plugin) = options.weight_only_plugin {
         let is_possible = scheme.activations.is_none()
             && scheme.weights.is_some_and(|plain| uses_plugin || plain.numbers == NumberType::Int8);

@@ -55,7 +55,7 @@ impl VllmExport<'_> {
             return Some(self.refusal("quantization", "int8 with zero points on ROCm", hint));
         }
         // Only vLLM's CUDA kernel takes experts that have a scale for each channel instead of each group.
-        if self.model.experts.is_some()
+        if self.model.experts().is_some()
             && weights.granularity == Granularity::Channel
             && let Some(hardware @ (Hardware::Cpu | Hardware::Rocm)) = self.hardware
         {
@@ -71,7 +71,7 @@ impl VllmExport<'_> {
             NumberType::Fp8 => per_channel == per_token,
             _ => per_channel && per_token,
         };
-        if is_loadable || self.model.experts.is_none() {
+        if is_loadable || self.model.experts().is_none() {
             return None;
         }
         let hint = "remove `per_token` and `per_channel`: the nearest form has both";

@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use enginery_model::{Problem, Result, Weights};
-use enginery_reference::{Block, Matrix};
+use enginery_model::{BlockId, Problem, Result, Weights};
+use enginery_reference::Matrix;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -40,19 +40,21 @@ pub struct Calibration<'a> {
 
 impl Calibration<'_> {
     /// Fails if a block's `output` has NaN or infinity. The error names a damaged tensor if there is one.
-    pub(super) fn require_finite(&self, output: &Matrix, layer: usize, block: Block) -> Result<()> {
+    pub(super) fn require_finite(&self, output: &Matrix, block: BlockId) -> Result<()> {
         if output.is_finite() {
             return Ok(());
         }
-        let roles = self.weights.description().roles();
-        for role in roles.filter(|role| role.layer().is_none_or(|role_layer| role_layer == layer)) {
+        let model = self.weights.description();
+        for role in
+            model.roles().filter(|role| role.layer().is_none_or(|role_layer| role_layer == block.layer))
+        {
             if let Some(value) = self.weights.read_all(role)?.into_iter().find(|value| !value.is_finite()) {
                 return Err(UnrepresentableWeight(value)
                     .into_problem(&self.weights.name(role), Format::F32)
                     .into());
             }
         }
-        let message = format!("on the calibration text, the {block} of layer {layer} gives NaN or infinity");
+        let message = format!("on the calibration text, {} gives NaN or infinity", model.block_name(block));
         Err(Problem::new(message, "the checkpoint overflows even in float32; check it and its config.json")
             .into())
     }

@@ -3,52 +3,9 @@
 
 use std::collections::HashMap;
 
-use enginery_model::{Description, NormPlace, Part, Result, Role, Weights};
-use enginery_reference::Block;
+use enginery_model::{Description, Fold, Result, Role, Weights};
 
 use super::inputs::multiply_columns;
-use super::roles::block_roles;
-
-/// A place where scales can be folded.
-pub struct Fold {
-    /// The norm or the matrix that produces the input.
-    pub source: Role,
-    /// The matrices that read the source's output.
-    pub readers: Vec<Role>,
-}
-
-impl Fold {
-    pub fn all_in_block(model: &Description, layer: usize, block: Block) -> Vec<Self> {
-        let roles_of = |parts: &'static [Part]| {
-            block_roles(model, layer, block)
-                .filter(|role| role.part().is_some_and(|part| parts.contains(&part)))
-        };
-        let mut folds = Vec::new();
-        // A norm after a block cannot take scales, because it also feeds the residual stream.
-        if model.norm_place != NormPlace::After {
-            let [norm_before, _] = block.norms(layer);
-            let readers =
-                roles_of(&[Part::Query, Part::Key, Part::Value, Part::Router, Part::Gate, Part::Up]);
-            folds.push(Self { source: norm_before, readers: readers.collect() });
-        }
-        // Only a gated feed-forward block is linear in its up projection.
-        let sources = roles_of(if model.gated { &[Part::Value, Part::Up] } else { &[Part::Value] });
-        for (source, reader) in sources.zip(roles_of(&[Part::Output, Part::Down])) {
-            folds.push(Self { source, readers: vec![reader] });
-        }
-        folds
-    }
-
-    /// Returns which output feature of the source feeds this column of the readers. The two indices differ where
-    /// several query heads share one head of values.
-    pub fn source_feature(&self, model: &Description, column: usize) -> usize {
-        if self.source.part() != Some(Part::Value) {
-            return column;
-        }
-        let kv_head = column / model.head_size / (model.heads / model.kv_heads);
-        kv_head * model.head_size + column % model.head_size
-    }
-}
 
 /// A checkpoint's weights with scales folded in.
 pub struct FoldedWeights<'a> {
@@ -66,9 +23,9 @@ impl<'a> FoldedWeights<'a> {
     /// Multiplies the columns of the fold's readers by `scales`, and divides its source to match.
     pub fn add(&mut self, fold: &Fold, scales: &[f32]) {
         let model = self.checkpoint.description();
-        let mut inverses = vec![1.0; fold.source_feature(model, scales.len() - 1) + 1];
+        let mut inverses = vec![1.0; fold.source_feature(scales.len() - 1) + 1];
         for (column, scale) in scales.iter().enumerate() {
-            inverses[fold.source_feature(model, column)] = 1.0 / scale;
+            inverses[fold.source_feature(column)] = 1.0 / scale;
         }
         for reader in &fold.readers {
             self.column_factors.insert(*reader, scales.to_vec());

@@ -1,6 +1,6 @@
 //! Calibrated quantization: runs sample text through the model, and uses its activations to round the weights.
 //!
-//! [`Calibration::run`] quantizes one *block* at a time: the attention or the feed-forward half of a layer.
+//! [`Calibration::run`] quantizes one *block* at a time: one op of a layer, such as its attention, with its norms.
 //! [`Calibration::measure_sensitivity`] measures what each type would cost each matrix, for `weights: auto`.
 //!
 //! A *role* names a tensor by its place in the model, such as the query matrix of layer 3. *Drift* is the difference

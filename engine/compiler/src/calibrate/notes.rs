@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use enginery_model::{Part, Role, Weights};
+use enginery_model::{Description, Part, Role, Weights};
 use serde::{Deserialize, Serialize};
 
-use super::roles::{input_owner, label};
+use super::roles::label;
 
 const MAX_NAMED_TENSORS: usize = 3;
 
@@ -31,8 +31,8 @@ fn cache_label(role: Role) -> String {
 
 impl CalibrationFindings {
     /// The largest magnitude of the role's input. An expert that got no tokens has none.
-    pub fn input_peak(&self, role: Role) -> Option<f32> {
-        self.peaks.get(&label(input_owner(role))).copied()
+    pub fn input_peak(&self, model: &Description, role: Role) -> Option<f32> {
+        self.peaks.get(&label(model.input_owner(role))).copied()
     }
 
     /// The largest magnitude of a layer's keys or values.

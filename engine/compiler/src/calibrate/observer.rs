@@ -8,7 +8,6 @@ use enginery_reference::{Matrix, Probe, Routed, matmul_by_role};
 
 use super::calibration::{Calibration, Method};
 use super::inputs::{InputStats, divide_columns, token_weights};
-use super::roles::{ends_block, input_owner};
 
 pub struct ActivationObserver<'a> {
     calibration: &'a Calibration<'a>,
@@ -18,7 +17,7 @@ pub struct ActivationObserver<'a> {
 
 #[derive(Default)]
 pub struct Observations {
-    /// Each input is stored under its [`input_owner`], which stands for all matrices that read it.
+    /// Each input is stored under its owner, which stands for all matrices that read it.
     pub inputs: HashMap<Role, ObservedInput>,
     /// The largest magnitude of each feature of the keys and the values that went into the KV cache.
     pub cache_peaks: HashMap<Role, Vec<f32>>,
@@ -52,13 +51,14 @@ impl Probe for ActivationObserver<'_> {
     fn product(&self, role: Role, x: &Matrix, routed: Routed) -> Result<Matrix> {
         let Calibration { weights, method, .. } = *self.calibration;
         let output = matmul_by_role(weights, role, x)?;
-        if input_owner(role) != role {
+        let model = weights.description();
+        if model.input_owner(role) != role {
             return Ok(output);
         }
         let stats = InputStats::for_method(method, x, &token_weights(x, routed));
-        let activations = if method != Method::Gptq || role.part() == Some(Part::Router) {
+        let activations = if method != Method::Gptq || !role.is_quantizable() {
             None
-        } else if self.corrects_drift && ends_block(role) {
+        } else if self.corrects_drift && model.ends_block(role) {
             Some(ActivationStatistics::Output(output.clone()))
         } else {
             Some(ActivationStatistics::Input(x.clone()))

@@ -7,7 +7,7 @@ use std::collections::{HashMap, HashSet};
 use std::io::Write;
 use std::sync::Mutex;
 
-use enginery_model::{Error, Result, Role, Weights};
+use enginery_model::{Description, Error, Part, Result, Role, Weights};
 use enginery_reference::{Matrix, Probe, Routed, matmul_by_role, matmul_transposed};
 
 use super::calibration::{Calibration, Method};
@@ -15,7 +15,7 @@ use super::guidance::Guidance;
 use super::inputs::{Hessian, InputStats, token_weights};
 use super::notes::{CalibrationFindings, WarningKind};
 use super::observer::{ActivationStatistics, ObservedInput};
-use super::roles::{ends_block, input_owner, label};
+use super::roles::label;
 use crate::Format;
 use crate::quantize::{ErrorMetric, Granularity, QuantTarget, ScaleChoice, quantize_with_peak};
 
@@ -43,13 +43,13 @@ struct State {
 }
 
 impl State {
-    fn take_guidance_for(&mut self, role: Role) -> Option<Guidance> {
-        let (owner, guidance) = self.latest_guidance.take()?;
-        (owner == input_owner(role)).then_some(guidance)
+    fn take_guidance_for(&mut self, owner: Role) -> Option<Guidance> {
+        let (latest_owner, guidance) = self.latest_guidance.take()?;
+        (latest_owner == owner).then_some(guidance)
     }
 
     fn warn_of_few_tokens(&mut self, role: Role, tokens: usize) {
-        if matches!(role, Role::Expert { .. }) && ends_block(role) && tokens < MIN_EXPERT_TOKENS {
+        if matches!(role, Role::Expert { part: Part::Down, .. }) && tokens < MIN_EXPERT_TOKENS {
             let kind = if tokens == 0 { WarningKind::NoTokens } else { WarningKind::FewTokens };
             self.warnings.push((kind, role));
         }
@@ -74,6 +74,10 @@ impl<'a> BlockQuantizer<'a> {
         Self { calibration, weights, forms, drift, state: Mutex::new(State { inputs, ..State::default() }) }
     }
 
+    fn model(&self) -> &Description {
+        self.weights.description()
+    }
+
     /// Writes those of the block's `roles` that no forward pass has reached, and all roles that a fold has `rescaled`.
     pub fn finish(
         &self,
@@ -84,16 +88,17 @@ impl<'a> BlockQuantizer<'a> {
         let state = &mut *self.state.lock().unwrap();
         let mut targeted: Vec<Role> = roles.filter(|role| self.forms.contains_key(role)).collect();
         // Roles that read one input become neighbours, so that they can share their guidance.
-        targeted.sort_by_cached_key(|role| label(input_owner(*role)));
+        targeted.sort_by_cached_key(|role| label(self.model().input_owner(*role)));
         for role in targeted.into_iter().chain(rescaled) {
             if !state.written.insert(role) {
                 continue;
             }
-            let guidance =
-                state.take_guidance_for(role).unwrap_or_else(|| self.guidance_from_original(role, state));
+            let guidance = state
+                .take_guidance_for(self.model().input_owner(role))
+                .unwrap_or_else(|| self.guidance_from_original(role, state));
             // No forward pass runs this role, so its rounded rows are dropped.
             self.write_role(role, &guidance, &mut state.warnings, &mut drop)?;
-            state.latest_guidance = Some((input_owner(role), guidance));
+            state.latest_guidance = Some((self.model().input_owner(role), guidance));
         }
         notes.add_warnings(self.weights, state.warnings.drain(..));
         Ok(())
@@ -106,7 +111,7 @@ impl<'a> BlockQuantizer<'a> {
         quantized: Option<Matrix>,
         notes: &mut CalibrationFindings,
     ) -> Result<()> {
-        let model = self.weights.description();
+        let model = self.model();
         let row_weights = token_weights(&original, None);
         let guidance = match &quantized {
             // A tied head is also the embedding, and so must stay near its own values.
@@ -127,13 +132,13 @@ impl<'a> BlockQuantizer<'a> {
     /// The guidance without drift correction, from the original model's input alone.
     fn guidance_from_original(&self, role: Role, state: &mut State) -> Guidance {
         let method = self.calibration.method;
-        let input = state.inputs.remove(&input_owner(role));
+        let input = state.inputs.remove(&self.model().input_owner(role));
         if method != Method::Rtn {
             state.warn_of_few_tokens(role, input.as_ref().map_or(0, |input| input.stats.tokens));
         }
         let guidance = match (method, input) {
             (Method::Rtn | Method::Smoothquant, _) | (_, None) => {
-                let (_, columns) = self.weights.description().shape(role);
+                let (_, columns) = self.model().shape(role);
                 ErrorMetric::uniform(columns).into()
             }
             (_, Some(ObservedInput { activations: Some(ActivationStatistics::Input(x)), .. })) => {
@@ -148,8 +153,8 @@ impl<'a> BlockQuantizer<'a> {
     /// The guidance with drift correction, for the input `x` that the role gets in the quantized model.
     fn guidance_from_quantized(&self, role: Role, x: &Matrix, routed: Routed, state: &mut State) -> Guidance {
         let mut row_weights = token_weights(x, routed);
-        let width = if ends_block(role) { self.weights.description().hidden } else { x.columns };
-        let (mut target, original_tokens) = match state.inputs.remove(&input_owner(role)) {
+        let width = if self.model().ends_block(role) { self.model().hidden } else { x.columns };
+        let (mut target, original_tokens) = match state.inputs.remove(&self.model().input_owner(role)) {
             Some(ObservedInput {
                 activations: Some(ActivationStatistics::Input(target) | ActivationStatistics::Output(target)),
                 routed_tokens,
@@ -168,7 +173,7 @@ impl<'a> BlockQuantizer<'a> {
             }
             target = aligned;
         }
-        let target = if ends_block(role) {
+        let target = if self.model().ends_block(role) {
             ActivationStatistics::Output(self.add_drift(target, routed))
         } else {
             ActivationStatistics::Input(target)
@@ -194,8 +199,8 @@ impl<'a> BlockQuantizer<'a> {
     fn fused_peak(&self, role: Role) -> Result<f32> {
         let mut peak = 0f32;
         let Some(layer) = role.layer() else { return Ok(peak) };
-        for sibling in self.weights.description().layer_weights(layer) {
-            if input_owner(sibling) == input_owner(role) {
+        for sibling in self.model().layer_weights(layer) {
+            if self.model().input_owner(sibling) == self.model().input_owner(role) {
                 peak = peak.max(Matrix::read_all(self.weights, sibling)?.peak());
             }
         }
@@ -215,7 +220,7 @@ impl<'a> BlockQuantizer<'a> {
             (Method::Rtn | Method::Smoothquant, Some(_)) => ScaleChoice::MinMax,
             _ => ScaleChoice::Search,
         };
-        let (rows, _) = self.weights.description().shape(role);
+        let (rows, _) = self.model().shape(role);
         let (path, mut file) = self.calibration.work.create_role_file(role)?;
         let span = form.plain.map(|plain| plain.granularity);
         let step = if span == Some(Granularity::Tensor) { rows } else { ROWS_AT_ONCE };
@@ -245,13 +250,17 @@ impl Probe for BlockQuantizer<'_> {
         }
         let state = &mut *self.state.lock().unwrap();
         let guidance = state
-            .take_guidance_for(role)
+            .take_guidance_for(self.model().input_owner(role))
             .unwrap_or_else(|| self.guidance_from_quantized(role, x, routed, state));
         let mut quantized = Matrix::zeros(0, x.columns);
         self.write_role(role, &guidance, &mut state.warnings, &mut |rows| {
             quantized.values.extend(rows.values)
         })?;
-        state.latest_guidance = if ends_block(role) { None } else { Some((input_owner(role), guidance)) };
+        state.latest_guidance = if self.model().ends_block(role) {
+            None
+        } else {
+            Some((self.model().input_owner(role), guidance))
+        };
         state.written.insert(role);
         Ok(matmul_transposed(x, &quantized))
     }

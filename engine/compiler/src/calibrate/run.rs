@@ -2,15 +2,14 @@
 
 use std::collections::{HashMap, HashSet};
 
-use enginery_model::{NormPlace, Result, Role};
-use enginery_reference::{Block, Matrix, Reference};
+use enginery_model::{BlockId, Result, Role};
+use enginery_reference::{Matrix, Reference, Stream};
 
 use super::calibration::{Calibration, Method};
-use super::fold::{Fold, FoldedWeights};
+use super::fold::FoldedWeights;
 use super::notes::CalibrationFindings;
 use super::observer::{ActivationObserver, Observations, ObservedInput};
 use super::quantizer::BlockQuantizer;
-use super::roles::{block_roles, input_owner};
 use super::work::{ResidualStreams, ResumePoint};
 use crate::quantize::QuantTarget;
 
@@ -32,9 +31,10 @@ impl Calibration<'_> {
             },
         };
         progress(finished_layers);
-        for layer in finished_layers..self.weights.description().layers {
-            for block in Block::BOTH {
-                streams = self.quantize_block(layer, block, streams, forms, &mut notes)?;
+        let model = self.weights.description();
+        for layer in finished_layers..model.layers.len() {
+            for block in model.blocks_of_layer(layer) {
+                streams = self.quantize_block(block, streams, forms, &mut notes)?;
             }
             self.work.save_progress(layer + 1, &streams, &notes)?;
             progress(layer + 1);
@@ -44,7 +44,7 @@ impl Calibration<'_> {
     }
 
     fn embed_windows(&self) -> Result<ResidualStreams> {
-        let original = Reference::new(self.weights).embed(self.windows)?;
+        let original = Stream::new(Reference::new(self.weights).embed(self.windows)?);
         let tracks_drift = self.method == Method::Gptq && self.corrects_drift;
         let quantized = tracks_drift.then(|| original.clone());
         Ok(ResidualStreams { original, quantized })
@@ -53,24 +53,22 @@ impl Calibration<'_> {
     /// Takes the streams that enter the block, and returns those that leave it.
     fn quantize_block(
         &self,
-        layer: usize,
-        block: Block,
+        block: BlockId,
         streams: ResidualStreams,
         forms: &HashMap<Role, QuantTarget>,
         notes: &mut CalibrationFindings,
     ) -> Result<ResidualStreams> {
-        let drift = self.correctable_drift(&streams);
+        let drift = self.correctable_drift(block, &streams);
         let ResidualStreams { mut original, mut quantized } = streams;
 
         let observer = ActivationObserver::new(self, quantized.is_some());
         if !self.windows.is_empty() {
-            original =
-                Reference::probed(self.weights, &observer).block(layer, block, original, self.windows)?;
+            original = Reference::probed(self.weights, &observer).block(block, original, self.windows)?;
         }
-        self.require_finite(&original, layer, block)?;
+        self.require_finite(&original.hidden, block)?;
         let Observations { mut inputs, cache_peaks } = observer.finish();
 
-        let folded = self.fold_scales_into_block(layer, block, &mut inputs, forms)?;
+        let folded = self.fold_scales_into_block(block, &mut inputs, forms)?;
         for (role, input) in &inputs {
             notes.set_input_peak(*role, input.stats.peak());
         }
@@ -80,44 +78,41 @@ impl Calibration<'_> {
 
         let quantizer = BlockQuantizer::new(self, &folded, forms, inputs, drift);
         if let Some(input) = quantized {
-            quantized =
-                Some(Reference::probed(&folded, &quantizer).block(layer, block, input, self.windows)?);
+            quantized = Some(Reference::probed(&folded, &quantizer).block(block, input, self.windows)?);
         }
-        quantizer.finish(
-            block_roles(self.weights.description(), layer, block),
-            folded.changed_roles(),
-            notes,
-        )?;
+        quantizer.finish(self.weights.description().block_weights(block), folded.changed_roles(), notes)?;
         if let Some(output) = &quantized {
-            self.require_finite(output, layer, block)?;
+            self.require_finite(&output.hidden, block)?;
         }
         Ok(ResidualStreams { original, quantized })
     }
 
     /// How far the quantized model's stream has drifted from the original's, in units of a block's output.
-    fn correctable_drift(&self, streams: &ResidualStreams) -> Option<Matrix> {
+    fn correctable_drift(&self, block: BlockId, streams: &ResidualStreams) -> Option<Matrix> {
         let model = self.weights.description();
         // A block can only compensate if its output is added to the stream without passing a norm.
-        if model.norm_place == NormPlace::Around {
+        if model.block(block).norms.output.is_some() {
             return None;
         }
         let quantized = streams.quantized.as_ref()?;
-        Some(streams.original.clone().minus(quantized).scaled(1.0 / model.scales.residual.unwrap_or(1.0)))
+        let drift = streams.original.hidden.clone().minus(&quantized.hidden);
+        Some(drift.scaled(1.0 / model.scales.residual.unwrap_or(1.0)))
     }
 
     /// Returns the weights with the method's channel scales folded in, and rescales `inputs` to match.
     fn fold_scales_into_block(
         &self,
-        layer: usize,
-        block: Block,
+        block: BlockId,
         inputs: &mut HashMap<Role, ObservedInput>,
         forms: &HashMap<Role, QuantTarget>,
     ) -> Result<FoldedWeights<'_>> {
+        let model = self.weights.description();
         let mut folded = FoldedWeights::new(self.weights);
-        for fold in Fold::all_in_block(self.weights.description(), layer, block) {
-            let Some(input) = inputs.get(&input_owner(fold.readers[0])) else { continue };
+        for fold in model.folds(block) {
+            let Some(input) = inputs.get(&model.input_owner(fold.readers[0])) else { continue };
             let Some(scales) = self.channel_scales(&fold, &input.stats, forms)? else { continue };
-            let owners: HashSet<Role> = fold.readers.iter().copied().map(input_owner).collect();
+            let owners: HashSet<Role> =
+                fold.readers.iter().map(|reader| model.input_owner(*reader)).collect();
             for owner in owners {
                 if let Some(input) = inputs.get_mut(&owner) {
                     input.divide_columns(&scales);
@@ -145,8 +140,9 @@ impl Calibration<'_> {
             }
             Method::Gptq | Method::Awq if model.embedding.is_none() && form.is_quantized() => {
                 let reference = Reference::new(self.weights);
-                let original = reference.final_norm(streams.original)?;
-                let quantized = streams.quantized.map(|x| reference.final_norm(x)).transpose()?;
+                let original = reference.final_norm(streams.original.hidden)?;
+                let quantized =
+                    streams.quantized.map(|stream| reference.final_norm(stream.hidden)).transpose()?;
                 quantizer.quantize_head(original, quantized, notes)
             }
             _ => Ok(()),

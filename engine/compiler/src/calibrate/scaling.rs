@@ -2,11 +2,10 @@
 
 use std::collections::HashMap;
 
-use enginery_model::{Result, Role};
+use enginery_model::{Fold, Result, Role};
 use enginery_reference::{Matrix, matmul_transposed};
 
 use super::calibration::{Calibration, Method};
-use super::fold::Fold;
 use super::inputs::{InputStats, divide_columns, dot, median, multiply_columns};
 use crate::quantize::{ErrorMetric, QuantTarget, ScaleChoice, quantize};
 
@@ -64,7 +63,7 @@ impl Calibration<'_> {
 
     /// Columns that read the same feature of the source must get the same scale, so each gets their combined value.
     fn pool_shared_columns(&self, fold: &Fold, values: &[f32], combine: fn(f32, f32) -> f32) -> Vec<f32> {
-        let feature = |column| fold.source_feature(self.weights.description(), column);
+        let feature = |column| fold.source_feature(column);
         let mut pooled = vec![0.0; values.len()];
         for (column, value) in values.iter().enumerate() {
             pooled[feature(column)] = combine(pooled[feature(column)], *value);

@@ -3,11 +3,10 @@
 //! One backward pass, from noise with the covariance of the model's own predictions, tells how much an error in each
 //! output of each matrix costs at each token. This file runs and resumes that pass, and hands the gradients to the meter.
 
-use enginery_model::{Problem, Result};
-use enginery_reference::{Block, Matrix, Reference};
+use enginery_model::{BlockId, Problem, Result};
+use enginery_reference::{Matrix, Reference, Stream};
 
 use super::calibration::Calibration;
-use super::fold::Fold;
 use super::inputs::dot;
 use super::losses::QuantizationLosses;
 use super::sensitivity_meter::{GradientSquares, SensitivityMeter};
@@ -22,8 +21,8 @@ const RESULT_FILE: &str = "losses";
 const BACKWARD_FILE: &str = "back";
 
 impl Calibration<'_> {
-    /// Runs the analysis, or resumes it from the work folder. `progress` counts eight units for each layer: two in the
-    /// forward pass, and six in the backward pass.
+    /// Runs the analysis, or resumes it from the work folder. `progress` counts four units for each block: one in the
+    /// forward pass, and three in the backward pass.
     pub fn measure_sensitivity(
         &self,
         formats: &[Format],
@@ -41,7 +40,8 @@ impl Calibration<'_> {
         let mut meter =
             SensitivityMeter { calibration: self, formats, tokens, losses: QuantizationLosses::default() };
 
-        let block_count = 2 * model.layers;
+        let blocks: Vec<BlockId> = model.blocks().collect();
+        let block_count = blocks.len();
         let (blocks_left, mut gradient) = match self.resume_backward_pass(&mut meter.losses)? {
             Some(resumed) => resumed,
             None => {
@@ -52,7 +52,7 @@ impl Calibration<'_> {
         };
         for index in (0..blocks_left).rev() {
             progress(block_count + 3 * (block_count - 1 - index));
-            gradient = self.measure_block(index, &windows, gradient, &mut meter)?;
+            gradient = self.measure_block(index, blocks[index], &windows, gradient, &mut meter)?;
             self.work.save(BACKWARD_FILE, &(index, &meter.losses), &[&gradient])?;
             self.work.remove(&input_file(index));
         }
@@ -77,26 +77,28 @@ impl Calibration<'_> {
 
     /// Returns the last layer's output. Each block's input is saved for the backward pass.
     fn forward_saving_inputs(&self, windows: &[&[u32]], progress: &mut dyn FnMut(usize)) -> Result<Matrix> {
-        let block_count = 2 * self.weights.description().layers;
+        let blocks: Vec<BlockId> = self.weights.description().blocks().collect();
         let reference = Reference::new(self.weights);
         let last_saved =
-            (0..block_count).take_while(|index| self.work.has(&input_file(*index))).last().unwrap_or(0);
-        let (first, mut x) = match self.load_block_input(last_saved)? {
-            Some(x) => (last_saved, x),
-            None => (0, reference.embed(windows)?),
+            (0..blocks.len()).take_while(|index| self.work.has(&input_file(*index))).last().unwrap_or(0);
+        let (first, mut stream) = match self.load_block_input(last_saved)? {
+            Some(stream) => (last_saved, stream),
+            None => (0, Stream::new(reference.embed(windows)?)),
         };
-        for index in first..block_count {
+        for (index, &block) in blocks.iter().enumerate().skip(first) {
             progress(index);
-            self.work.save(&input_file(index), &(), &[&x])?;
-            let (layer, block) = block_at(index);
-            x = reference.block(layer, block, x, windows)?;
-            self.require_finite(&x, layer, block)?;
+            self.work.save(&input_file(index), &(), &stream.matrices())?;
+            stream = reference.block(block, stream, windows)?;
+            self.require_finite(&stream.hidden, block)?;
         }
-        Ok(x)
+        Ok(stream.hidden)
     }
 
-    fn load_block_input(&self, index: usize) -> Result<Option<Matrix>> {
-        Ok(self.work.load::<()>(&input_file(index))?.and_then(|(_, mut matrices)| matrices.pop()))
+    fn load_block_input(&self, index: usize) -> Result<Option<Stream>> {
+        Ok(self
+            .work
+            .load::<()>(&input_file(index))?
+            .and_then(|(_, matrices)| Stream::from_matrices(matrices)))
     }
 
     /// Measures the head, and returns the gradient of its input `states`.
@@ -117,8 +119,7 @@ impl Calibration<'_> {
         for batch in states.values.chunks(HEAD_TOKENS * states.columns) {
             let first_token = gradient.rows();
             let logits = Matrix { values: reference.logits(batch)?, columns: model.vocabulary };
-            let noise =
-                logits.map_rows(|token, row| fisher_noise(first_token + token, row, model.caps.logits));
+            let noise = logits.map_rows(|token, row| fisher_noise(first_token + token, row, model.logit_cap));
             let noise = noise.scaled(1.0 / model.scales.logits.unwrap_or(1.0));
             squares.add(&noise);
             let batch = Matrix { values: batch.to_vec(), columns: states.columns };
@@ -134,6 +135,7 @@ impl Calibration<'_> {
     fn measure_block(
         &self,
         index: usize,
+        block: BlockId,
         windows: &[&[u32]],
         gradient: Matrix,
         meter: &mut SensitivityMeter,
@@ -142,11 +144,11 @@ impl Calibration<'_> {
             self.work.remove(&input_file(index));
             return Err(Problem::new("a file of the calibration is damaged", "build again").into());
         };
-        let (layer, block) = block_at(index);
-        let folds = Fold::all_in_block(self.weights.description(), layer, block);
+        let folds = self.weights.description().folds(block);
         Reference::new(self.weights).block_backward(
-            (layer, block),
-            (&block_input, windows),
+            block,
+            &block_input,
+            windows,
             gradient,
             &mut |outputs, x| {
                 let readers: Vec<_> =
@@ -156,11 +158,6 @@ impl Calibration<'_> {
             },
         )
     }
-}
-
-/// Returns the layer of a block and which half of it the block is. `index` counts the blocks of the whole model.
-fn block_at(index: usize) -> (usize, Block) {
-    (index / 2, Block::BOTH[index % 2])
 }
 
 fn input_file(block_index: usize) -> String {

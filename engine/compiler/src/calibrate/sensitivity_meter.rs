@@ -2,11 +2,10 @@
 
 use std::collections::HashMap;
 
-use enginery_model::{Part, Problem, Result, Role};
+use enginery_model::{Fold, Problem, Result, Role};
 use enginery_reference::{ActivationScale, Matrix, NumberType, Reference, Rounding, matmul_transposed};
 
 use super::calibration::{Calibration, Method};
-use super::fold::Fold;
 use super::inputs::{Hessian, InputStats, divide_columns, dot, multiply_columns, token_weights};
 use super::losses::QuantizationLosses;
 use crate::Format;
@@ -74,8 +73,8 @@ impl SensitivityMeter<'_> {
         x: &Matrix,
         fold: Option<&Fold>,
     ) -> Result<()> {
-        // Routers are never quantized, so they have no loss to measure.
-        if readers[0].0.part() == Some(Part::Router) {
+        // A matrix that is never quantized, such as a router, has no loss to measure.
+        if !readers[0].0.is_quantizable() {
             return Ok(());
         }
         let mut stats = InputStats::for_method(self.calibration.method, x, &token_weights(x, None));

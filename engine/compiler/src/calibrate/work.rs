@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use enginery_model::{Error, Problem, Result, Role};
-use enginery_reference::Matrix;
+use enginery_reference::{Matrix, Stream};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -30,9 +30,9 @@ pub struct WorkFolder {
 
 /// The input of the next block.
 pub(super) struct ResidualStreams {
-    pub original: Matrix,
+    pub original: Stream,
     /// The stream of the model as quantized so far. It is tracked only if drift is corrected.
-    pub quantized: Option<Matrix>,
+    pub quantized: Option<Stream>,
 }
 
 pub(super) struct ResumePoint {
@@ -44,6 +44,8 @@ pub(super) struct ResumePoint {
 #[derive(Serialize, Deserialize)]
 struct SavedProgress {
     layers: usize,
+    /// How many of the saved matrices are those of the original stream.
+    original_matrices: usize,
     notes: CalibrationFindings,
     /// The size of each file, so that a lost or cut one is noticed on resuming. A role that fell back to the
     /// checkpoint's weights would lack the scales that are folded into its neighbour.
@@ -87,22 +89,25 @@ impl WorkFolder {
         if let Some(lost) = self.written.lock().unwrap().iter().find(|name| !files.contains_key(*name)) {
             return Err(Error::io(&self.folder.join(lost))(io::ErrorKind::NotFound.into()));
         }
-        let mut matrices = vec![&streams.original];
-        matrices.extend(&streams.quantized);
-        self.save(PROGRESS_FILE, &SavedProgress { layers, notes: notes.clone(), files }, &matrices)
+        let mut matrices = streams.original.matrices();
+        let progress =
+            SavedProgress { layers, original_matrices: matrices.len(), notes: notes.clone(), files };
+        matrices.extend(streams.quantized.iter().flat_map(Stream::matrices));
+        self.save(PROGRESS_FILE, &progress, &matrices)
     }
 
     /// Returns `None` if no progress was saved, or if a file that it relies on is lost or has another size.
     pub(super) fn load_progress(&self) -> Result<Option<ResumePoint>> {
         let sizes = self.file_sizes()?;
-        let Some((saved, matrices)) = self.load::<SavedProgress>(PROGRESS_FILE)? else { return Ok(None) };
+        let Some((saved, mut matrices)) = self.load::<SavedProgress>(PROGRESS_FILE)? else { return Ok(None) };
         if saved.files.iter().any(|(name, size)| sizes.get(name) != Some(size)) {
             return Ok(None);
         }
         self.written.lock().unwrap().extend(saved.files.into_keys());
-        let mut matrices = matrices.into_iter();
-        let Some(original) = matrices.next() else { return Ok(None) };
-        let streams = ResidualStreams { original, quantized: matrices.next() };
+        let quantized =
+            Stream::from_matrices(matrices.split_off(saved.original_matrices.min(matrices.len())));
+        let Some(original) = Stream::from_matrices(matrices) else { return Ok(None) };
+        let streams = ResidualStreams { original, quantized };
         Ok(Some(ResumePoint { finished_layers: saved.layers, streams, notes: saved.notes }))
     }
 
@@ -185,7 +190,7 @@ fn a_file_that_is_lost_is_an_error_also_after_a_resumption() {
     let first = WorkFolder::open(folder.path(), || true).unwrap();
     let resumed = WorkFolder::open(folder.path(), || true).unwrap();
     let (path, _) = first.create_role_file(Role::Embedding).unwrap();
-    let streams = ResidualStreams { original: Matrix::zeros(1, 1), quantized: None };
+    let streams = ResidualStreams { original: Stream::new(Matrix::zeros(1, 1)), quantized: None };
     first.save_progress(1, &streams, &CalibrationFindings::default()).unwrap();
     assert!(resumed.load_progress().unwrap().is_some());
     fs::remove_file(path).unwrap();

@@ -37,10 +37,10 @@ fn set_rope_keys(config: &mut Map<String, Value>, model: &Description, rope: &Ro
     let scaling = rope_scaling(&rope.scaling).unwrap_or_else(|| long_rope_scaling(config));
     let mut set = |key: &str, value: Value| config.insert(key.into(), value);
     set("rope_theta", rope.base.into());
-    if rope.features < model.head_size {
-        set("partial_rotary_factor", (rope.features as f64 / model.head_size as f64).into());
+    if rope.features < model.attention().head_size {
+        set("partial_rotary_factor", (rope.features as f64 / model.attention().head_size as f64).into());
     }
-    if let Some(base) = model.window.as_ref().and_then(|window| window.rope_base) {
+    if let Some(base) = model.window.as_ref().and_then(|window| window.rope.as_ref()).map(|rope| rope.base) {
         set("rope_local_base_freq", base.into());
     }
     if let RopeScaling::LongRope { original_positions, .. } = rope.scaling {

@@ -70,7 +70,7 @@ pub fn files(
         );
     }
     if scheme.kv_cache.is_some() {
-        for layer in 0..model.layers {
+        for layer in 0..model.layers.len() {
             for (field, part) in [("k_scale", Part::Key), ("v_scale", Part::Value)] {
                 let name = format!("model.layers.{layer}.self_attn.{field}");
                 let scale = move |source: &ExportWeights| source.cache_scale(layer, &[part]);

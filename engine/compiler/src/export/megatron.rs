@@ -17,7 +17,7 @@ pub(super) fn incompatibility(model: &Description) -> Option<String> {
     if let Some(cause) = unsupported_family(model, &FAMILIES) {
         return Some(cause);
     }
-    if model.output_bias || model.feed_forward_bias {
+    if model.attention().output_bias || model.mlp().has_bias {
         return Some("the model has biases beyond those of its queries, keys and values".into());
     }
     match model.rope.as_ref().map(|rope| &rope.scaling) {
@@ -33,7 +33,7 @@ pub fn arguments(artifact: &ExportLayout, model: &Description) -> Map<String, Va
     let Writer::Megatron { grouped_gemm, transformer_engine } = artifact.writer else {
         unreachable!("only Megatron has such arguments")
     };
-    let sizes = split.stage_sizes(model.layers);
+    let sizes = split.stage_sizes(model.layers.len());
     let groups = split.kv_heads(model);
     let list = |numbers: &[usize]| numbers.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
     let integer_if_whole =
@@ -47,13 +47,13 @@ pub fn arguments(artifact: &ExportLayout, model: &Description) -> Map<String, Va
         "num-layers-per-virtual-pipeline-stage": (split.virtual_pipeline > 1).then(|| sizes[0] / split.virtual_pipeline),
         "num-layer-list": sizes.iter().any(|size| *size != sizes[0]).then(|| list(&sizes)),
         "noop-layers": (!split.noop_layers.is_empty()).then(|| list(&split.noop_layers)),
-        "num-layers": model.layers + split.noop_layers.len(),
+        "num-layers": model.layers.len() + split.noop_layers.len(),
         "hidden-size": model.hidden,
-        "ffn-hidden-size": model.feed_forward,
-        "num-attention-heads": model.heads,
-        "kv-channels": model.head_size,
-        "group-query-attention": groups < model.heads,
-        "num-query-groups": (groups < model.heads).then_some(groups),
+        "ffn-hidden-size": model.mlp().width,
+        "num-attention-heads": model.attention().heads,
+        "kv-channels": model.attention().head_size,
+        "group-query-attention": groups < model.attention().heads,
+        "num-query-groups": (groups < model.attention().heads).then_some(groups),
         "max-position-embeddings": model.positions,
         "vocab-size": model.vocabulary,
         "make-vocab-size-divisible-by": split.vocabulary_multiple,
@@ -63,11 +63,11 @@ pub fn arguments(artifact: &ExportLayout, model: &Description) -> Map<String, Va
         "norm-epsilon": model.norm_epsilon,
         "swiglu": true,
         "disable-bias-linear": true,
-        "add-qkv-bias": model.attention_bias,
-        "qk-layernorm": model.head_norms,
+        "add-qkv-bias": model.attention().input_bias,
+        "qk-layernorm": model.attention().head_norms,
         "position-embedding-type": "rope",
         "rotary-base": integer_if_whole(rope.base),
-        "rotary-percent": (rope.features < model.head_size).then(|| rope.features as f64 / model.head_size as f64),
+        "rotary-percent": (rope.features < model.attention().head_size).then(|| rope.features as f64 / model.attention().head_size as f64),
         "use-glm-rope": rope.pairs == RopePairing::Neighbours,
         "fp16": artifact.scheme.dtype == FloatType::Float16,
         "bf16": artifact.scheme.dtype == FloatType::Bfloat16,
@@ -82,7 +82,7 @@ pub fn arguments(artifact: &ExportLayout, model: &Description) -> Map<String, Va
             "high-freq-factor": high, "original-max-position-embeddings": original_positions as usize,
         }));
     }
-    if let Some(experts) = model.experts {
+    if let Some(experts) = model.experts() {
         add(json!({
             "num-experts": experts.count, "moe-router-topk": experts.used, "expert-model-parallel-size": split.expert,
             "moe-grouped-gemm": grouped_gemm, "moe-layer-freq": -1, "first-k-dense-replace": -1,
@@ -182,7 +182,7 @@ impl RankTensors<'_> {
     fn chunks(&self) -> Vec<Vec<ExportTensor>> {
         let split = &self.artifact.split;
         let mut chunks = Vec::new();
-        for layers in split.virtual_stages(self.model.layers, self.rank.stage) {
+        for layers in split.virtual_stages(self.model.layers.len(), self.rank.stage) {
             let mut tensors = Vec::new();
             for (index, layer) in layers {
                 tensors.extend(self.layer(&format!("decoder.layers.{index}"), layer));
@@ -220,16 +220,16 @@ impl RankTensors<'_> {
         };
         add(attention_norm, weights(&[Part::AttentionNorm]));
         add("self_attention.linear_qkv.weight", self.qkv_by_group(|part| Role::Weight { layer, part }));
-        if model.attention_bias {
+        if model.attention().input_bias {
             add("self_attention.linear_qkv.bias", self.qkv_by_group(|part| Role::Bias { layer, part }));
         }
-        if model.head_norms {
+        if model.attention().head_norms {
             add("self_attention.q_layernorm.weight", weights(&[Part::QueryNorm]));
             add("self_attention.k_layernorm.weight", weights(&[Part::KeyNorm]));
         }
         add("self_attention.linear_proj.weight", weights(&[Part::Output]));
 
-        let is_dense = model.experts.is_none();
+        let is_dense = model.experts().is_none();
         let mlp_norm = if fuses_norms && is_dense {
             "mlp.linear_fc1.layer_norm_weight"
         } else {

@@ -1,6 +1,6 @@
 //! What an export quantizes, and how.
 
-use enginery_model::{Part, Role};
+use enginery_model::Role;
 use enginery_reference::NumberType;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -63,7 +63,7 @@ impl Scheme {
 
     /// How the role is quantized, or `None` if it stays a float.
     pub fn quantization_for(&self, role: Role) -> Option<PlainQuant> {
-        let is_layer_matrix = !role.is_vector() && role.part().is_some_and(|part| part != Part::Router);
+        let is_layer_matrix = role.is_quantizable() && role.layer().is_some();
         let is_quantized_head = role == Role::Head && self.head;
         if is_layer_matrix || is_quantized_head { self.weights } else { None }
     }

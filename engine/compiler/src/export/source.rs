@@ -135,13 +135,13 @@ impl ExportWeights<'_> {
 
     /// The static scale of a role's input. Runtimes have one for all experts of a layer.
     pub fn input_scale(&self, role: Role) -> f32 {
-        let roles = match (role, self.model().experts) {
+        let roles = match (role, self.model().experts()) {
             (Role::Expert { layer, part, .. }, Some(experts)) => {
                 (0..experts.count).map(|expert| Role::Expert { layer, part, expert }).collect()
             }
             _ => vec![role],
         };
-        let peaks = roles.into_iter().filter_map(|role| self.calibrated?.1.input_peak(role));
+        let peaks = roles.into_iter().filter_map(|role| self.calibrated?.1.input_peak(self.model(), role));
         static_scale(
             peaks.fold(0.0, f32::max),
             self.scheme.activations.map(|activations| activations.numbers),

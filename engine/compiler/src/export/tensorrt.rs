@@ -22,7 +22,7 @@ pub fn incompatibility(artifact: &ExportLayout, model: &Description) -> Option<S
     if let Some(cause) = unsupported_family(model, &["llama", "mistral", "mixtral"]) {
         return Some(cause);
     }
-    if model.attention_bias || model.feed_forward_bias {
+    if model.attention().input_bias || model.mlp().has_bias {
         return Some("the model has biases".into());
     }
     let scaling = model.rope.as_ref().map(|rope| &rope.scaling);
@@ -31,7 +31,7 @@ pub fn incompatibility(artifact: &ExportLayout, model: &Description) -> Option<S
     }
     let is_smoothquant = algorithm(artifact).is_some_and(|name| name.starts_with("W8A8"));
     let lacks_plugin = artifact.writer == Writer::TensorRt { weight_only_plugin: false };
-    if model.experts.is_some() && (is_smoothquant || lacks_plugin) {
+    if model.experts().is_some() && (is_smoothquant || lacks_plugin) {
         return Some("experts have no SmoothQuant there, and need the weight-only plugin".into());
     }
     None
@@ -78,18 +78,18 @@ fn checkpoint_config(artifact: &ExportLayout, model: &Description) -> Value {
         quantization["exclude_modules"] = json!(["*router", "*vocab_embedding"]);
     }
     let mut settings = json!({
-        "architecture": if model.experts.is_some() { "MixtralForCausalLM" } else { "LlamaForCausalLM" },
+        "architecture": if model.experts().is_some() { "MixtralForCausalLM" } else { "LlamaForCausalLM" },
         "dtype": scheme.dtype,
         "logits_dtype": "float32",
         "vocab_size": model.vocabulary,
         "hidden_size": model.hidden,
-        "intermediate_size": model.feed_forward,
-        "num_hidden_layers": model.layers,
-        "num_attention_heads": model.heads,
-        "num_key_value_heads": model.kv_heads,
-        "head_size": model.head_size,
+        "intermediate_size": model.mlp().width,
+        "num_hidden_layers": model.layers.len(),
+        "num_attention_heads": model.attention().heads,
+        "num_key_value_heads": model.attention().kv_heads,
+        "head_size": model.attention().head_size,
         "max_position_embeddings": model.positions,
-        "hidden_act": if model.experts.is_some() { "swiglu" } else { "silu" },
+        "hidden_act": if model.experts().is_some() { "swiglu" } else { "silu" },
         "norm_epsilon": model.norm_epsilon,
         "position_embedding_type": "rope_gpt_neox",
         "rotary_base": rope.base,
@@ -104,7 +104,7 @@ fn checkpoint_config(artifact: &ExportLayout, model: &Description) -> Value {
         },
         "quantization": quantization,
     });
-    if let Some(experts) = model.experts {
+    if let Some(experts) = model.experts() {
         settings["moe"] =
             json!({ "num_experts": experts.count, "top_k": experts.used, "normalization_mode": 1 });
     }
@@ -130,7 +130,7 @@ impl RankTensors<'_> {
         if self.rank.stage == 0 {
             tensors.extend(module("transformer.vocab_embedding", Role::Embedding));
         }
-        for (index, layer) in split.layers(self.model.layers, self.rank.stage).enumerate() {
+        for (index, layer) in split.layers(self.model.layers.len(), self.rank.stage).enumerate() {
             tensors.extend(self.layer(&format!("transformer.layers.{index}"), layer));
         }
         if self.rank.stage + 1 == split.pipeline {
@@ -156,7 +156,7 @@ impl RankTensors<'_> {
             ("attention.dense", dense(&[Part::Output])),
             ("post_layernorm", dense(&[Part::FeedForwardNorm])),
         ];
-        modules.extend(match self.model.experts {
+        modules.extend(match self.model.experts() {
             None => [
                 ("mlp.fc", dense(&[Part::Gate])),
                 ("mlp.gate", dense(&[Part::Up])),

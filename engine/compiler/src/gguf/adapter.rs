@@ -2,9 +2,9 @@
 
 use enginery_model::{Checkpoint, LoraFactors, Result, Role, Weights};
 
+use super::architectures;
 use super::header::{ALIGNMENT, Metadata};
 use super::tensors::{self, GgufTensor, Source, TypeOverrides};
-use super::write::{interleave, is_reordered};
 use crate::{Format, Precision};
 
 /// `factors` gives a role's change as the engine needs it. Returns the file's bytes.
@@ -14,9 +14,9 @@ pub fn lora_adapter_file(
 ) -> Result<Vec<u8>> {
     let model = checkpoint.description();
     let mut lora_tensors = Vec::new();
-    let types = (Precision::new(Format::F32), &TypeOverrides::new());
+    let precision = Precision::new(Format::F32);
     for GgufTensor { name, dimensions, source, .. } in
-        tensors::list(model, types, &|role| checkpoint.storage(role))
+        tensors::list(model, precision, &TypeOverrides::new(), &|role| checkpoint.storage(role))
     {
         let (Source::Roles(roles), &[columns, rows]) = (source, &dimensions[..]) else { continue };
         let parts = roles.iter().map(|(role, _)| factors(*role)).collect::<Result<Vec<_>>>()?;
@@ -36,8 +36,8 @@ pub fn lora_adapter_file(
                 }
                 right.extend(part.right);
             }
-            if is_reordered(model, *role) {
-                interleave(bytemuck::cast_slice_mut(&mut block), model.head_size, 4 * rank);
+            if let Some(order) = architectures::of(model).row_order(model, *role) {
+                order.apply(bytemuck::cast_slice_mut(&mut block), size_of::<f32>() * rank);
             }
             left.extend(block);
         }

@@ -29,7 +29,7 @@ pub struct TypeFallback {
 
 impl Blueprint {
     pub fn new(model: &Description, text: &TextProcessor, precision: Precision) -> Result<Self, Problem> {
-        Self::with_overrides(model, text, (precision, &TypeOverrides::new()), &|_| Storage::Float32)
+        Self::with_overrides(model, text, precision, &TypeOverrides::new(), &|_| Storage::Float32)
     }
 
     /// The entries of `types` override the precision. `storage` gives the type in which the checkpoint holds a tensor,
@@ -37,7 +37,8 @@ impl Blueprint {
     pub fn with_overrides(
         model: &Description,
         text: &TextProcessor,
-        (precision, types): (Precision, &TypeOverrides),
+        precision: Precision,
+        types: &TypeOverrides,
         storage: &dyn Fn(Role) -> Storage,
     ) -> Result<Self, Problem> {
         let mut metadata = Metadata::default();
@@ -50,7 +51,7 @@ impl Blueprint {
         }
         // The soft prompt's key was set last, so its bytes end where the metadata does. The writer fills them in.
         let soft_prompt = metadata.end() - size_of::<f32>() * value_count..metadata.end();
-        let tensors = tensors::list(model, (precision, types), storage);
+        let tensors = tensors::list(model, precision, types, storage);
         Ok(Self {
             header: metadata.into_header(&tensors::entries(&tensors), ALIGNMENT),
             soft_prompt,

@@ -70,27 +70,49 @@ impl<T: Field> Field for Vec<T> {
 
 #[derive(Default)]
 pub struct Metadata {
-    count: u64,
+    entries: Vec<EncodedEntry>,
+}
+
+struct EncodedEntry {
+    /// The key is not known for an entry that was copied from another file.
+    key: Option<String>,
     bytes: Vec<u8>,
 }
 
 impl Metadata {
+    /// Adds the key after all others, in place of any value that it was set to before.
     pub fn set<T: Field>(&mut self, key: &str, value: T) {
-        self.count += 1;
-        key.write(&mut self.bytes);
-        T::TYPE.write(&mut self.bytes);
-        value.write(&mut self.bytes);
+        self.remove(key);
+        let mut bytes = Vec::new();
+        key.write(&mut bytes);
+        T::TYPE.write(&mut bytes);
+        value.write(&mut bytes);
+        self.entries.push(EncodedEntry { key: Some(key.into()), bytes });
+    }
+
+    /// Like [`Self::set`], but puts the key right after `previous_key`. The order of the keys is a part of an engine's
+    /// bytes, which stay the same from one version to the next.
+    pub fn set_after<T: Field>(&mut self, previous_key: &str, key: &str, value: T) {
+        self.set(key, value);
+        if let Some(previous) =
+            self.entries.iter().position(|entry| entry.key.as_deref() == Some(previous_key))
+        {
+            self.entries[previous + 1..].rotate_right(1);
+        }
+    }
+
+    pub fn remove(&mut self, key: &str) {
+        self.entries.retain(|entry| entry.key.as_deref() != Some(key));
     }
 
     /// Adds a key with its value, as another file has encoded them.
     pub fn copy(&mut self, bytes: &[u8]) {
-        self.count += 1;
-        self.bytes.extend(bytes);
+        self.entries.push(EncodedEntry { key: None, bytes: bytes.to_vec() });
     }
 
     /// Where the last value ends in the file.
     pub fn end(&self) -> usize {
-        START_BYTES + self.bytes.len()
+        START_BYTES + self.entries.iter().map(|entry| entry.bytes.len()).sum::<usize>()
     }
 
     /// All that comes before the first tensor's data.
@@ -98,8 +120,10 @@ impl Metadata {
         let mut out = b"GGUF".to_vec();
         3u32.write(&mut out);
         (tensors.len() as u64).write(&mut out);
-        self.count.write(&mut out);
-        out.extend(self.bytes);
+        (self.entries.len() as u64).write(&mut out);
+        for entry in self.entries {
+            out.extend(entry.bytes);
+        }
         for tensor in tensors {
             tensor.name.write(&mut out);
             (tensor.dimensions.len() as u32).write(&mut out);

@@ -1,10 +1,14 @@
 //! The writer for the embedded runtime: one standard GGUF file.
 
 mod adapter;
+mod architecture;
+mod architectures;
 mod blueprint;
 mod header;
 mod header_check;
+mod names;
 mod ready;
+mod row_order;
 mod settings;
 mod stack;
 mod tensors;

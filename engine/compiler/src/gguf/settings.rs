@@ -2,6 +2,7 @@
 
 use enginery_model::{Description, Embedding, Norm, Pooling, RopeScaling};
 
+use super::architectures;
 use super::header::Metadata;
 use crate::Precision;
 
@@ -14,20 +15,21 @@ pub fn describe(model: &Description, precision: Precision, metadata: &mut Metada
 
     let rope = model.rope.as_ref();
     let window = model.window.as_ref();
+    let attention = model.attention();
+    let experts = model.experts();
     let sizes = [
         ("vocab_size", Some(model.vocabulary)),
         ("context_length", Some(model.ignored_window().unwrap_or(model.positions))),
         ("embedding_length", Some(model.hidden)),
-        ("block_count", Some(model.layers)),
-        ("feed_forward_length", Some(model.feed_forward)),
-        ("attention.head_count", Some(model.heads)),
-        ("attention.head_count_kv", Some(model.kv_heads)),
-        ("attention.key_length", Some(model.head_size)),
-        ("attention.value_length", Some(model.head_size)),
+        ("block_count", Some(model.layers.len())),
+        ("feed_forward_length", Some(model.dense_mlp().unwrap_or(model.mlp()).width)),
+        ("attention.head_count", Some(attention.heads)),
+        ("attention.head_count_kv", Some(attention.kv_heads)),
+        ("attention.key_length", Some(attention.head_size)),
+        ("attention.value_length", Some(attention.head_size)),
         ("rope.dimension_count", rope.map(|rope| rope.features)),
-        ("expert_count", model.experts.map(|experts| experts.count)),
-        ("expert_used_count", model.experts.map(|experts| experts.used)),
-        ("expert_feed_forward_length", (model.gguf.name == "qwen3moe").then_some(model.feed_forward)),
+        ("expert_count", experts.map(|experts| experts.count)),
+        ("expert_used_count", experts.map(|experts| experts.used)),
         ("attention.sliding_window", window.map(|window| window.size)),
     ];
     for (name, size) in sizes {
@@ -44,12 +46,12 @@ pub fn describe(model: &Description, precision: Precision, metadata: &mut Metada
         (epsilon, Some(model.norm_epsilon)),
         ("rope.freq_base", rope.map(|rope| rope.base)),
         ("embedding_scale", model.scales.embedding),
-        ("attention.scale", model.scales.attention),
+        ("attention.scale", attention.scale),
         ("residual_scale", model.scales.residual),
         ("logit_scale", model.scales.logits),
-        ("rope.freq_base_swa", window.and_then(|window| window.rope_base)),
-        ("attn_logit_softcapping", model.caps.attention),
-        ("final_logit_softcapping", model.caps.logits),
+        ("rope.freq_base_swa", window.and_then(|window| window.rope.as_ref()).map(|rope| rope.base)),
+        ("attn_logit_softcapping", attention.score_cap),
+        ("final_logit_softcapping", model.logit_cap),
     ];
     for (name, number) in numbers {
         if let Some(number) = number {
@@ -57,16 +59,15 @@ pub fn describe(model: &Description, precision: Precision, metadata: &mut Metada
         }
     }
     // llama.cpp aborts on a pattern without a window.
-    if let Some(window) = window
-        && model.gguf.applies_window
-        && window.layers.contains(&true)
-    {
-        metadata.set(&key("attention.sliding_window_pattern"), window.layers.clone());
+    let windowed_layers = model.windowed_layers();
+    if model.gguf.applies_window && windowed_layers.contains(&true) {
+        metadata.set(&key("attention.sliding_window_pattern"), windowed_layers);
     }
     describe_rope_scaling(model, metadata);
     if let Some(embedding) = &model.embedding {
         describe_embedding(model, embedding, metadata);
     }
+    architectures::of(model).set_keys(model, metadata);
 }
 
 fn describe_rope_scaling(model: &Description, metadata: &mut Metadata) {

@@ -7,8 +7,8 @@ use enginery_model::Role;
 use super::blueprint::Blueprint;
 use super::header::ALIGNMENT;
 use super::tensors::Source;
+use crate::Format;
 use crate::calibrate::QuantizationLosses;
-use crate::{Format, Precision};
 
 /// One matrix, or several that the file holds as one tensor and so in one type.
 #[derive(Debug, Clone)]
@@ -51,7 +51,7 @@ impl Blueprint {
 
     pub fn quantizable_tensors(&self) -> Vec<QuantizableTensor> {
         let stacks = self.tensors.iter().filter_map(|tensor| match &tensor.source {
-            Source::Roles(roles) if !Precision::stays_f32(roles[0].0) => Some(QuantizableTensor {
+            Source::Roles(roles) if roles[0].0.is_quantizable() => Some(QuantizableTensor {
                 name: tensor.name.clone(),
                 roles: roles.iter().map(|(role, _)| *role).collect(),
                 format: tensor.format,

@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::f64::consts::TAU;
 
 use enginery_model::header::gguf::GgufTensorInfo as Entry;
-use enginery_model::{Description, NormPlace, Part, Role, RopeScaling, Storage};
+use enginery_model::{Description, Role, RopeScaling, Storage};
 
+use super::architectures;
 use super::header::ALIGNMENT;
 use crate::{Format, Precision};
 
@@ -41,14 +42,16 @@ impl GgufTensor {
 
 pub fn list(
     model: &Description,
-    (precision, types): (Precision, &TypeOverrides),
+    precision: Precision,
+    types: &TypeOverrides,
     storage: &dyn Fn(Role) -> Storage,
 ) -> Vec<GgufTensor> {
+    let architecture = architectures::of(model);
     // Roles with the same name in the file are stacked into one tensor.
     let mut stacks: Vec<Vec<(Role, Storage)>> = Vec::new();
     let mut index_by_name = HashMap::new();
     for role in model.roles().filter(|role| *role != Role::SoftPrompt) {
-        let index = *index_by_name.entry(name(model, role)).or_insert(stacks.len());
+        let index = *index_by_name.entry(architecture.tensor_name(model, role)).or_insert(stacks.len());
         if index == stacks.len() {
             stacks.push(Vec::new());
         }
@@ -70,10 +73,13 @@ fn stacked_tensor(
     let shapes = roles.iter().map(|(role, _)| model.shape(*role));
     let dimensions = match first {
         Role::Expert { .. } => vec![columns, rows, roles.len()],
+        Role::ExpertBias { .. } => vec![columns, roles.len()],
         _ if first.is_vector() => vec![shapes.map(|(_, columns)| columns).sum()],
         _ => vec![columns, shapes.map(|(rows, _)| rows).sum()],
     };
-    let name = name(model, first);
+    let architecture = architectures::of(model);
+    let dimensions = architecture.dimensions(model, first, dimensions);
+    let name = architecture.tensor_name(model, first);
     // The tensor gets the finest type that any of its roles wants. `Format` is ordered from the finest, hence `min`.
     let finest = roles.iter().map(|(role, stored)| precision.wanted(model, *role, *stored)).min();
     let wanted = types.get(&name).copied().or(finest).unwrap_or(Format::F32);
@@ -101,42 +107,6 @@ pub fn entries(tensors: &[GgufTensor]) -> Vec<Entry> {
         offset += tensor.bytes().next_multiple_of(ALIGNMENT) as u64;
     }
     entries
-}
-
-/// llama.cpp's name for the tensor that holds the role.
-fn name(model: &Description, role: Role) -> String {
-    let is_post_norm = model.norm_place == NormPlace::After;
-    let stem = |part| match part {
-        Part::Query | Part::Key | Part::Value if model.gguf.fuses_attention => "attn_qkv",
-        Part::Gate if model.gguf.fuses_gate => "ffn_up",
-        Part::PostAttentionNorm if is_post_norm => "attn_output_norm",
-        Part::PostFeedForwardNorm if is_post_norm => "layer_output_norm",
-        Part::AttentionNorm => "attn_norm",
-        Part::Query => "attn_q",
-        Part::Key => "attn_k",
-        Part::Value => "attn_v",
-        Part::QueryNorm => "attn_q_norm",
-        Part::KeyNorm => "attn_k_norm",
-        Part::Output => "attn_output",
-        Part::PostAttentionNorm => "post_attention_norm",
-        Part::FeedForwardNorm => "ffn_norm",
-        Part::Router => "ffn_gate_inp",
-        Part::Gate => "ffn_gate",
-        Part::Up => "ffn_up",
-        Part::Down => "ffn_down",
-        Part::PostFeedForwardNorm => "post_ffw_norm",
-    };
-    let module = match role {
-        Role::Embedding | Role::SoftPrompt => "token_embd".into(),
-        Role::Positions => "position_embd".into(),
-        Role::TokenTypes => "token_types".into(),
-        Role::EmbeddingNorm | Role::EmbeddingNormBias => "token_embd_norm".into(),
-        Role::FinalNorm | Role::FinalNormBias => "output_norm".into(),
-        Role::Head => "output".into(),
-        Role::Weight { layer, part } | Role::Bias { layer, part } => format!("blk.{layer}.{}", stem(part)),
-        Role::Expert { layer, part, .. } => format!("blk.{layer}.{}_exps", stem(part)),
-    };
-    module + if role.is_bias() { ".bias" } else { ".weight" }
 }
 
 /// Returns the tensors by which llama.cpp divides the rotary frequencies. If the model has only one set of divisors,

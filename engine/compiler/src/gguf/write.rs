@@ -5,9 +5,10 @@ use std::io::Write;
 use std::path::Path;
 
 use enginery_model::digest::Hasher;
-use enginery_model::{BLOCK, Description, Error, Part, Result, Role, Weights};
+use enginery_model::{BLOCK, Error, Result, Role, Weights};
 use rayon::prelude::*;
 
+use super::architectures;
 use super::blueprint::Blueprint;
 use super::header::ALIGNMENT;
 use super::tensors::Source;
@@ -94,8 +95,9 @@ impl Blueprint {
                 Source::Roles(roles) => {
                     for &(role, stored) in roles {
                         let (rows, columns) = model.shape(role);
-                        // A task gets whole heads, so that it can reorder its rows.
-                        let unit = if is_reordered(model, role) { model.head_size } else { 1 };
+                        // A task gets whole periods of rows, so that it can reorder them.
+                        let unit =
+                            architectures::of(model).row_order(model, role).map_or(1, |order| order.period());
                         let step = TASK_WEIGHTS.div_ceil(columns).next_multiple_of(unit);
                         tasks.extend((0..rows).step_by(step).map(|first_row| Task::Encode {
                             role,
@@ -147,27 +149,16 @@ impl Task<'_> {
             };
             result.map_err(|weight| weight.into_problem(&weights.name(role), format))?;
         }
-        if is_reordered(model, role) {
-            interleave(&mut bytes, model.head_size, format.bytes(if role.is_bias() { 1 } else { columns }));
+        let architecture = architectures::of(model);
+        if !role.is_quantizable() {
+            let mut values: Vec<f32> =
+                bytes.chunks(size_of::<f32>()).map(bytemuck::pod_read_unaligned).collect();
+            architecture.transform(model, role, &mut values);
+            bytes.copy_from_slice(bytemuck::cast_slice(&values));
+        }
+        if let Some(order) = architecture.row_order(model, role) {
+            order.apply(&mut bytes, format.bytes(if role.is_vector() { 1 } else { columns }));
         }
         Ok(bytes)
-    }
-}
-
-/// Whether the role's rows need [`interleave`].
-pub(super) fn is_reordered(model: &Description, role: Role) -> bool {
-    matches!(role.part(), Some(Part::Query | Part::Key)) && model.pairs_differ()
-}
-
-/// Interleaves the two halves of each head, whose features have `width` bytes each. Checkpoints rotate a feature with
-/// its counterpart in the other half, whereas llama.cpp rotates neighbouring features.
-pub(super) fn interleave(values: &mut [u8], head_size: usize, width: usize) {
-    for head in values.chunks_mut(head_size * width) {
-        let original = head.to_vec();
-        let (first, second) = original.split_at(original.len() / 2);
-        let rows = first.chunks(width).zip(second.chunks(width)).flat_map(|(a, b)| [a, b]);
-        for (out, row) in head.chunks_mut(width).zip(rows) {
-            out.copy_from_slice(row);
-        }
     }
 }

@@ -146,7 +146,7 @@ impl Split {
     }
 
     pub fn experts(&self, model: &Description, rank: Rank) -> Range<usize> {
-        nth_slice(&(0..model.experts.map_or(0, |experts| experts.count)), rank.expert, self.expert)
+        nth_slice(&(0..model.experts().map_or(0, |experts| experts.count)), rank.expert, self.expert)
     }
 
     /// Over how many ranks one expert is split.
@@ -156,7 +156,7 @@ impl Split {
 
     /// The number of KV heads on all tensor ranks together. They are repeated until each rank has one.
     pub fn kv_heads(&self, model: &Description) -> usize {
-        model.kv_heads.max(self.tensor)
+        model.attention().kv_heads.max(self.tensor)
     }
 
     pub fn padded_vocabulary(&self, model: &Description) -> usize {
@@ -181,8 +181,8 @@ impl Split {
                 TensorShard { rows: 0..self.padded_vocabulary(model), ..whole }.row_slice(index, count)
             }
             (Role::Embedding, _, Some(Axis::Hidden)) => by_columns(),
-            (_, Some(Part::Key | Part::Value), _) if model.kv_heads < count => {
-                whole.row_slice(index * model.kv_heads / count, model.kv_heads)
+            (_, Some(Part::Key | Part::Value), _) if model.attention().kv_heads < count => {
+                whole.row_slice(index * model.attention().kv_heads / count, model.attention().kv_heads)
             }
             (_, Some(Part::Query | Part::Key | Part::Value | Part::Gate | Part::Up), _) => {
                 whole.row_slice(index, count)
@@ -194,7 +194,7 @@ impl Split {
 
     /// The shares of all roles that a rank holds.
     pub fn shares(&self, model: &Description, rank: Rank) -> Vec<TensorShard> {
-        let layers: Vec<usize> = self.layers(model.layers, rank.stage).collect();
+        let layers: Vec<usize> = self.layers(model.layers.len(), rank.stage).collect();
         let experts = self.experts(model, rank);
         let is_held = |role: &Role| match (role, role.layer()) {
             (Role::Expert { expert, .. }, _) if !experts.contains(expert) => false,

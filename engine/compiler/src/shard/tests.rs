@@ -74,7 +74,9 @@ fn the_ranks_shares_join_to_the_whole_model() {
                 (Role::Expert { .. }, _) => 1,
                 (Role::Head, _) => copies,
                 (Role::Embedding, _) if split.embedding.is_some() => copies,
-                (_, Some(Part::Key | Part::Value)) => copies * split.kv_heads(&model) / model.kv_heads,
+                (_, Some(Part::Key | Part::Value)) => {
+                    copies * split.kv_heads(&model) / model.attention().kv_heads
+                }
                 (Role::Bias { part: Part::Output, .. }, _) => copies * split.tensor,
                 (_, Some(Part::Query | Part::Output | Part::Gate | Part::Up | Part::Down)) => copies,
                 _ => copies * split.tensor,
@@ -92,7 +94,7 @@ fn the_ranks_shares_join_to_the_whole_model() {
             !split.noop_layers.is_empty(),
             split.layers_per_stage.len() > 1,
             split.expert > 1,
-            split.tensor > model.kv_heads,
+            split.tensor > model.attention().kv_heads,
         ];
         kinds.iter_mut().zip(has).for_each(|(count, has)| *count += usize::from(has));
     }
@@ -105,7 +107,7 @@ fn each_query_head_has_its_own_kv_head_on_its_rank_and_layers_stay_in_order() {
         for rank in split.ranks() {
             let share = |part| split.share(&model, Role::Weight { layer: 0, part }, rank);
             for head in share(Part::Query).rows.step_by(2).map(|row| row / 2) {
-                let row = 2 * (head / (model.heads / model.kv_heads));
+                let row = 2 * (head / (model.attention().heads / model.attention().kv_heads));
                 assert!(share(Part::Key).rows.contains(&row), "{split:?}");
             }
             assert_eq!(share(Part::Output).columns, share(Part::Query).rows);
@@ -113,8 +115,8 @@ fn each_query_head_has_its_own_kv_head_on_its_rank_and_layers_stay_in_order() {
         let stages =
             (0..split.virtual_pipeline).flat_map(|run| (0..split.pipeline).map(move |stage| (run, stage)));
         let layers =
-            stages.flat_map(|(run, stage)| split.virtual_stages(model.layers, stage).swap_remove(run));
-        assert!(layers.map(|(_, layer)| layer).eq(0..model.layers), "{split:?}");
+            stages.flat_map(|(run, stage)| split.virtual_stages(model.layers.len(), stage).swap_remove(run));
+        assert!(layers.map(|(_, layer)| layer).eq(0..model.layers.len()), "{split:?}");
     }
 }
 

@@ -1,6 +1,6 @@
 //! Checks that a model can be split as asked.
 
-use enginery_model::Description;
+use enginery_model::{Attention, Description};
 
 use super::split::{Axis, Split};
 
@@ -33,7 +33,7 @@ impl Split {
         if let Some(cause) = expert_cause {
             errors.push(SplitError { field: "expert", cause });
         }
-        errors.extend(self.validate_stages(model.layers));
+        errors.extend(self.validate_stages(model.layers.len()));
         errors
     }
 
@@ -44,7 +44,9 @@ impl Split {
         experts_are_valid: bool,
     ) -> Option<String> {
         let ranks = self.tensor;
-        let Description { heads, kv_heads, hidden, head_size, feed_forward, .. } = *model;
+        let Attention { heads, kv_heads, head_size, .. } = model.attention();
+        let hidden = model.hidden;
+        let feed_forward = model.mlp().width;
         if !heads.is_multiple_of(ranks) {
             return Some(format!("{heads} heads do not divide by {ranks}"));
         }
@@ -54,7 +56,7 @@ impl Split {
         if self.embedding == Some(Axis::Hidden) && !hidden.is_multiple_of(ranks) {
             return Some(format!("the embedding's width of {hidden} does not divide by {ranks}"));
         }
-        let parts = match model.experts {
+        let parts = match model.experts() {
             Some(_) if experts_are_valid => self.expert_tensor(),
             Some(_) => 1,
             None => ranks,
@@ -80,7 +82,7 @@ impl Split {
 
     fn expert_error(&self, model: &Description) -> Option<String> {
         let ranks = self.expert;
-        match model.experts.map(|experts| experts.count) {
+        match model.experts().map(|experts| experts.count) {
             None if ranks > 1 => Some("the model has no experts".into()),
             Some(count) if !count.is_multiple_of(ranks) => {
                 Some(format!("{count} experts do not divide by {ranks}"))

@@ -51,7 +51,7 @@ pub fn read(folder: &Path, tensor_ranks: usize, long_context: bool) -> Result<Ra
 
     let kv_cache_scheme = &config["quantization_config"]["kv_cache_scheme"];
     if kv_cache_scheme.is_object() {
-        for layer in 0..model.layers {
+        for layer in 0..model.layers.len() {
             for (scale, part) in [("k_scale", Part::Key), ("v_scale", Part::Value)] {
                 let scale_name = format!("model.layers.{layer}.self_attn.{scale}");
                 ranks.set_kv_cache_rounding(

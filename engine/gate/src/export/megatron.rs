@@ -24,7 +24,7 @@ pub fn read(folder: &Path, arguments: &[String]) -> Result<Ranks> {
     }
     let dtype = arguments.float_type();
     let mut ranks = Ranks::new(describe_config(arguments.to_transformers_config())?, dtype);
-    let layout = PipelineLayout::new(&arguments, ranks.model.layers, pipeline_size);
+    let layout = PipelineLayout::new(&arguments, ranks.model.layers.len(), pipeline_size);
 
     for rank in 0..tensor_size * pipeline_size * expert_size {
         let tensor_rank = Partition { index: rank % tensor_size, count: tensor_size };
@@ -150,14 +150,14 @@ impl RankReader<'_> {
         } else {
             "input_layernorm.weight"
         };
-        let feed_forward_norm = if fuses_norms && self.ranks.model.experts.is_none() {
+        let feed_forward_norm = if fuses_norms && self.ranks.model.experts().is_none() {
             "mlp.linear_fc1.layer_norm_weight"
         } else {
             "pre_mlp_layernorm.weight"
         };
         let mut norms =
             vec![(attention_norm, Part::AttentionNorm), (feed_forward_norm, Part::FeedForwardNorm)];
-        if self.ranks.model.head_norms {
+        if self.ranks.model.attention().head_norms {
             norms.push(("self_attention.q_layernorm.weight", Part::QueryNorm));
             norms.push(("self_attention.k_layernorm.weight", Part::KeyNorm));
         }
@@ -171,9 +171,11 @@ impl RankReader<'_> {
         let name = |tensor: &str| format!("{prefix}.self_attention.{tensor}");
         let model = &self.ranks.model;
         let hidden = model.hidden;
-        let has_bias = model.attention_bias;
-        let qkv_rows = (model.heads + 2 * model.kv_heads) * model.head_size / self.tensor_rank.count;
-        let output_columns = model.heads * model.head_size / self.tensor_rank.count;
+        let has_bias = model.attention().input_bias;
+        let qkv_rows = (model.attention().heads + 2 * model.attention().kv_heads)
+            * model.attention().head_size
+            / self.tensor_rank.count;
+        let output_columns = model.attention().heads * model.attention().head_size / self.tensor_rank.count;
 
         let qkv = self.file.take_tensor(&name("linear_qkv.weight"), self.dtype, &[qkv_rows, hidden])?;
         self.add_query_groups(Part::PROJECTIONS.map(|part| Role::Weight { layer, part }), &qkv);
@@ -189,7 +191,7 @@ impl RankReader<'_> {
 
     /// Adds a fused tensor that has, for each KV head in turn, that head's queries, its key and its value.
     fn add_query_groups(&mut self, roles: [Role; 3], tensor: &RankTensor) {
-        let count = self.ranks.model.kv_heads;
+        let count = self.ranks.model.attention().kv_heads;
         let mut tensor_row = 0;
         for index in self.tensor_rank.range(count) {
             tensor_row = self.ranks.add_row_shards(&roles, tensor, tensor_row, Partition { index, count });
@@ -197,7 +199,7 @@ impl RankReader<'_> {
     }
 
     fn read_feed_forward(&mut self, prefix: &str, layer: usize) -> Result<()> {
-        let Some(experts) = self.ranks.model.experts else {
+        let Some(experts) = self.ranks.model.experts() else {
             let mlp = self.take_mlp(&format!("{prefix}.mlp"))?;
             self.add_mlp(&mlp, |part| Role::Weight { layer, part });
             return Ok(());
@@ -216,7 +218,7 @@ impl RankReader<'_> {
 
     /// Returns how many of an MLP's inner features this rank has.
     fn mlp_width(&self) -> usize {
-        self.ranks.model.feed_forward / self.tensor_rank.count
+        self.ranks.model.mlp().width / self.tensor_rank.count
     }
 
     fn take_mlp(&mut self, module: &str) -> Result<MlpTensors> {

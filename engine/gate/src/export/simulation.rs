@@ -183,7 +183,7 @@ fn simulate_states(
     windows: &[&[u32]],
     observer: &mut dyn ProgressObserver,
 ) -> Result<Vec<Vec<f32>>> {
-    let layers = ranks.model.layers;
+    let layers = ranks.model.layers.len();
     let total = (windows.len() * layers) as u64;
     let mut states = Vec::new();
     for batch in windows.chunks(windows_per_pass(windows)) {

@@ -107,7 +107,7 @@ impl RankReader<'_> {
     }
 
     fn read_stage(&mut self, stage: Partition) -> Result<()> {
-        for (local_layer, layer) in stage_layers(self.ranks.model.layers, stage).enumerate() {
+        for (local_layer, layer) in stage_layers(self.ranks.model.layers.len(), stage).enumerate() {
             self.read_layer(&format!("transformer.layers.{local_layer}"), layer)?;
         }
         if stage.index == 0 {
@@ -169,7 +169,7 @@ impl RankReader<'_> {
         self.read_replicated(&format!("{prefix}.post_layernorm"), role(Part::FeedForwardNorm), self.dtype)?;
         self.read_attention(prefix, layer)?;
         self.read_kv_cache_scale(prefix, layer)?;
-        match self.ranks.model.experts {
+        match self.ranks.model.experts() {
             Some(experts) => self.read_experts(prefix, layer, experts.count),
             None => self.read_mlp(prefix, layer),
         }
@@ -179,8 +179,9 @@ impl RankReader<'_> {
         let role = |part| Role::Weight { layer, part };
         let model = &self.ranks.model;
         let hidden = model.hidden;
-        let query_rows = model.heads * model.head_size / self.tensor_rank.count;
-        let qkv_rows = query_rows + 2 * model.kv_heads * model.head_size / self.tensor_rank.count;
+        let query_rows = model.attention().heads * model.attention().head_size / self.tensor_rank.count;
+        let qkv_rows = query_rows
+            + 2 * model.attention().kv_heads * model.attention().head_size / self.tensor_rank.count;
 
         let input_scale = format!("{prefix}.input_layernorm.scale_to_int");
         let shape = LinearShape::matrix(qkv_rows, hidden);
@@ -210,7 +211,7 @@ impl RankReader<'_> {
     fn read_mlp(&mut self, prefix: &str, layer: usize) -> Result<()> {
         let role = |part| Role::Weight { layer, part };
         let hidden = self.ranks.model.hidden;
-        let width = self.ranks.model.feed_forward / self.tensor_rank.count;
+        let width = self.ranks.model.mlp().width / self.tensor_rank.count;
 
         let input_scale = format!("{prefix}.post_layernorm.scale_to_int");
         let shape = LinearShape::matrix(width, hidden);
@@ -238,7 +239,7 @@ impl RankReader<'_> {
         let matrix_rank = Partition { index: index / self.expert_size, count: count / self.expert_size };
         let local_experts = expert_rank.range(expert_count);
         let hidden = self.ranks.model.hidden;
-        let width = self.ranks.model.feed_forward / matrix_rank.count;
+        let width = self.ranks.model.mlp().width / matrix_rank.count;
 
         let shape = LinearShape { experts: Some(local_experts.len()), rows: 2 * width, columns: hidden };
         let up_and_gate = self.linears().take(&format!("{prefix}.mlp.fc"), shape, None)?;

@@ -40,8 +40,12 @@ fn find_settings_difference(
 
     // An export may repeat its KV heads, and may store a tied head apart from the embedding.
     let mut expected = checkpoint.clone();
-    if engine.kv_heads.is_multiple_of(checkpoint.kv_heads) {
-        expected.kv_heads = engine.kv_heads;
+    for (layer, engine_layer) in expected.layers.iter_mut().zip(&engine.layers) {
+        if let (Some(attention), Some(engine_attention)) = (layer.attention_mut(), engine_layer.attention())
+            && engine_attention.kv_heads.is_multiple_of(attention.kv_heads)
+        {
+            attention.kv_heads = engine_attention.kv_heads;
+        }
     }
     expected.tied_head &= engine.tied_head;
 
@@ -58,8 +62,7 @@ fn find_settings_difference(
 
 /// Returns the settings as JSON, without the family's name and without a window that changes nothing.
 fn comparable_settings(model: &Description, served_length: usize) -> Value {
-    let window =
-        model.window.clone().filter(|window| window.size < served_length || window.rope_base.is_some());
+    let window = model.window.clone().filter(|window| window.size < served_length || window.rope.is_some());
     json!(Description { family: "", window, ..model.clone() })
 }
 
@@ -82,8 +85,8 @@ impl Weights for ExpandedCheckpoint<'_> {
 
     fn read(&self, role: Role, first_row: usize, out: &mut [f32]) -> Result<()> {
         let original = self.checkpoint.description();
-        let head_size = original.head_size;
-        let repeats = self.model.kv_heads / original.kv_heads;
+        let head_size = original.attention().head_size;
+        let repeats = self.model.attention().kv_heads / original.attention().kv_heads;
         let source_row = |row: usize| row / head_size / repeats * head_size + row % head_size;
         match role {
             Role::Head => self.checkpoint.read(original.head(), first_row, out),

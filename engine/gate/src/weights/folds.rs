@@ -9,8 +9,8 @@ use std::ops::{Range, RangeInclusive};
 use std::path::Path;
 
 use enginery_model::files::GGUF;
-use enginery_model::{Description, LoraFactors, NormPlace, Part, Result, Role, Weights};
-use enginery_reference::{Block, Matrix};
+use enginery_model::{Description, Fold, LoraFactors, Result, Role, Weights};
+use enginery_reference::Matrix;
 
 use super::gguf::GgufWeights;
 
@@ -29,7 +29,8 @@ impl<'a> FoldedScales<'a> {
     pub fn read(engine: &Path, checkpoint: &'a dyn Weights) -> Result<Self> {
         let model = checkpoint.description();
         let engine_weights = GgufWeights::open(&engine.join(GGUF), model)?;
-        let layers = (0..model.layers).map(|layer| FoldedLayer::new(checkpoint, &engine_weights, layer));
+        let layers =
+            (0..model.layers.len()).map(|layer| FoldedLayer::new(checkpoint, &engine_weights, layer));
         Ok(Self { layers: layers.collect::<Result<_>>()? })
     }
 
@@ -55,37 +56,25 @@ impl<'a> FoldedLayer<'a> {
         let model = checkpoint.description();
         let mut folded =
             Self { checkpoint, layer, row_scales: HashMap::new(), column_scales: HashMap::new() };
-        if model.norm_place != NormPlace::After {
-            folded.read_norm_scales(engine, Block::Attention, &Part::PROJECTIONS)?;
-            folded.read_norm_scales(engine, Block::FeedForward, &[Part::Router, Part::Gate, Part::Up])?;
-        }
-
-        // Without a gate, the up projection goes through the activation function, which no scale can pass.
-        let producer_parts: &[Part] = if model.gated { &[Part::Value, Part::Up] } else { &[Part::Value] };
-        let producers = folded.roles_with_parts(producer_parts);
-        let consumers = folded.roles_with_parts(&[Part::Output, Part::Down]);
-        for (producer, consumer) in producers.into_iter().zip(consumers) {
-            folded.read_matrix_scales(engine, producer, consumer)?;
+        for fold in model.blocks_of_layer(layer).flat_map(|block| model.folds(block)) {
+            if fold.source.is_vector() {
+                folded.read_norm_scales(engine, &fold)?;
+            } else {
+                folded.read_matrix_scales(engine, &fold)?;
+            }
         }
         Ok(folded)
     }
 
-    fn roles_with_parts(&self, parts: &[Part]) -> Vec<Role> {
-        let roles = self.description().layer_weights(self.layer);
-        roles.filter(|role| role.part().is_some_and(|part| parts.contains(&part))).collect()
-    }
-
-    /// Reads the scales off the norm before a block, and gives their reciprocals to the matrices that consume it.
-    fn read_norm_scales(&mut self, engine: &dyn Weights, block: Block, consumers: &[Part]) -> Result<()> {
-        let [norm, _] = block.norms(self.layer);
+    /// Reads the scales off a norm, and gives their reciprocals to the matrices that consume it.
+    fn read_norm_scales(&mut self, engine: &dyn Weights, fold: &Fold) -> Result<()> {
+        let norm = fold.source;
         let engine_norm = engine.read_all(norm)?;
         let checkpoint_norm = self.checkpoint.read_all(norm)?;
         let ratios = engine_norm.iter().zip(&checkpoint_norm).map(|(engine, checkpoint)| engine / checkpoint);
         let scales: Vec<f32> = ratios.map(plausible_or_one).collect();
 
-        for consumer in self.roles_with_parts(consumers) {
-            self.column_scales.insert(consumer, scales.iter().map(|scale| scale.recip()).collect());
-        }
+        self.scale_readers(fold, &scales);
         if let Some(bias) = self.description().bias(norm) {
             self.column_scales.insert(bias, scales.clone());
         }
@@ -93,22 +82,27 @@ impl<'a> FoldedLayer<'a> {
         Ok(())
     }
 
-    /// Reads the scales off the rows of `producer`, and gives their reciprocals to the columns of `consumer`.
-    fn read_matrix_scales(&mut self, engine: &dyn Weights, producer: Role, consumer: Role) -> Result<()> {
-        let model = self.checkpoint.description();
-        let mut scales = self.estimate_row_scales(engine, producer)?;
+    /// Gives the reciprocals of the source's `scales` to the columns of the fold's readers.
+    fn scale_readers(&mut self, fold: &Fold, scales: &[f32]) {
+        let (_, columns) = self.description().shape(fold.readers[0]);
+        let reciprocals: Vec<f32> =
+            (0..columns).map(|column| scales[fold.source_feature(column)].recip()).collect();
+        for reader in &fold.readers {
+            self.column_scales.insert(*reader, reciprocals.clone());
+        }
+    }
 
-        // Several query heads may share one head of values, so several columns may consume one row.
-        let (_, columns) = model.shape(consumer);
-        let head_size = model.head_size;
-        let columns_per_row = columns / scales.len();
-        let producer_row =
-            |column: usize| column / head_size / columns_per_row * head_size + column % head_size;
+    /// Reads the scales off the rows of a matrix, and gives their reciprocals to the matrices that consume it.
+    fn read_matrix_scales(&mut self, engine: &dyn Weights, fold: &Fold) -> Result<()> {
+        let model = self.checkpoint.description();
+        let producer = fold.source;
+        let consumer = fold.readers[0];
+        let mut scales = self.estimate_row_scales(engine, producer)?;
 
         // A row that was rounded to zero says nothing of its scale, but the column that consumes it does.
         if !scales.iter().all(|scale| PLAUSIBLE_SCALES.contains(scale)) {
             for (column, fit) in fit_columns(engine, self.checkpoint, consumer)?.into_iter().enumerate() {
-                let scale = &mut scales[producer_row(column)];
+                let scale = &mut scales[fold.source_feature(column)];
                 if !PLAUSIBLE_SCALES.contains(scale) {
                     let ratio = fit.ratio.clamp(1.0 / MAX_SCALE_FROM_COLUMN, MAX_SCALE_FROM_COLUMN);
                     *scale = plausible_or_one(ratio.recip());
@@ -116,8 +110,7 @@ impl<'a> FoldedLayer<'a> {
             }
         }
 
-        let reciprocals = (0..columns).map(|column| scales[producer_row(column)].recip()).collect();
-        self.column_scales.insert(consumer, reciprocals);
+        self.scale_readers(fold, &scales);
         if let Some(bias) = model.bias(producer) {
             self.column_scales.insert(bias, scales.clone());
         }

@@ -4,7 +4,7 @@
 //! A row's error is the length of its difference from the checkpoint's row. The constants below give errors as
 //! shares of that row's length. A misplaced or zeroed row is off by 1 or more.
 
-use enginery_model::{Part, Result, Role, Weights};
+use enginery_model::{Description, Result, Role, TensorKind, Weights};
 use rayon::prelude::*;
 
 use super::folds::{FoldedLayer, fit_columns};
@@ -162,8 +162,7 @@ impl WeightComparison<'_> {
         let is_quantized_projection = self.engine.is_quantized(role)
             && !role.is_vector()
             && (is_in_layer || role == self.engine.description().head());
-        let has_estimated_scales =
-            matches!(role.part(), Some(Part::Value | Part::Up | Part::Output | Part::Down));
+        let has_estimated_scales = has_estimated_scales(self.engine.description(), role);
 
         let rounding_error = ROUNDING_ERROR / 2f64.powi(bits);
         let relative_error =
@@ -181,6 +180,15 @@ impl WeightComparison<'_> {
         let matrix_max = if shares_scales && bits == 8 { max_abs(&expected.read_all(role)?) } else { 0.0 };
         Ok(RowTolerance { bits, relative_error, shares_scales, matrix_max: matrix_max.into() })
     }
+}
+
+/// Whether the role is a part of a fold whose scales can only be estimated from the rows of a matrix.
+fn has_estimated_scales(model: &Description, role: Role) -> bool {
+    let (Some(layer), Some(part)) = (role.layer(), role.part()) else { return false };
+    let mut folds = model.layers[layer].blocks.iter().flat_map(|block| block.op.spec().folds());
+    folds.any(|fold| {
+        fold.source.kind() == TensorKind::Matrix && (fold.source == part || fold.readers.contains(&part))
+    })
 }
 
 /// How far the rows of one role may be from the checkpoint's.

@@ -24,14 +24,15 @@ fn describe(config: &mut Config) -> Description {
     }));
     config.require("position_embedding_type", json!("absolute"));
     config.require("is_decoder", json!(false));
+    let mut transformer = common::layer_norm_transformer(config, GgufArchitecture::named("bert"));
+    transformer.norm_place = NormPlace::After;
     Description {
-        norm_place: NormPlace::After,
         embedding_norm: true,
         learned_positions: true,
         tied_head: false,
         token_types: config.size("type_vocab_size", Some(2), MAX_COUNT),
         embedding: Some(Embedding::default()),
-        ..common::layer_norm_transformer(config, GgufArchitecture::named("bert"))
+        ..transformer.finish()
     }
 }
 

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::location::InterleavedRuns;
 use super::{Family, TensorLocation, common};
 use crate::config::Config;
-use crate::{Description, GgufArchitecture, Part, Role};
+use crate::{Attention, Description, GgufArchitecture, Part, Role};
 
 pub const FAMILIES: &[Family] = &[Family {
     canonical_name: |name| Some(name.trim_start_matches("transformer.").into()),
@@ -28,7 +28,9 @@ fn describe(config: &mut Config) -> Description {
         );
     }
     let gguf = GgufArchitecture { fuses_attention: true, ..GgufArchitecture::named("bloom") };
-    Description { alibi: true, embedding_norm: true, ..common::layer_norm_transformer(config, gguf) }
+    let mut transformer = common::layer_norm_transformer(config, gguf);
+    transformer.attention.alibi = true;
+    Description { embedding_norm: true, ..transformer.finish() }
 }
 
 fn locate(model: &Description, role: Role) -> TensorLocation {
@@ -54,6 +56,7 @@ fn locate(model: &Description, role: Role) -> TensorLocation {
 fn locate_projection(model: &Description, role: Role, layer: usize) -> TensorLocation {
     let module = format!("h.{layer}.self_attention.query_key_value");
     let fused = TensorLocation::fused(model, role, module, &Part::PROJECTIONS);
-    let runs = InterleavedRuns { length: model.head_size, stride: 3 * model.head_size };
-    TensorLocation { first_row: fused.first_row / model.heads, runs: Some(runs), ..fused }
+    let Attention { heads, head_size, .. } = model.attention();
+    let runs = InterleavedRuns { length: head_size, stride: 3 * head_size };
+    TensorLocation { first_row: fused.first_row / heads, runs: Some(runs), ..fused }
 }

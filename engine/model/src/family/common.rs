@@ -2,74 +2,79 @@
 
 use serde_json::{Value, json};
 
+use super::Transformer;
 use super::rope_config::{RotatedShare, with_rope};
 use crate::config::{Config, MAX_COUNT, MAX_POSITIONS, MAX_WIDTH};
 use crate::{
-    Activation, Description, Experts, GgufArchitecture, Norm, NormPlace, RopePairing, SlidingWindow,
+    Activation, Attention, Description, GgufArchitecture, Mlp, Moe, Norm, NormPlace, RopePairing, Routing,
+    SlidingWindow,
 };
 
-const MAX_HEAD_SIZE: usize = 1024;
+pub const MAX_HEAD_SIZE: usize = 1024;
 
 /// Reads the sizes under Llama's keys, and describes Llama's layers without any position encoding.
-pub fn base_description(config: &mut Config, gguf: GgufArchitecture) -> Description {
+pub fn base_transformer(config: &mut Config, gguf: GgufArchitecture) -> Transformer {
     let hidden = config.size("hidden_size", None, MAX_WIDTH);
     let heads = config.size("num_attention_heads", None, MAX_COUNT);
-    Description {
-        family: "",
-        gguf,
-        vocabulary: config.size("vocab_size", None, MAX_WIDTH),
-        hidden,
-        layers: config.size("num_hidden_layers", None, MAX_COUNT),
+    let vocabulary = config.size("vocab_size", None, MAX_WIDTH);
+    let layer_count = config.size("num_hidden_layers", None, MAX_COUNT);
+    let attention = Attention {
         heads,
         kv_heads: config.size("num_key_value_heads", Some(heads), MAX_COUNT),
         head_size: config.size("head_dim", Some(hidden / heads), MAX_HEAD_SIZE),
-        feed_forward: config.size("intermediate_size", Some(4 * hidden), MAX_WIDTH),
+        ..Attention::default()
+    };
+    let width = config.size("intermediate_size", Some(4 * hidden), MAX_WIDTH);
+    let model = Description {
+        family: "",
+        gguf,
+        vocabulary,
+        hidden,
+        layers: Vec::new(),
         positions: config.size("max_position_embeddings", Some(2048), MAX_POSITIONS),
         norm: Norm::Rms,
-        norm_place: NormPlace::Before,
         norm_epsilon: config.number("rms_norm_eps").unwrap_or(1e-6),
-        head_norms: false,
         embedding_norm: false,
+        final_norm: true,
         rope: None,
         learned_positions: false,
         token_types: 0,
-        alibi: false,
         window: None,
-        activation: Activation::Silu,
-        gated: true,
-        experts: None,
         tied_head: config.flag("tie_word_embeddings"),
-        attention_bias: false,
-        output_bias: false,
-        feed_forward_bias: false,
         scales: Default::default(),
-        caps: Default::default(),
+        logit_cap: None,
         soft_prompt: 0,
         embedding: None,
+    };
+    Transformer {
+        model,
+        layer_count,
+        norm_place: NormPlace::Before,
+        attention,
+        windowed_layers: vec![false; layer_count],
+        mlp: Mlp { width, activation: Activation::Silu, gated: true, has_bias: false },
+        experts: None,
     }
 }
 
 /// Describes a model like Llama: SiLU, and rotary positions on whole heads.
-pub fn rotary_decoder(config: &mut Config, gguf: GgufArchitecture) -> Description {
+pub fn rotary_decoder(config: &mut Config, gguf: GgufArchitecture) -> Transformer {
     require_silu(config);
-    let model = base_description(config, gguf);
-    with_rope(model, config, RotatedShare::Whole, RopePairing::Halves)
+    let transformer = base_transformer(config, gguf);
+    with_rope(transformer, config, RotatedShare::Whole, RopePairing::Halves)
 }
 
 /// Describes a model like GPT-2 or BERT: GELU without a gate, layer norms, and a bias everywhere.
-pub fn layer_norm_transformer(config: &mut Config, gguf: GgufArchitecture) -> Description {
+pub fn layer_norm_transformer(config: &mut Config, gguf: GgufArchitecture) -> Transformer {
     config.discard(&["num_key_value_heads", "head_dim"]);
-    let model = Description {
-        norm: Norm::Layer,
-        activation: read_gelu(config),
-        gated: false,
-        attention_bias: true,
-        output_bias: true,
-        feed_forward_bias: true,
-        ..base_description(config, gguf)
-    };
-    require_plain_heads(config, &model);
-    model
+    let activation = read_gelu(config);
+    let mut transformer = base_transformer(config, gguf);
+    transformer.model.norm = Norm::Layer;
+    transformer.attention.input_bias = true;
+    transformer.attention.output_bias = true;
+    transformer.mlp = Mlp { activation, gated: false, has_bias: true, ..transformer.mlp };
+    require_plain_heads(config, &transformer);
+    transformer
 }
 
 pub fn require_silu(config: &mut Config) {
@@ -91,34 +96,39 @@ pub fn read_gelu(config: &mut Config) -> Activation {
 
 /// Refuses heads that do not add up to the hidden size, for an architecture in which llama.cpp derives the head
 /// size from it.
-pub fn require_plain_heads(config: &mut Config, model: &Description) {
-    if model.heads * model.head_size != model.hidden {
-        let cause = format!(
-            "{} heads of {} do not make the hidden size {}",
-            model.heads, model.head_size, model.hidden
-        );
+pub fn require_plain_heads(config: &mut Config, transformer: &Transformer) {
+    let Attention { heads, head_size, .. } = transformer.attention;
+    let hidden = transformer.model.hidden;
+    if heads * head_size != hidden {
+        let cause = format!("{heads} heads of {head_size} do not make the hidden size {hidden}");
         config.refuse(cause, "the runtime needs that in this architecture");
     }
 }
 
-pub fn read_experts(config: &mut Config) -> Option<Experts> {
+/// Reads a mixture like Mixtral's, whose experts are each like `expert`.
+pub fn read_experts(config: &mut Config, expert: Mlp) -> Moe {
     config.alias("num_local_experts", "num_experts");
     // Only Qwen's router can skip normalizing its weights. In other families only an override has this key.
     if config.is_overridden("norm_topk_prob") {
         config.require_on("norm_topk_prob");
     }
-    Some(Experts {
+    Moe {
         count: config.size("num_local_experts", Some(8), MAX_COUNT),
         used: config.size("num_experts_per_tok", Some(2), MAX_COUNT),
-    })
+        expert,
+        routing: Routing::SOFTMAX,
+        shared: None,
+    }
 }
 
-/// The sliding window, if the config has one and any of the `layers` uses it.
-pub fn read_window(config: &mut Config, layers: Vec<bool>) -> Option<SlidingWindow> {
+/// Gives the config's sliding window, if it has one, to the layers that are true in `layers`.
+pub fn read_window(config: &mut Config, transformer: &mut Transformer, layers: Vec<bool>) {
     if config.get("sliding_window").is_none() || !layers.contains(&true) {
-        return None;
+        return;
     }
-    Some(SlidingWindow { size: config.size("sliding_window", None, MAX_POSITIONS), layers, rope_base: None })
+    let size = config.size("sliding_window", None, MAX_POSITIONS);
+    transformer.model.window = Some(SlidingWindow { size, rope: None });
+    transformer.windowed_layers = layers;
 }
 
 /// For each layer, whether it has the sliding window: as `layer_types` lists it, or else as `by_default` says.

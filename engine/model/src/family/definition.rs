@@ -17,6 +17,8 @@ pub struct Family {
     pub namings: &'static [Locate],
     /// Turns a stored tensor's name into the form that `namings` use, or gives `None` for a tensor that plays no part.
     pub canonical_name: fn(&str) -> Option<String>,
+    /// Whether the checkpoint holds more than a language model, whose keys are then in `text_config`.
+    pub is_multimodal: bool,
 }
 
 impl Family {
@@ -26,6 +28,20 @@ impl Family {
         describe: fn(&mut Config) -> Description,
         namings: &'static [Locate],
     ) -> Self {
-        Self { model_type, describe, namings, canonical_name: |name| Some(name.into()) }
+        Self { model_type, describe, namings, canonical_name: |name| Some(name.into()), is_multimodal: false }
     }
+
+    /// The same family, as the language model of a multimodal checkpoint with this `model_type`.
+    pub(super) const fn multimodal(self, model_type: &'static str) -> Self {
+        Self { model_type, canonical_name: language_model_name, is_multimodal: true, ..self }
+    }
+}
+
+/// Drops the tensors for images and sound, and takes the prefix off those of the language model.
+fn language_model_name(name: &str) -> Option<String> {
+    const OTHER_MODULES: &[&str] = &["vision_tower", "multi_modal_projector"];
+    if name.split('.').any(|module| OTHER_MODULES.contains(&module)) {
+        return None;
+    }
+    Some(name.replace("language_model.", ""))
 }

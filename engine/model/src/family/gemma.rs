@@ -3,20 +3,16 @@
 use serde_json::json;
 
 use super::rope_config::{RotatedShare, with_rope};
-use super::{Family, TensorLocation, common, llama};
+use super::{Family, TensorLocation, Transformer, common, llama};
 use crate::config::{Config, MAX_COUNT};
 use crate::{
-    Description, GgufArchitecture, NormPlace, Part, Role, RopePairing, RopeScaling, Scales, SlidingWindow,
-    SoftCaps,
+    Description, GgufArchitecture, NormPlace, Part, Role, Rope, RopePairing, RopeScaling, SlidingWindow,
 };
 
 pub const FAMILIES: &[Family] = &[
     Family::new("gemma2", describe_gemma2, &[locate]),
     Family::new("gemma3_text", describe_gemma3, &[locate]),
-    Family {
-        canonical_name: language_model_name,
-        ..Family::new("gemma3", describe_gemma3_with_vision, &[locate])
-    },
+    Family::new("gemma3_text", describe_gemma3_with_vision, &[locate]).multimodal("gemma3"),
 ];
 
 // The 27B models scale their attention differently, and llama.cpp recognizes them by their number of layers.
@@ -29,7 +25,7 @@ fn describe(
     gguf: GgufArchitecture,
     window_period: usize,
     layers_of_27b: usize,
-) -> Description {
+) -> Transformer {
     config.set_defaults(json!({
         "num_attention_heads": 8,
         "num_key_value_heads": 4,
@@ -42,26 +38,24 @@ fn describe(
     config.alias("hidden_act", "hidden_activation");
     config.require("attention_bias", json!(false));
     config.require("use_bidirectional_attention", json!(false));
-    let model = common::base_description(config, GgufArchitecture { applies_window: true, ..gguf });
-    let model = with_rope(model, config, RotatedShare::Whole, RopePairing::Halves);
+    let transformer = common::base_transformer(config, GgufArchitecture { applies_window: true, ..gguf });
+    let mut transformer = with_rope(transformer, config, RotatedShare::Whole, RopePairing::Halves);
 
+    let hidden = transformer.model.hidden;
+    let attention = &mut transformer.attention;
     let query_scalar =
-        if model.layers == layers_of_27b { model.hidden / model.heads } else { model.head_size };
+        if transformer.layer_count == layers_of_27b { hidden / attention.heads } else { attention.head_size };
     config.require("query_pre_attn_scalar", json!(query_scalar));
-    let layers =
-        common::windowed_layers(config, model.layers, |layer| !(layer + 1).is_multiple_of(window_period));
-    Description {
-        norm_place: NormPlace::Around,
-        activation: common::read_gelu(config),
-        window: common::read_window(config, layers),
-        scales: Scales {
-            lookup: Some((model.hidden as f64).sqrt()),
-            attention: Some((query_scalar as f64).powf(-0.5)),
-            ..Scales::default()
-        },
-        caps: SoftCaps { attention: None, logits: config.number("final_logit_softcapping") },
-        ..model
-    }
+    attention.scale = Some((query_scalar as f64).powf(-0.5));
+
+    let has_window = |layer: usize| !(layer + 1).is_multiple_of(window_period);
+    let layers = common::windowed_layers(config, transformer.layer_count, has_window);
+    common::read_window(config, &mut transformer, layers);
+    transformer.norm_place = NormPlace::Around;
+    transformer.mlp.activation = common::read_gelu(config);
+    transformer.model.scales.lookup = Some((hidden as f64).sqrt());
+    transformer.model.logit_cap = config.number("final_logit_softcapping");
+    transformer
 }
 
 fn describe_gemma2(config: &mut Config) -> Description {
@@ -78,12 +72,12 @@ fn describe_gemma2(config: &mut Config) -> Description {
     }
     let gguf =
         GgufArchitecture { ties_head: true, scales_vectors: true, ..GgufArchitecture::named("gemma2") };
-    let mut model = describe(config, gguf, 2, GEMMA2_27B_LAYERS);
-    model.caps.attention = config.number("attn_logit_softcapping");
+    let mut transformer = describe(config, gguf, 2, GEMMA2_27B_LAYERS);
+    transformer.attention.score_cap = config.number("attn_logit_softcapping");
+    let mut model = transformer.finish();
     // llama.cpp always has a window here, so the file must give it one that hides nothing.
     if model.window.is_none() {
-        model.window =
-            Some(SlidingWindow { size: model.positions, layers: vec![false; model.layers], rope_base: None });
+        model.window = Some(SlidingWindow { size: model.positions, rope: None });
     }
     model
 }
@@ -94,12 +88,15 @@ fn describe_gemma3(config: &mut Config) -> Description {
     );
     config.require("attn_logit_softcapping", json!(null));
     let window_period = config.size("sliding_window_pattern", Some(6), MAX_COUNT);
-    let mut model = describe(config, GgufArchitecture::named("gemma3"), window_period, GEMMA3_27B_LAYERS);
-    let rope_base = read_window_rope_base(config, &model);
+    let mut transformer =
+        describe(config, GgufArchitecture::named("gemma3"), window_period, GEMMA3_27B_LAYERS);
+    transformer.attention.head_norms = true;
+    let mut model = transformer.finish();
+    let base = read_window_rope_base(config, &model);
     if let Some(window) = &mut model.window {
-        window.rope_base = Some(rope_base);
+        window.rope = model.rope.clone().map(|rope| Rope { base, scaling: RopeScaling::None, ..rope });
     }
-    Description { head_norms: true, ..model }
+    model
 }
 
 /// Reads the rotary base of the layers with a window, and refuses scaling that llama.cpp does not apply to Gemma 3.
@@ -126,7 +123,7 @@ fn describe_gemma3_with_vision(config: &mut Config) -> Description {
     describe_gemma3(config)
 }
 
-fn locate(model: &Description, role: Role) -> TensorLocation {
+pub fn locate(model: &Description, role: Role) -> TensorLocation {
     let in_layer =
         |layer, module| TensorLocation::whole(model, role, format!("model.layers.{layer}.{module}"));
     let location = match role {
@@ -139,10 +136,4 @@ fn locate(model: &Description, role: Role) -> TensorLocation {
     };
     // Gemma stores each weight of a norm minus one, so the one is added back.
     TensorLocation { offset: if role.is_norm() { 1.0 } else { 0.0 }, ..location }
-}
-
-/// Drops the tensors for images, and takes the prefix off those of the language model.
-fn language_model_name(name: &str) -> Option<String> {
-    let is_for_images = name.contains("vision_tower.") || name.contains("multi_modal_projector.");
-    if is_for_images { None } else { Some(name.replace("language_model.", "")) }
 }

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::rope_config::{RotatedShare, with_rope};
-use super::{Family, TensorLocation, common, llama};
+use super::{Family, TensorLocation, Transformer, common, llama};
 use crate::config::Config;
 use crate::{Description, GgufArchitecture, NormPlace, Part, Role, RopePairing};
 
@@ -14,14 +14,14 @@ pub const FAMILIES: &[Family] = &[
 ];
 
 fn describe_glm(config: &mut Config) -> Description {
-    describe(config, "chatglm")
+    describe(config, "chatglm").finish()
 }
 
 fn describe_glm4(config: &mut Config) -> Description {
-    Description { norm_place: NormPlace::Around, ..describe(config, "glm4") }
+    Transformer { norm_place: NormPlace::Around, ..describe(config, "glm4") }.finish()
 }
 
-fn describe(config: &mut Config, gguf_name: &'static str) -> Description {
+fn describe(config: &mut Config, gguf_name: &'static str) -> Transformer {
     config.set_defaults(json!({
         "num_key_value_heads": 2,
         "head_dim": 128,
@@ -35,13 +35,14 @@ fn describe(config: &mut Config, gguf_name: &'static str) -> Description {
         fuses_gate: true,
         ..GgufArchitecture::named(gguf_name)
     };
-    let model = common::base_description(config, gguf);
-    let model =
-        with_rope(model, config, RotatedShare::Configurable { default: 0.5 }, RopePairing::Neighbours);
+    let transformer = common::base_transformer(config, gguf);
+    let mut transformer =
+        with_rope(transformer, config, RotatedShare::Configurable { default: 0.5 }, RopePairing::Neighbours);
     if gguf_name == "chatglm" {
-        common::require_plain_heads(config, &model);
+        common::require_plain_heads(config, &transformer);
     }
-    Description { attention_bias: config.flag("attention_bias"), ..model }
+    transformer.attention.input_bias = config.flag("attention_bias");
+    transformer
 }
 
 fn describe_chatglm(config: &mut Config) -> Description {
@@ -72,7 +73,7 @@ fn describe_chatglm(config: &mut Config) -> Description {
     if config.peek("_name_or_path").is_some_and(|name| name.to_string().to_lowercase().contains("chatglm2")) {
         config.require("rope_ratio", json!(1));
     }
-    describe(config, "chatglm")
+    describe(config, "chatglm").finish()
 }
 
 /// Llama's names, with the gate and the up projection fused.

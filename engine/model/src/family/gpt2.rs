@@ -26,7 +26,7 @@ fn describe(config: &mut Config) -> Description {
     config.require("scale_attn_by_inverse_layer_idx", json!(false));
     let gguf =
         GgufArchitecture { fuses_attention: true, float_head: true, ..GgufArchitecture::named("gpt2") };
-    Description { learned_positions: true, ..common::layer_norm_transformer(config, gguf) }
+    Description { learned_positions: true, ..common::layer_norm_transformer(config, gguf).finish() }
 }
 
 fn locate(model: &Description, role: Role) -> TensorLocation {

@@ -2,37 +2,35 @@
 
 use serde_json::json;
 
-use super::{Family, TensorLocation, common, llama};
+use super::{Family, TensorLocation, Transformer, common, llama};
 use crate::config::Config;
 use crate::{Description, GgufArchitecture, Part, Role, Scales};
 
 pub const FAMILIES: &[Family] = &[
-    Family::new("granite", |config| describe(config, "granite"), &[llama::locate]),
+    Family::new("granite", |config| describe(config, "granite").finish(), &[llama::locate]),
     Family::new("granitemoe", describe_moe, &[locate_experts]),
 ];
 
-fn describe(config: &mut Config, gguf_name: &'static str) -> Description {
-    Description {
-        scales: Scales {
-            lookup: None,
-            embedding: Some(config.number("embedding_multiplier").unwrap_or(1.0)),
-            attention: Some(config.number("attention_multiplier").unwrap_or(1.0)),
-            residual: Some(config.number("residual_multiplier").unwrap_or(1.0)),
-            logits: Some(config.number("logits_scaling").unwrap_or(1.0)),
-        },
-        ..llama::describe(config, GgufArchitecture { name: gguf_name, ..llama::GGUF })
-    }
+pub fn describe(config: &mut Config, gguf_name: &'static str) -> Transformer {
+    let mut transformer = llama::describe(config, GgufArchitecture { name: gguf_name, ..llama::GGUF });
+    transformer.attention.scale = Some(config.number("attention_multiplier").unwrap_or(1.0));
+    transformer.model.scales = Scales {
+        lookup: None,
+        embedding: Some(config.number("embedding_multiplier").unwrap_or(1.0)),
+        residual: Some(config.number("residual_multiplier").unwrap_or(1.0)),
+        logits: Some(config.number("logits_scaling").unwrap_or(1.0)),
+    };
+    transformer
 }
 
 fn describe_moe(config: &mut Config) -> Description {
     if config.is_overridden("mlp_bias") {
         config.require("mlp_bias", json!(false));
     }
-    Description {
-        experts: common::read_experts(config),
-        feed_forward_bias: false,
-        ..describe(config, "granitemoe")
-    }
+    let mut transformer = describe(config, "granitemoe");
+    transformer.mlp.has_bias = false;
+    transformer.experts = Some(common::read_experts(config, transformer.mlp));
+    transformer.finish()
 }
 
 fn locate_experts(model: &Description, role: Role) -> TensorLocation {

@@ -2,26 +2,24 @@
 
 use serde_json::json;
 
-use super::{Family, TensorLocation, common};
+use super::{Family, TensorLocation, Transformer, common};
 use crate::config::Config;
 use crate::{Description, GgufArchitecture, Part, Role, RopePairing};
 
-pub const FAMILIES: &[Family] = &[Family::new("llama", |config| describe(config, GGUF), &[locate])];
+pub const FAMILIES: &[Family] = &[Family::new("llama", |config| describe(config, GGUF).finish(), &[locate])];
 pub const GGUF: GgufArchitecture = GgufArchitecture {
     pairs: RopePairing::Neighbours,
     divisors: &["rope_freqs"],
     ..GgufArchitecture::named("llama")
 };
 
-pub fn describe(config: &mut Config, gguf: GgufArchitecture) -> Description {
+pub fn describe(config: &mut Config, gguf: GgufArchitecture) -> Transformer {
     config.require("rope_interleaved", json!(false));
-    let attention_bias = config.flag("attention_bias");
-    Description {
-        attention_bias,
-        output_bias: attention_bias,
-        feed_forward_bias: config.flag("mlp_bias"),
-        ..common::rotary_decoder(config, gguf)
-    }
+    let mut transformer = common::rotary_decoder(config, gguf);
+    transformer.attention.input_bias = config.flag("attention_bias");
+    transformer.attention.output_bias = transformer.attention.input_bias;
+    transformer.mlp.has_bias = config.flag("mlp_bias");
+    transformer
 }
 
 pub fn locate(model: &Description, role: Role) -> TensorLocation {
@@ -61,5 +59,6 @@ fn module_name(part: Part) -> &'static str {
         Part::Up => "mlp.up_proj",
         Part::Down => "mlp.down_proj",
         Part::PostFeedForwardNorm => "post_mlp_layernorm",
+        _ => unreachable!("a family with {part:?} names that part itself"),
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use crate::tensor::RowRun;
-use crate::{Description, Part, Role};
+use crate::{Description, Part, Role, TensorKind};
 
 /// The rows of one stored tensor that make up a role. A vector's values count as its rows.
 pub struct TensorLocation {
@@ -30,22 +30,25 @@ pub struct InterleavedRuns {
 impl TensorLocation {
     /// All of a module's weight, or of its bias.
     pub fn whole(model: &Description, role: Role, module: impl Display) -> Self {
+        Self::named(model, role, format!("{module}.{}", if role.is_bias() { "bias" } else { "weight" }))
+    }
+
+    /// All of the tensor with exactly this name.
+    pub fn named(model: &Description, role: Role, tensor: String) -> Self {
         let (rows, columns) = model.shape(role);
-        Self {
-            tensor: format!("{module}.{}", if role.is_bias() { "bias" } else { "weight" }),
-            shape: if role.is_vector() { vec![columns] } else { vec![rows, columns] },
-            first_row: 0,
-            runs: None,
-            transposed: false,
-            offset: 0.0,
-        }
+        let shape = match role.kind() {
+            TensorKind::Norm | TensorKind::Vector => vec![columns],
+            TensorKind::Matrix | TensorKind::FloatMatrix => vec![rows, columns],
+            TensorKind::Kernel => vec![rows, 1, columns],
+        };
+        Self { tensor, shape, first_row: 0, runs: None, transposed: false, offset: 0.0 }
     }
 
     /// The role's share of a module that holds `parts`, one after another.
     pub fn fused(model: &Description, role: Role, module: impl Display, parts: &[Part]) -> Self {
         let mut location = Self::whole(model, role, module);
-        if let (Some(layer), Some(part)) = (role.layer(), role.part()) {
-            let rows_of = |part: &Part| model.shape(Role::Weight { layer, part: *part }).0;
+        if let Some(part) = role.part() {
+            let rows_of = |part: &Part| model.shape(role.weight().with_part(*part)).0;
             location.shape[0] = parts.iter().map(rows_of).sum();
             location.first_row = parts.iter().take_while(|earlier| **earlier != part).map(rows_of).sum();
         }
@@ -54,7 +57,7 @@ impl TensorLocation {
 
     /// An expert's share of one of two tensors that hold all experts: their gate and up rows, or their down rows.
     pub fn stacked(model: &Description, role: Role, gate_up_tensor: String, down_tensor: String) -> Self {
-        let (Role::Expert { part, expert, .. }, Some(experts)) = (role, model.experts) else {
+        let (Role::Expert { part, expert, .. }, Some(experts)) = (role, model.experts()) else {
             unreachable!("only experts are stacked")
         };
         let mut location = match part {

@@ -15,16 +15,18 @@ mod mistral;
 mod phi3;
 mod qwen;
 mod rope_config;
+mod transformer;
 
 pub use definition::{Family, Locate};
 pub use location::TensorLocation;
 use serde_json::Value;
+use transformer::Transformer;
 
 use crate::Problem;
 use crate::config::Config;
 use crate::files::CONFIG;
 
-const FAMILIES: [&[Family]; 10] = [
+const FAMILIES: &[&[Family]] = &[
     llama::FAMILIES,
     mistral::FAMILIES,
     qwen::FAMILIES,
@@ -38,7 +40,7 @@ const FAMILIES: [&[Family]; 10] = [
 ];
 
 fn all_families() -> impl Iterator<Item = Family> {
-    FAMILIES.into_iter().flatten().copied()
+    FAMILIES.iter().copied().flatten().copied()
 }
 
 pub fn find(model_type: &str) -> Option<Family> {

@@ -23,10 +23,13 @@ fn describe(config: &mut Config) -> Description {
         fuses_gate: true,
         ..GgufArchitecture::named("phi3")
     };
-    let model = common::base_description(config, gguf);
-    let model = with_rope(model, config, RotatedShare::Configurable { default: 1.0 }, RopePairing::Halves);
-    common::require_plain_heads(config, &model);
-    Description { window: common::read_window(config, vec![true; model.layers]), ..model }
+    let transformer = common::base_transformer(config, gguf);
+    let mut transformer =
+        with_rope(transformer, config, RotatedShare::Configurable { default: 1.0 }, RopePairing::Halves);
+    common::require_plain_heads(config, &transformer);
+    let all_layers = vec![true; transformer.layer_count];
+    common::read_window(config, &mut transformer, all_layers);
+    transformer.finish()
 }
 
 fn locate(model: &Description, role: Role) -> TensorLocation {

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{Family, common, llama};
+use super::{Family, Transformer, common, llama};
 use crate::config::Config;
 use crate::{Description, GgufArchitecture};
 
@@ -12,35 +12,39 @@ pub const FAMILIES: &[Family] = &[
     Family::new("qwen3_moe", describe_qwen3_moe, &[llama::locate, llama::locate_stacked]),
 ];
 
-fn describe(config: &mut Config, gguf_name: &'static str) -> Description {
+fn describe(config: &mut Config, gguf_name: &'static str) -> Transformer {
     config.set_defaults(json!({
         "num_key_value_heads": 32,
         "max_position_embeddings": 32_768,
         "sliding_window": 4096,
     }));
-    let model = common::rotary_decoder(config, GgufArchitecture::named(gguf_name));
+    let mut transformer = common::rotary_decoder(config, GgufArchitecture::named(gguf_name));
     if !config.flag("use_sliding_window") {
-        return model;
+        return transformer;
     }
     let first_windowed_layer =
         config.get("max_window_layers").and_then(|layer| layer.as_u64()).unwrap_or(28) as usize;
     let layers = match gguf_name {
-        "qwen3moe" => vec![true; model.layers],
-        _ => common::windowed_layers(config, model.layers, |layer| layer >= first_windowed_layer),
+        "qwen3moe" => vec![true; transformer.layer_count],
+        _ => common::windowed_layers(config, transformer.layer_count, |layer| layer >= first_windowed_layer),
     };
-    Description { window: common::read_window(config, layers), ..model }
+    common::read_window(config, &mut transformer, layers);
+    transformer
 }
 
 fn describe_qwen2(config: &mut Config) -> Description {
-    let model = describe(config, "qwen2");
-    common::require_plain_heads(config, &model);
-    Description { attention_bias: true, ..model }
+    let mut transformer = describe(config, "qwen2");
+    common::require_plain_heads(config, &transformer);
+    transformer.attention.input_bias = true;
+    transformer.finish()
 }
 
 fn describe_qwen3(config: &mut Config) -> Description {
     config.set_defaults(json!({ "head_dim": 128 }));
     config.require("attention_bias", json!(false));
-    Description { head_norms: true, ..describe(config, "qwen3") }
+    let mut transformer = describe(config, "qwen3");
+    transformer.attention.head_norms = true;
+    transformer.finish()
 }
 
 fn describe_qwen3_moe(config: &mut Config) -> Description {
@@ -59,5 +63,8 @@ fn describe_qwen3_moe(config: &mut Config) -> Description {
     config.require("decoder_sparse_step", json!(1));
     config.require("mlp_only_layers", json!([[]]));
     config.alias("intermediate_size", "moe_intermediate_size");
-    Description { head_norms: true, experts: common::read_experts(config), ..describe(config, "qwen3moe") }
+    let mut transformer = describe(config, "qwen3moe");
+    transformer.attention.head_norms = true;
+    transformer.experts = Some(common::read_experts(config, transformer.mlp));
+    transformer.finish()
 }

@@ -3,6 +3,7 @@
 
 use serde_json::{Map, Value, json};
 
+use super::Transformer;
 use crate::config::{Config, unknown_key_hint};
 use crate::{Description, Rope, RopePairing, RopeScaling};
 
@@ -22,13 +23,14 @@ pub enum RotatedShare {
     Configurable { default: f64 },
 }
 
-/// Adds rotary positions to a description that has its sizes.
+/// Adds rotary positions to a model that has its sizes.
 pub fn with_rope(
-    model: Description,
+    mut transformer: Transformer,
     config: &mut Config,
     rotated: RotatedShare,
     pairs: RopePairing,
-) -> Description {
+) -> Transformer {
+    let model = &mut transformer.model;
     if model.gguf.name == "gemma3" {
         refuse_unread_layer_settings(config);
     } else {
@@ -36,16 +38,15 @@ pub fn with_rope(
     }
     let mut settings = RopeSettings::new(config);
     let base = settings.optional_number(BASE).unwrap_or(DEFAULT_BASE);
-    let features = settings.rotated_features(model.head_size, rotated);
+    let features = settings.rotated_features(transformer.attention.head_size, rotated);
     let scaling_type = settings.scaling_type();
-    let scaling = settings.scaling(&model, features);
+    let scaling = settings.scaling(model, features);
     refuse_ineffective_overrides(config, &scaling_type);
 
-    let mut positions = model.positions;
     if let RopeScaling::LongRope { original_positions, .. } = scaling
         && !config.long_context
     {
-        positions = positions.min(original_positions as usize);
+        model.positions = model.positions.min(original_positions as usize);
     }
     let needs_divisors = matches!(scaling, RopeScaling::Llama3 { .. } | RopeScaling::LongRope { .. });
     if needs_divisors && model.gguf.divisors.is_empty() {
@@ -54,7 +55,8 @@ pub fn with_rope(
     if features == 0 || !features.is_multiple_of(2) {
         config.refuse(format!("rotary positions need an even head size, not {features}"), "correct it");
     }
-    Description { rope: Some(Rope { base, scaling, features, pairs }), positions, ..model }
+    model.rope = Some(Rope { base, scaling, features, pairs });
+    transformer
 }
 
 fn has_keys(value: &Value) -> bool {

@@ -11,7 +11,7 @@ use super::quantization_config::QuantizationConfig;
 use crate::family::Locate;
 use crate::quantizer::{ActivationPoint, Levels, Quantizer, Quantizers, Scaling, StaticScales};
 use crate::tensor::{StoredTensor, TensorTable};
-use crate::{Description, Part, Role};
+use crate::{Description, Part, Role, TensorKind};
 
 const INPUTS: &str = "input_activations";
 const OUTPUTS: &str = "output_activations";
@@ -169,7 +169,7 @@ impl QuantizerReader<'_> {
     /// The role and the module's name of every linear layer.
     fn matrices(&self) -> impl Iterator<Item = (Role, String)> {
         let is_matrix = |role: &Role| match role {
-            Role::Weight { .. } => !role.is_norm(),
+            Role::Weight { .. } => matches!(role.kind(), TensorKind::Matrix | TensorKind::FloatMatrix),
             _ => matches!(role, Role::Head | Role::Expert { .. }),
         };
         self.model.roles().filter(is_matrix).map(|role| (role, self.module(role)))
@@ -183,10 +183,14 @@ impl QuantizerReader<'_> {
     /// scale.
     fn cache_points(&self) -> Vec<(ActivationPoint, [String; 4])> {
         let mut points = Vec::new();
-        let layers = if self.model.embedding.is_some() { 0 } else { self.model.layers };
+        let layers = if self.model.embedding.is_some() { 0 } else { self.model.layers.len() };
         for layer in 0..layers {
             for (part, field) in [(Part::Key, "k_scale"), (Part::Value, "v_scale")] {
-                let projection = self.module(Role::Weight { layer, part });
+                let role = Role::Weight { layer, part };
+                if self.model.tensor_spec(role).is_none() {
+                    continue;
+                }
+                let projection = self.module(role);
                 let attention = projection.rsplit_once('.').map_or("", |(parent, _)| parent);
                 let names = [
                     format!("{attention}.{field}"),
@@ -210,7 +214,7 @@ impl QuantizerReader<'_> {
         match point {
             ActivationPoint::Input(role) => self.model.shape(role).1,
             ActivationPoint::Output(role) => self.model.shape(role).0,
-            ActivationPoint::Cache { .. } => self.model.head_size,
+            ActivationPoint::Cache { .. } => self.model.attention().head_size,
         }
     }
 
@@ -240,7 +244,7 @@ impl QuantizerReader<'_> {
         }
         let scale_count = match (strategy.as_str(), point) {
             ("tensor", _) => 1,
-            ("attn_head", ActivationPoint::Cache { .. }) => self.model.kv_heads,
+            ("attn_head", ActivationPoint::Cache { .. }) => self.model.attention().kv_heads,
             _ => return Err(unsupported(key, &format!("static scales by the strategy `{strategy}`"))),
         };
         let scales = self.static_tensor(key, scales_name, scale_count)?;

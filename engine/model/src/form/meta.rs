@@ -54,7 +54,7 @@ impl Form for MetaForm {
 
 /// Reorders each head's rows. Meta rotates neighbouring features together, and `transformers` a head's two halves.
 fn permute_for_rope(source: SharedTensor, model: &Description) -> SharedTensor {
-    let head_size = model.head_size;
+    let head_size = model.attention().head_size;
     let half = head_size / 2;
     let source_rows = move |row: usize| {
         let row_in_head = row % head_size;

@@ -136,7 +136,7 @@ impl Rank {
             self.take_weights(&module)?
         };
 
-        let FusedRows { rows, total } = match (role, model.experts) {
+        let FusedRows { rows, total } = match (role, model.experts()) {
             (Role::Expert { expert, .. }, Some(experts)) => {
                 expert_rows(matrix.rows, experts.count, expert, part)
             }
@@ -187,7 +187,7 @@ fn module_name(model: &Description, part: Part) -> Result<&'static str, TensorEr
         Part::FeedForwardNorm => "post_layernorm",
         Part::Router => "mlp:router",
         // What NVIDIA calls the gate is the up projection.
-        Part::Up if model.experts.is_none() => "mlp:gate",
+        Part::Up if model.experts().is_none() => "mlp:gate",
         Part::Gate | Part::Up => "mlp:fc",
         Part::Down => "mlp:proj",
         _ => {

@@ -1,5 +1,7 @@
 //! Turns a config into a description, with the checks that hold for every family.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Map, Value};
 
 use crate::config::Config;
@@ -27,18 +29,20 @@ impl Description {
 /// Fails only if the family is unknown. All other problems are collected in `config`.
 pub fn describe(config: &mut Config) -> Result<(Family, Description), Vec<Problem>> {
     let family = family::for_config(config).map_err(|problem| vec![problem])?;
+    if family.is_multimodal {
+        config.enter_text_config();
+    }
     let model = Description { family: family.model_type, ..(family.describe)(config) };
     family::generic::check(config, &model);
     config.refuse_unread_overrides(family.model_type);
 
     let hint = "correct it";
-    if !model.heads.is_multiple_of(model.kv_heads) {
-        config.refuse(format!("{} heads do not divide into {} KV heads", model.heads, model.kv_heads), hint);
-    }
-    if let Some(experts) = model.experts
-        && experts.used > experts.count
-    {
-        config.refuse(format!("{} of {} experts cannot be used", experts.used, experts.count), hint);
+    // Layers that are alike have the same problem, which is told once.
+    let blocks = model.layers.iter().flat_map(|layer| &layer.blocks);
+    let impossible_sizes: BTreeSet<String> =
+        blocks.filter_map(|block| block.op.spec().impossible_sizes()).collect();
+    for cause in impossible_sizes {
+        config.refuse(cause, hint);
     }
     if model.roles().nth(MAX_ROLES).is_some() {
         config.refuse(format!("the model has more than the limit of {MAX_ROLES} tensors"), hint);

@@ -21,8 +21,8 @@ use super::lock::lock_folder;
 use super::staged::{EngineWriter, StagedEngine};
 use crate::worker::progress::log;
 
-/// The sensitivity analysis counts its progress in this many steps for each layer.
-const SENSITIVITY_STEPS_PER_LAYER: u64 = 8;
+/// The sensitivity analysis counts its progress in this many steps for each block.
+const SENSITIVITY_STEPS_PER_BLOCK: u64 = 4;
 
 pub struct CalibratedCompiler<'a> {
     pub writer: &'a EngineWriter<'a>,
@@ -44,7 +44,7 @@ impl CalibratedCompiler<'_> {
         let folder = self.work_folder.with_file_name(format!("survey-{key:.16}"));
         let _lock = lock_folder(&folder)?;
         let work = self.open_work(&folder)?;
-        let total_steps = SENSITIVITY_STEPS_PER_LAYER * self.checkpoint.description().layers as u64;
+        let total_steps = SENSITIVITY_STEPS_PER_BLOCK * self.checkpoint.description().blocks().count() as u64;
         let mut progress = |done| observer.progress(done as u64, total_steps);
         Ok(self.calibration(&work).measure_sensitivity(&allocate::candidate_formats(), &mut progress)?)
     }
@@ -90,7 +90,8 @@ impl CalibratedCompiler<'_> {
 
         let mut contents = EngineContents::from_blueprint(
             self.checkpoint.description(),
-            (self.writer.precision(), types),
+            self.writer.precision(),
+            types,
             &blueprint,
         );
         // The manifest lists the tensors only if their types are mixed.
@@ -124,7 +125,7 @@ impl CalibratedCompiler<'_> {
         forms: &HashMap<Role, QuantTarget>,
         observer: &mut dyn ProgressObserver,
     ) -> Result<CalibrationFindings> {
-        let layers = self.checkpoint.description().layers;
+        let layers = self.checkpoint.description().layers.len();
         let mut is_first_report = true;
         let notes = calibration.run(forms, &mut |layer| {
             if is_first_report && layer > 0 {

@@ -67,7 +67,8 @@ impl EngineWriter<'_> {
         Ok(Blueprint::with_overrides(
             checkpoint.description(),
             self.text(),
-            (self.precision(), types),
+            self.precision(),
+            types,
             &storage,
         )?)
     }

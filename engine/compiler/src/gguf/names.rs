@@ -1,0 +1,58 @@
+//! llama.cpp's usual names for tensors.
+
+use enginery_model::{Description, NormPlace, Part, Role};
+
+/// The name of the tensor that holds the role, unless its architecture has another.
+pub fn standard_name(model: &Description, role: Role) -> String {
+    let module = match role {
+        Role::Embedding | Role::SoftPrompt => "token_embd".into(),
+        Role::Positions => "position_embd".into(),
+        Role::TokenTypes => "token_types".into(),
+        Role::EmbeddingNorm | Role::EmbeddingNormBias => "token_embd_norm".into(),
+        Role::FinalNorm | Role::FinalNormBias => "output_norm".into(),
+        Role::Head => "output".into(),
+        Role::Weight { layer, part } | Role::Bias { layer, part } => {
+            format!("blk.{layer}.{}", module_name(model, part))
+        }
+        Role::Expert { layer, part, .. } | Role::ExpertBias { layer, part, .. } => {
+            format!("blk.{layer}.{}_exps", module_name(model, part))
+        }
+    };
+    let is_bias = role.is_bias() || role.part() == Some(Part::SelectionBias);
+    module + if is_bias { ".bias" } else { ".weight" }
+}
+
+fn module_name(model: &Description, part: Part) -> &'static str {
+    let is_post_norm = model.norm_place() == NormPlace::After;
+    match part {
+        Part::Query | Part::Key | Part::Value if model.gguf.fuses_attention => "attn_qkv",
+        Part::Gate if model.gguf.fuses_gate => "ffn_up",
+        Part::PostAttentionNorm if is_post_norm => "attn_output_norm",
+        Part::PostFeedForwardNorm if is_post_norm => "layer_output_norm",
+
+        Part::AttentionNorm => "attn_norm",
+        Part::PostAttentionNorm => "post_attention_norm",
+        Part::FeedForwardNorm => "ffn_norm",
+        Part::PostFeedForwardNorm => "post_ffw_norm",
+
+        Part::Query => "attn_q",
+        Part::Key => "attn_k",
+        Part::Value => "attn_v",
+        Part::QueryNorm => "attn_q_norm",
+        Part::KeyNorm => "attn_k_norm",
+        Part::AttentionGate => "attn_gate",
+        Part::Sinks => "attn_sinks",
+        Part::Output => "attn_output",
+
+        Part::Gate => "ffn_gate",
+        Part::Up => "ffn_up",
+        Part::Down => "ffn_down",
+
+        Part::Router => "ffn_gate_inp",
+        Part::SelectionBias => "exp_probs_b",
+        Part::SharedGate => "ffn_gate_shexp",
+        Part::SharedUp => "ffn_up_shexp",
+        Part::SharedDown => "ffn_down_shexp",
+        Part::SharedExpertGate => "ffn_gate_inp_shexp",
+    }
+}

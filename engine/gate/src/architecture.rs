@@ -1,0 +1,98 @@
+//! Where a GGUF holds each role, and which of its keys must agree with the model.
+//!
+//! All this is stated here a second time, on purpose. If it were taken from the compiler, a mistake there would cancel
+//! itself out.
+
+use enginery_model::{Description, NormPlace, Part, Result, Role, SOFT_PROMPT_KEY};
+
+use crate::engine_file::POSITION_EMBEDDING;
+use crate::settings::SettingsComparison;
+
+pub trait Architecture: Sync {
+    /// Roles with the same name lie one below the other in that tensor, in the order of the forward pass.
+    fn tensor_name(&self, model: &Description, role: Role) -> String {
+        standard_name(model, role)
+    }
+
+    /// If the file has the role's rows in another order, this gives each row's place there. A vector's values count as
+    /// its rows.
+    fn stored_rows(&self, model: &Description, role: Role) -> Option<RowMap> {
+        rope_rows(model, role)
+    }
+
+    /// Turns the file's values for a role that is never quantized back into the checkpoint's.
+    fn restore(&self, _model: &Description, _role: Role, _values: &mut [f32]) {}
+
+    /// Compares the keys that are peculiar to the architecture. The usual comparison leaves out each key that was
+    /// compared here.
+    fn compare_keys(&self, _model: &Description, _comparison: &mut SettingsComparison) -> Result<()> {
+        Ok(())
+    }
+}
+
+pub type RowMap = Box<dyn Fn(usize) -> usize>;
+
+/// The checkpoint pairs the two halves of a head for rotation, and some GGUFs pair neighbours.
+pub fn rope_rows(model: &Description, role: Role) -> Option<RowMap> {
+    let is_rotated = matches!(role.part(), Some(Part::Query | Part::Key | Part::QueryNorm | Part::KeyNorm));
+    if !is_rotated || !model.pairs_differ() {
+        return None;
+    }
+    let head_size = model.layers[role.layer()?].attention()?.head_size;
+    let half = head_size / 2;
+    Some(Box::new(move |feature| {
+        let index_in_head = feature % head_size;
+        let head_start = feature - index_in_head;
+        head_start + 2 * (index_in_head % half) + index_in_head / half
+    }))
+}
+
+pub fn standard_name(model: &Description, role: Role) -> String {
+    let suffix = if role.is_bias() || role.part() == Some(Part::SelectionBias) { ".bias" } else { ".weight" };
+    match role.weight() {
+        Role::Weight { layer, part } => format!("blk.{layer}.{}{suffix}", module_name(model, part)),
+        Role::Expert { layer, part, .. } => format!("blk.{layer}.{}_exps{suffix}", module_name(model, part)),
+        Role::Embedding => "token_embd.weight".into(),
+        Role::Positions => POSITION_EMBEDDING.into(),
+        Role::TokenTypes => "token_types.weight".into(),
+        Role::SoftPrompt => SOFT_PROMPT_KEY.into(),
+        Role::EmbeddingNorm => format!("token_embd_norm{suffix}"),
+        Role::FinalNorm => format!("output_norm{suffix}"),
+        _ => "output.weight".into(),
+    }
+}
+
+fn module_name(model: &Description, part: Part) -> &'static str {
+    let is_post_norm = model.norm_place() == NormPlace::After;
+    match part {
+        Part::Query | Part::Key | Part::Value if model.gguf.fuses_attention => "attn_qkv",
+        Part::Gate if model.gguf.fuses_gate => "ffn_up",
+        Part::PostAttentionNorm if is_post_norm => "attn_output_norm",
+        Part::PostFeedForwardNorm if is_post_norm => "layer_output_norm",
+
+        Part::AttentionNorm => "attn_norm",
+        Part::PostAttentionNorm => "post_attention_norm",
+        Part::FeedForwardNorm => "ffn_norm",
+        Part::PostFeedForwardNorm => "post_ffw_norm",
+
+        Part::Query => "attn_q",
+        Part::Key => "attn_k",
+        Part::Value => "attn_v",
+        Part::QueryNorm => "attn_q_norm",
+        Part::KeyNorm => "attn_k_norm",
+        Part::AttentionGate => "attn_gate",
+        Part::Sinks => "attn_sinks",
+        Part::Output => "attn_output",
+
+        Part::Gate => "ffn_gate",
+        Part::Up => "ffn_up",
+        Part::Down => "ffn_down",
+
+        Part::Router => "ffn_gate_inp",
+        Part::SelectionBias => "exp_probs_b",
+        Part::SharedGate => "ffn_gate_shexp",
+        Part::SharedUp => "ffn_up_shexp",
+        Part::SharedDown => "ffn_down_shexp",
+        Part::SharedExpertGate => "ffn_gate_inp_shexp",
+    }
+}

@@ -1,0 +1,31 @@
+//! The operations that a model's layers are made of. Each has a file here, and one of the same name in the reference.
+
+mod attention;
+mod mlp;
+mod moe;
+mod spec;
+
+use serde::Serialize;
+
+pub use self::attention::{Attention, QueryTemperature};
+pub use self::mlp::{Activation, Mlp, MlpParts};
+pub use self::moe::{ExpertGroups, Moe, Routing, Scoring, SharedExpert};
+pub use self::spec::{HeadSharing, InnerFold, OpSpec, SequenceState, TensorSpec};
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Op {
+    Attention(Attention),
+    Mlp(Mlp),
+    Moe(Moe),
+}
+
+impl Op {
+    pub fn spec(&self) -> &dyn OpSpec {
+        match self {
+            Self::Attention(op) => op,
+            Self::Mlp(op) => op,
+            Self::Moe(op) => op,
+        }
+    }
+}

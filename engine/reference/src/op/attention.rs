@@ -1,0 +1,119 @@
+//! Self-attention, forward and backward.
+
+use enginery_model::{Attention, Description, Part, Result};
+
+use crate::activation::sigmoid;
+use crate::gradient::OnGradients;
+use crate::heads::Heads;
+use crate::matrix::Matrix;
+use crate::op_input::OpInput;
+use crate::rope::Rotations;
+
+pub fn forward(op: &Attention, input: OpInput, shared: &mut Vec<Matrix>) -> Result<Matrix> {
+    let heads = project(op, input, shared)?;
+    let gate = if op.has_output_gate { Some(input.linear(input.x, Part::AttentionGate)?) } else { None };
+    let mut attended = heads.attend();
+    if let Some(gate) = gate {
+        attended = attended.zip_with(&gate, |value, gate| value * sigmoid(gate));
+    }
+    if kv_source_layers(input.model()).contains(&input.layer) {
+        shared.extend([heads.keys, heads.values]);
+    }
+    input.linear(&attended, Part::Output)
+}
+
+pub fn has_backward(op: &Attention) -> bool {
+    op.has_plain_values() && !op.has_output_gate
+}
+
+/// The gradient of the input, from that of what [`forward`] gives.
+pub fn backward(
+    op: &Attention,
+    input: OpInput,
+    gradient: &Matrix,
+    on_gradients: OnGradients,
+) -> Result<Matrix> {
+    let OpInput { reference, x, .. } = input;
+    let heads = project(op, input, &[])?;
+    let attended_gradient =
+        reference.linear_backward(&[(input.role(Part::Output), gradient)], &heads.attend(), on_gradients)?;
+    let [queries, keys, values] = heads.attend_backward(&attended_gradient);
+
+    let rows = &heads.rows;
+    let rotations = rows.rotations(input.model().rope_of(op));
+    let reversed: Vec<Rotations> = rotations.into_iter().map(Rotations::reversed).collect();
+    let mut queries = scale_queries(op, rows.rotate(queries, op.head_size, &reversed), &rows.positions);
+    let mut keys = rows.rotate(keys, op.head_size, &reversed);
+    if op.head_norms {
+        queries =
+            reference.norm_backward(&input.linear(x, Part::Query)?, input.role(Part::QueryNorm), queries)?;
+        keys = reference.norm_backward(&input.linear(x, Part::Key)?, input.role(Part::KeyNorm), keys)?;
+    }
+    let outputs = [
+        (input.role(Part::Query), &queries),
+        (input.role(Part::Key), &keys),
+        (input.role(Part::Value), &values),
+    ];
+    reference.linear_backward(&outputs, x, on_gradients)
+}
+
+/// Computes the queries, keys and values as the heads read them.
+fn project<'a>(op: &Attention, input: OpInput<'a>, shared: &[Matrix]) -> Result<Heads<'a>> {
+    let model = input.model();
+    let rows = input.token_rows();
+    let rotations = rows.rotations(model.rope_of(op));
+
+    let mut queries = input.linear(input.x, Part::Query)?;
+    if op.head_norms {
+        queries = input.norm(queries, Part::QueryNorm)?;
+    }
+    let queries = rows.rotate(scale_queries(op, queries, &rows.positions), op.head_size, &rotations);
+
+    let [keys, values] = match op.kv_source {
+        Some(source) => {
+            let first = 2 * kv_source_layers(model).partition_point(|layer| *layer < source);
+            [shared[first].clone(), shared[first + 1].clone()]
+        }
+        None => {
+            let [keys, values] = project_keys_and_values(op, input)?;
+            let keys = rows.rotate(keys, op.head_size, &rotations);
+            [
+                input.reference.through_cache(input.layer, Part::Key, keys),
+                input.reference.through_cache(input.layer, Part::Value, values),
+            ]
+        }
+    };
+    let sinks = if op.has_sinks { Some(input.read(Part::Sinks)?) } else { None };
+    Ok(Heads { model, op: *op, rows, queries, keys, values, sinks })
+}
+
+fn project_keys_and_values(op: &Attention, input: OpInput) -> Result<[Matrix; 2]> {
+    let mut keys = input.linear(input.x, Part::Key)?;
+    let mut values = if op.keys_are_values { keys.clone() } else { input.linear(input.x, Part::Value)? };
+    if op.head_norms {
+        keys = input.norm(keys, Part::KeyNorm)?;
+    }
+    if op.normalizes_values {
+        values = input.reference.norm_by(values, &vec![1.0; op.head_size]);
+    }
+    Ok([keys, values])
+}
+
+/// The factor of the scores is applied to the queries, which are fewer.
+fn scale_queries(op: &Attention, queries: Matrix, positions: &[usize]) -> Matrix {
+    let queries = queries.scaled(op.score_scale());
+    let Some(temperature) = op.temperature else { return queries };
+    queries.scale_rows(|row| {
+        let periods = (positions[row] / temperature.period) as f64;
+        (1.0 + temperature.strength * periods.ln_1p()) as f32
+    })
+}
+
+/// The layers whose keys and values a later layer reads, in rising order.
+fn kv_source_layers(model: &Description) -> Vec<usize> {
+    let mut sources: Vec<usize> =
+        model.layers.iter().filter_map(|layer| layer.attention()?.kv_source).collect();
+    sources.sort_unstable();
+    sources.dedup();
+    sources
+}

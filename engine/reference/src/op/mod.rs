@@ -1,0 +1,38 @@
+//! The forward pass of each op, and the backward pass of those that have one.
+
+mod attention;
+mod mlp;
+mod moe;
+mod routing;
+
+use enginery_model::{Op, Result};
+
+use crate::gradient::OnGradients;
+use crate::matrix::Matrix;
+use crate::op_input::OpInput;
+
+/// `shared` is [`crate::Stream::shared`].
+pub fn forward(op: &Op, input: OpInput, shared: &mut Vec<Matrix>) -> Result<Matrix> {
+    match op {
+        Op::Attention(op) => attention::forward(op, input, shared),
+        Op::Mlp(op) => mlp::forward(op, input),
+        Op::Moe(op) => moe::forward(op, input),
+    }
+}
+
+/// The gradient of the op's input, from that of its output. It is `None` for an op without a backward pass.
+pub fn backward(
+    op: &Op,
+    input: OpInput,
+    gradient: &Matrix,
+    on_gradients: OnGradients,
+) -> Option<Result<Matrix>> {
+    match op {
+        Op::Attention(op) if attention::has_backward(op) => {
+            Some(attention::backward(op, input, gradient, on_gradients))
+        }
+        Op::Mlp(op) => Some(mlp::backward(op, input, gradient, on_gradients)),
+        Op::Moe(op) => Some(moe::backward(op, input, gradient, on_gradients)),
+        _ => None,
+    }
+}
