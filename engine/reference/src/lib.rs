@@ -6,6 +6,7 @@
 
 mod activation;
 mod backward;
+mod convolution;
 mod cpu_matmul;
 pub mod device;
 mod estimated_gradients;
@@ -26,6 +27,7 @@ mod simulation;
 mod stream;
 mod token_rows;
 
+pub use self::convolution::{causal_convolution, causal_convolution_backward};
 pub use self::fake_quantization::{FakeQuantization, QuantizerEffect};
 pub use self::gradient::OnGradients;
 pub use self::matmul::{matmul_by_role, matmul_streamed, matmul_transposed};
