@@ -40,5 +40,5 @@ fn locate_experts(model: &Description, role: Role) -> TensorLocation {
         Role::Expert { layer, expert, .. } => (layer, format!("experts.{expert}.w3")),
         _ => return llama::locate(model, role),
     };
-    TensorLocation::whole(model, role, format!("transformer.layer_count.{layer}.block_sparse_moe.{module}"))
+    TensorLocation::whole(model, role, format!("model.layers.{layer}.block_sparse_moe.{module}"))
 }
