@@ -39,14 +39,22 @@ def calibrated(case: Path, recipe: str, ranks: int, **more: Any) -> None:
     settings = copy.deepcopy(getattr(quantization, recipe))
     if "AWQ" in recipe:
         settings["quant_cfg"]["*weight_quantizer"]["block_sizes"] = {-1: 32}
-    quantization.quantize(model, settings, lambda model: model(torch.arange(64)[None]))
-    # The engine does not round activations.
-    quantization.disable_quantizer(model, "*input_quantizer")
+    # Static scales need much text, or they clip other text.
+    windows = torch.randint(512, (64 if "SMOOTH" in recipe else 1, 256))
+    quantization.quantize(model, settings, lambda model: model(windows))
     export = modelopt("export").torch_to_tensorrt_llm_checkpoint
     _, whole = next(export(model, "llama", torch.float16, 1, export_npz=True))
     for rank, (config, weights) in enumerate(export(model, "llama", torch.float16, ranks, export_npz=True)):
         modelopt("export.tensorrt_llm_utils").weights_to_npz(weights, config, case)
         next(case.glob("*.npz")).rename(case / f"model/llama_tp{ranks}_rank{rank}.npz")
+
+    # The engine does not round activations, so the gate measures what that leaves out.
+    text = torch.arange(256)[None]
+    with torch.no_grad():
+        with_rounding = model(text).logits.log_softmax(-1)
+        quantization.disable_quantizer(model, "*input_quantizer")
+        without = model(text).logits.log_softmax(-1)
+    more["activations_kl"] = float((without.exp() * (without - with_rounding)).sum(-1).mean())
 
     # The export smooths and rounds anew, so the right answer takes its weights, if they are near.
     rounded(plain, torch.float16)
@@ -120,4 +128,5 @@ def make(root: Path) -> None:
         calibrated(root / "int4-awq", "INT4_AWQ_CFG", 1, stored="q8_0", kept=False)
         calibrated(root / "int4-awq-2-ranks", "INT4_AWQ_CFG", 2, stored="q8_0", kept=False)
         calibrated(root / "int8-smoothquant", "INT8_SMOOTHQUANT_CFG", 1, stored="f16", kept=False)
+        calibrated(root / "int8-smoothquant-2-ranks", "INT8_SMOOTHQUANT_CFG", 2, stored="f16", kept=False)
         mixtral(root / "int4-awq-mixtral")

@@ -150,3 +150,33 @@ fn a_module_follows_the_group_that_names_it_most_narrowly() {
     // The four matrices of attention, in two layers.
     assert_eq!(open(&case.home.path("model")).quantizers().unwrap().len(), 8);
 }
+
+/// Multiplies an array of the case's `.npz` files. One that is missing starts as 1.
+fn scale_arrays(case: &Case, name: &str, factor: f64) {
+    const SCRIPT: &str = "import glob, sys, numpy
+folder, name, factor = sys.argv[1:]
+for path in glob.glob(folder + '/*.npz'):
+    arrays = dict(numpy.load(path))
+    arrays[name] = arrays.get(name, numpy.ones(1, 'float32')) * numpy.float32(factor)
+    numpy.savez(path, **arrays)";
+    let mut command = Command::new(std::env::var("ENGINERY_TEST_MAKER").unwrap());
+    command.args(["-c", SCRIPT]).arg(case.home.path("model")).args([name, &factor.to_string()]);
+    Ran::of(&mut command, "").ok();
+}
+
+#[test]
+fn the_scales_in_nvidias_files_are_measured_as_modelopt_applies_them() {
+    for name in ["int8-smoothquant", "int8-smoothquant-2-ranks"] {
+        let case = Case::new(&format!("ammo/{name}"), "");
+        let measured = check(&case.home.build().json(), "activations")["value"].as_f64().unwrap();
+        // The gate has another text, so its figure is only near that of ModelOpt.
+        let ratio = measured / case.expected["activations_kl"].as_f64().unwrap();
+        assert!((0.5..2.0).contains(&ratio), "{name}: {ratio}");
+    }
+    for scale in ["layers:0:mlp:proj:activation_scaling_factor", "layers:1:attention:kv_cache_scaling_factor"]
+    {
+        let case = Case::new("ammo/int8-smoothquant", "");
+        scale_arrays(&case, &format!("_np:{scale}"), 0.001);
+        case.home.build().fails(1, &["activations: ", "clipping", &format!("`{scale}` changes them most")]);
+    }
+}

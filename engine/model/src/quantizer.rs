@@ -53,16 +53,32 @@ pub enum Scaling {
 pub struct StaticScales {
     pub(crate) scales: StoredTensor,
     pub(crate) zero_points: Option<StoredTensor>,
+    /// If each value is multiplied by a factor before it meets the one scale, these are the factors, in pieces.
+    pub(crate) input_factors: Vec<StoredTensor>,
 }
 
 impl StaticScales {
     /// Reads each scale with its zero point.
     pub fn read(&self) -> Result<Vec<(f32, f32)>> {
+        if !self.input_factors.is_empty() {
+            return self.read_with_input_factors();
+        }
         let count = self.scales.count();
         let zero_points = match &self.zero_points {
             Some(stored) => stored.read_values(0, count)?,
             None => vec![0.0; count],
         };
         Ok(self.scales.read_values(0, count)?.into_iter().zip(zero_points).collect())
+    }
+
+    /// The weights have absorbed the factors, so each column gets a scale of its own.
+    fn read_with_input_factors(&self) -> Result<Vec<(f32, f32)>> {
+        let scale = self.scales.read_values(0, 1)?[0];
+        let mut scales = Vec::new();
+        for piece in &self.input_factors {
+            let factors = piece.read_values(0, piece.count())?;
+            scales.extend(factors.into_iter().map(|factor| (scale / factor, 0.0)));
+        }
+        Ok(scales)
     }
 }

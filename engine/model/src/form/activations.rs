@@ -251,7 +251,7 @@ impl QuantizerReader<'_> {
         let zero_points_name = format!("{}zero_point", scales_name.trim_end_matches("scale"));
         let zero_points =
             if symmetric { None } else { Some(self.static_tensor(key, &zero_points_name, scale_count)?) };
-        let scaling = Scaling::Static(StaticScales { scales, zero_points });
+        let scaling = Scaling::Static(StaticScales { scales, zero_points, input_factors: Vec::new() });
         Ok(Quantizer { name: scales_name.into(), levels, scaling })
     }
 

@@ -38,6 +38,4 @@ pub struct Leftovers {
     pub unused: Vec<String>,
     /// Biases that have no role, by name. They may be left out if they are all zero.
     pub extra_biases: Vec<(String, StoredTensor)>,
-    /// Whether there are scales for quantizing activations that [`Form::quantizers`] does not return.
-    pub has_unread_scales: bool,
 }

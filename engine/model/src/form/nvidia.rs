@@ -4,18 +4,22 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::nvidia_module::{NvidiaMatrix, take_weights};
+use super::nvidia_module::{NvidiaMatrix, QuantizedInput, take_weights};
 use super::ranks::{RankShard, join_shards};
 use super::{Form, Leftovers, TensorError, take_float};
-use crate::family::TensorLocation;
-use crate::tensor::{RowRun, RowSelection, SharedTensor, TensorTable, rows_and_columns};
+use crate::family::{Locate, TensorLocation};
+use crate::quantizer::{ActivationPoint, Levels, Quantizer, Quantizers, Scaling, StaticScales};
+use crate::tensor::{RowRun, RowSelection, SharedTensor, StoredTensor, TensorTable, rows_and_columns};
 use crate::{Description, Part, Role, WeightsMetadata};
 
 /// With AWQ, the vocabulary is padded to a multiple of this on each rank.
 const VOCABULARY_PADDING: usize = 64;
+const CACHE_SCALE: &str = "kv_cache_scaling_factor";
 
 pub struct NvidiaForm {
     ranks: Vec<Rank>,
+    /// For each matrix that quantizes its input, how each rank does.
+    inputs: HashMap<Role, Vec<QuantizedInput>>,
 }
 
 struct Rank {
@@ -33,7 +37,22 @@ struct FusedRows {
 
 impl NvidiaForm {
     pub fn new(checkpoint: &WeightsMetadata) -> Self {
-        Self { ranks: checkpoint.headers.iter().map(|header| Rank::new(&header.tensors)).collect() }
+        let ranks = checkpoint.headers.iter().map(|header| Rank::new(&header.tensors)).collect();
+        Self { ranks, inputs: HashMap::new() }
+    }
+
+    /// The quantizer of a layer's keys and values, which every rank has alike.
+    fn cache_quantizer(&self, layer: usize) -> Result<Option<Quantizer>, TensorError> {
+        let name = format!("layers:{layer}:attention:{CACHE_SCALE}");
+        let Some(scales) = self.ranks[0].table.get(&name).cloned() else { return Ok(None) };
+        if scales.count() != 1 || !scales.is_float() {
+            return Err(TensorError::wrong_shape(&name, &scales.shape, &[1]));
+        }
+        // The file does not name the cache's type. Of the two, int8 has the narrower range, so it hides no fault.
+        let has_fp8_inputs = self.inputs.values().flatten().any(|input| input.levels == Levels::Fp8);
+        let levels = if has_fp8_inputs { Levels::Fp8 } else { Levels::Integers { bits: 8 } };
+        let scaling = Scaling::Static(StaticScales { scales, zero_points: None, input_factors: Vec::new() });
+        Ok(Some(Quantizer { name, levels, scaling }))
     }
 }
 
@@ -53,6 +72,9 @@ impl Form for NvidiaForm {
         let mut shards = Vec::new();
         for rank in &mut self.ranks {
             let matrix = rank.take_role(model, role, rank_count)?;
+            if let Some(input) = matrix.input {
+                self.inputs.entry(role).or_default().push(input);
+            }
             shards.push(RankShard { tensor: matrix.tensor, shape: vec![matrix.rows, matrix.columns] });
         }
         let mut shape = location.shape.clone();
@@ -62,17 +84,46 @@ impl Form for NvidiaForm {
         join_shards(&location.tensor, shards, &shape)
     }
 
-    fn into_leftovers(self: Box<Self>) -> Leftovers {
-        let mut leftovers = Leftovers::default();
-        for name in self.ranks.into_iter().flat_map(|rank| rank.table.into_keys()) {
-            if name.ends_with("activation_scaling_factor") || name.ends_with("kv_cache_scaling_factor") {
-                leftovers.has_unread_scales = true;
-            } else {
-                leftovers.unused.push(name);
+    fn quantizers(&self, model: &Description, _: Locate) -> Result<Quantizers, TensorError> {
+        let mut quantizers = Quantizers::new();
+        for (role, inputs) in &self.inputs {
+            quantizers.insert(ActivationPoint::Input(*role), input_quantizer(inputs, model.shape(*role).1)?);
+        }
+        for layer in 0..model.layers.len() {
+            for part in [Part::Key, Part::Value] {
+                if let Some(quantizer) = self.cache_quantizer(layer)? {
+                    quantizers.insert(ActivationPoint::Cache { layer, part }, quantizer);
+                }
             }
         }
-        leftovers
+        Ok(quantizers)
     }
+
+    fn into_leftovers(self: Box<Self>) -> Leftovers {
+        let names = self.ranks.into_iter().flat_map(|rank| rank.table.into_keys());
+        Leftovers {
+            unused: names.filter(|name| !name.ends_with(CACHE_SCALE)).collect(),
+            ..Leftovers::default()
+        }
+    }
+}
+
+/// Joins what the ranks have for an input of this many columns. They share the scale, and each has either all factors or
+/// an equal share of them.
+fn input_quantizer(ranks: &[QuantizedInput], columns: usize) -> Result<Quantizer, TensorError> {
+    let QuantizedInput { name, scale, levels, .. } = ranks[0].clone();
+    let mut input_factors: Vec<StoredTensor> = ranks.iter().filter_map(|rank| rank.factors.clone()).collect();
+    if input_factors.first().is_some_and(|factors| factors.count() == columns) {
+        input_factors.truncate(1);
+    }
+    let factor_count: usize = input_factors.iter().map(StoredTensor::count).sum();
+    if factor_count != 0 && factor_count != columns {
+        return Err(TensorError::WrongShape(format!(
+            "`{name}` goes with {factor_count} factors, not {columns}"
+        )));
+    }
+    let scaling = Scaling::Static(StaticScales { scales: scale, zero_points: None, input_factors });
+    Ok(Quantizer { name, levels, scaling })
 }
 
 /// This form finds tensors by their roles, so it cannot serve a family that fuses, shifts or transposes them.
@@ -149,7 +200,11 @@ impl Rank {
         let first_row = rows.start;
         let source_rows = Box::new(move |row| RowRun::starting_at(first_row + row));
         let selection = RowSelection { source: matrix.tensor, columns: matrix.columns, source_rows };
-        Ok(NvidiaMatrix { tensor: Arc::new(selection), rows: rows.len(), columns: matrix.columns })
+        let input = match role {
+            Role::Expert { expert, .. } => matrix.input.map(|input| input.of_expert(expert, matrix.columns)),
+            _ => matrix.input,
+        };
+        Ok(NvidiaMatrix { tensor: Arc::new(selection), rows: rows.len(), columns: matrix.columns, input })
     }
 
     fn has_module(&self, module: &str) -> bool {

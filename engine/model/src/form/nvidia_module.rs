@@ -5,6 +5,7 @@ use std::sync::Arc;
 use safetensors::Dtype;
 
 use super::{TensorError, take_float};
+use crate::Levels;
 use crate::tensor::{
     ColumnGroups, PackedAcrossRows, QuantizedTensor, RowConcat, RowRun, RowSelection, SharedTensor,
     StoredTensor, TensorTable, rows_and_columns,
@@ -16,12 +17,34 @@ pub struct NvidiaMatrix {
     pub tensor: SharedTensor,
     pub rows: usize,
     pub columns: usize,
+    /// Set if the module quantizes its input.
+    pub input: Option<QuantizedInput>,
+}
+
+/// How a module quantizes its input. A tensor may have one entry for each expert.
+#[derive(Clone)]
+pub struct QuantizedInput {
+    pub name: String,
+    pub scale: StoredTensor,
+    pub factors: Option<StoredTensor>,
+    pub levels: Levels,
+}
+
+impl QuantizedInput {
+    /// Keeps the entries of one expert, whose input has this many columns.
+    pub fn of_expert(self, expert: usize, columns: usize) -> Self {
+        Self {
+            scale: values_of_expert(self.scale, expert, 1),
+            factors: self.factors.map(|factors| values_of_expert(factors, expert, columns)),
+            ..self
+        }
+    }
 }
 
 impl From<StoredTensor> for NvidiaMatrix {
     fn from(stored: StoredTensor) -> Self {
         let (rows, columns) = rows_and_columns(&stored.shape);
-        Self { tensor: Arc::new(stored), rows, columns }
+        Self { tensor: Arc::new(stored), rows, columns, input: None }
     }
 }
 
@@ -62,11 +85,32 @@ pub fn take_weights(table: &mut TensorTable, module: &str) -> Result<NvidiaMatri
     if table.contains_key(&input_scales_name) {
         input_scales = Some(take_float(table, &input_scales_name, None)?);
     }
-    QuantizedModule { weights, weights_name, scales, scales_name, input_scales, input_scales_name }
-        .into_matrix()
+    let quantized =
+        QuantizedModule { weights, weights_name, scales, scales_name, input_scales, input_scales_name };
+    let input = quantized.take_input(table, module)?;
+    Ok(NvidiaMatrix { input, ..quantized.into_matrix()? })
 }
 
 impl QuantizedModule {
+    fn take_input(
+        &self,
+        table: &mut TensorTable,
+        module: &str,
+    ) -> Result<Option<QuantizedInput>, TensorError> {
+        let name = format!("{module}:activation_scaling_factor");
+        if !table.contains_key(&name) {
+            return Ok(None);
+        }
+        let format = self.format()?;
+        let scale = take_float(table, &name, None)?;
+        if ![1, format.experts].contains(&scale.count()) {
+            return Err(TensorError::wrong_shape(&name, &scale.shape, &[1]));
+        }
+        // SmoothQuant has int8 inputs. The other methods with quantized inputs are FP8 and W4A8, which has FP8 too.
+        let levels = if format.bits == Some(8) { Levels::Integers { bits: 8 } } else { Levels::Fp8 };
+        Ok(Some(QuantizedInput { name, scale, factors: self.input_scales.clone(), levels }))
+    }
+
     fn into_matrix(self) -> Result<NvidiaMatrix, TensorError> {
         let format = self.format()?;
         let ModuleFormat { experts, rows_per_expert, columns, bits, is_packed } = format;
@@ -103,7 +147,7 @@ impl QuantizedModule {
                 input_scales: self
                     .input_scales
                     .clone()
-                    .map(|stored| input_scales_of_expert(stored, expert, columns)),
+                    .map(|stored| values_of_expert(stored, expert, columns)),
             });
             let source_rows = Box::new(move |row| RowRun::starting_at(expert * rows_per_expert + row));
             parts.push(Arc::new(RowSelection { source, columns, source_rows }));
@@ -112,6 +156,7 @@ impl QuantizedModule {
             tensor: Arc::new(RowConcat { parts, rows_per_part: rows_per_expert, columns }),
             rows,
             columns,
+            input: None,
         })
     }
 
@@ -196,9 +241,9 @@ fn as_levels(weights: StoredTensor, bits: Option<u32>) -> SharedTensor {
     }
 }
 
-/// The experts either share one vector of input scales, or have one each.
-fn input_scales_of_expert(stored: StoredTensor, expert: usize, columns: usize) -> StoredTensor {
-    let skipped_values = if stored.count() > columns { expert * columns } else { 0 };
+/// The experts either share a tensor of `count` values, or have that many each.
+fn values_of_expert(stored: StoredTensor, expert: usize, count: usize) -> StoredTensor {
+    let skipped_values = if stored.count() > count { expert * count } else { 0 };
     let offset = stored.offset + (skipped_values * stored.dtype.bitsize() / 8) as u64;
-    StoredTensor { shape: vec![columns], offset, ..stored }
+    StoredTensor { shape: vec![count], offset, ..stored }
 }

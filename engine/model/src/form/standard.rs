@@ -120,7 +120,7 @@ impl Form for StandardForm {
             }
         }
         let unused = self.table.into_keys().filter(|name| !is_activation_scale(name)).collect();
-        Leftovers { unused, extra_biases, has_unread_scales: false }
+        Leftovers { unused, extra_biases }
     }
 }
 

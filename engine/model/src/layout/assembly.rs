@@ -17,7 +17,6 @@ pub struct Assembled {
     pub extra_biases: Vec<(String, StoredTensor)>,
     pub redundant_head: Option<SharedTensor>,
     pub quantizers: Quantizers,
-    pub has_unread_scales: bool,
 }
 
 /// Finds the tensor for each role. It goes on after an error, so that all errors can be reported. A method that returns
@@ -88,7 +87,6 @@ impl Assembler {
             extra_biases: leftovers.extra_biases,
             redundant_head: self.redundant_head,
             quantizers,
-            has_unread_scales: leftovers.has_unread_scales,
         })
     }
 

@@ -215,10 +215,5 @@ fn warnings(model: &Description, files: &Files, assembled: &Assembled) -> Vec<St
         let warning = "the engine leaves out the checkpoint's rounding of activations; the gate measures what that changes";
         warnings.push(warning.into());
     }
-    if assembled.has_unread_scales {
-        warnings.push(
-            "the checkpoint's rounding of activations is not applied: only its weights are read".into(),
-        );
-    }
     warnings
 }
