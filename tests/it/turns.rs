@@ -219,10 +219,20 @@ fn further_ends(text: &TextProcessor) -> Vec<String> {
 
 #[test]
 fn each_way_to_end_a_turn_is_found_and_nothing_else() {
-    let tokens = ["<|open|>", "<|say|>", "<|done|>", "<|over|>", "<|ask|>", "<|part|>", "<call>", "</call>"];
+    let tokens = [
+        "<|open|>",
+        "<|say|>",
+        "<|done|>",
+        "<|over|>",
+        "<|ask|>",
+        "<|part|>",
+        "<call>",
+        "</call>",
+        "<|eot_id|>",
+    ];
     let calls =
         "{% for call in m.tool_calls or [] %}<call>{{ call.function.arguments | tojson }}</call>{% endfor %}";
-    let cases: [(String, &[&str]); 11] = [
+    let cases: [(String, &[&str]); 13] = [
         (CHANNELS.into(), &["<|over|>", "<|ask|>"]),
         (ending_with("{{ eos_token }}"), &[]),
         (ending_with("<|done|>") + "{{ eos_token if not add_generation_prompt }}", &["<|done|>"]),
@@ -242,6 +252,8 @@ fn each_way_to_end_a_turn_is_found_and_nothing_else() {
             ending_with("{{ raise_exception('') if m.role == 'assistant' and not m.reasoning }}<|done|>"),
             &["<|done|>"],
         ),
+        (ending_with("{{ raise_exception('') if messages[0].role != 'system' }}<|done|>"), &["<|done|>"]),
+        (ending_with("{{ 'Today is ' + own_variable }}<|eot_id|>"), &["<|eot_id|>"]),
         (ending_with("<|no_token|>"), &["<|no_token|>"]),
         (template("### {{ m.role | title }}: {{ m.content }}\n\n"), &["\n\n### User:"]),
         (template("{{ m.role }} {{ m.content }} "), &[]),
@@ -319,6 +331,8 @@ fn turns_end_under_the_templates_that_come_with_llama_cpp() {
         ("microsoft-Phi-3.5-mini-instruct", &["<|end|>"]),
         ("Cohere2MoE", &["<|END_OF_TURN_TOKEN|>"]),
         ("google-gemma-2-2b-it", &["<end_of_turn>"]),
+        ("google-translategemma-4b-it", &["<end_of_turn>"]),
+        ("fireworks-ai-llama-3-firefunction-v2", &["<|eot_id|>"]),
     ] {
         assert_eq!(found[name], ends, "{name}");
     }

@@ -65,6 +65,9 @@ pub fn check_export(text: &TextProcessor, folder: &Path) -> Result<Check> {
 
 fn check_sample_turns(text: &TextProcessor, stops: StopRule) -> Result<Check, Problem> {
     let turns = text.template.as_ref().map(|template| template.sample_turns()).unwrap_or_default();
+    if turns.is_empty() {
+        return Ok(Check::skipped(CheckName::Turns, "the template renders no chat of plain messages"));
+    }
     let mut stopped_kinds = Vec::new();
     for turn in &turns {
         let kind = match turn.kind {

@@ -8,6 +8,10 @@ use super::{PieceKind, Template, Tokenizer};
 use crate::files::{CONFIG, GENERATION_CONFIG};
 use crate::{Files, Result};
 
+/// The markers that end a turn in every published template that has them.
+const USUAL_TURN_ENDS: [&str; 6] =
+    ["<|im_end|>", "<|eot_id|>", "<|eot|>", "<end_of_turn>", "<turn|>", "<|END_OF_TURN_TOKEN|>"];
+
 /// The tokens and the texts that end a reply.
 #[derive(Debug, Clone, Default)]
 pub struct StopConditions {
@@ -69,6 +73,9 @@ impl StopConditions {
             return;
         };
         let turns = template.sample_turns();
+        if turns.is_empty() {
+            self.add_usual_turn_ends(template, tokenizer);
+        }
         let inner_markers = markers_within_answers(&turns, tokenizer);
         for turn in &turns {
             if self.is_reached_in(&turn.gap, tokenizer) {
@@ -82,6 +89,13 @@ impl StopConditions {
         self.texts.dedup();
         // Llama 3 ends calls to its built-in tools with this token, which its template writes only on request.
         self.optional.extend(tokenizer.id("<|eom_id|>"));
+    }
+
+    /// A template that needs variables or parts of its own renders no sample turn, but its source shows its markers.
+    fn add_usual_turn_ends(&mut self, template: &Template, tokenizer: &Tokenizer) {
+        let spelt = USUAL_TURN_ENDS.into_iter().filter(|marker| template.source.contains(marker));
+        let ids = spelt.filter_map(|marker| tokenizer.id(marker));
+        self.required = ids.filter(|id| !self.named.contains(id)).collect();
     }
 
     /// Adds the token or the text that ends an answer. `inner_markers` occur within answers, and so cannot end one.

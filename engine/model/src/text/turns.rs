@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use super::{Chat, PieceKind, Template, TemplateDate, Tokenizer};
 
+const INSTRUCTION: &str = "bullfinch";
 const QUESTION: &str = "zebrafinch";
 const THOUGHT: &str = "nuthatch";
 const ANSWER: &str = "kingfisher";
@@ -124,7 +125,12 @@ impl Template {
     }
 
     fn render_sample(&self, messages: Value, tools: &Value, generation_prompt: bool) -> Option<String> {
-        let chat = Chat { messages, tools: tools.clone(), generation_prompt, ..Chat::default() };
+        let mut chat = Chat { messages, tools: tools.clone(), generation_prompt, ..Chat::default() };
+        if let Ok(text) = self.render_chat(&chat, TemplateDate::Fixed) {
+            return Some(text);
+        }
+        // Some templates insist on a system message.
+        chat.messages.as_array_mut()?.insert(0, json!({ "role": "system", "content": INSTRUCTION }));
         self.render_chat(&chat, TemplateDate::Fixed).ok()
     }
 }
