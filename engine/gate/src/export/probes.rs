@@ -39,20 +39,49 @@ impl NextTokenProbes {
         server: &dyn RuntimeEndpoint,
         text: &TextProcessor,
     ) -> Result<Check, Problem> {
-        let mut agreed = 0;
+        let mut tally = Tally::default();
         for (prompt, accepted) in &self.0 {
-            let reply = normalize(&server.complete(prompt, 1, false)?.text);
-            if accepted.iter().any(|&token| normalize(&detokenize(text, &[token])) == reply) {
-                agreed += 1;
-            }
+            let accepted_texts: Vec<String> =
+                accepted.iter().map(|&token| detokenize(text, &[token])).collect();
+            tally.add(&server.complete(prompt, 1, false)?.text, &accepted_texts);
         }
+        let Some(agreement) = tally.agreement() else {
+            return Ok(Check::skipped(
+                CheckName::Conversion,
+                "none of the model's next tokens shows any text",
+            ));
+        };
         Ok(Check::at_least(
             CheckName::Conversion,
             "the share of the runtime's next tokens that are among the simulation's likeliest",
-            f64::from(agreed) / self.0.len() as f64,
+            agreement,
             MIN_AGREEMENT,
             "the runtime computes another model than its files hold: try another version of it, or another `quantization`",
         ))
+    }
+}
+
+#[derive(Default)]
+struct Tally {
+    agreed: u32,
+    disagreed: u32,
+}
+
+impl Tally {
+    fn add(&mut self, reply: &str, accepted: &[String]) {
+        let reply = normalize(reply);
+        if !accepted.iter().any(|text| normalize(text) == reply) {
+            self.disagreed += 1;
+        } else if !reply.is_empty() {
+            // Many tokens show no text, and so does a broken server, so only a match of some text counts.
+            self.agreed += 1;
+        }
+    }
+
+    /// The share of the replies that agreed, if any reply counted.
+    fn agreement(&self) -> Option<f64> {
+        let counted = self.agreed + self.disagreed;
+        (counted > 0).then(|| f64::from(self.agreed) / f64::from(counted))
     }
 }
 
@@ -83,6 +112,19 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn an_empty_reply_never_counts_as_agreement() {
+        let mut tally = Tally::default();
+        for _ in 0..20 {
+            tally.add("", &["\n".into(), " the".into()]);
+        }
+        assert_eq!(tally.agreement(), None);
+        tally.add("", &[" the".into()]);
+        assert_eq!(tally.agreement(), Some(0.0));
+        tally.add("the", &[" the".into()]);
+        assert_eq!(tally.agreement(), Some(0.5));
+    }
 
     #[test]
     fn a_probe_accepts_the_tokens_near_the_likeliest_and_is_stored_as_a_pair() {
