@@ -107,3 +107,18 @@ fn a_value_without_end_is_refused_when_it_is_printed() {
     let doubled = "{% set n = namespace(a=[]) %}{% for _ in range(60) %}{% set n.a = [n.a, n.a] %}{% endfor %}{{ n.a }}";
     assert_has(render(doubled, "{}").unwrap_err(), &["longer than the limit"]);
 }
+
+#[test]
+fn a_list_is_never_ordered_wrongly_by_a_long_integer_within_its_items() {
+    let variables =
+        format!(r#"{{"items": [{{"n": -{}, "name": "b"}}, {{"n": 1, "name": "a"}}]}}"#, "9".repeat(50));
+    let by_name = render("{{ items | sort(attribute='name') | map(attribute='name') | join }}", &variables);
+    assert_eq!(by_name.unwrap(), "ab");
+    for filter in
+        ["sort(attribute='n')", "sort(attribute='name,n')", "min(attribute='n')", "max(attribute='n')"]
+    {
+        let refusal = render(&format!("{{{{ items | {filter} }}}}"), &variables).unwrap_err();
+        assert_has(refusal, &["an integer past 128 bits"]);
+    }
+    assert_has(render("{{ [[items[0].n], [1]] | sort }}", &variables).unwrap_err(), &["a list of numbers"]);
+}

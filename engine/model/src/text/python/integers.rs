@@ -181,6 +181,36 @@ fn filter_list(filter: &str, mut items: Vec<Value>, options: &[Value]) -> Result
     }
 }
 
+/// Whether a list filter would compare a big integer of this item: the item itself, an element of it, or the attribute
+/// that the options name.
+fn is_ordered_by_big(item: &Value, options: &[Value]) -> bool {
+    let attribute = options.last().and_then(|keywords| keywords.get_attr("attribute").ok());
+    match attribute {
+        Some(paths) if !paths.is_undefined() && !paths.is_none() => {
+            paths.to_string().split(',').any(|path| holds_big(&value_at(item, path.trim())))
+        }
+        _ => holds_big(item),
+    }
+}
+
+/// Lists are compared element by element.
+fn holds_big(value: &Value) -> bool {
+    if value.kind() == ValueKind::Seq {
+        return value.try_iter().is_ok_and(|mut elements| elements.any(|element| is_big(&element)));
+    }
+    is_big(value)
+}
+
+/// Follows a path such as `function.arguments.0`.
+fn value_at(item: &Value, path: &str) -> Value {
+    let mut value = item.clone();
+    for step in path.split('.') {
+        let key = step.parse::<usize>().map_or(Value::from(step), Value::from);
+        value = value.get_item(&key).unwrap_or_default();
+    }
+    value
+}
+
 fn unsupported_options(filter: &str) -> Error {
     invalid(format!("`{filter}` does not take these arguments with an integer past 128 bits"))
 }
@@ -240,7 +270,7 @@ fn install_filters(environment: &mut Environment) {
             let arguments = arguments.into_values();
             if let Some((list, options)) = arguments.split_first()
                 && list.len().is_some_and(|length| length <= FUEL as usize)
-                && list.try_iter()?.any(|item| is_big(&item))
+                && list.try_iter()?.any(|item| is_ordered_by_big(&item, options))
             {
                 return filter_list(name, list.try_iter()?.collect(), options);
             }
