@@ -9,7 +9,7 @@ use crate::reference::{distance, logits};
 use crate::support::*;
 
 /// The case as its spec has it.
-fn open(case: &Case) -> Checkpoint {
+pub fn open(case: &Case) -> Checkpoint {
     let spec = read_json(case.home.path("_spec.yaml"));
     let (model, file) = (&spec["model"], spec["model"]["file"].as_str());
     let files = |source: &Value| Files::in_folder(&case.home.path(text(&source["path"]))).unwrap();
@@ -30,7 +30,7 @@ pub fn tolerance(case: &Case) -> f32 {
     if case.plan()["architecture"]["activation"] == "silu" { 1e-4 } else { 5e-3 }
 }
 
-fn assert_agrees(case: &Case) {
+pub fn assert_agrees(case: &Case) {
     let (expected, tokens) = (&case.expected, ids(&case.expected["ids"]));
     let reference = distance(&logits(&open(case), &tokens), expected);
     assert!(reference < 1e-4, "the reference is off by {reference}");
@@ -38,6 +38,10 @@ fn assert_agrees(case: &Case) {
     let gguf = case.home.path("out/model.gguf");
     let engine = distance(&runtime_logits(&gguf, &tokens), expected);
     assert!(engine < tolerance(case), "the engine is off by {engine}");
+
+    // An engine is checked against its own config when it is taken from its folder.
+    case.home.write("copy.yaml", "model: ./out");
+    case.home.run(&["plan", "copy.yaml"]).ok();
 
     let (model, own) = (
         LlamaModel::load(&gguf).unwrap(),

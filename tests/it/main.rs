@@ -16,6 +16,7 @@ mod embeddings;
 mod eval;
 mod exports;
 mod extends;
+mod families;
 mod faults;
 mod fetch;
 mod folders;
