@@ -260,6 +260,42 @@ fn a_config_beside_a_ready_gguf_names_its_window_unless_it_is_another_model_s() 
 }
 
 #[test]
+fn a_ready_gguf_that_an_earlier_version_served_past_its_window_now_ends_there() {
+    let case = mistral();
+    let home = &case.home;
+    home.write("jobs/tiny.yaml", "model: ../model/whole.gguf");
+    // Under this config the engine is built as it was when no version read the window.
+    let mut config = read_json(home.path("original/config.json"));
+    config["sliding_window"] = Value::Null;
+    home.write("model/config.json", config.to_string());
+    let engine = format!("state/engines/{}", text(&home.daemon().ready("tiny")["release"]));
+    home.build().ok();
+    let true_config = fs::read(home.path("original/config.json")).unwrap();
+    for folder in [engine.as_str(), "out"] {
+        let mut manifest = read_json(home.path(&format!("{folder}/manifest.json")));
+        manifest["files"]["config.json"] = enginery_model::digest::of_bytes(&true_config).into();
+        home.write(&format!("{folder}/manifest.json"), manifest.to_string());
+        home.write(&format!("{folder}/config.json"), &true_config);
+    }
+    home.sql("UPDATE builds SET goal = 'earlier', content = NULL");
+    fs::remove_dir_all(home.path("model")).unwrap();
+
+    let assert_ends_at_window = |server: &Daemon| {
+        let status = |length: usize| {
+            let body = json!({ "model": "tiny", "prompt": vec![7; length], "max_tokens": 1 });
+            server.post("/v1/completions", body).status
+        };
+        assert_eq!([status(1000), status(1100)], [200, 400]);
+    };
+    let daemon = home.daemon();
+    daemon.sees("tiny", |job| job["serving"] == true);
+    assert_ends_at_window(&daemon);
+    assert_ends_at_window(&Daemon::start(home, &["serve", "out"]));
+    home.write("jobs/tiny.yaml", "model: ../out");
+    assert_eq!(case.plan()["load"]["sequence_length"], 1024);
+}
+
+#[test]
 fn a_ready_gguf_s_settings_are_compared_with_its_reference_s() {
     let cases = [
         (

@@ -9,6 +9,9 @@ use serde_json::{Value, json};
 
 use crate::quantization::QuantizationReport;
 
+/// Floats are compared with this tolerance, because their last digit may not survive JSON.
+const RELATIVE_TOLERANCE: f64 = 1e-12;
+
 /// The model and the types that an engine holds. Its manifest keeps this, as a plan without the checkpoint could not
 /// derive it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -61,8 +64,44 @@ impl EngineContents {
             quantization: None,
         }
     }
+
+    /// Whether the engine holds another model than this serialized description does.
+    pub fn contradicts(&self, description: &Value) -> bool {
+        contradicts(&self.architecture, description)
+    }
 }
 
 pub fn round_to_hundredths(value: f64) -> f64 {
     (value * 100.0).round() / 100.0
+}
+
+/// A key that only one side has is no contradiction, since versions add keys.
+fn contradicts(stored: &Value, planned: &Value) -> bool {
+    match (stored, planned) {
+        (Value::Object(stored), Value::Object(planned)) => stored
+            .iter()
+            .any(|(key, stored)| planned.get(key).is_some_and(|planned| contradicts(stored, planned))),
+        (Value::Array(stored), Value::Array(planned)) => {
+            stored.len() != planned.len()
+                || stored.iter().zip(planned).any(|(stored, planned)| contradicts(stored, planned))
+        }
+        _ => match (stored.as_f64(), planned.as_f64()) {
+            (Some(stored), Some(planned)) => (stored - planned).abs() > RELATIVE_TOLERANCE * stored.abs(),
+            _ => stored != planned,
+        },
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_value_that_both_versions_give_can_contradict() {
+        let earlier = json!({ "epsilon": 1e-5, "window": { "layers": [true, true] }, "cap": null });
+        assert!(!contradicts(&earlier, &json!({ "epsilon": 1.000_000_000_000_000_3e-5, "added": 1 })));
+        assert!(contradicts(&earlier, &json!({ "epsilon": 1e-12 })));
+        assert!(contradicts(&earlier, &json!({ "window": { "layers": [true, false] } })));
+        assert!(contradicts(&earlier, &json!({ "cap": 30.0 })));
+    }
 }

@@ -4,10 +4,6 @@
 use enginery_artifact::engine::Manifest;
 use enginery_artifact::{BuildEvent, EngineContents, Journal, Recipe};
 use enginery_base::state::StateFolder;
-use serde_json::Value;
-
-/// Floats are compared with this tolerance, because their last digit may not survive JSON.
-const RELATIVE_TOLERANCE: f64 = 1e-12;
 
 /// Returns the recipe to build. If a misread engine has the recipe's id, the recipe gets another id, so that the two
 /// engines are not confused.
@@ -38,39 +34,5 @@ pub fn report_misread(engine: &str, manifest: &Manifest, journal: &Journal) {
 
 /// Whether an engine of the planned recipe describes another model than the plan does.
 pub fn is_misread(manifest: &Manifest, planned: &EngineContents) -> bool {
-    let contents = &manifest.contents;
-    manifest.recipe.is_compiled() && contradicts(&contents.architecture, &planned.architecture)
-}
-
-/// A key that only one side has is no contradiction, since versions add keys.
-fn contradicts(stored: &Value, planned: &Value) -> bool {
-    match (stored, planned) {
-        (Value::Object(stored), Value::Object(planned)) => stored
-            .iter()
-            .any(|(key, stored)| planned.get(key).is_some_and(|planned| contradicts(stored, planned))),
-        (Value::Array(stored), Value::Array(planned)) => {
-            stored.len() != planned.len()
-                || stored.iter().zip(planned).any(|(stored, planned)| contradicts(stored, planned))
-        }
-        _ => match (stored.as_f64(), planned.as_f64()) {
-            (Some(stored), Some(planned)) => (stored - planned).abs() > RELATIVE_TOLERANCE * stored.abs(),
-            _ => stored != planned,
-        },
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    #[test]
-    fn only_a_value_that_both_versions_give_can_contradict() {
-        let earlier = json!({ "epsilon": 1e-5, "window": { "layers": [true, true] }, "cap": null });
-        assert!(!contradicts(&earlier, &json!({ "epsilon": 1.000_000_000_000_000_3e-5, "added": 1 })));
-        assert!(contradicts(&earlier, &json!({ "epsilon": 1e-12 })));
-        assert!(contradicts(&earlier, &json!({ "window": { "layers": [true, false] } })));
-        assert!(contradicts(&earlier, &json!({ "cap": 30.0 })));
-    }
+    manifest.recipe.is_compiled() && manifest.contents.contradicts(&planned.architecture)
 }

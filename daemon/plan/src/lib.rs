@@ -35,7 +35,7 @@ mod tests;
 
 pub use self::calibration::{CalibrationEstimate, MAX_SEARCH_ROUNDS};
 pub use self::checkpoint::{CheckpointMetadata, StampedFolder};
-pub use self::checks::require_followed_config;
+pub use self::checks::{lost_window, require_no_known_fault};
 pub use self::choices::{CompileChoices, CompileOutput};
 pub use self::host_info::{HostDevice, HostInfo};
 pub use self::input::PlanInput;

@@ -51,7 +51,13 @@ impl Misread {
         home
     }
 
+    /// Plants the fault so that the engine's own files do not give it away.
     fn plant(&self, home: &Home, engine: &str) {
+        self.plant_beside_true_config(home, engine);
+        replace_file(home, engine, "config.json", &fs::read(home.path("b/config.json")).unwrap());
+    }
+
+    fn plant_beside_true_config(&self, home: &Home, engine: &str) {
         let sha256 = replace_file(home, engine, "model.gguf", &self.gguf);
         let path = format!("state/engines/{engine}/manifest.json");
         let mut manifest = read_json(home.path(&path));
@@ -196,4 +202,25 @@ fn a_misread_release_ends_even_if_its_replacement_is_never_released() {
     let daemon = home.daemon();
     assert_falls_back(&daemon, &sound, "misread `config.json`");
     daemon.cli(&["rollback", "chat", &wrong]).fails(1, &["is a wrong model"]);
+}
+
+#[test]
+fn an_engine_that_contradicts_its_own_config_is_served_in_no_way() {
+    let home = Misread::home();
+    let daemon = home.daemon();
+    let [sound, wrong, _] = ["a", "odd", "c"].map(|model| release(&home, &daemon, "chat", spec(model, "")));
+    daemon.cli(&["rollback", "chat"]).ok();
+    drop(daemon);
+    Misread::new().plant_beside_true_config(&home, &wrong);
+    home.sql(UPGRADE);
+    // Without its sources the release could not be gated again.
+    fs::remove_dir_all(home.path("odd")).unwrap();
+    assert_falls_back(&home.daemon(), &sound, "misread `config.json`");
+
+    let folder = format!("state/engines/{wrong}");
+    home.run(&["serve", &folder, "--listen", "127.0.0.1:0"]).fails(1, &["misread `config.json`"]);
+    // The planted bytes are not those of the report.
+    fs::remove_file(home.path(&format!("{folder}/report.json"))).unwrap();
+    commit(&home, &[("copy", format!("model: ../{folder}"))]);
+    home.run(&["plan", "jobs"]).fails(1, &["misread `config.json`", "build it again"]);
 }

@@ -1,12 +1,13 @@
 //! Completes the upgrade of a database that 0.1.0 wrote. This is the part of the third migration that SQL cannot do,
 //! because it needs digests and the engines' manifests.
 
+use enginery_artifact::engine::Manifest;
 use enginery_artifact::{Recipe, Report, runtime_identity};
 use enginery_base::error::Result;
 use enginery_base::state::StateFolder;
 use enginery_executor::JobId;
 use enginery_model::{Files, digest};
-use enginery_plan::require_followed_config;
+use enginery_plan::{lost_window, require_no_known_fault};
 use enginery_spec::Serve;
 use serde::Deserialize;
 use serde_json::Value;
@@ -45,6 +46,20 @@ struct OldRelease {
     serve: Option<Serve>,
 }
 
+/// A build's engine in the state folder.
+struct LocalEngine {
+    manifest: Manifest,
+    files: Files,
+}
+
+impl LocalEngine {
+    /// Returns `None` if the engine is gone, or if the daemon runs in Kubernetes and so has no copy.
+    fn read(build: &OldBuild, state: &StateFolder) -> Option<Self> {
+        let folder = state.engine(&build.report.engine);
+        Some(Self { manifest: Manifest::read(&folder).ok()?, files: Files::in_folder(&folder).ok()? })
+    }
+}
+
 /// A hold as 0.1.0 wrote it, which knew an engine by its id alone.
 #[derive(Deserialize)]
 struct OldHold {
@@ -80,9 +95,10 @@ async fn complete_build(connection: &mut SqliteConnection, build: i64, state: &S
                JOIN jobs ON jobs.id = job JOIN engines ON engines.id = engine WHERE builds.id = ?";
     let old: OldBuild = query_as(sql).bind(build).fetch_one(&mut *connection).await?;
     let content = ReleaseContent::read(&old.report, &old.recipe, state);
-    let fault = require_no_known_fault(&old, state).err();
+    let fault = require_sound_engine(&old, state).err();
     let sql = "UPDATE builds SET content = ?, refutation = ? WHERE id = ?";
     query(sql).bind(Json(content)).bind(fault.map(Json)).bind(build).execute(&mut *connection).await?;
+    shorten_to_lost_window(connection, build, &old, state).await?;
     if is_of_current_spec(&old) {
         let sql = "UPDATE builds SET (inputs, pins, definition) = (SELECT inputs, pins, definition FROM jobs WHERE id = job) \
                    WHERE id = ?";
@@ -93,13 +109,32 @@ async fn complete_build(connection: &mut SqliteConnection, build: i64, state: &S
 
 /// Fails for the faults that show without a gate and without the checkpoint, so that such a release is not served even
 /// for a moment.
-fn require_no_known_fault(build: &OldBuild, state: &StateFolder) -> Result<()> {
+fn require_sound_engine(build: &OldBuild, state: &StateFolder) -> Result<()> {
     if build.report.export.is_some() {
         return Ok(());
     }
-    build.recipe.require_short_factors(Some(&build.report))?;
-    let files = Files::in_folder(&state.engine(&build.report.engine)).unwrap_or_default();
-    require_followed_config(&build.recipe, &files)
+    match LocalEngine::read(build, state) {
+        Some(engine) => require_no_known_fault(&engine.manifest, Some(&build.report), &engine.files),
+        None => build.recipe.require_short_factors(Some(&build.report)),
+    }
+}
+
+/// Ends the build's context at a sliding window that the runtime does not apply. Up to there the engine is right, so
+/// its release can serve on.
+async fn shorten_to_lost_window(
+    connection: &mut SqliteConnection,
+    id: i64,
+    build: &OldBuild,
+    state: &StateFolder,
+) -> Result<()> {
+    let Some(engine) = LocalEngine::read(build, state) else { return Ok(()) };
+    if let Some(window) = lost_window(&engine.manifest, &engine.files)
+        && window < build.report.load.sequence_length
+    {
+        let sql = "UPDATE builds SET report = json_set(report, '$.load.sequence_length', ?) WHERE id = ?";
+        query(sql).bind(window as i64).bind(id).execute(connection).await?;
+    }
+    Ok(())
 }
 
 /// Whether the build's goal is the one that the job's current spec had in the version that built it. A goal includes

@@ -16,6 +16,8 @@ use enginery_base::http::{self, AccessGuard, ShutdownSignals};
 use enginery_base::secrets::{self, env_var};
 use enginery_base::state::StateFolder;
 use enginery_executor::kubernetes::inside;
+use enginery_model::Files;
+use enginery_plan::{lost_window, require_no_known_fault};
 use enginery_runtime::{KvCache, Load};
 use enginery_server::wire::ModelList;
 use enginery_server::{LoadedEngine, ReplicaRequest, VendorChatChecker, proxy};
@@ -107,8 +109,12 @@ impl ServeCommand {
                 ),
             ));
         }
-        manifest.recipe.require_short_factors(report.as_ref())?;
-        let launch = self.launch_settings(&manifest, report.as_ref());
+        let files = Files::in_folder(&self.folder)?;
+        require_no_known_fault(&manifest, report.as_ref(), &files)?;
+        let mut launch = self.launch_settings(&manifest, report.as_ref());
+        if let Some(window) = lost_window(&manifest, &files) {
+            launch.load.sequence_length = launch.load.sequence_length.min(window);
+        }
         let name = match (&self.name, &report) {
             (Some(name), _) => name.clone(),
             (None, Some(report)) => report.job.clone(),

@@ -2,8 +2,8 @@
 
 mod adapter_text;
 mod decoding;
-mod followed_config;
 mod model;
+mod older_engine;
 mod prebuilt;
 mod serve;
 mod texts;
@@ -15,7 +15,7 @@ use enginery_model::Problem;
 use enginery_runtime::Load;
 use enginery_spec::Job;
 
-pub use self::followed_config::require_followed_config;
+pub use self::older_engine::{lost_window, require_no_known_fault};
 use crate::input::PlanInput;
 use crate::inspection::Inspection;
 use crate::problems::SpecProblems;

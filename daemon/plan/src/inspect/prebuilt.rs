@@ -5,7 +5,7 @@ use enginery_base::error::Result;
 use enginery_model::text::TextProcessor;
 use enginery_spec::Job;
 
-use crate::checks::require_followed_config;
+use crate::checks::{lost_window, require_no_known_fault};
 use crate::choices::CompileChoices;
 use crate::context_length;
 use crate::inspection::{Inspection, RoundingBits};
@@ -16,8 +16,8 @@ pub fn inspect_prebuilt(job: &Job, prebuilt: &Prebuilt) -> Result<Inspection> {
     let text =
         if files.has_tokenizer() { Some(TextProcessor::load(files, job.template.as_deref())?) } else { None };
     let mut contents = manifest.contents.clone();
-    manifest.recipe.require_short_factors(report.as_ref())?;
-    require_followed_config(&manifest.recipe, files)?;
+    require_no_known_fault(manifest, report.as_ref(), files)?;
+    contents.summary.ignored_window = lost_window(manifest, files).or(contents.summary.ignored_window);
     context_length::limit_to_gated_length(job, prebuilt, &mut contents.summary)?;
 
     let mut warnings = Vec::new();

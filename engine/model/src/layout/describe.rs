@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 
 use crate::config::Config;
 use crate::family::{self, Family, TensorLocation};
-use crate::{Description, Problem, Role};
+use crate::{Description, ModelChanges, Problem, Role};
 
 /// This is far more than any real model has, and few enough to list.
 const MAX_ROLES: usize = 1 << 17;
@@ -20,7 +20,15 @@ impl Description {
 
     /// Describes a model by its config alone, as for an engine, which has no checkpoint.
     pub fn from_config(values: Map<String, Value>) -> Result<Self, Vec<Problem>> {
-        let mut config = Config::new(values, &Map::new(), false);
+        Self::from_changed_config(values, &ModelChanges::<()>::default())
+    }
+
+    /// Like [`Self::from_config`], under the changes that concern the config. Adapters are not read.
+    pub fn from_changed_config<Source>(
+        values: Map<String, Value>,
+        changes: &ModelChanges<Source>,
+    ) -> Result<Self, Vec<Problem>> {
+        let mut config = Config::new(values, &changes.overrides, changes.long_context);
         let (_, description) = describe(&mut config)?;
         if config.problems.is_empty() { Ok(description) } else { Err(config.problems) }
     }
