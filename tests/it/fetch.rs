@@ -194,6 +194,27 @@ fn redirects_are_followed_and_the_token_goes_to_the_hub_alone() {
 }
 
 #[test]
+fn every_page_of_a_listing_is_asked_of_the_same_mirror() {
+    let elsewhere = Hub::with(&Tiny::llama());
+    let (hub, home) = hub_with_faults([]);
+    hub.contents().page_link_host = Some(elsewhere.url.clone());
+    assert_fetches(&home.set("HF_TOKEN", TOKEN));
+    assert!(elsewhere.contents().requests.is_empty());
+
+    let contents = hub.contents();
+    let pages: Vec<_> = contents.requests.iter().filter(|request| request.path.contains("/tree/")).collect();
+    assert_eq!(pages.len(), contents.files(MODEL).len() + 1);
+    assert!(pages.iter().all(|page| page.authorization == Some(format!("Bearer {TOKEN}"))));
+}
+
+#[test]
+fn a_listing_without_an_end_is_cut_off() {
+    let (hub, home) = hub_with_faults([]);
+    hub.contents().endless_route = Some("/tree/");
+    home.run(&["fetch", MODEL]).fails(3, &["the Hub's reply cannot be read"]);
+}
+
+#[test]
 fn fetch_prepares_an_offline_build_of_the_same_engine() {
     let (hub, home) = hub_with_faults([]);
     home.write("jobs/tiny.yaml", "model: acme/tiny");

@@ -203,3 +203,47 @@ fn lfs_files_go_over_xet_where_the_hub_offers_it_and_through_lfs_where_xet_fails
     assert_publishes("me/lfs");
     assert!(uploaded_parts(&hub) > 0);
 }
+
+#[test]
+fn an_upload_of_lfs_files_over_xet_resumes_and_renews_its_token() {
+    let hub = licensed_hub();
+    let xet = hub.offer_xet();
+    let home = publisher(&hub, "publish: {hub: me/parrot}");
+    // The outage also stops Git LFS, which would otherwise take over.
+    xet.controls().refuses_shards = true;
+    hub.contents().uploads.parts_left = Some(0);
+    home.build().fails(3, &["the transfer over Xet failed"]);
+    assert_eq!(xet.controls().uploaded_xorbs, 1);
+
+    xet.controls().refuses_shards = false;
+    hub.contents().expires_xet_tokens = true;
+    hub.contents().requests.clear();
+    home.build().ok();
+    assert_eq!(xet.controls().uploaded_xorbs, 1);
+    assert_eq!(uploaded_parts(&hub), 0);
+    let published_weights = hub.contents().files("me/parrot").remove("model.gguf").unwrap();
+    assert!(published_weights == std::fs::read(home.path("out/model.gguf")).unwrap());
+}
+
+#[test]
+fn an_upload_sends_no_telemetry_unless_the_user_asks_for_it() {
+    let hub = licensed_hub();
+    let xet = hub.offer_xet();
+    publisher(&hub, "publish: {hub: me/quiet}").build().ok();
+    assert_eq!(xet.controls().uploaded_xorbs, 1);
+    assert_eq!(xet.controls().telemetry_reports, 0);
+
+    publisher(&hub, "publish: {hub: me/reported}").set("HF_HUB_DISABLE_TELEMETRY", "0").build().ok();
+    assert!(xet.controls().telemetry_reports > 0);
+}
+
+#[test]
+fn an_endless_reply_to_a_write_is_cut_off() {
+    let hub = licensed_hub();
+    hub.offer_xet();
+    let home = publisher(&hub, "publish: {hub: me/parrot}");
+    for route in ["/repos/create", "/commit/"] {
+        hub.contents().endless_route = Some(route);
+        home.build().fails(1, &["the Hub's reply to a write cannot be read"]);
+    }
+}

@@ -2,14 +2,14 @@
 
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use enginery_artifact::Journal;
-use enginery_base::error::{Error, ErrorClass, Result, root_cause};
+use enginery_base::error::{Error, ErrorClass, Result};
 use enginery_base::http;
 use enginery_base::secrets::{Secret, env_var};
 use enginery_spec::DATASET_PREFIX;
-use hf_hub::HFClient;
 use reqwest::header::{ACCEPT, ACCEPT_ENCODING, CONTENT_TYPE, RANGE};
 use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
 use tokio::sync::OnceCell;
@@ -31,13 +31,14 @@ const VALID_IDLE_SECONDS: RangeInclusive<f64> = 0.1..=86_400.0;
 pub const UPLOAD_READ_TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// The HTTP client for the Hub. Its methods take `repo` to name the repository in their errors.
+#[derive(Clone)]
 pub struct Client {
     endpoint: Url,
     /// How long a connection may be silent.
     idle_timeout: Duration,
     download_client: reqwest::Client,
     /// The client for uploads is made on first use, since most processes upload nothing.
-    upload_client: OnceCell<reqwest::Client>,
+    upload_client: Arc<OnceCell<reqwest::Client>>,
     /// The value of `HF_TOKEN`, which takes precedence over a login.
     environment_token: Option<Secret>,
     /// The file that `hf auth login` writes. Its token expires, so it is read for each request.
@@ -48,6 +49,12 @@ pub enum RequestError {
     /// The revision or the file does not exist.
     NotFound,
     Other(Error),
+}
+
+impl From<Error> for RequestError {
+    fn from(error: Error) -> Self {
+        Self::Other(error)
+    }
 }
 
 /// A failed attempt that may be repeated.
@@ -84,16 +91,13 @@ impl TransientFailure {
 }
 
 impl Client {
-    pub fn new(environment_token: Option<Secret>, login_token_file: PathBuf) -> Result<Self> {
-        let endpoint = env_var("HF_ENDPOINT").unwrap_or_else(|| DEFAULT_ENDPOINT.into());
-        let endpoint =
-            http::parse_http_url(&endpoint).map_err(|hint| Error::usage("HF_ENDPOINT is not a URL", hint))?;
+    pub fn new(endpoint: Url, environment_token: Option<Secret>, login_token_file: PathBuf) -> Result<Self> {
         let idle_timeout = idle_timeout_from_environment()?;
         Ok(Self {
             endpoint,
             idle_timeout,
             download_client: build_http_client(idle_timeout, idle_timeout)?,
-            upload_client: OnceCell::new(),
+            upload_client: Arc::default(),
             environment_token,
             login_token_file,
         })
@@ -119,6 +123,14 @@ impl Client {
     pub fn url<'a>(&self, segments: impl IntoIterator<Item = &'a str>) -> Url {
         let mut url = self.endpoint.clone();
         url.path_segments_mut().expect("HTTP URLs have a path").pop_if_empty().extend(segments);
+        url
+    }
+
+    /// Appends a path that is percent-encoded already to the endpoint's path.
+    pub fn encoded_url(&self, path: &str, query: Option<&str>) -> Url {
+        let mut url = self.endpoint.clone();
+        url.set_path(&format!("{}{path}", self.endpoint.path().trim_end_matches('/')));
+        url.set_query(query);
         url
     }
 
@@ -181,24 +193,6 @@ impl Client {
             async { request.send().await.map_err(describe_network_error) }
         };
         self.with_retries(attempt, repo, journal).await.map_err(|error| error.for_write(repo))
-    }
-
-    /// A client of `hf-hub` for one write, with the current token and our timeouts. It follows no redirect, so that the
-    /// token reaches no other host.
-    pub fn hf_hub_client(&self) -> Result<HFClient> {
-        let mut builder = HFClient::builder()
-            .endpoint(self.endpoint.as_str())
-            .client(build_http_client(self.idle_timeout, UPLOAD_READ_TIMEOUT)?)
-            // `hf-hub` counts the attempts after the first.
-            .retry_max_attempts(MAX_ATTEMPTS as usize - 1)
-            .retry_base_delay(BASE_RETRY_DELAY);
-        if let Some(token) = self.token() {
-            builder = builder.token(token.expose());
-        }
-        builder.build().map_err(|cause| {
-            let message = format!("no HTTP client can be set up: {}", root_cause(&cause));
-            Error::stall(message, "install the system's CA certificates, and check the proxy variables")
-        })
     }
 
     /// Adds the token to a request for the Hub itself. Large files are stored on other hosts, which must not see it.
@@ -341,6 +335,11 @@ fn build_http_client(connect_timeout: Duration, read_timeout: Duration) -> Resul
             .connect_timeout(connect_timeout)
             .read_timeout(read_timeout)
     })
+}
+
+pub fn endpoint_from_environment() -> Result<Url> {
+    let endpoint = env_var("HF_ENDPOINT").unwrap_or_else(|| DEFAULT_ENDPOINT.into());
+    http::parse_http_url(&endpoint).map_err(|hint| Error::usage("HF_ENDPOINT is not a URL", hint))
 }
 
 fn idle_timeout_from_environment() -> Result<Duration> {

@@ -12,7 +12,7 @@ use enginery_base::host;
 use enginery_base::secrets::{self, Secret, env_var};
 
 use crate::cache::HubCache;
-use crate::client::Client;
+use crate::client::{Client, endpoint_from_environment};
 use crate::ledger::DownloadLedger;
 
 /// The Hub that `HF_ENDPOINT` names, with this machine's cache of its files.
@@ -24,7 +24,14 @@ pub struct Hub {
     pub(crate) client: Client,
     pub(crate) digests: DigestCache,
     /// The latest resolution of each repository and revision.
-    pub(crate) resolutions: Mutex<HashMap<(String, String), SharedResolution>>,
+    pub(crate) resolutions: Mutex<HashMap<RepoRevision, SharedResolution>>,
+}
+
+/// A repository with a branch, a tag or a commit.
+#[derive(PartialEq, Eq, Hash)]
+pub(crate) struct RepoRevision {
+    pub repo: String,
+    pub revision: String,
 }
 
 /// The lock is held while the Hub is asked, so that other callers wait for the result.
@@ -42,7 +49,8 @@ impl Hub {
         let hf_home = hf_home()?;
         let cache_root = path_variable("HF_HUB_CACHE").unwrap_or_else(|| hf_home.join("hub"));
         let login_token_file = path_variable("HF_TOKEN_PATH").unwrap_or_else(|| hf_home.join("token"));
-        let client = Client::new(Secret::from_environment(secrets::HUB_TOKEN)?, login_token_file)?;
+        let token = Secret::from_environment(secrets::HUB_TOKEN)?;
+        let client = Client::new(endpoint_from_environment()?, token, login_token_file)?;
         let cache_root = std::path::absolute(&cache_root).map_err(Error::io(&cache_root))?;
         Ok(Self {
             cache: HubCache::new(cache_root),

@@ -3,9 +3,9 @@
 //! [`Hub`] resolves a revision to a pin, reads the headers of weights with ranged requests, and downloads files into
 //! the cache. [`Upload`] commits files to a repository.
 //!
-//! `hf-hub` creates repositories and makes ordinary commits, and `hf-xet`, the library beneath it, transfers the files
-//! of Xet-only repositories. Reads go through our own client, because `hf-hub` 1.0 does not wait for as long as a rate
-//! limit asks. `listing`, `download` and `upload` give the further reasons that apply to them.
+//! `hf-hub` lists files, creates repositories and makes ordinary commits, always through the `relay`. `hf-xet`, the
+//! library beneath it, transfers the files of Xet-only repositories. `download` and `upload` say why our own client
+//! does the rest.
 
 mod cache;
 mod client;
@@ -17,6 +17,7 @@ mod ledger;
 mod listing;
 mod metadata;
 mod partial_file;
+mod relay;
 mod reply;
 mod resolve;
 mod selection;
@@ -27,4 +28,5 @@ mod xet_transfer;
 pub use self::cache::HubCache;
 pub use self::hub::Hub;
 pub use self::ledger::DownloadLedger;
-pub use self::upload::{Upload, UploadFile};
+pub use self::upload::{RepoState, Upload, UploadFile};
+pub use self::xet_transfer::XET_VARIABLES;

@@ -1,22 +1,22 @@
-//! Asks the Hub for the commit of a revision, and for the sizes and digests of its files.
-//!
-//! The entries are parsed as `hf-hub` types, but its `list_tree` does not fetch them. That call drops the SHA-256 of
-//! LFS files, from which engine ids are made, and it sends the token to whichever host the link to the next page names.
+//! Asks the Hub for the commit of a revision, and has `hf-hub` list its files with their sizes and digests.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use enginery_artifact::{HubPin, Journal, PinnedFile};
 use enginery_base::error::{Error, ErrorClass, Result};
 use enginery_model::digest::is_hex;
+use enginery_spec::DATASET_PREFIX;
+use futures_util::TryStreamExt;
 use hf_hub::repository::RepoTreeEntry;
-use reqwest::{Response, Url};
+use hf_hub::{HFRepository, HFResult, RepoType};
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::client::{Client, RequestError};
-use crate::reply::{MAX_JSON_BYTES, header_text, read_body};
+use crate::relay::{Relay, ReplyFilter};
+use crate::reply::{MAX_JSON_BYTES, read_body};
 use crate::selection::{FileSelection, SELECTION_VERSION};
 use crate::xet_hash;
 
@@ -27,12 +27,6 @@ const MAX_FILE_BYTES: u64 = 1 << 42;
 #[derive(Deserialize)]
 struct RevisionInfo {
     sha: String,
-}
-
-#[derive(Deserialize)]
-struct LfsPointer {
-    /// The SHA-256 of the content.
-    oid: String,
 }
 
 /// A file as the Hub lists it, before its values are checked.
@@ -79,7 +73,8 @@ async fn fetch_commit(client: &Client, repo: &str, revision: &str, journal: &Jou
     let url = client.api_url(repo, "revision", revision);
     let reply = client.get(&url, None, repo, journal).await;
     let reply = reply.map_err(|error| explain_request_error(error, repo, revision))?;
-    let info: RevisionInfo = parse_body(reply).await?;
+    let body = read_body(reply, MAX_JSON_BYTES).await?;
+    let info: RevisionInfo = serde_json::from_slice(&body).map_err(malformed_listing)?;
     if !is_hex(&info.sha, &[40, 64]) {
         return Err(malformed_listing("the commit is no hash"));
     }
@@ -93,42 +88,83 @@ async fn list_files(
     commit: &str,
     journal: &Journal,
 ) -> Result<Vec<ListedFile>> {
-    let mut reply = client.get(&tree_url(client, repo, commit), None, repo, journal).await;
+    let mut entries = list_tree(client, repo, commit, journal).await;
     // A mirror may know a branch only by its name.
-    if matches!(reply, Err(RequestError::NotFound)) {
-        reply = client.get(&tree_url(client, repo, revision), None, repo, journal).await;
+    if matches!(entries, Err(RequestError::NotFound)) {
+        entries = list_tree(client, repo, revision, journal).await;
     }
-    let mut files = Vec::new();
-    for _ in 0..MAX_PAGES {
-        let page = reply.map_err(|error| explain_request_error(error, repo, revision))?;
-        let next_url = header_text(page.headers(), "link").and_then(|links| next_page_url(page.url(), links));
-        for entry in parse_body::<Vec<Value>>(page).await? {
-            files.extend(ListedFile::parse(&entry)?);
+    let entries = entries.map_err(|error| explain_request_error(error, repo, revision))?;
+    Ok(entries.into_iter().filter_map(ListedFile::from_entry).collect())
+}
+
+async fn list_tree(
+    client: &Client,
+    repo: &str,
+    revision: &str,
+    journal: &Journal,
+) -> Result<Vec<RepoTreeEntry>, RequestError> {
+    let relay = Relay::start(client, repo, journal, page_filter()).await?;
+    let hf_client = relay.hf_client();
+    let entries = match repo.strip_prefix(DATASET_PREFIX) {
+        Some(dataset) => {
+            let (owner, name) = hf_hub::split_id(dataset);
+            relay.run(collect_entries(hf_client.dataset(owner, name), revision)).await?
         }
-        let Some(next_url) = next_url else { return Ok(files) };
-        reply = client.get(&next_url, None, repo, journal).await;
+        None => {
+            let (owner, name) = hf_hub::split_id(repo);
+            relay.run(collect_entries(hf_client.model(owner, name), revision)).await?
+        }
+    };
+    Ok(entries.map_err(malformed_listing)?)
+}
+
+async fn collect_entries(repo: HFRepository<impl RepoType>, revision: &str) -> HFResult<Vec<RepoTreeEntry>> {
+    let entries = repo.list_tree().revision(revision).recursive(true).send()?;
+    entries.try_collect().await
+}
+
+/// Limits the number of pages of one listing, and adapts each to `hf-hub`.
+fn page_filter() -> ReplyFilter {
+    let page_count = AtomicUsize::new(0);
+    Box::new(move |body| {
+        if page_count.fetch_add(1, Ordering::Relaxed) >= MAX_PAGES {
+            return Err(malformed_listing(format!("the list of files has more than {MAX_PAGES} pages")));
+        }
+        adapt_page(body)
+    })
+}
+
+/// Rewrites a page so that `hf-hub` loses nothing of it.
+fn adapt_page(body: &[u8]) -> Result<Value> {
+    let mut entries: Vec<Value> = serde_json::from_slice(body).map_err(malformed_listing)?;
+    // `hf-hub` refuses a kind of entry that it does not know.
+    entries.retain(|entry| entry["type"].as_str().is_none_or(|kind| kind == "file"));
+    for entry in &mut entries {
+        // The Hub gives an LFS file's SHA-256 as `oid`, but `hf-hub` reads only `sha256`.
+        if let Some(Value::Object(pointer)) = entry.get_mut("lfs") {
+            let sha256 = pointer.remove("oid").unwrap_or_default();
+            pointer.insert("sha256".into(), sha256);
+        }
     }
-    Err(malformed_listing(format!("the list of files has more than {MAX_PAGES} pages")))
+    // `hf-hub` takes an empty page for the last one, so each page gets an entry that is no file.
+    entries.push(json!({ "type": "directory", "oid": "", "path": "" }));
+    Ok(entries.into())
 }
 
 impl ListedFile {
-    /// Returns `None` for an entry that is no file, such as a folder.
-    fn parse(entry: &Value) -> Result<Option<Self>> {
-        if entry["type"].as_str().is_some_and(|kind| kind != "file") {
-            return Ok(None);
-        }
-        let parsed_entry = RepoTreeEntry::deserialize(entry).map_err(malformed_listing)?;
-        let RepoTreeEntry::File { path, size, oid, xet_hash, .. } = parsed_entry else { return Ok(None) };
-        let lfs_pointer = Option::<LfsPointer>::deserialize(&entry["lfs"]).map_err(malformed_listing)?;
+    /// Returns `None` for a folder.
+    fn from_entry(entry: RepoTreeEntry) -> Option<Self> {
+        let RepoTreeEntry::File { path, size, oid, lfs, xet_hash, .. } = entry else { return None };
         // For a large file, `oid` is the id of the pointer that git holds, and says nothing about the content. Most
         // large files have both other digests. The SHA-256 comes first, so that a file keeps its place in the cache,
         // and an engine its id, when the Hub moves the file to Xet.
-        let digest = match (lfs_pointer, xet_hash) {
-            (Some(pointer), _) => ListedDigest::Sha256(pointer.oid),
+        let digest = match (lfs, xet_hash) {
+            // An empty digest is refused with all others that are not valid.
+            (Some(pointer), _) => ListedDigest::Sha256(pointer.sha256.unwrap_or_default()),
             (None, Some(hash)) => ListedDigest::XetHash(hash),
             (None, None) => ListedDigest::GitBlobId(oid),
         };
-        Ok(Some(Self { name: path, size, digest }))
+        Some(Self { name: path, size, digest })
     }
 
     /// The Hub replaces digests with asterisks for those who have no access to a gated repository.
@@ -153,26 +189,6 @@ impl ListedFile {
     }
 }
 
-fn tree_url(client: &Client, repo: &str, revision: &str) -> Url {
-    let mut url = client.api_url(repo, "tree", revision);
-    url.set_query(Some("recursive=true"));
-    url
-}
-
-/// Reads a `Link` header. A mirror passes on links that name huggingface.co, so only the link's query is used.
-fn next_page_url(page_url: &Url, links: &str) -> Option<Url> {
-    let next_link = links.split(',').find(|link| link.contains("rel=\"next\""))?;
-    let (_, after_bracket) = next_link.split_once('<')?;
-    let (target, _) = after_bracket.split_once('>')?;
-    let target = page_url.join(target).ok()?;
-    page_url.join(&format!("?{}", target.query()?)).ok()
-}
-
-async fn parse_body<T: DeserializeOwned>(reply: Response) -> Result<T> {
-    let body = read_body(reply, MAX_JSON_BYTES).await?;
-    serde_json::from_slice(&body).map_err(malformed_listing)
-}
-
 fn explain_request_error(error: RequestError, repo: &str, revision: &str) -> Error {
     match error {
         RequestError::NotFound => Error::stall(
@@ -190,12 +206,12 @@ fn malformed_listing(cause: impl Display) -> Error {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     fn pinned_digest(entry: &Value) -> Result<String> {
-        Ok(ListedFile::parse(entry)?.unwrap().to_entry()?.digest)
+        let page = adapt_page(json!([entry]).to_string().as_bytes())?;
+        let parsed_entry = RepoTreeEntry::deserialize(&page[0]).unwrap();
+        Ok(ListedFile::from_entry(parsed_entry).unwrap().to_entry()?.digest)
     }
 
     #[test]
@@ -217,10 +233,11 @@ mod tests {
     }
 
     #[test]
-    fn the_next_page_is_asked_of_the_same_mirror() {
-        let page = "https://mirror.test/hub/api/models/a/b/tree/main?recursive=true".parse().unwrap();
-        let links =
-            r#"<https://huggingface.co/api/models/a/b/tree/main?recursive=true&cursor=x%3D>; rel="next""#;
-        assert_eq!(next_page_url(&page, links).unwrap().as_str(), format!("{page}&cursor=x%3D"));
+    fn a_listing_that_never_ends_is_refused() {
+        let filter = page_filter();
+        for _ in 0..MAX_PAGES {
+            filter(b"[]").unwrap();
+        }
+        assert!(filter(b"[]").unwrap_err().to_string().contains("more than 100 pages"));
     }
 }

@@ -23,7 +23,8 @@ impl Hub {
     /// Reads the first `limit` bytes of a file from the Hub. Returns `None` if there is no file of that name.
     pub async fn read_file_start(
         &self,
-        (repo, revision): (&str, &str),
+        repo: &str,
+        revision: &str,
         name: &str,
         limit: usize,
         journal: &Journal,

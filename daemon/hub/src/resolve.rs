@@ -9,7 +9,7 @@ use enginery_base::error::{ErrorClass, Result};
 use enginery_model::files::{CONFIG, GENERATION_CONFIG, MODULES, TOKENIZER_CONFIG};
 
 use crate::errors::not_cached;
-use crate::hub::{Hub, Resolution, SharedResolution};
+use crate::hub::{Hub, RepoRevision, Resolution, SharedResolution};
 use crate::listing;
 use crate::selection::SELECTION_VERSION;
 
@@ -58,7 +58,7 @@ impl Hub {
 
     fn shared_resolution(&self, repo: &str, revision: &str) -> SharedResolution {
         let mut resolutions = self.resolutions.lock().unwrap();
-        resolutions.entry((repo.into(), revision.into())).or_default().clone()
+        resolutions.entry(RepoRevision { repo: repo.into(), revision: revision.into() }).or_default().clone()
     }
 
     async fn resolve_from_cache(&self, repo: &str, revision: &str, journal: &Journal) -> Result<HubPin> {

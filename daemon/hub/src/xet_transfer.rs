@@ -26,6 +26,13 @@ use crate::reply::read_json;
 const FIRST_RETRY_DELAY: Duration = Duration::from_millis(500);
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(5);
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
+/// The name of the request for access in error messages.
+const TOKEN_REQUEST: &str = "a request for a Xet token";
+
+/// The environment variables, with their values, that a process sets for the sessions that `hf-hub` starts, since those
+/// can be configured in no other way. Like our own sessions, they then send no telemetry and record each stored block.
+pub const XET_VARIABLES: [(&str, &str); 2] =
+    [("HF_HUB_DISABLE_TELEMETRY", "1"), ("HF_XET_DATA_SESSION_XORB_METADATA_FLUSH_MAX_COUNT", "1")];
 
 /// The Hub's permission to use its Xet storage for one repository.
 #[derive(Deserialize)]
@@ -65,13 +72,9 @@ impl XetAccess {
         repo: &str,
         journal: &Journal,
     ) -> Result<Self, RequestError> {
-        const REQUEST: &str = "a request for a Xet token";
         let reply = client.get(&token_url, None, repo, journal).await?;
-        let mut access: Self = read_json(reply, REQUEST).await.map_err(RequestError::Other)?;
-        // `hf-xet` would take an address such as `local://PATH` for a folder on this machine.
-        if http::parse_http_url(&access.cas_url).is_err() {
-            return Err(RequestError::Other(unreadable_reply(REQUEST)));
-        }
+        let mut access: Self = read_json(reply, TOKEN_REQUEST).await?;
+        check_cas_url(&access.cas_url)?;
         // `hf-xet` may log the URL, so it does not get a password that `HF_ENDPOINT` holds.
         let _ = token_url.set_username("");
         let _ = token_url.set_password(None);
@@ -83,6 +86,14 @@ impl XetAccess {
             access.refresh_headers.insert(AUTHORIZATION, authorization);
         }
         Ok(access)
+    }
+}
+
+/// Requires an HTTP address, because `hf-xet` would take one such as `local://PATH` for a folder on this machine.
+pub fn check_cas_url(cas_url: &str) -> Result<()> {
+    match http::parse_http_url(cas_url) {
+        Ok(_) => Ok(()),
+        Err(_) => Err(unreadable_reply(TOKEN_REQUEST)),
     }
 }
 

@@ -52,6 +52,10 @@ pub struct Contents {
     pub withholds_xet_tokens: bool,
     /// Xet tokens are issued as expired, so that a client has to renew them during a transfer.
     pub expires_xet_tokens: bool,
+    /// If this is set, a listing has one file a page after an empty first page, and its links name this host.
+    pub page_link_host: Option<String>,
+    /// The replies to paths that contain this text never end.
+    pub endless_route: Option<&'static str>,
 }
 
 impl Contents {
@@ -92,6 +96,21 @@ impl Contents {
         entry
     }
 
+    fn listing(&self, files: &Files, request: &Request) -> Response {
+        let entries: Vec<Value> =
+            files.iter().map(|(name, content)| self.list_entry(name, content)).collect();
+        let Some(host) = &self.page_link_host else { return Json(entries).into_response() };
+        let page_number =
+            request.query.split_once("cursor=").map_or(0, |(_, number)| number.parse().unwrap());
+        let page = if page_number == 0 { json!([]) } else { json!([entries[page_number - 1]]) };
+        if page_number == entries.len() {
+            return Json(page).into_response();
+        }
+        let link =
+            format!("<{host}{}?recursive=true&cursor={}>; rel=\"next\"", request.path, page_number + 1);
+        ([("link", link)], Json(page)).into_response()
+    }
+
     fn xet_token_reply(&self) -> Response {
         match &self.xet {
             Some(xet) if !self.withholds_xet_tokens => {
@@ -119,6 +138,7 @@ pub enum Fault {
 #[derive(Debug, Clone)]
 pub struct Request {
     pub path: String,
+    query: String,
     pub range: Option<String>,
     pub authorization: Option<String>,
     pub received_at: Instant,
@@ -208,12 +228,17 @@ async fn handle_request(
     let header = |name| headers.get(name).map(|value| value.to_str().unwrap().to_owned());
     let request = Request {
         path: uri.path().into(),
+        query: uri.query().unwrap_or_default().into(),
         range: header("range"),
         authorization: header("authorization"),
         received_at: Instant::now(),
     };
     let mut contents = contents.lock().unwrap();
     contents.requests.push(request.clone());
+    if contents.endless_route.is_some_and(|route| request.path.contains(route)) {
+        let spaces = Bytes::from(vec![b' '; 1 << 20]);
+        return Body::from_stream(stream::repeat(Ok::<_, Infallible>(spaces))).into_response();
+    }
     if !body.is_empty() {
         let hub_url = format!("http://{}", header("host").unwrap());
         return uploads::handle_write(&mut contents, &hub_url, &request, &body);
@@ -249,11 +274,7 @@ fn handle_read(contents: &Contents, request: &Request, fault: Option<Fault>) -> 
             let is_private = contents.uploads.private.contains(&repo);
             Json(json!({ "sha": commit_id(files), "private": is_private })).into_response()
         }
-        "tree" => {
-            let entries: Vec<Value> =
-                files.iter().map(|(name, content)| contents.list_entry(name, content)).collect();
-            Json(entries).into_response()
-        }
+        "tree" => contents.listing(files, request),
         "xet-write-token" if !request.has_token(WRITER) => refusal(403, &[]),
         _ if !has_access => refusal(401, &[("x-error-code", "GatedRepo")]),
         "xet-read-token" | "xet-write-token" => contents.xet_token_reply(),

@@ -58,6 +58,8 @@ pub struct XetControls {
     pub download_offsets: Vec<u64>,
     /// The `Authorization` header of each request that had one.
     pub authorizations: Vec<String>,
+    /// How many reports of transfer statistics have come.
+    pub telemetry_reports: usize,
 }
 
 impl XetServer {
@@ -134,6 +136,9 @@ async fn check_token(State(storage): State<Arc<Storage>>, request: Request, next
     let authorization =
         request.headers().get("authorization").map(|value| value.to_str().unwrap().to_owned());
     storage.controls.lock().unwrap().authorizations.extend(authorization.clone());
+    if request.uri().path() == "/v1/telemetry" {
+        storage.controls.lock().unwrap().telemetry_reports += 1;
+    }
     let is_signed_url = request.uri().path().starts_with("/signed/");
     if !is_signed_url && authorization != Some(format!("Bearer {XET_TOKEN}")) {
         return StatusCode::UNAUTHORIZED.into_response();

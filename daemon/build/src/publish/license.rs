@@ -14,9 +14,7 @@ pub async fn fetch_license(source: Option<&LicenseSource>, hub: &Hub, journal: &
     for name in LICENSE_FILES.into_iter().chain([MODEL_CARD]) {
         // The commit is tried first. A mirror may know a branch by its name only.
         for git_ref in commit.iter().chain([revision]) {
-            if let Some(bytes) =
-                hub.read_file_start((repo, git_ref), name, MAX_LICENSE_BYTES, journal).await?
-            {
+            if let Some(bytes) = hub.read_file_start(repo, git_ref, name, MAX_LICENSE_BYTES, journal).await? {
                 license.add_file(name, &bytes);
                 break;
             }

@@ -11,7 +11,7 @@ use enginery_artifact::{Attachments, Journal, MAX_LICENSE_BYTES, MODEL_CARD, Pub
 use enginery_base::engine_files::{MANIFEST, REPORT};
 use enginery_base::error::{Error, ErrorClass, Result};
 use enginery_base::state::StateFolder;
-use enginery_hub::{Hub, Upload, UploadFile};
+use enginery_hub::{Hub, RepoState, Upload, UploadFile};
 use enginery_model::digest;
 use enginery_spec::{Job, Publish};
 use serde_json::json;
@@ -38,7 +38,7 @@ impl Publisher<'_> {
         let repo = destination.hub.as_str();
         let upload = Upload { hub, repo, resume_folder: state.cache("uploads"), journal };
         let wants_private = destination.private != Some(false);
-        let (parent_commit, is_private) = upload.ensure_repo(wants_private).await?;
+        let RepoState { head_commit: parent_commit, is_private } = upload.ensure_repo(wants_private).await?;
         if is_private != wants_private {
             return Err(self.visibility_error(is_private));
         }
@@ -213,7 +213,7 @@ impl Publisher<'_> {
     /// Returns the start of a file in the repository, if it exists.
     async fn read_remote(&self, revision: &str, name: &str, max_bytes: usize) -> Result<Option<Vec<u8>>> {
         let repo = self.destination.hub.as_str();
-        self.hub.read_file_start((repo, revision), &self.remote_path(name), max_bytes, self.journal).await
+        self.hub.read_file_start(repo, revision, &self.remote_path(name), max_bytes, self.journal).await
     }
 
     async fn exists_remotely(&self, revision: &str, name: &str) -> Result<bool> {

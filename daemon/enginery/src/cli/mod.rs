@@ -173,8 +173,9 @@ fn parse_arguments(json: bool) -> Result<Cli> {
 impl Command {
     /// Makes the process-wide settings that this command needs, before any thread starts.
     fn prepare_process(&self) {
-        // hf-hub would report statistics of each upload to the Hub, and has no setting for that but this variable.
-        enginery_runtime::set_default_variable("HF_HUB_DISABLE_TELEMETRY", "1");
+        for (name, value) in enginery_hub::XET_VARIABLES {
+            enginery_runtime::set_default_variable(name, value);
+        }
         match self {
             Self::Serve(_) => enginery_base::host::reexec_with_tuning(),
             Self::Worker => {}

@@ -61,7 +61,7 @@ impl Upload<'_> {
             };
             match hf_hub_writes::create_commit(&self.hub.client, self.repo, request, self.journal).await {
                 Ok(commit) => return Ok(commit),
-                // Git LFS still works where a firewall blocks Xet's hosts, and our client waits out a rate limit.
+                // Git LFS still works where a firewall blocks Xet's hosts.
                 Err(error) => self.journal.log(format!("{error}; uploading through Git LFS instead")),
             }
         }

@@ -25,6 +25,13 @@ pub struct UploadFile {
     pub sha256: String,
 }
 
+/// A repository as it is before an upload.
+pub struct RepoState {
+    /// The commit of the branch that uploads go to, if the branch exists.
+    pub head_commit: Option<String>,
+    pub is_private: bool,
+}
+
 /// An upload to one repository.
 pub struct Upload<'a> {
     pub hub: &'a Hub,
@@ -35,8 +42,8 @@ pub struct Upload<'a> {
 }
 
 impl Upload<'_> {
-    /// Creates the repository unless it exists. Returns the commit of its branch, and whether it is private.
-    pub async fn ensure_repo(&self, private: bool) -> Result<(Option<String>, bool)> {
+    /// Creates the repository unless it exists.
+    pub async fn ensure_repo(&self, private: bool) -> Result<RepoState> {
         let existing_info = match self.hub.model_info(self.repo, BRANCH, self.journal).await {
             Ok(info) => info,
             // The Hub refuses a repository that does not exist as it refuses one that we may not see.
@@ -44,14 +51,14 @@ impl Upload<'_> {
             Err(error) => return Err(error),
         };
         let info = if existing_info.is_null() {
-            hf_hub_writes::create_repo(&self.hub.client, self.repo, private).await?;
+            hf_hub_writes::create_repo(&self.hub.client, self.repo, private, self.journal).await?;
             self.hub.model_info(self.repo, BRANCH, self.journal).await?
         } else {
             existing_info
         };
         let head_commit = info["sha"].as_str().map(String::from);
         let is_private = info["private"] == true;
-        Ok((head_commit, is_private))
+        Ok(RepoState { head_commit, is_private })
     }
 
     pub(super) async fn post(&self, url: &Url, content_type: &str, body: String) -> Result<Response> {

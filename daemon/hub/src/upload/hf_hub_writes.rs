@@ -5,12 +5,13 @@ use enginery_base::error::{Error, ErrorClass, Result};
 use hf_hub::progress::{ProgressEvent, ProgressHandler, UploadEvent};
 use hf_hub::repository::CommitOperation;
 use hf_hub::{HFError, RepoTypeModel};
-use reqwest::StatusCode;
+use serde_json::Value;
 use tokio::runtime::{Builder, Runtime};
 
 use crate::client::Client;
-use crate::errors::{unreadable_reply, write_denied};
-use crate::reply::describe_network_error;
+use crate::errors::unreadable_reply;
+use crate::relay::Relay;
+use crate::xet_transfer::check_cas_url;
 
 pub struct CommitRequest {
     pub operations: Vec<CommitOperation>,
@@ -19,10 +20,12 @@ pub struct CommitRequest {
     pub parent: Option<String>,
 }
 
-pub async fn create_repo(client: &Client, repo: &str, private: bool) -> Result<()> {
-    let hf_client = client.hf_hub_client()?;
+pub async fn create_repo(client: &Client, repo: &str, private: bool, journal: &Journal) -> Result<()> {
+    let relay = Relay::start(client, repo, journal, Box::new(check_reply)).await?;
+    let hf_client = relay.hf_client();
     let request = hf_client.create_repository().repo_id(repo).repo_type(RepoTypeModel).private(private);
-    request.send().await.map_err(|error| explain_error(error, repo))?;
+    let result = relay.run(request.send()).await.map_err(|error| error.for_write(repo))?;
+    result.map_err(explain_error)?;
     Ok(())
 }
 
@@ -34,7 +37,8 @@ pub async fn create_commit(
     journal: &Journal,
 ) -> Result<String> {
     let (owner, name) = hf_hub::split_id(repo);
-    let model = client.hf_hub_client()?.model(owner, name);
+    let relay = Relay::start(client, repo, journal, Box::new(check_reply)).await?;
+    let model = relay.hf_client().model(owner, name);
     let progress = JournalProgress(journal.clone());
     let runtime = CancellableRuntime::start()?;
     let task = runtime.handle().spawn(async move {
@@ -48,8 +52,18 @@ pub async fn create_commit(
             .send()
             .await
     });
-    let commit = task.await?.map_err(|error| explain_error(error, repo))?;
+    let task_result = relay.run(task).await.map_err(|error| error.for_write(repo))?;
+    let commit = task_result?.map_err(explain_error)?;
     commit.commit_oid.ok_or_else(|| unreadable_reply("the commit"))
+}
+
+/// Parses a reply for `hf-hub`, which would use any address of a Xet server without checking it.
+fn check_reply(body: &[u8]) -> Result<Value> {
+    let reply: Value = serde_json::from_slice(body).map_err(|_| unreadable_reply("a write"))?;
+    if let Some(cas_url) = reply["casUrl"].as_str() {
+        check_cas_url(cas_url)?;
+    }
+    Ok(reply)
 }
 
 /// A runtime whose tasks all end when it is dropped. `hf-hub` spawns tasks for an upload that it never cancels, so
@@ -90,33 +104,12 @@ impl ProgressHandler for JournalProgress {
     }
 }
 
-/// Gives an error of `hf-hub` a class and a hint. The library's own messages for HTTP errors are not used, because they
-/// quote URLs and the Hub's replies.
-fn explain_error(error: HFError, repo: &str) -> Error {
-    let outage =
-        |message: String| Error::new(ErrorClass::Unreachable, message, "check the network and HF_ENDPOINT");
+/// Gives an error of `hf-hub` a class and a hint. The Hub's refusals do not come here, since the relay reports them.
+fn explain_error(error: HFError) -> Error {
     match error {
-        HFError::AuthRequired { .. } | HFError::Forbidden { .. } | HFError::RepoNotFound { .. } => {
-            write_denied(repo)
-        }
-        HFError::RateLimited { .. } => {
-            Error::new(ErrorClass::Unreachable, "the Hub limits our rate (429)", "try again later")
-        }
-        HFError::Http { context } | HFError::Conflict { context } => {
-            let message = format!("the Hub answered {} for `{repo}`", context.status);
-            if context.status == StatusCode::NOT_FOUND {
-                write_denied(repo)
-            } else if context.status.is_server_error() || context.status == StatusCode::REQUEST_TIMEOUT {
-                outage(message)
-            } else {
-                Error::new(ErrorClass::Retry, message, "if this repeats, check HF_ENDPOINT and any proxy")
-            }
-        }
-        HFError::Request { source, .. } if !source.is_decode() => {
-            outage(format!("the Hub cannot be reached: {}", describe_network_error(source)))
-        }
         HFError::Xet { source, .. } => {
-            outage(format!("the transfer over Xet failed: {:.300}", source.to_string()))
+            let message = format!("the transfer over Xet failed: {:.300}", source.to_string());
+            Error::new(ErrorClass::Unreachable, message, "check the network and HF_ENDPOINT")
         }
         HFError::Io(cause) => Error::new(
             ErrorClass::Retry,

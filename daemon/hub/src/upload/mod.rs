@@ -10,4 +10,4 @@ mod hf_hub_writes;
 mod lfs;
 mod xet_only;
 
-pub use self::destination::{Upload, UploadFile};
+pub use self::destination::{RepoState, Upload, UploadFile};
