@@ -1,7 +1,7 @@
 //! Where an engine runs.
 
 use enginery_compiler::shard::Split;
-use enginery_spec::{Hardware, Runtime};
+use enginery_spec::{Hardware, Runtime, RuntimeKind};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -16,12 +16,18 @@ pub struct Placement {
 impl Placement {
     /// Whether the embedded runtime starts a process for each rank.
     pub fn has_cpu_ranks(&self) -> bool {
-        self.runtime.is_embedded() && self.hardware == Hardware::Cpu && self.parallelism.world_size() > 1
+        match self.runtime.kind() {
+            RuntimeKind::Embedded => self.hardware == Hardware::Cpu && self.parallelism.world_size() > 1,
+            RuntimeKind::Export => false,
+        }
     }
 
     /// Whether a replica starts ranks or a vendor's server, which listen without a key.
     pub fn needs_private_network(&self) -> bool {
-        self.has_cpu_ranks() || !self.runtime.is_embedded()
+        match self.runtime.kind() {
+            RuntimeKind::Embedded => self.has_cpu_ranks(),
+            RuntimeKind::Export => true,
+        }
     }
 }
 

@@ -21,7 +21,7 @@ impl ToolVersions {
         match runtime {
             Runtime::OptimumNeuron => self.packages.contains_key("vllm"),
             Runtime::Mindspeed => false,
-            _ => true,
+            Runtime::Embedded | Runtime::Vllm | Runtime::TensorrtLlm => true,
         }
     }
 }

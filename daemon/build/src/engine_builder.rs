@@ -6,7 +6,7 @@ use enginery_base::error::Result;
 use enginery_base::state::StateFolder;
 use enginery_base::state::claims::Claims;
 use enginery_plan::{Plan, PlanInput, prefix_with_key};
-use enginery_spec::Job;
+use enginery_spec::{Job, RuntimeKind};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::capacity::{Capacity, DiskNeeds, Reservation};
@@ -66,9 +66,13 @@ impl EngineBuilder<'_> {
         journal: &Journal,
     ) -> Option<Report> {
         let report = history.passed.as_ref()?;
-        // The result of `validate.eval` depends on the current release, and that of an export on the vendor's tool.
-        // Either may have changed since the earlier build.
-        if job.cases.is_some() || !job.runtime().is_embedded() {
+        let may_have_changed = match job.runtime().kind() {
+            // The result of `validate.eval` depends on the current release.
+            RuntimeKind::Embedded => job.cases.is_some(),
+            // The result of an export depends on the vendor's tool.
+            RuntimeKind::Export => true,
+        };
+        if may_have_changed {
             return None;
         }
         journal.begin_step("plan");

@@ -9,7 +9,7 @@ use enginery_base::host;
 use enginery_base::state::StateFolder;
 use enginery_base::state::claims::Claims;
 use enginery_build::{BuildConfig, BuildHistory, Builder};
-use enginery_spec::{Hardware, Job};
+use enginery_spec::{Hardware, Job, RuntimeKind};
 use enginery_targets::tools::VendorTools;
 use futures_util::future::{BoxFuture, try_join_all};
 
@@ -77,12 +77,10 @@ impl LocalExecutor {
         let bytes: u64 = launch.folders().map(|name| host::total_file_size(&self.state.engine(name))).sum();
         let replicas = launch.serving.replicas.max(1) as u64;
         let load_seconds = START_SECONDS_PER_GB * replicas * bytes / 1_000_000_000;
-        let warm_up_seconds = if !launch.placement.runtime.is_embedded() {
-            VENDOR_WARM_UP_SECONDS
-        } else if launch.placement.hardware == Hardware::Cpu {
-            0
-        } else {
-            GPU_WARM_UP_SECONDS
+        let warm_up_seconds = match launch.placement.runtime.kind() {
+            RuntimeKind::Embedded if launch.placement.hardware == Hardware::Cpu => 0,
+            RuntimeKind::Embedded => GPU_WARM_UP_SECONDS,
+            RuntimeKind::Export => VENDOR_WARM_UP_SECONDS,
         };
         Duration::from_secs(BASE_START_SECONDS + warm_up_seconds + load_seconds)
     }

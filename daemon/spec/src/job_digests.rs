@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::job::Job;
 use crate::keys::Spec;
 use crate::keys::serve::SpecialTokens;
+use crate::keys::target::RuntimeKind;
 use crate::keys::validate::Validate;
 use crate::labels::Labels;
 use crate::origin::Origin;
@@ -50,10 +51,13 @@ impl Job {
         if !self.changes.is_empty() || self.reference.is_some() {
             inputs = digest::of_value(&(inputs, &self.changes, &self.reference));
         }
-        let is_exported = !self.runtime().is_embedded();
-        if is_exported || publish.is_some() || !parallelism.splitting_keys().is_empty() {
-            let launch_defaults = if is_exported { self.generation_defaults() } else { None };
-            inputs = digest::of_value(&(inputs, (parallelism, publish, launch_defaults)));
+        match self.runtime().kind() {
+            RuntimeKind::Embedded if publish.is_none() && parallelism.splitting_keys().is_empty() => {}
+            // An embedded engine has no launch command that could hold the generation defaults.
+            RuntimeKind::Embedded => inputs = digest::of_value(&(inputs, (parallelism, publish, None::<()>))),
+            RuntimeKind::Export => {
+                inputs = digest::of_value(&(inputs, (parallelism, publish, self.generation_defaults())))
+            }
         }
         if self.gate_parses_special_tokens() {
             inputs = digest::of_value(&(inputs, SpecialTokens::Parse));
@@ -95,15 +99,18 @@ impl Job {
         if !quantization.detail_keys().is_empty() || method != Method::Rtn || goal.is_some() {
             shape = digest::of_value(&(shape, method, Quantization { method: None, ..quantization }, goal));
         }
-        // An export's folder holds its launch command, which depends on all of these keys.
-        if !self.runtime().is_embedded() {
-            shape = digest::of_value(&(
-                shape,
-                self.generation_defaults(),
-                &self.spec.target,
-                &self.spec.parallelism,
-                self.quantization_without_paths(),
-            ));
+        match self.runtime().kind() {
+            RuntimeKind::Embedded => {}
+            // An export's folder holds its launch command, which depends on all of these keys.
+            RuntimeKind::Export => {
+                shape = digest::of_value(&(
+                    shape,
+                    self.generation_defaults(),
+                    &self.spec.target,
+                    &self.spec.parallelism,
+                    self.quantization_without_paths(),
+                ));
+            }
         }
         let changes = self.changes.with_adapters(self.changes.adapters().map(Origin::to_string));
         if !changes.is_empty() {

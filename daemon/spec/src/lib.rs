@@ -35,7 +35,7 @@ pub use self::job_digests::JobSettings;
 pub use self::keys::Spec;
 pub use self::keys::publish::Publish;
 pub use self::keys::serve::{Serve, SpecialTokens, TokenIds, Tokenization};
-pub use self::keys::target::{Hardware, Runtime, RuntimeOptions};
+pub use self::keys::target::{Hardware, Runtime, RuntimeKind, RuntimeOptions};
 pub use self::labels::{Labels, Selector};
 pub use self::location::{LineProblem, SpecLocation, excerpt};
 pub use self::names::{NAME_RULE, default_job_name, is_hub_id, is_job_name, is_revision};

@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use crate::inputs::is_relative;
 use crate::job::Job;
 use crate::keys::serve::Serve;
+use crate::keys::target::RuntimeKind;
 use crate::likeness::SpecTraits;
 use crate::origin::Origin;
 use crate::quantization::{CheckpointKind, Quantization, WeightsSetting};
@@ -63,17 +64,20 @@ impl Outline {
         }
         replace_paths_with_digests(job, digests, &mut values).await?;
 
-        let runtime = job.runtime();
-        if runtime.is_embedded() {
-            values.remove(RUNTIME);
-        } else {
-            values.insert(RUNTIME.into(), json!(runtime));
-        }
-        let is_ready_gguf = job.origin.file().is_some_and(|file| file.ends_with(".gguf"));
         if let Origin::Engine(pin) = &job.origin {
             values.insert(PINNED_ENGINE.into(), pin.to_string().into());
-        } else if runtime.is_embedded() && !is_ready_gguf {
-            add_implied_quantization(job, &mut values);
+        }
+        match job.runtime().kind() {
+            RuntimeKind::Embedded => {
+                values.remove(RUNTIME);
+                let is_ready_gguf = job.origin.file().is_some_and(|file| file.ends_with(".gguf"));
+                if !is_ready_gguf && !matches!(job.origin, Origin::Engine(_)) {
+                    add_implied_quantization(job, &mut values);
+                }
+            }
+            RuntimeKind::Export => {
+                values.insert(RUNTIME.into(), json!(job.runtime()));
+            }
         }
         if job.spec.serve.is_none() {
             values.insert("serve".into(), false.into());

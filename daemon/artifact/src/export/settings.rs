@@ -55,7 +55,7 @@ impl ExportRecipe {
     /// Checks the numbers of an export that comes from elsewhere.
     pub fn is_in_range(&self) -> bool {
         let LaunchOptions { split, batch_size, sequence_length, .. } = &self.launch;
-        !self.runtime.is_embedded()
+        Runtime::EXPORTED.contains(&self.runtime)
             && split.is_in_range()
             && self.artifact.split.is_in_range()
             && (1..=Load::MAX_BATCH_SIZE).contains(batch_size)

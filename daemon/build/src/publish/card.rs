@@ -2,7 +2,7 @@
 
 use enginery_artifact::Report;
 use enginery_base::engine_files::MANIFEST;
-use enginery_spec::{Job, Origin, Publish};
+use enginery_spec::{Job, Origin, Publish, RuntimeKind};
 use serde_json::{Value, json};
 
 use crate::show;
@@ -21,8 +21,9 @@ pub fn model_card(job: &Job, destination: &Publish, report: &Report, license: &s
         Some(path) => format!("model: {{hub: {}, file: {path}/{MANIFEST}}}", destination.hub),
         None => format!("model: {{hub: {}}}", destination.hub),
     };
-    if !runtime.is_embedded() {
-        usage += &format!("\ntarget: {{runtime: {runtime}}}");
+    match runtime.kind() {
+        RuntimeKind::Embedded => {}
+        RuntimeKind::Export => usage += &format!("\ntarget: {{runtime: {runtime}}}"),
     }
     let commit = report.commit.as_deref().unwrap_or("none");
     let source = format!("{}\ncommit {commit}\nlicence {license}", report.model);

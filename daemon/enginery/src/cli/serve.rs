@@ -21,6 +21,7 @@ use enginery_plan::{lost_window, require_no_known_fault};
 use enginery_runtime::{KvCache, Load};
 use enginery_server::wire::ModelList;
 use enginery_server::{LoadedEngine, ReplicaRequest, VendorChatChecker, proxy};
+use enginery_spec::RuntimeKind;
 use enginery_targets::network;
 use tokio::net::UnixListener;
 
@@ -241,11 +242,12 @@ async fn serve_for_daemon(folder: &Path, request: &ReplicaRequest) -> CommandRes
 
 async fn load_and_bind(folder: &Path, request: &ReplicaRequest) -> Result<(LoadedEngine, UnixListener)> {
     let ReplicaRequest { launch, socket, device_leases: leases_folder, tool } = request;
-    let loaded = if launch.placement.runtime.is_embedded() {
-        LoadedEngine::embedded(folder, launch.clone(), None, Some(leases_folder))?
-    } else {
-        let server = proxy::start(folder, launch, tool.as_ref(), leases_folder, None).await?;
-        LoadedEngine::proxied(server, VendorChatChecker::load(folder, launch)?, None)
+    let loaded = match launch.placement.runtime.kind() {
+        RuntimeKind::Embedded => LoadedEngine::embedded(folder, launch.clone(), None, Some(leases_folder))?,
+        RuntimeKind::Export => {
+            let server = proxy::start(folder, launch, tool.as_ref(), leases_folder, None).await?;
+            LoadedEngine::proxied(server, VendorChatChecker::load(folder, launch)?, None)
+        }
     };
     let listener = UnixListener::bind(socket).map_err(Error::io(socket))?;
     Ok((loaded, listener))

@@ -67,6 +67,16 @@ pub enum Runtime {
     OptimumNeuron,
 }
 
+/// Who runs an engine. Code that depends on this matches on it without a wildcard, so that a new kind cannot be taken
+/// for one of these.
+#[derive(Debug, Clone, Copy)]
+pub enum RuntimeKind {
+    /// Enginery serves a GGUF itself.
+    Embedded,
+    /// Enginery writes files for a vendor's runtime.
+    Export,
+}
+
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RuntimeOptions {
@@ -208,8 +218,11 @@ impl Runtime {
     /// The runtimes that get an exported engine, which are all but the embedded one.
     pub const EXPORTED: [Self; 4] = [Self::Vllm, Self::TensorrtLlm, Self::Mindspeed, Self::OptimumNeuron];
 
-    pub fn is_embedded(self) -> bool {
-        self == Self::Embedded
+    pub fn kind(self) -> RuntimeKind {
+        match self {
+            Self::Embedded => RuntimeKind::Embedded,
+            Self::Vllm | Self::TensorrtLlm | Self::Mindspeed | Self::OptimumNeuron => RuntimeKind::Export,
+        }
     }
 
     pub fn supported_hardware(self) -> &'static [Hardware] {

@@ -4,14 +4,17 @@ use enginery_compiler::calibrate::Method;
 
 use super::violations::{HUB_ID_HINT, REMOVE_IT, REMOVE_ONE, REVISION_HINT, Violations};
 use crate::keys::Spec;
+use crate::keys::target::RuntimeKind;
 use crate::names::{is_hub_id, is_revision};
 use crate::quantization::{CalibrationKeys, Quantization, WeightsSetting, parse_size, samples};
+
+const FLOAT_HINT: &str = "remove it, or choose an integer type";
 
 pub fn check(spec: &Spec, violations: &mut Violations) {
     check_size("quantization.max_size", spec.quantization.max_size.as_deref(), violations);
     check_size("target.memory", spec.target.memory.as_deref(), violations);
     check_method(spec, violations);
-    check_auto_goal(spec, violations);
+    check_max_size(spec, violations);
     check_groups(spec, violations);
     check_activations(spec, violations);
     for (key, weights) in spec.quantization.tensor_types() {
@@ -22,6 +25,11 @@ pub fn check(spec: &Spec, violations: &mut Violations) {
     }
     if let Some(calibration) = &spec.quantization.calibration {
         check_calibration_dataset(calibration, violations);
+    }
+    match spec.target.runtime().kind() {
+        RuntimeKind::Embedded => check_embedded(spec, violations),
+        // What an export can use depends on the model and on the vendor's tool, so the plan checks that.
+        RuntimeKind::Export => {}
     }
 }
 
@@ -51,19 +59,8 @@ fn check_method(spec: &Spec, violations: &mut Violations) {
     // The checkpoint is not known here, so the default method is that for a text generator with float weights.
     let method = quantization.method(true);
     let is_float = has_only_float_matrices(quantization);
-    let float_hint = "remove it, or choose an integer type";
     if is_float && quantization.method.is_some() {
-        violations.add("quantization.method", "has no effect on float weights", float_hint);
-    }
-    // On the other runtimes, static activation scales need a calibration text whatever the method is, so the plan
-    // checks this key there.
-    if quantization.calibration.is_some() && spec.target.runtime().is_embedded() {
-        if is_float {
-            violations.add("quantization.calibration", "has no effect on float weights", float_hint);
-        }
-        if method == Method::Rtn && !quantization.is_auto() {
-            violations.add("quantization.calibration", "has no effect on `method: rtn`", REMOVE_ONE);
-        }
+        violations.add("quantization.method", "has no effect on float weights", FLOAT_HINT);
     }
     if quantization.alpha.is_some() && method != Method::Smoothquant {
         violations.add("quantization.alpha", "has no effect without `method: smoothquant`", REMOVE_IT);
@@ -73,7 +70,7 @@ fn check_method(spec: &Spec, violations: &mut Violations) {
     }
 }
 
-fn check_auto_goal(spec: &Spec, violations: &mut Violations) {
+fn check_max_size(spec: &Spec, violations: &mut Violations) {
     let quantization = &spec.quantization;
     if quantization.max_size.is_some() && !quantization.is_auto() {
         violations.add(
@@ -81,12 +78,6 @@ fn check_auto_goal(spec: &Spec, violations: &mut Violations) {
             "has no effect without `weights: auto`",
             "set that, or remove the key",
         );
-    }
-    let has_goal =
-        quantization.max_size.is_some() || spec.target.memory.is_some() || spec.validate.max_kl.is_some();
-    if quantization.is_auto() && !has_goal && spec.target.runtime().is_embedded() {
-        let hint = "give `quantization.max_size`, `target.memory` or `validate.max_kl`";
-        violations.add("quantization.weights", "is `auto`, but has no goal", hint);
     }
 }
 
@@ -100,20 +91,6 @@ fn check_groups(spec: &Spec, violations: &mut Violations) {
         if !is_int8(quantization) && quantization.weights != Some(WeightsSetting::Int4) {
             let hint = "remove it: the other types have blocks of their own";
             violations.add("quantization.group_size", "is for `weights: int4` or `int8`", hint);
-        }
-    }
-    if let Some(is_symmetric) = quantization.symmetric
-        && spec.target.runtime().is_embedded()
-    {
-        if quantization.group_size.is_none() {
-            violations.add("quantization.symmetric", "has no effect without `group_size`", REMOVE_IT);
-        }
-        if !is_symmetric && is_int8(quantization) {
-            violations.add(
-                "quantization.symmetric",
-                "is false, but the embedded runtime has no int8 with zero points",
-                "the nearest form is `symmetric: true`; the runtime vllm has this one",
-            );
         }
     }
 }
@@ -140,7 +117,36 @@ fn check_activations(spec: &Spec, violations: &mut Violations) {
             REMOVE_ONE,
         );
     }
-    if activations.per_token == Some(false) && spec.target.runtime().is_embedded() {
+}
+
+/// Checks the rules that hold only for the embedded runtime.
+fn check_embedded(spec: &Spec, violations: &mut Violations) {
+    let quantization = &spec.quantization;
+    if quantization.calibration.is_some() {
+        if has_only_float_matrices(quantization) {
+            violations.add("quantization.calibration", "has no effect on float weights", FLOAT_HINT);
+        }
+        if quantization.method(true) == Method::Rtn && !quantization.is_auto() {
+            violations.add("quantization.calibration", "has no effect on `method: rtn`", REMOVE_ONE);
+        }
+    }
+    let has_goal =
+        quantization.max_size.is_some() || spec.target.memory.is_some() || spec.validate.max_kl.is_some();
+    if quantization.is_auto() && !has_goal {
+        let hint = "give `quantization.max_size`, `target.memory` or `validate.max_kl`";
+        violations.add("quantization.weights", "is `auto`, but has no goal", hint);
+    }
+    if quantization.symmetric.is_some() && quantization.group_size.is_none() {
+        violations.add("quantization.symmetric", "has no effect without `group_size`", REMOVE_IT);
+    }
+    if quantization.symmetric == Some(false) && is_int8(quantization) {
+        violations.add(
+            "quantization.symmetric",
+            "is false, but the embedded runtime has no int8 with zero points",
+            "the nearest form is `symmetric: true`; the runtime vllm has this one",
+        );
+    }
+    if quantization.activations.is_some_and(|activations| activations.per_token == Some(false)) {
         violations.add(
             "quantization.activations.per_token",
             "is false, but the embedded runtime has no static scales for activations",

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::violations::{REMOVE_ONE, Violations};
 use crate::keys::Spec;
 use crate::keys::serve::Serve;
-use crate::keys::target::{Hardware, Parallelism, Runtime, Target};
+use crate::keys::target::{Hardware, Parallelism, Runtime, RuntimeKind, Target};
 use crate::location::excerpt;
 use crate::quantization::{ActivationType, WeightsSetting};
 use crate::sdk::VersionRequirement;
@@ -17,10 +17,9 @@ const EMBEDDED_ONLY_HINT: &str = "remove it: only the embedded runtime has it";
 pub fn check(spec: &Spec, violations: &mut Violations) {
     check_target(&spec.target, violations);
     check_auto_layout(&spec.parallelism, violations);
-    if spec.target.runtime().is_embedded() {
-        check_embedded(spec, violations);
-    } else {
-        check_exported(spec, violations);
+    match spec.target.runtime().kind() {
+        RuntimeKind::Embedded => check_embedded(spec, violations),
+        RuntimeKind::Export => check_exported(spec, violations),
     }
 }
 

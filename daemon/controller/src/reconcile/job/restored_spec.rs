@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use enginery_artifact::{Recipe, Report, engine};
+use enginery_artifact::{EngineKind, Recipe, Report, engine};
 use enginery_base::error::{Error, Result};
 use enginery_base::state::StateFolder;
 use enginery_build::Regate;
@@ -28,11 +28,12 @@ pub fn restore_spec(mut job: Job, regate: &Regate, state: &StateFolder) -> Resul
     job.adapters.clear();
     job.spec.model.follow = None;
     job.spec.model.chat_template = None;
-    if recipe.export.is_none() {
-        restore_embedded_target(&mut job, report);
+    match recipe.kind() {
+        EngineKind::Embedded => restore_embedded_target(&mut job, report),
+        EngineKind::Export(_) => {}
     }
     if report.is_adopted() {
-        job.origin = Origin::Engine(engine::read_pin(&engine_folder)?.0);
+        job.origin = Origin::Engine(engine::read_pin(&engine_folder)?);
         job.changes = Default::default();
         job.template = None;
         job.spec.quantization.kv_cache = Some(report.load.kv_cache);
@@ -53,7 +54,7 @@ pub fn restore_spec(mut job: Job, regate: &Regate, state: &StateFolder) -> Resul
 /// Targets the hardware and the load that an embedded engine was gated with.
 fn restore_embedded_target(job: &mut Job, report: &Report) {
     let hardware = Some(report.placement.hardware);
-    if !job.runtime().is_embedded() || job.spec.target.hardware != hardware {
+    if job.runtime() != report.placement.runtime || job.spec.target.hardware != hardware {
         job.spec.target = Default::default();
         job.spec.target.hardware = hardware;
     }

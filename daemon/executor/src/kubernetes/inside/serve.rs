@@ -18,6 +18,7 @@ use enginery_base::state::StateFolder;
 use enginery_build::prebuilt::stored;
 use enginery_server::wire::ModelList;
 use enginery_server::{LoadedEngine, ReplyStats, VendorChatChecker, proxy};
+use enginery_spec::RuntimeKind;
 use enginery_targets::tools::NodeGroup;
 use futures_util::{StreamExt, stream};
 use tokio_util::sync::CancellationToken;
@@ -89,24 +90,26 @@ async fn load_engine(
     } else {
         Some(ModelList::for_engine(&config.names, &launch, Some(&report.created_at)))
     };
-    if launch.placement.runtime.is_embedded() {
-        return tokio::task::spawn_blocking(move || LoadedEngine::embedded(&folder, launch, models, None))
-            .await?;
+    match launch.placement.runtime.kind() {
+        RuntimeKind::Embedded => {
+            tokio::task::spawn_blocking(move || LoadedEngine::embedded(&folder, launch, models, None)).await?
+        }
+        RuntimeKind::Export => {
+            let nodes =
+                if config.nodes > 1 { Some(node_group_from_environment(config.nodes)?) } else { None };
+            let server =
+                proxy::start(&folder, &launch, config.tool.as_ref(), &state.device_leases(), nodes).await?;
+            let chats = VendorChatChecker::load(&folder, &launch)?;
+            // The build could not start a server that spans nodes, so that part of the gate runs here.
+            if let Some(choices) = delivery.choices {
+                let server = server.clone();
+                let check = move || enginery_build::export::check_server(server, &folder, &report, &choices);
+                tokio::task::spawn_blocking(check).await??;
+                tracing::info!("the runtime's server has passed the gate's questions");
+            }
+            Ok(LoadedEngine::proxied(server, chats, models))
+        }
     }
-
-    let nodes = if config.nodes > 1 { Some(node_group_from_environment(config.nodes)?) } else { None };
-    let server = proxy::start(&folder, &launch, config.tool.as_ref(), &state.device_leases(), nodes).await?;
-    let chats = VendorChatChecker::load(&folder, &launch)?;
-    // The build could not start a server that spans nodes, so that part of the gate runs here.
-    if let Some(choices) = delivery.choices {
-        let server = server.clone();
-        tokio::task::spawn_blocking(move || {
-            enginery_build::export::check_server(server, &folder, &report, &choices)
-        })
-        .await??;
-        tracing::info!("the runtime's server has passed the gate's questions");
-    }
-    Ok(LoadedEngine::proxied(server, chats, models))
 }
 
 /// Reads the variables that LeaderWorkerSet gives its pods.
