@@ -34,6 +34,17 @@ pub struct Comparison {
     pub warnings: Vec<String>,
 }
 
+impl Comparison {
+    pub fn new(against: String, problems: Vec<Problem>) -> Self {
+        Self { ok: true, against, jobs: Vec::new(), problems, warnings: Vec::new() }
+    }
+
+    /// The problems of each job, and then those that belong to none.
+    pub fn all_problems(&self) -> impl Iterator<Item = &Problem> {
+        self.jobs.iter().flat_map(|job| &job.problems).chain(&self.problems)
+    }
+}
+
 /// What would happen to one job.
 #[derive(Serialize)]
 pub struct Entry {

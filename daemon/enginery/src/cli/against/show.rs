@@ -91,7 +91,7 @@ pub fn markdown(comparison: &Comparison) -> String {
         }));
         lines.push(String::new());
     }
-    for problem in comparison.jobs.iter().flat_map(|job| &job.problems).chain(&comparison.problems) {
+    for problem in comparison.all_problems() {
         lines.push(format!(
             "- **Error:** {}<br>Hint: {}",
             code_span(&problem.message),
