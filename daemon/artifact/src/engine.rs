@@ -32,16 +32,28 @@ pub fn is_engine(files: &Files) -> bool {
     !has_other_weights || Manifest::read(&manifest_path.with_file_name("")).is_ok()
 }
 
-/// Reads an engine's manifest, and returns it with the pin that names exactly these bytes.
-pub fn read_pin(folder: &Path) -> Result<(EnginePin, Manifest)> {
-    let manifest = Manifest::read(folder)?;
-    let pin = EnginePin { id: manifest.engine.clone(), digest: digest::of_file(&folder.join(MANIFEST))? };
-    Ok((pin, manifest))
+/// An engine's manifest, with the pin that names exactly its bytes.
+pub struct PinnedManifest {
+    pub pin: EnginePin,
+    pub manifest: Manifest,
+}
+
+impl PinnedManifest {
+    pub fn read(folder: &Path) -> Result<Self> {
+        let manifest = Manifest::read(folder)?;
+        let pin = EnginePin { id: manifest.engine.clone(), digest: digest::of_file(&folder.join(MANIFEST))? };
+        Ok(Self { pin, manifest })
+    }
+}
+
+/// Returns the pin of the engine in `folder`.
+pub fn read_pin(folder: &Path) -> Result<EnginePin> {
+    Ok(PinnedManifest::read(folder)?.pin)
 }
 
 /// Chooses an engine's folder name in the state folder. That is its id, unless an engine of other bytes has the id.
 pub fn choose_folder_name(wanted: &EnginePin, state: &StateFolder) -> String {
-    let is_id_taken = read_pin(&state.engine(&wanted.id)).is_ok_and(|(installed, _)| installed != *wanted);
+    let is_id_taken = read_pin(&state.engine(&wanted.id)).is_ok_and(|installed| installed != *wanted);
     let long_name = format!("{}-{:.8}", wanted.id, wanted.digest);
     if is_id_taken || state.engine(&long_name).exists() { long_name } else { wanted.id.clone() }
 }
@@ -99,7 +111,7 @@ fn names_to_verify(manifest: &Manifest, folder: &Path) -> BTreeSet<String> {
 /// If no tool had a part in the engine, the user may run one in its folder. What that writes is no damage.
 fn is_tool_output(export: &ExportRecipe, name: &str) -> bool {
     export.tool.is_some()
-        && export.tool_output().is_some_and(|(folder, _)| Path::new(name).starts_with(folder))
+        && export.tool_output().is_some_and(|output| Path::new(name).starts_with(output.folder))
 }
 
 fn damage_error(folder: &Path, damage: &str) -> Error {

@@ -28,6 +28,6 @@ pub use self::placement::{NeuronFamily, Placement};
 pub use self::pod::{PodConditions, PodReport};
 pub use self::quantization::{QuantizationReport, TypeUsage};
 pub use self::recipe::{AutoGoal, EngineKind, Recipe, RoundingRecipe};
-pub use self::report::{Published, Report, runtime_identity};
+pub use self::report::{Published, Report, RuntimeIdentity};
 pub use self::store::{ArtifactStore, MAX_NOTE_BYTES};
 pub use self::versions::ToolVersions;

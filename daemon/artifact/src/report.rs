@@ -148,7 +148,7 @@ impl Report {
 
     /// Drops the tuning that was measured on another machine, if the gate ran on one.
     pub fn adapted_to_this_host(mut self) -> Self {
-        let (runtime, device) = runtime_identity();
+        let RuntimeIdentity { runtime, device } = RuntimeIdentity::current();
         if self.runtime == runtime && self.device == device {
             return self;
         }
@@ -236,10 +236,24 @@ impl Report {
     }
 }
 
-/// Describes this build's runtime and this host's devices. When either changes, engines are gated again.
-pub fn runtime_identity() -> (String, String) {
-    let runtime = format!("enginery {}, {}", env!("CARGO_PKG_VERSION"), llama::version());
-    let gpus: String =
-        llama::gpus().iter().map(|gpu| format!(", {} ({})", gpu.backend(), gpu.name())).collect();
-    (runtime, format!("cpu ({}){gpus}", llama::kernels()))
+/// This build's runtime and this host's devices. When either changes, engines are gated again.
+pub struct RuntimeIdentity {
+    pub runtime: String,
+    pub device: String,
+}
+
+impl RuntimeIdentity {
+    pub fn current() -> Self {
+        let runtime = format!("enginery {}, {}", env!("CARGO_PKG_VERSION"), llama::version());
+        let gpus: String =
+            llama::gpus().iter().map(|gpu| format!(", {} ({})", gpu.backend(), gpu.name())).collect();
+        Self { runtime, device: format!("cpu ({}){gpus}", llama::kernels()) }
+    }
+}
+
+/// It is written as a pair, because the recorded goals of builds are digests of that form.
+impl Serialize for RuntimeIdentity {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        (&self.runtime, &self.device).serialize(serializer)
+    }
 }

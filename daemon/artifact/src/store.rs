@@ -22,6 +22,7 @@ use object_store::{ClientOptions, GetResult, ObjectStore, ObjectStoreExt, RetryC
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::engine;
+use crate::engine::PinnedManifest;
 use crate::report::Report;
 
 /// S3 takes 10,000 parts, so this allows files of 640 GiB.
@@ -97,7 +98,7 @@ impl ArtifactStore {
     /// Uploads an engine with its report. Files that the store has already are sent again only if `overwrite` is set.
     pub async fn put_engine(&self, folder: &Path, report: &Report, overwrite: bool) -> Result<()> {
         self.create_folder()?;
-        let (pin, _) = engine::read_pin(folder)?;
+        let pin = engine::read_pin(folder)?;
         let is_stored = match self.store.head(&self.engine_file_key(&pin, MANIFEST)).await {
             Ok(_) => true,
             Err(object_store::Error::NotFound { .. }) => false,
@@ -120,7 +121,7 @@ impl ArtifactStore {
 
     /// Uploads an engine's files, after checking that its weights are the gated ones.
     pub async fn put_files(&self, folder: &Path, gated_sha256: &str) -> Result<()> {
-        let (pin, manifest) = engine::read_pin(folder)?;
+        let PinnedManifest { pin, manifest } = PinnedManifest::read(folder)?;
         let owned_folder = folder.to_owned();
         let gated_sha256 = gated_sha256.to_owned();
         tokio::task::spawn_blocking(move || engine::verify(&owned_folder, Some(&gated_sha256))).await??;

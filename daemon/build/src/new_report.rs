@@ -1,6 +1,6 @@
 //! Assembles the report of a build that has just ended.
 
-use enginery_artifact::{Attachments, BuildStep, Report, runtime_identity};
+use enginery_artifact::{Attachments, BuildStep, Report, RuntimeIdentity};
 use enginery_base::clock;
 use enginery_plan::Plan;
 use enginery_spec::{Job, Tokenization};
@@ -8,7 +8,7 @@ use enginery_spec::{Job, Tokenization};
 use crate::protocol::WorkerResult;
 
 pub fn new_report(job: &Job, plan: Plan, result: WorkerResult, steps: Vec<BuildStep>) -> Report {
-    let (runtime, device) = runtime_identity();
+    let RuntimeIdentity { runtime, device } = RuntimeIdentity::current();
     let contents = result.contents;
     let serve_memory_bytes = plan.serve_memory_for(contents.bytes);
     Report {

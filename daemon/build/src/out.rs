@@ -87,10 +87,10 @@ fn check_export_files(out: &Path, manifest: &Manifest) -> Result<()> {
     }
     // The user may have run the vendor's tool on an earlier engine in this folder. That output would be launched in
     // place of this engine.
-    let Some((output_name, _)) = manifest.recipe.export.as_ref().and_then(ExportRecipe::tool_output) else {
+    let Some(tool_output) = manifest.recipe.export.as_ref().and_then(ExportRecipe::tool_output) else {
         return Ok(());
     };
-    let output = out.join(output_name);
+    let output = out.join(tool_output.folder);
     let is_ours = old_files.keys().any(|name| out.join(name).starts_with(&output));
     if output.exists() && !is_ours && old_files != manifest.files {
         let message = format!("{} was compiled from another engine", output.display());

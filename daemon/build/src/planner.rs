@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use enginery_artifact::engine::PinnedManifest;
 use enginery_artifact::{ArtifactStore, HubPin, Journal, engine};
 use enginery_base::error::Result;
 use enginery_base::host;
@@ -134,7 +135,7 @@ impl Planner<'_> {
                 if file.is_some() || !Files::in_folder(path).is_ok_and(|files| engine::is_engine(&files)) {
                     return Ok(None);
                 }
-                let (pin, manifest) = engine::read_pin(path)?;
+                let PinnedManifest { pin, manifest } = PinnedManifest::read(path)?;
                 if manifest.is_checkpoint_for(job.runtime()) {
                     return Ok(None);
                 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use enginery_artifact::export::ExportRecipe;
-use enginery_artifact::{Attachment, EngineContents, Placement, Recipe, runtime_identity};
+use enginery_artifact::{Attachment, EngineContents, Placement, Recipe, RuntimeIdentity};
 use enginery_base::error::Result;
 use enginery_base::state::StateFolder;
 use enginery_gate::{Eval, Limits, NextTokenProbes, Verdict};
@@ -155,7 +155,7 @@ impl WorkerRequest {
             "attention_sinks": self.serving.attention_sinks,
             "replicas": self.serving.replicas,
             "eval": self.eval,
-            "runtime": runtime_identity(),
+            "runtime": RuntimeIdentity::current(),
             "rebuilt_at": self.rebuilt_at,
         }))
     }

@@ -4,11 +4,10 @@ use std::collections::BTreeMap;
 
 use enginery_artifact::{HubPin, Journal};
 use enginery_base::error::{Error, Result};
-use enginery_compiler::calibrate::CalibrationSample;
 use enginery_hub::Hub;
 use enginery_model::Problem;
 use enginery_model::files::FolderKind;
-use enginery_plan::{CheckpointMetadata, Sources, prefix_with_key};
+use enginery_plan::{CalibrationDataset, CheckpointMetadata, Sources, prefix_with_key};
 use enginery_spec::quantization::samples;
 use enginery_spec::{Job, Origin};
 
@@ -89,7 +88,7 @@ impl SourceLocator<'_> {
     }
 
     /// Downloads and reads the calibration file that the origin names.
-    async fn fetch_dataset(&self, origin: &Origin) -> Result<(HubPin, Vec<CalibrationSample>)> {
+    async fn fetch_dataset(&self, origin: &Origin) -> Result<CalibrationDataset> {
         let mut pin = self.pin(origin).await?;
         let name = origin.file().unwrap_or_default().to_owned();
         let Some(size) = pin.files.get(&name).map(|entry| entry.size) else {
@@ -113,7 +112,7 @@ impl SourceLocator<'_> {
             samples::read(&path, &name)
                 .map_err(|Problem { message, hint }| Problem::new(format!("{name}: {message}"), hint))
         };
-        Ok((pin, tokio::task::spawn_blocking(read_samples).await??))
+        Ok(CalibrationDataset { pin, samples: tokio::task::spawn_blocking(read_samples).await?? })
     }
 }
 

@@ -54,15 +54,15 @@ async fn receive(
     headers: &HeaderMap,
     body: Body,
 ) -> Result<Json<WebhookReceipt>, Rejection> {
-    let Some((delivery_id, push)) =
-        webhooks::read_delivery(endpoint.sender, endpoint.secret, headers, body).await?
+    let Some(delivery) = webhooks::read_delivery(endpoint.sender, endpoint.secret, headers, body).await?
     else {
         return Ok(Json(WebhookReceipt { repeat: false, detail: "this event changes no job".into() }));
     };
     // This runs in a task of its own, so that a sender that hangs up cannot leave a record without its effect.
     let daemon = daemon.clone();
-    let task =
-        tokio::spawn(async move { record_and_apply(&daemon, endpoint.name, &delivery_id, push).await });
+    let task = tokio::spawn(async move {
+        record_and_apply(&daemon, endpoint.name, &delivery.id, delivery.hub_push).await
+    });
     match task.await.map_err(Error::from)? {
         Ok(receipt) => Ok(Json(receipt)),
         Err(error) => Err(Rejection::from(error).with_status(StatusCode::SERVICE_UNAVAILABLE)),

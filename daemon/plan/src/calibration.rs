@@ -44,8 +44,14 @@ pub fn estimate_calibration(
         Some(AutoGoal::Size(_)) | None => 1,
     };
     let measures_sensitivity = tuning.goal.is_some();
-    let method = (tuning.method, tuning.corrects_drift);
-    let cost = CalibrationCost::estimate(&contents.summary, method, tokens, measures_sensitivity, engines);
+    let cost = CalibrationCost::estimate(
+        &contents.summary,
+        tuning.method,
+        tuning.corrects_drift,
+        tokens,
+        measures_sensitivity,
+        engines,
+    );
     let rounded_weights_bytes = match choices.output {
         // An export's rounded weights are kept as floats until they are packed.
         CompileOutput::Export { .. } => FLOAT_BYTES * contents.summary.parameters,

@@ -45,5 +45,5 @@ pub use self::planner::plan;
 pub use self::prebuilt::Prebuilt;
 pub use self::problems::prefix_with_key;
 pub use self::resources::{HostMemory, PlannedExport, PlannedKind, PodMemory, ToolNeeds};
-pub use self::sources::Sources;
+pub use self::sources::{CalibrationDataset, Sources};
 pub use self::split::PlannedRank;

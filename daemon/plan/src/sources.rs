@@ -16,16 +16,21 @@ pub struct Sources {
     pub reference: Option<CheckpointMetadata>,
     /// The spec's `serve.adapters`, which are served beside the engine and not merged.
     pub adapters: BTreeMap<String, CheckpointMetadata>,
-    /// A calibration file on the Hub. The recipe depends on its text, so it is fetched before planning.
-    pub dataset: Option<(HubPin, Vec<CalibrationSample>)>,
+    pub dataset: Option<CalibrationDataset>,
+}
+
+/// A calibration file on the Hub. The recipe depends on its text, so it is fetched before planning.
+pub struct CalibrationDataset {
+    pub pin: HubPin,
+    pub samples: Vec<CalibrationSample>,
 }
 
 impl Sources {
     pub fn pins(&self) -> Vec<HubPin> {
         let mut pins: Vec<HubPin> =
             self.all().into_iter().filter_map(|checkpoint| checkpoint.pin.clone()).collect();
-        if let Some((pin, _)) = &self.dataset {
-            pins.push(pin.clone());
+        if let Some(dataset) = &self.dataset {
+            pins.push(dataset.pin.clone());
         }
         pins
     }

@@ -7,7 +7,7 @@ use enginery_spec::{Hardware, Job};
 use serde::Serialize;
 
 use crate::memory::SMALLER_CACHE_HINT;
-use crate::target::ResolvedTarget;
+use crate::target::{CatalogEntry, ResolvedTarget};
 
 /// The most ranks that `parallelism: auto` or a hint tries.
 const MAX_RANKS: usize = 64;
@@ -125,7 +125,7 @@ impl SplitPlanner<'_> {
         let mut violations = self.rules.violations(split);
         let needed = split.world_size() * self.job.replicas();
         if violations.is_empty()
-            && let Some((name, device)) = self.target.device
+            && let Some(CatalogEntry { name, device }) = self.target.device
             && let Some(count) = device.count
             && needed > count
         {
@@ -242,7 +242,9 @@ impl SplitPlanner<'_> {
         let capacity_text = ByteSize(capacity);
         let (key, value) = match (&self.job.spec.target.memory, self.target.device) {
             (Some(_), _) => ("target.memory", capacity_text.to_string()),
-            (None, Some((name, _))) => ("target.device", format!("{name}, with {capacity_text} a device")),
+            (None, Some(CatalogEntry { name, .. })) => {
+                ("target.device", format!("{name}, with {capacity_text} a device"))
+            }
             (None, None) => ("parallelism", format!("for devices of {capacity_text}")),
         };
         let subject = if split.world_size() == 1 { "serving" } else { "a rank" };

@@ -14,8 +14,7 @@ pub struct ResolvedTarget<'a> {
     pub host: &'a HostInfo,
     pub runtime: Runtime,
     pub hardware: Hardware,
-    /// The catalog's name and entry for `target.device`.
-    pub device: Option<(&'a str, &'a Device)>,
+    pub device: Option<CatalogEntry<'a>>,
     /// The memory of one device, if it is known.
     pub device_memory: Option<u64>,
     /// The versions of the runtime's tool, if the host has one that the job can use.
@@ -23,6 +22,13 @@ pub struct ResolvedTarget<'a> {
     /// Why the job cannot use the tool that the config names.
     pub tool_problem: Option<Problem>,
     sdk: Option<VersionRequirement>,
+}
+
+/// What the catalog has for `target.device`.
+#[derive(Clone, Copy)]
+pub struct CatalogEntry<'a> {
+    pub name: &'a str,
+    pub device: &'a Device,
 }
 
 /// A number format that a scheme needs and the target device does not have.
@@ -36,12 +42,12 @@ impl<'a> ResolvedTarget<'a> {
     pub fn resolve(job: &Job, host: &'a HostInfo) -> Result<Self, Problem> {
         let runtime = job.runtime();
         let device = find_device(job, host)?;
-        let hardware = choose_hardware(job, host, device.map(|(_, device)| device));
-        if let Some((name, device)) = device {
+        let hardware = choose_hardware(job, host, device.map(|entry| entry.device));
+        if let Some(CatalogEntry { name, device }) = device {
             check_device_hardware(job, name, device.hardware, hardware)?;
         }
 
-        let catalog_memory = device.map(|(_, device)| device.memory.as_str());
+        let catalog_memory = device.map(|entry| entry.device.memory.as_str());
         let mut device_memory = job.spec.target.memory.as_deref().or(catalog_memory).and_then(parse_size);
         if device_memory.is_none() && job.spec.parallelism.layout.is_some() {
             device_memory = host.smallest_device_memory(hardware);
@@ -69,7 +75,7 @@ impl<'a> ResolvedTarget<'a> {
 
     pub fn unsupported_formats(&self, scheme: Scheme) -> Vec<UnsupportedFormat> {
         let mut formats = Vec::new();
-        let Some((name, device)) = self.device else { return formats };
+        let Some(CatalogEntry { name, device }) = self.device else { return formats };
         let is_fp8 = scheme.weights.is_some_and(|plain| plain.numbers == NumberType::Fp8);
         if is_fp8 && device.fp8 != Some(true) {
             formats.push(UnsupportedFormat {
@@ -136,12 +142,12 @@ impl<'a> ResolvedTarget<'a> {
 }
 
 /// Looks up `target.device` in the catalog.
-fn find_device<'a>(job: &Job, host: &'a HostInfo) -> Result<Option<(&'a str, &'a Device)>, Problem> {
+fn find_device<'a>(job: &Job, host: &'a HostInfo) -> Result<Option<CatalogEntry<'a>>, Problem> {
     let (Some(spelling), Some(key)) = (&job.spec.target.device, job.spec.target.device_key()) else {
         return Ok(None);
     };
     if let Some((name, device)) = host.catalog.0.get_key_value(&key) {
-        return Ok(Some((name, device)));
+        return Ok(Some(CatalogEntry { name, device }));
     }
     let mut hint = match nearest(spelling, host.catalog.0.keys().map(String::as_str)) {
         Some(name) => format!("did you mean `{name}`? "),

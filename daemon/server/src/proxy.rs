@@ -49,10 +49,9 @@ pub async fn start(
         let message = format!("the engine was gated on {gated}, but the tool is now {installed}");
         return Err(Error::stall(message, "run `enginery rebuild`"));
     }
-    Ok(Arc::new(
-        VendorServer::start(tool, (&export, folder), (launch.placement.hardware, device_leases), nodes, None)
-            .await?,
-    ))
+    let hardware = launch.placement.hardware;
+    let server = VendorServer::start(tool, &export, folder, hardware, device_leases, nodes, None).await?;
+    Ok(Arc::new(server))
 }
 
 #[derive(Clone)]

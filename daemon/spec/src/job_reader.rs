@@ -140,13 +140,13 @@ impl JobReader<'_, '_> {
 
     /// Returns where the model comes from. The rules report a model without an origin, and an invalid pin.
     fn resolve_model(&mut self, model: &Model) -> Option<Origin> {
-        let (folder, file) = model.folder_and_file();
+        let file = model.named_file();
         if let Some(repo) = &model.hub {
             Some(Origin::hub(repo, model.revision.as_deref(), file))
         } else if let Some(pin) = &model.engine {
             pin.parse().ok().map(Origin::Engine)
         } else {
-            self.resolve_folder("model.path", folder?, file)
+            self.resolve_folder("model.path", model.folder()?, file)
         }
     }
 

@@ -22,25 +22,32 @@ pub const LAUNCH_SCRIPT: &str = "launch.sh";
 /// The most tokens that one step takes. This is TensorRT-LLM's own default.
 pub const STEP_TOKENS: usize = 8192;
 
+/// What a vendor's tool adds to an engine.
+pub struct ToolOutput {
+    /// The subfolder that the tool writes.
+    pub folder: &'static str,
+    /// The files that must then be in it.
+    pub required_files: Vec<String>,
+}
+
 impl ExportRecipe {
-    /// Returns the subfolder that the vendor's tool writes, and the files that must then be in it. Returns `None` for a
-    /// runtime that needs no tool.
-    pub fn tool_output(&self) -> Option<(&'static str, Vec<String>)> {
+    /// Returns `None` for a runtime that needs no tool.
+    pub fn tool_output(&self) -> Option<ToolOutput> {
         if let Writer::TensorRt { .. } = self.artifact.writer {
             let ranks = 0..self.launch.split.world_size();
-            let mut files: Vec<_> = ranks.map(|rank| format!("rank{rank}.engine")).collect();
-            files.push("config.json".into());
-            return Some(("engine", files));
+            let mut required_files: Vec<_> = ranks.map(|rank| format!("rank{rank}.engine")).collect();
+            required_files.push("config.json".into());
+            return Some(ToolOutput { folder: "engine", required_files });
         }
         if self.runtime == Runtime::OptimumNeuron {
-            return Some(("neuron", vec!["model.pt".into(), "neuron_config.json".into()]));
+            let required_files = vec!["model.pt".into(), "neuron_config.json".into()];
+            return Some(ToolOutput { folder: "neuron", required_files });
         }
         None
     }
 
     fn tool_output_path(&self) -> Option<String> {
-        let (folder, _) = self.tool_output()?;
-        Some(format!("{ENGINE_FOLDER}/{folder}"))
+        Some(format!("{ENGINE_FOLDER}/{}", self.tool_output()?.folder))
     }
 
     /// Returns the variables that the commands need.

@@ -23,6 +23,7 @@ type AcceptedConnection = (Box<dyn Connection>, SocketAddr);
 
 pub struct PortListener {
     tcp: TcpListener,
+    address: SocketAddr,
     tls: Option<Tls>,
     /// Each handshake runs in its own task, so that a silent client does not hold up the others.
     handshakes: JoinSet<Option<AcceptedConnection>>,
@@ -41,13 +42,20 @@ pub fn open_port(address: &str) -> Result<std::net::TcpListener> {
     })
 }
 
-/// Turns a bound socket into a listener for tokio, and returns it with its local address.
-pub fn listen(socket: std::net::TcpListener, tls: Option<Tls>) -> Result<(PortListener, SocketAddr)> {
+/// Turns a bound socket into a listener for tokio.
+pub fn listen(socket: std::net::TcpListener, tls: Option<Tls>) -> Result<PortListener> {
     let listen_error = |cause| Error::stall(format!("cannot listen: {cause}"), "try again");
     socket.set_nonblocking(true).map_err(listen_error)?;
     let address = socket.local_addr().map_err(listen_error)?;
     let tcp = TcpListener::from_std(socket).map_err(listen_error)?;
-    Ok((PortListener { tcp, tls, handshakes: JoinSet::new() }, address))
+    Ok(PortListener { tcp, address, tls, handshakes: JoinSet::new() })
+}
+
+impl PortListener {
+    /// Returns the local address, with the port that the system chose in place of port 0.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
 }
 
 impl axum::serve::Listener for PortListener {

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use enginery_artifact::engine::{self, Manifest};
+use enginery_artifact::engine::{self, Manifest, PinnedManifest};
 use enginery_artifact::{EngineKind, Journal, Report};
 use enginery_base::engine_files::{MANIFEST, REPORT};
 use enginery_base::error::{Error, ErrorClass, Result};
@@ -40,8 +40,8 @@ impl EngineCopier<'_> {
 
     /// Reads the manifest in this folder, which must have the pinned digest.
     pub fn read_pinned_manifest(&self, folder: &Path) -> Result<Manifest> {
-        match engine::read_pin(folder) {
-            Ok((actual, manifest)) if actual == *self.pin => Ok(manifest),
+        match PinnedManifest::read(folder) {
+            Ok(PinnedManifest { pin, manifest }) if pin == *self.pin => Ok(manifest),
             Ok(_) => Err(self.damage_error(&format!("{MANIFEST} does not have the pinned digest"))),
             Err(_) => Err(self.damage_error(&format!("{MANIFEST} cannot be read"))),
         }

@@ -18,7 +18,7 @@ pub async fn fetch(
     state: &StateFolder,
     journal: &Journal,
 ) -> Result<()> {
-    if engine::read_pin(&state.engine(name)).is_ok_and(|(local_pin, _)| local_pin == *pin) {
+    if engine::read_pin(&state.engine(name)).is_ok_and(|local_pin| local_pin == *pin) {
         return Ok(());
     }
     let location = EngineLocation::Store(store.clone());

@@ -49,7 +49,7 @@ impl Publisher<'_> {
         let sha256 = report.engine_sha256.clone();
         let manifest =
             tokio::task::spawn_blocking(move || engine::verify(&verified_folder, Some(&sha256))).await??;
-        let (pin, _) = engine::read_pin(&folder)?;
+        let pin = engine::read_pin(&folder)?;
         let old_manifest = self.read_remote(revision, MANIFEST, MAX_MANIFEST_BYTES as usize).await?;
         let license = fetch_license(report.license.as_ref(), hub, journal).await?;
         let card = model_card(job, destination, report, &self.license_name(license.name));

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use enginery_artifact::engine::Manifest;
-use enginery_artifact::{AutoGoal, runtime_identity};
+use enginery_artifact::{AutoGoal, RuntimeIdentity};
 use enginery_base::host;
 use enginery_base::state::write_atomically;
 use enginery_gate::{ProgressObserver, Skip, TunedEngine};
@@ -76,7 +76,7 @@ fn cache_file(request: &WorkerRequest, manifest: &Manifest, load: Load, threads:
         load.kv_cache,
         load.flash_attention,
         threads,
-        runtime_identity(),
+        RuntimeIdentity::current(),
         &request.placement,
     );
     request.state.cache("tuning").join(digest::of_value(&(

@@ -90,7 +90,7 @@ pub async fn scrape(State(daemon): State<Arc<Daemon>>) -> Result<Response, Rejec
     daemon.metrics.register(&mut registry);
     let mut jobs = Vec::new();
     for recorded in daemon.store.all_job_rows().await? {
-        let report = recorded.release.as_ref().map(|(release, _)| release.report.clone());
+        let report = recorded.release.as_ref().map(|current| current.release.report.clone());
         jobs.push(ScrapedJob { status: daemon.status_from_rows(recorded), release_report: report });
     }
     add_job_gauges(&mut registry, &jobs);

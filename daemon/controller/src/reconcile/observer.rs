@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use enginery_artifact::runtime_identity;
+use enginery_artifact::RuntimeIdentity;
 use enginery_base::clock::now;
 use enginery_base::error::Result;
 use enginery_base::state::StateFolder;
@@ -12,7 +12,7 @@ use super::policy::{Fault, Observed, Residency, UnusableRelease};
 use super::registry::JobRegistry;
 use super::status::JobStatus;
 use crate::routes::{Route, Routes};
-use crate::store::{BuildRecord, JobRows, NameClaim, Release, Store, has_engine};
+use crate::store::{BuildRecord, CurrentRelease, JobRows, NameClaim, Release, Store, has_engine};
 
 /// The file that [`enginery_artifact::engine::invalidate_if_damaged`] leaves in place of a manifest.
 const DAMAGED_MANIFEST: &str = "manifest.damaged";
@@ -42,7 +42,7 @@ impl Observer {
         let transient = self.registry.get(recorded.job.id).unwrap_or_default();
         let mut observed = Observed { goal: recorded.job.goal(), job: recorded.job, ..Observed::default() };
 
-        if let Some((release, provenance)) = recorded.release {
+        if let Some(CurrentRelease { release, provenance }) = recorded.release {
             match self.find_fault(&release) {
                 Some(fault) => observed.unusable = Some(UnusableRelease { release, fault }),
                 None => {
@@ -154,7 +154,7 @@ impl Observer {
 
 /// Whether the release has passed only the gates of other versions. `regated_on` is the runtime of its last regate.
 fn needs_regate(release: &Release, regated_on: Option<&str>) -> bool {
-    let this_runtime = runtime_identity().0;
+    let this_runtime = RuntimeIdentity::current().runtime;
     release.report.runtime != this_runtime && regated_on != Some(&this_runtime)
 }
 

@@ -91,7 +91,7 @@ impl UpstreamWatcher {
     async fn find_newer_pin(&self, check: &UpstreamCheck, journal: &Journal) -> Result<Option<HubPin>> {
         let Origin::Hub { repo, revision, file } = &check.origin else { return Ok(None) };
         let recorded = self.store.job_rows(check.job).await?;
-        if recorded.release.is_some_and(|(release, _)| release.is_embedding_model()) {
+        if recorded.release.is_some_and(|current| current.release.is_embedding_model()) {
             let line = "an embedding model stays at its commit, as new weights would not match your index; `enginery rebuild` takes the newest";
             self.log(check, line).await;
             return Ok(None);

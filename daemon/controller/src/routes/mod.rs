@@ -77,6 +77,13 @@ impl Route {
 #[derive(Default)]
 pub struct Routes(watch::Sender<BTreeMap<JobId, Arc<Route>>>);
 
+/// Where a request's `model` leads.
+pub struct ModelRoute {
+    pub route: Arc<Route>,
+    /// The index of the adapter that `model` names, if it names one.
+    pub adapter_index: Option<usize>,
+}
+
 impl Routes {
     /// Routes the job to `release` and its replicas. For a release that is not served, it removes the route.
     pub fn set(&self, job: &JobRecord, release: &Release, pool: Option<Arc<ReplicaPool>>) {
@@ -166,22 +173,22 @@ impl Routes {
         self.0.borrow().values().cloned().collect()
     }
 
-    /// Returns the route for a request's `model`, and the index of the adapter that it names, if any. `model` can be a
-    /// job's name or alias, `JOB:ADAPTER`, or the name of an adapter that only one job has.
-    pub fn find(&self, model: &str) -> Option<(Arc<Route>, Option<usize>)> {
+    /// Looks up a request's `model`. That can be a job's name or alias, `JOB:ADAPTER`, or the name of an adapter that only
+    /// one job has.
+    pub fn find(&self, model: &str) -> Option<ModelRoute> {
         if let Some(route) = self.find_by_name(model) {
-            return Some((route, None));
+            return Some(ModelRoute { route, adapter_index: None });
         }
         if let Some((job, adapter)) = model.rsplit_once(':')
             && let Some(route) = self.find_by_name(job)
             && let Some(index) = route.adapter_index(adapter)
         {
-            return Some((route, Some(index)));
+            return Some(ModelRoute { route, adapter_index: Some(index) });
         }
         let mut with_adapter = self.all();
         with_adapter.retain(|route| route.adapter_index(model).is_some());
         match with_adapter.as_slice() {
-            [route] => Some((route.clone(), route.adapter_index(model))),
+            [route] => Some(ModelRoute { route: route.clone(), adapter_index: route.adapter_index(model) }),
             _ => None,
         }
     }

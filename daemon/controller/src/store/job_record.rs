@@ -1,6 +1,6 @@
 //! A job's row in the database.
 
-use enginery_artifact::runtime_identity;
+use enginery_artifact::RuntimeIdentity;
 use enginery_executor::JobId;
 use enginery_model::{Problem, digest};
 use enginery_spec::{JobSettings, Serve};
@@ -56,7 +56,7 @@ impl JobRecord {
     /// Returns the job's goal: a digest of what its release should have been built from. It changes whenever a build is
     /// due.
     pub fn goal(&self) -> Option<String> {
-        Some(digest::of_value(&(self.inputs.as_ref()?, self.rebuilt_at, runtime_identity())))
+        Some(digest::of_value(&(self.inputs.as_ref()?, self.rebuilt_at, RuntimeIdentity::current())))
     }
 
     /// Whether the job builds and releases nothing, for whatever reason.

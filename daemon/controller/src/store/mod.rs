@@ -32,6 +32,6 @@ pub use self::history::JobHistory;
 pub use self::job_record::JobRecord;
 pub use self::logs::LogLine;
 pub use self::outbox::{Announced, Backlog, OutboxMessage, QueuedMessage};
-pub use self::recorded::JobRows;
+pub use self::recorded::{CurrentRelease, JobRows};
 pub use self::release::{EarlierRelease, Provenance, Release, ReleaseCause, has_engine};
 pub use self::upstream::{CheckResult, HubPush, UpstreamCheck};

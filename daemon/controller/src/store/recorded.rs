@@ -18,12 +18,18 @@ use super::release::{Provenance, Release};
 
 const MAX_CACHED_REPORTS: usize = 20_000;
 
+/// A job's release, with how it came to be released.
+pub struct CurrentRelease {
+    pub release: Release,
+    pub provenance: Provenance,
+}
+
 pub struct JobRows {
     pub job: JobRecord,
     /// The job's latest build.
     pub build: Option<BuildRecord>,
     /// The job's current release, whether or not it can be served.
-    pub release: Option<(Release, Provenance)>,
+    pub release: Option<CurrentRelease>,
     /// The last runtime on which the release has passed a regate.
     pub regated_on: Option<String>,
     /// The claims of other specs to names that the release still has, but its own spec has given up.
@@ -75,7 +81,7 @@ impl Store {
         let build = self.decode_build(row).await?;
         let release = self.decode_release(row).await?;
         let claims = match &release {
-            Some((release, _)) => self.claims_against(&job, release).await?,
+            Some(current) => self.claims_against(&job, &current.release).await?,
             None => Vec::new(),
         };
         Ok(JobRows { job, build, release, regated_on: row.try_get("regated_on")?, claims })
@@ -93,7 +99,7 @@ impl Store {
         Ok(Some(build))
     }
 
-    async fn decode_release(&self, row: &SqliteRow) -> Result<Option<(Release, Provenance)>> {
+    async fn decode_release(&self, row: &SqliteRow) -> Result<Option<CurrentRelease>> {
         let Some(build) = row.try_get("released")? else { return Ok(None) };
         let serve: Option<Json<_>> = row.try_get("released_serve")?;
         let refutation: Option<Json<_>> = row.try_get("released_refutation")?;
@@ -111,7 +117,7 @@ impl Store {
             cause: row.try_get("cause")?,
             reason: row.try_get("reason")?,
         };
-        Ok(Some((release, provenance)))
+        Ok(Some(CurrentRelease { release, provenance }))
     }
 
     /// Returns [`JobRows::claims`].

@@ -3,7 +3,7 @@
 //!
 //! That can cause an outage, so a refusal counts only if no noise, host or edit can explain it.
 
-use enginery_artifact::{Report, runtime_identity};
+use enginery_artifact::{Report, RuntimeIdentity};
 use enginery_base::error::{Error, Result};
 use enginery_executor::JobId;
 use enginery_gate::{Check, CheckName};
@@ -41,7 +41,8 @@ impl Store {
         );
         let sql = "UPDATE builds SET refutation = ? WHERE state = 'passed' AND refutation IS NULL AND engine = ? \
                    AND report ->> 'engine_sha256' = ? AND report ->> 'runtime' != ?";
-        let update = query(sql).bind(Json(refusal)).bind(engine).bind(sha256).bind(runtime_identity().0);
+        let update =
+            query(sql).bind(Json(refusal)).bind(engine).bind(sha256).bind(RuntimeIdentity::current().runtime);
         Ok(update.execute(&self.writer).await?.rows_affected() > 0)
     }
 
@@ -62,7 +63,11 @@ impl Store {
         let mut transaction = self.write().await?;
         if report.verdict.passed {
             let sql = "UPDATE builds SET regated_on = ? WHERE id = ?";
-            query(sql).bind(runtime_identity().0).bind(release.build).execute(&mut *transaction).await?;
+            query(sql)
+                .bind(RuntimeIdentity::current().runtime)
+                .bind(release.build)
+                .execute(&mut *transaction)
+                .await?;
         } else if let Some(refutation) = Refutation::from_report(report, &release.content) {
             let mut builds = passed_builds(&mut transaction, release.build).await?;
             builds.retain(|earlier| earlier.id <= release.build);

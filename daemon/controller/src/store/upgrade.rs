@@ -2,7 +2,7 @@
 //! because it needs digests and the engines' manifests.
 
 use enginery_artifact::engine::Manifest;
-use enginery_artifact::{Recipe, Report, runtime_identity};
+use enginery_artifact::{Recipe, Report, RuntimeIdentity};
 use enginery_base::error::Result;
 use enginery_base::state::StateFolder;
 use enginery_executor::JobId;
@@ -141,7 +141,7 @@ async fn shorten_to_lost_window(
 /// the daemon's device, which is also the report's unless a pod wrote the report.
 fn is_of_current_spec(build: &OldBuild) -> bool {
     let Some(inputs) = &build.inputs else { return false };
-    let (_, this_device) = runtime_identity();
+    let this_device = RuntimeIdentity::current().device;
     [&build.report.device, &this_device].into_iter().any(|device| {
         build.goal == digest::of_value(&(inputs, build.rebuilt_at, (&build.report.runtime, device)))
     })

@@ -26,14 +26,21 @@ const DELIVERY_HEADERS: [&str; 5] =
 /// An event whose name contains one of these can move a branch or a tag.
 const REF_EVENTS: [&str; 4] = ["push", "create", "delete", "system hook"];
 
-/// Verifies a delivery. Returns its id and, if it is from the Hub, what was pushed. Returns `None` for an event that
-/// changes no job.
+/// A verified delivery of an event that may change a job.
+pub struct Delivery {
+    /// This is the same if the sender repeats the delivery.
+    pub id: String,
+    /// What was pushed, if the delivery is from the Hub.
+    pub hub_push: Option<HubPush>,
+}
+
+/// Verifies a delivery. Returns `None` for an event that changes no job.
 pub async fn read_delivery(
     sender: WebhookSender,
     secret: Option<Secret>,
     headers: &HeaderMap,
     body: Body,
-) -> Result<Option<(String, Option<HubPush>)>, Rejection> {
+) -> Result<Option<Delivery>, Rejection> {
     let Some(secret) = secret else {
         let rejection = Rejection::new(StatusCode::NOT_FOUND, "webhooks are off");
         return Err(rejection.hint(format!("start the daemon with {WEBHOOK_SECRET}")));
@@ -66,7 +73,7 @@ pub async fn read_delivery(
         Some(id) => id.to_owned(),
         None => body_digest.finish(),
     };
-    Ok(Some((digest::of_value(&id), push)))
+    Ok(Some(Delivery { id: digest::of_value(&id), hub_push: push }))
 }
 
 fn unauthorized() -> Rejection {

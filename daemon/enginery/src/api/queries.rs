@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use axum::Json;
 use axum::extract::{Path, State};
 use enginery_artifact::engine;
+use enginery_artifact::engine::PinnedManifest;
 use enginery_base::error::Error;
 use enginery_base::http::Rejection;
 use enginery_controller::reconcile::{JobStatus, Phase, SourceStatus};
@@ -163,7 +164,8 @@ pub async fn job_pin(State(daemon): DaemonState, Path(name): Path<String>) -> Js
     if let Some(refutation) = release.refutation {
         return Err(conflict(refutation));
     }
-    let (pin, manifest) = engine::read_pin(&daemon.state.engine(&release.report.engine)).map_err(conflict)?;
+    let PinnedManifest { pin, manifest } =
+        PinnedManifest::read(&daemon.state.engine(&release.report.engine)).map_err(conflict)?;
     if manifest.weights_sha256() != release.report.engine_sha256 {
         let hint = format!("run `enginery rebuild {name}`");
         return Err(conflict(Error::stall("the engine is not the one that was gated", hint)));

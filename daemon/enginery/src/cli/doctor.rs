@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use clap::Args;
-use enginery_artifact::{Journal, runtime_identity};
+use enginery_artifact::{Journal, RuntimeIdentity};
 use enginery_base::error::{Error, Result};
 use enginery_base::host;
 use enginery_base::terminal::table;
@@ -76,7 +76,7 @@ impl DoctorCommand {
         let findings = [
             Finding::required(
                 "runtime",
-                llama::require_kernels().map(|()| runtime_identity().0).map_err(Error::from),
+                llama::require_kernels().map(|()| RuntimeIdentity::current().runtime).map_err(Error::from),
             ),
             Finding::optional("kernels", check_kernels()),
             Finding::optional("devices", check_devices()),

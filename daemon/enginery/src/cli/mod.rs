@@ -11,6 +11,7 @@ mod doctor;
 mod exit;
 mod folders;
 mod generate;
+mod listen;
 mod local;
 mod model_client;
 mod options;

@@ -1,17 +1,18 @@
 //! `enginery run`: puts the daemon together.
 
-use std::net::{SocketAddr, TcpListener};
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::time::Duration;
 
+use axum::Router;
 use axum::routing::get;
-use axum::serve::Listener;
 use bytesize::ByteSize;
 use clap::Args;
 use enginery_base::clock::parse_duration;
 use enginery_base::error::{Error, Result};
-use enginery_base::http::{self, AccessGuard, AccessOptions, ShutdownSignals, Tls};
+use enginery_base::http::{self, AccessGuard, ShutdownSignals};
 use enginery_base::secrets::{self, ADMIN_KEY, Secret, WEBHOOK_SECRET};
 use enginery_base::state::StateFolder;
 use enginery_base::{host, logging};
@@ -26,10 +27,9 @@ use enginery_executor::{Executor, LocalExecutor};
 use reqwest::Url;
 
 use super::cluster::ClusterOptions;
-use super::daemon_client::DEFAULT_ADDRESS;
 use super::exit::CommandResult;
+use super::listen::ListenOptions;
 use super::options::BuildOptions;
-use super::print;
 use crate::{api, gateway, hooks, web};
 
 const MIN_GIT_POLL: Duration = Duration::from_millis(100);
@@ -105,24 +105,6 @@ struct GitOptions {
     git_api: Option<Url>,
 }
 
-#[derive(Args)]
-pub struct ListenOptions {
-    /// The address to serve on; port 0 takes a free one
-    #[arg(long, default_value = DEFAULT_ADDRESS, value_name = "ADDR")]
-    listen: String,
-    /// A PEM file with the certificate chain; the port then speaks HTTPS
-    #[arg(long, value_name = "FILE", requires = "tls_key")]
-    tls_cert: Option<PathBuf>,
-    /// A PEM file with its private key
-    #[arg(long, value_name = "FILE", requires = "tls_cert")]
-    tls_key: Option<PathBuf>,
-    /// How long requests may take to finish after SIGTERM
-    #[arg(long, default_value = "60s", value_parser = parse_duration, value_name = "TIME")]
-    pub drain: Duration,
-    #[command(flatten)]
-    pub access: AccessOptions,
-}
-
 fn parse_memory(text: &str) -> Result<ByteSize, &'static str> {
     match text.parse::<ByteSize>() {
         Ok(size) if size >= MIN_MEMORY => Ok(size),
@@ -137,88 +119,37 @@ fn parse_daemon_name(text: &str) -> Result<String, &'static str> {
     Ok(text.into())
 }
 
-impl ListenOptions {
-    /// Opens the port, and returns its listener and its actual address.
-    pub fn bind(&self) -> Result<(impl Listener<Addr = SocketAddr> + use<>, SocketAddr)> {
-        self.listen_on(self.open()?)
-    }
-
-    /// Opens the socket alone, which needs no async runtime.
-    pub fn open(&self) -> Result<TcpListener> {
-        http::open_port(&self.listen)
-    }
-
-    /// Turns an open socket into a listener, with TLS if there is a certificate.
-    pub fn listen_on(
-        &self,
-        socket: TcpListener,
-    ) -> Result<(impl Listener<Addr = SocketAddr> + use<>, SocketAddr)> {
-        let tls = match (&self.tls_cert, &self.tls_key) {
-            (Some(certificate), Some(key)) => Some(Tls::load(certificate.clone(), key.clone())?),
-            _ => None,
-        };
-        http::listen(socket, tls)
-    }
-
-    /// Logs the URL. With `--json`, a program that chose port 0 learns the address from standard output.
-    pub fn announce(&self, address: SocketAddr, json: bool) {
-        let scheme = if self.tls_cert.is_some() { "https" } else { "http" };
-        let url = format!("{scheme}://{address}");
-        tracing::info!("listening on {url}");
-        if json {
-            print::json_line(&serde_json::json!({ "url": url }));
-        }
-    }
-}
-
 impl RunCommand {
     pub async fn run(self, json: bool) -> CommandResult {
         host::raise_open_file_limit();
         secrets::reload_on_sighup()?;
         let mut config = self.build_options.build_config()?;
-        let signals = ShutdownSignals::listen()?;
         config.setting = BuildSetting::Daemon;
+        let signals = ShutdownSignals::listen()?;
+
+        // The options are checked first, so that a mistake in them takes neither the state folder nor the port.
         let pod_settings = self.pod_settings(&mut config)?;
         Store::refuse_newer(&config.state).await?;
         let source = self.source(&config.state).await?;
         let outbox = self.outbox(&source)?;
-        let hooks = hooks::router(Secret::from_environment(WEBHOOK_SECRET)?);
+        let webhook_secret = Secret::from_environment(WEBHOOK_SECRET)?;
 
-        let _lock = config.state.lock()?;
-        let (listener, address) = self.port.bind()?;
-        let guard = self.guard(address)?;
-        if let Some(file) = &self.config {
-            tracing::info!("read the options in {}", file.display());
-        }
-        tracing::info!("watching {}; the state is in {}", source.name(), config.state.path().display());
-        let memory = self.memory_limit();
-        let cluster = match pod_settings {
-            Some(pod_settings) => Some(
-                Cluster::join(
-                    config.clone(),
-                    pod_settings,
-                    self.builds.unwrap_or(DEFAULT_CLUSTER_BUILDS).into(),
-                )
-                .await?,
-            ),
-            None => None,
-        };
-        let executor = match &cluster {
-            Some(cluster) => Executor::new(cluster.clone()),
-            None => Executor::new(
-                LocalExecutor::new(config.clone(), self.builds.unwrap_or(DEFAULT_LOCAL_BUILDS).into()).into(),
-            ),
-        };
+        let _state_lock = config.state.lock()?;
+        let listener = self.port.bind()?;
+        let guard = self.guard(listener.address())?;
+        self.log_start(&source, &config.state);
+
+        let cluster = self.join_cluster(&config, pod_settings).await?;
         let setup = DaemonSetup {
             state: config.state.clone(),
             hub: config.hub.clone(),
             artifacts: config.artifacts.clone(),
             digests: config.digests.clone(),
-            executor,
+            executor: self.executor(&config, cluster.as_ref()),
             source,
-            selectors: self.build_options.select,
+            selectors: self.build_options.select.clone(),
             outbox,
-            memory,
+            memory: self.memory_limit(),
             retain: self.retain,
         };
         let daemon = Daemon::start(setup).await?;
@@ -227,18 +158,40 @@ impl RunCommand {
             tokio::spawn(signals.drain.clone().run_until_cancelled_owned(cluster.sweep()));
         }
 
-        let routes =
-            gateway::router().merge(api::router()).merge(hooks).route("/", get(async || web::page()));
-        let router = guard.protect(http::with_fallbacks(routes.with_state(daemon.clone())));
-        self.port.announce(address, json);
-        let stop = async {
-            signals.drain.cancelled().await;
-            tracing::info!("stopping; requests under way are finished first");
-            daemon.stop().await;
-        };
-        tokio::join!(http::serve(listener, router, &signals, self.port.drain), stop);
+        let router = guard.protect(all_routes(&daemon, webhook_secret));
+        self.port.announce(listener.address(), json);
+        let serving = http::serve(listener, router, &signals, self.port.drain);
+        tokio::join!(serving, stop_at_signal(&daemon, &signals));
         daemon.close().await;
         Ok(ExitCode::SUCCESS)
+    }
+
+    fn log_start(&self, source: &SpecSource, state: &StateFolder) {
+        if let Some(file) = &self.config {
+            tracing::info!("read the options in {}", file.display());
+        }
+        tracing::info!("watching {}; the state is in {}", source.name(), state.path().display());
+    }
+
+    /// Connects to Kubernetes, if there are settings for pods.
+    async fn join_cluster(
+        &self,
+        config: &BuildConfig,
+        pod_settings: Option<ClusterConfig>,
+    ) -> Result<Option<Arc<Cluster>>> {
+        let Some(pod_settings) = pod_settings else { return Ok(None) };
+        let max_builds = self.builds.unwrap_or(DEFAULT_CLUSTER_BUILDS);
+        let cluster = Cluster::join(config.clone(), pod_settings, max_builds.into()).await?;
+        Ok(Some(cluster))
+    }
+
+    /// Builds and replicas run in the cluster if there is one, and else on this machine.
+    fn executor(&self, config: &BuildConfig, cluster: Option<&Arc<Cluster>>) -> Executor {
+        if let Some(cluster) = cluster {
+            return Executor::new(cluster.clone());
+        }
+        let max_builds = self.builds.unwrap_or(DEFAULT_LOCAL_BUILDS);
+        Executor::new(Arc::new(LocalExecutor::new(config.clone(), max_builds.into())))
     }
 
     /// Sets up the commit statuses and the webhooks that the daemon sends.
@@ -341,4 +294,19 @@ impl RunCommand {
         };
         Ok(SpecSource::Git { repository, poll: self.poll, retry: None })
     }
+}
+
+/// The gateway, the admin API, the webhooks and the status page.
+fn all_routes(daemon: &Arc<Daemon>, webhook_secret: Option<Secret>) -> Router {
+    let routes = gateway::router()
+        .merge(api::router())
+        .merge(hooks::router(webhook_secret))
+        .route("/", get(async || web::page()));
+    http::with_fallbacks(routes.with_state(daemon.clone()))
+}
+
+async fn stop_at_signal(daemon: &Daemon, signals: &ShutdownSignals) {
+    signals.drain.cancelled().await;
+    tracing::info!("stopping; requests under way are finished first");
+    daemon.stop().await;
 }

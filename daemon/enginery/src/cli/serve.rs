@@ -1,10 +1,9 @@
 //! `enginery serve`: one engine, alone on a port, as the daemon's child, or in a pod.
 
-use std::net::{SocketAddr, TcpListener};
+use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use axum::serve::Listener;
 use clap::Args;
 use enginery_artifact::engine::Manifest;
 use enginery_artifact::export::commands::LAUNCH_SCRIPT;
@@ -12,7 +11,7 @@ use enginery_artifact::{ArtifactStore, EngineKind, LaunchSettings, Report};
 use enginery_base::child;
 use enginery_base::engine_files::REPORT;
 use enginery_base::error::{Error, Result};
-use enginery_base::http::{self, AccessGuard, ShutdownSignals};
+use enginery_base::http::{self, AccessGuard, PortListener, ShutdownSignals};
 use enginery_base::secrets::{self, env_var};
 use enginery_base::state::StateFolder;
 use enginery_executor::kubernetes::inside;
@@ -26,7 +25,7 @@ use enginery_targets::network;
 use tokio::net::UnixListener;
 
 use super::exit::CommandResult;
-use super::run::ListenOptions;
+use super::listen::ListenOptions;
 
 #[derive(Args)]
 pub struct ServeCommand {
@@ -124,7 +123,8 @@ impl ServeCommand {
         let created_at = report.as_ref().map(|report| report.created_at.as_str());
         let models = ModelList::for_engine(std::slice::from_ref(&name), &launch, created_at);
 
-        let (listener, address) = self.port.listen_on(socket)?;
+        let listener = self.port.listen_on(socket)?;
+        let address = listener.address();
         let guard = AccessGuard::new(self.port.access.clone(), address)?;
         let loaded = LoadedEngine::embedded(&self.folder, launch, Some(models), None)?;
         tracing::info!("serving the model `{name}`");
@@ -173,7 +173,8 @@ impl ServeCommand {
         let Some(loaded) = signals.drain.run_until_cancelled(loading).await.transpose()? else {
             return Ok(ExitCode::SUCCESS);
         };
-        let (listener, address) = self.port.bind()?;
+        let listener = self.port.bind()?;
+        let address = listener.address();
         let guard = AccessGuard::new(self.port.access.clone(), address)?;
         self.port.announce(address, json);
         self.serve_until_stopped(loaded, listener, guard, &signals).await
@@ -183,7 +184,7 @@ impl ServeCommand {
     async fn serve_until_stopped(
         &self,
         loaded: LoadedEngine,
-        listener: impl Listener<Addr = SocketAddr>,
+        listener: PortListener,
         guard: AccessGuard,
         signals: &ShutdownSignals,
     ) -> CommandResult {

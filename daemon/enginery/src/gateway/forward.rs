@@ -58,7 +58,7 @@ pub async fn forward(State(daemon): State<Arc<Daemon>>, uri: Uri, body: Body) ->
             .hint("GET /v1/models lists the names")
     })?;
     // Only the names of jobs become labels of a metric, since a client can make up any number of others.
-    let job_name = daemon.routes.find(&model).map(|(route, _)| route.name.clone());
+    let job_name = daemon.routes.find(&model).map(|found| found.route.name.clone());
     let request = ClientRequest { model: &model, path: uri.path(), body, arrived_at: Instant::now() };
     let response = send_with_one_retry(&daemon, &request).await.into_response();
     if let Some(job_name) = job_name {

@@ -53,6 +53,7 @@ fn is_meant_to_be_served(recorded: &JobRows) -> bool {
     if recorded.job.inputs.is_none() {
         return true;
     }
-    let can_be_served = recorded.release.as_ref().is_none_or(|(release, _)| release.report.can_be_served());
+    let can_be_served =
+        recorded.release.as_ref().is_none_or(|current| current.release.report.can_be_served());
     recorded.job.serve.is_some() && can_be_served
 }

@@ -7,6 +7,7 @@ use axum::Json;
 use axum::extract::{Path, State};
 use enginery_base::http::Rejection;
 use enginery_controller::reconcile::Daemon;
+use enginery_controller::routes::ModelRoute;
 use enginery_server::wire::{ModelCard, ModelList};
 
 pub async fn list_models(State(daemon): State<Arc<Daemon>>) -> Json<ModelList> {
@@ -36,7 +37,7 @@ pub fn served_models(daemon: &Daemon) -> Vec<ModelCard> {
 
 /// Returns `None` for a name that leads nowhere, such as that of an adapter which two jobs have.
 fn describe_model(daemon: &Daemon, name: &str) -> Option<ModelCard> {
-    let (route, adapter_index) = daemon.routes.find(name)?;
+    let ModelRoute { route, adapter_index } = daemon.routes.find(name)?;
     let report = &route.release.report;
     let mut model = ModelCard::new(name, &route.name, &report.engine, report.load, Some(&report.created_at));
     model.adapter = adapter_index.and_then(|index| report.attached.adapters.keys().nth(index).cloned());

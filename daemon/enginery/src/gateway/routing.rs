@@ -6,7 +6,7 @@ use std::time::Duration;
 use axum::http::StatusCode;
 use enginery_base::http::Rejection;
 use enginery_controller::reconcile::Daemon;
-use enginery_controller::routes::RequestGuard;
+use enginery_controller::routes::{ModelRoute, RequestGuard};
 use enginery_executor::supervisor::{Replica, ReplicaPool};
 
 use super::models::served_models;
@@ -53,7 +53,7 @@ async fn wait_for_pool(
     // While this is held, the reconciler sees that a request waits for the job.
     let mut _waiting_visit = None;
     loop {
-        let Some((route, adapter_index)) = daemon.routes.find(model) else {
+        let Some(ModelRoute { route, adapter_index }) = daemon.routes.find(model) else {
             return Err(explain_missing_model(daemon, model).await?);
         };
         // An adapter may not take over the name of a job, even while that job is not served.

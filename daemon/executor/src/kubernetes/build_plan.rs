@@ -1,17 +1,15 @@
 //! Plans a build for a pod: its request, its pod's settings, and what it needs of a node.
 
-use std::sync::Arc;
-
-use enginery_artifact::{Journal, Report, engine};
+use enginery_artifact::{Journal, engine};
 use enginery_base::error::{Error, ErrorClass, Result};
 use enginery_base::state::StateFolder;
 use enginery_base::state::claims::Claims;
 use enginery_build::{BuildConfig, BuildHistory, Builder};
 use enginery_model::Problem;
 use enginery_plan::Plan;
-use enginery_spec::{EnginePin, Hardware, Job, Origin, Runtime};
+use enginery_spec::{Hardware, Job, Origin, Runtime};
 
-use super::build_request::{BuildRequest, VERSION};
+use super::build_request::{BaselineRelease, BuildRequest, VERSION};
 use super::cluster_config::ClusterConfig;
 use super::pod_config::PodConfig;
 use super::pod_template::PodNeeds;
@@ -72,15 +70,11 @@ pub async fn plan_build(
 }
 
 /// Returns the release that `validate.eval` compares with. The gate can run only an embedded engine for that.
-fn eval_baseline(
-    job: &Job,
-    history: &BuildHistory,
-    state: &StateFolder,
-) -> Result<Option<(Arc<Report>, EnginePin)>> {
+fn eval_baseline(job: &Job, history: &BuildHistory, state: &StateFolder) -> Result<Option<BaselineRelease>> {
     match &history.release {
         Some(release) if job.cases.is_some() && release.export.is_none() => {
-            let (pin, _) = engine::read_pin(&state.engine(&release.engine))?;
-            Ok(Some((release.clone(), pin)))
+            let pin = engine::read_pin(&state.engine(&release.engine))?;
+            Ok(Some(BaselineRelease { report: release.clone(), pin }))
         }
         _ => Ok(None),
     }
@@ -178,7 +172,7 @@ fn build_pod_needs(request: &BuildRequest, plan: &Plan) -> PodNeeds {
         + plan.contents.bytes
         + plan.calibration.as_ref().map_or(0, |calibration| calibration.disk_bytes)
         + compiler_needs.map_or(0, |compiler| compiler.disk_bytes)
-        + request.baseline.as_ref().map_or(0, |(release, _)| release.bytes);
+        + request.baseline.as_ref().map_or(0, |baseline| baseline.report.bytes);
     let memory_bytes = plan.pod_memory(has_tool).build_bytes;
     PodNeeds { hardware: plan.placement.hardware, memory_bytes, disk_bytes, devices, has_tool }
 }

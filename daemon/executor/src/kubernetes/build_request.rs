@@ -16,6 +16,13 @@ pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// In the artifact store, a request's name is this and the digest of its JSON.
 pub const REQUESTS_FOLDER: &str = "orders/";
 
+/// The release that `validate.eval` compares with.
+#[derive(Serialize, Deserialize)]
+pub struct BaselineRelease {
+    pub report: Arc<Report>,
+    pub pin: EnginePin,
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct BuildRequest {
     pub version: String,
@@ -25,8 +32,7 @@ pub struct BuildRequest {
     pub pins: BTreeMap<String, HubPin>,
     /// When a rebuild was last asked for.
     pub rebuilt_at: Option<i64>,
-    /// The report and the engine of the release that `validate.eval` compares with.
-    pub baseline: Option<(Arc<Report>, EnginePin)>,
+    pub baseline: Option<BaselineRelease>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub regate: Option<Regate>,
     pub conditions: PodConditions,
@@ -42,7 +48,7 @@ impl BuildRequest {
         let Self { version, job, pins, rebuilt_at, baseline, regate, conditions, device, tool: _ } = self;
         // A published model card quotes the whole spec, so then all of that matters.
         let model_card = if job.spec.publish.is_some() { Some((&job.name, &job.spec)) } else { None };
-        let baseline = baseline.as_ref().map(|(report, pin)| (pin, report.load.kv_cache));
+        let baseline = baseline.as_ref().map(|baseline| (&baseline.pin, baseline.report.load.kv_cache));
         let key = digest::of_value(&(
             version,
             job.inputs_digest(),

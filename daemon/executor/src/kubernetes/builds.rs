@@ -54,7 +54,7 @@ impl BuildRunner for Cluster {
 
     fn folder(&self, name: &str) -> String {
         match engine::read_pin(&self.config.state.engine(name)) {
-            Ok((pin, _)) => self.cluster_config.store.engine_location(&pin),
+            Ok(pin) => self.cluster_config.store.engine_location(&pin),
             Err(_) => name.into(),
         }
     }

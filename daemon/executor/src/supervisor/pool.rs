@@ -5,6 +5,7 @@ use std::sync::{Arc, RwLock};
 
 use enginery_artifact::LaunchSettings;
 use enginery_base::error::Error;
+use std::collections::BTreeMap;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::budget::MemoryLease;
@@ -71,8 +72,8 @@ impl ReplicaPool {
         self.members().iter().all(|member| member.is_intact())
     }
 
-    /// Lists the index of each member that has ended, with the cause.
-    pub fn failed_members(&self) -> Vec<(usize, Error)> {
+    /// Returns why members have ended, by their indexes.
+    pub fn failed_members(&self) -> BTreeMap<usize, Error> {
         let members = self.members().into_iter().enumerate();
         members.filter_map(|(index, member)| Some((index, member.failure()?.clone()))).collect()
     }

@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 
 use crate::prebuilt::Prebuilt;
 use crate::problems::SpecProblems;
-use crate::target::ResolvedTarget;
+use crate::target::{CatalogEntry, ResolvedTarget};
 
 const BUILT_ELSEWHERE: &str = "built elsewhere";
 const BUILT_WITHOUT: &str = "built without this";
@@ -228,7 +228,7 @@ impl PrebuiltCheck<'_> {
         for format in target.unsupported_formats(export.artifact.scheme) {
             refuse("target.device", &format!("it {}", format.cause));
         }
-        if let Some((name, device)) = target.device {
+        if let Some(CatalogEntry { name, device }) = target.device {
             if let Some(count) = device.count
                 && needed > count
             {

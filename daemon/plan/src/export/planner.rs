@@ -153,7 +153,7 @@ fn launch_options(compilation: &Compilation, split: Split, load: Load) -> Launch
     let serve = job.spec.serve.clone().unwrap_or_default();
     let mut family = None;
     if target.runtime == Runtime::OptimumNeuron {
-        family = Some(target.device.and_then(|(_, device)| device.family).unwrap_or(NeuronFamily::Inf2));
+        family = Some(target.device.and_then(|entry| entry.device.family).unwrap_or(NeuronFamily::Inf2));
     }
     LaunchOptions {
         split,

@@ -143,7 +143,7 @@ fn choose_dtype(compilation: &Compilation) -> FloatType {
     if let Some(dtype) = job.spec.target.dtype.or(spec.weights.and_then(WeightsSetting::float)) {
         return dtype;
     }
-    let has_bfloat16 = target.device.is_none_or(|(_, device)| device.bfloat16 != Some(false));
+    let has_bfloat16 = target.device.is_none_or(|entry| entry.device.bfloat16 != Some(false));
     let is_quantized =
         compilation.quantized_storage.is_some() || spec.weights.is_some() || spec.quantizes_activations();
     let lacks_float16 = target.runtime == Runtime::Vllm && !vllm::takes_float16(&layout.description);

@@ -38,7 +38,7 @@ pub fn inspect_checkpoint(
     if text_files != parts.files {
         warnings.push("the adapter's tokenizer or chat template replaces the model's".into());
     }
-    let dataset_samples = sources.dataset.as_ref().map(|(_, samples)| samples.as_slice());
+    let dataset_samples = sources.dataset.as_ref().map(|dataset| dataset.samples.as_slice());
     let compilation = Compilation {
         job,
         target,

@@ -64,24 +64,25 @@ impl Model {
         adapters.into_iter()
     }
 
-    /// Returns the local folder and the file within the checkpoint. If `path` names a weights file itself, it is
-    /// split into the two.
-    pub fn folder_and_file(&self) -> (Option<&str>, Option<&str>) {
-        if let Some(path) = &self.path
-            && self.file.is_none()
-            && (path.ends_with(".gguf") || path.ends_with(".npz"))
-        {
-            let Some(last_slash) = path.rfind('/') else { return (Some("."), Some(path)) };
-            let (folder, file) = path.split_at(last_slash + 1);
-            return (Some(folder), Some(file));
-        }
-        (self.path.as_deref(), self.file.as_deref())
+    /// Returns the local folder that `path` names, or that holds the weights file which it names.
+    pub fn folder(&self) -> Option<&str> {
+        let path = self.path.as_deref()?;
+        let Some(file) = self.file_in_path() else { return Some(path) };
+        if file == path { Some(".") } else { path.strip_suffix(file) }
     }
 
     /// Returns the file within the checkpoint that `file` or `path` names.
     pub fn named_file(&self) -> Option<&str> {
-        let (_, file) = self.folder_and_file();
-        file
+        self.file.as_deref().or(self.file_in_path())
+    }
+
+    /// Returns the last part of `path`, if that is a weights file and not a folder.
+    fn file_in_path(&self) -> Option<&str> {
+        let path = self.path.as_deref()?;
+        if self.file.is_some() || !(path.ends_with(".gguf") || path.ends_with(".npz")) {
+            return None;
+        }
+        path.rsplit('/').next()
     }
 
     /// Whether the model is a GGUF that is served as it is.

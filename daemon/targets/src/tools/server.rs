@@ -65,8 +65,10 @@ impl VendorServer {
     /// The command comes from the recipe's settings, never from a file of the engine.
     pub async fn start(
         tool: &VendorTool,
-        (export, engine_folder): (&ExportRecipe, &Path),
-        (hardware, leases_folder): (Hardware, &Path),
+        export: &ExportRecipe,
+        engine_folder: &Path,
+        hardware: Hardware,
+        leases_folder: &Path,
         nodes: Option<NodeGroup>,
         log_path: Option<&Path>,
     ) -> Result<Self> {

@@ -22,7 +22,8 @@ impl CalibrationCost {
     /// `engines` is how many engines the build may try. If that is more than one, each is also gated.
     pub fn estimate(
         model: &Summary,
-        (method, corrects_drift): (Method, bool),
+        method: Method,
+        corrects_drift: bool,
         tokens: usize,
         measures_sensitivity: bool,
         engines: usize,

@@ -74,7 +74,7 @@ pub fn files(
             for (field, part) in [("k_scale", Part::Key), ("v_scale", Part::Value)] {
                 let name = format!("model.layers.{layer}.self_attn.{field}");
                 let scale = move |source: &ExportWeights| source.cache_scale(layer, &[part]);
-                tensors.push(ExportTensor::filled(name, (FloatType::Float32, vec![1]), scale));
+                tensors.push(ExportTensor::filled(name, FloatType::Float32, vec![1], scale));
             }
         }
     }

@@ -57,7 +57,8 @@ impl QuantizedModule {
     ) -> ExportTensor {
         ExportTensor::packed(
             self.field(field),
-            (Dtype::I32, shape.into()),
+            Dtype::I32,
+            shape.into(),
             vec![self.matrix.clone()],
             move |codes| words_to_bytes(pack(codes)),
         )
@@ -70,7 +71,7 @@ impl QuantizedModule {
         shape: Vec<usize>,
         take: impl Fn(Codes) -> Vec<f32> + Sync + 'static,
     ) -> ExportTensor {
-        ExportTensor::scales(self.field(field), (float, shape), vec![self.matrix.clone()], move |_, codes| {
+        ExportTensor::scales(self.field(field), float, shape, vec![self.matrix.clone()], move |_, codes| {
             take(codes)
         })
     }
@@ -86,7 +87,8 @@ impl QuantizedModule {
         let mut tensors = vec![
             ExportTensor::packed(
                 self.field("weight"),
-                (dtype, vec![self.rows(), self.columns()]),
+                dtype,
+                vec![self.rows(), self.columns()],
                 vec![self.matrix.clone()],
                 pack,
             ),
@@ -98,7 +100,8 @@ impl QuantizedModule {
             let role = self.matrix[0].role;
             tensors.push(ExportTensor::filled(
                 self.field("input_scale"),
-                (FloatType::Float32, vec![1]),
+                FloatType::Float32,
+                vec![1],
                 move |source| source.input_scale(role),
             ));
         }
@@ -114,7 +117,7 @@ impl QuantizedModule {
                 pack_words(&codes.codes, bits)
             }),
             self.scale_tensor("weight_scale", dtype, vec![self.rows(), self.groups()], |codes| codes.scales),
-            ExportTensor::constant(self.field("weight_shape"), (Dtype::I64, vec![2]), shape_bytes),
+            ExportTensor::constant(self.field("weight_shape"), Dtype::I64, vec![2], shape_bytes),
         ];
         if !self.plain.symmetric {
             // The zero points are packed down the columns.
@@ -169,7 +172,7 @@ impl QuantizedModule {
             self.word_tensor("qweight", [input_words, self.rows()], pack_codes),
             self.word_tensor("qzeros", [self.groups(), self.words_for(self.rows())], pack_zero_points),
             self.transposed_scales(),
-            ExportTensor::constant(self.field("g_idx"), (Dtype::I32, vec![columns]), group_indices),
+            ExportTensor::constant(self.field("g_idx"), Dtype::I32, vec![columns], group_indices),
         ]
     }
 }

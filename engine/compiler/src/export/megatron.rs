@@ -9,7 +9,7 @@ use super::file::ExportFile;
 use super::pickle::PickleWriter;
 use super::scheme::FloatType;
 use super::tensor::{ExportTensor, Shares, rows};
-use crate::shard::{Rank, Split, TensorShard};
+use crate::shard::{PlacedLayer, Rank, Split, TensorShard};
 
 const FAMILIES: [&str; 7] = ["llama", "mistral", "mixtral", "qwen2", "qwen3", "chatglm", "glm"];
 
@@ -184,8 +184,8 @@ impl RankTensors<'_> {
         let mut chunks = Vec::new();
         for layers in split.virtual_stages(self.model.layers.len(), self.rank.stage) {
             let mut tensors = Vec::new();
-            for (index, layer) in layers {
-                tensors.extend(self.layer(&format!("decoder.layers.{index}"), layer));
+            for PlacedLayer { place, layer } in layers {
+                tensors.extend(self.layer(&format!("decoder.layers.{place}"), layer));
             }
             chunks.push(tensors);
         }

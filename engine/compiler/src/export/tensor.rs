@@ -89,7 +89,8 @@ impl ExportTensor {
     /// Holds what `pack` makes of each quantized matrix, one after another.
     pub fn packed(
         name: String,
-        (dtype, shape): (Dtype, Vec<usize>),
+        dtype: Dtype,
+        shape: Vec<usize>,
         matrices: Vec<Shares>,
         pack: impl Fn(Codes) -> Vec<u8> + Sync + 'static,
     ) -> Self {
@@ -102,7 +103,8 @@ impl ExportTensor {
     /// Holds the scales that `take` picks from each quantized matrix, one after another.
     pub fn scales(
         name: String,
-        (float, shape): (FloatType, Vec<usize>),
+        float: FloatType,
+        shape: Vec<usize>,
         matrices: Vec<Shares>,
         take: impl Fn(&ExportWeights, Codes) -> Vec<f32> + Sync + 'static,
     ) -> Self {
@@ -118,7 +120,8 @@ impl ExportTensor {
     /// Holds one value everywhere.
     pub fn filled(
         name: String,
-        (float, shape): (FloatType, Vec<usize>),
+        float: FloatType,
+        shape: Vec<usize>,
         value: impl Fn(&ExportWeights) -> f32 + Sync + 'static,
     ) -> Self {
         let label = name.clone();
@@ -131,7 +134,8 @@ impl ExportTensor {
 
     pub fn constant(
         name: String,
-        (dtype, shape): (Dtype, Vec<usize>),
+        dtype: Dtype,
+        shape: Vec<usize>,
         bytes: impl Fn() -> Vec<u8> + Sync + 'static,
     ) -> Self {
         Self { name, dtype, shape, fill: Box::new(move |_, sink| sink(&bytes())) }

@@ -193,14 +193,15 @@ impl RankTensors<'_> {
                 let scale = move |source: &ExportWeights| {
                     if per_token { 1.0 } else { source.input_scale(Role::Weight { layer, part }).recip() }
                 };
-                tensors.push(ExportTensor::filled(format!("{prefix}.{name}"), (F32, vec![1]), scale));
+                tensors.push(ExportTensor::filled(format!("{prefix}.{name}"), F32, vec![1], scale));
             }
         }
         if scheme.kv_cache.is_some() {
             let scale = move |source: &ExportWeights| source.cache_scale(layer, &[Part::Key, Part::Value]);
             tensors.push(ExportTensor::filled(
                 format!("{prefix}.attention.kv_cache_scaling_factor"),
-                (F32, vec![1]),
+                F32,
+                vec![1],
                 scale,
             ));
         }
@@ -249,7 +250,7 @@ impl Module<'_> {
     }
 
     fn weight(&self, dtype: Dtype, shape: Vec<usize>, pack: fn(Codes) -> Vec<u8>) -> ExportTensor {
-        ExportTensor::packed(self.field("weight"), (dtype, shape), self.matrices.clone(), pack)
+        ExportTensor::packed(self.field("weight"), dtype, shape, self.matrices.clone(), pack)
     }
 
     fn scales(
@@ -259,11 +260,11 @@ impl Module<'_> {
         shape: Vec<usize>,
         take: impl Fn(&ExportWeights, Codes) -> Vec<f32> + Sync + 'static,
     ) -> ExportTensor {
-        ExportTensor::scales(self.field(field), (float, shape), self.matrices.clone(), take)
+        ExportTensor::scales(self.field(field), float, shape, self.matrices.clone(), take)
     }
 
     fn ones(&self, field: &str, float: FloatType, shape: Vec<usize>) -> ExportTensor {
-        ExportTensor::filled(self.field(field), (float, shape), |_| 1.0)
+        ExportTensor::filled(self.field(field), float, shape, |_| 1.0)
     }
 
     fn floats(&self, float: FloatType) -> Vec<ExportTensor> {
@@ -279,7 +280,7 @@ impl Module<'_> {
         vec![
             self.weight(Dtype::F8_E4M3, self.stacked(&self.shape), |codes| codes.codes),
             self.scales("weights_scaling_factor", F32, self.stacked(&[1]), |_, codes| vec![codes.scales[0]]),
-            ExportTensor::filled(self.field("activation_scaling_factor"), (F32, vec![1]), input_scale),
+            ExportTensor::filled(self.field("activation_scaling_factor"), F32, vec![1], input_scale),
         ]
     }
 

@@ -5,5 +5,5 @@ mod split;
 mod tests;
 mod validate;
 
-pub use self::split::{Axis, Rank, Split, TensorShard};
+pub use self::split::{Axis, PlacedLayer, Rank, Split, TensorShard};
 pub use self::validate::{ShardAlignment, SplitError};

@@ -41,6 +41,15 @@ pub struct Rank {
     pub expert: usize,
 }
 
+/// A layer of a virtual stage.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct PlacedLayer {
+    /// Its index within the virtual stage, where no-op layers count too.
+    pub place: usize,
+    /// Its index in the model.
+    pub layer: usize,
+}
+
 /// A rank's *share* of a role: a range of the rows and of the columns of that tensor. A vector's values count as its
 /// rows. Rows past the tensor's end are padding.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -125,8 +134,8 @@ impl Split {
             .collect()
     }
 
-    /// The layers of each of a stage's virtual stages, as pairs of the index within it and the index in the model.
-    pub fn virtual_stages(&self, layers: usize, stage: usize) -> Vec<Vec<(usize, usize)>> {
+    /// The layers of each of a stage's virtual stages.
+    pub fn virtual_stages(&self, layers: usize, stage: usize) -> Vec<Vec<PlacedLayer>> {
         let sizes = self.stage_sizes(layers);
         let size = sizes[stage] / self.virtual_pipeline;
         let run = |index: usize| {
@@ -136,13 +145,15 @@ impl Split {
             };
             let places = (first..first + size).filter(|place| !self.noop_layers.contains(place));
             let noops_before = |place: usize| self.noop_layers.iter().filter(|noop| **noop < place).count();
-            places.map(|place| (place - first, place - noops_before(place))).collect()
+            places
+                .map(|place| PlacedLayer { place: place - first, layer: place - noops_before(place) })
+                .collect()
         };
         (0..self.virtual_pipeline).map(run).collect()
     }
 
     pub fn layers(&self, layers: usize, stage: usize) -> impl Iterator<Item = usize> {
-        self.virtual_stages(layers, stage).into_iter().flatten().map(|(_, layer)| layer)
+        self.virtual_stages(layers, stage).into_iter().flatten().map(|placed| placed.layer)
     }
 
     pub fn experts(&self, model: &Description, rank: Rank) -> Range<usize> {

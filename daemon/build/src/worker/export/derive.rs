@@ -5,6 +5,7 @@ use std::fs;
 use std::path::Path;
 
 use enginery_artifact::engine::{self, Manifest};
+use enginery_artifact::export::commands::ToolOutput;
 use enginery_artifact::export::{ExportRecipe, commands};
 use enginery_artifact::{EngineKind, Recipe};
 use enginery_base::engine_files::{self, is_engine_file_name};
@@ -95,8 +96,8 @@ pub fn run_tool(
 /// Hard-links an engine's files into `destination`, but not those that a tool made. It copies where links fail.
 fn link_base_files(engine: &Path, manifest: &Manifest, destination: &Path) -> Result<FileDigests> {
     let mut digests = manifest.files.clone();
-    if let Some((tool_output, _)) = manifest.recipe.export.as_ref().and_then(ExportRecipe::tool_output) {
-        digests.retain(|name, _| !Path::new(name).starts_with(tool_output));
+    if let Some(tool_output) = manifest.recipe.export.as_ref().and_then(ExportRecipe::tool_output) {
+        digests.retain(|name, _| !Path::new(name).starts_with(tool_output.folder));
     }
     for name in digests.keys() {
         let original = engine.join(name);
@@ -112,11 +113,12 @@ fn link_base_files(engine: &Path, manifest: &Manifest, destination: &Path) -> Re
 
 /// Checks that the tool has written what it should, and returns the digests of its files.
 fn digest_tool_output(tool_name: &str, export: &ExportRecipe, folder: &Path) -> Result<FileDigests> {
-    let (output, required_names) = export.tool_output().expect("a runtime with a tool has an output folder");
+    let ToolOutput { folder: output, required_files } =
+        export.tool_output().expect("a runtime with a tool has an output folder");
     let bad_output = |what: String| {
         Error::stall(format!("{tool_name} ended well, but {what}"), "see its output in the job's log")
     };
-    if let Some(name) = required_names.iter().find(|name| !folder.join(output).join(name).is_file()) {
+    if let Some(name) = required_files.iter().find(|name| !folder.join(output).join(name).is_file()) {
         return Err(bad_output(format!("wrote no {name}")));
     }
     let mut digests = FileDigests::new();

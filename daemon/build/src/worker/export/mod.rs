@@ -65,9 +65,9 @@ pub fn build(
             observer.step("launch");
             let folder = state.engine(&engine_name);
             let leases = state.device_leases();
-            let devices = (request.placement.hardware, &*leases);
-            let start =
-                VendorServer::start(tool, (&export_request.export, &folder), devices, None, Some(&log_file));
+            let hardware = request.placement.hardware;
+            let export = &export_request.export;
+            let start = VendorServer::start(tool, export, &folder, hardware, &leases, None, Some(&log_file));
             client = Some(VendorClient::start(start, &log_file)?);
         }
     }

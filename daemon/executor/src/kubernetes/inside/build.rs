@@ -82,10 +82,10 @@ async fn build_engine(
         regate: request.regate.clone(),
         ..BuildHistory::default()
     };
-    if let Some((release, pin)) = &request.baseline {
+    if let Some(baseline) = &request.baseline {
         journal.begin_step("fetch");
-        stored::fetch(store, pin, &release.engine, &config.state, journal).await?;
-        history.release = Some(release.clone());
+        stored::fetch(store, &baseline.pin, &baseline.report.engine, &config.state, journal).await?;
+        history.release = Some(baseline.report.clone());
     }
     require_planned_files(&request.job, config).await?;
     let builder = Builder::new(config.clone(), 1);
