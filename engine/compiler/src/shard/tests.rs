@@ -1,129 +1,214 @@
-//! Random valid splits of random models must cover every weight the right number of times.
+//! Every valid split of a model must cover each weight the right number of times.
 
 use std::collections::HashMap;
 
 use enginery_model::{Description, Part, Role};
-use rand::rngs::StdRng;
-use rand::seq::IndexedRandom;
-use rand::{Rng, SeedableRng};
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::strategy::ValueTree;
+use proptest::test_runner::{RngSeed, TestRunner};
 use serde_json::json;
 
 use super::*;
 
-fn model(random: &mut StdRng) -> Description {
-    let mut pick = |all: &[usize]| *all.choose(random).unwrap();
-    let (kv_heads, sharers, experts) = (pick(&[1, 2, 3, 4]), pick(&[1, 2, 4]), pick(&[0, 4, 6]));
-    let config = json!({
-        "model_type": if experts > 0 { "mixtral" } else { "llama" }, "attention_bias": pick(&[0, 1]) == 1,
-        "vocab_size": pick(&[7, 12]), "hidden_size": pick(&[6, 8]), "intermediate_size": pick(&[8, 12]),
-        "num_hidden_layers": pick(&[1, 4, 5, 6, 8]), "num_attention_heads": kv_heads * sharers,
-        "num_key_value_heads": kv_heads, "head_dim": 2, "tie_word_embeddings": pick(&[0, 1]) == 1,
-        "num_local_experts": experts, "num_experts_per_tok": 2,
-    });
-    Description::from_config(config.as_object().unwrap().clone()).unwrap()
+const HEAD_SIZE: usize = 2;
+const CASES: u32 = 1500;
+
+#[derive(Debug, Clone)]
+struct Case {
+    model: Description,
+    split: Split,
+    alignment: ShardAlignment,
 }
 
-fn split(random: &mut StdRng, model: &Description) -> Split {
-    let pipeline = random.random_range(1..=4);
-    let list = |random: &mut StdRng, count, max| -> Vec<usize> {
-        let is_given = random.random_bool(0.3);
-        (0..count).filter(|_| is_given).map(|_| random.random_range(0..=max)).collect()
-    };
-    Split {
-        tensor: random.random_range(1..=4),
-        pipeline,
-        expert: random.random_range(1..=2),
-        virtual_pipeline: random.random_range(1..=2),
-        layers_per_stage: list(random, pipeline, 4),
-        noop_layers: list(random, 2, 8),
-        experts_apart: random.random(),
-        embedding: *[None, Some(Axis::Vocabulary), Some(Axis::Hidden)].choose(random).unwrap(),
-        shares_head: model.tied_head && random.random(),
-        vocabulary_multiple: random.random_range(1..=3),
+/// One weight of a model.
+#[derive(Debug, PartialEq, Eq, Hash)]
+struct Cell {
+    role: Role,
+    row: usize,
+    column: usize,
+}
+
+prop_compose! {
+    fn models()(
+        kv_heads in 1..=4usize,
+        queries_per_kv_head in select(vec![1, 2, 4]),
+        experts in select(vec![0, 4, 6]),
+        vocabulary in select(vec![7, 12]),
+        hidden in select(vec![6, 8]),
+        width in select(vec![8, 12]),
+        layers in select(vec![1, 4, 5, 6, 8]),
+        has_biases in any::<bool>(),
+        is_tied in any::<bool>(),
+    ) -> Description {
+        let config = json!({
+            "model_type": if experts > 0 { "mixtral" } else { "llama" },
+            "vocab_size": vocabulary,
+            "hidden_size": hidden,
+            "intermediate_size": width,
+            "num_hidden_layers": layers,
+            "num_attention_heads": kv_heads * queries_per_kv_head,
+            "num_key_value_heads": kv_heads,
+            "head_dim": HEAD_SIZE,
+            "attention_bias": has_biases,
+            "tie_word_embeddings": is_tied,
+            "num_local_experts": experts,
+            "num_experts_per_tok": 2,
+        });
+        Description::from_config(config.as_object().unwrap().clone()).unwrap()
     }
 }
 
-fn valid_splits() -> impl Iterator<Item = (Description, Split, ShardAlignment)> {
-    let mut random = StdRng::seed_from_u64(7);
-    let all = std::iter::repeat_with(move || {
-        let (model, units) =
-            (model(&mut random), ShardAlignment { rows: 1, columns: random.random_range(1..=2) });
-        let split = split(&mut random, &model);
-        (model, split, units)
-    });
-    all.filter(|(model, split, units)| split.validate(model, *units).is_empty()).take(1500)
+/// A list that is mostly left empty, because few random ones are valid.
+fn optional_list(length: usize, max: usize) -> impl Strategy<Value = Vec<usize>> {
+    prop_oneof![7 => Just(Vec::new()), 3 => prop::collection::vec(0..=max, length)]
 }
 
-#[test]
-fn the_ranks_shares_join_to_the_whole_model() {
-    let mut kinds = [0; 5];
-    for (model, split, units) in valid_splits() {
-        let mut copies_by_cell = HashMap::<(Role, usize, usize), usize>::new();
-        for TensorShard { role, rows, columns } in split.ranks().flat_map(|rank| split.shares(&model, rank)) {
-            if !role.is_vector() && role.layer().is_some() {
-                assert!(columns.start % units.columns == 0 && columns.end % units.columns == 0, "{split:?}");
-            }
-            for cell in rows.flat_map(|row| columns.clone().map(move |column| (role, row, column))) {
-                *copies_by_cell.entry(cell).or_default() += 1;
-            }
+prop_compose! {
+    fn splits()(pipeline in 1..=4usize)(
+        tensor in 1..=4usize,
+        pipeline in Just(pipeline),
+        expert in 1..=2usize,
+        virtual_pipeline in 1..=2usize,
+        layers_per_stage in optional_list(pipeline, 4),
+        noop_layers in optional_list(2, 8),
+        experts_apart in any::<bool>(),
+        embedding in select(vec![None, Some(Axis::Vocabulary), Some(Axis::Hidden)]),
+        shares_head in any::<bool>(),
+        vocabulary_multiple in 1..=3usize,
+    ) -> Split {
+        Split {
+            tensor, pipeline, expert, virtual_pipeline, layers_per_stage, noop_layers, experts_apart, embedding,
+            shares_head, vocabulary_multiple,
         }
-        let copies = split.world_size() / split.pipeline / split.tensor;
-        for role in model.roles().chain((model.tied_head && split.has_own_head()).then_some(Role::Head)) {
-            let TensorShard { mut rows, columns, .. } = TensorShard::whole(&model, role);
-            let expected = match (role, role.part()) {
-                (Role::Expert { .. }, _) => 1,
-                (Role::Head, _) => copies,
-                (Role::Embedding, _) if split.embedding.is_some() => copies,
-                (_, Some(Part::Key | Part::Value)) => {
-                    copies * split.kv_heads(&model) / model.attention().kv_heads
-                }
-                (Role::Bias { part: Part::Output, .. }, _) => copies * split.tensor,
-                (_, Some(Part::Query | Part::Output | Part::Gate | Part::Up | Part::Down)) => copies,
-                _ => copies * split.tensor,
-            };
-            if role == Role::Head || (role == Role::Embedding && split.embedding == Some(Axis::Vocabulary)) {
-                rows.end = rows.end.next_multiple_of(split.tensor * split.vocabulary_multiple);
-            }
-            for cell in rows.flat_map(|row| columns.clone().map(move |column| (role, row, column))) {
-                assert_eq!(copies_by_cell.remove(&cell), Some(expected), "{cell:?} of {split:?}");
-            }
-        }
-        assert!(copies_by_cell.is_empty(), "{split:?}");
-        let has = [
-            split.virtual_pipeline > 1,
-            !split.noop_layers.is_empty(),
-            split.layers_per_stage.len() > 1,
-            split.expert > 1,
-            split.tensor > model.attention().kv_heads,
-        ];
-        kinds.iter_mut().zip(has).for_each(|(count, has)| *count += usize::from(has));
     }
-    assert!(kinds.iter().all(|count| *count >= 5), "{kinds:?}");
 }
 
-#[test]
-fn each_query_head_has_its_own_kv_head_on_its_rank_and_layers_stay_in_order() {
-    for (model, split, _) in valid_splits() {
+fn valid_cases() -> impl Strategy<Value = Case> {
+    let cases = (models(), splits(), 1..=2usize).prop_map(|(model, mut split, columns)| {
+        split.shares_head &= model.tied_head;
+        Case { model, split, alignment: ShardAlignment { rows: 1, columns } }
+    });
+    cases
+        .prop_filter("the split is valid", |case| case.split.validate(&case.model, case.alignment).is_empty())
+}
+
+fn config() -> ProptestConfig {
+    ProptestConfig {
+        cases: CASES,
+        max_local_rejects: 1000 * CASES,
+        rng_seed: RngSeed::Fixed(7),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    }
+}
+
+fn cells(shard: &TensorShard) -> impl Iterator<Item = Cell> {
+    let role = shard.role;
+    shard
+        .rows
+        .clone()
+        .flat_map(move |row| shard.columns.clone().map(move |column| Cell { role, row, column }))
+}
+
+/// How many ranks must hold each weight of the role.
+fn expected_copies(model: &Description, split: &Split, role: Role) -> usize {
+    let expert_groups = split.world_size() / split.pipeline / split.tensor;
+    match (role, role.part()) {
+        (Role::Expert { .. }, _) => 1,
+        (Role::Head, _) => expert_groups,
+        (Role::Embedding, _) if split.embedding.is_some() => expert_groups,
+        (_, Some(Part::Key | Part::Value)) => {
+            expert_groups * split.kv_heads(model) / model.attention().kv_heads
+        }
+        (Role::Bias { part: Part::Output, .. }, _) => expert_groups * split.tensor,
+        (_, Some(Part::Query | Part::Output | Part::Gate | Part::Up | Part::Down)) => expert_groups,
+        _ => expert_groups * split.tensor,
+    }
+}
+
+/// The whole tensor, with the rows that pad a split vocabulary.
+fn padded_tensor(model: &Description, split: &Split, role: Role) -> TensorShard {
+    let mut whole = TensorShard::whole(model, role);
+    if role == Role::Head || (role == Role::Embedding && split.embedding == Some(Axis::Vocabulary)) {
+        whole.rows.end = whole.rows.end.next_multiple_of(split.tensor * split.vocabulary_multiple);
+    }
+    whole
+}
+
+proptest! {
+    #![proptest_config(config())]
+
+    #[test]
+    fn the_ranks_shares_join_to_the_whole_model(Case { model, split, alignment } in valid_cases()) {
+        let mut copies = HashMap::<Cell, usize>::new();
+        for share in split.ranks().flat_map(|rank| split.shares(&model, rank)) {
+            if !share.role.is_vector() && share.role.layer().is_some() {
+                prop_assert_eq!(share.columns.start % alignment.columns, 0);
+                prop_assert_eq!(share.columns.end % alignment.columns, 0);
+            }
+            for cell in cells(&share) {
+                *copies.entry(cell).or_default() += 1;
+            }
+        }
+        let mut roles: Vec<Role> = model.roles().collect();
+        if model.tied_head && split.has_own_head() {
+            roles.push(Role::Head);
+        }
+        for role in roles {
+            let expected = expected_copies(&model, &split, role);
+            for cell in cells(&padded_tensor(&model, &split, role)) {
+                prop_assert_eq!(copies.remove(&cell), Some(expected), "{:?}", cell);
+            }
+        }
+        prop_assert!(copies.is_empty());
+    }
+
+    #[test]
+    fn each_query_head_has_its_kv_head_on_its_rank(Case { model, split, .. } in valid_cases()) {
+        let queries_per_kv_head = model.attention().heads / model.attention().kv_heads;
         for rank in split.ranks() {
             let share = |part| split.share(&model, Role::Weight { layer: 0, part }, rank);
-            for head in share(Part::Query).rows.step_by(2).map(|row| row / 2) {
-                let row = 2 * (head / (model.attention().heads / model.attention().kv_heads));
-                assert!(share(Part::Key).rows.contains(&row), "{split:?}");
+            for query_row in share(Part::Query).rows.step_by(HEAD_SIZE) {
+                let kv_head = query_row / HEAD_SIZE / queries_per_kv_head;
+                prop_assert!(share(Part::Key).rows.contains(&(kv_head * HEAD_SIZE)));
             }
-            assert_eq!(share(Part::Output).columns, share(Part::Query).rows);
+            prop_assert_eq!(share(Part::Output).columns, share(Part::Query).rows);
         }
-        let stages =
-            (0..split.virtual_pipeline).flat_map(|run| (0..split.pipeline).map(move |stage| (run, stage)));
-        let layers =
-            stages.flat_map(|(run, stage)| split.virtual_stages(model.layers.len(), stage).swap_remove(run));
-        assert!(layers.map(|(_, layer)| layer).eq(0..model.layers.len()), "{split:?}");
     }
+
+    #[test]
+    fn layers_stay_in_order(Case { model, split, .. } in valid_cases()) {
+        let mut layers = Vec::new();
+        for round in 0..split.virtual_pipeline {
+            for stage in 0..split.pipeline {
+                let virtual_stages = split.virtual_stages(model.layers.len(), stage);
+                layers.extend(virtual_stages[round].iter().map(|placed| placed.layer));
+            }
+        }
+        prop_assert_eq!(layers, Vec::from_iter(0..model.layers.len()));
+    }
+}
+
+/// The properties would also hold if only simple splits passed the filter.
+#[test]
+fn the_valid_cases_include_each_kind_of_split() {
+    let mut runner = TestRunner::new(config());
+    let strategy = valid_cases();
+    let cases: Vec<Case> = (0..CASES).map(|_| strategy.new_tree(&mut runner).unwrap().current()).collect();
+    let count = |is_of_kind: fn(&Case) -> bool| cases.iter().filter(|case| is_of_kind(case)).count();
+    assert!(count(|case| case.split.virtual_pipeline > 1) >= 5);
+    assert!(count(|case| !case.split.noop_layers.is_empty()) >= 5);
+    assert!(count(|case| case.split.layers_per_stage.len() > 1) >= 5);
+    assert!(count(|case| case.split.expert > 1) >= 5);
+    assert!(count(|case| case.split.tensor > case.model.attention().kv_heads) >= 5);
 }
 
 #[test]
 fn virtual_stages_interleave_and_no_op_layers_leave_gaps() {
+    let placed = |place, layer| PlacedLayer { place, layer };
     let split = Split { pipeline: 2, virtual_pipeline: 2, noop_layers: vec![1, 6], ..Split::default() };
-    assert_eq!(split.virtual_stages(6, 0), [vec![(0, 0)], vec![(0, 3), (1, 4)]]);
-    assert_eq!(split.virtual_stages(6, 1), [vec![(0, 1), (1, 2)], vec![(1, 5)]]);
+    assert_eq!(split.virtual_stages(6, 0), [vec![placed(0, 0)], vec![placed(0, 3), placed(1, 4)]]);
+    assert_eq!(split.virtual_stages(6, 1), [vec![placed(0, 1), placed(1, 2)], vec![placed(1, 5)]]);
     assert_eq!(Split { pipeline: 4, ..Split::default() }.stage_sizes(30), [8, 8, 7, 7]);
 }
