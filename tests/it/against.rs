@@ -131,7 +131,7 @@ fn environments_are_compared_as_their_daemon_sees_them() {
     let daemon = repo.daemon(&["--select", "env=prod"]);
     daemon.ready("tiny");
     let plan = |more: &[&str]| home.run(&[&["plan", "work", "--against"], more].concat());
-    assert_has(plan(&[&daemon.url]).ok(), &["0 of 1 jobs"]);
+    assert_has(plan(&[&daemon.url]).ok(), &["0 of 1 job"]);
     plan(&["main"]).fails(1, &["duplicate", "--select"]);
     plan(&["main", "--select", "env=prd"]).fails(1, &["no spec on either side"]);
 
@@ -142,7 +142,7 @@ fn environments_are_compared_as_their_daemon_sees_them() {
         repo.spec("_base.yaml", &format!("name: tiny\n{edit}"));
         assert_has(
             plan(&["main", "--select", "env=prod"]).fails(1, &[cause]).out,
-            &["tiny  fail", "1 of 1 jobs"],
+            &["tiny  fail", "1 of 1 job"],
         );
     }
 }

@@ -79,7 +79,7 @@ fn a_higher_loss_is_a_regression() {
     let daemon = home.daemon();
     daemon.ready("tiny");
     parrot::saying("JO~").save(home.path("model"));
-    daemon.wait("tiny").fails(1, &["eval: the loss on 1 cases", "worse: greeting"]);
+    daemon.wait("tiny").fails(1, &["eval: the loss on 1 case is", "worse: greeting"]);
 }
 
 #[test]

@@ -78,7 +78,7 @@ fn a_rollback_holds_against_edits_upstream_and_a_restart_until_resume() {
 }
 
 #[test]
-fn a_new_recipe_builds_as_usual_while_the_engine_that_was_left_stays_barred() {
+fn a_new_recipe_builds_as_usual_while_the_engine_that_was_left_stays_blocked() {
     let home = Home::with_parrot("");
     let daemon = home.daemon();
     let [first, second] = ["", "quantization: float16"].map(|more| release(&home, &daemon, more));
@@ -88,7 +88,7 @@ fn a_new_recipe_builds_as_usual_while_the_engine_that_was_left_stays_barred() {
     daemon.wait("tiny").fails(1, &[text(&second)]);
     assert_eq!(serving(&daemon), third);
 
-    // The previous engine is the last that is not barred; a barred one must be named.
+    // The previous engine is the last that is not blocked; a blocked one must be named.
     daemon.cli(&["rollback", "tiny"]).ok();
     assert_eq!(serving(&daemon), first);
     daemon.cli(&["rollback", "tiny", text(&first)]).fails(1, &["is the release already"]);
@@ -97,7 +97,7 @@ fn a_new_recipe_builds_as_usual_while_the_engine_that_was_left_stays_barred() {
     assert_eq!((daemon.ready("tiny")["release"].take(), serving(&daemon)), (second.clone(), second));
     assert_has(
         daemon.cli(&["history", "tiny"]).ok(),
-        &["current", "rollback, barred", text(&third), "passed"],
+        &["current", "rollback, blocked", text(&third), "passed"],
     );
 }
 

@@ -4,6 +4,7 @@ use bytesize::ByteSize;
 use enginery_artifact::{Placement, QuantizationReport, Report, TypeUsage};
 use enginery_base::terminal::{approximate_duration, field_table, table};
 use enginery_gate::Ran;
+use enginery_model::counted;
 use enginery_plan::{Download, HostMemory, Plan, PlannedKind};
 use enginery_runtime::Tuning;
 
@@ -80,8 +81,10 @@ pub fn report(report: &Report) -> String {
         (
             "load",
             format!(
-                "{} sequences of {} tokens, {} KV cache",
-                load.batch_size, load.sequence_length, load.kv_cache
+                "{} of {} tokens, {} KV cache",
+                counted(load.batch_size, "sequence"),
+                load.sequence_length,
+                load.kv_cache
             ),
         ),
         ("replicas", replicas),
@@ -143,8 +146,8 @@ fn describe_ranks(plan: &Plan) -> String {
             text += &format!(" to {}", last.rank);
         }
         text += &format!(
-            ": {} layers, {} of weights, {} of KV cache, {} of buffers",
-            first.layers,
+            ": {}, {} of weights, {} of KV cache, {} of buffers",
+            counted(first.layers, "layer"),
             ByteSize(first.memory.weights_bytes),
             ByteSize(first.memory.kv_cache_bytes),
             ByteSize(first.memory.buffers_bytes)
@@ -221,7 +224,7 @@ fn describe_tuning(tuning: &Tuning) -> String {
 fn types_table(quantization: &QuantizationReport) -> String {
     let mut rows = Vec::new();
     for TypeUsage { format, tensors: count, bytes } in quantization.usage_by_type() {
-        rows.push([format.to_string(), format!("{count} tensors"), ByteSize(bytes).to_string()]);
+        rows.push([format.to_string(), counted(count, "tensor"), ByteSize(bytes).to_string()]);
     }
     table(&rows)
 }

@@ -2,7 +2,7 @@
 
 use enginery_artifact::ToolVersions;
 use enginery_compiler::export::{FloatType, Scheme};
-use enginery_model::{Problem, nearest};
+use enginery_model::{Problem, counted, nearest};
 use enginery_reference::NumberType;
 use enginery_spec::quantization::parse_size;
 use enginery_spec::{Hardware, Job, Runtime, VersionRequirement, excerpt};
@@ -127,15 +127,15 @@ impl<'a> ResolvedTarget<'a> {
         if available >= needed {
             return None;
         }
-        let plural = if needed == 1 { "" } else { "s" };
-        let cause = format!("calls for {needed} {hardware} device{plural}, but this host has {available}");
+        let devices = counted(needed, &format!("{hardware} device"));
+        let cause = format!("calls for {devices}, but this host has {available}");
         if available == 0 {
             Some(job.key_problem("target.hardware", &cause, no_device_hint))
         } else {
             Some(job.key_problem(
                 "parallelism",
                 &cause,
-                &format!("split it over at most {available} devices"),
+                &format!("split it over at most {}", counted(available, "device")),
             ))
         }
     }

@@ -33,6 +33,7 @@ mod summary;
 mod tensor;
 pub mod text;
 mod weights;
+mod wording;
 
 pub use adapter::SOFT_PROMPT_KEY;
 pub use changes::ModelChanges;
@@ -55,3 +56,4 @@ pub use rope::{Rope, RopePairing, RopeScaling};
 pub use summary::{SHIFTABLE_ARCHITECTURES, Summary};
 pub use tensor::{BLOCK, Storage};
 pub use weights::Weights;
+pub use wording::counted;

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::config::{MAX_COUNT, MAX_POSITIONS, MAX_WIDTH};
 use crate::files::CONFIG;
 use crate::header::gguf::GgufMetadata;
+use crate::wording::counted;
 use crate::{Description, Embedding, Files, Problem, SOFT_PROMPT_KEY};
 
 /// The limit for a GGUF's head size, and for its numbers of heads and experts.
@@ -196,8 +197,13 @@ impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             f,
-            "{}, {} layers of width {}, {} heads ({} KV), vocabulary {}",
-            self.family, self.layers, self.hidden, self.heads, self.kv_heads, self.vocabulary
+            "{}, {} of width {}, {} ({} KV), vocabulary {}",
+            self.family,
+            counted(self.layers, "layer"),
+            self.hidden,
+            counted(self.heads, "head"),
+            self.kv_heads,
+            self.vocabulary
         )?;
         if let Some((count, used)) = self.expert_count.zip(self.experts_used) {
             write!(f, ", {count} experts ({used} used)")?;

@@ -47,7 +47,8 @@ pub struct JobStatus {
     pub unproven: Option<String>,
     /// The ids of the engines and adapters that are not released until `resume`.
     #[serde(default)]
-    pub barred: Vec<String>,
+    #[serde(rename = "barred")]
+    pub blocked: Vec<String>,
     /// With `fresh`, whether the spec's files were still changing. If so, ask again.
     #[serde(default)]
     pub unsettled: bool,
@@ -107,7 +108,7 @@ impl JobStatus {
             hold,
             error,
             unproven: why_unproven(observed),
-            barred: observed.job.blocked_ids(),
+            blocked: observed.job.blocked_ids(),
             unsettled: false,
             labels: observed
                 .job

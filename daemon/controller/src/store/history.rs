@@ -42,7 +42,8 @@ pub struct PastRelease {
     pub kept: bool,
     /// Whether it stays unreleased until `resume`.
     #[sqlx(skip)]
-    pub barred: bool,
+    #[serde(rename = "barred")]
+    pub blocked: bool,
     /// Whether a later gate has shown it to be a wrong model. It is then never served again.
     #[serde(default)]
     #[sqlx(skip)]
@@ -95,7 +96,7 @@ impl Store {
                 let adapters = release.report.attached.adapters.iter();
                 row.adapters = adapters.map(|(name, adapter)| (name.clone(), adapter.id.clone())).collect();
                 row.kept = earlier.is_kept;
-                row.barred = job.blocks(release);
+                row.blocked = job.blocks(release);
                 row.wrong = release.refutation.is_some();
             }
         }

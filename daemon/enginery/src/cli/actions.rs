@@ -21,6 +21,7 @@ use crate::api::actions;
 
 #[derive(Args)]
 pub struct RebuildCommand {
+    /// The job's name, as `enginery status` lists it
     job: String,
     /// Wait for the result, as `enginery wait` does
     #[arg(long)]
@@ -29,6 +30,7 @@ pub struct RebuildCommand {
 
 #[derive(Args)]
 pub struct RollbackCommand {
+    /// The job's name, as `enginery status` lists it
     job: String,
     /// An engine from `enginery history`, or the start of its id [default: the previous release]
     engine: Option<String>,
@@ -64,7 +66,7 @@ impl RebuildCommand {
             return WaitCommand::for_job(self.job).run(daemon, json).await;
         }
         let hold =
-            if job.barred.is_empty() { "" } else { ", but its rollback holds until `enginery resume`" };
+            if job.blocked.is_empty() { "" } else { ", but its rollback holds until `enginery resume`" };
         let text = format!("{0} is being rebuilt{hold}; `enginery wait {0}` tells the result", job.name);
         Ok(print::result(json, &job, &text))
     }
@@ -103,7 +105,7 @@ impl RollbackCommand {
         let job: JobStatus = daemon.fetch_json_without_timeout(request).await?;
         let name = &job.name;
         let engine = job.release.as_deref().unwrap_or_default();
-        let blocked = job.barred.join(", ");
+        let blocked = job.blocked.join(", ");
         let text = format!(
             "{name} is back on the engine {engine}; blocked until `enginery resume {name}`: {blocked}"
         );

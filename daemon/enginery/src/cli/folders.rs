@@ -11,6 +11,7 @@ use enginery_base::state::claims::Claims;
 use enginery_base::state::{StateFolder, private, sync_to_disk, write_atomically};
 use enginery_base::{engine_files, host};
 use enginery_controller::store::Store;
+use enginery_model::counted;
 use serde_json::json;
 
 use super::exit::CommandResult;
@@ -76,9 +77,9 @@ impl BackupCommand {
         let engines = copy_state(&source, &backup).await?;
         let bytes = host::total_file_size(backup.path());
         let text = format!(
-            "{} has the database and {} engines, {}",
+            "{} has the database and {}, {}",
             self.to.display(),
-            engines.len(),
+            counted(engines.len(), "engine"),
             ByteSize(bytes)
         );
         Ok(print::result(json, &json!({ "engines": engines, "bytes": bytes }), &text))

@@ -82,7 +82,7 @@ enum Command {
     Rebuild(actions::RebuildCommand),
     /// Cancel a job's build; its release stays
     Cancel(queries::JobArgument),
-    /// Release a job's previous engine, or a named one, and bar the one that is left
+    /// Release a job's previous engine, or a named one, and block the current one until `resume`
     Rollback(actions::RollbackCommand),
     /// Stop a job's builds and new releases; its release serves on
     Suspend(queries::JobArgument),

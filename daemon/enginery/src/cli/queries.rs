@@ -27,11 +27,13 @@ const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
 #[derive(Args)]
 pub struct JobArgument {
+    /// The job's name, as `enginery status` lists it
     pub job: String,
 }
 
 #[derive(Args)]
 pub struct StatusCommand {
+    /// The job to show in detail [default: a line for every job]
     job: Option<String>,
     /// Print again at every change
     #[arg(long, short)]
@@ -40,6 +42,7 @@ pub struct StatusCommand {
 
 #[derive(Args)]
 pub struct LogsCommand {
+    /// The job's name, as `enginery status` lists it
     job: String,
     /// Go on printing new lines
     #[arg(long, short)]
@@ -48,6 +51,7 @@ pub struct LogsCommand {
 
 #[derive(Args)]
 pub struct ReportCommand {
+    /// The job's name, as `enginery status` lists it
     job: String,
     /// Show the report of this build, as `enginery history` numbers them
     #[arg(long, value_name = "ID")]

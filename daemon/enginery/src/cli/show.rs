@@ -53,7 +53,7 @@ pub fn job(job: &JobStatus) -> String {
         ("revision", job.revision.clone().unwrap_or_default()),
         ("commit", job.commit.clone().unwrap_or_default()),
         ("labels", labels.join(", ")),
-        ("barred", job.barred.join(", ")),
+        ("blocked", job.blocked.join(", ")),
         ("hold", job.hold.clone().unwrap_or_default()),
         ("unproven", job.unproven.clone().unwrap_or_default()),
         ("aliases", job.aliases.join(", ")),
@@ -160,8 +160,8 @@ fn release_table(history: &JobHistory) -> String {
         } else if release.cause == ReleaseCause::Fallback {
             notes.push("fallback".into());
         }
-        if release.barred {
-            notes.push("barred".into());
+        if release.blocked {
+            notes.push("blocked".into());
         }
         if release.wrong {
             notes.push("wrong model".into());

@@ -24,6 +24,7 @@ const COMMIT_POLL_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Args, Default)]
 pub struct WaitCommand {
+    /// The job's name, as `enginery status` lists it
     job: String,
     /// Give up after this long, such as 10m [default: never]
     #[arg(long, value_parser = parse_duration, value_name = "TIME")]

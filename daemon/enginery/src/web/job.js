@@ -86,7 +86,7 @@ async function historyView(job) {
   const toReport = (id) => el("a", { href: link(job.name, "report", id) }, `${id}`);
   const notes = (release, index) =>
     el("span", { class: "row" }, index === 0 && badge("current", "good"), release.cause !== "spec" && badge(release.cause, "held"),
-      release.barred && badge("barred", "bad"), release.wrong && badge("wrong model", "bad"),
+      release.barred && badge("blocked", "bad"), release.wrong && badge("wrong model", "bad"),
       !release.kept && badge("no longer kept", "quiet"));
   return [
     card("Releases", table(["Released", "Engine", "Build", "Commit", "Revision", ""],

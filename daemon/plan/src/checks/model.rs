@@ -1,7 +1,7 @@
 //! Checks a spec against the sizes and the kind of its model.
 
 use enginery_artifact::EngineKind;
-use enginery_model::Summary;
+use enginery_model::{Summary, counted};
 use enginery_runtime::Load;
 use enginery_spec::Job;
 
@@ -52,7 +52,8 @@ fn check_load(model: &Summary, load: Load, problems: &mut SpecProblems) {
     }
     let with_soft_prompt = Load { sequence_length: length + model.soft_prompt, ..load };
     if with_soft_prompt.cells() > Load::MAX_CELLS {
-        let cause = format!("the KV cache cannot hold {} sequences of {length} tokens", load.batch_size);
+        let cause =
+            format!("the KV cache cannot hold {} of {length} tokens", counted(load.batch_size, "sequence"));
         let max_batch_size =
             Load::MAX_CELLS / with_soft_prompt.sequence_length.next_multiple_of(Load::CELL_STEP);
         problems.explain("target.batch_size", &cause, &format!("set it to {max_batch_size} or less"));

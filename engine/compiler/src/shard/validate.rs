@@ -1,6 +1,6 @@
 //! Checks that a model can be split as asked.
 
-use enginery_model::{Attention, Description};
+use enginery_model::{Attention, Description, counted};
 
 use super::split::{Axis, Split};
 
@@ -101,8 +101,8 @@ impl Split {
         let places = layers + noops.len();
         let sum: usize = listed.iter().sum();
         let stack = match noops.len() {
-            0 => format!("{layers} layers"),
-            count => format!("{layers} layers and {count} no-op layers"),
+            0 => counted(layers, "layer"),
+            count => format!("{} and {}", counted(layers, "layer"), counted(count, "no-op layer")),
         };
         let is_repeated = |(index, place): (usize, &usize)| noops[..index].contains(place);
         let (field, cause) = if *pipeline > places {
@@ -110,9 +110,12 @@ impl Split {
         } else if !listed.is_empty() && (*virtual_pipeline > 1 || !noops.is_empty()) {
             ("layers_per_stage", "it cannot go with virtual stages or no-op layers".into())
         } else if !listed.is_empty() && listed.len() != *pipeline {
-            ("layers_per_stage", format!("it lists {} stages, but there are {pipeline}", listed.len()))
+            (
+                "layers_per_stage",
+                format!("it lists {}, but there are {pipeline}", counted(listed.len(), "stage")),
+            )
         } else if !listed.is_empty() && (sum != layers || listed.contains(&0)) {
-            ("layers_per_stage", format!("it lists {sum} layers, but the model has {layers}"))
+            ("layers_per_stage", format!("it lists {}, but the model has {layers}", counted(sum, "layer")))
         } else if noops.iter().any(|place| *place >= places) || noops.iter().enumerate().any(is_repeated) {
             ("noop_layers", format!("its places must differ, and lie from 0 to {}", places - 1))
         } else if !noops.is_empty() && !places.is_multiple_of(*pipeline) {

@@ -6,7 +6,7 @@ pub mod cases;
 pub mod evaluation;
 mod scoring;
 
-use enginery_model::{Problem, Result};
+use enginery_model::{Problem, Result, counted};
 use enginery_runtime::llama::{self, LlamaModel};
 use enginery_runtime::{KvCache, Load};
 
@@ -97,7 +97,8 @@ impl EngineScorer<'_> {
 
 fn check_regression(evaluation: &Evaluation, max_regression: f64) -> Check {
     let metric = if evaluation.metric == Metric::Loss { "the loss" } else { "the share of right replies" };
-    let summary = format!("{metric} on {} cases is {}", evaluation.cases, three_digits(evaluation.score));
+    let summary =
+        format!("{metric} on {} is {}", counted(evaluation.cases, "case"), three_digits(evaluation.score));
     let (Some(baseline_score), Some(regression)) = (evaluation.baseline_score, evaluation.regression) else {
         return Check::passed(CheckName::Eval, format!("{summary}; there is no release to compare with"));
     };

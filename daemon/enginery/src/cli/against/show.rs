@@ -2,6 +2,7 @@
 
 use bytesize::ByteSize;
 use enginery_base::terminal::table;
+use enginery_model::counted;
 use serde_json::Value;
 
 use super::comparison::{Action, Change, Comparison, Entry};
@@ -54,22 +55,19 @@ pub fn text(comparison: &Comparison) -> String {
     let warnings: String =
         comparison.warnings.iter().map(|warning| format!("\nwarning: {warning}")).collect();
     format!(
-        "{}\n{} of {} jobs would change from {}{warnings}",
+        "{}\n{} of {} would change from {}{warnings}",
         table(&rows),
         comparison.changed_jobs().count(),
-        comparison.jobs.len(),
+        counted(comparison.jobs.len(), "job"),
         comparison.against
     )
 }
 
 pub fn markdown(comparison: &Comparison) -> String {
     let changed = comparison.changed_jobs().count();
-    let total = comparison.jobs.len();
+    let total = counted(comparison.jobs.len(), "job");
     let mut lines = vec![
-        format!(
-            "### Enginery: {changed} of {total} jobs would change from {}",
-            code_span(&comparison.against)
-        ),
+        format!("### Enginery: {changed} of {total} would change from {}", code_span(&comparison.against)),
         String::new(),
     ];
     if changed > 0 {
