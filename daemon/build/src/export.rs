@@ -25,7 +25,7 @@ pub fn check_server(
 ) -> Result<()> {
     let client = VendorClient { server, runtime: new_runtime(engine)? };
     let contents = Manifest::read(engine)?.contents;
-    let trial = GateSetup {
+    let setup = GateSetup {
         engine,
         devices: &Default::default(),
         load: report.load,
@@ -34,7 +34,7 @@ pub fn check_server(
         limits: &report.limits,
         eval: None,
     };
-    let refusal = choices.verify_server(&client, trial, contents.summary.vocabulary)?;
+    let refusal = choices.verify_server(&client, setup, contents.summary.vocabulary)?;
     client.require_alive()?;
     match refusal {
         Some(problem) => Err(problem.into()),

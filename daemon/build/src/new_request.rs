@@ -231,9 +231,9 @@ fn planned_recipe(
         CompileOutput::Gguf { precision, types } => (Some(*precision), types.clone(), None),
         CompileOutput::Export { export, .. } => (None, TypeOverrides::new(), Some((**export).clone())),
     };
-    let mut tuning = choices.tuning.clone();
-    if let Some(tuning) = &mut tuning
-        && let Some(AutoGoal::Gate(digest)) = &mut tuning.goal
+    let mut rounding = choices.rounding.clone();
+    if let Some(rounding) = &mut rounding
+        && let Some(AutoGoal::Gate(digest)) = &mut rounding.goal
     {
         *digest = gate_goal_digest(job, plan, reference);
     }
@@ -241,7 +241,7 @@ fn planned_recipe(
         ModelChanges { long_context: choices.long_context, ..job.changes.with_adapters(merged_adapters) };
     Recipe::new(model, job.template.as_deref(), precision)
         .with_changes(changes)
-        .with_rounding(types, tuning)
+        .with_rounding(types, rounding)
         .with_export(export)
         .with_derived_text(choices.derives_text)
         .with_tool(None)

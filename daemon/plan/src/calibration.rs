@@ -34,20 +34,20 @@ pub fn estimate_calibration(
     threads: usize,
 ) -> Option<CalibrationEstimate> {
     let Inspection { choices, contents, .. } = inspection;
-    let tuning = choices.tuning.as_ref()?;
+    let rounding = choices.rounding.as_ref()?;
     let tokens = choices.calibration_tokens();
     if tokens == 0 {
         return None;
     }
-    let engines = match tuning.goal {
+    let engines = match rounding.goal {
         Some(AutoGoal::Gate(_)) => MAX_SEARCH_ROUNDS,
         Some(AutoGoal::Size(_)) | None => 1,
     };
-    let measures_sensitivity = tuning.goal.is_some();
+    let measures_sensitivity = rounding.goal.is_some();
     let cost = CalibrationCost::estimate(
         &contents.summary,
-        tuning.method,
-        tuning.corrects_drift,
+        rounding.method,
+        rounding.corrects_drift,
         tokens,
         measures_sensitivity,
         engines,

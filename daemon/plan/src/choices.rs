@@ -19,7 +19,7 @@ pub struct CompileChoices {
     /// [`crate::derived_text`].
     pub derives_text: bool,
     /// How the weights are rounded. It is `None` if they need no calibration and no special scheme.
-    pub tuning: Option<RoundingRecipe>,
+    pub rounding: Option<RoundingRecipe>,
     /// The token ids of the calibration text, cut into the windows that the model reads one at a time.
     pub windows: Vec<Vec<u32>>,
 }
@@ -49,12 +49,12 @@ impl CompileChoices {
         if !self.is_compiled() {
             return None;
         }
-        Some(self.tuning.as_ref().map_or(Method::Rtn, |tuning| tuning.method))
+        Some(self.rounding.as_ref().map_or(Method::Rtn, |rounding| rounding.method))
     }
 
     /// Returns what `weights: auto` optimizes for.
     pub fn goal(&self) -> Option<&AutoGoal> {
-        self.tuning.as_ref()?.goal.as_ref()
+        self.rounding.as_ref()?.goal.as_ref()
     }
 
     pub fn calibration_tokens(&self) -> usize {

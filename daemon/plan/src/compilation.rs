@@ -6,6 +6,7 @@ use enginery_compiler::quantize::PlainQuant;
 use enginery_model::text::TextProcessor;
 use enginery_model::{ModelLayout, Problem, Storage, digest};
 use enginery_spec::Job;
+use enginery_spec::quantization::CheckpointKind;
 
 use crate::target::ResolvedTarget;
 
@@ -26,7 +27,17 @@ pub struct Compilation<'a> {
 }
 
 impl Compilation<'_> {
-    pub fn tuning(
+    pub fn checkpoint_kind(&self) -> CheckpointKind {
+        if self.layout.description.embedding.is_some() {
+            CheckpointKind::Embedding
+        } else if self.quantized_storage.is_some() {
+            CheckpointKind::Quantized
+        } else {
+            CheckpointKind::Floats
+        }
+    }
+
+    pub fn rounding_recipe(
         &self,
         method: Method,
         plain: Option<PlainQuant>,

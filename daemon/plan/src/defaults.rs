@@ -130,11 +130,11 @@ impl Defaults<'_> {
             self.add_if_unset("quantization.method", &spec.method, choices.method());
         }
         self.add_if_unset("quantization.symmetric", &spec.symmetric, symmetric);
-        if let Some(tuning) = &choices.tuning {
-            if tuning.method == Method::Gptq {
-                self.add_if_unset("quantization.correct_drift", &spec.correct_drift, tuning.corrects_drift);
+        if let Some(rounding) = &choices.rounding {
+            if rounding.method == Method::Gptq {
+                self.add_if_unset("quantization.correct_drift", &spec.correct_drift, rounding.corrects_drift);
             }
-            self.add_if_unset("quantization.alpha", &spec.alpha, tuning.alpha);
+            self.add_if_unset("quantization.alpha", &spec.alpha, rounding.alpha);
         }
         let tokens = choices.calibration_tokens();
         if tokens > 0 {

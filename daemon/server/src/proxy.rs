@@ -108,7 +108,7 @@ async fn forward(
         }
     }
     let status = reply.status();
-    let relay = Relay {
+    let relayed = RelayedReply {
         reply,
         pending: LineBuffer::default(),
         server_model_json: format!("\"{}\"", server.model),
@@ -117,12 +117,13 @@ async fn forward(
         first_chunk: None,
         token_counts: None,
     };
-    Ok((status, reply_headers, Body::from_stream(stream::try_unfold(relay, Relay::next))).into_response())
+    Ok((status, reply_headers, Body::from_stream(stream::try_unfold(relayed, RelayedReply::next)))
+        .into_response())
 }
 
 /// Passes the server's reply on in whole lines, with the model's name as the client gave it. It reports the reply's
 /// counts and times when it is dropped.
-struct Relay {
+struct RelayedReply {
     reply: reqwest::Response,
     pending: LineBuffer,
     server_model_json: String,
@@ -138,7 +139,7 @@ struct TokenCounts {
     completion: usize,
 }
 
-impl Relay {
+impl RelayedReply {
     async fn next(mut self) -> reqwest::Result<Option<(String, Self)>> {
         let lines = match self.reply.chunk().await? {
             Some(chunk) => Some(self.pending.push_chunk(&chunk)),
@@ -163,7 +164,7 @@ fn parse_token_counts(line: &str) -> Option<TokenCounts> {
     Some(TokenCounts { prompt: count("prompt_tokens")?, completion: count("completion_tokens")? })
 }
 
-impl Drop for Relay {
+impl Drop for RelayedReply {
     fn drop(&mut self) {
         if let Some(counts) = self.token_counts
             && let Some(first_chunk) = self.first_chunk

@@ -19,7 +19,7 @@ use crate::keys::target::RuntimeKind;
 use crate::keys::validate::Validate;
 use crate::labels::Labels;
 use crate::origin::Origin;
-use crate::quantization::{self, Quantization};
+use crate::quantization::{self, CheckpointKind, Quantization};
 
 /// What the daemon stores about a spec, besides the digest of its inputs and `serve`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -94,7 +94,7 @@ impl Job {
 
         let quantization = Quantization { kv_cache: None, ..self.quantization_without_paths() };
         // The checkpoint is not known here, so the default method is that for a text generator with float weights.
-        let method = quantization.method(true);
+        let method = quantization.method(CheckpointKind::Floats);
         let goal = self.auto_weights_goal(self.reference.as_ref().map(Origin::to_string));
         if !quantization.detail_keys().is_empty() || method != Method::Rtn || goal.is_some() {
             shape = digest::of_value(&(shape, method, Quantization { method: None, ..quantization }, goal));

@@ -100,7 +100,7 @@ impl Outline {
         let weights = values.get(WEIGHTS).and_then(|value| WeightsSetting::deserialize(value).ok());
         if !values.contains_key(METHOD) {
             let quantization = Quantization { weights, ..Quantization::default() };
-            values.insert(METHOD.into(), json!(quantization.method(checkpoint == CheckpointKind::Floats)));
+            values.insert(METHOD.into(), json!(quantization.method(checkpoint)));
         }
         if values[METHOD] == json!(Method::Rtn) {
             values.remove(METHOD);
@@ -279,8 +279,8 @@ fn origins_with_relative_paths(job: &Job) -> Vec<(String, &Origin)> {
 /// Adds the method and the goal of `weights: auto` as far as they follow from other keys. The defaults that depend on
 /// the checkpoint are left to [`Outline::with_defaults`].
 fn add_implied_quantization(job: &Job, values: &mut ValuesByKey) {
-    // `false` leaves out the default that applies only to a text generator with float weights.
-    let method = job.spec.quantization.method(false);
+    // A quantized checkpoint has no default of its own, so this is the method that the keys alone call for.
+    let method = job.spec.quantization.method(CheckpointKind::Quantized);
     if method != Method::Rtn {
         values.insert(METHOD.into(), json!(method));
     }

@@ -21,7 +21,7 @@ pub fn build_adapter(
     adapter: &ServedAdapter,
     opened: &OpenSource,
     state: &StateFolder,
-    trial: GateSetup,
+    setup: GateSetup,
     verdict: &mut Verdict,
     observer: &mut dyn ProgressObserver,
 ) -> Result<Attachment> {
@@ -30,7 +30,7 @@ pub fn build_adapter(
     let folder = state.engine(&id);
     let manifest = match engine::verify(&folder, None) {
         Ok(manifest) => manifest,
-        Err(_) => write_adapter(adapter, opened, state, trial.engine)?,
+        Err(_) => write_adapter(adapter, opened, state, setup.engine)?,
     };
 
     let mut changes = source.changes();
@@ -44,7 +44,7 @@ pub fn build_adapter(
         transforms: opened.allowed_deviation(),
         original: Some(ReferenceWeights { weights: &merged, id: &merged_id }),
         text: opened.text.as_ref(),
-        setup: trial,
+        setup,
         cache: &state.cache("reference"),
     };
     gate.check_adapter(&adapter.name, &folder.join(GGUF), verdict, observer)?;

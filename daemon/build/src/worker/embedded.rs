@@ -19,27 +19,27 @@ use crate::protocol::{WorkerRequest, WorkerResult};
 pub fn build(
     request: &WorkerRequest,
     source: Option<&OpenSource>,
-    trial: GateSetup,
+    setup: GateSetup,
     observer: &mut dyn ProgressObserver,
 ) -> Result<WorkerResult> {
     let state = &request.state;
-    let manifest = verify_or_compile(request, source, trial, observer)?;
-    verify_baseline(trial)?;
+    let manifest = verify_or_compile(request, source, setup, observer)?;
+    verify_baseline(setup)?;
 
     let mut tuning = None;
     let mut run_tuning = |observer: &mut dyn ProgressObserver| {
-        let (measured, tuned) = tune(request, &manifest, trial.devices, observer);
+        let (measured, tuned) = tune(request, &manifest, setup.devices, observer);
         tuning = measured;
         tuned
     };
     let verdict = match source {
-        Some(source) => source.gate(trial, &state.cache("reference")).run_tuned(run_tuning, observer),
+        Some(source) => source.gate(setup, &state.cache("reference")).run_tuned(run_tuning, observer),
         None => {
             let adopted = AdoptedEngine {
                 verdict: request.task.earlier_verdict(),
                 is_compiled: manifest.recipe.is_compiled(),
             };
-            trial.adopt(adopted, run_tuning(observer), observer)
+            setup.adopt(adopted, run_tuning(observer), observer)
         }
     };
     let mut verdict = verdict.map_err(|error| as_retryable(error.into()))?;
@@ -54,7 +54,7 @@ pub fn build(
         let load = Load { flash_attention: tuned_attention.or(request.load.flash_attention), ..request.load };
         for adapter in &opened.source.served_adapters {
             let attached =
-                build_adapter(adapter, opened, state, GateSetup { load, ..trial }, &mut verdict, observer)?;
+                build_adapter(adapter, opened, state, GateSetup { load, ..setup }, &mut verdict, observer)?;
             adapters.insert(adapter.name.clone(), attached);
         }
     }
@@ -73,22 +73,22 @@ pub fn build(
 fn verify_or_compile(
     request: &WorkerRequest,
     source: Option<&OpenSource>,
-    trial: GateSetup,
+    setup: GateSetup,
     observer: &mut dyn ProgressObserver,
 ) -> Result<Manifest> {
-    let damage = match engine::verify(trial.engine, None) {
+    let damage = match engine::verify(setup.engine, None) {
         Ok(manifest) => return Ok(manifest),
         Err(damage) => damage,
     };
     let Some(source) = source else { return Err(damage) };
-    if trial.engine.exists() {
+    if setup.engine.exists() {
         log(damage.to_string());
     }
-    compile_engine(source, &request.state, trial, observer)
+    compile_engine(source, &request.state, setup, observer)
 }
 
-fn verify_baseline(trial: GateSetup) -> Result<()> {
-    let Some(baseline) = trial.eval.and_then(|eval| eval.baseline.as_ref()) else { return Ok(()) };
+fn verify_baseline(setup: GateSetup) -> Result<()> {
+    let Some(baseline) = setup.eval.and_then(|eval| eval.baseline.as_ref()) else { return Ok(()) };
     match engine::verify(&baseline.folder, Some(&baseline.sha256)) {
         Ok(_) => Ok(()),
         Err(damage) => {

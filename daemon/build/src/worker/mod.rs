@@ -75,7 +75,7 @@ fn run(request: &WorkerRequest, observer: &mut dyn ProgressObserver) -> Result<W
         }
         RequestedKind::Export(_) => Default::default(),
     };
-    let trial = GateSetup {
+    let setup = GateSetup {
         engine: &folder,
         devices: &devices,
         load: request.load,
@@ -92,7 +92,7 @@ fn run(request: &WorkerRequest, observer: &mut dyn ProgressObserver) -> Result<W
         WorkerTask::Adopt(_) => None,
     };
     match &request.kind {
-        RequestedKind::Embedded => embedded::build(request, source.as_ref(), trial, observer),
-        RequestedKind::Export(export) => export::build(request, export, source.as_ref(), trial, observer),
+        RequestedKind::Embedded => embedded::build(request, source.as_ref(), setup, observer),
+        RequestedKind::Export(export) => export::build(request, export, source.as_ref(), setup, observer),
     }
 }

@@ -69,7 +69,7 @@ impl<'a> OpenSource<'a> {
     }
 
     /// `cache` is the folder that keeps the reference's results.
-    pub fn gate<'b>(&'b self, trial: GateSetup<'b>, cache: &'b Path) -> Gate<'b> {
+    pub fn gate<'b>(&'b self, setup: GateSetup<'b>, cache: &'b Path) -> Gate<'b> {
         let checkpoint = self.checkpoint().map(|weights| ReferenceWeights { weights, id: &self.weights_id });
         let original = match (&self.reference, &self.source.reference_id) {
             (Some(weights), Some(id)) => Some(ReferenceWeights { weights, id }),
@@ -80,7 +80,7 @@ impl<'a> OpenSource<'a> {
             transforms: self.allowed_deviation(),
             original,
             text: self.text.as_ref(),
-            setup: trial,
+            setup,
             cache,
         }
     }

@@ -47,7 +47,8 @@ impl Upkeep {
     }
 
     async fn collect_garbage(&self) {
-        match retention::collect_garbage(&self.state, &self.store, self.retain, false).await {
+        let dry_run = false;
+        match retention::collect_garbage(&self.state, &self.store, self.retain, dry_run).await {
             Ok(collected) => {
                 for item in collected.removed {
                     tracing::info!(

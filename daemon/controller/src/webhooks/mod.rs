@@ -27,7 +27,7 @@ const DELIVERY_HEADERS: [&str; 5] =
 const REF_EVENTS: [&str; 4] = ["push", "create", "delete", "system hook"];
 
 /// A verified delivery of an event that may change a job.
-pub struct Delivery {
+pub struct WebhookDelivery {
     /// This is the same if the sender repeats the delivery.
     pub id: String,
     /// What was pushed, if the delivery is from the Hub.
@@ -40,7 +40,7 @@ pub async fn read_delivery(
     secret: Option<Secret>,
     headers: &HeaderMap,
     body: Body,
-) -> Result<Option<Delivery>, Rejection> {
+) -> Result<Option<WebhookDelivery>, Rejection> {
     let Some(secret) = secret else {
         let rejection = Rejection::new(StatusCode::NOT_FOUND, "webhooks are off");
         return Err(rejection.hint(format!("start the daemon with {WEBHOOK_SECRET}")));
@@ -73,7 +73,7 @@ pub async fn read_delivery(
         Some(id) => id.to_owned(),
         None => body_digest.finish(),
     };
-    Ok(Some(Delivery { id: digest::of_value(&id), hub_push: push }))
+    Ok(Some(WebhookDelivery { id: digest::of_value(&id), hub_push: push }))
 }
 
 fn unauthorized() -> Rejection {

@@ -103,7 +103,7 @@ impl PrebuiltCheck<'_> {
             return false;
         }
         let asks_for_auto = self.job.spec.quantization.is_auto();
-        let was_auto = recipe.rounding.as_ref().is_some_and(|tuning| tuning.goal.is_some());
+        let was_auto = recipe.rounding.as_ref().is_some_and(|rounding| rounding.goal.is_some());
         if asks_for_auto || was_auto {
             return asks_for_auto != was_auto;
         }
@@ -112,7 +112,7 @@ impl PrebuiltCheck<'_> {
             && built != format
         {
             // Plain groups, or the integers of a quantized checkpoint, may have needed another type of that width.
-            let has_plain_groups = recipe.rounding.as_ref().is_some_and(|tuning| tuning.plain.is_some());
+            let has_plain_groups = recipe.rounding.as_ref().is_some_and(|rounding| rounding.plain.is_some());
             let keeps_integers = manifest.contents.keeps_integers;
             return built.bits() != format.bits() || !(has_plain_groups || keeps_integers);
         }

@@ -19,9 +19,9 @@ const SCALE_BITS: f64 = 0.5;
 
 pub fn plan_gguf(compilation: &Compilation, mut warnings: Vec<String>) -> Result<Inspection, Vec<Problem>> {
     let Compilation { job, quantized_storage, .. } = *compilation;
-    let GgufQuantization { precision, types, tuning, windows, blueprint } =
+    let GgufQuantization { precision, types, rounding, windows, blueprint } =
         choose_quantization(compilation, &mut warnings)?;
-    if tuning.is_none()
+    if rounding.is_none()
         && let Some((count, format)) = blueprint.requantized_tensors()
     {
         let reason = match job.weights_request() {
@@ -33,10 +33,10 @@ pub fn plan_gguf(compilation: &Compilation, mut warnings: Vec<String>) -> Result
 
     let mut contents =
         EngineContents::from_blueprint(&compilation.layout.description, precision, &types, &blueprint);
-    contents.keeps_integers = tuning.is_none()
+    contents.keeps_integers = rounding.is_none()
         && quantized_storage.is_some_and(|storage| precision.weights.stores_losslessly(storage));
     let matrices = blueprint.quantizable_tensors();
-    let engine_bits = match tuning.as_ref().and_then(|tuning| tuning.goal.as_ref()) {
+    let engine_bits = match rounding.as_ref().and_then(|rounding| rounding.goal.as_ref()) {
         Some(goal) => predict_auto_result(&mut contents, goal, job, &blueprint),
         None if !types.is_empty() => mixed_bits(&matrices, |_| true),
         None if matrices.iter().any(|matrix| matrix.format.bits() < 4) => precision.weights.bits(),
@@ -55,7 +55,7 @@ pub fn plan_gguf(compilation: &Compilation, mut warnings: Vec<String>) -> Result
     let choices = CompileChoices {
         output: CompileOutput::Gguf { precision, types },
         from_quantized: quantized_storage.is_some(),
-        tuning,
+        rounding,
         windows,
         ..CompileChoices::default()
     };

@@ -18,7 +18,7 @@ pub struct GgufQuantization {
     pub precision: Precision,
     /// The tensors whose type the spec sets.
     pub types: TypeOverrides,
-    pub tuning: Option<RoundingRecipe>,
+    pub rounding: Option<RoundingRecipe>,
     pub windows: Vec<Vec<u32>>,
     /// With `weights: auto`, this is the largest engine that the build may choose.
     pub blueprint: Blueprint,
@@ -42,10 +42,10 @@ pub fn choose_quantization(
     let Compilation { job, layout, text, quantized_storage, .. } = *compilation;
     let model = &layout.description;
     let spec = &job.spec.quantization;
-    let method = spec.method(quantized_storage.is_none() && model.embedding.is_none());
+    let method = spec.method(compilation.checkpoint_kind());
     let plain = spec.plain_scheme();
-    let is_tuned = method != Method::Rtn || plain.is_some() || spec.is_auto();
-    let precision = choose_precision(compilation, plain, is_tuned);
+    let needs_rounding_recipe = method != Method::Rtn || plain.is_some() || spec.is_auto();
+    let precision = choose_precision(compilation, plain, needs_rounding_recipe);
     let blueprint_with = |types: &TypeOverrides| {
         Blueprint::with_overrides(model, text, precision, types, &|role| layout.storage(role))
             .map_err(|problem| vec![problem])
@@ -80,14 +80,22 @@ pub fn choose_quantization(
         windows = compilation.calibration_windows(warnings)?;
     }
     add_rounding_warnings(compilation, plain, warnings);
-    if is_tuned && quantized_storage.is_some() {
+    if needs_rounding_recipe && quantized_storage.is_some() {
         warnings.push(ROUNDED_TWICE_WARNING.into());
     }
-    let tuning = if is_tuned { Some(compilation.tuning(method, plain, &windows, goal)) } else { None };
-    Ok(GgufQuantization { precision, types, tuning, windows, blueprint })
+    let rounding = if needs_rounding_recipe {
+        Some(compilation.rounding_recipe(method, plain, &windows, goal))
+    } else {
+        None
+    };
+    Ok(GgufQuantization { precision, types, rounding, windows, blueprint })
 }
 
-fn choose_precision(compilation: &Compilation, plain: Option<PlainQuant>, is_tuned: bool) -> Precision {
+fn choose_precision(
+    compilation: &Compilation,
+    plain: Option<PlainQuant>,
+    needs_rounding_recipe: bool,
+) -> Precision {
     let model = &compilation.layout.description;
     // A plain scheme has integers with a scale for each group or channel, as other runtimes do. A GGUF stores it in a
     // ggml type that can hold the same numbers.
@@ -97,7 +105,7 @@ fn choose_precision(compilation: &Compilation, plain: Option<PlainQuant>, is_tun
     let head = if model.embedding.is_some() { Role::Embedding } else { model.head() };
     // A calibration, a plain scheme or `weights: auto` rounds the weights anew, so the checkpoint's own integers cannot
     // be kept.
-    let storage_to_keep = if is_tuned { None } else { compilation.quantized_storage };
+    let storage_to_keep = if needs_rounding_recipe { None } else { compilation.quantized_storage };
     Precision::choose(compilation.job.weights_request(), storage_to_keep, compilation.layout.storage(head))
         .with_head_for(model)
 }

@@ -167,7 +167,7 @@ fn launch_options(compilation: &Compilation, split: Split, load: Load) -> Launch
     }
 }
 
-/// Returns choices that have only the tuning and the calibration text set.
+/// Returns choices that have only the rounding and the calibration text set.
 fn choose_calibration(
     compilation: &Compilation,
     artifact: &ExportLayout,
@@ -208,7 +208,7 @@ fn choose_calibration(
         warnings.push(ROUNDED_TWICE_WARNING.into());
     }
     if rounds_weights || scheme.has_static_scales() {
-        choices.tuning = Some(compilation.tuning(method, scheme.weights, &choices.windows, None));
+        choices.rounding = Some(compilation.rounding_recipe(method, scheme.weights, &choices.windows, None));
     }
     Ok(choices)
 }

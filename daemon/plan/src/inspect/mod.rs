@@ -50,14 +50,14 @@ fn add_reference(
     changes: &mut ModelChanges<&WeightsMetadata>,
     inspection: &mut Inspection,
 ) -> Result<()> {
-    let name_key = prefix_with_key("validate.reference");
+    let with_key = prefix_with_key("validate.reference");
     let is_ready_gguf = !inspection.choices.is_compiled();
     let summary = &mut inspection.contents.summary;
     // A ready GGUF has both sets of LongRoPE's factors, so the served length decides which the reference uses.
     let length =
         if is_ready_gguf { Some(choose_sequence_length(job, summary, &mut Vec::new())) } else { None };
     let layout = layout_for_length(length, reference, changes);
-    let original = layout.map_err(|problems| name_key(with_reference_hints(problems).into()))?.description;
+    let original = layout.map_err(|problems| with_key(with_reference_hints(problems).into()))?.description;
     inspection.choices.long_context = changes.long_context;
     if is_ready_gguf {
         context_length::limit_to_original(summary, &original);
@@ -66,7 +66,7 @@ fn add_reference(
     if inspection.text.is_none() {
         let template = ready_gguf::chat_template(job.template.as_deref(), model)?;
         let text = TextProcessor::load(&reference.files, template.as_deref())
-            .map_err(|error| name_key(error.into()))?;
+            .map_err(|error| with_key(error.into()))?;
         inspection.text = Some(text.truncated_to_embedding(summary.vocabulary));
     }
     Ok(())

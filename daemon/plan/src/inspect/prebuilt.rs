@@ -35,7 +35,7 @@ pub fn inspect_prebuilt(job: &Job, prebuilt: &Prebuilt) -> Result<Inspection> {
 }
 
 fn weight_bits(recipe: &Recipe, contents: &EngineContents) -> u32 {
-    let is_auto = recipe.rounding.as_ref().is_some_and(|tuning| tuning.goal.is_some());
+    let is_auto = recipe.rounding.as_ref().is_some_and(|rounding| rounding.goal.is_some());
     match (recipe.kind(), recipe.precision) {
         (EngineKind::Export(export), _) => export.bits_for_limits(),
         (EngineKind::Embedded, Some(precision)) if !is_auto => precision.weights.bits(),

@@ -181,13 +181,13 @@ impl Quantization {
     ///
     /// A low precision alone calls for calibration only in a text generator with float weights. A quantized checkpoint
     /// keeps its integers, and an embedding model loses little.
-    pub fn method(&self, is_float_generator: bool) -> Method {
+    pub fn method(&self, checkpoint: CheckpointKind) -> Method {
         if let Some(method) = self.method {
             return method;
         }
         let is_low_precision =
             matches!(self.weights, Some(WeightsSetting::Int3 | WeightsSetting::Int4 | WeightsSetting::Int5));
-        let needs_calibration = (is_float_generator && is_low_precision)
+        let needs_calibration = (checkpoint == CheckpointKind::Floats && is_low_precision)
             || self.is_auto()
             || self.calibration.is_some()
             || self.correct_drift.is_some();

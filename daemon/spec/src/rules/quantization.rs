@@ -6,7 +6,9 @@ use super::violations::{HUB_ID_HINT, REMOVE_IT, REMOVE_ONE, REVISION_HINT, Viola
 use crate::keys::Spec;
 use crate::keys::target::RuntimeKind;
 use crate::names::{is_hub_id, is_revision};
-use crate::quantization::{CalibrationKeys, Quantization, WeightsSetting, parse_size, samples};
+use crate::quantization::{
+    CalibrationKeys, CheckpointKind, Quantization, WeightsSetting, parse_size, samples,
+};
 
 const FLOAT_HINT: &str = "remove it, or choose an integer type";
 
@@ -57,7 +59,7 @@ fn is_int8(quantization: &Quantization) -> bool {
 fn check_method(spec: &Spec, violations: &mut Violations) {
     let quantization = &spec.quantization;
     // The checkpoint is not known here, so the default method is that for a text generator with float weights.
-    let method = quantization.method(true);
+    let method = quantization.method(CheckpointKind::Floats);
     let is_float = has_only_float_matrices(quantization);
     if is_float && quantization.method.is_some() {
         violations.add("quantization.method", "has no effect on float weights", FLOAT_HINT);
@@ -126,7 +128,7 @@ fn check_embedded(spec: &Spec, violations: &mut Violations) {
         if has_only_float_matrices(quantization) {
             violations.add("quantization.calibration", "has no effect on float weights", FLOAT_HINT);
         }
-        if quantization.method(true) == Method::Rtn && !quantization.is_auto() {
+        if quantization.method(CheckpointKind::Floats) == Method::Rtn && !quantization.is_auto() {
             violations.add("quantization.calibration", "has no effect on `method: rtn`", REMOVE_ONE);
         }
     }

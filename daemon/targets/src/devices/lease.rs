@@ -8,7 +8,7 @@ use std::path::Path;
 
 use enginery_base::error::{Error, ErrorClass, Result};
 use enginery_base::state::open_lock_file;
-use enginery_model::digest;
+use enginery_model::{counted, digest};
 use enginery_spec::Hardware;
 
 /// How many processes can share one device.
@@ -62,7 +62,8 @@ impl DeviceLease {
             return Err(Error::new(
                 ErrorClass::Wait,
                 format!(
-                    "it needs {count} {hardware} devices, but {} of {} are free",
+                    "it needs {}, but {} of {} are free",
+                    counted(count, &format!("{hardware} device")),
                     candidates.len(),
                     names.len()
                 ),

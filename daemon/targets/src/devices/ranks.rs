@@ -11,6 +11,7 @@ use enginery_artifact::Placement;
 use enginery_base::child;
 use enginery_base::error::{Error, ErrorClass, Result};
 use enginery_base::http::ShutdownSignals;
+use enginery_model::counted;
 use enginery_runtime::llama::{self, DeviceSplit, Devices};
 use enginery_spec::Hardware;
 use serde::{Deserialize, Serialize};
@@ -67,7 +68,11 @@ fn open_gpus(
     let available = gpus(hardware);
     if available.len() < count {
         return Err(Error::stall(
-            format!("the engine needs {count} {hardware} devices, but this build finds {}", available.len()),
+            format!(
+                "the engine needs {}, but this build finds {}",
+                counted(count, &format!("{hardware} device")),
+                available.len()
+            ),
             format!("check the driver, and build Enginery with ENGINERY_FEATURES={hardware}"),
         ));
     }

@@ -48,9 +48,11 @@ pub(crate) fn for_sizes(sizes: [usize; 3]) -> Option<&'static MatmulDevice> {
 impl MatmulDevice {
     /// Tests the device against the CPU, because GPU libraries can be set to multiply with fewer bits than float32.
     fn verified(name: &'static str, multiply: Box<Multiply>) -> Result<Self, String> {
+        const COLUMNS: usize = 512;
+        // Sines use all bits of their mantissas, so any loss of precision shows.
         let waves = |rows: usize, step: f32| Matrix {
-            values: (0..rows * 512).map(|index| (index as f32 * step).sin()).collect(),
-            columns: 512,
+            values: (0..rows * COLUMNS).map(|index| (index as f32 * step).sin()).collect(),
+            columns: COLUMNS,
         };
         let x = waves(192, 0.7);
         let w = waves(256, 1.9);

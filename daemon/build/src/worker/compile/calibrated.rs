@@ -27,7 +27,7 @@ const SENSITIVITY_STEPS_PER_BLOCK: u64 = 4;
 pub struct CalibratedCompiler<'a> {
     pub writer: &'a EngineWriter<'a>,
     pub checkpoint: &'a Checkpoint,
-    pub tuning: &'a RoundingRecipe,
+    pub rounding: &'a RoundingRecipe,
     /// The token ids of the calibration text.
     pub windows: &'a [&'a [u32]],
     /// The folder in the cache that keeps the finished layers.
@@ -39,7 +39,7 @@ impl CalibratedCompiler<'_> {
     /// the size or the limits that `weights: auto` aims at.
     pub fn measure_sensitivity(&self, observer: &mut dyn ProgressObserver) -> Result<QuantizationLosses> {
         let recipe = &self.writer.opened.source.recipe;
-        let RoundingRecipe { method, text, .. } = self.tuning;
+        let RoundingRecipe { method, text, .. } = self.rounding;
         let key = digest::of_value(&(recipe.version, recipe.weights_id(&recipe.files), method, text));
         let folder = self.work_folder.with_file_name(format!("survey-{key:.16}"));
         let _lock = lock_folder(&folder)?;
@@ -73,7 +73,7 @@ impl CalibratedCompiler<'_> {
         let matrices = blueprint.quantizable_tensors();
         let work = self.open_work(&self.work_folder.join(digest::of_value(types)))?;
         let mut calibration = self.calibration(&work);
-        if self.tuning.method == Method::Rtn {
+        if self.rounding.method == Method::Rtn {
             // Rounding to nearest needs no calibration text. The recipe has one only for the sensitivity analysis.
             calibration.windows = &[];
         }
@@ -110,9 +110,9 @@ impl CalibratedCompiler<'_> {
     fn calibration<'a>(&'a self, work: &'a WorkFolder) -> Calibration<'a> {
         Calibration {
             weights: self.checkpoint,
-            method: self.tuning.method,
-            alpha: self.tuning.alpha.unwrap_or_default(),
-            corrects_drift: self.tuning.corrects_drift,
+            method: self.rounding.method,
+            alpha: self.rounding.alpha.unwrap_or_default(),
+            corrects_drift: self.rounding.corrects_drift,
             windows: self.windows,
             work,
         }
@@ -147,7 +147,7 @@ impl CalibratedCompiler<'_> {
         let mut forms = HashMap::new();
         for matrix in matrices {
             let takes_plain_groups = matrix.roles[0].layer().is_some() && !types.contains_key(&matrix.name);
-            let plain = match self.tuning.plain {
+            let plain = match self.rounding.plain {
                 Some(plain) if takes_plain_groups && plain.ggml_format() == Some(matrix.format) => {
                     Some(plain)
                 }

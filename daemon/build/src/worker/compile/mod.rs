@@ -21,17 +21,17 @@ use self::lock::lock_folder;
 use self::staged::EngineWriter;
 use super::opened::{OpenSource, OpenWeights};
 
-/// Compiles the source's recipe into the state folder. With `weights: auto`, candidates are gated as `trial` says.
+/// Compiles the source's recipe into the state folder. With `weights: auto`, candidates are gated as `setup` says.
 pub fn compile_engine(
     opened: &OpenSource,
     state: &StateFolder,
-    trial: GateSetup,
+    setup: GateSetup,
     observer: &mut dyn ProgressObserver,
 ) -> Result<Manifest> {
     let writer = EngineWriter { opened, state };
     let source = opened.source;
-    if let (Some(tuning), Some(checkpoint)) = (&source.recipe.rounding, opened.checkpoint()) {
-        return compile_calibrated(&writer, checkpoint, tuning, trial, observer);
+    if let (Some(rounding), Some(checkpoint)) = (&source.recipe.rounding, opened.checkpoint()) {
+        return compile_calibrated(&writer, checkpoint, rounding, setup, observer);
     }
     observer.step("compile");
     let staged = match (&opened.weights, source.recipe.kind()) {
@@ -50,24 +50,24 @@ pub fn compile_engine(
 fn compile_calibrated(
     writer: &EngineWriter,
     checkpoint: &Checkpoint,
-    tuning: &RoundingRecipe,
-    trial: GateSetup,
+    rounding: &RoundingRecipe,
+    setup: GateSetup,
     observer: &mut dyn ProgressObserver,
 ) -> Result<Manifest> {
     let source = writer.opened.source;
     let id = source.recipe.id();
-    observer.step(if tuning.goal.is_some() { "survey" } else { "calibrate" });
+    observer.step(if rounding.goal.is_some() { "survey" } else { "calibrate" });
     let work_folder = writer.state.cache("calibration").join(&id);
     let _lock = lock_folder(&work_folder)?;
     // Another job with the same recipe may have finished while this one waited for the lock.
     let result = engine::verify(&writer.state.engine(&id), None).or_else(|_| {
         let windows: Vec<&[u32]> = source.windows.iter().map(Vec::as_slice).collect();
         let compiler =
-            CalibratedCompiler { writer, checkpoint, tuning, windows: &windows, work_folder: &work_folder };
-        let staged = match (source.recipe.kind(), &tuning.goal) {
+            CalibratedCompiler { writer, checkpoint, rounding, windows: &windows, work_folder: &work_folder };
+        let staged = match (source.recipe.kind(), &rounding.goal) {
             (EngineKind::Export(export), _) => compiler.write_export(export, observer)?,
             (EngineKind::Embedded, None) => compiler.write_gguf(&source.recipe.types, None, observer)?,
-            (EngineKind::Embedded, Some(goal)) => search::compile_for_goal(&compiler, goal, trial, observer)?,
+            (EngineKind::Embedded, Some(goal)) => search::compile_for_goal(&compiler, goal, setup, observer)?,
         };
         writer.install(staged)
     });

@@ -31,7 +31,7 @@ const SKIPPED_CHECKS: [Skip; 6] =
 pub fn compile_for_goal(
     compiler: &CalibratedCompiler,
     goal: &AutoGoal,
-    trial: GateSetup,
+    setup: GateSetup,
     observer: &mut dyn ProgressObserver,
 ) -> Result<StagedEngine> {
     let losses = &compiler.measure_sensitivity(observer)?;
@@ -49,7 +49,7 @@ pub fn compile_for_goal(
             // A target loss of 0 is never reached, so only the size limits the choice.
             compiler.write_gguf(&allocator.allocate(*max_bytes, 0.0).types, Some(losses), observer)
         }
-        AutoGoal::Gate(_) => smallest_passing(compiler, &allocator, trial, &mut WithoutSteps(observer)),
+        AutoGoal::Gate(_) => smallest_passing(compiler, &allocator, setup, &mut WithoutSteps(observer)),
     }
 }
 
@@ -106,10 +106,10 @@ impl Measurement {
 fn smallest_passing(
     compiler: &CalibratedCompiler,
     allocator: &TypeAllocator,
-    trial: GateSetup,
+    setup: GateSetup,
     observer: &mut dyn ProgressObserver,
 ) -> Result<StagedEngine> {
-    let mut target_loss = TARGET_USAGE * trial.limits.max_kl;
+    let mut target_loss = TARGET_USAGE * setup.limits.max_kl;
     let mut tried = Vec::new();
     let mut best: Option<(StagedEngine, Measurement)> = None;
     while tried.len() < MAX_SEARCH_ROUNDS {
@@ -118,7 +118,7 @@ fn smallest_passing(
             break;
         }
         let staged = compiler.write_gguf(&types, Some(allocator.losses), observer)?;
-        let measurement = measure(compiler.writer, &staged, trial, observer)?;
+        let measurement = measure(compiler.writer, &staged, setup, observer)?;
         let Measurement { bytes, usage } = measurement;
         log(format!("an engine of {} uses {:.0}% of the gate's limits", ByteSize(bytes), 100.0 * usage));
         if best.as_ref().is_none_or(|(_, best)| measurement.is_better_than(*best)) {
@@ -141,13 +141,13 @@ fn smallest_passing(
 fn measure(
     writer: &EngineWriter,
     staged: &StagedEngine,
-    trial: GateSetup,
+    setup: GateSetup,
     observer: &mut dyn ProgressObserver,
 ) -> Result<Measurement> {
-    let mut limits = Limits { prompts: Vec::new(), ..trial.limits.clone() };
+    let mut limits = Limits { prompts: Vec::new(), ..setup.limits.clone() };
     limits.skip.extend(SKIPPED_CHECKS);
-    let trial = GateSetup { engine: staged.staging.folder.path(), limits: &limits, eval: None, ..trial };
-    let verdict = writer.opened.gate(trial, &writer.state.cache("reference")).run(observer)?;
+    let setup = GateSetup { engine: staged.staging.folder.path(), limits: &limits, eval: None, ..setup };
+    let verdict = writer.opened.gate(setup, &writer.state.cache("reference")).run(observer)?;
 
     let mut usage: f64 = if verdict.passed { 0.0 } else { FAILED_USAGE };
     for check in &verdict.checks {

@@ -27,24 +27,24 @@ pub fn build(
     request: &WorkerRequest,
     export_request: &ExportRequest,
     source: Option<&OpenSource>,
-    trial: GateSetup,
+    setup: GateSetup,
     observer: &mut dyn ProgressObserver,
 ) -> Result<WorkerResult> {
     let state = &request.state;
-    let (mut engine_name, mut manifest) = find_or_compile(request, export_request, source, trial, observer)?;
+    let (mut engine_name, mut manifest) = find_or_compile(request, export_request, source, setup, observer)?;
 
     let gated_folder = state.engine(&engine_name);
     let cache = state.cache("reference");
     let format = export_format(export_request, &gated_folder)?;
-    let trial = GateSetup { engine: &gated_folder, ..trial };
+    let setup = GateSetup { engine: &gated_folder, ..setup };
     let gate = match source {
-        Some(source) => source.gate(trial, &cache),
+        Some(source) => source.gate(setup, &cache),
         None => Gate {
             checkpoint: None,
             transforms: Default::default(),
             original: None,
             text: None,
-            setup: trial,
+            setup,
             cache: &cache,
         },
     };
@@ -96,7 +96,7 @@ fn find_or_compile(
     request: &WorkerRequest,
     export_request: &ExportRequest,
     source: Option<&OpenSource>,
-    trial: GateSetup,
+    setup: GateSetup,
     observer: &mut dyn ProgressObserver,
 ) -> Result<(String, Manifest)> {
     let state = &request.state;
@@ -111,7 +111,7 @@ fn find_or_compile(
         (Err(damage), None) => return Err(damage),
         (Err(_), Some(source)) => match derive::reuse_weights(source, state, observer) {
             Some(manifest) => manifest,
-            None => compile_engine(source, state, trial, observer)?,
+            None => compile_engine(source, state, setup, observer)?,
         },
     };
     Ok((base_name, manifest))
