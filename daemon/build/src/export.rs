@@ -15,13 +15,13 @@ use tokio::runtime::Runtime;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(1200);
 
-/// Checks a server that the build could not start, by comparing its next tokens with `choices`, which the gate's
+/// Checks a server that the build could not start, by comparing its next tokens with `probes`, which the gate's
 /// simulation made. The call blocks.
 pub fn check_server(
     server: Arc<VendorServer>,
     engine: &Path,
     report: &Report,
-    choices: &NextTokenProbes,
+    probes: &NextTokenProbes,
 ) -> Result<()> {
     let client = VendorClient { server, runtime: new_runtime(engine)? };
     let contents = Manifest::read(engine)?.contents;
@@ -34,7 +34,7 @@ pub fn check_server(
         limits: &report.limits,
         eval: None,
     };
-    let refusal = choices.verify_server(&client, setup, contents.summary.vocabulary)?;
+    let refusal = probes.verify_server(&client, setup, contents.summary.vocabulary)?;
     client.require_alive()?;
     match refusal {
         Some(problem) => Err(problem.into()),

@@ -43,7 +43,7 @@ pub fn new_report(job: &Job, plan: Plan, result: WorkerResult, steps: Vec<BuildS
         runtime,
         device,
         pod: None,
-        choices: result.choices,
+        choices: result.probes,
         steps,
         created_at: clock::rfc3339(clock::now()),
     }

@@ -123,7 +123,7 @@ pub struct WorkerResult {
     pub adapters: BTreeMap<String, Attachment>,
     /// The next tokens that the gate's simulation of the export chose. A server that spans several nodes is checked
     /// against them when its leader starts.
-    pub choices: Option<NextTokenProbes>,
+    pub probes: Option<NextTokenProbes>,
 }
 
 impl WorkerRequest {

@@ -15,7 +15,7 @@ use enginery_hub::DownloadLedger;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::store::{BuildState, JobRows, PinnedSpec, Store};
+use crate::store::{BuildState, CurrentRelease, JobRows, PinnedSpec, Store};
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[schemars(rename = "Collected")]
@@ -111,7 +111,7 @@ async fn needed_names(state: &StateFolder, store: &Store) -> Result<HashSet<Stri
         if let Some(build) = build.filter(|build| build.state == BuildState::Passed) {
             reports.extend(build.report);
         }
-        if let Some((release, _)) = release {
+        if let Some(CurrentRelease { release, .. }) = release {
             let past = store.past_releases(job.id, state).await?;
             reports.extend(job.rollback_target(&release, &past).map(|target| target.release.report.clone()));
             specs.push(store.spec_of_build(release.build).await?);

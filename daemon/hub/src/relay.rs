@@ -186,7 +186,8 @@ mod tests {
         let endpoint = format!("http://{}", hub_socket.local_addr().unwrap()).parse().unwrap();
         let client = Client::new(endpoint, None, "no-login".into()).unwrap();
         let filter = Box::new(|_: &[u8]| Ok(Value::Null));
-        let relay = Relay::start(&client, "acme/tiny", &Journal::silent(), filter).await.unwrap();
+        let journal = Journal::run(async |journal| journal, async |_events| ()).await;
+        let relay = Relay::start(&client, "acme/tiny", &journal, filter).await.unwrap();
 
         let other_client = http::client(|builder| http::without_tls(builder).no_proxy()).unwrap();
         let url = format!("{}/api/models/acme/tiny", relay.hf_client().endpoint());

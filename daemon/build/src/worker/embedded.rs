@@ -65,7 +65,7 @@ pub fn build(
         contents: manifest.contents,
         tuning,
         adapters,
-        choices: None,
+        probes: None,
     })
 }
 

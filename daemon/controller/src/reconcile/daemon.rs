@@ -71,99 +71,75 @@ impl Daemon {
     /// Returns once every release has its route, and the executor knows which builds and replicas to keep. A folder
     /// of specs has been read by then, but a git remote is not waited for.
     pub async fn start(setup: DaemonSetup) -> Result<Arc<Self>> {
-        let DaemonSetup {
-            state,
-            hub,
-            artifacts,
-            digests,
-            executor,
-            source,
-            selectors,
-            outbox,
-            memory,
-            retain,
-        } = setup;
-        let store = Store::open(&state).await?;
-        clean_up_last_run(&store, &state, &executor).await;
+        let store = Store::open(&setup.state).await?;
+        clean_up_last_run(&store, &setup.state, &setup.executor).await;
         let recorded_commit = store.source_commit().await?;
-        let (source_handle, read_requests) = SourceHandle::new(&source, &selectors, recorded_commit);
+        let (source_handle, read_requests) =
+            SourceHandle::new(&setup.source, &setup.selectors, recorded_commit);
 
         let routes = Arc::new(Routes::default());
-        let budget = Arc::new(MemoryBudget::new(memory));
+        let budget = Arc::new(MemoryBudget::new(setup.memory));
         let upstream_wake = Arc::new(Notify::new());
-        let tasks = BackgroundTasks::default();
-        let outbox = Arc::new(outbox);
         let (registry, new_jobs) = JobRegistry::new(store.clone(), routes.clone(), upstream_wake.clone());
-        let observer = Observer {
-            store: store.clone(),
-            state: state.clone(),
-            routes: routes.clone(),
-            executor: executor.clone(),
-            registry: registry.clone(),
-        };
-        let announcer = Announcer { store: store.clone(), outbox: outbox.clone() };
-        let services = Arc::new(Services {
-            store: store.clone(),
-            state: state.clone(),
-            routes: routes.clone(),
-            executor,
-            metrics: Arc::default(),
-            outbox: outbox.clone(),
-            registry: registry.clone(),
-            observer: observer.clone(),
-            announcer: announcer.clone(),
-            memory: MemoryAdmission::new(budget.clone(), routes.clone(), store.clone()),
-            uploads: Arc::default(),
-            tasks: tasks.clone(),
-        });
+        let services =
+            new_services(store, setup.state, setup.executor, setup.outbox, routes, registry, budget.clone());
 
         // This comes before the first task, which could change the releases.
         restore_routes(&services).await?;
-        tasks.spawn(job::spawn_controllers(services.clone(), new_jobs));
+        services.tasks.spawn(job::spawn_controllers(services.clone(), new_jobs));
 
         let mut reader = SourceReader {
-            source,
-            selectors,
+            source: setup.source,
+            selectors: setup.selectors,
             handle: source_handle.clone(),
             last_applied: Default::default(),
-            store: store.clone(),
-            state: state.clone(),
-            registry: registry.clone(),
-            observer,
-            announcer,
+            store: services.store.clone(),
+            state: services.state.clone(),
+            registry: services.registry.clone(),
+            observer: services.observer.clone(),
+            announcer: services.announcer.clone(),
         };
         let is_folder = source_handle.repository.is_none();
         let has_read = is_folder && reader.read_and_apply().await.is_ok();
-        registry.wake_all().await?;
+        services.registry.wake_all().await?;
         if !has_read {
             source_handle.request_reading();
         }
-        tasks.spawn(reader.run(read_requests));
+        services.tasks.spawn(reader.run(read_requests));
 
-        let watcher = UpstreamWatcher { store: store.clone(), hub, registry: registry.clone() };
-        tasks.spawn(watcher.run(upstream_wake.clone()));
-        tasks.spawn(Upkeep { store: store.clone(), state: state.clone(), registry, retain }.run());
-        if let Some(artifacts) = artifacts.clone() {
-            let uploads = services.uploads.clone();
-            tasks.spawn(Uploader { store: store.clone(), state: state.clone(), artifacts, uploads }.run());
-        }
-        for dispatcher in outbox.dispatchers(&store) {
-            tasks.spawn(dispatcher);
-        }
-
-        Ok(Arc::new(Self {
-            store,
-            routes,
-            state,
-            artifacts,
-            digests,
+        let daemon = Self {
+            store: services.store.clone(),
+            routes: services.routes.clone(),
+            state: services.state.clone(),
+            artifacts: setup.artifacts,
+            digests: setup.digests,
             metrics: services.metrics.clone(),
             budget,
             source: source_handle,
             uploads: services.uploads.clone(),
             upstream_wake,
             services,
-        }))
+        };
+        daemon.start_side_tasks(setup.hub, setup.retain);
+        Ok(Arc::new(daemon))
+    }
+
+    /// Starts what runs beside the jobs: the checks of the Hub, the upkeep, the uploads and the notifications.
+    fn start_side_tasks(&self, hub: Arc<Hub>, retain: Duration) {
+        let Services { store, state, registry, outbox, uploads, tasks, .. } = &*self.services;
+        let watcher = UpstreamWatcher { store: store.clone(), hub, registry: registry.clone() };
+        tasks.spawn(watcher.run(self.upstream_wake.clone()));
+        let upkeep =
+            Upkeep { store: store.clone(), state: state.clone(), registry: registry.clone(), retain };
+        tasks.spawn(upkeep.run());
+        if let Some(artifacts) = self.artifacts.clone() {
+            let uploader =
+                Uploader { store: store.clone(), state: state.clone(), artifacts, uploads: uploads.clone() };
+            tasks.spawn(uploader.run());
+        }
+        for dispatcher in outbox.dispatchers(store) {
+            tasks.spawn(dispatcher);
+        }
     }
 
     /// Ends the builds and stops changing anything. Replicas go on, so that requests can drain.
@@ -211,7 +187,7 @@ impl Daemon {
     /// requests go to that release.
     pub async fn roll_back(&self, job: JobId, engine: Option<String>) -> Result<()> {
         let current = self.store.job_rows(job).await?.release;
-        let request = RollbackRequest { from: current.map(|(release, _)| release.content), to: engine };
+        let request = RollbackRequest { from: current.map(|current| current.release.content), to: engine };
         let reply = self.services.registry.get_or_start(job).rollback.submit(request);
         self.wake(job);
         match self.services.tasks.unless_stopped(reply).await {
@@ -265,4 +241,38 @@ async fn restore_routes(services: &Services) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Puts together what the jobs' controllers share.
+fn new_services(
+    store: Store,
+    state: StateFolder,
+    executor: Executor,
+    outbox: Outbox,
+    routes: Arc<Routes>,
+    registry: Arc<JobRegistry>,
+    budget: Arc<MemoryBudget>,
+) -> Arc<Services> {
+    let outbox = Arc::new(outbox);
+    let observer = Observer {
+        store: store.clone(),
+        state: state.clone(),
+        routes: routes.clone(),
+        executor: executor.clone(),
+        registry: registry.clone(),
+    };
+    Arc::new(Services {
+        observer,
+        announcer: Announcer { store: store.clone(), outbox: outbox.clone() },
+        memory: MemoryAdmission::new(budget, routes.clone(), store.clone()),
+        metrics: Arc::default(),
+        uploads: Arc::default(),
+        tasks: BackgroundTasks::default(),
+        store,
+        state,
+        routes,
+        executor,
+        outbox,
+        registry,
+    })
 }

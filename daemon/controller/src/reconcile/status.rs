@@ -46,8 +46,7 @@ pub struct JobStatus {
     #[serde(default)]
     pub unproven: Option<String>,
     /// The ids of the engines and adapters that are not released until `resume`.
-    #[serde(default)]
-    #[serde(rename = "barred")]
+    #[serde(default, rename = "barred")]
     pub blocked: Vec<String>,
     /// With `fresh`, whether the spec's files were still changing. If so, ask again.
     #[serde(default)]
@@ -108,23 +107,18 @@ impl JobStatus {
             hold,
             error,
             unproven: why_unproven(observed),
-            blocked: observed.job.blocked_ids(),
+            blocked: job.blocked_ids(),
             unsettled: false,
-            labels: observed
-                .job
-                .settings
-                .as_ref()
-                .map(|settings| settings.labels.clone())
-                .unwrap_or_default(),
-            upstream: observed.job.upstream.clone(),
+            labels: job.settings.as_ref().map(|settings| settings.labels.clone()).unwrap_or_default(),
+            upstream: job.upstream.clone(),
             commit: observed.provenance.as_ref().and_then(|provenance| provenance.commit.clone()),
             serving: observed.serving.is_some(),
             spec_model: if job.model == model { None } else { job.model.clone() },
             model,
             revision: release.and_then(|release| release.report.commit.clone()),
             aliases: release.map(|release| release.aliases().to_vec()).unwrap_or_default(),
-            file: observed.job.file.clone(),
-            line: observed.job.line,
+            file: job.file.clone(),
+            line: job.line,
             replica: process_ids.first().copied(),
             replicas: process_ids,
             pods: replicas.iter().filter_map(|replica| replica.pod.clone()).collect(),

@@ -12,7 +12,7 @@ use enginery_executor::JobId;
 use tokio::sync::Notify;
 
 use super::policy::backoff;
-use crate::store::{JobRecord, JobRows, Release, Store, has_engine};
+use crate::store::{CurrentRelease, JobRecord, JobRows, Release, Store, has_engine};
 
 /// The state of the uploads. It is not recorded, so a restart checks the artifact store again.
 #[derive(Default)]
@@ -68,7 +68,7 @@ impl Uploader {
     async fn upload_all(&self) -> Result<()> {
         let mut result = Ok(());
         for JobRows { job, release, .. } in self.store.all_job_rows().await? {
-            let Some((release, _)) = release else { continue };
+            let Some(CurrentRelease { release, .. }) = release else { continue };
             let is_sound = release.refutation.is_none() && has_engine(&self.state, &release.report.engine);
             if is_sound && self.uploads.outcome(release.build) != Some(Ok(())) {
                 let outcome = self.upload(&job, &release).await;

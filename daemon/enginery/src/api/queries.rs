@@ -4,12 +4,11 @@ use std::collections::BTreeMap;
 
 use axum::Json;
 use axum::extract::{Path, State};
-use enginery_artifact::engine;
 use enginery_artifact::engine::PinnedManifest;
 use enginery_base::error::Error;
 use enginery_base::http::Rejection;
 use enginery_controller::reconcile::{JobStatus, Phase, SourceStatus};
-use enginery_controller::store::{Backlog, JobHistory, LogLine};
+use enginery_controller::store::{Backlog, CurrentRelease, JobHistory, LogLine};
 use enginery_model::{Problem, digest};
 use enginery_spec::Outline;
 use schemars::JsonSchema;
@@ -157,7 +156,7 @@ pub async fn job_history(State(daemon): DaemonState, Path(name): Path<String>) -
 
 pub async fn job_pin(State(daemon): DaemonState, Path(name): Path<String>) -> JsonReply<PinReply> {
     let id = find_job(&daemon, &name).await?;
-    let Some((release, _)) = daemon.store.job_rows(id).await?.release else {
+    let Some(CurrentRelease { release, .. }) = daemon.store.job_rows(id).await?.release else {
         let hint = format!("wait for one with `enginery wait {name}`");
         return Err(conflict(Error::stall(format!("`{name}` has no release"), hint)));
     };

@@ -39,7 +39,7 @@ pub(super) async fn job_report(
 ) -> JsonReply<JobReport> {
     let query = parse_query(query)?;
     let job = find_job(&daemon, &name).await?;
-    let release = daemon.store.job_rows(job).await?.release.map(|(release, _)| release);
+    let release = daemon.store.job_rows(job).await?.release.map(|current| current.release);
     let release_build = release.as_ref().map(|release| release.build);
     let builds = daemon.store.history_rows(job).await?.builds;
     // The list has the newest first. It is cut at some length, so the release may be missing from it.

@@ -71,7 +71,7 @@ pub fn build(
             client = Some(VendorClient::start(start, &log_file)?);
         }
     }
-    let choices = match export_request.server_check {
+    let probes = match export_request.server_check {
         ServerCheck::OnLeader => simulated.probes(),
         ServerCheck::InWorker | ServerCheck::Skipped => None,
     };
@@ -87,7 +87,7 @@ pub fn build(
         contents: manifest.contents,
         tuning: None,
         adapters: Default::default(),
-        choices,
+        probes,
     })
 }
 

@@ -101,9 +101,9 @@ async fn load_engine(
                 proxy::start(&folder, &launch, config.tool.as_ref(), &state.device_leases(), nodes).await?;
             let chats = VendorChatChecker::load(&folder, &launch)?;
             // The build could not start a server that spans nodes, so that part of the gate runs here.
-            if let Some(choices) = delivery.choices {
+            if let Some(probes) = delivery.choices {
                 let server = server.clone();
-                let check = move || enginery_build::export::check_server(server, &folder, &report, &choices);
+                let check = move || enginery_build::export::check_server(server, &folder, &report, &probes);
                 tokio::task::spawn_blocking(check).await??;
                 tracing::info!("the runtime's server has passed the gate's questions");
             }
