@@ -164,8 +164,15 @@ fn the_way_back_gives_the_slopes_of_the_way_forward_in_every_family() {
         };
         for block in checkpoint.description().blocks_of_layer(0) {
             let gradient = reference
-                .block_backward(block, &Stream::new(x.clone()), windows, pattern(101), &mut |_, _| Ok(()))
-                .unwrap();
+                .block_backward(
+                    block,
+                    &Stream::new(x.clone()),
+                    windows,
+                    Stream::new(pattern(101)),
+                    &mut |_, _| Ok(()),
+                )
+                .unwrap()
+                .hidden;
             // Along the gradient itself a small step will do, which sends no token to another expert.
             let step = 1e-3 * (dot(&x, &x) / dot(&gradient, &gradient)).sqrt();
             let [above, below] = [step, -step].map(|step| {

@@ -74,6 +74,7 @@ fn module_name(model: &Description, part: Part) -> &'static str {
         Part::PostAttentionNorm => "post_attention_norm",
         Part::FeedForwardNorm => "ffn_norm",
         Part::PostFeedForwardNorm => "post_ffw_norm",
+        Part::LayerScale => "layer_output_scale",
 
         Part::Query => "attn_q",
         Part::Key => "attn_k",

@@ -18,6 +18,9 @@ const TOLERANCE: f64 = 1e-4;
 /// llama.cpp takes this rotary base if the GGUF names none.
 const DEFAULT_ROPE_BASE: f64 = 10_000.0;
 
+/// A pair whose frequency is divided by this or more stands still at every position.
+const STILL_PAIR_DIVISOR: f64 = 1e15;
+
 const WINDOW_SIZE_KEY: &str = "attention.sliding_window";
 const WINDOW_PATTERN_KEY: &str = "attention.sliding_window_pattern";
 
@@ -116,6 +119,20 @@ impl<'a> SettingsComparison<'a> {
 
     pub fn expect_size(&mut self, key: &str, default: usize, expected: usize) {
         self.expect_number(key, default as f64, expected as f64);
+    }
+
+    /// Compares a size that differs from layer to layer. The GGUF has a list, or one size for all layers.
+    pub fn expect_sizes_by_layer(&mut self, key: &str, expected: &[usize]) {
+        if !self.settle(key) {
+            return;
+        }
+        let value = self.value(key);
+        for (layer, &expected) in expected.iter().enumerate() {
+            let actual = if value.is_array() { &value[layer] } else { value };
+            if *actual != expected {
+                return self.add_difference(key, format!("is {actual} for layer {layer}"), expected);
+            }
+        }
     }
 
     fn compare_sizes(&mut self) {
@@ -225,7 +242,8 @@ impl<'a> SettingsComparison<'a> {
                 attention_factor / (1.0 + 0.1 * factor.max(1.0).ln())
             }
             RopeScaling::LongRope { attention_factor, .. } => attention_factor,
-            RopeScaling::None | RopeScaling::Linear { .. } | RopeScaling::Llama3 { .. } => 1.0,
+            RopeScaling::None | RopeScaling::Linear { .. } => 1.0,
+            RopeScaling::Llama3 { .. } | RopeScaling::Proportional { .. } => 1.0,
         };
         self.expect_number("rope.scaling.attn_factor", 1.0, attention_factor);
         self.compare_rope_scaling_factor(&rope.scaling);
@@ -252,7 +270,8 @@ impl<'a> SettingsComparison<'a> {
 
         let factor = match *scaling {
             RopeScaling::Linear { factor } | RopeScaling::Yarn { factor, .. } => factor,
-            RopeScaling::None | RopeScaling::LongRope { .. } | RopeScaling::Llama3 { .. } => 1.0,
+            RopeScaling::None | RopeScaling::LongRope { .. } => 1.0,
+            RopeScaling::Llama3 { .. } | RopeScaling::Proportional { .. } => 1.0,
         };
         let actual_type = self.value(TYPE_KEY).as_str().unwrap_or("linear");
         let expected_type = if matches!(scaling, RopeScaling::Yarn { .. }) { "yarn" } else { "linear" };
@@ -266,7 +285,7 @@ impl<'a> SettingsComparison<'a> {
         }
     }
 
-    /// Llama 3's scaling and LongRoPE's are stored as tensors, by which llama.cpp divides each frequency.
+    /// Llama 3's scaling, LongRoPE and proportional RoPE are stored as tensors, by which llama.cpp divides each frequency.
     fn compare_rope_tensors(&mut self, rope: &Rope) -> Result<()> {
         self.compare_rope_divisors(rope, "rope_factors_short.weight", 0)?;
 
@@ -297,7 +316,8 @@ impl<'a> SettingsComparison<'a> {
             } else {
                 1.0
             };
-            if !is_close(f64::from(actual), expected) {
+            let limited = |divisor: f64| divisor.clamp(0.0, STILL_PAIR_DIVISOR);
+            if !is_close(limited(actual.into()), limited(expected)) {
                 let source = match tensor {
                     Some(name) => format!("`{name}`"),
                     None => "no `rope_freqs.weight` or `rope_factors_*.weight`".into(),
@@ -314,5 +334,8 @@ impl<'a> SettingsComparison<'a> {
 }
 
 fn has_divisors(rope: &Rope) -> bool {
-    matches!(rope.scaling, RopeScaling::Llama3 { .. } | RopeScaling::LongRope { .. })
+    matches!(
+        rope.scaling,
+        RopeScaling::Llama3 { .. } | RopeScaling::LongRope { .. } | RopeScaling::Proportional { .. }
+    )
 }

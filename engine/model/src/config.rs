@@ -106,6 +106,12 @@ impl Config {
         self.peek(key).cloned()
     }
 
+    /// Reads a key that most families refuse, and removes it so that this one does not. A null is returned as it is.
+    pub fn take(&mut self, key: &str) -> Option<Value> {
+        self.read_keys.insert(key.into());
+        self.values.remove(key)
+    }
+
     pub fn is_overridden(&self, key: &str) -> bool {
         self.overridden_keys.contains(key)
     }

@@ -16,6 +16,9 @@ pub struct Block {
     pub norms: Norms,
     #[serde(flatten)]
     pub op: Op,
+    /// Whether the block's result is multiplied by [`Part::LayerScale`].
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub scales_result: bool,
 }
 
 /// The norms of a block, which computes `sum(x + output(op(input(x))))`.
@@ -64,14 +67,18 @@ impl Norms {
 }
 
 impl Block {
+    pub fn new(op: Op, norms: Norms) -> Self {
+        Self { norms, op, scales_result: false }
+    }
+
     /// A block whose op mixes tokens, as attention does.
     pub fn mixer(op: Op, place: NormPlace) -> Self {
-        Self { norms: Norms::placed(place, Part::AttentionNorm, Part::PostAttentionNorm), op }
+        Self::new(op, Norms::placed(place, Part::AttentionNorm, Part::PostAttentionNorm))
     }
 
     /// A block whose op works on each token by itself.
     pub fn feed_forward(op: Op, place: NormPlace) -> Self {
-        Self { norms: Norms::placed(place, Part::FeedForwardNorm, Part::PostFeedForwardNorm), op }
+        Self::new(op, Norms::placed(place, Part::FeedForwardNorm, Part::PostFeedForwardNorm))
     }
 
     /// The op's tensors, between the block's norms.
@@ -81,6 +88,9 @@ impl Block {
         tensors.extend(self.op.spec().tensors(hidden));
         tensors.extend(norm(self.norms.output));
         tensors.extend(norm(self.norms.sum));
+        if self.scales_result {
+            tensors.push(TensorSpec::vector(Part::LayerScale, 1));
+        }
         tensors
     }
 }

@@ -16,6 +16,12 @@ impl Description {
         self.layers.iter().find_map(Layer::attention).copied().unwrap_or_default()
     }
 
+    /// The first attention that has the sliding window, or the first that does not.
+    pub fn attention_by_window(&self, is_windowed: bool) -> Attention {
+        let mut all = self.layers.iter().filter_map(Layer::attention);
+        all.find(|attention| attention.is_windowed == is_windowed).copied().unwrap_or_default()
+    }
+
     /// The first mixture of experts.
     pub fn experts(&self) -> Option<Moe> {
         self.ops().find_map(|op| match op {

@@ -9,6 +9,8 @@ pub enum Part {
     PostAttentionNorm,
     FeedForwardNorm,
     PostFeedForwardNorm,
+    /// The one value that multiplies the residual stream at the end of a layer.
+    LayerScale,
 
     // These belong to attention.
     Query,
@@ -61,6 +63,7 @@ impl Part {
         match self {
             Self::AttentionNorm | Self::PostAttentionNorm => TensorKind::Norm,
             Self::FeedForwardNorm | Self::PostFeedForwardNorm => TensorKind::Norm,
+            Self::LayerScale => TensorKind::Vector,
 
             Self::Query | Self::Key | Self::Value | Self::AttentionGate | Self::Output => TensorKind::Matrix,
             Self::QueryNorm | Self::KeyNorm => TensorKind::Norm,

@@ -36,6 +36,11 @@ pub enum RopeScaling {
         high: f64,
         original_positions: f64,
     },
+    /// Only the first pairs turn, at the frequencies that they would have if all did, divided by `factor`.
+    Proportional {
+        turning_pairs: usize,
+        factor: f64,
+    },
     Yarn {
         factor: f64,
         original_positions: f64,

@@ -6,6 +6,7 @@ use crate::gradient::OnGradients;
 use crate::matrix::Matrix;
 use crate::op_input::OpInput;
 use crate::reference::Reference;
+use crate::shared_kv::SharedKv;
 use crate::stream::Stream;
 use crate::{estimated_gradients, op};
 
@@ -17,9 +18,9 @@ impl Reference<'_> {
         id: BlockId,
         stream: &Stream,
         windows: &[&[u32]],
-        gradient: Matrix,
+        gradient: Stream,
         on_gradients: OnGradients,
-    ) -> Result<Matrix> {
+    ) -> Result<Stream> {
         let model = self.weights.description();
         let block = model.block(id);
         let residual = model.scales.residual.unwrap_or(1.0);
@@ -27,7 +28,8 @@ impl Reference<'_> {
         let input = OpInput { reference: self, layer: id.layer, x: &x, windows };
         let op_output = || op::forward(&block.op, input, &mut stream.shared.clone());
 
-        let mut sum_gradient = gradient;
+        let Stream { hidden: result_gradient, shared: mut shared_gradients } = gradient;
+        let mut sum_gradient = result_gradient.scaled(self.result_scale(id)?);
         if let Some(norm) = block.norms.sum {
             let update = self.block_norm(op_output()?, id, block.norms.output)?;
             let sum = update.scaled(residual).plus(&stream.hidden);
@@ -37,15 +39,17 @@ impl Reference<'_> {
         if let Some(norm) = block.norms.output {
             output_gradient = self.norm_backward(&op_output()?, input.role(norm), output_gradient)?;
         }
-        let Some(input_gradient) = op::backward(&block.op, input, &output_gradient, on_gradients) else {
+        let shared = SharedKv { values: &stream.shared, gradients: &mut shared_gradients };
+        let Some(input_gradient) = op::backward(&block.op, input, shared, &output_gradient, on_gradients)
+        else {
             estimated_gradients::report(&block.op, input, &stream.shared, &output_gradient, on_gradients)?;
-            return Ok(sum_gradient);
+            return Ok(Stream { hidden: sum_gradient, shared: shared_gradients });
         };
         let mut input_gradient = input_gradient?;
         if let Some(norm) = block.norms.input {
             input_gradient = self.norm_backward(&stream.hidden, input.role(norm), input_gradient)?;
         }
-        Ok(sum_gradient.plus(&input_gradient))
+        Ok(Stream { hidden: sum_gradient.plus(&input_gradient), shared: shared_gradients })
     }
 
     /// The gradient of `x`, from that of what [`Self::final_norm`] gives for it.

@@ -120,7 +120,16 @@ impl Reference<'_> {
         let update = self.block_norm(op::forward(&block.op, input, &mut shared)?, id, block.norms.output)?;
         let residual = model.scales.residual.unwrap_or(1.0) as f32;
         let sum = hidden.zip_with(&update, |hidden, update| hidden + residual * update);
-        Ok(Stream { hidden: self.block_norm(sum, id, block.norms.sum)?, shared })
+        let result = self.block_norm(sum, id, block.norms.sum)?;
+        Ok(Stream { hidden: result.scaled(self.result_scale(id)?), shared })
+    }
+
+    /// The factor by which a block multiplies its result.
+    pub(crate) fn result_scale(&self, id: BlockId) -> Result<f64> {
+        if !self.weights.description().block(id).scales_result {
+            return Ok(1.0);
+        }
+        Ok(self.weights.read_all(Role::Weight { layer: id.layer, part: Part::LayerScale })?[0].into())
     }
 
     /// Applies one of a block's norms, if the block has it.

@@ -35,15 +35,19 @@ impl Reference<'_> {
 
     /// The gradient of a norm's input `x`, from that of its output.
     pub(crate) fn norm_backward(&self, x: &Matrix, role: Role, gradient: Matrix) -> Result<Matrix> {
+        Ok(self.norm_backward_by(x, &self.weights.read_all(role)?, gradient))
+    }
+
+    /// The same for a norm with these weights.
+    pub(crate) fn norm_backward_by(&self, x: &Matrix, weights: &[f32], gradient: Matrix) -> Matrix {
         let model = self.weights.description();
-        let weights = self.weights.read_all(role)?;
         let size = weights.len() as f32;
         // An RMS norm subtracts no mean.
         let mean =
             |values: &[f32]| if model.norm == Norm::Layer { values.iter().sum::<f32>() / size } else { 0.0 };
-        Ok(gradient.map_rows(|token, row| {
+        gradient.map_rows(|token, row| {
             for (gradient, x) in row.chunks_mut(weights.len()).zip(x.row(token).chunks(weights.len())) {
-                for (value, weight) in gradient.iter_mut().zip(&weights) {
+                for (value, weight) in gradient.iter_mut().zip(weights) {
                     *value *= weight;
                 }
                 let x_mean = mean(x);
@@ -58,6 +62,6 @@ impl Reference<'_> {
                     *value = scale * (*value - gradient_mean - along_x * (x - x_mean));
                 }
             }
-        }))
+        })
     }
 }

@@ -23,6 +23,7 @@ mod pooling;
 mod probe;
 mod reference;
 mod rope;
+mod shared_kv;
 mod simulation;
 mod stream;
 mod token_rows;

@@ -63,6 +63,8 @@ pub fn rope_frequency(rope: &Rope, pair: usize, text_length: usize) -> f64 {
     match rope.scaling {
         RopeScaling::None => unscaled,
         RopeScaling::Linear { factor } => unscaled / factor,
+        RopeScaling::Proportional { turning_pairs, factor } if pair < turning_pairs => unscaled / factor,
+        RopeScaling::Proportional { .. } => 0.0,
         RopeScaling::LongRope { long_factors: Some(ref factors), original_positions, .. }
             if text_length as f64 > original_positions =>
         {

@@ -2,6 +2,7 @@
 
 use crate::matrix::Matrix;
 
+/// In the backward pass, a stream holds the gradients of these matrices. Its `shared` is empty until a layer adds to it.
 #[derive(Clone)]
 pub struct Stream {
     /// The residual stream, with a row for each position of each window.

@@ -1,5 +1,6 @@
 //! What every family must show. Each has a file here that runs these on its checkpoints from `tests/checkpoints`.
 
+mod gemma4;
 mod llama;
 
 use enginery_compiler::Format;

@@ -47,27 +47,27 @@ impl Calibration<'_> {
             None => {
                 let output = self.forward_saving_inputs(&windows, progress)?;
                 let gradient = self.head_gradient(&mut meter, &reference.final_norm(output.clone())?)?;
-                (block_count, reference.final_norm_backward(&output, gradient)?)
+                (block_count, Stream::new(reference.final_norm_backward(&output, gradient)?))
             }
         };
         for index in (0..blocks_left).rev() {
             progress(block_count + 3 * (block_count - 1 - index));
             gradient = self.measure_block(index, blocks[index], &windows, gradient, &mut meter)?;
-            self.work.save(BACKWARD_FILE, &(index, &meter.losses), &[&gradient])?;
+            self.work.save(BACKWARD_FILE, &(index, &meter.losses), &gradient.matrices())?;
             self.work.remove(&input_file(index));
         }
-        meter.measure_lookups(&windows, &gradient)?;
+        meter.measure_lookups(&windows, &gradient.hidden)?;
         self.work.save(RESULT_FILE, &meter.losses, &[])?;
         self.work.remove(BACKWARD_FILE);
         Ok(meter.losses)
     }
 
     /// If a backward pass can go on, restores its `losses`, and returns the number of blocks left and its gradient.
-    fn resume_backward_pass(&self, losses: &mut QuantizationLosses) -> Result<Option<(usize, Matrix)>> {
-        if let Some(((blocks_left, saved_losses), mut matrices)) =
+    fn resume_backward_pass(&self, losses: &mut QuantizationLosses) -> Result<Option<(usize, Stream)>> {
+        if let Some(((blocks_left, saved_losses), matrices)) =
             self.work.load::<(usize, QuantizationLosses)>(BACKWARD_FILE)?
             && (0..blocks_left).all(|index| self.work.has(&input_file(index)))
-            && let Some(gradient) = matrices.pop()
+            && let Some(gradient) = Stream::from_matrices(matrices)
         {
             *losses = saved_losses;
             return Ok(Some((blocks_left, gradient)));
@@ -137,9 +137,9 @@ impl Calibration<'_> {
         index: usize,
         block: BlockId,
         windows: &[&[u32]],
-        gradient: Matrix,
+        gradient: Stream,
         meter: &mut SensitivityMeter,
-    ) -> Result<Matrix> {
+    ) -> Result<Stream> {
         let Some(block_input) = self.load_block_input(index)? else {
             self.work.remove(&input_file(index));
             return Err(Problem::new("a file of the calibration is damaged", "build again").into());

@@ -78,6 +78,6 @@ pub fn rope_scaling(scaling: &RopeScaling) -> Option<Value> {
             "rope_type": "yarn", "factor": factor, "attention_factor": attention_factor,
             "original_max_position_embeddings": original_positions as usize,
         }),
-        RopeScaling::LongRope { .. } => return None,
+        RopeScaling::LongRope { .. } | RopeScaling::Proportional { .. } => return None,
     })
 }

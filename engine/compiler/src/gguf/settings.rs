@@ -94,8 +94,8 @@ fn describe_rope_scaling(model: &Description, metadata: &mut Metadata) {
                 metadata.set(&key("rope.scaling.original_context_length"), positions as u32);
             }
         }
-        // Llama 3's scaling needs no key, because it is stored as a tensor of divisors.
-        Some(RopeScaling::None | RopeScaling::Llama3 { .. }) | None => {}
+        // These kinds of scaling need no key, because they are stored as a tensor of divisors.
+        Some(RopeScaling::None | RopeScaling::Llama3 { .. } | RopeScaling::Proportional { .. }) | None => {}
     }
 }
 

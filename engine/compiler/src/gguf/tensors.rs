@@ -10,6 +10,9 @@ use super::architectures;
 use super::header::ALIGNMENT;
 use crate::{Format, Precision};
 
+/// A rotary frequency that is divided by this turns its pair by nothing that a float32 can show.
+const STILL_PAIR_DIVISOR: f32 = 1e30;
+
 /// Types that override the precision, by the name of a tensor in the file.
 pub type TypeOverrides = BTreeMap<String, Format>;
 
@@ -142,6 +145,10 @@ fn rope_divisors(model: &Description) -> Vec<GgufTensor> {
                 }
             });
             divisors.collect()
+        }
+        RopeScaling::Proportional { turning_pairs, factor } => {
+            let divisor = |pair| if pair < turning_pairs { factor as f32 } else { STILL_PAIR_DIVISOR };
+            (0..rope.features / 2).map(divisor).collect()
         }
         _ => return Vec::new(),
     };

@@ -1,5 +1,7 @@
 //! What the gate expects of the GGUF of each of llama.cpp's architectures that differs from the usual.
 
+mod gemma4;
+
 use enginery_model::Description;
 
 use crate::architecture::Architecture;
@@ -8,6 +10,9 @@ struct Standard;
 
 impl Architecture for Standard {}
 
-pub fn of(_model: &Description) -> &'static dyn Architecture {
-    &Standard
+pub fn of(model: &Description) -> &'static dyn Architecture {
+    match model.gguf.name {
+        "gemma4" => &gemma4::Gemma4,
+        _ => &Standard,
+    }
 }

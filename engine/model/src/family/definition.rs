@@ -39,7 +39,14 @@ impl Family {
 
 /// Drops the tensors for images and sound, and takes the prefix off those of the language model.
 fn language_model_name(name: &str) -> Option<String> {
-    const OTHER_MODULES: &[&str] = &["vision_tower", "multi_modal_projector"];
+    const OTHER_MODULES: &[&str] = &[
+        "vision_tower",
+        "multi_modal_projector",
+        "vision_embedder",
+        "embed_vision",
+        "audio_tower",
+        "embed_audio",
+    ];
     if name.split('.').any(|module| OTHER_MODULES.contains(&module)) {
         return None;
     }

@@ -5,6 +5,7 @@ mod bloom;
 mod common;
 mod definition;
 mod gemma;
+mod gemma4;
 pub mod generic;
 mod glm;
 mod gpt2;
@@ -34,6 +35,7 @@ const FAMILIES: &[&[Family]] = &[
     glm::FAMILIES,
     phi3::FAMILIES,
     gemma::FAMILIES,
+    gemma4::FAMILIES,
     gpt2::FAMILIES,
     bloom::FAMILIES,
     bert::FAMILIES,

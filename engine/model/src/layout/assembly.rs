@@ -9,7 +9,7 @@ use crate::config::MAX_WIDTH;
 use crate::family::{Locate, TensorLocation};
 use crate::form::{Form, TensorError};
 use crate::tensor::{SharedTensor, StoredTensor};
-use crate::{Description, Problem, Quantizers, Role};
+use crate::{Description, Part, Problem, Quantizers, Role};
 
 /// The fields are those of `ModelLayout` and `Leftovers`.
 pub struct Assembled {
@@ -71,13 +71,17 @@ impl Assembler {
                 Err(error) => self.checkpoint_errors.push(error),
             }
         }
-        let leftovers = self.form.into_leftovers();
+        let mut leftovers = self.form.into_leftovers();
+        let idle_modules = idle_modules(model, self.locate);
+        let is_unexplained = |name: &String| !idle_modules.iter().any(|module| name.starts_with(module));
+        leftovers.unused.retain(is_unexplained);
         let problems =
             summarize(TensorOwner::Checkpoint { config_name }, self.checkpoint_errors, leftovers.unused);
         if !problems.is_empty() {
             return Err(problems);
         }
-        let unused = self.adapters.into_iter().flat_map(Lora::into_unused_names).collect();
+        let unused =
+            self.adapters.into_iter().flat_map(Lora::into_unused_names).filter(is_unexplained).collect();
         let problems = summarize(TensorOwner::Adapter, self.adapter_errors, unused);
         if !problems.is_empty() {
             return Err(problems);
@@ -251,6 +255,20 @@ impl Assembler {
         }
         Some(tensor)
     }
+}
+
+/// A layer that reads another's keys and values may still be stored with modules for its own, which `transformers`
+/// ignores. This gives the start of the names of their tensors.
+fn idle_modules(model: &Description, locate: Locate) -> Vec<String> {
+    let mut modules = Vec::new();
+    for (layer, blocks) in model.layers.iter().enumerate() {
+        if blocks.attention().is_some_and(|attention| attention.kv_source.is_some()) {
+            for part in [Part::Key, Part::Value, Part::KeyNorm] {
+                modules.push(format!("{}.", locate(model, Role::Weight { layer, part }).module()));
+            }
+        }
+    }
+    modules
 }
 
 /// Applies replacements to a tied pair. One tensor serves both, unless an adapter has a separate copy for one of them.

@@ -1,6 +1,6 @@
 //! Self-attention, forward and backward.
 
-use enginery_model::{Attention, Description, Part, Result};
+use enginery_model::{Attention, Part, Result};
 
 use crate::activation::sigmoid;
 use crate::gradient::OnGradients;
@@ -8,6 +8,7 @@ use crate::heads::Heads;
 use crate::matrix::Matrix;
 use crate::op_input::OpInput;
 use crate::rope::Rotations;
+use crate::shared_kv::{SharedKv, index_of_keys};
 
 pub fn forward(op: &Attention, input: OpInput, shared: &mut Vec<Matrix>) -> Result<Matrix> {
     let heads = project(op, input, shared)?;
@@ -16,25 +17,26 @@ pub fn forward(op: &Attention, input: OpInput, shared: &mut Vec<Matrix>) -> Resu
     if let Some(gate) = gate {
         attended = attended.zip_with(&gate, |value, gate| value * sigmoid(gate));
     }
-    if kv_source_layers(input.model()).contains(&input.layer) {
+    if index_of_keys(input.model(), input.layer).is_some() {
         shared.extend([heads.keys, heads.values]);
     }
     input.linear(&attended, Part::Output)
 }
 
 pub fn has_backward(op: &Attention) -> bool {
-    op.has_plain_values() && !op.has_output_gate
+    !op.has_output_gate
 }
 
 /// The gradient of the input, from that of what [`forward`] gives.
 pub fn backward(
     op: &Attention,
     input: OpInput,
+    shared: SharedKv,
     gradient: &Matrix,
     on_gradients: OnGradients,
 ) -> Result<Matrix> {
     let OpInput { reference, x, .. } = input;
-    let heads = project(op, input, &[])?;
+    let heads = project(op, input, shared.values)?;
     let attended_gradient =
         reference.linear_backward(&[(input.role(Part::Output), gradient)], &heads.attend(), on_gradients)?;
     let [queries, keys, values] = heads.attend_backward(&attended_gradient);
@@ -43,18 +45,41 @@ pub fn backward(
     let rotations = rows.rotations(input.model().rope_of(op));
     let reversed: Vec<Rotations> = rotations.into_iter().map(Rotations::reversed).collect();
     let mut queries = scale_queries(op, rows.rotate(queries, op.head_size, &reversed), &rows.positions);
-    let mut keys = rows.rotate(keys, op.head_size, &reversed);
     if op.head_norms {
         queries =
             reference.norm_backward(&input.linear(x, Part::Query)?, input.role(Part::QueryNorm), queries)?;
+    }
+    let mut outputs = vec![(Part::Query, queries)];
+    if let Some(index) = index_of_source(op, input) {
+        shared.add_gradients(index, [keys, values]);
+    } else {
+        let [keys, values] = shared.total_gradients([keys, values]);
+        let keys = rows.rotate(keys, op.head_size, &reversed);
+        outputs.extend(keys_and_values_backward(op, input, keys, values)?);
+    }
+    let outputs: Vec<_> = outputs.iter().map(|(part, gradient)| (input.role(*part), gradient)).collect();
+    reference.linear_backward(&outputs, x, on_gradients)
+}
+
+/// The gradients of the projections' outputs, from those of what [`project_keys_and_values`] gives.
+fn keys_and_values_backward(
+    op: &Attention,
+    input: OpInput,
+    mut keys: Matrix,
+    mut values: Matrix,
+) -> Result<Vec<(Part, Matrix)>> {
+    let OpInput { reference, x, .. } = input;
+    if op.head_norms {
         keys = reference.norm_backward(&input.linear(x, Part::Key)?, input.role(Part::KeyNorm), keys)?;
     }
-    let outputs = [
-        (input.role(Part::Query), &queries),
-        (input.role(Part::Key), &keys),
-        (input.role(Part::Value), &values),
-    ];
-    reference.linear_backward(&outputs, x, on_gradients)
+    if op.normalizes_values {
+        let projected = input.linear(x, if op.keys_are_values { Part::Key } else { Part::Value })?;
+        values = reference.norm_backward_by(&projected, &vec![1.0; op.head_size], values);
+    }
+    if op.keys_are_values {
+        return Ok(vec![(Part::Key, keys.plus(&values))]);
+    }
+    Ok(vec![(Part::Key, keys), (Part::Value, values)])
 }
 
 /// Computes the queries, keys and values as the heads read them.
@@ -69,11 +94,8 @@ fn project<'a>(op: &Attention, input: OpInput<'a>, shared: &[Matrix]) -> Result<
     }
     let queries = rows.rotate(scale_queries(op, queries, &rows.positions), op.head_size, &rotations);
 
-    let [keys, values] = match op.kv_source {
-        Some(source) => {
-            let first = 2 * kv_source_layers(model).partition_point(|layer| *layer < source);
-            [shared[first].clone(), shared[first + 1].clone()]
-        }
+    let [keys, values] = match index_of_source(op, input) {
+        Some(index) => [shared[index].clone(), shared[index + 1].clone()],
         None => {
             let [keys, values] = project_keys_and_values(op, input)?;
             let keys = rows.rotate(keys, op.head_size, &rotations);
@@ -109,11 +131,7 @@ fn scale_queries(op: &Attention, queries: Matrix, positions: &[usize]) -> Matrix
     })
 }
 
-/// The layers whose keys and values a later layer reads, in rising order.
-fn kv_source_layers(model: &Description) -> Vec<usize> {
-    let mut sources: Vec<usize> =
-        model.layers.iter().filter_map(|layer| layer.attention()?.kv_source).collect();
-    sources.sort_unstable();
-    sources.dedup();
-    sources
+/// Where the shared keys and values are that the layer reads, if it has none of its own.
+fn index_of_source(op: &Attention, input: OpInput) -> Option<usize> {
+    index_of_keys(input.model(), op.kv_source?)
 }

@@ -10,6 +10,7 @@ use enginery_model::{Op, Result};
 use crate::gradient::OnGradients;
 use crate::matrix::Matrix;
 use crate::op_input::OpInput;
+use crate::shared_kv::SharedKv;
 
 /// `shared` is [`crate::Stream::shared`].
 pub fn forward(op: &Op, input: OpInput, shared: &mut Vec<Matrix>) -> Result<Matrix> {
@@ -24,12 +25,13 @@ pub fn forward(op: &Op, input: OpInput, shared: &mut Vec<Matrix>) -> Result<Matr
 pub fn backward(
     op: &Op,
     input: OpInput,
+    shared: SharedKv,
     gradient: &Matrix,
     on_gradients: OnGradients,
 ) -> Option<Result<Matrix>> {
     match op {
         Op::Attention(op) if attention::has_backward(op) => {
-            Some(attention::backward(op, input, gradient, on_gradients))
+            Some(attention::backward(op, input, shared, gradient, on_gradients))
         }
         Op::Mlp(op) => Some(mlp::backward(op, input, gradient, on_gradients)),
         Op::Moe(op) => Some(moe::backward(op, input, gradient, on_gradients)),

@@ -1,5 +1,6 @@
 //! One file for each of llama.cpp's architectures that differs from the usual.
 
+mod gemma4;
 mod qwen3_moe;
 
 use enginery_model::Description;
@@ -12,6 +13,7 @@ impl Architecture for Standard {}
 
 pub fn of(model: &Description) -> &'static dyn Architecture {
     match model.gguf.name {
+        "gemma4" => &gemma4::Gemma4,
         "qwen3moe" => &qwen3_moe::Qwen3Moe,
         _ => &Standard,
     }
