@@ -57,6 +57,7 @@ mod specs;
 mod speed;
 mod splits;
 mod state;
+mod states;
 mod streaming;
 mod structure;
 mod support;

@@ -153,8 +153,6 @@ fn keys_that_an_architecture_cannot_serve_are_refused() {
     }
     case.home.write("model/whole.gguf", file);
     case.assert_plan_fails(&["not known to shift the keys of `jais`"]);
-    add_key(&case, "model/whole.gguf", "jais.ssm.conv_kernel", 4.into());
-    case.assert_plan_fails(&["`serve.attention_sinks` has no effect with recurrent layers"]);
 }
 
 #[test]

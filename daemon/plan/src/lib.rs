@@ -3,6 +3,7 @@
 //! [`plan`] is a function of a job, the metadata of its checkpoints and a [`HostInfo`]. It reads the checkpoints'
 //! small files, such as the config and the tokenizer, but no weights, and it asks the host nothing.
 
+mod cache_memory;
 mod calibration;
 mod checkpoint;
 mod checks;

@@ -14,7 +14,7 @@ use crate::embedded;
 use crate::export::RUNTIME_BYTES;
 use crate::inspection::Inspection;
 use crate::memory::{PROCESS_BYTES, estimate_memory};
-use crate::serving::embedded_serving;
+use crate::serving::saved_memory;
 use crate::split::{ChosenSplit, PlannedRank};
 use crate::target::ResolvedTarget;
 
@@ -183,14 +183,14 @@ fn embedded_memory(
     ranks: usize,
 ) -> EngineMemory {
     let model = &contents.summary;
-    let prefix_cache_bytes = embedded_serving(job, model, load).prefix_cache_bytes;
+    let saved_bytes = saved_memory(job, model, load);
     if hardware != Hardware::Cpu {
         let build_bytes = gate_only_memory(model);
-        let replica_bytes = RUNTIME_BYTES.saturating_add(prefix_cache_bytes);
+        let replica_bytes = RUNTIME_BYTES.saturating_add(saved_bytes);
         return EngineMemory { build_bytes, least_build_bytes: build_bytes, replica_bytes };
     }
     let estimate = estimate_memory(model, contents.bytes, load);
-    let replica_bytes = estimate.serve_bytes.saturating_add(prefix_cache_bytes);
+    let replica_bytes = estimate.serve_bytes.saturating_add(saved_bytes);
     if ranks == 1 {
         // The weights count as 0 bytes here, because they are mapped and can stay on disk.
         let least_build_bytes = estimate_memory(model, 0, load).build_bytes;

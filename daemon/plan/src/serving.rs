@@ -5,12 +5,15 @@ use enginery_runtime::{Load, Serving};
 use enginery_spec::Job;
 use enginery_spec::quantization::parse_size;
 
-use crate::memory::{FLOAT_BYTES, kv_cache_bytes};
+use crate::cache_memory::{saved_bytes, saved_state_bytes, saved_tokens_bytes};
+use crate::memory::FLOAT_BYTES;
 
 /// By default the prefix cache holds one whole sequence, but at least this many tokens, and at most
 /// `MAX_DEFAULT_PREFIX_BYTES`.
 const MIN_DEFAULT_PREFIX_TOKENS: usize = 1024;
 const MAX_DEFAULT_PREFIX_BYTES: u64 = 1 << 30;
+/// The default adds room for this many saved states: the two of a chat's last turn, and one after a shared start.
+const DEFAULT_SAVED_STATES: u64 = 3;
 
 /// Returns the settings for an embedding model or a vendor's server, to which only the replica count applies.
 pub fn replicas_only(job: &Job) -> Serving {
@@ -41,9 +44,15 @@ pub fn embedded_serving(job: &Job, model: &Summary, load: Load) -> Serving {
     }
 }
 
+/// The main memory for the prefix cache and for other saved states.
+pub fn saved_memory(job: &Job, model: &Summary, load: Load) -> u64 {
+    saved_bytes(model, load, embedded_serving(job, model, load), job.draft.is_some())
+}
+
 fn default_prefix_cache_bytes(model: &Summary, load: Load) -> u64 {
-    let cache = kv_cache_bytes(model, load.kv_cache, load.sequence_length.max(MIN_DEFAULT_PREFIX_TOKENS));
+    let cache = saved_tokens_bytes(model, load, load.sequence_length.max(MIN_DEFAULT_PREFIX_TOKENS));
     // This leaves room for four rows of logits beside the keys and values.
     let logits = 4 * FLOAT_BYTES * model.vocabulary as u64;
-    (cache + logits).min(MAX_DEFAULT_PREFIX_BYTES)
+    let states = saved_state_bytes(model, load).saturating_mul(DEFAULT_SAVED_STATES);
+    (cache + logits).min(MAX_DEFAULT_PREFIX_BYTES).saturating_add(states)
 }

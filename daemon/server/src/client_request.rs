@@ -90,6 +90,7 @@ impl ClientRequest {
         let request = Request {
             prompt: prompt.ids,
             boundaries: prompt.boundaries,
+            next_turn_start: prompt.next_turn_start,
             is_chat: template.is_some(),
             grammar,
             visible_special_tokens: shape.tag_tokens(tokenizer),

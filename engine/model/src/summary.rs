@@ -3,15 +3,16 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use crate::config::{MAX_COUNT, MAX_POSITIONS, MAX_WIDTH};
 use crate::files::CONFIG;
 use crate::header::gguf::GgufMetadata;
 use crate::wording::counted;
-use crate::{Description, Embedding, Files, Problem, SOFT_PROMPT_KEY};
+use crate::{Description, Embedding, Files, Problem, SOFT_PROMPT_KEY, StateSizes};
 
 /// The limit for a GGUF's head size, and for its numbers of heads and experts.
-const MAX_SMALL_SIZE: usize = 1 << 12;
+pub(crate) const MAX_SMALL_SIZE: usize = 1 << 12;
 const MAX_ARCHITECTURE_NAME_BYTES: usize = 99;
 /// llama.cpp's pooling types above this one are for reranking.
 const LAST_EMBEDDING_POOLING_TYPE: usize = 3;
@@ -53,9 +54,8 @@ pub const SHIFTABLE_ARCHITECTURES: &[&str] = &[
     "stablelm",
     "starcoder2",
 ];
-/// A model with recurrent layers has one of these keys, or has one of the [`OTHER_RECURRENT_ARCHITECTURES`].
-const RECURRENT_STATE_KEYS: [&str; 3] = ["ssm.conv_kernel", "wkv.head_size", "shortconv.l_cache"];
-const OTHER_RECURRENT_ARCHITECTURES: [&str; 2] = ["minimax-01", "deepseek4"];
+/// These architectures keep an index beside their recurrent state. The runtime does not know how to save that in parts.
+pub const OWN_CACHE_ARCHITECTURES: &[&str] = &["deepseek4", "glm5-next", "qwen4exp"];
 
 /// A model's sizes and the features that limit how it can be served. Most fields are those of [`Description`].
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -78,6 +78,10 @@ pub struct Summary {
     /// Whether the runtime gives each sequence a KV cache of its own, which it can neither cut nor save.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_own_caches: bool,
+    /// This is `None` if every layer has the same keys and values for the whole text. Read it through
+    /// [`Self::state_sizes`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub uneven_state: Option<StateSizes>,
     /// The length of the longest text that gets LongRoPE's short factors, if there can be longer ones.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub short_rope_positions: Option<usize>,
@@ -87,7 +91,7 @@ pub struct Summary {
 impl From<&Description> for Summary {
     fn from(model: &Description) -> Self {
         let attention = model.attention();
-        Self {
+        let summary = Self {
             family: model.family.into(),
             vocabulary: model.vocabulary,
             hidden: model.hidden,
@@ -103,13 +107,28 @@ impl From<&Description> for Summary {
             ignored_window: model.ignored_window(),
             soft_prompt: model.soft_prompt,
             has_own_caches: model.soft_prompt > 0 && model.window.is_some() && model.gguf.applies_window,
+            uneven_state: None,
             short_rope_positions: model.short_rope_positions(),
             embedding: model.embedding.clone(),
-        }
+        };
+        summary.with_state_sizes(StateSizes::of_description(model))
     }
 }
 
 impl Summary {
+    /// What the embedded runtime keeps of each sequence.
+    pub fn state_sizes(&self) -> StateSizes {
+        let full_values = (2 * self.layers * self.kv_heads * self.head_size) as u64;
+        self.uneven_state.unwrap_or(StateSizes { full_values, ..StateSizes::default() })
+    }
+
+    fn with_state_sizes(mut self, sizes: StateSizes) -> Self {
+        if sizes != self.state_sizes() {
+            self.uneven_state = Some(sizes);
+        }
+        self
+    }
+
     /// Whether llama.cpp applies the sliding window of a GGUF of this architecture.
     pub fn applies_window(architecture: &str) -> bool {
         WINDOWED_ARCHITECTURES.split(' ').any(|name| name == architecture)
@@ -164,12 +183,14 @@ impl Summary {
         }
         let window = keys.size("attention.sliding_window", usize::MAX);
         let applies_window = window.is_some() && Self::applies_window(keys.architecture);
+        let blocks = keys.required_size("block_count", MAX_COUNT)?;
+        let prediction_layers = keys.size("nextn_predict_layers", blocks - 1).unwrap_or(0);
 
-        Ok(Self {
+        let summary = Self {
             family: keys.architecture.into(),
             vocabulary: keys.vocabulary_size()?,
             hidden,
-            layers: keys.required_size("block_count", MAX_COUNT)?,
+            layers: blocks - prediction_layers,
             heads,
             kv_heads: keys.size("attention.head_count_kv", MAX_SMALL_SIZE).unwrap_or(heads),
             head_size: keys
@@ -186,10 +207,14 @@ impl Summary {
             experts_used: keys.size("expert_used_count", MAX_SMALL_SIZE),
             ignored_window: window.filter(|size| !applies_window && *size < positions),
             soft_prompt,
-            has_own_caches: keys.is_recurrent() || (soft_prompt > 0 && applies_window),
+            has_own_caches: OWN_CACHE_ARCHITECTURES.contains(&keys.architecture)
+                || (soft_prompt > 0 && applies_window),
+            uneven_state: None,
             short_rope_positions,
             embedding,
-        })
+        };
+        let sizes = StateSizes::of_gguf(&keys, &summary);
+        Ok(summary.with_state_sizes(sizes))
     }
 }
 
@@ -219,7 +244,7 @@ impl fmt::Display for Summary {
 }
 
 /// Reads a GGUF's sizes, whose keys start with the name of its architecture.
-struct GgufKeys<'a> {
+pub(crate) struct GgufKeys<'a> {
     file: &'a str,
     header: &'a GgufMetadata,
     architecture: &'a str,
@@ -237,9 +262,20 @@ impl<'a> GgufKeys<'a> {
         }
     }
 
+    pub(crate) fn value(&self, name: &str) -> &Value {
+        self.header.get(&format!("{}.{name}", self.architecture))
+    }
+
+    /// One layer's item of a list, or else the key's single value. A flag counts as 0 or 1.
+    pub(crate) fn layer_size(&self, name: &str, layer: usize) -> Option<usize> {
+        let value = self.value(name);
+        let own = if value.is_array() { value.get(layer)? } else { value };
+        own.as_u64().map(|size| size as usize).or(own.as_bool().map(usize::from))
+    }
+
     /// A size from 1 to `limit`. If the key lists one for each layer, this is the largest.
-    fn size(&self, name: &str, limit: usize) -> Option<usize> {
-        let value = self.header.get(&format!("{}.{name}", self.architecture));
+    pub(crate) fn size(&self, name: &str, limit: usize) -> Option<usize> {
+        let value = self.value(name);
         let size = match value.as_array() {
             Some(per_layer) => per_layer.iter().filter_map(|size| size.as_u64()).max()?,
             None => value.as_u64()?,
@@ -266,11 +302,6 @@ impl<'a> GgufKeys<'a> {
             size @ 1..=MAX_WIDTH => Ok(size),
             _ => Err(invalid_key(self.file, KEY)),
         }
-    }
-
-    fn is_recurrent(&self) -> bool {
-        RECURRENT_STATE_KEYS.iter().any(|key| self.size(key, usize::MAX).is_some())
-            || OTHER_RECURRENT_ARCHITECTURES.contains(&self.architecture)
     }
 }
 

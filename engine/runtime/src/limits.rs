@@ -90,7 +90,7 @@ impl RequestLimits {
         }
         let slots = self.capabilities.slots;
         if beams > slots {
-            return Err(invalid("num_beams", format!("at most {slots}, the `batch_size`, for this model")));
+            return Err(invalid("num_beams", format!("at most {slots} for this model at this `batch_size`")));
         }
         Ok(())
     }

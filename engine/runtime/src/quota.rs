@@ -65,12 +65,22 @@ impl KvQuota {
         self.demands(reply_length).into_iter().map(shares_in_pool).max().unwrap_or(1)
     }
 
-    /// The demand on each pool that the request uses. With LongRoPE, a text that starts within the original length
-    /// and ends past it moves from the short pool to the long one.
+    /// The demand on each pool that the request uses.
     fn demands(&self, reply_length: usize) -> Vec<PoolDemand> {
+        let mut demands = self.cell_demands(reply_length);
+        if let Some(window) = self.capabilities.window {
+            // Lanes never share a window, and the windows have at most as many cells as the other layers.
+            let cells_per_lane = window.min(self.prompt_length + reply_length);
+            demands.push(PoolDemand { pool_cells: self.load.cells(), shared_cells: 0, cells_per_lane });
+        }
+        demands
+    }
+
+    /// With LongRoPE, a text that starts within the original length and ends past it moves from the short pool to the
+    /// long one.
+    fn cell_demands(&self, reply_length: usize) -> Vec<PoolDemand> {
         // Lanes share the prompt's cells only if none of them may have to read the prompt again.
-        let is_savable = self.prompt_length + reply_length <= self.capabilities.max_savable_length;
-        let shares_prompt = self.use_cache && (self.beams > 1 || is_savable);
+        let shares_prompt = self.use_cache && (self.beams > 1 || !self.capabilities.has_state());
         let short_length = match self.capabilities.short_rope_length {
             Some(short_length) if self.prompt_length <= short_length => short_length,
             _ => return vec![self.demand(self.load, reply_length, shares_prompt)],
@@ -104,8 +114,10 @@ mod tests {
         let capabilities = Capabilities {
             slots: 16,
             max_positions: 2048,
-            max_savable_length: usize::MAX,
             is_pooled: true,
+            window: None,
+            is_recurrent: false,
+            recurrent_rewind: 0,
             can_shift: false,
             short_rope_length,
         };
@@ -119,6 +131,14 @@ mod tests {
         assert_eq!(quota.max_lanes(700), 10);
         assert_eq!(quota.shares(2, 700), 2);
         assert_eq!(quota.longest_reply(16, 700), 7000 / 16);
+    }
+
+    #[test]
+    fn beams_share_their_prompt_but_not_its_window() {
+        let mut quota = quota(None, 1500, 16);
+        quota.capabilities.window = Some(1024);
+        assert_eq!(quota.max_lanes(10), 8);
+        assert_eq!(quota.shares(4, 10), 2);
     }
 
     #[test]

@@ -33,6 +33,9 @@ pub struct Request {
     /// The lengths, in ascending order, at which a prefix of the prompt consists of whole messages. Reuse of a cached
     /// prefix may end there.
     pub boundaries: Vec<usize>,
+    /// How many of the prompt's tokens the chat's next turn will start with, if that is known. It is one of the
+    /// `boundaries`.
+    pub next_turn_start: Option<usize>,
     /// Only requests with the same salt, or with none, share cached prefixes.
     pub cache_salt: Option<CacheSalt>,
 }

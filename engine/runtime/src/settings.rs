@@ -5,6 +5,8 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::Generation;
+
 /// The type in which keys and values are cached.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
@@ -60,6 +62,11 @@ impl Load {
     pub const MAX_CELLS: usize = 1 << 30;
     /// llama.cpp rounds the cells of a slot, or of a pool, up to a multiple of this.
     pub const CELL_STEP: usize = 256;
+    /// The most tokens in one step, which bounds the size of the compute buffers.
+    pub const MAX_STEP_TOKENS: usize = 512;
+    /// Slots beyond the `batch_size` are added for beams only while the sliding windows of all slots fit in this many
+    /// cells.
+    const BEAM_WINDOW_CELLS: usize = 2048;
 
     pub fn new(batch_size: usize, sequence_length: usize, kv_cache: KvCache) -> Self {
         Self { batch_size, sequence_length, kv_cache, flash_attention: None }
@@ -77,6 +84,22 @@ impl Load {
     /// The setting of flash attention that the spec or the KV cache fixes, or `None` if the tuning may choose.
     pub fn fixed_flash_attention(&self) -> Option<bool> {
         self.flash_attention.or(self.required_flash_attention())
+    }
+
+    /// The size of a model's sliding window, if a sequence can outgrow it.
+    pub fn moving_window(&self, window: Option<usize>) -> Option<usize> {
+        window.filter(|size| *size < self.sequence_length)
+    }
+
+    /// How many slots a pooled cache has, without its spare one. A slot takes no cells of its own, so there are enough
+    /// for any beam search, unless each slot costs a recurrent state or a large window.
+    pub fn pooled_slots(&self, window: Option<usize>, is_recurrent: bool) -> usize {
+        let beam_slots = match self.moving_window(window) {
+            _ if is_recurrent => 0,
+            Some(size) => (Self::BEAM_WINDOW_CELLS / size).min(Generation::MAX_BEAMS),
+            None => Generation::MAX_BEAMS,
+        };
+        self.batch_size.max(beam_slots).min(Self::MAX_BATCH_SIZE - 1)
     }
 
     /// How many tokens the KV cache holds, with each slot rounded up.

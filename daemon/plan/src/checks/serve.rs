@@ -6,6 +6,7 @@ use enginery_spec::Job;
 use serde_json::Value;
 
 use super::adapter_text::check_adapter_text;
+use crate::cache_memory::slots;
 use crate::input::PlanInput;
 use crate::inspection::Inspection;
 use crate::problems::{REMOVE_IT, SpecProblems};
@@ -37,8 +38,13 @@ pub fn check_serve(
     }
     if model.has_own_caches {
         for key in serve.keys_needing_kv_cache() {
-            let cause = "has no effect with recurrent layers, or with a soft prompt under a sliding window";
-            problems.refuse_at_key(key, cause, REMOVE_IT);
+            let model_kind = if model.soft_prompt > 0 {
+                "a soft prompt under a sliding window".into()
+            } else {
+                format!("the architecture `{}`", model.family)
+            };
+            let cause = format!("has no effect with {model_kind}, whose sequences cannot be cut or saved");
+            problems.refuse_at_key(key, &cause, REMOVE_IT);
         }
     }
     check_beams(&serve.defaults, model, load, problems);
@@ -55,12 +61,12 @@ fn check_beams(defaults: &Generation, model: &Summary, load: Load, problems: &mu
     const KEY: &str = "serve.defaults.num_beams";
     const HINT: &str = "lower it, or raise `target.batch_size`";
     let beams = defaults.beams();
+    let slots = slots(model, load);
+    if beams > slots && beams <= Generation::MAX_BEAMS {
+        let cause = format!("is {beams}, but this model takes a slot for each, and has {slots}");
+        return problems.refuse_at_key(KEY, &cause, HINT);
+    }
     if model.has_own_caches {
-        if beams > load.batch_size {
-            let cause =
-                format!("is {beams}, but this model takes a slot for each, and has {}", load.batch_size);
-            problems.refuse_at_key(KEY, &cause, HINT);
-        }
         return;
     }
     let Some(max_new_tokens) = defaults.max_new_tokens else { return };
@@ -83,6 +89,7 @@ fn check_beams(defaults: &Generation, model: &Summary, load: Load, problems: &mu
 fn check_attention_sinks(sinks: usize, inspection: &Inspection, load: Load, problems: &mut SpecProblems) {
     const KEY: &str = "serve.attention_sinks";
     let model = &inspection.contents.summary;
+    let sizes = model.state_sizes();
     // The key `rope` is missing from a ready GGUF's architecture, and null for a model without rotary positions.
     let rope = inspection.contents.architecture.get("rope");
     let scaling = rope.and_then(|rope| rope["scaling"]["type"].as_str());
@@ -90,7 +97,10 @@ fn check_attention_sinks(sinks: usize, inspection: &Inspection, load: Load, prob
         let cause =
             format!("is {sinks}, more than half of the {} tokens of a sequence", load.sequence_length);
         problems.refuse_at_key(KEY, &cause, "4 are usually enough");
-    } else if rope.is_some_and(Value::is_null) || model.family.starts_with("gemma") {
+    } else if sizes.is_recurrent() {
+        problems.refuse_at_key(KEY, "has no effect with recurrent layers", REMOVE_IT);
+    } else if rope.is_some_and(Value::is_null) || sizes.window.is_some() || model.family.starts_with("gemma")
+    {
         problems.refuse_at_key(KEY, "needs rotary positions, and no sliding window", REMOVE_IT);
     } else if rope.is_none() && !SHIFTABLE_ARCHITECTURES.contains(&&*model.family) {
         let cause = format!("is not known to shift the keys of `{}` rightly", model.family);

@@ -8,9 +8,10 @@ use enginery_runtime::Load;
 use enginery_runtime::llama::MAX_RANKS;
 use enginery_spec::{Hardware, Job};
 
+use crate::cache_memory::kv_cache_bytes;
 use crate::load::choose_load;
-use crate::memory::{estimate_memory, kv_cache_bytes};
-use crate::serving::embedded_serving;
+use crate::memory::estimate_memory;
+use crate::serving::{embedded_serving, saved_memory};
 use crate::split::{ChosenSplit, RankMemory, SplitPlanner, SplitRules, parallelism_hint};
 use crate::target::ResolvedTarget;
 
@@ -95,12 +96,11 @@ fn stage_memory(
     split: &Split,
     weights_bytes: u64,
 ) -> Vec<RankMemory> {
-    let cache_bytes =
-        if model.embedding.is_some() { 0 } else { kv_cache_bytes(model, load.kv_cache, load.cells()) };
+    let cache_bytes = if model.embedding.is_some() { 0 } else { kv_cache_bytes(model, load) };
     // Without the weights and the KV cache, the estimate leaves the buffers that each rank needs in full.
     let compute_bytes = estimate_memory(model, 0, load).serve_bytes.saturating_sub(cache_bytes);
     let overhead_bytes = match hardware {
-        Hardware::Cpu => embedded_serving(job, model, load).prefix_cache_bytes,
+        Hardware::Cpu => saved_memory(job, model, load),
         _ => DRIVER_BYTES,
     };
     let mut stages = Vec::new();

@@ -22,6 +22,8 @@ pub struct Prompt {
     pub text: String,
     /// See [`enginery_runtime::Request::boundaries`].
     pub boundaries: Vec<usize>,
+    /// See [`enginery_runtime::Request::next_turn_start`].
+    pub next_turn_start: Option<usize>,
 }
 
 pub struct PromptBuilder {
@@ -38,7 +40,7 @@ impl PromptBuilder {
 
     pub fn ids_prompt(&self, ids: Vec<u32>) -> Prompt {
         let boundaries = boundaries::at_turn_markers(&ids, &self.encoder).into_iter().collect();
-        Prompt { ids, text: String::new(), boundaries }
+        Prompt { ids, text: String::new(), boundaries, next_turn_start: None }
     }
 
     /// Tokenizes a raw prompt. The client writes all of its structure, so special tokens in it are parsed.
@@ -57,10 +59,12 @@ impl PromptBuilder {
             ChatLayout { messages: &messages, text: &written.text, encoded: &encoded, trace: &trace };
         let mut boundaries = boundaries::at_turn_markers(&encoded.ids, &self.encoder);
         boundaries.extend(layout.at_messages());
-        for other_prompt in writer.neighbouring_prompts(chat, &messages) {
-            boundaries.extend(layout.at_departure(&other_prompt));
-        }
-        Ok(Prompt { ids: encoded.ids, text: written.text, boundaries: boundaries.into_iter().collect() })
+        let neighbours = writer.neighbouring_prompts(chat, &messages);
+        let next_turn_start = neighbours.next.and_then(|prompt| layout.at_departure(&prompt));
+        boundaries.extend(next_turn_start);
+        boundaries.extend(neighbours.previous.and_then(|prompt| layout.at_departure(&prompt)));
+        let boundaries = boundaries.into_iter().collect();
+        Ok(Prompt { ids: encoded.ids, text: written.text, boundaries, next_turn_start })
     }
 
     /// The messages to send to a server that renders them itself and parses every special token. The call blocks.

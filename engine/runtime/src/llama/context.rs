@@ -9,11 +9,10 @@ use llama_cpp_sys_2 as sys;
 
 use super::log::{self, last_failure};
 use super::model::LlamaModel;
+use super::state::{Contents, SlotData};
 use super::waiting;
-use crate::{Backend, BatchEntry, Capabilities, Generation, KvCache, Load};
+use crate::{Backend, BatchEntry, Capabilities, KvCache, Load};
 
-/// The most tokens in one step, which bounds the size of the compute buffers.
-const MAX_ENTRIES: usize = 512;
 /// Without flash attention, a step holds a score for each of its tokens, each head and each cell. This is the limit on
 /// the number of those scores.
 const MAX_ATTENTION_SCORES: usize = 1 << 24;
@@ -30,6 +29,21 @@ enum CacheLayout {
     PerSlot,
 }
 
+/// How far back a slot with a state can go.
+#[derive(Clone, Default)]
+struct Rewind {
+    /// How many of its last tokens llama.cpp can drop by itself. llama.cpp does not check this, and would go on from a
+    /// wrong state.
+    droppable_tokens: usize,
+    point: Option<RewindPoint>,
+}
+
+#[derive(Clone)]
+struct RewindPoint {
+    length: usize,
+    state: Vec<u8>,
+}
+
 /// A KV cache and the buffers to decode with it. A pooled cache has one spare slot after those that
 /// [`Capabilities::slots`] counts, through which parts of the others are saved and restored.
 pub struct LlamaContext {
@@ -42,6 +56,10 @@ pub struct LlamaContext {
     soft_prompt_length: usize,
     capabilities: Capabilities,
     adapter: Option<usize>,
+    /// There is one for each slot.
+    rewinds: Vec<Rewind>,
+    /// The saved state of an empty slot, if the model has a state.
+    empty_state: Option<Vec<u8>>,
 }
 
 // SAFETY: A context has no tie to a thread, and `&mut self` keeps its use exclusive.
@@ -68,16 +86,16 @@ impl LlamaContext {
     ) -> Result<Self, Problem> {
         let mut parameters = context_parameters(model, load, threads, layout)?;
         if layout == CacheLayout::Pooled {
-            // In a pool, slots take no cells of their own, so there are enough for any beam search, and a spare.
-            let slots = load.batch_size.max(Generation::MAX_BEAMS) + 1;
-            parameters.n_seq_max = slots.min(Load::MAX_BATCH_SIZE) as u32;
+            let slots = load.pooled_slots(model.sliding_window(), model.is_recurrent());
+            parameters.n_seq_max = slots as u32 + 1;
+            parameters.swa_full = load.moving_window(model.sliding_window()).is_none();
         }
         if load.fixed_flash_attention() == Some(false) {
             let scores_per_token = (parameters.n_ctx as usize * model.attention_heads()).max(1);
             let max_entries = (MAX_ATTENTION_SCORES / scores_per_token).max(MIN_ENTRIES);
             parameters.n_batch = parameters.n_batch.min(max_entries as u32);
         }
-        Self::from_parameters(model, load.kv_cache, parameters)
+        Self::from_parameters(model, load, parameters)
     }
 
     /// Creates a context in which each slot has cells of its own. `adjust` can change llama.cpp's parameters.
@@ -89,12 +107,12 @@ impl LlamaContext {
     ) -> Result<Self, Problem> {
         let mut parameters = context_parameters(model, load, threads, CacheLayout::PerSlot)?;
         adjust(&mut parameters);
-        Self::from_parameters(model, load.kv_cache, parameters)
+        Self::from_parameters(model, load, parameters)
     }
 
     fn from_parameters(
         model: &Arc<LlamaModel>,
-        kv_cache: KvCache,
+        load: Load,
         mut parameters: sys::llama_context_params,
     ) -> Result<Self, Problem> {
         // llama.cpp aborts unless a step can hold a token of every slot.
@@ -111,21 +129,20 @@ impl LlamaContext {
         // SAFETY: The context is alive, and the call accepts a model without a cache too.
         let memory_can_shift =
             unsafe { sys::llama_memory_can_shift(sys::llama_get_memory(context.as_ptr())) };
-        let max_savable_length = match model.sliding_window() {
-            _ if !is_pooled => 0,
-            Some(window) => window.saturating_sub(soft_prompt_length),
-            None => usize::MAX,
-        };
         let capabilities = Capabilities {
             slots: parameters.n_seq_max as usize - spare_slots,
             max_positions: model.max_positions().saturating_sub(soft_prompt_length),
-            max_savable_length,
             is_pooled,
+            window: load.moving_window(model.sliding_window()),
+            is_recurrent: model.is_recurrent(),
+            // SAFETY: The context is alive.
+            recurrent_rewind: unsafe { sys::llama_n_rs_seq(context.as_ptr()) } as usize,
             can_shift: is_pooled
                 && memory_can_shift
+                && !model.is_recurrent()
                 && model.only_rotates_keys()
                 && model.sliding_window().is_none()
-                && !kv_cache.is_quantized(),
+                && !load.kv_cache.is_quantized(),
             short_rope_length: None,
         };
         let mut context = Self {
@@ -136,7 +153,14 @@ impl LlamaContext {
             soft_prompt_length,
             capabilities,
             adapter: None,
+            rewinds: vec![Rewind::default(); capabilities.slots],
+            empty_state: None,
         };
+        if is_pooled && capabilities.has_state() {
+            let state = context.save_state(0);
+            context.empty_state =
+                Some(state.ok_or_else(|| last_failure("save a state", "check the free memory"))?);
+        }
         if soft_prompt_length > 0 {
             context.decode_soft_prompt(model)?;
         }
@@ -198,6 +222,58 @@ impl LlamaContext {
     fn memory(&self) -> sys::llama_memory_t {
         // SAFETY: The context is alive.
         unsafe { sys::llama_get_memory(self.context.as_ptr()) }
+    }
+
+    fn data(&mut self, slot: usize) -> SlotData {
+        assert!(slot < self.capabilities.slots + usize::from(self.capabilities.is_pooled));
+        // SAFETY: The slot exists, and no caller keeps the result beyond its own call.
+        unsafe { SlotData::new(self.context, slot) }
+    }
+
+    /// How many tokens a slot of a pooled cache with a state holds. Such a cache has no soft prompt.
+    fn length(&self, slot: usize) -> usize {
+        // SAFETY: The slot exists. The result is -1 if it is empty.
+        (unsafe { sys::llama_memory_seq_pos_max(self.memory(), slot as i32) } + 1) as usize
+    }
+
+    /// Whether removing the positions from `length` on leaves a slot with the state that it had there.
+    fn can_drop_from(&self, slot: usize, length: usize) -> bool {
+        if self.length(slot).saturating_sub(length) <= self.rewinds[slot].droppable_tokens {
+            return true;
+        }
+        match self.capabilities.window {
+            Some(window) if !self.capabilities.is_recurrent => {
+                // A window's old cells stay until their space is needed.
+                // SAFETY: The slot exists, and is not empty.
+                let oldest = unsafe { sys::llama_memory_seq_pos_min(self.memory(), slot as i32) } as usize;
+                oldest <= (length + 1).saturating_sub(window)
+            }
+            _ => false,
+        }
+    }
+
+    /// Records how many tokens each slot can drop after this batch. A step never overwrites the window that its first
+    /// token sees. The recurrent layers' snapshots are valid only if llama.cpp has run the batch in one piece, which
+    /// needs equal lengths.
+    fn record_droppable_tokens(&mut self, entries: &[BatchEntry]) {
+        let runs: Vec<&[BatchEntry]> = entries.chunk_by(|a, b| a.slot == b.slot).collect();
+        let limit = if !self.capabilities.is_recurrent {
+            usize::MAX
+        } else if runs.iter().all(|run| run.len() == runs[0].len()) {
+            self.capabilities.recurrent_rewind
+        } else {
+            0
+        };
+        for run in runs {
+            self.rewinds[run[0].slot].droppable_tokens = limit.min(run.len() - 1);
+        }
+    }
+
+    /// Whatever writes to the cache may overwrite what any slot would need in order to drop tokens.
+    fn forget_droppable_tokens(&mut self) {
+        for rewind in &mut self.rewinds {
+            rewind.droppable_tokens = 0;
+        }
     }
 
     /// Copies these positions to another slot. Here and in `remove`, the positions are llama.cpp's, which include the
@@ -275,7 +351,10 @@ impl Backend for LlamaContext {
     }
 
     fn decode(&mut self, entries: &[BatchEntry]) -> Result<(), Problem> {
-        self.run(entries, None)
+        self.forget_droppable_tokens();
+        self.run(entries, None)?;
+        self.record_droppable_tokens(entries);
+        Ok(())
     }
 
     fn logits(&mut self, index: usize) -> Result<&[f32], Problem> {
@@ -288,7 +367,8 @@ impl Backend for LlamaContext {
     }
 
     fn clear_slot(&mut self, slot: usize) {
-        self.truncate(slot, 0);
+        self.rewinds[slot] = Rewind::default();
+        self.remove(slot, self.soft_prompt_length..ALL.end);
     }
 
     fn capabilities(&self) -> Capabilities {
@@ -298,37 +378,79 @@ impl Backend for LlamaContext {
     fn copy_slot(&mut self, from: usize, to: usize) {
         self.remove(to, ALL);
         self.copy(from, to, ALL);
+        self.rewinds[to] = Rewind::default();
+        if self.capabilities.is_pooled && self.capabilities.window.is_some() {
+            // llama.cpp never reuses a window's cell that two slots share, so each slot gets a window of its own.
+            let length = self.length(from);
+            let has_window =
+                self.save_state(from).is_some_and(|state| self.restore_state(to, length, &state));
+            assert!(has_window, "the quota leaves room for each slot's window");
+        }
     }
 
-    fn truncate(&mut self, slot: usize, length: usize) {
-        self.remove(slot, self.soft_prompt_length + length..ALL.end);
+    fn truncate(&mut self, slot: usize, length: usize) -> usize {
+        if length == 0 || !self.capabilities.is_pooled {
+            self.clear_slot(slot);
+            return 0;
+        }
+        if !self.capabilities.has_state() || self.can_drop_from(slot, length) {
+            self.remove(slot, self.soft_prompt_length + length..ALL.end);
+            self.rewinds[slot].droppable_tokens = 0;
+            return length;
+        }
+        if let Some(point) = self.rewinds[slot].point.take()
+            && (1..=length).contains(&point.length)
+            && self.restore_state(slot, point.length, &point.state)
+        {
+            return point.length;
+        }
+        self.clear_slot(slot);
+        0
+    }
+
+    fn set_rewind_point(&mut self, slot: usize) {
+        // The old point is freed first, so that a slot never holds two.
+        self.rewinds[slot].point = None;
+        let length = self.length(slot);
+        self.rewinds[slot].point = self.save_state(slot).map(|state| RewindPoint { length, state });
     }
 
     fn save(&mut self, slot: usize, positions: Range<usize>) -> Option<Vec<u8>> {
-        let context = self.context.as_ptr();
         let spare = self.capabilities.slots;
         self.copy(
             slot,
             spare,
             self.soft_prompt_length + positions.start..self.soft_prompt_length + positions.end,
         );
-        // SAFETY: The slot exists, and the buffer has the length that is passed.
-        let saved = unsafe {
-            let mut saved = vec![0; sys::llama_state_seq_get_size(context, spare as i32)];
-            let written =
-                sys::llama_state_seq_get_data(context, saved.as_mut_ptr(), saved.len(), spare as i32);
-            if written > 0 && written == saved.len() { Some(saved) } else { None }
+        let data = self.data(spare);
+        let saved = match &self.empty_state {
+            Some(empty_state) => data.save_cells(empty_state),
+            None => data.save(Contents::CellsAndState),
         };
         self.remove(spare, ALL);
         saved
     }
 
+    fn save_state(&mut self, slot: usize) -> Option<Vec<u8>> {
+        self.data(slot).save(Contents::State)
+    }
+
+    fn restore_state(&mut self, slot: usize, length: usize, saved: &[u8]) -> bool {
+        self.forget_droppable_tokens();
+        if !self.data(slot).restore(Contents::State, saved) {
+            return false;
+        }
+        self.remove(slot, length..ALL.end);
+        true
+    }
+
+    fn saved_bytes(&mut self, slot: usize) -> u64 {
+        self.data(slot).size(Contents::CellsAndState) as u64
+    }
+
     fn restore(&mut self, slot: usize, saved: &[u8]) -> bool {
-        let context = self.context.as_ptr();
         let spare = self.capabilities.slots;
-        // SAFETY: The slot exists, and llama.cpp reads no more than the length that is passed.
-        let fits =
-            unsafe { sys::llama_state_seq_set_data(context, saved.as_ptr(), saved.len(), spare as i32) } > 0;
+        let fits = self.data(spare).restore(Contents::CellsAndState, saved);
         if fits {
             self.copy(spare, slot, ALL);
         }
@@ -390,7 +512,7 @@ fn context_parameters(
     }
     parameters.n_ctx = cells.try_into().unwrap_or(u32::MAX);
     parameters.n_seq_max = load.batch_size as u32;
-    parameters.n_batch = MAX_ENTRIES.min(load.cells()) as u32;
+    parameters.n_batch = Load::MAX_STEP_TOKENS.min(load.cells()) as u32;
     parameters.n_threads = threads as i32;
     parameters.n_threads_batch = threads as i32;
     parameters.kv_unified = layout == CacheLayout::Pooled;

@@ -120,8 +120,24 @@ impl Backend for LongRopeBackend {
         self.context_of_slot(from).copy_slot(from, to);
     }
 
-    fn truncate(&mut self, slot: usize, length: usize) {
-        self.context_of_slot(slot).truncate(slot, length);
+    fn truncate(&mut self, slot: usize, length: usize) -> usize {
+        self.context_of_slot(slot).truncate(slot, length)
+    }
+
+    fn set_rewind_point(&mut self, slot: usize) {
+        self.context_of_slot(slot).set_rewind_point(slot);
+    }
+
+    fn save_state(&mut self, slot: usize) -> Option<Vec<u8>> {
+        self.context_of_slot(slot).save_state(slot)
+    }
+
+    fn restore_state(&mut self, slot: usize, length: usize, saved: &[u8]) -> bool {
+        self.context_of_slot(slot).restore_state(slot, length, saved)
+    }
+
+    fn saved_bytes(&mut self, slot: usize) -> u64 {
+        self.context_of_slot(slot).saved_bytes(slot)
     }
 
     fn save(&mut self, slot: usize, positions: Range<usize>) -> Option<Vec<u8>> {

@@ -10,6 +10,7 @@ mod long_rope;
 mod model;
 mod overflow;
 mod rope_threshold;
+mod state;
 mod vocabulary;
 mod waiting;
 

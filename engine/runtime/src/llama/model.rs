@@ -6,7 +6,7 @@ use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use enginery_model::{Embedding, Problem, SHIFTABLE_ARCHITECTURES};
+use enginery_model::{Embedding, OWN_CACHE_ARCHITECTURES, Problem, SHIFTABLE_ARCHITECTURES};
 use llama_cpp_sys_2 as sys;
 use serde_json::Value;
 
@@ -139,9 +139,12 @@ impl LlamaModel {
 
     /// Whether all slots can draw on one pool of cells.
     pub(super) fn can_pool_cache(&self) -> bool {
-        // A pool would give away the cells of a soft prompt once a window has slid past them.
-        let keeps_soft_prompt = self.soft_prompt.is_empty() || self.sliding_window().is_none();
-        !self.is_recurrent() && keeps_soft_prompt
+        // Slots share a soft prompt's cells, but each would need a copy of the state after it, even while it is idle.
+        let has_state = self.is_recurrent() || self.sliding_window().is_some();
+        if has_state && !self.soft_prompt.is_empty() {
+            return false;
+        }
+        self.metadata("general.architecture").is_none_or(|name| !OWN_CACHE_ARCHITECTURES.contains(&&*name))
     }
 
     pub(super) fn attention_heads(&self) -> usize {

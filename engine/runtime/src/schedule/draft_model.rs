@@ -17,8 +17,6 @@ const MAX_DRAFT_LENGTH: usize = 7;
 const MIN_GAIN: f32 = 1.02;
 /// A long prompt is read in steps of at most this many tokens, so that it stalls no other reply.
 const MAX_PREFILL_TOKENS: usize = 256;
-/// A sliding window that has moved can be rewound by only this many tokens.
-const MAX_WINDOW_REWIND: usize = 8;
 
 pub struct DraftModel {
     backend: Box<dyn Backend>,
@@ -91,13 +89,9 @@ impl DraftModel {
     /// last token is always dropped, because its logits are needed.
     fn rewind(&mut self, slot: usize, text: &[u32]) -> usize {
         let cached_tokens = &mut self.slots[slot].cached_tokens;
-        let mut kept = common_prefix_length(cached_tokens, text).min(text.len() - 1);
-        let window_has_moved = cached_tokens.len() > self.backend.capabilities().max_savable_length;
-        if window_has_moved && cached_tokens.len() - kept > MAX_WINDOW_REWIND {
-            kept = 0;
-        }
+        let wanted = common_prefix_length(cached_tokens, text).min(text.len() - 1);
+        let kept = self.backend.truncate(slot, wanted);
         cached_tokens.truncate(kept);
-        self.backend.truncate(slot, kept);
         kept
     }
 
@@ -132,6 +126,9 @@ impl DraftModel {
             state.steps_since_draft = 0;
             if draft.len() == length || logprob.exp() < MIN_CONFIDENCE {
                 return Ok(draft);
+            }
+            if end == text.len() && self.backend.capabilities().is_recurrent {
+                self.backend.set_rewind_point(slot);
             }
             input = vec![token];
         }

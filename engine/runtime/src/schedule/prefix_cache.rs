@@ -1,5 +1,8 @@
 //! The keys and values of earlier texts, in a tree of chunks. They are kept outside the KV cache, because inside it
 //! attention would have to pass over them.
+//!
+//! If the model has a state, a text can go on only from the end of a chunk at which the state was saved too. A saved
+//! state is a leaf of the tree, so it counts towards the same capacity, and is evicted before the chunks that it needs.
 
 use std::cmp::Reverse;
 use std::collections::btree_map::Entry;
@@ -14,12 +17,16 @@ pub const CHUNK_TOKENS: usize = 2 * BLOCK_TOKENS;
 const MAX_CHUNKS: usize = 4096;
 /// Computing one token takes about as long as restoring this many.
 const RESTORED_PER_COMPUTED_TOKEN: usize = 16;
+/// Each saved chunk has headers, which are taken to add at most one byte to this many.
+const BYTES_PER_HEADER_BYTE: u64 = 64;
 
 /// What comes before a chunk in its text.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 enum Parent {
     Root(CacheScope),
     Chunk(u64),
+    /// The only child of this kind has no tokens, and holds the state at the end of that chunk.
+    StateAfter(u64),
 }
 
 /// The parent is compared first, so siblings lie next to each other in the map.
@@ -27,6 +34,18 @@ enum Parent {
 struct ChunkKey {
     parent: Parent,
     id: u64,
+}
+
+impl ChunkKey {
+    fn state_key(&self) -> Self {
+        Self { parent: Parent::StateAfter(self.id), id: 0 }
+    }
+}
+
+/// A chunk of which a prompt may reuse some tokens.
+struct ChunkMatch {
+    key: ChunkKey,
+    reusable: usize,
 }
 
 /// The order of eviction. A parent is used whenever its child is, and among chunks that were used together the deepest
@@ -41,7 +60,7 @@ struct Chunk {
     tokens: Vec<u32>,
     /// The lengths, counted from the start of the whole text, at which reuse of this chunk may end.
     boundaries: BTreeSet<usize>,
-    /// The keys and values, as the backend saved them.
+    /// The keys and values, or the state, as the backend saved them.
     saved: Vec<u8>,
     /// The logits after the last token if a prompt ended there, or else empty. With them, the same prompt gets the very
     /// same reply.
@@ -50,6 +69,10 @@ struct Chunk {
 }
 
 impl Chunk {
+    fn new(tokens: &[u32], saved: Vec<u8>, last_use: LastUse) -> Self {
+        Self { tokens: tokens.into(), boundaries: BTreeSet::new(), saved, logits: Vec::new(), last_use }
+    }
+
     fn bytes(&self) -> u64 {
         (self.saved.len() + size_of_val(&self.logits[..])) as u64
     }
@@ -62,6 +85,8 @@ pub struct RestoredPrefix {
     pub length: usize,
     /// The logits after the prompt, if the slot holds all of it.
     pub logits: Option<Vec<f32>>,
+    /// How many tokens the slot would hold if the model's state had been saved at every boundary.
+    pub shared_length: usize,
 }
 
 pub struct PrefixCache {
@@ -96,12 +121,7 @@ impl PrefixCache {
     ///
     /// Tokens that match beyond that count must not sway the choice. The chosen chunk stays in the cache longer, so a
     /// client could observe the choice, and learn from it about another client's text.
-    fn best_child(
-        &self,
-        parent: &Parent,
-        prompt: Sequence,
-        positions: Range<usize>,
-    ) -> Option<(ChunkKey, usize)> {
+    fn best_child(&self, parent: &Parent, prompt: Sequence, positions: Range<usize>) -> Option<ChunkMatch> {
         let tokens = &prompt.tokens[positions.clone()];
         let candidates = self.children(parent).filter_map(|(key, chunk)| {
             let match_end = positions.start + common_prefix_length(&chunk.tokens, tokens);
@@ -111,48 +131,149 @@ impl PrefixCache {
             Some((reuse_end - positions.start, is_exact, key))
         });
         let (reusable, _, key) = candidates.max()?;
-        Some((key.clone(), reusable))
+        Some(ChunkMatch { key: key.clone(), reusable })
+    }
+
+    /// The chunks that the prompt starts with. All but the last are full, and are reused whole.
+    fn matching_chunks(&self, scope: CacheScope, prompt: Sequence) -> Vec<ChunkMatch> {
+        let mut parent = Parent::Root(scope);
+        let mut matches = Vec::new();
+        for (depth, tokens) in prompt.tokens.chunks(CHUNK_TOKENS).enumerate() {
+            let start = depth * CHUNK_TOKENS;
+            let Some(found) = self.best_child(&parent, prompt, start..start + tokens.len()) else { break };
+            let is_last = found.reusable < CHUNK_TOKENS;
+            parent = Parent::Chunk(found.key.id);
+            matches.push(found);
+            if is_last {
+                break;
+            }
+        }
+        matches
+    }
+
+    /// Shortens the matching chunks, so that they end at the last saved state from which the prompt can go on.
+    fn end_at_saved_state(&self, matches: &mut Vec<ChunkMatch>, prompt: Sequence) {
+        while let Some(last) = matches.pop() {
+            let start = matches.len() * CHUNK_TOKENS;
+            let can_resume = |(key, chunk): &(&ChunkKey, &Chunk)| {
+                let end = start + chunk.tokens.len();
+                // A state cannot go back by a token, so the prompt's last logits must be cached if it ends here.
+                prompt.tokens[start..].starts_with(&chunk.tokens)
+                    && prompt.is_boundary(end)
+                    && (end < prompt.tokens.len() || !chunk.logits.is_empty())
+                    && self.chunks.contains_key(&key.state_key())
+            };
+            let siblings = self.children(&last.key.parent);
+            if let Some((key, chunk)) =
+                siblings.filter(can_resume).max_by_key(|(_, chunk)| chunk.tokens.len())
+            {
+                matches.push(ChunkMatch { key: key.clone(), reusable: chunk.tokens.len() });
+                return;
+            }
+        }
     }
 
     /// Fills an empty slot with as much of the prompt as may be reused.
     pub fn restore(&mut self, backend: &mut dyn Backend, slot: usize, prompt: Sequence) -> RestoredPrefix {
         // The prompt's length decides which of LongRoPE's KV caches the chunks go into.
         backend.prepare(slot, prompt.tokens.len());
-        let mut parent = Parent::Root(prompt.scope(backend.capabilities()));
-        let mut length = 0;
+        let capabilities = backend.capabilities();
+        let mut matches = self.matching_chunks(prompt.scope(capabilities), prompt);
+        let shared_length = matches.iter().map(|found| found.reusable).sum();
+        if capabilities.has_state() {
+            self.end_at_saved_state(&mut matches, prompt);
+        }
+
         let now = self.tick();
-        for (depth, tokens) in prompt.tokens.chunks(CHUNK_TOKENS).enumerate() {
-            let Some((key, reusable)) = self.best_child(&parent, prompt, length..length + tokens.len())
-            else {
-                break;
-            };
-            let chunk = self.chunks.get_mut(&key).expect("the chunk was just found");
+        let mut length = 0;
+        let mut logits = None;
+        for (depth, ChunkMatch { key, reusable }) in matches.iter().enumerate() {
+            let chunk = self.chunks.get_mut(key).expect("the chunk was just found");
             let is_worth_restoring = reusable * RESTORED_PER_COMPUTED_TOKEN >= chunk.tokens.len();
             if !is_worth_restoring || !backend.restore(slot, &chunk.saved) {
                 break;
             }
             chunk.last_use = LastUse { time: now, depth: Reverse(depth) };
-            parent = Parent::Chunk(key.id);
             length += reusable;
-            if length == prompt.tokens.len() && chunk.tokens == tokens && !chunk.logits.is_empty() {
-                return RestoredPrefix { length, logits: Some(chunk.logits.clone()) };
-            }
-            if reusable < CHUNK_TOKENS {
-                break;
+            if length == prompt.tokens.len() && *reusable == chunk.tokens.len() && !chunk.logits.is_empty() {
+                logits = Some(chunk.logits.clone());
             }
         }
-        // Without cached logits, the model must decode at least the last token.
-        let length = length.min(prompt.tokens.len() - 1);
-        backend.truncate(slot, length);
-        RestoredPrefix { length, logits: None }
+
+        if capabilities.has_state() {
+            if !self.restore_state(backend, slot, &matches, length, now) {
+                backend.clear_slot(slot);
+                return RestoredPrefix { length: 0, logits: None, shared_length };
+            }
+        } else if logits.is_none() {
+            // Without cached logits, the model must decode at least the last token.
+            length = backend.truncate(slot, length.min(prompt.tokens.len() - 1));
+        }
+        RestoredPrefix { length, logits, shared_length }
     }
 
-    /// Saves the sequence that a slot holds, as far as it fits. `logits` are those after its last token, or empty.
+    /// Restores the state after the `matches`, of which the slot holds `length` tokens. Returns false if that fails.
+    fn restore_state(
+        &mut self,
+        backend: &mut dyn Backend,
+        slot: usize,
+        matches: &[ChunkMatch],
+        length: usize,
+        now: u64,
+    ) -> bool {
+        let Some(last) = matches.last() else { return false };
+        if length < (matches.len() - 1) * CHUNK_TOKENS + last.reusable {
+            return false;
+        }
+        let state = self.chunks.get_mut(&last.key.state_key()).expect("the matches end at a saved state");
+        state.last_use = LastUse { time: now, depth: Reverse(matches.len()) };
+        backend.restore_state(slot, length, &state.saved)
+    }
+
+    /// Saves the sequence that a slot holds, as far as it fits, so that a later prompt can go on from its end. `logits`
+    /// are those after its last token, or empty.
     pub fn insert(&mut self, backend: &mut dyn Backend, slot: usize, sequence: Sequence, logits: &[f32]) {
-        if !self.is_enabled() || sequence.tokens.len() > backend.capabilities().max_savable_length {
+        let Some(last_key) = self.insert_chunks(backend, slot, sequence, logits) else { return };
+        if !backend.capabilities().has_state() {
             return;
         }
+        let LastUse { time, depth: Reverse(depth) } = self.chunks[&last_key].last_use;
+        let last_use = LastUse { time, depth: Reverse(depth + 1) };
+        match self.chunks.entry(last_key.state_key()) {
+            Entry::Occupied(entry) => entry.into_mut().last_use = last_use,
+            Entry::Vacant(entry) => {
+                let Some(state) = backend.save_state(slot) else { return };
+                entry.insert(Chunk::new(&[], state, last_use));
+                self.evict_to_capacity();
+            }
+        }
+    }
+
+    /// Saves a sequence without its state. No prompt can go on from that, but it shows where a later one branches off.
+    pub fn insert_without_state(&mut self, backend: &mut dyn Backend, slot: usize, sequence: Sequence) {
+        self.insert_chunks(backend, slot, sequence, &[]);
+    }
+
+    /// Saves a sequence's chunks, and returns the key of the last one if they all fit.
+    fn insert_chunks(
+        &mut self,
+        backend: &mut dyn Backend,
+        slot: usize,
+        sequence: Sequence,
+        logits: &[f32],
+    ) -> Option<ChunkKey> {
+        if !self.is_enabled() {
+            return None;
+        }
+        // Chunks that leave no room for their state would only evict an earlier state of the same text, which still helps.
+        if backend.capabilities().has_state() {
+            let bytes = backend.saved_bytes(slot);
+            if bytes + bytes / BYTES_PER_HEADER_BYTE + size_of_val(logits) as u64 > self.capacity_bytes {
+                return None;
+            }
+        }
         let mut parent = Parent::Root(sequence.scope(backend.capabilities()));
+        let mut last_key = None;
         let now = self.tick();
         for (depth, tokens) in sequence.tokens.chunks(CHUNK_TOKENS).enumerate() {
             let start = depth * CHUNK_TOKENS;
@@ -162,15 +283,7 @@ impl PrefixCache {
             let chunk = match self.chunks.entry(key.clone()) {
                 Entry::Occupied(entry) => entry.into_mut(),
                 Entry::Vacant(entry) => {
-                    let Some(saved) = backend.save(slot, start..end) else { return };
-                    let boundaries = BTreeSet::new();
-                    entry.insert(Chunk {
-                        tokens: tokens.into(),
-                        boundaries,
-                        saved,
-                        logits: Vec::new(),
-                        last_use,
-                    })
+                    entry.insert(Chunk::new(tokens, backend.save(slot, start..end)?, last_use))
                 }
             };
             chunk.last_use = last_use;
@@ -180,10 +293,12 @@ impl PrefixCache {
             }
             self.evict_to_capacity();
             if !self.chunks.contains_key(&key) {
-                return;
+                return None;
             }
             parent = Parent::Chunk(key.id);
+            last_key = Some(key);
         }
+        last_key
     }
 
     /// The key of the child that has exactly these tokens, or else a new key.

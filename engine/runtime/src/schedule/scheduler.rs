@@ -32,6 +32,12 @@ struct ScheduledLane {
     draft_tokens: usize,
 }
 
+/// A task that is prefilling a prompt which starts like another task's.
+struct PrefixLeader {
+    task_index: usize,
+    shared_length: usize,
+}
+
 /// An error that ends one of the running tasks.
 struct TaskFailure {
     task_index: usize,
@@ -118,7 +124,13 @@ impl Scheduler {
         let mut failures = Vec::new();
         for task_index in 0..self.running.len() {
             let task = &self.running[task_index];
-            if task.phase != TaskPhase::Admitted || self.should_wait_for_prefix(task) {
+            if task.phase != TaskPhase::Admitted {
+                continue;
+            }
+            if let Some(leader) = self.find_prefix_leader(task) {
+                if self.backend.capabilities().has_state() {
+                    self.running[leader.task_index].save_points.insert(leader.shared_length);
+                }
                 continue;
             }
             let task = &mut self.running[task_index];
@@ -129,23 +141,28 @@ impl Scheduler {
         failures
     }
 
-    /// Whether another task is prefilling a prompt that starts like this task's. If this one waits, it then finds that
-    /// start in the prefix cache. That pays if the start is at least half of the other prompt, and at least a chunk
-    /// more than the cache had of it.
-    fn should_wait_for_prefix(&self, task: &Task) -> bool {
+    /// Finds another task to wait for, after which this one finds the start of its prompt in the prefix cache. That pays
+    /// if the start is at least half of the other prompt, and at least a chunk more than the cache had of it.
+    fn find_prefix_leader(&self, task: &Task) -> Option<PrefixLeader> {
         if !self.prefix_cache.is_enabled() || !task.may_use_prefix_cache() {
-            return false;
+            return None;
         }
         let capabilities = self.backend.capabilities();
         let prompt = Sequence::prompt(&task.rules.request);
-        self.running.iter().any(|leader| {
+        for (task_index, leader) in self.running.iter().enumerate() {
+            if leader.phase != TaskPhase::Prefill {
+                continue;
+            }
             let leader_prompt = Sequence::prompt(&leader.rules.request);
-            let leader_length = leader_prompt.tokens.len();
-            let worthwhile_length = (leader.usage.cached + CHUNK_TOKENS).max(leader_length / 2);
-            leader.phase == TaskPhase::Prefill
-                && leader_length <= capabilities.max_savable_length
-                && prompt.reusable_length(leader_prompt, capabilities) >= worthwhile_length
-        })
+            let worthwhile_length = (leader.usage.cached + CHUNK_TOKENS).max(leader_prompt.tokens.len() / 2);
+            let shared_length = prompt.reusable_length(leader_prompt, capabilities);
+            // To save a state, the leader must stop there. That would change the batches of a request with a seed.
+            let can_stop = leader.may_use_prefix_cache() && leader.lanes[0].cached_length < shared_length;
+            if shared_length >= worthwhile_length && (can_stop || !capabilities.has_state()) {
+                return Some(PrefixLeader { task_index, shared_length });
+            }
+        }
+        None
     }
 
     /// Fills one batch, decodes it, and passes the logits to the tasks.
@@ -249,7 +266,7 @@ impl Scheduler {
                 continue;
             }
             for (lane_index, lane) in task.lanes.iter().enumerate() {
-                let tokens = lane.pending_tokens();
+                let tokens = task.max_step_tokens(lane);
                 batch.push(ScheduledLane {
                     task_index,
                     lane_index,
@@ -305,9 +322,18 @@ impl Scheduler {
         }
         let tuning = &self.setup.tuning;
         let max_draft_tokens = self.backend.max_entries().min(tuning.micro_batch).saturating_sub(batch.len());
-        let counts = speculation::best_draft_counts(&chances, batch.len(), max_draft_tokens, tuning);
+        let capabilities = self.backend.capabilities();
+        let counts = if capabilities.is_recurrent {
+            let rewind = capabilities.recurrent_rewind;
+            vec![speculation::best_even_draft_count(&chances, max_draft_tokens, rewind, tuning); batch.len()]
+        } else {
+            speculation::best_draft_counts(&chances, batch.len(), max_draft_tokens, tuning)
+        };
         for (scheduled, count) in batch.iter_mut().zip(counts) {
             scheduled.draft_tokens = count;
+            if capabilities.is_recurrent && count > capabilities.recurrent_rewind {
+                self.backend.set_rewind_point(scheduled.slot);
+            }
         }
     }
 
@@ -343,6 +369,14 @@ impl Scheduler {
             if let Some(index) = draft.iter().position(|drafted| drafted.token as usize >= vocabulary_size) {
                 draft.truncate(index);
             }
+        }
+        // A drafted end token is always dropped again. A recurrent model would then not hold the whole reply, and so could
+        // not cache it.
+        if self.backend.capabilities().is_recurrent
+            && let Some(index) =
+                draft.iter().position(|drafted| task.rules.end_tokens.contains(&drafted.token))
+        {
+            draft.truncate(index);
         }
         let padding = DraftToken { token: lane.tokens[lane.tokens.len() - 1], source: DraftSource::Padding };
         draft.resize((draft.len() + MAX_PADDING_TOKENS).min(max_length), padding);

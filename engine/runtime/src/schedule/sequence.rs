@@ -31,6 +31,11 @@ impl<'a> Sequence<'a> {
         Self { request, tokens: &request.prompt }
     }
 
+    /// The start of a request's prompt, up to one of its boundaries.
+    pub fn prompt_start(request: &'a Request, length: usize) -> Self {
+        Self { request, tokens: &request.prompt[..length] }
+    }
+
     /// The `tokens` are the request's prompt, followed by a whole reply.
     pub fn with_reply(request: &'a Request, tokens: &'a [u32]) -> Self {
         Self { request, tokens }
@@ -40,7 +45,7 @@ impl<'a> Sequence<'a> {
         CacheScope {
             adapter: self.request.adapter,
             salt: self.request.cache_salt.clone(),
-            has_long_factors: capabilities.has_long_factors(self.tokens.len()),
+            has_long_factors: capabilities.has_long_factors(self.tokens.len().max(self.request.prompt.len())),
         }
     }
 
@@ -50,6 +55,18 @@ impl<'a> Sequence<'a> {
             || length == self.tokens.len()
             || length == self.request.prompt.len()
             || self.request.boundaries.binary_search(&length).is_ok()
+    }
+
+    /// The boundaries from which later requests are likely to go on. A saved state is large, so only these get one.
+    pub fn likely_resume_lengths(&self) -> Vec<usize> {
+        let length = self.tokens.len();
+        let mut lengths = Vec::from_iter(self.request.next_turn_start);
+        // A chat's next turn usually departs within the last few tokens. Some templates instead rewrite all replies since
+        // the user's last message, but not while tools are being called, so the end is still worth a state.
+        if self.request.next_turn_start.is_none_or(|start| start + BLOCK_TOKENS < length) {
+            lengths.extend((1..length).rfind(|shorter| self.is_boundary(*shorter)));
+        }
+        lengths
     }
 
     /// How many tokens either of the two sequences may reuse from the other.

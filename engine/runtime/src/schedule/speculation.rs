@@ -21,6 +21,8 @@ const MAX_EDIT_LENGTH: usize = 8;
 const LEARNING_RATE: f32 = 0.1;
 /// Drafting must promise to be quicker by this factor, since a smaller gain is within the noise of the tuning.
 const MIN_GAIN: f32 = 1.03;
+/// Saving or restoring a recurrent state is taken to cost this share of a step with one token.
+const STATE_COPY_COST: f32 = 0.1;
 
 /// Where a draft token comes from.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -197,6 +199,41 @@ pub fn best_draft_counts(
     counts
 }
 
+/// Like [`best_draft_counts`], for a recurrent model. All lanes get the same count, because llama.cpp would run lanes of
+/// different lengths one after the other. A lane with more than `free_rewind` draft tokens needs a rewind point, and
+/// after a rejection it decodes its accepted tokens again.
+pub fn best_even_draft_count(
+    chances: &[Vec<f32>],
+    max_draft_tokens: usize,
+    free_rewind: usize,
+    tuning: &Tuning,
+) -> usize {
+    let lanes = chances.len();
+    let shortest_draft = chances.iter().map(Vec::len).min().unwrap_or(0);
+    // Beside other lanes, the repeated tokens need a pass of their own. Alone, they only lengthen the next step.
+    let shared_cost = if lanes == 1 { 1.0 } else { 0.0 };
+    let mut best_throughput = MIN_GAIN * lanes as f32 / tuning.step_cost(lanes);
+    let mut best_count = 0;
+    for count in 1..=shortest_draft.min(max_draft_tokens / lanes) {
+        let mut expected_tokens = lanes as f32;
+        let mut cost = tuning.step_cost(lanes * (1 + count));
+        for lane_chances in chances {
+            let accepted: f32 = lane_chances[..count].iter().sum();
+            expected_tokens += accepted;
+            if count > free_rewind {
+                let rejection_chance = 1.0 - lane_chances[count - 1];
+                let repeat_cost = tuning.step_cost(2 + accepted as usize) - shared_cost;
+                cost += STATE_COPY_COST + rejection_chance * (STATE_COPY_COST + repeat_cost);
+            }
+        }
+        if expected_tokens / cost > best_throughput {
+            best_throughput = expected_tokens / cost;
+            best_count = count;
+        }
+    }
+    best_count
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -239,6 +276,16 @@ mod tests {
             rates.update(draft[0], 2);
         }
         assert_eq!(count(&rates, &[1.0, 1.3, 1.6, 1.9]), 0);
+    }
+
+    #[test]
+    fn a_recurrent_model_drafts_less_if_a_rejection_repeats_tokens() {
+        let tuning = tuning(&[1.0, 1.3, 1.6, 1.9]);
+        let count =
+            |chances: &[f32], free_rewind| best_even_draft_count(&[chances.into()], 99, free_rewind, &tuning);
+        assert_eq!(count(&[0.5, 0.25, 0.12], 3), 1);
+        assert_eq!(count(&[0.5, 0.25, 0.12], 0), 0);
+        assert_eq!(count(&[0.95, 0.9, 0.85], 0), 3);
     }
 
     #[test]

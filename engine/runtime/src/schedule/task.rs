@@ -1,12 +1,13 @@
 //! A request in the scheduler. Its prompt is read in one lane, and then each reply or beam gets a lane.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use enginery_model::Problem;
 
 use super::lane::{Lane, SampledReply};
 use super::prefix_cache::{PrefixCache, RestoredPrefix};
-use super::sequence::Sequence;
+use super::sequence::{BLOCK_TOKENS, Sequence};
 use super::speculation::AcceptanceRates;
 use crate::handle::RequestPermit;
 use crate::quota::KvReservation;
@@ -54,6 +55,8 @@ pub struct Task {
     pub acceptance_rates: AcceptanceRates,
     /// Whether tokens were dropped for attention sinks. The slot then no longer matches the text.
     pub is_shifted: bool,
+    /// The lengths at which the prefill stops, so that the prefix cache can save the model's state.
+    pub save_points: BTreeSet<usize>,
     /// The logits after the prompt, from which each reply starts.
     prompt_logits: Vec<f32>,
     /// The log-probabilities of the prompt's tokens so far, if the request asks for them.
@@ -82,6 +85,7 @@ impl Task {
             lanes: Vec::new(),
             acceptance_rates: AcceptanceRates::default(),
             is_shifted: false,
+            save_points: BTreeSet::new(),
             prompt_logits: Vec::new(),
             prompt_logprobs: Vec::new(),
             started_replies: 0,
@@ -102,6 +106,14 @@ impl Task {
     /// with it.
     pub fn may_use_prefix_cache(&self) -> bool {
         !self.is_scoring_prompt() && self.rules.request.settings.seed.is_none()
+    }
+
+    /// How many of a lane's pending tokens one step may decode.
+    pub fn max_step_tokens(&self, lane: &Lane) -> usize {
+        match self.save_points.range(lane.cached_length + 1..).next() {
+            Some(save_point) => save_point - lane.cached_length,
+            None => lane.pending_tokens(),
+        }
     }
 
     /// How many draft tokens a lane can take without its reply getting too long.
@@ -128,6 +140,14 @@ impl Task {
             RestoredPrefix::default()
         };
         self.lanes = vec![Lane::new(slot, request.prompt.clone(), restored.length)];
+        if cache.is_enabled() && backend.capabilities().has_state() {
+            self.save_points.extend(Sequence::prompt(request).likely_resume_lengths());
+            // Where this prompt has branched off an earlier one, as after a system message, others probably will too.
+            let is_repeated = restored.shared_length == request.prompt.len();
+            if is_repeated || restored.shared_length >= restored.length + BLOCK_TOKENS {
+                self.save_points.insert(restored.shared_length);
+            }
+        }
         self.phase = TaskPhase::Prefill;
         self.usage.cached = restored.length;
         match restored.logits {
@@ -157,6 +177,14 @@ impl Task {
         let lane = &mut self.lanes[lane_index];
         lane.cached_length += span.tokens;
         if lane.pending_tokens() > 0 {
+            if self.save_points.contains(&lane.cached_length) {
+                cache.insert(
+                    backend,
+                    slot,
+                    Sequence::prompt_start(&self.rules.request, lane.cached_length),
+                    &[],
+                );
+            }
             return Ok(());
         }
         if self.phase == TaskPhase::Prefill {
@@ -187,7 +215,13 @@ impl Task {
             let logprobs = std::mem::take(&mut self.prompt_logprobs);
             self.send(ReplyEvent::Prompt(logprobs));
         }
-        cache.insert(backend, self.slots[0], Sequence::prompt(&self.rules.request), &logits);
+        let prompt = Sequence::prompt(&self.rules.request);
+        if !backend.capabilities().has_state() || self.save_points.contains(&prompt.tokens.len()) {
+            cache.insert(backend, self.slots[0], prompt, &logits);
+        } else {
+            cache.insert_without_state(backend, self.slots[0], prompt);
+        }
+        self.save_points.clear();
         self.phase = TaskPhase::Decode;
         self.prompt_logits = logits;
 
@@ -224,7 +258,9 @@ impl Task {
         lane_index: usize,
     ) -> Result<(), Problem> {
         let lane = self.lanes.remove(lane_index);
-        if !self.is_shifted && self.started_replies == 1 {
+        // After a rejected draft, a recurrent model may hold only a part of the reply. That ends at no boundary.
+        let holds_whole_reply = !self.is_shifted && lane.pending_tokens() == 1;
+        if holds_whole_reply && self.started_replies == 1 {
             let sequence = Sequence::with_reply(&self.rules.request, &lane.tokens[..lane.cached_length]);
             // No logits are cached, since the cache keeps only those that follow a prompt.
             cache.insert(backend, lane.slot, sequence, &[]);
@@ -254,10 +290,7 @@ impl Task {
         let Some(reply) = self.sample_first_token()? else { return Ok(()) };
         let prompt_length = self.rules.request.prompt.len();
         if lane.cached_length > prompt_length {
-            // If a sliding window has moved past the start of the prompt, the prompt must be read again.
-            let has_whole_prompt = lane.cached_length <= backend.capabilities().max_savable_length;
-            lane.cached_length = if has_whole_prompt { prompt_length } else { 0 };
-            backend.truncate(lane.slot, lane.cached_length);
+            lane.cached_length = backend.truncate(lane.slot, prompt_length);
         }
         lane.tokens.truncate(prompt_length);
         lane.tokens.extend(&reply.choice.tokens);
@@ -319,7 +352,7 @@ impl Task {
                 }
                 rejected => {
                     if rejected.is_some() {
-                        backend.truncate(lane.slot, lane.cached_length);
+                        lane.cached_length = backend.truncate(lane.slot, lane.cached_length);
                     }
                     self.send_token(part);
                     return Ok(has_ended);

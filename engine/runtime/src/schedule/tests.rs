@@ -1,5 +1,7 @@
 //! Tests of the scheduler on a fake backend. Each test runs the steps itself, so none depends on timing.
 
+mod states;
+
 use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Mutex};
 
@@ -103,12 +105,20 @@ struct Harness {
 
 impl Harness {
     fn new(model: FakeModel, batch_size: usize, serving: Serving, draft_model: Option<FakeModel>) -> Self {
-        let backend = FakeBackend::new(model, SLOTS);
+        let draft_backend = draft_model.map(|model| FakeBackend::new(model, SLOTS));
+        Self::on(FakeBackend::new(model, SLOTS), batch_size, serving, draft_backend)
+    }
+
+    fn on(
+        backend: FakeBackend,
+        batch_size: usize,
+        serving: Serving,
+        draft_backend: Option<FakeBackend>,
+    ) -> Self {
         let load = Load::new(batch_size, 512, KvCache::Float16);
         let capabilities = backend.capabilities();
-        let draft_model = draft_model.map(|model| {
-            DraftModel::new(Box::new(FakeBackend::new(model, SLOTS)), VOCABULARY_SIZE, 512, 0.01)
-        });
+        let draft_model =
+            draft_backend.map(|backend| DraftModel::new(Box::new(backend), VOCABULARY_SIZE, 512, 0.01));
         Self {
             backend: backend.state.clone(),
             scheduler: Scheduler::new(

@@ -93,7 +93,7 @@ impl Benchmark {
     pub fn fill_cache_quickly(&mut self) -> Result<(), Problem> {
         let sizes @ [.., smallest] = self.prefill_step_sizes();
         let total: usize = sizes.iter().sum();
-        if self.is_offloaded || total > self.context.capabilities().max_savable_length {
+        if self.is_offloaded || !self.can_save_cells() {
             self.time_prefill()?;
             return Ok(());
         }
@@ -103,20 +103,25 @@ impl Benchmark {
         Ok(())
     }
 
+    /// Whether a slot's saved cells are all that another slot needs in order to go on from them.
+    fn can_save_cells(&self) -> bool {
+        let capabilities = self.context.capabilities();
+        capabilities.is_pooled && !capabilities.has_state()
+    }
+
     /// Leaves this many copies of the first slot's cells in each slot. The benchmark stops using the slots that cannot
     /// get these copies.
     fn copy_first_slot(&mut self, copies: usize) {
         let capabilities = self.context.capabilities();
         // Without flash attention, llama.cpp restores each channel of each layer by itself. That takes minutes on a
         // shared GPU, so the slots share their cells there.
-        if self.is_offloaded && capabilities.is_pooled {
+        if capabilities.is_pooled && (self.is_offloaded || capabilities.has_state()) {
             for slot in 1..self.slots {
                 self.context.copy_slot(0, slot);
             }
             return;
         }
-        let is_savable = self.prompt_length <= capabilities.max_savable_length;
-        let saved = if is_savable { self.context.save(0, 0..self.prompt_length) } else { None };
+        let saved = if self.can_save_cells() { self.context.save(0, 0..self.prompt_length) } else { None };
         let Some(saved) = saved else {
             self.slots = 1;
             return;
@@ -155,12 +160,15 @@ impl Benchmark {
 
     /// Rewinds all slots to the end of the prompt, and times one step from there.
     fn time_step(&mut self, slots: usize, tokens: usize) -> Result<f64, Problem> {
-        // A recurrent state cannot be rewound, only emptied.
-        if !self.context.capabilities().is_pooled {
+        let length = self.prompt_length;
+        // Rewinding a recurrent state would take longer than the step that is timed.
+        let is_rewound = !self.context.capabilities().is_recurrent
+            && (0..self.slots).all(|slot| self.context.truncate(slot, length) == length);
+        if !is_rewound {
             self.prompt_length = 0;
-        }
-        for slot in 0..self.slots {
-            self.context.truncate(slot, self.prompt_length);
+            for slot in 0..self.slots {
+                self.context.clear_slot(slot);
+            }
         }
         self.run_step(slots, tokens, StepKind::Decode)
     }

@@ -106,16 +106,21 @@ impl<'a> PromptRenderer<'a> {
 
     /// The prompts of the neighbouring requests in this conversation: the one that got the assistant's last
     /// message, and one that follows this one.
-    pub fn neighbouring_prompts(&self, chat: &Chat, messages: &[Value]) -> Vec<String> {
+    pub fn neighbouring_prompts(&self, chat: &Chat, messages: &[Value]) -> NeighbouringPrompts {
         let messages = &messages[..messages.len() - usize::from(self.has_prefill)];
-        let mut prompts = Vec::new();
-        if let Some(last_reply) = messages.iter().rposition(|message| has_role(message, "assistant")) {
-            prompts.extend(self.render(chat, &messages[..last_reply]).ok());
-        }
+        let last_reply = messages.iter().rposition(|message| has_role(message, "assistant"));
         let exchange = ["assistant", "user"].map(|role| json!({ "role": role, "content": "a" }));
-        prompts.extend(self.render(chat, &[messages, &exchange].concat()).ok());
-        prompts
+        NeighbouringPrompts {
+            previous: last_reply.and_then(|index| self.render(chat, &messages[..index]).ok()),
+            next: self.render(chat, &[messages, &exchange].concat()).ok(),
+        }
     }
+}
+
+/// The prompts of a chat's previous and next turn, as far as its template renders them.
+pub struct NeighbouringPrompts {
+    pub previous: Option<String>,
+    pub next: Option<String>,
 }
 
 impl<T: Deref<Target = TextProcessor>> ChatEncoder<T> {
