@@ -28,8 +28,15 @@ pub fn runtime_logits(gguf: &Path, ids: &[u32]) -> Vec<f32> {
         slot: 0,
         wants_logits: true,
     };
-    context.decode(&ids.iter().enumerate().map(entry).collect::<Vec<_>>()).unwrap();
-    (0..ids.len()).flat_map(|index| context.logits(index).unwrap().to_vec()).collect()
+    let entries: Vec<BatchEntry> = ids.iter().enumerate().map(entry).collect();
+    let mut logits = Vec::new();
+    for batch in entries.chunks(context.max_entries()) {
+        context.decode(batch).unwrap();
+        for index in 0..batch.len() {
+            logits.extend(context.logits(index).unwrap());
+        }
+    }
+    logits
 }
 
 #[test]

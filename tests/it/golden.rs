@@ -19,6 +19,7 @@ pub fn open(case: &Case) -> Checkpoint {
         lora: lora.map(|lora| (files(lora), lora["scale"].as_f64().unwrap_or(1.0))).collect(),
         prompt_tuning: model.get("prompt_tuning").map(files),
         long_context: spec.get("target").is_some(),
+        prediction_layer: false,
     };
     let mut files = Files::in_folder_and_beside(&case.home.path("model"), file).unwrap();
     files.0.retain(|name, _| file.is_none() || !name.ends_with(".safetensors"));

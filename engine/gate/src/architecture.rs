@@ -20,6 +20,11 @@ pub trait Architecture: Sync {
         rope_rows(model, role)
     }
 
+    /// If the file has the columns of a matrix in another order, this gives each column's place there.
+    fn stored_columns(&self, _model: &Description, _role: Role) -> Option<RowMap> {
+        None
+    }
+
     /// Turns the file's values for a role that is never quantized back into the checkpoint's.
     fn restore(&self, _model: &Description, _role: Role, _values: &mut [f32]) {}
 
@@ -38,7 +43,7 @@ pub fn rope_rows(model: &Description, role: Role) -> Option<RowMap> {
     if !is_rotated || !model.pairs_differ() {
         return None;
     }
-    let head_size = model.layers[role.layer()?].attention()?.head_size;
+    let head_size = model.layer(role.layer()?).attention()?.head_size;
     let half = head_size / 2;
     Some(Box::new(move |feature| {
         let index_in_head = feature % head_size;
@@ -48,7 +53,12 @@ pub fn rope_rows(model: &Description, role: Role) -> Option<RowMap> {
 }
 
 pub fn standard_name(model: &Description, role: Role) -> String {
-    let suffix = if role.is_bias() || role.part() == Some(Part::SelectionBias) { ".bias" } else { ".weight" };
+    let suffix = match role.part() {
+        Some(Part::DecayLog) => "",
+        Some(Part::SelectionBias | Part::StepBias) => ".bias",
+        _ if role.is_bias() => ".bias",
+        _ => ".weight",
+    };
     match role.weight() {
         Role::Weight { layer, part } => format!("blk.{layer}.{}{suffix}", module_name(model, part)),
         Role::Expert { layer, part, .. } => format!("blk.{layer}.{}_exps{suffix}", module_name(model, part)),
@@ -81,9 +91,24 @@ fn module_name(model: &Description, part: Part) -> &'static str {
         Part::Value => "attn_v",
         Part::QueryNorm => "attn_q_norm",
         Part::KeyNorm => "attn_k_norm",
-        Part::AttentionGate => "attn_gate",
         Part::Sinks => "attn_sinks",
         Part::Output => "attn_output",
+
+        Part::DeltaQuery | Part::DeltaKey | Part::DeltaValue => "attn_qkv",
+        Part::AttentionGate => "attn_gate",
+        Part::WriteStrength => "ssm_beta",
+        Part::Step => "ssm_alpha",
+
+        Part::Convolution => "ssm_conv1d",
+        Part::StepBias => "ssm_dt",
+        Part::DecayLog => "ssm_a",
+        Part::StateNorm => "ssm_norm",
+        Part::StateOutput => "ssm_out",
+
+        Part::PredictionEmbeddingNorm => "nextn.enorm",
+        Part::PredictionStateNorm => "nextn.hnorm",
+        Part::PredictionInput => "nextn.eh_proj",
+        Part::PredictionNorm => "nextn.shared_head_norm",
 
         Part::Gate => "ffn_gate",
         Part::Up => "ffn_up",

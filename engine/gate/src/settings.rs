@@ -21,6 +21,7 @@ const DEFAULT_ROPE_BASE: f64 = 10_000.0;
 /// A pair whose frequency is divided by this or more stands still at every position.
 const STILL_PAIR_DIVISOR: f64 = 1e15;
 
+const PREDICTION_LAYERS_KEY: &str = "nextn_predict_layers";
 const WINDOW_SIZE_KEY: &str = "attention.sliding_window";
 const WINDOW_PATTERN_KEY: &str = "attention.sliding_window_pattern";
 
@@ -139,7 +140,12 @@ impl<'a> SettingsComparison<'a> {
         let model = self.model;
         let attention = model.attention();
         let default_head_size = model.hidden / attention.heads.max(1);
-        self.expect_size("block_count", 0, model.layers.len());
+        if model.prediction_layer.is_some() {
+            self.expect_size(PREDICTION_LAYERS_KEY, 0, 1);
+        }
+        // The blocks include the prediction layers, which a ready GGUF has whether or not they are used.
+        let prediction_layers = self.value(PREDICTION_LAYERS_KEY).as_u64().unwrap_or(0) as usize;
+        self.expect_size("block_count", 0, model.layers.len().saturating_add(prediction_layers));
         self.expect_size("embedding_length", 0, model.hidden);
         self.expect_size("attention.head_count", 0, attention.heads);
         self.expect_size("attention.head_count_kv", attention.heads, attention.kv_heads);

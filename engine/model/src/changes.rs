@@ -13,17 +13,37 @@ pub struct ModelChanges<T> {
     pub prompt_tuning: Option<T>,
     /// Whether texts may be longer than LongRoPE's original length, so that its long factors are needed too.
     pub long_context: bool,
+    /// Whether the engine holds the checkpoint's prediction layer, to draft tokens with it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub prediction_layer: bool,
 }
 
 impl<T> Default for ModelChanges<T> {
     fn default() -> Self {
-        Self { overrides: Map::new(), lora: Vec::new(), prompt_tuning: None, long_context: false }
+        Self {
+            overrides: Map::new(),
+            lora: Vec::new(),
+            prompt_tuning: None,
+            long_context: false,
+            prediction_layer: false,
+        }
     }
 }
 
 impl<T> ModelChanges<T> {
     pub fn is_empty(&self) -> bool {
-        self.overrides.is_empty() && self.adapters().next().is_none() && !self.long_context
+        self.overrides.is_empty()
+            && self.adapters().next().is_none()
+            && !self.long_context
+            && !self.prediction_layer
+    }
+
+    /// The changes for a model that the engine is only compared with, which needs no prediction layer.
+    pub fn for_reference(&self) -> Self
+    where
+        T: Clone,
+    {
+        Self { prediction_layer: false, ..self.clone() }
     }
 
     /// The LoRAs in order, and then the soft prompt.
@@ -45,6 +65,7 @@ impl<T> ModelChanges<T> {
             lora,
             prompt_tuning: adapters.next(),
             long_context: self.long_context,
+            prediction_layer: self.prediction_layer,
         }
     }
 }

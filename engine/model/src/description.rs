@@ -14,6 +14,9 @@ pub struct Description {
     pub vocabulary: usize,
     pub hidden: usize,
     pub layers: Vec<Layer>,
+    /// The layer that drafts tokens for speculation. A family gives the one that its checkpoints may have, and it is
+    /// kept only if [`crate::ModelChanges::prediction_layer`] asks for it.
+    pub prediction_layer: Option<Layer>,
     /// The longest context, in tokens.
     pub positions: usize,
     pub norm: Norm,
@@ -56,6 +59,8 @@ pub struct GgufArchitecture {
     pub ties_head: bool,
     /// Whether llama.cpp applies [`Scales::lookup`] to a soft prompt too.
     pub scales_vectors: bool,
+    /// Whether llama.cpp takes vectors that are no tokens for an image, and wants a position on each of several axes.
+    pub has_position_axes: bool,
     /// Whether the head must stay in floats. A few of its inputs are so large that even eight bits change the
     /// predictions.
     pub float_head: bool,
@@ -102,6 +107,7 @@ impl GgufArchitecture {
             applies_window: false,
             ties_head: false,
             scales_vectors: false,
+            has_position_axes: false,
             float_head: false,
         }
     }
@@ -109,14 +115,14 @@ impl GgufArchitecture {
 
 impl Description {
     pub fn block(&self, id: BlockId) -> &Block {
-        &self.layers[id.layer].blocks[id.index]
+        &self.layer(id.layer).blocks[id.index]
     }
 
     pub fn blocks_of_layer(&self, layer: usize) -> impl Iterator<Item = BlockId> + use<> {
-        (0..self.layers[layer].blocks.len()).map(move |index| BlockId { layer, index })
+        (0..self.layer(layer).blocks.len()).map(move |index| BlockId { layer, index })
     }
 
-    /// Every block, in the order of the forward pass.
+    /// Every block, in the order of the forward pass. Those of a prediction layer are no part of it.
     pub fn blocks(&self) -> impl Iterator<Item = BlockId> {
         (0..self.layers.len()).flat_map(|layer| self.blocks_of_layer(layer))
     }

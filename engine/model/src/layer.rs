@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use crate::op::{Op, TensorSpec};
-use crate::{Attention, Part};
+use crate::{Attention, DeltaNet, Part};
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Layer {
@@ -99,6 +99,13 @@ impl Layer {
     pub fn attention(&self) -> Option<&Attention> {
         self.blocks.iter().find_map(|block| match &block.op {
             Op::Attention(attention) => Some(attention),
+            _ => None,
+        })
+    }
+
+    pub fn delta_net(&self) -> Option<&DeltaNet> {
+        self.blocks.iter().find_map(|block| match &block.op {
+            Op::DeltaNet(delta_net) => Some(delta_net),
             _ => None,
         })
     }

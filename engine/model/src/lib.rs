@@ -26,6 +26,7 @@ mod metadata;
 mod op;
 mod outline;
 mod part;
+mod prediction;
 mod quantizer;
 mod role;
 mod rope;

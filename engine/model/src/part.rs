@@ -19,12 +19,39 @@ pub enum Part {
     /// The norm that is applied to each head's query.
     QueryNorm,
     KeyNorm,
-    /// The matrix whose sigmoid multiplies what the heads give.
-    AttentionGate,
     /// For each head, the score of a key that has no value, and so only takes attention away from the tokens.
     Sinks,
     /// The attention's output projection.
     Output,
+
+    // These belong to a DeltaNet.
+    DeltaQuery,
+    DeltaKey,
+    DeltaValue,
+    /// The matrix whose SiLU multiplies what the heads give.
+    AttentionGate,
+    /// The matrix whose sigmoid says how far a token corrects each head's state.
+    WriteStrength,
+    /// The matrix that gives the length of each head's time step.
+    Step,
+
+    // These belong to any op with a state that decays.
+    Convolution,
+    StepBias,
+    /// The logarithm of the rate at which each head's state decays.
+    DecayLog,
+    /// The norm of what is read from the state.
+    StateNorm,
+    StateOutput,
+
+    // These belong to a prediction layer, outside its blocks.
+    PredictionEmbeddingNorm,
+    /// The norm of the model's final hidden state.
+    PredictionStateNorm,
+    /// The matrix that makes the layer's input of the next token's embedding and, after it, the hidden state.
+    PredictionInput,
+    /// The norm before the head.
+    PredictionNorm,
 
     // These belong to an MLP, or to each expert of a mixture.
     Gate,
@@ -65,9 +92,22 @@ impl Part {
             Self::FeedForwardNorm | Self::PostFeedForwardNorm => TensorKind::Norm,
             Self::LayerScale => TensorKind::Vector,
 
-            Self::Query | Self::Key | Self::Value | Self::AttentionGate | Self::Output => TensorKind::Matrix,
+            Self::Query | Self::Key | Self::Value | Self::Output => TensorKind::Matrix,
             Self::QueryNorm | Self::KeyNorm => TensorKind::Norm,
             Self::Sinks => TensorKind::Vector,
+
+            Self::DeltaQuery | Self::DeltaKey | Self::DeltaValue | Self::AttentionGate => TensorKind::Matrix,
+            Self::WriteStrength | Self::Step => TensorKind::FloatMatrix,
+
+            Self::Convolution => TensorKind::Kernel,
+            Self::StepBias | Self::DecayLog => TensorKind::Vector,
+            Self::StateNorm => TensorKind::Norm,
+            Self::StateOutput => TensorKind::Matrix,
+
+            Self::PredictionEmbeddingNorm | Self::PredictionStateNorm | Self::PredictionNorm => {
+                TensorKind::Norm
+            }
+            Self::PredictionInput => TensorKind::Matrix,
 
             Self::Gate | Self::Up | Self::Down => TensorKind::Matrix,
 

@@ -120,14 +120,14 @@ impl TensorSpec {
 
 impl Description {
     /// Every role, in the order of the forward pass. All experts of one part, such as a layer's up projections, follow
-    /// each other.
+    /// each other. The prediction layer comes last.
     pub fn roles(&self) -> impl Iterator<Item = Role> {
         use Role::*;
         let inputs = [Embedding, Positions, TokenTypes, SoftPrompt, EmbeddingNorm];
         let layers = (0..self.layers.len()).flat_map(|layer| self.layer_weights(layer));
         let weights =
             inputs.into_iter().chain(layers).chain([FinalNorm, Head]).filter(|role| self.has_role(*role));
-        weights.flat_map(|role| std::iter::once(role).chain(self.bias(role)))
+        weights.chain(self.prediction_weights()).flat_map(|role| std::iter::once(role).chain(self.bias(role)))
     }
 
     /// Whether the model has a role that lies outside its layers. For any other role this is true.
@@ -157,8 +157,10 @@ impl Description {
     pub fn tensor_spec(&self, role: Role) -> Option<TensorSpec> {
         let part = role.part()?;
         let is_expert = matches!(role.weight(), Role::Expert { .. });
-        let blocks = &self.layers.get(role.layer()?)?.blocks;
-        let mut tensors = blocks.iter().flat_map(|block| block.tensors(self.hidden));
+        let blocks = &self.find_layer(role.layer()?)?.blocks;
+        let outside_blocks =
+            if self.is_in_prediction_layer(role) { self.prediction_tensors() } else { Vec::new() };
+        let mut tensors = blocks.iter().flat_map(|block| block.tensors(self.hidden)).chain(outside_blocks);
         tensors.find(|tensor| tensor.part == part && tensor.experts.is_some() == is_expert)
     }
 

@@ -19,3 +19,13 @@ pub fn silu(x: f32) -> f32 {
 pub fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + (-x).exp())
 }
+
+/// The derivative of [`silu`].
+pub fn silu_slope(x: f32) -> f32 {
+    sigmoid(x) * (1.0 + x * sigmoid(-x))
+}
+
+/// `ln(1 + exp(x))`, in a form that does not overflow.
+pub fn softplus(x: f32) -> f32 {
+    x.max(0.0) + (-x.abs()).exp().ln_1p()
+}

@@ -6,7 +6,7 @@ use enginery_model::{Attention, Description};
 use rayon::prelude::*;
 
 use crate::matmul::matmul_transposed;
-use crate::matrix::{Matrix, add_into};
+use crate::matrix::Matrix;
 use crate::reference::soft_cap;
 use crate::token_rows::TokenRows;
 
@@ -35,12 +35,12 @@ impl Heads<'_> {
 
     /// One head's part of these rows of the queries, or of a matrix that has as many heads.
     fn query_head(&self, matrix: &Matrix, tokens: Range<usize>, head: usize) -> Matrix {
-        one_head(matrix, self.op.heads, tokens, head)
+        matrix.head(self.op.heads, tokens, head)
     }
 
     /// One head's part of these rows of the keys or the values.
     fn kv_head(&self, matrix: &Matrix, tokens: Range<usize>, head: usize) -> Matrix {
-        one_head(matrix, self.op.kv_heads, tokens, head)
+        matrix.head(self.op.kv_heads, tokens, head)
     }
 
     /// Calls `compute` in parallel with every window's rows, every query head, and the KV head that it reads.
@@ -66,10 +66,7 @@ impl Heads<'_> {
         let mut joined = Matrix::zeros(self.queries.rows(), output_heads * head_size);
         for (task, result) in results.enumerate() {
             let output_head = task % heads / (heads / output_heads);
-            let rows = joined.values.chunks_mut(joined.columns).skip(self.rows.windows[task / heads].start);
-            for (row, head_values) in rows.zip(result.values.chunks(head_size)) {
-                add_into(&mut row[output_head * head_size..], head_values);
-            }
+            joined.add_head(self.rows.windows[task / heads].start, output_head, result);
         }
         joined
     }
@@ -167,11 +164,6 @@ impl Heads<'_> {
             self.join_heads(count, widths[part] / count, heads.iter().map(|head| &head[part]))
         })
     }
-}
-
-fn one_head(matrix: &Matrix, heads: usize, tokens: Range<usize>, head: usize) -> Matrix {
-    let size = matrix.columns / heads;
-    Matrix::from_rows(size, tokens.map(|token| &matrix.row(token)[head * size..][..size]))
 }
 
 /// The `sink` is one more score, whose share is dropped.

@@ -18,6 +18,10 @@ impl Matrix {
         Self { values: vec![0.0; rows * columns], columns }
     }
 
+    pub(crate) fn zeros_like(&self) -> Self {
+        Self::zeros(self.rows(), self.columns)
+    }
+
     pub fn from_rows<'a>(columns: usize, rows: impl Iterator<Item = &'a [f32]>) -> Self {
         Self { values: rows.collect::<Vec<_>>().concat(), columns }
     }
@@ -28,6 +32,23 @@ impl Matrix {
 
     pub fn row(&self, row: usize) -> &[f32] {
         &self.values[row * self.columns..][..self.columns]
+    }
+
+    pub(crate) fn row_mut(&mut self, row: usize) -> &mut [f32] {
+        &mut self.values[row * self.columns..][..self.columns]
+    }
+
+    /// One head's part of these rows, which have `heads` heads side by side.
+    pub(crate) fn head(&self, heads: usize, rows: Range<usize>, head: usize) -> Self {
+        let size = self.columns / heads;
+        Self::from_rows(size, rows.map(|row| &self.row(row)[head * size..][..size]))
+    }
+
+    /// Adds the rows of `addend` to one head of the rows from `first_row` on.
+    pub(crate) fn add_head(&mut self, first_row: usize, head: usize, addend: &Self) {
+        for (row, values) in (first_row..).zip(addend.values.chunks(addend.columns)) {
+            add_into(&mut self.row_mut(row)[head * addend.columns..], values);
+        }
     }
 
     /// The largest magnitude.
@@ -77,6 +98,14 @@ impl Matrix {
         self
     }
 
+    pub(crate) fn map_values(self, change: impl Fn(f32) -> f32 + Sync) -> Self {
+        self.map_rows(|_, row| {
+            for value in row {
+                *value = change(*value);
+            }
+        })
+    }
+
     /// Combines each value with the one at the same place in `rhs`.
     pub(crate) fn zip_with(self, rhs: &Self, combine: impl Fn(f32, f32) -> f32 + Sync) -> Self {
         self.map_rows(|index, row| {
@@ -120,6 +149,20 @@ impl Matrix {
             Ok(())
         }
     }
+}
+
+#[inline]
+pub fn dot(a: &[f32], b: &[f32]) -> f32 {
+    // Separate sums let the loop vectorize.
+    let mut sums = [0.0; 16];
+    let (a_chunks, a_rest) = a.as_chunks::<16>();
+    let (b_chunks, b_rest) = b.as_chunks::<16>();
+    for (a, b) in a_chunks.iter().zip(b_chunks) {
+        for lane in 0..16 {
+            sums[lane] += a[lane] * b[lane];
+        }
+    }
+    sums.into_iter().chain(a_rest.iter().zip(b_rest).map(|(a, b)| a * b)).sum()
 }
 
 pub fn add_into(sums: &mut [f32], addends: &[f32]) {

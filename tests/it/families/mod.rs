@@ -2,6 +2,7 @@
 
 mod gemma4;
 mod llama;
+mod qwen;
 
 use enginery_compiler::Format;
 use enginery_gate::{CheckName, Verdict};

@@ -39,7 +39,7 @@ impl<'a> OpenSource<'a> {
             OpenWeights::ReadyGguf(read_gguf_headers(&source.files)?)
         };
         let reference = match &source.reference {
-            Some(files) => Some(Checkpoint::open_with_changes(files, &changes)?),
+            Some(files) => Some(Checkpoint::open_with_changes(files, &changes.for_reference())?),
             None => None,
         };
         let companions = source.files.with_adapter_text_files(changes.adapters());

@@ -53,7 +53,7 @@ pub fn choose_quantization(
 
     let mut blueprint = blueprint_with(&TypeOverrides::new())?;
     let matrices = blueprint.quantizable_tensors();
-    let types = assign_types(compilation, &matrices, warnings)?;
+    let mut types = assign_types(compilation, &matrices, warnings)?;
     if plain.is_some() && !matrices.iter().any(|matrix| can_have_plain_groups(matrix, &types)) {
         let cause = "has plain groups or channels, but no matrix of a layer is left for them";
         let hint = "`rules` give ggml's own blocks, and rows must divide by 32";
@@ -62,6 +62,10 @@ pub fn choose_quantization(
 
     let mut goal = None;
     if spec.is_auto() {
+        // The prediction layer changes no reply, so no loss is measured for it, and it would get the coarsest type.
+        for matrix in matrices.iter().filter(|matrix| model.is_in_prediction_layer(matrix.roles[0])) {
+            types.entry(matrix.name.clone()).or_insert(Format::Q4K);
+        }
         if let Some(budget) = weight_budget(compilation) {
             let smallest = fill_types(&matrices, &types, |matrix| allocate::smallest_format(matrix.columns));
             check_budget(compilation, &budget, blueprint_with(&smallest)?.bytes())?;

@@ -37,7 +37,13 @@ fn inspect_sources(job: &Job, target: &ResolvedTarget, sources: &Sources) -> Res
     };
     inspection.choices.derives_text = derived_text::derives_text(job, sources, &inspection)?;
     if let Some(reference) = &sources.reference {
-        add_reference(job, &sources.model.parts, &reference.parts, &mut changes, &mut inspection)?;
+        add_reference(
+            job,
+            &sources.model.parts,
+            &reference.parts,
+            &mut changes.for_reference(),
+            &mut inspection,
+        )?;
     }
     Ok(inspection)
 }

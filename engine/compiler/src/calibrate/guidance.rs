@@ -1,8 +1,8 @@
 //! What guides the quantization of the matrices that read one input: a metric, and perhaps a correction for drift.
 
-use enginery_reference::{Matrix, matmul_transposed, second_moments};
+use enginery_reference::{Matrix, dot, matmul_transposed, second_moments};
 
-use super::inputs::{Hessian, dot};
+use super::inputs::Hessian;
 use super::observer::ActivationStatistics;
 use crate::quantize::ErrorMetric;
 

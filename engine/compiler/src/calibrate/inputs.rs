@@ -1,6 +1,6 @@
 //! Statistics of a matrix's input, which say how much an error in each of its columns costs.
 
-use enginery_reference::{Matrix, Routed, second_moments};
+use enginery_reference::{Matrix, Routed, dot, second_moments};
 use rayon::prelude::*;
 
 use super::calibration::Method;
@@ -29,19 +29,6 @@ pub fn token_weights(x: &Matrix, routed: Routed) -> Vec<f32> {
     let weights: Vec<f32> = squared_norms.iter().enumerate().map(weight).collect();
     let total = weights.iter().sum::<f32>().max(f32::MIN_POSITIVE);
     weights.into_iter().map(|weight| weight / total).collect()
-}
-
-pub fn dot(a: &[f32], b: &[f32]) -> f32 {
-    // Separate sums let the loop vectorize.
-    let mut sums = [0.0; 16];
-    let (a_chunks, a_rest) = a.as_chunks::<16>();
-    let (b_chunks, b_rest) = b.as_chunks::<16>();
-    for (a, b) in a_chunks.iter().zip(b_chunks) {
-        for lane in 0..16 {
-            sums[lane] += a[lane] * b[lane];
-        }
-    }
-    sums.into_iter().chain(a_rest.iter().zip(b_rest).map(|(a, b)| a * b)).sum()
 }
 
 pub fn median(values: &[f32]) -> f32 {

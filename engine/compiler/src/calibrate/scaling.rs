@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 
 use enginery_model::{Fold, Result, Role};
-use enginery_reference::{Matrix, matmul_transposed};
+use enginery_reference::{Matrix, dot, matmul_transposed};
 
 use super::calibration::{Calibration, Method};
-use super::inputs::{InputStats, divide_columns, dot, median, multiply_columns};
+use super::inputs::{InputStats, divide_columns, median, multiply_columns};
 use crate::quantize::{ErrorMetric, QuantTarget, ScaleChoice, quantize};
 
 /// `awq` and `gptq` scale no column up or down by more than this.

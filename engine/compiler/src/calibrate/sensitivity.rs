@@ -4,10 +4,9 @@
 //! output of each matrix costs at each token. This file runs and resumes that pass, and hands the gradients to the meter.
 
 use enginery_model::{BlockId, Problem, Result};
-use enginery_reference::{Matrix, Reference, Stream};
+use enginery_reference::{Matrix, Reference, Stream, dot};
 
 use super::calibration::Calibration;
-use super::inputs::dot;
 use super::losses::QuantizationLosses;
 use super::sensitivity_meter::{GradientSquares, SensitivityMeter};
 use crate::Format;

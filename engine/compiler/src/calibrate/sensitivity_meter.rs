@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 
 use enginery_model::{Fold, Problem, Result, Role};
-use enginery_reference::{ActivationScale, Matrix, NumberType, Reference, Rounding, matmul_transposed};
+use enginery_reference::{ActivationScale, Matrix, NumberType, Reference, Rounding, dot, matmul_transposed};
 
 use super::calibration::{Calibration, Method};
-use super::inputs::{Hessian, InputStats, divide_columns, dot, multiply_columns, token_weights};
+use super::inputs::{Hessian, InputStats, divide_columns, multiply_columns, token_weights};
 use super::losses::QuantizationLosses;
 use crate::Format;
 use crate::quantize::{ErrorMetric, ScaleChoice, quantize};

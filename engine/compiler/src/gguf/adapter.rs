@@ -5,6 +5,7 @@ use enginery_model::{Checkpoint, LoraFactors, Result, Role, Weights};
 use super::architectures;
 use super::header::{ALIGNMENT, Metadata};
 use super::tensors::{self, GgufTensor, Source, TypeOverrides};
+use super::value_heads::TiledWeights;
 use crate::{Format, Precision};
 
 /// `factors` gives a role's change as the engine needs it. Returns the file's bytes.
@@ -13,6 +14,7 @@ pub fn lora_adapter_file(
     factors: &dyn Fn(Role) -> Result<Option<LoraFactors>>,
 ) -> Result<Vec<u8>> {
     let model = checkpoint.description();
+    let tiled = TiledWeights::new(checkpoint);
     let mut lora_tensors = Vec::new();
     let precision = Precision::new(Format::F32);
     for GgufTensor { name, dimensions, source, .. } in
@@ -31,6 +33,7 @@ pub fn lora_adapter_file(
             let mut block = vec![0f32; model.shape(*role).0 * rank];
             let first_rank = right.len() / columns;
             if let Some(part) = part {
+                let part = tiled.reorder_lora(*role, part);
                 for (row, values) in block.chunks_mut(rank).zip(part.left.chunks(part.rank)) {
                     row[first_rank..first_rank + part.rank].copy_from_slice(values);
                 }

@@ -12,6 +12,7 @@ mod row_order;
 mod settings;
 mod stack;
 mod tensors;
+mod value_heads;
 mod vocabulary;
 mod write;
 
@@ -20,3 +21,4 @@ pub use self::blueprint::{Blueprint, TypeFallback};
 pub use self::ready::PrebuiltGguf;
 pub use self::stack::QuantizableTensor;
 pub use self::tensors::TypeOverrides;
+pub use self::value_heads::TiledWeights;

@@ -18,8 +18,13 @@ pub fn standard_name(model: &Description, role: Role) -> String {
             format!("blk.{layer}.{}_exps", module_name(model, part))
         }
     };
-    let is_bias = role.is_bias() || role.part() == Some(Part::SelectionBias);
-    module + if is_bias { ".bias" } else { ".weight" }
+    let suffix = match role.part() {
+        Some(Part::DecayLog) => "",
+        Some(Part::SelectionBias | Part::StepBias) => ".bias",
+        _ if role.is_bias() => ".bias",
+        _ => ".weight",
+    };
+    module + suffix
 }
 
 fn module_name(model: &Description, part: Part) -> &'static str {
@@ -41,9 +46,24 @@ fn module_name(model: &Description, part: Part) -> &'static str {
         Part::Value => "attn_v",
         Part::QueryNorm => "attn_q_norm",
         Part::KeyNorm => "attn_k_norm",
-        Part::AttentionGate => "attn_gate",
         Part::Sinks => "attn_sinks",
         Part::Output => "attn_output",
+
+        Part::DeltaQuery | Part::DeltaKey | Part::DeltaValue => "attn_qkv",
+        Part::AttentionGate => "attn_gate",
+        Part::WriteStrength => "ssm_beta",
+        Part::Step => "ssm_alpha",
+
+        Part::Convolution => "ssm_conv1d",
+        Part::StepBias => "ssm_dt",
+        Part::DecayLog => "ssm_a",
+        Part::StateNorm => "ssm_norm",
+        Part::StateOutput => "ssm_out",
+
+        Part::PredictionEmbeddingNorm => "nextn.enorm",
+        Part::PredictionStateNorm => "nextn.hnorm",
+        Part::PredictionInput => "nextn.eh_proj",
+        Part::PredictionNorm => "nextn.shared_head_norm",
 
         Part::Gate => "ffn_gate",
         Part::Up => "ffn_up",

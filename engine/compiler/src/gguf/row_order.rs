@@ -17,7 +17,7 @@ impl RowOrder {
         if !is_rotated || !model.pairs_differ() {
             return None;
         }
-        let head_size = model.layers[role.layer()?].attention()?.head_size;
+        let head_size = model.layer(role.layer()?).attention()?.head_size;
         Some(Self { source_rows: (0..head_size).map(|row| row / 2 + row % 2 * head_size / 2).collect() })
     }
 

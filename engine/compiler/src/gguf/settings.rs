@@ -17,11 +17,13 @@ pub fn describe(model: &Description, precision: Precision, metadata: &mut Metada
     let window = model.window.as_ref();
     let attention = model.attention();
     let experts = model.experts();
+    let prediction_layers = model.prediction_layer.as_ref().map(|_| 1);
     let sizes = [
         ("vocab_size", Some(model.vocabulary)),
         ("context_length", Some(model.ignored_window().unwrap_or(model.positions))),
         ("embedding_length", Some(model.hidden)),
-        ("block_count", Some(model.layers.len())),
+        ("block_count", Some(model.layers.len() + prediction_layers.unwrap_or(0))),
+        ("nextn_predict_layers", prediction_layers),
         ("feed_forward_length", Some(model.dense_mlp().unwrap_or(model.mlp()).width)),
         ("attention.head_count", Some(attention.heads)),
         ("attention.head_count_kv", Some(attention.kv_heads)),

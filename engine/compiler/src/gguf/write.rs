@@ -12,6 +12,7 @@ use super::architectures;
 use super::blueprint::Blueprint;
 use super::header::ALIGNMENT;
 use super::tensors::Source;
+use super::value_heads::TiledWeights;
 use crate::Format;
 use crate::calibrate::WorkFolder;
 use crate::quantize::{encode, repack};
@@ -35,7 +36,8 @@ enum Task<'a> {
 
 impl Blueprint {
     /// Writes the file and returns its digest. `progress` gets the bytes written so far.
-    /// A role that a calibration has left in `work` is taken from there.
+    /// A role that a calibration has left in `work` is taken from there. That calibration must have run on
+    /// [`TiledWeights`].
     pub fn write(
         &self,
         weights: &dyn Weights,
@@ -43,6 +45,7 @@ impl Blueprint {
         path: &Path,
         progress: &mut dyn FnMut(u64),
     ) -> Result<String> {
+        let weights: &dyn Weights = &TiledWeights::new(weights);
         let mut file = File::create_new(path).map_err(Error::io(path))?;
         let mut digest = Hasher::default();
         let mut written = 0;

@@ -36,8 +36,9 @@ impl<'a> FoldedScales<'a> {
 
     /// Folds the role's scales into a LoRA's factors for that role.
     pub fn apply(&self, role: Role, factors: &mut LoraFactors) {
-        if let Some(layer) = role.layer() {
-            self.layers[layer].scale_lora(role, factors);
+        // A prediction layer is not calibrated, and so is not among the layers.
+        if let Some(layer) = role.layer().and_then(|layer| self.layers.get(layer)) {
+            layer.scale_lora(role, factors);
         }
     }
 }

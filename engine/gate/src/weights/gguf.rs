@@ -36,7 +36,12 @@ impl<'a> GgufWeights<'a> {
     /// Whether another tool's file has exactly the tensors that are read here. Only then do the reference and the
     /// runtime compute the same from it.
     pub fn has_expected_layout(&self, file: &EngineFile) -> bool {
-        let tensors = self.file.tensors().filter(|(name, _)| !name.starts_with("rope_"));
+        // A prediction layer changes no logit of the model, so it matters only if the description has it.
+        let layer_after_last = format!("blk.{}.", self.model.layers.len());
+        let is_left_out =
+            |name: &str| self.model.prediction_layer.is_none() && name.starts_with(&layer_after_last);
+        let tensors =
+            self.file.tensors().filter(|(name, _)| !name.starts_with("rope_") && !is_left_out(name));
         let actual_sizes: BTreeMap<String, usize> =
             tensors.map(|(name, tensor)| (name.into(), tensor.weights)).collect();
         file.summary.family == self.model.gguf.name && actual_sizes == self.expected_sizes
@@ -102,6 +107,15 @@ impl Weights for GgufWeights<'_> {
                 }
             }
             None => self.file.read(&name, offset + first_row * columns, out)?,
+        }
+        if let Some(stored_column) = architecture.stored_columns(self.model, role) {
+            let places: Vec<usize> = (0..columns).map(stored_column).collect();
+            for row in out.chunks_mut(columns) {
+                let stored = row.to_vec();
+                for (value, place) in row.iter_mut().zip(&places) {
+                    *value = stored[*place];
+                }
+            }
         }
         if !role.is_quantizable() {
             architecture.restore(self.model, role, out);

@@ -185,7 +185,7 @@ impl WeightComparison<'_> {
 /// Whether the role is a part of a fold whose scales can only be estimated from the rows of a matrix.
 fn has_estimated_scales(model: &Description, role: Role) -> bool {
     let (Some(layer), Some(part)) = (role.layer(), role.part()) else { return false };
-    let mut folds = model.layers[layer].blocks.iter().flat_map(|block| block.op.spec().folds());
+    let mut folds = model.layer(layer).blocks.iter().flat_map(|block| block.op.spec().folds());
     folds.any(|fold| {
         fold.source.kind() == TensorKind::Matrix && (fold.source == part || fold.readers.contains(&part))
     })

@@ -31,6 +31,7 @@ pub fn base_transformer(config: &mut Config, gguf: GgufArchitecture) -> Transfor
         vocabulary,
         hidden,
         layers: Vec::new(),
+        prediction_layer: None,
         positions: config.size("max_position_embeddings", Some(2048), MAX_POSITIONS),
         norm: Norm::Rms,
         norm_epsilon: config.number("rms_norm_eps").unwrap_or(1e-6),

@@ -41,6 +41,7 @@ impl Family {
 fn language_model_name(name: &str) -> Option<String> {
     const OTHER_MODULES: &[&str] = &[
         "vision_tower",
+        "visual",
         "multi_modal_projector",
         "vision_embedder",
         "embed_vision",

@@ -43,7 +43,7 @@ pub fn locate_stacked(model: &Description, role: Role) -> TensorLocation {
     TensorLocation::stacked(model, role, format!("{experts}.gate_up_proj"), format!("{experts}.down_proj"))
 }
 
-fn module_name(part: Part) -> &'static str {
+pub fn module_name(part: Part) -> &'static str {
     match part {
         Part::AttentionNorm => "input_layernorm",
         Part::Query => "self_attn.q_proj",

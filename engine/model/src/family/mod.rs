@@ -4,6 +4,7 @@ mod bert;
 mod bloom;
 mod common;
 mod definition;
+mod delta_net_config;
 mod gemma;
 mod gemma4;
 pub mod generic;
@@ -15,6 +16,8 @@ mod location;
 mod mistral;
 mod phi3;
 mod qwen;
+mod qwen3_5;
+mod qwen3_5_names;
 mod rope_config;
 mod transformer;
 
@@ -31,6 +34,7 @@ const FAMILIES: &[&[Family]] = &[
     llama::FAMILIES,
     mistral::FAMILIES,
     qwen::FAMILIES,
+    qwen3_5::FAMILIES,
     granite::FAMILIES,
     glm::FAMILIES,
     phi3::FAMILIES,

@@ -119,6 +119,8 @@ impl Form for StandardForm {
                 extra_biases.push((name, bias));
             }
         }
+        // A prediction layer changes no reply, and is read only for a job that drafts with it.
+        self.table.retain(|name, _| !name.starts_with("mtp."));
         let unused = self.table.into_keys().filter(|name| !is_activation_scale(name)).collect();
         Leftovers { unused, extra_biases }
     }

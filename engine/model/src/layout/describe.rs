@@ -8,8 +8,8 @@ use crate::config::Config;
 use crate::family::{self, Family, TensorLocation};
 use crate::{Description, ModelChanges, Problem, Role};
 
-/// This is far more than any real model has, and few enough to list.
-const MAX_ROLES: usize = 1 << 17;
+/// This is more than any real model has, and few enough to list.
+const MAX_ROLES: usize = 1 << 18;
 
 impl Description {
     /// Where `save_pretrained` of this family puts the role.
@@ -30,6 +30,7 @@ impl Description {
     ) -> Result<Self, Vec<Problem>> {
         let mut config = Config::new(values, &changes.overrides, changes.long_context);
         let (_, description) = describe(&mut config)?;
+        let description = Self { prediction_layer: None, ..description };
         if config.problems.is_empty() { Ok(description) } else { Err(config.problems) }
     }
 }

@@ -18,7 +18,7 @@ use crate::files::MODULES;
 use crate::form::{self, Form};
 use crate::tensor::{SharedTensor, StoredTensor};
 use crate::{
-    Description, Embedding, Files, ModelChanges, Problem, Quantizers, Role, Storage, WeightsMetadata,
+    Description, Embedding, Files, ModelChanges, Part, Problem, Quantizers, Role, Storage, WeightsMetadata,
     embedding,
 };
 
@@ -73,7 +73,13 @@ impl ModelLayout {
             adapters.push(Lora::new(adapter, *scale, family)?);
         }
 
+        if !changes.prediction_layer {
+            description.prediction_layer = None;
+        }
         let locate = best_naming(family, &description, &*form);
+        if changes.prediction_layer {
+            require_prediction_layer(&description, locate, &*form)?;
+        }
         let assembled = Assembler::new(form, adapters, locate).assemble(&mut description, &config_name)?;
         let mut layout = Self {
             warnings: warnings(&description, &checkpoint.files, &assembled),
@@ -127,6 +133,9 @@ impl ModelLayout {
         let model = &mut self.description;
         if model.embedding.is_some() {
             return Err(refusal("an embedding model takes no soft prompt"));
+        }
+        if model.gguf.has_position_axes {
+            return Err(refusal(&format!("the runtime takes no soft prompt for a {} model", model.family)));
         }
         let count = vectors.shape[0];
         let usable_positions = model.ignored_window().unwrap_or(model.positions);
@@ -194,10 +203,29 @@ fn refuse_decoder_with_pooling(model: &Description, files: &Files) -> Result<(),
     Err(vec![Problem::new(message, "name a ready GGUF of it in `model.file`")])
 }
 
+fn require_prediction_layer(
+    model: &Description,
+    locate: Locate,
+    form: &dyn Form,
+) -> Result<(), Vec<Problem>> {
+    let cause = if model.prediction_layer.is_none() {
+        format!("no prediction layer is read for this {} model", model.family)
+    } else {
+        let input = locate(model, Role::Weight { layer: model.layers.len(), part: Part::PredictionInput });
+        if form.has_module(&input) {
+            return Ok(());
+        }
+        format!("the checkpoint has no prediction layer: it lacks `{}`", input.tensor)
+    };
+    let hint = "remove the key, or name a draft model in it";
+    Err(vec![Problem::new(format!("`serve.draft` is mtp, but {cause}"), hint)])
+}
+
 /// The family's naming scheme under which the checkpoint lacks the fewest tensors.
 fn best_naming(family: Family, model: &Description, form: &dyn Form) -> Locate {
     let count_missing = |locate: &Locate| {
-        let sample = model.roles().take(NAMING_SAMPLE_ROLES);
+        let in_prediction_layer = model.prediction_weights().into_iter().take(NAMING_SAMPLE_ROLES);
+        let sample = model.roles().take(NAMING_SAMPLE_ROLES).chain(in_prediction_layer);
         sample.filter(|role| !form.has_module(&locate(model, *role))).count()
     };
     family.namings.iter().copied().min_by_key(count_missing).expect("a family has a naming")

@@ -26,7 +26,7 @@ pub struct Attention {
     /// With this cap, a score `x` becomes `cap * tanh(x / cap)`.
     pub score_cap: Option<f64>,
     pub temperature: Option<QueryTemperature>,
-    /// Whether it has a [`Part::AttentionGate`].
+    /// Whether the query projection follows each head's query with a gate, whose sigmoid multiplies the head's output.
     pub has_output_gate: bool,
     /// Whether it has [`Part::Sinks`].
     pub has_sinks: bool,
@@ -82,10 +82,8 @@ impl OpSpec for Attention {
         };
         let has_keys = self.kv_source.is_none();
 
-        let mut tensors = vec![projection(Part::Query, query_width)];
-        if self.has_output_gate {
-            tensors.push(projection(Part::AttentionGate, query_width));
-        }
+        let gate_width = if self.has_output_gate { query_width } else { 0 };
+        let mut tensors = vec![projection(Part::Query, query_width + gate_width)];
         if has_keys {
             tensors.push(projection(Part::Key, kv_width));
         }

@@ -1,6 +1,7 @@
 //! The operations that a model's layers are made of. Each has a file here, and one of the same name in the reference.
 
 mod attention;
+mod delta_net;
 mod mlp;
 mod moe;
 mod spec;
@@ -8,6 +9,7 @@ mod spec;
 use serde::Serialize;
 
 pub use self::attention::{Attention, QueryTemperature};
+pub use self::delta_net::{DeltaNet, ValueHeadOrder};
 pub use self::mlp::{Activation, Mlp, MlpParts};
 pub use self::moe::{ExpertGroups, Moe, Routing, Scoring, SharedExpert};
 pub use self::spec::{HeadSharing, InnerFold, OpSpec, SequenceState, TensorSpec};
@@ -16,6 +18,7 @@ pub use self::spec::{HeadSharing, InnerFold, OpSpec, SequenceState, TensorSpec};
 #[serde(rename_all = "snake_case")]
 pub enum Op {
     Attention(Attention),
+    DeltaNet(DeltaNet),
     Mlp(Mlp),
     Moe(Moe),
 }
@@ -24,6 +27,7 @@ impl Op {
     pub fn spec(&self) -> &dyn OpSpec {
         match self {
             Self::Attention(op) => op,
+            Self::DeltaNet(op) => op,
             Self::Mlp(op) => op,
             Self::Moe(op) => op,
         }

@@ -36,12 +36,12 @@ impl TokenizerClass {
         match (model_type, declared) {
             // For these families `transformers` overrules the class that the files name.
             ("mistral" | "mixtral" | "granite" | "granitemoe" | "glm" | "glm4" | "phi3", _) => Self::Generic,
-            ("qwen2", _) => Self::Qwen2,
+            ("qwen2" | "qwen3_5" | "qwen3_5_moe" | "qwen3_5_moe_text", _) => Self::Qwen2,
             (_, Some(name)) => Self::from_name(name),
             ("bert", None) => Self::Bert,
             ("gemma2" | "gemma3" | "gemma3_text", None) => Self::Gemma,
             ("gpt2", None) => Self::Gpt2,
-            ("qwen3" | "qwen3_moe", None) => Self::Qwen2,
+            ("qwen3" | "qwen3_moe" | "qwen3_next" | "qwen3_5_text", None) => Self::Qwen2,
             ("xlm-roberta", None) => Self::XlmRoberta,
             (_, None) => Self::Generic,
         }
@@ -53,7 +53,7 @@ impl TokenizerClass {
             "Gemma" => Self::Gemma,
             "GPT2" => Self::Gpt2,
             "Llama" => Self::Llama,
-            "Qwen2" => Self::Qwen2,
+            "Qwen2" | "Qwen3_5" => Self::Qwen2,
             "XLMRoberta" => Self::XlmRoberta,
             _ => Self::Generic,
         }

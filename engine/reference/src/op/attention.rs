@@ -2,7 +2,7 @@
 
 use enginery_model::{Attention, Part, Result};
 
-use crate::activation::sigmoid;
+use super::output_gate::OutputGate;
 use crate::gradient::OnGradients;
 use crate::heads::Heads;
 use crate::matrix::Matrix;
@@ -11,20 +11,13 @@ use crate::rope::Rotations;
 use crate::shared_kv::{SharedKv, index_of_keys};
 
 pub fn forward(op: &Attention, input: OpInput, shared: &mut Vec<Matrix>) -> Result<Matrix> {
-    let heads = project(op, input, shared)?;
-    let gate = if op.has_output_gate { Some(input.linear(input.x, Part::AttentionGate)?) } else { None };
-    let mut attended = heads.attend();
-    if let Some(gate) = gate {
-        attended = attended.zip_with(&gate, |value, gate| value * sigmoid(gate));
-    }
+    let (queries, gate) = OutputGate::split(op, input.linear(input.x, Part::Query)?);
+    let heads = project(op, input, queries, shared)?;
+    let attended = gate.apply(heads.attend());
     if index_of_keys(input.model(), input.layer).is_some() {
         shared.extend([heads.keys, heads.values]);
     }
     input.linear(&attended, Part::Output)
-}
-
-pub fn has_backward(op: &Attention) -> bool {
-    !op.has_output_gate
 }
 
 /// The gradient of the input, from that of what [`forward`] gives.
@@ -36,20 +29,21 @@ pub fn backward(
     on_gradients: OnGradients,
 ) -> Result<Matrix> {
     let OpInput { reference, x, .. } = input;
-    let heads = project(op, input, shared.values)?;
-    let attended_gradient =
-        reference.linear_backward(&[(input.role(Part::Output), gradient)], &heads.attend(), on_gradients)?;
-    let [queries, keys, values] = heads.attend_backward(&attended_gradient);
+    let (raw_queries, gate) = OutputGate::split(op, input.linear(x, Part::Query)?);
+    let heads = project(op, input, raw_queries.clone(), shared.values)?;
+    let gated = gate.apply(heads.attend());
+    let gated_gradient =
+        reference.linear_backward(&[(input.role(Part::Output), gradient)], &gated, on_gradients)?;
+    let [queries, keys, values] = heads.attend_backward(&gate.apply(gated_gradient.clone()));
 
     let rows = &heads.rows;
     let rotations = rows.rotations(input.model().rope_of(op));
     let reversed: Vec<Rotations> = rotations.into_iter().map(Rotations::reversed).collect();
     let mut queries = scale_queries(op, rows.rotate(queries, op.head_size, &reversed), &rows.positions);
     if op.head_norms {
-        queries =
-            reference.norm_backward(&input.linear(x, Part::Query)?, input.role(Part::QueryNorm), queries)?;
+        queries = reference.norm_backward(&raw_queries, input.role(Part::QueryNorm), queries)?;
     }
-    let mut outputs = vec![(Part::Query, queries)];
+    let mut outputs = vec![(Part::Query, gate.join_gradients(queries, gated, &gated_gradient))];
     if let Some(index) = index_of_source(op, input) {
         shared.add_gradients(index, [keys, values]);
     } else {
@@ -82,13 +76,17 @@ fn keys_and_values_backward(
     Ok(vec![(Part::Key, keys), (Part::Value, values)])
 }
 
-/// Computes the queries, keys and values as the heads read them.
-fn project<'a>(op: &Attention, input: OpInput<'a>, shared: &[Matrix]) -> Result<Heads<'a>> {
+/// Computes the queries, keys and values as the heads read them. `queries` come from their projection.
+fn project<'a>(
+    op: &Attention,
+    input: OpInput<'a>,
+    mut queries: Matrix,
+    shared: &[Matrix],
+) -> Result<Heads<'a>> {
     let model = input.model();
     let rows = input.token_rows();
     let rotations = rows.rotations(model.rope_of(op));
 
-    let mut queries = input.linear(input.x, Part::Query)?;
     if op.head_norms {
         queries = input.norm(queries, Part::QueryNorm)?;
     }

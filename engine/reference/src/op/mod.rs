@@ -1,8 +1,11 @@
 //! The forward pass of each op, and the backward pass of those that have one.
 
 mod attention;
+mod delta_net;
+mod delta_rule;
 mod mlp;
 mod moe;
+mod output_gate;
 mod routing;
 
 use enginery_model::{Op, Result};
@@ -16,6 +19,7 @@ use crate::shared_kv::SharedKv;
 pub fn forward(op: &Op, input: OpInput, shared: &mut Vec<Matrix>) -> Result<Matrix> {
     match op {
         Op::Attention(op) => attention::forward(op, input, shared),
+        Op::DeltaNet(op) => delta_net::forward(op, input),
         Op::Mlp(op) => mlp::forward(op, input),
         Op::Moe(op) => moe::forward(op, input),
     }
@@ -30,11 +34,9 @@ pub fn backward(
     on_gradients: OnGradients,
 ) -> Option<Result<Matrix>> {
     match op {
-        Op::Attention(op) if attention::has_backward(op) => {
-            Some(attention::backward(op, input, shared, gradient, on_gradients))
-        }
+        Op::Attention(op) => Some(attention::backward(op, input, shared, gradient, on_gradients)),
+        Op::DeltaNet(op) => Some(delta_net::backward(op, input, gradient, on_gradients)),
         Op::Mlp(op) => Some(mlp::backward(op, input, gradient, on_gradients)),
         Op::Moe(op) => Some(moe::backward(op, input, gradient, on_gradients)),
-        _ => None,
     }
 }

@@ -10,7 +10,7 @@ use enginery_compiler::allocate;
 use enginery_compiler::calibrate::{
     Calibration, CalibrationFindings, Method, QuantizationLosses, WorkFolder,
 };
-use enginery_compiler::gguf::{QuantizableTensor, TypeOverrides};
+use enginery_compiler::gguf::{QuantizableTensor, TiledWeights, TypeOverrides};
 use enginery_compiler::quantize::QuantTarget;
 use enginery_gate::ProgressObserver;
 use enginery_model::files::GGUF;
@@ -72,7 +72,8 @@ impl CalibratedCompiler<'_> {
         let blueprint = self.writer.blueprint(self.checkpoint, types)?;
         let matrices = blueprint.quantizable_tensors();
         let work = self.open_work(&self.work_folder.join(digest::of_value(types)))?;
-        let mut calibration = self.calibration(&work);
+        let tiled = TiledWeights::new(self.checkpoint);
+        let mut calibration = Calibration { weights: &tiled, ..self.calibration(&work) };
         if self.rounding.method == Method::Rtn {
             // Rounding to nearest needs no calibration text. The recipe has one only for the sensitivity analysis.
             calibration.windows = &[];

@@ -1,6 +1,7 @@
 //! One file for each of llama.cpp's architectures that differs from the usual.
 
 mod gemma4;
+mod qwen35;
 mod qwen3_moe;
 
 use enginery_model::Description;
@@ -15,6 +16,7 @@ pub fn of(model: &Description) -> &'static dyn Architecture {
     match model.gguf.name {
         "gemma4" => &gemma4::Gemma4,
         "qwen3moe" => &qwen3_moe::Qwen3Moe,
+        "qwen35" | "qwen35moe" => &qwen35::Qwen35,
         _ => &Standard,
     }
 }
