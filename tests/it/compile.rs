@@ -66,6 +66,7 @@ fn every_type_passes_the_gate_and_is_what_the_file_holds() {
         ("q4_0", 2),
         ("iq4_nl", 20),
         ("iq4_xs", 23),
+        ("mxfp4", 39),
         ("int3", 11),
     ];
     let mut config = Tiny::granite().config;

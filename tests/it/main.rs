@@ -20,6 +20,7 @@ mod families;
 mod faults;
 mod fetch;
 mod folders;
+mod fp4;
 mod gate;
 mod generation;
 mod git;

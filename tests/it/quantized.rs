@@ -11,7 +11,7 @@ const WEIGHTS: &str = "model/model.safetensors";
 const EXPERT: &str = "model.layers.1.block_sparse_moe.experts.3.w2";
 
 /// The largest distance of a layer's weights from those of a float32 engine.
-fn second_rounding(case: &Case) -> f32 {
+pub fn second_rounding(case: &Case) -> f32 {
     let weights = |out: &str| {
         case.home.run(&["build", "jobs/tiny.yaml", "--out", out]).ok();
         let file = Gguf::open(&case.home.path(out).join("model.gguf")).unwrap();

@@ -28,6 +28,7 @@ pub enum Format {
     Iq4Nl,
     #[serde(rename = "iq4_xs")]
     Iq4Xs,
+    Mxfp4,
     #[serde(rename = "q3_k")]
     Q3K,
 }
@@ -42,8 +43,8 @@ struct FormatInfo {
 }
 
 impl Format {
-    /// The types that can take over a quantized checkpoint's integers, from the smallest.
-    const LOSSLESS_CANDIDATES: [Self; 4] = [Self::Q4_0, Self::Q4_1, Self::Q5_0, Self::Q8_0];
+    /// The types that can take over a quantized checkpoint's numbers, from the smallest.
+    const LOSSLESS_CANDIDATES: [Self; 5] = [Self::Mxfp4, Self::Q4_0, Self::Q4_1, Self::Q5_0, Self::Q8_0];
 
     fn info(self) -> FormatInfo {
         let (name, ggml_type, file_type, block_weights, block_bytes) = match self {
@@ -59,6 +60,7 @@ impl Format {
             Self::Q4_0 => ("q4_0", 2, 2, 32, 18),
             Self::Iq4Nl => ("iq4_nl", 20, 25, 32, 18),
             Self::Iq4Xs => ("iq4_xs", 23, 30, 256, 136),
+            Self::Mxfp4 => ("mxfp4", 39, 38, 32, 17),
             Self::Q3K => ("q3_k", 11, 11, 256, 110),
         };
         FormatInfo { name, ggml_type, file_type, block_weights, block_bytes }
@@ -85,8 +87,11 @@ impl Format {
         if self == Self::Q4_1 { 4 } else { (self.bytes(256) / 32) as u32 }
     }
 
-    /// Whether its blocks can take these integers as they are.
+    /// Whether its blocks can take these numbers as they are.
     pub fn stores_losslessly(self, storage: Storage) -> bool {
+        if storage == Storage::Mxfp4 {
+            return self == Self::Mxfp4;
+        }
         let Storage::Integers { bits, symmetric } = storage else { return false };
         match self {
             Self::Q4_0 => bits == 4 && symmetric,
@@ -139,6 +144,10 @@ pub struct Precision {
     /// Each tensor of a quantized checkpoint gets the type that keeps it. `weights` is then the commonest type.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub as_stored: bool,
+    /// A tensor that the checkpoint has as MXFP4 stays so, unless `weights` would give it fewer bits. Any other type would
+    /// be larger and no more exact.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub keeps_mxfp4: bool,
 }
 
 /// What a spec says of the weights.
@@ -154,16 +163,20 @@ impl Precision {
     /// Chooses the head's type to go with `weights`. The head keeps at least six bits, because its rounding errors go
     /// straight into the logits.
     pub fn new(weights: Format) -> Self {
-        Self { weights, head: if weights.bits() < 6 { Format::Q6K } else { weights }, as_stored: false }
+        let head = if weights.bits() < 6 { Format::Q6K } else { weights };
+        Self { weights, head, as_stored: false, keeps_mxfp4: false }
     }
 
     /// `stored` is how most of a quantized checkpoint is held, and `head` how its head is.
     pub fn choose(request: PrecisionRequest, stored: Option<Storage>, head: Storage) -> Self {
         match (request, stored) {
             (PrecisionRequest::Unspecified, None) => Self::new(Format::Q8_0),
-            (PrecisionRequest::Unspecified, Some(stored)) => {
-                Self { weights: Format::preserving(stored), head: Format::preserving(head), as_stored: true }
-            }
+            (PrecisionRequest::Unspecified, Some(stored)) => Self {
+                weights: Format::preserving(stored),
+                head: Format::preserving(head),
+                as_stored: true,
+                keeps_mxfp4: false,
+            },
             (PrecisionRequest::Bits(default_format), Some(stored)) => {
                 let mut lossless =
                     Format::LOSSLESS_CANDIDATES.into_iter().filter(|format| format.stores_losslessly(stored));
@@ -175,6 +188,16 @@ impl Precision {
         }
     }
 
+    /// For a checkpoint with tensors of MXFP4, whose other tensors are to be rounded. Only a request for floats, or for a
+    /// ggml type by its name, applies to all tensors.
+    pub fn beside_mxfp4(request: PrecisionRequest) -> Self {
+        match request {
+            PrecisionRequest::Unspecified => Self { keeps_mxfp4: true, ..Self::new(Format::Q8_0) },
+            PrecisionRequest::Bits(format) => Self { keeps_mxfp4: format.bits() < 16, ..Self::new(format) },
+            PrecisionRequest::Exactly(format) => Self::new(format),
+        }
+    }
+
     /// Raises the head to f16 if the architecture needs a float head.
     pub fn with_head_for(self, model: &Description) -> Self {
         let is_too_coarse = model.gguf.float_head && self.head.bits() < 16 && !self.as_stored;
@@ -183,9 +206,13 @@ impl Precision {
 
     /// The type for a role, before the length of its rows is considered.
     pub(crate) fn wanted(self, model: &Description, role: Role, storage: Storage) -> Format {
+        let (_, columns) = model.shape(role);
+        let is_kept = self.keeps_mxfp4
+            && storage == Storage::Mxfp4
+            && self.weights.fallback_for_row(columns).bits() >= 4;
         match role {
             _ if !role.is_quantizable() => Format::F32,
-            _ if self.as_stored => Format::preserving(storage),
+            _ if self.as_stored || is_kept => Format::preserving(storage),
             _ if role == model.head() => self.head,
             _ => self.weights,
         }

@@ -65,9 +65,11 @@ pub fn add_check(gate: &Gate, corpus: &Corpus, verdict: &mut Verdict) -> Result<
     Ok(())
 }
 
-/// Whether any quantizer can clip its values. Only one with a dynamic scale and no bound never does.
+/// Whether any quantizer can clip its values. Only one whose scales follow the values without a bound never does.
 fn can_clip(quantizers: &Quantizers) -> bool {
-    quantizers.values().any(|quantizer| !matches!(quantizer.scaling, Scaling::Dynamic { bound: None, .. }))
+    quantizers
+        .values()
+        .any(|quantizer| !matches!(quantizer.scaling, Scaling::Dynamic { bound: None, .. } | Scaling::Mxfp4))
 }
 
 struct ActivationComparison<'a> {

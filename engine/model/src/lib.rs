@@ -57,6 +57,6 @@ pub use role::Role;
 pub use rope::{Rope, RopePairing, RopeScaling};
 pub use state_sizes::StateSizes;
 pub use summary::{OWN_CACHE_ARCHITECTURES, SHIFTABLE_ARCHITECTURES, Summary};
-pub use tensor::{BLOCK, Storage};
+pub use tensor::{BLOCK, GlobalScale, NVFP4_BLOCK, Storage};
 pub use weights::Weights;
 pub use wording::counted;

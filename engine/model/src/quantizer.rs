@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::tensor::{StoredTensor, Tensor};
+use crate::tensor::{GlobalScale, StoredTensor, Tensor};
 use crate::{Part, Result, Role};
 
 pub type Quantizers = HashMap<ActivationPoint, Quantizer>;
@@ -33,6 +33,8 @@ pub enum Levels {
     Integers { bits: u32 },
     /// The E4M3 format.
     Fp8,
+    /// The E2M1 format.
+    Fp4,
 }
 
 /// Where a quantizer's scales come from.
@@ -47,6 +49,11 @@ pub enum Scaling {
         /// Larger magnitudes are clipped to this one.
         bound: Option<f32>,
     },
+    /// Each block of NVFP4 gets a scale from its own values, which is an FP8 number times this calibrated scale. Values
+    /// beyond the range of the largest such scale are clipped.
+    Nvfp4(GlobalScale),
+    /// Each block of MXFP4 gets a power of two from its own values.
+    Mxfp4,
 }
 
 /// Calibrated scales. Each covers an equal share of a token's values.

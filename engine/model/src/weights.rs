@@ -28,7 +28,7 @@ pub trait Weights: Sync {
         Ok(out)
     }
 
-    /// Like [`Self::read`], for the scale of each block of a role that is stored as [`Storage::Integers`].
+    /// Like [`Self::read`], for the scale of each block of a role that is stored as integers or as MXFP4.
     fn read_scales(&self, role: Role, _first_row: usize, _out: &mut [f32]) -> Result<()> {
         Err(Problem::malformed(&self.name(role), "it is not stored as integers").into())
     }

@@ -3,12 +3,19 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Mutex;
 
-use enginery_model::{ActivationPoint, Levels, Part, Quantizers, Result, Role, Scaling, Weights};
+use enginery_model::{
+    ActivationPoint, BLOCK, Levels, NVFP4_BLOCK, Part, Quantizers, Result, Role, Scaling, Weights,
+};
 
 use crate::matmul::matmul_by_role;
 use crate::matrix::Matrix;
 use crate::probe::{Probe, Routed};
 use crate::simulation::NumberType;
+
+/// The largest four-bit float.
+const FP4_LARGEST: f32 = 6.0;
+/// The bits of an f32 that hold its exponent.
+const EXPONENT_BITS: u32 = 0x7f80_0000;
 
 /// How much of a quantizer is applied.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -25,7 +32,7 @@ pub struct FakeQuantization<'a> {
     weights: &'a dyn Weights,
     quantizers: &'a Quantizers,
     effect: QuantizerEffect,
-    /// Each entry is a scale with its zero point.
+    /// Each entry is a scale with its zero point. NVFP4 has its global scale here.
     static_scales: HashMap<ActivationPoint, Vec<(f32, f32)>>,
     /// For each quantizer's name, the largest squared error so far, relative to the values.
     errors: Mutex<BTreeMap<&'a str, f64>>,
@@ -39,9 +46,12 @@ impl<'a> FakeQuantization<'a> {
     ) -> Result<Self> {
         let mut static_scales = HashMap::new();
         for (site, quantizer) in quantizers {
-            if let Scaling::Static(scales) = &quantizer.scaling {
-                static_scales.insert(*site, scales.read()?);
-            }
+            let scales = match &quantizer.scaling {
+                Scaling::Static(scales) => scales.read()?,
+                Scaling::Nvfp4(global_scale) => vec![(global_scale.read_factor()?, 0.0)],
+                Scaling::Dynamic { .. } | Scaling::Mxfp4 => continue,
+            };
+            static_scales.insert(*site, scales);
         }
         Ok(Self { weights, quantizers, effect, static_scales, errors: Mutex::default() })
     }
@@ -79,6 +89,24 @@ impl<'a> FakeQuantization<'a> {
                     }
                 }
             }
+            Scaling::Nvfp4(_) => {
+                let (global_scale, _) = self.static_scales[&site][0];
+                for values in result.values.chunks_mut(NVFP4_BLOCK) {
+                    let block_scale = match self.effect {
+                        QuantizerEffect::Rounding => nvfp4_block_scale(values, global_scale),
+                        QuantizerEffect::Clipping => NumberType::Fp8.largest(),
+                    };
+                    self.quantize(values, levels, (block_scale * global_scale, 0.0));
+                }
+            }
+            Scaling::Mxfp4 => {
+                if self.effect == QuantizerEffect::Rounding {
+                    for values in result.values.chunks_mut(BLOCK) {
+                        let scale = mxfp4_scale(values);
+                        self.quantize(values, levels, (scale, 0.0));
+                    }
+                }
+            }
         }
         self.record_error(&quantizer.name, x, &result);
         Some(result)
@@ -92,6 +120,7 @@ impl<'a> FakeQuantization<'a> {
                 (QuantizerEffect::Clipping, _) => clipped,
                 (QuantizerEffect::Rounding, Levels::Integers { .. }) => clipped.round_ties_even(),
                 (QuantizerEffect::Rounding, Levels::Fp8) => NumberType::Fp8.nearest(clipped),
+                (QuantizerEffect::Rounding, Levels::Fp4) => nearest_fp4(clipped),
             };
             *value = (level - zero_point) * scale;
         }
@@ -141,7 +170,32 @@ fn level_range(levels: Levels) -> (f32, f32) {
             (-half, half - 1.0)
         }
         Levels::Fp8 => (-NumberType::Fp8.largest(), NumberType::Fp8.largest()),
+        Levels::Fp4 => (-FP4_LARGEST, FP4_LARGEST),
     }
+}
+
+/// E2M1 has one bit after the leading one. Below 1 it is subnormal, so the step stays the same.
+fn nearest_fp4(x: f32) -> f32 {
+    let step = f32::from_bits(x.to_bits() & EXPONENT_BITS).max(1.0) / 2.0;
+    (x / step).round_ties_even() * step
+}
+
+fn largest_magnitude(values: &[f32]) -> f32 {
+    values.iter().fold(0.0, |peak, value| peak.max(value.abs()))
+}
+
+/// The FP8 number that, times the global scale, puts the block's largest value on the largest level.
+fn nvfp4_block_scale(values: &[f32], global_scale: f32) -> f32 {
+    let scale = NumberType::Fp8.nearest(largest_magnitude(values) / FP4_LARGEST / global_scale);
+    // This stands in for a scale that was rounded to zero.
+    if scale == 0.0 { 0.125 } else { scale }
+}
+
+/// The power of two that puts the block's largest value between 3.5 and 7.
+fn mxfp4_scale(values: &[f32]) -> f32 {
+    // Adding a quarter to the mantissa carries into the exponent from 1.75 on.
+    let power = f32::from_bits((largest_magnitude(values).to_bits() + (1 << 21)) & EXPONENT_BITS);
+    (power / 4.0).max(f32::MIN_POSITIVE)
 }
 
 /// The scale and the zero point whose range holds these values, and zero.

@@ -5,8 +5,8 @@ use enginery_artifact::{AutoGoal, RoundingRecipe};
 use enginery_compiler::calibrate::Method;
 use enginery_compiler::gguf::{Blueprint, QuantizableTensor, TypeOverrides};
 use enginery_compiler::quantize::{Granularity, PlainQuant};
-use enginery_compiler::{Format, Precision, allocate};
-use enginery_model::{Problem, Role, Summary};
+use enginery_compiler::{Format, Precision, PrecisionRequest, allocate};
+use enginery_model::{Problem, Role, Storage, Summary};
 use enginery_spec::quantization::parse_size;
 
 use super::split::{device_memory_for, largest_weights_within};
@@ -66,6 +66,10 @@ pub fn choose_quantization(
         for matrix in matrices.iter().filter(|matrix| model.is_in_prediction_layer(matrix.roles[0])) {
             types.entry(matrix.name.clone()).or_insert(Format::Q4K);
         }
+        // The search would only find types that are larger than the stored MXFP4, or that round it again.
+        for matrix in matrices.iter().filter(|matrix| matrix.format == Format::Mxfp4) {
+            types.entry(matrix.name.clone()).or_insert(Format::Mxfp4);
+        }
         if let Some(budget) = weight_budget(compilation) {
             let smallest = fill_types(&matrices, &types, |matrix| allocate::smallest_format(matrix.columns));
             check_budget(compilation, &budget, blueprint_with(&smallest)?.bytes())?;
@@ -84,7 +88,8 @@ pub fn choose_quantization(
         windows = compilation.calibration_windows(warnings)?;
     }
     add_rounding_warnings(compilation, plain, warnings);
-    if needs_rounding_recipe && quantized_storage.is_some() {
+    let keeps_all = precision.keeps_mxfp4 && blueprint.requantized_tensors().is_none();
+    if needs_rounding_recipe && quantized_storage.is_some() && !keeps_all {
         warnings.push(ROUNDED_TWICE_WARNING.into());
     }
     let rounding = if needs_rounding_recipe {
@@ -106,12 +111,16 @@ fn choose_precision(
     if let Some(holder) = plain.and_then(PlainQuant::ggml_format) {
         return Precision::new(holder).with_head_for(model);
     }
+    let request = compilation.job.weights_request();
+    let is_rounded = needs_rounding_recipe || request != PrecisionRequest::Unspecified;
+    if is_rounded && compilation.quantized_storage == Some(Storage::Mxfp4) {
+        return Precision::beside_mxfp4(request).with_head_for(model);
+    }
     let head = if model.embedding.is_some() { Role::Embedding } else { model.head() };
     // A calibration, a plain scheme or `weights: auto` rounds the weights anew, so the checkpoint's own integers cannot
     // be kept.
     let storage_to_keep = if needs_rounding_recipe { None } else { compilation.quantized_storage };
-    Precision::choose(compilation.job.weights_request(), storage_to_keep, compilation.layout.storage(head))
-        .with_head_for(model)
+    Precision::choose(request, storage_to_keep, compilation.layout.storage(head)).with_head_for(model)
 }
 
 fn can_have_plain_groups(matrix: &QuantizableTensor, fixed_types: &TypeOverrides) -> bool {

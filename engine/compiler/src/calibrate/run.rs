@@ -108,7 +108,12 @@ impl Calibration<'_> {
     ) -> Result<FoldedWeights<'_>> {
         let model = self.weights.description();
         let mut folded = FoldedWeights::new(self.weights);
+        // A matrix without a target stays as the checkpoint has it, so no scale can be folded into it.
+        let is_kept = |role: &Role| role.is_quantizable() && !forms.contains_key(role);
         for fold in model.folds(block) {
+            if is_kept(&fold.source) || fold.readers.iter().any(is_kept) {
+                continue;
+            }
             let Some(input) = inputs.get(&model.input_owner(fold.readers[0])) else { continue };
             let Some(scales) = self.channel_scales(&fold, &input.stats, forms)? else { continue };
             let owners: HashSet<Role> =

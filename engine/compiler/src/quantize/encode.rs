@@ -55,7 +55,7 @@ impl WithSimd for EncodeTask<'_> {
             Format::Q5K => k_quants::encode_with_offsets(Format::Q5K, weights, out),
             Format::Q4K => k_quants::encode_with_offsets(Format::Q4K, weights, out),
             // These have no encoder of their own, so the solver takes each block as a row.
-            Format::Iq4Xs | Format::Q3K => {
+            Format::Iq4Xs | Format::Mxfp4 | Format::Q3K => {
                 let columns = format.block_weights();
                 let mut blocks = Matrix { values: weights.to_vec(), columns };
                 let bytes = quantize(

@@ -40,14 +40,23 @@ impl NonLinearGrid {
 impl Grid for NonLinearGrid {
     #[inline(always)]
     fn nearest(self, x: Lanes) -> Lanes {
-        let mut nearest = splat(Self::LEVELS[0].into());
-        for i in 1..Self::LEVELS.len() {
-            let level = f32::from(Self::LEVELS[i]);
-            let midpoint = (f32::from(Self::LEVELS[i - 1]) + level) / 2.0;
-            nearest = x.if_greater(splat(midpoint), splat(level), nearest);
-        }
-        nearest
+        nearest_listed(&Self::LEVELS, x)
     }
+}
+
+/// Twice the four-bit floats (E2M1), which makes them integers.
+const FP4_LEVELS: [i8; 15] = [-12, -8, -6, -4, -3, -2, -1, 0, 1, 2, 3, 4, 6, 8, 12];
+
+/// `levels` must be in ascending order.
+#[inline(always)]
+fn nearest_listed<const N: usize>(levels: &[i8; N], x: Lanes) -> Lanes {
+    let mut nearest = splat(levels[0].into());
+    for i in 1..N {
+        let level = f32::from(levels[i]);
+        let midpoint = (f32::from(levels[i - 1]) + level) / 2.0;
+        nearest = x.if_greater(splat(midpoint), splat(level), nearest);
+    }
+    nearest
 }
 
 /// A grid that is chosen at run time.
@@ -55,6 +64,7 @@ impl Grid for NonLinearGrid {
 pub enum AnyGrid {
     Integers(IntegerGrid),
     NonLinear,
+    Fp4,
     Fp8,
 }
 
@@ -64,6 +74,7 @@ impl Grid for AnyGrid {
         match self {
             Self::Integers(grid) => grid.nearest(x),
             Self::NonLinear => NonLinearGrid.nearest(x),
+            Self::Fp4 => nearest_listed(&FP4_LEVELS, x),
             Self::Fp8 => Lanes(x.0.map(|x| NumberType::Fp8.nearest(x))),
         }
     }

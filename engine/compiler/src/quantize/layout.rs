@@ -50,6 +50,8 @@ enum ScaleKind {
     /// A scale and an offset, each from 0 to 63 times a step of the block. The offset is never positive.
     WithOffsetMultiples,
     Positive,
+    /// A power of two that an f16 can hold.
+    PowerOfTwo,
     /// A positive scale, and an offset that is a whole multiple of it.
     WithZeroPoint,
     /// One scale for the whole matrix, whose largest magnitude is `peak`.
@@ -93,7 +95,7 @@ impl Layout {
     }
 
     fn for_ggml(format: Format) -> Option<Self> {
-        use ScaleKind::{Signed, WithOffset, WithOffsetMultiples};
+        use ScaleKind::{PowerOfTwo, Signed, WithOffset, WithOffsetMultiples};
         let multiples = |limit| ScaleKind::SignedMultiples { limit };
         let (grid, group_size, peak_level, scales, search) = match format {
             Format::F32 | Format::F16 | Format::Bf16 => return None,
@@ -106,6 +108,8 @@ impl Layout {
             Format::Q4_0 => (integers(-8.0, 7.0), 32, -8.0, Signed, search(0.12, 0.16)),
             Format::Iq4Nl => (AnyGrid::NonLinear, 32, -127.0, Signed, search(0.2, 0.12)),
             Format::Iq4Xs => (AnyGrid::NonLinear, 32, -127.0, multiples(32.0), search(0.2, 0.12)),
+            // The candidates are the scale that just covers the group, twice that, and half of it.
+            Format::Mxfp4 => (AnyGrid::Fp4, 32, 12.0, PowerOfTwo, search(0.5, 1.0)),
             Format::Q3K => (integers(-4.0, 3.0), 16, -4.0, multiples(32.0), search(0.2, 0.25)),
         };
         Some(Self { grid, group_size, block_size: format.block_weights(), peak_level, search, scales })
@@ -143,6 +147,7 @@ impl Layout {
         let has_eight_bits = self.peak_level.abs() >= 127.0 && !matches!(self.grid, AnyGrid::NonLinear);
         match self.scales {
             ScaleKind::PerTensor { .. } => 1,
+            ScaleKind::PowerOfTwo => 3,
             _ if has_eight_bits => 8,
             ScaleKind::WithOffset | ScaleKind::WithOffsetMultiples => 24,
             _ => 20,
@@ -178,7 +183,9 @@ impl Layout {
             ScaleKind::Signed | ScaleKind::SignedMultiples { .. } => {
                 return Fit::without_offset(Bounds { low, high }.signed_peak() * per_level);
             }
-            ScaleKind::Positive => return Fit::without_offset(high.max(ZERO - low) * per_level),
+            ScaleKind::Positive | ScaleKind::PowerOfTwo => {
+                return Fit::without_offset(high.max(ZERO - low) * per_level);
+            }
             ScaleKind::PerTensor { peak } => return Fit::without_offset(splat(peak) * per_level),
             ScaleKind::WithOffset => Bounds { low, high },
             ScaleKind::WithOffsetMultiples => Bounds { low: low.min(ZERO), high },
@@ -199,6 +206,7 @@ impl Layout {
             ScaleKind::SignedMultiples { limit } => {
                 Fit::without_offset(nearest_multiple(exact.scale, block_steps.scale, -limit, limit - 1.0))
             }
+            ScaleKind::PowerOfTwo => Fit::without_offset(next_power_of_two(exact.scale)),
             ScaleKind::WithOffset => {
                 Fit { scale: nearest_f16(exact.scale), offset: nearest_f16(exact.offset) }
             }
@@ -218,6 +226,14 @@ impl Layout {
 #[inline(always)]
 fn nearest_f16(values: Lanes) -> Lanes {
     Lanes(values.0.map(|value| f16::from_f32(value).to_f32()))
+}
+
+/// Rounds up to a power of two within the range of an f16.
+#[inline(always)]
+fn next_power_of_two(values: Lanes) -> Lanes {
+    const MANTISSA_BITS: u32 = (1 << 23) - 1;
+    let in_range = values.max(splat(f16::MIN_POSITIVE_SUBNORMAL.to_f32())).min(splat(32768.0));
+    Lanes(in_range.0.map(|value| f32::from_bits((value.to_bits() + MANTISSA_BITS) & !MANTISSA_BITS)))
 }
 
 /// Rounds `values` to between `lowest` and `highest` times `step`.

@@ -18,6 +18,7 @@ mod k_quants;
 mod lanes;
 mod layout;
 mod metric;
+mod mxfp4;
 mod pack;
 mod repack;
 mod small_blocks;

@@ -5,6 +5,7 @@ use std::array::from_fn;
 use half::f16;
 
 use super::grid::NonLinearGrid;
+use super::mxfp4;
 use crate::Format;
 
 /// A block before its bits are packed.
@@ -29,6 +30,10 @@ impl<'a> QuantizedBlock<'a> {
     #[inline(always)]
     pub fn pack(&self, format: Format, out: &mut [u8]) {
         let levels = self.levels;
+        if format == Format::Mxfp4 {
+            // The levels are twice the four-bit floats, which makes them integers.
+            return mxfp4::pack(2.0 * self.scale.to_f32(), &from_fn(|i| f32::from(levels[i]) / 2.0), out);
+        }
         let scale_start = if matches!(format, Format::Q6K | Format::Q3K) { out.len() - 2 } else { 0 };
         out[scale_start..scale_start + 2].copy_from_slice(&self.scale.to_le_bytes());
         if matches!(format, Format::Q4_1 | Format::Q4K | Format::Q5K) {
@@ -45,7 +50,9 @@ impl<'a> QuantizedBlock<'a> {
             Format::Q5K => self.pack_q5_k(out),
             Format::Q4K => self.pack_with_offsets(16, out),
             Format::Q3K => self.pack_q3_k(out),
-            Format::F32 | Format::F16 | Format::Bf16 => unreachable!("floats have no blocks"),
+            Format::F32 | Format::F16 | Format::Bf16 | Format::Mxfp4 => {
+                unreachable!("these have no f16 scale")
+            }
         }
     }
 
@@ -133,7 +140,7 @@ impl<'a> QuantizedBlock<'a> {
 
 /// Byte `i` holds code `i` in its low half and code `i + N` in its high half.
 #[inline(always)]
-fn pack_nibbles<const N: usize>(code: impl Fn(usize) -> u8, out: &mut [u8]) {
+pub fn pack_nibbles<const N: usize>(code: impl Fn(usize) -> u8, out: &mut [u8]) {
     for (i, byte) in out[..N].iter_mut().enumerate() {
         *byte = code(i) & 15 | code(i + N) << 4;
     }

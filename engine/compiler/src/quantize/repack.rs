@@ -1,10 +1,11 @@
-//! Puts a quantized checkpoint's own integers and scales into ggml's blocks, so that nothing is rounded twice.
+//! Puts a quantized checkpoint's own numbers and scales into ggml's blocks, so that nothing is rounded twice.
 
 use enginery_model::BLOCK;
 use half::f16;
 
+use super::mxfp4;
 use super::pack::QuantizedBlock;
-use super::unrepresentable::UnrepresentableWeight;
+use super::unrepresentable::{UnrepresentableWeight, check_representable};
 use crate::Format;
 
 /// Each block of `weights` must be whole multiples of its entry in `scales`, within the range that `format` holds.
@@ -16,6 +17,11 @@ pub fn repack(
 ) -> Result<(), UnrepresentableWeight> {
     let (blocks, _) = weights.as_chunks::<BLOCK>();
     for ((weights, scale), out) in blocks.iter().zip(scales).zip(out.chunks_mut(format.bytes(BLOCK))) {
+        if format == Format::Mxfp4 {
+            check_representable(Format::F32, weights)?;
+            mxfp4::pack(*scale, &weights.map(|weight| weight / scale), out);
+            continue;
+        }
         if let Some(value) = weights.iter().chain([scale]).find(|value| !f16::from_f32(**value).is_finite()) {
             return Err(UnrepresentableWeight(*value));
         }

@@ -8,7 +8,7 @@ use rand::{Rng, SeedableRng};
 use super::*;
 use crate::Format;
 
-const QUANTIZED: [Format; 10] = [
+const QUANTIZED: [Format; 11] = [
     Format::Q8_0,
     Format::Q6K,
     Format::Q5K,
@@ -18,6 +18,7 @@ const QUANTIZED: [Format; 10] = [
     Format::Q4_0,
     Format::Iq4Nl,
     Format::Iq4Xs,
+    Format::Mxfp4,
     Format::Q3K,
 ];
 
@@ -82,6 +83,16 @@ fn the_error_is_no_larger_than_ggmls_own() {
         }
     }
     assert_eq!(worse, []);
+}
+
+/// A checkpoint that was widened from MXFP4 to floats has such weights.
+#[test]
+fn weights_that_mxfp4_holds_are_encoded_exactly() {
+    for (kind, weights) in samples() {
+        let ggml_bytes = ggml::GgmlType::new(Format::Mxfp4.ggml_type()).unwrap().encode(&weights);
+        let widened = decoded(Format::Mxfp4, &ggml_bytes, weights.len());
+        assert_eq!(error_norm(Format::Mxfp4, &encoded(Format::Mxfp4, &widened), &widened), 0.0, "{kind}");
+    }
 }
 
 #[test]

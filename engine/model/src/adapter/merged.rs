@@ -23,6 +23,7 @@ pub struct ReplacedRows {
 fn storage_after_change(base: &SharedTensor) -> Storage {
     match base.storage() {
         Storage::Integers { bits, .. } => Storage::Scattered { bits },
+        Storage::Mxfp4 => Storage::Scattered { bits: 4 },
         storage => storage,
     }
 }

@@ -10,7 +10,7 @@ use super::TensorError;
 use super::quantization_config::QuantizationConfig;
 use crate::family::Locate;
 use crate::quantizer::{ActivationPoint, Levels, Quantizer, Quantizers, Scaling, StaticScales};
-use crate::tensor::{StoredTensor, TensorTable};
+use crate::tensor::{BLOCK, GlobalScale, NVFP4_BLOCK, StoredTensor, TensorTable};
 use crate::{Description, Part, Role, TensorKind};
 
 const INPUTS: &str = "input_activations";
@@ -27,6 +27,8 @@ pub struct QuantizerReader<'a> {
     pub table: &'a TensorTable,
     /// The modules whose weights are quantized.
     pub quantized_modules: HashSet<&'a str>,
+    /// Those of them that are NVFP4.
+    pub nvfp4_modules: &'a HashSet<String>,
 }
 
 /// An entry of `targets` or `ignore`.
@@ -55,7 +57,7 @@ impl QuantizerReader<'_> {
     pub fn read(&self) -> Result<Quantizers, TensorError> {
         match self.config.method.as_str() {
             "compressed-tensors" => self.read_compressed_tensors(),
-            "awq" | "gptq" => Ok(Quantizers::new()),
+            "awq" | "gptq" | "mxfp4" => Ok(Quantizers::new()),
             _ => self.read_fp8(),
         }
     }
@@ -92,14 +94,18 @@ impl QuantizerReader<'_> {
         Ok(quantizers)
     }
 
-    /// Reads the FP8 methods. On a CPU, `transformers` quantizes no activations for them, but their GPU kernels clip
-    /// activations, so the quantizers are read all the same.
+    /// Reads the FP8 methods and ModelOpt's. On a CPU, `transformers` quantizes no activations for them, but their GPU
+    /// kernels clip activations, so the quantizers are read all the same.
     fn read_fp8(&self) -> Result<Quantizers, TensorError> {
         let mut quantizers = Quantizers::new();
         if self.quantized_modules.is_empty() {
             return Ok(quantizers);
         }
         let arguments = json!({ "type": "float" });
+        let cache_scheme = &self.config.values[CACHE];
+        if cache_scheme["num_bits"] == 4 || cache_scheme.as_str().is_some_and(|name| name.contains("FP4")) {
+            return Err(unsupported(CACHE, "four bits"));
+        }
         for (point, names) in self.cache_points() {
             if let Some(name) = self.first_stored(&names) {
                 quantizers.insert(point, self.quantizer(point, CACHE, &arguments, name)?);
@@ -111,7 +117,13 @@ impl QuantizerReader<'_> {
             let point = ActivationPoint::Input(role);
             let names = ["input_scale", "act_scale"].map(|field| format!("{module}.{field}"));
             if let Some(name) = self.first_stored(&names) {
-                quantizers.insert(point, self.quantizer(point, INPUTS, &arguments, name)?);
+                let quantizer = if self.nvfp4_modules.contains(&module) {
+                    let scaling = Scaling::Nvfp4(GlobalScale::Factor(self.static_tensor(INPUTS, name, 1)?));
+                    Quantizer { name: name.clone(), levels: Levels::Fp4, scaling }
+                } else {
+                    self.quantizer(point, INPUTS, &arguments, name)?
+                };
+                quantizers.insert(point, quantizer);
             } else if self.config.method == "fbgemm_fp8" {
                 let key = "activation_scale_ub";
                 let bound = Some(self.config.values[key].as_f64().unwrap_or(DEFAULT_SCALE_BOUND) as f32);
@@ -226,6 +238,9 @@ impl QuantizerReader<'_> {
         arguments: &Value,
         scales_name: &str,
     ) -> Result<Quantizer, TensorError> {
+        if let Some(quantizer) = self.fp4_quantizer(point, key, arguments, scales_name)? {
+            return Ok(quantizer);
+        }
         let levels = parse_levels(key, arguments)?;
         let symmetric = arguments["symmetric"] != false;
         let group_size = arguments["group_size"].as_u64().map(|size| size as usize);
@@ -253,6 +268,31 @@ impl QuantizerReader<'_> {
             if symmetric { None } else { Some(self.static_tensor(key, &zero_points_name, scale_count)?) };
         let scaling = Scaling::Static(StaticScales { scales, zero_points, input_factors: Vec::new() });
         Ok(Quantizer { name: scales_name.into(), levels, scaling })
+    }
+
+    /// Like [`Self::quantizer`], if the `arguments` are those by which compressed-tensors means NVFP4 or MXFP4.
+    fn fp4_quantizer(
+        &self,
+        point: ActivationPoint,
+        key: &str,
+        arguments: &Value,
+        scales_name: &str,
+    ) -> Result<Option<Quantizer>, TensorError> {
+        if arguments["type"] != "float" || arguments["num_bits"] != 4 || arguments["symmetric"] == false {
+            return Ok(None);
+        }
+        let has_blocks_of =
+            |size: usize| arguments["group_size"] == size && self.width_at(point).is_multiple_of(size);
+        let levels = Levels::Fp4;
+        if has_blocks_of(NVFP4_BLOCK) && arguments["dynamic"] == "local" {
+            let name = format!("{}global_scale", scales_name.trim_end_matches("scale"));
+            let scaling = Scaling::Nvfp4(GlobalScale::Divisor(self.static_tensor(key, &name, 1)?));
+            return Ok(Some(Quantizer { name, levels, scaling }));
+        }
+        if has_blocks_of(BLOCK) && arguments["dynamic"] == true {
+            return Ok(Some(Quantizer { name: key.into(), levels, scaling: Scaling::Mxfp4 }));
+        }
+        Ok(None)
     }
 
     /// Finds the `count` scales or zero points that the config's `key` calls for.

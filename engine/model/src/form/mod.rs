@@ -3,10 +3,12 @@
 
 mod activations;
 mod error;
+mod fp4;
 mod interface;
 mod meta;
 mod nvidia;
 mod nvidia_module;
+mod orientation;
 mod quantization_config;
 mod quantized_module;
 mod ranks;
@@ -16,6 +18,7 @@ use serde_json::{Map, Value};
 
 pub use self::error::{TensorError, take_float};
 pub use self::interface::{Form, Leftovers};
+pub use self::orientation::{stored_shape, with_outputs_first};
 use crate::family::Family;
 use crate::files::{CONFIG, is_meta_shard};
 use crate::{Result, WeightsMetadata};

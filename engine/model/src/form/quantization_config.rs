@@ -9,8 +9,18 @@ use crate::{Files, Problem, Result};
 /// Keys that change the layout or the meaning of the stored weights.
 const UNSUPPORTED_KEYS: [&str; 5] =
     ["transform_config", "rotation", "is_marlin_format", "adapter", "moe_sparsity_config"];
-const COMPRESSED_TENSORS_FORMATS: [&str; 6] =
-    ["pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense"];
+const COMPRESSED_TENSORS_FORMATS: [&str; 8] = [
+    "pack-quantized",
+    "int-quantized",
+    "float-quantized",
+    "naive-quantized",
+    "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized",
+    "mixed-precision",
+    "dense",
+];
+/// With `mixed_precision`, the tensors of each module tell its format, and one that is not read is refused by name.
+const MODELOPT_ALGORITHMS: [&str; 4] = ["fp8", "nvfp4", "w4a16_nvfp4", "mixed_precision"];
 
 pub struct QuantizationConfig {
     /// This is null if the checkpoint is not quantized.
@@ -74,8 +84,10 @@ impl QuantizationConfig {
                 require_supported("GPTQ format", self.gptq_format(), &["gptq", "gptq_v2"])
             }
             "compressed-tensors" => self.check_compressed_tensors(),
-            "fp8" | "fbgemm_fp8" => Ok(()),
-            "modelopt" => require_supported("algorithm", first_string(values, &["quant_algo"]), &["fp8"]),
+            "fp8" | "fbgemm_fp8" | "mxfp4" => Ok(()),
+            "modelopt" => {
+                require_supported("algorithm", first_string(values, &["quant_algo"]), &MODELOPT_ALGORITHMS)
+            }
             method => Err(unsupported(format!("the method `{method:.100}` is not read"))),
         }
     }
@@ -87,7 +99,7 @@ impl QuantizationConfig {
         for scheme in self.schemes().filter(|scheme| scheme["weights"].is_object()) {
             let weights = &scheme["weights"];
             let number_type = format!("{}{}", weights["type"].as_str().unwrap_or("int"), weights["num_bits"]);
-            require_supported("type", Some(number_type), &["int4", "int8", "float8"])?;
+            require_supported("type", Some(number_type), &["int4", "int8", "float4", "float8"])?;
             require_supported("format", first_string(scheme, &["format"]), &COMPRESSED_TENSORS_FORMATS)?;
             for key in ["dynamic", "sub_block_structure"] {
                 if is_truthy(&weights[key]) {
@@ -117,6 +129,6 @@ fn require_supported(setting: &str, value: Option<String>, supported: &[&str]) -
 fn unsupported(cause: impl std::fmt::Display) -> Problem {
     Problem::new(
         format!("{CONFIG}: `quantization_config`: {cause}"),
-        "name the unquantized original. AWQ, GPTQ and compressed-tensors of 4 or 8 bits, and FP8, are read",
+        "name the unquantized original. AWQ, GPTQ and compressed-tensors of 4 or 8 bits, FP8, NVFP4 and MXFP4 are read",
     )
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use safetensors::Dtype;
 use serde_json::Value;
 
+use super::error::take_typed;
 use super::quantization_config::QuantizationConfig;
 use super::{TensorError, take_float};
 use crate::tensor::{
@@ -262,14 +263,7 @@ impl ModuleReader<'_> {
 
     fn take(&mut self, field: &str, shape: &[usize], dtypes: &[Dtype]) -> Result<StoredTensor, TensorError> {
         let name = self.tensor_name(field);
-        let stored = self.table.remove(&name).ok_or_else(|| TensorError::missing(&name))?;
-        if stored.shape != shape {
-            return Err(TensorError::wrong_shape(&name, &stored.shape, shape));
-        }
-        if !dtypes.contains(&stored.dtype) {
-            return Err(TensorError::wrong_dtype(&name, &stored));
-        }
-        Ok(stored)
+        take_typed(self.table, &name, shape, dtypes)
     }
 
     fn take_words(&mut self, field: &str, shape: [usize; 2]) -> Result<StoredTensor, TensorError> {

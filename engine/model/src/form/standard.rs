@@ -1,20 +1,22 @@
 //! The standard form: tensors under the names of `transformers`, in safetensors or PyTorch files.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::activations::QuantizerReader;
+use super::fp4::{BLOCKS_SUFFIX, take_fp4};
 use super::quantization_config::QuantizationConfig;
 use super::quantized_module::ModuleReader;
-use super::{Form, Leftovers, TensorError, take_float};
+use super::{Form, Leftovers, TensorError, stored_shape, take_float, with_outputs_first};
 use crate::family::{Family, Locate, TensorLocation};
-use crate::tensor::{SharedTensor, TensorTable};
+use crate::tensor::{Fp4Kind, SharedTensor, TensorTable};
 use crate::{Description, Problem, Quantizers, Result, Role, WeightsMetadata};
 
 /// The fields that hold scales for quantizing activations or the KV cache. As in `transformers`, a scale that the
 /// quantization method has no use for is dropped.
-const ACTIVATION_SCALES: [&str; 10] = [
+const ACTIVATION_SCALES: [&str; 11] = [
     "input_scale",
+    "input_global_scale",
     "input_zero_point",
     "output_scale",
     "output_zero_point",
@@ -34,6 +36,8 @@ pub struct StandardForm {
     quantization: QuantizationConfig,
     /// The modules that were read as quantized.
     quantized_modules: Vec<String>,
+    /// Those of them that are NVFP4.
+    nvfp4_modules: HashSet<String>,
 }
 
 #[derive(PartialEq)]
@@ -63,14 +67,18 @@ impl StandardForm {
             }
         }
         let quantization = QuantizationConfig::load(&checkpoint.files)?;
-        Ok(Self { table, starts, quantization, quantized_modules: Vec::new() })
+        Ok(Self { table, starts, quantization, quantized_modules: Vec::new(), nvfp4_modules: HashSet::new() })
     }
 }
 
 impl Form for StandardForm {
     fn has_module(&self, location: &TensorLocation) -> bool {
         let has_field = |field: &str| self.table.contains_key(&format!("{}.{field}", location.module()));
-        self.table.contains_key(&location.tensor) || has_field("qweight") || has_field("weight_packed")
+        let has_blocks = self.table.contains_key(&format!("{}{BLOCKS_SUFFIX}", location.tensor));
+        self.table.contains_key(&location.tensor)
+            || has_blocks
+            || has_field("qweight")
+            || has_field("weight_packed")
     }
 
     fn drop_alias(&mut self, alias: &TensorLocation, original: &TensorLocation) {
@@ -85,8 +93,15 @@ impl Form for StandardForm {
         _: Role,
         location: &TensorLocation,
     ) -> Result<SharedTensor, TensorError> {
+        let name = location.module();
+        if let Some(tensor) = take_fp4(&mut self.table, location)? {
+            self.quantized_modules.push(name.into());
+            if matches!(tensor.kind, Fp4Kind::Nvfp4(_)) {
+                self.nvfp4_modules.insert(name.into());
+            }
+            return Ok(Arc::new(tensor));
+        }
         if let [rows, columns] = location.shape[..] {
-            let name = location.module();
             let reader =
                 ModuleReader { config: &self.quantization, table: &mut self.table, name, rows, columns };
             // A module counts as quantized even if it cannot be read, so that its bias is not reported as well.
@@ -95,18 +110,21 @@ impl Form for StandardForm {
                 return Ok(Arc::new(quantized?));
             }
         }
-        let mut stored_shape = location.shape.clone();
-        if location.transposed {
-            stored_shape.reverse();
-        }
-        let stored = take_float(&mut self.table, &location.tensor, Some(&stored_shape))?;
-        Ok(Arc::new(if location.transposed { stored.transpose() } else { stored }))
+        let stored = take_float(&mut self.table, &location.tensor, Some(&stored_shape(location)))?;
+        Ok(with_outputs_first(stored, location))
     }
 
     fn quantizers(&self, model: &Description, locate: Locate) -> Result<Quantizers, TensorError> {
         let quantized_modules = self.quantized_modules.iter().map(String::as_str).collect();
-        QuantizerReader { model, locate, config: &self.quantization, table: &self.table, quantized_modules }
-            .read()
+        QuantizerReader {
+            model,
+            locate,
+            config: &self.quantization,
+            table: &self.table,
+            quantized_modules,
+            nvfp4_modules: &self.nvfp4_modules,
+        }
+        .read()
     }
 
     fn into_leftovers(mut self: Box<Self>) -> Leftovers {

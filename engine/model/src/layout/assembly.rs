@@ -7,7 +7,7 @@ use super::errors::{TensorOwner, summarize};
 use crate::adapter::{Lora, SavedTensor};
 use crate::config::MAX_WIDTH;
 use crate::family::{Locate, TensorLocation};
-use crate::form::{Form, TensorError};
+use crate::form::{Form, TensorError, stored_shape, with_outputs_first};
 use crate::tensor::{SharedTensor, StoredTensor};
 use crate::{Description, Part, Problem, Quantizers, Role};
 
@@ -224,16 +224,12 @@ impl Assembler {
     /// Checks that an adapter's tensor is of floats and has the location's shape.
     fn check_saved(&mut self, saved: Option<SavedTensor>, location: &TensorLocation) -> Replacement {
         let Some(SavedTensor { stored, is_copy }) = saved else { return Replacement::default() };
-        let stored = if location.transposed { stored.transpose() } else { stored };
-        if stored.shape != location.shape || !stored.is_float() {
-            self.adapter_errors.push(TensorError::wrong_shape(
-                &location.tensor,
-                &stored.shape,
-                &location.shape,
-            ));
+        let shape = stored_shape(location);
+        if stored.shape != shape || !stored.is_float() {
+            self.adapter_errors.push(TensorError::wrong_shape(&location.tensor, &stored.shape, &shape));
             return Replacement { tensor: None, is_copy };
         }
-        Replacement { tensor: Some(Arc::new(stored)), is_copy }
+        Replacement { tensor: Some(with_outputs_first(stored, location)), is_copy }
     }
 
     fn merge_loras(&mut self, location: &TensorLocation, base: Option<SharedTensor>) -> Option<SharedTensor> {

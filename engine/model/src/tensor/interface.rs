@@ -13,7 +13,7 @@ use crate::Result;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Plane {
     Weights,
-    /// One scale for each [`BLOCK`] of weights. Only [`Storage::Integers`] has them.
+    /// One scale for each [`BLOCK`] of weights. Only [`Storage::Integers`] and [`Storage::Mxfp4`] have them.
     Scales,
 }
 

@@ -13,7 +13,9 @@ pub enum Storage {
         bits: u32,
         symmetric: bool,
     },
-    /// The weights were rounded to integers, but neighbouring weights do not share a scale.
+    /// Each [`BLOCK`] of a row is four-bit floats times one power of two.
+    Mxfp4,
+    /// The weights were rounded to so many bits, but a [`BLOCK`] of them does not share a scale.
     Scattered {
         bits: u32,
     },
@@ -33,6 +35,7 @@ impl Storage {
     pub fn bits(self) -> u32 {
         match self {
             Self::Integers { bits, .. } | Self::Scattered { bits } => bits,
+            Self::Mxfp4 => 4,
             Self::Fp8 => 6,
             Self::Float16 | Self::Bfloat16 => 16,
             Self::Float32 => 32,

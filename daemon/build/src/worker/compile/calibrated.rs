@@ -6,15 +6,15 @@ use std::path::Path;
 use enginery_artifact::export::ExportRecipe;
 use enginery_artifact::{EngineContents, RoundingRecipe};
 use enginery_base::error::Result;
-use enginery_compiler::allocate;
 use enginery_compiler::calibrate::{
     Calibration, CalibrationFindings, Method, QuantizationLosses, WorkFolder,
 };
 use enginery_compiler::gguf::{QuantizableTensor, TiledWeights, TypeOverrides};
 use enginery_compiler::quantize::QuantTarget;
+use enginery_compiler::{Format, allocate};
 use enginery_gate::ProgressObserver;
 use enginery_model::files::GGUF;
-use enginery_model::{Checkpoint, Role, Weights, digest};
+use enginery_model::{Checkpoint, Role, Storage, Weights, digest};
 
 use super::export_files::write_export;
 use super::lock::lock_folder;
@@ -143,7 +143,8 @@ impl CalibratedCompiler<'_> {
     }
 
     /// Returns what each matrix is rounded to, by its role, which says which weight of the model it is. The spec's own
-    /// groups or channels (`plain`) apply only to the layers' matrices that have no entry in `types`.
+    /// groups or channels (`plain`) apply only to the layers' matrices that have no entry in `types`. A matrix that stays
+    /// MXFP4 is left out, and so is written as it is stored.
     fn forms(&self, matrices: &[QuantizableTensor], types: &TypeOverrides) -> HashMap<Role, QuantTarget> {
         let mut forms = HashMap::new();
         for matrix in matrices {
@@ -155,7 +156,11 @@ impl CalibratedCompiler<'_> {
                 _ => None,
             };
             for role in &matrix.roles {
-                forms.insert(*role, QuantTarget { format: matrix.format, plain });
+                let is_kept =
+                    matrix.format == Format::Mxfp4 && self.checkpoint.storage(*role) == Storage::Mxfp4;
+                if !is_kept {
+                    forms.insert(*role, QuantTarget { format: matrix.format, plain });
+                }
             }
         }
         forms

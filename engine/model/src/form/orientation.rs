@@ -1,0 +1,34 @@
+//! Turns matrices that are stored as inputs by outputs, singly or as a stack of experts.
+
+use std::sync::Arc;
+
+use crate::family::TensorLocation;
+use crate::tensor::{RowConcat, SharedTensor, StoredTensor};
+
+/// The shape that a tensor of floats at this location has in its file.
+pub fn stored_shape(location: &TensorLocation) -> Vec<usize> {
+    let mut shape = location.shape.clone();
+    if location.transposed
+        && let [.., rows, columns] = &mut shape[..]
+    {
+        std::mem::swap(rows, columns);
+    }
+    shape
+}
+
+/// Gives a tensor of the [`stored_shape`] the shape of its location.
+pub fn with_outputs_first(stored: StoredTensor, location: &TensorLocation) -> SharedTensor {
+    if !location.transposed {
+        return Arc::new(stored);
+    }
+    let [experts, inputs, outputs] = stored.shape[..] else { return Arc::new(stored.transpose()) };
+    // Each expert is transposed by itself, so that reading one never holds the whole stack in memory.
+    let expert_bytes = (inputs * outputs * stored.dtype.bitsize() / 8) as u64;
+    let mut parts: Vec<SharedTensor> = Vec::new();
+    for expert in 0..experts as u64 {
+        let offset = stored.offset + expert * expert_bytes;
+        let matrix = StoredTensor { shape: vec![inputs, outputs], offset, ..stored.clone() };
+        parts.push(Arc::new(matrix.transpose()));
+    }
+    Arc::new(RowConcat { parts, rows_per_part: outputs, columns: inputs })
+}
