@@ -140,7 +140,10 @@ fn wrong_long_factors_are_refused_at_four_bits() {
 fn a_wrong_original_length_for_yarn_is_refused_at_four_bits() {
     let yarn = |original_positions: f64| {
         move |model: &mut Description| {
-            set_scaling(model, RopeScaling::Yarn { factor: 4.0, original_positions, attention_factor: 1.0 })
+            set_scaling(
+                model,
+                RopeScaling::Yarn { factor: 4.0, original_positions, attention_factor: 1.0, truncate: true },
+            )
         }
     };
     let verdict = judge_misread(yarn(2048.0), yarn(8192.0), &[]);

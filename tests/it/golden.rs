@@ -28,7 +28,7 @@ pub fn open(case: &Case) -> Checkpoint {
 
 /// ggml looks GELU up in a table of float16.
 pub fn tolerance(case: &Case) -> f32 {
-    if case.plan()["architecture"]["activation"] == "silu" { 1e-4 } else { 5e-3 }
+    if text(&case.plan()["architecture"]["activation"]).starts_with("gelu") { 5e-3 } else { 1e-4 }
 }
 
 pub fn assert_agrees(case: &Case) {

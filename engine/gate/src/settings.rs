@@ -136,6 +136,14 @@ impl<'a> SettingsComparison<'a> {
         }
     }
 
+    /// Compares a key that only our runtime reads. It has no architecture's prefix, and is false if it is missing.
+    pub fn expect_own_flag(&mut self, key: &str, expected: bool) {
+        let actual = *self.file.header.get(key) == true;
+        if actual != expected {
+            self.differences.push(format!("`{key}` means {actual}, but the model's config gives {expected}"));
+        }
+    }
+
     fn compare_sizes(&mut self) {
         let model = self.model;
         let attention = model.attention();
@@ -233,7 +241,7 @@ impl<'a> SettingsComparison<'a> {
         if let Value::Array(flags) = pattern {
             return flags.get(layer).is_some_and(|flag| *flag == true || *flag == 1);
         }
-        let default_period = if self.architecture() == "gemma2" { 2 } else { 6 };
+        let default_period = if matches!(self.architecture(), "gemma2" | "gpt-oss") { 2 } else { 6 };
         let period = pattern.as_u64().unwrap_or(default_period) as usize;
         period == 0 || !(layer + 1).is_multiple_of(period)
     }

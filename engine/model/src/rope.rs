@@ -2,6 +2,10 @@
 
 use serde::Serialize;
 
+/// The GGUF key for YaRN's `truncate`, which llama.cpp has none for. Only the architecture `gpt-oss` has it, and there it
+/// is false by default, as in the published models.
+pub const YARN_TRUNCATE_KEY: &str = "enginery.rope.yarn_truncate";
+
 /// A model's rotary position embedding.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Rope {
@@ -45,6 +49,9 @@ pub enum RopeScaling {
         factor: f64,
         original_positions: f64,
         attention_factor: f64,
+        /// Whether the ramp between the kept and the stretched frequencies starts and ends at whole pairs of features.
+        #[serde(skip_serializing_if = "Clone::clone")]
+        truncate: bool,
     },
     LongRope {
         /// The divisors of the frequencies for a text that fits into the original positions.

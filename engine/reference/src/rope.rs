@@ -74,12 +74,16 @@ pub fn rope_frequency(rope: &Rope, pair: usize, text_length: usize) -> f64 {
         RopeScaling::Llama3 { factor, low, high, original_positions } => {
             blend((original_positions * unscaled / TAU - low) / (high - low), factor)
         }
-        RopeScaling::Yarn { factor, original_positions, .. } => {
+        RopeScaling::Yarn { factor, original_positions, truncate, .. } => {
             // The pair that makes this many turns over the original positions.
             let pair_with_turns =
                 |turns: f64| features * (original_positions / (turns * TAU)).ln() / (2.0 * rope.base.ln());
-            let first = pair_with_turns(32.0).floor().max(0.0);
-            let last = pair_with_turns(1.0).ceil().min(features - 1.0);
+            let mut first = pair_with_turns(32.0).max(0.0);
+            let mut last = pair_with_turns(1.0).min(features - 1.0);
+            if truncate {
+                first = first.floor();
+                last = last.ceil();
+            }
             blend(1.0 - (pair as f64 - first) / (last - first).max(0.001), factor)
         }
     }

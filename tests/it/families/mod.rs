@@ -1,6 +1,7 @@
 //! What every family must show. Each has a file here that runs these on its checkpoints from `tests/checkpoints`.
 
 mod gemma4;
+mod gpt_oss;
 mod llama;
 mod qwen;
 

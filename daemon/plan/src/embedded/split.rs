@@ -21,7 +21,8 @@ const DRIVER_BYTES: u64 = 512 << 20;
 const MIN_TENSOR_SPLIT_BYTES: u64 = 2 << 30;
 
 /// The families whose tensor split is tested, as configs and as GGUFs name them. A ready GGUF may have no reference
-/// that would reveal a wrong split, and a tensor split of BLOOM does give wrong logits.
+/// that would reveal a wrong split, and a tensor split of BLOOM does give wrong logits. So would one of
+/// gpt-oss, because ggml copies a graph for the ranks before the runtime corrects its rotary frequencies.
 const TENSOR_SPLIT_FAMILIES: [&str; 17] = [
     "llama",
     "mistral",

@@ -74,10 +74,16 @@ pub fn rope_scaling(scaling: &RopeScaling) -> Option<Value> {
             "rope_type": "llama3", "factor": factor, "low_freq_factor": low, "high_freq_factor": high,
             "original_max_position_embeddings": original_positions as usize,
         }),
-        RopeScaling::Yarn { factor, original_positions, attention_factor } => json!({
-            "rope_type": "yarn", "factor": factor, "attention_factor": attention_factor,
-            "original_max_position_embeddings": original_positions as usize,
-        }),
+        RopeScaling::Yarn { factor, original_positions, attention_factor, truncate } => {
+            let mut yarn = json!({
+                "rope_type": "yarn", "factor": factor, "attention_factor": attention_factor,
+                "original_max_position_embeddings": original_positions as usize,
+            });
+            if !truncate {
+                yarn["truncate"] = false.into();
+            }
+            yarn
+        }
         RopeScaling::LongRope { .. } | RopeScaling::Proportional { .. } => return None,
     })
 }

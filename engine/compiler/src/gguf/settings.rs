@@ -79,7 +79,7 @@ fn describe_rope_scaling(model: &Description, metadata: &mut Metadata) {
             metadata.set(&key("rope.scaling.type"), "linear");
             metadata.set(&key("rope.scaling.factor"), factor as f32);
         }
-        Some(&RopeScaling::Yarn { factor, original_positions, attention_factor }) => {
+        Some(&RopeScaling::Yarn { factor, original_positions, attention_factor, .. }) => {
             metadata.set(&key("rope.scaling.type"), "yarn");
             metadata.set(&key("rope.scaling.factor"), factor as f32);
             metadata.set(&key("rope.scaling.original_context_length"), original_positions as u32);

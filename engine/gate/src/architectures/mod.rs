@@ -1,6 +1,7 @@
 //! What the gate expects of the GGUF of each of llama.cpp's architectures that differs from the usual.
 
 mod gemma4;
+mod gpt_oss;
 mod qwen35;
 
 use enginery_model::Description;
@@ -15,6 +16,7 @@ pub fn of(model: &Description) -> &'static dyn Architecture {
     match model.gguf.name {
         "gemma4" => &gemma4::Gemma4,
         "qwen35" | "qwen35moe" => &qwen35::Qwen35,
+        "gpt-oss" => &gpt_oss::GptOss,
         _ => &Standard,
     }
 }

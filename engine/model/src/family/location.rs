@@ -11,6 +11,8 @@ pub struct TensorLocation {
     pub tensor: String,
     /// The shape of the whole stored tensor, with the outputs first.
     pub shape: Vec<usize>,
+    /// The shape in the file, if that only groups the same values otherwise, as for a stack of vectors.
+    pub file_shape: Option<Vec<usize>>,
     pub first_row: usize,
     /// This is set if the role's rows alternate with those of other roles.
     pub runs: Option<InterleavedRuns>,
@@ -41,7 +43,7 @@ impl TensorLocation {
             TensorKind::Matrix | TensorKind::FloatMatrix => vec![rows, columns],
             TensorKind::Kernel => vec![rows, 1, columns],
         };
-        Self { tensor, shape, first_row: 0, runs: None, transposed: false, offset: 0.0 }
+        Self { tensor, shape, file_shape: None, first_row: 0, runs: None, transposed: false, offset: 0.0 }
     }
 
     /// The role's share of a module that holds `parts`, one after another.

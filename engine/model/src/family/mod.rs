@@ -10,6 +10,7 @@ mod gemma4;
 pub mod generic;
 mod glm;
 mod gpt2;
+mod gpt_oss;
 mod granite;
 mod llama;
 mod location;
@@ -40,6 +41,7 @@ const FAMILIES: &[&[Family]] = &[
     phi3::FAMILIES,
     gemma::FAMILIES,
     gemma4::FAMILIES,
+    gpt_oss::FAMILIES,
     gpt2::FAMILIES,
     bloom::FAMILIES,
     bert::FAMILIES,

@@ -4,7 +4,7 @@
 use serde_json::{Map, Value, json};
 
 use super::Transformer;
-use crate::config::{Config, unknown_key_hint};
+use crate::config::{Config, is_truthy, unknown_key_hint};
 use crate::{Description, Rope, RopePairing, RopeScaling};
 
 const OLD_KEY: &str = "rope_scaling";
@@ -194,6 +194,10 @@ impl<'a> RopeSettings<'a> {
         // As in transformers, the old key wins. An override wins over both.
         let uses_old = config.is_overridden(OLD_KEY) || (!config.is_overridden(NEW_KEY) && !old.is_empty());
         let mut values = if uses_old { old } else { new.clone() };
+        // Python takes a null `truncate` for false, whereas a missing one is true.
+        if values.get("truncate").is_some_and(Value::is_null) {
+            values.insert("truncate".into(), false.into());
+        }
         values.retain(|key, value| !value.is_null() && !config.is_overridden(key));
 
         // These two keys may also come from the top level, or from `rope_parameters` even where `rope_scaling` is used.
@@ -271,13 +275,17 @@ impl<'a> RopeSettings<'a> {
     }
 
     fn yarn(&mut self, model: &Description) -> RopeScaling {
-        for (key, built_in) in [("beta_fast", json!(32)), ("beta_slow", json!(1)), ("truncate", json!(true))]
-        {
+        for (key, built_in) in [("beta_fast", json!(32)), ("beta_slow", json!(1))] {
             if let Some(value) = self.values.get(key)
-                && (value.as_f64() != built_in.as_f64() || value.as_bool() != built_in.as_bool())
+                && value.as_f64() != built_in.as_f64()
             {
                 self.config.refuse_ignored(key, value, &built_in);
             }
+        }
+        let truncate = self.values.get("truncate").is_none_or(is_truthy);
+        // llama.cpp always truncates. Our runtime corrects that only for the architecture whose published models need it.
+        if !truncate && model.gguf.name != "gpt-oss" {
+            self.config.refuse_ignored("truncate", &false.into(), &true.into());
         }
         let original_positions = self.original_positions(model);
         let factor = self.optional_number("factor").unwrap_or(model.positions as f64 / original_positions);
@@ -290,7 +298,7 @@ impl<'a> RopeSettings<'a> {
             _ => magnitude(1.0),
         };
         let attention_factor = self.optional_number("attention_factor").unwrap_or(default_attention_factor);
-        RopeScaling::Yarn { factor, original_positions, attention_factor }
+        RopeScaling::Yarn { factor, original_positions, attention_factor, truncate }
     }
 
     fn long_rope(&mut self, model: &Description, features: usize) -> RopeScaling {

@@ -1,4 +1,5 @@
-//! Turns matrices that are stored as inputs by outputs, singly or as a stack of experts.
+//! Gives a stored tensor the shape of its location. Matrices may be stored as inputs by outputs, singly or as a stack
+//! of experts.
 
 use std::sync::Arc;
 
@@ -7,7 +8,7 @@ use crate::tensor::{RowConcat, SharedTensor, StoredTensor};
 
 /// The shape that a tensor of floats at this location has in its file.
 pub fn stored_shape(location: &TensorLocation) -> Vec<usize> {
-    let mut shape = location.shape.clone();
+    let mut shape = location.file_shape.as_ref().unwrap_or(&location.shape).clone();
     if location.transposed
         && let [.., rows, columns] = &mut shape[..]
     {
@@ -18,6 +19,9 @@ pub fn stored_shape(location: &TensorLocation) -> Vec<usize> {
 
 /// Gives a tensor of the [`stored_shape`] the shape of its location.
 pub fn with_outputs_first(stored: StoredTensor, location: &TensorLocation) -> SharedTensor {
+    if location.file_shape.is_some() {
+        return Arc::new(StoredTensor { shape: location.shape.clone(), ..stored });
+    }
     if !location.transposed {
         return Arc::new(stored);
     }

@@ -21,6 +21,14 @@ pub enum Activation {
     Silu,
     Gelu,
     GeluTanh,
+    /// gpt-oss's form of a gated block: `g * sigmoid(1.702 * g) * (u + 1)`. Here `g` is the gate's output, but at most
+    /// 7, and `u` is the up projection's, but from -7 to 7.
+    ClampedSwiglu,
+}
+
+impl Activation {
+    pub const SWIGLU_ALPHA: f64 = 1.702;
+    pub const SWIGLU_LIMIT: f64 = 7.0;
 }
 
 /// The parts under which an MLP has its matrices.
@@ -49,9 +57,11 @@ impl Mlp {
         tensors.into_iter().map(|tensor| tensor.with_bias(self.has_bias)).collect()
     }
 
-    /// Without a gate, the up projection goes through the activation function, which no scale can pass.
+    /// Without a gate, the up projection goes through the activation function, which no scale can pass. Nor can one
+    /// pass a clamp.
     pub(super) fn fold_named(&self, parts: MlpParts) -> Option<InnerFold> {
-        self.gated.then(|| InnerFold::new(parts.up, parts.down))
+        let is_linear_in_up = self.gated && self.activation != Activation::ClampedSwiglu;
+        is_linear_in_up.then(|| InnerFold::new(parts.up, parts.down))
     }
 }
 

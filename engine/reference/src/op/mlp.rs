@@ -2,7 +2,7 @@
 
 use enginery_model::{Mlp, MlpParts, Part, Result, Role};
 
-use crate::activation::activate;
+use crate::activation::{activate, up_factor, up_factor_slope};
 use crate::gradient::OnGradients;
 use crate::matrix::Matrix;
 use crate::op_input::OpInput;
@@ -56,7 +56,7 @@ impl<'a> MlpPass<'a> {
         let activation = self.op.activation;
         let activate = |x| activate(activation, x);
         match gate {
-            Some(gate) => up.zip_with(gate, |up, gate| activate(gate) * up),
+            Some(gate) => up.zip_with(gate, |up, gate| activate(gate) * up_factor(activation, up)),
             None => up.map_rows(|_, row| row.iter_mut().for_each(|value| *value = activate(*value))),
         }
     }
@@ -84,8 +84,15 @@ impl<'a> MlpPass<'a> {
             &hidden,
             on_gradients,
         )?;
-        let gain = |token| hidden.row(token).iter().zip(hidden_gradient.row(token)).map(|(a, b)| a * b).sum();
-        let gains = (0..x.rows()).map(gain).collect();
+        let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
+        let mut gains: Vec<f32> =
+            (0..x.rows()).map(|token| dot(hidden.row(token), hidden_gradient.row(token))).collect();
+        if let Some(bias) = self.reference.weights.description().bias(self.role(self.parts.down)) {
+            let bias = self.reference.weights.read_all(bias)?;
+            for (token, gain) in gains.iter_mut().enumerate() {
+                *gain += dot(&bias, gradient.row(token));
+            }
+        }
         let x_gradient = match &gate {
             None => self.reference.linear_backward(
                 &[(self.role(self.parts.up), &through_activation(hidden_gradient, &up))],
@@ -93,8 +100,13 @@ impl<'a> MlpPass<'a> {
                 on_gradients,
             ),
             Some(gate) => {
-                let gate_gradient = through_activation(up.zip_with(&hidden_gradient, |a, b| a * b), gate);
-                let up_gradient = self.hidden(hidden_gradient, Some(gate));
+                let activated_gradient = hidden_gradient
+                    .clone()
+                    .zip_with(&up, |gradient, up| gradient * up_factor(activation, up));
+                let gate_gradient = through_activation(activated_gradient, gate);
+                let up_gradient = hidden_gradient
+                    .zip_with(gate, |gradient, gate| gradient * activate(gate))
+                    .zip_with(&up, |gradient, up| gradient * up_factor_slope(activation, up));
                 self.reference.linear_backward(
                     &[(self.role(self.parts.up), &up_gradient), (self.role(self.parts.gate), &gate_gradient)],
                     x,

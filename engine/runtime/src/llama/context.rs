@@ -510,6 +510,9 @@ fn context_parameters(
         // Everything else must use the true length.
         parameters.yarn_orig_ctx = threshold.positions as u32;
     }
+    if let Some(correction) = &model.yarn_correction {
+        correction.install(&mut parameters);
+    }
     parameters.n_ctx = cells.try_into().unwrap_or(u32::MAX);
     parameters.n_seq_max = load.batch_size as u32;
     parameters.n_batch = Load::MAX_STEP_TOKENS.min(load.cells()) as u32;

@@ -13,6 +13,7 @@ mod rope_threshold;
 mod state;
 mod vocabulary;
 mod waiting;
+mod yarn_ramp;
 
 pub use context::LlamaContext;
 pub use devices::{DeviceSplit, Devices, Gpu, MAX_RANKS, gpus, serve_rank, supports_ranks};

@@ -6,7 +6,9 @@ use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use enginery_model::{Embedding, OWN_CACHE_ARCHITECTURES, Problem, SHIFTABLE_ARCHITECTURES};
+use enginery_model::{
+    Embedding, OWN_CACHE_ARCHITECTURES, Problem, SHIFTABLE_ARCHITECTURES, YARN_TRUNCATE_KEY,
+};
 use llama_cpp_sys_2 as sys;
 use serde_json::Value;
 
@@ -15,6 +17,7 @@ use super::ffi::{c_path, string_from_c};
 use super::library::{init, kernels, require_kernels};
 use super::log::last_failure;
 use super::rope_threshold::RopeThreshold;
+use super::yarn_ramp::YarnCorrection;
 use crate::ggml::Gguf;
 
 static MEMORY_LIMIT: AtomicU64 = AtomicU64::new(u64::MAX);
@@ -33,6 +36,8 @@ pub struct LlamaModel {
     pub(super) adapters: Vec<NonNull<sys::llama_adapter_lora>>,
     /// This is set if the file has two sets of LongRoPE's factors.
     pub(super) long_rope: Option<RopeThreshold>,
+    /// This is set if the model's YaRN has a ramp that llama.cpp would round.
+    pub(super) yarn_correction: Option<YarnCorrection>,
     pub(super) splits_tensors: bool,
     /// Whether the model is on GPUs or ranks (processes that each hold a part of it), where each copy to or from the KV
     /// cache is a round trip.
@@ -83,9 +88,13 @@ impl LlamaModel {
             soft_prompt: file.soft_prompt,
             adapters: Vec::new(),
             long_rope: threshold,
+            yarn_correction: None,
             splits_tensors: devices.splits_tensors(),
             is_offloaded: devices.is_offloaded(),
         };
+        if model.has_exact_yarn_ramp() {
+            model.yarn_correction = Some(YarnCorrection::default());
+        }
         for path in adapters {
             // SAFETY: The model is alive, and the path outlives the call.
             let adapter = unsafe { sys::llama_adapter_lora_init(model.as_ptr(), c_path(path)?.as_ptr()) };
@@ -171,6 +180,12 @@ impl LlamaModel {
         // SAFETY: The model is alive.
         let window = unsafe { sys::llama_model_n_swa(self.as_ptr()) } as usize;
         if window > 0 { Some(window) } else { None }
+    }
+
+    fn has_exact_yarn_ramp(&self) -> bool {
+        self.metadata("general.architecture").is_some_and(|name| name == "gpt-oss")
+            && self.architecture_metadata("rope.scaling.type").is_some_and(|kind| kind == "yarn")
+            && self.metadata(YARN_TRUNCATE_KEY).is_none_or(|truncate| truncate != "true")
     }
 
     /// Whether a key's position is nothing but a rotation, so that the key can be shifted. YaRN and LongRoPE also scale

@@ -1,6 +1,7 @@
 //! One file for each of llama.cpp's architectures that differs from the usual.
 
 mod gemma4;
+mod gpt_oss;
 mod qwen35;
 mod qwen3_moe;
 
@@ -15,6 +16,7 @@ impl Architecture for Standard {}
 pub fn of(model: &Description) -> &'static dyn Architecture {
     match model.gguf.name {
         "gemma4" => &gemma4::Gemma4,
+        "gpt-oss" => &gpt_oss::GptOss,
         "qwen3moe" => &qwen3_moe::Qwen3Moe,
         "qwen35" | "qwen35moe" => &qwen35::Qwen35,
         _ => &Standard,
