@@ -139,50 +139,51 @@ fn smoothquant_makes_static_scales_work_where_a_feature_is_far_larger_than_the_r
     assert!(smooth < 0.05 * plain, "{smooth} against {plain}");
 }
 
+/// Checks the blocks of the first layer.
+pub fn assert_backward_gives_the_slopes_of_forward(case: &Case) {
+    let spec = read_json(case.home.path("_spec.yaml"));
+    let changes = enginery_model::ModelChanges {
+        overrides: spec["model"]["overrides"].as_object().cloned().unwrap_or_default(),
+        ..Default::default()
+    };
+    let checkpoint = Checkpoint::open_with_changes(
+        &enginery_model::Files::in_folder(&case.home.path("model")).unwrap(),
+        &changes,
+    )
+    .unwrap();
+    let (reference, tokens) = (Reference::new(&checkpoint), Vec::from_iter(5..55));
+    let windows: &[&[u32]] = &[&tokens, &tokens[..3]];
+    let x = reference.embed(windows).unwrap();
+    let pattern = |seed: usize| Matrix {
+        values: (0..x.values.len()).map(|at| (at * at % seed % 7) as f32 - 3.0).collect(),
+        ..x.clone()
+    };
+    let dot =
+        |a: &Matrix, b: &Matrix| a.values.iter().zip(&b.values).map(|(a, b)| f64::from(a * b)).sum::<f64>();
+    for block in checkpoint.description().blocks_of_layer(0) {
+        let gradient = reference
+            .block_backward(
+                block,
+                &Stream::new(x.clone()),
+                windows,
+                Stream::new(pattern(101)),
+                &mut |_, _| Ok(()),
+            )
+            .unwrap()
+            .hidden;
+        // Along the gradient itself a small step will do, which sends no token to another expert.
+        let step = 1e-3 * (dot(&x, &x) / dot(&gradient, &gradient)).sqrt();
+        let [above, below] = [step, -step].map(|step| {
+            let moved = gradient.clone().scaled(step).plus(&x);
+            dot(&reference.block(block, Stream::new(moved), windows).unwrap().hidden, &pattern(101))
+        });
+        let ratio = (above - below) / (2.0 * step) / dot(&gradient, &gradient);
+        assert!((ratio - 1.0).abs() < 0.003, "{block:?}: {ratio}");
+    }
+}
+
 #[test]
 fn the_way_back_gives_the_slopes_of_the_way_forward_in_every_family() {
-    let check = |case: &Case| {
-        let spec = read_json(case.home.path("_spec.yaml"));
-        let changes = enginery_model::ModelChanges {
-            overrides: spec["model"]["overrides"].as_object().cloned().unwrap_or_default(),
-            ..Default::default()
-        };
-        let checkpoint = Checkpoint::open_with_changes(
-            &enginery_model::Files::in_folder(&case.home.path("model")).unwrap(),
-            &changes,
-        )
-        .unwrap();
-        let (reference, tokens) = (Reference::new(&checkpoint), Vec::from_iter(5..55));
-        let windows: &[&[u32]] = &[&tokens, &tokens[..3]];
-        let x = reference.embed(windows).unwrap();
-        let pattern = |seed: usize| Matrix {
-            values: (0..x.values.len()).map(|at| (at * at % seed % 7) as f32 - 3.0).collect(),
-            ..x.clone()
-        };
-        let dot = |a: &Matrix, b: &Matrix| {
-            a.values.iter().zip(&b.values).map(|(a, b)| f64::from(a * b)).sum::<f64>()
-        };
-        for block in checkpoint.description().blocks_of_layer(0) {
-            let gradient = reference
-                .block_backward(
-                    block,
-                    &Stream::new(x.clone()),
-                    windows,
-                    Stream::new(pattern(101)),
-                    &mut |_, _| Ok(()),
-                )
-                .unwrap()
-                .hidden;
-            // Along the gradient itself a small step will do, which sends no token to another expert.
-            let step = 1e-3 * (dot(&x, &x) / dot(&gradient, &gradient)).sqrt();
-            let [above, below] = [step, -step].map(|step| {
-                let moved = gradient.clone().scaled(step).plus(&x);
-                dot(&reference.block(block, Stream::new(moved), windows).unwrap().hidden, &pattern(101))
-            });
-            let ratio = (above - below) / (2.0 * step) / dot(&gradient, &gradient);
-            assert!((ratio - 1.0).abs() < 0.003, "{block:?}: {ratio}");
-        }
-    };
-    Case::each("families", "", check);
-    Case::each("embeddings", "", check);
+    Case::each("families", "", assert_backward_gives_the_slopes_of_forward);
+    Case::each("embeddings", "", assert_backward_gives_the_slopes_of_forward);
 }

@@ -26,7 +26,14 @@ pub trait Architecture: Sync {
     }
 
     /// Turns the file's values for a role that is never quantized back into the checkpoint's.
-    fn restore(&self, _model: &Description, _role: Role, _values: &mut [f32]) {}
+    fn restore(&self, _model: &Description, role: Role, values: &mut [f32]) {
+        // The file has each head's rate of decay as a negative number, and the checkpoint its logarithm.
+        if role.part() == Some(Part::DecayLog) {
+            for value in values {
+                *value = (-*value).ln();
+            }
+        }
+    }
 
     /// Compares the keys that are peculiar to the architecture. The usual comparison leaves out each key that was
     /// compared here.
@@ -54,7 +61,7 @@ pub fn rope_rows(model: &Description, role: Role) -> Option<RowMap> {
 
 pub fn standard_name(model: &Description, role: Role) -> String {
     let suffix = match role.part() {
-        Some(Part::DecayLog) => "",
+        Some(Part::DecayLog | Part::StateSkip) => "",
         Some(Part::SelectionBias | Part::StepBias) => ".bias",
         _ if role.is_bias() => ".bias",
         _ => ".weight",
@@ -110,12 +117,17 @@ fn module_name(model: &Description, part: Part) -> &'static str {
         Part::PredictionInput => "nextn.eh_proj",
         Part::PredictionNorm => "nextn.shared_head_norm",
 
+        Part::StateInput => "ssm_in",
+        Part::StateSkip => "ssm_d",
+
         Part::Gate => "ffn_gate",
         Part::Up => "ffn_up",
         Part::Down => "ffn_down",
 
         Part::Router => "ffn_gate_inp",
         Part::SelectionBias => "exp_probs_b",
+        Part::LatentDown => "ffn_latent_down",
+        Part::LatentUp => "ffn_latent_up",
         Part::SharedGate => "ffn_gate_shexp",
         Part::SharedUp => "ffn_up_shexp",
         Part::SharedDown => "ffn_down_shexp",

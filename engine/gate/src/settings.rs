@@ -136,6 +136,13 @@ impl<'a> SettingsComparison<'a> {
         }
     }
 
+    pub fn expect_flag(&mut self, key: &str, default: bool, expected: bool) {
+        let actual = self.value(key).as_bool().unwrap_or(default);
+        if actual != expected {
+            self.add_difference(key, format!("means {actual}"), expected);
+        }
+    }
+
     /// Compares a key that only our runtime reads. It has no architecture's prefix, and is false if it is missing.
     pub fn expect_own_flag(&mut self, key: &str, expected: bool) {
         let actual = *self.file.header.get(key) == true;

@@ -4,7 +4,7 @@
 use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 
-use crate::{Attention, Description, Layer, Mlp, Moe, NormPlace, Op};
+use crate::{Attention, Description, Layer, Mamba2, Mlp, Moe, NormPlace, Op};
 
 impl Description {
     fn ops(&self) -> impl Iterator<Item = &Op> {
@@ -34,6 +34,14 @@ impl Description {
     pub fn dense_mlp(&self) -> Option<Mlp> {
         self.ops().find_map(|op| match op {
             Op::Mlp(mlp) => Some(*mlp),
+            _ => None,
+        })
+    }
+
+    /// The first Mamba2 block.
+    pub fn mamba(&self) -> Option<Mamba2> {
+        self.ops().find_map(|op| match op {
+            Op::Mamba2(mamba) => Some(*mamba),
             _ => None,
         })
     }

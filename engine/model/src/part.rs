@@ -53,6 +53,12 @@ pub enum Part {
     /// The norm before the head.
     PredictionNorm,
 
+    // These belong to Mamba2.
+    /// The matrix that gives the gate, the convolution's channels and the heads' time steps, in that order.
+    StateInput,
+    /// For each head, the factor with which its values also go around its state.
+    StateSkip,
+
     // These belong to an MLP, or to each expert of a mixture.
     Gate,
     Up,
@@ -62,6 +68,10 @@ pub enum Part {
     Router,
     /// What is added to the experts' scores to choose among them, but not to weigh them.
     SelectionBias,
+    /// The matrix that narrows the block's input for the experts.
+    LatentDown,
+    /// The matrix that widens the sum of the experts' outputs again.
+    LatentUp,
     SharedGate,
     SharedUp,
     SharedDown,
@@ -109,9 +119,13 @@ impl Part {
             }
             Self::PredictionInput => TensorKind::Matrix,
 
+            Self::StateInput => TensorKind::Matrix,
+            Self::StateSkip => TensorKind::Vector,
+
             Self::Gate | Self::Up | Self::Down => TensorKind::Matrix,
 
             Self::SharedGate | Self::SharedUp | Self::SharedDown => TensorKind::Matrix,
+            Self::LatentDown | Self::LatentUp => TensorKind::Matrix,
             Self::Router | Self::SharedExpertGate => TensorKind::FloatMatrix,
             Self::SelectionBias => TensorKind::Vector,
         }

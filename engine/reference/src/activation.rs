@@ -11,6 +11,13 @@ pub fn activate(activation: Activation, x: f32) -> f32 {
         Activation::Silu => silu(x),
         Activation::Gelu => 0.5 * x * (1.0 + libm::erff(x * FRAC_1_SQRT_2)),
         Activation::GeluTanh => 0.5 * x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044_715 * x.powi(3))).tanh()),
+        Activation::Relu2 => {
+            if x < 0.0 {
+                0.0
+            } else {
+                x * x
+            }
+        }
         Activation::ClampedSwiglu => {
             let x = x.clamp(f32::NEG_INFINITY, SWIGLU_LIMIT);
             x * sigmoid(Activation::SWIGLU_ALPHA as f32 * x)

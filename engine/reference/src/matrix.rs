@@ -62,6 +62,16 @@ impl Matrix {
             .all(|part| part.iter().fold(true, |is_finite, value| is_finite & value.is_finite()))
     }
 
+    pub(crate) fn column_range(&self, columns: Range<usize>) -> Self {
+        Self::from_rows(columns.len(), self.values.chunks(self.columns).map(|row| &row[columns.clone()]))
+    }
+
+    /// Joins matrices that have the same number of rows.
+    pub(crate) fn side_by_side(parts: &[Self]) -> Self {
+        let pieces = (0..parts[0].rows()).flat_map(|row| parts.iter().map(move |part| part.row(row)));
+        Self::from_rows(parts.iter().map(|part| part.columns).sum(), pieces)
+    }
+
     pub fn transposed(&self) -> Self {
         // Each task reads one cache line of every row.
         const BAND: usize = 16;

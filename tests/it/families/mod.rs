@@ -3,6 +3,7 @@
 mod gemma4;
 mod gpt_oss;
 mod llama;
+mod mamba;
 mod qwen;
 
 use enginery_compiler::Format;

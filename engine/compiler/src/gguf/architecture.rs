@@ -1,6 +1,6 @@
 //! The ways in which one of llama.cpp's architectures may want its file other than most do.
 
-use enginery_model::{Description, Role};
+use enginery_model::{Description, Part, Role};
 
 use super::header::Metadata;
 use super::names::standard_name;
@@ -22,7 +22,13 @@ pub trait Architecture: Sync {
     }
 
     /// Turns the values of a role that is never quantized into those that llama.cpp expects.
-    fn transform(&self, _model: &Description, _role: Role, _values: &mut [f32]) {}
+    fn transform(&self, _model: &Description, role: Role, values: &mut [f32]) {
+        if role.part() == Some(Part::DecayLog) {
+            for value in values {
+                *value = -value.exp();
+            }
+        }
+    }
 
     /// Adds, replaces or removes keys, after the usual ones have been set.
     fn set_keys(&self, _model: &Description, _metadata: &mut Metadata) {}

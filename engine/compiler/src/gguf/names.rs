@@ -19,7 +19,7 @@ pub fn standard_name(model: &Description, role: Role) -> String {
         }
     };
     let suffix = match role.part() {
-        Some(Part::DecayLog) => "",
+        Some(Part::DecayLog | Part::StateSkip) => "",
         Some(Part::SelectionBias | Part::StepBias) => ".bias",
         _ if role.is_bias() => ".bias",
         _ => ".weight",
@@ -65,12 +65,17 @@ fn module_name(model: &Description, part: Part) -> &'static str {
         Part::PredictionInput => "nextn.eh_proj",
         Part::PredictionNorm => "nextn.shared_head_norm",
 
+        Part::StateInput => "ssm_in",
+        Part::StateSkip => "ssm_d",
+
         Part::Gate => "ffn_gate",
         Part::Up => "ffn_up",
         Part::Down => "ffn_down",
 
         Part::Router => "ffn_gate_inp",
         Part::SelectionBias => "exp_probs_b",
+        Part::LatentDown => "ffn_latent_down",
+        Part::LatentUp => "ffn_latent_up",
         Part::SharedGate => "ffn_gate_shexp",
         Part::SharedUp => "ffn_up_shexp",
         Part::SharedDown => "ffn_down_shexp",

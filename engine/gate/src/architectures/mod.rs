@@ -2,6 +2,7 @@
 
 mod gemma4;
 mod gpt_oss;
+mod mamba2;
 mod qwen35;
 
 use enginery_model::Description;
@@ -16,6 +17,7 @@ pub fn of(model: &Description) -> &'static dyn Architecture {
     match model.gguf.name {
         "gemma4" => &gemma4::Gemma4,
         "qwen35" | "qwen35moe" => &qwen35::Qwen35,
+        "granitehybrid" | "nemotron_h" | "nemotron_h_moe" => &mamba2::Mamba2Hybrid,
         "gpt-oss" => &gpt_oss::GptOss,
         _ => &Standard,
     }

@@ -37,14 +37,6 @@ impl Architecture for Qwen35 {
         Some(tiled_heads(op, 0, op.head_size))
     }
 
-    fn restore(&self, _model: &Description, role: Role, values: &mut [f32]) {
-        if role.part() == Some(Part::DecayLog) {
-            for value in values {
-                *value = (-*value).ln();
-            }
-        }
-    }
-
     fn compare_keys(&self, model: &Description, comparison: &mut SettingsComparison) -> Result<()> {
         if let Some(op) = model.layers.iter().find_map(Layer::delta_net) {
             comparison.expect_size("ssm.conv_kernel", 0, op.kernel_size);

@@ -119,6 +119,7 @@ pub fn read_experts(config: &mut Config, expert: Mlp) -> Moe {
         expert,
         routing: Routing::SOFTMAX,
         shared: None,
+        latent_size: None,
     }
 }
 
@@ -138,16 +139,26 @@ pub fn windowed_layers(
     layer_count: usize,
     by_default: impl Fn(usize) -> bool,
 ) -> Vec<bool> {
-    let Some(layer_types) = config.get("layer_types") else {
-        return (0..layer_count).map(by_default).collect();
-    };
-    if let Some(types) = layer_types.as_array()
-        && types.len() == layer_count
-        && types.iter().all(|name| name == "full_attention" || name == "sliding_attention")
-    {
-        return types.iter().map(|name| name == "sliding_attention").collect();
+    match layer_types(config, layer_count, &["full_attention", "sliding_attention"]) {
+        Some(types) => types.iter().map(|name| *name == "sliding_attention").collect(),
+        None => (0..layer_count).map(by_default).collect(),
     }
-    let expected = format!("{layer_count} of full_attention or sliding_attention");
-    config.refuse_malformed("layer_types", &expected, Some(layer_types));
-    vec![false; layer_count]
+}
+
+/// Reads `layer_types`, if the config has it. Each layer's type must be one of the `known`.
+pub fn layer_types(
+    config: &mut Config,
+    layer_count: usize,
+    known: &[&'static str],
+) -> Option<Vec<&'static str>> {
+    let listed = config.get("layer_types")?;
+    let find = |name: &Value| known.iter().copied().find(|known| name == known);
+    let types: Option<Vec<&str>> = listed.as_array().and_then(|names| names.iter().map(find).collect());
+    if let Some(types) = types
+        && types.len() == layer_count
+    {
+        return Some(types);
+    }
+    config.refuse_malformed("layer_types", &format!("{layer_count} of {}", known.join(" or ")), Some(listed));
+    Some(vec![known[0]; layer_count])
 }

@@ -13,6 +13,11 @@ pub const FAMILIES: &[Family] = &[
 
 pub fn describe(config: &mut Config, gguf_name: &'static str) -> Transformer {
     let mut transformer = llama::describe(config, GgufArchitecture { name: gguf_name, ..llama::GGUF });
+    read_scales(config, &mut transformer);
+    transformer
+}
+
+pub fn read_scales(config: &mut Config, transformer: &mut Transformer) {
     transformer.attention.scale = Some(config.number("attention_multiplier").unwrap_or(1.0));
     transformer.model.scales = Scales {
         lookup: None,
@@ -20,7 +25,6 @@ pub fn describe(config: &mut Config, gguf_name: &'static str) -> Transformer {
         residual: Some(config.number("residual_multiplier").unwrap_or(1.0)),
         logits: Some(config.number("logits_scaling").unwrap_or(1.0)),
     };
-    transformer
 }
 
 fn describe_moe(config: &mut Config) -> Description {
@@ -33,7 +37,7 @@ fn describe_moe(config: &mut Config) -> Description {
     transformer.finish()
 }
 
-fn locate_experts(model: &Description, role: Role) -> TensorLocation {
+pub fn locate_experts(model: &Description, role: Role) -> TensorLocation {
     let in_block = |layer, name| format!("model.layers.{layer}.block_sparse_moe.{name}");
     match role {
         Role::Weight { layer, part: Part::Router } => {

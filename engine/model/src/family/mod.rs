@@ -12,9 +12,12 @@ mod glm;
 mod gpt2;
 mod gpt_oss;
 mod granite;
+mod granite_hybrid;
 mod llama;
 mod location;
+mod mamba;
 mod mistral;
+mod nemotron_h;
 mod phi3;
 mod qwen;
 mod qwen3_5;
@@ -37,6 +40,8 @@ const FAMILIES: &[&[Family]] = &[
     qwen::FAMILIES,
     qwen3_5::FAMILIES,
     granite::FAMILIES,
+    granite_hybrid::FAMILIES,
+    nemotron_h::FAMILIES,
     glm::FAMILIES,
     phi3::FAMILIES,
     gemma::FAMILIES,

@@ -118,7 +118,12 @@ impl ModelLayout {
                 return Err(cannot_stay_unmerged(name));
             }
         }
-        for role in layout.description.roles().filter(|role| !matches!(role, Role::Weight { .. })) {
+        let takes_adapter = |role: &Role| match role {
+            // llama.cpp would load an adapter for these two, but not apply it.
+            Role::Weight { part, .. } => !matches!(part, Part::LatentDown | Part::LatentUp),
+            _ => false,
+        };
+        for role in layout.description.roles().filter(|role| !takes_adapter(role)) {
             let (location, tensor) = layout.find(role);
             if tensor.lora_update().is_some() {
                 return Err(cannot_stay_unmerged(&location.tensor));

@@ -21,6 +21,8 @@ pub enum Activation {
     Silu,
     Gelu,
     GeluTanh,
+    /// The square of ReLU.
+    Relu2,
     /// gpt-oss's form of a gated block: `g * sigmoid(1.702 * g) * (u + 1)`. Here `g` is the gate's output, but at most
     /// 7, and `u` is the up projection's, but from -7 to 7.
     ClampedSwiglu,

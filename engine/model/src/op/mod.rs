@@ -2,6 +2,7 @@
 
 mod attention;
 mod delta_net;
+mod mamba2;
 mod mlp;
 mod moe;
 mod spec;
@@ -10,6 +11,7 @@ use serde::Serialize;
 
 pub use self::attention::{Attention, QueryTemperature};
 pub use self::delta_net::{DeltaNet, ValueHeadOrder};
+pub use self::mamba2::Mamba2;
 pub use self::mlp::{Activation, Mlp, MlpParts};
 pub use self::moe::{ExpertGroups, Moe, Routing, Scoring, SharedExpert};
 pub use self::spec::{HeadSharing, InnerFold, OpSpec, SequenceState, TensorSpec};
@@ -19,6 +21,7 @@ pub use self::spec::{HeadSharing, InnerFold, OpSpec, SequenceState, TensorSpec};
 pub enum Op {
     Attention(Attention),
     DeltaNet(DeltaNet),
+    Mamba2(Mamba2),
     Mlp(Mlp),
     Moe(Moe),
 }
@@ -28,6 +31,7 @@ impl Op {
         match self {
             Self::Attention(op) => op,
             Self::DeltaNet(op) => op,
+            Self::Mamba2(op) => op,
             Self::Mlp(op) => op,
             Self::Moe(op) => op,
         }

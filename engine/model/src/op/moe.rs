@@ -14,6 +14,9 @@ pub struct Moe {
     pub expert: Mlp,
     pub routing: Routing,
     pub shared: Option<SharedExpert>,
+    /// If this is set, the experts work in a space of this width, between [`Part::LatentDown`] and [`Part::LatentUp`].
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub latent_size: Option<usize>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
@@ -69,7 +72,8 @@ impl Routing {
 impl Moe {
     /// Whether it is a mixture like Mixtral's.
     pub fn is_plain(&self) -> bool {
-        self.routing == Routing::SOFTMAX && self.shared.is_none() && !self.expert.has_bias
+        let has_more_matrices = self.shared.is_some() || self.latent_size.is_some();
+        self.routing == Routing::SOFTMAX && !has_more_matrices && !self.expert.has_bias
     }
 }
 
@@ -103,9 +107,24 @@ impl OpSpec for Moe {
         // Only one path may end the block, and its weight in the output must be one.
         let shared_ends_block = self.shared.is_some_and(|shared| !shared.has_gate);
         let experts_end_block = !shared_ends_block && self.routing.normalizes && self.routing.scale == 1.0;
-        for tensor in self.expert.tensors_named(MlpParts::STANDARD, hidden) {
-            let ends_block = tensor.ends_block && experts_end_block;
-            tensors.push(TensorSpec { experts: Some(self.count), ends_block, ..tensor });
+        if let Some(latent) = self.latent_size {
+            tensors.push(
+                TensorSpec::matrix(Part::LatentDown, latent, hidden).reading_block_input(Part::LatentDown),
+            );
+            for tensor in self.expert.tensors_named(MlpParts::STANDARD, latent) {
+                tensors.push(TensorSpec {
+                    experts: Some(self.count),
+                    reads_block_input: false,
+                    ends_block: false,
+                    ..tensor
+                });
+            }
+            tensors.push(TensorSpec::matrix(Part::LatentUp, hidden, latent));
+        } else {
+            for tensor in self.expert.tensors_named(MlpParts::STANDARD, hidden) {
+                let ends_block = tensor.ends_block && experts_end_block;
+                tensors.push(TensorSpec { experts: Some(self.count), ends_block, ..tensor });
+            }
         }
         if let Some(shared) = self.shared {
             for tensor in shared.mlp.tensors_named(MlpParts::SHARED_EXPERT, hidden) {

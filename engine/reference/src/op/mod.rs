@@ -3,6 +3,7 @@
 mod attention;
 mod delta_net;
 mod delta_rule;
+mod mamba2;
 mod mlp;
 mod moe;
 mod output_gate;
@@ -20,6 +21,7 @@ pub fn forward(op: &Op, input: OpInput, shared: &mut Vec<Matrix>) -> Result<Matr
     match op {
         Op::Attention(op) => attention::forward(op, input, shared),
         Op::DeltaNet(op) => delta_net::forward(op, input),
+        Op::Mamba2(op) => mamba2::forward(op, input),
         Op::Mlp(op) => mlp::forward(op, input),
         Op::Moe(op) => moe::forward(op, input),
     }
@@ -36,6 +38,7 @@ pub fn backward(
     match op {
         Op::Attention(op) => Some(attention::backward(op, input, shared, gradient, on_gradients)),
         Op::DeltaNet(op) => Some(delta_net::backward(op, input, gradient, on_gradients)),
+        Op::Mamba2(op) => Some(mamba2::backward(op, input, gradient, on_gradients)),
         Op::Mlp(op) => Some(mlp::backward(op, input, gradient, on_gradients)),
         Op::Moe(op) => Some(moe::backward(op, input, gradient, on_gradients)),
     }

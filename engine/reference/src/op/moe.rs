@@ -11,7 +11,13 @@ use crate::op_input::OpInput;
 use crate::probe::ExpertRoute;
 
 pub fn forward(op: &Moe, input: OpInput) -> Result<Matrix> {
-    let sum = run_experts(op, input, &route_tokens(op, input)?)?;
+    let routes = route_tokens(op, input)?;
+    let sum = if op.latent_size.is_some() {
+        let latent = input.linear(input.x, Part::LatentDown)?;
+        input.linear(&run_experts(op, OpInput { x: &latent, ..input }, &routes)?, Part::LatentUp)?
+    } else {
+        run_experts(op, input, &routes)?
+    };
     let Some(shared) = op.shared else { return Ok(sum) };
     let output = MlpPass::dense(shared.mlp, MlpParts::SHARED_EXPERT, input).forward(input.x)?;
     Ok(sum.plus(&apply_shared_gate(shared, input, output)?))
@@ -32,6 +38,39 @@ pub fn run_experts(op: &Moe, input: OpInput, routes: &[Vec<ExpertRoute>]) -> Res
 pub fn backward(op: &Moe, input: OpInput, gradient: &Matrix, on_gradients: OnGradients) -> Result<Matrix> {
     let x = input.x;
     let routes = route_tokens(op, input)?;
+    let ExpertsGradient { input: mut x_gradient, gains } = if op.latent_size.is_some() {
+        latent_experts_backward(op, input, &routes, gradient, on_gradients)?
+    } else {
+        experts_backward(op, input, &routes, gradient, on_gradients)?
+    };
+    if let Some(shared) = op.shared {
+        let output_gradient = apply_shared_gate(shared, input, gradient.clone())?;
+        let pass = MlpPass::dense(shared.mlp, MlpParts::SHARED_EXPERT, input);
+        x_gradient = x_gradient.plus(&pass.backward(x, &output_gradient, on_gradients)?.input);
+    }
+    if op.routing.scoring != Scoring::Softmax || !op.routing.normalizes {
+        return Ok(x_gradient);
+    }
+    let logit_gradient = softmax_backward(op, gains, &routes);
+    let outputs = [(input.role(Part::Router), &logit_gradient)];
+    Ok(x_gradient.plus(&input.reference.linear_backward(&outputs, x, on_gradients)?))
+}
+
+struct ExpertsGradient {
+    input: Matrix,
+    /// For each token and expert, the dot product of the expert's weighted output and its gradient.
+    gains: Matrix,
+}
+
+/// The backward pass of [`run_experts`].
+fn experts_backward(
+    op: &Moe,
+    input: OpInput,
+    routes: &[Vec<ExpertRoute>],
+    gradient: &Matrix,
+    on_gradients: OnGradients,
+) -> Result<ExpertsGradient> {
+    let x = input.x;
     let mut x_gradient = Matrix::zeros(x.rows(), x.columns);
     let mut gains = Matrix::zeros(x.rows(), op.count);
     for (expert, routed) in routes.iter().enumerate().filter(|(_, routed)| !routed.is_empty()) {
@@ -44,17 +83,29 @@ pub fn backward(op: &Moe, input: OpInput, gradient: &Matrix, on_gradients: OnGra
             gains.values[route.token * op.count + expert] = gain;
         }
     }
-    if let Some(shared) = op.shared {
-        let output_gradient = apply_shared_gate(shared, input, gradient.clone())?;
-        let pass = MlpPass::dense(shared.mlp, MlpParts::SHARED_EXPERT, input);
-        x_gradient = x_gradient.plus(&pass.backward(x, &output_gradient, on_gradients)?.input);
-    }
-    if op.routing.scoring != Scoring::Softmax || !op.routing.normalizes {
-        return Ok(x_gradient);
-    }
-    let logit_gradient = softmax_backward(op, gains, &routes);
-    let outputs = [(input.role(Part::Router), &logit_gradient)];
-    Ok(x_gradient.plus(&input.reference.linear_backward(&outputs, x, on_gradients)?))
+    Ok(ExpertsGradient { input: x_gradient, gains })
+}
+
+/// Like [`experts_backward`], and also through the matrices into and out of the latent space.
+fn latent_experts_backward(
+    op: &Moe,
+    input: OpInput,
+    routes: &[Vec<ExpertRoute>],
+    gradient: &Matrix,
+    on_gradients: OnGradients,
+) -> Result<ExpertsGradient> {
+    let reference = input.reference;
+    let latent = input.linear(input.x, Part::LatentDown)?;
+    let latent_input = OpInput { x: &latent, ..input };
+    let sum = run_experts(op, latent_input, routes)?;
+    let sum_gradient =
+        reference.linear_backward(&[(input.role(Part::LatentUp), gradient)], &sum, on_gradients)?;
+    let experts = experts_backward(op, latent_input, routes, &sum_gradient, on_gradients)?;
+    let outputs = [(input.role(Part::LatentDown), &experts.input)];
+    Ok(ExpertsGradient {
+        input: reference.linear_backward(&outputs, input.x, on_gradients)?,
+        gains: experts.gains,
+    })
 }
 
 /// The sum of the experts' weights is fixed, so each expert's logit loses its share of the token's total gain.

@@ -2,6 +2,7 @@
 
 mod gemma4;
 mod gpt_oss;
+mod mamba2;
 mod qwen35;
 mod qwen3_moe;
 
@@ -16,6 +17,7 @@ impl Architecture for Standard {}
 pub fn of(model: &Description) -> &'static dyn Architecture {
     match model.gguf.name {
         "gemma4" => &gemma4::Gemma4,
+        "granitehybrid" | "nemotron_h" | "nemotron_h_moe" => &mamba2::Mamba2Hybrid,
         "gpt-oss" => &gpt_oss::GptOss,
         "qwen3moe" => &qwen3_moe::Qwen3Moe,
         "qwen35" | "qwen35moe" => &qwen35::Qwen35,

@@ -16,14 +16,6 @@ impl Architecture for Qwen35 {
         }
     }
 
-    fn transform(&self, _model: &Description, role: Role, values: &mut [f32]) {
-        if role.part() == Some(Part::DecayLog) {
-            for value in values {
-                *value = -value.exp();
-            }
-        }
-    }
-
     fn set_keys(&self, model: &Description, metadata: &mut Metadata) {
         let op = model.layers.iter().find_map(Layer::delta_net).expect("the family has a DeltaNet");
         let experts = model.experts();
