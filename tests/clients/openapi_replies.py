@@ -15,6 +15,7 @@ bodies = {
     "/v1/chat/completions": {**chat, "top_k": 1},
     "/v1/completions": {"model": "tiny", "prompt": "1", "stop": "D"},
     "/v1/embeddings": {"model": "tiny", "input": ["1"]},
+    "/v1/rerank": {"model": "tiny", "query": "1", "documents": ["2", {"text": "3"}], "top_n": 1},
     "/v1/messages": {**chat, "max_tokens": 9},
     "/v1/messages/count_tokens": chat,
     "/tokenize": {"model": "tiny", "prompt": "1"},
@@ -27,8 +28,8 @@ def validate(value, described):
     Draft202012Validator({**schema, "components": document["components"]}).validate(value)
 
 
-# There is nothing for these to act on, the model gives no vectors, and webhooks are off.
-refused = {"cancel": 409, "rollback": 409, "confirm": 409, "embeddings": 400}
+# There is nothing for these to act on, the model gives no vectors or scores, and webhooks are off.
+refused = {"cancel": 409, "rollback": 409, "confirm": 409, "embeddings": 400, "rerank": 400}
 assert set(bodies) < set(document["paths"])
 for path, methods in document["paths"].items():
     for method, operation in methods.items():

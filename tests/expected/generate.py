@@ -14,7 +14,7 @@ import numpy as np
 import torch
 import transformers
 from safetensors.numpy import load_file, save_file
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 Json = dict[str, Any]
@@ -152,6 +152,19 @@ def embedded(repo: str) -> Json:
     return {"model": repo, "texts": texts, "vectors": [[round(value, 6) for value in row] for row in vectors]}
 
 
+def ranked(repo: str) -> Json:
+    query = "How long does it take to boil an egg?"
+    documents = [
+        "Rivers carry sand down to the sea.",
+        "An egg is soft after six minutes in boiling water, and hard after ten.",
+        "Hens lay an egg on most days of the summer.",
+        TEXTS[4],
+        "Boil the egg for a few minutes. " + PROMPT * 80,
+    ]
+    scores = CrossEncoder(repo, device="cpu").predict([(query, document) for document in documents])
+    return {"model": repo, "query": query, "documents": documents, "scores": scores.tolist()}
+
+
 def write(name: str, values: Json) -> None:
     values = {"transformers": transformers.__version__, **values}
     lines = [f"{json.dumps(key)}: {json.dumps(value, ensure_ascii=False)}" for key, value in values.items()]
@@ -164,3 +177,4 @@ if __name__ == "__main__":
     write("granite.json", real("ibm-granite/granite-3.1-1b-a400m-instruct"))
     write("gpt2.json", real("openai-community/gpt2"))
     write("minilm.json", embedded("sentence-transformers/all-MiniLM-L6-v2"))
+    write("ms-marco.json", ranked("cross-encoder/ms-marco-MiniLM-L6-v2"))

@@ -7,11 +7,11 @@ use enginery_reference::Reference;
 use crate::reference::open;
 use crate::support::*;
 
-fn vectors(value: &Value) -> Vec<Vec<f32>> {
+pub fn vectors(value: &Value) -> Vec<Vec<f32>> {
     serde_json::from_value(value.clone()).unwrap()
 }
 
-fn embed(server: &Web, input: &Value) -> Vec<Vec<f32>> {
+pub fn embed(server: &Web, input: &Value) -> Vec<Vec<f32>> {
     let reply = server
         .post("/v1/embeddings", json!({ "model": "tiny", "input": input, "truncate_prompt_tokens": -1 }))
         .ok();
@@ -19,7 +19,7 @@ fn embed(server: &Web, input: &Value) -> Vec<Vec<f32>> {
 }
 
 /// The largest distance between two values, as a share of the largest value.
-fn distance(ours: &[Vec<f32>], theirs: &[Vec<f32>]) -> f32 {
+pub fn distance(ours: &[Vec<f32>], theirs: &[Vec<f32>]) -> f32 {
     let (ours, theirs) = (ours.concat(), theirs.concat());
     assert_eq!(ours.len(), theirs.len());
     let largest =
@@ -36,7 +36,7 @@ fn every_pooling_gives_the_vectors_of_sentence_transformers() {
             (Reference::new(&checkpoint), checkpoint.description().embedding.as_ref().unwrap());
         let ours = list(&case.expected["texts"]).iter().map(|sample| {
             let ids = words.tokenizer.encode_for_embedding(&embedding.prepare(text(sample)), 200).unwrap();
-            reference.embedding_vector(&reference.states(&[&ids], &mut |_| ()).unwrap()[0])
+            reference.embedding_vector(&reference.states(&[&ids], &mut |_| ()).unwrap()[0]).unwrap()
         });
         let off = distance(&ours.collect::<Vec<_>>(), &expected);
         assert!(off < 1e-5, "the reference is off by {off}");
@@ -108,8 +108,9 @@ fn roberta_s_padding_token_is_plain_text_in_an_input() {
     let right = texts.map(|text| renamed.tokenizer.encode_for_embedding(text, 200).unwrap());
     let checkpoint = open(&case.home.path("model"));
     let reference = Reference::new(&checkpoint);
-    let vector =
-        |ids: &Vec<u32>| reference.embedding_vector(&reference.states(&[ids], &mut |_| ()).unwrap()[0]);
+    let vector = |ids: &Vec<u32>| {
+        reference.embedding_vector(&reference.states(&[ids], &mut |_| ()).unwrap()[0]).unwrap()
+    };
     let expected: Vec<Vec<f32>> = right.iter().map(vector).collect();
     assert!(reference.states(&[&[0, 1, 2]], &mut |_| ()).is_err());
 

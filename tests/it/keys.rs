@@ -154,7 +154,7 @@ fn files_of_sentence_transformers_that_would_change_a_vector_are_refused() {
         case.home.write("model/modules.json", modules.to_string());
         case.assert_plan_fails(&["modules.json", value]);
     }
-    let decoder = Case::new("families/qwen3", "");
+    let decoder = Case::new("families/phi3", "");
     decoder.home.write("model/modules.json", original.to_string());
     decoder.assert_plan_fails(&["modules.json: this is an embedding model"]);
 }

@@ -182,7 +182,7 @@ fn a_damaged_gguf_is_never_served() {
     replace(b"llama", b"llamb");
     case.assert_plan_fails(&["the runtime does not know the architecture `llamb`"]);
     replace(b"blk.1.ffn_up", b"cls.output.b");
-    case.assert_plan_fails(&["rerankers and encoder-decoder models cannot be served"]);
+    case.assert_plan_fails(&["another tool's GGUF of a reranker"]);
     replace(b"blk.1.ffn_up", b"blk.1.ffn_uq");
     case.home.build().fails(1, &["the gate refused", "blk.1.ffn_up.weight"]);
     case.home.write("model/whole.gguf", [&whole[..whole.len() - 4], &f32::NAN.to_le_bytes()].concat());

@@ -10,7 +10,7 @@ use enginery_base::state::claims::Claims;
 use enginery_compiler::gguf::TypeOverrides;
 use enginery_gate::{Baseline, Eval, Limits, Skip, WINDOW_TOKENS};
 use enginery_model::files::is_weights;
-use enginery_model::{Files, ModelChanges, digest};
+use enginery_model::{Files, ModelChanges, ModelKind, digest};
 use enginery_plan::{CheckpointMetadata, CompileOutput, Plan, PlanInput, Sources};
 use enginery_spec::Job;
 use enginery_targets::tools::VendorTools;
@@ -253,6 +253,11 @@ fn gate_goal_digest(job: &Job, plan: &Plan, reference: Option<&FileDigests>) -> 
     let Limits { max_kl, max_kl_p99, min_top1, tokens, .. } = &plan.limits;
     let min_top1 = if plan.limits.applies(Skip::Top1) { Some(min_top1) } else { None };
     let text = (&job.gate_text, tokens, plan.load.sequence_length.min(WINDOW_TOKENS));
+    if plan.limits.model_kind() == ModelKind::Reranker {
+        let max_score_error = plan.limits.applies(Skip::Scores).then_some(plan.limits.max_score_error);
+        let min_order = plan.limits.applies(Skip::Order).then_some(plan.limits.min_order);
+        return digest::of_value(&(max_score_error, min_order, text, reference));
+    }
     digest::of_value(&(max_kl, max_kl_p99, min_top1, text, plan.load.kv_cache, reference))
 }
 

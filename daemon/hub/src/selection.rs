@@ -7,7 +7,7 @@ use enginery_spec::quantization::samples;
 
 /// The version of the rule in [`FileSelection`], which each pin records. Raise it when builds start to read files of
 /// other names, so that older pins are listed again.
-pub const SELECTION_VERSION: u32 = 2;
+pub const SELECTION_VERSION: u32 = 3;
 
 /// The rule that tells whether some build may read a file of a repository.
 pub enum FileSelection {

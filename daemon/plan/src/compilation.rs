@@ -66,8 +66,8 @@ impl Compilation<'_> {
         let calibration = self.job.spec.quantization.calibration.as_ref();
         let requested_tokens = calibration.and_then(|calibration| calibration.tokens);
         let positions = model.positions.saturating_sub(model.soft_prompt);
-        let is_embedding = model.embedding.is_some();
-        let windows = calibrate::token_windows(self.text, samples, requested_tokens, positions, is_embedding);
+        let embedding = model.embedding.as_ref();
+        let windows = calibrate::token_windows(self.text, samples, requested_tokens, positions, embedding);
         let windows = windows.map_err(|Problem { message, hint }| {
             let cause = format!("names a text that cannot be used: {message}");
             vec![self.job.key_problem("quantization.calibration", &cause, &hint)]

@@ -158,6 +158,8 @@ impl Defaults<'_> {
         }
         if has_reference {
             self.add_if_unset("validate.min_cosine", &validate.min_cosine, limits.min_cosine);
+            self.add_if_unset("validate.max_score_error", &validate.max_score_error, limits.max_score_error);
+            self.add_if_unset("validate.min_order", &validate.min_order, limits.min_order);
         }
     }
 }

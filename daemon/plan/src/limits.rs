@@ -35,8 +35,10 @@ pub fn choose_limits(job: &Job, input: &PlanInput, inspection: &Inspection, load
         max_kl_p99: validate.max_kl_p99.unwrap_or(defaults.max_kl_p99),
         min_top1: validate.min_top1.unwrap_or(defaults.min_top1),
         max_perplexity: validate.max_perplexity.or(defaults.max_perplexity),
-        // Only an embedding model has this limit.
+        // Only an embedding model has the first of these limits, and only a reranker the other two.
         min_cosine: defaults.min_cosine.map(|default| validate.min_cosine.unwrap_or(default)),
+        max_score_error: defaults.max_score_error.map(|default| validate.max_score_error.unwrap_or(default)),
+        min_order: defaults.min_order.map(|default| validate.min_order.unwrap_or(default)),
         min_tokens_per_second: validate.min_tokens_per_second,
         tokens: validate.tokens,
         prompts: validate.prompts.clone(),

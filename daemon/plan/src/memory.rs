@@ -1,6 +1,6 @@
 //! Estimates the memory that the embedded runtime and the gate take.
 
-use enginery_model::Summary;
+use enginery_model::{Pooling, Summary};
 use enginery_runtime::{KvCache, Load};
 
 use crate::cache_memory::{context_bytes, kv_cache_bytes, served_cells};
@@ -63,7 +63,16 @@ pub fn estimate_memory(model: &Summary, engine_bytes: u64, load: Load) -> Memory
 
 /// llama.cpp allocates logits for an embedding model too, and a KV cache unless it knows the model as an encoder.
 fn embedding_buffer_bytes(model: &Summary, load: Load) -> u64 {
-    let is_encoder = model.family.contains("bert") || model.family == "gemma-embedding";
+    if let Some(embedding) = &model.embedding
+        && embedding.is_causal
+    {
+        // It reads one text at a time, in steps. With last-token pooling, only one token has logits.
+        let logit_rows = if embedding.pooling == Pooling::Last { 1 } else { 2 * STEP_TOKENS };
+        let cache = kv_cache_bytes(model, Load { batch_size: 1, ..load });
+        return cache.saturating_add(FLOAT_BYTES * logit_rows * model.vocabulary as u64);
+    }
+    let is_encoder =
+        model.family.contains("bert") || ["gemma-embedding", "gemma3_text"].contains(&&*model.family);
     let cached_values = model.state_sizes().values_per_token().saturating_mul(load.cells() as u64);
     let cache = if is_encoder { 0 } else { load.kv_cache.bytes(cached_values) };
     let tokens = load.sequence_length as u64;

@@ -108,7 +108,9 @@ fn count_gate_tokens(
     limits: &Limits,
 ) -> Result<Option<usize>, Problem> {
     match (input, &inspection.text) {
-        (PlanInput::Sources(_), Some(text)) => Ok(Some(Corpus::new(text, load, limits)?.scored_tokens())),
+        (PlanInput::Sources(_), Some(text)) => {
+            Ok(Some(Corpus::new(&inspection.contents.summary, text, load, limits)?.scored_tokens()))
+        }
         _ => Ok(None),
     }
 }

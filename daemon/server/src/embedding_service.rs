@@ -14,7 +14,7 @@ use tokio::sync::{Mutex, Semaphore};
 const MAX_WAITING: usize = 256;
 
 pub struct EmbeddingService {
-    embedding: Embedding,
+    pub embedding: Embedding,
     /// Requests take the lock for one step at a time, so a query need not wait for a whole batch of documents.
     embedder: Arc<Mutex<Embedder>>,
     queue_places: Semaphore,
@@ -46,8 +46,9 @@ impl EmbeddingService {
         text.tokenizer.encode_for_embedding(&self.embedding.prepare(input), max_tokens)
     }
 
-    /// Returns a vector for each text, or refuses the request if too many are waiting.
-    pub async fn embed(&self, texts: Vec<Vec<u32>>) -> Result<Vec<Vec<f32>>, Rejection> {
+    /// Returns a vector for each text, or refuses the request if too many are waiting. `field` is the
+    /// one that holds the texts.
+    pub async fn embed(&self, texts: Vec<Vec<u32>>, field: &str) -> Result<Vec<Vec<f32>>, Rejection> {
         let Ok(_place) = self.queue_places.try_acquire() else {
             let message = format!("{MAX_WAITING} requests are waiting already");
             return Err(Rejection::new(StatusCode::TOO_MANY_REQUESTS, message));
@@ -68,7 +69,7 @@ impl EmbeddingService {
                 })?);
         }
         if let Some(index) = vectors.iter().position(|vector| vector.iter().any(|value| !value.is_finite())) {
-            let message = format!("the engine gave NaN or infinity for `input[{index}]`");
+            let message = format!("the engine gave NaN or infinity for `{field}[{index}]`");
             return Err(Rejection::new(StatusCode::INTERNAL_SERVER_ERROR, message)
                 .hint("build it with `quantization: float32`"));
         }

@@ -18,12 +18,12 @@ use serde::{Deserialize, Serialize};
 use crate::cache_salt::SaltField;
 use crate::embedding_service::EmbeddingService;
 use crate::engine::Engine;
-use crate::fields::{Fields, invalid_field, parse_value, unsupported_field, user_for_log};
+use crate::fields::{Fields, invalid_field, user_for_log};
 use crate::openai_ids;
 use crate::supervised::ReplyStats;
 
 /// OpenAI has the same limit.
-const MAX_INPUTS: usize = 2048;
+pub(crate) const MAX_INPUTS: usize = 2048;
 const FIELDS: [&str; 7] =
     ["model", "input", "encoding_format", "dimensions", "truncate_prompt_tokens", "user", "cache_salt"];
 
@@ -36,7 +36,8 @@ pub struct EmbeddingRequest {
     encoding_format: Option<Encoding>,
     /// This can only be the length of the model's vectors.
     dimensions: Option<usize>,
-    /// Cuts each text to this many tokens; -1 stands for the engine's limit. Without it, a longer text is refused.
+    /// Cuts each text to this many tokens; -1 stands for the engine's limit. Without it or the spec's
+    /// `serve.truncate`, a longer text is refused.
     #[schemars(range(min = -1))]
     truncate_prompt_tokens: Option<i64>,
     /// This is written to the server's log.
@@ -67,7 +68,7 @@ pub struct Embeddings {
     object: &'static str,
     data: Vec<Embedded>,
     model: String,
-    usage: EmbeddingUsage,
+    usage: InputUsage,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -85,29 +86,46 @@ enum Vector {
     Base64(String),
 }
 
+/// The tokens of a request that generates none.
 #[derive(Serialize, JsonSchema)]
-struct EmbeddingUsage {
+#[schemars(rename = "EmbeddingUsage")]
+pub(crate) struct InputUsage {
     prompt_tokens: usize,
     total_tokens: usize,
 }
 
-/// Parses and checks a body, and returns the request with the ids of each input. The call blocks.
-fn parse_request(engine: &Engine, body: &[u8]) -> Result<(EmbeddingRequest, Vec<Vec<u32>>), Rejection> {
-    let Fields(fields) = Fields::parse(body)?;
-    if let Some(key) = fields.keys().find(|key| !FIELDS.contains(&key.as_str())) {
-        return Err(unsupported_field(key, "", &FIELDS));
+impl InputUsage {
+    pub fn of(texts: &[Vec<u32>]) -> Self {
+        let tokens = texts.iter().map(Vec::len).sum();
+        Self { prompt_tokens: tokens, total_tokens: tokens }
     }
-    for key in ["model", "input"] {
-        if !fields.contains_key(key) {
-            return Err(invalid_field(key, "is missing"));
+
+    /// Reports a request that has been answered, for the daemon's metrics.
+    pub fn publish(&self, engine: &Engine, arrived: Instant) {
+        if engine.is_behind_gateway() {
+            let stats = ReplyStats {
+                prompt_tokens: self.prompt_tokens,
+                completion_tokens: 0,
+                first_token_seconds: arrived.elapsed().as_secs_f64(),
+                decode_seconds: 0.0,
+            };
+            stats.publish();
         }
     }
-    let request: EmbeddingRequest = parse_value(fields.into(), "")?;
+}
+
+/// Parses and checks a body, and returns the request with the ids of each input. The call blocks.
+fn parse_request(engine: &Engine, body: &[u8]) -> Result<(EmbeddingRequest, Vec<Vec<u32>>), Rejection> {
+    let request: EmbeddingRequest = Fields::parse(body)?.into_request(&FIELDS, &["model", "input"])?;
     engine.resolve_model_name(&request.model)?;
     let service = engine.embedding_service()?;
     let limit = engine.load.sequence_length;
     let tokenizer = &engine.text.tokenizer;
-    let max_tokens = truncation_length(request.truncate_prompt_tokens, tokenizer, limit)?;
+    let max_tokens = match request.truncate_prompt_tokens {
+        Some(requested) => truncation_length(requested, tokenizer, limit)?,
+        None if engine.truncates => limit,
+        None => usize::MAX,
+    };
     let texts = input_ids(engine, service, &request.input, max_tokens)?;
     for (index, ids) in texts.iter().enumerate() {
         check_input(index, ids, tokenizer, limit)?;
@@ -116,18 +134,13 @@ fn parse_request(engine: &Engine, body: &[u8]) -> Result<(EmbeddingRequest, Vec<
 }
 
 /// The length to which `truncate_prompt_tokens` cuts each input.
-fn truncation_length(
-    requested: Option<i64>,
-    tokenizer: &Tokenizer,
-    limit: usize,
-) -> Result<usize, Rejection> {
+fn truncation_length(requested: i64, tokenizer: &Tokenizer, limit: usize) -> Result<usize, Rejection> {
     // The tokens that the tokenizer adds must fit, with one token of the text.
     let shortest = tokenizer.prefix().len() + tokenizer.suffix().len() + 1;
     match requested {
-        None => Ok(usize::MAX),
-        Some(-1) => Ok(limit),
-        Some(length) if (shortest as i64..=limit as i64).contains(&length) => Ok(length as usize),
-        Some(_) => Err(invalid_field(
+        -1 => Ok(limit),
+        length if (shortest as i64..=limit as i64).contains(&length) => Ok(length as usize),
+        _ => Err(invalid_field(
             "truncate_prompt_tokens",
             &format!("must be -1, or from {shortest} to {limit}"),
         )),
@@ -138,7 +151,8 @@ fn check_input(index: usize, ids: &[u32], tokenizer: &Tokenizer, limit: usize) -
     let invalid = |cause: String| Rejection::invalid(format!("`input[{index}]` {cause}")).param("input");
     if ids.len() > limit {
         let cause = format!("has {} tokens, but the limit is {limit}", ids.len());
-        let hint = "split it, send `truncate_prompt_tokens: -1`, or raise `target.sequence_length`";
+        let hint = "split it, send `truncate_prompt_tokens: -1`, set `serve.truncate: true`, or raise \
+                    `target.sequence_length`";
         return Err(invalid(cause).code("context_length_exceeded").hint(hint));
     }
     if ids.is_empty() || ids.iter().any(|id| *id as usize >= tokenizer.size()) {
@@ -219,8 +233,8 @@ pub(super) async fn embed(
         move || parse_request(&engine, &body)
     });
     let (request, texts) = parsing.await.map_err(Error::from)??;
-    let tokens = texts.iter().map(Vec::len).sum();
-    let vectors = engine.embedding_service()?.embed(texts).await?;
+    let usage = InputUsage::of(&texts);
+    let vectors = engine.embedding_service()?.embed(texts, "input").await?;
     let width = vectors[0].len();
     if request.dimensions.is_some_and(|dimensions| dimensions != width) {
         return Err(invalid_field("dimensions", &format!("can only be {width} for this model")));
@@ -228,17 +242,12 @@ pub(super) async fn embed(
     if let Some(user) = &request.user {
         tracing::info!("{} embeddings are for the user {:?}", vectors.len(), user_for_log(user));
     }
-    if engine.is_behind_gateway() {
-        let first_token_seconds = arrived.elapsed().as_secs_f64();
-        ReplyStats { prompt_tokens: tokens, completion_tokens: 0, first_token_seconds, decode_seconds: 0.0 }
-            .publish();
-    }
+    usage.publish(&engine, arrived);
     let data = vectors.into_iter().enumerate().map(|(index, vector)| Embedded {
         object: "embedding",
         index,
         embedding: encode_vector(vector, request.encoding_format),
     });
-    let usage = EmbeddingUsage { prompt_tokens: tokens, total_tokens: tokens };
     Ok(Json(Embeddings { object: "list", data: data.collect(), model: request.model, usage }))
 }
 

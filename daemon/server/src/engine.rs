@@ -21,6 +21,7 @@ use crate::blocking::run_blocking;
 use crate::client_request::{ClientRequest, PromptInput};
 use crate::embedding_service::EmbeddingService;
 use crate::prompt::PromptBuilder;
+use crate::rerank::RerankService;
 use crate::watchdog::POLL_INTERVAL;
 use crate::wire::ModelList;
 
@@ -30,6 +31,8 @@ pub struct Engine {
     pub prompt_builder: PromptBuilder,
     /// Which tokenizer made the token ids that clients send to an embedding model: OpenAI's or the model's own.
     pub token_ids: Option<TokenIds>,
+    /// Whether an input of an embedding model or a reranker is cut to fit, in place of being refused.
+    pub truncates: bool,
     pub load: Load,
     pub defaults: Generation,
     /// The names under which the engine is served. It is `None` behind the gateway, which has matched the name already.
@@ -41,6 +44,21 @@ pub struct Engine {
 enum EngineService {
     Generation(Box<InferenceServer>),
     Embeddings(EmbeddingService),
+    Reranking(Box<RerankService>),
+}
+
+impl EngineService {
+    /// The error for a request to a route that this kind of model does not answer. `lack` says what it does not do.
+    fn wrong_route(&self, lack: &str) -> Rejection {
+        let (subject, route) = match self {
+            Self::Generation(_) => ("this model generates text", "/v1/chat/completions"),
+            Self::Embeddings(_) => ("this is an embedding model", "/v1/embeddings"),
+            Self::Reranking(_) => ("this is a reranker", "/v1/rerank"),
+        };
+        Rejection::invalid(format!("{subject}, and {lack}"))
+            .param("model")
+            .hint(format!("use {route}, or name another model"))
+    }
 }
 
 impl Engine {
@@ -69,7 +87,13 @@ impl Engine {
             Load { flash_attention: tuning.flash_attention.or(launch.load.flash_attention), ..launch.load };
         let threads = tuning.threads.min(max_threads);
         let service = if let Some(embedding) = model.embedding() {
-            EngineService::Embeddings(EmbeddingService::new(&model, embedding, load, threads)?)
+            let service = EmbeddingService::new(&model, embedding, load, threads)?;
+            match service.embedding.reranker.clone() {
+                Some(reranker) => {
+                    EngineService::Reranking(Box::new(RerankService::new(reranker, service, text.clone())?))
+                }
+                None => EngineService::Embeddings(service),
+            }
         } else {
             let backend = llama::create_backend(&model, load, threads)?;
             let draft_model = load_draft_model(&launch, &attachments, &devices, threads)?;
@@ -86,6 +110,7 @@ impl Engine {
             prompt_builder: PromptBuilder::new(text.clone(), launch.tokenization.special_tokens)?,
             text,
             token_ids: launch.tokenization.token_ids,
+            truncates: launch.tokenization.truncate,
             load,
             defaults: launch.defaults,
             models,
@@ -109,22 +134,21 @@ impl Engine {
     pub fn generation_server(&self) -> Result<&InferenceServer, Rejection> {
         match &self.service {
             EngineService::Generation(server) => Ok(server),
-            EngineService::Embeddings(_) => {
-                let message = "this is an embedding model, and generates no text";
-                Err(Rejection::invalid(message).param("model").hint("use /v1/embeddings"))
-            }
+            other => Err(other.wrong_route("generates no text")),
         }
     }
 
     pub fn embedding_service(&self) -> Result<&EmbeddingService, Rejection> {
         match &self.service {
             EngineService::Embeddings(service) => Ok(service),
-            EngineService::Generation(_) => {
-                let message = "this model generates text, and gives no embeddings";
-                Err(Rejection::invalid(message)
-                    .param("model")
-                    .hint("name a job whose model is an embedding model"))
-            }
+            other => Err(other.wrong_route("gives no embeddings")),
+        }
+    }
+
+    pub fn rerank_service(&self) -> Result<&RerankService, Rejection> {
+        match &self.service {
+            EngineService::Reranking(service) => Ok(service),
+            other => Err(other.wrong_route("ranks no documents")),
         }
     }
 
@@ -132,11 +156,12 @@ impl Engine {
         match &self.service {
             EngineService::Generation(server) => server.heartbeat.clone(),
             EngineService::Embeddings(service) => service.heartbeat.clone(),
+            EngineService::Reranking(service) => service.embeddings.heartbeat.clone(),
         }
     }
 
-    /// Waits until the scheduler's thread has ended, which only a fault can cause. For an embedding model it waits
-    /// forever.
+    /// Waits until the scheduler's thread has ended, which only a fault can cause. For a model that generates no
+    /// text, it waits forever.
     pub async fn wait_for_failure(&self) -> Error {
         while self.generation_server().map_or(true, InferenceServer::is_running) {
             tokio::time::sleep(POLL_INTERVAL).await;
@@ -165,7 +190,7 @@ impl Engine {
                 .tokenize(&self.text, input, usize::MAX)
                 .map_err(|problem| Rejection::from_problem(StatusCode::BAD_REQUEST, problem));
         }
-        // The call only refuses an embedding model, which takes no other input than a text.
+        // The call only refuses a reranker, and an embedding model that is given a chat.
         self.generation_server()?;
         Ok(request.build_prompt(&self.prompt_builder)?.ids)
     }

@@ -33,6 +33,21 @@ impl Fields {
         parse_value(keys.iter().filter_map(|key| self.0.shift_remove_entry(key)).collect(), "")
     }
 
+    /// Parses all fields as one request, which may have the `known` keys and must have the `required` ones.
+    pub fn into_request<T: DeserializeOwned>(
+        self,
+        known: &[&str],
+        required: &[&str],
+    ) -> Result<T, Rejection> {
+        if let Some(key) = self.0.keys().find(|key| !known.contains(&key.as_str())) {
+            return Err(unsupported_field(key, "", known));
+        }
+        if let Some(key) = required.iter().find(|key| !self.0.contains_key(**key)) {
+            return Err(invalid_field(key, "is missing"));
+        }
+        parse_value(self.0.into(), "")
+    }
+
     /// Refuses the first field that is left, and suggests the nearest of the `known` keys.
     pub fn refuse_remaining<'a>(self, known: impl IntoIterator<Item = &'a String>) -> Result<(), Rejection> {
         let Some(key) = self.0.keys().next() else { return Ok(()) };

@@ -20,6 +20,7 @@ mod openai_ids;
 mod prompt;
 pub mod proxy;
 mod reply;
+pub mod rerank;
 mod routes;
 mod supervised;
 mod tools;

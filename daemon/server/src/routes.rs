@@ -10,7 +10,7 @@ use enginery_base::http::{Rejection, with_fallbacks};
 
 use crate::engine::Engine;
 use crate::wire::{Health, ModelList, Tokens};
-use crate::{anthropic, embeddings, openai};
+use crate::{anthropic, embeddings, openai, rerank};
 
 /// The routes that need no engine: the probes and the list of models.
 pub fn metadata_routes<S: Clone + Send + Sync + 'static>(models: Option<ModelList>) -> Router<S> {
@@ -31,6 +31,7 @@ pub fn engine_routes(engine: Arc<Engine>) -> Router {
         .route("/v1/messages", post(anthropic::messages))
         .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
         .route("/v1/embeddings", post(embeddings::embed))
+        .route("/v1/rerank", post(rerank::rerank))
         .route("/tokenize", post(tokenize));
     with_fallbacks(router.with_state(engine))
 }

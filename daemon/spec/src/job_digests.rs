@@ -142,6 +142,10 @@ impl Job {
         let top1_limit = (validate.skip.contains(&Skip::Top1), validate.min_top1);
         let window = target.sequence_length.map_or(WINDOW_TOKENS, |length| length.min(WINDOW_TOKENS));
         let compared_text = (&self.gate_text, validate.tokens, window);
+        if let Some(max_score_error) = validate.max_score_error {
+            let order_limit = (validate.skip.contains(&Skip::Order), validate.min_order);
+            return Some(digest::of_value(&(max_score_error, order_limit, compared_text, reference)));
+        }
         Some(digest::of_value(&(
             validate.max_kl,
             validate.max_kl_p99,

@@ -105,7 +105,7 @@ impl ActivationComparison<'_> {
 fn compute_outputs(weights: &dyn Weights, reference: Reference, ids: &[u32]) -> Result<Vec<f32>> {
     let states = reference.states(&[ids], &mut |_| ())?.concat();
     if weights.description().embedding.is_some() {
-        Ok(reference.embedding_vector(&states))
+        reference.embedding_vector(&states)
     } else {
         reference.logits(&states)
     }

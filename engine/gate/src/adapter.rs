@@ -25,7 +25,7 @@ impl Gate<'_> {
         observer: &mut dyn ProgressObserver,
     ) -> Result<()> {
         let text = self.text.expect("a checkpoint has a tokenizer");
-        let corpus = Corpus::new(text, self.setup.load, self.setup.limits)?;
+        let corpus = Corpus::for_generation(text, self.setup.load, self.setup.limits)?;
         let states = ReferenceStates::compute(self, None, &corpus, observer)?;
         let model =
             LlamaModel::load_on(self.setup.devices, &self.setup.engine.join(GGUF), &[file.into()], 1)?;

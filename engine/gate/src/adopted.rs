@@ -14,7 +14,7 @@ use crate::verdict::{Figures, Verdict};
 use crate::{damage, serving};
 
 /// These checks need the checkpoint or the reference, so they are taken from the machine that built the engine.
-const CARRIED_CHECKS: [CheckName; 10] = [
+const CARRIED_CHECKS: [CheckName; 12] = [
     CheckName::Weights,
     CheckName::Tokenizer,
     CheckName::Settings,
@@ -25,6 +25,8 @@ const CARRIED_CHECKS: [CheckName; 10] = [
     CheckName::KlP99,
     CheckName::Top1,
     CheckName::Cosine,
+    CheckName::Scores,
+    CheckName::Order,
 ];
 
 /// What is known of an engine that was built elsewhere.
@@ -114,6 +116,8 @@ fn carry_over_check(check: &Check, limits: &Limits) -> Check {
         CheckName::Top1 => Some(limits.min_top1),
         CheckName::Perplexity => limits.max_perplexity,
         CheckName::Cosine => limits.min_cosine,
+        CheckName::Scores => limits.max_score_error,
+        CheckName::Order => limits.min_order,
         _ => None,
     };
     let carried = match (check.value, local_limit) {
@@ -121,7 +125,7 @@ fn carry_over_check(check: &Check, limits: &Limits) -> Check {
             let subject = "the figure of the engine's own gate";
             let hint = "pin an engine with more bits, or loosen the limit in `validate`";
             match check.name {
-                CheckName::Top1 | CheckName::Cosine => {
+                CheckName::Top1 | CheckName::Cosine | CheckName::Order => {
                     Check::at_least(check.name, subject, value, limit, hint)
                 }
                 _ => Check::at_most(check.name, subject, value, limit, hint),

@@ -3,7 +3,7 @@
 //! All this is stated here a second time, on purpose. If it were taken from the compiler, a mistake there would cancel
 //! itself out.
 
-use enginery_model::{Description, NormPlace, Part, Result, Role, SOFT_PROMPT_KEY};
+use enginery_model::{Description, NormPlace, Part, PooledHead, PooledPart, Result, Role, SOFT_PROMPT_KEY};
 
 use crate::engine_file::POSITION_EMBEDDING;
 use crate::settings::SettingsComparison;
@@ -75,7 +75,18 @@ pub fn standard_name(model: &Description, role: Role) -> String {
         Role::SoftPrompt => SOFT_PROMPT_KEY.into(),
         Role::EmbeddingNorm => format!("token_embd_norm{suffix}"),
         Role::FinalNorm => format!("output_norm{suffix}"),
+        Role::Pooled(part) => format!("{}{suffix}", pooled_module_name(model, part)),
         _ => "output.weight".into(),
+    }
+}
+
+fn pooled_module_name(model: &Description, part: PooledPart) -> &'static str {
+    match (model.pooled_head(), part) {
+        (Some(PooledHead::Projection { .. }), PooledPart::Dense) => "dense_2",
+        (Some(PooledHead::Projection { .. }), _) => "dense_3",
+        (_, PooledPart::Dense) => "cls",
+        (_, PooledPart::Norm) => "cls.norm",
+        _ => "cls.output",
     }
 }
 

@@ -21,12 +21,20 @@ pub enum CheckName {
     KlP99,
     Top1,
     Cosine,
+    Scores,
+    Order,
     Generation,
     Turns,
     Prompt,
     Speed,
     Eval,
     Adapter,
+}
+
+impl CheckName {
+    /// The checks that compare the engine's outputs for the corpus with the reference's.
+    pub(crate) const COMPARISONS: [Self; 6] =
+        [Self::Kl, Self::KlP99, Self::Top1, Self::Cosine, Self::Scores, Self::Order];
 }
 
 impl std::fmt::Display for CheckName {

@@ -1,7 +1,7 @@
 //! The windows of tokens on which the engine and the reference are compared.
 
-use enginery_model::Problem;
-use enginery_model::text::{Chat, Message, TemplateDate, TextProcessor};
+use enginery_model::text::{Chat, Message, PairEncoder, TemplateDate, TextProcessor, sample_query};
+use enginery_model::{Embedding, Problem, Summary};
 use enginery_runtime::Load;
 
 use crate::check::CheckName;
@@ -17,6 +17,8 @@ const CHAT: &str = include_str!("../text/chat.txt");
 /// The most tokens that the gate runs as one text.
 pub const WINDOW_TOKENS: usize = 512;
 const DEFAULT_TOKENS: usize = 2048;
+/// A reranker gives one score for a whole window, so it is compared on more tokens.
+const DEFAULT_RERANKER_TOKENS: usize = 4096;
 /// Fewer tokens say nothing about a model.
 const MIN_TOKENS: usize = 16;
 /// The check `conversion` runs on this many tokens, which is enough for a wrong rotary base to show.
@@ -36,16 +38,19 @@ pub struct Corpus {
 }
 
 impl Corpus {
-    pub fn new(text: &TextProcessor, load: Load, limits: &Limits) -> Result<Self, Problem> {
+    pub fn new(model: &Summary, text: &TextProcessor, load: Load, limits: &Limits) -> Result<Self, Problem> {
         let window_size = WINDOW_TOKENS.min(load.sequence_length);
-        if limits.is_for_embedding_model() {
-            Self::for_embedding(text, window_size, limits)
-        } else {
-            Self::for_generation(text, window_size, limits)
+        match &model.embedding {
+            None => Self::for_generation(text, load, limits),
+            Some(embedding) if embedding.reranker.is_some() => {
+                Self::for_reranker(embedding, text, window_size, limits)
+            }
+            Some(_) => Self::for_embedding(text, window_size, limits),
         }
     }
 
-    fn for_generation(text: &TextProcessor, window_size: usize, limits: &Limits) -> Result<Self, Problem> {
+    pub(crate) fn for_generation(text: &TextProcessor, load: Load, limits: &Limits) -> Result<Self, Problem> {
+        let window_size = WINDOW_TOKENS.min(load.sequence_length);
         let tokenizer = &text.tokenizer;
         let split = |ids: Vec<u32>| tokenizer.windows(&ids, window_size);
         let english = split(tokenizer.encode(ENGLISH)?);
@@ -107,6 +112,46 @@ impl Corpus {
         Ok(corpus)
     }
 
+    /// For a reranker, a window is a query and a document. Each passage gives a query, which is paired with the passage
+    /// itself and with the next one, so that there are high scores and low ones.
+    fn for_reranker(
+        embedding: &Embedding,
+        text: &TextProcessor,
+        window_size: usize,
+        limits: &Limits,
+    ) -> Result<Self, Problem> {
+        let sections: Vec<Vec<&str>> = match &limits.text {
+            Some(user_text) => vec![user_text.lines().collect()],
+            None => vec![
+                ENGLISH.split_inclusive(". ").collect(),
+                nonempty_lines(CHAT),
+                nonempty_lines(LANGUAGES),
+                CODE.split("\n\n").collect(),
+            ],
+        };
+        let passages: Vec<&str> =
+            interleave(&sections).copied().filter(|passage| !passage.trim().is_empty()).collect();
+        let pairs = PairEncoder::new(text, embedding)?;
+
+        let mut corpus = Self { windows: Vec::new() };
+        let mut remaining = limits.tokens.unwrap_or(DEFAULT_RERANKER_TOKENS);
+        for (index, passage) in passages.iter().enumerate() {
+            for document in passages[index..].iter().take(2) {
+                if remaining == 0 {
+                    return Ok(corpus);
+                }
+                let mut ids = pairs.encode(&sample_query(passage), document, window_size)?;
+                ids.truncate(remaining);
+                remaining -= ids.len();
+                if !ids.is_empty() {
+                    corpus.windows.push(CorpusWindow { ids, is_scored: true });
+                }
+            }
+        }
+        corpus.require_enough_tokens(limits)?;
+        Ok(corpus)
+    }
+
     fn require_enough_tokens(&self, limits: &Limits) -> Result<(), Problem> {
         let available = self.scored_tokens();
         let needed = limits.tokens.unwrap_or(MIN_TOKENS);
@@ -145,10 +190,7 @@ impl Corpus {
         verdict.set_reach(&[CheckName::Finite], longest);
         verdict.set_reach(&[CheckName::Conversion], self.conversion_ids().len());
         verdict.set_reach(&[CheckName::Perplexity], self.windows[0].ids.len());
-        verdict.set_reach(
-            &[CheckName::Kl, CheckName::KlP99, CheckName::Top1, CheckName::Cosine],
-            longest_scored,
-        );
+        verdict.set_reach(&CheckName::COMPARISONS, longest_scored);
     }
 }
 

@@ -1,7 +1,7 @@
 //! The gate of a GGUF engine, which runs on the embedded runtime. This file puts the checks in order.
 
 use enginery_model::files::GGUF;
-use enginery_model::{Description, Error, Problem, Result};
+use enginery_model::{Description, Error, ModelKind, Problem, Result};
 
 use crate::architectures;
 use crate::check::{Check, CheckName};
@@ -19,7 +19,7 @@ use crate::setup::{EngineUnderTest, TunedEngine};
 use crate::verdict::Verdict;
 use crate::weights::gguf::GgufWeights;
 use crate::weights::rounding;
-use crate::{activations, damage, embeddings, logits, serving, settings, tokenizer};
+use crate::{activations, damage, embeddings, logits, reranker, serving, settings, tokenizer};
 
 /// Everything that the reference computes. The reference runs before the engine is loaded, so that the two do not need
 /// memory at the same time.
@@ -84,7 +84,7 @@ impl<'a> Gate<'a> {
         self.skip_checks_without_inputs(verdict);
 
         observer.step("reference");
-        let results = self.run_reference(engine_weights.as_ref(), served_length, verdict, observer)?;
+        let results = self.run_reference(&file, engine_weights.as_ref(), verdict, observer)?;
 
         let tuned = tune(observer);
         let tuned_gate = Self { setup: self.setup.with_tuning(&tuned), ..*self };
@@ -165,8 +165,7 @@ impl<'a> Gate<'a> {
             verdict.skip_missing(&[CheckName::Tokenizer], "the GGUF's own tokenizer is all that there is");
         }
         if self.reference().is_none() {
-            let names =
-                [CheckName::Settings, CheckName::Kl, CheckName::KlP99, CheckName::Top1, CheckName::Cosine];
+            let names = [&[CheckName::Settings][..], &CheckName::COMPARISONS].concat();
             verdict.skip_missing(&names, "there was no reference");
         }
         if self.checkpoint.is_none() {
@@ -182,13 +181,13 @@ impl<'a> Gate<'a> {
     /// Computes the reference's side of each comparison, and adds the check `activations`, which needs no engine.
     fn run_reference<'w>(
         &'w self,
+        file: &EngineFile,
         engine_weights: Option<&'w GgufWeights<'w>>,
-        served_length: usize,
         verdict: &mut Verdict,
         observer: &mut dyn ProgressObserver,
     ) -> Result<ReferenceResults<'w>> {
         let Some(text) = self.text else { return Ok(ReferenceResults::default()) };
-        let corpus = Corpus::new(text, self.setup.load, self.setup.limits)?;
+        let corpus = Corpus::new(&file.summary, text, self.setup.load, self.setup.limits)?;
         let states =
             ReferenceStates::compute(self, self.compiled_weights(engine_weights), &corpus, observer)?;
         activations::add_check(self, &corpus, verdict)?;
@@ -201,6 +200,7 @@ impl<'a> Gate<'a> {
                 Some(weights) => ContextReference::Rounded(weights),
                 None => ContextReference::Original(source.weights),
             };
+            let served_length = file.served_length(&self.setup);
             let has_conversion_check = states.rounded.is_some();
             context = Some(ContextComparison::prepare(reference, text, served_length, has_conversion_check)?);
         }
@@ -241,13 +241,16 @@ impl<'a> Gate<'a> {
 
         let corpus = match results.corpus {
             Some(corpus) => corpus,
-            None => Corpus::new(&engine.text, self.setup.load, limits)?,
+            None => Corpus::new(&file.summary, &engine.text, self.setup.load, limits)?,
         };
-        if limits.is_for_embedding_model() {
-            embeddings::add_checks(self, &engine.model, &corpus, &results.states, verdict)?;
-        } else {
-            let compiled = self.compiled_weights(engine_weights);
-            logits::add_checks(self, &engine.model, compiled, &corpus, &results.states, verdict, observer)?;
+        let states = &results.states;
+        match limits.model_kind() {
+            ModelKind::Generator => {
+                let compiled = self.compiled_weights(engine_weights);
+                logits::add_checks(self, &engine.model, compiled, &corpus, states, verdict, observer)?;
+            }
+            ModelKind::Embedder => embeddings::add_checks(self, &engine.model, &corpus, states, verdict)?,
+            ModelKind::Reranker => reranker::add_checks(self, &engine.model, &corpus, states, verdict)?,
         }
         corpus.record_reach(verdict);
 

@@ -1,14 +1,15 @@
-//! The checks on an embedding model: `finite`, `cosine`, `generation` and `speed`.
+//! The checks on an embedding model: `finite`, `cosine`, `generation` and `speed`. A reranker shares the last two.
 
 use std::sync::Arc;
 use std::time::Instant;
 
+use enginery_model::text::{PairEncoder, sample_query};
 use enginery_model::{Problem, Result};
 use enginery_reference::Reference;
 use enginery_runtime::llama::{Embedder, LlamaModel};
 
 use crate::check::{Check, CheckName};
-use crate::corpus::{Corpus, ENGLISH};
+use crate::corpus::{Corpus, ENGLISH, WINDOW_TOKENS};
 use crate::finite::{self, NonFiniteOutputs, OutputKind};
 use crate::gate::Gate;
 use crate::limits::Skip;
@@ -41,7 +42,7 @@ pub fn add_checks(
     let reference_vectors: Vec<Vec<f32>> = match gate.reference() {
         Some(reference) => {
             let reference = Reference::new(reference.weights);
-            states.windows.iter().map(|states| reference.embedding_vector(states)).collect()
+            states.windows.iter().map(|states| reference.embedding_vector(states)).collect::<Result<_>>()?
         }
         None => Vec::new(),
     };
@@ -63,7 +64,7 @@ pub fn add_checks(
     Ok(())
 }
 
-fn count_non_finite<'a>(vectors: &[Vec<f32>], texts: &'a [Vec<u32>]) -> NonFiniteOutputs<'a> {
+pub fn count_non_finite<'a>(vectors: &[Vec<f32>], texts: &'a [Vec<u32>]) -> NonFiniteOutputs<'a> {
     let mut non_finite = NonFiniteOutputs::default();
     for (vector, ids) in vectors.iter().zip(texts) {
         if !dot(vector, vector).is_finite() {
@@ -99,27 +100,21 @@ fn check_cosine(lowest: f64, limit: f64, text_count: usize) -> Check {
     Check::new(CheckName::Cosine, passed, detail, hint).with_value(lowest, Some(limit))
 }
 
-/// Adds `generation` and `speed`. For an embedding model, both embed one text through the serving path.
+/// Adds `generation` and `speed`. Both send one text through the serving path, which for a reranker is a pair.
 pub fn add_serving_checks(setup: &GateSetup, engine: &EngineUnderTest, verdict: &mut Verdict) -> Result<()> {
-    let texts = [engine
-        .text
-        .tokenizer
-        .encode_for_embedding(ENGLISH, setup.load.sequence_length.min(SAMPLE_TOKENS))?];
+    let length = setup.load.sequence_length;
+    let reranker = engine.model.embedding().filter(|embedding| embedding.reranker.is_some());
+    let texts = [match &reranker {
+        Some(reranker) => {
+            let pairs = PairEncoder::new(&*engine.text, reranker)?;
+            pairs.encode(&sample_query(ENGLISH), ENGLISH, length.min(WINDOW_TOKENS))?
+        }
+        None => engine.text.tokenizer.encode_for_embedding(ENGLISH, length.min(SAMPLE_TOKENS))?,
+    }];
     let mut embedder = open_embedder(setup, &engine.model)?;
-    let vector = embedder.embed(&texts)?.concat();
+    let output = embedder.embed(&texts)?.concat();
     if setup.limits.applies(Skip::Generation) {
-        let squared_norm = dot(&vector, &vector);
-        let detail = format!(
-            "a text gives a vector of {} values and the length {:.4}",
-            vector.len(),
-            squared_norm.sqrt()
-        );
-        verdict.add(Check::new(
-            CheckName::Generation,
-            squared_norm.is_normal(),
-            detail,
-            "check the model's pooling",
-        ));
+        verdict.add(if reranker.is_some() { check_score(output[0]) } else { check_vector(&output) });
     }
     if setup.limits.applies(Skip::Speed) {
         let start = Instant::now();
@@ -127,6 +122,18 @@ pub fn add_serving_checks(setup: &GateSetup, engine: &EngineUnderTest, verdict: 
         verdict.add_speed(speed::check_rate(texts[0].len(), start.elapsed(), setup.limits));
     }
     Ok(())
+}
+
+fn check_vector(vector: &[f32]) -> Check {
+    let squared_norm = dot(vector, vector);
+    let detail =
+        format!("a text gives a vector of {} values and the length {:.4}", vector.len(), squared_norm.sqrt());
+    Check::new(CheckName::Generation, squared_norm.is_normal(), detail, "check the model's pooling")
+}
+
+fn check_score(score: f32) -> Check {
+    let detail = format!("a query and a document give the score {score:.4}");
+    Check::new(CheckName::Generation, score.is_finite(), detail, "check the model's head")
 }
 
 #[cfg(test)]

@@ -17,6 +17,7 @@ pub const BAD_CHECKPOINT_HINT: &str = "get it again, or go back to an earlier re
 pub enum OutputKind {
     Logits,
     Vectors,
+    Scores,
 }
 
 impl OutputKind {
@@ -24,6 +25,7 @@ impl OutputKind {
         match self {
             Self::Logits => "logits",
             Self::Vectors => "vectors",
+            Self::Scores => "scores",
         }
     }
 
@@ -32,6 +34,7 @@ impl OutputKind {
         match self {
             Self::Logits => "positions",
             Self::Vectors => "texts",
+            Self::Scores => "pairs",
         }
     }
 }

@@ -36,6 +36,7 @@ mod logits;
 mod observer;
 mod reference_states;
 mod replies;
+mod reranker;
 mod serving;
 mod settings;
 mod setup;

@@ -1,7 +1,7 @@
 //! What an engine must meet, and the defaults that suit a model and a precision.
 
 use enginery_model::text::{ChatEncoder, Message, TemplateDate, TextProcessor};
-use enginery_model::{Problem, Summary};
+use enginery_model::{ModelKind, Problem, Summary};
 use enginery_runtime::KvCache;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -30,6 +30,8 @@ pub enum Skip {
     Kl,
     Top1,
     Cosine,
+    Scores,
+    Order,
     Generation,
     Turns,
     Speed,
@@ -82,6 +84,11 @@ pub struct Limits {
     /// It is set only for an embedding model, to which the limits above do not apply.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub min_cosine: Option<f64>,
+    /// This and `min_order` are set only for a reranker, to which the limits above do not apply.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_score_error: Option<f64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub min_order: Option<f64>,
     pub min_tokens_per_second: Option<f64>,
     /// How many tokens to compare. The default is 2,048, or the whole text if that is shorter.
     pub tokens: Option<usize>,
@@ -103,6 +110,7 @@ impl Limits {
         let cache = Allowance::for_kv_cache(kv_cache);
         let max_kl = weights.kl + cache.kl;
         let min_top1 = 1.0 - weights.top1_disagreement - cache.top1_disagreement;
+        let is_reranker = model.kind() == ModelKind::Reranker;
         Self {
             max_kl,
             max_kl_p99: p99_limit(max_kl),
@@ -110,7 +118,9 @@ impl Limits {
             max_conversion_kl: default_max_conversion_kl(bits, kv_cache),
             max_perplexity: (model.parameters > MIN_PARAMETERS_FOR_PERPLEXITY)
                 .then_some(DEFAULT_MAX_PERPLEXITY),
-            min_cosine: model.embedding.is_some().then_some(default_min_cosine(bits)),
+            min_cosine: (model.kind() == ModelKind::Embedder).then_some(default_min_cosine(bits)),
+            max_score_error: is_reranker.then_some(default_max_score_error(bits)),
+            min_order: is_reranker.then_some(default_min_order(bits)),
             min_tokens_per_second: None,
             tokens: None,
             prompts: Vec::new(),
@@ -134,9 +144,10 @@ impl Limits {
     pub fn model_has_check(&self, check: Skip) -> bool {
         match check {
             Skip::Conversion | Skip::Perplexity | Skip::Kl | Skip::Top1 | Skip::Turns => {
-                !self.is_for_embedding_model()
+                self.generates_text()
             }
-            Skip::Cosine => self.is_for_embedding_model(),
+            Skip::Cosine => self.model_kind() == ModelKind::Embedder,
+            Skip::Scores | Skip::Order => self.model_kind() == ModelKind::Reranker,
             Skip::Tokenizer
             | Skip::Settings
             | Skip::Activations
@@ -146,8 +157,19 @@ impl Limits {
         }
     }
 
-    pub(crate) fn is_for_embedding_model(&self) -> bool {
-        self.min_cosine.is_some()
+    /// The kind of model that these limits are for. Each kind has limits that the others lack.
+    pub fn model_kind(&self) -> ModelKind {
+        if self.max_score_error.is_some() {
+            ModelKind::Reranker
+        } else if self.min_cosine.is_some() {
+            ModelKind::Embedder
+        } else {
+            ModelKind::Generator
+        }
+    }
+
+    pub fn generates_text(&self) -> bool {
+        self.model_kind() == ModelKind::Generator
     }
 
     /// Returns an encoder that tokenizes chats as the engine's server will.
@@ -217,6 +239,27 @@ fn default_min_cosine(bits: u32) -> f64 {
         6.. => 0.99,
         5 => 0.98,
         _ => 0.95,
+    }
+}
+
+fn default_max_score_error(bits: u32) -> f64 {
+    match bits {
+        32.. => 0.005,
+        16.. => 0.02,
+        8.. => 0.05,
+        6.. => 0.1,
+        5 => 0.15,
+        _ => 0.25,
+    }
+}
+
+fn default_min_order(bits: u32) -> f64 {
+    match bits {
+        16.. => 0.999,
+        8.. => 0.99,
+        6.. => 0.97,
+        5 => 0.95,
+        _ => 0.9,
     }
 }
 

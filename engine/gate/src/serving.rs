@@ -18,7 +18,7 @@ pub fn add_checks(
     observer: &mut dyn ProgressObserver,
 ) -> Result<()> {
     let limits = setup.limits;
-    if limits.is_for_embedding_model() {
+    if !limits.generates_text() {
         return embeddings::add_serving_checks(setup, &engine, verdict);
     }
 

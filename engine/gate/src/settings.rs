@@ -6,7 +6,7 @@
 use std::collections::HashSet;
 use std::fmt::Display;
 
-use enginery_model::{Description, Norm, Result, Rope, RopeScaling, Summary};
+use enginery_model::{Description, Embedding, Norm, Result, Rope, RopeScaling, Summary};
 use enginery_reference::rope_frequency;
 use serde_json::Value;
 
@@ -39,6 +39,7 @@ pub fn check(
     compare_own_keys(&mut comparison)?;
     comparison.compare_sizes();
     comparison.compare_scales();
+    comparison.compare_reranker();
     comparison.compare_window(served_length + model.soft_prompt);
     if let Some(rope) = &model.rope {
         comparison.compare_rope_keys(rope);
@@ -198,6 +199,24 @@ impl<'a> SettingsComparison<'a> {
         self.expect_number("final_logit_softcapping", default_logits_cap, logit_cap.unwrap_or(0.0));
     }
 
+    /// The engine and the reference are given the same ids, so no other check would see a pair that is joined wrongly.
+    /// None sees the sigmoid either.
+    fn compare_reranker(&mut self) {
+        let Some(expected) = self.model.embedding.as_ref().filter(|model| model.reranker.is_some()) else {
+            return;
+        };
+        let is_same = self.file.summary.embedding.as_ref().is_some_and(|actual| {
+            actual.reranker == expected.reranker
+                && actual.prompt == expected.prompt
+                && actual.lower_case == expected.lower_case
+        });
+        if !is_same {
+            let key = Embedding::KEY;
+            self.differences
+                .push(format!("`{key}` joins a pair or reports its score otherwise than the model"));
+        }
+    }
+
     fn compare_window(&mut self, served_positions: usize) {
         let runtime_applies_window = Summary::applies_window(self.architecture());
         let Some(window) = &self.model.window else {
@@ -242,11 +261,16 @@ impl<'a> SettingsComparison<'a> {
         }
     }
 
-    /// The GGUF gives a flag for each layer, or a period whose last layer has no window.
+    /// The GGUF gives a flag for each layer, or a period whose last layer has no window. In ModernBERT, it is the
+    /// period's first layer.
     fn layer_has_window(&self, layer: usize) -> bool {
         let pattern = self.value(WINDOW_PATTERN_KEY);
         if let Value::Array(flags) = pattern {
             return flags.get(layer).is_some_and(|flag| *flag == true || *flag == 1);
+        }
+        if self.architecture() == "modern-bert" {
+            let period = pattern.as_u64().unwrap_or(3) as usize;
+            return period == 0 || !layer.is_multiple_of(period);
         }
         let default_period = if matches!(self.architecture(), "gemma2" | "gpt-oss") { 2 } else { 6 };
         let period = pattern.as_u64().unwrap_or(default_period) as usize;

@@ -10,7 +10,7 @@ use crate::limits::{Limits, Skip};
 
 /// The checks that a verdict must account for, each with the word in `validate.skip` that leaves it out. Only some
 /// models and specs have the others: `activations`, `turns`, `prompt`, `eval` and `adapter`.
-const REQUIRED_CHECKS: [(CheckName, Option<Skip>); 13] = [
+const REQUIRED_CHECKS: [(CheckName, Option<Skip>); 15] = [
     (CheckName::Weights, None),
     (CheckName::Finite, None),
     (CheckName::Tokenizer, Some(Skip::Tokenizer)),
@@ -22,6 +22,8 @@ const REQUIRED_CHECKS: [(CheckName, Option<Skip>); 13] = [
     (CheckName::KlP99, Some(Skip::Kl)),
     (CheckName::Top1, Some(Skip::Top1)),
     (CheckName::Cosine, Some(Skip::Cosine)),
+    (CheckName::Scores, Some(Skip::Scores)),
+    (CheckName::Order, Some(Skip::Order)),
     (CheckName::Generation, Some(Skip::Generation)),
     (CheckName::Speed, Some(Skip::Speed)),
 ];
@@ -37,6 +39,12 @@ pub struct Figures {
     /// For an embedding model, the lowest similarity of a text's vector with the reference's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cosine: Option<f64>,
+    /// For a reranker, the root mean square error of its scores, relative to the spread of the reference's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub score_error: Option<f64>,
+    /// For a reranker, the share of comparisons of two scores in which it agrees with the reference.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub order: Option<f64>,
     /// The engine's perplexity on plain English.
     pub perplexity: Option<f64>,
     pub reference_perplexity: Option<f64>,

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::{Attention, Block, BlockId, Embedding, Layer, Rope, RopePairing, RopeScaling};
+use crate::{Attention, Block, BlockId, Embedding, Layer, PooledHead, Rope, RopePairing, RopeScaling};
 
 /// The sizes and features of a model: all that its forward pass depends on, apart from the weights.
 #[derive(Debug, Clone, PartialEq)]
@@ -21,6 +21,8 @@ pub struct Description {
     pub positions: usize,
     pub norm: Norm,
     pub norm_epsilon: f64,
+    /// Whether each norm has a bias, if it is a [`Norm::Layer`].
+    pub has_norm_bias: bool,
     /// Whether a norm follows the embedding.
     pub embedding_norm: bool,
     /// Whether a norm follows the last layer.
@@ -37,7 +39,7 @@ pub struct Description {
     pub logit_cap: Option<f64>,
     /// How many learned vectors come before every prompt.
     pub soft_prompt: usize,
-    /// This is set for an embedding model, which sees a whole text at once and gives a vector in place of logits.
+    /// This is set for an embedding model and for a reranker, which give a vector or a score in place of logits.
     pub embedding: Option<Embedding>,
 }
 
@@ -70,11 +72,12 @@ pub struct GgufArchitecture {
 #[serde(rename_all = "snake_case")]
 pub enum Norm {
     Rms,
-    /// LayerNorm, which subtracts the mean and has a bias.
+    /// LayerNorm, which subtracts the mean.
     Layer,
 }
 
-/// In a layer whose attention is windowed, a token attends only to the last `size` tokens, itself included.
+/// In a layer whose attention is windowed, a token attends only to the last `size` tokens, itself included. Where
+/// attention goes in both directions, it attends to `size / 2` tokens on each side.
 #[derive(Debug, Clone, PartialEq)]
 pub struct SlidingWindow {
     pub size: usize,
@@ -141,6 +144,20 @@ impl Description {
             Some(SlidingWindow { rope: Some(rope), .. }) if attention.is_windowed => Some(rope),
             _ => self.rope.as_ref(),
         }
+    }
+
+    /// Whether a token also attends to those after it.
+    pub fn is_bidirectional(&self) -> bool {
+        self.embedding.as_ref().is_some_and(|embedding| !embedding.is_causal)
+    }
+
+    pub fn pooled_head(&self) -> Option<PooledHead> {
+        self.embedding.as_ref()?.head
+    }
+
+    /// Whether this is a reranker that takes its score from the head of a model that generates text.
+    pub(crate) fn scores_by_logits(&self) -> bool {
+        matches!(self.pooled_head(), Some(PooledHead::TokenLogits { .. }))
     }
 
     /// The size of a sliding window that llama.cpp would ignore. Texts up to that size are still computed correctly.

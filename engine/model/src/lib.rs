@@ -41,7 +41,7 @@ pub use adapter::SOFT_PROMPT_KEY;
 pub use changes::ModelChanges;
 pub use checkpoint::{Checkpoint, LoraFactors};
 pub use description::{Description, GgufArchitecture, Norm, Scales, SlidingWindow};
-pub use embedding::{Embedding, Pooling};
+pub use embedding::{Embedding, ModelKind, PairFormat, PooledHead, PooledPart, Pooling, Reranker};
 pub use error::{Error, Problem, Result, nearest};
 pub use family::TensorLocation;
 pub use files::Files;

@@ -2,7 +2,7 @@
 //! what it does, such as the query projection of layer 3, whatever a file calls it.
 
 use crate::op::TensorSpec;
-use crate::{BlockId, Description, Norm, Part, TensorKind};
+use crate::{BlockId, Description, Norm, Part, PooledPart, TensorKind};
 
 /// What a matrix or a vector does in the model.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -11,7 +11,7 @@ pub enum Role {
     Embedding,
     /// The learned position embedding.
     Positions,
-    /// The token type embedding. Only its first row is used, since a text is one segment.
+    /// The token type embedding. A text has its first row, and a reranker's document may have the second.
     TokenTypes,
     SoftPrompt,
     EmbeddingNorm,
@@ -20,6 +20,8 @@ pub enum Role {
     FinalNormBias,
     /// The matrix that turns hidden states into logits.
     Head,
+    /// A tensor that is applied to the pooled vector of an embedding model or a reranker.
+    Pooled(PooledPart),
     Weight {
         layer: usize,
         part: Part,
@@ -46,6 +48,7 @@ impl Role {
         match self {
             Self::EmbeddingNormBias => Self::EmbeddingNorm,
             Self::FinalNormBias => Self::FinalNorm,
+            Self::Pooled(part) => Self::Pooled(part.weight()),
             Self::Bias { layer, part } => Self::Weight { layer, part },
             Self::ExpertBias { layer, part, expert } => Self::Expert { layer, part, expert },
             _ => self,
@@ -89,6 +92,7 @@ impl Role {
             Self::Positions | Self::TokenTypes => TensorKind::FloatMatrix,
             Self::EmbeddingNorm | Self::FinalNorm => TensorKind::Norm,
             Self::EmbeddingNormBias | Self::FinalNormBias => TensorKind::Vector,
+            Self::Pooled(part) => part.kind(),
             Self::Bias { .. } | Self::ExpertBias { .. } => TensorKind::Vector,
             Self::Weight { part, .. } | Self::Expert { part, .. } => part.kind(),
         }
@@ -127,7 +131,9 @@ impl Description {
         let layers = (0..self.layers.len()).flat_map(|layer| self.layer_weights(layer));
         let weights =
             inputs.into_iter().chain(layers).chain([FinalNorm, Head]).filter(|role| self.has_role(*role));
-        weights.chain(self.prediction_weights()).flat_map(|role| std::iter::once(role).chain(self.bias(role)))
+        let weights = weights.chain(self.prediction_weights());
+        let pooled = self.pooled_head().into_iter().flat_map(|head| head.parts()).map(|part| Pooled(*part));
+        weights.flat_map(|role| std::iter::once(role).chain(self.bias(role))).chain(pooled)
     }
 
     /// Whether the model has a role that lies outside its layers. For any other role this is true.
@@ -177,8 +183,11 @@ impl Description {
 
     /// The bias that is added to this role's output, if the model has one.
     pub fn bias(&self, role: Role) -> Option<Role> {
+        if let Role::Pooled(part) = role {
+            return self.pooled_head()?.bias(part).map(Role::Pooled);
+        }
         let has_bias = if role.is_norm() {
-            self.norm == Norm::Layer
+            self.norm == Norm::Layer && self.has_norm_bias
         } else {
             self.tensor_spec(role).is_some_and(|tensor| tensor.has_bias)
         };
@@ -207,6 +216,9 @@ impl Description {
             Role::SoftPrompt => (self.soft_prompt, self.hidden),
             Role::EmbeddingNorm | Role::EmbeddingNormBias => (1, self.hidden),
             Role::FinalNorm | Role::FinalNormBias => (1, self.hidden),
+            Role::Pooled(part) => {
+                self.pooled_head().map_or((0, self.hidden), |head| head.shape(part, self.hidden))
+            }
             Role::Weight { .. } | Role::Expert { .. } => {
                 self.tensor_spec(role).map_or((0, self.hidden), |tensor| (tensor.rows, tensor.columns))
             }

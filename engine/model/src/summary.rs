@@ -9,7 +9,7 @@ use crate::config::{MAX_COUNT, MAX_POSITIONS, MAX_WIDTH};
 use crate::files::CONFIG;
 use crate::header::gguf::GgufMetadata;
 use crate::wording::counted;
-use crate::{Description, Embedding, Files, Problem, SOFT_PROMPT_KEY, StateSizes};
+use crate::{Description, Embedding, Files, ModelKind, Problem, SOFT_PROMPT_KEY, StateSizes};
 
 /// The limit for a GGUF's head size, and for its numbers of heads and experts.
 pub(crate) const MAX_SMALL_SIZE: usize = 1 << 12;
@@ -116,6 +116,10 @@ impl From<&Description> for Summary {
 }
 
 impl Summary {
+    pub fn kind(&self) -> ModelKind {
+        ModelKind::of(self.embedding.as_ref())
+    }
+
     /// What the embedded runtime keeps of each sequence.
     pub fn state_sizes(&self) -> StateSizes {
         let full_values = (2 * self.layers * self.kv_heads * self.head_size) as u64;
@@ -159,15 +163,20 @@ impl Summary {
         let tensors = || parts.iter().flat_map(|part| &part.tensors);
         let is_reranker = tensors().any(|tensor| tensor.name.starts_with("cls.output"))
             || keys.size("pooling_type", usize::MAX) > Some(LAST_EMBEDDING_POOLING_TYPE);
-        if is_reranker || keys.architecture == "t5" {
-            let message = format!("{file}: rerankers and encoder-decoder models cannot be served");
+        let embedding = Embedding::from_gguf(|key| keys.header.get(key).clone());
+        if is_reranker && ModelKind::of(embedding.as_ref()) != ModelKind::Reranker {
+            let message =
+                format!("{file}: another tool's GGUF of a reranker does not say how the model reads a pair");
+            return Err(Problem::new(message, "name the reranker's checkpoint as the model"));
+        }
+        if keys.architecture == "t5" {
+            let message = format!("{file}: encoder-decoder models cannot be served");
             return Err(Problem::new(message, "name a model that continues a text, or an embedding model"));
         }
         let hidden = keys.required_size("embedding_length", MAX_WIDTH)?;
         let heads = keys.size("attention.head_count", MAX_SMALL_SIZE).unwrap_or(0);
         let mut positions = keys.required_size("context_length", u32::MAX as usize)?.min(MAX_POSITIONS);
         let soft_prompt = keys.list_length(SOFT_PROMPT_KEY) / hidden;
-        let embedding = Embedding::from_gguf(|key| keys.header.get(key).clone());
 
         // If an engine's context ends at LongRoPE's original length, the file stores the short factors as the long ones
         // too, and lacks the key for that length.

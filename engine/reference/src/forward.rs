@@ -1,13 +1,13 @@
-//! The forward pass, from token ids to logits or to an embedding vector.
+//! The forward pass, from token ids to hidden states and logits.
 
 use enginery_model::text::ROBERTA_PADDING;
-use enginery_model::{BlockId, Part, Problem, Result, Role};
+use enginery_model::{BlockId, Embedding, Part, Problem, Result, Role};
 
 use crate::matrix::{Matrix, add_into};
+use crate::op;
 use crate::op_input::OpInput;
 use crate::reference::{Reference, soft_cap};
 use crate::stream::Stream;
-use crate::{op, pooling};
 
 impl Reference<'_> {
     /// The final hidden states of each window: `tokens × hidden` values. `progress` gets the number of finished layers.
@@ -57,15 +57,6 @@ impl Reference<'_> {
         Ok(logits.map_rows(|_, row| soft_cap(row, model.logit_cap)).values)
     }
 
-    /// An embedding model's vector, from one window of [`Self::states`].
-    pub fn embedding_vector(&self, states: &[f32]) -> Vec<f32> {
-        let model = self.weights.description();
-        pooling::pool(
-            &Matrix { values: states.to_vec(), columns: model.hidden },
-            &model.embedding.clone().unwrap_or_default(),
-        )
-    }
-
     /// The first layer's input, with a row for each position of each window.
     pub fn embed(&self, windows: &[&[u32]]) -> Result<Matrix> {
         let model = self.weights.description();
@@ -95,10 +86,13 @@ impl Reference<'_> {
 
         let mut addend = vec![0.0; model.hidden];
         if model.token_types > 0 {
-            // Every token is of the first type.
+            let separator = model.embedding.as_ref().and_then(Embedding::segment_separator);
             self.weights.read(Role::TokenTypes, 0, &mut addend)?;
-            for row in window.chunks_mut(model.hidden) {
+            for (row, id) in window.chunks_mut(model.hidden).zip(ids) {
                 add_into(row, &addend);
+                if Some(*id) == separator {
+                    self.weights.read(Role::TokenTypes, 1, &mut addend)?;
+                }
             }
         }
         if model.learned_positions {

@@ -29,10 +29,6 @@ pub struct Heads<'a> {
 }
 
 impl Heads<'_> {
-    fn is_bidirectional(&self) -> bool {
-        self.model.embedding.is_some()
-    }
-
     /// One head's part of these rows of the queries, or of a matrix that has as many heads.
     fn query_head(&self, matrix: &Matrix, tokens: Range<usize>, head: usize) -> Matrix {
         matrix.head(self.op.heads, tokens, head)
@@ -82,9 +78,17 @@ impl Heads<'_> {
         scores.map_rows(|row, scores| {
             let token = first + row;
             let query_position = positions[token];
-            let end = if self.is_bidirectional() { scores.len() } else { token + 1 };
+            let end = match window {
+                _ if !self.model.is_bidirectional() => token + 1,
+                Some(window) => positions
+                    .partition_point(|key_position| *key_position <= query_position + window.size / 2),
+                None => scores.len(),
+            };
             let start = match window {
                 _ if is_bridge(token) => token,
+                Some(window) if self.model.is_bidirectional() => {
+                    positions.partition_point(|key_position| key_position + window.size / 2 < query_position)
+                }
                 Some(window) => {
                     positions.partition_point(|key_position| key_position + window.size <= query_position)
                 }
@@ -114,7 +118,7 @@ impl Heads<'_> {
             let mut attended = Matrix::zeros(0, value_size);
             for first in tokens.clone().step_by(BAND) {
                 let band = first..tokens.end.min(first + BAND);
-                let visible = tokens.start..if self.is_bidirectional() { tokens.end } else { band.end };
+                let visible = tokens.start..if self.model.is_bidirectional() { tokens.end } else { band.end };
                 let queries = self.query_head(&self.queries, band, head);
                 let keys = self.kv_head(&self.keys, visible.clone(), kv_head);
                 let probabilities = self.probabilities(

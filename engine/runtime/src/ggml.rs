@@ -244,6 +244,14 @@ impl Gguf {
         Ok(())
     }
 
+    /// Reads `count` of the tensor's weights, starting at the index `first`.
+    pub(crate) fn read_values(&self, name: &str, first: usize, count: usize) -> Result<Vec<f32>, Problem> {
+        let bytes = self.read_bytes(name, first, count).map_err(|error| Vec::from(error).swap_remove(0))?;
+        let mut values = vec![0.0; count];
+        self.tensor(name)?.storage.decode(&bytes, &mut values);
+        Ok(values)
+    }
+
     /// Reads `count` of the tensor's weights as they are stored, starting at the index `first`.
     pub fn read_bytes(&self, name: &str, first: usize, count: usize) -> Result<Vec<u8>> {
         let GgufTensor { storage, offset, weights } = self.tensor(name)?;

@@ -19,17 +19,15 @@ use crate::protocol::WorkerRequest;
 /// Batch sizes from this one up share their tuning.
 const LARGEST_DISTINCT_BATCH: usize = 4;
 
-/// Returns the tuning for the report, and what the gate needs of it. There is no tuning for an embedding model, if the
-/// spec skips the speed check, or if the engine cannot run. The gate explains the last case.
+/// Returns the tuning for the report, and what the gate needs of it. There is no tuning for a model that generates no
+/// text, if the spec skips the speed check, or if the engine cannot run. The gate explains the last case.
 pub fn tune(
     request: &WorkerRequest,
     manifest: &Manifest,
     devices: &Devices,
     observer: &mut dyn ProgressObserver,
 ) -> (Option<Tuning>, TunedEngine) {
-    // Only an embedding model has a limit on the cosine.
-    let is_embedding = request.limits.min_cosine.is_some();
-    if is_embedding || request.limits.skip.contains(&Skip::Speed) {
+    if !request.limits.generates_text() || request.limits.skip.contains(&Skip::Speed) {
         return Default::default();
     }
     let load = Load { flash_attention: fixed_flash_attention(request, manifest), ..request.load };

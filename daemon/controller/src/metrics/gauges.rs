@@ -26,7 +26,7 @@ struct ReportGauge {
     value: fn(&Report) -> Option<f64>,
 }
 
-const REPORT_GAUGES: [ReportGauge; 7] = [
+const REPORT_GAUGES: [ReportGauge; 9] = [
     ReportGauge {
         name: "gate_kl_mean",
         help: "The release's mean KL from its reference, in nats",
@@ -41,6 +41,16 @@ const REPORT_GAUGES: [ReportGauge; 7] = [
         name: "gate_top1",
         help: "The release's top-1 agreement with its reference",
         value: |report| report.verdict.figures.top1,
+    },
+    ReportGauge {
+        name: "gate_score_error",
+        help: "The error of a reranker's scores, relative to the spread of its reference's",
+        value: |report| report.verdict.figures.score_error,
+    },
+    ReportGauge {
+        name: "gate_order",
+        help: "A reranker's agreement with its reference on the order of two scores",
+        value: |report| report.verdict.figures.order,
     },
     ReportGauge {
         name: "gate_perplexity",

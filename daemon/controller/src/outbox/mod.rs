@@ -183,6 +183,7 @@ pub(crate) fn summarize_report(report: &Report) -> String {
         Some(format!("{} in {}", bytesize::ByteSize(report.bytes), report.precision.weights)),
         figures.kl_mean.map(|kl| format!("KL {kl:.4}")),
         figures.top1.map(|top1| format!("top-1 {:.1}%", 100.0 * top1)),
+        figures.score_error.map(|error| format!("score error {error:.4}")),
         eval.map(|eval| format!("eval {:.3}", eval.score)),
         figures.tokens_per_second.map(|rate| format!("{rate:.0} tokens/s")),
     ];

@@ -1,6 +1,7 @@
 //! Derives a job's phase, and the error that explains it, from what is observed.
 
 use enginery_base::error::Error;
+use enginery_model::ModelKind;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -177,8 +178,7 @@ fn leaving_condition(observed: &Observed) -> Condition {
 /// Returns the condition of a job whose spec has an engine that passed the gate.
 fn candidate_condition(observed: &Observed, candidate: &Release) -> Condition {
     if let Some(key) = key_without_effect(observed, candidate) {
-        let kind =
-            if candidate.is_embedding_model() { "an embedding model" } else { "a model that generates text" };
+        let kind = candidate.model_kind();
         return Condition::failed(Error::stall(format!("`{key}` has no effect on {kind}"), "remove it"));
     }
     match observed.blocker_for(candidate) {
@@ -277,18 +277,10 @@ fn build_condition(build: &BuildRecord) -> Condition {
 /// Returns a key of the spec that does not apply to the candidate's kind of model. The planner refuses such keys too,
 /// but an edit that only adds one needs no build, and so is never planned.
 fn key_without_effect(observed: &Observed, candidate: &Release) -> Option<&'static str> {
-    let serve = observed.job.serve.clone().unwrap_or_default();
-    if !candidate.is_embedding_model() {
-        return serve.token_ids.map(|_| "serve.token_ids");
-    }
-    if serve.special_tokens.is_some() {
-        return Some("serve.special_tokens");
-    }
-    if observed.job.settings.as_ref().is_some_and(|settings| settings.follow.is_some()) {
+    let kind = candidate.model_kind();
+    let follows = observed.job.settings.as_ref().is_some_and(|settings| settings.follow.is_some());
+    if follows && kind == ModelKind::Embedder {
         return Some("model.follow");
     }
-    if serve.defaults != Default::default() {
-        return Some("serve.defaults");
-    }
-    None
+    observed.job.serve.as_ref()?.keys_without_effect(kind).first().copied()
 }

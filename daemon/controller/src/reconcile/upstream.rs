@@ -9,6 +9,7 @@ use enginery_base::engine_files::{MANIFEST, published_folder};
 use enginery_base::error::{ErrorClass, Result};
 use enginery_build::checkpoint;
 use enginery_hub::Hub;
+use enginery_model::ModelKind;
 use enginery_model::files::FolderKind;
 use enginery_spec::Origin;
 use futures_util::future::join_all;
@@ -91,7 +92,7 @@ impl UpstreamWatcher {
     async fn find_newer_pin(&self, check: &UpstreamCheck, journal: &Journal) -> Result<Option<HubPin>> {
         let Origin::Hub { repo, revision, file } = &check.origin else { return Ok(None) };
         let recorded = self.store.job_rows(check.job).await?;
-        if recorded.release.is_some_and(|current| current.release.is_embedding_model()) {
+        if recorded.release.is_some_and(|current| current.release.model_kind() == ModelKind::Embedder) {
             let line = "an embedding model stays at its commit, as new weights would not match your index; `enginery rebuild` takes the newest";
             self.log(check, line).await;
             return Ok(None);

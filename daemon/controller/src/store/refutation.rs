@@ -158,21 +158,24 @@ fn proves_wrong_model(check: &Check, report: &Report) -> bool {
     match check.name {
         // These measure the machine's speed or the model's quality, not whether the engine is faithful to the model.
         CheckName::Speed | CheckName::Eval => false,
-        // Other kernels can flip a near tie between two tokens.
-        CheckName::Prompt | CheckName::Top1 => false,
+        // Other kernels can flip a near tie between two tokens, or between two documents.
+        CheckName::Prompt | CheckName::Top1 | CheckName::Order => false,
         // This check is about the GGUF's own vocabulary, which only other programs read.
         CheckName::Tokenizer => false,
         // A ready GGUF also fails this check if it cannot be loaded for the comparison, which a lack of memory can cause.
         CheckName::Weights => report.steps.iter().all(|step| step.name != "compare"),
         CheckName::Finite | CheckName::Generation => true,
         _ => match (check.value, check.limit) {
-            (Some(value), Some(limit)) => misses_clearly(value, limit, report.limits.min_cosine.is_some()),
+            (Some(value), Some(limit)) => {
+                let is_similarity = !report.limits.generates_text() && check.name != CheckName::Scores;
+                misses_clearly(value, limit, is_similarity)
+            }
             _ => true,
         },
     }
 }
 
-/// Whether a figure misses its limit by more than noise can explain. The figures of an embedding model are
+/// Whether a figure misses its limit by more than noise can explain. The figures about pooled vectors are
 /// similarities, and all others are distances.
 fn misses_clearly(value: f64, limit: f64, is_similarity: bool) -> bool {
     let distance = |figure: f64| if is_similarity { 1.0 - figure } else { figure };

@@ -7,6 +7,7 @@ use enginery_base::engine_files::MANIFEST;
 use enginery_base::error::Error;
 use enginery_base::state::StateFolder;
 use enginery_executor::ReplicaSet;
+use enginery_model::ModelKind;
 use enginery_spec::Serve;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -81,9 +82,8 @@ impl Release {
         self.serve.as_ref().is_some_and(|serve| serve.pinned)
     }
 
-    pub fn is_embedding_model(&self) -> bool {
-        // Only an embedding model is gated on cosine similarity.
-        self.report.limits.min_cosine.is_some()
+    pub fn model_kind(&self) -> ModelKind {
+        self.report.limits.model_kind()
     }
 }
 

@@ -11,6 +11,7 @@ use enginery_server::embeddings::{EmbeddingRequest, Embeddings};
 use enginery_server::openai::messages::OpenAiMessage;
 use enginery_server::openai::request::{Options, PromptField, default_only_fields};
 use enginery_server::openai::wire::Completion;
+use enginery_server::rerank::{Ranking, RerankRequest};
 use enginery_server::wire::{Health, ModelCard, ModelList, Tokens};
 use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, SchemaGenerator};
@@ -158,6 +159,8 @@ fn add_model_routes(api: &mut Document) {
 
     let embedding_request = api.schema::<EmbeddingRequest>();
     api.post::<Embeddings>("/v1/embeddings", "A vector for each text").with_body(embedding_request);
+    let rerank_request = api.schema::<RerankRequest>();
+    api.post::<Ranking>("/v1/rerank", "Documents by their relevance to a query").with_body(rerank_request);
 
     let messages_request = api.schema::<MessagesRequest>();
     api.post::<MessagesReply>("/v1/messages", "The next message, in Anthropic's form")

@@ -31,6 +31,7 @@ pub fn router() -> Router<Arc<Daemon>> {
         .route("/v1/messages", post(forward))
         .route("/v1/messages/count_tokens", post(forward))
         .route("/v1/embeddings", post(forward))
+        .route("/v1/rerank", post(forward))
         .route("/tokenize", post(forward))
 }
 

@@ -1,7 +1,7 @@
 //! Checks a spec against the sizes and the kind of its model.
 
 use enginery_artifact::EngineKind;
-use enginery_model::{Summary, counted};
+use enginery_model::{Embedding, ModelKind, Summary, counted};
 use enginery_runtime::Load;
 use enginery_spec::Job;
 
@@ -26,11 +26,7 @@ pub fn check_model(
         EngineKind::Embedded => check_kv_blocks(model, load, problems),
         EngineKind::Export(_) => {}
     }
-    if model.embedding.is_some() {
-        refuse_generation_keys(job, problems);
-    } else {
-        refuse_embedding_keys(job, problems);
-    }
+    refuse_keys_without_effect(job, model, problems);
     let has_reference =
         input.prebuilt().is_some() || job.reference.is_some() || inspection.choices.is_compiled();
     if !has_reference {
@@ -70,59 +66,55 @@ fn check_kv_blocks(model: &Summary, load: Load, problems: &mut SpecProblems) {
     }
 }
 
-/// Refuses the keys that only a model that generates text can have.
-fn refuse_generation_keys(job: &Job, problems: &mut SpecProblems) {
+/// The dotted keys of the spec's limits that compare the engine with a reference, each with the kind of model that has it.
+fn comparison_keys(job: &Job) -> impl Iterator<Item = (&'static str, ModelKind)> {
+    let validate = &job.spec.validate;
+    let limits = [
+        ("validate.max_kl", validate.max_kl, ModelKind::Generator),
+        ("validate.max_kl_p99", validate.max_kl_p99, ModelKind::Generator),
+        ("validate.min_top1", validate.min_top1, ModelKind::Generator),
+        ("validate.min_cosine", validate.min_cosine, ModelKind::Embedder),
+        ("validate.max_score_error", validate.max_score_error, ModelKind::Reranker),
+        ("validate.min_order", validate.min_order, ModelKind::Reranker),
+    ];
+    limits.into_iter().filter(|(_, limit, _)| limit.is_some()).map(|(key, _, kind)| (key, kind))
+}
+
+/// Refuses the keys that only other kinds of model can have.
+fn refuse_keys_without_effect(job: &Job, model: &Summary, problems: &mut SpecProblems) {
     let spec = &job.spec;
-    if spec.model.follow.is_some() {
+    let kind = model.kind();
+    if kind == ModelKind::Embedder && spec.model.follow.is_some() {
         let cause = "new weights of an embedding model would not match the vectors in your index";
         let hint = "remove it; run `enginery rebuild` when you are ready to embed everything again";
         problems.explain("model.follow", cause, hint);
     }
-    let mut refuse_if = |is_set: bool, key: &str| {
-        if is_set {
-            problems.refuse_at_key(key, "has no effect on an embedding model", REMOVE_IT);
+    let mut refuse_if = |is_useless: bool, key: &str| {
+        if is_useless {
+            problems.refuse_at_key(key, &format!("has no effect on {kind}"), REMOVE_IT);
         }
     };
-    refuse_if(spec.validate.max_kl.is_some(), "validate.max_kl");
-    refuse_if(spec.validate.max_kl_p99.is_some(), "validate.max_kl_p99");
-    refuse_if(spec.validate.min_top1.is_some(), "validate.min_top1");
-    refuse_if(spec.model.chat_template.is_some(), "model.chat_template");
-    refuse_if(spec.quantization.kv_cache.is_some(), "quantization.kv_cache");
-    refuse_if(spec.validate.max_perplexity.is_some(), "validate.max_perplexity");
-    refuse_if(!spec.validate.prompts.is_empty(), "validate.prompts");
-    refuse_if(spec.validate.eval.is_some(), "validate.eval");
-    if let Some(serve) = &spec.serve {
-        refuse_if(serve.defaults != Default::default(), "serve.defaults");
-        refuse_if(serve.special_tokens.is_some(), "serve.special_tokens");
+    for (key, kind_with_key) in comparison_keys(job) {
+        refuse_if(kind_with_key != kind, key);
     }
-}
-
-/// Refuses the keys that only an embedding model can have.
-fn refuse_embedding_keys(job: &Job, problems: &mut SpecProblems) {
-    const CAUSE: &str = "has no effect on a model that generates text";
-    if job.spec.validate.min_cosine.is_some() {
-        problems.refuse_at_key("validate.min_cosine", CAUSE, REMOVE_IT);
+    if kind != ModelKind::Generator {
+        let uses_template = model.embedding.as_ref().is_some_and(Embedding::uses_chat_template);
+        refuse_if(spec.model.chat_template.is_some() && !uses_template, "model.chat_template");
+        refuse_if(spec.quantization.kv_cache.is_some(), "quantization.kv_cache");
+        refuse_if(spec.validate.max_perplexity.is_some(), "validate.max_perplexity");
+        refuse_if(!spec.validate.prompts.is_empty(), "validate.prompts");
+        refuse_if(spec.validate.eval.is_some(), "validate.eval");
     }
-    if job.spec.serve.as_ref().is_some_and(|serve| serve.token_ids.is_some()) {
-        problems.refuse_at_key("serve.token_ids", CAUSE, REMOVE_IT);
+    for key in spec.serve.iter().flat_map(|serve| serve.keys_without_effect(kind)) {
+        problems.refuse_at_key(key, &format!("has no effect on {kind}"), REMOVE_IT);
     }
 }
 
 /// Refuses the limits that compare the engine with a reference. It is called for a model that has no reference.
 fn refuse_comparisons(job: &Job, model: &Summary, problems: &mut SpecProblems) {
-    let validate = &job.spec.validate;
-    let mut refuse_if = |is_set: bool, key: &str| {
-        if is_set {
-            let cause = "needs a reference, and a ready GGUF has none";
-            problems.refuse_at_key(key, cause, "name its original in `validate.reference`");
-        }
-    };
-    if model.embedding.is_some() {
-        refuse_if(validate.min_cosine.is_some(), "validate.min_cosine");
-    } else {
-        refuse_if(validate.max_kl.is_some(), "validate.max_kl");
-        refuse_if(validate.max_kl_p99.is_some(), "validate.max_kl_p99");
-        refuse_if(validate.min_top1.is_some(), "validate.min_top1");
+    for (key, _) in comparison_keys(job).filter(|(_, kind)| *kind == model.kind()) {
+        let cause = "needs a reference, and a ready GGUF has none";
+        problems.refuse_at_key(key, cause, "name its original in `validate.reference`");
     }
 }
 
@@ -131,6 +123,7 @@ fn check_reference(model: &Summary, reference: &Summary, load: Load, problems: &
     let compared_tokens = load.sequence_length.min(enginery_gate::WINDOW_TOKENS);
     let compared_positions = (compared_tokens + model.soft_prompt).min(model.positions);
     let is_comparable = reference.vocabulary == model.vocabulary
+        && reference.kind() == model.kind()
         && embedding_size(reference) == embedding_size(model)
         && reference.positions >= compared_positions;
     if !is_comparable {

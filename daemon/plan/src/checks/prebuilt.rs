@@ -144,6 +144,8 @@ impl PrebuiltCheck<'_> {
         self.require_figure("validate.max_kl_p99", validate.max_kl_p99, CheckName::KlP99);
         self.require_figure("validate.min_top1", validate.min_top1, CheckName::Top1);
         self.require_figure("validate.min_cosine", validate.min_cosine, CheckName::Cosine);
+        self.require_figure("validate.max_score_error", validate.max_score_error, CheckName::Scores);
+        self.require_figure("validate.min_order", validate.min_order, CheckName::Order);
         if let Some(origin) = &job.reference
             && report.and_then(|report| report.reference.clone()) != Some(origin.to_string())
         {

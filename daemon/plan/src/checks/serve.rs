@@ -22,7 +22,11 @@ pub fn check_serve(
     let model = &inspection.contents.summary;
     if model.embedding.is_some() {
         for key in serve.gated_keys() {
-            problems.refuse_at_key(&format!("serve.{key}"), "has no effect on an embedding model", REMOVE_IT);
+            problems.refuse_at_key(
+                &format!("serve.{key}"),
+                &format!("has no effect on {}", model.kind()),
+                REMOVE_IT,
+            );
         }
         return;
     }

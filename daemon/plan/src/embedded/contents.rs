@@ -95,7 +95,7 @@ fn predict_auto_result(
     let (bits, bytes) = match goal {
         AutoGoal::Size(budget) => ((largest.bits_for_size(*budget) - SCALE_BITS) as u32, *budget),
         AutoGoal::Gate(_) => {
-            let bits = bits_for_max_kl(job, &contents.summary);
+            let bits = bits_for_limit(job, &contents.summary);
             (bits, largest.size_for_bits(f64::from(bits) + SCALE_BITS))
         }
     };
@@ -106,12 +106,15 @@ fn predict_auto_result(
     bits.clamp(3, 8)
 }
 
-/// Returns the largest bit width whose default limit on KL divergence is no stricter than the spec's `max_kl`.
-fn bits_for_max_kl(job: &Job, model: &Summary) -> u32 {
+/// Returns the largest bit width whose default limit is no stricter than the spec's `max_kl`, or than a reranker's
+/// `max_score_error`.
+fn bits_for_limit(job: &Job, model: &Summary) -> u32 {
     for bits in [16, 8, 6, 5, 4] {
         // The type of the weights is not chosen yet, so its name is empty.
-        let default_max_kl = Limits::defaults(model, bits, job.kv_cache("")).max_kl;
-        if job.spec.validate.max_kl.is_none_or(|max_kl| default_max_kl >= max_kl) {
+        let defaults = Limits::defaults(model, bits, job.kv_cache(""));
+        let validate = &job.spec.validate;
+        let allows_kl = validate.max_kl.is_none_or(|max_kl| defaults.max_kl >= max_kl);
+        if allows_kl && defaults.max_score_error >= validate.max_score_error {
             return bits;
         }
     }

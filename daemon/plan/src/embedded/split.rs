@@ -206,7 +206,7 @@ impl SplitRules for GgmlRules<'_> {
             add(main_field, &format!("the embedded runtime has at most {MAX_RANKS} ranks"));
         }
         if split.world_size() > 1 && model.embedding.is_some() {
-            add(main_field, "an embedding model is not split");
+            add(main_field, &format!("{} is not split", model.kind()));
         }
         if splits_tensors && let Some(cause) = self.tensor_violation(split.tensor) {
             add("tensor", &cause);

@@ -5,7 +5,7 @@ use enginery_artifact::{EngineContents, NeuronFamily, TypeNames};
 use enginery_compiler::calibrate::Method;
 use enginery_compiler::export::{ExportLayout, FloatType, Scheme, Writer};
 use enginery_compiler::shard::{Axis, Split};
-use enginery_model::{ModelLayout, Problem, Summary};
+use enginery_model::{ModelKind, ModelLayout, Problem, Summary};
 use enginery_reference::NumberType;
 use enginery_runtime::Load;
 use enginery_spec::Runtime;
@@ -85,7 +85,9 @@ fn single_rank_split(compilation: &Compilation, writer: Writer) -> Split {
 fn check_runtime_takes_model(compilation: &Compilation, artifact: &ExportLayout) -> Result<(), Vec<Problem>> {
     let model = &compilation.layout.description;
     let runtime = compilation.target.runtime;
-    let reason = if runtime == Runtime::OptimumNeuron && !NEURON_FAMILIES.contains(&model.family) {
+    let reason = if model.embedding.is_some() {
+        Some(format!("{} is not exported", ModelKind::of(model.embedding.as_ref())))
+    } else if runtime == Runtime::OptimumNeuron && !NEURON_FAMILIES.contains(&model.family) {
         Some(format!("it takes {}, but this is a {} model", NEURON_FAMILIES.join(", "), model.family))
     } else if !model.is_uniform() {
         Some(format!("the layers of a {} model are not exported", model.family))

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use enginery_base::clock;
+use enginery_model::ModelKind;
 use enginery_runtime::Generation;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -58,6 +59,9 @@ pub struct Serve {
     /// Whose token ids `/v1/embeddings` takes: the `model`'s own, or `openai`'s. Default: ids are refused.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub token_ids: Option<TokenIds>,
+    /// Cuts the inputs of an embedding model or a reranker to `sequence_length`. Default: a longer one is refused.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub truncate: Option<bool>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -81,6 +85,8 @@ pub enum TokenIds {
 pub struct Tokenization {
     pub special_tokens: SpecialTokens,
     pub token_ids: Option<TokenIds>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub truncate: bool,
 }
 
 impl Tokenization {
@@ -95,7 +101,30 @@ impl Serve {
         ["flash_attention", "use_cache", "prefix_cache", "attention_sinks", "lookup", "draft", "adapters"];
 
     pub fn tokenization(&self) -> Tokenization {
-        Tokenization { special_tokens: self.special_tokens.unwrap_or_default(), token_ids: self.token_ids }
+        Tokenization {
+            special_tokens: self.special_tokens.unwrap_or_default(),
+            token_ids: self.token_ids,
+            truncate: self.truncate == Some(true),
+        }
+    }
+
+    /// Returns the dotted keys that are set and that this kind of model has no use for, apart from [`Self::GATED`].
+    pub fn keys_without_effect(&self, kind: ModelKind) -> Vec<&'static str> {
+        let generates_text = kind == ModelKind::Generator;
+        let mut keys = Vec::new();
+        if self.defaults != Generation::default() && !generates_text {
+            keys.push("serve.defaults");
+        }
+        if self.special_tokens.is_some() && !generates_text {
+            keys.push("serve.special_tokens");
+        }
+        if self.token_ids.is_some() && kind != ModelKind::Embedder {
+            keys.push("serve.token_ids");
+        }
+        if self.truncate.is_some() && generates_text {
+            keys.push("serve.truncate");
+        }
+        keys
     }
 
     /// Returns `idle_unload` as a duration.

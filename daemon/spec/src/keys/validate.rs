@@ -27,6 +27,14 @@ pub struct Validate {
     #[schemars(range(min = 0, max = 1))]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub min_cosine: Option<f64>,
+    /// For a reranker, the highest root mean square error of its scores, relative to the spread of the reference's.
+    #[schemars(range(min = 0, max = 1000))]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_score_error: Option<f64>,
+    /// For a reranker, the lowest share of comparisons of two scores in which it agrees with the reference.
+    #[schemars(range(min = 0, max = 1))]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub min_order: Option<f64>,
     /// The unquantized original to compare with, for a ready GGUF or a checkpoint that is already quantized, such as `{hub: owner/name}`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reference: Option<CheckpointSource>,
@@ -35,7 +43,7 @@ pub struct Validate {
     pub min_tokens_per_second: Option<f64>,
     /// A UTF-8 text to compare on, in place of the built-in one; absolute, or relative to the spec.
     pub file: Option<String>,
-    /// How many tokens to compare, in windows of 512. Default: 2048, or the whole text if it is shorter.
+    /// How many tokens to compare, in windows of 512. Default: 2048 (4096 for a reranker), or the whole text if it is shorter.
     #[schemars(range(min = 16, max = 65_536))]
     pub tokens: Option<usize>,
     /// Questions, each with a text that the greedy reply must contain.

@@ -132,10 +132,10 @@ fn check_embedded(spec: &Spec, violations: &mut Violations) {
             violations.add("quantization.calibration", "has no effect on `method: rtn`", REMOVE_ONE);
         }
     }
-    let has_goal =
-        quantization.max_size.is_some() || spec.target.memory.is_some() || spec.validate.max_kl.is_some();
+    let has_limit = spec.validate.max_kl.is_some() || spec.validate.max_score_error.is_some();
+    let has_goal = quantization.max_size.is_some() || spec.target.memory.is_some() || has_limit;
     if quantization.is_auto() && !has_goal {
-        let hint = "give `quantization.max_size`, `target.memory` or `validate.max_kl`";
+        let hint = "give `quantization.max_size`, `target.memory` or `validate.max_kl` (`max_score_error` for a reranker)";
         violations.add("quantization.weights", "is `auto`, but has no goal", hint);
     }
     if quantization.symmetric.is_some() && quantization.group_size.is_none() {

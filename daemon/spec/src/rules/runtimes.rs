@@ -175,6 +175,9 @@ fn check_exported_serve(serve: &Serve, runtime: Runtime, violations: &mut Violat
     if serve.token_ids.is_some() {
         refuse_unused("serve.token_ids", runtime, EMBEDDED_ONLY_HINT, violations);
     }
+    if serve.truncate.is_some() {
+        refuse_unused("serve.truncate", runtime, EMBEDDED_ONLY_HINT, violations);
+    }
     for key in serve.gated_keys() {
         let hint = match key {
             "flash_attention" | "use_cache" if runtime == Runtime::Mindspeed => continue,

@@ -15,6 +15,8 @@ pub fn check(validate: &Validate, violations: &mut Violations) {
     refuse_if_skipped("validate.max_kl_p99", validate.max_kl_p99, Skip::Kl);
     refuse_if_skipped("validate.min_top1", validate.min_top1, Skip::Top1);
     refuse_if_skipped("validate.min_cosine", validate.min_cosine, Skip::Cosine);
+    refuse_if_skipped("validate.max_score_error", validate.max_score_error, Skip::Scores);
+    refuse_if_skipped("validate.min_order", validate.min_order, Skip::Order);
     refuse_if_skipped("validate.max_perplexity", validate.max_perplexity, Skip::Perplexity);
     refuse_if_skipped("validate.min_tokens_per_second", validate.min_tokens_per_second, Skip::Speed);
 

@@ -1,7 +1,7 @@
 //! The windows of tokens that a model is calibrated on.
 
-use enginery_model::Problem;
-use enginery_model::text::{Message, TemplateDate, TextProcessor};
+use enginery_model::text::{Message, PairEncoder, TemplateDate, TextProcessor, sample_query};
+use enginery_model::{Embedding, Problem};
 use serde::{Deserialize, Serialize};
 
 /// The built-in calibration texts. They share no sentence with the gate's text, so the gate tests on unseen text.
@@ -63,23 +63,37 @@ fn chat_sample(text: &TextProcessor, passage: &str) -> CalibrationSample {
 }
 
 /// Tokenizes the samples into windows of at most `positions` tokens. It keeps `tokens` in all, by default 8,192, from
-/// evenly spaced places. An embedding model gets each line as a window of its own.
+/// evenly spaced places. An embedding model gets each line as a window of its own, and a reranker gets it as the
+/// document for a query.
 pub fn token_windows(
     text: &TextProcessor,
     samples: &[CalibrationSample],
     tokens: Option<usize>,
     positions: usize,
-    is_embedding_model: bool,
+    embedding: Option<&Embedding>,
 ) -> Result<Vec<Vec<u32>>, Problem> {
     let tokenizer = &text.tokenizer;
     let window_size = WINDOW_TOKENS.min(positions);
+    let pairs = match embedding {
+        Some(embedding) if embedding.reranker.is_some() => Some(PairEncoder::new(text, embedding)?),
+        _ => None,
+    };
     let mut windows = Vec::new();
     let mut stream = Vec::new();
     for sample in samples {
-        let mut rendered = render(text, sample)?;
-        if is_embedding_model {
+        let mut rendered = match sample {
+            // A reranker's template writes pairs, and would drop the messages of a chat.
+            CalibrationSample::Messages(messages) if pairs.is_some() => {
+                messages.iter().map(|message| format!("{}\n", message.content)).collect()
+            }
+            _ => render(text, sample)?,
+        };
+        if embedding.is_some() {
             for line in rendered.lines().filter(|line| !line.trim().is_empty()) {
-                windows.push(tokenizer.encode_for_embedding(line, window_size)?);
+                windows.push(match &pairs {
+                    Some(pairs) => pairs.encode(&sample_query(line), line, window_size)?,
+                    None => tokenizer.encode_for_embedding(line, window_size)?,
+                });
             }
         } else {
             if !rendered.ends_with('\n') {

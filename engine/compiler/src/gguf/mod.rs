@@ -4,6 +4,7 @@ mod adapter;
 mod architecture;
 mod architectures;
 mod blueprint;
+mod embedding;
 mod header;
 mod header_check;
 mod names;

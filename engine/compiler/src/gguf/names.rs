@@ -1,6 +1,6 @@
 //! llama.cpp's usual names for tensors.
 
-use enginery_model::{Description, NormPlace, Part, Role};
+use enginery_model::{Description, NormPlace, Part, PooledHead, PooledPart, Role};
 
 /// The name of the tensor that holds the role, unless its architecture has another.
 pub fn standard_name(model: &Description, role: Role) -> String {
@@ -11,6 +11,7 @@ pub fn standard_name(model: &Description, role: Role) -> String {
         Role::EmbeddingNorm | Role::EmbeddingNormBias => "token_embd_norm".into(),
         Role::FinalNorm | Role::FinalNormBias => "output_norm".into(),
         Role::Head => "output".into(),
+        Role::Pooled(part) => pooled_module_name(model, part).into(),
         Role::Weight { layer, part } | Role::Bias { layer, part } => {
             format!("blk.{layer}.{}", module_name(model, part))
         }
@@ -25,6 +26,17 @@ pub fn standard_name(model: &Description, role: Role) -> String {
         _ => ".weight",
     };
     module + suffix
+}
+
+fn pooled_module_name(model: &Description, part: PooledPart) -> &'static str {
+    let is_projection = matches!(model.pooled_head(), Some(PooledHead::Projection { .. }));
+    match part {
+        PooledPart::Dense if is_projection => "dense_2",
+        PooledPart::Output if is_projection => "dense_3",
+        PooledPart::Dense | PooledPart::DenseBias => "cls",
+        PooledPart::Norm => "cls.norm",
+        PooledPart::Output | PooledPart::OutputBias => "cls.output",
+    }
 }
 
 fn module_name(model: &Description, part: Part) -> &'static str {

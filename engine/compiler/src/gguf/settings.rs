@@ -1,9 +1,9 @@
 //! The architecture's keys, as llama.cpp reads them.
 
-use enginery_model::{Description, Embedding, Norm, Pooling, RopeScaling};
+use enginery_model::{Description, Norm, RopeScaling};
 
-use super::architectures;
 use super::header::Metadata;
+use super::{architectures, embedding};
 use crate::Precision;
 
 pub fn describe(model: &Description, precision: Precision, metadata: &mut Metadata) {
@@ -67,7 +67,7 @@ pub fn describe(model: &Description, precision: Precision, metadata: &mut Metada
     }
     describe_rope_scaling(model, metadata);
     if let Some(embedding) = &model.embedding {
-        describe_embedding(model, embedding, metadata);
+        embedding::describe(model, embedding, metadata);
     }
     architectures::of(model).set_keys(model, metadata);
 }
@@ -99,18 +99,4 @@ fn describe_rope_scaling(model: &Description, metadata: &mut Metadata) {
         // These kinds of scaling need no key, because they are stored as a tensor of divisors.
         Some(RopeScaling::None | RopeScaling::Llama3 { .. } | RopeScaling::Proportional { .. }) | None => {}
     }
-}
-
-fn describe_embedding(model: &Description, embedding: &Embedding, metadata: &mut Metadata) {
-    let key = |name: &str| format!("{}.{name}", model.gguf.name);
-    let pooling: u32 = match embedding.pooling {
-        Pooling::Max => 0,
-        Pooling::Mean | Pooling::MeanSqrtLenTokens => 1,
-        Pooling::Cls => 2,
-        Pooling::Last => 3,
-    };
-    metadata.set(&key("attention.causal"), false);
-    metadata.set(&key("pooling_type"), pooling);
-    metadata.set("tokenizer.ggml.token_type_count", model.token_types as u32);
-    metadata.set(Embedding::KEY, serde_json::json!(embedding).to_string());
 }

@@ -119,6 +119,7 @@ fn describe_algorithm(
         Alphabet::ByteLevel => {
             let name = match steps.as_slice() {
                 ["words and bytes"] => "gpt-2",
+                ["NFC", "words and bytes"] => "modern-bert",
                 ["single digits", "words and bytes"] => "smollm",
                 [LLAMA3_SPLIT, "bytes"] => "llama-bpe",
                 ["matches of", LLAMA3_SPLIT, "bytes"] => "dbrx",

@@ -44,6 +44,6 @@ impl TailText {
         let positions: Vec<usize> = (self.first_position..self.end_position()).collect();
         let reference = reference.with_positions(&positions);
         let states = reference.states(&[&self.ids], &mut |_| ())?.concat();
-        Ok(reference.embedding_vector(&states))
+        reference.embedding_vector(&states)
     }
 }

@@ -16,7 +16,7 @@ const MAX_PERPLEXITY_GROWTH: f64 = 4.0;
 /// Runs the check `finite` on one short text.
 pub fn check_finite(setup: &GateSetup, engine: &EngineUnderTest) -> Result<Check> {
     let length = setup.load.sequence_length.min(MAX_TEXT_TOKENS);
-    let is_embedding_model = setup.limits.is_for_embedding_model();
+    let is_embedding_model = !setup.limits.generates_text();
     let is_finite = if is_embedding_model {
         let text = TailText::new(&engine.text, length)?;
         statistics::all_finite(&text.engine_vector(setup, &engine.model)?)
@@ -38,7 +38,7 @@ pub fn check_finite(setup: &GateSetup, engine: &EngineUnderTest) -> Result<Check
 /// Checks that the outputs stay finite up to the last served position, and that the perplexity does not explode.
 pub fn check_context(setup: &GateSetup, file: &EngineFile, engine: &EngineUnderTest) -> Result<Check> {
     let served_length = file.served_length(setup);
-    if setup.limits.is_for_embedding_model() {
+    if !setup.limits.generates_text() {
         return check_vector_is_finite(setup, engine, served_length);
     }
     if engine.model.is_recurrent() {

@@ -125,7 +125,7 @@ impl<'a> Gate<'a> {
         }
         let engine_text = TextProcessor::load(&Files::in_folder(engine)?, None)?
             .truncated_to_embedding(ranks.model.vocabulary);
-        let corpus = Corpus::new(self.text.unwrap_or(&engine_text), load, limits)?;
+        let corpus = Corpus::for_generation(self.text.unwrap_or(&engine_text), load, limits)?;
         if let Some(text) = self.text
             && limits.applies(Skip::Tokenizer)
         {

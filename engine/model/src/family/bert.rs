@@ -1,16 +1,18 @@
-//! BERT and XLM-RoBERTa, as embedding models.
+//! BERT and XLM-RoBERTa, as embedding models or rerankers.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{Family, TensorLocation, common};
 use crate::config::{Config, MAX_COUNT};
-use crate::{Description, Embedding, GgufArchitecture, NormPlace, Part, Role};
+use crate::{
+    Description, Embedding, GgufArchitecture, NormPlace, Part, PooledHead, PooledPart, Pooling, Role,
+};
 
 /// RoBERTa counts positions from after its padding token.
 const ROBERTA_SKIPPED_POSITIONS: usize = 2;
 
 pub const FAMILIES: &[Family] = &[
-    Family { canonical_name, ..Family::new("bert", describe, &[locate]) },
+    Family { canonical_name, reranker_name: Some(reranker_name), ..Family::new("bert", describe, &[locate]) },
     Family { canonical_name, ..Family::new("xlm-roberta", describe_roberta, &[locate]) },
 ];
 
@@ -26,14 +28,30 @@ fn describe(config: &mut Config) -> Description {
     config.require("is_decoder", json!(false));
     let mut transformer = common::layer_norm_transformer(config, GgufArchitecture::named("bert"));
     transformer.norm_place = NormPlace::After;
+    let embedding = if is_cross_encoder(config) {
+        Embedding::cross_encoder(Pooling::Cls, PooledHead::Classifier)
+    } else {
+        Embedding::default()
+    };
     Description {
         embedding_norm: true,
         learned_positions: true,
         tied_head: false,
         token_types: config.size("type_vocab_size", Some(2), MAX_COUNT),
-        embedding: Some(Embedding::default()),
+        embedding: Some(embedding),
         ..transformer.finish()
     }
+}
+
+/// Whether the checkpoint is a classifier with one label, whose logit is then a score.
+pub fn is_cross_encoder(config: &mut Config) -> bool {
+    let classes = config.get("architectures").unwrap_or_default();
+    let is_classifier = classes[0].as_str().is_some_and(|class| class.ends_with("ForSequenceClassification"));
+    let label_count = match config.peek("id2label").and_then(Value::as_object) {
+        Some(labels) => Some(labels.len() as u64),
+        None => config.peek("num_labels").and_then(Value::as_u64),
+    };
+    is_classifier && label_count == Some(1)
 }
 
 fn describe_roberta(config: &mut Config) -> Description {
@@ -48,6 +66,10 @@ fn locate(model: &Description, role: Role) -> TensorLocation {
         Role::Positions => "embeddings.position_embeddings".into(),
         Role::TokenTypes => "embeddings.token_type_embeddings".into(),
         Role::Weight { layer, part } => format!("encoder.layer.{layer}.{}", module_name(part)),
+        Role::Pooled(PooledPart::Dense) if model.family == "bert" => "pooler.dense".into(),
+        Role::Pooled(_) if model.family == "bert" => "classifier".into(),
+        Role::Pooled(PooledPart::Dense) => "classifier.dense".into(),
+        Role::Pooled(_) => "classifier.out_proj".into(),
         _ => "embeddings.LayerNorm".to_owned(),
     };
     let mut location = TensorLocation::whole(model, role, module);
@@ -77,4 +99,10 @@ fn canonical_name(name: &str) -> Option<String> {
     let is_unused =
         ["pooler.", "cls.", "lm_head."].iter().any(|head| name.starts_with(head)) || name.ends_with("_ids");
     if is_unused { None } else { Some(name.replace(".gamma", ".weight").replace(".beta", ".bias")) }
+}
+
+/// BERT's classifier reads the pooler's output.
+fn reranker_name(name: &str) -> Option<String> {
+    let name = name.trim_start_matches("bert.");
+    if name.starts_with("pooler.") { Some(name.into()) } else { canonical_name(name) }
 }

@@ -35,6 +35,7 @@ pub fn base_transformer(config: &mut Config, gguf: GgufArchitecture) -> Transfor
         positions: config.size("max_position_embeddings", Some(2048), MAX_POSITIONS),
         norm: Norm::Rms,
         norm_epsilon: config.number("rms_norm_eps").unwrap_or(1e-6),
+        has_norm_bias: true,
         embedding_norm: false,
         final_norm: true,
         rope: None,

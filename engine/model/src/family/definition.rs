@@ -7,6 +7,9 @@ use crate::{Description, Role};
 /// A naming scheme: it tells where a checkpoint has the tensor for a role.
 pub type Locate = fn(&Description, Role) -> TensorLocation;
 
+/// Turns a stored tensor's name into the form that the namings use, or gives `None` for a tensor that plays no part.
+pub type Rename = fn(&str) -> Option<String>;
+
 /// The models that share a `model_type` in `config.json`.
 #[derive(Clone, Copy)]
 pub struct Family {
@@ -15,8 +18,9 @@ pub struct Family {
     pub describe: fn(&mut Config) -> Description,
     /// Every way in which checkpoints name the tensors. The first is that of `save_pretrained`.
     pub namings: &'static [Locate],
-    /// Turns a stored tensor's name into the form that `namings` use, or gives `None` for a tensor that plays no part.
-    pub canonical_name: fn(&str) -> Option<String>,
+    pub canonical_name: Rename,
+    /// This replaces `canonical_name` for a reranker, whose head is made of tensors that other checkpoints do not use.
+    pub reranker_name: Option<Rename>,
     /// Whether the checkpoint holds more than a language model, whose keys are then in `text_config`.
     pub is_multimodal: bool,
 }
@@ -28,7 +32,14 @@ impl Family {
         describe: fn(&mut Config) -> Description,
         namings: &'static [Locate],
     ) -> Self {
-        Self { model_type, describe, namings, canonical_name: |name| Some(name.into()), is_multimodal: false }
+        Self {
+            model_type,
+            describe,
+            namings,
+            canonical_name: |name| Some(name.into()),
+            reranker_name: None,
+            is_multimodal: false,
+        }
     }
 
     /// The same family, as the language model of a multimodal checkpoint with this `model_type`.

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::rope_config::{RotatedShare, with_rope};
-use super::{Family, TensorLocation, Transformer, common, llama};
+use super::{Family, TensorLocation, Transformer, common, embedding_gemma, llama};
 use crate::config::{Config, MAX_COUNT};
 use crate::{
     Description, GgufArchitecture, NormPlace, Part, Role, Rope, RopePairing, RopeScaling, SlidingWindow,
@@ -11,7 +11,7 @@ use crate::{
 
 pub const FAMILIES: &[Family] = &[
     Family::new("gemma2", describe_gemma2, &[locate]),
-    Family::new("gemma3_text", describe_gemma3, &[locate]),
+    Family::new("gemma3_text", embedding_gemma::describe_gemma3_or_embedder, &[embedding_gemma::locate]),
     Family::new("gemma3_text", describe_gemma3_with_vision, &[locate]).multimodal("gemma3"),
 ];
 
@@ -37,7 +37,6 @@ fn describe(
     }));
     config.alias("hidden_act", "hidden_activation");
     config.require("attention_bias", json!(false));
-    config.require("use_bidirectional_attention", json!(false));
     let transformer = common::base_transformer(config, GgufArchitecture { applies_window: true, ..gguf });
     let mut transformer = with_rope(transformer, config, RotatedShare::Whole, RopePairing::Halves);
 
@@ -64,6 +63,7 @@ fn describe_gemma2(config: &mut Config) -> Description {
         "attn_logit_softcapping": 50,
         "final_logit_softcapping": 30,
     }));
+    config.require("use_bidirectional_attention", json!(false));
     // llama.cpp cannot turn these caps off.
     for key in ["attn_logit_softcapping", "final_logit_softcapping"] {
         if config.peek(key).is_none() {
@@ -82,7 +82,7 @@ fn describe_gemma2(config: &mut Config) -> Description {
     model
 }
 
-fn describe_gemma3(config: &mut Config) -> Description {
+pub fn describe_gemma3(config: &mut Config) -> Description {
     config.set_defaults(
         json!({ "vocab_size": 262_208, "max_position_embeddings": 131_072, "rope_theta": 1e6 }),
     );
@@ -92,11 +92,16 @@ fn describe_gemma3(config: &mut Config) -> Description {
         describe(config, GgufArchitecture::named("gemma3"), window_period, GEMMA3_27B_LAYERS);
     transformer.attention.head_norms = true;
     let mut model = transformer.finish();
-    let base = read_window_rope_base(config, &model);
+    read_window_rope(config, &mut model);
+    model
+}
+
+/// Gives the layers with a window their own rotary positions.
+pub fn read_window_rope(config: &mut Config, model: &mut Description) {
+    let base = read_window_rope_base(config, model);
     if let Some(window) = &mut model.window {
         window.rope = model.rope.clone().map(|rope| Rope { base, scaling: RopeScaling::None, ..rope });
     }
-    model
 }
 
 /// Reads the rotary base of the layers with a window, and refuses scaling that llama.cpp does not apply to Gemma 3.
@@ -118,6 +123,7 @@ fn read_window_rope_base(config: &mut Config, model: &Description) -> f64 {
 }
 
 fn describe_gemma3_with_vision(config: &mut Config) -> Description {
+    config.require("use_bidirectional_attention", json!(false));
     // In transformers, only the class for text alone caps its logits.
     config.discard(&["final_logit_softcapping"]);
     describe_gemma3(config)

@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use crate::Description;
 use crate::config::{Config, is_truthy};
+use crate::{Description, ModelKind};
 
 /// Keys that no engine can follow, with what each asks for.
 const UNSUPPORTED: [(&str, &str); 5] = [
@@ -23,14 +23,16 @@ const STANDARD_CLASSES: [&str; 5] =
 
 /// Refuses the features and the classes that no family supports.
 pub fn check(config: &mut Config, model: &Description) {
-    config.require("is_causal", json!(model.embedding.is_none()));
+    config.require("is_causal", json!(!model.is_bidirectional()));
     for (key, feature) in UNSUPPORTED {
         if config.get(key).is_some_and(|value| is_truthy(&value)) {
             let hint = format!("if the model does not need that, set `model.overrides: {{{key}: null}}`");
             config.refuse(format!("`{key}` asks for {feature}, which is not supported"), hint);
         }
     }
-    refuse_task_head(config);
+    if ModelKind::of(model.embedding.as_ref()) != ModelKind::Reranker {
+        refuse_task_head(config);
+    }
     refuse_custom_code(config, model.family);
 }
 
@@ -41,8 +43,8 @@ fn refuse_task_head(config: &mut Config) {
     if TASK_HEADS.iter().any(|head| class.ends_with(head)) {
         config.refuse(
             format!("`architectures` names `{class:.100}`, which gives neither text nor embeddings"),
-            "classifiers, reward models and rerankers are not served. If the name is wrong, correct it in \
-             `model.overrides`",
+            "classifiers and reward models are not served, and rerankers only in the forms that docs/models.md \
+             lists. If the name is wrong, correct it in `model.overrides`",
         );
     }
 }

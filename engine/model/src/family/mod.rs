@@ -5,6 +5,7 @@ mod bloom;
 mod common;
 mod definition;
 mod delta_net_config;
+mod embedding_gemma;
 mod gemma;
 mod gemma4;
 pub mod generic;
@@ -17,7 +18,9 @@ mod llama;
 mod location;
 mod mamba;
 mod mistral;
+mod modern_bert;
 mod nemotron_h;
+mod nomic;
 mod phi3;
 mod qwen;
 mod qwen3_5;
@@ -50,6 +53,8 @@ const FAMILIES: &[&[Family]] = &[
     gpt2::FAMILIES,
     bloom::FAMILIES,
     bert::FAMILIES,
+    modern_bert::FAMILIES,
+    nomic::FAMILIES,
 ];
 
 fn all_families() -> impl Iterator<Item = Family> {

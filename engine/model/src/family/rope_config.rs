@@ -31,7 +31,7 @@ pub fn with_rope(
     pairs: RopePairing,
 ) -> Transformer {
     let model = &mut transformer.model;
-    if model.gguf.name == "gemma3" {
+    if matches!(model.gguf.name, "gemma3" | "modern-bert") {
         refuse_unread_layer_settings(config);
     } else {
         refuse_ambiguous_settings(config);

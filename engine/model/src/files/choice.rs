@@ -10,6 +10,7 @@ use super::companions::SmallFile;
 use super::listing::{Files, missing_file};
 use super::names::*;
 use super::selection::FolderKind;
+use crate::embedding::Modules;
 use crate::{Problem, Result};
 
 /// The key of `config.json` that names the weights, or their index.
@@ -43,7 +44,9 @@ impl FolderKind<'_> {
                 return Err(Problem::new(message, hint_at_selectable_files(available)).into());
             }
             Self::File(name) => all_parts(name, available),
-            Self::Checkpoint | Self::Base => checkpoint_weights(files, available)?,
+            Self::Checkpoint | Self::Base => {
+                [checkpoint_weights(files, available)?, dense_weights(files, available)?].concat()
+            }
         };
         let needs_config = self != Self::Adapter && !self.is_gguf() && !is_meta_shard(&names[0]);
         if needs_config {
@@ -137,6 +140,14 @@ fn checkpoint_weights(files: &Files, available: &[&str]) -> Result<Vec<String>> 
     let message =
         format!("the checkpoint has neither {SINGLE_WEIGHTS} nor {INDEX}, nor weights of PyTorch or Meta");
     Err(Problem::new(message, hint_at_selectable_files(available)).into())
+}
+
+/// The weights of the Dense modules of `sentence-transformers`, which each have a file of their own.
+fn dense_weights(files: &Files, available: &[&str]) -> Result<Vec<String>> {
+    if !Modules::read(files)?.has("Dense") {
+        return Ok(Vec::new());
+    }
+    Ok(DENSE_WEIGHTS.into_iter().filter(|name| available.contains(name)).map(String::from).collect())
 }
 
 fn shards_in_index(files: &Files, index_name: &str) -> Result<Vec<String>> {

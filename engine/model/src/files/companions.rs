@@ -60,6 +60,9 @@ impl FolderKind<'_> {
         if name == SENTENCE_CONFIG {
             candidates.extend(OLDER_SENTENCE_CONFIGS.map(String::from));
         }
+        if name == NORMALIZE {
+            candidates.push(NORMALIZE_AFTER_DENSE.into());
+        }
         candidates.into_iter().find(|candidate| available.contains(&candidate.as_str()))
     }
 }

@@ -30,7 +30,9 @@ impl Files {
                 files.0.insert(name, entry.path());
             }
         }
-        for name in [POOLING, NORMALIZE, DEFAULT_TEMPLATE, TOOLS_TEMPLATE] {
+        let configs =
+            [POOLING, NORMALIZE, NORMALIZE_AFTER_DENSE, LOGIT_SCORE, DEFAULT_TEMPLATE, TOOLS_TEMPLATE];
+        for name in [&configs[..], &DENSE_CONFIGS, &DENSE_WEIGHTS].concat() {
             if folder.join(name).is_file() {
                 files.0.insert(name.into(), folder.join(name));
             }

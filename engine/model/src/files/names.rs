@@ -23,10 +23,16 @@ pub const PARAMS: &str = "params.json";
 /// The config files of AutoGPTQ and of AutoAWQ, in that order.
 pub const QUANTIZE_CONFIGS: [&str; 2] = ["quantize_config.json", "quant_config.json"];
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
-/// This file and the next four are those of `sentence-transformers`.
+/// This file and those up to [`SENTENCE_SETTINGS`] belong to `sentence-transformers`.
 pub const MODULES: &str = "modules.json";
 pub const POOLING: &str = "1_Pooling/config.json";
 pub const NORMALIZE: &str = "2_Normalize/config.json";
+/// In a model with two Dense modules, this file is read as [`NORMALIZE`].
+pub const NORMALIZE_AFTER_DENSE: &str = "4_Normalize/config.json";
+pub const DENSE_FOLDERS: [&str; 2] = ["2_Dense", "3_Dense"];
+pub const DENSE_CONFIGS: [&str; 2] = ["2_Dense/config.json", "3_Dense/config.json"];
+pub const DENSE_WEIGHTS: [&str; 2] = ["2_Dense/model.safetensors", "3_Dense/model.safetensors"];
+pub const LOGIT_SCORE: &str = "1_LogitScore/config.json";
 pub const SENTENCE_CONFIG: &str = "sentence_bert_config.json";
 pub const SENTENCE_SETTINGS: &str = "config_sentence_transformers.json";
 /// The file that tells which shard has each tensor.
@@ -54,12 +60,15 @@ pub(super) const INDEX_SUFFIX: &str = ".safetensors.index.json";
 /// An adapter's weights, in the order of preference.
 pub(super) const ADAPTER_WEIGHTS: [&str; 2] = ["adapter_model.safetensors", "adapter_model.bin"];
 /// The files that configure quantization or `sentence-transformers`.
-pub(super) const EXTRA_CONFIGS: [&str; 7] = [
+pub(super) const EXTRA_CONFIGS: [&str; 10] = [
     QUANTIZE_CONFIGS[0],
     QUANTIZE_CONFIGS[1],
     MODULES,
     POOLING,
     NORMALIZE,
+    DENSE_CONFIGS[0],
+    DENSE_CONFIGS[1],
+    LOGIT_SCORE,
     SENTENCE_CONFIG,
     SENTENCE_SETTINGS,
 ];
@@ -93,9 +102,10 @@ pub(super) fn is_selectable_weights(name: &str) -> bool {
     name.ends_with(".gguf") || name.ends_with(".npz")
 }
 
-/// Whether some build may read a file of this name. Weights lie in a subfolder only if a spec selects them.
+/// Whether some build may read a file of this name. Weights lie in a subfolder only if a spec selects them, or if
+/// they are those of a Dense module.
 pub fn is_used(name: &str) -> bool {
-    if is_small_file(name) {
+    if is_small_file(name) || DENSE_WEIGHTS.contains(&name) {
         return true;
     }
     if name.contains('/') { is_selectable_weights(name) && is_plain_path(name) } else { is_weights(name) }
@@ -109,7 +119,7 @@ fn is_small_file(name: &str) -> bool {
         &EXTRA_CONFIGS,
         &OLDER_SENTENCE_CONFIGS,
         &UNREAD_TOKENIZERS,
-        &[TORCH_INDEX, PARAMS, ADAPTER_CONFIG],
+        &[TORCH_INDEX, PARAMS, ADAPTER_CONFIG, NORMALIZE_AFTER_DENSE],
     ];
     lists.iter().any(|list| list.contains(&name)) || (name.ends_with(INDEX_SUFFIX) && is_plain_name(name))
 }

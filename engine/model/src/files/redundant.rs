@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::listing::Files;
 use super::names::*;
 use super::selection::FolderKind;
-use crate::embedding::normalizes;
+use crate::embedding::{Modules, normalizes};
 use crate::header::gguf::GgufMetadata;
 use crate::text::{END_KEYS, TemplateSources, TokenizerSettings, config_end_tokens, is_tag, token_ids};
 use crate::{Header, Problem, Result, Summary};
@@ -35,6 +35,14 @@ impl FolderKind<'_> {
         // A Normalize module without a config normalizes too, so a config that says the same can go.
         if files.has(NORMALIZE) && normalizes(files)? {
             files.0.remove(NORMALIZE);
+        }
+        let modules = Modules::read(files)?;
+        for (class, config) in
+            [("Dense", DENSE_CONFIGS[0]), ("Dense", DENSE_CONFIGS[1]), ("LogitScore", LOGIT_SCORE)]
+        {
+            if !modules.has(class) {
+                files.0.remove(config);
+            }
         }
         let gguf = headers.first().and_then(|header| header.gguf.as_deref());
         let gguf_templates =

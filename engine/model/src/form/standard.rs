@@ -56,7 +56,12 @@ impl StandardForm {
                 if stored_name.ends_with(".inv_freq") {
                     continue;
                 }
-                let Some(name) = (family.canonical_name)(stored_name) else { continue };
+                // The modules in subfolders all give their tensors the same names.
+                let full_name = match header.file.rsplit_once('/') {
+                    Some((folder, _)) => format!("{folder}.{stored_name}"),
+                    None => stored_name.clone(),
+                };
+                let Some(name) = (family.canonical_name)(&full_name) else { continue };
                 table.insert(name.clone(), stored.clone());
                 if let Some(earlier) = starts.insert(name, TensorStart { file_index, offset: stored.offset })
                 {

@@ -96,7 +96,12 @@ impl Assembler {
 
     fn add_other_roles(&mut self, model: &Description) {
         let mut visited_tensors = HashSet::new();
-        for role in model.roles().filter(|role| !matches!(role, Role::Embedding | Role::Head)) {
+        let comes_from_vocabulary = |role: &Role| match role {
+            Role::Embedding | Role::Head => true,
+            Role::Pooled(_) => model.scores_by_logits(),
+            _ => false,
+        };
+        for role in model.roles().filter(|role| !comes_from_vocabulary(role)) {
             let location = (self.locate)(model, role);
             // Several roles may lie in one fused tensor.
             if !visited_tensors.insert(location.tensor.clone()) {
@@ -113,7 +118,7 @@ impl Assembler {
 
     /// An adapter may resize the embedding and the head, and may untie them.
     fn add_embedding_and_head(&mut self, model: &mut Description) {
-        let has_head = model.embedding.is_none();
+        let has_head = model.embedding.is_none() || model.scores_by_logits();
         let embedding_location = (self.locate)(model, Role::Embedding);
         let head_location = (self.locate)(model, Role::Head);
 

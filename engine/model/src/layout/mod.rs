@@ -3,6 +3,7 @@
 mod assembly;
 mod describe;
 mod errors;
+mod search;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -16,15 +17,17 @@ use crate::config::Config;
 use crate::family::{Family, Locate, TensorLocation};
 use crate::files::MODULES;
 use crate::form::{self, Form};
-use crate::tensor::{SharedTensor, StoredTensor};
+use crate::tensor::{RowRun, RowSelection, SharedTensor, StoredTensor};
 use crate::{
-    Description, Embedding, Files, ModelChanges, Part, Problem, Quantizers, Role, Storage, WeightsMetadata,
-    embedding,
+    Description, Files, ModelChanges, ModelKind, Part, PooledHead, Problem, Quantizers, Role, Storage,
+    WeightsMetadata,
 };
 
 const MAX_SOFT_PROMPT_VECTORS: usize = 1024;
 /// This many roles are enough to tell a family's naming schemes apart.
 const NAMING_SAMPLE_ROLES: usize = 64;
+/// The name of the rows that a [`PooledHead::TokenLogits`] takes from the model's head.
+const SCORED_ROWS_TENSOR: &str = "lm_head.scored_rows";
 
 /// A model's description, with the tensor for each of its roles.
 pub struct ModelLayout {
@@ -55,8 +58,11 @@ impl ModelLayout {
         let config_name = config.display_name();
 
         let (family, mut description) = describe(&mut config)?;
-        refuse_decoder_with_pooling(&description, &checkpoint.files)?;
         let mut problems = config.problems;
+        if problems.is_empty() {
+            description.embedding = search::load_settings(&description, &checkpoint.files)?;
+        }
+        let family = search::with_stored_names(family, &description);
         let form = match form::detect(checkpoint, family) {
             Ok(form) if problems.is_empty() => form,
             Ok(_) => return Err(problems),
@@ -65,9 +71,6 @@ impl ModelLayout {
                 return Err(problems);
             }
         };
-        if description.embedding.is_some() {
-            description.embedding = Some(Embedding::load(&checkpoint.files)?);
-        }
         let mut adapters = Vec::new();
         for (adapter, scale) in &changes.lora {
             adapters.push(Lora::new(adapter, *scale, family)?);
@@ -93,6 +96,9 @@ impl ModelLayout {
         };
         if layout.description.gguf.ties_head && !layout.description.tied_head {
             return Err(vec![layout.untied_head_problem()]);
+        }
+        if let Some(PooledHead::TokenLogits { true_token, false_token }) = layout.description.pooled_head() {
+            layout.add_scored_rows([true_token as usize, false_token as usize])?;
         }
         if let Some(adapter) = changes.prompt_tuning {
             layout.add_soft_prompt(read_soft_prompt(adapter, layout.description.hidden)?)?;
@@ -132,12 +138,31 @@ impl ModelLayout {
         Ok(())
     }
 
+    fn add_scored_rows(&mut self, tokens: [usize; 2]) -> Result<(), Vec<Problem>> {
+        let model = &self.description;
+        if tokens.iter().any(|token| *token >= model.vocabulary) {
+            let message = "the adapter's vocabulary lacks the tokens whose logits make the score";
+            return Err(vec![Problem::new(message, "check that it was trained on this model")]);
+        }
+        let (_, head) = self.find(model.head());
+        let rows = RowSelection {
+            source: head.clone(),
+            columns: model.hidden,
+            source_rows: Box::new(move |row| RowRun { first: tokens[row], count: 1 }),
+        };
+        self.tensors.insert(SCORED_ROWS_TENSOR.into(), Arc::new(rows));
+        Ok(())
+    }
+
     fn add_soft_prompt(&mut self, vectors: StoredTensor) -> Result<(), Vec<Problem>> {
         let refusal =
             |cause: &str| vec![Problem::new(format!("`model.prompt_tuning`: {cause}"), "remove the key")];
         let model = &mut self.description;
         if model.embedding.is_some() {
-            return Err(refusal("an embedding model takes no soft prompt"));
+            return Err(refusal(&format!(
+                "{} takes no soft prompt",
+                ModelKind::of(model.embedding.as_ref())
+            )));
         }
         if model.gguf.has_position_axes {
             return Err(refusal(&format!("the runtime takes no soft prompt for a {} model", model.family)));
@@ -179,6 +204,9 @@ impl ModelLayout {
                 tensor: SOFT_PROMPT_TENSOR.into(),
                 ..TensorLocation::whole(&self.description, role, "")
             },
+            Role::Pooled(_) if self.description.scores_by_logits() => {
+                TensorLocation::named(&self.description, role, SCORED_ROWS_TENSOR.into())
+            }
             _ => (self.locate)(&self.description, role),
         };
         let tensor = &self.tensors[&location.tensor];
@@ -194,18 +222,6 @@ impl ModelLayout {
             "train with the two tied, or leave them out of the adapter",
         )
     }
-}
-
-/// Refuses an embedding model of a family that is compiled only to generate text.
-fn refuse_decoder_with_pooling(model: &Description, files: &Files) -> Result<(), Vec<Problem>> {
-    if model.embedding.is_some() || !embedding::has_pooling(files)? {
-        return Ok(());
-    }
-    let family = model.family;
-    let message = format!(
-        "{MODULES}: this is an embedding model, but a {family} model is compiled only to generate text"
-    );
-    Err(vec![Problem::new(message, "name a ready GGUF of it in `model.file`")])
 }
 
 fn require_prediction_layer(
@@ -238,7 +254,7 @@ fn best_naming(family: Family, model: &Description, form: &dyn Form) -> Locate {
 
 fn warnings(model: &Description, files: &Files, assembled: &Assembled) -> Vec<String> {
     let mut warnings = Vec::new();
-    if model.embedding.is_some() && !files.has(MODULES) {
+    if ModelKind::of(model.embedding.as_ref()) == ModelKind::Embedder && !files.has(MODULES) {
         warnings.push(format!("there is no {MODULES}, so a text's vector is the mean of its tokens'"));
     }
     if model.embedding.is_none() && files.has(MODULES) {

@@ -33,6 +33,11 @@ impl RenderedPrompt {
         Self { text, client_offsets: Vec::new() }
     }
 
+    /// A text that a client wrote alone, so that no spelling of a control token in it is that token.
+    pub(super) fn untrusted(text: String) -> Self {
+        Self { client_offsets: text.char_indices().map(|(offset, _)| offset).collect(), text }
+    }
+
     /// Takes the nonces out of a rendering, and notes where they were.
     fn from_marked(marked: &str, nonce: &Nonce) -> Self {
         let mut prompt = Self::trusted(String::with_capacity(marked.len()));

@@ -215,6 +215,12 @@ impl LlamaContext {
         unsafe { sys::llama_synchronize(self.context.as_ptr()) }
     }
 
+    /// Sets whether the next decodes give [hidden states](Self::hidden_state). If they do, they give every entry's.
+    pub(super) fn set_gives_states(&mut self, gives_states: bool) {
+        // SAFETY: The context is alive.
+        unsafe { sys::llama_set_embeddings(self.context.as_ptr(), gives_states) }
+    }
+
     pub(super) fn has_cache(&self) -> bool {
         !self.memory().is_null()
     }
@@ -291,9 +297,9 @@ impl LlamaContext {
         unsafe { sys::llama_memory_seq_rm(self.memory(), slot as i32, first, end) };
     }
 
-    /// Decodes one batch. With `vectors`, the batch is a part of the soft prompt, and has a vector in place of each
-    /// token.
-    fn run(&mut self, entries: &[BatchEntry], vectors: Option<&[f32]>) -> Result<(), Problem> {
+    /// Decodes one batch. With `vectors`, it has a vector in place of each token, and its positions count the soft
+    /// prompt too.
+    pub(super) fn run(&mut self, entries: &[BatchEntry], vectors: Option<&[f32]>) -> Result<(), Problem> {
         assert!(entries.len() <= self.max_entries, "the caller splits long inputs");
         self.with_logits.clear();
         if entries.is_empty() {

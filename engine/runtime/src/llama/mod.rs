@@ -10,6 +10,8 @@ mod long_rope;
 mod model;
 mod overflow;
 mod rope_threshold;
+mod score_head;
+mod segments;
 mod state;
 mod vocabulary;
 mod waiting;

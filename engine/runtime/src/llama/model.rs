@@ -31,6 +31,8 @@ pub fn set_memory_limit(memory: u64) {
 /// Loaded weights, which any number of contexts can share.
 pub struct LlamaModel {
     model: NonNull<sys::llama_model>,
+    /// The file that was loaded, for the tensors that are applied outside llama.cpp.
+    pub(super) file: Gguf,
     pub(super) soft_prompt: Vec<f32>,
     /// llama.cpp frees the adapters with the model.
     pub(super) adapters: Vec<NonNull<sys::llama_adapter_lora>>,
@@ -66,7 +68,7 @@ impl LlamaModel {
         require_kernels()?;
         let hint = "check the free memory, then build the engine again";
         let path = c_path(gguf)?;
-        let file = Gguf::open(gguf).map_err(|error| Problem::new(error.to_string(), hint))?;
+        let mut file = Gguf::open(gguf).map_err(|error| Problem::new(error.to_string(), hint))?;
         let memory_limit = MEMORY_LIMIT.load(Ordering::Relaxed);
         let copy_fits_in_memory = gguf.metadata().is_ok_and(|metadata| metadata.len() < memory_limit / 2);
         let threshold = if file.has_two_sets_of_rope_factors() {
@@ -85,7 +87,8 @@ impl LlamaModel {
         let model = NonNull::new(model).ok_or_else(|| last_failure("load the engine", hint))?;
         let mut model = Self {
             model,
-            soft_prompt: file.soft_prompt,
+            soft_prompt: std::mem::take(&mut file.soft_prompt),
+            file,
             adapters: Vec::new(),
             long_rope: threshold,
             yarn_correction: None,

@@ -156,6 +156,8 @@ fn measure(
             CheckName::Kl | CheckName::KlP99 => usage = usage.max(value / limit),
             // Disagreement on the top token grows with the square root of KL, so its share is squared to be comparable.
             CheckName::Top1 => usage = usage.max(((1.0 - value) / (1.0 - limit)).powi(2)),
+            // So does the error of a score.
+            CheckName::Scores => usage = usage.max((value / limit).powi(2)),
             _ => {}
         }
     }

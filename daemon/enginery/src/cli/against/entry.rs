@@ -4,6 +4,7 @@ use enginery_artifact::Journal;
 use enginery_base::error::Result;
 use enginery_base::state::claims::Claims;
 use enginery_build::{BuildConfig, BuildHistory, Builder};
+use enginery_model::ModelKind;
 use enginery_plan::Plan;
 use enginery_spec::quantization::CheckpointKind;
 use enginery_spec::{ChangeEffect, Job, Origin, Outline};
@@ -62,7 +63,8 @@ impl Entry {
         let checkpoint = checkpoint_kind(&plan);
         self.compare(old.as_ref(), &new, checkpoint);
         let engine_changes = self.changes.iter().any(|change| change.key == "model.engine");
-        if checkpoint == CheckpointKind::Embedding && (self.action == Action::Rebuild || engine_changes) {
+        let gives_vectors = plan.contents.summary.kind() == ModelKind::Embedder;
+        if gives_vectors && (self.action == Action::Rebuild || engine_changes) {
             warnings.push(format!(
                 "{} is an embedding model, and its vectors will change: embed your index again",
                 job.name

@@ -3,6 +3,7 @@
 mod gemma4;
 mod gpt_oss;
 mod mamba2;
+mod modern_bert;
 mod qwen35;
 mod qwen3_moe;
 
@@ -19,6 +20,7 @@ pub fn of(model: &Description) -> &'static dyn Architecture {
         "gemma4" => &gemma4::Gemma4,
         "granitehybrid" | "nemotron_h" | "nemotron_h_moe" => &mamba2::Mamba2Hybrid,
         "gpt-oss" => &gpt_oss::GptOss,
+        "modern-bert" => &modern_bert::ModernBert,
         "qwen3moe" => &qwen3_moe::Qwen3Moe,
         "qwen35" | "qwen35moe" => &qwen35::Qwen35,
         _ => &Standard,
