@@ -142,7 +142,13 @@ fn a_wrong_original_length_for_yarn_is_refused_at_four_bits() {
         move |model: &mut Description| {
             set_scaling(
                 model,
-                RopeScaling::Yarn { factor: 4.0, original_positions, attention_factor: 1.0, truncate: true },
+                RopeScaling::Yarn {
+                    factor: 4.0,
+                    original_positions,
+                    attention_factor: 1.0,
+                    truncate: true,
+                    ramp: enginery_model::YarnRamp::USUAL,
+                },
             )
         }
     };

@@ -25,6 +25,11 @@ pub trait Architecture: Sync {
         None
     }
 
+    /// If the file has each run of this many of the role's rows as a transposed matrix, this gives their number.
+    fn transposed_run(&self, _model: &Description, _role: Role) -> Option<usize> {
+        None
+    }
+
     /// Turns the file's values for a role that is never quantized back into the checkpoint's.
     fn restore(&self, _model: &Description, role: Role, values: &mut [f32]) {
         // The file has each head's rate of decay as a negative number, and the checkpoint its logarithm.
@@ -130,6 +135,14 @@ fn module_name(model: &Description, part: Part) -> &'static str {
 
         Part::StateInput => "ssm_in",
         Part::StateSkip => "ssm_d",
+
+        Part::QueryDown => "attn_q_a",
+        Part::QueryLatentNorm => "attn_q_a_norm",
+        Part::QueryUp => "attn_q_b",
+        Part::KvDown | Part::RotaryKey => "attn_kv_a_mqa",
+        Part::KvLatentNorm => "attn_kv_a_norm",
+        Part::KeyUp => "attn_k_b",
+        Part::ValueUp => "attn_v_b",
 
         Part::Gate => "ffn_gate",
         Part::Up => "ffn_up",

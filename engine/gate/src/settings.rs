@@ -292,6 +292,10 @@ impl<'a> SettingsComparison<'a> {
         };
         self.expect_number("rope.scaling.attn_factor", 1.0, attention_factor);
         self.compare_rope_scaling_factor(&rope.scaling);
+        if let RopeScaling::Yarn { ramp, .. } = rope.scaling {
+            self.expect_number("rope.scaling.yarn_beta_fast", 32.0, ramp.beta_fast);
+            self.expect_number("rope.scaling.yarn_beta_slow", 1.0, ramp.beta_slow);
+        }
 
         let summary = &self.file.summary;
         let original_positions = match &rope.scaling {

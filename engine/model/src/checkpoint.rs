@@ -61,7 +61,7 @@ impl Checkpoint {
         let mut left = Vec::with_capacity(rows * rank);
         for row in 0..rows {
             let stored_row = &stored_left[location.stored_rows(row).first * rank..][..rank];
-            left.extend(stored_row.iter().map(|value| value * update.scale));
+            left.extend(stored_row.iter().map(|value| value * update.scale * location.factor));
         }
         let right = update.right.read_values(0, update.right.count())?;
         Ok(Some(LoraFactors { rank, left, right }))
@@ -101,6 +101,11 @@ impl Checkpoint {
             let run = location.stored_rows(row);
             let (values, rest) = out.split_at_mut(run.count.saturating_mul(row_length).min(out.len()));
             tensor.read(plane, run.first, values)?;
+            if location.factor != 1.0 {
+                for value in values.iter_mut() {
+                    *value *= location.factor;
+                }
+            }
             if location.offset != 0.0 {
                 for value in values.iter_mut() {
                     *value += location.offset;

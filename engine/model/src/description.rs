@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::{Attention, Block, BlockId, Embedding, Layer, PooledHead, Rope, RopePairing, RopeScaling};
+use crate::{Attention, Block, BlockId, Embedding, Layer, Part, PooledHead, Rope, RopePairing, RopeScaling};
 
 /// The sizes and features of a model: all that its forward pass depends on, apart from the weights.
 #[derive(Debug, Clone, PartialEq)]
@@ -66,6 +66,13 @@ pub struct GgufArchitecture {
     /// Whether the head must stay in floats. A few of its inputs are so large that even eight bits change the
     /// predictions.
     pub float_head: bool,
+    /// Whether llama.cpp aborts if it gets vectors in place of tokens, as it does for a soft prompt.
+    pub refuses_vectors: bool,
+    /// The matrices to which llama.cpp does not apply an unmerged LoRA.
+    pub ignores_adapters_on: &'static [Part],
+    /// Whether YaRN may have another ramp than the usual one. The GGUF then has keys for it, which our runtime passes
+    /// on to llama.cpp.
+    pub has_yarn_ramp: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -112,6 +119,9 @@ impl GgufArchitecture {
             scales_vectors: false,
             has_position_axes: false,
             float_head: false,
+            refuses_vectors: false,
+            ignores_adapters_on: &[],
+            has_yarn_ramp: false,
         }
     }
 }

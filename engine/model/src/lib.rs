@@ -54,7 +54,7 @@ pub use op::*;
 pub use part::{Part, TensorKind};
 pub use quantizer::{ActivationPoint, Levels, Quantizer, Quantizers, Scaling, StaticScales};
 pub use role::Role;
-pub use rope::{Rope, RopePairing, RopeScaling, YARN_TRUNCATE_KEY};
+pub use rope::{Rope, RopePairing, RopeScaling, YARN_TRUNCATE_KEY, YarnRamp};
 pub use state_sizes::StateSizes;
 pub use summary::{OWN_CACHE_ARCHITECTURES, SHIFTABLE_ARCHITECTURES, Summary};
 pub use tensor::{BLOCK, GlobalScale, NVFP4_BLOCK, Storage};

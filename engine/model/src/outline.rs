@@ -4,16 +4,31 @@
 use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 
-use crate::{Attention, Description, Layer, Mamba2, Mlp, Moe, NormPlace, Op};
+use crate::{Attention, Description, LatentAttention, Layer, Mamba2, Mlp, Moe, NormPlace, Op};
 
 impl Description {
     fn ops(&self) -> impl Iterator<Item = &Op> {
         self.layers.iter().flat_map(|layer| &layer.blocks).map(|block| &block.op)
     }
 
-    /// The first layer's attention, of those that have any. If none has, its sizes are zero.
+    /// The first layer's attention, of those that have any. If none has, its sizes are zero. Latent attention counts
+    /// as [what a runtime makes of it](LatentAttention::as_multi_query).
     pub fn attention(&self) -> Attention {
-        self.layers.iter().find_map(Layer::attention).copied().unwrap_or_default()
+        let plain = self.layers.iter().find_map(Layer::attention).copied();
+        plain.or_else(|| Some(self.latent_attention()?.as_multi_query())).unwrap_or_default()
+    }
+
+    pub fn latent_attention(&self) -> Option<LatentAttention> {
+        self.ops().find_map(|op| match op {
+            Op::LatentAttention(attention) => Some(*attention),
+            _ => None,
+        })
+    }
+
+    /// How many layers come before the first that has experts.
+    pub fn leading_dense_layers(&self) -> usize {
+        let has_experts = |layer: &Layer| layer.blocks.iter().any(|block| matches!(block.op, Op::Moe(_)));
+        self.layers.iter().take_while(|layer| !has_experts(layer)).count()
     }
 
     /// The first attention that has the sliding window, or the first that does not.

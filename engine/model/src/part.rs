@@ -59,6 +59,17 @@ pub enum Part {
     /// For each head, the factor with which its values also go around its state.
     StateSkip,
 
+    // These belong to latent attention. A `Down` matrix makes a latent, and an `Up` matrix expands one for all heads.
+    QueryDown,
+    QueryLatentNorm,
+    QueryUp,
+    KvDown,
+    KvLatentNorm,
+    KeyUp,
+    ValueUp,
+    /// The matrix for the rotated features of the key, which all heads share.
+    RotaryKey,
+
     // These belong to an MLP, or to each expert of a mixture.
     Gate,
     Up,
@@ -121,6 +132,10 @@ impl Part {
 
             Self::StateInput => TensorKind::Matrix,
             Self::StateSkip => TensorKind::Vector,
+
+            Self::QueryDown | Self::QueryUp | Self::KvDown | Self::RotaryKey => TensorKind::Matrix,
+            Self::KeyUp | Self::ValueUp => TensorKind::Matrix,
+            Self::QueryLatentNorm | Self::KvLatentNorm => TensorKind::Norm,
 
             Self::Gate | Self::Up | Self::Down => TensorKind::Matrix,
 

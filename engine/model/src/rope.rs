@@ -52,6 +52,8 @@ pub enum RopeScaling {
         /// Whether the ramp between the kept and the stretched frequencies starts and ends at whole pairs of features.
         #[serde(skip_serializing_if = "Clone::clone")]
         truncate: bool,
+        #[serde(skip_serializing_if = "YarnRamp::is_usual")]
+        ramp: YarnRamp,
     },
     LongRope {
         /// The divisors of the frequencies for a text that fits into the original positions.
@@ -63,4 +65,20 @@ pub enum RopeScaling {
         original_positions: f64,
         attention_factor: f64,
     },
+}
+
+/// YaRN keeps the frequencies that make more than `beta_fast` turns over the original positions, and fully scales those
+/// that make fewer than `beta_slow`.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+pub struct YarnRamp {
+    pub beta_fast: f64,
+    pub beta_slow: f64,
+}
+
+impl YarnRamp {
+    pub const USUAL: Self = Self { beta_fast: 32.0, beta_slow: 1.0 };
+
+    pub fn is_usual(&self) -> bool {
+        *self == Self::USUAL
+    }
 }

@@ -74,12 +74,12 @@ pub fn rope_frequency(rope: &Rope, pair: usize, text_length: usize) -> f64 {
         RopeScaling::Llama3 { factor, low, high, original_positions } => {
             blend((original_positions * unscaled / TAU - low) / (high - low), factor)
         }
-        RopeScaling::Yarn { factor, original_positions, truncate, .. } => {
+        RopeScaling::Yarn { factor, original_positions, truncate, ramp, .. } => {
             // The pair that makes this many turns over the original positions.
             let pair_with_turns =
                 |turns: f64| features * (original_positions / (turns * TAU)).ln() / (2.0 * rope.base.ln());
-            let mut first = pair_with_turns(32.0).max(0.0);
-            let mut last = pair_with_turns(1.0).min(features - 1.0);
+            let mut first = pair_with_turns(ramp.beta_fast).max(0.0);
+            let mut last = pair_with_turns(ramp.beta_slow).min(features - 1.0);
             if truncate {
                 first = first.floor();
                 last = last.ceil();

@@ -1,5 +1,7 @@
 //! What every family must show. Each has a file here that runs these on its checkpoints from `tests/checkpoints`.
 
+mod deepseek;
+mod deepseek_sizes;
 mod gemma4;
 mod gpt_oss;
 mod llama;
@@ -8,11 +10,12 @@ mod qwen;
 
 use enginery_compiler::Format;
 use enginery_gate::{CheckName, Verdict};
-use enginery_model::{Description, Part, Role, Weights};
+use enginery_model::{Checkpoint, Description, Files, ModelChanges, Part, Role, Weights};
+use enginery_reference::Reference;
 
 use crate::gate::Subject;
 use crate::golden::{self, assert_agrees, tolerance};
-use crate::reference::logits;
+use crate::reference::{distance, logits};
 use crate::support::*;
 
 /// The reference, the float32 engine and the tokenizer agree with `transformers`, and so do the log-probabilities that
@@ -46,6 +49,24 @@ fn log_probabilities(logits: &[f32], text: &[u32]) -> Vec<f32> {
         row[*next as usize] - sum.ln() as f32
     };
     rows.zip(&text[1..]).map(log_probability).collect()
+}
+
+fn with_prediction_layer(case: &Case) -> enginery_model::Result<Checkpoint> {
+    let changes = ModelChanges { prediction_layer: true, ..ModelChanges::default() };
+    Checkpoint::open_with_changes(&Files::in_folder(&case.home.path("model")).unwrap(), &changes)
+}
+
+/// The reference's prediction layer gives the logits of `transformers`.
+pub fn assert_predicts_as_in_transformers(case: &Case) {
+    let checkpoint = with_prediction_layer(case).unwrap();
+    let reference = Reference::new(&checkpoint);
+    let mut expected = case.expected["prediction"].clone();
+    let tokens = ids(&expected["ids"]);
+    let states = reference.states(&[&tokens], &mut |_| ()).unwrap();
+    let logits = reference.logits(&reference.prediction_states(&tokens, &states[0]).unwrap()).unwrap();
+    expected["ids"] = json!(tokens[1..]);
+    let distance = distance(&logits, &expected);
+    assert!(distance < 1e-4, "the prediction layer is off by {distance}");
 }
 
 /// Builds the case with this `quantization`, which must pass the gate, and returns the engine's KL.

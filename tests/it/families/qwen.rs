@@ -1,20 +1,14 @@
 //! Qwen3.5 and Qwen3-Next.
 
-use enginery_model::{BlockId, Checkpoint, DeltaNet, Files, ModelChanges, Op, ValueHeadOrder};
+use enginery_model::{BlockId, DeltaNet, Op, ValueHeadOrder};
 use enginery_reference::{Reference, Stream};
 use enginery_runtime::ggml::Gguf;
 
 use super::*;
 use crate::compile::runtime_logits;
-use crate::reference::distance;
 
 fn qwen(name: &str) -> Case {
     Case::new(&format!("family_qwen/{name}"), "")
-}
-
-fn with_prediction_layer(case: &Case) -> enginery_model::Result<Checkpoint> {
-    let changes = ModelChanges { prediction_layer: true, ..ModelChanges::default() };
-    Checkpoint::open_with_changes(&Files::in_folder(&case.home.path("model")).unwrap(), &changes)
 }
 
 #[test]
@@ -132,16 +126,7 @@ fn what_the_runtime_would_compute_otherwise_for_qwen_is_refused_by_name() {
 #[test]
 fn qwens_prediction_layer_gives_the_logits_of_transformers() {
     for name in ["dense", "moe", "next", "moe-fp8"] {
-        let case = qwen(name);
-        let checkpoint = with_prediction_layer(&case).unwrap();
-        let reference = Reference::new(&checkpoint);
-        let mut expected = case.expected["prediction"].clone();
-        let tokens = ids(&expected["ids"]);
-        let states = reference.states(&[&tokens], &mut |_| ()).unwrap();
-        let logits = reference.logits(&reference.prediction_states(&tokens, &states[0]).unwrap()).unwrap();
-        expected["ids"] = json!(tokens[1..]);
-        let distance = distance(&logits, &expected);
-        assert!(distance < 1e-4, "{name} is off by {distance}");
+        assert_predicts_as_in_transformers(&qwen(name));
     }
     let error = with_prediction_layer(&qwen("text")).err().unwrap();
     assert_has(error.to_string(), &["no prediction layer", "`mtp.fc.weight`"]);

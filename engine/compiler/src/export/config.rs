@@ -74,11 +74,15 @@ pub fn rope_scaling(scaling: &RopeScaling) -> Option<Value> {
             "rope_type": "llama3", "factor": factor, "low_freq_factor": low, "high_freq_factor": high,
             "original_max_position_embeddings": original_positions as usize,
         }),
-        RopeScaling::Yarn { factor, original_positions, attention_factor, truncate } => {
+        RopeScaling::Yarn { factor, original_positions, attention_factor, truncate, ramp } => {
             let mut yarn = json!({
                 "rope_type": "yarn", "factor": factor, "attention_factor": attention_factor,
                 "original_max_position_embeddings": original_positions as usize,
             });
+            if !ramp.is_usual() {
+                yarn["beta_fast"] = ramp.beta_fast.into();
+                yarn["beta_slow"] = ramp.beta_slow.into();
+            }
             if !truncate {
                 yarn["truncate"] = false.into();
             }

@@ -21,6 +21,11 @@ pub trait Architecture: Sync {
         RowOrder::for_rope(model, role)
     }
 
+    /// If the file holds the role as a stack of transposed matrices, this is how many of its rows make up each.
+    fn transposed_run(&self, _model: &Description, _role: Role) -> Option<usize> {
+        None
+    }
+
     /// Turns the values of a role that is never quantized into those that llama.cpp expects.
     fn transform(&self, _model: &Description, role: Role, values: &mut [f32]) {
         if role.part() == Some(Part::DecayLog) {

@@ -80,6 +80,14 @@ fn module_name(model: &Description, part: Part) -> &'static str {
         Part::StateInput => "ssm_in",
         Part::StateSkip => "ssm_d",
 
+        Part::QueryDown => "attn_q_a",
+        Part::QueryLatentNorm => "attn_q_a_norm",
+        Part::QueryUp => "attn_q_b",
+        Part::KvDown | Part::RotaryKey => "attn_kv_a_mqa",
+        Part::KvLatentNorm => "attn_kv_a_norm",
+        Part::KeyUp => "attn_k_b",
+        Part::ValueUp => "attn_v_b",
+
         Part::Gate => "ffn_gate",
         Part::Up => "ffn_up",
         Part::Down => "ffn_down",

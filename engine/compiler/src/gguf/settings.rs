@@ -79,7 +79,7 @@ fn describe_rope_scaling(model: &Description, metadata: &mut Metadata) {
             metadata.set(&key("rope.scaling.type"), "linear");
             metadata.set(&key("rope.scaling.factor"), factor as f32);
         }
-        Some(&RopeScaling::Yarn { factor, original_positions, attention_factor, .. }) => {
+        Some(&RopeScaling::Yarn { factor, original_positions, attention_factor, ramp, .. }) => {
             metadata.set(&key("rope.scaling.type"), "yarn");
             metadata.set(&key("rope.scaling.factor"), factor as f32);
             metadata.set(&key("rope.scaling.original_context_length"), original_positions as u32);
@@ -88,6 +88,10 @@ fn describe_rope_scaling(model: &Description, metadata: &mut Metadata) {
                 &key("rope.scaling.attn_factor"),
                 (attention_factor / (1.0 + 0.1 * factor.max(1.0).ln())) as f32,
             );
+            if !ramp.is_usual() {
+                metadata.set(&key("rope.scaling.yarn_beta_fast"), ramp.beta_fast as f32);
+                metadata.set(&key("rope.scaling.yarn_beta_slow"), ramp.beta_slow as f32);
+            }
         }
         Some(&RopeScaling::LongRope { attention_factor, .. }) => {
             metadata.set(&key("rope.scaling.attn_factor"), attention_factor as f32);

@@ -30,6 +30,11 @@ pub struct GgufTensor {
 pub enum Source {
     /// One role, or several one below the other: fused parts, or the experts of one part.
     Roles(Vec<(Role, Storage)>),
+    /// One role, of which each `run` rows are transposed.
+    Transposed {
+        role: Role,
+        run: usize,
+    },
     Computed(Vec<f32>),
 }
 
@@ -86,6 +91,17 @@ fn stacked_tensor(
     // The tensor gets the finest type that any of its roles wants. `Format` is ordered from the finest, hence `min`.
     let finest = roles.iter().map(|(role, stored)| precision.wanted(model, *role, *stored)).min();
     let wanted = types.get(&name).copied().or(finest).unwrap_or(Format::F32);
+    if let Some(run) = architecture.transposed_run(model, first) {
+        // The blocks run across the role's rows, where no calibration can guide them. So they keep eight bits.
+        let wanted = wanted.min(Format::Q8_0);
+        return GgufTensor {
+            name,
+            dimensions: vec![run, columns, rows / run],
+            wanted,
+            format: wanted.fallback_for_row(run),
+            source: Source::Transposed { role: first, run },
+        };
+    }
     GgufTensor {
         name,
         dimensions,

@@ -5,7 +5,8 @@ use std::collections::{HashMap, HashSet};
 use base64::Engine;
 use enginery_model::files::TOKENIZER;
 use enginery_model::text::{
-    Alphabet, LLAMA3_SPLIT, PieceKind, TEKKEN_SPLIT, TextProcessor, Tokenizer, TokenizerRules, require_bytes,
+    Alphabet, KIMI_SPLIT, LLAMA3_SPLIT, PieceKind, TEKKEN_SPLIT, TextProcessor, Tokenizer, TokenizerRules,
+    require_bytes,
 };
 use enginery_model::{Description, Problem};
 use serde_json::Value;
@@ -15,6 +16,10 @@ use super::header::Metadata;
 const QWEN_SPLIT: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const QWEN35_SPLIT: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const O200K_SPLIT: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+/// DeepSeek V3 splits at numbers, at Chinese and Japanese characters, and then into words.
+const DEEPSEEK_NUMBERS: &str = r"\p{N}{1,3}";
+const DEEPSEEK_CJK: &str = "[\u{4e00}-\u{9fa5}\u{3040}-\u{309f}\u{30a0}-\u{30ff}]+";
+const DEEPSEEK_WORDS: &str = "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+";
 const BLOOM_SPLIT: &str = r" ?[^(\s|[.,!?…。，、।۔،])]+";
 
 // llama.cpp's token types.
@@ -127,6 +132,8 @@ fn describe_algorithm(
                 [QWEN_SPLIT, "bytes"] | ["NFC", QWEN_SPLIT, "bytes"] => "qwen2",
                 [QWEN35_SPLIT, "bytes"] | ["NFC", QWEN35_SPLIT, "bytes"] => "qwen35",
                 [TEKKEN_SPLIT, "bytes"] => "tekken",
+                [DEEPSEEK_NUMBERS, DEEPSEEK_CJK, DEEPSEEK_WORDS, "bytes"] => "deepseek-v3",
+                [KIMI_SPLIT, "bytes"] => "kimi-k2",
                 [BLOOM_SPLIT, "bytes"] => "bloom",
                 _ => return Err(unknown()),
             };

@@ -2,16 +2,18 @@
 
 use std::fs::File;
 use std::io::Write;
+use std::ops::Range;
 use std::path::Path;
 
 use enginery_model::digest::Hasher;
-use enginery_model::{BLOCK, Error, Result, Role, Weights};
+use enginery_model::{BLOCK, Description, Error, Result, Role, Weights};
+use enginery_reference::Matrix;
 use rayon::prelude::*;
 
 use super::architectures;
 use super::blueprint::Blueprint;
 use super::header::ALIGNMENT;
-use super::tensors::Source;
+use super::tensors::{GgufTensor, Source};
 use super::value_heads::TiledWeights;
 use crate::Format;
 use crate::calibrate::WorkFolder;
@@ -32,6 +34,12 @@ enum Task<'a> {
         rows: usize,
         repacks: bool,
     },
+    Transpose {
+        role: Role,
+        format: Format,
+        first_row: usize,
+        rows: usize,
+    },
 }
 
 impl Blueprint {
@@ -51,8 +59,10 @@ impl Blueprint {
         let mut written = 0;
         let mut encoded: Vec<Vec<u8>> = Vec::new();
         let header = self.header_with_soft_prompt(weights)?;
-        // Each round writes the batch that the round before encoded, so an empty batch is added to write the last one.
-        for batch in self.tasks(&header, weights).chunks(BATCH_TASKS).chain([&[][..]]) {
+        let mut tasks = self.tasks(&header, weights.description());
+        // Each round writes the batch that the round before encoded, so the last round has an empty batch.
+        loop {
+            let batch: Vec<Task> = tasks.by_ref().take(BATCH_TASKS).collect();
             let (stored, next) = rayon::join(
                 || -> std::io::Result<()> {
                     for bytes in &encoded {
@@ -73,8 +83,10 @@ impl Blueprint {
             progress(written);
             // The results are checked in order, so that the first damaged tensor is the one named, whichever thread was faster.
             encoded = next.into_iter().collect::<Result<_>>()?;
+            if batch.is_empty() {
+                return Ok(digest.finish());
+            }
         }
-        Ok(digest.finish())
     }
 
     fn header_with_soft_prompt(&self, weights: &dyn Weights) -> Result<Vec<u8>> {
@@ -89,35 +101,54 @@ impl Blueprint {
         Ok(header)
     }
 
-    fn tasks<'a>(&'a self, header: &'a [u8], weights: &dyn Weights) -> Vec<Task<'a>> {
-        let model = weights.description();
-        let mut tasks = vec![Task::Copy(header)];
-        for tensor in &self.tensors {
-            match &tensor.source {
-                Source::Computed(values) => tasks.push(Task::Copy(bytemuck::cast_slice(values))),
-                Source::Roles(roles) => {
-                    for &(role, stored) in roles {
-                        let (rows, columns) = model.shape(role);
-                        // A task gets whole periods of rows, so that it can reorder them.
-                        let unit =
-                            architectures::of(model).row_order(model, role).map_or(1, |order| order.period());
-                        let step = TASK_WEIGHTS.div_ceil(columns).next_multiple_of(unit);
-                        tasks.extend((0..rows).step_by(step).map(|first_row| Task::Encode {
-                            role,
-                            format: tensor.format,
-                            first_row,
-                            rows: step.min(rows - first_row),
-                            repacks: tensor.format.stores_losslessly(stored),
-                        }));
-                    }
-                }
-            }
-            tasks.push(Task::Copy(
-                &[0; ALIGNMENT][..tensor.bytes().next_multiple_of(ALIGNMENT) - tensor.bytes()],
-            ));
-        }
-        tasks
+    /// The tasks are made as they are needed, since a list of them would grow with the model.
+    fn tasks<'a>(&'a self, header: &'a [u8], model: &'a Description) -> impl Iterator<Item = Task<'a>> {
+        let tensors = self.tensors.iter().flat_map(|tensor| {
+            let padding = tensor.bytes().next_multiple_of(ALIGNMENT) - tensor.bytes();
+            tensor_tasks(tensor, model).chain([Task::Copy(&[0; ALIGNMENT][..padding])])
+        });
+        std::iter::once(Task::Copy(header)).chain(tensors)
     }
+}
+
+fn tensor_tasks<'a>(
+    tensor: &'a GgufTensor,
+    model: &'a Description,
+) -> Box<dyn Iterator<Item = Task<'a>> + 'a> {
+    let format = tensor.format;
+    match tensor.source {
+        Source::Computed(ref values) => Box::new(std::iter::once(Task::Copy(bytemuck::cast_slice(values)))),
+        Source::Transposed { role, run } => {
+            let first_rows = (0..model.shape(role).0).step_by(run);
+            Box::new(first_rows.map(move |first_row| Task::Transpose { role, format, first_row, rows: run }))
+        }
+        Source::Roles(ref roles) => Box::new(roles.iter().flat_map(move |&(role, stored)| {
+            let (rows, columns) = model.shape(role);
+            // A task gets whole periods of rows, so that it can reorder them.
+            let unit = architectures::of(model).row_order(model, role).map_or(1, |order| order.period());
+            let step = TASK_WEIGHTS.div_ceil(columns).next_multiple_of(unit);
+            (0..rows).step_by(step).map(move |first_row| Task::Encode {
+                role,
+                format,
+                first_row,
+                rows: step.min(rows - first_row),
+                repacks: format.stores_losslessly(stored),
+            })
+        })),
+    }
+}
+
+/// Encodes the transpose of these rows. No scales are folded into such a role, so no calibration has changed it.
+fn encode_transposed(
+    weights: &dyn Weights,
+    role: Role,
+    rows: Range<usize>,
+    format: Format,
+) -> Result<Vec<u8>> {
+    let values = Matrix::read(weights, role, rows)?.transposed().values;
+    let mut bytes = vec![0; format.bytes(values.len())];
+    encode(format, &values, &mut bytes).map_err(|weight| weight.into_problem(&weights.name(role), format))?;
+    Ok(bytes)
 }
 
 impl Task<'_> {
@@ -129,6 +160,9 @@ impl Task<'_> {
     ) -> Result<Vec<u8>> {
         let (role, format, first_row, rows, repacks) = match *self {
             Self::Copy(bytes) => return Ok(bytes.to_vec()),
+            Self::Transpose { role, format, first_row, rows } => {
+                return encode_transposed(weights, role, first_row..first_row + rows, format);
+            }
             Self::Encode { role, format, first_row, rows, repacks } => {
                 (role, format, first_row, rows, repacks)
             }

@@ -1,6 +1,9 @@
 //! What the gate expects of the GGUF of each of llama.cpp's architectures that differs from the usual.
 
+mod deepseek2;
+mod deepseek_moe;
 mod gemma4;
+mod glm4_moe;
 mod gpt_oss;
 mod mamba2;
 mod qwen35;
@@ -19,6 +22,8 @@ pub fn of(model: &Description) -> &'static dyn Architecture {
         "qwen35" | "qwen35moe" => &qwen35::Qwen35,
         "granitehybrid" | "nemotron_h" | "nemotron_h_moe" => &mamba2::Mamba2Hybrid,
         "gpt-oss" => &gpt_oss::GptOss,
+        "deepseek2" => &deepseek2::Deepseek2,
+        "glm4moe" => &glm4_moe::Glm4Moe,
         _ => &Standard,
     }
 }

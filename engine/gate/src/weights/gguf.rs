@@ -57,6 +57,21 @@ impl<'a> GgufWeights<'a> {
         let mut values = self.file.soft_prompt.iter().skip(first_value);
         out.fill_with(|| values.next().map_or(f32::NAN, |value| value * scale));
     }
+
+    /// Reads rows of a role whose tensor holds the transpose of each `run` rows.
+    fn read_transposed(&self, role: Role, run: usize, first_row: usize, out: &mut [f32]) -> Result<()> {
+        let (_, columns) = self.model.shape(role);
+        let mut transposed = vec![0.0; run * columns];
+        for (row, values) in (first_row..).zip(out.chunks_mut(columns)) {
+            if row == first_row || row.is_multiple_of(run) {
+                self.file.read(&self.name(role), row / run * run * columns, &mut transposed)?;
+            }
+            for (value, stored_row) in values.iter_mut().zip(transposed.chunks(run)) {
+                *value = stored_row[row % run];
+            }
+        }
+        Ok(())
+    }
 }
 
 impl StoredWeights for GgufWeights<'_> {
@@ -70,6 +85,10 @@ impl StoredWeights for GgufWeights<'_> {
     fn is_quantized(&self, role: Role) -> bool {
         // ggml rounds the input of exactly those matrices that are quantized.
         self.input(role).is_some()
+    }
+
+    fn is_transposed(&self, role: Role) -> bool {
+        architectures::of(self.model).transposed_run(self.model, role).is_some()
     }
 }
 
@@ -97,6 +116,9 @@ impl Weights for GgufWeights<'_> {
             return Ok(());
         }
         let architecture = architectures::of(self.model);
+        if let Some(run) = architecture.transposed_run(self.model, role) {
+            return self.read_transposed(role, run, first_row, out);
+        }
         let name = self.name(role);
         let offset = self.offsets.get(&role).copied().unwrap_or(0);
         match architecture.stored_rows(self.model, role) {

@@ -176,7 +176,8 @@ impl WeightComparison<'_> {
                 rounding_error
             };
 
-        let shares_scales = self.transforms.shares_scales && is_quantized_projection && is_in_layer;
+        let spans_rows = self.transforms.shares_scales || self.engine.is_transposed(role);
+        let shares_scales = spans_rows && is_quantized_projection && is_in_layer;
         let matrix_max = if shares_scales && bits == 8 { max_abs(&expected.read_all(role)?) } else { 0.0 };
         Ok(RowTolerance { bits, relative_error, shares_scales, matrix_max: matrix_max.into() })
     }

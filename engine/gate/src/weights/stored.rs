@@ -11,4 +11,8 @@ pub trait StoredWeights: Weights {
     fn significant_bits(&self, role: Role) -> Result<i32>;
     /// Whether the role's weights are quantized, as opposed to stored as floats.
     fn is_quantized(&self, role: Role) -> bool;
+    /// Whether the role is stored transposed, so that weights of different rows share a scale.
+    fn is_transposed(&self, _role: Role) -> bool {
+        false
+    }
 }

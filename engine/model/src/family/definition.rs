@@ -54,6 +54,7 @@ fn language_model_name(name: &str) -> Option<String> {
         "vision_tower",
         "visual",
         "multi_modal_projector",
+        "mm_projector",
         "vision_embedder",
         "embed_vision",
         "audio_tower",

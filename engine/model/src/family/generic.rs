@@ -72,6 +72,8 @@ fn refuse_custom_code(config: &mut Config, family: &str) {
 /// `modeling_phi3.Phi3ForCausalLM`.
 fn is_standard_class(path: &str, family: &str) -> bool {
     let class = path.rsplit('.').next().unwrap_or(path).to_lowercase().replace("text", "");
+    // Kimi K2 comes with DeepSeek V3's code.
+    let family = if family == "kimi_k2" { "deepseek_v3" } else { family };
     let prefix = family.replace("_text", "").replace(['_', '-'], "");
     class.strip_prefix(&prefix).is_some_and(|rest| STANDARD_CLASSES.contains(&rest))
 }

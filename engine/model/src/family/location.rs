@@ -20,6 +20,8 @@ pub struct TensorLocation {
     pub transposed: bool,
     /// This is added to each stored value.
     pub offset: f32,
+    /// Each stored value is multiplied by this.
+    pub factor: f32,
 }
 
 /// Runs of `length` consecutive rows, which start `stride` rows apart.
@@ -43,7 +45,16 @@ impl TensorLocation {
             TensorKind::Matrix | TensorKind::FloatMatrix => vec![rows, columns],
             TensorKind::Kernel => vec![rows, 1, columns],
         };
-        Self { tensor, shape, file_shape: None, first_row: 0, runs: None, transposed: false, offset: 0.0 }
+        Self {
+            tensor,
+            shape,
+            file_shape: None,
+            first_row: 0,
+            runs: None,
+            transposed: false,
+            offset: 0.0,
+            factor: 1.0,
+        }
     }
 
     /// The role's share of a module that holds `parts`, one after another.

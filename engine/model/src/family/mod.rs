@@ -3,6 +3,9 @@
 mod bert;
 mod bloom;
 mod common;
+mod deepseek;
+mod deepseek_moe;
+mod deepseek_names;
 mod definition;
 mod delta_net_config;
 mod embedding_gemma;
@@ -10,6 +13,7 @@ mod gemma;
 mod gemma4;
 pub mod generic;
 mod glm;
+mod glm_moe;
 mod gpt2;
 mod gpt_oss;
 mod granite;
@@ -46,6 +50,8 @@ const FAMILIES: &[&[Family]] = &[
     granite_hybrid::FAMILIES,
     nemotron_h::FAMILIES,
     glm::FAMILIES,
+    glm_moe::FAMILIES,
+    deepseek::FAMILIES,
     phi3::FAMILIES,
     gemma::FAMILIES,
     gemma4::FAMILIES,

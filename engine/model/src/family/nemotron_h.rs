@@ -37,7 +37,10 @@ fn describe(config: &mut Config) -> Description {
     config.alias("rms_norm_eps", "layer_norm_epsilon");
     config.require("num_hidden_layers", json!(kinds.len()));
     config.require("mlp_hidden_act", json!("relu2"));
-    let gguf = GgufArchitecture::named(if has_experts { "nemotron_h_moe" } else { "nemotron_h" });
+    let gguf = GgufArchitecture {
+        ignores_adapters_on: &[Part::LatentDown, Part::LatentUp],
+        ..GgufArchitecture::named(if has_experts { "nemotron_h_moe" } else { "nemotron_h" })
+    };
     let transformer = common::base_transformer(config, gguf);
     let has_bias = config.flag("mlp_bias");
     let mlp = Mlp { activation: Activation::Relu2, gated: false, has_bias, ..transformer.mlp };

@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 
 use super::Transformer;
 use crate::config::{Config, is_truthy, unknown_key_hint};
-use crate::{Description, Rope, RopePairing, RopeScaling};
+use crate::{Description, Rope, RopePairing, RopeScaling, YarnRamp};
 
 const OLD_KEY: &str = "rope_scaling";
 const NEW_KEY: &str = "rope_parameters";
@@ -57,6 +57,25 @@ pub fn with_rope(
     }
     model.rope = Some(Rope { base, scaling, features, pairs });
     transformer
+}
+
+/// The factor that YaRN's `mscale_all_dim` gives the scores of latent attention. llama.cpp derives it from the keys of
+/// any scaling, so others than YaRN are refused.
+pub fn yarn_score_factor(config: &mut Config, model: &Description) -> f64 {
+    let settings = RopeSettings::new(config);
+    let mscale = settings.values.get("mscale_all_dim").and_then(Value::as_f64).unwrap_or(0.0);
+    let scaling_type = settings.scaling_type();
+    match model.rope.as_ref().map(|rope| &rope.scaling) {
+        Some(&RopeScaling::Yarn { factor, .. }) if factor > 1.0 => (1.0 + 0.1 * mscale * factor.ln()).powi(2),
+        _ if scaling_type == "default" => 1.0,
+        _ => {
+            let cause = format!(
+                "this `{OLD_KEY}` of the type \"{scaling_type:.100}\" does not go with latent attention"
+            );
+            config.refuse(cause, "use `yarn` with a factor above 1, or no scaling");
+            1.0
+        }
+    }
 }
 
 fn has_keys(value: &Value) -> bool {
@@ -275,13 +294,7 @@ impl<'a> RopeSettings<'a> {
     }
 
     fn yarn(&mut self, model: &Description) -> RopeScaling {
-        for (key, built_in) in [("beta_fast", json!(32)), ("beta_slow", json!(1))] {
-            if let Some(value) = self.values.get(key)
-                && value.as_f64() != built_in.as_f64()
-            {
-                self.config.refuse_ignored(key, value, &built_in);
-            }
-        }
+        let ramp = self.yarn_ramp(model);
         let truncate = self.values.get("truncate").is_none_or(is_truthy);
         // llama.cpp always truncates. Our runtime corrects that only for the architecture whose published models need it.
         if !truncate && model.gguf.name != "gpt-oss" {
@@ -298,7 +311,19 @@ impl<'a> RopeSettings<'a> {
             _ => magnitude(1.0),
         };
         let attention_factor = self.optional_number("attention_factor").unwrap_or(default_attention_factor);
-        RopeScaling::Yarn { factor, original_positions, attention_factor, truncate }
+        RopeScaling::Yarn { factor, original_positions, attention_factor, truncate, ramp }
+    }
+
+    fn yarn_ramp(&mut self, model: &Description) -> YarnRamp {
+        let mut read = |key: &str, usual: f64| {
+            let beta = self.optional_number(key).unwrap_or(usual);
+            if beta != usual && !model.gguf.has_yarn_ramp {
+                self.config.refuse_ignored(key, &self.values[key], &json!(usual as u64));
+            }
+            beta
+        };
+        let YarnRamp { beta_fast, beta_slow } = YarnRamp::USUAL;
+        YarnRamp { beta_fast: read("beta_fast", beta_fast), beta_slow: read("beta_slow", beta_slow) }
     }
 
     fn long_rope(&mut self, model: &Description, features: usize) -> RopeScaling {

@@ -17,7 +17,7 @@ pub const FOLDED_TEMPLATES: [&str; 4] =
 pub(super) const TOKENIZER_SETTINGS: [&str; 3] = [TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS];
 pub const ADDED_TOKENS: &str = "added_tokens.json";
 /// The files of SentencePiece or tiktoken. They are read only where there is no `tokenizer.json`.
-pub const TOKENIZER_MODELS: [&str; 2] = ["tokenizer.model", "sentencepiece.bpe.model"];
+pub const TOKENIZER_MODELS: [&str; 3] = ["tokenizer.model", "sentencepiece.bpe.model", "tiktoken.model"];
 /// The config of a checkpoint in Meta's form.
 pub const PARAMS: &str = "params.json";
 /// The config files of AutoGPTQ and of AutoAWQ, in that order.
@@ -42,7 +42,7 @@ pub const SINGLE_WEIGHTS: &str = "model.safetensors";
 pub const GGUF: &str = "model.gguf";
 
 /// The small files that an engine takes over from its checkpoint.
-pub const COMPANIONS: [&str; 9] = [
+pub const COMPANIONS: [&str; 10] = [
     CONFIG,
     GENERATION_CONFIG,
     TOKENIZER,
@@ -52,6 +52,7 @@ pub const COMPANIONS: [&str; 9] = [
     ADDED_TOKENS,
     TOKENIZER_MODELS[0],
     TOKENIZER_MODELS[1],
+    TOKENIZER_MODELS[2],
 ];
 
 pub(super) const TORCH_INDEX: &str = "pytorch_model.bin.index.json";
@@ -83,8 +84,7 @@ pub(super) const OLDER_SENTENCE_CONFIGS: [&str; 6] = [
     "sentence_xlnet_config.json",
 ];
 /// Forms of a tokenizer that `transformers` reads where there is no other, and Enginery does not.
-pub(super) const UNREAD_TOKENIZERS: [&str; 5] =
-    ["tekken.json", "vocab.json", "vocab.txt", "tiktoken.model", "spiece.model"];
+pub(super) const UNREAD_TOKENIZERS: [&str; 4] = ["tekken.json", "vocab.json", "vocab.txt", "spiece.model"];
 
 /// Whether a file is one rank of a checkpoint in Meta's form.
 pub fn is_meta_shard(name: &str) -> bool {

@@ -9,9 +9,11 @@ mod meta;
 mod nvidia;
 mod nvidia_module;
 mod orientation;
+mod prediction_layers;
 mod quantization_config;
 mod quantized_module;
 mod ranks;
+mod stacked_fp8;
 mod standard;
 
 use serde_json::{Map, Value};

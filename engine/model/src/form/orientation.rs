@@ -27,12 +27,15 @@ pub fn with_outputs_first(stored: StoredTensor, location: &TensorLocation) -> Sh
     }
     let [experts, inputs, outputs] = stored.shape[..] else { return Arc::new(stored.transpose()) };
     // Each expert is transposed by itself, so that reading one never holds the whole stack in memory.
-    let expert_bytes = (inputs * outputs * stored.dtype.bitsize() / 8) as u64;
     let mut parts: Vec<SharedTensor> = Vec::new();
-    for expert in 0..experts as u64 {
-        let offset = stored.offset + expert * expert_bytes;
-        let matrix = StoredTensor { shape: vec![inputs, outputs], offset, ..stored.clone() };
-        parts.push(Arc::new(matrix.transpose()));
+    for expert in 0..experts {
+        parts.push(Arc::new(matrix_of_expert(&stored, expert).transpose()));
     }
     Arc::new(RowConcat { parts, rows_per_part: outputs, columns: inputs })
+}
+
+pub fn matrix_of_expert(stack: &StoredTensor, expert: usize) -> StoredTensor {
+    let mut matrix = StoredTensor { shape: stack.shape[1..].to_vec(), ..stack.clone() };
+    matrix.offset += (expert * matrix.count() * matrix.dtype.bitsize() / 8) as u64;
+    matrix
 }

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use safetensors::Dtype;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::error::take_typed;
 use super::quantization_config::QuantizationConfig;
@@ -186,7 +186,11 @@ impl ModuleReader<'_> {
         // Despite its name, `weight_scale_inv` is multiplied with the levels too.
         let scales_name =
             self.tensor_name(if self.has("weight_scale_inv") { "weight_scale_inv" } else { "weight_scale" });
-        let mut scales = take_float(self.table, &scales_name, None)?;
+        let mut scales = self.table.remove(&scales_name).ok_or_else(|| TensorError::missing(&scales_name))?;
+        // With `scale_fmt: ue8m0` the scales are powers of two, which may be stored as exponents.
+        if !scales.is_float() && scales.dtype != Dtype::F8_E8M0 {
+            return Err(TensorError::wrong_dtype(&scales_name, &scales));
+        }
         let Some(block) = self.scale_block(&scales.shape) else {
             return Err(TensorError::wrong_shape(&scales_name, &scales.shape, &[self.rows, 1]));
         };
@@ -213,7 +217,10 @@ impl ModuleReader<'_> {
     /// Finds the block that gives scales of this shape: one that the config names, or else one that the shape implies.
     fn scale_block(&self, scales_shape: &[usize]) -> Option<ScaleBlock> {
         let scheme_blocks = self.config.schemes().map(|scheme| &scheme["weights"]["block_structure"]);
-        for configured in scheme_blocks.chain([&self.config.values["weight_block_size"]]) {
+        // This is the default of `transformers`.
+        let default_block = json!([128, 128]);
+        let block = self.config.values.get("weight_block_size").unwrap_or(&default_block);
+        for configured in scheme_blocks.chain([block]) {
             if let Ok([rows, columns]) = serde_json::from_value::<[usize; 2]>(configured.clone())
                 && rows > 0
                 && columns > 0

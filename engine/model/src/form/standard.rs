@@ -5,8 +5,10 @@ use std::sync::Arc;
 
 use super::activations::QuantizerReader;
 use super::fp4::{BLOCKS_SUFFIX, take_fp4};
+use super::prediction_layers::prediction_prefixes;
 use super::quantization_config::QuantizationConfig;
 use super::quantized_module::ModuleReader;
+use super::stacked_fp8::take_stacked_fp8;
 use super::{Form, Leftovers, TensorError, stored_shape, take_float, with_outputs_first};
 use crate::family::{Family, Locate, TensorLocation};
 use crate::tensor::{Fp4Kind, SharedTensor, TensorTable};
@@ -33,6 +35,8 @@ pub struct StandardForm {
     table: TensorTable,
     /// Where each tensor starts, also after it was taken.
     starts: HashMap<String, TensorStart>,
+    /// How the names of the prediction layers' tensors start.
+    prediction_prefixes: Vec<String>,
     quantization: QuantizationConfig,
     /// The modules that were read as quantized.
     quantized_modules: Vec<String>,
@@ -72,7 +76,14 @@ impl StandardForm {
             }
         }
         let quantization = QuantizationConfig::load(&checkpoint.files)?;
-        Ok(Self { table, starts, quantization, quantized_modules: Vec::new(), nvfp4_modules: HashSet::new() })
+        Ok(Self {
+            prediction_prefixes: prediction_prefixes(&table),
+            table,
+            starts,
+            quantization,
+            quantized_modules: Vec::new(),
+            nvfp4_modules: HashSet::new(),
+        })
     }
 }
 
@@ -99,6 +110,10 @@ impl Form for StandardForm {
         location: &TensorLocation,
     ) -> Result<SharedTensor, TensorError> {
         let name = location.module();
+        if let Some(stack) = take_stacked_fp8(&mut self.table, &self.quantization, location)? {
+            self.quantized_modules.push(name.into());
+            return Ok(stack);
+        }
         if let Some(tensor) = take_fp4(&mut self.table, location)? {
             self.quantized_modules.push(name.into());
             if matches!(tensor.kind, Fp4Kind::Nvfp4(_)) {
@@ -143,7 +158,7 @@ impl Form for StandardForm {
             }
         }
         // A prediction layer changes no reply, and is read only for a job that drafts with it.
-        self.table.retain(|name, _| !name.starts_with("mtp."));
+        self.table.retain(|name, _| !self.prediction_prefixes.iter().any(|prefix| name.starts_with(prefix)));
         let unused = self.table.into_keys().filter(|name| !is_activation_scale(name)).collect();
         Leftovers { unused, extra_biases }
     }

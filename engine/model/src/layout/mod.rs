@@ -23,6 +23,7 @@ use crate::{
     WeightsMetadata,
 };
 
+const MERGE_HINT: &str = "merge it with `model.lora`, in a job of its own";
 const MAX_SOFT_PROMPT_VECTORS: usize = 1024;
 /// This many roles are enough to tell a family's naming schemes apart.
 const NAMING_SAMPLE_ROLES: usize = 64;
@@ -116,7 +117,7 @@ impl ModelLayout {
             let message = format!(
                 "`{name:.200}` cannot stay unmerged: only plain LoRA on the layers' own matrices can"
             );
-            vec![Problem::new(message, "merge it with `model.lora`, in a job of its own")]
+            vec![Problem::new(message, MERGE_HINT)]
         };
         let layout = Self::resolve(checkpoint, &ModelChanges { lora: vec![(adapter, 1.0)], ..changes })?;
         for (name, _) in adapter.tensors() {
@@ -124,15 +125,16 @@ impl ModelLayout {
                 return Err(cannot_stay_unmerged(name));
             }
         }
-        let takes_adapter = |role: &Role| match role {
-            // llama.cpp would load an adapter for these two, but not apply it.
-            Role::Weight { part, .. } => !matches!(part, Part::LatentDown | Part::LatentUp),
-            _ => false,
-        };
-        for role in layout.description.roles().filter(|role| !takes_adapter(role)) {
+        for role in layout.description.roles() {
             let (location, tensor) = layout.find(role);
-            if tensor.lora_update().is_some() {
-                return Err(cannot_stay_unmerged(&location.tensor));
+            if tensor.lora_update().is_none() {
+                continue;
+            }
+            let Role::Weight { part, .. } = role else { return Err(cannot_stay_unmerged(&location.tensor)) };
+            if layout.description.gguf.ignores_adapters_on.contains(&part) {
+                let message =
+                    format!("`{}` cannot stay unmerged: llama.cpp would ignore its LoRA", location.tensor);
+                return Err(vec![Problem::new(message, MERGE_HINT)]);
             }
         }
         Ok(())
@@ -164,7 +166,7 @@ impl ModelLayout {
                 ModelKind::of(model.embedding.as_ref())
             )));
         }
-        if model.gguf.has_position_axes {
+        if model.gguf.has_position_axes || model.gguf.refuses_vectors {
             return Err(refusal(&format!("the runtime takes no soft prompt for a {} model", model.family)));
         }
         let count = vectors.shape[0];

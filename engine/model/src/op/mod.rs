@@ -2,6 +2,7 @@
 
 mod attention;
 mod delta_net;
+mod latent_attention;
 mod mamba2;
 mod mlp;
 mod moe;
@@ -11,6 +12,7 @@ use serde::Serialize;
 
 pub use self::attention::{Attention, QueryTemperature};
 pub use self::delta_net::{DeltaNet, ValueHeadOrder};
+pub use self::latent_attention::LatentAttention;
 pub use self::mamba2::Mamba2;
 pub use self::mlp::{Activation, Mlp, MlpParts};
 pub use self::moe::{ExpertGroups, Moe, Routing, Scoring, SharedExpert};
@@ -22,6 +24,7 @@ pub enum Op {
     Attention(Attention),
     DeltaNet(DeltaNet),
     Mamba2(Mamba2),
+    LatentAttention(LatentAttention),
     Mlp(Mlp),
     Moe(Moe),
 }
@@ -32,6 +35,7 @@ impl Op {
             Self::Attention(op) => op,
             Self::DeltaNet(op) => op,
             Self::Mamba2(op) => op,
+            Self::LatentAttention(op) => op,
             Self::Mlp(op) => op,
             Self::Moe(op) => op,
         }

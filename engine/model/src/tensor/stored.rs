@@ -109,6 +109,7 @@ impl StoredTensor {
                 Dtype::F16 => bytemuck::cast_slice::<u8, f16>(bytes).convert_to_f32_slice(out),
                 Dtype::BF16 => widen(bytes, out, |half: u16| f32::from_bits(u32::from(half) << 16)),
                 Dtype::F8_E4M3 => widen(bytes, out, e4m3_to_f32),
+                Dtype::F8_E8M0 => widen(bytes, out, e8m0_to_f32),
                 Dtype::I8 => widen(bytes, out, |level: i8| level.into()),
                 Dtype::I64 => {
                     widen(bytes, out, |index: u64| f32::from_bits(index.min(u32::MAX.into()) as u32))
@@ -131,6 +132,11 @@ fn widen<T: bytemuck::Pod>(bytes: &[u8], out: &mut [f32], convert: impl Fn(T) ->
 fn e4m3_to_f32(byte: u8) -> f32 {
     let half = f16::from_bits(u16::from(byte & 0x80) << 8 | u16::from(byte & 0x7f) << 7);
     if byte & 0x7f == 0x7f { f32::NAN } else { 256.0 * half.to_f32() }
+}
+
+/// E8M0 is the exponent of an f32, and its highest value stands for NaN.
+fn e8m0_to_f32(byte: u8) -> f32 {
+    if byte == u8::MAX { f32::NAN } else { (f32::from(byte) - 127.0).exp2() }
 }
 
 /// The size of a tensor as a matrix: all axes but the last are rows. A vector has one column.

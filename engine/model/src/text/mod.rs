@@ -46,7 +46,7 @@ pub use loading::TokenizerAmendments;
 pub use padding::ROBERTA_PADDING;
 pub(crate) use pairs::read_pair_format;
 pub use pairs::{PairEncoder, sample_query};
-pub use patterns::{LLAMA3_SPLIT, TEKKEN_SPLIT};
+pub use patterns::{KIMI_SPLIT, LLAMA3_SPLIT, TEKKEN_SPLIT};
 pub use pieces::{Alphabet, Piece, PieceKind, require_bytes};
 pub use processor::TextProcessor;
 pub use rules::TokenizerRules;

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use base64::Engine;
 use serde_json::{Value, json};
 
-use super::patterns::LLAMA3_SPLIT;
+use super::patterns::{KIMI_SPLIT, LLAMA3_SPLIT};
 use super::pieces::byte_level_alphabet;
 use super::tokenizer_json::{added_token, derive_merges, post_processor};
 
@@ -29,6 +29,20 @@ const LLAMA3_TOKENS: [&str; 12] = [
     "<|image|>",
 ];
 
+/// What Kimi's `tokenizer_config.json` names as its code.
+const KIMI_CLASS: &str = "tokenization_kimi.TikTokenTokenizer";
+const KIMI_ADDED_COUNT: u32 = 256;
+
+/// What the makers' code adds to the ranks.
+struct Conventions {
+    /// The regular expression that splits a text into words.
+    split: &'static str,
+    /// The entries of `added_tokens`, in the order of their ids.
+    added_tokens: Vec<Value>,
+    /// The tokens with which every text starts.
+    prefix: Vec<(&'static str, u32)>,
+}
+
 /// Reads each token's rank, with the token spelt in the byte-level alphabet. Returns `None` if this is no tiktoken file.
 pub fn parse_ranks(bytes: &[u8]) -> Option<HashMap<String, u32>> {
     let characters: HashMap<u8, char> =
@@ -44,11 +58,14 @@ pub fn parse_ranks(bytes: &[u8]) -> Option<HashMap<String, u32>> {
 
 /// `config` is `tokenizer_config.json`, which Meta's folders lack.
 pub fn convert(ranks: &HashMap<String, u32>, config: &Value) -> Result<Value, String> {
-    let special = special_tokens(config, ranks.len() as u32);
-    let prefix = prefix_tokens(config, &special)
-        .ok_or("only the tiktoken files of Llama 3 and GLM-4 are read without a tokenizer.json")?;
-    let added_tokens: Vec<Value> =
-        special.iter().map(|(spelling, id)| added_token(*id, spelling, true)).collect();
+    let first_free_id = ranks.len() as u32;
+    let conventions = if is_kimi(config) {
+        kimi_conventions(config, first_free_id)
+    } else {
+        llama3_conventions(config, first_free_id).ok_or(
+            "only the tiktoken files of Llama 3, GLM-4 and Kimi K2 are read without a tokenizer.json",
+        )?
+    };
 
     let ids: HashMap<&str, u32> = ranks.iter().map(|(token, rank)| (token.as_str(), *rank)).collect();
     let mut by_rank: Vec<&str> = ids.keys().copied().collect();
@@ -57,14 +74,42 @@ pub fn convert(ranks: &HashMap<String, u32>, config: &Value) -> Result<Value, St
 
     let byte_level =
         json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": false });
-    let split = json!({ "type": "Split", "pattern": { "Regex": LLAMA3_SPLIT }, "behavior": "Isolated", "invert": false });
+    let split = json!({ "type": "Split", "pattern": { "Regex": conventions.split }, "behavior": "Isolated", "invert": false });
     Ok(json!({
-        "added_tokens": added_tokens,
+        "added_tokens": conventions.added_tokens,
         "pre_tokenizer": { "type": "Sequence", "pretokenizers": [split, byte_level] },
-        "post_processor": post_processor(&prefix, &[]),
+        "post_processor": post_processor(&conventions.prefix, &[]),
         "decoder": byte_level,
         "model": { "type": "BPE", "ignore_merges": true, "merges": merges, "vocab": ids },
     }))
+}
+
+fn is_kimi(config: &Value) -> bool {
+    // A fine-tune puts the original's repository before the class.
+    config["auto_map"]["AutoTokenizer"][0].as_str().is_some_and(|class| class.ends_with(KIMI_CLASS))
+}
+
+/// Kimi's config names only some of its added tokens, and the code calls the others by their ids.
+fn kimi_conventions(config: &Value, first_free_id: u32) -> Conventions {
+    let mut added_tokens = Vec::new();
+    for id in first_free_id..first_free_id + KIMI_ADDED_COUNT {
+        let entry = &config["added_tokens_decoder"][id.to_string()];
+        added_tokens.push(match entry["content"].as_str() {
+            Some(spelling) => added_token(id, spelling, entry["special"] == true),
+            None => added_token(id, &format!("<|reserved_token_{id}|>"), true),
+        });
+    }
+    Conventions { split: KIMI_SPLIT, added_tokens, prefix: Vec::new() }
+}
+
+/// GLM-4 follows Llama 3 but for its prefix. Returns `None` for a family whose code is not known.
+fn llama3_conventions(config: &Value, first_free_id: u32) -> Option<Conventions> {
+    let special = special_tokens(config, first_free_id);
+    Some(Conventions {
+        split: LLAMA3_SPLIT,
+        added_tokens: special.iter().map(|(spelling, id)| added_token(*id, spelling, true)).collect(),
+        prefix: prefix_tokens(config, &special)?,
+    })
 }
 
 /// The special tokens with their ids, in order: those that the config lists, or else Llama 3's.

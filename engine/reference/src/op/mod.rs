@@ -3,6 +3,7 @@
 mod attention;
 mod delta_net;
 mod delta_rule;
+mod latent_attention;
 mod mamba2;
 mod mlp;
 mod moe;
@@ -22,6 +23,7 @@ pub fn forward(op: &Op, input: OpInput, shared: &mut Vec<Matrix>) -> Result<Matr
         Op::Attention(op) => attention::forward(op, input, shared),
         Op::DeltaNet(op) => delta_net::forward(op, input),
         Op::Mamba2(op) => mamba2::forward(op, input),
+        Op::LatentAttention(op) => latent_attention::forward(op, input),
         Op::Mlp(op) => mlp::forward(op, input),
         Op::Moe(op) => moe::forward(op, input),
     }
@@ -39,6 +41,7 @@ pub fn backward(
         Op::Attention(op) => Some(attention::backward(op, input, shared, gradient, on_gradients)),
         Op::DeltaNet(op) => Some(delta_net::backward(op, input, gradient, on_gradients)),
         Op::Mamba2(op) => Some(mamba2::backward(op, input, gradient, on_gradients)),
+        Op::LatentAttention(op) => Some(latent_attention::backward(op, input, gradient, on_gradients)),
         Op::Mlp(op) => Some(mlp::backward(op, input, gradient, on_gradients)),
         Op::Moe(op) => Some(moe::backward(op, input, gradient, on_gradients)),
     }

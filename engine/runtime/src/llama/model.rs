@@ -203,6 +203,13 @@ impl LlamaModel {
                 .is_some_and(|name| SHIFTABLE_ARCHITECTURES.contains(&&*name))
     }
 
+    /// One of the bounds of YaRN's ramp, `fast` or `slow`, if the file has it.
+    pub(super) fn yarn_beta(&self, bound: &str) -> Option<f32> {
+        let beta: f32 =
+            self.architecture_metadata(&format!("rope.scaling.yarn_beta_{bound}"))?.parse().ok()?;
+        (beta.is_normal() && beta > 0.0).then_some(beta)
+    }
+
     /// The length of a token's vector where it enters the model.
     pub(super) fn input_width(&self) -> usize {
         // SAFETY: The model is alive.

@@ -1,6 +1,9 @@
 //! One file for each of llama.cpp's architectures that differs from the usual.
 
+mod deepseek2;
+mod deepseek_moe;
 mod gemma4;
+mod glm4_moe;
 mod gpt_oss;
 mod mamba2;
 mod modern_bert;
@@ -21,6 +24,8 @@ pub fn of(model: &Description) -> &'static dyn Architecture {
         "granitehybrid" | "nemotron_h" | "nemotron_h_moe" => &mamba2::Mamba2Hybrid,
         "gpt-oss" => &gpt_oss::GptOss,
         "modern-bert" => &modern_bert::ModernBert,
+        "deepseek2" => &deepseek2::Deepseek2,
+        "glm4moe" => &glm4_moe::Glm4Moe,
         "qwen3moe" => &qwen3_moe::Qwen3Moe,
         "qwen35" | "qwen35moe" => &qwen35::Qwen35,
         _ => &Standard,
