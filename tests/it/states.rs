@@ -74,72 +74,82 @@ fn replies_equal_those_of_transformers_from_saved_states_together_and_after_a_ca
     });
 }
 
+/// The tenth turn of a chat reuses over 90% of its prompt, and gets the same reply as without the cache.
+pub fn assert_tenth_turn_is_cached(case: &Case, spec: &str) {
+    case.untuned_spec(spec);
+    let daemon = case.home.daemon();
+    daemon.ready("tiny");
+    let system = "You answer for the help desk of a small town. ".repeat(8);
+    let mut messages = vec![json!({ "role": "system", "content": system })];
+    for turn in 1..=10 {
+        messages.push(json!({ "role": "user", "content": format!("And what about {turn}?") }));
+        let ask = |salt: String| {
+            let body = json!({
+                "model": "tiny", "messages": messages, "cache_salt": salt,
+                "max_tokens": 6, "ignore_eos": true, "temperature": 0, "logprobs": true,
+            });
+            daemon.post("/v1/chat/completions", body).ok()
+        };
+        let reply = ask("chat".into());
+        assert_eq!(cached_tokens(&reply) > 0, turn > 1);
+        if turn == 10 {
+            let prompt_tokens = reply["usage"]["prompt_tokens"].as_u64().unwrap();
+            assert!(10 * cached_tokens(&reply) > 9 * prompt_tokens, "{}", reply["usage"]);
+            let uncached = ask("alone".into());
+            assert_eq!(cached_tokens(&uncached), 0);
+            let [ours, theirs] = [&reply, &uncached].map(|reply| {
+                let tokens = list(&reply["choices"][0]["logprobs"]["content"]);
+                tokens.iter().map(|token| token["logprob"].as_f64().unwrap()).collect::<Vec<_>>()
+            });
+            assert_near(&ours, &theirs);
+        }
+        messages.push(reply["choices"][0]["message"].clone());
+    }
+}
+
 #[test]
 fn a_chat_s_tenth_turn_reuses_nine_tenths_of_its_prompt_with_the_default_cache() {
-    Case::each("states", "", |case| {
-        case.untuned_spec("");
-        let daemon = case.home.daemon();
+    Case::each("states", "", |case| assert_tenth_turn_is_cached(case, ""));
+}
+
+/// With each of these values of `serve`, drafts are both accepted and rejected, and the replies stay the same.
+pub fn assert_drafts_change_no_reply(case: &Case, spec: &str, serves: &[&str]) {
+    // The reply repeats one token until the penalty lets another in. So drafts are often right, and sometimes wrong.
+    let biased = |step: u32| {
+        let logit_bias = json!({ "40": 60, "41": 50, "42": 40, "43": 35 });
+        json!({ "logit_bias": logit_bias, "frequency_penalty": 0.2 * f64::from(step), "max_tokens": 200 })
+    };
+    let fields = &json!({ "prompt": Vec::from_iter(50..250) });
+    case.untuned_spec(&format!("{spec}\nserve: {{lookup: false}}"));
+    let daemon = case.home.daemon();
+    daemon.ready("tiny");
+    let web = &*daemon;
+    let plain = &[1, 2].map(|step| logprobs(&complete(web, fields, biased(step))["choices"][0]));
+    let assert_same = |step: u32| {
+        let reply = complete(web, fields, biased(step));
+        assert_near(&logprobs(&reply["choices"][0]), &plain[step as usize - 1]);
+        reply
+    };
+
+    for serve in serves {
+        case.untuned_spec(&format!("{spec}\nserve: {serve}"));
         daemon.ready("tiny");
-        let system = "You answer for the help desk of a small town. ".repeat(8);
-        let mut messages = vec![json!({ "role": "system", "content": system })];
-        for turn in 1..=10 {
-            messages.push(json!({ "role": "user", "content": format!("And what about {turn}?") }));
-            let ask = |salt: String| {
-                let body = json!({
-                    "model": "tiny", "messages": messages, "cache_salt": salt,
-                    "max_tokens": 6, "ignore_eos": true, "temperature": 0, "logprobs": true,
-                });
-                daemon.post("/v1/chat/completions", body).ok()
-            };
-            let reply = ask("chat".into());
-            assert_eq!(cached_tokens(&reply) > 0, turn > 1);
-            if turn == 10 {
-                let prompt_tokens = reply["usage"]["prompt_tokens"].as_u64().unwrap();
-                assert!(10 * cached_tokens(&reply) > 9 * prompt_tokens, "{}", reply["usage"]);
-                let uncached = ask("alone".into());
-                assert_eq!(cached_tokens(&uncached), 0);
-                let [ours, theirs] = [&reply, &uncached].map(|reply| {
-                    let tokens = list(&reply["choices"][0]["logprobs"]["content"]);
-                    tokens.iter().map(|token| token["logprob"].as_f64().unwrap()).collect::<Vec<_>>()
-                });
-                assert_near(&ours, &theirs);
-            }
-            messages.push(reply["choices"][0]["message"].clone());
+        let details = &assert_same(1)["usage"]["completion_tokens_details"];
+        for count in ["accepted_prediction_tokens", "rejected_prediction_tokens"] {
+            assert!(details[count].as_u64() > Some(0), "{serve}: {details}");
         }
-    });
+        // These draft side by side, after a prefix from the cache.
+        thread::scope(|scope| {
+            for step in [1, 2, 1] {
+                scope.spawn(move || assert!(cached_tokens(&assert_same(step)) > 0));
+            }
+        });
+    }
 }
 
 #[test]
 fn rejected_draft_tokens_leave_no_trace_in_a_state() {
-    Case::each("states", "", |case| {
-        // The reply repeats one token until the penalty lets another in. So lookups are often right, and sometimes wrong.
-        let biased = |step: u32| {
-            let logit_bias = json!({ "40": 60, "41": 50, "42": 40, "43": 35 });
-            json!({ "logit_bias": logit_bias, "frequency_penalty": 0.2 * f64::from(step), "max_tokens": 250 })
-        };
-        let fields = &case.expected["branch"]["fields"];
-        case.untuned_spec("serve: {lookup: false}");
-        let daemon = case.home.daemon();
-        daemon.ready("tiny");
-        let web = &*daemon;
-        let plain = [1, 2].map(|step| logprobs(&complete(web, fields, biased(step))["choices"][0]));
-
-        case.untuned_spec("");
-        daemon.ready("tiny");
-        let reply = complete(web, fields, biased(1));
-        assert_near(&logprobs(&reply["choices"][0]), &plain[0]);
-        let details = &reply["usage"]["completion_tokens_details"];
-        for count in ["accepted_prediction_tokens", "rejected_prediction_tokens"] {
-            assert!(details[count].as_u64() > Some(0), "{details}");
-        }
-        thread::scope(|scope| {
-            for (step, expected) in (1..).zip(&plain) {
-                scope.spawn(move || {
-                    assert_near(&logprobs(&complete(web, fields, biased(step))["choices"][0]), expected)
-                });
-            }
-        });
-    });
+    Case::each("states", "", |case| assert_drafts_change_no_reply(case, "", &["{}"]));
 }
 
 #[test]

@@ -9,7 +9,7 @@ use crate::support::*;
 const GIB: f64 = (1u64 << 30) as f64;
 
 /// With a model of tests/configs in `model/`, and a hole in the file where its weights would be.
-fn hollow(name: &str) -> Home {
+pub fn hollow(name: &str) -> Home {
     let (home, config) = (Home::new(), read_json(project(&format!("tests/configs/{name}.json"))));
     let model = Description::from_config(config.as_object().unwrap().clone()).unwrap();
     let shapes: std::collections::BTreeMap<_, _> = model

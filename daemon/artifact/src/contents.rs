@@ -2,6 +2,7 @@
 
 use enginery_compiler::Precision;
 use enginery_compiler::gguf::{self, Blueprint, TypeFallback};
+use enginery_model::header::gguf::EXPERTS_SUFFIX;
 use enginery_model::{Description, Summary};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -24,6 +25,9 @@ pub struct EngineContents {
     /// The tensors that could not have the wanted type.
     pub fallbacks: Vec<TypeFallback>,
     pub bytes: u64,
+    /// For each layer of a GGUF, the size of its experts. The list ends at the last layer that has any.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub expert_bytes: Vec<u64>,
     /// Whether most weights are a quantized checkpoint's own integers.
     pub keeps_integers: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -60,6 +64,7 @@ impl EngineContents {
             bits_per_weight: round_to_hundredths(blueprint.bits_per_weight()),
             fallbacks: blueprint.fallbacks(),
             bytes: blueprint.bytes(),
+            expert_bytes: expert_bytes_by_layer(blueprint.tensor_sizes()),
             keeps_integers: false,
             quantization: None,
         }
@@ -69,6 +74,22 @@ impl EngineContents {
     pub fn contradicts(&self, description: &Value) -> bool {
         contradicts(&self.architecture, description)
     }
+}
+
+/// Computes [`EngineContents::expert_bytes`] from the names and sizes of a GGUF's tensors.
+pub fn expert_bytes_by_layer<'a>(tensors: impl Iterator<Item = (&'a str, u64)>) -> Vec<u64> {
+    let mut layers = Vec::new();
+    for (name, bytes) in tensors {
+        let ["blk", layer, part, _] = name.split('.').collect::<Vec<_>>()[..] else { continue };
+        // No model has more layers than a `u16` counts, whatever a file's names say.
+        if let Ok(layer) = layer.parse::<u16>().map(usize::from)
+            && part.ends_with(EXPERTS_SUFFIX)
+        {
+            layers.resize(layers.len().max(layer + 1), 0_u64);
+            layers[layer] = layers[layer].saturating_add(bytes);
+        }
+    }
+    layers
 }
 
 pub fn round_to_hundredths(value: f64) -> f64 {

@@ -19,7 +19,7 @@ mod store;
 mod versions;
 
 pub use self::attached::{ATTACHMENTS_FOLDER, Attachment, Attachments, DraftAttachment};
-pub use self::contents::{EngineContents, TypeNames, round_to_hundredths};
+pub use self::contents::{EngineContents, TypeNames, expert_bytes_by_layer, round_to_hundredths};
 pub use self::journal::{BuildEvent, BuildStep, Journal, Progress};
 pub use self::launch::LaunchSettings;
 pub use self::license::{LICENSE_FILES, License, LicenseSource, MAX_LICENSE_BYTES, MODEL_CARD};

@@ -11,6 +11,13 @@ pub struct Placement {
     pub runtime: Runtime,
     pub hardware: Hardware,
     pub parallelism: Split,
+    /// The experts of this many of the first layers stay in main memory, beside a GPU.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub host_expert_layers: usize,
+}
+
+fn is_zero(count: &usize) -> bool {
+    *count == 0
 }
 
 impl Placement {

@@ -237,8 +237,11 @@ fn planned_recipe(
     {
         *digest = gate_goal_digest(job, plan, reference);
     }
-    let changes =
-        ModelChanges { long_context: choices.long_context, ..job.changes.with_adapters(merged_adapters) };
+    let changes = ModelChanges {
+        long_context: choices.long_context,
+        prediction_layer: choices.prediction_layer,
+        ..job.changes.with_adapters(merged_adapters)
+    };
     Recipe::new(model, job.template.as_deref(), precision)
         .with_changes(changes)
         .with_rounding(types, rounding)

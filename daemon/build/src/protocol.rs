@@ -174,7 +174,8 @@ impl WorkerTask {
 impl CompileSource {
     /// Returns what is merged into the checkpoint as it is read.
     pub fn changes(&self) -> ModelChanges<Files> {
-        ModelChanges { long_context: self.recipe.changes.long_context, ..self.merged_adapters.clone() }
+        let ModelChanges { long_context, prediction_layer, .. } = self.recipe.changes;
+        ModelChanges { long_context, prediction_layer, ..self.merged_adapters.clone() }
     }
 
     /// Returns the engine id of each served adapter, by the adapter's name.

@@ -33,6 +33,7 @@ pub fn plan(plan: &Plan) -> String {
         ("engine", format!("{}, {} bits a weight", plan.describe_size(), plan.contents.bits_per_weight)),
         ("target", describe_placement(&plan.placement)),
         ("ranks", describe_ranks(plan)),
+        ("experts", describe_host_experts(plan)),
         ("calibration", describe_calibration(plan)),
         ("tool", describe_tool(&plan.kind)),
         ("left to run", scripts_left.unwrap_or_default()),
@@ -62,6 +63,7 @@ pub fn report(report: &Report) -> String {
         if report.serving.replicas > 1 { report.serving.replicas.to_string() } else { String::new() };
     let draft = match &report.attached.draft {
         Some(draft) => format!("{}, at {:.2} of the engine's time a token", draft.model, draft.cost),
+        None if report.serving.mtp => "the model's own prediction layer".into(),
         None => String::new(),
     };
     let tool = report.export.as_ref().and_then(|export| export.tool.as_ref());
@@ -158,6 +160,20 @@ fn describe_ranks(plan: &Plan) -> String {
         text += "\n";
     }
     text
+}
+
+fn describe_host_experts(plan: &Plan) -> String {
+    let host_layers = plan.placement.host_expert_layers;
+    if host_layers == 0 {
+        return String::new();
+    }
+    let gpu_bytes: u64 = plan.contents.expert_bytes[host_layers..].iter().sum();
+    let host_bytes = ByteSize(plan.host_expert_bytes());
+    format!(
+        "{host_bytes} in main memory (layers 0 to {}), {} on the GPU",
+        host_layers - 1,
+        ByteSize(gpu_bytes)
+    )
 }
 
 fn describe_download(download: &Download) -> String {

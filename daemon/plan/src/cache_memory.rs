@@ -24,14 +24,24 @@ pub fn context_bytes(model: &Summary, load: Load, cells: usize) -> u64 {
         // A pool has a spare slot, for which llama.cpp also allocates a window and a state.
         sequences = slots(model, load) + 1;
         if let Some(window) = load.moving_window(sizes.window) {
-            window_cells =
-                cells.min((sequences * window + Load::MAX_STEP_TOKENS).next_multiple_of(Load::CELL_STEP));
+            let step_tokens = load.step_tokens(cells, model.heads);
+            window_cells = cells.min((sequences * window + step_tokens).next_multiple_of(Load::CELL_STEP));
         }
     }
     let full_bytes = load.kv_cache.bytes(sizes.full_values.saturating_mul(cells as u64));
     let window_bytes = load.kv_cache.bytes(sizes.windowed_values.saturating_mul(window_cells as u64));
     let recurrent_bytes = sizes.recurrent_values.saturating_mul(FLOAT_BYTES * sequences as u64);
     full_bytes.saturating_add(window_bytes).saturating_add(recurrent_bytes)
+}
+
+/// What `serve.draft: mtp` adds to the KV cache.
+pub fn prediction_cache_bytes(model: &Summary, load: Load) -> u64 {
+    let sizes = model.state_sizes();
+    let layer_bytes = load.kv_cache.bytes(sizes.prediction_values.saturating_mul(load.cells() as u64));
+    // llama.cpp keeps a recurrent state after each draft token, except for this architecture.
+    let snapshots = if model.family == "qwen3next" { 0 } else { Serving::MAX_PREDICTED_TOKENS };
+    let states = (snapshots * (slots(model, load) + 1)) as u64;
+    layer_bytes.saturating_add(sizes.recurrent_values.saturating_mul(FLOAT_BYTES * states))
 }
 
 /// How many replies or beams can run at once.
@@ -45,7 +55,7 @@ pub fn saved_tokens_bytes(model: &Summary, load: Load, tokens: usize) -> u64 {
     let sizes = model.state_sizes();
     let is_window_in_state = load.moving_window(sizes.window).is_some();
     let values = if is_window_in_state { sizes.full_values } else { sizes.values_per_token() };
-    load.kv_cache.bytes(values.saturating_mul(tokens as u64))
+    load.kv_cache.bytes((values + sizes.prediction_values).saturating_mul(tokens as u64))
 }
 
 /// The size of one saved state: a sequence's recurrent layers, and its window if that moves.
@@ -63,7 +73,7 @@ pub fn saved_bytes(model: &Summary, load: Load, serving: Serving, has_draft: boo
         // A state is saved before the prefix cache evicts to make room for it.
         states += 1;
     }
-    if model.state_sizes().is_recurrent() && (serving.lookup || has_draft) {
+    if model.state_sizes().is_recurrent() && (serving.lookup || has_draft || serving.mtp) {
         // Each reply keeps the state from before its draft tokens.
         states += load.batch_size as u64;
     }

@@ -15,6 +15,8 @@ pub struct CompileChoices {
     pub from_quantized: bool,
     /// Whether LongRoPE's long factors are used.
     pub long_context: bool,
+    /// Whether the checkpoint's prediction layer is compiled too.
+    pub prediction_layer: bool,
     /// Whether the engine's tokenizer, template or end tokens differ from a plain copy of the source's files. See
     /// [`crate::derived_text`].
     pub derives_text: bool,

@@ -5,12 +5,18 @@ use enginery_runtime::{KvCache, Load};
 
 use crate::cache_memory::{context_bytes, kv_cache_bytes, served_cells};
 
-/// What each process takes for the program, the tokenizer and llama.cpp's own copy of the vocabulary.
+/// What a build's process or a rank is taken to need for the program and a tokenizer.
 pub const PROCESS_BYTES: u64 = 128 << 20;
 pub const FLOAT_BYTES: u64 = 4;
 pub const SMALLER_CACHE_HINT: &str =
     "shrink the KV cache with `target.batch_size`, `target.sequence_length` or `quantization.kv_cache`";
 
+/// What a replica takes before it has loaded a tokenizer or weights.
+const PROGRAM_BYTES: u64 = 44 << 20;
+/// What the tokenizer and llama.cpp's own copy of the vocabulary take for each token. This was measured on Llama 3's.
+const BYTES_PER_VOCABULARY_TOKEN: u64 = 1024;
+/// A step gives this many rows of logits when it scores a prompt or checks drafts, and llama.cpp holds them twice.
+const SERVED_LOGIT_ROWS: u64 = 2 * 64;
 /// How many tokens the runtime computes at once, and how many the gate compares at once.
 const STEP_TOKENS: u64 = 512;
 /// How many tokens the reference computes at once.
@@ -24,25 +30,36 @@ const LOGIT_COPIES: u64 = 5;
 pub struct MemoryEstimate {
     pub build_bytes: u64,
     pub serve_bytes: u64,
+    /// The part of `serve_bytes` for the program, the tokenizer, the logits and attention's buffers.
+    pub overhead_bytes: u64,
 }
 
 pub fn estimate_memory(model: &Summary, engine_bytes: u64, load: Load) -> MemoryEstimate {
     let hidden = model.hidden as u64;
     let width = model.feed_forward as u64;
     let active_width = width * model.experts_used.unwrap_or(1) as u64;
-    // Each token of a step is estimated to hold three feed-forward vectors and eight hidden ones.
-    let activations = FLOAT_BYTES * STEP_TOKENS * (3 * active_width + 8 * hidden);
+    // Each token of a step is estimated to hold eight hidden vectors, and either three feed-forward vectors or four with
+    // all attention heads.
+    let op_width = (3 * active_width).max(4 * (model.heads * model.head_size) as u64);
+    let activations = FLOAT_BYTES * STEP_TOKENS * (op_width + 8 * hidden);
     let without_cache = PROCESS_BYTES + engine_bytes + activations;
     let reference =
         PROCESS_BYTES + FLOAT_BYTES * (hidden * width + REFERENCE_TOKENS * (3 * width + 8 * hidden));
 
     if model.embedding.is_some() {
         let serve_bytes = without_cache.saturating_add(embedding_buffer_bytes(model, load));
-        return MemoryEstimate { build_bytes: reference.max(serve_bytes), serve_bytes };
+        return MemoryEstimate {
+            build_bytes: reference.max(serve_bytes),
+            serve_bytes,
+            overhead_bytes: PROCESS_BYTES,
+        };
     }
 
     let cells = served_cells(model, load);
-    let serve_bytes = without_cache.saturating_add(kv_cache_bytes(model, load));
+    let overhead_bytes = replica_overhead_bytes(model, load);
+    let serve_bytes = (engine_bytes + activations)
+        .saturating_add(overhead_bytes)
+        .saturating_add(kv_cache_bytes(model, load));
     let logits = FLOAT_BYTES * LOGIT_COPIES * STEP_TOKENS * model.vocabulary as u64;
     let one_window = Load::new(1, STEP_TOKENS as usize, load.kv_cache);
     let comparison =
@@ -58,7 +75,23 @@ pub fn estimate_memory(model: &Summary, engine_bytes: u64, load: Load) -> Memory
         );
         build_bytes = build_bytes.max(without_cache.saturating_add(float16));
     }
-    MemoryEstimate { build_bytes, serve_bytes }
+    MemoryEstimate { build_bytes, serve_bytes, overhead_bytes }
+}
+
+fn replica_overhead_bytes(model: &Summary, load: Load) -> u64 {
+    let vocabulary_bytes =
+        model.vocabulary as u64 * (BYTES_PER_VOCABULARY_TOKEN + SERVED_LOGIT_ROWS * FLOAT_BYTES);
+    // For each token of a step and each cell, flash attention has a mask in float16. Plain attention has one in float32,
+    // and a score for each head.
+    let bytes_per_pair = if model.state_sizes().values_per_token() == 0 {
+        0
+    } else if load.fixed_flash_attention() == Some(false) {
+        FLOAT_BYTES * (1 + model.heads as u64)
+    } else {
+        2
+    };
+    let pairs = (load.cells() as u64).saturating_mul(load.step_tokens(load.cells(), model.heads) as u64);
+    (PROGRAM_BYTES + vocabulary_bytes).saturating_add(pairs.saturating_mul(bytes_per_pair))
 }
 
 /// llama.cpp allocates logits for an embedding model too, and a KV cache unless it knows the model as an encoder.

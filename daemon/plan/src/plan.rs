@@ -15,6 +15,7 @@ use serde_json::{Map, Value};
 
 use crate::calibration::CalibrationEstimate;
 use crate::choices::CompileChoices;
+use crate::embedded::HostExperts;
 use crate::resources::{HostMemory, PlannedKind, PodMemory, ToolNeeds};
 use crate::split::PlannedRank;
 
@@ -73,6 +74,11 @@ impl Plan {
         }
         let replicas = self.serving.replicas as u64;
         (self.memory.serve_bytes + replicas * engine_bytes).saturating_sub(replicas * self.contents.bytes)
+    }
+
+    /// The size of the experts that stay in main memory beside a GPU.
+    pub fn host_expert_bytes(&self) -> u64 {
+        HostExperts::of_first_layers(&self.contents, self.placement.host_expert_layers).bytes
     }
 
     /// Describes the engine's size and type in words.
@@ -157,6 +163,8 @@ struct PlanJson<'a> {
     serve_memory_bytes: u64,
     placement: &'a Placement,
     ranks: &'a [PlannedRank],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    host_expert_bytes: Option<u64>,
     export: Option<&'a ExportSummary>,
     tool: Option<ToolNeeds>,
     load: Load,
@@ -188,6 +196,7 @@ impl Serialize for Plan {
             serve_memory_bytes: self.memory.serve_bytes,
             placement: &self.placement,
             ranks: &self.ranks,
+            host_expert_bytes: (self.placement.host_expert_layers > 0).then(|| self.host_expert_bytes()),
             export: self.kind.export_summary(),
             tool: self.kind.tool_needs(),
             load: self.load,

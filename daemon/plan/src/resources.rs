@@ -14,7 +14,7 @@ use crate::embedded;
 use crate::export::RUNTIME_BYTES;
 use crate::inspection::Inspection;
 use crate::memory::{PROCESS_BYTES, estimate_memory};
-use crate::serving::saved_memory;
+use crate::serving::{draft_cache_memory, saved_memory};
 use crate::split::{ChosenSplit, PlannedRank};
 use crate::target::ResolvedTarget;
 
@@ -109,13 +109,17 @@ impl Resources {
         load: Load,
         warnings: &mut Vec<String>,
     ) -> Result<Self, Vec<Problem>> {
-        let ChosenSplit { split, ranks } = embedded::choose_split(job, target, contents, load, warnings)?;
+        let (ChosenSplit { split, ranks }, host_experts) =
+            embedded::choose_split(job, target, contents, load, warnings)?;
+        let mut memory = embedded_memory(job, target.hardware, contents, load, split.world_size());
+        memory.build_bytes = memory.build_bytes.saturating_add(host_experts.bytes);
+        memory.replica_bytes = memory.replica_bytes.saturating_add(host_experts.bytes);
         Ok(Self {
             kind: PlannedKind::Embedded,
             ranks,
-            memory: embedded_memory(job, target.hardware, contents, load, split.world_size()),
+            memory,
             host_problem: target.embedded_shortage(job, split.world_size()),
-            placement: placement(target, split),
+            placement: Placement { host_expert_layers: host_experts.layers, ..placement(target, split) },
         })
     }
 
@@ -172,7 +176,7 @@ impl Resources {
 }
 
 fn placement(target: &ResolvedTarget, parallelism: Split) -> Placement {
-    Placement { runtime: target.runtime, hardware: target.hardware, parallelism }
+    Placement { runtime: target.runtime, hardware: target.hardware, parallelism, host_expert_layers: 0 }
 }
 
 fn embedded_memory(
@@ -190,7 +194,8 @@ fn embedded_memory(
         return EngineMemory { build_bytes, least_build_bytes: build_bytes, replica_bytes };
     }
     let estimate = estimate_memory(model, contents.bytes, load);
-    let replica_bytes = estimate.serve_bytes.saturating_add(saved_bytes);
+    let replica_bytes =
+        estimate.serve_bytes.saturating_add(saved_bytes).saturating_add(draft_cache_memory(job, model, load));
     if ranks == 1 {
         // The weights count as 0 bytes here, because they are mapped and can stay on disk.
         let least_build_bytes = estimate_memory(model, 0, load).build_bytes;

@@ -5,7 +5,7 @@ use enginery_runtime::{Load, Serving};
 use enginery_spec::Job;
 use enginery_spec::quantization::parse_size;
 
-use crate::cache_memory::{saved_bytes, saved_state_bytes, saved_tokens_bytes};
+use crate::cache_memory::{prediction_cache_bytes, saved_bytes, saved_state_bytes, saved_tokens_bytes};
 use crate::memory::FLOAT_BYTES;
 
 /// By default the prefix cache holds one whole sequence, but at least this many tokens, and at most
@@ -40,6 +40,7 @@ pub fn embedded_serving(job: &Job, model: &Summary, load: Load) -> Serving {
         prefix_cache_bytes,
         attention_sinks: serve.attention_sinks,
         lookup: serve.lookup.unwrap_or(can_truncate_cache),
+        mtp: job.drafts_with_prediction_layer(),
         replicas: job.replicas(),
     }
 }
@@ -47,6 +48,11 @@ pub fn embedded_serving(job: &Job, model: &Summary, load: Load) -> Serving {
 /// The main memory for the prefix cache and for other saved states.
 pub fn saved_memory(job: &Job, model: &Summary, load: Load) -> u64 {
     saved_bytes(model, load, embedded_serving(job, model, load), job.draft.is_some())
+}
+
+/// What the job's `serve.draft` adds to the KV cache, on the device that holds that.
+pub fn draft_cache_memory(job: &Job, model: &Summary, load: Load) -> u64 {
+    if job.drafts_with_prediction_layer() { prediction_cache_bytes(model, load) } else { 0 }
 }
 
 fn default_prefix_cache_bytes(model: &Summary, load: Load) -> u64 {

@@ -57,6 +57,11 @@ pub trait SplitRules {
     /// Suggests a change to another spec key that would make the job work.
     fn alternative(&self, split: &Split) -> Option<String>;
 
+    /// Whether `target.host_experts` would make the engine fit on one device with this much memory.
+    fn fits_with_host_experts(&self, _capacity: u64) -> bool {
+        false
+    }
+
     /// Whether `quantization: auto` can shrink the weights to fit `target.memory`.
     fn has_auto_quantization(&self) -> bool;
 }
@@ -260,6 +265,9 @@ impl SplitPlanner<'_> {
             && let Some(larger) = self.smallest_fitting(split)
         {
             fixes.push(parallelism_hint(&larger));
+        }
+        if self.rules.fits_with_host_experts(capacity) {
+            fixes.push("keep experts in main memory with `target.host_experts: true`".into());
         }
         let can_use_auto = self.rules.has_auto_quantization() && self.job.spec.target.memory.is_some();
         if can_use_auto {

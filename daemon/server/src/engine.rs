@@ -12,7 +12,7 @@ use enginery_base::http::{Rejection, read_body};
 use enginery_model::Files;
 use enginery_model::files::GGUF;
 use enginery_model::text::TextProcessor;
-use enginery_runtime::llama::{self, Devices, LlamaContext, LlamaModel};
+use enginery_runtime::llama::{self, Devices, LlamaContext, LlamaModel, PredictingBackend};
 use enginery_runtime::{DraftModel, Generation, Heartbeat, InferenceServer, Load, ServerSetup, Tuning};
 use enginery_spec::TokenIds;
 use enginery_targets::devices;
@@ -76,7 +76,8 @@ impl Engine {
             adapter_files.push(adapter.verified_path(&attachments)?);
         }
         let max_threads = host::threads_per_replica(launch.serving.replicas);
-        let devices = devices::open_devices(&launch.placement, max_threads, device_leases)?;
+        let devices = devices::open_devices(&launch.placement, max_threads, device_leases)?
+            .with_prediction_layer(launch.serving.mtp);
         let (model, text) = load_weights_and_text(folder, &files, &launch, &devices, &adapter_files)?;
         if let Some((key, range)) = launch.defaults.find_invalid_setting(text.tokenizer.size()) {
             return Err(Error::stall(format!("`serve.defaults.{key}` must be {range}"), "correct the spec"));
@@ -95,7 +96,11 @@ impl Engine {
                 None => EngineService::Embeddings(service),
             }
         } else {
-            let backend = llama::create_backend(&model, load, threads)?;
+            let backend = if launch.serving.mtp {
+                Box::new(PredictingBackend::new(&model, load, threads)?)
+            } else {
+                llama::create_backend(&model, load, threads)?
+            };
             let draft_model = load_draft_model(&launch, &attachments, &devices, threads)?;
             let setup = ServerSetup { load, serving: launch.serving, tuning };
             EngineService::Generation(Box::new(InferenceServer::start(

@@ -13,7 +13,7 @@ use enginery_runtime::KvCache;
 use serde::{Deserialize, Serialize};
 
 use crate::keys::Spec;
-use crate::keys::serve::{Serve, SpecialTokens};
+use crate::keys::serve::{Draft, Serve, SpecialTokens};
 use crate::keys::target::Runtime;
 use crate::location::SpecLocation;
 use crate::origin::{DATASET_PREFIX, Origin};
@@ -70,6 +70,11 @@ impl Job {
             adapters: BTreeMap::new(),
             draft: None,
         }
+    }
+
+    /// Whether the spec has `serve.draft: mtp`.
+    pub fn drafts_with_prediction_layer(&self) -> bool {
+        self.spec.serve.as_ref().is_some_and(|serve| matches!(serve.draft, Some(Draft::PredictionLayer(_))))
     }
 
     /// Returns the job that builds the draft model of `serve.draft`, if there is one.

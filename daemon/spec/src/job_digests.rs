@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::job::Job;
 use crate::keys::Spec;
+use crate::keys::serve::Mtp;
 use crate::keys::serve::SpecialTokens;
 use crate::keys::target::RuntimeKind;
 use crate::keys::validate::Validate;
@@ -73,6 +74,9 @@ impl Job {
             );
             inputs = digest::of_value(&(inputs, gated_values, &self.adapters, &self.draft, self.replicas()));
         }
+        if self.drafts_with_prediction_layer() {
+            inputs = digest::of_value(&(inputs, Mtp::Mtp));
+        }
         inputs
     }
 
@@ -115,6 +119,9 @@ impl Job {
         let changes = self.changes.with_adapters(self.changes.adapters().map(Origin::to_string));
         if !changes.is_empty() {
             shape = digest::of_value(&(shape, changes));
+        }
+        if self.drafts_with_prediction_layer() {
+            shape = digest::of_value(&(shape, Mtp::Mtp));
         }
         shape
     }

@@ -71,7 +71,7 @@ impl JobReader<'_, '_> {
             .reference
             .as_ref()
             .and_then(|source| self.resolve_source("validate.reference", source));
-        let draft_source = spec.serve.as_ref().and_then(|serve| serve.draft.as_ref());
+        let draft_source = spec.serve.as_ref().and_then(|serve| serve.draft_source());
         let draft = draft_source.and_then(|source| self.resolve_source("serve.draft", source));
         let adapters = self.resolve_served_adapters(&spec);
         let origin = self.resolve_model(&spec.model);

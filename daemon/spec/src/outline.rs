@@ -167,6 +167,9 @@ impl Outline {
         // An export's folder holds its launch command, so a key in that command needs a new export.
         let is_exported = self.0.contains_key(RUNTIME) && !is_pinned;
         let launch_effect = if is_exported { ChangeEffect::Rebuild } else { ChangeEffect::Revalidate };
+        let names_gguf =
+            |key| self.0.get(key).and_then(Value::as_str).is_some_and(|name| name.ends_with(".gguf"));
+        let is_ready_gguf = names_gguf("model.file") || names_gguf("model.path");
         let has_cases = self.0.contains_key("validate.prompts") || self.0.contains_key("validate.eval.file");
 
         let mut parts = key.split('.');
@@ -179,6 +182,8 @@ impl Outline {
             ("quantization", "kv_cache") | ("target" | "parallelism", _) => launch_effect,
             ("serve", "defaults") if is_exported => ChangeEffect::Rebuild,
             ("serve", "special_tokens") if has_cases => ChangeEffect::Revalidate,
+            // Without a further part, the key's value is `mtp`. Only an engine with that key holds the prediction layer.
+            _ if key == "serve.draft" && !is_pinned && !is_ready_gguf => ChangeEffect::Rebuild,
             ("serve", _) if Serve::GATED.contains(&subkey) => ChangeEffect::Revalidate,
             ("serve", _) => ChangeEffect::Reload,
             // A pinned engine is never compiled. It is fetched and checked.

@@ -47,8 +47,8 @@ pub fn add_checks(
 
 fn start_server(setup: &GateSetup, engine: &EngineUnderTest) -> Result<InferenceServer> {
     let backend = llama::create_backend(&engine.model, setup.load, setup.threads)?;
-    // Lookup is off because its draft tokens would make a reply depend on the tuning. The prefix cache is off too.
-    let serving = Serving { lookup: false, prefix_cache_bytes: 0, ..setup.serving };
+    // Speculation is off because draft tokens would make a reply depend on the tuning. The prefix cache is off too.
+    let serving = Serving { lookup: false, mtp: false, prefix_cache_bytes: 0, ..setup.serving };
     Ok(InferenceServer::start(
         backend,
         None,

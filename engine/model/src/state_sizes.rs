@@ -33,6 +33,8 @@ const FIXED_WINDOWS: [(&str, usize); 2] = [("llama4", 8192), ("smallthinker", 40
 /// Unless a file says otherwise, the last of this many layers has attention, and the others are recurrent.
 const ATTENTION_INTERVALS: [(&str, usize); 5] =
     [("minimax-01", 8), ("qwen35", 4), ("qwen35moe", 4), ("qwen3next", 4), ("qwen4exp", 4)];
+/// The runtime drafts with the prediction layer of these architectures.
+const PREDICTING_ARCHITECTURES: [&str; 5] = ["deepseek2", "glm4moe", "qwen35", "qwen35moe", "qwen3next"];
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StateSizes {
@@ -44,6 +46,8 @@ pub struct StateSizes {
     pub window: Option<usize>,
     /// The float32 values of all recurrent layers.
     pub recurrent_values: u64,
+    /// The keys and values of one token in the prediction layer, or 0 if there is none that the runtime can run.
+    pub prediction_values: u64,
 }
 
 impl StateSizes {
@@ -80,15 +84,25 @@ impl StateSizes {
     pub(crate) fn of_description(model: &Description) -> Self {
         let window = model.window.as_ref().map(|window| window.size);
         let states = model.blocks().map(|id| model.block(id).op.spec().state());
-        Self::sum(states, if model.gguf.applies_window { window } else { None })
+        let sizes = Self::sum(states, if model.gguf.applies_window { window } else { None });
+        let prediction_blocks = model.prediction_layer.iter().flat_map(|layer| &layer.blocks);
+        let prediction = Self::sum(prediction_blocks.map(|block| block.op.spec().state()), None);
+        Self { prediction_values: prediction.full_values, ..sizes }
     }
 
-    /// `model` has the sizes that were already read from these keys.
-    pub(crate) fn of_gguf(keys: &GgufKeys, model: &Summary) -> Self {
+    /// `model` has the sizes that were already read from these keys. `has_prediction_tensors` says whether the file holds
+    /// the layer that its keys announce.
+    pub(crate) fn of_gguf(keys: &GgufKeys, model: &Summary, has_prediction_tensors: bool) -> Self {
         let layers = GgufLayers { keys, model };
         let states = (0..model.layers)
             .flat_map(|layer| [layers.attention_state(layer), layers.recurrent_state(layer)]);
-        Self::sum(states, layers.window())
+        let mut sizes = Self::sum(states, layers.window());
+        // llama.cpp aborts on more than one such layer.
+        let has_one_layer = has_prediction_tensors && keys.value("nextn_predict_layers") == 1;
+        if has_one_layer && PREDICTING_ARCHITECTURES.contains(&&*model.family) {
+            sizes.prediction_values = layers.values_per_token(model.layers, false) as u64;
+        }
+        sizes
     }
 }
 
@@ -156,6 +170,10 @@ impl GgufLayers<'_> {
             return SequenceState::None;
         }
         let is_windowed = self.window().is_some() && self.is_windowed(layer);
+        SequenceState::KvCache { values_per_token: self.values_per_token(layer, is_windowed), is_windowed }
+    }
+
+    fn values_per_token(&self, layer: usize, is_windowed: bool) -> usize {
         let length = |name: &str| {
             let windowed_length = if is_windowed { self.small_size(&format!("{name}_swa")) } else { None };
             windowed_length.or(self.small_size(name)).unwrap_or(self.model.head_size)
@@ -164,9 +182,7 @@ impl GgufLayers<'_> {
         let is_latent = self.small_size("attention.key_length_mla").is_some();
         let value_length = if is_latent { 0 } else { length("attention.value_length") };
         let index_length = self.small_size("attention.indexer.key_length").unwrap_or(0);
-        let values_per_token =
-            self.kv_heads(layer) * (length("attention.key_length") + value_length) + index_length;
-        SequenceState::KvCache { values_per_token, is_windowed }
+        self.kv_heads(layer) * (length("attention.key_length") + value_length) + index_length
     }
 
     fn recurrent_state(&self, layer: usize) -> SequenceState {
@@ -267,7 +283,7 @@ mod tests {
             full_values: 2048,
             windowed_values: 3 * 1024,
             window: Some(512),
-            recurrent_values: 0,
+            ..StateSizes::default()
         };
         assert_eq!(sizes("gemma4", gemma), expected);
 

@@ -222,7 +222,8 @@ impl Summary {
             short_rope_positions,
             embedding,
         };
-        let sizes = StateSizes::of_gguf(&keys, &summary);
+        let has_prediction_tensors = tensors().any(|tensor| tensor.name.ends_with(".nextn.eh_proj.weight"));
+        let sizes = StateSizes::of_gguf(&keys, &summary, has_prediction_tensors);
         Ok(summary.with_state_sizes(sizes))
     }
 }

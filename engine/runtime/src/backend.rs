@@ -77,6 +77,12 @@ pub trait Backend: Send {
     /// The logits after the entry with this index in the last `decode`. The entry must have asked for them.
     fn logits(&mut self, index: usize) -> Result<&[f32], Problem>;
 
+    /// Drafts up to `length` tokens with the model's own prediction layer, if the backend runs one. The slot must hold
+    /// all of `text` but its last token.
+    fn predict(&mut self, _slot: usize, _text: &[u32], _length: usize) -> Vec<u32> {
+        Vec::new()
+    }
+
     /// Empties a slot.
     fn clear_slot(&mut self, slot: usize);
 

@@ -10,7 +10,7 @@ use std::ptr::{null, null_mut};
 use enginery_model::{Error, Problem, Result, SOFT_PROMPT_KEY};
 use llama_cpp_sys_2 as sys;
 
-use crate::llama::{c_path, init, last_failure, string_from_c};
+use crate::llama::{c_path, has_kernel, init, last_failure, string_from_c};
 
 /// A storage type that ggml can turn into f32.
 #[derive(Clone, Copy)]
@@ -215,6 +215,27 @@ impl Gguf {
             }
         }
         2 * dense_q4_k_weights > total_weights
+    }
+
+    /// Whether over a tenth of the file's weights have a type that llama.cpp repacks on this kind of processor.
+    pub(crate) fn has_many_repacked_weights(&self) -> bool {
+        const EVERYWHERE: [sys::ggml_type; 4] =
+            [sys::GGML_TYPE_Q4_0, sys::GGML_TYPE_Q4_K, sys::GGML_TYPE_IQ4_NL, sys::GGML_TYPE_MXFP4];
+        const ON_ARM: [sys::ggml_type; 3] = [sys::GGML_TYPE_Q5_K, sys::GGML_TYPE_Q6_K, sys::GGML_TYPE_Q8_0];
+        let has_avx512 = has_kernel("AVX512");
+        let mut total_weights = 0;
+        let mut repacked_weights = 0;
+        for tensor in self.tensors.values() {
+            let id = tensor.storage.id;
+            total_weights += tensor.weights;
+            if EVERYWHERE.contains(&id)
+                || (cfg!(target_arch = "aarch64") && ON_ARM.contains(&id))
+                || (has_avx512 && id == sys::GGML_TYPE_Q2_K)
+            {
+                repacked_weights += tensor.weights;
+            }
+        }
+        10 * repacked_weights > total_weights
     }
 
     /// Whether the file has different LongRoPE factors for short and for long contexts.

@@ -86,6 +86,19 @@ impl Load {
         self.flash_attention.or(self.required_flash_attention())
     }
 
+    /// The most tokens in a step, for a cache with this many cells. Without flash attention, a step holds a score for each
+    /// of its tokens, each head and each cell, so it must be smaller.
+    pub fn step_tokens(&self, cells: usize, heads: usize) -> usize {
+        const MAX_ATTENTION_SCORES: usize = 1 << 24;
+        const MIN_STEP_TOKENS: usize = 64;
+        let tokens = Self::MAX_STEP_TOKENS.min(cells);
+        if self.fixed_flash_attention() != Some(false) {
+            return tokens;
+        }
+        let scores_per_token = cells.saturating_mul(heads).max(1);
+        tokens.min((MAX_ATTENTION_SCORES / scores_per_token).max(MIN_STEP_TOKENS))
+    }
+
     /// The size of a model's sliding window, if a sequence can outgrow it.
     pub fn moving_window(&self, window: Option<usize>) -> Option<usize> {
         window.filter(|size| *size < self.sequence_length)
@@ -120,12 +133,28 @@ pub struct Serving {
     pub attention_sinks: Option<usize>,
     /// Turns on prompt lookup, which drafts tokens by copying from earlier in the text.
     pub lookup: bool,
+    /// Drafts tokens with the model's own prediction layer (multi-token prediction).
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub mtp: bool,
     /// How many replicas serve the engine.
     pub replicas: usize,
 }
 
+impl Serving {
+    /// The longest draft of a prediction layer. A recurrent model keeps one more state in each slot for each of these
+    /// tokens, so that it can drop them for free.
+    pub const MAX_PREDICTED_TOKENS: usize = 3;
+}
+
 impl Default for Serving {
     fn default() -> Self {
-        Self { use_cache: true, prefix_cache_bytes: 0, attention_sinks: None, lookup: false, replicas: 1 }
+        Self {
+            use_cache: true,
+            prefix_cache_bytes: 0,
+            attention_sinks: None,
+            lookup: false,
+            mtp: false,
+            replicas: 1,
+        }
     }
 }

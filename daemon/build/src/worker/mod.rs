@@ -72,6 +72,7 @@ fn run(request: &WorkerRequest, observer: &mut dyn ProgressObserver) -> Result<W
     let devices = match request.kind {
         RequestedKind::Embedded => {
             devices::open_devices(&request.placement, host::threads(), Some(&request.state.device_leases()))?
+                .with_prediction_layer(request.serving.mtp)
         }
         RequestedKind::Export(_) => Default::default(),
     };

@@ -119,8 +119,8 @@ fn source_digest(report: &Report, recipe: &Recipe) -> Option<String> {
     }
     let mut files = recipe.files.clone();
     files.retain(|name, _| is_weights(name) || DEFINING_FILES.contains(&name.as_str()));
-    // `long_context` follows from `sequence_length`, and does not make it another model.
-    let changes = ModelChanges { long_context: false, ..recipe.changes.clone() };
+    // These two follow from `sequence_length` and `serve.draft`, and do not make it another model.
+    let changes = ModelChanges { long_context: false, prediction_layer: false, ..recipe.changes.clone() };
     let types = (&report.precision, report.bits_per_weight, &recipe.rounding);
     Some(digest::of_value(&(files, &recipe.chat_template, changes, types)))
 }

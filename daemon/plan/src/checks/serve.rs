@@ -51,12 +51,30 @@ pub fn check_serve(
             problems.refuse_at_key(key, &cause, REMOVE_IT);
         }
     }
+    if job.drafts_with_prediction_layer() {
+        check_prediction_layer(model, problems);
+    }
     check_beams(&serve.defaults, model, load, problems);
     if let Some(sinks) = serve.attention_sinks {
         check_attention_sinks(sinks, inspection, load, problems);
     }
     if !job.adapters.is_empty() {
         check_adapters(job, input, inspection, problems);
+    }
+}
+
+/// A checkpoint without a prediction layer is refused as it is read, so this is mainly for ready GGUFs and engines.
+fn check_prediction_layer(model: &Summary, problems: &mut SpecProblems) {
+    const KEY: &str = "serve.draft";
+    if model.state_sizes().prediction_values == 0 {
+        let cause = "is `mtp`, but the model has no prediction layer that the runtime can run";
+        problems.refuse_at_key(KEY, cause, "remove it, or name a smaller model as `{hub: owner/name}`");
+    } else if model.soft_prompt > 0 {
+        problems.refuse_at_key(
+            KEY,
+            "is `mtp`, but the prediction layer cannot read a soft prompt",
+            REMOVE_IT,
+        );
     }
 }
 

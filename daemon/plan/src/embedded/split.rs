@@ -8,10 +8,11 @@ use enginery_runtime::Load;
 use enginery_runtime::llama::MAX_RANKS;
 use enginery_spec::{Hardware, Job};
 
+use super::host_experts::HostExperts;
 use crate::cache_memory::kv_cache_bytes;
 use crate::load::choose_load;
-use crate::memory::estimate_memory;
-use crate::serving::{embedded_serving, saved_memory};
+use crate::memory::{PROCESS_BYTES, estimate_memory};
+use crate::serving::{draft_cache_memory, embedded_serving, saved_memory};
 use crate::split::{ChosenSplit, RankMemory, SplitPlanner, SplitRules, parallelism_hint};
 use crate::target::ResolvedTarget;
 
@@ -49,9 +50,11 @@ pub fn choose_split(
     contents: &EngineContents,
     load: Load,
     warnings: &mut Vec<String>,
-) -> Result<ChosenSplit, Vec<Problem>> {
+) -> Result<(ChosenSplit, HostExperts), Vec<Problem>> {
     let model = &contents.summary;
-    let rules = GgmlRules { job, hardware: target.hardware, contents, load };
+    let whole = stage_memory(job, target.hardware, model, load, &Split::default(), contents.bytes)[0];
+    let host_experts = HostExperts::choose(job, target, contents, whole).map_err(|problem| vec![problem])?;
+    let rules = GgmlRules { job, hardware: target.hardware, contents, load, host_experts };
     let chosen = SplitPlanner { job, target, layers: model.layers, rules: &rules }.choose(Split::default())?;
     if let Some(reason) = rules.slowdown_reason(&chosen.split, target.device_memory) {
         warnings.push(format!("the split will only be slower than one device: {reason}"));
@@ -64,7 +67,7 @@ pub fn choose_split(
             "on a GPU without flash attention, the prefix cache is copied channel by channel, which is slow";
         warnings.push(format!("{cause}; `serve.prefix_cache: 0` turns it off"));
     }
-    Ok(chosen)
+    Ok((chosen, host_experts))
 }
 
 /// Returns the memory that each device needs for weights of this size, under the spec's own split.
@@ -99,10 +102,12 @@ fn stage_memory(
 ) -> Vec<RankMemory> {
     let cache_bytes = if model.embedding.is_some() { 0 } else { kv_cache_bytes(model, load) };
     // Without the weights and the KV cache, the estimate leaves the buffers that each rank needs in full.
-    let compute_bytes = estimate_memory(model, 0, load).serve_bytes.saturating_sub(cache_bytes);
+    let estimate = estimate_memory(model, 0, load);
+    let compute_bytes =
+        estimate.serve_bytes.saturating_sub(cache_bytes).saturating_sub(estimate.overhead_bytes);
     let overhead_bytes = match hardware {
-        Hardware::Cpu => saved_memory(job, model, load),
-        _ => DRIVER_BYTES,
+        Hardware::Cpu => estimate.overhead_bytes.saturating_add(saved_memory(job, model, load)),
+        _ => DRIVER_BYTES + PROCESS_BYTES,
     };
     let mut stages = Vec::new();
     for layers in split.stage_sizes(model.layers) {
@@ -111,7 +116,7 @@ fn stage_memory(
         };
         stages.push(RankMemory {
             weights_bytes: share(weights_bytes),
-            kv_cache_bytes: share(cache_bytes),
+            kv_cache_bytes: share(cache_bytes.saturating_add(draft_cache_memory(job, model, load))),
             buffers_bytes: compute_bytes.saturating_add(overhead_bytes),
         });
     }
@@ -134,6 +139,7 @@ struct GgmlRules<'a> {
     hardware: Hardware,
     contents: &'a EngineContents,
     load: Load,
+    host_experts: HostExperts,
 }
 
 impl GgmlRules<'_> {
@@ -164,6 +170,8 @@ impl GgmlRules<'_> {
             Some(format!("{} KV heads would leave ranks without attention", model.kv_heads))
         } else if format.is_some_and(|format| row_lengths.contains(&format.block_weights())) {
             Some(format!("some rows are a single block of {type_name}, which ggml cannot split"))
+        } else if self.job.drafts_with_prediction_layer() {
+            Some("`serve.draft: mtp` is not known to split rightly".into())
         } else if !self.job.adapters.is_empty() {
             Some("`serve.adapters` cannot be split by tensor".into())
         } else if self.load.fixed_flash_attention() == Some(false) {
@@ -193,6 +201,9 @@ impl SplitRules for GgmlRules<'_> {
         if splits_tensors && model.embedding.is_none() && !TENSOR_SPLIT_FAMILIES.contains(&&*model.family) {
             add("tensor", &format!("the tensors of a {} model are not known to split rightly", model.family));
         }
+        if split.world_size() > 1 && self.job.spec.target.host_experts {
+            add(main_field, "`target.host_experts` is for a single GPU");
+        }
         if split.expert > 1 {
             add("expert", "the embedded runtime has no expert split; its tensor split divides each expert");
         }
@@ -219,7 +230,15 @@ impl SplitRules for GgmlRules<'_> {
     }
 
     fn stage_memory(&self, split: &Split) -> Vec<RankMemory> {
-        stage_memory(self.job, self.hardware, &self.contents.summary, self.load, split, self.contents.bytes)
+        let stages = stage_memory(
+            self.job,
+            self.hardware,
+            &self.contents.summary,
+            self.load,
+            split,
+            self.contents.bytes,
+        );
+        stages.into_iter().map(|whole| self.host_experts.gpu_memory(whole)).collect()
     }
 
     /// Suggests a pipeline with the same number of ranks, which may work where a tensor split does not.
@@ -231,7 +250,17 @@ impl SplitRules for GgmlRules<'_> {
         None
     }
 
+    fn fits_with_host_experts(&self, capacity: u64) -> bool {
+        if self.job.spec.target.host_experts
+            || HostExperts::obstacle(self.job, self.hardware, self.contents).is_some()
+        {
+            return false;
+        }
+        let all = HostExperts::of_first_layers(self.contents, self.contents.expert_bytes.len());
+        all.gpu_memory(self.stage_memory(&Split::default())[0]).total() <= capacity
+    }
+
     fn has_auto_quantization(&self) -> bool {
-        true
+        !self.job.spec.target.host_experts
     }
 }

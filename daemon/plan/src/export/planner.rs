@@ -238,6 +238,7 @@ fn predict_contents(layout: &ModelLayout, artifact: &ExportLayout, summary: Summ
     let head = if scheme.head { scheme.to_string() } else { scheme.dtype.to_string() };
     EngineContents {
         architecture: json!(model),
+        expert_bytes: Vec::new(),
         precision: TypeNames { weights: scheme.to_string(), head },
         bits_per_weight: bits_per_weight(unsplit_bytes, summary.parameters),
         fallbacks: Vec::new(),

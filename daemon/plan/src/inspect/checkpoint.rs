@@ -20,6 +20,7 @@ pub fn inspect_checkpoint(
     changes: &mut ModelChanges<&WeightsMetadata>,
 ) -> Result<Inspection> {
     let parts = &sources.model.parts;
+    changes.prediction_layer = job.drafts_with_prediction_layer();
     let layout = layout_for_length(job.spec.target.sequence_length, parts, changes);
     let text_files = sources.engine_text_files();
     let text = TextProcessor::load(&text_files, job.template.as_deref());
@@ -58,6 +59,7 @@ pub fn inspect_checkpoint(
         }
     };
     inspection.choices.long_context = changes.long_context;
+    inspection.choices.prediction_layer = changes.prediction_layer;
     inspection.text = Some(text);
     Ok(inspection)
 }

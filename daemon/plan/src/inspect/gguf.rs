@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use enginery_artifact::{EngineContents, TypeNames};
+use enginery_artifact::{EngineContents, TypeNames, expert_bytes_by_layer};
 use enginery_base::error::{Error, Result};
 use enginery_compiler::gguf::PrebuiltGguf;
 use enginery_model::header::gguf::GgufMetadata;
@@ -52,12 +52,18 @@ pub fn inspect_gguf(
         warnings.push(warning.into());
     }
     let data_bytes: u64 = tables.iter().map(|table| table.data.end - table.data.start).sum();
+    let tensor_sizes = tables.iter().flat_map(|table| &table.tensors).filter_map(|tensor| {
+        let (_, bytes) =
+            GgmlType::name_and_size(tensor.ggml_type, tensor.weight_count(), tensor.dimensions[0])?;
+        Some((&*tensor.name, bytes))
+    });
     let contents = EngineContents {
         architecture: json!(summary),
         precision,
         bits_per_weight: bits_per_weight(data_bytes, summary.parameters),
         fallbacks: Vec::new(),
         bytes: ready.bytes(),
+        expert_bytes: expert_bytes_by_layer(tensor_sizes),
         keeps_integers: false,
         quantization: None,
         summary,

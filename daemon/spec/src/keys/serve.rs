@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::source::CheckpointSource;
+use crate::short_forms::ShortOrLong;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -47,9 +48,10 @@ pub struct Serve {
     /// Prompt lookup decoding: takes draft tokens from the earlier text, and verifies several in one step. Default: true.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lookup: Option<bool>,
-    /// A smaller model with the same vocabulary that proposes draft tokens, such as `{hub: owner/name}`.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub draft: Option<CheckpointSource>,
+    /// What proposes draft tokens: `mtp`, the model's own prediction layer, or a smaller model such as `{hub: owner/name}`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "ShortOrLong<Mtp, CheckpointSource>")]
+    pub draft: Option<Draft>,
     /// LoRA adapters that stay unmerged, such as `{sql: {path: ./sql}}`. A request's `model` is then `JOB:sql`.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub adapters: BTreeMap<String, CheckpointSource>,
@@ -62,6 +64,19 @@ pub struct Serve {
     /// Cuts the inputs of an embedding model or a reranker to `sequence_length`. Default: a longer one is refused.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub truncate: Option<bool>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Draft {
+    PredictionLayer(Mtp),
+    Model(CheckpointSource),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Mtp {
+    Mtp,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -127,6 +142,14 @@ impl Serve {
         keys
     }
 
+    /// Returns where the draft model is stored, if `draft` names one.
+    pub(crate) fn draft_source(&self) -> Option<&CheckpointSource> {
+        match &self.draft {
+            Some(Draft::Model(source)) => Some(source),
+            Some(Draft::PredictionLayer(_)) | None => None,
+        }
+    }
+
     /// Returns `idle_unload` as a duration.
     pub fn idle_time(&self) -> Option<Duration> {
         clock::parse_duration(self.idle_unload.as_ref()?).ok()
@@ -167,7 +190,7 @@ impl Serve {
         for (name, adapter) in &self.adapters {
             sources.push((format!("serve.adapters.{name}"), adapter));
         }
-        if let Some(draft) = &self.draft {
+        if let Some(draft) = self.draft_source() {
             sources.push(("serve.draft".into(), draft));
         }
         sources

@@ -26,6 +26,9 @@ pub struct Target {
     /// The most memory of each device, such as `8GiB`: weights, KV cache and buffers. `weights: auto` fills it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory: Option<String>,
+    /// Keeps as many layers' experts in main memory as the GPU has no room for; all, if its memory is unknown. Default: false.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub host_experts: bool,
     /// A device or an instance type to plan for, such as `a100-80gb` or `inf2.xlarge`. `enginery devices` lists them.
     #[schemars(length(min = 1, max = 100))]
     #[serde(skip_serializing_if = "Option::is_none")]

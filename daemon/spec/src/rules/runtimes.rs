@@ -112,6 +112,9 @@ fn check_embedded(spec: &Spec, violations: &mut Violations) {
 fn check_exported(spec: &Spec, violations: &mut Violations) {
     let runtime = spec.target.runtime();
     let serve = spec.serve.clone().unwrap_or_default();
+    if spec.target.host_experts {
+        refuse_unused("target.host_experts", runtime, EMBEDDED_ONLY_HINT, violations);
+    }
     if spec.model.prompt_tuning.is_some() {
         let hint = "remove it; tensorrt-llm takes soft prompts with each request, given `target.options.prompt_table_size`";
         refuse_unused("model.prompt_tuning", runtime, hint, violations);

@@ -48,7 +48,8 @@ pub fn open_devices(placement: &Placement, threads: usize, leases_folder: Option
     };
 
     if placement.hardware != Hardware::Cpu {
-        return open_gpus(placement.hardware, rank_count, cut, leases_folder);
+        let gpus = open_gpus(placement.hardware, rank_count, cut, leases_folder)?;
+        return Ok(gpus.with_host_experts(placement.host_expert_layers));
     }
     let Some(cut) = cut else {
         return Ok(Devices::default());

@@ -82,6 +82,11 @@ impl Blueprint {
         (self.header.len() + data.sum::<usize>()) as u64
     }
 
+    /// The name and the size in bytes of each tensor.
+    pub fn tensor_sizes(&self) -> impl Iterator<Item = (&str, u64)> {
+        self.tensors.iter().map(|tensor| (&*tensor.name, tensor.bytes() as u64))
+    }
+
     pub fn bits_per_weight(&self) -> f64 {
         let bytes: usize = self.tensors.iter().map(GgufTensor::bytes).sum();
         8.0 * bytes as f64 / self.weight_count()

@@ -19,6 +19,8 @@ const MAX_TOTAL_ITEMS: u64 = 1 << 14;
 const MAX_DIMENSIONS: u64 = 4;
 const MAX_TENSOR_WEIGHTS: u64 = 1 << 44;
 const DEFAULT_ALIGNMENT: u64 = 32;
+/// The name of a tensor that holds a matrix or a bias of all experts of a layer has this before its last dot.
+pub const EXPERTS_SUFFIX: &str = "_exps";
 /// The codes of GGUF's value types.
 mod value_type {
     pub const UINT8: u64 = 0;

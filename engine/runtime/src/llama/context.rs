@@ -7,26 +7,25 @@ use std::sync::Arc;
 use enginery_model::Problem;
 use llama_cpp_sys_2 as sys;
 
+use super::ffi::{llama_get_embeddings_nextn_ith, llama_set_embeddings_nextn};
 use super::log::{self, last_failure};
 use super::model::LlamaModel;
+use super::parameters::{CacheLayout, context_parameters, generation_parameters};
 use super::state::{Contents, SlotData};
 use super::waiting;
-use crate::{Backend, BatchEntry, Capabilities, KvCache, Load};
+use crate::{Backend, BatchEntry, Capabilities, Load, Serving};
 
-/// Without flash attention, a step holds a score for each of its tokens, each head and each cell. This is the limit on
-/// the number of those scores.
-const MAX_ATTENTION_SCORES: usize = 1 << 24;
-/// The bound on attention scores never makes a step smaller than this.
-const MIN_ENTRIES: usize = 64;
 /// The range that covers all positions of a slot.
 const ALL: Range<usize> = 0..usize::MAX;
 
-#[derive(Clone, Copy, PartialEq)]
-enum CacheLayout {
-    /// All slots take their cells from one pool.
-    Pooled,
-    /// Each slot has cells of its own.
-    PerSlot,
+/// What a batch feeds into the model for each of its entries.
+#[derive(Clone, Copy)]
+pub(super) enum Inputs<'a> {
+    Tokens,
+    /// The batch has a vector in place of each token, and its positions count the soft prompt too.
+    Vectors(&'a [f32]),
+    /// The batch is for a prediction layer.
+    TokensAndHiddenStates(&'a [f32]),
 }
 
 /// How far back a slot with a state can go.
@@ -66,36 +65,52 @@ pub struct LlamaContext {
 unsafe impl Send for LlamaContext {}
 
 impl LlamaContext {
+    /// The most entries of one step that can ask a prediction layer for logits.
+    pub(super) const MAX_PREDICTOR_OUTPUTS: usize = 32;
+
     /// With LongRoPE, the context has only the factors for a text of the whole `sequence_length`.
     /// [`super::create_backend`] serves both sets.
     pub fn new(model: &Arc<LlamaModel>, load: Load, threads: usize) -> Result<Self, Problem> {
         let layout = if model.can_pool_cache() { CacheLayout::Pooled } else { CacheLayout::PerSlot };
-        Self::for_generation(model, load, threads, layout)
+        Self::from_parameters(model, load, generation_parameters(model, load, threads, layout)?)
     }
 
     /// Creates a context for one text that [skips positions](Self::decode_after_gap). The model must not be recurrent.
     pub fn with_gaps(model: &Arc<LlamaModel>, load: Load, threads: usize) -> Result<Self, Problem> {
-        Self::for_generation(model, Load { batch_size: 1, ..load }, threads, CacheLayout::Pooled)
+        let load = Load { batch_size: 1, ..load };
+        Self::from_parameters(model, load, generation_parameters(model, load, threads, CacheLayout::Pooled)?)
     }
 
-    fn for_generation(
+    /// Creates a context for the model, and one with the same slots for its prediction layer.
+    pub(super) fn with_predictor(
         model: &Arc<LlamaModel>,
         load: Load,
         threads: usize,
-        layout: CacheLayout,
-    ) -> Result<Self, Problem> {
-        let mut parameters = context_parameters(model, load, threads, layout)?;
-        if layout == CacheLayout::Pooled {
-            let slots = load.pooled_slots(model.sliding_window(), model.is_recurrent());
-            parameters.n_seq_max = slots as u32 + 1;
-            parameters.swa_full = load.moving_window(model.sliding_window()).is_none();
+    ) -> Result<(Self, Self), Problem> {
+        let is_plain =
+            model.sliding_window().is_none() && model.soft_prompt.is_empty() && model.long_rope.is_none();
+        if !model.has_prediction_layer() || !is_plain {
+            return Err(Problem::new(
+                "the engine has no prediction layer that can be run",
+                "remove `serve.draft`",
+            ));
         }
-        if load.fixed_flash_attention() == Some(false) {
-            let scores_per_token = (parameters.n_ctx as usize * model.attention_heads()).max(1);
-            let max_entries = (MAX_ATTENTION_SCORES / scores_per_token).max(MIN_ENTRIES);
-            parameters.n_batch = parameters.n_batch.min(max_entries as u32);
+        let shared = generation_parameters(model, load, threads, CacheLayout::Pooled)?;
+        let main_parameters =
+            sys::llama_context_params { n_rs_seq: Serving::MAX_PREDICTED_TOKENS as u32, ..shared };
+        let predictor_parameters = sys::llama_context_params {
+            ctx_type: sys::LLAMA_CONTEXT_TYPE_MTP,
+            n_outputs_max: shared.n_seq_max.max(Self::MAX_PREDICTOR_OUTPUTS as u32),
+            ..shared
+        };
+        let main = Self::from_parameters(model, load, main_parameters)?;
+        let predictor = Self::from_parameters(model, load, predictor_parameters)?;
+        // SAFETY: Both contexts are alive.
+        unsafe {
+            llama_set_embeddings_nextn(main.context.as_ptr(), true, false);
+            llama_set_embeddings_nextn(predictor.context.as_ptr(), true, true);
         }
-        Self::from_parameters(model, load, parameters)
+        Ok((main, predictor))
     }
 
     /// Creates a context in which each slot has cells of its own. `adjust` can change llama.cpp's parameters.
@@ -134,7 +149,7 @@ impl LlamaContext {
             max_positions: model.max_positions().saturating_sub(soft_prompt_length),
             is_pooled,
             window: load.moving_window(model.sliding_window()),
-            is_recurrent: model.is_recurrent(),
+            is_recurrent: model.is_recurrent() && parameters.ctx_type != sys::LLAMA_CONTEXT_TYPE_MTP,
             // SAFETY: The context is alive.
             recurrent_rewind: unsafe { sys::llama_n_rs_seq(context.as_ptr()) } as usize,
             can_shift: is_pooled
@@ -181,7 +196,7 @@ impl LlamaContext {
                 .collect();
             let vectors = model.soft_prompt.chunks(self.max_entries * model.input_width().max(1));
             for (entries, vectors) in entries.chunks(self.max_entries).zip(vectors) {
-                self.run(entries, Some(vectors))?;
+                self.run(entries, Inputs::Vectors(vectors))?;
             }
         }
         Ok(())
@@ -193,7 +208,7 @@ impl LlamaContext {
     pub fn decode_after_gap(&mut self, entry: BatchEntry) -> Result<(), Problem> {
         assert!(self.capabilities.is_pooled, "only a pooled cache has a spare slot");
         let spare = self.capabilities.slots;
-        self.run(&[BatchEntry { slot: spare, ..entry }], None)?;
+        self.run(&[BatchEntry { slot: spare, ..entry }], Inputs::Tokens)?;
         self.copy(spare, entry.slot, ALL);
         self.remove(spare, ALL);
         Ok(())
@@ -297,9 +312,7 @@ impl LlamaContext {
         unsafe { sys::llama_memory_seq_rm(self.memory(), slot as i32, first, end) };
     }
 
-    /// Decodes one batch. With `vectors`, it has a vector in place of each token, and its positions count the soft
-    /// prompt too.
-    pub(super) fn run(&mut self, entries: &[BatchEntry], vectors: Option<&[f32]>) -> Result<(), Problem> {
+    pub(super) fn run(&mut self, entries: &[BatchEntry], inputs: Inputs) -> Result<(), Problem> {
         assert!(entries.len() <= self.max_entries, "the caller splits long inputs");
         self.with_logits.clear();
         if entries.is_empty() {
@@ -309,7 +322,8 @@ impl LlamaContext {
             entries.iter().map(|entry| field(entry) as i32).collect::<Vec<_>>()
         };
         let mut tokens = column(&|entry| entry.token as usize);
-        let position_offset = if vectors.is_some() { 0 } else { self.soft_prompt_length };
+        let has_vectors = matches!(inputs, Inputs::Vectors(_));
+        let position_offset = if has_vectors { 0 } else { self.soft_prompt_length };
         let mut positions = column(&|entry| entry.position + position_offset);
         let mut slot_counts = column(&|_| 1);
         let mut slots = column(&|entry| entry.slot);
@@ -317,8 +331,13 @@ impl LlamaContext {
         let mut wants_logits: Vec<i8> = entries.iter().map(|entry| entry.wants_logits.into()).collect();
         let batch = sys::llama_batch {
             n_tokens: entries.len() as i32,
-            token: if vectors.is_some() { null_mut() } else { tokens.as_mut_ptr() },
-            embd: vectors.map_or(null_mut(), |vectors| vectors.as_ptr().cast_mut()),
+            token: if has_vectors { null_mut() } else { tokens.as_mut_ptr() },
+            embd: match inputs {
+                Inputs::Tokens => null_mut(),
+                Inputs::Vectors(vectors) | Inputs::TokensAndHiddenStates(vectors) => {
+                    vectors.as_ptr().cast_mut()
+                }
+            },
             pos: positions.as_mut_ptr(),
             n_seq_id: slot_counts.as_mut_ptr(),
             seq_id: slot_lists.as_mut_ptr(),
@@ -337,6 +356,28 @@ impl LlamaContext {
         }
         self.with_logits = wants_logits;
         Ok(())
+    }
+
+    /// Runs a prediction layer, with a row of `hidden_states` for each entry.
+    pub(super) fn decode_with_hidden_states(
+        &mut self,
+        entries: &[BatchEntry],
+        hidden_states: &[f32],
+    ) -> Result<(), Problem> {
+        assert_eq!(hidden_states.len(), entries.len() * self.model.output_width());
+        self.run(entries, Inputs::TokensAndHiddenStates(hidden_states))
+    }
+
+    /// The hidden state after an entry of the last decode, as a prediction layer reads it. This needs a context from
+    /// [`Self::with_predictor`].
+    pub(super) fn prediction_input(&mut self, index: usize) -> Result<&[f32], Problem> {
+        assert!(index < self.with_logits.len(), "the last decode had no such entry");
+        // SAFETY: The context is alive, and has decoded the entry.
+        let row =
+            NonNull::new(unsafe { llama_get_embeddings_nextn_ith(self.context.as_ptr(), index as i32) });
+        let row = row.ok_or_else(|| last_failure("give a hidden state", "remove `serve.draft`"))?;
+        // SAFETY: A row has the model's width, and lasts until the next decode, which needs `&mut self`.
+        Ok(unsafe { std::slice::from_raw_parts(row.as_ptr(), self.model.output_width()) })
     }
 
     /// The last layer's output for an entry. It is like [`Backend::logits`], for a context that gives embeddings.
@@ -358,7 +399,7 @@ impl Backend for LlamaContext {
 
     fn decode(&mut self, entries: &[BatchEntry]) -> Result<(), Problem> {
         self.forget_droppable_tokens();
-        self.run(entries, None)?;
+        self.run(entries, Inputs::Tokens)?;
         self.record_droppable_tokens(entries);
         Ok(())
     }
@@ -498,6 +539,7 @@ fn llama_bounds(positions: Range<usize>) -> (i32, i32) {
     (first, end)
 }
 
+<<<<<<< HEAD
 /// Translates a load into llama.cpp's parameters.
 fn context_parameters(
     model: &LlamaModel,
@@ -548,6 +590,8 @@ fn context_parameters(
     Ok(parameters)
 }
 
+=======
+>>>>>>> 150d94b (Draft with prediction layers, and plan memory as measured)
 impl Drop for LlamaContext {
     fn drop(&mut self) {
         // SAFETY: This is the only owner.

@@ -4,6 +4,7 @@ use std::ffi::{CStr, CString, c_char, c_void};
 use std::ptr::{null, null_mut};
 
 use enginery_model::Problem;
+use enginery_model::header::gguf::EXPERTS_SUFFIX;
 use llama_cpp_sys_2 as sys;
 
 use super::ffi::string_from_c;
@@ -26,6 +27,9 @@ pub enum DeviceSplit {
 pub struct Devices {
     devices: Vec<sys::ggml_backend_dev_t>,
     split: Option<DeviceSplit>,
+    /// The experts of this many of the first layers stay in main memory, where the CPU runs them.
+    host_expert_layers: usize,
+    loads_prediction_layer: bool,
 }
 
 // SAFETY: ggml never frees or changes a device.
@@ -121,7 +125,7 @@ pub fn serve_rank(port: u16, threads: usize) {
 impl Devices {
     /// A `split` is needed only for more than one GPU.
     pub fn gpus(gpus: &[Gpu], split: Option<DeviceSplit>) -> Self {
-        Self { devices: gpus.iter().map(|gpu| gpu.0).collect(), split }
+        Self { devices: gpus.iter().map(|gpu| gpu.0).collect(), split, ..Self::default() }
     }
 
     /// Connects to the processes that run [`serve_rank`] on these ports.
@@ -138,14 +142,33 @@ impl Devices {
         let devices: Option<Vec<_>> = ports.iter().map(connect).collect();
         let devices =
             devices.ok_or_else(|| Problem::new("a rank cannot be reached", "check the free memory"))?;
-        Ok(Self { devices, split: Some(split) })
+        Ok(Self { devices, split: Some(split), ..Self::default() })
+    }
+
+    pub fn with_host_experts(self, layers: usize) -> Self {
+        Self { host_expert_layers: layers, ..self }
+    }
+
+    /// Whether the devices also get the model's prediction layer, which llama.cpp otherwise skips.
+    pub fn with_prediction_layer(self, loads_prediction_layer: bool) -> Self {
+        Self { loads_prediction_layer, ..self }
+    }
+
+    pub(super) fn loads_prediction_layer(&self) -> bool {
+        self.loads_prediction_layer
+    }
+
+    /// A regular expression for the names of the tensors that stay in main memory.
+    fn host_tensors(&self) -> CString {
+        let layers: Vec<String> = (0..self.host_expert_layers).map(|layer| layer.to_string()).collect();
+        CString::new(format!(r"^blk\.({})\..*{EXPERTS_SUFFIX}", layers.join("|"))).expect("it has no NUL")
     }
 
     /// The first of these devices if it is a GPU, or else the CPU. A draft model is loaded there.
     pub fn first_gpu(&self) -> Self {
         match self.devices.first() {
             Some(first) if gpus().iter().any(|gpu| gpu.0 == *first) => {
-                Self { devices: vec![*first], split: None }
+                Self { devices: vec![*first], ..Self::default() }
             }
             _ => Self::default(),
         }
@@ -189,6 +212,17 @@ impl Devices {
         parameters.n_gpu_layers = if self.is_offloaded() { -1 } else { 0 };
         parameters.devices = null_terminated_devices.as_mut_ptr();
         parameters.tensor_split = proportions.as_ptr();
+        parameters.load_mtp = self.loads_prediction_layer;
+        let host_tensors = self.host_tensors();
+        // SAFETY: The call takes no pointers.
+        let main_memory = unsafe { sys::ggml_backend_cpu_buffer_type() };
+        let null_terminated_overrides = [
+            sys::llama_model_tensor_buft_override { pattern: host_tensors.as_ptr(), buft: main_memory },
+            sys::llama_model_tensor_buft_override { pattern: null(), buft: null_mut() },
+        ];
+        if self.host_expert_layers > 0 {
+            parameters.tensor_buft_overrides = null_terminated_overrides.as_ptr();
+        }
         load(parameters)
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use enginery_model::{Embedding, Pooling, Problem};
 use llama_cpp_sys_2 as sys;
 
-use super::context::LlamaContext;
+use super::context::{Inputs, LlamaContext};
 use super::model::LlamaModel;
 use super::score_head::ScoreHead;
 use super::segments::Segments;
@@ -89,7 +89,8 @@ impl Embedder {
         }
         match &self.segments {
             Some(segments) => {
-                self.context.run(&entries, Some(&segments.input_vectors(&self.model.file, &entries)?))?;
+                self.context
+                    .run(&entries, Inputs::Vectors(&segments.input_vectors(&self.model.file, &entries)?))?;
             }
             None => self.context.decode(&entries)?,
         }

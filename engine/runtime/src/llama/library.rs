@@ -73,3 +73,8 @@ fn has_cpu_kernels() -> bool {
     // SAFETY: The call takes no pointers.
     !unsafe { sys::ggml_backend_dev_by_type(sys::GGML_BACKEND_DEVICE_TYPE_CPU) }.is_null()
 }
+
+/// Whether [`kernels`] lists this one.
+pub fn has_kernel(name: &str) -> bool {
+    kernels().split(' ').any(|kernel| kernel == name)
+}

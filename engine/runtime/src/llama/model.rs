@@ -14,7 +14,7 @@ use serde_json::Value;
 
 use super::devices::Devices;
 use super::ffi::{c_path, string_from_c};
-use super::library::{init, kernels, require_kernels};
+use super::library::{has_kernel, init, require_kernels};
 use super::log::last_failure;
 use super::rope_threshold::RopeThreshold;
 use super::yarn_ramp::YarnCorrection;
@@ -41,6 +41,7 @@ pub struct LlamaModel {
     /// This is set if the model's YaRN has a ramp that llama.cpp would round.
     pub(super) yarn_correction: Option<YarnCorrection>,
     pub(super) splits_tensors: bool,
+    loads_prediction_layer: bool,
     /// Whether the model is on GPUs or ranks (processes that each hold a part of it), where each copy to or from the KV
     /// cache is a round trip.
     pub(crate) is_offloaded: bool,
@@ -81,6 +82,10 @@ impl LlamaModel {
                 parameters.kv_overrides = threshold.overrides.as_ptr();
             }
             parameters.use_extra_bufts = copy_fits_in_memory && benefits_from_repacking(&file);
+            if parameters.use_extra_bufts && !devices.is_offloaded() && file.has_many_repacked_weights() {
+                // A mapped file would stay resident beside the copy, so the process would hold its weights twice.
+                parameters.load_mode = sys::LLAMA_LOAD_MODE_NONE;
+            }
             // SAFETY: The path and what the parameters point to outlive the call, which copies what it keeps.
             unsafe { sys::llama_model_load_from_file(path.as_ptr(), parameters) }
         });
@@ -93,6 +98,7 @@ impl LlamaModel {
             long_rope: threshold,
             yarn_correction: None,
             splits_tensors: devices.splits_tensors(),
+            loads_prediction_layer: devices.loads_prediction_layer(),
             is_offloaded: devices.is_offloaded(),
         };
         if model.has_exact_yarn_ramp() {
@@ -142,6 +148,12 @@ impl LlamaModel {
     pub fn is_recurrent(&self) -> bool {
         // SAFETY: The model is alive.
         unsafe { sys::llama_model_is_recurrent(self.as_ptr()) || sys::llama_model_is_hybrid(self.as_ptr()) }
+    }
+
+    /// Whether the file has a prediction layer, and it was loaded.
+    pub fn has_prediction_layer(&self) -> bool {
+        // SAFETY: The model is alive.
+        self.loads_prediction_layer && unsafe { sys::llama_model_n_layer_nextn(self.as_ptr()) } > 0
     }
 
     /// How many positions of each text the soft prompt takes.
@@ -254,8 +266,7 @@ impl LlamaModel {
 /// dense q4_k model on a CPU with AVX2 but no AVX-512, those kernels decode a fifth slower than the plain ones, and
 /// read a prompt no faster.
 fn benefits_from_repacking(file: &Gguf) -> bool {
-    let has_feature = |name| kernels().split(' ').any(|kernel| kernel == name);
-    !(has_feature("AVX2") && !has_feature("AVX512") && file.is_dense_q4_k())
+    !(has_kernel("AVX2") && !has_kernel("AVX512") && file.is_dense_q4_k())
 }
 
 impl Drop for LlamaModel {

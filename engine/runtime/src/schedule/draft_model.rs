@@ -5,16 +5,13 @@ use enginery_model::Problem;
 use super::sequence::common_prefix_length;
 use super::speculation::{DraftSource, DraftToken};
 use crate::search::token_logprobs;
-use crate::{Backend, BatchEntry, Tuning};
+use crate::{Backend, BatchEntry};
 
 /// A draft model that is not expected to save time still drafts once in this many steps, as the text may have become
 /// easier.
 const PROBE_INTERVAL: usize = 48;
 /// A draft ends after a token to which the draft model gives a lower probability.
 const MIN_CONFIDENCE: f32 = 0.35;
-const MAX_DRAFT_LENGTH: usize = 7;
-/// A longer draft is chosen only if it is expected to be quicker by this factor.
-const MIN_GAIN: f32 = 1.02;
 /// A long prompt is read in steps of at most this many tokens, so that it stalls no other reply.
 const MAX_PREFILL_TOKENS: usize = 256;
 
@@ -24,7 +21,7 @@ pub struct DraftModel {
     /// The longest text for which the model drafts.
     context_length: usize,
     /// The time that the draft model takes for a token, as a share of the time that the engine takes.
-    relative_cost: f32,
+    pub(super) relative_cost: f32,
     /// The slots have the same numbers as the engine's. There are none if the cache cannot be truncated.
     slots: Vec<DraftSlot>,
 }
@@ -53,22 +50,6 @@ impl DraftModel {
             *state = DraftSlot::default();
             self.backend.clear_slot(slot);
         }
-    }
-
-    /// The draft length that gives the most tokens per time, if each of the batch's `lanes` drafts that many.
-    pub(super) fn best_length(&self, acceptance_rate: f32, lanes: usize, tuning: &Tuning) -> usize {
-        let throughput = |length: usize| {
-            let expected_tokens: f32 = (0..=length).map(|power| acceptance_rate.powi(power as i32)).sum();
-            let draft_cost = (lanes * length) as f32 * self.relative_cost;
-            expected_tokens / (tuning.step_cost(lanes * (1 + length)) + draft_cost)
-        };
-        let mut best = 0;
-        for length in 1..=MAX_DRAFT_LENGTH {
-            if throughput(length) > MIN_GAIN * throughput(best) {
-                best = length;
-            }
-        }
-        best
     }
 
     /// Drafts up to `length` tokens to follow `text`. If the draft model fails, the draft is empty.

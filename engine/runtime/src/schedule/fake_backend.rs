@@ -98,6 +98,16 @@ impl Backend for FakeBackend {
         Ok(self.logits[index].as_ref().expect("the entry asked for logits"))
     }
 
+    /// The prediction is wrong at every seventh position.
+    fn predict(&mut self, slot: usize, text: &[u32], length: usize) -> Vec<u32> {
+        assert_eq!(self.state.lock().unwrap().slots[slot], text[..text.len() - 1]);
+        let mut continued = text.to_vec();
+        for _ in 0..length {
+            continued.push((self.model)(&continued) + u32::from(continued.len().is_multiple_of(7)));
+        }
+        continued.split_off(text.len())
+    }
+
     fn clear_slot(&mut self, slot: usize) {
         self.state.lock().unwrap().slots[slot].clear();
         self.summed_texts[slot].clear();

@@ -10,7 +10,7 @@ use super::prefix_cache::{CHUNK_TOKENS, PrefixCache};
 use super::sequence::Sequence;
 use super::speculation::{self, DraftSource, DraftToken, MAX_LOOKUP_TOKENS};
 use super::task::{BatchSpan, Task, TaskPhase};
-use crate::{Backend, BatchEntry, Heartbeat, ReplyEvent, ServerSetup};
+use crate::{Backend, BatchEntry, Heartbeat, ReplyEvent, ServerSetup, Serving};
 
 /// For how many steps after its first an adapter keeps running, before the next adapter gets its turn. A switch costs
 /// about as much as a small step.
@@ -19,6 +19,11 @@ const STEPS_PER_ADAPTER: usize = 8;
 const MAX_SCORED_PROMPT_TOKENS: usize = 64;
 /// The most tokens that a lane adds only to pad a batch to a size that is quicker.
 const MAX_PADDING_TOKENS: usize = 3;
+/// A prediction layer and the head are taken to need this share of the engine's time for a token.
+const PREDICTION_COST: f32 = 0.1;
+/// A prediction layer that is not expected to save time still drafts once in this many tokens, as the text may have
+/// become easier.
+const PREDICTION_PROBE_INTERVAL: usize = 16;
 
 /// The tokens that one lane has in a batch.
 #[derive(Clone, Copy)]
@@ -303,7 +308,8 @@ impl Scheduler {
 
     /// Speculation needs a cache from which rejected tokens can be removed, and a batch that reads no prompt.
     fn should_speculate(&self, batch: &[ScheduledLane]) -> bool {
-        let has_draft_source = self.setup.serving.lookup || self.draft_model.is_some();
+        let has_draft_source =
+            self.setup.serving.lookup || self.setup.serving.mtp || self.draft_model.is_some();
         has_draft_source
             && self.setup.serving.use_cache
             && self.backend.capabilities().is_pooled
@@ -337,7 +343,7 @@ impl Scheduler {
         }
     }
 
-    /// Drafts by lookup or with the draft model, whichever has lately been accepted more often, and appends padding.
+    /// Drafts by lookup or with a model, whichever has lately been accepted more often, and appends padding.
     fn draft_for_lane(&mut self, scheduled: ScheduledLane, lanes_in_batch: usize) -> Vec<DraftToken> {
         let task = &self.running[scheduled.task_index];
         let lane = &task.lanes[scheduled.lane_index];
@@ -353,18 +359,29 @@ impl Scheduler {
         let rates = &task.acceptance_rates;
         let model_rate = rates.get(DraftSource::Model);
         let model_is_better = draft.first().is_none_or(|first| rates.get(first.source) < model_rate);
-        if let Some(draft_model) = &mut self.draft_model
-            && model_is_better
-            && max_length > 0
-            && task.slots.len() == 1
-        {
-            let length =
-                draft_model.best_length(model_rate, lanes_in_batch, &self.setup.tuning).min(max_length);
-            let model_draft = draft_model.draft(scheduled.slot, &lane.tokens, length);
+        if model_is_better && max_length > 0 {
+            let best_length = |cost| {
+                speculation::best_model_draft_length(model_rate, cost, lanes_in_batch, &self.setup.tuning)
+                    .min(max_length)
+            };
+            let mut model_draft = Vec::new();
+            if self.setup.serving.mtp {
+                let is_probe = lane.tokens.len().is_multiple_of(PREDICTION_PROBE_INTERVAL);
+                let length =
+                    best_length(PREDICTION_COST).clamp(usize::from(is_probe), Serving::MAX_PREDICTED_TOKENS);
+                let tokens = self.backend.predict(scheduled.slot, &lane.tokens, length);
+                model_draft
+                    .extend(tokens.into_iter().map(|token| DraftToken { token, source: DraftSource::Model }));
+            } else if let Some(draft_model) = &mut self.draft_model
+                && task.slots.len() == 1
+            {
+                model_draft =
+                    draft_model.draft(scheduled.slot, &lane.tokens, best_length(draft_model.relative_cost));
+            }
             if !model_draft.is_empty() {
                 draft = model_draft;
             }
-            // The draft model's embedding may have more rows than the engine has tokens.
+            // A model's head may have more rows than the engine has tokens.
             let vocabulary_size = task.rules.text.tokenizer.size();
             if let Some(index) = draft.iter().position(|drafted| drafted.token as usize >= vocabulary_size) {
                 draft.truncate(index);

@@ -21,6 +21,9 @@ const MAX_EDIT_LENGTH: usize = 8;
 const LEARNING_RATE: f32 = 0.1;
 /// Drafting must promise to be quicker by this factor, since a smaller gain is within the noise of the tuning.
 const MIN_GAIN: f32 = 1.03;
+const MAX_MODEL_DRAFT_LENGTH: usize = 7;
+/// A model's longer draft is chosen only if it is expected to be quicker by this factor.
+const MIN_LENGTH_GAIN: f32 = 1.02;
 /// Saving or restoring a recurrent state is taken to cost this share of a step with one token.
 const STATE_COPY_COST: f32 = 0.1;
 
@@ -28,9 +31,8 @@ const STATE_COPY_COST: f32 = 0.1;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum DraftSource {
     /// It followed an earlier occurrence of the text's last `match_length` tokens.
-    Lookup {
-        match_length: usize,
-    },
+    Lookup { match_length: usize },
+    /// It comes from a draft model, or from the engine's own prediction layer.
     Model,
     /// It only pads the batch to a size that is quicker.
     Padding,
@@ -161,6 +163,28 @@ fn match_after_edit(text: &[u32]) -> Option<SuffixMatch> {
         return None;
     }
     Some(SuffixMatch { length: MIN_COPY_LENGTH + resumed.length, end: resumed.end })
+}
+
+/// The length of a model's draft that gives the most tokens per time, if each of the batch's `lanes` drafts that many.
+/// `relative_cost` is the time to draft a token, as a share of the time that the engine takes for one.
+pub fn best_model_draft_length(
+    acceptance_rate: f32,
+    relative_cost: f32,
+    lanes: usize,
+    tuning: &Tuning,
+) -> usize {
+    let throughput = |length: usize| {
+        let expected_tokens: f32 = (0..=length).map(|power| acceptance_rate.powi(power as i32)).sum();
+        let draft_cost = (lanes * length) as f32 * relative_cost;
+        expected_tokens / (tuning.step_cost(lanes * (1 + length)) + draft_cost)
+    };
+    let mut best = 0;
+    for length in 1..=MAX_MODEL_DRAFT_LENGTH {
+        if throughput(length) > MIN_LENGTH_GAIN * throughput(best) {
+            best = length;
+        }
+    }
+    best
 }
 
 /// How many of each lane's draft tokens to decode, for the most accepted tokens per time. `chances` has each lane's

@@ -345,3 +345,13 @@ fn rejected_draft_tokens_leave_no_trace_in_the_reply() {
     let usage = harness.run_and_check(hashing_model, request(&[1, 2, 3], 40));
     assert!((1..usage.drafted).contains(&usage.drafts_accepted), "{usage:?}");
 }
+
+#[test]
+fn a_prediction_layer_drafts_without_changing_the_reply() {
+    for backend in [FakeBackend::new, FakeBackend::recurrent] {
+        let serving = Serving { mtp: true, ..Serving::default() };
+        let mut harness = Harness::on(backend(hashing_model, SLOTS), 1, serving, None);
+        let usage = harness.run_and_check(hashing_model, request(&[1, 2, 3], 100));
+        assert!((20..usage.drafted).contains(&usage.drafts_accepted), "{usage:?}");
+    }
+}
