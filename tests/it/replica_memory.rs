@@ -13,7 +13,14 @@ const SHORT_GATE: &str = "validate: {tokens: 16, max_kl: 10, skip: [generation, 
 
 #[test]
 fn the_ops_and_a_gguf_s_header_state_what_llama_cpp_keeps_of_a_sequence() {
-    for name in ["states/gemma3", "family_gemma/31b", "family_qwen/dense"] {
+    for name in [
+        "states/gemma3",
+        "family_gemma/31b",
+        "family_qwen/dense",
+        "family_mamba/granite-moe",
+        "family_mamba/nemotron",
+        "family_gpt_oss/floats",
+    ] {
         let case = Case::new(name, &format!("quantization: float32\n{SHORT_GATE}"));
         case.home.build().ok();
         let gguf = case.home.path("out/model.gguf");

@@ -104,6 +104,12 @@ pub fn assert_tenth_turn_is_cached(case: &Case, spec: &str) {
             assert_near(&ours, &theirs);
         }
         messages.push(reply["choices"][0]["message"].clone());
+        if turn == 1 {
+            let other_chat = json!([messages[0], { "role": "user", "content": "Hello" }]);
+            let body =
+                json!({ "model": "tiny", "messages": other_chat, "cache_salt": "chat", "max_tokens": 1 });
+            assert!(cached_tokens(&daemon.post("/v1/chat/completions", body).ok()) > 64);
+        }
     }
 }
 

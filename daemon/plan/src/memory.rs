@@ -38,9 +38,11 @@ pub fn estimate_memory(model: &Summary, engine_bytes: u64, load: Load) -> Memory
     let hidden = model.hidden as u64;
     let width = model.feed_forward as u64;
     let active_width = width * model.experts_used.unwrap_or(1) as u64;
-    // Each token of a step is estimated to hold eight hidden vectors, and either three feed-forward vectors or four with
-    // all attention heads.
-    let op_width = (3 * active_width).max(4 * (model.heads * model.head_size) as u64);
+    // Each token of a step is estimated to hold eight hidden vectors, and those of the widest op.
+    let feed_forward_floats = 3 * active_width;
+    let attention_floats = 4 * (model.heads * model.head_size) as u64;
+    let recurrent_floats = 10 * model.state_sizes().recurrent_channels;
+    let op_width = feed_forward_floats.max(attention_floats).max(recurrent_floats);
     let activations = FLOAT_BYTES * STEP_TOKENS * (op_width + 8 * hidden);
     let without_cache = PROCESS_BYTES + engine_bytes + activations;
     let reference =

@@ -91,6 +91,7 @@ impl ClientRequest {
             prompt: prompt.ids,
             boundaries: prompt.boundaries,
             next_turn_start: prompt.next_turn_start,
+            preamble_length: prompt.preamble_length,
             is_chat: template.is_some(),
             grammar,
             visible_special_tokens: shape.tag_tokens(tokenizer),

@@ -4,8 +4,9 @@
 use serde::{Deserialize, Serialize};
 
 use crate::config::MAX_WIDTH;
+use crate::header::gguf::GgufTensorInfo;
 use crate::summary::{GgufKeys, MAX_SMALL_SIZE};
-use crate::{Description, SequenceState, Summary};
+use crate::{Description, SequenceState, Summary, TensorKind};
 
 /// Unless a file has a pattern of its own, one in this many layers has no sliding window.
 const WINDOW_PERIODS: [(&str, usize); 16] = [
@@ -33,6 +34,7 @@ const FIXED_WINDOWS: [(&str, usize); 2] = [("llama4", 8192), ("smallthinker", 40
 /// Unless a file says otherwise, the last of this many layers has attention, and the others are recurrent.
 const ATTENTION_INTERVALS: [(&str, usize); 5] =
     [("minimax-01", 8), ("qwen35", 4), ("qwen35moe", 4), ("qwen3next", 4), ("qwen4exp", 4)];
+const KERNEL_NAMES: [&str; 2] = [".ssm_conv1d.weight", ".shortconv.conv.weight"];
 /// The runtime drafts with the prediction layer of these architectures.
 const PREDICTING_ARCHITECTURES: [&str; 5] = ["deepseek2", "glm4moe", "qwen35", "qwen35moe", "qwen3next"];
 
@@ -46,6 +48,8 @@ pub struct StateSizes {
     pub window: Option<usize>,
     /// The float32 values of all recurrent layers.
     pub recurrent_values: u64,
+    /// The channels of the widest recurrent layer's convolution. A step's buffers grow with them.
+    pub recurrent_channels: u64,
     /// The keys and values of one token in the prediction layer, or 0 if there is none that the runtime can run.
     pub prediction_values: u64,
 }
@@ -87,17 +91,26 @@ impl StateSizes {
         let sizes = Self::sum(states, if model.gguf.applies_window { window } else { None });
         let prediction_blocks = model.prediction_layer.iter().flat_map(|layer| &layer.blocks);
         let prediction = Self::sum(prediction_blocks.map(|block| block.op.spec().state()), None);
-        Self { prediction_values: prediction.full_values, ..sizes }
+        let tensors = model.blocks().flat_map(|id| model.block(id).tensors(model.hidden));
+        let kernels = tensors.filter(|tensor| tensor.part.kind() == TensorKind::Kernel);
+        let recurrent_channels = kernels.map(|kernel| kernel.rows as u64).max().unwrap_or(0);
+        Self { prediction_values: prediction.full_values, recurrent_channels, ..sizes }
     }
 
-    /// `model` has the sizes that were already read from these keys. `has_prediction_tensors` says whether the file holds
-    /// the layer that its keys announce.
-    pub(crate) fn of_gguf(keys: &GgufKeys, model: &Summary, has_prediction_tensors: bool) -> Self {
+    /// `model` has the sizes that were already read from these keys.
+    pub(crate) fn of_gguf(keys: &GgufKeys, model: &Summary, tensors: &[&GgufTensorInfo]) -> Self {
         let layers = GgufLayers { keys, model };
         let states = (0..model.layers)
             .flat_map(|layer| [layers.attention_state(layer), layers.recurrent_state(layer)]);
         let mut sizes = Self::sum(states, layers.window());
-        // llama.cpp aborts on more than one such layer.
+        let kernels =
+            tensors.iter().filter(|tensor| KERNEL_NAMES.iter().any(|name| tensor.name.ends_with(name)));
+        let channels = kernels.filter_map(|kernel| kernel.dimensions.get(1)).max();
+        sizes.recurrent_channels = channels.map_or(0, |channels| (*channels).min(MAX_WIDTH as u64));
+
+        let has_prediction_tensors =
+            tensors.iter().any(|tensor| tensor.name.ends_with(".nextn.eh_proj.weight"));
+        // llama.cpp aborts on more than one prediction layer.
         let has_one_layer = has_prediction_tensors && keys.value("nextn_predict_layers") == 1;
         if has_one_layer && PREDICTING_ARCHITECTURES.contains(&&*model.family) {
             sizes.prediction_values = layers.values_per_token(model.layers, false) as u64;

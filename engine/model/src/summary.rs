@@ -222,8 +222,7 @@ impl Summary {
             short_rope_positions,
             embedding,
         };
-        let has_prediction_tensors = tensors().any(|tensor| tensor.name.ends_with(".nextn.eh_proj.weight"));
-        let sizes = StateSizes::of_gguf(&keys, &summary, has_prediction_tensors);
+        let sizes = StateSizes::of_gguf(&keys, &summary, &Vec::from_iter(tensors()));
         Ok(summary.with_state_sizes(sizes))
     }
 }

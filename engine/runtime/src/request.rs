@@ -36,6 +36,9 @@ pub struct Request {
     /// How many of the prompt's tokens the chat's next turn will start with, if that is known. It is one of the
     /// `boundaries`.
     pub next_turn_start: Option<usize>,
+    /// How many of the prompt's tokens come before the user's first words, such as tools and a system message. Other
+    /// chats are likely to start with them. It is 0 or one of the `boundaries`.
+    pub preamble_length: usize,
     /// Only requests with the same salt, or with none, share cached prefixes.
     pub cache_salt: Option<CacheSalt>,
 }

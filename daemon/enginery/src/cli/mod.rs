@@ -178,7 +178,11 @@ impl Command {
             enginery_runtime::set_default_variable(name, value);
         }
         match self {
-            Self::Serve(_) => enginery_base::host::reexec_with_tuning(),
+            Self::Serve(_) => {
+                enginery_base::host::reexec_with_tuning();
+                // Saved states come and go, and would otherwise leave gaps that the plan does not count.
+                enginery_runtime::map_large_blocks();
+            }
             Self::Worker => {}
             _ => template::render_in_child_processes(),
         }

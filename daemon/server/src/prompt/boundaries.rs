@@ -59,6 +59,18 @@ impl ChatLayout<'_> {
         boundaries
     }
 
+    /// How many tokens come before the text of the user's first message, or 0 if there is none.
+    pub fn first_user_message_start(&self) -> usize {
+        let traced_length = common_prefix_bytes(self.text, &self.trace.text);
+        let first = self.trace.tags.iter().find(|(tag, _)| {
+            tag.place == TagPosition::Start && has_role(&self.messages[tag.message], "user")
+        });
+        match first {
+            Some((_, offset)) if *offset <= traced_length => self.encoded.tokens_before(*offset),
+            _ => 0,
+        }
+    }
+
     /// The boundary where the prompt of another turn of this chat departs from this one, unless that is within a message.
     pub fn at_departure(&self, other_prompt: &str) -> Option<usize> {
         let departure = common_prefix_bytes(self.text, other_prompt);

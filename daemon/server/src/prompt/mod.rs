@@ -24,6 +24,8 @@ pub struct Prompt {
     pub boundaries: Vec<usize>,
     /// See [`enginery_runtime::Request::next_turn_start`].
     pub next_turn_start: Option<usize>,
+    /// See [`enginery_runtime::Request::preamble_length`].
+    pub preamble_length: usize,
 }
 
 pub struct PromptBuilder {
@@ -40,7 +42,7 @@ impl PromptBuilder {
 
     pub fn ids_prompt(&self, ids: Vec<u32>) -> Prompt {
         let boundaries = boundaries::at_turn_markers(&ids, &self.encoder).into_iter().collect();
-        Prompt { ids, text: String::new(), boundaries, next_turn_start: None }
+        Prompt { ids, text: String::new(), boundaries, next_turn_start: None, preamble_length: 0 }
     }
 
     /// Tokenizes a raw prompt. The client writes all of its structure, so special tokens in it are parsed.
@@ -63,8 +65,11 @@ impl PromptBuilder {
         let next_turn_start = neighbours.next.and_then(|prompt| layout.at_departure(&prompt));
         boundaries.extend(next_turn_start);
         boundaries.extend(neighbours.previous.and_then(|prompt| layout.at_departure(&prompt)));
+        // The boundary at the message's own start would depend on how its first word is tokenized.
+        let preamble_length =
+            boundaries.range(..layout.first_user_message_start()).next_back().copied().unwrap_or(0);
         let boundaries = boundaries.into_iter().collect();
-        Ok(Prompt { ids: encoded.ids, text: written.text, boundaries, next_turn_start })
+        Ok(Prompt { ids: encoded.ids, text: written.text, boundaries, next_turn_start, preamble_length })
     }
 
     /// The messages to send to a server that renders them itself and parses every special token. The call blocks.

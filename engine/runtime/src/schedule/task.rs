@@ -142,10 +142,11 @@ impl Task {
         self.lanes = vec![Lane::new(slot, request.prompt.clone(), restored.length)];
         if cache.is_enabled() && backend.capabilities().has_state() {
             self.save_points.extend(Sequence::prompt(request).likely_resume_lengths());
-            // Where this prompt has branched off an earlier one, as after a system message, others probably will too.
-            let is_repeated = restored.shared_length == request.prompt.len();
-            if is_repeated || restored.shared_length >= restored.length + BLOCK_TOKENS {
-                self.save_points.insert(restored.shared_length);
+            // Where this prompt has branched off an earlier one, others probably will too.
+            for length in [request.preamble_length, restored.shared_length] {
+                if length >= restored.length + BLOCK_TOKENS || length == request.prompt.len() {
+                    self.save_points.insert(length);
+                }
             }
         }
         self.phase = TaskPhase::Prefill;

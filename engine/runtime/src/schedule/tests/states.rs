@@ -51,6 +51,13 @@ fn a_shared_message_gets_a_state_once_a_second_prompt_has_branched_there() {
 }
 
 #[test]
+fn a_system_message_gets_a_state_at_once() {
+    let mut harness = recurrent(1 << 20);
+    let chat = |own| Request { preamble_length: 150, ..branch(150, own) };
+    assert_eq!([160, 161].map(|own| harness.cached_tokens(chat(own))), [0, 150]);
+}
+
+#[test]
 fn a_state_is_reused_only_at_a_boundary_of_the_new_request_and_with_the_same_salt() {
     let mut harness = recurrent(1 << 20);
     harness.cached_tokens(Request { next_turn_start: Some(50), ..request(&long_prompt(50), 1) });
