@@ -53,6 +53,9 @@ pub(super) fn context_parameters(
     if let Some(correction) = &model.yarn_correction {
         correction.install(&mut parameters);
     }
+    // llama.cpp ignores these two keys of the file, and Kimi K2 has other values than the usual ones.
+    parameters.yarn_beta_fast = model.yarn_beta("fast").unwrap_or(parameters.yarn_beta_fast);
+    parameters.yarn_beta_slow = model.yarn_beta("slow").unwrap_or(parameters.yarn_beta_slow);
     parameters.n_ctx = cells.try_into().unwrap_or(u32::MAX);
     parameters.n_seq_max = load.batch_size as u32;
     parameters.n_batch = Load::MAX_STEP_TOKENS.min(load.cells()) as u32;
