@@ -2,14 +2,21 @@
 
 use enginery_compiler::Format;
 use enginery_gate::CheckName;
-use enginery_model::{Description, PooledPart, Role, Weights};
+use enginery_model::{Description, Embedding, PooledPart, Role, Weights};
 
 use crate::embeddings::{distance, embed, vectors};
 use crate::gate::{Subject, assert_refused};
+use crate::simulation::assert_backward_gives_the_slopes_of_forward;
 use crate::support::*;
 
 /// A mistake that a compiler makes about a model.
 pub type Fault = fn(&mut Description);
+
+/// Without this, a refusal of a planted fault could come from rounding alone.
+pub fn assert_sound_engine_passes(subject: &Subject) {
+    let engine = subject.compile(&subject.checkpoint, Format::Q8_0);
+    assert_eq!(subject.judge_skipping(&subject.checkpoint, &engine, Format::Q8_0, &[]).refusal(), None);
+}
 
 #[test]
 fn each_family_gives_the_vectors_of_sentence_transformers() {
@@ -48,6 +55,49 @@ fn dense_modules_come_from_the_hub_and_stay_in_a_ready_gguf() {
     assert!(off < 2e-3, "{off}");
 }
 
+/// Without our own key, only what stock llama.cpp reads in the file decides the vectors.
+#[test]
+fn the_keys_of_llama_cpp_alone_give_the_same_vectors() {
+    for name in ["qwen3", "gemma"] {
+        let case = Case::new(&format!("embedders/{name}"), "quantization: float32");
+        let length = case.home.build().json()["load"]["sequence_length"].take();
+        let mut file = std::fs::read(case.home.path("out/model.gguf")).unwrap();
+        let key = Embedding::KEY.as_bytes();
+        let key_start = file.windows(key.len()).position(|bytes| bytes == key).unwrap();
+        file[key_start] = b'x';
+        case.home.write("alone/e.gguf", file);
+        case.home.write(
+            "jobs/tiny.yaml",
+            format!("model: ../alone/e.gguf\ntarget: {{sequence_length: {length}}}"),
+        );
+        let daemon = case.home.daemon();
+        daemon.ready("tiny");
+        let off = distance(&embed(&daemon, &case.expected["texts"]), &vectors(&case.expected["vectors"]));
+        assert!(off < 2e-3, "{name}: {off}");
+    }
+}
+
+#[test]
+fn the_backward_pass_gives_the_slopes_of_the_forward_pass() {
+    Case::each("embedders", "", assert_backward_gives_the_slopes_of_forward);
+}
+
+/// Random weights lose more to rounding than trained ones, so only the checks that are free of it decide here.
+#[test]
+#[ignore = "slow"]
+fn embedding_models_and_rerankers_convert_in_other_precisions() {
+    for group in ["embedders", "rerankers"] {
+        Case::each(group, "", |case| {
+            let awq = "{weights: int4, method: awq, calibration: {tokens: 512}}";
+            for quantization in ["bfloat16", "int5", awq] {
+                let skip = "validate: {skip: [cosine, scores, order]}";
+                case.spec(&format!("quantization: {quantization}\n{skip}"));
+                assert_eq!(check(&case.home.build().json(), "context")["passed"], true, "{quantization}");
+            }
+        });
+    }
+}
+
 /// Each fault is found in the engine's behaviour, as the check `settings` is skipped.
 #[test]
 fn a_planted_fault_is_refused() {
@@ -61,6 +111,7 @@ fn a_planted_fault_is_refused() {
     for (name, plant) in faults {
         let subject = Subject::new(cases_folder().join(format!("embedders/{name}/model")));
         let mut faulty = subject.bent(|role, first, out| subject.checkpoint.read(role, first, out));
+        assert_sound_engine_passes(&subject);
         plant(&mut faulty.model);
         let verdict =
             subject.judge(&subject.checkpoint, &subject.compile(&faulty, Format::Q8_0), Format::Q8_0);

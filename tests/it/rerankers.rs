@@ -5,7 +5,7 @@ use enginery_gate::CheckName;
 use enginery_model::text::{PairEncoder, PieceKind, TextProcessor};
 use enginery_model::{Description, Files, PairFormat, PooledPart, Pooling, Reranker, Role, Weights};
 
-use crate::embedders::Fault;
+use crate::embedders::{Fault, assert_sound_engine_passes};
 use crate::gate::{Subject, assert_refused};
 use crate::reference::open;
 use crate::support::*;
@@ -104,6 +104,7 @@ fn a_planted_fault_is_refused() {
     for (name, plant, refuser) in faults {
         let subject = Subject::new(cases_folder().join(format!("rerankers/{name}/model")));
         let mut faulty = subject.bent(|role, first, out| subject.checkpoint.read(role, first, out));
+        assert_sound_engine_passes(&subject);
         plant(&mut faulty.model);
         let engine = subject.compile(&faulty, Format::Q8_0);
         let verdict = subject.judge_skipping(&subject.checkpoint, &engine, Format::Q8_0, &[]);

@@ -16,6 +16,10 @@ pub(crate) use self::loading::normalizes;
 pub(crate) use self::modules::Modules;
 pub use self::reranker::{PairFormat, Reranker};
 
+/// The architectures of other tools' embedding models that llama.cpp runs as decoders, unless a key says otherwise. A
+/// model of any other is given each text in one step, which is right for both kinds of attention but takes more memory.
+const CAUSAL_ARCHITECTURES: [&str; 2] = ["qwen2", "qwen3"];
+
 /// How a model prepares a text, and makes one vector from the hidden states of its tokens.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Embedding {
@@ -81,14 +85,16 @@ impl Embedding {
         // Another tool's file has only llama.cpp's keys, and llama.cpp's server normalizes its vectors.
         let architecture = get("general.architecture");
         let architecture = architecture.as_str().unwrap_or_default();
+        let is_bidirectional = get(&format!("{architecture}.attention.causal")) == false;
         let pooling = match get(&format!("{architecture}.pooling_type")).as_u64() {
             Some(1) => Pooling::Mean,
             Some(2) => Pooling::Cls,
             Some(3) => Pooling::Last,
-            _ if get(&format!("{architecture}.attention.causal")) == false => Pooling::Mean,
+            _ if is_bidirectional => Pooling::Mean,
             _ => return None,
         };
-        Some(Self { pooling, normalize: true, ..Self::default() })
+        let is_causal = CAUSAL_ARCHITECTURES.contains(&architecture) && !is_bidirectional;
+        Some(Self { pooling, normalize: true, is_causal, ..Self::default() })
     }
 
     /// Turns a text into the tokenizer's input.

@@ -1,6 +1,6 @@
 //! BERT and XLM-RoBERTa, as embedding models or rerankers.
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{Family, TensorLocation, common};
 use crate::config::{Config, MAX_COUNT};
@@ -28,7 +28,7 @@ fn describe(config: &mut Config) -> Description {
     config.require("is_decoder", json!(false));
     let mut transformer = common::layer_norm_transformer(config, GgufArchitecture::named("bert"));
     transformer.norm_place = NormPlace::After;
-    let embedding = if is_cross_encoder(config) {
+    let embedding = if common::is_cross_encoder(config) {
         Embedding::cross_encoder(Pooling::Cls, PooledHead::Classifier)
     } else {
         Embedding::default()
@@ -41,17 +41,6 @@ fn describe(config: &mut Config) -> Description {
         embedding: Some(embedding),
         ..transformer.finish()
     }
-}
-
-/// Whether the checkpoint is a classifier with one label, whose logit is then a score.
-pub fn is_cross_encoder(config: &mut Config) -> bool {
-    let classes = config.get("architectures").unwrap_or_default();
-    let is_classifier = classes[0].as_str().is_some_and(|class| class.ends_with("ForSequenceClassification"));
-    let label_count = match config.peek("id2label").and_then(Value::as_object) {
-        Some(labels) => Some(labels.len() as u64),
-        None => config.peek("num_labels").and_then(Value::as_u64),
-    };
-    is_classifier && label_count == Some(1)
 }
 
 fn describe_roberta(config: &mut Config) -> Description {

@@ -79,6 +79,17 @@ pub fn layer_norm_transformer(config: &mut Config, gguf: GgufArchitecture) -> Tr
     transformer
 }
 
+/// Whether the checkpoint is a classifier with one label, whose logit is then a score.
+pub fn is_cross_encoder(config: &mut Config) -> bool {
+    let classes = config.get("architectures").unwrap_or_default();
+    let is_classifier = classes[0].as_str().is_some_and(|class| class.ends_with("ForSequenceClassification"));
+    let label_count = match config.peek("id2label").and_then(Value::as_object) {
+        Some(labels) => Some(labels.len() as u64),
+        None => config.peek("num_labels").and_then(Value::as_u64),
+    };
+    is_classifier && label_count == Some(1)
+}
+
 pub fn require_silu(config: &mut Config) {
     config.require("hidden_act", json!(["silu", "swish"]));
 }

@@ -1,26 +1,19 @@
-//! Gemma 2 and 3: norms around each block, GELU, and a sliding window in most layers.
+//! Gemma 2, and what Gemma 3 shares with it: norms around each block, GELU, and a sliding window in most layers.
 
 use serde_json::json;
 
 use super::rope_config::{RotatedShare, with_rope};
-use super::{Family, TensorLocation, Transformer, common, embedding_gemma, llama};
-use crate::config::{Config, MAX_COUNT};
-use crate::{
-    Description, GgufArchitecture, NormPlace, Part, Role, Rope, RopePairing, RopeScaling, SlidingWindow,
-};
+use super::{Family, TensorLocation, Transformer, common, llama};
+use crate::config::Config;
+use crate::{Description, GgufArchitecture, NormPlace, Part, Role, RopePairing, SlidingWindow};
 
-pub const FAMILIES: &[Family] = &[
-    Family::new("gemma2", describe_gemma2, &[locate]),
-    Family::new("gemma3_text", embedding_gemma::describe_gemma3_or_embedder, &[embedding_gemma::locate]),
-    Family::new("gemma3_text", describe_gemma3_with_vision, &[locate]).multimodal("gemma3"),
-];
+pub const FAMILIES: &[Family] = &[Family::new("gemma2", describe_gemma2, &[locate])];
 
-// The 27B models scale their attention differently, and llama.cpp recognizes them by their number of layers.
+/// The 27B models scale their attention differently, and llama.cpp recognizes them by their number of layers.
 const GEMMA2_27B_LAYERS: usize = 46;
-const GEMMA3_27B_LAYERS: usize = 62;
 
 /// Reads what both versions share. Of every `window_period` layers, the last has no sliding window.
-fn describe(
+pub fn describe(
     config: &mut Config,
     gguf: GgufArchitecture,
     window_period: usize,
@@ -80,53 +73,6 @@ fn describe_gemma2(config: &mut Config) -> Description {
         model.window = Some(SlidingWindow { size: model.positions, rope: None });
     }
     model
-}
-
-pub fn describe_gemma3(config: &mut Config) -> Description {
-    config.set_defaults(
-        json!({ "vocab_size": 262_208, "max_position_embeddings": 131_072, "rope_theta": 1e6 }),
-    );
-    config.require("attn_logit_softcapping", json!(null));
-    let window_period = config.size("sliding_window_pattern", Some(6), MAX_COUNT);
-    let mut transformer =
-        describe(config, GgufArchitecture::named("gemma3"), window_period, GEMMA3_27B_LAYERS);
-    transformer.attention.head_norms = true;
-    let mut model = transformer.finish();
-    read_window_rope(config, &mut model);
-    model
-}
-
-/// Gives the layers with a window their own rotary positions.
-pub fn read_window_rope(config: &mut Config, model: &mut Description) {
-    let base = read_window_rope_base(config, model);
-    if let Some(window) = &mut model.window {
-        window.rope = model.rope.clone().map(|rope| Rope { base, scaling: RopeScaling::None, ..rope });
-    }
-}
-
-/// Reads the rotary base of the layers with a window, and refuses scaling that llama.cpp does not apply to Gemma 3.
-fn read_window_rope_base(config: &mut Config, model: &Description) -> f64 {
-    const KEY: &str = "rope_local_base_freq";
-    let settings =
-        config.peek("rope_parameters").map_or(json!(null), |by_type| by_type["sliding_attention"].clone());
-    let top_level = config.get(KEY);
-    let configured =
-        if config.is_overridden(KEY) { top_level } else { settings.get("rope_theta").cloned().or(top_level) };
-    let base = config.require_positive(KEY, Some(configured.unwrap_or(10_000.into())));
-
-    let is_yarn = model.rope.as_ref().is_some_and(|rope| matches!(rope.scaling, RopeScaling::Yarn { .. }));
-    if is_yarn || settings.get("rope_type").is_some_and(|name| name != "default") {
-        config
-            .refuse("the runtime scales only the layers without a window, and only linearly", "use `linear`");
-    }
-    base
-}
-
-fn describe_gemma3_with_vision(config: &mut Config) -> Description {
-    config.require("use_bidirectional_attention", json!(false));
-    // In transformers, only the class for text alone caps its logits.
-    config.discard(&["final_logit_softcapping"]);
-    describe_gemma3(config)
 }
 
 pub fn locate(model: &Description, role: Role) -> TensorLocation {

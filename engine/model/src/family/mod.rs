@@ -8,8 +8,8 @@ mod deepseek_moe;
 mod deepseek_names;
 mod definition;
 mod delta_net_config;
-mod embedding_gemma;
 mod gemma;
+mod gemma3;
 mod gemma4;
 pub mod generic;
 mod glm;
@@ -54,6 +54,7 @@ const FAMILIES: &[&[Family]] = &[
     deepseek::FAMILIES,
     phi3::FAMILIES,
     gemma::FAMILIES,
+    gemma3::FAMILIES,
     gemma4::FAMILIES,
     gpt_oss::FAMILIES,
     gpt2::FAMILIES,

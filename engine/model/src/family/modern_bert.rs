@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::rope_config::{RotatedShare, with_rope};
-use super::{Family, TensorLocation, bert, common, gemma};
+use super::{Family, TensorLocation, common, gemma3};
 use crate::config::{Config, MAX_COUNT};
 use crate::{
     Description, Embedding, GgufArchitecture, Norm, Part, PooledHead, PooledPart, Pooling, Role, RopePairing,
@@ -47,7 +47,7 @@ fn describe(config: &mut Config) -> Description {
     common::read_window(config, &mut transformer, layers);
 
     let mut model = transformer.finish();
-    gemma::read_window_rope(config, &mut model);
+    gemma3::read_window_rope(config, &mut model);
     // The embedding's norm takes the place of the first layer's.
     model.layers[0].blocks[0].norms.input = None;
     let embedding = Some(read_head(config, model.norm_epsilon));
@@ -55,7 +55,7 @@ fn describe(config: &mut Config) -> Description {
 }
 
 fn read_head(config: &mut Config, epsilon: f64) -> Embedding {
-    if !bert::is_cross_encoder(config) {
+    if !common::is_cross_encoder(config) {
         return Embedding::default();
     }
     config.require("classifier_bias", json!(false));
