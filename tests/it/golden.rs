@@ -23,6 +23,8 @@ pub fn open(case: &Case) -> Checkpoint {
     };
     let mut files = Files::in_folder_and_beside(&case.home.path("model"), file).unwrap();
     files.0.retain(|name, _| file.is_none() || !name.ends_with(".safetensors"));
+    // Mistral publishes a second copy of the weights, which a build would not choose.
+    files.0.remove("consolidated.safetensors");
     Checkpoint::open_with_changes(&files, &changes).unwrap()
 }
 

@@ -121,6 +121,7 @@ fn keys_that_cannot_apply_to_a_gguf_are_refused() {
 pub fn add_key(case: &Case, path: &str, name: &str, value: Value) {
     let (kind, bytes) = match value.as_bool() {
         Some(flag) => (7u32, vec![flag.into()]),
+        None if value.is_f64() => (6, (value.as_f64().unwrap() as f32).to_le_bytes().into()),
         None => (4, (value.as_u64().unwrap() as u32).to_le_bytes().into()),
     };
     let key = |name: &str| [&name.len().to_le_bytes(), name.as_bytes(), &kind.to_le_bytes(), &bytes].concat();

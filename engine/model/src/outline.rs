@@ -4,7 +4,9 @@
 use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 
-use crate::{Attention, Description, LatentAttention, Layer, Mamba2, Mlp, Moe, NormPlace, Op};
+use crate::{
+    Attention, Description, LatentAttention, Layer, Mamba2, Mlp, Moe, NormPlace, Op, SequenceState, ShortConv,
+};
 
 impl Description {
     fn ops(&self) -> impl Iterator<Item = &Op> {
@@ -43,6 +45,19 @@ impl Description {
             Op::Moe(moe) => Some(*moe),
             _ => None,
         })
+    }
+
+    /// The first short convolution.
+    pub fn short_conv(&self) -> Option<ShortConv> {
+        self.ops().find_map(|op| match op {
+            Op::ShortConv(convolution) => Some(*convolution),
+            _ => None,
+        })
+    }
+
+    /// Whether any op carries a state from token to token.
+    pub fn is_recurrent(&self) -> bool {
+        self.ops().any(|op| matches!(op.spec().state(), SequenceState::Recurrent { .. }))
     }
 
     /// The first MLP that is no expert.

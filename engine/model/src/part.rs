@@ -70,6 +70,15 @@ pub enum Part {
     /// The matrix for the rotated features of the key, which all heads share.
     RotaryKey,
 
+    // These belong to a short convolution.
+    /// The matrix whose output multiplies the values before the convolution.
+    ShortConvInputGate,
+    /// The matrix whose output multiplies the convolution's result.
+    ShortConvOutputGate,
+    ShortConvValues,
+    ShortConvKernel,
+    ShortConvOutput,
+
     // These belong to an MLP, or to each expert of a mixture.
     Gate,
     Up,
@@ -136,6 +145,10 @@ impl Part {
             Self::QueryDown | Self::QueryUp | Self::KvDown | Self::RotaryKey => TensorKind::Matrix,
             Self::KeyUp | Self::ValueUp => TensorKind::Matrix,
             Self::QueryLatentNorm | Self::KvLatentNorm => TensorKind::Norm,
+
+            Self::ShortConvInputGate | Self::ShortConvOutputGate => TensorKind::Matrix,
+            Self::ShortConvValues | Self::ShortConvOutput => TensorKind::Matrix,
+            Self::ShortConvKernel => TensorKind::Kernel,
 
             Self::Gate | Self::Up | Self::Down => TensorKind::Matrix,
 

@@ -4,9 +4,12 @@ mod deepseek;
 mod deepseek_sizes;
 mod gemma4;
 mod gpt_oss;
+mod lfm;
 mod llama;
 mod mamba;
+mod mistral3;
 mod qwen;
+mod smollm3;
 
 use enginery_compiler::Format;
 use enginery_gate::{CheckName, Verdict};
@@ -110,6 +113,15 @@ pub fn judge_misdescribed(case: &Case, fault: impl FnOnce(&mut Description)) -> 
     let mut faulty = subject.bent(|role, first_row, out| subject.checkpoint.read(role, first_row, out));
     fault(&mut faulty.model);
     subject.judge(&subject.checkpoint, &subject.compile(&faulty, Format::Q8_0), Format::Q8_0)
+}
+
+/// The gate's verdict on a float16 engine of the case, if the true model differed from it by `change`. Random weights
+/// respond to some faults by less than the limits of int8 allow.
+pub fn judge_against(case: &Case, change: impl FnOnce(&mut Description)) -> Verdict {
+    let subject = Subject::new(case.home.path("model"));
+    let mut truth = subject.bent(|role, first_row, out| subject.checkpoint.read(role, first_row, out));
+    change(&mut truth.model);
+    subject.judge(&truth, &subject.compile(&subject.checkpoint, Format::F16), Format::F16)
 }
 
 /// The gate's verdict on an int8 engine whose compiler changed the values of this part in every layer.

@@ -127,6 +127,8 @@ fn check_attention_sinks(sinks: usize, inspection: &Inspection, load: Load, prob
     } else if rope.is_none() && !SHIFTABLE_ARCHITECTURES.contains(&&*model.family) {
         let cause = format!("is not known to shift the keys of `{}` rightly", model.family);
         problems.refuse_at_key(KEY, &cause, REMOVE_IT);
+    } else if inspection.contents.architecture.get("layer_kinds").is_some() {
+        problems.refuse_at_key(KEY, "needs the same plain attention in every layer", REMOVE_IT);
     } else if model.short_rope_positions.is_some() || matches!(scaling, Some("yarn" | "long_rope")) {
         problems.refuse_at_key(KEY, "cannot shift the positions of YaRN or LongRoPE", REMOVE_IT);
     } else if load.kv_cache.is_quantized() {

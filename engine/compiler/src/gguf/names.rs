@@ -88,6 +88,10 @@ fn module_name(model: &Description, part: Part) -> &'static str {
         Part::KeyUp => "attn_k_b",
         Part::ValueUp => "attn_v_b",
 
+        Part::ShortConvInputGate | Part::ShortConvOutputGate | Part::ShortConvValues => "shortconv.in_proj",
+        Part::ShortConvKernel => "shortconv.conv",
+        Part::ShortConvOutput => "shortconv.out_proj",
+
         Part::Gate => "ffn_gate",
         Part::Up => "ffn_up",
         Part::Down => "ffn_down",

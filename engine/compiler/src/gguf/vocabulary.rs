@@ -20,6 +20,8 @@ const O200K_SPLIT: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\
 const DEEPSEEK_NUMBERS: &str = r"\p{N}{1,3}";
 const DEEPSEEK_CJK: &str = "[\u{4e00}-\u{9fa5}\u{3040}-\u{309f}\u{30a0}-\u{30ff}]+";
 const DEEPSEEK_WORDS: &str = "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+";
+/// LFM2.5's spelling of [`LLAMA3_SPLIT`], which splits every text alike.
+const LFM_SPLIT: &str = r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s";
 const BLOOM_SPLIT: &str = r" ?[^(\s|[.,!?…。，、।۔،])]+";
 
 // llama.cpp's token types.
@@ -126,7 +128,7 @@ fn describe_algorithm(
                 ["words and bytes"] => "gpt-2",
                 ["NFC", "words and bytes"] => "modern-bert",
                 ["single digits", "words and bytes"] => "smollm",
-                [LLAMA3_SPLIT, "bytes"] => "llama-bpe",
+                [LLAMA3_SPLIT | LFM_SPLIT, "bytes"] => "llama-bpe",
                 ["matches of", LLAMA3_SPLIT, "bytes"] => "dbrx",
                 [O200K_SPLIT, "bytes"] | ["matches of", O200K_SPLIT, "bytes"] => "gpt-4o",
                 [QWEN_SPLIT, "bytes"] | ["NFC", QWEN_SPLIT, "bytes"] => "qwen2",

@@ -5,7 +5,9 @@ mod deepseek_moe;
 mod gemma4;
 mod glm4_moe;
 mod gpt_oss;
+mod lfm2;
 mod mamba2;
+mod mistral3;
 mod qwen35;
 
 use enginery_model::Description;
@@ -24,6 +26,8 @@ pub fn of(model: &Description) -> &'static dyn Architecture {
         "gpt-oss" => &gpt_oss::GptOss,
         "deepseek2" => &deepseek2::Deepseek2,
         "glm4moe" => &glm4_moe::Glm4Moe,
+        "lfm2" | "lfm2moe" => &lfm2::Lfm2,
+        "mistral3" => &mistral3::Mistral3,
         _ => &Standard,
     }
 }

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::Transformer;
 use super::rope_config::{RotatedShare, with_rope};
-use crate::config::{Config, MAX_COUNT, MAX_POSITIONS, MAX_WIDTH};
+use crate::config::{Config, MAX_COUNT, MAX_POSITIONS, MAX_WIDTH, TEXT_MODEL_TYPE};
 use crate::{
     Activation, Attention, Description, GgufArchitecture, Mlp, Moe, Norm, NormPlace, RopePairing, Routing,
     SlidingWindow,
@@ -173,4 +173,17 @@ pub fn layer_types(
     }
     config.refuse_malformed("layer_types", &format!("{layer_count} of {}", known.join(" or ")), Some(listed));
     Some(vec![known[0]; layer_count])
+}
+
+/// Reads which of the `known` language models a multimodal checkpoint holds. The first is the default.
+pub fn text_model_type(config: &mut Config, known: &[&'static str]) -> &'static str {
+    let Some(named) = config.get(TEXT_MODEL_TYPE) else { return known[0] };
+    if let Some(found) = known.iter().find(|known| named == **known) {
+        return found;
+    }
+    config.refuse(
+        format!("the language model {:.100} in `text_config` is not supported", named.to_string()),
+        format!("name a ready GGUF of it in `model.file`. Here {} is compiled", known.join(" or ")),
+    );
+    known[0]
 }

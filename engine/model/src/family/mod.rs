@@ -18,10 +18,12 @@ mod gpt2;
 mod gpt_oss;
 mod granite;
 mod granite_hybrid;
+mod lfm2;
 mod llama;
 mod location;
 mod mamba;
 mod mistral;
+mod mistral3;
 mod modern_bert;
 mod nemotron_h;
 mod nomic;
@@ -30,12 +32,13 @@ mod qwen;
 mod qwen3_5;
 mod qwen3_5_names;
 mod rope_config;
+mod smollm3;
 mod transformer;
 
 pub use definition::{Family, Locate};
 pub use location::TensorLocation;
 use serde_json::Value;
-use transformer::Transformer;
+use transformer::{LayerOps, Transformer};
 
 use crate::Problem;
 use crate::config::Config;
@@ -43,7 +46,9 @@ use crate::files::CONFIG;
 
 const FAMILIES: &[&[Family]] = &[
     llama::FAMILIES,
+    smollm3::FAMILIES,
     mistral::FAMILIES,
+    mistral3::FAMILIES,
     qwen::FAMILIES,
     qwen3_5::FAMILIES,
     granite::FAMILIES,
@@ -57,6 +62,7 @@ const FAMILIES: &[&[Family]] = &[
     gemma3::FAMILIES,
     gemma4::FAMILIES,
     gpt_oss::FAMILIES,
+    lfm2::FAMILIES,
     gpt2::FAMILIES,
     bloom::FAMILIES,
     bert::FAMILIES,

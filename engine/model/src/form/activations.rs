@@ -115,7 +115,8 @@ impl QuantizerReader<'_> {
             self.matrices().filter(|(_, module)| self.quantized_modules.contains(module.as_str()))
         {
             let point = ActivationPoint::Input(role);
-            let names = ["input_scale", "act_scale"].map(|field| format!("{module}.{field}"));
+            let names =
+                ["input_scale", "act_scale", "activation_scale"].map(|field| format!("{module}.{field}"));
             if let Some(name) = self.first_stored(&names) {
                 let quantizer = if self.nvfp4_modules.contains(&module) {
                     let scaling = Scaling::Nvfp4(GlobalScale::Factor(self.static_tensor(INPUTS, name, 1)?));

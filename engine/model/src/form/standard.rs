@@ -16,7 +16,7 @@ use crate::{Description, Problem, Quantizers, Result, Role, WeightsMetadata};
 
 /// The fields that hold scales for quantizing activations or the KV cache. As in `transformers`, a scale that the
 /// quantization method has no use for is dropped.
-const ACTIVATION_SCALES: [&str; 11] = [
+const ACTIVATION_SCALES: &[&str] = &[
     "input_scale",
     "input_global_scale",
     "input_zero_point",
@@ -28,6 +28,7 @@ const ACTIVATION_SCALES: [&str; 11] = [
     "v_zero_point",
     "kv_scale",
     "act_scale",
+    "activation_scale",
 ];
 
 pub struct StandardForm {

@@ -169,6 +169,10 @@ impl ModelLayout {
         if model.gguf.has_position_axes || model.gguf.refuses_vectors {
             return Err(refusal(&format!("the runtime takes no soft prompt for a {} model", model.family)));
         }
+        // The runtime computes a soft prompt once, and could not take a recurrent state back to its end.
+        if model.is_recurrent() {
+            return Err(refusal("a model with recurrent layers takes no soft prompt"));
+        }
         let count = vectors.shape[0];
         let usable_positions = model.ignored_window().unwrap_or(model.positions);
         if count > MAX_SOFT_PROMPT_VECTORS || count > usable_positions / 2 {

@@ -6,6 +6,7 @@ mod latent_attention;
 mod mamba2;
 mod mlp;
 mod moe;
+mod short_conv;
 mod spec;
 
 use serde::Serialize;
@@ -16,6 +17,7 @@ pub use self::latent_attention::LatentAttention;
 pub use self::mamba2::Mamba2;
 pub use self::mlp::{Activation, Mlp, MlpParts};
 pub use self::moe::{ExpertGroups, Moe, Routing, Scoring, SharedExpert};
+pub use self::short_conv::ShortConv;
 pub use self::spec::{HeadSharing, InnerFold, OpSpec, SequenceState, TensorSpec};
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
@@ -27,6 +29,7 @@ pub enum Op {
     LatentAttention(LatentAttention),
     Mlp(Mlp),
     Moe(Moe),
+    ShortConv(ShortConv),
 }
 
 impl Op {
@@ -38,6 +41,7 @@ impl Op {
             Self::LatentAttention(op) => op,
             Self::Mlp(op) => op,
             Self::Moe(op) => op,
+            Self::ShortConv(op) => op,
         }
     }
 }

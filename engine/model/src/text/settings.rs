@@ -37,6 +37,7 @@ impl TokenizerClass {
             // For these families `transformers` overrules the class that the files name.
             ("mistral" | "mixtral" | "granite" | "granitemoe" | "glm" | "glm4" | "phi3", _) => Self::Generic,
             ("qwen2" | "qwen3_5" | "qwen3_5_moe" | "qwen3_5_moe_text", _) => Self::Qwen2,
+            ("mistral3" | "ministral3", _) => Self::Generic,
             (_, Some(name)) => Self::from_name(name),
             ("bert", None) => Self::Bert,
             ("gemma2" | "gemma3" | "gemma3_text", None) => Self::Gemma,

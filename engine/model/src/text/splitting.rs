@@ -83,13 +83,18 @@ fn set_llama_prefix(tokenizer: &mut Tokenizer, values: &Value) -> Result<bool> {
     Ok(is_changed)
 }
 
-/// Some Mistral models were published with a wrong pattern, which this key replaces.
+/// Some Mistral models were published with a wrong pattern, which this key replaces. Every `mistral3` model was trained
+/// with Tekken's pattern, which `transformers` takes from `tekken.json` where it can, so there the key is on by default.
 fn fix_mistral_regex(tokenizer: &mut Tokenizer, settings: &TokenizerSettings) -> Result<bool> {
     let saved_by = settings.model["transformers_version"].as_str().unwrap_or("4.");
-    let applies = settings.values["fix_mistral_regex"] == true
-        && settings.model["model_type"] == "mistral"
-        && saved_by.starts_with("4.")
-        && tokenizer.get_vocab_size(false) > MIN_MISTRAL_VOCABULARY;
+    let key = &settings.values["fix_mistral_regex"];
+    let is_wanted = match settings.model["model_type"].as_str() {
+        Some("mistral") => *key == true,
+        Some("mistral3") => *key != false,
+        _ => false,
+    };
+    let applies =
+        is_wanted && saved_by.starts_with("4.") && tokenizer.get_vocab_size(false) > MIN_MISTRAL_VOCABULARY;
     if !applies {
         return Ok(false);
     }

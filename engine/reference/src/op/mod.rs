@@ -9,6 +9,7 @@ mod mlp;
 mod moe;
 mod output_gate;
 mod routing;
+mod short_conv;
 
 use enginery_model::{Op, Result};
 
@@ -26,6 +27,7 @@ pub fn forward(op: &Op, input: OpInput, shared: &mut Vec<Matrix>) -> Result<Matr
         Op::LatentAttention(op) => latent_attention::forward(op, input),
         Op::Mlp(op) => mlp::forward(op, input),
         Op::Moe(op) => moe::forward(op, input),
+        Op::ShortConv(_) => short_conv::forward(input),
     }
 }
 
@@ -44,5 +46,6 @@ pub fn backward(
         Op::LatentAttention(op) => Some(latent_attention::backward(op, input, gradient, on_gradients)),
         Op::Mlp(op) => Some(mlp::backward(op, input, gradient, on_gradients)),
         Op::Moe(op) => Some(moe::backward(op, input, gradient, on_gradients)),
+        Op::ShortConv(_) => Some(short_conv::backward(input, gradient, on_gradients)),
     }
 }

@@ -5,7 +5,9 @@ mod deepseek_moe;
 mod gemma4;
 mod glm4_moe;
 mod gpt_oss;
+mod lfm2;
 mod mamba2;
+mod mistral3;
 mod modern_bert;
 mod qwen35;
 mod qwen3_moe;
@@ -26,6 +28,8 @@ pub fn of(model: &Description) -> &'static dyn Architecture {
         "modern-bert" => &modern_bert::ModernBert,
         "deepseek2" => &deepseek2::Deepseek2,
         "glm4moe" => &glm4_moe::Glm4Moe,
+        "lfm2" | "lfm2moe" => &lfm2::Lfm2,
+        "mistral3" => &mistral3::Mistral3,
         "qwen3moe" => &qwen3_moe::Qwen3Moe,
         "qwen35" | "qwen35moe" => &qwen35::Qwen35,
         _ => &Standard,
