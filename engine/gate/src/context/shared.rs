@@ -23,6 +23,20 @@ pub fn first_failure_or_first(mut checks: Vec<Check>) -> Check {
     checks.swap_remove(index)
 }
 
+/// Adds the run that tests a recurrent state over `tokens` in a row to the run with gaps.
+pub fn with_state_check(mut with_gaps: Check, in_a_row: Check, tokens: usize) -> Check {
+    if with_gaps.has_failed() {
+        return with_gaps;
+    }
+    if in_a_row.has_failed() {
+        let hint =
+            "the recurrent layers go wrong as a text grows: take another engine of this model, or report it";
+        return Check { hint: Some(hint.into()), ..in_a_row };
+    }
+    with_gaps.detail += &format!("; its recurrent state holds too, over {tokens} tokens in a row");
+    with_gaps
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -1,5 +1,9 @@
 //! A short text whose passages lie far apart. It meets the last positions and the longest distances of any
 //! `sequence_length` at the cost of a few hundred tokens.
+//!
+//! A recurrent state cannot cross a gap: it starts afresh with each passage, while the model's attention layers see the
+//! earlier ones. Such a state does not depend on positions, only on the tokens that it has taken in. So it is tested on
+//! the same passages without gaps, after a long lead-in.
 
 use std::sync::Arc;
 
@@ -9,7 +13,7 @@ use enginery_reference::Reference;
 use enginery_runtime::llama::{LlamaContext, LlamaModel};
 use enginery_runtime::{Backend, BatchEntry, Load};
 
-use crate::corpus::{ENGLISH, no_english_tokens};
+use crate::corpus::{CODE, ENGLISH, LANGUAGES, no_english_tokens};
 use crate::statistics::{self, PositionScore};
 
 /// The text is a series of runs of tokens, and this says which passage of the English text each run holds. A model
@@ -18,6 +22,9 @@ use crate::statistics::{self, PositionScore};
 const RUN_PASSAGES: [usize; 8] = [0, 1, 2, 3, 1, 4, 2, 0];
 const MAX_RUN_TOKENS: usize = 32;
 pub const MAX_TEXT_TOKENS: usize = RUN_PASSAGES.len() * MAX_RUN_TOKENS;
+/// A lead-in costs as much as any text of its length. This one makes the runtime hand a state on twice, from one
+/// full step to the next.
+const MAX_LEAD_IN_TOKENS: usize = 1024;
 
 /// What becomes of the first token after a gap, which the runtime needs in order to skip positions. That token attends
 /// only to itself, so a model reads it as the start of a new document.
@@ -30,8 +37,10 @@ pub enum BridgeToken {
 }
 
 pub struct SpreadText {
+    /// Tokens that come right before `ids`, and whose logits are not looked at.
+    lead_in: Vec<u32>,
     pub ids: Vec<u32>,
-    /// The position of each token.
+    /// The position of each token, those of the lead-in first.
     positions: Vec<usize>,
     run_tokens: usize,
 }
@@ -67,7 +76,30 @@ impl SpreadText {
             ids.push(first_token);
             ids.extend(english.iter().cycle().skip(1 + passage * passage_tokens).take(passage_tokens));
         }
-        Ok(Self { positions: (0..ids.len()).collect(), ids, run_tokens })
+        Ok(Self { lead_in: Vec::new(), positions: (0..ids.len()).collect(), ids, run_tokens })
+    }
+
+    /// Makes the text of [`Self::without_gaps`], after as much other text as fits into `length` positions.
+    pub fn after_lead_in(text: &TextProcessor, length: usize) -> Result<Self, Problem> {
+        let passages = Self::without_gaps(text, length)?;
+        let count = length.saturating_sub(passages.ids.len()).min(MAX_LEAD_IN_TOKENS);
+        let other_text = text.tokenizer.encode_prompt(&[CODE, LANGUAGES].concat())?;
+        let lead_in: Vec<u32> = other_text.into_iter().cycle().take(count).collect();
+        let positions = (0..lead_in.len() + passages.ids.len()).collect();
+        Ok(Self { lead_in, positions, ..passages })
+    }
+
+    fn has_gaps(&self) -> bool {
+        self.span() > self.positions.len()
+    }
+
+    /// Returns the words with which a check's detail names this text.
+    pub fn describe(&self) -> String {
+        if self.lead_in.is_empty() {
+            format!("on {} tokens spread over {} positions", self.ids.len(), self.span())
+        } else {
+            format!("on the last {} of {} tokens in a row", self.ids.len(), self.span())
+        }
     }
 
     /// Returns how many positions the text spans, its gaps included.
@@ -75,12 +107,15 @@ impl SpreadText {
         self.positions[self.positions.len() - 1] + 1
     }
 
-    /// Returns the reference's last hidden states for the text.
+    /// Returns the reference's last hidden states for `ids`.
     pub fn reference_states(&self, reference: Reference) -> Result<Vec<f32>> {
-        Ok(reference.with_positions(&self.positions).states(&[&self.ids], &mut |_| ())?.concat())
+        let tokens = [self.lead_in.as_slice(), &self.ids].concat();
+        let mut states = reference.with_positions(&self.positions).states(&[&tokens], &mut |_| ())?.concat();
+        let width = states.len() / tokens.len();
+        Ok(states.split_off(self.lead_in.len() * width))
     }
 
-    /// Returns the runtime's logits, with a row for each token.
+    /// Returns the runtime's logits, with a row for each of `ids`.
     pub fn engine_logits(
         &self,
         model: &Arc<LlamaModel>,
@@ -89,17 +124,20 @@ impl SpreadText {
         bridge: BridgeToken,
     ) -> Result<Vec<f32>, Problem> {
         let load = Load { batch_size: 1, sequence_length: self.span(), ..load };
-        let has_gaps = self.span() > self.ids.len();
-        let mut context = if has_gaps {
+        let mut context = if self.has_gaps() {
             LlamaContext::with_gaps(model, load, threads)?
         } else {
             LlamaContext::new(model, load, threads)?
         };
-        let entries: Vec<BatchEntry> = self
-            .ids
-            .iter()
+        let tokens = self.lead_in.iter().chain(&self.ids);
+        let entries: Vec<BatchEntry> = tokens
             .zip(&self.positions)
-            .map(|(&token, &position)| BatchEntry { token, position, slot: 0, wants_logits: true })
+            .map(|(&token, &position)| BatchEntry {
+                token,
+                position,
+                slot: 0,
+                wants_logits: position >= self.lead_in.len(),
+            })
             .collect();
 
         let mut logits = Vec::new();
@@ -137,7 +175,7 @@ impl SpreadText {
     }
 }
 
-/// Decodes the entries, and appends each one's logits.
+/// Decodes the entries, and appends the logits of those that want them.
 fn decode_entries(
     context: &mut LlamaContext,
     entries: &[BatchEntry],
@@ -145,8 +183,10 @@ fn decode_entries(
 ) -> Result<(), Problem> {
     for batch in entries.chunks(context.max_entries()) {
         context.decode(batch)?;
-        for index in 0..batch.len() {
-            logits.extend(context.logits(index)?);
+        for (index, entry) in batch.iter().enumerate() {
+            if entry.wants_logits {
+                logits.extend(context.logits(index)?);
+            }
         }
     }
     Ok(())

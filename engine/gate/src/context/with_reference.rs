@@ -11,7 +11,7 @@ use enginery_reference::Reference;
 use enginery_runtime::llama::LlamaModel;
 use enginery_runtime::{KvCache, Load};
 
-use super::shared::{SHORTEN_HINT, first_failure_or_first, lengths_to_test};
+use super::shared::{SHORTEN_HINT, first_failure_or_first, lengths_to_test, with_state_check};
 use super::spread_text::{BridgeToken, SpreadText};
 use super::tail_text::TailText;
 use crate::check::{Check, CheckName};
@@ -83,6 +83,8 @@ enum ExpectedOutputs {
         without_gaps: Option<Sample>,
         /// A text for each length to test, in rising order.
         with_gaps: Vec<Sample>,
+        /// A long text without gaps, if the model has a recurrent state.
+        after_lead_in: Option<Sample>,
     },
     Vector {
         text: TailText,
@@ -119,7 +121,12 @@ impl<'a> ContextComparison<'a> {
         for length in lengths {
             with_gaps.push(Sample::compute(SpreadText::with_gaps(text, length)?, reference)?);
         }
-        Ok(Self { reference, expected: ExpectedOutputs::Logits { without_gaps, with_gaps } })
+        let mut after_lead_in = None;
+        if model.is_recurrent() {
+            after_lead_in =
+                Some(Sample::compute(SpreadText::after_lead_in(text, served_length)?, reference)?);
+        }
+        Ok(Self { reference, expected: ExpectedOutputs::Logits { without_gaps, with_gaps, after_lead_in } })
     }
 
     /// Runs the engine on the prepared texts, and adds the check.
@@ -127,12 +134,19 @@ impl<'a> ContextComparison<'a> {
         let runner = SampleRunner { reference: self.reference, setup, model };
         let check = match &self.expected {
             ExpectedOutputs::Vector { text, vector } => runner.check_vector(text, vector)?,
-            ExpectedOutputs::Logits { without_gaps, with_gaps } => {
+            ExpectedOutputs::Logits { without_gaps, with_gaps, after_lead_in } => {
                 let kl_without_gaps = match without_gaps {
                     Some(sample) => runner.measure_kl(sample, runner.unquantized_kv_cache())?,
                     None => verdict.find(CheckName::Conversion).and_then(|check| check.value).unwrap_or(0.0),
                 };
-                runner.check_logits(with_gaps, kl_without_gaps)?
+                let mut check = runner.check_logits(with_gaps, kl_without_gaps)?;
+                if let Some(sample) = after_lead_in {
+                    let kv_cache = runner.unquantized_kv_cache();
+                    let in_a_row =
+                        runner.check_sample(sample, kv_cache, runner.base_limit(kl_without_gaps))?;
+                    check = with_state_check(check, in_a_row, sample.text.span());
+                }
+                check
             }
         };
         verdict.figures.reach = check.reach;
@@ -155,9 +169,12 @@ impl SampleRunner<'_> {
         if served.is_quantized() { KvCache::Float16 } else { served }
     }
 
+    fn base_limit(&self, kl_without_gaps: f64) -> f64 {
+        (CONVERSION_LIMIT_FACTOR * self.setup.limits.max_conversion_kl).max(NOISE_FACTOR * kl_without_gaps)
+    }
+
     fn check_logits(&self, samples: &[Sample], kl_without_gaps: f64) -> Result<Check> {
-        let conversion_limit = self.setup.limits.max_conversion_kl;
-        let base_limit = (CONVERSION_LIMIT_FACTOR * conversion_limit).max(NOISE_FACTOR * kl_without_gaps);
+        let base_limit = self.base_limit(kl_without_gaps);
         let served_kv_cache = self.setup.load.kv_cache;
         let mut checks = Vec::new();
         for sample in samples.iter().rev() {
@@ -187,8 +204,8 @@ impl SampleRunner<'_> {
         let limit = (limit * 1e5).round() / 1e5;
 
         let subject = format!(
-            "on {} tokens spread over {span} positions, with the {kv_cache} KV cache, mean KL from {}",
-            sample.text.ids.len(),
+            "{}, with the {kv_cache} KV cache, mean KL from {}",
+            sample.text.describe(),
             self.reference.name()
         );
         let hint = if kv_cache.is_quantized() {

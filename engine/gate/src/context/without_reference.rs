@@ -1,8 +1,8 @@
 //! The checks `context` and `finite` for an engine that has nothing to be compared with.
 
-use enginery_model::Result;
+use enginery_model::{OWN_CACHE_ARCHITECTURES, Result};
 
-use super::shared::{SHORTEN_HINT, first_failure_or_first, lengths_to_test};
+use super::shared::{SHORTEN_HINT, first_failure_or_first, lengths_to_test, with_state_check};
 use super::spread_text::{BridgeToken, MAX_TEXT_TOKENS, SpreadText};
 use super::tail_text::TailText;
 use crate::check::{Check, CheckName, three_digits};
@@ -41,9 +41,6 @@ pub fn check_context(setup: &GateSetup, file: &EngineFile, engine: &EngineUnderT
     if !setup.limits.generates_text() {
         return check_vector_is_finite(setup, engine, served_length);
     }
-    if engine.model.is_recurrent() {
-        return Ok(Check::skipped(CheckName::Context, "recurrent layers cannot skip positions"));
-    }
     let summary = &file.summary;
     let max_length = engine.model.max_positions().saturating_sub(summary.soft_prompt);
     if served_length > max_length {
@@ -57,12 +54,24 @@ pub fn check_context(setup: &GateSetup, file: &EngineFile, engine: &EngineUnderT
     let lengths = lengths_to_test(served_length, summary.short_rope_positions, summary.soft_prompt);
     let plain_text = SpreadText::without_gaps(&engine.text, lengths[0])?;
     let plain_perplexity = plain_text.engine_perplexity(&score_text(setup, engine, &plain_text)?);
+    let check_text = |text: &SpreadText| -> Result<Check> {
+        Ok(check_perplexity_growth(setup, file, engine, text, plain_perplexity)?.with_reach(text.span()))
+    };
+    // These models compress or pick their keys by blocks of positions, which a gap would leave half filled.
+    if OWN_CACHE_ARCHITECTURES.contains(&summary.family.as_str()) {
+        return check_text(&SpreadText::after_lead_in(&engine.text, served_length)?);
+    }
+
     let mut checks = Vec::new();
     for length in lengths.into_iter().rev() {
-        checks
-            .push(check_perplexity_growth(setup, file, engine, length, plain_perplexity)?.with_reach(length));
+        checks.push(check_text(&SpreadText::with_gaps(&engine.text, length)?)?);
     }
-    Ok(first_failure_or_first(checks))
+    let check = first_failure_or_first(checks);
+    if !engine.model.is_recurrent() {
+        return Ok(check);
+    }
+    let long_text = SpreadText::after_lead_in(&engine.text, served_length)?;
+    Ok(with_state_check(check, check_text(&long_text)?, long_text.span()))
 }
 
 fn check_vector_is_finite(setup: &GateSetup, engine: &EngineUnderTest, length: usize) -> Result<Check> {
@@ -73,17 +82,16 @@ fn check_vector_is_finite(setup: &GateSetup, engine: &EngineUnderTest, length: u
     Ok(Check::new(CheckName::Context, is_finite, detail, SHORTEN_HINT).with_reach(length))
 }
 
-/// Compares the perplexity of a text that spans `length` positions with that of the same text without gaps.
+/// Compares the perplexity of a text with that of the same tokens at the first positions.
 fn check_perplexity_growth(
     setup: &GateSetup,
     file: &EngineFile,
     engine: &EngineUnderTest,
-    length: usize,
+    text: &SpreadText,
     plain_perplexity: f64,
 ) -> Result<Check> {
-    let text = SpreadText::with_gaps(&engine.text, length)?;
-    let scores = score_text(setup, engine, &text)?;
-    let on_text = format!("on {} tokens spread over {length} positions", text.ids.len());
+    let scores = score_text(setup, engine, text)?;
+    let on_text = text.describe();
     let hint = format!("the model does not hold up at this length: {SHORTEN_HINT}");
     if !scores.iter().all(|score| score.is_engine_finite) {
         return Ok(Check::failed(

@@ -75,7 +75,8 @@ impl LlamaContext {
         Self::from_parameters(model, load, generation_parameters(model, load, threads, layout)?)
     }
 
-    /// Creates a context for one text that [skips positions](Self::decode_after_gap). The model must not be recurrent.
+    /// Creates a context for one text that [skips positions](Self::decode_after_gap). A recurrent state starts afresh
+    /// after each gap.
     pub fn with_gaps(model: &Arc<LlamaModel>, load: Load, threads: usize) -> Result<Self, Problem> {
         let load = Load { batch_size: 1, ..load };
         Self::from_parameters(model, load, generation_parameters(model, load, threads, CacheLayout::Pooled)?)
