@@ -1,12 +1,16 @@
 """Writes the right answers of the tests, as `transformers` gives them in float32.
 
 pip install torch transformers sentence-transformers
-python tests/expected/generate.py
+python tests/expected/generate.py [NAME...]
+
+A name is that of a file here, such as `smollm2`. Without any, all are written. `smollm3` needs 13 GB.
 """
 
 import json
 import math
+import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +83,9 @@ CHATS = [
         {"role": "user", "content": "Why is the sky that colour?"},
     ],
 ]
+# `/system_override` keeps today's date out of the prompt, and `/no_think` turns reasoning off.
+SMOLLM3_SYSTEM = {"role": "system", "content": "Answer in one sentence. /no_think /system_override"}
+SMOLLM3_CHATS = [[SMOLLM3_SYSTEM, *CHATS[0]], [SMOLLM3_SYSTEM, *CHATS[2][1:]]]
 PROMPT = "The river runs past the mill, and in spring it"
 NEW_TOKENS = 48
 
@@ -119,11 +126,12 @@ def tiny(config: Json) -> Json:
         return {"config": config, **logits(load(folder), ids, [0, 9, 99], 12)}
 
 
-def real(repo: str) -> Json:
+def real(repo: str, chats: list[Any], new_tokens: int = NEW_TOKENS) -> Json:
     model, tokenizer = load(repo), AutoTokenizer.from_pretrained(repo)
 
     def greedy(ids: list[int]) -> Json:
-        new = model.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=NEW_TOKENS)[0, len(ids) :]
+        made = model.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=new_tokens, use_cache=True)
+        new = made[0, len(ids) :]
         return {"ids": ids, "reply": tokenizer.decode(new, skip_special_tokens=True), "tokens": len(new)}
 
     def chat_ids(messages: list[dict[str, str]]) -> list[int]:
@@ -134,12 +142,10 @@ def real(repo: str) -> Json:
     as_stored = PreTrainedTokenizerFast.from_pretrained(repo)
     texts.append({"text": SPACES_BEFORE_DIGITS, "ids": as_stored.encode(SPACES_BEFORE_DIGITS)})
     ids = tokenizer.encode(" ".join([PROMPT, *TEXTS]))
-    # Other templates tell today's date.
-    chats = CHATS if "SmolLM2" in repo else CHATS[-1:] if tokenizer.chat_template else []
     return {
         "model": repo,
         "texts": texts,
-        "max_tokens": NEW_TOKENS,
+        "max_tokens": new_tokens,
         "chats": [{"messages": chat, **greedy(chat_ids(chat))} for chat in chats],
         "completion": {"prompt": PROMPT, **greedy(tokenizer.encode(PROMPT))},
         "forward": logits(model, ids, [0, 10, len(ids) - 1], 1021),
@@ -171,10 +177,17 @@ def write(name: str, values: Json) -> None:
     Path(__file__).with_name(name).write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
+FILES: dict[str, Callable[[], Json]] = {
+    "tiny": lambda: {name: tiny(config) for name, config in TINY.items()},
+    "smollm2": lambda: real("HuggingFaceTB/SmolLM2-135M-Instruct", CHATS),
+    "smollm3": lambda: real("HuggingFaceTB/SmolLM3-3B", SMOLLM3_CHATS, new_tokens=16),
+    # Without a system message, its template tells today's date.
+    "granite": lambda: real("ibm-granite/granite-3.1-1b-a400m-instruct", CHATS[-1:]),
+    "gpt2": lambda: real("openai-community/gpt2", []),
+    "minilm": lambda: embedded("sentence-transformers/all-MiniLM-L6-v2"),
+    "ms-marco": lambda: ranked("cross-encoder/ms-marco-MiniLM-L6-v2"),
+}
+
 if __name__ == "__main__":
-    write("tiny.json", {name: tiny(config) for name, config in TINY.items()})
-    write("smollm2.json", real("HuggingFaceTB/SmolLM2-135M-Instruct"))
-    write("granite.json", real("ibm-granite/granite-3.1-1b-a400m-instruct"))
-    write("gpt2.json", real("openai-community/gpt2"))
-    write("minilm.json", embedded("sentence-transformers/all-MiniLM-L6-v2"))
-    write("ms-marco.json", ranked("cross-encoder/ms-marco-MiniLM-L6-v2"))
+    for file in sys.argv[1:] or FILES:
+        write(f"{file}.json", FILES[file]())

@@ -13,6 +13,7 @@ use crate::splits::assert_splits_agree;
 use crate::support::*;
 
 const GRANITE: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
+const SMOLLM3: &str = "HuggingFaceTB/SmolLM3-3B";
 
 /// Also prints rows of the table in docs/gate.md.
 fn assert_all_pass(cases: &[(&str, &[&str])]) {
@@ -72,6 +73,20 @@ fn a_real_mixture_of_experts_passes_calibrated() {
 fn granite_agrees_with_transformers() {
     assert_reference_agrees(&expected("granite"));
     assert_float32_engine_agrees(&expected("granite"));
+}
+
+/// The float32 engine needs about 13 GB of disk, and as much memory.
+#[test]
+#[ignore = "slow"]
+fn smollm3_gives_the_logits_and_the_greedy_replies_of_transformers() {
+    assert_reference_agrees(&expected("smollm3"));
+    assert_float32_engine_agrees(&expected("smollm3"));
+}
+
+#[test]
+#[ignore = "slow"]
+fn smollm3_passes_at_int8_and_as_calibrated_int4() {
+    assert_all_pass(&[(SMOLLM3, &["int8", "{weights: int4, calibration: {tokens: 2048}}"])]);
 }
 
 #[test]
