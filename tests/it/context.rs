@@ -56,6 +56,21 @@ fn every_window_and_rotary_scaling_agrees_with_transformers_at_position_1400() {
     });
 }
 
+/// A model card adds `rope_scaling`, and leaves `max_position_embeddings` at the original length.
+#[test]
+fn yarn_gives_positions_past_those_of_the_config() {
+    let case = Case::new("long/yarn", "quantization: float32");
+    case.edit_json("model/config.json", json!({ "max_position_embeddings": 600 }));
+    assert_eq!(case.home.build().json()["reach"], 2048);
+    let engine = distance(&engine_logits(&case, &ids(&case.expected["ids"])), &case.expected);
+    assert!(engine < 1e-3, "the engine is off by {engine}");
+
+    case.spec("target: {runtime: vllm, hardware: cuda}");
+    assert_eq!(case.home.build().json()["reach"], 2048);
+    case.spec("target: {sequence_length: 2401}");
+    case.assert_plan_fails(&["set it to 2400 or less"]);
+}
+
 #[test]
 fn rotary_settings_of_which_transformers_drops_a_part_are_refused_by_name() {
     let linear = json!({ "rope_type": "linear", "factor": 2.0 });

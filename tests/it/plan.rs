@@ -68,6 +68,11 @@ fn a_70b_model_can_be_built_in_32_gb() {
 #[test]
 fn a_config_that_the_runtime_would_not_follow_is_refused() {
     let cases = [
+        (json!({ "model_type": "t5", "is_encoder_decoder": true }), "`t5` is an encoder with a decoder"),
+        (
+            json!({ "model_type": "vit", "architectures": ["ViTForImageClassification"] }),
+            "gives neither text nor embeddings",
+        ),
         (json!({ "model_type": "mamba" }), "the architecture `mamba` is not supported"),
         (json!({ "rope_parameters": { "rope_type": "novel", "factor": 2 } }), "rotary scaling \"novel\""),
         (json!({ "rope_scaling": { "type": "yarn", "factor": 2, "beta_slow": 2 } }), "`beta_slow` is 2"),

@@ -133,6 +133,24 @@ pub fn add_key(case: &Case, path: &str, name: &str, value: Value) {
 }
 
 #[test]
+fn a_blob_of_ollama_is_served_and_another_file_without_an_extension_is_explained() {
+    let blob = format!("blobs/sha256-{}", "0a".repeat(32));
+    let case = case("olmo", &format!("model: ../{blob}"));
+    let bytes = fs::read(case.home.path("model/whole.gguf")).unwrap();
+    case.home.write(&blob, &bytes);
+    case.home.write(&format!("blobs/sha256-{}", "1b".repeat(32)), "another blob");
+    case.home.build().ok();
+    assert_serves_as_transformers(&case, &Daemon::start(&case.home, &["serve", "out"]));
+
+    case.home.write("blobs/weights", &bytes);
+    case.home.write("jobs/tiny.yaml", "model: ../blobs/weights");
+    case.assert_plan_fails(&["is a file", "a link whose name ends in .gguf"]);
+    std::os::unix::fs::symlink("weights", case.home.path("blobs/weights.gguf")).unwrap();
+    case.home.write("jobs/tiny.yaml", "model: ../blobs/weights.gguf");
+    case.home.run(&["plan", "jobs"]).ok();
+}
+
+#[test]
 fn sinks_let_no_prompt_past_a_window_that_the_runtime_ignores() {
     let case = case("llama", "model: ../model/whole.gguf\nserve: {attention_sinks: 4}");
     add_key(&case, "model/whole.gguf", "llama.attention.sliding_window", 128.into());

@@ -39,6 +39,12 @@ fn read_folder(
     wanted_without_file: FolderKind,
     key: &str,
 ) -> Result<CheckpointMetadata> {
+    if folder.path.is_file() {
+        return Err(Error::stall(
+            format!("`{key}.path`: {} is a file, and its name is not that of a GGUF", folder.path.display()),
+            "name the folder that holds the config and the weights, or give a GGUF a link whose name ends in .gguf",
+        ));
+    }
     let available = Files::in_folder_and_beside(&folder.path, folder.file.as_deref()).map_err(|cause| {
         Error::stall(
             format!("`{key}.path`: {cause}"),

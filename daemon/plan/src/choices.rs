@@ -13,7 +13,7 @@ pub struct CompileChoices {
     pub output: CompileOutput,
     /// Whether a GGUF is compiled from a checkpoint that is quantized already.
     pub from_quantized: bool,
-    /// Whether LongRoPE's long factors are used.
+    /// See [`enginery_model::ModelChanges::long_context`].
     pub long_context: bool,
     /// Whether the checkpoint's prediction layer is compiled too.
     pub prediction_layer: bool,

@@ -38,5 +38,5 @@ pub fn is_revision(revision: &str) -> bool {
 
 /// Whether this can name a GGUF or an `.npz` file within a checkpoint.
 pub fn is_weights_file(file: &str) -> bool {
-    file.len() <= 500 && files::is_used(file) && (file.ends_with(".gguf") || file.ends_with(".npz"))
+    file.len() <= 500 && files::is_used(file) && files::is_selectable_weights(file)
 }

@@ -70,7 +70,7 @@ impl Outline {
         match job.runtime().kind() {
             RuntimeKind::Embedded => {
                 values.remove(RUNTIME);
-                let is_ready_gguf = job.origin.file().is_some_and(|file| file.ends_with(".gguf"));
+                let is_ready_gguf = job.origin.file().is_some_and(enginery_model::files::is_gguf);
                 if !is_ready_gguf && !matches!(job.origin, Origin::Engine(_)) {
                     add_implied_quantization(job, &mut values);
                 }

@@ -11,7 +11,8 @@ pub struct ModelChanges<T> {
     /// Each LoRA with its scale, in the order of merging.
     pub lora: Vec<(T, f64)>,
     pub prompt_tuning: Option<T>,
-    /// Whether texts may be longer than LongRoPE's original length, so that its long factors are needed too.
+    /// Whether texts may be longer than LongRoPE's original length, so that its long factors are needed too, or longer
+    /// than the positions of a config with YaRN.
     pub long_context: bool,
     /// Whether the engine holds the checkpoint's prediction layer, to draft tokens with it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]

@@ -28,7 +28,7 @@ pub struct Config {
     overridden_keys: BTreeSet<String>,
     /// The keys that were asked for. An override of any other key has no effect.
     read_keys: BTreeSet<String>,
-    /// Whether LongRoPE's long factors are needed.
+    /// Whether the positions that only LongRoPE's long factors or YaRN's factor give are needed.
     pub long_context: bool,
     pub problems: Vec<Problem>,
 }

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use enginery_base::error::Result;
 use enginery_model::text::TextProcessor;
-use enginery_model::{ModelChanges, ModelLayout, Problem, RopeScaling, Storage, WeightsMetadata};
+use enginery_model::{
+    Description, ModelChanges, ModelLayout, Problem, RopeScaling, Storage, WeightsMetadata,
+};
 use enginery_spec::{Job, Runtime};
 
 use crate::compilation::Compilation;
@@ -21,7 +23,12 @@ pub fn inspect_checkpoint(
 ) -> Result<Inspection> {
     let parts = &sources.model.parts;
     changes.prediction_layer = job.drafts_with_prediction_layer();
-    let layout = layout_for_length(job.spec.target.sequence_length, parts, changes);
+    let length = job.spec.target.sequence_length;
+    let mut layout = layout_for_length(length, parts, changes);
+    if layout.as_ref().is_ok_and(|layout| needs_positions_of_yarn(&layout.description, length)) {
+        changes.long_context = true;
+        layout = ModelLayout::resolve(parts, changes);
+    }
     let text_files = sources.engine_text_files();
     let text = TextProcessor::load(&text_files, job.template.as_deref());
     let layout = match layout {
@@ -51,7 +58,7 @@ pub fn inspect_checkpoint(
     let mut inspection = match target.runtime {
         Runtime::Embedded => embedded::plan_gguf(&compilation, warnings)?,
         Runtime::Vllm | Runtime::TensorrtLlm | Runtime::Mindspeed | Runtime::OptimumNeuron => {
-            if changes.long_context {
+            if layout.description.short_rope_positions().is_some() {
                 let warning = "`target.sequence_length` calls for LongRoPE's long factors, and short prompts get them too";
                 warnings.push(warning.into());
             }
@@ -80,6 +87,14 @@ pub fn layout_for_length(
         return ModelLayout::resolve(parts, changes);
     }
     Ok(layout)
+}
+
+/// Whether sequences of this length go past the config's positions, where YaRN's factor may give more. A window that
+/// the runtime ignores caps the length before that.
+fn needs_positions_of_yarn(model: &Description, length: Option<usize>) -> bool {
+    let has_yarn = model.rope.as_ref().is_some_and(|rope| matches!(rope.scaling, RopeScaling::Yarn { .. }));
+    let is_too_long = length.is_some_and(|length| length + model.soft_prompt > model.positions);
+    has_yarn && is_too_long && model.ignored_window().is_none()
 }
 
 /// Returns how most of the quantized weights are stored, if any are quantized.

@@ -2,6 +2,7 @@
 //!
 //! The doc comments of the keys are the help text that editors show.
 
+use enginery_model::files::{is_gguf, is_selectable_weights};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -79,7 +80,7 @@ impl Model {
     /// Returns the last part of `path`, if that is a weights file and not a folder.
     fn file_in_path(&self) -> Option<&str> {
         let path = self.path.as_deref()?;
-        if self.file.is_some() || !(path.ends_with(".gguf") || path.ends_with(".npz")) {
+        if self.file.is_some() || !is_selectable_weights(path) {
             return None;
         }
         path.rsplit('/').next()
@@ -87,6 +88,6 @@ impl Model {
 
     /// Whether the model is a GGUF that is served as it is.
     pub fn is_ready_gguf(&self) -> bool {
-        self.named_file().is_some_and(|file| file.ends_with(".gguf"))
+        self.named_file().is_some_and(is_gguf)
     }
 }

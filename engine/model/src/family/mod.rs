@@ -34,6 +34,7 @@ mod qwen3_5_names;
 mod rope_config;
 mod smollm3;
 mod transformer;
+mod unsupported;
 
 pub use definition::{Family, Locate};
 pub use location::TensorLocation;
@@ -42,7 +43,6 @@ use transformer::{LayerOps, Transformer};
 
 use crate::Problem;
 use crate::config::Config;
-use crate::files::CONFIG;
 
 const FAMILIES: &[&[Family]] = &[
     llama::FAMILIES,
@@ -81,16 +81,5 @@ pub fn find(model_type: &str) -> Option<Family> {
 /// The family that the config's `model_type` names.
 pub fn for_config(config: &Config) -> Result<Family, Problem> {
     let model_type = config.peek("model_type").and_then(Value::as_str);
-    if let Some(family) = model_type.and_then(find) {
-        return Ok(family);
-    }
-    let cause = match model_type {
-        Some(model_type) => format!("the architecture `{model_type:.100}` is not supported"),
-        None => "`model_type` is missing".into(),
-    };
-    let supported = all_families().map(|family| family.model_type).collect::<Vec<_>>().join(", ");
-    let hint = format!(
-        "name a ready GGUF of it in `model.file`. The architectures that are compiled are {supported}"
-    );
-    Err(Problem::new(format!("{CONFIG}: {cause}"), hint))
+    model_type.and_then(find).ok_or_else(|| unsupported::explain(config, model_type))
 }

@@ -4,8 +4,8 @@
 use serde_json::{Map, Value, json};
 
 use super::Transformer;
-use crate::config::{Config, is_truthy, unknown_key_hint};
 use crate::{Description, Rope, RopePairing, RopeScaling, YarnRamp};
+use crate::config::{Config, MAX_POSITIONS, is_truthy, unknown_key_hint};
 
 const OLD_KEY: &str = "rope_scaling";
 const NEW_KEY: &str = "rope_parameters";
@@ -41,12 +41,21 @@ pub fn with_rope(
     let features = settings.rotated_features(transformer.attention.head_size, rotated);
     let scaling_type = settings.scaling_type();
     let scaling = settings.scaling(model, features);
-    refuse_ineffective_overrides(config, &scaling_type);
+    // Ministral 3 keeps the strength of its query temperature among these settings.
+    let family_keys: &[&str] = if model.gguf.name == "mistral3" { &["llama_4_scaling_beta"] } else { &[] };
+    refuse_ineffective_overrides(config, &scaling_type, family_keys);
 
     if let RopeScaling::LongRope { original_positions, .. } = scaling
         && !config.long_context
     {
         model.positions = model.positions.min(original_positions as usize);
+    }
+    // Model cards add YaRN to a config whose `max_position_embeddings` stays the length before scaling.
+    if let RopeScaling::Yarn { factor, original_positions, .. } = scaling
+        && config.long_context
+    {
+        let scaled_positions = ((factor * original_positions) as usize).min(MAX_POSITIONS);
+        model.positions = model.positions.max(scaled_positions);
     }
     let needs_divisors = matches!(scaling, RopeScaling::Llama3 { .. } | RopeScaling::LongRope { .. });
     if needs_divisors && model.gguf.divisors.is_empty() {
@@ -139,9 +148,9 @@ fn refuse_unread_layer_settings(config: &mut Config) {
 }
 
 /// A checkpoint's config may hold anything, but every key that a spec sets must take effect.
-fn refuse_ineffective_overrides(config: &mut Config, scaling_type: &str) {
+fn refuse_ineffective_overrides(config: &mut Config, scaling_type: &str, family_keys: &[&str]) {
     let Some(type_keys) = keys_of_scaling(scaling_type) else { return };
-    let known_keys = [&["rope_type", "type", BASE, ROTATED_SHARE], type_keys].concat();
+    let known_keys = [&["rope_type", "type", BASE, ROTATED_SHARE], type_keys, family_keys].concat();
     let object_key = match (config.is_overridden(OLD_KEY), config.is_overridden(NEW_KEY)) {
         (false, false) => return,
         (true, false) => OLD_KEY,

@@ -85,7 +85,7 @@ impl FolderKind<'_> {
             } else if let Some(parts) = &selected_parts {
                 parts.iter().any(|part| part == name)
             } else {
-                name.ends_with(".safetensors") || (!has_safetensors && !name.ends_with(".gguf"))
+                name.ends_with(".safetensors") || (!has_safetensors && !is_gguf(name))
             }
         };
         available.iter().copied().filter(|name| is_candidate(name)).collect()

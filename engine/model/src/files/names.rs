@@ -98,8 +98,15 @@ pub fn is_weights(name: &str) -> bool {
 }
 
 /// Whether a spec can select the file in `model.file`: a ready GGUF, or NVIDIA's `.npz`.
-pub(super) fn is_selectable_weights(name: &str) -> bool {
-    name.ends_with(".gguf") || name.ends_with(".npz")
+pub fn is_selectable_weights(name: &str) -> bool {
+    is_gguf(name) || name.ends_with(".npz")
+}
+
+/// Whether a name or a path is that of a GGUF. Ollama stores one under its digest, without an extension.
+pub fn is_gguf(path: &str) -> bool {
+    let name = path.rsplit('/').next().unwrap_or(path);
+    let is_digest = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_hexdigit());
+    name.ends_with(".gguf") || name.strip_prefix("sha256-").is_some_and(is_digest)
 }
 
 /// Whether some build may read a file of this name. Weights lie in a subfolder only if a spec selects them, or if

@@ -3,6 +3,8 @@
 //! The sibling modules add the steps that select the files: `companions` picks the small ones, `refusals` checks
 //! them, `choice` picks the weights, and `redundant` drops the small files that change nothing.
 
+use super::names::is_gguf;
+
 /// What a folder or a repository is expected to hold, which decides which of its files are read.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum FolderKind<'a> {
@@ -21,6 +23,6 @@ impl<'a> FolderKind<'a> {
     }
 
     pub fn is_gguf(self) -> bool {
-        matches!(self, Self::File(name) if name.ends_with(".gguf"))
+        matches!(self, Self::File(name) if is_gguf(name))
     }
 }

@@ -14,6 +14,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 pub use self::source::ByteSource;
+use crate::files::is_gguf;
 use crate::tensor::Shard;
 pub use crate::tensor::{StoredTensor, TensorTable};
 use crate::{Error, Problem, Result};
@@ -39,7 +40,7 @@ impl Header {
         self.tensors.values().map(|stored| stored.count() as u64).sum()
     }
 
-    /// Parses a header in the format that the extension of `file` names.
+    /// Parses a header in the format that the name of `file` tells.
     pub fn parse(file: &str, source: &dyn ByteSource) -> Result<Self, Problem> {
         let mut first_bytes = [0; 8];
         if source.size() >= 8 && source.fill(0, &mut first_bytes).is_ok() && first_bytes == *b"version " {
@@ -47,15 +48,11 @@ impl Header {
             return Err(Problem::new(message, "run `git lfs pull` there"));
         }
         let malformed = |cause| Problem::malformed(file, cause);
+        if is_gguf(file) {
+            let gguf = gguf::GgufMetadata::read(source).map_err(malformed)?;
+            return Ok(Self { file: file.into(), tensors: TensorTable::new(), gguf: Some(Arc::new(gguf)) });
+        }
         let tensors = match file.rsplit('.').next() {
-            Some("gguf") => {
-                let gguf = gguf::GgufMetadata::read(source).map_err(malformed)?;
-                return Ok(Self {
-                    file: file.into(),
-                    tensors: TensorTable::new(),
-                    gguf: Some(Arc::new(gguf)),
-                });
-            }
             Some("npz") => npz::read(source),
             Some("bin" | "pth") => torch::read(source),
             Some("pt") => torch::read_megatron(source),
