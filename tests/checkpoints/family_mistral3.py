@@ -1,5 +1,6 @@
 """Ministral 3 and Mistral Small 3.1, in folders as Mistral publishes them: with vision, in two formats."""
 
+import base64
 import json
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from families import YARN, of
 from safetensors.torch import load_file, save_file
 from tiny import Json, create, edit, finish, write
 from transformers import AutoModelForImageTextToText, AutoTokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
 
 TEKKEN_SPLIT = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
@@ -61,6 +64,33 @@ FP8_MAX = 448.0
 def tokenizer(case: Path) -> words.Encode:
     markers = ["[INST]", "[/INST]"]
     return chat_tokenizer(case / "model", TEKKEN_SPLIT, TEMPLATE, markers, eos="</s>", bos="<s>")
+
+
+def tekken_file(case: Path) -> words.Encode:
+    """Mistral Small 3.2 has only this file, which lists more tokens than the model has."""
+    byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
+    ids = words.byte_level(TEKKEN_SPLIT).get_vocab()
+    tokens = [bytes(byte_of[character] for character in token) for token in sorted(ids, key=ids.get)]
+    special = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", "<pad>"]
+    definition = {
+        "config": {
+            "pattern": TEKKEN_SPLIT,
+            "default_vocab_size": 480,
+            "default_num_special_tokens": 10,
+            "version": "v11",
+        },
+        "vocab": [
+            {"rank": rank, "token_bytes": base64.b64encode(token).decode(), "token_str": None}
+            for rank, token in enumerate(tokens)
+        ],
+        "special_tokens": [
+            {"rank": rank, "token_str": token, "is_control": True} for rank, token in enumerate(special)
+        ],
+    }
+    write(case / "model/tekken.json", definition)
+    converted = convert_tekken_tokenizer(str(case / "model/tekken.json"))
+    # Mistral's own library starts a text with this token, and the conversion leaves that to the template.
+    return lambda text: [converted.bos_token_id, *converted.encode(text)]
 
 
 def with_vision(folder: Path, text_config: Json, **keys: Any) -> Any:
@@ -145,3 +175,6 @@ def make(root: Path) -> None:
     model = AutoModelForImageTextToText.from_pretrained(case / "model", attn_implementation="eager")
     finish(case, model, tokenizer(case))
     add_mistral_format(case / "model")
+
+    case = root / "mistral-small3.2"
+    finish(case, with_vision(case / "model", SMALL), tekken_file(case))

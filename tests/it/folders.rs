@@ -213,8 +213,8 @@ fn what_is_not_followed_is_refused_by_name() {
     home.write(CONFIG, "{}");
     home.write(&format!("model/{TOOLS_TEMPLATE}"), OTHER_TEMPLATE);
     home.run(&["plan", "jobs"]).fails(1, &[TOOLS_TEMPLATE, "no template for chats without tools"]);
-    fs::rename(home.path("model/tokenizer.json"), home.path("model/tekken.json")).unwrap();
-    home.run(&["plan", "jobs"]).fails(1, &["tekken.json: a tokenizer in this form is not read"]);
+    fs::rename(home.path("model/tokenizer.json"), home.path("model/vocab.json")).unwrap();
+    home.run(&["plan", "jobs"]).fails(1, &["vocab.json: a tokenizer in this form is not read"]);
 }
 
 #[test]

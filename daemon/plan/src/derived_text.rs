@@ -2,7 +2,7 @@
 //!
 //! The recipe records this, so that such an engine does not share its id with one that was built from the plain copy.
 
-use enginery_model::files::{ADDED_TOKENS, TOKENIZER, TOKENIZER_CONFIG};
+use enginery_model::files::{ADDED_TOKENS, CONFIG, TOKENIZER, TOKENIZER_CONFIG};
 use enginery_model::text::{TemplateSources, TextProcessor};
 use enginery_model::{Files, Result};
 use enginery_spec::Job;
@@ -37,5 +37,7 @@ fn has_template_for_tools(files: &Files) -> Result<bool> {
 pub fn rewrites_tokenizer(files: &Files, text: &TextProcessor) -> Result<bool> {
     let is_amended = text.amendments.splitting || text.amendments.tokens;
     let loses_settings = files.has(ADDED_TOKENS) || files.object(TOKENIZER_CONFIG)?.contains_key("auto_map");
-    Ok(files.has(TOKENIZER) && is_amended && loses_settings)
+    // Other runtimes correct Mistral's pattern only if a setting asks for it.
+    let is_mistral3 = files.object(CONFIG)?.get("model_type").is_some_and(|name| name == "mistral3");
+    Ok(files.has(TOKENIZER) && is_amended && (loses_settings || is_mistral3))
 }

@@ -75,6 +75,17 @@ fn mistral_small3s_wrong_pattern_is_corrected_unless_its_settings_keep_it() {
 }
 
 #[test]
+fn a_tekken_file_is_read_as_transformers_converts_it() {
+    let case = Case::new("family_mistral3/mistral-small3.2", "quantization: float32");
+    assert_agrees(&case);
+
+    case.edit_json("model/tekken.json", json!({ "special_tokens": [{ "rank": 10, "token_str": "<s>" }] }));
+    case.assert_plan_fails(&["tekken.json: the special token 10 is not among its 10"]);
+    case.edit_json("model/tekken.json", json!({ "special_tokens": null }));
+    case.assert_plan_fails(&["tekken.json: this old form", "add a tokenizer.json"]);
+}
+
+#[test]
 fn another_language_model_inside_mistral3_is_refused_by_name() {
     let case = case("mistral-small3");
     let mut text_config = read_json(case.home.path("model/config.json"))["text_config"].take();

@@ -4,8 +4,8 @@
 use serde_json::{Map, Value, json};
 
 use super::Transformer;
-use crate::{Description, Rope, RopePairing, RopeScaling, YarnRamp};
 use crate::config::{Config, MAX_POSITIONS, is_truthy, unknown_key_hint};
+use crate::{Description, Rope, RopePairing, RopeScaling, YarnRamp};
 
 const OLD_KEY: &str = "rope_scaling";
 const NEW_KEY: &str = "rope_parameters";

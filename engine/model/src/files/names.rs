@@ -16,8 +16,10 @@ pub const FOLDED_TEMPLATES: [&str; 4] =
 /// The files that add to a tokenizer, and name its special tokens.
 pub(super) const TOKENIZER_SETTINGS: [&str; 3] = [TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS];
 pub const ADDED_TOKENS: &str = "added_tokens.json";
-/// The files of SentencePiece or tiktoken. They are read only where there is no `tokenizer.json`.
-pub const TOKENIZER_MODELS: [&str; 3] = ["tokenizer.model", "sentencepiece.bpe.model", "tiktoken.model"];
+pub const TEKKEN: &str = "tekken.json";
+/// The files of SentencePiece, tiktoken or Tekken. They are read only where there is no `tokenizer.json`.
+pub const TOKENIZER_MODELS: [&str; 4] =
+    ["tokenizer.model", "sentencepiece.bpe.model", "tiktoken.model", TEKKEN];
 /// The config of a checkpoint in Meta's form.
 pub const PARAMS: &str = "params.json";
 /// The config files of AutoGPTQ and of AutoAWQ, in that order.
@@ -42,7 +44,7 @@ pub const SINGLE_WEIGHTS: &str = "model.safetensors";
 pub const GGUF: &str = "model.gguf";
 
 /// The small files that an engine takes over from its checkpoint.
-pub const COMPANIONS: [&str; 10] = [
+pub const COMPANIONS: [&str; 11] = [
     CONFIG,
     GENERATION_CONFIG,
     TOKENIZER,
@@ -53,6 +55,7 @@ pub const COMPANIONS: [&str; 10] = [
     TOKENIZER_MODELS[0],
     TOKENIZER_MODELS[1],
     TOKENIZER_MODELS[2],
+    TOKENIZER_MODELS[3],
 ];
 
 pub(super) const TORCH_INDEX: &str = "pytorch_model.bin.index.json";
@@ -84,7 +87,7 @@ pub(super) const OLDER_SENTENCE_CONFIGS: [&str; 6] = [
     "sentence_xlnet_config.json",
 ];
 /// Forms of a tokenizer that `transformers` reads where there is no other, and Enginery does not.
-pub(super) const UNREAD_TOKENIZERS: [&str; 4] = ["tekken.json", "vocab.json", "vocab.txt", "spiece.model"];
+pub(super) const UNREAD_TOKENIZERS: [&str; 3] = ["vocab.json", "vocab.txt", "spiece.model"];
 
 /// Whether a file is one rank of a checkpoint in Meta's form.
 pub fn is_meta_shard(name: &str) -> bool {

@@ -2,13 +2,15 @@
 
 use serde_json::Value;
 
-use super::{sentence_piece, tiktoken};
-use crate::files::{TOKENIZER, TOKENIZER_MODELS, read_limited};
+use super::{sentence_piece, tekken, tiktoken};
+use crate::files::{TEKKEN, TOKENIZER, TOKENIZER_MODELS, read_limited};
 use crate::{Files, Problem, Result};
 
 /// The largest real files have under 6 MiB. The limit is low, because a token takes far more memory once it is loaded
 /// than it takes in the file.
 const MAX_MODEL_FILE_BYTES: u64 = 16 << 20;
+/// Published files have under 20 MiB, as they spell out more about each token.
+const MAX_TEKKEN_BYTES: u64 = 32 << 20;
 
 /// A tokenizer in the format of `tokenizer.json`.
 pub struct TokenizerSource {
@@ -28,12 +30,16 @@ pub fn read_or_convert(files: &Files, config: &Value) -> Result<TokenizerSource>
     Ok(TokenizerSource { file: TOKENIZER, json: files.text(TOKENIZER)?.unwrap_or_default() })
 }
 
-/// SentencePiece and tiktoken use the same file name, so the contents decide which it is.
 fn convert(files: &Files, file: &'static str, config: &Value) -> Result<TokenizerSource> {
-    let bytes = read_limited(files.path(file)?, file, MAX_MODEL_FILE_BYTES)?;
-    let converted = match tiktoken::parse_ranks(&bytes) {
-        Some(ranks) => tiktoken::convert(&ranks, config),
-        None => sentence_piece::convert(&bytes, config),
+    let converted = if file == TEKKEN {
+        tekken::convert(&read_limited(files.path(file)?, file, MAX_TEKKEN_BYTES)?)
+    } else {
+        // SentencePiece and tiktoken use the same file name, so the contents decide which it is.
+        let bytes = read_limited(files.path(file)?, file, MAX_MODEL_FILE_BYTES)?;
+        match tiktoken::parse_ranks(&bytes) {
+            Some(ranks) => tiktoken::convert(&ranks, config),
+            None => sentence_piece::convert(&bytes, config),
+        }
     };
     let hint = "add a tokenizer.json: `save_pretrained` of a tokenizer in transformers writes one";
     let json = converted.map_err(|cause| Problem::new(format!("{file}: {cause}"), hint))?;

@@ -26,6 +26,7 @@ mod sentence_piece;
 mod settings;
 mod special;
 mod splitting;
+mod tekken;
 mod template;
 mod template_files;
 mod tiktoken;

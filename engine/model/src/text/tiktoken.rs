@@ -6,11 +6,11 @@
 use std::collections::HashMap;
 
 use base64::Engine;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::patterns::{KIMI_SPLIT, LLAMA3_SPLIT};
 use super::pieces::byte_level_alphabet;
-use super::tokenizer_json::{added_token, derive_merges, post_processor};
+use super::tokenizer_json::{added_token, byte_level_bpe, post_processor};
 
 const LLAMA3_SPECIAL_COUNT: usize = 256;
 /// The first of Llama 3's special tokens. Reserved tokens follow, from number 2 on.
@@ -43,15 +43,35 @@ struct Conventions {
     prefix: Vec<(&'static str, u32)>,
 }
 
+/// Spells tokens in the byte-level alphabet.
+pub struct TokenSpeller {
+    characters: HashMap<u8, char>,
+}
+
+impl TokenSpeller {
+    pub fn new() -> Self {
+        Self {
+            characters: byte_level_alphabet()
+                .into_iter()
+                .map(|(character, byte)| (byte, character))
+                .collect(),
+        }
+    }
+
+    /// `encoded` has the token's bytes in Base64. Returns `None` if it is something else.
+    pub fn spell(&self, encoded: &str) -> Option<String> {
+        let bytes = base64::engine::general_purpose::STANDARD.decode(encoded).ok()?;
+        Some(bytes.iter().map(|byte| self.characters[byte]).collect())
+    }
+}
+
 /// Reads each token's rank, with the token spelt in the byte-level alphabet. Returns `None` if this is no tiktoken file.
 pub fn parse_ranks(bytes: &[u8]) -> Option<HashMap<String, u32>> {
-    let characters: HashMap<u8, char> =
-        byte_level_alphabet().into_iter().map(|(character, byte)| (byte, character)).collect();
+    let speller = TokenSpeller::new();
     let mut ranks = HashMap::new();
     for line in std::str::from_utf8(bytes).ok()?.lines().filter(|line| !line.is_empty()) {
         let (encoded_token, rank) = line.split_once(' ')?;
-        let token = base64::engine::general_purpose::STANDARD.decode(encoded_token).ok()?;
-        ranks.insert(token.iter().map(|byte| characters[byte]).collect(), rank.parse().ok()?);
+        ranks.insert(speller.spell(encoded_token)?, rank.parse().ok()?);
     }
     if ranks.is_empty() { None } else { Some(ranks) }
 }
@@ -68,20 +88,10 @@ pub fn convert(ranks: &HashMap<String, u32>, config: &Value) -> Result<Value, St
     };
 
     let ids: HashMap<&str, u32> = ranks.iter().map(|(token, rank)| (token.as_str(), *rank)).collect();
-    let mut by_rank: Vec<&str> = ids.keys().copied().collect();
-    by_rank.sort_by_key(|token| ids[token]);
-    let merges = derive_merges(by_rank.into_iter(), &ids)?;
-
-    let byte_level =
-        json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": false });
-    let split = json!({ "type": "Split", "pattern": { "Regex": conventions.split }, "behavior": "Isolated", "invert": false });
-    Ok(json!({
-        "added_tokens": conventions.added_tokens,
-        "pre_tokenizer": { "type": "Sequence", "pretokenizers": [split, byte_level] },
-        "post_processor": post_processor(&conventions.prefix, &[]),
-        "decoder": byte_level,
-        "model": { "type": "BPE", "ignore_merges": true, "merges": merges, "vocab": ids },
-    }))
+    let mut tokenizer = byte_level_bpe(&ids, conventions.split)?;
+    tokenizer["added_tokens"] = conventions.added_tokens.into();
+    tokenizer["post_processor"] = post_processor(&conventions.prefix, &[]);
+    Ok(tokenizer)
 }
 
 fn is_kimi(config: &Value) -> bool {

@@ -31,6 +31,24 @@ pub fn derive_merges<'a>(
     Ok(merges)
 }
 
+/// A tokenizer that splits a text into words by `pattern`, and merges each word's bytes in the order of `ids`. It has
+/// no added tokens yet.
+pub fn byte_level_bpe(ids: &HashMap<&str, u32>, pattern: &str) -> Result<Value, String> {
+    let mut by_rank: Vec<&str> = ids.keys().copied().collect();
+    by_rank.sort_by_key(|token| ids[token]);
+    let merges = derive_merges(by_rank.into_iter(), ids)?;
+
+    let byte_level =
+        json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": false });
+    let split =
+        json!({ "type": "Split", "pattern": { "Regex": pattern }, "behavior": "Isolated", "invert": false });
+    Ok(json!({
+        "pre_tokenizer": { "type": "Sequence", "pretokenizers": [split, byte_level] },
+        "decoder": byte_level,
+        "model": { "type": "BPE", "ignore_merges": true, "merges": merges, "vocab": ids },
+    }))
+}
+
 /// An entry of `added_tokens`: a token that is matched whole, before the text is split.
 pub fn added_token(id: u32, spelling: &str, is_special: bool) -> Value {
     json!({
