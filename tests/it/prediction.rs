@@ -26,8 +26,10 @@ fn with_repeating_predictions() -> Case {
 
 #[test]
 fn the_runtime_s_prediction_layer_gives_the_logits_of_transformers() {
-    for name in ["dense", "moe"] {
-        let case = Case::new(&format!("family_qwen/{name}"), &format!("{FLOAT}\n{MTP}"));
+    for name in
+        ["family_qwen/dense", "family_qwen/moe", "family_deepseek/glm4.5", "family_deepseek/glm4.7-flash"]
+    {
+        let case = Case::new(name, &format!("{FLOAT}\n{MTP}"));
         case.home.build().ok();
         let devices = Devices::default().with_prediction_layer(true);
         let model = LlamaModel::load_on(&devices, &case.home.path("out/model.gguf"), &[], 1).unwrap();

@@ -20,6 +20,7 @@ fn the_ops_and_a_gguf_s_header_state_what_llama_cpp_keeps_of_a_sequence() {
         "family_mamba/granite-moe",
         "family_mamba/nemotron",
         "family_gpt_oss/floats",
+        "family_deepseek/deepseek-v3",
     ] {
         let case = Case::new(name, &format!("quantization: float32\n{SHORT_GATE}"));
         case.home.build().ok();
