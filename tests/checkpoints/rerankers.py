@@ -37,7 +37,8 @@ MODERN_BERT: Json = {
 TEMPLATE = (
     "{%- macro of(role) %}{{ messages | selectattr('role', 'eq', role) | map(attribute='content') | first }}"
     "{%- endmacro -%}<|im_start|>system\nRate it.<|im_end|>\n<|im_start|>user\nTask: {{ of('system') }}\n"
-    "Q: {{ of('query') }}\nD: {{ of('document') }}<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n\n"
+    "Q: {{ of('query') }}\nD: {{ of('document') }}<|im_end|>\n"
+    "<|im_start|>assistant\n<think>\n\n</think>\n\n\n"
 )
 # The room beside the special tokens is odd, so one of two long texts keeps a token more than the other.
 MAX_TOKENS = 160
