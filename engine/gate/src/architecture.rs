@@ -79,6 +79,8 @@ pub fn standard_name(model: &Description, role: Role) -> String {
         Role::TokenTypes => "token_types.weight".into(),
         Role::SoftPrompt => SOFT_PROMPT_KEY.into(),
         Role::EmbeddingNorm => format!("token_embd_norm{suffix}"),
+        Role::PerLayerEmbedding => "per_layer_token_embd.weight".into(),
+        Role::PerLayerNorm => "per_layer_proj_norm.weight".into(),
         Role::FinalNorm => format!("output_norm{suffix}"),
         Role::Pooled(part) => format!("{}{suffix}", pooled_module_name(model, part)),
         _ => "output.weight".into(),
@@ -160,5 +162,16 @@ fn module_name(model: &Description, part: Part) -> &'static str {
         Part::SharedUp => "ffn_up_shexp",
         Part::SharedDown => "ffn_down_shexp",
         Part::SharedExpertGate => "ffn_gate_inp_shexp",
+
+        Part::RouterNorm => "ffn_gate_inp",
+        Part::ExpertScales => "ffn_down_exps",
+        Part::ExpertsNorm => "pre_ffw_norm_2",
+        Part::PostExpertsNorm => "post_ffw_norm_2",
+        Part::PostSharedNorm => "post_ffw_norm_1",
+
+        Part::EmbeddingProjection => "per_layer_model_proj",
+        Part::PerLayerGate => "inp_gate",
+        Part::PerLayerOutput => "proj",
+        Part::PostPerLayerNorm => "post_norm",
     }
 }

@@ -2,7 +2,7 @@
 //! input is scaled down. The model then computes the same.
 
 use crate::op::{HeadSharing, InnerFold};
-use crate::{BlockId, Description, Role};
+use crate::{BlockId, Description, Part, Role};
 
 pub struct Fold {
     /// The norm or the matrix that produces the input.
@@ -47,8 +47,13 @@ impl Description {
         let sources = self.block_weights(id).filter(|role| {
             role.part() == Some(fold.source) && matches!(role, Role::Expert { .. }) == fold.is_per_expert
         });
+        let readers_of = |source: Role, part: Part| match self.tensor_spec(source.with_part(part)) {
+            Some(_) => vec![source.with_part(part)],
+            // Only the experts have this part, so the source feeds all of them.
+            None => self.block_weights(id).filter(|role| role.part() == Some(part)).collect(),
+        };
         let folds = sources.map(|source| {
-            let readers = fold.readers.iter().map(|part| source.with_part(*part));
+            let readers = fold.readers.iter().flat_map(|part| readers_of(source, *part));
             Fold { source, readers: readers.collect(), head_sharing: fold.head_sharing }
         });
         folds.collect()

@@ -43,6 +43,7 @@ impl Description {
     pub fn experts(&self) -> Option<Moe> {
         self.ops().find_map(|op| match op {
             Op::Moe(moe) => Some(*moe),
+            Op::ParallelMoe(parallel) => Some(parallel.moe),
             _ => None,
         })
     }
@@ -64,6 +65,7 @@ impl Description {
     pub fn dense_mlp(&self) -> Option<Mlp> {
         self.ops().find_map(|op| match op {
             Op::Mlp(mlp) => Some(*mlp),
+            Op::ParallelMoe(parallel) => Some(parallel.mlp),
             _ => None,
         })
     }
@@ -76,9 +78,30 @@ impl Description {
         })
     }
 
+    /// The width of the embedding that each layer has for itself, or 0 if the layers have none.
+    pub fn per_layer_width(&self) -> usize {
+        let width = self.ops().find_map(|op| match op {
+            Op::PerLayerInput(input) => Some(input.width),
+            _ => None,
+        });
+        width.unwrap_or(0)
+    }
+
     /// One expert if the model has any, and else its first MLP.
     pub fn mlp(&self) -> Mlp {
         self.experts().map(|moe| moe.expert).or(self.dense_mlp()).unwrap_or_default()
+    }
+
+    /// The width of one expert if the model has any, and else that of its widest MLP.
+    pub fn feed_forward_width(&self) -> usize {
+        if let Some(moe) = self.experts() {
+            return moe.expert.width;
+        }
+        let widths = self.ops().filter_map(|op| match op {
+            Op::Mlp(mlp) => Some(mlp.width),
+            _ => None,
+        });
+        widths.max().unwrap_or(0)
     }
 
     pub fn norm_place(&self) -> NormPlace {

@@ -97,6 +97,21 @@ pub enum Part {
     SharedDown,
     /// The one row whose sigmoid multiplies the shared expert's output.
     SharedExpertGate,
+
+    // These belong to a mixture of experts beside an MLP.
+    RouterNorm,
+    /// For each expert, the factor of its output.
+    ExpertScales,
+    ExpertsNorm,
+    PostExpertsNorm,
+    PostSharedNorm,
+
+    // These belong to the per-layer input.
+    /// The layer's rows of the matrix that projects a token's embedding.
+    EmbeddingProjection,
+    PerLayerGate,
+    PerLayerOutput,
+    PostPerLayerNorm,
 }
 
 /// How a tensor is used, which decides whether it may be quantized.
@@ -156,6 +171,13 @@ impl Part {
             Self::LatentDown | Self::LatentUp => TensorKind::Matrix,
             Self::Router | Self::SharedExpertGate => TensorKind::FloatMatrix,
             Self::SelectionBias => TensorKind::Vector,
+
+            Self::RouterNorm | Self::ExpertsNorm => TensorKind::Norm,
+            Self::PostExpertsNorm | Self::PostSharedNorm => TensorKind::Norm,
+            Self::ExpertScales => TensorKind::Vector,
+
+            Self::EmbeddingProjection | Self::PerLayerGate | Self::PerLayerOutput => TensorKind::Matrix,
+            Self::PostPerLayerNorm => TensorKind::Norm,
         }
     }
 }

@@ -14,6 +14,10 @@ pub enum Role {
     /// The token type embedding. A text has its first row, and a reranker's document may have the second.
     TokenTypes,
     SoftPrompt,
+    /// A second embedding, with some columns for each layer. See [`crate::PerLayerInput`].
+    PerLayerEmbedding,
+    /// The norm that all layers apply to their [`Part::EmbeddingProjection`].
+    PerLayerNorm,
     EmbeddingNorm,
     EmbeddingNormBias,
     FinalNorm,
@@ -88,9 +92,9 @@ impl Role {
 
     pub fn kind(self) -> TensorKind {
         match self {
-            Self::Embedding | Self::SoftPrompt | Self::Head => TensorKind::Matrix,
+            Self::Embedding | Self::PerLayerEmbedding | Self::SoftPrompt | Self::Head => TensorKind::Matrix,
             Self::Positions | Self::TokenTypes => TensorKind::FloatMatrix,
-            Self::EmbeddingNorm | Self::FinalNorm => TensorKind::Norm,
+            Self::EmbeddingNorm | Self::PerLayerNorm | Self::FinalNorm => TensorKind::Norm,
             Self::EmbeddingNormBias | Self::FinalNormBias => TensorKind::Vector,
             Self::Pooled(part) => part.kind(),
             Self::Bias { .. } | Self::ExpertBias { .. } => TensorKind::Vector,
@@ -127,7 +131,8 @@ impl Description {
     /// each other. The prediction layer comes last.
     pub fn roles(&self) -> impl Iterator<Item = Role> {
         use Role::*;
-        let inputs = [Embedding, Positions, TokenTypes, SoftPrompt, EmbeddingNorm];
+        let inputs =
+            [Embedding, Positions, TokenTypes, SoftPrompt, EmbeddingNorm, PerLayerEmbedding, PerLayerNorm];
         let layers = (0..self.layers.len()).flat_map(|layer| self.layer_weights(layer));
         let weights =
             inputs.into_iter().chain(layers).chain([FinalNorm, Head]).filter(|role| self.has_role(*role));
@@ -143,6 +148,7 @@ impl Description {
             Role::TokenTypes => self.token_types > 0,
             Role::SoftPrompt => self.soft_prompt > 0,
             Role::EmbeddingNorm => self.embedding_norm,
+            Role::PerLayerEmbedding | Role::PerLayerNorm => self.per_layer_width() > 0,
             Role::FinalNorm => self.final_norm,
             Role::Head => !self.tied_head && self.embedding.is_none(),
             _ => true,
@@ -214,6 +220,8 @@ impl Description {
             Role::Positions => (self.positions, self.hidden),
             Role::TokenTypes => (self.token_types, self.hidden),
             Role::SoftPrompt => (self.soft_prompt, self.hidden),
+            Role::PerLayerEmbedding => (self.vocabulary, self.layers.len() * self.per_layer_width()),
+            Role::PerLayerNorm => (1, self.per_layer_width()),
             Role::EmbeddingNorm | Role::EmbeddingNormBias => (1, self.hidden),
             Role::FinalNorm | Role::FinalNormBias => (1, self.hidden),
             Role::Pooled(part) => {

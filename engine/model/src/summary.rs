@@ -99,7 +99,7 @@ impl From<&Description> for Summary {
             heads: attention.heads,
             kv_heads: attention.kv_heads,
             head_size: attention.head_size,
-            feed_forward: model.mlp().width,
+            feed_forward: model.feed_forward_width(),
             positions: model.positions,
             parameters: model.parameters(),
             expert_count: model.experts().map(|experts| experts.count),

@@ -5,6 +5,7 @@ use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 use enginery_model::Activation;
 
 const SWIGLU_LIMIT: f32 = Activation::SWIGLU_LIMIT as f32;
+const SLOPE_STEP: f32 = 1.0 / 64.0;
 
 pub fn activate(activation: Activation, x: f32) -> f32 {
     match activation {
@@ -33,6 +34,11 @@ pub fn up_factor(activation: Activation, up: f32) -> f32 {
 /// The derivative of [`up_factor`].
 pub fn up_factor_slope(activation: Activation, up: f32) -> f32 {
     if activation == Activation::ClampedSwiglu && up.abs() > SWIGLU_LIMIT { 0.0 } else { 1.0 }
+}
+
+/// The activation's derivative, taken as a central difference.
+pub fn slope(activation: Activation, x: f32) -> f32 {
+    (activate(activation, x + SLOPE_STEP) - activate(activation, x - SLOPE_STEP)) / (2.0 * SLOPE_STEP)
 }
 
 pub fn silu(x: f32) -> f32 {

@@ -37,6 +37,11 @@ impl<'a> OpInput<'a> {
         self.reference.norm(x, self.role(part))
     }
 
+    /// The gradient of the input `x` of one of the layer's norms, from that of its output.
+    pub fn norm_backward(&self, x: &Matrix, part: Part, gradient: Matrix) -> Result<Matrix> {
+        self.reference.norm_backward(x, self.role(part), gradient)
+    }
+
     /// Reads all of one of the layer's small tensors.
     pub fn read(&self, part: Part) -> Result<Vec<f32>> {
         self.reference.weights.read_all(self.role(part))

@@ -55,6 +55,7 @@ pub fn divide_columns(x: &mut Matrix, scales: &[f32]) {
 }
 
 /// Statistics of each column of an input.
+#[derive(Clone)]
 pub struct InputStats {
     pub tokens: usize,
     pub mean_squares: Vec<f32>,
@@ -115,6 +116,17 @@ impl InputStats {
             self.mean_squares[column] += more.mean_squares[column];
             self.peaks[column] = self.peaks[column].max(more.peaks[column]);
         }
+    }
+
+    /// The statistics of several inputs as one, in which each counts alike. Its sample is about as large as theirs.
+    pub fn pooled(parts: &[&Self]) -> Option<Self> {
+        let columns = parts.first()?.peaks.len();
+        let mut total = Self::empty(columns);
+        for part in parts {
+            total.merge(part);
+            total.sample.values.extend(part.sample.values.chunks(columns).step_by(parts.len()).flatten());
+        }
+        Some(total)
     }
 
     pub fn divide_columns(&mut self, scales: &[f32]) {

@@ -2,11 +2,12 @@
 
 use std::collections::{HashMap, HashSet};
 
-use enginery_model::{BlockId, Result, Role};
+use enginery_model::{BlockId, Description, Fold, Result, Role};
 use enginery_reference::{Matrix, Reference, Stream};
 
 use super::calibration::{Calibration, Method};
 use super::fold::FoldedWeights;
+use super::inputs::InputStats;
 use super::notes::CalibrationFindings;
 use super::observer::{ActivationObserver, Observations, ObservedInput};
 use super::quantizer::BlockQuantizer;
@@ -114,8 +115,8 @@ impl Calibration<'_> {
             if is_kept(&fold.source) || fold.readers.iter().any(is_kept) {
                 continue;
             }
-            let Some(input) = inputs.get(&model.input_owner(fold.readers[0])) else { continue };
-            let Some(scales) = self.channel_scales(&fold, &input.stats, forms)? else { continue };
+            let Some(stats) = input_stats(model, &fold, inputs) else { continue };
+            let Some(scales) = self.channel_scales(&fold, &stats, forms)? else { continue };
             let owners: HashSet<Role> =
                 fold.readers.iter().map(|reader| model.input_owner(*reader)).collect();
             for owner in owners {
@@ -153,4 +154,20 @@ impl Calibration<'_> {
             _ => Ok(()),
         }
     }
+}
+
+/// The statistics of what the fold's readers read, if any token has reached them.
+fn input_stats(
+    model: &Description,
+    fold: &Fold,
+    inputs: &HashMap<Role, ObservedInput>,
+) -> Option<InputStats> {
+    let first_reader = fold.readers[0];
+    if !matches!(first_reader, Role::Expert { .. }) || !fold.source.is_vector() {
+        return Some(inputs.get(&model.input_owner(first_reader))?.stats.clone());
+    }
+    // A norm feeds all experts, and each of them has seen only its own tokens.
+    let parts: Vec<&InputStats> =
+        fold.readers.iter().filter_map(|reader| Some(&inputs.get(reader)?.stats)).collect();
+    InputStats::pooled(&parts)
 }

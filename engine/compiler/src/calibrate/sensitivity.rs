@@ -3,7 +3,7 @@
 //! One backward pass, from noise with the covariance of the model's own predictions, tells how much an error in each
 //! output of each matrix costs at each token. This file runs and resumes that pass, and hands the gradients to the meter.
 
-use enginery_model::{BlockId, Problem, Result};
+use enginery_model::{BlockId, Problem, Result, Role};
 use enginery_reference::{Matrix, Reference, Stream, dot};
 
 use super::calibration::Calibration;
@@ -150,6 +150,9 @@ impl Calibration<'_> {
             windows,
             gradient,
             &mut |outputs, x| {
+                if let [(Role::PerLayerEmbedding, gradient)] = outputs {
+                    return meter.measure_per_layer_lookups(windows, x, gradient);
+                }
                 let readers: Vec<_> =
                     outputs.iter().map(|(role, gradient)| (*role, GradientSquares::new(gradient))).collect();
                 let (first_reader, _) = outputs[0];

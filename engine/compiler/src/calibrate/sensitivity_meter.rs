@@ -124,10 +124,7 @@ impl SensitivityMeter<'_> {
     pub fn measure_lookups(&mut self, windows: &[&[u32]], gradient: &Matrix) -> Result<()> {
         let weights = self.calibration.weights;
         let model = weights.description();
-        let embedded = Reference::new(weights).embed(windows)?;
-        let squared_norm = |matrix: &Matrix, token| dot(matrix.row(token), matrix.row(token));
-        let token_cost = |token| f64::from(squared_norm(gradient, token) * squared_norm(&embedded, token));
-        let cost = (0..gradient.rows()).map(token_cost).sum::<f64>() / model.hidden as f64;
+        let cost = lookup_cost(&Reference::new(weights).embed(windows)?, gradient);
         let rows = self.sample_rows(Role::Embedding, &vec![1.0; model.vocabulary])?.rows;
         let errors_as_head = self.losses.take_embedding_errors();
         for format in self.formats_fitting(model.hidden) {
@@ -136,6 +133,30 @@ impl SensitivityMeter<'_> {
             let uncalibrated_error = relative_squared_error(&quantized.minus(&rows), &rows);
             let error = errors_as_head.get(&format).copied().unwrap_or(uncalibrated_error);
             self.record(Role::Embedding, format, cost * error)?;
+        }
+        Ok(())
+    }
+
+    /// Adds what the per-layer embedding's errors cost in one layer, which has `looked_up` these values. The errors are
+    /// taken from the rows of a few of the text's tokens, as the table is too large to read for each layer.
+    pub fn measure_per_layer_lookups(
+        &mut self,
+        windows: &[&[u32]],
+        looked_up: &Matrix,
+        gradient: &Matrix,
+    ) -> Result<()> {
+        const ROLE: Role = Role::PerLayerEmbedding;
+        let weights = self.calibration.weights;
+        let (_, columns) = weights.description().shape(ROLE);
+        let ids = windows.concat();
+        let mut rows = Matrix::zeros(SAMPLED_ROWS, columns);
+        for (index, row) in rows.values.chunks_mut(columns).enumerate() {
+            weights.read(ROLE, ids[index * ids.len() / SAMPLED_ROWS] as usize, row)?;
+        }
+        let cost = lookup_cost(looked_up, gradient);
+        for format in self.formats_fitting(columns) {
+            let quantized = self.quantized(ROLE, &rows, format, &ErrorMetric::uniform(columns))?;
+            self.record(ROLE, format, cost * relative_squared_error(&quantized.minus(&rows), &rows))?;
         }
         Ok(())
     }
@@ -202,6 +223,13 @@ impl SensitivityMeter<'_> {
         self.losses.add(role, format, summed_loss / (2.0 * self.tokens as f64));
         Ok(())
     }
+}
+
+/// The summed loss if each row that was `looked_up` were off by its own length, in a random direction.
+fn lookup_cost(looked_up: &Matrix, gradient: &Matrix) -> f64 {
+    let squared_norm = |matrix: &Matrix, token| dot(matrix.row(token), matrix.row(token));
+    let token_cost = |token| f64::from(squared_norm(gradient, token) * squared_norm(looked_up, token));
+    (0..gradient.rows()).map(token_cost).sum::<f64>() / gradient.columns as f64
 }
 
 fn relative_squared_error(errors: &Matrix, original: &Matrix) -> f64 {

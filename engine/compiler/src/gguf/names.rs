@@ -10,6 +10,8 @@ pub fn standard_name(model: &Description, role: Role) -> String {
         Role::TokenTypes => "token_types".into(),
         Role::EmbeddingNorm | Role::EmbeddingNormBias => "token_embd_norm".into(),
         Role::FinalNorm | Role::FinalNormBias => "output_norm".into(),
+        Role::PerLayerEmbedding => "per_layer_token_embd".into(),
+        Role::PerLayerNorm => "per_layer_proj_norm".into(),
         Role::Head => "output".into(),
         Role::Pooled(part) => pooled_module_name(model, part).into(),
         Role::Weight { layer, part } | Role::Bias { layer, part } => {
@@ -104,5 +106,16 @@ fn module_name(model: &Description, part: Part) -> &'static str {
         Part::SharedUp => "ffn_up_shexp",
         Part::SharedDown => "ffn_down_shexp",
         Part::SharedExpertGate => "ffn_gate_inp_shexp",
+
+        Part::RouterNorm => "ffn_gate_inp",
+        Part::ExpertScales => "ffn_down_exps",
+        Part::ExpertsNorm => "pre_ffw_norm_2",
+        Part::PostExpertsNorm => "post_ffw_norm_2",
+        Part::PostSharedNorm => "post_ffw_norm_1",
+
+        Part::EmbeddingProjection => "per_layer_model_proj",
+        Part::PerLayerGate => "inp_gate",
+        Part::PerLayerOutput => "proj",
+        Part::PostPerLayerNorm => "post_norm",
     }
 }

@@ -173,6 +173,9 @@ impl ModelLayout {
         if model.is_recurrent() {
             return Err(refusal("a model with recurrent layers takes no soft prompt"));
         }
+        if model.per_layer_width() > 0 {
+            return Err(refusal("each layer of this model looks up a token's id, which a soft prompt lacks"));
+        }
         let count = vectors.shape[0];
         let usable_positions = model.ignored_window().unwrap_or(model.positions);
         if count > MAX_SOFT_PROMPT_VECTORS || count > usable_positions / 2 {

@@ -6,6 +6,8 @@ mod latent_attention;
 mod mamba2;
 mod mlp;
 mod moe;
+mod parallel_moe;
+mod per_layer_input;
 mod short_conv;
 mod spec;
 
@@ -17,6 +19,8 @@ pub use self::latent_attention::LatentAttention;
 pub use self::mamba2::Mamba2;
 pub use self::mlp::{Activation, Mlp, MlpParts};
 pub use self::moe::{ExpertGroups, Moe, Routing, Scoring, SharedExpert};
+pub use self::parallel_moe::ParallelMoe;
+pub use self::per_layer_input::PerLayerInput;
 pub use self::short_conv::ShortConv;
 pub use self::spec::{HeadSharing, InnerFold, OpSpec, SequenceState, TensorSpec};
 
@@ -29,6 +33,8 @@ pub enum Op {
     LatentAttention(LatentAttention),
     Mlp(Mlp),
     Moe(Moe),
+    ParallelMoe(ParallelMoe),
+    PerLayerInput(PerLayerInput),
     ShortConv(ShortConv),
 }
 
@@ -41,6 +47,8 @@ impl Op {
             Self::LatentAttention(op) => op,
             Self::Mlp(op) => op,
             Self::Moe(op) => op,
+            Self::ParallelMoe(op) => op,
+            Self::PerLayerInput(op) => op,
             Self::ShortConv(op) => op,
         }
     }

@@ -2,7 +2,7 @@
 
 use enginery_model::{Mlp, MlpParts, Part, Result, Role};
 
-use crate::activation::{activate, up_factor, up_factor_slope};
+use crate::activation::{activate, slope, up_factor, up_factor_slope};
 use crate::gradient::OnGradients;
 use crate::matrix::Matrix;
 use crate::op_input::OpInput;
@@ -67,14 +67,9 @@ impl<'a> MlpPass<'a> {
     }
 
     pub fn backward(&self, x: &Matrix, gradient: &Matrix, on_gradients: OnGradients) -> Result<MlpGradient> {
-        // The activation's derivative is taken as a central difference with this step.
-        const STEP: f32 = 1.0 / 64.0;
         let activation = self.op.activation;
-        let activate = |x| activate(activation, x);
         let through_activation = |gradient: Matrix, input: &Matrix| {
-            gradient.zip_with(input, |gradient, x| {
-                gradient * (activate(x + STEP) - activate(x - STEP)) / (2.0 * STEP)
-            })
+            gradient.zip_with(input, |gradient, x| gradient * slope(activation, x))
         };
         let up = self.linear(x, self.parts.up)?;
         let gate = self.gate(x)?;
@@ -105,7 +100,7 @@ impl<'a> MlpPass<'a> {
                     .zip_with(&up, |gradient, up| gradient * up_factor(activation, up));
                 let gate_gradient = through_activation(activated_gradient, gate);
                 let up_gradient = hidden_gradient
-                    .zip_with(gate, |gradient, gate| gradient * activate(gate))
+                    .zip_with(gate, |gradient, gate| gradient * activate(activation, gate))
                     .zip_with(&up, |gradient, up| gradient * up_factor_slope(activation, up));
                 self.reference.linear_backward(
                     &[(self.role(self.parts.up), &up_gradient), (self.role(self.parts.gate), &gate_gradient)],

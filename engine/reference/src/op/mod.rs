@@ -8,6 +8,8 @@ mod mamba2;
 mod mlp;
 mod moe;
 mod output_gate;
+mod parallel_moe;
+mod per_layer_input;
 mod routing;
 mod short_conv;
 
@@ -27,6 +29,8 @@ pub fn forward(op: &Op, input: OpInput, shared: &mut Vec<Matrix>) -> Result<Matr
         Op::LatentAttention(op) => latent_attention::forward(op, input),
         Op::Mlp(op) => mlp::forward(op, input),
         Op::Moe(op) => moe::forward(op, input),
+        Op::ParallelMoe(op) => parallel_moe::forward(op, input),
+        Op::PerLayerInput(op) => per_layer_input::forward(op, input),
         Op::ShortConv(_) => short_conv::forward(input),
     }
 }
@@ -46,6 +50,8 @@ pub fn backward(
         Op::LatentAttention(op) => Some(latent_attention::backward(op, input, gradient, on_gradients)),
         Op::Mlp(op) => Some(mlp::backward(op, input, gradient, on_gradients)),
         Op::Moe(op) => Some(moe::backward(op, input, gradient, on_gradients)),
+        Op::ParallelMoe(op) => Some(parallel_moe::backward(op, input, gradient, on_gradients)),
+        Op::PerLayerInput(op) => Some(per_layer_input::backward(op, input, gradient, on_gradients)),
         Op::ShortConv(_) => Some(short_conv::backward(input, gradient, on_gradients)),
     }
 }

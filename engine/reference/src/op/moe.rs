@@ -56,14 +56,14 @@ pub fn backward(op: &Moe, input: OpInput, gradient: &Matrix, on_gradients: OnGra
     Ok(x_gradient.plus(&input.reference.linear_backward(&outputs, x, on_gradients)?))
 }
 
-struct ExpertsGradient {
-    input: Matrix,
+pub struct ExpertsGradient {
+    pub input: Matrix,
     /// For each token and expert, the dot product of the expert's weighted output and its gradient.
-    gains: Matrix,
+    pub gains: Matrix,
 }
 
 /// The backward pass of [`run_experts`].
-fn experts_backward(
+pub fn experts_backward(
     op: &Moe,
     input: OpInput,
     routes: &[Vec<ExpertRoute>],
@@ -109,7 +109,7 @@ fn latent_experts_backward(
 }
 
 /// The sum of the experts' weights is fixed, so each expert's logit loses its share of the token's total gain.
-fn softmax_backward(op: &Moe, mut gains: Matrix, routes: &[Vec<ExpertRoute>]) -> Matrix {
+pub fn softmax_backward(op: &Moe, mut gains: Matrix, routes: &[Vec<ExpertRoute>]) -> Matrix {
     let totals: Vec<f32> = gains.values.chunks(op.count).map(|gains| gains.iter().sum()).collect();
     for (expert, routed) in routes.iter().enumerate() {
         for ExpertRoute { token, weight } in routed {
@@ -119,7 +119,7 @@ fn softmax_backward(op: &Moe, mut gains: Matrix, routes: &[Vec<ExpertRoute>]) ->
     gains
 }
 
-fn route_tokens(op: &Moe, input: OpInput) -> Result<Vec<Vec<ExpertRoute>>> {
+pub fn route_tokens(op: &Moe, input: OpInput) -> Result<Vec<Vec<ExpertRoute>>> {
     let logits = input.linear(input.x, Part::Router)?;
     let bias = if op.routing.has_selection_bias { Some(input.read(Part::SelectionBias)?) } else { None };
     Ok(route(op, &logits, bias.as_deref()))
