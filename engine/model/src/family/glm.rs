@@ -1,4 +1,4 @@
-//! ChatGLM3 and GLM-4, which rotate half of each head, in neighbouring pairs. `chatglm` is the makers' own layout.
+//! GLM-4 as `transformers` has it. It rotates half of each head, in neighbouring pairs.
 
 use serde_json::json;
 
@@ -7,11 +7,8 @@ use super::{Family, TensorLocation, Transformer, common, llama};
 use crate::config::Config;
 use crate::{Description, GgufArchitecture, NormPlace, Part, Role, RopePairing};
 
-pub const FAMILIES: &[Family] = &[
-    Family::new("glm", describe_glm, &[locate]),
-    Family::new("glm4", describe_glm4, &[locate]),
-    Family::new("chatglm", describe_chatglm, &[locate_chatglm]),
-];
+pub const FAMILIES: &[Family] =
+    &[Family::new("glm", describe_glm, &[locate]), Family::new("glm4", describe_glm4, &[locate])];
 
 fn describe_glm(config: &mut Config) -> Description {
     describe(config, "chatglm").finish()
@@ -21,7 +18,7 @@ fn describe_glm4(config: &mut Config) -> Description {
     Transformer { norm_place: NormPlace::Around, ..describe(config, "glm4") }.finish()
 }
 
-fn describe(config: &mut Config, gguf_name: &'static str) -> Transformer {
+pub fn describe(config: &mut Config, gguf_name: &'static str) -> Transformer {
     config.set_defaults(json!({
         "num_key_value_heads": 2,
         "head_dim": 128,
@@ -45,37 +42,6 @@ fn describe(config: &mut Config, gguf_name: &'static str) -> Transformer {
     transformer
 }
 
-fn describe_chatglm(config: &mut Config) -> Description {
-    let kv_heads_key =
-        if config.flag("multi_query_attention") { "multi_query_group_num" } else { "num_attention_heads" };
-    let rope_ratio = config.number("rope_ratio").unwrap_or(1.0);
-    config.set_defaults(json!({
-        "add_qkv_bias": false,
-        "layernorm_epsilon": 1e-5,
-        "rope_theta": 10_000.0 * rope_ratio,
-    }));
-    config.alias("vocab_size", "padded_vocab_size");
-    config.alias("num_hidden_layers", "num_layers");
-    config.alias("num_key_value_heads", kv_heads_key);
-    config.alias("head_dim", "kv_channels");
-    config.alias("intermediate_size", "ffn_hidden_size");
-    config.alias("max_position_embeddings", "seq_length");
-    config.alias("rms_norm_eps", "layernorm_epsilon");
-    config.alias("attention_bias", "add_qkv_bias");
-    for key in ["rmsnorm", "post_layer_norm"] {
-        config.require(key, json!(true));
-    }
-    for key in ["add_bias_linear", "apply_residual_connection_post_layernorm"] {
-        config.require(key, json!(false));
-    }
-    // ChatGLM2's code divides positions by the ratio, which is not supported. Only the model's name tells ChatGLM2 from
-    // its successors.
-    if config.peek("_name_or_path").is_some_and(|name| name.to_string().to_lowercase().contains("chatglm2")) {
-        config.require("rope_ratio", json!(1));
-    }
-    describe(config, "chatglm").finish()
-}
-
 /// Llama's names, with the gate and the up projection fused.
 pub fn locate(model: &Description, role: Role) -> TensorLocation {
     match role {
@@ -86,29 +52,5 @@ pub fn locate(model: &Description, role: Role) -> TensorLocation {
             &[Part::Gate, Part::Up],
         ),
         _ => llama::locate(model, role),
-    }
-}
-
-fn locate_chatglm(model: &Description, role: Role) -> TensorLocation {
-    let (layer, part) = match role.weight() {
-        Role::Weight { layer, part } => (layer, part),
-        Role::Embedding => {
-            return TensorLocation::whole(model, role, "transformer.embedding.word_embeddings");
-        }
-        Role::FinalNorm => return TensorLocation::whole(model, role, "transformer.encoder.final_layernorm"),
-        _ => return TensorLocation::whole(model, role, "transformer.output_layer"),
-    };
-    let in_layer = |module: &str| format!("transformer.encoder.layers.{layer}.{module}");
-    match part {
-        Part::AttentionNorm => TensorLocation::whole(model, role, in_layer("input_layernorm")),
-        Part::Query | Part::Key | Part::Value => {
-            TensorLocation::fused(model, role, in_layer("self_attention.query_key_value"), &Part::PROJECTIONS)
-        }
-        Part::Output => TensorLocation::whole(model, role, in_layer("self_attention.dense")),
-        Part::FeedForwardNorm => TensorLocation::whole(model, role, in_layer("post_attention_layernorm")),
-        Part::Gate | Part::Up => {
-            TensorLocation::fused(model, role, in_layer("mlp.dense_h_to_4h"), &[Part::Gate, Part::Up])
-        }
-        _ => TensorLocation::whole(model, role, in_layer("mlp.dense_4h_to_h")),
     }
 }

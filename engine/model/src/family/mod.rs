@@ -2,6 +2,7 @@
 
 mod bert;
 mod bloom;
+mod chatglm;
 mod common;
 mod deepseek;
 mod deepseek_moe;
@@ -55,6 +56,7 @@ const FAMILIES: &[&[Family]] = &[
     granite_hybrid::FAMILIES,
     nemotron_h::FAMILIES,
     glm::FAMILIES,
+    chatglm::FAMILIES,
     glm_moe::FAMILIES,
     deepseek::FAMILIES,
     phi3::FAMILIES,
