@@ -60,6 +60,19 @@ fn predicted_tokens_change_no_reply_with_or_without_lookups() {
 }
 
 #[test]
+fn deepseeks_prediction_layer_is_read_from_fp8_and_changes_no_reply() {
+    let case = Case::new("family_deepseek/deepseek-v3", "");
+    let daemon = case.home.daemon();
+    let [plain, drafted] = ["{lookup: false}", "{draft: mtp, lookup: false}"].map(|serve| {
+        case.untuned_spec(&format!("{FLOAT}\nserve: {serve}"));
+        daemon.ready("tiny");
+        daemon.complete("People", json!({ "max_tokens": 24, "temperature": 0, "ignore_eos": true })).ok()
+    });
+    assert_eq!(plain["choices"][0]["text"], drafted["choices"][0]["text"]);
+    assert!(drafted["usage"]["completion_tokens_details"]["rejected_prediction_tokens"].as_u64() > Some(0));
+}
+
+#[test]
 fn a_ready_gguf_drafts_with_its_prediction_layer() {
     let case = with_repeating_predictions();
     case.spec(&format!("{FLOAT}\n{MTP}"));
@@ -80,7 +93,7 @@ fn a_chat_that_drafts_and_whose_template_drops_its_reasoning_is_cached() {
 
 #[test]
 fn a_model_without_a_prediction_layer_is_refused_by_the_plan() {
-    for name in ["family_qwen/text", "families/llama3", "states/lfm2"] {
+    for name in ["family_qwen/text", "family_deepseek/kimi-k2", "families/llama3", "states/lfm2"] {
         Case::new(name, MTP).assert_plan_fails(&["no prediction layer"]);
     }
     let case = Case::new("family_qwen/dense", "serve: {draft: mpt}");

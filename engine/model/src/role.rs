@@ -172,7 +172,9 @@ impl Description {
         let blocks = &self.find_layer(role.layer()?)?.blocks;
         let outside_blocks =
             if self.is_in_prediction_layer(role) { self.prediction_tensors() } else { Vec::new() };
-        let mut tensors = blocks.iter().flat_map(|block| block.tensors(self.hidden)).chain(outside_blocks);
+        // Most roles of a large model are experts, which are in a layer's last block.
+        let in_blocks = blocks.iter().rev().flat_map(|block| block.tensors(self.hidden));
+        let mut tensors = in_blocks.chain(outside_blocks);
         tensors.find(|tensor| tensor.part == part && tensor.experts.is_some() == is_expert)
     }
 

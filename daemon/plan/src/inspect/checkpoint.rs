@@ -1,6 +1,7 @@
 //! Inspects a checkpoint that is to be compiled.
 
 use std::collections::BTreeMap;
+use std::{panic, thread};
 
 use enginery_base::error::Result;
 use enginery_model::text::TextProcessor;
@@ -24,13 +25,17 @@ pub fn inspect_checkpoint(
     let parts = &sources.model.parts;
     changes.prediction_layer = job.drafts_with_prediction_layer();
     let length = job.spec.target.sequence_length;
-    let mut layout = layout_for_length(length, parts, changes);
+    let text_files = sources.engine_text_files();
+    // For a model with thousands of experts, each of these two takes about half a second.
+    let (mut layout, text) = thread::scope(|scope| {
+        let layout = scope.spawn(|| layout_for_length(length, parts, changes));
+        let text = TextProcessor::load(&text_files, job.template.as_deref());
+        (layout.join().unwrap_or_else(|payload| panic::resume_unwind(payload)), text)
+    });
     if layout.as_ref().is_ok_and(|layout| needs_positions_of_yarn(&layout.description, length)) {
         changes.long_context = true;
         layout = ModelLayout::resolve(parts, changes);
     }
-    let text_files = sources.engine_text_files();
-    let text = TextProcessor::load(&text_files, job.template.as_deref());
     let layout = match layout {
         Ok(layout) => layout,
         Err(mut problems) => {
