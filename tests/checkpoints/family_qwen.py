@@ -163,7 +163,9 @@ def with_separate_experts(tensors: dict[str, Any]) -> dict[str, Any]:
 
 def prediction_layer(decoder: Any) -> Any:
     index = decoder.config.layer_types.index(FULL)
-    return randomize(MtpLayer(decoder.config, type(decoder.layers[index]), type(decoder.norm), index))
+    layer = randomize(MtpLayer(decoder.config, type(decoder.layers[index]), type(decoder.norm), index))
+    make_each_part_matter(layer)
+    return layer
 
 
 def prediction_tensors(layer: Any) -> dict[str, Any]:

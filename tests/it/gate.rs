@@ -12,6 +12,7 @@ use enginery_model::files::{COMPANIONS, GGUF};
 use enginery_model::text::TextProcessor;
 use enginery_model::{Checkpoint, Description, Files, Part, Result, Role, Weights};
 use enginery_runtime::ggml::Gguf;
+use enginery_runtime::llama::Devices;
 use enginery_runtime::{KvCache, Load};
 use tempfile::TempDir;
 
@@ -90,13 +91,14 @@ impl Subject {
     ) -> Verdict {
         let load = Load::new(1, 4096.min(reference.description().positions), KvCache::Float16);
         let limits = Limits::defaults(&reference.description().into(), format.bits(), load.kv_cache);
+        let drafts = reference.description().prediction_layer.is_some();
         let gate = Gate {
             checkpoint: Some(ReferenceWeights { weights: reference, id: "" }),
             transforms: Default::default(),
             original: None,
             text: Some(&self.text),
             setup: GateSetup {
-                devices: &Default::default(),
+                devices: &Devices::default().with_prediction_layer(drafts),
                 engine: engine.path(),
                 load,
                 serving: Default::default(),

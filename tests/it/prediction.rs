@@ -101,3 +101,12 @@ fn a_model_without_a_prediction_layer_is_refused_by_the_plan() {
     case.spec(&format!("{MTP}\ntarget: {{runtime: vllm}}"));
     case.assert_plan_fails(&["`serve.draft` has no effect"]);
 }
+
+#[test]
+fn the_gate_finds_each_architectures_prediction_layer_right() {
+    for name in ["family_qwen/dense", "family_deepseek/glm4.5", "family_deepseek/glm4.7-flash"] {
+        println!("{name}");
+        let report = Case::new(name, &format!("{FLOAT}\n{MTP}")).home.build().json();
+        assert_has(check(&report, "conversion"), &["the prediction layer's"]);
+    }
+}

@@ -34,6 +34,7 @@ mod gate;
 mod limits;
 mod logits;
 mod observer;
+mod prediction;
 mod reference_states;
 mod replies;
 mod reranker;

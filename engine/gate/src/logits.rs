@@ -14,6 +14,7 @@ use crate::finite::{self, NonFiniteOutputs, OutputKind};
 use crate::gate::Gate;
 use crate::limits::{Limits, Skip};
 use crate::observer::ProgressObserver;
+use crate::prediction;
 use crate::reference_states::ReferenceStates;
 use crate::setup::GateSetup;
 use crate::statistics::{self, PositionScore};
@@ -63,7 +64,12 @@ pub fn add_checks(
         && !is_reference_broken(verdict, setup.limits)
     {
         let ids = corpus.conversion_ids();
-        verdict.add(check_conversion(setup, model, weights, rounded_states, ids, scores.english_logits)?);
+        let mut check = check_conversion(setup, model, weights, rounded_states, ids, scores.english_logits)?;
+        // The prediction layer reads the model's hidden states, so it can be judged only if those are right.
+        if check.passed == Some(true) && model.has_prediction_layer() {
+            check = prediction::extend_conversion_check(check, setup, model, weights, rounded_states, ids)?;
+        }
+        verdict.add(check);
     }
     if has_reference {
         add_kl_and_top1_checks(&scores.scored, setup, verdict);

@@ -6,6 +6,7 @@ use enginery_runtime::ggml::Gguf;
 
 use super::*;
 use crate::compile::runtime_logits;
+use crate::gate::{Bent, assert_refused};
 
 fn qwen(name: &str) -> Case {
     Case::new(&format!("family_qwen/{name}"), "")
@@ -143,4 +144,55 @@ fn a_prediction_layer_is_written_only_on_request_and_changes_no_logit() {
     assert!(!has_layer(&plain) && has_layer(&drafting));
     let tokens = &ids(&case.expected["ids"])[..40];
     assert!(runtime_logits(&plain, tokens) == runtime_logits(&drafting, tokens));
+}
+
+#[test]
+fn faults_in_a_prediction_layer_are_refused() {
+    let case = qwen("moe");
+    let subject = Subject::new(case.home.path("model"));
+    let checkpoint = &with_prediction_layer(&case).unwrap();
+    let model = checkpoint.description();
+
+    let read_with_swapped_norms = |role: Role, first_row: usize, out: &mut [f32]| match role.part() {
+        Some(Part::PredictionStateNorm) => {
+            checkpoint.read(role.with_part(Part::PredictionEmbeddingNorm), first_row, out)
+        }
+        _ => checkpoint.read(role, first_row, out),
+    };
+    let miswritten = Bent { model: model.clone(), true_weights: checkpoint, read: read_with_swapped_norms };
+    let verdict = subject.judge(checkpoint, &subject.compile(&miswritten, Format::F32), Format::F32);
+    assert_refused(&verdict, CheckName::Weights, &["blk.2.nextn.hnorm"]);
+
+    // The runtime rotates in this layer, which would be wrong for a model that does not.
+    let read = |role: Role, first_row: usize, out: &mut [f32]| checkpoint.read(role, first_row, out);
+    let mut unrotated = Bent { model: model.clone(), true_weights: checkpoint, read };
+    unrotated.model.prediction_layer.as_mut().unwrap().attention_mut().unwrap().skips_rope = true;
+    let verdict = subject.judge(&unrotated, &subject.compile(&unrotated, Format::F32), Format::F32);
+    assert_refused(&verdict, CheckName::Conversion, &["the prediction layer's"]);
+}
+
+#[test]
+fn a_prediction_layer_passes_beside_calibrated_layers_of_mixed_types() {
+    let case = qwen("next");
+    case.spec("quantization: q5_0\nserve: {draft: mtp}");
+    let size = case.plan()["engine_bytes"].take();
+    let quantization = format!("{{weights: auto, max_size: {size}, calibration: {{tokens: 512}}}}");
+    case.spec(&format!("quantization: {quantization}\nserve: {{draft: mtp}}"));
+    let report = case.home.build().json();
+    assert_has(check(&report, "conversion"), &["the prediction layer's"]);
+    let tensors = list(&report["quantization"]["tensors"]);
+    let input = tensors.iter().find(|tensor| tensor["name"] == "blk.2.nextn.eh_proj.weight").unwrap();
+    // Its rows are too short for q4_k, which this type then replaces.
+    assert_has(input, &["iq4_nl"]);
+}
+
+/// Published GGUFs have the layer whether or not it is used.
+#[test]
+fn a_ready_gguf_with_a_prediction_layer_matches_its_reference() {
+    let case = qwen("moe");
+    let subject = Subject::new(case.home.path("model"));
+    let engine = subject.compile(&with_prediction_layer(&case).unwrap(), Format::Q8_0);
+    case.home.write("ready/model.gguf", std::fs::read(engine.path().join("model.gguf")).unwrap());
+    case.home.write("_spec.yaml", "model: ./ready/model.gguf\nvalidate: {reference: {path: ./model}}");
+    assert_eq!(check(&case.home.build().json(), "settings")["passed"], true);
 }

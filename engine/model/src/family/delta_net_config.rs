@@ -1,8 +1,8 @@
 //! Reads the sizes of a gated DeltaNet from a config, and which layers have one.
 
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::common::MAX_HEAD_SIZE;
+use super::common::{self, MAX_HEAD_SIZE};
 use crate::config::{Config, MAX_COUNT};
 use crate::{DeltaNet, ValueHeadOrder};
 
@@ -39,33 +39,23 @@ pub fn read(config: &mut Config, norm_epsilon: f64) -> DeltaNet {
 
 /// For each layer, whether it has linear attention.
 pub fn linear_layers(config: &mut Config, layer_count: usize) -> Vec<bool> {
-    let Some(layer_types) = config.get("layer_types") else {
-        let interval = config.size("full_attention_interval", Some(4), MAX_COUNT);
-        let layers: Vec<bool> = (1..=layer_count).map(|number| !number.is_multiple_of(interval)).collect();
-        require_both_kinds(config, "full_attention_interval", &layers);
-        return layers;
+    let known_types = ["linear_attention", "full_attention", "mamba", "attention"];
+    let (key, layers): (&str, Vec<bool>) = match common::layer_types(config, layer_count, &known_types) {
+        Some(types) => {
+            let is_linear = |name| matches!(name, "linear_attention" | "mamba");
+            ("layer_types", types.into_iter().map(is_linear).collect())
+        }
+        None => {
+            let interval = config.size("full_attention_interval", Some(4), MAX_COUNT);
+            let is_linear = |number: usize| !number.is_multiple_of(interval);
+            ("full_attention_interval", (1..=layer_count).map(is_linear).collect())
+        }
     };
-    let Some(layers) = parse_layer_types(&layer_types).filter(|layers| layers.len() == layer_count) else {
-        let expected = format!("{layer_count} of linear_attention or full_attention");
-        config.refuse_malformed("layer_types", &expected, Some(layer_types));
-        return vec![false; layer_count];
-    };
-    require_both_kinds(config, "layer_types", &layers);
-    layers
-}
-
-fn parse_layer_types(layer_types: &Value) -> Option<Vec<bool>> {
-    let is_linear = |name: &Value| match name.as_str()? {
-        "linear_attention" | "mamba" => Some(true),
-        "full_attention" | "attention" => Some(false),
-        _ => None,
-    };
-    layer_types.as_array()?.iter().map(is_linear).collect()
-}
-
-fn require_both_kinds(config: &mut Config, key: &str, linear_layers: &[bool]) {
-    if !linear_layers.contains(&true) || !linear_layers.contains(&false) {
+    // After another problem, the layers may be a stand-in.
+    let has_both_kinds = layers.contains(&true) && layers.contains(&false);
+    if !has_both_kinds && config.problems.is_empty() {
         let cause = format!("`{key}` gives all layers one kind of attention, but the runtime needs both");
         config.refuse(cause, UNSERVABLE_HINT);
     }
+    layers
 }
