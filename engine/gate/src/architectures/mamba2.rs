@@ -2,6 +2,7 @@
 
 use enginery_model::{Description, Layer, Result};
 
+use super::deepseek_moe::compare_routing_keys;
 use crate::architecture::Architecture;
 use crate::settings::SettingsComparison;
 
@@ -34,14 +35,7 @@ fn compare_nemotron_keys(model: &Description, comparison: &mut SettingsCompariso
     let default_epsilon = comparison.value("attention.layer_norm_epsilon").as_f64().unwrap_or(0.0);
     comparison.expect_number("attention.layer_norm_rms_epsilon", default_epsilon, model.norm_epsilon);
 
-    let Some(experts) = model.experts() else { return };
-    comparison.expect_flag("expert_weights_norm", false, experts.routing.normalizes);
-    comparison.expect_factor(
-        "expert_group_count",
-        1.0,
-        experts.routing.groups.map(|groups| groups.count as f64),
-    );
-    if let Some(groups) = experts.routing.groups {
-        comparison.expect_size("expert_group_used_count", 0, groups.used);
+    if let Some(experts) = model.experts() {
+        compare_routing_keys(experts.routing, comparison);
     }
 }

@@ -33,6 +33,24 @@ pub fn read_dense_layers(config: &mut Config) -> usize {
     if config.get(KEY) == Some(json!(0)) { 0 } else { config.size(KEY, None, MAX_COUNT) }
 }
 
+/// Reads a router with sigmoid scores, a selection bias and groups.
+pub fn read_routing(config: &mut Config) -> Routing {
+    let groups = ExpertGroups {
+        count: config.size("n_group", None, MAX_COUNT),
+        used: config.size("topk_group", None, MAX_COUNT),
+    };
+    let scale = config.get("routed_scaling_factor");
+    Routing {
+        scoring: Scoring::Sigmoid,
+        has_bias: false,
+        has_selection_bias: true,
+        // If all groups are used, they change nothing.
+        groups: if groups.used == groups.count { None } else { Some(groups) },
+        normalizes: config.flag("norm_topk_prob"),
+        scale: config.require_positive("routed_scaling_factor", scale),
+    }
+}
+
 fn read_experts(config: &mut Config, dense: Mlp) -> Moe {
     config.set_defaults(json!({ "n_shared_experts": 1, "norm_topk_prob": true }));
     // Only the makers' own code reads these three.
@@ -43,20 +61,7 @@ fn read_experts(config: &mut Config, dense: Mlp) -> Moe {
 
     let expert = Mlp { width: config.size("moe_intermediate_size", None, MAX_WIDTH), ..dense };
     let shared_width = expert.width * config.size("n_shared_experts", None, MAX_WIDTH / expert.width);
-    let groups = ExpertGroups {
-        count: config.size("n_group", None, MAX_COUNT),
-        used: config.size("topk_group", None, MAX_COUNT),
-    };
-    let scale = config.get("routed_scaling_factor");
-    let routing = Routing {
-        scoring: Scoring::Sigmoid,
-        has_bias: false,
-        has_selection_bias: true,
-        // If all groups are used, they change nothing.
-        groups: if groups.used == groups.count { None } else { Some(groups) },
-        normalizes: config.flag("norm_topk_prob"),
-        scale: config.require_positive("routed_scaling_factor", scale),
-    };
+    let routing = read_routing(config);
     Moe {
         count: config.size("num_local_experts", None, MAX_COUNT),
         used: config.size("num_experts_per_tok", None, MAX_COUNT),

@@ -27,6 +27,7 @@ mod mistral;
 mod mistral3;
 mod modern_bert;
 mod nemotron_h;
+mod nemotron_h_names;
 mod nomic;
 mod phi3;
 mod qwen;

@@ -4,11 +4,12 @@
 use serde_json::{Value, json};
 
 use super::mamba::{self, MAX_STATE_SIZE, MAX_TAPS};
-use super::{Family, TensorLocation, common};
+use super::nemotron_h_names::{canonical_name, locate};
+use super::{Family, common, deepseek_moe};
 use crate::config::{Config, MAX_COUNT, MAX_WIDTH};
 use crate::{
-    Activation, Block, Description, ExpertGroups, GgufArchitecture, Layer, Mamba2, Mlp, Moe, NormPlace, Op,
-    Part, Role, Routing, Scoring, SharedExpert,
+    Activation, Block, Description, GgufArchitecture, Layer, Mamba2, Mlp, Moe, NormPlace, Op, Part,
+    SharedExpert,
 };
 
 pub const FAMILIES: &[Family] =
@@ -115,13 +116,11 @@ fn read_mamba(config: &mut Config) -> Mamba2 {
 }
 
 fn read_experts(config: &mut Config, mlp: Mlp) -> Moe {
-    config.set_defaults(json!({ "norm_topk_prob": true }));
+    config.set_defaults(
+        json!({ "n_group": 1, "topk_group": 1, "norm_topk_prob": true, "routed_scaling_factor": 1.0 }),
+    );
     config.alias("n_routed_experts", "num_local_experts");
     config.require("mlp_bias", json!(false));
-    let groups = ExpertGroups {
-        count: config.size("n_group", Some(1), MAX_COUNT),
-        used: config.size("topk_group", Some(1), MAX_COUNT),
-    };
     let mut with_width = |key| Mlp { width: config.size(key, Some(7688), MAX_WIDTH), ..mlp };
     let expert = with_width("moe_intermediate_size");
     let shared = with_width("moe_shared_expert_intermediate_size");
@@ -130,62 +129,8 @@ fn read_experts(config: &mut Config, mlp: Mlp) -> Moe {
         count: config.size("n_routed_experts", Some(8), MAX_COUNT),
         used: config.size("num_experts_per_tok", Some(2), MAX_COUNT),
         expert,
-        routing: Routing {
-            scoring: Scoring::Sigmoid,
-            has_bias: false,
-            has_selection_bias: true,
-            groups: if groups.used == groups.count { None } else { Some(groups) },
-            normalizes: config.flag("norm_topk_prob"),
-            scale: config.number("routed_scaling_factor").unwrap_or(1.0),
-        },
+        routing: deepseek_moe::read_routing(config),
         shared: Some(SharedExpert { mlp: shared, has_gate: false }),
         latent_size: has_latent.then(|| config.size("moe_latent_size", None, MAX_WIDTH)),
     }
-}
-
-/// NVIDIA calls the model `backbone`, and transformers `model`. The layers that predict further tokens are left out.
-fn canonical_name(name: &str) -> Option<String> {
-    if name.starts_with("mtp.") {
-        return None;
-    }
-    Some(name.strip_prefix("model.").map_or(name.into(), |rest| format!("backbone.{rest}")))
-}
-
-fn locate(model: &Description, role: Role) -> TensorLocation {
-    let (Some(layer), Some(part)) = (role.layer(), role.part()) else {
-        let module = match role {
-            Role::Embedding => "backbone.embeddings",
-            Role::FinalNorm => "backbone.norm_f",
-            _ => "lm_head",
-        };
-        return TensorLocation::whole(model, role, module);
-    };
-    let mut block = format!("backbone.layers.{layer}.mixer");
-    if let Some(location) = mamba::locate(model, role, &block) {
-        return location;
-    }
-    if let Role::Expert { expert, .. } = role {
-        block = format!("{block}.experts.{expert}");
-    }
-    let module = match part {
-        Part::AttentionNorm => {
-            return TensorLocation::whole(model, role, format!("backbone.layers.{layer}.norm"));
-        }
-        Part::SelectionBias => {
-            return TensorLocation::named(model, role, format!("{block}.gate.e_score_correction_bias"));
-        }
-        Part::Query => "q_proj",
-        Part::Key => "k_proj",
-        Part::Value => "v_proj",
-        Part::Output => "o_proj",
-        Part::Up => "up_proj",
-        Part::Down => "down_proj",
-        Part::Router => "gate",
-        Part::LatentDown => "fc1_latent_proj",
-        Part::LatentUp => "fc2_latent_proj",
-        Part::SharedUp => "shared_experts.up_proj",
-        Part::SharedDown => "shared_experts.down_proj",
-        _ => unreachable!("Nemotron-H has no {part:?}"),
-    };
-    TensorLocation::whole(model, role, format!("{block}.{module}"))
 }

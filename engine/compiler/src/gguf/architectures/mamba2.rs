@@ -2,6 +2,7 @@
 
 use enginery_model::{Description, Layer, Op, Part, Role};
 
+use super::deepseek_moe::set_routing_keys;
 use crate::gguf::architecture::{Architecture, key};
 use crate::gguf::header::Metadata;
 
@@ -57,12 +58,7 @@ fn set_nemotron_keys(model: &Description, metadata: &mut Metadata) {
 
     let Some(experts) = model.experts() else { return };
     metadata.set(&key(model, "expert_feed_forward_length"), experts.expert.width as u32);
-    metadata.set(&key(model, "expert_weights_norm"), experts.routing.normalizes);
-    metadata.set(&key(model, "expert_weights_scale"), experts.routing.scale as f32);
-    if let Some(groups) = experts.routing.groups {
-        metadata.set(&key(model, "expert_group_count"), groups.count as u32);
-        metadata.set(&key(model, "expert_group_used_count"), groups.used as u32);
-    }
+    set_routing_keys(model, experts.routing, metadata);
     if let Some(size) = experts.latent_size {
         metadata.set(&key(model, "moe_latent_size"), size as u32);
     }
