@@ -251,7 +251,16 @@ impl PrefixCache {
 
     /// Saves a sequence without its state. No prompt can go on from that, but it shows where a later one branches off.
     pub fn insert_without_state(&mut self, backend: &mut dyn Backend, slot: usize, sequence: Sequence) {
-        self.insert_chunks(backend, slot, sequence, &[]);
+        if !self.is_enabled() {
+            return;
+        }
+        // The text's last saved state ends in a partial chunk of its own. Without room for that too, the state would be
+        // evicted for chunks that are of less use.
+        let bytes = backend.saved_bytes(slot);
+        let chunk_bytes = bytes * CHUNK_TOKENS as u64 / sequence.tokens.len().max(CHUNK_TOKENS) as u64;
+        if bytes + chunk_bytes <= self.capacity_bytes {
+            self.insert_chunks(backend, slot, sequence, &[]);
+        }
     }
 
     /// Saves a sequence's chunks, and returns the key of the last one if they all fit.

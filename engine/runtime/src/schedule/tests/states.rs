@@ -116,7 +116,8 @@ fn replies_that_take_turns_in_a_slot_each_start_from_the_prompt() {
     let client = harness.submit(Request { choices: Some(SLOTS + 1), ..request(&[1, 2, 3], 3) });
     harness.run_until_idle();
     let tokens = client.receive().tokens;
-    assert_eq!(tokens[3 * SLOTS..], expected_reply(hashing_model, &[1, 2, 3], 3));
+    // The last reply's first token comes among the others' last ones.
+    assert_eq!(tokens[3 * SLOTS + 1..], expected_reply(hashing_model, &[1, 2, 3], 3)[1..]);
 }
 
 #[test]
