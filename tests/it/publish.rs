@@ -208,7 +208,7 @@ fn lfs_files_go_over_xet_where_the_hub_offers_it_and_through_lfs_where_xet_fails
 fn an_upload_of_lfs_files_over_xet_resumes_and_renews_its_token() {
     let hub = licensed_hub();
     let xet = hub.offer_xet();
-    let home = publisher(&hub, "publish: {hub: me/parrot}");
+    let home = publisher(&hub, "publish: {hub: me/parrot}").set("HF_XET_CLIENT_RETRY_BASE_DELAY", "1ms");
     // The outage also stops Git LFS, which would otherwise take over.
     xet.controls().refuses_shards = true;
     hub.contents().uploads.parts_left = Some(0);

@@ -11,7 +11,7 @@ use enginery_gate::{CheckName, Limits, NextTokenProbes, Ran, Verdict};
 use enginery_model::digest;
 use enginery_model::files::read_text;
 use enginery_runtime::{Generation, KvCache, Load, Serving, Tuning, llama};
-use enginery_spec::Tokenization;
+use enginery_spec::{RuntimeKind, Tokenization};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -229,6 +229,14 @@ impl Report {
             model: self.model.clone(),
             load: self.load,
             cost: cost as f32,
+        }
+    }
+
+    /// Whether `validate.eval` can compare another engine with this one. A build can run only an embedded engine.
+    pub fn can_be_baseline(&self) -> bool {
+        match self.placement.runtime.kind() {
+            RuntimeKind::Embedded => true,
+            RuntimeKind::Export => false,
         }
     }
 

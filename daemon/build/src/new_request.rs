@@ -199,11 +199,11 @@ impl RequestBuilder<'_> {
         }
     }
 
-    /// The current release is the baseline, unless it is an export, which the worker cannot run.
+    /// The current release is the baseline, if it can be one.
     async fn eval_with_baseline(&self, job: &Job, history: &BuildHistory, claims: &Claims) -> Option<Eval> {
         let mut eval = enginery_plan::eval(job)?;
         if let Some(release) = &history.release
-            && release.export.is_none()
+            && release.can_be_baseline()
         {
             claims.add(self.state, &release.engine).await;
             eval.baseline = Some(Baseline {

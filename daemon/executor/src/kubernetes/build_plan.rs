@@ -69,10 +69,10 @@ pub async fn plan_build(
     Ok(PlannedBuild { request, plan, pods, needs })
 }
 
-/// Returns the release that `validate.eval` compares with. The gate can run only an embedded engine for that.
+/// Returns the release that `validate.eval` compares with.
 fn eval_baseline(job: &Job, history: &BuildHistory, state: &StateFolder) -> Result<Option<BaselineRelease>> {
     match &history.release {
-        Some(release) if job.cases.is_some() && release.export.is_none() => {
+        Some(release) if job.cases.is_some() && release.can_be_baseline() => {
             let pin = engine::read_pin(&state.engine(&release.engine))?;
             Ok(Some(BaselineRelease { report: release.clone(), pin }))
         }

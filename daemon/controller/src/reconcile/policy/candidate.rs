@@ -105,8 +105,7 @@ impl Observed {
     fn has_stale_baseline(&self, candidate: &Release) -> bool {
         let Some(eval) = &candidate.report.verdict.eval else { return false };
         let Some(release) = &self.release else { return false };
-        // An export is never used as a baseline.
-        if release.report.export.is_some() {
+        if !release.report.can_be_baseline() {
             return false;
         }
         let current_engine = &release.report.engine;
