@@ -11,6 +11,8 @@ use enginery_runtime::{KvCache, Serving};
 
 use crate::support::*;
 
+mod families;
+
 const TEXT: &str = "engine/gate/text/english.txt";
 
 /// Runs a script of tests/readers, and gives the JSON of its last line.
@@ -141,7 +143,7 @@ fn every_family_that_vllm_takes_keeps_its_logits() {
     Case::each("families", "target: {runtime: vllm}\nparallelism: {tensor: 2}", |case| {
         let ran = case.home.build();
         let family = read_json(case.home.path("model/config.json"))["model_type"].take();
-        if ["gpt2", "bloom", "chatglm", "gemma3"].iter().any(|other| family == *other) {
+        if ["gpt2", "bloom", "chatglm"].iter().any(|other| family == *other) {
             ran.fails(1, &["`target.runtime` is vllm, which cannot take this model: it takes llama"]);
         } else {
             ran.ok();

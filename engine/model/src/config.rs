@@ -56,6 +56,11 @@ impl Config {
         self.values = text_config;
     }
 
+    /// The keys as they are now, with the defaults and aliases of the family that has read them.
+    pub fn into_values(self) -> Map<String, Value> {
+        self.values
+    }
+
     /// Fills in the keys that are absent. A null stays, since it turns a feature off.
     pub fn set_defaults(&mut self, defaults: Value) {
         for (key, value) in defaults.as_object().into_iter().flatten() {

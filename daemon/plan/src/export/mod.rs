@@ -1,5 +1,6 @@
 //! Plans an engine for a vendor's runtime: its number formats, its files, its split and its launch options.
 
+mod ops;
 mod planner;
 mod scheme;
 mod split;

@@ -3,7 +3,7 @@
 use enginery_artifact::export::{ExportRecipe, LaunchOptions};
 use enginery_artifact::{EngineContents, NeuronFamily, TypeNames};
 use enginery_compiler::calibrate::Method;
-use enginery_compiler::export::{ExportLayout, FloatType, Scheme, Writer};
+use enginery_compiler::export::{ExportLayout, FloatType, Scheme, Writer, is_portable_family};
 use enginery_compiler::shard::{Axis, Split};
 use enginery_model::{ModelKind, ModelLayout, Problem, Summary};
 use enginery_reference::NumberType;
@@ -11,8 +11,10 @@ use enginery_runtime::Load;
 use enginery_spec::Runtime;
 use serde_json::json;
 
+use super::ops::missing_op;
 use super::scheme::{choose_scheme, choose_writer};
 use super::split::VendorRules;
+use super::vllm;
 use crate::choices::{CompileChoices, CompileOutput};
 use crate::compilation::{Compilation, ROUNDED_TWICE_WARNING};
 use crate::inspection::{Inspection, RoundingBits, bits_per_weight};
@@ -69,6 +71,7 @@ pub fn plan_export(compilation: &Compilation, mut warnings: Vec<String>) -> Resu
 
 fn single_rank_split(compilation: &Compilation, writer: Writer) -> Split {
     let options = &compilation.job.spec.target.options;
+    let model = &compilation.layout.description;
     Split {
         noop_layers: options.noop_layers.clone(),
         experts_apart: matches!(writer, Writer::Megatron { .. }),
@@ -76,7 +79,7 @@ fn single_rank_split(compilation: &Compilation, writer: Writer) -> Split {
             Writer::TensorRt { .. } => options.parallel_embedding,
             Writer::HuggingFace(_) | Writer::Megatron { .. } => Some(Axis::Vocabulary),
         },
-        shares_head: compilation.layout.description.tied_head && options.shared_head != Some(false),
+        shares_head: model.tied_head && options.shared_head != Some(false) && vllm::can_tie_head(model),
         vocabulary_multiple: options.vocabulary_multiple.unwrap_or(1),
         ..Split::default()
     }
@@ -87,10 +90,14 @@ fn check_runtime_takes_model(compilation: &Compilation, artifact: &ExportLayout)
     let runtime = compilation.target.runtime;
     let reason = if model.embedding.is_some() {
         Some(format!("{} is not exported", ModelKind::of(model.embedding.as_ref())))
+    } else if runtime == Runtime::Vllm {
+        artifact.incompatibility(model).or_else(|| vllm::ignored_setting(model))
+    } else if let Some(reason) = missing_op(model) {
+        Some(reason)
     } else if runtime == Runtime::OptimumNeuron && !NEURON_FAMILIES.contains(&model.family) {
         Some(format!("it takes {}, but this is a {} model", NEURON_FAMILIES.join(", "), model.family))
-    } else if !model.is_uniform() {
-        Some(format!("the layers of a {} model are not exported", model.family))
+    } else if matches!(artifact.writer, Writer::HuggingFace(_)) && !is_portable_family(model) {
+        Some(format!("its export does not know the family {}", model.family))
     } else {
         artifact.incompatibility(model)
     };

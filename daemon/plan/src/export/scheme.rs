@@ -42,10 +42,10 @@ pub fn choose_writer(compilation: &Compilation) -> Writer {
 
 /// Returns the packing of a quantized checkpoint whose weights stay as they are stored.
 fn packing_to_keep(compilation: &Compilation) -> Option<Packing> {
-    if compilation.job.spec.quantization.weights.is_some() {
+    let layout = compilation.layout;
+    if compilation.job.spec.quantization.weights.is_some() || !layout.description.is_uniform() {
         return None;
     }
-    let layout = compilation.layout;
     let mut storages = layout.description.roles().map(|role| layout.storage(role));
     let has_zero_points =
         storages.any(|storage| matches!(storage, Storage::Integers { symmetric: false, .. }));
@@ -64,6 +64,9 @@ pub fn choose_scheme(compilation: &Compilation, writer: Writer) -> Result<Scheme
     let mut scheme = Scheme::unquantized(choose_dtype(compilation));
     if let Some(numbers) = requested_numbers(compilation)? {
         set_rounding(&mut scheme, compilation, writer, numbers);
+    } else if spec.weights.is_none() && can_keep_mxfp4(compilation) {
+        scheme.keeps_mxfp4 = true;
+        scheme.dtype = compilation.job.spec.target.dtype.unwrap_or(FloatType::Bfloat16);
     } else if spec.weights.is_none() {
         scheme.weights = stored_form(compilation)?;
         scheme.as_stored = scheme.weights.is_some();
@@ -76,6 +79,16 @@ pub fn choose_scheme(compilation: &Compilation, writer: Writer) -> Result<Scheme
     };
     let problems = check_scheme(compilation, scheme, writer);
     if problems.is_empty() { Ok(scheme) } else { Err(problems) }
+}
+
+/// vLLM loads MXFP4 in the form that gpt-oss is published in, where the experts and nothing else have it.
+fn can_keep_mxfp4(compilation: &Compilation) -> bool {
+    let layout = compilation.layout;
+    let is_as_published = |role: Role| match role {
+        Role::Expert { .. } => layout.storage(role) == Storage::Mxfp4,
+        _ => !layout.storage(role).is_quantized(),
+    };
+    layout.description.family == "gpt_oss" && layout.description.roles().all(is_as_published)
 }
 
 /// Returns the number format that the spec has the weights rounded to, if any.
@@ -147,8 +160,16 @@ fn choose_dtype(compilation: &Compilation) -> FloatType {
     let is_quantized =
         compilation.quantized_storage.is_some() || spec.weights.is_some() || spec.quantizes_activations();
     let lacks_float16 = target.runtime == Runtime::Vllm && !vllm::takes_float16(&layout.description);
+    let lacks_float32 = target.runtime == Runtime::Vllm && !vllm::takes_float32(&layout.description);
     match layout.storage(Role::Embedding) {
         Storage::Bfloat16 if has_bfloat16 => FloatType::Bfloat16,
+        Storage::Float32 if lacks_float32 && !is_quantized => {
+            if has_bfloat16 {
+                FloatType::Bfloat16
+            } else {
+                FloatType::Float16
+            }
+        }
         // The kernels for quantized weights need 16-bit floats, so only an unquantized export keeps float32.
         Storage::Float32 if !is_quantized => FloatType::Float32,
         _ if lacks_float16 && has_bfloat16 => FloatType::Bfloat16,

@@ -4,7 +4,7 @@ use enginery_artifact::export::commands::STEP_TOKENS;
 use enginery_compiler::export::{ExportLayout, Scheme, Writer};
 use enginery_compiler::quantize::Granularity;
 use enginery_compiler::shard::{Split, SplitError};
-use enginery_model::Description;
+use enginery_model::{Description, Op, SequenceState};
 use enginery_runtime::Load;
 use enginery_spec::{Job, Runtime};
 
@@ -60,6 +60,21 @@ impl VendorRules<'_> {
         })
     }
 
+    /// What one tensor rank keeps for an op when every slot is full.
+    fn state_bytes(&self, op: &Op, split: &Split, kv_value_bytes: usize) -> u64 {
+        let sequence_bytes = match op.spec().state() {
+            SequenceState::None => 0,
+            SequenceState::KvCache { values_per_token, .. } => {
+                // Ranks that outnumber the KV heads repeat them. Latent attention has one, which every rank holds.
+                let kv_heads = if let Op::Attention(attention) = op { attention.kv_heads } else { 1 };
+                let own_values = values_per_token / split.tensor.min(kv_heads);
+                (own_values * kv_value_bytes).saturating_mul(self.load.sequence_length)
+            }
+            SequenceState::Recurrent { values } => size_of::<f32>() * values / split.tensor,
+        };
+        (sequence_bytes as u64).saturating_mul(self.load.batch_size as u64)
+    }
+
     fn has_uneven_stages(&self, split: &Split) -> bool {
         let even = Split { layers_per_stage: Vec::new(), ..split.clone() };
         split.stage_sizes(self.model.layers.len()) != even.stage_sizes(self.model.layers.len())
@@ -113,16 +128,15 @@ impl SplitRules for VendorRules<'_> {
         let activation_bytes = float_bytes * cells.min(STEP_TOKENS) * (3 * active_width + 8 * model.hidden);
         let logit_bytes = 8 * load.batch_size * model.vocabulary;
         let kv_value_bytes = if scheme.kv_cache.is_some() { 1 } else { float_bytes };
-        // A cell holds one token's key and value.
-        let cell_bytes_per_layer =
-            2 * split.kv_heads(model) / split.tensor * model.attention().head_size * kv_value_bytes;
 
         let mut stages = Vec::new();
         for rank in split.ranks().step_by(split.world_size() / split.pipeline) {
-            let layers = split.layers(model.layers.len(), rank.stage).count();
+            let layers = split.layers(model.layers.len(), rank.stage);
+            let blocks = layers.flat_map(|layer| &model.layers[layer].blocks);
+            let state_bytes = blocks.map(|block| self.state_bytes(&block.op, split, kv_value_bytes));
             stages.push(RankMemory {
                 weights_bytes: split.shares(model, rank).iter().map(|share| scheme.bytes(share)).sum(),
-                kv_cache_bytes: ((cell_bytes_per_layer * layers) as u64).saturating_mul(cells as u64),
+                kv_cache_bytes: state_bytes.fold(0, u64::saturating_add),
                 buffers_bytes: RUNTIME_BYTES + (activation_bytes + logit_bytes) as u64,
             });
         }

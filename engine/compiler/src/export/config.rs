@@ -13,14 +13,7 @@ pub fn portable(
     artifact: &ExportLayout,
 ) -> Map<String, Value> {
     let mut config = original.clone();
-    for key in ["quantization_config", "compression_config", "auto_map", WEIGHTS_KEY] {
-        config.shift_remove(key);
-    }
-    let vocabulary_key = if model.family == "chatglm" { "padded_vocab_size" } else { "vocab_size" };
-    config.insert("dtype".into(), json!(artifact.scheme.dtype));
-    config.insert("torch_dtype".into(), json!(artifact.scheme.dtype));
-    config.insert("tie_word_embeddings".into(), artifact.split.shares_head.into());
-    config.insert(vocabulary_key.into(), model.vocabulary.into());
+    describe_artifact(&mut config, model, artifact);
     if let Some(rope) = &model.rope {
         set_rope_keys(&mut config, model, rope);
     }
@@ -29,6 +22,18 @@ pub fn portable(
         config.insert("architectures".into(), json!(["LlamaForCausalLM"]));
     }
     config
+}
+
+/// Replaces what the config says about the checkpoint's files with what holds for the artifact's.
+pub fn describe_artifact(config: &mut Map<String, Value>, model: &Description, artifact: &ExportLayout) {
+    for key in ["quantization_config", "compression_config", "auto_map", WEIGHTS_KEY] {
+        config.shift_remove(key);
+    }
+    let vocabulary_key = if model.family == "chatglm" { "padded_vocab_size" } else { "vocab_size" };
+    config.insert("dtype".into(), json!(artifact.scheme.dtype));
+    config.insert("torch_dtype".into(), json!(artifact.scheme.dtype));
+    config.insert("tie_word_embeddings".into(), artifact.split.shares_head.into());
+    config.insert(vocabulary_key.into(), model.vocabulary.into());
 }
 
 /// Writes the rotary settings under their older keys, which every version of `transformers` reads. An old version would

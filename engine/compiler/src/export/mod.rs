@@ -5,8 +5,6 @@ mod artifact;
 mod config;
 mod file;
 mod hugging_face;
-mod hugging_face_config;
-mod hugging_face_packing;
 pub mod megatron;
 mod packing;
 mod pickle;
@@ -20,6 +18,7 @@ use serde_json::{Map, Value};
 
 pub use self::artifact::{ExportLayout, Packing, Writer};
 pub use self::file::{ExportFile, write};
+pub use self::hugging_face::is_portable_family;
 pub use self::scheme::{ActivationScheme, FloatType, Scheme};
 pub use self::source::ExportWeights;
 
@@ -35,11 +34,10 @@ impl ExportLayout {
 
     /// The weights' files and `config.json`. `config` is the checkpoint's, with its overrides. No weight is read yet.
     pub fn files(&self, model: &Description, config: &Map<String, Value>) -> Vec<ExportFile> {
-        let config = config::portable(config, model, self);
         match self.writer {
             Writer::HuggingFace(packing) => hugging_face::files(self, packing, model, config),
             Writer::TensorRt { .. } => tensorrt::files(self, model),
-            Writer::Megatron { .. } => megatron::files(self, model, config),
+            Writer::Megatron { .. } => megatron::files(self, model, config::portable(config, model, self)),
         }
     }
 }

@@ -31,6 +31,9 @@ pub struct Scheme {
     pub activations: Option<ActivationScheme>,
     /// The type of the KV cache, whose scale comes from calibration.
     pub kv_cache: Option<NumberType>,
+    /// Whether the experts stay in the checkpoint's own MXFP4. Nothing else is then quantized.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub keeps_mxfp4: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,7 +61,15 @@ impl std::fmt::Display for FloatType {
 
 impl Scheme {
     pub fn unquantized(dtype: FloatType) -> Self {
-        Self { dtype, weights: None, head: false, as_stored: false, activations: None, kv_cache: None }
+        Self {
+            dtype,
+            weights: None,
+            head: false,
+            as_stored: false,
+            activations: None,
+            kv_cache: None,
+            keeps_mxfp4: false,
+        }
     }
 
     /// How the role is quantized, or `None` if it stays a float.
@@ -68,12 +79,19 @@ impl Scheme {
         if is_layer_matrix || is_quantized_head { self.weights } else { None }
     }
 
+    pub fn is_mxfp4(&self, role: Role) -> bool {
+        self.keeps_mxfp4 && matches!(role, Role::Expert { .. })
+    }
+
     pub fn has_static_scales(&self) -> bool {
         self.kv_cache.is_some() || self.activations.is_some_and(|activations| !activations.per_token)
     }
 
     /// The bytes that a share takes on a device.
     pub fn bytes(&self, share: &TensorShard) -> u64 {
+        if self.is_mxfp4(share.role) {
+            return Format::Mxfp4.bytes(share.weights()) as u64;
+        }
         let float_bytes = self.dtype.format().bytes(1);
         let Some(plain) = self.quantization_for(share.role) else {
             return (float_bytes * share.weights()) as u64;
@@ -88,6 +106,9 @@ impl Scheme {
 /// Writes a summary such as `W4A16 in groups of 128`.
 impl std::fmt::Display for Scheme {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        if self.keeps_mxfp4 {
+            return write!(f, "{} with MXFP4 experts", self.dtype);
+        }
         let Some(plain) = self.weights else { return write!(f, "{}", self.dtype) };
         match (plain.numbers, self.activations) {
             (NumberType::Fp8, _) => write!(f, "FP8"),

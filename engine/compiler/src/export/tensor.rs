@@ -33,7 +33,7 @@ pub fn shape(matrix: &[TensorShard]) -> Vec<usize> {
 }
 
 impl FloatType {
-    fn dtype(self) -> Dtype {
+    pub(super) fn dtype(self) -> Dtype {
         match self {
             Self::Float32 => Dtype::F32,
             Self::Bfloat16 => Dtype::BF16,
@@ -55,14 +55,9 @@ impl ExportTensor {
     }
 
     pub fn floats(name: String, float: FloatType, matrix: Shares) -> Self {
-        Self::shifted(name, float, matrix, 0.0)
-    }
-
-    /// Holds floats, with `offset` subtracted from each.
-    pub fn shifted(name: String, float: FloatType, matrix: Shares, offset: f32) -> Self {
         let shape = shape(&matrix);
         let fill = move |source: &ExportWeights, sink: Sink| {
-            matrix.iter().try_for_each(|share| source.write_floats(share, float.format(), offset, sink))
+            matrix.iter().try_for_each(|share| source.write_floats(share, float.format(), 0.0, sink))
         };
         Self { name, dtype: float.dtype(), shape, fill: Box::new(fill) }
     }

@@ -1,5 +1,6 @@
 //! Which rank holds which part of a model. Each writer only names and packs what this gives it.
 
+mod cut;
 mod split;
 #[cfg(test)]
 mod tests;

@@ -6,6 +6,8 @@ use enginery_model::{Description, Part, Role};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::cut::{Cut, cut_of};
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Split {
     pub tensor: usize,
@@ -187,19 +189,25 @@ impl Split {
             _ => (rank.tensor, self.tensor),
         };
         let by_columns = || TensorShard { columns: nth_slice(&whole.columns, index, count), ..whole.clone() };
-        match (role, role.part(), self.embedding) {
-            (Role::Head, ..) | (Role::Embedding, _, Some(Axis::Vocabulary)) => {
-                TensorShard { rows: 0..self.padded_vocabulary(model), ..whole }.row_slice(index, count)
+        match role {
+            Role::Embedding if self.embedding.is_none() => return whole,
+            Role::Embedding if self.embedding == Some(Axis::Hidden) => return by_columns(),
+            Role::Embedding | Role::Head => {
+                return TensorShard { rows: 0..self.padded_vocabulary(model), ..whole }
+                    .row_slice(index, count);
             }
-            (Role::Embedding, _, Some(Axis::Hidden)) => by_columns(),
-            (_, Some(Part::Key | Part::Value), _) if model.attention().kv_heads < count => {
-                whole.row_slice(index * model.attention().kv_heads / count, model.attention().kv_heads)
-            }
-            (_, Some(Part::Query | Part::Key | Part::Value | Part::Gate | Part::Up), _) => {
-                whole.row_slice(index, count)
-            }
-            (_, Some(Part::Output | Part::Down), _) if !role.is_bias() => by_columns(),
-            _ => whole,
+            _ => {}
+        }
+        if let (Some(Part::Key | Part::Value), Some(layer)) = (role.part(), role.layer())
+            && let Some(attention) = model.layers[layer].attention()
+            && attention.kv_heads < count
+        {
+            return whole.row_slice(index * attention.kv_heads / count, attention.kv_heads);
+        }
+        match role.part().and_then(cut_of) {
+            Some(Cut::Rows) => whole.row_slice(index, count),
+            Some(Cut::Columns) if !role.is_bias() => by_columns(),
+            Some(Cut::Columns) | None => whole,
         }
     }
 

@@ -1,7 +1,8 @@
 //! Checks that a model can be split as asked.
 
-use enginery_model::{Attention, Description, counted};
+use enginery_model::{Attention, Description, Op, TensorKind, counted};
 
+use super::cut::{Cut, cut_of};
 use super::split::{Axis, Split};
 
 /// What a rank's part of a quantized matrix must be a multiple of, so that no group or tile straddles two ranks.
@@ -20,6 +21,63 @@ pub struct SplitError {
 
 impl ShardAlignment {
     pub const ANY: Self = Self { rows: 1, columns: 1 };
+}
+
+/// A width that is divided into `parts`, each of which must be a multiple of `unit`.
+struct Width {
+    /// What messages call it.
+    what: String,
+    size: usize,
+    parts: usize,
+    unit: usize,
+}
+
+impl Width {
+    fn new(what: &str, size: usize, parts: usize, unit: usize) -> Self {
+        Self { what: what.into(), size, parts, unit }
+    }
+
+    fn error(&self) -> Option<String> {
+        let Self { what, size, parts, unit } = self;
+        if size.is_multiple_of(parts * unit) {
+            return None;
+        }
+        let no_whole_groups = format!("no whole number of the quantization's groups of {unit}");
+        Some(if !size.is_multiple_of(*parts) {
+            format!("{what} of {size} does not divide by {parts}")
+        } else if *parts == 1 {
+            format!("{what} of {size} is {no_whole_groups}")
+        } else {
+            format!(
+                "{what} of {size} leaves each of {parts} ranks {}, which is {no_whole_groups}",
+                size / parts
+            )
+        })
+    }
+}
+
+/// No head may be cut in two.
+fn heads_error(op: &Op, ranks: usize) -> Option<String> {
+    let heads = match op {
+        Op::Attention(attention) => attention.heads,
+        Op::LatentAttention(attention) => attention.heads,
+        Op::DeltaNet(delta_net) => delta_net.key_heads,
+        Op::Mamba2(mamba) if mamba.groups > 1 && !mamba.groups.is_multiple_of(ranks) => {
+            return Some(format!("{} groups of Mamba heads do not divide by {ranks}", mamba.groups));
+        }
+        Op::Mamba2(mamba) => mamba.heads,
+        _ => return None,
+    };
+    if !heads.is_multiple_of(ranks) {
+        return Some(format!("{heads} heads do not divide by {ranks}"));
+    }
+    if let Op::Attention(Attention { kv_heads, .. }) = *op
+        && !kv_heads.is_multiple_of(ranks)
+        && !ranks.is_multiple_of(kv_heads)
+    {
+        return Some(format!("{kv_heads} KV heads can neither be split nor repeated over {ranks} ranks"));
+    }
+    None
 }
 
 impl Split {
@@ -44,40 +102,62 @@ impl Split {
         experts_are_valid: bool,
     ) -> Option<String> {
         let ranks = self.tensor;
-        let Attention { heads, kv_heads, head_size, .. } = model.attention();
+        let ops = || model.blocks().map(|id| &model.block(id).op);
+        if let Some(cause) = ops().find_map(|op| heads_error(op, ranks)) {
+            return Some(cause);
+        }
         let hidden = model.hidden;
-        let feed_forward = model.mlp().width;
-        if !heads.is_multiple_of(ranks) {
-            return Some(format!("{heads} heads do not divide by {ranks}"));
-        }
-        if !kv_heads.is_multiple_of(ranks) && !ranks.is_multiple_of(kv_heads) {
-            return Some(format!("{kv_heads} KV heads can neither be split nor repeated over {ranks} ranks"));
-        }
         if self.embedding == Some(Axis::Hidden) && !hidden.is_multiple_of(ranks) {
             return Some(format!("the embedding's width of {hidden} does not divide by {ranks}"));
         }
-        let parts = match model.experts() {
-            Some(_) if experts_are_valid => self.expert_tensor(),
-            Some(_) => 1,
-            None => ranks,
-        };
-        let row_and_column_unit = units.rows.max(units.columns);
-        let widths = [
-            ("the heads' width", heads * head_size, ranks, row_and_column_unit),
-            ("the KV heads' width", self.kv_heads(model) * head_size, ranks, units.rows),
-            ("the feed-forward width", feed_forward, parts, row_and_column_unit),
-            ("the hidden width", hidden, 1, row_and_column_unit),
-        ];
-        let (what, width, parts, unit) =
-            widths.into_iter().find(|(_, width, parts, unit)| !width.is_multiple_of(parts * unit))?;
-        Some(match (parts, width.is_multiple_of(parts)) {
-            (_, false) => format!("{what} of {width} does not divide by {parts}"),
-            (1, _) => format!("{what} of {width} is no whole number of the quantization's groups of {unit}"),
-            _ => format!(
-                "{what} of {width} leaves each of {parts} ranks {}, which is no whole number of the quantization's groups of {unit}",
-                width / parts
-            ),
-        })
+        let expert_parts = if experts_are_valid { self.expert_tensor() } else { 1 };
+        let mut widths = ops().flat_map(|op| self.widths(op, hidden, units, expert_parts));
+        let hidden_width = Width::new("the hidden width", hidden, 1, units.rows.max(units.columns));
+        widths.find_map(|width| width.error()).or_else(|| hidden_width.error())
+    }
+
+    /// The widths of an op that must divide over the ranks. One expert is split into `expert_parts`.
+    fn widths(&self, op: &Op, hidden: usize, units: ShardAlignment, expert_parts: usize) -> Vec<Width> {
+        const FEED_FORWARD: &str = "the feed-forward width";
+        let ranks = self.tensor;
+        // Such a width counts the rows of one matrix, and the columns of the next.
+        let unit = units.rows.max(units.columns);
+        match op {
+            Op::Attention(Attention { heads, kv_heads, head_size, .. }) => vec![
+                Width::new("the heads' width", heads * head_size, ranks, unit),
+                Width::new("the KV heads' width", ranks.max(*kv_heads) * head_size, ranks, units.rows),
+            ],
+            Op::Mlp(mlp) => vec![Width::new(FEED_FORWARD, mlp.width, ranks, unit)],
+            Op::Moe(experts) => {
+                let mut widths = vec![Width::new(FEED_FORWARD, experts.expert.width, expert_parts, unit)];
+                if let Some(shared) = experts.shared {
+                    widths.push(Width::new("the shared expert's width", shared.mlp.width, ranks, unit));
+                }
+                widths
+            }
+            _ => self.matrix_widths(op, hidden, units, expert_parts),
+        }
+    }
+
+    /// The rows and the columns of each matrix of an op that may be quantized.
+    fn matrix_widths(
+        &self,
+        op: &Op,
+        hidden: usize,
+        units: ShardAlignment,
+        expert_parts: usize,
+    ) -> Vec<Width> {
+        let what = format!("the {}'s width", op.spec().name());
+        let mut widths = Vec::new();
+        for tensor in op.spec().tensors(hidden) {
+            if tensor.part.kind() == TensorKind::Matrix {
+                let ranks = if tensor.experts.is_some() { expert_parts } else { self.tensor };
+                let parts = |cut| if cut_of(tensor.part) == Some(cut) { ranks } else { 1 };
+                widths.push(Width::new(&what, tensor.rows, parts(Cut::Rows), units.rows));
+                widths.push(Width::new(&what, tensor.columns, parts(Cut::Columns), units.columns));
+            }
+        }
+        widths
     }
 
     fn expert_error(&self, model: &Description) -> Option<String> {

@@ -11,6 +11,7 @@ use serde_json::Value;
 
 use super::rank_file::{FP8_BITS, RankTensor, damaged, parse_float_type};
 use super::ranks::Ranks;
+use super::vllm_config;
 
 /// The files are not split, but the runtime splits the model over `tensor_ranks` as it loads it.
 pub fn read(folder: &Path, tensor_ranks: usize, long_context: bool) -> Result<Ranks> {
@@ -21,6 +22,8 @@ pub fn read(folder: &Path, tensor_ranks: usize, long_context: bool) -> Result<Ra
     )?);
     let model = checkpoint.description();
     let config = Value::from(files.object(CONFIG)?);
+    vllm_config::require_same_model(model, &config)?;
+    vllm_config::require_float_modules(&checkpoint, &config)?;
     let mut ranks = Ranks::new(model.clone(), parse_float_type(&config["dtype"])?);
     let mut tensors = header::TensorTable::new();
     for (name, path) in files.0.iter().filter(|(name, _)| is_weights(name)) {
@@ -33,10 +36,9 @@ pub fn read(folder: &Path, tensor_ranks: usize, long_context: bool) -> Result<Ra
         let bits = quantized_bits(checkpoint.storage(role));
         let input_rounding = match input_scheme["dynamic"].as_bool() {
             Some(true) if bits.is_some() => {
-                // The input of these matrices is split over the ranks, and each rank scales its own part.
-                let is_input_split = matches!(role, Role::Weight { part: Part::Output | Part::Down, .. });
+                // Where the input is split over the ranks, each rank scales its own part.
                 let (_, columns) = model.shape(role);
-                let block = if is_input_split { columns / tensor_ranks } else { columns };
+                let block = if is_input_split(role) { columns / tensor_ranks } else { columns };
                 Some(Rounding { numbers: number_format(input_scheme), scale: ActivationScale::Block(block) })
             }
             Some(false) if bits.is_some() => {
@@ -45,7 +47,18 @@ pub fn read(folder: &Path, tensor_ranks: usize, long_context: bool) -> Result<Ra
             _ => None,
         };
         let weights = checkpoint.clone();
-        let read_rows = Arc::new(move |first_row, out: &mut [f32]| weights.read(role, first_row, out));
+        // The reader multiplies latent attention's matrices by this, to get the epsilon that `transformers` has in its
+        // norms. vLLM takes the values as they are stored, with the epsilon of all other norms.
+        let factor = model.standard_location(role).factor;
+        let read_rows = Arc::new(move |first_row: usize, out: &mut [f32]| -> Result<()> {
+            weights.read(role, first_row, out)?;
+            if factor != 1.0 {
+                for value in out.iter_mut() {
+                    *value /= factor;
+                }
+            }
+            Ok(())
+        });
         ranks.add_whole(role, &RankTensor { name, read_rows, bits, input_rounding });
     }
 
@@ -63,6 +76,11 @@ pub fn read(folder: &Path, tensor_ranks: usize, long_context: bool) -> Result<Ra
         }
     }
     Ok(ranks)
+}
+
+fn is_input_split(role: Role) -> bool {
+    let Role::Weight { part, .. } = role else { return false };
+    matches!(part, Part::Output | Part::Down | Part::SharedDown | Part::ShortConvOutput | Part::StateOutput)
 }
 
 fn quantized_bits(storage: Storage) -> Option<i32> {

@@ -16,6 +16,7 @@ mod replies;
 mod simulation;
 mod tensorrt;
 mod tensorrt_linear;
+mod vllm_config;
 mod weights;
 
 pub use self::endpoint::{EndpointReply, RuntimeEndpoint};

@@ -86,7 +86,7 @@ impl Weights for ExpandedCheckpoint<'_> {
     fn read(&self, role: Role, first_row: usize, out: &mut [f32]) -> Result<()> {
         let original = self.checkpoint.description();
         let head_size = original.attention().head_size;
-        let repeats = self.model.attention().kv_heads / original.attention().kv_heads;
+        let repeats = self.model.attention().kv_heads / original.attention().kv_heads.max(1);
         let source_row = |row: usize| row / head_size / repeats * head_size + row % head_size;
         match role {
             Role::Head => self.checkpoint.read(original.head(), first_row, out),

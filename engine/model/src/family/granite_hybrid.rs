@@ -3,11 +3,12 @@
 use serde_json::json;
 
 use super::mamba::{self, MAX_STATE_SIZE, MAX_TAPS};
-use super::{Family, TensorLocation, common, granite};
+use super::{Family, TensorLocation, common, granite, llama};
 use crate::config::{Config, MAX_COUNT, MAX_WIDTH};
 use crate::{Description, GgufArchitecture, Mamba2, Mlp, Moe, Op, Part, Role, RopePairing, SharedExpert};
 
-pub const FAMILIES: &[Family] = &[Family::new("granitemoehybrid", describe, &[locate])];
+pub const FAMILIES: &[Family] =
+    &[Family::new("granitemoehybrid", describe, &[locate, locate_separate_experts])];
 const GGUF: GgufArchitecture =
     GgufArchitecture { pairs: RopePairing::Neighbours, ..GgufArchitecture::named("granitehybrid") };
 /// Published configs have the first two names, and transformers 5 writes the others.
@@ -90,4 +91,11 @@ fn locate(model: &Description, role: Role) -> TensorLocation {
         _ => mamba::locate(model, role, &format!("model.layers.{layer}.mamba"))
             .unwrap_or_else(|| granite::locate_experts(model, role)),
     }
+}
+
+/// Tools that quantize a checkpoint give each expert modules of its own.
+fn locate_separate_experts(model: &Description, role: Role) -> TensorLocation {
+    let Role::Expert { .. } = role else { return locate(model, role) };
+    let location = llama::locate(model, role);
+    TensorLocation { tensor: location.tensor.replace(".mlp.", ".block_sparse_moe."), ..location }
 }

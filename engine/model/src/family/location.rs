@@ -6,6 +6,7 @@ use crate::tensor::RowRun;
 use crate::{Description, Part, Role, TensorKind};
 
 /// The rows of one stored tensor that make up a role. A vector's values count as its rows.
+#[derive(Clone)]
 pub struct TensorLocation {
     /// The name of the stored tensor.
     pub tensor: String,
@@ -85,6 +86,11 @@ impl TensorLocation {
     /// The name of the module whose weight this is.
     pub(crate) fn module(&self) -> &str {
         self.tensor.strip_suffix(".weight").unwrap_or(&self.tensor)
+    }
+
+    /// The stored row that holds one of the role's rows.
+    pub fn stored_row(&self, row: usize) -> usize {
+        self.stored_rows(row).first
     }
 
     /// The stored row that holds one of the role's rows, with those that hold its next rows without a gap.

@@ -5,17 +5,21 @@ use std::collections::BTreeSet;
 use serde_json::{Map, Value};
 
 use crate::config::Config;
-use crate::family::{self, Family, TensorLocation};
+use crate::family::{self, Family, Locate, TensorLocation};
 use crate::{Description, ModelChanges, Problem, Role};
 
 /// This is more than any real model has, and few enough to list.
 const MAX_ROLES: usize = 1 << 18;
 
 impl Description {
+    /// Every way in which this family's checkpoints name the tensors. The first is that of `save_pretrained`.
+    pub fn namings(&self) -> &'static [Locate] {
+        family::find(self.family).expect("a description comes from a family").namings
+    }
+
     /// Where `save_pretrained` of this family puts the role.
     pub fn standard_location(&self, role: Role) -> TensorLocation {
-        let family = family::find(self.family).expect("a description comes from a family");
-        family.namings[0](self, role)
+        self.namings()[0](self, role)
     }
 
     /// Describes a model by its config alone, as for an engine, which has no checkpoint.

@@ -4,6 +4,7 @@ mod assembly;
 mod describe;
 mod errors;
 mod search;
+mod text_config;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -12,6 +13,7 @@ use serde_json::{Map, Value};
 
 use self::assembly::{Assembled, Assembler};
 use self::describe::describe;
+pub use self::text_config::text_model_config;
 use crate::adapter::{Lora, SOFT_PROMPT_TENSOR, read_soft_prompt};
 use crate::config::Config;
 use crate::family::{Family, Locate, TensorLocation};
@@ -56,6 +58,9 @@ impl ModelLayout {
         let mut config_values = form::read_config(checkpoint)?;
         let mut config = Config::new(config_values.clone(), &changes.overrides, changes.long_context);
         config_values.extend(changes.overrides.clone());
+        if let Some(Value::Object(text_config)) = config_values.get_mut("text_config") {
+            text_config.extend(changes.overrides.clone());
+        }
         let config_name = config.display_name();
 
         let (family, mut description) = describe(&mut config)?;

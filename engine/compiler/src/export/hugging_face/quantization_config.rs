@@ -3,12 +3,15 @@
 use enginery_reference::NumberType;
 use serde_json::{Value, json};
 
-use super::artifact::Packing;
-use super::scheme::Scheme;
+use crate::export::artifact::Packing;
+use crate::export::scheme::Scheme;
 use crate::quantize::{Granularity, PlainQuant};
 
 /// `float_modules` are the linear modules that stay as they are. Returns `None` if nothing is quantized.
 pub fn quantization_config(scheme: Scheme, packing: Packing, float_modules: Vec<String>) -> Option<Value> {
+    if scheme.keeps_mxfp4 {
+        return Some(json!({ "quant_method": "mxfp4", "modules_to_not_convert": float_modules }));
+    }
     let (format, groups) = match (scheme.weights, packing) {
         (None, _) if scheme.kv_cache.is_none() => return None,
         (None, _) => ("dense", json!({})),

@@ -3,10 +3,10 @@
 use enginery_reference::NumberType;
 use safetensors::Dtype;
 
-use super::artifact::Packing;
-use super::packing::{pack_words, to_signed, transpose, words_to_bytes};
-use super::scheme::{ActivationScheme, FloatType, Scheme};
-use super::tensor::{ExportTensor, Shares, rows};
+use crate::export::artifact::Packing;
+use crate::export::packing::{pack_words, to_signed, transpose, words_to_bytes};
+use crate::export::scheme::{ActivationScheme, FloatType, Scheme};
+use crate::export::tensor::{ExportTensor, Shares, rows};
 use crate::quantize::{Codes, Granularity, PlainQuant};
 
 /// The output that each field of an AWQ word holds.

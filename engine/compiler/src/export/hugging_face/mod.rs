@@ -1,44 +1,34 @@
 //! A folder as `transformers` saves it: floats, or compressed-tensors, AWQ or GPTQ.
 
-use std::collections::HashMap;
+mod checkpoint_tensor;
+mod classes;
+mod model_config;
+mod mxfp4;
+mod quantization_config;
+mod quantized_module;
 
 use enginery_model::files::{CONFIG, INDEX, SINGLE_WEIGHTS};
-use enginery_model::{Description, Part, Role, TensorLocation};
+use enginery_model::{Description, Locate, Part};
 use serde_json::{Map, Value, json};
 
+use self::checkpoint_tensor::checkpoint_tensors;
+use self::classes::ModelClass;
+use self::model_config::model_config;
+use self::quantization_config::quantization_config;
+use self::quantized_module::QuantizedModule;
 use super::artifact::{ExportLayout, Packing, unsupported_family};
 use super::file::ExportFile;
-use super::hugging_face_config::quantization_config;
-use super::hugging_face_packing::QuantizedModule;
-use super::scheme::FloatType;
+use super::scheme::{FloatType, Scheme};
 use super::source::ExportWeights;
-use super::tensor::{ExportTensor, Shares};
+use super::tensor::ExportTensor;
 
-const FAMILIES: [&str; 13] = [
-    "llama",
-    "mistral",
-    "mixtral",
-    "qwen2",
-    "qwen3",
-    "qwen3_moe",
-    "granite",
-    "granitemoe",
-    "phi3",
-    "glm",
-    "glm4",
-    "gemma2",
-    "gemma3_text",
-];
 const MAX_FILE_BYTES: u64 = 4 << 30;
 
 pub fn incompatibility(artifact: &ExportLayout, model: &Description) -> Option<String> {
-    if let Some(cause) = unsupported_family(model, &FAMILIES) {
-        return Some(cause);
+    if ModelClass::find(model.family).is_none() {
+        return unsupported_family(model, &ModelClass::model_types());
     }
-    let is_quantized_stack = |role| {
-        artifact.scheme.quantization_for(role).is_some() && model.standard_location(role).shape.len() > 2
-    };
-    if model.layer_weights(0).any(is_quantized_stack) {
+    if choose_naming(artifact.scheme, model).is_none() {
         return Some(
             "its quantized forms have a tensor for each expert, but this family stacks its experts".into(),
         );
@@ -46,41 +36,52 @@ pub fn incompatibility(artifact: &ExportLayout, model: &Description) -> Option<S
     None
 }
 
+/// Whether every version of `transformers` knows the model's family.
+pub fn is_portable_family(model: &Description) -> bool {
+    ModelClass::find(model.family).is_some_and(ModelClass::is_portable)
+}
+
+/// Returns the first of the family's namings under which no quantized matrix is part of a stack.
+fn choose_naming(scheme: Scheme, model: &Description) -> Option<Locate> {
+    model.namings().iter().copied().find(|locate| {
+        let mut quantized_roles = model.roles().filter(|role| scheme.quantization_for(*role).is_some());
+        quantized_roles.all(|role| locate(model, role).shape.len() == 2)
+    })
+}
+
+/// `config` is the checkpoint's, with its overrides.
 pub fn files(
     artifact: &ExportLayout,
     packing: Packing,
     model: &Description,
-    mut config: Map<String, Value>,
+    config: &Map<String, Value>,
 ) -> Vec<ExportFile> {
     let scheme = artifact.scheme;
+    let locate = choose_naming(scheme, model).expect("the plan has refused a scheme without a naming");
     let mut tensors = Vec::new();
     let mut float_modules = Vec::new();
-    for (place, matrix) in checkpoint_tensors(artifact, model) {
-        let role = matrix[0].role;
-        let name = place.tensor.trim_end_matches(".weight").to_owned();
-        if let Some(plain) = scheme.quantization_for(role) {
-            tensors.extend(QuantizedModule { name, matrix, plain }.tensors(packing, scheme));
-            continue;
+    for tensor in checkpoint_tensors(artifact, model, locate) {
+        if let Some(plain) = scheme.quantization_for(tensor.role()) {
+            let module = QuantizedModule { name: tensor.module(), matrix: tensor.shares(), plain };
+            tensors.extend(module.tensors(packing, scheme));
+        } else if scheme.is_mxfp4(tensor.role()) {
+            tensors.extend(mxfp4::tensors(&tensor));
+        } else {
+            // Where no weight is quantized, the config need not list the layers' matrices as exceptions.
+            let is_layer_matrix = tensor.role().is_quantizable() && tensor.role().layer().is_some();
+            if tensor.is_linear() && (!is_layer_matrix || scheme.keeps_mxfp4) {
+                float_modules.push(tensor.module());
+            }
+            tensors.push(tensor.into_floats(scheme.dtype));
         }
-        if role == Role::Head || role.part() == Some(Part::Router) {
-            float_modules.push(name);
-        }
-        tensors.push(
-            ExportTensor::shifted(place.tensor, scheme.dtype, matrix, place.offset).reshaped(place.shape),
-        );
     }
     if scheme.kv_cache.is_some() {
-        for layer in 0..model.layers.len() {
-            for (field, part) in [("k_scale", Part::Key), ("v_scale", Part::Value)] {
-                let name = format!("model.layers.{layer}.self_attn.{field}");
-                let scale = move |source: &ExportWeights| source.cache_scale(layer, &[part]);
-                tensors.push(ExportTensor::filled(name, FloatType::Float32, vec![1], scale));
-            }
-        }
+        tensors.extend(kv_cache_scales(model));
     }
     if artifact.split.shares_head {
         float_modules.push("lm_head".into());
     }
+    let mut config = model_config(config, model, artifact);
     if let Some(quantization) = quantization_config(scheme, packing, float_modules) {
         config.insert("quantization_config".into(), quantization);
     }
@@ -89,20 +90,15 @@ pub fn files(
     files
 }
 
-/// Each tensor as the checkpoint's family stores it, with the shares that it is made of.
-fn checkpoint_tensors(artifact: &ExportLayout, model: &Description) -> Vec<(TensorLocation, Shares)> {
-    let mut tensors: Vec<(TensorLocation, Shares)> = Vec::new();
-    let mut index_by_name = HashMap::new();
-    for share in artifact.split.ranks().flat_map(|rank| artifact.split.shares(model, rank)) {
-        let place = model.standard_location(share.role);
-        let index = *index_by_name.entry(place.tensor.clone()).or_insert(tensors.len());
-        if index == tensors.len() {
-            tensors.push((place, Vec::new()));
+/// Only a model with the same attention in every layer gets a quantized KV cache.
+fn kv_cache_scales(model: &Description) -> Vec<ExportTensor> {
+    let mut tensors = Vec::new();
+    for layer in 0..model.layers.len() {
+        for (field, part) in [("k_scale", Part::Key), ("v_scale", Part::Value)] {
+            let name = format!("model.layers.{layer}.self_attn.{field}");
+            let scale = move |source: &ExportWeights| source.cache_scale(layer, &[part]);
+            tensors.push(ExportTensor::filled(name, FloatType::Float32, vec![1], scale));
         }
-        tensors[index].1.push(share);
-    }
-    for (_, shares) in &mut tensors {
-        shares.sort_by_cached_key(|share| model.standard_location(share.role).first_row);
     }
     tensors
 }
