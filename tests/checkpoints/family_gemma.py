@@ -82,7 +82,12 @@ VISION: Json = {
 AUDIO: Json = {**TOWER, "output_proj_dims": 16, "subsampling_conv_channels": [4, 4]}
 UNIFIED_VISION: Json = {"patch_size": 2, "mm_embed_dim": 16, "mm_posemb_size": 4, "output_proj_dims": 16}
 
-MARKERS = {"sot_token": "<|turn>", "eot_token": "<turn|>", "soc_token": "<|channel>", "eoc_token": "<channel|>"}
+MARKERS = {
+    "sot_token": "<|turn>",
+    "eot_token": "<turn|>",
+    "soc_token": "<|channel>",
+    "eoc_token": "<channel|>",
+}
 TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}"
     "<|turn>{{ 'model' if message.role == 'assistant' else message.role }}\n"
@@ -162,7 +167,7 @@ def create_on_device(folder: Path, text: Json = ON_DEVICE) -> Any:
 
 
 def enlarge_gates(folder: Path, model: Any) -> None:
-    """ggml looks GELU up in a table of float16 only between -10 and 10. This takes nearly all inputs out of that range.
+    """ggml looks GELU up in a table of float16 only between -10 and 10. This moves inputs out of there.
 
     A norm follows each gated product, so that the rest of the model sees values of the usual size.
     """
@@ -203,7 +208,9 @@ def make_shapes(root: Path) -> None:
 
 def make_adapters(root: Path) -> None:
     case = root / "lora"
-    targets = r"model\.language_model\..*(self_attn\.._proj|mlp\.\w+_proj|router\.proj|_projection|_input_gate)"
+    targets = (
+        r"model\.language_model\..*(self_attn\.._proj|mlp\.\w+_proj|router\.proj|_projection|_input_gate)"
+    )
     model = create_on_device(case / "model", ON_DEVICE | EXPERTS)
     model = trained(model, target_modules=targets, r=4, lora_alpha=2)
     model.save_pretrained(case / "adapter")

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import llama_models.llama3.tokenizer as llama3
 import torch
 import vocabularies as words
 from adapters import ALL, one, trained
@@ -85,7 +86,7 @@ VISION: Json = {
 }
 
 
-def tokenizer(case: Path, pattern: str = words.llama3.Tokenizer.pat_str) -> words.Encode:
+def tokenizer(case: Path, pattern: str = llama3.Tokenizer.pat_str) -> words.Encode:
     template = "{{ bos_token }}" + CHAT_ML
     return chat_tokenizer(
         case / "model", pattern, template, ["<|im_start|>"], eos="<|im_end|>", bos="<|startoftext|>"

@@ -215,7 +215,7 @@ def gradients(model: Any) -> Json:
 
 def packed(tensors: dict[str, Any], packer: Packer) -> dict[str, Any]:
     """Packs the matrices that the makers quantize. The model that owns `tensors` gets the rounded weights."""
-    result = {}
+    result: dict[str, Any] = {}
     for name, weight in with_separate_experts(tensors).items():
         module, _, last = name.rpartition(".")
         fields = {last: weight}

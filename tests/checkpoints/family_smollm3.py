@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import llama_models.llama3.tokenizer as llama3
 import vocabularies as words
 from adapters import ALL, one, trained
 from chat_tokenizer import CHAT_ML, chat_tokenizer
@@ -29,7 +30,7 @@ SMOLLM3: Json = of(
 
 
 def tokenizer(case: Path) -> words.Encode:
-    pattern = words.llama3.Tokenizer.pat_str
+    pattern = llama3.Tokenizer.pat_str
     return chat_tokenizer(case / "model", pattern, CHAT_ML, ["<|im_start|>"], eos="<|im_end|>")
 
 

@@ -1,4 +1,4 @@
-"""Checkpoints of four-bit floats. The right answers are those of the weights that compressed-tensors unpacks."""
+"""Checkpoints of four-bit floats. compressed-tensors unpacks the weights for the right answers."""
 
 from pathlib import Path
 from typing import Any
@@ -61,7 +61,7 @@ def converted(fields: Json) -> Json:
 
 
 def round_inputs(case: Path, model: Any, preset: str, field: str | None) -> list[float]:
-    """Stores a global scale for each matrix's input as `field`. Returns the logits with the inputs rounded."""
+    """Stores a global scale for each matrix's input as `field`. Returns the logits with rounded inputs."""
     arguments = preset_name_to_scheme(preset, ["Linear"]).input_activations
     tensors = load_file(case / "model/model.safetensors")
 

@@ -3,7 +3,7 @@
 python tests/checkpoints/make.py FOLDER [GROUP...] [--cache FOLDER]
 
 FOLDER/GROUP/CASE gets `model/`, `_spec.yaml` and `expected.json`. A group is a script here with a function
-`make`. scripts/test runs this when a script changes, and with a cache only the groups that use it are made again.
+`make`. scripts/test runs this when a script changes, and a cache keeps the groups that do not use it.
 """
 
 import argparse

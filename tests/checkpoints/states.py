@@ -1,4 +1,4 @@
-"""Models whose sequences have a state: a hybrid and a recurrent one as ready GGUFs, and one with a sliding window."""
+"""Models with a state: a hybrid and a recurrent one as ready GGUFs, and one with a sliding window."""
 
 import json
 from pathlib import Path
@@ -21,7 +21,13 @@ LFM2: Json = {
     "block_auto_adjust_ff_dim": False,
     "rope_theta": 10000.0,
 }
-MAMBA: Json = {**COMMON, "model_type": "mamba", "intermediate_size": 128, "state_size": 16, "time_step_rank": 4}
+MAMBA: Json = {
+    **COMMON,
+    "model_type": "mamba",
+    "intermediate_size": 128,
+    "state_size": 16,
+    "time_step_rank": 4,
+}
 GEMMA: Json = {
     **COMMON,
     "model_type": "gemma3_text",
