@@ -4,15 +4,14 @@ use enginery_model::{BlockId, Result, Role};
 
 use crate::gradient::OnGradients;
 use crate::matrix::Matrix;
+use crate::op;
 use crate::op_input::OpInput;
 use crate::reference::Reference;
 use crate::shared_kv::SharedKv;
 use crate::stream::Stream;
-use crate::{estimated_gradients, op};
 
 impl Reference<'_> {
-    /// The gradient of the stream that enters a block, from that of what [`Self::block`] gives for it. If the op has no
-    /// backward pass, the gradients of its matrices are estimates, and only the residual connection carries one on.
+    /// The gradient of the stream that enters a block, from that of what [`Self::block`] gives for it.
     pub fn block_backward(
         &self,
         id: BlockId,
@@ -40,12 +39,7 @@ impl Reference<'_> {
             output_gradient = self.norm_backward(&op_output()?, input.role(norm), output_gradient)?;
         }
         let shared = SharedKv { values: &stream.shared, gradients: &mut shared_gradients };
-        let Some(input_gradient) = op::backward(&block.op, input, shared, &output_gradient, on_gradients)
-        else {
-            estimated_gradients::report(&block.op, input, &stream.shared, &output_gradient, on_gradients)?;
-            return Ok(Stream { hidden: sum_gradient, shared: shared_gradients });
-        };
-        let mut input_gradient = input_gradient?;
+        let mut input_gradient = op::backward(&block.op, input, shared, &output_gradient, on_gradients)?;
         if let Some(norm) = block.norms.input {
             input_gradient = self.norm_backward(&stream.hidden, input.role(norm), input_gradient)?;
         }

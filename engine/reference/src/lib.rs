@@ -9,7 +9,6 @@ mod backward;
 mod convolution;
 mod cpu_matmul;
 pub mod device;
-mod estimated_gradients;
 mod fake_quantization;
 mod forward;
 mod gradient;

@@ -34,11 +34,6 @@ impl<'a> Reference<'a> {
         Self { positions: Some(positions), ..self }
     }
 
-    /// The same model at the same positions, with another probe.
-    pub(crate) fn with_probe(&self, probe: &'a dyn Probe) -> Self {
-        Self { probe: Some(probe), ..*self }
-    }
-
     /// The position of each row of a window with this many tokens. The soft prompt's rows come first.
     pub(crate) fn row_positions(&self, tokens: usize) -> Vec<usize> {
         let prompt_rows = self.weights.description().soft_prompt;

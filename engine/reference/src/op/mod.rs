@@ -1,4 +1,4 @@
-//! The forward pass of each op, and the backward pass of those that have one.
+//! The forward and the backward pass of each op.
 
 mod attention;
 mod delta_net;
@@ -35,23 +35,23 @@ pub fn forward(op: &Op, input: OpInput, shared: &mut Vec<Matrix>) -> Result<Matr
     }
 }
 
-/// The gradient of the op's input, from that of its output. It is `None` for an op without a backward pass.
+/// The gradient of the op's input, from that of its output.
 pub fn backward(
     op: &Op,
     input: OpInput,
     shared: SharedKv,
     gradient: &Matrix,
     on_gradients: OnGradients,
-) -> Option<Result<Matrix>> {
+) -> Result<Matrix> {
     match op {
-        Op::Attention(op) => Some(attention::backward(op, input, shared, gradient, on_gradients)),
-        Op::DeltaNet(op) => Some(delta_net::backward(op, input, gradient, on_gradients)),
-        Op::Mamba2(op) => Some(mamba2::backward(op, input, gradient, on_gradients)),
-        Op::LatentAttention(op) => Some(latent_attention::backward(op, input, gradient, on_gradients)),
-        Op::Mlp(op) => Some(mlp::backward(op, input, gradient, on_gradients)),
-        Op::Moe(op) => Some(moe::backward(op, input, gradient, on_gradients)),
-        Op::ParallelMoe(op) => Some(parallel_moe::backward(op, input, gradient, on_gradients)),
-        Op::PerLayerInput(op) => Some(per_layer_input::backward(op, input, gradient, on_gradients)),
-        Op::ShortConv(_) => Some(short_conv::backward(input, gradient, on_gradients)),
+        Op::Attention(op) => attention::backward(op, input, shared, gradient, on_gradients),
+        Op::DeltaNet(op) => delta_net::backward(op, input, gradient, on_gradients),
+        Op::Mamba2(op) => mamba2::backward(op, input, gradient, on_gradients),
+        Op::LatentAttention(op) => latent_attention::backward(op, input, gradient, on_gradients),
+        Op::Mlp(op) => mlp::backward(op, input, gradient, on_gradients),
+        Op::Moe(op) => moe::backward(op, input, gradient, on_gradients),
+        Op::ParallelMoe(op) => parallel_moe::backward(op, input, gradient, on_gradients),
+        Op::PerLayerInput(op) => per_layer_input::backward(op, input, gradient, on_gradients),
+        Op::ShortConv(_) => short_conv::backward(input, gradient, on_gradients),
     }
 }
