@@ -299,7 +299,7 @@ def make_multimodal(root: Path) -> None:
     sections = {"rope_type": "default", "mrope_section": [2, 3, 3]}
     text = {**GLM, "model_type": "glm4v_moe_text", "use_qk_norm": False, "rope_scaling": sections}
     vision = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 16, "out_hidden_size": 64}
-    config = {"model_type": "glm4v_moe", "text_config": text, "vision_config": vision}
+    config: Json = {"model_type": "glm4v_moe", "text_config": text, "vision_config": vision}
     model = create_model(case / "model", config, AutoModelForImageTextToText)
     finish(case, model, glm_tokenizer(case / "model"))
 
@@ -307,7 +307,7 @@ def make_multimodal(root: Path) -> None:
     text = {**KIMI, "model_type": "kimi_k2", "rope_scaling": YARN}
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     vision |= {"pos_emb_height": 2, "pos_emb_width": 2}
-    config: Json = {"model_type": "kimi_k25", "text_config": text, "vision_config": vision}
+    config = {"model_type": "kimi_k25", "text_config": text, "vision_config": vision}
     config |= {"tie_word_embeddings": False, "projection_hidden_size": 16}
     model = create_model(case / "model", config, AutoModelForImageTextToText)
     # `transformers` saves the layers as `blocks`, where the makers have `layers`.
