@@ -38,6 +38,12 @@ pub struct ClientRequest {
     pub user: Option<String>,
 }
 
+/// The runtime's request, and a parser for a reply to it.
+pub struct PreparedRequest {
+    pub request: Request,
+    pub parser: ReplyParser,
+}
+
 impl ClientRequest {
     pub fn new(model: String, input: PromptInput) -> Self {
         Self {
@@ -68,8 +74,8 @@ impl ClientRequest {
         }
     }
 
-    /// Returns the runtime's request, and a parser for a reply to it. The call blocks.
-    pub fn prepare(&mut self, builder: &PromptBuilder) -> Result<(Request, ReplyParser), Rejection> {
+    /// Builds the prompt, the grammar and the reply's parser. The call blocks.
+    pub fn prepare(&mut self, builder: &PromptBuilder) -> Result<PreparedRequest, Rejection> {
         let prompt = self.build_prompt(builder)?;
         let tokenizer = &builder.text.tokenizer;
         let template = match self.input {
@@ -100,7 +106,7 @@ impl ClientRequest {
         };
         // A chat reply is a text of its own, so it loses the space that the tokenizer puts before a text.
         let strips_space = template.is_some() && tokenizer.strips_first_space && self.prefill.is_empty();
-        Ok((request, ReplyParser::new(shape, strips_space)))
+        Ok(PreparedRequest { request, parser: ReplyParser::new(shape, strips_space) })
     }
 
     fn reply_shape(

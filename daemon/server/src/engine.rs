@@ -13,7 +13,9 @@ use enginery_model::Files;
 use enginery_model::files::GGUF;
 use enginery_model::text::TextProcessor;
 use enginery_runtime::llama::{self, Devices, LlamaContext, LlamaModel, PredictingBackend};
-use enginery_runtime::{DraftModel, Generation, Heartbeat, InferenceServer, Load, ServerSetup, Tuning};
+use enginery_runtime::{
+    DraftModel, Generation, Heartbeat, InferenceServer, InvalidSetting, Load, ServerSetup, Tuning,
+};
 use enginery_spec::TokenIds;
 use enginery_targets::devices;
 
@@ -79,7 +81,9 @@ impl Engine {
         let devices = devices::open_devices(&launch.placement, max_threads, device_leases)?
             .with_prediction_layer(launch.serving.mtp);
         let (model, text) = load_weights_and_text(folder, &files, &launch, &devices, &adapter_files)?;
-        if let Some((key, range)) = launch.defaults.find_invalid_setting(text.tokenizer.size()) {
+        if let Some(InvalidSetting { key, range }) =
+            launch.defaults.find_invalid_setting(text.tokenizer.size())
+        {
             return Err(Error::stall(format!("`serve.defaults.{key}` must be {range}"), "correct the spec"));
         }
 

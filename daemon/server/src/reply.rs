@@ -14,7 +14,7 @@ use enginery_runtime::{
 use futures_util::{StreamExt, stream};
 use tokio::sync::mpsc::{Receiver, channel};
 
-use crate::client_request::ClientRequest;
+use crate::client_request::{ClientRequest, PreparedRequest};
 use crate::engine::Engine;
 use crate::fields::user_for_log;
 use crate::headers::{self, ADAPTER_HEADER, WAITED_HEADER};
@@ -70,7 +70,7 @@ impl Reply {
             arrived_at_gateway = waited.and_then(|waited| arrived.checked_sub(waited));
         }
         let server = engine.generation_server()?;
-        let (mut request, parser) = client_request.prepare(&engine.prompt_builder)?;
+        let PreparedRequest { mut request, parser } = client_request.prepare(&engine.prompt_builder)?;
         request.settings = request.settings.with_defaults(&engine.defaults);
         request.adapter = adapter;
         let prompt = request.prompt.clone();

@@ -61,8 +61,8 @@ fn generate_reply(
     limits: &Limits,
 ) -> Result<String, Problem> {
     let request = greedy_request(prompt.encode(&server.text, limits)?, prompt.max_reply_tokens());
-    let (reply, _) = server.generate(Request { is_chat: prompt.chat.is_some(), ..request })?;
-    Ok(reply)
+    let reply = server.generate(Request { is_chat: prompt.chat.is_some(), ..request })?;
+    Ok(reply.text)
 }
 
 pub fn check_reply_is_not_blank(reply: &str, load: Load) -> Check {

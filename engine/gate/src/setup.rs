@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use enginery_model::Result;
 use enginery_model::text::TextProcessor;
-use enginery_runtime::llama::{Devices, LlamaModel};
+use enginery_runtime::llama::{Devices, LlamaModel, OpenEngine};
 use enginery_runtime::{Load, Serving};
 
 use crate::eval::cases::Eval;
@@ -47,7 +47,7 @@ impl GateSetup<'_> {
 
     /// Loads the engine, unless the tuning has done so already.
     pub(crate) fn load_engine(&self, tuned: TunedEngine) -> Result<EngineUnderTest> {
-        let (model, text) = match tuned.model {
+        let OpenEngine { model, text } = match tuned.model {
             Some(model) => model.with_text(self.engine)?,
             None => LlamaModel::open(self.engine, self.devices, self.load.batch_size)?,
         };

@@ -21,7 +21,7 @@ pub fn check_server(server: &InferenceServer, limits: &Limits) -> Result<Check, 
     server.generate(request(WARMUP_TOKENS))?;
 
     let start = Instant::now();
-    let (_, usage) = server.generate(request(TIMED_TOKENS))?;
+    let usage = server.generate(request(TIMED_TOKENS))?.usage;
     Ok(check_rate(usage.completion, start.elapsed(), limits))
 }
 

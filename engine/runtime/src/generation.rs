@@ -164,8 +164,9 @@ impl Generation {
         self.logit_bias.iter().flatten().map(|(key, bias)| (parse_token_id(key), *bias))
     }
 
-    /// The name of the first setting that is out of range, and a description of its range.
-    pub fn find_invalid_setting(&self, vocabulary_size: usize) -> Option<(&'static str, String)> {
+    /// Finds the first setting that is out of range.
+    pub fn find_invalid_setting(&self, vocabulary_size: usize) -> Option<InvalidSetting> {
+        let invalid = |key, range| Some(InvalidSetting { key, range });
         let ranges: [(&str, Option<f32>, RangeInclusive<f32>); 8] = [
             ("temperature", self.temperature, 0.0..=100.0),
             ("top_p", self.top_p, 0.0..=1.0),
@@ -178,38 +179,45 @@ impl Generation {
         ];
         for (name, value, range) in ranges {
             if value.is_some_and(|value| !range.contains(&value)) {
-                return Some((name, format!("from {} to {}", range.start(), range.end())));
+                return invalid(name, format!("from {} to {}", range.start(), range.end()));
             }
         }
         if self.max_new_tokens == Some(0) {
-            return Some(("max_tokens", "at least 1".into()));
+            return invalid("max_tokens", "at least 1".into());
         }
         let stop_strings = self.stop.as_deref().unwrap_or_default();
         let has_valid_length = |text: &String| (1..=MAX_STOP_CHARACTERS).contains(&text.chars().count());
         if stop_strings.len() > MAX_STOP_STRINGS || !stop_strings.iter().all(has_valid_length) {
             let range = format!("at most {MAX_STOP_STRINGS} texts of 1 to {MAX_STOP_CHARACTERS} characters");
-            return Some(("stop", range));
+            return invalid("stop", range);
         }
         let stop_tokens = self.stop_token_ids.as_deref().unwrap_or_default();
         if stop_tokens.len() > MAX_STOP_TOKENS || stop_tokens.iter().any(|id| *id as usize >= vocabulary_size)
         {
-            return Some((
+            return invalid(
                 "stop_token_ids",
                 format!("at most {MAX_STOP_TOKENS} ids below {vocabulary_size}"),
-            ));
+            );
         }
         if self.biases().count() > MAX_BIASES {
-            return Some(("logit_bias", format!("at most {MAX_BIASES} ids")));
+            return invalid("logit_bias", format!("at most {MAX_BIASES} ids"));
         }
         for (key, bias) in self.logit_bias.iter().flatten() {
             if parse_token_id(key) >= vocabulary_size || !(-100.0..=100.0).contains(bias) {
                 let range =
                     format!("ids below {vocabulary_size}, each with -100 to 100, not `{key:.20}: {bias}`");
-                return Some(("logit_bias", range));
+                return invalid("logit_bias", range);
             }
         }
         None
     }
+}
+
+/// A generation setting that is out of range.
+pub struct InvalidSetting {
+    pub key: &'static str,
+    /// The valid values, in words that can follow "must be".
+    pub range: String,
 }
 
 /// Parses a key of `logit_bias`. A key that is not a number gives an id that no vocabulary has.

@@ -54,7 +54,7 @@ impl GgmlType {
 
     /// The name of any type that a file may have, and the size in bytes of this many weights. Returns `None` if the
     /// type is unknown, or if a row is not a whole number of its blocks.
-    pub fn name_and_size(id: u32, weights: u64, row_length: u64) -> Option<(String, u64)> {
+    pub fn name_and_size(id: u32, weights: u64, row_length: u64) -> Option<StoredSize> {
         let traits = type_traits(id)?;
         let block_weights = traits.blck_size as u64;
         if block_weights == 0 || !row_length.is_multiple_of(block_weights) {
@@ -62,7 +62,10 @@ impl GgmlType {
         }
         // SAFETY: A type that has blocks has a name, which is a static C string.
         let name = unsafe { string_from_c(traits.type_name) };
-        Some((name.to_lowercase(), weights / block_weights * traits.type_size as u64))
+        Some(StoredSize {
+            type_name: name.to_lowercase(),
+            bytes: weights / block_weights * traits.type_size as u64,
+        })
     }
 
     /// The significant bits of a stored weight.
@@ -127,6 +130,12 @@ pub struct GgufTensor {
     /// The distance in bytes from the start of the file.
     pub offset: u64,
     pub weights: usize,
+}
+
+/// The result of [`GgmlType::name_and_size`].
+pub struct StoredSize {
+    pub type_name: String,
+    pub bytes: u64,
 }
 
 /// An open GGUF file, whose header ggml has read.

@@ -25,18 +25,18 @@ mod tuning;
 
 pub use backend::{Backend, BatchEntry, Capabilities};
 pub use environment::set_default_variable;
-pub use generation::{EarlyStopping, Generation};
+pub use generation::{EarlyStopping, Generation, InvalidSetting};
 pub use handle::RequestHandle;
 pub use heaps::{limit_heaps, map_large_blocks, trim_heaps};
 pub use heartbeat::Heartbeat;
 pub use process::{enter_network_namespace, ignore_sighup};
 pub use request::{
-    CacheSalt, EventSink, FinishReason, ReasoningBudget, ReplyEvent, ReplyPart, Request, SubmitError,
-    TokenLogprobs, Usage,
+    CacheSalt, EventSink, FinishReason, ReasoningBudget, ReplyEvent, ReplyPart, Request, ScoredToken,
+    SubmitError, TokenLogprobs, Usage,
 };
 pub use schedule::DraftModel;
 pub use search::{Grammar, no_token_allowed};
-pub use server::InferenceServer;
+pub use server::{InferenceServer, WholeReply};
 pub use settings::{KvCache, Load, Serving};
 pub use setup::ServerSetup;
 pub use tuning::Tuning;

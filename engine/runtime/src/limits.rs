@@ -3,7 +3,7 @@
 use enginery_model::text::GenerationConfig;
 
 use crate::quota::{KvQuota, KvReservation};
-use crate::{Capabilities, Generation, Load, Request, Serving, SubmitError};
+use crate::{Capabilities, Generation, InvalidSetting, Load, Request, Serving, SubmitError};
 
 const MAX_CHOICES: usize = 128;
 /// The most log-probabilities that one response may hold.
@@ -71,8 +71,8 @@ impl RequestLimits {
 
     fn validate(&self, request: &Request) -> Result<(), SubmitError> {
         let vocabulary_size = self.vocabulary_size;
-        if let Some((field, range)) = request.settings.find_invalid_setting(vocabulary_size) {
-            return Err(invalid(field, range));
+        if let Some(InvalidSetting { key, range }) = request.settings.find_invalid_setting(vocabulary_size) {
+            return Err(invalid(key, range));
         }
         if request.prompt.is_empty() {
             return Err(invalid("prompt", "at least one token long"));

@@ -103,8 +103,15 @@ pub struct ReplyPart {
 pub struct TokenLogprobs {
     pub token: u32,
     pub logprob: f32,
-    /// The likeliest tokens with their log-probabilities, in descending order.
-    pub top_logprobs: Vec<(u32, f32)>,
+    /// The likeliest tokens, in descending order.
+    pub top_logprobs: Vec<ScoredToken>,
+}
+
+/// A token with its log-probability.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct ScoredToken {
+    pub token: u32,
+    pub logprob: f32,
 }
 
 /// Why a reply ended.

@@ -29,6 +29,12 @@ pub struct InferenceServer {
     scheduler: JoinHandle<()>,
 }
 
+/// The result of [`InferenceServer::generate`].
+pub struct WholeReply {
+    pub text: String,
+    pub usage: Usage,
+}
+
 impl InferenceServer {
     pub fn start(
         backend: Box<dyn Backend>,
@@ -123,7 +129,7 @@ impl InferenceServer {
     }
 
     /// Submits a request, and blocks until it has the whole reply.
-    pub fn generate(&self, request: Request) -> Result<(String, Usage), Problem> {
+    pub fn generate(&self, request: Request) -> Result<WholeReply, Problem> {
         let to_problem = |error: SubmitError| {
             Problem::new(error.to_string(), "shorten the prompt, or raise `target.sequence_length`")
         };
@@ -135,7 +141,7 @@ impl InferenceServer {
             match event {
                 ReplyEvent::Prompt(_) => {}
                 ReplyEvent::Part(part) => reply.push_str(&part.text),
-                ReplyEvent::Done(usage) => return Ok((reply, usage)),
+                ReplyEvent::Done(usage) => return Ok(WholeReply { text: reply, usage }),
                 ReplyEvent::Failed(problem) => return Err(problem),
             }
         }

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use enginery_artifact::engine::Manifest;
-use enginery_artifact::{Recipe, Report};
+use enginery_artifact::{EngineKind, Recipe, Report};
 use enginery_base::state::StateFolder;
 use enginery_model::files::is_weights;
 use enginery_model::{ModelChanges, digest};
@@ -43,11 +43,11 @@ impl ReleaseContent {
             Manifest::read(&state.engine(id)).ok().filter(|manifest| manifest.weights_sha256() == sha256)
         };
         let sha256 = report.engine_sha256.clone();
-        let (model, files) = match manifest_of(&report.engine, &sha256) {
-            Some(manifest) => (model_digest(&manifest), Some(digest::of_value(&manifest.files))),
+        let (model, files) = match (manifest_of(&report.engine, &sha256), recipe.kind()) {
+            (Some(manifest), _) => (model_digest(&manifest), Some(digest::of_value(&manifest.files))),
             // An export's digest is that of all its files.
-            None if report.export.is_some() => (sha256.clone(), Some(sha256)),
-            None => (sha256, None),
+            (None, EngineKind::Export(_)) => (sha256.clone(), Some(sha256)),
+            (None, EngineKind::Embedded) => (sha256, None),
         };
         let mut adapter_sources = BTreeMap::new();
         for merged in recipe.changes.adapters() {
@@ -114,10 +114,10 @@ fn weights_digest(files: &BTreeMap<String, String>) -> String {
 /// Computes [`ReleaseContent::source`]. It takes the tensor types from the report, because a spec can ask for the same
 /// types in several ways.
 fn source_digest(report: &Report, recipe: &Recipe) -> Option<String> {
-    if recipe.export.is_some() {
-        return None;
-    }
-    let mut files = recipe.files.clone();
+    let mut files = match recipe.kind() {
+        EngineKind::Embedded => recipe.files.clone(),
+        EngineKind::Export(_) => return None,
+    };
     files.retain(|name, _| is_weights(name) || DEFINING_FILES.contains(&name.as_str()));
     // These two follow from `sequence_length` and `serve.draft`, and do not make it another model.
     let changes = ModelChanges { long_context: false, prediction_layer: false, ..recipe.changes.clone() };
@@ -129,18 +129,22 @@ fn source_digest(report: &Report, recipe: &Recipe) -> Option<String> {
 /// a config or a launch script.
 fn model_digest(manifest: &Manifest) -> String {
     let is_template = |name: &str| name.contains("chat_template");
-    if manifest.recipe.export.is_some() {
-        let mut files = manifest.files.clone();
-        files.retain(|name, _| is_weights(name) || is_template(name));
-        if !files.keys().any(|name| is_weights(name)) {
-            return manifest.weights_sha256();
+    match manifest.recipe.kind() {
+        EngineKind::Export(_) => {
+            let mut files = manifest.files.clone();
+            files.retain(|name, _| is_weights(name) || is_template(name));
+            if !files.keys().any(|name| is_weights(name)) {
+                return manifest.weights_sha256();
+            }
+            digest::of_value(&files)
         }
-        return digest::of_value(&files);
+        EngineKind::Embedded => {
+            // The compiler writes the template into the GGUF. A ready GGUF is copied, and may have one beside it.
+            let templates: Vec<_> = manifest.files.iter().filter(|(name, _)| is_template(name)).collect();
+            if manifest.recipe.is_compiled() || templates.is_empty() {
+                return manifest.weights_sha256();
+            }
+            digest::of_value(&(manifest.weights_sha256(), templates))
+        }
     }
-    // The compiler writes the template into the GGUF. A ready GGUF is copied, and may have one beside it.
-    let templates: Vec<_> = manifest.files.iter().filter(|(name, _)| is_template(name)).collect();
-    if manifest.recipe.is_compiled() || templates.is_empty() {
-        return manifest.weights_sha256();
-    }
-    digest::of_value(&(manifest.weights_sha256(), templates))
 }

@@ -2,7 +2,7 @@
 //! because it needs digests and the engines' manifests.
 
 use enginery_artifact::engine::Manifest;
-use enginery_artifact::{Recipe, Report, RuntimeIdentity};
+use enginery_artifact::{EngineKind, Recipe, Report, RuntimeIdentity};
 use enginery_base::error::Result;
 use enginery_base::state::StateFolder;
 use enginery_executor::JobId;
@@ -110,10 +110,11 @@ async fn complete_build(connection: &mut SqliteConnection, build: i64, state: &S
 /// Fails for the faults that show without a gate and without the checkpoint, so that such a release is not served even
 /// for a moment.
 fn require_sound_engine(build: &OldBuild, state: &StateFolder) -> Result<()> {
-    if build.report.export.is_some() {
-        return Ok(());
-    }
-    match LocalEngine::read(build, state) {
+    let local_engine = match build.recipe.kind() {
+        EngineKind::Embedded => LocalEngine::read(build, state),
+        EngineKind::Export(_) => return Ok(()),
+    };
+    match local_engine {
         Some(engine) => require_no_known_fault(&engine.manifest, Some(&build.report), &engine.files),
         None => build.recipe.require_short_factors(Some(&build.report)),
     }

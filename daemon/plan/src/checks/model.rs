@@ -2,7 +2,7 @@
 
 use enginery_artifact::EngineKind;
 use enginery_model::{Embedding, ModelKind, Summary, counted};
-use enginery_runtime::Load;
+use enginery_runtime::{InvalidSetting, Load};
 use enginery_spec::Job;
 
 use crate::input::PlanInput;
@@ -136,7 +136,7 @@ fn check_vocabulary(job: &Job, inspection: &Inspection, problems: &mut SpecProbl
     let model_tokens = inspection.contents.summary.vocabulary;
     let tokenizer_tokens = inspection.text.as_ref().map_or(model_tokens, |text| text.tokenizer.size());
     if let Some(serve) = &job.spec.serve
-        && let Some((key, range)) = serve.defaults.find_invalid_setting(tokenizer_tokens)
+        && let Some(InvalidSetting { key, range }) = serve.defaults.find_invalid_setting(tokenizer_tokens)
     {
         let hint = "correct it, or remove the key";
         problems.refuse_at_key(&format!("serve.defaults.{key}"), &format!("must be {range}"), hint);

@@ -8,7 +8,7 @@ use enginery_compiler::gguf::PrebuiltGguf;
 use enginery_model::header::gguf::GgufMetadata;
 use enginery_model::text::{Template, TextProcessor};
 use enginery_model::{Problem, Summary, WeightsMetadata};
-use enginery_runtime::ggml::GgmlType;
+use enginery_runtime::ggml::{GgmlType, StoredSize};
 use enginery_spec::Job;
 use serde_json::json;
 
@@ -53,9 +53,8 @@ pub fn inspect_gguf(
     }
     let data_bytes: u64 = tables.iter().map(|table| table.data.end - table.data.start).sum();
     let tensor_sizes = tables.iter().flat_map(|table| &table.tensors).filter_map(|tensor| {
-        let (_, bytes) =
-            GgmlType::name_and_size(tensor.ggml_type, tensor.weight_count(), tensor.dimensions[0])?;
-        Some((&*tensor.name, bytes))
+        let size = GgmlType::name_and_size(tensor.ggml_type, tensor.weight_count(), tensor.dimensions[0])?;
+        Some((&*tensor.name, size.bytes))
     });
     let contents = EngineContents {
         architecture: json!(summary),
@@ -88,7 +87,7 @@ fn measure_precision(parts: &WeightsMetadata, tables: &[&GgufMetadata]) -> Resul
         for tensor in &table.tensors {
             let malformed =
                 |cause| Problem::malformed(&header.file, format!("`{:.100}` {cause}", tensor.name));
-            let Some((type_name, bytes)) =
+            let Some(StoredSize { type_name, bytes }) =
                 GgmlType::name_and_size(tensor.ggml_type, tensor.weight_count(), tensor.dimensions[0])
             else {
                 return Err(malformed("has a type that the runtime lacks, or rows that do not fit it").into());

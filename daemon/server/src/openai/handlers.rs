@@ -13,7 +13,7 @@ use enginery_base::http::Rejection;
 use serde::Serialize;
 use serde_json::json;
 
-use super::request::{Endpoint, parse_completion};
+use super::request::{CompletionRequest, Endpoint, parse_completion};
 use super::wire::{Completion, CompletionChoice};
 use super::writer::DeltaWriter;
 use crate::engine::Engine;
@@ -43,7 +43,7 @@ async fn respond(
 ) -> Result<Response, Rejection> {
     let arrived = Instant::now();
     let start = move |engine, body: &[u8]| {
-        let (request, include_usage) = parse_completion(body, endpoint)?;
+        let CompletionRequest { request, include_usage } = parse_completion(body, endpoint)?;
         let id_prefix = if endpoint == Endpoint::Chat { "chatcmpl-" } else { "cmpl-" };
         let reply = Reply::start(engine, &headers, arrived, request, id_prefix)?;
         Ok((reply, include_usage))

@@ -124,8 +124,13 @@ pub fn default_only_fields(is_chat: bool) -> Vec<(&'static str, Value)> {
     vec![("best_of", json!(1)), ("suffix", json!("")), ("store", json!(false)), route_specific]
 }
 
-/// Parses a request for a completion. The flag says whether a stream is to end with the usage.
-pub(crate) fn parse_completion(body: &[u8], endpoint: Endpoint) -> Result<(ClientRequest, bool), Rejection> {
+pub(crate) struct CompletionRequest {
+    pub request: ClientRequest,
+    /// Whether a stream is to end with the usage.
+    pub include_usage: bool,
+}
+
+pub(crate) fn parse_completion(body: &[u8], endpoint: Endpoint) -> Result<CompletionRequest, Rejection> {
     static OPTION_KEYS: LazyLock<Vec<String>> = LazyLock::new(field_names::<Options>);
     static GENERATION_KEYS: LazyLock<Vec<String>> = LazyLock::new(field_names::<Generation>);
     let mut fields = Fields::parse(body)?;
@@ -165,7 +170,8 @@ pub(crate) fn parse_completion(body: &[u8], endpoint: Endpoint) -> Result<(Clien
         user: options.user,
         ..ClientRequest::new(model, input)
     };
-    Ok((request, options.stream_options.is_some_and(|options| options.include_usage == Some(true))))
+    let include_usage = options.stream_options.is_some_and(|options| options.include_usage == Some(true));
+    Ok(CompletionRequest { request, include_usage })
 }
 
 pub(crate) fn parse_tokenize(body: &[u8]) -> Result<ClientRequest, Rejection> {

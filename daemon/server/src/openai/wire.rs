@@ -1,7 +1,7 @@
 //! The JSON of OpenAI's completions.
 
 use enginery_model::text::Tokenizer;
-use enginery_runtime::TokenLogprobs;
+use enginery_runtime::{ScoredToken, TokenLogprobs};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -197,7 +197,7 @@ impl AssistantMessage {
 impl Token {
     /// Describes a token. A special token has no bytes, so it is shown by its spelling. A part of a character is not
     /// valid UTF-8, so it is shown as `bytes:` with hex escapes.
-    fn new(tokenizer: &Tokenizer, (id, logprob): (u32, f32)) -> Self {
+    fn new(tokenizer: &Tokenizer, ScoredToken { token: id, logprob }: ScoredToken) -> Self {
         let (bytes, spelling) =
             tokenizer.piece(id).map_or((&[][..], ""), |piece| (&piece.bytes, &piece.spelling));
         let token = match std::str::from_utf8(bytes) {
@@ -213,7 +213,7 @@ impl Logprobs {
     pub fn for_chat(tokenizer: &Tokenizer, scores: &[TokenLogprobs]) -> Self {
         let content = scores.iter().map(|scored| Token {
             top_logprobs: Some(scored.top_logprobs.iter().map(|top| Token::new(tokenizer, *top)).collect()),
-            ..Token::new(tokenizer, (scored.token, scored.logprob))
+            ..Token::new(tokenizer, ScoredToken { token: scored.token, logprob: scored.logprob })
         });
         Self::Chat { content: content.collect() }
     }
@@ -225,7 +225,7 @@ impl Logprobs {
         let mut top_logprobs = Vec::new();
         let mut text_offset = Vec::new();
         for TokenLogprobs { token, logprob, top_logprobs: likeliest } in scores {
-            let chosen = Token::new(tokenizer, (*token, *logprob));
+            let chosen = Token::new(tokenizer, ScoredToken { token: *token, logprob: *logprob });
             if logprob.is_nan() {
                 token_logprobs.push(None);
                 top_logprobs.push(None);

@@ -7,7 +7,7 @@ pub mod evaluation;
 mod scoring;
 
 use enginery_model::{Problem, Result, counted};
-use enginery_runtime::llama::{self, LlamaModel};
+use enginery_runtime::llama::{self, LlamaModel, OpenEngine};
 use enginery_runtime::{KvCache, Load};
 
 use self::cases::{Baseline, Eval, Metric};
@@ -87,7 +87,7 @@ impl EngineScorer<'_> {
     }
 
     fn score_baseline(&mut self, baseline: &Baseline) -> Result<Scores> {
-        let (model, text) = LlamaModel::open(&baseline.folder, self.setup.devices, 1)?;
+        let OpenEngine { model, text } = LlamaModel::open(&baseline.folder, self.setup.devices, 1)?;
         if model.embedding().is_some() {
             return Ok(Err(Problem::new("it is an embedding model", UNUSABLE_BASELINE_HINT)));
         }

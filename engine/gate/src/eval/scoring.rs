@@ -60,7 +60,7 @@ fn score_reply(
 ) -> Result<CaseScore, Problem> {
     let (prompt, _) = case.encode(encoder, eval.metric)?;
     let request = Request { is_chat: case.prompt.is_none(), ..greedy_request(prompt, eval.max_new_tokens) };
-    let (reply, _) = server.generate(request)?;
+    let reply = server.generate(request)?.text;
     let is_right = if eval.metric == Metric::Exact {
         reply.trim() == case.expected.trim()
     } else {

@@ -30,3 +30,4 @@ pub use long_rope::create_backend;
 pub use model::{LlamaModel, set_memory_limit};
 pub use overflow::first_overflow;
 pub use prediction::PredictingBackend;
+pub use vocabulary::OpenEngine;

@@ -25,23 +25,25 @@ enum SpecialTokens {
     AsText,
 }
 
+/// An engine's loaded weights, with its tokenizer and template.
+pub struct OpenEngine {
+    pub model: Arc<LlamaModel>,
+    pub text: Arc<TextProcessor>,
+}
+
 impl LlamaModel {
     /// Loads an engine's weights, and its tokenizer, chat template and generation defaults.
-    pub fn open(
-        engine: &Path,
-        devices: &Devices,
-        batch_size: usize,
-    ) -> Result<(Arc<Self>, Arc<TextProcessor>)> {
+    pub fn open(engine: &Path, devices: &Devices, batch_size: usize) -> Result<OpenEngine> {
         // No LoRA adapters are loaded.
         Self::load_on(devices, &engine.join(GGUF), &[], batch_size)?.with_text(engine)
     }
 
     /// Like [`Self::open`], for weights that are already loaded.
-    pub fn with_text(self: Arc<Self>, engine: &Path) -> Result<(Arc<Self>, Arc<TextProcessor>)> {
+    pub fn with_text(self: Arc<Self>, engine: &Path) -> Result<OpenEngine> {
         let files = Files::in_folder(engine)?;
         let loaded = if files.has_tokenizer() { Some(TextProcessor::load(&files, None)?) } else { None };
         let text = self.text(loaded, &files)?;
-        Ok((self, Arc::new(text)))
+        Ok(OpenEngine { model: self, text: Arc::new(text) })
     }
 
     /// Combines what the engine's `files` and the GGUF say about text. `loaded` is the result of loading the files, if

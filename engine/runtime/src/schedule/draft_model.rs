@@ -5,7 +5,7 @@ use enginery_model::Problem;
 use super::sequence::common_prefix_length;
 use super::speculation::{DraftSource, DraftToken};
 use crate::search::token_logprobs;
-use crate::{Backend, BatchEntry};
+use crate::{Backend, BatchEntry, ScoredToken};
 
 /// A draft model that is not expected to save time still drafts once in this many steps, as the text may have become
 /// easier.
@@ -102,7 +102,7 @@ impl DraftModel {
             }
             let logits = self.backend.logits(input.len() - 1)?;
             // Only the likeliest token is wanted, so the 0 is an arbitrary token whose own result is not used.
-            let (token, logprob) = token_logprobs(logits, 0, 1)?.top_logprobs[0];
+            let ScoredToken { token, logprob } = token_logprobs(logits, 0, 1)?.top_logprobs[0];
             draft.push(DraftToken { token, source: DraftSource::Model });
             state.steps_since_draft = 0;
             if draft.len() == length || logprob.exp() < MIN_CONFIDENCE {

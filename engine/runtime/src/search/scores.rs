@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use enginery_model::Problem;
 use enginery_model::text::Tokenizer;
 
-use crate::TokenLogprobs;
+use crate::{ScoredToken, TokenLogprobs};
 
 const SIMD_LANES: usize = 16;
 /// A million tokens whose logits are this far below the highest together hold too little probability to change the
@@ -118,7 +118,7 @@ pub fn token_logprobs(logits: &[f32], token: u32, top_count: usize) -> Result<To
         logprob: logits.get(token as usize).map_or(f32::MIN, |logit| logit - normalizer),
         top_logprobs: top
             .into_iter()
-            .map(|candidate| (candidate.token, candidate.value - normalizer))
+            .map(|candidate| ScoredToken { token: candidate.token, logprob: candidate.value - normalizer })
             .collect(),
     })
 }
@@ -159,8 +159,9 @@ mod tests {
         let logits = [0.1f32, 0.6, 0.3].map(|probability| probability.ln() + 7.0);
         let logprobs = token_logprobs(&logits, 0, 2).unwrap();
         assert!((logprobs.logprob - 0.1f32.ln()).abs() < 1e-5);
-        let [(1, _), (2, second_logprob)] = logprobs.top_logprobs[..] else { panic!("{logprobs:?}") };
-        assert!((second_logprob - 0.3f32.ln()).abs() < 1e-5);
+        let [first, second] = logprobs.top_logprobs[..] else { panic!("{logprobs:?}") };
+        assert_eq!([first.token, second.token], [1, 2]);
+        assert!((second.logprob - 0.3f32.ln()).abs() < 1e-5);
         assert!(token_logprobs(&[1.0, f32::NAN], 0, 0).is_err());
     }
 }
