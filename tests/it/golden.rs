@@ -1,7 +1,7 @@
 //! Every family and form against `transformers` and `peft`.
 
 use enginery_model::text::{Chat, Message, Template, TemplateDate, TextProcessor};
-use enginery_model::{Checkpoint, Files, ModelChanges};
+use enginery_model::{Checkpoint, Files, ModelChanges, ScaledLora};
 use enginery_runtime::llama::LlamaModel;
 
 use crate::compile::runtime_logits;
@@ -16,7 +16,9 @@ pub fn open(case: &Case) -> Checkpoint {
     let lora = model["lora"].as_array().into_iter().flatten();
     let changes = ModelChanges {
         overrides: model["overrides"].as_object().cloned().unwrap_or_default(),
-        lora: lora.map(|lora| (files(lora), lora["scale"].as_f64().unwrap_or(1.0))).collect(),
+        lora: lora
+            .map(|lora| ScaledLora { adapter: files(lora), scale: lora["scale"].as_f64().unwrap_or(1.0) })
+            .collect(),
         prompt_tuning: model.get("prompt_tuning").map(files),
         long_context: spec.get("target").is_some(),
         prediction_layer: false,

@@ -8,7 +8,7 @@ use enginery_compiler::calibrate::Method;
 use enginery_compiler::gguf::TypeOverrides;
 use enginery_compiler::quantize::PlainQuant;
 use enginery_gate::CheckName;
-use enginery_model::{ModelChanges, digest};
+use enginery_model::{ModelChanges, ScaledLora, digest};
 use serde::{Deserialize, Serialize};
 
 use crate::export::ExportRecipe;
@@ -157,7 +157,7 @@ impl Recipe {
     /// Returns the recipe of an adapter that is served beside this engine.
     pub fn for_adapter(&self, adapter_files: BTreeMap<String, String>) -> Self {
         let mut recipe = Self { method: "adapter".into(), ..self.clone() };
-        recipe.changes.lora.push((adapter_files, 1.0));
+        recipe.changes.lora.push(ScaledLora { adapter: adapter_files, scale: 1.0 });
         recipe
     }
 

@@ -4,7 +4,7 @@ use enginery_artifact::{EngineKind, LicenseSource, Recipe};
 use enginery_base::error::Result;
 use enginery_gate::{Corpus, Limits};
 use enginery_model::text::{PieceKind, TextProcessor};
-use enginery_model::{Problem, digest};
+use enginery_model::{Problem, ScaledLora, digest};
 use enginery_runtime::Load;
 use enginery_spec::{Job, Origin};
 
@@ -157,7 +157,7 @@ fn provenance(job: &Job, input: &PlanInput) -> ModelProvenance {
 
 fn describe_changes(job: &Job) -> Vec<String> {
     let mut changes = Vec::new();
-    for (origin, scale) in &job.changes.lora {
+    for ScaledLora { adapter: origin, scale } in &job.changes.lora {
         changes.push(format!("LoRA {origin} at scale {scale}"));
     }
     if let Some(origin) = &job.changes.prompt_tuning {

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use enginery_compiler::calibrate::CalibrationSample;
 use enginery_gate::Case;
-use enginery_model::{ModelChanges, Problem};
+use enginery_model::{ModelChanges, Problem, ScaledLora};
 
 use crate::cases::parse_cases;
 use crate::inputs::SpecInputs;
@@ -186,6 +186,7 @@ fn checkpoint_changes(model: &Model, adapters: Vec<Origin>) -> ModelChanges<Orig
     for value in overrides.values_mut() {
         value.sort_all_objects();
     }
-    let scales = model.lora.iter().map(|lora| ((), lora.scale.unwrap_or(1.0))).collect();
+    let scales =
+        model.lora.iter().map(|lora| ScaledLora { adapter: (), scale: lora.scale.unwrap_or(1.0) }).collect();
     ModelChanges { overrides, lora: scales, ..ModelChanges::default() }.with_adapters(adapters)
 }

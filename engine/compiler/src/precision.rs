@@ -206,7 +206,7 @@ impl Precision {
 
     /// The type for a role, before the length of its rows is considered.
     pub(crate) fn wanted(self, model: &Description, role: Role, storage: Storage) -> Format {
-        let (_, columns) = model.shape(role);
+        let columns = model.shape(role).columns;
         let is_kept = self.keeps_mxfp4
             && storage == Storage::Mxfp4
             && self.weights.fallback_for_row(columns).bits() >= 4;

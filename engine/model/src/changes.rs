@@ -1,6 +1,6 @@
 //! The changes that a spec makes to a checkpoint: overrides of its config, and adapters.
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 use serde_json::{Map, Value};
 
 /// What a spec changes in a checkpoint. `T` stands for an adapter: its source, its files or its metadata.
@@ -8,8 +8,8 @@ use serde_json::{Map, Value};
 pub struct ModelChanges<T> {
     /// Values that replace those of `config.json`.
     pub overrides: Map<String, Value>,
-    /// Each LoRA with its scale, in the order of merging.
-    pub lora: Vec<(T, f64)>,
+    /// These are in the order of merging.
+    pub lora: Vec<ScaledLora<T>>,
     pub prompt_tuning: Option<T>,
     /// Whether texts may be longer than LongRoPE's original length, so that its long factors are needed too, or longer
     /// than the positions of a config with YaRN.
@@ -17,6 +17,20 @@ pub struct ModelChanges<T> {
     /// Whether the engine holds the checkpoint's prediction layer, to draft tokens with it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub prediction_layer: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+pub struct ScaledLora<T> {
+    pub adapter: T,
+    /// This multiplies the adapter's low-rank change.
+    pub scale: f64,
+}
+
+/// Engine ids depend on this form, a list of two. The derived `Deserialize` reads it by the order of the fields.
+impl<T: Serialize> Serialize for ScaledLora<T> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        (&self.adapter, self.scale).serialize(serializer)
+    }
 }
 
 impl<T> Default for ModelChanges<T> {
@@ -49,18 +63,18 @@ impl<T> ModelChanges<T> {
 
     /// The LoRAs in order, and then the soft prompt.
     pub fn adapters(&self) -> impl Iterator<Item = &T> {
-        self.lora.iter().map(|(adapter, _)| adapter).chain(&self.prompt_tuning)
+        self.lora.iter().map(|lora| &lora.adapter).chain(&self.prompt_tuning)
     }
 
     pub fn adapters_mut(&mut self) -> impl Iterator<Item = &mut T> {
-        self.lora.iter_mut().map(|(adapter, _)| adapter).chain(&mut self.prompt_tuning)
+        self.lora.iter_mut().map(|lora| &mut lora.adapter).chain(&mut self.prompt_tuning)
     }
 
     /// The same changes with other values in place of [`Self::adapters`], given in the same order.
     pub fn with_adapters<U>(&self, adapters: impl IntoIterator<Item = U>) -> ModelChanges<U> {
         let mut adapters = adapters.into_iter();
-        let lora =
-            self.lora.iter().zip(adapters.by_ref()).map(|((_, scale), adapter)| (adapter, *scale)).collect();
+        let pairs = self.lora.iter().zip(adapters.by_ref());
+        let lora = pairs.map(|(lora, adapter)| ScaledLora { adapter, scale: lora.scale }).collect();
         ModelChanges {
             overrides: self.overrides.clone(),
             lora,
@@ -69,4 +83,12 @@ impl<T> ModelChanges<T> {
             prediction_layer: self.prediction_layer,
         }
     }
+}
+
+#[test]
+fn a_lora_is_stored_as_a_list_of_its_adapter_and_its_scale() {
+    let lora = ScaledLora { adapter: "sql".to_owned(), scale: 0.5 };
+    let stored = r#"["sql",0.5]"#;
+    assert_eq!(serde_json::to_string(&lora).unwrap(), stored);
+    assert_eq!(serde_json::from_str::<ScaledLora<String>>(stored).unwrap(), lora);
 }

@@ -3,9 +3,11 @@
 use serde_json::{Map, Value};
 
 use crate::files::is_weights;
+use crate::form::ExtraBias;
+use crate::layout::LocatedTensor;
 use crate::tensor::{Plane, Tensor, rows_and_columns};
 use crate::{
-    Description, Files, Header, ModelChanges, ModelLayout, Problem, Quantizers, Result, Role, Storage,
+    Description, Files, Header, ModelChanges, ModelLayout, Problem, Quantizers, Result, Role, Shape, Storage,
     Weights, WeightsMetadata,
 };
 
@@ -52,12 +54,12 @@ impl Checkpoint {
 
     /// The update of the last LoRA that changes the role. Its scale is multiplied into `left`.
     pub fn lora_factors(&self, role: Role) -> Result<Option<LoraFactors>> {
-        let (location, tensor) = self.layout.find(role);
+        let LocatedTensor { location, tensor } = self.layout.find(role);
         let Some(update) = tensor.lora_update() else { return Ok(None) };
         let rank = update.right.shape[0];
         // The stored tensor may be fused, so only some rows of its left factor belong to the role.
         let stored_left = update.left.read_values(0, update.left.count())?;
-        let (rows, _) = self.description().shape(role);
+        let rows = self.description().shape(role).rows;
         let mut left = Vec::with_capacity(rows * rank);
         for row in 0..rows {
             let stored_row = &stored_left[location.stored_rows(row).first * rank..][..rank];
@@ -68,7 +70,7 @@ impl Checkpoint {
     }
 
     fn check_extra_biases(&self) -> Result<()> {
-        for (name, bias) in &self.layout.extra_biases {
+        for ExtraBias { name, bias } in &self.layout.extra_biases {
             if bias.read_values(0, bias.count())?.iter().any(|value| *value != 0.0) {
                 let message =
                     format!("the tensor `{name}` is not zero, but the architecture has no such bias");
@@ -80,7 +82,7 @@ impl Checkpoint {
 
     fn check_redundant_head(&self) -> Result<()> {
         let Some(head) = &self.layout.redundant_head else { return Ok(()) };
-        let (rows, columns) = self.description().shape(Role::Embedding);
+        let Shape { rows, columns } = self.description().shape(Role::Embedding);
         let mut embedding_row = vec![0.0; columns];
         for row in 0..rows {
             self.read(Role::Embedding, row, &mut embedding_row)?;
@@ -93,8 +95,8 @@ impl Checkpoint {
 
     /// Fills `out` with rows of a role, one run of consecutive stored rows at a time.
     fn read_plane(&self, plane: Plane, role: Role, first_row: usize, mut out: &mut [f32]) -> Result<()> {
-        let (location, tensor) = self.layout.find(role);
-        let (_, columns) = rows_and_columns(&location.shape);
+        let LocatedTensor { location, tensor } = self.layout.find(role);
+        let columns = rows_and_columns(&location.shape).columns;
         let row_length = plane.row_length(columns);
         let mut row = first_row;
         while !out.is_empty() {

@@ -17,6 +17,20 @@ const MAX_STOP_BYTES: usize = 1024;
 const UNSUPPORTED: [&str; 6] =
     ["constraints", "dola_layers", "force_words_ids", "max_time", "token_healing", "watermarking_config"];
 
+/// The bias goes to the last token of the sequence.
+#[derive(Debug, Clone, PartialEq)]
+pub struct SequenceBias {
+    pub sequence: Vec<u32>,
+    pub bias: f32,
+}
+
+/// After `start` tokens of the reply, the end tokens gain by the factor with each further one.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct LengthPenalty {
+    pub start: usize,
+    pub factor: f32,
+}
+
 /// A checkpoint's rules for decoding. Each field has the name and the meaning of a key in `transformers`, and its
 /// default has no effect.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -25,16 +39,13 @@ pub struct Decoding {
     pub suppress_tokens: Vec<u32>,
     pub begin_suppress_tokens: Vec<u32>,
     pub bad_words_ids: Vec<Vec<u32>>,
-    /// A bias goes to the last token of its sequence.
-    pub sequence_bias: Vec<(Vec<u32>, f32)>,
+    pub sequence_bias: Vec<SequenceBias>,
     /// This wins over `min_length`, which counts the prompt too.
     pub min_new_tokens: Option<usize>,
     pub min_length: usize,
     pub forced_bos_token_id: Option<u32>,
     pub forced_eos_token_id: Vec<u32>,
-    /// A number of tokens and a factor. After that many tokens of the reply, the end tokens gain by the factor with
-    /// each further one.
-    pub exponential_decay_length_penalty: Option<(usize, f32)>,
+    pub exponential_decay_length_penalty: Option<LengthPenalty>,
     /// For a model without an encoder, this key and the next are about the tokens of the prompt.
     pub encoder_repetition_penalty: Option<f32>,
     pub encoder_no_repeat_ngram_size: Option<usize>,
@@ -161,10 +172,13 @@ impl KeyReader<'_> {
     }
 
     /// A sequence that is listed twice has its last bias, as in a dictionary.
-    fn sequence_bias(&mut self) -> Vec<(Vec<u32>, f32)> {
+    fn sequence_bias(&mut self) -> Vec<SequenceBias> {
         let listed: Vec<(Vec<u32>, f32)> = self.list("sequence_bias");
         let unique: std::collections::BTreeMap<_, _> = listed.into_iter().collect();
-        unique.into_iter().map(|(sequence, bias)| (sequence, bias.min(f32::MAX))).collect()
+        unique
+            .into_iter()
+            .map(|(sequence, bias)| SequenceBias { sequence, bias: bias.min(f32::MAX) })
+            .collect()
     }
 
     /// Refuses the keys that select an unsupported kind of search. Some do so only together with other keys.
@@ -213,7 +227,9 @@ impl Decoding {
             min_length,
             forced_bos_token_id: reader.read("forced_bos_token_id", |_| true),
             forced_eos_token_id: reader.one_or_many("forced_eos_token_id"),
-            exponential_decay_length_penalty: reader.read("exponential_decay_length_penalty", |_| true),
+            exponential_decay_length_penalty: reader
+                .read("exponential_decay_length_penalty", |_| true)
+                .map(|(start, factor)| LengthPenalty { start, factor }),
             encoder_repetition_penalty: reader
                 .read("encoder_repetition_penalty", |penalty| *penalty > 0.0 && *penalty != 1.0),
             encoder_no_repeat_ngram_size: reader.read("encoder_no_repeat_ngram_size", |size| *size > 0),

@@ -30,6 +30,7 @@ mod prediction;
 mod quantizer;
 mod role;
 mod rope;
+mod shape;
 mod state_sizes;
 mod summary;
 mod tensor;
@@ -38,7 +39,7 @@ mod weights;
 mod wording;
 
 pub use adapter::SOFT_PROMPT_KEY;
-pub use changes::ModelChanges;
+pub use changes::{ModelChanges, ScaledLora};
 pub use checkpoint::{Checkpoint, LoraFactors};
 pub use description::{Description, GgufArchitecture, Norm, Scales, SlidingWindow};
 pub use embedding::{Embedding, ModelKind, PairFormat, PooledHead, PooledPart, Pooling, Reranker};
@@ -53,9 +54,12 @@ pub use layout::{ModelLayout, text_model_config};
 pub use metadata::WeightsMetadata;
 pub use op::*;
 pub use part::{Part, TensorKind};
-pub use quantizer::{ActivationPoint, Levels, Quantizer, Quantizers, Scaling, StaticScales};
+pub use quantizer::{
+    ActivationPoint, Levels, Quantizer, Quantizers, ScaleAndZeroPoint, Scaling, StaticScales,
+};
 pub use role::Role;
 pub use rope::{Rope, RopePairing, RopeScaling, YARN_TRUNCATE_KEY, YarnRamp};
+pub use shape::Shape;
 pub use state_sizes::StateSizes;
 pub use summary::{OWN_CACHE_ARCHITECTURES, SHIFTABLE_ARCHITECTURES, Summary};
 pub use tensor::{BLOCK, GlobalScale, NVFP4_BLOCK, Storage};

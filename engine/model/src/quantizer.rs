@@ -64,9 +64,16 @@ pub struct StaticScales {
     pub(crate) input_factors: Vec<StoredTensor>,
 }
 
+/// A value is `(level - zero_point) * scale`.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct ScaleAndZeroPoint {
+    pub scale: f32,
+    pub zero_point: f32,
+}
+
 impl StaticScales {
     /// Reads each scale with its zero point.
-    pub fn read(&self) -> Result<Vec<(f32, f32)>> {
+    pub fn read(&self) -> Result<Vec<ScaleAndZeroPoint>> {
         if !self.input_factors.is_empty() {
             return self.read_with_input_factors();
         }
@@ -75,16 +82,21 @@ impl StaticScales {
             Some(stored) => stored.read_values(0, count)?,
             None => vec![0.0; count],
         };
-        Ok(self.scales.read_values(0, count)?.into_iter().zip(zero_points).collect())
+        let pairs = self.scales.read_values(0, count)?.into_iter().zip(zero_points);
+        Ok(pairs.map(|(scale, zero_point)| ScaleAndZeroPoint { scale, zero_point }).collect())
     }
 
     /// The weights have absorbed the factors, so each column gets a scale of its own.
-    fn read_with_input_factors(&self) -> Result<Vec<(f32, f32)>> {
+    fn read_with_input_factors(&self) -> Result<Vec<ScaleAndZeroPoint>> {
         let scale = self.scales.read_values(0, 1)?[0];
         let mut scales = Vec::new();
         for piece in &self.input_factors {
             let factors = piece.read_values(0, piece.count())?;
-            scales.extend(factors.into_iter().map(|factor| (scale / factor, 0.0)));
+            scales.extend(
+                factors
+                    .into_iter()
+                    .map(|factor| ScaleAndZeroPoint { scale: scale / factor, zero_point: 0.0 }),
+            );
         }
         Ok(scales)
     }

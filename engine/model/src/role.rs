@@ -2,7 +2,7 @@
 //! what it does, such as the query projection of layer 3, whatever a file calls it.
 
 use crate::op::TensorSpec;
-use crate::{BlockId, Description, Norm, Part, PooledPart, TensorKind};
+use crate::{BlockId, Description, Norm, Part, PooledPart, Shape, TensorKind};
 
 /// What a matrix or a vector does in the model.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -216,31 +216,33 @@ impl Description {
 
     /// The rows and columns of a role, which are its outputs and inputs. A vector is one row. A part that its
     /// layer lacks has no rows.
-    pub fn shape(&self, role: Role) -> (usize, usize) {
+    pub fn shape(&self, role: Role) -> Shape {
+        let absent = Shape { rows: 0, columns: self.hidden };
         match role {
-            Role::Embedding | Role::Head => (self.vocabulary, self.hidden),
-            Role::Positions => (self.positions, self.hidden),
-            Role::TokenTypes => (self.token_types, self.hidden),
-            Role::SoftPrompt => (self.soft_prompt, self.hidden),
-            Role::PerLayerEmbedding => (self.vocabulary, self.layers.len() * self.per_layer_width()),
-            Role::PerLayerNorm => (1, self.per_layer_width()),
-            Role::EmbeddingNorm | Role::EmbeddingNormBias => (1, self.hidden),
-            Role::FinalNorm | Role::FinalNormBias => (1, self.hidden),
-            Role::Pooled(part) => {
-                self.pooled_head().map_or((0, self.hidden), |head| head.shape(part, self.hidden))
+            Role::Embedding | Role::Head => Shape { rows: self.vocabulary, columns: self.hidden },
+            Role::Positions => Shape { rows: self.positions, columns: self.hidden },
+            Role::TokenTypes => Shape { rows: self.token_types, columns: self.hidden },
+            Role::SoftPrompt => Shape { rows: self.soft_prompt, columns: self.hidden },
+            Role::PerLayerEmbedding => {
+                Shape { rows: self.vocabulary, columns: self.layers.len() * self.per_layer_width() }
             }
-            Role::Weight { .. } | Role::Expert { .. } => {
-                self.tensor_spec(role).map_or((0, self.hidden), |tensor| (tensor.rows, tensor.columns))
-            }
+            Role::PerLayerNorm => Shape { rows: 1, columns: self.per_layer_width() },
+            Role::EmbeddingNorm | Role::EmbeddingNormBias => Shape { rows: 1, columns: self.hidden },
+            Role::FinalNorm | Role::FinalNormBias => Shape { rows: 1, columns: self.hidden },
+            Role::Pooled(part) => self.pooled_head().map_or(absent, |head| head.shape(part, self.hidden)),
+            Role::Weight { .. } | Role::Expert { .. } => self
+                .tensor_spec(role)
+                .map_or(absent, |tensor| Shape { rows: tensor.rows, columns: tensor.columns }),
             Role::Bias { .. } | Role::ExpertBias { .. } => {
-                let (rows, columns) = self.shape(role.weight());
-                if role.weight().is_norm() { (1, columns) } else { (1, rows) }
+                let weight = self.shape(role.weight());
+                let length = if role.weight().is_norm() { weight.columns } else { weight.rows };
+                Shape { rows: 1, columns: length }
             }
         }
     }
 
     /// The number of values in all roles.
     pub fn parameters(&self) -> u64 {
-        self.roles().map(|role| self.shape(role)).map(|(rows, columns)| (rows * columns) as u64).sum()
+        self.roles().map(|role| self.shape(role).count() as u64).sum()
     }
 }

@@ -1,6 +1,6 @@
 //! The trait through which the compiler and the reference read a model's weights.
 
-use crate::{Description, Problem, Quantizers, Result, Role};
+use crate::{Description, Problem, Quantizers, Result, Role, Shape};
 
 /// A model's weights as f32, in the row order of `transformers`.
 pub trait Weights: Sync {
@@ -22,7 +22,7 @@ pub trait Weights: Sync {
     fn read(&self, role: Role, first_row: usize, out: &mut [f32]) -> Result<()>;
 
     fn read_all(&self, role: Role) -> Result<Vec<f32>> {
-        let (rows, columns) = self.description().shape(role);
+        let Shape { rows, columns } = self.description().shape(role);
         let mut out = vec![0.0; rows * columns];
         self.read(role, 0, &mut out)?;
         Ok(out)

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Mutex;
 
 use enginery_model::{
-    ActivationPoint, BLOCK, Levels, NVFP4_BLOCK, Part, Quantizers, Result, Role, Scaling, Weights,
+    ActivationPoint, BLOCK, Levels, NVFP4_BLOCK, Part, Quantizers, Result, Role, ScaleAndZeroPoint, Scaling,
+    Weights,
 };
 
 use crate::matmul::matmul_by_role;
@@ -32,8 +33,8 @@ pub struct FakeQuantization<'a> {
     weights: &'a dyn Weights,
     quantizers: &'a Quantizers,
     effect: QuantizerEffect,
-    /// Each entry is a scale with its zero point. NVFP4 has its global scale here.
-    static_scales: HashMap<ActivationPoint, Vec<(f32, f32)>>,
+    /// NVFP4 has its global scale here.
+    static_scales: HashMap<ActivationPoint, Vec<ScaleAndZeroPoint>>,
     /// For each quantizer's name, the largest squared error so far, relative to the values.
     errors: Mutex<BTreeMap<&'a str, f64>>,
 }
@@ -48,7 +49,9 @@ impl<'a> FakeQuantization<'a> {
         for (site, quantizer) in quantizers {
             let scales = match &quantizer.scaling {
                 Scaling::Static(scales) => scales.read()?,
-                Scaling::Nvfp4(global_scale) => vec![(global_scale.read_factor()?, 0.0)],
+                Scaling::Nvfp4(global_scale) => {
+                    vec![ScaleAndZeroPoint { scale: global_scale.read_factor()?, zero_point: 0.0 }]
+                }
                 Scaling::Dynamic { .. } | Scaling::Mxfp4 => continue,
             };
             static_scales.insert(*site, scales);
@@ -90,20 +93,24 @@ impl<'a> FakeQuantization<'a> {
                 }
             }
             Scaling::Nvfp4(_) => {
-                let (global_scale, _) = self.static_scales[&site][0];
+                let global_scale = self.static_scales[&site][0].scale;
                 for values in result.values.chunks_mut(NVFP4_BLOCK) {
                     let block_scale = match self.effect {
                         QuantizerEffect::Rounding => nvfp4_block_scale(values, global_scale),
                         QuantizerEffect::Clipping => NumberType::Fp8.largest(),
                     };
-                    self.quantize(values, levels, (block_scale * global_scale, 0.0));
+                    self.quantize(
+                        values,
+                        levels,
+                        ScaleAndZeroPoint { scale: block_scale * global_scale, zero_point: 0.0 },
+                    );
                 }
             }
             Scaling::Mxfp4 => {
                 if self.effect == QuantizerEffect::Rounding {
                     for values in result.values.chunks_mut(BLOCK) {
                         let scale = mxfp4_scale(values);
-                        self.quantize(values, levels, (scale, 0.0));
+                        self.quantize(values, levels, ScaleAndZeroPoint { scale, zero_point: 0.0 });
                     }
                 }
             }
@@ -112,7 +119,8 @@ impl<'a> FakeQuantization<'a> {
         Some(result)
     }
 
-    fn quantize(&self, values: &mut [f32], levels: Levels, (scale, zero_point): (f32, f32)) {
+    fn quantize(&self, values: &mut [f32], levels: Levels, grid: ScaleAndZeroPoint) {
+        let ScaleAndZeroPoint { scale, zero_point } = grid;
         let (lowest, highest) = level_range(levels);
         for value in values {
             let clipped = (*value / scale + zero_point).clamp(lowest, highest);
@@ -199,12 +207,12 @@ fn mxfp4_scale(values: &[f32]) -> f32 {
 }
 
 /// The scale and the zero point whose range holds these values, and zero.
-fn dynamic_scale(values: &[f32], levels: Levels, symmetric: bool) -> (f32, f32) {
+fn dynamic_scale(values: &[f32], levels: Levels, symmetric: bool) -> ScaleAndZeroPoint {
     let (lowest, highest) = level_range(levels);
     let min = values.iter().copied().fold(0.0, f32::min);
     let max = values.iter().copied().fold(0.0, f32::max);
     let spread = if symmetric { 2.0 * max.max(-min) } else { max - min };
     let scale = (spread / (highest - lowest)).max(f32::MIN_POSITIVE);
     let zero_point = if symmetric { 0.0 } else { (lowest - min / scale).clamp(lowest, highest) };
-    (scale, zero_point.round_ties_even())
+    ScaleAndZeroPoint { scale, zero_point: zero_point.round_ties_even() }
 }

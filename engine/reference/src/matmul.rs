@@ -27,6 +27,6 @@ pub fn matmul_transposed(x: &Matrix, w: &Matrix) -> Matrix {
 
 /// Multiplies `x` by the transpose of the role's matrix.
 pub fn matmul_by_role(weights: &dyn Weights, role: Role, x: &Matrix) -> enginery_model::Result<Matrix> {
-    let (outputs, _) = weights.description().shape(role);
+    let outputs = weights.description().shape(role).rows;
     matmul_streamed(x, outputs, |first_row, out| weights.read(role, first_row, out))
 }

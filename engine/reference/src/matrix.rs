@@ -89,13 +89,13 @@ impl Matrix {
     }
 
     pub fn read_all(weights: &dyn Weights, role: Role) -> Result<Self> {
-        let (rows, _) = weights.description().shape(role);
+        let rows = weights.description().shape(role).rows;
         Self::read(weights, role, 0..rows)
     }
 
     /// Reads rows of one of a model's matrices, on all threads.
     pub fn read(weights: &dyn Weights, role: Role, rows: Range<usize>) -> Result<Self> {
-        let mut matrix = Self::zeros(rows.len(), weights.description().shape(role).1);
+        let mut matrix = Self::zeros(rows.len(), weights.description().shape(role).columns);
         let tasks = matrix.values.par_chunks_mut(64 * matrix.columns).enumerate();
         tasks.try_for_each(|(index, out)| weights.read(role, rows.start + 64 * index, out))?;
         Ok(matrix)

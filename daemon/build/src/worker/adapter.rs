@@ -10,7 +10,7 @@ use enginery_base::state::StateFolder;
 use enginery_compiler::calibrate::Method;
 use enginery_gate::{FoldedScales, Gate, GateSetup, ProgressObserver, ReferenceWeights, Verdict};
 use enginery_model::files::GGUF;
-use enginery_model::{Checkpoint, Files, ModelChanges, digest};
+use enginery_model::{Checkpoint, Files, ModelChanges, ScaledLora, digest};
 
 use super::opened::OpenSource;
 use crate::protocol::ServedAdapter;
@@ -35,7 +35,7 @@ pub fn build_adapter(
 
     let mut changes = source.changes();
     // A served adapter is applied at its full scale of 1.
-    changes.lora.push((adapter.files.clone(), 1.0));
+    changes.lora.push(ScaledLora { adapter: adapter.files.clone(), scale: 1.0 });
     let merged = Checkpoint::open_with_changes(source.reference.as_ref().unwrap_or(&source.files), &changes)?;
     let merged_id =
         digest::of_value(&(adapter.recipe.weights_id(&adapter.recipe.files), &source.reference_id));
@@ -60,8 +60,11 @@ fn write_adapter(
 ) -> Result<Manifest> {
     let source = opened.source;
     let base = opened.checkpoint().expect("the plan refuses adapters without a checkpoint");
-    let only_this_adapter =
-        ModelChanges { lora: vec![(adapter.files.clone(), 1.0)], prompt_tuning: None, ..source.changes() };
+    let only_this_adapter = ModelChanges {
+        lora: vec![ScaledLora { adapter: adapter.files.clone(), scale: 1.0 }],
+        prompt_tuning: None,
+        ..source.changes()
+    };
     let adapted = Checkpoint::open_with_changes(&source.files, &only_this_adapter)?;
     // A calibration folds channel scales into the engine's weights, so the adapter's factors need them too.
     let folds = if source.recipe.method() == Method::Rtn {

@@ -58,9 +58,9 @@ impl ReleaseContent {
             adapters.insert(name.clone(), adapter.sha256.clone());
             // The last LoRA in an adapter's recipe is the adapter itself.
             if let Some(manifest) = manifest_of(&adapter.id, &adapter.sha256)
-                && let Some((files, _)) = manifest.recipe.changes.lora.last()
+                && let Some(lora) = manifest.recipe.changes.lora.last()
             {
-                adapter_sources.insert(weights_digest(files), adapter.id.clone());
+                adapter_sources.insert(weights_digest(&lora.adapter), adapter.id.clone());
             }
         }
         Self { model, files, source: source_digest(report, recipe), adapter_sources, adapters }

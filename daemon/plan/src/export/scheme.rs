@@ -198,7 +198,7 @@ fn stored_form(compilation: &Compilation) -> Result<Option<PlainQuant>, Vec<Prob
     }
     // The matrix with the longest rows decides the form. In a narrower one, a group may fill a whole row, and would be
     // mistaken for a scale per channel.
-    let widest = matrices.iter().copied().max_by_key(|role| model.shape(*role).1);
+    let widest = matrices.iter().copied().max_by_key(|role| model.shape(*role).columns);
     if let Some(form) = widest.and_then(|role| matrix_form(layout, role))
         && matrices.iter().all(|role| has_form(layout, *role, form))
         && !rounds_own_activations(layout)
@@ -219,7 +219,7 @@ fn stored_form(compilation: &Compilation) -> Result<Option<PlainQuant>, Vec<Prob
 fn matrix_form(layout: &ModelLayout, role: Role) -> Option<PlainQuant> {
     let Storage::Integers { bits, symmetric } = layout.storage(role) else { return None };
     let group_size = layout.group_size(role)?;
-    let (_, columns) = layout.description.shape(role);
+    let columns = layout.description.shape(role).columns;
     Some(PlainQuant {
         numbers: if bits == 4 { NumberType::Int4 } else { NumberType::Int8 },
         granularity: if group_size >= columns {
@@ -233,7 +233,7 @@ fn matrix_form(layout: &ModelLayout, role: Role) -> Option<PlainQuant> {
 
 fn has_form(layout: &ModelLayout, role: Role, expected: PlainQuant) -> bool {
     let Some(form) = matrix_form(layout, role) else { return false };
-    let (_, columns) = layout.description.shape(role);
+    let columns = layout.description.shape(role).columns;
     form.group_size(columns) == expected.group_size(columns)
         && PlainQuant { granularity: expected.granularity, ..form } == expected
 }

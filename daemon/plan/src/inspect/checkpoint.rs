@@ -6,7 +6,7 @@ use std::{panic, thread};
 use enginery_base::error::Result;
 use enginery_model::text::TextProcessor;
 use enginery_model::{
-    Description, ModelChanges, ModelLayout, Problem, RopeScaling, Storage, WeightsMetadata,
+    Description, ModelChanges, ModelLayout, Problem, RopeScaling, Shape, Storage, WeightsMetadata,
 };
 use enginery_spec::{Job, Runtime};
 
@@ -109,7 +109,7 @@ fn main_quantized_storage(layout: &ModelLayout) -> Option<Storage> {
     for role in model.roles() {
         let storage = layout.storage(role);
         if storage.is_quantized() {
-            let (rows, columns) = model.shape(role);
+            let Shape { rows, columns } = model.shape(role);
             *weight_counts.entry(storage).or_default() += rows * columns;
         }
     }

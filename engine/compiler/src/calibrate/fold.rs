@@ -66,7 +66,7 @@ impl Weights for FoldedWeights<'_> {
             multiply_columns(out, factors);
         }
         if let Some(factors) = self.row_factors.get(&role) {
-            let (_, columns) = self.description().shape(role);
+            let columns = self.description().shape(role).columns;
             for (row, factor) in out.chunks_mut(columns).zip(&factors[first_row..]) {
                 for value in row {
                     *value *= factor;

@@ -16,6 +16,7 @@ use super::inputs::{Hessian, InputStats, token_weights};
 use super::notes::{CalibrationFindings, WarningKind};
 use super::observer::{ActivationStatistics, ObservedInput};
 use super::roles::label;
+use super::work::RoleFile;
 use crate::Format;
 use crate::quantize::{ErrorMetric, Granularity, QuantTarget, ScaleChoice, quantize_with_peak};
 
@@ -138,7 +139,7 @@ impl<'a> BlockQuantizer<'a> {
         }
         let guidance = match (method, input) {
             (Method::Rtn | Method::Smoothquant, _) | (_, None) => {
-                let (_, columns) = self.model().shape(role);
+                let columns = self.model().shape(role).columns;
                 ErrorMetric::uniform(columns).into()
             }
             (_, Some(ObservedInput { activations: Some(ActivationStatistics::Input(x)), .. })) => {
@@ -220,8 +221,8 @@ impl<'a> BlockQuantizer<'a> {
             (Method::Rtn | Method::Smoothquant, Some(_)) => ScaleChoice::MinMax,
             _ => ScaleChoice::Search,
         };
-        let (rows, _) = self.model().shape(role);
-        let (path, mut file) = self.calibration.work.create_role_file(role)?;
+        let rows = self.model().shape(role).rows;
+        let RoleFile { path, mut file } = self.calibration.work.create_role_file(role)?;
         let span = form.plain.map(|plain| plain.granularity);
         let step = if span == Some(Granularity::Tensor) { rows } else { ROWS_AT_ONCE };
         let shared_peak = if span == Some(Granularity::Fused) { Some(self.fused_peak(role)?) } else { None };

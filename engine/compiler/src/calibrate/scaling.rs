@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use enginery_model::{Fold, Result, Role};
+use enginery_model::{Fold, Result, Role, Shape};
 use enginery_reference::{Matrix, dot, matmul_transposed};
 
 use super::calibration::{Calibration, Method};
@@ -74,7 +74,7 @@ impl Calibration<'_> {
     /// Returns statistics of the readers' columns. For the mean squares each row is normalized to length one, since
     /// quantization gives each row scales of its own.
     fn column_stats(&self, readers: &[Role]) -> Result<InputStats> {
-        let (_, columns) = self.weights.description().shape(readers[0]);
+        let columns = self.weights.description().shape(readers[0]).columns;
         let mut stats = InputStats::empty(columns);
         for role in readers {
             let matrix = Matrix::read_all(self.weights, *role)?;
@@ -98,7 +98,7 @@ impl Calibration<'_> {
         // alternate in the list, so an odd step takes some of both.
         let trial_roles: Vec<Role> = readers.iter().copied().step_by((readers.len() / 5) | 1).collect();
         for &role in &trial_roles {
-            let (row_count, columns) = self.weights.description().shape(role);
+            let Shape { rows: row_count, columns } = self.weights.description().shape(role);
             let mut rows = Matrix::zeros((AWQ_TRIAL_ROWS / trial_roles.len()).min(row_count), columns);
             let step = row_count / rows.rows();
             for (index, row) in rows.values.chunks_mut(columns).enumerate() {

@@ -9,6 +9,7 @@ use enginery_reference::{Matrix, Reference, Stream, dot};
 use super::calibration::Calibration;
 use super::losses::QuantizationLosses;
 use super::sensitivity_meter::{GradientSquares, SensitivityMeter};
+use super::work::Snapshot;
 use crate::Format;
 
 /// The analysis reads about this many tokens of the calibration text.
@@ -27,7 +28,7 @@ impl Calibration<'_> {
         formats: &[Format],
         progress: &mut dyn FnMut(usize),
     ) -> Result<QuantizationLosses> {
-        if let Some((losses, _)) = self.work.load(RESULT_FILE)? {
+        if let Some(Snapshot { value: losses, .. }) = self.work.load(RESULT_FILE)? {
             return Ok(losses);
         }
         let model = self.weights.description();
@@ -63,7 +64,7 @@ impl Calibration<'_> {
 
     /// If a backward pass can go on, restores its `losses`, and returns the number of blocks left and its gradient.
     fn resume_backward_pass(&self, losses: &mut QuantizationLosses) -> Result<Option<(usize, Stream)>> {
-        if let Some(((blocks_left, saved_losses), matrices)) =
+        if let Some(Snapshot { value: (blocks_left, saved_losses), matrices }) =
             self.work.load::<(usize, QuantizationLosses)>(BACKWARD_FILE)?
             && (0..blocks_left).all(|index| self.work.has(&input_file(index)))
             && let Some(gradient) = Stream::from_matrices(matrices)
@@ -97,7 +98,7 @@ impl Calibration<'_> {
         Ok(self
             .work
             .load::<()>(&input_file(index))?
-            .and_then(|(_, matrices)| Stream::from_matrices(matrices)))
+            .and_then(|snapshot| Stream::from_matrices(snapshot.matrices)))
     }
 
     /// Measures the head, and returns the gradient of its input `states`.

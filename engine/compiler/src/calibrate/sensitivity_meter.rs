@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use enginery_model::{Fold, Problem, Result, Role};
+use enginery_model::{Fold, Problem, Result, Role, Shape};
 use enginery_reference::{ActivationScale, Matrix, NumberType, Reference, Rounding, dot, matmul_transposed};
 
 use super::calibration::{Calibration, Method};
@@ -147,7 +147,7 @@ impl SensitivityMeter<'_> {
     ) -> Result<()> {
         const ROLE: Role = Role::PerLayerEmbedding;
         let weights = self.calibration.weights;
-        let (_, columns) = weights.description().shape(ROLE);
+        let columns = weights.description().shape(ROLE).columns;
         let ids = windows.concat();
         let mut rows = Matrix::zeros(SAMPLED_ROWS, columns);
         for (index, row) in rows.values.chunks_mut(columns).enumerate() {
@@ -188,7 +188,7 @@ impl SensitivityMeter<'_> {
     /// Draws rows in proportion to their squared length times their `importance`.
     fn sample_rows(&self, role: Role, importance: &[f32]) -> Result<RowSample> {
         let weights = self.calibration.weights;
-        let (row_count, columns) = weights.description().shape(role);
+        let Shape { rows: row_count, columns } = weights.description().shape(role);
         let mut squared_norms = Vec::new();
         for first in (0..row_count).step_by(ROWS_READ_AT_ONCE) {
             let rows = Matrix::read(weights, role, first..row_count.min(first + ROWS_READ_AT_ONCE))?;

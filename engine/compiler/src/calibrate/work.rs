@@ -35,6 +35,18 @@ pub(super) struct ResidualStreams {
     pub quantized: Option<Stream>,
 }
 
+/// A new file for a role's bytes.
+pub(super) struct RoleFile {
+    pub path: PathBuf,
+    pub file: File,
+}
+
+/// What [`WorkFolder::save`] was given.
+pub(super) struct Snapshot<T> {
+    pub value: T,
+    pub matrices: Vec<Matrix>,
+}
+
 pub(super) struct ResumePoint {
     pub finished_layers: usize,
     pub streams: ResidualStreams,
@@ -72,11 +84,11 @@ impl WorkFolder {
         }
     }
 
-    pub(super) fn create_role_file(&self, role: Role) -> Result<(PathBuf, File)> {
+    pub(super) fn create_role_file(&self, role: Role) -> Result<RoleFile> {
         let path = self.folder.join(label(role));
         self.written.lock().unwrap().insert(label(role));
         let file = File::create(&path).map_err(Error::io(&path))?;
-        Ok((path, file))
+        Ok(RoleFile { path, file })
     }
 
     pub(super) fn save_progress(
@@ -99,7 +111,9 @@ impl WorkFolder {
     /// Returns `None` if no progress was saved, or if a file that it relies on is lost or has another size.
     pub(super) fn load_progress(&self) -> Result<Option<ResumePoint>> {
         let sizes = self.file_sizes()?;
-        let Some((saved, mut matrices)) = self.load::<SavedProgress>(PROGRESS_FILE)? else { return Ok(None) };
+        let Some(Snapshot { value: saved, mut matrices }) = self.load::<SavedProgress>(PROGRESS_FILE)? else {
+            return Ok(None);
+        };
         if saved.files.iter().any(|(name, size)| sizes.get(name) != Some(size)) {
             return Ok(None);
         }
@@ -135,7 +149,7 @@ impl WorkFolder {
     }
 
     /// Returns `None` if there is no such file, or only a damaged one.
-    pub(super) fn load<T: DeserializeOwned>(&self, name: &str) -> Result<Option<(T, Vec<Matrix>)>> {
+    pub(super) fn load<T: DeserializeOwned>(&self, name: &str) -> Result<Option<Snapshot<T>>> {
         use io::ErrorKind::{InvalidData, NotFound, UnexpectedEof};
         let path = self.folder.join(name);
         match read_snapshot(&path) {
@@ -168,7 +182,7 @@ fn write_snapshot(path: &Path, value: &impl Serialize, matrices: &[&Matrix]) -> 
     file.sync_data()
 }
 
-fn read_snapshot<T: DeserializeOwned>(path: &Path) -> io::Result<(T, Vec<Matrix>)> {
+fn read_snapshot<T: DeserializeOwned>(path: &Path) -> io::Result<Snapshot<T>> {
     let mut file = File::open(path)?;
     let mut header_length = [0; 8];
     file.read_exact(&mut header_length)?;
@@ -181,7 +195,7 @@ fn read_snapshot<T: DeserializeOwned>(path: &Path) -> io::Result<(T, Vec<Matrix>
         file.read_exact(bytemuck::cast_slice_mut(&mut matrix.values))?;
         matrices.push(matrix);
     }
-    Ok((value, matrices))
+    Ok(Snapshot { value, matrices })
 }
 
 #[test]
@@ -189,7 +203,7 @@ fn a_file_that_is_lost_is_an_error_also_after_a_resumption() {
     let folder = tempfile::tempdir().unwrap();
     let first = WorkFolder::open(folder.path(), || true).unwrap();
     let resumed = WorkFolder::open(folder.path(), || true).unwrap();
-    let (path, _) = first.create_role_file(Role::Embedding).unwrap();
+    let path = first.create_role_file(Role::Embedding).unwrap().path;
     let streams = ResidualStreams { original: Stream::new(Matrix::zeros(1, 1)), quantized: None };
     first.save_progress(1, &streams, &CalibrationFindings::default()).unwrap();
     assert!(resumed.load_progress().unwrap().is_some());

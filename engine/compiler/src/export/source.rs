@@ -37,7 +37,7 @@ impl ExportWeights<'_> {
 
     /// Reads floats, with the scales that a calibration has folded into them.
     pub fn read(&self, role: Role, first_row: usize, out: &mut [f32]) -> Result<()> {
-        let offset = size_of::<f32>() * first_row * self.model().shape(role).1;
+        let offset = size_of::<f32>() * first_row * self.model().shape(role).columns;
         if !self.read_calibrated(role, offset, bytemuck::cast_slice_mut(out))? {
             self.checkpoint.read(role, first_row, out)?;
         }
@@ -93,7 +93,7 @@ impl ExportWeights<'_> {
     pub fn codes(&self, shares: &[TensorShard]) -> Result<Codes> {
         let mut codes = Codes::default();
         for share in shares {
-            let (_, width) = self.model().shape(share.role);
+            let width = self.model().shape(share.role).columns;
             let plain = self.scheme.quantization_for(share.role).expect("only quantized roles have codes");
             for rows in self.bands(share) {
                 let stored = if self.scheme.as_stored {
@@ -109,7 +109,7 @@ impl ExportWeights<'_> {
 
     /// Returns a quantized checkpoint's own integers for these rows, in the layout in which a calibration stores codes.
     fn prequantized_rows(&self, role: Role, plain: PlainQuant, rows: Range<usize>) -> Result<Vec<u8>> {
-        let (_, width) = self.model().shape(role);
+        let width = self.model().shape(role).columns;
         let mut weights = vec![0.0; rows.len() * width];
         let mut block_scales = vec![0.0; weights.len() / BLOCK];
         self.checkpoint.read(role, rows.start, &mut weights)?;
@@ -123,7 +123,7 @@ impl ExportWeights<'_> {
     }
 
     fn calibrated_rows(&self, role: Role, plain: PlainQuant, rows: Range<usize>) -> Result<Vec<u8>> {
-        let (_, width) = self.model().shape(role);
+        let width = self.model().shape(role).columns;
         let row_bytes = plain.stored_row_bytes(width);
         let mut stored = vec![0; rows.len() * row_bytes];
         if !self.read_calibrated(role, rows.start * row_bytes, &mut stored)? {

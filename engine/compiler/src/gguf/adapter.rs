@@ -30,7 +30,7 @@ pub fn lora_adapter_file(
         // matrix uses its own range of the LoRA rank, and has zeros in the rest.
         let (mut left, mut right) = (Vec::new(), Vec::<f32>::new());
         for ((role, _), part) in roles.iter().zip(parts) {
-            let mut block = vec![0f32; model.shape(*role).0 * rank];
+            let mut block = vec![0f32; model.shape(*role).rows * rank];
             let first_rank = right.len() / columns;
             if let Some(part) = part {
                 let part = tiled.reorder_lora(*role, part);

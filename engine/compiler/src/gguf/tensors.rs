@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::f64::consts::TAU;
 
 use enginery_model::header::gguf::GgufTensorInfo as Entry;
-use enginery_model::{Description, Role, RopeScaling, Storage};
+use enginery_model::{Description, Role, RopeScaling, Shape, Storage};
 
 use super::architectures;
 use super::header::ALIGNMENT;
@@ -77,13 +77,13 @@ fn stacked_tensor(
     roles: Vec<(Role, Storage)>,
 ) -> GgufTensor {
     let (first, _) = roles[0];
-    let (rows, columns) = model.shape(first);
+    let Shape { rows, columns } = model.shape(first);
     let shapes = roles.iter().map(|(role, _)| model.shape(*role));
     let dimensions = match first {
         Role::Expert { .. } => vec![columns, rows, roles.len()],
         Role::ExpertBias { .. } => vec![columns, roles.len()],
-        _ if first.is_vector() => vec![shapes.map(|(_, columns)| columns).sum()],
-        _ => vec![columns, shapes.map(|(rows, _)| rows).sum()],
+        _ if first.is_vector() => vec![shapes.map(|shape| shape.columns).sum()],
+        _ => vec![columns, shapes.map(|shape| shape.rows).sum()],
     };
     let architecture = architectures::of(model);
     let dimensions = architecture.dimensions(model, first, dimensions);

@@ -142,7 +142,7 @@ impl Weights for TiledWeights<'_> {
     fn read(&self, role: Role, first_row: usize, out: &mut [f32]) -> Result<()> {
         let read = |first_row, out: &mut [f32]| self.source.read(role, first_row, out);
         let Some(permutation) = self.permutation(role) else { return read(first_row, out) };
-        let (_, columns) = self.model.shape(role);
+        let columns = self.model.shape(role).columns;
         permutation.read(columns, first_row, out, read)
     }
 
@@ -158,7 +158,7 @@ impl Weights for TiledWeights<'_> {
             }
             permutation.head_length /= BLOCK;
         }
-        let (_, columns) = self.model.shape(role);
+        let columns = self.model.shape(role).columns;
         permutation.read(columns / BLOCK, first_row, out, read)
     }
 }

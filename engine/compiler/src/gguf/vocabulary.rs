@@ -5,8 +5,8 @@ use std::collections::{HashMap, HashSet};
 use base64::Engine;
 use enginery_model::files::TOKENIZER;
 use enginery_model::text::{
-    Alphabet, KIMI_SPLIT, LLAMA3_SPLIT, PieceKind, TEKKEN_SPLIT, TextProcessor, Tokenizer, TokenizerRules,
-    require_bytes,
+    Alphabet, KIMI_SPLIT, LLAMA3_SPLIT, Merge, PieceKind, TEKKEN_SPLIT, TextProcessor, Tokenizer,
+    TokenizerRules, require_bytes,
 };
 use enginery_model::{Description, Problem};
 use serde_json::Value;
@@ -141,8 +141,10 @@ fn describe_algorithm(
             };
             metadata.set("tokenizer.ggml.model", "gpt2");
             metadata.set("tokenizer.ggml.pre", name);
-            metadata
-                .set("tokenizer.ggml.merges", merges?.map(|(a, b)| format!("{a} {b}")).collect::<Vec<_>>());
+            metadata.set(
+                "tokenizer.ggml.merges",
+                merges?.map(|Merge { left, right }| format!("{left} {right}")).collect::<Vec<_>>(),
+            );
         }
         Alphabet::SentencePiece => {
             let space_prefix = match steps.as_slice() {
@@ -153,8 +155,8 @@ fn describe_algorithm(
             require_bytes(tokens.iter().map(String::as_str))?;
             // llama.cpp merges the pair with the best score first.
             let mut scores = HashMap::new();
-            for (rank, (a, b)) in merges?.enumerate() {
-                scores.entry(format!("{a}{b}")).or_insert(-(rank as f32));
+            for (rank, Merge { left, right }) in merges?.enumerate() {
+                scores.entry(format!("{left}{right}")).or_insert(-(rank as f32));
             }
             let scores = tokens.iter().map(|token| scores.get(token).copied().unwrap_or(-1e9));
             metadata.set("tokenizer.ggml.model", "llama");

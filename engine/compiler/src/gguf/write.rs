@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use enginery_model::digest::Hasher;
-use enginery_model::{BLOCK, Description, Error, Result, Role, Weights};
+use enginery_model::{BLOCK, Description, Error, Result, Role, Shape, Weights};
 use enginery_reference::Matrix;
 use rayon::prelude::*;
 
@@ -119,11 +119,11 @@ fn tensor_tasks<'a>(
     match tensor.source {
         Source::Computed(ref values) => Box::new(std::iter::once(Task::Copy(bytemuck::cast_slice(values)))),
         Source::Transposed { role, run } => {
-            let first_rows = (0..model.shape(role).0).step_by(run);
+            let first_rows = (0..model.shape(role).rows).step_by(run);
             Box::new(first_rows.map(move |first_row| Task::Transpose { role, format, first_row, rows: run }))
         }
         Source::Roles(ref roles) => Box::new(roles.iter().flat_map(move |&(role, stored)| {
-            let (rows, columns) = model.shape(role);
+            let Shape { rows, columns } = model.shape(role);
             // A task gets whole periods of rows, so that it can reorder them.
             let unit = architectures::of(model).row_order(model, role).map_or(1, |order| order.period());
             let step = TASK_WEIGHTS.div_ceil(columns).next_multiple_of(unit);
@@ -168,7 +168,7 @@ impl Task<'_> {
             }
         };
         let model = weights.description();
-        let columns = model.shape(role).1;
+        let columns = model.shape(role).columns;
         let mut bytes = vec![0; format.bytes(rows * columns)];
         let is_calibrated = match work {
             Some(work) => work.read(role, format.bytes(first_row * columns), &mut bytes)?,

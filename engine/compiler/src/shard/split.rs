@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use enginery_model::{Description, Part, Role};
+use enginery_model::{Description, Part, Role, Shape};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -63,7 +63,7 @@ pub struct TensorShard {
 
 impl TensorShard {
     pub fn whole(model: &Description, role: Role) -> Self {
-        let (rows, columns) = model.shape(role);
+        let Shape { rows, columns } = model.shape(role);
         let (rows, columns) = if role.is_vector() { (columns, 1) } else { (rows, columns) };
         Self { role, rows: 0..rows, columns: 0..columns }
     }

@@ -15,7 +15,7 @@ impl Architecture for Deepseek2 {
         if role.part() != Some(Part::KeyUp) {
             return None;
         }
-        Some(model.shape(role).0 / model.latent_attention()?.heads)
+        Some(model.shape(role).rows / model.latent_attention()?.heads)
     }
 
     fn compare_keys(&self, model: &Description, comparison: &mut SettingsComparison) -> Result<()> {

@@ -1,6 +1,6 @@
 //! Compares a suspect tensor of a ready GGUF with the model that the GGUF was made from.
 
-use enginery_model::{Result, Role, Weights};
+use enginery_model::{Result, Role, Shape, Weights};
 
 use crate::weights::gguf::GgufWeights;
 
@@ -32,7 +32,7 @@ impl OriginalModel<'_> {
     }
 
     fn has_same_rows(&self, role: Role) -> Result<bool> {
-        let (rows, columns) = self.weights.description().shape(role);
+        let Shape { rows, columns } = self.weights.description().shape(role);
         let mut actual = vec![0.0f32; columns];
         let mut expected = vec![0.0f32; columns];
         for row in 0..rows {

@@ -37,7 +37,7 @@ pub fn read(folder: &Path, tensor_ranks: usize, long_context: bool) -> Result<Ra
         let input_rounding = match input_scheme["dynamic"].as_bool() {
             Some(true) if bits.is_some() => {
                 // Where the input is split over the ranks, each rank scales its own part.
-                let (_, columns) = model.shape(role);
+                let columns = model.shape(role).columns;
                 let block = if is_input_split(role) { columns / tensor_ranks } else { columns };
                 Some(Rounding { numbers: number_format(input_scheme), scale: ActivationScale::Block(block) })
             }

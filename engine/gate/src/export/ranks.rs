@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use enginery_model::{Description, Part, Problem, Result, Role, Weights};
+use enginery_model::{Description, Part, Problem, Result, Role, Shape, Weights};
 use enginery_reference::{Matrix, Probe, Reference, Rounding, Routed, matmul_streamed};
 use safetensors::Dtype;
 
@@ -91,14 +91,14 @@ impl Ranks {
 
     /// Returns the role's rows and columns. A vector counts as one column here, since ranks split it as they split the
     /// rows of its matrix.
-    pub fn shape(&self, role: Role) -> (usize, usize) {
-        let (rows, columns) = self.model.shape(role);
-        if role.is_vector() { (columns, 1) } else { (rows, columns) }
+    pub fn shape(&self, role: Role) -> Shape {
+        let shape = self.model.shape(role);
+        if role.is_vector() { Shape { rows: shape.columns, columns: 1 } } else { shape }
     }
 
     /// Returns the dimensions of a tensor that holds the whole role.
     pub fn tensor_dimensions(&self, role: Role) -> Vec<usize> {
-        let (rows, columns) = self.shape(role);
+        let Shape { rows, columns } = self.shape(role);
         if role.is_vector() { vec![rows] } else { vec![rows, columns] }
     }
 
@@ -112,7 +112,7 @@ impl Ranks {
         rows: Range<usize>,
         columns: Range<usize>,
     ) {
-        let (row_count, _) = self.shape(role);
+        let row_count = self.shape(role).rows;
         let rows = rows.start..rows.end.min(row_count);
         let shards = self.shards.entry(role).or_default();
         if rows.is_empty() {
@@ -127,7 +127,7 @@ impl Ranks {
     }
 
     pub fn add_whole(&mut self, role: Role, tensor: &RankTensor) {
-        let (rows, columns) = self.shape(role);
+        let Shape { rows, columns } = self.shape(role);
         self.add_shard(role, tensor, 0, 0..rows, 0..columns);
     }
 
@@ -142,7 +142,7 @@ impl Ranks {
     ) -> usize {
         let mut tensor_row = first_tensor_row;
         for &role in roles {
-            let (rows, columns) = self.shape(role);
+            let Shape { rows, columns } = self.shape(role);
             self.add_shard(role, tensor, tensor_row, partition.range(rows), 0..columns);
             tensor_row += rows / partition.count;
         }
@@ -157,7 +157,7 @@ impl Ranks {
         first_tensor_row: usize,
         partition: Partition,
     ) {
-        let (rows, columns) = self.shape(role);
+        let Shape { rows, columns } = self.shape(role);
         self.add_shard(role, tensor, first_tensor_row, 0..rows, partition.range(columns));
     }
 
@@ -180,7 +180,7 @@ impl Ranks {
         for role in self.model.roles() {
             let shards = self.shards.get(&role).into_iter().flatten();
             let covered: usize = shards.map(|shard| shard.rows.len() * shard.columns.len()).sum();
-            let (rows, columns) = self.shape(role);
+            let Shape { rows, columns } = self.shape(role);
             if covered != rows * columns {
                 return Err(damaged(format!("the ranks do not hold all of {role:?} once")).into());
             }
@@ -222,7 +222,7 @@ impl Weights for Ranks {
     }
 
     fn read(&self, role: Role, first_row: usize, out: &mut [f32]) -> Result<()> {
-        let (_, columns) = self.shape(role);
+        let columns = self.shape(role).columns;
         let end_row = first_row + out.len() / columns;
         for shard in &self.shards[&role] {
             let rows = shard.rows.start.max(first_row)..shard.rows.end.min(end_row);
@@ -258,7 +258,7 @@ impl StoredWeights for Ranks {
 
 impl Probe for Ranks {
     fn product(&self, role: Role, input: &Matrix, _: Routed) -> Result<Matrix> {
-        let (output_width, _) = self.shape(role);
+        let output_width = self.shape(role).rows;
         let mut output = Matrix::zeros(input.rows(), output_width);
         for Shard { tensor, first_tensor_row, rows, columns } in &self.shards[&role] {
             let input_rows = input.values.chunks(input.columns).map(|row| &row[columns.clone()]);

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use enginery_model::files::CONFIG;
-use enginery_model::{Files, Part, Result, Role};
+use enginery_model::{Files, Part, Result, Role, Shape};
 use enginery_reference::{ActivationScale, NumberType, Rounding};
 use safetensors::Dtype;
 use serde_json::{Value, json};
@@ -138,7 +138,7 @@ impl RankReader<'_> {
         if self.config["use_parallel_embedding"] != true {
             return self.read_replicated(MODULE, Role::Embedding, self.dtype);
         }
-        let (vocabulary, hidden) = self.ranks.shape(Role::Embedding);
+        let Shape { rows: vocabulary, columns: hidden } = self.ranks.shape(Role::Embedding);
         let is_split_by_columns = self.config["embedding_sharding_dim"] == 1;
         let rows = if is_split_by_columns { 0..vocabulary } else { self.vocabulary_rows() };
         let columns = if is_split_by_columns { self.tensor_rank.range(hidden) } else { 0..hidden };

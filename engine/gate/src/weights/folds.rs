@@ -9,7 +9,7 @@ use std::ops::{Range, RangeInclusive};
 use std::path::Path;
 
 use enginery_model::files::GGUF;
-use enginery_model::{Description, Fold, LoraFactors, Result, Role, Weights};
+use enginery_model::{Description, Fold, LoraFactors, Result, Role, Shape, Weights};
 use enginery_reference::Matrix;
 
 use super::gguf::GgufWeights;
@@ -85,7 +85,7 @@ impl<'a> FoldedLayer<'a> {
 
     /// Gives the reciprocals of the source's `scales` to the columns of the fold's readers.
     fn scale_readers(&mut self, fold: &Fold, scales: &[f32]) {
-        let (_, columns) = self.description().shape(fold.readers[0]);
+        let columns = self.description().shape(fold.readers[0]).columns;
         let reciprocals: Vec<f32> =
             (0..columns).map(|column| scales[fold.source_feature(column)].recip()).collect();
         for reader in &fold.readers {
@@ -123,7 +123,7 @@ impl<'a> FoldedLayer<'a> {
     /// known so far are taken into account.
     fn estimate_row_scales(&self, engine: &dyn Weights, role: Role) -> Result<Vec<f32>> {
         let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
-        let (row_count, _) = self.description().shape(role);
+        let row_count = self.description().shape(role).rows;
         let mut scales = Vec::new();
         for rows in row_ranges(row_count) {
             let actual = Matrix::read(engine, role, rows.clone())?;
@@ -161,7 +161,7 @@ impl Weights for FoldedLayer<'_> {
 
     fn read(&self, role: Role, first_row: usize, out: &mut [f32]) -> Result<()> {
         self.checkpoint.read(role, first_row, out)?;
-        let (_, columns) = self.description().shape(role);
+        let columns = self.description().shape(role).columns;
         let row_scales = self.row_scales.get(&role);
         let column_scales = self.column_scales.get(&role);
         for (row, values) in (first_row..).zip(out.chunks_mut(columns)) {
@@ -188,7 +188,7 @@ pub struct ColumnFit {
 
 /// Fits each column of the role. Rows are weighted so that each counts alike, whatever its norm.
 pub fn fit_columns(engine: &dyn Weights, expected: &dyn Weights, role: Role) -> Result<Vec<ColumnFit>> {
-    let (row_count, columns) = expected.description().shape(role);
+    let Shape { rows: row_count, columns } = expected.description().shape(role);
     let mut products = vec![0.0f32; columns];
     let mut squares = vec![0.0f32; columns];
     for rows in row_ranges(row_count) {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
-use enginery_model::{Description, Result, Role, Weights};
+use enginery_model::{Description, Result, Role, Shape, Weights};
 use enginery_reference::{ActivationScale, Kernels, NumberType, Rounding};
 use enginery_runtime::ggml::Gguf;
 
@@ -25,7 +25,7 @@ impl<'a> GgufWeights<'a> {
         let mut offsets = HashMap::new();
         let mut expected_sizes = BTreeMap::new();
         for role in model.roles().filter(|role| *role != Role::SoftPrompt) {
-            let (rows, columns) = model.shape(role);
+            let Shape { rows, columns } = model.shape(role);
             let size = expected_sizes.entry(architectures::of(model).tensor_name(model, role)).or_default();
             offsets.insert(role, *size);
             *size += rows * columns;
@@ -60,7 +60,7 @@ impl<'a> GgufWeights<'a> {
 
     /// Reads rows of a role whose tensor holds the transpose of each `run` rows.
     fn read_transposed(&self, role: Role, run: usize, first_row: usize, out: &mut [f32]) -> Result<()> {
-        let (_, columns) = self.model.shape(role);
+        let columns = self.model.shape(role).columns;
         let mut transposed = vec![0.0; run * columns];
         for (row, values) in (first_row..).zip(out.chunks_mut(columns)) {
             if row == first_row || row.is_multiple_of(run) {
@@ -110,7 +110,7 @@ impl Weights for GgufWeights<'_> {
     }
 
     fn read(&self, role: Role, first_row: usize, out: &mut [f32]) -> Result<()> {
-        let (_, columns) = self.model.shape(role);
+        let columns = self.model.shape(role).columns;
         if role == Role::SoftPrompt {
             self.read_soft_prompt(first_row * columns, out);
             return Ok(());

@@ -4,7 +4,7 @@
 //! A row's error is the length of its difference from the checkpoint's row. The constants below give errors as
 //! shares of that row's length. A misplaced or zeroed row is off by 1 or more.
 
-use enginery_model::{Description, Result, Role, TensorKind, Weights};
+use enginery_model::{Description, Result, Role, Shape, TensorKind, Weights};
 use rayon::prelude::*;
 
 use super::folds::{FoldedLayer, fit_columns};
@@ -73,7 +73,7 @@ pub fn check(
             return check.with_value(deviation.error_ratio, Some(1.0));
         }
         largest_ratio = largest_ratio.max(deviation.error_ratio);
-        let (rows, columns) = model.shape(role);
+        let Shape { rows, columns } = model.shape(role);
         done += (rows * columns) as u64;
         observer.progress(done, total);
     }
@@ -268,7 +268,7 @@ fn find_worst_row(
     role: Role,
     tolerance: &RowTolerance,
 ) -> Result<RowError> {
-    let (rows, columns) = engine.description().shape(role);
+    let Shape { rows, columns } = engine.description().shape(role);
     let rows_per_task = WEIGHTS_PER_TASK.div_ceil(columns);
     let run_task = |buffers: &mut RowBuffers, first_row: usize| -> Result<RowError> {
         let weight_count = rows_per_task.min(rows - first_row) * columns;

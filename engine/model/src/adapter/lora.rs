@@ -8,7 +8,7 @@ use super::settings::LoraSettings;
 use crate::family::{Family, TensorLocation};
 use crate::form::{TensorError, take_float};
 use crate::tensor::{LoraUpdate, SharedTensor, StoredTensor, TensorTable, rows_and_columns};
-use crate::{Problem, Result, WeightsMetadata};
+use crate::{Problem, Result, Shape, WeightsMetadata};
 
 /// A LoRA adapter. Its tensors are taken out as they are applied, so that unused ones can be reported.
 pub struct Lora {
@@ -86,7 +86,7 @@ impl Lora {
         if !self.table.contains_key(&name) {
             return Ok(base);
         }
-        let (vocabulary, columns) = rows_and_columns(&location.shape);
+        let Shape { rows: vocabulary, columns } = rows_and_columns(&location.shape);
         let token_ids = self.settings.trained_token_ids(module);
         if let Some(id) = token_ids.iter().find(|id| **id >= vocabulary) {
             return Err(TensorError::WrongShape(format!(

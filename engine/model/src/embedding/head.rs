@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::TensorKind;
+use crate::{Shape, TensorKind};
 
 /// What a model computes from a text's pooled vector `x`.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -40,17 +40,17 @@ impl PooledHead {
     }
 
     /// The rows and columns of a part. A vector is one row.
-    pub fn shape(self, part: PooledPart, hidden: usize) -> (usize, usize) {
+    pub fn shape(self, part: PooledPart, hidden: usize) -> Shape {
         let (width, outputs) = match self {
             Self::Projection { width } => (width, hidden),
             Self::Classifier | Self::NormalizedClassifier { .. } => (hidden, 1),
             Self::TokenLogits { .. } => (hidden, 2),
         };
         match part {
-            PooledPart::Dense => (width, hidden),
-            PooledPart::DenseBias | PooledPart::Norm => (1, width),
-            PooledPart::Output => (outputs, width),
-            PooledPart::OutputBias => (1, outputs),
+            PooledPart::Dense => Shape { rows: width, columns: hidden },
+            PooledPart::DenseBias | PooledPart::Norm => Shape { rows: 1, columns: width },
+            PooledPart::Output => Shape { rows: outputs, columns: width },
+            PooledPart::OutputBias => Shape { rows: 1, columns: outputs },
         }
     }
 

@@ -27,8 +27,10 @@ fn locate_attention(model: &Description, role: Role) -> Option<TensorLocation> {
             let LatentAttention { heads, unrotated_size, value_size, .. } = model.latent_attention()?;
             let fused =
                 TensorLocation::fused(model, role, module("kv_b_proj"), &[Part::KeyUp, Part::ValueUp]);
-            let runs =
-                InterleavedRuns { length: model.shape(role).0 / heads, stride: unrotated_size + value_size };
+            let runs = InterleavedRuns {
+                length: model.shape(role).rows / heads,
+                stride: unrotated_size + value_size,
+            };
             TensorLocation { first_row: fused.first_row / heads, runs: Some(runs), ..fused }
         }
         _ => return None,

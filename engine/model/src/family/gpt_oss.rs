@@ -6,7 +6,7 @@ use super::location::InterleavedRuns;
 use super::rope_config::{RotatedShare, with_rope};
 use super::{Family, TensorLocation, common, llama};
 use crate::config::Config;
-use crate::{Activation, Attention, Description, GgufArchitecture, Mlp, Part, Role, RopePairing};
+use crate::{Activation, Attention, Description, GgufArchitecture, Mlp, Part, Role, RopePairing, Shape};
 
 pub const FAMILIES: &[Family] = &[Family::new("gpt_oss", describe, &[locate])];
 const GGUF: GgufArchitecture =
@@ -74,7 +74,7 @@ fn locate_expert(model: &Description, role: Role, layer: usize, part: Part, expe
         TensorLocation::named(model, role, format!("model.layers.{layer}.mlp.experts.{module}{suffix}"));
 
     let count = model.experts().map_or(0, |experts| experts.count);
-    let (rows, inputs) = model.shape(role.weight());
+    let Shape { rows, columns: inputs } = model.shape(role.weight());
     let outputs = parts * rows;
     location.first_row = expert * outputs + usize::from(part == Part::Up);
     if part != Part::Down {

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use crate::tensor::RowRun;
-use crate::{Description, Part, Role, TensorKind};
+use crate::{Description, Part, Role, Shape, TensorKind};
 
 /// The rows of one stored tensor that make up a role. A vector's values count as its rows.
 #[derive(Clone)]
@@ -40,7 +40,7 @@ impl TensorLocation {
 
     /// All of the tensor with exactly this name.
     pub fn named(model: &Description, role: Role, tensor: String) -> Self {
-        let (rows, columns) = model.shape(role);
+        let Shape { rows, columns } = model.shape(role);
         let shape = match role.kind() {
             TensorKind::Norm | TensorKind::Vector => vec![columns],
             TensorKind::Matrix | TensorKind::FloatMatrix => vec![rows, columns],
@@ -62,7 +62,7 @@ impl TensorLocation {
     pub fn fused(model: &Description, role: Role, module: impl Display, parts: &[Part]) -> Self {
         let mut location = Self::whole(model, role, module);
         if let Some(part) = role.part() {
-            let rows_of = |part: &Part| model.shape(role.weight().with_part(*part)).0;
+            let rows_of = |part: &Part| model.shape(role.weight().with_part(*part)).rows;
             location.shape[0] = parts.iter().map(rows_of).sum();
             location.first_row = parts.iter().take_while(|earlier| **earlier != part).map(rows_of).sum();
         }

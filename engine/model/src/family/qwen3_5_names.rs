@@ -88,7 +88,7 @@ fn locate_next(model: &Description, role: Role, are_experts_stacked: bool) -> Te
     let key_heads = model.layer(layer).delta_net().expect("only a DeltaNet has these parts").key_heads;
     let module = format!("{}.linear_attn.{module}", layer_name(model, layer));
     let fused = TensorLocation::fused(model, role, module, parts);
-    let (rows, _) = model.shape(role);
+    let rows = model.shape(role).rows;
     let runs = InterleavedRuns { length: rows / key_heads, stride: fused.shape[0] / key_heads };
     TensorLocation { first_row: fused.first_row / key_heads, runs: Some(runs), ..fused }
 }

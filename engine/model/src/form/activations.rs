@@ -225,8 +225,8 @@ impl QuantizerReader<'_> {
     /// The last dimension of the activations that `transformers` has at this point.
     fn width_at(&self, point: ActivationPoint) -> usize {
         match point {
-            ActivationPoint::Input(role) => self.model.shape(role).1,
-            ActivationPoint::Output(role) => self.model.shape(role).0,
+            ActivationPoint::Input(role) => self.model.shape(role).columns,
+            ActivationPoint::Output(role) => self.model.shape(role).rows,
             ActivationPoint::Cache { .. } => self.model.attention().head_size,
         }
     }

@@ -5,6 +5,7 @@ use safetensors::Dtype;
 
 use super::error::take_typed;
 use super::{TensorError, take_float};
+use crate::Shape;
 use crate::family::TensorLocation;
 use crate::tensor::{BLOCK, Fp4Kind, Fp4Tensor, GlobalScale, StoredTensor, TensorTable, rows_and_columns};
 
@@ -36,7 +37,7 @@ pub fn take_fp4(
     };
 
     let codes_name = format!("{module}.{codes_field}");
-    let (rows, columns) = rows_and_columns(&location.shape);
+    let Shape { rows, columns } = rows_and_columns(&location.shape);
     let blocks = blocks_per_row(&codes_name, columns, kind.block_size())?;
     let scale_dtype = match kind {
         Fp4Kind::Mxfp4 => Dtype::U8,
@@ -51,7 +52,7 @@ pub fn take_fp4(
 /// where the same tensor of floats has the inputs first.
 fn take_blocks(table: &mut TensorTable, location: &TensorLocation) -> Result<Fp4Tensor, TensorError> {
     let codes_name = format!("{}{BLOCKS_SUFFIX}", location.tensor);
-    let (rows, columns) = rows_and_columns(&location.shape);
+    let Shape { rows, columns } = rows_and_columns(&location.shape);
     let blocks = blocks_per_row(&codes_name, columns, BLOCK)?;
     let outer_axes = &location.shape[..location.shape.len() - 1];
     let scales_shape = [outer_axes, &[blocks]].concat();

@@ -36,6 +36,11 @@ pub trait Form {
 pub struct Leftovers {
     /// The names of tensors that have no role.
     pub unused: Vec<String>,
-    /// Biases that have no role, by name. They may be left out if they are all zero.
-    pub extra_biases: Vec<(String, StoredTensor)>,
+    pub extra_biases: Vec<ExtraBias>,
+}
+
+/// A bias that has no role. It may be left out if it is all zero.
+pub struct ExtraBias {
+    pub name: String,
+    pub bias: StoredTensor,
 }

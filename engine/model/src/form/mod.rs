@@ -19,7 +19,7 @@ mod standard;
 use serde_json::{Map, Value};
 
 pub use self::error::{TensorError, take_float};
-pub use self::interface::{Form, Leftovers};
+pub use self::interface::{ExtraBias, Form, Leftovers};
 pub use self::orientation::{stored_shape, with_outputs_first};
 use crate::family::Family;
 use crate::files::{CONFIG, is_meta_shard};

@@ -87,7 +87,8 @@ impl Form for NvidiaForm {
     fn quantizers(&self, model: &Description, _: Locate) -> Result<Quantizers, TensorError> {
         let mut quantizers = Quantizers::new();
         for (role, inputs) in &self.inputs {
-            quantizers.insert(ActivationPoint::Input(*role), input_quantizer(inputs, model.shape(*role).1)?);
+            quantizers
+                .insert(ActivationPoint::Input(*role), input_quantizer(inputs, model.shape(*role).columns)?);
         }
         for layer in 0..model.layers.len() {
             for part in [Part::Key, Part::Value] {
@@ -132,9 +133,8 @@ fn require_plain_location(
     role: Role,
     location: &TensorLocation,
 ) -> Result<(), TensorError> {
-    let (rows, columns) = model.shape(role);
-    let (stored_rows, stored_columns) = rows_and_columns(&location.shape);
-    if rows * columns == stored_rows * stored_columns && location.offset == 0.0 && !location.transposed {
+    let fills_tensor = model.shape(role).count() == rows_and_columns(&location.shape).count();
+    if fills_tensor && location.offset == 0.0 && !location.transposed {
         return Ok(());
     }
     Err(TensorError::Unreadable(format!("`{}` of a {} model, in this form", location.tensor, model.family)))
@@ -265,7 +265,7 @@ fn expert_rows(module_rows: usize, expert_count: usize, expert: usize, part: Par
 
 /// A fused `attention:qkv` has this rank's queries, keys and values, in that order.
 fn projection_rows(model: &Description, layer: usize, part: Part, rank_count: usize) -> FusedRows {
-    let rows_of = |part: Part| model.shape(Role::Weight { layer, part }).0 / rank_count;
+    let rows_of = |part: Part| model.shape(Role::Weight { layer, part }).rows / rank_count;
     let first: usize =
         Part::PROJECTIONS.into_iter().take_while(|earlier| *earlier != part).map(rows_of).sum();
     FusedRows { rows: first..first + rows_of(part), total: Part::PROJECTIONS.into_iter().map(rows_of).sum() }

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use safetensors::Dtype;
 
 use super::{TensorError, take_float};
-use crate::Levels;
 use crate::tensor::{
     ColumnGroups, PackedAcrossRows, QuantizedTensor, RowConcat, RowRun, RowSelection, SharedTensor,
     StoredTensor, TensorTable, rows_and_columns,
 };
+use crate::{Levels, Shape};
 
 /// A tensor with its size.
 #[derive(Clone)]
@@ -43,7 +43,7 @@ impl QuantizedInput {
 
 impl From<StoredTensor> for NvidiaMatrix {
     fn from(stored: StoredTensor) -> Self {
-        let (rows, columns) = rows_and_columns(&stored.shape);
+        let Shape { rows, columns } = rows_and_columns(&stored.shape);
         Self { tensor: Arc::new(stored), rows, columns, input: None }
     }
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::TensorError;
+use crate::Shape;
 use crate::tensor::{ColumnConcat, RowConcat, SharedTensor, rows_and_columns};
 
 /// One rank's part of a tensor.
@@ -21,12 +22,12 @@ pub fn join_shards(name: &str, shards: Vec<RankShard>, shape: &[usize]) -> Resul
     }
     let count = parts.len();
     let expected = rows_and_columns(shape);
-    let (rows, columns) = shapes.first().map_or((0, 0), |shape| rows_and_columns(shape));
-    if (rows, columns) == expected {
+    let Shape { rows, columns } = shapes.first().map_or(Shape::default(), |shape| rows_and_columns(shape));
+    if expected == (Shape { rows, columns }) {
         Ok(parts.swap_remove(0))
-    } else if (count * rows, columns) == expected {
+    } else if expected == (Shape { rows: count * rows, columns }) {
         Ok(Arc::new(RowConcat { parts, rows_per_part: rows, columns }))
-    } else if (rows, count * columns) == expected {
+    } else if expected == (Shape { rows, columns: count * columns }) {
         Ok(Arc::new(ColumnConcat { parts, columns_per_part: columns }))
     } else {
         Err(TensorError::WrongShape(format!("`{name}` is {count} times [{rows}, {columns}], not {shape:?}")))

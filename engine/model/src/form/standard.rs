@@ -9,7 +9,7 @@ use super::prediction_layers::prediction_prefixes;
 use super::quantization_config::QuantizationConfig;
 use super::quantized_module::ModuleReader;
 use super::stacked_fp8::take_stacked_fp8;
-use super::{Form, Leftovers, TensorError, stored_shape, take_float, with_outputs_first};
+use super::{ExtraBias, Form, Leftovers, TensorError, stored_shape, take_float, with_outputs_first};
 use crate::family::{Family, Locate, TensorLocation};
 use crate::tensor::{Fp4Kind, SharedTensor, TensorTable};
 use crate::{Description, Problem, Quantizers, Result, Role, WeightsMetadata};
@@ -155,7 +155,7 @@ impl Form for StandardForm {
             if let Some((name, bias)) = self.table.remove_entry(&format!("{module}.bias"))
                 && bias.is_float()
             {
-                extra_biases.push((name, bias));
+                extra_biases.push(ExtraBias { name, bias });
             }
         }
         // A prediction layer changes no reply, and is read only for a job that drafts with it.

@@ -7,14 +7,14 @@ use super::errors::{TensorOwner, summarize};
 use crate::adapter::{Lora, SavedTensor};
 use crate::config::MAX_WIDTH;
 use crate::family::{Locate, TensorLocation};
-use crate::form::{Form, TensorError, stored_shape, with_outputs_first};
-use crate::tensor::{SharedTensor, StoredTensor};
+use crate::form::{ExtraBias, Form, TensorError, stored_shape, with_outputs_first};
+use crate::tensor::SharedTensor;
 use crate::{Description, Part, Problem, Quantizers, Role};
 
 /// The fields are those of `ModelLayout` and `Leftovers`.
 pub struct Assembled {
     pub tensors: HashMap<String, SharedTensor>,
-    pub extra_biases: Vec<(String, StoredTensor)>,
+    pub extra_biases: Vec<ExtraBias>,
     pub redundant_head: Option<SharedTensor>,
     pub quantizers: Quantizers,
 }

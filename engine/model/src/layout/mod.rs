@@ -18,11 +18,11 @@ use crate::adapter::{Lora, SOFT_PROMPT_TENSOR, read_soft_prompt};
 use crate::config::Config;
 use crate::family::{Family, Locate, TensorLocation};
 use crate::files::MODULES;
-use crate::form::{self, Form};
+use crate::form::{self, ExtraBias, Form};
 use crate::tensor::{RowRun, RowSelection, SharedTensor, StoredTensor};
 use crate::{
-    Description, Files, ModelChanges, ModelKind, Part, PooledHead, Problem, Quantizers, Role, Storage,
-    WeightsMetadata,
+    Description, Files, ModelChanges, ModelKind, Part, PooledHead, Problem, Quantizers, Role, ScaledLora,
+    Storage, WeightsMetadata,
 };
 
 const MERGE_HINT: &str = "merge it with `model.lora`, in a job of its own";
@@ -43,10 +43,16 @@ pub struct ModelLayout {
     /// The tensors by their names in [`TensorLocation::tensor`].
     tensors: HashMap<String, SharedTensor>,
     /// Stored biases that the architecture has no place for. The engine leaves them out, so they must be zero.
-    pub(crate) extra_biases: Vec<(String, StoredTensor)>,
+    pub(crate) extra_biases: Vec<ExtraBias>,
     /// A stored head that is left out, and so must equal the embedding.
     pub(crate) redundant_head: Option<SharedTensor>,
     pub(crate) quantizers: Quantizers,
+}
+
+/// A stored tensor, and where in it a role lies.
+pub(crate) struct LocatedTensor<'a> {
+    pub location: TensorLocation,
+    pub tensor: &'a SharedTensor,
 }
 
 impl ModelLayout {
@@ -78,7 +84,7 @@ impl ModelLayout {
             }
         };
         let mut adapters = Vec::new();
-        for (adapter, scale) in &changes.lora {
+        for ScaledLora { adapter, scale } in &changes.lora {
             adapters.push(Lora::new(adapter, *scale, family)?);
         }
 
@@ -124,14 +130,17 @@ impl ModelLayout {
             );
             vec![Problem::new(message, MERGE_HINT)]
         };
-        let layout = Self::resolve(checkpoint, &ModelChanges { lora: vec![(adapter, 1.0)], ..changes })?;
+        let layout = Self::resolve(
+            checkpoint,
+            &ModelChanges { lora: vec![ScaledLora { adapter, scale: 1.0 }], ..changes },
+        )?;
         for (name, _) in adapter.tensors() {
             if !name.ends_with(".lora_A.weight") && !name.ends_with(".lora_B.weight") {
                 return Err(cannot_stay_unmerged(name));
             }
         }
         for role in layout.description.roles() {
-            let (location, tensor) = layout.find(role);
+            let LocatedTensor { location, tensor } = layout.find(role);
             if tensor.lora_update().is_none() {
                 continue;
             }
@@ -151,7 +160,7 @@ impl ModelLayout {
             let message = "the adapter's vocabulary lacks the tokens whose logits make the score";
             return Err(vec![Problem::new(message, "check that it was trained on this model")]);
         }
-        let (_, head) = self.find(model.head());
+        let head = self.find(model.head()).tensor;
         let rows = RowSelection {
             source: head.clone(),
             columns: model.hidden,
@@ -195,23 +204,20 @@ impl ModelLayout {
 
     /// The name under which a user finds the role's tensor.
     pub fn name(&self, role: Role) -> String {
-        let (location, _) = self.find(role);
-        location.tensor
+        self.find(role).location.tensor
     }
 
     pub fn storage(&self, role: Role) -> Storage {
-        let (_, tensor) = self.find(role);
-        tensor.storage()
+        self.find(role).tensor.storage()
     }
 
     /// How many columns share a scale, if the role is stored as [`Storage::Integers`].
     pub fn group_size(&self, role: Role) -> Option<usize> {
-        let (_, tensor) = self.find(role);
-        tensor.group_size()
+        self.find(role).tensor.group_size()
     }
 
     /// The location and the tensor of a role, which must be one of the description's.
-    pub(crate) fn find(&self, role: Role) -> (TensorLocation, &SharedTensor) {
+    pub(crate) fn find(&self, role: Role) -> LocatedTensor<'_> {
         let location = match role {
             // The module's name is empty because the tensor's name is replaced.
             Role::SoftPrompt => TensorLocation {
@@ -224,7 +230,7 @@ impl ModelLayout {
             _ => (self.locate)(&self.description, role),
         };
         let tensor = &self.tensors[&location.tensor];
-        (location, tensor)
+        LocatedTensor { location, tensor }
     }
 
     pub(crate) fn untied_head_problem(&self) -> Problem {

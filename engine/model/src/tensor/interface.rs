@@ -73,7 +73,7 @@ impl Tensor for StoredTensor {
     }
 
     fn read(&self, _: Plane, first_row: usize, out: &mut [f32]) -> Result<()> {
-        let (_, columns) = rows_and_columns(&self.shape);
+        let columns = rows_and_columns(&self.shape).columns;
         let first_value = first_row * columns;
         if self.transposed { transposed::read(self, first_value, out) } else { self.decode(first_value, out) }
     }

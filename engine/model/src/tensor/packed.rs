@@ -59,7 +59,7 @@ impl Tensor for PackedAcrossRows {
     }
 
     fn read(&self, _: Plane, first_row: usize, out: &mut [f32]) -> Result<()> {
-        let (_, columns) = rows_and_columns(&self.words.shape);
+        let columns = rows_and_columns(&self.words.shape).columns;
         let rows_per_word = self.field_order.len();
         let first_word_row = first_row / rows_per_word;
         let end_word_row = (first_row + out.len() / columns).div_ceil(rows_per_word);

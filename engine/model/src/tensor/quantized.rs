@@ -99,7 +99,7 @@ impl Tensor for QuantizedTensor {
     fn read(&self, plane: Plane, first_row: usize, out: &mut [f32]) -> Result<()> {
         let row_length = plane.row_length(self.columns);
         let end_row = first_row + out.len() / row_length;
-        let (_, group_count) = rows_and_columns(&self.scales.shape);
+        let group_count = rows_and_columns(&self.scales.shape).columns;
         let groups = self.column_groups(group_count)?;
 
         let first_scale_row = first_row / self.rows_per_scale;

@@ -11,7 +11,7 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 use safetensors::Dtype;
 
-use crate::{Error, Problem, Result};
+use crate::{Error, Problem, Result, Shape};
 
 /// Stored tensors by name.
 pub type TensorTable = BTreeMap<String, StoredTensor>;
@@ -140,10 +140,10 @@ fn e8m0_to_f32(byte: u8) -> f32 {
 }
 
 /// The size of a tensor as a matrix: all axes but the last are rows. A vector has one column.
-pub fn rows_and_columns(shape: &[usize]) -> (usize, usize) {
+pub fn rows_and_columns(shape: &[usize]) -> Shape {
     match shape {
-        [] | [_] => (shape.iter().product(), 1),
-        [outer @ .., columns] => (outer.iter().product(), *columns),
+        [] | [_] => Shape { rows: shape.iter().product(), columns: 1 },
+        [outer @ .., columns] => Shape { rows: outer.iter().product(), columns: *columns },
     }
 }
 

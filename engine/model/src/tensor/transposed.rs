@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use memmap2::MmapMut;
 
 use super::stored::{StoredTensor, rows_and_columns};
-use crate::{Error, Result};
+use crate::{Error, Result, Shape};
 
 /// The cache always has space for this many tensors: all parts of the two modules that threads may share at one time.
 const MIN_CACHED_TENSORS: usize = 12;
@@ -45,7 +45,7 @@ pub fn read(stored: &StoredTensor, first: usize, out: &mut [f32]) -> Result<()> 
 }
 
 fn cached_transpose(stored: &StoredTensor) -> Result<Arc<MmapMut>> {
-    let (rows, columns) = rows_and_columns(&stored.shape);
+    let Shape { rows, columns } = rows_and_columns(&stored.shape);
     let slot = cache_slot(CacheKey { shard_id: stored.shard()?.id, offset: stored.offset, rows, columns });
     let mut slot = slot.lock().unwrap();
     match &*slot {
@@ -74,7 +74,7 @@ fn cached_values(cache: &VecDeque<(CacheKey, CacheSlot)>) -> usize {
 
 /// Reads the whole tensor into memory, in row-major order.
 fn transpose(stored: &StoredTensor) -> Result<MmapMut> {
-    let (rows, columns) = rows_and_columns(&stored.shape);
+    let Shape { rows, columns } = rows_and_columns(&stored.shape);
     let bytes = rows * columns * size_of::<f32>();
     let mut mapping = MmapMut::map_anon(bytes).map_err(Error::io(&stored.shard()?.path))?;
     let row_major = bytemuck::cast_slice_mut::<u8, f32>(&mut mapping);

@@ -50,7 +50,7 @@ pub use pairs::{PairEncoder, sample_query};
 pub use patterns::{KIMI_SPLIT, LLAMA3_SPLIT, TEKKEN_SPLIT};
 pub use pieces::{Alphabet, Piece, PieceKind, require_bytes};
 pub use processor::TextProcessor;
-pub use rules::TokenizerRules;
+pub use rules::{Merge, TokenizerRules};
 pub(crate) use settings::TokenizerSettings;
 pub use template::{COMPILER, Template};
 pub use template_files::{StoredTemplates, TemplateSources};

@@ -12,18 +12,25 @@ pub struct TokenizerRules {
     /// The pre-tokenizer, as `tokenizer.json` has it.
     pub pre_tokenizer: Value,
     /// The merges of a BPE model, in the order in which they are tried.
-    pub merges: Option<Vec<(String, String)>>,
+    pub merges: Option<Vec<Merge>>,
     /// The score of each id in a Unigram model.
     pub scores: Vec<f64>,
     /// The prefix with which a WordPiece model marks a piece within a word.
     pub subword_prefix: Option<String>,
 }
 
+/// Two tokens that BPE joins. The library's JSON lists them in the order of these fields.
+#[derive(Deserialize)]
+pub struct Merge {
+    pub left: String,
+    pub right: String,
+}
+
 impl TokenizerRules {
     pub(super) fn from_library(library: &tokenizers::Tokenizer) -> Self {
         #[derive(Deserialize)]
         struct Bpe {
-            merges: Vec<(String, String)>,
+            merges: Vec<Merge>,
         }
         let normalizer = json!(library.get_normalizer());
         let pre_tokenizer = json!(library.get_pre_tokenizer());

@@ -76,7 +76,7 @@ impl Sources {
 /// The table is larger than all layers together, so each thread holds only one of its rows.
 fn look_up(op: &PerLayerInput, input: OpInput) -> Result<Matrix> {
     let weights = input.reference.weights;
-    let (_, table_columns) = input.model().shape(Role::PerLayerEmbedding);
+    let table_columns = input.model().shape(Role::PerLayerEmbedding).columns;
     let ids = input.windows.concat();
     let mut values = Matrix::zeros(ids.len(), op.width);
     let copy_columns = |table_row: &mut Vec<f32>, (row, id): (&mut [f32], u32)| -> Result<()> {

@@ -5,7 +5,7 @@
 
 use std::f32::consts::FRAC_1_SQRT_2;
 
-use enginery_model::{PooledHead, PooledPart, Problem};
+use enginery_model::{PooledHead, PooledPart, Problem, Shape};
 
 use crate::ggml::Gguf;
 
@@ -26,7 +26,7 @@ impl ScoreHead {
             if !form.parts().contains(&part) {
                 return Ok(Vec::new());
             }
-            let (rows, columns) = form.shape(part, hidden);
+            let Shape { rows, columns } = form.shape(part, hidden);
             file.read_values(name, 0, rows.saturating_mul(columns))
         };
         Ok(Self {

@@ -1,5 +1,6 @@
 //! Applies the checkpoint's own rules for decoding, in the order of the logits processors of `transformers`.
 
+use enginery_model::decoding::{LengthPenalty, SequenceBias};
 use enginery_model::text::PieceKind;
 
 use super::penalties;
@@ -14,7 +15,7 @@ pub struct DecodingState<'a> {
 impl DecodingState<'_> {
     pub fn apply_before_penalties(&self, scores: &mut [f32]) {
         let decoding = self.rules.decoding();
-        for (sequence, bias) in &decoding.sequence_bias {
+        for SequenceBias { sequence, bias } in &decoding.sequence_bias {
             if let Some(score) =
                 self.token_that_completes(sequence).and_then(|id| scores.get_mut(id as usize))
             {
@@ -127,7 +128,10 @@ impl DecodingState<'_> {
 
     /// Applies `exponential_decay_length_penalty`, which makes the end likelier with each token past a given length.
     fn boost_end_tokens(&self, scores: &mut [f32]) {
-        let Some((start, factor)) = self.rules.decoding().exponential_decay_length_penalty else { return };
+        let Some(LengthPenalty { start, factor }) = self.rules.decoding().exponential_decay_length_penalty
+        else {
+            return;
+        };
         let gain = factor.powf(self.reply.len().saturating_sub(start) as f32) - 1.0;
         let mut end_tokens = self.rules.end_tokens.clone();
         end_tokens.sort_unstable();

@@ -92,8 +92,8 @@ fn restore_origin(report: &Report, recipe: &Recipe) -> Origin {
 fn restore_changes(job: &mut Job, recipe: &Recipe) {
     job.changes.overrides.clone_from(&recipe.changes.overrides);
     job.changes.lora.truncate(recipe.changes.lora.len());
-    for ((_, scale), (_, recipe_scale)) in job.changes.lora.iter_mut().zip(&recipe.changes.lora) {
-        *scale = *recipe_scale;
+    for (lora, recipe_lora) in job.changes.lora.iter_mut().zip(&recipe.changes.lora) {
+        lora.scale = recipe_lora.scale;
     }
     if recipe.changes.prompt_tuning.is_none() {
         job.changes.prompt_tuning = None;
