@@ -61,12 +61,11 @@ pub struct GgufArchitecture {
     pub ties_head: bool,
     /// Whether llama.cpp applies [`Scales::lookup`] to a soft prompt too.
     pub scales_vectors: bool,
-    /// Whether llama.cpp takes vectors that are no tokens for an image, and wants a position on each of several axes.
-    pub has_position_axes: bool,
     /// Whether the head must stay in floats. A few of its inputs are so large that even eight bits change the
     /// predictions.
     pub float_head: bool,
-    /// Whether llama.cpp aborts if it gets vectors in place of tokens, as it does for a soft prompt.
+    /// Whether llama.cpp cannot be given vectors in place of tokens, as for a soft prompt. It takes them for an image,
+    /// and then aborts or wants a position on each of several axes.
     pub refuses_vectors: bool,
     /// The matrices to which llama.cpp does not apply an unmerged LoRA.
     pub ignores_adapters_on: &'static [Part],
@@ -117,7 +116,6 @@ impl GgufArchitecture {
             applies_window: false,
             ties_head: false,
             scales_vectors: false,
-            has_position_axes: false,
             float_head: false,
             refuses_vectors: false,
             ignores_adapters_on: &[],

@@ -53,7 +53,7 @@ fn describe_attention(config: &mut Config, gguf_name: &'static str) -> Transform
     config.require("attention_bias", json!(false));
     config.require("attn_output_gate", json!(true));
     common::require_silu(config);
-    let gguf = GgufArchitecture { has_position_axes: true, ..GgufArchitecture::named(gguf_name) };
+    let gguf = GgufArchitecture { refuses_vectors: true, ..GgufArchitecture::named(gguf_name) };
     let mut transformer = common::base_transformer(config, gguf);
     transformer.attention.head_norms = true;
     transformer.attention.has_output_gate = true;

@@ -180,7 +180,7 @@ impl ModelLayout {
                 ModelKind::of(model.embedding.as_ref())
             )));
         }
-        if model.gguf.has_position_axes || model.gguf.refuses_vectors {
+        if model.gguf.refuses_vectors {
             return Err(refusal(&format!("the runtime takes no soft prompt for a {} model", model.family)));
         }
         // The runtime computes a soft prompt once, and could not take a recurrent state back to its end.
