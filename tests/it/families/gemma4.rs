@@ -109,6 +109,17 @@ fn a_reply_ends_with_its_turn_even_if_no_config_says_so() {
 }
 
 #[test]
+fn a_tuned_model_is_measured_and_calibrated_with_the_bos_that_its_prompts_lack() {
+    let case = gemma("12b");
+    let text = TextProcessor::load(&Files::in_folder(&case.home.path("model")).unwrap(), None).unwrap();
+    let bos = text.tokenizer.id("<bos>").unwrap();
+    let prompt = text.tokenizer.encode_prompt("The town lies by the river, and has a mill.").unwrap();
+    assert_ne!(prompt[0], bos);
+    let windows = text.tokenizer.windows(&[&[bos], &prompt[..]].concat(), 4);
+    assert!(windows.len() > 1 && windows.iter().all(|window| window[0] == bos && window[1] != bos));
+}
+
+#[test]
 fn miswritten_tensors_are_refused() {
     let case = gemma("everything");
     for part in [Part::LayerScale, Part::ExpertScales, Part::RouterNorm] {

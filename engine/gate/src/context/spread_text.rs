@@ -64,7 +64,7 @@ impl SpreadText {
 
     /// Makes a text of the same tokens as [`Self::with_gaps`], at consecutive positions.
     pub fn without_gaps(text: &TextProcessor, length: usize) -> Result<Self, Problem> {
-        let english = text.tokenizer.encode_prompt(ENGLISH)?;
+        let english = text.tokenizer.encode_document(ENGLISH)?;
         let first_token = *english.first().ok_or_else(no_english_tokens)?;
         let run_count = (length / 2).clamp(1, RUN_PASSAGES.len());
         let run_tokens = (length / run_count).clamp(1, MAX_RUN_TOKENS);
@@ -83,7 +83,7 @@ impl SpreadText {
     pub fn after_lead_in(text: &TextProcessor, length: usize) -> Result<Self, Problem> {
         let passages = Self::without_gaps(text, length)?;
         let count = length.saturating_sub(passages.ids.len()).min(MAX_LEAD_IN_TOKENS);
-        let other_text = text.tokenizer.encode_prompt(&[CODE, LANGUAGES].concat())?;
+        let other_text = text.tokenizer.encode_document(&[CODE, LANGUAGES].concat())?;
         let lead_in: Vec<u32> = other_text.into_iter().cycle().take(count).collect();
         let positions = (0..lead_in.len() + passages.ids.len()).collect();
         Ok(Self { lead_in, positions, ..passages })

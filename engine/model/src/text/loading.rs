@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::conversion::{TokenizerSource, read_or_convert};
 use super::parsing::parse;
 use super::pieces::{detect_alphabet, read_pieces};
-use super::settings::TokenizerSettings;
+use super::settings::{TokenizerClass, TokenizerSettings};
 use super::tokenizer::{Tokenizer, TokenizerBackend, catch_panics};
 use super::{special, splitting};
 use crate::files::TOKENIZER;
@@ -54,9 +54,12 @@ impl Tokenizer {
         let pieces = read_pieces(&library, alphabet, &named)?;
 
         let Affixes { mut prefix, suffix } = find_affixes(&library).map_err(malformed)?;
+        let bos = named.get("bos_token").and_then(|spelling| library.token_to_id(spelling));
         if prefix.is_empty() && settings.values["add_bos_token"] == true {
-            prefix.extend(named.get("bos_token").and_then(|bos| library.token_to_id(bos)));
+            prefix.extend(bos);
         }
+        // The tokenizers of Gemma 4's tuned models add no BOS.
+        let required_bos = if settings.class == TokenizerClass::Gemma { bos } else { None };
         let tokenizer = Self {
             backend: TokenizerBackend::Library(library.into()),
             alphabet,
@@ -65,6 +68,7 @@ impl Tokenizer {
             named,
             prefix,
             suffix,
+            required_bos,
         };
         Ok((tokenizer, amendments))
     }

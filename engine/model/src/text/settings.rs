@@ -41,6 +41,7 @@ impl TokenizerClass {
             (_, Some(name)) => Self::from_name(name),
             ("bert", None) => Self::Bert,
             ("gemma2" | "gemma3" | "gemma3_text", None) => Self::Gemma,
+            ("gemma4" | "gemma4_text" | "gemma4_unified" | "gemma4_unified_text", None) => Self::Gemma,
             ("gpt2", None) => Self::Gpt2,
             ("qwen3" | "qwen3_moe" | "qwen3_next" | "qwen3_5_text", None) => Self::Qwen2,
             ("xlm-roberta", None) => Self::XlmRoberta,

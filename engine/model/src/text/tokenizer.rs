@@ -22,6 +22,8 @@ pub struct Tokenizer {
     pub(super) prefix: Vec<u32>,
     /// What ends a whole text, as an embedding model sees it.
     pub(super) suffix: Vec<u32>,
+    /// The BOS of a model that is erratic without one, even if its tokenizer leaves it to the chat template.
+    pub(super) required_bos: Option<u32>,
 }
 
 /// What applies the vocabulary: the `tokenizers` library, or llama.cpp.
@@ -70,6 +72,7 @@ impl From<RuntimeVocabulary> for Tokenizer {
             named: vocabulary.named,
             prefix: vocabulary.prefix,
             suffix: vocabulary.suffix,
+            required_bos: None,
         }
     }
 }
@@ -116,16 +119,28 @@ impl Tokenizer {
         tokens.collect()
     }
 
-    /// Cuts ids into windows of at most `size`. Each starts with the prefix, since a model that wants a BOS is
-    /// erratic without it.
-    pub fn windows(&self, ids: &[u32], size: usize) -> Vec<Vec<u32>> {
-        let chunks = self.strip_prefix(ids).chunks(size.saturating_sub(self.prefix.len()).max(1));
-        chunks.map(|chunk| [&self.prefix, chunk].concat()).collect()
+    /// What starts a text that the model is measured or calibrated on.
+    fn document_prefix(&self) -> &[u32] {
+        if self.prefix.is_empty() { self.required_bos.as_slice() } else { &self.prefix }
     }
 
-    /// The ids without the prefix, if they start with it.
+    /// Cuts ids into windows of at most `size`. Each starts as a document does, since a model that wants a BOS is
+    /// erratic without it.
+    pub fn windows(&self, ids: &[u32], size: usize) -> Vec<Vec<u32>> {
+        let prefix = self.document_prefix();
+        let chunks = self.strip_prefix(ids).chunks(size.saturating_sub(prefix.len()).max(1));
+        chunks.map(|chunk| [prefix, chunk].concat()).collect()
+    }
+
+    /// The ids without the prefix of a document, if they start with it.
     pub fn strip_prefix<'a>(&self, ids: &'a [u32]) -> &'a [u32] {
-        ids.strip_prefix(&self.prefix[..]).unwrap_or(ids)
+        ids.strip_prefix(self.document_prefix()).unwrap_or(ids)
+    }
+
+    /// Encodes a text that the model is measured on, as one window of any length.
+    pub fn encode_document(&self, text: &str) -> Result<Vec<u32>, Problem> {
+        let ids = self.encode(text)?;
+        Ok([self.document_prefix(), self.strip_prefix(&ids)].concat())
     }
 
     /// Encodes a plain prompt. It starts with one BOS if the model wants one, whether or not the text has it.
