@@ -106,7 +106,10 @@ fn stage_memory(
     let compute_bytes =
         estimate.serve_bytes.saturating_sub(cache_bytes).saturating_sub(estimate.overhead_bytes);
     let overhead_bytes = match hardware {
-        Hardware::Cpu => estimate.overhead_bytes.saturating_add(saved_memory(job, model, load)),
+        // Under `weights: auto`, this reserve is part of the engine's id, so it is constant wherever that suffices.
+        Hardware::Cpu => {
+            estimate.overhead_bytes.max(PROCESS_BYTES).saturating_add(saved_memory(job, model, load))
+        }
         _ => DRIVER_BYTES + PROCESS_BYTES,
     };
     let mut stages = Vec::new();
