@@ -144,50 +144,78 @@ fn stock_llama_cpp_tokenizes_as_the_model_does_and_reads_english_well() {
     }
 }
 
+/// Builds the case, and compares what stock `llama-server`, run with these arguments, makes of the GGUF.
+fn assert_stock_server_agrees(case: &Case, arguments: &[&str]) {
+    let (architecture, expected) = (case.plan()["architecture"].take(), &case.expected);
+    // Only Enginery applies a soft prompt.
+    if architecture["soft_prompt"] != 0 {
+        return;
+    }
+    case.home.build().ok();
+    let server = Server::llama(&case.home, arguments);
+    let stock = Web::new(&server.url());
+    // A GGUF cannot start a text with ChatGLM's two tokens.
+    let skipped = if architecture["family"] == "chatglm" { 2 } else { 0 };
+    for sample in list(&expected["texts"]) {
+        let reply = stock.post("/tokenize", json!({ "content": sample["text"], "add_special": true })).ok();
+        assert_eq!(ids(&reply["tokens"]), ids(&sample["ids"])[skipped..], "{}", sample["text"]);
+    }
+
+    // It gives log-probabilities, which differ from logits by a constant.
+    let prompt = &list(&expected["ids"])[..=ids(&expected["positions"])[2] as usize];
+    let request = json!({
+        "prompt": prompt, "n_predict": 1, "n_probs": architecture["vocabulary"], "temperature": 0,
+        "logit_bias": [[67, 100]],
+    });
+    let reply = stock.post("/completion", request).ok();
+    let gaps = list(&reply["completion_probabilities"][0]["top_logprobs"]).iter().filter_map(|token| {
+        let id = token["id"].as_u64().filter(|id| id % 7 == 0)? as usize;
+        Some(token["logprob"].as_f64()? - expected["logits"][2][id / 7].as_f64()?)
+    });
+    let gaps: Vec<f64> = gaps.collect();
+    let spread = gaps.iter().fold(0.0f64, |spread, gap| spread.max((gap - gaps[0]).abs()));
+    assert!(gaps.len() > 70 && spread < 2.0 * f64::from(tolerance(case)), "{spread} over {}", gaps.len());
+}
+
 #[test]
 #[ignore = "slow"]
-fn stock_llama_cpp_gives_the_ids_and_logits_of_transformers_for_every_family_and_form() {
+fn stock_llama_cpp_gives_the_ids_and_logits_of_transformers_for_every_plain_family_and_form() {
     for group in ["families", "files", "quantized", "ammo", "adapters"] {
-        Case::each(group, "quantization: float32", |case| {
-            // Only Enginery applies a soft prompt.
-            if case.plan()["architecture"]["soft_prompt"] != 0 {
-                return;
-            }
-            let (vocabulary, expected) = (case.plan()["architecture"]["vocabulary"].clone(), &case.expected);
-            case.home.build().ok();
-            let server = Server::llama(&case.home, &[]);
-            let stock = Web::new(&server.url());
-            for sample in list(&expected["texts"]) {
-                let theirs = ids(&stock
-                    .post("/tokenize", json!({ "content": sample["text"], "add_special": true }))
-                    .ok()["tokens"]);
-                let skipped = if read_json(case.home.path("out/manifest.json"))["contents"]["summary"]["family"]
-                    == "chatglm"
-                {
-                    2
-                } else {
-                    0
-                };
-                assert_eq!(theirs, ids(&sample["ids"])[skipped..], "{}", sample["text"]);
-            }
-            // It gives log-probabilities, which differ from logits by a constant.
-            let prompt = &list(&expected["ids"])[..=ids(&expected["positions"])[2] as usize];
-            let request = json!({ "prompt": prompt, "n_predict": 1, "n_probs": vocabulary, "temperature": 0, "logit_bias": [[67, 100]] });
-            let reply = stock.post("/completion", request).ok();
-            let gaps =
-                list(&reply["completion_probabilities"][0]["top_logprobs"]).iter().filter_map(|token| {
-                    let id = token["id"].as_u64().filter(|id| id % 7 == 0)? as usize;
-                    Some(token["logprob"].as_f64()? - expected["logits"][2][id / 7].as_f64()?)
-                });
-            let gaps: Vec<f64> = gaps.collect();
-            let spread = gaps.iter().fold(0.0f64, |spread, gap| spread.max((gap - gaps[0]).abs()));
-            assert!(
-                gaps.len() > 70 && spread < 2.0 * f64::from(tolerance(case)),
-                "{spread} over {}",
-                gaps.len()
-            );
-        });
+        Case::each(group, "quantization: float32", |case| assert_stock_server_agrees(case, &[]));
     }
+}
+
+/// docs/models.md says why Kimi K2 needs an argument, and why gpt-oss agrees only with `truncate: true`.
+#[test]
+#[ignore = "slow"]
+fn stock_llama_cpp_gives_the_ids_and_logits_of_transformers_for_the_families_with_other_ops() {
+    let assert_agrees = |name: &str, arguments: &[&str]| {
+        println!("{name}");
+        assert_stock_server_agrees(&Case::new(name, "quantization: float32"), arguments);
+    };
+    for name in [
+        "family_smollm3/smollm3",
+        "family_mistral3/ministral3-text",
+        "family_mistral3/mistral-small3",
+        "family_lfm/lfm2",
+        "family_lfm/lfm2-moe",
+        "family_qwen/dense",
+        "family_qwen/moe",
+        "family_qwen/next",
+        "family_gemma/31b",
+        "family_gemma/26b-a4b",
+        "family_gemma/everything",
+        "family_gpt_oss/truncated-with-lora",
+        "family_deepseek/glm4.5",
+        "family_deepseek/glm4.7-flash",
+        "family_deepseek/deepseek-v3",
+        "family_mamba/granite-moe",
+        "family_mamba/nemotron",
+        "family_mamba/nemotron-moe",
+    ] {
+        assert_agrees(name, &[]);
+    }
+    assert_agrees("family_deepseek/kimi-k2", &["--yarn-beta-fast", "1"]);
 }
 
 #[test]

@@ -41,10 +41,8 @@ fn describe(config: &mut Config) -> Description {
     }
     if !is_mamba.contains(&true) {
         if !has_rope || transformer.experts.is_some() {
-            config.refuse(
-                "without Mamba in `layer_types`, a model must have rotary positions and no experts",
-                hint,
-            );
+            let cause = "without Mamba in `layer_types`, a model must have rotary positions and no experts";
+            config.refuse(cause, hint);
         }
         transformer.model.gguf.name = "granite";
         return transformer.finish();
