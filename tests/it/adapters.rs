@@ -2,6 +2,8 @@
 
 use safetensors::Dtype;
 
+use crate::golden;
+use crate::reference::{distance, logits};
 use crate::support::*;
 
 const ADAPTER: &str = "adapter/adapter_model.safetensors";
@@ -38,6 +40,34 @@ fn an_adapter_that_does_not_fit_is_refused() {
         case.edit_json("adapter/adapter_config.json", settings);
         case.assert_plan_fails(&[words]);
     }
+}
+
+#[test]
+fn a_lora_on_experts_and_routers_gives_the_logits_of_peft() {
+    Case::each("expert_adapters", "", |case| {
+        let distance = distance(&logits(&golden::open(case), &ids(&case.expected["ids"])), &case.expected);
+        assert!(distance < 1e-4, "off by {distance}");
+    });
+    for name in ["granite-moe", "gpt-oss"] {
+        let float32 = "quantization: {weights: float32, kv_cache: float32}";
+        golden::assert_agrees(&Case::new(&format!("expert_adapters/{name}"), float32));
+    }
+}
+
+#[test]
+fn a_lora_on_experts_is_refused_unmerged_or_if_its_config_does_not_fit() {
+    for (settings, words) in [
+        (json!({ "target_parameters": ["experts.down_proj"] }), "would not use"),
+        (json!({ "peft_version": "0.19.1" }), "lora_A.weight` is ["),
+    ] {
+        let case = Case::new("expert_adapters/older-peft", "");
+        case.edit_json("adapter/adapter_config.json", settings);
+        case.assert_plan_fails(&[words]);
+    }
+    let case = Case::new("expert_adapters/qwen3-moe", "");
+    let unmerged = "model: {path: ../model}\nserve: {adapters: {tuned: {path: ../adapter}}}";
+    case.home.write("jobs/tiny.yaml", unmerged);
+    case.assert_plan_fails(&["experts.lora_A.weight` cannot stay unmerged"]);
 }
 
 #[test]

@@ -33,6 +33,7 @@ pub const LORA: &[&str] = &[
     "r",
     "rank_pattern",
     "target_modules",
+    "target_parameters",
     "trainable_token_indices",
     "use_dora",
     "use_rslora",

@@ -20,7 +20,7 @@ pub struct ReplacedRows {
 }
 
 /// After a change, the weights of a block are no longer multiples of one scale.
-fn storage_after_change(base: &SharedTensor) -> Storage {
+pub fn storage_after_change(base: &SharedTensor) -> Storage {
     match base.storage() {
         Storage::Integers { bits, .. } => Storage::Scattered { bits },
         Storage::Mxfp4 => Storage::Scattered { bits: 4 },
@@ -47,18 +47,24 @@ impl Tensor for LoraMerged {
             self.magnitudes.as_ref().map(|stored| stored.read_values(first_row, rows)).transpose()?;
 
         self.base.read(Plane::Weights, first_row, out)?;
-        for (index, (row, left_row)) in out.chunks_mut(columns).zip(left.chunks(rank)).enumerate() {
-            for (left_value, right_row) in left_row.iter().zip(right.chunks(columns)) {
-                let factor = left_value * self.update.scale;
-                for (weight, right_value) in row.iter_mut().zip(right_row) {
-                    *weight += factor * right_value;
-                }
-            }
-            if let Some(magnitudes) = &magnitudes {
-                scale_to_length(row, magnitudes[index]);
-            }
+        add_product(out, &left, &right, rank, self.update.scale);
+        for (row, magnitude) in out.chunks_mut(columns).zip(magnitudes.into_iter().flatten()) {
+            scale_to_length(row, magnitude);
         }
         Ok(())
+    }
+}
+
+/// Adds `scale * left · right` to the rows of `out`. `left` has `rank` columns, and `right` has as many rows.
+pub fn add_product(out: &mut [f32], left: &[f32], right: &[f32], rank: usize, scale: f32) {
+    let columns = right.len() / rank;
+    for (row, left_row) in out.chunks_mut(columns).zip(left.chunks(rank)) {
+        for (left_value, right_row) in left_row.iter().zip(right.chunks(columns)) {
+            let factor = left_value * scale;
+            for (weight, right_value) in row.iter_mut().zip(right_row) {
+                *weight += factor * right_value;
+            }
+        }
     }
 }
 

@@ -5,7 +5,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::keys;
-use super::targets::Targets;
+use super::targets::{Targets, ends_with_any, layer_of};
 use crate::files::ADAPTER_CONFIG;
 use crate::{Files, Problem, Result};
 
@@ -35,6 +35,9 @@ pub struct LoraSettings {
     pub ensure_weight_tying: bool,
     modules_to_save: Vec<String>,
     trainable_token_indices: Value,
+    target_parameters: Vec<String>,
+    /// The first version of `peft` that wrote this key is 0.18.
+    peft_version: String,
     #[serde(skip)]
     rank_patterns: Vec<PatternValue>,
     #[serde(skip)]
@@ -90,8 +93,7 @@ impl LoraSettings {
     /// Refuses a LoRA that `peft` would not load. `module` is its name in the adapter.
     pub fn require_target(&self, module: &str) -> Result<(), Problem> {
         // To keep the embedding and the head tied, peft adds either of them to the targets by itself.
-        let is_in_a_layer = module.split('.').any(|part| part.parse::<usize>().is_ok());
-        if self.ensure_weight_tying && !is_in_a_layer {
+        if self.ensure_weight_tying && layer_of(module).is_none() {
             return Ok(());
         }
         let Some(key) = self.targets.excluding_key(module)? else { return Ok(()) };
@@ -101,6 +103,17 @@ impl LoraSettings {
             ),
             "peft would drop them. Check that the file belongs to these tensors, or save the adapter again",
         ))
+    }
+
+    /// Whether `peft` gives a LoRA to the parameter of this name.
+    pub fn targets_parameter(&self, parameter: &str) -> bool {
+        ends_with_any(parameter, &self.target_parameters)
+    }
+
+    /// Whether the `peft` that saved the adapter told a stack's outputs from its inputs.
+    pub fn knows_stack_orientation(&self) -> bool {
+        let version: Vec<u32> = self.peft_version.split('.').map_while(|part| part.parse().ok()).collect();
+        version[..] >= [0, 19, 1][..]
     }
 
     /// The rank of a module's update. `module` is its name in the adapter.

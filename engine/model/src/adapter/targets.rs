@@ -46,12 +46,20 @@ impl ModuleFilter {
     fn contains(&self, module: &str, key: &str) -> Result<bool, Problem> {
         match self {
             Self::Pattern(regex) => regex.is_match(module).map_err(|cause| unusable_pattern(key, cause)),
-            Self::Suffixes(suffixes) => Ok(suffixes.iter().any(|suffix| {
-                let rest = module.strip_suffix(suffix.as_str());
-                rest.is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
-            })),
+            Self::Suffixes(suffixes) => Ok(ends_with_any(module, suffixes)),
         }
     }
+}
+
+/// Whether one of the suffixes is the name from a dot on, or all of it.
+pub fn ends_with_any(name: &str, suffixes: &[String]) -> bool {
+    let mut rests = suffixes.iter().filter_map(|suffix| name.strip_suffix(suffix.as_str()));
+    rests.any(|rest| rest.is_empty() || rest.ends_with('.'))
+}
+
+/// The layer that a module belongs to, which is the first number in its name.
+pub fn layer_of(module: &str) -> Option<usize> {
+    module.split('.').find_map(|part| part.parse().ok())
 }
 
 fn unusable_pattern(key: &str, cause: fancy_regex::Error) -> Problem {
@@ -93,7 +101,6 @@ impl Targets {
     }
 
     fn skips_layer_of(&self, module: &str) -> bool {
-        let layer = module.split('.').find_map(|part| part.parse().ok());
-        !self.layers.is_empty() && layer.is_none_or(|layer| !self.layers.contains(&layer))
+        !self.layers.is_empty() && layer_of(module).is_none_or(|layer| !self.layers.contains(&layer))
     }
 }

@@ -110,7 +110,7 @@ impl Assembler {
             let base = self.take_base(model, role, &location);
             let saved = self.take_saved(&location);
             let tensor = self.check_saved(saved, &location).tensor.or(base);
-            if let Some(merged) = self.merge_loras(&location, tensor) {
+            if let Some(merged) = self.merge_loras(model, role, &location, tensor) {
                 self.tensors.insert(location.tensor, merged);
             }
         }
@@ -174,9 +174,10 @@ impl Assembler {
         } else if starts_tied {
             head = embedding.clone();
         }
-        let head = self.merge_loras(&head_location, head);
+        let head = self.merge_loras(model, Role::Head, &head_location, head);
         let head = self.replace_token_rows(&head_location, head);
-        let merged_embedding = self.merge_loras(&embedding_location, embedding.clone());
+        let merged_embedding =
+            self.merge_loras(model, Role::Embedding, &embedding_location, embedding.clone());
 
         let is_still_shared = is_same_tensor(&merged_embedding, &head);
         model.tied_head = is_still_shared || (starts_tied && adapters_change_both);
@@ -237,10 +238,16 @@ impl Assembler {
         Replacement { tensor: Some(with_outputs_first(stored, location)), is_copy }
     }
 
-    fn merge_loras(&mut self, location: &TensorLocation, base: Option<SharedTensor>) -> Option<SharedTensor> {
+    fn merge_loras(
+        &mut self,
+        model: &Description,
+        role: Role,
+        location: &TensorLocation,
+        base: Option<SharedTensor>,
+    ) -> Option<SharedTensor> {
         let mut tensor = base?;
         for lora in &mut self.adapters {
-            tensor = record_error(lora.merge(location, tensor), &mut self.adapter_errors)?;
+            tensor = record_error(lora.merge(model, role, location, tensor), &mut self.adapter_errors)?;
         }
         Some(tensor)
     }

@@ -14,7 +14,7 @@ use serde_json::{Map, Value};
 use self::assembly::{Assembled, Assembler};
 use self::describe::describe;
 pub use self::text_config::text_model_config;
-use crate::adapter::{Lora, SOFT_PROMPT_TENSOR, read_soft_prompt};
+use crate::adapter::{Lora, SOFT_PROMPT_TENSOR, is_stack_factor, read_soft_prompt};
 use crate::config::Config;
 use crate::family::{Family, Locate, TensorLocation};
 use crate::files::MODULES;
@@ -135,7 +135,8 @@ impl ModelLayout {
             &ModelChanges { lora: vec![ScaledLora { adapter, scale: 1.0 }], ..changes },
         )?;
         for (name, _) in adapter.tensors() {
-            if !name.ends_with(".lora_A.weight") && !name.ends_with(".lora_B.weight") {
+            let is_factor = name.ends_with(".lora_A.weight") || name.ends_with(".lora_B.weight");
+            if !is_factor || is_stack_factor(name) {
                 return Err(cannot_stay_unmerged(name));
             }
         }
