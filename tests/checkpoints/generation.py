@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from adapters import ALL, trained
-from families import FAMILIES, base
-from tiny import LLAMA, Json, create, finish
+from families import base
+from tiny import Json, finish
 from transformers import AutoTokenizer
 
 PROMPT = [(37 * index + 11) % 300 for index in range(20)]
@@ -34,7 +34,6 @@ DRAWS: list[Json] = [
     {"temperature": 0.5, "top_k": 0, "min_p": 0.2, "max_new_tokens": 1},
     {"temperature": 0.8, "top_k": 4, "num_beams": 2, "max_new_tokens": 2},
 ]
-WINDOW, SINKS = 32, 4
 
 
 def logprobs(model: Any, prompt: list[int], reply: list[int]) -> list[float]:
@@ -72,19 +71,6 @@ def replies(model: Any, case: Path, settings: list[Json]) -> list[Json]:
     ]
 
 
-def endless(model: Any, size: int) -> list[float]:
-    """With one layer, a shifted cache equals one that is computed from the tokens that it has kept."""
-    kept, found = [*PROMPT, *PROMPT[::-1]], []
-    for _ in range(80):
-        with torch.no_grad():
-            row = model(input_ids=torch.tensor([kept])).logits[0, -1].log_softmax(-1)
-        kept.append(int(row[:size].argmax()))
-        found.append(float(row[kept[-1]]))
-        if len(kept) > WINDOW:
-            del kept[SINKS : SINKS + len(kept) - WINDOW + (WINDOW - SINKS) // 8]
-    return found
-
-
 def make(root: Path) -> None:
     for family in ["llama3", "granite-moe", "gemma3", "phi3", "gpt2", "bloom"]:
         case = root / family
@@ -102,9 +88,3 @@ def make(root: Path) -> None:
             adapted.save_pretrained(case / "adapter")
             more["adapted"] = replies(adapted, case, SETTINGS[:1])
         finish(case, model, encode, prompt=PROMPT, **more)
-
-    case = root.with_name("endless") / "llama3"
-    model = create(case / "model", {**LLAMA, "num_hidden_layers": 1})
-    encode = FAMILIES["llama3"][1](case / "model")
-    size = len(AutoTokenizer.from_pretrained(case / "model"))
-    finish(case, model, encode, prompt=[*PROMPT, *PROMPT[::-1]], reply=endless(model, size))
