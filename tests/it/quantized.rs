@@ -107,7 +107,7 @@ fn activations_that_overflow_are_refused_with_the_layer_named() {
     scale_norm(&case, 1e20);
     case.home
         .build()
-        .fails(1, &["the checkpoint itself gives NaN", "first in the feed-forward block of layer 1"]);
+        .fails(1, &["the checkpoint itself gives NaN", "first in the mixture of experts of layer 1"]);
     assert_eq!(names(case.home.path("out")), ["report.json"]);
 }
 
