@@ -17,6 +17,13 @@ pub fn load_settings(model: &Description, files: &Files) -> Result<Option<Embedd
         Some(from_config) if from_config.reranker.is_some() => {
             from_config.clone().load_cross_encoder(model, files)?
         }
+        // Without its modules, EmbeddingGemma would give other vectors, and any other such model is meant to generate.
+        Some(_) if model.gguf.name == "gemma-embedding" && !files.has(MODULES) => {
+            let message = format!(
+                "`use_bidirectional_attention` is supported only for an embedding model, and there is no {MODULES}"
+            );
+            return Err(Problem::new(message, "add the files that sentence-transformers saves").into());
+        }
         Some(_) => Embedding::load(model, files)?,
         None => return load_decoder_settings(model, files),
     };
