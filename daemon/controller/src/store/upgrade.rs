@@ -110,13 +110,14 @@ async fn complete_build(connection: &mut SqliteConnection, build: i64, state: &S
 /// Fails for the faults that show without a gate and without the checkpoint, so that such a release is not served even
 /// for a moment.
 fn require_sound_engine(build: &OldBuild, state: &StateFolder) -> Result<()> {
-    let local_engine = match build.recipe.kind() {
-        EngineKind::Embedded => LocalEngine::read(build, state),
-        EngineKind::Export(_) => return Ok(()),
-    };
-    match local_engine {
+    if let EngineKind::Export(_) = build.recipe.kind() {
+        return Ok(());
+    }
+    // The database has the recipe even if the engine's files are elsewhere.
+    build.recipe.require_short_factors(Some(&build.report))?;
+    match LocalEngine::read(build, state) {
         Some(engine) => require_no_known_fault(&engine.manifest, Some(&build.report), &engine.files),
-        None => build.recipe.require_short_factors(Some(&build.report)),
+        None => Ok(()),
     }
 }
 
