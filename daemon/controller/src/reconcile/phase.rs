@@ -5,7 +5,7 @@ use enginery_model::ModelKind;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::policy::{Fault, MAX_ATTEMPTS, Observed};
+use super::policy::{Fault, MAX_ATTEMPTS, Observed, ReplicaFailure};
 use crate::store::{Blocker, BuildRecord, BuildState, Release};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -199,12 +199,18 @@ fn candidate_condition(observed: &Observed, candidate: &Release) -> Condition {
     }
     let is_new_build = observed.release.as_ref().is_none_or(|release| release.build != candidate.build);
     match observed.replica_failure(candidate) {
-        Some(failure) if failure.count > 1 => Condition::failed(failure.error.clone()),
+        Some(failure) if keeps_failing(observed, failure) => Condition::failed(failure.error.clone()),
         Some(failure) => Condition { phase: Phase::Pending, error: Some(failure.error.clone()) },
         // The candidate's first replica is starting, and checks the engine's files as it does.
         None if is_new_build => Condition::new(Phase::Validating),
         None => Condition::new(Phase::Pending),
     }
+}
+
+/// While a build runs, it may be repairing the files for which the replicas have failed.
+fn keeps_failing(observed: &Observed, failure: &ReplicaFailure) -> bool {
+    let is_building = observed.build.as_ref().is_some_and(|build| build.state == BuildState::Running);
+    failure.count > 1 && !is_building
 }
 
 fn crash_loop_error(observed: &Observed, candidate: &Release, error: &str) -> Error {
@@ -226,7 +232,7 @@ fn held_condition(observed: &Observed, candidate: &Release) -> Condition {
         && !observed.is_served(release)
     {
         return match observed.replica_failure(release) {
-            Some(failure) if failure.count > 1 => Condition::failed(failure.error.clone()),
+            Some(failure) if keeps_failing(observed, failure) => Condition::failed(failure.error.clone()),
             _ => Condition::new(Phase::Pending),
         };
     }
