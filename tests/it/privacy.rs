@@ -96,15 +96,21 @@ fn listeners_in_network_of(process: &str) -> BTreeSet<String> {
     rows.filter(|row| row[3] == LISTEN).map(|row| format!("socket:[{}]", row[9])).collect()
 }
 
+fn open_files_of(process: &str) -> BTreeSet<String> {
+    let target = |descriptor| fs::read_link(format!("/proc/{process}/fd/{descriptor}")).unwrap_or_default();
+    let descriptors = names(format!("/proc/{process}/fd")).into_iter();
+    descriptors.map(|descriptor| target(descriptor).to_string_lossy().into_owned()).collect()
+}
+
 /// How many ports the home's processes listen on: in the host's network, and in all networks.
 fn ports(home: &Home) -> (usize, usize) {
     let (mut on_host, mut all) = (BTreeSet::new(), BTreeSet::new());
     let hosts = listeners_in_network_of("self");
+    // Other tests run ranks in this process, and every child inherits the sockets that ggml opens for those.
+    let inherited = open_files_of("self");
     for process in home.processes() {
         let own = listeners_in_network_of(&process);
-        for descriptor in names(format!("/proc/{process}/fd")) {
-            let target = fs::read_link(format!("/proc/{process}/fd/{descriptor}")).unwrap_or_default();
-            let target = target.to_string_lossy().into_owned();
+        for target in &open_files_of(&process) - &inherited {
             if hosts.contains(&target) {
                 on_host.insert(target.clone());
             }
