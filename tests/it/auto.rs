@@ -73,11 +73,14 @@ fn a_limit_on_kl_gives_a_small_engine_that_passes_it() {
 fn the_engine_fills_the_memory_and_a_goal_out_of_reach_is_refused_with_the_nearest() {
     let home = home();
     home.spec("tiny.yaml", "quantization: q5_k\nserve: {prefix_cache: 0}");
-    let memory = home.run(&["plan", "jobs", "--json"]).json()["jobs"][0]["serve_memory_bytes"].take();
+    let rank = home.run(&["plan", "jobs", "--json"]).json()["jobs"][0]["ranks"][0].take();
+    let parts = ["weights_bytes", "kv_cache_bytes", "buffers_bytes"].map(|key| number(&rank, key));
+    let memory = parts.iter().sum::<f64>() as u64;
     let target = format!("target: {{memory: {memory}}}");
     spec(&home, "rules: [{match: '*.k_proj', weights: int8}]", "", &target);
     let report = home.build().json();
-    assert!((0.0..20_000.0).contains(&(memory.as_f64().unwrap() - number(&report, "serve_memory_bytes"))));
+    assert!((0.0..20_000.0).contains(&(number(&rank, "weights_bytes") - number(&report, "bytes"))));
+    assert!(number(&report, "serve_memory_bytes") <= memory as f64);
     let mut keys = list(&report["quantization"]["tensors"])
         .iter()
         .filter(|tensor| text(&tensor["name"]).contains("attn_k"));
