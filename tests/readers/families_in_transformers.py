@@ -60,7 +60,12 @@ def measure(folder, text, tokens):
     logits = models[0](input_ids=torch.tensor([expected["ids"]])).logits[0]
     distance = (logits[expected["positions"], :: expected["step"]] - torch.tensor(expected["logits"])).abs()
 
-    ids = torch.tensor([AutoTokenizer.from_pretrained(exports[0])(text).input_ids[:tokens]])
+    tokenizer = AutoTokenizer.from_pretrained(exports[0])
+    ids = tokenizer(text).input_ids
+    # The gate starts Gemma's texts with the BOS that a tuned model's tokenizer leaves to its template.
+    if models[0].config.model_type.startswith("gemma") and ids[0] != tokenizer.bos_token_id:
+        ids.insert(0, tokenizer.bos_token_id)
+    ids = torch.tensor([ids[:tokens]])
     logs = [model(input_ids=ids).logits[0].double().log_softmax(-1) for model in models]
     kls = [(logs[0].exp() * (logs[0] - own)).sum(-1).mean().item() for own in logs]
     return {"distance": distance.max().item(), "kl": kls}
