@@ -2,7 +2,8 @@
 # shellcheck shell=bash
 
 python_env clients openai==3.76.1 anthropic==2.25.0 jsonschema==4.26.0 pyyaml==6.0.5 \
-    playwright==1.66.1 prometheus-client==0.27.0 schemathesis==4.32.5 standardwebhooks==1.4.2
+    playwright==1.66.1 prometheus-client==0.27.0 schemathesis==4.32.5 standardwebhooks==1.4.2 \
+    openai-agents==0.30.0 ollama==0.6.5
 export ENGINERY_TEST_PYTHON=$TOOLS/clients/bin/python
 
 # system_package PROGRAM PACKAGE: only root can install one; others are told what to.
@@ -34,6 +35,21 @@ if [ ! -x "$ENGINERY_TEST_SERVERS/gitea" ] || [ ! -x "$ENGINERY_TEST_SERVERS/wee
 fi
 
 kubernetes_programs
+
+agents="@openai/codex@0.177.4 @anthropic-ai/claude-code@2.1.358"
+export ENGINERY_TEST_AGENTS=$TOOLS/agents/node_modules/.bin
+if ! command -v npm >/dev/null; then
+    [ -x "$TOOLS/node/bin/npm" ] || conda_env node "install micromamba, or Node.js with npm" nodejs=22
+    PATH=$PATH:$TOOLS/node/bin
+fi
+if [ "$(cat "$TOOLS/agents/installed" 2>/dev/null)" != "$agents" ]; then
+    echo "Installing $agents into $TOOLS/agents" >&2
+    mkdir -p "$TOOLS/agents"
+    # shellcheck disable=SC2086
+    npm install --silent --no-fund --no-audit --prefix "$TOOLS/agents" $agents >&2 ||
+        missing "npm could not install $agents" "check the network, then run this command again"
+    echo "$agents" >"$TOOLS/agents/installed"
+fi
 
 # PyPI's torch would bring gigabytes of CUDA. The packers' own requirements are for a GPU too.
 libraries="transformers==5.27.1 peft==0.22.0 sentence-transformers==6.3.0 compressed-tensors==0.21.0 \

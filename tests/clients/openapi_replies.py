@@ -18,6 +18,12 @@ bodies = {
     "/v1/rerank": {"model": "tiny", "query": "1", "documents": ["2", {"text": "3"}], "top_n": 1},
     "/v1/messages": {**chat, "max_tokens": 9},
     "/v1/messages/count_tokens": chat,
+    "/v1/responses": {"model": "tiny", "input": "Hi"},
+    "/api/chat": {**chat, "stream": False},
+    "/api/generate": {"model": "tiny", "prompt": "Hi", "stream": False, "options": None},
+    "/api/embed": {"model": "tiny", "input": "1"},
+    "/api/embeddings": {"model": "tiny", "prompt": "1"},
+    "/api/show": {"model": "tiny"},
     "/tokenize": {"model": "tiny", "prompt": "1"},
     "/api/v1/gc": {"dry_run": True, "older_than": "1d"},
 }
@@ -29,14 +35,15 @@ def validate(value, described):
 
 
 # There is nothing for these to act on, the model gives no vectors or scores, and webhooks are off.
-refused = {"cancel": 409, "rollback": 409, "confirm": 409, "embeddings": 400, "rerank": 400}
+refused = {"cancel": 409, "rollback": 409, "confirm": 409, "embed": 400, "embeddings": 400, "rerank": 400}
+response_id = None
 assert set(bodies) < set(document["paths"])
 for path, methods in document["paths"].items():
     for method, operation in methods.items():
         body = bodies.get(path)
         if body:
             validate(body, operation["requestBody"])
-        address = url + path.format(name="tiny", model="tiny")
+        address = url + path.format(name="tiny", model="tiny", id=response_id)
         request = Request(address, body and json.dumps(body).encode(), method=method.upper())
         try:
             reply, described = build_opener(ProxyHandler({})).open(request), operation["responses"]["200"]
@@ -45,6 +52,9 @@ for path, methods in document["paths"].items():
             assert error.code == expected, (path, error)
             reply, described = error, operation["responses"]["default"]
         if "application/json" in described["content"]:
-            validate(json.load(reply), described)
+            value = json.load(reply)
+            validate(value, described)
+            if path == "/v1/responses":
+                response_id = value["id"]
         else:
             assert reply.headers["content-type"].startswith(*described["content"]), path

@@ -91,7 +91,7 @@ assert client.messages.parse(
 picture = [{"type": "image", "source": {"type": "url", "url": "a.png"}}]
 for kind, name, asker, fields in [
     (anthropic.NotFoundError, "not_found_error", client, {"model": "other"}),
-    (anthropic.BadRequestError, "invalid_request_error", client, {"service_tier": "auto"}),
+    (anthropic.BadRequestError, "invalid_request_error", client, {"container": "a"}),
     (
         anthropic.BadRequestError,
         "invalid_request_error",

@@ -193,7 +193,7 @@ fn a_request_that_cannot_be_met_is_refused_and_no_text_is_cut_unasked() {
         (json!({ "input": "a", "dimensions": 8 }), "`dimensions` can only be 64"),
         (json!({ "input": "a", "encoding_format": "int8" }), "`encoding_format`"),
         (json!({ "input": "a", "truncate_prompt_tokens": 2 }), "from 3 to 200"),
-        (json!({ "input": "a", "stream": true }), "`stream` is not supported"),
+        (json!({ "input": "a", "input_type": "query" }), "`input_type` is not supported"),
         (json!({ "input": "a", "model": "parrot" }), "gives no embeddings"),
         (json!({}), "`input` is missing"),
     ] {

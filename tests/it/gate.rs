@@ -303,5 +303,5 @@ fn a_refused_engine_is_no_release_and_the_old_one_serves_on() {
     }
     home.spec("new.yaml", "validate: {max_perplexity: 2}");
     daemon.wait("new").fails(1, &["perplexity"]);
-    daemon.chat("new").refused(503, &["its job is failed"]);
+    daemon.chat("new").refused(424, &["its job is failed"]);
 }

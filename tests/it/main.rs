@@ -12,6 +12,7 @@ mod compile;
 mod context;
 mod damaged;
 mod decoding;
+mod dialects;
 mod embedders;
 mod embeddings;
 mod eval;

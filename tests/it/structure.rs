@@ -176,7 +176,7 @@ fn generate_and_chat_offer_each_strategy() {
 }
 
 #[test]
-fn fields_that_clients_send_unasked_are_taken_at_the_values_that_ask_for_nothing() {
+fn fields_that_clients_send_unasked_are_accepted_unless_they_would_change_the_prompt() {
     let home =
         Home::with(&parrot::scripted(&["Yes"], &template("<tool_call>")), "target: {sequence_length: 512}");
     let daemon = home.daemon();
@@ -185,14 +185,11 @@ fn fields_that_clients_send_unasked_are_taken_at_the_values_that_ask_for_nothing
     let mut body = json!({
         "model": "tiny", "max_tokens": 9, "system": "Be brief.", "messages": [hi, { "role": "system", "content": "Be kind." }],
         "tools": [{ "name": "rain", "input_schema": {}, "eager_input_streaming": true }],
-        "thinking": { "type": "adaptive", "display": "summarized" }, "output_config": { "effort": "high" },
+        "thinking": { "type": "enabled", "budget_tokens": 1024 }, "output_config": { "effort": "max" },
         "context_management": { "edits": [{ "type": "clear_thinking_20251015", "keep": "all" }] },
     });
     assert_eq!(daemon.post("/v1/messages", body.clone()).ok()["content"][0]["text"], "Yes");
     for (place, value, words) in [
-        ("/tools/0/eager_input_streaming", json!(false), "can only be true"),
-        ("/thinking/display", json!("omitted"), "summarized"),
-        ("/output_config/effort", json!("low"), "high"),
         ("/context_management/edits/0/type", json!("clear_tool_uses_20250919"), "context_management"),
         ("/system", json!("7".repeat(600)), "prompt is too long"),
     ] {

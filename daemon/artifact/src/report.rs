@@ -78,8 +78,8 @@ pub struct Report {
     /// The spec's `serve.defaults`. Only a folder that `enginery build` wrote has them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub defaults: Option<Generation>,
-    /// The spec's `serve.special_tokens`, `serve.token_ids` and `serve.truncate`. Only a folder
-    /// that `enginery build` wrote has them.
+    /// The spec's `serve.special_tokens`, `serve.system`, `serve.token_ids` and `serve.truncate`. Only a
+    /// folder that `enginery build` wrote has them.
     #[serde(default, skip_serializing_if = "Tokenization::is_default")]
     pub tokenization: Tokenization,
     /// The versions of Enginery and llama.cpp that ran the gate.

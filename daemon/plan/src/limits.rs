@@ -44,6 +44,7 @@ pub fn choose_limits(job: &Job, input: &PlanInput, inspection: &Inspection, load
         prompts: validate.prompts.clone(),
         skip: validate.skip.clone(),
         parses_special_tokens: job.gate_parses_special_tokens(),
+        system: job.gate_system_message().map(String::from),
         text: job.gate_text.clone(),
         ..defaults
     }

@@ -2,22 +2,44 @@
 
 use enginery_base::http::Rejection;
 use enginery_model::text::marks::{ReasoningTags, ToolCallFormat};
-use enginery_model::text::{Chat, Template, Tokenizer};
-use enginery_runtime::{ReasoningBudget, Request};
+use enginery_model::text::{Template, Tokenizer};
+use enginery_runtime::{Generation, Grammar, ReasoningBudget, Request};
 use serde_json::Value;
 
+use crate::conversation::Conversation;
 use crate::fields::invalid_field;
 use crate::markup::{ReplyParser, ReplyShape, build_grammar};
 use crate::prompt::{Prompt, PromptBuilder};
 use crate::tools::{Tool, ToolChoice, callable_tools};
 
-pub const MAX_MESSAGES: usize = 4096;
 const MAX_GRAMMAR_BYTES: usize = 256 << 10;
 
 pub enum PromptInput {
-    Chat(Chat),
+    Chat(Conversation),
+    /// Each of these prompts gets its own replies.
+    Raw(Vec<RawPrompt>),
+}
+
+/// A prompt that no template renders.
+pub enum RawPrompt {
     Text(String),
     Ids(Vec<u32>),
+    /// This asks for the text between the two.
+    Infill {
+        prefix: String,
+        suffix: String,
+    },
+}
+
+impl RawPrompt {
+    /// An empty suffix leaves the text a plain prompt.
+    pub fn with_suffix(text: String, suffix: &str) -> Self {
+        if suffix.is_empty() {
+            Self::Text(text)
+        } else {
+            Self::Infill { prefix: text, suffix: suffix.into() }
+        }
+    }
 }
 
 pub struct ClientRequest {
@@ -30,17 +52,13 @@ pub struct ClientRequest {
     pub tool_choice: ToolChoice,
     /// Whether the reply may have at most one tool call.
     pub is_one_call: bool,
-    /// The most tokens of reasoning.
-    pub reasoning_tokens: Option<usize>,
-    /// The start of the answer, which the model is to continue.
-    pub prefill: String,
     pub stream: bool,
     pub user: Option<String>,
 }
 
-/// The runtime's request, and a parser for a reply to it.
+/// The runtime's request for each prompt, and a parser for a reply to any of them.
 pub struct PreparedRequest {
-    pub request: Request,
+    pub requests: Vec<Request>,
     pub parser: ReplyParser,
 }
 
@@ -53,60 +71,77 @@ impl ClientRequest {
             format: None,
             tool_choice: ToolChoice::Auto,
             is_one_call: false,
-            reasoning_tokens: None,
-            prefill: String::new(),
             stream: false,
             user: None,
         }
     }
 
-    /// Renders and tokenizes the input, which blocks. With `tool_choice: none`, it first removes the chat's tools.
-    pub fn build_prompt(&mut self, builder: &PromptBuilder) -> Result<Prompt, Rejection> {
-        match &mut self.input {
-            PromptInput::Ids(ids) => Ok(builder.ids_prompt(ids.clone())),
-            PromptInput::Text(text) => builder.text_prompt(text),
-            PromptInput::Chat(chat) => {
-                if self.tool_choice == ToolChoice::None {
-                    chat.tools = Value::Null;
-                }
-                builder.chat_prompt(chat, &self.prefill)
-            }
+    fn conversation(&self) -> Option<&Conversation> {
+        match &self.input {
+            PromptInput::Chat(conversation) => Some(conversation),
+            PromptInput::Raw(_) => None,
         }
     }
 
-    /// Builds the prompt, the grammar and the reply's parser. The call blocks.
-    pub fn prepare(&mut self, builder: &PromptBuilder) -> Result<PreparedRequest, Rejection> {
-        let prompt = self.build_prompt(builder)?;
-        let tokenizer = &builder.text.tokenizer;
-        let template = match self.input {
-            PromptInput::Chat(_) => builder.text.template.as_ref(),
-            PromptInput::Text(_) | PromptInput::Ids(_) => None,
+    /// Renders and tokenizes the input, which blocks. With `tool_choice: none`, it first removes the chat's tools.
+    pub fn build_prompts(&mut self, builder: &PromptBuilder) -> Result<Vec<Prompt>, Rejection> {
+        let conversation = match &mut self.input {
+            PromptInput::Raw(prompts) => return prompts.iter().map(|raw| builder.raw_prompt(raw)).collect(),
+            PromptInput::Chat(conversation) => conversation,
         };
-        let shape = self.reply_shape(template, &prompt.text)?;
+        if self.tool_choice == ToolChoice::None {
+            conversation.tools.clear();
+        }
+        let mut prompt = builder.chat_prompt(&conversation.to_chat(), &conversation.prefill);
+        // A template may refuse an effort that it does not know, and the effort only advises.
+        if prompt.is_err() && conversation.reasoning.effort.take().is_some() {
+            prompt = builder.chat_prompt(&conversation.to_chat(), &conversation.prefill);
+        }
+        Ok(vec![prompt?])
+    }
+
+    /// Builds the prompts, the grammar and the reply's parser. The call blocks. `defaults` are the spec's settings.
+    pub fn prepare(
+        &mut self,
+        builder: &PromptBuilder,
+        defaults: &Generation,
+    ) -> Result<PreparedRequest, Rejection> {
+        let prompts = self.build_prompts(builder)?;
+        let tokenizer = &builder.text.tokenizer;
+        let template = self.conversation().and(builder.text.template.as_ref());
+        let has_prefill = self.conversation().is_some_and(|conversation| !conversation.prefill.is_empty());
+        let shape = self.reply_shape(template, &prompts[0].text)?;
         let grammar = build_grammar(&shape, tokenizer);
         if let Some(grammar) = &grammar {
-            if grammar.0.len() > MAX_GRAMMAR_BYTES {
-                return Err(Rejection::invalid("the schemas are larger than the limit of 256 KiB"));
-            }
-            if !self.prefill.is_empty() {
-                let cause = "cannot end with the assistant's if the reply is held to a format or to tools";
-                return Err(invalid_field("messages", cause).hint("leave that message out"));
-            }
+            self.check_grammar(grammar, has_prefill)?;
         }
-        let request = Request {
-            prompt: prompt.ids,
-            boundaries: prompt.boundaries,
-            next_turn_start: prompt.next_turn_start,
-            preamble_length: prompt.preamble_length,
+        let shared = Request {
+            settings: self.request.settings.clone().with_defaults(defaults),
             is_chat: template.is_some(),
             grammar,
             visible_special_tokens: shape.tag_tokens(tokenizer),
-            reasoning_budget: self.reasoning_budget(&shape, tokenizer)?,
+            reasoning_budget: self.reasoning_budget(&shape, tokenizer),
             ..self.request.clone()
         };
+        let requests = prompts.into_iter().map(|prompt| prompt.into_request(shared.clone())).collect();
         // A chat reply is a text of its own, so it loses the space that the tokenizer puts before a text.
-        let strips_space = template.is_some() && tokenizer.strips_first_space && self.prefill.is_empty();
-        Ok(PreparedRequest { request, parser: ReplyParser::new(shape, strips_space) })
+        let strips_space = template.is_some() && tokenizer.strips_first_space && !has_prefill;
+        Ok(PreparedRequest { requests, parser: ReplyParser::new(shape, strips_space) })
+    }
+
+    fn check_grammar(&self, grammar: &Grammar, has_prefill: bool) -> Result<(), Rejection> {
+        if grammar.0.len() > MAX_GRAMMAR_BYTES {
+            return Err(Rejection::invalid("the schemas are larger than the limit of 256 KiB"));
+        }
+        if has_prefill {
+            let cause = "cannot end with the assistant's if the reply is held to a format or to tools";
+            return Err(invalid_field("messages", cause).hint("leave that message out"));
+        }
+        if self.request.min_new_tokens.is_some_and(|count| count > 0) {
+            let cause = "cannot apply to a reply that is held to a format or to tools";
+            return Err(invalid_field("min_tokens", cause).hint("leave it out"));
+        }
+        Ok(())
     }
 
     fn reply_shape(
@@ -114,10 +149,7 @@ impl ClientRequest {
         template: Option<&Template>,
         prompt_text: &str,
     ) -> Result<ReplyShape, Rejection> {
-        let definitions = match &self.input {
-            PromptInput::Chat(Chat { tools: Value::Array(definitions), .. }) => definitions.as_slice(),
-            _ => &[],
-        };
+        let definitions = self.conversation().map_or(&[][..], |conversation| &conversation.tools);
         let tools = callable_tools(definitions, &self.tool_choice)?;
         let names_a_tool = matches!(self.tool_choice, ToolChoice::Named(_));
         let must_call = names_a_tool || self.tool_choice == ToolChoice::Required;
@@ -143,21 +175,17 @@ impl ClientRequest {
     }
 
     /// Returns the limit on the tokens of reasoning. Enforcing one needs a model whose reasoning tags are single
-    /// tokens. Any other model is taken not to reason, so only a budget of 0 is accepted for it.
-    fn reasoning_budget(
-        &self,
-        shape: &ReplyShape,
-        tokenizer: &Tokenizer,
-    ) -> Result<Option<ReasoningBudget>, Rejection> {
-        let Some(tokens) = self.reasoning_tokens else { return Ok(None) };
-        match shape.reasoning_tags.and_then(|tags| tokenizer.id(tags.open).zip(tokenizer.id(tags.close))) {
-            Some((open, close)) => {
-                let open = if shape.starts_in_reasoning { None } else { Some(open) };
-                Ok(Some(ReasoningBudget { tokens, open, close }))
-            }
-            None if tokens == 0 => Ok(None),
-            None => Err(invalid_field("thinking", "needs a model that reasons").hint("leave it out")),
-        }
+    /// tokens. Any other model is taken not to reason.
+    fn reasoning_budget(&self, shape: &ReplyShape, tokenizer: &Tokenizer) -> Option<ReasoningBudget> {
+        let tokens = self.conversation()?.reasoning.max_tokens()?;
+        let tags = shape.reasoning_tags?;
+        let open = tokenizer.id(tags.open)?;
+        let close = tokenizer.id(tags.close)?;
+        Some(ReasoningBudget {
+            tokens,
+            open: if shape.starts_in_reasoning { None } else { Some(open) },
+            close,
+        })
     }
 }
 

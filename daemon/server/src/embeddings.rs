@@ -7,9 +7,9 @@ use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::StatusCode;
+use axum::response::IntoResponse;
 use base64::Engine as _;
-use enginery_base::error::Error;
-use enginery_base::http::{Rejection, read_body};
+use enginery_base::http::Rejection;
 use enginery_model::text::Tokenizer;
 use enginery_spec::TokenIds;
 use schemars::JsonSchema;
@@ -19,16 +19,14 @@ use crate::cache_salt::SaltField;
 use crate::embedding_service::EmbeddingService;
 use crate::engine::Engine;
 use crate::fields::{Fields, invalid_field, user_for_log};
+use crate::openai::ADVISORY_FIELDS;
 use crate::openai_ids;
 use crate::supervised::ReplyStats;
 
 /// OpenAI has the same limit.
 pub(crate) const MAX_INPUTS: usize = 2048;
-const FIELDS: [&str; 7] =
-    ["model", "input", "encoding_format", "dimensions", "truncate_prompt_tokens", "user", "cache_salt"];
 
 #[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
 pub struct EmbeddingRequest {
     model: String,
     /// Token ids need the spec's `serve.token_ids`.
@@ -49,7 +47,7 @@ pub struct EmbeddingRequest {
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "expected a text or token ids, or a list of either")]
-enum Inputs {
+pub(crate) enum Inputs {
     Text(String),
     Texts(Vec<String>),
     Ids(Vec<u32>),
@@ -115,22 +113,55 @@ impl InputUsage {
 }
 
 /// Parses and checks a body, and returns the request with the ids of each input. The call blocks.
-fn parse_request(engine: &Engine, body: &[u8]) -> Result<(EmbeddingRequest, Vec<Vec<u32>>), Rejection> {
-    let request: EmbeddingRequest = Fields::parse(body)?.into_request(&FIELDS, &["model", "input"])?;
-    engine.resolve_model_name(&request.model)?;
-    let service = engine.embedding_service()?;
-    let limit = engine.load.sequence_length;
-    let tokenizer = &engine.text.tokenizer;
+fn parse_request(
+    engine: &Engine,
+    fields: &mut Fields,
+) -> Result<(EmbeddingRequest, Vec<Vec<u32>>), Rejection> {
+    fields.discard(ADVISORY_FIELDS);
+    fields.refuse_unless_default(&[
+        ("add_special_tokens", "true"),
+        ("normalize", "null"),
+        ("input_type", "null"),
+    ])?;
+    let request: EmbeddingRequest = fields.take_all(&["model", "input"])?;
     let max_tokens = match request.truncate_prompt_tokens {
-        Some(requested) => truncation_length(requested, tokenizer, limit)?,
-        None if engine.truncates => limit,
-        None => usize::MAX,
+        Some(requested) => truncation_length(requested, &engine.text.tokenizer, engine.load.sequence_length)?,
+        None => engine.max_input_tokens(),
     };
-    let texts = input_ids(engine, service, &request.input, max_tokens)?;
-    for (index, ids) in texts.iter().enumerate() {
-        check_input(index, ids, tokenizer, limit)?;
-    }
+    let texts = encode_inputs(engine, &request.model, &request.input, max_tokens)?;
     Ok((request, texts))
+}
+
+/// The checked ids of each input, with at most `max_tokens` in each. The call blocks.
+pub(crate) fn encode_inputs(
+    engine: &Engine,
+    model: &str,
+    input: &Inputs,
+    max_tokens: usize,
+) -> Result<Vec<Vec<u32>>, Rejection> {
+    engine.resolve_model_name(model)?;
+    let texts = input_ids(engine, engine.embedding_service()?, input, max_tokens)?;
+    for (index, ids) in texts.iter().enumerate() {
+        check_input(index, ids, &engine.text.tokenizer, engine.load.sequence_length)?;
+    }
+    Ok(texts)
+}
+
+/// Embeds the texts of a request, and reports it. `dimensions` is the length of the vectors that it asks for.
+pub(crate) async fn vectors_for(
+    engine: &Engine,
+    texts: Vec<Vec<u32>>,
+    dimensions: Option<usize>,
+    arrived: Instant,
+) -> Result<Vec<Vec<f32>>, Rejection> {
+    let usage = InputUsage::of(&texts);
+    let vectors = engine.embedding_service()?.embed(texts, "input").await?;
+    let width = vectors[0].len();
+    if dimensions.is_some_and(|dimensions| dimensions != width) {
+        return Err(invalid_field("dimensions", &format!("can only be {width} for this model")));
+    }
+    usage.publish(engine, arrived);
+    Ok(vectors)
 }
 
 /// The length to which `truncate_prompt_tokens` cuts each input.
@@ -225,30 +256,21 @@ fn truncated(ids: &[u32], limit: usize, suffix: &[u32]) -> Vec<u32> {
 pub(super) async fn embed(
     State(engine): State<Arc<Engine>>,
     body: Body,
-) -> Result<Json<Embeddings>, Rejection> {
+) -> Result<impl IntoResponse, Rejection> {
     let arrived = Instant::now();
-    let body = read_body(body).await?;
-    let parsing = tokio::task::spawn_blocking({
-        let engine = engine.clone();
-        move || parse_request(&engine, &body)
-    });
-    let (request, texts) = parsing.await.map_err(Error::from)??;
+    let parse = |engine: Arc<Engine>, fields: &mut Fields| parse_request(&engine, fields);
+    let (ignored, (request, texts)) = engine.process_body(body, parse).await?;
     let usage = InputUsage::of(&texts);
-    let vectors = engine.embedding_service()?.embed(texts, "input").await?;
-    let width = vectors[0].len();
-    if request.dimensions.is_some_and(|dimensions| dimensions != width) {
-        return Err(invalid_field("dimensions", &format!("can only be {width} for this model")));
-    }
+    let vectors = vectors_for(&engine, texts, request.dimensions, arrived).await?;
     if let Some(user) = &request.user {
         tracing::info!("{} embeddings are for the user {:?}", vectors.len(), user_for_log(user));
     }
-    usage.publish(&engine, arrived);
     let data = vectors.into_iter().enumerate().map(|(index, vector)| Embedded {
         object: "embedding",
         index,
         embedding: encode_vector(vector, request.encoding_format),
     });
-    Ok(Json(Embeddings { object: "list", data: data.collect(), model: request.model, usage }))
+    Ok((ignored, Json(Embeddings { object: "list", data: data.collect(), model: request.model, usage })))
 }
 
 fn encode_vector(vector: Vec<f32>, encoding: Option<Encoding>) -> Vector {

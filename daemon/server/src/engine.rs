@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use axum::http::StatusCode;
-use enginery_artifact::{ATTACHMENTS_FOLDER, LaunchSettings, engine};
+use enginery_artifact::{ATTACHMENTS_FOLDER, EngineContents, LaunchSettings, engine};
 use enginery_base::error::{Error, Result};
 use enginery_base::host;
 use enginery_base::http::{Rejection, read_body};
@@ -20,8 +20,10 @@ use enginery_spec::TokenIds;
 use enginery_targets::devices;
 
 use crate::blocking::run_blocking;
-use crate::client_request::{ClientRequest, PromptInput};
+use crate::client_request::{ClientRequest, PromptInput, RawPrompt};
 use crate::embedding_service::EmbeddingService;
+use crate::fields::{Fields, invalid_field};
+use crate::ignored::IgnoredFields;
 use crate::prompt::PromptBuilder;
 use crate::rerank::RerankService;
 use crate::watchdog::POLL_INTERVAL;
@@ -29,12 +31,13 @@ use crate::wire::ModelList;
 
 pub struct Engine {
     pub id: String,
+    pub contents: EngineContents,
     pub text: Arc<TextProcessor>,
     pub prompt_builder: PromptBuilder,
     /// Which tokenizer made the token ids that clients send to an embedding model: OpenAI's or the model's own.
     pub token_ids: Option<TokenIds>,
     /// Whether an input of an embedding model or a reranker is cut to fit, in place of being refused.
-    pub truncates: bool,
+    truncates: bool,
     pub load: Load,
     pub defaults: Generation,
     /// The names under which the engine is served. It is `None` behind the gateway, which has matched the name already.
@@ -116,7 +119,8 @@ impl Engine {
         };
         Ok(Self {
             id: launch.engine,
-            prompt_builder: PromptBuilder::new(text.clone(), launch.tokenization.special_tokens)?,
+            contents: engine::Manifest::read(folder)?.contents,
+            prompt_builder: PromptBuilder::new(text.clone(), &launch.tokenization)?,
             text,
             token_ids: launch.tokenization.token_ids,
             truncates: launch.tokenization.truncate,
@@ -130,6 +134,11 @@ impl Engine {
 
     pub fn is_behind_gateway(&self) -> bool {
         self.models.is_none()
+    }
+
+    /// The length to which the spec has the inputs of an embedding model or a reranker cut.
+    pub fn max_input_tokens(&self) -> usize {
+        if self.truncates { self.load.sequence_length } else { usize::MAX }
     }
 
     /// Refuses a model name that is not served, and returns the index of the adapter that the name selects. Behind the
@@ -178,21 +187,30 @@ impl Engine {
         Error::stall("the engine stopped decoding", "this is a fault in Enginery; report it")
     }
 
-    /// Reads a request's body, and passes it to `work` on a blocking thread.
+    /// Reads a request's body, and passes its fields to `work` on a blocking thread. Also returns those it ignored.
     pub async fn process_body<T: Send + 'static>(
         self: &Arc<Self>,
         body: Body,
-        work: impl FnOnce(Arc<Self>, &[u8]) -> Result<T, Rejection> + Send + 'static,
-    ) -> Result<T, Rejection> {
+        work: impl FnOnce(Arc<Self>, &mut Fields) -> Result<T, Rejection> + Send + 'static,
+    ) -> Result<(IgnoredFields, T), Rejection> {
         let body = read_body(body).await?;
         let engine = self.clone();
-        run_blocking(move || work(engine, &body)).await
+        run_blocking(move || {
+            let mut fields = Fields::parse(&body)?;
+            let result = work(engine, &mut fields)?;
+            Ok((fields.into_ignored(), result))
+        })
+        .await
     }
 
     /// The ids that the model would get for this request. The call blocks.
     pub fn tokenize(&self, mut request: ClientRequest) -> Result<Vec<u32>, Rejection> {
         self.resolve_model_name(&request.model)?;
-        if let PromptInput::Text(input) = &request.input
+        if matches!(&request.input, PromptInput::Raw(prompts) if prompts.len() > 1) {
+            return Err(invalid_field("prompt", "must be a single prompt here"));
+        }
+        if let PromptInput::Raw(prompts) = &request.input
+            && let [RawPrompt::Text(input)] = &prompts[..]
             && let EngineService::Embeddings(service) = &self.service
         {
             return service
@@ -201,7 +219,7 @@ impl Engine {
         }
         // The call only refuses a reranker, and an embedding model that is given a chat.
         self.generation_server()?;
-        Ok(request.build_prompt(&self.prompt_builder)?.ids)
+        Ok(request.build_prompts(&self.prompt_builder)?.swap_remove(0).ids)
     }
 }
 

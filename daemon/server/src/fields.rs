@@ -1,58 +1,132 @@
-//! Parses the fields of a request's body. Each field takes effect or is refused.
+//! Parses the fields of a request's body. A field that would change the reply takes effect or is refused, one that only
+//! advises is accepted, and an unknown one is ignored and named in the response.
 
 use enginery_base::http::Rejection;
-use enginery_model::{exact_json, nearest};
+use enginery_model::exact_json;
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
+use serde_ignored::Path;
 use serde_json::{Map, Value};
 
-/// The top-level fields of a body that have not been taken yet. A null counts as absent.
-pub struct Fields(pub Map<String, Value>);
+use crate::ignored::IgnoredFields;
+
+/// Names of fields, each with a value as JSON.
+pub type FieldDefaults = [(&'static str, &'static str)];
+
+pub struct Fields {
+    /// The top-level fields that have not been taken yet. A null counts as absent.
+    pub values: Map<String, Value>,
+    pub ignored: IgnoredFields,
+}
 
 impl Fields {
     pub fn parse(body: &[u8]) -> Result<Self, Rejection> {
-        let mut fields: Map<String, Value> = serde_json::from_slice(body)
+        let mut values: Map<String, Value> = serde_json::from_slice(body)
             .map_err(|cause| Rejection::invalid(format!("the body is not a JSON object: {cause}")))?;
-        fields.retain(|_, value| !value.is_null());
-        keep_long_integers(body, &mut fields);
-        Ok(Self(fields))
+        keep_long_integers(body, &mut values);
+        Ok(Self::new(values))
+    }
+
+    pub fn new(mut values: Map<String, Value>) -> Self {
+        values.retain(|_, value| !value.is_null());
+        Self { values, ignored: IgnoredFields::default() }
+    }
+
+    pub fn require(&self, keys: &[&str]) -> Result<(), Rejection> {
+        match keys.iter().find(|key| !self.values.contains_key(**key)) {
+            Some(key) => Err(invalid_field(key, "is missing")),
+            None => Ok(()),
+        }
     }
 
     pub fn take_required<T: DeserializeOwned>(&mut self, key: &str) -> Result<T, Rejection> {
-        let missing = || Rejection::invalid(format!("`{key}` is missing")).param(key);
-        parse_value(self.0.shift_remove(key).ok_or_else(missing)?, key)
+        self.take_optional(key)?.ok_or_else(|| invalid_field(key, "is missing"))
     }
 
     pub fn take_optional<T: DeserializeOwned>(&mut self, key: &str) -> Result<Option<T>, Rejection> {
-        self.0.shift_remove(key).map(|value| parse_value(value, key)).transpose()
+        self.values.swap_remove(key).map(|value| self.parse_value(value, key)).transpose()
     }
 
     /// Takes the fields with these keys, and parses them as one object.
     pub fn take_group<T: DeserializeOwned>(&mut self, keys: &[String]) -> Result<T, Rejection> {
-        parse_value(keys.iter().filter_map(|key| self.0.shift_remove_entry(key)).collect(), "")
+        let group = keys.iter().filter_map(|key| self.values.swap_remove_entry(key)).collect();
+        self.parse_value(group, "")
     }
 
-    /// Parses all fields as one request, which may have the `known` keys and must have the `required` ones.
-    pub fn into_request<T: DeserializeOwned>(
-        self,
-        known: &[&str],
-        required: &[&str],
+    /// Takes all fields, and parses them as one object. It must have the `required` keys.
+    pub fn take_all<T: DeserializeOwned>(&mut self, required: &[&str]) -> Result<T, Rejection> {
+        self.require(required)?;
+        let all = std::mem::take(&mut self.values);
+        self.parse_value(all.into(), "")
+    }
+
+    /// Accepts fields that only advise.
+    pub fn discard(&mut self, keys: &[&str]) {
+        for key in keys {
+            self.values.swap_remove(*key);
+        }
+    }
+
+    /// Accepts fields that cannot take effect only at their default values.
+    pub fn refuse_unless_default(&mut self, defaults: &FieldDefaults) -> Result<(), Rejection> {
+        for (key, default_json) in defaults {
+            let Some(value) = self.values.swap_remove(*key) else { continue };
+            let default = parse_default(default_json);
+            let is_same_number = default.is_number() && value.as_f64() == default.as_f64();
+            if value != default && !is_same_number {
+                let cause = format!("is not supported here, so it can only be {default}");
+                return Err(invalid_field(key, &cause).code("unsupported_value").hint("leave it out"));
+            }
+        }
+        Ok(())
+    }
+
+    /// Copies these fields without taking them. An absent one gets its default.
+    pub fn copies_or_defaults(&self, defaults: &FieldDefaults) -> Map<String, Value> {
+        let mut copies = Map::new();
+        for (key, default_json) in defaults {
+            let value = self.values.get(*key).cloned().unwrap_or_else(|| parse_default(default_json));
+            copies.insert((*key).into(), value);
+        }
+        copies
+    }
+
+    /// Deserializes the value at `parent_path`, and notes the fields that `T` lacks.
+    pub fn parse_value<T: DeserializeOwned>(
+        &mut self,
+        value: Value,
+        parent_path: &str,
     ) -> Result<T, Rejection> {
-        if let Some(key) = self.0.keys().find(|key| !known.contains(&key.as_str())) {
-            return Err(unsupported_field(key, "", known));
-        }
-        if let Some(key) = required.iter().find(|key| !self.0.contains_key(**key)) {
-            return Err(invalid_field(key, "is missing"));
-        }
-        parse_value(self.0.into(), "")
+        let mut note = |path: Path| self.ignored.add(&spell_path(&path, parent_path));
+        let deserializer = serde_ignored::Deserializer::new(value, &mut note);
+        serde_path_to_error::deserialize(deserializer).map_err(|error| explain(&error, parent_path))
     }
 
-    /// Refuses the first field that is left, and suggests the nearest of the `known` keys.
-    pub fn refuse_remaining<'a>(self, known: impl IntoIterator<Item = &'a String>) -> Result<(), Rejection> {
-        let Some(key) = self.0.keys().next() else { return Ok(()) };
-        let known: Vec<&str> = known.into_iter().map(String::as_str).collect();
-        Err(unsupported_field(key, "", &known))
+    /// All that had no effect, which includes the fields that nothing has taken.
+    pub fn into_ignored(mut self) -> IgnoredFields {
+        for key in self.values.keys() {
+            self.ignored.add(key);
+        }
+        self.ignored
+    }
+}
+
+fn parse_default(json: &str) -> Value {
+    json.parse().expect("a field's default is JSON")
+}
+
+fn spell_path(path: &Path, root: &str) -> String {
+    match path {
+        Path::Root => root.into(),
+        Path::Seq { parent, index } => format!("{}[{index}]", spell_path(parent, root)),
+        Path::Map { parent, key } => match spell_path(parent, root).as_str() {
+            "" => key.clone(),
+            parent => format!("{parent}.{key}"),
+        },
+        Path::Some { parent } | Path::NewtypeStruct { parent } | Path::NewtypeVariant { parent } => {
+            spell_path(parent, root)
+        }
     }
 }
 
@@ -63,32 +137,10 @@ fn keep_long_integers(body: &[u8], fields: &mut Map<String, Value>) {
         return;
     }
     let Ok(mut exact) = exact_json::parse(&text) else { return };
-    for key in ["messages", "tools", "chat_template_kwargs"] {
+    for key in ["messages", "input", "tools", "chat_template_kwargs"] {
         if let Some(value) = fields.get_mut(key) {
             *value = exact[key].take();
         }
-    }
-}
-
-/// A boolean field that is accepted only at `VALUE`, which describes what the server does anyway.
-pub struct Only<const VALUE: bool>;
-
-impl<'de, const VALUE: bool> Deserialize<'de> for Only<VALUE> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        if bool::deserialize(deserializer)? != VALUE {
-            return Err(serde::de::Error::custom(format!("it can only be {VALUE} here")));
-        }
-        Ok(Self)
-    }
-}
-
-impl<const VALUE: bool> JsonSchema for Only<VALUE> {
-    fn schema_name() -> std::borrow::Cow<'static, str> {
-        if VALUE { "True" } else { "False" }.into()
-    }
-
-    fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
-        schemars::json_schema!({ "type": "boolean", "const": VALUE })
     }
 }
 
@@ -125,28 +177,15 @@ pub fn invalid_field(key: &str, cause: &str) -> Rejection {
     Rejection::invalid(format!("`{key}` {cause}")).param(key)
 }
 
-/// The error for an unknown `key`. `parent_path` is empty, or ends with a dot.
-pub fn unsupported_field(key: &str, parent_path: &str, known: &[&str]) -> Rejection {
-    let hint = nearest(key, known.iter().copied())
-        .map_or("leave it out".into(), |word| format!("leave it out, unless you meant `{word}`"));
-    let path = format!("{parent_path}{}", &key[..key.floor_char_boundary(100)]);
-    Rejection::invalid(format!("the field `{path}` is not supported"))
-        .param(path)
-        .code("unsupported_parameter")
-        .hint(hint)
-}
-
-/// Deserializes the value at `parent_path`. An error names the field, and has plain words for Rust's number types.
-pub fn parse_value<T: DeserializeOwned>(value: Value, parent_path: &str) -> Result<T, Rejection> {
-    serde_path_to_error::deserialize(value).map_err(|error| {
-        let path = format!("{parent_path}.{}", error.path()).replace(".[", "[").trim_matches('.').to_owned();
-        let cause = error.inner().to_string();
-        let cause = match cause.rsplit_once("expected ") {
-            Some((problem, "u32" | "u64" | "usize")) => format!("{problem}expected a count"),
-            Some((problem, "i32" | "i64")) => format!("{problem}expected a whole number"),
-            Some((problem, "f32" | "f64")) => format!("{problem}expected a number"),
-            _ => cause,
-        };
-        Rejection::invalid(format!("`{path}`: {}", &cause[..cause.floor_char_boundary(300)])).param(path)
-    })
+/// Names the field at fault, and has plain words for Rust's number types.
+fn explain(error: &serde_path_to_error::Error<serde_json::Error>, parent_path: &str) -> Rejection {
+    let path = format!("{parent_path}.{}", error.path()).replace(".[", "[").trim_matches('.').to_owned();
+    let cause = error.inner().to_string();
+    let cause = match cause.rsplit_once("expected ") {
+        Some((problem, "u32" | "u64" | "usize")) => format!("{problem}expected a count"),
+        Some((problem, "i32" | "i64")) => format!("{problem}expected a whole number"),
+        Some((problem, "f32" | "f64")) => format!("{problem}expected a number"),
+        _ => cause,
+    };
+    Rejection::invalid(format!("`{path}`: {}", &cause[..cause.floor_char_boundary(300)])).param(path)
 }

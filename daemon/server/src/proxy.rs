@@ -2,7 +2,7 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use axum::Router;
 use axum::body::Body;
@@ -12,14 +12,14 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::post;
 use enginery_artifact::{LaunchSettings, engine};
 use enginery_base::error::{Error, Result, root_cause};
-use enginery_base::http::{LineBuffer, Rejection, read_body};
+use enginery_base::http::{Dialect, LineBuffer, Rejection, read_body};
 use enginery_model::exact_json;
 use enginery_targets::tools::{NodeGroup, VendorServer, VendorTool};
 use futures_util::stream;
 use serde_json::{Map, Value};
 
 use crate::blocking::run_blocking;
-use crate::headers::{self, WAITED_HEADER};
+use crate::headers::Arrival;
 use crate::routes::metadata_routes;
 use crate::supervised::ReplyStats;
 use crate::vendor_chats::VendorChatChecker;
@@ -73,11 +73,17 @@ pub(super) fn router(
 async fn forward(
     State(ProxyState { server, chats, models }): State<ProxyState>,
     uri: Uri,
-    headers: HeaderMap,
+    arrival: Arrival,
     body: Body,
 ) -> Result<Response, Rejection> {
-    let waited = Duration::from_micros(headers::parse_number(&headers, WAITED_HEADER).unwrap_or(0));
-    let arrived = Instant::now().checked_sub(waited).unwrap_or_else(Instant::now);
+    // A chat in these dialects is not checked for special tokens, so it must not reach the vendor's server.
+    if matches!(Dialect::of_route(uri.path()), Dialect::Responses | Dialect::Ollama) {
+        let message = format!("a model on another runtime does not answer {}", uri.path());
+        return Err(Rejection::invalid(message)
+            .param("model")
+            .hint("use /v1/chat/completions or /v1/messages"));
+    }
+    let arrived = arrival.at_gateway.unwrap_or(arrival.at);
     let body = read_body(body).await?;
     let text = std::str::from_utf8(&body).map_err(|cause| Rejection::invalid(cause.to_string()))?;
     let mut request: Map<String, Value> = exact_json::parse(text)

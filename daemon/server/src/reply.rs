@@ -2,22 +2,22 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::StatusCode;
 use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use enginery_base::http::Rejection;
 use enginery_runtime::{
     FinishReason, ReplyEvent, RequestHandle, SubmitError, TokenLogprobs, Usage, no_token_allowed,
 };
-use futures_util::{StreamExt, stream};
+use futures_util::{Stream, StreamExt, stream};
 use tokio::sync::mpsc::{Receiver, channel};
 
 use crate::client_request::{ClientRequest, PreparedRequest};
 use crate::engine::Engine;
 use crate::fields::user_for_log;
-use crate::headers::{self, ADAPTER_HEADER, WAITED_HEADER};
+use crate::headers::Arrival;
 use crate::markup::{ReplyParser, Segment};
 use crate::supervised::ReplyStats;
 
@@ -29,20 +29,25 @@ pub struct Reply {
     pub engine: Arc<Engine>,
     pub id: String,
     pub client_request: ClientRequest,
-    pub prompt: Vec<u32>,
-    /// There is one parser for each choice.
+    pub prompts: Vec<Vec<u32>>,
+    /// There is one parser for each choice. Each prompt has as many choices, and those of the first come first.
     pub parsers: Vec<ReplyParser>,
-    events: Receiver<ReplyEvent>,
-    /// The tokens so far of the first choice. The others are not counted, because a request with several choices has no
-    /// endless reply.
-    first_choice_tokens: usize,
-    /// Dropping this cancels the request in the runtime.
-    _handle: RequestHandle,
+    /// Each event comes with the index of its prompt.
+    events: Receiver<(usize, ReplyEvent)>,
+    /// The tokens so far of each choice.
+    choice_tokens: Vec<usize>,
+    /// The usage of each prompt whose replies have ended.
+    usages: Vec<Usage>,
+    /// Dropping these cancels the requests in the runtime.
+    _handles: Vec<RequestHandle>,
 }
 
 /// An event of the runtime, with its text parsed.
 pub enum ParsedEvent {
-    PromptLogprobs(Vec<TokenLogprobs>),
+    PromptLogprobs {
+        prompt: usize,
+        logprobs: Vec<TokenLogprobs>,
+    },
     Token {
         choice: usize,
         segments: Vec<Segment>,
@@ -53,73 +58,103 @@ pub enum ParsedEvent {
 }
 
 impl Reply {
-    /// Submits a request to the runtime, which blocks. `arrived` is when this process got the request.
+    /// Submits a request to the runtime, which blocks.
     pub fn start(
         engine: Arc<Engine>,
-        headers: &HeaderMap,
-        arrived: Instant,
+        arrival: Arrival,
         mut client_request: ClientRequest,
         id_prefix: &str,
     ) -> Result<Self, Rejection> {
         let mut adapter = engine.resolve_model_name(&client_request.model)?;
         let mut arrived_at_gateway = None;
-        // Without a gateway, these headers would come from the client, so they are ignored.
         if engine.is_behind_gateway() {
-            adapter = headers::parse_number(headers, ADAPTER_HEADER).map(|index| index as usize);
-            let waited = headers::parse_number(headers, WAITED_HEADER).map(Duration::from_micros);
-            arrived_at_gateway = waited.and_then(|waited| arrived.checked_sub(waited));
+            adapter = arrival.adapter;
+            arrived_at_gateway = arrival.at_gateway;
         }
         let server = engine.generation_server()?;
-        let PreparedRequest { mut request, parser } = client_request.prepare(&engine.prompt_builder)?;
-        request.settings = request.settings.with_defaults(&engine.defaults);
-        request.adapter = adapter;
-        let prompt = request.prompt.clone();
-        let choices = request.choices.unwrap_or(1);
+        let PreparedRequest { requests, parser } =
+            client_request.prepare(&engine.prompt_builder, &engine.defaults)?;
 
-        let mut timer = ReplyTimer { arrived_at_gateway, first_event: None };
         let (sender, events) = channel(MAX_UNREAD);
-        let sink = move |event| {
-            timer.record(&event);
-            sender.try_send(event).is_ok()
-        };
-        let handle = server.submit(request, Box::new(sink)).map_err(to_rejection)?;
+        let mut prompts = Vec::new();
+        let mut handles = Vec::new();
+        for (index, mut request) in requests.into_iter().enumerate() {
+            request.adapter = adapter;
+            prompts.push(request.prompt.clone());
+            let mut timer = ReplyTimer { arrived_at_gateway, first_event: None };
+            let sender = sender.clone();
+            let sink = move |event| {
+                timer.record(&event);
+                sender.try_send((index, event)).is_ok()
+            };
+            handles.push(server.submit(request, Box::new(sink)).map_err(to_rejection)?);
+        }
         let id = format!("{id_prefix}{:032x}", rand::random::<u128>());
         if let Some(user) = &client_request.user {
             tracing::info!("{id} is for the user {:?}", user_for_log(user));
         }
-        let parsers = vec![parser; choices];
+        let choices = prompts.len() * client_request.request.choices.unwrap_or(1);
         Ok(Self {
             engine,
             id,
             client_request,
-            prompt,
-            parsers,
+            prompts,
+            parsers: vec![parser; choices],
             events,
-            first_choice_tokens: 0,
-            _handle: handle,
+            choice_tokens: vec![0; choices],
+            usages: Vec::new(),
+            _handles: handles,
         })
     }
 
+    pub fn choices_per_prompt(&self) -> usize {
+        self.parsers.len() / self.prompts.len()
+    }
+
+    /// The tokens of the prompts, and those of the replies up to the latest event.
+    pub fn usage_so_far(&self) -> Usage {
+        let prompt = self.prompts.iter().map(Vec::len).sum();
+        Usage { prompt, completion: self.choice_tokens.iter().sum(), ..Usage::default() }
+    }
+
     pub async fn next(&mut self) -> Result<ParsedEvent, Rejection> {
-        match self.events.recv().await.ok_or_else(|| to_rejection(SubmitError::Stopped))? {
-            ReplyEvent::Prompt(logprobs) => Ok(ParsedEvent::PromptLogprobs(logprobs)),
-            ReplyEvent::Part(_) if self.first_choice_tokens == MAX_UNREAD && !self.client_request.stream => {
-                Err(Rejection::invalid(format!("the reply has not ended in {MAX_UNREAD} tokens"))
-                    .hint("send a lower `max_tokens`, or ask for a stream"))
+        loop {
+            let (prompt, event) =
+                self.events.recv().await.ok_or_else(|| to_rejection(SubmitError::Stopped))?;
+            if let Some(parsed) = self.parse(prompt, event)? {
+                return Ok(parsed);
             }
+        }
+    }
+
+    /// Returns `None` for the end of one prompt's replies while those of others go on.
+    fn parse(&mut self, prompt: usize, event: ReplyEvent) -> Result<Option<ParsedEvent>, Rejection> {
+        match event {
+            ReplyEvent::Prompt(logprobs) => Ok(Some(ParsedEvent::PromptLogprobs { prompt, logprobs })),
             ReplyEvent::Part(part) => {
-                if part.choice == 0 {
-                    self.first_choice_tokens += 1;
+                let choice = prompt * self.choices_per_prompt() + part.choice;
+                if self.choice_tokens[choice] == MAX_UNREAD && !self.client_request.stream {
+                    return Err(Rejection::invalid(format!(
+                        "the reply has not ended in {MAX_UNREAD} tokens"
+                    ))
+                    .hint("send a lower `max_tokens`, or ask for a stream"));
                 }
-                let segments = self.parsers[part.choice].push(&part.text, part.finish.is_some());
-                Ok(ParsedEvent::Token {
-                    choice: part.choice,
+                self.choice_tokens[choice] += 1;
+                let segments = self.parsers[choice].push(&part.text, part.finish.is_some());
+                Ok(Some(ParsedEvent::Token {
+                    choice,
                     segments,
                     logprobs: part.logprobs,
                     finish: part.finish,
-                })
+                }))
             }
-            ReplyEvent::Done(usage) => Ok(ParsedEvent::End(usage)),
+            ReplyEvent::Done(usage) => {
+                self.usages.push(usage);
+                if self.usages.len() < self.prompts.len() {
+                    return Ok(None);
+                }
+                Ok(Some(ParsedEvent::End(total_usage(&self.usages))))
+            }
             ReplyEvent::Failed(problem) if problem == no_token_allowed() => {
                 Err(Rejection::from_problem(StatusCode::BAD_REQUEST, problem))
             }
@@ -129,13 +164,12 @@ impl Reply {
         }
     }
 
-    /// Responds with server-sent events: first `opening`, and then what `write` makes of each of the reply's events.
-    pub fn stream(
-        self,
-        opening: Vec<sse::Event>,
-        write: impl FnMut(&Self, Result<ParsedEvent, Rejection>) -> Vec<sse::Event> + Send + 'static,
-    ) -> Response {
-        let rest = stream::unfold(Some((self, write)), async |state| {
+    /// A stream of what `write` makes of each of the reply's events.
+    pub fn map_events<T, F>(self, write: F) -> impl Stream<Item = T>
+    where
+        F: FnMut(&Self, Result<ParsedEvent, Rejection>) -> Vec<T>,
+    {
+        let batches = stream::unfold(Some((self, write)), |state| async move {
             let (mut reply, mut write) = state?;
             let event = reply.next().await;
             let is_last = matches!(event, Ok(ParsedEvent::End(_)) | Err(_));
@@ -143,9 +177,24 @@ impl Reply {
             let next_state = if is_last { None } else { Some((reply, write)) };
             Some((written, next_state))
         });
-        let events = stream::iter(opening).chain(rest.flat_map(stream::iter));
-        Sse::new(events.map(Ok::<_, Infallible>)).keep_alive(KeepAlive::default()).into_response()
+        batches.flat_map(stream::iter)
     }
+}
+
+pub fn sse_response(events: impl Stream<Item = sse::Event> + Send + 'static) -> Response {
+    Sse::new(events.map(Ok::<_, Infallible>)).keep_alive(KeepAlive::default()).into_response()
+}
+
+fn total_usage(usages: &[Usage]) -> Usage {
+    let mut total = Usage::default();
+    for usage in usages {
+        total.prompt += usage.prompt;
+        total.cached += usage.cached;
+        total.completion += usage.completion;
+        total.drafted += usage.drafted;
+        total.drafts_accepted += usage.drafts_accepted;
+    }
+    total
 }
 
 /// Times a reply on the scheduler's thread, so that a slow client does not count.

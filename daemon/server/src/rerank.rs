@@ -7,6 +7,7 @@ use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::StatusCode;
+use axum::response::IntoResponse;
 use enginery_base::http::Rejection;
 use enginery_model::text::{PairEncoder, TextProcessor};
 use enginery_model::{Problem, Reranker};
@@ -16,11 +17,18 @@ use serde::{Deserialize, Serialize};
 use crate::embedding_service::EmbeddingService;
 use crate::embeddings::{InputUsage, MAX_INPUTS};
 use crate::engine::Engine;
-use crate::fields::{Fields, invalid_field, user_for_log};
+use crate::fields::{FieldDefaults, Fields, invalid_field, user_for_log};
 
 /// The query is tokenized again with each document, so it has a tighter limit than the body.
 const MAX_QUERY_BYTES: usize = 32 << 10;
-const FIELDS: [&str; 6] = ["model", "query", "documents", "top_n", "return_documents", "user"];
+/// These fields change the scores at Cohere or vLLM, so they cannot be ignored.
+const UNSUPPORTED_FIELDS: &FieldDefaults = &[
+    ("max_tokens_per_doc", "null"),
+    ("max_chunks_per_doc", "null"),
+    ("rank_fields", r#"["text"]"#),
+    ("truncate_prompt_tokens", "null"),
+    ("instruction", "null"),
+];
 
 /// A reranker, shared among concurrent requests.
 pub(crate) struct RerankService {
@@ -40,7 +48,6 @@ impl RerankService {
 }
 
 #[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
 pub struct RerankRequest {
     model: String,
     query: String,
@@ -94,9 +101,9 @@ struct RankedDocument {
 }
 
 /// Parses and checks a body, and returns the request with the ids for each document. The call blocks.
-fn parse_request(engine: &Engine, body: &[u8]) -> Result<(RerankRequest, Vec<Vec<u32>>), Rejection> {
-    let request: RerankRequest =
-        Fields::parse(body)?.into_request(&FIELDS, &["model", "query", "documents"])?;
+fn parse_request(engine: &Engine, fields: &mut Fields) -> Result<(RerankRequest, Vec<Vec<u32>>), Rejection> {
+    fields.refuse_unless_default(UNSUPPORTED_FIELDS)?;
+    let request: RerankRequest = fields.take_all(&["model", "query", "documents"])?;
     engine.resolve_model_name(&request.model)?;
     let service = engine.rerank_service()?;
     if !(1..=MAX_INPUTS).contains(&request.documents.len()) {
@@ -110,7 +117,7 @@ fn parse_request(engine: &Engine, body: &[u8]) -> Result<(RerankRequest, Vec<Vec
     }
 
     let limit = engine.load.sequence_length;
-    let max_tokens = if engine.truncates { limit } else { usize::MAX };
+    let max_tokens = engine.max_input_tokens();
     let mut pairs = Vec::new();
     for (index, document) in request.documents.iter().enumerate() {
         let encoded = service.pairs.encode(&request.query, document.text(), max_tokens);
@@ -140,9 +147,10 @@ fn parse_request(engine: &Engine, body: &[u8]) -> Result<(RerankRequest, Vec<Vec
 pub(super) async fn rerank(
     State(engine): State<Arc<Engine>>,
     body: Body,
-) -> Result<Json<Ranking>, Rejection> {
+) -> Result<impl IntoResponse, Rejection> {
     let arrived = Instant::now();
-    let (request, pairs) = engine.process_body(body, |engine, body| parse_request(&engine, body)).await?;
+    let parse = |engine: Arc<Engine>, fields: &mut Fields| parse_request(&engine, fields);
+    let (ignored, (request, pairs)) = engine.process_body(body, parse).await?;
     let usage = InputUsage::of(&pairs);
     let service = engine.rerank_service()?;
     let scores = service.embeddings.embed(pairs, "documents").await?.concat();
@@ -161,5 +169,5 @@ pub(super) async fn rerank(
         relevance_score: service.reranker.relevance(scores[index]),
         document: returns_documents.then(|| DocumentText { text: request.documents[index].text().into() }),
     });
-    Ok(Json(Ranking { results: results.collect(), model: request.model, usage }))
+    Ok((ignored, Json(Ranking { results: results.collect(), model: request.model, usage })))
 }

@@ -27,6 +27,18 @@ pub enum ToolChoice {
     Named(String),
 }
 
+impl ToolChoice {
+    /// Parses OpenAI's word for a choice that names no tool.
+    pub fn from_mode(mode: &str) -> Option<Self> {
+        match mode {
+            "none" => Some(Self::None),
+            "auto" => Some(Self::Auto),
+            "required" => Some(Self::Required),
+            _ => None,
+        }
+    }
+}
+
 /// Checks tools in OpenAI's format, and returns those that `choice` lets the model call.
 pub fn callable_tools(definitions: &[Value], choice: &ToolChoice) -> Result<Vec<Tool>, Rejection> {
     let mut tools = Vec::new();
@@ -40,10 +52,13 @@ pub fn callable_tools(definitions: &[Value], choice: &ToolChoice) -> Result<Vec<
         tools.retain(|tool| tool.name == *name);
     }
     match choice {
-        ToolChoice::Required if tools.is_empty() => Err(invalid_field("tool_choice", "needs `tools`")),
-        ToolChoice::Named(_) if tools.is_empty() => {
-            Err(invalid_field("tool_choice", "asks for a tool that `tools` does not have"))
+        ToolChoice::Required if tools.is_empty() => {
+            Err(invalid_field("tool_choice", "needs `tools` that the client runs"))
         }
+        ToolChoice::Named(_) if tools.is_empty() => Err(invalid_field(
+            "tool_choice",
+            "asks for a tool that `tools` does not have, or for a hosted one",
+        )),
         _ => Ok(tools),
     }
 }

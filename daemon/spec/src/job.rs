@@ -158,9 +158,19 @@ impl Job {
     /// Whether the gate parses special tokens. Only the user's own prompts and cases could contain a special token, so
     /// without those `serve.special_tokens` needs no new gate.
     pub fn gate_parses_special_tokens(&self) -> bool {
+        self.serve_for_cases().is_some_and(|serve| serve.special_tokens == Some(SpecialTokens::Parse))
+    }
+
+    /// The `serve.system` that the user's own prompts and cases get in the gate.
+    pub fn gate_system_message(&self) -> Option<&str> {
+        self.serve_for_cases()?.system.as_deref()
+    }
+
+    /// The keys under `serve`, if the gate has prompts or cases of the user's own.
+    fn serve_for_cases(&self) -> Option<&crate::Serve> {
         let Spec { serve, validate, .. } = &self.spec;
         let has_cases = !validate.prompts.is_empty() || validate.eval.is_some();
-        has_cases && serve.as_ref().is_some_and(|serve| serve.special_tokens == Some(SpecialTokens::Parse))
+        if has_cases { serve.as_ref() } else { None }
     }
 
     /// Returns the origin of the calibration file, if that is in a dataset on the Hub.

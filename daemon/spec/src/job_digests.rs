@@ -63,6 +63,9 @@ impl Job {
         if self.gate_parses_special_tokens() {
             inputs = digest::of_value(&(inputs, SpecialTokens::Parse));
         }
+        if let Some(system) = self.gate_system_message() {
+            inputs = digest::of_value(&(inputs, "system", system));
+        }
         let serve = serve.clone().unwrap_or_default();
         if !serve.gated_keys().is_empty() || self.replicas() != 1 {
             let gated_values = (

@@ -181,7 +181,7 @@ impl Outline {
             ("target", "runtime") => ChangeEffect::Rebuild,
             ("quantization", "kv_cache") | ("target" | "parallelism", _) => launch_effect,
             ("serve", "defaults") if is_exported => ChangeEffect::Rebuild,
-            ("serve", "special_tokens") if has_cases => ChangeEffect::Revalidate,
+            ("serve", "special_tokens" | "system") if has_cases => ChangeEffect::Revalidate,
             // Without a further part, the key's value is `mtp`. Only an engine with that key holds the prediction layer.
             _ if key == "serve.draft" && !is_pinned && !is_ready_gguf => ChangeEffect::Rebuild,
             ("serve", _) if Serve::GATED.contains(&subkey) => ChangeEffect::Revalidate,

@@ -98,6 +98,9 @@ pub struct Limits {
     /// `serve.special_tokens: parse`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub parses_special_tokens: bool,
+    /// The spec's `serve.system`, which the user's own chats get too. It is left out if there are none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub system: Option<String>,
     /// The user's text, which replaces the built-in one. It is left out of plans and reports.
     #[serde(skip)]
     pub text: Option<String>,
@@ -126,6 +129,7 @@ impl Limits {
             prompts: Vec::new(),
             skip: Vec::new(),
             parses_special_tokens: false,
+            system: None,
             text: None,
         }
     }
@@ -177,7 +181,9 @@ impl Limits {
         &self,
         text: &'a TextProcessor,
     ) -> Result<ChatEncoder<&'a TextProcessor>, Problem> {
-        Ok(ChatEncoder::new(text)?.trusting_clients(self.parses_special_tokens))
+        let mut encoder = ChatEncoder::new(text)?.trusting_clients(self.parses_special_tokens);
+        encoder.default_system = self.system.clone();
+        Ok(encoder)
     }
 }
 

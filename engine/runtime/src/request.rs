@@ -18,6 +18,8 @@ pub struct Request {
     pub is_chat: bool,
     /// The reply goes on past the model's own end tokens.
     pub ignore_eos: bool,
+    /// No end token comes before this many tokens. It overrides the checkpoint's own minimum.
+    pub min_new_tokens: Option<usize>,
     /// How many replies to return; the default is one. A beam search returns its best ones.
     pub choices: Option<usize>,
     /// Asks for each token's log-probability, and for this many of the likeliest tokens at its position.

@@ -88,7 +88,7 @@ fn a_rollback_works_while_the_release_is_damaged_or_missing() {
             &daemon,
             &[if is_missing { "is missing" } else { "is damaged" }, "cannot be built again"],
         );
-        daemon.chat("chat").refused(503, &["not served"]);
+        daemon.chat("chat").refused(424, &["not served"]);
         daemon.cli(&["gc"]).ok();
         let arguments = ["rollback", "chat", &a];
         daemon.cli(&arguments[..if is_missing { 2 } else { 3 }]).ok();

@@ -136,7 +136,7 @@ fn a_new_name_for_another_model_waits_for_that_model() {
     let load = Load::on(&daemon, &["default"]);
     commit(&home, &[("next", spec("refused", ALIAS))]);
     daemon.wait("next").fails(1, &["the gate refused"]);
-    daemon.chat("next").refused(503, &["not served yet"]);
+    daemon.chat("next").refused(424, &["its job is failed"]);
     let status = daemon.status("next");
     assert!(text(&status["model"]).ends_with("/a") && text(&status["spec_model"]).ends_with("/refused"));
 
@@ -163,12 +163,12 @@ fn a_new_name_for_another_fine_tune_or_for_a_held_job_s_next_model_waits_too() {
     release(&home, &daemon, "sql", tuned("sql", "END."));
     commit(&home, &[("legal", tuned("legal", "K"))]);
     daemon.wait("legal").fails(1, &["the gate refused"]);
-    daemon.chat("legal").refused(503, &["not served yet"]);
+    daemon.chat("legal").refused(424, &["its job is failed"]);
 
     roll_back(&home, &daemon, ALIAS);
     commit(&home, &[("next", spec("refused", ALIAS))]);
     daemon.wait("next").fails(1, &["the gate refused"]);
-    daemon.chat("next").refused(503, &["not served yet"]);
+    daemon.chat("next").refused(424, &["its job is failed"]);
     assert_eq!(daemon.chat("default").said(), "HI!");
 }
 

@@ -63,7 +63,7 @@ fn a_wrong_release_with_none_before_it_is_not_served() {
     parrot::saying(" ").save(home.path("mute"));
     let daemon = upgraded(&home, "model: ../mute\nvalidate: {tokens: 32}".into(), "generation");
     daemon.wait("chat").fails(1, &["is a wrong model"]);
-    daemon.chat("chat").refused(503, &["failed"]);
+    daemon.chat("chat").refused(424, &["failed"]);
     daemon.cli(&["pin", "chat"]).fails(1, &["the gate refused"]);
     until(|| daemon.children(), Vec::is_empty);
 }

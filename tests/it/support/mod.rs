@@ -34,7 +34,7 @@ pub use repo::Repo;
 pub use serde_json::{Value, json};
 pub use servers::Server;
 pub use shim::Shim;
-pub use web::Web;
+pub use web::{Reply, Web};
 
 /// Only a test that fails waits this long.
 const PATIENCE: Duration = Duration::from_secs(120);

@@ -8,7 +8,9 @@ use futures_util::StreamExt;
 
 use super::rejection::Rejection;
 
-const MAX_BODY_BYTES: usize = 4 << 20;
+/// The media type of a stream with one JSON value in each line.
+pub const JSON_LINES: &str = "application/x-ndjson";
+pub const MAX_BODY_BYTES: usize = 4 << 20;
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Whether the body is a stream of server-sent events.
@@ -16,6 +18,10 @@ pub fn is_event_stream(headers: &HeaderMap) -> bool {
     let Some(content_type) = headers.get(header::CONTENT_TYPE) else { return false };
     // Python's servers add a `charset` after the type.
     content_type.as_bytes().starts_with(b"text/event-stream")
+}
+
+pub fn is_json_lines(headers: &HeaderMap) -> bool {
+    headers.get(header::CONTENT_TYPE).is_some_and(|content_type| content_type == JSON_LINES)
 }
 
 /// Reads a whole body into memory.

@@ -10,7 +10,8 @@ use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 
-use super::rejection::{Rejection, translate_anthropic_errors};
+use super::dialect::{ADMIN_ROUTES, translate_errors};
+use super::rejection::Rejection;
 use crate::error::{Error, Result};
 use crate::secrets::{ADMIN_KEY, API_KEY, Secret, WEBHOOK_SECRET};
 
@@ -31,7 +32,7 @@ pub struct AccessGuard {
     admin_key: Option<Secret>,
     /// Whether the server listens only on a loopback address.
     is_loopback: bool,
-    /// Whether a request that changes something under `/api/` needs the admin key.
+    /// Whether a request that changes something under `/api/v1` needs the admin key.
     changes_need_admin: bool,
     /// The page that `/` shows to a browser that has no key yet.
     login_page: Option<fn() -> Response>,
@@ -73,7 +74,7 @@ impl AccessGuard {
     pub fn protect(self, router: Router) -> Router {
         router
             .layer(middleware::from_fn_with_state(Arc::new(self), check_request))
-            .layer(middleware::from_fn(translate_anthropic_errors))
+            .layer(middleware::from_fn(translate_errors))
     }
 
     /// Guards against DNS rebinding. A web page can point its own domain at this machine, so only listed names pass. An
@@ -108,7 +109,7 @@ impl AccessGuard {
     fn check_key(&self, request: &Request) -> Result<(), Rejection> {
         let has_admin_key = carries_key(request.headers(), self.admin_key.as_ref());
         let has_api_key = carries_key(request.headers(), self.api_key.as_ref());
-        let is_change = request.uri().path().starts_with("/api/") && !request.method().is_safe();
+        let is_change = request.uri().path().starts_with(ADMIN_ROUTES) && !request.method().is_safe();
         if is_change && self.changes_need_admin && !has_admin_key {
             let status = if has_api_key { StatusCode::FORBIDDEN } else { StatusCode::UNAUTHORIZED };
             let hint = match self.admin_key {
@@ -149,7 +150,7 @@ async fn check_request(
 ) -> Result<Response, Rejection> {
     // Health probes need no key. A webhook has its own signature, and comes through a tunnel under any host name.
     let path = request.uri().path();
-    if path == "/healthz" || path == "/readyz" || path.starts_with("/hooks/") {
+    if matches!(path, "/health" | "/healthz" | "/readyz") || path.starts_with("/hooks/") {
         return Ok(next.run(request).await);
     }
     let headers = request.headers();
@@ -183,7 +184,7 @@ fn preflight_response(request_headers: &HeaderMap) -> Response {
     if let Some(requested) = request_headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS) {
         headers.insert(header::ACCESS_CONTROL_ALLOW_HEADERS, requested.clone());
     }
-    headers.insert(header::ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET, POST"));
+    headers.insert(header::ACCESS_CONTROL_ALLOW_METHODS, HeaderValue::from_static("GET, POST, DELETE"));
     response
 }
 

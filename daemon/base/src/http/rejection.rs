@@ -1,14 +1,11 @@
-//! Error responses. They have OpenAI's form on every route except Anthropic's.
+//! Error responses. They have OpenAI's form, which `dialect` translates for the routes of other APIs.
 
 use axum::Json;
-use axum::extract::Request;
 use axum::http::{HeaderValue, StatusCode, header};
-use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use enginery_model::{Problem, nearest};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 
 use crate::error::Error;
 
@@ -16,12 +13,11 @@ use crate::error::Error;
 const MAX_LISTED_NAMES: usize = 20;
 /// The most bytes of an unknown name that the message quotes.
 const MAX_QUOTED_BYTES: usize = 200;
-const MAX_TRANSLATED_BODY_BYTES: usize = 1 << 20;
 
 /// An HTTP error response, with a status and a JSON body.
 #[derive(Debug)]
 pub struct Rejection {
-    status: StatusCode,
+    pub(super) status: StatusCode,
     pub body: Box<ErrorBody>,
 }
 
@@ -92,20 +88,6 @@ impl Rejection {
         self
     }
 
-    /// Returns the body in Anthropic's form.
-    pub fn anthropic_body(&self) -> Value {
-        let kind = match self.status {
-            StatusCode::NOT_FOUND => "not_found_error",
-            StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
-            StatusCode::SERVICE_UNAVAILABLE => "overloaded_error",
-            status if status.is_server_error() => "api_error",
-            _ => &self.body.error.kind,
-        };
-        let mut body = json!({ "type": "error", "error": self.body.error });
-        body["error"]["type"] = kind.into();
-        body
-    }
-
     /// Changes the status, and with it the error's type.
     pub fn with_status(mut self, status: StatusCode) -> Self {
         self.status = status;
@@ -145,23 +127,4 @@ impl IntoResponse for Rejection {
         }
         response
     }
-}
-
-pub fn is_anthropic_route(path: &str) -> bool {
-    path.starts_with("/v1/messages")
-}
-
-/// A middleware that rewrites the errors of Anthropic's routes into Anthropic's form, whichever layer made them.
-pub async fn translate_anthropic_errors(request: Request, next: Next) -> Response {
-    let is_anthropic = is_anthropic_route(request.uri().path());
-    let response = next.run(request).await;
-    if !is_anthropic || response.status().is_success() {
-        return response;
-    }
-    let (mut parts, body) = response.into_parts();
-    let bytes = axum::body::to_bytes(body, MAX_TRANSLATED_BODY_BYTES).await.unwrap_or_default();
-    let Ok(body) = serde_json::from_slice(&bytes) else { return (parts, bytes).into_response() };
-    let body = Json(Rejection { status: parts.status, body }.anthropic_body());
-    parts.headers.remove(header::CONTENT_LENGTH);
-    (parts, body).into_response()
 }

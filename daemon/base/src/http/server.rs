@@ -36,7 +36,10 @@ pub fn with_fallbacks(router: Router) -> Router {
 
 async fn unknown_route(method: Method, uri: Uri) -> Rejection {
     let hint = match uri.path() {
-        "/chat/completions" | "/completions" | "/models" => "the base URL must end in /v1",
+        "/chat/completions" | "/completions" | "/responses" | "/models" => "the base URL must end in /v1",
+        "/api/pull" | "/api/create" | "/api/copy" | "/api/delete" | "/api/push" => {
+            "the daemon's specs decide which models it has; add one, or remove one"
+        }
         "/api/v1/jobs" => "this is `enginery serve`, which has no jobs; `enginery run` starts a daemon",
         _ => "`enginery schema openapi` lists the routes",
     };

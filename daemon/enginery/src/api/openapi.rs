@@ -1,6 +1,6 @@
 //! The contents of `schemas/openapi.json`, from the types that the routes use.
 
-use enginery_base::http::ErrorBody;
+use enginery_base::http::{Dialect, ErrorBody, JSON_LINES};
 use enginery_controller::reconcile::{JobStatus, SourceStatus};
 use enginery_controller::retention::GcReport;
 use enginery_controller::store::JobHistory;
@@ -8,10 +8,13 @@ use enginery_controller::webhooks::SENDERS;
 use enginery_runtime::Generation;
 use enginery_server::anthropic::{Counted, MessagesReply, MessagesRequest};
 use enginery_server::embeddings::{EmbeddingRequest, Embeddings};
+use enginery_server::ollama::models::{Tags, Version};
+use enginery_server::ollama::{ChatRequest, EmbedReply, EmbedRequest, GenerateRequest};
 use enginery_server::openai::messages::OpenAiMessage;
-use enginery_server::openai::request::{Options, PromptField, default_only_fields};
+use enginery_server::openai::request::{Options, PromptField};
 use enginery_server::openai::wire::Completion;
 use enginery_server::rerank::{Ranking, RerankRequest};
+use enginery_server::responses::{ResponseObject, ResponsesRequest};
 use enginery_server::wire::{Health, ModelCard, ModelList, Tokens};
 use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, SchemaGenerator};
@@ -23,6 +26,9 @@ use super::report::JobReport;
 use crate::hooks::WebhookReceipt;
 
 const FRESH: &str = "Reads the source first";
+
+/// A reply whose fields are those of the API that the route follows.
+type Object = Map<String, Value>;
 
 /// The document while it is put together.
 struct Document {
@@ -36,6 +42,13 @@ struct Operation<'a>(&'a mut Value);
 impl Document {
     fn schema<T: JsonSchema>(&mut self) -> Value {
         self.types.subschema_for::<T>().to_value()
+    }
+
+    /// The schema for the body of a request to a model.
+    fn request_schema<T: JsonSchema>(&mut self) -> Value {
+        let reference = self.schema::<T>();
+        allow_nulls(&mut self.types.definitions_mut()[&*T::schema_name()]);
+        reference
     }
 
     fn get<Reply: JsonSchema>(&mut self, path: &str, summary: &str) -> Operation<'_> {
@@ -52,15 +65,23 @@ impl Document {
         let parameters: Vec<_> = names
             .map(|name| json!({ "name": name, "in": "path", "required": true, "schema": { "type": "string" } }))
             .collect();
+        let error = match Dialect::of_route(path) {
+            Dialect::Ollama => {
+                object(Map::from_iter([("error".into(), json!({ "type": "string" }))]), &["error"])
+            }
+            _ => self.schema::<ErrorBody>(),
+        };
         let operation = json!({
             "summary": summary,
             "parameters": parameters,
             "responses": {
                 "200": { "description": "Success", "content": json_content(self.schema::<Reply>()) },
-                "default": { "description": "An error, with a hint", "content": json_content(self.schema::<ErrorBody>()) },
+                "default": { "description": "An error, with a hint", "content": json_content(error) },
             },
         });
-        Operation(&mut self.paths.entry(path).or_insert(json!({ method: operation }))[method])
+        let entry = &mut self.paths.entry(path).or_insert(json!({}))[method];
+        *entry = operation;
+        Operation(entry)
     }
 
     /// Adds a route whose body has options, and may be left out.
@@ -83,15 +104,14 @@ impl Document {
         for schema in [Generation::json_schema(&mut self.types), Options::json_schema(&mut self.types)] {
             fields.extend(schema.to_value()["properties"].as_object().cloned().unwrap_or_default());
         }
-        let is_chat = input_field == "messages";
-        if is_chat {
+        if input_field == "messages" {
             fields.extend(chat_fields());
-        }
-        for (name, default_value) in default_only_fields(is_chat) {
-            fields.insert(name.into(), json!({ "enum": [default_value, null] }));
+        } else {
+            let description = "Asks for the text between the prompt and this";
+            fields.insert("suffix".into(), json!({ "type": "string", "description": description }));
         }
         self.post::<Completion>(path, summary)
-            .with_body(closed_object(fields, &["model", input_field]))
+            .with_body(object(fields, &["model", input_field]))
             .with_events();
     }
 }
@@ -117,6 +137,12 @@ impl Operation<'_> {
         self
     }
 
+    /// Says that the reply may be a stream with an object in each line.
+    fn with_lines(self) -> Self {
+        self.0["responses"]["200"]["content"][JSON_LINES] = json!({});
+        self
+    }
+
     fn without_key(self) -> Self {
         self.0["security"] = json!([]);
         self
@@ -127,12 +153,29 @@ fn json_content(schema: Value) -> Value {
     json!({ "application/json": { "schema": schema } })
 }
 
-fn closed_object(fields: Map<String, Value>, required: &[&str]) -> Value {
-    json!({ "type": "object", "properties": fields, "required": required, "additionalProperties": false })
+fn object(fields: Map<String, Value>, required: &[&str]) -> Value {
+    let mut schema = json!({ "type": "object", "properties": fields, "required": required });
+    allow_nulls(&mut schema);
+    schema
 }
 
-fn chat_fields() -> [(String, Value); 2] {
+/// In a request to a model, a field that is null counts as absent.
+fn allow_nulls(object: &mut Value) {
+    let required = object["required"].as_array().cloned().unwrap_or_default();
+    let null_schema = json!({ "type": "null" });
+    for (name, field) in object["properties"].as_object_mut().into_iter().flatten() {
+        let lists = |key: &str, value: &Value| field[key].as_array().is_some_and(|all| all.contains(value));
+        let is_nullable = lists("type", &null_schema["type"]) || lists("anyOf", &null_schema);
+        if !is_nullable && !required.contains(&name.as_str().into()) {
+            *field = json!({ "anyOf": [field, null_schema] });
+        }
+    }
+}
+
+fn chat_fields() -> [(String, Value); 3] {
+    let efforts = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
     [
+        ("reasoning_effort".into(), json!({ "enum": efforts })),
         ("tools".into(), json!({ "type": "array", "items": { "type": "object" } })),
         (
             "chat_template_kwargs".into(),
@@ -142,6 +185,7 @@ fn chat_fields() -> [(String, Value); 2] {
 }
 
 fn add_model_routes(api: &mut Document) {
+    api.get::<Health>("/health", "The same as /healthz").without_key();
     api.get::<Health>("/healthz", "Whether the daemon runs").without_key();
     api.get::<Health>("/readyz", "Whether a model is served, or none is meant to be").without_key();
     api.get::<ModelList>("/v1/models", "The names that requests can give as `model`");
@@ -157,12 +201,12 @@ fn add_model_routes(api: &mut Document) {
     );
     api.add_completion_route("/v1/completions", "The continuation of a text", "prompt", prompt.clone());
 
-    let embedding_request = api.schema::<EmbeddingRequest>();
+    let embedding_request = api.request_schema::<EmbeddingRequest>();
     api.post::<Embeddings>("/v1/embeddings", "A vector for each text").with_body(embedding_request);
-    let rerank_request = api.schema::<RerankRequest>();
+    let rerank_request = api.request_schema::<RerankRequest>();
     api.post::<Ranking>("/v1/rerank", "Documents by their relevance to a query").with_body(rerank_request);
 
-    let messages_request = api.schema::<MessagesRequest>();
+    let messages_request = api.request_schema::<MessagesRequest>();
     api.post::<MessagesReply>("/v1/messages", "The next message, in Anthropic's form")
         .with_body(messages_request.clone())
         .with_events();
@@ -173,10 +217,36 @@ fn add_model_routes(api: &mut Document) {
     fields.insert("model".into(), json!({ "type": "string" }));
     fields.insert("prompt".into(), prompt);
     fields.insert("messages".into(), messages);
-    fields.insert("add_generation_prompt".into(), json!({ "const": true }));
     fields.extend(chat_fields());
     api.post::<Tokens>("/tokenize", "The ids of either `prompt` or `messages`")
-        .with_body(closed_object(fields, &["model"]));
+        .with_body(object(fields, &["model"]));
+}
+
+fn add_response_routes(api: &mut Document) {
+    let request = api.request_schema::<ResponsesRequest>();
+    api.post::<ResponseObject>("/v1/responses", "The next items of a conversation")
+        .with_body(request)
+        .with_events();
+    api.get::<ResponseObject>("/v1/responses/{id}", "A stored response");
+    api.add_route::<Object>("delete", "/v1/responses/{id}", "Deletes a stored response");
+}
+
+fn add_ollama_routes(api: &mut Document) {
+    api.get::<Version>("/api/version", "The version of Ollama whose API is followed");
+    api.get::<Tags>("/api/tags", "The names that requests can give as `model`");
+    api.get::<Tags>("/api/ps", "The jobs that are loaded");
+    let text_fields = |keys: &[&str]| {
+        object(keys.iter().map(|key| ((*key).into(), json!({ "type": "string" }))).collect(), keys)
+    };
+    api.post::<Object>("/api/show", "A model's template and capabilities").with_body(text_fields(&["model"]));
+    let chat = api.request_schema::<ChatRequest>();
+    api.post::<Object>("/api/chat", "The next message, in Ollama's form").with_body(chat).with_lines();
+    let generate = api.request_schema::<GenerateRequest>();
+    api.post::<Object>("/api/generate", "The reply to a prompt").with_body(generate).with_lines();
+    let embed = api.request_schema::<EmbedRequest>();
+    api.post::<EmbedReply>("/api/embed", "A vector for each text").with_body(embed);
+    api.post::<Object>("/api/embeddings", "The vector for one text")
+        .with_body(text_fields(&["model", "prompt"]));
 }
 
 fn add_job_routes(api: &mut Document) {
@@ -233,6 +303,8 @@ pub fn document() -> Value {
     settings.definitions_path = "/components/schemas".into();
     let mut api = Document { types: settings.into_generator(), paths: Map::new() };
     add_model_routes(&mut api);
+    add_response_routes(&mut api);
+    add_ollama_routes(&mut api);
     add_job_routes(&mut api);
     add_daemon_routes(&mut api);
 

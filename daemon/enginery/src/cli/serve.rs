@@ -120,8 +120,7 @@ impl ServeCommand {
             (None, Some(report)) => report.job.clone(),
             (None, None) => manifest.engine,
         };
-        let created_at = report.as_ref().map(|report| report.created_at.as_str());
-        let models = ModelList::for_engine(std::slice::from_ref(&name), &launch, created_at);
+        let models = ModelList::for_engine(std::slice::from_ref(&name), &launch, report.as_ref());
 
         let listener = self.port.listen_on(socket)?;
         let address = listener.address();
@@ -136,7 +135,8 @@ impl ServeCommand {
     fn launch_settings(&self, manifest: &Manifest, report: Option<&Report>) -> LaunchSettings {
         let mut launch = match report {
             Some(report) => {
-                LaunchSettings::new(report, report.defaults.clone().unwrap_or_default(), report.tokenization)
+                let defaults = report.defaults.clone().unwrap_or_default();
+                LaunchSettings::new(report, defaults, report.tokenization.clone())
             }
             None => {
                 tracing::warn!(

@@ -3,16 +3,24 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use serde_json::Value;
+use enginery_server::anthropic::is_billing_header;
+use serde_json::{Value, json};
 
 /// This is about as much text as one block of the prefix cache.
 const HASHED_BYTES: usize = 512;
 
 /// Returns a hash that is equal for all turns of a conversation, and for prompts with the same long start.
 pub fn prefix_hash(body: &[u8]) -> u64 {
-    let body: Value = serde_json::from_slice(body).unwrap_or_default();
+    let mut body: Value = serde_json::from_slice(body).unwrap_or_default();
+    if let Some(Value::Array(blocks)) = body.get_mut("system") {
+        blocks.retain(|block| !block["text"].as_str().is_some_and(is_billing_header));
+    }
+    // A text is the first turn of a chain of responses, whose later turns have it as an item.
+    if let Some(input @ Value::String(_)) = body.get_mut("input") {
+        *input = json!([{ "role": "user", "content": input }]);
+    }
     let mut text = String::new();
-    for key in ["model", "system", "tools", "prompt"] {
+    for key in ["model", "system", "instructions", "tools", "prompt"] {
         text.push_str(&body[key].to_string());
     }
     for message in messages_up_to_first_user(&body) {
@@ -28,7 +36,7 @@ pub fn prefix_hash(body: &[u8]) -> u64 {
 
 /// These messages stay the same while a conversation grows.
 fn messages_up_to_first_user(body: &Value) -> &[Value] {
-    let Some(messages) = body["messages"].as_array() else {
+    let Some(messages) = body["messages"].as_array().or(body["input"].as_array()) else {
         return &[];
     };
     match messages.iter().position(|message| message["role"] == "user") {
@@ -39,8 +47,6 @@ fn messages_up_to_first_user(body: &Value) -> &[Value] {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     fn hash_of_chat(texts: &[&str], salt: &str) -> u64 {
@@ -56,5 +62,16 @@ mod tests {
         assert_eq!(hash_of_chat(&["Hello", "Go on"], "a"), first_turn);
         assert_ne!(hash_of_chat(&["Goodbye"], "a"), first_turn);
         assert_ne!(hash_of_chat(&["Hello"], "b"), first_turn);
+    }
+
+    #[test]
+    fn claude_code_s_billing_header_and_a_chain_of_responses_keep_the_hash() {
+        let hash = |body: Value| prefix_hash(body.to_string().as_bytes());
+        let billed =
+            |mark| json!({ "system": [{ "text": format!("x-anthropic-billing-header: cch={mark}") }] });
+        assert_eq!(hash(billed(1)), hash(billed(2)));
+        let chain = json!({ "input": [{ "role": "user", "content": "Hello" }, { "role": "assistant" }] });
+        assert_eq!(hash(chain), hash(json!({ "input": "Hello" })));
+        assert_ne!(hash(json!({ "input": "Goodbye" })), hash(json!({ "input": "Hello" })));
     }
 }

@@ -1,30 +1,24 @@
-//! Passes a replica's server-sent events on. If the replica dies, the response's status has long been sent, so the stream
-//! ends with an error event.
+//! Passes the events of a replica's stream on. If the replica dies, the response's status has long been sent, so the
+//! stream ends with an error event.
 
 use std::convert::Infallible;
 
 use axum::body::Bytes;
-use enginery_base::http::{Rejection, is_anthropic_route};
+use enginery_base::http::{Dialect, Rejection};
 use futures_util::{Stream, StreamExt};
-use serde_json::json;
 
-const EVENT_END: &[u8] = b"\n\n";
-
-/// Passes on only whole events, so that an error never follows half of one. `path` decides the error's dialect.
+/// Passes on only whole events, so that an error never follows half of one. `path` decides the dialect.
 pub fn relay_events<S: Stream<Item = Result<Bytes, Rejection>>>(
     chunks: S,
     path: &str,
 ) -> impl Stream<Item = Result<Vec<u8>, Infallible>> + use<S> {
-    let mut relay = EventRelay {
-        is_anthropic: is_anthropic_route(path),
-        incomplete_event: Vec::new(),
-        has_failed: false,
-    };
+    let mut relay =
+        EventRelay { dialect: Dialect::of_route(path), incomplete_event: Vec::new(), has_failed: false };
     chunks.scan((), move |(), chunk| std::future::ready(relay.next_bytes(chunk).map(Ok)))
 }
 
 struct EventRelay {
-    is_anthropic: bool,
+    dialect: Dialect,
     incomplete_event: Vec<u8>,
     has_failed: bool,
 }
@@ -47,17 +41,19 @@ impl EventRelay {
     fn take_whole_events(&mut self, chunk: &[u8]) -> Vec<u8> {
         let mut bytes = std::mem::take(&mut self.incomplete_event);
         bytes.extend_from_slice(chunk);
-        let last_end = bytes.windows(EVENT_END.len()).rposition(|window| window == EVENT_END);
-        let whole_length = last_end.map_or(0, |start| start + EVENT_END.len());
+        let event_end: &[u8] = if self.dialect == Dialect::Ollama { b"\n" } else { b"\n\n" };
+        let last_end = bytes.windows(event_end.len()).rposition(|window| window == event_end);
+        let whole_length = last_end.map_or(0, |start| start + event_end.len());
         self.incomplete_event = bytes.split_off(whole_length);
         bytes
     }
 
     fn error_event(&self, failure: &Rejection) -> String {
-        if self.is_anthropic {
-            format!("event: error\ndata: {}\n\n", failure.anthropic_body())
-        } else {
-            format!("data: {}\n\n", json!(failure.body))
+        let error = self.dialect.error_event(failure);
+        match self.dialect {
+            Dialect::OpenAi => format!("data: {error}\n\n"),
+            Dialect::Anthropic | Dialect::Responses => format!("event: error\ndata: {error}\n\n"),
+            Dialect::Ollama => format!("{error}\n"),
         }
     }
 }
@@ -77,5 +73,12 @@ mod tests {
             assert_eq!((&events[..2], events.len()), (&["data: 1", "data: 2"][..], 3));
             assert!(events[2].starts_with(start) && events[2].contains(r#""message":"died""#), "{sent}");
         }
+    }
+
+    #[tokio::test]
+    async fn half_a_line_of_ollama_s_gives_way_to_the_error() {
+        let parts = [Ok(Bytes::from("{}\n{\"ha")), Err(Rejection::invalid("died"))];
+        let sent = relay_events(futures_util::stream::iter(parts), "/api/chat");
+        assert_eq!(sent.map(Result::unwrap).concat().await, b"{}\n{\"error\":\"died\"}\n");
     }
 }

@@ -8,10 +8,11 @@ use axum::extract::State;
 use axum::http::{StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use enginery_base::error::root_cause;
-use enginery_base::http::{Rejection, is_event_stream, read_body};
+use enginery_base::http::{Rejection, is_event_stream, is_json_lines, read_body};
 use enginery_controller::reconcile::Daemon;
 use enginery_controller::routes::RequestGuard;
 use enginery_executor::supervisor::{Assignment, ReplicaPool};
+use enginery_server::wire::without_latest_tag;
 use enginery_server::{ADAPTER_HEADER, WAITED_HEADER};
 use futures_util::TryStreamExt;
 use serde::Deserialize;
@@ -57,9 +58,10 @@ pub async fn forward(State(daemon): State<Arc<Daemon>>, uri: Uri, body: Body) ->
             .param("model")
             .hint("GET /v1/models lists the names")
     })?;
+    let model = if daemon.routes.find(&model).is_some() { &model } else { without_latest_tag(&model) };
     // Only the names of jobs become labels of a metric, since a client can make up any number of others.
-    let job_name = daemon.routes.find(&model).map(|found| found.route.name.clone());
-    let request = ClientRequest { model: &model, path: uri.path(), body, arrived_at: Instant::now() };
+    let job_name = daemon.routes.find(model).map(|found| found.route.name.clone());
+    let request = ClientRequest { model, path: uri.path(), body, arrived_at: Instant::now() };
     let response = send_with_one_retry(&daemon, &request).await.into_response();
     if let Some(job_name) = job_name {
         daemon.metrics.count_request(&job_name, response.status());
@@ -117,7 +119,7 @@ async fn send(
     let model = request.model.to_owned();
     let chunks = reply.bytes_stream().map_err(move |cause| replica_failure(&model, &cause));
     let chunks = deliver(chunks, open_request);
-    let body = if is_event_stream(&headers) {
+    let body = if is_event_stream(&headers) || is_json_lines(&headers) {
         Body::from_stream(relay_events(chunks, request.path))
     } else {
         Body::from_stream(chunks.map_err(|failure| failure.body.error.message))

@@ -16,12 +16,16 @@ use axum::{Json, Router};
 use enginery_base::http::Rejection;
 use enginery_controller::reconcile::Daemon;
 use enginery_controller::store::JobRows;
+use enginery_server::ollama::models::Version;
+use enginery_server::responses;
 use enginery_server::wire::Health;
 
 use self::forward::forward;
 
 pub fn router() -> Router<Arc<Daemon>> {
     Router::new()
+        .merge(responses::store::routes(post(forward)))
+        .route("/health", get(Json(Health::OK)))
         .route("/healthz", get(Json(Health::OK)))
         .route("/readyz", get(readiness))
         .route("/v1/models", get(models::list_models))
@@ -33,6 +37,14 @@ pub fn router() -> Router<Arc<Daemon>> {
         .route("/v1/embeddings", post(forward))
         .route("/v1/rerank", post(forward))
         .route("/tokenize", post(forward))
+        .route("/api/version", get(Json(Version::FOLLOWED)))
+        .route("/api/tags", get(models::list_tags))
+        .route("/api/ps", get(models::list_loaded_tags))
+        .route("/api/show", post(forward))
+        .route("/api/chat", post(forward))
+        .route("/api/generate", post(forward))
+        .route("/api/embed", post(forward))
+        .route("/api/embeddings", post(forward))
 }
 
 /// The daemon is ready once any model is served, or if none is meant to be. One failing job must not take the others

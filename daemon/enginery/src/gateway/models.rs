@@ -1,4 +1,4 @@
-//! `/v1/models`: the names that a request can give as its `model`.
+//! The lists of the names that a request can give as its `model`.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -8,10 +8,19 @@ use axum::extract::{Path, State};
 use enginery_base::http::Rejection;
 use enginery_controller::reconcile::Daemon;
 use enginery_controller::routes::ModelRoute;
+use enginery_server::ollama::models::Tags;
 use enginery_server::wire::{ModelCard, ModelList};
 
 pub async fn list_models(State(daemon): State<Arc<Daemon>>) -> Json<ModelList> {
     Json(ModelList::new(served_models(&daemon)))
+}
+
+pub async fn list_tags(State(daemon): State<Arc<Daemon>>) -> Json<Tags> {
+    Json(Tags::all(&ModelList::new(served_models(&daemon))))
+}
+
+pub async fn list_loaded_tags(State(daemon): State<Arc<Daemon>>) -> Json<Tags> {
+    Json(Tags::loaded(&ModelList::new(served_models(&daemon))))
 }
 
 pub async fn show_model(
@@ -39,7 +48,8 @@ pub fn served_models(daemon: &Daemon) -> Vec<ModelCard> {
 fn describe_model(daemon: &Daemon, name: &str) -> Option<ModelCard> {
     let ModelRoute { route, adapter_index } = daemon.routes.find(name)?;
     let report = &route.release.report;
-    let mut model = ModelCard::new(name, &route.name, &report.engine, report.load, Some(&report.created_at));
+    let mut model = ModelCard::new(name, &route.name, &report.engine, report.load, Some(report));
+    model.facts.is_unloaded = route.live_pool().is_none();
     model.adapter = adapter_index.and_then(|index| report.attached.adapters.keys().nth(index).cloned());
     Some(model)
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use axum::http::StatusCode;
 use enginery_base::http::Rejection;
-use enginery_controller::reconcile::Daemon;
+use enginery_controller::reconcile::{Daemon, Phase};
 use enginery_controller::routes::{ModelRoute, RequestGuard};
 use enginery_executor::supervisor::{Replica, ReplicaPool};
 
@@ -15,6 +15,8 @@ use super::models::served_models;
 const START_TIMEOUT: Duration = Duration::from_secs(120);
 /// How long a request waits for the news that the replica which failed it has ended.
 const FAILURE_NOTICE_TIMEOUT: Duration = Duration::from_secs(1);
+/// The status for a job that will not be served until somebody acts. Clients would send a request again after a 503.
+const FAILED_FOR_GOOD: StatusCode = StatusCode::FAILED_DEPENDENCY;
 
 /// Where a request goes.
 pub struct Destination {
@@ -66,6 +68,7 @@ async fn wait_for_pool(
         if let Some(pool) = route.live_pool() {
             return Ok(Destination { pool: pool.clone(), adapter_index, visit: visit.mark_running() });
         }
+        // The reconciler will start the replicas again, repair the engine or fall back, so this is not for good.
         if let Some(error) = &route.failure {
             return Err(Rejection::from(error.clone()).with_status(StatusCode::SERVICE_UNAVAILABLE));
         }
@@ -115,6 +118,11 @@ async fn explain_missing_model(daemon: &Daemon, model: &str) -> Result<Rejection
         return Ok(
             not_found(message).hint(format!("`enginery status {}` says what is left to run", job.name))
         );
+    }
+    if matches!(status.phase, Phase::Failed | Phase::Suspended) {
+        let message = format!("`{model}` is not served: its job is {}", status.phase);
+        let hint = format!("`enginery status {}` says why", job.name);
+        return Ok(Rejection::new(FAILED_FOR_GOOD, message).hint(hint));
     }
     let message = format!("`{model}` is not served yet: its job is {}", status.phase);
     let hint = format!("see `enginery status {0}`, or wait with `enginery wait {0}`", job.name);

@@ -35,7 +35,7 @@ fn release_group_name(job: &str, launch: &LaunchSettings) -> Option<String> {
     if launch.tokenization.is_default() {
         Some(group_name("serve", job, &identity))
     } else {
-        Some(group_name("serve", job, &(identity, launch.tokenization)))
+        Some(group_name("serve", job, &(identity, &launch.tokenization)))
     }
 }
 
@@ -92,7 +92,7 @@ impl Cluster {
                 group: group_name.clone(),
                 names: Vec::new(),
                 defaults: launch.defaults.clone(),
-                tokenization: launch.tokenization,
+                tokenization: launch.tokenization.clone(),
                 tool: self.cluster_config.tools.get(placement.runtime).cloned(),
                 nodes: gated_in.conditions.nodes,
             },

@@ -37,11 +37,16 @@ pub fn check_texts(
 }
 
 fn check_template(job: &Job, text: &TextProcessor, problems: &mut SpecProblems) {
-    let sets_special_tokens = job.spec.serve.as_ref().is_some_and(|serve| serve.special_tokens.is_some());
+    let serve = job.spec.serve.clone().unwrap_or_default();
     match &text.template {
-        None if sets_special_tokens => {
+        None => {
             let cause = "has no effect on a model without a chat template";
-            problems.refuse_at_key("serve.special_tokens", cause, REMOVE_IT);
+            if serve.special_tokens.is_some() {
+                problems.refuse_at_key("serve.special_tokens", cause, REMOVE_IT);
+            }
+            if serve.system.is_some() {
+                problems.refuse_at_key("serve.system", cause, REMOVE_IT);
+            }
         }
         // The gate would not notice a template that drops messages: the engine and the reference share the template,
         // and both would still reply.

@@ -1,13 +1,14 @@
-//! Turns a reply's events into Anthropic's message, and into the events of its stream.
+//! Turns a reply's blocks into Anthropic's message, and into the events of its stream.
 
-use enginery_model::exact_json;
+use enginery_base::http::Dialect;
 use enginery_runtime::{FinishReason, Usage};
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::markup::Segment;
-use crate::reply::{ParsedEvent, Reply};
+use crate::blocks::{BlockEvent, BlockKind, BlockWriter, Ending, arguments_object};
+use crate::packed_reasoning;
+use crate::reply::Reply;
 
 #[derive(Serialize, JsonSchema)]
 pub struct MessagesReply {
@@ -26,7 +27,7 @@ pub struct MessagesReply {
 #[serde(tag = "type", rename_all = "snake_case")]
 enum Block {
     Text { text: String },
-    Thinking { thinking: String, signature: &'static str },
+    Thinking { thinking: String, signature: String },
     ToolUse { id: String, name: String, input: Value },
 }
 
@@ -39,14 +40,15 @@ struct Counts {
 }
 
 pub struct MessageWriter {
-    /// The message so far.
-    pub message: MessagesReply,
-    /// The JSON so far of the arguments of the call that is open.
-    arguments: String,
+    /// The message, with the blocks that have ended.
+    message: MessagesReply,
+    /// Whether the reasoning goes into a block's signature in place of its text.
+    omits_thinking: bool,
 }
 
 impl MessageWriter {
-    pub fn new(reply: &Reply) -> Self {
+    pub fn new(reply: &Reply, omits_thinking: bool) -> Self {
+        let input_tokens = reply.usage_so_far().prompt;
         let message = MessagesReply {
             id: reply.id.clone(),
             r#type: "message",
@@ -55,102 +57,94 @@ impl MessageWriter {
             content: Vec::new(),
             stop_reason: None,
             stop_sequence: None,
-            usage: Counts { input_tokens: reply.prompt.len(), cache_read_input_tokens: 0, output_tokens: 0 },
+            usage: Counts { input_tokens, cache_read_input_tokens: 0, output_tokens: 0 },
         };
-        Self { message, arguments: String::new() }
+        Self { message, omits_thinking }
     }
 
-    /// Adds an event to the message, and returns the events that a stream sends for it.
-    pub fn write(&mut self, reply: &Reply, event: ParsedEvent) -> Vec<Value> {
+    fn delta_event(&self, delta: Value) -> Value {
+        json!({ "type": "content_block_delta", "index": self.message.content.len(), "delta": delta })
+    }
+
+    fn start_block(&self, kind: BlockKind) -> Value {
+        let block = match kind {
+            BlockKind::Text => Block::Text { text: String::new() },
+            BlockKind::Reasoning => Block::Thinking { thinking: String::new(), signature: String::new() },
+            BlockKind::Call { id, name } => Block::ToolUse { id, name, input: json!({}) },
+        };
+        json!({ "type": "content_block_start", "index": self.message.content.len(), "content_block": block })
+    }
+
+    fn extend_block(&self, kind: &BlockKind, text: &str) -> Option<Value> {
+        let delta = match kind {
+            BlockKind::Text => json!({ "type": "text_delta", "text": text }),
+            BlockKind::Reasoning if self.omits_thinking => return None,
+            BlockKind::Reasoning => json!({ "type": "thinking_delta", "thinking": text }),
+            BlockKind::Call { .. } => json!({ "type": "input_json_delta", "partial_json": text }),
+        };
+        Some(self.delta_event(delta))
+    }
+
+    fn end_block(&mut self, kind: BlockKind, text: String) -> Vec<Value> {
         let mut events = Vec::new();
-        match event {
-            ParsedEvent::PromptLogprobs(_) => {}
-            ParsedEvent::Token { segments, finish, .. } => {
-                for segment in segments {
-                    self.open_block_if_needed(reply, &segment, &mut events);
-                    events.extend(self.append_to_block(segment));
-                }
-                if let Some(finish) = finish {
-                    self.set_stop_reason(reply, finish);
-                }
+        let block = match kind {
+            BlockKind::Text => Block::Text { text },
+            BlockKind::Reasoning if self.omits_thinking => {
+                let signature = packed_reasoning::pack(&text);
+                events.push(self.delta_event(json!({ "type": "signature_delta", "signature": signature })));
+                Block::Thinking { thinking: String::new(), signature }
             }
-            ParsedEvent::End(Usage { prompt, cached, completion, .. }) => {
-                events.extend(self.close_block());
-                let MessagesReply { stop_reason, stop_sequence, usage, .. } = &mut self.message;
-                *usage = Counts {
-                    input_tokens: prompt - cached,
-                    cache_read_input_tokens: cached,
-                    output_tokens: completion,
-                };
-                let delta = json!({ "stop_reason": stop_reason, "stop_sequence": stop_sequence });
-                events.push(json!({ "type": "message_delta", "delta": delta, "usage": usage }));
-                events.push(json!({ "type": "message_stop" }));
-            }
-        }
+            BlockKind::Reasoning => Block::Thinking { thinking: text, signature: String::new() },
+            BlockKind::Call { id, name } => Block::ToolUse { id, name, input: arguments_object(&text) },
+        };
+        events.push(json!({ "type": "content_block_stop", "index": self.message.content.len() }));
+        self.message.content.push(block);
         events
     }
 
-    fn set_stop_reason(&mut self, reply: &Reply, finish: FinishReason) {
-        let reason = match finish {
+    fn end_message(&mut self, ending: Ending) -> Vec<Value> {
+        let MessagesReply { stop_reason, stop_sequence, usage, .. } = &mut self.message;
+        *stop_reason = Some(match ending.finish {
             FinishReason::Length => "max_tokens",
             FinishReason::StopText(text) => {
-                self.message.stop_sequence = Some(text);
+                *stop_sequence = Some(text);
                 "stop_sequence"
             }
-            FinishReason::EndToken if reply.parsers[0].has_called() => "tool_use",
+            FinishReason::EndToken if ending.has_called => "tool_use",
             FinishReason::EndToken => "end_turn",
+        });
+        let Usage { prompt, cached, completion, .. } = ending.usage;
+        *usage = Counts {
+            input_tokens: prompt - cached,
+            cache_read_input_tokens: cached,
+            output_tokens: completion,
         };
-        self.message.stop_reason = Some(reason);
+        let delta = json!({ "stop_reason": stop_reason, "stop_sequence": stop_sequence });
+        vec![
+            json!({ "type": "message_delta", "delta": delta, "usage": usage }),
+            json!({ "type": "message_stop" }),
+        ]
+    }
+}
+
+impl BlockWriter for MessageWriter {
+    const DIALECT: Dialect = Dialect::Anthropic;
+    const CALL_ID_PREFIX: &str = "toolu";
+
+    fn opening(&mut self) -> Vec<Value> {
+        vec![json!({ "type": "message_start", "message": self.message })]
     }
 
-    /// Starts a block, unless the segment continues the last one.
-    fn open_block_if_needed(&mut self, reply: &Reply, segment: &Segment, events: &mut Vec<Value>) {
-        let block = match (segment, self.message.content.last()) {
-            (Segment::Text(_), Some(Block::Text { .. }))
-            | (Segment::Reasoning(_), Some(Block::Thinking { .. }))
-            | (Segment::Arguments(_), _) => return,
-            (Segment::Text(_), _) => Block::Text { text: String::new() },
-            (Segment::Reasoning(_), _) => Block::Thinking { thinking: String::new(), signature: "" },
-            (Segment::Call(name), _) => {
-                let id = reply.parsers[0].shape.new_call_id("toolu").unwrap_or_default();
-                Block::ToolUse { id, name: name.clone(), input: json!({}) }
-            }
-        };
-        events.extend(self.close_block());
-        let index = self.message.content.len();
-        events.push(json!({ "type": "content_block_start", "index": index, "content_block": block }));
-        self.message.content.push(block);
-    }
-
-    fn append_to_block(&mut self, segment: Segment) -> Option<Value> {
-        let delta = match (segment, self.message.content.last_mut()) {
-            (Segment::Text(more), Some(Block::Text { text })) => {
-                text.push_str(&more);
-                json!({ "type": "text_delta", "text": more })
-            }
-            (Segment::Reasoning(more), Some(Block::Thinking { thinking, .. })) => {
-                thinking.push_str(&more);
-                json!({ "type": "thinking_delta", "thinking": more })
-            }
-            (Segment::Arguments(more), _) => {
-                self.arguments.push_str(&more);
-                json!({ "type": "input_json_delta", "partial_json": more })
-            }
-            _ => return None,
-        };
-        let index = self.message.content.len() - 1;
-        Some(json!({ "type": "content_block_delta", "index": index, "delta": delta }))
-    }
-
-    /// Ends the last block, if there is one. A call's `input` must be an object, so other text is wrapped in one.
-    fn close_block(&mut self) -> Option<Value> {
-        if let Block::ToolUse { input, .. } = self.message.content.last_mut()? {
-            let text = std::mem::take(&mut self.arguments);
-            *input = match exact_json::parse(&text) {
-                Ok(arguments) if arguments.is_object() => arguments,
-                _ => json!({ "INVALID_JSON": text }),
-            };
+    fn write(&mut self, event: BlockEvent) -> Vec<Value> {
+        match event {
+            BlockEvent::Start(kind) => vec![self.start_block(kind)],
+            BlockEvent::Delta(kind, text) => Vec::from_iter(self.extend_block(&kind, &text)),
+            BlockEvent::End(kind, text) => self.end_block(kind, text),
+            BlockEvent::Done(ending) => self.end_message(ending),
         }
-        Some(json!({ "type": "content_block_stop", "index": self.message.content.len() - 1 }))
+    }
+
+    fn into_body(self) -> Value {
+        json!(self.message)
     }
 }

@@ -1,54 +1,54 @@
 //! The handlers of `/v1/chat/completions` and `/v1/completions`.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
-use axum::http::HeaderMap;
 use axum::response::{IntoResponse, Response, sse};
 use enginery_base::clock;
 use enginery_base::http::Rejection;
+use enginery_runtime::Usage;
 use serde::Serialize;
 use serde_json::json;
 
-use super::request::{CompletionRequest, Endpoint, parse_completion};
+use super::request::{CompletionRequest, Endpoint, StreamUsage, parse_completion};
 use super::wire::{Completion, CompletionChoice};
 use super::writer::DeltaWriter;
 use crate::engine::Engine;
-use crate::reply::{ParsedEvent, Reply};
+use crate::fields::Fields;
+use crate::headers::Arrival;
+use crate::reply::{ParsedEvent, Reply, sse_response};
 
 pub async fn chat(
     State(engine): State<Arc<Engine>>,
-    headers: HeaderMap,
+    arrival: Arrival,
     body: Body,
 ) -> Result<Response, Rejection> {
-    respond(engine, headers, body, Endpoint::Chat).await
+    respond(engine, arrival, body, Endpoint::Chat).await
 }
 
 pub async fn complete(
     State(engine): State<Arc<Engine>>,
-    headers: HeaderMap,
+    arrival: Arrival,
     body: Body,
 ) -> Result<Response, Rejection> {
-    respond(engine, headers, body, Endpoint::Plain).await
+    respond(engine, arrival, body, Endpoint::Plain).await
 }
 
 async fn respond(
     engine: Arc<Engine>,
-    headers: HeaderMap,
+    arrival: Arrival,
     body: Body,
     endpoint: Endpoint,
 ) -> Result<Response, Rejection> {
-    let arrived = Instant::now();
-    let start = move |engine, body: &[u8]| {
-        let CompletionRequest { request, include_usage } = parse_completion(body, endpoint)?;
+    let start = move |engine, fields: &mut Fields| {
+        let CompletionRequest { request, stream_usage } = parse_completion(fields, endpoint)?;
         let id_prefix = if endpoint == Endpoint::Chat { "chatcmpl-" } else { "cmpl-" };
-        let reply = Reply::start(engine, &headers, arrived, request, id_prefix)?;
-        Ok((reply, include_usage))
+        let reply = Reply::start(engine, arrival, request, id_prefix)?;
+        Ok((reply, stream_usage))
     };
-    let (reply, include_usage) = engine.process_body(body, start).await?;
+    let (ignored, (reply, stream_usage)) = engine.process_body(body, start).await?;
     let is_stream = reply.client_request.stream;
     let object = match endpoint {
         Endpoint::Chat if is_stream => "chat.completion.chunk",
@@ -65,11 +65,12 @@ async fn respond(
         usage: None,
     };
     let writer = DeltaWriter::new(endpoint, reply.parsers.len());
-    if is_stream {
-        Ok(stream_reply(reply, writer, envelope, include_usage))
+    let response = if is_stream {
+        stream_reply(reply, writer, envelope, stream_usage)
     } else {
-        collect_reply(reply, writer, envelope).await
-    }
+        collect_reply(reply, writer, envelope).await?
+    };
+    Ok((ignored, response).into_response())
 }
 
 /// Sends each delta in a copy of `envelope`.
@@ -77,22 +78,31 @@ fn stream_reply(
     reply: Reply,
     mut writer: DeltaWriter,
     envelope: Completion,
-    include_usage: bool,
+    stream_usage: StreamUsage,
 ) -> Response {
-    let chunk = move |choices, usage| json_event(Completion { choices, usage, ..envelope.clone() });
-    let opening = writer.opening_deltas(&reply).into_iter().map(|delta| chunk(vec![delta], None)).collect();
-    reply.stream(opening, move |reply, event| match event {
-        Ok(ParsedEvent::End(usage)) => {
-            let mut events = Vec::new();
-            if include_usage {
-                events.push(chunk(Vec::new(), Some(usage.into())));
+    let chunk = move |choices, usage: Option<Usage>| {
+        json_event(Completion { choices, usage: usage.map(Into::into), ..envelope.clone() })
+    };
+    // These wait for the first event, since clients take the first chunk for the first token.
+    let mut opening = writer.opening_deltas(&reply);
+    sse_response(reply.map_events(move |reply, event| {
+        let event = match event {
+            Ok(event) => event,
+            Err(rejection) => return vec![json_event(rejection.body)],
+        };
+        let total = if let ParsedEvent::End(usage) = event { Some(usage) } else { None };
+        let so_far =
+            if stream_usage == StreamUsage::InEveryChunk { Some(reply.usage_so_far()) } else { None };
+        let deltas = opening.drain(..).chain(writer.deltas(reply, event));
+        let mut events: Vec<sse::Event> = deltas.map(|delta| chunk(vec![delta], so_far)).collect();
+        if total.is_some() {
+            if stream_usage != StreamUsage::Never {
+                events.push(chunk(Vec::new(), total));
             }
             events.push(sse::Event::default().data("[DONE]"));
-            events
         }
-        Ok(event) => writer.deltas(reply, event).into_iter().map(|delta| chunk(vec![delta], None)).collect(),
-        Err(rejection) => vec![json_event(rejection.body)],
-    })
+        events
+    }))
 }
 
 /// Adds all deltas up, and sends the sum in `envelope`.

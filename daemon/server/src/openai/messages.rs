@@ -1,19 +1,17 @@
-//! OpenAI's messages and tools, in the shapes in which `transformers` gives them to a template.
+//! OpenAI's messages and tools.
 
 use enginery_base::http::Rejection;
-use enginery_model::exact_json;
-use enginery_model::text::Chat;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use crate::client_request::MAX_MESSAGES;
-use crate::fields::{Fields, invalid_field, parse_value, remove_nulls, unsupported_field};
+use crate::conversation::{
+    Conversation, Message, Reasoning, Role, check_message_count, parse_arguments, take_variables,
+};
+use crate::fields::{Fields, invalid_field};
 
-const KEYS: [&str; 7] =
-    ["role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content", "reasoning"];
-/// A template gets these variables from the request's other fields, so `chat_template_kwargs` cannot set them.
-const RESERVED: [&str; 3] = ["messages", "tools", "add_generation_prompt"];
+/// A message would lose what these keys hold.
+const UNSUPPORTED_KEYS: [&str; 3] = ["function_call", "audio", "images"];
 
 #[derive(Deserialize, JsonSchema)]
 pub struct OpenAiMessage {
@@ -26,16 +24,8 @@ pub struct OpenAiMessage {
     tool_call_id: Option<String>,
     #[serde(alias = "reasoning")]
     reasoning_content: Option<String>,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-enum Role {
-    System,
-    Developer,
-    User,
-    Assistant,
-    Tool,
+    /// This stands for the content of a message that has none.
+    refusal: Option<String>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -46,56 +36,50 @@ enum Content {
 }
 
 #[derive(Deserialize, JsonSchema)]
-#[serde(tag = "type", rename_all = "lowercase", deny_unknown_fields)]
+#[serde(tag = "type", rename_all = "lowercase")]
 enum Part {
     Text { text: String },
 }
 
-pub(crate) fn take_chat(fields: &mut Fields) -> Result<Chat, Rejection> {
-    let messages: Vec<Map<String, Value>> = fields.take_required("messages")?;
-    if !(1..=MAX_MESSAGES).contains(&messages.len()) {
-        return Err(invalid_field("messages", &format!("must hold 1 to {MAX_MESSAGES} messages")));
+pub(crate) fn take_conversation(fields: &mut Fields) -> Result<Conversation, Rejection> {
+    let sent: Vec<Map<String, Value>> = fields.take_required("messages")?;
+    check_message_count(sent.len(), "messages")?;
+    let mut messages = Vec::new();
+    for (index, message) in sent.into_iter().enumerate() {
+        messages.push(parse_message(message, &format!("messages[{index}]"), fields)?);
     }
-    let messages = messages
-        .into_iter()
-        .enumerate()
-        .map(|(index, message)| parse_message(message, &format!("messages[{index}]")));
-    let tools = fields.take_optional::<Vec<Map<String, Value>>>("tools")?.filter(|tools| !tools.is_empty());
-    let variables: Map<String, Value> = fields.take_optional("chat_template_kwargs")?.unwrap_or_default();
-    if let Some(key) = RESERVED.iter().find(|key| variables.contains_key(**key)) {
-        return Err(invalid_field("chat_template_kwargs", &format!("cannot set `{key}`")));
-    }
-    Ok(Chat {
-        messages: messages.collect::<Result<_, _>>()?,
-        tools: json!(tools),
-        generation_prompt: true,
-        variables,
+    let tools: Vec<Map<String, Value>> = fields.take_optional("tools")?.unwrap_or_default();
+    Ok(Conversation {
+        messages,
+        tools: tools.into_iter().map(Value::from).collect(),
+        reasoning: Reasoning::with_effort(fields.take_optional("reasoning_effort")?),
+        variables: take_variables(fields)?,
+        prefill: String::new(),
     })
 }
 
-fn parse_message(mut fields: Map<String, Value>, path: &str) -> Result<Value, Rejection> {
+fn parse_message(
+    mut sent: Map<String, Value>,
+    path: &str,
+    fields: &mut Fields,
+) -> Result<Message, Rejection> {
     // Clients send a reply back as they got it, with their library's empty fields and `parsed`, which is the library's
     // copy of the content.
-    fields.retain(|key, value| {
+    sent.retain(|key, value| {
         let is_empty = value.is_null() || (*value == json!([]) && key != "content");
         !is_empty && key != "parsed"
     });
     // Some servers send the reasoning under both names, and clients send both back.
-    if fields.get("reasoning") == fields.get("reasoning_content") {
-        fields.shift_remove("reasoning");
+    if sent.get("reasoning") == sent.get("reasoning_content") {
+        sent.shift_remove("reasoning");
     }
-    if let Some(key) = fields.keys().find(|key| !KEYS.contains(&key.as_str())) {
-        return Err(unsupported_field(key, &format!("{path}."), &KEYS));
+    if let Some(key) = UNSUPPORTED_KEYS.iter().find(|key| sent.contains_key(**key)) {
+        let rejection = invalid_field(&format!("{path}.{key}"), "is not supported");
+        return Err(rejection.code("unsupported_parameter").hint("send text and `tool_calls` only"));
     }
-    let OpenAiMessage { role, content, name, tool_calls, tool_call_id, reasoning_content } =
-        parse_value(fields.into(), path)?;
-    let role = match role {
-        Role::System | Role::Developer => "system",
-        Role::User => "user",
-        Role::Assistant => "assistant",
-        Role::Tool => "tool",
-    };
-    let content = match content {
+    let OpenAiMessage { role, content, name, tool_calls, tool_call_id, reasoning_content, refusal } =
+        fields.parse_value(sent.into(), path)?;
+    let content = match content.or(refusal.map(Content::Text)) {
         Some(Content::Text(text)) => text,
         Some(Content::Parts(parts)) => {
             parts.into_iter().map(|Part::Text { text }| text).collect::<Vec<_>>().join("\n")
@@ -103,22 +87,16 @@ fn parse_message(mut fields: Map<String, Value>, path: &str) -> Result<Value, Re
         None if tool_calls.is_some() || reasoning_content.is_some() => String::new(),
         None => return Err(invalid_field(&format!("{path}.content"), "is missing")),
     };
-    let calls = tool_calls.map(parse_calls);
-    let mut message = json!({
-        "role": role, "content": content, "name": name, "tool_calls": calls, "tool_call_id": tool_call_id,
-        "reasoning_content": reasoning_content,
-    });
-    remove_nulls(&mut message);
-    Ok(message)
+    let tool_calls = parse_calls(tool_calls.unwrap_or_default());
+    Ok(Message { role, content, name, tool_calls, tool_call_id, reasoning_content })
 }
 
-/// OpenAI sends a call's arguments as JSON in a text, and templates expect the object. Arguments that are not valid
-/// JSON, as when a model left them unfinished, stay a text.
-pub fn parse_calls(mut calls: Vec<Map<String, Value>>) -> Value {
+/// Gives calls the objects that their arguments spell.
+pub fn parse_calls(mut calls: Vec<Map<String, Value>>) -> Vec<Value> {
     for arguments in calls.iter_mut().filter_map(|call| call.get_mut("function")?.get_mut("arguments")) {
-        if let Some(parsed) = arguments.as_str().and_then(|text| exact_json::parse(text).ok()) {
-            *arguments = parsed;
+        if let Some(text) = arguments.as_str() {
+            *arguments = parse_arguments(text);
         }
     }
-    calls.into()
+    calls.into_iter().map(Value::from).collect()
 }

@@ -8,13 +8,15 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::messages;
+use super::{ADVISORY_FIELDS, messages, unsupported};
 use crate::cache_salt::SaltField;
-use crate::client_request::{ClientRequest, PromptInput};
-use crate::fields::{Fields, Only, field_names, invalid_field, unsupported_field};
+use crate::client_request::{ClientRequest, PromptInput, RawPrompt};
+use crate::fields::{Fields, field_names, invalid_field};
 use crate::tools::ToolChoice;
 
 const MAX_TOP_LOGPROBS: usize = 20;
+/// The limit for the number of prompts times `n`.
+const MAX_CHOICES: usize = 128;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Endpoint {
@@ -25,12 +27,13 @@ pub(crate) enum Endpoint {
 }
 
 #[derive(Deserialize, JsonSchema)]
-#[serde(untagged, expecting = "expected a text or token ids, or a list that holds one of them")]
+#[serde(untagged, expecting = "expected a text or token ids, or a list of either")]
 pub enum PromptField {
     Text(String),
+    /// An empty list is read as this, and is refused as an empty prompt.
     Ids(Vec<u32>),
-    Texts([String; 1]),
-    Lists([Vec<u32>; 1]),
+    Texts(Vec<String>),
+    Lists(Vec<Vec<u32>>),
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -48,24 +51,17 @@ enum Logprobs {
 }
 
 #[derive(Deserialize, JsonSchema)]
-#[serde(tag = "type", rename_all = "snake_case", deny_unknown_fields)]
+#[serde(tag = "type", rename_all = "snake_case")]
 enum Format {
     Text,
     JsonObject,
     JsonSchema { json_schema: Schema },
 }
 
-/// A schema for the answer. `name` and `description` are only labels, and the schema is always enforced.
+/// A schema for the answer. It is always enforced, whatever `strict` says.
 #[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
 struct Schema {
     schema: Map<String, Value>,
-    #[serde(rename = "name")]
-    _name: Option<String>,
-    #[serde(rename = "description")]
-    _description: Option<String>,
-    #[serde(rename = "strict")]
-    _strict: Option<bool>,
 }
 
 /// The fields that [`Generation`] lacks, and those of its fields that a request may write in other ways too.
@@ -80,6 +76,8 @@ pub struct Options {
     max_completion_tokens: Option<u32>,
     /// Another name for `max_tokens`.
     max_new_tokens: Option<u32>,
+    /// No end token comes before this many tokens.
+    min_tokens: Option<u32>,
     /// Up to 16 texts that end the reply, and are left out of it.
     stop: Option<Stop>,
     /// Goes on past the model's own end tokens.
@@ -110,52 +108,53 @@ pub struct Options {
 }
 
 #[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
 struct StreamOptions {
     /// Adds a last chunk with the token counts.
     include_usage: Option<bool>,
+    /// With `include_usage`, every chunk has the counts so far.
+    continuous_usage_stats: Option<bool>,
     #[serde(rename = "include_obfuscation")]
-    _include_obfuscation: Option<Only<false>>,
+    _include_obfuscation: Option<bool>,
 }
 
-/// The fields that a route accepts only at their default values, with those values.
-pub fn default_only_fields(is_chat: bool) -> Vec<(&'static str, Value)> {
-    let route_specific = if is_chat { ("echo", json!(false)) } else { ("tools", json!([])) };
-    vec![("best_of", json!(1)), ("suffix", json!("")), ("store", json!(false)), route_specific]
+/// Which chunks of a stream have the usage.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum StreamUsage {
+    Never,
+    AtEnd,
+    InEveryChunk,
 }
 
 pub(crate) struct CompletionRequest {
     pub request: ClientRequest,
-    /// Whether a stream is to end with the usage.
-    pub include_usage: bool,
+    pub stream_usage: StreamUsage,
 }
 
-pub(crate) fn parse_completion(body: &[u8], endpoint: Endpoint) -> Result<CompletionRequest, Rejection> {
+pub(crate) fn parse_completion(
+    fields: &mut Fields,
+    endpoint: Endpoint,
+) -> Result<CompletionRequest, Rejection> {
     static OPTION_KEYS: LazyLock<Vec<String>> = LazyLock::new(field_names::<Options>);
     static GENERATION_KEYS: LazyLock<Vec<String>> = LazyLock::new(field_names::<Generation>);
-    let mut fields = Fields::parse(body)?;
     let model = fields.take_required("model")?;
-    let input = take_input(&mut fields, endpoint)?;
+    let input = take_input(fields, endpoint)?;
+    fields.discard(ADVISORY_FIELDS);
+    // On these routes, it only offers the reply to OpenAI's tools for evaluation.
+    fields.discard(&["store"]);
+    fields.refuse_unless_default(unsupported::ON_BOTH_ROUTES)?;
     // Some clients have no integers, and send `2.0` for a count.
-    for key in ["n", "best_of", "num_beams", "top_logprobs"] {
-        if let Some(value) = fields.0.get_mut(key)
+    for key in ["n", "num_beams", "top_logprobs"] {
+        if let Some(value) = fields.values.get_mut(key)
             && let Some(number) = value.as_f64()
             && number.fract() == 0.0
         {
             *value = json!(number as i64);
         }
     }
-    for (key, default) in default_only_fields(endpoint == Endpoint::Chat) {
-        if fields.0.shift_remove(key).is_some_and(|value| value != default) {
-            let cause = format!("is not supported here, so it can only be {default}");
-            return Err(invalid_field(key, &cause).code("unsupported_value").hint("leave it out"));
-        }
-    }
     let options: Options = fields.take_group(&OPTION_KEYS)?;
     let settings: Generation = fields.take_group(&GENERATION_KEYS)?;
-    fields.refuse_remaining(OPTION_KEYS.iter().chain(GENERATION_KEYS.iter()))?;
-    if options.stream_options.is_some() && !options.stream {
-        return Err(invalid_field("stream_options", "needs `stream: true`"));
+    if let PromptInput::Raw(prompts) = &input {
+        options.check_prompts(prompts)?;
     }
     let request = ClientRequest {
         request: options.runtime_request(settings)?,
@@ -170,39 +169,60 @@ pub(crate) fn parse_completion(body: &[u8], endpoint: Endpoint) -> Result<Comple
         user: options.user,
         ..ClientRequest::new(model, input)
     };
-    let include_usage = options.stream_options.is_some_and(|options| options.include_usage == Some(true));
-    Ok(CompletionRequest { request, include_usage })
+    let stream_usage = match options.stream_options {
+        Some(StreamOptions { include_usage: Some(true), continuous_usage_stats: Some(true), .. }) => {
+            StreamUsage::InEveryChunk
+        }
+        Some(StreamOptions { include_usage: Some(true), .. }) => StreamUsage::AtEnd,
+        _ => StreamUsage::Never,
+    };
+    Ok(CompletionRequest { request, stream_usage })
 }
 
-pub(crate) fn parse_tokenize(body: &[u8]) -> Result<ClientRequest, Rejection> {
-    let mut fields = Fields::parse(body)?;
+pub(crate) fn parse_tokenize(fields: &mut Fields) -> Result<ClientRequest, Rejection> {
     let model = fields.take_required("model")?;
-    let endpoint = if fields.0.contains_key("messages") { Endpoint::Chat } else { Endpoint::Plain };
-    let input = take_input(&mut fields, endpoint)?;
+    let endpoint = if fields.values.contains_key("messages") { Endpoint::Chat } else { Endpoint::Plain };
+    let input = take_input(fields, endpoint)?;
+    if fields.values.contains_key("prompt") {
+        return Err(invalid_field("prompt", "cannot be sent with `messages`").hint("send only one of them"));
+    }
     // Nothing is cached here, but a client may add its salt to every request.
     fields.take_optional::<SaltField>("cache_salt")?;
-    if endpoint == Endpoint::Chat && fields.0.get("add_generation_prompt") == Some(&Value::Bool(true)) {
-        fields.0.shift_remove("add_generation_prompt");
-    }
-    match fields.0.keys().next() {
-        Some(key) => {
-            Err(unsupported_field(key, "", &[]).hint("send `model`, and either `prompt` or `messages`"))
-        }
-        None => Ok(ClientRequest::new(model, input)),
-    }
+    Ok(ClientRequest::new(model, input))
 }
 
 fn take_input(fields: &mut Fields, endpoint: Endpoint) -> Result<PromptInput, Rejection> {
     if endpoint == Endpoint::Chat {
-        return Ok(PromptInput::Chat(messages::take_chat(fields)?));
+        fields.refuse_unless_default(unsupported::IN_CHATS)?;
+        return Ok(PromptInput::Chat(messages::take_conversation(fields)?));
     }
-    Ok(match fields.take_required("prompt")? {
-        PromptField::Text(text) | PromptField::Texts([text]) => PromptInput::Text(text),
-        PromptField::Ids(ids) | PromptField::Lists([ids]) => PromptInput::Ids(ids),
-    })
+    fields.refuse_unless_default(unsupported::IN_PLAIN)?;
+    let suffix: String = fields.take_optional("suffix")?.unwrap_or_default();
+    let prompts = match fields.take_required("prompt")? {
+        PromptField::Text(text) => vec![RawPrompt::with_suffix(text, &suffix)],
+        PromptField::Texts(mut texts) if texts.len() == 1 => {
+            vec![RawPrompt::with_suffix(texts.remove(0), &suffix)]
+        }
+        _ if !suffix.is_empty() => return Err(invalid_field("suffix", "needs a `prompt` that is one text")),
+        PromptField::Texts(texts) => texts.into_iter().map(RawPrompt::Text).collect(),
+        PromptField::Ids(ids) => vec![RawPrompt::Ids(ids)],
+        PromptField::Lists(lists) => lists.into_iter().map(RawPrompt::Ids).collect(),
+    };
+    Ok(PromptInput::Raw(prompts))
 }
 
 impl Options {
+    fn check_prompts(&self, prompts: &[RawPrompt]) -> Result<(), Rejection> {
+        if prompts.len() > 1 && prompts.len().saturating_mul(self.n.unwrap_or(1)) > MAX_CHOICES {
+            let cause = format!("may hold so many prompts that they have up to {MAX_CHOICES} replies in all");
+            return Err(invalid_field("prompt", &cause).hint("send fewer at a time"));
+        }
+        if self.echo && matches!(prompts, [RawPrompt::Infill { .. }]) {
+            return Err(invalid_field("echo", "cannot be used with `suffix`"));
+        }
+        Ok(())
+    }
+
     fn runtime_request(&self, settings: Generation) -> Result<Request, Rejection> {
         let mut lengths =
             [self.max_tokens, self.max_completion_tokens, self.max_new_tokens].into_iter().flatten();
@@ -211,6 +231,9 @@ impl Options {
             let message =
                 "`max_tokens`, `max_completion_tokens` and `max_new_tokens` mean the same, but differ";
             return Err(Rejection::invalid(message).param("max_tokens"));
+        }
+        if self.min_tokens.zip(max_new_tokens).is_some_and(|(min, max)| min > max) {
+            return Err(invalid_field("min_tokens", "must not be above `max_tokens`"));
         }
         if self.top_k.is_some_and(|k| k < -1) {
             return Err(invalid_field("top_k", "must be at least -1"));
@@ -228,6 +251,7 @@ impl Options {
                 ..settings
             },
             ignore_eos: self.ignore_eos,
+            min_new_tokens: self.min_tokens.map(|count| count as usize),
             choices: self.n,
             echo: self.echo,
             logprobs,
@@ -253,12 +277,12 @@ impl Options {
 
     fn tool_choice(&self) -> Result<ToolChoice, Rejection> {
         let Some(choice) = &self.tool_choice else { return Ok(ToolChoice::Auto) };
-        match (choice.as_str(), choice["function"]["name"].as_str()) {
-            (Some("none"), _) => Ok(ToolChoice::None),
-            (Some("auto"), _) => Ok(ToolChoice::Auto),
-            (Some("required"), _) => Ok(ToolChoice::Required),
-            (_, Some(name)) => Ok(ToolChoice::Named(name.into())),
-            _ => Err(invalid_field("tool_choice", "must be `none`, `auto`, `required`, or name a function")),
-        }
+        let parsed = match choice["function"]["name"].as_str() {
+            Some(name) => Some(ToolChoice::Named(name.into())),
+            None => choice.as_str().and_then(ToolChoice::from_mode),
+        };
+        parsed.ok_or_else(|| {
+            invalid_field("tool_choice", "must be `none`, `auto`, `required`, or name a function")
+        })
     }
 }

@@ -4,7 +4,7 @@ use enginery_runtime::{FinishReason, TokenLogprobs};
 
 use super::request::Endpoint;
 use super::wire::{AssistantMessage, Call, ChoiceContent, CompletionChoice, Function, Logprobs};
-use crate::client_request::PromptInput;
+use crate::client_request::{PromptInput, RawPrompt};
 use crate::markup::Segment;
 use crate::reply::{ParsedEvent, Reply};
 
@@ -35,37 +35,41 @@ impl DeltaWriter {
 
     /// The deltas that come before the first token. Each choice gets a chat's role, or the prompt that it is to echo.
     pub fn opening_deltas(&self, reply: &Reply) -> Vec<CompletionChoice> {
-        let content = match &reply.client_request.input {
-            PromptInput::Chat(_) => ChoiceContent::Delta(AssistantMessage {
-                role: Some("assistant".into()),
-                content: Some(String::new()),
-                ..AssistantMessage::default()
-            }),
-            _ if !reply.client_request.request.echo => return Vec::new(),
-            PromptInput::Text(text) => ChoiceContent::Text(text.clone()),
-            PromptInput::Ids(_) => {
-                let pieces = reply.prompt.iter().filter_map(|id| reply.engine.text.tokenizer.piece(*id));
-                let bytes: Vec<u8> = pieces.flat_map(|piece| piece.bytes.iter().copied()).collect();
-                ChoiceContent::Text(String::from_utf8_lossy(&bytes).into())
-            }
-        };
-        (0..self.progress.len())
-            .map(|index| CompletionChoice { content: content.clone(), ..self.empty_delta(index) })
-            .collect()
+        let mut deltas = Vec::new();
+        for index in 0..self.progress.len() {
+            let content = match &reply.client_request.input {
+                PromptInput::Chat(_) => ChoiceContent::Delta(AssistantMessage {
+                    role: Some("assistant".into()),
+                    content: Some(String::new()),
+                    ..AssistantMessage::default()
+                }),
+                PromptInput::Raw(_) if !reply.client_request.request.echo => break,
+                PromptInput::Raw(prompts) => {
+                    ChoiceContent::Text(echo(reply, &prompts[index / reply.choices_per_prompt()]))
+                }
+            };
+            deltas.push(CompletionChoice { content, ..self.empty_delta(index) });
+        }
+        deltas
     }
 
     pub fn deltas(&mut self, reply: &Reply, event: ParsedEvent) -> Vec<CompletionChoice> {
         let mut deltas = Vec::new();
         match event {
             ParsedEvent::End(_) => {}
-            ParsedEvent::PromptLogprobs(mut logprobs) => {
+            ParsedEvent::PromptLogprobs { prompt, mut logprobs } => {
                 // Nothing precedes the first token, so it has no log-probability. NaN marks that, and is written as
                 // null.
                 logprobs.insert(
                     0,
-                    TokenLogprobs { token: reply.prompt[0], logprob: f32::NAN, top_logprobs: Vec::new() },
+                    TokenLogprobs {
+                        token: reply.prompts[prompt][0],
+                        logprob: f32::NAN,
+                        top_logprobs: Vec::new(),
+                    },
                 );
-                for index in 0..self.progress.len() {
+                let choices = reply.choices_per_prompt();
+                for index in prompt * choices..(prompt + 1) * choices {
                     deltas.push(CompletionChoice {
                         logprobs: Some(self.logprobs(reply, index, &logprobs)),
                         ..self.empty_delta(index)
@@ -133,6 +137,17 @@ impl DeltaWriter {
         match self.endpoint {
             Endpoint::Chat => Logprobs::for_chat(tokenizer, logprobs),
             Endpoint::Plain => Logprobs::for_plain(tokenizer, logprobs, &mut self.progress[index].characters),
+        }
+    }
+}
+
+fn echo(reply: &Reply, prompt: &RawPrompt) -> String {
+    match prompt {
+        RawPrompt::Text(text) | RawPrompt::Infill { prefix: text, .. } => text.clone(),
+        RawPrompt::Ids(ids) => {
+            let pieces = ids.iter().filter_map(|id| reply.engine.text.tokenizer.piece(*id));
+            let bytes: Vec<u8> = pieces.flat_map(|piece| piece.bytes.iter().copied()).collect();
+            String::from_utf8_lossy(&bytes).into()
         }
     }
 }

@@ -1,8 +1,9 @@
 //! Builds a request's prompt. Every message reaches the prompt, and a client's text never becomes a special token.
 
 mod boundaries;
+mod infill;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use axum::http::StatusCode;
 use enginery_base::error::Result;
@@ -10,12 +11,16 @@ use enginery_base::http::Rejection;
 use enginery_model::Problem;
 use enginery_model::text::prompt::{PromptRenderer, PromptTrace, RenderFailure, content, messages_of};
 use enginery_model::text::{Chat, ChatEncoder, TemplateDate, TextProcessor};
-use enginery_spec::{SpecialTokens, excerpt};
+use enginery_runtime::Request;
+use enginery_spec::{SpecialTokens, Tokenization, excerpt};
 use serde_json::{Value, json};
 
 use self::boundaries::ChatLayout;
+use self::infill::InfillFormat;
+use crate::client_request::RawPrompt;
 use crate::fields::invalid_field;
 
+#[derive(Default)]
 pub struct Prompt {
     pub ids: Vec<u32>,
     /// A chat's text as the template wrote it. It is empty for a raw prompt.
@@ -26,33 +31,71 @@ pub struct Prompt {
     pub next_turn_start: Option<usize>,
     /// See [`enginery_runtime::Request::preamble_length`].
     pub preamble_length: usize,
+    /// The tokens that end a reply to this prompt, besides the usual ones.
+    pub end_tokens: Vec<u32>,
+}
+
+impl Prompt {
+    /// Puts the prompt into a request that has everything else.
+    pub fn into_request(self, mut request: Request) -> Request {
+        if !self.end_tokens.is_empty() {
+            request.settings.stop_token_ids.get_or_insert_default().extend(self.end_tokens);
+        }
+        Request {
+            prompt: self.ids,
+            boundaries: self.boundaries,
+            next_turn_start: self.next_turn_start,
+            preamble_length: self.preamble_length,
+            ..request
+        }
+    }
 }
 
 pub struct PromptBuilder {
     pub text: Arc<TextProcessor>,
     encoder: ChatEncoder,
+    infill_format: OnceLock<Option<InfillFormat>>,
 }
 
 impl PromptBuilder {
-    pub fn new(text: Arc<TextProcessor>, special_tokens: SpecialTokens) -> Result<Self> {
-        let encoder =
-            ChatEncoder::new(text.clone())?.trusting_clients(special_tokens == SpecialTokens::Parse);
-        Ok(Self { text, encoder })
+    pub fn new(text: Arc<TextProcessor>, tokenization: &Tokenization) -> Result<Self> {
+        let trusts_clients = tokenization.special_tokens == SpecialTokens::Parse;
+        let mut encoder = ChatEncoder::new(text.clone())?.trusting_clients(trusts_clients);
+        encoder.default_system = tokenization.system.clone();
+        Ok(Self { text, encoder, infill_format: OnceLock::new() })
     }
 
-    pub fn ids_prompt(&self, ids: Vec<u32>) -> Prompt {
-        let boundaries = boundaries::at_turn_markers(&ids, &self.encoder).into_iter().collect();
-        Prompt { ids, text: String::new(), boundaries, next_turn_start: None, preamble_length: 0 }
+    pub fn default_system(&self) -> Option<&str> {
+        self.encoder.default_system.as_deref()
+    }
+
+    pub fn infill_format(&self) -> Option<&InfillFormat> {
+        self.infill_format.get_or_init(|| InfillFormat::detect(&self.text.tokenizer)).as_ref()
     }
 
     /// Tokenizes a raw prompt. The client writes all of its structure, so special tokens in it are parsed.
-    pub fn text_prompt(&self, text: &str) -> Result<Prompt, Rejection> {
-        Ok(self.ids_prompt(self.text.tokenizer.encode_prompt(text).map_err(bad_request)?))
+    pub fn raw_prompt(&self, raw: &RawPrompt) -> Result<Prompt, Rejection> {
+        let encode = |text: &str| self.text.tokenizer.encode_prompt(text).map_err(bad_request);
+        let mut end_tokens = Vec::new();
+        let ids = match raw {
+            RawPrompt::Ids(ids) => ids.clone(),
+            RawPrompt::Text(text) => encode(text)?,
+            RawPrompt::Infill { prefix, suffix } => {
+                let Some(format) = self.infill_format() else {
+                    let cause = "needs a model that has tokens for filling in a text";
+                    return Err(invalid_field("suffix", cause).hint("leave it out, or name a model for code"));
+                };
+                end_tokens = format.end_tokens.clone();
+                encode(&format.prompt(prefix, suffix))?
+            }
+        };
+        let boundaries = boundaries::at_turn_markers(&ids, &self.encoder).into_iter().collect();
+        Ok(Prompt { ids, boundaries, end_tokens, ..Prompt::default() })
     }
 
     /// Renders and tokenizes a chat, which blocks. `prefill` is the start of the answer, or empty.
     pub fn chat_prompt(&self, chat: &Chat, prefill: &str) -> Result<Prompt, Rejection> {
-        let messages = with_prefill(chat, prefill);
+        let messages = self.encoder.with_default_system(with_prefill(chat, prefill));
         let (writer, trace) = self.fitted_writer(chat, &messages, !prefill.is_empty())?;
         let written = writer.render_prompt(&self.encoder, chat, &messages).map_err(bad_request)?;
         let encoded = self.encoder.encode(&written).map_err(bad_request)?;
@@ -68,8 +111,14 @@ impl PromptBuilder {
         // The boundary at the message's own start would depend on how its first word is tokenized.
         let preamble_length =
             boundaries.range(..layout.first_user_message_start()).next_back().copied().unwrap_or(0);
-        let boundaries = boundaries.into_iter().collect();
-        Ok(Prompt { ids: encoded.ids, text: written.text, boundaries, next_turn_start, preamble_length })
+        Ok(Prompt {
+            ids: encoded.ids,
+            text: written.text,
+            boundaries: boundaries.into_iter().collect(),
+            next_turn_start,
+            preamble_length,
+            end_tokens: Vec::new(),
+        })
     }
 
     /// The messages to send to a server that renders them itself and parses every special token. The call blocks.

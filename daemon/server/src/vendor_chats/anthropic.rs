@@ -4,12 +4,12 @@
 //! messages.
 
 use enginery_base::http::Rejection;
-use enginery_model::exact_json;
+use serde_json::Value;
 
 use super::body::{RequestBody, messages_of, texts_of};
 use crate::anthropic;
 use crate::client_request::PromptInput;
-use crate::fields::invalid_field;
+use crate::fields::{Fields, invalid_field};
 use crate::prompt::PromptBuilder;
 
 /// The fields that make up the prompt. The server may know others that our parser refuses.
@@ -20,6 +20,11 @@ pub fn fit_to_template(request: &mut RequestBody, builder: &PromptBuilder) -> Re
         let cause = "cannot be sent on this route, where this runtime's server may ignore it";
         return Err(invalid_field("cache_salt", cause).hint("use /v1/chat/completions"));
     }
+    if messages_of(request).iter().any(changes_tools) {
+        let cause = "adds or removes a tool, which a model on another runtime cannot follow";
+        return Err(invalid_field("messages", cause).hint("list the tools in `tools`"));
+    }
+    remove_billing_header(request);
     if fits_template(request, builder)? {
         return Ok(());
     }
@@ -32,15 +37,37 @@ pub fn fit_to_template(request: &mut RequestBody, builder: &PromptBuilder) -> Re
     Err(invalid_field("messages", cause).hint(hint))
 }
 
+fn changes_tools(message: &Value) -> bool {
+    let mut blocks = message["content"].as_array().into_iter().flatten();
+    blocks.any(|block| block["type"] == "tool_addition" || block["type"] == "tool_removal")
+}
+
+/// Our parser skips this block, so the server must not get it unchecked.
+fn remove_billing_header(request: &mut RequestBody) {
+    match request.get_mut("system") {
+        Some(Value::Array(blocks)) => {
+            blocks.retain(|block| !block["text"].as_str().is_some_and(anthropic::is_billing_header));
+        }
+        Some(Value::String(text)) if anthropic::is_billing_header(text) => text.clear(),
+        _ => {}
+    }
+}
+
 /// Whether the template renders the chat as it is, without leaving out a message. It fails for a malformed request, and
 /// for one that spells a special token.
 fn fits_template(request: &RequestBody, builder: &PromptBuilder) -> Result<bool, Rejection> {
     let mut prompt_fields = request.clone();
     prompt_fields.retain(|key, _| PROMPT_FIELDS.contains(&key.as_str()));
-    let body = exact_json::to_string(&prompt_fields.into());
-    let parsed = anthropic::request::parse(body.as_bytes())?;
-    let PromptInput::Chat(chat) = &parsed.input else { return Ok(true) };
-    let fitted_messages = builder.messages_for_vendor(chat, &parsed.prefill)?;
+    let mut fields = Fields::new(prompt_fields);
+    let parsed = anthropic::request::parse(&mut fields)?.request;
+    // The server might give the template what our parser has left out, and so has not checked.
+    if let Some(name) = fields.ignored.first() {
+        let message = format!("`{name}` is not supported for a model on another runtime");
+        return Err(Rejection::invalid(message).hint("leave it out"));
+    }
+    let PromptInput::Chat(conversation) = &parsed.input else { return Ok(true) };
+    let chat = conversation.to_chat();
+    let fitted_messages = builder.messages_for_vendor(&chat, &conversation.prefill)?;
     Ok(fitted_messages == chat.messages)
 }
 

@@ -105,7 +105,7 @@ fn to_template_message(sent: &Value, part_separator: &str) -> Result<Value, Reje
         let Ok(call_objects) = serde_json::from_value(calls.take()) else {
             return Err(invalid_field("messages", "must have objects as `tool_calls`"));
         };
-        *calls = parse_calls(call_objects);
+        *calls = parse_calls(call_objects).into();
     }
     Ok(message.into())
 }

@@ -25,6 +25,10 @@ pub struct Serve {
     /// Generation settings for requests that leave them out.
     #[serde(default)]
     pub defaults: Generation,
+    /// The system message for a chat that has none.
+    #[schemars(length(min = 1, max = 30_000))]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub system: Option<String>,
     /// Frees the memory after this long without a request, such as `10m`. The next request loads it again.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub idle_unload: Option<String>,
@@ -95,13 +99,15 @@ pub enum TokenIds {
 }
 
 /// How a replica turns a request's input into tokens. No build depends on it.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Tokenization {
     pub special_tokens: SpecialTokens,
     pub token_ids: Option<TokenIds>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub truncate: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub system: Option<String>,
 }
 
 impl Tokenization {
@@ -120,6 +126,7 @@ impl Serve {
             special_tokens: self.special_tokens.unwrap_or_default(),
             token_ids: self.token_ids,
             truncate: self.truncate == Some(true),
+            system: self.system.clone(),
         }
     }
 
@@ -132,6 +139,9 @@ impl Serve {
         }
         if self.special_tokens.is_some() && !generates_text {
             keys.push("serve.special_tokens");
+        }
+        if self.system.is_some() && !generates_text {
+            keys.push("serve.system");
         }
         if self.token_ids.is_some() && kind != ModelKind::Embedder {
             keys.push("serve.token_ids");

@@ -178,6 +178,9 @@ fn check_exported_serve(serve: &Serve, runtime: Runtime, violations: &mut Violat
     if serve.token_ids.is_some() {
         refuse_unused("serve.token_ids", runtime, EMBEDDED_ONLY_HINT, violations);
     }
+    if serve.system.is_some() {
+        refuse_unused("serve.system", runtime, EMBEDDED_ONLY_HINT, violations);
+    }
     if serve.truncate.is_some() {
         refuse_unused("serve.truncate", runtime, EMBEDDED_ONLY_HINT, violations);
     }

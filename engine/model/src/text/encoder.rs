@@ -32,6 +32,8 @@ pub struct ChatEncoder<T = Arc<TextProcessor>> {
     normalized: TokenMatcher,
     /// Whether any spelling of a control token is that token, whoever wrote it.
     trusts_clients: bool,
+    /// The system message for a chat that has none.
+    pub default_system: Option<String>,
 }
 
 /// The tokens of a prompt, with their positions in its text.
@@ -83,6 +85,7 @@ impl<T: Deref<Target = TextProcessor>> ChatEncoder<T> {
             raw: TokenMatcher::from_spellings(raw.into_iter())?,
             normalized: TokenMatcher::new(normalized.into_iter())?,
             trusts_clients: false,
+            default_system: None,
             text,
         })
     }

@@ -111,7 +111,7 @@ impl DecodingState<'_> {
 
     fn is_too_short(&self) -> bool {
         let decoding = self.rules.decoding();
-        match decoding.min_new_tokens {
+        match self.rules.request.min_new_tokens.or(decoding.min_new_tokens) {
             Some(count) => self.reply.len() < count,
             None => self.prompt().len() + self.reply.len() < decoding.min_length,
         }

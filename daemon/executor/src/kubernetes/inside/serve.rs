@@ -84,11 +84,11 @@ async fn load_engine(
 ) -> Result<LoadedEngine> {
     let report = delivery.report.adapted_to_this_host();
     let folder = state.engine(&report.engine);
-    let launch = LaunchSettings::new(&report, config.defaults.clone(), config.tokenization);
+    let launch = LaunchSettings::new(&report, config.defaults.clone(), config.tokenization.clone());
     let models = if config.names.is_empty() {
         None
     } else {
-        Some(ModelList::for_engine(&config.names, &launch, Some(&report.created_at)))
+        Some(ModelList::for_engine(&config.names, &launch, Some(&report)))
     };
     match launch.placement.runtime.kind() {
         RuntimeKind::Embedded => {

@@ -124,9 +124,20 @@ pub struct NeighbouringPrompts {
 }
 
 impl<T: Deref<Target = TextProcessor>> ChatEncoder<T> {
+    /// Puts the default system message before messages that have no system message.
+    pub fn with_default_system(&self, mut messages: Vec<Value>) -> Vec<Value> {
+        if let Some(text) = &self.default_system
+            && !messages.iter().any(|message| has_role(message, "system"))
+        {
+            messages.insert(0, json!({ "role": "system", "content": text }));
+        }
+        messages
+    }
+
     /// The prompt that our server renders for these messages.
     pub fn render_served(&self, messages: &[Message], date: TemplateDate) -> Result<RenderedPrompt, Problem> {
-        let chat = Chat { messages: json!(messages), generation_prompt: true, ..Chat::default() };
+        let messages = self.with_default_system(messages.iter().map(|message| json!(message)).collect());
+        let chat = Chat { messages: messages.into(), generation_prompt: true, ..Chat::default() };
         match PromptRenderer::for_chat(self.text(), &chat, messages_of(&chat), false, date) {
             Ok((writer, _)) => writer.render_prompt(self, &chat, messages_of(&chat)),
             Err(RenderFailure::Refused(problem)) => Err(problem),
