@@ -96,7 +96,7 @@ build() {
     local quiet=--quiet
     if [ ! -x "$ENGINERY" ]; then
         quiet=
-        echo "The first build takes about 12 minutes on two cores." >&2
+        echo "The first build takes about 20 minutes on two cores." >&2
     fi
     cargo build --release --locked --manifest-path "$ROOT/Cargo.toml" --features "${ENGINERY_FEATURES:-}" $quiet
 }
