@@ -108,7 +108,10 @@ impl ClientRequest {
     ) -> Result<PreparedRequest, Rejection> {
         let prompts = self.build_prompts(builder)?;
         let tokenizer = &builder.text.tokenizer;
-        let template = self.conversation().and(builder.text.template.as_ref());
+        let template = match self.input {
+            PromptInput::Chat(_) => builder.text.template.as_ref(),
+            PromptInput::Raw(_) => None,
+        };
         let has_prefill = self.conversation().is_some_and(|conversation| !conversation.prefill.is_empty());
         let shape = self.reply_shape(template, &prompts[0].text)?;
         let grammar = build_grammar(&shape, tokenizer);

@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 
 use crate::ignored::IgnoredFields;
 
-/// Names of fields, each with a value as JSON.
+/// Names of fields, each with its default value as JSON.
 pub type FieldDefaults = [(&'static str, &'static str)];
 
 pub struct Fields {

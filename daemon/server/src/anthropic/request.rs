@@ -11,12 +11,12 @@ use super::turns::{Blocks, Speaker, Turn, to_messages};
 use crate::cache_salt::SaltField;
 use crate::client_request::{ClientRequest, PromptInput};
 use crate::conversation::{Conversation, Effort, Reasoning};
-use crate::fields::Fields;
+use crate::fields::{FieldDefaults, Fields};
 use crate::tools::ToolChoice;
 
 const ADVISORY_FIELDS: &[&str] = &["cache_control", "service_tier", "speed", "inference_geo"];
 /// These rest on state that only Anthropic's servers have.
-const UNSUPPORTED_FIELDS: &[(&str, &str)] =
+const UNSUPPORTED_FIELDS: &FieldDefaults =
     &[("container", "null"), ("thread", "null"), ("compaction", "null")];
 
 #[derive(Deserialize, JsonSchema)]

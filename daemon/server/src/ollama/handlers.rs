@@ -45,7 +45,8 @@ async fn respond(
             Endpoint::Generate => parse_generate(fields, engine.text.template.is_some())?,
         };
         let writer = ChunkWriter::new(endpoint, &request, arrival.at);
-        if matches!(&request.input, PromptInput::Raw(prompts) if prompts.is_empty()) {
+        let only_loads_model = matches!(&request.input, PromptInput::Raw(prompts) if prompts.is_empty());
+        if only_loads_model {
             engine.resolve_model_name(&request.model)?;
             return Ok((None, writer));
         }

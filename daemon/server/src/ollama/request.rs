@@ -12,9 +12,9 @@ use super::ADVISORY_FIELDS;
 use super::options::SharedFields;
 use crate::client_request::{ClientRequest, PromptInput, RawPrompt};
 use crate::conversation::{Conversation, Message, Role, check_message_count};
-use crate::fields::{Fields, field_names, invalid_field};
+use crate::fields::{FieldDefaults, Fields, field_names, invalid_field};
 
-const UNSUPPORTED_FIELDS: &[(&str, &str)] =
+const UNSUPPORTED_FIELDS: &FieldDefaults =
     &[("template", r#""""#), ("images", "[]"), ("logprobs", "false"), ("top_logprobs", "0")];
 
 #[derive(Deserialize, JsonSchema)]

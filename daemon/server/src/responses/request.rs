@@ -15,13 +15,13 @@ use crate::client_request::{ClientRequest, PromptInput};
 use crate::conversation::{
     Conversation, Effort, Message, Reasoning, Role, check_message_count, take_variables,
 };
-use crate::fields::{Fields, invalid_field};
+use crate::fields::{FieldDefaults, Fields, invalid_field};
 use crate::openai::ADVISORY_FIELDS;
 use crate::tools::ToolChoice;
 
 /// A prompt that is too long is refused whatever `truncation` says, and `max_tool_calls` counts only hosted tools.
 const MORE_ADVISORY_FIELDS: &[&str] = &["client_metadata", "stream_options", "truncation", "max_tool_calls"];
-const UNSUPPORTED_FIELDS: &[(&str, &str)] = &[
+const UNSUPPORTED_FIELDS: &FieldDefaults = &[
     ("background", "false"),
     ("conversation", "null"),
     ("prompt", "null"),
@@ -30,7 +30,7 @@ const UNSUPPORTED_FIELDS: &[(&str, &str)] = &[
     ("top_logprobs", "0"),
 ];
 /// A response repeats these fields of its request, which otherwise have these values.
-const ECHOED_FIELDS: &[(&str, &str)] = &[
+const ECHOED_FIELDS: &FieldDefaults = &[
     ("instructions", "null"),
     ("max_output_tokens", "null"),
     ("metadata", "{}"),

@@ -65,7 +65,7 @@ async fn expand_and_keep(
         }
     }
     let is_input_valid = history.add_input(&fields["input"], &store)?;
-    if is_input_valid && history.has_stored_items {
+    if is_input_valid && history.stored_bytes > 0 {
         fields["input"] = exact_json::parse(&format!("[{}]", history.items.join(",")))
             .map_err(|cause| Rejection::invalid(format!("the stored history cannot be read: {cause}")))?;
         body = exact_json::to_string(&fields).into();
@@ -83,8 +83,8 @@ async fn expand_and_keep(
 #[derive(Default)]
 struct History {
     items: Vec<String>,
+    /// The size of the items that come from the store.
     stored_bytes: usize,
-    has_stored_items: bool,
 }
 
 impl History {
@@ -97,7 +97,6 @@ impl History {
             );
         }
         self.items.push(item.into());
-        self.has_stored_items = true;
         Ok(())
     }
 
