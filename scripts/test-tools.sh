@@ -3,7 +3,8 @@
 
 python_env clients openai==3.76.1 anthropic==2.25.0 jsonschema==4.26.0 pyyaml==6.0.5 \
     playwright==1.66.1 prometheus-client==0.27.0 schemathesis==4.32.5 standardwebhooks==1.4.2 \
-    openai-agents==0.30.0 ollama==0.6.5
+    openai-agents==0.30.0 ollama==0.6.5 langchain==1.7.1 langchain-openai==1.8.11 langchain-cohere==0.6.0 \
+    litellm==1.116.0 numpy==2.4.6
 export ENGINERY_TEST_PYTHON=$TOOLS/clients/bin/python
 
 # system_package PROGRAM PACKAGE: only root can install one; others are told what to.
@@ -36,7 +37,7 @@ fi
 
 kubernetes_programs
 
-agents="@openai/codex@0.177.4 @anthropic-ai/claude-code@2.1.358"
+agents="@openai/codex@0.177.4 @anthropic-ai/claude-code@2.1.358 opencode-ai@1.19.5"
 export ENGINERY_TEST_AGENTS=$TOOLS/agents/node_modules/.bin
 if ! command -v npm >/dev/null; then
     [ -x "$TOOLS/node/bin/npm" ] || conda_env node "install micromamba, or Node.js with npm" nodejs=22

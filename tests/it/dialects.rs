@@ -15,7 +15,7 @@ const TEMPLATE: &str = "{# </think> <tool_call> #}\
     {% if add_generation_prompt %}{{ '1' if 'tool' in messages | map(attribute='role') | list else ':' }}{% endif %}";
 
 /// A parrot that reasons, says `Looking`, and calls a tool with one argument. `value` is the inside of a JSON text.
-fn calling_parrot(tool: &str, key: &str, value: &str) -> Tiny {
+pub fn calling_parrot(tool: &str, key: &str, value: &str) -> Tiny {
     let name = format!(r#"{{"name": "{tool}", "#);
     let key = format!(r#""arguments": {{"{key}": "#);
     let value = format!(r#""{value}"}}}}"#);
@@ -55,7 +55,7 @@ fn the_libraries_of_openai_and_ollama_finish_a_task_with_a_tool() {
     python("responses_client.py", &[&alone.url, "sesame"]);
 }
 
-fn assert_agent_runs_a_command(agent: &str, tool: &str, key: &str) {
+pub fn assert_agent_runs_a_command(agent: &str, tool: &str, key: &str) {
     // Each byte of the agent's instructions is a token.
     let spec = "target: {batch_size: 1, sequence_length: 65536}";
     let home = Home::with(&calling_parrot(tool, key, "seq 41 42"), spec);

@@ -2,6 +2,7 @@
 
 pub mod case;
 pub mod checkpoint;
+mod client;
 mod cluster;
 mod daemon;
 mod home;
@@ -25,6 +26,7 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 pub use case::{Case, cases_folder};
 pub use checkpoint::Tiny;
+pub use client::{large_client, python};
 pub use cluster::Cluster;
 pub use daemon::{Daemon, cap, children_of, is_alive, signal};
 pub use home::{Home, Ran};
@@ -120,12 +122,4 @@ pub fn executables(folder: &Path) -> String {
             .unwrap();
     }
     format!("{}:{}", folder.display(), std::env::var("PATH").unwrap())
-}
-
-/// Runs a script of tests/clients with the packages that `scripts/test` installs.
-pub fn python(script: &str, arguments: &[&str]) {
-    let python = std::env::var("ENGINERY_TEST_PYTHON").expect("run the tests with scripts/test");
-    let script = project("tests/clients").join(script);
-    let output = std::process::Command::new(python).arg(script).args(arguments).output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 }
