@@ -16,6 +16,7 @@ bodies = {
     "/v1/completions": {"model": "tiny", "prompt": "1", "stop": "D"},
     "/v1/embeddings": {"model": "tiny", "input": ["1"]},
     "/v1/rerank": {"model": "tiny", "query": "1", "documents": ["2", {"text": "3"}], "top_n": 1},
+    "/v2/rerank": {"model": "tiny", "query": "1", "documents": ["2", {"text": "3"}], "top_n": 1},
     "/v1/messages": {**chat, "max_tokens": 9},
     "/v1/messages/count_tokens": chat,
     "/v1/responses": {"model": "tiny", "input": "Hi"},

@@ -90,8 +90,12 @@ impl VendorClient {
 
 fn parse_reply(response: &str, text_pointer: &str) -> Option<EndpointReply> {
     let response: Value = response.parse().ok()?;
+    // A server that parses reasoning has the start of a reply here, and may have no answer yet.
+    let message = &response["choices"][0]["message"];
+    let reasoning = message["reasoning"].as_str().or(message["reasoning_content"].as_str());
+    let answer = response.pointer(text_pointer)?.as_str();
     Some(EndpointReply {
-        text: response.pointer(text_pointer)?.as_str().unwrap_or_default().into(),
+        text: [reasoning, answer].into_iter().flatten().collect(),
         prompt_tokens: response["usage"]["prompt_tokens"].as_u64()? as usize,
         completion_tokens: response["usage"]["completion_tokens"].as_u64()? as usize,
     })

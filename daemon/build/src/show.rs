@@ -5,6 +5,7 @@ use enginery_artifact::{Placement, QuantizationReport, Report, TypeUsage};
 use enginery_base::terminal::{approximate_duration, field_table, table};
 use enginery_gate::Ran;
 use enginery_model::counted;
+use enginery_model::text::Capabilities;
 use enginery_plan::{Download, HostMemory, Plan, PlannedKind};
 use enginery_runtime::Tuning;
 
@@ -29,6 +30,7 @@ pub fn plan(plan: &Plan) -> String {
         ("changes", provenance.changes.join("\n")),
         ("architecture", summary.to_string()),
         ("parameters", format!("{:.1}M", summary.parameters as f64 / 1e6)),
+        ("chat", describe_capabilities(plan.capabilities)),
         ("download", describe_download(&plan.download)),
         ("engine", format!("{}, {} bits a weight", plan.describe_size(), plan.contents.bits_per_weight)),
         ("target", describe_placement(&plan.placement)),
@@ -75,6 +77,7 @@ pub fn report(report: &Report) -> String {
         ("reference", report.reference.clone().unwrap_or_default()),
         ("commit", report.spec_commit.clone().unwrap_or_default()),
         ("weights", weights),
+        ("chat", describe_capabilities(report.verdict.capabilities)),
         ("calibration", calibration),
         ("types", quantization.map(types_table).unwrap_or_default()),
         ("lose most", quantization.map(worst_layers_table).unwrap_or_default()),
@@ -104,6 +107,10 @@ pub fn report(report: &Report) -> String {
     ]);
     let verdict = if report.verdict.passed { "passed" } else { "was REFUSED by" };
     format!("{}: the engine {} {verdict} the gate\n{details}", report.job, report.engine)
+}
+
+fn describe_capabilities(capabilities: Option<Capabilities>) -> String {
+    capabilities.map(|capabilities| capabilities.to_string()).unwrap_or_default()
 }
 
 fn at_commit(model: &str, commit: Option<&str>) -> String {

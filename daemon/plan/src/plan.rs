@@ -8,6 +8,7 @@ use enginery_compiler::calibrate::Method;
 use enginery_compiler::gguf::TypeFallback;
 use enginery_gate::Limits;
 use enginery_model::Problem;
+use enginery_model::text::Capabilities;
 use enginery_runtime::{Load, Serving};
 use enginery_spec::{Hardware, Job};
 use serde::{Serialize, Serializer};
@@ -25,6 +26,8 @@ pub struct Plan {
     pub download: Download,
     /// What the engine will hold.
     pub contents: EngineContents,
+    /// It is `None` for a model without a chat template, and where only the runtime can read the tokenizer.
+    pub capabilities: Option<Capabilities>,
     pub choices: CompileChoices,
     pub calibration: Option<CalibrationEstimate>,
     pub kind: PlannedKind,
@@ -152,6 +155,7 @@ struct PlanJson<'a> {
     commit: Option<&'a str>,
     architecture: &'a Value,
     parameters: u64,
+    capabilities: Option<Capabilities>,
     download_bytes: u64,
     missing_bytes: u64,
     precision: &'a TypeNames,
@@ -185,6 +189,7 @@ impl Serialize for Plan {
             commit: self.provenance.commit.as_deref(),
             architecture: &self.contents.architecture,
             parameters: self.contents.summary.parameters,
+            capabilities: self.capabilities,
             download_bytes: self.download.total_bytes,
             missing_bytes: self.download.missing_bytes,
             precision: &self.contents.precision,

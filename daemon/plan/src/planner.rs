@@ -3,6 +3,7 @@
 use enginery_artifact::{EngineKind, LicenseSource, Recipe};
 use enginery_base::error::Result;
 use enginery_gate::{Corpus, Limits};
+use enginery_model::text::ChatFormat;
 use enginery_model::text::{PieceKind, TextProcessor};
 use enginery_model::{Problem, ScaledLora, digest};
 use enginery_runtime::Load;
@@ -72,6 +73,7 @@ pub fn plan(job: &Job, input: &PlanInput, host: &HostInfo) -> Result<Plan> {
         download: download(job, input, contents.bytes),
         memory: host_memory(job, input, &resources, calibration.as_ref()),
         vocabulary_digest: vocabulary_digest(job, inspection.text.as_ref()),
+        capabilities: chat_format(&inspection).map(ChatFormat::capabilities),
         contents: inspection.contents,
         choices: inspection.choices,
         calibration,
@@ -115,12 +117,19 @@ fn count_gate_tokens(
     }
 }
 
+fn chat_format(inspection: &Inspection) -> Option<&ChatFormat> {
+    if inspection.contents.summary.embedding.is_some() { None } else { inspection.text.as_ref()?.format() }
+}
+
 fn add_warnings(job: &Job, inspection: &Inspection, resources: &Resources, warnings: &mut Vec<String>) {
     let lacks_template = inspection.text.as_ref().is_some_and(|text| text.template.is_none());
     if lacks_template && inspection.contents.summary.embedding.is_none() && job.spec.serve.is_some() {
         let warning =
             "the model has no chat template: only plain completions work without `model.chat_template`";
         warnings.push(warning.into());
+    }
+    for field in chat_format(inspection).iter().flat_map(|format| &format.unread_response_fields) {
+        warnings.push(format!("`{field}` in the checkpoint's `response_template` is not followed"));
     }
     warnings.extend(inspection.warnings.iter().cloned());
     if let Some(problem) = &resources.host_problem {

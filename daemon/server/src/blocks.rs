@@ -8,11 +8,11 @@ use axum::http::header;
 use axum::response::{IntoResponse, Response, sse};
 use enginery_base::http::{Dialect, JSON_LINES, Rejection};
 use enginery_model::exact_json;
+use enginery_model::text::reply::Segment;
 use enginery_runtime::{FinishReason, Usage};
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 
-use crate::markup::Segment;
 use crate::reply::{ParsedEvent, Reply, sse_response};
 
 #[derive(Clone, PartialEq)]
@@ -160,7 +160,7 @@ impl BlockSplitter {
                 text
             }
             Segment::Call(name) => {
-                let id = reply.parsers[0].shape.new_call_id(self.call_id_prefix).unwrap_or_default();
+                let id = reply.new_call_id(self.call_id_prefix);
                 self.open(BlockKind::Call { id, name }, events);
                 return;
             }

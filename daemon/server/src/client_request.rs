@@ -1,18 +1,18 @@
 //! A request for text in a form that all APIs share, and how it becomes a request to the runtime.
 
 use enginery_base::http::Rejection;
-use enginery_model::text::marks::{ReasoningTags, ToolCallFormat};
-use enginery_model::text::{Template, Tokenizer};
+use enginery_model::text::reply::{AnswerFinder, ReplyParser, ReplyShape};
+use enginery_model::text::{ChatFormat, Tokenizer};
 use enginery_runtime::{Generation, Grammar, ReasoningBudget, Request};
 use serde_json::Value;
 
 use crate::conversation::Conversation;
 use crate::fields::invalid_field;
-use crate::markup::{ReplyParser, ReplyShape, build_grammar};
+use crate::grammar::build_grammar;
 use crate::prompt::{Prompt, PromptBuilder};
-use crate::tools::{Tool, ToolChoice, callable_tools};
+use crate::tools::{ToolChoice, callable_tools};
 
-const MAX_GRAMMAR_BYTES: usize = 256 << 10;
+const MAX_GRAMMAR_BYTES: usize = 1 << 20;
 
 pub enum PromptInput {
     Chat(Conversation),
@@ -92,12 +92,8 @@ impl ClientRequest {
         if self.tool_choice == ToolChoice::None {
             conversation.tools.clear();
         }
-        let mut prompt = builder.chat_prompt(&conversation.to_chat(), &conversation.prefill);
-        // A template may refuse an effort that it does not know, and the effort only advises.
-        if prompt.is_err() && conversation.reasoning.effort.take().is_some() {
-            prompt = builder.chat_prompt(&conversation.to_chat(), &conversation.prefill);
-        }
-        Ok(vec![prompt?])
+        let chat = conversation.to_chat(builder.text.format());
+        Ok(vec![builder.chat_prompt(&chat, &conversation.prefill)?])
     }
 
     /// Builds the prompts, the grammar and the reply's parser. The call blocks. `defaults` are the spec's settings.
@@ -108,33 +104,34 @@ impl ClientRequest {
     ) -> Result<PreparedRequest, Rejection> {
         let prompts = self.build_prompts(builder)?;
         let tokenizer = &builder.text.tokenizer;
-        let template = match self.input {
-            PromptInput::Chat(_) => builder.text.template.as_ref(),
+        let format = match self.input {
+            PromptInput::Chat(_) => builder.text.format(),
             PromptInput::Raw(_) => None,
         };
         let has_prefill = self.conversation().is_some_and(|conversation| !conversation.prefill.is_empty());
-        let shape = self.reply_shape(template, &prompts[0].text)?;
-        let grammar = build_grammar(&shape, tokenizer);
+        let shape = self.reply_shape(format, &prompts[0].text)?;
+        let grammar = build_grammar(&shape, tokenizer)?;
         if let Some(grammar) = &grammar {
             self.check_grammar(grammar, has_prefill)?;
         }
         let shared = Request {
             settings: self.request.settings.clone().with_defaults(defaults),
-            is_chat: template.is_some(),
+            is_chat: format.is_some(),
             grammar,
-            visible_special_tokens: shape.tag_tokens(tokenizer),
+            visible_special_tokens: shape.markup_tokens(tokenizer),
+            answer_finder: AnswerFinder::new(&shape),
             reasoning_budget: self.reasoning_budget(&shape, tokenizer),
             ..self.request.clone()
         };
         let requests = prompts.into_iter().map(|prompt| prompt.into_request(shared.clone())).collect();
         // A chat reply is a text of its own, so it loses the space that the tokenizer puts before a text.
-        let strips_space = template.is_some() && tokenizer.strips_first_space && !has_prefill;
+        let strips_space = format.is_some() && tokenizer.strips_first_space && !has_prefill;
         Ok(PreparedRequest { requests, parser: ReplyParser::new(shape, strips_space) })
     }
 
     fn check_grammar(&self, grammar: &Grammar, has_prefill: bool) -> Result<(), Rejection> {
         if grammar.0.len() > MAX_GRAMMAR_BYTES {
-            return Err(Rejection::invalid("the schemas are larger than the limit of 256 KiB"));
+            return Err(Rejection::invalid("the schemas are larger than the limit of 1 MiB"));
         }
         if has_prefill {
             let cause = "cannot end with the assistant's if the reply is held to a format or to tools";
@@ -149,68 +146,34 @@ impl ClientRequest {
 
     fn reply_shape(
         &mut self,
-        template: Option<&Template>,
+        format: Option<&ChatFormat>,
         prompt_text: &str,
     ) -> Result<ReplyShape, Rejection> {
         let definitions = self.conversation().map_or(&[][..], |conversation| &conversation.tools);
         let tools = callable_tools(definitions, &self.tool_choice)?;
+        if let Some(tool) = tools.iter().find(|tool| !prompt_text.contains(&tool.name)) {
+            let cause =
+                format!("has `{}`, which this model's chat template leaves out of this chat", tool.name);
+            return Err(invalid_field("tools", &cause)
+                .hint("name another template in the spec's `model.chat_template`"));
+        }
         let names_a_tool = matches!(self.tool_choice, ToolChoice::Named(_));
-        let must_call = names_a_tool || self.tool_choice == ToolChoice::Required;
-        let call_syntax = match template {
-            Some(template) if !tools.is_empty() => {
-                Some(find_call_syntax(template, &tools, prompt_text, must_call)?)
-            }
-            _ => None,
-        };
-        let reasoning_tags = template.and_then(|template| ReasoningTags::detect(&template.source));
+        let without_tools = format.map(|format| ReplyShape::after_prompt(format.syntax.clone(), prompt_text));
         Ok(ReplyShape {
-            starts_in_reasoning: reasoning_tags
-                .is_some_and(|tags| prompt_text.trim_end().ends_with(tags.open)),
-            is_one_call: self.is_one_call
-                || names_a_tool
-                || call_syntax.is_some_and(|syntax| syntax.allows_only_one_call()),
-            format: self.format.take(),
-            reasoning_tags,
-            call_syntax,
             tools,
-            must_call,
+            must_call: names_a_tool || self.tool_choice == ToolChoice::Required,
+            is_one_call: self.is_one_call || names_a_tool,
+            format: self.format.take(),
+            ..without_tools.unwrap_or_default()
         })
     }
 
-    /// Returns the limit on the tokens of reasoning. Enforcing one needs a model whose reasoning tags are single
-    /// tokens. Any other model is taken not to reason.
+    /// Returns the limit on the tokens of reasoning, if the model can be made to end it.
     fn reasoning_budget(&self, shape: &ReplyShape, tokenizer: &Tokenizer) -> Option<ReasoningBudget> {
         let tokens = self.conversation()?.reasoning.max_tokens()?;
-        let tags = shape.reasoning_tags?;
-        let open = tokenizer.id(tags.open)?;
-        let close = tokenizer.id(tags.close)?;
-        Some(ReasoningBudget {
-            tokens,
-            open: if shape.starts_in_reasoning { None } else { Some(open) },
-            close,
-        })
-    }
-}
-
-/// How the model writes a call. If that is unknown, a call that is required can still be enforced as bare JSON.
-fn find_call_syntax(
-    template: &Template,
-    tools: &[Tool],
-    prompt_text: &str,
-    must_call: bool,
-) -> Result<ToolCallFormat, Rejection> {
-    let prompt_has_tools =
-        template.tools_source.contains("tools") && tools.iter().all(|tool| prompt_text.contains(&tool.name));
-    if !prompt_has_tools {
-        let hint = "set the spec's `model.chat_template` to one that writes them, or use `response_format`";
-        return Err(invalid_field("tools", "has no place in this model's chat template").hint(hint));
-    }
-    match ToolCallFormat::detect(&template.tools_source) {
-        Some(syntax) => Ok(syntax),
-        None if must_call => Ok(ToolCallFormat::BARE),
-        None => {
-            let cause = "cannot be left to this model: its way to write a call is not known";
-            Err(invalid_field("tools", cause).hint("require a call with `tool_choice`"))
-        }
+        let markup = shape.reasoning.as_ref()?.close.to_string();
+        let close = tokenizer.encode(&markup).ok()?;
+        // Tokens that do not spell the markup would be forced again and again.
+        (tokenizer.spelling_of(&close).trim_start() == markup).then_some(ReasoningBudget { tokens, close })
     }
 }

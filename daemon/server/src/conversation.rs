@@ -2,7 +2,7 @@
 
 use enginery_base::http::Rejection;
 use enginery_model::exact_json;
-use enginery_model::text::Chat;
+use enginery_model::text::{Chat, ChatFormat};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
@@ -60,7 +60,7 @@ pub struct Reasoning {
     pub budget_tokens: Option<usize>,
 }
 
-#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Effort {
     None,
@@ -125,26 +125,14 @@ impl Reasoning {
     }
 }
 
-impl Effort {
-    /// Most templates that read an effort know these three.
-    fn in_template(self) -> &'static str {
-        match self {
-            Self::None | Self::Minimal | Self::Low => "low",
-            Self::Medium => "medium",
-            Self::High | Self::Xhigh | Self::Max => "high",
-        }
-    }
-}
-
 impl Conversation {
-    pub fn to_chat(&self) -> Chat {
-        let mut variables = self.variables.clone();
-        if let Some(is_enabled) = self.reasoning.is_enabled {
-            variables.entry("enable_thinking").or_insert(is_enabled.into());
-        }
-        if let Some(effort) = self.reasoning.effort {
-            variables.entry("reasoning_effort").or_insert(effort.in_template().into());
-        }
+    /// `format` is that of the model's template, if it has one.
+    pub fn to_chat(&self, format: Option<&ChatFormat>) -> Chat {
+        let Reasoning { is_enabled, effort, .. } = self.reasoning;
+        let effort = json!(effort);
+        let mut variables =
+            format.map(|format| format.controls.variables(is_enabled, effort.as_str())).unwrap_or_default();
+        variables.extend(self.variables.clone());
         Chat {
             messages: json!(self.messages),
             tools: if self.tools.is_empty() { Value::Null } else { self.tools.clone().into() },

@@ -8,17 +8,18 @@ use axum::http::StatusCode;
 use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use enginery_base::http::Rejection;
+use enginery_model::text::reply::{ReplyParser, Segment};
 use enginery_runtime::{
     FinishReason, ReplyEvent, RequestHandle, SubmitError, TokenLogprobs, Usage, no_token_allowed,
 };
 use futures_util::{Stream, StreamExt, stream};
+use rand::distr::{Alphanumeric, SampleString};
 use tokio::sync::mpsc::{Receiver, channel};
 
 use crate::client_request::{ClientRequest, PreparedRequest};
 use crate::engine::Engine;
 use crate::fields::user_for_log;
 use crate::headers::Arrival;
-use crate::markup::{ReplyParser, Segment};
 use crate::supervised::ReplyStats;
 
 /// A reply may be endless, so a client that falls this many tokens behind loses it. A client without a stream reads
@@ -109,6 +110,15 @@ impl Reply {
 
     pub fn choices_per_prompt(&self) -> usize {
         self.parsers.len() / self.prompts.len()
+    }
+
+    /// A random id for a call. Mistral's templates accept only nine letters and digits, so the ids for such a model get
+    /// no prefix.
+    pub fn new_call_id(&self, prefix: &str) -> String {
+        let random_text = |length| Alphanumeric.sample_string(&mut rand::rng(), length);
+        let calls = self.parsers[0].shape.calls();
+        let is_mistral = calls.is_some_and(|calls| calls.openers[0].to_string().starts_with("[TOOL_CALLS]"));
+        if is_mistral { random_text(9) } else { format!("{prefix}_{}", random_text(24)) }
     }
 
     /// The tokens of the prompts, and those of the replies up to the latest event.

@@ -2,21 +2,13 @@
 
 use enginery_base::http::Rejection;
 use enginery_model::exact_json;
+use enginery_model::text::reply::Tool;
 use serde_json::{Value, json};
 
 use crate::fields::invalid_field;
 
-const MAX_TOOLS: usize = 128;
+const MAX_TOOLS: usize = 512;
 const MAX_NAME_BYTES: usize = 128;
-
-#[derive(Clone)]
-pub struct Tool {
-    pub name: String,
-    /// The JSON Schema of the arguments.
-    pub parameters: Value,
-    /// Whether a grammar must enforce that schema.
-    pub is_strict: bool,
-}
 
 #[derive(Default, PartialEq)]
 pub enum ToolChoice {

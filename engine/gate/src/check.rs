@@ -25,6 +25,7 @@ pub enum CheckName {
     Order,
     Generation,
     Turns,
+    Calls,
     Prompt,
     Speed,
     Eval,

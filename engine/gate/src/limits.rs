@@ -1,10 +1,12 @@
 //! What an engine must meet, and the defaults that suit a model and a precision.
 
-use enginery_model::text::{ChatEncoder, Message, TemplateDate, TextProcessor};
+use enginery_model::text::{ChatEncoder, TextProcessor};
 use enginery_model::{ModelKind, Problem, Summary};
 use enginery_runtime::KvCache;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+
+use crate::prompts::PromptCheck;
 
 /// Only larger models get a default limit on perplexity. Smaller ones are toys, and need not know English.
 const MIN_PARAMETERS_FOR_PERPLEXITY: u64 = 50_000_000;
@@ -15,7 +17,6 @@ const SMALL_MODEL_PARAMETERS: u64 = 500_000_000;
 /// about ten.
 const P99_TO_MEAN_RATIO: f64 = 12.0;
 const DEFAULT_MAX_PERPLEXITY: f64 = 200.0;
-const DEFAULT_MAX_NEW_TOKENS: u32 = 128;
 
 /// A check that a spec may leave out. `weights` and `finite` always run.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
@@ -34,42 +35,8 @@ pub enum Skip {
     Order,
     Generation,
     Turns,
+    Calls,
     Speed,
-}
-
-/// A question, and a text that the greedy reply must contain.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct PromptCheck {
-    /// A user's message, sent through the chat template.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub chat: Option<String>,
-    /// A plain text to continue, in place of `chat`.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub prompt: Option<String>,
-    /// What the reply must contain, letter case included.
-    #[schemars(length(min = 1))]
-    pub contains: String,
-    /// The longest reply, in tokens. Default: 128.
-    #[schemars(range(min = 1, max = 32_768))]
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub max_new_tokens: Option<u32>,
-}
-
-impl PromptCheck {
-    pub(crate) fn max_reply_tokens(&self) -> u32 {
-        self.max_new_tokens.unwrap_or(DEFAULT_MAX_NEW_TOKENS)
-    }
-
-    /// Returns the token ids that a server would give the model for this prompt.
-    pub fn encode(&self, text: &TextProcessor, limits: &Limits) -> Result<Vec<u32>, Problem> {
-        match &self.chat {
-            Some(question) => {
-                limits.chat_encoder(text)?.served_ids(&[Message::new("user", question)], TemplateDate::Fixed)
-            }
-            None => text.tokenizer.encode_prompt(self.prompt.as_deref().unwrap_or_default()),
-        }
-    }
 }
 
 /// The limits that an engine must meet, and which checks apply to it.
@@ -147,7 +114,7 @@ impl Limits {
     /// Whether a model of this kind has the check at all.
     pub fn model_has_check(&self, check: Skip) -> bool {
         match check {
-            Skip::Conversion | Skip::Perplexity | Skip::Kl | Skip::Top1 | Skip::Turns => {
+            Skip::Conversion | Skip::Perplexity | Skip::Kl | Skip::Top1 | Skip::Turns | Skip::Calls => {
                 self.generates_text()
             }
             Skip::Cosine => self.model_kind() == ModelKind::Embedder,

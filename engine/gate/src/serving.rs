@@ -8,9 +8,9 @@ use crate::limits::Skip;
 use crate::observer::ProgressObserver;
 use crate::setup::{EngineUnderTest, GateSetup};
 use crate::verdict::Verdict;
-use crate::{embeddings, eval, replies, speed, turns};
+use crate::{calls, embeddings, eval, replies, speed, turns};
 
-/// Adds `generation`, `turns`, `prompt`, `speed` and `eval`. It takes the engine so that `eval` can free it.
+/// Adds `generation`, `turns`, `calls`, `prompt`, `speed` and `eval`. It takes the engine so that `eval` can free it.
 pub fn add_checks(
     setup: &GateSetup,
     engine: EngineUnderTest,
@@ -27,6 +27,7 @@ pub fn add_checks(
         verdict.add(Check::or_failed(CheckName::Generation, replies::check_generation(&server, limits)));
     }
     turns::add_check(&server.text, limits, verdict, || turns::check_server(&server));
+    calls::add_check(&server, limits, verdict);
     for prompt in &limits.prompts {
         verdict.add(Check::or_failed(CheckName::Prompt, replies::check_prompt(&server, prompt, limits)));
     }

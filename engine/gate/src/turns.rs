@@ -26,16 +26,15 @@ enum TurnEnd {
     Unmarked,
 }
 
-/// Adds the result of `run_check`. A model without a chat template has no turns, and so no such check.
+/// Adds the result of `run_check`, and what the template can do. A model without one has no turns, and no such check.
 pub(crate) fn add_check(
     text: &TextProcessor,
     limits: &Limits,
     verdict: &mut Verdict,
     run_check: impl FnOnce() -> Result<Check>,
 ) {
-    if text.template.is_none() {
-        return;
-    }
+    let Some(format) = text.format() else { return };
+    verdict.capabilities = Some(format.capabilities());
     if limits.applies(Skip::Turns) {
         verdict.add(Check::or_failed(CheckName::Turns, run_check().map_err(into_problem)));
     } else {

@@ -1,6 +1,7 @@
 //! The result of the whole gate: every check, the main figures, and whether the engine passed.
 
 use enginery_model::Problem;
+use enginery_model::text::Capabilities;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -9,7 +10,7 @@ use crate::eval::evaluation::Evaluation;
 use crate::limits::{Limits, Skip};
 
 /// The checks that a verdict must account for, each with the word in `validate.skip` that leaves it out. Only some
-/// models and specs have the others: `activations`, `turns`, `prompt`, `eval` and `adapter`.
+/// models and specs have the others: `activations`, `turns`, `calls`, `prompt`, `eval` and `adapter`.
 const REQUIRED_CHECKS: [(CheckName, Option<Skip>); 15] = [
     (CheckName::Weights, None),
     (CheckName::Finite, None),
@@ -64,6 +65,9 @@ pub struct Verdict {
     pub checks: Vec<Check>,
     /// The result of `validate.eval`.
     pub eval: Option<Evaluation>,
+    /// What the model can do in a chat. It is left out if the model has no template, or the gate did not get so far.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub capabilities: Option<Capabilities>,
 }
 
 impl Verdict {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use enginery_model::text::reply::AnswerFinder;
 use enginery_model::{Problem, digest};
 
 use crate::{Generation, Grammar};
@@ -29,6 +30,9 @@ pub struct Request {
     pub grammar: Option<Grammar>,
     /// The special tokens that appear in the reply's text by their spelling. Other special tokens add no text.
     pub visible_special_tokens: Vec<u32>,
+    /// This tells the reasoning from the answer. The stop strings of `settings` apply only to the answer.
+    pub answer_finder: Option<AnswerFinder>,
+    /// This has no effect without an `answer_finder`.
     pub reasoning_budget: Option<ReasoningBudget>,
     /// The index of the LoRA adapter to apply.
     pub adapter: Option<usize>,
@@ -62,21 +66,21 @@ impl CacheSalt {
 }
 
 /// Forces the model to end its reasoning once the reply has this many `tokens`.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub struct ReasoningBudget {
     pub tokens: usize,
-    /// The token that starts the reasoning, or `None` if the prompt has started it.
-    pub open: Option<u32>,
-    /// The token that ends the reasoning.
-    pub close: u32,
+    /// The tokens that end the reasoning.
+    pub close: Vec<u32>,
 }
 
 impl ReasoningBudget {
-    /// Whether the reply is still reasoning, and has used up its tokens.
-    pub(crate) fn is_spent(&self, reply: &[u32]) -> bool {
-        reply.len() >= self.tokens
-            && self.open.is_none_or(|open| reply.contains(&open))
-            && !reply.contains(&self.close)
+    /// The token that must come next in a reply that is still reasoning, once it has used up its tokens.
+    pub(crate) fn forced_token(&self, reply: &[u32]) -> Option<u32> {
+        if reply.len() < self.tokens {
+            return None;
+        }
+        let written = (0..self.close.len()).rev().find(|count| reply.ends_with(&self.close[..*count]))?;
+        Some(self.close[written])
     }
 }
 

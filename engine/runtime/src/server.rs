@@ -12,8 +12,8 @@ use crate::request::MAX_WAITING;
 use crate::schedule::{Scheduler, Task};
 use crate::search::{GrammarCompiler, Hypothesis, ReplyRules, VocabularyMask};
 use crate::{
-    Backend, DraftModel, EventSink, Heartbeat, Load, ReplyEvent, Request, RequestHandle, ServerSetup,
-    SubmitError, Usage,
+    Backend, DraftModel, EventSink, Heartbeat, Load, ReplyEvent, ReplyPart, Request, RequestHandle,
+    ServerSetup, SubmitError, Usage,
 };
 
 /// Checks requests, and queues them for a scheduler that runs on a thread of its own.
@@ -117,15 +117,25 @@ impl InferenceServer {
 
     /// Whether the reply to a chat would end if the model chose these tokens. The model does not run.
     pub fn would_end_chat_reply(&self, reply: &[u32]) -> Result<bool, Problem> {
-        let request = Request { is_chat: true, ..Request::default() };
+        let parts = self.replay(Request { is_chat: true, ..Request::default() }, reply)?;
+        Ok(parts.last().is_some_and(|part| part.finish.is_some()))
+    }
+
+    /// What a request without a grammar would get if the model chose these tokens. The model does not run.
+    pub fn replay(&self, request: Request, reply: &[u32]) -> Result<Vec<ReplyPart>, Problem> {
         let rules = self.reply_rules(request, usize::MAX).expect("only a grammar can be refused");
         let mut choice = Hypothesis::new(&rules);
+        let mut parts = Vec::new();
         for token in reply {
-            if choice.push(&rules, *token, None)?.finish.is_some() {
-                return Ok(true);
+            let part = choice.push(&rules, *token, None)?;
+            let has_ended = part.finish.is_some();
+            parts.push(part);
+            if has_ended {
+                return Ok(parts);
             }
         }
-        Ok(false)
+        parts.push(ReplyPart { text: choice.withheld_text(), ..ReplyPart::default() });
+        Ok(parts)
     }
 
     /// Submits a request, and blocks until it has the whole reply.

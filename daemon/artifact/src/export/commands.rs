@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use enginery_compiler::export::{Writer, megatron};
-use enginery_model::Description;
 use enginery_model::text::TextProcessor;
+use enginery_model::{Description, Files, Result};
 use enginery_reference::NumberType;
 use enginery_runtime::Generation;
 use enginery_spec::Runtime;
 use serde_json::{Value, json};
 
+use super::parsers::vllm_parser_flags;
 use super::settings::{ExportRecipe, LaunchOptions};
 pub use super::shell::quote_command;
 use super::shell::{self, ENGINE_FOLDER, command_with_flags, resolve_engine_folder};
@@ -69,9 +70,10 @@ impl ExportRecipe {
         Some(resolve_engine_folder(self.build_command()?, folder))
     }
 
-    /// Returns the command that serves the engine in `folder`. The runtime must have a server.
-    pub fn server_command_in(&self, folder: &Path) -> Vec<String> {
-        resolve_engine_folder(self.server_command(), folder)
+    /// Returns the command that serves the engine in `folder`. The runtime must have a server. The call blocks.
+    pub fn server_command_in(&self, folder: &Path) -> Result<Vec<String>> {
+        let text = TextProcessor::load(&Files::in_folder(folder)?, None)?;
+        Ok(resolve_engine_folder(self.server_command(&text), folder))
     }
 
     /// Returns the names and contents of the files that hold the commands: scripts for people, and JSON for programs.
@@ -81,7 +83,7 @@ impl ExportRecipe {
         let launch = if self.runtime == Runtime::Mindspeed {
             self.mindspeed_inference_command(model, text)
         } else {
-            self.server_command()
+            self.server_command(text)
         };
 
         let mut files = Vec::new();
@@ -104,11 +106,11 @@ impl ExportRecipe {
         }
     }
 
-    fn server_command(&self) -> Vec<String> {
+    fn server_command(&self, text: &TextProcessor) -> Vec<String> {
         match self.runtime {
             Runtime::TensorrtLlm => self.tensorrt_server_command(),
             Runtime::OptimumNeuron => self.neuron_server_command(),
-            _ => self.vllm_server_command(),
+            _ => [self.vllm_server_command(), vllm_parser_flags(text)].concat(),
         }
     }
 

@@ -204,7 +204,10 @@ fn add_model_routes(api: &mut Document) {
     let embedding_request = api.request_schema::<EmbeddingRequest>();
     api.post::<Embeddings>("/v1/embeddings", "A vector for each text").with_body(embedding_request);
     let rerank_request = api.request_schema::<RerankRequest>();
-    api.post::<Ranking>("/v1/rerank", "Documents by their relevance to a query").with_body(rerank_request);
+    api.post::<Ranking>("/v1/rerank", "Documents by their relevance to a query")
+        .with_body(rerank_request.clone());
+    api.post::<Ranking>("/v2/rerank", "The same, where Cohere's clients look for it")
+        .with_body(rerank_request);
 
     let messages_request = api.request_schema::<MessagesRequest>();
     api.post::<MessagesReply>("/v1/messages", "The next message, in Anthropic's form")

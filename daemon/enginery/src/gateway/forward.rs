@@ -28,6 +28,23 @@ struct ModelField {
     model: String,
 }
 
+/// Ollama's `/api/show` still takes its older key.
+#[derive(Deserialize)]
+struct NameField {
+    name: String,
+}
+
+fn read_model(path: &str, body: &[u8]) -> serde_json::Result<String> {
+    let model = serde_json::from_slice(body).map(|ModelField { model }| model);
+    if model.is_err()
+        && path == "/api/show"
+        && let Ok(NameField { name }) = serde_json::from_slice(body)
+    {
+        return Ok(name);
+    }
+    model
+}
+
 struct ClientRequest<'a> {
     model: &'a str,
     path: &'a str,
@@ -53,7 +70,7 @@ impl ReplicaGuard for OpenRequest {
 /// The handler of every route that a replica answers.
 pub async fn forward(State(daemon): State<Arc<Daemon>>, uri: Uri, body: Body) -> Result<Response, Rejection> {
     let body = read_body(body).await?;
-    let ModelField { model } = serde_json::from_slice(&body).map_err(|cause| {
+    let model = read_model(uri.path(), &body).map_err(|cause| {
         Rejection::invalid(format!("the body must be a JSON object that names a `model`: {cause}"))
             .param("model")
             .hint("GET /v1/models lists the names")

@@ -36,6 +36,7 @@ pub fn router() -> Router<Arc<Daemon>> {
         .route("/v1/messages/count_tokens", post(forward))
         .route("/v1/embeddings", post(forward))
         .route("/v1/rerank", post(forward))
+        .route("/v2/rerank", post(forward))
         .route("/tokenize", post(forward))
         .route("/api/version", get(Json(Version::FOLLOWED)))
         .route("/api/tags", get(models::list_tags))

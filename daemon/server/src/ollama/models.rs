@@ -7,13 +7,12 @@ use axum::body::Body;
 use axum::extract::State;
 use axum::response::IntoResponse;
 use enginery_base::http::Rejection;
-use enginery_model::text::marks::{ReasoningTags, ToolCallFormat};
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::json;
 
 use crate::engine::Engine;
-use crate::fields::Fields;
+use crate::fields::{Fields, invalid_field};
 use crate::wire::{ModelCard, ModelList};
 
 #[derive(Clone, Serialize, JsonSchema)]
@@ -96,7 +95,10 @@ pub(crate) async fn show(
     body: Body,
 ) -> Result<impl IntoResponse, Rejection> {
     let describe = |engine: Arc<Engine>, fields: &mut Fields| {
-        engine.resolve_model_name(&fields.take_required::<String>("model")?)?;
+        // Ollama still takes its older key here.
+        let name = fields.take_optional::<String>("name")?;
+        let model = fields.take_optional("model")?.or(name);
+        engine.resolve_model_name(&model.ok_or_else(|| invalid_field("model", "is missing"))?)?;
         let summary = &engine.contents.summary;
         let family = &summary.family;
         Ok(json!({
@@ -125,12 +127,9 @@ fn capabilities(engine: &Engine) -> Vec<&'static str> {
         return capabilities;
     }
     capabilities.push("completion");
-    if let Some(template) = &engine.text.template {
-        if template.tools_source.contains("tools") && ToolCallFormat::detect(&template.tools_source).is_some()
-        {
-            capabilities.push("tools");
-        }
-        if ReasoningTags::detect(&template.source).is_some() {
+    if let Some(format) = engine.text.format() {
+        capabilities.push("tools");
+        if format.capabilities().reasoning {
             capabilities.push("thinking");
         }
     }

@@ -1,11 +1,11 @@
 //! Turns a reply's events into the deltas of OpenAI's stream. A reply without a stream is the sum of its deltas.
 
+use enginery_model::text::reply::Segment;
 use enginery_runtime::{FinishReason, TokenLogprobs};
 
 use super::request::Endpoint;
 use super::wire::{AssistantMessage, Call, ChoiceContent, CompletionChoice, Function, Logprobs};
 use crate::client_request::{PromptInput, RawPrompt};
-use crate::markup::Segment;
 use crate::reply::{ParsedEvent, Reply};
 
 pub struct DeltaWriter {
@@ -114,7 +114,7 @@ impl DeltaWriter {
             Segment::Text(text) => message.content = Some(text),
             Segment::Reasoning(text) => message.reasoning_content = Some(text),
             Segment::Call(name) => {
-                let id = reply.parsers[index].shape.new_call_id("call");
+                let id = Some(reply.new_call_id("call"));
                 let function = Function { name: Some(name), arguments: String::new() };
                 message.tool_calls.push(Call {
                     index: Some(*calls),

@@ -9,7 +9,9 @@ use axum::http::StatusCode;
 use enginery_base::error::Result;
 use enginery_base::http::Rejection;
 use enginery_model::Problem;
-use enginery_model::text::prompt::{PromptRenderer, PromptTrace, RenderFailure, content, messages_of};
+use enginery_model::text::prompt::{
+    PromptRenderer, PromptTrace, RenderFailure, TemplateFit, content, messages_of,
+};
 use enginery_model::text::{Chat, ChatEncoder, TemplateDate, TextProcessor};
 use enginery_runtime::Request;
 use enginery_spec::{SpecialTokens, Tokenization, excerpt};
@@ -96,7 +98,8 @@ impl PromptBuilder {
     /// Renders and tokenizes a chat, which blocks. `prefill` is the start of the answer, or empty.
     pub fn chat_prompt(&self, chat: &Chat, prefill: &str) -> Result<Prompt, Rejection> {
         let messages = self.encoder.with_default_system(with_prefill(chat, prefill));
-        let (writer, trace) = self.fitted_writer(chat, &messages, !prefill.is_empty())?;
+        let fit = self.encoder.fit().map_err(bad_request)?;
+        let (writer, trace) = self.fitted_writer(fit, chat, &messages, !prefill.is_empty())?;
         let written = writer.render_prompt(&self.encoder, chat, &messages).map_err(bad_request)?;
         let encoded = self.encoder.encode(&written).map_err(bad_request)?;
 
@@ -124,7 +127,8 @@ impl PromptBuilder {
     /// The messages to send to a server that renders them itself and parses every special token. The call blocks.
     pub fn messages_for_vendor(&self, chat: &Chat, prefill: &str) -> Result<Value, Rejection> {
         let messages = with_prefill(chat, prefill);
-        let (writer, _) = self.fitted_writer(chat, &messages, !prefill.is_empty())?;
+        let fit = self.encoder.fit().map_err(bad_request)?.for_vendor();
+        let (writer, _) = self.fitted_writer(&fit, chat, &messages, !prefill.is_empty())?;
         let written = writer.render_prompt(&self.encoder, chat, &messages).map_err(bad_request)?;
         if let Some(token) = self.encoder.spelled_by_client(&written) {
             let message = format!(
@@ -137,13 +141,14 @@ impl PromptBuilder {
     }
 
     /// Finds a way to render the chat in which the template leaves out no message.
-    fn fitted_writer(
-        &self,
+    fn fitted_writer<'a>(
+        &'a self,
+        fit: &'a TemplateFit,
         chat: &Chat,
         messages: &[Value],
         has_prefill: bool,
-    ) -> Result<(PromptRenderer<'_>, PromptTrace), Rejection> {
-        PromptRenderer::for_chat(&self.text, chat, messages, has_prefill, TemplateDate::Today).map_err(
+    ) -> Result<(PromptRenderer<'a>, PromptTrace), Rejection> {
+        PromptRenderer::for_chat(&self.text, fit, chat, messages, has_prefill, TemplateDate::Today).map_err(
             |unfit| match unfit {
                 RenderFailure::LeftOut(index) => left_out_error(&messages[index]),
                 RenderFailure::Refused(problem) => bad_request(problem),

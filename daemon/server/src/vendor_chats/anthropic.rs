@@ -66,7 +66,7 @@ fn fits_template(request: &RequestBody, builder: &PromptBuilder) -> Result<bool,
         return Err(Rejection::invalid(message).hint("leave it out"));
     }
     let PromptInput::Chat(conversation) = &parsed.input else { return Ok(true) };
-    let chat = conversation.to_chat();
+    let chat = conversation.to_chat(builder.text.format());
     let fitted_messages = builder.messages_for_vendor(&chat, &conversation.prefill)?;
     Ok(fitted_messages == chat.messages)
 }

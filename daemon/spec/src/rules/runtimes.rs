@@ -134,6 +134,10 @@ fn check_exported(spec: &Spec, violations: &mut Violations) {
             violations,
         );
     }
+    if let Some(index) = spec.validate.prompts.iter().position(|prompt| !prompt.tools.is_empty()) {
+        let hint = "remove it: only the embedded runtime's gate offers tools";
+        refuse_unused(&format!("validate.prompts.{index}.tools"), runtime, hint, violations);
+    }
     if runtime == Runtime::Mindspeed {
         check_mindspeed(spec, &serve, violations);
     }

@@ -1,6 +1,6 @@
 //! The rules for the keys under `validate`.
 
-use enginery_gate::{Metric, Skip};
+use enginery_gate::{Metric, PromptCheck, Skip};
 
 use super::violations::{REMOVE_IT, REMOVE_ONE, Violations};
 use crate::keys::validate::{EvalKeys, Validate};
@@ -24,11 +24,31 @@ pub fn check(validate: &Validate, violations: &mut Violations) {
         check_eval(eval, violations);
     }
     for (index, prompt) in validate.prompts.iter().enumerate() {
-        if prompt.chat.is_some() == prompt.prompt.is_some() {
-            let message = format!("`validate.prompts[{index}]` needs either `chat` or `prompt`");
-            let hint = "`chat` goes through the chat template; `prompt` does not";
-            violations.add_message(&format!("validate.prompts.{index}"), message, hint);
-        }
+        check_prompt(index, prompt, violations);
+    }
+}
+
+fn check_prompt(index: usize, prompt: &PromptCheck, violations: &mut Violations) {
+    let mut refuse = |cause: &str, hint: &str| {
+        let message = format!("`validate.prompts[{index}]` {cause}");
+        violations.add_message(&format!("validate.prompts.{index}"), message, hint);
+    };
+    if prompt.chat.is_some() == prompt.prompt.is_some() {
+        refuse("needs either `chat` or `prompt`", "`chat` goes through the chat template; `prompt` does not");
+    }
+    if prompt.contains.is_none() && prompt.call.is_none() {
+        refuse("needs `contains` or `call`", "say what the reply must have");
+    }
+    if prompt.prompt.is_some() && !prompt.tools.is_empty() {
+        refuse("has `tools`, which a plain `prompt` cannot offer", "use `chat`");
+    }
+    if let Some(call) = &prompt.call
+        && !prompt.tools.iter().any(|tool| tool.name == call.name)
+    {
+        refuse(
+            "expects a call of a tool that its `tools` do not have",
+            "list the tool there, with its `parameters`",
+        );
     }
 }
 

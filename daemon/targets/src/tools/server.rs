@@ -75,7 +75,7 @@ impl VendorServer {
         let model = random_name();
         let api_key = random_name();
         let port = free_port().map_err(Error::io(engine_folder))?;
-        let mut words = export.server_command_in(engine_folder);
+        let mut words = export.server_command_in(engine_folder)?;
         let mut env = export.environment();
         words.extend(["--host", "127.0.0.1", "--port", &port.to_string()].map(String::from));
         // The other runtimes' servers are vLLM.

@@ -9,7 +9,8 @@ use super::endpoint::RuntimeEndpoint;
 use super::probes::{NextTokenProbes, detokenize, likeliest_tokens};
 use super::ranks::Ranks;
 use crate::check::{Check, CheckName, into_problem};
-use crate::limits::{Limits, PromptCheck, Skip};
+use crate::limits::{Limits, Skip};
+use crate::prompts::PromptCheck;
 use crate::replies::{PLAIN_PROMPT, check_reply_contains, check_reply_is_not_blank, generation_prompt};
 use crate::setup::GateSetup;
 use crate::verdict::Verdict;
@@ -108,7 +109,7 @@ fn require_no_special_token(
 ) -> Result<(), Problem> {
     let Some(question) = &prompt.chat else { return Ok(()) };
     let encoder = limits.chat_encoder(text)?;
-    let rendered = encoder.render_served(&[Message::new("user", question)], TemplateDate::Fixed)?;
+    let rendered = prompt.render(text, limits)?;
     let Some(token) = encoder.spelled_by_client(&rendered) else { return Ok(()) };
     Err(Problem::new(
         format!(
@@ -166,7 +167,7 @@ fn simulate_reply(
         ids.push(token);
         reply = detokenize(text, &ids[prompt_length..]);
         // The reference has no KV cache and so is slow. The reply ends as soon as it would pass its check.
-        if !reply.trim().is_empty() && reply.contains(&prompt.contains) {
+        if !reply.trim().is_empty() && reply.contains(prompt.expected_text()) {
             break;
         }
     }

@@ -15,7 +15,6 @@ use tokenizers::{
 use super::added::{AddedToken, MatchDecision, TextSegment, TokenMatch, TokenMatcher};
 use super::control::ControlTokens;
 use super::literal::{self, RenderedPrompt, TemplateKeywords};
-use super::marks::ReasoningTags;
 use super::tokenizer::{EncodeFn, TokenizerBackend, catch_panics};
 use super::{Chat, TextProcessor};
 use crate::files::TOKENIZER;
@@ -58,11 +57,8 @@ impl EncodedPrompt {
 
 impl<T: Deref<Target = TextProcessor>> ChatEncoder<T> {
     pub fn new(text: T) -> Result<Self, Problem> {
-        let reasoning_tags =
-            match text.template.as_ref().and_then(|template| ReasoningTags::detect(&template.source)) {
-                Some(tags) => vec![tags.open, tags.close],
-                None => Vec::new(),
-            };
+        let reasoning_tags = text.format().map(|format| format.syntax.reasoning_tags()).unwrap_or_default();
+        let reasoning_tags: Vec<&str> = reasoning_tags.iter().map(String::as_str).collect();
         let added = text.tokenizer.added_tokens();
         let mut normalized = Vec::new();
         let mut raw = Vec::new();

@@ -1,9 +1,13 @@
 //! Ties a model's tokenizer, chat template and generation defaults together.
 
+use std::sync::OnceLock;
+
+use serde_json::Value;
+
 use super::settings::{ControlTokenSettings, TokenizerSettings};
 use super::{
-    Chat, GenerationConfig, Message, PieceKind, StopConditions, Template, TemplateDate, Tokenizer,
-    TokenizerAmendments,
+    Chat, ChatFormat, GenerationConfig, Message, PieceKind, StopConditions, Template, TemplateDate,
+    Tokenizer, TokenizerAmendments,
 };
 use crate::{Files, Problem, Result};
 
@@ -18,6 +22,9 @@ pub struct TextProcessor {
     pub ends: StopConditions,
     pub amendments: TokenizerAmendments,
     pub(super) control_settings: ControlTokenSettings,
+    /// The `response_template` of the tokenizer's config, or null.
+    response_template: Value,
+    format: OnceLock<ChatFormat>,
 }
 
 impl TextProcessor {
@@ -42,6 +49,8 @@ impl TextProcessor {
             ends,
             amendments: TokenizerAmendments::default(),
             control_settings,
+            response_template: settings.values["response_template"].clone(),
+            format: OnceLock::new(),
         };
         text.update_end_tokens();
         Ok(text)
@@ -51,6 +60,19 @@ impl TextProcessor {
     pub(super) fn update_end_tokens(&mut self) {
         self.ends.infer_from_template(self.template.as_ref(), &self.tokenizer);
         self.generation.end_tokens = self.ends.all_tokens();
+        self.format = OnceLock::new();
+    }
+
+    /// What the chat template takes, and how the model replies. It is `None` for a model without a template.
+    pub fn format(&self) -> Option<&ChatFormat> {
+        let template = self.template.as_ref()?;
+        Some(self.format.get_or_init(|| {
+            let pieces = self.generation.end_tokens.iter().filter_map(|id| self.tokenizer.piece(*id));
+            let mut ends: Vec<String> = pieces.map(|piece| piece.spelling.clone()).collect();
+            ends.extend_from_slice(&self.ends.texts);
+            ends.retain(|end| !end.trim().is_empty());
+            ChatFormat::probe(template, &self.response_template, &ends)
+        }))
     }
 
     /// Drops the tokens beyond an embedding of this many rows, if none of them is needed. Some text models have the
@@ -88,12 +110,13 @@ impl TextProcessor {
 
     /// Renders a chat with the model's template.
     pub fn chat_text(&self, chat: &Chat, date: TemplateDate) -> Result<String, Problem> {
-        let Some(template) = &self.template else {
-            let hint = "use plain completions, or name a template in the spec's `model.chat_template`";
-            return Err(Problem::new("this model has no chat template", hint));
-        };
-        template.render_chat(chat, date)
+        self.template.as_ref().ok_or_else(no_template)?.render_chat(chat, date)
     }
+}
+
+pub(super) fn no_template() -> Problem {
+    let hint = "use plain completions, or name a template in the spec's `model.chat_template`";
+    Problem::new("this model has no chat template", hint)
 }
 
 fn load_template(

@@ -4,14 +4,10 @@
 
 use serde_json::{Value, json};
 
-use super::{Chat, PieceKind, Template, TemplateDate, Tokenizer};
+use super::probe::{ANSWER, QUESTION, RESULT as NEXT_MESSAGE, THOUGHT};
+use super::{Chat, PieceKind, Template, Tokenizer};
 
-const INSTRUCTION: &str = "bullfinch";
-const QUESTION: &str = "zebrafinch";
-const THOUGHT: &str = "nuthatch";
-const ANSWER: &str = "kingfisher";
 const ARGUMENTS: [&str; 2] = ["wagtail", "dunnock"];
-const NEXT_MESSAGE: &str = "treecreeper";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum TurnKind {
@@ -125,13 +121,7 @@ impl Template {
     }
 
     fn render_sample(&self, messages: Value, tools: &Value, generation_prompt: bool) -> Option<String> {
-        let mut chat = Chat { messages, tools: tools.clone(), generation_prompt, ..Chat::default() };
-        if let Ok(text) = self.render_chat(&chat, TemplateDate::Fixed) {
-            return Some(text);
-        }
-        // Some templates insist on a system message.
-        chat.messages.as_array_mut()?.insert(0, json!({ "role": "system", "content": INSTRUCTION }));
-        self.render_chat(&chat, TemplateDate::Fixed).ok()
+        self.render_probe(Chat { messages, tools: tools.clone(), generation_prompt, ..Chat::default() })
     }
 }
 
@@ -165,6 +155,16 @@ impl Tokenizer {
             })
         };
         self.encode(text).unwrap_or_default().into_iter().filter(is_marker).collect()
+    }
+
+    /// The text of tokens, with special tokens spelt out.
+    pub fn spelling_of(&self, ids: &[u32]) -> String {
+        let pieces = ids.iter().filter_map(|id| self.piece(*id));
+        let bytes = pieces.flat_map(|piece| match piece.kind {
+            PieceKind::Special => piece.spelling.as_bytes(),
+            _ => &piece.bytes,
+        });
+        String::from_utf8_lossy(&bytes.copied().collect::<Vec<u8>>()).into_owned()
     }
 
     /// Whether a marker can hand a turn over to a tool. A closing tag is a part of the call, which the reply must show.

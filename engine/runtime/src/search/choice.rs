@@ -21,12 +21,19 @@ pub struct Hypothesis {
 
 impl Hypothesis {
     pub fn new(rules: &ReplyRules) -> Self {
-        let mut stops = rules.request.settings.stop.clone().unwrap_or_default();
-        stops.extend_from_slice(rules.checkpoint_stop_strings());
+        let mut stops = rules.checkpoint_stop_strings().to_vec();
         if rules.request.is_chat && !rules.request.ignore_eos {
             stops.extend_from_slice(&rules.text.ends.texts);
         }
-        Self { tokens: Vec::new(), text: TextStream::new(stops), matcher: rules.matcher.clone() }
+        let answer_stops = rules.request.settings.stop.clone().unwrap_or_default();
+        // Following the reasoning takes time, and only these two settings need it.
+        let needs_finder = !answer_stops.is_empty() || rules.request.reasoning_budget.is_some();
+        let finder = if needs_finder { rules.request.answer_finder.clone() } else { None };
+        Self {
+            tokens: Vec::new(),
+            text: TextStream::new(stops, answer_stops, finder),
+            matcher: rules.matcher.clone(),
+        }
     }
 
     /// Applies all rules to the logits for the next token. For beams, it first turns them into log-probabilities.
@@ -45,11 +52,12 @@ impl Hypothesis {
         state.apply_before_penalties(&mut scores);
         penalties::apply(settings, prompt, &self.tokens, &mut scores);
         state.apply_after_penalties(&mut scores);
-        if let Some(budget) = rules.request.reasoning_budget
-            && budget.is_spent(&self.tokens)
+        if let Some(budget) = &rules.request.reasoning_budget
+            && self.text.is_in_reasoning()
+            && let Some(token) = budget.forced_token(&self.tokens)
         {
             scores.fill(f32::NEG_INFINITY);
-            if let Some(score) = scores.get_mut(budget.close as usize) {
+            if let Some(score) = scores.get_mut(token as usize) {
                 *score = 0.0;
             }
         } else if let Some(matcher) = &mut self.matcher {
@@ -98,6 +106,11 @@ impl Hypothesis {
             text += &self.text.flush();
         }
         Ok(ReplyPart { choice: 0, text, logprobs, finish })
+    }
+
+    /// Ends the reply, and returns the text that it has held back.
+    pub fn withheld_text(mut self) -> String {
+        self.text.flush()
     }
 
     /// Why the reply ends with its last token, if it does.

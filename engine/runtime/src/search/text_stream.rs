@@ -1,8 +1,16 @@
 //! Turns a reply's bytes into text that is safe to send: whole characters, and no part of a stop string.
 
+use enginery_model::text::reply::AnswerFinder;
+
 #[derive(Clone)]
 pub struct TextStream {
     stops: Vec<String>,
+    /// These stop the reply only once its answer has begun.
+    answer_stops: Vec<String>,
+    /// It is `None` once the answer has begun.
+    finder: Option<AnswerFinder>,
+    /// Where in `withheld` the answer begins, or may turn out to.
+    answer_start: usize,
     /// The start of a character whose end has not come yet.
     undecoded: Vec<u8>,
     /// Text that may yet turn out to start a stop string.
@@ -12,28 +20,60 @@ pub struct TextStream {
 }
 
 impl TextStream {
-    pub fn new(stops: Vec<String>) -> Self {
-        Self { stops, undecoded: Vec::new(), withheld: String::new(), matched_stop: None }
+    pub fn new(stops: Vec<String>, answer_stops: Vec<String>, finder: Option<AnswerFinder>) -> Self {
+        Self {
+            stops,
+            answer_stops,
+            finder,
+            answer_start: 0,
+            undecoded: Vec::new(),
+            withheld: String::new(),
+            matched_stop: None,
+        }
+    }
+
+    pub fn is_in_reasoning(&self) -> bool {
+        self.finder.as_ref().is_some_and(AnswerFinder::is_in_reasoning)
     }
 
     /// Takes a token's bytes and returns what may be sent now.
     pub fn push(&mut self, bytes: &[u8]) -> String {
         self.undecoded.extend(bytes);
         let decodable = self.undecoded.len() - unfinished_character_length(&self.undecoded);
-        self.withheld.push_str(&String::from_utf8_lossy(&self.undecoded[..decodable]));
+        let text = String::from_utf8_lossy(&self.undecoded[..decodable]).into_owned();
         self.undecoded.drain(..decodable);
+        self.withheld += &text;
+        if let Some(finder) = &mut self.finder {
+            finder.push(&text);
+            self.answer_start = self.withheld.len() - finder.pending_bytes();
+            if finder.has_found_answer() {
+                self.finder = None;
+            }
+        }
 
-        let first_stop = self.stops.iter().filter_map(|stop| Some((self.withheld.find(stop)?, stop))).min();
+        // Each stop string, with the offset from which it counts.
+        let answer_stops = if self.finder.is_none() { &self.answer_stops[..] } else { &[] };
+        let answer_stops = answer_stops.iter().map(|stop| (stop, self.answer_start));
+        let stops = answer_stops.chain(self.stops.iter().map(|stop| (stop, 0)));
+        let first_stop = stops
+            .clone()
+            .filter_map(|(stop, from)| Some((from + self.withheld[from..].find(stop)?, stop)))
+            .min();
         if let Some((start, stop)) = first_stop {
             self.matched_stop = Some(stop.clone());
             self.undecoded.clear();
             self.withheld.truncate(start);
             return std::mem::take(&mut self.withheld);
         }
-        let may_start_stop =
-            |start: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.withheld[*start..]));
+        let may_start_stop = |start: &usize| {
+            stops.clone().any(|(stop, from)| *start >= from && stop.starts_with(&self.withheld[*start..]))
+        };
         let mut character_starts = self.withheld.char_indices().map(|(start, _)| start);
-        let safe_length = character_starts.find(may_start_stop).unwrap_or(self.withheld.len());
+        let mut safe_length = character_starts.find(may_start_stop).unwrap_or(self.withheld.len());
+        if self.finder.is_some() {
+            safe_length = safe_length.min(self.answer_start);
+        }
+        self.answer_start = self.answer_start.saturating_sub(safe_length);
         self.withheld.drain(..safe_length).collect()
     }
 
@@ -61,7 +101,8 @@ mod tests {
 
     /// The texts that are sent for these tokens, without the empty ones.
     fn chunks(stops: &[&str], tokens: &[&[u8]]) -> Vec<String> {
-        let mut stream = TextStream::new(stops.iter().map(|stop| stop.to_string()).collect());
+        let mut stream =
+            TextStream::new(Vec::new(), stops.iter().map(|stop| stop.to_string()).collect(), None);
         let mut chunks = Vec::new();
         for token in tokens {
             chunks.push(stream.push(token));

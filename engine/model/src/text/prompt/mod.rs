@@ -1,6 +1,7 @@
 //! Renders a chat so that every message reaches the prompt. Both the server and the gate, which checks an engine's
 //! accuracy, render their chats here.
 
+mod fit;
 mod messages;
 mod rewrite;
 mod trace;
@@ -9,11 +10,12 @@ use std::ops::Deref;
 
 use serde_json::{Value, json};
 
+pub use self::fit::TemplateFit;
 pub use self::messages::{content, has_role, messages_of};
 use self::rewrite::ChatRewrite;
 use self::trace::TaggedMessages;
 pub use self::trace::{MessageTag, PromptTrace, TagPosition};
-use super::marks::ReasoningTags;
+use super::processor::no_template;
 use super::{Chat, ChatEncoder, Message, RenderedPrompt, TemplateDate, TextProcessor};
 use crate::{Problem, Result};
 
@@ -29,6 +31,7 @@ pub enum RenderFailure {
 /// separately.
 pub struct PromptRenderer<'a> {
     text: &'a TextProcessor,
+    fit: &'a TemplateFit,
     rewrite: ChatRewrite,
     /// Whether the last message is the start of the answer.
     has_prefill: bool,
@@ -39,25 +42,31 @@ impl<'a> PromptRenderer<'a> {
     /// Finds a rewrite under which the template shows every message, and traces where it shows them.
     pub fn for_chat(
         text: &'a TextProcessor,
+        fit: &'a TemplateFit,
         chat: &Chat,
         messages: &[Value],
         has_prefill: bool,
         date: TemplateDate,
     ) -> Result<(Self, PromptTrace), RenderFailure> {
-        let writer = |rewrite| Self { text, rewrite, has_prefill, date };
-        let preferred = writer(text.template.as_ref().map(ChatRewrite::preferred).unwrap_or_default());
-        let failure = match preferred.trace(chat, messages) {
-            Ok(PromptTrace { missing: Some(index), .. }) => RenderFailure::LeftOut(index),
-            Ok(trace) => return Ok((preferred, trace)),
-            // The template's error may quote a message, so it is rendered again without the tags.
-            Err(problem) => {
-                RenderFailure::Refused(preferred.render_with_prefill(chat, messages).err().unwrap_or(problem))
-            }
+        let writer = |rewrite| Self { text, fit, rewrite, has_prefill, date };
+        let as_sent = writer(ChatRewrite::default());
+        let traced = match as_sent.trace(chat, messages) {
+            Ok(trace) if trace.missing.is_none() => return Ok((as_sent, trace)),
+            traced => traced,
         };
         let attempt = |rewrite, messages: &[Value]| {
             writer(rewrite).trace(chat, messages).ok().filter(|trace| trace.missing.is_none())
         };
-        let (rewrite, trace) = ChatRewrite::search(messages, attempt).ok_or(failure)?;
+        if let Some(trace) = attempt(fit.usual_rewrite, messages) {
+            return Ok((writer(fit.usual_rewrite), trace));
+        }
+        let (rewrite, trace) = ChatRewrite::search(messages, attempt).ok_or_else(|| match traced {
+            Ok(trace) => RenderFailure::LeftOut(trace.missing.unwrap_or_default()),
+            // The template's error may quote a message, so it is rendered again without the tags.
+            Err(problem) => {
+                RenderFailure::Refused(as_sent.render_with_prefill(chat, messages).err().unwrap_or(problem))
+            }
+        })?;
         Ok((writer(rewrite), trace))
     }
 
@@ -77,14 +86,10 @@ impl<'a> PromptRenderer<'a> {
             Some(split) if self.has_prefill => split,
             _ => return self.render(chat, messages),
         };
-        let mut prompt = self.render(chat, earlier)?;
+        let prompt = self.render(chat, earlier)?;
         // A prefilled answer must not land inside a reasoning block that the template opened.
-        if let Some(tags) = ReasoningTags::detect(&prompt)
-            && prompt.trim_end().ends_with(tags.open)
-        {
-            prompt.push_str(tags.close);
-        }
-        Ok(prompt + content(prefill))
+        let markup = self.fit.syntax().way_to_answer(&prompt);
+        Ok(prompt + &markup + content(prefill))
     }
 
     fn render(&self, chat: &Chat, messages: &[Value]) -> Result<String, Problem> {
@@ -93,10 +98,7 @@ impl<'a> PromptRenderer<'a> {
 
     /// The chat as the template gets it.
     pub fn rewritten_chat(&self, chat: &Chat, messages: &[Value]) -> Chat {
-        match &self.text.template {
-            Some(template) => self.rewrite.apply(chat, messages, template),
-            None => chat.with_messages(messages),
-        }
+        self.rewrite.apply(chat, messages, self.fit)
     }
 
     fn trace(&self, chat: &Chat, messages: &[Value]) -> Result<PromptTrace, Problem> {
@@ -134,11 +136,21 @@ impl<T: Deref<Target = TextProcessor>> ChatEncoder<T> {
         messages
     }
 
-    /// The prompt that our server renders for these messages.
-    pub fn render_served(&self, messages: &[Message], date: TemplateDate) -> Result<RenderedPrompt, Problem> {
+    /// What the template needs of a chat. It fails for a model that has none.
+    pub fn fit(&self) -> Result<&TemplateFit, Problem> {
+        Ok(&self.text().format().ok_or_else(no_template)?.fit)
+    }
+
+    /// The prompt that our server renders for these messages. `tools` is null, or a list in OpenAI's format.
+    pub fn render_served(
+        &self,
+        messages: &[Message],
+        tools: Value,
+        date: TemplateDate,
+    ) -> Result<RenderedPrompt, Problem> {
         let messages = self.with_default_system(messages.iter().map(|message| json!(message)).collect());
-        let chat = Chat { messages: messages.into(), generation_prompt: true, ..Chat::default() };
-        match PromptRenderer::for_chat(self.text(), &chat, messages_of(&chat), false, date) {
+        let chat = Chat { messages: messages.into(), tools, generation_prompt: true, ..Chat::default() };
+        match PromptRenderer::for_chat(self.text(), self.fit()?, &chat, messages_of(&chat), false, date) {
             Ok((writer, _)) => writer.render_prompt(self, &chat, messages_of(&chat)),
             Err(RenderFailure::Refused(problem)) => Err(problem),
             Err(RenderFailure::LeftOut(index)) => Err(Problem::new(
@@ -150,6 +162,6 @@ impl<T: Deref<Target = TextProcessor>> ChatEncoder<T> {
 
     /// The ids that a server gives the model for these messages.
     pub fn served_ids(&self, messages: &[Message], date: TemplateDate) -> Result<Vec<u32>, Problem> {
-        Ok(self.encode(&self.render_served(messages, date)?)?.ids)
+        Ok(self.encode(&self.render_served(messages, Value::Null, date)?)?.ids)
     }
 }

@@ -4,12 +4,14 @@
 //! messages carry tags. The first way that shows all tags is taken. The ways that change the chat least are tried
 //! first.
 
+use std::collections::VecDeque;
+
 use serde_json::{Value, json};
 
+use super::fit::TemplateFit;
 use super::messages::{content, has_calls, has_role};
 use crate::digest;
-use crate::text::marks::ToolCallFormat;
-use crate::text::{Chat, Template};
+use crate::text::Chat;
 
 /// This stands between the texts of messages that become one.
 const SEPARATOR: &str = "\n\n";
@@ -26,6 +28,10 @@ const SYSTEM_FORMS: [SystemForm; 6] = [
     SystemForm::AllAsUser,
     SystemForm::AllFirstAsUser,
 ];
+
+/// The forms in which the template itself writes the calls, in the order in which they are tried.
+const NATIVE_CALL_FORMS: [CallForm; 5] =
+    [CallForm::AsSent, CallForm::Apart, CallForm::ApartWithNull, CallForm::Gathered, CallForm::OneByOne];
 
 /// One way to rewrite a chat. The default leaves it as it was sent.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -68,6 +74,8 @@ enum CallForm {
     /// This is for a template that accepts only one text of the assistant for each message of the user. A text that
     /// comes with calls is moved into the assistant's next text, so only the last text becomes a message of its own.
     Gathered,
+    /// Each call becomes a message of its own, which its result follows.
+    OneByOne,
     /// Calls are written into their message's text, as the model would write them.
     AsText,
 }
@@ -105,7 +113,7 @@ impl ChatRewrite {
     fn tool_rewrites() -> Vec<Self> {
         let mut rewrites = Vec::new();
         for short_ids in [false, true] {
-            for calls in [CallForm::AsSent, CallForm::Apart, CallForm::ApartWithNull, CallForm::Gathered] {
+            for calls in NATIVE_CALL_FORMS {
                 rewrites.push(Self { calls, short_ids, ..Self::default() });
             }
         }
@@ -114,22 +122,18 @@ impl ChatRewrite {
         rewrites
     }
 
-    /// The rewrite to try first. Some templates, such as Granite's, never mention calls, and expect them in the
-    /// text.
-    pub fn preferred(template: &Template) -> Self {
-        let calls =
-            if template.tools_source.contains("tool_calls") { CallForm::AsSent } else { CallForm::AsText };
-        Self { calls, ..Self::default() }
-    }
-
     /// Rewrites `messages`, and returns them with the tools and variables of `chat`.
-    pub fn apply(&self, chat: &Chat, messages: &[Value], template: &Template) -> Chat {
+    pub fn apply(&self, chat: &Chat, messages: &[Value], fit: &TemplateFit) -> Chat {
         let mut messages = messages.to_vec();
+        fit.before_rewrite(&chat.tools, &mut messages);
         if matches!(self.system, SystemForm::AllFirst | SystemForm::AllFirstAsUser) {
             messages.sort_by_key(|message| !has_role(message, "system"));
         }
         if self.calls == CallForm::Gathered {
             gather_texts(&mut messages);
+        }
+        if self.calls == CallForm::OneByOne {
+            messages = one_call_per_message(messages);
         }
         if self.short_ids {
             for message in &mut messages {
@@ -143,12 +147,20 @@ impl ChatRewrite {
             } else if has_role(&message, "tool") && self.results_as_user {
                 rewritten.add_as_user(&format!("{RESULT_LABEL}{}", content(&message)));
             } else if has_calls(&message) {
-                self.add_calls(message, template, &mut rewritten);
+                self.add_calls(message, fit, &mut rewritten);
             } else {
                 rewritten.add(message);
             }
         }
-        chat.with_messages(rewritten.messages)
+        fit.after_rewrite(&mut rewritten.messages);
+        let tools = if fit.describes_tools { Value::Null } else { chat.tools.clone() };
+        let variables = chat.variables.clone();
+        Chat {
+            messages: rewritten.messages.into(),
+            tools,
+            generation_prompt: chat.generation_prompt,
+            variables,
+        }
     }
 
     fn add_system(&self, message: Value, rewritten: &mut RewrittenChat) {
@@ -163,10 +175,10 @@ impl ChatRewrite {
         }
     }
 
-    fn add_calls(&self, mut message: Value, template: &Template, rewritten: &mut RewrittenChat) {
+    fn add_calls(&self, mut message: Value, fit: &TemplateFit, rewritten: &mut RewrittenChat) {
         match self.calls {
             CallForm::AsSent => {}
-            CallForm::Apart | CallForm::ApartWithNull | CallForm::Gathered => {
+            CallForm::Apart | CallForm::ApartWithNull | CallForm::Gathered | CallForm::OneByOne => {
                 if !content(&message).trim().is_empty() {
                     rewritten.add(json!({ "role": message["role"], "content": content(&message) }));
                 }
@@ -176,13 +188,33 @@ impl ChatRewrite {
             CallForm::AsText => {
                 let calls = message.as_object_mut().and_then(|fields| fields.shift_remove("tool_calls"));
                 let calls = calls.as_ref().and_then(Value::as_array).map_or(&[][..], Vec::as_slice);
-                let call_format =
-                    ToolCallFormat::detect(&template.tools_source).unwrap_or(ToolCallFormat::BARE);
-                message["content"] = format!("{}{}", content(&message), call_format.write(calls)).into();
+                message["content"] = format!("{}{}", content(&message), fit.calls().write(calls)).into();
             }
         }
         rewritten.add(message);
     }
+}
+
+/// Splits each message with several calls, and puts each call's result right after it.
+fn one_call_per_message(messages: Vec<Value>) -> Vec<Value> {
+    let mut split = Vec::new();
+    let mut messages = messages.into_iter().peekable();
+    while let Some(mut message) = messages.next() {
+        let Some(Value::Array(calls)) = message.get_mut("tool_calls").map(Value::take) else {
+            split.push(message);
+            continue;
+        };
+        let mut results =
+            VecDeque::from_iter(std::iter::from_fn(|| messages.next_if(|next| has_role(next, "tool"))));
+        for call in calls {
+            let own_result = results.iter().position(|result| result["tool_call_id"] == call["id"]);
+            message["tool_calls"] = json!([call]);
+            split.push(std::mem::replace(&mut message, json!({ "role": "assistant", "content": "" })));
+            split.extend(own_result.and_then(|index| results.remove(index)));
+        }
+        split.extend(results);
+    }
+    split
 }
 
 fn shorten_ids(message: &mut Value) {
